@@ -1,0 +1,1 @@
+"""From a graph and flags to a NEFF."""

@@ -1,0 +1,128 @@
+"""The three kinds of error: the device refuses, not built here, and the host ran short.
+
+Each message ends in a note marked `[localneuron]`. The note is part of the text, not an exception note,
+because TorchScript keeps only the text of an error that passes through it.
+"""
+
+import importlib.util
+import linecache
+import os
+import sys
+import sysconfig
+import warnings
+from functools import cache
+from types import FrameType
+from typing import NamedTuple
+
+
+class Source(NamedTuple):
+    """Where an operator came from: the user's line, the enclosing module and the framework's operator."""
+
+    file: str
+    line: int
+    module: str = ""
+    operator: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else "an unknown line"
+        return f"{place}, in module {self.module}" if self.module else place
+
+
+@cache
+def _is_internal(file: str) -> bool:
+    if file.startswith("<frozen") or file.startswith("<localneuron"):
+        return True
+    if file.startswith(_framework_folders()):
+        return True
+    # Site-packages may sit inside the standard library's folder.
+    return file.startswith(sysconfig.get_path("stdlib") + os.sep) and "-packages" not in file
+
+
+@cache
+def _framework_folders() -> tuple[str, ...]:
+    specs = (importlib.util.find_spec(name) for name in ("localneuron", "torch", "torch_neuronx"))
+    return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
+
+
+def user_frame() -> FrameType | None:
+    """The innermost frame that is not ours, the framework's or the standard library's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _is_internal(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def user_source() -> Source | None:
+    frame = user_frame()
+    return Source(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def note(verdict: str, cause: str, fix: str = "", source: Source | None = None) -> str:
+    """The marked note that follows an error's or a warning's first line."""
+    lines = [f"[localneuron] {verdict}"]
+    if source is not None and source.file:
+        lines.append(f"  at:    {source}")
+        # Artifacts name source files too, so read only what looks like source and cannot block.
+        readable = source.file.endswith(".py") and os.path.isfile(source.file)
+        if readable or source.file in linecache.cache:
+            code = linecache.getline(source.file, source.line).strip()
+            lines += [f"         {code}"] if code else []
+    lines.append(f"  cause: {cause}")
+    if fix:
+        lines.append(f"  fix:   {fix}")
+    return "\n".join(lines)
+
+
+class LocalNeuronError(Exception):
+    """Base of every error that localneuron raises on purpose."""
+
+    verdict = ""
+
+    def __init__(self, text: str, *, cause: str = "", fix: str = "", source: Source | None = None) -> None:
+        self.text, self.cause, self.fix = text, cause, fix
+        self.source = source or user_source()
+        # Unpickling passes the finished message alone.
+        super().__init__(f"{text}\n{note(self.verdict, cause, fix, self.source)}" if cause else text)
+
+
+class DeviceError(LocalNeuronError, RuntimeError):
+    """A Neuron device, or its compiler or runtime, would refuse this. `text` is the device's own."""
+
+    verdict = "The device would refuse this."
+
+
+class DeviceValueError(DeviceError, ValueError):
+    """A refusal that the real SDK raises as a ValueError."""
+
+
+class SettingError(LocalNeuronError, ValueError, RuntimeError):
+    """An environment variable holds a value that it cannot take."""
+
+    verdict = "A setting is not valid."
+
+
+class NotBuiltError(LocalNeuronError, NotImplementedError):
+    """The device may well do this, but localneuron cannot yet."""
+
+    verdict = "localneuron cannot do this yet; that says nothing about the device."
+
+
+class HostError(LocalNeuronError, RuntimeError):
+    """This machine ran short of something, or cannot do what was asked. Never a device limit."""
+
+    verdict = "This is a limit of the host, not of the device."
+
+
+class DeviceWarning(UserWarning):
+    """The program runs, but the device may not give what its author expects."""
+
+
+def warn(text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
+    """Warn at `source`, or else at the user's line."""
+    source = source or user_source()
+    message = f"{text}\n{note('The device runs this, but take care.', cause, fix, source)}"
+    file, line = (source.file, source.line) if source and source.file else ("<localneuron>", 0)
+    warnings.warn_explicit(message, DeviceWarning, file, line, registry=_warned)
+
+
+_warned: dict = {}

@@ -1,0 +1,1 @@
+"""Front ends turn a framework's program into graphs."""

@@ -1,0 +1,1 @@
+"""Chips, instances and number formats, as data."""

@@ -1,0 +1,46 @@
+"""The chips and their NeuronCores, from AWS's published figures."""
+
+from dataclasses import dataclass
+
+KiB, MiB, GiB = 2**10, 2**20, 2**30
+
+PARTITIONS = 128  # Rows of SBUF, lanes of the vector and scalar engines, and the tensor engine's side.
+
+
+@dataclass(frozen=True)
+class Engines:
+    """One physical NeuronCore, as the compiler sees it."""
+
+    sbuf_bytes: int
+    tensor_hz: float
+    vector_hz: float
+    scalar_hz: float
+    hbm_bytes_per_second: float
+    fp8_speedup: int  # Over bf16, on the tensor engine.
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    core_version: int
+    physical_cores: int
+    memory_bytes: int
+    memory_banks: int  # Cores on one bank draw on the same memory.
+    lnc_sizes: tuple[int, ...]  # Physical cores in a logical one; the default comes first.
+    engines: Engines | None  # Not published for the first generation.
+
+    @property
+    def bank_bytes(self) -> int:
+        return self.memory_bytes // self.memory_banks
+
+
+_V2 = Engines(24 * MiB, 2.8e9, 1.12e9, 1.4e9, 410 * GiB, fp8_speedup=1)
+_V3 = Engines(28 * MiB, 2.4e9, 0.96e9, 1.2e9, 362.5e9, fp8_speedup=2)
+
+INFERENTIA = Chip("Inferentia", 1, 4, 8 * GiB, 1, (1,), None)
+INFERENTIA2 = Chip("Inferentia2", 2, 2, 32 * GiB, 2, (1,), _V2)
+TRAINIUM = Chip("Trainium", 2, 2, 32 * GiB, 2, (1,), _V2)
+TRAINIUM2 = Chip("Trainium2", 3, 8, 96 * GiB, 4, (2, 1), _V3)
+
+# What `neuronx-cc --target` takes.
+TARGETS = {"inf2": INFERENTIA2, "trn1": TRAINIUM, "trn1n": TRAINIUM, "trn2": TRAINIUM2}

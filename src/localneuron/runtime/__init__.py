@@ -1,0 +1,1 @@
+"""The simulated instance, and the models that run on it."""
