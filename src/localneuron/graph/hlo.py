@@ -1,0 +1,59 @@
+"""HLO protobufs, in and out."""
+
+import subprocess
+import sys
+
+from localneuron.errors import HostError
+from localneuron.graph import mlir, printer, reader
+from localneuron.graph.ir import Graph
+
+MAX_BYTES = 2**31 - 1  # Protobuf's own limit.
+_CONVERSION_SECONDS = 600
+_REFUSED = 3
+
+
+def write(graph: Graph) -> bytes:
+    return mlir.to_hlo(printer.to_text(graph))
+
+
+def read(proto: bytes) -> Graph:
+    """Read an `HloModuleProto`, or the `HloProto` around one that XLA's dumps hold.
+
+    XLA answers some damaged protobufs by aborting, so it reads them in a process of its own.
+    """
+    if not proto:
+        raise mlir.UnreadableGraphError("the file is empty")
+    command = [sys.executable, "-P", "-m", __name__]
+    try:
+        child = subprocess.run(command, input=proto, capture_output=True, timeout=_CONVERSION_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise HostError("Reading the HLO took too long", cause=f"over {_CONVERSION_SECONDS} s") from None
+    if child.returncode == _REFUSED:
+        raise mlir.UnreadableGraphError(child.stdout.decode(errors="replace"))
+    if child.returncode:
+        raise mlir.UnreadableGraphError("XLA's own reader gave up on it")
+    return reader.read(mlir.parse(child.stdout))
+
+
+def _first_field(message: bytes) -> bytes:
+    """The content of a protobuf's first field, if that is field 1 and has a length."""
+    length = 0
+    for position, byte in enumerate(message[1:6] if message[:1] == b"\n" else b""):
+        length |= (byte & 0x7F) << (7 * position)
+        if byte < 0x80:
+            return message[position + 2 : position + 2 + length]
+    return b""
+
+
+def _convert(proto: bytes) -> bytes:
+    # Field 1 is the module in an HloProto, and the module's name in an HloModuleProto.
+    inner = _first_field(proto)
+    return mlir.from_hlo(inner if inner.startswith(b"\n") else proto)
+
+
+if __name__ == "__main__":
+    try:
+        sys.stdout.buffer.write(_convert(sys.stdin.buffer.read()))
+    except mlir.UnreadableGraphError as refusal:
+        print(refusal, end="")
+        sys.exit(_REFUSED)

@@ -1,0 +1,67 @@
+"""jaxlib's MLIR bindings and converters. They are private API, so the graph layer reaches them only here."""
+
+import os
+
+# Keeps XLA's start-up chatter off the user's terminal, as importing jax would.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+
+from jaxlib import _jax
+from jaxlib.mlir import ir
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.mlir.dialects import chlo, mhlo, stablehlo
+
+__all__ = ["UnreadableGraphError", "from_hlo", "ir", "parse", "parse_portable", "to_hlo", "to_portable"]
+
+# Old enough to have every reader that we ship, new enough for Neuron's fp8 types.
+_PORTABLE_VERSION = "1.9.0"
+
+
+class UnreadableGraphError(ValueError):
+    """The bytes or text are not a graph."""
+
+
+def _context() -> ir.Context:
+    registry = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(registry)
+    context = ir.Context()
+    context.enable_multithreading(False)
+    context.append_dialect_registry(registry)
+    context.load_all_available_dialects()
+    mhlo.register_mhlo_dialect(context)
+    chlo.register_dialect(context)
+    stablehlo.register_dialect(context)
+    return context
+
+
+def parse(module: str | bytes) -> ir.Module:
+    """Parse and verify StableHLO text or bytecode."""
+    try:
+        return ir.Module.parse(module, _context())
+    except ir.MLIRError as error:
+        raise UnreadableGraphError(str(error)[:2000]) from None
+
+
+def to_portable(text: str) -> bytes:
+    """StableHLO in the form that later versions of it promise to read."""
+    return stablehlo.serialize_portable_artifact(parse(text), _PORTABLE_VERSION)
+
+
+def parse_portable(data: bytes) -> ir.Module:
+    try:
+        return stablehlo.deserialize_portable_artifact(_context(), data)
+    except ValueError as error:
+        raise UnreadableGraphError(str(error)) from None
+
+
+def to_hlo(text: str) -> bytes:
+    """A serialised `HloModuleProto`."""
+    computation = _jax.mlir.mlir_module_to_xla_computation(text, use_tuple_args=False, return_tuple=True)
+    return computation.as_serialized_hlo_module_proto()
+
+
+def from_hlo(proto: bytes) -> bytes:
+    """StableHLO bytecode. XLA aborts the process on some damaged protobufs: see `hlo.read`."""
+    try:
+        return _jax.mlir.hlo_to_stablehlo(proto)
+    except _jax.JaxRuntimeError as error:
+        raise UnreadableGraphError(str(error).splitlines()[0]) from None

@@ -1,0 +1,109 @@
+"""Ways to turn one graph into another."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+from localneuron.errors import Source
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+
+# Gets a node, already attached to its rewritten operands. Returns what replaces it: a node, a node for each
+# of its results, or None to keep it.
+Rule = Callable[[Node], Node | Sequence[Node] | None]
+
+
+def attribute_to(source: Source | None, nodes: Iterable[Node]) -> None:
+    """Give `source` to the nodes behind `nodes` that have none yet."""
+    pending = list(nodes) if source else []
+    while pending:
+        node = pending.pop()
+        if node.source is None and node.op != "parameter":
+            node.source = source
+            pending.extend(node.operands)
+
+
+def _rebuild(graph: Graph, arguments: Sequence[Node], build: Callable[[Node, list[Node]], object]) -> list[Node]:
+    """The outputs of `graph` on `arguments`, where `build(node, operands)` makes each node anew."""
+    new: dict = dict(zip(graph.inputs, arguments, strict=True))
+    for node in graph.nodes:
+        operands = [new[operand] for operand in node.operands]
+        if node.op == "result" and not isinstance(operands[0], Node):
+            new[node] = operands[0][node.attrs["index"]]
+            continue
+        built = build(node, operands)
+        new[node] = built if node.is_tuple or isinstance(built, Node) else built[0]  # type: ignore[index]
+    return [new[output] for output in graph.outputs]
+
+
+def rewrite(graph: Graph, rule: Rule, *, inputs: Sequence[Node] | None = None, deep: bool = True) -> Graph:
+    """Apply `rule` to each node in program order, and inside loops unless `deep` is off.
+
+    `inputs` stand in for the graph's parameters. New nodes take the source of the node that they replace.
+    """
+
+    def build(node: Node, operands: list[Node]) -> Node | Sequence[Node]:
+        regions = tuple(rewrite(r, rule) for r in node.regions) if deep and node.op == "while" else None
+        copy = node.clone(operands, regions=regions)
+        replacement = rule(copy)
+        if replacement is None:
+            return copy
+        attribute_to(node.source, [replacement] if isinstance(replacement, Node) else replacement)
+        return replacement
+
+    return Graph(graph.inputs, _rebuild(graph, graph.inputs if inputs is None else inputs, build))
+
+
+def substitute(graph: Graph, inputs: Sequence[Node], replacements: Mapping[Node, Node]) -> Graph:
+    """A graph over `inputs` in which each key of `replacements` has given way to its value."""
+    arguments = [replacements.get(parameter, parameter) for parameter in graph.inputs]
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        return replacements[node] if node in replacements else node.clone(operands)
+
+    return Graph(inputs, _rebuild(graph, arguments, build))
+
+
+def apply(graph: Graph, arguments: Sequence[Node], source: Source | None = None) -> list[Node]:
+    """Copy the body of `graph` onto `arguments`, with calls inlined. `source` overrides the nodes' own."""
+
+    def build(node: Node, operands: list[Node]) -> Node | list[Node]:
+        if node.op == "call":
+            return apply(node.regions[0], operands, source or node.source)
+        copy = node.clone(operands)
+        copy.source = source or node.source
+        return copy
+
+    return _rebuild(graph, arguments, build)
+
+
+def inline(graph: Graph) -> Graph:
+    return Graph(graph.inputs, apply(graph, graph.inputs))
+
+
+def _peephole(node: Node) -> Node:
+    """Build `node` again through `ops`, which merges it with its operand where it can."""
+    x = node.operands[0] if node.operands else node
+    match node.op:
+        case "reshape":
+            return ops.reshape(x, node.shape)
+        case "transpose":
+            return ops.transpose(x, node.attrs["permutation"])
+        case "broadcast_in_dim":
+            return ops.broadcast_in_dim(x, node.shape, node.attrs["broadcast_dimensions"])
+        case "convert" if x.dtype == node.dtype:
+            return x
+        case "multiply" | "divide" if ops.splat_value(node.operands[1]) == 1:
+            return x
+    return node
+
+
+def simplify(graph: Graph) -> Graph:
+    """Merge equal nodes and chains of reshapes, transposes and broadcasts. No value changes."""
+    known: dict[Hashable, Node] = {}
+
+    def rule(node: Node) -> Node:
+        node = _peephole(node)
+        if node.op == "parameter" or not node.operands and node.op != "constant" and node.op != "iota":
+            return node
+        return known.setdefault((node.op, node.operands, node.type, *node.attrs.items(), node.regions), node)
+
+    return rewrite(graph, rule, deep=False)
