@@ -3,11 +3,13 @@
 A setting is read each time it is asked for, because scripts set variables after their imports.
 """
 
+import math
 import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from itertools import pairwise
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from localneuron.errors import SettingError
 
@@ -59,8 +61,111 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _whole(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def _seconds(text: str) -> float | None:
+    try:
+        seconds = float(text)
+    except ValueError:
+        raise ValueError("it is not a number") from None
+    if not 0 <= seconds < math.inf:
+        raise ValueError("it is negative or not finite")
+    return seconds or None
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        for choice in choices:
+            if text.lower() == choice.lower():
+                return choice
+        raise ValueError(f"{text!r} is none of {', '.join(choices)}")
+
+    return parse
+
+
+def _ranges(text: str) -> tuple[range, ...]:
+    """Read a list such as `0-2,5`. Ranges stay ranges, since a mistyped one can be huge."""
+    ranges = []
+    for part in text.split(","):
+        ends = part.split("-")
+        if len(ends) > 2 or not all(end.strip().isdecimal() for end in ends):
+            raise ValueError(f"{part!r} is neither an index of 0 or more nor a range of them")
+        if int(ends[0]) > int(ends[-1]):
+            raise ValueError(f"the range {part} runs backwards")
+        ranges.append(range(int(ends[0]), int(ends[-1]) + 1))
+    return tuple(ranges)
+
+
+def _consecutive(text: str) -> range:
+    ranges = _ranges(text)
+    for before, after in pairwise(ranges):
+        if after.start != before.stop:
+            raise ValueError(
+                f"the cores must ascend without gaps, but {after.start} follows {before.stop - 1}"
+            )
+    return range(ranges[0].start, ranges[-1].stop)
+
+
+def _cores_in_groups(text: str) -> int:
+    total = 0
+    for group in text.lower().split(","):
+        factors = group.split("x")
+        if len(factors) > 2 or not all(factor.strip().isdecimal() and int(factor) for factor in factors):
+            raise ValueError(f"{group!r} is neither a size above 0 nor of the form <groups>x<size>")
+        total += math.prod(map(int, factors))
+    return total
+
+
+def _ignored(name: str, reason: str) -> Setting[str | None]:
+    return Setting(name, str, "anything", None, f"No effect: {reason}.")
+
+
+FAULT_KINDS = ("sram", "hbm", "dma", "collectives", "timeout", "numerical")
+
+
+class FaultPlan(NamedTuple):
+    """Fail `times` executions in a row, from number `execution` on, counting only those on `core`."""
+
+    kind: str
+    execution: int = 1
+    core: int | None = None
+    times: int = 1
+
+
+def _fault_plan(text: str) -> FaultPlan:
+    kind, *options = text.split(",")
+    values = {}
+    for option in options:
+        name, _, value = option.partition("=")
+        name = _one_of("execution", "core", "times")(name.strip())
+        values[name] = _whole(value)
+        if name != "core" and not values[name]:
+            raise ValueError(f"{name} starts at 1")
+    return FaultPlan(_one_of(*FAULT_KINDS)(kind.strip()), **values)
+
+
 # localneuron's own
-INSTANCE = Setting("LOCALNEURON_INSTANCE", str, "an instance type", "trn1.32xlarge", "The simulated instance.")
+INSTANCE = Setting(
+    "LOCALNEURON_INSTANCE", str, "an instance type", "trn1.32xlarge", "The simulated instance."
+)
+HOME = Setting[str | None](
+    "LOCALNEURON_HOME",
+    str,
+    "a folder",
+    None,
+    "The state folder; unset, `/tmp/localneuron-<uid>`. Processes that share it can share an instance.",
+)
+FAULT = Setting[FaultPlan | None](
+    "LOCALNEURON_FAULT",
+    _fault_plan,
+    f"KIND[,execution=N][,core=N][,times=N], where KIND is one of {', '.join(FAULT_KINDS)}",
+    None,
+    "Make an execution fail with a hardware fault, to test error handling.",
+)
 DUMP_PASSES = Setting[str | None](
     "LOCALNEURON_DUMP_PASSES", str, "a folder", None, "Write the graph there after each compiler pass."
 )
@@ -89,3 +194,156 @@ CC_FLAGS = Setting[list[str]](
 )
 FUSE_SOFTMAX = _switch("NEURON_FUSE_SOFTMAX", "No effect: softmax is always computed in fp32.")
 CUSTOM_SILU = _switch("NEURON_CUSTOM_SILU", "No effect: SiLU is always computed in fp32.")
+
+# The launchers'
+GROUP_RANK = Setting[int | None](
+    "GROUP_RANK", _whole, "a node number", None, "Set by `torchrun`. Each node is an instance of its own."
+)
+DMLC_WORKER_ID = Setting[int | None](
+    "DMLC_WORKER_ID", _whole, "a node number", None, "The node, when `GROUP_RANK` is unset."
+)
+
+# The runtime's: which cores a process takes
+VISIBLE_DEVICES = Setting[tuple[range, ...] | None](
+    "AWS_NEURON_VISIBLE_DEVICES",
+    lambda text: None if text.upper() == "ALL" else _ranges(text),
+    "ALL, or device indexes such as 0, 0,1 or 4-7",
+    None,
+    "Show only these devices, as a container does. Cores are then numbered from the first of them.",
+)
+RT_VISIBLE_CORES = Setting[range | None](
+    "NEURON_RT_VISIBLE_CORES",
+    _consecutive,
+    "a core index or consecutive ones, such as 3, 3-6, 3,4,5,6 or 3-5,6",
+    None,
+    "Take exactly these cores. It wins over `NEURON_RT_NUM_CORES`.",
+)
+RT_NUM_CORES = Setting(
+    "NEURON_RT_NUM_CORES",
+    _whole,
+    "a number of cores, or 0 for all",
+    0,
+    "Take the first run of this many free cores. Unset or 0, a process takes every core.",
+)
+GROUP_SIZES = Setting(
+    "NEURONCORE_GROUP_SIZES",
+    _cores_in_groups,
+    "group sizes such as 4, 2,2 or 4x1",
+    0,
+    "Take as many free cores as the groups add up to, unless either variable above is set. "
+    "The groups do not steer where models go.",
+)
+LOGICAL_NC_CONFIG = Setting[int | None](
+    "NEURON_LOGICAL_NC_CONFIG",
+    lambda text: int(_one_of("1", "2")(text)),
+    "1 or 2",
+    None,
+    "Physical cores in a logical one on Trn2; unset, 2. Other instances ignore it.",
+)
+
+# The runtime's: loading and executing
+RT_EXEC_TIMEOUT = Setting[float | None](
+    "NEURON_RT_EXEC_TIMEOUT",
+    _seconds,
+    "a number of seconds",
+    None,
+    "Fail an execution whose predicted device time is longer. Unset or 0, it is 600 s (30 s on Inf1).",
+)
+RT_MULTI_INSTANCE_SHARED_WEIGHTS = _switch(
+    "NEURON_RT_MULTI_INSTANCE_SHARED_WEIGHTS", "Replicas on one memory bank book their weights once."
+)
+RT_STOCHASTIC_ROUNDING = _switch(
+    "NEURON_RT_STOCHASTIC_ROUNDING_EN", "Models loaded from now on round stochastically, not to nearest."
+)
+RT_STOCHASTIC_ROUNDING_SEED = Setting(
+    "NEURON_RT_STOCHASTIC_ROUNDING_SEED", _whole, "a whole number", 0, "The seed of stochastic rounding."
+)
+RT_DUMP_INPUTS_ON_ERR = Setting(
+    "NEURON_RT_DBG_DUMP_INPUTS_ON_ERR",
+    _whole,
+    "an NRT_STATUS number such as 1006, or 0",
+    0,
+    "Write the inputs of an execution that fails with this status to an `input_dump_*` folder.",
+)
+RT_VALIDATE_HASH = _switch("NEURON_RT_VALIDATE_HASH", "No effect: a NEFF's hash is always checked.")
+RT_MEMLOG_MAX_SIZE = Setting(
+    "NEURON_RT_DEBUG_MEMLOG_MAX_SIZE",
+    lambda text: math.prod(map(_whole, text.split("*"))),  # The manual writes the default as a product.
+    "a number of entries, or 0 for no log",
+    1024 * 1024,
+    "Entries kept in the allocation log, which is written as CSV when device memory runs out.",
+)
+
+# The runtime's: logging
+LOG_COMPONENTS = ("NRT", "NMGR", "TDRV")
+LOG_LEVELS = ("QUIET", "ERROR", "WARN", "INFO", "DEBUG", "TRACE")
+
+
+def _log_level(text: str) -> str:
+    return "WARN" if text.upper() == "WARNING" else _one_of(*LOG_LEVELS)(text)
+
+
+RT_LOG_LEVEL = Setting(
+    "NEURON_RT_LOG_LEVEL",
+    _log_level,
+    f"one of {', '.join(LOG_LEVELS)}",
+    "ERROR",
+    "How much the runtime logs.",
+)
+RT_LOG_LOCATION = Setting(
+    "NEURON_RT_LOG_LOCATION",
+    _one_of("console", "syslog"),
+    "console or syslog",
+    "console",
+    "Where the runtime logs. The console is standard error.",
+)
+RT_COMPONENT_LOG_LEVEL = {
+    component: Setting[str | None](
+        f"NEURON_RT_LOG_LEVEL_{component}",
+        _log_level,
+        RT_LOG_LEVEL.legal,
+        None,
+        f"How much {component} logs.",
+    )
+    for component in LOG_COMPONENTS
+}
+RT_COMPONENT_LOG_LOCATION = {
+    component: Setting[str | None](
+        f"NEURON_RT_LOG_LOCATION_{component}",
+        lambda text: text.lower() if text.lower() in ("console", "syslog") else text,
+        "console, syslog or a file name",
+        None,
+        f"Where {component} logs.",
+    )
+    for component in LOG_COMPONENTS
+}
+
+# The runtime's: accepted, and without effect
+RT_INSPECT_ENABLE = _switch("NEURON_RT_INSPECT_ENABLE", "No effect but a warning: profiling is not built.")
+for _name in (
+    "NEURON_RT_INSPECT_OUTPUT_DIR",
+    "NEURON_RT_INSPECT_SYSTEM_PROFILE",
+    "NEURON_RT_INSPECT_DEVICE_PROFILE",
+    "NEURON_RT_INSPECT_EVENT_FILTER_NC",
+    "NEURON_RT_INSPECT_EVENT_FILTER_TYPE",
+    "NEURON_RT_INSPECT_DURATION_NSEC",
+    "NEURON_RT_INSPECT_START_OFFSET_NSEC",
+    "NEURON_RT_ENABLE_DGE_NOTIFICATIONS",
+    "NEURON_PROFILE",
+):
+    _ignored(_name, "profiling is not built")
+for _name in (
+    "NEURON_RT_ROOT_COMM_ID",
+    "NEURON_RT_ASYNC_SENDRECV_EXPERIMENTAL_ENABLED",
+    "NEURON_RT_ASYNC_SENDRECV_BOOTSTRAP_PORT",
+):
+    _ignored(_name, "communication between cores is not built")
+for _name in ("NEURON_RT_ONE_TMPBUF_PAGE_SIZE_MB", "NEURON_SCRATCHPAD_PAGE_SIZE"):
+    _ignored(_name, "the scratchpad is counted in bytes, not pages")
+_ignored("NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS", "an execution has ended when its call returns")
+_ignored("NEURON_RT_RESET_CORES", "a core always starts clean")
+_ignored("NEURON_RT_VIRTUAL_CORE_SIZE", "`NEURON_LOGICAL_NC_CONFIG` alone sets the size of a logical core")
+_ignored("NEURON_RT_LOW_LATENCY_TASKS_CPU_AFFINITY", "host threads are not pinned")
+_ignored("NEURON_RT_GPSIMD_STDOUT_QUEUE_SIZE_BYTES", "custom C++ operators are not built")
+_ignored("NEURON_PROCESS_TAG", "the monitors that show it are not built")
+_ignored("FI_EFA_FORK_SAFE", "there is no EFA device")

@@ -1,0 +1,178 @@
+"""Which NeuronCores this process owns. It takes them once, and no other process can use them after that."""
+
+import os
+import threading
+import warnings
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from localneuron import settings
+from localneuron.errors import DeviceWarning, NotBuiltError, note, user_source
+from localneuron.runtime import core_table, faults, instance
+from localneuron.runtime.log import check_settings, log
+from localneuron.runtime.status import NrtError, Status
+
+_HOLDERS_NAMED = 8
+_COMMAND_WIDTH = 200
+
+
+@dataclass(eq=False)
+class Core:
+    """A logical NeuronCore that this process owns."""
+
+    index: int  # Among this process's cores.
+    id: int  # On the instance.
+    device: int
+    nc: int  # Within the device.
+    physical: range = field(repr=False)  # The physical cores behind it, numbered across the instance.
+    claim: core_table.Claim = field(repr=False)
+    turn: threading.Lock = field(default_factory=threading.Lock, repr=False)  # Held during an execution.
+    models: int = 0
+
+
+class _Request(NamedTuple):
+    candidates: list[int]  # Ids on the instance.
+    size: int  # How many of them, in a row.
+    words: str  # As the device prints it.
+    setting: str | None  # The variable that asked, if any did.
+
+
+_lock = threading.RLock()
+_held: tuple[Core, ...] = ()
+
+
+def acquire() -> tuple[Core, ...]:
+    """Take the cores that the settings ask for, unless this process has its cores already."""
+    global _held
+    with _lock:
+        if not _held:
+            check_settings()
+            faults.read_setting()
+            _warn_if_profiling()
+            _held = _take(_request())
+        return _held
+
+
+def acquired() -> tuple[Core, ...]:
+    return _held
+
+
+def release() -> None:
+    """Hand the cores back, and with them all the memory that was booked there."""
+    global _held
+    with _lock:
+        held, _held = _held, ()
+        if held:
+            held[0].claim.end()
+
+
+def total_count() -> int:
+    """The cores of the instance, or of the container's devices, whoever owns them."""
+    return len(instance.visible_devices()) * instance.cores_per_device()
+
+
+def visible_count() -> int:
+    """The cores that this process owns, or would take."""
+    return len(_held) or _request().size
+
+
+def _request() -> _Request:
+    per_device = instance.cores_per_device()
+    ids = [device * per_device + nc for device in instance.visible_devices() for nc in range(per_device)]
+    exact = settings.RT_VISIBLE_CORES.get()
+    if exact is not None:
+        name = settings.RT_VISIBLE_CORES.name
+        if exact.stop > len(ids):
+            raise _no_such_cores(name, f"cores from 0 to {len(ids) - 1}")
+        return _Request(ids[exact.start : exact.stop], len(exact), f"nc{exact[0]}-nc{exact[-1]}", name)
+    for setting in (settings.RT_NUM_CORES, settings.GROUP_SIZES):
+        if size := setting.get():
+            if size > len(ids):
+                raise _no_such_cores(setting.name, f"ask for 1 to {len(ids)} cores")
+            return _Request(ids, size, str(size), setting.name)
+    return _Request(ids, len(ids), str(len(ids)), None)
+
+
+def _take(request: _Request) -> tuple[Core, ...]:
+    table, per_device = core_table.current(), instance.cores_per_device()
+    for start in range(len(request.candidates) - request.size + 1):
+        ids = request.candidates[start : start + request.size]
+        claim = core_table.claim(table, [physical for id in ids for physical in _physical(id)])
+        if claim is not None:
+            return tuple(
+                Core(index, id, id // per_device, id % per_device, _physical(id), claim)
+                for index, id in enumerate(ids)
+            )
+    raise _not_available(request, table)
+
+
+def _physical(id: int) -> range:
+    size = instance.logical_nc_size()
+    return range(id * size, (id + 1) * size)
+
+
+def _not_available(request: _Request, table: core_table.CoreTable) -> NrtError:
+    held: dict[int, list[int]] = {}
+    free = run = longest_run = 0
+    for id in request.candidates:
+        pids = {pid for physical in _physical(id) if (pid := table.holder(physical)) is not None}
+        for pid in pids:
+            held.setdefault(pid, []).append(id)
+        free, run = (free, 0) if pids else (free + 1, run + 1)
+        longest_run = max(longest_run, run)
+
+    holders = [_describe_holder(pid, ids) for pid, ids in list(held.items())[:_HOLDERS_NAMED]]
+    if len(held) > _HOLDERS_NAMED:
+        holders.append(f"{len(held) - _HOLDERS_NAMED} more processes hold others")
+    cause = f"a core belongs to one process at a time. On this {table.instance_type.name}, "
+    cause += "; ".join(holders) or "the holder has just let go"
+    if held and free >= request.size:
+        cause += f". {free} cores are free, but not {request.size} in a row"
+    if request.setting is None:
+        advice = (
+            "give every process a share, such as NEURON_RT_NUM_CORES=1: without one, each takes all cores"
+        )
+    else:
+        advice = f"change {request.setting} so that the processes' shares fit side by side"
+
+    text = f"NeuronCore(s) not available - Requested:{request.words} Available:{longest_run}"
+    log("ERROR", "NRT", "nrt_allocate_neuron_cores", text)
+    return NrtError(Status.FAILURE, text, cause=cause, fix=f"End the holder (see neuron-ls), or {advice}.")
+
+
+def _describe_holder(pid: int, ids: list[int]) -> str:
+    command = core_table.describe(pid).command
+    if len(command) > _COMMAND_WIDTH:
+        command = command[: _COMMAND_WIDTH - 3] + "..."
+    who = f"PID {pid} ({command})" if pid else "a process in another container"
+    return f"{who} holds core {ids[0]}" if len(ids) == 1 else f"{who} holds cores {ids[0]}-{ids[-1]}"
+
+
+def _no_such_cores(name: str, legal: str) -> NrtError:
+    instance_type, devices = instance.instance_type(), len(instance.visible_devices())
+    place = instance_type.name if devices == instance_type.devices else settings.VISIBLE_DEVICES.name
+    text = f"Could not open the nd{devices}"
+    log("ERROR", "TDRV", "tdrv_init_mla_phase1", text)
+    return NrtError(
+        Status.FAILURE,
+        text,
+        cause=f"{name}={os.environ[name]} goes beyond the {total_count()} cores of {place}",
+        fix=f"Set {name} to {legal}, or choose a larger instance with {settings.INSTANCE.name}.",
+    )
+
+
+def _warn_if_profiling() -> None:
+    if settings.RT_INSPECT_ENABLE.get():
+        cause = "profiling is not built"
+        text = f"{settings.RT_INSPECT_ENABLE.name} is set, but no profile will be written"
+        source = user_source()
+        file, line = (source.file, source.line) if source else ("<localneuron>", 0)
+        warnings.warn_explicit(f"{text}\n{note(NotBuiltError.verdict, cause)}", DeviceWarning, file, line)
+
+
+def _after_fork() -> None:
+    global _lock, _held
+    _lock, _held = threading.RLock(), ()
+
+
+os.register_at_fork(after_in_child=_after_fork)
