@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import IO
 
 from localneuron.errors import HostError
 from localneuron.files import atomic_write
@@ -24,10 +23,11 @@ class AllocationLog:
         self._capacity, self._categories = capacity, categories
         self._written = 0
         self._csv_path: str | None = None
-        self._ring: IO[bytes] | None = None
+        self._ring: int | None = None  # A file descriptor.
         if capacity:
             with suppress(OSError):  # The log is an aid, and never a reason to fail a load.
-                self._ring = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                self._ring, path = tempfile.mkstemp()
+                os.unlink(path)
 
     def add(self, action: str, device: int, nc: int, category: int, size: int, model_id: int | None) -> None:
         if self._ring is None:
@@ -37,7 +37,7 @@ class AllocationLog:
             time.time_ns(), min(size, 2**64 - 1), model, ACTIONS.index(action), device, nc, category
         )
         with suppress(OSError):
-            os.pwrite(self._ring.fileno(), entry, self._written % self._capacity * _ENTRY.size)
+            os.pwrite(self._ring, entry, self._written % self._capacity * _ENTRY.size)
             self._written += 1
 
     def write_csv(self, device: int) -> str | None:
@@ -48,7 +48,7 @@ class AllocationLog:
             if self._csv_path is None:
                 fd, self._csv_path = tempfile.mkstemp(".csv", f"nrt_mem_log_device_{device}_")
                 os.close(fd)
-            ring = os.pread(self._ring.fileno(), min(self._written, self._capacity) * _ENTRY.size, 0)
+            ring = os.pread(self._ring, min(self._written, self._capacity) * _ENTRY.size, 0)
             oldest = self._written % self._capacity * _ENTRY.size
             with atomic_write(self._csv_path) as file:
                 file.write(b"time_ns,action,device,nc,category,bytes,model_id\n")
@@ -59,7 +59,7 @@ class AllocationLog:
 
     def close(self) -> None:
         if self._ring is not None:
-            self._ring.close()
+            os.close(self._ring)
             self._ring = None
 
     def _row(self, entry: tuple[int, ...]) -> bytes:
