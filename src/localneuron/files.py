@@ -25,11 +25,24 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
         os.replace(partial, target)
     except OSError as error:
-        raise HostError(
-            f"Cannot write {os.fspath(path)}",
-            cause=f"{error.strerror or error} (folder: {target.parent})",
-            fix="Choose a folder that exists, is writable and has free space.",
-        ) from None
+        raise _unwritable(path, target.parent, error) from None
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def make_folder(path: str | os.PathLike[str]) -> Path:
+    folder = Path(path)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _unwritable(path, folder, error) from None
+    return folder
+
+
+def _unwritable(path: str | os.PathLike[str], folder: Path, error: OSError) -> HostError:
+    return HostError(
+        f"Cannot write {os.fspath(path)}",
+        cause=f"{error.strerror or error} (folder: {folder})",
+        fix="Choose a folder that exists, is writable and has free space.",
+    )

@@ -14,25 +14,29 @@ import numpy as np
 
 from localneuron.graph.attributes import ConvDims, DotDims, GatherDims, Literal, ScatterDims
 from localneuron.graph.ir import Graph, Node, Operand, Scalar
-from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType, finite_range, is_float, is_integer, itemsize
+from localneuron.graph.types import (
+    NUMPY_TYPES,
+    Shape,
+    TensorType,
+    finite_range,
+    is_float,
+    is_integer,
+    itemsize,
+)
 
 Ints = Sequence[int]
 Padding = Sequence[tuple[int, int]]
 
 TRANSCENDENTAL = frozenset(
-    "atan2 cbrt cosine erf exponential exponential_minus_one log log_plus_one logistic power rsqrt sine "
-    "sqrt tan tanh".split()
+    ["atan2", "cbrt", "cosine", "erf", "exponential", "exponential_minus_one", "log", "log_plus_one", "logistic", "power", "rsqrt", "sine", "sqrt", "tan", "tanh"]
 )
 ELEMENTWISE = TRANSCENDENTAL | frozenset(
-    "abs add and ceil clamp compare convert count_leading_zeros divide floor is_finite maximum minimum "
-    "multiply negate not or popcnt reduce_precision remainder round_nearest_afz round_nearest_even select "
-    "shift_left shift_right_arithmetic shift_right_logical sign subtract xor".split()
+    ["abs", "add", "and", "ceil", "clamp", "compare", "convert", "count_leading_zeros", "divide", "floor", "is_finite", "maximum", "minimum", "multiply", "negate", "not", "or", "popcnt", "reduce_precision", "remainder", "round_nearest_afz", "round_nearest_even", "select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "subtract", "xor"]
 )
 MATRIX = frozenset({"convolution", "dot_general"})
 # Operators that only move, repeat or pick elements.
 MOVEMENT = frozenset(
-    "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape reverse slice "
-    "transpose".split()
+    ["broadcast_in_dim", "concatenate", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "reshape", "reverse", "slice", "transpose"]
 )
 
 

@@ -30,7 +30,9 @@ class DynamicShapeError(ValueError):
 
 
 def read(module: ir.Module) -> Graph:
-    functions = {op.attributes["sym_name"].value: op for op in module.body if op.OPERATION_NAME == "func.func"}
+    functions = {
+        op.attributes["sym_name"].value: op for op in module.body if op.OPERATION_NAME == "func.func"
+    }
     if "main" not in functions:
         raise UnreadableGraphError("the module has no entry function")
     block = functions["main"].regions[0].blocks[0]

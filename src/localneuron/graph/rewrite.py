@@ -1,6 +1,7 @@
 """Ways to turn one graph into another."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 from localneuron.errors import Source
 from localneuron.graph import ops
@@ -21,35 +22,35 @@ def attribute_to(source: Source | None, nodes: Iterable[Node]) -> None:
             pending.extend(node.operands)
 
 
-def _rebuild(graph: Graph, arguments: Sequence[Node], build: Callable[[Node, list[Node]], object]) -> list[Node]:
-    """The outputs of `graph` on `arguments`, where `build(node, operands)` makes each node anew."""
-    new: dict = dict(zip(graph.inputs, arguments, strict=True))
+def rebuild(
+    graph: Graph, arguments: Sequence[Node], build: Callable[[Node, list[Node]], Node | Sequence[Node]]
+) -> list[Node]:
+    """The outputs of `graph` on `arguments`, where `build(node, new_operands)` makes each node anew.
+
+    New nodes take the source of the node that they replace.
+    """
+    new: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
     for node in graph.nodes:
-        operands = [new[operand] for operand in node.operands]
-        if node.op == "result" and not isinstance(operands[0], Node):
-            new[node] = operands[0][node.attrs["index"]]
+        if node.op == "result":
+            new[node] = new[node.operands[0]][node.attrs["index"]]
             continue
-        built = build(node, operands)
-        new[node] = built if node.is_tuple or isinstance(built, Node) else built[0]  # type: ignore[index]
+        built = build(node, [new[operand] for operand in node.operands])
+        results = built.results() if isinstance(built, Node) else built
+        attribute_to(node.source, results)
+        new[node] = results if node.is_tuple else results[0]
     return [new[output] for output in graph.outputs]
 
 
-def rewrite(graph: Graph, rule: Rule, *, inputs: Sequence[Node] | None = None, deep: bool = True) -> Graph:
-    """Apply `rule` to each node in program order, and inside loops unless `deep` is off.
-
-    `inputs` stand in for the graph's parameters. New nodes take the source of the node that they replace.
-    """
+def rewrite(graph: Graph, rule: Rule, *, deep: bool = True) -> Graph:
+    """Apply `rule` to each node in program order, and inside loops unless `deep` is off."""
 
     def build(node: Node, operands: list[Node]) -> Node | Sequence[Node]:
         regions = tuple(rewrite(r, rule) for r in node.regions) if deep and node.op == "while" else None
         copy = node.clone(operands, regions=regions)
         replacement = rule(copy)
-        if replacement is None:
-            return copy
-        attribute_to(node.source, [replacement] if isinstance(replacement, Node) else replacement)
-        return replacement
+        return copy if replacement is None else replacement
 
-    return Graph(graph.inputs, _rebuild(graph, graph.inputs if inputs is None else inputs, build))
+    return Graph(graph.inputs, rebuild(graph, graph.inputs, build))
 
 
 def substitute(graph: Graph, inputs: Sequence[Node], replacements: Mapping[Node, Node]) -> Graph:
@@ -59,7 +60,7 @@ def substitute(graph: Graph, inputs: Sequence[Node], replacements: Mapping[Node,
     def build(node: Node, operands: list[Node]) -> Node:
         return replacements[node] if node in replacements else node.clone(operands)
 
-    return Graph(inputs, _rebuild(graph, arguments, build))
+    return Graph(inputs, rebuild(graph, arguments, build))
 
 
 def apply(graph: Graph, arguments: Sequence[Node], source: Source | None = None) -> list[Node]:
@@ -72,7 +73,7 @@ def apply(graph: Graph, arguments: Sequence[Node], source: Source | None = None)
         copy.source = source or node.source
         return copy
 
-    return _rebuild(graph, arguments, build)
+    return rebuild(graph, arguments, build)
 
 
 def inline(graph: Graph) -> Graph:
@@ -102,7 +103,7 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(node: Node) -> Node:
         node = _peephole(node)
-        if node.op == "parameter" or not node.operands and node.op != "constant" and node.op != "iota":
+        if node.op in ("parameter", "rng"):
             return node
         return known.setdefault((node.op, node.operands, node.type, *node.attrs.items(), node.regions), node)
 

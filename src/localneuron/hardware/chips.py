@@ -33,6 +33,11 @@ class Chip:
     def bank_bytes(self) -> int:
         return self.memory_bytes // self.memory_banks
 
+    @property
+    def infinities_become_nan(self) -> bool:
+        """The compiler transposes on the tensor engine, where an infinity meets the identity's zeros."""
+        return self.core_version == 2
+
 
 _V2 = Engines(24 * MiB, 2.8e9, 1.12e9, 1.4e9, 410 * GiB, fp8_speedup=1)
 _V3 = Engines(28 * MiB, 2.4e9, 0.96e9, 1.2e9, 362.5e9, fp8_speedup=2)

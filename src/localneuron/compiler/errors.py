@@ -1,0 +1,26 @@
+"""How a compile fails."""
+
+from localneuron.errors import DeviceError, Source
+
+BAD_USAGE = 2
+BAD_GRAPH = 70
+
+IMPORT_FAILED = (
+    "Import of the HLO graph into the Neuron Compiler has failed. "
+    "This may be caused by unsupported operators or an internal compiler error."
+)
+
+
+class CompileError(DeviceError):
+    """`neuronx-cc` would exit with `status`, after printing `diagnostic`."""
+
+    def __init__(
+        self, status: int, diagnostic: str, *, cause: str, fix: str = "", source: Source | None = None
+    ) -> None:
+        self.status, self.diagnostic = status, diagnostic
+        super().__init__(
+            f"neuronx-cc failed with {status}\n{diagnostic}", cause=cause, fix=fix, source=source
+        )
+
+    def __reduce__(self) -> tuple:
+        return DeviceError, (str(self),)

@@ -1,0 +1,125 @@
+"""Plan a graph's device memory from the liveness of its values. Every figure is predicted."""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from localneuron.compiler.program import Program, Role
+from localneuron.errors import Source
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.types import TensorType, is_narrow_float, itemsize
+
+_LARGEST_LISTED = 10
+# Computed again wherever they are used, so they hold no memory of their own.
+_VIEWS = frozenset({"broadcast_in_dim", "constant", "iota", "reshape", "result", "slice", "transpose"})
+
+
+class LiveTensor(NamedTuple):
+    nbytes: int
+    type: str
+    source: Source | None
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Bytes of one core's memory."""
+
+    code: int
+    constants: int
+    io: int  # Inputs and outputs of a call.
+    resident: int  # Separated weights and state, which are the caller's tensors.
+    scratchpad: int  # The peak of intermediate values that SBUF cannot hold.
+    largest: tuple[LiveTensor, ...]  # The largest intermediate values at that peak.
+
+    @property
+    def total(self) -> int:
+        return self.code + self.constants + self.io + self.resident + self.scratchpad
+
+
+class Buffer(NamedTuple):
+    node: Node
+    nbytes: int
+    first: int
+    last: int
+
+
+def _is_view(node: Node) -> bool:
+    widens = node.op == "convert" and itemsize(node.dtype) > itemsize(node.operands[0].dtype)
+    return widens or node.op in _VIEWS
+
+
+def stored_type(weight: Node, graph: Graph) -> TensorType:
+    """A weight that is only ever read through one cast is stored already cast."""
+    dtypes, pending = set(), [weight]
+    while pending:
+        node = pending.pop()
+        for user in graph.users[node]:
+            if user.op in ("reshape", "transpose"):
+                pending.append(user)
+            else:
+                dtypes.add(
+                    user.dtype if user.op == "convert" and is_narrow_float(user.dtype) else weight.dtype
+                )
+    return TensorType(weight.shape, dtypes.pop() if len(dtypes) == 1 else weight.dtype)
+
+
+def buffers(graph: Graph, constants: set[Node]) -> list[Buffer]:
+    """The intermediate values that need storage, each with the steps between which it is live.
+
+    A value with one elementwise user is fused into that user, tile by tile, and needs none.
+    """
+    outputs = set(graph.outputs)
+    constant = set(constants)
+    reads: dict[Node, set[Node]] = {}  # For a value without storage, the stored ones behind it.
+    first: dict[Node, int] = {}
+    last: dict[Node, int] = {}
+    for step, node in enumerate(graph.nodes):
+        behind = set().union(*(reads.get(x, (x,)) for x in node.operands if x not in constant))
+        users = graph.users[node]
+        fused = len(set(users)) == 1 and users[0].op in ops.ELEMENTWISE and node not in outputs
+        if not behind and (node.op in ops.ELEMENTWISE or node.op in _VIEWS):
+            constant.add(node)
+        elif _is_view(node) or (fused and len(behind) <= 4):
+            reads[node] = behind
+        else:
+            first[node] = last[node] = step
+        last.update((x, step) for x in behind if x in first)
+    # An output is written straight into the caller's tensor.
+    written = set().union(
+        *(reads.get(x, (x,)) for x in outputs if x.op in ("reshape", "result") or x in first)
+    )
+    sizes = {node: sum(type.nbytes for type in node.result_types) for node in first if node not in written}
+    return [Buffer(node, nbytes, first[node], last[node]) for node, nbytes in sizes.items()]
+
+
+def weight_nodes(program: Program) -> set[Node]:
+    return {program.graph.inputs[i] for i in program.indices(Role.WEIGHT)}
+
+
+def plan(program: Program, live: list[Buffer], sbuf_bytes: int, code_bytes: int) -> MemoryPlan:
+    graph = program.graph
+    changes = [0] * (len(graph.nodes) + 1)
+    for buffer in live:
+        changes[buffer.first] += buffer.nbytes
+        changes[buffer.last + 1] -= buffer.nbytes
+    curve = list(itertools.accumulate(changes))
+    peak = curve.index(max(curve))
+    at_peak = sorted((b for b in live if b.first <= peak <= b.last), key=lambda b: -b.nbytes)
+
+    def parameter_bytes(*roles: Role) -> int:
+        return sum(program.parameters[i].type.nbytes for i in program.indices(*roles))
+
+    literals = sum(node.type.nbytes for node in graph.nodes if node.op == "constant")
+    outputs = sum(node.type.nbytes for i, node in enumerate(graph.outputs) if i not in program.aliases)
+    return MemoryPlan(
+        code=code_bytes,
+        constants=literals + sum(stored_type(weight, graph).nbytes for weight in weight_nodes(program)),
+        io=parameter_bytes(Role.INPUT) + outputs,
+        resident=parameter_bytes(Role.SEPARATED, Role.STATE),
+        scratchpad=max(curve[peak] - sbuf_bytes, 0),
+        largest=tuple(
+            LiveTensor(b.nbytes, str(b.node.result_types[0]), b.node.source)
+            for b in at_peak[:_LARGEST_LISTED]
+        ),
+    )

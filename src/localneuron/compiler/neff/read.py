@@ -1,0 +1,143 @@
+"""Read one of our NEFFs. Nothing in it is trusted, and nothing in it is code."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from localneuron.compiler.compiled import Compiled
+from localneuron.compiler.cost import Schedule
+from localneuron.compiler.memory import LiveTensor, MemoryPlan
+from localneuron.compiler.neff import archive, layout
+from localneuron.compiler.neff.header import MARK, SIZE, VERSION, Header, NeffVersionError, invalid, text_of
+from localneuron.compiler.passes.legality import RUNNABLE
+from localneuron.compiler.program import Parameter, Program, Role
+from localneuron.errors import NotBuiltError, Source
+from localneuron.graph import mlir, reader
+from localneuron.graph.ir import Graph
+from localneuron.graph.types import NUMPY_TYPES, TensorType
+from localneuron.hardware.chips import TARGETS
+
+MAX_TABLE_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Neff:
+    header: Header
+    compiled: Compiled
+    digests: dict[str, str]  # Of each weight's data, so that equal weights can be shared between models.
+
+    @property
+    def name(self) -> str:
+        return text_of(self.header.name)
+
+
+def is_ours(data: memoryview) -> bool:
+    """By either of two marks, so that damage to one does not make a NEFF look like AWS's."""
+    first_member = bytes(data[SIZE : SIZE + len(layout.MANIFEST)])
+    return Header.unpack(data).neff_build_version.startswith(MARK) or first_member == layout.MANIFEST.encode()
+
+
+def verify(data: memoryview) -> Header:
+    """Check that the NEFF is ours, of a version that we know, and that no bit of it has changed."""
+    header = Header.unpack(data)
+    if not is_ours(data):
+        header.check_size(len(data))
+        raise real_sdk_error(f"This NEFF (build {text_of(header.neff_build_version) or 'unknown'})")
+    version = header.neff_version_major, header.neff_version_minor
+    if version > VERSION:
+        raise version_error("{}.{}".format(*VERSION), "{}.{}".format(*version))
+    header.check_size(len(data))
+    if header.uuid != header.digest() or header.hash != hashlib.sha256(data[SIZE:]).digest():
+        raise invalid("it is damaged: its content does not match its hash")
+    return header
+
+
+def real_sdk_error(subject: str) -> "RealSdkError":
+    return RealSdkError(
+        f"Invalid NEFF: {subject} was compiled by the real AWS Neuron SDK",
+        cause="a real NEFF holds machine code for the chip, and no graph that localneuron could run",
+        fix="Trace or compile the model again with localneuron.",
+    )
+
+
+class RealSdkError(NotBuiltError):
+    """The artifact is AWS's own."""
+
+
+def version_error(supported: str, received: str) -> NeffVersionError:
+    return NeffVersionError(
+        f"NEFF version mismatch supported: {supported} received: {received}",
+        cause="the artifact is newer than this runtime",
+        fix="Upgrade localneuron, or compile the model again with this version.",
+    )
+
+
+def parse(data: memoryview) -> Neff:
+    """Read a NEFF that `verify` has passed. Its weights stay views of `data`."""
+    header, body = Header.unpack(data), data[SIZE:]
+    if archive.is_compressed(body):
+        raise invalid("its archive is compressed, which localneuron's never are")
+    with archive.opened(body) as (_, files):
+        members = {file.name: body[file.offset_data : file.offset_data + file.size] for file in files}
+    try:
+        return _parse(header, members)
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise invalid(f"its content is malformed ({type(error).__name__}: {str(error)[:200]})") from None
+
+
+def _parse(header: Header, members: dict[str, memoryview]) -> Neff:
+    def table(name: str) -> Any:
+        if len(members[name]) > MAX_TABLE_BYTES:
+            raise invalid(f"{name} has over {MAX_TABLE_BYTES} bytes")
+        return json.loads(bytes(members[name]))
+
+    manifest = table(layout.MANIFEST)
+    if manifest["format"] > layout.FORMAT_VERSION:
+        raise version_error(f"localneuron format {layout.FORMAT_VERSION}", f"format {manifest['format']}")
+    if header.lnc_size not in TARGETS[manifest["target"]].lnc_sizes:
+        raise invalid(f"{manifest['target']} has no logical cores of size {header.lnc_size}")
+    variables = table(layout.TENSORS)["var"]
+    graph = reader.read(mlir.parse_portable(bytes(members[layout.GRAPH])))
+    for node in graph.walk():
+        if node.op not in RUNNABLE:
+            raise invalid(f"its graph has the operator {node.op}, which the compiler never leaves in one")
+    memory = table(layout.MEMORY)
+    largest = tuple(LiveTensor(n, type, at and Source(*at)) for n, type, at in memory.pop("largest"))
+    compiled = Compiled(
+        _program(graph, variables, members[layout.WEIGHTS]),
+        manifest["target"],
+        header.lnc_size,
+        tuple(map(str, manifest["flags"])),
+        MemoryPlan(**_amounts(memory), largest=largest),
+        Schedule(**_amounts(table(layout.SCHEDULE))),
+    )
+    return Neff(header, compiled, {name: str(v["sha256"]) for name, v in variables.items() if "offset" in v})
+
+
+def _amounts(table: dict[str, Any]) -> dict[str, Any]:
+    if not all(amount >= 0 for amount in table.values()):
+        raise ValueError("an amount is negative")
+    return table
+
+
+def _program(graph: Graph, variables: dict[str, Any], blob: memoryview) -> Program:
+    types = [TensorType(tuple(entry["shape"]), entry["dtype"]) for entry in variables.values()]
+    if types != [node.type for node in (*graph.inputs, *graph.outputs)]:
+        raise invalid("its tensor table does not match its graph")
+    entries = list(variables.items())
+    parameters, weights = [], {}
+    for (name, entry), node in zip(entries, graph.inputs, strict=False):
+        parameters.append(Parameter(name, node.type, Role(entry["role"]), str(entry["label"])))
+        if "offset" in entry:
+            if not 0 <= entry["offset"] <= len(blob) - node.type.nbytes:
+                raise invalid(f"the weight {name} claims {node.size} elements, more than the file holds")
+            array = np.frombuffer(blob, NUMPY_TYPES[node.dtype], node.size, entry["offset"])
+            weights[name] = array.reshape(node.shape)
+    outputs = enumerate(entry for _, entry in entries[len(parameters) :])
+    aliases = {index: entry["alias"] for index, entry in outputs if "alias" in entry}
+    if any(parameters[target].type != graph.outputs[index].type for index, target in aliases.items()):
+        raise invalid("an output overwrites a tensor of another type")
+    return Program(graph, tuple(parameters), weights, aliases)

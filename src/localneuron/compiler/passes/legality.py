@@ -1,0 +1,67 @@
+"""Refuse what the device's compiler refuses, and tell that apart from what is not built here."""
+
+from localneuron.compiler import operators
+from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError
+from localneuron.compiler.flags import Options
+from localneuron.compiler.program import Program
+from localneuron.errors import NotBuiltError, Source
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.loops import trip_count
+from localneuron.graph.types import is_complex
+
+RUNNABLE = (
+    ops.ELEMENTWISE
+    | ops.MATRIX
+    | ops.MOVEMENT
+    | frozenset(
+        ["batch_norm_grad", "batch_norm_inference", "batch_norm_training", "bitcast_convert", "constant", "iota", "map", "reduce", "reduce_window", "result", "rng", "rng_bit_generator", "scatter", "select_and_scatter", "top_k", "while"]
+    )
+)
+_OTHERS_LISTED = 8
+
+
+def _name(node: Node) -> str:
+    return node.attrs.get("call_target_name", node.op)
+
+
+def _refusal(node: Node) -> operators.Refusal | None:
+    if _name(node) in operators.REFUSED:
+        return operators.REFUSED[_name(node)]
+    if node.op == "while" and trip_count(node) is None:
+        return operators.CONTROL_FLOW
+    types = (type for value in (node, *node.operands) for type in value.result_types)
+    return operators.COMPLEX if any(is_complex(type.dtype) for type in types) else None
+
+
+def refuse(name: str, refusal: operators.Refusal, source: Source | None, also: str = "") -> CompileError:
+    cause = f"{name} is not supported: the device has no {refusal.what}{also}"
+    return CompileError(BAD_GRAPH, IMPORT_FAILED, cause=cause, fix=refusal.fix, source=source)
+
+
+def check(graph: Graph) -> None:
+    refused: dict[tuple[operators.Refusal, object], Node] = {}
+    for node in (*graph.walk(), *graph.outputs):
+        if refusal := _refusal(node):
+            refused.setdefault((refusal, node.source and node.source[:2]), node)
+    if refused:
+        # Fourier transforms bring complex numbers with them; lead with the operator that the user wrote.
+        first, *others = sorted(refused.items(), key=lambda entry: entry[0][0] is operators.COMPLEX)
+        lines = [f"\n  also:  {_label(node)} at {node.source or 'an unknown line'}" for _, node in others]
+        raise refuse(_label(first[1]), first[0][0], first[1].source, "".join(lines[:_OTHERS_LISTED]))
+    for node in graph.walk():
+        if node.op not in RUNNABLE:
+            raise NotBuiltError(
+                f"The operator {_name(node)} is not built",
+                cause="the graph holds it, and localneuron has no way to compute it",
+                source=node.source,
+            )
+
+
+def _label(node: Node) -> str:
+    return node.source.operator if node.source and node.source.operator.startswith("aten::") else _name(node)
+
+
+def legality(program: Program, options: Options) -> Program:
+    check(program.graph)
+    return program

@@ -1,0 +1,46 @@
+"""What the compiler takes and gives: a graph, and what each of its parameters is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from localneuron.graph.ir import Graph
+from localneuron.graph.types import TensorType
+
+
+class Role(StrEnum):
+    INPUT = "input"  # Passed on each call.
+    WEIGHT = "weight"  # A constant of the NEFF.
+    SEPARATED = "separated"  # A weight that the caller keeps, and may replace.
+    STATE = "state"  # Kept between calls, and overwritten by an output.
+
+
+class Parameter(NamedTuple):
+    name: str  # The NEFF's own: input0, weight3.
+    type: TensorType
+    role: Role = Role.INPUT
+    label: str = ""  # The user's: a checkpoint key.
+
+
+@dataclass(frozen=True)
+class Program:
+    graph: Graph
+    parameters: tuple[Parameter, ...]
+    # Data by parameter name. A weight may have none: it then counts for memory, but cannot run.
+    weights: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # Output index to the index of the parameter that it overwrites.
+    aliases: Mapping[int, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Program":
+        """A program whose parameters are all plain inputs."""
+        return cls(graph, tuple(Parameter(f"input{i}", node.type) for i, node in enumerate(graph.inputs)))
+
+    def with_graph(self, graph: Graph) -> "Program":
+        return replace(self, graph=graph)
+
+    def indices(self, *roles: Role) -> list[int]:
+        return [i for i, parameter in enumerate(self.parameters) if parameter.role in roles]

@@ -1,0 +1,85 @@
+"""What a compile prints and logs: dots while it runs, then its status."""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from localneuron.compiler.flags import Options
+from localneuron.compiler.pipeline import log
+from localneuron.errors import HostError, LocalNeuronError
+
+_SECONDS_PER_DOT = 2.0
+_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(process)d [neuronx-cc]: %(message)s")
+
+log.setLevel(logging.DEBUG)
+log.propagate = False
+log.addHandler(logging.NullHandler())
+
+
+@contextmanager
+def _logging_to(handler: logging.Handler, lowest: int, highest: int) -> Iterator[None]:
+    thread = threading.get_ident()
+    handler.addFilter(lambda record: record.thread == thread and lowest <= record.levelno <= highest)
+    handler.setFormatter(_FORMAT)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+def _log_file(path: str) -> logging.Handler:
+    try:
+        return logging.FileHandler(path, encoding="utf-8", errors="replace")
+    except OSError as error:
+        cause = f"{error.strerror} (folder: {Path(path).absolute().parent})"
+        raise HostError(
+            f"Cannot write {path}", cause=cause, fix="Name another file with --logfile."
+        ) from None
+
+
+@contextmanager
+def _dots(always: bool) -> Iterator[None]:
+    finished, shown = threading.Event(), threading.Event()
+
+    def dot() -> None:
+        shown.set()
+        print(".", end="", flush=True)
+
+    def tick() -> None:
+        while not finished.wait(_SECONDS_PER_DOT):
+            dot()
+
+    ticker = threading.Thread(target=tick, name="compile-progress", daemon=True)
+    if always:
+        dot()
+    ticker.start()
+    status = "ERROR"
+    try:
+        yield
+        status = "PASS"
+    finally:
+        finished.set()
+        ticker.join()
+        if shown.is_set():
+            print(f"\nCompiler status {status}", flush=True)
+
+
+@contextmanager
+def reporting(options: Options, *, always_dots: bool) -> Iterator[None]:
+    """Unless `always_dots`, a quick compile prints nothing. Errors are the caller's to show."""
+    with ExitStack() as stack:
+        if options.logfile:
+            level = min(options.verbose, logging.INFO)
+            stack.enter_context(_logging_to(_log_file(options.logfile), level, logging.CRITICAL))
+        stack.enter_context(_logging_to(logging.StreamHandler(sys.stdout), options.verbose, logging.INFO))
+        stack.enter_context(_dots(always_dots))
+        try:
+            yield
+        except LocalNeuronError as error:
+            log.error("%s", error)
+            raise

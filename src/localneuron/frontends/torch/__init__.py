@@ -1,0 +1,1 @@
+"""PyTorch: a lazy `xla` device, its lowerings to StableHLO, and `trace` on top of them."""

@@ -1,0 +1,9 @@
+"""What importing `torch_neuronx` does to PyTorch."""
+
+from localneuron.frontends.torch.lazy import device
+from localneuron.frontends.torch.tracing import operators
+
+
+def install() -> None:
+    device.install()
+    operators.install()

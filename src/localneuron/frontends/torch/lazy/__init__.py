@@ -1,0 +1,1 @@
+"""The lazy `xla` device: tensors that record a graph in place of computing."""

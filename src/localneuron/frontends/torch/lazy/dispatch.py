@@ -1,0 +1,109 @@
+"""Record an operator: find its fragment, and add one `call` node to the graph."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.compiler import operators
+from localneuron.compiler.passes.legality import refuse
+from localneuron.errors import NotBuiltError
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import fragments, recording, seeds
+from localneuron.frontends.torch.lazy.fragments import Argument, Fragment, Output
+from localneuron.frontends.torch.lazy.materialize import value_of
+from localneuron.frontends.torch.lazy.tensor import read, wrap, write
+from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
+from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, UnloweredError
+from localneuron.frontends.torch.private import Op
+from localneuron.graph.ir import Node
+
+_MOST_FRAGMENTS = 20_000
+_fragments: dict[Hashable, Fragment] = {}
+
+
+def node_of(tensor: Tensor) -> Node:
+    return read(tensor) if tensor.is_xla else recording.constant(tensor)
+
+
+def _key(x: Any, tensors: list[Tensor]) -> Hashable:
+    kind = type(x)
+    if kind is list or kind is tuple:
+        return tuple([_key(item, tensors) for item in x])
+    if isinstance(x, Tensor):
+        tensors.append(x)
+        return x.shape, x.dtype
+    # 1, 1.0 and True are equal, as are the two zeros, and a NaN is not equal to itself.
+    return x.hex() if kind is float else kind if kind is torch.Generator else (kind, x)
+
+
+def record(op: Op, *args: Any, **kwargs: Any) -> Any:
+    tensors: list[Tensor] = []
+    key = op, _key(args, tensors), *kwargs, _key(tuple(kwargs.values()), tensors), torch.get_default_dtype()
+    fragment = _fragments.get(key)
+    if fragment is None:
+        try:
+            fragment = fragments.build(op, args, kwargs, key)
+        except (NeedsValuesError, UnloweredError) as failure:
+            if fragments.is_building():
+                raise
+            return _without_fragment(op, args, kwargs, failure)
+        if len(_fragments) >= _MOST_FRAGMENTS:
+            _fragments.clear()
+        _fragments[key] = fragment
+    return _call(op, fragment, tensors)
+
+
+def _call(op: Op, fragment: Fragment, tensors: list[Tensor]) -> Any:
+    operands = [node_of(tensor) for tensor in tensors]
+    if fragment.is_random:
+        operands.append(seeds.draw())
+    types = tuple(output.type for output in fragment.graph.outputs)
+    source = None if fragments.is_building() else recording.source_of(private.schema(op).name)
+    values = Node(
+        "call", operands, types[0] if len(types) == 1 else types, {}, (fragment.graph,), source
+    ).results()
+    for index, value in zip(fragment.written, values, strict=False):
+        _overwrite(tensors[index], value)
+
+    def result(slot: Any) -> Any:
+        kind = type(slot)
+        return (
+            wrap(values[slot.index]) if kind is Output else tensors[slot.index] if kind is Argument else slot
+        )
+
+    return map_leaves(result, fragment.results)
+
+
+def _overwrite(tensor: Tensor, value: Node) -> None:
+    if tensor.shape != value.shape:
+        tensor.resize_(value.shape)
+    if tensor.is_xla:
+        write(tensor, value)
+    else:
+        tensor.copy_(wrap(value))
+
+
+def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exception) -> Any:
+    name = private.schema(op).name
+    source = recording.source_of(name)
+    decides_shape = torch.Tag.dynamic_output_shape in op.tags or name in _DECIDE_SHAPES
+    if not (isinstance(failure, NeedsValuesError) and decides_shape):
+        cause = str(failure) or f"PyTorch's decomposition of {op.name()} reads the values of tensors"
+        fix = "Express that step with other operators, or run it outside the traced function."
+        raise NotBuiltError(
+            f"The operator {name} is not built", cause=cause, fix=fix, source=source
+        ) from None
+    on_device = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_xla]
+    if private.schema(op).is_mutable or any(recording.is_variable(read(x)) for x in on_device):
+        raise refuse(name, operators.DYNAMIC_SHAPE, source) from None
+    # No call can change the operands, so the shape is fixed after all, and the result is a constant.
+    args, kwargs = map_leaves(
+        lambda x: value_of(read(x)) if isinstance(x, Tensor) and x.is_xla else x, (args, kwargs)
+    )
+    return map_leaves(lambda x: wrap(node_of(x)) if isinstance(x, Tensor) else x, plain(op(*args, **kwargs)))
+
+
+# These lack PyTorch's tag for a shape that depends on data.
+_DECIDE_SHAPES = frozenset({"aten::index_put", "aten::index_put_", "aten::_index_put_impl_"})

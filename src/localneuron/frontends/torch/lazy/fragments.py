@@ -1,0 +1,188 @@
+"""Turn one call of an operator into a fragment: a small graph from its tensor arguments to its results.
+
+A fragment is built once for each operator, shapes and options, while the user's line is still on the stack.
+It comes from the first of these that the operator has:
+
+1. a lowering, in `lowerings/`;
+2. for an in-place or `out=` operator, its functional twin;
+3. a decomposition into other operators: ours, then PyTorch's in Python, then PyTorch's in C++.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from localneuron.compiler import operators
+from localneuron.frontends.torch import lowerings, private
+from localneuron.frontends.torch.dtypes import to_numpy, type_of
+from localneuron.frontends.torch.lazy import seeds, twins
+from localneuron.frontends.torch.lazy.tensor import cell, read, wrap
+from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
+from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, UnloweredError
+from localneuron.frontends.torch.private import Op
+from localneuron.graph import ops, rewrite
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.types import TensorType
+
+
+class Argument(NamedTuple):
+    """A result that is the call's own tensor argument number `index`."""
+
+    index: int
+
+
+class Output(NamedTuple):
+    index: int
+
+
+@dataclass(frozen=True)
+class Fragment:
+    graph: Graph
+    results: Any  # The call's return value, with `Argument` or `Output` in place of each tensor.
+    written: tuple[int, ...]  # The tensor arguments that the graph's first outputs overwrite.
+    is_random: bool  # If so, the graph's last input is a seed.
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.building: list[Any] = []
+
+
+_state = _State()
+
+
+def is_building() -> bool:
+    return bool(_state.building)
+
+
+def build(op: Op, args: tuple, kwargs: dict[str, Any], key: Any) -> Fragment:
+    if key in _state.building:
+        raise UnloweredError(f"{op.name()} is only ever decomposed into itself")
+    _state.building.append(key)
+    try:
+        with private.plain_dispatch(), seeds.derived() as stream:
+            return _recorded(op, args, kwargs, stream)
+    finally:
+        _state.building.pop()
+
+
+def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream) -> Fragment:
+    args, kwargs = map_leaves(
+        lambda x: wrap(ops.parameter(type_of(x))) if isinstance(x, Tensor) else x, (args, kwargs)
+    )
+    arguments = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+    inputs = [cell(x).value for x in arguments]
+    returned = plain(_run(op, args, kwargs))
+    written = tuple(i for i, x in enumerate(arguments) if cell(x).value is not inputs[i])
+    outputs = [read(arguments[i]) for i in written]
+    # A decomposition may hand back an argument where the operator promises a new tensor.
+    aliased = {id(x): i for i, x in enumerate(arguments)} if private.schema(op).is_mutable else {}
+
+    def slot(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        if id(x) in aliased:
+            return Argument(aliased[id(x)])
+        outputs.append(read(x) if x.is_xla else ops.literal(to_numpy(x)))
+        return Output(len(outputs) - 1)
+
+    results = map_leaves(slot, returned if private.schema(op).returns else None)
+    graph = Graph([*inputs, stream.parameter] if stream.drawn else inputs, outputs)
+    return Fragment(rewrite.inline(graph), results, written, bool(stream.drawn))
+
+
+def _run(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if not private.schema(op).is_mutable and _is_refused(op, args, kwargs):
+        return _refused(op, args, kwargs)
+    declined: Exception = UnloweredError(f"{op.name()} has no lowering")
+    for route in routes(op):
+        result = route(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        declined = UnloweredError(f"{op.name()} has no lowering for these arguments")
+    if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
+        raise NeedsValuesError
+    raise declined
+
+
+@cache
+def routes(op: Op) -> list[Callable[..., Any]]:
+    """The ways to compute `op`, best first. One may decline its arguments with `NotImplemented`."""
+    found: list[Callable[..., Any] | None] = [
+        (lambda *args, **kwargs: _lowered(op, args, kwargs)) if op in lowerings.LOWERINGS else None,
+        lowerings.DECOMPOSITIONS.get(op),
+        twins.through_functional_twin(op),
+        private.DECOMPOSITIONS.get(op),
+        private.composite_kernel(op),
+    ]
+    return [route for route in found if route is not None]
+
+
+def _on_meta(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The types of the results. This is also what checks the user's arguments."""
+
+    def meta(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return torch.empty(x.shape, dtype=x.dtype, device="meta")
+        return torch.device("meta") if isinstance(x, torch.device) else x
+
+    args, kwargs = map_leaves(meta, (args, kwargs))
+    if not private.takes_numbers_as_tensors(op):
+        declared = private.schema(op).arguments
+        args = tuple(
+            torch.tensor(x, device="meta") if str(d.type) == "Tensor" and isinstance(x, int | float) else x
+            for x, d in zip(args, declared, strict=False)
+        )
+    return map_leaves(lambda x: type_of(x) if isinstance(x, Tensor) else x, plain(op(*args, **kwargs)))
+
+
+def _nodes(tree: Any) -> Any:
+    return map_leaves(lambda x: read(x) if isinstance(x, Tensor) else x, tree)
+
+
+def _lowered(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    types = _on_meta(op, args, kwargs)
+    if all(type.size == 0 for type in leaves(types) if isinstance(type, TensorType)):
+        return map_leaves(
+            lambda t: wrap(ops.full(t.shape, 0, t.dtype)) if isinstance(t, TensorType) else t, types
+        )
+    values = lowerings.LOWERINGS[op](types, *_nodes(args), **_nodes(kwargs))
+    if values is NotImplemented:
+        return values
+    remaining = leaves(values)
+
+    def result(type: TensorType | None) -> Tensor | None:
+        value: Node | None = next(remaining)
+        if value is None or type is None:
+            return None
+        if value.shape != type.shape:
+            raise AssertionError(f"The lowering of {op.name()} gave {value.type}, and not {type}")
+        return wrap(ops.convert(value, type.dtype))
+
+    return map_leaves(result, types)
+
+
+def _is_refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
+    def is_complex(x: Any) -> bool:
+        if isinstance(x, Tensor):
+            return x.is_complex()
+        return isinstance(x, complex) or (isinstance(x, torch.dtype) and x.is_complex)
+
+    name = private.schema(op).name
+    return name in operators.REFUSED or name in _MAKE_COMPLEX or any(map(is_complex, leaves((args, kwargs))))
+
+
+_MAKE_COMPLEX = frozenset({"aten::complex", "aten::polar", "aten::linalg_eig", "aten::_linalg_eigvals"})
+
+
+def _refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Record the operator by name. The compiler refuses it if the outputs turn out to need it."""
+    types = _on_meta(op, args, kwargs)
+    operands = [x for x in leaves(_nodes((args, kwargs))) if isinstance(x, Node)]
+    values = iter(ops.custom_call(private.schema(op).name, operands, list(leaves(types))))
+    return map_leaves(lambda _: wrap(next(values)), types)

@@ -1,0 +1,125 @@
+"""The operators that are no fragments: they make, copy, view or read tensors, or depend on a mask's values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.dtypes import element_type
+from localneuron.frontends.torch.lazy import fragments, recording
+from localneuron.frontends.torch.lazy.dispatch import node_of, record
+from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
+from localneuron.frontends.torch.lazy.tensor import cell, read, row_major_alias, wrap, write, zeros_strided
+from localneuron.graph import ops, rewrite
+from localneuron.graph.ir import Node
+
+aten = torch.ops.aten
+
+_native_view = private.metadata_kernel(aten.view.default)
+
+
+def _converted(value: Node, dtype: torch.dtype) -> Node:
+    converted = ops.convert(value, element_type(dtype))
+    if converted is not value and not fragments.is_building():
+        rewrite.attribute_to(recording.source_of("aten::to"), [converted])
+    return converted
+
+
+def empty(size: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    shape = torch.empty(size, device="meta").shape  # Checks the sizes.
+    return wrap(ops.full(shape, 0, element_type(dtype or torch.get_default_dtype())))
+
+
+def empty_strided(
+    size: Sequence[int], stride: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any
+) -> Tensor:
+    return zeros_strided(tuple(size), tuple(stride), element_type(dtype or torch.get_default_dtype()))
+
+
+def resize_(self: Tensor, size: Sequence[int], **_: Any) -> Tensor:
+    if self.shape != tuple(size):
+        stored = ops.reshape(cell(self).value, (-1,))
+        start = int(self.storage_offset())
+        kept = ops.pad(stored, 0, [-start], [start + torch.Size(size).numel() - stored.size])
+        self.data = wrap(ops.reshape(kept, size))
+    return self
+
+
+def set_(self: Tensor, source: Tensor) -> Tensor:
+    self.data = source
+    return self
+
+
+def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tensor:
+    source = src if isinstance(src, Tensor) else torch.tensor(src, dtype=self.dtype, device="cpu")
+    if not self.is_xla:
+        return self.copy_(to_cpu(source))
+    if source.shape != self.shape and torch.broadcast_shapes(source.shape, self.shape) != self.shape:
+        raise RuntimeError(
+            f"output with shape {list(self.shape)} doesn't match the shape {list(source.shape)}"
+        )
+    write(self, ops.broadcast_to(_converted(node_of(source), self.dtype), self.shape))
+    return self
+
+
+def _to_copy(
+    self: Tensor | float, *, dtype: torch.dtype | None = None, device: Any = None, **_: Any
+) -> Tensor:
+    source = self if isinstance(self, Tensor) else torch.tensor(self, device="cpu")
+    dtype = dtype or source.dtype
+    if device is None or device.type == "xla":
+        return wrap(_converted(node_of(source), dtype))
+    if device.type == "meta":
+        return torch.empty(source.shape, dtype=dtype, device=device)
+    return to_cpu(source).to(device, dtype, copy=True)
+
+
+def view(self: Tensor, size: Sequence[int]) -> Tensor:
+    try:
+        return _native_view(self, size)
+    except RuntimeError:
+        if self.is_contiguous():
+            raise
+        return _native_view(row_major_alias(self), size)
+
+
+def _with_masks_resolved(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """A mask that no call can change selects a fixed set of positions."""
+    resolved: list[Tensor | None] = []
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8) and index.dim() > 0
+        if index is None or not is_mask or fragments.is_building() or recording.is_variable(node_of(index)):
+            resolved.append(index)
+        else:
+            resolved += value_of(node_of(index)).nonzero().unbind(1)
+    return resolved
+
+
+def _indexing(op: private.Op) -> Callable[..., Any]:
+    return lambda self, indices, *rest: record(op, self, _with_masks_resolved(indices), *rest)
+
+
+def equal(self: Tensor, other: Tensor) -> bool:
+    return self.shape == other.shape and bool(torch.eq(self, other).all())
+
+
+_METADATA_ONLY = ["as_strided", "as_strided_", "_reshape_alias", "unfold", "view_as_complex", "view_as_real"]
+_INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default
+
+KERNELS: dict[private.Op, Callable[..., Any]] = {
+    aten.empty.memory_format: empty,
+    aten.empty_strided.default: empty_strided,
+    aten.resize_.default: resize_,
+    aten.set_.source_Tensor: set_,
+    aten.copy_.default: copy_,
+    aten._to_copy.default: _to_copy,
+    aten.clone.default: lambda self, **_: wrap(read(self)),
+    aten.view.default: view,
+    aten._unsafe_view.default: view,
+    aten._local_scalar_dense.default: lambda self: to_cpu(self).item(),
+    aten.equal.default: equal,
+    **{op: _indexing(op) for op in _INDEXING},
+    **{op: private.metadata_kernel(op) for op in (getattr(aten, name).default for name in _METADATA_ONLY)},
+}

@@ -1,0 +1,68 @@
+"""Compute the value of a lazy tensor, for Python to look at."""
+
+import torch
+from torch import Tensor
+
+from localneuron.errors import NotBuiltError, warn
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
+from localneuron.frontends.torch.lazy import fragments, recording
+from localneuron.frontends.torch.lazy.tensor import Leaf, cell, read
+from localneuron.frontends.torch.lowerings.registry import NeedsValuesError
+from localneuron.graph import rewrite
+from localneuron.graph.ir import Graph, Node, reachable
+from localneuron.runtime.evaluate import default_options, evaluate
+
+
+def graph_of(outputs: list[Node]) -> tuple[Graph, list[Leaf]]:
+    """The inlined graph behind `outputs`, whose inputs are the leaves that it turns out to need."""
+    leaves = [node for node in reachable(outputs) if isinstance(node, Leaf)]
+    outputs = list(rewrite.inline(Graph(leaves, outputs)).outputs)
+    needed = [node for node in reachable(outputs) if isinstance(node, Leaf)]
+    return Graph(needed, outputs), needed
+
+
+def value_of(value: Node) -> Tensor:
+    """As a CPU tensor, which the caller must not write to. The graph is left uncut."""
+    if fragments.is_building():
+        raise NeedsValuesError
+    active = recording.current()
+    known = active.evaluated if active else {}
+    if value not in known:
+        with private.plain_dispatch():
+            known[value] = _computed(value, active)
+    return known[value]
+
+
+def _computed(value: Node, active: recording.Recording | None) -> Tensor:
+    dtype = TORCH_DTYPES[value.dtype]
+    if not value.size:
+        return torch.empty(value.shape, dtype=dtype, device="cpu")
+    if value.op == "constant":
+        return torch.frombuffer(bytearray(value.attrs["value"].data), dtype=dtype).view(value.shape)
+    graph, leaves = graph_of([value])
+    if any(leaf.data.is_meta for leaf in leaves):
+        raise NotBuiltError(
+            "This value cannot be read", cause="it depends on meta tensors, which have no data"
+        )
+    if isinstance(value, Leaf):
+        return value.data
+    buffers = [to_buffer(leaf.data) for leaf in leaves]
+    return from_buffer(evaluate(graph, buffers, active.options if active else default_options())[0])
+
+
+def to_cpu(tensor: Tensor) -> Tensor:
+    """The tensor's value, on the user's request. The caller must not write to it."""
+    value = read(tensor)
+    data = value_of(value)
+    if recording.current() is None:
+        if value is cell(tensor).value:
+            cell(tensor).value = Leaf(data)
+    elif recording.is_variable(value):
+        warn(
+            "A tensor's value was read during tracing, so the traced model keeps the example's",
+            cause="whatever is decided or computed in Python from that value will not follow later inputs",
+            fix="Stay with tensors: use torch.where for a branch, and a 1-d tensor for an index.",
+            source=recording.source_of(""),
+        )
+    return data

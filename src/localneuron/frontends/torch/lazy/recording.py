@@ -1,0 +1,85 @@
+"""What is known about the recording in progress on this thread, if a trace has begun one."""
+
+import sys
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+
+from torch import Tensor
+
+from localneuron.compiler.flags import Options
+from localneuron.errors import Source, user_frame
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy.tensor import snapshot
+from localneuron.graph.ir import Node, reachable
+
+
+@dataclass
+class Recording:
+    options: Options
+    module_names: dict[int, str] = field(default_factory=dict)  # By `id`.
+    variables: set[Node] = field(default_factory=set)  # The leaves that change from call to call.
+    evaluated: dict[Node, Tensor] = field(default_factory=dict)
+    # CPU tensors that met device ones. Each is kept, so that no other can take its address.
+    constants: dict[Hashable, tuple[Tensor, Node]] = field(default_factory=dict)
+
+
+class _State(threading.local):
+    recording: Recording | None = None
+
+
+_state = _State()
+
+
+def current() -> Recording | None:
+    return _state.recording
+
+
+@contextmanager
+def activate(recording: Recording) -> Iterator[None]:
+    outer, _state.recording = _state.recording, recording
+    try:
+        yield
+    finally:
+        _state.recording = outer
+
+
+def is_variable(value: Node) -> bool:
+    """Whether a later call of the traced model could give `value` another value."""
+    recording = _state.recording
+    return recording is not None and not recording.variables.isdisjoint(reachable([value]))
+
+
+def identity(tensor: Tensor) -> Hashable:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, private.version(tensor)
+
+
+def constant(tensor: Tensor) -> Node:
+    """A CPU tensor as a value of the graph. A weight that is used twice is stored once."""
+    recording = _state.recording
+    if recording is None or tensor.is_meta:
+        return snapshot(tensor)
+    key = identity(tensor)
+    if key in recording.constants:
+        return recording.constants[key][1]
+    value = snapshot(tensor)
+    if tensor.requires_grad:  # Any other may be written through NumPy, unseen by its version.
+        recording.constants[key] = tensor, value
+    return value
+
+
+def source_of(operator: str) -> Source | None:
+    frame = user_frame()
+    if frame is None:
+        return None
+    return Source(frame.f_code.co_filename, frame.f_lineno, _module_name(), operator)
+
+
+def _module_name() -> str:
+    recording = _state.recording
+    frame: FrameType | None = sys._getframe() if recording and recording.module_names else None
+    while frame is not None and frame.f_code is not private.MODULE_CALL_CODE:
+        frame = frame.f_back
+    return recording.module_names.get(id(frame.f_locals["self"]), "") if recording and frame else ""

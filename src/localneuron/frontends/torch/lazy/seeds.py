@@ -1,0 +1,53 @@
+"""Seeds for random operators. A seed is an operand, so one lowering serves every draw."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Node
+from localneuron.graph.types import TensorType
+
+_GOLDEN_RATIO = 0x9E3779B9
+
+
+def mix(x: Node) -> Node:
+    """A hash of ui32 values in which each bit of the input reaches each bit of the output."""
+    for shift, multiplier in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        x = (x ^ ops.binary("shift_right_logical", x, shift)) * multiplier
+    return x ^ ops.binary("shift_right_logical", x, 16)
+
+
+class Stream:
+    """The seeds of one fragment, all derived from one parameter."""
+
+    def __init__(self) -> None:
+        self.parameter = ops.parameter(TensorType((), "ui32"))
+        self.drawn = 0
+
+
+class _State(threading.local):
+    stream: Stream | None = None
+
+
+_state = _State()
+
+
+@contextmanager
+def derived() -> Iterator[Stream]:
+    outer, _state.stream = _state.stream, Stream()
+    try:
+        yield _state.stream
+    finally:
+        _state.stream = outer
+
+
+def draw() -> Node:
+    """A fresh ui32 scalar. `torch.manual_seed` decides it, and a traced model keeps it for every call."""
+    stream = _state.stream
+    if stream is None:
+        return ops.full((), int(torch.randint(2**32, (), device="cpu")), "ui32")
+    stream.drawn += 1
+    return mix(stream.parameter + stream.drawn * _GOLDEN_RATIO % 2**32)

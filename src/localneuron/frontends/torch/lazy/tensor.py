@@ -1,0 +1,131 @@
+"""Tensors on the `xla` device. They are plain tensors without data, whose value hangs on their storage.
+
+Views therefore alias, and in-place writes show through them, exactly as PyTorch's own do.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type, to_numpy, type_of
+from localneuron.frontends.torch.lazy import views
+from localneuron.graph import ops
+from localneuron.graph.ir import Node
+from localneuron.graph.types import is_complex, itemsize
+
+_LARGEST_LITERAL = 64  # Elements. A tensor this small is written into the graph itself.
+
+
+class Leaf(Node):
+    """A parameter whose value is known: a CPU tensor, or a meta tensor where only sizes matter."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: Tensor) -> None:
+        super().__init__("parameter", (), type_of(data))
+        self.data = data
+
+
+class Cell:
+    """The elements of one storage, in row-major order."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Node) -> None:
+        self.value = value
+
+
+class _ReshapedCell:
+    """The storage of a `view` that strides cannot express. It reads and writes through the viewed tensor.
+
+    Results here are always row-major, where the CPU's follow their operands' strides. So a `view` can work
+    there and not here.
+    """
+
+    __slots__ = ("viewed",)
+
+    def __init__(self, viewed: Tensor) -> None:
+        self.viewed = viewed
+
+    @property
+    def value(self) -> Node:
+        return read(self.viewed)
+
+    @value.setter
+    def value(self, value: Node) -> None:
+        write(self.viewed, ops.reshape(value, self.viewed.shape))
+
+
+def cell(tensor: Tensor) -> Cell:
+    storage: Any = tensor.untyped_storage()
+    return storage.cell
+
+
+def _with_cell(tensor: Tensor, content: Cell | _ReshapedCell) -> Tensor:
+    storage: Any = tensor.untyped_storage()
+    storage.cell = content
+    return tensor
+
+
+def wrap(value: Node) -> Tensor:
+    return _with_cell(private.data_less_tensor(value.shape, TORCH_DTYPES[value.dtype]), Cell(value))
+
+
+def zeros_strided(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
+    tensor = private.data_less_tensor(sizes, TORCH_DTYPES[dtype], strides)
+    return _with_cell(
+        tensor, Cell(ops.full((tensor.untyped_storage().nbytes() // itemsize(dtype),), 0, dtype))
+    )
+
+
+def row_major_alias(tensor: Tensor) -> Tensor:
+    return _with_cell(
+        private.data_less_tensor(tuple(tensor.shape), tensor.dtype), _ReshapedCell(tensor.detach())
+    )
+
+
+def snapshot(data: Tensor) -> Node:
+    """A CPU tensor's present value, which later writes to it do not change."""
+    if data.numel() <= _LARGEST_LITERAL and not data.is_meta:
+        return ops.literal(to_numpy(data))
+    return Leaf(data.detach().clone())
+
+
+def _reinterpreted(value: Node, dtype: str) -> Node:
+    """The same bytes as elements of another type, as `Tensor.view(dtype)` sees them."""
+    if value.dtype == dtype:
+        return value
+    if is_complex(value.dtype) or is_complex(dtype):
+        type = value.type._replace(shape=(value.type.nbytes // itemsize(dtype),), dtype=dtype)
+        return ops.custom_call("aten::view_as_complex", [value], [type])[0]
+    if value.dtype == "i1":
+        return _reinterpreted(ops.convert(value, "ui8"), dtype)
+    if dtype == "i1":
+        return ops.convert(_reinterpreted(value, "ui8"), "i1")
+    ratio = itemsize(dtype) // itemsize(value.dtype)
+    if ratio > 1:
+        flat = ops.reshape(value, (-1,))
+        value = ops.reshape(ops.slice_dim(flat, 0, 0, flat.size // ratio * ratio), (-1, ratio))
+    return ops.bitcast(value, dtype)
+
+
+def _view_of(tensor: Tensor, base: Node) -> views.View | None:
+    """None if the tensor is all of `base`, in order."""
+    if tensor.is_contiguous() and tensor.numel() == base.size:
+        return None
+    return views.View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def read(tensor: Tensor) -> Node:
+    base = _reinterpreted(cell(tensor).value, element_type(tensor.dtype))
+    view = _view_of(tensor, base)
+    return ops.reshape(base, tensor.shape) if view is None else views.read(base, view)
+
+
+def write(tensor: Tensor, value: Node) -> None:
+    """`value` must have the tensor's shape and type."""
+    target = cell(tensor)
+    base = _reinterpreted(target.value, value.dtype)
+    view = _view_of(tensor, base)
+    target.value = value if view is None else views.write(base, view, value)

@@ -1,0 +1,126 @@
+"""Read and write a strided view of a value, as reshapes, slices, transposes and broadcasts.
+
+A view is PyTorch's sizes, strides and offset into the value's elements in row-major order. Only a view that
+no such chain expresses, an overlapping one for instance, becomes a gather.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Node
+from localneuron.graph.types import Shape
+
+
+class View(NamedTuple):
+    sizes: Shape
+    strides: Shape
+    offset: int
+
+
+class _Window(NamedTuple):
+    """A strided slice of the value, once that has been reshaped."""
+
+    shape: Shape
+    starts: Shape
+    steps: Shape
+    counts: Shape
+
+    @property
+    def limits(self) -> list[int]:
+        return [start + (n - 1) * step + 1 for start, step, n in zip(*self[1:], strict=True)]
+
+
+def _row_major(shape: Shape) -> list[int]:
+    return [math.prod(shape[d + 1 :]) for d in range(len(shape))]
+
+
+def _fit(shape: Shape, runs: Sequence[tuple[int, int]], offset: int) -> _Window | None:
+    """Give each run, a (count, stride), a dimension of `shape` to itself."""
+    units = _row_major(shape)
+    starts = [offset // unit % size for unit, size in zip(units, shape, strict=True)]
+    steps, counts, free = [1] * len(shape), [1] * len(shape), 0
+    for count, stride in runs:
+        for dim in range(free, len(shape)):
+            step, misaligned = divmod(stride, units[dim])
+            if not misaligned and starts[dim] + (count - 1) * step < shape[dim]:
+                steps[dim], counts[dim], free = step, count, dim + 1
+                break
+        else:
+            return None
+    return _Window(shape, tuple(starts), tuple(steps), tuple(counts))
+
+
+def _merged(runs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for count, stride in runs:
+        if merged and merged[-1][1] == count * stride:
+            count *= merged.pop()[0]
+        merged.append((count, stride))
+    return merged
+
+
+def _factored(total: int, runs: Sequence[tuple[int, int]]) -> Shape:
+    """The finest shape of `total` elements that has a dimension at each stride that can have one."""
+    shape, outer = [], total
+    for _, stride in runs:
+        unit = math.gcd(outer, stride)
+        shape.append(outer // unit)
+        outer = unit
+    return (*shape, outer)
+
+
+@lru_cache(maxsize=4096)
+def _plan(shape: Shape, view: View) -> tuple[list[int], _Window | None]:
+    """The view's dimensions that advance through memory, slowest first, and the window that they sweep."""
+    moving = [d for d, size in enumerate(view.sizes) if size > 1 and view.strides[d]]
+    moving.sort(key=lambda d: -view.strides[d])
+    runs = [(view.sizes[d], view.strides[d]) for d in moving]
+    merged, total = _merged(runs), math.prod(shape)
+    attempts = (shape, runs), (_factored(total, merged), merged), (_factored(total, runs), runs)
+    return moving, next(filter(None, (_fit(*attempt, view.offset) for attempt in attempts)), None)
+
+
+def _positions(sizes: Sequence[int], strides: Sequence[int], offset: int) -> Node:
+    positions = ops.full(sizes, offset, "i32")
+    for dim, stride in enumerate(strides):
+        positions = positions + ops.iota(sizes, dim) * stride
+    return positions
+
+
+def read(base: Node, view: View) -> Node:
+    if 0 in view.sizes:
+        return ops.full(view.sizes, 0, base.dtype)
+    moving, window = _plan(base.shape, view)
+    sizes = [view.sizes[d] for d in moving]
+    if window is None:
+        positions = _positions(sizes, [view.strides[d] for d in moving], view.offset)
+        elements = ops.take(ops.reshape(base, (-1,)), 0, positions)
+    else:
+        elements = ops.slice_(ops.reshape(base, window.shape), window.starts, window.limits, window.steps)
+    ordered = ops.transpose(ops.reshape(elements, sizes), [moving.index(d) for d in sorted(moving)])
+    return ops.broadcast_in_dim(ordered, view.sizes, sorted(moving))
+
+
+def write(base: Node, view: View, value: Node) -> Node:
+    """`base`, with the view's elements replaced by `value`."""
+    if 0 in view.sizes:
+        return base
+    moving, window = _plan(base.shape, view)
+    limits = [size if d in moving else 1 for d, size in enumerate(view.sizes)]
+    distinct = ops.reshape(
+        ops.slice_(value, [0] * value.rank, limits), [view.sizes[d] for d in sorted(moving)]
+    )
+    elements = ops.transpose(distinct, [sorted(moving).index(d) for d in moving])
+    if window is None:
+        positions = _positions(elements.shape, [view.strides[d] for d in moving], view.offset)
+        return ops.reshape(ops.scatter(ops.reshape(base, (-1,)), (0,), (positions,), elements), base.shape)
+    whole, elements = ops.reshape(base, window.shape), ops.reshape(elements, window.counts)
+    if set(window.steps) <= {1}:
+        return ops.reshape(ops.update_slice(whole, elements, window.starts), base.shape)
+    after = [size - limit for size, limit in zip(window.shape, window.limits, strict=True)]
+    gaps = window.starts, after, [step - 1 for step in window.steps]
+    covered = ops.pad(ops.full(window.counts, True, "i1"), False, *gaps)
+    return ops.reshape(ops.select(covered, ops.pad(elements, 0, *gaps), whole), base.shape)

@@ -1,0 +1,54 @@
+"""Activations and softmax."""
+
+import math
+
+from localneuron.frontends.torch.lowerings.pointwise import pointwise
+from localneuron.frontends.torch.lowerings.registry import aten, lowers, widened, wrap_dims
+from localneuron.graph import ops
+from localneuron.graph.ir import Node
+from localneuron.graph.types import TensorType
+
+
+@pointwise(aten.relu)
+def relu(x: Node) -> Node:
+    return ops.maximum(x, 0)
+
+
+@pointwise(aten.silu)
+def silu(x: Node) -> Node:
+    return x * ops.unary("logistic", x)
+
+
+@pointwise(aten.gelu)
+def gelu(x: Node, *, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return x * 0.5 * (ops.unary("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    return x * 0.5 * (ops.unary("erf", x * math.sqrt(0.5)) + 1)
+
+
+def _below_maximum(x: Node, dims: tuple[int, ...]) -> Node:
+    return x - ops.reduce("maximum", x, dims, keepdim=True)
+
+
+@lowers(aten._softmax)
+def softmax(out: TensorType, x: Node, dim: int, half_to_float: bool) -> Node:
+    dims = wrap_dims(dim, x.rank)
+    powers = ops.exp(_below_maximum(widened(x), dims))
+    return powers * (1 / ops.reduce("add", powers, dims, keepdim=True))
+
+
+@lowers(aten._safe_softmax)
+def safe_softmax(out: TensorType, x: Node, dim: int, dtype: object = None) -> Node:
+    """Attention's softmax, in which a row that is masked all through gives zeros."""
+    x, dims = widened(ops.convert(x, out.dtype)), wrap_dims(dim, x.rank)
+    largest = ops.reduce("maximum", x, dims, keepdim=True)
+    powers = ops.exp(x - ops.select(ops.eq(largest, -math.inf), 0, largest))
+    total = ops.reduce("add", powers, dims, keepdim=True)
+    return powers * ops.select(ops.eq(total, 0), 0, 1 / total)
+
+
+@lowers(aten._log_softmax)
+def log_softmax(out: TensorType, x: Node, dim: int, half_to_float: bool) -> Node:
+    dims = wrap_dims(dim, x.rank)
+    shifted = _below_maximum(widened(x), dims)
+    return shifted - ops.log(ops.reduce("add", ops.exp(shifted), dims, keepdim=True))

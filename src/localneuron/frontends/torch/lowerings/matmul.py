@@ -1,0 +1,29 @@
+"""Matrix products. They accumulate in fp32, as the tensor engine does."""
+
+from localneuron.frontends.torch.lowerings.registry import aten, lowers, opmath, widened
+from localneuron.graph import ops
+from localneuron.graph.ir import Node
+from localneuron.graph.types import TensorType
+
+
+def _product(x: Node, y: Node) -> Node:
+    if x.dtype != y.dtype:
+        raise RuntimeError(f"expected both matrices to have the same dtype, but got {x.dtype} and {y.dtype}")
+    return ops.matmul(x, y, opmath(x.dtype))
+
+
+@lowers(aten.mm, aten.bmm)
+def mm(out: TensorType, x: Node, y: Node, out_dtype: object = None) -> Node:
+    return _product(x, y)
+
+
+@lowers(aten.mv, aten.dot, aten.vdot)
+def mv(out: TensorType, x: Node, y: Node) -> Node:
+    return ops.reshape(_product(ops.unsqueeze(x, 0) if x.rank == 1 else x, ops.unsqueeze(y, 1)), out.shape)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default)
+def addmm(out: TensorType, bias: Node, x: Node, y: Node, *, beta: float = 1, alpha: float = 1) -> Node:
+    product = _product(x, y) * alpha
+    # With a beta of zero, not even a NaN in the bias counts.
+    return product + ops.convert(widened(bias), product.dtype) * beta if beta else product

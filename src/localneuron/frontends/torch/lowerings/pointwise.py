@@ -1,0 +1,209 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type
+from localneuron.frontends.torch.lowerings.registry import Function, as_operand, aten, lowers
+from localneuron.graph import ops
+from localneuron.graph.ir import Node, Operand
+from localneuron.graph.types import TensorType, is_float
+
+_LARGEST_UNROLLED_POWER = 64
+
+
+def pointwise(*targets: Any, operands: int = 1) -> Callable[[Function], Function]:
+    """Register a function whose first `operands` arguments arrive as nodes of the result's opmath type."""
+
+    def register(function: Function) -> Function:
+        @lowers(*targets)
+        def lowering(out: TensorType, *args: Any, **kwargs: Any) -> Node:
+            promoted = (x if x is None else as_operand(x, out.dtype) for x in args[:operands])
+            return ops.broadcast_to(function(*promoted, *args[operands:], **kwargs), out.shape)
+
+        return function
+
+    return register
+
+
+def common_type(*operands: Operand) -> str:
+    """PyTorch's promoted type of two operands."""
+    x, y = (
+        torch.empty((1,) * min(v.rank, 1), dtype=TORCH_DTYPES[v.dtype], device="meta")
+        if isinstance(v, Node)
+        else v
+        for v in operands
+    )
+    return element_type(torch.result_type(x, y))
+
+
+for _op, _name in {
+    aten.cos: "cosine",
+    aten.erf: "erf",
+    aten.exp: "exponential",
+    aten.expm1: "exponential_minus_one",
+    aten.log: "log",
+    aten.log1p: "log_plus_one",
+    aten.neg: "negate",
+    aten.bitwise_not: "not",
+    aten.rsqrt: "rsqrt",
+    aten.sigmoid: "logistic",
+    aten.sin: "sine",
+    aten.sqrt: "sqrt",
+    aten.tan: "tan",
+    aten.tanh: "tanh",
+}.items():
+    pointwise(_op)(functools.partial(ops.unary, _name))
+
+for _op, _name in {
+    aten.atan2: "atan2",
+    aten.bitwise_and: "and",
+    aten.bitwise_or: "or",
+    aten.bitwise_xor: "xor",
+    aten.fmod: "remainder",
+    aten.maximum: "maximum",
+    aten.minimum: "minimum",
+    aten.clamp_min: "maximum",
+    aten.clamp_max: "minimum",
+    aten.mul: "multiply",
+}.items():
+    pointwise(_op, operands=2)(functools.partial(ops.binary, _name))
+
+pointwise(aten.abs)(ops.absolute)
+
+
+def _rounding(name: str, x: Node) -> Node:
+    return ops.unary(name, x) if is_float(x.dtype) else x
+
+
+for _op, _name in {aten.floor: "floor", aten.ceil: "ceil", aten.round.default: "round_nearest_even"}.items():
+    pointwise(_op)(functools.partial(_rounding, _name))
+
+
+@pointwise(aten.trunc)
+def trunc(x: Node) -> Node:
+    return ops.select(x < 0, ops.unary("ceil", x), ops.floor(x)) if is_float(x.dtype) else x
+
+
+@pointwise(aten.sign, aten.sgn)
+def sign(x: Node) -> Node:
+    return x if x.dtype == "i1" else ops.convert(x > 0, x.dtype) - ops.convert(x < 0, x.dtype)
+
+
+@pointwise(aten.reciprocal)
+def reciprocal(x: Node) -> Node:
+    return 1 / x
+
+
+@pointwise(aten.add, operands=2)
+def add(x: Node, y: Node, alpha: float = 1) -> Node:
+    return x + (y if alpha == 1 else y * alpha)
+
+
+@pointwise(aten.sub, operands=2)
+def sub(x: Node, y: Node, alpha: float = 1) -> Node:
+    return x - (y if alpha == 1 else y * alpha)
+
+
+@pointwise(aten.rsub, operands=2)
+def rsub(x: Node, y: Node, alpha: float = 1) -> Node:
+    return sub(y, x, alpha)
+
+
+def _signs_differ(rest: Node, y: Node) -> Node:
+    return ops.ne(rest, 0) & ops.ne(rest < 0, y < 0)
+
+
+@pointwise(aten.remainder, operands=2)
+def remainder(x: Node, y: Node) -> Node:
+    rest = ops.binary("remainder", x, y)
+    return ops.select(_signs_differ(rest, y), rest + y, rest)
+
+
+@pointwise(aten.floor_divide, operands=2)
+def floor_divide(x: Node, y: Node) -> Node:
+    rest = ops.binary("remainder", x, y)
+    quotient = (x - rest) / y
+    quotient = ops.select(_signs_differ(rest, y), quotient - 1, quotient)
+    if not is_float(x.dtype):
+        return quotient
+    return ops.select(ops.eq(y, 0), x / y, ops.unary("round_nearest_even", quotient))
+
+
+@pointwise(aten.div, operands=2)
+def div(x: Node, y: Node, *, rounding_mode: str | None = None) -> Node:
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    return trunc(x / y) if rounding_mode == "trunc" else x / y
+
+
+def _whole_power(x: Node, exponent: int) -> Node:
+    if exponent < 2:
+        return x if exponent else ops.full_like(x, 1)
+    half = _whole_power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+@pointwise(aten.pow, operands=2)
+def power(x: Node, y: Node) -> Node:
+    exponent = ops.splat_value(y)
+    if exponent is None or not abs(exponent) <= _LARGEST_UNROLLED_POWER:
+        return ops.binary("power", x, y)
+    if abs(exponent) == 0.5:
+        return ops.sqrt(x) if exponent > 0 else ops.rsqrt(x)
+    if exponent != math.floor(exponent):
+        return ops.binary("power", x, y)
+    return _whole_power(x, int(exponent)) if exponent >= 0 else 1 / _whole_power(x, -int(exponent))
+
+
+@pointwise(aten.clamp, operands=3)
+def clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    x = x if low is None else ops.maximum(x, low)
+    return x if high is None else ops.minimum(x, high)
+
+
+def _compare(direction: str, out: TensorType, x: Operand, y: Operand) -> Node:
+    dtype = common_type(x, y)
+    # A scalar is rounded to the tensor's type before the comparison.
+    x, y = (as_operand(v if isinstance(v, Node) else ops.full((), v, dtype), dtype) for v in (x, y))
+    return ops.compare(direction, x, y)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    lowers(getattr(aten, _name))(functools.partial(_compare, _name.upper()))
+
+
+def _logical(name: str, out: TensorType, x: Node, y: Node) -> Node:
+    return ops.binary(name, ops.convert(x, "i1"), ops.convert(y, "i1"))
+
+
+for _name in ("and", "or", "xor"):
+    lowers(getattr(aten, f"logical_{_name}"))(functools.partial(_logical, _name))
+
+
+@lowers(aten.logical_not)
+def logical_not(out: TensorType, x: Node) -> Node:
+    return ~ops.convert(x, "i1")
+
+
+@lowers(aten.isnan)
+def isnan(out: TensorType, x: Node) -> Node:
+    return ops.ne(x, x)
+
+
+def _exactly(x: Operand, dtype: str) -> Node:
+    return ops.convert(x, dtype) if isinstance(x, Node) else ops.full((), x, dtype)
+
+
+@lowers(aten.where.self)
+def where(out: TensorType, condition: Node, x: Operand, y: Operand) -> Node:
+    return ops.select(ops.convert(condition, "i1"), _exactly(x, out.dtype), _exactly(y, out.dtype))
+
+
+@lowers(aten.masked_fill)
+def masked_fill(out: TensorType, x: Node, mask: Node, value: Operand) -> Node:
+    return where(out, mask, value, x)

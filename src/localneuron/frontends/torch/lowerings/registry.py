@@ -1,0 +1,91 @@
+"""The tables of lowerings and decompositions, and what their entries share.
+
+A lowering takes `out`, the type of the result (a tuple of types if there are several), and then ATen's own
+arguments with a `Node` for each tensor. Trailing arguments that have their default are left out, so it
+declares the defaults. PyTorch's meta kernel has checked the arguments, and empty results never reach it.
+It returns nodes of the right shapes, which are converted to the right element types for it.
+
+A decomposition is ordinary PyTorch code on lazy tensors. Either may return `NotImplemented` to leave its
+arguments to the next route. In-place and `out=` variants need no entry.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.private import Op, OpPacket
+from localneuron.graph import ops
+from localneuron.graph.ir import Node, Operand
+from localneuron.graph.types import is_narrow_float
+
+aten: Any = torch.ops.aten
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+LOWERINGS: dict[Op, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[Op, Callable[..., Any]] = {}
+
+
+class UnloweredError(Exception):
+    """No route computes this operator. The user sees it as not built."""
+
+
+class NeedsValuesError(Exception):
+    """The graph would depend on the values of tensors, and not only on their types."""
+
+
+def _overloads(targets: Iterable[Op | OpPacket]) -> Iterator[Op]:
+    for target in targets:
+        if isinstance(target, Op):
+            yield target
+        else:
+            every = (getattr(target, name) for name in target.overloads())
+            yield from (op for op in every if not private.schema(op).is_mutable)
+
+
+def _registrar(table: dict[Op, Callable[..., Any]], targets: Iterable[Any]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for op in _overloads(targets):
+            if op in table:
+                raise ValueError(f"{op} is registered twice")
+            table[op] = function
+        return function
+
+    return register
+
+
+def lowers(*targets: Op | OpPacket) -> Callable[[Function], Function]:
+    """A packet, such as `aten.add`, stands for all its functional overloads."""
+    return _registrar(LOWERINGS, targets)
+
+
+def decomposes(*targets: Op | OpPacket) -> Callable[[Function], Function]:
+    return _registrar(DECOMPOSITIONS, targets)
+
+
+def opmath(dtype: str) -> str:
+    """The type that arithmetic is done in. Like PyTorch, the engines widen narrow floats to fp32."""
+    return "f32" if is_narrow_float(dtype) else dtype
+
+
+def widened(x: Node) -> Node:
+    return ops.convert(x, opmath(x.dtype))
+
+
+def as_operand(x: Operand, dtype: str) -> Node:
+    """A tensor or a Python scalar, promoted to `dtype` and then widened for arithmetic."""
+    if not isinstance(x, Node):
+        return ops.full((), x, opmath(dtype))
+    return widened(ops.convert(x, dtype))
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    return dim % max(rank, 1)
+
+
+def wrap_dims(dims: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """The dimensions that a reduction covers. None or an empty list means all."""
+    chosen = [dims] if isinstance(dims, int) else dims
+    return tuple(sorted(d % rank for d in chosen)) if chosen and rank else tuple(range(rank))

@@ -1,0 +1,178 @@
+"""Everything that we need from PyTorch's private API, which changes between releases."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._decomp
+import torch._refs.linalg
+import torch._refs.nn.functional
+import torch._refs.special
+from torch import Tensor
+
+_C: Any = torch._C
+
+Op = torch._ops.OpOverload
+OpPacket = torch._ops.OpOverloadPacket
+
+DISPATCH_KEY = "XLA"
+DEVICE = torch.device("xla", 0)
+
+to_dlpack: Callable[[Tensor], Any] = _C._to_dlpack
+from_dlpack: Callable[[Any], Tensor] = _C._from_dlpack
+
+DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = torch._decomp.decomposition_table
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+
+
+# The device
+
+_XLA_TYPE = _C._autograd.DeviceType.XLA
+
+
+class _Guard(_C._acc.DeviceGuard):
+    def type_(self) -> Any:
+        return _XLA_TYPE
+
+
+_guard = _Guard()
+
+
+def register_device(module: Any) -> None:
+    """Give `DeviceType::XLA` a device guard, and `torch.xla` its module.
+
+    Python can register a guard only for PrivateUse1, so it is registered there and moved. Renaming
+    PrivateUse1 to "xla" instead aborts in ordinary use.
+    """
+    name = "libc10.dylib" if sys.platform == "darwin" else "libc10.so"
+    c10 = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", name))
+    guards = (ctypes.c_void_p * 21).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    borrowed = int(_C._autograd.DeviceType.PrivateUse1)
+    previous, guards[borrowed] = guards[borrowed], None
+    _C._acc.register_python_privateuseone_device_guard(_guard)
+    guards[int(_XLA_TYPE)], guards[borrowed] = guards[borrowed], previous
+    torch._register_device_module("xla", module)
+
+
+class _Seed(Tensor):
+    """The only way to a tensor on a device with no allocator. It never escapes `data_less_tensor`."""
+
+    __torch_function__ = _C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Op, *_: Any) -> Any:  # type: ignore[override]
+        raise AssertionError(op)
+
+
+def data_less_tensor(shape: tuple[int, ...], dtype: torch.dtype, strides: Any = None) -> Tensor:
+    with _C._DisableTorchDispatch():
+        seed = Tensor._make_wrapper_subclass(_Seed, shape, strides, dtype=dtype, device=DEVICE)
+        return Tensor._make_subclass(Tensor, seed)
+
+
+_CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+
+
+def metadata_kernel(op: Op) -> Callable[..., Any]:
+    """The CPU's kernel for an operator that touches only sizes and strides, and so suits any device."""
+    return lambda *args, **kwargs: op.redispatch(_CPU_KEYS, *args, **kwargs)
+
+
+def version(tensor: Tensor) -> int:
+    """Counts in-place writes. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# Operators
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def packet(op: Op) -> OpPacket:
+    return op.overloadpacket
+
+
+def find_op(name: str) -> Op:
+    """By its qualified name, such as `aten::add.Tensor`."""
+    namespace, _, rest = name.partition("::")
+    base, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+
+
+def takes_numbers_as_tensors(op: Op) -> bool:
+    return _C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+
+
+def explicit_composites() -> list[str]:
+    """The operators with a kernel for every device that would win over a fallback, views left out."""
+    keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    names = {name for key in keys for name in _C._dispatch_get_registrations_for_dispatch_key(key)}
+    return sorted(name for name in names if name.startswith("aten::") and not _is_view_or_implicit(name))
+
+
+def _is_view_or_implicit(name: str) -> bool:
+    base, _, overload = name.partition(".")
+    returns = _C._get_schema(base, overload).returns
+    return has_kernel(name, "CompositeImplicitAutograd") or any(
+        value.alias_info and not value.alias_info.is_write for value in returns
+    )
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def composite_kernel(op: Op) -> Callable[..., Any] | None:
+    """PyTorch's own device-independent kernel, which is written in terms of other operators."""
+    if not _C._dispatch_has_kernel(op.name()) or not has_kernel(op.name(), "CompositeExplicitAutograd"):
+        return None
+    # No kernel is registered for the IPU's key, so the composite is what it resolves to.
+    keys = _C.DispatchKeySet(_C.DispatchKey.IPU)
+    return lambda *args, **kwargs: op.redispatch(keys, *args, **kwargs)
+
+
+@contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """For tensor work of our own inside a kernel, whatever modes the user has on."""
+    with torch.no_grad(), _C.DisableTorchFunction(), _C._DisableAutocast():
+        yield
+
+
+# Tracing
+
+
+def report_tracing(is_tracing: Callable[[], bool]) -> None:
+    """Make `torch.jit.is_tracing()` true whenever `is_tracing()` is.
+
+    Libraries take shortcuts that depend on values, such as dropping an all-ones mask, unless it is.
+    """
+    original = _C._is_tracing
+    _C._is_tracing = lambda: is_tracing() or original()
+
+
+def module_tables(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The module's own parameters and buffers, as mappings that can be written to."""
+    return module._parameters, module._buffers
+
+
+# TorchScript
+
+
+def script_without_methods(module: torch.nn.Module) -> Any:
+    """A ScriptModule with the attributes of `module`, and a type of its own to `define` methods on."""
+    return torch.jit._recursive.create_script_module(module, lambda _: [], share_types=False)
+
+
+def wrap_archive_readers(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap what `torch.jit.load` calls, which works under whatever name that was imported.
+
+    The wrapped functions take a compilation unit, and then a path or the file's bytes.
+    """
+    for name in ("import_ir_module", "import_ir_module_from_buffer"):
+        setattr(_C, name, wrap(getattr(_C, name)))

@@ -1,0 +1,119 @@
+"""`torch_neuronx.trace`."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.compiler import flags, workdir
+from localneuron.compiler.pipeline import compile_program
+from localneuron.compiler.reporting import reporting
+from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron.frontends.torch.tracing import script_module
+from localneuron.frontends.torch.tracing.binding import Binding, Settings
+from localneuron.frontends.torch.tracing.capture import capture
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.evaluate import default_options
+from localneuron.runtime.status import NrtError
+
+# The order in which arguments after `example_inputs` were once given.
+_FORMER_POSITIONS = (
+    "input_output_aliases",
+    "compiler_workdir",
+    "compiler_args",
+    "partitioner_config",
+    "inline_weights_to_neff",
+    "cpu_backend",
+)
+
+
+def trace(
+    func: Callable[..., Any],
+    example_inputs: Any,
+    *former: Any,
+    input_output_aliases: Mapping[Tensor, int] | None = None,
+    compiler_workdir: str | os.PathLike[str] | None = None,
+    compiler_args: str | Sequence[str] | None = None,
+    partitioner_config: Any = None,
+    inline_weights_to_neff: bool = True,
+    cpu_backend: bool = False,
+) -> torch.jit.ScriptModule:
+    """Record `func` on `example_inputs`, compile it, and return a ScriptModule that runs the result.
+
+    Args:
+        func: A module or a function. A module is left as it was.
+        example_inputs: One argument, or a tuple of them. Each is a tensor, or tuples, lists and dicts of
+            tensors. Their shapes and types are fixed from here on, as is the path taken through `func`.
+        input_output_aliases: State: maps a tensor of the module to the index of the output that
+            overwrites it after each call.
+        compiler_workdir: A folder in which to leave the HLO, the command and the NEFF.
+        compiler_args: Flags for `neuronx-cc`, as a list or as a shell would quote them.
+        partitioner_config: Lets operators that the device refuses run on the CPU.
+        inline_weights_to_neff: If false, the weights stay outside the NEFF and can be replaced.
+        cpu_backend: Take no NeuronCore until the first call. Needs `--target` in `compiler_args`.
+    """
+    if former:
+        given = dict(locals())
+        if len(former) > len(_FORMER_POSITIONS):
+            raise TypeError(f"trace() takes 2 positional arguments but {2 + len(former)} were given")
+        guessed = dict(zip(_FORMER_POSITIONS, former, strict=False))
+        warnings.warn(
+            f"Positional arguments to trace() are deprecated; taking them as {list(guessed)}", stacklevel=2
+        )
+        return trace(func, example_inputs, **{name: given[name] for name in _FORMER_POSITIONS} | guessed)
+    if partitioner_config is not None:
+        raise NotBuiltError("The graph partitioner is not built", cause="partitioner_config was given")
+
+    words = flags.split(compiler_args)
+    if cpu_backend and not flags.parse(words)[0].target:
+        raise DeviceValueError(
+            "cpu_backend=True needs the --target compiler flag",
+            cause="with no device, nothing says which chip to compile for",
+            fix='Pass compiler_args="--target trn1", or inf2 or trn2.',
+        )
+    options = default_options(words)
+    folder = workdir.create(compiler_workdir) if compiler_workdir is not None else None
+    inputs = arguments_of(func, example_inputs)
+    captured = capture(func, inputs, options, input_output_aliases, not inline_weights_to_neff)
+    with reporting(options, always_dots=False):
+        if folder:
+            workdir.write_inputs(folder, captured.program, options, words)
+        artifact = Artifact.from_compiled(compile_program(captured.program, options), workdir.NEFF)
+        if folder:
+            workdir.write_neff(folder, artifact.data)
+        binding = Binding(artifact, Settings())
+        if not cpu_backend:
+            _load_if_possible(binding)
+    return script_module.build(captured, binding)
+
+
+def arguments_of(func: Callable[..., Any], example_inputs: Any) -> tuple:
+    """A tuple is the arguments. A list is one argument, unless `func` plainly wants its items."""
+    if isinstance(example_inputs, tuple):
+        return example_inputs
+    if isinstance(example_inputs, list):
+        try:
+            signature = inspect.signature(getattr(func, "forward", func))
+        except (TypeError, ValueError):
+            return tuple(example_inputs)
+        named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        required = [p for p in named if p.default is p.empty]
+        first = str(named[0].annotation).lower() if named else ""
+        wants_tensor = "tensor" in first and not any(word in first for word in ("list", "sequence", "tuple"))
+        if len(required) > 1 or wants_tensor or (named and named[0].kind is named[0].VAR_POSITIONAL):
+            return tuple(example_inputs)
+    return (example_inputs,)
+
+
+def _load_if_possible(binding: Binding) -> None:
+    """Compiling needs no core. If none can be had, the first call tries again and raises."""
+    if binding.model.matches_instance():
+        try:
+            binding.load()
+        except NrtError:
+            return
+        binding.prepare()

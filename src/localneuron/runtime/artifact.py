@@ -1,0 +1,135 @@
+"""A NEFF held by this process, and the host program that computes it. Equal NEFFs are held once."""
+
+import io
+import mmap
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from localneuron.compiler.compiled import Compiled
+from localneuron.compiler.neff import header, read, write
+from localneuron.compiler.program import Role
+from localneuron.errors import HostError
+from localneuron.runtime.host import checks, xla
+from localneuron.runtime.host.program import HostProgram, Weight
+from localneuron.runtime.log import log
+from localneuron.runtime.status import NrtError, Status
+
+# A larger NEFF is kept in an unnamed file and mapped. Weights that the host needs in another form then
+# leave memory once they are prepared, and the module can still be saved.
+_LARGEST_IN_MEMORY = 2**20
+
+_held: weakref.WeakValueDictionary[bytes, "Artifact"] = weakref.WeakValueDictionary()
+
+
+class Artifact:
+    def __init__(self, data: mmap.mmap, is_file: bool) -> None:
+        self.data = data
+        self._is_file = is_file
+        self.neff = read.parse(memoryview(data))
+        self.compiled = self.neff.compiled
+        self._lock = threading.RLock()
+        self._host: HostProgram | None = None
+        self._search: HostProgram | None = None
+        self._inlined: list[xla.Buffer] | None = None
+
+    @classmethod
+    def of(cls, neff: bytes | memoryview) -> "Artifact":
+        """Check the bytes of a NEFF and take a copy of them."""
+        try:
+            uuid = read.verify(memoryview(neff)).uuid
+            artifact = _held.get(uuid) or cls(*_mapped(neff))
+        except header.NeffError as error:
+            newer = isinstance(error, header.NeffVersionError)
+            status = Status.UNSUPPORTED_NEFF_VERSION if newer else Status.INVALID
+            log(
+                "ERROR",
+                "NMGR",
+                "kmgr_load_nn_post_metrics",
+                f"{error.text}\nFailed to load NN, err: {status}",
+            )
+            text = f"{error.text} (status {status}, NRT_{status.name})"
+            raise NrtError(status, text, cause=error.cause, fix=error.fix) from None
+        return _held.setdefault(uuid, artifact)
+
+    @classmethod
+    def from_compiled(cls, compiled: Compiled, name: str) -> "Artifact":
+        if sum(weight.nbytes for weight in compiled.program.weights.values()) <= _LARGEST_IN_MEMORY:
+            write.write(compiled, stream := io.BytesIO(), name)
+            artifact = cls(*_mapped(stream.getbuffer()))
+        else:
+            try:
+                with tempfile.TemporaryFile() as file:
+                    write.write(compiled, file, name)
+                    artifact = cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), is_file=True)
+            except OSError as error:
+                raise HostError(
+                    f"Cannot write the NEFF in {tempfile.gettempdir()}",
+                    cause=str(error.strerror),
+                    fix="Make room there, or point TMPDIR at a larger disk.",
+                ) from None
+        return _held.setdefault(artifact.neff.header.uuid, artifact)
+
+    def host(self) -> HostProgram:
+        with self._lock:
+            if self._host is None:
+                graph, chip = self.compiled.program.graph, self.compiled.chip
+                self._host = HostProgram(checks.with_checks(graph, chip.infinities_become_nan), self._fixed())
+            return self._host
+
+    def infinity_search(self) -> HostProgram:
+        with self._lock:
+            if self._search is None:
+                self._search = HostProgram(checks.infinity_search(self.compiled.program.graph), self._fixed())
+            return self._search
+
+    def _fixed(self) -> list[int]:
+        return self.compiled.program.indices(Role.WEIGHT, Role.SEPARATED)
+
+    def prepared(self, separated: Mapping[int, Weight]) -> list[xla.Buffer]:
+        """The weights as `host()` wants them, given the separated ones by position."""
+        if separated:
+            return self.host().prepare(self.weights(separated))
+        with self._lock:
+            if self._inlined is None:
+                self._inlined = self.host().prepare(self.weights({}))
+            return self._inlined
+
+    @property
+    def has_weight_data(self) -> bool:
+        program = self.compiled.program
+        return all(program.parameters[i].name in program.weights for i in program.indices(Role.WEIGHT))
+
+    def weights(self, separated: Mapping[int, Weight]) -> dict[int, Weight]:
+        program, weights = self.compiled.program, dict(separated)
+        for position in program.indices(Role.WEIGHT):
+            name = program.parameters[position].name
+            array = program.weights[name]
+            evict = partial(self._evict, array) if self._is_file else None
+            weights[position] = Weight(array, self.neff.digests[name], evict)
+        return weights
+
+    def _evict(self, array: np.ndarray) -> None:
+        start = array.ctypes.data - np.frombuffer(self.data, np.uint8, 1).ctypes.data
+        self.data.madvise(
+            mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes + start % mmap.PAGESIZE
+        )
+
+
+def _mapped(neff: bytes | memoryview) -> tuple[mmap.mmap, bool]:
+    """A page-aligned copy, and whether a file backs it."""
+    if len(neff) > _LARGEST_IN_MEMORY:
+        try:
+            with tempfile.TemporaryFile() as file:
+                file.write(neff)
+                file.flush()
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), True
+        except OSError:
+            pass  # With no room on disk, memory still works.
+    data = mmap.mmap(-1, len(neff), flags=mmap.MAP_PRIVATE)
+    data.write(neff)
+    return data, False

@@ -1,0 +1,141 @@
+"""Watch for what the device would report or get wrong, and XLA would pass over in silence.
+
+Each check is one boolean, computed with the graph. They come back together, as one extra output.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from localneuron.compiler.passes.demote import WAS_64_BIT
+from localneuron.errors import Source
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.types import is_float, itemsize
+
+
+class Finding(Enum):
+    OUT_OF_BOUNDS = auto()
+    TRUNCATED = auto()
+    INFINITY_IN_MATMUL = auto()
+    OUTPUT_NOT_FINITE = auto()
+
+
+class Check(NamedTuple):
+    finding: Finding
+    source: Source | None
+
+
+class Checked(NamedTuple):
+    graph: Graph  # If there are checks, its last output holds a flag for each.
+    checks: list[Check]
+
+
+_KEEPS_INFINITY = ops.MOVEMENT | frozenset(
+    ["abs", "add", "convert", "divide", "maximum", "minimum", "multiply", "negate", "reduce", "reduce_precision", "select", "subtract"]
+)
+
+
+def _anywhere(condition: Node) -> Node:
+    return ops.reduce("or", condition, range(condition.rank))
+
+
+def _out_of_bounds(node: Node) -> Node | None:
+    x, indices = node.operands[0], node.operands[len(node.result_types)]
+    if node.op == "gather":
+        numbers = node.attrs["dimension_numbers"]
+        dims, window = numbers.start_index_map, node.attrs["slice_sizes"]
+    else:
+        numbers = node.attrs["scatter_dimension_numbers"]
+        dims = numbers.scatter_dims_to_operand_dims
+        sizes = iter(node.operands[-1].shape[d] for d in numbers.update_window_dims)
+        single = numbers.inserted_window_dims + numbers.input_batching_dims
+        window = [1 if d in single else next(sizes) for d in range(x.rank)]
+    if not dims or not indices.size:
+        return None
+    limits = ops.literal(np.array([x.shape[d] - window[d] for d in dims], np.uint32))
+    if numbers.index_vector_dim < indices.rank:
+        limits = ops.broadcast_in_dim(limits, indices.shape, [numbers.index_vector_dim])
+    # As unsigned numbers, negative indices are out of range too.
+    return _anywhere(ops.convert(ops.convert(indices, "i32"), "ui32") > limits)
+
+
+def _truncated(node: Node) -> Node | None:
+    x = node.operands[0]
+    if node.op == "convert":
+        if is_float(x.dtype):
+            return _anywhere(ops.absolute(ops.convert(x, "f32")) > 2.0**31)
+        if itemsize(x.dtype) < 4:
+            return None
+        exact = ops.convert(x, "i64")
+    elif node.regions or node.attrs.get("combiner") in ("maximum", "minimum", "and", "or"):
+        return None
+    else:
+        exact = node.clone([ops.convert(x, "i64") for x in node.operands], node.type._replace(dtype="i64"))
+    return _anywhere(ops.ne(exact, ops.convert(node, "i64")))
+
+
+def _is_infinite(x: Node) -> Node:
+    return _anywhere(ops.eq(ops.absolute(ops.convert(x, "f32")), math.inf))
+
+
+def _reached_by_infinite_constants(graph: Graph) -> set[Node]:
+    reached = set()
+    for node in graph.nodes:
+        if node.op == "constant" and is_float(node.dtype):
+            if np.any(np.abs(node.attrs["value"].array.astype(np.float32)) > 3.39e38):  # Infinite in bf16.
+                reached.add(node)
+        elif node.op in _KEEPS_INFINITY:
+            # A reduction's start value is no element of its result.
+            if not reached.isdisjoint(node.operands[:1] if node.op == "reduce" else node.operands):
+                reached.add(node)
+    return reached
+
+
+def _conditions(graph: Graph, watch_infinities: bool) -> Iterator[tuple[Check, Node | None]]:
+    suspects = _reached_by_infinite_constants(graph) if watch_infinities else set()
+    matrices = [node for node in graph.nodes if node.op in ops.MATRIX] if watch_infinities else []
+    for node in graph.nodes:
+        if node.op in ("gather", "scatter"):
+            yield Check(Finding.OUT_OF_BOUNDS, node.source), _out_of_bounds(node)
+        elif WAS_64_BIT in node.attrs:
+            yield Check(Finding.TRUNCATED, node.source), _truncated(node)
+    for node in matrices:
+        for x in filter(suspects.__contains__, node.operands):
+            yield Check(Finding.INFINITY_IN_MATMUL, node.source), _is_infinite(x)
+    # Looking at every matmul's inputs would cost several percent. An infinity there nearly always shows in
+    # an output, and only then is `infinity_search` run.
+    outputs = [ops.convert(x, "f32") for x in graph.outputs if matrices and is_float(x.dtype)]
+    if outputs:
+        sums = (ops.reduce("add", x, range(x.rank)) for x in outputs)
+        yield (
+            Check(Finding.OUTPUT_NOT_FINITE, None),
+            ~ops.unary("is_finite", functools.reduce(operator.add, sums)),
+        )
+
+
+def _with_flags(graph: Graph, outputs: tuple[Node, ...], found: list[tuple[Check, Node]]) -> Checked:
+    flags = [ops.stack([condition for _, condition in found], 0)] if found else []
+    return Checked(Graph(graph.inputs, [*outputs, *flags]), [check for check, _ in found])
+
+
+def with_checks(graph: Graph, watch_infinities: bool) -> Checked:
+    found = [(check, flag) for check, flag in _conditions(graph, watch_infinities) if flag is not None]
+    return _with_flags(graph, graph.outputs, found)
+
+
+def infinity_search(graph: Graph) -> Checked:
+    """A graph that only tells which matmuls read an infinity."""
+    found = [
+        (Check(Finding.INFINITY_IN_MATMUL, node.source), _is_infinite(x))
+        for node in graph.nodes
+        if node.op in ops.MATRIX
+        for x in node.operands
+        if is_float(x.dtype)
+    ]
+    return _with_flags(graph, (), found)

@@ -1,0 +1,67 @@
+"""Split a graph into what is computed once, from weights and constants, and what is computed on each call."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node, reachable
+from localneuron.graph.rewrite import substitute
+
+# Up to this size a prepared value may outgrow the weights that it comes from, and is prepared with the
+# other small ones in one step.
+SMALL_BYTES = 2**18
+_FREE_TO_RECOMPUTE = frozenset({"broadcast_in_dim", "constant", "iota"})
+
+
+class Recipe(NamedTuple):
+    """Prepares some of the main graph's arguments."""
+
+    graph: Graph
+    parameters: list[int]  # The positions of its inputs among those of the original graph.
+
+
+class Split(NamedTuple):
+    main: Graph  # Takes the variable parameters, in order, and then the outputs of each recipe.
+    recipes: list[Recipe]
+
+
+def hoist(graph: Graph, fixed: Collection[int]) -> Split:
+    """`fixed` are the positions of the parameters that keep their value from call to call."""
+    position = {node: i for i, node in enumerate(graph.inputs)}
+    weight_bytes = {graph.inputs[i]: graph.inputs[i].type.nbytes for i in fixed}  # Behind each fixed value.
+    for node in graph.nodes:
+        if node.op != "rng" and all(x in weight_bytes for x in node.operands):
+            weight_bytes[node] = max((weight_bytes[x] for x in node.operands), default=0)
+
+    def is_worth_keeping(node: Node) -> bool:
+        if node not in weight_bytes or node.is_tuple or node.op in _FREE_TO_RECOMPUTE:
+            return False
+        if (
+            node.op == "reshape"
+            or ops.splat_value(node) is not None
+            or (node.size == 1 and not weight_bytes[node])
+        ):
+            return False
+        return node.type.nbytes <= max(weight_bytes[node], SMALL_BYTES)
+
+    kept, seen, pending = [], set(graph.outputs), list(set(graph.outputs))
+    while pending:
+        node = pending.pop()
+        if is_worth_keeping(node):
+            kept.append(node)
+        else:
+            fresh = set(node.operands) - seen
+            seen |= fresh
+            pending += fresh
+    kept.sort(key=lambda node: node.serial)
+
+    alone = [node for node in kept if node.op == "parameter" or weight_bytes[node] > SMALL_BYTES]
+    together = [node for node in kept if node.op != "parameter" and weight_bytes[node] <= SMALL_BYTES]
+    groups = [[node] for node in alone] + ([together] if together else [])
+    recipes = []
+    for outputs in groups:
+        inputs = [node for node in reachable(outputs) if node.op == "parameter"]
+        recipes.append(Recipe(Graph(inputs, outputs), [position[node] for node in inputs]))
+    prepared = {node: ops.parameter(node.type) for outputs in groups for node in outputs}
+    variable = [node for node in graph.inputs if node not in weight_bytes]
+    return Split(substitute(graph, [*variable, *prepared.values()], prepared), recipes)

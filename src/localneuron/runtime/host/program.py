@@ -1,0 +1,68 @@
+"""A device graph, made ready for the host: checked, laid out, split and built."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from localneuron.graph import printer
+from localneuron.graph.rewrite import simplify
+from localneuron.runtime.host import xla
+from localneuron.runtime.host.checks import Check, Checked
+from localneuron.runtime.host.hoist import Recipe, hoist
+from localneuron.runtime.host.layout import lay_out
+from localneuron.runtime.host.precision import widen
+
+
+class Weight(NamedTuple):
+    array: np.ndarray
+    identity: Hashable | None = None  # Equal for equal data. Such weights are prepared once for all models.
+    evict: Callable[[], None] | None = None  # Lets the pages of `array` go, once a prepared copy exists.
+
+
+_prepared: weakref.WeakValueDictionary[Hashable, xla.Buffer] = weakref.WeakValueDictionary()
+_preparing = threading.Lock()
+
+
+class HostProgram:
+    def __init__(self, checked: Checked, fixed: Sequence[int]) -> None:
+        """`fixed` are the positions of the weights among the graph's parameters."""
+        graph = simplify(widen(lay_out(checked.graph), xla.has_bf16_instructions()))
+        main, self._recipes = hoist(graph, fixed)
+        self._executable = xla.Executable(main)
+        self._checks = checked.checks
+        self._steps: dict[str, xla.Executable] = {}
+
+    def prepare(self, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
+        """The arguments that follow the inputs in each call. Give the weights by position."""
+        with _preparing:
+            return [buffer for recipe in self._recipes for buffer in self._follow(recipe, weights)]
+
+    def _follow(self, recipe: Recipe, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
+        used = [weights[position] for position in recipe.parameters]
+        fingerprint = printer.fingerprint(recipe.graph)
+        identities = tuple(weight.identity for weight in used)
+        key = (fingerprint, identities) if len(recipe.graph.outputs) == 1 and None not in identities else None
+        if (shared := _prepared.get(key)) is not None:
+            return [shared]
+        buffers = [xla.from_numpy(weight.array) for weight in used]
+        if recipe.graph.nodes:
+            if fingerprint not in self._steps:
+                self._steps[fingerprint] = xla.Executable(recipe.graph)
+            buffers = self._steps[fingerprint](buffers)
+            for weight in used:
+                if weight.evict:
+                    weight.evict()
+        if key:
+            _prepared[key] = buffers[0]
+        return buffers
+
+    def run(self, arguments: list[xla.Buffer]) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        """The outputs, and the checks that fired."""
+        outputs = self._executable(arguments)
+        if not self._checks:
+            return outputs, ()
+        flags = bytes(memoryview(outputs.pop()))
+        return outputs, [c for c, flag in zip(self._checks, flags, strict=True) if flag] if 1 in flags else ()

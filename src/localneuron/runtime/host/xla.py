@@ -1,0 +1,147 @@
+"""The executor: a private client of XLA's CPU back end. jaxlib's runtime is reached only through here."""
+
+import os
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from localneuron import settings
+from localneuron.errors import HostError, NotBuiltError
+from localneuron.graph import mlir, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
+from localneuron.graph.ir import Graph
+
+from jaxlib import _jax, xla_client  # isort: skip
+
+Buffer = Any  # An array that XLA can read.
+
+_OPTIONS = {
+    # Else XLA removes the roundings that stand for the device's.
+    "xla_allow_excess_precision": False,
+    "xla_cpu_enable_fast_min_max": False,
+    # Frees each temporary early, so that the working set stays in cache.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # YNNPACK's matmul is faster than Eigen's, and its convolution slower.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+}
+
+
+class _Client:
+    def __init__(self) -> None:
+        threads = _thread_count()
+        previous = os.environ.get("PJRT_NPROC")
+        if threads:
+            os.environ["PJRT_NPROC"] = str(threads)
+        try:
+            self.client = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        finally:
+            if threads:
+                os.environ.pop("PJRT_NPROC")
+                os.environ.update({"PJRT_NPROC": previous} if previous else {})
+        self.device = self.client.devices()[0]
+        self.devices = xla_client.DeviceList((self.device,))
+        # Describes later buffers, without an import of jax's own types.
+        self.model = _jax.dlpack_managed_tensor_to_buffer(np.zeros(1).__dlpack__(), self.device, None)
+
+
+_lock = threading.Lock()
+_client: _Client | None = None
+_forked = False
+
+
+def _thread_count() -> int | None:
+    inherited = os.environ.get("OMP_NUM_THREADS", "")
+    return settings.THREADS.get() or (int(inherited) if inherited.isdecimal() else None)
+
+
+def _started() -> _Client:
+    global _client
+    if _client is None:
+        check_process()
+        with _lock:
+            _client = _client or _Client()
+    return _client
+
+
+def check_process() -> None:
+    if _forked:
+        raise HostError(
+            "A model cannot run in a process that was forked after another one had been loaded",
+            cause="the executor's threads do not survive a fork; nor do the parent's NeuronCores pass to a child",
+            fix="Load models after the fork (no --preload), or use the 'spawn' start method.",
+        )
+
+
+def _after_fork() -> None:
+    global _client, _forked, _lock, _abandoned
+    _forked = _forked or _client is not None or _lock.locked()
+    # Destroying the client would wait for threads that the child does not have.
+    _abandoned, _client, _lock = _abandoned or _client, None, threading.Lock()
+
+
+_abandoned: _Client | None = None
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def has_bf16_instructions() -> bool:
+    chosen = settings.HOST_BF16.get()
+    return _cpu_has_bf16() if chosen is None else chosen
+
+
+@cache
+def _cpu_has_bf16() -> bool:
+    try:
+        with open("/proc/cpuinfo") as info:
+            flags = next((line for line in info if line.startswith("flags")), "")
+    except OSError:
+        return False
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(flags.split())
+
+
+class Executable:
+    def __init__(self, graph: Graph) -> None:
+        started = _started()
+        options = xla_client.CompileOptions()
+        options.env_option_overrides = list(_OPTIONS.items())
+        text = printer.to_text(graph, sources=False)
+        try:
+            self._loaded = started.client.compile_and_load(text, started.devices, options)
+        except _jax.JaxRuntimeError as error:
+            cause = f"XLA's CPU back end refused it: {str(error)[:1000]}"
+            raise NotBuiltError("This graph cannot be computed on the host", cause=cause) from None
+
+    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        try:
+            results = self._loaded.execute(arguments)
+            if results:
+                results[0].block_until_ready()
+        except _jax.JaxRuntimeError as error:
+            raise HostError(
+                "The host could not compute this graph",
+                cause=str(error)[:1000],
+                fix="If it ran out of memory, use a larger machine or a smaller batch.",
+            ) from None
+        return results
+
+
+def from_dlpack(capsule: Any) -> Buffer:
+    """Shares the memory of a compact, aligned tensor, and copies any other."""
+    return _jax.dlpack_managed_tensor_to_buffer(capsule, (_client or _started()).device, None)
+
+
+def from_numpy(array: np.ndarray) -> Buffer:
+    """Shares the memory of a compact, aligned array, and copies any other."""
+    started = _started()
+    described = started.model.aval.update(shape=array.shape, dtype=array.dtype)
+    return _jax.batched_device_put(
+        described, started.model.sharding, [array], [started.device], enable_x64=True
+    )
+
+
+to_dlpack = _jax.buffer_to_dlpack_managed_tensor
+
+
+def to_numpy(buffer: Buffer) -> np.ndarray:
+    return np.asarray(buffer)

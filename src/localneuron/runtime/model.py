@@ -1,0 +1,266 @@
+"""A NEFF on NeuronCores: placing it, booking its memory, and executing it by the device's rules."""
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+
+from localneuron import settings
+from localneuron.compiler.passes.demote import warn_of_truncation
+from localneuron.compiler.program import Role
+from localneuron.errors import DeviceValueError, NotBuiltError, Source, warn
+from localneuron.runtime import cores, faults, instance, ledger
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.cores import Core
+from localneuron.runtime.host import xla
+from localneuron.runtime.host.checks import Check, Finding
+from localneuron.runtime.host.program import Weight
+from localneuron.runtime.input_dump import dump_inputs
+from localneuron.runtime.ledger import Booking, Category
+from localneuron.runtime.log import log
+from localneuron.runtime.status import NrtError, Status
+
+AUTOMATIC = -1
+_INFINITY_SEARCHES = 3  # Each costs an execution, and some models' outputs always hold infinities.
+
+_ids = itertools.count(1001)
+_placing = threading.RLock()
+
+
+class Weights:
+    """A model's separated weights, by parameter position, and the host's prepared form of all its weights."""
+
+    def __init__(self, artifact: Artifact, separated: Mapping[int, Weight]) -> None:
+        if not artifact.has_weight_data:
+            raise NotBuiltError(
+                "This model has no weights to compute with",
+                cause="it was traced from meta tensors, which is enough for sizes but not for values",
+                fix="Trace it with real weights.",
+            )
+        self.separated = separated
+        self.prepared = artifact.prepared(separated)
+
+
+class _Placement:
+    """The cores that a model is loaded on. They are given up when the last execution there has ended."""
+
+    def __init__(self, replicas: Sequence[Core], bookings: list[Booking]) -> None:
+        self.cores = tuple(replicas)
+        self.rotation = itertools.cycle(self.cores)
+        for core in replicas:
+            core.models += 1
+        weakref.finalize(self, _vacate, self.cores, bookings).atexit = False
+
+
+def _vacate(replicas: Sequence[Core], bookings: list[Booking]) -> None:
+    for core in replicas:
+        core.models -= 1
+    for booking in bookings:
+        booking.release()
+
+
+class Model:
+    def __init__(self, artifact: Artifact) -> None:
+        self.artifact = artifact
+        self.name = artifact.neff.name
+        self.id = next(_ids)
+        self._placement: _Placement | None = None
+        self._timeout = 0.0
+        self._warned: set[Check] = set()
+        self._searches_left = _INFINITY_SEARCHES
+
+    @property
+    def cores(self) -> tuple[Core, ...]:
+        """Empty while the model is not loaded, as it is again after a fork or once the runtime is closed."""
+        placement = self._placement
+        return placement.cores if placement and placement.cores[0].claim.active else ()
+
+    def load(
+        self, start_nc: int = AUTOMATIC, nc_count: int = AUTOMATIC, *, with_tensors: bool = False
+    ) -> None:
+        """Load a replica on each of `nc_count` cores, in place of any earlier ones.
+
+        `with_tensors` also books the inputs, outputs, state and separated weights, which a framework
+        allocates for its user.
+        """
+        xla.check_process()
+        self.check_instance()
+        with _placing:
+            chosen = _choose(cores.acquire(), start_nc, nc_count, leaving=self.cores)
+            self.unload()
+            self._placement = _Placement(chosen, self._book(chosen, with_tensors))
+        self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.instance_type().exec_timeout_seconds
+        log(
+            "INFO",
+            "NMGR",
+            "kmgr_load_nn_post_metrics",
+            f"Loaded NN: {self.name}, h_nn={self.id}, on {_span(chosen)}",
+        )
+
+    def unload(self) -> None:
+        self._placement = None
+
+    def matches_instance(self) -> bool:
+        return self._mismatch() is None
+
+    def check_instance(self) -> None:
+        if mismatch := self._mismatch():
+            text, cause, fix = mismatch
+            failed = f"Failed to load NN: {self.name}, err: {Status.INVALID}"
+            log("ERROR", "NMGR", "kmgr_load_nn_post_metrics", f"{text}\n{failed}")
+            raise NrtError(Status.INVALID, f"{text}\n{failed}", cause=cause, fix=fix)
+
+    def _mismatch(self) -> tuple[str, str, str] | None:
+        compiled, here = self.artifact.compiled, instance.instance_type()
+        # Inf2 and Trn1 have one core design, and run each other's NEFFs.
+        if compiled.chip.core_version != here.chip.core_version:
+            retarget = f"Compile with --target {here.target}, or set" if here.target else "Set"
+            return (
+                f"NEFF arch: v{compiled.chip.core_version}, instance arch: v{here.chip.core_version}",
+                f"the model was compiled for {compiled.target}, and this instance is a {here.name}",
+                f"{retarget} {settings.INSTANCE.name} to a {compiled.target} instance.",
+            )
+        if compiled.lnc_size != (size := instance.logical_nc_size()):
+            return (
+                f"Mismatch detected between Runtime configuration and NEFF: LNC {size} and {compiled.lnc_size}",
+                "a model must run with the logical core size that it was compiled for",
+                f"Set {settings.LOGICAL_NC_CONFIG.name}={compiled.lnc_size}, or compile with -lnc {size}.",
+            )
+        return None
+
+    def _book(self, replicas: Sequence[Core], with_tensors: bool) -> list[Booking]:
+        plan = self.artifact.compiled.memory
+        own = {Category.MODEL_CODE: plan.code, Category.SCRATCHPAD: plan.scratchpad}
+        own[Category.TENSORS] = plan.io + plan.resident if with_tensors else 0
+        shared_key = (
+            self.artifact.neff.header.hash if settings.RT_MULTI_INSTANCE_SHARED_WEIGHTS.get() else None
+        )
+        bookings: list[Booking] = []
+        try:
+            for core in replicas:
+                constants = {Category.CONSTANTS: plan.constants}
+                bookings.append(
+                    ledger.book(core, self.name, constants, model_id=self.id, shared_key=shared_key)
+                )
+                bookings.append(ledger.book(core, self.name, own, model_id=self.id))
+        except BaseException:
+            _vacate((), bookings)
+            raise
+        return bookings
+
+    def execute(self, inputs: list[xla.Buffer], weights: Weights) -> list[xla.Buffer]:
+        """Run on the next replica. `inputs` are the inputs and the state, in the order of the parameters."""
+        placement = self._placement
+        if placement is None or not (core := next(placement.rotation)).claim.active:
+            raise NrtError(
+                Status.INVALID_HANDLE,
+                f"Model {self.name} is not loaded",
+                cause="it has been unloaded, or the runtime was closed, or this is a forked process",
+                fix="Load it again.",
+            )
+        try:
+            with core.turn:
+                faults.check(core, self.name, self.id)
+                if self.artifact.compiled.schedule.seconds > self._timeout:
+                    raise self._timed_out(core)
+                outputs, fired = self.artifact.host().run(inputs + weights.prepared)
+            if fired:
+                self._report(fired, core, inputs, weights)
+        except NrtError as error:
+            if error.status == settings.RT_DUMP_INPUTS_ON_ERR.get():
+                dump_inputs([xla.to_numpy(buffer) for buffer in inputs], self.name, self.id)
+            raise
+        return outputs
+
+    def _timed_out(self, core: Core) -> NrtError:
+        seconds = self.artifact.compiled.schedule.seconds
+        cause = f"the predicted device time of {self.name} is at least {seconds:.3g} s"
+        fix = f"Raise {settings.RT_EXEC_TIMEOUT.name}, or split the graph."
+        return faults.failure("timeout", core, self.id, cause=cause, fix=fix, timeout_seconds=self._timeout)
+
+    def _report(self, fired: Sequence[Check], core: Core, inputs: list[xla.Buffer], weights: Weights) -> None:
+        for check in fired:
+            if check in self._warned:
+                continue
+            match check.finding:
+                case Finding.OUT_OF_BOUNDS:
+                    raise self._out_of_bounds(core, check.source)
+                case Finding.TRUNCATED:
+                    self._warned.add(check)
+                    warn_of_truncation("An int64 value", check.source)
+                case Finding.INFINITY_IN_MATMUL:
+                    self._warned.update(c for c in fired if c.finding is check.finding)
+                    self._searches_left = 0
+                    _warn_of_infinity(check.source)
+                case Finding.OUTPUT_NOT_FINITE if self._searches_left:
+                    self._searches_left -= 1
+                    search = self.artifact.infinity_search()
+                    _, found = search.run(inputs + search.prepare(self.artifact.weights(weights.separated)))
+                    self._report(found, core, inputs, weights)
+
+    def _out_of_bounds(self, core: Core, source: Source | None) -> NrtError:
+        what = "failed to run scatter/gather (indirect memory copy), due to out-of-bound access"
+        notification = (
+            f"nd{core.device}:nc{core.nc}:h_model.id{self.id}: Received notification generated at runtime"
+        )
+        outcome = f"Inference completed with err: {Status.OOB}"
+        log(
+            "ERROR",
+            "TDRV",
+            "generate_custom_notification_msg",
+            f"{notification}: {what}. model name = {self.name}",
+        )
+        log(
+            "ERROR",
+            "NMGR",
+            "dlr_infer",
+            f"{outcome}. mode->h_nn={self.id}, start_nc={core.index}, nc_count=1",
+        )
+        return NrtError(
+            Status.OOB,
+            f"Failed to execute the model status={Status.OOB}: {what}",
+            cause=f"an index of {source.operator if source and source.operator else 'a gather'} is out of range",
+            fix="Check the inputs, such as token ids against the vocabulary's size, or clamp the index.",
+            source=source,
+        )
+
+    def input_parameters(self) -> list[int]:
+        """The positions of the parameters that `execute` takes."""
+        return self.artifact.compiled.program.indices(Role.INPUT, Role.STATE)
+
+
+def _warn_of_infinity(source: Source | None) -> None:
+    warn(
+        "An infinity reaches a matrix multiplication",
+        cause="on Trn1 and Inf2 this can turn the whole result into NaN. A cast may have made the infinity",
+        fix="Compile with --enable-saturate-infinity, or use a large finite value.",
+        source=source,
+    )
+
+
+def _span(replicas: Sequence[Core]) -> str:
+    return f"start_nc={replicas[0].index}, nc_count={len(replicas)}"
+
+
+def _choose(visible: Sequence[Core], start: int, count: int, leaving: Sequence[Core]) -> Sequence[Core]:
+    """Automatic placement takes the least used cores, and the first such: round-robin, on idle cores."""
+    count = 1 if count == AUTOMATIC else count
+    if count < 1 or start < AUTOMATIC or max(start, 0) + count > len(visible):
+        raise DeviceValueError(
+            f"Invalid NeuronCore placement: start_nc={start}, nc_count={count}",
+            cause=f"this process has {len(visible)} NeuronCores, numbered from 0",
+            fix=f"Stay within them, or see {settings.RT_NUM_CORES.name} and {settings.INSTANCE.name} for more.",
+        )
+    if start == AUTOMATIC:
+        use = [core.models - (core in leaving) for core in visible]
+        start = min(range(len(visible) - count + 1), key=lambda first: sum(use[first : first + count]))
+    return visible[start : start + count]
+
+
+def _after_fork() -> None:
+    global _placing
+    _placing = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
