@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
 @cache
 def _is_internal(file: str) -> bool:
-    if file.startswith("<frozen") or file.startswith("<localneuron"):
+    if file.startswith(("<frozen", "<localneuron")):
         return True
     if file.startswith(_framework_folders()):
         return True

@@ -36,4 +36,10 @@ REFUSED = {
 }
 
 # For display only. The real list leaves out much that compiles, such as convolution.
-LISTED = ["Abs", "Add", "Allgather", "Allreduce", "Atan2", "Batchnorm", "Batchnormgrad", "Batchnorminference", "BitcastConvertType", "Broadcast", "BroadcastInDim", "Ceil", "Clamp", "Compare", "Concatenate", "Constant", "ConstantLiteral", "ConvertElementType", "Cos", "Customcall", "Div", "Dot", "DotGeneral", "DynamicUpdateSlice", "Eq", "Exp", "Floor", "Gather", "Ge", "GetTupleElement", "Gt", "Iota", "Le", "Log", "LogicalAnd", "LogicalNot", "Lt", "Max", "Min", "Mul", "Ne", "Neg", "Pad", "Pow", "Reduce", "Reshape", "Rev", "RngBitGenerator", "RngUniform", "Rsqrt", "Scatter", "Select", "SelectAndScatter", "ShiftRightLogical", "Sign", "Sin", "Slice", "Sqrt", "Sub", "Tanh", "Transpose", "Tuple"]
+LISTED = """
+Abs Add Allgather Allreduce Atan2 Batchnorm Batchnormgrad Batchnorminference BitcastConvertType Broadcast
+BroadcastInDim Ceil Clamp Compare Concatenate Constant ConstantLiteral ConvertElementType Cos Customcall Div
+Dot DotGeneral DynamicUpdateSlice Eq Exp Floor Gather Ge GetTupleElement Gt Iota Le Log LogicalAnd
+LogicalNot Lt Max Min Mul Ne Neg Pad Pow Reduce Reshape Rev RngBitGenerator RngUniform Rsqrt Scatter Select
+SelectAndScatter ShiftRightLogical Sign Sin Slice Sqrt Sub Tanh Transpose Tuple
+""".split()

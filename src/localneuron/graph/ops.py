@@ -28,15 +28,19 @@ Ints = Sequence[int]
 Padding = Sequence[tuple[int, int]]
 
 TRANSCENDENTAL = frozenset(
-    ["atan2", "cbrt", "cosine", "erf", "exponential", "exponential_minus_one", "log", "log_plus_one", "logistic", "power", "rsqrt", "sine", "sqrt", "tan", "tanh"]
+    "atan2 cbrt cosine erf exponential exponential_minus_one log log_plus_one logistic power rsqrt sine "
+    "sqrt tan tanh".split()
 )
 ELEMENTWISE = TRANSCENDENTAL | frozenset(
-    ["abs", "add", "and", "ceil", "clamp", "compare", "convert", "count_leading_zeros", "divide", "floor", "is_finite", "maximum", "minimum", "multiply", "negate", "not", "or", "popcnt", "reduce_precision", "remainder", "round_nearest_afz", "round_nearest_even", "select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "subtract", "xor"]
+    "abs add and ceil clamp compare convert count_leading_zeros divide floor is_finite maximum minimum "
+    "multiply negate not or popcnt reduce_precision remainder round_nearest_afz round_nearest_even "
+    "select shift_left shift_right_arithmetic shift_right_logical sign subtract xor".split()
 )
 MATRIX = frozenset({"convolution", "dot_general"})
 # Operators that only move, repeat or pick elements.
 MOVEMENT = frozenset(
-    ["broadcast_in_dim", "concatenate", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "reshape", "reverse", "slice", "transpose"]
+    "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape reverse slice "
+    "transpose".split()
 )
 
 

@@ -112,8 +112,8 @@ def _attribute(name: str, attribute: Any) -> Any:
     match = re.fullmatch(r"#stablehlo\.(\w+)<(.*)>", text)
     if match and match[1] in _DIMENSION_NUMBERS:
         pairs = re.findall(r"(\w+) = (\[.*?\]|\d+)", match[2])
-        values = {field: _integers(v) if v[0] == "[" else int(v) for field, v in pairs}
-        return _DIMENSION_NUMBERS[match[1]](**values)
+        fields: dict[str, Any] = {field: _integers(v) if v[0] == "[" else int(v) for field, v in pairs}
+        return _DIMENSION_NUMBERS[match[1]](**fields)
     return Raw(text)
 
 
@@ -201,15 +201,15 @@ class _Reader:
         }
         if name == "custom_call" and attrs["call_target_name"].startswith("mhlo."):
             name = attrs["call_target_name"].removeprefix("mhlo.")
-            given = op.attributes["mhlo.attributes"] if "mhlo.attributes" in op.attributes else ()
+            given = op.attributes.get("mhlo.attributes", ())
             attrs = {entry.name: _attribute(entry.name, entry.attr) for entry in given}
         packed = len(op.results) == 1 and isinstance(op.results[0].type, ir.TupleType)
         types = tuple(node.type for node in _flatten([_parameters(result.type) for result in op.results]))
         regions, captured = self._regions(op, values)
         if captured:
             attrs["captures"] = len(captured)
-        type = types[0] if len(types) == 1 else types
-        node = Node(_RENAMED.get(name, name), [*_flatten(operands), *captured], type, attrs, regions)
+        result_type = types[0] if len(types) == 1 else types
+        node = Node(_RENAMED.get(name, name), [*_flatten(operands), *captured], result_type, attrs, regions)
         results = _canonical(node)
         return [results] if packed else results
 

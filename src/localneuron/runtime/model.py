@@ -123,7 +123,7 @@ class Model:
             )
         if compiled.lnc_size != (size := instance.logical_nc_size()):
             return (
-                f"Mismatch detected between Runtime configuration and NEFF: LNC {size} and {compiled.lnc_size}",
+                f"Logical NeuronCore size mismatch: runtime {size}, NEFF {compiled.lnc_size}",
                 "a model must run with the logical core size that it was compiled for",
                 f"Set {settings.LOGICAL_NC_CONFIG.name}={compiled.lnc_size}, or compile with -lnc {size}.",
             )
@@ -220,7 +220,7 @@ class Model:
         return NrtError(
             Status.OOB,
             f"Failed to execute the model status={Status.OOB}: {what}",
-            cause=f"an index of {source.operator if source and source.operator else 'a gather'} is out of range",
+            cause=f"an index of {(source and source.operator) or 'a gather'} is out of range",
             fix="Check the inputs, such as token ids against the vocabulary's size, or clamp the index.",
             source=source,
         )
@@ -250,7 +250,7 @@ def _choose(visible: Sequence[Core], start: int, count: int, leaving: Sequence[C
         raise DeviceValueError(
             f"Invalid NeuronCore placement: start_nc={start}, nc_count={count}",
             cause=f"this process has {len(visible)} NeuronCores, numbered from 0",
-            fix=f"Stay within them, or see {settings.RT_NUM_CORES.name} and {settings.INSTANCE.name} for more.",
+            fix=f"Stay within them, or change {settings.RT_NUM_CORES.name} or {settings.INSTANCE.name}.",
         )
     if start == AUTOMATIC:
         use = [core.models - (core in leaving) for core in visible]

@@ -1,4 +1,4 @@
-"""No engine has 64-bit types. Integers lose their high bits and doubles become fp32; the I/O keeps its types."""
+"""No engine has 64-bit types. Integers lose their high bits and doubles become fp32, except in the I/O."""
 
 import numpy as np
 

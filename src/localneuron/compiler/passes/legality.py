@@ -15,7 +15,8 @@ RUNNABLE = (
     | ops.MATRIX
     | ops.MOVEMENT
     | frozenset(
-        ["batch_norm_grad", "batch_norm_inference", "batch_norm_training", "bitcast_convert", "constant", "iota", "map", "reduce", "reduce_window", "result", "rng", "rng_bit_generator", "scatter", "select_and_scatter", "top_k", "while"]
+        "batch_norm_grad batch_norm_inference batch_norm_training bitcast_convert constant iota map reduce "
+        "reduce_window result rng rng_bit_generator scatter select_and_scatter top_k while".split()
     )
 )
 _OTHERS_LISTED = 8

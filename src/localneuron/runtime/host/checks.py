@@ -16,7 +16,7 @@ from localneuron.compiler.passes.demote import WAS_64_BIT
 from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.types import is_float, itemsize
+from localneuron.graph.types import finite_range, is_float, itemsize
 
 
 class Finding(Enum):
@@ -36,8 +36,9 @@ class Checked(NamedTuple):
     checks: list[Check]
 
 
+_LARGEST_BF16 = finite_range("bf16")[1]
 _KEEPS_INFINITY = ops.MOVEMENT | frozenset(
-    ["abs", "add", "convert", "divide", "maximum", "minimum", "multiply", "negate", "reduce", "reduce_precision", "select", "subtract"]
+    "abs add convert divide maximum minimum multiply negate reduce reduce_precision select subtract".split()
 )
 
 
@@ -87,13 +88,13 @@ def _is_infinite(x: Node) -> Node:
 def _reached_by_infinite_constants(graph: Graph) -> set[Node]:
     reached = set()
     for node in graph.nodes:
-        if node.op == "constant" and is_float(node.dtype):
-            if np.any(np.abs(node.attrs["value"].array.astype(np.float32)) > 3.39e38):  # Infinite in bf16.
-                reached.add(node)
-        elif node.op in _KEEPS_INFINITY:
-            # A reduction's start value is no element of its result.
-            if not reached.isdisjoint(node.operands[:1] if node.op == "reduce" else node.operands):
-                reached.add(node)
+        is_number = node.op == "constant" and is_float(node.dtype)
+        if is_number and np.any(np.abs(node.attrs["value"].array.astype(np.float32)) > _LARGEST_BF16):
+            reached.add(node)
+        # A reduction's start value is no element of its result.
+        elements = node.operands[:1] if node.op == "reduce" else node.operands
+        if node.op in _KEEPS_INFINITY and not reached.isdisjoint(elements):
+            reached.add(node)
     return reached
 
 

@@ -69,7 +69,7 @@ def check_process() -> None:
     if _forked:
         raise HostError(
             "A model cannot run in a process that was forked after another one had been loaded",
-            cause="the executor's threads do not survive a fork; nor do the parent's NeuronCores pass to a child",
+            cause="neither the executor's threads nor the parent's NeuronCores pass to a child",
             fix="Load models after the fork (no --preload), or use the 'spawn' start method.",
         )
 

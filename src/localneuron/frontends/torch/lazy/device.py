@@ -15,7 +15,9 @@ from localneuron.frontends.torch.lazy.kernels import KERNELS
 
 # These change only metadata, or make an empty tensor, and PyTorch's own kernels suit us.
 _LEFT_TO_PYTORCH = frozenset(
-    ["_has_same_storage_numel", "_new_zeros_with_same_feature_meta", "detach_", "empty_like", "empty_permuted", "is_pinned", "is_same_size", "lift", "lift_fresh", "new_empty", "new_empty_strided", "resize_as_", "set_", "squeeze_", "t_", "transpose_", "unsafe_split", "unsafe_split_with_sizes", "unsqueeze_"]
+    "_has_same_storage_numel _new_zeros_with_same_feature_meta detach_ empty_like empty_permuted "
+    "is_pinned is_same_size lift lift_fresh new_empty new_empty_strided resize_as_ set_ squeeze_ t_ "
+    "transpose_ unsafe_split unsafe_split_with_sizes unsqueeze_".split()
 )
 
 

@@ -13,7 +13,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import fragments, recording, seeds
 from localneuron.frontends.torch.lazy.fragments import Argument, Fragment, Output
 from localneuron.frontends.torch.lazy.materialize import value_of
-from localneuron.frontends.torch.lazy.tensor import read, wrap, write
+from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, UnloweredError
 from localneuron.frontends.torch.private import Op
@@ -24,10 +24,10 @@ _fragments: dict[Hashable, Fragment] = {}
 
 
 def node_of(tensor: Tensor) -> Node:
-    return read(tensor) if tensor.is_xla else recording.constant(tensor)
+    return read(tensor) if is_lazy(tensor) else recording.constant(tensor)
 
 
-def _key(x: Any, tensors: list[Tensor]) -> Hashable:
+def _key(x: Any, tensors: list[Tensor]) -> Any:
     kind = type(x)
     if kind is list or kind is tuple:
         return tuple([_key(item, tensors) for item in x])
@@ -70,7 +70,11 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor]) -> Any:
     def result(slot: Any) -> Any:
         kind = type(slot)
         return (
-            wrap(values[slot.index]) if kind is Output else tensors[slot.index] if kind is Argument else slot
+            wrap(values[slot.position])
+            if kind is Output
+            else tensors[slot.position]
+            if kind is Argument
+            else slot
         )
 
     return map_leaves(result, fragment.results)
@@ -79,7 +83,7 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor]) -> Any:
 def _overwrite(tensor: Tensor, value: Node) -> None:
     if tensor.shape != value.shape:
         tensor.resize_(value.shape)
-    if tensor.is_xla:
+    if is_lazy(tensor):
         write(tensor, value)
     else:
         tensor.copy_(wrap(value))
@@ -95,13 +99,11 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
         raise NotBuiltError(
             f"The operator {name} is not built", cause=cause, fix=fix, source=source
         ) from None
-    on_device = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_xla]
+    on_device = [x for x in leaves((args, kwargs)) if is_lazy(x)]
     if private.schema(op).is_mutable or any(recording.is_variable(read(x)) for x in on_device):
         raise refuse(name, operators.DYNAMIC_SHAPE, source) from None
     # No call can change the operands, so the shape is fixed after all, and the result is a constant.
-    args, kwargs = map_leaves(
-        lambda x: value_of(read(x)) if isinstance(x, Tensor) and x.is_xla else x, (args, kwargs)
-    )
+    args, kwargs = map_leaves(lambda x: value_of(read(x)) if is_lazy(x) else x, (args, kwargs))
     return map_leaves(lambda x: wrap(node_of(x)) if isinstance(x, Tensor) else x, plain(op(*args, **kwargs)))
 
 

@@ -21,7 +21,7 @@ from localneuron.compiler import operators
 from localneuron.frontends.torch import lowerings, private
 from localneuron.frontends.torch.dtypes import to_numpy, type_of
 from localneuron.frontends.torch.lazy import seeds, twins
-from localneuron.frontends.torch.lazy.tensor import cell, read, wrap
+from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, UnloweredError
 from localneuron.frontends.torch.private import Op
@@ -31,13 +31,13 @@ from localneuron.graph.types import TensorType
 
 
 class Argument(NamedTuple):
-    """A result that is the call's own tensor argument number `index`."""
+    """A result that is the call's own tensor argument at `position`."""
 
-    index: int
+    position: int
 
 
 class Output(NamedTuple):
-    index: int
+    position: int
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream)
             return x
         if id(x) in aliased:
             return Argument(aliased[id(x)])
-        outputs.append(read(x) if x.is_xla else ops.literal(to_numpy(x)))
+        outputs.append(read(x) if is_lazy(x) else ops.literal(to_numpy(x)))
         return Output(len(outputs) - 1)
 
     results = map_leaves(slot, returned if private.schema(op).returns else None)

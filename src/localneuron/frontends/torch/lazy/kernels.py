@@ -1,4 +1,4 @@
-"""The operators that are no fragments: they make, copy, view or read tensors, or depend on a mask's values."""
+"""The operators that are no fragments: they make, copy, view or read tensors, or index by a mask."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,15 @@ from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy import fragments, recording
 from localneuron.frontends.torch.lazy.dispatch import node_of, record
 from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
-from localneuron.frontends.torch.lazy.tensor import cell, read, row_major_alias, wrap, write, zeros_strided
+from localneuron.frontends.torch.lazy.tensor import (
+    cell,
+    is_lazy,
+    read,
+    row_major_alias,
+    wrap,
+    write,
+    zeros_strided,
+)
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node
 
@@ -54,7 +62,7 @@ def set_(self: Tensor, source: Tensor) -> Tensor:
 
 def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tensor:
     source = src if isinstance(src, Tensor) else torch.tensor(src, dtype=self.dtype, device="cpu")
-    if not self.is_xla:
+    if not is_lazy(self):
         return self.copy_(to_cpu(source))
     if source.shape != self.shape and torch.broadcast_shapes(source.shape, self.shape) != self.shape:
         raise RuntimeError(
@@ -105,7 +113,9 @@ def equal(self: Tensor, other: Tensor) -> bool:
     return self.shape == other.shape and bool(torch.eq(self, other).all())
 
 
-_METADATA_ONLY = ["as_strided", "as_strided_", "_reshape_alias", "unfold", "view_as_complex", "view_as_real"]
+_METADATA_ONLY = """
+as_strided as_strided_ _reshape_alias unfold view_as_complex view_as_real
+""".split()
 _INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default
 
 KERNELS: dict[private.Op, Callable[..., Any]] = {

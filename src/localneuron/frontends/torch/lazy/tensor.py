@@ -57,6 +57,10 @@ class _ReshapedCell:
         write(self.viewed, ops.reshape(value, self.viewed.shape))
 
 
+def is_lazy(value: Any) -> bool:
+    return getattr(value, "is_xla", False)
+
+
 def cell(tensor: Tensor) -> Cell:
     storage: Any = tensor.untyped_storage()
     return storage.cell

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -52,7 +51,7 @@ class Binding:
         self._lock = threading.RLock()
         # State is read, computed and written back as one step.
         self._stepping: Any = threading.Lock() if self._aliases else nullcontext()
-        self._weights: tuple[Hashable, Weights] | None = None
+        self._weights: tuple[list[tuple[int, int]], Weights] | None = None
 
     def load(self) -> None:
         """Load onto `place`, in place of any earlier cores, and build the host's executable."""
@@ -103,7 +102,7 @@ class Binding:
                 self._check(position, tensor)
             # Each array keeps its tensor's memory, so that no other tensor can appear at that address.
             arrays = {position: Weight(to_numpy(tensor)) for position, tensor in by_position.items()}
-            self._weights = current = identity, Weights(self.model.artifact, arrays)  # type: ignore[assignment]
+            self._weights = current = identity, Weights(self.model.artifact, arrays)
         return current[1]
 
     def _check(self, position: int, tensor: Tensor) -> None:
@@ -116,14 +115,14 @@ class Binding:
         shape, dtype = parameter.type.shape, TORCH_DTYPES[parameter.type.dtype]
         if not tensor.is_cpu or tensor.layout != torch.strided:
             raise NotBuiltError(
-                f"A traced model takes dense CPU tensors, and {name} is a {tensor.layout} tensor on {tensor.device}",
-                cause="it moves its inputs to the NeuronCore by itself, and cannot be traced into another graph",
+                f"A traced model takes dense CPU tensors; {name} is {tensor.layout} on {tensor.device}",
+                cause="it moves its inputs to its core by itself, and cannot be part of another graph",
             )
         if tensor.shape != shape:
             received, expected = (" ".join(map(str, sizes)) for sizes in (tensor.shape, shape))
             raise DeviceError(
                 f"Incorrect tensor shape at {name}: received {received}, expected {expected}.",
-                cause=f"the model was compiled for the shape {list(shape)}, and was given {list(tensor.shape)}",
+                cause=f"the model was compiled for shape {list(shape)}, and was given {list(tensor.shape)}",
                 fix="Pad to the traced shape, or see torch_neuronx.dynamic_batch and bucket_model_trace.",
             )
         if tensor.dtype != dtype:
