@@ -137,6 +137,11 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
     return lambda *args, **kwargs: op.redispatch(keys, *args, **kwargs)
 
 
+def in_parts(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite operator as PyTorch would on a device that has no kernel for it."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 @contextmanager
 def plain_dispatch() -> Iterator[None]:
     """For tensor work of our own inside a kernel, whatever modes the user has on."""

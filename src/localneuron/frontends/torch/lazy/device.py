@@ -10,14 +10,15 @@ import torch
 
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import recording
+from localneuron.frontends.torch.lazy.composites import KEPT_WHOLE, whole_kernel
 from localneuron.frontends.torch.lazy.dispatch import record
 from localneuron.frontends.torch.lazy.kernels import KERNELS
 
-# These change only metadata, or make an empty tensor, and PyTorch's own kernels suit us.
+# These change only metadata, make an empty tensor or read a CPU one, and PyTorch's own kernels suit us.
 _LEFT_TO_PYTORCH = frozenset(
     "_has_same_storage_numel _new_zeros_with_same_feature_meta detach_ empty_like empty_permuted "
     "is_pinned is_same_size lift lift_fresh new_empty new_empty_strided resize_as_ set_ squeeze_ t_ "
-    "transpose_ unsafe_split unsafe_split_with_sizes unsqueeze_".split()
+    "transpose_ unsafe_split unsafe_split_with_sizes unsqueeze_ _pack_padded_sequence".split()
 )
 
 
@@ -57,4 +58,6 @@ def install() -> tuple[torch.library.Library, ...]:
     # Lets `parameter.data = ...` cross devices, so that `Module.to` keeps ties between parameters.
     for prefix in ("", "Autograd"):
         aten.impl("_has_compatible_shallow_copy_type", lambda *_: True, prefix + key)
+        for op in KEPT_WHOLE:
+            aten.impl(op, whole_kernel(op), prefix + key)
     return aten, everything

@@ -113,6 +113,13 @@ def equal(self: Tensor, other: Tensor) -> bool:
     return self.shape == other.shape and bool(torch.eq(self, other).all())
 
 
+def _nested_tensor_from_mask_left_aligned(t: Tensor, mask: Tensor) -> bool:
+    """`nn.TransformerEncoder` asks this, only to rule out its fast path anyway. So nothing is frozen."""
+    return aten._nested_tensor_from_mask_left_aligned(
+        torch.empty(*t.shape[:2], 0, device="cpu"), value_of(node_of(mask))
+    )
+
+
 _METADATA_ONLY = """
 as_strided as_strided_ _reshape_alias unfold view_as_complex view_as_real
 """.split()
@@ -130,6 +137,7 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten._unsafe_view.default: view,
     aten._local_scalar_dense.default: lambda self: to_cpu(self).item(),
     aten.equal.default: equal,
+    aten._nested_tensor_from_mask_left_aligned.default: _nested_tensor_from_mask_left_aligned,
     **{op: _indexing(op) for op in _INDEXING},
     **{op: private.metadata_kernel(op) for op in (getattr(aten, name).default for name in _METADATA_ONLY)},
 }

@@ -1,9 +1,13 @@
 """Activations and softmax."""
 
 import math
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from localneuron.frontends.torch.lowerings.pointwise import pointwise
-from localneuron.frontends.torch.lowerings.registry import aten, lowers, widened, wrap_dims
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened, wrap_dims
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -24,6 +28,26 @@ def gelu(x: Node, *, approximate: str = "none") -> Node:
     if approximate == "tanh":
         return x * 0.5 * (ops.unary("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
     return x * 0.5 * (ops.unary("erf", x * math.sqrt(0.5)) + 1)
+
+
+@decomposes(aten.rrelu_with_noise.default)
+def rrelu_with_noise(
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2)
+    noise.copy_(torch.where(x <= 0, torch.empty_like(x).uniform_(lower, upper, generator=generator), 1))
+    return x * noise
+
+
+@decomposes(aten.rrelu_with_noise_.default)
+def rrelu_with_noise_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x.copy_(rrelu_with_noise(x, *args, **kwargs))
 
 
 def _below_maximum(x: Node, dims: tuple[int, ...]) -> Node:
