@@ -34,6 +34,8 @@ def _is_internal(file: str) -> bool:
         return True
     if file.startswith(_framework_folders()):
         return True
+    if os.path.dirname(file) == sysconfig.get_path("scripts"):  # A command's launcher.
+        return True
     # Site-packages may sit inside the standard library's folder.
     return file.startswith(sysconfig.get_path("stdlib") + os.sep) and "-packages" not in file
 

@@ -12,12 +12,12 @@ IMPORT_FAILED = (
 
 
 class CompileError(DeviceError):
-    """`neuronx-cc` would exit with `status`, after printing `diagnostic`."""
+    """`neuronx-cc` would exit with `exit_status`, after printing `diagnostic`."""
 
     def __init__(
         self, status: int, diagnostic: str, *, cause: str, fix: str = "", source: Source | None = None
     ) -> None:
-        self.status, self.diagnostic = status, diagnostic
+        self.exit_status, self.diagnostic = status, diagnostic
         super().__init__(
             f"neuronx-cc failed with {status}\n{diagnostic}", cause=cause, fix=fix, source=source
         )

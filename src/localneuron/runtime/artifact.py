@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from localneuron import settings
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.neff import header, read, write
 from localneuron.compiler.program import Role
@@ -33,9 +34,9 @@ class Artifact:
         self.neff = read.parse(memoryview(data))
         self.compiled = self.neff.compiled
         self._lock = threading.RLock()
-        self._host: HostProgram | None = None
+        self._hosts: dict[bool, HostProgram] = {}
         self._search: HostProgram | None = None
-        self._inlined: list[xla.Buffer] | None = None
+        self._inlined: dict[HostProgram, list[xla.Buffer]] = {}
 
     @classmethod
     def of(cls, neff: bytes | memoryview) -> "Artifact":
@@ -75,11 +76,15 @@ class Artifact:
         return _held.setdefault(artifact.neff.header.uuid, artifact)
 
     def host(self) -> HostProgram:
+        """For the rounding mode that is set now."""
+        stochastic = settings.RT_STOCHASTIC_ROUNDING.get()
         with self._lock:
-            if self._host is None:
-                graph, chip = self.compiled.program.graph, self.compiled.chip
-                self._host = HostProgram(checks.with_checks(graph, chip.infinities_become_nan), self._fixed())
-            return self._host
+            if stochastic not in self._hosts:
+                checked = checks.with_checks(
+                    self.compiled.program.graph, self.compiled.chip.infinities_become_nan
+                )
+                self._hosts[stochastic] = HostProgram(checked, self._fixed(), stochastic)
+            return self._hosts[stochastic]
 
     def infinity_search(self) -> HostProgram:
         with self._lock:
@@ -90,14 +95,14 @@ class Artifact:
     def _fixed(self) -> list[int]:
         return self.compiled.program.indices(Role.WEIGHT, Role.SEPARATED)
 
-    def prepared(self, separated: Mapping[int, Weight]) -> list[xla.Buffer]:
-        """The weights as `host()` wants them, given the separated ones by position."""
+    def prepared(self, host: HostProgram, separated: Mapping[int, Weight]) -> list[xla.Buffer]:
+        """The weights as `host` wants them, given the separated ones by position."""
         if separated:
-            return self.host().prepare(self.weights(separated))
+            return host.prepare(self.weights(separated))
         with self._lock:
-            if self._inlined is None:
-                self._inlined = self.host().prepare(self.weights({}))
-            return self._inlined
+            if host not in self._inlined:
+                self._inlined[host] = host.prepare(self.weights({}))
+            return self._inlined[host]
 
     @property
     def has_weight_data(self) -> bool:

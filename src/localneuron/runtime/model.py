@@ -6,9 +6,10 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from localneuron import settings
 from localneuron.compiler.passes.demote import warn_of_truncation
-from localneuron.compiler.program import Role
 from localneuron.errors import DeviceValueError, NotBuiltError, Source, warn
 from localneuron.runtime import cores, faults, instance, ledger
 from localneuron.runtime.artifact import Artifact
@@ -22,6 +23,7 @@ from localneuron.runtime.log import log
 from localneuron.runtime.status import NrtError, Status
 
 AUTOMATIC = -1
+_SEED_SPACING = 2**24 + 43  # Executions count up from a seed's start, so neighbouring seeds start far apart.
 _INFINITY_SEARCHES = 3  # Each costs an execution, and some models' outputs always hold infinities.
 
 _ids = itertools.count(1001)
@@ -39,7 +41,8 @@ class Weights:
                 fix="Trace it with real weights.",
             )
         self.separated = separated
-        self.prepared = artifact.prepared(separated)
+        self.host = artifact.host()
+        self.prepared = artifact.prepared(self.host, separated)
 
 
 class _Placement:
@@ -67,6 +70,7 @@ class Model:
         self.id = next(_ids)
         self._placement: _Placement | None = None
         self._timeout = 0.0
+        self._seeds = itertools.count()
         self._warned: set[Check] = set()
         self._searches_left = _INFINITY_SEARCHES
 
@@ -90,6 +94,7 @@ class Model:
             chosen = _choose(cores.acquire(), start_nc, nc_count, leaving=self.cores)
             self.unload()
             self._placement = _Placement(chosen, self._book(chosen, with_tensors))
+        self._seeds = itertools.count(settings.RT_STOCHASTIC_ROUNDING_SEED.get() * _SEED_SPACING)
         self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.instance_type().exec_timeout_seconds
         log(
             "INFO",
@@ -164,7 +169,8 @@ class Model:
                 faults.check(core, self.name, self.id)
                 if self.artifact.compiled.schedule.seconds > self._timeout:
                     raise self._timed_out(core)
-                outputs, fired = self.artifact.host().run(inputs + weights.prepared)
+                seed = [self._next_seed()] if weights.host.stochastic else []
+                outputs, fired = weights.host.run(inputs + seed + weights.prepared)
             if fired:
                 self._report(fired, core, inputs, weights)
         except NrtError as error:
@@ -172,6 +178,9 @@ class Model:
                 dump_inputs([xla.to_numpy(buffer) for buffer in inputs], self.name, self.id)
             raise
         return outputs
+
+    def _next_seed(self) -> xla.Buffer:
+        return xla.from_numpy(np.array(next(self._seeds) % 2**32, np.uint32))
 
     def _timed_out(self, core: Core) -> NrtError:
         seconds = self.artifact.compiled.schedule.seconds
@@ -224,10 +233,6 @@ class Model:
             fix="Check the inputs, such as token ids against the vocabulary's size, or clamp the index.",
             source=source,
         )
-
-    def input_parameters(self) -> list[int]:
-        """The positions of the parameters that `execute` takes."""
-        return self.artifact.compiled.program.indices(Role.INPUT, Role.STATE)
 
 
 def _warn_of_infinity(source: Source | None) -> None:

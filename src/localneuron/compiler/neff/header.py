@@ -8,7 +8,8 @@ from localneuron.errors import DeviceError
 
 SIZE = 1024
 VERSION = (2, 0)
-MARK = b"localneuron"
+MARK = b"localneuron"  # How our `neff_build_version` starts.
+MARK_OFFSET = 40
 
 _LAYOUT = struct.Struct("<5Q128sI32s16s256sI64sQI468s")
 

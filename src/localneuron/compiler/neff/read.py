@@ -55,16 +55,12 @@ def verify(data: memoryview) -> Header:
     return header
 
 
-def real_sdk_error(subject: str) -> "RealSdkError":
-    return RealSdkError(
+def real_sdk_error(subject: str) -> NotBuiltError:
+    return NotBuiltError(
         f"Invalid NEFF: {subject} was compiled by the real AWS Neuron SDK",
         cause="a real NEFF holds machine code for the chip, and no graph that localneuron could run",
         fix="Trace or compile the model again with localneuron.",
     )
-
-
-class RealSdkError(NotBuiltError):
-    """The artifact is AWS's own."""
 
 
 def version_error(supported: str, received: str) -> NeffVersionError:

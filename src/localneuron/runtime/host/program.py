@@ -14,6 +14,7 @@ from localneuron.runtime.host.checks import Check, Checked
 from localneuron.runtime.host.hoist import Recipe, hoist
 from localneuron.runtime.host.layout import lay_out
 from localneuron.runtime.host.precision import widen
+from localneuron.runtime.host.rounding import round_stochastically
 
 
 class Weight(NamedTuple):
@@ -27,9 +28,11 @@ _preparing = threading.Lock()
 
 
 class HostProgram:
-    def __init__(self, checked: Checked, fixed: Sequence[int]) -> None:
-        """`fixed` are the positions of the weights among the graph's parameters."""
+    def __init__(self, checked: Checked, fixed: Sequence[int], stochastic: bool = False) -> None:
+        """`fixed` are the positions of the weights. If `stochastic`, a ui32 seed follows the inputs."""
         graph = simplify(widen(lay_out(checked.graph), xla.has_bf16_instructions()))
+        graph = round_stochastically(graph, set(fixed)) if stochastic else graph
+        self.stochastic = stochastic
         main, self._recipes = hoist(graph, fixed)
         self._executable = xla.Executable(main)
         self._checks = checked.checks

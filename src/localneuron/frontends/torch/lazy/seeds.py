@@ -7,17 +7,9 @@ from contextlib import contextmanager
 import torch
 
 from localneuron.graph import ops
+from localneuron.graph.hashing import GOLDEN_RATIO, mix
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
-
-_GOLDEN_RATIO = 0x9E3779B9
-
-
-def mix(x: Node) -> Node:
-    """A hash of ui32 values in which each bit of the input reaches each bit of the output."""
-    for shift, multiplier in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-        x = (x ^ ops.binary("shift_right_logical", x, shift)) * multiplier
-    return x ^ ops.binary("shift_right_logical", x, 16)
 
 
 class Stream:
@@ -50,4 +42,4 @@ def draw() -> Node:
     if stream is None:
         return ops.full((), int(torch.randint(2**32, (), device="cpu")), "ui32")
     stream.drawn += 1
-    return mix(stream.parameter + stream.drawn * _GOLDEN_RATIO % 2**32)
+    return mix(stream.parameter + stream.drawn * GOLDEN_RATIO % 2**32)

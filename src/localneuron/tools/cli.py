@@ -1,0 +1,32 @@
+"""`localneuron`: our own commands, apart from the vendor's."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from localneuron import versions
+from localneuron.tools import compatibility, demo, run
+from localneuron.tools.command import run_command
+
+# Each has `add_arguments` and `run`, and imports no framework until it runs.
+_COMMANDS = {
+    "demo": (demo, "Trace, save, reload and run a model, and compare it with the CPU."),
+    "run": (run, "Run a command on a private instance."),
+    "compatibility": (compatibility, "Print what is built, what has no effect and what is not built."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="localneuron", description="AWS Neuron without the hardware.")
+    parser.add_argument("--version", action="version", version=f"localneuron {versions.LOCALNEURON}")
+    commands = parser.add_subparsers(required=True, metavar="<command>")
+    for name, (module, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(action=module.run)
+    args = parser.parse_args(arguments)
+    return run_command(lambda: args.action(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

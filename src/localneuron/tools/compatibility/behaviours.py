@@ -1,0 +1,91 @@
+"""The rows of the compatibility page that no other table of the code holds."""
+
+MANUAL, LOG, INFERRED = "manual", "public log", "inferred"
+DEPARTURE = "departs from the device"
+
+_ABSENT = "The import fails: the package is not shipped."
+
+NOT_BUILT = [
+    ("Training and lazy-tensor inference (`torch_xla`), the compile cache", _ABSENT),
+    ("NKI, NxD, transformers-neuronx, NeuronPerf, BytePS", _ABSENT),
+    ("JAX, TensorFlow, MXNet, and Inf1's `torch.neuron` and `neuron-cc`", _ABSENT),
+    ("`neuron-monitor`, `neuron-top`, `neuron-profile`, `nccom-test`", "The commands are not shipped."),
+    ("Collectives, profiling, custom C++ operators", "`NotImplementedError`."),
+    (
+        "Loading a saved model from C++ (LibTorch); the C runtime library",
+        "There is no native library to link.",
+    ),
+    ("Running a NEFF or a saved model from the real SDK", "`NotImplementedError`, which names it as AWS's."),
+    ("Sparse, nested and quantised tensors", "`NotImplementedError`."),
+    (
+        "Operators with no lowering, and unknown custom calls in HLO",
+        "`NotImplementedError`, at the user's line.",
+    ),
+]
+
+BEHAVIOURS = {
+    "Numerics": [
+        ("By default, fp32 inputs of matmuls and convolutions are rounded to bf16; sums are fp32.", MANUAL),
+        ("Inputs and outputs keep their types under every cast.", MANUAL),
+        ("Inside a graph, int64 is int32 and fp64 is fp32. A value that loses bits gives a warning.", MANUAL),
+        (
+            "`--auto-cast=all` rounds after each HLO operator, but leaves scalars and constants alone.",
+            INFERRED,
+        ),
+        ("`fp8_e4m3` ends at 240, and larger values become NaN.", MANUAL),
+        ("One PyTorch operator on bf16 or fp16 tensors computes in fp32 and rounds once.", INFERRED),
+        (
+            "Stochastic rounding covers bf16 and fp16 results, but not weights or loops.",
+            INFERRED,
+        ),
+        ("A random operator draws once, at trace time, so every call repeats the numbers.", LOG),
+        ("Subnormal fp32 numbers count as zero.", INFERRED),
+        (
+            "An infinity in a matmul's input gives IEEE results and a warning on Trn1 and Inf2, where the "
+            "device may give NaN throughout. It is noticed if it comes from a constant or shows in an output.",
+            DEPARTURE,
+        ),
+        (
+            "Indexing an int64 tensor gives the right values; the device has been seen to garble them.",
+            DEPARTURE,
+        ),
+    ],
+    "Compiling": [
+        ("A bad flag exits with 2, and a graph that cannot be compiled with 70.", LOG),
+        ("A graph that is predicted not to fit one core's memory fails with `XCG815`.", LOG),
+        ("A refused operator whose result is never used does no harm.", INFERRED),
+        (
+            "A shape that depends only on constants, such as `x[buffer > 0]`, is fixed and so compiles.",
+            INFERRED,
+        ),
+        ("`trace` reads `NEURON_CC_FLAGS` too, ahead of `compiler_args`.", INFERRED),
+        ("CPU tensors that a traced function closes over become constants of the graph.", INFERRED),
+        ("Reading a value while tracing (`item`, `bool`, `cpu`) freezes it, with a warning.", MANUAL),
+        ("`neuron-packager` has `info` and `unpack`; their output is our own.", INFERRED),
+    ],
+    "Running": [
+        ("A gather or scatter index out of range fails the execution with status 1006.", MANUAL),
+        ("A wrong input shape gives `Incorrect tensor shape at input #N`.", LOG),
+        ("A wrong input dtype fails; the wording is ours.", INFERRED),
+        (
+            "A NaN in an output fails `nrt_execute` with status 1003, and is returned to PyTorch as it is.",
+            LOG,
+        ),
+        (
+            "Inf2 and Trn1 run each other's NEFFs. Another core version, or another LNC size, is refused.",
+            INFERRED,
+        ),
+        ("A timeout is judged on predicted device time, and so comes at once.", DEPARTURE),
+        ("A NEFF's hash is always checked; the device checks it only on request.", DEPARTURE),
+        ("A numerical error or an injected fault does not stick to later executions.", DEPARTURE),
+        ("Log lines go to stderr, and to syslog only on request.", DEPARTURE),
+        ("`NEURON_RT_NUM_CORES` needs that many free cores in a row.", INFERRED),
+        ("Each physical core sets 96 MiB aside for code, on every chip.", INFERRED),
+        ("The layout of the out-of-memory table and of the allocation log is ours.", INFERRED),
+        ("The figures of `trn2.3xlarge`, and most PCI addresses outside the 16-device sizes.", INFERRED),
+    ],
+}
+
+NO_EFFECT = [
+    ("All arguments of `nrt_init`", "They label the process for tools that are not built."),
+]
