@@ -18,6 +18,7 @@ from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, UnloweredError
 from localneuron.frontends.torch.private import Op
 from localneuron.graph.ir import Node
+from localneuron.graph.rewrite import attribute_to
 
 _MOST_FRAGMENTS = 20_000
 _fragments: dict[Hashable, Fragment] = {}
@@ -61,6 +62,7 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor]) -> Any:
         operands.append(seeds.draw())
     types = tuple(output.type for output in fragment.graph.outputs)
     source = None if fragments.is_building() else recording.source_of(private.schema(op).name)
+    attribute_to(source, operands)  # A view has no line of its own, and takes that of its first use.
     values = Node(
         "call", operands, types[0] if len(types) == 1 else types, {}, (fragment.graph,), source
     ).results()
