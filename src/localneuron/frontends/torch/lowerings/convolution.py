@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES
 from localneuron.frontends.torch.lowerings.registry import aten, lowers, opmath
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
@@ -23,6 +24,31 @@ def _as_forward_kernel(weight: Node, groups: int) -> Node:
     )
 
 
+def _check_operands(x: Node, weight: Node, bias: Node | None, transposed: bool, groups: int) -> None:
+    """What PyTorch's meta kernel lets through, and its real ones do not."""
+    for name, operand in (("weight", weight), ("bias", bias)):
+        if operand is not None and operand.dtype != x.dtype:
+            types = TORCH_DTYPES[x.dtype], TORCH_DTYPES[operand.dtype]
+            raise RuntimeError(f"Input type ({types[0]}) and {name} type ({types[1]}) should be the same")
+    given = (
+        f"Given {'transposed=1' if transposed else f'groups={groups}'}, weight of size {list(weight.shape)}"
+    )
+    whole, per_group = weight.shape[0], weight.shape[1] * groups
+    inputs, outputs = (whole, per_group) if transposed else (per_group, whole)
+    if whole % groups:
+        raise RuntimeError(f"{given}, expected weight to be divisible by {groups} at dimension 0")
+    if x.shape[1] != inputs:
+        raise RuntimeError(
+            f"{given}, expected input{list(x.shape)} to have {inputs} channels, but got {x.shape[1]} channels "
+            "instead"
+        )
+    if bias is not None and bias.shape != (outputs,):
+        raise RuntimeError(
+            f"{given}, expected bias to be 1-dimensional with {outputs} elements, but got bias of size "
+            f"{list(bias.shape)} instead"
+        )
+
+
 @lowers(aten.convolution)
 def convolution(
     out: TensorType,
@@ -36,11 +62,12 @@ def convolution(
     output_padding: Ints,
     groups: int,
 ) -> Node:
-    if x.dtype != weight.dtype:
-        raise RuntimeError(f"Input type ({x.dtype}) and weight type ({weight.dtype}) should be the same")
     stride, padding, dilation, output_padding = (
         per_dimension(values, x.rank - 2) for values in (stride, padding, dilation, output_padding)
     )
+    _check_operands(x, weight, bias, transposed, groups)
+    if any(extra >= max(pair) for extra, *pair in zip(output_padding, stride, dilation, strict=True)):
+        raise RuntimeError("output padding must be smaller than either stride or dilation")
     edges, spread = [(edge, edge) for edge in padding], None
     if transposed:
         reach = [

@@ -18,6 +18,7 @@ from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType, finite_range, is_float
 
 _MOST_UNROLLED_TAPS = 4
+_LARGEST_SMALL_IMAGE = 128  # Height plus width.
 CUBIC_SHARPNESS = -0.75
 
 
@@ -74,10 +75,13 @@ def _picked(x: Node, dim: int, positions: np.ndarray) -> Node:
 
 def _nearest(offset: float, out: TensorType, x: Node, sizes: Sequence[int], *scales: float | None) -> Node:
     factors = [1] * x.rank
+    # On a small image the CPU ignores the scale factor along a side that stays as it is or doubles.
+    is_small_image = x.rank == 4 and not offset and sum(sizes) <= _LARGEST_SMALL_IMAGE
     for axis in _axes(out, x, scales, align_corners=False):
         positions = np.minimum(((axis.indices + offset) * axis.step).astype(np.int64), axis.size - 1)
         factor, rest = divmod(axis.results, axis.size)
-        if not rest and np.array_equal(positions, np.arange(axis.results) // factor):
+        is_rounded = is_small_image and factor <= 2
+        if not rest and (is_rounded or np.array_equal(positions, np.arange(axis.results) // factor)):
             factors[axis.dim] = factor
         else:
             x = _picked(x, axis.dim, positions)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from localneuron.errors import DeviceError
+from localneuron.frontends.torch.tracing.caches import cache_contents, is_cache
 
 MAX_DEPTH = 32
 
@@ -58,29 +59,10 @@ def plain_outputs(value: Any, depth: int = 0) -> Any:
         return items if isinstance(value, list) else tuple(items)
     if dataclasses.is_dataclass(value):
         return plain_outputs({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, depth)
-    if (layers := _cache_layers(value)) is not None:
-        return plain_outputs(layers, depth)
+    if is_cache(value):
+        return cache_contents(value)
     allowed = "Tensors and constants in (possibly nested) Lists, Dicts, and Tuples"
     raise _untraceable(value, "outputs", allowed, "Return the tensors that you need from a wrapper.")
-
-
-def _cache_layers(cache: Any) -> tuple | None:
-    """A transformers cache, as the tuple of tensors for each layer that older versions returned."""
-    if hasattr(cache, "self_attention_cache"):
-        own, cross = (
-            _cache_layers(part) or () for part in (cache.self_attention_cache, cache.cross_attention_cache)
-        )
-        return tuple(layer + (cross[i] if i < len(cross) else ()) for i, layer in enumerate(own))
-    if hasattr(cache, "layers") and type(cache).__name__.endswith("Cache"):
-        return tuple(_layer_tensors(layer) for layer in cache.layers)
-    if hasattr(cache, "key_cache"):
-        return tuple(zip(cache.key_cache, cache.value_cache, strict=True))
-    return None
-
-
-def _layer_tensors(layer: Any) -> tuple[Tensor, ...]:
-    states = (getattr(layer, name, None) for name in ("keys", "values", "conv_states", "recurrent_states"))
-    return tuple(tensor for state in states for tensor in tensors_of(state))
 
 
 def tensors_of(value: Any) -> Iterator[Tensor]:
