@@ -35,6 +35,11 @@ REFUSED = {
     "if": CONTROL_FLOW,
 }
 
+# Where the refused line is a library's, which the user cannot rewrite: by the end of the file's path.
+LIBRARY_FIXES = {
+    "transformers/integrations/moe.py": 'Load the model with experts_implementation="batched_mm".',
+}
+
 # For display only. The real list leaves out much that compiles, such as convolution.
 LISTED = """
 Abs Add Allgather Allreduce Atan2 Batchnorm Batchnormgrad Batchnorminference BitcastConvertType Broadcast

@@ -37,7 +37,8 @@ def _refusal(node: Node) -> operators.Refusal | None:
 
 def refuse(name: str, refusal: operators.Refusal, source: Source | None, also: str = "") -> CompileError:
     cause = f"{name} is not supported: the device has no {refusal.what}{also}"
-    return CompileError(BAD_GRAPH, IMPORT_FAILED, cause=cause, fix=refusal.fix, source=source)
+    known = (fix for path, fix in operators.LIBRARY_FIXES.items() if source and source.file.endswith(path))
+    return CompileError(BAD_GRAPH, IMPORT_FAILED, cause=cause, fix=next(known, refusal.fix), source=source)
 
 
 def check(graph: Graph) -> None:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from localneuron.compiler import operators
-from localneuron.compiler.passes.legality import refuse
+from localneuron.compiler.passes.legality import check, refuse
 from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import fragments, recording, seeds
 from localneuron.frontends.torch.lazy.fragments import Argument, Fragment, Output
-from localneuron.frontends.torch.lazy.materialize import value_of
+from localneuron.frontends.torch.lazy.materialize import graph_of, value_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, UnloweredError
@@ -96,6 +96,8 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
     source = recording.source_of(name)
     decides_shape = torch.Tag.dynamic_output_shape in op.tags or name in _DECIDE_SHAPES
     if not (isinstance(failure, NeedsValuesError) and decides_shape):
+        # If the device refuses what leads up to this operator, then that is the news.
+        check(graph_of([read(x) for x in leaves((args, kwargs)) if is_lazy(x)])[0])
         cause = str(failure) or f"PyTorch's decomposition of {op.name()} reads the values of tensors"
         fix = "Express that step with other operators, or run it outside the traced function."
         raise NotBuiltError(
