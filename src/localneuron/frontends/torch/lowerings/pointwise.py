@@ -195,13 +195,18 @@ def isnan(out: TensorType, x: Node) -> Node:
     return ops.ne(x, x)
 
 
-def _exactly(x: Operand, dtype: str) -> Node:
+@lowers(aten.isinf)
+def isinf(out: TensorType, x: Node) -> Node:
+    return ops.eq(ops.absolute(x), math.inf) if is_float(x.dtype) else ops.full(x.shape, False, "i1")
+
+
+def exactly(x: Operand, dtype: str) -> Node:
     return ops.convert(x, dtype) if isinstance(x, Node) else ops.full((), x, dtype)
 
 
 @lowers(aten.where.self)
 def where(out: TensorType, condition: Node, x: Operand, y: Operand) -> Node:
-    return ops.select(ops.convert(condition, "i1"), _exactly(x, out.dtype), _exactly(y, out.dtype))
+    return ops.select(ops.convert(condition, "i1"), exactly(x, out.dtype), exactly(y, out.dtype))
 
 
 @lowers(aten.masked_fill)
