@@ -81,17 +81,22 @@ class Model:
         return placement.cores if placement and placement.cores[0].claim.active else ()
 
     def load(
-        self, start_nc: int = AUTOMATIC, nc_count: int = AUTOMATIC, *, with_tensors: bool = False
+        self,
+        start_nc: int = AUTOMATIC,
+        nc_count: int = AUTOMATIC,
+        *,
+        with_tensors: bool = False,
+        among: Sequence[Core] = (),
     ) -> None:
         """Load a replica on each of `nc_count` cores, in place of any earlier ones.
 
         `with_tensors` also books the inputs, outputs, state and separated weights, which a framework
-        allocates for its user.
+        allocates for its user. `among` are the cores that `start_nc` counts through, if not all.
         """
         xla.check_process()
         self.check_instance()
         with _placing:
-            chosen = _choose(cores.acquire(), start_nc, nc_count, leaving=self.cores)
+            chosen = _choose(among or cores.acquire(), start_nc, nc_count, leaving=self.cores)
             self.unload()
             self._placement = _Placement(chosen, self._book(chosen, with_tensors))
         self._seeds = itertools.count(settings.RT_STOCHASTIC_ROUNDING_SEED.get() * _SEED_SPACING)

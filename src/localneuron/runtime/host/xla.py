@@ -65,6 +65,11 @@ def _started() -> _Client:
     return _client
 
 
+def start() -> None:
+    """From here on, a forked child fails in `check_process`."""
+    _started()
+
+
 def check_process() -> None:
     if _forked:
         raise HostError(
