@@ -1,7 +1,34 @@
+from localneuron.frontends.torch.inference.analyze import analyze
+from localneuron.frontends.torch.inference.buckets import BucketModelConfig, bucket_model_trace
+from localneuron.frontends.torch.inference.data_parallel import DataParallel
+from localneuron.frontends.torch.inference.partitioner import PartitionerConfig
+from localneuron.frontends.torch.inference.placement import move_trace_to_device
+from localneuron.frontends.torch.inference.switches import async_load, dynamic_batch, lazy_load
+from localneuron.frontends.torch.inference.weights import replace_weights
 from localneuron.frontends.torch.install import install as _install
 from localneuron.frontends.torch.tracing.trace import trace
+from localneuron.frontends.torch.unbuilt import nki_jit
 from localneuron.versions import TORCH_NEURONX as __version__
+from torch_neuronx import experimental, testing, utils, xla_impl
 
 _install()
 
-__all__ = ["__version__", "trace"]
+__all__ = [
+    "BucketModelConfig",
+    "DataParallel",
+    "PartitionerConfig",
+    "__version__",
+    "analyze",
+    "async_load",
+    "bucket_model_trace",
+    "dynamic_batch",
+    "experimental",
+    "lazy_load",
+    "move_trace_to_device",
+    "nki_jit",
+    "replace_weights",
+    "testing",
+    "trace",
+    "utils",
+    "xla_impl",
+]

@@ -174,6 +174,17 @@ def script_without_methods(module: torch.nn.Module) -> Any:
     return torch.jit._recursive.create_script_module(module, lambda _: [], share_types=False)
 
 
+def wrap_script_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap what runs a ScriptModule's code: a call of a method, and a deep copy."""
+    _C.ScriptMethod.__call__ = wrap(_C.ScriptMethod.__call__)
+    _C.ScriptModule.__deepcopy__ = wrap(_C.ScriptModule.__deepcopy__)
+
+
+def function_of_graph(name: str, graph: Any) -> Any:
+    """A ScriptFunction that runs a TorchScript graph."""
+    return _C._create_function_from_graph(name, graph)
+
+
 def wrap_archive_readers(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap what `torch.jit.load` calls, which works under whatever name that was imported.
 

@@ -1,83 +1,81 @@
-"""The Python object behind a traced module: its model, where that is loaded, and each call's checks."""
+"""The Python object behind a traced model: each call's checks, its state and its weights."""
 
-import json
-import threading
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from localneuron.compiler.neff.read import version_error
 from localneuron.compiler.program import Parameter, Role
 from localneuron.errors import DeviceError, NotBuiltError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer, to_numpy
+from localneuron.frontends.torch.tracing.batching import Batching
+from localneuron.frontends.torch.tracing.options import Settings
+from localneuron.frontends.torch.tracing.residence import Residence
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.host import xla
 from localneuron.runtime.host.program import Weight
-from localneuron.runtime.model import AUTOMATIC, Model, Weights
-
-# Of what a saved module holds beside its NEFF. Raise it with any change, and keep reading the older ones.
-FORMAT_VERSION = 1
+from localneuron.runtime.model import Model, Weights
+from localneuron.runtime.status import NrtError, Status
 
 
-@dataclass
-class Settings:
-    """What a saved module remembers of the calls that configured it."""
-
-    def dumps(self) -> str:
-        return json.dumps({"format": FORMAT_VERSION, **asdict(self)})
-
-    @classmethod
-    def loads(cls, text: str) -> "Settings":
-        fields = json.loads(text)
-        if (format := fields.pop("format")) > FORMAT_VERSION:
-            raise version_error(f"saved model format {FORMAT_VERSION}", f"format {format}")
-        return cls(**fields)
+def bind(artifacts: Sequence[Artifact], settings: Settings) -> list["Binding"]:
+    """Bindings that are always loaded together. They are not loaded yet."""
+    residence = Residence(artifacts, settings)
+    return [Binding(model, residence) for model in residence.models]
 
 
 class Binding:
-    def __init__(self, artifact: Artifact, settings: Settings) -> None:
-        self.model = Model(artifact)
-        self.settings = settings
-        self.place = (AUTOMATIC, AUTOMATIC)  # The first core and the number of cores.
-        program = artifact.compiled.program
+    def __init__(self, model: Model, residence: Residence) -> None:
+        self.model, self.residence, self.settings = model, residence, residence.settings
+        program = model.artifact.compiled.program
+        self.batching = Batching(program)
         self._parameters = [p for p in program.parameters if p.role is not Role.WEIGHT]
         self._variable_count = len(program.indices(Role.INPUT, Role.STATE))
         self._aliases = list(program.aliases.items())
         self._expected = [_layout(p) for p in self._parameters[: self._variable_count]]
-        self._lock = threading.RLock()
-        # State is read, computed and written back as one step.
-        self._stepping: Any = threading.Lock() if self._aliases else nullcontext()
         self._weights: tuple[list[tuple[int, int]], Weights] | None = None
 
-    def load(self) -> None:
-        """Load onto `place`, in place of any earlier cores, and build the host's executable."""
-        with self._lock:
-            self.model.load(*self.place, with_tensors=True)
-            if self.model.artifact.has_weight_data:
-                self.model.artifact.host()
+    @property
+    def has_state(self) -> bool:
+        return bool(self._aliases)
 
     def prepare(self) -> None:
-        """Do now what the first call would have to."""
-        if self.model.artifact.has_weight_data and len(self._parameters) == self._variable_count:
+        """Do now what the first call would have to, unless the module was told not to wait for that."""
+        is_whole = self.model.artifact.has_weight_data and len(self._parameters) == self._variable_count
+        if is_whole and self.model.cores and not self.settings.async_load:
             self._current_weights([])
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         """`tensors` are the inputs, then the state, then the separated weights."""
-        with self._stepping:
-            inputs = self._buffers(tensors)
-            if not self.model.cores:
-                with self._lock:
-                    if not self.model.cores:
-                        self.load()
-            weights = self._current_weights(tensors[self._variable_count :])
-            outputs = [from_buffer(buffer) for buffer in self.model.execute(inputs, weights)]
+        if not self.model.cores:
+            self.residence.ensure_loaded()
+        if self._aliases:
+            return self._step(tensors)
+        if self.settings.dynamic_batching:
+            for tensor, shape in zip(tensors, self.batching.shapes, strict=False):
+                if tensor.shape != shape:
+                    return self.batching.run(self._execute, tensors)
+        return self._execute(tensors)
+
+    def _step(self, tensors: list[Tensor]) -> list[Tensor]:
+        with self.residence.stepping:
+            outputs = self._execute(tensors)
             for index, position in self._aliases:
-                tensors[position].detach().copy_(outputs[index])
+                with torch.inference_mode(tensors[position].is_inference()):
+                    tensors[position].detach().copy_(outputs[index])
         return outputs
+
+    def _execute(self, tensors: list[Tensor]) -> list[Tensor]:
+        inputs = self._buffers(tensors)
+        weights = self._current_weights(tensors[self._variable_count :])
+        while True:
+            try:
+                return [from_buffer(buffer) for buffer in self.model.execute(inputs, weights)]
+            except NrtError as error:
+                if error.status is not Status.INVALID_HANDLE:
+                    raise
+            self.residence.ensure_loaded()  # Another thread is moving the model.
 
     def _buffers(self, tensors: list[Tensor]) -> list[xla.Buffer]:
         buffers = []
@@ -94,16 +92,20 @@ class Binding:
         return buffers
 
     def _current_weights(self, separated: list[Tensor]) -> Weights:
-        identity = [(tensor.data_ptr(), private.version(tensor)) for tensor in separated]
         current = self._weights
-        if current is None or current[0] != identity:
-            by_position = dict(enumerate(separated, self._variable_count))
-            for position, tensor in by_position.items():
-                self._check(position, tensor)
-            # Each array keeps its tensor's memory, so that no other tensor can appear at that address.
-            arrays = {position: Weight(to_numpy(tensor)) for position, tensor in by_position.items()}
-            self._weights = current = identity, Weights(self.model.artifact, arrays)
-        return current[1]
+        if current is not None and (not separated or current[0] == _identity(separated)):
+            return current[1]
+        # `replace_weights` holds this lock, so no call sees some of the old weights with some of the new.
+        with self.residence.lock:
+            identity = _identity(separated)
+            if self._weights is None or self._weights[0] != identity:
+                by_position = dict(enumerate(separated, self._variable_count))
+                for position, tensor in by_position.items():
+                    self._check(position, tensor)
+                # Each array keeps its tensor's memory, so that no other tensor can appear at that address.
+                arrays = {position: Weight(to_numpy(tensor)) for position, tensor in by_position.items()}
+                self._weights = identity, Weights(self.model.artifact, arrays)
+            return self._weights[1]
 
     def _check(self, position: int, tensor: Tensor) -> None:
         parameter = self._parameters[position]
@@ -137,3 +139,7 @@ def _layout(parameter: Parameter) -> tuple | None:
     """The shape, strides and dtype of a tensor that the executor can read as it is."""
     model = torch.empty(parameter.type.shape, dtype=TORCH_DTYPES[parameter.type.dtype], device="meta")
     return (model.shape, model.stride(), model.dtype) if model.numel() else None
+
+
+def _identity(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    return [(tensor.data_ptr(), private.version(tensor)) for tensor in tensors]

@@ -5,16 +5,19 @@ The model is unloaded when the last module that holds the handle goes.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from localneuron.errors import DeviceError
 from localneuron.frontends.torch.dtypes import to_numpy
-from localneuron.frontends.torch.tracing.binding import Binding, Settings
+from localneuron.frontends.torch.tracing import failures
+from localneuron.frontends.torch.tracing.binding import Binding, bind
+from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.runtime.artifact import Artifact
 
 
@@ -38,18 +41,17 @@ def binding_of(handle: Tensor) -> Binding:
         return storage.binding
     except AttributeError:
         # Freezing turns the handle into a constant, which is saved and loaded as plain bytes.
-        storage.binding = Binding(Artifact.of(to_numpy(handle).data), Settings())
+        [storage.binding] = bind([Artifact.of(to_numpy(handle).data)], Settings())
         return storage.binding
 
 
 def bindings_in(module: torch.nn.Module) -> list[Binding]:
     """Of every traced model in `module`, however deeply it is nested."""
-    handles = (
-        getattr(child, "neff", None)
-        for child in module.modules()
-        if isinstance(child, torch.jit.ScriptModule)
-    )
-    return [binding_of(handle) for handle in handles if isinstance(handle, Tensor)]
+    scripted = (child for child in module.modules() if isinstance(child, torch.jit.ScriptModule))
+    held = [getattr(child, name, None) for child in scripted for name in ("neff", "neffs")]
+    handles = (x for each in held for x in (each if isinstance(each, list) else [each]))
+    storages: Iterator[Any] = (x.untyped_storage() for x in handles if isinstance(x, Tensor))
+    return list(dict.fromkeys(storage.binding for storage in storages if hasattr(storage, "binding")))
 
 
 @contextmanager
@@ -63,29 +65,60 @@ def watching_loads() -> Iterator[list[Binding]]:
 
 
 def _forward(tensors: list[Tensor], handle: Tensor) -> list[Tensor]:
-    return binding_of(handle)(tensors)
+    try:
+        return binding_of(handle)(tensors)
+    except BaseException as error:
+        failures.remember(error)
+        raise
+
+
+def _remembering(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """As in `_forward`, which spares itself this extra call."""
+
+    @wraps(kernel)
+    def remembering(*args: Any) -> Any:
+        try:
+            return kernel(*args)
+        except BaseException as error:
+            failures.remember(error)
+            raise
+
+    return remembering
+
+
+@_remembering
+def _load_together(neffs: list[Tensor], settings: str) -> list[Tensor]:
+    bindings = bind([Artifact.of(to_numpy(neff).data) for neff in neffs], Settings.loads(settings))
+    bindings[0].residence.arrive()
+    if _state.loaded is not None:
+        _state.loaded += bindings
+    return [new_handle(binding) for binding in bindings]
 
 
 def _load(neff: Tensor, settings: str) -> Tensor:
-    binding = Binding(Artifact.of(to_numpy(neff).data), Settings.loads(settings))
-    binding.load()
-    if _state.loaded is not None:
-        _state.loaded.append(binding)
-    return new_handle(binding)
+    return _load_together([neff], settings)[0]
 
 
 def _settings(handle: Tensor) -> str:
     return binding_of(handle).settings.dumps()
 
 
+@_remembering
+def _refuse(text: str, cause: str, fix: str) -> None:
+    raise DeviceError(text, cause=cause, fix=fix)
+
+
 @cache
 def install() -> torch.library.Library:
     library = torch.library.Library("neuron", "DEF")
-    for schema, kernel in {
+    kernels: dict[str, Callable[..., Any]] = {
         "forward_v2(Tensor[] tensors, Tensor handle) -> Tensor[]": _forward,
         "load_model(Tensor neff, str settings) -> Tensor": _load,
+        "load_models(Tensor[] neffs, str settings) -> Tensor[]": _load_together,
         "model_settings(Tensor handle) -> str": _settings,
-    }.items():
+        "refuse(str text, str cause, str fix) -> ()": _refuse,
+    }
+    for schema, kernel in kernels.items():
         # A model may have state, so TorchScript must neither merge nor drop calls.
         name = library.define(schema, alias_analysis="CONSERVATIVE")
         library.impl(name, kernel, "CompositeExplicitAutograd")

@@ -9,16 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.compiler import flags, workdir
-from localneuron.compiler.pipeline import compile_program
-from localneuron.compiler.reporting import reporting
-from localneuron.errors import DeviceValueError, NotBuiltError
-from localneuron.frontends.torch.tracing import script_module
-from localneuron.frontends.torch.tracing.binding import Binding, Settings
-from localneuron.frontends.torch.tracing.capture import capture
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.evaluate import default_options
-from localneuron.runtime.status import NrtError
+from localneuron.frontends.torch.inference.partitioner import PartitionerConfig, partition
+from localneuron.frontends.torch.tracing.whole import trace_whole
 
 # The order in which arguments after `example_inputs` were once given.
 _FORMER_POSITIONS = (
@@ -38,7 +30,7 @@ def trace(
     input_output_aliases: Mapping[Tensor, int] | None = None,
     compiler_workdir: str | os.PathLike[str] | None = None,
     compiler_args: str | Sequence[str] | None = None,
-    partitioner_config: Any = None,
+    partitioner_config: PartitionerConfig | None = None,
     inline_weights_to_neff: bool = True,
     cpu_backend: bool = False,
 ) -> torch.jit.ScriptModule:
@@ -65,30 +57,17 @@ def trace(
             f"Positional arguments to trace() are deprecated; taking them as {list(guessed)}", stacklevel=2
         )
         return trace(func, example_inputs, **{name: given[name] for name in _FORMER_POSITIONS} | guessed)
-    if partitioner_config is not None:
-        raise NotBuiltError("The graph partitioner is not built", cause="partitioner_config was given")
-
-    words = flags.split(compiler_args)
-    if cpu_backend and not flags.parse(words)[0].target:
-        raise DeviceValueError(
-            "cpu_backend=True needs the --target compiler flag",
-            cause="with no device, nothing says which chip to compile for",
-            fix='Pass compiler_args="--target trn1", or inf2 or trn2.',
-        )
-    options = default_options(words)
-    folder = workdir.create(compiler_workdir) if compiler_workdir is not None else None
     inputs = arguments_of(func, example_inputs)
-    captured = capture(func, inputs, options, input_output_aliases, not inline_weights_to_neff)
-    with reporting(options, always_dots=False):
-        if folder:
-            workdir.write_inputs(folder, captured.program, options, words)
-        artifact = Artifact.from_compiled(compile_program(captured.program, options), workdir.NEFF)
-        if folder:
-            workdir.write_neff(folder, artifact.data)
-        binding = Binding(artifact, Settings())
-        if not cpu_backend:
-            _load_if_possible(binding)
-    return script_module.build(captured, binding)
+    keywords: dict[str, Any] = {
+        "input_output_aliases": input_output_aliases,
+        "compiler_workdir": compiler_workdir,
+        "compiler_args": compiler_args,
+        "inline_weights_to_neff": inline_weights_to_neff,
+        "cpu_backend": cpu_backend,
+    }
+    if partitioner_config is not None:
+        return partition(func, inputs, partitioner_config, keywords)
+    return trace_whole(func, inputs, **keywords)
 
 
 def arguments_of(func: Callable[..., Any], example_inputs: Any) -> tuple:
@@ -107,13 +86,3 @@ def arguments_of(func: Callable[..., Any], example_inputs: Any) -> tuple:
         if len(required) > 1 or wants_tensor or (named and named[0].kind is named[0].VAR_POSITIONAL):
             return tuple(example_inputs)
     return (example_inputs,)
-
-
-def _load_if_possible(binding: Binding) -> None:
-    """Compiling needs no core. If none can be had, the first call tries again and raises."""
-    if binding.model.matches_instance():
-        try:
-            binding.load()
-        except NrtError:
-            return
-        binding.prepare()

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.unbuilt import profile
+
+__all__ = ["profile"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.unbuilt import logit_validation
+
+__all__ = ["logit_validation"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.inference.analyze import analyze
+
+__all__ = ["analyze"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.inference.data_parallel import DataParallel
+
+__all__ = ["DataParallel"]

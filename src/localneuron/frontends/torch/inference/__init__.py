@@ -1,0 +1,1 @@
+"""The rest of `torch_neuronx`'s inference API, which builds on traced modules."""

@@ -1,0 +1,45 @@
+"""`torch_neuronx.analyze`."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from localneuron import versions
+from localneuron.frontends.torch.inference.cpu_graph import graph_of_operator
+from localneuron.frontends.torch.inference.operator_graph import operator_graph
+from localneuron.frontends.torch.inference.support import check_support
+from localneuron.frontends.torch.tracing.trace import arguments_of
+from localneuron.frontends.torch.tracing.whole import Folder
+
+
+def analyze(
+    func: Callable[..., Any],
+    example_inputs: Any,
+    compiler_workdir: Folder | None = None,
+    additional_ignored_ops: Collection[str] = frozenset(),
+    max_workers: int = 4,
+    is_hf_transformers: bool = False,
+    cleanup: bool = False,
+) -> dict[str, Any]:
+    """Report which operators of `func` the device supports, as a dict that can be written as JSON.
+
+    Args:
+        func: A module or a function. It is run on the CPU.
+        example_inputs: As for `trace`.
+        compiler_workdir: A folder in which to leave the HLO of each distinct operator.
+        additional_ignored_ops: Names such as "aten::sort", which are neither checked nor counted.
+        max_workers: No effect: operators are checked one after another, in this process.
+        is_hf_transformers: No effect, for the same reason.
+        cleanup: Leave nothing in `compiler_workdir`.
+    """
+    graph = operator_graph(func, arguments_of(func, example_inputs))
+    support = check_support(graph, (), additional_ignored_ops, None if cleanup else compiler_workdir)
+    return {
+        "torch_neuronx_version": versions.TORCH_NEURONX,
+        "neuronx_cc_version": versions.NEURONX_CC,
+        "support_percentage": f"{support.fraction:.2%}",
+        "supported_operators": support.counts,
+        "unsupported_operators": [
+            {"kind": step.kind, "failureAt": stage, "call": step.call, "opGraph": graph_of_operator(step)}
+            for step, stage in support.refused.items()
+        ],
+    }

@@ -1,0 +1,158 @@
+"""`torch_neuronx.DataParallel`."""
+
+import copy
+import operator
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron.frontends.torch.inference import placement, scatter, workers
+from localneuron.frontends.torch.inference.scripted_scatter import scripted_scatter
+from localneuron.frontends.torch.tracing.operators import bindings_in
+from localneuron.frontends.torch.tracing.residence import Place
+from localneuron.frontends.torch.tracing.script_module import NeuronModule
+from localneuron.runtime.host import xla
+
+# A quicker chunk is mostly Python's work, which threads can only slow down.
+_SECONDS_WORTH_A_THREAD = 1e-3
+
+
+class DataParallel(nn.Module):
+    """Replicate a traced model on several cores, and split each batch among them.
+
+    The model itself is moved to those cores. Its replicas share one copy of its weights on the host.
+
+    Args:
+        model: A traced module, or a module that holds some.
+        device_ids: Cores of this process, each as an int or as "nc:N". By default, all of them.
+        dim: The dimension on which inputs are split and outputs are joined.
+        set_dynamic_batching: Take batches of any size, if `dim` is 0 and the model allows it.
+
+    Attributes:
+        num_workers: The most threads that one call uses. The host's CPUs limit them too.
+        split_size: The size of a chunk. None divides the batch by the number of cores.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device_ids: Sequence[int | str] | None = None,
+        dim: int = 0,
+        set_dynamic_batching: bool = True,
+    ) -> None:
+        super().__init__()
+        residences, bindings = placement.residences_in(model), bindings_in(model)
+        if not bindings:
+            raise DeviceValueError(
+                "DataParallel needs a model that was compiled for Neuron",
+                cause=f"this {type(model).__name__} holds no traced model",
+                fix="Pass the result of torch_neuronx.trace.",
+            )
+        if any(binding.has_state for binding in bindings):
+            raise NotBuiltError(
+                "DataParallel over a model with state is not built",
+                cause="its replicas would overwrite one another's state",
+                fix="Load the model once for each core, and give each copy its own requests.",
+            )
+        self.module = model
+        self.device_ids = _core_indices(device_ids)
+        self.dim = operator.index(dim)
+        self.num_workers = 2 * len(self.device_ids)
+        self.split_size: int | None = None
+        placement.move(model, Place(0, len(self.device_ids), tuple(self.device_ids)))
+        self._settings = [residence.settings for residence in residences]
+        sizes = {binding.batching.size for binding in bindings}
+        self._traced_size = sizes.pop() if len(sizes) == 1 else 1
+        self._is_one_graph = getattr(model, "original_name", "") == NeuronModule.__name__
+        self._host_threads = workers.host_threads()
+        self._pace = [_SECONDS_WORTH_A_THREAD]  # Of a chunk in the last call. A module's `setattr` is slow.
+        if not set_dynamic_batching:
+            self.disable_dynamic_batching()
+        elif self.dim == 0 and not any(binding.batching.obstacle() for binding in bindings):
+            for settings in self._settings:
+                settings.dynamic_batching = True
+
+    def disable_dynamic_batching(self) -> None:
+        """From now on, each chunk must have the traced size."""
+        for settings in self._settings:
+            settings.dynamic_batching = False
+
+    def _takes_any_size(self) -> bool:
+        """Whether the model may be left to cut a batch by itself, with the same result."""
+        return self.split_size is None and self.dim == 0 and all(s.dynamic_batching for s in self._settings)
+
+    def _chunk_size(self, total: int) -> int:
+        if self.split_size is None:
+            size = max(1, total // len(self.device_ids))
+            # Padding each core's share would cost the device nothing, but would multiply the host's work.
+            return size + -size % self._traced_size if self._takes_any_size() else size
+        if operator.index(self.split_size) < 1:
+            raise DeviceValueError(f"Invalid split_size: {self.split_size}", cause="it must be at least 1")
+        return self.split_size
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        xla.check_process()
+        if self.num_workers < 1:
+            raise DeviceValueError(f"Invalid num_workers: {self.num_workers}", cause="it must be at least 1")
+        tracing = torch.jit.is_tracing()
+        if tracing and self._takes_any_size():
+            return self.module(*inputs, **keywords)
+        total = scatter.batch_size((inputs, keywords), self.dim)
+        size = self._chunk_size(total)
+        starts = range(0, max(1, total), size)
+        threads = min(self.num_workers, len(self.device_ids), self._host_threads, len(starts))
+        if tracing or self._pace[0] < _SECONDS_WORTH_A_THREAD:
+            threads = 1
+
+        def run(start: int) -> Any:
+            args, kwargs = scatter.chunk_of((inputs, keywords), self.dim, start, min(size, total - start))
+            return self.module(*args, **kwargs)
+
+        began = time.perf_counter()
+        if threads == 1 and self._is_one_graph and self._takes_any_size():
+            outputs = self.module.forward(*inputs, **keywords)
+        else:
+            outputs = scatter.joined(workers.run_all(run, starts, threads), self.dim)
+        executions = max(len(starts), total // self._traced_size if self._takes_any_size() else 0)
+        self._pace[0] = (time.perf_counter() - began) / executions
+        return outputs
+
+    def __prepare_scriptable__(self) -> torch.jit.ScriptModule:
+        module = torch.jit.script(self.module)
+        if self._takes_any_size() and self._is_one_graph:
+            return module
+        return scripted_scatter(module, self.dim, len(self.device_ids), self.split_size)
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        """For `torch.jit.save`. The file splits batches alike, and is placed like any other when loaded."""
+        self.__prepare_scriptable__().save(*args, **kwargs)
+
+    def save_to_buffer(self, *args: Any, **kwargs: Any) -> bytes:
+        return self.__prepare_scriptable__().save_to_buffer(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":
+        dynamic = all(settings.dynamic_batching for settings in self._settings)
+        twin = type(self)(copy.deepcopy(self.module, memo), self.device_ids, self.dim, dynamic)
+        twin.num_workers, twin.split_size = self.num_workers, self.split_size
+        return twin
+
+
+def _core_indices(device_ids: Sequence[int | str] | None) -> list[int]:
+    count = placement.core_count()
+    if device_ids is None:
+        return list(range(count))
+    if isinstance(device_ids, int | str) or not len(device_ids):
+        raise placement.no_such_cores(f"Invalid device_ids: {device_ids!r} is not a list of NeuronCores")
+    indices = []
+    for given in device_ids:
+        named = re.fullmatch(r"nc: ?(\d+)", given) if isinstance(given, str) else None
+        index = int(named[1]) if named else operator.index(given) if hasattr(given, "__index__") else -1
+        if not 0 <= index < count:
+            raise placement.no_such_cores(f"Invalid device id {given!r}: expected an int or 'nc:N'")
+        indices.append(index)
+    return indices

@@ -1,0 +1,257 @@
+"""A function as TorchScript sees it: a list of operators, under the names that users know them by."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+import localneuron
+from localneuron.errors import NotBuiltError
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy.trees import leaves
+from localneuron.frontends.torch.tracing import structure
+from localneuron.frontends.torch.tracing.swap import swapped_tensors
+
+Node = Any  # Of a TorchScript graph.
+Value = Any  # Likewise.
+
+_MEASURES = frozenset({"aten::size", "aten::numel", "aten::stride", "aten::dim"})
+_BUILDERS: dict[str, Callable[[list], Any]] = {
+    "prim::ListConstruct": list,
+    "prim::TupleConstruct": tuple,
+    "prim::NumToTensor": lambda args: torch.tensor(args[0]),
+}
+_READERS: dict[str, Callable[[Tensor], Any]] = {
+    "aten::Int": int,
+    "aten::IntImplicit": int,
+    "aten::Float": float,
+    "aten::FloatImplicit": float,
+    "aten::Bool": bool,
+    "aten::ScalarImplicit": Tensor.item,
+}
+_INTERNAL = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, localneuron))
+
+
+@dataclass(eq=False)
+class Step:
+    """An operator that computes tensors."""
+
+    nodes: list[Node]  # The operator, and the node that unpacks its result if that is a list.
+    outputs: list[Value]
+
+    @property
+    def node(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def kind(self) -> str:
+        return self.node.kind()
+
+    @property
+    def call(self) -> str:
+        """The user's frames, innermost first."""
+        frames = self.node.sourceRange().splitlines(keepends=True)
+        return "".join(frame for frame in frames if not frame.startswith(_INTERNAL))
+
+
+@dataclass
+class OperatorGraph:
+    """Every other node is glue: a constant, a list, or arithmetic on sizes. It goes wherever it is needed."""
+
+    graph: Any
+    inputs: list[Value]
+    weights: dict[Value, str]  # With their labels.
+    outputs: list[Value]
+    structure: Any  # The example's results.
+    examples: dict[Value, Any]
+    steps: list[Step] = field(default_factory=list)
+    glue: set[Value] = field(default_factory=set)
+    written: dict[Step, list[Value]] = field(default_factory=dict)
+
+    def glue_behind(self, values: Iterable[Value]) -> list[Node]:
+        """The nodes that give those of `values` that are glue, each after the ones that it needs."""
+        found: dict[Node, None] = {}
+
+        def visit(value: Value) -> None:
+            if value in self.glue and value.node() not in found:
+                for operand in value.node().inputs():
+                    visit(operand)
+                found[value.node()] = None
+
+        for value in values:
+            visit(value)
+        return list(found)
+
+    def operands(self, step: Step) -> list[Value]:
+        """The tensors that the operator takes, alone or in lists."""
+        return [x for value in step.node.inputs() for x in _unlisted(value) if x not in self.glue]
+
+    def consulted(self, step: Step) -> Iterator[tuple[Value, bool]]:
+        """The tensors that its other arguments come from, and whether only their sizes matter."""
+        items = (x for value in step.node.inputs() for x in _unlisted(value))
+        for node in self.glue_behind(items):
+            yield from ((x, node.kind() in _MEASURES) for x in node.inputs() if x not in self.glue)
+
+    def storage(self, value: Value) -> Any:
+        """Equal for tensors that share memory."""
+        example = self.examples[value]
+        is_dense = isinstance(example, Tensor) and example.layout == torch.strided
+        return (is_dense and example.untyped_storage().data_ptr()) or value
+
+    def run_on_device(self, step: Step, known: Mapping[Value, Tensor]) -> list[Tensor]:
+        """Record the operator. What is not `known` keeps the example's value."""
+
+        def argument(value: Value) -> Any:
+            if value in known:
+                return known[value]
+            if value.node().kind() == "prim::ListConstruct":
+                return [argument(item) for item in value.node().inputs()]
+            example = self.examples[value]
+            if isinstance(example, Tensor) and (example.dim() or value not in self.glue):
+                return example.to(private.DEVICE)
+            return private.DEVICE if isinstance(example, torch.device) else example
+
+        return _results(step, _call(step.node, [argument(value) for value in step.node.inputs()]))
+
+
+def _unlisted(value: Value) -> list[Value]:
+    return list(value.node().inputs()) if value.node().kind() == "prim::ListConstruct" else [value]
+
+
+def operator_of(node: Node) -> private.Op:
+    if node.schema() == "(no schema)":
+        raise NotBuiltError(
+            f"A graph with {node.kind()} cannot be analyzed or partitioned",
+            cause="it comes from scripted control flow or a custom autograd function",
+            fix="Use plain PyTorch operators there.",
+        )
+    return private.find_op(node.schema().partition("(")[0])
+
+
+def _call(node: Node, arguments: list) -> Any:
+    op = operator_of(node)
+    declared = list(zip(private.schema(op).arguments, arguments, strict=True))
+    return op(
+        *(x for d, x in declared if not d.kwarg_only), **{d.name: x for d, x in declared if d.kwarg_only}
+    )
+
+
+def _results(step: Step, returned: Any) -> list:
+    return list(returned) if len(step.nodes) > 1 or len(step.outputs) > 1 else [returned]
+
+
+class _Trainable(TorchFunctionMode):
+    """Finds the parameters that a plain function reaches. TorchScript takes them as inputs only."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        for x in leaves((args, kwargs or {})):
+            if isinstance(x, Tensor) and x.requires_grad:
+                self.found[id(x)] = x
+        return func(*args, **(kwargs or {}))
+
+
+def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor], list[str], Any]:
+    """The graph, its inputs (the arguments, then the weights), the weights' labels, and the results."""
+    owner = getattr(func, "__self__", func)
+    modules = list(owner.named_modules()) if isinstance(owner, nn.Module) else []
+    if any(isinstance(module, torch.jit.ScriptModule) for _, module in modules):
+        raise NotBuiltError(
+            "A model with a ScriptModule in it cannot be analyzed or partitioned",
+            cause="its operators are found by running its Python code",
+            fix="Pass the original torch.nn.Module.",
+        )
+    weights: dict[int, tuple[str, Tensor]] = {}
+    results = []
+
+    def lend(tensor: Tensor, label: str) -> Tensor:
+        # A call may write to a buffer.
+        lent = tensor.detach() if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+        return weights.setdefault(id(tensor), (label, lent))[1]
+
+    def copies() -> tuple:
+        return structure.map_inputs(lambda x: x.detach().clone(), inputs)
+
+    def flat(*_: Tensor) -> tuple[Tensor, ...]:
+        # The tracer knows a tensor by its identity, however the function comes by it.
+        results.append(structure.plain_outputs(func(*arguments)))
+        return tuple(structure.tensors_of(results[-1]))
+
+    with swapped_tensors(modules, lend, also=()), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`torch.jit.trace` is deprecated")
+        if not modules:
+            with _Trainable() as trainable:
+                func(*copies())
+            weights = {key: (f"weight{i}", x) for i, (key, x) in enumerate(trainable.found.items())}
+        arguments = copies()
+        lent = [tensor for _, tensor in weights.values()]
+        before = [*structure.tensors_of(copies()), *(x.detach() for x in lent)]
+        traced = torch.jit.trace(flat, (*structure.tensors_of(arguments), *lent), check_trace=False)
+    return traced.inlined_graph, before, [label for label, _ in weights.values()], results[-1]
+
+
+@torch.no_grad()
+def operator_graph(func: Callable[..., Any], inputs: tuple) -> OperatorGraph:
+    graph, tensors, labels, results = _traced(func, inputs)
+    values = list(graph.inputs())
+    count = len(values) - len(labels)
+    [returned] = graph.outputs()
+    found = OperatorGraph(
+        graph,
+        values[:count],
+        dict(zip(values[count:], labels, strict=True)),
+        list(returned.node().inputs()),
+        results,
+        dict(zip(values, tensors, strict=True)),
+    )
+    for node in graph.nodes():
+        if node.kind() != "prim::ListUnpack":
+            _add(found, node)
+    return found
+
+
+def _add(found: OperatorGraph, node: Node) -> None:
+    """Run the node on the example, and file it as a step or as glue."""
+    kind, operands, outputs = node.kind(), list(node.inputs()), list(node.outputs())
+    arguments = [found.examples[value] for value in operands]
+    if kind == "prim::Constant":
+        result = node.output().toIValue()
+    elif kind in _BUILDERS:
+        result = _BUILDERS[kind](arguments)
+    elif kind in _READERS:
+        result = _READERS[kind](arguments[0])
+    else:
+        result = _call(node, arguments)
+        if not _is_about_sizes(found, node, result):
+            unpackers = [use.user for use in outputs[0].uses() if use.user.kind() == "prim::ListUnpack"]
+            step = Step([node, *unpackers], list(unpackers[0].outputs()) if unpackers else outputs)
+            found.steps.append(step)
+            found.examples.update(zip(step.outputs, _results(step, result), strict=True))
+            declared = zip(private.schema(operator_of(node)).arguments, operands, strict=True)
+            written = [value for d, value in declared if d.alias_info and d.alias_info.is_write]
+            found.written[step] = [x for value in written for x in _unlisted(value)]
+            return
+    found.examples[outputs[0]] = result
+    # A tensor that the function holds is data like any other, unless it is a plain number.
+    if not (kind == "prim::Constant" and isinstance(result, Tensor) and result.dim()):
+        found.glue.add(outputs[0])
+
+
+def _is_about_sizes(found: OperatorGraph, node: Node, result: Any) -> bool:
+    if not isinstance(result, Tensor):
+        return isinstance(result, int | float)
+    behind = found.glue_behind(node.inputs())
+    return (
+        not result.dim()
+        and not node.isNondeterministic()
+        and all(x in found.glue for value in node.inputs() for x in _unlisted(value))
+        and any(other.kind() == "prim::NumToTensor" for other in behind)
+    )

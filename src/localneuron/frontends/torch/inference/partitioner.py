@@ -1,0 +1,233 @@
+"""The graph partitioner: trace a model whose unsupported operators are to run on the CPU."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron.compiler import flags
+from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.inference import cpu_graph
+from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value, operator_graph
+from localneuron.frontends.torch.inference.partitions import Partition, cut
+from localneuron.frontends.torch.inference.support import Support, check_support
+from localneuron.frontends.torch.tracing import script_module
+from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
+from localneuron.frontends.torch.tracing.whole import trace_whole
+
+log = logging.getLogger("Neuron")
+
+_UNCHECKED = -1
+_TRACE_KEYWORDS = "compiler_args", "compiler_workdir", "cpu_backend", "inline_weights_to_neff"
+_ANALYZE_KEYWORDS = "additional_ignored_ops", "compiler_workdir", "max_workers"
+
+
+class PartitionerConfig:
+    """Given to `trace`, lets the operators that the device refuses run on the CPU.
+
+    Args:
+        trace_kwargs: Keywords of `trace` for the device's partitions. They win over those of the call.
+        model_support_percentage_threshold: The share of operators, from 0 to 1, that must be supported.
+        min_subgraph_size: The fewest operators that a partition may have, or -1.
+        max_subgraph_count: The most partitions that there may be, the CPU's included, or -1.
+        ops_to_partition: Names such as "aten::softmax", which run on the CPU even if they are supported.
+        analyze_parameters: `compiler_workdir`, `additional_ignored_ops` and `max_workers` of `analyze`.
+        min_operator_percentage_threshold: Another name for `model_support_percentage_threshold`.
+    """
+
+    def __init__(
+        self,
+        *,
+        trace_kwargs: Mapping[str, Any] | None = None,
+        model_support_percentage_threshold: float = 0.5,
+        min_subgraph_size: int = _UNCHECKED,
+        max_subgraph_count: int = _UNCHECKED,
+        ops_to_partition: Collection[str] | None = None,
+        analyze_parameters: Mapping[str, Any] | None = None,
+        min_operator_percentage_threshold: float | None = None,
+    ) -> None:
+        if min_operator_percentage_threshold is not None:
+            model_support_percentage_threshold = min_operator_percentage_threshold
+        if not 0 <= model_support_percentage_threshold <= 1:
+            raise _invalid("model_support_percentage_threshold", "a number from 0 to 1")
+        for name, limit in {
+            "min_subgraph_size": min_subgraph_size,
+            "max_subgraph_count": max_subgraph_count,
+        }.items():
+            if limit < 1 and limit != _UNCHECKED:
+                raise _invalid(name, "at least 1, or -1 for no limit")
+        if not all(isinstance(name, str) and "::" in name for name in ops_to_partition or ()):
+            raise _invalid("ops_to_partition", 'a set of names such as "aten::sort"')
+        if not set(trace_kwargs or ()) <= set(_TRACE_KEYWORDS):
+            raise _invalid("trace_kwargs", f"a dict with keys from {', '.join(_TRACE_KEYWORDS)}")
+        if not set(analyze_parameters or ()) <= set(_ANALYZE_KEYWORDS):
+            raise _invalid("analyze_parameters", f"a dict with keys from {', '.join(_ANALYZE_KEYWORDS)}")
+        self.trace_kwargs = dict(trace_kwargs or {})
+        self.model_support_percentage_threshold = model_support_percentage_threshold
+        self.min_subgraph_size = min_subgraph_size
+        self.max_subgraph_count = max_subgraph_count
+        self.ops_to_partition = set(ops_to_partition or ())
+        self.analyze_parameters = dict(analyze_parameters or {})
+
+
+def _invalid(name: str, legal: str) -> DeviceValueError:
+    return DeviceValueError(f"Invalid {name} in PartitionerConfig", cause=f"it must be {legal}")
+
+
+def partition(
+    func: Callable[..., Any], inputs: tuple, config: PartitionerConfig, keywords: Mapping[str, Any]
+) -> torch.jit.ScriptModule:
+    """`keywords` are the others that `trace` was given."""
+    if not isinstance(config, PartitionerConfig):
+        raise TypeError(f"partitioner_config must be a PartitionerConfig, not {type(config).__name__}")
+    keywords = {**keywords, **config.trace_kwargs}
+    with torch.inference_mode(False):
+        graph = operator_graph(func, inputs)
+        support = check_support(
+            graph,
+            flags.split(keywords["compiler_args"]),
+            config.analyze_parameters.get("additional_ignored_ops") or (),
+            config.analyze_parameters.get("compiler_workdir"),
+            may_be_unbuilt=config.ops_to_partition,
+            weights_vary=not keywords["inline_weights_to_neff"],
+        )
+        _log_support(support)
+        partitions, reasons = cut(graph, support, config.ops_to_partition)
+        _check_limits(config, support, partitions)
+        _log_partitions(partitions, reasons)
+        if not reasons:
+            return trace_whole(func, inputs, **keywords)
+        if keywords["input_output_aliases"]:
+            raise NotBuiltError(
+                "State in a partitioned model is not built",
+                cause="input_output_aliases was given, and some operators must run on the CPU",
+                fix="Trace the part with state by itself, and call the other operators from Python.",
+            )
+        keys = {} if keywords["inline_weights_to_neff"] else checkpoint_keys(func)
+        return _assembled(graph, inputs, partitions, support.variables, keys, keywords)
+
+
+def _check_limits(config: PartitionerConfig, support: Support, partitions: list[Partition]) -> None:
+    hint = "Set the 'Neuron' logger to INFO to see the partitions."
+    if support.fraction < (threshold := config.model_support_percentage_threshold):
+        raise DeviceValueError(
+            f"The model is {support.fraction:.2%} supported, which is below the specified threshold of "
+            f"{threshold:.2%}.",
+            cause=f"the device does not support {', '.join(sorted({s.kind for s in support.refused}))}",
+            fix="Replace those operators, or lower model_support_percentage_threshold.",
+        )
+    if _UNCHECKED != config.max_subgraph_count < len(partitions):
+        raise DeviceValueError(
+            f"The partitioner has found {len(partitions)} subgraphs which exceeds the specified max "
+            f"subgraph count of {config.max_subgraph_count}.",
+            cause="each run of operators on the device or on the CPU is a subgraph",
+            fix=f"Raise max_subgraph_count, or join runs with ops_to_partition. {hint}",
+        )
+    for number, each in enumerate(partitions, 1):
+        if len(each.steps) < config.min_subgraph_size:
+            raise DeviceValueError(
+                f"The partitioner has found a subgraph of {len(each.steps)} operators which is below the "
+                f"specified min subgraph size of {config.min_subgraph_size}.",
+                cause=f"partition #{number} holds only {', '.join(step.kind for step in each.steps)}",
+                fix=f"Lower min_subgraph_size, or join runs with ops_to_partition. {hint}",
+            )
+
+
+def _log_support(support: Support) -> None:
+    log.info("The following operations are currently supported:")
+    for kind in support.counts:
+        log.info("%s", kind)
+    if support.refused:
+        log.info("The following operations are currently not supported:")
+    for step in support.refused:
+        log.info("%s, %s", step.kind, step.call.strip())
+    counts = len(support.supported), support.total
+    log.info("%.2f%% of arithmetic operations (%d of %d) are supported", 100 * support.fraction, *counts)
+
+
+def _log_partitions(partitions: list[Partition], reasons: Mapping[Step, str]) -> None:
+    log.info("Num Partitions: %d", len(partitions))
+    for number, each in enumerate(partitions, 1):
+        log.info(
+            "Creating Partition #%d for device: Device.%s", number, "NEURON" if each.on_device else "CPU"
+        )
+        log.info("The following operators will be included in this partition:")
+        for kind, count in Counter(step.kind for step in each.steps).items():
+            log.info("%s:%d", kind, count)
+    # A warning, so that it shows even where logging has not been set up.
+    for reason in dict.fromkeys(reasons.values()):
+        kinds = Counter(step.kind for step in reasons if reasons[step] == reason)
+        for kind, count in kinds.items():
+            log.warning("[localneuron] %s (%d in all) will run on the CPU: %s", kind, count, reason)
+
+
+class _DevicePart(nn.Module):
+    """Replays a partition for `trace`. Its weights keep the names that they have in the whole model."""
+
+    def __init__(self, graph: OperatorGraph, part: Partition, arguments: list[Value]) -> None:
+        super().__init__()
+        self.graph, self.part, self.arguments = graph, part, arguments
+        self.labels = {x: graph.weights[x] for x in part.inputs if x in graph.weights and x not in arguments}
+        for value, label in self.labels.items():
+            private.module_tables(self)[1][label] = graph.examples[value]
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        known = dict(zip(self.arguments, tensors, strict=True))
+        known.update((x, private.module_tables(self)[1][label]) for x, label in self.labels.items())
+        for step in self.part.steps:
+            known.update(zip(step.outputs, self.graph.run_on_device(step, known), strict=True))
+        return tuple(known[x] for x in self.part.outputs)
+
+
+class NeuronPartitionedModule(nn.Module):
+    """Has an attribute for each partition: a traced module, or a TorchScript function for the CPU."""
+
+
+def _assembled(
+    graph: OperatorGraph,
+    inputs: tuple,
+    partitions: list[Partition],
+    variables: set[Value],
+    keys: Mapping[str, Keys],
+    keywords: Mapping[str, Any],
+) -> torch.jit.ScriptModule:
+    module = NeuronPartitionedModule()
+    overwritten = {graph.storage(x) for written in graph.written.values() for x in written}
+    # Results that are glue, such as a size, are worked out last.
+    behind = [x for node in graph.glue_behind(graph.outputs) for x in node.inputs()]
+    last = [x for x in dict.fromkeys([*graph.outputs, *behind]) if x not in graph.glue]
+    calls: list[tuple[Any, list[Value], list[Value]]] = []
+    for number, part in enumerate(partitions, 1):
+        if part.on_device:
+            passed = [x for x in part.inputs if x in variables]
+            passed = [x for x in passed if x not in graph.weights or graph.storage(x) in overwritten]
+            folder = keywords["compiler_workdir"]
+            own = {**keywords, "compiler_workdir": folder and Path(folder, f"partition_{number}")}
+            examples = tuple(graph.examples[x] for x in passed)
+            calls.append(
+                (trace_whole(_DevicePart(graph, part, passed), examples, keys, **own), passed, part.outputs)
+            )
+        else:
+            function = cpu_graph.function_of(f"cpu_{number}", graph, part.steps, part.inputs, part.outputs)
+            calls.append((function, part.inputs, part.outputs))
+    if glue := [x for x in dict.fromkeys(graph.outputs) if x in graph.glue]:
+        calls.append((cpu_graph.function_of("results", graph, [], last, glue), last, glue))
+
+    lines, arguments = script_module.forward_start(inputs)
+    names = dict(zip(graph.inputs, arguments, strict=True))
+    computed = {x for _, _, outputs in calls for x in outputs}
+    wanted = [*(x for _, passed, _ in calls for x in passed), *graph.outputs]
+    held = [x for x in dict.fromkeys(wanted) if x not in names and x not in computed]
+    tensors = {graph.weights.get(x, f"constant {x.unique()}"): graph.examples[x] for x in held}
+    names.update(zip(held, script_module.hold_weights(module, tensors, keys), strict=True))
+    for number, (callee, passed, outputs) in enumerate(calls, 1):
+        setattr(module, f"partition_{number}", callee)
+        lines.append(f"    results_{number} = self.partition_{number}({', '.join(names[x] for x in passed)})")
+        names.update((x, f"results_{number}[{i}]") for i, x in enumerate(outputs))
+    lines.append(f"    outputs = {script_module.tensor_list(names[x] for x in graph.outputs)}")
+    return script_module.scripted(module, "\n".join([*lines, script_module.forward_end(graph.structure)]))

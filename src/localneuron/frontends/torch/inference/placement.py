@@ -1,0 +1,90 @@
+"""Choose the cores that traced modules run on. Indices count this process's cores from 0."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from localneuron import settings
+from localneuron.errors import DeviceValueError
+from localneuron.frontends.torch.tracing import residence
+from localneuron.frontends.torch.tracing.operators import bindings_in
+from localneuron.frontends.torch.tracing.residence import Place, Residence
+from localneuron.runtime import cores
+from localneuron.runtime.host import xla
+from localneuron.runtime.model import AUTOMATIC
+
+
+def core_count() -> int:
+    """Takes this process's cores, if it has none yet."""
+    xla.check_process()
+    residence.check_open()
+    return len(cores.acquire())
+
+
+def no_such_cores(text: str) -> DeviceValueError:
+    return DeviceValueError(
+        text,
+        cause=f"this process has {core_count()} NeuronCores, numbered from 0",
+        fix=f"Stay within them, or change {settings.RT_NUM_CORES.name} or {settings.INSTANCE.name}.",
+    )
+
+
+def checked_place(start_nc: int, nc_count: int) -> Place:
+    start, count = operator.index(start_nc), operator.index(nc_count)
+    size = 1 if count == AUTOMATIC else count
+    if size < 1 or start < AUTOMATIC or max(start, 0) + size > core_count():
+        raise no_such_cores(f"Invalid NeuronCore placement: start_nc={start}, nc_count={count}")
+    return Place(start, count)
+
+
+def residences_in(module: nn.Module) -> list[Residence]:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected a module from torch_neuronx.trace, but got a {type(module).__name__}")
+    return list(dict.fromkeys(binding.residence for binding in bindings_in(module)))
+
+
+def move(module: nn.Module, place: Place) -> None:
+    for each in residences_in(module):
+        each.load(place)
+
+
+def set_neuron_cores(trace: nn.Module, start_nc: int = AUTOMATIC, nc_count: int = AUTOMATIC) -> None:
+    """Move every traced model in `trace` to `nc_count` cores from `start_nc` on. Calls take them in turn.
+
+    -1 means the least used core for `start_nc`, and one core for `nc_count`.
+    """
+    if residences_in(trace):
+        move(trace, checked_place(start_nc, nc_count))
+
+
+def set_multicore(trace: nn.Module) -> None:
+    """Replicate every traced model in `trace` on all of this process's cores."""
+    if residences_in(trace):
+        move(trace, Place(0, core_count()))
+
+
+def move_trace_to_device(trace: nn.Module, device_id: int) -> None:
+    """Move `trace` to one core, with its state and its separated weights."""
+    if residences_in(trace) and not 0 <= operator.index(device_id) < core_count():
+        raise no_such_cores(f"Invalid NeuronCore placement: device_id={device_id}")
+    set_neuron_cores(trace, device_id, 1)
+
+
+@contextmanager
+def neuron_cores_context(start_nc: int = AUTOMATIC, nc_count: int = AUTOMATIC) -> Iterator[None]:
+    """Place the models that are loaded within the block, by any thread, as `set_neuron_cores` would."""
+    process, place = residence.process, checked_place(start_nc, nc_count)
+    outer, process.default_place = process.default_place, place
+    try:
+        yield
+    finally:
+        process.default_place = outer
+
+
+@contextmanager
+def multicore_context() -> Iterator[None]:
+    """Replicate the models that are loaded within the block on all of this process's cores."""
+    with neuron_cores_context(0, core_count()):
+        yield

@@ -1,0 +1,80 @@
+"""Run a batch of any size in chunks of the size that was compiled."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from localneuron.compiler.program import Program, Role
+from localneuron.errors import DeviceValueError, LocalNeuronError, NotBuiltError
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES
+
+Shape = tuple[int, ...]
+
+
+def inconsistent_sizes(shapes: Sequence[Sequence[int]], dim: int = 0) -> DeviceValueError:
+    return DeviceValueError(
+        "Inconsistent batch sizes found on inputs",
+        cause=f"every input must have one size in dimension {dim}, and they are {[list(s) for s in shapes]}",
+        fix="Give each input a row for each sample.",
+    )
+
+
+class Batching:
+    def __init__(self, program: Program) -> None:
+        self.shapes = [program.parameters[i].type.shape for i in program.indices(Role.INPUT)]
+        self._outputs = [output.type for output in program.graph.outputs]
+        self._has_state = bool(program.aliases)
+        self.size = _common_size(self.shapes) or 0
+
+    def obstacle(self) -> LocalNeuronError | None:
+        """Why no other batch size can be run, if none can."""
+        if self._has_state:
+            return NotBuiltError(
+                "Dynamic batching of a model with state is not built",
+                cause="each chunk would overwrite the state that the next one reads",
+                fix="Trace a bucket for each batch size.",
+            )
+        if not self.size:
+            return inconsistent_sizes(self.shapes)
+        for index, output in enumerate(self._outputs):
+            if output.shape[:1] != (self.size,):
+                return DeviceValueError(
+                    f"Dynamic batching needs the batch in dimension 0 of output #{index}",
+                    cause=f"it has shape {list(output.shape)} for a batch of {self.size}, so chunks cannot "
+                    "be joined",
+                    fix="Return a row for each sample, and combine the rows outside the model.",
+                )
+        return None
+
+    def run(self, execute: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
+        inputs, held = tensors[: len(self.shapes)], tensors[len(self.shapes) :]
+        total = self._checked_size([tensor.shape for tensor in inputs])
+        if not total:
+            return [torch.empty((0, *t.shape[1:]), dtype=TORCH_DTYPES[t.dtype]) for t in self._outputs]
+        chunks = [list(chunk) for chunk in zip(*(x.detach().split(self.size) for x in inputs), strict=True)]
+        if missing := -total % self.size:
+            # A real sample is in range wherever it is used, which zeros need not be.
+            chunks[-1] = [torch.cat([x, x[-1:].expand(missing, *x.shape[1:])]) for x in chunks[-1]]
+        results = [execute(chunk + held) for chunk in chunks]
+        if missing:
+            results[-1] = [output[:-missing] for output in results[-1]]
+        return results[0] if len(results) == 1 else [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+    def _checked_size(self, shapes: Sequence[Shape]) -> int:
+        for position, (shape, expected) in enumerate(zip(shapes, self.shapes, strict=True)):
+            if not shape or shape[1:] != expected[1:]:
+                received, wanted = (" ".join(map(str, sizes)) for sizes in (shape, expected))
+                raise DeviceValueError(
+                    f"Incorrect tensor shape at input #{position}: received {received}, expected {wanted}.",
+                    cause="dynamic batching lets only dimension 0 differ from the traced shape",
+                    fix="Pad the other dimensions, or see torch_neuronx.bucket_model_trace.",
+                )
+        if (size := _common_size(shapes)) is None:
+            raise inconsistent_sizes(shapes)
+        return size
+
+
+def _common_size(shapes: Sequence[Shape]) -> int | None:
+    sizes = {shape[0] if shape else None for shape in shapes}
+    return sizes.pop() if len(sizes) == 1 else None

@@ -1,0 +1,123 @@
+"""Where and when a traced module is loaded. It has one model, or one for each bucket, on the same cores."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from localneuron.errors import LocalNeuronError
+from localneuron.frontends.torch.tracing.options import Settings
+from localneuron.runtime import cores, ledger
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.host import xla
+from localneuron.runtime.ledger import Booking, Category
+from localneuron.runtime.model import AUTOMATIC, Model
+from localneuron.runtime.status import NrtError, Status
+
+
+class Place(NamedTuple):
+    start: int = AUTOMATIC
+    size: int = AUTOMATIC
+    among: tuple[int, ...] = ()  # The cores that `start` counts through, if not all of this process's.
+
+
+@dataclass
+class _Process:
+    default_place: Place = field(default_factory=Place)  # For the modules that are made from now on.
+    closed: bool = False
+
+
+process = _Process()
+
+
+def check_open() -> None:
+    if process.closed:
+        raise NrtError(
+            Status.CLOSED,
+            f"NRT_{Status.CLOSED.name}",
+            cause="unsafe_close() has given this process's NeuronCores back",
+            fix="Call torch.classes.neuron.Runtime().initialize() first.",
+        )
+
+
+class Residence:
+    def __init__(self, artifacts: Sequence[Artifact], settings: Settings) -> None:
+        self.models = [Model(artifact) for artifact in artifacts]
+        self.settings = settings
+        self.place = process.default_place
+        self.lock = threading.RLock()
+        # State is read, computed and written back as one step.
+        self.stepping = threading.Lock()
+        self._bookings: list[Booking] = []
+        weakref.finalize(self, _release, self._bookings).atexit = False
+
+    def arrive(self) -> None:
+        """Load as the settings say that `torch.jit.load` should."""
+        if self.settings.lazy_load:
+            return
+        if not self.settings.async_load:
+            return self.load()
+        with suppress(NrtError):  # The first call tries again, and raises.
+            self.load()
+
+    def load(self, place: Place | None = None) -> None:
+        """Load in place of any earlier cores. If that fails, the next call goes back to the old place."""
+        # Before the lock: a child that is forked while we hold it must fail, and not wait for it.
+        xla.start()
+        check_open()
+        with self.lock:
+            self._unload()
+            try:
+                self._occupy(place or self.place)
+            except BaseException:
+                self._unload()
+                raise
+            self.place = place or self.place
+        # Cores are taken at once even so, which keeps the order of round-robin placement.
+        artifacts = [model.artifact for model in self.models]
+        if self.settings.async_load:
+            threading.Thread(target=_build_quietly, args=(artifacts,), name="neuron-load").start()
+        else:
+            _build(artifacts)
+
+    def ensure_loaded(self) -> None:
+        xla.start()
+        with self.lock:
+            if not all(model.cores for model in self.models):
+                self.load()
+
+    def _occupy(self, place: Place) -> None:
+        first, *others = self.models
+        shared = self.settings.shared_state_bytes
+        among = [cores.acquire()[index] for index in place.among]
+        first.load(place.start, place.size, with_tensors=shared is None, among=among)
+        for model in others:
+            model.load(0, len(first.cores), with_tensors=shared is None, among=first.cores)
+        if shared is not None:
+            size = shared + sum(model.artifact.compiled.memory.io for model in self.models)
+            for core in first.cores:
+                sizes = {Category.TENSORS: size}
+                self._bookings.append(ledger.book(core, first.name, sizes, model_id=first.id))
+
+    def _unload(self) -> None:
+        for model in self.models:
+            model.unload()
+        _release(self._bookings)
+
+
+def _release(bookings: list[Booking]) -> None:
+    while bookings:
+        bookings.pop().release()
+
+
+def _build(artifacts: list[Artifact]) -> None:
+    for artifact in artifacts:
+        if artifact.has_weight_data:
+            artifact.host()
+
+
+def _build_quietly(artifacts: list[Artifact]) -> None:
+    with suppress(LocalNeuronError):  # The first call meets the same error.
+        _build(artifacts)

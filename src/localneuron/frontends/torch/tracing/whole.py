@@ -1,0 +1,81 @@
+"""Turn a whole function into one NEFF, and load that if a core can be had."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.compiler import flags, workdir
+from localneuron.compiler.pipeline import compile_program
+from localneuron.compiler.reporting import reporting
+from localneuron.errors import DeviceValueError
+from localneuron.frontends.torch.tracing import script_module
+from localneuron.frontends.torch.tracing.binding import Binding, bind
+from localneuron.frontends.torch.tracing.capture import Capture, capture
+from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
+from localneuron.frontends.torch.tracing.options import Settings
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.evaluate import default_options
+from localneuron.runtime.status import NrtError
+
+Folder = str | os.PathLike[str]
+
+
+def trace_whole(
+    func: Callable[..., Any],
+    inputs: tuple,
+    keys: Mapping[str, Keys] | None = None,
+    *,
+    input_output_aliases: Mapping[Tensor, int] | None = None,
+    compiler_workdir: Folder | None = None,
+    compiler_args: str | Sequence[str] | None = None,
+    inline_weights_to_neff: bool = True,
+    cpu_backend: bool = False,
+) -> torch.jit.ScriptModule:
+    """`keys` are those of the model that `func` is a part of, if it is only a part."""
+    words = flags.split(compiler_args)
+    if cpu_backend and not flags.parse(words)[0].target:
+        raise DeviceValueError(
+            "cpu_backend=True needs the --target compiler flag",
+            cause="with no device, nothing says which chip to compile for",
+            fix='Pass compiler_args="--target trn1", or inf2 or trn2.',
+        )
+    separate = not inline_weights_to_neff
+    captured, artifact = compiled(func, inputs, input_output_aliases, words, compiler_workdir, separate)
+    [binding] = bind([artifact], Settings())
+    if not cpu_backend:
+        load_if_possible([binding])
+    return script_module.build(captured, binding, keys or (checkpoint_keys(func) if separate else {}))
+
+
+def compiled(
+    func: Callable[..., Any],
+    inputs: tuple,
+    aliases: Mapping[Tensor, int] | None,
+    words: Sequence[str],
+    compiler_workdir: Folder | None,
+    separate_weights: bool = False,
+) -> tuple[Capture, Artifact]:
+    options = default_options(words)
+    folder = workdir.create(compiler_workdir) if compiler_workdir is not None else None
+    captured = capture(func, inputs, options, aliases, separate_weights)
+    with reporting(options, always_dots=False):
+        if folder:
+            workdir.write_inputs(folder, captured.program, options, words)
+        artifact = Artifact.from_compiled(compile_program(captured.program, options), workdir.NEFF)
+        if folder:
+            workdir.write_neff(folder, artifact.data)
+    return captured, artifact
+
+
+def load_if_possible(bindings: Sequence[Binding]) -> None:
+    """Compiling needs no core. If none can be had, the first call tries again and raises."""
+    if bindings[0].model.matches_instance():
+        try:
+            bindings[0].residence.load()
+        except NrtError:
+            return
+        for binding in bindings:
+            binding.prepare()
