@@ -14,7 +14,7 @@ names. The few of our own are:
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
 from types import MappingProxyType
@@ -163,12 +163,13 @@ class Node:
 Operand = Node | Scalar
 
 
-def reachable(outputs: Iterable[Node]) -> list[Node]:
-    """Every node that `outputs` need, themselves included, in program order."""
+def reachable(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node that `outputs` need, themselves included, in program order. None behind a `stop` counts."""
     seen = set(outputs)
     pending = list(seen)
     while pending:
-        for operand in pending.pop().operands:
+        node = pending.pop()
+        for operand in () if stop and stop(node) else node.operands:
             if operand not in seen:
                 seen.add(operand)
                 pending.append(operand)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from localneuron.graph.attributes import ConvDims, DotDims, GatherDims, Literal, ScatterDims
-from localneuron.graph.ir import Graph, Node, Operand, Scalar
+from localneuron.graph.ir import Graph, Node, Operand, Scalar, reachable
 from localneuron.graph.types import (
     NUMPY_TYPES,
     Shape,
@@ -457,12 +457,29 @@ def convolution(
 
 
 def repeat(count: int, body: Callable[..., Sequence[Node]], state: Sequence[Node]) -> list[Node]:
-    """A loop of fixed length: `state = body(i, *state)`. The body may use no node from outside it."""
+    """A loop of fixed length: `state = body(i, *state)`. The body may use nodes from around it."""
     start = [full((), 0, "i32"), *state]
-    tested = [parameter(node.type) for node in start]
     carried = [parameter(node.type) for node in start]
-    regions = Graph(tested, [tested[0] < count]), Graph(carried, [carried[0] + 1, *body(*carried)])
-    return Node("while", start, tuple(node.type for node in start), regions=regions).results()[1:]
+    step, captured = _closed(Graph(carried, [carried[0] + 1, *body(*carried)]))
+    tested = [parameter(node.type) for node in step.inputs]
+    attrs = {"captures": len(captured)} if captured else {}
+    regions = Graph(tested, [tested[0] < count]), step
+    return Node("while", [*start, *captured], tuple(node.type for node in start), attrs, regions).results()[
+        1:
+    ]
+
+
+def _closed(region: Graph) -> tuple[Graph, list[Node]]:
+    """Put a new parameter in place of each node that is older than the region, and list those nodes."""
+    born = region.inputs[0].serial
+    nodes = reachable(region.outputs, stop=lambda node: node.serial < born)
+    captured = [node for node in nodes if node.serial < born and node.op != "constant"]
+    new = {node: node for node in region.inputs} | {node: parameter(node.type) for node in captured}
+    inputs = list(new.values())
+    for node in nodes:
+        if node not in new:
+            new[node] = node.clone([new[operand] for operand in node.operands])
+    return Graph(inputs, [new[output] for output in region.outputs]), captured
 
 
 def custom_call(target: str, operands: Sequence[Node], types: Sequence[TensorType]) -> list[Node]:

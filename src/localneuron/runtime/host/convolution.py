@@ -6,9 +6,9 @@ import math
 from localneuron.graph import ops
 from localneuron.graph.attributes import ConvDims, DotDims
 from localneuron.graph.ir import Node
-from localneuron.graph.types import is_float
+from localneuron.graph.types import Shape, is_float
 
-_MOST_DEPTHWISE_TAPS = 49
+_MOST_UNROLLED_TAPS = 128
 
 
 def channels_last_convolution(node: Node) -> Node | None:
@@ -25,7 +25,7 @@ def channels_last_convolution(node: Node) -> Node | None:
     groups, taps = attrs["feature_group_count"], math.prod(kernel.shape[:-2])
     if groups == 1 and taps == 1:
         result = _pointwise(node, x, kernel, shape)
-    elif groups == x.shape[-1] == shape[-1] > 1 and taps <= _MOST_DEPTHWISE_TAPS and is_float(node.dtype):
+    elif groups == x.shape[-1] > 1 and is_float(node.dtype):
         result = _depthwise(node, x, kernel, shape)
     else:
         last, spatial = node.rank - 1, tuple(range(1, node.rank - 1))
@@ -39,7 +39,7 @@ def _padded(node: Node, x: Node) -> Node:
     return ops.pad(x, 0, low, high, (0, *(step - 1 for step in node.attrs["lhs_dilation"]), 0))
 
 
-def _under_tap(node: Node, x: Node, tap: tuple[int, ...], shape: tuple[int, ...]) -> Node:
+def _under_tap(node: Node, x: Node, tap: tuple[int, ...], shape: Shape) -> Node:
     """The elements of padded `x` that one tap of the kernel meets, one for each output position."""
     starts = (0, *(t * step for t, step in zip(tap, node.attrs["rhs_dilation"], strict=True)), 0)
     strides = (1, *node.attrs["window_strides"], 1)
@@ -50,7 +50,7 @@ def _under_tap(node: Node, x: Node, tap: tuple[int, ...], shape: tuple[int, ...]
     return ops.slice_(x, starts, limits, strides)
 
 
-def _pointwise(node: Node, x: Node, kernel: Node, shape: tuple[int, ...]) -> Node:
+def _pointwise(node: Node, x: Node, kernel: Node, shape: Shape) -> Node:
     picked = _under_tap(node, _padded(node, x), (0,) * (node.rank - 2), shape)
     rows = ops.reshape(picked, (-1, x.shape[-1]))
     product = ops.dot_general(
@@ -59,15 +59,32 @@ def _pointwise(node: Node, x: Node, kernel: Node, shape: tuple[int, ...]) -> Nod
     return ops.reshape(product, shape)
 
 
-def _depthwise(node: Node, x: Node, kernel: Node, shape: tuple[int, ...]) -> Node:
+def _depthwise(node: Node, x: Node, kernel: Node, shape: Shape) -> Node:
     """A sum of shifted copies, which fuses into one vector loop. XLA's own runs a channel at a time."""
     x = _padded(node, ops.convert(x, "f32"))
-    weights = ops.reshape(ops.convert(kernel, "f32"), (-1, shape[-1]))
-    total = None
-    for index, tap in enumerate(itertools.product(*map(range, kernel.shape[:-2]))):
-        term = _under_tap(node, x, tap, shape) * ops.reshape(
-            ops.slice_dim(weights, 0, index, index + 1), (-1,)
-        )
-        total = term if total is None else total + term
-    assert total is not None
+    copies = ops.broadcast_in_dim(x, (*x.shape, shape[-1] // x.shape[-1]), range(x.rank))
+    x, kernel = ops.reshape(copies, (*x.shape[:-1], -1)), ops.convert(kernel, "f32")
+    taps = kernel.shape[:-2]
+    # The last dimensions of a large kernel are unrolled, and a loop steps through the rest.
+    split = next(d for d in range(len(taps) + 1) if math.prod(taps[d:]) <= _MOST_UNROLLED_TAPS)
+    looped, unrolled = taps[:split], (1,) * split + taps[split:]
+    weights = ops.reshape(kernel, (math.prod(looped), -1, shape[-1]))
+
+    def add_taps(total: Node, window: Node, rows: Node) -> Node:
+        for index, tap in enumerate(itertools.product(*map(range, unrolled))):
+            weight = ops.reshape(ops.slice_dim(rows, 1, index, index + 1), (-1,))
+            total = total + _under_tap(node, window, tap, shape) * weight
+        return total
+
+    def step(index: Node, total: Node) -> list[Node]:
+        starts: list[Node | int] = [0] * x.rank
+        sizes = list(x.shape)
+        for d, (count, dilation) in enumerate(zip(looped, node.attrs["rhs_dilation"], strict=False)):
+            starts[d + 1] = ops.binary("remainder", index / math.prod(looped[d + 1 :]), count) * dilation
+            sizes[d + 1] -= (count - 1) * dilation
+        rows = ops.dynamic_slice(weights, [index, 0, 0], (1, *weights.shape[1:]))
+        return [add_taps(total, ops.dynamic_slice(x, starts, sizes), rows)]
+
+    zeros = ops.full(shape, 0, "f32")
+    total = ops.repeat(weights.shape[0], step, [zeros])[0] if looped else add_taps(zeros, x, weights)
     return ops.convert(total, node.dtype)

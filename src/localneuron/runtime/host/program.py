@@ -15,6 +15,7 @@ from localneuron.runtime.host.hoist import Recipe, hoist
 from localneuron.runtime.host.layout import lay_out
 from localneuron.runtime.host.precision import widen
 from localneuron.runtime.host.rounding import round_stochastically
+from localneuron.runtime.host.tiling import tile_attention
 
 
 class Weight(NamedTuple):
@@ -31,7 +32,8 @@ class HostProgram:
     def __init__(self, checked: Checked, fixed: Sequence[int], stochastic: bool = False) -> None:
         """`fixed` are the positions of the weights. If `stochastic`, a ui32 seed follows the inputs."""
         graph = simplify(widen(lay_out(checked.graph), xla.has_bf16_instructions()))
-        graph = round_stochastically(graph, set(fixed)) if stochastic else graph
+        # Stochastic rounding does not reach into loops, and tiling makes one.
+        graph = round_stochastically(graph, set(fixed)) if stochastic else tile_attention(graph)
         self.stochastic = stochastic
         main, self._recipes = hoist(graph, fixed)
         self._executable = xla.Executable(main)
