@@ -122,7 +122,7 @@ class DeviceWarning(UserWarning):
 def warn(text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
     """Warn at `source`, or else at the user's line."""
     source = source or user_source()
-    message = f"{text}\n{note('The device runs this, but take care.', cause, fix, source)}"
+    message = f"{text}\n{note('Take care on the device.', cause, fix, source)}"
     file, line = (source.file, source.line) if source and source.file else ("<localneuron>", 0)
     warnings.warn_explicit(message, DeviceWarning, file, line, registry=_warned)
 

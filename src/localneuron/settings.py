@@ -192,6 +192,10 @@ CC_FLAGS = Setting[list[str]](
     [],
     "Compiler flags. `compiler_args` come after them, and so win.",
 )
+UNBUILT_DOWNCASTS = [
+    _switch(name, "Not built: tracing raises an error while it is set.")
+    for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+]
 FUSE_SOFTMAX = _switch("NEURON_FUSE_SOFTMAX", "No effect: softmax is always computed in fp32.")
 CUSTOM_SILU = _switch("NEURON_CUSTOM_SILU", "No effect: SiLU is always computed in fp32.")
 

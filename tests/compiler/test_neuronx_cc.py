@@ -135,7 +135,9 @@ def test_a_dynamic_shape_is_refused(compile_hlo):
 
 
 def test_an_unknown_custom_call_is_not_blamed_on_the_device(compile_hlo):
-    text = 'HloModule m\nENTRY e { a = f32[8] parameter(0)\nROOT c = f32[8] custom-call(a), custom_call_target="Mine" }'
+    text = """HloModule m
+        ENTRY e { a = f32[8] parameter(0)
+                  ROOT c = f32[8] custom-call(a), custom_call_target="Mine" }"""
     status, output = compile_hlo(proto_of(text))
     assert status == 1 and "Mine" in output.err and "cannot do this yet" in output.err
 

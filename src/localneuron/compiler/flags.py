@@ -136,6 +136,8 @@ FLAGS = (
     _flag("--cache_size", _CACHE, type=int),
     _flag("--cache_ttl", _CACHE, type=int),
     _flag("--log_level", _CACHE),
+    _flag("--dump", _CACHE, "public log"),
+    _flag("--compile_workdir", _CACHE, "public log"),
     _switch("--no_cache", _CACHE),
     _switch("--retry_failed_compilation", _CACHE),
 )

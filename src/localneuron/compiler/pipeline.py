@@ -17,6 +17,7 @@ from localneuron.compiler.passes.expand import expand
 from localneuron.compiler.passes.legality import legality
 from localneuron.compiler.passes.outline import outline
 from localneuron.compiler.program import Program
+from localneuron.errors import warn
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph import printer, rewrite
 from localneuron.hardware.chips import GiB
@@ -61,23 +62,33 @@ def compile_program(program: Program, options: Options) -> Compiled:
 
 
 def _check_fit(plan: memory.MemoryPlan, capacity: int) -> None:
-    # The caller's own tensors are the runtime's to refuse, when it allocates them.
-    needed = plan.total - plan.resident
-    if needed <= capacity:
+    if plan.total <= capacity:
         return
-    parts = {"weights": plan.constants, "inputs and outputs": plan.io, "intermediates": plan.scratchpad}
+    parts = {
+        "weights and state": plan.constants + plan.resident,
+        "inputs and outputs": plan.io,
+        "intermediates": plan.scratchpad,
+    }
     summary = ", ".join(f"{name} {nbytes / GiB:.2f} GiB" for name, nbytes in parts.items())
     largest = "".join(
         f"\n         {tensor.nbytes / GiB:.2f} GiB {tensor.type} at {tensor.source or 'an unknown line'}"
         for tensor in plan.largest[:5]
         if plan.scratchpad
     )
+    cause = f"one core cannot hold the graph. Predicted: {summary}{largest}"
+    fix = "Use a smaller batch or a narrower type, or split the model over several cores."
+    # Weights and state are the runtime's to refuse, when it allocates them.
+    if plan.total - plan.constants - plan.resident <= capacity:
+        warn(
+            f"This model will not load: it needs {plan.total / GiB:.2f} GiB on one core", cause=cause, fix=fix
+        )
+        return
     raise CompileError(
         BAD_GRAPH,
-        f"[XCG815]  Estimated peak HBM usage ({needed / GiB:f}) exceeds {capacity // GiB}GB. "
+        f"[XCG815]  Estimated peak HBM usage ({plan.total / GiB:f}) exceeds {capacity // GiB}GB. "
         "Neff won't be able to load on chip",
-        cause=f"one core cannot hold the graph. Predicted: {summary}{largest}",
-        fix="Use a smaller batch or a narrower type, or split the model over several cores.",
+        cause=cause,
+        fix=fix,
     )
 
 

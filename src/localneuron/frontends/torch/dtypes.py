@@ -28,6 +28,7 @@ _ELEMENT_TYPES = {
     torch.complex64: "complex<f32>",
     torch.complex128: "complex<f64>",
 }
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16}  # For the narrow floats, which NumPy lacks.
 TORCH_DTYPES = {name: dtype for dtype, name in _ELEMENT_TYPES.items()}
 
 
@@ -55,8 +56,10 @@ def compact(tensor: Tensor) -> Tensor:
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
-    dtype = NUMPY_TYPES[element_type(tensor.dtype)]
-    return compact(tensor).view(-1).view(torch.uint8).numpy().view(dtype).reshape(tuple(tensor.shape))
+    """Shares the tensor's memory, whatever its strides."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    bits = tensor.view(_SAME_WIDTH.get(tensor.itemsize, tensor.dtype))
+    return bits.numpy().view(NUMPY_TYPES[element_type(tensor.dtype)])
 
 
 def to_buffer(tensor: Tensor) -> xla.Buffer:

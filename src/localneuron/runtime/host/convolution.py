@@ -8,7 +8,7 @@ from localneuron.graph.attributes import ConvDims, DotDims
 from localneuron.graph.ir import Node
 from localneuron.graph.types import Shape, is_float
 
-_MOST_UNROLLED_TAPS = 128
+_MOST_UNROLLED_TAPS = 64
 
 
 def channels_last_convolution(node: Node) -> Node | None:

@@ -6,7 +6,7 @@ DEPARTURE = "departs from the device"
 _ABSENT = "The import fails: the package is not shipped."
 
 NOT_BUILT = [
-    ("Training and lazy-tensor inference (`torch_xla`), the compile cache", _ABSENT),
+    ("Training and lazy-tensor inference (`torch_xla`); the compile cache", _ABSENT),
     ("NKI, NxD, transformers-neuronx, NeuronPerf, BytePS", _ABSENT),
     ("JAX, TensorFlow, MXNet, and Inf1's `torch.neuron` and `neuron-cc`", _ABSENT),
     ("`neuron-monitor`, `neuron-top`, `neuron-profile`, `nccom-test`", "The commands are not shipped."),
@@ -16,6 +16,7 @@ NOT_BUILT = [
         "There is no native library to link.",
     ),
     ("Running a NEFF or a saved model from the real SDK", "`NotImplementedError`, which names it as AWS's."),
+    ("`torch.autocast` on the device, `XLA_USE_BF16`, `XLA_DOWNCAST_BF16`", "`NotImplementedError`."),
     ("Sparse, nested and quantised tensors", "`NotImplementedError`."),
     (
         "Operators with no lowering, and unknown custom calls in HLO",
@@ -52,14 +53,14 @@ BEHAVIOURS = {
     ],
     "Compiling": [
         ("A bad flag exits with 2, and a graph that cannot be compiled with 70.", LOG),
-        ("A graph that is predicted not to fit one core's memory fails with `XCG815`.", LOG),
+        ("A graph whose working memory is predicted not to fit a core fails with `XCG815`.", LOG),
         ("A refused operator whose result is never used does no harm.", INFERRED),
         (
             "A shape that depends only on constants, such as `x[buffer > 0]`, is fixed and so compiles.",
             INFERRED,
         ),
         ("`trace` reads `NEURON_CC_FLAGS` too, ahead of `compiler_args`.", INFERRED),
-        ("CPU tensors that a traced function closes over become constants of the graph.", INFERRED),
+        ("A CPU tensor that meets a traced one becomes a constant; torch-xla may refuse it.", INFERRED),
         ("Reading a value while tracing (`item`, `bool`, `cpu`) freezes it, with a warning.", MANUAL),
         ("`neuron-packager` has `info` and `unpack`; their output is our own.", INFERRED),
     ],

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.composites import KEPT_WHOLE, whole_kernel
@@ -25,6 +26,14 @@ _LEFT_TO_PYTORCH = frozenset(
 def _recorder(name: str) -> Callable[..., Any]:
     find = cache(lambda: private.find_op(name))  # Finding them all up front would slow the import.
     return lambda *args, **kwargs: record(find(), *args, **kwargs)
+
+
+def _autocast(*_: Any, **__: Any) -> None:
+    raise NotBuiltError(
+        "torch.autocast on the xla device is not built",
+        cause="an operator ran inside it",
+        fix="Convert the model with .to(torch.bfloat16), or use the compiler's --auto-cast.",
+    )
 
 
 def _device_module() -> types.ModuleType:
@@ -47,6 +56,7 @@ def install() -> tuple[torch.library.Library, ...]:
     private.report_tracing(lambda: recording.current() is not None)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)
+    everything.fallback(_autocast, f"Autocast{key}")
     for op, kernel in KERNELS.items():
         aten.impl(op, kernel, key)
     # A fallback loses to a composite kernel, so those operators are claimed by name.

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from localneuron import settings
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Parameter, Program, Role
-from localneuron.errors import DeviceValueError, warn
+from localneuron.errors import DeviceValueError, NotBuiltError, warn
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.dispatch import node_of
@@ -72,6 +73,10 @@ def capture(
     aliases: Mapping[Tensor, int] | None = None,
     separate_weights: bool = False,
 ) -> Capture:
+    for setting in settings.UNBUILT_DOWNCASTS:
+        if setting.get():
+            fix = "Unset it, and convert the model with .to(torch.bfloat16)."
+            raise NotBuiltError(f"{setting.name} is not built", cause="it is set", fix=fix)
     owner, aliases, leaves = getattr(func, "__self__", func), aliases or {}, _Leaves()
     modules = list(owner.named_modules()) if isinstance(owner, nn.Module) else []
     active = recording.Recording(options, {id(module): name for name, module in modules})
