@@ -53,13 +53,14 @@ def record(op: Op, *args: Any, **kwargs: Any) -> Any:
         if len(_fragments) >= _MOST_FRAGMENTS:
             _fragments.clear()
         _fragments[key] = fragment
-    return _call(op, fragment, tensors)
+    return _call(op, fragment, tensors, (args, kwargs))
 
 
-def _call(op: Op, fragment: Fragment, tensors: list[Tensor]) -> Any:
+def _call(op: Op, fragment: Fragment, tensors: list[Tensor], arguments: tuple) -> Any:
     operands = [node_of(tensor) for tensor in tensors]
     if fragment.is_random:
-        operands.append(seeds.draw())
+        generators = (x for x in leaves(arguments) if isinstance(x, torch.Generator))
+        operands.append(seeds.draw(next(generators, None)))
     types = tuple(output.type for output in fragment.graph.outputs)
     source = None if fragments.is_building() else recording.source_of(private.schema(op).name)
     attribute_to(source, operands)  # A view has no line of its own, and takes that of its first use.

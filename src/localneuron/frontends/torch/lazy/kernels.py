@@ -113,6 +113,19 @@ def equal(self: Tensor, other: Tensor) -> bool:
     return self.shape == other.shape and bool(torch.eq(self, other).all())
 
 
+def allclose(self: Tensor, other: Tensor, *tolerances: Any) -> bool:
+    return bool(torch.isclose(self, other, *tolerances).all())
+
+
+def masked_select(self: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        raise RuntimeError("masked_select: expected BoolTensor for mask")
+    if fragments.is_building() or recording.is_variable(node_of(mask)):
+        return record(aten.masked_select.default, self, mask)
+    self, mask = torch.broadcast_tensors(self, mask)
+    return aten.index(self.flatten(), [mask.flatten()])
+
+
 def _nested_tensor_from_mask_left_aligned(t: Tensor, mask: Tensor) -> bool:
     """`nn.TransformerEncoder` asks this, only to rule out its fast path anyway. So nothing is frozen."""
     return aten._nested_tensor_from_mask_left_aligned(
@@ -137,6 +150,8 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten._unsafe_view.default: view,
     aten._local_scalar_dense.default: lambda self: to_cpu(self).item(),
     aten.equal.default: equal,
+    aten.allclose.default: allclose,
+    aten.masked_select.default: masked_select,
     aten._nested_tensor_from_mask_left_aligned.default: _nested_tensor_from_mask_left_aligned,
     **{op: _indexing(op) for op in _INDEXING},
     **{op: private.metadata_kernel(op) for op in (getattr(aten, name).default for name in _METADATA_ONLY)},

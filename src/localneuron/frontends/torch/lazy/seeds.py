@@ -36,10 +36,10 @@ def derived() -> Iterator[Stream]:
         _state.stream = outer
 
 
-def draw() -> Node:
-    """A fresh ui32 scalar. `torch.manual_seed` decides it, and a traced model keeps it for every call."""
+def draw(generator: torch.Generator | None = None) -> Node:
+    """A fresh ui32 scalar. The generator decides it, and a traced model keeps it for every call."""
     stream = _state.stream
     if stream is None:
-        return ops.full((), int(torch.randint(2**32, (), device="cpu")), "ui32")
+        return ops.full((), int(torch.randint(2**32, (), generator=generator, device="cpu")), "ui32")
     stream.drawn += 1
     return mix(stream.parameter + stream.drawn * GOLDEN_RATIO % 2**32)

@@ -1,6 +1,6 @@
 """Matrix products. They accumulate in fp32, as the tensor engine does."""
 
-from localneuron.frontends.torch.lowerings.registry import aten, lowers, opmath, widened
+from localneuron.frontends.torch.lowerings.registry import aten, lowers, opmath
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -22,8 +22,26 @@ def mv(out: TensorType, x: Node, y: Node) -> Node:
     return ops.reshape(_product(ops.unsqueeze(x, 0) if x.rank == 1 else x, ops.unsqueeze(y, 1)), out.shape)
 
 
+def _biased(product: Node, bias: Node, beta: float, alpha: float) -> Node:
+    product = product if alpha == 1 else product * alpha
+    bias = ops.convert(bias, product.dtype)
+    # With a beta of zero, not even a NaN in the bias counts.
+    return product + (bias if beta == 1 else bias * beta) if beta else product
+
+
 @lowers(aten.addmm.default, aten.baddbmm.default)
 def addmm(out: TensorType, bias: Node, x: Node, y: Node, *, beta: float = 1, alpha: float = 1) -> Node:
-    product = _product(x, y) * alpha
-    # With a beta of zero, not even a NaN in the bias counts.
-    return product + ops.convert(widened(bias), product.dtype) * beta if beta else product
+    return _biased(_product(x, y), bias, beta, alpha)
+
+
+@lowers(aten.addmv.default)
+def addmv(out: TensorType, bias: Node, x: Node, y: Node, *, beta: float = 1, alpha: float = 1) -> Node:
+    return _biased(mv(out, x, y), bias, beta, alpha)
+
+
+@lowers(aten.addbmm.default)
+def addbmm(out: TensorType, bias: Node, x: Node, y: Node, *, beta: float = 1, alpha: float = 1) -> Node:
+    """One product, which contracts the batch too."""
+    depth = y.shape[0] * y.shape[1]
+    rows = ops.reshape(ops.move_dim(x, 0, 1), (x.shape[1], depth))
+    return _biased(_product(rows, ops.reshape(y, (depth, y.shape[2]))), bias, beta, alpha)

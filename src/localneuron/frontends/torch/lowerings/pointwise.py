@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type
@@ -14,6 +15,7 @@ from localneuron.graph.ir import Node, Operand
 from localneuron.graph.types import TensorType, is_float
 
 _LARGEST_UNROLLED_POWER = 64
+_EUCLID_STEPS = 47  # What the worst pair of 32-bit integers takes.
 
 
 def pointwise(*targets: Any, operands: int = 1) -> Callable[[Function], Function]:
@@ -64,6 +66,8 @@ for _op, _name in {
     aten.bitwise_and: "and",
     aten.bitwise_or: "or",
     aten.bitwise_xor: "xor",
+    aten.bitwise_left_shift: "shift_left",
+    aten.__lshift__: "shift_left",
     aten.fmod: "remainder",
     aten.maximum: "maximum",
     aten.minimum: "minimum",
@@ -158,6 +162,34 @@ def power(x: Node, y: Node) -> Node:
     if exponent != math.floor(exponent):
         return ops.binary("power", x, y)
     return _whole_power(x, int(exponent)) if exponent >= 0 else 1 / _whole_power(x, -int(exponent))
+
+
+def _ignoring_nan(name: str, x: Node, y: Node) -> Node:
+    return ops.select(ops.ne(x, x), y, ops.select(ops.ne(y, y), x, ops.binary(name, x, y)))
+
+
+pointwise(aten.fmax, operands=2)(functools.partial(_ignoring_nan, "maximum"))
+pointwise(aten.fmin, operands=2)(functools.partial(_ignoring_nan, "minimum"))
+
+
+@pointwise(aten.angle)
+def angle(x: Node) -> Node:
+    return ops.select(ops.ne(x, x), x, ops.convert(x < 0, x.dtype) * math.pi)
+
+
+@pointwise(aten.bitwise_right_shift, aten.__rshift__, operands=2)
+def right_shift(x: Node, y: Node) -> Node:
+    return ops.binary("shift_right_logical" if x.dtype.startswith("u") else "shift_right_arithmetic", x, y)
+
+
+@pointwise(aten.gcd, operands=2)
+def gcd(x: Node, y: Node) -> Node:
+    def step(_: Node, a: Node, b: Node) -> list[Node]:
+        is_done = ops.eq(b, 0)
+        return [ops.select(is_done, a, b), ops.select(is_done, b, ops.binary("remainder", a, b))]
+
+    shape = np.broadcast_shapes(x.shape, y.shape)
+    return ops.absolute(ops.repeat(_EUCLID_STEPS, step, [ops.broadcast_to(v, shape) for v in (x, y)])[0])
 
 
 @pointwise(aten.clamp, operands=3)

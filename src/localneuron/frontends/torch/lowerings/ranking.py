@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 from localneuron.frontends.torch.lowerings.indexing import at_least_1d, take_along
 from localneuron.frontends.torch.lowerings.registry import aten, lowers, widened, wrap_dim
