@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -174,6 +175,16 @@ def script_without_methods(module: torch.nn.Module) -> Any:
     return torch.jit._recursive.create_script_module(module, lambda _: [], share_types=False)
 
 
+def define(module: Any, source: str, names: Mapping[str, Any]) -> None:
+    """As `module.define`, which looks names up in its caller's frame, and keeps that until a collection."""
+    resolve = torch._jit_internal.createResolutionCallbackFromEnv(SimpleNamespace(**names))
+    module._c._define(module._concrete_type, source, resolve)
+
+
+def inline_calls(graph: Any) -> None:
+    _C._jit_pass_inline(graph)
+
+
 def wrap_script_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap what runs a ScriptModule's code: a call of a method, and a deep copy."""
     _C.ScriptMethod.__call__ = wrap(_C.ScriptMethod.__call__)
@@ -181,7 +192,7 @@ def wrap_script_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) 
 
 
 def function_of_graph(name: str, graph: Any) -> Any:
-    """A ScriptFunction that runs a TorchScript graph."""
+    """A ScriptFunction that runs a TorchScript graph. Inline calls to it: they do not keep it alive."""
     return _C._create_function_from_graph(name, graph)
 
 

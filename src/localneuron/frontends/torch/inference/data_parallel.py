@@ -1,6 +1,7 @@
 """`torch_neuronx.DataParallel`."""
 
 import copy
+import math
 import operator
 import re
 import time
@@ -12,13 +13,13 @@ from torch import nn
 
 from localneuron.errors import DeviceValueError, NotBuiltError
 from localneuron.frontends.torch.inference import placement, scatter, workers
-from localneuron.frontends.torch.inference.scripted_scatter import scripted_scatter
+from localneuron.frontends.torch.inference.scripted_scatter import scriptable_scatter
 from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.frontends.torch.tracing.residence import Place
 from localneuron.frontends.torch.tracing.script_module import NeuronModule
 from localneuron.runtime.host import xla
 
-# A quicker chunk is mostly Python's work, which threads can only slow down.
+# A quicker execution is mostly Python's work, which threads can only slow down.
 _SECONDS_WORTH_A_THREAD = 1e-3
 
 
@@ -70,7 +71,9 @@ class DataParallel(nn.Module):
         self._traced_size = sizes.pop() if len(sizes) == 1 else 1
         self._is_one_graph = getattr(model, "original_name", "") == NeuronModule.__name__
         self._host_threads = workers.host_threads()
-        self._pace = [_SECONDS_WORTH_A_THREAD]  # Of a chunk in the last call. A module's `setattr` is slow.
+        self._pace = [
+            _SECONDS_WORTH_A_THREAD
+        ]  # Of an execution in the last call. A module's `setattr` is slow.
         if not set_dynamic_batching:
             self.disable_dynamic_batching()
         elif self.dim == 0 and not any(binding.batching.obstacle() for binding in bindings):
@@ -104,36 +107,33 @@ class DataParallel(nn.Module):
             return self.module(*inputs, **keywords)
         total = scatter.batch_size((inputs, keywords), self.dim)
         size = self._chunk_size(total)
-        starts = range(0, max(1, total), size)
-        threads = min(self.num_workers, len(self.device_ids), self._host_threads, len(starts))
+        count = max(1, math.ceil(total / size))
+        threads = min(self.num_workers, len(self.device_ids), self._host_threads, count)
         if tracing or self._pace[0] < _SECONDS_WORTH_A_THREAD:
             threads = 1
-
-        def run(start: int) -> Any:
-            args, kwargs = scatter.chunk_of((inputs, keywords), self.dim, start, min(size, total - start))
-            return self.module(*args, **kwargs)
-
         began = time.perf_counter()
         if threads == 1 and self._is_one_graph and self._takes_any_size():
             outputs = self.module.forward(*inputs, **keywords)
         else:
-            outputs = scatter.joined(workers.run_all(run, starts, threads), self.dim)
-        executions = max(len(starts), total // self._traced_size if self._takes_any_size() else 0)
+            chunks = scatter.chunks_of((inputs, keywords), self.dim, size, count)
+            outputs = scatter.joined(workers.run_all(self._run, chunks, threads), self.dim)
+        executions = max(count, total // self._traced_size) if self._takes_any_size() else count
         self._pace[0] = (time.perf_counter() - began) / executions
         return outputs
 
-    def __prepare_scriptable__(self) -> torch.jit.ScriptModule:
-        module = torch.jit.script(self.module)
-        if self._takes_any_size() and self._is_one_graph:
-            return module
-        return scripted_scatter(module, self.dim, len(self.device_ids), self.split_size)
+    def _run(self, chunk: tuple[tuple, dict[str, Any]]) -> Any:
+        return self.module(*chunk[0], **chunk[1])
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        module, whole = torch.jit.script(self.module), self._is_one_graph and self._takes_any_size()
+        return scriptable_scatter(module, self.dim, len(self.device_ids), self.split_size, whole=whole)
 
     def save(self, *args: Any, **kwargs: Any) -> None:
         """For `torch.jit.save`. The file splits batches alike, and is placed like any other when loaded."""
-        self.__prepare_scriptable__().save(*args, **kwargs)
+        torch.jit.script(self).save(*args, **kwargs)
 
     def save_to_buffer(self, *args: Any, **kwargs: Any) -> bytes:
-        return self.__prepare_scriptable__().save_to_buffer(*args, **kwargs)
+        return torch.jit.script(self).save_to_buffer(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":
         dynamic = all(settings.dynamic_batching for settings in self._settings)

@@ -230,4 +230,6 @@ def _assembled(
         lines.append(f"    results_{number} = self.partition_{number}({', '.join(names[x] for x in passed)})")
         names.update((x, f"results_{number}[{i}]") for i, x in enumerate(outputs))
     lines.append(f"    outputs = {script_module.tensor_list(names[x] for x in graph.outputs)}")
-    return script_module.scripted(module, "\n".join([*lines, script_module.forward_end(graph.structure)]))
+    script = script_module.scripted(module, "\n".join([*lines, script_module.forward_end(graph.structure)]))
+    private.inline_calls(script.graph)
+    return script

@@ -30,14 +30,15 @@ def _like(container: Any, items: list) -> Any:
     return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
 
 
-def chunk_of(value: Any, dim: int, start: int, length: int) -> Any:
+def chunks_of(value: Any, dim: int, size: int, count: int) -> list:
     """Every chunk gets the whole of a scalar, and of what is no tensor."""
-    if isinstance(value, Tensor):
-        return value.narrow(dim, start, length) if value.dim() else value
+    if isinstance(value, Tensor) and value.dim():
+        return list(value.split(size, dim))
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
-        return _like(value, [chunk_of(item, dim, start, length) for item in items])
-    return value
+        columns = [chunks_of(item, dim, size, count) for item in items]
+        return [_like(value, [column[i] for column in columns]) for i in range(count)]
+    return [value] * count
 
 
 def joined(parts: Sequence[Any], dim: int) -> Any:

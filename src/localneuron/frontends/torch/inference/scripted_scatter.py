@@ -1,5 +1,7 @@
 """What `scatter` does, as TorchScript code for the types of one `forward`, so that it can be saved."""
 
+import linecache
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +11,19 @@ from torch import nn
 from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch.tracing import script_module
 
+_WITHOUT_TENSORS = "BoolType", "FloatType", "IntType", "NoneType", "StringType"
 
-class NeuronDataParallel(nn.Module):
-    def __init__(self, module: torch.jit.ScriptModule) -> None:
-        super().__init__()
-        self.module = module
+
+def _scriptable(module: torch.jit.ScriptModule, lines: list[str]) -> nn.Module:
+    """A plain module with this `forward`. `torch.jit.script` takes no other kind, and reads its source."""
+    source = "".join(f"{line}\n" for line in lines)
+    file = f"<localneuron data parallel {zlib.crc32(source.encode()):08x}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    names: dict[str, Any] = dict(script_module.SOURCE_NAMES)
+    exec(compile(source, file, "exec"), names)
+    wrapper = type("NeuronDataParallel", (nn.Module,), {"forward": names["forward"]})()
+    wrapper.module = module
+    return wrapper.eval()
 
 
 def _mapped(kind: Any, value: str, leaf: Callable[[str], str], path: str = "") -> str:
@@ -30,7 +40,7 @@ def _mapped(kind: Any, value: str, leaf: Callable[[str], str], path: str = "") -
     if isinstance(kind, torch.DictType):
         item = _mapped(kind.getValueType(), value, leaf, f"{path}[{key}]")
         return f"{{{key}: {item} for {key} in {here}.keys()}}"
-    if kind.kind() in ("AnyType", "OptionalType", "UnionType"):
+    if kind.kind() not in _WITHOUT_TENSORS:
         raise NotBuiltError(
             f"Scripting a DataParallel whose model takes or returns {kind} is not built",
             cause="TorchScript does not know where the tensors are in such a value",
@@ -39,9 +49,10 @@ def _mapped(kind: Any, value: str, leaf: Callable[[str], str], path: str = "") -
     return here
 
 
-def scripted_scatter(
-    module: torch.jit.ScriptModule, dim: int, replicas: int, split_size: int | None
-) -> torch.jit.ScriptModule:
+def scriptable_scatter(
+    module: torch.jit.ScriptModule, dim: int, replicas: int, split_size: int | None, *, whole: bool
+) -> nn.Module:
+    """With `whole`, the batch is passed on uncut."""
     schema = module.forward.schema
     arguments = {argument.name: argument.type for argument in schema.arguments[1:]}
 
@@ -59,6 +70,10 @@ def scripted_scatter(
         lambda x: f"(torch.ops.aten.slice({x}, {dim}, start, start + size) if {x}.dim() > 0 else {x})"
     )
     signature = "".join(f", {name}: {kind.annotation_str}" for name, kind in arguments.items())
+    if whole:
+        return _scriptable(
+            module, [f"def forward(self{signature}):", f"    return self.module({', '.join(arguments)})"]
+        )
     lines = [
         f"def forward(self{signature}):",
         "    tensors = torch.jit.annotate(List[Tensor], [])",
@@ -77,4 +92,4 @@ def scripted_scatter(
         f"    parts = [self.module({chunk}) for start in range(0, max(1, sizes[0]), size)]",
         f"    return {_mapped(schema.returns[0].type, 'parts[0]', join)}",
     ]
-    return script_module.scripted(NeuronDataParallel(module), "\n".join([*lines, ""]))
+    return _scriptable(module, lines)

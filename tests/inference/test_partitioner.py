@@ -1,0 +1,235 @@
+import json
+import logging
+
+import pytest
+import torch
+from torch import nn
+
+import torch_neuronx
+from inference.support import EXACT, Sorter, accumulator, close, executions, loaded, saved, traced
+from localneuron.errors import NotBuiltError
+from localneuron.runtime import cores
+from torch_neuronx import PartitionerConfig, analyze
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+
+X = torch.linspace(-1, 1, 8).view(2, 4)
+
+
+def partitioned(model, example=X, **config):
+    return traced(model, example, partitioner_config=PartitionerConfig(**config))
+
+
+def test_analyze_counts_operators_by_their_torchscript_names():
+    report = json.loads(json.dumps(analyze(Sorter(), X)))
+    [unsupported] = report.pop("unsupported_operators")
+    assert report.pop("neuronx_cc_version").startswith("2.19")
+    assert report == {
+        "torch_neuronx_version": torch_neuronx.__version__,
+        "support_percentage": "80.00%",
+        "supported_operators": {"aten::linear": 2, "aten::relu": 1, "aten::log_softmax": 1},
+    }
+    assert (unsupported["kind"], unsupported["failureAt"]) == ("aten::sort", "neuronx-cc")
+    assert "support.py(" in unsupported["call"].splitlines()[0] and "/torch/" not in unsupported["call"]
+    assert "Float(2, 6" in unsupported["opGraph"] and "= aten::sort(" in unsupported["opGraph"]
+    assert not cores.acquired()
+
+
+def test_support_depends_on_the_arguments():
+    def func(x):
+        return torch.fft.fft(x).sqrt(), x.sqrt(), x.nonzero(), x[torch.tensor([True, False])]
+
+    report = analyze(func, X.abs())
+    assert [(each["kind"], each["failureAt"]) for each in report["unsupported_operators"]] == [
+        ("aten::fft_fft", "neuronx-cc"),
+        ("aten::sqrt", "neuronx-cc"),
+        ("aten::nonzero", "Lowering to HLO"),
+    ]
+    assert report["supported_operators"]["aten::sqrt"] == report["supported_operators"]["aten::index"] == 1
+
+
+def test_analyze_keywords(tmp_path):
+    report = analyze(Sorter(), X, tmp_path / "kept", additional_ignored_ops={"aten::sort"}, max_workers=1)
+    assert (report["support_percentage"], report["unsupported_operators"]) == ("100.00%", [])
+    assert len(list(tmp_path.glob("kept/*/model/graph.hlo"))) == 4
+    analyze(Sorter(), X, tmp_path / "cleaned", cleanup=True, is_hf_transformers=True)
+    assert not (tmp_path / "cleaned").exists()
+
+
+def test_analyze_leaves_the_model_and_the_example_alone():
+    model, x = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4)), X.clone()
+    analyze(model, x)
+    assert torch.equal(x, X) and not model[1].running_mean.any() and model[1].num_batches_tracked == 0
+
+
+@torch.library.custom_op("inference_tests::twice", mutates_args=(), device_types="cpu")
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+
+def test_an_unbuilt_operator_is_neither_called_unsupported_nor_moved_unasked():
+    def func(x):
+        return twice(x + 1) - 1
+
+    for use in (analyze, partitioned):
+        with pytest.raises(NotBuiltError, match="supports inference_tests::twice is not known"):
+            use(func, X)
+    close(partitioned(func, ops_to_partition={"inference_tests::twice"})(X), func(X))
+
+
+def test_the_partitions_are_logged_and_the_cpus_are_warned_of(caplog):
+    model, x = Sorter(), torch.randn(2, 4)
+    with caplog.at_level(logging.INFO, "Neuron"):
+        trace = partitioned(model, ops_to_partition={"aten::log_softmax"})
+    close(trace(x), model(x))
+    assert sum(executions(lambda: trace(x))) == 2
+    assert {"80.00% of arithmetic operations (4 of 5) are supported", "Num Partitions: 4"} < {
+        *caplog.messages
+    }
+    assert "Creating Partition #2 for device: Device.CPU" in caplog.messages
+    warned = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert sorted(message.split()[1] for message in warned) == ["aten::log_softmax", "aten::sort"]
+
+
+def test_the_devices_partitions_have_its_rounding(tmp_path):
+    model, x = Sorter(), torch.randn(2, 4)
+    rounded = torch_neuronx.trace(model, x, partitioner_config=PartitionerConfig())
+    assert 1e-4 < (rounded(x) - model(x)).abs().max() < 5e-2
+    config = PartitionerConfig(trace_kwargs={"compiler_args": EXACT, "compiler_workdir": tmp_path})
+    close(torch_neuronx.trace(model, x, partitioner_config=config)(x), model(x))
+    assert sorted(path.parent.name for path in tmp_path.glob("*/*.neff")) == ["partition_1", "partition_3"]
+
+
+@pytest.mark.parametrize(
+    "met, missed, text",
+    [
+        ({"max_subgraph_count": 3}, {"max_subgraph_count": 2}, "found 3 subgraphs which exceeds"),
+        ({"min_subgraph_size": 1}, {"min_subgraph_size": 2}, "a subgraph of 1 operators"),
+        ({"model_support_percentage_threshold": 0.8}, {"min_operator_percentage_threshold": 0.81}, "80.00%"),
+    ],
+)
+def test_limits(met, missed, text):
+    partitioned(Sorter(), **met)
+    with pytest.raises(ValueError, match=text):
+        partitioned(Sorter(), **missed)
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("model_support_percentage_threshold", 50),
+        ("min_subgraph_size", 0),
+        ("max_subgraph_count", -2),
+        ("ops_to_partition", "aten::sort"),
+        ("trace_kwargs", {"compiler_flags": ""}),
+        ("analyze_parameters", {"cleanup": True}),
+    ],
+)
+def test_bad_configurations(name, value):
+    with pytest.raises(ValueError, match=f"Invalid {name}"):
+        PartitionerConfig(**{name: value})
+
+
+def view_made_before_the_cut(x):
+    y = x * 2
+    column = y[:, 0]
+    smallest = x.sort()[0][:, 0]
+    column += smallest
+    return y + 1
+
+
+def written_on_both_sides(x):
+    y = torch.zeros(x.shape, device=x.device)
+    y[0] = x[1]
+    y[1] = x.sort()[0][0]
+    return y.relu_(), y * 3
+
+
+def input_is_written(x):
+    x.add_(1)
+    return x.sort()[0] * 2
+
+
+def sized_by_data(x):
+    chosen = (x * 2)[x > 0]
+    mean = (chosen + 1).sum() / chosen.shape[0]
+    return chosen.exp(), x - mean, torch.ones(chosen.size(0))
+
+
+def length_from_data(x):
+    return torch.arange((x > 0).sum()) + 1, (x + 1).sort()[0]
+
+
+def through_complex_numbers(x):
+    return torch.fft.irfft(torch.fft.rfft(x + 1) * 2).tanh()
+
+
+def structured(x):
+    first, second = (x + 1).split(2, 1)
+    order = torch.cat([second, first], 1).argsort(1)
+    return {"both": (x.gather(1, order), [first, x]), "none": None}, torch.full((2,), 3.0)
+
+
+def constant_mask_crosses_the_cut(x):
+    mask = torch.arange(4, device=x.device) % 2 == 0
+    return x.sort()[0][:, mask] + torch.tensor([1.0, 2.0])
+
+
+LAYER = nn.Linear(4, 4)
+
+
+def reaches_for_a_module(x):
+    return LAYER(LAYER(x).sort()[0]).view(x.size(0) * 2, -1)
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        view_made_before_the_cut,
+        written_on_both_sides,
+        input_is_written,
+        sized_by_data,
+        length_from_data,
+        through_complex_numbers,
+        structured,
+        constant_mask_crosses_the_cut,
+        reaches_for_a_module,
+        torch.relu,
+    ],
+)
+def test_a_partitioned_function_follows_new_inputs(func):
+    trace = partitioned(func, model_support_percentage_threshold=0)
+    for each in (trace, loaded(saved(trace))):
+        for shift in (-1, 0, 1):
+            x = torch.randn(2, 4) + shift
+            ours, theirs = x.clone(), x.clone()
+            close((each(ours), ours), (func(theirs), theirs))
+    assert sum(executions(lambda: trace(x))) > 0
+
+
+def test_dynamic_batching_reaches_the_cpus_sizes():
+    def func(x):
+        return (x + 1).view(x.size(0), 2, 2).sort()[0].view(x.size(0), -1)
+
+    trace = partitioned(func, ops_to_partition={"aten::view"})
+    x = torch.randn(5, 4)
+    close(torch_neuronx.dynamic_batch(trace)(x), func(x))
+
+
+def test_weights_are_replaced_on_both_sides():
+    config = {"trace_kwargs": {"inline_weights_to_neff": False}, "ops_to_partition": {"aten::layer_norm"}}
+    old, new = (nn.Sequential(Sorter(), nn.LayerNorm(3)) for _ in range(2))
+    nn.init.normal_(new[1].weight)
+    trace = loaded(saved(partitioned(old, **config)))
+    torch_neuronx.replace_weights(trace, new)
+    close(trace(X), new(X))
+
+
+def test_state_with_cpu_operators_is_not_built():
+    model, aliases = accumulator(4)
+    config = PartitionerConfig(ops_to_partition={"aten::mul"})
+    with pytest.raises(NotBuiltError, match="State in a partitioned model"):
+        traced(model, X[0], input_output_aliases=aliases, partitioner_config=config)
