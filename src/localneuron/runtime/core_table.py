@@ -134,12 +134,14 @@ class Claim:
 
     def __init__(self, table: CoreTable) -> None:
         self.table = table
-        self._pid: int | None = os.getpid()
+        self._pid = os.getpid()
+        # Also set in a forked child. It is for each execution, where `active`'s system call would show.
+        self.has_ended = False
 
     @property
     def active(self) -> bool:
         # Not left to a fork hook, since a child can run finalizers before its hooks.
-        return self._pid == os.getpid()
+        return not self.has_ended and self._pid == os.getpid()
 
     def publish(self, core: int, counters: Sequence[int]) -> None:
         with _lock:
@@ -149,7 +151,7 @@ class Claim:
     def end(self) -> None:
         with _lock:
             if self.active:
-                self._pid = None
+                self.has_ended = True
                 self.table.give_up()
 
 

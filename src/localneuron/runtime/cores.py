@@ -172,6 +172,8 @@ def _warn_if_profiling() -> None:
 
 def _after_fork() -> None:
     global _lock, _held
+    if _held:
+        _held[0].claim.has_ended = True
     _lock, _held = threading.RLock(), ()
 
 

@@ -78,7 +78,7 @@ class Model:
     def cores(self) -> tuple[Core, ...]:
         """Empty while the model is not loaded, as it is again after a fork or once the runtime is closed."""
         placement = self._placement
-        return placement.cores if placement and placement.cores[0].claim.active else ()
+        return placement.cores if placement and not placement.cores[0].claim.has_ended else ()
 
     def load(
         self,
@@ -162,7 +162,7 @@ class Model:
     def execute(self, inputs: list[xla.Buffer], weights: Weights) -> list[xla.Buffer]:
         """Run on the next replica. `inputs` are the inputs and the state, in the order of the parameters."""
         placement = self._placement
-        if placement is None or not (core := next(placement.rotation)).claim.active:
+        if placement is None or (core := next(placement.rotation)).claim.has_ended:
             raise NrtError(
                 Status.INVALID_HANDLE,
                 f"Model {self.name} is not loaded",

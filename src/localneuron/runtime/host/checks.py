@@ -70,7 +70,9 @@ def _truncated(node: Node) -> Node | None:
     x = node.operands[0]
     if node.op == "convert":
         if is_float(x.dtype):
-            return _anywhere(ops.absolute(ops.convert(x, "f32")) > 2.0**31)
+            # An infinity fits no integer type, so there 64 bits would be no better.
+            size = ops.absolute(ops.convert(x, "f32"))
+            return _anywhere((size > 2.0**31) & (size < math.inf))
         if itemsize(x.dtype) < 4:
             return None
         exact = ops.convert(x, "i64")

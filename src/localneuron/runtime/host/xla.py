@@ -12,6 +12,7 @@ from localneuron import settings
 from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
 from localneuron.graph.ir import Graph
+from localneuron.graph.types import NUMPY_TYPES, Shape
 
 from jaxlib import _jax, xla_client  # isort: skip
 
@@ -43,7 +44,11 @@ class _Client:
         self.device = self.client.devices()[0]
         self.devices = xla_client.DeviceList((self.device,))
         # Describes later buffers, without an import of jax's own types.
-        self.model = _jax.dlpack_managed_tensor_to_buffer(np.zeros(1).__dlpack__(), self.device, None)
+        sample = _jax.dlpack_managed_tensor_to_buffer(np.zeros(1).__dlpack__(), self.device, None)
+        self.sharding, self._description = sample.sharding, sample.aval
+
+    def describe(self, shape: Shape, dtype: np.dtype) -> Any:
+        return self._description.update(shape=shape, dtype=dtype)
 
 
 _lock = threading.Lock()
@@ -116,10 +121,17 @@ class Executable:
         except _jax.JaxRuntimeError as error:
             cause = f"XLA's CPU back end refused it: {str(error)[:1000]}"
             raise NotBuiltError("This graph cannot be computed on the host", cause=cause) from None
+        # Made once: without them, each call describes each of its results anew in Python.
+        self._handlers = [
+            _jax.array_result_handler(
+                started.describe(x.shape, NUMPY_TYPES[x.dtype]), started.sharding, True, True
+            )
+            for x in graph.outputs
+        ]
 
     def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         try:
-            results = self._loaded.execute(arguments)
+            results = self._loaded.execute_sharded(arguments).consume_with_handlers(self._handlers)
             if results:
                 results[0].block_until_ready()
         except _jax.JaxRuntimeError as error:
@@ -139,10 +151,8 @@ def from_dlpack(capsule: Any) -> Buffer:
 def from_numpy(array: np.ndarray) -> Buffer:
     """Shares the memory of a compact, aligned array, and copies any other."""
     started = _started()
-    described = started.model.aval.update(shape=array.shape, dtype=array.dtype)
-    return _jax.batched_device_put(
-        described, started.model.sharding, [array], [started.device], enable_x64=True
-    )
+    described = started.describe(array.shape, array.dtype)
+    return _jax.batched_device_put(described, started.sharding, [array], [started.device], enable_x64=True)
 
 
 to_dlpack = _jax.buffer_to_dlpack_managed_tensor

@@ -43,7 +43,7 @@ BEHAVIOURS = {
         ("Subnormal fp32 numbers count as zero.", INFERRED),
         (
             "An infinity in a matmul's input gives IEEE results and a warning on Trn1 and Inf2, where the "
-            "device may give NaN throughout. It is noticed if it comes from a constant or shows in an output.",
+            "device may give NaN throughout. It is seen if it comes from a constant or shows in an output.",
             DEPARTURE,
         ),
         (
@@ -53,7 +53,7 @@ BEHAVIOURS = {
     ],
     "Compiling": [
         ("A bad flag exits with 2, and a graph that cannot be compiled with 70.", LOG),
-        ("A graph whose working memory is predicted not to fit a core fails with `XCG815`.", LOG),
+        ("A graph whose predicted working memory does not fit a core fails with `XCG815`.", LOG),
         ("A refused operator whose result is never used does no harm.", INFERRED),
         (
             "A shape that depends only on constants, such as `x[buffer > 0]`, is fixed and so compiles.",
