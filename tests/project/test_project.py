@@ -1,0 +1,66 @@
+"""The commands and pages that a newcomer meets first."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import torch_neuronx
+from support import EXACT, ROOT, command, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_demo_runs_anywhere_and_leaves_nothing(tmp_path):
+    result = command("localneuron", "demo", "--instance", "inf2.xlarge", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    cast, exact = (float(error) for error in re.findall(r"(\d\.\de-\d+) +[\d.]+ ms", result.stdout))
+    assert exact < 1e-5 < 1e-4 < cast < 1e-1
+    assert "Predicted for one Inferentia2 NeuronCore" in result.stdout
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_unknown_instance_is_named_without_a_traceback():
+    result = command("localneuron", "demo", "--instance", "p4d.24xlarge")
+    assert result.returncode == 1
+    assert "trn1.32xlarge" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_compatibility_page_is_the_generated_one():
+    assert (ROOT / "docs" / "compatibility.md").read_text() == command("localneuron", "compatibility").stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text())
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def example_in(page):
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", page.read_text())
+    return code
+
+
+def test_the_readmes_example_runs(tmp_path):
+    assert 1e-5 < float(python(example_in(ROOT / "README.md"), cwd=tmp_path).split()[-1]) < 1e-1
+
+
+def test_the_runtime_example_runs(tmp_path):
+    layer = torch.nn.Linear(5, 3)
+    torch_neuronx.trace(layer, torch.zeros(5), compiler_args=EXACT, compiler_workdir=tmp_path)
+    printed = python(example_in(ROOT / "docs" / "runtime-api.md"), cwd=tmp_path)
+    np.testing.assert_allclose(
+        np.array(printed.strip("[]\n").split(), float), layer(torch.ones(5)).detach(), atol=1e-5
+    )
+
+
+def test_an_import_beside_the_real_sdk_stops(tmp_path):
+    (tmp_path / "torch_neuronx-2.7.0.dist-info").mkdir()
+    (tmp_path / "torch_neuronx-2.7.0.dist-info" / "METADATA").write_text(
+        "Name: torch-neuronx\nVersion: 2.7.0\n"
+    )
+    result = command("python", "-c", "import torch_neuronx", PYTHONPATH=str(tmp_path))
+    assert result.returncode == 1
+    assert "also has torch-neuronx 2.7.0" in result.stderr and "environment of its own" in result.stderr
