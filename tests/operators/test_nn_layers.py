@@ -20,7 +20,7 @@ def seeded():
 NORMS = {
     "batch, flat": (lambda: nn.BatchNorm1d(6), (4, 6)),
     "batch": (lambda: nn.BatchNorm2d(6), (2, 6, 5, 4)),
-    "batch, no statistics": (lambda: nn.BatchNorm3d(6, affine=False, track_running_stats=False), (2, 6, 2, 3, 4)),
+    "batch, bare": (lambda: nn.BatchNorm3d(6, affine=False, track_running_stats=False), (2, 6, 2, 3, 4)),
     "group": (lambda: nn.GroupNorm(3, 6), (2, 6, 5, 4)),
     "group, flat": (lambda: nn.GroupNorm(1, 6), (2, 6)),
     "instance": (lambda: nn.InstanceNorm2d(6, affine=True), (2, 6, 5, 4)),
@@ -28,7 +28,7 @@ NORMS = {
     "rms": (lambda: nn.RMSNorm((5, 4)), (2, 5, 4)),
     "weight": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(6, 4, 3), dim=2), (2, 6, 9)),
     "spectral": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 4)), (2, 6)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("make", "shape"), NORMS.values(), ids=NORMS)

@@ -30,6 +30,11 @@ def gelu(x: Node, *, approximate: str = "none") -> Node:
     return x * 0.5 * (ops.unary("erf", x * math.sqrt(0.5)) + 1)
 
 
+@pointwise(aten.hardshrink_backward, aten.softshrink_backward, operands=2)
+def shrink_backward(grad: Node, x: Node, bound: float) -> Node:
+    return ops.select(ops.absolute(x) <= bound, 0, grad)
+
+
 @decomposes(aten.rrelu_with_noise.default)
 def rrelu_with_noise(
     x: Tensor,

@@ -39,8 +39,8 @@ def _check_operands(x: Node, weight: Node, bias: Node | None, transposed: bool, 
         raise RuntimeError(f"{given}, expected weight to be divisible by {groups} at dimension 0")
     if x.shape[1] != inputs:
         raise RuntimeError(
-            f"{given}, expected input{list(x.shape)} to have {inputs} channels, but got {x.shape[1]} channels "
-            "instead"
+            f"{given}, expected input{list(x.shape)} to have {inputs} channels, but got {x.shape[1]} "
+            "channels instead"
         )
     if bias is not None and bias.shape != (outputs,):
         raise RuntimeError(

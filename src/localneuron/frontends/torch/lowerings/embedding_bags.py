@@ -69,6 +69,64 @@ def embedding_bag(
     return result, _fitted(owners, out[1]), _fitted(sizes, out[2]), _fitted(chosen, out[3])
 
 
+def _of_own_bag(rows: Node, indices: Node, offsets: Node, padding_idx: int) -> Node:
+    """For each index, its bag's row. Padding, and whatever follows the last offset, gets zeros."""
+    slots = ops.select(ops.eq(indices, padding_idx), rows.shape[0], _bag_of_each(offsets, indices.size))
+    return ops.take(ops.pad(widened(rows), 0, [0, 0], [1, 0]), 0, slots)
+
+
+@lowers(aten._embedding_bag_backward.default)
+def embedding_bag_backward(
+    out: TensorType,
+    grad: Node,
+    indices: Node,
+    offsets: Node,
+    owners: Node,
+    sizes: Node,
+    chosen: Node,
+    count: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Node | None,
+    padding_idx: int = -1,
+) -> Node:
+    if sparse:
+        return NotImplemented
+    grad, indices = widened(grad), ops.reshape(indices, (-1,))
+    zeros = ops.full(out.shape, 0, grad.dtype)
+    if mode != _SUM:
+        sizes = ops.unsqueeze(ops.convert(ops.slice_dim(sizes, 0, 0, grad.shape[0]), grad.dtype), 1)
+    if mode == _MAX:
+        where = [ops.maximum(ops.slice_dim(chosen, 0, 0, grad.shape[0]), 0), ops.iota(grad.shape, 1)]
+        return ops.scatter(zeros, (0, 1), where, ops.select(sizes > 0, grad, 0), "add")
+    rows = _of_own_bag(grad / ops.maximum(sizes, 1) if mode == _MEAN else grad, indices, offsets, padding_idx)
+    if per_sample_weights is not None:
+        rows = rows * ops.reshape(widened(per_sample_weights), (indices.size, 1))
+    total = ops.scatter(zeros, [0], [indices], rows, "add")
+    if not scale_grad_by_freq:
+        return total
+    uses = ops.scatter(
+        ops.full((count, 1), 0, total.dtype), [0], [indices], ops.full((), 1, total.dtype), "add"
+    )
+    return total / ops.maximum(uses, 1)
+
+
+@lowers(aten._embedding_bag_per_sample_weights_backward.default)
+def per_sample_weights_backward(
+    out: TensorType,
+    grad: Node,
+    weight: Node,
+    indices: Node,
+    offsets: Node,
+    owners: Node,
+    mode: int,
+    padding_idx: int = -1,
+) -> Node:
+    products = _of_own_bag(grad, indices, offsets, padding_idx) * widened(ops.take(weight, 0, indices))
+    return ops.reduce("add", products, [1])
+
+
 @decomposes(aten.embedding_renorm.default)
 def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     rows = weight[indices.flatten()]

@@ -1,6 +1,11 @@
 """Matrix products. They accumulate in fp32, as the tensor engine does."""
 
-from localneuron.frontends.torch.lowerings.registry import aten, lowers, opmath
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, opmath
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -45,3 +50,23 @@ def addbmm(out: TensorType, bias: Node, x: Node, y: Node, *, beta: float = 1, al
     depth = y.shape[0] * y.shape[1]
     rows = ops.reshape(ops.move_dim(x, 0, 1), (x.shape[1], depth))
     return _biased(_product(rows, ops.reshape(y, (depth, y.shape[2]))), bias, beta, alpha)
+
+
+@decomposes(aten._trilinear.default)
+def trilinear(
+    x: Tensor,
+    y: Tensor,
+    z: Tensor,
+    x_lacks: Sequence[int],
+    y_lacks: Sequence[int],
+    z_lacks: Sequence[int],
+    summed: Sequence[int],
+    unroll_dim: int = 1,
+) -> Tensor:
+    """`bilinear` and its gradients: a product of three tensors, each of which lacks some dimensions."""
+    rank = x.dim() + len(x_lacks)
+
+    def others(dims: Sequence[int]) -> list[int]:
+        return [d for d in range(rank) if d not in dims and d - rank not in dims]
+
+    return torch.einsum(x, others(x_lacks), y, others(y_lacks), z, others(z_lacks), others(summed))

@@ -125,3 +125,12 @@ def batch_norm_with_update(
 ) -> tuple[Tensor, ...]:
     reserve = x.new_empty(0, dtype=torch.uint8)
     return *batch_norm(x, weight, bias, running_mean, running_var, True, momentum, eps), reserve
+
+
+@decomposes(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(
+    grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    unit = direction / norms
+    along = (grad * unit).sum_to_size(length.shape)
+    return (length / norms * (grad - unit * along)).to(direction.dtype), along.to(length.dtype)

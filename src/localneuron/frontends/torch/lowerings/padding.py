@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from localneuron.frontends.torch.lowerings.differentiation import transposed
 from localneuron.frontends.torch.lowerings.registry import aten, lowers
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
@@ -47,12 +48,14 @@ def _pad(margins: Margins, out: TensorType, x: Node, widths: Sequence[int]) -> N
     return _cropped(_extended(margins, x, widths), widths)
 
 
-lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(
-    functools.partial(_pad, _reflected)
-)
-lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(
-    functools.partial(_pad, _replicated)
-)
+def _pad_backward(margins: Margins, out: TensorType, grad: Node, x: Node, widths: Sequence[int]) -> Node:
+    return transposed(functools.partial(_pad, margins), out, grad, widths)
+
+
+for _mode, _margins in {"reflection": _reflected, "replication": _replicated}.items():
+    for _name in (f"{_mode}_pad{rank}d" for rank in (1, 2, 3)):
+        lowers(getattr(aten, _name))(functools.partial(_pad, _margins))
+        lowers(getattr(aten, f"{_name}_backward"))(functools.partial(_pad_backward, _margins))
 
 
 @lowers(aten._pad_circular)

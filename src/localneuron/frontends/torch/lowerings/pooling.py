@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from localneuron.frontends.torch.lowerings.convolution import Ints, per_dimension
+from localneuron.frontends.torch.lowerings.differentiation import transposed
 from localneuron.frontends.torch.lowerings.registry import aten, lowers, widened
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
@@ -129,6 +130,11 @@ lowers(aten.avg_pool2d)(functools.partial(_avg_pool, 2))
 lowers(aten.avg_pool3d)(functools.partial(_avg_pool, 3))
 
 
+@lowers(aten.avg_pool3d_backward)
+def avg_pool3d_backward(out: TensorType, grad: Node, x: Node, *options: object) -> Node:
+    return transposed(functools.partial(_avg_pool, 3), out, grad, *options)
+
+
 def _outer_product(counts: Sequence[np.ndarray], like: Node) -> Node:
     """The size of each window, from its lengths along the last dimensions."""
     product = ops.full_like(like, math.prod(int(count[0]) for count in counts if not np.ptp(count)))
@@ -168,6 +174,14 @@ def adaptive_avg_pool(out: TensorType, x: Node, sizes: Ints) -> Node:
     total = _adaptive("add", widened(x), sizes)
     lengths = [length for _, length in map(_adaptive_windows, x.shape[-len(sizes) :], sizes)]
     return total / _outer_product(lengths, total)
+
+
+def _adaptive_avg_pool_backward(rank: int, out: TensorType, grad: Node, x: Node) -> Node:
+    return transposed(adaptive_avg_pool, out, grad, grad.shape[-rank:])
+
+
+lowers(aten._adaptive_avg_pool2d_backward)(functools.partial(_adaptive_avg_pool_backward, 2))
+lowers(aten._adaptive_avg_pool3d_backward)(functools.partial(_adaptive_avg_pool_backward, 3))
 
 
 @lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
@@ -212,9 +226,30 @@ def fractional_max_pool(
     return ops.reshape(largest, out[0].shape), ops.reshape(where, out[0].shape)
 
 
+def _placed(rank: int, out: TensorType, x: Node, indices: Node, combiner: str) -> Node:
+    """Zeros, with each element of `x` at its index in its plane of `rank` dimensions."""
+    planes = math.prod(x.shape[:-rank])
+    rows, columns = ops.reshape(x, (planes, -1)), ops.reshape(indices, (planes, -1))
+    zeros = ops.full((planes, math.prod(out.shape[-rank:])), 0, x.dtype)
+    placed = ops.scatter(zeros, (0, 1), [ops.iota(rows.shape, 0), columns], rows, combiner)
+    return ops.reshape(placed, out.shape)
+
+
 @lowers(aten.max_unpool2d, aten.max_unpool3d)
 def max_unpool(out: TensorType, x: Node, indices: Node, sizes: Ints, *_: Ints) -> Node:
-    planes = math.prod(x.shape[: -len(sizes)])
-    rows, columns = ops.reshape(x, (planes, -1)), ops.reshape(indices, (planes, -1))
-    zeros = ops.full((planes, math.prod(sizes)), 0, x.dtype)
-    return ops.reshape(ops.scatter(zeros, (0, 1), [ops.iota(rows.shape, 0), columns], rows), out.shape)
+    return _placed(len(sizes), out, x, indices, "replace")
+
+
+def _max_pool_backward(rank: int, out: TensorType, grad: Node, *rest: Node) -> Node:
+    """Whatever the windows were, the last argument holds the indices of their maxima."""
+    return _placed(rank, out, widened(grad), rest[-1], "add")
+
+
+lowers(aten.adaptive_max_pool2d_backward, aten.fractional_max_pool2d_backward)(
+    functools.partial(_max_pool_backward, 2)
+)
+lowers(
+    aten.max_pool3d_with_indices_backward,
+    aten.adaptive_max_pool3d_backward,
+    aten.fractional_max_pool3d_backward,
+)(functools.partial(_max_pool_backward, 3))

@@ -83,9 +83,3 @@ def vector_norm(
         return ops.reduce("add", ops.convert(ops.ne(sizes, 0), sizes.dtype), dims, keepdim)
     total = ops.reduce("add", power(sizes, ops.full((), ord, sizes.dtype)), dims, keepdim)
     return power(total, ops.full((), 1 / ord, sizes.dtype))
-
-
-@lowers(aten._cdist_forward.default)
-def cdist(out: TensorType, x: Node, y: Node, p: float, compute_mode: int | None = None) -> Node:
-    differences = ops.unsqueeze(widened(x), x.rank - 1) - ops.unsqueeze(widened(y), y.rank - 2)
-    return vector_norm(out, differences, p, -1) if differences.size else ops.full(out.shape, 0, out.dtype)

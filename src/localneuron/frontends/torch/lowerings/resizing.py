@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from localneuron.frontends.torch.lowerings.differentiation import transposed
 from localneuron.frontends.torch.lowerings.registry import aten, lowers, widened
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
@@ -86,16 +87,6 @@ def _nearest(offset: float, out: TensorType, x: Node, sizes: Sequence[int], *sca
         else:
             x = _picked(x, axis.dim, positions)
     return _repeated(x, factors)
-
-
-lowers(aten.upsample_nearest1d.default, aten.upsample_nearest2d.default, aten.upsample_nearest3d.default)(
-    functools.partial(_nearest, 0.0)
-)
-lowers(
-    aten._upsample_nearest_exact1d.default,
-    aten._upsample_nearest_exact2d.default,
-    aten._upsample_nearest_exact3d.default,
-)(functools.partial(_nearest, 0.5))
 
 
 def _linear(axis: _Axis) -> _Taps:
@@ -173,15 +164,33 @@ def _interpolate(
     return y
 
 
-for _op, _taps_of in {
-    aten.upsample_linear1d: _linear,
-    aten.upsample_bilinear2d: _linear,
-    aten.upsample_trilinear3d: _linear,
-    aten.upsample_bicubic2d: _cubic,
-    aten._upsample_bilinear2d_aa: functools.partial(_antialiased, lambda d: np.maximum(1 - d, 0), 1),
-    aten._upsample_bicubic2d_aa: functools.partial(_antialiased, _cubic_kernel, 2),
-    aten._upsample_lanczos2d_aa: functools.partial(
+def _backward(
+    forward: Callable[..., Node],
+    out: TensorType,
+    grad: Node,
+    sizes: Sequence[int],
+    _: object,
+    *options: object,
+) -> Node:
+    return transposed(forward, out, grad, sizes, *options)
+
+
+_KERNELS = {
+    "upsample_linear1d": _linear,
+    "upsample_bilinear2d": _linear,
+    "upsample_trilinear3d": _linear,
+    "upsample_bicubic2d": _cubic,
+    "_upsample_bilinear2d_aa": functools.partial(_antialiased, lambda d: np.maximum(1 - d, 0), 1),
+    "_upsample_bicubic2d_aa": functools.partial(_antialiased, _cubic_kernel, 2),
+    "_upsample_lanczos2d_aa": functools.partial(
         _antialiased, lambda d: np.where(d < 3, np.sinc(d) * np.sinc(d / 3), 0), 3
     ),
-}.items():
-    lowers(_op.default)(functools.partial(_interpolate, _taps_of))
+}
+_RESIZERS: dict[str, Callable[..., Node]] = {
+    **{f"upsample_nearest{rank}d": functools.partial(_nearest, 0.0) for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": functools.partial(_nearest, 0.5) for rank in (1, 2, 3)},
+    **{name: functools.partial(_interpolate, taps_of) for name, taps_of in _KERNELS.items()},
+}
+for _name, _forward in _RESIZERS.items():
+    lowers(getattr(aten, _name).default)(_forward)
+    lowers(getattr(aten, f"{_name}_backward").default)(functools.partial(_backward, _forward))

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from localneuron.frontends.torch.lowerings.differentiation import pullback
 from localneuron.frontends.torch.lowerings.registry import aten, lowers, widened
 from localneuron.frontends.torch.lowerings.resizing import CUBIC_SHARPNESS, cubic_far, cubic_near
 from localneuron.graph import ops
@@ -81,3 +82,10 @@ def grid_sample(out: TensorType, x: Node, grid: Node, mode: int, padding: int, a
     ]
     shares = (_weighted(x, taps) for taps in itertools.product(*per_dimension))
     return ops.move_dim(functools.reduce(operator.add, shares), last, 1)
+
+
+@lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+def grid_sample_backward(
+    out: object, grad: Node, x: Node, grid: Node, mode: int, padding: int, align_corners: bool, wanted: object
+) -> list[Node]:
+    return pullback(grid_sample(grad.type, x, grid, mode, padding, align_corners), grad, [x, grid])
