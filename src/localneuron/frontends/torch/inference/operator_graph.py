@@ -15,6 +15,7 @@ from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.tracing import structure
+from localneuron.frontends.torch.tracing.owners import modules_of
 from localneuron.frontends.torch.tracing.swap import swapped_tensors
 
 Node = Any  # Of a TorchScript graph.
@@ -146,7 +147,7 @@ def _results(step: Step, returned: Any) -> list:
 
 
 class _Trainable(TorchFunctionMode):
-    """Finds the parameters that a plain function reaches. TorchScript takes them as inputs only."""
+    """Finds the parameters that no known module holds. TorchScript takes them as inputs only."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -159,10 +160,29 @@ class _Trainable(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _detached(tensor: Tensor) -> Tensor:
+    """A call may write to a buffer."""
+    return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+
+
+def _inline_autograd_functions(graph: Any) -> Any:
+    """The tracer keeps the operators of a custom function's `forward` in a graph within its node."""
+    while node := next((x for x in graph.nodes() if x.kind() == "prim::PythonOp"), None):
+        with graph.insert_point_guard(node):
+            results = graph.insertGraph(node.g("Subgraph"), list(node.inputs()))
+        outputs = list(node.outputs())
+        if unpacker := isinstance(outputs[0].type(), torch.TupleType) and outputs[0].uses()[0].user:
+            outputs = list(unpacker.outputs())
+        for old, new in zip(outputs, results, strict=True):
+            old.replaceAllUsesWith(new)
+        for each in filter(None, (unpacker, node)):
+            each.destroy()
+    return graph
+
+
 def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor], list[str], Any]:
     """The graph, its inputs (the arguments, then the weights), the weights' labels, and the results."""
-    owner = getattr(func, "__self__", func)
-    modules = list(owner.named_modules()) if isinstance(owner, nn.Module) else []
+    modules = modules_of(func)
     if any(isinstance(module, torch.jit.ScriptModule) for _, module in modules):
         raise NotBuiltError(
             "A model with a ScriptModule in it cannot be analyzed or partitioned",
@@ -173,9 +193,7 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
     results = []
 
     def lend(tensor: Tensor, label: str) -> Tensor:
-        # A call may write to a buffer.
-        lent = tensor.detach() if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
-        return weights.setdefault(id(tensor), (label, lent))[1]
+        return weights.setdefault(id(tensor), (label, _detached(tensor)))[1]
 
     def copies() -> tuple:
         return structure.map_inputs(lambda x: x.detach().clone(), inputs)
@@ -185,17 +203,18 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
         results.append(structure.plain_outputs(func(*arguments)))
         return tuple(structure.tensors_of(results[-1]))
 
-    with swapped_tensors(modules, lend, also=()), warnings.catch_warnings():
+    with swapped_tensors(modules, lambda tensor, _: _detached(tensor)), _Trainable() as trainable:
+        func(*copies())
+    with swapped_tensors(modules, lend), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`torch.jit.trace` is deprecated")
-        if not modules:
-            with _Trainable() as trainable:
-                func(*copies())
-            weights = {key: (f"weight{i}", x) for i, (key, x) in enumerate(trainable.found.items())}
+        # Negative keys, because the function may reach one tensor both through its module and directly.
+        weights |= {-key: (f"weight{i}", x) for i, (key, x) in enumerate(trainable.found.items())}
         arguments = copies()
         lent = [tensor for _, tensor in weights.values()]
         before = [*structure.tensors_of(copies()), *(x.detach() for x in lent)]
         traced = torch.jit.trace(flat, (*structure.tensors_of(arguments), *lent), check_trace=False)
-    return traced.inlined_graph, before, [label for label, _ in weights.values()], results[-1]
+    graph = _inline_autograd_functions(traced.inlined_graph)
+    return graph, before, [label for label, _ in weights.values()], results[-1]
 
 
 @torch.no_grad()

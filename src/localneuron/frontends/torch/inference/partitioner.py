@@ -1,6 +1,5 @@
 """The graph partitioner: trace a model whose unsupported operators are to run on the CPU."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -13,14 +12,13 @@ from localneuron.compiler import flags
 from localneuron.errors import DeviceValueError, NotBuiltError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inference import cpu_graph
+from localneuron.frontends.torch.inference.logger import log
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value, operator_graph
 from localneuron.frontends.torch.inference.partitions import Partition, cut
 from localneuron.frontends.torch.inference.support import Support, check_support
 from localneuron.frontends.torch.tracing import script_module
 from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
 from localneuron.frontends.torch.tracing.whole import trace_whole
-
-log = logging.getLogger("Neuron")
 
 _UNCHECKED = -1
 _TRACE_KEYWORDS = "compiler_args", "compiler_workdir", "cpu_backend", "inline_weights_to_neff"
@@ -159,7 +157,7 @@ def _log_partitions(partitions: list[Partition], reasons: Mapping[Step, str]) ->
         log.info("The following operators will be included in this partition:")
         for kind, count in Counter(step.kind for step in each.steps).items():
             log.info("%s:%d", kind, count)
-    # A warning, so that it shows even where logging has not been set up.
+    # A warning, so that it shows at the logger's default level.
     for reason in dict.fromkeys(reasons.values()):
         kinds = Counter(step.kind for step in reasons if reasons[step] == reason)
         for kind, count in kinds.items():

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from localneuron.frontends.torch.tracing.owners import owners_of
+
 # The attribute of a module with separated weights: JSON, from each one's name there to its `Keys`.
 WEIGHT_KEYS = "neuron_weight_keys"
 
@@ -14,20 +16,21 @@ class Keys(NamedTuple):
     saved: bool  # A `state_dict` leaves out buffers that are not persistent.
 
 
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {
-        **dict(module.named_parameters(remove_duplicate=False)),
-        **dict(module.named_buffers(remove_duplicate=False)),
+        **dict(module.named_parameters(prefix, remove_duplicate=False)),
+        **dict(module.named_buffers(prefix, remove_duplicate=False)),
     }
 
 
 def checkpoint_keys(func: Callable[..., Any]) -> dict[str, Keys]:
     """By each of the tensor's names."""
-    owner = getattr(func, "__self__", func)
-    if not isinstance(owner, nn.Module):
-        return {}
-    saved = owner.state_dict(keep_vars=True)
+    held: dict[str, Tensor] = {}
+    saved: dict[str, Tensor] = {}
+    for prefix, owner in owners_of(func).items():
+        held |= named_tensors(owner, prefix)
+        saved |= owner.state_dict(prefix=prefix and f"{prefix}.", keep_vars=True)
     tied: dict[int, list[str]] = {}
-    for name, tensor in {**named_tensors(owner), **saved}.items():
+    for name, tensor in (held | saved).items():
         tied.setdefault(id(tensor), []).append(name)
     return {name: Keys(names, any(n in saved for n in names)) for names in tied.values() for name in names}

@@ -2,15 +2,19 @@
 
 import dataclasses
 import math
+import reprlib
+import string
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from localneuron.errors import DeviceError
 from localneuron.frontends.torch.tracing.caches import cache_contents, is_cache
 
 MAX_DEPTH = 32
+_UNESCAPED = frozenset(f"{string.ascii_letters}{string.digits} _.,:".encode())
 
 
 def _too_deep(what: str) -> DeviceError:
@@ -29,6 +33,16 @@ def _untraceable(value: Any, what: str, allowed: str, fix: str) -> DeviceError:
     )
 
 
+def _check_keys(value: Mapping, what: str, *kinds: type) -> None:
+    if not any(all(isinstance(key, kind) for key in value) for kind in kinds):
+        allowed = " or ".join(f"all {kind.__name__}" for kind in kinds)
+        raise DeviceError(
+            f"The {what} cannot be traced",
+            cause=f"the keys of a dict must be {allowed}, and they are {reprlib.repr(list(value))}",
+            fix="Change the keys, or use a tuple.",
+        )
+
+
 def map_inputs(function: Callable[[Tensor], Tensor], value: Any, depth: int = 0) -> Any:
     """The arguments with each tensor mapped, in the order that `input_expressions` lists them."""
     if isinstance(value, Tensor):
@@ -40,7 +54,8 @@ def map_inputs(function: Callable[[Tensor], Tensor], value: Any, depth: int = 0)
         if hasattr(value, "_fields"):
             return type(value)(*items)
         return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+    if isinstance(value, Mapping):
+        _check_keys(value, "example inputs", str)
         return {key: map_inputs(function, item, depth + 1) for key, item in value.items()}
     allowed = "Tensors and (possibly nested) Lists, Dicts, and Tuples of Tensors"
     raise _untraceable(value, "example inputs", allowed, "Pass a tensor, or fix the value in a wrapper.")
@@ -50,9 +65,12 @@ def plain_outputs(value: Any, depth: int = 0) -> Any:
     """The results as tensors and constants in tuples, lists and dicts, which TorchScript can return."""
     if value is None or isinstance(value, Tensor | bool | int | float | str):
         return value
+    if isinstance(value, np.number | np.bool_):
+        return plain_outputs(value.item(), depth)
     if depth > MAX_DEPTH:
         raise _too_deep("outputs")
-    if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
+    if isinstance(value, Mapping):
+        _check_keys(value, "outputs", str, int)
         return {key: plain_outputs(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [plain_outputs(item, depth + 1) for item in value]
@@ -92,11 +110,7 @@ def _common_annotation(items: list) -> str:
 def literal(value: Any) -> str:
     """The user's text is escaped byte by byte, so that it stays text."""
     if isinstance(value, str):
-        return (
-            '"'
-            + "".join(chr(b) if b < 128 and chr(b).isalnum() else f"\\{b:03o}" for b in value.encode())
-            + '"'
-        )
+        return '"' + "".join(chr(b) if b in _UNESCAPED else f"\\{b:03o}" for b in value.encode()) + '"'
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
     return repr(value if value is None or isinstance(value, bool) else int(value))
@@ -118,13 +132,13 @@ def input_expressions(value: Any, name: str) -> Iterator[str]:
         yield from input_expressions(item, f"{name}[{literal(key)}]")
 
 
-def input_lengths(value: Any, name: str) -> Iterator[tuple[str, int]]:
-    """Each list or dict of the argument, with its length, which its type does not fix."""
+def input_containers(value: Any, name: str) -> Iterator[tuple[str, list | dict]]:
+    """Each list or dict of the argument, outermost first. Its type fixes neither its length nor its keys."""
     if not isinstance(value, Tensor):
         if not isinstance(value, tuple):
-            yield name, len(value)
+            yield name, value
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from input_lengths(item, f"{name}[{literal(key)}]")
+            yield from input_containers(item, f"{name}[{literal(key)}]")
 
 
 def output_expression(value: Any, tensors: Iterator[str]) -> str:

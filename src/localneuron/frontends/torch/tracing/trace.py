@@ -72,6 +72,9 @@ def trace(
 
 def arguments_of(func: Callable[..., Any], example_inputs: Any) -> tuple:
     """A tuple is the arguments. A list is one argument, unless `func` plainly wants its items."""
+    if isinstance(func, type) or not callable(func):
+        given = f"the class {func.__name__}" if isinstance(func, type) else f"a {type(func).__name__}"
+        raise TypeError(f"func must be a module or a function, not {given}")
     if isinstance(example_inputs, tuple):
         return example_inputs
     if isinstance(example_inputs, list):
