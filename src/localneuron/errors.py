@@ -42,7 +42,8 @@ def _is_internal(file: str) -> bool:
 
 @cache
 def _framework_folders() -> tuple[str, ...]:
-    specs = (importlib.util.find_spec(name) for name in ("localneuron", "torch", "torch_neuronx"))
+    names = "localneuron", "libneuronxla", "torch", "torch_neuronx", "torch_xla"
+    specs = (importlib.util.find_spec(name) for name in names)
     return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
 
 

@@ -192,14 +192,55 @@ CC_FLAGS = Setting[list[str]](
     [],
     "Compiler flags. `compiler_args` come after them, and so win.",
 )
-UNBUILT_DOWNCASTS = [
-    _switch(name, "Not built: tracing raises an error while it is set.")
-    for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
-]
 FUSE_SOFTMAX = _switch("NEURON_FUSE_SOFTMAX", "No effect: softmax is always computed in fp32.")
 CUSTOM_SILU = _switch("NEURON_CUSTOM_SILU", "No effect: SiLU is always computed in fp32.")
 
+# The lazy device's
+USE_BF16 = _switch("XLA_USE_BF16", "Hold float and double tensors as bf16, and round stochastically.")
+DOWNCAST_BF16 = _switch(
+    "XLA_DOWNCAST_BF16", "Hold float tensors as bf16 and double ones as fp32, and round stochastically."
+)
+PARAM_ALIASING = Setting(
+    "XLA_ENABLE_PARAM_ALIASING",
+    _boolean,
+    "0 or 1",
+    True,
+    "At 0, a step updates no tensor in place, and so needs memory for the old values and the new.",
+)
+EAGER_DEBUG_MODE = _switch(
+    "NEURON_USE_EAGER_DEBUG_MODE", "Compile and execute each operator at once. Set it before the import."
+)
+NUM_RECENT_MODELS_TO_KEEP = Setting(
+    "NEURON_NUM_RECENT_MODELS_TO_KEEP",
+    _whole,
+    "a number of graphs, or 0 for all",
+    0,
+    "Keep only this many graphs in device memory. The others are loaded again when needed.",
+)
+EXTRACT_GRAPHS_ONLY = _switch(
+    "NEURON_EXTRACT_GRAPHS_ONLY", "Store each graph in the cache uncompiled, and give zeros as its results."
+)
+COMPILE_CACHE_URL = Setting(
+    "NEURON_COMPILE_CACHE_URL",
+    str,
+    "a folder, or s3://bucket/prefix",
+    "/var/tmp/neuron-compile-cache",
+    "The persistent cache, unless `--cache_dir` names one.",
+)
+NUM_DEVICES = Setting[int | None](
+    "NEURON_NUM_DEVICES", _whole, "a number of devices", None, "At 0 there is no XLA device."
+)
+
+
+def compile_context() -> tuple[str | None, ...]:
+    """The settings that decide, beside the graph itself, what a just-in-time compile gives."""
+    return tuple(os.environ.get(s.name) for s in (CC_FLAGS, COMPILE_CACHE_URL, EXTRACT_GRAPHS_ONLY))
+
+
 # The launchers'
+WORLD_SIZE = Setting(
+    "WORLD_SIZE", _positive, "a number of workers", 1, "Set by `torchrun`. Training needs it to be 1."
+)
 GROUP_RANK = Setting[int | None](
     "GROUP_RANK", _whole, "a node number", None, "Set by `torchrun`. Each node is an instance of its own."
 )
@@ -256,9 +297,20 @@ RT_EXEC_TIMEOUT = Setting[float | None](
 RT_MULTI_INSTANCE_SHARED_WEIGHTS = _switch(
     "NEURON_RT_MULTI_INSTANCE_SHARED_WEIGHTS", "Replicas on one memory bank book their weights once."
 )
-RT_STOCHASTIC_ROUNDING = _switch(
-    "NEURON_RT_STOCHASTIC_ROUNDING_EN", "Models loaded from now on round stochastically, not to nearest."
+RT_STOCHASTIC_ROUNDING = Setting[bool | None](
+    "NEURON_RT_STOCHASTIC_ROUNDING_EN",
+    _boolean,
+    "0 or 1",
+    None,
+    "Round stochastically, not to nearest. Unset, it is on under `XLA_USE_BF16` and `XLA_DOWNCAST_BF16`.",
 )
+
+
+def rounds_stochastically() -> bool:
+    chosen = RT_STOCHASTIC_ROUNDING.get()
+    return USE_BF16.get() or DOWNCAST_BF16.get() if chosen is None else chosen
+
+
 RT_STOCHASTIC_ROUNDING_SEED = Setting(
     "NEURON_RT_STOCHASTIC_ROUNDING_SEED", _whole, "a whole number", 0, "The seed of stochastic rounding."
 )

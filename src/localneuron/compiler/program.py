@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from localneuron.errors import Source
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import TensorType
 
@@ -35,12 +36,17 @@ class Program:
     aliases: Mapping[int, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, graph: Graph) -> "Program":
+    def of(cls, graph: Graph, aliases: Mapping[int, int] | None = None) -> "Program":
         """A program whose parameters are all plain inputs."""
-        return cls(graph, tuple(Parameter(f"input{i}", node.type) for i, node in enumerate(graph.inputs)))
+        parameters = tuple(Parameter(f"input{i}", node.type) for i, node in enumerate(graph.inputs))
+        return cls(graph, parameters, aliases=aliases or {})
 
     def with_graph(self, graph: Graph) -> "Program":
         return replace(self, graph=graph)
+
+    def source_positions(self) -> dict[Source, int]:
+        """For each source, the first of the graph's operators that has it."""
+        return {node.source: i for i, node in reversed(list(enumerate(self.graph.nodes))) if node.source}
 
     def indices(self, *roles: Role) -> list[int]:
         return [i for i, parameter in enumerate(self.parameters) if parameter.role in roles]

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from localneuron.errors import Source
@@ -14,18 +14,20 @@ MARK_PREFIX = "localneuron."
 SCOPE_SEPARATOR = "|"
 
 
-def to_text(graph: Graph, *, sources: bool = True) -> str:
+def to_text(graph: Graph, *, sources: bool = True, aliases: Mapping[int, int] | None = None) -> str:
+    """`aliases` maps an output's index to that of the input whose memory it may take."""
     printer = _Printer(sources)
-    parameters = printer.declare(graph.inputs)
+    donated = {i: f" {{tf.aliasing_output = {output} : i32}}" for output, i in (aliases or {}).items()}
+    parameters = ", ".join(printer.declare([x]) + donated.get(i, "") for i, x in enumerate(graph.inputs))
     results = _types(output.type for output in graph.outputs)
     printer.lines.append(f"module @graph {{\nfunc.func @main({parameters}) -> ({results}) {{")
     printer.body(graph, "func.return")
     return "\n".join([*printer.lines, "}", "}", ""])
 
 
-def fingerprint(graph: Graph) -> str:
+def fingerprint(graph: Graph, aliases: Mapping[int, int] | None = None) -> str:
     """Equal for equal programs, in any process and whatever their source lines."""
-    return hashlib.sha256(to_text(graph, sources=False).encode()).hexdigest()
+    return hashlib.sha256(to_text(graph, sources=False, aliases=aliases).encode()).hexdigest()
 
 
 def _quoted(text: str) -> str:

@@ -34,7 +34,7 @@ class Artifact:
         self.neff = read.parse(memoryview(data))
         self.compiled = self.neff.compiled
         self._lock = threading.RLock()
-        self._hosts: dict[bool, HostProgram] = {}
+        self._hosts: dict[tuple[bool, bool], HostProgram] = {}
         self._search: HostProgram | None = None
         self._inlined: dict[HostProgram, list[xla.Buffer]] = {}
 
@@ -75,16 +75,17 @@ class Artifact:
                 ) from None
         return _held.setdefault(artifact.neff.header.uuid, artifact)
 
-    def host(self) -> HostProgram:
-        """For the rounding mode that is set now."""
-        stochastic = settings.RT_STOCHASTIC_ROUNDING.get()
+    def host(self, in_place: bool = False) -> HostProgram:
+        """For the rounding mode that is set now. If `in_place`, it overwrites its aliased inputs."""
+        stochastic, program = settings.rounds_stochastically(), self.compiled.program
         with self._lock:
-            if stochastic not in self._hosts:
+            if (stochastic, in_place) not in self._hosts:
                 checked = checks.with_checks(
-                    self.compiled.program.graph, self.compiled.chip.infinities_become_nan
+                    program.graph, self.compiled.chip.infinities_become_nan, repeatable=not in_place
                 )
-                self._hosts[stochastic] = HostProgram(checked, self._fixed(), stochastic)
-            return self._hosts[stochastic]
+                aliases = program.aliases if in_place else None
+                self._hosts[stochastic, in_place] = HostProgram(checked, self._fixed(), stochastic, aliases)
+            return self._hosts[stochastic, in_place]
 
     def infinity_search(self) -> HostProgram:
         with self._lock:

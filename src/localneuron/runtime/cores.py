@@ -41,15 +41,15 @@ _lock = threading.RLock()
 _held: tuple[Core, ...] = ()
 
 
-def acquire() -> tuple[Core, ...]:
-    """Take the cores that the settings ask for, unless this process has its cores already."""
+def acquire(by_default: int | None = None) -> tuple[Core, ...]:
+    """Take the cores that the settings ask for, else `by_default` many, else all. A process takes them once."""
     global _held
     with _lock:
         if not _held:
             check_settings()
             faults.read_setting()
             _warn_if_profiling()
-            _held = _take(_request())
+            _held = _take(_request(by_default))
         return _held
 
 
@@ -76,7 +76,7 @@ def visible_count() -> int:
     return len(_held) or _request().size
 
 
-def _request() -> _Request:
+def _request(by_default: int | None = None) -> _Request:
     per_device = instance.cores_per_device()
     ids = [device * per_device + nc for device in instance.visible_devices() for nc in range(per_device)]
     exact = settings.RT_VISIBLE_CORES.get()
@@ -90,7 +90,8 @@ def _request() -> _Request:
             if size > len(ids):
                 raise _no_such_cores(setting.name, f"ask for 1 to {len(ids)} cores")
             return _Request(ids, size, str(size), setting.name)
-    return _Request(ids, len(ids), str(len(ids)), None)
+    size = by_default or len(ids)
+    return _Request(ids, size, str(size), None)
 
 
 def _take(request: _Request) -> tuple[Core, ...]:
@@ -128,7 +129,9 @@ def _not_available(request: _Request, table: core_table.CoreTable) -> NrtError:
     cause += "; ".join(holders) or "the holder has just let go"
     if held and free >= request.size:
         cause += f". {free} cores are free, but not {request.size} in a row"
-    if request.setting is None:
+    if request.setting is None and request.size < len(request.candidates):
+        advice = f"choose a larger instance with {settings.INSTANCE.name}"
+    elif request.setting is None:
         advice = (
             "give every process a share, such as NEURON_RT_NUM_CORES=1: without one, each takes all cores"
         )

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -30,10 +30,15 @@ _ids = itertools.count(1001)
 _placing = threading.RLock()
 
 
+def rounding_seeds(seed: int) -> "itertools.count[int]":
+    """One for each execution."""
+    return itertools.count(seed * _SEED_SPACING)
+
+
 class Weights:
     """A model's separated weights, by parameter position, and the host's prepared form of all its weights."""
 
-    def __init__(self, artifact: Artifact, separated: Mapping[int, Weight]) -> None:
+    def __init__(self, artifact: Artifact, separated: Mapping[int, Weight], in_place: bool = False) -> None:
         if not artifact.has_weight_data:
             raise NotBuiltError(
                 "This model has no weights to compute with",
@@ -41,7 +46,7 @@ class Weights:
                 fix="Trace it with real weights.",
             )
         self.separated = separated
-        self.host = artifact.host()
+        self.host = artifact.host(in_place)
         self.prepared = artifact.prepared(self.host, separated)
 
 
@@ -80,6 +85,11 @@ class Model:
         placement = self._placement
         return placement.cores if placement and not placement.cores[0].claim.has_ended else ()
 
+    @property
+    def placement(self) -> object:
+        """Keeps the model's place on its cores, even once the model itself is gone."""
+        return self._placement
+
     def load(
         self,
         start_nc: int = AUTOMATIC,
@@ -99,7 +109,7 @@ class Model:
             chosen = _choose(among or cores.acquire(), start_nc, nc_count, leaving=self.cores)
             self.unload()
             self._placement = _Placement(chosen, self._book(chosen, with_tensors))
-        self._seeds = itertools.count(settings.RT_STOCHASTIC_ROUNDING_SEED.get() * _SEED_SPACING)
+        self._seeds = rounding_seeds(settings.RT_STOCHASTIC_ROUNDING_SEED.get())
         self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.instance_type().exec_timeout_seconds
         log(
             "INFO",
@@ -159,8 +169,17 @@ class Model:
             raise
         return bookings
 
-    def execute(self, inputs: list[xla.Buffer], weights: Weights) -> list[xla.Buffer]:
-        """Run on the next replica. `inputs` are the inputs and the state, in the order of the parameters."""
+    def execute(
+        self,
+        inputs: list[xla.Buffer],
+        weights: Weights,
+        seeds: Iterator[int] | None = None,
+        relocate: Callable[[Source | None], Source | None] | None = None,
+    ) -> list[xla.Buffer]:
+        """Run on the next replica. `inputs` are the inputs and the state, in the order of the parameters.
+
+        `seeds` replace the model's own, and `relocate` corrects the NEFF's source lines.
+        """
         placement = self._placement
         if placement is None or (core := next(placement.rotation)).claim.has_ended:
             raise NrtError(
@@ -174,18 +193,17 @@ class Model:
                 faults.check(core, self.name, self.id)
                 if self.artifact.compiled.schedule.seconds > self._timeout:
                     raise self._timed_out(core)
-                seed = [self._next_seed()] if weights.host.stochastic else []
+                seed = [_as_seed(next(seeds or self._seeds))] if weights.host.stochastic else []
                 outputs, fired = weights.host.run(inputs + seed + weights.prepared)
             if fired:
-                self._report(fired, core, inputs, weights)
+                self._report(fired, core, inputs, weights, relocate or (lambda source: source))
         except NrtError as error:
             if error.status == settings.RT_DUMP_INPUTS_ON_ERR.get():
-                dump_inputs([xla.to_numpy(buffer) for buffer in inputs], self.name, self.id)
+                # Inputs that were updated in place are gone, and are written as empty files.
+                arrays = [np.empty(0) if x.is_deleted() else xla.to_numpy(x) for x in inputs]
+                dump_inputs(arrays, self.name, self.id)
             raise
         return outputs
-
-    def _next_seed(self) -> xla.Buffer:
-        return xla.from_numpy(np.array(next(self._seeds) % 2**32, np.uint32))
 
     def _timed_out(self, core: Core) -> NrtError:
         seconds = self.artifact.compiled.schedule.seconds
@@ -193,25 +211,32 @@ class Model:
         fix = f"Raise {settings.RT_EXEC_TIMEOUT.name}, or split the graph."
         return faults.failure("timeout", core, self.id, cause=cause, fix=fix, timeout_seconds=self._timeout)
 
-    def _report(self, fired: Sequence[Check], core: Core, inputs: list[xla.Buffer], weights: Weights) -> None:
+    def _report(
+        self,
+        fired: Sequence[Check],
+        core: Core,
+        inputs: list[xla.Buffer],
+        weights: Weights,
+        locate: Callable[[Source | None], Source | None],
+    ) -> None:
         for check in fired:
             if check in self._warned:
                 continue
             match check.finding:
                 case Finding.OUT_OF_BOUNDS:
-                    raise self._out_of_bounds(core, check.source)
+                    raise self._out_of_bounds(core, locate(check.source))
                 case Finding.TRUNCATED:
                     self._warned.add(check)
-                    warn_of_truncation("An int64 value", check.source)
+                    warn_of_truncation("An int64 value", locate(check.source))
                 case Finding.INFINITY_IN_MATMUL:
                     self._warned.update(c for c in fired if c.finding is check.finding)
                     self._searches_left = 0
-                    _warn_of_infinity(check.source)
+                    _warn_of_infinity(locate(check.source))
                 case Finding.OUTPUT_NOT_FINITE if self._searches_left:
                     self._searches_left -= 1
                     search = self.artifact.infinity_search()
                     _, found = search.run(inputs + search.prepare(self.artifact.weights(weights.separated)))
-                    self._report(found, core, inputs, weights)
+                    self._report(found, core, inputs, weights, locate)
 
     def _out_of_bounds(self, core: Core, source: Source | None) -> NrtError:
         what = "failed to run scatter/gather (indirect memory copy), due to out-of-bound access"
@@ -238,6 +263,10 @@ class Model:
             fix="Check the inputs, such as token ids against the vocabulary's size, or clamp the index.",
             source=source,
         )
+
+
+def _as_seed(number: int) -> xla.Buffer:
+    return xla.from_numpy(np.array(number % 2**32, np.uint32))
 
 
 def _warn_of_infinity(source: Source | None) -> None:

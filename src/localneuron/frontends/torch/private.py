@@ -150,6 +150,17 @@ def plain_dispatch() -> Iterator[None]:
         yield
 
 
+def keep_backward_on_calling_thread() -> None:
+    """The engine would give the device a thread of its own, which knows neither the trace nor the line."""
+    run = torch.autograd._engine_run_backward
+
+    def on_this_thread(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = on_this_thread  # type: ignore[assignment]
+
+
 # Tracing
 
 

@@ -100,7 +100,9 @@ def _reached_by_infinite_constants(graph: Graph) -> set[Node]:
     return reached
 
 
-def _conditions(graph: Graph, watch_infinities: bool) -> Iterator[tuple[Check, Node | None]]:
+def _conditions(
+    graph: Graph, watch_infinities: bool, repeatable: bool
+) -> Iterator[tuple[Check, Node | None]]:
     suspects = _reached_by_infinite_constants(graph) if watch_infinities else set()
     matrices = [node for node in graph.nodes if node.op in ops.MATRIX] if watch_infinities else []
     for node in graph.nodes:
@@ -114,7 +116,7 @@ def _conditions(graph: Graph, watch_infinities: bool) -> Iterator[tuple[Check, N
     # Looking at every matmul's inputs would cost several percent. An infinity there nearly always shows in
     # an output, and only then is `infinity_search` run.
     outputs = [ops.convert(x, "f32") for x in graph.outputs if matrices and is_float(x.dtype)]
-    if outputs:
+    if outputs and repeatable:
         sums = (ops.reduce("add", x, range(x.rank)) for x in outputs)
         yield (
             Check(Finding.OUTPUT_NOT_FINITE, None),
@@ -127,8 +129,10 @@ def _with_flags(graph: Graph, outputs: tuple[Node, ...], found: list[tuple[Check
     return Checked(Graph(graph.inputs, [*outputs, *flags]), [check for check, _ in found])
 
 
-def with_checks(graph: Graph, watch_infinities: bool) -> Checked:
-    found = [(check, flag) for check, flag in _conditions(graph, watch_infinities) if flag is not None]
+def with_checks(graph: Graph, watch_infinities: bool, repeatable: bool = True) -> Checked:
+    """`repeatable` says that the inputs outlive an execution, so that they can be searched afterwards."""
+    conditions = _conditions(graph, watch_infinities, repeatable)
+    found = [(check, flag) for check, flag in conditions if flag is not None]
     return _with_flags(graph, graph.outputs, found)
 
 

@@ -29,14 +29,23 @@ _preparing = threading.Lock()
 
 
 class HostProgram:
-    def __init__(self, checked: Checked, fixed: Sequence[int], stochastic: bool = False) -> None:
-        """`fixed` are the positions of the weights. If `stochastic`, a ui32 seed follows the inputs."""
+    def __init__(
+        self,
+        checked: Checked,
+        fixed: Sequence[int],
+        stochastic: bool = False,
+        aliases: Mapping[int, int] | None = None,
+    ) -> None:
+        """`fixed` are the positions of the weights. If `stochastic`, a ui32 seed follows the inputs.
+
+        The inputs that `aliases` names are overwritten, and must come before any weight.
+        """
         graph = simplify(widen(lay_out(checked.graph), xla.has_bf16_instructions()))
         # Stochastic rounding does not reach into loops, and tiling makes one.
         graph = round_stochastically(graph, set(fixed)) if stochastic else tile_attention(graph)
         self.stochastic = stochastic
         main, self._recipes = hoist(graph, fixed)
-        self._executable = xla.Executable(main)
+        self._executable = xla.Executable(main, aliases)
         self._checks = checked.checks
         self._steps: dict[str, xla.Executable] = {}
 

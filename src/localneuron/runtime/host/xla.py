@@ -2,13 +2,14 @@
 
 import os
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from localneuron import settings
+from localneuron import events, settings
 from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
 from localneuron.graph.ir import Graph
@@ -111,16 +112,18 @@ def _cpu_has_bf16() -> bool:
 
 
 class Executable:
-    def __init__(self, graph: Graph) -> None:
-        started = _started()
+    def __init__(self, graph: Graph, aliases: Mapping[int, int] | None = None) -> None:
+        """A call deletes the inputs that `aliases` names, and writes those outputs in their place."""
+        started, began = _started(), time.perf_counter()
         options = xla_client.CompileOptions()
         options.env_option_overrides = list(_OPTIONS.items())
-        text = printer.to_text(graph, sources=False)
+        text = printer.to_text(graph, sources=False, aliases=aliases)
         try:
             self._loaded = started.client.compile_and_load(text, started.devices, options)
         except _jax.JaxRuntimeError as error:
             cause = f"XLA's CPU back end refused it: {str(error)[:1000]}"
             raise NotBuiltError("This graph cannot be computed on the host", cause=cause) from None
+        events.emit(events.HostBuild(time.perf_counter() - began))
         # Made once: without them, each call describes each of its results anew in Python.
         self._handlers = [
             _jax.array_result_handler(
@@ -148,11 +151,20 @@ def from_dlpack(capsule: Any) -> Buffer:
     return _jax.dlpack_managed_tensor_to_buffer(capsule, (_client or _started()).device, None)
 
 
-def from_numpy(array: np.ndarray) -> Buffer:
+def from_numpy(array: np.ndarray, copy: bool = False) -> Buffer:
     """Shares the memory of a compact, aligned array, and copies any other."""
     started = _started()
     described = started.describe(array.shape, array.dtype)
-    return _jax.batched_device_put(described, started.sharding, [array], [started.device], enable_x64=True)
+    return _jax.batched_device_put(
+        described, started.sharding, [array], [started.device], force_copy=copy, enable_x64=True
+    )
+
+
+def owned_copy(array: np.ndarray) -> Buffer:
+    """In memory of XLA's own, which alone can be updated in place."""
+    buffer = from_numpy(array, copy=True)
+    buffer.block_until_ready()
+    return buffer
 
 
 to_dlpack = _jax.buffer_to_dlpack_managed_tensor

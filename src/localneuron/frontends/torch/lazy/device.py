@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from localneuron import settings
 from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import recording
+from localneuron.frontends.torch.lazy import recording, step
 from localneuron.frontends.torch.lazy.composites import KEPT_WHOLE, whole_kernel
 from localneuron.frontends.torch.lazy.dispatch import record
 from localneuron.frontends.torch.lazy.kernels import KERNELS
@@ -53,6 +54,8 @@ def install() -> tuple[torch.library.Library, ...]:
     """The result keeps the registrations alive."""
     key = private.DISPATCH_KEY
     private.register_device(_device_module())
+    private.keep_backward_on_calling_thread()
+    step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
     private.report_tracing(lambda: recording.current() is not None)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)

@@ -8,18 +8,25 @@ from torch import Tensor
 
 from localneuron.compiler import operators
 from localneuron.compiler.passes.legality import check, refuse
-from localneuron.errors import NotBuiltError
+from localneuron.errors import DeviceError, NotBuiltError
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import fragments, recording, seeds
+from localneuron.frontends.torch.lazy import fallback, fragments, live, recording, scalars, seeds, step
 from localneuron.frontends.torch.lazy.fragments import Argument, Fragment, Output
 from localneuron.frontends.torch.lazy.materialize import graph_of, value_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
-from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, UnloweredError
+from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number, UnloweredError
 from localneuron.frontends.torch.private import Op
 from localneuron.graph.ir import Node
 from localneuron.graph.rewrite import attribute_to
 
+aten = torch.ops.aten
+
+# Arithmetic and indexing take a CPU tensor along. Outside a trace, these do not.
+_ON_ONE_DEVICE = frozenset(
+    getattr(aten, name).default
+    for name in "addmm baddbmm bmm cat convolution embedding mm nll_loss_forward nll_loss2d_forward".split()
+)
 _MOST_FRAGMENTS = 20_000
 _fragments: dict[Hashable, Fragment] = {}
 
@@ -28,20 +35,37 @@ def node_of(tensor: Tensor) -> Node:
     return read(tensor) if is_lazy(tensor) else recording.constant(tensor)
 
 
-def _key(x: Any, tensors: list[Tensor]) -> Any:
+def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
     kind = type(x)
     if kind is list or kind is tuple:
-        return tuple([_key(item, tensors) for item in x])
+        return tuple([_key(item, tensors, numbers) for item in x])
     if isinstance(x, Tensor):
         tensors.append(x)
         return x.shape, x.dtype
+    if kind is Number:
+        numbers.append(x)
+        return kind, x.type
     # 1, 1.0 and True are equal, as are the two zeros, and a NaN is not equal to itself.
     return x.hex() if kind is float else kind if kind is torch.Generator else (kind, x)
 
 
 def record(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if not live.state.is_watching:
+        return _record(op, args, kwargs)
+    if fallback.is_listed(op):
+        return fallback.on_cpu(op, args, kwargs)
+    if op in _ON_ONE_DEVICE:
+        _check_devices(op, args)
+    result = _record(op, *scalars.lifted(op, args, kwargs))
+    if step.mode.is_eager:
+        step.compute(leaves((result, args[:1] if result is None else ())))
+    return result
+
+
+def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     tensors: list[Tensor] = []
-    key = op, _key(args, tensors), *kwargs, _key(tuple(kwargs.values()), tensors), torch.get_default_dtype()
+    numbers: list[Node] = []
+    key = op, _key((args, *kwargs.values()), tensors, numbers), *kwargs, torch.get_default_dtype()
     fragment = _fragments.get(key)
     if fragment is None:
         try:
@@ -53,11 +77,23 @@ def record(op: Op, *args: Any, **kwargs: Any) -> Any:
         if len(_fragments) >= _MOST_FRAGMENTS:
             _fragments.clear()
         _fragments[key] = fragment
-    return _call(op, fragment, tensors, (args, kwargs))
+    if live.state.is_watching:
+        live.operator_counts[op] += 1
+    return _call(op, fragment, tensors, numbers, (args, kwargs))
 
 
-def _call(op: Op, fragment: Fragment, tensors: list[Tensor], arguments: tuple) -> Any:
-    operands = [node_of(tensor) for tensor in tensors]
+def _check_devices(op: Op, args: tuple) -> None:
+    for x in leaves(args):
+        if isinstance(x, Tensor) and x.is_cpu and x.dim() and x.numel():
+            raise DeviceError(
+                f"Input tensor is not an XLA tensor: {x.type()}",
+                cause=f"{private.schema(op).name} got device tensors, and a CPU one of shape {list(x.shape)}",
+                fix="Move the model, the inputs and the labels with .to(device).",
+            )
+
+
+def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node], arguments: tuple) -> Any:
+    operands = [node_of(tensor) for tensor in tensors] + numbers
     if fragment.is_random:
         generators = (x for x in leaves(arguments) if isinstance(x, torch.Generator))
         operands.append(seeds.draw(next(generators, None)))
@@ -96,7 +132,10 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
     name = private.schema(op).name
     source = recording.source_of(name)
     decides_shape = torch.Tag.dynamic_output_shape in op.tags or name in _DECIDE_SHAPES
-    if not (isinstance(failure, NeedsValuesError) and decides_shape):
+    is_dynamic = isinstance(failure, NeedsValuesError) and decides_shape
+    if live.state.is_watching and (is_dynamic or op.namespace != "aten"):
+        return fallback.on_cpu(op, args, kwargs)
+    if not is_dynamic:
         # If the device refuses what leads up to this operator, then that is the news.
         check(graph_of([read(x) for x in leaves((args, kwargs)) if is_lazy(x)])[0])
         cause = str(failure) or f"PyTorch's decomposition of {op.name()} reads the values of tensors"

@@ -20,10 +20,10 @@ from torch import Tensor
 from localneuron.compiler import operators
 from localneuron.frontends.torch import lowerings, private
 from localneuron.frontends.torch.dtypes import to_numpy, type_of
-from localneuron.frontends.torch.lazy import seeds, twins
+from localneuron.frontends.torch.lazy import live, seeds, twins
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
-from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, UnloweredError
+from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number, UnloweredError
 from localneuron.frontends.torch.private import Op
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node
@@ -45,7 +45,7 @@ class Fragment:
     graph: Graph
     results: Any  # The call's return value, with `Argument` or `Output` in place of each tensor.
     written: tuple[int, ...]  # The tensor arguments that the graph's first outputs overwrite.
-    is_random: bool  # If so, the graph's last input is a seed.
+    is_random: bool  # The graph's inputs are the tensors, the `Number`s, and then a seed if this is set.
 
 
 class _State(threading.local):
@@ -65,16 +65,20 @@ def build(op: Op, args: tuple, kwargs: dict[str, Any], key: Any) -> Fragment:
         raise UnloweredError(f"{op.name()} is only ever decomposed into itself")
     _state.building.append(key)
     try:
-        with private.plain_dispatch(), seeds.derived() as stream:
+        with private.plain_dispatch(), live.unwatched(), seeds.derived() as stream:
             return _recorded(op, args, kwargs, stream)
     finally:
         _state.building.pop()
 
 
 def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream) -> Fragment:
-    args, kwargs = map_leaves(
-        lambda x: wrap(ops.parameter(type_of(x))) if isinstance(x, Tensor) else x, (args, kwargs)
-    )
+    def placeholder(x: Any) -> Any:
+        if isinstance(x, Number):
+            return Number(x.value, x.dtype)
+        return wrap(ops.parameter(type_of(x))) if isinstance(x, Tensor) else x
+
+    args, kwargs = map_leaves(placeholder, (args, kwargs))
+    numbers = [x for x in leaves((args, kwargs)) if isinstance(x, Number)]
     arguments = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
     inputs = [cell(x).value for x in arguments]
     returned = plain(_run(op, args, kwargs))
@@ -92,7 +96,7 @@ def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream)
         return Output(len(outputs) - 1)
 
     results = map_leaves(slot, returned if private.schema(op).returns else None)
-    graph = Graph([*inputs, stream.parameter] if stream.drawn else inputs, outputs)
+    graph = Graph([*inputs, *numbers, *([stream.parameter] if stream.drawn else [])], outputs)
     return Fragment(rewrite.inline(graph), results, written, bool(stream.drawn))
 
 
@@ -116,11 +120,17 @@ def routes(op: Op) -> list[Callable[..., Any]]:
     found: list[Callable[..., Any] | None] = [
         (lambda *args, **kwargs: _lowered(op, args, kwargs)) if op in lowerings.LOWERINGS else None,
         lowerings.DECOMPOSITIONS.get(op),
-        twins.through_functional_twin(op),
+        twins.through_functional_twin(op, _call_twin),
         private.DECOMPOSITIONS.get(op),
         private.composite_kernel(op),
     ]
     return [route for route in found if route is not None]
+
+
+def _call_twin(twin: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    # PyTorch's dispatcher cannot carry a `Number`.
+    has_numbers = any(isinstance(x, Number) for x in leaves((args, kwargs)))
+    return _run(twin, args, kwargs) if has_numbers else twin(*args, **kwargs)
 
 
 def _on_meta(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -129,6 +139,8 @@ def _on_meta(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     def meta(x: Any) -> Any:
         if isinstance(x, Tensor):
             return torch.empty(x.shape, dtype=x.dtype, device="meta")
+        if isinstance(x, Number):
+            return x.value
         return torch.device("meta") if isinstance(x, torch.device) else x
 
     args, kwargs = map_leaves(meta, (args, kwargs))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import fragments, recording
+from localneuron.frontends.torch.lazy import fragments, live, recording
 from localneuron.frontends.torch.lazy.dispatch import node_of, record
 from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
 from localneuron.frontends.torch.lazy.tensor import (
@@ -94,11 +94,15 @@ def view(self: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def _with_masks_resolved(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """A mask that no call can change selects a fixed set of positions."""
+    """A mask that no call can change selects fixed positions. Outside a trace, the CPU finds them."""
     resolved: list[Tensor | None] = []
     for index in indices:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8) and index.dim() > 0
-        if index is None or not is_mask or fragments.is_building() or recording.is_variable(node_of(index)):
+        if index is None or not is_mask:
+            resolved.append(index)
+        elif live.state.is_watching:
+            resolved += index.nonzero().unbind(1)
+        elif fragments.is_building() or recording.is_variable(node_of(index)):
             resolved.append(index)
         else:
             resolved += value_of(node_of(index)).nonzero().unbind(1)
@@ -120,7 +124,7 @@ def allclose(self: Tensor, other: Tensor, *tolerances: Any) -> bool:
 def masked_select(self: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype != torch.bool:
         raise RuntimeError("masked_select: expected BoolTensor for mask")
-    if fragments.is_building() or recording.is_variable(node_of(mask)):
+    if live.state.is_watching or fragments.is_building() or recording.is_variable(node_of(mask)):
         return record(aten.masked_select.default, self, mask)
     self, mask = torch.broadcast_tensors(self, mask)
     return aten.index(self.flatten(), [mask.flatten()])
@@ -128,9 +132,8 @@ def masked_select(self: Tensor, mask: Tensor) -> Tensor:
 
 def _nested_tensor_from_mask_left_aligned(t: Tensor, mask: Tensor) -> bool:
     """`nn.TransformerEncoder` asks this, only to rule out its fast path anyway. So nothing is frozen."""
-    return aten._nested_tensor_from_mask_left_aligned(
-        torch.empty(*t.shape[:2], 0, device="cpu"), value_of(node_of(mask))
-    )
+    values = mask.cpu() if live.state.is_watching else value_of(node_of(mask))
+    return aten._nested_tensor_from_mask_left_aligned(torch.empty(*t.shape[:2], 0, device="cpu"), values)
 
 
 _METADATA_ONLY = """

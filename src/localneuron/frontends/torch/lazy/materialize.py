@@ -1,4 +1,4 @@
-"""Compute the value of a lazy tensor, for Python to look at."""
+"""Compute the value of a lazy tensor, for Python to look at. Inside a trace, that cuts no graph."""
 
 import torch
 from torch import Tensor
@@ -6,18 +6,22 @@ from torch import Tensor
 from localneuron.errors import NotBuiltError, warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
-from localneuron.frontends.torch.lazy import fragments, recording
-from localneuron.frontends.torch.lazy.tensor import Leaf, cell, read
-from localneuron.frontends.torch.lowerings.registry import NeedsValuesError
-from localneuron.graph import rewrite
+from localneuron.frontends.torch.lazy import fragments, live, recording, step
+from localneuron.frontends.torch.lazy.narrowing import held_types, inline_narrowed
+from localneuron.frontends.torch.lazy.tensor import Leaf, read
+from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number
+from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.runtime.evaluate import default_options, evaluate
 
 
 def graph_of(outputs: list[Node]) -> tuple[Graph, list[Leaf]]:
     """The inlined graph behind `outputs`, whose inputs are the leaves that it turns out to need."""
-    leaves = [node for node in reachable(outputs) if isinstance(node, Leaf)]
-    outputs = list(rewrite.inline(Graph(leaves, outputs)).outputs)
+    parameters = [node for node in reachable(outputs) if node.op == "parameter"]
+    graph = inline_narrowed(Graph(parameters, outputs), held_types())
+    # A tensor that was pending before the trace began may bring numbers with it.
+    numbers = {x: ops.full((), x.value, x.dtype) for x in parameters if isinstance(x, Number)}
+    outputs = list((rewrite.substitute(graph, (), numbers) if numbers else graph).outputs)
     needed = [node for node in reachable(outputs) if isinstance(node, Leaf)]
     return Graph(needed, outputs), needed
 
@@ -53,12 +57,11 @@ def _computed(value: Node, active: recording.Recording | None) -> Tensor:
 
 def to_cpu(tensor: Tensor) -> Tensor:
     """The tensor's value, on the user's request. The caller must not write to it."""
+    if live.state.is_watching:
+        return step.fetch(tensor)
     value = read(tensor)
     data = value_of(value)
-    if recording.current() is None:
-        if value is cell(tensor).value:
-            cell(tensor).value = Leaf(data)
-    elif recording.is_variable(value):
+    if recording.is_variable(value):
         warn(
             "A tensor's value was read during tracing, so the traced model keeps the example's",
             cause="whatever is decided or computed in Python from that value will not follow later inputs",

@@ -12,6 +12,8 @@ from torch import Tensor
 from localneuron.compiler.flags import Options
 from localneuron.errors import Source, user_frame
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import snapshot
 from localneuron.graph.ir import Node, reachable
 
@@ -41,7 +43,8 @@ def current() -> Recording | None:
 def activate(recording: Recording) -> Iterator[None]:
     outer, _state.recording = _state.recording, recording
     try:
-        yield
+        with live.unwatched():
+            yield
     finally:
         _state.recording = outer
 
@@ -58,6 +61,8 @@ def identity(tensor: Tensor) -> Hashable:
 
 def constant(tensor: Tensor) -> Node:
     """A CPU tensor as a value of the graph. A weight that is used twice is stored once."""
+    if live.state.is_watching:
+        return upload(tensor)
     recording = _state.recording
     if recording is None or tensor.is_meta:
         return snapshot(tensor)

@@ -1,11 +1,14 @@
 """Seeds for random operators. A seed is an operand, so one lowering serves every draw."""
 
+import operator
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.lowerings.registry import Number
 from localneuron.graph import ops
 from localneuron.graph.hashing import GOLDEN_RATIO, mix
 from localneuron.graph.ir import Node
@@ -26,6 +29,24 @@ class _State(threading.local):
 
 _state = _State()
 
+# The device's own generator is one integer, which the CPU's neither sets nor follows.
+_device_state = 101
+
+
+def get_rng_state() -> int:
+    return _device_state
+
+
+def set_rng_state(state: int) -> None:
+    global _device_state
+    _device_state = operator.index(state) % 2**64
+
+
+def _next_device_seed() -> int:
+    """A step of a linear congruential generator with Knuth's constants, whose high bits are the good ones."""
+    set_rng_state(_device_state * 6364136223846793005 + 1442695040888963407)
+    return _device_state >> 32
+
 
 @contextmanager
 def derived() -> Iterator[Stream]:
@@ -37,9 +58,12 @@ def derived() -> Iterator[Stream]:
 
 
 def draw(generator: torch.Generator | None = None) -> Node:
-    """A fresh ui32 scalar. The generator decides it, and a traced model keeps it for every call."""
+    """A fresh ui32 scalar. A traced model keeps it for every call, and a training graph takes it as input."""
     stream = _state.stream
     if stream is None:
-        return ops.full((), int(torch.randint(2**32, (), generator=generator, device="cpu")), "ui32")
+        if live.state.is_watching and generator is None:
+            return Number(_next_device_seed(), "ui32")
+        seed = int(torch.randint(2**32, (), generator=generator, device="cpu"))
+        return Number(seed, "ui32") if live.state.is_watching else ops.full((), seed, "ui32")
     stream.drawn += 1
     return mix(stream.parameter + stream.drawn * GOLDEN_RATIO % 2**32)

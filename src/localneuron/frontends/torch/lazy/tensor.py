@@ -3,13 +3,16 @@
 Views therefore alias, and in-place writes show through them, exactly as PyTorch's own do.
 """
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type, to_numpy, type_of
-from localneuron.frontends.torch.lazy import views
+from localneuron.frontends.torch.lazy import live, views
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import is_complex, itemsize
@@ -20,7 +23,7 @@ _LARGEST_LITERAL = 64  # Elements. A tensor this small is written into the graph
 class Leaf(Node):
     """A parameter whose value is known: a CPU tensor, or a meta tensor where only sizes matter."""
 
-    __slots__ = ("data",)
+    __slots__ = ("__weakref__", "data")
 
     def __init__(self, data: Tensor) -> None:
         super().__init__("parameter", (), type_of(data))
@@ -30,9 +33,23 @@ class Leaf(Node):
 class Cell:
     """The elements of one storage, in row-major order."""
 
-    __slots__ = ("value",)
+    __slots__ = ("__weakref__", "previous", "value")
 
     def __init__(self, value: Node) -> None:
+        self.value = value
+        self.previous: weakref.ref[Any] | None = None  # The device data that it last held.
+        if live.state.is_watching:
+            live.touch(self)
+
+    @property
+    def base(self) -> "Cell":
+        return self
+
+    def overwrite(self, value: Node) -> None:
+        if live.state.is_watching:
+            if isinstance(self.value, Leaf):
+                self.previous = weakref.ref(self.value)
+            live.touch(self)
         self.value = value
 
 
@@ -52,8 +69,11 @@ class _ReshapedCell:
     def value(self) -> Node:
         return read(self.viewed)
 
-    @value.setter
-    def value(self, value: Node) -> None:
+    @property
+    def base(self) -> Cell:
+        return cell(self.viewed).base
+
+    def overwrite(self, value: Node) -> None:
         write(self.viewed, ops.reshape(value, self.viewed.shape))
 
 
@@ -132,4 +152,17 @@ def write(tensor: Tensor, value: Node) -> None:
     target = cell(tensor)
     base = _reinterpreted(target.value, value.dtype)
     view = _view_of(tensor, base)
-    target.value = value if view is None else views.write(base, view, value)
+    target.overwrite(value if view is None else views.write(base, view, value))
+
+
+def on_host(tensor: Tensor, data_of: Callable[[Any], Tensor]) -> Tensor:
+    """The same view of a CPU tensor, given that the storage's value is a leaf."""
+    storage: Any = cell(tensor)
+    whole = data_of(storage.value) if isinstance(storage, Cell) else on_host(storage.viewed, data_of)
+    flat = whole.contiguous().view(-1)
+    if flat.dtype != tensor.dtype:
+        raw = flat.view(torch.uint8)
+        flat = raw[: len(raw) // tensor.itemsize * tensor.itemsize].view(tensor.dtype)
+    if not tensor.numel():
+        return flat.new_empty(tensor.shape)
+    return flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + tensor.storage_offset())

@@ -45,7 +45,8 @@ def _store(target: Tensor, value: Tensor, may_resize: bool) -> None:
     target.copy_(value)
 
 
-def through_functional_twin(op: Op) -> Callable[..., Any] | None:
+def through_functional_twin(op: Op, call: Callable[..., Any]) -> Callable[..., Any] | None:
+    """`call(twin, args, kwargs)` runs the functional operator."""
     declared = private.schema(op).arguments
     outs = [argument.name for argument in declared if argument.is_out]
     in_place = bool(declared) and [argument.name for argument in declared if _is_written(argument)] == [
@@ -57,7 +58,7 @@ def through_functional_twin(op: Op) -> Callable[..., Any] | None:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         targets = tuple(kwargs.pop(name) for name in outs) or args[:1]
-        for target, value in zip(leaves(targets), leaves(plain(twin(*args, **kwargs))), strict=True):
+        for target, value in zip(leaves(targets), leaves(plain(call(twin, args, kwargs))), strict=True):
             _store(target, value, may_resize=bool(outs))
         return targets if len(targets) > 1 else targets[0]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type
-from localneuron.frontends.torch.lowerings.registry import Function, as_operand, aten, lowers
+from localneuron.frontends.torch.lowerings.registry import Function, Number, as_operand, aten, lowers
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
 from localneuron.graph.types import TensorType, is_float
@@ -34,13 +34,13 @@ def pointwise(*targets: Any, operands: int = 1) -> Callable[[Function], Function
 
 def common_type(*operands: Operand) -> str:
     """PyTorch's promoted type of two operands."""
-    x, y = (
-        torch.empty((1,) * min(v.rank, 1), dtype=TORCH_DTYPES[v.dtype], device="meta")
-        if isinstance(v, Node)
-        else v
-        for v in operands
-    )
-    return element_type(torch.result_type(x, y))
+
+    def example(x: Operand) -> Any:
+        if isinstance(x, Number) or not isinstance(x, Node):
+            return getattr(x, "value", x)
+        return torch.empty((1,) * min(x.rank, 1), dtype=TORCH_DTYPES[x.dtype], device="meta")
+
+    return element_type(torch.result_type(*map(example, operands)))
 
 
 for _op, _name in {
@@ -103,18 +103,22 @@ def reciprocal(x: Node) -> Node:
     return 1 / x
 
 
+def scaled(x: Node, factor: Operand) -> Node:
+    return x if factor == 1 else x * as_operand(factor, x.dtype)
+
+
 @pointwise(aten.add, operands=2)
-def add(x: Node, y: Node, alpha: float = 1) -> Node:
-    return x + (y if alpha == 1 else y * alpha)
+def add(x: Node, y: Node, alpha: Operand = 1) -> Node:
+    return x + scaled(y, alpha)
 
 
 @pointwise(aten.sub, operands=2)
-def sub(x: Node, y: Node, alpha: float = 1) -> Node:
-    return x - (y if alpha == 1 else y * alpha)
+def sub(x: Node, y: Node, alpha: Operand = 1) -> Node:
+    return x - scaled(y, alpha)
 
 
 @pointwise(aten.rsub, operands=2)
-def rsub(x: Node, y: Node, alpha: float = 1) -> Node:
+def rsub(x: Node, y: Node, alpha: Operand = 1) -> Node:
     return sub(y, x, alpha)
 
 
@@ -201,7 +205,7 @@ def clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
 def _compare(direction: str, out: TensorType, x: Operand, y: Operand) -> Node:
     dtype = common_type(x, y)
     # A scalar is rounded to the tensor's type before the comparison.
-    x, y = (as_operand(v if isinstance(v, Node) else ops.full((), v, dtype), dtype) for v in (x, y))
+    x, y = (as_operand(exactly(v, dtype), dtype) for v in (x, y))
     return ops.compare(direction, x, y)
 
 

@@ -18,7 +18,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.private import Op, OpPacket
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
-from localneuron.graph.types import is_narrow_float
+from localneuron.graph.types import TensorType, is_narrow_float
 
 aten: Any = torch.ops.aten
 
@@ -34,6 +34,19 @@ class UnloweredError(Exception):
 
 class NeedsValuesError(Exception):
     """The graph would depend on the values of tensors, and not only on their types."""
+
+
+class Number(Node):
+    """A Python number that is an input of the graph, so that another value needs no other graph.
+
+    `lazy/scalars.py` lists the operators whose lowerings can get one.
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: float, dtype: str) -> None:
+        super().__init__("parameter", (), TensorType((), dtype))
+        self.value = value
 
 
 def _overloads(targets: Iterable[Op | OpPacket]) -> Iterator[Op]:
@@ -78,7 +91,7 @@ def as_operand(x: Operand, dtype: str) -> Node:
     """A tensor or a Python scalar, promoted to `dtype` and then widened for arithmetic."""
     if not isinstance(x, Node):
         return ops.full((), x, opmath(dtype))
-    return widened(ops.convert(x, dtype))
+    return widened(ops.convert(x, opmath(dtype) if isinstance(x, Number) else dtype))
 
 
 def wrap_dim(dim: int, rank: int) -> int:

@@ -2,23 +2,25 @@
 
 import itertools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from localneuron import settings
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Parameter, Program, Role
-from localneuron.errors import DeviceValueError, NotBuiltError, warn
+from localneuron.errors import DeviceValueError, warn
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.dispatch import node_of
-from localneuron.frontends.torch.lazy.materialize import graph_of, value_of
-from localneuron.frontends.torch.lazy.tensor import Leaf, is_lazy, read, wrap
+from localneuron.frontends.torch.lazy.materialize import graph_of
+from localneuron.frontends.torch.lazy.tensor import Leaf, is_lazy, wrap
 from localneuron.frontends.torch.tracing import structure
-from localneuron.frontends.torch.tracing.swap import swapped_tensors
+from localneuron.frontends.torch.tracing.owners import modules_of
+from localneuron.frontends.torch.tracing.swap import Substitution, swapped_tensors
 from localneuron.graph.ir import Graph
 
 
@@ -31,7 +33,7 @@ class Capture:
 
 
 def _leaf(tensor: Tensor) -> Leaf:
-    return Leaf(value_of(read(tensor)) if is_lazy(tensor) else tensor.detach())
+    return Leaf(tensor.detach().cpu() if is_lazy(tensor) else tensor.detach())
 
 
 class _Leaves:
@@ -40,7 +42,8 @@ class _Leaves:
     def __init__(self) -> None:
         self.inputs: list[Leaf] = []
         self.labels: dict[Leaf, str] = {}  # Of the module's tensors.
-        self._of_input: dict[int, Leaf] = {}  # By `id`.
+        self.unregistered: dict[int, Tensor] = {}  # By `id`, for state that is no module's attribute.
+        self._of_input: dict[int, Leaf] = {}
         self._of_module: dict[int, tuple[Leaf, Tensor]] = {}
 
     def argument(self, tensor: Tensor) -> Tensor:
@@ -59,9 +62,10 @@ class _Leaves:
     def aliased(self, tensor: Tensor, active: recording.Recording) -> Leaf:
         if id(tensor) in self._of_input:
             return self._of_input[id(tensor)]
-        self.member(tensor, "")
+        if id(tensor) not in self._of_module:
+            self.unregistered[id(tensor)] = self.member(tensor, "")
         leaf = self._of_module[id(tensor)][0]
-        if tensor.is_cpu:  # A plain function reaches its state on the CPU.
+        if tensor.is_cpu:  # TorchScript code takes no substitute, and reaches the state on the CPU.
             active.constants[recording.identity(tensor)] = tensor, leaf
         return leaf
 
@@ -73,12 +77,7 @@ def capture(
     aliases: Mapping[Tensor, int] | None = None,
     separate_weights: bool = False,
 ) -> Capture:
-    for setting in settings.UNBUILT_DOWNCASTS:
-        if setting.get():
-            fix = "Unset it, and convert the model with .to(torch.bfloat16)."
-            raise NotBuiltError(f"{setting.name} is not built", cause="it is set", fix=fix)
-    owner, aliases, leaves = getattr(func, "__self__", func), aliases or {}, _Leaves()
-    modules = list(owner.named_modules()) if isinstance(owner, nn.Module) else []
+    modules, aliases, leaves = modules_of(func), _checked(aliases or {}), _Leaves()
     active = recording.Recording(options, {id(module): name for name, module in modules})
     arguments = structure.map_inputs(leaves.argument, example_inputs)
     with swapped_tensors(modules, leaves.member, also=aliases):
@@ -87,8 +86,10 @@ def capture(
         separated = [leaf for leaf in leaves.labels if leaf not in states] if separate_weights else []
         active.variables.update(leaves.inputs, states, separated)
         with recording.activate(active), torch.no_grad(), torch.jit.optimized_execution(False):
-            outputs = structure.plain_outputs(func(*arguments))
-            results = [node_of(tensor) for tensor in structure.tensors_of(outputs)]
+            substitution = Substitution(leaves.unregistered)
+            with substitution if leaves.unregistered else nullcontext():
+                outputs = structure.plain_outputs(func(*arguments))
+            results = [node_of(substitution.of(tensor)) for tensor in structure.tensors_of(outputs)]
 
     graph, needed = graph_of(results)
     used = set(needed)
@@ -117,14 +118,26 @@ def _program(
     return Program(graph, tuple(parameters), weights, aliases)
 
 
-def _alias(index: int, leaf: Leaf, graph: Graph) -> tuple[int, int]:
+def _invalid_aliases(cause: str) -> DeviceValueError:
     fix = "Map each state tensor to the position of its new value among all the returned tensors."
-    if not isinstance(index, int) or not 0 <= index < len(graph.outputs):
-        cause = f"it names output {index!r}, and the function returns {len(graph.outputs)} tensors"
-        raise DeviceValueError("Invalid input_output_aliases", cause=cause, fix=fix)
-    if graph.outputs[index].type != leaf.type:
-        cause = f"output {index} is a {graph.outputs[index].type}, and would overwrite a {leaf.type}"
-        raise DeviceValueError("Invalid input_output_aliases", cause=cause, fix=fix)
+    return DeviceValueError("Invalid input_output_aliases", cause=cause, fix=fix)
+
+
+def _checked(aliases: Any) -> dict[Tensor, int]:
+    if not isinstance(aliases, Mapping) or not all(
+        isinstance(tensor, Tensor) and isinstance(index, Integral) for tensor, index in aliases.items()
+    ):
+        raise _invalid_aliases("it must be a dict from tensors to ints")
+    if len(set(aliases.values())) < len(aliases):
+        raise _invalid_aliases("it names one output for two tensors")
+    return {tensor: int(index) for tensor, index in aliases.items()}
+
+
+def _alias(index: int, leaf: Leaf, graph: Graph) -> tuple[int, int]:
+    if not 0 <= index < (count := len(graph.outputs)):
+        raise _invalid_aliases(f"it names output {index}, and the function returns {count} tensors")
+    if (type := graph.outputs[index].type) != leaf.type:
+        raise _invalid_aliases(f"output {index} is a {type}, and would overwrite a {leaf.type}")
     return index, graph.inputs.index(leaf)
 
 

@@ -1,0 +1,59 @@
+"""Values that lie in device memory, and the transfers to and from it."""
+
+import time
+import weakref
+
+import torch
+from torch import Tensor
+
+from localneuron import events
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_numpy, type_of
+from localneuron.frontends.torch.lazy.narrowing import held_types
+from localneuron.frontends.torch.lazy.tensor import Cell, Leaf
+from localneuron.graph.ir import Node
+from localneuron.graph.types import TensorType
+from localneuron.runtime.buffers import DeviceBuffer
+
+
+class DeviceData(Leaf):
+    __slots__ = ("buffer", "holders", "is_pinned")
+
+    def __init__(self, type: TensorType, buffer: DeviceBuffer) -> None:
+        """The buffer's element type may be narrower than `type`'s."""
+        Node.__init__(self, "parameter", (), type)
+        self.buffer = buffer
+        self.holders: list[weakref.ref[Cell]] = []  # The cells that had this value at some step.
+        self.is_pinned = False  # A graph that no step looks after still needs it.
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        """Not to be written to, nor kept: while it lives, the device tensor is not updated in place."""
+        dtype = TORCH_DTYPES[self.dtype]
+        if not self.size:
+            return torch.empty(self.shape, dtype=dtype, device="cpu")
+        return from_buffer(self.buffer.filled()).to(dtype)
+
+    def hold(self, cell: Cell) -> None:
+        self.holders = [held for held in self.holders if self._is_in(held) and held() is not cell]
+        self.holders.append(weakref.ref(cell))
+
+    def _is_in(self, held: "weakref.ref[Cell]") -> bool:
+        return (cell := held()) is not None and cell.value is self
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.is_pinned or any(map(self._is_in, self.holders))
+
+
+def upload(tensor: Tensor) -> Leaf:
+    if tensor.is_meta:
+        return Leaf(tensor.detach())
+    type = type_of(tensor)
+    return DeviceData(type, DeviceBuffer.upload(to_numpy(tensor), held_types().get(type.dtype)))
+
+
+def download(leaf: Leaf) -> Tensor:
+    started = time.perf_counter()
+    data = leaf.data
+    events.emit(events.Transfer(False, leaf.type.nbytes, time.perf_counter() - started))
+    return data

@@ -1,0 +1,51 @@
+"""The storages that the next step must look at: those made or written since the last one.
+
+Tensors inside a trace or a fragment belong to that graph alone, and are not watched.
+"""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_FEWEST_BEFORE_PRUNING = 10_000
+
+operator_counts: Counter[Any] = Counter()  # Of the operators recorded on watched tensors.
+
+
+class _State(threading.local):
+    is_watching = True
+
+
+state = _State()
+_touched: list[weakref.ref] = []
+_limit = _FEWEST_BEFORE_PRUNING
+_taking = threading.Lock()
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    outer, state.is_watching = state.is_watching, False
+    try:
+        yield
+    finally:
+        state.is_watching = outer
+
+
+def touch(cell: Any) -> None:
+    global _limit
+    _touched.append(weakref.ref(cell))
+    if len(_touched) > _limit:
+        cells = take()
+        _touched.extend(map(weakref.ref, cells))
+        _limit = _FEWEST_BEFORE_PRUNING + 2 * len(cells)
+
+
+def take() -> list[Any]:
+    """The touched cells that are still alive, which are then forgotten."""
+    with _taking:
+        references = _touched[:]
+        del _touched[: len(references)]  # Another thread may have added more.
+    return [cell for cell in dict.fromkeys(reference() for reference in references) if cell is not None]

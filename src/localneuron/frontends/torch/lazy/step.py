@@ -1,0 +1,127 @@
+"""Execute what is pending: everything at a step, or only what some tensors need."""
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from localneuron import events, settings
+from localneuron.errors import DeviceError, NotBuiltError
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.lazy.cut import Cut
+from localneuron.frontends.torch.lazy.data import DeviceData, download
+from localneuron.frontends.torch.lazy.tensor import Cell, Leaf, cell, is_lazy, on_host
+from localneuron.graph.ir import Node, reachable
+from localneuron.runtime import jit
+
+
+@dataclass
+class Mode:
+    is_eager: bool = False  # Execute after each operator.
+    allows_execution: bool = True
+
+
+mode = Mode()
+_lock = threading.RLock()
+
+
+def mark_step() -> None:
+    """One graph for every live tensor that is pending. Inside a trace there is nothing to cut."""
+    if not live.state.is_watching:
+        return
+    events.emit(events.Step())
+    with _lock:
+        cells = live.take()
+        try:
+            _hold(cells)
+            _execute(cells, in_place=settings.PARAM_ALIASING.get())
+        except (DeviceError, NotBuiltError):
+            _set_aside(cells)
+            raise
+        except BaseException:
+            # Ctrl-C or a full disk says nothing about the graph, so the next step tries again.
+            for each in cells:
+                live.touch(each)
+            raise
+        _hold(cells)
+
+
+def compute(tensors: Iterable[Tensor]) -> None:
+    """One graph for these tensors. Others that share their operators will compute those again."""
+    cells = [cell(tensor).base for tensor in tensors if is_lazy(tensor)]
+    with _lock:
+        try:
+            _execute(cells, in_place=False)
+        except (DeviceError, NotBuiltError):
+            failed = set(cells)
+            for each in live.take():
+                if each not in failed:
+                    live.touch(each)
+            _hold(cells)
+            _set_aside(cells)
+            raise
+
+
+def fetch(tensor: Tensor) -> Tensor:
+    """As a CPU tensor, which the caller must neither write to nor keep."""
+    with _lock, private.plain_dispatch():
+        compute([tensor])
+        return on_host(tensor, download)
+
+
+def _hold(cells: Sequence[Cell]) -> None:
+    for each in cells:
+        if isinstance(each.value, DeviceData):
+            each.value.hold(each)
+
+
+def _set_aside(cells: Sequence[Cell]) -> None:
+    """Later steps leave a graph that failed alone. Each of its tensors can still be asked for."""
+    for node in reachable(each.value for each in cells if not isinstance(each.value, Leaf)):
+        if isinstance(node, DeviceData):
+            node.is_pinned = True
+
+
+def _execute(cells: Sequence[Cell], in_place: bool) -> None:
+    pending: dict[Node, list[Cell]] = {}
+    for each in cells:
+        if not isinstance(each.value, Leaf):
+            pending.setdefault(each.value, []).append(each)
+    if not pending:
+        return
+    if not mode.allows_execution:
+        raise RuntimeError("Unexpected execution happens inside the compiled function, exiting")
+    outputs = sorted(pending, key=lambda node: node.serial)
+    cut = Cut(outputs)
+    aliases = _aliases(cut, pending) if in_place else {}
+    results = jit.run(cut.signature(aliases), partial(cut.program, aliases), cut.inputs())
+    for node, buffer in zip(outputs, results, strict=True):
+        data = DeviceData(node.type, buffer)
+        for each in pending[node]:
+            if each.value is node:  # Else another thread has written to it meanwhile.
+                each.value = data
+
+
+def _aliases(cut: Cut, pending: dict[Node, list[Cell]]) -> dict[int, int]:
+    """A tensor that was written to takes the memory of its old value, unless another tensor wants that."""
+    positions, aliases = {leaf: i for i, leaf in enumerate(cut.leaves)}, {}
+    for index, node in enumerate(cut.outputs):
+        for each in pending[node]:
+            old = each.previous and each.previous()
+            fits = old in positions and old.size and old.buffer.type == cut.stored_type(node)
+            if fits and not old.is_wanted:
+                aliases[index] = positions.pop(old)
+                break
+    return aliases
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,78 @@
+"""Tensors that stay in device memory between executions, and the core that a lazy framework uses."""
+
+import time
+
+import numpy as np
+
+from localneuron import events, settings
+from localneuron.errors import DeviceError, NotBuiltError
+from localneuron.graph.types import ELEMENT_TYPES, NUMPY_TYPES, TensorType
+from localneuron.runtime import cores, ledger
+from localneuron.runtime.cores import Core
+from localneuron.runtime.host import xla
+from localneuron.runtime.ledger import Booking, Category
+
+
+def own_core() -> Core:
+    """A training process has one core: the first that is free, unless the settings name others."""
+    if held := cores.acquired():
+        return held[0]
+    xla.check_process()
+    if settings.NUM_DEVICES.get() == 0:
+        raise DeviceError(
+            "No XLA device is available",
+            cause=f"{settings.NUM_DEVICES.name} is 0",
+            fix="Unset it, or keep the tensors on the CPU.",
+        )
+    if (size := settings.WORLD_SIZE.get()) > 1:
+        raise NotBuiltError(
+            "Training in several processes is not built",
+            cause=f"{settings.WORLD_SIZE.name} is {size}",
+            fix="Run one worker, with --nproc_per_node=1.",
+        )
+    return cores.acquire(by_default=1)[0]
+
+
+class DeviceBuffer:
+    """Its bytes are booked for as long as it lives. Until it is given an array, it holds zeros."""
+
+    __slots__ = ("_booking", "array", "type")
+
+    def __init__(self, type: TensorType, array: xla.Buffer | None = None) -> None:
+        self.type, self.array = type, array
+        self._booking: Booking | None = None
+
+    def __del__(self) -> None:
+        if self._booking is not None:
+            self._booking.release()
+
+    @classmethod
+    def allocate(cls, type: TensorType) -> "DeviceBuffer":
+        buffer = cls(type)
+        buffer._booking = ledger.book(own_core(), "Device tensors", {Category.TENSORS: type.nbytes})
+        return buffer
+
+    @classmethod
+    def upload(cls, array: np.ndarray, dtype: str | None = None) -> "DeviceBuffer":
+        """A copy, rounded to `dtype` if that is given."""
+        started = time.perf_counter()
+        buffer = cls.allocate(TensorType(array.shape, dtype or ELEMENT_TYPES[array.dtype]))
+        with np.errstate(all="ignore"):
+            buffer.array = xla.owned_copy(array.astype(NUMPY_TYPES[buffer.type.dtype], copy=False))
+        events.emit(events.Transfer(True, buffer.type.nbytes, time.perf_counter() - started))
+        return buffer
+
+    def inherit(self, donor: "DeviceBuffer") -> None:
+        """Take the place of the input that an execution overwrote."""
+        self._booking, donor._booking = donor._booking, None
+
+    def filled(self) -> xla.Buffer:
+        if self.array is None:
+            return xla.from_numpy(np.zeros(self.type.shape, NUMPY_TYPES[self.type.dtype]))
+        if self.array.is_deleted():
+            raise DeviceError(
+                "Attempting to access XLA data that has been deleted",
+                cause="a step that was updating this tensor in place failed, or ran on another thread",
+                fix="Load the last checkpoint, or set XLA_ENABLE_PARAM_ALIASING=0 to keep old values.",
+            )
+        return self.array
