@@ -9,15 +9,20 @@ from localneuron.graph.ir import Node
 from localneuron.graph.types import Shape, is_float
 
 _MOST_UNROLLED_TAPS = 64
+_FEWEST_COLUMNS = 16  # That keep a matmul busy.
 
 
 def channels_last_convolution(node: Node) -> Node | None:
     attrs = node.attrs
-    if attrs["batch_group_count"] != 1 or "window_reversal" in attrs:
+    if "window_reversal" in attrs:
         return None
     if not all(x.size for x in (node, *node.operands)):
         return ops.full_like(node, 0)
     dims: ConvDims = attrs["dimension_numbers"]
+    if _is_kernel_gradient(node, dims):
+        return _kernel_gradient(node, dims)
+    if attrs["batch_group_count"] != 1:
+        return None
     x = ops.transpose(node.operands[0], (dims.input[0], *dims.input[2:], dims.input[1]))
     kernel = ops.transpose(node.operands[1], (*dims.kernel[2:], dims.kernel[1], dims.kernel[0]))
     order = (dims.output[0], *dims.output[2:], dims.output[1])
@@ -31,6 +36,45 @@ def channels_last_convolution(node: Node) -> Node | None:
         last, spatial = node.rank - 1, tuple(range(1, node.rank - 1))
         channels_last = ConvDims((0, last, *spatial), (last, last - 1, *range(last - 1)), (0, last, *spatial))
         result = node.clone((x, kernel), node.type._replace(shape=shape), dimension_numbers=channels_last)
+    return ops.transpose(result, ops.inverse_permutation(order))
+
+
+def _is_kernel_gradient(node: Node, dims: ConvDims) -> bool:
+    """There the roles are swapped: the window is as large as an image, and the result as a kernel."""
+    positions = math.prod(node.shape[d] for d in dims.output[2:])
+    is_swapped = dims.input[0] > dims.input[1] and dims.kernel[0] > dims.kernel[1]
+    return is_swapped and node.attrs["feature_group_count"] == 1 and positions <= _MOST_UNROLLED_TAPS
+
+
+def _kernel_gradient(node: Node, dims: ConvDims) -> Node:
+    """A matmul for each position of the result. XLA's own convolution is several times slower here."""
+    x = _padded(node, ops.transpose(node.operands[0], (*dims.input[1:], dims.input[0])))
+    grad = ops.transpose(node.operands[1], (*dims.kernel[1:], dims.kernel[0]))
+    order, groups = (*dims.output[2:], *dims.output[:2]), node.attrs["batch_group_count"]
+    *positions, inputs, outputs = shape = tuple(node.shape[d] for d in order)
+    steps = (1, *node.attrs["rhs_dilation"], 1)
+    counts = (*grad.shape[:-1], x.shape[-1])
+
+    def under(position: tuple[int, ...]) -> Node:
+        starts = (0, *(p * step for p, step in zip(position, node.attrs["window_strides"], strict=True)), 0)
+        limits = [at + (count - 1) * step + 1 for at, count, step in zip(starts, counts, steps, strict=True)]
+        return ops.slice_(x, starts, limits, steps)
+
+    def summed(columns: Node) -> Node:
+        if groups == 1:
+            left, right = (ops.reshape(m, (-1, m.shape[-1])) for m in (columns, grad))
+            return ops.dot_general(left, right, DotDims((), (), (0,), (0,)), node.dtype)
+        if inputs == 1 and outputs == groups:
+            products = ops.convert(columns, node.dtype) * ops.convert(grad, node.dtype)
+            return ops.unsqueeze(ops.reduce("add", products, range(x.rank - 1)), 0)
+        left, right = (ops.reshape(m, (-1, groups, m.shape[-1] // groups)) for m in (columns, grad))
+        blocks = ops.dot_general(left, right, DotDims((1,), (1,), (0,), (0,)), node.dtype)
+        return ops.reshape(ops.move_dim(blocks, 0, 1), (inputs, outputs))
+
+    parts = [under(position) for position in itertools.product(*map(range, positions))]
+    if groups == 1 and inputs < _FEWEST_COLUMNS:
+        parts = [ops.concatenate(parts, x.rank - 1)]
+    result = ops.reshape(ops.concatenate([summed(part) for part in parts], 0), shape)
     return ops.transpose(result, ops.inverse_permutation(order))
 
 

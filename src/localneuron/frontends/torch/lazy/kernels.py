@@ -8,7 +8,7 @@ from torch import Tensor
 
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import fragments, live, recording
+from localneuron.frontends.torch.lazy import fragments, fused, live, recording
 from localneuron.frontends.torch.lazy.dispatch import node_of, record
 from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
 from localneuron.frontends.torch.lazy.tensor import (
@@ -156,6 +156,7 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten.allclose.default: allclose,
     aten.masked_select.default: masked_select,
     aten._nested_tensor_from_mask_left_aligned.default: _nested_tensor_from_mask_left_aligned,
+    **fused.KERNELS,
     **{op: _indexing(op) for op in _INDEXING},
     **{op: private.metadata_kernel(op) for op in (getattr(aten, name).default for name in _METADATA_ONLY)},
 }
