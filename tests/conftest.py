@@ -4,10 +4,14 @@ import tempfile
 
 
 def pytest_configure(config):
-    """Give each worker an instance of its own, and none of the caller's Neuron settings."""
+    """Give each worker an instance and caches of its own, and none of the caller's Neuron settings."""
     for name in list(os.environ):
         if name.startswith(("NEURON", "LOCALNEURON_")):
             del os.environ[name]
     home = tempfile.mkdtemp(prefix="localneuron-test-")
     os.environ["LOCALNEURON_HOME"] = home
+    caches = tempfile.mkdtemp(prefix="localneuron-test-caches-")
+    os.environ["NEURON_COMPILE_CACHE_URL"] = os.path.join(caches, "neffs")
+    os.environ["LOCALNEURON_HOST_CACHE"] = os.path.join(caches, "host")
+    config.add_cleanup(lambda: shutil.rmtree(caches, ignore_errors=True))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
