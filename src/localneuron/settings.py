@@ -183,6 +183,9 @@ HOST_BF16 = Setting[bool | None](
     None,
     "Hand bf16 matrices to the host as they are. Unset, it is on where the CPU has bf16 instructions.",
 )
+STRICT = _switch(
+    "LOCALNEURON_STRICT", "Remove the names that torch-xla 2.7 has removed, such as `xm.get_ordinal`."
+)
 
 # The compiler's
 CC_FLAGS = Setting[list[str]](
@@ -228,8 +231,31 @@ COMPILE_CACHE_URL = Setting(
     "The persistent cache, unless `--cache_dir` names one.",
 )
 NUM_DEVICES = Setting[int | None](
-    "NEURON_NUM_DEVICES", _whole, "a number of devices", None, "At 0 there is no XLA device."
+    "NEURON_NUM_DEVICES",
+    _whole,
+    "a number of devices",
+    None,
+    "At 0 there is no XLA device. Else it stands in for `NEURONCORE_NUM_DEVICES`.",
 )
+CORE_NUM_DEVICES = Setting[int | None](
+    "NEURONCORE_NUM_DEVICES",
+    _positive,
+    "a number of workers",
+    None,
+    "The workers that `xmp.spawn` starts. More than one is not built.",
+)
+PJRT_DEVICE = _ignored(
+    "PJRT_DEVICE", "the device is always `NEURON`, which `import torch_xla` puts here if unset"
+)
+for _name in ("BUCKET_CAP_MB", "ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB"):
+    _ignored(_name, "one worker sends no gradients")
+for _name in ("NEURON_TRANSFER_WITH_STATIC_RING_OPS", "NEURON_TRANSFER_ALL_PARAMETERS_WITH_STATIC_RING"):
+    _ignored(_name, "the time estimate has one kind of transfer")
+for _name in ("XLA_IR_DEBUG", "XLA_HLO_DEBUG"):
+    _ignored(_name, "every operator keeps its source line")
+_ignored("XLA_DISABLE_FUNCTIONALIZATION", "views and in-place writes always behave as PyTorch's own")
+_ignored("XLA_USE_32BIT_LONG", "inside a graph, int64 is always int32")
+_ignored("XLA_USE_DUMMY_STORE", "the init method `xla://` never opens a socket")
 
 
 def compile_context() -> tuple[str | None, ...]:
@@ -240,6 +266,17 @@ def compile_context() -> tuple[str | None, ...]:
 # The launchers'
 WORLD_SIZE = Setting(
     "WORLD_SIZE", _positive, "a number of workers", 1, "Set by `torchrun`. Training needs it to be 1."
+)
+RANK = Setting("RANK", _whole, "a worker's number", 0, "Set by `torchrun`. It is `xr.global_ordinal()`.")
+LOCAL_RANK = Setting(
+    "LOCAL_RANK",
+    lambda text: 0 if text == "-1" else _whole(text),  # Hugging Face's word for no launcher.
+    "a worker's number on its node",
+    0,
+    "Set by `torchrun`. It is `xr.local_ordinal()`.",
+)
+LOCAL_WORLD_SIZE = Setting(
+    "LOCAL_WORLD_SIZE", _positive, "a number of workers", 1, "Set by `torchrun`. The workers on this node."
 )
 GROUP_RANK = Setting[int | None](
     "GROUP_RANK", _whole, "a node number", None, "Set by `torchrun`. Each node is an instance of its own."
@@ -402,4 +439,5 @@ _ignored("NEURON_RT_VIRTUAL_CORE_SIZE", "`NEURON_LOGICAL_NC_CONFIG` alone sets t
 _ignored("NEURON_RT_LOW_LATENCY_TASKS_CPU_AFFINITY", "host threads are not pinned")
 _ignored("NEURON_RT_GPSIMD_STDOUT_QUEUE_SIZE_BYTES", "custom C++ operators are not built")
 _ignored("NEURON_PROCESS_TAG", "the monitors that show it are not built")
-_ignored("FI_EFA_FORK_SAFE", "there is no EFA device")
+for _name in ("FI_EFA_FORK_SAFE", "FI_EFA_USE_DEVICE_RDMA", "FI_PROVIDER"):
+    _ignored(_name, "there is no EFA device")

@@ -15,7 +15,16 @@ from localneuron.runtime.cores import Core
 from localneuron.runtime.memory_report import Category, Row, Shortage, out_of_memory
 from localneuron.runtime.status import NrtError, Status
 
-__all__ = ["FIXED_CODE_BYTES", "Booking", "Category", "book", "free_bytes", "published_usage", "usage"]
+__all__ = [
+    "FIXED_CODE_BYTES",
+    "Booking",
+    "Category",
+    "book",
+    "free_bytes",
+    "peak_bytes",
+    "published_usage",
+    "usage",
+]
 
 # For each physical core. It is set aside even while nobody owns the core, so that taking a core
 # never depends on how full its neighbours have made the bank.
@@ -57,6 +66,7 @@ class _Account:
         self.bookings: dict[Booking, None] = {}
         self.totals = dict.fromkeys(_CATEGORIES, 0)
         self.scratchpads: Counter[int] = Counter()
+        self.peak = 0
 
     def charge(self, booking: Booking, sign: int) -> None:
         for category, size in booking.sizes.items():
@@ -71,6 +81,7 @@ class _Account:
             self.totals[Category.SCRATCHPAD] = max(self.scratchpads, default=0)
 
     def publish(self) -> None:
+        self.peak = max(self.peak, sum(self.totals.values()))
         self.core.claim.publish(self.core.physical[0], list(self.totals.values()))
 
 
@@ -228,6 +239,12 @@ def usage(core: Core) -> dict[Category, int]:
     """The predicted bytes in use on a core, its fixed amount included."""
     with _opened(core) as ledger:
         return _with_fixed(ledger.account(core).totals, len(core.physical))
+
+
+def peak_bytes(core: Core) -> int:
+    """The most that `usage` has added up to."""
+    with _opened(core) as ledger:
+        return ledger.account(core).peak + FIXED_CODE_BYTES * len(core.physical)
 
 
 def free_bytes(core: Core) -> int:

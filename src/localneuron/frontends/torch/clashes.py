@@ -4,13 +4,13 @@ from importlib import metadata
 
 from localneuron.errors import HostError
 
-_REAL_DISTRIBUTIONS = ("libneuronxla", "neuronx-cc", "torch-neuronx", "torch-xla")
+_DISTRIBUTIONS = ("libneuronxla", "neuronx-cc", "torch-neuronx", "torch-xla")
+_OUR_MARK = "+localneuron"  # We ship metadata under these names too, since libraries look for it.
 
 
 def check_environment() -> None:
-    found = [
-        f"{d.name} {d.version}" for name in _REAL_DISTRIBUTIONS for d in metadata.distributions(name=name)
-    ]
+    installed = (each for name in _DISTRIBUTIONS for each in metadata.distributions(name=name))
+    found = [f"{each.name} {each.version}" for each in installed if not str(each.version).endswith(_OUR_MARK)]
     if found:
         raise HostError(
             "localneuron cannot share a Python environment with the real AWS Neuron SDK",

@@ -150,6 +150,13 @@ def plain_dispatch() -> Iterator[None]:
         yield
 
 
+def allow_fused_optimizers() -> None:
+    """`fused=True` checks the device against a fixed list."""
+    module: Any = sys.modules["torch.optim.optimizer"]
+    listed = module._get_fused_kernels_supported_devices
+    module._get_fused_kernels_supported_devices = lambda: [*listed(), "xla"]
+
+
 def keep_backward_on_calling_thread() -> None:
     """The engine would give the device a thread of its own, which knows neither the trace nor the line."""
     run = torch.autograd._engine_run_backward
@@ -159,6 +166,13 @@ def keep_backward_on_calling_thread() -> None:
             return run(*args, **kwargs)
 
     torch.autograd._engine_run_backward = on_this_thread  # type: ignore[assignment]
+
+
+def finished_work(tensors: list[Tensor]) -> Any:
+    """What a process group returns for a collective that needs no waiting."""
+    future: Any = torch.futures.Future()
+    future.set_result(tensors)
+    return _C._distributed_c10d._create_work_from_future(future)
 
 
 # Tracing

@@ -8,19 +8,62 @@ from localneuron.errors import NotBuiltError
 
 def _unbuilt(name: str, cause: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotBuiltError(f"torch_neuronx.{name} is not built", cause=cause)
+        raise NotBuiltError(f"{name} is not built", cause=cause)
 
     refuse.__name__ = refuse.__qualname__ = name.rpartition(".")[2]
     return refuse
 
 
+def _unbuilt_class(name: str, cause: str) -> Any:
+    """Scripts subclass these, and test for them with `isinstance`."""
+    return type(name.rpartition(".")[2], (), {"__init__": _unbuilt(name, cause)})
+
+
 _CUSTOM = "custom C++ operators are not built"
 
-profile = _unbuilt("experimental.profiler.profile", "profiling is not built")
-nki_jit = _unbuilt("nki_jit", "NKI kernels are not built")
-load = _unbuilt("xla_impl.custom_op.load", _CUSTOM)
-load_library = _unbuilt("xla_impl.custom_op.load_library", _CUSTOM)
-logit_validation = _unbuilt("testing.validation.logit_validation", "checking generated logits is not built")
+profile = _unbuilt("torch_neuronx.experimental.profiler.profile", "profiling is not built")
+nki_jit = _unbuilt("torch_neuronx.nki_jit", "NKI kernels are not built")
+load = _unbuilt("torch_neuronx.xla_impl.custom_op.load", _CUSTOM)
+load_library = _unbuilt("torch_neuronx.xla_impl.custom_op.load_library", _CUSTOM)
+logit_validation = _unbuilt(
+    "torch_neuronx.testing.validation.logit_validation", "checking generated logits is not built"
+)
 set_unload_prior_neuron_models_mode = _unbuilt(
-    "xla_impl.ops.set_unload_prior_neuron_models_mode", "it belongs to training, which is not built"
+    "torch_neuronx.xla_impl.ops.set_unload_prior_neuron_models_mode", "it is not built"
+)
+
+_PROFILER, _NO_PROFILES = "torch_xla.debug.profiler", "profiling is not built"
+
+trace = _unbuilt(f"{_PROFILER}.trace", _NO_PROFILES)
+trace_detached = _unbuilt(f"{_PROFILER}.trace_detached", _NO_PROFILES)
+start_trace = _unbuilt(f"{_PROFILER}.start_trace", _NO_PROFILES)
+stop_trace = _unbuilt(f"{_PROFILER}.stop_trace", _NO_PROFILES)
+
+_FSDP, _NO_FSDP = "torch_xla.distributed.fsdp", "FSDP is not built, and Neuron 2.24 does not support it"
+
+XlaFullyShardedDataParallel = _unbuilt_class(f"{_FSDP}.XlaFullyShardedDataParallel", _NO_FSDP)
+XlaFullyShardedDataParallelMiCS = _unbuilt_class(
+    "torch_neuronx.distributed.fsdp_mics.XlaFullyShardedDataParallelMiCS", _NO_FSDP
+)
+consolidate_sharded_model_checkpoints = _unbuilt(f"{_FSDP}.consolidate_sharded_model_checkpoints", _NO_FSDP)
+always_wrap_policy = _unbuilt(f"{_FSDP}.wrap.always_wrap_policy", _NO_FSDP)
+size_based_auto_wrap_policy = _unbuilt(f"{_FSDP}.wrap.size_based_auto_wrap_policy", _NO_FSDP)
+transformer_auto_wrap_policy = _unbuilt(f"{_FSDP}.wrap.transformer_auto_wrap_policy", _NO_FSDP)
+
+_SPMD, _NO_SPMD = "torch_xla.distributed.spmd", "SPMD is not built, and Neuron 2.24 does not support it"
+
+use_spmd = _unbuilt("torch_xla.runtime.use_spmd", _NO_SPMD)
+Mesh = _unbuilt_class(f"{_SPMD}.Mesh", _NO_SPMD)
+HybridMesh = _unbuilt_class(f"{_SPMD}.HybridMesh", _NO_SPMD)
+ShardingSpec = _unbuilt_class(f"{_SPMD}.ShardingSpec", _NO_SPMD)
+XLAShardedTensor = _unbuilt_class(f"{_SPMD}.XLAShardedTensor", _NO_SPMD)
+mark_sharding = _unbuilt(f"{_SPMD}.mark_sharding", _NO_SPMD)
+clear_sharding = _unbuilt(f"{_SPMD}.clear_sharding", _NO_SPMD)
+get_global_mesh = _unbuilt(f"{_SPMD}.get_global_mesh", _NO_SPMD)
+set_global_mesh = _unbuilt(f"{_SPMD}.set_global_mesh", _NO_SPMD)
+SpmdFullyShardedDataParallel = _unbuilt_class(
+    "torch_xla.experimental.spmd_fully_sharded_data_parallel.SpmdFullyShardedDataParallel", _NO_SPMD
+)
+ZeroRedundancyOptimizer = _unbuilt_class(
+    "torch_xla.distributed.zero_redundancy_optimizer.ZeroRedundancyOptimizer", "ZeRO-1 is not built"
 )

@@ -55,6 +55,7 @@ def install() -> tuple[torch.library.Library, ...]:
     key = private.DISPATCH_KEY
     private.register_device(_device_module())
     private.keep_backward_on_calling_thread()
+    private.allow_fused_optimizers()
     step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
     private.report_tracing(lambda: recording.current() is not None)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")

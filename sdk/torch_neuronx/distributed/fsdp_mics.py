@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.unbuilt import XlaFullyShardedDataParallelMiCS
+
+__all__ = ["XlaFullyShardedDataParallelMiCS"]

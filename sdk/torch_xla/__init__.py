@@ -1,0 +1,32 @@
+import torch_neuronx as _torch_neuronx  # noqa: F401
+from localneuron.frontends.torch.training.devices import device, device_count, devices, real_devices
+from localneuron.frontends.torch.training.install import install as _install
+from localneuron.frontends.torch.training.launching import launch
+from localneuron.frontends.torch.training.rng import set_rng_state as manual_seed
+from localneuron.frontends.torch.training.steps import compile, step
+from localneuron.frontends.torch.training.steps import mark_step as sync
+from localneuron.versions import TORCH_XLA as __version__
+from torch_xla import _XLAC, amp, core, debug, distributed, experimental, runtime, utils
+
+_install()
+
+__all__ = [
+    "_XLAC",
+    "__version__",
+    "amp",
+    "compile",
+    "core",
+    "debug",
+    "device",
+    "device_count",
+    "devices",
+    "distributed",
+    "experimental",
+    "launch",
+    "manual_seed",
+    "real_devices",
+    "runtime",
+    "step",
+    "sync",
+    "utils",
+]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.amp import autocast
+
+__all__ = ["autocast"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.amp import GradScaler
+
+__all__ = ["GradScaler"]

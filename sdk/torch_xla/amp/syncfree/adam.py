@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.syncfree import Adam
+
+__all__ = ["Adam"]

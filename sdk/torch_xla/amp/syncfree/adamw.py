@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.syncfree import AdamW
+
+__all__ = ["AdamW"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.syncfree import SGD
+
+__all__ = ["SGD"]

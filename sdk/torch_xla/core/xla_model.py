@@ -1,0 +1,94 @@
+from localneuron.frontends.torch.training import legacy as _legacy
+from localneuron.frontends.torch.training.closures import add_step_closure
+from localneuron.frontends.torch.training.collectives import (
+    REDUCE_AND,
+    REDUCE_MAX,
+    REDUCE_MIN,
+    REDUCE_MUL,
+    REDUCE_OR,
+    REDUCE_SUM,
+    all_gather,
+    all_gather_bucketized,
+    all_reduce,
+    all_to_all,
+    broadcast_master_param,
+    collective_broadcast,
+    collective_permute,
+    do_on_ordinals,
+    master_print,
+    mesh_reduce,
+    optimizer_step,
+    reduce_gradients,
+    reduce_scatter,
+    reduce_scatter_bucketized,
+    rendezvous,
+)
+from localneuron.frontends.torch.training.collectives import fetch_gradients as _fetch_gradients
+from localneuron.frontends.torch.training.devices import (
+    get_memory_info,
+    get_xla_supported_devices,
+    is_xla_tensor,
+    set_replication,
+    xla_device,
+    xla_device_hw,
+    xla_device_kind,
+    xla_real_devices,
+)
+from localneuron.frontends.torch.training.nested import ToXlaTensorArena
+from localneuron.frontends.torch.training.recomputation import optimization_barrier_
+from localneuron.frontends.torch.training.rng import fork_rng, get_rng_state, set_rng_state
+from localneuron.frontends.torch.training.saving import save
+from localneuron.frontends.torch.training.steps import mark_step, unlazy, wait_device_ops
+from localneuron.frontends.torch.training.transfers import send_cpu_data_to_device
+from localneuron.frontends.torch.training.transfers import to_cpu as _maybe_convert_to_cpu
+from localneuron.frontends.torch.training.utilities import RateTracker
+from localneuron.frontends.torch.training.world import is_master_ordinal
+
+__getattr__ = _legacy.getattr_of(__name__)
+
+__all__ = [
+    "REDUCE_AND",
+    "REDUCE_MAX",
+    "REDUCE_MIN",
+    "REDUCE_MUL",
+    "REDUCE_OR",
+    "REDUCE_SUM",
+    "RateTracker",
+    "ToXlaTensorArena",
+    "_fetch_gradients",
+    "_maybe_convert_to_cpu",
+    "add_step_closure",
+    "all_gather",
+    "all_gather_bucketized",
+    "all_reduce",
+    "all_to_all",
+    "broadcast_master_param",
+    "collective_broadcast",
+    "collective_permute",
+    "do_on_ordinals",
+    "fork_rng",
+    "get_memory_info",
+    "get_rng_state",
+    "get_xla_supported_devices",
+    "is_master_ordinal",
+    "is_xla_tensor",
+    "mark_step",
+    "master_print",
+    "mesh_reduce",
+    "optimization_barrier_",
+    "optimizer_step",
+    "reduce_gradients",
+    "reduce_scatter",
+    "reduce_scatter_bucketized",
+    "rendezvous",
+    "save",
+    "send_cpu_data_to_device",
+    "set_replication",
+    "set_rng_state",
+    "unlazy",
+    "wait_device_ops",
+    "xla_device",
+    "xla_device_hw",
+    "xla_device_kind",
+    "xla_real_devices",
+]

@@ -1,0 +1,3 @@
+from torch_xla.debug import metrics, profiler
+
+__all__ = ["metrics", "profiler"]

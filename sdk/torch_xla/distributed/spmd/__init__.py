@@ -1,0 +1,23 @@
+from localneuron.frontends.torch.unbuilt import (
+    HybridMesh,
+    Mesh,
+    ShardingSpec,
+    XLAShardedTensor,
+    clear_sharding,
+    get_global_mesh,
+    mark_sharding,
+    set_global_mesh,
+)
+from torch_xla.distributed.spmd import xla_sharding
+
+__all__ = [
+    "HybridMesh",
+    "Mesh",
+    "ShardingSpec",
+    "XLAShardedTensor",
+    "clear_sharding",
+    "get_global_mesh",
+    "mark_sharding",
+    "set_global_mesh",
+    "xla_sharding",
+]

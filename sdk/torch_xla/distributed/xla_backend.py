@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.process_group import ProcessGroupXla
+
+__all__ = ["ProcessGroupXla"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.unbuilt import ZeroRedundancyOptimizer
+
+__all__ = ["ZeroRedundancyOptimizer"]

@@ -1,0 +1,1 @@
+"""Importing `torch_xla` has registered the init method `pjrt://` already."""

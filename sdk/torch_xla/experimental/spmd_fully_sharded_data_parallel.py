@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.unbuilt import SpmdFullyShardedDataParallel
+
+__all__ = ["SpmdFullyShardedDataParallel"]

@@ -1,0 +1,39 @@
+from localneuron.frontends.torch.training import legacy as _legacy
+from localneuron.frontends.torch.training.devices import device_count as addressable_device_count
+from localneuron.frontends.torch.training.devices import device_count as addressable_runtime_device_count
+from localneuron.frontends.torch.training.devices import device_type, is_bf16_supported, is_spmd, xla_device
+from localneuron.frontends.torch.training.world import (
+    global_ordinal,
+    host_index,
+    local_ordinal,
+    local_process_count,
+    world_size,
+)
+from localneuron.frontends.torch.training.world import global_ordinal as process_index
+from localneuron.frontends.torch.training.world import local_process_count as local_device_count
+from localneuron.frontends.torch.training.world import world_size as global_device_count
+from localneuron.frontends.torch.training.world import world_size as global_runtime_device_count
+from localneuron.frontends.torch.training.world import world_size as process_count
+from localneuron.frontends.torch.unbuilt import use_spmd
+
+__getattr__ = _legacy.getattr_of(__name__)
+
+__all__ = [
+    "addressable_device_count",
+    "addressable_runtime_device_count",
+    "device_type",
+    "global_device_count",
+    "global_ordinal",
+    "global_runtime_device_count",
+    "host_index",
+    "is_bf16_supported",
+    "is_spmd",
+    "local_device_count",
+    "local_ordinal",
+    "local_process_count",
+    "process_count",
+    "process_index",
+    "use_spmd",
+    "world_size",
+    "xla_device",
+]

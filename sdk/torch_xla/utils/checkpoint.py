@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.recomputation import checkpoint
+
+__all__ = ["checkpoint"]

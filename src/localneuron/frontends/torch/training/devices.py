@@ -1,0 +1,111 @@
+"""The one device that a training process has, and what it says of itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from localneuron import settings
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.training import world
+from localneuron.runtime import cores, instance, ledger
+from localneuron.runtime.buffers import own_core
+
+DEVICE_TYPE = "NEURON"
+
+Device = torch.device | str | int | None
+
+
+def check(device: Device) -> None:
+    """`device` must be ours, or left open."""
+    if device is None or device == "":
+        return
+    named = torch.device("xla", device) if isinstance(device, int) else torch.device(device)
+    if named.type != "xla":
+        raise ValueError(f"Not an XLA device: {named}")
+    if named.index:
+        raise IndexError(f"Device index {named.index} out of range: each process has one device, xla:0")
+
+
+def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
+    """Outside a trace this starts the runtime, which takes a core."""
+    check(n)
+    if live.state.is_watching:
+        own_core()
+    return private.DEVICE
+
+
+def device(index: int | None = None) -> torch.device:
+    return xla_device(index)
+
+
+def device_count() -> int:
+    return 0 if settings.NUM_DEVICES.get() == 0 else 1
+
+
+def devices() -> list[torch.device]:
+    return [private.DEVICE] * device_count()
+
+
+def get_xla_supported_devices(devkind: str | None = None, max_devices: int | None = None) -> list[str]:
+    return [str(each) for each in devices() if devkind in (None, DEVICE_TYPE)][: max_devices or None]
+
+
+def xla_real_devices(devices: Sequence[Device] | None = None) -> list[str]:
+    given = get_xla_supported_devices() if devices is None else devices
+    return [f"{xla_device_hw(each)}:{world.global_ordinal()}" for each in given]
+
+
+def real_devices() -> list[str]:
+    return xla_real_devices()
+
+
+def device_type() -> str:
+    return DEVICE_TYPE
+
+
+def xla_device_hw(device: Device) -> str:
+    check(device)
+    return DEVICE_TYPE
+
+
+def xla_device_kind(device: Device = None) -> str:
+    """`NC_v2`, `NC_v3`, or `NC_v3d` for a logical core made of two."""
+    check(device)
+    suffix = "d" if instance.logical_nc_size() == 2 else ""
+    return f"NC_v{instance.instance_type().chip.core_version}{suffix}"
+
+
+def set_replication(device: Device, devices: Sequence[Device] | None) -> None:
+    """Collectives always span the world, so this only checks its arguments."""
+    for each in (device, *(devices or ())):
+        check(each)
+
+
+def is_xla_tensor(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.is_xla
+
+
+def is_initialized() -> bool:
+    return bool(cores.acquired())
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def is_spmd() -> bool:
+    return False
+
+
+def get_memory_info(device: Device = None) -> dict[str, int]:
+    """Predicted bytes of this core's memory. The limit leaves out what its neighbours on the bank hold."""
+    check(device)
+    core = own_core()
+    used = sum(ledger.usage(core).values())
+    return {
+        "bytes_used": used,
+        "bytes_limit": used + ledger.free_bytes(core),
+        "peak_bytes_used": ledger.peak_bytes(core),
+    }

@@ -1,0 +1,134 @@
+"""`met`: what the process has compiled, executed and transferred, read from the device's events."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from localneuron import events
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.training.metric import Metric, Sample, counter_text
+
+_NANOSECONDS = 1e9
+_SHORT_METRICS = "CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime"
+_SHORT_COUNTERS = "CachedCompile", "MarkStep"
+
+_metrics: dict[str, Metric] = {}
+_counters: Counter[str] = Counter()
+_lock = threading.RLock()
+
+
+def _samples(event: events.Event) -> dict[str, float]:
+    """Under torch-xla's present names, and under the older ones that the Neuron manual shows."""
+    match event:
+        case events.Compile():
+            return dict.fromkeys(("CompileTime", "XrtCompile"), event.host_seconds * _NANOSECONDS)
+        case events.Execute():
+            return dict.fromkeys(("ExecuteTime", "XrtExecute"), event.host_seconds * _NANOSECONDS) | {
+                "PredictedExecuteTime": event.predicted_seconds * _NANOSECONDS,
+                "TensorsGraphSize": event.operators,
+            }
+        case events.Transfer(to_device=True):
+            names = ["TransferToDeviceTime", "TransferToServerTime"]
+            return dict.fromkeys(names, event.host_seconds * _NANOSECONDS) | {"OutboundData": event.nbytes}
+        case events.Transfer():
+            names = ["TransferFromDeviceTime", "TransferFromServerTime", "XrtReadLiteral"]
+            return dict.fromkeys(names, event.host_seconds * _NANOSECONDS) | {"InboundData": event.nbytes}
+    return {}
+
+
+_COUNTED = {
+    events.Compile: "UncachedCompile",
+    events.Reuse: "CachedCompile",
+    events.Step: "MarkStep",
+    events.Transfer: "xla::_copy_from",
+}
+
+
+def _record(event: events.Event) -> None:
+    counter = event.operator if isinstance(event, events.Fallback) else _COUNTED.get(type(event))
+    now = time.time()
+    with _lock:
+        if counter:
+            _counters[counter] += 1
+        for name, value in _samples(event).items():
+            if name not in _metrics:
+                _metrics[name] = Metric(name)
+            _metrics[name].add(now, float(value))
+
+
+events.subscribe(_record)
+
+
+def _all_counters() -> Counter[str]:
+    with _lock:
+        counters = _counters.copy()
+    for op, count in list(live.operator_counts.items()):
+        name = private.schema(op).name.partition("::")[2]
+        counters[f"xla::{name if name.endswith('__') else name.removesuffix('_')}"] += count
+    return counters
+
+
+def counter_names() -> list[str]:
+    return sorted(_all_counters())
+
+
+def counter_value(name: str) -> int | None:
+    return _all_counters().get(name)
+
+
+def executed_fallback_ops() -> list[str]:
+    return [name for name in counter_names() if "::" in name and not name.startswith("xla::")]
+
+
+def metric_names() -> list[str]:
+    with _lock:
+        return sorted(_metrics)
+
+
+def metric_data(name: str) -> tuple[int, float, tuple[Sample, ...]] | None:
+    """The count, the sum, and the latest (time, value) pairs. Durations are in nanoseconds."""
+    with _lock:
+        metric = _metrics.get(name)
+        return metric and (metric.count, metric.total, tuple(metric.samples))
+
+
+def clear_counters() -> None:
+    with _lock:
+        _counters.clear()
+        live.operator_counts.clear()
+
+
+def clear_metrics() -> None:
+    with _lock:
+        _metrics.clear()
+
+
+def clear_all() -> None:
+    clear_counters()
+    clear_metrics()
+
+
+def _report(metrics: Iterable[str], counters: Iterable[str], last: Iterable[str] = ()) -> str:
+    def metrics_text(names: Iterable[str]) -> str:
+        with _lock:
+            return "".join(_metrics[name].text() for name in names if name in _metrics)
+
+    values = _all_counters()
+    counted = "".join(counter_text(name, values[name]) for name in counters if name in values)
+    return metrics_text(metrics) + counted + metrics_text(last)
+
+
+def metrics_report() -> str:
+    names = metric_names()
+    last = [name for name in names if name.startswith("Xrt")]
+    return _report([name for name in names if name not in last], counter_names(), last)
+
+
+def short_metrics_report(
+    counter_names: Iterable[str] | None = None, metric_names: Iterable[str] | None = None
+) -> str:
+    """The main figures, or those named, and always the operators that ran on the CPU."""
+    counters = dict.fromkeys([*(counter_names or _SHORT_COUNTERS), *executed_fallback_ops()])
+    return _report(metric_names or _SHORT_METRICS, counters)

@@ -1,0 +1,84 @@
+"""Replace the tensors inside a user's value, such as a batch, a checkpoint or a whole module."""
+
+import copy
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+_OPAQUE = (Tensor, type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes, int, float)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, _OPAQUE):
+        return ()
+    if isinstance(value, dict):
+        return *value.keys(), *value.values(), *_attributes(value).values()
+    items = value if isinstance(value, list | tuple | set | frozenset | deque) else ()
+    return *items, *_attributes(value).values()
+
+
+def _search(root: Any, select: Callable[[Any], bool]) -> tuple[list[Any], set[int]]:
+    """The selected values in order, each once, and the ids of whatever leads to one."""
+    selected, seen, pending = [], {}, [root]
+    parents: dict[int, list[int]] = defaultdict(list)
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if select(value):
+            selected.append(value)
+            continue
+        for child in reversed(tuple(_children(value))):
+            parents[id(child)].append(id(value))
+            pending.append(child)
+    leading: set[int] = set()
+    rising = [id(value) for value in selected]
+    while rising:
+        fresh = set(parents[rising.pop()]) - leading
+        leading |= fresh
+        rising += fresh
+    return selected, leading
+
+
+def replace(root: Any, select: Callable[[Any], bool], convert: Callable[[list[Any]], Sequence[Any]]) -> Any:
+    """`root` with its selected values converted, all in one call. Only what holds one of them is copied."""
+    selected, leading = _search(root, select)
+    done = dict(zip(map(id, selected), convert(selected) if selected else (), strict=True))
+
+    def rebuilt(value: Any) -> Any:
+        if id(value) in done or id(value) not in leading:
+            return done.get(id(value), value)
+        if isinstance(value, tuple | frozenset):
+            make = getattr(value, "_make", type(value))
+            return done.setdefault(id(value), make([rebuilt(item) for item in value]))
+        new = done[id(value)] = copy.copy(value)  # Known before its items are, since one may lead back here.
+        if isinstance(value, dict):
+            for key, item in value.items():
+                if rebuilt(key) is not key:
+                    del new[key]
+                new[rebuilt(key)] = rebuilt(item)
+        elif isinstance(value, list | deque | set):
+            new.clear()
+            (new.update if isinstance(value, set) else new.extend)([rebuilt(item) for item in value])
+        _attributes(new).update({name: rebuilt(item) for name, item in _attributes(value).items()})
+        return new
+
+    return rebuilt(root)
+
+
+class ToXlaTensorArena:
+    def __init__(
+        self, convert_fn: Callable[[list[Any]], Sequence[Any]], select_fn: Callable[[Any], bool]
+    ) -> None:
+        self._convert_fn, self._select_fn = convert_fn, select_fn
+
+    def transform(self, inputs: Any) -> Any:
+        return replace(inputs, self._select_fn, self._convert_fn)

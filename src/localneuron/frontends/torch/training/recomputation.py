@@ -1,0 +1,49 @@
+"""Activation checkpointing. A barrier keeps the compiler from merging the two forward passes."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch.utils.checkpoint
+from torch import Tensor
+
+from localneuron.errors import DeviceValueError
+from localneuron.frontends.torch.lazy.tensor import read, write
+from localneuron.graph import ops
+
+
+def optimization_barrier_(tensors: Iterable[Tensor]) -> None:
+    """The values stay as they are, but the compiler forgets where they came from."""
+    for tensor in tensors:
+        write(tensor, ops.optimization_barrier(read(tensor)))
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool = True,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """Keep only `args` for the backward pass, which calls `function` again with the same random numbers."""
+    if kwargs:
+        raise ValueError("Unexpected keyword arguments: " + ",".join(kwargs))
+    if not use_reentrant:
+        raise DeviceValueError(
+            "XLA currently does not support use_reentrant==False",
+            cause="torch-xla's checkpoint has only the reentrant form",
+            fix="Pass use_reentrant=True.",
+        )
+    return torch.utils.checkpoint.checkpoint(
+        function, *args, use_reentrant=True, preserve_rng_state=preserve_rng_state
+    )
+
+
+def checkpoint_module(module: torch.nn.Module) -> torch.nn.Module:
+    """Make each call of `module` a checkpoint."""
+    forward = module.forward
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        return torch.utils.checkpoint.checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    module.forward = checkpointed
+    return module
