@@ -1,4 +1,4 @@
-"""Each feature is kept by a copy, and by a file that another process loads, alone or inside another module."""
+"""Each feature is kept by a copy, and by a file that another process loads, alone or inside a parent."""
 
 import copy
 import gc

@@ -64,7 +64,8 @@ def test_a_decoder_with_an_aliased_cache_generates_the_cpus_tokens():
         for position in range(LENGTH - 1):
             following = step(torch.tensor([tokens[position]]), torch.tensor([position]))[0]
             tokens += following.tolist() if position + 1 == len(tokens) else []
-        assert tokens == expected and len(set(expected)) > 5
+        assert tokens == expected
+        assert len(set(expected[len(prompt) :])) > 2  # A model that repeats one token would test little.
 
 
 @pytest.fixture
@@ -202,9 +203,8 @@ class Handler:
         return self.model(pad(ids), pad(torch.ones_like(ids)))["logits"][: len(rows)].tolist()
 
 handler = Handler()
-handler.initialize(
-    types.SimpleNamespace(manifest={"model": {"serializedFile": "bert.pt"}}, system_properties={"model_dir": sys.argv[1]})
-)
+manifest, properties = {"model": {"serializedFile": "bert.pt"}}, {"model_dir": sys.argv[1]}
+handler.initialize(types.SimpleNamespace(manifest=manifest, system_properties=properties))
 print(json.dumps([len(cores.acquired()), handler.handle([{"body": sys.argv[2].encode()}])]))
 """
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers
-from against_eager import relative_error, tensors_in, trace_silently
 
 import torch_neuronx
+from against_eager import relative_error, tensors_in, trace_silently
 from localneuron.errors import DeviceError
 from localneuron.frontends.torch.tracing.structure import plain_outputs
 from models.tiny import ByKeyword, inputs_for, tiny_model
@@ -22,7 +22,7 @@ DECODERS = """
 BloomForCausalLM CodeGenForCausalLM CohereForCausalLM FalconForCausalLM Gemma2ForCausalLM Gemma3ForCausalLM
 GPT2LMHeadModel GPTBigCodeForCausalLM GPTJForCausalLM GPTNeoXForCausalLM LlamaForCausalLM MambaForCausalLM
 MistralForCausalLM MptForCausalLM OPTForCausalLM Phi3ForCausalLM Qwen2ForSequenceClassification
-Qwen3ForCausalLM RwkvForCausalLM
+Qwen3ForCausalLM
 """
 ENCODER_DECODERS = """
 BartForConditionalGeneration LongT5Model M2M100Model MarianMTModel PegasusModel T5ForConditionalGeneration
@@ -66,6 +66,7 @@ SETTINGS = {
     "MobileNetV2ForSemanticSegmentation": {"depth_multiplier": 0.25, "output_stride": 8},
     "ModernBertModel": {"local_attention": 4} | ({"reference_compile": False} if IS_VERSION_4 else {}),
     "PoolFormerModel": _STAGES,
+    "Qwen2ForSequenceClassification": {"pad_token_id": 0},
     "RegNetModel": _STAGES | {"groups_width": 4},
     "ResNetModel": _STAGES,
     "SegformerForSemanticSegmentation": _STAGES
@@ -116,6 +117,13 @@ def test_architecture(name):
     assert_traces(*prepared(name))
 
 
+def test_a_model_that_ignores_its_mask_is_warned_of():
+    model, make_inputs = prepared("RwkvForCausalLM")
+    with pytest.warns(UserWarning, match=r"unused .* \(index=1,"):
+        torch_neuronx.trace(model, make_inputs(padded=False))
+    assert_traces(ByKeyword(model.model, ["input_ids"]), lambda padded: make_inputs(padded)[:1])
+
+
 @pytest.mark.parametrize("name", EXPERTS.split())
 def test_mixture_of_experts(name):
     model, make_inputs = prepared(name)
@@ -157,6 +165,11 @@ def test_torchscript_option(name):
     assert_traces(*prepared(name, torchscript=True))
 
 
+def cache_in(outputs):
+    """Its name changed within transformers 5."""
+    return outputs["cache" if "cache" in outputs else "past_key_values"]
+
+
 def keys_and_values(cache):
     if hasattr(cache, "layers"):
         return tuple((layer.keys, layer.values) for layer in cache.layers)
@@ -166,16 +179,16 @@ def keys_and_values(cache):
 def test_a_cache_comes_back_as_keys_and_values_for_each_layer():
     model, make_inputs = prepared("LlamaForCausalLM")
     inputs = make_inputs(padded=True)
-    actual = trace_silently(model, make_inputs(padded=False))(*inputs)["past_key_values"]
-    torch.testing.assert_close(actual, keys_and_values(model(*inputs).past_key_values))
+    actual = cache_in(trace_silently(model, make_inputs(padded=False))(*inputs))
+    torch.testing.assert_close(actual, keys_and_values(cache_in(model(*inputs))))
 
 
 def test_an_encoder_decoders_cache_has_its_own_and_then_the_cross_attentions():
     model, make_inputs = prepared("BartModel")
     inputs = make_inputs(padded=True)
-    expected = model(*inputs).past_key_values
+    expected = cache_in(model(*inputs))
     if not isinstance(expected, tuple):
         own, cross = map(keys_and_values, (expected.self_attention_cache, expected.cross_attention_cache))
         expected = tuple(a + b for a, b in zip(own, cross, strict=True))
-    actual = trace_silently(model, make_inputs(padded=False))(*inputs)["past_key_values"]
+    actual = cache_in(trace_silently(model, make_inputs(padded=False))(*inputs))
     torch.testing.assert_close(actual, expected)

@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import randomized, relative_error, trace_silently
 from torch import nn
+
+from against_eager import randomized, relative_error, trace_silently
 
 
 class Residual(nn.Module):

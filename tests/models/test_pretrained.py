@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 import transformers
-from against_eager import EXACT, relative_error, trace_silently
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from against_eager import EXACT, relative_error, trace_silently
 from models.tiny import ByKeyword
 
 pytestmark = pytest.mark.hub

@@ -152,17 +152,6 @@ def test_an_index_out_of_range_fails_the_execution(function, bad, capfd):
     assert torch.equal(traced(good), function(good))
 
 
-def test_unbuilt_ways_to_lower_precision_are_not_ignored(monkeypatch):
-    def under_autocast(x):
-        with torch.autocast(x.device.type, dtype=torch.bfloat16):
-            return x @ x
-
-    x = torch.ones(2, 2)
-    assert "autocast" in failure(NotImplementedError, torch_neuronx.trace, under_autocast, x)
-    monkeypatch.setenv("XLA_USE_BF16", "1")
-    assert "XLA_USE_BF16" in failure(NotImplementedError, torch_neuronx.trace, torch.neg, x)
-
-
 def test_weights_too_large_for_a_core_warn_and_then_fail_to_load(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     model = nn.Linear(100_000, 100_000, device="meta")

@@ -292,3 +292,12 @@ class TestOddTensors:
     def test_one_example_given_twice_makes_two_inputs(self):
         x = torch.ones(2)
         assert trace(torch.sub, (x, x))(x * 5, x).tolist() == [4, 4]
+
+
+@pytest.mark.filterwarnings("ignore:XLA_USE_BF16 will be deprecated")
+def test_xla_use_bf16_rounds_a_traced_models_values(monkeypatch):
+    monkeypatch.setenv("XLA_USE_BF16", "1")
+    monkeypatch.setenv("NEURON_RT_STOCHASTIC_ROUNDING_EN", "0")
+    x = torch.rand(64)
+    actual = torch_neuronx.trace(torch.square, torch.zeros(64))(x)
+    torch.testing.assert_close(actual, x.bfloat16().square().float(), rtol=0, atol=0)

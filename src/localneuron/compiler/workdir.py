@@ -44,9 +44,8 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
 
 def write_inputs(folder: Path, program: Program, options: Options, arguments: Sequence[str]) -> None:
     """Leave what `command.txt`, run in the folder, compiles into the same program."""
-    (folder / NEFF).unlink(
-        missing_ok=True
-    )  # If this compile fails, the last one's must not pass for its own.
+    # If this compile fails, the last one's NEFF must not pass for its own.
+    (folder / NEFF).unlink(missing_ok=True)
     proto = hlo.write(program.graph)
     _write(folder / _MODEL / _HLO, proto)
     entries = []

@@ -71,9 +71,8 @@ class DataParallel(nn.Module):
         self._traced_size = sizes.pop() if len(sizes) == 1 else 1
         self._is_one_graph = getattr(model, "original_name", "") == NeuronModule.__name__
         self._host_threads = workers.host_threads()
-        self._pace = [
-            _SECONDS_WORTH_A_THREAD
-        ]  # Of an execution in the last call. A module's `setattr` is slow.
+        # The seconds of an execution in the last call. In a list, because a module's `setattr` is slow.
+        self._pace = [_SECONDS_WORTH_A_THREAD]
         if not set_dynamic_batching:
             self.disable_dynamic_batching()
         elif self.dim == 0 and not any(binding.batching.obstacle() for binding in bindings):

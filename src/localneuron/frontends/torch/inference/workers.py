@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from localneuron import settings
+
+_Task = tuple[int, Callable[[], Any]]
 
 
 def host_threads() -> int:
@@ -26,19 +28,20 @@ def _helpers() -> ThreadPoolExecutor:
 def run_all(call: Callable[[Any], Any], items: Sequence[Any], threads: int) -> list:
     """The results in order. After a failure no further call starts, and the caller's own error wins."""
     results: list = [None] * len(items)
-    waiting = deque(range(1, len(items)))
+    # Helpers reach `call` through this queue alone, so an idle one keeps no dropped model loaded.
+    waiting = deque((index, partial(call, item)) for index, item in enumerate(items))
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
-    def take() -> int | None:
+    def take() -> _Task | None:
         with suppress(IndexError):
             return waiting.popleft()
         return None
 
-    def work(index: int | None) -> None:
+    def work(task: _Task | None) -> None:
         try:
-            while index is not None:
-                results[index] = call(items[index])
-                index = take()
+            while task is not None:
+                results[task[0]] = task[1]()
+                task = take()
         finally:
             waiting.clear()
 
@@ -46,9 +49,10 @@ def run_all(call: Callable[[Any], Any], items: Sequence[Any], threads: int) -> l
         with torch.inference_mode(inference), torch.set_grad_enabled(grad):
             work(take())
 
+    first = take()
     futures = [_helpers().submit(assist) for _ in range(min(threads, len(items)) - 1)]
     try:
-        work(0)
+        work(first)
     finally:
         # Helpers that are busy with other callers are not waited for.
         errors = [future.exception() for future in futures if not future.cancel()]
