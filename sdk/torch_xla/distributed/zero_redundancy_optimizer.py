@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.unbuilt import ZeroRedundancyOptimizer
+from localneuron.frontends.torch.training.zero import ZeroRedundancyOptimizer
 
 __all__ = ["ZeroRedundancyOptimizer"]

@@ -12,7 +12,9 @@ from localneuron.graph.types import TensorType, is_narrow_float, itemsize
 
 _LARGEST_LISTED = 10
 # Computed again wherever they are used, so they hold no memory of their own.
-_VIEWS = frozenset({"broadcast_in_dim", "constant", "iota", "reshape", "result", "slice", "transpose"})
+_VIEWS = frozenset(
+    "broadcast_in_dim constant iota optimization_barrier reshape result slice transpose".split()
+)
 
 
 class LiveTensor(NamedTuple):

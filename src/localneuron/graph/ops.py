@@ -39,8 +39,8 @@ ELEMENTWISE = TRANSCENDENTAL | frozenset(
 MATRIX = frozenset({"convolution", "dot_general"})
 # Operators that only move, repeat or pick elements.
 MOVEMENT = frozenset(
-    "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape reverse slice "
-    "transpose".split()
+    "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather optimization_barrier pad "
+    "reshape reverse slice transpose".split()
 )
 
 
@@ -75,6 +75,11 @@ def splat_value(x: Node) -> Scalar | None:
     while x.op in ("broadcast_in_dim", "reshape", "transpose", "slice"):
         x = x.operands[0]
     return x.attrs["value"].array.item() if x.op == "constant" and x.size == 1 else None
+
+
+def optimization_barrier(x: Node) -> Node:
+    """`x` itself, except that nothing computed from it is merged with the same computed from `x`."""
+    return Node("optimization_barrier", (x,), x.type)
 
 
 # Elementwise

@@ -188,7 +188,7 @@ class _Reader:
             case "get_tuple_element":
                 return [operands[0][op.attributes["index"].value]]
             case "optimization_barrier":
-                return operands
+                return [ops.optimization_barrier(x) if isinstance(x, Node) else x for x in operands]
             case "constant":
                 elements, type = _dense(str(op.attributes["value"]))
                 if elements.size == 1:

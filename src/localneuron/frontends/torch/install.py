@@ -4,11 +4,15 @@ from localneuron.frontends.torch import clashes
 from localneuron.frontends.torch.inference import runtime_class
 from localneuron.frontends.torch.lazy import device
 from localneuron.frontends.torch.tracing import failures, operators, saved
+from localneuron.frontends.torch.training import autocast, loading, recomputation
 
 
 def install() -> None:
     clashes.check_environment()
     device.install()
+    autocast.install()
+    loading.install()
+    recomputation.install()
     operators.install()
     failures.install()
     saved.install()

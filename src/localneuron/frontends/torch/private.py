@@ -13,6 +13,7 @@ import torch._decomp
 import torch._refs.linalg
 import torch._refs.nn.functional
 import torch._refs.special
+import torch.utils.checkpoint
 from torch import Tensor
 
 _C: Any = torch._C
@@ -150,6 +151,9 @@ def plain_dispatch() -> Iterator[None]:
         yield
 
 
+without_autocast = _C._DisableAutocast
+
+
 def allow_fused_optimizers() -> None:
     """`fused=True` checks the device against a fixed list."""
     module: Any = sys.modules["torch.optim.optimizer"]
@@ -166,6 +170,26 @@ def keep_backward_on_calling_thread() -> None:
             return run(*args, **kwargs)
 
     torch.autograd._engine_run_backward = on_this_thread  # type: ignore[assignment]
+
+
+def wrap_checkpoint_readers(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap what `torch.load` calls for either of its formats. Each takes the file, and then `map_location`."""
+    for name in ("_load", "_legacy_load"):
+        setattr(torch.serialization, name, wrap(getattr(torch.serialization, name)))
+
+
+def filter_recomputed_arguments(filtered: Callable[[Any], Any]) -> None:
+    """In either form of `torch.utils.checkpoint`, the second call gets `filtered(arguments)`."""
+    module: Any = torch.utils.checkpoint
+    detach, prepare = module.detach_variable, module._checkpoint_without_reentrant_generator
+
+    def prepare_filtered(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return prepare(lambda *given, **named: function(*filtered(given), **filtered(named)), *args, **kwargs)
+
+    module.detach_variable = lambda inputs: tuple(
+        filtered(x) if torch.is_tensor(x) else x for x in detach(inputs)
+    )
+    module._checkpoint_without_reentrant_generator = prepare_filtered
 
 
 def finished_work(tensors: list[Tensor]) -> Any:

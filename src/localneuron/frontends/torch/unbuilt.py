@@ -28,9 +28,6 @@ load_library = _unbuilt("torch_neuronx.xla_impl.custom_op.load_library", _CUSTOM
 logit_validation = _unbuilt(
     "torch_neuronx.testing.validation.logit_validation", "checking generated logits is not built"
 )
-set_unload_prior_neuron_models_mode = _unbuilt(
-    "torch_neuronx.xla_impl.ops.set_unload_prior_neuron_models_mode", "it is not built"
-)
 
 _PROFILER, _NO_PROFILES = "torch_xla.debug.profiler", "profiling is not built"
 
@@ -63,7 +60,4 @@ get_global_mesh = _unbuilt(f"{_SPMD}.get_global_mesh", _NO_SPMD)
 set_global_mesh = _unbuilt(f"{_SPMD}.set_global_mesh", _NO_SPMD)
 SpmdFullyShardedDataParallel = _unbuilt_class(
     "torch_xla.experimental.spmd_fully_sharded_data_parallel.SpmdFullyShardedDataParallel", _NO_SPMD
-)
-ZeroRedundancyOptimizer = _unbuilt_class(
-    "torch_xla.distributed.zero_redundancy_optimizer.ZeroRedundancyOptimizer", "ZeRO-1 is not built"
 )

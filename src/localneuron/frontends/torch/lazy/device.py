@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from localneuron import settings
-from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import recording, step
+from localneuron.frontends.torch.lazy import recording, seeds, step
 from localneuron.frontends.torch.lazy.composites import KEPT_WHOLE, whole_kernel
 from localneuron.frontends.torch.lazy.dispatch import record
 from localneuron.frontends.torch.lazy.kernels import KERNELS
@@ -29,12 +28,12 @@ def _recorder(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: record(find(), *args, **kwargs)
 
 
-def _autocast(*_: Any, **__: Any) -> None:
-    raise NotBuiltError(
-        "torch.autocast on the xla device is not built",
-        cause="an operator ran inside it",
-        fix="Convert the model with .to(torch.bfloat16), or use the compiler's --auto-cast.",
-    )
+def _get_rng_state(device: Any = None) -> torch.Tensor:
+    return torch.tensor(list(seeds.get_rng_state().to_bytes(8)), dtype=torch.uint8, device="cpu")
+
+
+def _set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+    seeds.set_rng_state(int.from_bytes(state.tolist()))
 
 
 def _device_module() -> types.ModuleType:
@@ -45,6 +44,10 @@ def _device_module() -> types.ModuleType:
         current_device=lambda: 0,
         device=lambda _: nullcontext(),
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
+        # With these, `torch.utils.checkpoint` and `torch.random.fork_rng` restore the device's generator.
+        _initialized=True,
+        get_rng_state=_get_rng_state,
+        set_rng_state=_set_rng_state,
     )
     return module
 
@@ -60,7 +63,6 @@ def install() -> tuple[torch.library.Library, ...]:
     private.report_tracing(lambda: recording.current() is not None)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)
-    everything.fallback(_autocast, f"Autocast{key}")
     for op, kernel in KERNELS.items():
         aten.impl(op, kernel, key)
     # A fallback loses to a composite kernel, so those operators are claimed by name.

@@ -1,13 +1,16 @@
 """Activation checkpointing. A barrier keeps the compiler from merging the two forward passes."""
 
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any
 
 import torch.utils.checkpoint
 from torch import Tensor
 
 from localneuron.errors import DeviceValueError
-from localneuron.frontends.torch.lazy.tensor import read, write
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
+from localneuron.frontends.torch.lazy.trees import map_leaves
 from localneuron.graph import ops
 
 
@@ -15,6 +18,24 @@ def optimization_barrier_(tensors: Iterable[Tensor]) -> None:
     """The values stay as they are, but the compiler forgets where they came from."""
     for tensor in tensors:
         write(tensor, ops.optimization_barrier(read(tensor)))
+
+
+def _behind_barrier(value: Any) -> Any:
+    """A leaf with the same strides, since those decide which operators PyTorch calls and saves for."""
+    if not isinstance(value, Tensor) or not is_lazy(value):
+        return value
+    data = value.detach()
+    if value.is_contiguous():
+        copy = wrap(ops.optimization_barrier(read(data)))
+    else:
+        storage = data.as_strided([data.untyped_storage().nbytes() // data.itemsize], [1], 0)
+        copy = _behind_barrier(storage).as_strided(data.shape, data.stride(), data.storage_offset()).detach()
+    return copy.requires_grad_(value.requires_grad)
+
+
+@cache
+def install() -> None:
+    private.filter_recomputed_arguments(partial(map_leaves, _behind_barrier))
 
 
 def checkpoint(

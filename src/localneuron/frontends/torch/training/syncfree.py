@@ -54,33 +54,29 @@ class SGD(torch.optim.SGD):
         return old.copy_(torch.where(skips, old, new))
 
 
-class _UndoesAdam(torch.optim.Optimizer):
-    """Takes the step, and then selects between the old values and the new."""
+class _Fused(torch.optim.Optimizer):
+    """PyTorch's fused Adam heeds `found_inf` already, and counts its steps on the device."""
 
-    @torch.no_grad()
     def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:  # type: ignore[override]
         if found_inf is None:
             return super().step(closure)  # type: ignore[arg-type]
-        loss, skips = _loss_of(closure), _skips(found_inf)
-        for group, parameter in _trained(self):
-            group["capturable"] = not group["fused"]  # Either keeps the count of steps on the device.
-            if state := self.state[parameter]:
+        for group in self.param_groups:
+            group.update(fused=True, foreach=False)
+        for parameter, state in self.state.items():
+            if state:
                 state["step"] = state["step"].to(parameter.device)
-        before = {tensor: tensor.clone() for tensor in self._written()}
-        super().step()
-        for tensor in self._written():
-            tensor.copy_(torch.where(skips, before.get(tensor, 0), tensor))
-        return loss
-
-    def _written(self) -> list[Tensor]:
-        return [x for _, parameter in _trained(self) for x in (parameter, *self.state[parameter].values())]
+        self.found_inf = _skips(found_inf).float()
+        try:
+            return super().step(closure)  # type: ignore[arg-type]
+        finally:
+            del self.found_inf
 
 
-class Adam(_UndoesAdam, torch.optim.Adam):
+class Adam(_Fused, torch.optim.Adam):
     pass
 
 
-class AdamW(_UndoesAdam, torch.optim.AdamW):
+class AdamW(_Fused, torch.optim.AdamW):
     pass
 
 

@@ -1,0 +1,93 @@
+"""`torch.autocast` on the device, with torch-xla's lists of operators. Any other keeps its operands' types."""
+
+from collections.abc import Callable
+from functools import cache, reduce, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
+
+LOWER_PRECISION = """
+_convolution addbmm addmm addmv addr baddbmm bmm conv1d conv2d conv3d conv_tbc conv_transpose1d
+conv_transpose2d.input conv_transpose3d.input convolution einsum linear matmul max_pool2d mm prelu relu
+scaled_dot_product_attention
+""".split()
+FULL_PRECISION = """
+_softmax batch_norm binary_cross_entropy binary_cross_entropy_with_logits cdist cholesky cosine_embedding_loss
+cross_entropy_loss ctc_loss.IntList ctc_loss.Tensor grid_sampler hinge_embedding_loss huber_loss inverse
+kl_div l1_loss linalg_inv_ex linalg_svd log_softmax.int margin_ranking_loss mse_loss multi_margin_loss
+multilabel_margin_loss nll_loss nll_loss2d poisson_nll_loss prod prod.dim_int qr reflection_pad1d
+reflection_pad2d replication_pad1d replication_pad2d replication_pad3d smooth_l1_loss soft_margin_loss
+softmax.int svd trace triangular_solve triplet_margin_loss
+""".split()
+WIDEST = "cat index_copy stack".split()
+
+
+def _is_eligible(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_xla and x.is_floating_point() and x.dtype != torch.float64
+
+
+def _widest(arguments: Any) -> torch.dtype:
+    dtypes = [x.dtype for x in leaves(arguments) if _is_eligible(x)]
+    return reduce(torch.promote_types, dtypes or [torch.float32])
+
+
+def _kernel(name: str, choose: Callable[[Any], torch.dtype]) -> Callable[..., Any]:
+    find = cache(lambda: private.find_op(f"aten::{name}"))
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        dtype = choose((args, kwargs))
+        with private.without_autocast():
+            args, kwargs = map_leaves(lambda x: x.to(dtype) if _is_eligible(x) else x, (args, kwargs))
+            return find()(*args, **kwargs)
+
+    return kernel
+
+
+def _follow_cuda() -> None:
+    """Scripts for PyTorch 1.13 ask for CUDA's autocast, which torch-xla borrowed then."""
+    enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
+
+    @wraps(enter)
+    def enter_both(self: Any) -> Any:
+        was_on = torch.is_autocast_enabled("cuda")
+        result = enter(self)
+        if self.device == "cuda":
+            self.xla_before = torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
+            if was_on or torch.is_autocast_enabled("cuda"):
+                _set(torch.is_autocast_enabled("cuda"), self.fast_dtype)
+        return result
+
+    @wraps(leave)
+    def leave_both(self: Any, *error: Any) -> Any:
+        if self.device == "cuda":
+            _set(*self.xla_before)
+        return leave(self, *error)
+
+    torch.autocast.__enter__, torch.autocast.__exit__ = enter_both, leave_both  # type: ignore[method-assign]
+
+
+def _set(enabled: bool, dtype: torch.dtype) -> None:
+    torch.set_autocast_enabled("xla", enabled)
+    torch.set_autocast_dtype("xla", dtype)
+
+
+@cache
+def install() -> tuple[torch.library.Library, ...]:
+    """The result keeps the registrations alive."""
+    key = f"Autocast{private.DISPATCH_KEY}"
+    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    everything.fallback(torch.library.fallthrough_kernel, key)
+    policies: tuple[tuple[list[str], Callable[[Any], torch.dtype]], ...] = (
+        (LOWER_PRECISION, lambda _: torch.get_autocast_dtype("xla")),
+        (FULL_PRECISION, lambda _: torch.float32),
+        (WIDEST, _widest),
+    )
+    for names, choose in policies:
+        for name in names:
+            aten.impl(name, _kernel(name, choose), key)
+    _follow_cuda()
+    return aten, everything
