@@ -20,6 +20,14 @@ class Reuse(NamedTuple):
     name: str
 
 
+class CacheLookup(NamedTuple):
+    """The persistent cache was asked for a NEFF. After a miss, the compiler runs."""
+
+    key: str
+    is_hit: bool
+    reason: str  # Of a miss.
+
+
 class HostBuild(NamedTuple):
     """XLA built machine code for the host. This has no counterpart on the device."""
 
@@ -50,7 +58,7 @@ class Step(NamedTuple):
     """The program marked a step, whether or not anything was pending."""
 
 
-Event = Compile | Reuse | HostBuild | Execute | Transfer | Fallback | Step
+Event = Compile | Reuse | CacheLookup | HostBuild | Execute | Transfer | Fallback | Step
 
 _listeners: list[Callable[[Event], None]] = []
 

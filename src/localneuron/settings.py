@@ -6,7 +6,8 @@ A setting is read each time it is asked for, because scripts set variables after
 import math
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -41,6 +42,24 @@ class Setting(Generic[T]):
                 cause=str(error),
                 fix=f"Set {self.name} to {self.legal}, or unset it.",
             ) from None
+
+
+@contextmanager
+def temporarily(name: str, value: str | None) -> Iterator[None]:
+    """Set or unset a variable while a library reads it, and then give the user's own value back."""
+
+    def assign(text: str | None) -> None:
+        if text is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = text
+
+    previous = os.environ.get(name)
+    assign(value)
+    try:
+        yield
+    finally:
+        assign(previous)
 
 
 def _boolean(text: str) -> bool:
@@ -148,6 +167,19 @@ def _fault_plan(text: str) -> FaultPlan:
     return FaultPlan(_one_of(*FAULT_KINDS)(kind.strip()), **values)
 
 
+class DumpFlags(NamedTuple):
+    dump_to: str | None = None
+    snapshots: bool = False
+    as_text: bool = False
+    as_proto: bool = False
+
+
+def _dump_flags(text: str) -> DumpFlags:
+    given = {name: value for name, _, value in (word.partition("=") for word in shlex.split(text))}
+    switches = (f"--xla_dump_hlo_{name}" for name in DumpFlags._fields[1:])
+    return DumpFlags(given.get("--xla_dump_to"), *(_boolean(given.get(s, "0") or "1") for s in switches))
+
+
 # localneuron's own
 INSTANCE = Setting(
     "LOCALNEURON_INSTANCE", str, "an instance type", "trn1.32xlarge", "The simulated instance."
@@ -185,6 +217,30 @@ HOST_BF16 = Setting[bool | None](
 )
 STRICT = _switch(
     "LOCALNEURON_STRICT", "Remove the names that torch-xla 2.7 has removed, such as `xm.get_ordinal`."
+)
+
+HOST_CACHE = Setting[str | None](
+    "LOCALNEURON_HOST_CACHE",
+    str,
+    "a folder",
+    None,
+    "Where the host's machine code for cached graphs is kept; unset, `localneuron/executables` in "
+    "`XDG_CACHE_HOME`.",
+)
+HOST_CACHE_MB = Setting(
+    "LOCALNEURON_HOST_CACHE_MB",
+    _whole,
+    "a number of MiB, or 0 to keep none",
+    2048,
+    "The most machine code that is kept; unset, 2048. The least recently used goes first.",
+)
+XDG_CACHE_HOME = Setting("XDG_CACHE_HOME", str, "a folder", "~/.cache", "The user's folder for caches.")
+ANALYSIS_FOLDER = Setting[str | None](
+    "LOCALNEURON_ANALYSIS_FOLDER",
+    str,
+    "a folder",
+    None,
+    "Set by `neuron_parallel_compile --command analyze`: a trial run's graphs go there, not to the cache.",
 )
 
 # The compiler's
@@ -251,8 +307,6 @@ for _name in ("BUCKET_CAP_MB", "ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB"):
     _ignored(_name, "one worker sends no gradients")
 for _name in ("NEURON_TRANSFER_WITH_STATIC_RING_OPS", "NEURON_TRANSFER_ALL_PARAMETERS_WITH_STATIC_RING"):
     _ignored(_name, "the time estimate has one kind of transfer")
-for _name in ("XLA_IR_DEBUG", "XLA_HLO_DEBUG"):
-    _ignored(_name, "every operator keeps its source line")
 _ignored("XLA_DISABLE_FUNCTIONALIZATION", "views and in-place writes always behave as PyTorch's own")
 _ignored("XLA_USE_32BIT_LONG", "inside a graph, int64 is always int32")
 _ignored("XLA_USE_DUMMY_STORE", "the init method `xla://` never opens a socket")
@@ -262,6 +316,63 @@ def compile_context() -> tuple[str | None, ...]:
     """The settings that decide, beside the graph itself, what a just-in-time compile gives."""
     return tuple(os.environ.get(s.name) for s in (CC_FLAGS, COMPILE_CACHE_URL, EXTRACT_GRAPHS_ONLY))
 
+
+# neuron_parallel_compile's
+PARALLEL_COMPILE = _switch("NEURON_PARALLEL_COMPILE", "Set in a trial run, for the script to test.")
+TRIAL_REPORT = Setting[str | None](
+    "NEURON_PARALLEL_COMPILE_CACHE_PATH_LOG",
+    str,
+    "a file",
+    None,
+    "Set in a trial run, which lists there the cache entry of each of its graphs.",
+)
+MAX_RETRIES = Setting(
+    "NEURON_PARALLEL_COMPILE_MAX_RETRIES",
+    _whole,
+    "a number of tries",
+    0,
+    "`neuron_parallel_compile` tries a graph that fails this many more times.",
+)
+IGNORE_SCRIPT_ERROR = _switch(
+    "NEURON_IGNORE_TRAINING_SCRIPT_ERROR_AND_COMPILE", "Compile the graphs of a trial run that failed."
+)
+DUMP_RESULTS = _switch(
+    "NEURON_PARALLEL_COMPILE_DUMP_RESULTS",
+    "Add timings to the summary, and write it to `neuron_parallel_compile_results_<time>.json`.",
+)
+
+# Dumps and snapshots
+FRAMEWORK_DEBUG = _switch(
+    "NEURON_FRAMEWORK_DEBUG", "Write each lazy graph to the current folder as HLO, as text and as a NEFF."
+)
+XLA_FLAGS = Setting(
+    "XLA_FLAGS",
+    _dump_flags,
+    "XLA's flags, quoted as in a shell",
+    DumpFlags(),
+    "`--xla_dump_to`, `--xla_dump_hlo_snapshots`, `--xla_dump_hlo_as_text` and `--xla_dump_hlo_as_proto` "
+    "dump lazy graphs. The others have no effect, and none reaches the host's XLA.",
+)
+IR_DEBUG = _switch("XLA_IR_DEBUG", "Dumped graphs name each operator's source line. A NEFF always does.")
+HLO_DEBUG = _switch("XLA_HLO_DEBUG", "The same as `XLA_IR_DEBUG`.")
+SAVE_TENSORS_FILE = Setting[str | None](
+    "XLA_SAVE_TENSORS_FILE", str, "a file", None, "Append each executed graph to this name with `.0` added."
+)
+SAVE_TENSORS_FORMAT = Setting(
+    "XLA_SAVE_TENSORS_FMT",
+    _one_of("text", "stablehlo", "hlo", "dot"),
+    "text, stablehlo, hlo or dot",
+    "text",
+    "The form of the graphs in that file. `text` is StableHLO.",
+)
+DUMP_HLO_SNAPSHOT = Setting(
+    "NEURON_DUMP_HLO_SNAPSHOT",
+    _one_of("0", "1", "ON_NRT_ERROR", "ON_NRT_ERROR_CPU", "ON_NRT_ERROR_HYBRID"),
+    "0, 1, ON_NRT_ERROR, ON_NRT_ERROR_CPU or ON_NRT_ERROR_HYBRID",
+    "0",
+    "Snapshot every execution, or only one that fails or gives a NaN. The three `ON_` values act alike.",
+)
+NC0_ONLY_SNAPSHOT = _switch("NEURON_NC0_ONLY_SNAPSHOT", "Take those snapshots on NeuronCore 0 alone.")
 
 # The launchers'
 WORLD_SIZE = Setting(

@@ -72,7 +72,7 @@ def _spelt(**synonyms: str) -> Callable[[str], str]:
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "warn": 30, "error": 40, "critical": 50}
 
 
-def _verbosity(text: str) -> int:
+def verbosity(text: str) -> int:
     if text.isdecimal():
         return int(text)
     if text.lower() not in _LEVELS:
@@ -80,8 +80,29 @@ def _verbosity(text: str) -> int:
     return _LEVELS[text.lower()]
 
 
+def _amount(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
 _TUNING = "No effect: it tunes the vendor's optimiser, and changes no value."
-_CACHE = "No effect: it belongs to the compile cache, which tracing does not use."
+
+# These steer the compile cache. `trace` and the `neuronx-cc` command accept them, and use no cache.
+CACHE_FLAGS = (
+    _flag("--cache_dir", "The compile cache: a folder, or `s3://bucket/prefix`.", metavar="URL"),
+    _flag("--cache_size", "Evict stale cache entries above this many bytes (default: 100 GB).", type=_amount),
+    _flag("--cache_ttl", "Days without use after which an entry is stale (default: 30).", type=_amount),
+    _switch("--no_cache", "Compile each lazy graph, and store nothing."),
+    _switch("--retry_failed_compilation", "Compile a graph again although its failure is cached."),
+    _flag("--log_level", "What the cache logs: info (the default), warning or error.", type=verbosity),
+    _flag(
+        "--dump --compile_workdir",
+        "Also write each lazy graph's HLO and NEFF to this folder.",
+        "public log",
+        metavar="FOLDER",
+    ),
+)
 
 FLAGS = (
     _flag("--framework", "The input's format.", type=str.upper, choices=["XLA"]),
@@ -114,7 +135,7 @@ FLAGS = (
     ),
     _flag("--output", "The NEFF to write (default: file.neff).", metavar="FILE"),
     _flag("--logfile", "The log to write (the command's default: log-neuron-cc.txt).", metavar="FILE"),
-    _flag("--verbose", "What to print: debug, info, warning, error or critical.", type=_verbosity),
+    _flag("--verbose", "What to print: debug, info, warning, error or critical.", type=verbosity),
     _flag("--model-type", _TUNING, type=_spelt(), choices=["generic", "transformer", "unet-inference"]),
     _flag(
         "--distribution-strategy --distribution_strategy",
@@ -132,14 +153,7 @@ FLAGS = (
     _flag("--layer-unroll-factor", _TUNING, "public log", type=int),
     _flag("--hbm-scratchpad-page-size", _TUNING, "public log", type=int),
     _flag("--pipeline", _TUNING, "public log", nargs="+"),
-    _flag("--cache_dir", _CACHE),
-    _flag("--cache_size", _CACHE, type=int),
-    _flag("--cache_ttl", _CACHE, type=int),
-    _flag("--log_level", _CACHE),
-    _flag("--dump", _CACHE, "public log"),
-    _flag("--compile_workdir", _CACHE, "public log"),
-    _switch("--no_cache", _CACHE),
-    _switch("--retry_failed_compilation", _CACHE),
+    *CACHE_FLAGS,
 )
 
 # The real compiler has many more flags of these families than any list that we could check them against.
@@ -179,9 +193,13 @@ def _words(item: str) -> list[str]:
 
 def parse(arguments: Sequence[str], **defaults: Any) -> tuple[Options, list[str]]:
     """The options that `NEURON_CC_FLAGS` and then `arguments` give, and the words that are no flags."""
+    return parse_exactly([*settings.CC_FLAGS.get(), *arguments], **defaults)
+
+
+def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[str]]:
     parser = Parser(prog="neuronx-cc compile", allow_abbrev=False, add_help=False)
     add_flags(parser)
-    given, rest = parser.parse_known_args([*settings.CC_FLAGS.get(), *arguments])
+    given, rest = parser.parse_known_args(list(words))
     for word in rest:
         if word.startswith(UNDOCUMENTED_PREFIXES):
             warn(

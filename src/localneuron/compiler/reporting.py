@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import log
@@ -43,12 +44,12 @@ def _log_file(path: str) -> logging.Handler:
 
 
 @contextmanager
-def _dots(always: bool) -> Iterator[None]:
+def _dots(always: bool, console: TextIO) -> Iterator[None]:
     finished, shown = threading.Event(), threading.Event()
 
     def dot() -> None:
         shown.set()
-        print(".", end="", flush=True)
+        print(".", end="", file=console, flush=True)
 
     def tick() -> None:
         while not finished.wait(_SECONDS_PER_DOT):
@@ -66,18 +67,19 @@ def _dots(always: bool) -> Iterator[None]:
         finished.set()
         ticker.join()
         if shown.is_set():
-            print(f"\nCompiler status {status}", flush=True)
+            print(f"\nCompiler status {status}", file=console, flush=True)
 
 
 @contextmanager
-def reporting(options: Options, *, always_dots: bool) -> Iterator[None]:
+def reporting(options: Options, *, always_dots: bool, console: TextIO | None = None) -> Iterator[None]:
     """Unless `always_dots`, a quick compile prints nothing. Errors are the caller's to show."""
+    console = console or sys.stdout
     with ExitStack() as stack:
         if options.logfile:
             level = min(options.verbose, logging.INFO)
             stack.enter_context(_logging_to(_log_file(options.logfile), level, logging.CRITICAL))
-        stack.enter_context(_logging_to(logging.StreamHandler(sys.stdout), options.verbose, logging.INFO))
-        stack.enter_context(_dots(always_dots))
+        stack.enter_context(_logging_to(logging.StreamHandler(console), options.verbose, logging.INFO))
+        stack.enter_context(_dots(always_dots, console))
         try:
             yield
         except LocalNeuronError as error:

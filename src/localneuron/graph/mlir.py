@@ -5,12 +5,18 @@ import os
 # Keeps XLA's start-up chatter off the user's terminal, as importing jax would.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
-from jaxlib import _jax
+from jaxlib import _hlo, _jax
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, mhlo, stablehlo
 
+from localneuron import settings
+
 __all__ = ["UnreadableGraphError", "from_hlo", "ir", "parse", "parse_portable", "to_hlo", "to_portable"]
+
+# XLA reads XLA_FLAGS once, and aborts on any that it does not know. The user's are meant for the device.
+with settings.temporarily(settings.XLA_FLAGS.name, None):
+    _jax.CompileOptions()
 
 # Old enough to have every reader that we ship, new enough for Neuron's fp8 types.
 _PORTABLE_VERSION = "1.9.0"
@@ -57,6 +63,14 @@ def to_hlo(text: str) -> bytes:
     """A serialised `HloModuleProto`."""
     computation = _jax.mlir.mlir_module_to_xla_computation(text, use_tuple_args=False, return_tuple=True)
     return computation.as_serialized_hlo_module_proto()
+
+
+def hlo_text(proto: bytes) -> str:
+    return _hlo.XlaComputation(proto).get_hlo_module().to_string()
+
+
+def hlo_dot(proto: bytes) -> str:
+    return _hlo.XlaComputation(proto).as_hlo_dot_graph()
 
 
 def from_hlo(proto: bytes) -> bytes:

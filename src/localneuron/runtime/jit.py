@@ -6,17 +6,21 @@ Callers take turns: nothing here locks.
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from localneuron import events, settings
+from localneuron.compiler.cache.request import Request
 from localneuron.compiler.program import Program
 from localneuron.errors import Source
 from localneuron.graph import printer
-from localneuron.runtime import cached, recompiles
+from localneuron.runtime import cached, dumps, recompiles
+from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.buffers import DeviceBuffer, own_core
+from localneuron.runtime.host import xla
 from localneuron.runtime.model import Model, Weights, rounding_seeds
+from localneuron.runtime.snapshots import taking
 
 # The device keeps every graph. For older ones the host keeps the booking alone, and goes back to the cache.
 _MOST_READY = 256
@@ -28,16 +32,21 @@ class _Ready:
 
     program: Program
     model: Model | None = None
-    positions: Mapping[Source, int] = field(default_factory=dict)
+    obtained: cached.Obtained | None = None
+    request: Request | None = None  # Made for the first snapshot.
     weights: dict[bool, Weights] = field(default_factory=dict)  # By whether rounding is stochastic.
     signatures: list[Hashable] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class JitGraph:
-    name: str
+    number: int
     fingerprint: str
-    executions: int = 0
+    snapshotted: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def name(self) -> str:
+        return f"SyncTensorsGraph.{self.number}"
 
 
 _by_fingerprint: dict[Hashable, JitGraph] = {}
@@ -47,6 +56,12 @@ _loaded: OrderedDict[JitGraph, object] = OrderedDict()  # Likewise. Each value k
 _numbers = itertools.count(1)
 # One sequence for all graphs, so that neither a reload nor another graph repeats a step's noise.
 _seeds: dict[int, "itertools.count[int]"] = {}
+_keeps_one = False
+
+
+def keep_one_loaded(enabled: bool) -> None:
+    global _keeps_one
+    _keeps_one = enabled
 
 
 def run(
@@ -77,29 +92,32 @@ def _recognise(program: Program, context: Hashable) -> JitGraph:
     graph = _by_fingerprint.get((fingerprint, context))
     if graph is not None:
         if graph not in _ready:
-            _ready[graph] = _made_ready(program, fingerprint, "")
+            _ready[graph] = _made_ready(graph, program, "")
         events.emit(events.Reuse(graph.name))
         return graph
     reason = recompiles.explain(program)
-    ready = _made_ready(program, fingerprint, reason)
-    graph = JitGraph(f"SyncTensorsGraph.{next(_numbers)}", fingerprint)
+    graph = JitGraph(next(_numbers), fingerprint)
+    dumped = dumps.dump_graph(graph.name, fingerprint, program)
+    ready = _made_ready(graph, program, reason)
+    if dumped and ready.model:
+        dumps.dump_neff(dumped, ready.model.artifact)
     _by_fingerprint[fingerprint, context], _ready[graph] = graph, ready
     events.emit(events.Compile(graph.name, time.perf_counter() - started, reason))
     return graph
 
 
-def _made_ready(program: Program, fingerprint: str, reason: str) -> _Ready:
+def _made_ready(graph: JitGraph, program: Program, reason: str) -> _Ready:
     if settings.EXTRACT_GRAPHS_ONLY.get():
-        cached.extract(program, fingerprint, reason)
+        cached.extract(program, graph.fingerprint)
         return _Ready(program)
-    artifact, positions = cached.obtain(program, fingerprint, reason)
-    return _Ready(program, Model(artifact), positions)
+    obtained = cached.obtain(program, graph.fingerprint, reason)
+    return _Ready(program, Model(obtained.artifact), obtained)
 
 
 def _load(graph: JitGraph, model: Model) -> None:
     if not model.cores:
         _loaded.pop(graph, None)
-        most = settings.NUM_RECENT_MODELS_TO_KEEP.get()
+        most = 1 if _keeps_one else settings.NUM_RECENT_MODELS_TO_KEEP.get()
         while most and len(_loaded) >= most:
             oldest = _loaded.popitem(last=False)[0]
             if oldest in _ready and (unloaded := _ready[oldest].model):
@@ -119,17 +137,12 @@ def _execute(
         DeviceBuffer(node.type) if index in program.aliases else DeviceBuffer.allocate(node.type)
         for index, node in enumerate(program.graph.outputs)
     ]
-    weights = model and _weights(ready, model)
-    graph.executions += 1
+    if path := settings.SAVE_TENSORS_FILE.get():
+        dumps.append_execution(path, graph.name, graph.fingerprint, program)
+    compute = _computation(graph, ready, build, inputs)
     started = time.perf_counter()
-    if model and weights:
-        seed = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
-        arrays = model.execute(
-            [buffer.filled() for buffer in inputs],
-            weights,
-            seeds=_seeds.setdefault(seed, rounding_seeds(seed)),
-            relocate=partial(_present_source, ready.positions, build),
-        )
+    if model and compute:
+        arrays = compute()
         for output, array in zip(outputs, arrays, strict=True):
             output.array = array
         predicted = model.artifact.compiled.schedule.seconds
@@ -140,11 +153,37 @@ def _execute(
     return outputs
 
 
-def _weights(ready: _Ready, model: Model) -> Weights:
-    stochastic = settings.rounds_stochastically()
+def _computation(
+    graph: JitGraph, ready: _Ready, build: Callable[[], Program], inputs: Sequence[DeviceBuffer]
+) -> Callable[[], list[xla.Buffer]] | None:
+    """The call that executes the graph, with all that it needs built. A trial run has none."""
+    model, obtained = ready.model, ready.obtained
+    if model is None or obtained is None:
+        return None
+    stochastic, seed = settings.rounds_stochastically(), None
     if stochastic not in ready.weights:
-        ready.weights[stochastic] = Weights(model.artifact, {}, in_place=True)
-    return ready.weights[stochastic]
+        with xla.building(obtained.shelf):
+            ready.weights[stochastic] = prepare(model.artifact)
+    if stochastic:
+        chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
+        seed = next(_seeds.setdefault(chosen, rounding_seeds(chosen)))
+    arrays = [buffer.filled() for buffer in inputs]
+    relocate = partial(_present_source, obtained.positions, build)
+    execute = partial(model.execute, arrays, ready.weights[stochastic], iter([seed or 0]), relocate)
+    if not taking.are_wanted():
+        return execute
+
+    def request() -> Request:
+        ready.request = ready.request or Request.of(ready.program, graph.fingerprint, obtained.flags)
+        return ready.request
+
+    subject = taking.Subject(graph.name, graph.number, graph.snapshotted, request, model, seed)
+    return partial(taking.around, execute, arrays, subject)
+
+
+def prepare(artifact: Artifact) -> Weights:
+    """Build what the host needs to execute a just-in-time graph, under the settings of the moment."""
+    return Weights(artifact, {}, in_place=True)
 
 
 def _present_source(

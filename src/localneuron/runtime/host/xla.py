@@ -1,11 +1,16 @@
 """The executor: a private client of XLA's CPU back end. jaxlib's runtime is reached only through here."""
 
+import hashlib
+import itertools
 import os
+import platform
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +19,10 @@ from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, Shape
+from localneuron.runtime.host.executables import Shelf
 
 from jaxlib import _jax, xla_client  # isort: skip
+from jaxlib.version import __version__ as jaxlib_version  # isort: skip
 
 Buffer = Any  # An array that XLA can read.
 
@@ -28,20 +35,15 @@ _OPTIONS = {
     # YNNPACK's matmul is faster than Eigen's, and its convolution slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
 }
+_ONE_THREAD = {"xla_cpu_parallel_codegen_split_count": 1}  # While building. The code computes the same.
+_CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 
 
 class _Client:
     def __init__(self) -> None:
-        threads = _thread_count()
-        previous = os.environ.get("PJRT_NPROC")
-        if threads:
-            os.environ["PJRT_NPROC"] = str(threads)
-        try:
+        self.threads = thread_count()
+        with settings.temporarily("PJRT_NPROC", str(self.threads)):
             self.client = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
-        finally:
-            if threads:
-                os.environ.pop("PJRT_NPROC")
-                os.environ.update({"PJRT_NPROC": previous} if previous else {})
         self.device = self.client.devices()[0]
         self.devices = xla_client.DeviceList((self.device,))
         # Describes later buffers, without an import of jax's own types.
@@ -57,9 +59,13 @@ _client: _Client | None = None
 _forked = False
 
 
-def _thread_count() -> int | None:
+def thread_count() -> int:
+    """Fixed once the executor has started."""
+    if _client is not None:
+        return _client.threads
     inherited = os.environ.get("OMP_NUM_THREADS", "")
-    return settings.THREADS.get() or (int(inherited) if inherited.isdecimal() else None)
+    named = settings.THREADS.get() or (int(inherited) if inherited.isdecimal() else None)
+    return named or len(os.sched_getaffinity(0))
 
 
 def _started() -> _Client:
@@ -103,27 +109,70 @@ def has_bf16_instructions() -> bool:
 
 @cache
 def _cpu_has_bf16() -> bool:
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu().get("flags", "").split())
+
+
+@cache
+def _cpu() -> dict[str, str]:
+    """What the kernel says of the first processor's kind and features."""
     try:
         with open("/proc/cpuinfo") as info:
-            flags = next((line for line in info if line.startswith("flags")), "")
+            fields = [line.partition(":") for line in itertools.takewhile(str.strip, info)]
     except OSError:
-        return False
-    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(flags.split())
+        return {}
+    return {name.strip(): value.strip() for name, _, value in fields if name.strip() in _CPU_FIELDS}
+
+
+class _Building(NamedTuple):
+    shelf: Shelf | None = None
+    on_one_thread: bool = False
+
+
+_building = ContextVar("building", default=_Building())  # noqa: B039  (a tuple cannot change)
+
+
+@contextmanager
+def building(shelf: Shelf | None, on_one_thread: bool = False) -> Iterator[None]:
+    """Executables made in this block are loaded from `shelf` if they are there, and kept there if not."""
+    token = _building.set(_Building(shelf, on_one_thread))
+    try:
+        yield
+    finally:
+        _building.reset(token)
+
+
+def _load_or_build(started: _Client, text: str) -> Any:
+    shelf, on_one_thread = _building.get()
+    if shelf is None or not _cpu():  # Machine code is only safe on a processor that is known to be the same.
+        return _build(started, text, on_one_thread)
+    host = repr((_OPTIONS, jaxlib_version, platform.machine(), _cpu(), started.threads))
+    key = hashlib.sha256(f"{host}\n{text}".encode()).hexdigest()
+    if stored := shelf.load(key):
+        with suppress(_jax.JaxRuntimeError):
+            return started.client.deserialize_executable(stored, started.devices, None)
+    loaded = _build(started, text, on_one_thread)
+    with suppress(_jax.JaxRuntimeError):  # XLA cannot serialise every executable.
+        shelf.keep(key, started.client.serialize_executable(loaded))
+    return loaded
+
+
+def _build(started: _Client, text: str, on_one_thread: bool) -> Any:
+    began, options = time.perf_counter(), xla_client.CompileOptions()
+    options.env_option_overrides = list((_OPTIONS | (_ONE_THREAD if on_one_thread else {})).items())
+    try:
+        loaded = started.client.compile_and_load(text, started.devices, options)
+    except _jax.JaxRuntimeError as error:
+        cause = f"XLA's CPU back end refused it: {str(error)[:1000]}"
+        raise NotBuiltError("This graph cannot be computed on the host", cause=cause) from None
+    events.emit(events.HostBuild(time.perf_counter() - began))
+    return loaded
 
 
 class Executable:
     def __init__(self, graph: Graph, aliases: Mapping[int, int] | None = None) -> None:
         """A call deletes the inputs that `aliases` names, and writes those outputs in their place."""
-        started, began = _started(), time.perf_counter()
-        options = xla_client.CompileOptions()
-        options.env_option_overrides = list(_OPTIONS.items())
-        text = printer.to_text(graph, sources=False, aliases=aliases)
-        try:
-            self._loaded = started.client.compile_and_load(text, started.devices, options)
-        except _jax.JaxRuntimeError as error:
-            cause = f"XLA's CPU back end refused it: {str(error)[:1000]}"
-            raise NotBuiltError("This graph cannot be computed on the host", cause=cause) from None
-        events.emit(events.HostBuild(time.perf_counter() - began))
+        started = _started()
+        self._loaded = _load_or_build(started, printer.to_text(graph, sources=False, aliases=aliases))
         # Made once: without them, each call describes each of its results anew in Python.
         self._handlers = [
             _jax.array_result_handler(
@@ -172,3 +221,8 @@ to_dlpack = _jax.buffer_to_dlpack_managed_tensor
 
 def to_numpy(buffer: Buffer) -> np.ndarray:
     return np.asarray(buffer)
+
+
+def copy_to_numpy(buffer: Buffer) -> np.ndarray:
+    """Keeps no hold on `buffer`, which can therefore still be updated in place."""
+    return np.array(buffer)

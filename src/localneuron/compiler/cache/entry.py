@@ -1,0 +1,171 @@
+"""One graph's folder in a cache: its name and its files. `docs/formats.md` describes both."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from localneuron import versions
+from localneuron.compiler.cache.folder import FolderStore
+from localneuron.compiler.cache.request import Request
+from localneuron.compiler.cache.s3 import S3Store
+from localneuron.compiler.cache.store import Store, unusable
+from localneuron.compiler.errors import CompileError
+from localneuron.compiler.neff import header, read
+from localneuron.errors import LocalNeuronError, Source
+
+# Raise this with any change to what an entry holds, and keep reading the older ones.
+FORMAT_VERSION = 1
+
+# No real compiler has this version, so neither kind of cache entry is ever taken for the other.
+VERSION_FOLDER = f"neuronxcc-{versions.NEURONX_CC}"
+
+HLO, FLAGS, NEFF = "model.hlo_module.pb", "compile_flags.json", "model.neff"
+DONE, LOG, LOCK = "model.done", "model.log", f"{HLO}.lock"
+MANIFEST, GRAPH = "localneuron.json", "model.stablehlo"
+# In the order in which they are removed: those that vouch for others come first.
+FILES = (DONE, LOG, MANIFEST, NEFF, GRAPH, HLO, FLAGS, LOCK)
+
+
+class UnusableEntryError(Exception):
+    """The entry must be made again. The message says why."""
+
+
+class Failure(NamedTuple):
+    """A refusal by the device's compiler."""
+
+    status: int
+    diagnostic: str
+    cause: str
+    fix: str
+    source: Source | None
+
+
+class Manifest(NamedTuple):
+    request: Request
+    build: str  # Of the compiler that wrote it.
+    failure: Failure | None
+
+
+@cache
+def open_store(location: str) -> Store:
+    if location.startswith("s3://"):
+        return S3Store(location)
+    if not os.path.isabs(location):
+        raise unusable(location, "a cache is a folder or an s3://bucket/prefix URL", "Correct the URL")
+    return FolderStore(location)
+
+
+os.register_at_fork(after_in_child=open_store.cache_clear)  # A child must not share its parent's sockets.
+
+
+@cache
+def compiler_build() -> str:
+    """A digest of the compiler's own code, so that no change to it is hidden by an old entry."""
+    package, digest = Path(versions.__file__).parent, hashlib.sha256()
+    for part in ("compiler", "graph", "hardware"):
+        for path in sorted((package / part).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return f"{versions.LOCALNEURON}+{digest.hexdigest()[:12]}"
+
+
+def key_of(fingerprint: str, flags: Sequence[str], label: str | None = None) -> str:
+    """`label` stands in for the graph's number."""
+    flag_hash = hashlib.md5(json.dumps(list(flags)).encode(), usedforsecurity=False).hexdigest()[:8]
+    return f"MODULE_{label or int(fingerprint[:16], 16)}+{flag_hash}"
+
+
+def _seal(table: dict[str, Any], graph: bytes) -> str:
+    return hashlib.sha256(json.dumps(table).encode() + graph).hexdigest()
+
+
+@dataclass(frozen=True)
+class Entry:
+    location: str
+    key: str
+    version_folder: str = VERSION_FOLDER
+
+    @property
+    def store(self) -> Store:
+        return open_store(self.location)
+
+    @property
+    def neff_name(self) -> str:
+        return f"model.{self.key}.neff"
+
+    def name(self, file: str) -> str:
+        return f"{self.version_folder}/{self.key}/{file}"
+
+    def path(self, file: str) -> str:
+        return f"{self.location}/{self.name(file)}"
+
+    def has(self, file: str) -> bool:
+        return self.store.read(self.name(file)) is not None
+
+    def _read(self, file: str) -> bytes:
+        data = self.store.read(self.name(file))
+        if data is None:
+            raise UnusableEntryError(f"its entry is damaged: {file} is missing")
+        return data
+
+    def manifest(self) -> Manifest:
+        text, graph = self._read(MANIFEST), self._read(GRAPH)
+        try:
+            table = json.loads(text)
+            if table["format"] > FORMAT_VERSION:
+                raise UnusableEntryError(
+                    f"its entry has format {table['format']}, and this release reads up to {FORMAT_VERSION}"
+                )
+            if table.pop("sha256") != _seal(table, graph):
+                raise ValueError
+            failure = table["failure"] and Failure(**table["failure"])
+            failure = failure and failure._replace(source=failure.source and Source(*failure.source))
+            return Manifest(Request.from_table(table, graph), table["build"], failure)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            raise UnusableEntryError(
+                f"its entry is damaged: {MANIFEST} and {GRAPH} do not match their hash"
+            ) from None
+
+    def neff(self) -> bytes:
+        data = self._read(NEFF)
+        try:
+            name = header.text_of(read.verify(memoryview(data)).name)
+        except LocalNeuronError as error:
+            raise UnusableEntryError(f"its entry is damaged: {error.text}: {error.cause}") from None
+        if name != self.neff_name:
+            raise UnusableEntryError(f"its entry is damaged: it holds another graph's NEFF, {name}")
+        return data
+
+    # The caller of each method below holds the entry's lock.
+
+    def write_request(self, request: Request) -> None:
+        """Leave the entry to do, whatever it was."""
+        for file in (DONE, LOG, NEFF):
+            self.store.remove(self.name(file))
+        self.store.write(self.name(HLO), request.hlo)
+        self.store.write(self.name(FLAGS), json.dumps(request.flags).encode())
+        self.store.write(self.name(GRAPH), request.graph)
+        self._write_manifest(request, None)
+
+    def write_neff(self, neff: bytes) -> None:
+        self.store.write(self.name(NEFF), neff)
+        self.store.write(self.name(DONE), b"")
+
+    def write_failure(self, request: Request, error: CompileError) -> None:
+        failure = Failure(error.exit_status, error.diagnostic, error.cause, error.fix, error.source)
+        self._write_manifest(request, failure)
+        self.store.write(self.name(LOG), f"{error}\n".encode(errors="replace"))
+
+    def _write_manifest(self, request: Request, failure: Failure | None) -> None:
+        table = {
+            "format": FORMAT_VERSION,
+            "build": compiler_build(),
+            **request.table(),
+            "failure": failure and failure._asdict(),
+        }
+        sealed = {**table, "sha256": _seal(table, request.graph)}
+        self.store.write(self.name(MANIFEST), json.dumps(sealed).encode())

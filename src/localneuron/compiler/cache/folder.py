@@ -1,0 +1,144 @@
+"""A cache in a folder. Its locks are the kernel's, which frees them when their holder dies."""
+
+import fcntl
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from localneuron.compiler.cache.store import MAX_FILE_BYTES, Lock, Stored, unusable
+
+_ATTEMPTS = 5
+_DEPTH = 3
+# Others may write to a shared cache: follow no link of theirs, and wait for no pipe.
+_WARY = os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+class FolderStore:
+    poll_seconds = 0.05
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._root = Path(location)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror)
+            raise unusable(self.location, cause, "Give it room and make it writable") from None
+
+    def _create(self, path: Path, flags: int) -> int:
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(FileNotFoundError):  # A clean-up may take the folder away between two steps.
+                path.parent.mkdir(parents=True, exist_ok=True)
+                return os.open(path, flags | os.O_CREAT | _WARY, 0o666)
+        return os.open(path, flags | os.O_CREAT | _WARY, 0o666)
+
+    def _open(self, name: str) -> BinaryIO | None:
+        path = self._root / name
+        with suppress(FileNotFoundError):
+            found = path.lstat()
+            if stat.S_ISREG(found.st_mode) and found.st_size <= MAX_FILE_BYTES:
+                return open(os.open(path, os.O_RDONLY | _WARY), "rb")
+        return None
+
+    def read(self, name: str) -> bytes | None:
+        with self._explained():
+            if (file := self._open(name)) is None:
+                return None
+            with file:
+                return file.read()
+
+    def write(self, name: str, data: bytes) -> None:
+        path = self._root / name
+        unfinished = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+        with self._explained():
+            try:
+                with open(self._create(unfinished, os.O_WRONLY | os.O_EXCL), "wb") as file:
+                    file.write(data)
+                with suppress(FileNotFoundError):  # Cleaned away, as it might have been a moment later.
+                    unfinished.replace(path)
+            except BaseException:
+                with suppress(OSError):
+                    unfinished.unlink()
+                raise
+
+    def touch(self, name: str) -> None:
+        with suppress(OSError):
+            os.utime(self._root / name, follow_symlinks=False)
+
+    def remove(self, name: str) -> None:
+        with self._explained():
+            (self._root / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            for folder in Path(name).parents[:-1]:
+                (self._root / folder).rmdir()
+
+    def files(self, prefix: str) -> dict[str, Stored]:
+        folder, _, start = prefix.rpartition("/")
+        with self._explained():
+            return dict(self._walk(Path(folder), start))
+
+    def _walk(self, folder: Path, start: str = "") -> Iterator[tuple[str, Stored]]:
+        children = []
+        with suppress(FileNotFoundError):
+            children = [name for name in os.listdir(self._root / folder) if name.startswith(start)]
+        for child in (folder / name for name in children):
+            with suppress(FileNotFoundError):
+                found = (self._root / child).lstat()
+                if stat.S_ISREG(found.st_mode):
+                    yield str(child), Stored(found.st_size, found.st_mtime)
+                elif stat.S_ISDIR(found.st_mode) and len(child.parts) < _DEPTH:
+                    yield from self._walk(child)
+
+    def try_lock(self, name: str) -> Lock | None:
+        """The holder writes its process id into the file, and removes the file before it lets go."""
+        path = self._root / name
+        with self._explained():
+            fd = self._create(path, os.O_RDWR)
+            try:
+                if _takes(fd, fcntl.LOCK_EX) and _is_at(fd, path):
+                    was_abandoned = os.fstat(fd).st_size > 0
+                    os.pwrite(fd, f"{os.getpid():<10}\n".encode(), 0)
+                    return Lock(partial(_release, fd, path), was_abandoned)
+            except BaseException:
+                os.close(fd)
+                raise
+            os.close(fd)
+            return None
+
+    def is_locked(self, name: str) -> bool:
+        with self._explained():
+            if (file := self._open(name)) is None:
+                return False
+            with file:
+                return not _takes(file.fileno(), fcntl.LOCK_SH)
+
+
+def _takes(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _is_at(fd: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(fd), path.lstat())
+    except FileNotFoundError:
+        return False
+
+
+def _release(fd: int, path: Path) -> None:
+    with suppress(OSError):
+        if _is_at(fd, path):
+            path.unlink()
+            path.parent.rmdir()  # If nothing was stored.
+    os.close(fd)

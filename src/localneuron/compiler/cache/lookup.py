@@ -1,0 +1,182 @@
+"""Find a graph in the cache, or put it there. Of the processes that want one graph, one compiles it."""
+
+import shlex
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from localneuron import events
+from localneuron.compiler.cache.entry import (
+    DONE,
+    HLO,
+    LOCK,
+    LOG,
+    MANIFEST,
+    NEFF,
+    Entry,
+    Failure,
+    Manifest,
+    UnusableEntryError,
+    compiler_build,
+)
+from localneuron.compiler.cache.log import cache_log, is_talkative, wrapper_log
+from localneuron.compiler.cache.request import Request
+from localneuron.compiler.errors import BAD_GRAPH, CompileError
+from localneuron.errors import Source
+
+# No compile of ours takes this long, so a lock's holder must be stopped or stuck.
+PATIENCE_SECONDS = 600.0
+_REMINDER_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Wanted:
+    entry: Entry
+    fingerprint: str
+    request: Callable[[], Request]  # Called only on a miss.
+    retry_failure: bool = False
+    explain_absence: Callable[[], str] = lambda: "the cache has no entry for it"
+    source_at: Callable[[int], Source | None] | None = None  # The caller's own line for an operator.
+
+
+class Found(NamedTuple):
+    neff: bytes
+    positions: Mapping[Source, int]
+
+
+class _Miss(NamedTuple):
+    reason: str = ""  # Empty if there is no entry at all.
+    is_to_do: bool = False
+
+
+class CachedFailureError(CompileError):
+    """The compiler refused this graph in an earlier run."""
+
+
+def fetch(wanted: Wanted) -> Found:
+    """The graph's NEFF, which is compiled and stored if the cache lacks it."""
+    entry = wanted.entry
+    while isinstance(found := _look(wanted), _Miss):
+        with _turn(entry) as is_ours:
+            if is_ours and isinstance(miss := _look(wanted), _Miss):
+                return _compile(wanted, miss)
+    entry.store.touch(entry.name(DONE))
+    wrapper_log.info(
+        "Using a cached neff at %s. Exiting with a successfully compiled graph.", entry.path(NEFF)
+    )
+    events.emit(events.CacheLookup(entry.key, True, ""))
+    return found
+
+
+def leave(wanted: Wanted) -> None:
+    """Store the graph uncompiled, unless the cache has it. A cached failure is logged, not raised."""
+    entry = wanted.entry
+    try:
+        while isinstance(miss := _look(wanted), _Miss) and not miss.is_to_do:
+            with _turn(entry) as is_ours:
+                if is_ours and _look(wanted) == miss:
+                    entry.write_request(wanted.request())
+                    break
+    except CachedFailureError:
+        return
+    if isinstance(miss, Found):
+        entry.store.touch(entry.name(DONE))
+        wrapper_log.info("Using a cached neff at %s. No compilation was done.", entry.path(NEFF))
+    else:
+        wrapper_log.info(
+            "Extracting graphs (%s) for ahead-of-time parallel compilation. No compilation was done.",
+            entry.path(HLO),
+        )
+
+
+def _look(wanted: Wanted) -> Found | _Miss:
+    entry = wanted.entry
+    is_done = entry.has(DONE)
+    if not is_done and not entry.has(MANIFEST):
+        return _Miss()
+    try:
+        manifest = entry.manifest()
+        if manifest.request.fingerprint != wanted.fingerprint:
+            return _Miss("its entry holds another graph")
+        has_failed = not is_done and manifest.failure and entry.has(LOG)
+        if not is_done and not has_failed:
+            return _Miss("it was stored, but never compiled to the end", is_to_do=True)
+        if manifest.build != compiler_build():
+            return _Miss(f"localneuron {manifest.build} compiled it, and this is {compiler_build()}")
+        if has_failed and manifest.failure:
+            if wanted.retry_failure:
+                return _Miss("it failed before, and is to be tried again")
+            raise _replayed(wanted, manifest, manifest.failure)
+        return Found(entry.neff(), manifest.request.positions)
+    except UnusableEntryError as error:
+        return _Miss(str(error))
+
+
+def _replayed(wanted: Wanted, manifest: Manifest, failure: Failure) -> CachedFailureError:
+    text = (
+        f"Got a cached failed neff at {wanted.entry.path(NEFF)}. "
+        "Will skip compilation, please set --retry_failed_compilation for recompilation."
+    )
+    wrapper_log.error("%s", text)
+    source, positions = failure.source, manifest.request.positions
+    if wanted.source_at and source in positions:
+        source = wanted.source_at(positions[source])
+    return CachedFailureError(
+        failure.status, f"{text}\n{failure.diagnostic}", cause=failure.cause, fix=failure.fix, source=source
+    )
+
+
+@contextmanager
+def _turn(entry: Entry) -> Iterator[bool]:
+    """True with the entry's lock held. False once another process, which held it, has let go."""
+    lock = entry.store.try_lock(entry.name(LOCK))
+    if lock is None:
+        _wait(entry)
+        yield False
+        return
+    try:
+        if lock.was_abandoned:
+            cache_log.warning("The process that was compiling %s has died; taking over.", entry.path(HLO))
+        yield True
+    finally:
+        lock.release()
+
+
+def _wait(entry: Entry) -> None:
+    store, started, reminders = entry.store, time.monotonic(), 0
+    time.sleep(store.poll_seconds)
+    while store.is_locked(entry.name(LOCK)):
+        waited = time.monotonic() - started
+        if waited > PATIENCE_SECONDS:
+            cache_log.warning("The process that is compiling %s seems stuck; taking over.", entry.path(HLO))
+            store.remove(entry.name(LOCK))
+            return
+        if waited >= reminders * _REMINDER_SECONDS:
+            reminders += 1
+            text = "Another process must be compiling %s, been waiting for: %.1f minutes"
+            cache_log.info(text, entry.path(HLO), waited / 60)
+        time.sleep(store.poll_seconds)
+
+
+def _compile(wanted: Wanted, miss: _Miss) -> Found:
+    entry, request = wanted.entry, wanted.request()
+    reason = miss.reason or (wanted.explain_absence() if is_talkative() else "")
+    cache_log.info("[localneuron] Compiling %s, because %s.", entry.key, reason)
+    events.emit(events.CacheLookup(entry.key, False, reason))
+    entry.write_request(request)
+    command = ["neuronx-cc", "compile", "--framework=XLA", entry.path(HLO), "--output", entry.path(NEFF)]
+    command_line = shlex.join([*command, *request.flags, "--verbose=35"])
+    wrapper_log.info("Call compiler with cmd: %s", command_line)
+    try:
+        neff = request.compile(entry.neff_name)
+    except CompileError as error:
+        # Only the device's verdict on the graph is kept. Any other failure may not happen again.
+        if error.exit_status == BAD_GRAPH:
+            wrapper_log.error("Failed compilation with %s: %s", command_line, error.diagnostic)
+            entry.write_failure(request, error)
+        raise
+    entry.write_neff(neff)
+    wrapper_log.info("Compilation Successfully Completed for model.%s.hlo_module.pb", entry.key)
+    return Found(neff, request.positions)

@@ -1,0 +1,57 @@
+"""The flags of `NEURON_CC_FLAGS` that steer the cache, and never reach the compiler or an entry's name."""
+
+import argparse
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from localneuron import settings
+from localneuron.compiler import flags
+
+_DEFAULT_SIZE = 100 * 10**9
+_DEFAULT_DAYS = 30
+# Older releases kept the cache in this subfolder of `--cache_dir`.
+_OLD_SUBFOLDER = "neuron-compile-cache"
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    cache_dir: str | None = None
+    cache_size: int | None = None
+    cache_ttl: int | None = None
+    no_cache: bool = False
+    retry_failed_compilation: bool = False
+    log_level: int = logging.INFO
+    dump: str | None = None
+
+    @property
+    def location(self) -> str:
+        """An absolute path, or a URL."""
+        given = self.cache_dir or settings.COMPILE_CACHE_URL.get()
+        if "://" in given and not given.startswith("file://"):
+            return given.rstrip("/")
+        folder = os.path.abspath(os.path.expanduser(given.removeprefix("file://")))
+        older = os.path.join(folder, _OLD_SUBFOLDER)
+        return older if self.cache_dir and os.path.isdir(older) else folder
+
+    @property
+    def limits(self) -> tuple[int, int] | None:
+        """The bytes to stay within, and the days for which a used entry is safe. None means no eviction."""
+        size, days = self.cache_size, self.cache_ttl
+        if size is None and days is None:
+            return None
+        return _DEFAULT_SIZE if size is None else size, _DEFAULT_DAYS if days is None else days
+
+
+def separate(words: Sequence[str]) -> tuple[CacheOptions, list[str]]:
+    """The cache's options, and the words that are left for the compiler."""
+    parser = flags.Parser(allow_abbrev=False, add_help=False, argument_default=argparse.SUPPRESS)
+    for flag in flags.CACHE_FLAGS:
+        parser.add_argument(*flag.names, **flag.keywords)
+    given, rest = parser.parse_known_args(list(words))
+    return CacheOptions(**vars(given)), rest
+
+
+def current() -> CacheOptions:
+    return separate(settings.CC_FLAGS.get())[0]

@@ -1,0 +1,186 @@
+"""A disposable cache of the machine code that XLA builds for this host.
+
+Loading machine code runs it, so it is kept apart from the compile cache, which others may write to, and only
+this user's own files are read. Losing any of it costs a build and nothing else.
+"""
+
+import hashlib
+import os
+import re
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from localneuron import settings
+from localneuron.compiler.cache.log import cache_log
+
+# Raise the number with any change to a file's layout. Files of other versions are ignored.
+_MAGIC = b"localneuron host executable 1\n"
+_DIGEST_BYTES = 32
+_LOCATION = "location"
+_SHELF = re.compile(r"[0-9a-f]{16}")
+_FILE = re.compile(r"([0-9a-f]{64}\.xla|MODULE_.+\.wanted|location)(\.[0-9a-f]{8}\.partial)?")
+_TRIMS_PER_FILLING = 16
+
+_bytes_until_trim = 0
+
+
+def root() -> Path:
+    named = settings.HOST_CACHE.get()
+    folder = named or os.path.join(settings.XDG_CACHE_HOME.get(), "localneuron", "executables")
+    return Path(os.path.abspath(os.path.expanduser(folder)))
+
+
+def _is_private(found: os.stat_result) -> bool:
+    return found.st_uid == os.geteuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _is_private_folder(folder: Path) -> bool:
+    found = folder.lstat()
+    return stat.S_ISDIR(found.st_mode) and _is_private(found)
+
+
+@cache
+def _complain(folder: Path, why: str) -> None:
+    text = "[localneuron] Host executables are not kept in %s: %s. Set %s to a folder of your own."
+    cache_log.warning(text, folder, why, settings.HOST_CACHE.name)
+
+
+class Shelf:
+    """The executables of one compile cache's graphs, so that a new compile cache starts wholly cold."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @classmethod
+    def of(cls, location: str) -> "Shelf | None":
+        """None if executables cannot, or are not to, be kept."""
+        if not settings.HOST_CACHE_MB.get():
+            return None
+        shelf = cls(_folder_for(location))
+        try:
+            shelf._folder.mkdir(0o700, parents=True, exist_ok=True)
+            if not _is_private_folder(shelf._folder):
+                _complain(shelf._folder, "it is another user's, or others may write to it")
+                return None
+        except OSError as error:
+            _complain(shelf._folder, str(error.strerror))
+            return None
+        if shelf._read(_LOCATION) is None:
+            shelf._write(_LOCATION, os.fsencode(location))
+        return shelf
+
+    def _read(self, name: str) -> bytes | None:
+        with suppress(OSError):
+            fd = os.open(self._folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            with open(fd, "rb") as file:
+                return file.read() if _is_private(os.fstat(fd)) else None
+        return None
+
+    def _write(self, name: str, data: bytes) -> None:
+        unfinished = self._folder / f"{name}.{secrets.token_hex(4)}.partial"
+        try:
+            with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(data)
+            unfinished.replace(self._folder / name)
+        except FileNotFoundError:
+            pass  # It has just been cleaned.
+        except OSError as error:
+            _complain(self._folder, str(error.strerror))
+        finally:
+            _remove(unfinished)
+
+    def load(self, key: str) -> bytes | None:
+        data, start = self._read(f"{key}.xla") or b"", len(_MAGIC) + _DIGEST_BYTES
+        if data[:start] != _heading(key, data[start:]):
+            return None
+        with suppress(OSError):
+            os.utime(self._folder / f"{key}.xla")
+        return data[start:]
+
+    def keep(self, key: str, executable: bytes) -> None:
+        global _bytes_until_trim
+        self._write(f"{key}.xla", _heading(key, executable) + executable)
+        _bytes_until_trim -= len(executable)
+        if _bytes_until_trim < 0:
+            most = settings.HOST_CACHE_MB.get() * 2**20
+            _bytes_until_trim = most // _TRIMS_PER_FILLING
+            _trim(most - _bytes_until_trim)
+
+    def add_wish(self, entry_key: str, variant: str) -> None:
+        """Note that a trial run would have needed this variant of an entry's executable."""
+        self._write(f"{entry_key}.{variant}.wanted", b"")
+
+    def drop_wish(self, entry_key: str, variant: str) -> None:
+        _remove(self._folder / f"{entry_key}.{variant}.wanted")
+
+    def wishes(self) -> dict[str, list[str]]:
+        wishes: dict[str, list[str]] = {}
+        for path in sorted(self._folder.glob("MODULE_*.*.wanted")):
+            entry_key, _, variant = path.stem.rpartition(".")
+            wishes.setdefault(entry_key, []).append(variant)
+        return wishes
+
+
+def _folder_for(location: str) -> Path:
+    return root() / hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
+
+
+def _heading(key: str, executable: bytes) -> bytes:
+    return _MAGIC + hashlib.sha256(key.encode() + executable).digest()
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+def _children(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[Path, os.stat_result]]:
+    with suppress(OSError):
+        for name in filter(pattern.fullmatch, os.listdir(folder)):
+            with suppress(FileNotFoundError):
+                yield folder / name, (folder / name).lstat()
+
+
+def _shelves() -> list[Path]:
+    """The most recently written comes first."""
+    found = sorted(_children(root(), _SHELF), key=lambda child: -child[1].st_mtime)
+    return [path for path, status in found if stat.S_ISDIR(status.st_mode) and _is_private(status)]
+
+
+def _location_of(folder: Path) -> str:
+    return os.fsdecode(Shelf(folder)._read(_LOCATION) or b"")
+
+
+def recent_locations() -> Iterator[str]:
+    """The compile caches that this user has lately used."""
+    return map(_location_of, _shelves())
+
+
+def _empty(folder: Path) -> None:
+    for path, _ in _children(folder, _FILE):
+        _remove(path)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def clear(location: str) -> None:
+    if _folder_for(location) in _shelves():
+        _empty(_folder_for(location))
+
+
+def _trim(most_bytes: int) -> None:
+    """Drop the shelves of compile caches that are gone, and then the least recently used executables."""
+    files = []
+    for folder in _shelves():
+        location = _location_of(folder)
+        if os.path.isabs(location) and not os.path.exists(location):
+            _empty(folder)
+        files += [child for child in _children(folder, _FILE) if ".xla" in child[0].suffixes]
+    for path, status in sorted(files, key=lambda child: -child[1].st_mtime):
+        most_bytes -= status.st_size
+        if most_bytes < 0:
+            _remove(path)
