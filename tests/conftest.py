@@ -2,11 +2,15 @@ import os
 import shutil
 import tempfile
 
+import pytest
+
+from localneuron.runtime import cores
+
 
 def pytest_configure(config):
     """Give each worker an instance and caches of its own, and none of the caller's Neuron settings."""
     for name in list(os.environ):
-        if name.startswith(("NEURON", "LOCALNEURON_")):
+        if name.startswith(("NEURON", "LOCALNEURON_", "XLA_")):
             del os.environ[name]
     home = tempfile.mkdtemp(prefix="localneuron-test-")
     os.environ["LOCALNEURON_HOME"] = home
@@ -15,3 +19,10 @@ def pytest_configure(config):
     os.environ["LOCALNEURON_HOST_CACHE"] = os.path.join(caches, "host")
     config.add_cleanup(lambda: shutil.rmtree(caches, ignore_errors=True))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def cores_given_back():
+    """Training takes one core and inference all of them, so no file may inherit another's."""
+    yield
+    cores.release()

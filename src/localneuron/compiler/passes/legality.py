@@ -26,7 +26,7 @@ def _name(node: Node) -> str:
     return node.attrs.get("call_target_name", node.op)
 
 
-def _refusal(node: Node) -> operators.Refusal | None:
+def refusal_of(node: Node) -> operators.Refusal | None:
     if _name(node) in operators.REFUSED:
         return operators.REFUSED[_name(node)]
     if node.op == "while" and trip_count(node) is None:
@@ -44,7 +44,7 @@ def refuse(name: str, refusal: operators.Refusal, source: Source | None, also: s
 def check(graph: Graph) -> None:
     refused: dict[tuple[operators.Refusal, object], Node] = {}
     for node in (*graph.walk(), *graph.outputs):
-        if refusal := _refusal(node):
+        if refusal := refusal_of(node):
             refused.setdefault((refusal, node.source and node.source[:2]), node)
     if refused:
         # Fourier transforms bring complex numbers with them; lead with the operator that the user wrote.

@@ -51,13 +51,13 @@ def write(path: Path, snapshot: Snapshot) -> None:
                 archive.writestr(f"{kind}{index}.bin", array.tobytes())
 
 
-def _invalid(path: Path, cause: str, fix: str = "Copy it again, or take it again.") -> DeviceValueError:
+def invalid(path: Path, cause: str, fix: str = "Copy it again, or take it again.") -> DeviceValueError:
     return DeviceValueError(f"Invalid HLO snapshot: {path}", cause=cause, fix=fix)
 
 
 def read(path: Path) -> Snapshot:
     if not path.is_file():
-        raise _invalid(path, "there is no such file", "Name a file from the folder of --xla_dump_to.")
+        raise invalid(path, "there is no such file", "Name a file from the folder of --xla_dump_to.")
     try:
         with path.open("rb") as file:
             if (start := file.read(2)) and start != b"PK":
@@ -71,16 +71,16 @@ def read(path: Path) -> Snapshot:
     except (DeviceValueError, NotBuiltError):
         raise
     except Exception as error:  # zipfile alone has seven kinds of error for a damaged archive.
-        raise _invalid(path, f"it is damaged ({type(error).__name__}: {str(error)[:200]})") from None
+        raise invalid(path, f"it is damaged ({type(error).__name__}: {str(error)[:200]})") from None
 
 
 def _parse(path: Path, archive: zipfile.ZipFile) -> Snapshot:
     if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
-        raise _invalid(path, "its members are compressed, which a snapshot's never are")
+        raise invalid(path, "its members are compressed, which a snapshot's never are")
     manifest: Any = json.loads(archive.read(_MANIFEST))
     if manifest["format"] > FORMAT_VERSION:
         cause = f"it has format {manifest['format']}, and this release reads up to {FORMAT_VERSION}"
-        raise _invalid(path, cause, "Upgrade localneuron.")
+        raise invalid(path, cause, "Upgrade localneuron.")
     request, seed = Request.from_table(manifest, archive.read(_GRAPH)), manifest["rounding_seed"]
 
     def tensors(kind: str, nodes: Sequence[Node]) -> list[np.ndarray] | None:

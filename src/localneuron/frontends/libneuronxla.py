@@ -1,0 +1,131 @@
+"""The Python API of `libneuronxla`, through which libraries compile HLO and reach the cache."""
+
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from localneuron import settings, versions
+from localneuron.compiler import flags
+from localneuron.compiler.cache import options, upkeep
+from localneuron.compiler.cache.entry import HLO, VERSION_FOLDER
+from localneuron.compiler.cache.request import Request
+from localneuron.compiler.cache.upkeep import State
+from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError
+from localneuron.compiler.program import Program
+from localneuron.graph import hlo, mlir, ops, reader
+from localneuron.graph.ir import Graph
+from localneuron.runtime import cached
+from localneuron.runtime.host import executables
+
+Folder = str | os.PathLike[str] | None
+
+
+def configure_environment() -> None:
+    """Name the device for libraries that look for it. Nothing else needs configuring here."""
+    os.environ.setdefault(settings.PJRT_DEVICE.name, "NEURON")
+
+
+def supported_clients() -> list[str]:
+    return [f"torch_xla {versions.TORCH_XLA.partition('+')[0]} (PJRT C-API 0.54)"]
+
+
+def neuron_xla_compile(
+    module_bytes: bytes,
+    compiler_flags: str | Sequence[str] | None,
+    input_format: str = "hlo",
+    platform_target: str = "trn1",
+    cache_key: str | None = None,
+    retry_failed_compilation: bool = False,
+    lazy: bool = True,
+    use_cache: bool = True,
+    cache_dir: Folder = None,
+    work_dir: Folder = None,
+    create_subdir: bool = True,
+) -> bytes:
+    """The bytes of a NEFF, through the cache.
+
+    If `lazy`, a trial run only stores the graph, and gets a NEFF whose outputs are zeros.
+    """
+    if cache_key is not None and not re.fullmatch(r"[\w.+-]{1,128}", str(cache_key), re.ASCII):
+        raise ValueError(f"cache_key must be up to 128 letters, digits and . + - _, not {cache_key!r}")
+    label = None if cache_key is None else str(cache_key)
+    given = flags.split(compiler_flags)
+    chosen, words = options.separate([*settings.CC_FLAGS.get(), *given])[0], options.separate(given)[1]
+    chosen = replace(
+        chosen,
+        cache_dir=os.fspath(cache_dir) if cache_dir else chosen.cache_dir,
+        dump=os.fspath(work_dir) if work_dir else chosen.dump,
+        no_cache=chosen.no_cache or not use_cache,
+        retry_failed_compilation=chosen.retry_failed_compilation or retry_failed_compilation,
+    )
+    words = [f"--target={platform_target}", *words]
+    if stray := flags.parse_exactly(words)[1]:
+        raise flags.usage_error(f"unrecognized arguments: {' '.join(stray)}")
+    program, fingerprint = (
+        Program.of(_read(module_bytes, input_format)),
+        hashlib.sha256(module_bytes).hexdigest(),
+    )
+    if not (lazy and settings.EXTRACT_GRAPHS_ONLY.get()):
+        return cached.fetch(program, fingerprint, words, chosen, label=label).neff
+    cached.leave(program, fingerprint, words, chosen, label)
+    zeros = Graph(program.graph.inputs, [ops.full(x.shape, 0, x.dtype) for x in program.graph.outputs])
+    return Request.of(Program.of(zeros), fingerprint, words).compile("stub.neff")
+
+
+def neuron_xla_wlo_compile(*arguments: object, **keywords: object) -> tuple[bytes, bytes]:
+    """As `neuron_xla_compile`, with the graph that lays out the weights: empty, since ours keep theirs."""
+    return neuron_xla_compile(*arguments, **keywords), b""  # type: ignore[arg-type]
+
+
+def _read(module: bytes, input_format: str) -> Graph:
+    if input_format not in ("hlo", "mlir", "stablehlo"):
+        raise ValueError(f"input_format must be hlo, mlir or stablehlo, not {input_format!r}")
+    try:
+        if input_format == "hlo":
+            return hlo.read(module)
+        return reader.read(mlir.parse_portable(module) if b"vhlo" in module else mlir.parse(module))
+    except (mlir.UnreadableGraphError, reader.DynamicShapeError) as error:
+        cause = f"module_bytes is no {input_format} module with fixed shapes ({error})"
+        raise CompileError(BAD_GRAPH, IMPORT_FAILED, cause=cause) from None
+
+
+@dataclass(frozen=True)
+class CacheUrl:
+    url: str
+
+    @classmethod
+    def get_cache_url(cls, cache_dir: Folder = None) -> "CacheUrl":
+        chosen = options.current()
+        return cls((replace(chosen, cache_dir=os.fspath(cache_dir)) if cache_dir else chosen).location)
+
+    def is_s3(self) -> bool:
+        return self.url.startswith("s3://")
+
+
+class CompileCache:
+    def __init__(self, cache_url: CacheUrl) -> None:
+        self.cache_url = cache_url
+        self._location = options.CacheOptions(cache_dir=cache_url.url).location
+        self.cache_path = f"{self._location}/{VERSION_FOLDER}"
+
+    def get_hlos(self, failed_ok: bool = False) -> tuple[set[str], ...]:
+        """The paths of the graphs that are to do, locked, done and failed. `failed_ok` adds the last to the first."""
+        paths = {
+            state: {entry.path(HLO) for entry in found}
+            for state, found in upkeep.scan(self._location).items()
+        }
+        paths[State.TODO] |= paths[State.FAILED] if failed_ok else set()
+        return tuple(paths.values())
+
+    def clean(self) -> None:
+        upkeep.clean(self._location)
+        executables.clear(self._location)
+
+    def clear_locks(self) -> None:
+        upkeep.clear_locks(self._location)
+
+
+def create_compile_cache(cache_url: CacheUrl) -> CompileCache:
+    return CompileCache(cache_url)

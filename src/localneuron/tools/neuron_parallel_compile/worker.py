@@ -1,0 +1,48 @@
+"""One job, in a process of its own: a graph's NEFF, and then the host's executable for it."""
+
+import os
+import signal
+import warnings
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from localneuron.compiler.cache import lookup
+from localneuron.compiler.cache.entry import HLO, Entry, UnusableEntryError
+from localneuron.compiler.cache.log import console, wrapper_log
+from localneuron.errors import LocalNeuronError
+from localneuron.runtime import jit, trial
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.host import xla
+from localneuron.runtime.host.executables import Shelf
+
+
+class Job(NamedTuple):
+    entry: Entry
+    variant: str  # The trial run's settings for the host. Empty if they are not known.
+    retries_failure: bool
+
+
+def main(job: Job, log_level: int, parent: Connection) -> None:
+    """Sends the text of an error, or an empty one."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
+    console.is_stdout, console.level = True, log_level
+    warnings.showwarning = lambda message, *_: wrapper_log.warning("%s", message)
+    os.environ.update(trial.environment_of(job.variant))
+    try:
+        _work(job)
+        parent.send("")
+    except LocalNeuronError as error:
+        parent.send(str(error))
+    except UnusableEntryError as error:
+        parent.send(f"[localneuron] Collect the graph {job.entry.path(HLO)} again, because {error}.")
+
+
+def _work(job: Job) -> None:
+    entry, request = job.entry, job.entry.manifest().request
+    wanted = lookup.Wanted(entry, request.fingerprint, lambda: request, job.retries_failure)
+    neff = lookup.fetch(wanted).neff
+    if shelf := Shelf.of(entry.location):
+        # The pool is the parallelism: more threads in each worker would only contend.
+        with xla.building(shelf, on_one_thread=True):
+            jit.prepare(Artifact.of(neff))
+        shelf.drop_wish(entry.key, job.variant)
