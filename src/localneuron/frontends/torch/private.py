@@ -154,6 +154,14 @@ def plain_dispatch() -> Iterator[None]:
 without_autocast = _C._DisableAutocast
 
 
+def show_to_cuda_autocast(is_shown: bool) -> bool:
+    """Send this thread's operators through CUDA's autocast, while that is on. Gives the setting before."""
+    key = _C.DispatchKey.AutocastCUDA
+    before = _C._dispatch_tls_is_dispatch_key_included(key)
+    _C._dispatch_tls_set_dispatch_key_included(key, is_shown)
+    return before
+
+
 def allow_fused_optimizers() -> None:
     """`fused=True` checks the device against a fixed list."""
     module: Any = sys.modules["torch.optim.optimizer"]
@@ -173,23 +181,46 @@ def keep_backward_on_calling_thread() -> None:
 
 
 def wrap_checkpoint_readers(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Wrap what `torch.load` calls for either of its formats. Each takes the file, and then `map_location`."""
-    for name in ("_load", "_legacy_load"):
-        setattr(torch.serialization, name, wrap(getattr(torch.serialization, name)))
+    """Wrap what `torch.load` calls for either format. Each takes the file, and then `map_location`."""
+    module: Any = torch.serialization
+    read_legacy = module._legacy_load
+
+    def read_legacy_on_host(*args: Any, **kwargs: Any) -> Any:
+        # That format fills its storages last, so a tensor that moved while it was read would hold garbage.
+        module._serialization_tls.map_location = {str(DEVICE): "cpu"}
+        try:
+            return read_legacy(*args, **kwargs)
+        finally:
+            module._serialization_tls.map_location = None
+
+    module._load, module._legacy_load = wrap(module._load), wrap(read_legacy_on_host)
 
 
-def filter_recomputed_arguments(filtered: Callable[[Any], Any]) -> None:
-    """In either form of `torch.utils.checkpoint`, the second call gets `filtered(arguments)`."""
+def wrap_recomputation(
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]], filtered: Callable[[Any], Any]
+) -> None:
+    """In either form of `torch.utils.checkpoint`, the second call is `wrap(function)(*filtered(args))`.
+
+    `wrap` is called at the time of the first.
+    """
     module: Any = torch.utils.checkpoint
     detach, prepare = module.detach_variable, module._checkpoint_without_reentrant_generator
+    forward = module.CheckpointFunction.forward
 
-    def prepare_filtered(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return prepare(lambda *given, **named: function(*filtered(given), **filtered(named)), *args, **kwargs)
+    def forward_wrapped(context: Any, function: Callable[..., Any], *args: Any) -> Any:
+        outputs = forward(context, function, *args)
+        context.run_function = wrap(function)
+        return outputs
 
-    module.detach_variable = lambda inputs: tuple(
-        filtered(x) if torch.is_tensor(x) else x for x in detach(inputs)
+    def prepare_wrapped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        again = wrap(function)
+        return prepare(lambda *given, **named: again(*filtered(given), **filtered(named)), *args, **kwargs)
+
+    module.detach_variable = lambda args: tuple(
+        filtered(x) if torch.is_tensor(x) else x for x in detach(args)
     )
-    module._checkpoint_without_reentrant_generator = prepare_filtered
+    module.CheckpointFunction.forward = staticmethod(forward_wrapped)
+    module._checkpoint_without_reentrant_generator = prepare_wrapped
 
 
 def finished_work(tensors: list[Tensor]) -> Any:

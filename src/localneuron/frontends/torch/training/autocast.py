@@ -1,4 +1,4 @@
-"""`torch.autocast` on the device, with torch-xla's lists of operators. Any other keeps its operands' types."""
+"""`torch.autocast` on the device, with torch-xla's lists. Any other operator keeps its operands' types."""
 
 from collections.abc import Callable
 from functools import cache, reduce, wraps
@@ -47,32 +47,31 @@ def _kernel(name: str, choose: Callable[[Any], torch.dtype]) -> Callable[..., An
     return kernel
 
 
-def _follow_cuda() -> None:
-    """Scripts for PyTorch 1.13 ask for CUDA's autocast, which torch-xla borrowed then."""
+def _heed_cuda() -> None:
+    """Scripts for PyTorch 1.13 ask for CUDA's autocast. Its kernels take our tensors, once they see them."""
     enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
 
     @wraps(enter)
-    def enter_both(self: Any) -> Any:
-        was_on = torch.is_autocast_enabled("cuda")
-        result = enter(self)
+    def enter_and_show(self: Any) -> Any:
         if self.device == "cuda":
-            self.xla_before = torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
-            if was_on or torch.is_autocast_enabled("cuda"):
-                _set(torch.is_autocast_enabled("cuda"), self.fast_dtype)
-        return result
+            self.was_shown = private.show_to_cuda_autocast(True)
+        return enter(self)
 
     @wraps(leave)
-    def leave_both(self: Any, *error: Any) -> Any:
+    def leave_and_hide(self: Any, *error: Any) -> Any:
         if self.device == "cuda":
-            _set(*self.xla_before)
+            private.show_to_cuda_autocast(self.was_shown)
         return leave(self, *error)
 
-    torch.autocast.__enter__, torch.autocast.__exit__ = enter_both, leave_both  # type: ignore[method-assign]
+    torch.autocast.__enter__ = enter_and_show  # type: ignore[method-assign]
+    torch.autocast.__exit__ = leave_and_hide  # type: ignore[method-assign, assignment]
 
 
-def _set(enabled: bool, dtype: torch.dtype) -> None:
-    torch.set_autocast_enabled("xla", enabled)
-    torch.set_autocast_dtype("xla", dtype)
+def under_present_cuda_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a later call. PyTorch's checkpoints restore only the autocast of the tensors' own device."""
+    if not torch.is_autocast_enabled("cuda"):
+        return function
+    return torch.autocast("cuda", torch.get_autocast_dtype("cuda"))(function)
 
 
 @cache
@@ -89,5 +88,5 @@ def install() -> tuple[torch.library.Library, ...]:
     for names, choose in policies:
         for name in names:
             aten.impl(name, _kernel(name, choose), key)
-    _follow_cuda()
+    _heed_cuda()
     return aten, everything

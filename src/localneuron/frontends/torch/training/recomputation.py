@@ -11,6 +11,7 @@ from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
 from localneuron.frontends.torch.lazy.trees import map_leaves
+from localneuron.frontends.torch.training import autocast
 from localneuron.graph import ops
 
 
@@ -35,7 +36,7 @@ def _behind_barrier(value: Any) -> Any:
 
 @cache
 def install() -> None:
-    private.filter_recomputed_arguments(partial(map_leaves, _behind_barrier))
+    private.wrap_recomputation(autocast.under_present_cuda_autocast, partial(map_leaves, _behind_barrier))
 
 
 def checkpoint(

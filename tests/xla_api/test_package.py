@@ -1,0 +1,120 @@
+"""What libraries and older scripts look for in the package."""
+
+import importlib
+import pkgutil
+import sys
+import time
+from importlib import metadata
+
+import pytest
+import torch
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+import torch_xla.utils.utils as xu
+from localneuron import versions
+from torch_xla.test import test_utils as progress
+
+
+def test_the_metadata_has_the_packages_versions():
+    names = "torch_xla", "torch_neuronx", "neuronx-cc", "libneuronxla"
+    expected = torch_xla.__version__, versions.TORCH_NEURONX, versions.NEURONX_CC, versions.LIBNEURONXLA
+    assert tuple(map(metadata.version, names)) == expected
+
+
+def test_every_module_imports():
+    names = [module.name for module in pkgutil.walk_packages(torch_xla.__path__, "torch_xla.")]
+    assert "torch_xla.distributed.fsdp.wrap" in names and all(map(importlib.import_module, names))
+
+
+def test_a_process_has_one_device():
+    assert xm.xla_device() == torch_xla.device() == torch.device("xla:0")
+    assert (xm.get_xla_supported_devices(), xm.xla_real_devices()) == (["xla:0"], ["NEURON:0"])
+    assert xr.device_type() == xm.xla_device_hw("xla") == "NEURON"
+    assert (xr.world_size(), xr.global_ordinal(), xr.local_ordinal(), xm.is_master_ordinal()) == (
+        1,
+        0,
+        0,
+        True,
+    )
+    with pytest.raises(IndexError, match="one device"):
+        xm.xla_device(1)
+
+
+@pytest.mark.parametrize(
+    ("instance", "size", "kind"),
+    [("trn1.2xlarge", "", "NC_v2"), ("trn2.48xlarge", "1", "NC_v3"), ("trn2.48xlarge", "", "NC_v3d")],
+)
+def test_the_kind_of_device_follows_the_instance(instance, size, kind, monkeypatch):
+    monkeypatch.setenv("LOCALNEURON_INSTANCE", instance)
+    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", size)
+    assert xm.xla_device_kind() == kind
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"),
+    [
+        (xm, "xrt_world_size", 1),
+        (xm, "get_ordinal", 0),
+        (xm, "get_local_ordinal", 0),
+        (xr, "using_pjrt", True),
+    ],
+)
+def test_removed_names_warn_or_under_the_strict_switch_are_gone(module, name, value, monkeypatch):
+    with pytest.warns(UserWarning, match=rf"{name}\(\) will be removed in release 2\.7"):
+        assert getattr(module, name)() == value
+    monkeypatch.setenv("LOCALNEURON_STRICT", "1")
+    assert not hasattr(module, name)
+
+
+def test_removed_modules_are_gone_under_the_strict_switch(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch_xla.experimental.pjrt", raising=False)
+    monkeypatch.setenv("LOCALNEURON_STRICT", "1")
+    with pytest.raises(ModuleNotFoundError, match="pjrt"):
+        importlib.import_module("torch_xla.experimental.pjrt")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distributed.fsdp.XlaFullyShardedDataParallel",
+        "distributed.spmd.Mesh",
+        "runtime.use_spmd",
+        "debug.profiler.trace",
+    ],
+)
+def test_unbuilt_parts_say_so(name):
+    with pytest.raises(NotImplementedError, match=f"torch_xla.{name} is not built"):
+        pkgutil.resolve_name(f"torch_xla.{name}")()
+
+
+def test_variables_are_read_as_a_type(monkeypatch):
+    monkeypatch.setenv("FLAG", "0")
+    assert [xu.getenv_as("FLAG", kind) for kind in (bool, int, str)] == [False, 0, "0"]
+    assert xu.getenv_as("UNSET_FLAG", int, 3) == 3 and len(set(xu.get_free_tcp_ports(3))) == 3
+
+
+def test_rates_are_smoothed(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    tracker, rates = xm.RateTracker(smooth_factor=0.5), []
+    for count in (10, 30):
+        clock[0] += 1
+        tracker.add(count)
+        rates.append(tracker.rate())
+    assert rates == [10, 20] and tracker.global_rate() == 20
+
+
+def test_progress_is_printed_and_summarised(capsys):
+    class Writer(dict):
+        def add_scalar(self, name, value, step):
+            self[name] = value
+
+    writer = Writer()
+    xm.mark_step()
+    progress.print_training_update(xm.xla_device(), 3, 0.25, 10, 8, epoch=1, summary_writer=writer)
+    progress.write_to_summary(writer, 3, {"accuracy": 0.5}, write_xla_metrics=True)
+    line = "| Training Device=xla:0/0 Epoch=1 Step=3 Loss=0.25000 Rate=10.00 GlobalRate=8.00 Time="
+    assert capsys.readouterr().out.startswith(line)
+    assert writer == {"examples/sec": 10, "average_examples/sec": 8, "accuracy": 0.5, "MarkStep__Value": 1}
