@@ -6,6 +6,7 @@ from typing import Any
 from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
+from localneuron.graph.types import is_narrow_float
 
 # Gets a node, already attached to its rewritten operands. Returns what replaces it: a node, a node for each
 # of its results, or None to keep it.
@@ -92,6 +93,8 @@ def _peephole(node: Node) -> Node:
             return ops.broadcast_in_dim(x, node.shape, node.attrs["broadcast_dimensions"])
         case "convert" if x.dtype == node.dtype:
             return x
+        case "convert" if x.op == "convert" and x.dtype == "f32" and x.operands[0].type == node.type:
+            return x.operands[0] if is_narrow_float(node.dtype) else node
         case "multiply" | "divide" if ops.splat_value(node.operands[1]) == 1:
             return x
     return node
@@ -103,7 +106,7 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(node: Node) -> Node:
         node = _peephole(node)
-        if node.op in ("parameter", "rng"):
+        if node.op in ("optimization_barrier", "parameter", "rng"):
             return node
         return known.setdefault((node.op, node.operands, node.type, *node.attrs.items(), node.regions), node)
 

@@ -17,13 +17,14 @@ from localneuron.runtime.cores import Core
 from localneuron.runtime.host import xla
 from localneuron.runtime.host.checks import Check, Finding
 from localneuron.runtime.host.program import Weight
+from localneuron.runtime.host.rounding import scrambled
 from localneuron.runtime.input_dump import dump_inputs
 from localneuron.runtime.ledger import Booking, Category
 from localneuron.runtime.log import log
 from localneuron.runtime.status import NrtError, Status
 
 AUTOMATIC = -1
-_SEED_SPACING = 2**24 + 43  # Executions count up from a seed's start, so neighbouring seeds start far apart.
+_SEED_SPACING = 2**64  # Executions count up from a seed's start, so neighbouring seeds start far apart.
 _INFINITY_SEARCHES = 3  # Each costs an execution, and some models' outputs always hold infinities.
 
 _ids = itertools.count(1001)
@@ -266,7 +267,7 @@ class Model:
 
 
 def _as_seed(number: int) -> xla.Buffer:
-    return xla.from_numpy(np.array(number % 2**32, np.uint32))
+    return xla.from_numpy(np.array(scrambled(number), np.uint32))
 
 
 def _warn_of_infinity(source: Source | None) -> None:

@@ -11,7 +11,8 @@ from localneuron.graph import printer
 from localneuron.graph.rewrite import simplify
 from localneuron.runtime.host import xla
 from localneuron.runtime.host.checks import Check, Checked
-from localneuron.runtime.host.hoist import Recipe, hoist
+from localneuron.runtime.host.fences import fence
+from localneuron.runtime.host.hoist import Recipe, Split, hoist
 from localneuron.runtime.host.layout import lay_out
 from localneuron.runtime.host.precision import widen
 from localneuron.runtime.host.rounding import round_stochastically
@@ -42,17 +43,21 @@ class HostProgram:
         """
         graph = simplify(widen(lay_out(checked.graph), xla.has_bf16_instructions()))
         # Stochastic rounding does not reach into loops, and tiling makes one.
-        graph = round_stochastically(graph, set(fixed)) if stochastic else tile_attention(graph)
+        graph, self._salts = (
+            round_stochastically(graph, set(fixed)) if stochastic else (tile_attention(graph), [])
+        )
         self.stochastic = stochastic
-        main, self._recipes = hoist(graph, fixed)
-        self._executable = xla.Executable(main, aliases)
+        # A training step has constants alone to prepare, which is not worth a build of its own.
+        main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
+        self._executable = xla.Executable(fence(main), aliases)
         self._checks = checked.checks
         self._steps: dict[str, xla.Executable] = {}
 
     def prepare(self, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
-        """The arguments that follow the inputs in each call. Give the weights by position."""
+        """The arguments that follow the inputs and any seed in each call. Give the weights by position."""
+        salts = [xla.from_numpy(np.array(salt, np.uint32)) for salt in self._salts]
         with _preparing:
-            return [buffer for recipe in self._recipes for buffer in self._follow(recipe, weights)]
+            return salts + [buffer for recipe in self._recipes for buffer in self._follow(recipe, weights)]
 
     def _follow(self, recipe: Recipe, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
         used = [weights[position] for position in recipe.parameters]

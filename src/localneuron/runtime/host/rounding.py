@@ -1,42 +1,85 @@
 """Stochastic rounding. It is a setting of the runtime, so it is applied at load, to the same NEFF."""
 
-import itertools
+import hashlib
 import math
 from collections.abc import Collection
+from functools import cache
 
 from localneuron.graph import ops
-from localneuron.graph.hashing import GOLDEN_RATIO, mix
+from localneuron.graph.hashing import GOLDEN_RATIO
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild
-from localneuron.graph.types import TensorType
+from localneuron.graph.types import Shape, TensorType
 
-_DROPPED_BITS = {"bf16": 16, "f16": 13}  # Of an fp32 mantissa.
+_FP32_MANTISSA = 23
+_MANTISSAS = {"bf16": 7, "f16": 10, "f8E4M3": 3, "f8E4M3FN": 3, "f8E5M2": 2}
 _INEXACT = ops.TRANSCENDENTAL | {"add", "convert", "divide", "multiply", "subtract"}
+_QUIET_NAN = 0x7FC00000
+_SIGN = 2**31
 
 
-def _rounded(x: Node, dtype: str, key: Node) -> Node:
+def _spaced(shape: Shape) -> Node:
+    """Each element's position, times a number that sends neighbours far apart."""
+    return ops.reshape(ops.iota((math.prod(shape),), 0, "ui32"), shape) * GOLDEN_RATIO
+
+
+def _noise(keys: Node, bits: int) -> Node:
+    """Each key is uniform already, so one round of hashing is enough to tell the elements apart."""
+    hashed = (keys ^ ops.binary("shift_right_logical", keys, 15)) * 0x846CA68B
+    return ops.binary("shift_right_logical", hashed, 32 - bits)
+
+
+def _rounded(x: Node, mantissa: int, dtype: str, keys: Node) -> Node:
     """Add noise below the last kept bit, then cut: the chance to go up is the distance already covered."""
-    position = ops.broadcast_to(key, x.shape)
-    for dim in range(x.rank):
-        position = position + ops.iota(x.shape, dim, "ui32") * (math.prod(x.shape[dim + 1 :]) % 2**32)
-    dropped = 2 ** _DROPPED_BITS[dtype] - 1
-    bits = (ops.bitcast(x, "ui32") + (mix(position) & dropped)) & (2**32 - 1 - dropped)
-    return ops.convert(ops.select(ops.ne(x, x), x, ops.bitcast(bits, "f32")), dtype)
+    dropped = _FP32_MANTISSA - mantissa
+    # A NaN with all its bits set would carry into the sign.
+    bits = ops.bitcast(ops.minimum(ops.bitcast(x, "i32"), _QUIET_NAN), "ui32")
+    bits = ops.minimum(bits, _SIGN + _QUIET_NAN) + _noise(keys, dropped)
+    if dtype == "bf16":
+        return ops.bitcast(ops.convert(ops.binary("shift_right_logical", bits, dropped), "ui16"), dtype)
+    return ops.convert(ops.bitcast(bits & (2**32 - 2**dropped), "f32"), dtype)
 
 
-def round_stochastically(graph: Graph, fixed: Collection[int]) -> Graph:
-    """The graph with one more parameter, a ui32 seed. Weights, and loops' bodies, still round to nearest."""
-    seed = ops.parameter(TensorType((), "ui32"))
+def _mantissa_kept(node: Node) -> int | None:
+    """None unless the operator can round."""
+    if node.op == "reduce_precision":
+        return (
+            node.attrs["mantissa_bits"] if (node.dtype, node.attrs["exponent_bits"]) == ("f32", 8) else None
+        )
+    if node.op not in _INEXACT:
+        return None
+    origin = node
+    while origin.op in ("broadcast_in_dim", "convert", "reshape", "slice", "transpose"):
+        origin = origin.operands[0]
+        if origin.dtype in (node.dtype, "i1"):
+            return None
+    return _MANTISSAS.get(node.dtype)
+
+
+def round_stochastically(graph: Graph, fixed: Collection[int]) -> tuple[Graph, list[int]]:
+    """The graph with more ui32 parameters, a seed and then a salt for each rounding point, and the salts.
+
+    As constants they would make each kernel unlike the others, and XLA builds equal kernels only once.
+    Weights, and loops' bodies, still round to nearest.
+    """
+    seed, salts = ops.parameter(TensorType((), "ui32")), list[Node]()
+    spaced = cache(_spaced)
     variable = {node for position, node in enumerate(graph.inputs) if position not in fixed}
-    points = itertools.count(1)
 
     def build(node: Node, operands: list[Node]) -> Node:
         if not variable.isdisjoint(node.operands):
             variable.add(node)
-        if node not in variable or node.op not in _INEXACT or node.dtype not in _DROPPED_BITS:
+        if node not in variable or (mantissa := _mantissa_kept(node)) is None:
             return node.clone(operands)
         wide = [ops.convert(x, "f32") for x in operands]
-        exact = wide[0] if node.op == "convert" else node.clone(wide, wide[0].type)
-        return _rounded(exact, node.dtype, mix(mix(seed) + next(points) * GOLDEN_RATIO % 2**32))
+        exact = wide[0] if node.op in ("convert", "reduce_precision") else node.clone(wide, wide[0].type)
+        salts.append(ops.parameter(seed.type))
+        return _rounded(exact, mantissa, node.dtype, spaced(node.shape) + (seed + salts[-1]))
 
-    return Graph([*graph.inputs, seed], rebuild(graph, graph.inputs, build))
+    outputs = rebuild(graph, graph.inputs, build)
+    return Graph([*graph.inputs, seed, *salts], outputs), [scrambled(~n) for n in range(len(salts))]
+
+
+def scrambled(number: int) -> int:
+    """32 bits that look random, for a seed or a salt."""
+    return int.from_bytes(hashlib.blake2s(str(number).encode(), digest_size=4).digest())

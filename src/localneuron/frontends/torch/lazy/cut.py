@@ -1,6 +1,7 @@
 """Cut the graph behind some values out of the recording: its signature, its inputs and its program."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -19,14 +20,15 @@ from localneuron.runtime.host import xla
 class Cut:
     """Inputs are numbered by first use, so a step's graph does not depend on how its data came about.
 
-    The Python numbers of each type travel together, as one vector after the tensors.
+    Each Python number is an input of its own. Were they slices of one vector, every layer's kernels would
+    differ in an offset, and XLA would take twenty times as long to build them.
     """
 
     def __init__(self, outputs: Sequence[Node]) -> None:
         self.outputs = outputs
         self.held = held_types()
         self.leaves: dict[Node, DeviceData] = {}
-        self._numbers: dict[str, list[Number]] = {}
+        self._numbers: list[Number] = []
         self._steps: list[Hashable] = []
         names: dict[Node, int] = {}
         for node in reachable(outputs):
@@ -43,7 +45,7 @@ class Cut:
 
     def _enter(self, node: Node) -> Hashable:
         if isinstance(node, Number):
-            self._numbers.setdefault(node.dtype, []).append(node)
+            self._numbers.append(node)
             return node.dtype
         leaf = node if isinstance(node, DeviceData) else upload(node.data)  # type: ignore[attr-defined]
         if not isinstance(leaf, DeviceData):
@@ -60,24 +62,25 @@ class Cut:
         return TensorType(value.shape, self.held.get(value.dtype, value.dtype))
 
     def inputs(self) -> list[DeviceBuffer]:
-        buffers = [leaf.buffer for leaf in self.leaves.values()]
-        for dtype, numbers in self._numbers.items():
-            vector = np.array([number.value for number in numbers], NUMPY_TYPES[dtype])
-            buffers.append(DeviceBuffer(TensorType(vector.shape, dtype), xla.from_numpy(vector)))
-        return buffers
+        # The two zeros are equal, and their texts are not.
+        numbers = (_scalar(number.value, repr(number.value), number.dtype) for number in self._numbers)
+        return [*(leaf.buffer for leaf in self.leaves.values()), *numbers]
 
     def program(self, aliases: Mapping[int, int]) -> Program:
-        numbers = [number for group in self._numbers.values() for number in group]
-        recorded = inline_narrowed(Graph([*self.leaves, *numbers], self.outputs), self.held)
+        recorded = inline_narrowed(Graph([*self.leaves, *self._numbers], self.outputs), self.held)
         tensors = [ops.parameter(leaf.buffer.type) for leaf in self.leaves.values()]
-        vectors = [ops.parameter(TensorType((len(group),), dtype)) for dtype, group in self._numbers.items()]
+        numbers = [ops.parameter(number.type) for number in self._numbers]
         arguments = [
             ops.convert(tensor, leaf.dtype) for tensor, leaf in zip(tensors, self.leaves, strict=True)
         ]
-        arguments += [ops.reshape(ops.slice_dim(v, 0, i, i + 1), ()) for v in vectors for i in range(v.size)]
-        results = rewrite.apply(recorded, arguments)
+        results = rewrite.apply(recorded, arguments + numbers)
         outputs = [ops.convert(x, self.stored_type(x).dtype) for x in results]
-        return Program.of(Graph([*tensors, *vectors], outputs), aliases)
+        return Program.of(Graph([*tensors, *numbers], outputs), aliases)
+
+
+@lru_cache(maxsize=256)
+def _scalar(value: float, text: str, dtype: str) -> DeviceBuffer:
+    return DeviceBuffer(TensorType((), dtype), xla.from_numpy(np.array(value, NUMPY_TYPES[dtype])))
 
 
 class _Signature:

@@ -1,0 +1,51 @@
+"""The training jobs that are measured. Each is one step of AdamW, on the CPU or on the device."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+
+def _bert() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+    import transformers
+    from subjects import FirstOutput
+
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(num_hidden_layers=4))
+    return FirstOutput(model), torch.randint(1, 30000, (8, 128)), torch.randint(2, (8,))
+
+
+def _cnn() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+    blocks = [
+        layer
+        for inputs, outputs in ((3, 32), (32, 64), (64, 128))
+        for layer in (
+            nn.Conv2d(inputs, outputs, 3, 1, 1),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+        )
+    ]
+    model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
+    return model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,))
+
+
+def trainee(name: str, device: str, dtype: torch.dtype = torch.float32) -> Callable[[], float]:
+    """A function that takes a step, as a training loop writes it, and gives the loss."""
+    torch.manual_seed(0)
+    model, inputs, labels = {"bert": _bert, "cnn": _cnn}[name]()
+    model.to(device, dtype).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    inputs = inputs.to(dtype) if inputs.is_floating_point() else inputs
+
+    def step() -> float:
+        loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if device == "xla":
+            import torch_xla
+
+            torch_xla.sync()
+        return loss.item()
+
+    return step

@@ -1,0 +1,74 @@
+"""Make XLA store a value that several kernels need, where computing it again would cost more.
+
+XLA copies cheap operators into every kernel that uses them, however long the chain. Along a residual stream
+each layer then repeats all the layers before it, which is slow to run, and slower to build.
+"""
+
+from typing import NamedTuple
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import rebuild
+from localneuron.graph.types import TensorType, itemsize
+
+_FUSED = ops.ELEMENTWISE | {"bitcast_convert", "pad", "reshape", "reverse", "slice", "transpose"}
+_NEVER_COPIED = ops.TRANSCENDENTAL - {"cosine", "sine", "tan"}
+_FREE = frozenset({"broadcast_in_dim", "constant", "iota"})
+_MOST_READS = 2
+_MOST_OPERATORS = 12
+
+
+class _Cost(NamedTuple):
+    """Of computing a value from stored ones."""
+
+    reads: frozenset[Node] = frozenset()
+    operators: int = 0
+
+    @property
+    def is_high(self) -> bool:
+        return len(self.reads) > _MOST_READS or self.operators > _MOST_OPERATORS
+
+
+def _forks(graph: Graph) -> set[Node]:
+    """The values that end up in more than one kernel."""
+    kernels: dict[Node, Node] = {}
+    outputs, forks = set(graph.outputs), set()
+    for node in reversed(graph.nodes):
+        users = {kernels[user] if user.op in _FUSED else node for user in graph.users[node]}
+        users |= {node} if node in outputs else set()
+        kernels[node] = next(iter(users)) if len(users) == 1 else node
+        if len(users) > 1 or any(user in forks and _only_widens(user) for user in graph.users[node]):
+            forks.add(node)
+    return forks
+
+
+def _only_widens(node: Node) -> bool:
+    """Then its operand is the better one to store."""
+    return node.op in ("convert", "reshape") and node.type.nbytes >= node.operands[0].type.nbytes
+
+
+def _fenced(x: Node) -> Node:
+    """XLA copies no `map`. This one changes nothing, which only LLVM finds out."""
+    element = ops.parameter(TensorType((), x.dtype))
+    same = ops.bitcast(ops.bitcast(element, f"ui{8 * itemsize(x.dtype)}") ^ 1 ^ 1, x.dtype)
+    return Node("map", (x,), x.type, {"dimensions": tuple(range(x.rank))}, (Graph([element], [same]),))
+
+
+def fence(graph: Graph) -> Graph:
+    forks, costs = _forks(graph), dict[Node, _Cost]()
+
+    def cost_of(x: Node) -> _Cost:
+        return costs.get(x) or (_Cost() if x.op in _FREE or x.size == 1 else _Cost(frozenset([x])))
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        copy = node.clone(operands)
+        if node.op not in _FUSED or node.size <= 1 or (node in forks and node.op in _NEVER_COPIED):
+            return copy
+        parts = [cost_of(x) for x in node.operands]
+        cost = _Cost(frozenset().union(*(p.reads for p in parts)), 1 + sum(p.operators for p in parts))
+        if cost.is_high and node in forks and node.dtype != "i1":
+            return _fenced(copy)
+        costs[node] = _Cost(operators=_MOST_OPERATORS + 1) if cost.is_high else cost
+        return copy
+
+    return Graph(graph.inputs, rebuild(graph, graph.inputs, build))
