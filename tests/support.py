@@ -99,3 +99,10 @@ def execute(neff, *inputs):
         ]
     finally:
         nrt.nrt_unload(model)
+
+
+def counted(metric):
+    """How many samples one of torch_xla's metrics has."""
+    import torch_xla.debug.metrics as met
+
+    return (met.metric_data(metric) or [0])[0]

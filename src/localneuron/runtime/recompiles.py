@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from localneuron import events
 from localneuron.compiler.program import Program
 from localneuron.errors import Source, warn
 from localneuron.graph.types import Shape
@@ -26,7 +27,7 @@ class _Family:
 
     latest: _Sketch
     variants: int = 1
-    growths: int = 0
+    growths: int = 0  # Since the last step.
     has_warned: bool = False
 
 
@@ -37,6 +38,15 @@ class _Reason(NamedTuple):
 
 
 _families: OrderedDict[int, _Family] = OrderedDict()
+
+
+def _forget_growth(event: events.Event) -> None:
+    if isinstance(event, events.Step):
+        for family in _families.values():
+            family.growths = 0
+
+
+events.subscribe(_forget_growth)
 
 
 def _sketch(program: Program) -> _Sketch:
