@@ -303,6 +303,13 @@ CORE_NUM_DEVICES = Setting[int | None](
 PJRT_DEVICE = _ignored(
     "PJRT_DEVICE", "the device is always `NEURON`, which `import torch_xla` puts here if unset"
 )
+HUB_KERNELS = Setting[str | None](
+    "USE_HUB_KERNELS",
+    str,
+    "0 or 1",
+    None,
+    "Read by transformers, whose downloaded kernels refuse the `xla` device. Unset, our import makes it 0.",
+)
 for _name in ("BUCKET_CAP_MB", "ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB"):
     _ignored(_name, "one worker sends no gradients")
 for _name in ("NEURON_TRANSFER_WITH_STATIC_RING_OPS", "NEURON_TRANSFER_ALL_PARAMETERS_WITH_STATIC_RING"):

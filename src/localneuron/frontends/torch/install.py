@@ -1,5 +1,8 @@
 """What importing `torch_neuronx` does to PyTorch."""
 
+import os
+
+from localneuron import settings
 from localneuron.frontends.torch import clashes
 from localneuron.frontends.torch.inference import runtime_class
 from localneuron.frontends.torch.lazy import device
@@ -9,6 +12,7 @@ from localneuron.frontends.torch.training import autocast, loading, recomputatio
 
 def install() -> None:
     clashes.check_environment()
+    os.environ.setdefault(settings.HUB_KERNELS.name, "0")
     device.install()
     autocast.install()
     loading.install()

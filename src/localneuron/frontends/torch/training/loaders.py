@@ -85,3 +85,8 @@ class MpDeviceLoader:
 
     def __len__(self) -> int:
         return len(self._loader)
+
+    @property
+    def dataset(self) -> Any:
+        """accelerate asks for it when it saves its state."""
+        return self._loader.dataset
