@@ -233,3 +233,57 @@ def test_state_with_cpu_operators_is_not_built():
     config = PartitionerConfig(ops_to_partition={"aten::mul"})
     with pytest.raises(NotBuiltError, match="State in a partitioned model"):
         traced(model, X[0], input_output_aliases=aliases, partitioner_config=config)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+
+class Spotter(nn.Module):
+    """TorchScript has its own names for convolutions, and the CPU its own kernel for the encoder."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Conv2d(2, 4, 3, padding="same"), nn.ConvTranspose2d(4, 4, 2, 2)
+        self.encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, image):
+        tokens = self.up(self.down(image)).flatten(2).mT
+        return Doubled.apply(self.encoder(tokens)).sort()[0]
+
+
+def test_convolutions_attention_and_custom_functions_stay_on_the_device():
+    model, x = Spotter().eval(), torch.randn(1, 2, 3, 3)
+    report = analyze(model, x)
+    assert [each["kind"] for each in report["unsupported_operators"]] == ["aten::sort"]
+    assert {"aten::_convolution", "aten::layer_norm", "aten::mul"} < set(report["supported_operators"])
+    close(partitioned(model, torch.zeros_like(x))(x), model(x))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        torch.jit.script,
+        lambda model: loaded(saved(torch.jit.trace(model, X))),
+        lambda model: nn.Sequential(torch.jit.trace(model, X)),
+    ],
+    ids=["scripted", "traced and loaded", "inside a module"],
+)
+def test_torchscript_models_are_analyzed_and_partitioned(form):
+    model, x = Sorter().eval(), torch.randn(2, 4)
+    given = form(model)
+    assert analyze(given, X)["supported_operators"] == analyze(model, X)["supported_operators"]
+    close((partitioned(given)(x), given(x)), (model(x), model(x)))
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def test_scripted_control_flow_is_not_built():
+    with pytest.raises(NotBuiltError, match="prim::If cannot be analyzed"):
+        analyze(torch.jit.script(Branching()), X)

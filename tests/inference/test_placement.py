@@ -1,11 +1,12 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
 from torch import nn
 
 import torch_neuronx
-from inference.support import Parent, booked, close, cores_of_calls, loaded, mlp, saved, traced
+from inference.support import WAIT_SECONDS, Parent, booked, close, cores_of_calls, loaded, mlp, saved, traced
 from localneuron.runtime import cores
 from localneuron.runtime.status import NrtError, Status
 from torch_neuronx import experimental
@@ -203,3 +204,15 @@ def test_a_neff_for_another_chip_is_refused_at_load(instance_type, flags, text, 
     with pytest.raises(NrtError, match=text) as error:
         loaded(data)
     assert error.value.status == Status.INVALID
+
+
+def test_models_on_one_core_take_turns_while_another_core_goes_on():
+    model, x = mlp(), torch.rand(1, 4)
+    waiting, elsewhere = traced(model, x), traced(model, x)
+    first = cores.acquire()[0]
+    with ThreadPoolExecutor(2) as pool:
+        with first.turn:  # As during another model's execution.
+            blocked = pool.submit(waiting, x)
+            close(pool.submit(elsewhere, x).result(WAIT_SECONDS), model(x))
+            assert not wait([blocked], timeout=0.1).done
+        close(blocked.result(WAIT_SECONDS), model(x))

@@ -172,3 +172,28 @@ def test_bad_configurations(changes, text):
 def test_bad_models(func, examples, text):
     with pytest.raises(ValueError, match=text):
         bucket_model_trace(func, examples, BucketModelConfig(kernel))
+
+
+class Beams(nn.Module):
+    """Reorders its cache by assigning to the list that holds it, as beam search is often written."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.cache = nn.ParameterList(nn.Parameter(torch.zeros(3, 2), False) for _ in range(count))
+
+    def forward(self, order):
+        for index in range(len(self.cache)):
+            self.cache[index] = self.cache[index].gather(0, order[:, None].expand(3, 2))
+        return [order + 1] + [state + torch.ones(2, device="xla") for state in self.cache]
+
+
+def test_a_cache_of_many_tensors_is_filled_in_order_and_reordered():
+    model, order = Beams(12), torch.tensor([2, 0, 0])
+    aliases = {state: index for index, state in enumerate(model.cache, 1)}
+    step = loaded(saved(traced(model, order, input_output_aliases=aliases)))
+    start = torch.rand(12, 3, 2)
+    for state, value in zip(step.parameters(), start, strict=True):
+        state.copy_(value)
+    step(order)
+    close(torch.stack(step(order)[1:]), start[:, order][:, order] + 2)
+    assert all(state is original for state, original in zip(model.cache, aliases, strict=True))

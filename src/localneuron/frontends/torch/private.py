@@ -276,6 +276,14 @@ def function_of_graph(name: str, graph: Any) -> Any:
     return _C._create_function_from_graph(name, graph)
 
 
+def as_function(module: Any) -> Callable[..., Any]:
+    """A ScriptModule's `forward` with its present tensors, for `torch.jit.trace` to call and inline."""
+    graph, tensors = _C._jit_pass_lower_graph(module.inlined_graph, module._c)
+    function = function_of_graph("forward", graph)
+    defaults = [x.default_value for x in module.forward.schema.arguments[1:]]
+    return lambda *args: function(*args, *defaults[len(args) :], *tensors)
+
+
 def wrap_archive_readers(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap what `torch.jit.load` calls, which works under whatever name that was imported.
 

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -128,8 +129,8 @@ def operator_of(node: Node) -> private.Op:
     if node.schema() == "(no schema)":
         raise NotBuiltError(
             f"A graph with {node.kind()} cannot be analyzed or partitioned",
-            cause="it comes from scripted control flow or a custom autograd function",
-            fix="Use plain PyTorch operators there.",
+            cause="it comes from scripted control flow",
+            fix="Pass the Python code that was scripted.",
         )
     return private.find_op(node.schema().partition("(")[0])
 
@@ -180,15 +181,29 @@ def _inline_autograd_functions(graph: Any) -> Any:
     return graph
 
 
+@contextmanager
+def _without_fused_layers() -> Iterator[None]:
+    """On the CPU alone, `nn.TransformerEncoderLayer` and its kin would each be one operator."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+def _open_script_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
+    """The tracer refuses a ScriptModule that it does not own. `swapped_tensors` undoes this."""
+    scripted = [module for _, module in modules if isinstance(module, torch.jit.ScriptModule)]
+    inner = {child for module in scripted for child in module.children()}
+    for module in scripted:
+        if module not in inner:
+            vars(module)["forward"] = private.as_function(module)
+
+
 def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor], list[str], Any]:
     """The graph, its inputs (the arguments, then the weights), the weights' labels, and the results."""
     modules = modules_of(func)
-    if any(isinstance(module, torch.jit.ScriptModule) for _, module in modules):
-        raise NotBuiltError(
-            "A model with a ScriptModule in it cannot be analyzed or partitioned",
-            cause="its operators are found by running its Python code",
-            fix="Pass the original torch.nn.Module.",
-        )
     weights: dict[int, tuple[str, Tensor]] = {}
     results = []
 
@@ -205,15 +220,17 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
 
     with swapped_tensors(modules, lambda tensor, _: _detached(tensor)), _Trainable() as trainable:
         func(*copies())
-    with swapped_tensors(modules, lend), warnings.catch_warnings():
+    with swapped_tensors(modules, lend), _without_fused_layers(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`torch.jit.trace` is deprecated")
+        _open_script_modules(modules)
         # Negative keys, because the function may reach one tensor both through its module and directly.
         weights |= {-key: (f"weight{i}", x) for i, (key, x) in enumerate(trainable.found.items())}
         arguments = copies()
         lent = [tensor for _, tensor in weights.values()]
         before = [*structure.tensors_of(copies()), *(x.detach() for x in lent)]
         traced = torch.jit.trace(flat, (*structure.tensors_of(arguments), *lent), check_trace=False)
-    graph = _inline_autograd_functions(traced.inlined_graph)
+        # While the ScriptModules' functions are alive: a call in a graph does not keep one so.
+        graph = _inline_autograd_functions(traced.inlined_graph)
     return graph, before, [label for label, _ in weights.values()], results[-1]
 
 

@@ -1,9 +1,12 @@
 """Convolutions, plain and transposed."""
 
 from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
 
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES
-from localneuron.frontends.torch.lowerings.registry import aten, lowers, opmath
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, opmath
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -87,3 +90,9 @@ def convolution(
         dtype=opmath(x.dtype),
     )
     return y if bias is None else y + ops.broadcast_in_dim(ops.convert(bias, y.dtype), y.shape, [1])
+
+
+@decomposes(aten._convolution.default)
+def _convolution(*args: Any) -> Tensor:
+    """As TorchScript's tracer spells it. The last four arguments choose among cuDNN's algorithms."""
+    return aten.convolution(*args[:-4])
