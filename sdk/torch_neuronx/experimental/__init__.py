@@ -4,6 +4,13 @@ from localneuron.frontends.torch.inference.placement import (
     set_multicore,
     set_neuron_cores,
 )
-from torch_neuronx.experimental import profiler
+from torch_neuronx.experimental import placement, profiler
 
-__all__ = ["multicore_context", "neuron_cores_context", "profiler", "set_multicore", "set_neuron_cores"]
+__all__ = [
+    "multicore_context",
+    "neuron_cores_context",
+    "placement",
+    "profiler",
+    "set_multicore",
+    "set_neuron_cores",
+]

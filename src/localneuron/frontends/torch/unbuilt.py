@@ -36,6 +36,9 @@ trace_detached = _unbuilt(f"{_PROFILER}.trace_detached", _NO_PROFILES)
 start_trace = _unbuilt(f"{_PROFILER}.start_trace", _NO_PROFILES)
 stop_trace = _unbuilt(f"{_PROFILER}.stop_trace", _NO_PROFILES)
 
+# diffusers imports this as soon as it finds `torch_xla`.
+flash_attention = _unbuilt("torch_xla.experimental.custom_kernel.flash_attention", "it is a kernel for TPUs")
+
 _FSDP, _NO_FSDP = "torch_xla.distributed.fsdp", "FSDP is not built, and Neuron 2.24 does not support it"
 
 XlaFullyShardedDataParallel = _unbuilt_class(f"{_FSDP}.XlaFullyShardedDataParallel", _NO_FSDP)

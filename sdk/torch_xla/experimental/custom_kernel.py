@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.unbuilt import flash_attention
+
+__all__ = ["flash_attention"]
