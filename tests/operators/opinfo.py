@@ -32,6 +32,8 @@ FORMS = "functional", "in-place", "out"
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 # The jiterator's entries need a GPU, whatever they declare, and `broadcast_shapes` involves no tensor.
 ENTRIES = {op.full_name: op for op in op_db if not op.name.startswith(("jiterator", "broadcast_shapes"))}
+# XLA takes seconds to build each of their samples, so they get three.
+SLOW = {"histogramdd", "linalg.pinv.singular", "pca_lowrank", "svd_lowrank"}
 
 
 class Call(NamedTuple):
@@ -102,15 +104,20 @@ def _runs_eagerly(function, call):
     return True
 
 
+def spread(name, samples, limit):
+    """At most `limit` of them, at even distances."""
+    limit = min(limit, 3) if name in SLOW else limit
+    if len(samples) <= limit:
+        return samples
+    return [samples[round(i * (len(samples) - 1) / max(limit - 1, 1))] for i in range(limit)]
+
+
 def calls_of(name, dtype, limit=SAMPLES, form="functional"):
-    """At most `limit` samples, spread over all that the entry has."""
     op = ENTRIES[name]
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         samples = [s for s in op.sample_inputs("cpu", dtype) if form != "in-place" or not s.broadcasts_input]
-        calls = [Call(s.input, s.args, s.kwargs) for s in samples]
-        if len(calls) > limit:
-            calls = [calls[round(i * (len(calls) - 1) / max(limit - 1, 1))] for i in range(limit)]
+        calls = [Call(s.input, s.args, s.kwargs) for s in spread(name, samples, limit)]
         # The samples are written for the functional form, and some suit no other.
         return [call for call in calls if form == "functional" or _runs_eagerly(_function(op, form), call)]
 

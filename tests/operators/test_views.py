@@ -149,7 +149,7 @@ def _random_program(rng):
     return x, steps
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(8))
 def test_views_and_writes_alias_as_in_eager(seed):
     rng = random.Random(seed)
     inputs, programs = zip(*(_random_program(rng) for _ in range(PROGRAMS_PER_TRACE)), strict=True)

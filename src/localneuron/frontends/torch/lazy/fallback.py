@@ -14,18 +14,33 @@ from localneuron.frontends.torch.lazy.tensor import is_lazy, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.private import Op
 
-# Beside these, so does any operator outside ATen, and any whose shape depends on data.
+# torch-xla 2.6 has no kernel for these. Each name stands for its in-place form and its backward too.
+# Beside them, any operator outside ATen runs on the CPU, and any whose shape depends on data.
 ON_CPU = frozenset(
     """
-    _ctc_loss _ctc_loss_backward _fft_c2c _fft_c2r _fft_r2c _linalg_eigvals _standard_gamma
-    _standard_gamma_grad _sample_dirichlet _dirichlet_grad binomial complex linalg_eig poisson polar
+    _fft_c2c _fft_c2r _fft_r2c _linalg_eigvals complex linalg_eig polar
+    _dirichlet_grad _sample_dirichlet _standard_gamma _standard_gamma_grad binomial poisson
+    _ctc_loss multi_margin_loss multilabel_margin_loss multilabel_margin_loss_forward
+    _embedding_bag _embedding_bag_per_sample_weights segment_reduce _segment_reduce
+    adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d
+    col2im grid_sampler_2d grid_sampler_3d im2col
+    upsample_bicubic2d upsample_linear1d upsample_nearest1d upsample_nearest3d upsample_trilinear3d
+    _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    bucketize histc histogram median mode nanmedian searchsorted
+    digamma igamma igammac lgamma polygamma
+    linalg_ldl_factor_ex linalg_ldl_solve linalg_matrix_exp
+    _fake_quantize_learnable_per_channel_affine _fake_quantize_learnable_per_tensor_affine
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper
+    fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask
     """.split()
 )
 
 
 @cache
 def is_listed(op: Op) -> bool:
-    return op.namespace == "aten" and private.schema(op).name.removeprefix("aten::") in ON_CPU
+    name = private.schema(op).name.removeprefix("aten::").removesuffix("_").removesuffix("_backward")
+    return op.namespace == "aten" and name in ON_CPU
 
 
 def on_cpu(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -113,6 +113,11 @@ def _indexing(op: private.Op) -> Callable[..., Any]:
     return lambda self, indices, *rest: record(op, self, _with_masks_resolved(indices), *rest)
 
 
+def _determinant(op: private.Op) -> Callable[..., Any]:
+    """Autograd expects the factors of a contiguous matrix's transpose, and fragments see no strides."""
+    return lambda a: record(op, a.mT if a.dim() >= 2 and a.is_contiguous() else a)
+
+
 def equal(self: Tensor, other: Tensor) -> bool:
     return self.shape == other.shape and bool(torch.eq(self, other).all())
 
@@ -158,5 +163,6 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten._nested_tensor_from_mask_left_aligned.default: _nested_tensor_from_mask_left_aligned,
     **fused.KERNELS,
     **{op: _indexing(op) for op in _INDEXING},
+    **{op: _determinant(op) for op in (aten._linalg_det.default, aten._linalg_slogdet.default)},
     **{op: private.metadata_kernel(op) for op in (getattr(aten, name).default for name in _METADATA_ONLY)},
 }

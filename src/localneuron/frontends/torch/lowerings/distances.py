@@ -49,6 +49,8 @@ def cdist(out: TensorType, x: Node, y: Node, p: float, compute_mode: int | None 
 @lowers(aten._cdist_backward.default)
 def cdist_backward(out: TensorType, grad: Node, x: Node, y: Node, p: float, lengths: Node) -> Node:
     """The result has the batch of both operands, and autograd sums it down to that of `x`."""
+    if not grad.size:
+        return ops.full(out.shape, 0, out.dtype)
     shares = _lengths_backward(grad, _between(x, y), p, lengths)
     return ops.reduce("add", shares, [shares.rank - 2])
 

@@ -22,6 +22,16 @@ def mm(out: TensorType, x: Node, y: Node, out_dtype: object = None) -> Node:
     return _product(x, y)
 
 
+@lowers(aten._int_mm.default)
+def int_mm(out: TensorType, x: Node, y: Node) -> Node:
+    return _product(ops.convert(x, out.dtype), ops.convert(y, out.dtype))
+
+
+@decomposes(aten._weight_int8pack_mm.default)
+def weight_int8_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    return (x @ weight.to(x.dtype).T) * scales
+
+
 @lowers(aten.mv, aten.dot, aten.vdot)
 def mv(out: TensorType, x: Node, y: Node) -> Node:
     return ops.reshape(_product(ops.unsqueeze(x, 0) if x.rank == 1 else x, ops.unsqueeze(y, 1)), out.shape)

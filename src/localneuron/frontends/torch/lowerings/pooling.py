@@ -130,9 +130,12 @@ lowers(aten.avg_pool2d)(functools.partial(_avg_pool, 2))
 lowers(aten.avg_pool3d)(functools.partial(_avg_pool, 3))
 
 
-@lowers(aten.avg_pool3d_backward)
-def avg_pool3d_backward(out: TensorType, grad: Node, x: Node, *options: object) -> Node:
-    return transposed(functools.partial(_avg_pool, 3), out, grad, *options)
+def _avg_pool_backward(rank: int, out: TensorType, grad: Node, x: Node, *options: object) -> Node:
+    return transposed(functools.partial(_avg_pool, rank), out, grad, *options)
+
+
+lowers(aten.avg_pool2d_backward)(functools.partial(_avg_pool_backward, 2))
+lowers(aten.avg_pool3d_backward)(functools.partial(_avg_pool_backward, 3))
 
 
 def _outer_product(counts: Sequence[np.ndarray], like: Node) -> Node:
@@ -248,8 +251,6 @@ def _max_pool_backward(rank: int, out: TensorType, grad: Node, *rest: Node) -> N
 lowers(aten.adaptive_max_pool2d_backward, aten.fractional_max_pool2d_backward)(
     functools.partial(_max_pool_backward, 2)
 )
-lowers(
-    aten.max_pool3d_with_indices_backward,
-    aten.adaptive_max_pool3d_backward,
-    aten.fractional_max_pool3d_backward,
-)(functools.partial(_max_pool_backward, 3))
+lowers(aten.max_pool3d_with_indices_backward, aten.adaptive_max_pool3d_backward)(
+    functools.partial(_max_pool_backward, 3)
+)

@@ -196,6 +196,17 @@ def masked_scatter(out: TensorType, x: Node, mask: Node, source: Node) -> Node:
     return ops.select(mask, ops.reshape(values, out.shape), x)
 
 
+@lowers(aten.masked_scatter_backward.default)
+def masked_scatter_backward(out: TensorType, grad: Node, mask: Node, sizes: Sequence[int]) -> Node:
+    """The source's gradient: the chosen elements in order, and then zeros."""
+    chosen = ops.reshape(ops.broadcast_to(mask, grad.shape), (-1,))
+    # What is not chosen lands in a spare last place.
+    positions = ops.select(chosen, scan("add", ops.convert(chosen, "i32"), 0) - 1, out.size)
+    zeros = ops.full((out.size + 1,), 0, grad.dtype)
+    placed = ops.scatter(zeros, (0,), [positions], ops.reshape(grad, (-1,)))
+    return ops.reshape(ops.slice_dim(placed, 0, 0, out.size), out.shape)
+
+
 def _through_view(view: Any, x: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     result = x.clone()
     target = view(result, *args, **kwargs)
