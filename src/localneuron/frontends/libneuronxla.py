@@ -111,7 +111,7 @@ class CompileCache:
         self.cache_path = f"{self._location}/{VERSION_FOLDER}"
 
     def get_hlos(self, failed_ok: bool = False) -> tuple[set[str], ...]:
-        """The paths of the graphs that are to do, locked, done and failed. `failed_ok` adds the last to the first."""
+        """The graphs that are to do, locked, done and failed. With `failed_ok`, failed ones are to do."""
         paths = {
             state: {entry.path(HLO) for entry in found}
             for state, found in upkeep.scan(self._location).items()

@@ -1,5 +1,6 @@
 """A cache in a folder. Its locks are the kernel's, which frees them when their holder dies."""
 
+import errno
 import fcntl
 import os
 import secrets
@@ -126,6 +127,10 @@ def _takes(fd: int, kind: int) -> bool:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        # Some network file systems have no locks. Writes are atomic, so at worst a graph is compiled twice.
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
     return True
 
 

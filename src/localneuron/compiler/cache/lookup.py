@@ -102,7 +102,7 @@ def _look(wanted: Wanted) -> Found | _Miss:
             return _Miss("its entry holds another graph")
         has_failed = not is_done and manifest.failure and entry.has(LOG)
         if not is_done and not has_failed:
-            return _Miss("it was stored, but never compiled to the end", is_to_do=True)
+            return _Miss("it was only collected, or its compile was cut short", is_to_do=True)
         if manifest.build != compiler_build():
             return _Miss(f"localneuron {manifest.build} compiled it, and this is {compiler_build()}")
         if has_failed and manifest.failure:

@@ -6,7 +6,7 @@ DEPARTURE = "departs from the device"
 _ABSENT = "The import fails: the package is not shipped."
 
 NOT_BUILT = [
-    ("Training and lazy-tensor inference (`torch_xla`); the compile cache", _ABSENT),
+    ("Training and lazy-tensor inference (`torch_xla`)", _ABSENT),
     ("NKI, NxD, transformers-neuronx, NeuronPerf, BytePS", _ABSENT),
     ("JAX, TensorFlow, MXNet, and Inf1's `torch.neuron` and `neuron-cc`", _ABSENT),
     ("`neuron-monitor`, `neuron-top`, `neuron-profile`, `nccom-test`", "The commands are not shipped."),
@@ -64,6 +64,42 @@ BEHAVIOURS = {
         ("Reading a value while tracing (`item`, `bool`, `cpu`) freezes it, with a warning.", MANUAL),
         ("`neuron-packager` has `info` and `unpack`; their output is our own.", INFERRED),
     ],
+    "The compile cache": [
+        ("An entry's name, its log lines, and the replay of a failure until it is retried.", MANUAL),
+        ("An entry's files, and the commands `scan`, `scan-with-failed` and `clear-neffs`.", LOG),
+        ("`--cache_dir=X` means `X`, unless an older release's `X/neuron-compile-cache` exists.", INFERRED),
+        (
+            "Entries are evicted only under `--cache_size` or `--cache_ttl`, which Neuron has dropped.",
+            INFERRED,
+        ),
+        (
+            "Only the compiler's refusal is cached; the device also caches a Ctrl-C or a host fault.",
+            DEPARTURE,
+        ),
+        (
+            "A lock ends with its holder, or after ten minutes; on the device, waiters wait for ever.",
+            DEPARTURE,
+        ),
+        ("`clean` removes localneuron's entries alone, not the whole folder.", DEPARTURE),
+        ("New files follow the umask, so sharing a folder takes its owner's consent.", DEPARTURE),
+        ("A script logs the cache's lines to stderr, not stdout.", DEPARTURE),
+        ("S3 credentials are never taken from the EC2 metadata service.", DEPARTURE),
+        (
+            "`neuron_parallel_compile` has one worker for each CPU, and never empties its work folder.",
+            DEPARTURE,
+        ),
+        ("`NEURON_PARALLEL_COMPILE_MAX_RETRIES` has no effect outside `neuron_parallel_compile`.", DEPARTURE),
+        ("`neuron_xla_compile` ignores the input and output aliases of the module it is given.", DEPARTURE),
+        ("`neuron_xla_wlo_compile` changes no layout: its second result is empty.", INFERRED),
+        ("There is no PJRT plugin; the C API version in `supported_clients` is nominal.", INFERRED),
+    ],
+    "Dumps and snapshots": [
+        ("The names of snapshots, the callback, and the files of `NEURON_FRAMEWORK_DEBUG`.", MANUAL),
+        ("A snapshot's content is localneuron's own, and the real SDK's cannot be replayed.", DEPARTURE),
+        ("The callback's `execution_count` starts at 0.", INFERRED),
+        ("`NEURON_DUMP_HLO_SNAPSHOT` works beside `XLA_FLAGS`, and needs no other variable.", DEPARTURE),
+        ("Only lazy graphs are dumped; for `trace`, use `compiler_workdir`.", INFERRED),
+    ],
     "Running": [
         ("A gather or scatter index out of range fails the execution with status 1006.", MANUAL),
         ("A wrong input shape gives `Incorrect tensor shape at input #N`.", LOG),
@@ -88,5 +124,6 @@ BEHAVIOURS = {
 }
 
 NO_EFFECT = [
+    ("`create_subdir` of `neuron_xla_compile`", "The files in `work_dir` are named after their entry."),
     ("All arguments of `nrt_init`", "They label the process for tools that are not built."),
 ]

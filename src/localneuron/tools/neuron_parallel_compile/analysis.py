@@ -53,7 +53,8 @@ def _hlo(node: Node) -> str:
         ", ".join(map(_hlo_type, types)) for types in (node.result_types, (x.type for x in node.operands))
     )
     name = _HLO_NAMES.get(node.op, node.op.replace("_", "-"))
-    return f"{f'({results})' if node.is_tuple else results} {name}({operands})"
+    target = f', custom_call_target="{node.attrs["call_target_name"]}"' if node.op == "custom_call" else ""
+    return f"{f'({results})' if node.is_tuple else results} {name}({operands}){target}"
 
 
 def _distinct(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

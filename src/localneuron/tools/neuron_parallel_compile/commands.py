@@ -54,7 +54,7 @@ def _with_trial_run(args: Namespace) -> int:
 
 
 def _waiting(location: str) -> list[Entry]:
-    """Those to do, and those that are done but were collected with settings that the host may not have met."""
+    """Those to do, and those that are done but may lack a host executable that a trial run wished for."""
     states, shelf = upkeep.scan(location), Shelf.of(location)
     wishes = shelf.wishes() if shelf else {}
     failed = states[State.FAILED] if options.current().retry_failed_compilation else []

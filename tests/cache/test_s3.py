@@ -1,0 +1,159 @@
+"""An `s3://` cache, against moto's server on loopback."""
+
+import itertools
+import os
+import socket
+import sys
+import time
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+
+import libneuronxla
+from cache.jobs import compiler, module, refused, triple
+from localneuron.errors import DeviceError, HostError
+from support import command
+
+_buckets = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def port():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield server.get_host_and_port()[1]
+    server.stop()
+
+
+@pytest.fixture
+def bucket(port, tmp_path, monkeypatch):
+    """The cache's bucket. A connection to anything but the mock is stopped, and fails the test."""
+    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    name = f"bucket-{next(_buckets)}"
+    variables = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_CONFIG_FILE": str(tmp_path / "none"),
+        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "none"),
+        "BOTO_CONFIG": str(tmp_path / "none"),
+        # Should the guard under test fail, its look-up too would go to the mock.
+        "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://127.0.0.1:{port}",
+        "NEURON_COMPILE_CACHE_URL": f"s3://{name}/team/cache/",
+    }
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    strangers, resolve = [], socket.getaddrinfo
+
+    def only_the_mock(host, service, *rest, **keywords):
+        if (host, service) != ("127.0.0.1", port):
+            strangers.append(host)
+            raise OSError("not the mock")
+        return resolve(host, service, *rest, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_the_mock)
+    yield boto3.session.Session().resource("s3").create_bucket(Bucket=name)
+    assert not strangers
+
+
+def keys(bucket):
+    return [item.key for item in bucket.objects.all()]
+
+
+def square(size=2):
+    return libneuronxla.neuron_xla_compile(module(size), [], "stablehlo")
+
+
+def test_hits_failures_and_damage_work_as_in_a_folder(bucket, rerun, lookups):
+    for _ in range(2):
+        rerun()
+        triple()
+    (neff,) = (key for key in keys(bucket) if key.endswith("/model.neff"))
+    assert neff.startswith("team/cache/neuronxcc-") and not any(key.endswith(".lock") for key in keys(bucket))
+    bucket.put_object(Key=neff, Body=b"junk")
+    rerun()
+    triple()
+    assert [lookup.is_hit for lookup in lookups] == [False, True, False]
+    for message in "failed with 70", f"Got a cached failed neff at s3://{bucket.name}/team/cache/neuronxcc-":
+        with pytest.raises(DeviceError, match=message):
+            refused()
+
+
+def test_the_command_compiles_into_the_bucket_and_cleans_only_ours(bucket, monkeypatch, lookups):
+    real = "team/cache/neuronxcc-2.19.8089.0+8ab9f450/MODULE_1+e30acd3a/model.neff"
+    bucket.put_object(Key=real, Body=b"real")
+    with monkeypatch.context() as patch:
+        patch.setenv("NEURON_EXTRACT_GRAPHS_ONLY", "1")
+        square()
+    assert (
+        "Total successful compilations: 1" in command("neuron_parallel_compile", "--command=compile").stdout
+    )
+    assert square() and lookups[-1].is_hit
+    assert command("neuron_parallel_compile", "--command=clean").returncode == 0
+    assert keys(bucket) == [real]
+
+
+def test_a_lock_lasts_while_its_owner_lives(bucket, monkeypatch, capfd):
+    monkeypatch.setattr("localneuron.compiler.cache.s3.LEASE_SECONDS", 2)
+    owner = compiler(2, setup="from localneuron.compiler.cache import s3; s3.RENEWAL_SECONDS = 0.2")
+    cache = libneuronxla.create_compile_cache(libneuronxla.CacheUrl.get_cache_url())
+    try:
+        assert owner.stdout.readline() == "compiling\n"
+        time.sleep(3.2)  # Longer than a lease that is not renewed.
+        assert [len(paths) for paths in cache.get_hlos()] == [0, 1, 0, 0]
+    finally:
+        owner.kill()
+        owner.wait()
+    assert square() and "has died; taking over" in capfd.readouterr().err
+
+
+def test_a_bucket_that_fails_midway_is_named_and_nothing_is_marked(bucket, monkeypatch):
+    from moto.s3.exceptions import AccessForbidden
+    from moto.s3.models import S3Backend
+
+    put = S3Backend.put_object
+
+    def refusing(self, bucket_name, key_name, *rest, **keywords):
+        if key_name.endswith(".neff"):
+            raise AccessForbidden("No more")
+        return put(self, bucket_name, key_name, *rest, **keywords)
+
+    with monkeypatch.context() as patch, pytest.raises(HostError, match=f"cache at s3://{bucket.name}/team"):
+        patch.setattr(S3Backend, "put_object", refusing)
+        square()
+    assert keys(bucket) and not any(key.endswith((".done", ".log", ".lock")) for key in keys(bucket))
+    assert square()
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"), [("s3://absent/cache", "NoSuchBucket"), ("s3:///x", "bucket name")]
+)
+def test_a_wrong_bucket_is_named(bucket, monkeypatch, url, cause):
+    monkeypatch.setenv("NEURON_COMPILE_CACHE_URL", url)
+    with pytest.raises(HostError, match=f"(?s)compile cache at {url}.*{cause}"):
+        square()
+
+
+def test_without_credentials_no_metadata_service_is_asked(bucket, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_DEFAULTS_MODE", "auto")  # This too would ask it, for the region.
+    attempts = []
+
+    def no_network(*address, **keywords):
+        attempts.append(address)
+        raise OSError("no network")
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_network)
+    with pytest.raises(HostError, match="Unable to locate credentials"):
+        square()
+    assert not attempts and "AWS_EC2_METADATA_DISABLED" not in os.environ
+
+
+def test_without_boto3_the_extra_is_named(bucket, monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with pytest.raises(HostError, match=r"localneuron\[s3\]"):
+        square()
