@@ -85,7 +85,8 @@ def test_accelerate_accumulates_saves_and_resumes(tmp_path):
     epoch()
     accelerator.save_state(tmp_path)
     epoch()
-    accelerator.load_state(tmp_path)
+    with pytest.warns(UserWarning, match="invalid python storage"):
+        accelerator.load_state(tmp_path)
     epoch()
     assert accelerator.device.type == model.weight.device.type == "xla"
     assert_same_parameters(model, reference)

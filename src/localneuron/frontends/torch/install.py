@@ -7,13 +7,14 @@ from localneuron.frontends.torch import clashes
 from localneuron.frontends.torch.inference import runtime_class
 from localneuron.frontends.torch.lazy import device
 from localneuron.frontends.torch.tracing import failures, operators, saved
-from localneuron.frontends.torch.training import autocast, loading, recomputation
+from localneuron.frontends.torch.training import addresses, autocast, loading, recomputation
 
 
 def install() -> None:
     clashes.check_environment()
     os.environ.setdefault(settings.HUB_KERNELS.name, "0")
     device.install()
+    addresses.install()
     autocast.install()
     loading.install()
     recomputation.install()
