@@ -279,6 +279,19 @@ def test_torchscript_models_are_analyzed_and_partitioned(form):
     close((partitioned(given)(x), given(x)), (model(x), model(x)))
 
 
+@pytest.mark.parametrize("pack", [tuple, list, lambda items: dict(zip("ab", items, strict=True))])
+def test_the_results_of_a_traced_part_stay_on_the_device(pack):
+    inner = torch.jit.trace(lambda x: pack([x + 1, x * 2]), X, strict=False)
+
+    def func(x):
+        results = inner(x)
+        first, second = results.values() if isinstance(results, dict) else results
+        return (first - second).sort()[0]
+
+    assert analyze(func, X)["supported_operators"] == {"aten::add": 1, "aten::mul": 1, "aten::sub": 1}
+    close(partitioned(func, max_subgraph_count=2)(-X), func(-X))
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x
@@ -287,3 +300,10 @@ class Branching(nn.Module):
 def test_scripted_control_flow_is_not_built():
     with pytest.raises(NotBuiltError, match="prim::If cannot be analyzed"):
         analyze(torch.jit.script(Branching()), X)
+    with pytest.raises(NotBuiltError, match="control flow of scripted code"):
+        analyze(torch.jit.script(nn.BatchNorm1d(4).eval()), X)
+
+
+def test_a_compiled_model_cannot_be_analyzed():
+    with pytest.raises(NotBuiltError, match="inside its NEFF"):
+        analyze(traced(nn.ReLU(), X), X)

@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import localneuron
-from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.inference import inlining
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.tracing import structure
 from localneuron.frontends.torch.tracing.owners import modules_of
@@ -127,11 +126,7 @@ def _unlisted(value: Value) -> list[Value]:
 
 def operator_of(node: Node) -> private.Op:
     if node.schema() == "(no schema)":
-        raise NotBuiltError(
-            f"A graph with {node.kind()} cannot be analyzed or partitioned",
-            cause="it comes from scripted control flow",
-            fix="Pass the Python code that was scripted.",
-        )
+        raise inlining.scripted_logic(node.kind())
     return private.find_op(node.schema().partition("(")[0])
 
 
@@ -166,41 +161,6 @@ def _detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
 
 
-def _inline_autograd_functions(graph: Any) -> Any:
-    """The tracer keeps the operators of a custom function's `forward` in a graph within its node."""
-    while node := next((x for x in graph.nodes() if x.kind() == "prim::PythonOp"), None):
-        with graph.insert_point_guard(node):
-            results = graph.insertGraph(node.g("Subgraph"), list(node.inputs()))
-        outputs = list(node.outputs())
-        if unpacker := isinstance(outputs[0].type(), torch.TupleType) and outputs[0].uses()[0].user:
-            outputs = list(unpacker.outputs())
-        for old, new in zip(outputs, results, strict=True):
-            old.replaceAllUsesWith(new)
-        for each in filter(None, (unpacker, node)):
-            each.destroy()
-    return graph
-
-
-@contextmanager
-def _without_fused_layers() -> Iterator[None]:
-    """On the CPU alone, `nn.TransformerEncoderLayer` and its kin would each be one operator."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)
-
-
-def _open_script_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
-    """The tracer refuses a ScriptModule that it does not own. `swapped_tensors` undoes this."""
-    scripted = [module for _, module in modules if isinstance(module, torch.jit.ScriptModule)]
-    inner = {child for module in scripted for child in module.children()}
-    for module in scripted:
-        if module not in inner:
-            vars(module)["forward"] = private.as_function(module)
-
-
 def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor], list[str], Any]:
     """The graph, its inputs (the arguments, then the weights), the weights' labels, and the results."""
     modules = modules_of(func)
@@ -220,9 +180,9 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
 
     with swapped_tensors(modules, lambda tensor, _: _detached(tensor)), _Trainable() as trainable:
         func(*copies())
-    with swapped_tensors(modules, lend), _without_fused_layers(), warnings.catch_warnings():
+    with swapped_tensors(modules, lend), inlining.without_fused_layers(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`torch.jit.trace` is deprecated")
-        _open_script_modules(modules)
+        inlining.open_script_modules(modules)
         # Negative keys, because the function may reach one tensor both through its module and directly.
         weights |= {-key: (f"weight{i}", x) for i, (key, x) in enumerate(trainable.found.items())}
         arguments = copies()
@@ -230,7 +190,7 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
         before = [*structure.tensors_of(copies()), *(x.detach() for x in lent)]
         traced = torch.jit.trace(flat, (*structure.tensors_of(arguments), *lent), check_trace=False)
         # While the ScriptModules' functions are alive: a call in a graph does not keep one so.
-        graph = _inline_autograd_functions(traced.inlined_graph)
+        graph = inlining.flat_graph(traced)
     return graph, before, [label for label, _ in weights.values()], results[-1]
 
 

@@ -1,0 +1,103 @@
+"""Make TorchScript's tracer see through what it would record as one call, down to the operators."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from localneuron.errors import NotBuiltError
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.tracing.operators import bindings_in
+
+_PACKERS = "prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct"
+
+
+def scripted_logic(what: str) -> NotBuiltError:
+    return NotBuiltError(
+        f"A graph with {what} cannot be analyzed or partitioned",
+        cause="it comes from the control flow of scripted code",
+        fix="Pass the Python model, or the result of torch.jit.trace.",
+    )
+
+
+@contextmanager
+def without_fused_layers() -> Iterator[None]:
+    """On the CPU alone, `nn.TransformerEncoderLayer` and its kin would each be one operator."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+def open_script_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
+    """The tracer refuses a ScriptModule that it does not own. `swapped_tensors` undoes this."""
+    scripted = [module for _, module in modules if isinstance(module, torch.jit.ScriptModule)]
+    inner = {child for module in scripted for child in module.children()}
+    for module in (module for module in scripted if module not in inner):
+        if bindings_in(module):
+            raise NotBuiltError(
+                "A model with a part that is compiled for Neuron cannot be analyzed or partitioned",
+                cause="that part's operators are inside its NEFF",
+                fix="Pass the original model.",
+            )
+        try:
+            vars(module)["forward"] = private.as_function(module)
+        except RuntimeError:
+            raise scripted_logic("attributes that are no tensors") from None
+
+
+def flat_graph(traced: Any) -> Any:
+    """The traced function's graph, with no call in it."""
+    graph = traced.inlined_graph
+    _inline_autograd_functions(graph)
+    _unpack_results(graph)
+    return graph
+
+
+def _replace(old: Sequence[Any], new: Sequence[Any]) -> None:
+    for value, replacement in zip(old, new, strict=True):
+        value.replaceAllUsesWith(replacement)
+
+
+def _inline_autograd_functions(graph: Any) -> None:
+    """The tracer keeps the operators of a custom function's `forward` in a graph within its node."""
+    while node := next((x for x in graph.nodes() if x.kind() == "prim::PythonOp"), None):
+        with graph.insert_point_guard(node):
+            results = graph.insertGraph(node.g("Subgraph"), list(node.inputs()))
+        outputs = list(node.outputs())
+        if unpacker := isinstance(outputs[0].type(), torch.TupleType) and outputs[0].uses()[0].user:
+            outputs = list(unpacker.outputs())
+        _replace(outputs, results)
+        for each in filter(None, (unpacker, node)):
+            each.destroy()
+
+
+def _unpack_results(graph: Any) -> None:
+    """An inlined call still packs its results into a container, for its caller to take them out."""
+    for node in list(graph.nodes()):
+        if (items := _items_taken(node)) is not None:
+            _replace(list(node.outputs()), items)
+            node.destroy()
+    for node in reversed(list(graph.nodes())):
+        if node.kind() in _PACKERS and not node.hasUses():
+            node.destroy()
+
+
+def _items_taken(node: Any) -> list | None:
+    packer = node.inputsAt(0).node() if node.inputsSize() else None
+    if packer is None or packer.kind() not in _PACKERS:
+        return None
+    items = list(packer.inputs())
+    if node.kind() in ("prim::TupleUnpack", "prim::ListUnpack"):
+        return items
+    if node.kind() not in ("prim::TupleIndex", "aten::__getitem__"):
+        return None
+    if (key := node.inputsAt(1).toIValue()) is None:
+        return None
+    if packer.kind() == "prim::DictConstruct":
+        return [value for name, value in zip(items[::2], items[1::2], strict=True) if name.toIValue() == key]
+    return [items[key]]
