@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 import sys
 import time
 from importlib import metadata
@@ -14,6 +15,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 import torch_xla.utils.utils as xu
 from localneuron import versions
+from support import ROOT
 from torch_xla.test import test_utils as progress
 
 
@@ -118,3 +120,13 @@ def test_progress_is_printed_and_summarised(capsys):
     line = "| Training Device=xla:0/0 Epoch=1 Step=3 Loss=0.25000 Rate=10.00 GlobalRate=8.00 Time="
     assert capsys.readouterr().out.startswith(line)
     assert writer == {"examples/sec": 10, "average_examples/sec": 8, "accuracy": 0.5, "MarkStep__Value": 1}
+
+
+def test_the_reference_pages_example_learns_in_one_graph(tmp_path, monkeypatch, capsys):
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "torch-xla.md").read_text())
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    printed = capsys.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"(?m)^loss (.*)", printed)]
+    assert len(losses) == 20 and losses[-1] < losses[0] / 100 and printed.endswith("graphs 1\n")
+    assert torch.load("model.pt")["weight"].is_cpu

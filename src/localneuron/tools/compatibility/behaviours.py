@@ -6,17 +6,18 @@ DEPARTURE = "departs from the device"
 _ABSENT = "The import fails: the package is not shipped."
 
 NOT_BUILT = [
-    ("Training and lazy-tensor inference (`torch_xla`)", _ABSENT),
+    ("Training in more than one process", "`NotImplementedError`."),
+    ("`torch_xla`'s FSDP and SPMD, which Neuron 2.24 does not support", "`NotImplementedError` on use."),
+    ('`torch.Generator(device="xla")`', "PyTorch's `RuntimeError`. Pass a CPU generator instead."),
     ("NKI, NxD, transformers-neuronx, NeuronPerf, BytePS", _ABSENT),
     ("JAX, TensorFlow, MXNet, and Inf1's `torch.neuron` and `neuron-cc`", _ABSENT),
     ("`neuron-monitor`, `neuron-top`, `neuron-profile`, `nccom-test`", "The commands are not shipped."),
-    ("Collectives, profiling, custom C++ operators", "`NotImplementedError`."),
+    ("Profiling, custom C++ operators", "`NotImplementedError`."),
     (
         "Loading a saved model from C++ (LibTorch); the C runtime library",
         "There is no native library to link.",
     ),
     ("Running a NEFF or a saved model from the real SDK", "`NotImplementedError`, which names it as AWS's."),
-    ("`torch.autocast` on the device, `XLA_USE_BF16`, `XLA_DOWNCAST_BF16`", "`NotImplementedError`."),
     ("Sparse, nested and quantised tensors", "`NotImplementedError`."),
     (
         "Operators with no lowering, and unknown custom calls in HLO",
@@ -100,6 +101,34 @@ BEHAVIOURS = {
         ("`NEURON_DUMP_HLO_SNAPSHOT` works beside `XLA_FLAGS`, and needs no other variable.", DEPARTURE),
         ("Only lazy graphs are dumped; for `trace`, use `compiler_workdir`.", INFERRED),
     ],
+    "torch_xla": [
+        ("`torch.autocast` follows torch-xla's lists under `xla`, and CUDA's under `cuda`.", MANUAL),
+        ("The members of torch-xla's autocast lists.", INFERRED),
+        ("`torch.manual_seed` does not seed the device's generator.", INFERRED),
+        ("With one worker, `xm.all_reduce` leaves out its `scale`.", INFERRED),
+        ("A seed gives other random numbers than on the device.", DEPARTURE),
+        (
+            "Names that torch-xla 2.7 has removed work with a warning, unless `LOCALNEURON_STRICT=1`.",
+            DEPARTURE,
+        ),
+        ("`torch.utils.checkpoint` works; on the device only `torch_xla`'s own does.", DEPARTURE),
+        ("`DistributedDataParallel` works with one worker; Neuron 2.24 does not support it.", DEPARTURE),
+        ('`torch.load(map_location="xla")` works for CPU tensors, which torch-xla refuses.', DEPARTURE),
+        ("Device tensors in PyTorch's old, unzipped checkpoint format load on the CPU.", DEPARTURE),
+        (
+            "A storage's `data_ptr()` gives 0 and a warning, so safetensors takes device tensors. "
+            "On the device it raises.",
+            DEPARTURE,
+        ),
+        ("`xm.save` and `xser.save` replace a checkpoint only once the new one is whole.", DEPARTURE),
+        ("`MpDeviceLoader` has a `dataset`, which accelerate's `save_state` needs.", DEPARTURE),
+        (
+            "Metrics are in host time, under their present and their older names. Views have no counter.",
+            DEPARTURE,
+        ),
+        ("Reading a scalar is not counted as `aten::_local_scalar_dense`.", DEPARTURE),
+        ("`_XLAC._get_xla_tensors_hlo` and `_get_xla_tensors_text` give StableHLO.", DEPARTURE),
+    ],
     "Running": [
         ("A gather or scatter index out of range fails the execution with status 1006.", MANUAL),
         ("A wrong input shape gives `Incorrect tensor shape at input #N`.", LOG),
@@ -124,6 +153,24 @@ BEHAVIOURS = {
 }
 
 NO_EFFECT = [
+    (
+        "`wait` of `xm.mark_step` and `torch_xla.sync`; `xm.wait_device_ops`",
+        "A step has ended when its call returns.",
+    ),
+    (
+        "`reset_scope` of `xm.mark_step`; `name` of `torch_xla.compile`",
+        "Graphs have no scopes, and are numbered.",
+    ),
+    ("`devkind` of `xm.xla_device`; `xm.set_replication`", "A process has one device."),
+    ("`pin_layout`, and every `bucket_cap_mb*`", "One worker sends nothing."),
+    (
+        "`tag` of `xm.rendezvous` and `xm.mesh_reduce`; `join` and `daemon` of `xmp.spawn`",
+        "Nor do they have in torch-xla.",
+    ),
+    ("The loaders' `batchdim`, prefetch sizes and thread count", "A batch is read when it is asked for."),
+    ("`cache_enabled` of autocast on `xla`", "The compiler merges equal casts."),
+    ("`xp.start_server`, `xp.Trace`, `xp.trace_me`", "Profiling is not built, so nothing listens."),
+    ("`_XLAC._set_ir_debug`", "Every operator keeps its source line."),
     ("`create_subdir` of `neuron_xla_compile`", "The files in `work_dir` are named after their entry."),
     ("All arguments of `nrt_init`", "They label the process for tools that are not built."),
 ]
