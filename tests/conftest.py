@@ -7,6 +7,16 @@ import pytest
 from localneuron.runtime import cores
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run what CI has no time for")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 def pytest_configure(config):
     """Give each worker an instance and caches of its own, and none of the caller's Neuron settings."""
     for name in list(os.environ):

@@ -36,6 +36,13 @@ AUDIO = "ASTModel HubertModel Speech2TextModel Wav2Vec2ForCTC WavLMModel Whisper
 MULTIMODAL = "BlipModel CLIPModel CLIPSegForImageSegmentation GitModel SiglipModel"
 # transformers 4 picks out each expert's tokens, which takes shapes that depend on data.
 EXPERTS = "MixtralForCausalLM OlmoeForCausalLM Qwen2MoeForCausalLM"
+# These are slow, or much like another. Over forty are left without them.
+EXHAUSTIVE = """
+AlbertModel BeitModel CLIPSegForImageSegmentation CodeGenForCausalLM CohereForCausalLM ConvNextV2Model
+DPTForDepthEstimation ElectraModel Gemma2ForCausalLM HubertModel LongT5Model M2M100Model MobileBertModel
+MobileNetV2ForSemanticSegmentation OlmoeForCausalLM PegasusModel Qwen2MoeForCausalLM RegNetModel
+SegformerForSemanticSegmentation SiglipModel
+""".split()
 
 _STAGES = {"hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1]}
 _WAVEFORM = {
@@ -88,6 +95,11 @@ SHAPES = {
 }
 
 
+def cases(*groups):
+    names = " ".join(groups).split()
+    return [pytest.param(name, marks=pytest.mark.exhaustive if name in EXHAUSTIVE else ()) for name in names]
+
+
 def prepared(name, dtype=torch.float32, **settings):
     """The model, and a function that makes fresh inputs for it."""
     model = tiny_model(name, **SETTINGS.get(name, {}), **settings).to(dtype)
@@ -110,9 +122,7 @@ def assert_traces(model, make_inputs, tolerance=1e-4):
             assert torch.equal(got, wanted) or relative_error(got, wanted) < tolerance
 
 
-@pytest.mark.parametrize(
-    "name", " ".join((ENCODERS, DECODERS, ENCODER_DECODERS, VISION, AUDIO, MULTIMODAL)).split()
-)
+@pytest.mark.parametrize("name", cases(ENCODERS, DECODERS, ENCODER_DECODERS, VISION, AUDIO, MULTIMODAL))
 def test_architecture(name):
     assert_traces(*prepared(name))
 
@@ -124,7 +134,7 @@ def test_a_model_that_ignores_its_mask_is_warned_of():
     assert_traces(ByKeyword(model.model, ["input_ids"]), lambda padded: make_inputs(padded)[:1])
 
 
-@pytest.mark.parametrize("name", EXPERTS.split())
+@pytest.mark.parametrize("name", cases(EXPERTS))
 def test_mixture_of_experts(name):
     model, make_inputs = prepared(name)
     if IS_VERSION_4:
