@@ -190,4 +190,4 @@ def _present_source(
     positions: Mapping[Source, int], build: Callable[[], Program], compiled: Source | None
 ) -> Source | None:
     """An equal graph may have been compiled from other lines, or by another script."""
-    return build().graph.nodes[positions[compiled]].source if compiled in positions else None
+    return build().graph.nodes[positions[compiled]].source if compiled and compiled in positions else None

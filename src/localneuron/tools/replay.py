@@ -39,10 +39,9 @@ def run(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="localneuron-replay-") as home:
         os.environ[settings.HOME.name] = home  # The job that is being debugged may still hold its cores.
         outputs = _execute(replace(snapshot, request=request))
-    recorded = snapshot.outputs or [None] * len(outputs)
     differing = 0
-    for index, (output, expected) in enumerate(zip(outputs, recorded, strict=True)):
-        difference = "" if expected is None else _difference(output, expected)
+    for index, output in enumerate(outputs):
+        difference = _difference(output, snapshot.outputs[index]) if snapshot.outputs else ""
         differing += bool(difference)
         print(f"output{index}: {_describe(output)}{difference}")
     if args.output:

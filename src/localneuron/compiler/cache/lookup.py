@@ -121,7 +121,7 @@ def _replayed(wanted: Wanted, manifest: Manifest, failure: Failure) -> CachedFai
     )
     wrapper_log.error("%s", text)
     source, positions = failure.source, manifest.request.positions
-    if wanted.source_at and source in positions:
+    if wanted.source_at and source and source in positions:
         source = wanted.source_at(positions[source])
     return CachedFailureError(
         failure.status, f"{text}\n{failure.diagnostic}", cause=failure.cause, fix=failure.fix, source=source

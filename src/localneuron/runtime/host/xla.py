@@ -10,15 +10,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from localneuron import events, settings
 from localneuron.errors import HostError, NotBuiltError
-from localneuron.graph import mlir, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
+from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
 from localneuron.graph.ir import Graph
-from localneuron.graph.types import NUMPY_TYPES, Shape
+from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
 from localneuron.runtime.host.executables import Shelf
 
 from jaxlib import _jax, xla_client  # isort: skip
@@ -35,7 +35,6 @@ _OPTIONS = {
     # YNNPACK's matmul is faster than Eigen's, and its convolution slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
 }
-_ONE_THREAD = {"xla_cpu_parallel_codegen_split_count": 1}  # While building. The code computes the same.
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 
 
@@ -82,6 +81,24 @@ def start() -> None:
     _started()
 
 
+def start_for_building(build_threads: int) -> None:
+    """Start with this many threads to generate code. The code is the same, whatever their number.
+
+    XLA has no option for it: its pool takes the size of the CPU set that it is made under. The set is
+    restored afterwards, since XLA also reads it to decide how far to spread a loop.
+    """
+    cpus = os.sched_getaffinity(0)
+    with settings.temporarily(settings.THREADS.name, str(thread_count())):
+        os.sched_setaffinity(0, sorted(cpus)[:build_threads])
+        try:
+            x = ops.parameter(TensorType((), "f32"))
+            Executable(Graph([x], [-x]))
+        finally:
+            for thread in os.listdir("/proc/self/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), cpus)
+
+
 def check_process() -> None:
     if _forked:
         raise HostError(
@@ -123,42 +140,37 @@ def _cpu() -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in fields if name.strip() in _CPU_FIELDS}
 
 
-class _Building(NamedTuple):
-    shelf: Shelf | None = None
-    on_one_thread: bool = False
-
-
-_building = ContextVar("building", default=_Building())  # noqa: B039  (a tuple cannot change)
+_shelf = ContextVar[Shelf | None]("shelf", default=None)
 
 
 @contextmanager
-def building(shelf: Shelf | None, on_one_thread: bool = False) -> Iterator[None]:
+def building(shelf: Shelf | None) -> Iterator[None]:
     """Executables made in this block are loaded from `shelf` if they are there, and kept there if not."""
-    token = _building.set(_Building(shelf, on_one_thread))
+    token = _shelf.set(shelf)
     try:
         yield
     finally:
-        _building.reset(token)
+        _shelf.reset(token)
 
 
 def _load_or_build(started: _Client, text: str) -> Any:
-    shelf, on_one_thread = _building.get()
+    shelf = _shelf.get()
     if shelf is None or not _cpu():  # Machine code is only safe on a processor that is known to be the same.
-        return _build(started, text, on_one_thread)
+        return _build(started, text)
     host = repr((_OPTIONS, jaxlib_version, platform.machine(), _cpu(), started.threads))
     key = hashlib.sha256(f"{host}\n{text}".encode()).hexdigest()
     if stored := shelf.load(key):
         with suppress(_jax.JaxRuntimeError):
             return started.client.deserialize_executable(stored, started.devices, None)
-    loaded = _build(started, text, on_one_thread)
+    loaded = _build(started, text)
     with suppress(_jax.JaxRuntimeError):  # XLA cannot serialise every executable.
         shelf.keep(key, started.client.serialize_executable(loaded))
     return loaded
 
 
-def _build(started: _Client, text: str, on_one_thread: bool) -> Any:
+def _build(started: _Client, text: str) -> Any:
     began, options = time.perf_counter(), xla_client.CompileOptions()
-    options.env_option_overrides = list((_OPTIONS | (_ONE_THREAD if on_one_thread else {})).items())
+    options.env_option_overrides = list(_OPTIONS.items())
     try:
         loaded = started.client.compile_and_load(text, started.devices, options)
     except _jax.JaxRuntimeError as error:

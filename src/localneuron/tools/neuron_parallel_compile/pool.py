@@ -38,10 +38,11 @@ def default_size() -> int:
 
 
 def run(jobs: Sequence[Job], size: int, most_retries: int) -> Generator[Outcome, None, None]:
-    """Each job's last outcome, as it comes."""
+    """Each job's last outcome, as it comes. `size` threads work in all: fewer jobs than that share them."""
     context = multiprocessing.get_context("forkserver")
     # Imported once for all workers. jaxlib imports jax when it starts.
     context.set_forkserver_preload([worker.__name__, "jax"])
+    threads = max(1, size // max(1, len(jobs)))
     waiting = deque((job, 0) for job in jobs)
     running: dict[Any, _Attempt] = {}
     try:
@@ -49,7 +50,7 @@ def run(jobs: Sequence[Job], size: int, most_retries: int) -> Generator[Outcome,
             while waiting and len(running) < size:
                 job, retries = waiting.popleft()
                 answer, sender = context.Pipe(duplex=False)
-                process = context.Process(target=worker.main, args=(job, console.level, sender))
+                process = context.Process(target=worker.main, args=(job, threads, console.level, sender))
                 process.start()
                 running[answer] = _Attempt(job, retries, process, time.monotonic())
                 sender.close()

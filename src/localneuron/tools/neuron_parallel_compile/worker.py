@@ -22,14 +22,14 @@ class Job(NamedTuple):
     retries_failure: bool
 
 
-def main(job: Job, log_level: int, parent: Connection) -> None:
+def main(job: Job, threads: int, log_level: int, parent: Connection) -> None:
     """Sends the text of an error, or an empty one."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
     console.is_stdout, console.level = True, log_level
     warnings.showwarning = lambda message, *_: wrapper_log.warning("%s", message)
     os.environ.update(trial.environment_of(job.variant))
     try:
-        _work(job)
+        _work(job, threads)
         parent.send("")
     except LocalNeuronError as error:
         parent.send(str(error))
@@ -37,12 +37,12 @@ def main(job: Job, log_level: int, parent: Connection) -> None:
         parent.send(f"[localneuron] Collect the graph {job.entry.path(HLO)} again, because {error}.")
 
 
-def _work(job: Job) -> None:
+def _work(job: Job, threads: int) -> None:
     entry, request = job.entry, job.entry.manifest().request
     wanted = lookup.Wanted(entry, request.fingerprint, lambda: request, job.retries_failure)
     neff = lookup.fetch(wanted).neff
     if shelf := Shelf.of(entry.location):
-        # The pool is the parallelism: more threads in each worker would only contend.
-        with xla.building(shelf, on_one_thread=True):
+        xla.start_for_building(threads)
+        with xla.building(shelf):
             jit.prepare(Artifact.of(neff))
         shelf.drop_wish(entry.key, job.variant)
