@@ -1,7 +1,5 @@
 """Where graphs are cut, when they are compiled again, and what becomes of the tensors in them."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -104,12 +102,17 @@ def test_a_model_that_was_left_on_the_cpu_is_refused():
         torch.nn.Linear(3, 3)(torch.ones(2, 3).to("xla"))
 
 
-def test_a_hundred_thousand_operators_without_a_step():
-    x = torch.zeros(3, dtype=torch.int32).to("xla")
-    one = torch.ones(3, dtype=torch.int32).to("xla")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def test_a_hundred_thousand_operators_without_a_step_warn_once():
+    x = torch.zeros(3).to("xla")
+    with pytest.warns(DeviceWarning, match=r"xm\.mark_step\(\)") as caught:
         for _ in range(100_000):
-            x = x + one
-        assert x.tolist() == [100_000] * 3
-    assert ["mark_step" in str(warning.message) for warning in caught] == [True]
+            x = x + 2
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_chain_deeper_than_pythons_stack():
+    x, total = torch.zeros(3, dtype=torch.int32).to("xla"), torch.zeros(()).to("xla")
+    for _ in range(1500):
+        x, total = x + 1, total - 1
+    xm.mark_step()
+    assert (x.tolist(), total.item()) == ([1500] * 3, -1500)

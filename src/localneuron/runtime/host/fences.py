@@ -4,6 +4,7 @@ XLA copies cheap operators into every kernel that uses them, however long the ch
 each layer then repeats all the layers before it, which is slow to run, and slower to build.
 """
 
+import itertools
 from typing import NamedTuple
 
 from localneuron.graph import ops
@@ -16,6 +17,7 @@ _NEVER_COPIED = ops.TRANSCENDENTAL - {"cosine", "sine", "tan"}
 _FREE = frozenset({"broadcast_in_dim", "constant", "iota"})
 _MOST_READS = 2
 _MOST_OPERATORS = 12
+_DEEPEST = 120  # Building a kernel takes time with the square of its depth.
 
 
 class _Cost(NamedTuple):
@@ -23,6 +25,14 @@ class _Cost(NamedTuple):
 
     reads: frozenset[Node] = frozenset()
     operators: int = 0
+    depth: int = 0
+
+    @classmethod
+    def after(cls, operands: list["_Cost"]) -> "_Cost":
+        """Counts stop just past their limits."""
+        reads = frozenset(itertools.islice(set().union(*(x.reads for x in operands)), _MOST_READS + 1))
+        operators = 1 + min(sum(x.operators for x in operands), _MOST_OPERATORS)
+        return cls(reads, operators, 1 + max(x.depth for x in operands))
 
     @property
     def is_high(self) -> bool:
@@ -55,20 +65,24 @@ def _fenced(x: Node) -> Node:
 
 
 def fence(graph: Graph) -> Graph:
-    forks, costs = _forks(graph), dict[Node, _Cost]()
+    """The graph may gain outputs, which mean nothing."""
+    forks, costs, anchors = _forks(graph), dict[Node, _Cost](), list[Node]()
 
     def cost_of(x: Node) -> _Cost:
-        return costs.get(x) or (_Cost() if x.op in _FREE or x.size == 1 else _Cost(frozenset([x])))
+        return costs.get(x) or (_Cost() if x.op in _FREE or x.size <= 1 else _Cost(frozenset([x])))
 
     def build(node: Node, operands: list[Node]) -> Node:
         copy = node.clone(operands)
-        if node.op not in _FUSED or node.size <= 1 or (node in forks and node.op in _NEVER_COPIED):
+        if node.op not in _FUSED or not node.size or (node in forks and node.op in _NEVER_COPIED):
             return copy
-        parts = [cost_of(x) for x in node.operands]
-        cost = _Cost(frozenset().union(*(p.reads for p in parts)), 1 + sum(p.operators for p in parts))
-        if cost.is_high and node in forks and node.dtype != "i1":
-            return _fenced(copy)
-        costs[node] = _Cost(operators=_MOST_OPERATORS + 1) if cost.is_high else cost
-        return copy
+        cost = _Cost.after([cost_of(x) for x in node.operands])
+        is_too_deep = cost.depth >= _DEEPEST
+        if node.dtype == "i1" or not (is_too_deep or (cost.is_high and node in forks and node.size > 1)):
+            costs[node] = cost
+            return copy
+        fenced = _fenced(copy)
+        if is_too_deep:  # A fence holds only where the value has a second user.
+            anchors.append(ops.slice_(fenced, [0] * node.rank, [1] * node.rank))
+        return fenced
 
-    return Graph(graph.inputs, rebuild(graph, graph.inputs, build))
+    return Graph(graph.inputs, rebuild(graph, graph.inputs, build) + anchors)

@@ -49,7 +49,7 @@ class HostProgram:
         self.stochastic = stochastic
         # A training step has constants alone to prepare, which is not worth a build of its own.
         main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
-        self._executable = xla.Executable(fence(main), aliases)
+        self._executable, self._outputs = xla.Executable(fence(main), aliases), len(main.outputs)
         self._checks = checked.checks
         self._steps: dict[str, xla.Executable] = {}
 
@@ -80,7 +80,7 @@ class HostProgram:
 
     def run(self, arguments: list[xla.Buffer]) -> tuple[list[xla.Buffer], Sequence[Check]]:
         """The outputs, and the checks that fired."""
-        outputs = self._executable(arguments)
+        outputs = self._executable(arguments)[: self._outputs]
         if not self._checks:
             return outputs, ()
         flags = bytes(memoryview(outputs.pop()))

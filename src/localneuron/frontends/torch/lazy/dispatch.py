@@ -79,6 +79,7 @@ def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         _fragments[key] = fragment
     if live.state.is_watching:
         live.operator_counts[op] += 1
+        step.count_operator()
     return _call(op, fragment, tensors, numbers, (args, kwargs))
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from localneuron import events, settings
-from localneuron.errors import DeviceError, NotBuiltError
+from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.cut import Cut
@@ -27,6 +27,20 @@ class Mode:
 
 mode = Mode()
 _lock = threading.RLock()
+_MOST_WITHOUT_WARNING = 75_000  # Operators. A step of a model with a hundred layers has half as many.
+_unexecuted = 0
+
+
+def count_operator() -> None:
+    global _unexecuted
+    _unexecuted += 1
+    if _unexecuted == _MOST_WITHOUT_WARNING:
+        warn(
+            f"{_unexecuted:,} operators have been recorded since the device last executed anything",
+            cause="they all go into one graph, which on the device can take hours to compile",
+            fix="Call xm.mark_step() at the end of each step.",
+            source=user_source(),
+        )
 
 
 def mark_step() -> None:
@@ -87,6 +101,8 @@ def _set_aside(cells: Sequence[Cell]) -> None:
 
 
 def _execute(cells: Sequence[Cell], in_place: bool) -> None:
+    global _unexecuted
+    _unexecuted = 0
     pending: dict[Node, list[Cell]] = {}
     for each in cells:
         if not isinstance(each.value, Leaf):
