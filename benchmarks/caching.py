@@ -1,4 +1,4 @@
-"""What the compile cache and precompiling save. Exits with 1 if a figure misses its target.
+"""What the compile cache and precompiling save.
 
 python benchmarks/caching.py [warm] [workers]
 """
@@ -8,10 +8,9 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from harness import THREADS, Targets, in_new_process, ratio, seconds, use_private_instance
+from harness import Targets, in_new_process, main, ratio, seconds
 
 ROUNDS = 3
 SEQUENCE_LENGTHS = (16, 32, 48, 64)  # Each is a graph of its own, as a job with length buckets has.
@@ -84,21 +83,8 @@ PARTS = {"warm": warm, "workers": workers}
 IN_NEW_PROCESS = {"first_step": first_step, "bucketed_steps": bucketed_steps}
 
 
-def main(chosen: list[str]) -> int:
-    if len(chosen) == 1 and chosen[0] in IN_NEW_PROCESS:
-        print(*IN_NEW_PROCESS[chosen[0]]())
-        return 0
-    if unknown := set(chosen) - set(PARTS):
-        sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(PARTS)}.")
-    use_private_instance()
-    targets = Targets()
-    for name in chosen or PARTS:
-        print(f"{name} ({THREADS} threads)", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["LOCALNEURON_HOST_CACHE"] = str(Path(folder, "host"))
-            PARTS[name](targets, Path(folder))
-    return 1 if targets.missed else 0
-
-
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    if job := IN_NEW_PROCESS.get(sys.argv[-1]):
+        print(*job())
+    else:
+        sys.exit(main(PARTS))

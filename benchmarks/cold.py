@@ -1,4 +1,4 @@
-"""Measurements that need a process of their own. `run.py` calls this, and reads its last line."""
+"""Measurements that need a process of their own. `inference.py` calls this, and reads its last line."""
 
 import ctypes
 import gc
@@ -6,15 +6,10 @@ import sys
 from pathlib import Path
 
 import torch
-from harness import seconds
+from harness import seconds, status_bytes
 from subjects import CASTS, export, onnx_runtime, subject
 
 import torch_neuronx
-
-
-def status_bytes(field: str) -> int:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) * 1024
 
 
 def first_result(route: str, folder: str) -> list[float]:

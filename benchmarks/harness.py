@@ -13,15 +13,6 @@ THREADS = len(os.sched_getaffinity(0))
 _PAUSE_SECONDS = 0.05  # Lets the last contender's threads stop spinning.
 
 
-def use_private_instance() -> None:
-    home = tempfile.TemporaryDirectory(prefix="localneuron-benchmark-")
-    os.environ.update(LOCALNEURON_HOME=home.name, LOCALNEURON_THREADS=str(THREADS))
-    _homes.append(home)
-
-
-_homes: list[tempfile.TemporaryDirectory[str]] = []
-
-
 def race(contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int) -> dict[str, list[float]]:
     """For each contender and round, the median seconds of a call. Contenders take turns within a round."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -42,6 +33,11 @@ def seconds(call: Callable[[], object]) -> float:
 def ratio(ours: list[float], peers: list[float]) -> float:
     """The median of the rounds' own ratios, which slow drifts of the machine do not move."""
     return statistics.median(a / b for a, b in zip(ours, peers, strict=True))
+
+
+def status_bytes(field: str) -> int:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024
 
 
 def in_new_process(script: str, *arguments: object) -> list[float]:
@@ -65,3 +61,22 @@ class Targets:
         verdict = "ok" if value <= limit else "MISSED"
         print(f"  {name:<66} {value:7.2f}{unit:<3} (at most {limit:g}{unit}) {verdict}", flush=True)
         self.missed += [name] if value > limit else []
+
+
+def main(parts: Mapping[str, Callable[[Targets, Path], None]]) -> int:
+    """Run the parts that the command line names, or all. Each has a folder, with caches of its own in it."""
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(parts)}.")
+    targets = Targets()
+    with tempfile.TemporaryDirectory(prefix="localneuron-benchmark-") as home:
+        os.environ.update(
+            LOCALNEURON_HOME=home, LOCALNEURON_THREADS=str(THREADS), NEURON_CC_FLAGS="--log_level=ERROR"
+        )
+        for name in sys.argv[1:] or parts:
+            print(f"{name} ({THREADS} threads)", flush=True)
+            with tempfile.TemporaryDirectory() as folder:
+                os.environ.update(
+                    NEURON_COMPILE_CACHE_URL=f"{folder}/neffs", LOCALNEURON_HOST_CACHE=f"{folder}/host"
+                )
+                parts[name](targets, Path(folder))
+    return 1 if targets.missed else 0

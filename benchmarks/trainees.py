@@ -29,13 +29,12 @@ def _cnn() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
     return model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,))
 
 
-def trainee(name: str, device: str, dtype: torch.dtype = torch.float32) -> Callable[[], float]:
+def trainee(name: str, device: str) -> Callable[[], float]:
     """A function that takes a step, as a training loop writes it, and gives the loss."""
     torch.manual_seed(0)
     model, inputs, labels = {"bert": _bert, "cnn": _cnn}[name]()
-    model.to(device, dtype).train()
+    model.to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    inputs = inputs.to(dtype) if inputs.is_floating_point() else inputs
 
     def step() -> float:
         loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))

@@ -47,6 +47,12 @@ def test_the_readmes_example_runs(tmp_path):
     assert 1e-5 < float(python(example_in(ROOT / "README.md"), cwd=tmp_path).split()[-1]) < 1e-1
 
 
+def test_the_training_guides_examples_run_in_order():
+    """They check their own results."""
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text())
+    assert python("\n".join([*blocks, "print('ran')"])).endswith("ran\n") and len(blocks) == 3
+
+
 def test_the_runtime_example_runs(tmp_path):
     layer = torch.nn.Linear(5, 3)
     torch_neuronx.trace(layer, torch.zeros(5), compiler_args=EXACT, compiler_workdir=tmp_path)

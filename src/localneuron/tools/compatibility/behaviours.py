@@ -37,7 +37,7 @@ BEHAVIOURS = {
         ("`fp8_e4m3` ends at 240, and larger values become NaN.", MANUAL),
         ("One PyTorch operator on bf16 or fp16 tensors computes in fp32 and rounds once.", INFERRED),
         (
-            "Stochastic rounding covers bf16 and fp16 results, but not weights or loops.",
+            "Stochastic rounding covers every narrow float, but not a trace's weights, uploads or loops.",
             INFERRED,
         ),
         ("A random operator draws once, at trace time, so every call repeats the numbers.", LOG),
@@ -64,6 +64,22 @@ BEHAVIOURS = {
         ("A CPU tensor that meets a traced one becomes a constant; torch-xla may refuse it.", INFERRED),
         ("Reading a value while tracing (`item`, `bool`, `cpu`) freezes it, with a warning.", MANUAL),
         ("`neuron-packager` has `info` and `unpack`; their output is our own.", INFERRED),
+    ],
+    "Lazy execution": [
+        ("A step is one graph of all live pending tensors; reading a tensor runs its graph alone.", MANUAL),
+        ("Shapes, types and the order of operators identify a graph. Values and seeds do not.", MANUAL),
+        (
+            "Python numbers in arithmetic, comparisons and fills are inputs, but for the integers -1, 0 and 1, "
+            "and for 0.0 and 1.0 outside arithmetic. Other operators' numbers, and sizes, are constants.",
+            INFERRED,
+        ),
+        ("A CPU tensor is refused by matmuls, convolutions, `cat`, `embedding` and `nll_loss`.", LOG),
+        ("Elsewhere a CPU tensor is uploaded; torch-xla does that for scalars and indices alone.", DEPARTURE),
+        ("Tied weights stay tied after `.to(device)`; torch-xla parts them.", DEPARTURE),
+        ("Reading a view of a computed tensor costs no graph.", DEPARTURE),
+        ("After a change of `NEURON_CC_FLAGS` or the cache, a known graph is compiled again.", DEPARTURE),
+        ("Once a graph has failed, later steps leave its tensors out and so can succeed.", DEPARTURE),
+        ("Optimizers take `fused=True`, which transformers 5 sets; torch-xla 2.7 refuses it.", DEPARTURE),
     ],
     "The compile cache": [
         ("An entry's name, its log lines, and the replay of a failure until it is retried.", MANUAL),

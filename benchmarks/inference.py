@@ -1,17 +1,16 @@
-"""Speed and memory, as ratios to a peer in the same run. Exits with 1 if a figure misses its target.
+"""The speed and memory of inference, as ratios to a peer in the same run.
 
-python benchmarks/run.py [speed] [overhead] [compile] [memory] [wrappers] [tools]
+python benchmarks/inference.py [speed] [overhead] [compile] [memory] [wrappers] [tools]
 """
 
 import statistics
 import subprocess
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 
 import torch
-from harness import THREADS, Targets, in_new_process, race, ratio, use_private_instance
+from harness import THREADS, Targets, in_new_process, main, race, ratio
 from subjects import CASTS, export, onnx_runtime, openvino, subject
 
 import torch_neuronx
@@ -127,20 +126,8 @@ PARTS = {
 }
 
 
-def main(chosen: list[str]) -> int:
-    if unknown := set(chosen) - set(PARTS):
-        sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(PARTS)}.")
-    use_private_instance()
+if __name__ == "__main__":
     warnings.simplefilter("ignore", DeprecationWarning)
     torch.set_grad_enabled(False)
     torch.set_num_threads(THREADS)
-    targets = Targets()
-    for name in chosen or PARTS:
-        print(f"{name} ({THREADS} threads)", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            PARTS[name](targets, Path(folder))
-    return 1 if targets.missed else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(PARTS))

@@ -1,0 +1,111 @@
+"""The speed and memory of training, as ratios to a peer in the same run.
+
+python benchmarks/training.py [speed] [memory] [rounding] [scaling]
+"""
+
+import os
+import statistics
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from harness import THREADS, Targets, in_new_process, main, race, ratio, seconds, status_bytes
+from trainees import trainee
+
+import torch_xla
+
+SPEED = {"bert": (1, 0.8), "cnn": (5, 1.2)}  # The steps in a round, and the limit over eager's time.
+CASTS = ("none", "matmult")
+ROUNDS = 6
+
+
+def under(step: Callable[[], float], **variables: str) -> Callable[[], float]:
+    """The step, with these variables set, and past the two graphs that it starts with."""
+
+    def steady() -> float:
+        outer = dict(os.environ)
+        os.environ.update(variables)
+        try:
+            return step()
+        finally:
+            os.environ.clear()
+            os.environ.update(outer)
+
+    steady(), steady()
+    return steady
+
+
+def report(name: str, times: dict[str, list[float]]) -> None:
+    print(f"  {name}, ms:", ", ".join(f"{who} {statistics.median(t) * 1e3:.0f}" for who, t in times.items()))
+
+
+def speed(targets: Targets, folder: Path) -> None:
+    for name, (steps, limit) in SPEED.items():
+        on_device = trainee(name, "xla")
+        flags = {cast: f"--log_level=ERROR --auto-cast={cast}" for cast in CASTS}
+        contenders = {cast: under(on_device, NEURON_CC_FLAGS=flags[cast]) for cast in CASTS}
+        times = race({"eager": under(trainee(name, "cpu")), **contenders}, ROUNDS, steps)
+        report(name, times)
+        for cast in CASTS:
+            targets.at_most(
+                f"{name}, cast {cast}, time over eager", ratio(times[cast], times["eager"]), limit
+            )
+
+
+def peak_memory(device: str) -> list[float]:
+    """Of the whole process, through its compiles and some steady steps."""
+    step = trainee("bert", device)
+    for _ in range(5):
+        step()
+    return [status_bytes("VmHWM")]
+
+
+def memory(targets: Targets, folder: Path) -> None:
+    ours, eager = (in_new_process("training.py", "peak_memory", device)[0] for device in ("xla", "cpu"))
+    print(f"  MiB: eager {eager / 2**20:.0f}, device {ours / 2**20:.0f}")
+    targets.at_most("bert, peak memory over eager", ours / eager, 1.2)
+
+
+def rounding(targets: Targets, folder: Path) -> None:
+    os.environ["XLA_USE_BF16"] = "1"
+    step = trainee("bert", "xla")
+    modes = {"nearest": "0", "stochastic": "1"}
+    times = race({k: under(step, NEURON_RT_STOCHASTIC_ROUNDING_EN=on) for k, on in modes.items()}, ROUNDS, 1)
+    del os.environ["XLA_USE_BF16"]
+    report("bert in bf16", times)
+    targets.at_most(
+        "stochastic rounding, time over nearest", ratio(times["stochastic"], times["nearest"]), 1.3
+    )
+
+
+def deep_steps(layers: int) -> tuple[float, float]:
+    """The seconds of a first step and of a steady one, with so little to compute that only the graph counts."""
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, layers, enable_nested_tensor=False).to("xla")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def step() -> None:
+        model(torch.ones(2, 8, 32).to("xla")).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch_xla.sync()
+
+    return seconds(step), statistics.median(seconds(step) for _ in range(9))
+
+
+def scaling(targets: Targets, folder: Path) -> None:
+    deep_steps(1)  # Takes the imports.
+    for name, small, large in zip(("first", "steady"), deep_steps(8), deep_steps(80), strict=True):
+        print(f"  {name} step, ms: 8 layers {small * 1e3:.0f}, 80 layers {large * 1e3:.0f}")
+        targets.at_most(f"ten times the graph, time of a {name} step", large / small, 11)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(THREADS)
+    if sys.argv[1:2] == ["peak_memory"]:
+        print(*peak_memory(sys.argv[2]))
+    else:
+        sys.exit(main({part.__name__: part for part in (speed, memory, rounding, scaling)}))
