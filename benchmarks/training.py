@@ -81,7 +81,7 @@ def rounding(targets: Targets, folder: Path) -> None:
 
 
 def deep_steps(layers: int) -> tuple[float, float]:
-    """The seconds of a first step and of a steady one, with so little to compute that only the graph counts."""
+    """The seconds of a first step and a steady one. There is so little to compute that the graph counts."""
     layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, layers, enable_nested_tensor=False).to("xla")
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)

@@ -69,7 +69,7 @@ BEHAVIOURS = {
         ("A step is one graph of all live pending tensors; reading a tensor runs its graph alone.", MANUAL),
         ("Shapes, types and the order of operators identify a graph. Values and seeds do not.", MANUAL),
         (
-            "Python numbers in arithmetic, comparisons and fills are inputs, but for the integers -1, 0 and 1, "
+            "Python numbers in arithmetic, comparisons and fills are inputs, but for the integers -1 to 1, "
             "and for 0.0 and 1.0 outside arithmetic. Other operators' numbers, and sizes, are constants.",
             INFERRED,
         ),
