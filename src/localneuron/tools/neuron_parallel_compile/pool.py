@@ -1,5 +1,6 @@
 """Run jobs side by side. Each has its own process, so one that is killed takes no other with it."""
 
+import importlib
 import multiprocessing
 import os
 import time
@@ -9,7 +10,6 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from localneuron.compiler.cache.log import console
 from localneuron.hardware.chips import GiB
 from localneuron.tools.neuron_parallel_compile import worker
 from localneuron.tools.neuron_parallel_compile.log import log
@@ -39,9 +39,10 @@ def default_size() -> int:
 
 def run(jobs: Sequence[Job], size: int, most_retries: int) -> Generator[Outcome, None, None]:
     """Each job's last outcome, as it comes. `size` threads work in all: fewer jobs than that share them."""
-    context = multiprocessing.get_context("forkserver")
-    # Imported once for all workers. jaxlib imports jax when it starts.
-    context.set_forkserver_preload([worker.__name__, "jax"])
+    # This process never starts XLA, so it can fork, and workers need import nothing.
+    context = multiprocessing.get_context("fork")
+    if jobs:
+        importlib.import_module("jax")  # jaxlib does, when it starts.
     threads = max(1, size // max(1, len(jobs)))
     waiting = deque((job, 0) for job in jobs)
     running: dict[Any, _Attempt] = {}
@@ -50,7 +51,7 @@ def run(jobs: Sequence[Job], size: int, most_retries: int) -> Generator[Outcome,
             while waiting and len(running) < size:
                 job, retries = waiting.popleft()
                 answer, sender = context.Pipe(duplex=False)
-                process = context.Process(target=worker.main, args=(job, threads, console.level, sender))
+                process = context.Process(target=worker.main, args=(job, threads, sender))
                 process.start()
                 running[answer] = _Attempt(job, retries, process, time.monotonic())
                 sender.close()

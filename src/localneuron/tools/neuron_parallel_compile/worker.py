@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from localneuron.compiler.cache import lookup
 from localneuron.compiler.cache.entry import HLO, Entry, UnusableEntryError
-from localneuron.compiler.cache.log import console, wrapper_log
+from localneuron.compiler.cache.log import wrapper_log
 from localneuron.errors import LocalNeuronError
 from localneuron.runtime import jit, trial
 from localneuron.runtime.artifact import Artifact
@@ -22,10 +22,10 @@ class Job(NamedTuple):
     retries_failure: bool
 
 
-def main(job: Job, threads: int, log_level: int, parent: Connection) -> None:
+def main(job: Job, threads: int, parent: Connection) -> None:
     """Sends the text of an error, or an empty one."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
-    console.is_stdout, console.level = True, log_level
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     warnings.showwarning = lambda message, *_: wrapper_log.warning("%s", message)
     os.environ.update(trial.environment_of(job.variant))
     try:
