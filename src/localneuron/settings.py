@@ -291,7 +291,7 @@ NUM_DEVICES = Setting[int | None](
     _whole,
     "a number of devices",
     None,
-    "At 0 there is no XLA device. Else it stands in for `NEURONCORE_NUM_DEVICES`.",
+    "At 0, `xm.xla_device()` warns and gives the CPU. Else it stands in for `NEURONCORE_NUM_DEVICES`.",
 )
 CORE_NUM_DEVICES = Setting[int | None](
     "NEURONCORE_NUM_DEVICES",

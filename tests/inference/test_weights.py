@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_model
 from torch import nn
 
+import torch_neuronx
 from inference.support import Parent, close, loaded, mlp, saved, traced
 from localneuron.errors import DeviceWarning
 from torch_neuronx import DataParallel, replace_weights
@@ -120,3 +121,12 @@ def test_a_call_never_sees_a_mixture():
         caller.join()
     expected = [model(X) for model in models]
     assert all(any(torch.allclose(answer, each, atol=1e-5) for each in expected) for answer in answers)
+
+
+@pytest.mark.parametrize("through", [lambda x: x, lambda x: x.data, lambda x: torch.from_numpy(x.numpy())])
+def test_weights_that_are_overwritten_in_place_take_effect(through):
+    trace, new = torch_neuronx.trace(mlp(), X, inline_weights_to_neff=False), mlp()
+    trace(X)
+    for held, weight in zip(trace.parameters(), new.parameters(), strict=True):
+        through(held).copy_(weight.detach())
+    close(trace(X), torch_neuronx.trace(new, X)(X))

@@ -29,8 +29,8 @@ BartForConditionalGeneration LongT5Model M2M100Model MarianMTModel PegasusModel 
 """
 VISION = """
 BeitModel ConvNextV2Model Dinov2Model DPTForDepthEstimation MobileNetV2ForSemanticSegmentation
-PoolFormerModel RegNetModel ResNetModel SegformerForSemanticSegmentation SwinModel ViTModel VideoMAEModel
-YolosForObjectDetection
+MobileViTModel PoolFormerModel RegNetModel ResNetModel SegformerForSemanticSegmentation SwinModel ViTModel
+VideoMAEModel YolosForObjectDetection
 """
 AUDIO = "ASTModel HubertModel Speech2TextModel Wav2Vec2ForCTC WavLMModel WhisperForConditionalGeneration"
 MULTIMODAL = "BlipModel CLIPModel CLIPSegForImageSegmentation GitModel SiglipModel"
@@ -40,8 +40,8 @@ EXPERTS = "MixtralForCausalLM OlmoeForCausalLM Qwen2MoeForCausalLM"
 EXHAUSTIVE = """
 AlbertModel BeitModel CLIPSegForImageSegmentation CodeGenForCausalLM CohereForCausalLM ConvNextV2Model
 DPTForDepthEstimation ElectraModel Gemma2ForCausalLM HubertModel LongT5Model M2M100Model MobileBertModel
-MobileNetV2ForSemanticSegmentation OlmoeForCausalLM PegasusModel Qwen2MoeForCausalLM RegNetModel
-SegformerForSemanticSegmentation SiglipModel
+MobileNetV2ForSemanticSegmentation MobileViTModel OlmoeForCausalLM PegasusModel Qwen2MoeForCausalLM
+RegNetModel SegformerForSemanticSegmentation SiglipModel
 """.split()
 
 _STAGES = {"hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1]}
@@ -71,6 +71,12 @@ SETTINGS = {
     "LongT5Model": {"local_radius": 3, "global_block_size": 4, "encoder_attention_type": "transient-global"},
     "MobileBertModel": {"embedding_size": 16, "intra_bottleneck_size": 16, "num_feedforward_networks": 2},
     "MobileNetV2ForSemanticSegmentation": {"depth_multiplier": 0.25, "output_stride": 8},
+    "MobileViTModel": {
+        "hidden_sizes": [8] * 3,
+        "neck_hidden_sizes": [8] * 7,
+        "image_size": 64,
+        "patch_size": 2,
+    },
     "ModernBertModel": {"local_attention": 4} | ({"reference_compile": False} if IS_VERSION_4 else {}),
     "PoolFormerModel": _STAGES,
     "Qwen2ForSequenceClassification": {"pad_token_id": 0},

@@ -183,6 +183,18 @@ def test_libraries_see_that_they_are_traced():
     assert not torch.jit.is_tracing()
 
 
+def test_code_that_takes_sizes_for_tensors_when_traced_is_not_told():
+    def half(x):
+        return torch.ceil(x.shape[0] / 2).int() if torch.jit.is_tracing() else (x.shape[0] + 1) // 2
+
+    def function(x):
+        return x[: half(x)] + torch.jit.is_tracing()
+
+    assert trace(function, torch.zeros(3))(torch.arange(3.0)).tolist() == [1, 2]
+    with pytest.raises(AttributeError, match="no_such_method"):
+        trace(lambda x: (torch.jit.is_tracing(), x.no_such_method()), torch.zeros(3))
+
+
 def test_a_value_read_while_tracing_is_frozen_with_a_warning_at_its_line():
     def function(x):
         doubled = x * 2

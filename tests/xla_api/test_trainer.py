@@ -44,14 +44,19 @@ def eager_losses(model, batch, steps, rate):
     return [loss.item() for loss in (*losses, model(**batch).loss)]
 
 
-@pytest.mark.parametrize(("bf16", "least", "most"), [(False, 0, 1e-5), (True, 1e-5, 2e-2)])
-def test_trainer_follows_the_cpu(bf16, least, most, tmp_path):
+def tiny_task():
     config = transformers.DistilBertConfig(
         vocab_size=20, dim=8, hidden_dim=8, n_layers=1, n_heads=2, initializer_range=0.3
     )
     config.dropout = config.attention_dropout = config.seq_classif_dropout = 0
     model = transformers.DistilBertForSequenceClassification(config)
     batch = {"input_ids": torch.randint(1, 20, (8, 6)), "labels": torch.arange(8) % 2}
+    return model, batch
+
+
+@pytest.mark.parametrize(("bf16", "least", "most"), [(False, 0, 1e-5), (True, 1e-5, 2e-2)])
+def test_trainer_follows_the_cpu(bf16, least, most, tmp_path):
+    model, batch = tiny_task()
     expected = eager_losses(copy.deepcopy(model), batch, steps=3, rate=1e-2)
     trainer = trainer_of(model, batch, tmp_path, learning_rate=1e-2, logging_steps=1, bf16=bf16)
     trainer.train()
@@ -60,6 +65,17 @@ def test_trainer_follows_the_cpu(bf16, least, most, tmp_path):
     assert model.device.type == "xla" and met.executed_fallback_ops() == []
     assert losses == pytest.approx(expected[:3], abs=max(most, 1e-4))  # Older versions log four digits.
     assert least <= abs(last - expected[3]) < most and last < expected[0] - 0.02
+
+
+def test_without_devices_trainer_uses_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("NEURON_NUM_DEVICES", "0")
+    model, batch = tiny_task()
+    expected = eager_losses(copy.deepcopy(model), batch, steps=3, rate=1e-2)
+    with pytest.warns(UserWarning, match="no XLA device"):
+        trainer = trainer_of(model, batch, tmp_path, learning_rate=1e-2, use_cpu=True)
+        trainer.train()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected[3], abs=1e-5)
+    assert model.device.type == "cpu" and met.metric_names() == []
 
 
 def test_accelerate_accumulates_saves_and_resumes(tmp_path):

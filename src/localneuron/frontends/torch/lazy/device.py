@@ -60,7 +60,7 @@ def install() -> tuple[torch.library.Library, ...]:
     private.keep_backward_on_calling_thread()
     private.allow_fused_optimizers()
     step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
-    private.report_tracing(lambda: recording.current() is not None)
+    private.report_tracing(recording.is_tracing)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)
     for op, kernel in KERNELS.items():

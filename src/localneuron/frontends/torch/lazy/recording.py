@@ -5,7 +5,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 
 from torch import Tensor
 
@@ -23,6 +23,7 @@ class Recording:
     options: Options
     module_names: dict[int, str] = field(default_factory=dict)  # By `id`.
     variables: set[Node] = field(default_factory=set)  # The leaves that change from call to call.
+    unaware: frozenset[CodeType] = frozenset()  # The functions for which `is_tracing` is false.
     evaluated: dict[Node, Tensor] = field(default_factory=dict)
     # CPU tensors that met device ones. Each is kept, so that no other can take its address.
     constants: dict[Hashable, tuple[Tensor, Node]] = field(default_factory=dict)
@@ -37,6 +38,15 @@ _state = _State()
 
 def current() -> Recording | None:
     return _state.recording
+
+
+def is_tracing() -> bool:
+    """What `torch.jit.is_tracing()` tells its caller."""
+    recording = _state.recording
+    if recording is None or not recording.unaware:
+        return recording is not None
+    frame = user_frame()
+    return frame is None or frame.f_code not in recording.unaware
 
 
 @contextmanager

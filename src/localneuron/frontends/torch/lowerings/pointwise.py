@@ -142,11 +142,20 @@ def floor_divide(x: Node, y: Node) -> Node:
     return ops.select(ops.eq(y, 0), x / y, ops.unary("round_nearest_even", quotient))
 
 
+def _truncated_quotient(x: Node, y: Node) -> Node:
+    quotient = x / y
+    if not is_float(x.dtype):
+        return quotient
+    # XLA may multiply by the reciprocal, which can leave a whole quotient just short of itself.
+    nearest = ops.unary("round_nearest_even", quotient)
+    return ops.select(ops.eq(nearest * y, x), nearest, trunc(quotient))
+
+
 @pointwise(aten.div, operands=2)
 def div(x: Node, y: Node, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "floor":
         return floor_divide(x, y)
-    return trunc(x / y) if rounding_mode == "trunc" else x / y
+    return _truncated_quotient(x, y) if rounding_mode == "trunc" else x / y
 
 
 def _whole_power(x: Node, exponent: int) -> Node:

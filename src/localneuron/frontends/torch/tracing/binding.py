@@ -12,6 +12,7 @@ from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buf
 from localneuron.frontends.torch.tracing.batching import Batching
 from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.frontends.torch.tracing.residence import Residence
+from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.host import xla
 from localneuron.runtime.host.program import Weight
@@ -34,7 +35,7 @@ class Binding:
         self._variable_count = len(program.indices(Role.INPUT, Role.STATE))
         self._aliases = list(program.aliases.items())
         self._expected = [_layout(p) for p in self._parameters[: self._variable_count]]
-        self._weights: tuple[list[tuple[int, int]], Weights] | None = None
+        self._weights: tuple[WeightWatch, Weights] | None = None
 
     @property
     def has_state(self) -> bool:
@@ -93,18 +94,16 @@ class Binding:
 
     def _current_weights(self, separated: list[Tensor]) -> Weights:
         current = self._weights
-        if current is not None and (not separated or current[0] == _identity(separated)):
+        if current is not None and (not separated or current[0].matches(separated)):
             return current[1]
         # `replace_weights` holds this lock, so no call sees some of the old weights with some of the new.
         with self.residence.lock:
-            identity = _identity(separated)
-            if self._weights is None or self._weights[0] != identity:
+            if self._weights is None or not self._weights[0].matches(separated):
                 by_position = dict(enumerate(separated, self._variable_count))
                 for position, tensor in by_position.items():
                     self._check(position, tensor)
-                # Each array keeps its tensor's memory, so that no other tensor can appear at that address.
                 arrays = {position: Weight(to_numpy(tensor)) for position, tensor in by_position.items()}
-                self._weights = identity, Weights(self.model.artifact, arrays)
+                self._weights = WeightWatch(separated), Weights(self.model.artifact, arrays)
             return self._weights[1]
 
     def _check(self, position: int, tensor: Tensor) -> None:
@@ -139,7 +138,3 @@ def _layout(parameter: Parameter) -> tuple | None:
     """The shape, strides and dtype of a tensor that the executor can read as it is."""
     model = torch.empty(parameter.type.shape, dtype=TORCH_DTYPES[parameter.type.dtype], device="meta")
     return (model.shape, model.stride(), model.dtype) if model.numel() else None
-
-
-def _identity(tensors: list[Tensor]) -> list[tuple[int, int]]:
-    return [(tensor.data_ptr(), private.version(tensor)) for tensor in tensors]

@@ -1,10 +1,12 @@
 """Run a function once on the lazy device, and keep its graph."""
 
 import itertools
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral
+from types import CodeType
 from typing import Any
 
 import torch
@@ -77,8 +79,32 @@ def capture(
     aliases: Mapping[Tensor, int] | None = None,
     separate_weights: bool = False,
 ) -> Capture:
-    modules, aliases, leaves = modules_of(func), _checked(aliases or {}), _Leaves()
-    active = recording.Recording(options, {id(module): name for name, module in modules})
+    """Code that is told that it is traced may take sizes for tensors, as they are in `torch.jit.trace`.
+
+    The real SDK tells nobody, so a function that fails for this reason is not told on the next attempt.
+    """
+    unaware: frozenset[CodeType] = frozenset()
+    while True:
+        try:
+            return _capture(func, example_inputs, options, _checked(aliases or {}), separate_weights, unaware)
+        except (TypeError, AttributeError) as error:
+            codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+            asked = [code for code in codes if "is_tracing" in code.co_names and code not in unaware]
+            if not asked:
+                raise
+            unaware |= {asked[-1]}
+
+
+def _capture(
+    func: Callable[..., Any],
+    example_inputs: tuple,
+    options: Options,
+    aliases: Mapping[Tensor, int],
+    separate_weights: bool,
+    unaware: frozenset[CodeType],
+) -> Capture:
+    modules, leaves = modules_of(func), _Leaves()
+    active = recording.Recording(options, {id(module): name for name, module in modules}, unaware=unaware)
     arguments = structure.map_inputs(leaves.argument, example_inputs)
     with swapped_tensors(modules, leaves.member, also=aliases):
         overwritten = [(index, leaves.aliased(tensor, active)) for tensor, index in aliases.items()]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from localneuron.errors import DeviceError
-from localneuron.frontends.torch.training import steps, transfers, world
+from localneuron.frontends.torch.training import devices, steps, transfers, world
 from localneuron.frontends.torch.training.world import Groups
 
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = _REDUCTIONS = (
@@ -35,7 +35,7 @@ def _check_count(name: str, count: int, groups: Groups) -> None:
 
 
 def _on_device(tensor: Tensor) -> Tensor:
-    if not tensor.is_xla:
+    if not tensor.is_xla and devices.device_count():
         raise DeviceError(
             f"Input tensor is not an XLA tensor: {tensor.type()}",
             cause="collectives run on the device",

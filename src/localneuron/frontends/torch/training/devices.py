@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from localneuron import settings
+from localneuron.errors import warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.training import world
@@ -22,7 +23,7 @@ def check(device: Device) -> None:
     if device is None or device == "":
         return
     named = torch.device("xla", device) if isinstance(device, int) else torch.device(device)
-    if named.type != "xla":
+    if named.type != "xla" and device_count():
         raise ValueError(f"Not an XLA device: {named}")
     if named.index:
         raise IndexError(f"Device index {named.index} out of range: each process has one device, xla:0")
@@ -31,6 +32,14 @@ def check(device: Device) -> None:
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
     """Outside a trace this starts the runtime, which takes a core."""
     check(n)
+    if live.state.is_watching and not device_count():
+        # The manual's way to run Trainer on the CPU, which asks for the XLA device even so.
+        warn(
+            "There is no XLA device, so xla_device() gives the CPU",
+            cause=f"{settings.NUM_DEVICES.name} is 0",
+            fix="Unset it to run on the device.",
+        )
+        return torch.device("cpu")
     if live.state.is_watching:
         own_core()
     return private.DEVICE
