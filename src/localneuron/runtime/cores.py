@@ -42,7 +42,7 @@ _held: tuple[Core, ...] = ()
 
 
 def acquire(by_default: int | None = None) -> tuple[Core, ...]:
-    """Take the cores that the settings ask for, else `by_default` many, else all. A process takes them once."""
+    """Take the cores that the settings name, else `by_default` many, else all. A process takes them once."""
     global _held
     with _lock:
         if not _held:

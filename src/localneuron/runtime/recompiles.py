@@ -50,7 +50,8 @@ events.subscribe(_forget_growth)
 
 
 def _sketch(program: Program) -> _Sketch:
-    graph, lines = program.graph, {}
+    graph = program.graph
+    lines: dict[Source | None, int] = {}
     for node in graph.nodes:
         lines[node.source] = hash((lines.get(node.source), node.op, node.type, *node.attrs.values()))
     inputs = [(x.shape, next((user.source for user in graph.users[x]), None)) for x in graph.inputs]

@@ -177,7 +177,7 @@ def keep_backward_on_calling_thread() -> None:
         with torch.autograd.set_multithreading_enabled(False):
             return run(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = on_this_thread  # type: ignore[assignment]
+    torch.autograd._engine_run_backward = on_this_thread
 
 
 def wrap_checkpoint_readers(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -257,7 +257,8 @@ def script_without_methods(module: torch.nn.Module) -> Any:
 
 def define(module: Any, source: str, names: Mapping[str, Any]) -> None:
     """As `module.define`, which looks names up in its caller's frame, and keeps that until a collection."""
-    resolve = torch._jit_internal.createResolutionCallbackFromEnv(SimpleNamespace(**names))
+    scope: Any = SimpleNamespace(**names)
+    resolve = torch._jit_internal.createResolutionCallbackFromEnv(scope)
     module._c._define(module._concrete_type, source, resolve)
 
 

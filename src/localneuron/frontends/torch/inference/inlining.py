@@ -69,7 +69,8 @@ def _inline_autograd_functions(graph: Any) -> None:
         with graph.insert_point_guard(node):
             results = graph.insertGraph(node.g("Subgraph"), list(node.inputs()))
         outputs = list(node.outputs())
-        if unpacker := isinstance(outputs[0].type(), torch.TupleType) and outputs[0].uses()[0].user:
+        unpacker = outputs[0].uses()[0].user if isinstance(outputs[0].type(), torch.TupleType) else None
+        if unpacker:
             outputs = list(unpacker.outputs())
         _replace(outputs, results)
         for each in filter(None, (unpacker, node)):

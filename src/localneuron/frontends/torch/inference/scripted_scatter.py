@@ -53,7 +53,7 @@ def scriptable_scatter(
     module: torch.jit.ScriptModule, dim: int, replicas: int, split_size: int | None, *, whole: bool
 ) -> nn.Module:
     """With `whole`, the batch is passed on uncut."""
-    schema = module.forward.schema
+    schema = module.forward.schema  # type: ignore[attr-defined]
     arguments = {argument.name: argument.type for argument in schema.arguments[1:]}
 
     def each_argument(leaf: Callable[[str], str]) -> str:

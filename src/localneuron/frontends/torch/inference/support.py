@@ -68,9 +68,9 @@ def check_support(
             continue
         key = step.kind, *(_signature(graph, x, support.variables) for x in step.node.inputs())
         if key not in verdicts:
-            kept = folder and Path(folder, f"{len(verdicts)}_{step.kind.partition('::')[2]}")
+            kept = Path(folder, f"{len(verdicts)}_{step.kind.partition('::')[2]}") if folder else None
             try:
-                verdicts[key] = _failure(graph, step, support.variables, words, kept or None)
+                verdicts[key] = _failure(graph, step, support.variables, words, kept)
             except NotBuiltError as error:
                 if step.kind in may_be_unbuilt:
                     continue

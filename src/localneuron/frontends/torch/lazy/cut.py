@@ -40,7 +40,8 @@ class Cut:
                     self._steps.append(self._enter(operand))
             names[node] = len(self._steps)
             operands = tuple([names[operand] for operand in node.operands])
-            self._steps.append((node.regions or (node.op, node.type, *node.attrs.values()), operands))
+            what: Hashable = node.regions if node.regions else (node.op, node.type, *node.attrs.values())
+            self._steps.append((what, operands))
         self._steps.append(tuple([names[output] for output in outputs]))
 
     def _enter(self, node: Node) -> Hashable:

@@ -140,7 +140,7 @@ def _update_scale(
     return scale.copy_(torch.where(has_failed, scale * backoff, kept))
 
 
-_OPTIMIZERS = {
+_OPTIMIZERS: dict[Any, Callable[..., Any]] = {
     aten._fused_adam_: _adam(is_decoupled=False),
     aten._fused_adamw_: _adam(is_decoupled=True),
     aten._fused_sgd_: _sgd,

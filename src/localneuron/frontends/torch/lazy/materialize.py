@@ -20,7 +20,9 @@ def graph_of(outputs: list[Node]) -> tuple[Graph, list[Leaf]]:
     parameters = [node for node in reachable(outputs) if node.op == "parameter"]
     graph = inline_narrowed(Graph(parameters, outputs), held_types())
     # A tensor that was pending before the trace began may bring numbers with it.
-    numbers = {x: ops.full((), x.value, x.dtype) for x in parameters if isinstance(x, Number)}
+    numbers: dict[Node, Node] = {
+        x: ops.full((), x.value, x.dtype) for x in parameters if isinstance(x, Number)
+    }
     outputs = list((rewrite.substitute(graph, (), numbers) if numbers else graph).outputs)
     needed = [node for node in reachable(outputs) if isinstance(node, Leaf)]
     return Graph(needed, outputs), needed

@@ -21,7 +21,9 @@ from localneuron.graph.types import NUMPY_TYPES, is_narrow_float
 _ARITHMETIC = frozenset("add addcdiv addcmul div floor_divide fmod lerp mul remainder rsub sub".split())
 # These store the number in the tensor's type, or compare with it there.
 _EXACT = frozenset(
-    "clamp clamp_max clamp_min eq fill full full_like ge gt le lt masked_fill ne new_full scalar_tensor".split()
+    """
+    clamp clamp_max clamp_min eq fill full full_like ge gt le lt masked_fill ne new_full scalar_tensor
+    """.split()
 )
 # Larger floats are the limits that masks use, which the runtime's watch for infinities must see.
 _LARGEST_FLOAT = 1e30

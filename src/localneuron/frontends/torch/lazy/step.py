@@ -127,9 +127,10 @@ def _aliases(cut: Cut, pending: dict[Node, list[Cell]]) -> dict[int, int]:
     positions, aliases = {leaf: i for i, leaf in enumerate(cut.leaves)}, {}
     for index, node in enumerate(cut.outputs):
         for each in pending[node]:
-            old = each.previous and each.previous()
-            fits = old in positions and old.size and old.buffer.type == cut.stored_type(node)
-            if fits and not old.is_wanted:
+            old = each.previous() if each.previous else None
+            if not isinstance(old, DeviceData) or old not in positions or old.is_wanted:
+                continue
+            if old.size and old.buffer.type == cut.stored_type(node):
                 aliases[index] = positions.pop(old)
                 break
     return aliases

@@ -23,7 +23,8 @@ def _coefficients(function: Callable[[float], float], low: float, high: float, d
     def sampled(points: np.ndarray) -> np.ndarray:
         return np.array([function(low + (point + 1) * (high - low) / 2) for point in points])
 
-    return list(chebyshev.cheb2poly(chebyshev.chebinterpolate(sampled, degree)))
+    series: np.ndarray = chebyshev.chebinterpolate(sampled, degree)
+    return list(chebyshev.cheb2poly(series))
 
 
 def fitted(function: Callable[[float], float], x: Node, low: float, high: float, degree: int) -> Node:

@@ -5,7 +5,7 @@ Single cells and packed sequences are left to PyTorch, which spells them out ste
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class _Weights(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor], has_biases: bool) -> "_Weights":
-        biases = (tensors[2], tensors[3]) if has_biases else (None, None)
+        biases: tuple[Tensor | None, Tensor | None] = (tensors[2], tensors[3]) if has_biases else (None, None)
         return cls(tensors[0], tensors[1], *biases, tensors[-1] if len(tensors) % 2 else None)
 
 
@@ -132,10 +132,11 @@ def _layers(
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last, strict=True))
 
 
-for _op, _cell in {
+_CELLS: dict[Any, Cell] = {
     aten.lstm: _lstm_cell,
     aten.gru: _gru_cell,
     aten.rnn_tanh: _tanh_cell,
     aten.rnn_relu: _relu_cell,
-}.items():
+}
+for _op, _cell in _CELLS.items():
     decomposes(_op.input)(functools.partial(_layers, _cell))

@@ -175,7 +175,7 @@ def _backward(
     return transposed(forward, out, grad, sizes, *options)
 
 
-_KERNELS = {
+_KERNELS: dict[str, Callable[[_Axis], _Taps]] = {
     "upsample_linear1d": _linear,
     "upsample_bilinear2d": _linear,
     "upsample_trilinear3d": _linear,

@@ -29,5 +29,5 @@ def _identities(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
 
 
 def _ends_and_middles(array: np.ndarray) -> np.ndarray:
-    steps = (slice(None, None, max(1, (size - 1) // 2)) for size in array.shape)
-    return array[(*steps, ...)]
+    steps = tuple(slice(None, None, max(1, (size - 1) // 2)) for size in array.shape)
+    return array[steps] if steps else array

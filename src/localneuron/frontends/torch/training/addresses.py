@@ -21,4 +21,4 @@ def install() -> None:
         )
         return 0
 
-    torch.UntypedStorage.data_ptr = data_ptr  # type: ignore[method-assign]
+    torch.UntypedStorage.data_ptr = data_ptr  # type: ignore[method-assign, assignment]

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from localneuron.frontends.torch.training import devices, steps, syncfree
 
@@ -38,9 +37,9 @@ class GradScaler(torch.amp.GradScaler):
     def _maybe_opt_step(
         self, optimizer: Any, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
-        found_inf: Tensor = sum(optimizer_state["found_inf_per_device"].values())
+        found_inf: Any = sum(optimizer_state["found_inf_per_device"].values())
         if isinstance(optimizer, syncfree.OPTIMIZERS):
-            return optimizer.step(*args, found_inf=found_inf, **kwargs)
+            return optimizer.step(*args, **kwargs | {"found_inf": found_inf})
         if not self.use_zero_grad:
             steps.mark_step()  # Else reading the verdict would compute the gradients, and the step again.
             return super()._maybe_opt_step(optimizer, optimizer_state, *args, **kwargs)

@@ -5,9 +5,9 @@ from functools import cache, reduce, wraps
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
 
 LOWER_PRECISION = """
@@ -27,7 +27,7 @@ WIDEST = "cat index_copy stack".split()
 
 
 def _is_eligible(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_xla and x.is_floating_point() and x.dtype != torch.float64
+    return is_lazy(x) and x.is_floating_point() and x.dtype != torch.float64
 
 
 def _widest(arguments: Any) -> torch.dtype:
@@ -64,7 +64,7 @@ def _heed_cuda() -> None:
         return leave(self, *error)
 
     torch.autocast.__enter__ = enter_and_show  # type: ignore[method-assign]
-    torch.autocast.__exit__ = leave_and_hide  # type: ignore[method-assign, assignment]
+    torch.autocast.__exit__ = leave_and_hide  # type: ignore[method-assign]
 
 
 def under_present_cuda_autocast(function: Callable[..., Any]) -> Callable[..., Any]:

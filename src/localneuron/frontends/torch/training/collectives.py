@@ -35,7 +35,7 @@ def _check_count(name: str, count: int, groups: Groups) -> None:
 
 
 def _on_device(tensor: Tensor) -> Tensor:
-    if not tensor.is_xla and devices.device_count():
+    if not devices.is_xla_tensor(tensor) and devices.device_count():
         raise DeviceError(
             f"Input tensor is not an XLA tensor: {tensor.type()}",
             cause="collectives run on the device",

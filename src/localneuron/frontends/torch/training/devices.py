@@ -9,6 +9,7 @@ from localneuron import settings
 from localneuron.errors import warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.frontends.torch.training import world
 from localneuron.runtime import cores, instance, ledger
 from localneuron.runtime.buffers import own_core
@@ -93,7 +94,7 @@ def set_replication(device: Device, devices: Sequence[Device] | None) -> None:
 
 
 def is_xla_tensor(tensor: Any) -> bool:
-    return isinstance(tensor, torch.Tensor) and tensor.is_xla
+    return isinstance(tensor, torch.Tensor) and is_lazy(tensor)
 
 
 def is_initialized() -> bool:

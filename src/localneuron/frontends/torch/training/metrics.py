@@ -91,7 +91,7 @@ def metric_data(name: str) -> tuple[int, float, tuple[Sample, ...]] | None:
     """The count, the sum, and the latest (time, value) pairs. Durations are in nanoseconds."""
     with _lock:
         metric = _metrics.get(name)
-        return metric and (metric.count, metric.total, tuple(metric.samples))
+        return (metric.count, metric.total, tuple(metric.samples)) if metric else None
 
 
 def clear_counters() -> None:

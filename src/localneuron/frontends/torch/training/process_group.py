@@ -41,7 +41,7 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     def __init__(self, prefix_store: Any, rank: int, size: int, timeout: Any) -> None:
         world.check_size(size, "the size of the process group")
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._mesh: list[list[int]] = []  # All the groups that run a collective side by side.
         self._name = ""
 

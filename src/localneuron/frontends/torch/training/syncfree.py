@@ -27,7 +27,7 @@ def _trained(optimizer: torch.optim.Optimizer) -> Iterator[tuple[dict[str, Any],
 
 class SGD(torch.optim.SGD):
     @torch.no_grad()
-    def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:
         if found_inf is None:
             return super().step(closure)
         loss, skips = _loss_of(closure), _skips(found_inf)
@@ -57,9 +57,9 @@ class SGD(torch.optim.SGD):
 class _Fused(torch.optim.Optimizer):
     """PyTorch's fused Adam heeds `found_inf` already, and counts its steps on the device."""
 
-    def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:
         if found_inf is None:
-            return super().step(closure)  # type: ignore[arg-type]
+            return super().step(closure)
         for group in self.param_groups:
             group.update(fused=True, foreach=False)
         for parameter, state in self.state.items():
@@ -67,7 +67,7 @@ class _Fused(torch.optim.Optimizer):
                 state["step"] = state["step"].to(parameter.device)
         self.found_inf = _skips(found_inf).float()
         try:
-            return super().step(closure)  # type: ignore[arg-type]
+            return super().step(closure)
         finally:
             del self.found_inf
 

@@ -114,7 +114,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
 
     def _shard_parameters(self) -> ParameterGroups:
         def shard(parameter: Tensor) -> Tensor:
-            if not parameter.is_xla:
+            if parameter.device.type != "xla":
                 raise ValueError("ZeRO-1 needs its parameters on the device: call model.to(device) first")
             rows = self._shard_tensor(parameter.detach()).to(self.optimizer_dtype, copy=True)
             return torch.nn.Parameter(rows, parameter.requires_grad)
@@ -165,7 +165,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
                 parameter.copy_(rows[: len(parameter)] if parameter.dim() else rows[0])
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         if not self.inited:
             raise RuntimeError("Call init_zero() before the first step")
         with torch.enable_grad():
