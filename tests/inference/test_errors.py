@@ -96,7 +96,6 @@ def test_a_warning_in_a_call_obeys_the_filters():
     [
         torch_neuronx.nki_jit,
         torch_neuronx.xla_impl.ops.nki_jit,
-        torch_neuronx.xla_impl.ops.set_unload_prior_neuron_models_mode,
         torch_neuronx.xla_impl.custom_op.load,
         torch_neuronx.experimental.profiler.profile,
         torch_neuronx.testing.validation.logit_validation,

@@ -75,7 +75,7 @@ class Model:
         self.name = artifact.neff.name
         self.id = next(_ids)
         self._placement: _Placement | None = None
-        self._timeout = 0.0
+        self._timeout, self._is_too_slow = 0.0, False
         self._seeds = itertools.count()
         self._warned: set[Check] = set()
         self._searches_left = _INFINITY_SEARCHES
@@ -112,6 +112,7 @@ class Model:
             self._placement = _Placement(chosen, self._book(chosen, with_tensors))
         self._seeds = rounding_seeds(settings.RT_STOCHASTIC_ROUNDING_SEED.get())
         self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.instance_type().exec_timeout_seconds
+        self._is_too_slow = self.artifact.compiled.schedule.seconds > self._timeout
         log(
             "INFO",
             "NMGR",
@@ -192,7 +193,7 @@ class Model:
         try:
             with core.turn:
                 faults.check(core, self.name, self.id)
-                if self.artifact.compiled.schedule.seconds > self._timeout:
+                if self._is_too_slow:
                     raise self._timed_out(core)
                 seed = [_as_seed(next(seeds or self._seeds))] if weights.host.stochastic else []
                 outputs, fired = weights.host.run(inputs + seed + weights.prepared)

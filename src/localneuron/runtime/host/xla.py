@@ -1,5 +1,6 @@
 """The executor: a private client of XLA's CPU back end. jaxlib's runtime is reached only through here."""
 
+import ctypes
 import hashlib
 import itertools
 import os
@@ -226,6 +227,17 @@ def owned_copy(array: np.ndarray) -> Buffer:
     buffer = from_numpy(array, copy=True)
     buffer.block_until_ready()
     return buffer
+
+
+def address(buffer: Buffer) -> int:
+    return buffer.unsafe_buffer_pointer()
+
+
+def writable(buffer: Buffer) -> np.ndarray:
+    """The memory of a buffer that nothing else is using."""
+    memory: Any = (ctypes.c_byte * buffer.nbytes).from_address(address(buffer))
+    memory.owner = buffer
+    return np.frombuffer(memory, buffer.dtype).reshape(buffer.shape)
 
 
 to_dlpack = _jax.buffer_to_dlpack_managed_tensor

@@ -9,6 +9,7 @@ from localneuron.compiler.program import Parameter, Role
 from localneuron.errors import DeviceError, NotBuiltError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer, to_numpy
+from localneuron.frontends.torch.tracing import staging
 from localneuron.frontends.torch.tracing.batching import Batching
 from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.frontends.torch.tracing.residence import Residence
@@ -35,6 +36,7 @@ class Binding:
         self._variable_count = len(program.indices(Role.INPUT, Role.STATE))
         self._aliases = list(program.aliases.items())
         self._expected = [_layout(p) for p in self._parameters[: self._variable_count]]
+        self._idle_slots: list[list[staging.Slot | None]] = []
         self._weights: tuple[WeightWatch, Weights] | None = None
 
     @property
@@ -68,28 +70,35 @@ class Binding:
         return outputs
 
     def _execute(self, tensors: list[Tensor]) -> list[Tensor]:
-        inputs = self._buffers(tensors)
+        try:
+            slots = self._idle_slots.pop()
+        except IndexError:
+            slots = staging.slots_for([p.type for p in self._parameters[: self._variable_count]])
+        inputs = self._buffers(tensors, slots)
         weights = self._current_weights(tensors[self._variable_count :])
         while True:
             try:
-                return [from_buffer(buffer) for buffer in self.model.execute(inputs, weights)]
+                outputs = self.model.execute(inputs, weights)
             except NrtError as error:
                 if error.status is not Status.INVALID_HANDLE:
                     raise
-            self.residence.ensure_loaded()  # Another thread is moving the model.
-
-    def _buffers(self, tensors: list[Tensor]) -> list[xla.Buffer]:
-        buffers = []
-        for position, (tensor, layout) in enumerate(zip(tensors, self._expected, strict=False)):
-            if (
-                tensor.is_cpu
-                and tensor.layout is torch.strided
-                and (tensor.shape, tensor.stride(), tensor.dtype) == layout
-            ):
-                buffers.append(xla.from_dlpack(private.to_dlpack(tensor)))
+                self.residence.ensure_loaded()  # Another thread is moving the model.
             else:
-                self._check(position, tensor)
+                self._idle_slots.append(slots)
+                return list(map(from_buffer, outputs))
+
+    def _buffers(self, tensors: list[Tensor], slots: list[staging.Slot | None]) -> list[xla.Buffer]:
+        buffers: list[xla.Buffer] = []
+        for tensor, layout, slot in zip(tensors, self._expected, slots, strict=False):
+            is_dense = tensor.is_cpu and tensor.layout is torch.strided
+            if not is_dense or (tensor.shape, tensor.stride(), tensor.dtype) != layout or tensor.is_neg():
+                self._check(len(buffers), tensor)
                 buffers.append(to_buffer(tensor))
+            elif slot and (source := tensor.data_ptr()):
+                staging.copy(slot[1], source, slot[2])
+                buffers.append(slot[0])
+            else:
+                buffers.append(xla.from_dlpack(private.to_dlpack(tensor)))
         return buffers
 
     def _current_weights(self, separated: list[Tensor]) -> Weights:
