@@ -1,7 +1,7 @@
 import torch_neuronx as _torch_neuronx  # noqa: F401
 from localneuron.frontends.torch.training.devices import device, device_count, devices, real_devices
+from localneuron.frontends.torch.training.distributed.launching import launch
 from localneuron.frontends.torch.training.install import install as _install
-from localneuron.frontends.torch.training.launching import launch
 from localneuron.frontends.torch.training.rng import set_rng_state as manual_seed
 from localneuron.frontends.torch.training.steps import compile, step
 from localneuron.frontends.torch.training.steps import mark_step as sync

@@ -47,16 +47,16 @@ def _framework_folders() -> tuple[str, ...]:
     return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
 
 
-def user_frame() -> FrameType | None:
+def user_frame(innermost: FrameType | None = None) -> FrameType | None:
     """The innermost frame that is not ours, the framework's or the standard library's."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = innermost or sys._getframe(1)
     while frame is not None and _is_internal(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
-def user_source() -> Source | None:
-    frame = user_frame()
+def user_source(innermost: FrameType | None = None) -> Source | None:
+    frame = user_frame(innermost)
     return Source(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 

@@ -47,6 +47,13 @@ class Transfer(NamedTuple):
     host_seconds: float
 
 
+class Collective(NamedTuple):
+    operator: str
+    nbytes: int  # That this rank brought, as the host holds them.
+    ranks: tuple[int, ...]
+    host_seconds: float  # With the wait for the other ranks.
+
+
 class Fallback(NamedTuple):
     """The framework ran an operator on the CPU, which cut the graph."""
 
@@ -58,7 +65,7 @@ class Step(NamedTuple):
     """The program marked a step, whether or not anything was pending."""
 
 
-Event = Compile | Reuse | CacheLookup | HostBuild | Execute | Transfer | Fallback | Step
+Event = Compile | Reuse | CacheLookup | HostBuild | Execute | Transfer | Collective | Fallback | Step
 
 _listeners: list[Callable[[Event], None]] = []
 

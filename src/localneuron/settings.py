@@ -96,6 +96,19 @@ def _seconds(text: str) -> float | None:
     return seconds or None
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**16:
+        raise ValueError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host:
+        raise ValueError("it lacks a host or a port")
+    return host.strip("[]"), _port(port)
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         for choice in choices:
@@ -206,7 +219,8 @@ THREADS = Setting[int | None](
     _positive,
     "a number of threads",
     None,
-    "Host threads that compute a graph. Unset, it follows `OMP_NUM_THREADS`, else uses every CPU.",
+    "Host threads that compute a graph. Unset, it follows `OMP_NUM_THREADS`, else a node's workers share "
+    "the CPUs. Among several workers, `OMP_NUM_THREADS=1` counts as unset, since `torchrun` sets that.",
 )
 HOST_BF16 = Setting[bool | None](
     "LOCALNEURON_HOST_BF16",
@@ -217,6 +231,9 @@ HOST_BF16 = Setting[bool | None](
 )
 STRICT = _switch(
     "LOCALNEURON_STRICT", "Remove the names that torch-xla 2.7 has removed, such as `xm.get_ordinal`."
+)
+ANY_WORLD_SIZE = _switch(
+    "LOCALNEURON_ANY_WORLD_SIZE", "Only warn of a number of workers, or of cores, that the device refuses."
 )
 
 HOST_CACHE = Setting[str | None](
@@ -298,7 +315,7 @@ CORE_NUM_DEVICES = Setting[int | None](
     _positive,
     "a number of workers",
     None,
-    "The workers that `xmp.spawn` starts. More than one is not built.",
+    "The workers that `xmp.spawn` starts.",
 )
 PJRT_DEVICE = _ignored(
     "PJRT_DEVICE", "the device is always `NEURON`, which `import torch_xla` puts here if unset"
@@ -310,13 +327,21 @@ HUB_KERNELS = Setting[str | None](
     None,
     "Read by transformers, whose downloaded kernels refuse the `xla` device. Unset, our import makes it 0.",
 )
-for _name in ("BUCKET_CAP_MB", "ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB"):
-    _ignored(_name, "one worker sends no gradients")
+GRADIENT_BUCKET_MB = Setting[int | None](
+    "ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB",
+    _whole,
+    "a number of MiB, or 0 for no limit",
+    None,
+    "The most gradients in one all-reduce. Unset, it follows `BUCKET_CAP_MB`.",
+)
+BUCKET_CAP_MB = Setting(
+    "BUCKET_CAP_MB", _whole, GRADIENT_BUCKET_MB.legal, 50, "The older name of the variable above; unset, 50."
+)
 for _name in ("NEURON_TRANSFER_WITH_STATIC_RING_OPS", "NEURON_TRANSFER_ALL_PARAMETERS_WITH_STATIC_RING"):
     _ignored(_name, "the time estimate has one kind of transfer")
 _ignored("XLA_DISABLE_FUNCTIONALIZATION", "views and in-place writes always behave as PyTorch's own")
 _ignored("XLA_USE_32BIT_LONG", "inside a graph, int64 is always int32")
-_ignored("XLA_USE_DUMMY_STORE", "the init method `xla://` never opens a socket")
+_ignored("XLA_USE_DUMMY_STORE", "the init method `xla://` opens no store of its own")
 
 
 def compile_context() -> tuple[str | None, ...]:
@@ -383,7 +408,7 @@ NC0_ONLY_SNAPSHOT = _switch("NEURON_NC0_ONLY_SNAPSHOT", "Take those snapshots on
 
 # The launchers'
 WORLD_SIZE = Setting(
-    "WORLD_SIZE", _positive, "a number of workers", 1, "Set by `torchrun`. Training needs it to be 1."
+    "WORLD_SIZE", _positive, "a number of workers", 1, "Set by `torchrun`. It is `xr.world_size()`."
 )
 RANK = Setting("RANK", _whole, "a worker's number", 0, "Set by `torchrun`. It is `xr.global_ordinal()`.")
 LOCAL_RANK = Setting(
@@ -402,6 +427,52 @@ GROUP_RANK = Setting[int | None](
 DMLC_WORKER_ID = Setting[int | None](
     "DMLC_WORKER_ID", _whole, "a node number", None, "The node, when `GROUP_RANK` is unset."
 )
+BYTEPS_LOCAL_RANK = Setting[int | None](
+    "BYTEPS_LOCAL_RANK", _whole, "a process's number on its worker", None, "Set by `bpslaunch`."
+)
+BYTEPS_LOCAL_SIZE = Setting[int | None](
+    "BYTEPS_LOCAL_SIZE", _positive, "a number of processes", None, "Set by `bpslaunch`. Those of this worker."
+)
+MASTER_ADDR = Setting[str | None](
+    "MASTER_ADDR", str, "a host", None, "Set by `torchrun`. The host of its store, or else that of rank 0."
+)
+MASTER_PORT = Setting[int | None](
+    "MASTER_PORT", _port, "a port", None, "Set by `torchrun`. Its store's port."
+)
+USE_AGENT_STORE = _switch(
+    "TORCHELASTIC_USE_AGENT_STORE", "Set by `torchrun` if its workers may use its store."
+)
+RESTART_COUNT = Setting(
+    "TORCHELASTIC_RESTART_COUNT", _whole, "a whole number", 0, "Set by `torchrun`. Each restart is a new job."
+)
+RT_ROOT_COMM_ID = Setting[tuple[str, int] | None](
+    "NEURON_RT_ROOT_COMM_ID",
+    _address,
+    "HOST:PORT, with a free port of rank 0's host",
+    None,
+    "Where rank 0 listens for the others. Unset, ranks meet in `torchrun`'s store, or else on port 62182.",
+)
+
+
+class LocalWorker(NamedTuple):
+    rank: int
+    size: int
+
+
+def local_worker() -> LocalWorker:
+    """This process's place among the workers of its node, by whichever launcher started it."""
+    for rank, size in ((LOCAL_RANK, LOCAL_WORLD_SIZE), (BYTEPS_LOCAL_RANK, BYTEPS_LOCAL_SIZE)):
+        worker = LocalWorker(rank.get() or 0, size.get() or 1)
+        if worker.size > 1:
+            if worker.rank >= worker.size:
+                raise SettingError(
+                    f"Invalid value for {rank.name}: '{worker.rank}'",
+                    cause=f"{size.name} is {worker.size}",
+                    fix=f"Number the workers from 0 to {worker.size - 1}.",
+                )
+            return worker
+    return LocalWorker(0, 1)
+
 
 # The runtime's: which cores a process takes
 VISIBLE_DEVICES = Setting[tuple[range, ...] | None](
@@ -543,12 +614,8 @@ for _name in (
     "NEURON_PROFILE",
 ):
     _ignored(_name, "profiling is not built")
-for _name in (
-    "NEURON_RT_ROOT_COMM_ID",
-    "NEURON_RT_ASYNC_SENDRECV_EXPERIMENTAL_ENABLED",
-    "NEURON_RT_ASYNC_SENDRECV_BOOTSTRAP_PORT",
-):
-    _ignored(_name, "communication between cores is not built")
+for _name in ("NEURON_RT_ASYNC_SENDRECV_EXPERIMENTAL_ENABLED", "NEURON_RT_ASYNC_SENDRECV_BOOTSTRAP_PORT"):
+    _ignored(_name, "sending between cores outside a graph is not built")
 for _name in ("NEURON_RT_ONE_TMPBUF_PAGE_SIZE_MB", "NEURON_SCRATCHPAD_PAGE_SIZE"):
     _ignored(_name, "the scratchpad is counted in bytes, not pages")
 _ignored("NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS", "an execution has ended when its call returns")

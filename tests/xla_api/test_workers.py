@@ -11,7 +11,6 @@ from torch import nn
 
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
-import torch_xla.runtime as xr
 from support import command
 from torch_xla.distributed.xla_backend import ProcessGroupXla
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
@@ -74,25 +73,6 @@ def test_optimizer_step_marks_a_step_only_with_a_barrier(x):
     assert xm.optimizer_step(optimizer, optimizer_args={"closure": lambda: 7}) == 7 and executions() == 0
     xm.optimizer_step(optimizer, barrier=True)
     assert executions() == 1 and x[0].tolist() == [0.0, 1.0]
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda x: xm.all_reduce("sum", x),
-        lambda x: xm.optimizer_step(torch.optim.SGD([x])),
-        lambda x: xm.rendezvous("tag"),
-        lambda x: dist.init_process_group("xla", init_method="xla://"),
-        lambda x: ProcessGroupXla(None, 0, 2, None),
-        lambda x: xmp.spawn(print),
-    ],
-)
-def test_a_larger_world_is_not_built(x, call, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setenv("NEURONCORE_NUM_DEVICES", "2")
-    assert xr.world_size() == 2
-    with pytest.raises(NotImplementedError, match="several processes is not built"):
-        call(x)
 
 
 @pytest.fixture

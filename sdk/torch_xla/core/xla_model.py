@@ -1,6 +1,16 @@
 from localneuron.frontends.torch.training import legacy as _legacy
 from localneuron.frontends.torch.training.closures import add_step_closure
-from localneuron.frontends.torch.training.collectives import (
+from localneuron.frontends.torch.training.devices import (
+    get_memory_info,
+    get_xla_supported_devices,
+    is_xla_tensor,
+    set_replication,
+    xla_device,
+    xla_device_hw,
+    xla_device_kind,
+    xla_real_devices,
+)
+from localneuron.frontends.torch.training.distributed.collectives import (
     REDUCE_AND,
     REDUCE_MAX,
     REDUCE_MIN,
@@ -14,25 +24,16 @@ from localneuron.frontends.torch.training.collectives import (
     broadcast_master_param,
     collective_broadcast,
     collective_permute,
+    reduce_scatter,
+    reduce_scatter_bucketized,
+)
+from localneuron.frontends.torch.training.distributed.gradients import fetch_gradients as _fetch_gradients
+from localneuron.frontends.torch.training.distributed.gradients import optimizer_step, reduce_gradients
+from localneuron.frontends.torch.training.distributed.hosts import (
     do_on_ordinals,
     master_print,
     mesh_reduce,
-    optimizer_step,
-    reduce_gradients,
-    reduce_scatter,
-    reduce_scatter_bucketized,
     rendezvous,
-)
-from localneuron.frontends.torch.training.collectives import fetch_gradients as _fetch_gradients
-from localneuron.frontends.torch.training.devices import (
-    get_memory_info,
-    get_xla_supported_devices,
-    is_xla_tensor,
-    set_replication,
-    xla_device,
-    xla_device_hw,
-    xla_device_kind,
-    xla_real_devices,
 )
 from localneuron.frontends.torch.training.nested import ToXlaTensorArena
 from localneuron.frontends.torch.training.recomputation import optimization_barrier_

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.process_group import ProcessGroupXla
+from localneuron.frontends.torch.training.distributed.process_group import ProcessGroupXla
 
 __all__ = ["ProcessGroupXla"]

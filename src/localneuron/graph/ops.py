@@ -37,6 +37,9 @@ ELEMENTWISE = TRANSCENDENTAL | frozenset(
     "select shift_left shift_right_arithmetic shift_right_logical sign subtract xor".split()
 )
 MATRIX = frozenset({"convolution", "dot_general"})
+COLLECTIVES = frozenset(
+    "all_gather all_reduce all_to_all collective_broadcast collective_permute reduce_scatter".split()
+)
 # Operators that only move, repeat or pick elements.
 MOVEMENT = frozenset(
     "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather optimization_barrier pad "

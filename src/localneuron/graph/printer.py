@@ -12,6 +12,8 @@ from localneuron.graph.types import TensorType
 # Attributes of ours that travel with an operator, and the separator inside a location's name.
 MARK_PREFIX = "localneuron."
 SCOPE_SEPARATOR = "|"
+# Rows of ranks, the shorter ones padded with -1, and the width of an empty table.
+RANK_TABLES = {"replica_groups": 0, "source_target_pairs": 2}
 
 
 def to_text(graph: Graph, *, sources: bool = True, aliases: Mapping[int, int] | None = None) -> str:
@@ -45,6 +47,10 @@ def _attribute(name: str, value: Any) -> str:
     if name == "padding":
         rows = [list(pair) for pair in value]
         return f"dense<{rows or ''}> : tensor<{len(rows)}x2xi64>"
+    if name in RANK_TABLES:
+        width = max(map(len, value), default=0)
+        rows = [[*row, *[-1] * (width - len(row))] for row in value]
+        return f"dense<{rows or ''}> : tensor<{len(rows)}x{width if rows else RANK_TABLES[name]}xi64>"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int):
@@ -96,7 +102,7 @@ class _Printer:
         count = f":{len(node.result_types)}" if node.is_tuple else ""
         text = f'  {self._name(node)}{count} = "stablehlo.{op}"({names})'
         if combiner:
-            text += f" ({{{self._combiner(combiner, node.dtype)}}})"
+            text += f" ({{{self._combiner(combiner, node.result_types[0].dtype)}}})"
         for index, region in enumerate(node.regions):
             self.lines.append(text + (", {" if index else " ({"))
             self._region(region, node.operands[own:])

@@ -12,11 +12,12 @@ from localneuron.graph import ops
 from localneuron.graph.attributes import ConvDims, DotDims, GatherDims, Literal, Raw, ScatterDims
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.mlir import UnreadableGraphError, ir
-from localneuron.graph.printer import MARK_PREFIX, SCOPE_SEPARATOR
+from localneuron.graph.printer import MARK_PREFIX, RANK_TABLES, SCOPE_SEPARATOR
 from localneuron.graph.rewrite import attribute_to
 from localneuron.graph.types import NUMPY_TYPES, TensorType, is_complex, is_float
 
 _COMBINERS = frozenset({"add", "and", "maximum", "minimum", "multiply", "or"})
+_COMBINING = frozenset({"all_reduce", "reduce", "reduce_scatter", "reduce_window", "scatter"})
 _DIMENSION_NUMBERS = {kind.mnemonic: kind for kind in (DotDims, GatherDims, ScatterDims)}
 # Hints to other back ends. The device's precision comes from the compiler's flags alone.
 _IGNORED_ATTRIBUTES = frozenset(
@@ -103,6 +104,9 @@ def _attribute(name: str, attribute: Any) -> Any:
     if name == "padding":
         values, type = _dense(text)
         return tuple(map(tuple, np.resize(values, type.shape).tolist()))
+    if name in RANK_TABLES and text.startswith("dense<"):
+        values, type = _dense(text)
+        return tuple(tuple(r for r in row if r >= 0) for row in np.resize(values, type.shape).tolist())
     if text.startswith("array<i64"):
         return _integers(text[len("array<i64") :])
     if re.fullmatch(r"-?\d+ : i(64|32)", text) and text.endswith("i32") == name.endswith("_bits"):
@@ -256,6 +260,6 @@ def _canonical(node: Node) -> list[Node]:
             if set(attrs.get("base_dilations", ())) <= {1}:
                 attrs.pop("base_dilations", None)
     regions = node.regions
-    if node.op in ("reduce", "reduce_window", "scatter") and (combiner := _combiner(regions[0])):
+    if node.op in _COMBINING and (combiner := _combiner(regions[0])):
         attrs["combiner"], regions = combiner, ()
     return Node(node.op, node.operands, node.type, attrs, regions).results()

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from localneuron import events, settings
-from localneuron.errors import DeviceError, NotBuiltError
+from localneuron.errors import DeviceError
 from localneuron.graph.types import ELEMENT_TYPES, NUMPY_TYPES, TensorType
 from localneuron.runtime import cores, ledger
 from localneuron.runtime.cores import Core
@@ -14,7 +14,7 @@ from localneuron.runtime.ledger import Booking, Category
 
 
 def own_core() -> Core:
-    """A training process has one core: the first that is free, unless the settings name others."""
+    """A training process has one core: that of its local rank, or if it is alone the first that is free."""
     if held := cores.acquired():
         return held[0]
     xla.check_process()
@@ -24,13 +24,7 @@ def own_core() -> Core:
             cause=f"{settings.NUM_DEVICES.name} is 0",
             fix="Unset it, or keep the tensors on the CPU.",
         )
-    if (size := settings.WORLD_SIZE.get()) > 1:
-        raise NotBuiltError(
-            "Training in several processes is not built",
-            cause=f"{settings.WORLD_SIZE.name} is {size}",
-            fix="Run one worker, with --nproc_per_node=1.",
-        )
-    return cores.acquire(by_default=1)[0]
+    return cores.acquire(as_worker=True)[0]
 
 
 class DeviceBuffer:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from localneuron import settings
-from localneuron.errors import DeviceWarning, NotBuiltError, note, user_source
+from localneuron.errors import DeviceValueError, DeviceWarning, NotBuiltError, note, user_source
 from localneuron.runtime import core_table, faults, instance
 from localneuron.runtime.log import check_settings, log
 from localneuron.runtime.status import NrtError, Status
@@ -41,15 +41,15 @@ _lock = threading.RLock()
 _held: tuple[Core, ...] = ()
 
 
-def acquire(by_default: int | None = None) -> tuple[Core, ...]:
-    """Take the cores that the settings name, else `by_default` many, else all. A process takes them once."""
+def acquire(as_worker: bool = False) -> tuple[Core, ...]:
+    """Take the cores that the settings name, else one for a training worker, else all. Only once."""
     global _held
     with _lock:
         if not _held:
             check_settings()
             faults.read_setting()
             _warn_if_profiling()
-            _held = _take(_request(by_default))
+            _held = _take(_worker_request() if as_worker else _request())
         return _held
 
 
@@ -76,10 +76,38 @@ def visible_count() -> int:
     return len(_held) or _request().size
 
 
-def _request(by_default: int | None = None) -> _Request:
+def _visible_ids() -> list[int]:
     per_device = instance.cores_per_device()
-    ids = [device * per_device + nc for device in instance.visible_devices() for nc in range(per_device)]
-    exact = settings.RT_VISIBLE_CORES.get()
+    return [device * per_device + nc for device in instance.visible_devices() for nc in range(per_device)]
+
+
+def _worker_request() -> _Request:
+    worker, exact = settings.local_worker(), settings.RT_VISIBLE_CORES.get()
+    if worker.size == 1:
+        return _request(1)
+    name, ids = settings.RT_VISIBLE_CORES.name, _visible_ids() if exact is None else _request().candidates
+    if exact is not None and len(exact) != worker.size:
+        raise DeviceValueError(
+            f"{name} names {len(exact)} NeuronCores, but the local world size is {worker.size}",
+            cause="each worker of this node takes one of those cores",
+            fix=f"Set {name} to a range of {worker.size}, such as 0-{worker.size - 1}, or unset it.",
+        )
+    if worker.size > len(ids):
+        text = f"NeuronCore(s) not available - Requested:{worker.size} Available:{len(ids)}"
+        log("ERROR", "NRT", "nrt_allocate_neuron_cores", text)
+        raise NrtError(
+            Status.FAILURE,
+            text,
+            cause=f"each of {worker.size} workers needs a core, and this {instance.instance_type().name} "
+            f"shows {len(ids)}",
+            fix=f"Start fewer workers, or choose a larger instance with {settings.INSTANCE.name}.",
+        )
+    number = (exact or range(len(ids)))[worker.rank]
+    return _Request([ids[worker.rank]], 1, f"nc{number}-nc{number}", name)
+
+
+def _request(by_default: int | None = None) -> _Request:
+    ids, exact = _visible_ids(), settings.RT_VISIBLE_CORES.get()
     if exact is not None:
         name = settings.RT_VISIBLE_CORES.name
         if exact.stop > len(ids):

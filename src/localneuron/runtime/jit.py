@@ -19,6 +19,7 @@ from localneuron.runtime import cached, dumps, recompiles
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.buffers import DeviceBuffer, own_core
 from localneuron.runtime.host import xla
+from localneuron.runtime.host.segments import Exchange
 from localneuron.runtime.model import Model, Weights, rounding_seeds
 from localneuron.runtime.snapshots import taking
 
@@ -65,7 +66,10 @@ def keep_one_loaded(enabled: bool) -> None:
 
 
 def run(
-    signature: Hashable, build: Callable[[], Program], inputs: Sequence[DeviceBuffer]
+    signature: Hashable,
+    build: Callable[[], Program],
+    inputs: Sequence[DeviceBuffer],
+    exchange: Exchange | None = None,
 ) -> list[DeviceBuffer]:
     """Execute the program that `build` makes. Its aliased inputs are overwritten.
 
@@ -83,7 +87,7 @@ def run(
     while len(_ready) > _MOST_READY:
         for stale in _ready.popitem(last=False)[1].signatures:
             del _by_signature[stale]
-    return _execute(graph, _ready[graph], build, inputs)
+    return _execute(graph, _ready[graph], build, inputs, exchange)
 
 
 def _recognise(program: Program, context: Hashable) -> JitGraph:
@@ -128,7 +132,11 @@ def _load(graph: JitGraph, model: Model) -> None:
 
 
 def _execute(
-    graph: JitGraph, ready: _Ready, build: Callable[[], Program], inputs: Sequence[DeviceBuffer]
+    graph: JitGraph,
+    ready: _Ready,
+    build: Callable[[], Program],
+    inputs: Sequence[DeviceBuffer],
+    exchange: Exchange | None,
 ) -> list[DeviceBuffer]:
     program, model, predicted = ready.program, ready.model, 0.0
     if model:
@@ -139,7 +147,7 @@ def _execute(
     ]
     if path := settings.SAVE_TENSORS_FILE.get():
         dumps.append_execution(path, graph.name, graph.fingerprint, program)
-    compute = _computation(graph, ready, build, inputs)
+    compute = _computation(graph, ready, build, inputs, exchange)
     started = time.perf_counter()
     if model and compute:
         arrays = compute()
@@ -154,7 +162,11 @@ def _execute(
 
 
 def _computation(
-    graph: JitGraph, ready: _Ready, build: Callable[[], Program], inputs: Sequence[DeviceBuffer]
+    graph: JitGraph,
+    ready: _Ready,
+    build: Callable[[], Program],
+    inputs: Sequence[DeviceBuffer],
+    exchange: Exchange | None,
 ) -> Callable[[], list[xla.Buffer]] | None:
     """The call that executes the graph, with all that it needs built. A trial run has none."""
     model, obtained = ready.model, ready.obtained
@@ -169,7 +181,7 @@ def _computation(
         seed = next(_seeds.setdefault(chosen, rounding_seeds(chosen)))
     arrays = [buffer.filled() for buffer in inputs]
     relocate = partial(_present_source, obtained.positions, build)
-    execute = partial(model.execute, arrays, ready.weights[stochastic], iter([seed or 0]), relocate)
+    execute = partial(model.execute, arrays, ready.weights[stochastic], iter([seed or 0]), relocate, exchange)
     if not taking.are_wanted():
         return execute
 

@@ -18,6 +18,7 @@ from localneuron.runtime.host import xla
 from localneuron.runtime.host.checks import Check, Finding
 from localneuron.runtime.host.program import Weight
 from localneuron.runtime.host.rounding import scrambled
+from localneuron.runtime.host.segments import Exchange
 from localneuron.runtime.input_dump import dump_inputs
 from localneuron.runtime.ledger import Booking, Category
 from localneuron.runtime.log import log
@@ -177,10 +178,12 @@ class Model:
         weights: Weights,
         seeds: Iterator[int] | None = None,
         relocate: Callable[[Source | None], Source | None] | None = None,
+        exchange: Exchange | None = None,
     ) -> list[xla.Buffer]:
         """Run on the next replica. `inputs` are the inputs and the state, in the order of the parameters.
 
-        `seeds` replace the model's own, and `relocate` corrects the NEFF's source lines.
+        `seeds` replace the model's own, and `relocate` corrects the NEFF's source lines. A graph with
+        collectives needs an `exchange`.
         """
         placement = self._placement
         if placement is None or (core := next(placement.rotation)).claim.has_ended:
@@ -196,7 +199,7 @@ class Model:
                 if self._is_too_slow:
                     raise self._timed_out(core)
                 seed = [_as_seed(next(seeds or self._seeds))] if weights.host.stochastic else []
-                outputs, fired = weights.host.run(inputs + seed + weights.prepared)
+                outputs, fired = weights.host.run(inputs + seed + weights.prepared, exchange)
             if fired:
                 self._report(fired, core, inputs, weights, relocate or (lambda source: source))
         except NrtError as error:

@@ -81,7 +81,7 @@ def _execute(snapshot: "Snapshot") -> list["np.ndarray"]:
     os.environ[settings.RT_STOCHASTIC_ROUNDING.name] = f"{snapshot.rounding_seed is not None:d}"
     model = Model(Artifact.of(snapshot.request.compile("replay.neff")))
     os.environ[settings.LOGICAL_NC_CONFIG.name] = str(model.artifact.compiled.lnc_size)
-    model.load(among=cores.acquire(by_default=1))
+    model.load(among=cores.acquire(as_worker=True))
     inputs = [xla.owned_copy(array) for array in snapshot.inputs or ()]
     outputs = model.execute(inputs, jit.prepare(model.artifact), iter([snapshot.rounding_seed or 0]))
     return [xla.to_numpy(output) for output in outputs]

@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.unbuilt import (
+from localneuron.frontends.torch.training.distributed.fsdp.policies import (
     always_wrap_policy,
     size_based_auto_wrap_policy,
     transformer_auto_wrap_policy,

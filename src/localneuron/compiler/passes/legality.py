@@ -11,7 +11,8 @@ from localneuron.graph.loops import trip_count
 from localneuron.graph.types import is_complex
 
 RUNNABLE = (
-    ops.ELEMENTWISE
+    ops.COLLECTIVES
+    | ops.ELEMENTWISE
     | ops.MATRIX
     | ops.MOVEMENT
     | frozenset(
@@ -51,8 +52,9 @@ def check(graph: Graph) -> None:
         first, *others = sorted(refused.items(), key=lambda entry: entry[0][0] is operators.COMPLEX)
         lines = [f"\n  also:  {_label(node)} at {node.source or 'an unknown line'}" for _, node in others]
         raise refuse(_label(first[1]), first[0][0], first[1].source, "".join(lines[:_OTHERS_LISTED]))
+    nested = {inner for node in graph.nodes for region in node.regions for inner in region.walk()}
     for node in graph.walk():
-        if node.op not in RUNNABLE:
+        if node.op not in RUNNABLE or (node.op in ops.COLLECTIVES and node in nested):
             raise NotBuiltError(
                 f"The operator {_name(node)} is not built",
                 cause="the graph holds it, and localneuron has no way to compute it",

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
@@ -180,6 +181,11 @@ def keep_backward_on_calling_thread() -> None:
     torch.autograd._engine_run_backward = on_this_thread
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass, to be called at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def wrap_checkpoint_readers(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap what `torch.load` calls for either format. Each takes the file, and then `map_location`."""
     module: Any = torch.serialization
@@ -230,6 +236,14 @@ def finished_work(tensors: list[Tensor]) -> Any:
     return _C._distributed_c10d._create_work_from_future(future)
 
 
+def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    """Apart from `torch.distributed`'s own groups, and listening on `host` alone."""
+    gloo = _C._distributed_c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads, options._timeout = [gloo.create_device(hostname=host)], 1, timeout
+    return gloo(store, rank, size, options)
+
+
 # Tracing
 
 
@@ -245,6 +259,11 @@ def report_tracing(is_tracing: Callable[[], bool]) -> None:
 def module_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     """The module's own parameters and buffers, as mappings that can be written to."""
     return module._parameters, module._buffers
+
+
+def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """As `named_children`, but with each name of a child that has several."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
 # TorchScript

@@ -39,16 +39,10 @@ stop_trace = _unbuilt(f"{_PROFILER}.stop_trace", _NO_PROFILES)
 # diffusers imports this as soon as it finds `torch_xla`.
 flash_attention = _unbuilt("torch_xla.experimental.custom_kernel.flash_attention", "it is a kernel for TPUs")
 
-_FSDP, _NO_FSDP = "torch_xla.distributed.fsdp", "FSDP is not built, and Neuron 2.24 does not support it"
-
-XlaFullyShardedDataParallel = _unbuilt_class(f"{_FSDP}.XlaFullyShardedDataParallel", _NO_FSDP)
 XlaFullyShardedDataParallelMiCS = _unbuilt_class(
-    "torch_neuronx.distributed.fsdp_mics.XlaFullyShardedDataParallelMiCS", _NO_FSDP
+    "torch_neuronx.distributed.fsdp_mics.XlaFullyShardedDataParallelMiCS",
+    "only the plain FSDP wrapper is built",
 )
-consolidate_sharded_model_checkpoints = _unbuilt(f"{_FSDP}.consolidate_sharded_model_checkpoints", _NO_FSDP)
-always_wrap_policy = _unbuilt(f"{_FSDP}.wrap.always_wrap_policy", _NO_FSDP)
-size_based_auto_wrap_policy = _unbuilt(f"{_FSDP}.wrap.size_based_auto_wrap_policy", _NO_FSDP)
-transformer_auto_wrap_policy = _unbuilt(f"{_FSDP}.wrap.transformer_auto_wrap_policy", _NO_FSDP)
 
 _SPMD, _NO_SPMD = "torch_xla.distributed.spmd", "SPMD is not built, and Neuron 2.24 does not support it"
 

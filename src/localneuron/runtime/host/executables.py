@@ -4,13 +4,14 @@ Loading machine code runs it, so it is kept apart from the compile cache, which 
 this user's own files are read. Losing any of it costs a build and nothing else.
 """
 
+import fcntl
 import hashlib
 import os
 import re
 import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -20,9 +21,9 @@ from localneuron.compiler.cache.log import cache_log
 # Raise the number with any change to a file's layout. Files of other versions are ignored.
 _MAGIC = b"localneuron host executable 1\n"
 _DIGEST_BYTES = 32
-_LOCATION = "location"
+_LOCATION, _TURNS = "location", "turns"
 _SHELF = re.compile(r"[0-9a-f]{16}")
-_FILE = re.compile(r"([0-9a-f]{64}\.xla|MODULE_.+\.wanted|location)(\.[0-9a-f]{8}\.partial)?")
+_FILE = re.compile(r"([0-9a-f]{64}\.xla|MODULE_.+\.wanted|location|turns)(\.[0-9a-f]{8}\.partial)?")
 _TRIMS_PER_FILLING = 16
 
 _bytes_until_trim = 0
@@ -109,6 +110,16 @@ class Shelf:
             most = settings.HOST_CACHE_MB.get() * 2**20
             _bytes_until_trim = most // _TRIMS_PER_FILLING
             _trim(most - _bytes_until_trim)
+
+    @contextmanager
+    def turn(self, key: str) -> Iterator[None]:
+        """Wait while another process builds this executable. Without a lock, both build it."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                fd = os.open(self._folder / _TURNS, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                stack.callback(os.close, fd)
+                fcntl.lockf(fd, fcntl.LOCK_EX, 1, int(key[:12], 16))
+            yield
 
     def add_wish(self, entry_key: str, variant: str) -> None:
         """Note that a trial run would have needed this variant of an entry's executable."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from localneuron.graph import printer
+from localneuron.graph import ops, printer
 from localneuron.graph.rewrite import simplify
 from localneuron.runtime.host import xla
 from localneuron.runtime.host.checks import Check, Checked
@@ -16,6 +16,7 @@ from localneuron.runtime.host.hoist import Recipe, Split, hoist
 from localneuron.runtime.host.layout import lay_out
 from localneuron.runtime.host.precision import widen
 from localneuron.runtime.host.rounding import round_stochastically
+from localneuron.runtime.host.segments import Exchange, Segments
 from localneuron.runtime.host.tiling import tile_attention
 
 
@@ -49,7 +50,9 @@ class HostProgram:
         self.stochastic = stochastic
         # A training step has constants alone to prepare, which is not worth a build of its own.
         main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
-        self._executable, self._outputs = xla.Executable(fence(main), aliases), len(main.outputs)
+        is_cut = any(node.op in ops.COLLECTIVES for node in main.nodes)
+        self._executable = Segments(main, aliases or {}) if is_cut else xla.Executable(fence(main), aliases)
+        self._outputs = len(main.outputs)
         self._checks = checked.checks
         self._steps: dict[str, xla.Executable] = {}
 
@@ -78,9 +81,12 @@ class HostProgram:
             _prepared[key] = buffers[0]
         return buffers
 
-    def run(self, arguments: list[xla.Buffer]) -> tuple[list[xla.Buffer], Sequence[Check]]:
+    def run(
+        self, arguments: list[xla.Buffer], exchange: Exchange | None = None
+    ) -> tuple[list[xla.Buffer], Sequence[Check]]:
         """The outputs, and the checks that fired."""
-        outputs = self._executable(arguments)[: self._outputs]
+        run = self._executable
+        outputs = (run(arguments, exchange) if isinstance(run, Segments) else run(arguments))[: self._outputs]
         if not self._checks:
             return outputs, ()
         flags = bytes(memoryview(outputs.pop()))

@@ -1,6 +1,5 @@
 """The executor: a private client of XLA's CPU back end. jaxlib's runtime is reached only through here."""
 
-import ctypes
 import hashlib
 import itertools
 import os
@@ -8,9 +7,10 @@ import platform
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -63,9 +63,11 @@ def thread_count() -> int:
     """Fixed once the executor has started."""
     if _client is not None:
         return _client.threads
-    inherited = os.environ.get("OMP_NUM_THREADS", "")
-    named = settings.THREADS.get() or (int(inherited) if inherited.isdecimal() else None)
-    return named or len(os.sched_getaffinity(0))
+    inherited, workers = os.environ.get("OMP_NUM_THREADS", ""), settings.local_worker().size
+    # torchrun sets 1 wherever the user has set nothing.
+    is_chosen = inherited.isdecimal() and (workers == 1 or int(inherited) > 1)
+    named = settings.THREADS.get() or (int(inherited) if is_chosen else None)
+    return named or max(len(os.sched_getaffinity(0)) // workers, 1)
 
 
 def _started() -> _Client:
@@ -160,12 +162,15 @@ def _load_or_build(started: _Client, text: str) -> Any:
         return _build(started, text)
     host = repr((_OPTIONS, jaxlib_version, platform.machine(), _cpu(), started.threads))
     key = hashlib.sha256(f"{host}\n{text}".encode()).hexdigest()
-    if stored := shelf.load(key):
-        with suppress(_jax.JaxRuntimeError):
-            return started.client.deserialize_executable(stored, started.devices, None)
-    loaded = _build(started, text)
-    with suppress(_jax.JaxRuntimeError):  # XLA cannot serialise every executable.
-        shelf.keep(key, started.client.serialize_executable(loaded))
+    stored = shelf.load(key)
+    # The ranks of a job all come to a new graph at once, and one build serves them all.
+    with shelf.turn(key) if not stored and settings.local_worker().size > 1 else nullcontext():
+        if stored := stored or shelf.load(key):
+            with suppress(_jax.JaxRuntimeError):
+                return started.client.deserialize_executable(stored, started.devices, None)
+        loaded = _build(started, text)
+        with suppress(_jax.JaxRuntimeError):  # XLA cannot serialise every executable.
+            shelf.keep(key, started.client.serialize_executable(loaded))
     return loaded
 
 
@@ -233,11 +238,13 @@ def address(buffer: Buffer) -> int:
     return buffer.unsafe_buffer_pointer()
 
 
-def writable(buffer: Buffer) -> np.ndarray:
-    """The memory of a buffer that nothing else is using."""
-    memory: Any = (ctypes.c_byte * buffer.nbytes).from_address(address(buffer))
-    memory.owner = buffer
-    return np.frombuffer(memory, buffer.dtype).reshape(buffer.shape)
+def memory_of(buffer: Buffer, type: TensorType) -> np.ndarray:
+    """A view that can be written to. Unlike `to_numpy`, it does not keep XLA from updating the buffer."""
+    buffer.block_until_ready()
+    shape, start = (type.nbytes,), address(buffer) if type.nbytes else 1
+    interface = {"shape": shape, "typestr": "|u1", "data": (start, False), "version": 3}
+    owner = SimpleNamespace(buffer=buffer, __array_interface__=interface)
+    return np.asarray(owner).view(NUMPY_TYPES[type.dtype]).reshape(type.shape)
 
 
 to_dlpack = _jax.buffer_to_dlpack_managed_tensor

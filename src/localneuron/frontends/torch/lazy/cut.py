@@ -7,6 +7,7 @@ import numpy as np
 
 from localneuron.compiler.program import Program
 from localneuron.errors import NotBuiltError
+from localneuron.frontends.torch.lazy.collectives import keep_alive
 from localneuron.frontends.torch.lazy.data import DeviceData, upload
 from localneuron.frontends.torch.lazy.narrowing import held_types, inline_narrowed
 from localneuron.frontends.torch.lowerings.registry import Number
@@ -24,16 +25,20 @@ class Cut:
     differ in an offset, and XLA would take twenty times as long to build them.
     """
 
-    def __init__(self, outputs: Sequence[Node]) -> None:
+    def __init__(self, outputs: Sequence[Node], also: Sequence[Node] = ()) -> None:
+        """`also` are collectives that run even though no output needs them."""
         self.outputs = outputs
         self.held = held_types()
         self.leaves: dict[Node, DeviceData] = {}
+        self.collectives: list[Node] = []
         self._numbers: list[Number] = []
         self._steps: list[Hashable] = []
         names: dict[Node, int] = {}
-        for node in reachable(outputs):
+        for node in reachable([*outputs, *also]):
             if node.op == "parameter":
                 continue
+            if node.op in ops.COLLECTIVES:
+                self.collectives.append(node)
             for operand in node.operands:
                 if operand not in names:
                     names[operand] = len(self._steps)
@@ -68,14 +73,17 @@ class Cut:
         return [*(leaf.buffer for leaf in self.leaves.values()), *numbers]
 
     def program(self, aliases: Mapping[int, int]) -> Program:
-        recorded = inline_narrowed(Graph([*self.leaves, *self._numbers], self.outputs), self.held)
+        """Its collectives are the first so many of `collectives`. It may have outputs beyond `outputs`."""
+        roots = [*self.outputs, *(node.results()[0] for node in self.collectives)]
+        recorded = inline_narrowed(Graph([*self.leaves, *self._numbers], roots), self.held)
         tensors = [ops.parameter(leaf.buffer.type) for leaf in self.leaves.values()]
         numbers = [ops.parameter(number.type) for number in self._numbers]
         arguments = [
             ops.convert(tensor, leaf.dtype) for tensor, leaf in zip(tensors, self.leaves, strict=True)
         ]
         results = rewrite.apply(recorded, arguments + numbers)
-        outputs = [ops.convert(x, self.stored_type(x).dtype) for x in results]
+        outputs = [ops.convert(x, self.stored_type(x).dtype) for x in results[: len(self.outputs)]]
+        outputs += keep_alive(outputs, results[len(outputs) :]) if self.collectives else []
         return Program.of(Graph([*tensors, *numbers], outputs), aliases)
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 from localneuron import settings
 from localneuron.frontends.torch.lowerings.registry import Number
-from localneuron.graph import ops, rewrite
+from localneuron.graph import collectives, ops, rewrite
 from localneuron.graph.ir import Graph, Node
 
 
@@ -40,7 +40,12 @@ def inline_narrowed(recorded: Graph, held: Mapping[str, str]) -> Graph:
             return results if node.op in ops.MOVEMENT else [_rounded(x, held) for x in results]
         return [_rounded(x, held) for x in rewrite.apply(node.regions[0], operands, node.source)]
 
-    def on_narrow_matrices(node: Node) -> Node | None:
+    def on_narrow_operands(node: Node) -> Node | list[Node] | None:
+        if node.op in ops.COLLECTIVES and (dtype := node.operands[0].dtype) in held:
+            narrow = collectives.in_types(
+                node, held[dtype], [ops.convert(x, held[dtype]) for x in node.operands]
+            )
+            return [ops.convert(x, dtype) for x in narrow.results()]
         if node.op not in ops.MATRIX or node.dtype not in held:
             return None
         return node.clone([ops.convert(x, held.get(x.dtype, x.dtype)) for x in node.operands])
@@ -48,4 +53,4 @@ def inline_narrowed(recorded: Graph, held: Mapping[str, str]) -> Graph:
     # Python's numbers stay fp32 immediates, as they do beside a real bf16 tensor.
     inputs = [x if isinstance(x, Number) else _rounded(x, held) for x in recorded.inputs]
     graph = Graph(recorded.inputs, rewrite.rebuild(recorded, inputs, build))
-    return rewrite.rewrite(graph, on_narrow_matrices)
+    return rewrite.rewrite(graph, on_narrow_operands)

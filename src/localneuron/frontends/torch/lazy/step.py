@@ -11,7 +11,7 @@ from torch import Tensor
 from localneuron import events, settings
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.lazy import collectives, live
 from localneuron.frontends.torch.lazy.cut import Cut
 from localneuron.frontends.torch.lazy.data import DeviceData, download
 from localneuron.frontends.torch.lazy.tensor import Cell, Leaf, cell, is_lazy, on_host
@@ -61,6 +61,8 @@ def mark_step() -> None:
             for each in cells:
                 live.touch(each)
             raise
+        finally:
+            collectives.end_step()
         _hold(cells)
 
 
@@ -113,9 +115,12 @@ def _execute(cells: Sequence[Cell], in_place: bool) -> None:
         raise RuntimeError("Unexpected execution happens inside the compiled function, exiting")
     outputs = sorted(pending, key=lambda node: node.serial)
     cut = Cut(outputs)
+    if earlier := collectives.take_earlier(cut.collectives):
+        cut = Cut(outputs, earlier)
     aliases = _aliases(cut, pending) if in_place else {}
-    results = jit.run(cut.signature(aliases), partial(cut.program, aliases), cut.inputs())
-    for node, buffer in zip(outputs, results, strict=True):
+    exchange = collectives.exchange_for(cut.collectives)
+    results = jit.run(cut.signature(aliases), partial(cut.program, aliases), cut.inputs(), exchange)
+    for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)
         for each in pending[node]:
             if each.value is node:  # Else another thread has written to it meanwhile.
@@ -126,7 +131,7 @@ def _aliases(cut: Cut, pending: dict[Node, list[Cell]]) -> dict[int, int]:
     """A tensor that was written to takes the memory of its old value, unless another tensor wants that."""
     positions, aliases = {leaf: i for i, leaf in enumerate(cut.leaves)}, {}
     for index, node in enumerate(cut.outputs):
-        for each in pending[node]:
+        for each in pending.get(node, ()):
             old = each.previous() if each.previous else None
             if not isinstance(old, DeviceData) or old not in positions or old.is_wanted:
                 continue

@@ -5,10 +5,12 @@ import os
 import torch
 
 from localneuron import settings
-from localneuron.frontends.torch.training import devices, process_group, saving
+from localneuron.frontends.torch.training import devices, saving
+from localneuron.frontends.torch.training.distributed import membership, process_group
 
 
 def install() -> None:
     os.environ.setdefault(settings.PJRT_DEVICE.name, devices.DEVICE_TYPE)
+    membership.install()
     process_group.install()
     torch.serialization.add_safe_globals([saving.TensorReference])

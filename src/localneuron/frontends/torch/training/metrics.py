@@ -29,6 +29,8 @@ def _samples(event: events.Event) -> dict[str, float]:
                 "PredictedExecuteTime": event.predicted_seconds * _NANOSECONDS,
                 "TensorsGraphSize": event.operators,
             }
+        case events.Collective():
+            return {"CollectiveTime": event.host_seconds * _NANOSECONDS, "CollectiveData": event.nbytes}
         case events.Transfer(to_device=True):
             names = ["TransferToDeviceTime", "TransferToServerTime"]
             return dict.fromkeys(names, event.host_seconds * _NANOSECONDS) | {"OutboundData": event.nbytes}

@@ -1,12 +1,8 @@
-"""The workers of a job, and this process's place among them.
-
-Whatever needs another worker goes through `group` or `exchange`, which so far serve a world of one.
-"""
+"""The workers of a job, and this process's place among them."""
 
 from collections.abc import Sequence
 
 from localneuron import settings
-from localneuron.errors import NotBuiltError
 
 Groups = Sequence[Sequence[int]] | None
 
@@ -36,27 +32,17 @@ def is_master_ordinal(local: bool = True) -> bool:
     return (local_ordinal() if local else global_ordinal()) == 0
 
 
-def check_size(size: int, origin: str) -> None:
-    if size > 1:
-        raise NotBuiltError(
-            "Training in several processes is not built",
-            cause=f"{origin} is {size}",
-            fix="Run one worker.",
-        )
+def mesh(groups: Groups = None) -> Sequence[Sequence[int]]:
+    """`groups`, checked. They must divide the world, and None leaves it whole."""
+    everyone = list(range(world_size()))
+    if not groups:
+        return [everyone]
+    is_nested = all(isinstance(ranks, Sequence) and ranks for ranks in groups)
+    if not is_nested or sorted(rank for ranks in groups for rank in ranks) != everyone:
+        raise ValueError(f"groups must be lists that hold each of the ranks {everyone} once, got {groups}")
+    return [[int(rank) for rank in ranks] for ranks in groups]
 
 
 def group(groups: Groups = None) -> list[int]:
-    """The ranks that this worker's collective spans. `groups` divides the world; None leaves it whole."""
-    check_size(world_size(), settings.WORLD_SIZE.name)
-    everyone = list(range(world_size()))
-    if not groups:
-        return everyone
-    is_nested = all(isinstance(ranks, Sequence) for ranks in groups)
-    if not is_nested or sorted(rank for ranks in groups for rank in ranks) != everyone:
-        raise ValueError(f"groups must be lists that hold each of the ranks {everyone} once, got {groups}")
-    return next(list(ranks) for ranks in groups if global_ordinal() in ranks)
-
-
-def exchange(payload: bytes) -> list[bytes]:
-    """Every worker's payload, in rank order. It travels between hosts, so it works in a trial run too."""
-    return [payload for _ in group()]
+    """The ranks that this worker's collective spans."""
+    return next((list(ranks) for ranks in mesh(groups) if global_ordinal() in ranks), [])

@@ -1,9 +1,8 @@
 """`xmp`: start a job's workers without `torchrun`."""
 
-import multiprocessing
-import threading
+import fcntl
+import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ import torch
 from localneuron import settings
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.frontends.torch.training import devices, world
+from localneuron.frontends.torch.training.distributed import spawning
+from localneuron.runtime import instance, state
 
 
 def _work(fn: Callable[..., Any], index: int, args: Sequence[Any]) -> None:
@@ -26,7 +27,7 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> None:
-    """Call `fn(index, *args)` in a new process for each core, or with `nprocs=1` in this one."""
+    """Call `fn(index, *args)` in a new process for each core, or with `nprocs=1` or torchrun in this one."""
     if nprocs == 1:
         return _work(fn, 0, args)
     if nprocs is not None:
@@ -37,16 +38,15 @@ def spawn(
             cause="the number of workers comes from the environment",
             fix=f"Leave nprocs out, and set {settings.CORE_NUM_DEVICES.name}.",
         )
-    count = settings.CORE_NUM_DEVICES if settings.CORE_NUM_DEVICES.get() else settings.NUM_DEVICES
-    world.check_size(count.get() or 1, count.name)
+    if torch.distributed.is_torchelastic_launched():
+        return _work(fn, world.local_ordinal(), args)
     if devices.is_initialized():
         raise DeviceError(
             "Runtime is already initialized. Do not use the XLA device before calling xmp.spawn.",
             cause="this process holds a core, which its workers would need",
             fix="Call xm.xla_device() only inside the function that is spawned.",
         )
-    with ProcessPoolExecutor(1, multiprocessing.get_context(start_method)) as pool:
-        pool.submit(_work, fn, 0, args).result()
+    spawning.run(fn, args, settings.CORE_NUM_DEVICES.get() or settings.NUM_DEVICES.get() or 1, start_method)
 
 
 def launch(
@@ -73,15 +73,13 @@ class MpModelWrapper:
 
 
 class MpSerialExecutor:
-    """Lets workers take turns at something, such as a download."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[type, tuple]:
-        return type(self), ()  # A spawned worker is alone, so a lock of its own serves.
+    """Lets a node's workers take turns at something, such as a download, however they were started."""
 
     def run(self, fn: Callable[[], Any]) -> Any:
-        world.group()
-        with self._lock:
+        fd = state.open_file(instance.state_folder(), "serial")
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
             return fn()
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # A child that `fn` forked shares the lock.
+            os.close(fd)

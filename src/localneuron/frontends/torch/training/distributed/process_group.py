@@ -1,15 +1,19 @@
 """`torch.distributed`'s backend `xla`, in terms of `xm`'s collectives."""
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, wraps
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from localneuron import settings
+from localneuron.errors import DeviceValueError, warn
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.training import collectives, world
+from localneuron.frontends.torch.training import world
+from localneuron.frontends.torch.training.distributed import collectives, membership
 
 _REDUCTIONS = (
     (dist.ReduceOp.SUM, collectives.REDUCE_SUM),
@@ -19,6 +23,7 @@ _REDUCTIONS = (
     (dist.ReduceOp.MIN, collectives.REDUCE_MIN),
     (dist.ReduceOp.MAX, collectives.REDUCE_MAX),
 )
+_initialisations = itertools.count()
 
 
 def _reduction(options: Any) -> str:
@@ -40,7 +45,6 @@ class ProcessGroupXla(dist.ProcessGroup):
     """Each call only records its collective, so its work is done on return."""
 
     def __init__(self, prefix_store: Any, rank: int, size: int, timeout: Any) -> None:
-        world.check_size(size, "the size of the process group")
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._mesh: list[list[int]] = []  # All the groups that run a collective side by side.
         self._name = ""
@@ -61,7 +65,7 @@ class ProcessGroupXla(dist.ProcessGroup):
     allreduce_coalesced = allreduce  # type: ignore[assignment]
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
-        collectives.collective_broadcast(tensors, options.rootRank, self._mesh)
+        collectives.collective_broadcast(tensors, world.group(self._mesh)[options.rootRank], self._mesh)
         return private.finished_work(tensors)
 
     @torch.no_grad()
@@ -124,13 +128,64 @@ class ProcessGroupXla(dist.ProcessGroup):
 
 def _create(options: Any, pg_options: Any) -> ProcessGroupXla:
     group = ProcessGroupXla(options.store, options.group_rank, options.group_size, options.timeout)
+    ranks = list(options.global_ranks_in_group)
+    if not ranks:
+        _join_world(options.group_rank, options.group_size)
     if isinstance(pg_options, dict):
         group._mesh = pg_options.get("xla_pg_options", {}).get("mesh", [])
+    if not group._mesh and 0 < len(ranks) < world.world_size():
+        group._mesh = _mesh_around(ranks)
+    if ranks and sorted(world.group(group._mesh)) != sorted(ranks):
+        raise ValueError(f"The mesh {group._mesh} does not hold this group's ranks, {ranks}")
     return group
 
 
+def _join_world(rank: int, size: int) -> None:
+    if (rank, size) != (world.global_ordinal(), world.world_size()):
+        raise DeviceValueError(
+            "The process group and the runtime disagree on the world size or the rank",
+            cause=f"init_process_group has rank {rank} of {size}, but {settings.RANK.name} is "
+            f"{world.global_ordinal()} and {settings.WORLD_SIZE.name} is {world.world_size()}",
+            fix="Start the workers with torchrun or torch_xla.launch, and leave both arguments out.",
+        )
+    if size > 1:
+        membership.member()
+
+
+def _mesh_around(ranks: list[int]) -> list[list[int]]:
+    """The groups of the same pattern as `ranks`, so that their members record one graph."""
+    size, count = world.world_size(), len(ranks)
+    stride = ranks[1] - ranks[0] if count > 1 else 1
+    starts = (rank for rank in range(size) if stride > 0 and rank // stride % count == 0)
+    mesh = [list(range(start, start + count * stride, stride)) for start in starts]
+    if ranks in mesh and len(mesh) * count == size:
+        return mesh
+    others = [rank for rank in range(size) if rank not in ranks]
+    return [ranks, *(others[start : start + count] for start in range(0, len(others), count))]
+
+
 def _rendezvous(url: str, **kwargs: Any) -> Iterator[tuple[dist.Store, int, int]]:
-    yield dist.HashStore(), world.global_ordinal(), len(world.group())
+    store = membership.member().store if world.world_size() > 1 else dist.HashStore()
+    yield (
+        dist.PrefixStore(f"groups/{next(_initialisations)}", store),
+        world.global_ordinal(),
+        world.world_size(),
+    )
+
+
+def warn_of_wrapper(name: str, instead: str) -> None:
+    cause = "it runs here, but the release notes list it as unsupported on the device"
+    warn(f"Neuron 2.24 does not support {name}", cause=cause, fix=f"Use {instead}.")
+
+
+def _with_warning(construct: Callable[..., None]) -> Callable[..., None]:
+    @wraps(construct)
+    def warning(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        if isinstance(self.process_group, ProcessGroupXla):
+            warn_of_wrapper("DistributedDataParallel", "the bare model with xm.optimizer_step")
+
+    return warning
 
 
 @cache
@@ -138,3 +193,5 @@ def install() -> None:
     dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla"])
     for scheme in ("xla", "pjrt"):
         dist.register_rendezvous_handler(scheme, _rendezvous)
+    wrapper: Any = torch.nn.parallel.DistributedDataParallel
+    wrapper.__init__ = _with_warning(wrapper.__init__)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.frontends.torch.training import collectives, steps, world
+from localneuron.frontends.torch.training import steps, world
+from localneuron.frontends.torch.training.distributed import collectives
 from localneuron.frontends.torch.training.world import Groups
 
 ParameterGroups = list[dict[str, Any]]
@@ -47,6 +48,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         self.optimizer_class, self.optimizer_dtype = optimizer_class, optimizer_dtype or torch.float32
         self.grad_clipping, self.max_norm = grad_clipping, 1.0 if max_norm is None else max_norm
         self.pin_layout, self.higher_cc_precision = pin_layout, higher_cc_precision
+        self.bucket_cap_mb_all_gather = bucket_cap_mb_all_gather
         self.use_grad_acc_hook, self.save_master_weights = use_grad_acc_hook, save_master_weights
         self.global_world_size, self.global_rank = world.world_size(), world.global_ordinal()
         self._sharding_groups = sharding_groups or [world.group()]
@@ -110,7 +112,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
 
     def _shard_tensor(self, tensor: Tensor) -> Tensor:
         padded = self._pad_to_world_size(tensor, self.local_world_size)
-        return padded.chunk(self.local_world_size)[self.local_rank]
+        return collectives.own_part(padded, self.local_rank, self.local_world_size)
 
     def _shard_parameters(self) -> ParameterGroups:
         def shard(parameter: Tensor) -> Tensor:
@@ -157,12 +159,16 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _update_parameters(self, sharding_scheme: Scheme = None) -> None:
-        for parameter, shard in self._pairs():
-            if parameter.requires_grad:
-                rows = shard.to(parameter.dtype)
-                for level in reversed(self._levels(sharding_scheme)):
-                    rows = collectives.all_gather(rows, groups=level["sharding_group"])
-                parameter.copy_(rows[: len(parameter)] if parameter.dim() else rows[0])
+        trained = [(parameter, shard) for parameter, shard in self._pairs() if parameter.requires_grad]
+        parts = [shard.to(parameter.dtype) for parameter, shard in trained]
+        for level in reversed(self._levels(sharding_scheme)):
+            groups, cap = level["sharding_group"], self.bucket_cap_mb_all_gather
+            if cap:
+                parts = collectives.all_gather_bucketized(parts, groups=groups, bucket_cap_mb=cap)
+            else:
+                parts = [collectives.all_gather(part, groups=groups) for part in parts]
+        for (parameter, _), rows in zip(trained, parts, strict=True):
+            parameter.copy_(rows[: len(parameter)] if parameter.dim() else rows[0])
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -189,9 +195,20 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
             state["sharded_master_weights"] = {i: shard.data for i, (_, shard) in enumerate(self._pairs())}
         return state
 
+    def _check_shards(self, base_state: dict[int, dict[str, Any]]) -> None:
+        for index, (_, shard) in enumerate(self._pairs()):
+            for name, value in base_state.get(index, {}).items():
+                has_rows = isinstance(value, Tensor) and value.dim() == shard.dim()
+                if has_rows and len(value) not in (1, len(shard)):
+                    raise ValueError(
+                        f"The checkpoint's {name} of parameter {index} has {len(value)} rows, and this "
+                        f"rank's shard {len(shard)}: resume with as many workers as saved it"
+                    )
+
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Without master weights in it, they are taken from the model, so load that first."""
+        self._check_shards(state_dict["base_state"])
         groups = copy.deepcopy(state_dict["param_groups"])
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.base_optimizer.load_state_dict({"state": state_dict["base_state"], "param_groups": groups})

@@ -1,0 +1,54 @@
+"""Record collectives, and keep them in order.
+
+As torch-xla's token does, a graph that holds a collective takes along all those recorded before it in the
+step. So a result that one rank drops and another keeps does not part the ranks.
+"""
+
+from collections.abc import Callable, Sequence
+
+from localneuron.frontends.torch.lazy import recording
+from localneuron.graph import ops, rewrite
+from localneuron.graph.ir import Node, reachable
+from localneuron.runtime.host.segments import Exchange
+
+_unexecuted: list[Node] = []
+_exchange_for: Callable[[Sequence[Node]], Exchange] | None = None
+
+
+def serve_with(exchange_for: Callable[[Sequence[Node]], Exchange]) -> None:
+    global _exchange_for
+    _exchange_for = exchange_for
+
+
+def exchange_for(collectives: Sequence[Node]) -> Exchange | None:
+    return _exchange_for(collectives) if collectives and _exchange_for else None
+
+
+def record(node: Node) -> list[Node]:
+    """The collective's results."""
+    rewrite.attribute_to(recording.source_of(f"xla::{node.op}"), [node])
+    _unexecuted.append(node)
+    return node.results()
+
+
+def take_earlier(included: Sequence[Node]) -> list[Node]:
+    """The collectives that must run before those that a graph has `included`, and are not among them."""
+    if not included:
+        return []
+    earlier = [node for node in _unexecuted if node.serial <= included[-1].serial]
+    del _unexecuted[: len(earlier)]
+    known = set(included)
+    return [node for node in earlier if node not in known]
+
+
+def keep_alive(outputs: Sequence[Node], others: Sequence[Node]) -> list[Node]:
+    """Small outputs for the collectives behind `others` that come before the last one that `outputs` need."""
+    needed = {node for node in reachable(outputs) if node.op in ops.COLLECTIVES}
+    last = max((node.serial for node in needed), default=0)
+    earlier = (node for node in reachable(others) if node.op in ops.COLLECTIVES and node.serial < last)
+    unneeded = [node.results()[0] for node in earlier if node not in needed]
+    return [ops.slice_(x, [0] * x.rank, [min(size, 1) for size in x.shape]) for x in unneeded]
+
+
+def end_step() -> None:
+    _unexecuted.clear()

@@ -1,0 +1,1 @@
+"""Training in several processes: the job, its collectives, and the optimizers and wrappers on top."""

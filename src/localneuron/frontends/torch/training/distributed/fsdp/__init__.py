@@ -1,0 +1,1 @@
+"""torch-xla's fully sharded data parallelism."""

@@ -1,0 +1,104 @@
+"""Small messages between every two ranks. There is no hub, and a connection ends only with its rank."""
+
+import json
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from localneuron.errors import HostError
+
+Message = dict[str, Any]
+
+_CONNECT_SECONDS = 120  # Every rank is listening by then, so only a fault takes this long.
+_GREETING_SECONDS = 10
+_RANK_BYTES = 4
+# A host that loses power closes nothing. The kernel notices within about 20 s.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 5}
+_UNANSWERED_MILLISECONDS = 20_000
+
+
+def connect(
+    rank: int, listener: socket.socket, addresses: Sequence[tuple[str, int]], token: bytes
+) -> dict[int, socket.socket]:
+    """Call each lower rank, and answer each higher one. A caller without the job's `token` is ignored."""
+    peers, deadline = {}, time.monotonic() + _CONNECT_SECONDS
+    for other, (host, port) in enumerate(addresses[:rank]):
+        try:
+            peers[other] = socket.create_connection((host, port), _CONNECT_SECONDS)
+            peers[other].sendall(token + rank.to_bytes(_RANK_BYTES))
+        except OSError as error:
+            raise HostError(
+                f"Rank {rank} cannot reach rank {other} at {host}:{port}",
+                cause=str(error.strerror or error),
+                fix="Let the nodes reach each other on every port, and give --master_addr as an IP address.",
+            ) from None
+    while missing := set(range(rank + 1, len(addresses))) - set(peers):
+        listener.settimeout(max(deadline - time.monotonic(), 0.001))
+        try:
+            caller = listener.accept()[0]
+        except TimeoutError:
+            cause = f"rank {min(missing)} announced itself, but did not connect in {_CONNECT_SECONDS} s"
+            raise HostError(f"Rank {rank} cannot join the job", cause=cause) from None
+        if (other := _greeting(caller, token)) in missing:
+            peers[other] = caller
+        else:
+            caller.close()
+    return peers
+
+
+def _greeting(caller: socket.socket, token: bytes) -> int:
+    caller.settimeout(_GREETING_SECONDS)
+    with suppress(OSError):
+        greeting = caller.recv(len(token) + _RANK_BYTES, socket.MSG_WAITALL)
+        if greeting[:-_RANK_BYTES] == token:
+            return int.from_bytes(greeting[-_RANK_BYTES:])
+    return -1
+
+
+class Mesh:
+    def __init__(self, peers: dict[int, socket.socket]) -> None:
+        self._peers = peers
+        self._sending = threading.RLock()
+        for peer in peers.values():
+            peer.settimeout(None)
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            options = {socket.TCP_NODELAY: 1, socket.TCP_USER_TIMEOUT: _UNANSWERED_MILLISECONDS, **_KEEPALIVE}
+            for option, value in options.items():
+                peer.setsockopt(socket.IPPROTO_TCP, option, value)
+
+    def listen(self, receive: Callable[[int, Message | None], None]) -> None:
+        """`receive` is called on a thread of the mesh's own, and with None once a rank is gone."""
+        threading.Thread(target=self._listen, args=(receive,), name="neuron-ranks", daemon=True).start()
+
+    def _listen(self, receive: Callable[[int, Message | None], None]) -> None:
+        selector, unread = selectors.DefaultSelector(), dict.fromkeys(self._peers, b"")
+        for rank, peer in self._peers.items():
+            selector.register(peer, selectors.EVENT_READ, rank)
+        while selector.get_map():
+            for key, _ in selector.select():
+                rank, data = key.data, b""
+                with suppress(OSError):
+                    data = self._peers[rank].recv(2**16)
+                *lines, unread[rank] = (unread[rank] + data).split(b"\n")
+                for line in lines:
+                    receive(rank, json.loads(line))
+                if not data:
+                    selector.unregister(key.fileobj)
+                    receive(rank, None)
+
+    def send(self, message: Message, ranks: Iterable[int] | None = None) -> None:
+        """To all the others, unless `ranks` names some. A rank that is gone is passed over."""
+        data = f"{json.dumps(message)}\n".encode()
+        with self._sending:
+            for rank in self._peers if ranks is None else ranks:
+                with suppress(OSError):
+                    self._peers[rank].sendall(data, socket.MSG_NOSIGNAL)
+
+    def forget(self) -> None:
+        """In a forked child, whose copies would hide the death of its parent."""
+        for peer in self._peers.values():
+            peer.close()

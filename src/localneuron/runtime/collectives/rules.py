@@ -1,0 +1,59 @@
+"""Which sets of cores an instance can run collectives on."""
+
+from collections.abc import Sequence
+
+from localneuron import settings
+from localneuron.errors import DeviceError, warn
+from localneuron.hardware.instances import Topology
+from localneuron.runtime import instance
+from localneuron.runtime.collectives.calls import spans
+
+_DEVICES_IN_TORUS = (1, 4, 16)
+
+
+def legal_counts() -> list[int]:
+    """Of the workers on one instance."""
+    here, per_device = instance.instance_type(), instance.cores_per_device()
+    devices = _DEVICES_IN_TORUS if here.topology is Topology.TORUS else range(1, here.devices + 1)
+    return [1, *(count * per_device for count in devices)]
+
+
+def check(cores: Sequence[int], world_size: int) -> None:
+    """`cores` are those of the job's workers on this instance."""
+    here, counts, first = instance.instance_type(), legal_counts(), min(cores)
+    step = len(cores) if here.topology is Topology.TORUS else min(len(cores), instance.cores_per_device())
+    if len(cores) not in counts:
+        listed = ", ".join(map(str, counts))
+        _refuse(
+            f"Collective communication among {len(cores)} workers is not supported on {here.name}",
+            cause=f"one {here.name} takes these numbers of workers: {listed}",
+            fix=f"Set --nproc_per_node to one of them, or choose another {settings.INSTANCE.name}.",
+        )
+    elif first % step or sorted(cores) != list(range(first, first + len(cores))):
+        _refuse(
+            f"Collective communication is not supported on NeuronCores {spans(cores)} of {here.name}",
+            cause=f"{len(cores)} workers need consecutive cores, from a multiple of {step}",
+            fix=f"Set {settings.RT_VISIBLE_CORES.name} to a range such as 0-{len(cores) - 1}.",
+        )
+    if len(cores) < world_size and here.topology is not Topology.TORUS:
+        cause = "it has no EFA, so on the device its ranks cannot reach those of another instance"
+        warn(
+            f"A job of several nodes runs here, but not on {here.name}",
+            cause=cause,
+            fix="Use a 16-device size.",
+        )
+    elif len(cores) < min(world_size, counts[-1]):
+        warn(
+            f"This node has {len(cores)} of the {counts[-1]} workers that a {here.name} takes",
+            cause="on the device, a job of several nodes must use every core of each",
+            fix=f"Use --nproc_per_node={counts[-1]} there.",
+        )
+
+
+def _refuse(text: str, cause: str, fix: str) -> None:
+    here = instance.instance_type()
+    # The manual gives Trn2's counts only for the full size with its default logical cores.
+    is_documented = here.chip.core_version < 3 or (here.devices > 1 and instance.logical_nc_size() == 2)
+    if is_documented and not settings.ANY_WORLD_SIZE.get():
+        raise DeviceError(text, cause=cause, fix=f"{fix} {settings.ANY_WORLD_SIZE.name}=1 runs it even so.")
+    warn(text, cause=cause, fix=fix)

@@ -1,0 +1,130 @@
+"""PyTorch's own operator samples, against eager. Each exception must fail in the way that its table says.
+
+CI runs one entry in sixteen, and the exceptions in fp32; `--exhaustive` runs them all.
+"""
+
+import zlib
+
+import pytest
+import torch
+
+from localneuron.errors import NotBuiltError
+from operators import opinfo
+from operators.opinfo import FrozenValueError, OtherRandomNumbersError, RefusedError, WrongValuesError
+from operators.opinfo_gradients import OnCpuError, compare_gradients, differentiable
+
+
+def each(names, error, reason):
+    return dict.fromkeys(names.split(), (error, reason))
+
+
+_COMPLEX = "cdouble cfloat complex linalg.eig linalg.eigvals polar stft view_as_complex"
+_FFT = " ".join(name for name in opinfo.ENTRIES if name.startswith("fft.") and "shift" not in name)
+_DROPPING = """
+nn.functional.alpha_dropout nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d
+nn.functional.feature_alpha_dropout.with_train nn.functional.fractional_max_pool2d
+nn.functional.fractional_max_pool3d nn.functional.multi_head_attention_forward nn.functional.rrelu
+nn.functional.scaled_dot_product_attention svd_lowrank
+"""
+_SAMPLERS = """
+bernoulli cauchy exponential geometric log_normal multinomial normal normal.in_place normal.number_mean
+pca_lowrank rand_like randint randint_like randn randn_like uniform
+"""
+_SIZED_BY_DATA = """
+__getitem__ argwhere linalg.lstsq linalg.lstsq.grad_oriented masked_select nonzero repeat_interleave unique
+unique_consecutive
+"""
+_ON_CPU = """
+__getitem__ _segment_reduce.lengths _segment_reduce.offsets _upsample_bilinear2d_aa combinations digamma
+grid_sampler_2d grid_sampler_3d index_fill index_put lgamma linalg.lstsq linalg.lstsq.grad_oriented
+masked.median masked_fill masked_select matrix_exp median mode mvlgamma.mvlgamma_p_1
+mvlgamma.mvlgamma_p_3 mvlgamma.mvlgamma_p_5 nanmedian nn.functional.adaptive_max_pool3d
+nn.functional.ctc_loss nn.functional.embedding_bag nn.functional.grid_sample
+nn.functional.interpolate.bicubic nn.functional.interpolate.linear nn.functional.interpolate.nearest
+nn.functional.interpolate.nearest-exact nn.functional.interpolate.trilinear
+nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss nn.functional.unfold
+nn.functional.upsample_nearest polygamma.polygamma_n_0 polygamma.polygamma_n_1 polygamma.polygamma_n_2
+polygamma.polygamma_n_3 polygamma.polygamma_n_4 prod repeat_interleave
+special.polygamma.special_polygamma_n_0
+"""
+_RANDOM = OtherRandomNumbersError, "the device has a generator of its own; see test_random.py"
+
+EVERYWHERE = {
+    **each(f"{_COMPLEX} {_FFT}", RefusedError, "the device has no complex numbers"),
+    **each("argsort msort nanquantile quantile sort", RefusedError, "the device has no sorting"),
+    **each(_DROPPING, *_RANDOM),
+    **each("sparse.mm.reduce sparse.sampled_addmm to_sparse", NotImplementedError, "sparse is not built"),
+    **each("chalf", NotBuiltError, "the graph has no complex32"),
+    **each("as_strided.partial_views", RuntimeError, "it reads storage that a device copy does not have"),
+}
+TRACED = EVERYWHERE | {
+    **each(_SIZED_BY_DATA, RefusedError, "the device has no shapes that depend on data"),
+    **each(_SAMPLERS, *_RANDOM),
+    **each(
+        "allclose cov equal item narrow nn.functional.gaussian_nll_loss",
+        FrozenValueError,
+        "it reads a value on the host, which a trace freezes",
+    ),
+    **each(
+        "empty empty_like empty_permuted empty_strided new_empty new_empty_strided",
+        WrongValuesError,
+        "fresh memory is undefined in eager, and zero here",
+    ),
+    **each(
+        "linalg.eigh linalg.svd svd", WrongValuesError, "vectors differ in sign; see test_linear_algebra.py"
+    ),
+    **each(
+        "hash_tensor linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve",
+        NotBuiltError,
+        "it has no lowering",
+    ),
+}
+IN_BF16 = TRACED | {
+    **each("mode topk", WrongValuesError, "bf16 makes ties, and the index of a tie is unspecified"),
+    **each("native_layer_norm", AssertionError, "the statistics are fp32, as on other accelerators"),
+    **each("nn.functional.multi_head_attention_forward", WrongValuesError, "softmax magnifies a rounding"),
+}
+GRADIENTS = EVERYWHERE | {
+    **each(_ON_CPU, OnCpuError, "torch-xla runs a part on the CPU"),
+    **each("logcumsumexp", WrongValuesError, "its samples reach 10,000, where fp32 keeps three decimals"),
+}
+KINDS = {
+    "fp32": (opinfo.entries_for(torch.float32), TRACED),
+    "bf16": (opinfo.entries_for(torch.bfloat16), IN_BF16),
+    "gradients": (differentiable(), GRADIENTS),
+}
+
+
+def cases(kind):
+    names, exceptions = KINDS[kind]
+    for name in names:
+        is_sampled = zlib.crc32(f"{kind} {name}".encode()) % 16 == 0 or (
+            kind == "fp32" and name in exceptions
+        )
+        marks = [] if is_sampled and name not in opinfo.SLOW else [pytest.mark.exhaustive]
+        if name in exceptions:
+            marks.append(pytest.mark.xfail(raises=exceptions[name][0], reason=exceptions[name][1]))
+        yield pytest.param(name, marks=marks)
+
+
+@pytest.mark.parametrize("name", list(cases("fp32")))
+def test_fp32(name):
+    opinfo.compare(name, opinfo.calls_of(name, torch.float32), tolerance=opinfo.TOLERANCES[torch.float32])
+
+
+@pytest.mark.parametrize("name", list(cases("bf16")))
+def test_bf16(name):
+    opinfo.compare(name, opinfo.calls_of(name, torch.bfloat16), tolerance=opinfo.TOLERANCES[torch.bfloat16])
+
+
+@pytest.mark.parametrize("name", list(cases("gradients")))
+def test_gradients(name):
+    compare_gradients(name)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_nine_in_ten_of_what_the_device_runs_have_no_exception(kind):
+    names, exceptions = KINDS[kind]
+    errors = [exceptions.get(name, [None])[0] for name in names]
+    on_device = [error for error in errors if error not in (RefusedError, OnCpuError)]
+    assert on_device.count(None) >= 0.9 * len(on_device)
