@@ -29,22 +29,27 @@ def _cnn() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
     return model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,))
 
 
-def trainee(name: str, device: str) -> Callable[[], float]:
+def trainee(name: str, device: str, is_parallel: bool = False) -> Callable[[], float]:
     """A function that takes a step, as a training loop writes it, and gives the loss."""
     torch.manual_seed(0)
     model, inputs, labels = {"bert": _bert, "cnn": _cnn}[name]()
     model.to(device).train()
+    if is_parallel and device == "cpu":
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def step() -> float:
         loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
         if device == "xla":
-            import torch_xla
+            import torch_xla.core.xla_model as xm
 
-            torch_xla.sync()
+            xm.optimizer_step(optimizer)
+            optimizer.zero_grad()
+            xm.mark_step()
+        else:
+            optimizer.step()
+            optimizer.zero_grad()
         return loss.item()
 
     return step

@@ -99,3 +99,8 @@ def test_every_socket_listens_on_loopback(job, rank):
 def test_sums_repeat_bit_for_bit_between_ranks_and_runs(job, tmp_path):
     sums = [results["xm"]["listed"] for results in (*job[1], *run(tmp_path)[1])]
     assert_close(sums[1:], sums[:1] * 7, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("count", [8, pytest.param(150, marks=pytest.mark.exhaustive)])
+def test_random_programs_match_eager(count):
+    assert succeeded(forked(2, "random_steps.py", count)).stdout == f"checked {count}\n"
