@@ -15,7 +15,7 @@ from torch import nn
 
 from distributed.launch import PROGRAMS, QUIET, forked, free_port, succeeded, torchrun, torchrun_words
 from distributed.programs import train
-from support import command
+from support import ROOT, command
 from torch_xla.distributed.fsdp import consolidate_sharded_model_checkpoints
 
 TORCHRUN = str(Path(sys.executable).with_name("torchrun"))
@@ -126,3 +126,9 @@ def test_two_nodes_of_two_ranks_train_together(hosts, tmp_path):
         for result in pool.map(node, range(2)):
             assert "This node has 2 of the 32 workers" in succeeded(result).stderr
     assert_follows_the_cpu(tmp_path, "plain", 4)
+
+
+def test_the_guides_example_runs(tmp_path):
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text())
+    (tmp_path / "example.py").write_text(code)
+    assert float(succeeded(torchrun(2, tmp_path / "example.py")).stdout.removeprefix("mean loss")) < 1e-3

@@ -6,8 +6,11 @@ DEPARTURE = "departs from the device"
 _ABSENT = "The import fails: the package is not shipped."
 
 NOT_BUILT = [
-    ("Training in more than one process", "`NotImplementedError`."),
-    ("`torch_xla`'s FSDP and SPMD, which Neuron 2.24 does not support", "`NotImplementedError` on use."),
+    ("`torch_xla`'s SPMD, which Neuron 2.24 does not support; FSDP's MiCS", "`NotImplementedError` on use."),
+    (
+        "Collectives in a trace, in `nrt_execute`, in a replayed snapshot or in a loop",
+        "`NotImplementedError`.",
+    ),
     ('`torch.Generator(device="xla")`', "PyTorch's `RuntimeError`. Pass a CPU generator instead."),
     ("NKI, NxD, transformers-neuronx, NeuronPerf, BytePS", _ABSENT),
     ("JAX, TensorFlow, MXNet, and Inf1's `torch.neuron` and `neuron-cc`", _ABSENT),
@@ -128,7 +131,6 @@ BEHAVIOURS = {
             DEPARTURE,
         ),
         ("`torch.utils.checkpoint` works; on the device only `torch_xla`'s own does.", DEPARTURE),
-        ("`DistributedDataParallel` works with one worker; Neuron 2.24 does not support it.", DEPARTURE),
         ('`torch.load(map_location="xla")` works for CPU tensors, which torch-xla refuses.', DEPARTURE),
         ("Device tensors in PyTorch's old, unzipped checkpoint format load on the CPU.", DEPARTURE),
         (
@@ -144,6 +146,19 @@ BEHAVIOURS = {
         ),
         ("Reading a scalar is not counted as `aten::_local_scalar_dense`.", DEPARTURE),
         ("`_XLAC._get_xla_tensors_hlo` and `_get_xla_tensors_text` give StableHLO.", DEPARTURE),
+    ],
+    "Distributed training": [
+        ("The numbers of workers that each instance takes, and the cores that they start from.", MANUAL),
+        ("Other numbers fail at the first collective; the wording is ours.", INFERRED),
+        ("A node that is not full, or has no EFA, warns and joins a job of several.", DEPARTURE),
+        ("Graphs with different numbers of collectives fail with `mismatching number of cc ops`.", LOG),
+        ("A job that cannot go on ends with a report; the device waits for ever.", DEPARTURE),
+        ("Ranks may run different graphs, as long as their collectives agree.", DEPARTURE),
+        ("A graph with a collective also runs the step's earlier ones.", INFERRED),
+        ("Narrow floats are reduced in fp32 and rounded once; the device may round at each hop.", INFERRED),
+        ("DDP and FSDP work with a warning; Neuron 2.24 does not support them.", DEPARTURE),
+        ("FSDP's shards keep their parameters' names.", DEPARTURE),
+        ("Under `torchrun`, `xmp.spawn` calls its function in the worker itself.", INFERRED),
     ],
     "Running": [
         ("A gather or scatter index out of range fails the execution with status 1006.", MANUAL),
@@ -178,10 +193,19 @@ NO_EFFECT = [
         "Graphs have no scopes, and are numbered.",
     ),
     ("`devkind` of `xm.xla_device`; `xm.set_replication`", "A process has one device."),
-    ("`pin_layout`, and every `bucket_cap_mb*`", "One worker sends nothing."),
+    ("`pin_layout`; FSDP's `pin_layout_in_collective_ops`", "Collectives always get row-major tensors."),
+    (
+        "`bucket_cap_mb` of `xm.reduce_scatter_bucketized`; ZeRO-1's `bucket_cap_mb_reduce_scatter`",
+        "In StableHLO a reduce-scatter has one operand.",
+    ),
+    (
+        "FSDP's `execute_sharding_on_init`, `optimization_barrier_in_*` and `coalesce_all_gather_ops`",
+        "Shards are cut on the CPU, and collectives are never merged or moved.",
+    ),
+    ("`timeout` of a process group on the `xla` backend", "A job ends by its ranks' states."),
     (
         "`tag` of `xm.rendezvous` and `xm.mesh_reduce`; `join` and `daemon` of `xmp.spawn`",
-        "Nor do they have in torch-xla.",
+        "Nor do they have in torch-xla. A hang's report shows the tag.",
     ),
     ("The loaders' `batchdim`, prefetch sizes and thread count", "A batch is read when it is asked for."),
     ("`cache_enabled` of autocast on `xla`", "The compiler merges equal casts."),
