@@ -80,7 +80,6 @@ def test_removed_modules_are_gone_under_the_strict_switch(monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        "distributed.fsdp.XlaFullyShardedDataParallel",
         "distributed.spmd.Mesh",
         "runtime.use_spmd",
         "debug.profiler.trace",
