@@ -116,3 +116,12 @@ def test_a_chain_deeper_than_pythons_stack():
         x, total = x + 1, total - 1
     xm.mark_step()
     assert (x.tolist(), total.item()) == ([1500] * 3, -1500)
+
+
+def test_token_ids_may_stay_on_the_cpu_but_a_table_may_not():
+    table, ids = torch.randn(9, 3), torch.tensor([[7, 2]])
+    with pytest.warns(UserWarning, match="not an XLA tensor: torch.LongTensor"):
+        rows = torch.nn.functional.embedding(ids, table.to("xla"))
+    assert torch.equal(rows.cpu(), table[ids])
+    with pytest.raises(RuntimeError, match=r"not an XLA tensor: torch\.FloatTensor"):
+        torch.nn.functional.embedding(ids.to("xla"), table)

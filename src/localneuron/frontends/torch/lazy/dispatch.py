@@ -8,7 +8,7 @@ from torch import Tensor
 
 from localneuron.compiler import operators
 from localneuron.compiler.passes.legality import check, refuse
-from localneuron.errors import DeviceError, NotBuiltError
+from localneuron.errors import DeviceError, NotBuiltError, warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import fallback, fragments, live, recording, scalars, seeds, step
 from localneuron.frontends.torch.lazy.fragments import Argument, Fragment, Output
@@ -86,11 +86,13 @@ def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 def _check_devices(op: Op, args: tuple) -> None:
     for x in leaves(args):
         if isinstance(x, Tensor) and x.is_cpu and x.dim() and x.numel():
-            raise DeviceError(
-                f"Input tensor is not an XLA tensor: {x.type()}",
-                cause=f"{private.schema(op).name} got device tensors, and a CPU one of shape {list(x.shape)}",
-                fix="Move the model, the inputs and the labels with .to(device).",
-            )
+            text = f"Input tensor is not an XLA tensor: {x.type()}"
+            cause = f"{private.schema(op).name} got device tensors, and a CPU one of shape {list(x.shape)}"
+            fix = "Move the model, the inputs and the labels with .to(device)."
+            # An example in the manual leaves token ids on the CPU, though users report this error for it.
+            if op is not aten.embedding.default or x is args[0]:
+                raise DeviceError(text, cause=cause, fix=fix)
+            warn(text, cause=f"{cause}, which the device may refuse", fix=fix)
 
 
 def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node], arguments: tuple) -> Any:
