@@ -35,8 +35,9 @@ def ratio(ours: list[float], peers: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(ours, peers, strict=True))
 
 
-def status_bytes(field: str) -> int:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+def status_bytes(field: str, pid: str = "self") -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    line = next(line for line in lines if line.startswith(field))
     return int(line.split()[1]) * 1024
 
 

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from localneuron import versions
-from localneuron.tools import compatibility, demo, replay, run
+from localneuron.tools import compatibility, demo, ps, replay, run
 from localneuron.tools.command import run_command
 
 # Each has `add_arguments` and `run`, and imports no framework until it runs.
 _COMMANDS = {
     "demo": (demo, "Trace, save, reload and run a model, and compare it with the CPU."),
     "run": (run, "Run a command on a private instance."),
+    "ps": (ps, "Run a command as a BytePS job on this host: a scheduler, servers and workers."),
     "replay": (replay, "Execute an HLO snapshot again, and compare with its recorded outputs."),
     "compatibility": (compatibility, "Print what is built, what has no effect and what is not built."),
 }

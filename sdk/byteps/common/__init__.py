@@ -1,0 +1,3 @@
+from localneuron.ps.worker.basics import BytePSBasics
+
+__all__ = ["BytePSBasics"]

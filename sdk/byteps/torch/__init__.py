@@ -1,0 +1,54 @@
+from byteps.torch import compression, cross_barrier, ops, parallel
+from localneuron.ps.torch.broadcast import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from localneuron.ps.torch.compression import Compression
+from localneuron.ps.torch.ops import (
+    poll,
+    push_pull,
+    push_pull_async,
+    push_pull_async_inplace,
+    push_pull_inplace,
+    synchronize,
+)
+from localneuron.ps.torch.ops import push_pull_async_inplace as byteps_push_pull
+from localneuron.ps.torch.optimizer import DistributedOptimizer
+from localneuron.ps.worker.basics import (
+    declare,
+    get_pushpull_speed,
+    init,
+    local_rank,
+    local_size,
+    rank,
+    resume,
+    shutdown,
+    size,
+    suspend,
+)
+
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "byteps_push_pull",
+    "compression",
+    "cross_barrier",
+    "declare",
+    "get_pushpull_speed",
+    "init",
+    "local_rank",
+    "local_size",
+    "ops",
+    "parallel",
+    "poll",
+    "push_pull",
+    "push_pull_async",
+    "push_pull_async_inplace",
+    "push_pull_inplace",
+    "rank",
+    "resume",
+    "shutdown",
+    "size",
+    "suspend",
+    "synchronize",
+]

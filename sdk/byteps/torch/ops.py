@@ -1,0 +1,41 @@
+from localneuron.ps.torch.compression import Compression
+from localneuron.ps.torch.ops import (
+    poll,
+    push_pull,
+    push_pull_async,
+    push_pull_async_inplace,
+    push_pull_inplace,
+    synchronize,
+)
+from localneuron.ps.torch.ops import push_pull_async_inplace as byteps_push_pull
+from localneuron.ps.worker.basics import (
+    declare,
+    init,
+    local_rank,
+    local_size,
+    rank,
+    resume,
+    shutdown,
+    size,
+    suspend,
+)
+
+__all__ = [
+    "Compression",
+    "byteps_push_pull",
+    "declare",
+    "init",
+    "local_rank",
+    "local_size",
+    "poll",
+    "push_pull",
+    "push_pull_async",
+    "push_pull_async_inplace",
+    "push_pull_inplace",
+    "rank",
+    "resume",
+    "shutdown",
+    "size",
+    "suspend",
+    "synchronize",
+]

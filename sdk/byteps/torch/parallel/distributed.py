@@ -1,0 +1,3 @@
+from localneuron.ps.torch.parallel import DistributedDataParallel
+
+__all__ = ["DistributedDataParallel"]

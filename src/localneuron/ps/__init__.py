@@ -1,0 +1,1 @@
+"""BytePS: a scheduler, servers that add tensors, and workers. Only `torch/` imports PyTorch."""

@@ -1,0 +1,1 @@
+"""What every role uses to talk: sockets, authentication, messages and membership."""

@@ -1,0 +1,1 @@
+"""The server, which adds what the workers push and sends the sum back."""

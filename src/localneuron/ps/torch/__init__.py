@@ -1,0 +1,1 @@
+"""`byteps.torch`: the PyTorch binding, for tensors on the CPU and on `xla`."""

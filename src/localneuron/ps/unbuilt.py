@@ -1,0 +1,15 @@
+"""BytePS's bindings for other frameworks."""
+
+from typing import NoReturn
+
+from localneuron.errors import NotBuiltError
+
+
+class _UnbuiltBindingError(NotBuiltError, ImportError):
+    """Also an ImportError, for scripts that try each binding in turn."""
+
+
+def refuse(module: str) -> NoReturn:
+    raise _UnbuiltBindingError(
+        f"{module} is not built", cause="BytePS has a PyTorch binding only", fix="Use byteps.torch."
+    )

@@ -1,0 +1,80 @@
+"""A worker's connections to the servers."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import zmq
+
+from localneuron import settings
+from localneuron.ps.job import JobError, Place
+from localneuron.ps.logs import listed, log, requested
+from localneuron.ps.net import addresses, security, wire
+from localneuron.ps.net.loop import Loop
+from localneuron.ps.net.membership import Patience, milliseconds
+from localneuron.ps.net.wire import Kind, MalformedError, Packet
+
+_EXPLANATION_SECONDS = 1.0  # When a server goes, the scheduler may be about to say why.
+
+
+class Connections:
+    def __init__(
+        self,
+        loop: Loop,
+        place: Place,
+        servers: list[dict[str, Any]],
+        has_window: bool,
+        on_packet: Callable[[Packet], None],
+    ) -> None:
+        self._loop, self._place, self._on_packet = loop, place, on_packet
+        self._names = [f"server {number} at {server['endpoint']}" for number, server in enumerate(servers)]
+        self._silent = set(range(len(servers)))
+        self._lost: tuple[int, float] | None = None
+        self._patience, self._verbosity = Patience(), settings.PS_VERBOSE.get()
+        self._sockets = [self._connect(number, **server) for number, server in enumerate(servers)]
+        for number in range(len(servers)):
+            self.send(number, Packet(Kind.HELLO, place.worker, priority=has_window))
+        loop.tickers.append(self._tick)
+
+    def send(self, server: int, packet: Packet) -> None:
+        if self._verbosity >= 2:
+            requested.info("Sent to server %d: %s", server, packet)
+        if not self._loop.send(self._sockets[server], wire.encode(packet)):
+            self._on_lost(server)
+
+    def _connect(self, number: int, endpoint: str, token: str, encrypted: bool) -> zmq.Socket:
+        socket = self._loop.socket(zmq.DEALER, partial(self._receive, number))
+        socket.maxmsgsize = wire.largest_frame(self._place.partition_bytes)
+        # Heartbeats would queue behind tensors, so here the kernel watches for silence.
+        socket.tcp_maxrt = milliseconds(settings.PS_HEARTBEAT_TIMEOUT.get())
+        security.present(socket, token.encode(), encrypted)
+        self._loop.monitor(socket, zmq.EVENT_DISCONNECTED, lambda event: self._on_lost(number))
+        addresses.connect(socket, endpoint)
+        return socket
+
+    def _receive(self, server: int, frames: list[zmq.Frame]) -> None:
+        try:
+            packet = wire.decode(frames, self._place.partition_bytes)
+            if self._verbosity >= 2:
+                requested.info("Received from server %d: %s", server, packet)
+            if packet.kind is not Kind.HELLO:
+                self._on_packet(packet)
+                return
+        except MalformedError as error:
+            log.warning("Dropped a message: %s", error)
+            return
+        self._silent.discard(server)
+        if self._verbosity:
+            requested.info("Connected: %s", self._names[server])
+
+    def _on_lost(self, server: int) -> None:
+        self._lost = self._lost or (server, time.monotonic())
+
+    def _tick(self) -> None:
+        if self._lost and time.monotonic() - self._lost[1] > _EXPLANATION_SECONDS:
+            raise JobError(f"Worker {self._place.worker} lost its connection to {self._names[self._lost[0]]}")
+        if self._silent:
+            self._patience.wait_for(
+                f"an answer from {listed([self._names[n] for n in sorted(self._silent)])}"
+            )

@@ -1,0 +1,135 @@
+"""Run processes that stand or fall together, and leave none behind."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_POLL_SECONDS = 0.05
+_OWN_EXIT_SECONDS = 3.0  # After a failure the others usually end by themselves, and say why.
+_TERMINATE_SECONDS = 5.0
+
+_prctl = ctypes.CDLL(None).prctl
+
+
+@dataclass(eq=False)
+class Process:
+    name: str
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    cpus: set[int] | None = None
+    is_service: bool = False  # Of no use once the others have ended.
+
+
+def supervise(
+    processes: Sequence[Process],
+    on_end: Callable[[Process], None] = lambda process: None,
+    on_failure: Callable[[str], None] = lambda cause: None,
+) -> int:
+    """The first failure's exit status as a shell reports it, or 0."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans stay within reach.
+    received: list[int] = []
+    handlers = {number: signal.signal(number, lambda n, _: received.append(n)) for number in _FORWARDED}
+    running: dict[subprocess.Popen, Process] = {}
+    status, deadline = 0, None
+
+    def fail(code: int, cause: str) -> None:
+        nonlocal status, deadline
+        status, deadline = code, time.monotonic() + _OWN_EXIT_SECONDS
+        print(f"BytePS launcher: {cause}", file=sys.stderr, flush=True)
+        on_failure(cause)
+
+    try:
+        try:
+            for process in processes:
+                running[_start(process)] = process
+        except OSError as error:
+            code = 127 if isinstance(error, FileNotFoundError) else 126
+            fail(code, f"{process.name} cannot run {process.arguments[0]!r}: {error.strerror}")
+        while running and (deadline is None or time.monotonic() < deadline):
+            time.sleep(_POLL_SECONDS)
+            while received:
+                _forward(received.pop(0), running)
+            ended = [child for child in running if child.poll() is not None]
+            # One that a signal ended is more likely the cause than those that noticed.
+            for child in sorted(ended, key=lambda child: child.returncode):
+                process, code = running.pop(child), child.returncode
+                on_end(process)
+                if code and not status:
+                    how = f"exited with status {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
+                    fail(code if code > 0 else 128 - code, f"{process.name} {how}")
+            if deadline is None and all(process.is_service for process in running.values()):
+                deadline = time.monotonic() + _OWN_EXIT_SECONDS
+    finally:
+        if running or status:
+            _end_descendants()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return status
+
+
+def _start(process: Process) -> subprocess.Popen:
+    prepare = partial(_prepare, os.getpid(), process.cpus)
+    return subprocess.Popen(process.arguments, env=process.environment, preexec_fn=prepare)
+
+
+def _prepare(parent: int, cpus: set[int] | None) -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # Even a launcher that is killed takes its children along.
+    if os.getppid() != parent:
+        os._exit(1)
+    if cpus:
+        os.sched_setaffinity(0, cpus)
+
+
+def _signal_name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def _forward(number: int, running: Mapping[subprocess.Popen, Process]) -> None:
+    # The terminal has sent its Ctrl-C to the children too, and a second would cut their clean-up short.
+    if number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground():
+        return
+    for child, process in running.items():
+        if not process.is_service:  # They end with the workers, which may want to save first.
+            child.send_signal(number)
+
+
+def _is_in_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError, IndexError):
+            parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1]
+            children.setdefault(int(parent), []).append(int(pid))
+    found = [os.getpid()]
+    for parent_pid in found:
+        found += children.pop(parent_pid, [])
+    return found[1:]
+
+
+def _end_descendants() -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for pid in _descendants():
+            with suppress(OSError):
+                os.kill(pid, number)
+        deadline = time.monotonic() + _TERMINATE_SECONDS
+        try:
+            while time.monotonic() < deadline:
+                if not os.waitpid(-1, os.WNOHANG)[0]:
+                    time.sleep(_POLL_SECONDS)
+        except ChildProcessError:
+            return
