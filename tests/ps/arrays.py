@@ -12,8 +12,18 @@ from localneuron.ps.worker import basics as bps
 from localneuron.ps.worker.transfer import Transfer
 
 __all__ = [
-    *("Compressor", "Kind", "bps", "np", "os", "rank", "sys", "time"),
-    *("push_pull", "start", "until", "wait", "forever"),
+    "Compressor",
+    "Kind",
+    "bps",
+    "forever",
+    "np",
+    "os",
+    "push_pull",
+    "rank",
+    "start",
+    "time",
+    "until",
+    "wait",
 ]
 
 sys.stdout.reconfigure(line_buffering=True, write_through=False)  # Ranks share it, so write whole lines.

@@ -56,7 +56,7 @@ def fp16():
 def momentum_first():
     """Top-k that keeps everything leaves only the momentum to check."""
     params = {"compressor": "topk", "k": 10**6, "ef": "vanilla", "momentum": "nesterov"}
-    return train(*wrapped(nesterov, compression_params=params))
+    return train(*wrapped(nesterov, compression_params=params), closure=True)
 
 
 def unnamed():

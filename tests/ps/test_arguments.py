@@ -1,6 +1,8 @@
 """What `byteps.torch` refuses, seen by a lone rank in this process."""
 
+import copy
 import os
+import pickle
 
 import pytest
 import torch
@@ -87,6 +89,12 @@ def test_the_optimizer_is_still_its_own_kind(alone):
     optimizer.register_step_post_hook(lambda *_: steps.append(1))
     optimizer.step()
     assert steps == [1]
+
+
+def test_a_wrapped_module_can_be_copied(alone):
+    wrapped = DistributedDataParallel(MODEL, device_ids=[0])
+    for other in (copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped))):
+        assert torch.equal(other(X), MODEL(X)) and other.module is not MODEL
 
 
 def test_small_answers(alone):

@@ -36,7 +36,8 @@ SUMS = """
     queued = [start("again", [rank + turn]) for turn in range(5)]
     assert [wait(t)[0] for t in queued] == [sum(range(bps.size())) + turn * bps.size() for turn in range(5)]
     for root in range(bps.size()):
-        copy = push_pull("copy", np.full(30_000, -0.0 if rank == root else 1.0), Kind.OFFER if rank == root else Kind.TAKE)
+        value, kind = (-0.0, Kind.OFFER) if rank == root else (1.0, Kind.TAKE)
+        copy = push_pull("copy", np.full(30_000, value), kind)
         assert not copy.any() and np.signbit(copy).all()  # No sum would keep the sign of zero.
     print("checked")
 """

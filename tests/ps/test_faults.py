@@ -82,7 +82,12 @@ def test_a_duplicate_id_even_reaches_a_role_that_comes_later(cluster):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("DMLC_NUM_WORKER", 3), ("BYTEPS_ENABLE_ASYNC", 1), ("BYTEPS_PARTITION_BYTES", 8192)],
+    [
+        ("DMLC_NUM_WORKER", 3),
+        ("BYTEPS_ENABLE_ASYNC", 1),
+        ("BYTEPS_PARTITION_BYTES", 8192),
+        ("LOCALNEURON_PS_ENCRYPT", 1),
+    ],
 )
 def test_settings_that_disagree(cluster, name, value):
     cluster.scheduler()

@@ -1,5 +1,6 @@
 """Starting and ending a job: the launchers, start order, and suspending."""
 
+import json
 import os
 import shutil
 import signal
@@ -94,13 +95,14 @@ def test_signals_are_forwarded(cluster):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 def test_ranks_are_pinned(cluster):
     cpus = sorted(os.sched_getaffinity(0))
-    code = "import os; os.write(1, f\"{os.environ['BYTEPS_LOCAL_RANK']} {sorted(os.sched_getaffinity(0))}\\n\".encode())"
+    code = r"""import os
+os.write(1, f"{os.getenv('BYTEPS_LOCAL_RANK')} {sorted(os.sched_getaffinity(0))}\n".encode())"""
 
     def pinned(**variables):
         output = cluster.launch(
             0, sys.executable, "-c", code, **LONE, NVIDIA_VISIBLE_DEVICES="0,1", **variables
         )
-        return [eval(line[2:]) for line in sorted(output.succeeds().splitlines())[:2]]
+        return [json.loads(line[2:]) for line in sorted(output.succeeds().splitlines())[:2]]
 
     half = len(cpus) // 2
     first, last = pinned(BYTEPS_MULTITHREADED_CPU=0)

@@ -91,22 +91,23 @@ def test_bad_frames_from_an_admitted_peer_are_dropped(cluster):
     # A worker is told the server's token, so the bad frames come from beside one.
     code = """
     import json, zmq
+    from localneuron.ps.net import security
+
     push_pull('a', [0])
     real = bps.engine()._route._pipeline._connections._sockets[0]
-    with bps.engine()._turning, zmq.Context() as context:
-        for endpoint, secret, encrypted in [
-            (real.last_endpoint, real.plain_password, False),
-            ("tcp://127.0.0.1:" + os.environ["DMLC_PS_ROOT_PORT"], os.environb[b"LOCALNEURON_PS_SECRET"], True),
-        ] * rank:
-            from localneuron.ps.net import security
-            for batch in ([[bytes.fromhex(f) for f in m] for m in json.load(open("junk"))], [[bytes(5_000_000)]]):
-                with context.socket(zmq.DEALER) as peer:
-                    peer.linger = 3000
-                    security.present(peer, secret, encrypted)
-                    peer.connect(endpoint)
-                    for message in batch:
-                        peer.send_multipart(message)
-                    peer.poll(500)
+    with bps.engine()._turning:
+        server = real.last_endpoint, real.plain_password, False
+    scheduler = "tcp://127.0.0.1:" + os.environ["DMLC_PS_ROOT_PORT"], security.job_secret(), True
+    junk = [[bytes.fromhex(frame) for frame in message] for message in json.load(open("junk"))]
+    for endpoint, secret, encrypted in [server, scheduler] * rank:
+        for batch in (junk, [[bytes(5_000_000)]]):
+            with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
+                peer.linger = 10_000
+                security.present(peer, secret, encrypted)
+                peer.connect(endpoint)
+                for message in batch:
+                    peer.send_multipart(message)
+                peer.poll(500)
     """
     roles = cluster.whole(code + PAUSED, LOCALNEURON_PS_SECRET=SECRET, BYTEPS_PARTITION_BYTES=PARTITION * 8)
     roles[3].says("paused")
@@ -201,7 +202,8 @@ def test_a_damaged_message_is_dropped_or_has_the_right_fields(frames):
 
 
 def test_the_header_is_that_of_protocol_1():
-    header = "425053 01 01 07 0000 0100010000000000 0200000000000000 0100000000000000 ffffffffffffffff 000000000000e03f"
+    key, round, length = "0100010000000000", "0200000000000000", "0100000000000000"
+    header = f"425053 01 01 07 0000 {key} {round} {length} ffffffffffffffff 000000000000e03f"
     packet = wire.decode([bytes.fromhex(header), bytes.fromhex("0000803f")], PARTITION)
     assert packet[:7] == (Kind.SUM, 65537, 2, np.float32, 1, -1, 0.5) and packet.values.tolist() == [1]
 

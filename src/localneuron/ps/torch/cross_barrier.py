@@ -1,6 +1,7 @@
 """`CrossBarrier`: no barrier between steps. A layer's next forward pass waits only for its own parameters."""
 
 import copy
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,7 @@ from localneuron.ps.torch.optimizer import Closure, Distributed, wrap
 from localneuron.ps.worker import basics
 
 _OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
+_alive: "weakref.WeakSet[_CrossBarrier]" = weakref.WeakSet()
 
 
 def CrossBarrier(
@@ -46,7 +48,7 @@ class _CrossBarrier(Distributed):
                 module.register_forward_pre_hook(self._before_forward, prepend=True)
         model.register_state_dict_pre_hook(lambda *_: self._settle())
         model.register_load_state_dict_pre_hook(lambda *_: self._settle())
-        basics.before_shutdown.append(self._settle)
+        _alive.add(self)
 
     def synchronize(self) -> None:
         """Wait for every update, and for any gradients that are on their way."""
@@ -104,3 +106,11 @@ class _CrossBarrier(Distributed):
         for parameter in list(self._updates) if parameters is None else parameters:
             if (update := self._updates.pop(parameter, None)) is not None:
                 update.result()
+
+
+def _settle_all() -> None:
+    for optimizer in list(_alive):
+        optimizer._settle()
+
+
+basics.before_shutdown.append(_settle_all)

@@ -131,6 +131,11 @@ class Distributed(Optimizer):
         if self._is_async:
             with exchanging_changes(self._watch()):
                 return self._local_step(closure)
+        if self._adds_momentum and closure is not None:  # Its backward pass needs the groups' momentum.
+            with torch.enable_grad():
+                loss = closure()
+            Distributed.step(self)
+            return loss
         if self._synchronizes and closure is not None:
             closure = partial(self._synchronized, closure)
         elif self._synchronizes:

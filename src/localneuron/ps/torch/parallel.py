@@ -27,10 +27,8 @@ class DistributedDataParallel(torch.nn.Module):
                 f"DistributedDataParallel takes exactly one device for each process, but got {device_ids}."
             )
         self.module, self.device_ids, self.broadcast_buffers = module, device_ids, broadcast_buffers
-        self._gradients = Gradients(compression)
-        this = weakref.proxy(self)
-        self._gradients.on_gradient = lambda: this._finish_with_backward()
-        self._will_finish = self._is_averaged = False
+        self._compression = compression
+        self._attach()
         declare_in_order(name for name, _ in self._watch())
         if has_peers():
             state = module.state_dict()
@@ -63,6 +61,18 @@ class DistributedDataParallel(torch.nn.Module):
         """Average the gradients, unless the last backward pass has done so, as it does outside `no_sync`."""
         if not self._is_averaged:
             self._finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_gradients"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._attach()
+
+    def _attach(self) -> None:
+        this, self._gradients = weakref.proxy(self), Gradients(self._compression)
+        self._gradients.on_gradient = lambda: this._finish_with_backward()
+        self._will_finish = self._is_averaged = False
 
     def _watch(self) -> Sequence[tuple[str, Tensor]]:
         named = [

@@ -44,6 +44,11 @@ class Connections:
             self._on_lost(server)
 
     def _connect(self, number: int, endpoint: str, token: str, encrypted: bool) -> zmq.Socket:
+        if settings.PS_ENCRYPT.get() and not encrypted:
+            raise JobError(
+                f"Roles disagree on {settings.PS_ENCRYPT.name}: worker {self._place.worker} has 1, "
+                f"but {self._names[number]} does not encrypt"
+            )
         socket = self._loop.socket(zmq.DEALER, partial(self._receive, number))
         socket.maxmsgsize = wire.largest_frame(self._place.partition_bytes)
         # Heartbeats would queue behind tensors, so here the kernel watches for silence.

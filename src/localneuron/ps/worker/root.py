@@ -138,11 +138,15 @@ class Root:
     ) -> None:
         hub = self._hub
         assert hub is not None
+        try:
+            transfer_kind, element = Kind(kind), wire.DTYPES[dtype]
+            lossy = compressors.parse(compressor) if compressor else None
+        except (ValueError, IndexError) as error:
+            raise wire.MalformedError(str(error)) from None
         if member.number not in self._memories:
             self._memories[member.number] = SharedMemory(memory)
-        slot = self._memories[member.number].array(offset, wire.DTYPES[dtype], length)
-        transfer = Transfer(name, Kind(kind), slot, slot, divisor)
-        transfer.compressor = compressors.parse(compressor) if compressor else None
+        slot = self._memories[member.number].array(offset, element, length)
+        transfer = Transfer(name, transfer_kind, slot, slot, divisor, compressor=lossy)
         transfer.on_done = lambda done: hub.send(member, "done", offset=offset, number=done.number)
         self._gather(member.number, transfer)
 

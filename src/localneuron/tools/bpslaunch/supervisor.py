@@ -38,9 +38,10 @@ def supervise(
     """The first failure's exit status as a shell reports it, or 0."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans stay within reach.
     received: list[int] = []
-    handlers = {number: signal.signal(number, lambda n, _: received.append(n)) for number in _FORWARDED}
+    heeded = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # As by nohup.
+    handlers = {number: signal.signal(number, lambda n, _: received.append(n)) for number in heeded}
     running: dict[subprocess.Popen, Process] = {}
-    status, deadline = 0, None
+    status, deadline, has_cause = 0, None, False
 
     def fail(code: int, cause: str) -> None:
         nonlocal status, deadline
@@ -53,7 +54,7 @@ def supervise(
             for process in processes:
                 running[_start(process)] = process
         except OSError as error:
-            code = 127 if isinstance(error, FileNotFoundError) else 126
+            has_cause, code = True, 127 if isinstance(error, FileNotFoundError) else 126
             fail(code, f"{process.name} cannot run {process.arguments[0]!r}: {error.strerror}")
         while running and (deadline is None or time.monotonic() < deadline):
             time.sleep(_POLL_SECONDS)
@@ -64,7 +65,8 @@ def supervise(
             for child in sorted(ended, key=lambda child: child.returncode):
                 process, code = running.pop(child), child.returncode
                 on_end(process)
-                if code and not status:
+                if code and not has_cause:
+                    has_cause = not process.is_service  # A service often fails first, at a rank's word.
                     how = f"exited with status {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
                     fail(code if code > 0 else 128 - code, f"{process.name} {how}")
             if deadline is None and all(process.is_service for process in running.values()):

@@ -2,6 +2,7 @@
 
 MANUAL, LOG, INFERRED = "manual", "public log", "inferred"
 DEPARTURE = "departs from the device"
+BYTEPS, NOT_AS_BYTEPS = "BytePS 0.2.5", "departs from BytePS"
 
 _ABSENT = "The import fails: the package is not shipped."
 
@@ -12,7 +13,9 @@ NOT_BUILT = [
         "`NotImplementedError`.",
     ),
     ('`torch.Generator(device="xla")`', "PyTorch's `RuntimeError`. Pass a CPU generator instead."),
-    ("NKI, NxD, transformers-neuronx, NeuronPerf, BytePS", _ABSENT),
+    ("NKI, NxD, transformers-neuronx, NeuronPerf", _ABSENT),
+    ("`byteps.tensorflow`, `byteps.keras`, `byteps.mxnet`", "The import raises `NotImplementedError`."),
+    ("BytePS's `dist_launcher.py`", "It is not shipped. Run `bpslaunch` on each host."),
     ("JAX, TensorFlow, MXNet, and Inf1's `torch.neuron` and `neuron-cc`", _ABSENT),
     ("`neuron-monitor`, `neuron-top`, `neuron-profile`, `nccom-test`", "The commands are not shipped."),
     ("Profiling, custom C++ operators", "`NotImplementedError`."),
@@ -161,6 +164,17 @@ BEHAVIOURS = {
         ("FSDP's shards keep their parameters' names.", DEPARTURE),
         ("Under `torchrun`, `xmp.spawn` calls its function in the worker itself.", INFERRED),
     ],
+    "BytePS": [
+        ("Keys, partitions, the four hashes, mixed mode's share and the timeline's layout.", BYTEPS),
+        ("Names are matched by the scheduler, and sums are made in rank order.", NOT_AS_BYTEPS),
+        ("A fault ends every role non-zero, and heartbeats are on by default.", NOT_AS_BYTEPS),
+        ("`init(lazy=True)` joins in the background, and not at the first transfer.", NOT_AS_BYTEPS),
+        ("Credit returns with the pull, and a part that other workers wait for needs none.", NOT_AS_BYTEPS),
+        ("A server's scheduling follows the tensors' priority.", MANUAL),
+        ("An asynchronous total starts from rank 0's weights.", NOT_AS_BYTEPS),
+        ("`broadcast_optimizer_state` takes no step to fill an empty state.", NOT_AS_BYTEPS),
+        ("bfloat16, bool and empty tensors can be sent, and PyTorch has lossy compressors.", NOT_AS_BYTEPS),
+    ],
     "Running": [
         ("A gather or scatter index out of range fails the execution with status 1006.", MANUAL),
         ("A wrong input shape gives `Incorrect tensor shape at input #N`.", LOG),
@@ -213,5 +227,8 @@ NO_EFFECT = [
     ("`xp.start_server`, `xp.Trace`, `xp.trace_me`", "Profiling is not built, so nothing listens."),
     ("`_XLAC._set_ir_debug`", "Every operator keeps its source line."),
     ("`create_subdir` of `neuron_xla_compile`", "The files in `work_dir` are named after their entry."),
+    ("`version` of `push_pull`; `context` of `bps.resume`", "Nor do they have in BytePS."),
+    ("`device_ids` of BytePS's `DistributedDataParallel`", "The module stays where it is."),
+    ("`compression` in asynchronous training, with a warning", "Changes of weights travel as they are."),
     ("All arguments of `nrt_init`", "They label the process for tools that are not built."),
 ]
