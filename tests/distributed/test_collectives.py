@@ -36,6 +36,7 @@ def test_xm_collectives(job, rank):
         "mul": reduce(torch.mul, X),
         "min": reduce(torch.minimum, X),
         "max": reduce(torch.maximum, X),
+        "nan": [torch.tensor(torch.nan)] * 2,
         "scaled": total / 4,
         "and": reduce(torch.bitwise_and, WHOLE),
         "or": reduce(torch.maximum, X) > 1,
@@ -57,7 +58,7 @@ def test_xm_collectives(job, rank):
         "gather gradient": torch.full_like(x, 1 + 2 + 3 + 4),
         "input": x,
     }
-    assert_close(job[1][rank]["xm"], expected)
+    assert_close(job[1][rank]["xm"], expected, equal_nan=True)
 
 
 def test_the_process_group_and_its_subgroups(job, rank):
@@ -77,6 +78,14 @@ def test_collectives_cut_no_graph(job):
 
 def test_a_result_that_some_ranks_drop_does_not_part_them(job, rank):
     assert_close(job[1][rank]["after a dropped one"], reduce(torch.maximum, X))
+
+
+def test_replicas_stay_equal_under_stochastic_rounding(job):
+    weights = [results["stochastic"] for results in job[1]]
+    assert all(torch.equal(each, weights[0]) for each in weights)
+    assert_close(
+        weights[0].float(), data(9, 200) - 0.009 * sum(data(r, 200) for r in RANKS), rtol=0.03, atol=0.01
+    )
 
 
 def test_values_travel_between_hosts(job, rank):

@@ -27,7 +27,7 @@ EVERYONE = f"all_reduce(add) of f32[4] among ranks 0-7, at {line('summed')}"
 # For each job of eight ranks, unless it says otherwise: what its outcome holds. A sound one comes last.
 CASES = {
     "exits_early": ["HangError", "rank 5 never arrived", "rank 5: exited", f"waiting in {EVERYONE}"],
-    "raises": ["ZeroDivisionError"],
+    "late_closure": ["FileNotFoundError"],
     "other_shape": ["mismatched collectives", "rank 3: waiting in all_reduce(add) of f32[5]", line("summed")],
     "other_count": ["mismatching number of cc ops", f"6. {EVERYONE}", "rank 0: waiting"],
     "saves_alone": [
@@ -72,10 +72,22 @@ def test_under_torchrun_a_killed_rank_is_named_with_its_last_line():
 
 
 def test_under_torchrun_a_rank_that_exits_before_any_collective_is_named():
-    result = torchrun(2, "faults.py", "never_joins")
+    *launcher, program, case = torchrun_words(2, "faults.py", "never_joins")
+    result = command(
+        *launcher, "--no-python", "sh", "-c", '"$@"; exit $?', "sh", sys.executable, program, case
+    )
     assert (
         result.returncode and "rank 1 never arrived" in result.stderr and line("never_joins") in result.stderr
     )
+
+
+def test_a_rank_that_ends_on_another_node_before_any_collective_is_named():
+    launcher, *words = torchrun_words(1, "faults.py", "never_joins")
+    with ThreadPoolExecutor() as pool:
+        first, _ = pool.map(
+            lambda node: command(launcher, "--nnodes=2", f"--node_rank={node}", *words), range(2)
+        )
+    assert first.returncode and "rank 1 never arrived" in first.stderr
 
 
 @pytest.mark.exhaustive

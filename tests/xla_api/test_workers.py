@@ -160,14 +160,16 @@ def test_zero_1_is_the_wrapped_optimizer_with_clipping_and_resumes(options):
     model = copy.deepcopy(reference).to("xla")
     norm = steps(reference, torch.optim.SGD(reference.parameters(), 0.3, 0.9), batches, clip=1.0)
 
-    def zero(model):
-        return ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.3, momentum=0.9, **options)
+    def zero(model, **more):
+        return ZeroRedundancyOptimizer(
+            model.parameters(), torch.optim.SGD, lr=0.3, momentum=0.9, **options, **more
+        )
 
     optimizer, stream = zero(model), io.BytesIO()
     steps(model, optimizer, batches[:2])
     xm.save([model.state_dict(), optimizer.state_dict()], stream)
     model = nn.Linear(4, 3).to("xla")
-    optimizer = zero(model)
+    optimizer = zero(model, lazy_init=True)
     for owner, state in zip((model, optimizer), torch.load(io.BytesIO(stream.getvalue())), strict=True):
         owner.load_state_dict(state)
     steps(model, optimizer, batches[2:])

@@ -25,6 +25,7 @@ from localneuron.runtime.snapshots import taking
 
 # The device keeps every graph. For older ones the host keeps the booking alone, and goes back to the cache.
 _MOST_READY = 256
+_SEEDS_IN_ROUND = 2**32
 
 
 @dataclass(eq=False)
@@ -179,6 +180,10 @@ def _computation(
     if stochastic:
         chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
         seed = next(_seeds.setdefault(chosen, rounding_seeds(chosen)))
+        if exchange:
+            # The ranks' counts meet again here, whatever each has executed by itself.
+            seed += _SEEDS_IN_ROUND - seed % _SEEDS_IN_ROUND
+            _seeds[chosen] = itertools.count(seed + 1)
     arrays = [buffer.filled() for buffer in inputs]
     relocate = partial(_present_source, obtained.positions, build)
     execute = partial(model.execute, arrays, ready.weights[stochastic], iter([seed or 0]), relocate, exchange)

@@ -33,6 +33,7 @@ def of_xm(rank):
     (xf.all_gather(leaf) * (rank + 1)).sum().backward()
     return {
         **{name: xm.all_reduce(name, x) for name in ("sum", "mul", "min", "max")},
+        "nan": [xm.all_reduce(name, x[0, 0] * (torch.nan if rank == 2 else 1)) for name in ("min", "max")],
         "scaled": xm.all_reduce("sum", x, scale=0.25),
         "and": xm.all_reduce("and", whole),
         "or": xm.all_reduce("or", x > 1),
@@ -82,6 +83,20 @@ def buckets_under(**variables):
     return met.metric_data("CollectiveTime")[0], weights[0].cpu().unique().tolist()
 
 
+def weights_rounded_stochastically(rank):
+    """Only rank 0 keeps a total, and reads it."""
+    os.environ["NEURON_RT_STOCHASTIC_ROUNDING_EN"] = "1"
+    weight, total = data(9, 200).bfloat16().to("xla"), torch.zeros((), dtype=torch.bfloat16).to("xla")
+    for _ in range(3):
+        grad = data(rank, 200).bfloat16().to("xla")
+        if rank == 0:
+            (total.add_(grad.sum() * 0.3) / 3).item()
+        weight -= 0.01 * xm.all_reduce("sum", grad, 0.3)
+        xm.mark_step()
+    del os.environ["NEURON_RT_STOCHASTIC_ROUNDING_EN"]
+    return weight
+
+
 def listening_addresses():
     """Of this process's sockets, as the kernel writes them."""
     links = (Path("/proc/self/fd", fd) for fd in os.listdir("/proc/self/fd"))
@@ -119,6 +134,7 @@ def work(index, folder):
             buckets_under(BUCKET_CAP_MB="1"),
             buckets_under(ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB="2"),
         ],
+        "stochastic": weights_rounded_stochastically(rank),
         "listening": listening_addresses(),
         "turn": xmp.MpSerialExecutor().run(lambda: take_turn(folder / "turn")),
     }

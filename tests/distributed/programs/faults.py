@@ -4,7 +4,9 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
+from pathlib import Path
 
 import torch
 
@@ -39,8 +41,21 @@ def never_joins(rank):
         xm.rendezvous("only the master")  # never_joins
 
 
+def late_closure(rank):
+    xm.add_step_closure(lambda: (time.sleep(0.3), Path("no/such/folder").touch()), run_async=True)
+    xm.mark_step()
+
+
 def raises(rank):
-    well(rank)
+    """A thread keeps rank 1 alive until rank 0 has ended."""
+    first = xm.mesh_reduce("pids", os.getpid(), list)[0]
+
+    def outlive():
+        while Path(f"/proc/{first}").exists():
+            time.sleep(0.1)
+
+    if rank == 1:
+        threading.Thread(target=outlive).start()
     summed(4 // (rank - 1) ** 2).cpu()  # raises
 
 

@@ -89,6 +89,7 @@ def train(way, folder):
             mean = xm.all_reduce(xm.REDUCE_SUM, loss.detach(), 1 / size)
             xm.add_step_closure(lambda mean: losses.append(mean.item()), (mean,))
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "losses": losses}
+        assert not way.startswith("fsdp") or type(model.module.module) is nn.Sequential
         state["shard_metadata"] = model.get_shard_metadata() if way.startswith("fsdp") else None
         xm.save(state, path, master_only=False)
         xm.rendezvous("saved")

@@ -39,6 +39,10 @@ stop_trace = _unbuilt(f"{_PROFILER}.stop_trace", _NO_PROFILES)
 # diffusers imports this as soon as it finds `torch_xla`.
 flash_attention = _unbuilt("torch_xla.experimental.custom_kernel.flash_attention", "it is a kernel for TPUs")
 
+extract_compiled_graph = _unbuilt(
+    'torch.compile(backend="openxla")', "Neuron 2.24 does not support torch.compile: call the model as it is"
+)
+
 XlaFullyShardedDataParallelMiCS = _unbuilt_class(
     "torch_neuronx.distributed.fsdp_mics.XlaFullyShardedDataParallelMiCS",
     "only the plain FSDP wrapper is built",

@@ -39,6 +39,16 @@ def _bytes(array: np.ndarray) -> np.ndarray:
 
 
 def _all_reduce(channel: Channel, combiner: str, arrays: list[np.ndarray]) -> None:
+    if combiner in ("maximum", "minimum") and arrays[0].dtype.kind == "f":
+        # A transport's own comparison may drop a NaN, depending on the rank that holds it.
+        marks = [np.array(np.isnan(x), x.dtype) for x in arrays]
+        _combine(channel, "add", marks)
+        for x, mark in zip(arrays, marks, strict=True):
+            x[mark > 0] = np.nan
+    _combine(channel, combiner, arrays)
+
+
+def _combine(channel: Channel, combiner: str, arrays: list[np.ndarray]) -> None:
     small = [x.reshape(-1) for x in arrays if x.nbytes <= _LARGEST_PACKED]
     if any(x.size for x in small):
         channel.all_reduce(combiner, packed := np.concatenate(small))

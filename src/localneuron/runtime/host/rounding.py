@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Collection
 from functools import cache
 
@@ -40,13 +41,19 @@ def _rounded(x: Node, mantissa: int, dtype: str, keys: Node) -> Node:
     return ops.convert(ops.bitcast(bits & (2**32 - 2**dropped), "f32"), dtype)
 
 
+def _is_shared(node: Node) -> bool:
+    """The rounding of a collective's result, which must come out the same on every rank."""
+    x = node.operands[0]
+    return node.op == "convert" and (x.operands[0] if x.op == "result" else x).op in ops.COLLECTIVES
+
+
 def _mantissa_kept(node: Node) -> int | None:
     """None unless the operator can round."""
     if node.op == "reduce_precision":
         return (
             node.attrs["mantissa_bits"] if (node.dtype, node.attrs["exponent_bits"]) == ("f32", 8) else None
         )
-    if node.op not in _INEXACT:
+    if node.op not in _INEXACT or _is_shared(node):
         return None
     origin = node
     while origin.op in ("broadcast_in_dim", "convert", "reshape", "slice", "transpose"):
@@ -63,7 +70,9 @@ def round_stochastically(graph: Graph, fixed: Collection[int]) -> tuple[Graph, l
     Weights, and loops' bodies, still round to nearest.
     """
     seed, salts = ops.parameter(TensorType((), "ui32")), list[Node]()
-    spaced = cache(_spaced)
+    spaced, values = cache(_spaced), list[int]()
+    # Counted by kind, so that one rank's extra operator seldom changes how the others round their weights.
+    alike = Counter[tuple[str, Shape]]()
     variable = {node for position, node in enumerate(graph.inputs) if position not in fixed}
 
     def build(node: Node, operands: list[Node]) -> Node:
@@ -74,12 +83,14 @@ def round_stochastically(graph: Graph, fixed: Collection[int]) -> tuple[Graph, l
         wide = [ops.convert(x, "f32") for x in operands]
         exact = wide[0] if node.op in ("convert", "reduce_precision") else node.clone(wide, wide[0].type)
         salts.append(ops.parameter(seed.type))
+        alike[node.op, node.shape] += 1
+        values.append(scrambled((node.op, node.shape, alike[node.op, node.shape])))
         return _rounded(exact, mantissa, node.dtype, spaced(node.shape) + (seed + salts[-1]))
 
     outputs = rebuild(graph, graph.inputs, build)
-    return Graph([*graph.inputs, seed, *salts], outputs), [scrambled(~n) for n in range(len(salts))]
+    return Graph([*graph.inputs, seed, *salts], outputs), values
 
 
-def scrambled(number: int) -> int:
+def scrambled(key: object) -> int:
     """32 bits that look random, for a seed or a salt."""
-    return int.from_bytes(hashlib.blake2s(str(number).encode(), digest_size=4).digest())
+    return int.from_bytes(hashlib.blake2s(str(key).encode(), digest_size=4).digest())

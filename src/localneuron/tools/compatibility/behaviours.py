@@ -7,7 +7,10 @@ BYTEPS, NOT_AS_BYTEPS = "BytePS 0.2.5", "departs from BytePS"
 _ABSENT = "The import fails: the package is not shipped."
 
 NOT_BUILT = [
-    ("`torch_xla`'s SPMD, which Neuron 2.24 does not support; FSDP's MiCS", "`NotImplementedError` on use."),
+    (
+        "SPMD and `torch.compile`, which Neuron 2.24 does not support; FSDP's MiCS",
+        "`NotImplementedError` on use.",
+    ),
     (
         "Collectives in a trace, in `nrt_execute`, in a replayed snapshot or in a loop",
         "`NotImplementedError`.",

@@ -45,6 +45,10 @@ def _collect(most_left: int) -> None:
         _in_flight.popleft().result()
 
 
+def finish() -> None:
+    _collect(0)
+
+
 def _after_fork() -> None:
     global _worker
     _worker = None
@@ -52,5 +56,5 @@ def _after_fork() -> None:
     _in_flight.clear()
 
 
-atexit.register(_collect, 0)
+atexit.register(finish)
 os.register_at_fork(after_in_child=_after_fork)

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from localneuron import settings
 from localneuron.errors import DeviceError, HostError, SettingError, warn
+from localneuron.frontends.torch.training.distributed import roll_call
 from localneuron.runtime import instance
 from localneuron.runtime.buffers import own_core
 from localneuron.runtime.collectives import mesh
@@ -62,14 +62,11 @@ def _ours(store: dist.Store) -> dist.Store:
     return dist.PrefixStore(f"localneuron/{settings.RESTART_COUNT.get()}", store)
 
 
-def announce_absence() -> None:
-    """At the exit of a worker that never joined, tell those that wait for it."""
+def announce() -> None:
+    """Let other nodes see if this worker ends before it joins. Whatever fails here fails again there."""
     with suppress(OSError, RuntimeError):
-        # A worker's own children inherit its rank, and do not speak for it.
-        is_worker = b"TORCHELASTIC_RUN_ID=" not in Path(f"/proc/{os.getppid()}/environ").read_bytes()
-        if is_worker and settings.WORLD_SIZE.get() > 1 and (address := _launcher_address()):
-            socket.create_connection(address, _ROLL_CALL_SECONDS).close()
-            _client(address).set(f"exited/{settings.RANK.get()}", "")
+        if (address := _launcher_address()) and roll_call.wants_beacon():
+            roll_call.light_beacon(_client(address), _listener((_own_host(address), 0), socket.SOMAXCONN))
 
 
 class _Wait:
@@ -88,12 +85,12 @@ class _Wait:
                 self._judge(ranks, place)
 
     def _judge(self, absent: list[int], place: str) -> None:
-        launcher, waits = self.launcher, f"rank {settings.RANK.get()} waits at its first collective"
-        if gone := [rank for rank in absent if launcher and launcher.check([f"exited/{rank}"])]:
+        waits = f"rank {settings.RANK.get()} waits at its first collective"
+        if gone := self.launcher and roll_call.ended(self.launcher, absent):
             raise HangError(
                 WAITING_TEXT,
-                cause=f"{named(gone)} never arrived, and exited before any collective; {waits}",
-                fix="Every rank must make this call: take it out of conditions that differ by rank.",
+                cause=f"{named(gone)} never arrived, and ended before any collective; {waits}",
+                fix="See why it ended. Every rank must make this call, under no condition of its own.",
             )
         cause = f"{waits}, and {named(absent)} has not yet come to {place}"
         fix = f"Check that every rank was started, with the same {settings.WORLD_SIZE.name} and address."

@@ -6,8 +6,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from types import FrameType
 
 from localneuron.errors import HostError, user_source
@@ -79,10 +79,18 @@ def member() -> Member:
         if _member is None:
             _member = Member()
             recorded.serve_with(_member.exchange_for)
+            sys.excepthook = partial(_on_error, sys.excepthook)
             is_main = threading.current_thread() is threading.main_thread()
             if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, _on_stop)
         return _member
+
+
+def _on_error(report: Callable[..., object], kind: type, error: BaseException, trace: object) -> None:
+    """Sooner than the exit, which some thread may hold up for ever."""
+    report(kind, error, trace)
+    if not hasattr(sys, "ps1"):
+        leave(error)
 
 
 def _on_stop(number: int, frame: FrameType | None) -> None:
@@ -100,8 +108,6 @@ def _on_stop(number: int, frame: FrameType | None) -> None:
 def leave(error: BaseException | None = None) -> None:
     if _member is not None:
         _member.leave(error or getattr(sys, "last_value", None))
-    elif not _is_forked:
-        joining.announce_absence()
 
 
 def _after_fork() -> None:
@@ -120,5 +126,6 @@ _abandoned: Member | None = None
 
 @cache
 def install() -> None:
+    joining.announce()
     atexit.register(leave)
     os.register_at_fork(after_in_child=_after_fork)

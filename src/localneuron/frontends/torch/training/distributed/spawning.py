@@ -14,7 +14,7 @@ from typing import Any
 
 from localneuron import settings
 from localneuron.errors import HostError
-from localneuron.frontends.torch.training import devices
+from localneuron.frontends.torch.training import closures, devices
 from localneuron.frontends.torch.training.distributed import membership
 from localneuron.frontends.torch.training.distributed.joining import LOOPBACK
 from localneuron.frontends.torch.training.utilities import get_free_tcp_ports
@@ -38,6 +38,7 @@ def _work(
         if settings.WORLD_SIZE.get() > 1:
             membership.member()
         fn(index, *args)
+        closures.finish()
     except (Exception, KeyboardInterrupt) as error:
         failure = error
         # Before the others hear of it, so that the parent gets the first error first.

@@ -208,6 +208,8 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Without master weights in it, they are taken from the model, so load that first."""
+        if not self.inited:
+            self.init_zero()
         self._check_shards(state_dict["base_state"])
         groups = copy.deepcopy(state_dict["param_groups"])
         super().load_state_dict({"state": {}, "param_groups": groups})

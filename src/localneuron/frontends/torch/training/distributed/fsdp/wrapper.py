@@ -26,6 +26,19 @@ def _own_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mo
             yield from _own_modules(child, f"{path}{name}.")
 
 
+class _Between(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def __getattr__(self, name: str) -> Any:
+        module = super().__getattr__("module")
+        return module if name == "module" else getattr(module, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
 class XlaFullyShardedDataParallel(nn.Module):
     """Its gradients are averaged already, so use `optimizer.step()`, and not `xm.optimizer_step`."""
 
@@ -95,8 +108,13 @@ class XlaFullyShardedDataParallel(nn.Module):
         )
 
     @property
-    def module(self) -> nn.Module:
+    def _wrapped(self) -> nn.Module:
         return self.get_submodule(checkpoints.WRAPPED)
+
+    @property
+    def module(self) -> nn.Module:
+        """Libraries reach the model as `module.module`, since torch-xla has a second wrapper in between."""
+        return _Between(self._wrapped)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -105,7 +123,7 @@ class XlaFullyShardedDataParallel(nn.Module):
             return getattr(super().__getattr__(checkpoints.WRAPPED), name)
 
     def __getitem__(self, key: int) -> Any:
-        return self.module[key]  # type: ignore[index]
+        return self._wrapped[key]  # type: ignore[index]
 
     def _wrappers(self) -> Iterator[tuple[str, "XlaFullyShardedDataParallel"]]:
         found = self.named_modules()
@@ -114,11 +132,11 @@ class XlaFullyShardedDataParallel(nn.Module):
     def _materialise(
         self, initialise: Callable[[nn.Module], None] | None, buffer_dtype: torch.dtype | None
     ) -> None:
-        if any(parameter.is_meta for parameter in self.module.parameters()):
+        if any(parameter.is_meta for parameter in self._wrapped.parameters()):
             if initialise is None:
                 raise ValueError("The module has parameters on the meta device: pass param_init_fn")
-            initialise(self.module)
-        for _, owner in _own_modules(self.module):
+            initialise(self._wrapped)
+        for _, owner in _own_modules(self._wrapped):
             for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(
                     owner,
@@ -129,7 +147,7 @@ class XlaFullyShardedDataParallel(nn.Module):
     def _shard(self, layout: Layout, flattens: bool, keeps_rows: bool) -> list[Shard]:
         """A shard takes its parameter's name, so that whatever goes by names still works."""
         places: dict[Tensor, list[Place]] = {}
-        for path, owner in _own_modules(self.module):
+        for path, owner in _own_modules(self._wrapped):
             for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
                 if getattr(parameter, _TAKEN, False):
                     raise ValueError(
@@ -147,7 +165,7 @@ class XlaFullyShardedDataParallel(nn.Module):
             for place in (place for _, held in shard.members for place in held):
                 setattr(place.owner, place.name, None if flattens else shard.parameter)
             if flattens:
-                self.module.register_parameter(f"flat_param_{number}", shard.parameter)
+                self._wrapped.register_parameter(f"flat_param_{number}", shard.parameter)
         return shards
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +177,7 @@ class XlaFullyShardedDataParallel(nn.Module):
         ]
         _show(views)
         try:
-            outputs = self.module(*args, **kwargs)
+            outputs = self._wrapped(*args, **kwargs)
         finally:
             self._hide()
 
