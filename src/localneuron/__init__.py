@@ -1,5 +1,20 @@
 """AWS Neuron without the hardware. Importing this package loads no framework."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from localneuron.versions import LOCALNEURON as __version__
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from localneuron.report.prediction import Prediction, predict
+    from localneuron.report.sizing import Sizing, size
+
+__all__ = ["Prediction", "Sizing", "__version__", "predict", "size"]
+
+_HOMES = {"Prediction": "prediction", "predict": "prediction", "Sizing": "sizing", "size": "sizing"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"localneuron.report.{_HOMES[name]}"), name)

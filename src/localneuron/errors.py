@@ -9,7 +9,10 @@ import linecache
 import os
 import sys
 import sysconfig
+import threading
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import NamedTuple
@@ -28,8 +31,11 @@ class Source(NamedTuple):
         return f"{place}, in module {self.module}" if self.module else place
 
 
+BACKWARD = "(backward)"  # The module of what autograd records, while a journal is kept.
+
+
 @cache
-def _is_internal(file: str) -> bool:
+def is_internal(file: str) -> bool:
     if file.startswith(("<frozen", "<localneuron")):
         return True
     if file.startswith(_framework_folders()):
@@ -50,7 +56,7 @@ def _framework_folders() -> tuple[str, ...]:
 def user_frame(innermost: FrameType | None = None) -> FrameType | None:
     """The innermost frame that is not ours, the framework's or the standard library's."""
     frame: FrameType | None = innermost or sys._getframe(1)
-    while frame is not None and _is_internal(frame.f_code.co_filename):
+    while frame is not None and is_internal(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
@@ -60,16 +66,58 @@ def user_source(innermost: FrameType | None = None) -> Source | None:
     return Source(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
+def code_at(source: Source) -> str:
+    # Artifacts name source files too, so read only what looks like source and cannot block.
+    readable = source.file.endswith(".py") and os.path.isfile(source.file)
+    return (
+        linecache.getline(source.file, source.line).strip()
+        if readable or source.file in linecache.cache
+        else ""
+    )
+
+
+class Notice(NamedTuple):
+    """An error or a warning, in parts."""
+
+    text: str
+    cause: str
+    fix: str
+    source: Source | None
+    error: type | None = None  # None for a warning.
+    topic: str = ""  # Set where a report has a finding of its own that says the same.
+
+
+class _Thread(threading.local):
+    notices: list[Notice] | None = None
+
+
+_thread = _Thread()
+witness: Callable[[Notice], None] | None = None  # Hears of each, whether or not it is then caught or shown.
+
+
+@contextmanager
+def witnessing() -> Iterator[list[Notice]]:
+    """Collect this thread's notices, which `witness` then does not hear of."""
+    outer, _thread.notices = _thread.notices, []
+    try:
+        yield _thread.notices
+    finally:
+        _thread.notices = outer
+
+
+def _tell(notice: Notice) -> None:
+    if _thread.notices is not None:
+        _thread.notices.append(notice)
+    elif witness:
+        witness(notice)
+
+
 def note(verdict: str, cause: str, fix: str = "", source: Source | None = None) -> str:
     """The marked note that follows an error's or a warning's first line."""
     lines = [f"[localneuron] {verdict}"]
     if source is not None and source.file:
         lines.append(f"  at:    {source}")
-        # Artifacts name source files too, so read only what looks like source and cannot block.
-        readable = source.file.endswith(".py") and os.path.isfile(source.file)
-        if readable or source.file in linecache.cache:
-            code = linecache.getline(source.file, source.line).strip()
-            lines += [f"         {code}"] if code else []
+        lines += [f"         {code}"] if (code := code_at(source)) else []
     lines.append(f"  cause: {cause}")
     if fix:
         lines.append(f"  fix:   {fix}")
@@ -86,6 +134,8 @@ class LocalNeuronError(Exception):
         self.source = source or user_source()
         # Unpickling passes the finished message alone.
         super().__init__(f"{text}\n{note(self.verdict, cause, fix, self.source)}" if cause else text)
+        if cause:
+            _tell(Notice(text, cause, fix, self.source, type(self)))
 
 
 class DeviceError(LocalNeuronError, RuntimeError):
@@ -104,6 +154,13 @@ class SettingError(LocalNeuronError, ValueError, RuntimeError):
     verdict = "A setting is not valid."
 
 
+class InputError(LocalNeuronError, ValueError):
+    """A file or an argument that was given to one of localneuron's own tools cannot be used."""
+
+    verdict = "An input is not valid."
+    exit_status = 2
+
+
 class NotBuiltError(LocalNeuronError, NotImplementedError):
     """The device may well do this, but localneuron cannot yet."""
 
@@ -120,9 +177,10 @@ class DeviceWarning(UserWarning):
     """The program runs, but the device may not give what its author expects."""
 
 
-def warn(text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
+def warn(text: str, *, cause: str, fix: str = "", source: Source | None = None, topic: str = "") -> None:
     """Warn at `source`, or else at the user's line."""
     source = source or user_source()
+    _tell(Notice(text, cause, fix, source, topic=topic))
     message = f"{text}\n{note('Take care on the device.', cause, fix, source)}"
     file, line = (source.file, source.line) if source and source.file else ("<localneuron>", 0)
     warnings.warn_explicit(message, DeviceWarning, file, line, registry=_warned)

@@ -1,7 +1,7 @@
 """What happens on the simulated device, as typed events. Metrics and tools only read these."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from localneuron.errors import Source
 
@@ -45,6 +45,7 @@ class Transfer(NamedTuple):
     to_device: bool
     nbytes: int
     host_seconds: float
+    shape: tuple[int, ...] = ()
 
 
 class Collective(NamedTuple):
@@ -67,7 +68,61 @@ class Step(NamedTuple):
 
 Event = Compile | Reuse | CacheLookup | HostBuild | Execute | Transfer | Collective | Fallback | Step
 
+# The details. They cost something to make, so they are made only while there is an observer.
+
+
+class Built(NamedTuple):
+    """A framework has the NEFF of a graph that it recorded."""
+
+    name: str
+    artifact: Any
+    program: Any  # As it was recorded.
+    positions: Mapping[Source, int] | None = None  # Of the lines in a cached NEFF.
+    example: Callable[[], list[Any]] | None = None  # A trace's: the value of each parameter, if all have one.
+
+
+class Launch(NamedTuple):
+    """A model is about to execute."""
+
+    artifact: Any
+    inputs: list[Any]
+    separated: Mapping[int, Any]
+
+
+class Sync(NamedTuple):
+    """Python reads a value that is still pending, which executes a graph."""
+
+    source: Source | None
+
+
+class Refused(NamedTuple):
+    operator: str
+    lacks: str  # What the device does not have.
+    fix: str
+    source: Source | None
+
+
+class Recompile(NamedTuple):
+    graph: str
+    earlier: str  # The graph that it resembles.
+    change: str  # shape, constant, branch or growth.
+    cause: str
+    fix: str
+    source: Source | None
+    may_be_warm_up: bool  # It is no news if `earlier` was a first step, which ran once.
+
+
+class Usage(NamedTuple):
+    """Memory has been booked on a core."""
+
+    core: int
+    nbytes: int  # In all.
+
+
+Detail = Built | Launch | Sync | Refused | Recompile | Usage
+
 _listeners: list[Callable[[Event], None]] = []
+observer: Callable[[Event | Detail], None] | None = None
 
 
 def subscribe(listener: Callable[[Event], None]) -> None:
@@ -78,3 +133,9 @@ def subscribe(listener: Callable[[Event], None]) -> None:
 def emit(event: Event) -> None:
     for listener in _listeners:
         listener(event)
+    observe(event)
+
+
+def observe(event: Event | Detail) -> None:
+    if observer:
+        observer(event)

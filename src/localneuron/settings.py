@@ -211,6 +211,17 @@ FAULT = Setting[FaultPlan | None](
     None,
     "Make an execution fail with a hardware fault, to test error handling.",
 )
+PRICES = Setting[str | None](
+    "LOCALNEURON_PRICES", str, "a CSV or JSON file", None, "Hourly prices, in place of the built-in ones."
+)
+JOURNAL = Setting[str | None](
+    "LOCALNEURON_JOURNAL",
+    str,
+    "a folder",
+    None,
+    "Set by `localneuron check` and the pytest plugin. Each process notes there what it does on the device.",
+)
+DRY = _switch("LOCALNEURON_DRY", "Set by `localneuron check --dry`. Every execution gives zeros.")
 DUMP_PASSES = Setting[str | None](
     "LOCALNEURON_DUMP_PASSES", str, "a folder", None, "Write the graph there after each compiler pass."
 )

@@ -17,7 +17,8 @@ def test_the_demo_runs_anywhere_and_leaves_nothing(tmp_path):
     assert result.returncode == 0, result.stderr
     cast, exact = (float(error) for error in re.findall(r"(\d\.\de-\d+) +[\d.]+ ms", result.stdout))
     assert exact < 1e-5 < 1e-4 < cast < 1e-1
-    assert "Predicted for one Inferentia2 NeuronCore" in result.stdout
+    assert "Predicted for inf2.xlarge: it fits" in result.stdout
+    assert "aten::sort is not supported" in result.stdout and "Confirmed by running" in result.stdout
     assert not any(tmp_path.iterdir())
 
 

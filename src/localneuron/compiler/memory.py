@@ -51,6 +51,13 @@ def _is_view(node: Node) -> bool:
     return widens or node.op in _VIEWS
 
 
+def _is_generated(node: Node, constant: set[Node]) -> bool:
+    """A mask that compares two ranges, say, which is made again for each tile that needs it."""
+    return node.op in ops.ELEMENTWISE and all(
+        x in constant or x.op == "broadcast_in_dim" for x in node.operands
+    )
+
+
 def stored_type(weight: Node, graph: Graph) -> TensorType:
     """A weight that is only ever read through one cast is stored already cast."""
     dtypes, pending = set(), [weight]
@@ -80,9 +87,10 @@ def buffers(graph: Graph, constants: set[Node]) -> list[Buffer]:
         behind = set().union(*(reads.get(x, (x,)) for x in node.operands if x not in constant))
         users = graph.users[node]
         fused = len(set(users)) == 1 and users[0].op in ops.ELEMENTWISE and node not in outputs
+        fused = fused and node.op not in ops.COLLECTIVES  # Those read and write HBM.
         if not behind and (node.op in ops.ELEMENTWISE or node.op in _VIEWS):
             constant.add(node)
-        elif _is_view(node) or (fused and len(behind) <= 4):
+        elif _is_view(node) or _is_generated(node, constant) or (fused and len(behind) <= 4):
             reads[node] = behind
         else:
             first[node] = last[node] = step
@@ -99,13 +107,18 @@ def weight_nodes(program: Program) -> set[Node]:
     return {program.graph.inputs[i] for i in program.indices(Role.WEIGHT)}
 
 
-def plan(program: Program, live: list[Buffer], sbuf_bytes: int, code_bytes: int) -> MemoryPlan:
-    graph = program.graph
+def live_bytes(graph: Graph, live: list[Buffer]) -> list[int]:
+    """At each of the graph's steps."""
     changes = [0] * (len(graph.nodes) + 1)
     for buffer in live:
         changes[buffer.first] += buffer.nbytes
         changes[buffer.last + 1] -= buffer.nbytes
-    curve = list(itertools.accumulate(changes))
+    return list(itertools.accumulate(changes))
+
+
+def plan(program: Program, live: list[Buffer], sbuf_bytes: int, code_bytes: int) -> MemoryPlan:
+    graph = program.graph
+    curve = live_bytes(graph, live)
     peak = curve.index(max(curve))
     at_peak = sorted((b for b in live if b.first <= peak <= b.last), key=lambda b: -b.nbytes)
 

@@ -21,6 +21,7 @@ from localneuron.errors import warn
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph import printer, rewrite
 from localneuron.hardware.chips import GiB
+from localneuron.hardware.instances import largest_of
 
 Pass = Callable[[Program, Options], Program]
 
@@ -50,12 +51,7 @@ def run_passes(program: Program, options: Options) -> Program:
 def compile_program(program: Program, options: Options) -> Compiled:
     log.info("Compiling %d operators with %s", len(program.graph.nodes), " ".join(options.code_flags()))
     program = run_passes(program, options)
-    engines = options.chip.engines
-    assert engines is not None, "every target has published engines"
-    live = memory.buffers(program.graph, memory.weight_nodes(program))
-    schedule = cost.estimate(program, live, engines, options.lnc_size)
-    code_bytes = schedule.instructions * cost.INSTRUCTION_BYTES
-    plan = memory.plan(program, live, engines.sbuf_bytes * options.lnc_size, code_bytes)
+    plan, schedule = cost.estimate(program, cost.Machine(largest_of(options.target), options.lnc_size))
     log.info("Predicted device memory: %d bytes; predicted device time: %.6f s", plan.total, schedule.seconds)
     _check_fit(plan, options.chip.bank_bytes)
     return Compiled(program, options.target, options.lnc_size, tuple(options.code_flags()), plan, schedule)
@@ -80,7 +76,10 @@ def _check_fit(plan: memory.MemoryPlan, capacity: int) -> None:
     # Weights and state are the runtime's to refuse, when it allocates them.
     if plan.total - plan.constants - plan.resident <= capacity:
         warn(
-            f"This model will not load: it needs {plan.total / GiB:.2f} GiB on one core", cause=cause, fix=fix
+            f"This model will not load: it needs {plan.total / GiB:.2f} GiB on one core",
+            cause=cause,
+            fix=fix,
+            topic="memory",
         )
         return
     raise CompileError(

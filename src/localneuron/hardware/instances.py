@@ -7,6 +7,13 @@ from localneuron.hardware.chips import INFERENTIA, TARGETS, Chip
 
 TORUS_SIDE = 4
 
+_SERVING_DEGREES: dict[str | None, tuple[int, ...]] = {
+    "inf2": (1, 2, 4, 8, 24),
+    "trn1": (1, 2, 8, 16, 32),
+    "trn1n": (1, 2, 8, 16, 32),
+    "trn2": (1, 2, 4, 8, 16, 32, 64),
+}
+
 
 class Topology(Enum):
     """How NeuronLink joins the devices of one instance."""
@@ -39,6 +46,16 @@ class InstanceType:
     @property
     def physical_cores(self) -> int:
         return self.devices * self.chip.physical_cores
+
+    @property
+    def cores(self) -> int:
+        """As software sees them by default."""
+        return self.physical_cores // self.chip.lnc_sizes[0]
+
+    @property
+    def tensor_parallel_degrees(self) -> tuple[int, ...]:
+        """Those at which the runtime serves a model."""
+        return tuple(degree for degree in _SERVING_DEGREES.get(self.target, ()) if degree <= self.cores)
 
     @property
     def exec_timeout_seconds(self) -> int:
@@ -90,3 +107,8 @@ INSTANCE_TYPES = {
         InstanceType("trn2u.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
     )
 }
+
+
+def largest_of(target: str) -> InstanceType:
+    """Where a NEFF is taken to run, since it names only its target."""
+    return max((row for row in INSTANCE_TYPES.values() if row.target == target), key=lambda row: row.devices)

@@ -16,6 +16,7 @@ from localneuron.compiler.neff import header, read, write
 from localneuron.compiler.program import Role
 from localneuron.errors import HostError
 from localneuron.runtime.host import checks, xla
+from localneuron.runtime.host.dry import DryProgram
 from localneuron.runtime.host.program import HostProgram, Weight
 from localneuron.runtime.log import log
 from localneuron.runtime.status import NrtError, Status
@@ -79,7 +80,9 @@ class Artifact:
         """For the rounding mode that is set now. If `in_place`, it overwrites its aliased inputs."""
         stochastic, program = settings.rounds_stochastically(), self.compiled.program
         with self._lock:
-            if (stochastic, in_place) not in self._hosts:
+            if (stochastic, in_place) not in self._hosts and settings.DRY.get():
+                self._hosts[stochastic, in_place] = DryProgram(program.graph, is_shareable=in_place)
+            elif (stochastic, in_place) not in self._hosts:
                 checked = checks.with_checks(
                     program.graph, self.compiled.chip.infinities_become_nan, repeatable=not in_place
                 )

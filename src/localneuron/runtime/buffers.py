@@ -53,7 +53,7 @@ class DeviceBuffer:
         buffer = cls.allocate(TensorType(array.shape, dtype or ELEMENT_TYPES[array.dtype]))
         with np.errstate(all="ignore"):
             buffer.array = xla.owned_copy(array.astype(NUMPY_TYPES[buffer.type.dtype], copy=False))
-        events.emit(events.Transfer(True, buffer.type.nbytes, time.perf_counter() - started))
+        events.emit(events.Transfer(True, buffer.type.nbytes, time.perf_counter() - started, array.shape))
         return buffer
 
     def inherit(self, donor: "DeviceBuffer") -> None:

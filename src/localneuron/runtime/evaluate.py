@@ -9,7 +9,7 @@ from localneuron.compiler.pipeline import run_passes
 from localneuron.compiler.program import Program
 from localneuron.errors import DeviceError
 from localneuron.graph.ir import Graph
-from localneuron.runtime import instance
+from localneuron.runtime import instance, journal
 from localneuron.runtime.host import xla
 from localneuron.runtime.host.checks import Checked
 from localneuron.runtime.host.program import HostProgram, Weight
@@ -30,7 +30,7 @@ def default_options(arguments: Sequence[str] = ()) -> Options:
 
 
 def evaluate(graph: Graph, arguments: list[xla.Buffer], options: Options) -> list[xla.Buffer]:
-    program = run_passes(Program.of(graph), options)
+    program = run_passes(Program.of(journal.runnable(graph)), options)
     named = enumerate(parameter.name for parameter in program.parameters)
     constants = {i: Weight(program.weights[name]) for i, name in named if name in program.weights}
     host = HostProgram(Checked(program.graph, []), list(constants))

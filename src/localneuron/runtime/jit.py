@@ -15,7 +15,7 @@ from localneuron.compiler.cache.request import Request
 from localneuron.compiler.program import Program
 from localneuron.errors import Source
 from localneuron.graph import printer
-from localneuron.runtime import cached, dumps, recompiles
+from localneuron.runtime import cached, dumps, journal, recompiles
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.buffers import DeviceBuffer, own_core
 from localneuron.runtime.host import xla
@@ -93,6 +93,7 @@ def run(
 
 def _recognise(program: Program, context: Hashable) -> JitGraph:
     started = time.perf_counter()
+    program = program.with_graph(journal.runnable(program.graph))
     fingerprint = printer.fingerprint(program.graph, program.aliases)
     graph = _by_fingerprint.get((fingerprint, context))
     if graph is not None:
@@ -100,8 +101,8 @@ def _recognise(program: Program, context: Hashable) -> JitGraph:
             _ready[graph] = _made_ready(graph, program, "")
         events.emit(events.Reuse(graph.name))
         return graph
-    reason = recompiles.explain(program)
     graph = JitGraph(next(_numbers), fingerprint)
+    reason = recompiles.explain(program, graph.name)
     dumped = dumps.dump_graph(graph.name, fingerprint, program)
     ready = _made_ready(graph, program, reason)
     if dumped and ready.model:
@@ -116,6 +117,7 @@ def _made_ready(graph: JitGraph, program: Program, reason: str) -> _Ready:
         cached.extract(program, graph.fingerprint)
         return _Ready(program)
     obtained = cached.obtain(program, graph.fingerprint, reason)
+    events.observe(events.Built(graph.name, obtained.artifact, program, obtained.positions))
     return _Ready(program, Model(obtained.artifact), obtained)
 
 

@@ -7,8 +7,8 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
-from localneuron import settings
-from localneuron.hardware.chips import MiB
+from localneuron import events, settings
+from localneuron.hardware.chips import FIXED_CODE_BYTES
 from localneuron.runtime import core_table
 from localneuron.runtime.allocation_log import AllocationLog
 from localneuron.runtime.cores import Core
@@ -25,10 +25,6 @@ __all__ = [
     "published_usage",
     "usage",
 ]
-
-# For each physical core. It is set aside even while nobody owns the core, so that taking a core
-# never depends on how full its neighbours have made the bank.
-FIXED_CODE_BYTES = 96 * MiB
 
 _CATEGORIES = tuple(Category)
 _OWNERS_LISTED = 20
@@ -115,7 +111,7 @@ class _Ledger:
 
     def free_bytes(self, core: Core) -> int:
         booked = sum(sum(self.booked(physical).values()) for physical in self.bank_cores(core))
-        return max(0, self.chip.bank_bytes - FIXED_CODE_BYTES * self.cores_per_bank - booked)
+        return max(0, self.chip.usable_bytes - booked)
 
     def add(self, booking: Booking) -> Shortage | None:
         core, account = booking.core, self.account(booking.core)
@@ -138,6 +134,9 @@ class _Ledger:
         if not fits:
             return self._shortage(booking, growth, free)
         self._record("alloc", booking, growth)
+        if events.observer:
+            fixed = FIXED_CODE_BYTES * len(core.physical)
+            events.observe(events.Usage(core.id, sum(account.totals.values()) + fixed))
         return None
 
     def remove(self, booking: Booking) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from localneuron import settings
+from localneuron import events, settings
 from localneuron.compiler.passes.demote import warn_of_truncation
 from localneuron.errors import DeviceValueError, NotBuiltError, Source, warn
 from localneuron.runtime import cores, faults, instance, ledger
@@ -41,7 +41,8 @@ class Weights:
     """A model's separated weights, by parameter position, and the host's prepared form of all its weights."""
 
     def __init__(self, artifact: Artifact, separated: Mapping[int, Weight], in_place: bool = False) -> None:
-        if not artifact.has_weight_data:
+        is_dry = settings.DRY.get()
+        if not artifact.has_weight_data and not is_dry:
             raise NotBuiltError(
                 "This model has no weights to compute with",
                 cause="it was traced from meta tensors, which is enough for sizes but not for values",
@@ -49,7 +50,7 @@ class Weights:
             )
         self.separated = separated
         self.host = artifact.host(in_place)
-        self.prepared = artifact.prepared(self.host, separated)
+        self.prepared = [] if is_dry else artifact.prepared(self.host, separated)
 
 
 class _Placement:
@@ -198,6 +199,8 @@ class Model:
                 faults.check(core, self.name, self.id)
                 if self._is_too_slow:
                     raise self._timed_out(core)
+                if events.observer:
+                    events.observe(events.Launch(self.artifact, inputs, weights.separated))
                 seed = [_as_seed(next(seeds or self._seeds))] if weights.host.stochastic else []
                 outputs, fired = weights.host.run(inputs + seed + weights.prepared, exchange)
             if fired:
@@ -212,7 +215,7 @@ class Model:
 
     def _timed_out(self, core: Core) -> NrtError:
         seconds = self.artifact.compiled.schedule.seconds
-        cause = f"the predicted device time of {self.name} is at least {seconds:.3g} s"
+        cause = f"the predicted device time of {self.name} is about {seconds:.3g} s"
         fix = f"Raise {settings.RT_EXEC_TIMEOUT.name}, or split the graph."
         return faults.failure("timeout", core, self.id, cause=cause, fix=fix, timeout_seconds=self._timeout)
 
@@ -280,6 +283,7 @@ def _warn_of_infinity(source: Source | None) -> None:
         cause="on Trn1 and Inf2 this can turn the whole result into NaN. A cast may have made the infinity",
         fix="Compile with --enable-saturate-infinity, or use a large finite value.",
         source=source,
+        topic="overflow",
     )
 
 

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from localneuron import versions
-from localneuron.tools import compatibility, demo, ps, replay, run
+from localneuron.tools import check, compatibility, demo, ps, replay, run, size
 from localneuron.tools.command import run_command
 
 # Each has `add_arguments` and `run`, and imports no framework until it runs.
 _COMMANDS = {
-    "demo": (demo, "Trace, save, reload and run a model, and compare it with the CPU."),
+    "demo": (demo, "Trace, save, reload and run a model, and check a faulty script."),
+    "check": (check, "Say whether a script would compile, fit and stay accurate, and how fast it would be."),
+    "size": (size, "Rank the instances that hold a language model, from its Hugging Face config."),
     "run": (run, "Run a command on a private instance."),
     "ps": (ps, "Run a command as a BytePS job on this host: a scheduler, servers and workers."),
     "replay": (replay, "Execute an HLO snapshot again, and compare with its recorded outputs."),

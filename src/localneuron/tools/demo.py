@@ -2,7 +2,10 @@
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
+from importlib import resources
 from pathlib import Path
 
 from localneuron import settings
@@ -10,6 +13,7 @@ from localneuron import settings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--instance", help=f"The instance type (default: {settings.INSTANCE.default}).")
+    parser.add_argument("--html", metavar="FILE", help="Also write the page of the check that ends the demo.")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -21,4 +25,17 @@ def run(args: argparse.Namespace) -> int:
         from localneuron.tools.demo_job import show
 
         show(Path(folder))
+        _show_check(Path(folder), args.html)
     return 0
+
+
+def _show_check(folder: Path, page: str | None) -> None:
+    """The script is copied out of the package, whose own lines no finding ever names."""
+    (folder / "ranker.py").write_text(resources.files(__package__).joinpath("demo_script.txt").read_text())
+    print("\nA script with two faults, under `localneuron check -- python ranker.py`:", flush=True)
+    check = [sys.executable, "-m", "localneuron.tools.cli", "check"]
+    options = ["--html", os.path.abspath(page)] if page else []
+    # As from an activated environment, so that the report shows the command that a user would type.
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    command = [*check, *options, "--", os.path.basename(sys.executable), "ranker.py"]
+    subprocess.run(command, cwd=folder, env={**os.environ, "PATH": path}, check=False)

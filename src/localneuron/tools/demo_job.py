@@ -9,11 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from localneuron.compiler.compiled import Compiled
 from localneuron.frontends.torch.install import install
-from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.frontends.torch.tracing.trace import trace
-from localneuron.hardware.chips import GiB, MiB
+from localneuron.report.prediction import predict
 from localneuron.runtime import instance
 
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS, _LENGTH = 8192, 512, 8, 4, 128
@@ -61,20 +59,6 @@ def _through_a_file(model: nn.Module, flags: str, path: Path) -> torch.jit.Scrip
     return loaded
 
 
-def _show_predictions(compiled: Compiled) -> None:
-    plan, schedule = compiled.memory, compiled.schedule
-    parts = {
-        "weights": plan.constants,
-        "code": plan.code,
-        "inputs and outputs": plan.io,
-        "spill": plan.scratchpad,
-    }
-    print(f"\nPredicted for one {compiled.chip.name} NeuronCore, under the default cast:")
-    print(f"  memory  {plan.total / MiB:.1f} MiB of {compiled.chip.bank_bytes // GiB} GiB", end=" ")
-    print(f"({', '.join(f'{name} {nbytes / MiB:.1f}' for name, nbytes in parts.items())})")
-    print(f"  time    at least {schedule.seconds * 1e3:.2f} ms, for which the busiest engine works")
-
-
 @torch.no_grad()
 def show(folder: Path) -> None:
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch.jit")
@@ -93,4 +77,4 @@ def show(folder: Path) -> None:
     for name, milliseconds in times.items():
         error = f"{(traced[name](ids) - expected).norm() / expected.norm():.1e}" if name in traced else ""
         print(f"  {name:<24}{error:>22}{milliseconds:>17.1f} ms")
-    _show_predictions(bindings_in(next(iter(traced.values())))[0].model.artifact.compiled)
+    print(f"\n{predict(model, ids)}")

@@ -66,6 +66,7 @@ def _describe(path: Path) -> dict[str, Any]:
         "inputs": {p.name: str(p.type) for p in program.parameters if p.role is not Role.WEIGHT},
         "outputs": {f"output{i}": str(node.type) for i, node in enumerate(program.graph.outputs)},
         "predicted_device_bytes": memory | {"total": compiled.memory.total},
+        "predicted_device_seconds": compiled.schedule.seconds,
         "predicted_busy_seconds": {
             e: getattr(compiled.schedule, e) for e in ("tensor", "vector", "scalar", "dma")
         },

@@ -5,17 +5,19 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from localneuron import settings
-from localneuron.errors import HostError
+from localneuron.errors import HostError, InputError
 from localneuron.hardware.instances import INSTANCE_TYPES
 from localneuron.runtime import instance
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _SI_KERNEL = 0x80
+
+Launch = Callable[[Sequence[str], Mapping[str, str]], int]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,19 +30,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command_line", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what to run")
 
 
-def run(args: argparse.Namespace) -> int:
-    """Return the command's exit status as a shell reports it: 128 + N if signal N ended it."""
+def command_of(args: argparse.Namespace, tool: str) -> list[str]:
     command = args.command_line[1:] if args.command_line[:1] == ["--"] else args.command_line
     if not command or not command[0]:
-        print("localneuron run: name a command, as in: localneuron run -- python app.py", file=sys.stderr)
-        return 2
-    name = args.instance or instance.instance_type().name
+        raise InputError(f"localneuron {tool}: name a command, as in: localneuron {tool} -- python app.py")
+    return command
+
+
+def run(args: argparse.Namespace) -> int:
+    command = command_of(args, "run")
+    with private_instance(args.instance or instance.instance_type().name) as (_, launch):
+        return launch(command, {})
+
+
+@contextmanager
+def private_instance(name: str) -> Iterator[tuple[str, Launch]]:
+    """Its state folder, and a function that runs a command on it with some more variables.
+
+    That returns the command's exit status as a shell reports it: 128 + N if signal N ended it.
+    """
     # Signals wait their turn from here on, so that none can come between the folder and its removal.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_FORWARDED, signal.SIGCHLD])
+
+    def launch(command: Sequence[str], variables: Mapping[str, str]) -> int:
+        environment = {**os.environ, settings.HOME.name: home, settings.INSTANCE.name: name, **variables}
+        return _spawn_and_wait(command, environment, [int(number) for number in mask])
+
     try:
         with _private_home() as home:
-            environment = {**os.environ, settings.HOME.name: home, settings.INSTANCE.name: name}
-            return _spawn_and_wait(command, environment, [int(number) for number in mask])
+            yield home, launch
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -62,7 +80,7 @@ def _spawn_and_wait(command: Sequence[str], environment: Mapping[str, str], mask
         defaults = (signal.SIGPIPE, signal.SIGXFSZ)
         pid = os.posix_spawnp(command[0], list(command), environment, setsigmask=mask, setsigdef=defaults)
     except OSError as error:
-        print(f"localneuron run: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
+        print(f"localneuron: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
 
     def forward(number: int, _frame: object = None) -> None:

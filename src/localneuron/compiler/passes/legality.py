@@ -36,10 +36,14 @@ def refusal_of(node: Node) -> operators.Refusal | None:
     return operators.COMPLEX if any(is_complex(type.dtype) for type in types) else None
 
 
+def fix_for(refusal: operators.Refusal, source: Source | None) -> str:
+    known = (fix for path, fix in operators.LIBRARY_FIXES.items() if source and source.file.endswith(path))
+    return next(known, refusal.fix)
+
+
 def refuse(name: str, refusal: operators.Refusal, source: Source | None, also: str = "") -> CompileError:
     cause = f"{name} is not supported: the device has no {refusal.what}{also}"
-    known = (fix for path, fix in operators.LIBRARY_FIXES.items() if source and source.file.endswith(path))
-    return CompileError(BAD_GRAPH, IMPORT_FAILED, cause=cause, fix=next(known, refusal.fix), source=source)
+    return CompileError(BAD_GRAPH, IMPORT_FAILED, cause=cause, fix=fix_for(refusal, source), source=source)
 
 
 def check(graph: Graph) -> None:
@@ -50,8 +54,8 @@ def check(graph: Graph) -> None:
     if refused:
         # Fourier transforms bring complex numbers with them; lead with the operator that the user wrote.
         first, *others = sorted(refused.items(), key=lambda entry: entry[0][0] is operators.COMPLEX)
-        lines = [f"\n  also:  {_label(node)} at {node.source or 'an unknown line'}" for _, node in others]
-        raise refuse(_label(first[1]), first[0][0], first[1].source, "".join(lines[:_OTHERS_LISTED]))
+        lines = [f"\n  also:  {label(node)} at {node.source or 'an unknown line'}" for _, node in others]
+        raise refuse(label(first[1]), first[0][0], first[1].source, "".join(lines[:_OTHERS_LISTED]))
     nested = {inner for node in graph.nodes for region in node.regions for inner in region.walk()}
     for node in graph.walk():
         if node.op not in RUNNABLE or (node.op in ops.COLLECTIVES and node in nested):
@@ -62,7 +66,7 @@ def check(graph: Graph) -> None:
             )
 
 
-def _label(node: Node) -> str:
+def label(node: Node) -> str:
     return node.source.operator if node.source and node.source.operator.startswith("aten::") else _name(node)
 
 

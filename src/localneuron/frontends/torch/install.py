@@ -8,6 +8,7 @@ from localneuron.frontends.torch.inference import runtime_class
 from localneuron.frontends.torch.lazy import device
 from localneuron.frontends.torch.tracing import failures, operators, saved
 from localneuron.frontends.torch.training import addresses, autocast, loading, recomputation
+from localneuron.runtime import journal
 
 
 def install() -> None:
@@ -22,3 +23,4 @@ def install() -> None:
     failures.install()
     saved.install()
     runtime_class.install()
+    journal.follow_setting()

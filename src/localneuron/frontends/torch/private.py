@@ -170,6 +170,10 @@ def allow_fused_optimizers() -> None:
     module._get_fused_kernels_supported_devices = lambda: [*listed(), "xla"]
 
 
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
 def keep_backward_on_calling_thread() -> None:
     """The engine would give the device a thread of its own, which knows neither the trace nor the line."""
     run = torch.autograd._engine_run_backward

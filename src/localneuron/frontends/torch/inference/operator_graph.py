@@ -1,6 +1,7 @@
 """A function as TorchScript sees it: a list of operators, under the names that users know them by."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-import localneuron
+from localneuron import errors
+from localneuron.errors import Source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inference import inlining
 from localneuron.frontends.torch.lazy.trees import leaves
@@ -35,7 +37,7 @@ _READERS: dict[str, Callable[[Tensor], Any]] = {
     "aten::Bool": bool,
     "aten::ScalarImplicit": Tensor.item,
 }
-_INTERNAL = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, localneuron))
+_INTERNAL = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, errors))
 
 
 @dataclass(eq=False)
@@ -52,6 +54,11 @@ class Step:
     @property
     def kind(self) -> str:
         return self.node.kind()
+
+    @property
+    def source(self) -> Source | None:
+        place = re.match(r"(.*)\((\d+)\)", self.call)
+        return Source(place[1], int(place[2])) if place else None
 
     @property
     def call(self) -> str:

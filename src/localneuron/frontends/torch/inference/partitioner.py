@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from localneuron import events
 from localneuron.compiler import flags
 from localneuron.errors import DeviceValueError, NotBuiltError
 from localneuron.frontends.torch import private
@@ -98,6 +99,8 @@ def partition(
         partitions, reasons = cut(graph, support, config.ops_to_partition)
         _check_limits(config, support, partitions)
         _log_partitions(partitions, reasons)
+        for step in reasons:
+            events.observe(events.Fallback(step.kind, step.source))
         if not reasons:
             return trace_whole(func, inputs, **keywords)
         if keywords["input_output_aliases"]:

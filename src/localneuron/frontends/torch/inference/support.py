@@ -16,6 +16,7 @@ from localneuron.errors import DeviceWarning, NotBuiltError
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
 from localneuron.frontends.torch.tracing.capture import capture
 from localneuron.frontends.torch.tracing.whole import Folder
+from localneuron.runtime import journal
 from localneuron.runtime.evaluate import default_options
 
 LOWERING, COMPILING = "Lowering to HLO", "neuronx-cc"
@@ -104,7 +105,7 @@ def _failure(
         return graph.run_on_device(step, dict(zip(inputs, tensors, strict=True)))
 
     options, stage = default_options(words), LOWERING
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), journal.suspended():
         warnings.simplefilter("ignore", DeviceWarning)  # They would be about this operator in isolation.
         try:
             program = capture(alone, tuple(graph.examples[x] for x in inputs), options).program

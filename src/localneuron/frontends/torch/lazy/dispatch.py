@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron import events
 from localneuron.compiler import operators
 from localneuron.compiler.passes.legality import check, refuse
 from localneuron.errors import DeviceError, NotBuiltError, warn
@@ -19,6 +20,7 @@ from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Num
 from localneuron.frontends.torch.private import Op
 from localneuron.graph.ir import Node
 from localneuron.graph.rewrite import attribute_to
+from localneuron.runtime import journal
 
 aten = torch.ops.aten
 
@@ -148,7 +150,10 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
         ) from None
     on_device = [x for x in leaves((args, kwargs)) if is_lazy(x)]
     if private.schema(op).is_mutable or any(recording.is_variable(read(x)) for x in on_device):
-        raise refuse(name, operators.DYNAMIC_SHAPE, source) from None
+        refusal = operators.DYNAMIC_SHAPE
+        if private.schema(op).is_mutable or not journal.carries_on():
+            raise refuse(name, refusal, source) from None
+        events.observe(events.Refused(name, refusal.what, refusal.fix, source))
     # No call can change the operands, so the shape is fixed after all, and the result is a constant.
     args, kwargs = map_leaves(lambda x: value_of(read(x)) if is_lazy(x) else x, (args, kwargs))
     return map_leaves(lambda x: wrap(node_of(x)) if isinstance(x, Tensor) else x, plain(op(*args, **kwargs)))

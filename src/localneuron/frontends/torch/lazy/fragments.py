@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from localneuron.compiler import operators
+from localneuron.compiler.passes.stand_in import SORT_ORDER
 from localneuron.frontends.torch import lowerings, private
 from localneuron.frontends.torch.dtypes import to_numpy, type_of
 from localneuron.frontends.torch.lazy import live, seeds, twins
@@ -28,6 +29,7 @@ from localneuron.frontends.torch.private import Op
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
+from localneuron.runtime import journal
 
 
 class Argument(NamedTuple):
@@ -196,5 +198,10 @@ def _refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Record the operator by name. The compiler refuses it if the outputs turn out to need it."""
     types = _on_meta(op, args, kwargs)
     operands = [x for x in leaves(_nodes((args, kwargs))) if isinstance(x, Node)]
-    values = iter(ops.custom_call(private.schema(op).name, operands, list(leaves(types))))
+    results = ops.custom_call(private.schema(op).name, operands, list(leaves(types)))
+    if private.schema(op).name == "aten::sort" and journal.carries_on() and operands[0].size > 1:
+        given = dict(zip(("self", "dim", "descending"), args, strict=False)) | kwargs
+        order = f"{given.get('dim', -1) % operands[0].rank},{given.get('descending', False):d}"
+        results = results[0].operands[0].clone(operands, None, None, **{SORT_ORDER: order}).results()
+    values = iter(results)
     return map_leaves(lambda _: wrap(next(values)), types)

@@ -9,8 +9,9 @@ from types import CodeType, FrameType
 
 from torch import Tensor
 
+from localneuron import events
 from localneuron.compiler.flags import Options
-from localneuron.errors import Source, user_frame
+from localneuron.errors import BACKWARD, Source, user_frame
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.data import upload
@@ -86,15 +87,23 @@ def constant(tensor: Tensor) -> Node:
 
 
 def source_of(operator: str) -> Source | None:
-    frame = user_frame()
+    frame, module = user_frame(), _module_name()
     if frame is None:
-        return None
-    return Source(frame.f_code.co_filename, frame.f_lineno, _module_name(), operator)
+        return Source("", 0, module, operator) if module else None
+    return Source(frame.f_code.co_filename, frame.f_lineno, module, operator)
 
 
 def _module_name() -> str:
+    """Outside a trace modules have no names, and only a journal is worth the search for their classes."""
     recording = _state.recording
-    frame: FrameType | None = sys._getframe() if recording and recording.module_names else None
+    if not (recording.module_names if recording else events.observer):
+        return ""
+    if recording is None and private.is_in_backward():
+        return BACKWARD
+    frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not private.MODULE_CALL_CODE:
         frame = frame.f_back
-    return recording.module_names.get(id(frame.f_locals["self"]), "") if recording and frame else ""
+    if frame is None:
+        return ""
+    module = frame.f_locals["self"]
+    return recording.module_names.get(id(module), "") if recording else type(module).__name__

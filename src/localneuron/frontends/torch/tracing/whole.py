@@ -2,20 +2,24 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from localneuron import events
 from localneuron.compiler import flags, workdir
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.reporting import reporting
 from localneuron.errors import DeviceValueError
+from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.tracing import script_module
 from localneuron.frontends.torch.tracing.binding import Binding, bind
 from localneuron.frontends.torch.tracing.capture import Capture, capture
 from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
 from localneuron.frontends.torch.tracing.options import Settings
+from localneuron.runtime import journal
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.evaluate import default_options
 from localneuron.runtime.status import NrtError
@@ -61,13 +65,20 @@ def compiled(
     options = default_options(words)
     folder = workdir.create(compiler_workdir) if compiler_workdir is not None else None
     captured = capture(func, inputs, options, aliases, separate_weights)
+    program = captured.program.with_graph(journal.runnable(captured.program.graph))
     with reporting(options, always_dots=False):
         if folder:
             workdir.write_inputs(folder, captured.program, options, words)
-        artifact = Artifact.from_compiled(compile_program(captured.program, options), workdir.NEFF)
+        artifact = Artifact.from_compiled(compile_program(program, options), workdir.NEFF)
         if folder:
             workdir.write_neff(folder, artifact.data)
+    name = getattr(func, "__name__", type(func).__name__)
+    events.observe(events.Built(name, artifact, program, example=partial(_example, program.graph.inputs)))
     return captured, artifact
+
+
+def _example(leaves: Sequence[Any]) -> list[Any]:
+    return [] if any(leaf.data.is_meta for leaf in leaves) else [to_numpy(leaf.data) for leaf in leaves]
 
 
 def load_if_possible(bindings: Sequence[Binding]) -> None:

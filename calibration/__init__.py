@@ -1,0 +1,1 @@
+"""Fit the cost model's constants to AWS's published measurements, and score it on held-out groups."""

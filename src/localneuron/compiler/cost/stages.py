@@ -1,0 +1,358 @@
+"""Fuse a graph into stages, and count each stage's cycles and bytes. Nothing here is fitted.
+
+A stage is one matmul, convolution or collective, with the streaming work that follows it. Its values pass
+to the next stage tile by tile. Any that are wanted later stay in SBUF only if little has come between.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from localneuron.compiler import memory
+from localneuron.compiler.cost import matrices
+from localneuron.compiler.cost.matrices import EFFICIENT_TRANSFER_BYTES, TILE_COLUMNS, Layout, parts
+from localneuron.compiler.program import Program
+from localneuron.errors import Source
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.loops import trip_count
+from localneuron.graph.types import is_narrow_float, itemsize
+from localneuron.hardware.chips import PARTITIONS, Engines
+
+_INSTRUCTION_CYCLES = 100
+_OPERATORS_IN_A_PASS = 3  # A multiply, an add, and a simple function such as a maximum.
+_MOST_GENERATING_PASSES = 2  # Masks and random bits have instructions of their own.
+_TOP_K_IN_A_PASS = 8
+_RELABELS = frozenset(
+    "bitcast_convert convert optimization_barrier reduce_precision reshape result slice".split()
+)
+
+
+class Collective(NamedTuple):
+    op: str
+    nbytes: int  # Of the whole tensor: the larger of what one rank gives and gets.
+    ranks: int
+    stride: int = 1  # Between neighbouring ranks of a group.
+
+
+@dataclass(eq=False)
+class Stage:
+    """Its amounts are those of one run, on one physical core."""
+
+    position: int  # Of its first operator in the graph.
+    tensor: float = 0  # Cycles, as are the next two.
+    vector: float = 0
+    scalar: float = 0
+    dma: float = 0  # Bytes, of which `spilled` are intermediate values.
+    spilled: float = 0
+    transfers: int = 0  # Short ones, which cost by their number and are not among those bytes.
+    flops: int = 0
+    instructions: int = 0
+    collective: Collective | None = None
+    runs: int = 1
+    # Seconds of work at the published rates, by which the stage's time is shared out among its lines.
+    shares: dict[Source | None, float] = field(default_factory=lambda: defaultdict(float))
+
+
+@dataclass(eq=False, slots=True)
+class _Storage:
+    nbytes: int
+    stage: int | None = None  # The last that had it in SBUF.
+    touched: int = 0  # The clock at that time.
+    is_in_hbm: bool = True
+    is_intermediate: bool = False
+
+
+class _Value(NamedTuple):
+    """A view of some storage, and the elementwise operators on it that no pass has done yet."""
+
+    storage: _Storage | None  # None for what is generated in place.
+    nbytes: int  # That a reader takes from the storage.
+    layout: Layout = Layout()
+    is_constant: bool = False
+    is_immediate: bool = False  # At most one number for each row or column, which costs a pass nothing.
+    operators: int = 0
+    functions: int = 0  # The transcendental ones among them.
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, engines: Engines, sbuf_bytes: int) -> None:
+        self.graph, self.engines, self.sbuf_bytes = graph, engines, sbuf_bytes
+        self.values: dict[Node, _Value] = {}
+        self.stages = [Stage(0)]
+        self.clock = 0  # The bytes that have passed through SBUF.
+
+    def run(self) -> None:
+        for position, node in enumerate(self.graph.nodes):
+            operands = [self.values[x] for x in node.operands]
+            if node.op not in ops.COLLECTIVES and all(value.is_constant for value in operands):
+                self.values[node] = self._folded(node, operands)
+            else:
+                self.values[node] = self._computed(node, operands, position)
+
+    def _folded(self, node: Node, operands: list[_Value]) -> _Value:
+        """What depends on weights alone is worked out by the compiler, and loaded like a weight."""
+        nbytes = sum(type.nbytes for type in node.result_types)
+        if node.op == "broadcast_in_dim":
+            return operands[0]._replace(is_immediate=_is_immediate(node))
+        stored = [value for value in operands if value.storage]
+        if not stored:
+            is_generated = node.op != "constant" or node.size == 1
+            storage = None if is_generated else _Storage(nbytes)
+            return _Value(storage, nbytes, is_constant=True, is_immediate=nbytes <= 8)
+        nbytes = min(nbytes, sum(value.nbytes for value in stored))
+        is_immediate = all(value.is_immediate for value in operands)
+        return _Value(_Storage(nbytes), nbytes, is_constant=True, is_immediate=is_immediate)
+
+    def _computed(self, node: Node, operands: list[_Value], position: int) -> _Value:
+        op, first = node.op, operands[0]
+        if op in _RELABELS:
+            return self._relabelled(node, first)
+        if op in ops.ELEMENTWISE:
+            return self._elementwise(node, operands)
+        if op == "broadcast_in_dim":
+            return self.finish(node.operands[0])._replace(layout=Layout(), is_immediate=_is_immediate(node))
+        if op == "transpose":
+            return self._transposed(node)
+        if op in ops.MATRIX:
+            return self._matrix(node, position)
+        if op in ops.COLLECTIVES:
+            return self._collective(node, position)
+        if op == "while":
+            return self._loop(node, position)
+        if op in ("gather", "dynamic_slice"):
+            return self._gathered(node)
+        if op in ("scatter", "dynamic_update_slice"):
+            return self._updated(node)
+        return self._streamed(node)
+
+    # Moving data
+
+    def _move(self, nbytes: float, source: Source | None, is_spill: bool = False) -> None:
+        stage = self.stages[-1]
+        stage.dma += nbytes
+        stage.spilled += nbytes * is_spill
+        stage.shares[source] += nbytes / self.engines.hbm_bytes_per_second
+
+    def _read(self, value: _Value, source: Source | None) -> None:
+        storage, now = value.storage, len(self.stages)
+        if storage is None:
+            return
+        is_handed_on = storage.stage is not None and now - storage.stage <= (not storage.is_in_hbm)
+        is_kept = storage.stage is not None and self.clock - storage.touched + value.nbytes <= self.sbuf_bytes
+        if not is_handed_on and not is_kept:
+            self.store(value, source, is_spill=True)
+            self._move(value.nbytes, source, storage.is_intermediate)
+        if storage.stage != now:
+            self.clock += value.nbytes
+        # Reading a part of a tensor in HBM does not bring in the rest.
+        if not storage.is_in_hbm or 2 * value.nbytes >= storage.nbytes:
+            storage.stage, storage.touched = now, self.clock
+
+    def store(self, value: _Value, source: Source | None, is_spill: bool = False) -> None:
+        if value.storage and not value.storage.is_in_hbm:
+            value.storage.is_in_hbm = True
+            self._move(value.storage.nbytes, source, is_spill)
+
+    def _made(self, node: Node, layout: Layout = Layout(), operators: int = 0) -> _Value:  # noqa: B008
+        nbytes = sum(type.nbytes for type in node.result_types)
+        users = self.graph.users[node]
+        if users and all(user.op == "convert" and is_narrow_float(user.dtype) for user in users):
+            nbytes = min(nbytes, users[0].type.nbytes)
+        storage = _Storage(nbytes, len(self.stages), self.clock, is_in_hbm=False, is_intermediate=True)
+        return _Value(storage, nbytes, layout, is_immediate=nbytes <= 8, operators=operators)
+
+    def _relabelled(self, node: Node, value: _Value) -> _Value:
+        """The engines cast on the way in and out, and read through any strides."""
+        x = node.operands[0]
+        if node.op in ("slice", "result"):
+            value = self.finish(x)
+            return value._replace(nbytes=min(value.nbytes, node.type.nbytes))
+        if node.op == "reshape" and node.shape[-1:] != x.shape[-1:] and value.layout.pieces > 1:
+            return self.finish(x)._replace(layout=Layout())
+        return value
+
+    def _transposed(self, node: Node) -> _Value:
+        value = self.finish(node.operands[0])._replace(layout=Layout())
+        is_on_chip = value.storage is not None and value.storage.is_intermediate
+        if not is_on_chip or node.attrs["permutation"][-1] == node.rank - 1:
+            return value
+        # It takes a product with the identity, and a copy out of PSUM.
+        self._read(value, node.source)
+        self._charge("tensor", node.size / PARTITIONS, parts(node.size, PARTITIONS**2), node.source)
+        return self._made(node, operators=1)
+
+    def _gathered(self, node: Node) -> _Value:
+        self.store(self.finish(node.operands[0]), node.source, is_spill=True)
+        self._inputs(node, node.operands[1:])
+        row = max(math.prod(node.attrs["slice_sizes"]), 1)
+        self._move_rows(node.size // row, row * itemsize(node.dtype), node.source)
+        return self._made(node)
+
+    def _updated(self, node: Node) -> _Value:
+        """In place, so only the new elements move."""
+        target = self.finish(node.operands[0])
+        self.store(target, node.source, is_spill=True)
+        self._inputs(node, node.operands[1:])
+        update = node.operands[-1 if node.op == "scatter" else 1]
+        numbers = node.attrs.get("scatter_dimension_numbers")
+        row = max(
+            math.prod(update.shape[d] for d in numbers.update_window_dims) if numbers else update.size, 1
+        )
+        self._move_rows(update.size // row, row * itemsize(update.dtype), node.source)
+        nbytes = sum(type.nbytes for type in node.result_types)
+        if target.storage is None:
+            self._move(nbytes, node.source)
+        return _Value(_Storage(nbytes), nbytes)
+
+    def _move_rows(self, rows: int, row_bytes: int, source: Source | None) -> None:
+        stage = self.stages[-1]
+        stage.instructions += parts(rows, PARTITIONS)
+        if row_bytes >= EFFICIENT_TRANSFER_BYTES:
+            return self._move(rows * row_bytes, source)
+        stage.transfers += rows
+        stage.shares[source] += rows * EFFICIENT_TRANSFER_BYTES / self.engines.hbm_bytes_per_second
+
+    # Computing
+
+    def _charge(self, engine: str, cycles: float, instructions: int, source: Source | None) -> None:
+        stage = self.stages[-1]
+        setattr(stage, engine, getattr(stage, engine) + cycles)
+        stage.instructions += instructions
+        stage.shares[source] += cycles / getattr(self.engines, f"{engine}_hz")
+
+    def _pass(self, engine: str, elements: int, layout: Layout, passes: float, source: Source | None) -> None:
+        columns = parts(elements, layout.pieces * layout.lanes)
+        instructions = layout.pieces * parts(columns, TILE_COLUMNS)
+        width = self.engines.vector_width if engine == "vector" else 1
+        cycles = layout.pieces * columns * passes / width + instructions * _INSTRUCTION_CYCLES
+        self._charge(engine, cycles, instructions, source)
+
+    def finish(self, node: Node) -> _Value:
+        """Do what is pending on a value, in as few passes as the engines allow."""
+        value = self.values[node]
+        if not value.operators:
+            return value
+        # A cast or a reshape shares the pass of what it relabels, which others may read too.
+        if node.op in _RELABELS:
+            self.values[node] = self._relabelled(node, self.finish(node.operands[0]))
+            return self.values[node]
+        self._read(value, node.source)
+        passes = value.functions or parts(value.operators, _OPERATORS_IN_A_PASS)
+        for _ in range(passes if value.storage else min(passes, _MOST_GENERATING_PASSES)):
+            # Either engine can do simple arithmetic on one tensor, so the less busy one does.
+            stage, engines = self.stages[-1], self.engines
+            on_scalar = value.functions or stage.scalar / engines.scalar_hz < stage.vector / engines.vector_hz
+            self._pass("scalar" if on_scalar else "vector", node.size, value.layout, 1, node.source)
+        self.values[node] = self._made(node, value.layout)
+        return self.values[node]
+
+    def _inputs(self, node: Node, operands: tuple[Node, ...]) -> list[_Value]:
+        values = [self.finish(x) for x in operands]
+        for value in values:
+            self._read(value, node.source)
+        return values
+
+    def _elementwise(self, node: Node, operands: list[_Value]) -> _Value:
+        is_function = node.op in ops.TRANSCENDENTAL
+        streams = [value for value in operands if not value.is_immediate] or operands
+        stored = [value for value in streams if value.storage]
+        if len({value.storage for value in stored}) <= 1 and len({value.nbytes for value in stored}) <= 1:
+            # A function of one tensor joins the pass that is pending on it.
+            for value in operands:
+                if value.is_immediate:
+                    self._read(value, node.source)
+            return (stored or streams)[0]._replace(
+                is_constant=False,
+                operators=max(value.operators for value in streams) + 1,
+                functions=max(value.functions for value in streams) + is_function,
+            )
+        # One multiply or add on the way in is free, and so is reading straight from PSUM.
+        ready = tuple(x for x, value in zip(node.operands, operands, strict=True) if _needs_a_pass(value))
+        self._inputs(node, ready)
+        for x in node.operands:
+            self._read(self.values[x], node.source)
+        layout = max(value.layout for value in operands)
+        self._pass("scalar" if is_function else "vector", node.size, layout, len(stored), node.source)
+        return self._made(node, layout)
+
+    def _streamed(self, node: Node) -> _Value:
+        """Reductions, pooling, and copies such as a concatenation."""
+        layout = self._inputs(node, node.operands)[0].layout
+        elements, passes = max(type.size for x in (node, *node.operands) for type in x.result_types), 1.0
+        if node.op == "reduce_window":
+            elements, passes = node.result_types[0].size, math.prod(node.attrs["window_dimensions"])
+        elif node.op == "top_k":
+            passes = 2 * parts(node.attrs["k"], _TOP_K_IN_A_PASS)
+        self._pass("vector", elements, layout, passes, node.source)
+        return self._made(node, layout if node.op == "reduce" else Layout())
+
+    def _begin(self, node: Node, position: int) -> list[_Value]:
+        for x in node.operands:
+            self.finish(x)
+        self.stages.append(Stage(position))
+        return [self.values[x] for x in node.operands]
+
+    def _matrix(self, node: Node, position: int) -> _Value:
+        for value in self._begin(node, position):
+            self._read(value, node.source)
+        tiling = matrices.tile(node, self.engines)
+        self._charge("tensor", tiling.cycles, tiling.instructions, node.source)
+        self._move_rows(tiling.transfers, 0, node.source)
+        self.stages[-1].flops = tiling.flops
+        return self._made(node, tiling.layout, operators=1)  # The copy out of PSUM.
+
+    def _collective(self, node: Node, position: int) -> _Value:
+        """Collectives read and write HBM."""
+        for x in node.operands:
+            self.store(self.finish(x), node.source)
+        self._begin(node, position)
+        given, got = sum(x.type.nbytes for x in node.operands), sum(t.nbytes for t in node.result_types)
+        group = (node.attrs.get("replica_groups") or node.attrs.get("source_target_pairs") or [(0, 1)])[0]
+        stride = abs(group[1] - group[0]) if len(group) > 1 else 1
+        self.stages[-1].collective = Collective(node.op, max(given, got), len(group), max(stride, 1))
+        self.stages[-1].shares[node.source] = 1
+        self.stages.append(Stage(position))
+        return _Value(_Storage(got), got)
+
+    def _loop(self, node: Node, position: int) -> _Value:
+        values = self._begin(node, position)
+        body = _Fuser(node.regions[1], self.engines, self.sbuf_bytes)
+        for parameter, value in zip(body.graph.inputs, values, strict=True):
+            stays = value.nbytes <= self.sbuf_bytes // 2
+            if stays:
+                self._read(value, node.source)
+            storage = _Storage(value.nbytes, 1 if stays else None)
+            body.values[parameter] = _Value(storage, value.nbytes, is_immediate=value.is_immediate)
+        body.run()
+        for output in body.graph.outputs:
+            body.finish(output)
+        count = trip_count(node) or 0
+        self.stages += [replace(stage, position=position, runs=stage.runs * count) for stage in body.stages]
+        self.stages.append(Stage(position))
+        return self._made(node)
+
+
+def _needs_a_pass(value: _Value) -> bool:
+    return value.operators > 1 or value.functions > 0
+
+
+def _is_immediate(broadcast: Node) -> bool:
+    x, dims = broadcast.operands[0], broadcast.attrs["broadcast_dimensions"]
+    varying = {dim for dim, size in zip(dims, x.shape, strict=True) if size > 1}
+    return not varying.issuperset([dim for dim, size in enumerate(broadcast.shape) if size > 1][-2:])
+
+
+def fuse(program: Program, engines: Engines, lnc_size: int) -> list[Stage]:
+    graph, weights = program.graph, memory.weight_nodes(program)
+    fuser = _Fuser(graph, engines, engines.sbuf_bytes * lnc_size)
+    for node in graph.inputs:
+        nbytes = (memory.stored_type(node, graph) if node in weights else node.type).nbytes
+        fuser.values[node] = _Value(
+            _Storage(nbytes), nbytes, is_constant=node in weights, is_immediate=node.size <= 1
+        )
+    fuser.run()
+    for node in graph.outputs:
+        fuser.store(fuser.finish(node), node.source)
+    return [stage for stage in fuser.stages if stage.instructions or stage.dma or stage.collective]

@@ -1,0 +1,133 @@
+"""Turn stages into seconds, on one instance type. Every fitted constant enters here."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from localneuron.compiler.cost.stages import Collective, Stage
+from localneuron.hardware.calibration import Calibration
+from localneuron.hardware.fitted import FITTED
+from localneuron.hardware.instances import TORUS_SIDE, InstanceType, Topology
+
+ENGINES = ("tensor", "vector", "scalar", "dma")
+_SLOWEST_NETWORK_GBPS = 25  # Assumed where AWS gives no figure.
+
+
+@dataclass(frozen=True)
+class Machine:
+    instance: InstanceType
+    lnc_size: int
+    refitted: Calibration | None = None  # The fit's candidate, in place of the chip's own constants.
+
+    @classmethod
+    def of(cls, instance: InstanceType) -> "Machine":
+        return cls(instance, instance.chip.lnc_sizes[0])
+
+    @property
+    def calibration(self) -> Calibration:
+        return self.refitted or FITTED[self.instance.chip.core_version]
+
+    @property
+    def cores(self) -> int:
+        return self.instance.physical_cores // self.lnc_size
+
+    @property
+    def rates(self) -> np.ndarray:
+        """Published cycles or bytes a second of a logical core, in the order of `ENGINES`."""
+        engines = self.instance.chip.engines
+        clocks = engines.tensor_hz, engines.vector_hz, engines.scalar_hz, engines.hbm_bytes_per_second
+        return np.array(clocks) * self.lnc_size
+
+
+class Workload(NamedTuple):
+    """A graph's stages as arrays, with one row for each."""
+
+    amounts: np.ndarray  # In the order of `ENGINES`.
+    transfers: np.ndarray
+    runs: np.ndarray
+    collectives: dict[Collective, list[int]]  # The rows of each.
+
+    @classmethod
+    def of(cls, stages: Sequence[Stage]) -> "Workload":
+        collectives: dict[Collective, list[int]] = {}
+        for row, stage in enumerate(stages):
+            if stage.collective:
+                collectives.setdefault(stage.collective, []).append(row)
+        amounts = np.array([(s.tensor, s.vector, s.scalar, s.dma) for s in stages], float)
+        transfers, runs = np.array([(s.transfers, s.runs) for s in stages], float).reshape(-1, 2).T
+        return cls(amounts.reshape(-1, len(ENGINES)), transfers, runs, collectives)
+
+
+class Timing(NamedTuple):
+    """Seconds for each stage, over all its runs."""
+
+    engines: np.ndarray  # That each engine works, its stalls included.
+    collectives: np.ndarray
+    elapsed: np.ndarray
+
+    @property
+    def seconds(self) -> float:
+        return float(self.elapsed.sum())
+
+
+def time_stages(workload: Workload, machine: Machine) -> Timing:
+    fit = machine.calibration
+    efficiencies = fit.tensor_efficiency, fit.vector_efficiency, fit.vector_efficiency, fit.dma_efficiency
+    engines = workload.amounts / (machine.rates * efficiencies)
+    engines[:, 3] += workload.transfers * fit.transfer_seconds / machine.lnc_size
+    busiest, loading = engines[:, :3].max(axis=1), engines[:, 3]
+    computing = busiest + fit.engine_wait * (engines[:, :3].sum(axis=1) - busiest)
+    elapsed = np.maximum(computing, loading) + fit.dma_wait * np.minimum(computing, loading)
+    collectives = np.zeros_like(elapsed)
+    for collective, rows in workload.collectives.items():
+        collectives[rows] = collective_seconds(collective, machine)
+    runs = workload.runs
+    return Timing(
+        engines * runs[:, None], collectives * runs, (elapsed + fit.stage_seconds + collectives) * runs
+    )
+
+
+def host_seconds(nbytes: float, machine: Machine, executions: float = 1) -> float:
+    """To launch executions, and to move bytes to and from the host."""
+    fit = machine.calibration
+    return executions * fit.launch_seconds + nbytes / fit.host_bytes_per_second
+
+
+def queued_seconds(device: float, host: float) -> float:
+    """Between the results of one core when calls queue, so that the host's part overlaps the device's."""
+    return max(device, host)
+
+
+def _links_in_use(instance: InstanceType, devices: int) -> int:
+    """A ring can run both ways only where it closes."""
+    if instance.topology is Topology.TORUS:
+        return 4 if devices > TORUS_SIDE else 2
+    return 2 if instance.topology is Topology.RING and devices >= instance.devices else 1
+
+
+def collective_seconds(collective: Collective, machine: Machine) -> float:
+    """A ring inside each instance, and between instances a tree."""
+    op, nbytes, ranks, stride = collective
+    if ranks < 2:
+        return 0.0
+    fit, instance = machine.calibration, machine.instance
+    span = (ranks - 1) * stride + 1
+    nodes = min(math.ceil(span / machine.cores), ranks)
+    devices = math.ceil(min(span, machine.cores) * instance.devices / machine.cores)
+    bandwidth = fit.pair_bytes_per_second
+    if devices > 1:
+        bandwidth = (
+            fit.link_efficiency * instance.chip.link_bytes_per_second * _links_in_use(instance, devices)
+        )
+    # Interleaved groups run at the same time, over the same wires.
+    bandwidth /= min(stride, machine.cores // instance.devices)
+    if nodes > 1:
+        network = (instance.network_gbps or _SLOWEST_NETWORK_GBPS) * 1e9 / 8
+        bandwidth = min(bandwidth, network / min(stride, machine.cores))
+    rounds = 2 if op == "all_reduce" else 1
+    share = 1 if op in ("collective_permute", "collective_broadcast") else (ranks - 1) / ranks
+    hops = (ranks / nodes - 1) * fit.hop_seconds + math.log2(nodes) * fit.network_hop_seconds
+    return fit.collective_seconds + rounds * (hops + share * nbytes / bandwidth)

@@ -1,0 +1,1 @@
+"""What the libraries for large models are built from."""

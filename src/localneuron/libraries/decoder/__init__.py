@@ -1,0 +1,1 @@
+"""A tensor-parallel decoder, built from a Hugging Face config."""

@@ -1,0 +1,193 @@
+"""Read a decoder's sizes from a Hugging Face config. No code of the model's is ever run."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from localneuron import files
+from localneuron.errors import InputError
+
+_FILE = "config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MOST_LAYERS, _MOST_HEADS, _LARGEST_SIZE = 4096, 4096, 2**24
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a `model_type` implies, and its config need not say."""
+
+    is_gated: bool = True
+    has_layer_norm: bool = False  # Else RMS normalisation.
+    has_biases: bool = False
+    learns_positions: bool = False  # Else they are rotary.
+    is_parallel: bool = False  # Attention and the MLP read one input, and share one all-reduce.
+    is_tied: bool = False
+    head_size: int | None = None
+    kv_heads: int | None = None
+    experts: int = 0
+
+
+_LLAMA = Family()
+_GEMMA = Family(is_tied=True, head_size=256)
+_CLASSIC = Family(is_gated=False, has_layer_norm=True, has_biases=True)
+_GPT = replace(_CLASSIC, learns_positions=True, is_tied=True)
+
+FAMILIES = {
+    **dict.fromkeys("granite llama olmo olmo2 phi3 qwen2".split(), _LLAMA),
+    **dict.fromkeys("gemma gemma2 gemma3_text".split(), _GEMMA),
+    **dict.fromkeys("gpt2 gpt_neo opt".split(), _GPT),
+    **dict.fromkeys("codegen gpt_neox gptj phi".split(), replace(_CLASSIC, is_parallel=True)),
+    **dict.fromkeys("bloom starcoder2".split(), replace(_CLASSIC, is_tied=True)),
+    "gpt_bigcode": replace(_GPT, kv_heads=1),
+    "mistral": Family(kv_heads=8),
+    "mixtral": Family(kv_heads=8, experts=8),
+    "qwen3": Family(head_size=128),
+    "qwen3_moe": Family(kv_heads=4, experts=128),
+    "smollm3": Family(kv_heads=4, is_tied=True),
+}
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    family: Family
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp_width: int
+    vocabulary: int
+    positions: int | None  # The longest sequence that it was trained for.
+    is_tied: bool
+    experts: int = 0
+    active_experts: int = 0
+    norm_epsilon: float = 1e-5
+    rope_theta: float = 1e4
+    quantization: str = ""  # The method, if the checkpoint is a quantised one.
+
+
+class _Fields:
+    def __init__(self, table: Mapping[str, Any], subject: str) -> None:
+        self.table, self.subject = table, subject
+
+    def invalid(self, cause: str, fix: str = "") -> InputError:
+        return InputError(self.subject, cause=cause, fix=fix)
+
+    def optional(self, names: str, most: int = _LARGEST_SIZE) -> int | None:
+        name = next((name for name in names.split() if self.table.get(name) is not None), None)
+        if name is None:
+            return None
+        value = self.table[name]
+        if type(value) not in (int, float) or not 1 <= value <= most or value % 1:
+            raise self.invalid(f"{name} is {value!r:.80}, which is not a whole number from 1 to {most:,}")
+        return int(value)
+
+    def required(self, names: str, most: int = _LARGEST_SIZE) -> int:
+        if (value := self.optional(names, most)) is None:
+            raise self.invalid(f"it has no {names.split()[0]}", f"Add one of {', '.join(names.split())}.")
+        return value
+
+    def real(self, names: str, default: float) -> float:
+        values = (self.table.get(name) for name in names.split())
+        return next((v for v in values if isinstance(v, int | float) and 0 < v < math.inf), default)
+
+    def switch(self, name: str, default: bool) -> bool:
+        value = self.table.get(name)
+        if value is not None and not isinstance(value, bool):
+            raise self.invalid(f"{name} is {value!r:.80}, which is neither true nor false")
+        return default if value is None else value
+
+    def nested(self, name: str) -> "_Fields":
+        value = self.table.get(name)
+        return _Fields(value if isinstance(value, Mapping) else {}, self.subject)
+
+
+def _family(fields: _Fields) -> Family:
+    kind = fields.table.get("model_type")
+    if kind is None and "n_embd" in fields.table:  # The form in the Neuron manual's sizing guide.
+        return _GPT
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        cause = (
+            f"its model_type, {kind!r:.80}, is no decoder that is known here"
+            if kind
+            else "it has no model_type"
+        )
+        fix = f"Known: {', '.join(sorted(FAMILIES))}. For any other model, use localneuron.predict."
+        raise fields.invalid(cause, fix)
+    family = FAMILIES[kind]
+    return replace(
+        family,
+        is_parallel=family.is_parallel and fields.switch("use_parallel_residual", True),
+        kv_heads=family.kv_heads if fields.switch("multi_query", True) else None,
+    )
+
+
+def _parse(fields: _Fields) -> DecoderConfig:
+    family = _family(fields)
+    width = fields.required("hidden_size n_embd n_embed")
+    heads = fields.required("num_attention_heads n_head num_heads", _MOST_HEADS)
+    kv_heads = fields.optional("num_key_value_heads")
+    if kv_heads is None:
+        kv_heads = heads if "num_key_value_heads" in fields.table else family.kv_heads or heads
+    if heads % kv_heads:
+        raise fields.invalid(f"its {heads} attention heads do not divide among {kv_heads} key-value heads")
+    head_size = fields.optional("head_dim") or family.head_size
+    if head_size is None and width % heads:
+        raise fields.invalid(f"its hidden size of {width} does not divide among {heads} attention heads")
+    mlp_names = "moe_intermediate_size " * bool(family.experts) + "intermediate_size n_inner ffn_dim"
+    experts = family.experts and (fields.optional("num_local_experts num_experts", 4096) or family.experts)
+    return DecoderConfig(
+        family,
+        layers=fields.required("num_hidden_layers n_layer num_layers", _MOST_LAYERS),
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size or width // heads,
+        mlp_width=fields.required(mlp_names) if family.is_gated else fields.optional(mlp_names) or 4 * width,
+        vocabulary=fields.required("vocab_size n_vocab"),
+        positions=fields.optional("max_position_embeddings n_positions n_ctx", 2**31),
+        is_tied=fields.switch("tie_word_embeddings", family.is_tied),
+        experts=experts,
+        active_experts=experts and fields.required("num_experts_per_tok", experts),
+        norm_epsilon=fields.real("rms_norm_eps layer_norm_epsilon layer_norm_eps", 1e-5),
+        rope_theta=fields.real("rope_theta", fields.nested("rope_parameters").real("rope_theta", 1e4)),
+        quantization=str(fields.nested("quantization_config").table.get("quant_method", ""))[:80],
+    )
+
+
+def _located(name: str) -> Path:
+    path = Path(name).expanduser()
+    if os.path.exists(path) or name.endswith(".json") or not _HUB_NAME.fullmatch(name):
+        return path / _FILE if os.path.isdir(path) else path
+    subject = f"Cannot find the model {name}"
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        cause = "no file or folder has this name, and huggingface_hub is not installed"
+        raise InputError(subject, cause=cause, fix="pip install huggingface_hub, or name a file.") from None
+    try:
+        return Path(hf_hub_download(name, _FILE))
+    except Exception as error:  # Its errors have no common base, and differ between releases.
+        answer = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        cause = f"no file or folder has this name, and the Hugging Face hub did not give it: {answer}"
+        raise InputError(subject, cause=cause, fix="A gated model needs HF_TOKEN.") from None
+
+
+def read_config(config: Any) -> DecoderConfig:
+    """From a file, a folder, a name on the Hugging Face hub, a dict or a `PretrainedConfig`."""
+    if isinstance(config, DecoderConfig):
+        return config
+    subject = "Invalid config"
+    if isinstance(config, str | os.PathLike):
+        path = _located(os.fspath(config))
+        subject = f"Invalid config: {path}"
+        config = files.parse_object(files.read_text(path, "config"), subject)
+    elif hasattr(config, "to_dict"):
+        config = config.to_dict()
+    if not isinstance(config, Mapping):
+        raise InputError(subject, cause=f"it is a {type(config).__name__}, not a path, a name or a dict")
+    return _parse(_Fields(config, subject))

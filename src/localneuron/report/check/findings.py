@@ -1,0 +1,196 @@
+"""Turn a run into findings: one for each kind of trouble and line, however often it happened."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from localneuron.errors import Source, code_at
+from localneuron.report import limits
+from localneuron.report.check.run import Run, place_of
+from localneuron.report.units import counted, in_bytes, percent
+from localneuron.runtime.journal.book import Entry
+
+ERROR, WARNING, NOTE = SEVERITIES = "error", "warning", "note"
+_FIX_MEMORY = "Use a smaller batch or a 16-bit type, or split the model over several cores."
+_TENSORS_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: str  # An error means that the device would refuse the job.
+    title: str
+    cause: str
+    fix: str
+    source: dict[str, Any] | None
+    count: int = 1
+
+
+def located(source: Sequence[Any] | None) -> dict[str, Any] | None:
+    if not source or not (place := Source(*source)).file:
+        return None
+    return {"file": place.file, "line": place.line, "module": place.module, "code": code_at(place)}
+
+
+def _refused(run: Run) -> Iterator[Finding]:
+    for entry in run.grouped("refused", "operator"):
+        title, cause = f"{entry['operator']} is not supported", f"the device has no {entry['lacks']}"
+        yield Finding("unsupported", ERROR, title, cause, entry["fix"], located(entry["source"]))
+
+
+def _fallbacks(run: Run) -> Iterator[Finding]:
+    for entry in run.grouped("fallback", "operator"):
+        title = f"{entry['operator']} runs on the CPU"
+        cause = "it cuts the graph, and its tensors travel to the host and back"
+        fix = "Express it with operators of fixed shape that the device has, or move it out of the step."
+        yield Finding("fallback", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
+
+
+def _syncs(run: Run) -> Iterator[Finding]:
+    for entry in run.grouped("sync"):
+        if entry["count"] > 1:
+            title = "A value is read in the middle of a step"
+            cause = ".item(), print or a branch on a tensor runs a graph that the step computes again"
+            fix = "Read it after xm.mark_step(), or in xm.add_step_closure."
+            yield Finding("sync", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
+
+
+def _recompiles(run: Run) -> Iterator[Finding]:
+    groups: dict[Any, list[Entry]] = {}
+    for entry in run.recompiles():
+        groups.setdefault((entry["change"], place_of(entry["source"])), []).append(entry)
+    what = {"shape": "A changing shape", "constant": "A changing Python value", "branch": "A branch"}
+    for (change, _), entries in groups.items():
+        first, count = entries[-1], len(entries)
+        title = f"{what.get(change, 'A growing graph')} causes {counted(count, 'recompile')}"
+        severity = WARNING if count > 1 else NOTE
+        yield Finding(
+            "recompile", severity, title, first["cause"], first["fix"], located(first["source"]), count
+        )
+
+
+def _sizes(run: Run) -> Iterator[Finding]:
+    graph = max(run.graphs.values(), key=lambda graph: graph["instructions"], default=None)
+    if graph and (concern := limits.size_concern(graph["instructions"])):
+        title = f"{graph['name']} may be too large to compile"
+        yield Finding("graph-size", WARNING, title, concern.text, concern.fix, located(graph["source"]))
+
+
+def _cure(entry: Entry) -> str:
+    if not (cure := entry["cure"]):
+        return "No flag or type that was tried cures it. Rescale the values at this line."
+    steps = [f"compute in {cure['change']}"] * bool(cure["change"])
+    steps += [f"compile with {cure['flags']}"] * bool(cure["flags"])
+    advice = " and ".join(steps)
+    proof = f"Confirmed by running with it: the error is then {percent(cure['error'])}."
+    return f"{advice[0].upper()}{advice[1:]}. {proof}"
+
+
+def _numerics(run: Run) -> Iterator[Finding]:
+    drifts = run.drifts()
+    # An overflow leaves NaNs in the weights, which later graphs then meet in fp32 too.
+    has_overflowed = any(entry["error"] is None for entry in drifts)
+    for entry in drifts:
+        layers, culprit = entry["layers"], entry["culprit"]
+        when = f"in execution {entry['execution']}" if entry["execution"] else "on the trace's example"
+        if entry["first_nan"] is not None and not has_overflowed:
+            cause = f"it first appears here {when}, and does so in fp32 too, so no cast is to blame"
+            fix = "Check this line's inputs, as for a logarithm or a root of a negative number, or 0/0."
+            yield Finding(
+                "nan",
+                WARNING,
+                "A NaN reaches a result",
+                cause,
+                fix,
+                located(layers[entry["first_nan"]]["source"]),
+            )
+        if culprit is None:
+            continue
+        source, error = located(layers[culprit]["source"]), layers[culprit]["error"]
+        if entry["error"] is None or error is None:
+            cause = (
+                f"true values reach {entry['peak']:.3g} by here, and rounding gives infinity or NaN {when}"
+            )
+            yield Finding(
+                "overflow", WARNING, "A value overflows under the device's casts", cause, _cure(entry), source
+            )
+        else:
+            before = max((layer["error"] or 0 for layer in layers[:culprit]), default=0)
+            title = f"Rounding moves the result by {percent(entry['error'])}"
+            cause = f"the error against fp32 grows here from {percent(before)} to {percent(error)}, {when}"
+            yield Finding("drift", WARNING, title, cause, _cure(entry), source)
+    for entry in run.entries("unmeasured"):
+        yield Finding("unmeasured", NOTE, "A graph's numerics could not be checked", entry["cause"], "", None)
+
+
+def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
+    name = rows[0]["instance"]
+    graph = max(run.graphs.values(), key=lambda graph: graph["instances"][name]["hbm_bytes"], default=None)
+    tensors = graph["profile"]["largest"][:_TENSORS_NAMED] if graph and graph["profile"] else []
+    largest = ", ".join(f"{t['name'] or t['role']} {t['type']} ({in_bytes(t['bytes'])})" for t in tensors)
+    failure = next((entry for entry in run.entries("error") if entry["topic"] == "memory"), None)
+    for row in rows:
+        if failure and row is rows[0]:
+            title = f"The job does not fit in a core of {name}"
+            cause = f"{failure['text'].splitlines()[-1]}\n{failure['cause']}"
+            yield Finding("memory", ERROR, title, cause, failure["fix"], located(failure["source"]))
+        elif not row["fits"]:
+            title = f"The job does not fit in a core of {row['instance']}"
+            cause = f"it needs {in_bytes(row['hbm_bytes'])} of {in_bytes(row['hbm_capacity_bytes'])}"
+            cause += f". The largest tensors: {largest}" if largest else ""
+            yield Finding(
+                "memory", ERROR, title, cause, _FIX_MEMORY, located(graph["source"] if graph else None)
+            )
+        if (speed := row["speed"]) and speed["cores"] > row["cores"]:
+            cause = f"it has {speed['cores']} workers, and the instance {row['cores']} NeuronCores"
+            fix = "Start fewer workers, or choose a larger instance."
+            yield Finding("cores", ERROR, f"The job does not fit on {row['instance']}", cause, fix, None)
+
+
+def _failures(run: Run, has_failed: bool) -> Iterator[Finding]:
+    """An error is fatal if it was the last in a process, unless another exception ended that."""
+    fatal = set()
+    for process in run.processes if has_failed else ():
+        crash = next((entry for entry in process if entry["kind"] == "crash"), None)
+        latest = max((e for e in process if e["kind"] == "latest"), key=lambda e: e["count"], default=None)
+        if crash and not (crash["is_ours"] and latest):
+            yield Finding("crash", WARNING, "The script crashed", crash["text"], "", located(crash["source"]))
+        elif latest:
+            fatal.add((place_of(latest["source"]), latest["fix"]))
+    for entry in run.grouped("error", "fix"):
+        is_fatal, title = (place_of(entry["source"]), entry["fix"]) in fatal, entry["text"].splitlines()[-1]
+        parts = entry["cause"], entry["fix"], located(entry["source"]), entry["count"]
+        if entry["topic"] == "memory":
+            continue
+        if entry["is_refusal"]:
+            yield Finding(
+                "refused", ERROR if is_fatal else WARNING, title if is_fatal else f"{title} (caught)", *parts
+            )
+        elif is_fatal:
+            yield Finding(
+                "stopped", WARNING, f"localneuron stopped, which says nothing of the device: {title}", *parts
+            )
+
+
+def findings_of(run: Run, rows: Sequence[dict[str, Any]], has_failed: bool) -> list[Finding]:
+    """The gravest first."""
+    found = [*_refused(run), *_capacity(run, rows), *_failures(run, has_failed), *_numerics(run)]
+    found += [*_recompiles(run), *_fallbacks(run), *_syncs(run), *_sizes(run)]
+    covered = {finding.kind for finding in found}
+    for entry in run.grouped("warning", "fix"):
+        if entry["topic"] not in covered:
+            source = located(entry["source"])
+            found.append(
+                Finding(
+                    "warning", WARNING, entry["text"], entry["cause"], entry["fix"], source, entry["count"]
+                )
+            )
+    if dropped := sum(entry["count"] for entry in run.entries("dropped")):
+        cause = f"{dropped:,} events came after a process's journal was full"
+        found.append(Finding("incomplete", NOTE, "Some events are left out", cause, "", None))
+    unique: dict[tuple, Finding] = {}
+    for finding in found:
+        # Each graph of a model that is traced in several shapes drifts at the same line.
+        detail = finding.kind not in ("drift", "overflow", "nan") and finding.title
+        unique.setdefault((finding.kind, detail, str(finding.source)), finding)
+    return sorted(unique.values(), key=lambda finding: SEVERITIES.index(finding.severity))

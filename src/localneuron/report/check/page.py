@@ -1,0 +1,167 @@
+"""The report as one HTML page, which holds no script and loads nothing."""
+
+import shlex
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from localneuron.report.check import budgets, charts, text
+from localneuron.report.check.markup import Markup, tag
+from localneuron.report.check.summary import Report
+from localneuron.report.units import counted, in_bytes, percent, rounded
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_MOST_GRAPHS, _MOST_ROWS = 12, 8
+_TONES = {"pass": "pass", "warnings": "warning", "idle": "note"}
+
+
+def _table(rows: Sequence[Sequence[str]], left: int) -> Markup:
+    """Columns after the first `left` hold numbers."""
+
+    def row(cells: Sequence[str], kind: str) -> Markup:
+        return tag(
+            "tr", [tag(kind, cell, class_="" if i < left else "number") for i, cell in enumerate(cells)]
+        )
+
+    return tag(
+        "div", tag("table", row(rows[0], "th"), [row(cells, "td") for cells in rows[1:]]), class_="scroll"
+    )
+
+
+def _finding(finding: dict[str, Any]) -> Markup:
+    source = finding["source"]
+    return tag(
+        "article",
+        tag("h3", tag("span", finding["severity"], class_="tone"), text.title_of(finding)),
+        source
+        and [tag("code", text.place(source), class_="soft"), source["code"] and tag("pre", source["code"])],
+        [
+            tag("p", tag("b", f"{label.title()}: "), finding[label])
+            for label in ("cause", "fix")
+            if finding[label]
+        ],
+        class_=f"card {finding['severity']}",
+    )
+
+
+def _figure(title: str, chart: Markup | None, caption: str) -> Markup:
+    return tag("figure", tag("h3", title), chart, tag("figcaption", caption))
+
+
+def _drift(measured: dict[str, Any] | None) -> Markup:
+    if not measured:
+        return _figure("Drift by layer", None, "The numerics of this graph were not checked.")
+    caption = f"Relative error against fp32. That of the result is {percent(measured['error'])}."
+    if measured["culprit"] is not None:
+        caption += (
+            f" It grows out of line at {text.place(measured['layers'][measured['culprit']]['source'])} (red)."
+        )
+    return _figure("Drift by layer", charts.drift(measured), caption)
+
+
+def _graph(graph: dict[str, Any], instance: dict[str, Any], is_open: bool) -> Markup:
+    profile = graph["profile"]
+    parts = ", ".join(f"{name} {in_bytes(n)}" for name, n in profile["hbm_categories"].items() if n)
+    layers = [
+        [
+            text.place(layer["source"]) or layer["name"],
+            layer["bound"],
+            rounded(layer["ms"]),
+            f"{layer['ms'] / profile['device_ms']:.0%}",
+        ]
+        for layer in profile["layers"][:_MOST_ROWS]
+    ]
+    tensors = [
+        [
+            tensor["name"] or tensor["role"],
+            tensor["type"],
+            text.place(tensor["source"]),
+            in_bytes(tensor["bytes"]),
+        ]
+        for tensor in profile["largest"][:_MOST_ROWS]
+    ]
+    about = f"{rounded(profile['device_ms'])} ms on the device, bound by {profile['bound']}; "
+    about += f"{counted(graph['executions'], 'execution')}; about {graph['instructions']:,} instructions"
+    figures = (
+        _figure(
+            "Memory", charts.memory(profile), f"Held throughout (blue) and scratchpad (orange): {parts}."
+        ),
+        _figure(
+            "Engine timeline", charts.timeline(profile), "The share of the time for which each engine works."
+        ),
+        _figure(
+            "Roofline",
+            charts.roofline(profile, instance),
+            "A dot for each layer with a matmul, sized by its time and coloured by its busiest engine.",
+        ),
+        _drift(graph["drift"]),
+    )
+    return tag(
+        "details",
+        tag("summary", tag("b", graph["name"]), tag("span", f" {about}", class_="soft")),
+        tag("div", figures, class_="charts"),
+        tag("h3", "Slowest layers"),
+        _table([["layer", "bound by", "ms", "share"], *layers], left=2),
+        tag("h3", "Largest tensors"),
+        _table([["tensor", "type", "at", "size"], *tensors], left=3),
+        class_="card",
+        **({"open": ""} if is_open else {}),
+    )
+
+
+def _section(title: str, *content: Any) -> Markup:
+    return tag("section", tag("h2", title), content)
+
+
+def _body(report: Report) -> list[Any]:
+    (word, sentence), instance = text.headline(report), report["instances"][0]
+    graphs = [graph for graph in report["graphs"] if graph["profile"]][:_MOST_GRAPHS]
+    recompiles = [[each["graph"], each["cause"], text.place(each["source"])] for each in report["recompiles"]]
+    cores = ", ".join(f"core {each['core']} {in_bytes(each['peak_bytes'])}" for each in report["cores"])
+    notes = [f"Peak memory in this run: {cores}."] * (len(report["cores"]) > 1) + text.caveats(report)
+    header = tag(
+        "header",
+        tag("code", f"localneuron check -- {shlex.join(report['command'])}", class_="soft"),
+        tag("h1", tag("span", word, class_="tone"), " ", sentence),
+        tag("p", " · ".join(text.facts(report)), class_="soft"),
+        [
+            tag("p", budgets.describe(row), class_=f"tone {'pass' if row['is_met'] else 'error'}")
+            for row in report["budgets"]
+        ],
+        class_=_TONES.get(report["verdict"], "error"),
+    )
+    table = _table(text.instance_table(report), left=1)
+    return [
+        header,
+        report["findings"] and _section("Findings", [_finding(finding) for finding in report["findings"]]),
+        _section(
+            "Predicted on each instance",
+            tag("div", table, [tag("p", n, class_="soft") for n in notes], class_="card"),
+        ),
+        graphs
+        and _section(
+            f"Graphs, as predicted for {instance['instance']}",
+            [_graph(g, instance, g is graphs[0]) for g in graphs],
+        ),
+        recompiles
+        and _section(
+            "Recompiles", tag("div", _table([["graph", "cause", "at"], *recompiles], left=3), class_="card")
+        ),
+        tag(
+            "p",
+            f"localneuron {report['localneuron']}. Times and memory are predictions, not measurements.",
+            class_="soft",
+        ),
+    ]
+
+
+def render(report: Report) -> str:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{text.headline(report)[0]}: localneuron check"),
+        tag("style", Markup(resources.files(__package__).joinpath("page.css").read_text())),
+    )
+    return f"<!doctype html>\n{tag('html', head, tag('body', tag('main', _body(report))), lang='en')}\n"

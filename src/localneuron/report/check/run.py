@@ -1,0 +1,73 @@
+"""What the processes of one run did, merged."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+from localneuron.runtime.journal import book
+from localneuron.runtime.journal.book import Entry
+
+
+def place_of(source: Any) -> Hashable:
+    return source and tuple(source[:2])
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.processes = list(book.read(folder))
+        self.graphs: dict[str, Entry] = {}  # Each one's `count` is its executions in all processes.
+        for entry in self.entries("graph"):
+            first = self.graphs.setdefault(entry["id"], entry | {"count": 0})
+            first["count"] += entry["count"]
+            first["profile"] = first["profile"] or entry["profile"]
+
+    def entries(self, kind: str) -> Iterator[Entry]:
+        return (entry for process in self.processes for entry in process if entry["kind"] == kind)
+
+    def most_graphs(self) -> int:
+        """In any one process: ranks that compile the same step do not count twice."""
+        return max(
+            (sum(entry["kind"] == "graph" for entry in process) for process in self.processes), default=0
+        )
+
+    def peaks(self) -> dict[int, int]:
+        peaks: dict[int, int] = {}
+        for entry in self.entries("peak"):
+            peaks[entry["core"]] = max(peaks.get(entry["core"], 0), entry["count"])
+        return dict(sorted(peaks.items()))
+
+    def grouped(self, kind: str, *fields: str) -> list[Entry]:
+        """One entry for each line and value of `fields`, with the count of the process that had most."""
+        groups: dict[Hashable, Entry] = {}
+        for process in self.processes:
+            counts: Counter[Hashable] = Counter()
+            for entry in (entry for entry in process if entry["kind"] == kind):
+                key = place_of(entry["source"]), *(entry[field] for field in fields)
+                counts[key] += entry["count"]
+                group = groups.setdefault(key, entry | {"count": 0})
+                group["count"] = max(group["count"], counts[key])
+        return list(groups.values())
+
+    def recompiles(self) -> list[Entry]:
+        """Those of the process that had most, without the one that follows any first step."""
+
+        def of(process: list[Entry]) -> list[Entry]:
+            runs = {entry["name"]: entry["count"] for entry in process if entry["kind"] == "graph"}
+            found = (entry for entry in process if entry["kind"] == "recompile")
+            return [
+                entry for entry in found if not entry["may_be_warm_up"] or runs.get(entry["earlier"], 0) > 1
+            ]
+
+        return max(map(of, self.processes), key=len, default=[])
+
+    def drifts(self) -> list[Entry]:
+        """The worst measurement of each graph, the worst graph first."""
+        worst: dict[str, Entry] = {}
+        for entry in sorted(self.entries("drift"), key=severity_of_drift, reverse=True):
+            worst.setdefault(entry["graph"], entry)
+        return list(worst.values())
+
+
+def severity_of_drift(entry: Entry) -> tuple[bool, bool, float]:
+    return entry["error"] is None, entry["first_nan"] is not None, entry["error"] or 0

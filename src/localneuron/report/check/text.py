@@ -1,0 +1,138 @@
+"""The report for a terminal: the verdict first, and short however long the run was."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from localneuron.report.check import budgets
+from localneuron.report.check.summary import Report
+from localneuron.report.units import columns, counted, in_bytes, percent, rounded, with_range
+
+_MOST_OF_A_KIND, _MOST_TENSORS = 8, 3
+_LONGEST_CODE = 160
+
+
+def headline(report: Report) -> tuple[str, str]:
+    """A word, and a sentence."""
+    warnings = sum(finding["severity"] == "warning" for finding in report["findings"])
+    names = ", ".join(row["instance"] for row in report["instances"])
+    return {
+        "pass": ("PASS", f"Nothing stands in the way on {names}."),
+        "warnings": ("PASS", f"The device would run this, with {counted(warnings, 'warning')}."),
+        "idle": ("NOTHING TO CHECK", "The command compiled no graph for a Neuron device."),
+        "refused": ("FAIL", "The device would refuse this job."),
+        "over-budget": ("FAIL", "The device would run this, but it is over its budget."),
+        "crashed": (
+            "FAIL",
+            f"The command ended with status {report['command_status']}. This is what ran until then.",
+        ),
+    }[report["verdict"]]
+
+
+def place(source: dict[str, Any] | None) -> str:
+    if not source:
+        return ""
+    file = source["file"].removeprefix(os.getcwd() + os.sep).rpartition("site-packages" + os.sep)[2]
+    return f"{file}:{source['line']}" + (f", in {source['module']}" if source["module"] else "")
+
+
+def facts(report: Report) -> list[str]:
+    totals = report["totals"]
+    drift = (
+        f"error against fp32 {percent(totals['drift'])}"
+        if totals["graphs_measured"]
+        else "numerics not checked"
+    )
+    counts = (counted(totals[f"{noun}s"], noun) for noun in ("graph", "recompile", "execution", "fallback"))
+    return [*counts, "no values computed" if report["is_dry"] else drift]
+
+
+def instance_table(report: Report) -> list[list[str]]:
+    speed = next((row["speed"] for row in report["instances"] if row["speed"]), None)
+    rows = [["instance", "peak memory of a core"]]
+    if speed:
+        rows[0] += [
+            f"ms a {speed['unit']} (range)",
+            f"{speed['throughput_unit']}/s",
+            "on cores",
+            "$ a million",
+        ]
+    for row in report["instances"]:
+        memory = f"{in_bytes(row['hbm_bytes'])} of {in_bytes(row['hbm_capacity_bytes'])}"
+        rows.append([row["instance"], memory if row["fits"] else f"too large: {memory}"])
+        if speed := row["speed"]:
+            time = with_range(speed["ms"], speed["range_ms"])
+            rows[-1] += [
+                time,
+                rounded(speed["throughput"]),
+                str(speed["cores"]),
+                rounded(speed["cost_per_million"]),
+            ]
+    return rows
+
+
+def caveats(report: Report) -> list[str]:
+    notes = list(dict.fromkeys(row["caveat"] for row in report["instances"] if row["caveat"]))
+    if any(finding["kind"] == "unsupported" for finding in report["findings"]):
+        notes.append("The run went on past the refused operators with stand-ins, so its values may be wrong.")
+    if report["is_dry"]:
+        notes.append(
+            "Every result was zero in this dry run, so code that depends on values may have gone another way."
+        )
+    return notes
+
+
+def title_of(finding: dict[str, Any]) -> str:
+    is_repeated = finding["count"] > 1 and finding["kind"] != "recompile"
+    return finding["title"] + (f" ({finding['count']:,} times)" if is_repeated else "")
+
+
+def finding_lines(report: Report) -> Iterator[str]:
+    shown: Counter[str] = Counter()
+    for finding in report["findings"]:
+        shown[finding["kind"]] += 1
+        if shown[finding["kind"]] > _MOST_OF_A_KIND and finding["kind"] != "unsupported":
+            continue
+        yield ""
+        yield f"{finding['severity']}: {title_of(finding)}"
+        if source := finding["source"]:
+            yield f"  at:    {place(source)}"
+            yield from [f"         {source['code'][:_LONGEST_CODE]}"] * bool(source["code"])
+        for label in ("cause", "fix"):
+            for number, line in enumerate(finding[label].splitlines()):
+                yield f"  {'' if number else label + ':':<7}{line.strip()}"
+    listed = sum(
+        count if kind == "unsupported" else min(count, _MOST_OF_A_KIND) for kind, count in shown.items()
+    )
+    if rest := report["totals"]["findings"] - listed:
+        yield from ("", f"... and {rest:,} more. --json and --html list more of them.")
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield "localneuron check: {}. {}".format(*headline(report))
+    if report["graphs"]:
+        yield f"  {', '.join(facts(report))}"
+    yield from (f"  {budgets.describe(row)}" for row in report["budgets"])
+    yield from finding_lines(report)
+    if report["totals"]["hbm_bytes"]:
+        yield from ("", "Predicted:", *(f"  {line}" for line in columns(instance_table(report))))
+    if report["graphs"] and (profile := report["graphs"][0]["profile"]):
+        for layer in profile["layers"][:1]:
+            where = place(layer["source"]) or layer["name"]
+            yield f"  slowest: {where} ({rounded(layer['ms'])} ms, bound by {layer['bound']})"
+        for number, tensor in enumerate(profile["largest"][:_MOST_TENSORS]):
+            what = f"{in_bytes(tensor['bytes'])} {tensor['type']} {tensor['name'] or tensor['role']}"
+            yield f"  {'' if number else 'largest:':<9}{what}" + (
+                f" at {place(tensor['source'])}" if tensor["source"] else ""
+            )
+    yield from (f"  {caveat}" for caveat in caveats(report))
+
+
+def printable(text: str) -> str:
+    """Names and source lines are the user's, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def render(report: Report) -> str:
+    return "\n".join(map(printable, _lines(report)))

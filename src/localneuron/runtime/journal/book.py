@@ -1,0 +1,76 @@
+"""The files in which processes tell `localneuron check` what they did. They last for one run.
+
+An entry is a line of JSON, written when it first happens. Its count is a slot in a mapped file, so a
+million repeats add no byte, and a process that is killed loses nothing.
+"""
+
+import json
+import mmap
+import os
+import secrets
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+Entry = dict[str, Any]
+
+MOST_ENTRIES = 2**16  # Of one process.
+_PLAN = "plan.json"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is wanted of the processes."""
+
+    instances: list[str]
+    drift_limit: float | None = None  # None to leave the numerics alone.
+    carries_on: bool = False  # Past the operators that the device refuses.
+
+    def write(self, folder: Path) -> None:
+        (folder / _PLAN).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Plan":
+        return cls(**json.loads((folder / _PLAN).read_text()))
+
+
+class Book:
+    """One process's entries. Callers take turns."""
+
+    def __init__(self, folder: Path) -> None:
+        stem = folder / f"{os.getpid()}-{secrets.token_hex(4)}"
+        with open(f"{stem}.counts", "x+b") as file:
+            file.truncate(8 * MOST_ENTRIES)
+            self._counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+        self._path = f"{stem}.jsonl"
+        self._slots: dict[Hashable, int] = {}
+        self._slot("dropped", lambda: {"kind": "dropped"})
+
+    def _slot(self, key: Hashable, describe: Callable[[], Entry]) -> int:
+        if key not in self._slots:
+            if len(self._slots) == MOST_ENTRIES:
+                return 0
+            line = json.dumps(describe() | {"slot": len(self._slots)})
+            self._slots[key] = len(self._slots)
+            with open(self._path, "a") as file:
+                file.write(f"{line}\n")
+        return self._slots[key]
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._slots
+
+    def add(self, key: Hashable, describe: Callable[[], Entry], amount: int = 1) -> None:
+        self._counts[self._slot(key, describe)] += amount
+
+    def raise_to(self, key: Hashable, describe: Callable[[], Entry], value: int) -> None:
+        if slot := self._slot(key, describe):
+            self._counts[slot] = max(self._counts[slot], value)
+
+
+def read(folder: Path) -> Iterator[list[Entry]]:
+    """Each process's entries, in order, with their `count`. A line that a crash cut short is left out."""
+    for path in sorted(folder.glob("*.jsonl")):
+        counts = memoryview(path.with_suffix(".counts").read_bytes()).cast("q")
+        entries = map(json.loads, path.read_text().split("\n")[:-1])
+        yield [entry | {"count": counts[entry["slot"]]} for entry in entries]

@@ -1,0 +1,116 @@
+"""The entries that describe a graph: its predictions, and its numerics."""
+
+import itertools
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from localneuron import events
+from localneuron.compiler import cost
+from localneuron.compiler.cost.profile import profile
+from localneuron.compiler.program import Program, Role
+from localneuron.errors import Source
+from localneuron.hardware.chips import FIXED_CODE_BYTES
+from localneuron.hardware.instances import INSTANCE_TYPES
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.host import xla
+from localneuron.runtime.journal.book import Entry
+from localneuron.runtime.numerics.drift import Drift, Study
+
+_MOST_LAYERS = 200
+
+
+@dataclass
+class Known:
+    """What a NEFF does not say about itself."""
+
+    name: str
+    source: Source | None
+    is_lazy: bool = False
+    lines: Mapping[Source, Source | None] = field(default_factory=dict)  # Where they differ from the NEFF's.
+    study: Study | None = None
+    executions: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+
+    def locate(self, compiled: Source | None) -> Source | None:
+        # MLIR gives an operator that has no line the place where it stood in its text.
+        return self.lines.get(compiled, compiled) if compiled and compiled.file != "-" else None
+
+
+known: weakref.WeakKeyDictionary[Artifact, Known] = weakref.WeakKeyDictionary()
+
+
+def id_of(artifact: Artifact) -> str:
+    return artifact.neff.header.uuid.hex()[:16]
+
+
+def present_lines(built: events.Built) -> dict[Source, Source | None]:
+    """A cached graph may have been compiled from other lines, or by another script."""
+    nodes = built.program.graph.nodes
+    return {old: nodes[at].source for old, at in (built.positions or {}).items() if nodes[at].source != old}
+
+
+def _batch(program: Program) -> int | None:
+    shapes = (program.parameters[i].type.shape for i in program.indices(Role.INPUT))
+    return next((shape[0] for shape in shapes if len(shape) > 1), None)
+
+
+def describe(artifact: Artifact, about: Known, instances: Sequence[str], in_detail: bool) -> Entry:
+    compiled = artifact.compiled
+    entry: Entry = {
+        "kind": "graph",
+        "id": id_of(artifact),
+        "name": about.name,
+        "source": about.source,
+        "is_lazy": about.is_lazy,
+        "batch": None if about.is_lazy else _batch(compiled.program),
+        "operators": len(compiled.program.graph.nodes),
+        "instructions": compiled.schedule.instructions,
+        "host_bytes": 0 if about.is_lazy else compiled.memory.io,
+        "instances": {},
+        "profile": None,
+    }
+    for name in instances:
+        instance = INSTANCE_TYPES[name]
+        is_native = instance.chip.core_version == compiled.chip.core_version
+        machine = cost.Machine(instance, compiled.lnc_size) if is_native else cost.Machine.of(instance)
+        if in_detail and name == instances[0]:
+            found = profile(compiled.program, machine, about.locate)
+            plan, schedule, entry["profile"] = found.plan, found.schedule, found.table(_MOST_LAYERS)
+        elif is_native and not compiled.schedule.collectives and compiled.schedule.elapsed:
+            plan, schedule = compiled.memory, compiled.schedule
+        else:
+            plan, schedule = cost.estimate(compiled.program, machine)
+        entry["instances"][name] = {
+            "device_ms": schedule.seconds * 1e3,
+            "hbm_bytes": plan.total + FIXED_CODE_BYTES * machine.lnc_size,
+            "lnc_size": machine.lnc_size,
+        }
+    return entry
+
+
+def arguments_of(launch: events.Launch, count: int) -> list[xla.Buffer]:
+    """The first `count` parameters' values. The weights follow the inputs and the state."""
+    weights = launch.artifact.weights(launch.separated)
+    return [*launch.inputs, *(xla.from_numpy(weights[i].array) for i in range(len(launch.inputs), count))]
+
+
+def _finite(error: float) -> float | None:
+    return error if error < math.inf else None
+
+
+def describe_drift(graph: str, drift: Drift, execution: int) -> Entry:
+    """An error of None is an overflow."""
+    cure: Any = drift.cure and drift.cure._asdict()
+    return {
+        "kind": "drift",
+        "graph": graph,
+        "execution": execution,
+        "error": _finite(drift.error),
+        "layers": [{"source": source, "error": _finite(error)} for source, error in drift.layers],
+        "culprit": drift.culprit,
+        "peak": drift.peak,
+        "cure": cure,
+        "first_nan": drift.first_nan,
+    }

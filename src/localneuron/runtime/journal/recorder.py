@@ -1,0 +1,173 @@
+"""Turn one process's events into the entries of its book."""
+
+import itertools
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+from localneuron import errors, events, settings
+from localneuron.errors import LocalNeuronError, Notice, Source, user_source
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.host import xla
+from localneuron.runtime.journal import graphs
+from localneuron.runtime.journal.book import Book, Entry, Plan
+from localneuron.runtime.journal.graphs import Known
+from localneuron.runtime.numerics.drift import Study
+
+_MOST_PROFILED, _MOST_STUDIED = 32, 8  # Graphs. A job with more has a worse problem than its numerics.
+_LONGEST_TEXT = 2000
+_MEMORY_FAILURES = ("XCG815", "Failed to alloc")
+
+
+class Recorder:
+    def __init__(self, folder: Path) -> None:
+        self.plan, self.folder = Plan.read(folder), folder
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh, as a forked child must. Its book is made when it has something to say."""
+        self._book: Book | None = None
+        self._lock = threading.RLock()
+        self._profiled, self._studied, self._order = itertools.count(), itertools.count(), itertools.count(1)
+        self._is_marking = False  # The next execution ends a step.
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._launches: Counter[str] = Counter()
+        self._syncs: Counter[Source | None] = Counter()
+        self._moved, self._batch = 0, 0
+
+    @property
+    def book(self) -> Book:
+        if self._book is None:
+            self._book = Book(self.folder)
+        return self._book
+
+    def _note(self, kind: str, key: Hashable, amount: int = 1, **fields: Any) -> None:
+        self.book.add((kind, key), lambda: {"kind": kind, **fields}, amount)
+
+    def hear(self, event: object) -> None:
+        with self._lock:
+            match event:
+                case events.Launch():
+                    self._launched(event)
+                case events.Built():
+                    self._built(event)
+                case events.Step():
+                    self._is_marking = True
+                case events.Transfer():
+                    self._moved += event.nbytes
+                    self._is_marking &= not event.to_device
+                    self._batch = (event.to_device and len(event.shape) > 1 and event.shape[0]) or self._batch
+                case events.Sync(source):
+                    self._is_marking = False
+                    self._syncs[source] += 1
+                case events.Fallback(operator, source):
+                    self._is_marking = False
+                    self._note("fallback", event, operator=operator, source=source)
+                case events.Refused():
+                    self._note("refused", event, **event._asdict())
+                # Graphs that reads cut out of one step differ in their lines, without any branch.
+                case events.Recompile() if self._is_marking or event.change != "branch":
+                    self._note("recompile", event.graph, **event._asdict())
+                case events.Usage(core, nbytes):
+                    self.book.raise_to(("peak", core), lambda: {"kind": "peak", "core": core}, nbytes)
+                case Notice():
+                    self._noticed(event)
+
+    def _noticed(self, notice: Notice) -> None:
+        is_memory = any(words in notice.text for words in _MEMORY_FAILURES)
+
+        def describe() -> Entry:
+            return {
+                "kind": "error" if notice.error else "warning",
+                "is_refusal": issubclass(notice.error or object, errors.DeviceError),
+                "topic": "memory" if is_memory else notice.topic,
+                "text": notice.text[:_LONGEST_TEXT],
+                "cause": notice.cause[:_LONGEST_TEXT],
+                "fix": notice.fix,
+                "source": notice.source,
+            }
+
+        key = notice.error, notice.source, notice.fix
+        self.book.add(key, describe)
+        if notice.error:
+            # Its count says how late it last happened, for the last error is the one that ends a process.
+            self.book.raise_to((key, "last"), lambda: describe() | {"kind": "latest"}, next(self._order))
+
+    def crashed(self, error: BaseException) -> None:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not errors.is_internal(f.filename)]
+        source = Source(frames[-1].filename, frames[-1].lineno or 0) if frames else None
+        is_ours = isinstance(error, LocalNeuronError) or "[localneuron]" in f"{error}{error.__cause__}"
+        with self._lock:
+            text = f"{type(error).__name__}: {str(error).strip()}"[:_LONGEST_TEXT]
+            self._note("crash", None, text=text, source=source, is_ours=is_ours)
+
+    def _studies(self, artifact: Artifact) -> bool:
+        # Every rank runs the same layers.
+        is_wanted = self.plan.drift_limit is not None and settings.RANK.get() == 0
+        return is_wanted and artifact.has_weight_data and next(self._studied) < _MOST_STUDIED
+
+    def _built(self, event: events.Built) -> None:
+        artifact, is_lazy = event.artifact, event.example is None
+        about = graphs.known[artifact] = Known(
+            event.name, user_source(), is_lazy, graphs.present_lines(event)
+        )
+        self._count(artifact, about, executions=0)
+        if self._studies(artifact):
+            about.study = Study(artifact.compiled, event.program)
+            if arrays := event.example and event.example():
+                self._measure(artifact, about.study, 0, lambda: list(map(xla.from_numpy, arrays)))
+
+    def _count(self, artifact: Artifact, about: Known, executions: int) -> str:
+        def describe() -> Entry:
+            return graphs.describe(
+                artifact, about, self.plan.instances, next(self._profiled) < _MOST_PROFILED
+            )
+
+        name = graphs.id_of(artifact)
+        self.book.add(name, describe, executions)
+        return name
+
+    def _launched(self, event: events.Launch) -> None:
+        artifact = event.artifact
+        about = graphs.known.get(artifact)
+        if about is None:
+            about = graphs.known[artifact] = Known("loaded model", user_source())
+            about.study = Study(artifact.compiled, None) if self._studies(artifact) else None
+        name = self._count(artifact, about, executions=1)
+        # Values change as a job goes on, so executions 1, 2, 4, 8 and so on are looked at.
+        if (study := about.study) and (execution := next(about.executions)).bit_count() == 1:
+            self._measure(artifact, study, execution, lambda: graphs.arguments_of(event, study.parameters))
+        if about.is_lazy:
+            self._launches[name] += 1
+            if self._is_marking:
+                self._end_step()
+
+    def _end_step(self) -> None:
+        launches = tuple(self._launches.items())
+        key = launches, self._moved, self._batch
+        self._note("step", key, graphs=dict(launches), host_bytes=self._moved, batch=self._batch or None)
+        for source, count in self._syncs.items():
+            self._note("sync", source, count, source=source)
+        self._is_marking = False
+        self._begin_step()
+
+    def _measure(
+        self, artifact: Artifact, study: Study, execution: int, arguments: Callable[[], list[xla.Buffer]]
+    ) -> None:
+        name = graphs.id_of(artifact)
+        if self.plan.drift_limit is None or ("drift", name, "found") in self.book:
+            return
+        try:
+            with errors.witnessing():
+                drift = study.measure(arguments(), self.plan.drift_limit)
+        except LocalNeuronError as error:
+            graphs.known[artifact].study = None
+            return self._note("unmeasured", name, graph=name, cause=error.cause or error.text)
+        if drift:
+            key = "drift", name, execution if drift.culprit is None else "found"
+            self.book.add(key, lambda: graphs.describe_drift(name, drift, execution))

@@ -1,0 +1,1 @@
+"""Find where a graph drifts under the device's rounding, and what cures it."""
