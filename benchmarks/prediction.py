@@ -48,7 +48,9 @@ def accuracy(targets: Targets, folder: Path) -> None:
     scores = fit.calibrate(fit.every_case())[1]
     print(fit.table(scores))
     medians = {group: 100 * fit.median_error(scores[group]) for group in fit.HELD_OUT}
-    targets.at_most("median of the held-out groups' median errors", statistics.median(medians.values()), 15, "%")
+    targets.at_most(
+        "median of the held-out groups' median errors", statistics.median(medians.values()), 15, "%"
+    )
     for group, error in medians.items():
         targets.at_most(f"{group}, held out", error, 35, "%")
     covered = fit.coverage([score for group in fit.HELD_OUT for score in scores[group]])
@@ -71,7 +73,9 @@ def overhead(targets: Targets, folder: Path) -> None:
     plain, checked = (_LOCALNEURON, "run", *job), (_LOCALNEURON, "check", "--no-numerics", *job)
     _cost_of(*plain)
     rounds = [(_cost_of(*checked)[0], _cost_of(*plain)[0]) for _ in range(_ROUNDS)]
-    targets.at_most("a training run under check, to the run alone", ratio(*map(list, zip(*rounds, strict=True))), 1.15)
+    targets.at_most(
+        "a training run under check, to the run alone", ratio(*map(list, zip(*rounds, strict=True))), 1.15
+    )
 
 
 if __name__ == "__main__":

@@ -16,11 +16,11 @@ from localneuron.report.sizing import Job, precision_named
 from support import command
 
 GiB = 2**30
-KEYS = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size vocab_size".split()
+KEYS = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size vocab_size"
 
 
 def llama(*sizes):
-    return {"model_type": "llama", **dict(zip(KEYS, sizes, strict=True))}
+    return {"model_type": "llama", **dict(zip(KEYS.split(), sizes, strict=True))}
 
 
 LLAMA_7B, LLAMA_405B = llama(32, 4096, 32, 32, 11008, 32000), llama(126, 16384, 128, 8, 53248, 128256)
@@ -112,7 +112,7 @@ def test_a_bad_argument_is_named(arguments):
     [
         "instance,usd_per_hour\ninf2.xlarge,0.76",
         '\ufeffOur prices\r\n\r\nRegion;Price;Instance\r\neu;"0,76 $";INF2.xlarge \r\n;;\r\n',
-        "instance\tusd per hour\ninf2.xlarge\t$0.76\ntrn1.2xlarge\t\n",
+        "instance\tusd per hour\ninf2.xlarge\t$0.76\n",
         '{"inf2.xlarge": 0.76}',
     ],
 )
@@ -126,6 +126,8 @@ def test_prices_replace_only_what_they_name(tmp_path, text):
     [
         ("inf2.xlarge,0,76", "more cells"),
         ("inf2.xlarge,-1", "above 0"),
+        ("inf2.xlarge,", "above 0"),
+        ("", "no price"),
         ("inf2.xlarge,€1", "dollars"),
         ("inf2.xlarg,1", "Did you mean"),
         ("inf2.xlarge,1\ninf2.xlarge,2", "two prices"),

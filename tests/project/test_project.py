@@ -35,7 +35,7 @@ def test_the_compatibility_page_is_the_generated_one():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_between_pages_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
-        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text())
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text(errors="replace"))
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
@@ -52,6 +52,11 @@ def test_the_training_guides_examples_run_in_order():
     """They check their own results."""
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text())
     assert python("\n".join([*blocks, "print('ran')"])).endswith("ran\n") and len(blocks) == 3
+
+
+def test_the_predictions_example_runs(capsys):
+    exec(example_in(ROOT / "docs" / "predictions.md"), {})
+    assert "Predicted for inf2.xlarge: it fits" in capsys.readouterr().out
 
 
 def test_the_runtime_example_runs(tmp_path):

@@ -72,7 +72,8 @@ def read_prices(source: PriceSource = None) -> dict[str, float]:
     text = ""
     if isinstance(source, str | os.PathLike):
         subject, text = f"Invalid prices: {os.fspath(source)}", files.read_text(source, "prices")
-        source = files.parse_object(text, subject) if text.lstrip().startswith(("{", "[")) else None
+        is_json = text.lstrip().startswith(("{", "[")) or subject.lower().endswith(".json")
+        source = files.parse_object(text, subject) if is_json else None
     elif source is None:
         source = {}
     given: dict[str, float] = {}
@@ -81,8 +82,6 @@ def read_prices(source: PriceSource = None) -> dict[str, float]:
         for place, name, value in rows:
             where = f"{subject}, {place}" if place else subject
             instance, price = instance_named(_plain(str(name)), where).name, _amount(value)
-            if value is None or value == "":
-                continue
             if not 0 < price < 1e6:
                 raise InputError(
                     where, cause=f"the price of {instance}, {value!r:.80}, is no amount of dollars above 0"
@@ -91,6 +90,8 @@ def read_prices(source: PriceSource = None) -> dict[str, float]:
                 raise InputError(where, cause=f"{instance} has two prices", fix="Remove one of them.")
     except csv.Error as error:
         raise InputError(subject, cause=str(error), fix=_EXAMPLE) from None
+    if text and not given:
+        raise InputError(subject, cause="it gives no price", fix=_EXAMPLE)
     return {name: row.usd_per_hour for name, row in INSTANCE_TYPES.items() if row.usd_per_hour} | given
 
 

@@ -65,6 +65,10 @@ def _check_writable(path: str) -> None:
         )
 
 
+def _as_json(report: dict[str, Any]) -> str:
+    return json.dumps(report, indent=1) + "\n"
+
+
 def run(args: argparse.Namespace) -> int:
     """The command's own status if it failed, else 1 if the device would refuse it or a budget is broken."""
     from localneuron.report.check import page, summary, text
@@ -87,14 +91,13 @@ def run(args: argparse.Namespace) -> int:
         Plan(names, budgets.drift_limit(limits) if measures else None, carries_on=True).write(folder)
         status = launch(command, {settings.JOURNAL.name: str(folder), settings.DRY.name: str(int(args.dry))})
         report = summary.summarise(folder, command, status, limits, prices, args.dry)
-    print(
-        f"\n{text.render(report)}".encode(sys.stdout.encoding, "backslashreplace").decode(
-            sys.stdout.encoding
-        ),
-        flush=True,
-    )
-    for path, render in ((args.json, lambda r: json.dumps(r, indent=1) + "\n"), (args.html, page.render)):
-        if path:
-            with atomic_write(path) as file:
-                file.write(render(report).encode(errors="backslashreplace"))
+    # The files come first, since whoever reads the text may close the pipe.
+    try:
+        for path, render in ((args.json, _as_json), (args.html, page.render)):
+            if path:
+                with atomic_write(path) as file:
+                    file.write(render(report).encode(errors="backslashreplace"))
+    finally:
+        encoding = sys.stdout.encoding
+        print(f"\n{text.render(report)}".encode(encoding, "backslashreplace").decode(encoding))
     return report["exit_status"]

@@ -11,6 +11,7 @@ import pytest
 from localneuron import settings
 from localneuron.hardware.instances import INSTANCE_TYPES
 from localneuron.report.check import budgets
+from localneuron.runtime.log import printable
 from localneuron.tools.check import add_budgets
 
 _MARKER = "localneuron"
@@ -74,5 +75,5 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         report = summary.summarise(Path(folder), [item.nodeid], 0, limits, {})
     if broken := [budgets.describe(row) for row in report["budgets"] if not row["is_met"]]:
         lines = [*(f"[localneuron] {line}" for line in broken), *text.finding_lines(report)]
-        pytest.fail("\n".join(map(text.printable, lines)), pytrace=False)
+        pytest.fail("\n".join(map(printable, lines)), pytrace=False)
     return result

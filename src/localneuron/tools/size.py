@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from localneuron.files import atomic_write
 from localneuron.libraries.decoder.config import read_config
-from localneuron.report.check.text import printable
 from localneuron.report.prices import read_prices
 from localneuron.report.units import columns, in_bytes, rounded, with_range
+from localneuron.runtime.log import printable
 
 if TYPE_CHECKING:
     from localneuron.report.sizing import Sizing
@@ -114,9 +114,9 @@ def run(args: argparse.Namespace) -> int:
         name: getattr(args, name) for name in ("batch_size", "seq_len", "dtype", "prompt_len", "training")
     }
     rows = size(config, **load, instances=args.instance, prices=prices)
-    print("\n".join(map(printable, _lines(rows, args))), flush=True)
     if args.json:
         table = {"format": FORMAT_VERSION, "model": args.model, **load, "rows": [asdict(row) for row in rows]}
         with atomic_write(args.json) as file:
             file.write(f"{json.dumps(table, indent=1)}\n".encode())
+    print("\n".join(map(printable, _lines(rows, args))))
     return 0

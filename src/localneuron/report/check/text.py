@@ -8,6 +8,7 @@ from typing import Any
 from localneuron.report.check import budgets
 from localneuron.report.check.summary import Report
 from localneuron.report.units import columns, counted, in_bytes, percent, rounded, with_range
+from localneuron.runtime.log import printable
 
 _MOST_OF_A_KIND, _MOST_TENSORS = 8, 3
 _LONGEST_CODE = 160
@@ -127,11 +128,6 @@ def _lines(report: Report) -> Iterator[str]:
                 f" at {place(tensor['source'])}" if tensor["source"] else ""
             )
     yield from (f"  {caveat}" for caveat in caveats(report))
-
-
-def printable(text: str) -> str:
-    """Names and source lines are the user's, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def render(report: Report) -> str:
