@@ -14,7 +14,7 @@ def test_a_report_of_format_1_still_renders():
     report = json.loads((FOLDER / "check.json").read_text())
     assert report["format"] == 1
     for rendered in (text.render(report), page.render(report)):
-        assert "aten::sort is not supported" in rendered and "--auto-cast=none" in rendered
+        assert "aten::sort is not supported" in rendered and "--auto-cast-type=fp16" in rendered
 
 
 def test_sizes_keep_the_fields_of_format_1():

@@ -10,10 +10,10 @@ from localneuron.runtime import cores
 
 FRONT = """
 import argparse, sys
-from localneuron.tools import run
+from localneuron.tools import command, run
 parser = argparse.ArgumentParser()
 run.add_arguments(parser)
-sys.exit(run.run(parser.parse_args()))
+sys.exit(command.run_command(lambda: run.run(parser.parse_args())))
 """
 RUN = [sys.executable, "-c", FRONT]
 

@@ -38,7 +38,8 @@ def test_the_manuals_worked_example_needs_24_cores():
 def test_405b_is_sized_by_the_command_from_shapes_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_405B))
     (tmp_path / "prices.csv").write_text("instance,usd_per_hour\ntrn2.48xlarge,36\n")
-    options = "--seq-len 4096 --instance trn1.32xlarge --instance trn2.48xlarge --prices prices.csv --json rows.json"
+    options = "--seq-len 4096 --instance trn1.32xlarge --instance trn2.48xlarge"
+    options += " --prices prices.csv --json rows.json"
     result = command("localneuron", "size", ".", *options.split(), cwd=tmp_path)
     assert "Cheapest for each token: trn2.48xlarge at TP 64" in result.stdout, result.stderr
     assert "Too large for trn1.32xlarge at TP 1, 2, 8, 16, 32" in result.stdout
