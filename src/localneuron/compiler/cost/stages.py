@@ -329,6 +329,8 @@ class _Fuser:
         for output in body.graph.outputs:
             body.finish(output)
         count = trip_count(node) or 0
+        for stage in body.stages:
+            stage.shares[node.source] += stage.shares.pop(None, 0)  # A body may have no lines of its own.
         self.stages += [replace(stage, position=position, runs=stage.runs * count) for stage in body.stages]
         self.stages.append(Stage(position))
         return self._made(node)
