@@ -145,7 +145,7 @@ def test_an_asynchronous_total_starts_from_worker_0_without_waiting_for_it():
 
     def push(worker, kind, *values):
         values = np.array(values, np.float32)
-        ((_, answer),) = rounds.push(worker, Packet(kind, 0, 0, values.dtype, 2, values=values))()
+        ((answer, _),) = rounds.push(worker, Packet(kind, 0, 0, values.dtype, 2, values=values))()
         return answer.values.tolist()
 
     push(1, Kind.SEED, 5, 7)

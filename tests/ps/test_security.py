@@ -176,7 +176,7 @@ def test_a_damaged_packet_is_dropped_or_can_be_served(frames):
     with contextlib.suppress(MalformedError, DisputeError):
         packet = wire.decode(frames, PARTITION)
         assert packet.length * packet.dtype.itemsize <= PARTITION
-        for _, answer in Rounds(workers=1).push(0, packet)():
+        for answer, _ in Rounds(workers=1).push(0, packet)():
             assert frames_of(answer)[0][8:32] == frames[0][8:32]  # The same key, round and length.
 
 

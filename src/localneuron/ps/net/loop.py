@@ -24,7 +24,7 @@ TICK_SECONDS = 0.25
 _LINGER_MILLISECONDS = 1000  # For a last message to leave.
 _LONGEST_STREAK = 8  # Turns in which a busy socket may keep the others from being looked at.
 # Plain integers and the compiled method, since pyzmq's enumerations and wrapper take longer than a send.
-_EVENTS, _POLLIN, _LAST, _MORE = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_POLLIN, _NO_WAIT, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _send_frame = zmq.backend.Socket.send
 
 
@@ -34,7 +34,7 @@ class Loop:
         self._context.set(zmq.MAX_SOCKETS, settings.BYTEPS_ZMQ_SOCKETS.get())
         self._sockets: dict[int, zmq.Socket] = {}
         self._readers: dict[zmq.Socket, Reader] = {}
-        self._unsettled: set[zmq.Socket] = set()
+        self._unsettled: dict[zmq.Socket, int] = {}  # As `zmq_poll` takes them.
         self._calls: deque[Callable[[], None]] = deque()
         self._bell: int | None = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._bell_lock = threading.Lock()
@@ -52,7 +52,7 @@ class Loop:
         socket.sndhwm = socket.rcvhwm = socket.linger = 0
         self._sockets[socket.fileno()], self._readers[socket] = socket, reader
         self._poller.register(socket.fileno(), select.EPOLLIN)
-        self._unsettled.add(socket)
+        self._unsettled[socket] = _POLLIN
         return socket
 
     def monitor(self, socket: zmq.Socket, events: int, reader: Callable[[int], None]) -> None:
@@ -64,11 +64,12 @@ class Loop:
         self.socket(zmq.PAIR, lambda frames: reader(frames[0].buffer[:2].cast("H")[0])).connect(endpoint)
 
     def send(self, socket: zmq.Socket, frames: Sequence[Any]) -> bool:
-        """False if the peer has gone. Large frames are not copied, so must not change until it answers."""
-        self._unsettled.add(socket)
+        """False if the peer has gone. Arrays are not copied, so must not change until it answers."""
+        self._unsettled[socket] = _POLLIN
         try:
-            for index, frame in enumerate(frames, 1 - len(frames)):
-                _send_frame(socket, frame, _MORE if index else _LAST, len(frame) < zmq.COPY_THRESHOLD)
+            for frame in frames[:-1]:
+                _send_frame(socket, frame, _MORE, type(frame) is bytes)
+            _send_frame(socket, frames[-1], _NO_WAIT, type(frames[-1]) is bytes)
         except zmq.ZMQError:
             return False
         return True
@@ -90,16 +91,19 @@ class Loop:
             while self._calls:
                 self._calls.popleft()()
             return True
-        came = self._read_unsettled()
+        ready = zmq.zmq_poll(list(self._unsettled.items()), 0) if self._unsettled else []
+        self._unsettled = dict(ready)
         self._streak += 1
-        if not came or self._streak >= _LONGEST_STREAK:
+        if not ready or self._streak >= _LONGEST_STREAK:
             self._streak = 0
-            for descriptor, _ in self._poller.poll(0 if came else seconds):
+            for descriptor, _ in self._poller.poll(0 if ready else seconds):
                 if descriptor in self._sockets:
-                    self._unsettled.add(self._sockets[descriptor])
+                    self._unsettled[self._sockets[descriptor]] = _POLLIN
                 else:
-                    came = bool(os.eventfd_read(descriptor))
-            came |= self._read_unsettled()
+                    os.eventfd_read(descriptor)
+        came = bool(self._unsettled or self._calls)
+        for socket in tuple(self._unsettled):
+            self._read(socket)
         if (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + TICK_SECONDS
             for ticker in self.tickers:
@@ -129,18 +133,12 @@ class Loop:
             socket.close()
         self._context.term()
 
-    def _read_unsettled(self) -> bool:
-        came = False
-        for socket in tuple(self._unsettled):
-            came |= self._read(socket)
-        return came
-
     def _read(self, socket: zmq.Socket) -> bool:
-        if not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            self._unsettled.discard(socket)
+        self._unsettled[socket] = _POLLIN
+        try:
+            frames = [socket.recv(_NO_WAIT, False)]
+        except zmq.Again:
             return False
-        self._unsettled.add(socket)
-        frames = [socket.recv(0, False)]
         while frames[-1].more:
             frames.append(socket.recv(0, False))
         self._readers[socket](frames)

@@ -15,6 +15,7 @@ VERSION = 1
 _MAGIC = b"BPS"
 _HEADER = struct.Struct("<3sBBB2xQQQqd")
 _MOST_OPTION_BYTES = 1024
+_CHEAPER_TO_COPY = 65536
 _NO_VALUES = np.empty(0, np.uint8)
 
 _NAMES = "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 bool complex64 complex128"
@@ -70,7 +71,7 @@ def largest_frame(partition_bytes: int) -> int:
 def encode(packet: Packet) -> list[Any]:
     kind, key, round, dtype, length, priority, rate, values, compressor = packet
     header = _HEADER.pack(_MAGIC, VERSION, kind, _DTYPE_CODES[dtype], key, round, length, priority, rate)
-    frames = [header, values.view(np.uint8)]
+    frames = [header, values.tobytes() if values.nbytes < _CHEAPER_TO_COPY else values.view(np.uint8)]
     return frames if compressor is None else [*frames, compressor.text.encode()]
 
 

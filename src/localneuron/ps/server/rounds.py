@@ -1,7 +1,7 @@
 """A server's rules, free of I/O: when a key's round is complete, and what each worker gets back."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +12,7 @@ from localneuron.ps.compressors import Feedback
 from localneuron.ps.net.wire import IN_ROUNDS, Kind, MalformedError, Packet
 from localneuron.ps.tensors import dispute
 
-Answers = list[tuple[int, Packet]]
+Answers = list[tuple[Packet, Sequence[int]]]  # Each with the workers that get it.
 Work = Callable[[], Answers]
 
 
@@ -101,14 +101,13 @@ def _sum(key: _Key, pushes: list[Packet]) -> Answers:
                 [total, compressor.expand(push.values, push.length, push.key, push.round)]
             )
         total = key.feedback.pack(compressor, total, first.round, first.rate)
-    answer = first.answer(Kind.RESULT, total)
-    return [(worker, answer) for worker in range(len(pushes))]
+    return [(first.answer(Kind.RESULT, total), range(len(pushes)))]
 
 
 def _broadcast(pushes: list[Packet]) -> Answers:
-    offer = next(push for push in pushes if push.kind is Kind.OFFER)
-    done, result = offer.answer(Kind.DONE), offer.answer(Kind.RESULT, offer.values)
-    return [(worker, done if push is offer else result) for worker, push in enumerate(pushes)]
+    source = next(worker for worker, push in enumerate(pushes) if push.kind is Kind.OFFER)
+    offer, others = pushes[source], [worker for worker in range(len(pushes)) if worker != source]
+    return [(offer.answer(Kind.RESULT, offer.values), others), (offer.answer(Kind.DONE), [source])]
 
 
 @np.errstate(all="ignore")
@@ -121,7 +120,7 @@ def _seed(key: _Key, worker: int, packet: Packet) -> Answers:
         differs = packet.values != key.stand_in
         key.total[differs] = key.total[differs] - key.stand_in[differs] + packet.values[differs]
         key.stand_in = None
-    return [(worker, packet.answer(Kind.DONE))]
+    return [(packet.answer(Kind.DONE), [worker])]
 
 
 @np.errstate(all="ignore")
@@ -129,4 +128,4 @@ def _add(key: _Key, worker: int, packet: Packet) -> Answers:
     assert key.total is not None
     key.total += packet.values
     packet.values[:] = key.total  # The total may change again while the answer is on its way.
-    return [(worker, packet.answer(Kind.RESULT, packet.values))]
+    return [(packet.answer(Kind.RESULT, packet.values), [worker])]

@@ -89,11 +89,11 @@ class Server:
         self._workers[peer], self._peers[worker] = worker, peer
         if self._verbosity:
             requested.info("Connected: worker %d", worker)
-        self._send(worker, packet)
+        self._send(packet, worker)
         if packet.priority:
             self._windowed.add(worker)
             for key in self._rounds.open_keys():
-                self._send(worker, Packet(Kind.WANTED, key, self._rounds.round(key)))
+                self._send(Packet(Kind.WANTED, key, self._rounds.round(key)), worker)
 
     def _push(self, worker: int, packet: Packet) -> None:
         self._received += packet.values.nbytes
@@ -112,20 +112,21 @@ class Server:
         """Workers whose windows are full of different keys would otherwise wait for each other."""
         absent = self._rounds.absent(packet.key)
         if len(absent) == self._job.workers - 1:
-            for worker in self._windowed.intersection(absent):
-                self._send(worker, packet.answer(Kind.WANTED))
+            self._send(packet.answer(Kind.WANTED), *self._windowed.intersection(absent))
         self._report_abandoned(packet.key)
 
     def _answer(self, answers: Answers) -> None:
-        for worker, packet in answers:
-            self._send(worker, packet)
-            self._sent += packet.values.nbytes
+        for packet, workers in answers:
+            self._send(packet, *workers)
+            self._sent += packet.values.nbytes * len(workers)
             if self._logs_keys or packet.key == self._watched:
-                self._log(f"Pull by worker {worker}", packet)
+                for worker in workers:
+                    self._log(f"Pull by worker {worker}", packet)
 
-    def _send(self, worker: int, packet: Packet) -> None:
-        # If the worker has gone, either it or the scheduler says so.
-        self._loop.send(self._socket, [self._peers[worker], *wire.encode(packet)])
+    def _send(self, packet: Packet, *workers: int) -> None:
+        frames = wire.encode(packet)
+        for worker in workers:  # If one has gone, either it or the scheduler says so.
+            self._loop.send(self._socket, [self._peers[worker], *frames])
 
     def _log(self, event: str, packet: Packet) -> None:
         shows_values = packet.key == self._watched and packet.compressor is None

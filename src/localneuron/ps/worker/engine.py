@@ -141,7 +141,7 @@ class Engine:
         self._has_work.set()
 
     def _wait_until(self, is_met: Callable[[], bool]) -> None:
-        if self._turning.acquire(blocking=False):
+        if self._turning.acquire(False):
             try:
                 self._turn_until(is_met)
             finally:
