@@ -209,4 +209,6 @@ def _present_source(
     positions: Mapping[Source, int], build: Callable[[], Program], compiled: Source | None
 ) -> Source | None:
     """An equal graph may have been compiled from other lines, or by another script."""
-    return build().graph.nodes[positions[compiled]].source if compiled and compiled in positions else None
+    if not compiled or compiled not in positions:
+        return None
+    return journal.runnable(build().graph).nodes[positions[compiled]].source

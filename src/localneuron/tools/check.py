@@ -1,9 +1,11 @@
 """`localneuron check`: run a command on a private instance, and give the device's verdict on it."""
 
 import argparse
+import importlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -71,7 +73,6 @@ def _as_json(report: dict[str, Any]) -> str:
 
 def run(args: argparse.Namespace) -> int:
     """The command's own status if it failed, else 1 if the device would refuse it or a budget is broken."""
-    from localneuron.report.check import page, summary, text
     from localneuron.runtime.journal.book import Plan
 
     command = command_of(args, "check")
@@ -89,7 +90,13 @@ def run(args: argparse.Namespace) -> int:
     with private_instance(names[0]) as (home, launch):
         (folder := Path(home, "journal")).mkdir()
         Plan(names, budgets.drift_limit(limits) if measures else None, carries_on=True).write(folder)
+        # The report's modules load while the command runs.
+        loading = threading.Thread(target=importlib.import_module, args=["localneuron.report.check.page"])
+        loading.start()
         status = launch(command, {settings.JOURNAL.name: str(folder), settings.DRY.name: str(int(args.dry))})
+        loading.join()
+        from localneuron.report.check import page, summary, text
+
         report = summary.summarise(folder, command, status, limits, prices, args.dry)
     # The files come first, since whoever reads the text may close the pipe.
     try:

@@ -45,6 +45,8 @@ def facts(report: Report) -> list[str]:
         if totals["graphs_measured"]
         else "numerics not checked"
     )
+    if 0 < totals["graphs_measured"] < totals["graphs"]:
+        drift += f" in the {totals['graphs_measured']} measured"
     counts = (counted(totals[f"{noun}s"], noun) for noun in ("graph", "recompile", "execution", "fallback"))
     return [*counts, "no values computed" if report["is_dry"] else drift]
 

@@ -17,7 +17,8 @@ from localneuron.runtime.journal.book import Book, Entry, Plan
 from localneuron.runtime.journal.graphs import Known
 from localneuron.runtime.numerics.drift import Study
 
-_MOST_PROFILED, _MOST_STUDIED = 32, 8  # Graphs. A job with more has a worse problem than its numerics.
+_MOST_PROFILED = _MOST_STUDIED = 32  # Graphs.
+_MOST_STUDIED_ALIKE = 2  # Of those from the same lines, which differ only in their shapes.
 _LONGEST_TEXT = 2000
 _MEMORY_FAILURES = ("XCG815", "Failed to alloc")
 
@@ -31,7 +32,8 @@ class Recorder:
         """Start afresh, as a forked child must. Its book is made when it has something to say."""
         self._book: Book | None = None
         self._lock = threading.RLock()
-        self._profiled, self._studied, self._order = itertools.count(), itertools.count(), itertools.count(1)
+        self._profiled, self._order = itertools.count(), itertools.count(1)
+        self._studied: Counter[Hashable] = Counter()
         self._is_marking = False  # The next execution ends a step.
         self._begin_step()
 
@@ -109,7 +111,14 @@ class Recorder:
     def _studies(self, artifact: Artifact) -> bool:
         # Every rank runs the same layers.
         is_wanted = self.plan.drift_limit is not None and settings.RANK.get() == 0
-        return is_wanted and artifact.has_weight_data and next(self._studied) < _MOST_STUDIED
+        if not is_wanted or not artifact.has_weight_data or self._studied.total() >= _MOST_STUDIED:
+            return False
+        compiled = artifact.compiled
+        kind = compiled.flags, frozenset(node.source for node in compiled.program.graph.nodes)
+        if self._studied[kind] >= _MOST_STUDIED_ALIKE:
+            return False
+        self._studied[kind] += 1
+        return True
 
     def _built(self, event: events.Built) -> None:
         artifact, is_lazy = event.artifact, event.example is None

@@ -72,6 +72,8 @@ class Study:
         # With parameters of its own, it keeps none of the user's tensors alive.
         fresh = [ops.parameter(node.type) for node in graph.inputs]
         self._graph, self._probes = probes.probed(Graph(fresh, rewrite.apply(graph, fresh)))
+        if self._options.auto_cast == "matmult" and not any(n.op in ops.MATRIX for n in self._graph.walk()):
+            self._options = replace(self._options, auto_cast="none")  # The same graph, built only once.
         self._own_types = _types_in(self._graph) & dict(_TO_FP32).keys()
         self._hosts: dict[Variant, HostProgram] = {}
 

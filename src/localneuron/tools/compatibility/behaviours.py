@@ -64,6 +64,10 @@ BEHAVIOURS = {
     "Compiling": [
         ("A bad flag exits with 2, and a graph that cannot be compiled with 70.", LOG),
         ("A graph whose predicted working memory does not fit a core fails with `XCG815`.", LOG),
+        (
+            "A graph over the compiler's 5,000,000 instructions compiles; `check` and `predict` warn.",
+            DEPARTURE,
+        ),
         ("A refused operator whose result is never used does no harm.", INFERRED),
         (
             "A shape that depends only on constants, such as `x[buffer > 0]`, is fixed and so compiles.",
