@@ -119,7 +119,13 @@ class Usage(NamedTuple):
     nbytes: int  # In all.
 
 
-Detail = Built | Launch | Sync | Refused | Recompile | Usage
+class Demand(NamedTuple):
+    """A core was asked for more memory than it has."""
+
+    nbytes: int  # In all.
+
+
+Detail = Built | Launch | Sync | Refused | Recompile | Usage | Demand
 
 _listeners: list[Callable[[Event], None]] = []
 observer: Callable[[Event | Detail], None] | None = None

@@ -101,6 +101,11 @@ def large():
     torch_neuronx.trace(model, torch.empty(1, 32768, device="meta"))  # large
 
 
+def large_step():
+    model = nn.Sequential(*(nn.Linear(16384, 16384, device="meta") for _ in range(5))).to_empty(device="xla")
+    train(model, lambda step: model(torch.randn(8, 16384).to("xla")).sum())
+
+
 class Energy(nn.Module):
     def __init__(self):
         super().__init__()

@@ -43,6 +43,14 @@ def test_a_killed_process_keeps_its_counts_and_its_status(check):
     assert (checked.status, checked.at("sync")[0]["count"]) == (137, 5)
 
 
+def test_a_step_too_large_to_compile_shows_what_it_needs(check):
+    checked = check("faulty large_step", "--dry")
+    (finding,) = checked.report["findings"]
+    assert (checked.status, finding["kind"]) == (1, "memory") and "XCG815" in finding["cause"]
+    # Five matrices of 1 GiB, each with its gradient and Adam's two moments.
+    assert checked.report["totals"]["hbm_bytes"] == pytest.approx(20 * 2**30, rel=0.1)
+
+
 def test_the_devices_own_error_is_the_verdict(check):
     checked = check("faulty wrong_shape", "--dry")
     (finding,) = checked.report["findings"]

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-from localneuron import settings
+from localneuron import events, settings
 from localneuron.compiler import cost, memory
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.errors import BAD_GRAPH, CompileError
@@ -60,6 +60,7 @@ def compile_program(program: Program, options: Options) -> Compiled:
 def _check_fit(plan: memory.MemoryPlan, capacity: int) -> None:
     if plan.total <= capacity:
         return
+    events.observe(events.Demand(plan.total))
     parts = {
         "weights and state": plan.constants + plan.resident,
         "inputs and outputs": plan.io,

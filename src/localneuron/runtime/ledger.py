@@ -132,6 +132,7 @@ class _Ledger:
                     self.shares.setdefault(booking._share, {})[booking] = None
                 account.publish()
         if not fits:
+            events.observe(events.Demand(self.chip.bank_bytes - free + sum(growth.values())))
             return self._shortage(booking, growth, free)
         self._record("alloc", booking, growth)
         if events.observer:

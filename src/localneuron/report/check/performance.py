@@ -66,9 +66,10 @@ def machine_of(run: Run, name: str) -> Machine:
 
 
 def peak_bytes(run: Run, name: str, ran_on: str) -> int:
-    """The most that a core held, or that a graph which was never loaded would need."""
+    """The most that a core held or was asked for, or that a graph which was never loaded would need."""
     fixed = FIXED_CODE_BYTES * (machine_of(run, name).lnc_size - machine_of(run, ran_on).lnc_size)
     needs = [graph["instances"][name]["hbm_bytes"] for graph in run.graphs.values()]
+    needs += [entry["count"] for entry in run.entries("demand")]
     return max([*needs, *(peak + fixed for peak in run.peaks().values())], default=0)
 
 

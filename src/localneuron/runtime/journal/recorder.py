@@ -77,6 +77,8 @@ class Recorder:
                     self._note("recompile", event.graph, **event._asdict())
                 case events.Usage(core, nbytes):
                     self.book.raise_to(("peak", core), lambda: {"kind": "peak", "core": core}, nbytes)
+                case events.Demand(nbytes):
+                    self.book.raise_to("demand", lambda: {"kind": "demand"}, nbytes)
                 case Notice():
                     self._noticed(event)
 

@@ -6,7 +6,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from localneuron import events, settings
+from localneuron import events
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_numpy, type_of
 from localneuron.frontends.torch.lazy.narrowing import held_types
 from localneuron.frontends.torch.lazy.tensor import Cell, Leaf
@@ -46,13 +46,9 @@ class DeviceData(Leaf):
 
 
 def upload(tensor: Tensor) -> Leaf:
-    type = type_of(tensor)
-    if tensor.is_meta and settings.DRY.get():
-        return DeviceData(
-            type, DeviceBuffer.allocate(type._replace(dtype=held_types().get(type.dtype, type.dtype)))
-        )
     if tensor.is_meta:
         return Leaf(tensor.detach())
+    type = type_of(tensor)
     return DeviceData(type, DeviceBuffer.upload(to_numpy(tensor), held_types().get(type.dtype)))
 
 
