@@ -696,6 +696,11 @@ BYTEPS_SOCKET_PATH = _text(
 PS_LAUNCH = _text(
     "LOCALNEURON_PS_LAUNCH", "any text", "Set by `bpslaunch`, so that a worker's ranks find only each other."
 )
+PS_FINISHED = _text(
+    "LOCALNEURON_PS_FINISHED",
+    "a file",
+    "Set by `bpslaunch`, which lists there the ranks that have exited with 0.",
+)
 
 # BytePS: security and faults
 PS_SECRET = _text(
@@ -711,7 +716,7 @@ PS_ENCRYPT = Setting[bool | None](
     None,
     "A server's tensors travel encrypted. Unset, they do beyond loopback, unless the job is insecure.",
 )
-PS_JOIN_TIMEOUT = _limit("LOCALNEURON_PS_JOIN_TIMEOUT", 60, "End a job whose next role takes longer to come.")
+PS_JOIN_TIMEOUT = _limit("LOCALNEURON_PS_JOIN_TIMEOUT", 30, "End a job whose next role takes longer to come.")
 PS_STALL_TIMEOUT = _limit("LOCALNEURON_PS_STALL_TIMEOUT", 1800, "End a job in which a tensor waits longer.")
 PS_GRACE = _limit(
     "LOCALNEURON_PS_GRACE", 10, "A rank that makes no BytePS call this long after a failure gets SIGTERM."

@@ -75,6 +75,7 @@ class Cluster:
             "DMLC_NUM_WORKER": 2,
             "XDG_CACHE_HOME": folder / "cache",
             "LOCALNEURON_HOME": folder / "home",
+            "LOCALNEURON_PS_JOIN_TIMEOUT": PATIENCE,
             "PYTHONPATH": HERE,
             "PYTHONUNBUFFERED": 1,
             "OMP_NUM_THREADS": 1,

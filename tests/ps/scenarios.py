@@ -15,6 +15,7 @@ from byteps.torch.cross_barrier import CrossBarrier
 from byteps.torch.parallel import DistributedDataParallel
 
 warnings.filterwarnings("error", message=".*lr_scheduler.*")
+warnings.filterwarnings("error", message=".*being averaged.*")
 bps.init()
 rank, size = bps.rank(), bps.size()
 
@@ -192,8 +193,35 @@ def one_pass_too_many():
     try:
         loss_of(model, 0).backward()
     except AssertionError as error:
-        optimizer.synchronize()
+        with warnings.catch_warnings(action="ignore"):  # That pass has changed a gradient on its way.
+            optimizer.synchronize()
         return str(error)
+
+
+def shared_gradient():
+    """The offset's gradient is a view of one that the pass reads after the average may have landed."""
+    weight, offset = torch.nn.Parameter(torch.ones(1, 2)), torch.nn.Parameter(torch.ones(2))
+    optimizer = bps.DistributedOptimizer(torch.optim.SGD([weight, offset], 1))
+    hidden = weight * rank
+    hidden.register_hook(lambda _: [bps.push_pull(torch.ones(1), name="pause") for _ in range(9)] and None)
+    ((hidden + offset.view(1, 2)) * rank).sum().backward()
+    optimizer.synchronize()
+    return weight.grad.tolist(), offset.grad.tolist()
+
+
+def clipped_too_early():
+    model, optimizer, *_ = wrapped()
+    loss_of(model, 0).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        optimizer.step()
+    return [str(warning.message) for warning in caught]
+
+
+def discarded_pass():
+    model, optimizer, *share = wrapped(adam, backward_passes_per_step=2)
+    loss_of(model, 0).backward()
+    return train(model, optimizer, *share, passes=2)
 
 
 def weights_of(model):

@@ -86,6 +86,7 @@ def test_the_optimizer_is_still_its_own_kind(alone):
     assert isinstance(optimizer, torch.optim.SGD) and type(optimizer).__name__ == "SGD"
     assert optimizer.param_groups is inner.param_groups
     optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.param_groups is inner.param_groups and optimizer.state is inner.state
     optimizer.register_step_post_hook(lambda *_: steps.append(1))
     optimizer.step()
     assert steps == [1]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 import socket
 import time
@@ -52,8 +53,17 @@ def test_a_role_that_never_arrives(cluster):
     cluster.variables |= {"DMLC_NUM_SERVER": 2, "BYTEPS_LOG_LEVEL": "INFO"}
     cluster.server().says("Summing")
     cluster.worker(0, ONCE).says("Started")
-    cluster.scheduler(LOCALNEURON_PS_JOIN_TIMEOUT=3)
-    cluster.all_fail("worker 1, server 1 never arrived")
+    cluster.scheduler(LOCALNEURON_PS_JOIN_TIMEOUT=5)
+    cluster.all_fail("Waiting for worker 1, server 1 (", "worker 1, server 1 never arrived")
+
+
+@pytest.mark.parametrize("local_size", [1, 2])
+def test_a_rank_that_finishes_without_joining(cluster, local_size):
+    """With two local ranks it is their root, for which the other waits."""
+    leaves = f"test $DMLC_WORKER_ID$BYTEPS_LOCAL_RANK = 1{local_size - 1}"
+    job = cluster.ps(f"--local-size {local_size}", [f"{leaves} || {shlex.join(without_torch(ONCE))}"])
+    job.fails(f"worker 1's local rank {local_size - 1} finished without joining")
+    assert not job.survivors()
 
 
 def test_a_scheduler_that_never_arrives(cluster):

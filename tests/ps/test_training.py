@@ -18,11 +18,13 @@ RECIPES = {
     "clipped": (sgd, {"clips": True}),
     "closure": (lbfgs, {"closure": True}),
     "accumulated": (adam, {"passes": 2}),
+    "discarded_pass": (adam, {"passes": 2}),
     "momentum_first": (nesterov, {}),
     "data_parallel": (adam, {"passes": 2}),
     "cross_barrier": (adam, {}),
 }
 OTHERS = ["crossing", "lossy", "on_xla", "types", "calls", "broadcasts", "one_pass_too_many"]
+OTHERS += ["shared_gradient", "clipped_too_early"]
 
 
 def run(folder, scenarios, options="--workers 2 --servers 2 --local-size 2", **variables):
@@ -118,6 +120,14 @@ def check_broadcasts(results):
 
 def check_one_pass_too_many(results):
     assert all("backward_passes_per_step" in result for result in results)
+
+
+def check_shared_gradient(results):
+    assert results == [([[3.5, 3.5]], [1.5, 1.5])] * 4  # The means of the ranks' squares, and of the ranks.
+
+
+def check_clipped_too_early(results):
+    assert all(len(result) == 1 and "skip_synchronize" in result[0] for result in results)
 
 
 def test_asynchronous_weights_are_the_initial_ones_plus_every_change(tmp_path):

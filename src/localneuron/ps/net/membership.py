@@ -20,7 +20,7 @@ from localneuron.ps.net.loop import Loop, flush_on_close
 
 Handlers = Mapping[str, Callable[..., None]]
 
-_PROGRESS_SECONDS = 10.0
+_FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 3.0, 10.0
 _LATECOMER_SECONDS = 10.0  # How long a failed job's hub stays, to tell the roles that are still starting.
 _MOST_REFUSALS = 5  # One can be a hub that was just closing.
 _PROTOCOL = {"the protocol": str(wire.VERSION)}
@@ -56,18 +56,26 @@ class Patience:
         self.restart()
 
     def restart(self) -> None:
-        self._since = self._reported = time.monotonic()
+        self._since = time.monotonic()
+        self._next_report = self._since + _FIRST_PROGRESS_SECONDS
 
-    def wait_for(self, absent: str) -> None:
+    def wait_for(self, absent: str) -> str | None:
+        """Gives what it has logged, if anything."""
         now = time.monotonic()
         if self._limit and now - self._since >= self._limit:
             raise JobError(
                 f"Gave up after {self._limit:g} s: {absent} never arrived. Check the counts and the address "
                 f"that each role was given, or allow longer with {settings.PS_JOIN_TIMEOUT.name}"
             )
-        if now - self._reported >= _PROGRESS_SECONDS:
-            self._reported = now
-            log.warning("Waiting for %s (%.0f s)", absent, now - self._since)
+        if now < self._next_report:
+            return None
+        self._next_report = now + _PROGRESS_SECONDS
+        limit = (
+            f" of the {self._limit:g} s that {settings.PS_JOIN_TIMEOUT.name} allows" if self._limit else ""
+        )
+        text = f"Waiting for {absent} ({now - self._since:.0f} s{limit})"
+        log.warning("%s", text)
+        return text
 
 
 @dataclass
@@ -219,11 +227,15 @@ class Hub:
         if not self.is_complete:
             present = {(member.role, member.number) for member in self._members.values()}
             everyone = ((role, number) for role, count in self._expected.items() for number in range(count))
+            absent = listed([f"{r} {n}" for r, n in everyone if (r, n) not in present])
             try:
-                self._patience.wait_for(listed([f"{r} {n}" for r, n in everyone if (r, n) not in present]))
+                progress = self._patience.wait_for(absent)
             except JobError:
                 self._is_listening = False  # They have had their time.
                 raise
+            if progress:
+                for member in self._members.values():
+                    self.send(member, "warn", text=progress)
 
 
 class Link:
@@ -295,6 +307,8 @@ class Link:
         if message == "fail":
             self._is_down = True
             raise JobError(fields["text"])
+        if message == "warn":
+            log.warning("%s", fields["text"])
         if message == "welcome":
             self.is_welcome = True
             if self._verbosity:

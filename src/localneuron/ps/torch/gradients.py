@@ -1,5 +1,6 @@
 """Average a model's gradients over the ranks, each starting as soon as the backward pass has made it."""
 
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -59,7 +60,13 @@ class Average:
     gradient: Tensor | None  # This rank's.
     pending: Pending
     restore: Callable[[Tensor], Tensor]
+    version: int  # The gradient's, as it was sent.
     is_used_anywhere: Callable[[], bool] = lambda: True
+
+    @property
+    def is_outdated(self) -> bool:
+        now = self.parameter.grad
+        return now is not None and (now is not self.gradient or now._version != self.version)
 
     def wait(self) -> Tensor | None:
         """None if no rank had a gradient, so that the optimizer skips it as it would in one process."""
@@ -99,6 +106,13 @@ class Gradients:
         slots = [slot for slot in self._slots.values() if slot.sent or slot.parameter.requires_grad]
         if not slots or not has_peers():
             return [], None
+        if changed := next((slot for slot in slots if slot.sent and slot.sent.is_outdated), None):
+            warnings.warn(
+                f"{changed.name} was changed while it was being averaged, so the change may be lost and "
+                "the ranks' weights may drift apart. To clip or unscale gradients, call "
+                "optimizer.synchronize() first, and step() inside optimizer.skip_synchronize().",
+                stacklevel=1,
+            )
         averages = [slot.sent or self._send(slot) for slot in slots]
         for slot in slots:
             slot.passes, slot.sent = 0, None
@@ -118,6 +132,13 @@ class Gradients:
         if census is not None:
             census.wait()
 
+    def discard(self) -> None:
+        """Gradients that are not wanted, as in a GAN, must neither land later nor count as passes."""
+        if self.is_under_way:
+            self.synchronize()
+        for slot in self._slots.values():
+            slot.passes = 0
+
     def _count_pass(self, parameter: Tensor) -> None:
         if self.is_paused or not has_peers():
             return
@@ -135,9 +156,12 @@ class Gradients:
     @torch.no_grad()
     def _send(self, slot: _Slot) -> Average:
         parameter, compression = slot.parameter, self.compression
-        rate, gradient = self.before_sending(parameter), parameter.grad
+        rate = self.before_sending(parameter)
+        gradient = parameter.grad
         tensor, context = compression.compress(torch.zeros_like(parameter) if gradient is None else gradient)
         check(tensor, Kind.SUM)
+        if tensor.is_cpu and _shares_memory(tensor):
+            tensor = tensor.clone()
         pending = Pending(
             tensor,
             tensor,
@@ -148,7 +172,16 @@ class Gradients:
             compressor=lossy_part(compression),
             rate=rate,
         )
-        return Average(parameter, gradient, pending, lambda result: compression.decompress(result, context))
+        version = 0 if gradient is None else gradient._version
+        return Average(
+            parameter, gradient, pending, lambda result: compression.decompress(result, context), version
+        )
+
+
+def _shares_memory(tensor: Tensor) -> bool:
+    """Autograd may keep as `.grad` a view of a gradient that the rest of the pass has yet to read."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor and `storage` are two.
 
 
 def _on_gradient(gradients: "weakref.ref[Gradients]", parameter: Tensor) -> None:

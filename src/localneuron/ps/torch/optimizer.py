@@ -122,9 +122,13 @@ class Distributed(Optimizer):
             self._synchronizes = True
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
-        if self._gradients.is_under_way:  # Gradients that are not wanted, as in a GAN, would land later.
-            self._gradients.synchronize()
+        self._gradients.discard()
         super().zero_grad(*arguments, **keywords)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # Loading makes new groups, and a scheduler of the original would go on changing the old ones.
+        self._original.param_groups, self._original.state = self.param_groups, self.state
 
     def step(self, closure: Closure | None = None) -> Any:
         vars(self._original)["_opt_called"] = True  # Or a scheduler of the original would warn.
@@ -162,7 +166,7 @@ class Distributed(Optimizer):
             if "local_momentum" not in state:
                 state["local_momentum"] = torch.zeros_like(parameter)
             state["local_momentum"].mul_(momentum).add_(parameter.grad)
-            parameter.grad.add_(state["local_momentum"], alpha=momentum)
+            parameter.grad = parameter.grad.add(state["local_momentum"], alpha=momentum)
         is_lossy = compressions.lossy_part(self._gradients.compression) is not None
         return float(group.get("lr") or 0) if is_lossy else 0.0
 

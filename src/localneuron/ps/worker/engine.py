@@ -10,7 +10,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +29,7 @@ from localneuron.ps.worker.root import Root
 from localneuron.ps.worker.transfer import Transfer
 
 _UNHEARD_SECONDS = 5.0  # How long a worker that sent nothing looks for a scheduler to say goodbye to.
+_STRAGGLER_SECONDS = 1.0  # In which a job that was complete after all makes itself known.
 
 
 class Engine:
@@ -53,6 +56,10 @@ class Engine:
             self._loop.close()
             raise
         self._loop.tickers.append(self.observer.tick)
+        self._deserted_since: float | None = None
+        # After a `resume`, ranks of the earlier job may well have gone.
+        if not generation and (finished := settings.PS_FINISHED.get()):
+            self._loop.tickers.append(partial(self._check_deserted, Path(finished)))
         log.info("Started as %s, of %d ranks", place.describe(place.local_rank), place.size)
         self._has_work.set()
         threading.Thread(target=self._run, name="byteps", daemon=True).start()
@@ -130,6 +137,16 @@ class Engine:
                 f"A name keeps its first size and type: {name!r} had {known[0]} values of {known[1]}, "
                 f"and now has {transfer.form}"
             )
+
+    def _check_deserted(self, finished: Path) -> None:
+        """A rank that has joined stays until the job ends, so one that has finished will never come."""
+        if self._route.has_joined:
+            return
+        with suppress(OSError):
+            if names := finished.read_text().splitlines():
+                self._deserted_since = self._deserted_since or time.monotonic()
+                if time.monotonic() - self._deserted_since > _STRAGGLER_SECONDS:
+                    raise JobError(f"The job cannot start: {logs.listed(names)} finished without joining it")
 
     def _raise_failure(self) -> None:
         if self._failure is not None:

@@ -70,7 +70,6 @@ class Root:
         handlers: Handlers = {
             "servers": self._on_servers,
             "declared": self._on_declared,
-            "warn": self._warn,
             "end": self._end,
         }
         self._link = Link(
@@ -222,11 +221,8 @@ class Root:
         for name, since in self._incomplete.items():
             if seconds := self._stalls.overdue(since):
                 absent = listed([self._place.describe(rank) for rank in self._absent(self._tensors[name])])
-                self._warn(self._stalls.warning(name, absent, seconds))
+                log.warning("%s", self._stalls.warning(name, absent, seconds))
             break
-
-    def _warn(self, text: str) -> None:
-        log.warning("%s", text)
 
     def _on_leave(self, local_rank: int) -> None:
         self._left.add(local_rank)

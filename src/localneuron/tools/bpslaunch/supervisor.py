@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from localneuron import settings
+
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.05
@@ -42,6 +44,7 @@ def supervise(
     handlers = {number: signal.signal(number, lambda n, _: received.append(n)) for number in heeded}
     running: dict[subprocess.Popen, Process] = {}
     status, deadline, has_cause = 0, None, False
+    finished = os.memfd_create("byteps-finished")  # So that no rank waits for one that has been and gone.
 
     def fail(code: int, cause: str) -> None:
         nonlocal status, deadline
@@ -52,7 +55,7 @@ def supervise(
     try:
         try:
             for process in processes:
-                running[_start(process)] = process
+                running[_start(process, finished)] = process
         except OSError as error:
             has_cause, code = True, 127 if isinstance(error, FileNotFoundError) else 126
             fail(code, f"{process.name} cannot run {process.arguments[0]!r}: {error.strerror}")
@@ -65,6 +68,8 @@ def supervise(
             for child in sorted(ended, key=lambda child: child.returncode):
                 process, code = running.pop(child), child.returncode
                 on_end(process)
+                if not code and not process.is_service:
+                    os.write(finished, f"{process.name}\n".encode())
                 if code and not has_cause:
                     has_cause = not process.is_service  # A service often fails first, at a rank's word.
                     how = f"exited with status {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
@@ -72,6 +77,7 @@ def supervise(
             if deadline is None and all(process.is_service for process in running.values()):
                 deadline = time.monotonic() + _OWN_EXIT_SECONDS
     finally:
+        os.close(finished)
         if running or status:
             _end_descendants()
         for number, handler in handlers.items():
@@ -79,9 +85,10 @@ def supervise(
     return status
 
 
-def _start(process: Process) -> subprocess.Popen:
+def _start(process: Process, finished: int) -> subprocess.Popen:
     prepare = partial(_prepare, os.getpid(), process.cpus)
-    return subprocess.Popen(process.arguments, env=process.environment, preexec_fn=prepare)
+    environment = {**process.environment, settings.PS_FINISHED.name: f"/proc/{os.getpid()}/fd/{finished}"}
+    return subprocess.Popen(process.arguments, env=environment, preexec_fn=prepare)
 
 
 def _prepare(parent: int, cpus: set[int] | None) -> None:
