@@ -9,6 +9,7 @@ from inference.support import Parent, accumulator, booked, close, executions, lo
 from localneuron.errors import NotBuiltError
 from localneuron.runtime import faults
 from localneuron.runtime.host import xla
+from localneuron.runtime.host.program import HostProgram
 from localneuron.runtime.status import NrtError
 from torch_neuronx import DataParallel, dynamic_batch
 
@@ -180,7 +181,7 @@ def test_32_replicas_share_one_executable_and_few_threads(monkeypatch):
     model, x = mlp(), torch.rand(64, 4)
     trace, threads = traced(model, x[:1]), threading.active_count()
     monkeypatch.setattr(xla, "Executable", None)
-    monkeypatch.setattr(xla, "from_numpy", None)
+    monkeypatch.setattr(HostProgram, "prepare", None)
     parallel = DataParallel(trace)
     close(parallel(x), model(x))
     assert executions(lambda: parallel(x)) == [2] * 32
