@@ -1,17 +1,16 @@
 """Start the programs beside this file as jobs."""
 
-import socket
 from pathlib import Path
 
 from support import EXACT, command
+from torch_xla.utils.utils import get_free_tcp_ports
 
 PROGRAMS = Path(__file__).with_name("programs")
 QUIET = {"NEURON_CC_FLAGS": f"{EXACT} --log_level=ERROR"}
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    return get_free_tcp_ports()[0]
 
 
 def torchrun_words(ranks, program, *arguments):

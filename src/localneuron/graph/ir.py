@@ -77,6 +77,11 @@ class Node:
         types: Any = self.type
         return types if self.is_tuple else (types,)
 
+    @property
+    def producer(self) -> Node:
+        """The operator that computes this value: itself, unless it is one result of several."""
+        return self.operands[0] if self.op == "result" else self
+
     def results(self) -> list[Node]:
         if not self.is_tuple:
             return [self]

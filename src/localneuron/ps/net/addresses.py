@@ -9,20 +9,18 @@ import struct
 
 import zmq
 
-from localneuron import settings
+from localneuron import network, settings
 from localneuron.ps.job import Job, JobError, Place, invalid
 from localneuron.settings import Setting
 
 _SIOCGIFADDR = 0x8915
-_LOOPBACK = "127.0.0.1"
 
 
 def resolve(host: str, setting: Setting) -> str:
     try:
-        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+        return network.resolve(host.strip("[]"))
     except (OSError, UnicodeError) as error:
         raise invalid(setting, f"it names no host that can be found: {error}") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
 def is_loopback(address: str) -> bool:
@@ -30,7 +28,7 @@ def is_loopback(address: str) -> bool:
 
 
 def scheduler_address(job: Job) -> str:
-    return _LOOPBACK if settings.DMLC_LOCAL.get() else resolve(job.host, settings.DMLC_ROOT_URI)
+    return network.LOOPBACK if settings.DMLC_LOCAL.get() else resolve(job.host, settings.DMLC_ROOT_URI)
 
 
 def endpoint(address: str, port: int) -> str:
@@ -42,7 +40,7 @@ def endpoint(address: str, port: int) -> str:
 
 def own_address(job: Job) -> str:
     if settings.DMLC_LOCAL.get():
-        return _LOOPBACK
+        return network.LOOPBACK
     if host := settings.DMLC_NODE_HOST.get():
         return resolve(host, settings.DMLC_NODE_HOST)
     if interface := settings.DMLC_INTERFACE.get():
@@ -57,12 +55,10 @@ def own_address(job: Job) -> str:
 
 def address_towards_scheduler(job: Job) -> str:
     target = scheduler_address(job)
-    with socket.socket(socket.AF_INET6 if ":" in target else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            probe.connect((target, job.port))  # This only picks a route, and sends nothing.
-        except OSError as error:
-            raise invalid(settings.DMLC_ROOT_URI, f"this host has no route to it: {error.strerror}") from None
-        return probe.getsockname()[0]
+    try:
+        return network.address_towards(target, job.port)
+    except OSError as error:
+        raise invalid(settings.DMLC_ROOT_URI, f"this host has no route to it: {error.strerror}") from None
 
 
 def local_endpoint(place: Place, secret: bytes, generation: int) -> str:

@@ -63,8 +63,7 @@ def _gathered(channel: Channel, arrays: list[np.ndarray], count: int) -> list[np
     """For each array, those of all ranks along a new first dimension."""
     packed = _bytes(arrays[0]) if len(arrays) == 1 else np.concatenate([_bytes(x) for x in arrays])
     rows = np.empty((count, packed.size), np.uint8)
-    if packed.size:
-        channel.all_gather(rows.reshape(-1), packed)
+    channel.all_gather(rows.reshape(-1), packed)
     columns = np.split(rows, np.cumsum([x.nbytes for x in arrays]), 1)
     return [
         np.ascontiguousarray(column).view(x.dtype).reshape(count, *x.shape)

@@ -43,8 +43,7 @@ def _rounded(x: Node, mantissa: int, dtype: str, keys: Node) -> Node:
 
 def _is_shared(node: Node) -> bool:
     """The rounding of a collective's result, which must come out the same on every rank."""
-    x = node.operands[0]
-    return node.op == "convert" and (x.operands[0] if x.op == "result" else x).op in ops.COLLECTIVES
+    return node.op == "convert" and node.operands[0].producer.op in ops.COLLECTIVES
 
 
 def _mantissa_kept(node: Node) -> int | None:

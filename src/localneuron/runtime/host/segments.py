@@ -36,10 +36,6 @@ class _Step:
     spent: set[Node] = field(default_factory=set)  # The inputs that no later step needs.
 
 
-def _producer(node: Node) -> Node:
-    return node.operands[0] if node.op == "result" else node
-
-
 def _levels(graph: Graph) -> dict[Node, int]:
     """The segment that computes each node, or for a collective, the segment that it follows.
 
@@ -57,7 +53,7 @@ def _levels(graph: Graph) -> dict[Node, int]:
     for node in reversed(graph.nodes):
         if node.op not in ops.COLLECTIVES:
             levels[node] = min([levels[node], *(levels[user] for user in graph.users[node])])
-    return {node: levels[_producer(node)] for node in graph.nodes}
+    return {node: levels[node.producer] for node in graph.nodes}
 
 
 def _repeated(graph: Graph) -> set[Node]:
@@ -73,7 +69,7 @@ def _plan(graph: Graph) -> list[_Step]:
     levels, repeated = _levels(graph), _repeated(graph)
     collectives = [node for node in graph.nodes if node.op in ops.COLLECTIVES]
     last = levels[collectives[-1]] + 1
-    given = {*graph.inputs, *(node for node in graph.nodes if _producer(node).op in ops.COLLECTIVES)}
+    given = {*graph.inputs, *(node for node in graph.nodes if node.producer.op in ops.COLLECTIVES)}
     wanted: list[dict[Node, None]] = [{} for _ in range(last + 1)]
 
     def want(nodes: Sequence[Node], level: int) -> None:

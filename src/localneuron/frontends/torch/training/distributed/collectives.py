@@ -14,7 +14,6 @@ from localneuron.frontends.torch.training import devices, steps, world
 from localneuron.frontends.torch.training.distributed import membership
 from localneuron.frontends.torch.training.world import Groups
 from localneuron.graph import collectives as nodes
-from localneuron.graph import ops
 from localneuron.graph.ir import Node
 
 _COMBINERS = {"sum": "add", "mul": "multiply", "and": "and", "or": "or", "min": "minimum", "max": "maximum"}
@@ -31,13 +30,15 @@ def _combiner(reduce_type: str, tensors: Sequence[Tensor]) -> str:
     return _COMBINERS[reduce_type]
 
 
-def _equal_size(groups: Groups, name: str = "", count: int | None = None) -> int:
-    sizes = {len(ranks) for ranks in world.mesh(groups)}
+def _even_mesh(groups: Groups, name: str = "", count: int | None = None) -> nodes.Groups:
+    """Groups of one size, which must be `count` if that is given."""
+    mesh = world.mesh(groups)
+    sizes = {len(ranks) for ranks in mesh}
     if len(sizes) > 1:
         raise ValueError(f"This collective needs groups of one size, got {groups}")
     if count not in (None, size := sizes.pop()):
         raise ValueError(f"{name} must be the size of the group, {size}, got {count}")
-    return size
+    return mesh
 
 
 def _listed(inputs: Tensors) -> list[Tensor]:
@@ -141,8 +142,7 @@ def all_gather_bucketized(
     pin_layout: bool = False,
     bucket_cap_mb: float = 160,
 ) -> Any:
-    _equal_size(groups)
-    tensors, mesh = [torch.atleast_1d(x) for x in _listed(input_list)], world.mesh(groups)
+    mesh, tensors = _even_mesh(groups), [torch.atleast_1d(x) for x in _listed(input_list)]
     dims = {_dimension(x, dim) for x in tensors}
     if world.world_size() == 1:
         results = [x.clone() for x in tensors]
@@ -165,11 +165,11 @@ def reduce_scatter(
     output: Any = None,
     pin_layout: bool = True,
 ) -> Any:
-    tensors, mesh = [torch.atleast_1d(x) for x in _listed(input)], world.mesh(groups)
-    combiner, size = _combiner(reduce_type, tensors), _equal_size(groups, "shard_count", shard_count)
+    tensors = [torch.atleast_1d(x) for x in _listed(input)]
+    combiner, mesh = _combiner(reduce_type, tensors), _even_mesh(groups, "shard_count", shard_count)
 
     def shard(tensor: Tensor) -> Tensor:
-        dim = _dimension(tensor, scatter_dim, size)
+        dim = _dimension(tensor, scatter_dim, len(mesh[0]))
         if world.world_size() == 1:
             return tensor.clone()
         return _record(lambda x: nodes.reduce_scatter(combiner, x, dim, mesh), tensor)[0]
@@ -199,11 +199,11 @@ def all_to_all(
     groups: Groups = None,
     pin_layout: bool = True,
 ) -> Tensor:
-    tensor, size = torch.atleast_1d(*_listed(value)), _equal_size(groups, "split_count", split_count)
-    split, concat = _dimension(tensor, split_dimension, size), _dimension(tensor, concat_dimension)
+    tensor, mesh = torch.atleast_1d(*_listed(value)), _even_mesh(groups, "split_count", split_count)
+    split, concat = _dimension(tensor, split_dimension, len(mesh[0])), _dimension(tensor, concat_dimension)
     if world.world_size() == 1:
         return tensor.clone()
-    return _record(lambda x: nodes.all_to_all(x, split, concat, world.mesh(groups)), tensor)[0]
+    return _record(lambda x: nodes.all_to_all(x, split, concat, mesh), tensor)[0]
 
 
 def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
@@ -231,7 +231,7 @@ def collective_broadcast(
     mesh = [[*group[first:], *group[:first]] for group in world.mesh(groups)]
     for tensor in _listed(tensors):
         (result,) = _record(lambda x: nodes.broadcast(x, mesh), tensor)
-        write(tensor, ops.reshape(read(result), tensor.shape))
+        write(tensor, read(result))
 
 
 def own_part(tensor: Tensor, position: int, count: int) -> Tensor:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from localneuron import settings
+from localneuron import network, settings
 from localneuron.errors import DeviceError, HostError, SettingError, warn
 from localneuron.frontends.torch.training.distributed import roll_call
+from localneuron.network import LOOPBACK
 from localneuron.runtime import instance
 from localneuron.runtime.buffers import own_core
 from localneuron.runtime.collectives import mesh
@@ -22,7 +23,6 @@ from localneuron.runtime.collectives.calls import named
 from localneuron.runtime.collectives.hangs import WAITING_TEXT, HangError
 from localneuron.runtime.collectives.job import NOTICE_SECONDS
 
-LOOPBACK = "127.0.0.1"
 _ROOT_PORT = 62182
 _STORE_TIMEOUT = timedelta(seconds=20)  # For a store that is known to be listening.
 _POLL_SECONDS = 0.05
@@ -101,20 +101,18 @@ class _Wait:
             warn(f"{WAITING_TEXT} (waited {NOTICE_SECONDS} sec) - retrying", cause=cause, fix=fix)
 
 
-def _resolved(address: Address) -> tuple[socket.AddressFamily, tuple]:
+def _resolved(address: Address) -> Address:
     try:
-        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        return network.resolve(address[0]), address[1]
     except socket.gaierror as error:
         fix = f"Check {settings.RT_ROOT_COMM_ID.name} and {settings.MASTER_ADDR.name}."
         raise HostError(f"Cannot find the host {address[0]!r}", cause=str(error.strerror), fix=fix) from None
-    family, *_, resolved = min(found, key=lambda each: each[0] != socket.AF_INET)
-    return family, resolved
 
 
 def _listener(address: Address, backlog: int) -> socket.socket:
-    family, resolved = _resolved(address)
+    host, port = _resolved(address)
     try:
-        return socket.create_server(resolved[:2], family=family, backlog=backlog)
+        return socket.create_server((host, port), family=network.family_of(host), backlog=backlog)
     except OSError as error:
         raise HostError(
             f"Cannot listen for the job's ranks on {address[0]}:{address[1]}",
@@ -124,15 +122,11 @@ def _listener(address: Address, backlog: int) -> socket.socket:
 
 
 def _own_host(towards: Address) -> str:
-    """The address by which this host would reach that one. Nothing is sent."""
-    family, resolved = _resolved(towards)
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(resolved)
-        return probe.getsockname()[0]
+    return network.address_towards(*_resolved(towards))
 
 
 def _root_store(root: Address, rank: int, size: int, wait: _Wait) -> dist.Store:
-    host, port = _resolved(root)[1][:2]
+    host, port = _resolved(root)
     if rank == 0:
         fd = _listener(root, size).detach()
         return _ours(dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=fd))

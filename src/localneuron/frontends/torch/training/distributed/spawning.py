@@ -16,8 +16,8 @@ from localneuron import settings
 from localneuron.errors import HostError
 from localneuron.frontends.torch.training import closures, devices
 from localneuron.frontends.torch.training.distributed import membership
-from localneuron.frontends.torch.training.distributed.joining import LOOPBACK
 from localneuron.frontends.torch.training.utilities import get_free_tcp_ports
+from localneuron.network import LOOPBACK
 
 _GRACE_SECONDS = 10
 _SET_PARENT_DEATH_SIGNAL = 1

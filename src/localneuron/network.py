@@ -1,0 +1,22 @@
+"""Find the addresses on which the processes of a job listen. Each caller words its own errors."""
+
+import socket
+
+LOOPBACK = "127.0.0.1"
+
+
+def resolve(host: str) -> str:
+    """Its IP address, and of several an IPv4 one."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def address_towards(address: str, port: int) -> str:
+    """The address by which this host would reach that one."""
+    with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+        probe.connect((address, port))  # This only picks a route, and sends nothing.
+        return probe.getsockname()[0]
