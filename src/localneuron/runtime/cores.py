@@ -11,6 +11,7 @@ from localneuron.errors import DeviceValueError, DeviceWarning, NotBuiltError, n
 from localneuron.runtime import core_table, faults, instance
 from localneuron.runtime.log import check_settings, log
 from localneuron.runtime.status import NrtError, Status
+from localneuron.settings import observing
 
 _HOLDERS_NAMED = 8
 _COMMAND_WIDTH = 200
@@ -193,9 +194,9 @@ def _no_such_cores(name: str, legal: str) -> NrtError:
 
 
 def _warn_if_profiling() -> None:
-    if settings.RT_INSPECT_ENABLE.get():
+    if observing.RT_INSPECT_ENABLE.get():
         cause = "profiling is not built"
-        text = f"{settings.RT_INSPECT_ENABLE.name} is set, but no profile will be written"
+        text = f"{observing.RT_INSPECT_ENABLE.name} is set, but no profile will be written"
         source = user_source()
         file, line = (source.file, source.line) if source else ("<localneuron>", 0)
         warnings.warn_explicit(f"{text}\n{note(NotBuiltError.verdict, cause)}", DeviceWarning, file, line)

@@ -1,11 +1,14 @@
 """`localneuron compatibility`: the compatibility page, made from the code's own tables."""
 
 import argparse
+import importlib
+import pkgutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from types import ModuleType
 
 from localneuron import settings, versions
-from localneuron.tools.compatibility.behaviours import BEHAVIOURS, NO_EFFECT, NOT_BUILT
+from localneuron.tools.compatibility import areas, behaviours
 
 _INTRODUCTION = f"""\
 # Compatibility with Neuron {versions.SDK}
@@ -34,9 +37,16 @@ def _code(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
+def _modules_of(package: ModuleType) -> list[ModuleType]:
+    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    return [importlib.import_module(module.name) for module in found]
+
+
 def page() -> str:
     from localneuron.compiler import flags, operators
 
+    _modules_of(settings)
+    tables = [behaviours, *_modules_of(areas)]
     refused: dict[operators.Refusal, list[str]] = defaultdict(list)
     for name, refusal in operators.REFUSED.items():
         refused[refusal].append(name)
@@ -46,14 +56,20 @@ def page() -> str:
     internal = _code(f"{prefix}*" for prefix in flags.UNDOCUMENTED_PREFIXES)
     return _INTRODUCTION + "".join(
         [
-            _section("Not built", ["Part", "What happens"], NOT_BUILT),
+            _section("Not built", ["Part", "What happens"], (row for t in tables for row in t.NOT_BUILT)),
             _section(
                 "What the device refuses",
                 ["What", "Such as", "Way round", "Evidence"],
                 ([r.what.capitalize(), _code(names), r.fix, r.evidence] for r, names in refused.items()),
             ),
-            *(_section(area, ["Behaviour", "Evidence"], rows) for area, rows in BEHAVIOURS.items()),
-            _section("Arguments with no effect", ["Argument", "Why"], NO_EFFECT),
+            *(
+                _section(area, ["Behaviour", "Evidence"], rows)
+                for t in tables
+                for area, rows in t.BEHAVIOURS.items()
+            ),
+            _section(
+                "Arguments with no effect", ["Argument", "Why"], (row for t in tables for row in t.NO_EFFECT)
+            ),
             _section(
                 "Compiler flags",
                 ["Flag", "Values", "Effect", "Evidence"],

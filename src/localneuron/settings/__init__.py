@@ -1,145 +1,31 @@
-"""Every environment variable that localneuron reads, declared once.
-
-A setting is read each time it is asked for, because scripts set variables after their imports.
-"""
+"""Every environment variable that is read, declared once: the core's here, and an area's in its module."""
 
 import math
 import os
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from localneuron.errors import SettingError
-
-T = TypeVar("T")
-
-ALL: list["Setting[Any]"] = []
-
-
-@dataclass(frozen=True)
-class Setting(Generic[T]):
-    name: str
-    parse: Callable[[str], T]
-    legal: str
-    default: T
-    effect: str
-
-    def __post_init__(self) -> None:
-        ALL.append(self)
-
-    def get(self) -> T:
-        text = os.environ.get(self.name, "").strip()
-        if not text:
-            return self.default
-        try:
-            return self.parse(text)
-        except ValueError as error:
-            raise SettingError(
-                f"Invalid value for {self.name}: {text!r}",
-                cause=str(error),
-                fix=f"Set {self.name} to {self.legal}, or unset it.",
-            ) from None
-
-
-@contextmanager
-def temporarily(name: str, value: str | None) -> Iterator[None]:
-    """Set or unset a variable while a library reads it, and then give the user's own value back."""
-
-    def assign(text: str | None) -> None:
-        if text is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = text
-
-    previous = os.environ.get(name)
-    assign(value)
-    try:
-        yield
-    finally:
-        assign(previous)
-
-
-def _boolean(text: str) -> bool:
-    if text.lower() in ("1", "true", "yes", "on"):
-        return True
-    if text.lower() in ("0", "false", "no", "off"):
-        return False
-    raise ValueError("it is neither true nor false")
-
-
-def _switch(name: str, effect: str) -> Setting[bool]:
-    return Setting(name, _boolean, "0 or 1", False, effect)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError("it is not a whole number above 0")
-    return int(text)
-
-
-def _whole(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise ValueError(f"{text!r} is not a whole number of 0 or more")
-    return int(text)
-
-
-def _seconds(text: str) -> float | None:
-    try:
-        seconds = float(text)
-    except ValueError:
-        raise ValueError("it is not a number") from None
-    if not 0 <= seconds < math.inf:
-        raise ValueError("it is negative or not finite")
-    return seconds or None
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**16:
-        raise ValueError(f"{text!r} is not a port from 1 to 65535")
-    return int(text)
-
-
-def _address(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not host:
-        raise ValueError("it lacks a host or a port")
-    return host.strip("[]"), _port(port)
-
-
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        for choice in choices:
-            if text.lower() == choice.lower():
-                return choice
-        raise ValueError(f"{text!r} is none of {', '.join(choices)}")
-
-    return parse
-
-
-def _ranges(text: str) -> tuple[range, ...]:
-    """Read a list such as `0-2,5`. Ranges stay ranges, since a mistyped one can be huge."""
-    ranges = []
-    for part in text.split(","):
-        ends = part.split("-")
-        if len(ends) > 2 or not all(end.strip().isdecimal() for end in ends):
-            raise ValueError(f"{part!r} is neither an index of 0 or more nor a range of them")
-        if int(ends[0]) > int(ends[-1]):
-            raise ValueError(f"the range {part} runs backwards")
-        ranges.append(range(int(ends[0]), int(ends[-1]) + 1))
-    return tuple(ranges)
-
-
-def _consecutive(text: str) -> range:
-    ranges = _ranges(text)
-    for before, after in pairwise(ranges):
-        if after.start != before.stop:
-            raise ValueError(
-                f"the cores must ascend without gaps, but {after.start} follows {before.stop - 1}"
-            )
-    return range(ranges[0].start, ranges[-1].stop)
+from localneuron.settings.declare import ALL as ALL
+from localneuron.settings.declare import Setting as Setting
+from localneuron.settings.declare import (
+    address,
+    boolean,
+    consecutive,
+    count,
+    duration,
+    free_text,
+    ignored,
+    index_ranges,
+    limit,
+    one_of,
+    optional,
+    port,
+    positive,
+    switch,
+    whole,
+)
+from localneuron.settings.declare import temporarily as temporarily
 
 
 def _cores_in_groups(text: str) -> int:
@@ -150,10 +36,6 @@ def _cores_in_groups(text: str) -> int:
             raise ValueError(f"{group!r} is neither a size above 0 nor of the form <groups>x<size>")
         total += math.prod(map(int, factors))
     return total
-
-
-def _ignored(name: str, reason: str) -> Setting[str | None]:
-    return Setting(name, str, "anything", None, f"No effect: {reason}.")
 
 
 FAULT_KINDS = ("sram", "hbm", "dma", "collectives", "timeout", "numerical")
@@ -173,11 +55,11 @@ def _fault_plan(text: str) -> FaultPlan:
     values = {}
     for option in options:
         name, _, value = option.partition("=")
-        name = _one_of("execution", "core", "times")(name.strip())
-        values[name] = _whole(value)
+        name = one_of("execution", "core", "times")(name.strip())
+        values[name] = whole(value)
         if name != "core" and not values[name]:
             raise ValueError(f"{name} starts at 1")
-    return FaultPlan(_one_of(*FAULT_KINDS)(kind.strip()), **values)
+    return FaultPlan(one_of(*FAULT_KINDS)(kind.strip()), **values)
 
 
 class DumpFlags(NamedTuple):
@@ -190,7 +72,7 @@ class DumpFlags(NamedTuple):
 def _dump_flags(text: str) -> DumpFlags:
     given = {name: value for name, _, value in (word.partition("=") for word in shlex.split(text))}
     switches = (f"--xla_dump_hlo_{name}" for name in DumpFlags._fields[1:])
-    return DumpFlags(given.get("--xla_dump_to"), *(_boolean(given.get(s, "0") or "1") for s in switches))
+    return DumpFlags(given.get("--xla_dump_to"), *(boolean(given.get(s, "0") or "1") for s in switches))
 
 
 # localneuron's own
@@ -221,13 +103,13 @@ JOURNAL = Setting[str | None](
     None,
     "Set by `localneuron check` and the pytest plugin. Each process notes there what it does on the device.",
 )
-DRY = _switch("LOCALNEURON_DRY", "Set by `localneuron check --dry`. Every execution gives zeros.")
+DRY = switch("LOCALNEURON_DRY", "Set by `localneuron check --dry`. Every execution gives zeros.")
 DUMP_PASSES = Setting[str | None](
     "LOCALNEURON_DUMP_PASSES", str, "a folder", None, "Write the graph there after each compiler pass."
 )
 THREADS = Setting[int | None](
     "LOCALNEURON_THREADS",
-    _positive,
+    positive,
     "a number of threads",
     None,
     "Host threads that compute a graph. Unset, it follows `OMP_NUM_THREADS`, else a node's workers share "
@@ -235,15 +117,15 @@ THREADS = Setting[int | None](
 )
 HOST_BF16 = Setting[bool | None](
     "LOCALNEURON_HOST_BF16",
-    _boolean,
+    boolean,
     "0 or 1",
     None,
     "Hand bf16 matrices to the host as they are. Unset, it is on where the CPU has bf16 instructions.",
 )
-STRICT = _switch(
+STRICT = switch(
     "LOCALNEURON_STRICT", "Remove the names that torch-xla 2.7 has removed, such as `xm.get_ordinal`."
 )
-ANY_WORLD_SIZE = _switch(
+ANY_WORLD_SIZE = switch(
     "LOCALNEURON_ANY_WORLD_SIZE", "Only warn of a number of workers, or of cores, that the device refuses."
 )
 
@@ -257,7 +139,7 @@ HOST_CACHE = Setting[str | None](
 )
 HOST_CACHE_MB = Setting(
     "LOCALNEURON_HOST_CACHE_MB",
-    _whole,
+    whole,
     "a number of MiB, or 0 to keep none",
     2048,
     "The most machine code that is kept; unset, 2048. The least recently used goes first.",
@@ -279,32 +161,32 @@ CC_FLAGS = Setting[list[str]](
     [],
     "Compiler flags. `compiler_args` come after them, and so win.",
 )
-FUSE_SOFTMAX = _switch("NEURON_FUSE_SOFTMAX", "No effect: softmax is always computed in fp32.")
-CUSTOM_SILU = _switch("NEURON_CUSTOM_SILU", "No effect: SiLU is always computed in fp32.")
+FUSE_SOFTMAX = switch("NEURON_FUSE_SOFTMAX", "No effect: softmax is always computed in fp32.")
+CUSTOM_SILU = switch("NEURON_CUSTOM_SILU", "No effect: SiLU is always computed in fp32.")
 
 # The lazy device's
-USE_BF16 = _switch("XLA_USE_BF16", "Hold float and double tensors as bf16, and round stochastically.")
-DOWNCAST_BF16 = _switch(
+USE_BF16 = switch("XLA_USE_BF16", "Hold float and double tensors as bf16, and round stochastically.")
+DOWNCAST_BF16 = switch(
     "XLA_DOWNCAST_BF16", "Hold float tensors as bf16 and double ones as fp32, and round stochastically."
 )
 PARAM_ALIASING = Setting(
     "XLA_ENABLE_PARAM_ALIASING",
-    _boolean,
+    boolean,
     "0 or 1",
     True,
     "At 0, a step updates no tensor in place, and so needs memory for the old values and the new.",
 )
-EAGER_DEBUG_MODE = _switch(
+EAGER_DEBUG_MODE = switch(
     "NEURON_USE_EAGER_DEBUG_MODE", "Compile and execute each operator at once. Set it before the import."
 )
 NUM_RECENT_MODELS_TO_KEEP = Setting(
     "NEURON_NUM_RECENT_MODELS_TO_KEEP",
-    _whole,
+    whole,
     "a number of graphs, or 0 for all",
     0,
     "Keep only this many graphs in device memory. The others are loaded again when needed.",
 )
-EXTRACT_GRAPHS_ONLY = _switch(
+EXTRACT_GRAPHS_ONLY = switch(
     "NEURON_EXTRACT_GRAPHS_ONLY", "Store each graph in the cache uncompiled, and give zeros as its results."
 )
 COMPILE_CACHE_URL = Setting(
@@ -316,19 +198,19 @@ COMPILE_CACHE_URL = Setting(
 )
 NUM_DEVICES = Setting[int | None](
     "NEURON_NUM_DEVICES",
-    _whole,
+    whole,
     "a number of devices",
     None,
     "At 0, `xm.xla_device()` warns and gives the CPU. Else it stands in for `NEURONCORE_NUM_DEVICES`.",
 )
 CORE_NUM_DEVICES = Setting[int | None](
     "NEURONCORE_NUM_DEVICES",
-    _positive,
+    positive,
     "a number of workers",
     None,
     "The workers that `xmp.spawn` starts.",
 )
-PJRT_DEVICE = _ignored(
+PJRT_DEVICE = ignored(
     "PJRT_DEVICE", "the device is always `NEURON`, which `import torch_xla` puts here if unset"
 )
 HUB_KERNELS = Setting[str | None](
@@ -340,19 +222,19 @@ HUB_KERNELS = Setting[str | None](
 )
 GRADIENT_BUCKET_MB = Setting[int | None](
     "ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB",
-    _whole,
+    whole,
     "a number of MiB, or 0 for no limit",
     None,
     "The most gradients in one all-reduce. Unset, it follows `BUCKET_CAP_MB`.",
 )
 BUCKET_CAP_MB = Setting(
-    "BUCKET_CAP_MB", _whole, GRADIENT_BUCKET_MB.legal, 50, "The older name of the variable above; unset, 50."
+    "BUCKET_CAP_MB", whole, GRADIENT_BUCKET_MB.legal, 50, "The older name of the variable above; unset, 50."
 )
 for _name in ("NEURON_TRANSFER_WITH_STATIC_RING_OPS", "NEURON_TRANSFER_ALL_PARAMETERS_WITH_STATIC_RING"):
-    _ignored(_name, "the time estimate has one kind of transfer")
-_ignored("XLA_DISABLE_FUNCTIONALIZATION", "views and in-place writes always behave as PyTorch's own")
-_ignored("XLA_USE_32BIT_LONG", "inside a graph, int64 is always int32")
-_ignored("XLA_USE_DUMMY_STORE", "the init method `xla://` opens no store of its own")
+    ignored(_name, "the time estimate has one kind of transfer")
+ignored("XLA_DISABLE_FUNCTIONALIZATION", "views and in-place writes always behave as PyTorch's own")
+ignored("XLA_USE_32BIT_LONG", "inside a graph, int64 is always int32")
+ignored("XLA_USE_DUMMY_STORE", "the init method `xla://` opens no store of its own")
 
 
 def compile_context() -> tuple[str | None, ...]:
@@ -361,7 +243,7 @@ def compile_context() -> tuple[str | None, ...]:
 
 
 # neuron_parallel_compile's
-PARALLEL_COMPILE = _switch("NEURON_PARALLEL_COMPILE", "Set in a trial run, for the script to test.")
+PARALLEL_COMPILE = switch("NEURON_PARALLEL_COMPILE", "Set in a trial run, for the script to test.")
 TRIAL_REPORT = Setting[str | None](
     "NEURON_PARALLEL_COMPILE_CACHE_PATH_LOG",
     str,
@@ -371,21 +253,21 @@ TRIAL_REPORT = Setting[str | None](
 )
 MAX_RETRIES = Setting(
     "NEURON_PARALLEL_COMPILE_MAX_RETRIES",
-    _whole,
+    whole,
     "a number of tries",
     0,
     "`neuron_parallel_compile` tries a graph that fails this many more times.",
 )
-IGNORE_SCRIPT_ERROR = _switch(
+IGNORE_SCRIPT_ERROR = switch(
     "NEURON_IGNORE_TRAINING_SCRIPT_ERROR_AND_COMPILE", "Compile the graphs of a trial run that failed."
 )
-DUMP_RESULTS = _switch(
+DUMP_RESULTS = switch(
     "NEURON_PARALLEL_COMPILE_DUMP_RESULTS",
     "Add timings to the summary, and write it to `neuron_parallel_compile_results_<time>.json`.",
 )
 
 # Dumps and snapshots
-FRAMEWORK_DEBUG = _switch(
+FRAMEWORK_DEBUG = switch(
     "NEURON_FRAMEWORK_DEBUG", "Write each lazy graph to the current folder as HLO, as text and as a NEFF."
 )
 XLA_FLAGS = Setting(
@@ -396,69 +278,67 @@ XLA_FLAGS = Setting(
     "`--xla_dump_to`, `--xla_dump_hlo_snapshots`, `--xla_dump_hlo_as_text` and `--xla_dump_hlo_as_proto` "
     "dump lazy graphs. The others have no effect, and none reaches the host's XLA.",
 )
-IR_DEBUG = _switch("XLA_IR_DEBUG", "Dumped graphs name each operator's source line. A NEFF always does.")
-HLO_DEBUG = _switch("XLA_HLO_DEBUG", "The same as `XLA_IR_DEBUG`.")
+IR_DEBUG = switch("XLA_IR_DEBUG", "Dumped graphs name each operator's source line. A NEFF always does.")
+HLO_DEBUG = switch("XLA_HLO_DEBUG", "The same as `XLA_IR_DEBUG`.")
 SAVE_TENSORS_FILE = Setting[str | None](
     "XLA_SAVE_TENSORS_FILE", str, "a file", None, "Append each executed graph to this name with `.0` added."
 )
 SAVE_TENSORS_FORMAT = Setting(
     "XLA_SAVE_TENSORS_FMT",
-    _one_of("text", "stablehlo", "hlo", "dot"),
+    one_of("text", "stablehlo", "hlo", "dot"),
     "text, stablehlo, hlo or dot",
     "text",
     "The form of the graphs in that file. `text` is StableHLO.",
 )
 DUMP_HLO_SNAPSHOT = Setting(
     "NEURON_DUMP_HLO_SNAPSHOT",
-    _one_of("0", "1", "ON_NRT_ERROR", "ON_NRT_ERROR_CPU", "ON_NRT_ERROR_HYBRID"),
+    one_of("0", "1", "ON_NRT_ERROR", "ON_NRT_ERROR_CPU", "ON_NRT_ERROR_HYBRID"),
     "0, 1, ON_NRT_ERROR, ON_NRT_ERROR_CPU or ON_NRT_ERROR_HYBRID",
     "0",
     "Snapshot every execution, or only one that fails or gives a NaN. The three `ON_` values act alike.",
 )
-NC0_ONLY_SNAPSHOT = _switch("NEURON_NC0_ONLY_SNAPSHOT", "Take those snapshots on NeuronCore 0 alone.")
+NC0_ONLY_SNAPSHOT = switch("NEURON_NC0_ONLY_SNAPSHOT", "Take those snapshots on NeuronCore 0 alone.")
 
 # The launchers'
 WORLD_SIZE = Setting(
-    "WORLD_SIZE", _positive, "a number of workers", 1, "Set by `torchrun`. It is `xr.world_size()`."
+    "WORLD_SIZE", positive, "a number of workers", 1, "Set by `torchrun`. It is `xr.world_size()`."
 )
-RANK = Setting("RANK", _whole, "a worker's number", 0, "Set by `torchrun`. It is `xr.global_ordinal()`.")
+RANK = Setting("RANK", whole, "a worker's number", 0, "Set by `torchrun`. It is `xr.global_ordinal()`.")
 LOCAL_RANK = Setting(
     "LOCAL_RANK",
-    lambda text: 0 if text == "-1" else _whole(text),  # Hugging Face's word for no launcher.
+    lambda text: 0 if text == "-1" else whole(text),  # Hugging Face's word for no launcher.
     "a worker's number on its node",
     0,
     "Set by `torchrun`. It is `xr.local_ordinal()`.",
 )
 LOCAL_WORLD_SIZE = Setting(
-    "LOCAL_WORLD_SIZE", _positive, "a number of workers", 1, "Set by `torchrun`. The workers on this node."
+    "LOCAL_WORLD_SIZE", positive, "a number of workers", 1, "Set by `torchrun`. The workers on this node."
 )
 GROUP_RANK = Setting[int | None](
-    "GROUP_RANK", _whole, "a node number", None, "Set by `torchrun`. Each node is an instance of its own."
+    "GROUP_RANK", whole, "a node number", None, "Set by `torchrun`. Each node is an instance of its own."
 )
 DMLC_WORKER_ID = Setting[int | None](
-    "DMLC_WORKER_ID", _whole, "a node number", None, "The node, when `GROUP_RANK` is unset."
+    "DMLC_WORKER_ID", whole, "a node number", None, "The node, when `GROUP_RANK` is unset."
 )
 BYTEPS_LOCAL_RANK = Setting[int | None](
-    "BYTEPS_LOCAL_RANK", _whole, "a process's number on its worker", None, "Set by `bpslaunch`."
+    "BYTEPS_LOCAL_RANK", whole, "a process's number on its worker", None, "Set by `bpslaunch`."
 )
 BYTEPS_LOCAL_SIZE = Setting[int | None](
-    "BYTEPS_LOCAL_SIZE", _positive, "a number of processes", None, "Set by `bpslaunch`. Those of this worker."
+    "BYTEPS_LOCAL_SIZE", positive, "a number of processes", None, "Set by `bpslaunch`. Those of this worker."
 )
 MASTER_ADDR = Setting[str | None](
     "MASTER_ADDR", str, "a host", None, "Set by `torchrun`. The host of its store, or else that of rank 0."
 )
-MASTER_PORT = Setting[int | None](
-    "MASTER_PORT", _port, "a port", None, "Set by `torchrun`. Its store's port."
-)
-USE_AGENT_STORE = _switch(
+MASTER_PORT = Setting[int | None]("MASTER_PORT", port, "a port", None, "Set by `torchrun`. Its store's port.")
+USE_AGENT_STORE = switch(
     "TORCHELASTIC_USE_AGENT_STORE", "Set by `torchrun` if its workers may use its store."
 )
 RESTART_COUNT = Setting(
-    "TORCHELASTIC_RESTART_COUNT", _whole, "a whole number", 0, "Set by `torchrun`. Each restart is a new job."
+    "TORCHELASTIC_RESTART_COUNT", whole, "a whole number", 0, "Set by `torchrun`. Each restart is a new job."
 )
 RT_ROOT_COMM_ID = Setting[tuple[str, int] | None](
     "NEURON_RT_ROOT_COMM_ID",
-    _address,
+    address,
     "HOST:PORT, with a free port of rank 0's host",
     None,
     "Where rank 0 listens for the others. Unset, ranks meet in `torchrun`'s store, or else on port 62182.",
@@ -488,21 +368,21 @@ def local_worker() -> LocalWorker:
 # The runtime's: which cores a process takes
 VISIBLE_DEVICES = Setting[tuple[range, ...] | None](
     "AWS_NEURON_VISIBLE_DEVICES",
-    lambda text: None if text.upper() == "ALL" else _ranges(text),
+    lambda text: None if text.upper() == "ALL" else index_ranges(text),
     "ALL, or device indexes such as 0, 0,1 or 4-7",
     None,
     "Show only these devices, as a container does. Cores are then numbered from the first of them.",
 )
 RT_VISIBLE_CORES = Setting[range | None](
     "NEURON_RT_VISIBLE_CORES",
-    _consecutive,
+    consecutive,
     "a core index or consecutive ones, such as 3, 3-6, 3,4,5,6 or 3-5,6",
     None,
     "Take exactly these cores. It wins over `NEURON_RT_NUM_CORES`.",
 )
 RT_NUM_CORES = Setting(
     "NEURON_RT_NUM_CORES",
-    _whole,
+    whole,
     "a number of cores, or 0 for all",
     0,
     "Take the first run of this many free cores. Unset or 0, a process takes every core.",
@@ -517,7 +397,7 @@ GROUP_SIZES = Setting(
 )
 LOGICAL_NC_CONFIG = Setting[int | None](
     "NEURON_LOGICAL_NC_CONFIG",
-    lambda text: int(_one_of("1", "2")(text)),
+    lambda text: int(one_of("1", "2")(text)),
     "1 or 2",
     None,
     "Physical cores in a logical one on Trn2; unset, 2. Other instances ignore it.",
@@ -526,17 +406,17 @@ LOGICAL_NC_CONFIG = Setting[int | None](
 # The runtime's: loading and executing
 RT_EXEC_TIMEOUT = Setting[float | None](
     "NEURON_RT_EXEC_TIMEOUT",
-    _seconds,
+    duration,
     "a number of seconds",
     None,
     "Fail an execution whose predicted device time is longer. Unset or 0, it is 600 s (30 s on Inf1).",
 )
-RT_MULTI_INSTANCE_SHARED_WEIGHTS = _switch(
+RT_MULTI_INSTANCE_SHARED_WEIGHTS = switch(
     "NEURON_RT_MULTI_INSTANCE_SHARED_WEIGHTS", "Replicas on one memory bank book their weights once."
 )
 RT_STOCHASTIC_ROUNDING = Setting[bool | None](
     "NEURON_RT_STOCHASTIC_ROUNDING_EN",
-    _boolean,
+    boolean,
     "0 or 1",
     None,
     "Round stochastically, not to nearest. Unset, it is on under `XLA_USE_BF16` and `XLA_DOWNCAST_BF16`.",
@@ -549,19 +429,19 @@ def rounds_stochastically() -> bool:
 
 
 RT_STOCHASTIC_ROUNDING_SEED = Setting(
-    "NEURON_RT_STOCHASTIC_ROUNDING_SEED", _whole, "a whole number", 0, "The seed of stochastic rounding."
+    "NEURON_RT_STOCHASTIC_ROUNDING_SEED", whole, "a whole number", 0, "The seed of stochastic rounding."
 )
 RT_DUMP_INPUTS_ON_ERR = Setting(
     "NEURON_RT_DBG_DUMP_INPUTS_ON_ERR",
-    _whole,
+    whole,
     "an NRT_STATUS number such as 1006, or 0",
     0,
     "Write the inputs of an execution that fails with this status to an `input_dump_*` folder.",
 )
-RT_VALIDATE_HASH = _switch("NEURON_RT_VALIDATE_HASH", "No effect: a NEFF's hash is always checked.")
+RT_VALIDATE_HASH = switch("NEURON_RT_VALIDATE_HASH", "No effect: a NEFF's hash is always checked.")
 RT_MEMLOG_MAX_SIZE = Setting(
     "NEURON_RT_DEBUG_MEMLOG_MAX_SIZE",
-    lambda text: math.prod(map(_whole, text.split("*"))),  # The manual writes the default as a product.
+    lambda text: math.prod(map(whole, text.split("*"))),  # The manual writes the default as a product.
     "a number of entries, or 0 for no log",
     1024 * 1024,
     "Entries kept in the allocation log, which is written as CSV when device memory runs out.",
@@ -573,7 +453,7 @@ LOG_LEVELS = ("QUIET", "ERROR", "WARN", "INFO", "DEBUG", "TRACE")
 
 
 def _log_level(text: str) -> str:
-    return "WARN" if text.upper() == "WARNING" else _one_of(*LOG_LEVELS)(text)
+    return "WARN" if text.upper() == "WARNING" else one_of(*LOG_LEVELS)(text)
 
 
 RT_LOG_LEVEL = Setting(
@@ -585,7 +465,7 @@ RT_LOG_LEVEL = Setting(
 )
 RT_LOG_LOCATION = Setting(
     "NEURON_RT_LOG_LOCATION",
-    _one_of("console", "syslog"),
+    one_of("console", "syslog"),
     "console or syslog",
     "console",
     "Where the runtime logs. The console is standard error.",
@@ -612,123 +492,83 @@ RT_COMPONENT_LOG_LOCATION = {
 }
 
 # The runtime's: accepted, and without effect
-RT_INSPECT_ENABLE = _switch("NEURON_RT_INSPECT_ENABLE", "No effect but a warning: profiling is not built.")
-for _name in (
-    "NEURON_RT_INSPECT_OUTPUT_DIR",
-    "NEURON_RT_INSPECT_SYSTEM_PROFILE",
-    "NEURON_RT_INSPECT_DEVICE_PROFILE",
-    "NEURON_RT_INSPECT_EVENT_FILTER_NC",
-    "NEURON_RT_INSPECT_EVENT_FILTER_TYPE",
-    "NEURON_RT_INSPECT_DURATION_NSEC",
-    "NEURON_RT_INSPECT_START_OFFSET_NSEC",
-    "NEURON_RT_ENABLE_DGE_NOTIFICATIONS",
-    "NEURON_PROFILE",
-):
-    _ignored(_name, "profiling is not built")
 for _name in ("NEURON_RT_ASYNC_SENDRECV_EXPERIMENTAL_ENABLED", "NEURON_RT_ASYNC_SENDRECV_BOOTSTRAP_PORT"):
-    _ignored(_name, "sending between cores outside a graph is not built")
+    ignored(_name, "sending between cores outside a graph is not built")
 for _name in ("NEURON_RT_ONE_TMPBUF_PAGE_SIZE_MB", "NEURON_SCRATCHPAD_PAGE_SIZE"):
-    _ignored(_name, "the scratchpad is counted in bytes, not pages")
-_ignored("NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS", "an execution has ended when its call returns")
-_ignored("NEURON_RT_RESET_CORES", "a core always starts clean")
-_ignored("NEURON_RT_VIRTUAL_CORE_SIZE", "`NEURON_LOGICAL_NC_CONFIG` alone sets the size of a logical core")
-_ignored("NEURON_RT_LOW_LATENCY_TASKS_CPU_AFFINITY", "host threads are not pinned")
-_ignored("NEURON_RT_GPSIMD_STDOUT_QUEUE_SIZE_BYTES", "custom C++ operators are not built")
-_ignored("NEURON_PROCESS_TAG", "the monitors that show it are not built")
+    ignored(_name, "the scratchpad is counted in bytes, not pages")
+ignored("NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS", "an execution has ended when its call returns")
+ignored("NEURON_RT_RESET_CORES", "a core always starts clean")
+ignored("NEURON_RT_VIRTUAL_CORE_SIZE", "`NEURON_LOGICAL_NC_CONFIG` alone sets the size of a logical core")
+ignored("NEURON_RT_LOW_LATENCY_TASKS_CPU_AFFINITY", "host threads are not pinned")
 for _name in ("FI_EFA_FORK_SAFE", "FI_EFA_USE_DEVICE_RDMA", "FI_PROVIDER"):
-    _ignored(_name, "there is no EFA device")
-
-
-def _between(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not low <= int(text) <= high:
-            raise ValueError(f"it is not a whole number from {low} to {high}")
-        return int(text)
-
-    return parse
-
-
-def _count(name: str, low: int, high: int, default: int, effect: str) -> Setting[int]:
-    return Setting(name, _between(low, high), f"{low} to {high}", default, f"{effect} Unset, {default}.")
-
-
-def _optional(name: str, low: int, high: int, effect: str) -> Setting[int | None]:
-    return Setting(name, _between(low, high), f"{low} to {high}", None, effect)
-
-
-def _text(name: str, legal: str, effect: str) -> Setting[str | None]:
-    return Setting(name, str, legal, None, effect)
-
-
-def _limit(name: str, default: float, effect: str) -> Setting[float | None]:
-    return Setting(name, _seconds, "seconds, or 0 for never", default, f"{effect} Unset, {default}.")
+    ignored(_name, "there is no EFA device")
 
 
 # BytePS: the job
 MOST_PS_NODES = 4096
 DMLC_ROLE = Setting[str | None](
-    "DMLC_ROLE", _one_of("worker", "server", "scheduler"), "worker, server or scheduler", None, "BytePS role."
+    "DMLC_ROLE", one_of("worker", "server", "scheduler"), "worker, server or scheduler", None, "BytePS role."
 )
-DMLC_NUM_WORKER = _optional("DMLC_NUM_WORKER", 1, MOST_PS_NODES, "The workers of a BytePS job.")
-DMLC_NUM_SERVER = _count("DMLC_NUM_SERVER", 0, MOST_PS_NODES, 1, "Its servers; 0 suits only a lone worker.")
-DMLC_ROOT_URI = _text("DMLC_PS_ROOT_URI", "an address or host name", "Where the scheduler listens.")
-DMLC_ROOT_PORT = _optional("DMLC_PS_ROOT_PORT", 1, 65535, "The scheduler's port.")
-DMLC_NODE_HOST = _text(
+DMLC_NUM_WORKER = optional("DMLC_NUM_WORKER", 1, MOST_PS_NODES, "The workers of a BytePS job.")
+DMLC_NUM_SERVER = count("DMLC_NUM_SERVER", 0, MOST_PS_NODES, 1, "Its servers; 0 suits only a lone worker.")
+DMLC_ROOT_URI = free_text("DMLC_PS_ROOT_URI", "an address or host name", "Where the scheduler listens.")
+DMLC_ROOT_PORT = optional("DMLC_PS_ROOT_PORT", 1, 65535, "The scheduler's port.")
+DMLC_NODE_HOST = free_text(
     "DMLC_NODE_HOST",
     "an address or host name",
     "Where a server listens; unset, on `DMLC_INTERFACE`, else on the address that reaches the scheduler.",
 )
-DMLC_INTERFACE = _text("DMLC_INTERFACE", "a network interface", "A server listens on its IPv4 address.")
-DMLC_PORT = _count("DMLC_PORT", 0, 65535, 0, "A server's port; 0 is any free one.")
-DMLC_LOCAL = _switch("DMLC_LOCAL", "Use Unix sockets in place of TCP. Set it for every role.")
-DMLC_KUBERNETES = _switch("DMLC_USE_KUBERNETES", "The scheduler listens on every interface.")
-NVIDIA_VISIBLE_DEVICES = _text(
+DMLC_INTERFACE = free_text("DMLC_INTERFACE", "a network interface", "A server listens on its IPv4 address.")
+DMLC_PORT = count("DMLC_PORT", 0, 65535, 0, "A server's port; 0 is any free one.")
+DMLC_LOCAL = switch("DMLC_LOCAL", "Use Unix sockets in place of TCP. Set it for every role.")
+DMLC_KUBERNETES = switch("DMLC_USE_KUBERNETES", "The scheduler listens on every interface.")
+NVIDIA_VISIBLE_DEVICES = free_text(
     "NVIDIA_VISIBLE_DEVICES",
     "a comma-separated list",
     "`bpslaunch` starts a rank for each entry; unset, for each of `NEURON_RT_VISIBLE_CORES`, else one.",
 )
-BYTEPS_GLOBAL_RANK = _optional("BYTEPS_GLOBAL_RANK", 0, 2**31, "Overrides `bps.rank()`.")
-BYTEPS_FORCE_DISTRIBUTED = _switch("BYTEPS_FORCE_DISTRIBUTED", "Even a lone worker uses the servers.")
-BYTEPS_ASYNC = _switch("BYTEPS_ENABLE_ASYNC", "Train asynchronously. Set it for workers and servers.")
-BYTEPS_SOCKET_PATH = _text(
+BYTEPS_GLOBAL_RANK = optional("BYTEPS_GLOBAL_RANK", 0, 2**31, "Overrides `bps.rank()`.")
+BYTEPS_FORCE_DISTRIBUTED = switch("BYTEPS_FORCE_DISTRIBUTED", "Even a lone worker uses the servers.")
+BYTEPS_ASYNC = switch("BYTEPS_ENABLE_ASYNC", "Train asynchronously. Set it for workers and servers.")
+BYTEPS_SOCKET_PATH = free_text(
     "BYTEPS_SOCKET_PATH", "a folder", "Where a worker's ranks meet; unset, on a socket that has no file."
 )
-PS_LAUNCH = _text(
+PS_LAUNCH = free_text(
     "LOCALNEURON_PS_LAUNCH", "any text", "Set by `bpslaunch`, so that a worker's ranks find only each other."
 )
-PS_FINISHED = _text(
+PS_FINISHED = free_text(
     "LOCALNEURON_PS_FINISHED",
     "a file",
     "Set by `bpslaunch`, which lists there the ranks that have exited with 0.",
 )
 
 # BytePS: security and faults
-PS_SECRET = _text(
+PS_SECRET = free_text(
     "LOCALNEURON_PS_SECRET",
     "16 characters or more",
     "What admits a role to a BytePS job. On loopback, a private file of the user's stands in.",
 )
-PS_INSECURE = _switch("LOCALNEURON_PS_INSECURE", "Beyond loopback, do without a secret, and so admit anyone.")
+PS_INSECURE = switch("LOCALNEURON_PS_INSECURE", "Beyond loopback, do without a secret, and so admit anyone.")
 PS_ENCRYPT = Setting[bool | None](
     "LOCALNEURON_PS_ENCRYPT",
-    _boolean,
+    boolean,
     "0 or 1",
     None,
     "A server's tensors travel encrypted. Unset, they do beyond loopback, unless the job is insecure.",
 )
-PS_JOIN_TIMEOUT = _limit("LOCALNEURON_PS_JOIN_TIMEOUT", 30, "End a job whose next role takes longer to come.")
-PS_STALL_TIMEOUT = _limit("LOCALNEURON_PS_STALL_TIMEOUT", 1800, "End a job in which a tensor waits longer.")
-PS_GRACE = _limit(
+PS_JOIN_TIMEOUT = limit("LOCALNEURON_PS_JOIN_TIMEOUT", 30, "End a job whose next role takes longer to come.")
+PS_STALL_TIMEOUT = limit("LOCALNEURON_PS_STALL_TIMEOUT", 1800, "End a job in which a tensor waits longer.")
+PS_GRACE = limit(
     "LOCALNEURON_PS_GRACE", 10, "A rank that makes no BytePS call this long after a failure gets SIGTERM."
 )
-PS_HEARTBEAT_INTERVAL = _limit("PS_HEARTBEAT_INTERVAL", 1, "The time between heartbeats.")
-PS_HEARTBEAT_TIMEOUT = _limit("PS_HEARTBEAT_TIMEOUT", 15, "A role that is silent for this long is lost.")
+PS_HEARTBEAT_INTERVAL = limit("PS_HEARTBEAT_INTERVAL", 1, "The time between heartbeats.")
+PS_HEARTBEAT_TIMEOUT = limit("PS_HEARTBEAT_TIMEOUT", 15, "A role that is silent for this long is lost.")
 
 # BytePS: tuning
-BYTEPS_PARTITION_BYTES = _count(
+BYTEPS_PARTITION_BYTES = count(
     "BYTEPS_PARTITION_BYTES", 1, 2**31, 4096000, "The largest part, rounded up to local ranks x 4096."
 )
-BYTEPS_CREDIT = _count(
+BYTEPS_CREDIT = count(
     "BYTEPS_SCHEDULING_CREDIT",
     0,
     2**31,
@@ -737,86 +577,86 @@ BYTEPS_CREDIT = _count(
 )
 BYTEPS_HASH = Setting(
     "BYTEPS_KEY_HASH_FN",
-    _one_of("djb2", "sdbm", "naive", "built_in"),
+    one_of("djb2", "sdbm", "naive", "built_in"),
     "djb2, sdbm, naive or built_in",
     "djb2",
     "The hash that places a key on a server. Unset, djb2.",
 )
-BYTEPS_HASH_COEFFICIENT = _count("BYTEPS_BUILT_IN_HASH_COEF", 1, 2**31, 1, "Multiplies the `built_in` hash.")
-BYTEPS_MIXED_MODE = _switch(
+BYTEPS_HASH_COEFFICIENT = count("BYTEPS_BUILT_IN_HASH_COEF", 1, 2**31, 1, "Multiplies the `built_in` hash.")
+BYTEPS_MIXED_MODE = switch(
     "BYTEPS_ENABLE_MIXED_MODE", "Favour the servers that share no host with a worker. Set it for workers."
 )
-BYTEPS_MIXED_BOUND = _count("BYTEPS_MIXED_MODE_BOUND", 1, 2**31, 101, "The hash buckets of mixed mode.")
-BYTEPS_ORDERED_HOSTS = _text(
+BYTEPS_MIXED_BOUND = count("BYTEPS_MIXED_MODE_BOUND", 1, 2**31, 101, "The hash buckets of mixed mode.")
+BYTEPS_ORDERED_HOSTS = free_text(
     "BYTEPS_ORDERED_HOSTS", "comma-separated addresses", "The scheduler numbers the servers in this order."
 )
-BYTEPS_SERVER_THREADS = _count(
+BYTEPS_SERVER_THREADS = count(
     "BYTEPS_SERVER_ENGINE_THREAD", 1, 1024, 4, "A server's threads for sums of parts over 64 KiB."
 )
-BYTEPS_SERVER_SCHEDULE = _switch("BYTEPS_SERVER_ENABLE_SCHEDULE", "They take the highest priority first.")
-BYTEPS_SERVER_BLOCKING = _switch("BYTEPS_SERVER_ENGINE_BLOCKING", "A server sums in its receiving thread.")
-BYTEPS_MIN_COMPRESS_BYTES = _count(
+BYTEPS_SERVER_SCHEDULE = switch("BYTEPS_SERVER_ENABLE_SCHEDULE", "They take the highest priority first.")
+BYTEPS_SERVER_BLOCKING = switch("BYTEPS_SERVER_ENGINE_BLOCKING", "A server sums in its receiving thread.")
+BYTEPS_MIN_COMPRESS_BYTES = count(
     "BYTEPS_MIN_COMPRESS_BYTES", 0, 2**62, 65536, "Smaller tensors skip the lossy compressors."
 )
-BYTEPS_COMPRESSOR_THREADS = _count("BYTEPS_THREADPOOL_SIZE", 0, 1024, 0, "A worker's threads to compress on.")
-BYTEPS_ZMQ_THREADS = _count("BYTEPS_ZMQ_NTHREADS", 1, 256, 4, "ZeroMQ's I/O threads.")
-BYTEPS_ZMQ_SOCKETS = _count("BYTEPS_ZMQ_MAX_SOCKET", 16, 65535, 1024, "ZeroMQ's sockets: 3 for each server.")
+BYTEPS_COMPRESSOR_THREADS = count("BYTEPS_THREADPOOL_SIZE", 0, 1024, 0, "A worker's threads to compress on.")
+BYTEPS_ZMQ_THREADS = count("BYTEPS_ZMQ_NTHREADS", 1, 256, 4, "ZeroMQ's I/O threads.")
+BYTEPS_ZMQ_SOCKETS = count("BYTEPS_ZMQ_MAX_SOCKET", 16, 65535, 1024, "ZeroMQ's sockets: 3 for each server.")
 BYTEPS_NUMA = Setting(
-    "BYTEPS_NUMA_ON", _boolean, "0 or 1", True, "At 0, `bpslaunch` does not pin its ranks to CPUs."
+    "BYTEPS_NUMA_ON", boolean, "0 or 1", True, "At 0, `bpslaunch` does not pin its ranks to CPUs."
 )
 BYTEPS_CPUS = Setting[list[tuple[range, ...]] | None](
     "BYTEPS_VISIBLE_CPU_CORES",
-    lambda text: [_ranges(cpus) for cpus in text.split(":")],
+    lambda text: [index_ranges(cpus) for cpus in text.split(":")],
     "each rank's CPUs, such as 0-3:4,6",
     None,
     "Pin the ranks to exactly these.",
 )
 BYTEPS_AVOIDED_CPUS = Setting[tuple[range, ...]](
-    "BYTEPS_CPU_BLACKLIST", _ranges, "CPUs such as 0,4-7", (), "Else keep the ranks off these."
+    "BYTEPS_CPU_BLACKLIST", index_ranges, "CPUs such as 0,4-7", (), "Else keep the ranks off these."
 )
 BYTEPS_HYPERTHREADS = Setting(
-    "BYTEPS_MULTITHREADED_CPU", _boolean, "0 or 1", True, "At 0, each hyperthread counts as a core."
+    "BYTEPS_MULTITHREADED_CPU", boolean, "0 or 1", True, "At 0, each hyperthread counts as a core."
 )
-BYTEPS_QUOTA = _optional("BYTEPS_NUMA_DEFAULT_QUOTA", 1, 65536, "Cores for a rank; unset, an equal share.")
-BYTEPS_ROOT_QUOTA = _optional("BYTEPS_NUMA_ROOT_QUOTA", 1, 65536, "Cores for the last rank; unset, the rest.")
+BYTEPS_QUOTA = optional("BYTEPS_NUMA_DEFAULT_QUOTA", 1, 65536, "Cores for a rank; unset, an equal share.")
+BYTEPS_ROOT_QUOTA = optional("BYTEPS_NUMA_ROOT_QUOTA", 1, 65536, "Cores for the last rank; unset, the rest.")
 
 # BytePS: debugging
 BYTEPS_LOG_LEVEL = Setting(
     "BYTEPS_LOG_LEVEL",
-    _one_of("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"),
+    one_of("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"),
     "TRACE, DEBUG, INFO, WARNING, ERROR or FATAL",
     "WARNING",
     "INFO adds each role's start and end, DEBUG keys and the servers' shares, TRACE every stage.",
 )
-BYTEPS_LOG_HIDE_TIME = _switch("BYTEPS_LOG_HIDE_TIME", "Leave the time out of log lines.")
-BYTEPS_SAMPLE_KEY = _optional(
+BYTEPS_LOG_HIDE_TIME = switch("BYTEPS_LOG_HIDE_TIME", "Leave the time out of log lines.")
+BYTEPS_SAMPLE_KEY = optional(
     "BYTEPS_DEBUG_SAMPLE_TENSOR", 0, 2**63, "Log this key's first and last values after each stage."
 )
-PS_VERBOSE = _count("PS_VERBOSE", 0, 9, 0, "At 1, log connections; at 2, every message too.")
-PS_KEY_LOG = _switch("PS_KEY_LOG", "A server logs each push and pull.")
-BYTEPS_SERVER_DEBUG = _switch("BYTEPS_SERVER_DEBUG", "A server logs the values of one key.")
-BYTEPS_SERVER_DEBUG_KEY = _count("BYTEPS_SERVER_DEBUG_KEY", 0, 2**63, 0, "That key.")
-BYTEPS_TRACE = _switch("BYTEPS_TRACE_ON", "Write a Chrome timeline of the transfers.")
-BYTEPS_TRACE_START = _count("BYTEPS_TRACE_START_STEP", 1, 2**62, 10, "Each tensor's first transfer in it.")
-BYTEPS_TRACE_END = _count("BYTEPS_TRACE_END_STEP", 2, 2**62, 20, "Each tensor's last transfer in it.")
+PS_VERBOSE = count("PS_VERBOSE", 0, 9, 0, "At 1, log connections; at 2, every message too.")
+PS_KEY_LOG = switch("PS_KEY_LOG", "A server logs each push and pull.")
+BYTEPS_SERVER_DEBUG = switch("BYTEPS_SERVER_DEBUG", "A server logs the values of one key.")
+BYTEPS_SERVER_DEBUG_KEY = count("BYTEPS_SERVER_DEBUG_KEY", 0, 2**63, 0, "That key.")
+BYTEPS_TRACE = switch("BYTEPS_TRACE_ON", "Write a Chrome timeline of the transfers.")
+BYTEPS_TRACE_START = count("BYTEPS_TRACE_START_STEP", 1, 2**62, 10, "Each tensor's first transfer in it.")
+BYTEPS_TRACE_END = count("BYTEPS_TRACE_END_STEP", 2, 2**62, 20, "Each tensor's last transfer in it.")
 BYTEPS_TRACE_DIR = Setting(
     "BYTEPS_TRACE_DIR", str, "a folder", "trace", "It goes to `<local rank>/comm.json` here. Unset, `trace`."
 )
 BYTEPS_TELEMETRY = Setting(
-    "BYTEPS_TELEMETRY_ON", _boolean, "0 or 1", True, "At 0, `get_pushpull_speed` has no samples."
+    "BYTEPS_TELEMETRY_ON", boolean, "0 or 1", True, "At 0, `get_pushpull_speed` has no samples."
 )
-BYTEPS_GDB = _switch("BYTEPS_ENABLE_GDB", "`bpslaunch` runs each rank in gdb, for a backtrace of a crash.")
+BYTEPS_GDB = switch("BYTEPS_ENABLE_GDB", "`bpslaunch` runs each rank in gdb, for a backtrace of a crash.")
 
 # BytePS: accepted, and without effect
-DMLC_RDMA = _ignored("DMLC_ENABLE_RDMA", "tensors travel over TCP, as the scheduler says once")
-DMLC_UCX = _ignored("DMLC_ENABLE_UCX", "tensors travel over TCP, as the scheduler says once")
+DMLC_RDMA = ignored("DMLC_ENABLE_RDMA", "tensors travel over TCP, as the scheduler says once")
+DMLC_UCX = ignored("DMLC_ENABLE_UCX", "tensors travel over TCP, as the scheduler says once")
 for _name in ("BYTEPS_RDMA_*", "BYTEPS_UCX_*", "BYTEPS_ENABLE_IPC", "BYTEPS_IPC_*"):
-    _ignored(_name, "there is no RDMA or UCX transport to tune")
+    ignored(_name, "there is no RDMA or UCX transport to tune")
 for _name in ("DMLC_GROUP_SIZE", "DMLC_NUM_PORTS", "DMLC_LOCKLESS_QUEUE"):
-    _ignored(_name, "a worker has one ZeroMQ connection to each server")
+    ignored(_name, "a worker has one ZeroMQ connection to each server")
 for _name in ("PS_RESEND", "PS_RESEND_TIMEOUT", "PS_DROP_MSG"):
-    _ignored(_name, "TCP loses no message, and a broken connection ends the job")
+    ignored(_name, "TCP loses no message, and a broken connection ends the job")
 for _name in ("BYTEPS_NCCL_NUM_RINGS", "BYTEPS_NCCL_GROUP_SIZE"):
-    _ignored(_name, "there is no NCCL")
+    ignored(_name, "there is no NCCL")
 for _name in ("BYTEPS_PCIE_SWITCH_SIZE", "BYTEPS_REDUCE_ROOTS", "BYTEPS_OMP_THREAD_PER_GPU"):
-    _ignored(_name, "one thread adds all of a worker's ranks in shared memory, in rank order")
+    ignored(_name, "one thread adds all of a worker's ranks in shared memory, in rank order")
