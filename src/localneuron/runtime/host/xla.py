@@ -102,6 +102,10 @@ def start_for_building(build_threads: int) -> None:
                     os.sched_setaffinity(int(thread), cpus)
 
 
+def is_forked() -> bool:
+    return _forked
+
+
 def check_process() -> None:
     if _forked:
         raise HostError(

@@ -4,6 +4,7 @@ A module refers to its model by a handle: a tensor of the NEFF's bytes, whose st
 The model is unloaded when the last module that holds the handle goes.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from localneuron.frontends.torch.tracing import failures
 from localneuron.frontends.torch.tracing.binding import Binding, bind
 from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.host import xla
 
 
 class _State(threading.local):
@@ -106,6 +108,20 @@ def _settings(handle: Tensor) -> str:
 @_remembering
 def _refuse(text: str, cause: str, fix: str) -> None:
     raise DeviceError(text, cause=cause, fix=fix)
+
+
+def _refuse_in_child(module: torch.nn.Module, _: Any) -> None:
+    if isinstance(module, torch.jit.ScriptModule) and bindings_in(module):
+        xla.check_process()
+
+
+def _after_fork() -> None:
+    """Refuse before TorchScript runs: a thread that the child lacks may have held its executor's lock."""
+    if xla.is_forked():
+        torch.nn.modules.module.register_module_forward_pre_hook(_refuse_in_child)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @cache
