@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from localneuron.errors import DeviceError, DeviceWarning, SettingError
+from localneuron.errors import DeviceError, SettingError
 from localneuron.runtime import cores
 from localneuron.runtime.status import NrtError, Status
 
@@ -199,12 +199,6 @@ def test_processes_that_disagree_on_lnc_share_no_physical_core(env, worker):
     assert worker(NEURON_LOGICAL_NC_CONFIG=1, NEURON_RT_VISIBLE_CORES=1).ask("take()") == [1]
     assert take() == [1]
     assert worker(NEURON_LOGICAL_NC_CONFIG=1, NEURON_RT_NUM_CORES=2).ask("take()") == [4, 5]
-
-
-def test_asking_for_a_profile_warns(env):
-    env(NEURON_RT_INSPECT_ENABLE=1)
-    with pytest.warns(DeviceWarning, match="no profile will be written"):
-        cores.acquire()
 
 
 def test_an_error_survives_pickling():

@@ -2,16 +2,16 @@
 
 import os
 import threading
-import warnings
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from localneuron import settings
-from localneuron.errors import DeviceValueError, DeviceWarning, NotBuiltError, note, user_source
+from localneuron.errors import DeviceValueError
 from localneuron.runtime import core_table, faults, instance
+from localneuron.runtime.activity import counters, records
 from localneuron.runtime.log import check_settings, log
+from localneuron.runtime.profiles import capture
 from localneuron.runtime.status import NrtError, Status
-from localneuron.settings import observing
 
 _HOLDERS_NAMED = 8
 _COMMAND_WIDTH = 200
@@ -27,6 +27,8 @@ class Core:
     nc: int  # Within the device.
     physical: range = field(repr=False)  # The physical cores behind it, numbered across the instance.
     claim: core_table.Claim = field(repr=False)
+    meter: counters.Meter = field(repr=False)
+    record: records.Record = field(init=False, repr=False)  # The process's.
     turn: threading.Lock = field(default_factory=threading.Lock, repr=False)  # Held during an execution.
     models: int = 0
 
@@ -49,7 +51,7 @@ def acquire(as_worker: bool = False) -> tuple[Core, ...]:
         if not _held:
             check_settings()
             faults.read_setting()
-            _warn_if_profiling()
+            capture.follow_settings()
             _held = _take(_worker_request() if as_worker else _request())
         return _held
 
@@ -129,10 +131,15 @@ def _take(request: _Request) -> tuple[Core, ...]:
         ids = request.candidates[start : start + request.size]
         claim = core_table.claim(table, [physical for id in ids for physical in _physical(id)])
         if claim is not None:
-            return tuple(
-                Core(index, id, id // per_device, id % per_device, _physical(id), claim)
+            meters = counters.meters(table, [_physical(id)[0] for id in ids])
+            taken = tuple(
+                Core(index, id, id // per_device, id % per_device, _physical(id), claim, meters[index])
                 for index, id in enumerate(ids)
             )
+            record, capture.first_core = records.Record(taken), ids[0]
+            for core in taken:
+                core.record = record
+            return taken
     raise _not_available(request, table)
 
 
@@ -191,15 +198,6 @@ def _no_such_cores(name: str, legal: str) -> NrtError:
         cause=f"{name}={os.environ[name]} goes beyond the {total_count()} cores of {place}",
         fix=f"Set {name} to {legal}, or choose a larger instance with {settings.INSTANCE.name}.",
     )
-
-
-def _warn_if_profiling() -> None:
-    if observing.RT_INSPECT_ENABLE.get():
-        cause = "profiling is not built"
-        text = f"{observing.RT_INSPECT_ENABLE.name} is set, but no profile will be written"
-        source = user_source()
-        file, line = (source.file, source.line) if source else ("<localneuron>", 0)
-        warnings.warn_explicit(f"{text}\n{note(NotBuiltError.verdict, cause)}", DeviceWarning, file, line)
 
 
 def _after_fork() -> None:

@@ -165,12 +165,13 @@ class _Ledger:
         self._record("free", booking, freed)
 
     def _record(self, action: str, booking: Booking, sizes: Mapping[Category, int]) -> None:
-        core = booking.core
+        core, totals = booking.core, self.account(booking.core).totals
         for category, size in sizes.items():
             if size:
-                self.log.add(
-                    action, core.device, core.nc, _CATEGORIES.index(category), size, booking.model_id
-                )
+                index = _CATEGORIES.index(category)
+                self.log.add(action, core.device, core.nc, index, size, booking.model_id)
+                if action != "failed":
+                    core.meter.booked(index, size, totals[category], sum(totals.values()))
 
     def _shortage(self, booking: Booking, growth: dict[Category, int], free: int) -> Shortage:
         core, left = booking.core, free
@@ -231,6 +232,7 @@ def book(
         booking = Booking(ledger, core, owner, exact, model_id, shared_key)
         shortage = ledger.add(booking)
     if shortage is not None:
+        core.meter.failed(Status.RESOURCE)
         raise out_of_memory(shortage)
     return booking
 

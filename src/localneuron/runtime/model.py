@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -12,6 +13,7 @@ from localneuron import events, settings
 from localneuron.compiler.passes.demote import warn_of_truncation
 from localneuron.errors import DeviceValueError, NotBuiltError, Source, warn
 from localneuron.runtime import cores, faults, instance, ledger
+from localneuron.runtime.activity import listing
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.cores import Core
 from localneuron.runtime.host import xla
@@ -22,6 +24,7 @@ from localneuron.runtime.host.segments import Exchange
 from localneuron.runtime.input_dump import dump_inputs
 from localneuron.runtime.ledger import Booking, Category
 from localneuron.runtime.log import log
+from localneuron.runtime.profiles import capture
 from localneuron.runtime.status import NrtError, Status
 
 AUTOMATIC = -1
@@ -108,10 +111,13 @@ class Model:
         """
         xla.check_process()
         self.check_instance()
+        began = time.time_ns()
         with _placing:
             chosen = _choose(among or cores.acquire(), start_nc, nc_count, leaving=self.cores)
             self.unload()
-            self._placement = _Placement(chosen, self._book(chosen, with_tensors))
+            placement = _Placement(chosen, bookings := self._book(chosen, with_tensors))
+            self._cost = listing.announce(self, placement, chosen, bookings, began)
+            self._placement = placement
         self._seeds = rounding_seeds(settings.RT_STOCHASTIC_ROUNDING_SEED.get())
         self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.instance_type().exec_timeout_seconds
         self._is_too_slow = self.artifact.compiled.schedule.seconds > self._timeout
@@ -194,6 +200,7 @@ class Model:
                 cause="it has been unloaded, or the runtime was closed, or this is a forked process",
                 fix="Load it again.",
             )
+        began = time.time_ns() if (profiling := capture.session) else 0
         try:
             with core.turn:
                 faults.check(core, self.name, self.id)
@@ -206,11 +213,17 @@ class Model:
             if fired:
                 self._report(fired, core, inputs, weights, relocate or (lambda source: source))
         except NrtError as error:
+            core.meter.failed(error.status)
+            if profiling:
+                profiling.executed(self, core, began, error.status)
             if error.status == settings.RT_DUMP_INPUTS_ON_ERR.get():
                 # Inputs that were updated in place are gone, and are written as empty files.
                 arrays = [np.empty(0) if x.is_deleted() else xla.to_numpy(x) for x in inputs]
                 dump_inputs(arrays, self.name, self.id)
             raise
+        core.meter.executed(self._cost)
+        if profiling:
+            profiling.executed(self, core, began)
         return outputs
 
     def _timed_out(self, core: Core) -> NrtError:

@@ -1,0 +1,118 @@
+"""A file for each process that takes cores: its tag, its cores' counters as it found them, and its models.
+
+The file outlives the process for a while, so that a monitor can still count its last executions.
+"""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from localneuron.errors import HostError
+from localneuron.files import atomic_write
+from localneuron.runtime.activity.counters import TOTALS
+from localneuron.runtime.core_table import CoreTable
+from localneuron.settings import observing
+
+if TYPE_CHECKING:
+    from localneuron.runtime.cores import Core
+
+_FOLDER = "processes-1"
+_TAG_LENGTH = 255
+_KEPT = 256  # Beyond these, the oldest records of processes that have ended are deleted.
+
+
+class LoadedModel(NamedTuple):
+    id: int
+    name: str
+    uuid: str
+    cores: Sequence[int]
+    sizes: Mapping[str, int]  # Bytes on each core, by the name of the ledger's category.
+
+
+class Process(NamedTuple):
+    key: str  # In the order in which processes took their cores.
+    pid: int
+    tag: str
+    lnc_size: int
+    found: dict[int, list[float]]  # For each logical core, its totals when the process took it.
+    models: list[LoadedModel]
+    is_alive: bool
+
+
+class Record:
+    def __init__(self, cores: Sequence["Core"]) -> None:
+        self._claim, first = cores[0].claim, cores[0].physical[0]
+        folder = Path(self._claim.table.folder, _FOLDER)
+        self._path = folder / f"{time.time_ns():020}-{first}-{os.getpid()}"
+        tag = (observing.PROCESS_TAG.get() or str(os.getpid()))[:_TAG_LENGTH]
+        found = [(core.id, core.meter.totals()) for core in cores]
+        self._head = json.dumps([os.getpid(), tag, len(cores[0].physical), found])
+        self._models: dict[object, str] = {}
+        self._lock = threading.RLock()  # A finalizer can unload a model in the middle of anything.
+        with suppress(OSError, ValueError, IndexError):
+            folder.mkdir(0o700, exist_ok=True)
+            _prune(folder)
+        self._write()
+
+    def add(self, key: object, model: LoadedModel) -> None:
+        self._models[key] = json.dumps(model)
+        self._write()
+
+    def remove(self, key: object) -> None:
+        if self._models.pop(key, None):
+            self._write()
+
+    def _write(self) -> None:
+        # A full disk costs the monitors their view, which is no reason to fail a load.
+        if self._claim.active:
+            with self._lock, suppress(HostError):
+                written = None
+                while written != (lines := [self._head, *self._models.values()]):
+                    with atomic_write(self._path) as file:
+                        file.write("\n".join(written := lines).encode())
+
+
+def _names(folder: Path) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if name[0] != ".")
+
+
+def _prune(folder: Path) -> None:
+    names = _names(folder)
+    latest = {name.split("-")[1]: name for name in names}  # Only these can be of live processes.
+    for name in set(names[:-_KEPT]).difference(latest.values()):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _parse(key: str, text: str, table: CoreTable) -> Process:
+    (pid, tag, lnc_size, found), *rows = map(json.loads, text.split("\n"))
+    totals = {int(core): [float(value) for value in values] for core, values in found}
+    count = table.instance_type.physical_cores // lnc_size
+    if not totals or any(core not in range(count) or len(row) != TOTALS for core, row in totals.items()):
+        raise ValueError("not a record of this instance")
+    # The kernel names a holder in another container 0.
+    is_alive = table.holder(min(totals) * lnc_size) in (pid, 0)
+    return Process(key, int(pid), str(tag), lnc_size, totals, [_model(*row) for row in rows], is_alive)
+
+
+def _model(id: int, name: str, uuid: str, cores: list[int], sizes: dict[str, Any]) -> LoadedModel:
+    amounts = {category: int(size) for category, size in sizes.items()}
+    return LoadedModel(int(id), str(name), str(uuid), list(map(int, cores)), amounts)
+
+
+def read(table: CoreTable, ended: Mapping[str, Process]) -> list[Process]:
+    """The oldest first, without any that is damaged. Those in `ended`, by key, are not read again."""
+    folder, processes = Path(table.folder, _FOLDER), []
+    taken: set[int] = set()
+    with suppress(OSError):
+        for name in reversed(_names(folder)):
+            with suppress(OSError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError):
+                process = ended.get(name) or _parse(name, (folder / name).read_text(), table)
+                physical = {core * process.lnc_size for core in process.found}
+                processes.append(process._replace(is_alive=process.is_alive and taken.isdisjoint(physical)))
+                taken |= physical
+    return processes[::-1]

@@ -1,0 +1,1 @@
+"""Profiles: a device's (`ntff`), a process's (`trace`), capturing them, and the formats of other viewers."""

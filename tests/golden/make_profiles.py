@@ -1,0 +1,24 @@
+"""Write `profiles_N`, for a new format: python tests/golden/make_profiles.py tests/golden/profiles_N"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import torch_neuronx
+from localneuron.runtime.profiles import capture, ntff, trace
+
+folder = Path(sys.argv[1])
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+forward = eval(compile("lambda x: model(x)", "model.py", "eval"))  # So that no line names this machine.
+traced = torch_neuronx.trace(forward, x := torch.ones(3, 4))
+session = capture.start(folder.parent, capture.Wanted())
+for _ in range(3):
+    traced(x)
+capture.stop(session)
+session.folder.rename(folder)
+(path,) = folder.glob("*.ntff")
+ntff.write(path, replace(ntff.read(path), rank=0))
+events = folder / trace.EVENTS
+events.write_bytes(events.read_bytes()[:400])  # The rest is room for more.

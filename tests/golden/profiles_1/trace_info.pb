@@ -1,0 +1,2 @@
+{"format": 1, "pid": 12128, "most": 262144, "types": ["nrt_execute", "nrt_load", "nrt_unload", "nrt_tensor_write", "nrt_tensor_read", "cc_exec", "nc_exec_running", "cc_running", "numerical_err", "framework"], "instance_id": "i-02a778944e0293822", "rank": null}
+["nrt_execute", "nrt_execute", {"model_name": "graph.neff", "model_id": "16902121283275950917", "flop_count": 288, "status": "NRT_SUCCESS", "predicted_ns": 1907, "predicted_collectives_ns": 0}]
