@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -107,6 +107,13 @@ class Artifact:
             if host not in self._inlined:
                 self._inlined[host] = host.prepare(self.weights({}))
             return self._inlined[host]
+
+    @cached_property
+    def ranks(self) -> int:
+        """How many its collectives name, or 1."""
+        nodes = self.compiled.program.graph.nodes
+        named = (node.attrs.get("replica_groups") or node.attrs.get("source_target_pairs") for node in nodes)
+        return 1 + max((max(map(max, groups)) for groups in named if groups), default=0)
 
     @property
     def has_weight_data(self) -> bool:

@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -40,6 +41,21 @@ def rounding_seeds(seed: int) -> "itertools.count[int]":
     return itertools.count(seed * _SEED_SPACING)
 
 
+class Computation(Protocol):
+    """How the host gets the results of an execution."""
+
+    @property
+    def separated(self) -> Mapping[int, Weight]: ...
+
+    @property
+    def stochastic(self) -> bool: ...
+
+    def run(
+        self, arguments: list[xla.Buffer], exchange: Exchange | None
+    ) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        """The outputs, and the checks that fired. A stochastic one's last argument is its seed."""
+
+
 class Weights:
     """A model's separated weights, by parameter position, and the host's prepared form of all its weights."""
 
@@ -53,7 +69,13 @@ class Weights:
             )
         self.separated = separated
         self.host = artifact.host(in_place)
+        self.stochastic = self.host.stochastic
         self.prepared = [] if is_dry else artifact.prepared(self.host, separated)
+
+    def run(
+        self, arguments: list[xla.Buffer], exchange: Exchange | None
+    ) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        return self.host.run(arguments + self.prepared, exchange)
 
 
 class _Placement:
@@ -182,7 +204,7 @@ class Model:
     def execute(
         self,
         inputs: list[xla.Buffer],
-        weights: Weights,
+        weights: Computation | None,
         seeds: Iterator[int] | None = None,
         relocate: Callable[[Source | None], Source | None] | None = None,
         exchange: Exchange | None = None,
@@ -190,7 +212,8 @@ class Model:
         """Run on the next replica. `inputs` are the inputs and the state, in the order of the parameters.
 
         `seeds` replace the model's own, and `relocate` corrects the NEFF's source lines. A graph with
-        collectives needs an `exchange`.
+        collectives needs an `exchange`. Without `weights` the core only spends its time, as it does for
+        a rank whose share is computed with another's.
         """
         placement = self._placement
         if placement is None or (core := next(placement.rotation)).claim.has_ended:
@@ -200,17 +223,19 @@ class Model:
                 cause="it has been unloaded, or the runtime was closed, or this is a forked process",
                 fix="Load it again.",
             )
+        outputs: list[xla.Buffer] = []
         began = time.time_ns() if (profiling := capture.session) else 0
         try:
             with core.turn:
                 faults.check(core, self.name, self.id)
                 if self._is_too_slow:
                     raise self._timed_out(core)
-                if events.observer:
-                    events.observe(events.Launch(self.artifact, inputs, weights.separated))
-                seed = [_as_seed(next(seeds or self._seeds))] if weights.host.stochastic else []
-                outputs, fired = weights.host.run(inputs + seed + weights.prepared, exchange)
-            if fired:
+                if weights:
+                    if events.observer:
+                        events.observe(events.Launch(self.artifact, inputs, weights.separated))
+                    seed = [_as_seed(next(seeds or self._seeds))] if weights.stochastic else []
+                    outputs, fired = weights.run(inputs + seed, exchange)
+            if weights and fired:
                 self._report(fired, core, inputs, weights, relocate or (lambda source: source))
         except NrtError as error:
             core.meter.failed(error.status)
@@ -237,7 +262,7 @@ class Model:
         fired: Sequence[Check],
         core: Core,
         inputs: list[xla.Buffer],
-        weights: Weights,
+        weights: Computation,
         locate: Callable[[Source | None], Source | None],
     ) -> None:
         for check in fired:

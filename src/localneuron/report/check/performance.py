@@ -56,8 +56,9 @@ def main_graph(run: Run, machine: Machine) -> Entry | None:
 
 def _of_calls(graph: Entry, machine: Machine) -> _Pace:
     device, host = _device_seconds(graph, machine), host_seconds(graph["host_bytes"], machine)
-    cores = 1 if graph["is_lazy"] else machine.cores
-    return _Pace("call", device + host, cores / queued_seconds(device, host), graph["batch"], cores)
+    ranks = 1 if graph["is_lazy"] else graph["ranks"]
+    copies = 1 if graph["is_lazy"] else max(machine.cores // ranks, 1)
+    return _Pace("call", device + host, copies / queued_seconds(device, host), graph["batch"], copies * ranks)
 
 
 def machine_of(run: Run, name: str) -> Machine:

@@ -65,6 +65,7 @@ def describe(artifact: Artifact, about: Known, instances: Sequence[str], in_deta
         "source": about.source,
         "is_lazy": about.is_lazy,
         "batch": None if about.is_lazy else _batch(compiled.program),
+        "ranks": artifact.ranks,
         "operators": len(compiled.program.graph.nodes),
         "instructions": compiled.schedule.instructions,
         "host_bytes": 0 if about.is_lazy else compiled.memory.io,

@@ -113,6 +113,7 @@ class Recorder:
     def _studies(self, artifact: Artifact) -> bool:
         # Every rank runs the same layers.
         is_wanted = self.plan.drift_limit is not None and settings.RANK.get() == 0
+        is_wanted = is_wanted and (artifact.ranks == 1 or settings.WORLD_SIZE.get() > 1)
         if not is_wanted or not artifact.has_weight_data or self._studied.total() >= _MOST_STUDIED:
             return False
         compiled = artifact.compiled

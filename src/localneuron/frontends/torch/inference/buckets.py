@@ -92,7 +92,7 @@ def bucket_model_trace(
     made: tuple[Any, Any] | None = None
     for index, keywords in enumerate(_keywords(bucket_config, len(example_inputs))):
         if made is None or made[0] is not keywords:
-            made = keywords, _model_and_aliases(func, keywords)
+            made = keywords, model_and_aliases(func, keywords)
         model, aliases = made[1]
         folder = Path(compiler_workdir, f"bucket_{index}") if compiler_workdir is not None else None
         captured, artifact = whole.compiled(
@@ -133,7 +133,7 @@ def _keywords(config: BucketModelConfig, count: int) -> Sequence[Mapping[str, An
     return given
 
 
-def _model_and_aliases(func: Callable[..., Any], keywords: Mapping[str, Any]) -> tuple[Any, Any]:
+def model_and_aliases(func: Callable[..., Any], keywords: Mapping[str, Any]) -> tuple[Any, Any]:
     made = None if isinstance(func, nn.Module) else func(**keywords)
     if not isinstance(made, tuple | list) or len(made) != 2 or not callable(made[0]):
         raise _invalid(

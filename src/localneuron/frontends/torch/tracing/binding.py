@@ -1,6 +1,6 @@
 """The Python object behind a traced model: each call's checks, its state and its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -38,6 +38,9 @@ class Binding:
         self._expected = [_layout(p) for p in self._parameters[: self._variable_count]]
         self._idle_slots: list[list[staging.Slot | None]] = []
         self._weights: tuple[WeightWatch, Weights] | None = None
+        self.joint_call: Callable[[Binding, list[Tensor]], list[Tensor]] | None = (
+            None  # For one rank of several.
+        )
 
     @property
     def has_state(self) -> bool:
@@ -53,6 +56,8 @@ class Binding:
         """`tensors` are the inputs, then the state, then the separated weights."""
         if not self.model.cores:
             self.residence.ensure_loaded()
+        if self.joint_call:
+            return self.joint_call(self, tensors)
         if self._aliases:
             return self._step(tensors)
         if self.settings.dynamic_batching:
@@ -92,7 +97,7 @@ class Binding:
         for tensor, layout, slot in zip(tensors, self._expected, slots, strict=False):
             is_dense = tensor.is_cpu and tensor.layout is torch.strided
             if not is_dense or (tensor.shape, tensor.stride(), tensor.dtype) != layout or tensor.is_neg():
-                self._check(len(buffers), tensor)
+                check_argument(self._parameters[len(buffers)], len(buffers), tensor)
                 buffers.append(to_buffer(tensor))
             elif slot and (source := tensor.data_ptr()):
                 staging.copy(slot[1], source, slot[2])
@@ -110,37 +115,35 @@ class Binding:
             if self._weights is None or not self._weights[0].matches(separated):
                 by_position = dict(enumerate(separated, self._variable_count))
                 for position, tensor in by_position.items():
-                    self._check(position, tensor)
+                    check_argument(self._parameters[position], position, tensor)
                 arrays = {position: Weight(to_numpy(tensor)) for position, tensor in by_position.items()}
                 self._weights = WeightWatch(separated), Weights(self.model.artifact, arrays)
             return self._weights[1]
 
-    def _check(self, position: int, tensor: Tensor) -> None:
-        parameter = self._parameters[position]
-        name = (
-            f"input #{position}"
-            if parameter.role is Role.INPUT
-            else f"input {parameter.label or f'#{position}'}"
+
+def check_argument(parameter: Parameter, position: int, tensor: Tensor) -> None:
+    name = (
+        f"input #{position}" if parameter.role is Role.INPUT else f"input {parameter.label or f'#{position}'}"
+    )
+    shape, dtype = parameter.type.shape, TORCH_DTYPES[parameter.type.dtype]
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        raise NotBuiltError(
+            f"A traced model takes dense CPU tensors; {name} is {tensor.layout} on {tensor.device}",
+            cause="it moves its inputs to its core by itself, and cannot be part of another graph",
         )
-        shape, dtype = parameter.type.shape, TORCH_DTYPES[parameter.type.dtype]
-        if not tensor.is_cpu or tensor.layout != torch.strided:
-            raise NotBuiltError(
-                f"A traced model takes dense CPU tensors; {name} is {tensor.layout} on {tensor.device}",
-                cause="it moves its inputs to its core by itself, and cannot be part of another graph",
-            )
-        if tensor.shape != shape:
-            received, expected = (" ".join(map(str, sizes)) for sizes in (tensor.shape, shape))
-            raise DeviceError(
-                f"Incorrect tensor shape at {name}: received {received}, expected {expected}.",
-                cause=f"the model was compiled for shape {list(shape)}, and was given {list(tensor.shape)}",
-                fix="Pad to the traced shape, or see torch_neuronx.dynamic_batch and bucket_model_trace.",
-            )
-        if tensor.dtype != dtype:
-            raise DeviceError(
-                f"Incorrect tensor type at {name}: received {tensor.dtype}, expected {dtype}.",
-                cause="types are fixed when the model is compiled",
-                fix=f"Convert it with .to({dtype}), or trace the model again.",
-            )
+    if tensor.shape != shape:
+        received, expected = (" ".join(map(str, sizes)) for sizes in (tensor.shape, shape))
+        raise DeviceError(
+            f"Incorrect tensor shape at {name}: received {received}, expected {expected}.",
+            cause=f"the model was compiled for shape {list(shape)}, and was given {list(tensor.shape)}",
+            fix="Pad to the traced shape, or see torch_neuronx.dynamic_batch and bucket_model_trace.",
+        )
+    if tensor.dtype != dtype:
+        raise DeviceError(
+            f"Incorrect tensor type at {name}: received {tensor.dtype}, expected {dtype}.",
+            cause="types are fixed when the model is compiled",
+            fix=f"Convert it with .to({dtype}), or trace the model again.",
+        )
 
 
 def _layout(parameter: Parameter) -> tuple | None:

@@ -119,7 +119,6 @@ def _capture(
 
     graph, needed = graph_of(results)
     used = set(needed)
-    _warn_of_unused(leaves.inputs, used)
     roles = {
         **dict.fromkeys(leaves.inputs, Role.INPUT),
         **dict.fromkeys(states, Role.STATE),
@@ -167,9 +166,10 @@ def _alias(index: int, leaf: Leaf, graph: Graph) -> tuple[int, int]:
     return index, graph.inputs.index(leaf)
 
 
-def _warn_of_unused(inputs: list[Leaf], needed: set[Leaf]) -> None:
-    for index, leaf in enumerate(inputs):
-        if leaf not in needed:
+def warn_of_unused(program: Program) -> None:
+    graph: Any = program.graph
+    for index in program.indices(Role.INPUT):
+        if not graph.users[leaf := graph.inputs[index]] and leaf not in graph.outputs:
             warn(
                 "Received an input tensor that was unused or used in a non-static way when traced so the "
                 f"tensor will be ignored. (index={index}, shape={leaf.data.shape}, dtype={leaf.data.dtype})",

@@ -53,9 +53,14 @@ class Residence:
         self._bookings: list[Booking] = []
         weakref.finalize(self, _release, self._bookings).atexit = False
 
+    @property
+    def needs_other_ranks(self) -> bool:
+        """Then it is placed with them, and the host builds their graphs as one."""
+        return any(model.artifact.ranks > 1 for model in self.models)
+
     def arrive(self) -> None:
         """Load as the settings say that `torch.jit.load` should."""
-        if self.settings.lazy_load:
+        if self.settings.lazy_load or self.needs_other_ranks:
             return
         if not self.settings.async_load:
             return self.load()
@@ -76,7 +81,7 @@ class Residence:
                 raise
             self.place = place or self.place
         # Cores are taken at once even so, which keeps the order of round-robin placement.
-        artifacts = [model.artifact for model in self.models]
+        artifacts = [] if self.needs_other_ranks else [model.artifact for model in self.models]
         if self.settings.async_load:
             threading.Thread(target=_build_quietly, args=(artifacts,), name="neuron-load").start()
         else:

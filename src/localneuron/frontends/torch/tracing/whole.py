@@ -16,7 +16,7 @@ from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.tracing import script_module
 from localneuron.frontends.torch.tracing.binding import Binding, bind
-from localneuron.frontends.torch.tracing.capture import Capture, capture
+from localneuron.frontends.torch.tracing.capture import Capture, capture, warn_of_unused
 from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
 from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.runtime import journal
@@ -61,10 +61,14 @@ def compiled(
     words: Sequence[str],
     compiler_workdir: Folder | None,
     separate_weights: bool = False,
+    name: str = "",
 ) -> tuple[Capture, Artifact]:
+    """A library gives its graph a `name`, and answers for the inputs that the graph does not use."""
     options = default_options(words)
     folder = workdir.create(compiler_workdir) if compiler_workdir is not None else None
     captured = capture(func, inputs, options, aliases, separate_weights)
+    if not name:
+        warn_of_unused(captured.program)
     program = captured.program.with_graph(journal.runnable(captured.program.graph))
     with reporting(options, always_dots=False):
         if folder:
@@ -72,7 +76,7 @@ def compiled(
         artifact = Artifact.from_compiled(compile_program(program, options), workdir.NEFF)
         if folder:
             workdir.write_neff(folder, artifact.data)
-    name = getattr(func, "__name__", type(func).__name__)
+    name = name or getattr(func, "__name__", type(func).__name__)
     events.observe(events.Built(name, artifact, program, example=partial(_example, program.graph.inputs)))
     return captured, artifact
 
@@ -83,7 +87,7 @@ def _example(leaves: Sequence[Any]) -> list[Any]:
 
 def load_if_possible(bindings: Sequence[Binding]) -> None:
     """Compiling needs no core. If none can be had, the first call tries again and raises."""
-    if bindings[0].model.matches_instance():
+    if bindings[0].model.matches_instance() and not bindings[0].residence.needs_other_ranks:
         try:
             bindings[0].residence.load()
         except NrtError:
