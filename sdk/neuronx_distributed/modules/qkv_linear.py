@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.qkv import GQAQKVColumnParallelLinear
+
+__all__ = ["GQAQKVColumnParallelLinear"]

@@ -1,0 +1,48 @@
+from localneuron.libraries.nxd.layers import ColumnParallelLinear, ParallelEmbedding, RowParallelLinear
+from localneuron.libraries.nxd.loss import parallel_cross_entropy
+from localneuron.libraries.nxd.mappings import (
+    copy_to_tensor_model_parallel_region,
+    gather_from_tensor_model_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+    scatter_to_tensor_model_parallel_region,
+)
+from localneuron.libraries.nxd.parallel_state import initialize_model_parallel
+from localneuron.libraries.nxd.random import get_xla_rng_tracker, model_parallel_xla_manual_seed
+from localneuron.libraries.nxd.splits import (
+    copy_tensor_model_parallel_attributes,
+    set_defaults_if_not_set_tensor_model_parallel_attributes,
+    set_tensor_model_parallel_attributes,
+)
+from neuronx_distributed.parallel_layers import (
+    layer_norm,
+    layers,
+    loss_functions,
+    mappings,
+    parallel_state,
+    random,
+    utils,
+)
+
+__all__ = [
+    "ColumnParallelLinear",
+    "ParallelEmbedding",
+    "RowParallelLinear",
+    "copy_tensor_model_parallel_attributes",
+    "copy_to_tensor_model_parallel_region",
+    "gather_from_tensor_model_parallel_region",
+    "get_xla_rng_tracker",
+    "initialize_model_parallel",
+    "layer_norm",
+    "layers",
+    "loss_functions",
+    "mappings",
+    "model_parallel_xla_manual_seed",
+    "parallel_cross_entropy",
+    "parallel_state",
+    "random",
+    "reduce_from_tensor_model_parallel_region",
+    "scatter_to_tensor_model_parallel_region",
+    "set_defaults_if_not_set_tensor_model_parallel_attributes",
+    "set_tensor_model_parallel_attributes",
+    "utils",
+]

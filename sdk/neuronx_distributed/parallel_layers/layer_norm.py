@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.layers import LayerNorm
+
+__all__ = ["LayerNorm"]

@@ -1,0 +1,17 @@
+from localneuron.libraries.nxd.layers import (
+    ColumnParallelLinear,
+    ParallelEmbedding,
+    RowParallelLinear,
+    SPMDRank,
+)
+from localneuron.libraries.nxd.layers import ParallelLinear as BaseParallelLinear
+from localneuron.libraries.nxd.splits import create_local_weight
+
+__all__ = [
+    "BaseParallelLinear",
+    "ColumnParallelLinear",
+    "ParallelEmbedding",
+    "RowParallelLinear",
+    "SPMDRank",
+    "create_local_weight",
+]

@@ -1,0 +1,1 @@
+"""NxD Core: tensor, pipeline and data parallelism for PyTorch modules."""

@@ -1,0 +1,131 @@
+"""This process's place among the ranks: stages, then replicas, then context, then tensor shards."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from localneuron.errors import DeviceError, DeviceValueError
+from localneuron.libraries.nxd import groups
+from localneuron.libraries.nxd.groups import CpuGroup, Group, Mesh, RecordedGroup
+
+_PIPELINE, _DATA, _CONTEXT, _TENSOR = range(4)
+
+
+class Refusal(DeviceError, AssertionError):
+    """What NxD checks with an `assert`."""
+
+
+@cache
+def _mesh(shape: tuple[int, ...], axes: tuple[int, ...]) -> Mesh:
+    ranks = np.moveaxis(np.arange(math.prod(shape)).reshape(shape), axes, range(-len(axes), 0))
+    return tuple(map(tuple, ranks.reshape(-1, math.prod(shape[axis] for axis in axes)).tolist()))
+
+
+@dataclass(frozen=True)
+class Grid:
+    shape: tuple[int, int, int, int]
+    rank: int
+    kind: type[Group]
+
+    def _along(self, *axes: int) -> Group:
+        return self.kind(_mesh(self.shape, axes), self.rank)
+
+    @cached_property
+    def tensor(self) -> Group:
+        return self._along(_TENSOR)
+
+    @cached_property
+    def context(self) -> Group:
+        return self._along(_CONTEXT)
+
+    @cached_property
+    def data(self) -> Group:
+        return self._along(_DATA)
+
+    @cached_property
+    def pipeline(self) -> Group:
+        return self._along(_PIPELINE)
+
+    @cached_property
+    def replicas(self) -> Group:
+        """The ranks that hold the same weights, and average their gradients."""
+        return self._along(_DATA, _CONTEXT)
+
+    @cached_property
+    def world(self) -> Group:
+        return self._along(_PIPELINE, _DATA, _CONTEXT, _TENSOR)
+
+    def connected(self, group: Group) -> Group:
+        """Give `group` a process group. Every rank must ask for the same meshes in the same order."""
+        if self.kind is not RecordedGroup and group not in groups.process_groups:
+            if self.kind is CpuGroup:
+                made = [dist.new_group(list(ranks), backend="gloo") for ranks in group.mesh]
+                groups.process_groups[group] = made[group.mesh.index(group.ranks)]
+            else:
+                options = {"xla_pg_options": {"mesh": group.as_lists()}}
+                groups.process_groups[group] = dist.new_group(list(group.ranks), pg_options=options)
+        return group
+
+    def sharing_shards(self, copies: int) -> Group:
+        """The tensor-parallel ranks that hold the same part of a tensor which is tiled `copies` times."""
+        step = self.tensor.size() // copies
+        mesh = tuple(ranks[first::step] for ranks in self.tensor.mesh for first in range(step))
+        return self.connected(replace(self.tensor, mesh=mesh))
+
+
+_of_job: Grid | None = None
+_recorded: ContextVar[Grid | None] = ContextVar("recorded", default=None)
+
+
+def find() -> Grid | None:
+    return _recorded.get() or _of_job
+
+
+def current() -> Grid:
+    if grid := find():
+        return grid
+    raise Refusal(
+        "intra_layer_model parallel group is not initialized",
+        cause="NxD's layers and getters need the parallel state",
+        fix="Call initialize_model_parallel() or neuronx_distributed_config() first.",
+    )
+
+
+def establish(grid: Grid | None) -> None:
+    global _of_job
+    _of_job = grid
+    groups.process_groups.clear()
+    if grid:
+        for group in (grid.tensor, grid.data, grid.pipeline, grid.context, grid.replicas, grid.world):
+            grid.connected(group)
+
+
+def is_recording() -> bool:
+    return _recorded.get() is not None
+
+
+@contextmanager
+def recording_as(rank: int, degree: int) -> Iterator[None]:
+    """Be tensor-parallel rank `rank` of `degree`, alone and with no process group.
+
+    Layers build that rank's shard, and keep to that rank after the block. Collectives on lazy tensors
+    become nodes over `range(degree)`.
+    """
+    if not 0 <= rank < degree:
+        raise DeviceValueError(f"Invalid rank {rank} of {degree}", cause="ranks count from 0 to degree - 1")
+    token = _recorded.set(Grid((1, 1, 1, degree), rank, RecordedGroup))
+    try:
+        yield
+    finally:
+        _recorded.reset(token)
+
+
+def tensor_group(process_group: Any = None) -> Group:
+    return current().tensor if process_group is None else groups.from_process_group(process_group)

@@ -1,0 +1,148 @@
+"""Ranks that act together, and their collectives. None of these has a gradient: `mappings` adds them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from localneuron.errors import DeviceError
+from localneuron.frontends.torch.lazy import recording
+from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
+from localneuron.frontends.torch.training.distributed import collectives
+from localneuron.graph import collectives as nodes
+from localneuron.graph import rewrite
+from localneuron.graph.ir import Node
+
+Mesh = tuple[tuple[int, ...], ...]
+
+_COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
+_GLOO_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+
+# Kept apart from the groups, so that a layer which holds one can be copied and pickled.
+process_groups: dict["Group", Any] = {}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Processes on the device. `mesh` holds all the groups that run a collective side by side."""
+
+    mesh: Mesh
+    member: int  # This process's rank in the world.
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return next(ranks for ranks in self.mesh if self.member in ranks)
+
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def rank(self) -> int:
+        return self.ranks.index(self.member)
+
+    def as_lists(self) -> list[list[int]]:
+        return [list(ranks) for ranks in self.mesh]
+
+    def all_reduce(self, x: Tensor, reduction: str = "sum") -> Tensor:
+        return x if self.size() == 1 else self._all_reduce(x.detach(), reduction)
+
+    def all_gather(self, x: Tensor, dim: int) -> Tensor:
+        return x if self.size() == 1 else self._all_gather(x.detach(), dim % x.dim())
+
+    def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
+        self._share(x, dim)
+        return x if self.size() == 1 else self._reduce_scatter(x.detach(), dim % x.dim())
+
+    def own_part(self, x: Tensor, dim: int) -> Tensor:
+        share = self._share(x, dim)
+        return x.narrow(dim, self.rank() * share, share).contiguous()
+
+    def sum_in_place(self, tensors: Sequence[Tensor], scale: float = 1.0) -> None:
+        if self.size() > 1 and tensors:
+            self._sum_in_place([x.detach() for x in tensors], scale)
+
+    def _share(self, x: Tensor, dim: int) -> int:
+        if x.shape[dim] % self.size():
+            raise DeviceError(
+                f"{x.shape[dim]} is not divisible by {self.size()}",
+                cause=f"dimension {dim} of a tensor of shape {list(x.shape)} is split among the ranks",
+                fix=f"Pad that dimension to a multiple of {self.size()}.",
+            )
+        return x.shape[dim] // self.size()
+
+    def _all_reduce(self, x: Tensor, reduction: str) -> Tensor:
+        return collectives.all_reduce(reduction, x, groups=self.mesh)
+
+    def _all_gather(self, x: Tensor, dim: int) -> Tensor:
+        return collectives.all_gather(x, dim, self.mesh)
+
+    def _reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
+        return collectives.reduce_scatter("sum", x, 1.0, dim, self.size(), self.mesh)
+
+    def _sum_in_place(self, tensors: list[Tensor], scale: float) -> None:
+        collectives.all_reduce("sum", tensors, scale, self.mesh)
+
+
+class _OneAtATime(Group):
+    def _sum_in_place(self, tensors: list[Tensor], scale: float) -> None:
+        for x in tensors:
+            total = self._all_reduce(x, "sum")
+            x.copy_(total if scale == 1 else total * scale)
+
+
+class CpuGroup(_OneAtATime):
+    """Processes in CPU mode."""
+
+    def _all_reduce(self, x: Tensor, reduction: str) -> Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, _GLOO_REDUCTIONS[reduction], process_groups[self])
+        return total
+
+    def _all_gather(self, x: Tensor, dim: int) -> Tensor:
+        parts = [x.new_empty(x.shape) for _ in self.ranks]
+        dist.all_gather(parts, x.contiguous(), process_groups[self])
+        return torch.cat(parts, dim)
+
+    def _reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
+        return self.own_part(self._all_reduce(x, "sum"), dim)
+
+
+class RecordedGroup(_OneAtATime):
+    """The cores of a traced model. Collectives are nodes of the graph, and no other process exists."""
+
+    def _all_reduce(self, x: Tensor, reduction: str) -> Tensor:
+        return _recorded(x, lambda value: nodes.all_reduce(_COMBINERS[reduction], [value], self.mesh))
+
+    def _all_gather(self, x: Tensor, dim: int) -> Tensor:
+        return _recorded(x, lambda value: nodes.all_gather([value], dim, self.mesh))
+
+    def _reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
+        return _recorded(x, lambda value: nodes.reduce_scatter("add", value, dim, self.mesh))
+
+
+def _recorded(x: Tensor, build: Callable[[Node], Node]) -> Tensor:
+    if x.is_meta:
+        return x.new_empty(build(read(torch.empty_like(x, device="xla"))).shape)
+    if not is_lazy(x):
+        raise DeviceError(
+            f"Input tensor is not an XLA tensor: {x.type()}",
+            cause="this process holds one rank's shard, and the other ranks exist only in the traced model",
+            fix="Call the traced model, or build this one with a degree of 1.",
+        )
+    node = build(read(x))
+    rewrite.attribute_to(recording.source_of(f"xla::{node.op}"), [node])
+    return wrap(node)
+
+
+def from_process_group(process_group: Any) -> Group:
+    """Any group that a user may pass to a layer."""
+    if isinstance(process_group, Group):
+        return process_group
+    ranks = tuple(dist.get_process_group_ranks(process_group))
+    if dist.get_backend(process_group) == "xla":
+        return Group(tuple(map(tuple, process_group._mesh)) or (ranks,), dist.get_rank())
+    group = CpuGroup((ranks,), dist.get_rank())
+    process_groups[group] = process_group
+    return group

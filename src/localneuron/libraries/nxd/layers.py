@@ -1,0 +1,348 @@
+"""Linear layers and embeddings whose weights are split among the tensor-parallel ranks."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from localneuron.errors import DeviceError, NotBuiltError
+from localneuron.libraries.nxd import mappings
+from localneuron.libraries.nxd.grid import tensor_group
+from localneuron.libraries.nxd.groups import Group
+from localneuron.libraries.nxd.splits import Split, mark
+
+Init = Callable[[Tensor], Any]
+Device = torch.device | str | None
+
+linear_init: Init = partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
+
+
+def bias_init(inputs: int) -> Init:
+    bound = 1 / math.sqrt(inputs) if inputs else 0
+    return partial(nn.init.uniform_, a=-bound, b=bound)
+
+
+class ParallelLayer(nn.Module):
+    """Weights are drawn whole on the CPU and then cut, so one seed gives one model at every degree."""
+
+    def __init__(self, process_group: Any, dtype: torch.dtype, device: Device) -> None:
+        super().__init__()
+        self.tensor_model_parallel_group = tensor_group(process_group)
+        self.dtype, self.device = dtype, device or None
+        self.splits: dict[str, Split] = {}
+
+    def _declare(self, name: str, whole_shape: Sequence[int], split: Split | None = None) -> None:
+        shape = [sum(split.shares) if split and d == split.dim else n for d, n in enumerate(whole_shape)]
+        data = torch.empty(shape, dtype=self.dtype, device=self.device)
+        self.register_parameter(name, nn.Parameter(data, data.is_floating_point()))
+        if split:
+            self.splits[name] = split
+            mark(getattr(self, name), split)
+
+    @torch.no_grad()
+    def _draw(self, name: str, init: Init) -> Tensor | None:
+        """Returns the whole tensor. On the meta device nothing is drawn."""
+        shard, split = getattr(self, name), self.splits.get(name)
+        if shard is None or shard.is_meta:
+            return None
+        shape = split.whole_shape(shard) if split else shard.shape
+        whole = torch.empty(shape, dtype=torch.float32, device="cpu")
+        init(whole)
+        whole = whole.to(shard.dtype)
+        shard.copy_(split.cut(whole, self.tensor_model_parallel_group.rank()) if split else whole)
+        return whole
+
+    def init_weight_cpu(self) -> None:
+        raise NotImplementedError
+
+    def initialize_weight_and_bias(self) -> None:
+        self.init_weight_cpu()
+
+    def reset_parameters(self) -> None:
+        self.initialize_weight_and_bias()
+
+
+class _Columns(torch.autograd.Function):
+    """Products with several split weights. Of a split sequence, only this rank's share is kept."""
+
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, group: Group, dim: int | None, dtype: torch.dtype | None, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
+        context.save_for_backward(x, *weights)
+        context.settings = group, dim, dtype
+        whole = x if dim is None else group.all_gather(x, dim)
+        return tuple(functional.linear(whole, weight) for weight in weights)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *weights), (group, dim, dtype) = context.saved_tensors, context.settings
+        wanted, of_input = context.needs_input_grad[4:], None
+        whole = group.all_gather(x, dim) if dim is not None and any(wanted) else x
+        if context.needs_input_grad[0]:
+            terms = [g @ weight.to(g.dtype) for g, weight in zip(gradients, weights, strict=True)]
+            term = sum(terms[1:], terms[0]).to(dtype or x.dtype)
+            of_input = group.all_reduce(term) if dim is None else group.reduce_scatter(term, dim)
+        rows = whole.reshape(-1, whole.shape[-1])
+        of_weights = (
+            g.reshape(-1, g.shape[-1]).T @ rows.to(g.dtype) if is_wanted else None
+            for g, is_wanted in zip(gradients, wanted, strict=True)
+        )
+        return of_input, None, None, None, *of_weights
+
+
+class ParallelLinear(ParallelLayer):
+    """What the linear layers share."""
+
+    def _configure(
+        self, is_sequence_parallel: bool, dim: int | None, reduce_dtype: torch.dtype | None, init: Init | None
+    ) -> None:
+        self.sequence_parallel_enabled, self.sequence_dimension = is_sequence_parallel, dim or 0
+        self.reduce_dtype, self.arg_init_method = reduce_dtype, init
+
+    def _columns(self, x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+        group = self.tensor_model_parallel_group
+        dim = self.sequence_dimension if self.sequence_parallel_enabled else None
+        if group.size() > 1 and torch.is_grad_enabled():
+            return _Columns.apply(x, group, dim, self.reduce_dtype, *weights)
+        whole = x if dim is None else group.all_gather(x, dim)
+        return [functional.linear(whole, weight) for weight in weights]
+
+
+class _SingleLinear(ParallelLinear):
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    input_size: int
+    output_size: int
+    keep_master_weight: bool
+    skip_bias_add: bool
+
+    def init_weight_cpu(self) -> None:
+        whole = self._draw("weight", self.arg_init_method or linear_init)
+        self.master_weight = whole if self.keep_master_weight else None
+
+    def initialize_weight_and_bias(self) -> None:
+        self.init_weight_cpu()
+        self._draw("bias", bias_init(self.input_size))
+
+    def _with_bias(self, y: Tensor) -> Any:
+        if self.skip_bias_add:
+            return y, self.bias
+        return y if self.bias is None else y + self.bias
+
+    def extra_repr(self) -> str:
+        degree = self.tensor_model_parallel_group.size()
+        return f"{self.input_size}, {self.output_size}, bias={self.bias is not None}, degree={degree}"
+
+
+class ColumnParallelLinear(_SingleLinear):
+    """Each rank computes some of the outputs. A gathered output has its whole bias on every rank."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        gather_output: bool = True,
+        dtype: torch.dtype = torch.float32,
+        device: Device = None,
+        stride: int = 1,
+        init_method: Init | None = None,
+        sequence_parallel_enabled: bool = False,
+        sequence_dimension: int | None = None,
+        keep_master_weight: bool = False,
+        skip_bias_add: bool = False,
+        pad: bool = False,
+        tensor_model_parallel_group: Any = None,
+        reduce_dtype: torch.dtype | None = torch.float32,
+    ) -> None:
+        super().__init__(tensor_model_parallel_group, dtype, device)
+        self._configure(sequence_parallel_enabled, sequence_dimension, reduce_dtype, init_method)
+        self.input_size, self.output_size, self.gather_output = input_size, output_size, gather_output
+        self.stride, self.pad = stride, pad
+        self.keep_master_weight, self.skip_bias_add = keep_master_weight, skip_bias_add
+        split = Split.even(0, self.tensor_model_parallel_group.size(), output_size, stride, pad)
+        self.output_size_per_partition = sum(split.shares)
+        self._declare("weight", (output_size, input_size), split)
+        self.register_parameter("bias", None)
+        if bias:
+            self._declare("bias", (output_size,), None if gather_output else split)
+        self.initialize_weight_and_bias()
+
+    def forward(self, input: Tensor) -> Any:
+        (y,) = self._columns(input, self.weight)
+        if self.gather_output:
+            y = mappings.gather_from_tensor_model_parallel_region(y, self.tensor_model_parallel_group)
+            y = self.splits["weight"].unpadded(y, y.dim() - 1)
+        return self._with_bias(y)
+
+
+class RowParallelLinear(_SingleLinear):
+    """Each rank has some of the inputs, and their results are summed in `reduce_dtype`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        input_is_parallel: bool = False,
+        dtype: torch.dtype = torch.float32,
+        device: Device = None,
+        stride: int = 1,
+        init_method: Init | None = None,
+        sequence_parallel_enabled: bool = False,
+        sequence_dimension: int | None = None,
+        keep_master_weight: bool = False,
+        skip_bias_add: bool = False,
+        pad: bool = False,
+        reduce_dtype: torch.dtype | None = torch.float32,
+        reduce_output: bool = True,
+        tensor_model_parallel_group: Any = None,
+    ) -> None:
+        super().__init__(tensor_model_parallel_group, dtype, device)
+        if sequence_parallel_enabled and not input_is_parallel:
+            raise DeviceError(
+                "To enable `sequence_parallel_enabled`, `input_is_parallel` must be `True`",
+                cause="a sequence-parallel row layer follows a column layer that does not gather",
+            )
+        self._configure(sequence_parallel_enabled, sequence_dimension, reduce_dtype, init_method)
+        self.input_size, self.output_size, self.input_is_parallel = input_size, output_size, input_is_parallel
+        self.stride, self.pad, self.reduce_output = stride, pad, reduce_output
+        self.keep_master_weight, self.skip_bias_add = keep_master_weight, skip_bias_add
+        split = Split.even(1, self.tensor_model_parallel_group.size(), input_size, stride, pad)
+        self.input_size_per_partition = sum(split.shares)
+        self._declare("weight", (output_size, input_size), split)
+        self.register_parameter("bias", None)
+        if bias:
+            self._declare("bias", (output_size,))
+            vars(self.bias)["sequence_parallel_enabled"] = sequence_parallel_enabled
+        self.initialize_weight_and_bias()
+
+    def forward(self, input_: Tensor) -> Any:
+        group = self.tensor_model_parallel_group
+        if not self.input_is_parallel:
+            if self.pad:
+                input_ = functional.pad(input_, (0, -input_.shape[-1] % group.size()))
+            input_ = mappings.scatter_to_tensor_model_parallel_region(input_, group)
+        y = functional.linear(input_, self.weight)
+        if self.reduce_output and group.size() > 1:
+            term = y.to(self.reduce_dtype or y.dtype)
+            y = _added(term, group, self.sequence_parallel_enabled, self.sequence_dimension).to(y.dtype)
+        return self._with_bias(y)
+
+
+def _added(term: Tensor, group: Group, splits_sequence: bool, dim: int) -> Tensor:
+    if splits_sequence:
+        return mappings.reduce_scatter_to_sequence_parallel_region(term, dim, group)
+    return mappings.summed(term, group)
+
+
+class ParallelEmbedding(ParallelLayer):
+    """Each rank has some of the rows, or with `shard_across_embedding` some of the columns."""
+
+    weight: nn.Parameter
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        init_method: Init = nn.init.normal_,
+        device: Device = None,
+        dtype: torch.dtype = torch.float32,
+        shard_across_embedding: bool = False,
+        pad: bool = False,
+        sequence_parallel_enabled: bool = False,
+        tensor_model_parallel_group: Any = None,
+        use_spmd_rank: bool = False,
+        sequence_dimension: int | None = None,
+    ) -> None:
+        super().__init__(tensor_model_parallel_group, dtype, device)
+        if max_norm is not None or scale_grad_by_freq or sparse:
+            raise NotBuiltError(
+                "This ParallelEmbedding is not built", cause="it has max_norm, scale_grad_by_freq or sparse"
+            )
+        self.num_embeddings, self.embedding_dim, self.init_method = num_embeddings, embedding_dim, init_method
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.shard_across_embedding, self.pad = shard_across_embedding, pad
+        self.sequence_parallel_enabled = sequence_parallel_enabled
+        self.sequence_dimension = sequence_dimension or 0
+        group, shape = self.tensor_model_parallel_group, (num_embeddings, embedding_dim)
+        dim = int(shard_across_embedding)
+        self._declare("weight", shape, Split.even(dim, group.size(), shape[dim], pad=pad))
+        self.num_embeddings_per_partition, self.embedding_dim_per_partition = self.weight.shape
+        self.start_index = 0 if shard_across_embedding else group.rank() * len(self.weight)
+        self.end_index = self.start_index + len(self.weight)
+        self.init_weight_cpu()
+
+    def init_weight_cpu(self) -> None:
+        self._draw("weight", self.init_method)
+
+    def forward(self, input_: Tensor) -> Tensor:
+        group, dim, padding = self.tensor_model_parallel_group, self.sequence_dimension, self.padding_idx
+        if self.shard_across_embedding or group.size() == 1:
+            y = functional.embedding(input_, self.weight, padding)
+            y = self.splits["weight"].unpadded(
+                mappings.gather_from_tensor_model_parallel_region(y, group), -1
+            )
+            if self.sequence_parallel_enabled:
+                return mappings.scatter_to_sequence_parallel_region(y, dim, group)
+            return y
+        rows = input_ - self.start_index
+        is_foreign = (rows < 0) | (rows >= len(self.weight))
+        y = functional.embedding(rows.masked_fill(is_foreign, 0), self.weight)
+        if padding is not None and y.requires_grad:
+            y = torch.where((input_ == padding)[..., None], y.detach(), y)
+        return _added(y.masked_fill(is_foreign[..., None], 0), group, self.sequence_parallel_enabled, dim)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_embeddings}, {self.embedding_dim}, degree={self.tensor_model_parallel_group.size()}"
+        )
+
+
+class SPMDRank(ParallelLayer):
+    """The rank as a weight, so that all ranks can share one graph. Its whole value counts from 0."""
+
+    rank: nn.Parameter
+
+    def __init__(self, world_size: int, tensor_model_parallel_group: Any = None) -> None:
+        super().__init__(tensor_model_parallel_group, torch.int32, None)
+        self.world_size = world_size
+        self._declare("rank", (world_size,), Split.even(0, world_size, world_size))
+        self.init_weight_cpu()
+
+    def init_weight_cpu(self) -> None:
+        self._draw("rank", lambda whole: torch.arange(self.world_size, out=whole))
+
+    def get_rank(self) -> Tensor:
+        return self.rank
+
+    forward = get_rank
+
+
+class LayerNorm(nn.LayerNorm):
+    """Marks its weights, whose gradients must be summed when each rank sees a part of the sequence."""
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        sequence_parallel_enabled: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+        self.sequence_parallel_enabled = sequence_parallel_enabled
+        for parameter in self.parameters():
+            vars(parameter)["sequence_parallel_enabled"] = sequence_parallel_enabled

@@ -1,0 +1,40 @@
+"""Losses on logits whose vocabulary is split, for which no rank gathers the whole of it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from localneuron.errors import DeviceValueError
+from localneuron.libraries.nxd.grid import tensor_group
+from localneuron.libraries.nxd.mappings import summed
+
+
+def parallel_cross_entropy(
+    parallel_logits: Tensor, labels: Tensor, label_smoothing: float = 0.0, process_group: Any = None
+) -> Tensor:
+    """A loss for each label. As in NxD, a label of -100 is not ignored: mask its loss afterwards."""
+    if not 0 <= label_smoothing <= 1:
+        raise DeviceValueError(f"Invalid label_smoothing: {label_smoothing}", cause="it must be from 0 to 1")
+    if labels.shape != parallel_logits.shape[:-1]:
+        raise DeviceValueError(
+            "The labels do not match the logits",
+            cause=f"they have shapes {list(labels.shape)} and {list(parallel_logits.shape)}",
+        )
+    group, share = tensor_group(process_group), parallel_logits.shape[-1]
+    logits = parallel_logits - group.all_reduce(parallel_logits.detach().amax(-1, keepdim=True), "max")
+    columns = labels.long() - group.rank() * share
+    is_foreign = (columns < 0) | (columns >= share)
+    picked = logits.gather(-1, columns.masked_fill(is_foreign, 0)[..., None])[..., 0].masked_fill(
+        is_foreign, 0
+    )
+    if label_smoothing:
+        picked = picked * (1 - label_smoothing) + logits.mean(-1) * (label_smoothing / group.size())
+    return summed(logits.exp().sum(-1), group).log() - summed(picked, group)
+
+
+def from_parallel_logits_to_logprobs(
+    vocab_parallel_logits: Tensor, target: Tensor, inference: bool = True
+) -> Tensor:
+    """The log-probability of each next token, so one fewer than there are tokens."""
+    logits = vocab_parallel_logits.detach() if inference else vocab_parallel_logits
+    return -parallel_cross_entropy(logits[:, :-1], target[:, 1:])

@@ -1,0 +1,114 @@
+"""Moves between the whole, split and partial forms of a tensor, each with the move that is its gradient."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.libraries.nxd.grid import tensor_group
+from localneuron.libraries.nxd.groups import Group
+
+Step = Callable[[Tensor], Tensor]
+
+
+class _Paired(torch.autograd.Function):
+    """One step on the way forward, and another on the way back."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, forward: Step, backward: Step) -> Tensor:
+        context.step = backward
+        return forward(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.step(gradient), None, None
+
+
+def _paired(group: Group, x: Tensor, forward: Step, backward: Step) -> Tensor:
+    if group.size() == 1:
+        return x
+    return _Paired.apply(x, forward, backward) if x.requires_grad else forward(x)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def summed(x: Tensor, group: Group) -> Tensor:
+    return _paired(group, x, group.all_reduce, _unchanged)
+
+
+def copy_to_tensor_model_parallel_region(input_: Tensor, process_group: Any = None) -> Tensor:
+    group = tensor_group(process_group)
+    return _paired(group, input_, _unchanged, group.all_reduce)
+
+
+def reduce_from_tensor_model_parallel_region(input_: Tensor, process_group: Any = None) -> Tensor:
+    """A tensor that needs no gradient is summed in place: scripts pass gradients and drop the result."""
+    group = tensor_group(process_group)
+    if input_.requires_grad:
+        return summed(input_, group)
+    group.sum_in_place([input_])
+    return input_
+
+
+def scatter_to_sequence_parallel_region(
+    input_: Tensor, sequence_dimension: int = 0, process_group: Any = None
+) -> Tensor:
+    group, dim = tensor_group(process_group), sequence_dimension
+    return _paired(
+        group, input_, lambda x: group.own_part(x, dim).clone(), partial(group.all_gather, dim=dim)
+    )
+
+
+def gather_from_sequence_parallel_region(
+    input_: Tensor, sequence_dimension: int = 0, to_model_parallel: bool = True, process_group: Any = None
+) -> Tensor:
+    """`to_model_parallel` says that each rank will have only a term of the gradient."""
+    group, dim = tensor_group(process_group), sequence_dimension
+    back = group.reduce_scatter if to_model_parallel else group.own_part
+    return _paired(group, input_, partial(group.all_gather, dim=dim), partial(back, dim=dim))
+
+
+def reduce_scatter_to_sequence_parallel_region(
+    input_: Tensor, sequence_dimension: int = 0, process_group: Any = None
+) -> Tensor:
+    group, dim = tensor_group(process_group), sequence_dimension
+    return _paired(group, input_, partial(group.reduce_scatter, dim=dim), partial(group.all_gather, dim=dim))
+
+
+def scatter_to_tensor_model_parallel_region(input_: Tensor, process_group: Any = None) -> Tensor:
+    return scatter_to_sequence_parallel_region(input_, -1, process_group)
+
+
+def gather_from_tensor_model_parallel_region(input_: Tensor, process_group: Any = None) -> Tensor:
+    return gather_from_sequence_parallel_region(input_, -1, False, process_group)
+
+
+def scatter_input_channels_to_tensor_model_parallel_region(
+    input_: Tensor, process_group: Any = None
+) -> Tensor:
+    return scatter_to_sequence_parallel_region(input_, 1, process_group)
+
+
+def gather_from_tensor_model_parallel_region_with_dim(
+    input_: Tensor, gather_dim: int, process_group: Any = None
+) -> Tensor:
+    return gather_from_sequence_parallel_region(input_, gather_dim, False, process_group)
+
+
+def reduce_scatter_to_tensor_model_parallel_region_with_dim(
+    input_: Tensor, partition_dim: int, process_group: Any = None
+) -> Tensor:
+    return reduce_scatter_to_sequence_parallel_region(input_, partition_dim, process_group)
+
+
+def _gather_along_dim(x: Tensor, partition_dim: int, process_group: Any = None) -> Tensor:
+    """NxD's own models import this, and the next, in spite of their names."""
+    return tensor_group(process_group).all_gather(x, partition_dim)
+
+
+def _reduce_scatter_along_dim(x: Tensor, partition_dim: int, process_group: Any = None) -> Tensor:
+    return tensor_group(process_group).reduce_scatter(x, partition_dim)

@@ -1,0 +1,74 @@
+"""Random numbers that differ between tensor-parallel ranks, beside the stream that they share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from localneuron.frontends.torch.training import rng
+from localneuron.libraries.nxd.grid import Refusal, current
+from localneuron.settings.large_training import CPU_MODE
+
+_SHARDED, _OFFSET = "model-parallel-rng", 2718
+
+
+def _generator() -> tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]:
+    """How to read, restore and seed the generator in use."""
+    if CPU_MODE.get():
+        return torch.get_rng_state, torch.set_rng_state, torch.manual_seed
+    return rng.get_rng_state, rng.set_rng_state, rng.set_rng_state
+
+
+class XLARNGStatesTracker:
+    def __init__(self) -> None:
+        self.states_: dict[str, Any] = {}
+
+    def reset(self) -> None:
+        self.states_ = {}
+
+    def get_states(self) -> dict[str, Any]:
+        return dict(self.states_)
+
+    def set_states(self, states: dict[str, Any]) -> None:
+        self.states_ = dict(states)
+
+    def add(self, name: str, seed: int) -> None:
+        if name in self.states_:
+            raise Refusal(f"xla rng state {name} already exists", cause="each stream is seeded once")
+        read, restore, start = _generator()
+        outer = read()
+        start(seed)
+        self.states_[name] = read()
+        restore(outer)
+
+    @contextmanager
+    def fork(self, name: str = _SHARDED) -> Iterator[None]:
+        """Draw from the named stream inside the block."""
+        if name not in self.states_:
+            raise Refusal(
+                f"xla rng state {name} is not added",
+                cause="that stream has no seed",
+                fix="Call model_parallel_xla_manual_seed(seed) first.",
+            )
+        read, restore, _ = _generator()
+        outer = read()
+        restore(self.states_[name])
+        try:
+            yield
+        finally:
+            self.states_[name] = read()
+            restore(outer)
+
+
+_tracker = XLARNGStatesTracker()
+
+
+def get_xla_rng_tracker() -> XLARNGStatesTracker:
+    return _tracker
+
+
+def model_parallel_xla_manual_seed(seed: int) -> None:
+    _tracker.reset()
+    _generator()[2](seed)
+    _tracker.add(_SHARDED, seed + _OFFSET + current().tensor.rank())

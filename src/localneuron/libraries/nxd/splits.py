@@ -1,0 +1,142 @@
+"""How a whole tensor is divided among the tensor-parallel ranks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from localneuron.libraries.nxd.grid import Refusal, current
+
+
+class Section(NamedTuple):
+    """A run of rows of which every rank has a part. Zeros pad its end, and then it is tiled."""
+
+    size: int
+    padding: int = 0
+    copies: int = 1
+
+
+@dataclass(frozen=True)
+class Split:
+    dim: int
+    degree: int
+    sections: tuple[Section, ...]
+
+    @classmethod
+    def even(cls, dim: int, degree: int, size: int, stride: int = 1, pad: bool = False) -> "Split":
+        """`stride` equal sections, as of a fused query, key and value."""
+        each = divide(size, stride)
+        if not pad:
+            divide(each, degree)
+        return cls(dim, degree, (Section(each, -each % degree),) * stride)
+
+    @property
+    def whole_size(self) -> int:
+        return sum(section.size for section in self.sections)
+
+    @property
+    def shares(self) -> list[int]:
+        """One rank's rows of each section."""
+        return [(size + padding) * copies // self.degree for size, padding, copies in self.sections]
+
+    def whole_shape(self, shard: Tensor) -> list[int]:
+        return [self.whole_size if dim == self.dim else size for dim, size in enumerate(shard.shape)]
+
+    def cut(self, whole: Tensor, rank: int) -> Tensor:
+        """A view, unless the shard has padding or several sections."""
+        parts = list(self._parts(whole, rank))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
+
+    def _parts(self, whole: Tensor, rank: int) -> Iterator[Tensor]:
+        blocks = whole.split([section.size for section in self.sections], self.dim)
+        for block, section, share in zip(blocks, self.sections, self.shares, strict=True):
+            start = min(rank % (self.degree // section.copies) * share, section.size)
+            held = min(share, section.size - start)
+            yield block.narrow(self.dim, start, held)
+            if held < share:
+                yield block.new_zeros(
+                    [share - held if d == self.dim else n for d, n in enumerate(block.shape)]
+                )
+
+    def join(self, shards: Sequence[Tensor]) -> Tensor:
+        """The inverse of `cut`, which drops padding and copies."""
+        by_section = zip(*(shard.split(self.shares, self.dim) for shard in shards), strict=True)
+        blocks = [
+            torch.cat(parts, self.dim).narrow(self.dim, 0, section.size)
+            for parts, section in zip(by_section, self.sections, strict=True)
+        ]
+        return blocks[0].contiguous() if len(blocks) == 1 else torch.cat(blocks, self.dim)
+
+    def unpadded(self, gathered: Tensor, dim: int) -> Tensor:
+        """The ranks' results side by side, without those of the padding."""
+        if not any(section.padding for section in self.sections):
+            return gathered
+        if len(self.sections) == 1:
+            return gathered.narrow(dim, 0, self.whole_size)
+        return Split(dim, self.degree, self.sections).join(gathered.chunk(self.degree, dim))
+
+
+def divide(numerator: int, denominator: int) -> int:
+    if numerator % denominator:
+        legal = [str(n) for n in range(1, min(numerator, 128) + 1) if numerator % n == 0]
+        raise Refusal(
+            f"{numerator} is not divisible by {denominator}",
+            cause=f"each of {denominator} ranks takes an equal share",
+            fix=f"Use a degree among {', '.join(legal)}, or pad: pad=True on a layer, or pad_model.",
+        )
+    return numerator // denominator
+
+
+def set_tensor_model_parallel_attributes(
+    tensor: Tensor, is_parallel: bool, dim: int, stride: int = 1, num_partitions: int | None = None
+) -> None:
+    vars(tensor).update(tensor_model_parallel=is_parallel, partition_dim=dim, partition_stride=stride)
+    if num_partitions is not None:
+        vars(tensor)["num_partitions"] = num_partitions
+
+
+def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
+    if not hasattr(tensor, "tensor_model_parallel"):
+        set_tensor_model_parallel_attributes(tensor, False, -1)
+
+
+def copy_tensor_model_parallel_attributes(destination_tensor: Tensor, source_tensor: Tensor) -> None:
+    vars(destination_tensor).update(vars(source_tensor))
+
+
+def is_split(tensor: Tensor) -> bool:
+    return getattr(tensor, "tensor_model_parallel", False)
+
+
+def mark(shard: Tensor, split: Split) -> None:
+    stride = len(split.sections) if len(set(split.sections)) == 1 else 1
+    set_tensor_model_parallel_attributes(shard, True, split.dim, stride, split.degree)
+    vars(shard)["partition"] = split
+
+
+def split_of(shard: Tensor, degree: int) -> Split | None:
+    """Ours, or what NxD's attributes say on a tensor that a user has marked."""
+    if not is_split(shard):
+        return None
+    marks = vars(shard)
+    dim, degree = marks["partition_dim"] % shard.dim(), marks.get("num_partitions", degree)
+    return marks.get("partition") or Split.even(
+        dim, degree, shard.shape[dim] * degree, marks["partition_stride"]
+    )
+
+
+def create_local_weight(
+    full_weight: Tensor,
+    partition_dim: int,
+    per_partition_size: int,
+    stride: int,
+    out_weight: Tensor | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> Tensor:
+    size = full_weight.shape[partition_dim]
+    split = Split.even(partition_dim, world_size or size // per_partition_size, size, stride)
+    shard = split.cut(full_weight.detach(), current().tensor.rank() if rank is None else rank)
+    return shard.clone() if out_weight is None else out_weight.detach().copy_(shard)
