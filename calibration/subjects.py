@@ -20,7 +20,7 @@ from localneuron.graph import mlir, printer, reader
 from localneuron.hardware.instances import INSTANCE_TYPES
 from localneuron.libraries.decoder.config import read_config
 from localneuron.libraries.decoder.graphs import Gradients
-from localneuron.libraries.decoder.group import Group
+from localneuron.libraries.nxd.groups import RecordedGroup
 from localneuron.report.prediction import options_for
 from localneuron.report.sizing import Job, precision_named
 
@@ -126,7 +126,7 @@ def _t5(part: str, degree: int, length: int) -> tuple[nn.Module, tuple]:
         num_heads=heads,
         vocab_size=32128 // degree,
     )
-    model, group = hf.T5ForConditionalGeneration(config), Group(degree)
+    model, group = hf.T5ForConditionalGeneration(config), RecordedGroup((tuple(range(degree)),), 0)
     for name, module in model.named_modules():
         if name.endswith((".o", ".wo")):
             module.register_forward_hook(lambda _module, _inputs, y: group.all_reduce(y))

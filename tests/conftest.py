@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -19,6 +20,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     """Give each worker an instance and caches of its own, and none of the caller's Neuron settings."""
+    # A shell starts a background job with Ctrl-C ignored, which the tests' own processes would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in list(os.environ):
         if name.startswith(("NEURON", "LOCALNEURON_", "XLA_")):
             del os.environ[name]

@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers as hf
 
+from localneuron.libraries.decoder.checkpoints import from_hugging_face
 from localneuron.libraries.decoder.config import FAMILIES, read_config
-from localneuron.libraries.decoder.group import Group
-from localneuron.libraries.decoder.layers import Precision
+from localneuron.libraries.decoder.layout import Layout
 from localneuron.libraries.decoder.model import Decoder
+from localneuron.libraries.nxd.grid import recording_as
 
-FP32 = Precision(torch.float32, torch.float32)
 TINY = {
     "hidden_size": 32,
     "num_attention_heads": 4,
@@ -33,60 +33,26 @@ def test_each_family_has_the_weights_of_its_own_model(kind):
         else {"num_hidden_layers": 2}
     )
     config = hf.AutoConfig.for_model(kind, **layers)
-    with torch.device("meta"):
+    with torch.device("meta"), recording_as(0, 1):
         ours, theirs = (
-            Decoder(read_config(config), Group(), FP32),
+            Decoder(read_config(config), Layout()),
             hf.AutoModelForCausalLM.from_config(config),
         )
     assert weights(ours) == pytest.approx(weights(theirs), rel=0.002)
 
 
-def loaded(theirs):
-    ours = Decoder(read_config(theirs.config), Group(), FP32)
-    state = {
-        "tokens": theirs.model.embed_tokens.weight,
-        "head": theirs.lm_head.weight,
-        "norm.weight": theirs.model.norm.weight,
-    }
-    for i, layer in enumerate(theirs.model.layers):
-        attention, mlp = layer.self_attn, layer.mlp
-        parts = {
-            "attention_norm": layer.input_layernorm.weight,
-            "mlp_norm": layer.post_attention_layernorm.weight,
-            "attention.qkv": torch.cat(
-                [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
-            ),
-            "attention.output": attention.o_proj.weight,
-        }
-        if hasattr(mlp, "experts"):
-            gate, up = mlp.experts.gate_up_proj.chunk(2, 1)
-            parts |= {
-                "mlp.router": mlp.gate.weight,
-                "mlp.experts.gate": gate,
-                "mlp.experts.up": up,
-                "mlp.experts.down": mlp.experts.down_proj,
-            }
-        else:
-            parts |= {f"mlp.{name}": getattr(mlp, f"{name}_proj").weight for name in ("gate", "up", "down")}
-        state |= {f"layers.{i}.{name}.weight": weight for name, weight in parts.items()}
-    ours.load_state_dict(state)
-    return ours
-
-
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
-@torch.no_grad()
-def test_a_prompt_then_a_token_give_the_models_own_logits(kind):
+def test_it_has_the_models_own_loss_and_gradients(kind):
     torch.manual_seed(0)
     config = hf.AutoConfig.for_model(kind, num_hidden_layers=2, initializer_range=0.3, **TINY)
-    theirs = hf.AutoModelForCausalLM.from_config(config).eval()
-    ours, ids, positions = loaded(theirs), torch.randint(50, (2, 7)), torch.arange(7).expand(2, 7)
-    expected, caches = theirs(ids, labels=ids), ours.allocate_caches(2, 12)
-    for span in (slice(0, 6), slice(6, 7)):
-        outputs = ours(ids[:, span], positions[:, span])
-        torch.testing.assert_close(outputs[0], expected.logits[:, span.stop - 1], atol=1e-4, rtol=1e-4)
-        for cache, index in caches.items():
-            cache.copy_(outputs[index])
-    torch.testing.assert_close(ours.loss(ids[:, :-1], positions[:, :-1], ids[:, 1:]), expected.loss)
+    theirs, ids = hf.AutoModelForCausalLM.from_config(config).eval(), torch.randint(50, (2, 7))
+    with recording_as(0, 1):
+        ours = Decoder(read_config(config), Layout())
+        ours.load_state_dict(from_hugging_face(dict(theirs.state_dict()), ours.config))
+        loss, expected = ours.loss(ids[:, :-1], None, ids[:, 1:]), theirs(ids, labels=ids).loss
+    torch.testing.assert_close(loss, expected)
+    (loss + expected).backward()
+    torch.testing.assert_close(ours.embed_tokens.weight.grad, theirs.model.embed_tokens.weight.grad)
 
 
 GOOD = {"model_type": "llama", "num_hidden_layers": 2, **TINY}

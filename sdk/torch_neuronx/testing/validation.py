@@ -1,3 +1,7 @@
-from localneuron.frontends.torch.unbuilt import logit_validation
+from localneuron.frontends.torch.inference.logit_matching import (
+    DEFAULT_DIVERGENCE_DIFFERENCE_TOLERANCE,
+    DEFAULT_TOLERANCE_MAP,
+    logit_validation,
+)
 
-__all__ = ["logit_validation"]
+__all__ = ["DEFAULT_DIVERGENCE_DIFFERENCE_TOLERANCE", "DEFAULT_TOLERANCE_MAP", "logit_validation"]

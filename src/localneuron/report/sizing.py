@@ -14,7 +14,8 @@ from localneuron.hardware.chips import INFERENTIA2
 from localneuron.hardware.instances import INSTANCE_TYPES, InstanceType
 from localneuron.libraries.decoder import graphs
 from localneuron.libraries.decoder.config import DecoderConfig, read_config
-from localneuron.libraries.decoder.layers import Precision, heads_per_core, share
+from localneuron.libraries.decoder.heads import heads_per_core, share
+from localneuron.libraries.decoder.layout import Precision
 from localneuron.report import limits
 from localneuron.report.decoder_costs import DecoderGraph, Footprint
 from localneuron.report.prediction import options_for
@@ -110,7 +111,8 @@ class Job:
 
 
 def _notes(job: Job, degree: int, graph: DecoderGraph, machine: Machine) -> list[str]:
-    config, (heads, kv_heads) = job.config, heads_per_core(job.config, degree)
+    config = job.config
+    heads, kv_heads = heads_per_core(config.heads, config.kv_heads, degree)
     # The libraries have a deep model compiled a few layers at a time.
     notes = [limits.caveat(machine), limits.size_concern(graph.footprint(1).instructions)]
     if heads * degree != config.heads:
@@ -213,7 +215,11 @@ def _training(job: Job, machine: Machine, prices: Prices) -> Iterator[Sizing]:
     instance = machine.instance
     most_nodes = _MOST_NODES if (instance.network_gbps or 0) >= _EFA_GBPS else 1
     for degree in instance.tensor_parallel_degrees:
-        if job.config.heads % degree or (instance.chip.core_version, degree) in _NOT_FOR_TRAINING:
+        divides = job.config.heads % degree == 0 and 0 in (
+            job.config.kv_heads % degree,
+            degree % job.config.kv_heads,
+        )
+        if not divides or (instance.chip.core_version, degree) in _NOT_FOR_TRAINING:
             continue
         layout = partial(_trained, job, machine, prices, degree)
         candidates = (

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from localneuron.errors import NotBuiltError
 
 
-def _unbuilt(name: str, cause: str) -> Callable[..., NoReturn]:
+def unbuilt(name: str, cause: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotBuiltError(f"{name} is not built", cause=cause)
 
@@ -14,51 +14,48 @@ def _unbuilt(name: str, cause: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _unbuilt_class(name: str, cause: str) -> Any:
+def unbuilt_class(name: str, cause: str) -> Any:
     """Scripts subclass these, and test for them with `isinstance`."""
-    return type(name.rpartition(".")[2], (), {"__init__": _unbuilt(name, cause)})
+    return type(name.rpartition(".")[2], (), {"__init__": unbuilt(name, cause)})
 
 
 _CUSTOM = "custom C++ operators are not built"
 
-profile = _unbuilt("torch_neuronx.experimental.profiler.profile", "profiling is not built")
-nki_jit = _unbuilt("torch_neuronx.nki_jit", "NKI kernels are not built")
-load = _unbuilt("torch_neuronx.xla_impl.custom_op.load", _CUSTOM)
-load_library = _unbuilt("torch_neuronx.xla_impl.custom_op.load_library", _CUSTOM)
-logit_validation = _unbuilt(
-    "torch_neuronx.testing.validation.logit_validation", "checking generated logits is not built"
-)
+profile = unbuilt("torch_neuronx.experimental.profiler.profile", "profiling is not built")
+nki_jit = unbuilt("torch_neuronx.nki_jit", "NKI kernels are not built")
+load = unbuilt("torch_neuronx.xla_impl.custom_op.load", _CUSTOM)
+load_library = unbuilt("torch_neuronx.xla_impl.custom_op.load_library", _CUSTOM)
 
 _PROFILER, _NO_PROFILES = "torch_xla.debug.profiler", "profiling is not built"
 
-trace = _unbuilt(f"{_PROFILER}.trace", _NO_PROFILES)
-trace_detached = _unbuilt(f"{_PROFILER}.trace_detached", _NO_PROFILES)
-start_trace = _unbuilt(f"{_PROFILER}.start_trace", _NO_PROFILES)
-stop_trace = _unbuilt(f"{_PROFILER}.stop_trace", _NO_PROFILES)
+trace = unbuilt(f"{_PROFILER}.trace", _NO_PROFILES)
+trace_detached = unbuilt(f"{_PROFILER}.trace_detached", _NO_PROFILES)
+start_trace = unbuilt(f"{_PROFILER}.start_trace", _NO_PROFILES)
+stop_trace = unbuilt(f"{_PROFILER}.stop_trace", _NO_PROFILES)
 
 # diffusers imports this as soon as it finds `torch_xla`.
-flash_attention = _unbuilt("torch_xla.experimental.custom_kernel.flash_attention", "it is a kernel for TPUs")
+flash_attention = unbuilt("torch_xla.experimental.custom_kernel.flash_attention", "it is a kernel for TPUs")
 
-extract_compiled_graph = _unbuilt(
+extract_compiled_graph = unbuilt(
     'torch.compile(backend="openxla")', "Neuron 2.24 does not support torch.compile: call the model as it is"
 )
 
-XlaFullyShardedDataParallelMiCS = _unbuilt_class(
+XlaFullyShardedDataParallelMiCS = unbuilt_class(
     "torch_neuronx.distributed.fsdp_mics.XlaFullyShardedDataParallelMiCS",
     "only the plain FSDP wrapper is built",
 )
 
 _SPMD, _NO_SPMD = "torch_xla.distributed.spmd", "SPMD is not built, and Neuron 2.24 does not support it"
 
-use_spmd = _unbuilt("torch_xla.runtime.use_spmd", _NO_SPMD)
-Mesh = _unbuilt_class(f"{_SPMD}.Mesh", _NO_SPMD)
-HybridMesh = _unbuilt_class(f"{_SPMD}.HybridMesh", _NO_SPMD)
-ShardingSpec = _unbuilt_class(f"{_SPMD}.ShardingSpec", _NO_SPMD)
-XLAShardedTensor = _unbuilt_class(f"{_SPMD}.XLAShardedTensor", _NO_SPMD)
-mark_sharding = _unbuilt(f"{_SPMD}.mark_sharding", _NO_SPMD)
-clear_sharding = _unbuilt(f"{_SPMD}.clear_sharding", _NO_SPMD)
-get_global_mesh = _unbuilt(f"{_SPMD}.get_global_mesh", _NO_SPMD)
-set_global_mesh = _unbuilt(f"{_SPMD}.set_global_mesh", _NO_SPMD)
-SpmdFullyShardedDataParallel = _unbuilt_class(
+use_spmd = unbuilt("torch_xla.runtime.use_spmd", _NO_SPMD)
+Mesh = unbuilt_class(f"{_SPMD}.Mesh", _NO_SPMD)
+HybridMesh = unbuilt_class(f"{_SPMD}.HybridMesh", _NO_SPMD)
+ShardingSpec = unbuilt_class(f"{_SPMD}.ShardingSpec", _NO_SPMD)
+XLAShardedTensor = unbuilt_class(f"{_SPMD}.XLAShardedTensor", _NO_SPMD)
+mark_sharding = unbuilt(f"{_SPMD}.mark_sharding", _NO_SPMD)
+clear_sharding = unbuilt(f"{_SPMD}.clear_sharding", _NO_SPMD)
+get_global_mesh = unbuilt(f"{_SPMD}.get_global_mesh", _NO_SPMD)
+set_global_mesh = unbuilt(f"{_SPMD}.set_global_mesh", _NO_SPMD)
+SpmdFullyShardedDataParallel = unbuilt_class(
     "torch_xla.experimental.spmd_fully_sharded_data_parallel.SpmdFullyShardedDataParallel", _NO_SPMD
 )

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,14 @@ class Family:
     is_gated: bool = True
     has_layer_norm: bool = False  # Else RMS normalisation.
     has_biases: bool = False
-    learns_positions: bool = False  # Else they are rotary.
-    is_parallel: bool = False  # Attention and the MLP read one input, and share one all-reduce.
+    has_qkv_biases: bool = False  # Whatever the other projections have.
+    norms_queries: bool = False  # And keys, each head by itself.
+    activation: str = "silu"
+    learns_positions: bool = False  # Else they are rotary, or ALiBi's.
+    has_alibi: bool = False
+    is_parallel: bool = False  # Attention and the MLP read one input.
+    shares_norm: bool = False  # And one normalisation of it.
+    has_window: bool = False
     is_tied: bool = False
     head_size: int | None = None
     kv_heads: int | None = None
@@ -33,20 +39,24 @@ class Family:
 
 _LLAMA = Family()
 _GEMMA = Family(is_tied=True, head_size=256)
-_CLASSIC = Family(is_gated=False, has_layer_norm=True, has_biases=True)
+_CLASSIC = Family(is_gated=False, has_layer_norm=True, has_biases=True, activation="gelu_new")
+_SIDE_BY_SIDE = replace(_CLASSIC, is_parallel=True, shares_norm=True)
 _GPT = replace(_CLASSIC, learns_positions=True, is_tied=True)
 
 FAMILIES = {
-    **dict.fromkeys("granite llama olmo olmo2 phi3 qwen2".split(), _LLAMA),
+    **dict.fromkeys("granite llama olmo olmo2 phi3".split(), _LLAMA),
     **dict.fromkeys("gemma gemma2 gemma3_text".split(), _GEMMA),
     **dict.fromkeys("gpt2 gpt_neo opt".split(), _GPT),
-    **dict.fromkeys("codegen gpt_neox gptj phi".split(), replace(_CLASSIC, is_parallel=True)),
-    **dict.fromkeys("bloom starcoder2".split(), replace(_CLASSIC, is_tied=True)),
+    **dict.fromkeys("codegen gptj phi".split(), _SIDE_BY_SIDE),
+    "bloom": replace(_CLASSIC, is_tied=True, has_alibi=True),
+    "gpt_neox": replace(_CLASSIC, is_parallel=True),
+    "starcoder2": replace(_CLASSIC, is_tied=True),
     "gpt_bigcode": replace(_GPT, kv_heads=1),
-    "mistral": Family(kv_heads=8),
+    "mistral": Family(kv_heads=8, has_window=True),
     "mixtral": Family(kv_heads=8, experts=8),
-    "qwen3": Family(head_size=128),
-    "qwen3_moe": Family(kv_heads=4, experts=128),
+    "qwen2": Family(has_qkv_biases=True),
+    "qwen3": Family(head_size=128, norms_queries=True),
+    "qwen3_moe": Family(kv_heads=4, experts=128, norms_queries=True),
     "smollm3": Family(kv_heads=4, is_tied=True),
 }
 
@@ -67,6 +77,13 @@ class DecoderConfig:
     active_experts: int = 0
     norm_epsilon: float = 1e-5
     rope_theta: float = 1e4
+    rope_scaling: Mapping[str, Any] = field(default_factory=dict)
+    rotary_size: int | None = None  # If it is only the first part of each head.
+    window: int | None = None  # The most positions that a token attends to.
+    activation: str = "silu"
+    has_attention_biases: bool = False
+    has_mlp_biases: bool = False
+    kind: str = "llama"
     quantization: str = ""  # The method, if the checkpoint is a quantised one.
 
 
@@ -140,6 +157,9 @@ def _parse(fields: _Fields) -> DecoderConfig:
         raise fields.invalid(f"its hidden size of {width} does not divide among {heads} attention heads")
     mlp_names = "moe_intermediate_size " * bool(family.experts) + "intermediate_size n_inner ffn_dim"
     experts = family.experts and (fields.optional("num_local_experts num_experts", 4096) or family.experts)
+    rope, kind = fields.nested("rope_parameters"), str(fields.table.get("model_type") or "gpt2")
+    rotated = fields.real("rotary_pct partial_rotary_factor", rope.real("partial_rotary_factor", 1))
+    activations = (fields.table.get(name) for name in ("hidden_act", "activation_function"))
     return DecoderConfig(
         family,
         layers=fields.required("num_hidden_layers n_layer num_layers", _MOST_LAYERS),
@@ -154,7 +174,14 @@ def _parse(fields: _Fields) -> DecoderConfig:
         experts=experts,
         active_experts=experts and fields.required("num_experts_per_tok", experts),
         norm_epsilon=fields.real("rms_norm_eps layer_norm_epsilon layer_norm_eps", 1e-5),
-        rope_theta=fields.real("rope_theta", fields.nested("rope_parameters").real("rope_theta", 1e4)),
+        rope_theta=fields.real("rope_theta rotary_emb_base", rope.real("rope_theta", 1e4)),
+        rope_scaling=dict(fields.nested("rope_scaling").table or rope.table),
+        rotary_size=fields.optional("rotary_dim") or int(min(rotated, 1) * (head_size or width // heads)),
+        window=fields.optional("sliding_window", 2**31) if family.has_window else None,
+        activation=next((name for name in activations if isinstance(name, str)), family.activation),
+        has_attention_biases=fields.switch("attention_bias", family.has_biases),
+        has_mlp_biases=fields.switch("mlp_bias", family.has_biases),
+        kind=kind,
         quantization=str(fields.nested("quantization_config").table.get("quant_method", ""))[:80],
     )
 

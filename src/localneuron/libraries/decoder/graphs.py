@@ -9,10 +9,14 @@ from torch import Tensor, nn
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Program
 from localneuron.frontends.torch.tracing.shapes_only import record
+from localneuron.libraries.decoder.cache import Step
 from localneuron.libraries.decoder.config import DecoderConfig
-from localneuron.libraries.decoder.group import Group
-from localneuron.libraries.decoder.layers import Precision
+from localneuron.libraries.decoder.layout import Layout, Precision
 from localneuron.libraries.decoder.model import Decoder
+from localneuron.libraries.decoder.projection import quantize
+from localneuron.libraries.nxd.grid import recording_as
+
+_CAPACITY_FACTOR = 2  # Stands for the libraries' blockwise experts, which have about that much padding.
 
 
 class Gradients(nn.Module):
@@ -37,20 +41,42 @@ def _integers(count: int, batch: int, tokens: int) -> tuple[Tensor, ...]:
     return tuple(torch.empty(batch, tokens, dtype=torch.int32, device="meta") for _ in range(count))
 
 
+class _Serving(nn.Module):
+    def __init__(self, model: Decoder, batch: int, length: int) -> None:
+        super().__init__()
+        self.model, self.length = model, length
+        shape = batch, model.layers[0].self_attn.num_key_value_heads, length, model.config.head_size
+        self.caches = nn.ParameterList(
+            torch.empty(shape, dtype=model.layout.dtype) for _ in [*model.layers] * 2
+        )
+
+    def forward(self, ids: Tensor, positions: Tensor) -> list[Tensor]:
+        rows, is_prompt = torch.arange(len(ids), device=ids.device), ids.shape[1] > 1
+        step, last = Step(positions, None, self.length, rows), positions[:, -1] if is_prompt else None
+        logits, caches = self.model.serve(ids, step, list(self.caches), is_prompt, last)
+        return [logits.to(self.model.layout.dtype), *caches]
+
+
 def serving_step(
     config: DecoderConfig, degree: int, precision: Precision, options: Options, shape: tuple[int, int, int]
 ) -> Program:
     """`shape` is the batch, the tokens of this step, and the length of the cache."""
     batch, tokens, length = shape
-    with torch.device("meta"):
-        model = Decoder(config, Group(degree), precision)
-    aliases = model.allocate_caches(batch, length)
-    return record(model, _integers(2, batch, tokens), options, aliases, separate_weights=True)
+    with recording_as(0, degree):
+        with torch.device("meta"):
+            model = Decoder(config, Layout(precision.dtype, is_served=True, capacity_factor=_CAPACITY_FACTOR))
+            if precision.weights != precision.dtype:
+                quantize(model, precision.weights, per_channel=True, exempt=["lm_head"])
+            serving = _Serving(model, batch, length)
+        aliases = {cache: index for index, cache in enumerate(serving.caches, 1)}
+        return record(serving, _integers(2, batch, tokens), options, aliases, separate_weights=True)
 
 
 def training_step(
     config: DecoderConfig, degree: int, precision: Precision, options: Options, shape: tuple[int, int]
 ) -> Program:
-    with torch.device("meta"):
-        model = Decoder(config, Group(degree, splits_sequence=shape[1] % degree == 0), precision)
-    return record(Gradients(model, model.loss), _integers(3, *shape), options, separate_weights=True)
+    layout = Layout(precision.dtype, splits_sequence=shape[1] % degree == 0, capacity_factor=_CAPACITY_FACTOR)
+    with recording_as(0, degree):
+        with torch.device("meta"):
+            model = Decoder(config, layout)
+        return record(Gradients(model, model.loss), _integers(3, *shape), options, separate_weights=True)

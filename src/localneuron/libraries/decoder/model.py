@@ -1,78 +1,146 @@
 """One core's share of a decoder-only language model. Build it under `torch.device("meta")` for sizes alone.
 
-Its values are those of Llama and Mixtral. For other families it has the right sizes and structure, but not
-their every detail, such as ALiBi or a sliding window.
+`checkpoints` lists the families whose values it has. For the others it has the right sizes and structure.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from localneuron.libraries.decoder.attention import Attention, causal_mask
+from localneuron.libraries.decoder.cache import Past, Step
 from localneuron.libraries.decoder.config import DecoderConfig
-from localneuron.libraries.decoder.group import Group
-from localneuron.libraries.decoder.layers import Attention, Layer, Precision, norm, share
+from localneuron.libraries.decoder.layout import SEQUENCE, Layout, summing_gradients
+from localneuron.libraries.decoder.mlp import Mixture, Mlp
+from localneuron.libraries.nxd import grid, mappings
+from localneuron.libraries.nxd.layers import ParallelEmbedding
+from localneuron.libraries.nxd.loss import parallel_cross_entropy
+
+IGNORED = -100  # The label of a token that has no loss.
 
 
-class Decoder(nn.Module):
-    def __init__(self, config: DecoderConfig, group: Group, precision: Precision) -> None:
+class Layer(nn.Module):
+    def __init__(self, config: DecoderConfig, layout: Layout, attention: Attention | None = None) -> None:
         super().__init__()
-        self.config, self.group, self.dtype = config, group, precision.dtype
+        self.is_parallel = config.family.is_parallel
+        self.input_layernorm = layout.norm(config)
+        self.self_attn: Any = attention or Attention().configure(config, layout)
+        self.post_attention_layernorm = None if config.family.shares_norm else layout.norm(config)
+        self.mlp: nn.Module = (Mixture if config.experts else Mlp)(config, layout)
 
-        def table(rows: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(rows, config.width, dtype=precision.dtype))
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_value: Past | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The new hidden states, and this step's keys and values."""
+        normed = self.input_layernorm(hidden_states)
+        attended = self.self_attn(normed, attention_mask, position_ids, past_key_value, **kwargs)
+        x = hidden_states + attended[0]
+        if self.post_attention_layernorm is not None:
+            normed = self.post_attention_layernorm(hidden_states if self.is_parallel else x)
+        mixed = self.mlp(normed)
+        return x + (mixed[0] if isinstance(mixed, tuple) else mixed), attended[1]
 
-        self.tokens = table(share(config.vocabulary, group.size))
-        self.places = table(config.positions or 1) if config.family.learns_positions else None
-        self.layers = nn.ModuleList(Layer(config, group, precision) for _ in range(config.layers))
-        self.norm = norm(config, precision.dtype)
-        self.head = self.tokens if config.is_tied else table(len(self.tokens))
 
-    def allocate_caches(self, batch: int, length: int) -> dict[Tensor, int]:
-        """Returns the aliases for a trace: each cache, with the output that holds its next value."""
-        attentions = [module for module in self.modules() if isinstance(module, Attention)]
-        for attention in attentions:
-            attention.allocate_cache(batch, length, self.dtype)
-        caches = (cache for attention in attentions for cache in (attention.keys, attention.values))
-        return {cache: index for index, cache in enumerate(caches, 1)}
+class Stack(nn.Module):
+    """Runs these parts, whoever has made them. Their names are those of Hugging Face's Llama."""
 
-    def _own(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's row in this core's tables, and whether it has one."""
-        rows = ids - self.group.rank * len(self.tokens)
-        return rows.clamp(0, len(self.tokens) - 1), (rows >= 0) & (rows < len(self.tokens))
+    embed_tokens: Any
+    layers: Any
+    norm: Any
+    lm_head: Any
 
-    def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        size = self.config.head_size
-        pairs = torch.arange(size, device=positions.device) % share(size, 2)
-        angles = positions[:, :, None, None] * self.config.rope_theta ** (pairs * -2 / size)
-        return angles.cos().to(self.dtype), angles.sin().to(self.dtype)
+    def make_parts(self, config: DecoderConfig, layout: Layout, make_layer: Any = None) -> None:
+        family, self.layout = config.family, layout
+        self.embed_tokens = ParallelEmbedding(
+            config.vocabulary,
+            config.width,
+            dtype=layout.dtype,
+            shard_across_embedding=layout.is_served,  # Which needs no rank in the graph.
+            pad=True,
+            sequence_parallel_enabled=layout.splits_sequence,
+            sequence_dimension=SEQUENCE,
+        )
+        if family.learns_positions:
+            table = nn.Embedding(config.positions or 1, config.width, dtype=layout.dtype)
+            self.embed_positions = summing_gradients(table, layout.splits_sequence)
+        if family.has_alibi:
+            self.embed_norm = layout.norm(config)
+        make_layer = make_layer or (lambda: Layer(config, layout))
+        self.layers = nn.ModuleList(make_layer() for _ in range(config.layers))
+        self.norm = layout.norm(config)
+        self.lm_head = layout.column(config.width, config.vocabulary, family.shares_norm, layout.is_served)
+        if config.is_tied and (not layout.is_served or grid.current().tensor.size() == 1):
+            self.lm_head.weight = self.embed_tokens.weight
 
-    def _hidden(self, ids: Tensor, positions: Tensor, is_prompt: bool) -> tuple[Tensor, list[Tensor]]:
-        rows, is_own = self._own(ids)
-        x = functional.embedding(rows, self.tokens) * is_own[..., None]
-        if self.places is not None and self.group.rank == 0:
-            x = x + functional.embedding(positions, self.places)
-        x, caches = self.group.leave(x), []
-        rotation = self._rotation(positions) if self.places is None else None
-        for layer in self.layers:
-            x, new = layer(x, positions, rotation, is_prompt)
-            caches += new
-        return x, caches
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        x = self.embed_tokens(ids)
+        if hasattr(self, "embed_positions"):
+            if self.layout.splits_sequence:
+                positions = self.embed_tokens.tensor_model_parallel_group.own_part(positions, SEQUENCE)
+            x = x + self.embed_positions(positions.clamp(max=len(self.embed_positions.weight) - 1))
+        return self.embed_norm(x) if hasattr(self, "embed_norm") else x
 
-    def forward(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-        """The last token's logits, then the new caches. Both arguments are [batch, tokens].
+    def serve(
+        self, ids: Tensor, step: Step, caches: Sequence[Tensor], is_prompt: bool, last: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The logits and the new caches. `last` picks the one token of each row that needs logits.
 
-        Several tokens are a prompt, from position 0. A single one attends to the cache.
+        A prompt starts at position 0, and reads no cache.
         """
-        x, caches = self._hidden(ids, positions, is_prompt=ids.shape[1] > 1)
-        logits = self.group.all_gather(self.norm(x[:, -1]) @ self.head.T, 1)
-        return logits[:, : self.config.vocabulary], *caches
+        x, new = self.embed(ids, step.positions), []
+        mask = causal_mask(*ids.shape[:2], ids.device) if is_prompt else step.earlier
+        own = causal_mask(*ids.shape[:2], ids.device) if not is_prompt else None
+        for number, layer in enumerate(self.layers):
+            past = Past(step, caches[2 * number : 2 * number + 2], x.dtype)
+            outputs = layer(
+                x,
+                attention_mask=mask,
+                position_ids=step.positions,
+                past_key_value=None if is_prompt else past,
+                active_mask=own,
+            )
+            if not past.is_extended:
+                past.write(*outputs[1])
+            x, new = outputs[0], [*new, *past.caches]
+        if last is not None:
+            x = x[torch.arange(len(x), device=x.device), last][:, None]
+        logits = self.lm_head(self.norm(x))
+        if not getattr(self.lm_head, "gather_output", True):
+            logits = mappings.gather_from_tensor_model_parallel_region(
+                logits, self.lm_head.tensor_model_parallel_group
+            )
+        return logits.float(), new
 
-    def loss(self, ids: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
-        """The mean cross entropy, for which no core gathers the whole vocabulary."""
-        x, _ = self._hidden(ids, positions, is_prompt=True)
-        with self.group.entered(self.norm(x)) as normed:
-            logits = (normed @ self.head.T).float()
-        logits = logits - self.group.all_reduce(logits.detach().amax(-1, keepdim=True), "maximum")
-        rows, is_own = self._own(labels)
-        picked = logits.gather(-1, rows[..., None])[..., 0] * is_own
-        return (self.group.sum(logits.exp().sum(-1)).log() - self.group.sum(picked)).mean()
+
+class Decoder(Stack):
+    def __init__(self, config: DecoderConfig, layout: Layout) -> None:
+        super().__init__()
+        self.config = config
+        self.make_parts(config, layout)
+
+    def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        """This rank's logits for each of [batch, tokens], with no cache."""
+        if positions is None:
+            positions = torch.arange(ids.shape[1], device=ids.device).expand(ids.shape)
+        x, mask = self.embed(ids, positions), causal_mask(*ids.shape, ids.device)
+        for layer in self.layers:
+            x = layer(x, mask, positions)[0]
+        return self.lm_head(self.norm(x))
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The mean over the labels that are not ignored. No core gathers the whole vocabulary."""
+        group, logits, counts = grid.current().tensor, logits.float(), labels != IGNORED
+        if self.config.vocabulary % group.size():
+            tokens = torch.arange(logits.shape[-1], device=logits.device) + group.rank() * logits.shape[-1]
+            logits = logits.masked_fill(tokens >= self.config.vocabulary, -1e30)
+        return (parallel_cross_entropy(logits, labels) * counts).sum() / counts.sum().clamp(min=1)
+
+    def loss(self, ids: Tensor, positions: Tensor | None, labels: Tensor) -> Tensor:
+        return self.cross_entropy(self(ids, positions), labels)

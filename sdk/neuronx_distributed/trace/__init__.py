@@ -1,0 +1,15 @@
+from localneuron.libraries.sharded.builder import ModelBuilder
+from localneuron.libraries.sharded.parallel_trace import (
+    TensorParallelNeuronModel,
+    parallel_model_load,
+    parallel_model_save,
+    parallel_model_trace,
+)
+
+__all__ = [
+    "ModelBuilder",
+    "TensorParallelNeuronModel",
+    "parallel_model_load",
+    "parallel_model_save",
+    "parallel_model_trace",
+]

@@ -1,0 +1,3 @@
+from localneuron.libraries.sharded.builder import BaseModelInstance, ModelBuilder
+
+__all__ = ["BaseModelInstance", "ModelBuilder"]

@@ -1,0 +1,8 @@
+from localneuron.libraries.sharded.parallel_trace import (
+    TensorParallelNeuronModel,
+    parallel_model_load,
+    parallel_model_save,
+    parallel_model_trace,
+)
+
+__all__ = ["TensorParallelNeuronModel", "parallel_model_load", "parallel_model_save", "parallel_model_trace"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.unbuilt import DbrxInferenceConfig, NeuronDbrxConfig, NeuronDbrxForCausalLM
+
+__all__ = ["DbrxInferenceConfig", "NeuronDbrxConfig", "NeuronDbrxForCausalLM"]

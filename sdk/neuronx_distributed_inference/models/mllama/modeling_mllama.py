@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.unbuilt import MllamaInferenceConfig, NeuronMllamaForCausalLM
+
+__all__ = ["MllamaInferenceConfig", "NeuronMllamaForCausalLM"]

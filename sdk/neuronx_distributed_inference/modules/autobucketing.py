@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.wrapper import generate_buckets
+
+__all__ = ["generate_buckets"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.attention import CustomRMSNorm
+
+__all__ = ["CustomRMSNorm"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.base_model import KVCacheManager
+
+__all__ = ["KVCacheManager"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.neuron_config import LoraServingConfig
+
+__all__ = ["LoraServingConfig"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.benchmark import benchmark_sampling
+
+__all__ = ["benchmark_sampling"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.accuracy import LogitMatchingValidationError
+
+__all__ = ["LogitMatchingValidationError"]

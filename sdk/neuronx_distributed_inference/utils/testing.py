@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.testing import build_function, build_module, validate_accuracy
+
+__all__ = ["build_function", "build_module", "validate_accuracy"]

@@ -1,0 +1,45 @@
+from localneuron.libraries.tnx.config import (
+    GQA,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    KVCacheQuantizationConfig,
+    Layout,
+    NeuronConfig,
+    QuantizationConfig,
+)
+from localneuron.libraries.tnx.models import (
+    BloomForSampling,
+    GPT2ForSampling,
+    GPT2ForSamplingWithContextBroadcasting,
+    GPTJForSampling,
+    GPTNeoXForSampling,
+    HuggingFaceGenerationModelAdapter,
+    LlamaForSampling,
+    MistralForSampling,
+    MixtralForSampling,
+    NeuronAutoModelForCausalLM,
+    OPTForSampling,
+)
+from localneuron.versions import TRANSFORMERS_NEURONX as __version__
+
+__all__ = [
+    "GQA",
+    "BloomForSampling",
+    "ContinuousBatchingConfig",
+    "GPT2ForSampling",
+    "GPT2ForSamplingWithContextBroadcasting",
+    "GPTJForSampling",
+    "GPTNeoXForSampling",
+    "GenerationConfig",
+    "HuggingFaceGenerationModelAdapter",
+    "KVCacheQuantizationConfig",
+    "Layout",
+    "LlamaForSampling",
+    "MistralForSampling",
+    "MixtralForSampling",
+    "NeuronAutoModelForCausalLM",
+    "NeuronConfig",
+    "OPTForSampling",
+    "QuantizationConfig",
+    "__version__",
+]

@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.models import BloomForSampling
+
+__all__ = ["BloomForSampling"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.config import GQA, Layout
+
+__all__ = ["GQA", "Layout"]

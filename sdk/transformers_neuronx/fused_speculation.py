@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.speculation import FusedSpeculativeDecoder
+
+__all__ = ["FusedSpeculativeDecoder"]

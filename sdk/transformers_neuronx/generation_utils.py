@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.models import HuggingFaceGenerationModelAdapter
+
+__all__ = ["HuggingFaceGenerationModelAdapter"]

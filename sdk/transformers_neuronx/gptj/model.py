@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.models import GPTJForSampling
+
+__all__ = ["GPTJForSampling"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.models import GPTNeoXForSampling
+
+__all__ = ["GPTNeoXForSampling"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.models import LlamaForSampling
+
+__all__ = ["LlamaForSampling"]

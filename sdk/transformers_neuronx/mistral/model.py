@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.models import MistralForSampling
+
+__all__ = ["MistralForSampling"]

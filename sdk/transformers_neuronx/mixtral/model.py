@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.models import MixtralForSampling
+
+__all__ = ["MixtralForSampling"]

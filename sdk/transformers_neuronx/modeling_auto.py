@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.models import NeuronAutoModelForCausalLM
+
+__all__ = ["NeuronAutoModelForCausalLM"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.tnx.models import OPTForSampling
+
+__all__ = ["OPTForSampling"]

@@ -1,0 +1,73 @@
+"""`torch_neuronx.testing.validation.logit_validation`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DEFAULT_DIVERGENCE_DIFFERENCE_TOLERANCE = 0.001
+# For the k highest logits, or for all, the absolute and the relative tolerance.
+DEFAULT_TOLERANCE_MAP: dict[int | None, tuple[float, float]] = {
+    None: (1e-5, 0.05),
+    1000: (1e-5, 0.03),
+    50: (1e-5, 0.02),
+    5: (1e-5, 0.01),
+}
+_MOST_LISTED = 20
+
+
+def _compared(
+    expected: Tensor, actual: Tensor, tolerances: Mapping[Any, Any], most_apart: float
+) -> dict[str, Any]:
+    """Relative errors are of the largest expected magnitude, as in `assert_close`."""
+    gap = float(actual.max() - actual[expected.argmax()])
+    errors, passed = {}, gap <= most_apart
+    for count, (absolute, relative) in tolerances.items():
+        top = expected.topk(min(count or len(expected), int(expected.isfinite().sum())))
+        error, peak = float((actual[top.indices] - top.values).abs().max()), float(top.values.abs().max())
+        errors[count], passed = error / (peak or 1), passed and error <= absolute + relative * peak
+    return {"passed": passed, "divergence": gap > 0, "divergence_difference": gap, "error_map": errors}
+
+
+def logit_validation(
+    input_ids: Any,
+    generate_fn: Callable[[list[list[int]]], Tensor],
+    expected_logits: Tensor,
+    tol_map: Mapping[int | None, tuple[float, float]] | None = None,
+    divergence_difference_tol: float = DEFAULT_DIVERGENCE_DIFFERENCE_TOLERANCE,
+    suppress_passing: bool = True,
+    colorize: bool = True,
+) -> tuple[bool, list[list[dict[str, Any]]], str]:
+    """Whether all passed, a result for each sequence and token, and a report.
+
+    Logits are [tokens, batch, vocabulary]. Where a greedy token differs, generation starts again from the
+    expected ones, so that one near tie does not spoil the rest.
+    """
+    prompts, expected = torch.as_tensor(input_ids), expected_logits.float()
+    tokens, tolerances = expected.argmax(2), DEFAULT_TOLERANCE_MAP | dict(tol_map or {})
+    results: list[list[dict[str, Any]]] = [[] for _ in prompts]
+    while (done := len(results[0])) < len(expected):
+        actual = generate_fn(torch.cat([prompts, tokens[:done].T], 1).tolist()).float()[
+            : len(expected) - done
+        ]
+        if not len(actual) or actual.shape[1:] != expected.shape[1:]:
+            raise ValueError(
+                f"generate_fn gave logits of {list(actual.shape)}, for {list(expected.shape)} expected"
+            )
+        for step, logits in enumerate(actual, done):
+            for own, wanted, got in zip(results, expected[step], logits, strict=True):
+                own.append(_compared(wanted, got, tolerances, divergence_difference_tol))
+            if not torch.equal(logits.argmax(1), tokens[step]):
+                break
+    listed = [
+        f"Sequence {row}, token {index}: {'passed' if each['passed'] else 'FAILED'}, with a divergence "
+        f"difference of {each['divergence_difference']:.4g} and top-k errors of "
+        + ", ".join(f"{count or 'all'}: {error:.4g}" for count, error in each["error_map"].items())
+        for row, own in enumerate(results)
+        for index, each in enumerate(own)
+        if not (suppress_passing and each["passed"])
+    ]
+    failed = sum(not each["passed"] for own in results for each in own)
+    summary = f"{failed} of {tokens.numel()} tokens are outside the tolerances"
+    return not failed, results, "\n".join([*listed[: _MOST_LISTED if suppress_passing else None], summary])

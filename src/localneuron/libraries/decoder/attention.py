@@ -1,0 +1,183 @@
+"""One core's share of grouped-query attention."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from localneuron.libraries.decoder.cache import Past
+from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.heads import HeadSplit, assigned, heads_per_core, share
+from localneuron.libraries.decoder.layout import Layout, RMSNorm, summing_gradients
+from localneuron.libraries.decoder.projection import columns
+from localneuron.libraries.decoder.rotary import RotaryEmbedding, apply_rotary_pos_emb
+from localneuron.libraries.nxd import grid, mappings
+from localneuron.libraries.nxd.splits import mark
+
+# Longer prompts attend block by block and skip the keys ahead, as the libraries' flash attention does.
+_LONGEST_UNBLOCKED, _SMALLEST_BLOCK, _MOST_BLOCKS, _KEY_LENGTHS = 4096, 2048, 32, 8
+
+
+def causal_mask(batch: int, tokens: int, device: torch.device) -> Tensor:
+    places = torch.arange(tokens, dtype=torch.int32, device=device)
+    mask = (places <= places[:, None]).expand(batch, 1, -1, -1)
+    vars(mask)["is_causal"] = True
+    return mask
+
+
+def _resplit(layer: Any, split: HeadSplit) -> None:
+    for name in layer.splits:
+        layer.splits[name] = split
+        mark(getattr(layer, name), split)
+    layer.initialize_weight_and_bias()
+
+
+class Attention(nn.Module):
+    """Set the attributes below and the sizes of the whole model, then call `make_projections`."""
+
+    hidden_size: int
+    head_dim: int
+    num_attention_heads: int
+    num_key_value_heads: int  # Of one core, once the projections are made.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rotary_emb: Any = None
+        self.q_layernorm: Any = None
+        self.k_layernorm: Any = None
+        self.alibi_scale: Any = None
+        self.clip_qkv: float | None = None
+        self.sliding_window: int | None = None
+        self.attention_dtype: torch.dtype | None = None
+        self.qkv_bias = self.o_bias = False
+
+    def configure(self, config: DecoderConfig, layout: Layout) -> "Attention":
+        family = config.family
+        self.hidden_size, self.head_dim, self.sliding_window = config.width, config.head_size, config.window
+        self.num_attention_heads, self.num_key_value_heads = config.heads, config.kv_heads
+        self.qkv_bias, self.o_bias = (
+            config.has_attention_biases or family.has_qkv_biases,
+            config.has_attention_biases,
+        )
+        self.make_projections(layout)
+        if family.has_alibi:
+            self.alibi_scale = nn.Parameter(torch.empty(self.num_heads), False)
+            mark(self.alibi_scale, HeadSplit.of(0, config.heads, self._queries.held, self.num_heads, 1))
+        elif not family.learns_positions:
+            size = config.rotary_size or config.head_size
+            self.rotary_emb = RotaryEmbedding(size, config.positions, config.rope_theta, config.rope_scaling)
+        if family.norms_queries:
+            norms = (RMSNorm(config.head_size, config.norm_epsilon, layout.dtype) for _ in "qk")
+            self.q_layernorm, self.k_layernorm = map(summing_gradients, norms)
+        return self
+
+    def make_projections(self, layout: Layout) -> None:
+        group, size = grid.current().tensor, self.head_dim
+        counts = self.num_attention_heads, self.num_key_value_heads, group.size()
+        self.num_heads, self.num_key_value_heads = heads_per_core(*counts)
+        queries, keys = self.num_heads * size * group.size(), self.num_key_value_heads * size * group.size()
+        self.q_proj = layout.column(self.hidden_size, queries, self.qkv_bias)
+        self.k_proj = layout.column(self.hidden_size, keys, self.qkv_bias)
+        self.v_proj = layout.column(self.hidden_size, keys, self.qkv_bias)
+        self.o_proj = layout.row(queries, self.hidden_size, self.o_bias)
+        held = assigned(*counts)
+        self._queries, self._sharers = HeadSplit.of(0, counts[0], held[0], self.num_heads, size), None
+        if counts[1] % group.size() == 0:
+            return
+        _resplit(self.q_proj, self._queries)
+        _resplit(self.o_proj, dataclasses.replace(self._queries, dim=1))
+        for layer in (self.k_proj, self.v_proj):
+            _resplit(layer, HeadSplit.of(0, counts[1], held[1], self.num_key_value_heads, size))
+        if not layout.is_served:
+            self._sharers = _holders_of_copies(group, *counts[:2])
+
+    def _heads(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
+        x = x if self.clip_qkv is None else x.clamp(-self.clip_qkv, self.clip_qkv)
+        x = x.unflatten(-1, (-1, self.head_dim))
+        return (x if norm is None else norm(x)).transpose(1, 2).to(self.attention_dtype or x.dtype)
+
+    def _shared(self, weight: Tensor) -> Tensor:
+        """The copies of a head stay equal in training, because their gradients are summed."""
+        is_copy = any(weight is own for layer in (self.k_proj, self.v_proj) for own in layer.parameters())
+        return mappings.copy_to_tensor_model_parallel_region(weight, self._sharers) if is_copy else weight
+
+    def attend(
+        self, x: Tensor, mask: Tensor | None, positions: Tensor | None, past: Past | None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor], tuple[Any, Any]]:
+        """The result, this step's keys and values, and the rotation. `mask` is true where a token attends."""
+        layers = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = columns(x, *layers, through=self._shared if self._sharers else None)
+        q, k, v = self._heads(q, self.q_layernorm), self._heads(k, self.k_layernorm), self._heads(v)
+        rotation = (None, None) if self.rotary_emb is None else self.rotary_emb(v, positions)
+        if self.rotary_emb is not None:
+            q, k = apply_rotary_pos_emb(q, k, *rotation)
+        q = q.unflatten(1, (self.num_key_value_heads, -1))
+        if past is None:
+            mixed = self._attend_to_prompt(q, k, v, mask)
+        else:
+            keys, values = (each.to(q.dtype) for each in past.extend(k, v))
+            visible = (past.step.earlier if mask is None else mask.bool()) | past.step.own
+            mixed = self._attend(q, keys, values, visible, past.step.positions)
+        return self.o_proj(mixed.flatten(1, 2).transpose(1, 2).flatten(2).to(x.dtype)), (k, v), rotation
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, places: Tensor) -> Tensor:
+        """`q` is [batch, key-value heads, queries of each, tokens, size], at these `places` among `k`."""
+        scores = (q.flatten(2, 3) @ k.mT).float().unflatten(2, q.shape[2:4]) / math.sqrt(q.shape[-1])
+        keys = torch.arange(k.shape[2], dtype=torch.int32, device=q.device)
+        if self.alibi_scale is not None:
+            scores = scores + self.alibi_scale.view(*q.shape[1:3], 1, 1) * keys
+        if mask is not None:
+            scores = torch.where(mask.bool().unsqueeze(2), scores, -1e30)
+        if self.sliding_window and self.sliding_window < len(keys):
+            scores = torch.where(keys > places[:, None, None, :, None] - self.sliding_window, scores, -1e30)
+        return (scores.softmax(-1).to(v.dtype).flatten(2, 3) @ v).view(q.shape)
+
+    def _attend_to_prompt(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        tokens, results = k.shape[2], []
+        places = torch.arange(tokens, dtype=torch.int32, device=q.device)[None]
+        if not getattr(mask, "is_causal", False):
+            return self._attend(q, k, v, mask, places)
+
+        def attend_causally(q: Tensor, k: Tensor, v: Tensor, places: Tensor) -> Tensor:
+            keys = torch.arange(k.shape[2], dtype=torch.int32, device=q.device)
+            return self._attend(q, k, v, keys <= places[:, None, :, None], places)
+
+        block = tokens if tokens <= _LONGEST_UNBLOCKED else max(_SMALLEST_BLOCK, share(tokens, _MOST_BLOCKS))
+        step = share(tokens, _KEY_LENGTHS)
+        for start in range(0, tokens, block):
+            end, seen = start + block, share(start + block, step) * step
+            parts = q[:, :, :, start:end], k[:, :, :seen], v[:, :, :seen], places[:, start:end]
+            # Training keeps no scores, and computes them again.
+            results.append(
+                checkpoint(attend_causally, *parts, use_reentrant=False)
+                if q.requires_grad
+                else attend_causally(*parts)
+            )
+        return torch.cat(results, 3)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_value: Past | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        return self.attend(hidden_states, attention_mask, position_ids, past_key_value)[:2]
+
+
+def _holders_of_copies(group: Any, heads: int, kv_heads: int) -> Any:
+    """The ranks that hold the same key-value head."""
+    if heads % group.size() or group.size() % kv_heads:
+        legal = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
+        raise grid.Refusal(
+            f"{heads} attention heads with {kv_heads} key-value heads are not divisible by {group.size()}",
+            cause="only inference pads heads",
+            fix=f"Use a degree among {', '.join(map(str, legal))}.",
+        )
+    copies = group.size() // kv_heads
+    runs = (ranks[start : start + copies] for ranks in group.mesh for start in range(0, len(ranks), copies))
+    return dataclasses.replace(group, mesh=tuple(runs))

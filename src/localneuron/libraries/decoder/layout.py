@@ -1,0 +1,69 @@
+"""How a decoder is held on its cores."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.nxd.layers import ColumnParallelLinear, LayerNorm, RowParallelLinear
+
+SEQUENCE = 1  # The dimension of [batch, tokens, width].
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    weights: torch.dtype  # Of the layers' matrices. If it is narrower, each output channel has a scale.
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, hidden_size: int, eps: float = 1e-6, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.hidden_size, self.variance_epsilon = hidden_size, eps
+        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        weight = self.weight.to(hidden_states.dtype)
+        return functional.rms_norm(hidden_states, weight.shape, weight, self.variance_epsilon)
+
+
+def summing_gradients(module: nn.Module, is_partial: bool = True) -> Any:
+    """Mark weights that every rank holds, but of whose gradients each computes only a term."""
+    for weight in module.parameters():
+        vars(weight)["sequence_parallel_enabled"] = is_partial
+    return module
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: torch.dtype = torch.float32
+    reduce_dtype: torch.dtype | None = None  # Of the sums between cores, if not `dtype`.
+    is_served: bool = False  # All ranks then share one graph, and the logits are gathered.
+    splits_sequence: bool = False  # Between its layers, each core holds only its share of the tokens.
+    capacity_factor: float | None = None  # Of an expert. None drops no token.
+
+    def _keywords(self) -> dict[str, Any]:
+        return {
+            "dtype": self.dtype,
+            "reduce_dtype": self.reduce_dtype,
+            "sequence_parallel_enabled": self.splits_sequence,
+            "sequence_dimension": SEQUENCE,
+            "pad": True,
+        }
+
+    def column(self, inputs: int, outputs: int, bias: bool, gathers: bool = False) -> ColumnParallelLinear:
+        return ColumnParallelLinear(inputs, outputs, bias, gather_output=gathers, **self._keywords())
+
+    def row(self, inputs: int, outputs: int, bias: bool) -> RowParallelLinear:
+        return RowParallelLinear(inputs, outputs, bias, input_is_parallel=True, **self._keywords())
+
+    def norm(self, config: DecoderConfig) -> nn.Module:
+        kind = LayerNorm if config.family.has_layer_norm else RMSNorm
+        return summing_gradients(
+            kind(config.width, config.norm_epsilon, dtype=self.dtype), self.splits_sequence
+        )

@@ -1,0 +1,92 @@
+"""One core's share of an MLP, or of a mixture of them."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.layout import SEQUENCE, Layout, summing_gradients
+from localneuron.libraries.decoder.projection import Projection, columns
+from localneuron.libraries.nxd import grid, mappings
+from localneuron.libraries.nxd.splits import Split
+
+_MOST_TOKENS_FOR_ALL_EXPERTS = 512
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **dict.fromkeys(("silu", "swish"), functional.silu),
+    **dict.fromkeys(
+        ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), partial(functional.gelu, approximate="tanh")
+    ),
+    "gelu": functional.gelu,
+    "relu": functional.relu,
+}
+
+
+def _activation(config: DecoderConfig) -> Callable[[Tensor], Tensor]:
+    """Sizes do not depend on it. Whoever needs values has called `check_exact`."""
+    return ACTIVATIONS.get(config.activation, functional.gelu)
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: DecoderConfig, layout: Layout) -> None:
+        super().__init__()
+        sizes = config.width, config.mlp_width, config.has_mlp_biases
+        self.gate_proj = layout.column(*sizes) if config.family.is_gated else None
+        self.up_proj = layout.column(*sizes)
+        self.down_proj = layout.row(config.mlp_width, config.width, config.has_mlp_biases)
+        self.act_fn = _activation(config)
+
+    def forward(self, x: Tensor) -> Any:
+        if self.gate_proj is None:
+            return self.down_proj(self.act_fn(self.up_proj(x)))
+        gate, up = columns(x, self.gate_proj, self.up_proj)
+        return self.down_proj(self.act_fn(gate) * up)
+
+
+class Mixture(nn.Module):
+    """Every core has a share of each expert."""
+
+    def __init__(self, config: DecoderConfig, layout: Layout) -> None:
+        super().__init__()
+        self.count, self.active, self.layout = config.experts, config.active_experts, layout
+        self.group, self.act_fn = grid.current().tensor, _activation(config)
+
+        def experts(dim: int, *shape: int) -> Projection:
+            split = Split.even(dim, self.group.size(), config.mlp_width, pad=True)
+            layer = Projection((self.count, *shape), split, layout.dtype)
+            layer.init_weight_cpu()
+            return layer
+
+        self.router = summing_gradients(nn.Linear(config.width, self.count, False, dtype=layout.dtype))
+        self.gate_proj, self.up_proj = (experts(1, config.mlp_width, config.width) for _ in range(2))
+        self.down_proj = experts(2, config.width, config.mlp_width)
+
+    def _experts(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(x, chosen)) * self.up_proj(x, chosen), chosen)
+
+    def _term(self, tokens: Tensor) -> Tensor:
+        scores, chosen = self.router(tokens).topk(self.active)
+        shares = scores.softmax(-1)
+        if chosen.numel() < self.count:  # Load only the experts that are asked for.
+            results = self._experts(tokens.repeat_interleave(self.active, 0)[:, None], chosen.flatten())
+            return (results.view(*shares.shape, -1) * shares[..., None]).sum(1)
+        gates = shares.new_zeros(len(tokens), self.count).scatter(1, chosen, shares).T
+        capacity = math.ceil(chosen.numel() * (self.layout.capacity_factor or self.count) / self.count)
+        if len(tokens) <= max(_MOST_TOKENS_FOR_ALL_EXPERTS, capacity):
+            return (self._experts(tokens.expand(self.count, -1, -1)) * gates[..., None]).sum(0)
+        gates, rows = gates.topk(capacity)
+        results = self._experts(tokens[rows]) * gates[..., None]
+        return torch.zeros_like(tokens).index_add(0, rows.flatten(), results.flatten(0, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.layout.splits_sequence:
+            x = mappings.copy_to_tensor_model_parallel_region(x, self.group)
+            return mappings.summed(self._term(x.flatten(0, 1)).view(x.shape), self.group)
+        x = mappings.gather_from_sequence_parallel_region(x, SEQUENCE, process_group=self.group)
+        term = self._term(x.flatten(0, 1)).view(x.shape)
+        return mappings.reduce_scatter_to_sequence_parallel_region(term, SEQUENCE, self.group)

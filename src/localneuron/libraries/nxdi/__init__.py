@@ -1,0 +1,1 @@
+"""NxD Inference: language models that are compiled once, and served across cores."""

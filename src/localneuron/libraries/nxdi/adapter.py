@@ -1,0 +1,155 @@
+"""`HuggingFaceGenerationAdapter`: `generate`, as transformers has it, on a compiled model."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron.errors import warn
+from localneuron.libraries import extras
+from localneuron.libraries.nxdi import choosing, decoding
+from localneuron.libraries.nxdi.sampling import prepare_sampling_params
+
+_TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
+_FOR_THE_MODEL = "sampling_params", "adapter_ids", "seq_ids", "block_table", "computed_context_lens"
+_DEFAULT_NEW_TOKENS = 20
+
+
+class HuggingFaceGenerationAdapter(nn.Module):
+    def __init__(self, model: Any, input_start_offsets: Any = None) -> None:
+        super().__init__()
+        self.neuron_model, self.config, self.neuron_config = model, model.config, model.neuron_config
+        named = {name: getattr(model.config, name, None) for name in _TOKEN_IDS}
+        valid = {name: value for name, value in named.items() if not isinstance(value, int) or value >= 0}
+        self.generation_config = extras.transformers().GenerationConfig(**valid)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def can_generate(self) -> bool:
+        return True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.neuron_model(*args, **kwargs)
+
+    def _settled(self, given: Any, keywords: dict[str, Any]) -> Any:
+        """Keywords win over `given`, and that over the model's own. They are taken out of `keywords`."""
+        config = copy.deepcopy(given or self.generation_config)
+        for name in _TOKEN_IDS:
+            if getattr(config, name) is None:
+                setattr(config, name, getattr(self.generation_config, name))
+        if config.max_length == type(config)().max_length:  # The default counts only new tokens.
+            config.max_length = None
+        if config.top_k is None:
+            config.top_k = choosing.DEFAULT_TOP_K
+        for name in [name for name in keywords if hasattr(config, name)]:
+            setattr(config, name, keywords.pop(name))
+        if unused := [
+            name for name, value in keywords.items() if name not in _FOR_THE_MODEL and value is not None
+        ]:
+            raise ValueError(f"The following `model_kwargs` are not used by the model: {unused}")
+        choosing.check_mode(config)
+        return config
+
+    def _turns(
+        self, config: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any], assistant: Any
+    ) -> decoding.Turns:
+        model, on_device = self.neuron_model, self.neuron_config.on_device_sampling_config
+        if on_device and on_device.dynamic and keywords.get("sampling_params") is None:
+            wanted = (
+                (config.top_k or -1, config.top_p or 1, config.temperature or 1) if config.do_sample else ()
+            )
+            keywords["sampling_params"] = prepare_sampling_params(len(ids), *wanted)
+        if self.neuron_config.enable_fused_speculation:
+            return decoding.fused(model, ids, mask, keywords)
+        if assistant is not None:
+            draft = getattr(assistant, "neuron_model", assistant)
+            return decoding.verified(model, ids, mask, keywords, decoding.ModelDrafter(draft))
+        if config.prompt_lookup_num_tokens:
+            drafter = partial(decoding.looked_up, longest=config.max_matching_ngram_size or 2)
+            return decoding.verified(model, ids, mask, keywords, drafter)
+        return decoding.one_by_one(model, ids, mask, keywords)
+
+    @torch.no_grad()
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: Any = None,
+        logits_processor: Sequence[choosing.Processor] | None = None,
+        stopping_criteria: Sequence[Any] | None = None,
+        *,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        assistant_model: Any = None,
+        streamer: Any = None,
+        tokenizer: Any = None,
+        **keywords: Any,
+    ) -> Any:
+        """The prompts as they were given, each followed by its new tokens."""
+        keywords.pop("token_type_ids", None)
+        config, ids = self._settled(generation_config, keywords), input_ids if inputs is None else inputs
+        if ids is None:
+            raise ValueError("generate needs input_ids")
+        ends = choosing.end_tokens(config)
+        if attention_mask is None:
+            is_padded = config.pad_token_id is not None and config.pad_token_id not in ends
+            attention_mask = ids != config.pad_token_id if is_padded else torch.ones_like(ids)
+        ids, mask = (x.repeat_interleave(config.num_return_sequences or 1, 0) for x in (ids, attention_mask))
+        longest = _longest(config, ids.shape[1], self.neuron_config.max_length)
+        processors = [*choosing.constraints(config, ids.shape[1], longest), *(logits_processor or ())]
+        criteria = [*choosing.stopping(config, tokenizer), *(stopping_criteria or ())]
+        self.neuron_model.reset()
+        turns = self._turns(
+            config, ids, mask, {k: v for k, v in keywords.items() if v is not None}, assistant_model
+        )
+        turn, shortest = next(turns), choosing.shortest_length(config, ids.shape[1])
+        if turn.tokens is not None and len(processors) > bool(shortest):
+            warn("Logits processors have no effect", cause="with on-device sampling, the host sees no logits")
+        processors += choosing.warpers(config) if config.do_sample and turn.tokens is None else ()
+        padding = (
+            config.pad_token_id if config.pad_token_id is not None else int(ends[0]) if len(ends) else None
+        )
+        is_done, scores, logits = torch.zeros(len(ids), dtype=torch.bool), [], []
+        if streamer is not None:
+            streamer.put(ids)
+        while True:
+            tokens, scored = turn
+            if tokens is None:
+                tokens, scored = choosing.choose(processors, config.do_sample, ids, turn.logits)  # type: ignore[arg-type]
+            scores += [scored] if config.output_scores else []
+            logits += [turn.logits] if config.output_logits else []
+            tokens = tokens if padding is None else tokens.masked_fill(is_done, padding)
+            ids = torch.cat([ids, tokens[:, None]], 1)
+            if streamer is not None:
+                streamer.put(tokens)
+            is_done |= torch.isin(tokens, ends) & (ids.shape[1] > shortest)
+            for criterion in criteria:
+                is_done |= criterion(ids, scored)
+            if ids.shape[1] >= longest or is_done.all():
+                break
+            turn = turns.send(tokens.clamp(0, self.neuron_model.vocab_size - 1))
+        if streamer is not None:
+            streamer.end()
+        if not config.return_dict_in_generate:
+            return ids
+        output = extras.transformers().generation.GenerateDecoderOnlyOutput
+        return output(sequences=ids, scores=tuple(scores) or None, logits=tuple(logits) or None)
+
+
+def _longest(config: Any, prompt_length: int, compiled_length: int) -> int:
+    if config.max_new_tokens is not None:
+        longest = prompt_length + config.max_new_tokens
+    else:
+        longest = config.max_length or max(
+            min(prompt_length + _DEFAULT_NEW_TOKENS, compiled_length), prompt_length + 1
+        )
+    if longest <= prompt_length:
+        raise ValueError(
+            f"Input length of input_ids is {prompt_length}, but `max_length` is set to {longest}. "
+            "Raise `max_length`, or set `max_new_tokens`."
+        )
+    return longest

@@ -1,0 +1,248 @@
+"""`NeuronApplicationBase`: compile an application's models into a folder, and load them with weights."""
+
+import os
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from localneuron import files, settings
+from localneuron.errors import InputError
+from localneuron.libraries import extras
+from localneuron.libraries.nxdi import lora, quantization, verdict
+from localneuron.libraries.nxdi.eager import EagerModel
+from localneuron.libraries.nxdi.inference_config import FILE as CONFIG_FILE
+from localneuron.libraries.nxdi.inference_config import Folder, InferenceConfig
+from localneuron.libraries.nxdi.neuron_config import QUANTIZED_DTYPES, NeuronConfig, invalid, log
+from localneuron.libraries.nxdi.wrapper import ModelWrapper
+from localneuron.libraries.sharded import checkpoints, file
+from localneuron.libraries.sharded.builder import ModelBuilder, State, shard_path
+from localneuron.libraries.sharded.model import ShardedModel
+from localneuron.settings import serving
+
+COMPILED_MODEL_FILE_NAME, WEIGHTS = "model.pt", "weights"
+
+
+class NeuronApplicationBase(nn.Module):
+    """A subclass adds its `ModelWrapper`s to `models`, and defines `forward`."""
+
+    _model_cls: Any = None
+    _STATE_DICT_MODEL_PREFIX, _NEW_STATE_DICT_MODEL_PREFIX = "model.", ""
+
+    def __init__(
+        self, model_path: Folder, config: Any = None, neuron_config: NeuronConfig | None = None
+    ) -> None:
+        super().__init__()
+        self.model_path = os.fspath(model_path)
+        self.config = config if config is not None else self.get_config_cls().load(model_path)
+        if neuron_config is not None:
+            self.config.neuron_config = neuron_config
+        self.validate_config(self.config)
+        self.neuron_config, self.fused_spec_config = self.config.neuron_config, self.config.fused_spec_config
+        self.on_device_sampling = self.neuron_config.on_device_sampling_config is not None
+        self.models: list[ModelWrapper] = []
+        self.traced_model: Any = None
+        self.is_compiled = self.is_loaded_to_neuron = False
+
+    @classmethod
+    def get_config_cls(cls) -> type[InferenceConfig]:
+        return InferenceConfig
+
+    @classmethod
+    def get_neuron_config_cls(cls) -> type[NeuronConfig]:
+        return cls.get_config_cls().get_neuron_config_cls()
+
+    @classmethod
+    def validate_config(cls, config: InferenceConfig) -> None:
+        if getattr(config, "neuron_config", None) is None:
+            raise invalid("the config must include a NeuronConfig")
+        config.neuron_config.check_built()
+
+    def get_compiler_args(self) -> str | None:
+        return None
+
+    def get_builder(self, debug: bool = False) -> ModelBuilder:
+        target = self.neuron_config.target
+        builder = ModelBuilder(
+            None,
+            self.neuron_config.tp_degree,
+            self.checkpoint_loader_fn,
+            compiler_workdir=serving.COMPILE_WORK_DIR.get(),
+            logical_nc_config=self.neuron_config.logical_nc_config,
+        )
+        for model in self.models:
+            words = f"{model.compiler_args or ''} {f'--target={target}' if target else ''}"
+            builder.add(model.tag, model.get_model_instance(), model.input_generator(), words)
+        return builder
+
+    def compile(  # type: ignore[override]
+        self,
+        compiled_model_path: Folder,
+        debug: bool = False,
+        pre_shard_weights_hook: Any = None,
+        dry_run: bool = False,
+    ) -> None:
+        """Needs no weights unless it saves their shards. A dry run prints predictions, and saves no model."""
+        self.validate_config(self.config)
+        folder, began = files.make_folder(compiled_model_path), time.perf_counter()
+        traced = self.get_builder(debug).trace(initialize_model_weights=False)
+        log.info("Compiled %d graphs in %.1f seconds", len(traced.buckets), time.perf_counter() - began)
+        if dry_run:
+            print(verdict.describe(traced))
+            if not (folder / COMPILED_MODEL_FILE_NAME).exists():
+                self.config.save(folder)
+            return
+        # The model goes last, so that it is never loaded with another compile's config or weights.
+        (folder / COMPILED_MODEL_FILE_NAME).unlink(missing_ok=True)
+        self.config.save(folder)
+        if self.neuron_config.save_sharded_checkpoint and not self.neuron_config.skip_sharding:
+            self.shard_weights(folder, debug, pre_shard_weights_hook)
+        file.save(traced, folder / COMPILED_MODEL_FILE_NAME)
+        self.is_compiled = True
+
+    def shard_weights(
+        self, compiled_model_path: Folder, debug: bool = False, pre_shard_weights_hook: Any = None
+    ) -> None:
+        if pre_shard_weights_hook:
+            pre_shard_weights_hook(self)
+        if not settings.DRY.get():
+            self.get_builder(debug).shard_checkpoint(Path(compiled_model_path, WEIGHTS))
+
+    def load(
+        self,
+        compiled_model_path: Folder,
+        start_rank_id: int | None = None,
+        local_ranks_size: int | None = None,
+        skip_warmup: bool = False,
+    ) -> None:
+        traced = file.load(Path(compiled_model_path, COMPILED_MODEL_FILE_NAME))
+        self.attach(traced, compiled_model_path)
+        self.load_weights(compiled_model_path, start_rank_id, local_ranks_size)
+
+    def attach(self, traced: ShardedModel, origin: Folder) -> None:
+        """Let `traced` run the models, in place of any earlier one."""
+        compiled = sorted((bucket.key, bucket.shapes) for bucket in traced.buckets)
+        wanted = sorted(
+            (m.tag, tuple(tuple(x.shape) for x in xs)) for m in self.models for xs in m.input_generator()
+        )
+        if not set(wanted) <= set(compiled) or traced.degree != self.neuron_config.tp_degree:
+            raise InputError(
+                f"The compiled model in {os.fspath(origin)} does not fit this config",
+                cause=f"it has degree {traced.degree} and the graphs {_summary(compiled)}; the config needs "
+                f"degree {self.neuron_config.tp_degree} and {_summary(wanted)}",
+                fix="Compile it again, or construct the model from that folder alone.",
+            )
+        if isinstance(self.traced_model, ShardedModel):
+            self.traced_model.unload()
+        self.traced_model, self.is_loaded_to_neuron = traced, False
+        for model in self.models:
+            model.model = partial(traced, key=model.tag)
+
+    def load_weights(
+        self,
+        compiled_model_path: Folder,
+        start_rank_id: int | None = None,
+        local_ranks_size: int | None = None,
+    ) -> None:
+        if self.traced_model is None:
+            raise invalid("the model is not loaded", "Call load(compiled_model_path) first.")
+        self.neuron_config.check_ranks(start_rank_id, local_ranks_size)
+        self.traced_model.reserve()
+        folder, ranks = Path(compiled_model_path, WEIGHTS), range(self.neuron_config.tp_degree)
+        if settings.DRY.get():
+            shards = []
+        elif self.neuron_config.save_sharded_checkpoint or self.neuron_config.skip_sharding:
+            shards = [checkpoints.read_file(shard_path(folder, rank)) for rank in ranks]
+        else:
+            shards = self.get_builder().shard_checkpoint()
+        self.traced_model.consume(shards)
+        self.is_loaded_to_neuron = True
+
+    def to_cpu(self) -> None:
+        """Run the models in eager PyTorch, with none of the device's rules."""
+        self.neuron_config.on_cpu = True
+        self.traced_model = EagerModel(self.neuron_config, self.models, self.get_builder())
+
+    def checkpoint_loader_fn(self, mmap: bool = False) -> State:
+        state = self.get_state_dict(self.checkpoint_path(self.model_path, self.config), self.config)
+        if self.neuron_config.lora_config:
+            lora.add_weights(state, self.neuron_config.lora_config)
+        if not self.neuron_config.enable_fused_speculation:
+            return state
+        path, config = self.fused_spec_config.draft_model_path, self.fused_spec_config.draft_config
+        parts = {
+            "target_model": state,
+            "draft_model": self.get_state_dict(self.checkpoint_path(path, config), config),
+        }
+        return {f"{prefix}.{name}": x for prefix, part in parts.items() for name, x in part.items()}
+
+    @staticmethod
+    def checkpoint_source(model_path: Folder, config: InferenceConfig) -> Folder:
+        """A model that was made from its compiled folder finds its weights through its config."""
+        is_compiled = Path(model_path, CONFIG_FILE).exists() and not checkpoints.has_weights(model_path)
+        return (is_compiled and getattr(config, "_name_or_path", None)) or model_path
+
+    @classmethod
+    def checkpoint_path(cls, model_path: Folder, config: InferenceConfig) -> Folder:
+        wanted = config.neuron_config
+        return (
+            wanted.quantized_checkpoints_path
+            if wanted.quantized
+            else cls.checkpoint_source(model_path, config)
+        )
+
+    @classmethod
+    def get_state_dict(cls, model_path: Folder, config: InferenceConfig) -> State:
+        old, new = cls._STATE_DICT_MODEL_PREFIX, cls._NEW_STATE_DICT_MODEL_PREFIX
+        state = {}
+        for name, tensor in checkpoints.load_state_dict(model_path).items():
+            name = new + name.removeprefix(old) if name.startswith(old) else name
+            state[name.replace(".weight_scale", ".scale")] = tensor
+        state = cls.convert_hf_to_neuron_state_dict(state, config)
+        if getattr(config, "tie_word_embeddings", False):
+            cls.update_state_dict_for_tied_weights(state)
+        return state
+
+    @staticmethod
+    def convert_hf_to_neuron_state_dict(state_dict: State, config: InferenceConfig) -> State:
+        return state_dict
+
+    @staticmethod
+    def update_state_dict_for_tied_weights(state_dict: State) -> None:
+        if "embed_tokens.weight" in state_dict:
+            state_dict.setdefault("lm_head.weight", state_dict["embed_tokens.weight"])
+
+    @staticmethod
+    def load_hf_model(model_path: Folder, **kwargs: Any) -> Any:
+        return extras.transformers().AutoModelForCausalLM.from_pretrained(model_path, **kwargs)
+
+    @classmethod
+    def generate_quantized_state_dict(cls, model_path: Folder, config: InferenceConfig) -> State:
+        wanted = config.neuron_config
+        quantized = quantization.quantize_model(
+            cls.load_hf_model(model_path),
+            QUANTIZED_DTYPES[wanted.quantization_dtype],
+            wanted.quantization_type == "per_channel_symmetric",
+            wanted.modules_to_not_convert,
+        )
+        return cls.prepare_quantized_state_dict(quantized)
+
+    @classmethod
+    def prepare_quantized_state_dict(cls, hf_model_quant: nn.Module) -> dict[str, Tensor]:
+        return hf_model_quant.state_dict()
+
+    @classmethod
+    def save_quantized_state_dict(cls, model_path: Folder, config: InferenceConfig) -> None:
+        if not (path := config.neuron_config.quantized_checkpoints_path):
+            raise invalid("there is no quantized_checkpoints_path to save to")
+        if not settings.DRY.get():
+            checkpoints.save(cls.generate_quantized_state_dict(model_path, config), path)
+
+    def reset(self) -> None:
+        """For a subclass that keeps state between calls."""
+
+
+def _summary(graphs: list[tuple[str, tuple]]) -> list[str]:
+    return [f"{key} {list(map(list, shapes[:2]))}" for key, shapes in graphs[:8]]

@@ -1,0 +1,127 @@
+"""`NeuronBaseModel`: a decoder with its KV cache and its sampler, as one core's graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron.libraries.decoder import projection
+from localneuron.libraries.decoder.attention import Attention
+from localneuron.libraries.decoder.cache import Step
+from localneuron.libraries.decoder.heads import heads_per_core
+from localneuron.libraries.decoder.model import Stack
+from localneuron.libraries.nxdi import lora
+from localneuron.libraries.nxdi.inference_config import InferenceConfig
+from localneuron.libraries.nxdi.neuron_config import QUANTIZED_DTYPES
+from localneuron.libraries.nxdi.sampling import Sampler
+
+
+class KVCacheManager(nn.Module):
+    """Holds each layer's keys, then its values."""
+
+    def __init__(self, config: InferenceConfig, shapes: Sequence[tuple[int, int]]) -> None:
+        """`shapes` has each layer's heads on this core, and their size."""
+        super().__init__()
+        settings = config.neuron_config
+        rows, length = settings.kv_cache_batch_size, settings.max_length
+        if settings.is_block_kv_layout:
+            rows, length = settings.pa_num_blocks + 1, settings.pa_block_size
+        dtype = torch.float8_e4m3fn if settings.kv_cache_quant else settings.torch_dtype
+        self.past_key_values = nn.ParameterList(
+            nn.Parameter(torch.empty(rows, heads, length, size, dtype=dtype, device="meta"), False)
+            for heads, size in shapes
+            for _ in "kv"
+        )
+
+
+class NeuronBaseModel(Stack):
+    """A subclass defines `setup_attr_for_model`, and makes the four parts in `init_model`."""
+
+    sequence_dimension = 1
+
+    def __init__(self, config: InferenceConfig, optimize_inference: bool = True) -> None:
+        super().__init__()
+        self.config, self.neuron_config = config, config.neuron_config
+        self.padding_side, self.vocab_size = (
+            self.neuron_config.padding_side,
+            getattr(config, "vocab_size", None),
+        )
+        self.sampler: Any = None
+        self.kv_mgr: Any = None
+        self.setup_attr_for_model(config)
+        self.init_model(config)
+        settings = self.neuron_config
+        if settings.quantized:
+            dtype, kind = QUANTIZED_DTYPES[settings.quantization_dtype], settings.quantization_type
+            projection.quantize(self, dtype, kind == "per_channel_symmetric", settings.modules_to_not_convert)
+        if settings.lora_config:
+            lora.add_adapters(self, settings.lora_config)
+        if optimize_inference:
+            self.init_inference_optimization(config)
+
+    def setup_attr_for_model(self, config: InferenceConfig) -> None:
+        raise NotImplementedError("A model must define setup_attr_for_model")
+
+    def init_model(self, config: InferenceConfig) -> None:
+        raise NotImplementedError("A model must define init_model")
+
+    def init_inference_optimization(self, config: InferenceConfig) -> None:
+        if self.neuron_config.on_device_sampling_config is not None:
+            self.sampler = Sampler(self.neuron_config)
+        self.kv_mgr = KVCacheManager(config, [self._cache_shape(layer) for layer in self.layers])
+
+    def _cache_shape(self, layer: nn.Module) -> tuple[int, int]:
+        for part in layer.modules():
+            if isinstance(part, Attention):
+                return part.num_key_value_heads, part.head_dim
+        sizes: Any = self
+        _, heads = heads_per_core(
+            sizes.num_attention_heads, sizes.num_key_value_heads, self.neuron_config.tp_degree
+        )
+        return heads, getattr(self.config, "head_dim", None) or sizes.hidden_size // sizes.num_attention_heads
+
+    @property
+    def caches(self) -> list[Tensor]:
+        return list(self.kv_mgr.past_key_values) if self.kv_mgr else []
+
+    def aliases(self) -> dict[Tensor, int]:
+        gives_both = self.sampler is not None and self.neuron_config.output_logits
+        return {cache: index for index, cache in enumerate(self.caches, 1 + gives_both)}
+
+    def advance(
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        positions: Tensor,
+        rows: Tensor,
+        blocks: Tensor | None,
+        caches: Sequence[Tensor],
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The logits and the new caches. `mask` has a 1 for each position of a sequence, these included."""
+        ends, is_prefill = mask.sum(1, keepdim=True, dtype=torch.int32), self.neuron_config.is_prefill_stage
+        # Padding after a lone prompt is overwritten before it is ever read.
+        is_real = None if is_prefill and len(ids) == 1 and blocks is None else positions < ends
+        step = Step(positions, is_real, mask.shape[1], rows, blocks)
+        last = (ends - 1 - positions[:, :1])[:, 0].clamp(min=0) if is_prefill else None
+        logits, caches = self.serve(ids, step, caches, is_prefill and mask.shape[1] == ids.shape[1], last)
+        return logits[..., : self.vocab_size], caches
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        position_ids: Tensor,
+        seq_ids: Tensor,
+        sampling_params: Tensor,
+        adapter_ids: Tensor | None = None,
+        block_table: Tensor | None = None,
+    ) -> list[Tensor]:
+        """The tokens, the logits or both, and then the caches."""
+        with projection.adapted_by(adapter_ids):
+            logits, caches = self.advance(
+                input_ids, attention_mask, position_ids, seq_ids, block_table, self.caches
+            )
+        if self.sampler is None:
+            return [logits, *caches]
+        return [self.sampler(logits, sampling_params), *[logits][: self.neuron_config.output_logits], *caches]

@@ -1,0 +1,91 @@
+"""`benchmark_sampling`: the predicted latencies of one whole generation, and of each of its models."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from localneuron import files
+from localneuron.errors import NotBuiltError
+from localneuron.libraries.nxdi.adapter import HuggingFaceGenerationAdapter
+from localneuron.libraries.sharded.model import Bucket, ShardedModel
+
+END_TO_END_MODEL, BENCHMARK_REPORT_PATH = "e2e_model", "./benchmark_report.json"
+
+
+def _figures(seconds: Sequence[float], tokens: int) -> dict[str, Any]:
+    ms = np.array(seconds) * 1e3
+    report = {f"latency_ms_p{rank}": float(np.percentile(ms, rank)) for rank in (50, 90, 95, 99, 100)}
+    return report | {
+        "latency_ms_avg": float(ms.mean()),
+        "throughput": tokens / float(np.mean(seconds)),
+        "predicted": True,
+    }
+
+
+def benchmark_sampling(
+    model: Any,
+    draft_model: Any = None,
+    generation_config: Any = None,
+    target: str | None = None,
+    image: Any = None,
+    num_runs: int = 20,
+    benchmark_report_path: str | None = BENCHMARK_REPORT_PATH,
+) -> dict[str, dict[str, Any]]:
+    """A random prompt is continued to the full length, once: a prediction does not vary between runs."""
+    if draft_model is not None and not hasattr(draft_model, "neuron_config"):  # The manual's order.
+        draft_model, generation_config = None, draft_model
+    config, seconds = model.neuron_config, defaultdict[str, list[float]](list)
+    if config.on_cpu or image is not None:
+        raise NotBuiltError(
+            "This benchmark is not built", cause="it predicts a text model's time on the device"
+        )
+
+    def note(bucket: Bucket) -> None:
+        is_draft = draft_model is not None and bucket in draft_model.traced_model.buckets
+        seconds["draft_" * is_draft + bucket.key].append(bucket.predicted_seconds)
+
+    # The prompt must leave room for a token.
+    length = (
+        config.max_context_length if config.max_context_length < config.max_length else config.max_length // 2
+    )
+    length = min(length, max(model.context_encoding_model.neuron_config.buckets))
+    ids = torch.randint(min(100, model.vocab_size), (config.batch_size, length), generator=torch.Generator())
+    running = [
+        each.traced_model
+        for each in (model, draft_model)
+        if isinstance(getattr(each, "traced_model", 0), ShardedModel)
+    ]
+    began = time.perf_counter()
+    try:
+        for each in running:
+            each.listeners.append(note)
+        HuggingFaceGenerationAdapter(model).generate(
+            ids,
+            generation_config,
+            attention_mask=torch.ones_like(ids),
+            assistant_model=draft_model,
+            max_new_tokens=config.max_length - length,
+            eos_token_id=None,
+        )
+    finally:
+        for each in running:
+            each.listeners.remove(note)
+    report = {
+        END_TO_END_MODEL: _figures([sum(map(sum, seconds.values()))], config.batch_size * config.max_length)
+    }
+    report[END_TO_END_MODEL]["host_latency_ms"] = (time.perf_counter() - began) * 1e3
+    for key, times in seconds.items():
+        tokens = length * config.ctx_batch_size if "context" in key else config.tkg_batch_size
+        report[key] = _figures(times, tokens * (config.speculation_length if "speculation" in key else 1))
+    text = json.dumps(report, indent=4)
+    print("[localneuron] The device's figures are predicted.")
+    print(f"Benchmark completed and its result is as following\n{text}")
+    if benchmark_report_path:
+        with files.atomic_write(benchmark_report_path) as file:
+            file.write(text.encode())
+    return report

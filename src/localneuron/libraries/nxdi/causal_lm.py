@@ -1,0 +1,266 @@
+"""`NeuronBaseForCausalLM`: route each call to the model for prompts, tokens or speculation."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.errors import DeviceValueError, NotBuiltError, warn
+from localneuron.libraries import extras
+from localneuron.libraries.decoder.heads import share
+from localneuron.libraries.nxdi import lora, requests, sampling, wrapper
+from localneuron.libraries.nxdi.application import NeuronApplicationBase
+from localneuron.libraries.nxdi.fused_speculation import NeuronFusedSpecModel
+from localneuron.libraries.nxdi.neuron_config import invalid, log
+from localneuron.libraries.nxdi.requests import Requests
+from localneuron.libraries.nxdi.wrapper import ModelWrapper, generate_buckets
+
+_SMALLEST_BUCKET, _SMALLEST_AFTER_PREFIX = 128, 512
+_UNBUILT = (
+    "inputs_embeds labels medusa_args output_attentions output_hidden_states input_capture_hook".split()
+)
+
+
+def _bad_call(cause: str, fix: str = "") -> DeviceValueError:
+    return DeviceValueError("Invalid inputs for the model", cause=cause, fix=fix)
+
+
+class NeuronBaseForCausalLM(NeuronApplicationBase):
+    """A subclass names its `NeuronBaseModel` as `_model_cls`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        settings = self.neuron_config
+        self.text_config, self.padding_side = self.config.get_text_config(), settings.padding_side
+        self.vocab_size, self.kv_cache_populated = self.text_config.vocab_size, False
+        if settings.lora_config:
+            lora.complete(settings.lora_config)
+        if settings.enable_fused_speculation and not (settings.speculation_length and self.fused_spec_config):
+            raise invalid("enable_fused_speculation needs a speculation_length, and a fused_spec_config")
+        self.enable_context_encoding()
+        if settings.enable_fused_speculation:
+            self.fused_spec_model = self._add(
+                wrapper.FUSED_SPECULATION_MODEL_TAG, settings.spec_batch_size, 1
+            )
+            return
+        if settings.trace_tokengen_model:
+            self.enable_token_generation()
+        if settings.speculation_length:
+            self.enable_speculation()
+
+    def get_model_wrapper_cls(self) -> type[ModelWrapper]:
+        return ModelWrapper
+
+    def enable_context_encoding(self, **model_init_kwargs: Any) -> None:
+        batch = self.neuron_config.ctx_batch_size
+        self.context_encoding_model = self._add(
+            wrapper.CONTEXT_ENCODING_MODEL_TAG, batch, None, model_init_kwargs
+        )
+
+    def enable_token_generation(self, **model_init_kwargs: Any) -> None:
+        batch = self.neuron_config.tkg_batch_size
+        self.token_generation_model = self._add(
+            wrapper.TOKEN_GENERATION_MODEL_TAG, batch, 1, model_init_kwargs
+        )
+
+    def enable_speculation(self) -> None:
+        batch, tokens = self.neuron_config.spec_batch_size, self.neuron_config.speculation_length
+        self.speculation_model = self._add(wrapper.SPECULATION_MODEL_TAG, batch, tokens)
+
+    def _add(
+        self, tag: str, batch: int, tokens: int | None, keywords: dict[str, Any] | None = None
+    ) -> ModelWrapper:
+        """The model for so many tokens at a time, or with none for prompts."""
+        config = copy.deepcopy(self.config)
+        settings, is_prompt = config.neuron_config, tokens is None
+        longest = settings.max_context_length if is_prompt else settings.max_length
+        chosen = settings.context_encoding_buckets if is_prompt else settings.token_generation_buckets
+        smallest = _SMALLEST_AFTER_PREFIX if is_prompt and settings.is_prefix_caching else _SMALLEST_BUCKET
+        settings.buckets = [longest]
+        if settings.enable_bucketing:
+            settings.buckets = sorted(set(chosen or generate_buckets(smallest, longest)))
+            settings.prefix_buckets = settings.prefix_buckets or generate_buckets(smallest, longest)
+        settings.batch_size, settings.n_active_tokens, settings.is_prefill_stage = (
+            batch,
+            tokens or longest,
+            is_prompt,
+        )
+        if batch > settings.kv_cache_batch_size:
+            raise invalid(
+                f"{tag} has a batch of {batch}, and the KV cache holds {settings.kv_cache_batch_size}"
+            )
+        model_cls = NeuronFusedSpecModel if settings.enable_fused_speculation else self._model_cls
+        added = self.get_model_wrapper_cls()(
+            config=config,
+            model_cls=model_cls,
+            tag=tag,
+            compiler_args=self.get_compiler_args(),
+            model_init_kwargs=keywords,
+        )
+        self.models.append(added)
+        return added
+
+    def forward(
+        self,
+        input_ids: Any = None,
+        seq_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        sampling_params: Tensor | None = None,
+        adapter_ids: Tensor | Sequence[str] | None = None,
+        block_table: Tensor | None = None,
+        computed_context_lens: Tensor | None = None,
+        **others: Any,
+    ) -> Any:
+        """A call whose lowest position is 0 encodes prompts. `seq_ids` are rows of the KV cache."""
+        if unbuilt := [
+            name for name in _UNBUILT if others.get(name) is not None and others[name] is not False
+        ]:
+            raise NotBuiltError(
+                f"The argument {unbuilt[0]} is not built", cause="the graphs take token ids alone"
+            )
+        if (
+            not isinstance(input_ids, Tensor)
+            or input_ids.dim() != 2
+            or not input_ids.numel()
+            or input_ids.is_floating_point()
+        ):
+            raise _bad_call("input_ids must be a tensor of integers, [batch, tokens], and not empty")
+        if position_ids is not None and position_ids.shape != input_ids.shape:
+            raise _bad_call(
+                f"position_ids is {list(position_ids.shape)}, and input_ids {list(input_ids.shape)}"
+            )
+        count, lowest = len(input_ids), 0 if position_ids is None else int(position_ids.min())
+        if lowest < 0:
+            raise _bad_call(f"position_ids holds {lowest}")
+        if position_ids is None or lowest == 0:
+            model, (input_ids, ends) = (
+                self.context_encoding_model,
+                self._prompts(input_ids, attention_mask, position_ids),
+            )
+            starts = torch.zeros_like(ends)
+            if self.neuron_config.is_prefix_caching and computed_context_lens is not None:
+                starts = torch.minimum(computed_context_lens.reshape(count), ends - 1)
+        else:
+            model, starts = self._model_for(input_ids.shape[1]), position_ids[:, 0]
+            ends = starts + (
+                self.neuron_config.speculation_length if model.tag.startswith("fused") else input_ids.shape[1]
+            )
+        rows = self._rows(seq_ids, count)
+        adapters = lora.indices_of(adapter_ids, count, self.neuron_config.lora_config)
+        batch = Requests(
+            input_ids,
+            starts,
+            ends,
+            rows,
+            self._sampling(sampling_params, count),
+            adapters,
+            self._blocks(block_table, rows, ends),
+        )
+        log.debug("%s: input_ids=%s, starts=%s, seq_ids=%s", model.tag, input_ids, starts, rows)
+        outputs = requests.run(model, batch)
+        self.kv_cache_populated = True
+        return self._output(outputs, ends - 1 if lowest == 0 else starts)
+
+    def _prompts(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The prompts with their padding on the right, and their lengths."""
+        if mask is not None:
+            if (
+                mask.dim() != 2
+                or len(mask) != len(ids)
+                or mask.shape[1] < ids.shape[1]
+                or not mask.any(1).all()
+            ):
+                raise _bad_call(f"attention_mask must be {list(ids.shape)}, with a token in each row")
+            is_padding = mask[:, : ids.shape[1]] == 0
+            ids = ids.masked_fill(is_padding, 0).gather(1, is_padding.int().argsort(dim=1, stable=True))
+            lengths = (~is_padding).sum(1)
+        else:
+            lengths = torch.full((len(ids),), ids.shape[1]) if positions is None else positions.amax(1) + 1
+        most = self.neuron_config.max_context_length
+        if ids.shape[1] > most and not (self.neuron_config.is_prefix_caching and lengths.max() <= most):
+            text = f"Inputs supplied ({ids.shape[1]}) are longer than max_context_length ({most})"
+            if not self.neuron_config.allow_input_truncation:
+                fix = "Shorten the prompt, compile for a longer one, or set allow_input_truncation."
+                raise DeviceValueError(text, cause="no graph takes a longer prompt", fix=fix)
+            warn(text, cause="allow_input_truncation is set, so the prompt's end is dropped")
+        return ids, lengths.clamp(max=most)
+
+    def _model_for(self, tokens: int) -> ModelWrapper:
+        found = [model for model in self.models[1:] if model.neuron_config.n_active_tokens == tokens]
+        if not found:
+            compiled = [model.neuron_config.n_active_tokens for model in self.models[1:]]
+            cause = f"they continue each sequence by {tokens} tokens, and it was compiled for {compiled}"
+            raise _bad_call(
+                cause, "A prompt starts at position 0. See trace_tokengen_model and speculation_length."
+            )
+        return found[0]
+
+    def _rows(self, seq_ids: Tensor | None, count: int) -> Tensor:
+        rows = torch.arange(count) if seq_ids is None else seq_ids.flatten().long()
+        given, most = rows.tolist(), self.neuron_config.kv_cache_batch_size
+        is_by_row = not self.neuron_config.is_block_kv_layout
+        if len(given) != count or (
+            is_by_row and (len(set(given)) < count or not 0 <= min(given) <= max(given) < most)
+        ):
+            cause = f"each of {count} sequences needs its own row below {most}, and they have {given}"
+            raise _bad_call(cause, "Compile with a larger batch_size, or correct seq_ids.")
+        return rows
+
+    def _blocks(self, table: Tensor | None, rows: Tensor, ends: Tensor) -> Tensor | None:
+        """Without a table, each row of the batch has a run of blocks to itself."""
+        settings = self.neuron_config
+        if not settings.is_block_kv_layout:
+            return None
+        each = share(settings.max_length, settings.pa_block_size)
+        table = rows[:, None] * each + torch.arange(each) if table is None else table
+        needed = share(min(int(ends.max()), settings.max_length), settings.pa_block_size)
+        if (
+            table.dim() != 2
+            or len(table) != len(rows)
+            or table.shape[1] < needed
+            or table.max() >= settings.pa_num_blocks
+        ):
+            cause = f"each row of block_table needs {needed} blocks, all below {settings.pa_num_blocks}"
+            raise _bad_call(cause)
+        return table
+
+    def _sampling(self, given: Tensor | None, count: int) -> Tensor:
+        config = self.neuron_config.on_device_sampling_config
+        if config is None:
+            return torch.ones(count, sampling.PARAMETERS)
+        if given is None or not config.dynamic:
+            given = sampling.prepare_sampling_params(count, config.top_k, config.top_p, config.temperature)
+        sampling.validate_sampling_params(given, config)
+        if len(given) not in (1, count):
+            raise _bad_call(f"sampling_params has {len(given)} rows for {count} sequences")
+        return given.expand(count, -1)
+
+    def _output(self, outputs: list[Tensor], positions: Tensor) -> Any:
+        """`positions` are those of the tokens that the first results follow."""
+        settings = self.neuron_config
+        is_sampled = self.on_device_sampling or settings.enable_fused_speculation
+        logits = outputs[-1] if settings.output_logits or not is_sampled else None
+        result = outputs[0][:, 0] if is_sampled and outputs[0].shape[1] == 1 else outputs[0]
+        output = extras.transformers().modeling_outputs.CausalLMOutputWithPast(
+            logits=logits, hidden_states=result
+        )
+        output.tokens = result if is_sampled else None
+        if settings.enable_fused_speculation:
+            tokens, counts = outputs[:2]
+            kept = tokens.masked_fill(torch.arange(tokens.shape[1]) >= counts, self.config.pad_token_id or 0)
+            after = positions[:, None] + counts
+            mask = (torch.arange(settings.max_length) < after).int()
+            output.fused_outputs = [kept, tokens.gather(1, counts.long() - 1), mask, after]
+        return output
+
+    def reset(self) -> None:
+        """The next prompt overwrites its row of the cache, so nothing needs clearing."""
+        self.kv_cache_populated = False
+
+    def reset_kv_cache(self) -> None:
+        if self.traced_model is not None:
+            self.traced_model.reset_state()
+        self.kv_cache_populated = False

@@ -1,0 +1,103 @@
+"""What a Hugging Face `GenerationConfig` asks of the host: how logits become a token, and when to stop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron.libraries import extras
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+_UNBUILT = """
+    constraints dola_layers exponential_decay_length_penalty force_words_ids output_attentions
+    output_hidden_states penalty_alpha token_healing watermarking_config
+""".split()
+DEFAULT_TOP_K = 50
+
+
+def check_mode(config: Any) -> None:
+    if (config.num_beams or 1) > 1:
+        raise DeviceValueError(
+            "Beam search is not supported",
+            cause="the KV cache's rows cannot be reordered",
+            fix="Set num_beams=1.",
+        )
+    unbuilt = [name for name in _UNBUILT if getattr(config, name, None)]
+    if unbuilt or config.guidance_scale not in (None, 1):
+        raise NotBuiltError(
+            f"Generating with {(*unbuilt, 'guidance_scale')[0]} is not built", cause="it is set"
+        )
+
+
+def end_tokens(config: Any) -> Tensor:
+    return torch.as_tensor(
+        [] if config.eos_token_id is None else config.eos_token_id, dtype=torch.long
+    ).flatten()
+
+
+def constraints(config: Any, prompt_length: int, max_length: int) -> Iterator[Processor]:
+    """In the order that transformers applies them."""
+    hf, ends = extras.transformers(), end_tokens(config)
+    if config.sequence_bias:
+        yield hf.SequenceBiasLogitsProcessor(config.sequence_bias)
+    if config.repetition_penalty not in (None, 1):
+        yield hf.RepetitionPenaltyLogitsProcessor(float(config.repetition_penalty))
+    if config.no_repeat_ngram_size:
+        yield hf.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size)
+    if config.bad_words_ids:
+        yield hf.NoBadWordsLogitsProcessor(config.bad_words_ids, ends)
+    if len(ends) and (shortest := shortest_length(config, prompt_length)):
+        yield hf.MinLengthLogitsProcessor(shortest, ends)
+    if config.forced_bos_token_id is not None:
+        yield hf.ForcedBOSTokenLogitsProcessor(config.forced_bos_token_id)
+    if config.forced_eos_token_id is not None:
+        yield hf.ForcedEOSTokenLogitsProcessor(max_length, config.forced_eos_token_id)
+    if config.remove_invalid_values:
+        yield hf.InfNanRemoveLogitsProcessor()
+    if config.suppress_tokens:
+        yield hf.SuppressTokensLogitsProcessor(config.suppress_tokens)
+    if config.begin_suppress_tokens:
+        yield hf.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens, prompt_length)
+
+
+def shortest_length(config: Any, prompt_length: int) -> int:
+    return prompt_length + config.min_new_tokens if config.min_new_tokens else config.min_length or 0
+
+
+def warpers(config: Any) -> Iterator[Processor]:
+    hf = extras.transformers()
+    if config.temperature not in (None, 1):
+        yield hf.TemperatureLogitsWarper(float(config.temperature))
+    if config.top_k and config.top_k > 0:
+        yield hf.TopKLogitsWarper(config.top_k)
+    for value, kind in (
+        (config.top_p, hf.TopPLogitsWarper),
+        (config.min_p, hf.MinPLogitsWarper),
+        (config.typical_p, hf.TypicalLogitsWarper),
+        (config.epsilon_cutoff, hf.EpsilonLogitsWarper),
+        (config.eta_cutoff, hf.EtaLogitsWarper),
+    ):
+        if value and value < 1:
+            yield kind(value)
+
+
+def stopping(config: Any, tokenizer: Any) -> Iterator[Callable[..., Any]]:
+    hf = extras.transformers()
+    if config.max_time is not None:
+        yield hf.MaxTimeCriteria(config.max_time)
+    if config.stop_strings:
+        if tokenizer is None:
+            raise ValueError("stop_strings needs the tokenizer: pass tokenizer= to generate")
+        yield hf.StopStringCriteria(tokenizer, config.stop_strings)
+
+
+def choose(
+    processors: Sequence[Processor], do_sample: bool, ids: Tensor, logits: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The tokens, and the scores that they were chosen by."""
+    for processor in processors:
+        logits = processor(ids, logits)
+    return torch.multinomial(logits.softmax(-1), 1)[:, 0] if do_sample else logits.argmax(-1), logits

@@ -1,0 +1,127 @@
+"""Multi-LoRA serving: several adapters beside one model, and one chosen for each sequence."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from localneuron import files
+from localneuron.errors import DeviceValueError, InputError, NotBuiltError
+from localneuron.libraries import extras
+from localneuron.libraries.decoder import projection
+from localneuron.libraries.nxdi.neuron_config import LoraServingConfig, invalid
+from localneuron.libraries.sharded import checkpoints
+
+_FACTOR = re.compile(r"(?:base_model\.|model\.|module\.)*(.+)\.(lora_[AB])(?:\.\w+)?\.weight")
+_WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"
+_UNBUILT = "use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias"
+_DEFAULT_TARGETS = ["q_proj", "k_proj", "v_proj"]
+
+
+class _Adapter(NamedTuple):
+    rank: int
+    scaling: float
+    targets: list[str]
+
+
+def _read(path: Path) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
+    """Its settings, and its weights if they are in the same file, as NxD's are and PEFT's are not."""
+    if path.is_dir():
+        file = path / "adapter_config.json"
+        return files.parse_object(files.read_text(file, "LoRA config"), f"Invalid LoRA config: {file}"), None
+    saved: Any = checkpoints.read_file(path)
+    return dict(saved.get("lora_config") or {}), saved.get("state_dict", saved)
+
+
+def _adapter(path: str) -> _Adapter:
+    table, _ = _read(Path(path))
+    rank, alpha, targets = (
+        table.get("r", table.get("lora_rank")),
+        table.get("lora_alpha"),
+        table.get("target_modules"),
+    )
+    if type(rank) is not int or not 1 <= rank <= 2**16 or not isinstance(alpha, int | float):
+        raise InputError(
+            f"Invalid LoRA adapter: {path}", cause="its config needs a whole r, and a lora_alpha"
+        )
+    if unbuilt := [name for name in _UNBUILT if table.get(name)]:
+        raise NotBuiltError(f"A LoRA adapter with {unbuilt[0]} is not built", cause=f"{path} has it")
+    named = targets if isinstance(targets, list) else re.findall(r"\w+_proj", str(targets))
+    return _Adapter(rank, alpha / (math.sqrt(rank) if table.get("use_rslora") else rank), named)
+
+
+def _paths(config: LoraServingConfig) -> dict[str, str]:
+    return dict(config.lora_ckpt_paths or {})  # type: ignore[arg-type]
+
+
+def complete(config: LoraServingConfig) -> None:
+    """Take the rank and the layers from the checkpoints, where the config does not give them."""
+    if config.max_lora_rank is None or config.target_modules is None:
+        adapters = list(map(_adapter, _paths(config).values()))
+        config.max_lora_rank = config.max_lora_rank or max((each.rank for each in adapters), default=16)
+        targets = sorted({target for each in adapters for target in each.targets})
+        config.target_modules = config.target_modules or targets or _DEFAULT_TARGETS
+
+
+def add_adapters(model: nn.Module, config: LoraServingConfig) -> None:
+    complete(config)
+    for layer in projection.served(model, lambda name: projection.is_among(name, config.target_modules)):
+        layer.add_adapters(config.max_loras, config.max_lora_rank or 0)
+
+
+def _factors(path: str) -> dict[str, Tensor]:
+    _, state = _read(Path(path))
+    if state is None:
+        file = next((Path(path, name) for name in _WEIGHT_FILES if Path(path, name).exists()), None)
+        if file is None:
+            cause = f"it holds none of {', '.join(_WEIGHT_FILES)}"
+            raise extras.MissingFileError(f"Invalid LoRA adapter: {path}", cause=cause)
+        state = checkpoints.read_file(file)
+    if other := [key for key in state if "lora_embedding" in key]:
+        raise NotBuiltError("A LoRA adapter of an embedding is not built", cause=f"{path} holds {other[0]}")
+    return {f"{found[1]}.{found[2]}": x for key, x in state.items() if (found := _FACTOR.fullmatch(key))}
+
+
+def add_weights(state: dict[str, Tensor], config: LoraServingConfig) -> None:
+    """Stack the adapters, padded to one rank, with each one's scaling in its second factor."""
+    complete(config)
+    count, rank = config.max_loras, config.max_lora_rank or 0
+    for layer in [key.removesuffix(".weight") for key in state if key.endswith(".weight")]:
+        if (
+            projection.is_among(layer, config.target_modules)
+            and (weight := state[f"{layer}.weight"]).dim() == 2
+        ):
+            state[f"{layer}.lora_A"] = torch.zeros(count, rank, weight.shape[1])
+            state[f"{layer}.lora_B"] = torch.zeros(count, weight.shape[0], rank)
+    for index, path in enumerate(_paths(config).values()):
+        adapter = _adapter(path)
+        if adapter.rank > rank:
+            raise invalid(f"the adapter {path} has rank {adapter.rank}, and max_lora_rank is {rank}")
+        for key, factor in _factors(path).items():
+            is_first = key.endswith("A")
+            place = state[key][index].narrow(int(not is_first), 0, adapter.rank) if key in state else None
+            if place is None or place.shape != factor.shape:
+                cause = f"the model has no place for its {key} of shape {list(factor.shape)}"
+                raise InputError(f"The LoRA adapter {path} does not fit the model", cause=cause)
+            place.copy_(factor if is_first else factor.float() * adapter.scaling)
+
+
+def indices_of(
+    adapter_ids: Tensor | Sequence[str | int] | None, count: int, config: LoraServingConfig | None
+) -> Tensor:
+    """A sequence that names none gets the first."""
+    if adapter_ids is None:
+        return torch.zeros(count, dtype=torch.int32)
+    names = list(_paths(config)) if config else []
+    given = adapter_ids.flatten().tolist() if isinstance(adapter_ids, Tensor) else list(adapter_ids)
+    indices = [names.index(each) if each in names else each for each in given]
+    if len(indices) != count or not all(
+        index in range(config.max_loras if config else 1) for index in indices
+    ):
+        cause = f"each of the {count} sequences needs one of {names}, or its index"
+        raise DeviceValueError(f"Invalid adapter_ids: {given!r:.200}", cause=cause)
+    return torch.tensor(indices, dtype=torch.int32)

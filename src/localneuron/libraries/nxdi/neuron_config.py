@@ -1,0 +1,267 @@
+"""`NeuronConfig`: how a model is compiled and served."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
+from localneuron.runtime import instance
+from localneuron.settings import serving
+
+log = logging.getLogger("Neuron")
+
+LONGEST_SEQUENCE, LARGEST_BATCH = 2**24, 2**16
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), torch.float16),
+    **dict.fromkeys(("float32", "fp32", "f32", "float"), torch.float32),
+}
+QUANTIZED_DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}
+_CHOICES = {
+    "padding_side": ("right", "left"),
+    "cast_type": ("config", "as-declared"),
+    "quantization_dtype": tuple(QUANTIZED_DTYPES),
+    "quantization_type": ("per_tensor_symmetric", "per_channel_symmetric"),
+    "logical_nc_config": (1, 2),
+}
+
+# They tune the device's kernels and schedule, and change no result.
+TUNING_SWITCHES = """
+    async_mode attn_kernel_enabled flash_decoding_enabled fused_qkv mlp_kernel_enabled
+    mlp_kernel_fuse_residual_add qkv_kernel_enabled qkv_kernel_fuse_residual_add qkv_kernel_nbsd_layout
+    quantized_mlp_kernel_enabled rmsnorm_quantize_kernel_enabled sequence_parallel_enabled skip_warmup
+    vocab_parallel attn_tkg_nki_kernel_enabled attn_tkg_builtin_kernel_enabled
+    attn_block_tkg_nki_kernel_enabled attn_block_tkg_nki_kernel_cache_update k_cache_transposed
+    bucket_n_active_tokens apply_seq_ids_mask
+""".split()
+_UNBUILT_SWITCHES = {
+    "enable_eagle_speculation": "EAGLE speculation",
+    "enable_eagle_draft_input_norm": "EAGLE speculation",
+    "is_eagle_draft": "EAGLE speculation",
+    "is_medusa": "Medusa decoding",
+    "is_chunked_prefill": "Chunked prefill",
+    "qk_layernorm": "Layer normalisation of queries and keys",
+}
+_UNBUILT_DEGREES = {"cp_degree": "Context", "pp_degree": "Pipeline", "ep_degree": "Expert"}
+_SWITCHES = """
+    allow_input_truncation enable_bucketing enable_fused_speculation is_block_kv_layout is_continuous_batching
+    is_prefix_caching kv_cache_quant on_cpu output_logits quantized save_sharded_checkpoint skip_sharding
+""".split()
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys([*TUNING_SWITCHES, *_UNBUILT_SWITCHES, *_SWITCHES], False),
+    **dict.fromkeys([*_UNBUILT_DEGREES, "batch_size", "tp_degree"], 1),
+    **dict.fromkeys("medusa_speculation_length num_medusa_heads speculation_length start_rank_id".split(), 0),
+    **{name: choices[0] for name, choices in _CHOICES.items() if name != "logical_nc_config"},
+    **dict.fromkeys(
+        """
+        attention_dtype context_encoding_buckets draft_model_modules_to_not_convert is_prefill_stage
+        lora_config medusa_tree modules_to_not_convert on_device_sampling_config prefix_buckets
+        quantized_checkpoints_path rpl_reduce_dtype target token_generation_buckets
+        weights_to_skip_layout_optimization
+        """.split()
+    ),
+    "seq_len": 128,
+    "torch_dtype": torch.bfloat16,
+    "trace_tokengen_model": True,
+    "cc_pipeline_tiling_factor": 2,
+}
+# Each of these is by default the value of another.
+_FOLLOWERS = {
+    **dict.fromkeys("max_context_length max_length n_active_tokens n_positions".split(), "seq_len"),
+    **dict.fromkeys("ctx_batch_size max_batch_size spec_batch_size tkg_batch_size".split(), "batch_size"),
+    "pa_num_blocks": "batch_size",
+    "pa_block_size": "seq_len",
+    "world_size": "tp_degree",
+    "local_ranks_size": "world_size",
+}
+
+
+class ConfigError(DeviceError, AssertionError, ValueError):
+    """The real library asserts most of its rules."""
+
+
+def invalid(cause: str, fix: str = "") -> ConfigError:
+    return ConfigError("Invalid NeuronConfig", cause=cause, fix=fix)
+
+
+def to_torch_dtype(dtype: Any) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise invalid(f"the type {dtype!r:.80} is none of bfloat16, float16 and float32")
+    return _DTYPES[name]
+
+
+def _check_whole(name: str, value: Any, least: int, most: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
+        raise invalid(f"{name} is {value!r:.80}, which is not a whole number from {least} to {most:,}")
+
+
+@dataclass(init=False)
+class OnDeviceSamplingConfig:
+    do_sample: bool = False
+    top_k: int = 1
+    top_p: float = 1.0
+    temperature: float = 1.0
+    dynamic: bool = False
+    deterministic: bool = False
+    global_topk: int = 256
+
+    def __init__(self, **kwargs: Any) -> None:
+        # Scripts pass all their arguments here, and the real class takes only its own.
+        vars(self).update({each.name: kwargs.get(each.name, each.default) for each in fields(self)})
+        _check_whole("global_topk", self.global_topk, 0, 2**31)
+
+
+@dataclass
+class LoraServingConfig:
+    max_loras: int = 1
+    lora_ckpt_paths: dict[str, str] | list[str] | None = None  # Or a list of "name:path".
+    max_lora_rank: int | None = None
+    target_modules: list[str] | None = None
+    lora_memory_transpose: bool = True
+    lora_shard_linear_layer: bool = False
+
+    def __post_init__(self) -> None:
+        paths = self.lora_ckpt_paths or {}
+        if not isinstance(paths, Mapping):
+            if not all(":" in entry for entry in paths):
+                raise invalid("each LoRA checkpoint is given as <adapter id>:<path>")
+            paths = dict(map(str.strip, entry.split(":", 1)) for entry in paths)  # type: ignore[arg-type]
+        self.lora_ckpt_paths = {str(name): str(path) for name, path in paths.items()}
+        _check_whole("max_loras", self.max_loras, 1, 4096)
+        if len(paths) > self.max_loras:
+            raise invalid(f"there are {len(paths)} LoRA checkpoints, and max_loras is {self.max_loras}")
+
+
+class NeuronConfig:
+    """Takes any of its attributes as a keyword. docs/language-models.md lists those that have an effect."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        self.overrides_torch_dtype = kwargs.pop("overrides_torch_dtype", "torch_dtype" in kwargs)
+        for name, default in _DEFAULTS.items():
+            value = kwargs.pop(name, None)
+            setattr(self, name, default if value is None else value)
+        for name, leader in _FOLLOWERS.items():
+            value = kwargs.pop(name, None)
+            setattr(self, name, getattr(self, leader) if value is None else value)
+        legacy = kwargs.pop("logical_neuron_cores", None)
+        self.logical_nc_config = kwargs.pop("logical_nc_config", None) or legacy or instance.logical_nc_size()
+        self._check_sizes()
+        self.max_new_tokens = kwargs.pop("max_new_tokens", self.seq_len - self.max_context_length) or None
+        self.kv_cache_batch_size = kwargs.pop("kv_cache_batch_size", None) or max(
+            self.max_batch_size, self.tkg_batch_size, self.ctx_batch_size
+        )
+        self.buckets = kwargs.pop("buckets", None) or [self.seq_len]
+        for name in ("torch_dtype", "rpl_reduce_dtype", "attention_dtype"):
+            setattr(self, name, getattr(self, name) and to_torch_dtype(getattr(self, name)))
+        if isinstance(self.on_device_sampling_config, Mapping):
+            self.on_device_sampling_config = OnDeviceSamplingConfig(**self.on_device_sampling_config)
+        if isinstance(self.lora_config, Mapping):
+            self.lora_config = LoraServingConfig(**self.lora_config)
+        if kwargs:
+            log.warning("NeuronConfig init: Unexpected keyword arguments: %s", kwargs)
+        self.validate()
+
+    if TYPE_CHECKING:  # The attributes come from the tables above.
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def _check_sizes(self) -> None:
+        for name in ("seq_len", "max_context_length", "max_length", "pa_block_size", "pa_num_blocks"):
+            _check_whole(name, getattr(self, name), 1, LONGEST_SEQUENCE)
+        for name in ("batch_size", "ctx_batch_size", "tkg_batch_size", "max_batch_size", "spec_batch_size"):
+            _check_whole(name, getattr(self, name), 1, LARGEST_BATCH)
+        _check_whole("tp_degree", self.tp_degree, 1, 4096)
+        _check_whole("speculation_length", self.speculation_length, 0, self.max_length)
+
+    def validate(self) -> None:
+        """Scripts change attributes later, so this runs again before a model is compiled."""
+        self._check_sizes()
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise invalid(f"{name} is {value!r:.80}", f"Use one of {', '.join(map(str, choices))}.")
+        for name in _SWITCHES:
+            if getattr(self, name) not in (True, False):
+                raise invalid(f"{name} is {getattr(self, name)!r:.80}, which is neither true nor false")
+        if self.max_context_length > self.max_length:
+            raise invalid(
+                f"max_context_length, {self.max_context_length}, is above max_length={self.max_length}"
+            )
+        limits = (
+            ("context_encoding_buckets", "max_context_length"),
+            ("token_generation_buckets", "max_length"),
+        )
+        for name, limit in (*limits, ("prefix_buckets", "max_context_length")):
+            buckets = getattr(self, name)
+            if buckets is not None and not (isinstance(buckets, list | tuple) and buckets):
+                raise invalid(f"{name} is {buckets!r:.80}, which is not a list of sizes")
+            for size in buckets or ():
+                _check_whole(f"a size in {name}", size, int(name != "prefix_buckets"), LONGEST_SEQUENCE)
+                if size > getattr(self, limit):
+                    raise invalid(f"{name} holds {size}, which is above {limit}={getattr(self, limit)}")
+        for is_broken, cause in self._rules():
+            if is_broken:
+                raise invalid(cause)
+
+    def _rules(self) -> list[tuple[Any, str]]:
+        is_speculating, is_sampling = self.speculation_length > 0, self.on_device_sampling_config is not None
+        return [
+            (
+                self.quantized and not self.quantized_checkpoints_path,
+                "quantized needs quantized_checkpoints_path",
+            ),
+            (self.qkv_kernel_enabled and not self.fused_qkv, "qkv_kernel_enabled needs fused_qkv"),
+            (
+                self.quantized_mlp_kernel_enabled and not self.mlp_kernel_enabled,
+                "quantized_mlp_kernel_enabled needs mlp_kernel_enabled",
+            ),
+            (self.async_mode and not is_sampling, "async_mode needs on_device_sampling_config"),
+            (
+                self.async_mode and is_speculating and not self.enable_fused_speculation,
+                "async_mode with speculation needs enable_fused_speculation",
+            ),
+            (
+                self.is_prefix_caching and not self.is_block_kv_layout,
+                "is_prefix_caching needs is_block_kv_layout",
+            ),
+        ]
+
+    def check_ranks(self, start_rank_id: int | None, local_ranks_size: int | None) -> None:
+        if start_rank_id or (local_ranks_size or self.tp_degree) < min(self.tp_degree, self.world_size):
+            cause = "start_rank_id and local_ranks_size leave some ranks to other instances"
+            raise NotBuiltError("Inference on several instances is not built", cause=cause)
+
+    def check_built(self) -> None:
+        """Refuse what the device or localneuron would not compile."""
+        self.validate()
+        for name, feature in _UNBUILT_SWITCHES.items():
+            if getattr(self, name):
+                raise NotBuiltError(f"{feature} is not built", cause=f"NeuronConfig sets {name}")
+        for name, kind in _UNBUILT_DEGREES.items():
+            if getattr(self, name) != 1:
+                raise NotBuiltError(
+                    f"{kind} parallelism is not built for inference", cause=f"{name} is not 1"
+                )
+        self.check_ranks(self.start_rank_id, self.local_ranks_size)
+        self.check_special_scalars()
+
+    def check_special_scalars(self) -> None:
+        needs_e4m3 = self.kv_cache_quant or (self.quantized and self.quantization_dtype == "f8e4m3")
+        if needs_e4m3 and not serving.HANDLE_SPECIAL_SCALAR.get():
+            raise DeviceValueError(
+                f"f8e4m3 needs {serving.HANDLE_SPECIAL_SCALAR.name}=1",
+                cause="without it, the framework cannot hand the device's fp8 type to the compiler",
+                fix=f"export {serving.HANDLE_SPECIAL_SCALAR.name}=1",
+            )
+
+
+class MoENeuronConfig(NeuronConfig):
+    def __init__(self, capacity_factor: float | None = None, glu_mlp: bool = True, **kwargs: Any) -> None:
+        self.capacity_factor = None if capacity_factor is None else float(capacity_factor)
+        self.glu_mlp = glu_mlp
+        super().__init__(**kwargs)

@@ -1,0 +1,12 @@
+"""NxD Inference's names for what is not built. Importing one works, and using it says so."""
+
+from localneuron.frontends.torch.unbuilt import unbuilt, unbuilt_class
+
+_MODELS = "Llama, Mistral, Mixtral, Qwen2 and Qwen3 are the built-in models"
+
+DbrxInferenceConfig = unbuilt_class("DbrxInferenceConfig", _MODELS)
+NeuronDbrxConfig = unbuilt_class("NeuronDbrxConfig", _MODELS)
+NeuronDbrxForCausalLM = unbuilt_class("NeuronDbrxForCausalLM", _MODELS)
+MllamaInferenceConfig = unbuilt_class("MllamaInferenceConfig", _MODELS)
+NeuronMllamaForCausalLM = unbuilt_class("NeuronMllamaForCausalLM", _MODELS)
+initialize_moe_module = unbuilt("initialize_moe_module", "only the built-in Mixtral has experts")

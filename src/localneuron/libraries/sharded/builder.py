@@ -1,0 +1,207 @@
+"""`ModelBuilder`: record rank 0's graphs with no weights, and cut a checkpoint into each rank's."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron import files
+from localneuron.compiler import flags
+from localneuron.errors import InputError
+from localneuron.frontends.torch.install import install
+from localneuron.frontends.torch.tracing import whole
+from localneuron.libraries.nxd.grid import recording_as
+from localneuron.libraries.nxd.layers import SPMDRank
+from localneuron.libraries.nxd.sharding import run_preshard_hooks, splits_of
+from localneuron.libraries.sharded import checkpoints
+from localneuron.libraries.sharded.model import Bucket, ShardedModel
+from localneuron.runtime import span
+from localneuron.runtime.evaluate import default_options
+
+DEFAULT_FLAGS = "--auto-cast=none", "--model-type=transformer"
+_NAMED = 5
+
+State = dict[str, Tensor]
+
+
+def shard_path(folder: whole.Folder, rank: int) -> Path:
+    return Path(folder, f"tp{rank}_sharded_checkpoint.safetensors")
+
+
+class BaseModelInstance:
+    """`module_cls` makes one rank's module. `input_output_aliases` maps its state to outputs."""
+
+    def __init__(self, module_cls: Callable[[], nn.Module] | None, input_output_aliases: Any) -> None:
+        self.module: Any = None
+        self.module_cls, self.input_output_aliases = module_cls, [input_output_aliases]
+
+    def load_module(self) -> None:
+        assert self.module_cls is not None
+        self.module = self.module_cls()
+
+    def get(self, bucket_rank: int, **kwargs: Any) -> tuple[nn.Module, Mapping[Tensor, int]]:
+        return self.module, self.input_output_aliases[0]
+
+
+@contextmanager
+def _without_weights() -> Iterator[None]:
+    """Parameters move to the meta device as they are registered. Buffers keep their values."""
+
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+        if weight is None or weight.is_meta:
+            return None
+        moved = nn.Parameter(weight.to("meta"), weight.requires_grad)
+        vars(moved).update(vars(weight))
+        return moved
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _skeleton(outputs: Any, aliased: set[int]) -> Any:
+    """The results without the state, with each tensor's number among those that are left."""
+    seen, kept, dropped = itertools.count(), itertools.count(), object()
+
+    def of(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return dropped if next(seen) in aliased else next(kept)
+        if isinstance(value, dict):
+            return {name: part for name, x in value.items() if (part := of(x)) is not dropped}
+        return (
+            [part for x in value if (part := of(x)) is not dropped]
+            if isinstance(value, list | tuple)
+            else None
+        )
+
+    skeleton = of(outputs)
+    return skeleton[0] if aliased and isinstance(skeleton, list) and len(skeleton) == 1 else skeleton
+
+
+@dataclass
+class _Entry:
+    key: str
+    instance: BaseModelInstance
+    examples: Sequence[Sequence[Tensor]]
+    words: list[str]
+
+
+class ModelBuilder:
+    def __init__(
+        self,
+        router: Any,
+        tp_degree: int,
+        checkpoint_loader: Callable[[], State],
+        *,
+        compiler_workdir: whole.Folder | None = None,
+        logical_nc_config: int | None = None,
+        **ignored: Any,
+    ) -> None:
+        install()
+        self.tp_degree, self.checkpoint_loader = tp_degree, checkpoint_loader
+        self.compiler_workdir, self.logical_nc_config = compiler_workdir, logical_nc_config
+        self._entries: list[_Entry] = []
+
+    def add(
+        self,
+        key: str,
+        model_instance: BaseModelInstance,
+        example_inputs: Sequence[Sequence[Tensor]],
+        compiler_args: str | Sequence[str] | None = None,
+        bucket_config: Any = None,
+        priority_model_idx: int | None = None,
+    ) -> "ModelBuilder":
+        """A graph for each of the examples."""
+        words = flags.split(compiler_args)
+        named = {word.partition("=")[0] for word in words}
+        words += [flag for flag in DEFAULT_FLAGS if flag.partition("=")[0] not in named]
+        if self.logical_nc_config and self.logical_nc_config != default_options(words).lnc_size:
+            words.append(f"--logical-nc-config={self.logical_nc_config}")
+        self._entries.append(_Entry(key, model_instance, example_inputs, words))
+        return self
+
+    @staticmethod
+    def weightless(instance: BaseModelInstance, bucket: int = 0) -> tuple[nn.Module, Mapping[Tensor, int]]:
+        if instance.module is None:
+            with _without_weights():
+                instance.load_module()
+        module, aliases = instance.get(bucket)
+        return module.eval(), aliases or {}
+
+    def trace(self, initialize_model_weights: bool = True) -> ShardedModel:
+        for entry in self._entries:
+            options = default_options(entry.words)
+            span.check_degree(self.tp_degree, options.target, options.lnc_size)
+        with recording_as(0, self.tp_degree):
+            buckets = [self._bucket(each, n) for each in self._entries for n in range(len(each.examples))]
+        model = ShardedModel(self.tp_degree, buckets)
+        if initialize_model_weights:
+            model.reserve()
+            model.consume(self.shard_checkpoint(), copy=True)
+        return model
+
+    def _bucket(self, entry: _Entry, number: int) -> Bucket:
+        module, aliases = self.weightless(entry.instance, number)
+        folder = self.compiler_workdir and Path(self.compiler_workdir, entry.key, f"_tp0_bk{number}")
+        example = entry.examples[number]
+        inputs = (example,) if isinstance(example, Tensor) else tuple(example)
+        name = f"{entry.key}[{number}]" if len(entry.examples) > 1 else entry.key
+        captured, artifact = whole.compiled(module, inputs, aliases, entry.words, folder, True, name)
+        return Bucket(entry.key, artifact, _skeleton(captured.outputs, set(aliases.values())))
+
+    def shard_checkpoint(self, serialize_path: whole.Folder | None = None) -> list[State]:
+        """Each rank's weights, as views of the checkpoint where they can be."""
+        state = self.checkpoint_loader()
+        shards: list[State] = [{} for _ in range(self.tp_degree)]
+        with recording_as(0, self.tp_degree):
+            for entry in self._entries:
+                module, aliases = self.weightless(entry.instance)
+                self._cut(module, set(map(id, aliases)), state, shards)
+        if serialize_path is not None:
+            files.make_folder(serialize_path)
+            for rank, shard in enumerate(shards):
+                checkpoints.write_file(shard, shard_path(serialize_path, rank))
+        return shards
+
+    def _cut(self, module: nn.Module, skipped: set[int], state: State, shards: list[State]) -> None:
+        held = [*module.named_parameters(), *module.named_buffers()]
+        wanted = {name: x for name, x in held if id(x) not in skipped and name not in shards[0]}
+        if not wanted:
+            return
+        state = dict(state)
+        run_preshard_hooks(module, state)
+        for name, part in module.named_modules():
+            if isinstance(part, SPMDRank):
+                state.setdefault(f"{name}.rank", torch.arange(part.world_size, dtype=torch.int32))
+        missing = [name for name, x in wanted.items() if name not in state and x.is_meta]
+        if missing:
+            spare = [name for name in state if name not in wanted]
+            raise InputError(
+                f"Missing weight tensor with key {missing[0]}",
+                cause=f"the checkpoint lacks {len(missing)} of the model's {len(wanted)} weights: "
+                f"{missing[:_NAMED]}. Its unused keys begin with {spare[:_NAMED]}",
+                fix="Check that it is this model's, or rename its keys in convert_hf_to_neuron_state_dict.",
+            )
+        splits = splits_of(module, self.tp_degree)
+        for name, own in wanted.items():
+            given, split = state.get(name, own), splits.get(name)
+            _check_fit(name, given, own, split.whole_shape(own) if split else list(own.shape))
+            for rank, shard in enumerate(shards):
+                shard[name] = split.cut(given, rank) if split else given
+
+
+def _check_fit(name: str, given: Tensor, own: Tensor, shape: list[int]) -> None:
+    subject = f"The checkpoint does not fit the model at {name}"
+    if list(given.shape) != shape:
+        cause = f"it has the shape {list(given.shape)}, and the model takes {shape}"
+        raise InputError(subject, cause=cause, fix="Check that the config is this checkpoint's.")
+    if given.dtype != own.dtype and 1 in (given.itemsize, own.itemsize):
+        raise InputError(
+            subject,
+            cause=f"it holds {given.dtype}, and the model takes {own.dtype}",
+            fix="Give the model the checkpoint's quantization_dtype and modules_to_not_convert.",
+        )

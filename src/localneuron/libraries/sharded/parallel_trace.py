@@ -1,0 +1,173 @@
+"""`parallel_model_trace`: trace each rank of a tensor-parallel model, and call them as one module."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron import files
+from localneuron.compiler import flags
+from localneuron.compiler.program import Role
+from localneuron.errors import DeviceValueError, InputError
+from localneuron.frontends.torch.dtypes import from_buffer, to_buffer, to_numpy
+from localneuron.frontends.torch.inference import buckets
+from localneuron.frontends.torch.install import install
+from localneuron.frontends.torch.tracing.binding import Binding, check_argument
+from localneuron.frontends.torch.tracing.operators import bindings_in
+from localneuron.frontends.torch.tracing.residence import Place
+from localneuron.frontends.torch.tracing.trace import arguments_of
+from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
+from localneuron.frontends.torch.tracing.whole import Folder, trace_whole
+from localneuron.libraries import extras
+from localneuron.libraries.nxd.grid import recording_as
+from localneuron.runtime import span
+from localneuron.runtime.evaluate import default_options
+from localneuron.runtime.host.program import Weight
+
+FORMAT_VERSION = 1
+_MANIFEST = "ranks.json"
+
+_Arrival = tuple[Binding, list[Tensor]]
+
+
+class _Meeting:
+    """The other ranks are called first, and only leave their tensors. Rank 0's call then runs them all."""
+
+    def __init__(self) -> None:
+        self.arrivals: list[_Arrival] = []
+        self._spans: dict[int, tuple[WeightWatch, span.Span]] = {}  # By the id of rank 0's model.
+
+    def leave(self, binding: Binding, tensors: list[Tensor]) -> list[Tensor]:
+        self.arrivals.append((binding, tensors))
+        return [torch.empty(0)] * len(binding.model.artifact.compiled.program.graph.outputs)
+
+    def lead(self, binding: Binding, tensors: list[Tensor]) -> list[Tensor]:
+        arrivals = [(binding, tensors), *self.arrivals]
+        for each, given in arrivals:
+            for position, pair in enumerate(zip(_program(each).parameters, given, strict=False)):
+                check_argument(pair[0], position, pair[1])
+        states = [[given[i] for i in _program(each).indices(Role.STATE)] for each, given in arrivals]
+        buffers = [list(map(to_buffer, own)) for own in states]
+        inputs = [to_buffer(tensors[i]) for i in _program(binding).indices(Role.INPUT)]
+        results = iter(self._span(arrivals).execute(inputs, buffers))
+        for own, new in zip(states, buffers, strict=True):
+            for tensor, buffer in zip(own, new, strict=True):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(from_buffer(buffer))
+        aliases, count = _program(binding).aliases, len(_program(binding).graph.outputs)
+        return [
+            tensors[aliases[i]].detach() if i in aliases else from_buffer(next(results)) for i in range(count)
+        ]
+
+    def _span(self, arrivals: list[_Arrival]) -> span.Span:
+        held = [{i: given[i] for i in _program(each).indices(Role.SEPARATED)} for each, given in arrivals]
+        watched, key = [x for own in held for x in own.values()], arrivals[0][0].model.id
+        if key not in self._spans or not self._spans[key][0].matches(watched):
+            weights = [{i: Weight(to_numpy(x)) for i, x in own.items()} for own in held]
+            made = span.Span([each.model for each, _ in arrivals], weights, in_place=False)
+            self._spans[key] = WeightWatch(watched), made
+        return self._spans[key][1]
+
+
+def _program(binding: Binding) -> Any:
+    return binding.model.artifact.compiled.program
+
+
+class TensorParallelNeuronModel(nn.Module):
+    """`models` has a traced module for each rank. A call gives rank 0's results."""
+
+    def __init__(self, models: Sequence[torch.jit.ScriptModule]) -> None:
+        super().__init__()
+        self.models, self.tp_degree = nn.ModuleList(models), len(models)
+        self._meeting, self._lock, self._is_loaded = _Meeting(), threading.Lock(), False
+        for rank, model in enumerate(models if self.tp_degree > 1 else ()):
+            for binding in bindings_in(model):
+                binding.joint_call = self._meeting.leave if rank else self._meeting.lead
+
+    def load(self) -> None:
+        """Rank r takes this process's core r."""
+        span.cores_for(self.tp_degree)
+        for rank, model in enumerate(self.models):
+            bindings_in(model)[0].residence.load(Place(rank, 1))
+        self._is_loaded = True
+
+    def forward(self, *tensors: Any) -> Any:
+        with self._lock:
+            if not self._is_loaded:
+                self.load()
+            try:
+                first, *others = self.models
+                for model in others:
+                    model(*tensors)
+                return first(*tensors)
+            finally:
+                self._meeting.arrivals.clear()
+
+
+def parallel_model_trace(
+    func: Callable[..., Any],
+    example_inputs: Any,
+    compiler_workdir: Folder | None = None,
+    compiler_args: str | Sequence[str] | None = None,
+    inline_weights_to_neff: bool = True,
+    bucket_config: buckets.BucketModelConfig | None = None,
+    tp_degree: int = 1,
+    max_parallel_compilations: int | None = None,
+) -> TensorParallelNeuronModel:
+    """`func` returns a model and its `input_output_aliases`, and is called once as each rank."""
+    install()
+    options = default_options(flags.split(compiler_args))
+    span.check_degree(tp_degree, options.target, options.lnc_size)
+    if bucket_config and not inline_weights_to_neff:
+        raise DeviceValueError("A bucket model inlines its weights", cause="inline_weights_to_neff is false")
+    models = []
+    for rank in range(tp_degree):
+        folder = None if compiler_workdir is None else Path(compiler_workdir, f"_tp{rank}")
+        # The ranks draw the same numbers, so that what they all hold is equal.
+        with recording_as(rank, tp_degree), torch.random.fork_rng(devices=[], enabled=rank < tp_degree - 1):
+            if bucket_config:
+                models.append(
+                    buckets.bucket_model_trace(func, example_inputs, bucket_config, folder, compiler_args)
+                )
+                continue
+            model, aliases = buckets.model_and_aliases(func, {})
+            traced = trace_whole(
+                model,
+                arguments_of(model, example_inputs),
+                input_output_aliases=aliases,
+                compiler_workdir=folder,
+                compiler_args=compiler_args,
+                inline_weights_to_neff=inline_weights_to_neff,
+            )
+            models.append(traced)
+    return TensorParallelNeuronModel(models)
+
+
+def parallel_model_save(model: TensorParallelNeuronModel, save_dir: Folder) -> None:
+    """The manifest goes last, so that a save that was cut short is never loaded."""
+    folder = files.make_folder(save_dir)
+    (folder / _MANIFEST).unlink(missing_ok=True)
+    for rank, traced in enumerate(model.models):
+        with files.atomic_write(folder / f"tp_{rank}.pt") as file:
+            torch.jit.save(traced, file)
+    with files.atomic_write(folder / _MANIFEST) as file:
+        file.write(json.dumps({"format": FORMAT_VERSION, "tp_degree": model.tp_degree}).encode())
+
+
+def parallel_model_load(load_dir: Folder) -> TensorParallelNeuronModel:
+    install()
+    path, subject = Path(load_dir, _MANIFEST), f"Invalid parallel model: {os.fspath(load_dir)}"
+    if not path.is_file():
+        cause = f"it has no {_MANIFEST}: it is missing, was saved by the real SDK, or its save was cut short"
+        raise extras.MissingFileError(subject, cause=cause, fix="Trace and save it again.")
+    manifest = files.parse_object(files.read_text(path, "manifest"), subject)
+    if manifest.get("format") != FORMAT_VERSION or type(degree := manifest.get("tp_degree")) is not int:
+        raise InputError(subject, cause=f"its {_MANIFEST} is not of format {FORMAT_VERSION}")
+    model = TensorParallelNeuronModel([torch.jit.load(path.with_name(f"tp_{r}.pt")) for r in range(degree)])
+    model.load()
+    return model

@@ -1,0 +1,1 @@
+"""transformers-neuronx, as a facade on NxD Inference."""

@@ -1,0 +1,121 @@
+"""The NxD Inference application behind a transformers-neuronx model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.errors import NotBuiltError
+from localneuron.libraries.decoder.projection import is_among
+from localneuron.libraries.nxdi import neuron_config as nxdi
+from localneuron.libraries.nxdi.inference_config import Folder, InferenceConfig, load_pretrained_config
+from localneuron.libraries.nxdi.models import DecoderInferenceConfig, NeuronDecoderForCausalLM
+from localneuron.libraries.nxdi.quantization import quantized
+from localneuron.libraries.sharded.builder import State
+from localneuron.libraries.tnx.config import NeuronConfig
+
+Sizes = int | Sequence[int]
+
+_SMALLEST_BUCKET = 128
+
+
+def _token_buckets(sizes: Sizes) -> list[int]:
+    if not isinstance(sizes, int):
+        return sorted(set(sizes))
+    return [2**power for power in range(sizes.bit_length()) if _SMALLEST_BUCKET <= 2**power < sizes] + [sizes]
+
+
+def _context_buckets(estimate: Sizes | None, tokens: list[int]) -> list[int]:
+    sizes = (
+        [size // 2 for size in tokens]
+        if estimate is None
+        else [estimate]
+        if isinstance(estimate, int)
+        else estimate
+    )
+    return sorted({min(max(size, 1), tokens[-1]) for size in sizes})
+
+
+class _Settings(nxdi.NeuronConfig):
+    def check_special_scalars(self) -> None:
+        """This library builds its graphs without PyTorch, so fp8 needs no variable."""
+
+
+def inference_config(
+    hf_config: Any,
+    path: Folder,
+    own: NeuronConfig,
+    n_positions: Sizes,
+    estimate: Sizes | None,
+    **keywords: Any,
+) -> InferenceConfig:
+    if not getattr(hf_config, "do_layer_norm_before", True):
+        raise NotBuiltError(
+            "An OPT that normalises after each layer is not built", cause="only OPT-350m does"
+        )
+    tokens, quant = _token_buckets(n_positions), own.quant
+    if quant:
+        keywords |= {
+            "quantized": True,
+            "quantized_checkpoints_path": path,
+            "quantization_dtype": "int8" if quant.quant_dtype == "s8" else "f8e4m3",
+            "quantization_type": "per_channel_symmetric",
+            "modules_to_not_convert": [
+                "lm_head",
+                *["self_attn"] * (not quant.quantize_attn),
+                *(quant.no_quantize_list or ()),
+            ],
+        }
+    settings = _Settings(
+        seq_len=tokens[-1],
+        enable_bucketing=True,
+        token_generation_buckets=tokens,
+        # A fused model has no graph for single tokens, so its prompts must fit a bucket.
+        context_encoding_buckets=_context_buckets(estimate, tokens)
+        + tokens[-1:] * ("speculation_length" in keywords),
+        kv_cache_quant=own.kv_cache_quant is not None,
+        on_device_sampling_config=own.on_device_generation and own.on_device_generation.sampler(),
+        padding_side=own.padding_side,
+        **keywords,
+    )
+    return DecoderInferenceConfig(settings, load_config=load_pretrained_config(hf_config=hf_config))
+
+
+class Application(NeuronDecoderForCausalLM):
+    @classmethod
+    def get_state_dict(cls, model_path: Folder, config: InferenceConfig) -> State:
+        """Weights are quantised as they are loaded."""
+        state, settings = super().get_state_dict(model_path, config), config.neuron_config
+        for name in [name for name in state if settings.quantized and name.endswith("_proj.weight")]:
+            if not is_among(layer := name.removesuffix(".weight"), settings.modules_to_not_convert):
+                dtype = nxdi.QUANTIZED_DTYPES[settings.quantization_dtype]
+                state[name], state[f"{layer}.scale"] = quantized(state[name], dtype, per_channel=True)
+        return state
+
+    def forward(self, input_ids: Any = None, seq_ids: Tensor | None = None, **keywords: Any) -> Any:  # type: ignore[override]
+        """What a prompt has beyond the last context bucket is fed one token at a time."""
+        positions, most = keywords.get("position_ids"), max(self.context_encoding_model.neuron_config.buckets)
+        is_prompt = positions is None or positions.min() == 0
+        if not is_prompt or input_ids.shape[1] <= most:
+            return super().forward(input_ids, seq_ids, **keywords)
+        ids, lengths = self._prompts(
+            input_ids, keywords.pop("attention_mask", None), keywords.pop("position_ids", None)
+        )
+        mask = torch.arange(most) < lengths[:, None]
+        output = super().forward(ids[:, :most], seq_ids, attention_mask=mask, **keywords)
+        rows, sampling = (
+            torch.arange(len(ids)) if seq_ids is None else seq_ids,
+            keywords.get("sampling_params"),
+        )
+        for position in range(most, int(lengths.max())):
+            left = lengths > position
+            own = sampling if sampling is None or len(sampling) == 1 else sampling[left]
+            tokens = ids[left, position : position + 1]
+            later = super().forward(
+                tokens, rows[left], position_ids=torch.full_like(tokens, position), sampling_params=own
+            )
+            for name in ("logits", "tokens"):
+                if (new := getattr(later, name)) is not None:
+                    getattr(output, name)[left] = new
+        return output
