@@ -82,7 +82,6 @@ def test_removed_modules_are_gone_under_the_strict_switch(monkeypatch):
     [
         "distributed.spmd.Mesh",
         "runtime.use_spmd",
-        "debug.profiler.trace",
     ],
 )
 def test_unbuilt_parts_say_so(name):

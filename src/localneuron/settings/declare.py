@@ -102,10 +102,10 @@ def port(text: str) -> int:
 
 
 def address(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
+    host, _, number = text.rpartition(":")
     if not host:
         raise ValueError("it lacks a host or a port")
-    return host.strip("[]"), port(port)
+    return host.strip("[]"), port(number)
 
 
 def one_of(*choices: str) -> Callable[[str], str]:

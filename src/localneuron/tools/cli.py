@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from localneuron import versions
-from localneuron.tools import check, compatibility, demo, ps, replay, run, size
+from localneuron.tools import check, compatibility, demo, place, ps, replay, run, size, sysfs
 from localneuron.tools.command import run_command
 
 # Each has `add_arguments` and `run`, and imports no framework until it runs.
@@ -16,6 +16,8 @@ _COMMANDS = {
     "run": (run, "Run a command on a private instance."),
     "ps": (ps, "Run a command as a BytePS job on this host: a scheduler, servers and workers."),
     "replay": (replay, "Execute an HLO snapshot again, and compare with its recorded outputs."),
+    "place": (place, "Say whether Kubernetes' Neuron scheduler would place a pod on an instance type."),
+    "sysfs": (sysfs, "Bring the driver's sysfs tree up to date, and print its folder."),
     "compatibility": (compatibility, "Print what is built, what has no effect and what is not built."),
 }
 

@@ -1,31 +1,15 @@
 """The report as one HTML page, which holds no script and loads nothing."""
 
 import shlex
-from collections.abc import Sequence
-from importlib import resources
 from typing import Any
 
 from localneuron.report.check import budgets, charts, text
-from localneuron.report.check.markup import Markup, tag
+from localneuron.report.check.markup import Markup, document, table, tag
 from localneuron.report.check.summary import Report
 from localneuron.report.units import counted, in_bytes, percent, rounded
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MOST_GRAPHS, _MOST_ROWS = 12, 8
 _TONES = {"pass": "pass", "warnings": "warning", "idle": "note"}
-
-
-def _table(rows: Sequence[Sequence[str]], left: int) -> Markup:
-    """Columns after the first `left` hold numbers."""
-
-    def row(cells: Sequence[str], kind: str) -> Markup:
-        return tag(
-            "tr", [tag(kind, cell, class_="" if i < left else "number") for i, cell in enumerate(cells)]
-        )
-
-    return tag(
-        "div", tag("table", row(rows[0], "th"), [row(cells, "td") for cells in rows[1:]]), class_="scroll"
-    )
 
 
 def _finding(finding: dict[str, Any]) -> Markup:
@@ -101,9 +85,9 @@ def _graph(graph: dict[str, Any], instance: dict[str, Any], is_open: bool) -> Ma
         tag("summary", tag("b", graph["name"]), tag("span", f" {about}", class_="soft")),
         tag("div", figures, class_="charts"),
         tag("h3", "Slowest layers"),
-        _table([["layer", "bound by", "ms", "share"], *layers], left=2),
+        table([["layer", "bound by", "ms", "share"], *layers], left=2),
         tag("h3", "Largest tensors"),
-        _table([["tensor", "type", "at", "size"], *tensors], left=3),
+        table([["tensor", "type", "at", "size"], *tensors], left=3),
         class_="card",
         **({"open": ""} if is_open else {}),
     )
@@ -130,13 +114,13 @@ def _body(report: Report) -> list[Any]:
         ],
         class_=_TONES.get(report["verdict"], "error"),
     )
-    table = _table(text.instance_table(report), left=1)
+    instances = table(text.instance_table(report), left=1)
     return [
         header,
         report["findings"] and _section("Findings", [_finding(finding) for finding in report["findings"]]),
         _section(
             "Predicted on each instance",
-            tag("div", table, [tag("p", n, class_="soft") for n in notes], class_="card"),
+            tag("div", instances, [tag("p", n, class_="soft") for n in notes], class_="card"),
         ),
         graphs
         and _section(
@@ -145,7 +129,7 @@ def _body(report: Report) -> list[Any]:
         ),
         recompiles
         and _section(
-            "Recompiles", tag("div", _table([["graph", "cause", "at"], *recompiles], left=3), class_="card")
+            "Recompiles", tag("div", table([["graph", "cause", "at"], *recompiles], left=3), class_="card")
         ),
         tag(
             "p",
@@ -156,12 +140,4 @@ def _body(report: Report) -> list[Any]:
 
 
 def render(report: Report) -> str:
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{text.headline(report)[0]}: localneuron check"),
-        tag("style", Markup(resources.files(__package__).joinpath("page.css").read_text())),
-    )
-    return f"<!doctype html>\n{tag('html', head, tag('body', tag('main', _body(report))), lang='en')}\n"
+    return document(f"{text.headline(report)[0]}: localneuron check", _body(report))

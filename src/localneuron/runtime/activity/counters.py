@@ -56,7 +56,7 @@ class Meter:
 
     def failed(self, status: Status, was_counted: bool = False) -> None:
         self._row[FAILURES[status]] += 1
-        if was_counted:
+        if was_counted and self._row[COMPLETED]:
             self._row[COMPLETED] -= 1
 
     def loaded(self) -> None:

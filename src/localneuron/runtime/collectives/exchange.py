@@ -71,7 +71,7 @@ def _gathered(channel: Channel, arrays: list[np.ndarray], count: int) -> list[np
     ]
 
 
-def _perform(
+def perform(
     node: Node, arrays: list[np.ndarray], channel: Channel, group: tuple[int, ...], rank: int
 ) -> list[np.ndarray]:
     attrs, x, ascending = node.attrs, arrays[0], sorted(group)
@@ -127,7 +127,7 @@ class GraphExchange:
         call = call._replace(digest=f"{call.digest} {arrays[0].dtype}")
         with self._job.in_step():
             self._job.meet(call, ranks, self._by_group[call.group])
-            results = _perform(node, arrays, self._transport(ranks), group, self._job.rank)
+            results = perform(node, arrays, self._transport(ranks), group, self._job.rank)
         nbytes = sum(x.nbytes for x in arrays)
         events.emit(events.Collective(node.op, nbytes, ranks, time.perf_counter() - started))
         return results

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 import threading
 import time
@@ -36,22 +37,13 @@ class Wanted:
 
 def model_number(neff_id: str) -> int:
     """What names a NEFF in a profile's files."""
-    return int(neff_id[:16] or "0", 16)
-
-
-def _types() -> list[str]:
-    groups = {"hardware": trace.HARDWARE, "software": set(trace.TYPES) - trace.HARDWARE}
-    words = observing.RT_INSPECT_TYPES.get()
-    chosen = set() if any(word[0] != "^" for word in words) else set(trace.TYPES)
-    for word in sorted(words, key=lambda word: word[0] == "^"):
-        name = observing.EVENT_ALIASES.get(word.lstrip("^"), word.lstrip("^"))
-        (chosen.difference_update if word[0] == "^" else chosen.update)(groups.get(name, {name}))
-    return [type for type in trace.TYPES if type in chosen or type == "framework"]
+    return int(neff_id[:16], 16) if re.fullmatch("[0-9a-f]+", neff_id) else 0
 
 
 class Session:
     def __init__(self, root: str | os.PathLike[str], wanted: Wanted) -> None:
-        self._types, self._cores = _types(), observing.RT_INSPECT_CORES.get()
+        self._types = [*trace.types_named(observing.RT_INSPECT_TYPES.get()), "framework"]
+        self._cores = observing.RT_INSPECT_CORES.get()
         most = observing.RT_INSPECT_MAX_EVENTS.get()
         self.folder = make_folder(Path(root, f"{instance.instance_id()}_pid_{os.getpid()}").absolute())
         self._wants_device = wanted.device
@@ -85,7 +77,7 @@ class Session:
                 self._writer.add(subject, core.id, start, end - start)
         except (OSError, HostError) as error:
             self._give_up(error)
-        if status is Status.EXEC_COMPLETED_WITH_NUM_ERR:
+        if status and status is Status.EXEC_COMPLETED_WITH_NUM_ERR:
             self.note("numerical_err", end, core.id, model_name=model.name)
 
     def _first_execution(self, model: "Model", core: "Core", status: Status) -> int:
@@ -123,7 +115,8 @@ class Session:
     def note(self, type: str, start: int, core: int, name: str = "", size: int = 0, **details: Any) -> None:
         """Something that began at `start` has just ended."""
         end, writer = time.time_ns(), self._writer
-        if writer and self._begins <= start <= self._ends and type in self._types and self._follows(core):
+        is_in_time = self._begins <= end and start <= self._ends
+        if writer and is_in_time and type in self._types and self._follows(core):
             try:
                 subject = writer.subject((type, name, *details.values()), type, name, **details)
                 writer.add(subject, core, start, end - start, size)

@@ -10,11 +10,12 @@ import mmap
 import os
 import struct
 import threading
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from localneuron.runtime.profiles.ntff import damaged
+from localneuron.settings.observing import EVENT_ALIASES
 
 FORMAT_VERSION = 1
 EVENTS, SUBJECTS, CPU, MEMORY = "ntrace.pb", "trace_info.pb", "cpu_util.pb", "host_mem.pb"
@@ -53,6 +54,16 @@ class Trace(NamedTuple):
     is_full: bool
     cpu: list[tuple[int, list[float]]]  # A time, and the percentage for each CPU.
     memory: list[tuple[int, int, float]]  # A time, bytes and a percentage.
+
+
+def types_named(words: Sequence[str]) -> list[str]:
+    """Those that a filter such as `hardware,^cc_running` leaves."""
+    groups = {"hardware": HARDWARE, "software": set(TYPES) - HARDWARE}
+    chosen = set() if any(word[0] != "^" for word in words) else set(TYPES)
+    for word in sorted(words, key=lambda word: word[0] == "^"):
+        name = EVENT_ALIASES.get(word.lstrip("^"), word.lstrip("^"))
+        (chosen.difference_update if word[0] == "^" else chosen.update)(groups.get(name, {name}))
+    return [type for type in TYPES if type in chosen]
 
 
 class Writer:
@@ -120,6 +131,8 @@ def read(folder: Path) -> Trace:
         if about["format"] != FORMAT_VERSION:
             raise ValueError(f"it has format {about['format']}, and this version reads {FORMAT_VERSION}")
         subjects = [(TYPES[TYPES.index(type)], str(name), dict(details)) for type, name, details in subjects]
+        if not all(isinstance(x, int | str) for *_, details in subjects for x in details.values()):
+            raise ValueError("a detail is neither a number nor text")
         data = (folder / EVENTS).read_bytes()
         events = [
             Event(type, name, start, duration, core, thread, size, details)

@@ -1,0 +1,3 @@
+from localneuron.libraries.neuronperf.pytorch import benchmark, compile, evaluate
+
+__all__ = ["benchmark", "compile", "evaluate"]

@@ -1,0 +1,55 @@
+"""`compile`: build a model for every combination of batch size and performance level, and index them."""
+
+import itertools
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+from localneuron.files import make_folder
+from localneuron.libraries.neuronperf import model_index
+from localneuron.libraries.neuronperf.benchmarking import Counts, counts, examples, log, set_verbosity
+from localneuron.runtime import cores
+
+
+def compile(
+    compile_fn: Callable[..., str],
+    model: Any,
+    inputs: Any,
+    batch_sizes: Counts = None,
+    pipeline_sizes: Counts = None,
+    performance_levels: Counts = None,
+    models_dir: str = "models",
+    model_name: str | None = None,
+    filename: str | None = None,
+    compiler_args: Any = None,
+    verbosity: int = 1,
+    **kwargs: Any,
+) -> str:
+    """The index's file name. A variant that fails is logged and left out; if all do, the last one raises.
+
+    `compile_fn` takes the model, an example, the folder and a name, and returns the file that it wrote.
+    """
+    set_verbosity(verbosity)
+    name = model_name or getattr(model, "__name__", type(model).__name__)
+    stem, by_size = re.sub(r"[^\w.-]", "_", name)[:100], examples(inputs, batch_sizes)
+    pipelines = counts("pipeline_sizes", pipeline_sizes, [1])
+    levels = counts("performance_levels", performance_levels, [3], 0, 3)
+    make_folder(models_dir)
+    indexes, failure, had_cores = [], Exception(), bool(cores.acquired())
+    for batch, pipeline, level in itertools.product(by_size, pipelines, levels):
+        variant, start = f"{stem}_b{batch}_p{pipeline}_{model_index.generate_id()}", time.monotonic()
+        options = {"pipeline_size": pipeline, "performance_level": level, "compiler_args": compiler_args}
+        log.info("Compiling %s at performance level %d", variant, level)
+        try:
+            path = compile_fn(model, by_size[batch], models_dir, variant, **options, **kwargs)
+        except Exception as error:
+            log.error("Compiling %s failed: %s", variant, failure := error)
+        else:
+            seconds = round(time.monotonic() - start, 2)
+            indexes.append(model_index.create(path, name, batch, pipeline, level, seconds))
+    if not had_cores:  # Tracing takes them, and the benchmark's processes will need them.
+        cores.release()
+    if not indexes:
+        raise failure
+    return model_index.save(model_index.append(*indexes), filename or f"{stem}_{model_index.generate_id()}")

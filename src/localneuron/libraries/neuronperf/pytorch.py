@@ -1,0 +1,79 @@
+"""`neuronperf.torch` and `neuronperf.cpu`."""
+
+import os
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from localneuron.compiler import flags
+from localneuron.errors import InputError, NotBuiltError
+from localneuron.libraries.neuronperf import benchmarking, compiling, model_index
+
+# The levels were made for Inf1's --fast-math. All but the first let the matmuls be cast.
+_EXACT = "--auto-cast=none"
+
+
+def _compile(
+    model: Any,
+    example: Any,
+    models_dir: str,
+    name: str,
+    pipeline_size: int,
+    performance_level: int,
+    compiler_args: Any,
+    **kwargs: Any,
+) -> str:
+    if pipeline_size > 1:
+        raise NotBuiltError("A NeuronCore Pipeline is not built", cause="it is a feature of Inf1's compiler")
+    words = [_EXACT] * (performance_level == 0) + list(flags.split(compiler_args))
+    traced = import_module("torch_neuronx").trace(model, example, compiler_args=words, **kwargs)
+    traced.save(path := os.path.join(models_dir, f"{name}.pt"))
+    return path
+
+
+def compile(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> str:
+    return compiling.compile(_compile, model, inputs, *args, **kwargs)
+
+
+def _load(filename: str) -> Any:
+    import_module("torch_neuronx")
+    return import_module("torch").jit.load(filename)
+
+
+def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+    """Of a saved model or a model index. A model's class runs on the CPU."""
+    if isinstance(model_filename, type):
+        return benchmark_on_cpu(model_filename, inputs, *args, **kwargs)
+    if not isinstance(model_filename, str | os.PathLike) or not os.path.exists(model_filename):
+        fix = f"Give the file of a saved model, or a model index ending in {model_index.MODEL_INDEX_SUFFIX}."
+        raise InputError("Invalid model_filename", cause=f"there is no file {model_filename!s:.200}", fix=fix)
+    return benchmarking.benchmark(_load, model_filename, inputs, *args, **kwargs)
+
+
+def benchmark_on_cpu(model_class: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+    """Each copy is `model_class()`."""
+    if not callable(model_class):
+        return benchmark(model_class, inputs, *args, **{"device_type": "cpu"} | kwargs)
+
+    def build(_: str) -> Any:
+        model = model_class()
+        return model.eval() if hasattr(model, "eval") else model
+
+    name = getattr(model_class, "__name__", "model")
+    return benchmarking.benchmark(build, name, inputs, *args, **{"device_type": "cpu"} | kwargs)
+
+
+def evaluate(
+    model_filename: Any,
+    dataset: Any,
+    metrics: str | Sequence[str] = "accuracy",
+    eval_target_col: int = -1,
+    **kwargs: Any,
+) -> list[dict[str, Any]]:
+    """Once through `dataset`, whose rows are the inputs and a target."""
+    settings = {"duration": 0, "eval_metrics": metrics, "eval_target_col": eval_target_col}
+    return benchmark(model_filename, dataset, **settings | kwargs)
+
+
+def unbuilt(*args: Any, **kwargs: Any) -> None:
+    raise NotBuiltError("NeuronPerf is built only for PyTorch", cause="TensorFlow and MXNet are not built")

@@ -1,0 +1,56 @@
+"""The protobuf wire format. The few messages that we exchange need neither its compiler nor its runtime."""
+
+import struct
+from collections import defaultdict
+
+Value = int | float | str | bytes | None
+
+
+def _varint(number: int) -> bytes:
+    number &= 2**64 - 1
+    out = bytearray()
+    while number > 0x7F:
+        out.append(number & 0x7F | 0x80)
+        number >>= 7
+    out.append(number)
+    return bytes(out)
+
+
+def field(number: int, value: Value) -> bytes:
+    """A message is its fields, joined. An int is a varint, a float a double, and None is left out."""
+    if value is None:
+        return b""
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    if isinstance(value, float):
+        return _varint(number << 3 | 1) + struct.pack("<d", value)
+    data = value.encode(errors="backslashreplace") if isinstance(value, str) else value
+    return _varint(number << 3 | 2) + _varint(len(data)) + data
+
+
+def message(fields: dict[int, Value]) -> bytes:
+    return b"".join(field(number, value) for number, value in fields.items())
+
+
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    number = 0
+    for length, byte in enumerate(data[at : at + 10]):
+        number |= (byte & 0x7F) << 7 * length
+        if byte < 0x80:
+            return number, at + length + 1
+    raise ValueError("a protobuf message is cut short")
+
+
+def strings(data: bytes) -> dict[int, list[bytes]]:
+    """A message's strings and inner messages, by field number. Its numbers are skipped."""
+    found, at = defaultdict(list), 0
+    while at < len(data):
+        key, at = _read_varint(data, at)
+        if key & 7 in (1, 5):
+            at += 8 if key & 7 == 1 else 4
+            continue
+        value, at = _read_varint(data, at)
+        if key & 7 == 2:
+            found[key >> 3].append(data[at : at + value])
+            at += value
+    return found

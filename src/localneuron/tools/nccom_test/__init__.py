@@ -1,0 +1,1 @@
+"""`nccom-test`: the predicted speed of collectives, whose data is really moved."""

@@ -1,0 +1,1 @@
+"""`neuron-monitor`, and the three scripts that read its reports."""

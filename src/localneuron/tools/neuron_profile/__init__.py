@@ -1,0 +1,1 @@
+"""`neuron-profile`: capture a NEFF's profile or a command's, and view either."""

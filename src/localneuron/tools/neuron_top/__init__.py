@@ -1,0 +1,1 @@
+"""`neuron-top`: the cores, the memory and the models of the running processes, live."""

@@ -1,0 +1,25 @@
+"""Cores for a tool that plays all of a node's workers in one process."""
+
+from collections.abc import Sequence
+
+from localneuron import settings
+from localneuron.errors import DeviceError
+from localneuron.runtime import cores, instance
+from localneuron.runtime.collectives import rules
+from localneuron.runtime.cores import Core
+from localneuron.settings.declare import temporarily
+
+
+def take_cores(count: int, world_size: int, have_collectives: bool = True) -> Sequence[Core]:
+    is_pinned = settings.RT_VISIBLE_CORES.get() is not None
+    if count > (most := cores.visible_count() if is_pinned else cores.total_count()):
+        raise DeviceError(
+            f"NeuronCore(s) not available - Requested:{count} Available:{most}",
+            cause=f"each worker needs a core, and this {instance.instance_type().name} shows {most}",
+            fix=f"Use fewer workers, or choose a larger instance with {settings.INSTANCE.name}.",
+        )
+    with temporarily(settings.RT_NUM_CORES.name, str(count)):
+        taken = cores.acquire()[:count]
+    if have_collectives:
+        rules.check([core.id for core in taken], world_size)
+    return taken

@@ -1,0 +1,180 @@
+"""The monitor's three scripts, against servers of the test's own."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+import torch_neuronx
+from localneuron.runtime import cores
+
+X = torch.ones(8, 256)
+TAG = 'web "1"\\ é'
+CONFIG = {"period": "100ms", "neuron_runtimes": [{"metrics": [{"type": "execution_stats"}]}]}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(url, read):
+    """The first true result of `read` on the page. The suite's timeout bounds the wait."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while True:
+        with suppress(OSError), opener.open(url) as response:
+            if result := read(response.read().decode()):
+                return result
+        time.sleep(0.1)
+
+
+@pytest.fixture
+def report(start, traced, monkeypatch):
+    """A real one, with three executions written into it."""
+    monkeypatch.setenv("NEURON_PROCESS_TAG", TAG)
+    cores.release()  # The tag is read as the cores are taken.
+    traced(X)
+    report = json.loads(start("neuron-monitor").stdout.readline())
+    report["neuron_runtime_data"][0]["report"]["execution_stats"]["execution_summary"]["completed"] = 3
+    return report
+
+
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="no prometheus on PATH")
+def test_prometheus_counts_the_calls_of_data_parallel(start, traced):
+    exporter, server = free_port(), free_port()
+    Path("monitor.conf").write_text(json.dumps(CONFIG))
+    monitor = start("neuron-monitor -c monitor.conf")
+    start(f"neuron-monitor-prometheus.py --port {exporter}", stdin=monitor.stdout)
+    eventually(f"http://127.0.0.1:{exporter}", lambda text: "instance_info" in text)
+    job = {
+        "job_name": "neuron",
+        "scrape_interval": "1s",
+        "static_configs": [{"targets": [f"127.0.0.1:{exporter}"]}],
+    }
+    Path("prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    prometheus = subprocess.Popen(
+        [
+            "prometheus",
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+            f"--web.listen-address=127.0.0.1:{server}",
+        ]
+    )
+    try:
+        parallel = torch_neuronx.DataParallel(traced)
+        query = f"http://127.0.0.1:{server}/api/v1/query?query=sum(execution_status_total)"
+        for executions in (50, 100):
+            for _ in range(25):
+                parallel(torch.ones(16, 256))  # One execution on each of two cores.
+
+            def reached(text, least=executions):
+                return [n for r in json.loads(text)["data"]["result"] if (n := int(r["value"][1])) >= least]
+
+            assert eventually(query, reached) == [executions]
+    finally:
+        prometheus.kill()
+        prometheus.wait()
+
+
+def scraped(port, wanted):
+    def read(text):
+        samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+        return any(map(wanted, samples)) and samples
+
+    return eventually(f"http://127.0.0.1:{port}/metrics", read)
+
+
+def test_the_exporter_adds_up_periods_and_outlives_processes_and_bad_lines(start, report):
+    port = free_port()
+    exporter = start(f"neuron-monitor-prometheus.py --port {port}", stdin=subprocess.PIPE)
+    repeat = json.loads(json.dumps(report))
+    repeat["neuron_runtime_data"][0]["report"]["execution_stats"]["repeated"] = True
+    print(*map(json.dumps, [report, repeat, [], report]), "{cut", sep="\n", file=exporter.stdin, flush=True)
+    names = {
+        sample.name for sample in scraped(port, lambda s: s.name == "execution_status_total" and s.value == 6)
+    }
+    assert names >= {"neuroncore_utilization_ratio", "neuron_runtime_memory_used_bytes", "system_vcpu_count"}
+
+    later = report | {
+        "neuron_runtime_data": [],
+        "instance_info": report["instance_info"] | {"ami_id": "last"},
+    }
+    print(json.dumps(later), file=exporter.stdin, flush=True)
+    samples = scraped(port, lambda sample: sample.labels.get("ami_id") == "last")
+    assert [(s.labels["runtime_tag"], s.value) for s in samples if s.value and "runtime_tag" in s.labels] == [
+        (TAG, 6)
+    ]
+    listening = Path("/proc/net/tcp").read_text()
+    assert f"0100007F:{port:04X} 00000000:0000" in listening
+
+
+def test_cloudwatch_gets_the_counts(tool, report):
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        variables = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_ENDPOINT_URL": url}
+        variables |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1"}
+        line = "neuron-monitor-cloudwatch.py --namespace neuron_test --region us-west-2"
+        tool(line, stdin=f"{json.dumps(report)}\n" * 2, **variables)
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            client = boto3.Session().client("cloudwatch", "us-west-2")
+            dimensions = [{"Name": "status_type", "Value": "completed"}]
+            metric, *_ = client.list_metrics(Namespace="neuron_test", Dimensions=dimensions)["Metrics"]
+            window = {"StartTime": time.time() - 3600, "EndTime": time.time() + 3600, "Period": 7200}
+            points = client.get_metric_statistics(**metric, **window, Statistics=["Sum"], Unit="Count")
+        assert sum(point["Sum"] for point in points["Datapoints"]) == 6
+    finally:
+        server.stop()
+
+
+def test_pods_from_a_kubelet_reach_the_exporter_in_the_manuals_order(start, tool, report, tmp_path_factory):
+    import grpc
+
+    def nested(number, *parts):
+        body = b"".join(parts)
+        return bytes([number << 3 | 2, len(body)]) + body
+
+    devices = nested(2, nested(1, b"aws.amazon.com/neuron"), nested(2, b"0"))
+    pods = nested(1, nested(1, b"p0"), nested(2, b"n0"), nested(3, nested(1, b"c0"), devices, b"\x18\x07"))
+    handlers = {"List": grpc.unary_unary_rpc_method_handler(lambda request, context: pods)}
+    kubelet = grpc.server(
+        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("v1.PodResourcesLister", handlers)]
+    )
+    path = os.path.abspath(tmp_path_factory.mktemp("k") / "s")
+    kubelet.add_insecure_port(f"unix:{path}")
+    kubelet.start()
+    try:
+        port, line = free_port(), json.dumps(report)
+        exporter = start(
+            f"neuron-monitor-prometheus.py --port {port} --enable-k8s-info", stdin=subprocess.PIPE
+        )
+        adder = start("neuron-monitor-k8s-info.py --period 30 --socket", path, stdin=exporter.stdout)
+        print(line, file=exporter.stdin, flush=True)
+        info = json.loads(adder.stdout.readline())["neuron_k8s_info"]
+        pod = {"pod_name": "p0", "namespace": "n0", "container_name": ["c0"]}
+        assert (info["neurondevices_k8s_info"], info["neuroncores_k8s_info"]) == (
+            {"0": pod},
+            {"0": pod, "1": pod},
+        )
+        print(line, file=exporter.stdin, flush=True)
+        scraped(port, lambda sample: sample.labels.get("pod_name") == "p0")
+    finally:
+        kubelet.stop(0).wait()
+    alone = json.loads(tool("neuron-monitor-k8s-info.py --socket", path, stdin=line))
+    assert "Cannot list the pods" in alone["neuron_k8s_info"]["error"]
