@@ -52,15 +52,16 @@ def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> li
 
 def benchmark_on_cpu(model_class: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
     """Each copy is `model_class()`."""
+    kwargs.setdefault("device_type", "cpu")
     if not callable(model_class):
-        return benchmark(model_class, inputs, *args, **{"device_type": "cpu"} | kwargs)
+        return benchmark(model_class, inputs, *args, **kwargs)
 
     def build(_: str) -> Any:
         model = model_class()
         return model.eval() if hasattr(model, "eval") else model
 
     name = getattr(model_class, "__name__", "model")
-    return benchmarking.benchmark(build, name, inputs, *args, **{"device_type": "cpu"} | kwargs)
+    return benchmarking.benchmark(build, name, inputs, *args, **kwargs)
 
 
 def evaluate(

@@ -144,7 +144,7 @@ def write_csv(
 ) -> str:
     listed, stream = get_reports(reports), io.StringIO()
     names = list(cols or _with_scores(CSV_COLS, listed))
-    rows = [names, *([report.get(name) for name in names] for report in listed)]
+    rows: list[Sequence[Any]] = [names, *([report.get(name) for name in names] for report in listed)]
     csv.writer(stream).writerows(map(_cell, row) for row in rows)
     return _write(listed, filename, ".csv", stream.getvalue())
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from localneuron.errors import Source, code_at
 from localneuron.report.check.markup import Markup, document, table, tag
-from localneuron.report.units import counted, in_bytes, percent, rounded
+from localneuron.report.units import in_bytes, percent, rounded
 from localneuron.runtime.profiles import spans, summary
 from localneuron.runtime.profiles.ntff import ENGINES, DeviceProfile
 from localneuron.runtime.profiles.spans import Track
@@ -148,7 +148,7 @@ def of_system(tracks: Sequence[Track], links: Mapping[str, str]) -> str:
         [name, "host, measured" if is_host else "device, predicted", f"{len(times):,}", _duration(sum(times))]
         for (name, is_host), times in sorted(totals.items(), key=lambda item: -sum(item[1]))[:_MOST_ROWS]
     ]
-    lead = f"{counted(len({track.group for track in tracks}), 'group')} of rows. The device's are predicted."
+    lead = "Calls are timed on this host, and the device's time is predicted."
     cards = [
         _card("Summary", table([["event", "clock", "count", "time"], *rows], left=2), is_open=True),
         links and _card("Device Profiles", _links(links), is_open=True),

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -19,10 +20,11 @@ _MARK, COMPLETED, SECONDS, FLOPS, LOADS = range(5)
 FAILURES = {status: 8 + index for index, status in enumerate(Status)}
 TOTALS = 48  # The slots so far, which only grow.
 PEAKS, CHANGES, ALL_MEMORY = 48, 64, 15  # Bytes, for each category of the ledger and then for them all.
-_DEVICE, _TOTAL = 128, 128 + LATENCIES
-_ROW = _TOTAL + LATENCIES
+_RING = 128  # Of latencies, each the device's and then the total.
+_ROW = _RING + 2 * LATENCIES
 _ROW_BYTES = 8 * _ROW
-_VERSION = 7_165_001.0
+_VERSION = 7_165_002.0
+_write_latency, _write_work = struct.Struct("2d").pack_into, struct.Struct("3d").pack_into
 
 
 class Cost(NamedTuple):
@@ -34,30 +36,31 @@ class Cost(NamedTuple):
 
 
 class Meter:
-    """Threads need no lock: the interpreter does not switch between them within `row[slot] += 1`."""
+    """Threads need no lock: the interpreter switches between them only after a call, or in a loop."""
 
     def __init__(self, memory: memoryview) -> None:
-        self._row = memory.cast("d")
+        self._memory, self._row = memory, memory.cast("d")
         if not _is_sound(self._row):
             memory[:] = bytes(_ROW_BYTES)
             self._row[_MARK] = _VERSION
+        self._count, self._seconds, self._flops = int(self._row[COMPLETED]), *self._row[SECONDS : FLOPS + 1]
 
     def totals(self) -> list[float]:
         return list(self._row[:TOTALS])
 
     def executed(self, cost: Cost) -> None:
-        row = self._row
         device, total, flops = cost
-        place = int(row[COMPLETED]) % LATENCIES
-        row[_DEVICE + place], row[_TOTAL + place] = device, total
-        row[SECONDS] += device
-        row[FLOPS] += flops
-        row[COMPLETED] += 1
+        place = self._count % LATENCIES
+        self._count += 1
+        self._seconds += device
+        self._flops += flops
+        _write_latency(self._memory, 8 * _RING + 16 * place, device, total)
+        _write_work(self._memory, 8 * COMPLETED, self._count, self._seconds, self._flops)
 
     def failed(self, status: Status, was_counted: bool = False) -> None:
         self._row[FAILURES[status]] += 1
-        if was_counted and self._row[COMPLETED]:
-            self._row[COMPLETED] -= 1
+        if was_counted and self._count:
+            self._row[COMPLETED] = self._count = self._count - 1
 
     def loaded(self) -> None:
         self._row[LOADS] += 1
@@ -71,8 +74,8 @@ class Meter:
             row[PEAKS + ALL_MEMORY] = in_all
 
 
-def _is_sound(row: "Sequence[float] | memoryview[float]") -> bool:
-    return row[_MARK] == _VERSION and all(0 <= value < 1e30 for value in row[:_DEVICE])
+def _is_sound(row: Sequence[float]) -> bool:
+    return row[_MARK] == _VERSION and all(0 <= value < 1e30 for value in row[:_RING])
 
 
 def meters(table: CoreTable, cores: Sequence[int]) -> list[Meter]:
@@ -93,7 +96,7 @@ class Reading(NamedTuple):
     def latencies(self, first: int, last: int) -> list[tuple[float, float]]:
         """The device's and the total seconds of the executions that took the count from `first` to `last`."""
         kept = range(max(first, last - LATENCIES), last)
-        pairs = ((self.row[_DEVICE + n % LATENCIES], self.row[_TOTAL + n % LATENCIES]) for n in kept)
+        pairs = (self.row[_RING + 2 * (n % LATENCIES) :][:2] for n in kept)
         return [(device, total) for device, total in pairs if 0 <= device <= total < 1e30]
 
 
@@ -103,4 +106,4 @@ def read(table: CoreTable) -> list[Reading]:
     with open(state.open_file(table.folder, FILE_NAME), "rb") as file:
         slots = memoryview(file.read(size).ljust(size, b"\0")).cast("d")
     rows = (slots[start : start + _ROW] for start in range(0, len(slots), _ROW))
-    return [Reading(row if _is_sound(row) else [0.0] * _ROW) for row in rows]  # type: ignore[arg-type]
+    return [Reading(row if _is_sound(row) else [0.0] * _ROW) for row in rows]

@@ -48,7 +48,7 @@ class Session:
         self.folder = make_folder(Path(root, f"{instance.instance_id()}_pid_{os.getpid()}").absolute())
         self._wants_device = wanted.device
         self._begins = time.time_ns() + wanted.offset_ns
-        self._ends = self._begins + wanted.duration_ns
+        self._ends = self._begins + int(min(wanted.duration_ns, 2**62))
         self._seen: dict[tuple[int, int], int] = {}  # For a model on a core, its subject, or 0 for none.
         self._timelines: dict[str, ntff.DeviceProfile] = {}
         self._lock, self.stopped = threading.RLock(), threading.Event()

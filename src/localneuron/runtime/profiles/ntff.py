@@ -148,6 +148,9 @@ def _parse(table: dict[str, Any]) -> DeviceProfile:
         tensors=[NeffTensor(str(a), str(b), str(c), _amount(n)) for a, b, c, n in table["tensors"]],
         memory={name: _amount(size) for name, size in table["memory"].items()},
         scratchpad=list(map(_amount, table["scratchpad"])),
-        **{key: str(table[key]) for key in ("name", "target", "neff", "error")},
+        name=str(table["name"]),
+        target=table["target"],
+        neff=str(table["neff"]),
+        error=str(table["error"]),
         **{key: _amount(table[key]) for key in ("total_ns", "lnc_size", "device", "nc", "spilled_bytes")},
     )

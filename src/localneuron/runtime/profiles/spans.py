@@ -95,8 +95,10 @@ def of_system(
         for event in trace.events:
             if (key := (event.type, event.core, event.thread)) not in known:
                 title, kind = ("framework" if event.type == "framework" else "runtime"), "host"
-                if event.type in HARDWARE:
-                    title, kind = "device (predicted)", "collectives" if "cc_" in event.type else "tensor"
+                if event.type == "cc_running":
+                    title, kind = "collectives (predicted)", "collectives"
+                elif event.type in HARDWARE:
+                    title, kind = "device (predicted)", "tensor"
                 group, name = (" ".join(_label(trace, event, keys)) for keys in (primary, secondary))
                 known[key] = rows.setdefault((group or "process", f"{name} {title}".strip(), kind), [])
             details = {**event.details, "size": event.size} if event.size else event.details

@@ -66,13 +66,18 @@ def types_named(words: Sequence[str]) -> list[str]:
     return [type for type in TYPES if type in chosen]
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.id = threading.get_native_id()
+
+
 class Writer:
     def __init__(self, folder: Path, most_events: int, **about: Any) -> None:
         self._folder, self._most = folder, most_events
         self._chunks: list[mmap.mmap] = []
         self._places = itertools.count()
-        self._lock = threading.RLock()
-        self.subjects: dict[Hashable, int] = {}
+        self._lock, self._thread = threading.RLock(), _Thread()
+        self._subjects: dict[Hashable, int] = {}
         for name in (EVENTS, SUBJECTS, CPU, MEMORY):
             (folder / name).unlink(missing_ok=True)  # An earlier writer may still have it mapped.
             (folder / name).touch()
@@ -85,19 +90,18 @@ class Writer:
     def subject(self, key: Hashable, type: str, name: str = "", **details: Any) -> int:
         """Its number, or 0 once there are too many, which readers skip."""
         with self._lock:
-            if key not in self.subjects and len(self.subjects) < _MOST_SUBJECTS:
+            if key not in self._subjects and len(self._subjects) < _MOST_SUBJECTS:
                 self.append(SUBJECTS, [type, name or type, details])
-                self.subjects[key] = len(self.subjects) + 1
-            return self.subjects.get(key, 0)
+                self._subjects[key] = len(self._subjects) + 1
+            return self._subjects.get(key, 0)
 
     def add(self, subject: int, core: int, start: int, duration: int, size: int = 0) -> None:
         if (place := next(self._places)) < self._most:
             chunk, row = divmod(place, _IN_CHUNK)
             if chunk >= len(self._chunks):
                 self._grow(chunk)
-            thread = threading.get_ident() >> 12 & 0x7FFFFFFF  # The kernel's id would cost a system call.
             _RECORD.pack_into(
-                self._chunks[chunk], row * _RECORD.size, subject, core, start, duration, thread, size
+                self._chunks[chunk], row * _RECORD.size, subject, core, start, duration, self._thread.id, size
             )
 
     def _grow(self, chunk: int) -> None:

@@ -91,7 +91,8 @@ def _run(args: argparse.Namespace) -> int:
             shown = (node.operands[0].type.nbytes, node.type.nbytes) * args.show_input_output_size
             times = round(seconds * 1e6, 2), speed, speed * trial.bus_factor
             print(
-                _line(names, cells := (trial.nbytes, trial.count, *shown, args.datatype, *times)), flush=True
+                _line(names, cells := (trial.nbytes, trial.elements, *shown, args.datatype, *times)),
+                flush=True,
             )
             extras = {"operation": name, "data_moved": trial.can_move}
             results.append(dict(zip(names, cells, strict=True)) | extras)

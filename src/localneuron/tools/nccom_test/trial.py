@@ -30,7 +30,7 @@ _PERIOD = 251  # Of the data. It is prime, so that a part in the wrong place dif
 
 class Trial(NamedTuple):
     op: str
-    count: int  # Elements of the whole tensor.
+    elements: int  # Of the whole tensor.
     dtype: str
     ranks: int
 
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.count * itemsize(self.dtype)
+        return self.elements * itemsize(self.dtype)
 
     @property
     def bus_factor(self) -> float:
@@ -54,7 +54,7 @@ class Trial(NamedTuple):
         return self.nbytes * self.ranks <= MOST_BYTES and self.ranks <= MOST_RANKS
 
     def node(self) -> Node:
-        given = self.count // self.ranks if self.op == "all_gather" else self.count
+        given = self.elements // self.ranks if self.op == "all_gather" else self.elements
         x, groups = ops.parameter(TensorType((given,), self.dtype)), [range(self.ranks)]
         match self.op:
             case "all_reduce":
@@ -95,10 +95,10 @@ class Trial(NamedTuple):
         return self._repeated(pattern, count)
 
     def _expected(self, rank: int) -> np.ndarray:
-        share, every = self.count // self.ranks, range(self.ranks)
+        share, every = self.elements // self.ranks, range(self.ranks)
         own = slice(rank * share, (rank + 1) * share)
         if self.op == "collective_permute":
-            return self._given((rank - 1) % self.ranks, self.count)
+            return self._given((rank - 1) % self.ranks, self.elements)
         if self.op == "all_gather":
             return np.concatenate([self._given(each, share) for each in every])
         if self.op == "all_to_all":
@@ -106,7 +106,7 @@ class Trial(NamedTuple):
             return np.concatenate([self._given(each, _PERIOD)[places] for each in every])
         places = np.arange(_PERIOD)
         total = (places + 7 * (places % self.ranks)) % 100 + 1
-        return self._repeated(total, self.count)[own if self.op == "reduce_scatter" else slice(None)]
+        return self._repeated(total, self.elements)[own if self.op == "reduce_scatter" else slice(None)]
 
     def move(self, checks: bool) -> None:
         node = self.node()

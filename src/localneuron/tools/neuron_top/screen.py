@@ -116,7 +116,7 @@ class Screen:
             change(self._paths[self.cursor])
 
     def render(self, width: int, height: int) -> RenderableType:
-        if self.tab not in (process.key for process in self._running):
+        if self.tab not in {process.key for process in self._running}:
             self.tab = None
         shown = [process for process in self._running if self.tab in (None, process.key)]
         memories = [groups.memory_used(self.period, process) for process in shown]
@@ -137,7 +137,7 @@ class Screen:
         )
 
     def _cores(self, shown: Sequence[Process], width: int) -> list[Text]:
-        used, cells, per_device = {}, [], instance.cores_per_device()
+        used, cells, per_device = dict[str, groups.Table](), [], instance.cores_per_device()
         for process in shown:
             used |= groups.neuroncore_counters(self.period, process)["neuroncores_in_use"]
         count = len(instance.visible_devices()) * per_device
