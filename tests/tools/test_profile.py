@@ -336,3 +336,33 @@ def test_the_web_view(start):
 def test_the_first_formats_still_open(tool):
     text = tool("neuron-profile view --output-format summary-text -d", ROOT / "tests/golden/profiles_1")
     assert re.findall(r"(?:model_flops|nrt_execute_count) +(\d+)", text) == ["288", "3"]
+
+
+@pytest.mark.exhaustive
+def test_the_manuals_other_lines(tool, neff, monkeypatch):
+    monkeypatch.setenv("LOCALNEURON_INSTANCE", "trn1.32xlarge")
+    nodes = "--collectives-workers-per-node 2 --collectives-worker-count 4 --collectives-worker-start-id"
+    one = "view -n file.neff -s profile.ntff"
+    for line in (
+        "capture -n file.neff --enable-dge-notifs",
+        "capture -n file.neff --collectives-profile-id 5 --collectives-workers-per-node 12 -s o/profile.ntff",
+        f"capture -n file.neff {nodes} 0",
+        f"capture -n file.neff {nodes} 2",
+        f"{one} --enable-memory-tracker --ingest-only",
+        f"{one} --framework-source-root . --db-bucket=my_kernel --ingest-only",
+        "view -n file.neff -d o --ingest-only",
+        "view --terminology",
+    ):
+        tool(f"neuron-profile {line}")
+    assert {str(path) for path in Path().rglob("*_rank_*")} == {
+        "o/profile_rank_5.ntff",
+        *(f"profile_rank_{rank}.ntff" for rank in range(4)),
+    }
+    tool(
+        "nccom-test allr allg -b 512kb -e 512kb -r 32 -n 10 -d fp32 -w 1 -f 512", NEURON_RT_INSPECT_ENABLE="1"
+    )
+    assert "is ready to view" in tool("neuron-profile view -d ./output --ingest-only")
+    view = "neuron-profile view -d ./output --output-format perfetto --system-trace-filter-instance-id"
+    assert "leave out all" in tool(view, "i-abc123", status=2)
+    tool(view, next(Path("output").iterdir()).name.partition("_")[0])
+    assert Counter(row[2] for row in slices("system_profile.pftrace"))["nrt_execute"] == 2 * 32 * 11

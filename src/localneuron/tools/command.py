@@ -1,5 +1,6 @@
 """What every command does with an error: one clear message, a status, and no traceback."""
 
+import io
 import os
 import sys
 import warnings
@@ -12,6 +13,8 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 def run_command(action: Callable[[], int]) -> int:
     warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character of a user's name.
     try:
         status = action()
         sys.stdout.flush()
