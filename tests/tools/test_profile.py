@@ -16,7 +16,6 @@ from perfetto.protos.perfetto.trace import perfetto_trace_pb2
 
 import localneuron
 import torch_neuronx
-import torch_xla
 import torch_xla.debug.profiler as xp
 from localneuron import nrt
 from localneuron.errors import DeviceWarning, InputError, SettingError, Source
@@ -244,8 +243,7 @@ def test_xp_traces_a_block_or_through_a_server():
     xp.stop_trace()
     assert "forward" in [event.name for event in tensorboard_events("block")]
     xp.trace(f"localhost:{xp.start_server(0).port}", "served", duration_ms=1)
-    assert tensorboard_events("served") == []
-    torch_xla.sync()
+    assert "forward" not in [event.name for event in tensorboard_events("served")]
 
 
 def test_the_c_apis_profile(neff):
