@@ -1,0 +1,1 @@
+"""Private to torch-xla, but Lightning imports it whenever `torch_xla` is installed."""
