@@ -1,10 +1,38 @@
 import importlib as _importlib
 
 import torch_xla as _torch_xla  # noqa: F401
-from neuronx_distributed import modules, parallel_layers
+from localneuron.libraries.nxd import __version__
+from localneuron.libraries.nxd.checkpoints.saving import (
+    finalize_checkpoint,
+    has_checkpoint,
+    load_checkpoint,
+    save_checkpoint,
+)
+from localneuron.libraries.nxd.trainer import (
+    initialize_parallel_model,
+    initialize_parallel_optimizer,
+    neuronx_distributed_config,
+)
+from neuronx_distributed import modules, optimizer, parallel_layers, pipeline, trainer, utils
 from neuronx_distributed.parallel_layers import parallel_state
 
-__all__ = ["modules", "parallel_layers", "parallel_state"]
+__all__ = [
+    "__version__",
+    "finalize_checkpoint",
+    "has_checkpoint",
+    "initialize_parallel_model",
+    "initialize_parallel_optimizer",
+    "load_checkpoint",
+    "modules",
+    "neuronx_distributed_config",
+    "optimizer",
+    "parallel_layers",
+    "parallel_state",
+    "pipeline",
+    "save_checkpoint",
+    "trainer",
+    "utils",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -1,3 +1,3 @@
-from neuronx_distributed.modules import qkv_linear
+from neuronx_distributed.modules import lora, qkv_linear
 
-__all__ = ["qkv_linear"]
+__all__ = ["lora", "qkv_linear"]

@@ -3,5 +3,6 @@ from localneuron.libraries.nxd.random import (
     get_xla_rng_tracker,
     model_parallel_xla_manual_seed,
 )
+from localneuron.libraries.nxd.recomputation import checkpoint
 
-__all__ = ["XLARNGStatesTracker", "get_xla_rng_tracker", "model_parallel_xla_manual_seed"]
+__all__ = ["XLARNGStatesTracker", "checkpoint", "get_xla_rng_tracker", "model_parallel_xla_manual_seed"]

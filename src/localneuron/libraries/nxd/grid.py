@@ -1,7 +1,7 @@
 """This process's place among the ranks: stages, then replicas, then context, then tensor shards."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -73,11 +73,22 @@ class Grid:
                 groups.process_groups[group] = dist.new_group(list(group.ranks), pg_options=options)
         return group
 
-    def sharing_shards(self, copies: int) -> Group:
-        """The tensor-parallel ranks that hold the same part of a tensor which is tiled `copies` times."""
-        step = self.tensor.size() // copies
-        mesh = tuple(ranks[first::step] for ranks in self.tensor.mesh for first in range(step))
+    def sharing_shards(self, copies: int, are_adjacent: bool = False) -> Group:
+        """The tensor-parallel ranks that hold the same part of a tensor of which there are `copies`."""
+        parts = self.tensor.size() // copies
+        cuts = [
+            slice(i * copies, (i + 1) * copies) if are_adjacent else slice(i, None, parts)
+            for i in range(parts)
+        ]
+        mesh = tuple(ranks[cut] for ranks in self.tensor.mesh for cut in cuts)
         return self.connected(replace(self.tensor, mesh=mesh))
+
+    def among_stages(self, stages: Sequence[int]) -> Group:
+        """These stages of each pipeline, in ascending order. The other ranks are each alone."""
+        joined = [tuple(ranks[stage] for stage in sorted(stages)) for ranks in self.pipeline.mesh]
+        alone = [(rank,) for ranks in self.pipeline.mesh for i, rank in enumerate(ranks) if i not in stages]
+        group = replace(self.pipeline, mesh=(*joined, *alone))
+        return self.connected(group) if self.kind is CpuGroup else group
 
 
 _of_job: Grid | None = None

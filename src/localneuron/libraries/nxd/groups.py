@@ -1,5 +1,6 @@
 """Ranks that act together, and their collectives. None of these has a gradient: `mappings` adds them."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from localneuron import settings
 from localneuron.errors import DeviceError
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
-from localneuron.frontends.torch.training.distributed import collectives
+from localneuron.frontends.torch.training.distributed import collectives, membership
 from localneuron.graph import collectives as nodes
 from localneuron.graph import rewrite
 from localneuron.graph.ir import Node
 
 Mesh = tuple[tuple[int, ...], ...]
 
+_BUCKET_MB = 512
 _COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 _GLOO_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
@@ -46,22 +49,33 @@ class Group:
         return [list(ranks) for ranks in self.mesh]
 
     def all_reduce(self, x: Tensor, reduction: str = "sum") -> Tensor:
-        return x if self.size() == 1 else self._all_reduce(x.detach(), reduction)
+        return x if self.size() == 1 or x.is_meta else self._all_reduce(x.detach(), reduction)
 
     def all_gather(self, x: Tensor, dim: int) -> Tensor:
-        return x if self.size() == 1 else self._all_gather(x.detach(), dim % x.dim())
+        if self.size() == 1:
+            return x
+        return torch.cat([x] * self.size(), dim) if x.is_meta else self._all_gather(x.detach(), dim % x.dim())
 
     def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
         self._share(x, dim)
-        return x if self.size() == 1 else self._reduce_scatter(x.detach(), dim % x.dim())
+        if self.size() == 1:
+            return x
+        return self.own_part(x, dim) if x.is_meta else self._reduce_scatter(x.detach(), dim % x.dim())
 
     def own_part(self, x: Tensor, dim: int) -> Tensor:
         share = self._share(x, dim)
         return x.narrow(dim, self.rank() * share, share).contiguous()
 
     def sum_in_place(self, tensors: Sequence[Tensor], scale: float = 1.0) -> None:
-        if self.size() > 1 and tensors:
+        if self.size() > 1 and tensors and not tensors[0].is_meta:
             self._sum_in_place([x.detach() for x in tensors], scale)
+
+    def gather_objects(self, tag: str, value: Any = None) -> list[Any]:
+        """Every rank's value. They travel between hosts, so this works in a trial run too."""
+        return [value] if self.size() == 1 else self._gather_objects(tag, value)
+
+    def _gather_objects(self, tag: str, value: Any) -> list[Any]:
+        return list(map(pickle.loads, membership.member().gather(tag, pickle.dumps(value), self.ranks)))
 
     def _share(self, x: Tensor, dim: int) -> int:
         if x.shape[dim] % self.size():
@@ -82,7 +96,8 @@ class Group:
         return collectives.reduce_scatter("sum", x, 1.0, dim, self.size(), self.mesh)
 
     def _sum_in_place(self, tensors: list[Tensor], scale: float) -> None:
-        collectives.all_reduce("sum", tensors, scale, self.mesh)
+        for bucket in collectives.buckets(tensors, settings.GRADIENT_BUCKET_MB.get() or _BUCKET_MB):
+            collectives.all_reduce("sum", [tensors[i] for i in bucket], scale, self.mesh)
 
 
 class _OneAtATime(Group):
@@ -94,6 +109,11 @@ class _OneAtATime(Group):
 
 class CpuGroup(_OneAtATime):
     """Processes in CPU mode."""
+
+    def _gather_objects(self, tag: str, value: Any) -> list[Any]:
+        values = [None] * self.size()
+        dist.all_gather_object(values, value, process_groups[self])
+        return values
 
     def _all_reduce(self, x: Tensor, reduction: str) -> Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
@@ -123,8 +143,6 @@ class RecordedGroup(_OneAtATime):
 
 
 def _recorded(x: Tensor, build: Callable[[Node], Node]) -> Tensor:
-    if x.is_meta:
-        return x.new_empty(build(read(torch.empty_like(x, device="xla"))).shape)
     if not is_lazy(x):
         raise DeviceError(
             f"Input tensor is not an XLA tensor: {x.type()}",

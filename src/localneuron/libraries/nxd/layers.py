@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from localneuron import settings
 from localneuron.errors import DeviceError, NotBuiltError
 from localneuron.libraries.nxd import mappings
 from localneuron.libraries.nxd.grid import tensor_group
@@ -17,6 +18,8 @@ from localneuron.libraries.nxd.splits import Split, mark
 
 Init = Callable[[Tensor], Any]
 Device = torch.device | str | None
+
+_LARGEST_IN_DRY_RUN = 2**16
 
 linear_init: Init = partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
 
@@ -45,9 +48,9 @@ class ParallelLayer(nn.Module):
 
     @torch.no_grad()
     def _draw(self, name: str, init: Init) -> Tensor | None:
-        """Returns the whole tensor. On the meta device nothing is drawn."""
+        """Returns the whole tensor. The meta device draws nothing, and a dry run nothing large."""
         shard, split = getattr(self, name), self.splits.get(name)
-        if shard is None or shard.is_meta:
+        if shard is None or shard.is_meta or (settings.DRY.get() and shard.numel() > _LARGEST_IN_DRY_RUN):
             return None
         shape = split.whole_shape(shard) if split else shard.shape
         whole = torch.empty(shape, dtype=torch.float32, device="cpu")
@@ -225,8 +228,8 @@ class RowParallelLinear(_SingleLinear):
     def forward(self, input_: Tensor) -> Any:
         group = self.tensor_model_parallel_group
         if not self.input_is_parallel:
-            if self.pad:
-                input_ = functional.pad(input_, (0, -input_.shape[-1] % group.size()))
+            if padding := self.splits["weight"].sections[-1].padding:
+                input_ = functional.pad(input_, (0, padding))
             input_ = mappings.scatter_to_tensor_model_parallel_region(input_, group)
         y = functional.linear(input_, self.weight)
         if self.reduce_output and group.size() > 1:

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from localneuron.errors import DeviceValueError
 from localneuron.libraries.nxd.grid import tensor_group
-from localneuron.libraries.nxd.mappings import summed
+from localneuron.libraries.nxd.mappings import summed, untraced
 
 
+@untraced
 def parallel_cross_entropy(
     parallel_logits: Tensor, labels: Tensor, label_smoothing: float = 0.0, process_group: Any = None
 ) -> Tensor:

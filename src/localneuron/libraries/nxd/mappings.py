@@ -1,16 +1,31 @@
 """Moves between the whole, split and partial forms of a tensor, each with the move that is its gradient."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from localneuron.libraries.nxd.grid import tensor_group
 from localneuron.libraries.nxd.groups import Group
 
 Step = Callable[[Tensor], Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def untraced(function: Function) -> Function:
+    """Make `function` one step of a symbolic trace, which would otherwise lose its gradient."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Proxy):
+                return value.tracer.create_proxy("call_function", function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return cast(Function, call)
 
 
 class _Paired(torch.autograd.Function):
@@ -40,11 +55,13 @@ def summed(x: Tensor, group: Group) -> Tensor:
     return _paired(group, x, group.all_reduce, _unchanged)
 
 
+@untraced
 def copy_to_tensor_model_parallel_region(input_: Tensor, process_group: Any = None) -> Tensor:
     group = tensor_group(process_group)
     return _paired(group, input_, _unchanged, group.all_reduce)
 
 
+@untraced
 def reduce_from_tensor_model_parallel_region(input_: Tensor, process_group: Any = None) -> Tensor:
     """A tensor that needs no gradient is summed in place: scripts pass gradients and drop the result."""
     group = tensor_group(process_group)
@@ -54,6 +71,7 @@ def reduce_from_tensor_model_parallel_region(input_: Tensor, process_group: Any 
     return input_
 
 
+@untraced
 def scatter_to_sequence_parallel_region(
     input_: Tensor, sequence_dimension: int = 0, process_group: Any = None
 ) -> Tensor:
@@ -63,6 +81,7 @@ def scatter_to_sequence_parallel_region(
     )
 
 
+@untraced
 def gather_from_sequence_parallel_region(
     input_: Tensor, sequence_dimension: int = 0, to_model_parallel: bool = True, process_group: Any = None
 ) -> Tensor:
@@ -72,6 +91,7 @@ def gather_from_sequence_parallel_region(
     return _paired(group, input_, partial(group.all_gather, dim=dim), partial(back, dim=dim))
 
 
+@untraced
 def reduce_scatter_to_sequence_parallel_region(
     input_: Tensor, sequence_dimension: int = 0, process_group: Any = None
 ) -> Tensor:
@@ -105,10 +125,12 @@ def reduce_scatter_to_tensor_model_parallel_region_with_dim(
     return reduce_scatter_to_sequence_parallel_region(input_, partition_dim, process_group)
 
 
+@untraced
 def _gather_along_dim(x: Tensor, partition_dim: int, process_group: Any = None) -> Tensor:
     """NxD's own models import this, and the next, in spite of their names."""
     return tensor_group(process_group).all_gather(x, partition_dim)
 
 
+@untraced
 def _reduce_scatter_along_dim(x: Tensor, partition_dim: int, process_group: Any = None) -> Tensor:
     return tensor_group(process_group).reduce_scatter(x, partition_dim)

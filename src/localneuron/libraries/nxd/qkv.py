@@ -10,13 +10,15 @@ from torch import Tensor
 from localneuron.libraries.nxd import grid, mappings
 from localneuron.libraries.nxd.layers import Device, Init, ParallelLinear, bias_init, linear_init
 from localneuron.libraries.nxd.splits import Section, Split, divide
+from localneuron.runtime import instance
 
 
 class GQAQKVColumnParallelLinear(ParallelLinear):
     """`output_sizes` are those of the query and of the key, which is also the value's.
 
-    Keys and values are tiled `kv_size_multiplier` times, so ranks hold heads 0, 1, ..., 0, 1, ..., and
-    copies stay equal because their gradients are summed. The whole `weight_qkv` has each head once.
+    There are `kv_size_multiplier` copies of the keys and values, which stay equal because their gradients
+    are summed. Ranks hold heads 0, 1, 0, 1 on Trn1, and 0, 0, 1, 1 on Trn2.
+    The whole `weight_qkv` has each head once.
     """
 
     def __init__(
@@ -48,8 +50,9 @@ class GQAQKVColumnParallelLinear(ParallelLinear):
             )
         self.q_output_size_per_partition = divide(queries, degree)
         self.kv_output_size_per_partition = divide(keys * kv_size_multiplier, degree)
-        self._sharers = grid.current().sharing_shards(kv_size_multiplier)
-        q, kv = Section(queries), Section(keys, copies=kv_size_multiplier)
+        are_adjacent = instance.instance_type().chip.core_version > 2
+        self._sharers = grid.current().sharing_shards(kv_size_multiplier, are_adjacent)
+        q, kv = Section(queries), Section(keys, 0, kv_size_multiplier, are_adjacent)
         self._sections = {"qkv": (q, kv, kv)} if fuse_qkv else {"q": (q,), "k": (kv,), "v": (kv,)}
         for name, sections in self._sections.items():
             split = Split(0, degree, sections)

@@ -11,11 +11,12 @@ from localneuron.libraries.nxd.grid import Refusal, current
 
 
 class Section(NamedTuple):
-    """A run of rows of which every rank has a part. Zeros pad its end, and then it is tiled."""
+    """A run of rows of which every rank has a part. Zeros pad its end, and then it is copied."""
 
     size: int
     padding: int = 0
     copies: int = 1
+    are_adjacent: bool = False  # Then ranks hold parts 0, 0, 1, 1, and else 0, 1, 0, 1.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Split:
     @property
     def shares(self) -> list[int]:
         """One rank's rows of each section."""
-        return [(size + padding) * copies // self.degree for size, padding, copies in self.sections]
+        return [(each.size + each.padding) * each.copies // self.degree for each in self.sections]
 
     def whole_shape(self, shard: Tensor) -> list[int]:
         return [self.whole_size if dim == self.dim else size for dim, size in enumerate(shard.shape)]
@@ -52,7 +53,8 @@ class Split:
     def _parts(self, whole: Tensor, rank: int) -> Iterator[Tensor]:
         blocks = whole.split([section.size for section in self.sections], self.dim)
         for block, section, share in zip(blocks, self.sections, self.shares, strict=True):
-            start = min(rank % (self.degree // section.copies) * share, section.size)
+            part = rank // section.copies if section.are_adjacent else rank % (self.degree // section.copies)
+            start = min(part * share, section.size)
             held = min(share, section.size - start)
             yield block.narrow(self.dim, start, held)
             if held < share:
@@ -64,7 +66,9 @@ class Split:
         """The inverse of `cut`, which drops padding and copies."""
         by_section = zip(*(shard.split(self.shares, self.dim) for shard in shards), strict=True)
         blocks = [
-            torch.cat(parts, self.dim).narrow(self.dim, 0, section.size)
+            torch.cat(parts[:: section.copies if section.are_adjacent else 1], self.dim).narrow(
+                self.dim, 0, section.size
+            )
             for parts, section in zip(by_section, self.sections, strict=True)
         ]
         return blocks[0].contiguous() if len(blocks) == 1 else torch.cat(blocks, self.dim)

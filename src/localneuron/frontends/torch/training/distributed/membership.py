@@ -10,13 +10,15 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import FrameType
 
+import numpy as np
+
 from localneuron.errors import HostError, user_source
 from localneuron.frontends.torch.lazy import collectives as recorded
 from localneuron.frontends.torch.training.distributed import joining
 from localneuron.frontends.torch.training.distributed.gloo import GlooChannel
 from localneuron.graph.ir import Node
 from localneuron.runtime.collectives import exchange, rules
-from localneuron.runtime.collectives.calls import line_of
+from localneuron.runtime.collectives.calls import line_of, of_rendezvous, spans
 from localneuron.runtime.collectives.hangs import Phase
 from localneuron.runtime.collectives.job import Job
 from localneuron.settings import RANK
@@ -50,6 +52,17 @@ class Member:
     def rendezvous(self, tag: str, payload: bytes) -> list[bytes]:
         self.check_rules()
         return exchange.rendezvous(self.job, self._channel, tag, payload)
+
+    def gather(self, tag: str, payload: bytes, ranks: tuple[int, ...]) -> list[bytes]:
+        """A rendezvous of only `ranks`, which ascend. No payload may be empty."""
+        self.check_rules()
+        call = of_rendezvous(tag, self.job.size, user_source())._replace(group=spans(ranks))
+        with self.job.in_step():
+            sizes = [arrival.size for arrival in self.job.meet(call, ranks, size=len(payload))]
+            rows = np.empty((len(ranks), max(sizes)), np.uint8)
+            padded = np.frombuffer(bytearray(payload.ljust(max(sizes))), np.uint8)
+            self._channel(ranks).all_gather(rows.reshape(-1), padded)
+        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
     def leave(self, error: BaseException | None) -> None:
         if error is None:

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.optimizers import NeuronZero1Optimizer
+
+__all__ = ["NeuronZero1Optimizer"]

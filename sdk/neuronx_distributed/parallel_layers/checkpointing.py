@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.checkpoints.older import load, save
+
+__all__ = ["load", "save"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.pipeline.model import NxDPPModel
+
+__all__ = ["NxDPPModel"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.trainer import NxDModel
+
+__all__ = ["NxDModel"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.optimizers import NxDOptimizer
+
+__all__ = ["NxDOptimizer"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.optimizers import AdamW_FP32OptimParams
+
+__all__ = ["AdamW_FP32OptimParams"]

@@ -1,0 +1,15 @@
+from localneuron.libraries.nxd.pipeline.tracing import is_hugging_face as is_hf_pretrained_model
+from localneuron.libraries.nxd.placement import (
+    get_model_sequential,
+    init_on_device,
+    move_model_to_device,
+    reinit_model,
+)
+
+__all__ = [
+    "get_model_sequential",
+    "init_on_device",
+    "is_hf_pretrained_model",
+    "move_model_to_device",
+    "reinit_model",
+]

@@ -1,0 +1,1 @@
+"""Sharded checkpoints in NxD's layout, and their converters."""

@@ -1,0 +1,190 @@
+"""`checkpoint_converter.py`: shard a Hugging Face Llama for training, and join a trained one."""
+
+import argparse
+import json
+import re
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from localneuron.errors import InputError, LocalNeuronError, NotBuiltError
+from localneuron.files import atomic_write, make_folder, parse_object, read_text
+from localneuron.libraries import extras
+from localneuron.libraries.decoder.config import read_config
+from localneuron.libraries.nxd import lora
+from localneuron.libraries.nxd.checkpoints import files, folder, llama
+from localneuron.libraries.nxd.checkpoints.llama import Sharding, State
+from localneuron.libraries.nxd.pipeline.stages import even_cuts
+from localneuron.settings.declare import boolean
+
+
+def exit_with(action: Callable[[], None]) -> None:
+    try:
+        action()
+    except LocalNeuronError as error:
+        print(error, file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 1))
+
+
+def read_whole(path: Path) -> State:
+    """A file, or a folder as `save_pretrained` writes it."""
+    patterns = "*.safetensors", "pytorch_model*.bin", "checkpoint.pt"
+    found = (
+        next(filter(None, (sorted(path.glob(each)) for each in patterns)), []) if path.is_dir() else [path]
+    )
+    if not found or not found[0].exists():
+        raise files.MissingCheckpointError(f"No weights at {path}", cause=f"it needs {' or '.join(patterns)}")
+    state = {}
+    for file in found:
+        if file.suffix != ".safetensors":
+            state.update(files.read(file))
+            continue
+        try:
+            state.update(extras.safetensors().torch.load_file(file))
+        except extras.safetensors().SafetensorError as error:
+            raise InputError(f"Cannot read the checkpoint file {file}", cause=str(error)) from None
+    return state
+
+
+def _stage_of(key: str, last_layers: Sequence[int]) -> int:
+    if match := re.search(r"\blayers\.(\d+)\.", key):
+        return sum(int(match[1]) > last for last in last_layers)
+    return 0 if "embed_" in key else len(last_layers)
+
+
+def _without_adapters(shard: dict[str, Any], source: Path) -> State:
+    if not any("lora_" in key for key in shard):
+        return shard
+    if lora.CONFIG_KEY not in shard or not shard[lora.CONFIG_KEY]["save_lora_base"]:
+        raise InputError(
+            f"{source} holds a LoRA adapter that cannot be merged",
+            cause="it lacks the base model's weights or the adapter's config",
+            fix="Save with save_lora_base=True, or with merge_lora=True.",
+        )
+    return lora.merged(shard, lora.LoraConfig().with_adapter_of(shard[lora.CONFIG_KEY]).scaling)
+
+
+class CheckpointConverterBase:
+    def get_arg_parser(self) -> argparse.ArgumentParser:
+        parser = argparse.ArgumentParser(description=__doc__)
+        add = parser.add_argument
+        add("--input_dir", help="Hugging Face's file or folder, or a sharded checkpoint.")
+        add("--hf_model_name", help="A model to download, in place of --input_dir.")
+        add("--output_dir", required=True)
+        add("--config", required=True, help="Hugging Face's config.json.")
+        add("--model_style", choices=("hf", "megatron"), default="hf")
+        add(
+            "--hw_backend",
+            choices=("trn1", "trn2"),
+            default="trn1",
+            help="They order copied heads differently.",
+        )
+        add("--model_key", default="model", help="Where a file that holds more keeps the model's state.")
+        for name in ("tp_size", "pp_size", "n_layers"):
+            add(f"--{name}", type=int)
+        for name in ("virtual_pp_size", "kv_size_multiplier"):
+            add(f"--{name}", type=int, default=1)
+        for name in ("qkv_linear", "fuse_qkv", "save_xser", "load_xser"):
+            add(f"--{name}", type=boolean, nargs="?", const=True, default=name == "fuse_qkv")
+        direction = parser.add_mutually_exclusive_group(required=True)
+        for name in ("from_full_state", "to_full_state"):
+            direction.add_argument(f"--convert_{name}", action="store_true")
+        return parser
+
+    def run(self, args: argparse.Namespace) -> None:
+        if args.model_style != "hf":
+            raise NotBuiltError(
+                "Megatron's parameter names are not built",
+                cause="NxD Training saves a Megatron-style model here under Hugging Face's names",
+                fix="Use --model_style hf.",
+            )
+        for name in ("tp_size", "pp_size", "n_layers", "virtual_pp_size", "kv_size_multiplier"):
+            if (value := getattr(args, name)) is not None and value < 1:
+                raise InputError(f"Invalid --{name}: {value}", cause="it must be above 0")
+        if not args.input_dir and not args.hf_model_name:
+            raise InputError("Nothing to convert", cause="give --input_dir or --hf_model_name")
+        (self.convert_from_full_state if args.convert_from_full_state else self.convert_to_full_state)(args)
+
+    def _sharding(self, args: argparse.Namespace, degree: int) -> Sharding:
+        config = read_config(args.config)
+        if config.experts or not config.family.is_gated:
+            raise NotBuiltError(f"Converting a {config.kind} is not built", cause="only Llama's structure is")
+        sizes = config.heads, config.kv_heads, config.head_size, config.mlp_width, config.vocabulary
+        return Sharding(degree, *sizes, args.kv_size_multiplier, args.hw_backend == "trn2")
+
+    def convert_from_full_state(self, args: argparse.Namespace) -> None:
+        config, sharding, ranks = (
+            read_config(args.config),
+            self._sharding(args, args.tp_size or 1),
+            args.pp_size or 1,
+        )
+        source = args.input_dir or extras.hub().snapshot_download(
+            args.hf_model_name, allow_patterns="*.safetensors"
+        )
+        whole: Any = read_whole(Path(source).expanduser())
+        whole = {key: x for key, x in whole.get(args.model_key, whole).items() if "rotary_emb" not in key}
+        layers = args.n_layers or config.layers
+        if (held := len({m[0] for key in whole if (m := re.match(r"model\.layers\.\d+\.", key))})) != layers:
+            raise InputError(
+                "The checkpoint does not match the config", cause=f"it has {held} layers, not {layers}"
+            )
+        cuts = list(map(int, even_cuts(list(map(str, range(layers))), ranks * args.virtual_pp_size)))
+        tied = ("model.embed_tokens.weight", "lm_head.weight") if config.is_tied else ()
+        whole.update(dict.fromkeys(tied, whole[tied[0]]) if tied else {})
+        output = Path(args.output_dir).expanduser().absolute()
+        with folder.Folder(output.parent).writing(output.name) as target:
+            for stage in range(ranks):
+                keys = [
+                    k
+                    for k in whole
+                    if _stage_of(k, cuts) % ranks == stage or (k in tied and stage in (0, ranks - 1))
+                ]
+                for rank in range(sharding.degree):
+                    shard = {key: sharding.cut(key, whole[key], rank) for key in keys}
+                    shard = llama.fused(shard, args.qkv_linear, args.fuse_qkv)
+                    files.write(shard, target / "model" / files.name_of(0, rank, stage), args.save_xser)
+
+    def convert_to_full_state(self, args: argparse.Namespace) -> None:
+        """Writes NxD's `checkpoint.pt`, and beside it what `from_pretrained` reads."""
+        source = Path(args.input_dir or "").expanduser()
+        source = source / "model" if (source / "model").is_dir() else source
+        folder.check(source.parent)
+        _, degree, ranks = files.degrees_in(source)
+        if (args.tp_size or degree, args.pp_size or ranks) != (degree, ranks):
+            raise InputError(
+                f"The checkpoint {source} does not match the options",
+                cause=f"it has --tp_size {degree} and --pp_size {ranks}",
+            )
+        sharding, whole = self._sharding(args, degree), {}
+        for stage in range(ranks):
+            saved = (files.read(source / files.name_of(0, rank, stage)) for rank in range(degree))
+            shards = [sharding.unfused(_without_adapters(each, source)) for each in saved]
+            whole.update({key: sharding.join(key, [each[key] for each in shards]) for key in shards[0]})
+        layers = {match[0] for key in whole if (match := re.match(r"model\.layers\.\d+\.", key))}
+        if len(layers) != (wanted := args.n_layers or read_config(args.config).layers):
+            raise InputError(
+                "The checkpoint does not match the config", cause=f"it has {len(layers)} layers, not {wanted}"
+            )
+        output, config = make_folder(Path(args.output_dir).expanduser()), Path(args.config).expanduser()
+        files.write(whole, output / "checkpoint.pt")
+        _link(output / "checkpoint.pt", output / "pytorch_model.bin")
+        table = parse_object(
+            read_text(config / "config.json" if config.is_dir() else config, "config"), "Invalid config"
+        )
+        with atomic_write(output / "config.json") as file:
+            file.write(json.dumps(table | {"num_hidden_layers": len(layers)}, indent=2).encode())
+
+
+def _link(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    converter = CheckpointConverterBase()
+    exit_with(lambda: converter.run(converter.get_arg_parser().parse_args(arguments)))

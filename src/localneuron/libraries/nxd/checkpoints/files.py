@@ -1,0 +1,85 @@
+"""One rank's file of a checkpoint."""
+
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from localneuron.errors import InputError
+from localneuron.files import make_folder
+from localneuron.frontends.torch.training import nested, saving
+from localneuron.libraries.nxd import grid
+
+_NAME = re.compile(r"dp_rank_(\d+)_tp_rank_(\d+)_pp_rank_(\d+)\.pt")
+
+
+class MissingCheckpointError(InputError, FileNotFoundError, RuntimeError):
+    """NxD raises either, depending on what is missing."""
+
+
+def name_of(data: int, tensor: int, pipeline: int) -> str:
+    return f"dp_rank_{data:02d}_tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}.pt"
+
+
+def own_name(by_replica: bool = False) -> str:
+    place = grid.current()
+    return name_of(place.replicas.rank() if by_replica else 0, place.tensor.rank(), place.pipeline.rank())
+
+
+def degrees_in(folder: Path) -> tuple[int, int, int]:
+    """The data, tensor and pipeline degrees that its files show."""
+    ranks = [
+        tuple(map(int, match.groups()))
+        for path in folder.glob("*.pt")
+        if (match := _NAME.fullmatch(path.name))
+    ]
+    if not ranks:
+        raise MissingCheckpointError(
+            f"No checkpoint in {folder}", cause=f"it has no file like {name_of(0, 0, 0)}"
+        )
+    data, tensor, pipeline = (max(column) + 1 for column in zip(*ranks, strict=True))
+    return data, tensor, pipeline
+
+
+def write(value: Any, path: Path, in_parts: bool = False) -> None:
+    """`in_parts` is torch-xla's serialization, with a file for each tensor."""
+    folder = make_folder(saving.tensors_folder(path) if in_parts else path.parent)
+
+    def store(tensors: list[torch.Tensor]) -> list[saving.TensorReference]:
+        for index, tensor in enumerate(tensors):
+            saving.save(_compact([tensor])[0], saving.tensor_file(folder, index), master_only=False)
+        return list(map(saving.TensorReference, range(len(tensors))))
+
+    saving.save(
+        nested.replace(value, torch.is_tensor, store if in_parts else _compact), path, master_only=False
+    )
+
+
+def _compact(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A view would take its whole storage along."""
+    return [x.clone() if x.is_cpu and x.untyped_storage().nbytes() > x.nbytes else x for x in tensors]
+
+
+def read(path: Path, holds_objects: bool = False) -> Any:
+    """In either serialization. Only a file that `holds_objects` of the user's may run a pickle's code."""
+
+    def load(file: Path | str, weights_only: bool = True) -> Any:
+        try:
+            with torch.serialization.safe_globals([saving.TensorReference]):
+                return torch.load(file, "cpu", weights_only=weights_only)
+        except FileNotFoundError:
+            raise MissingCheckpointError(
+                f"The checkpoint lacks {file}", cause="there is no such file"
+            ) from None
+        except (OSError, RuntimeError, EOFError, ValueError, LookupError, pickle.UnpicklingError) as error:
+            cause = str(error).strip().partition("\n")[0][:200] or "it is cut short"
+            raise InputError(f"Cannot read the checkpoint file {file}", cause=cause) from None
+
+    def fetch(references: list[saving.TensorReference]) -> list[Any]:
+        return [load(saving.tensor_file(saving.tensors_folder(path), each.tid)) for each in references]
+
+    return nested.replace(
+        load(path, not holds_objects), lambda x: isinstance(x, saving.TensorReference), fetch
+    )

@@ -1,0 +1,117 @@
+"""Sums, averages and norms of gradients whose parameters are spread over the ranks."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from localneuron.errors import warn
+from localneuron.libraries.nxd import grid
+from localneuron.libraries.nxd.groups import Group
+from localneuron.libraries.nxd.splits import is_split
+
+Weight = Tensor | float  # How much an element counts: one number, or one on the CPU for each row.
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """An optimizer that accumulates in fp32 keeps the gradient as `main_grad`."""
+    return getattr(parameter, "main_grad", parameter.grad)
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for gradient in map(gradient_of, parameters) if gradient is not None]
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def param_is_not_shared(param: Tensor) -> bool:
+    """False for a later pipeline stage's copy of a tied weight."""
+    return not getattr(param, "shared", False)
+
+
+def param_is_not_tensor_parallel_duplicate(param: Tensor) -> bool:
+    return is_split(param) or grid.current().tensor.rank() == 0
+
+
+def weight_of(parameter: Tensor) -> Weight:
+    """So that a sum over one replica's ranks counts each element of the whole model once."""
+    if not param_is_not_shared(parameter):
+        return 0.0
+    if not is_split(parameter):
+        return 1 / grid.current().tensor.size()
+    split = getattr(parameter, "partition", None)
+    if split is None or len({section.copies for section in split.sections}) == 1:
+        return 1 / split.sections[0].copies if split else 1.0
+    weights = torch.tensor([1 / section.copies for section in split.sections])
+    return weights.repeat_interleave(torch.tensor(split.shares))
+
+
+def norm_of(
+    terms: Sequence[tuple[Tensor, Weight]], groups: Iterable[Group], device: torch.device, order: float = 2
+) -> Tensor:
+    """A rank with no terms still takes part."""
+    parts = [torch.zeros((), device=device)]
+    for x, weight in terms:
+        size = x.detach().abs().to(torch.promote_types(x.dtype, torch.float32))
+        if order == math.inf:
+            parts.append(size.max())
+        elif isinstance(weight, Tensor):
+            parts.append((size.pow(order).reshape(len(x), -1).sum(1) * weight.to(device)).sum())
+        else:
+            parts.append(size.pow(order).sum() * weight)
+    total = torch.stack(parts).max() if order == math.inf else torch.stack(parts).sum()
+    for group in groups:
+        total = group.all_reduce(total, "max" if order == math.inf else "sum")
+    return total if order == math.inf else total.pow(1 / order)
+
+
+def scale_down(gradients: Iterable[Tensor], norm: Tensor, max_norm: float) -> None:
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for gradient in gradients:
+        gradient.detach().mul_(factor)
+
+
+def _listed(parameters: Iterable[Tensor] | Tensor) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
+def get_grad_norm(parameters: Iterable[Tensor] | Tensor, norm_type: float | str = 2) -> Tensor:
+    listed, place = _listed(parameters), grid.current()
+    if place.tensor.size() > 1 and listed and not any(map(vars, listed)):
+        warn(
+            "No parameter is marked as tensor-parallel, so the gradient norm takes each for a copy",
+            cause="`model.to(device)` drops the marks, here as on the device",
+            fix="Use move_model_to_device(model, device).",
+        )
+    terms = [(g, weight_of(p)) for p in listed if (g := gradient_of(p)) is not None]
+    device = listed[0].device if listed else torch.device("cpu")
+    return norm_of(terms, (place.tensor, place.pipeline), device, float(norm_type))
+
+
+def get_param_norm(parameters: Iterable[Tensor]) -> Tensor:
+    listed, place = list(parameters), grid.current()
+    return norm_of([(p, weight_of(p)) for p in listed], (place.tensor, place.pipeline), listed[0].device)
+
+
+def clip_grad_norm(
+    parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float | str = 2
+) -> Tensor:
+    """Returns the whole model's norm, from before clipping."""
+    listed = _listed(parameters)
+    norm = get_grad_norm(listed, norm_type)
+    scale_down(gradients_of(listed), norm, max_norm)
+    return norm
+
+
+def bucket_allreduce_gradients(grads_list: Sequence[Tensor]) -> None:
+    """Average over the model's replicas, in place."""
+    replicas = grid.current().replicas
+    replicas.sum_in_place(grads_list[::-1], 1 / replicas.size())
+
+
+def allreduce_sequence_parallel_gradients(optimizer: torch.optim.Optimizer) -> None:
+    marked = (p for p in parameters_of(optimizer) if getattr(p, "sequence_parallel_enabled", False))
+    grid.current().tensor.sum_in_place(gradients_of(marked))

@@ -1,0 +1,199 @@
+"""ZeRO-1 under model parallelism, the wrapper that reduces and clips, and AdamW with fp32 state."""
+
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron import settings
+from localneuron.errors import DeviceValueError
+from localneuron.files import make_folder
+from localneuron.frontends.torch.training import saving
+from localneuron.frontends.torch.training.distributed.zero import (
+    ParameterGroups,
+    Scheme,
+    ZeroRedundancyOptimizer,
+)
+from localneuron.libraries.nxd import gradients, grid, placement
+from localneuron.libraries.nxd.checkpoints import files
+
+
+def full_precision() -> torch.dtype:
+    """The type that the device holds as fp32."""
+    return torch.float64 if settings.DOWNCAST_BF16.get() else torch.float32
+
+
+class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
+    """It shards over the model's replicas, and clips by the norm of the whole model."""
+
+    def __init__(self, params: Iterable[Any], optimizer_class: Any, *args: Any, **kwargs: Any) -> None:
+        self._replicas = grid.current().replicas
+        given = kwargs.pop("sharding_groups", None)
+        if given and [list(ranks) for ranks in given] != self._replicas.as_lists():
+            raise DeviceValueError(
+                "Invalid sharding_groups", cause=f"the model's replicas are {self._replicas.as_lists()}"
+            )
+        kwargs["sharding_groups"] = self._replicas.as_lists()
+        super().__init__(params, optimizer_class, *args, **kwargs)
+
+    def _accumulate(self, parameter: Tensor) -> None:
+        super()._accumulate(parameter)
+        vars(parameter)["main_grad"] = self._accumulated[parameter]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self._accumulated:
+            vars(parameter).pop("main_grad", None)
+        super().zero_grad(set_to_none)
+
+    def _shard_parameters(self) -> ParameterGroups:
+        if not placement.cpu_mode():
+            return super()._shard_parameters()
+
+        def shard(parameter: Tensor) -> Tensor:
+            rows = self._shard_tensor(parameter.detach()).to(self.optimizer_dtype)
+            return nn.Parameter(rows, parameter.requires_grad)
+
+        return [group | {"params": list(map(shard, group["params"]))} for group in self.param_groups]
+
+    def _reduce_gradients(self, sharding_scheme: Scheme = None) -> None:
+        if not placement.cpu_mode():
+            super()._reduce_gradients(sharding_scheme)
+        else:
+            for parameter, shard in self._pairs():
+                if (whole := gradients.gradient_of(parameter)) is not None:
+                    total = self._replicas.all_reduce(whole.to(shard.dtype))
+                    shard.grad = self._shard_tensor(total) / self.local_world_size
+        # Scripts that call `model.zero_grad()` cannot reach these.
+        for parameter in self._accumulated:
+            vars(parameter).pop("main_grad", None)
+        self._accumulated.clear()
+
+    @torch.no_grad()
+    def _update_parameters(self, sharding_scheme: Scheme = None) -> None:
+        if not placement.cpu_mode():
+            return super()._update_parameters(sharding_scheme)
+        for parameter, shard in self._pairs():
+            rows = self._replicas.all_gather(shard, 0)
+            parameter.copy_(rows[: len(parameter)] if parameter.dim() else rows[0])
+
+    @torch.no_grad()
+    def _clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> None:
+        def weight(parameter: Tensor) -> gradients.Weight:
+            whole = gradients.weight_of(parameter)
+            return self._shard_tensor(whole) if isinstance(whole, Tensor) else whole
+
+        terms = [(shard.grad, weight(whole)) for whole, shard in self._pairs() if shard.grad is not None]
+        self._grad_norm = gradients.norm_of(terms, [grid.current().world], placement.get_device(), norm_type)
+        gradients.scale_down((gradient for gradient, _ in terms), self._grad_norm, max_norm)
+
+    def _file_in(self, folder: str) -> Path:
+        return Path(folder, f"optim.{files.own_name(by_replica=True).removesuffix('.pt')}")
+
+    def save_sharded_state_dict(self, output_dir: str, save_serially: bool = True) -> None:
+        make_folder(output_dir)
+        placement.mark_step()
+        saving.save(self.state_dict(), self._file_in(output_dir), master_only=False)
+        placement.barrier("save_sharded_state_dict")
+
+    def load_sharded_state_dict(self, output_dir: str, num_workers_per_step: int = 8) -> None:
+        self.load_state_dict(files.read(self._file_in(output_dir)))
+
+
+class NxDOptimizer(torch.optim.Optimizer):
+    """Its step also sums the gradients of a split sequence, averages over the replicas, and clips."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, nxd_config: dict[str, Any]) -> None:
+        self.optimizer, self.nxd_config = optimizer, nxd_config
+        self.grad_norm: Tensor | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        """The groups, the state and the hooks are the wrapped optimizer's."""
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __repr__(self) -> str:
+        return f"NxDOptimizer({self.optimizer!r})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure and closure()
+        gradients.allreduce_sequence_parallel_gradients(self.optimizer)
+        if isinstance(self.optimizer, ZeroRedundancyOptimizer):
+            self.optimizer.step()
+            self.grad_norm = self.optimizer.grad_norm
+            return loss
+        parameters, config = gradients.parameters_of(self.optimizer), self.nxd_config["optimizer_config"]
+        gradients.bucket_allreduce_gradients(gradients.gradients_of(parameters))
+        if config["grad_clipping"]:
+            self.grad_norm = gradients.clip_grad_norm(parameters, config["max_grad_norm"])
+        self.optimizer.step()
+        return loss
+
+
+class AdamW_FP32OptimParams(torch.optim.Optimizer):
+    """Its moments stay in fp32 whatever the weights are held in. Decay follows the update."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        correct_bias: bool = True,
+        no_deprecation_warning: bool = False,
+    ) -> None:
+        if lr < 0 or eps < 0 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(
+                f"Invalid lr {lr}, eps {eps} or betas {betas}: none is negative, and betas are below 1"
+            )
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"correct_bias": correct_bias})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure and closure()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._update(parameter, parameter.grad.to(full_precision()), group)
+        return loss
+
+    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state, (first, second), rate = self.state[parameter], group["betas"], group["lr"]
+        if not state:
+            state.update(step=0, exp_avg=torch.zeros_like(gradient), exp_avg_sq=torch.zeros_like(gradient))
+        state["step"] += 1
+        mean = state["exp_avg"].mul_(first).add_(gradient * (1 - first))
+        square = state["exp_avg_sq"].mul_(second).add_(gradient * gradient * (1 - second))
+        if group["correct_bias"]:
+            rate *= math.sqrt(1 - second ** state["step"]) / (1 - first ** state["step"])
+        moved = parameter - mean / (square.sqrt() + group["eps"]) * rate
+        parameter.copy_(moved - moved * (group["lr"] * group["weight_decay"]))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """PyTorch would round the moments to their parameter's type."""
+        super().load_state_dict(state_dict | {"state": {}})
+        for index, parameter in enumerate(gradients.parameters_of(self)):
+            for name, value in state_dict["state"].get(index, {}).items():
+                is_moment = name != "step"
+                self.state[parameter][name] = (
+                    value.to(parameter.device, full_precision(), copy=True) if is_moment else int(value)
+                )

@@ -1,0 +1,131 @@
+"""Run this rank's part of a schedule. Each pass and each transfer is a graph of its own, as in NxD."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from localneuron.frontends.torch.training import nested
+from localneuron.libraries.nxd import placement
+from localneuron.libraries.nxd.groups import Group
+from localneuron.libraries.nxd.pipeline.schedule import Task
+
+
+class _Expected(NamedTuple):
+    """Stands for a tensor, in the description of a value that goes ahead of its data."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+def _carrier(dtype: torch.dtype) -> torch.dtype:
+    return torch.int32 if dtype == torch.bool else dtype
+
+
+def _send(value: Any, pair: Group) -> list[Tensor]:
+    """Returns the tensors that expect a gradient. The device has no `send`, so the receiver adds zeros."""
+    tensors: list[Tensor] = []
+
+    def describe(found: list[Tensor]) -> list[_Expected]:
+        tensors.extend(found)
+        return [_Expected(tuple(x.shape), x.dtype, x.requires_grad) for x in found]
+
+    pair.gather_objects("pipeline", nested.replace(value, torch.is_tensor, describe))
+    copies = [x.detach().to(placement.get_device(), _carrier(x.dtype), copy=True) for x in tensors]
+    pair.sum_in_place(copies)
+    placement.mark_step()
+    return [x for x in tensors if x.requires_grad]
+
+
+def _receive(pair: Group) -> tuple[Any, list[Tensor]]:
+    """The value, and those of its tensors whose gradients must go back."""
+    leaves: list[Tensor] = []
+
+    def fill(expected: list[_Expected]) -> list[Tensor]:
+        device = placement.get_device()
+        zeros = [torch.zeros(each.shape, dtype=_carrier(each.dtype), device=device) for each in expected]
+        pair.sum_in_place(zeros)
+        tensors = [
+            x.to(e.dtype).requires_grad_(e.requires_grad) for x, e in zip(zeros, expected, strict=True)
+        ]
+        placement.mark_step()
+        leaves.extend(x for x in tensors if x.requires_grad)
+        return tensors
+
+    description = pair.gather_objects("pipeline")[1 - pair.rank()]
+    return nested.replace(description, lambda each: isinstance(each, _Expected), fill), leaves
+
+
+class Execution:
+    """`forward(task, received)` gives the values to pass on, or on the last stage the loss."""
+
+    def __init__(
+        self,
+        forward: Callable[[Task, Mapping[str, Any]], Any],
+        pipeline: Group,
+        pairs: Mapping[frozenset[int], Group],
+        stages: int,
+        microbatches: int,
+    ) -> None:
+        self._forward, self._pairs, self._stages, self._microbatches = forward, pairs, stages, microbatches
+        self._rank, self._ranks = pipeline.rank(), pipeline.size()
+        self._arrived: dict[Task, Any] = {}
+        self._inputs: dict[Task, list[Tensor]] = {}  # These two by forward task, until its backward pass.
+        self._outputs: dict[Task, list[Tensor]] = {}
+        self.losses: list[Any] = []
+
+    def run(self, rounds: list[list[Task]]) -> None:
+        for tasks in rounds:
+            own = [task for task in tasks if task.stage % self._ranks == self._rank]
+            results = {
+                task: self._backward(task) if task.is_backward else self._advance(task) for task in own
+            }
+            if own:
+                placement.mark_step()
+            for task in tasks:
+                self._pass_on(task, results.pop(task, None))
+
+    def _advance(self, task: Task) -> Any:
+        # A stage may write to what it receives, which autograd forbids for a leaf.
+        def copies(tensors: list[Tensor]) -> list[Tensor]:
+            return [x.clone() for x in tensors]
+
+        received = nested.replace(
+            self._arrived.pop(task, {}), lambda x: torch.is_tensor(x) and x.requires_grad, copies
+        )
+        result = self._forward(task, received)
+        if task.stage < self._stages - 1:
+            return result
+        self.losses.append(nested.replace(result, torch.is_tensor, lambda found: [x.detach() for x in found]))
+        if torch.is_grad_enabled():
+            self._outputs[task] = [result / self._microbatches]
+        return None
+
+    def _backward(self, task: Task) -> list[Tensor | None]:
+        forward = task._replace(is_backward=False)
+        outputs = self._outputs.pop(forward)
+        if task.stage == self._stages - 1:
+            outputs[0].backward()
+        elif pairs := [
+            (x, g) for x, g in zip(outputs, self._arrived.pop(task), strict=True) if g is not None
+        ]:
+            torch.autograd.backward(*zip(*pairs, strict=True))
+        return [x.grad for x in self._inputs.pop(forward, ())]
+
+    def _pass_on(self, task: Task, result: Any) -> None:
+        taker = task.after(self._stages)
+        if taker is None or taker.stage == task.stage:
+            return
+        source, target = task.stage % self._ranks, taker.stage % self._ranks
+        pair, keeps = (
+            self._pairs[frozenset((source, target))],
+            torch.is_grad_enabled() and not task.is_backward,
+        )
+        if self._rank == source:
+            outputs = _send(result, pair)
+            self._outputs.update({task: outputs} if keeps else {})
+        elif self._rank == target:
+            self._arrived[taker], inputs = _receive(pair)
+            self._inputs.update({taker: inputs} if keeps else {})

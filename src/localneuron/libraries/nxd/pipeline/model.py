@@ -1,0 +1,264 @@
+"""`NxDPPModel`: a user's module, of which this rank keeps and runs its own stages."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
+from localneuron.files import make_folder
+from localneuron.libraries.nxd import gradients, grid, placement
+from localneuron.libraries.nxd.pipeline import batches, schedule, stages, tracing
+from localneuron.libraries.nxd.pipeline.execution import Execution
+from localneuron.libraries.nxd.pipeline.holdings import Holdings
+from localneuron.libraries.nxd.pipeline.stages import Stage
+
+
+def _required_inputs(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters
+    required = [
+        n for n, p in parameters.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
+    ]
+    return required + [
+        name for name in ("input_ids", "labels") if name in parameters and name not in required
+    ]
+
+
+class NxDPPModel(nn.Module):
+    """Its parameters, modules and state dict are this rank's, under their names in the whole model."""
+
+    original_torch_module: nn.Module
+
+    def __init__(
+        self,
+        module: nn.Module,
+        transformer_layer_cls: Any = None,
+        num_microbatches: int = 1,
+        virtual_pipeline_size: int = 1,
+        output_loss_value_spec: Any = None,
+        return_mb_loss: bool = False,
+        broadcast_and_average_loss: bool = False,
+        pipeline_cuts: Sequence[str] | None = None,
+        input_names: Sequence[str] | None = None,
+        leaf_module_cls: Sequence[Any] | None = None,
+        autowrap_functions: Sequence[Any] | None = None,
+        autowrap_modules: Sequence[Any] | None = None,
+        tracer_cls: Any = None,
+        param_init_fn: Callable[..., Any] | None = None,
+        trace_file_path: str | None = None,
+        use_zero1_optimizer: bool = False,
+        auto_partition: bool | None = False,
+        deallocate_pipeline_outputs: bool = False,
+        use_optimizer_wrapper: bool = False,
+        use_model_wrapper: bool = False,
+        return_loss_on_cpu: bool = True,
+        fuse_microbatches: bool = False,
+    ) -> None:
+        super().__init__()
+        if tracer_cls not in (None, "hf", "torch"):
+            raise NotBuiltError("A tracer of your own is not built", cause='tracer_cls takes "hf" or "torch"')
+        if return_mb_loss and broadcast_and_average_loss:
+            raise _invalid("return_mb_loss", "it cannot be combined with broadcast_and_average_loss")
+        self._grid = grid.current()
+        self.pipeline_parallel_size, self.pipeline_parallel_rank = (
+            self._grid.pipeline.size(),
+            self._grid.pipeline.rank(),
+        )
+        self.transformer_layer_cls, self.num_microbatches = transformer_layer_cls, num_microbatches
+        self.virtual_pipeline_size, self.output_loss_value_spec = (
+            virtual_pipeline_size,
+            output_loss_value_spec,
+        )
+        self.return_mb_loss, self.broadcast_and_average_loss = return_mb_loss, broadcast_and_average_loss
+        self.return_loss_on_cpu = return_loss_on_cpu
+        self._averages_gradients = not (use_zero1_optimizer or use_optimizer_wrapper)
+        self.input_names = list(input_names or _required_inputs(module))
+        vars(self)["original_torch_module"] = module  # Not a child, since most of it is elsewhere.
+        self._check_schedule()
+        layers = [
+            path for path, each in module.named_modules() if isinstance(each, transformer_layer_cls or ())
+        ]
+        self.pipeline_cuts = self._cuts(layers, pipeline_cuts, bool(auto_partition))
+        self._options = tracing.Options(
+            leaf_module_cls or (),
+            [*layers, *self.pipeline_cuts],
+            autowrap_functions or (),
+            autowrap_modules or (),
+        )
+        self._traces: dict[Any, list[Stage]] = {}
+        traced = self._stages(self.input_names, {})
+        self._holdings = Holdings(module, traced, self._grid)
+        # Stages call their modules through this one, so that a script can put wrappers in their place.
+        self.local_module = nn.Module()
+        for path in (path for stage in self._own(traced) for path in stage.modules):
+            self.local_module.add_module(_flat(path), module.get_submodule(path))
+        ranks = self.pipeline_parallel_size
+        neighbours = dict.fromkeys(frozenset((rank, (rank + 1) % ranks)) for rank in range(ranks))
+        self._pairs = {pair: self._grid.among_stages(sorted(pair)) for pair in neighbours}
+        if param_init_fn:
+            placement.materialize(self._holdings.slots, param_init_fn)
+        if trace_file_path and self._grid.rank == 0:
+            lines = (
+                f"stage {i}: {node.format_node()}\n" for i, stage in enumerate(traced) for node in stage.nodes
+            )
+            Path(make_folder(trace_file_path), "stages.txt").write_text("".join(lines))
+
+    def _check_schedule(self) -> None:
+        ranks, chunks, microbatches = (
+            self.pipeline_parallel_size,
+            self.virtual_pipeline_size,
+            self.num_microbatches,
+        )
+        if min(chunks, microbatches) < 1:
+            raise _invalid("schedule", "num_microbatches and virtual_pipeline_size must be above 0")
+        if chunks > 1 and ranks == 1:
+            raise _invalid("virtual_pipeline_size", "interleaving needs a pipeline parallel size above 1")
+        if chunks > 1 and microbatches % ranks:
+            raise _invalid(
+                "num_microbatches", f"interleaving needs a multiple of {ranks}, and got {microbatches}"
+            )
+
+    def _cuts(self, layers: list[str], cuts: Sequence[str] | None, is_automatic: bool) -> list[str]:
+        count = self.pipeline_parallel_size * self.virtual_pipeline_size
+        if is_automatic and cuts:
+            raise _invalid("pipeline_cuts", "auto_partition chooses them, so give only one of the two")
+        if is_automatic:
+            return stages.even_cuts(layers, count)
+        if len(set(cuts or ())) != count - 1:
+            cause = f"{count} stages need {count - 1} different cuts or auto_partition=True, and got {cuts}"
+            raise _invalid("pipeline_cuts", cause)
+        return list(cuts or ())
+
+    def _stages(self, names: Sequence[str], constants: Mapping[str, Any]) -> list[Stage]:
+        """A trace fixes which inputs are given, any that are no tensors, and whether the model trains."""
+        module = self.original_torch_module
+        key = frozenset(names), repr(sorted(constants.items())), module.training
+        if key not in self._traces:
+            self._traces[key] = stages.split(
+                tracing.trace(module, names, constants, self._options), self.pipeline_cuts
+            )
+        return self._traces[key]
+
+    def _own(self, traced: list[Stage]) -> list[Stage]:
+        return traced[self.pipeline_parallel_rank :: self.pipeline_parallel_size]
+
+    def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        module = getattr(self.local_module, _flat(path), None) or self.original_torch_module.get_submodule(
+            path
+        )
+        return module(*args, **kwargs)
+
+    def move_model_to_device(self) -> None:
+        self._holdings.move(placement.get_device())
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise DeviceError(
+            "NxDPPModel cannot be called",
+            cause="no rank has the whole model",
+            fix="Use run_train or run_eval.",
+        )
+
+    def run_train(self, *args: Any, **kwargs: Any) -> Any:
+        """Forward and backward over the microbatches. Only the last rank gets their mean loss."""
+        self.move_model_to_device()
+        with torch.enable_grad(), self._holdings.summing_tied_gradients():
+            losses = self._run(args, kwargs)
+        if self._averages_gradients:
+            gradients.bucket_allreduce_gradients(gradients.gradients_of(self.parameters()))
+        return self._reported(losses)
+
+    def run_eval(self, *args: Any, **kwargs: Any) -> Any:
+        """A model that gives no loss has its outputs returned, one for each microbatch."""
+        self.move_model_to_device()
+        was_training = self.original_torch_module.training
+        try:
+            with torch.no_grad():
+                return self._reported(self.eval()._run(args, kwargs))
+        finally:
+            self.train(was_training)
+
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        given = dict(zip(self.input_names, args, strict=False)) | kwargs
+        tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+        traced = self._stages(list(tensors), {name: given[name] for name in given if name not in tensors})
+        self._holdings.check(self._own(traced))
+        parts, device = batches.split(tensors, self.num_microbatches), placement.get_device()
+        fetch = partial(tracing.attribute, self.original_torch_module)
+        placement.mark_step()
+
+        def forward(task: schedule.Task, received: Mapping[str, Any]) -> Any:
+            inputs = {name: x.to(device) for name, x in parts[task.microbatch].items()}
+            result = traced[task.stage].run(received, inputs, fetch, self._call, lambda x: x.to(device))
+            return (
+                result
+                if task.stage < len(traced) - 1
+                else batches.loss_in(result, self.output_loss_value_spec)
+            )
+
+        execution = Execution(forward, self._grid.pipeline, self._pairs, len(traced), len(parts))
+        ranks, chunks = self.pipeline_parallel_size, self.virtual_pipeline_size
+        execution.run(schedule.rounds(ranks, chunks, len(parts), torch.is_grad_enabled()))
+        return execution.losses
+
+    def _reported(self, losses: list[Any]) -> Any:
+        if not all(map(batches.is_loss, losses)):
+            return losses
+        results = losses if self.return_mb_loss or not losses else [torch.stack(losses).mean()]
+        if self.broadcast_and_average_loss:
+            own = results[0].float() if results else torch.zeros((), device=placement.get_device())
+            results = [
+                self._grid.replicas.all_reduce(self._grid.pipeline.all_reduce(own))
+                / self._grid.replicas.size()
+            ]
+        placement.mark_step()
+        results = [x.cpu() for x in results] if self.return_loss_on_cpu else results
+        return (results if self.return_mb_loss else results[0]) if results else None
+
+    def train(self, mode: bool = True) -> "NxDPPModel":
+        self.original_torch_module.train(mode)
+        return super().train(mode)
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Any:
+        return self._holdings.named(prefix, remove_duplicate, are_parameters=True)
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Any:
+        return self._holdings.named(prefix, remove_duplicate, are_parameters=False)
+
+    def local_named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        named = self.original_torch_module.named_modules(*args, **kwargs)
+        return ((path, module) for path, module in named if self._holdings.has(path))
+
+    def local_modules(self) -> Iterator[nn.Module]:
+        return (module for _, module in self.local_named_modules())
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        whole = self.original_torch_module.state_dict(keep_vars=kwargs.get("keep_vars", False))
+        state = kwargs.get("destination", {})
+        state.update(
+            {kwargs.get("prefix", "") + key: x for key, x in whole.items() if self._holdings.has(key)}
+        )
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Entries of the other stages are passed over."""
+        whole = self.original_torch_module.state_dict()
+        elsewhere = {key: value for key, value in whole.items() if not self._holdings.has(key)}
+        return self.original_torch_module.load_state_dict({**state_dict, **elsewhere}, strict)
+
+    local_named_parameters, local_named_buffers = named_parameters, named_buffers
+    local_parameters, local_buffers = nn.Module.parameters, nn.Module.buffers
+    local_state_dict = state_dict
+
+
+def _flat(path: str) -> str:
+    return path.replace(".", "_")
+
+
+def _invalid(name: str, cause: str) -> DeviceValueError:
+    return DeviceValueError(f"Invalid {name}", cause=cause)

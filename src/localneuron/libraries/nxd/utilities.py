@@ -1,0 +1,68 @@
+"""Small helpers that NxD's examples import."""
+
+import logging
+import sys
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron.libraries.nxd import grid
+from localneuron.libraries.nxd.parallel_state import is_global_rank_zero
+from localneuron.libraries.nxd.splits import divide
+
+
+def split_tensor_along_last_dim(
+    tensor: Tensor, num_partitions: int, contiguous_split_chunks: bool = False
+) -> tuple[Tensor, ...]:
+    parts = tensor.split(divide(tensor.shape[-1], num_partitions), -1)
+    return tuple(part.contiguous() for part in parts) if contiguous_split_chunks else parts
+
+
+def get_padding_length(numerator: int, denominator: int) -> int:
+    return -numerator % denominator
+
+
+def requires_init_pg_override() -> bool:
+    """Only PyTorch 2.0 needed one."""
+    return False
+
+
+def is_pjrt_device() -> bool:
+    return True
+
+
+class EmbeddingUtility:
+    @staticmethod
+    def range_from_per_partition_vocab_size(
+        per_partition_vocab_size: int, rank: int, world_size: int
+    ) -> tuple[int, int]:
+        return rank * per_partition_vocab_size, (rank + 1) * per_partition_vocab_size
+
+    @staticmethod
+    def range_from_global_vocab_size(global_vocab_size: int, rank: int, world_size: int) -> tuple[int, int]:
+        share = divide(global_vocab_size, world_size)
+        return rank * share, (rank + 1) * share
+
+
+def get_batch_on_this_context_parallel_rank(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """This rank's tokens of each [batch, tokens] tensor."""
+    group = grid.current().context
+    return {
+        key: group.own_part(x, 1) if torch.is_tensor(x) and x.dim() > 1 else x for key, x in batch.items()
+    }
+
+
+@cache
+def get_logger(name: str = "neuronx_distributed", rank0_only: bool = True) -> logging.Logger:
+    logger, handler = logging.getLogger(name), logging.StreamHandler(sys.stdout)
+    handler.setFormatter(
+        logging.Formatter("[%(asctime)s %(levelname).1s %(filename)s:%(lineno)d] %(message)s")
+    )
+    handler.addFilter(lambda _: not rank0_only or is_global_rank_zero())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    return logger

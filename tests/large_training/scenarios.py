@@ -1,0 +1,353 @@
+"""Checks that every rank of one job makes in turn. Each that passes leaves a file of its name."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from networks import Block, Network, batch, reference
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import neuronx_distributed as nxd
+import torch_xla
+import torch_xla.debug.metrics as met
+from neuronx_distributed import parallel_layers
+from neuronx_distributed.modules.lora import LoraConfig
+from neuronx_distributed.modules.qkv_linear import GQAQKVColumnParallelLinear
+from neuronx_distributed.optimizer import convert_zero_checkpoints
+from neuronx_distributed.parallel_layers import ColumnParallelLinear, ParallelEmbedding, RowParallelLinear
+from neuronx_distributed.parallel_layers import parallel_state as state
+from neuronx_distributed.parallel_layers.pad import pad_model
+from neuronx_distributed.pipeline import NxDPPModel
+from neuronx_distributed.utils import cpu_mode, get_device, mark_step
+
+CLOSE = {"rtol": 2e-4, "atol": 2e-5}
+
+
+def configured(tensor=1, pipeline=1, chunks=1, zero=False, **more):
+    state.destroy_model_parallel()
+    stages = {
+        "transformer_layer_cls": Block,
+        "num_microbatches": 4,
+        "virtual_pipeline_size": chunks,
+        "auto_partition": True,
+        "output_loss_value_spec": (True, False),
+    }
+    clipping = {"zero_one_enabled": zero, "max_grad_norm": 0.25}
+    return nxd.neuronx_distributed_config(tensor, pipeline, stages, clipping, **more)
+
+
+def prepared(config):
+    model = nxd.initialize_parallel_model(config, Network)
+    return model, nxd.initialize_parallel_optimizer(
+        config, torch.optim.AdamW, model.parameters(), lr=0.01, eps=1e-4
+    )
+
+
+def everyones(value):
+    return torch_xla.core.xla_model.mesh_reduce("values", value, list) if not cpu_mode() else gathered(value)
+
+
+def gathered(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def step(model, optimizer, number):
+    """The whole job's loss, and the gradient norm."""
+    rank, size = state.get_data_parallel_rank(), state.get_data_parallel_size()
+    loss = model.run_train(
+        **{name: x.chunk(size)[rank].to(get_device()) for name, x in batch(number).items()}
+    )
+    optimizer.step()
+    optimizer.zero_grad()
+    mark_step()
+    is_last = state.get_pipeline_model_parallel_rank() == state.get_pipeline_model_parallel_size() - 1
+    assert (loss is not None) == is_last
+    losses = [each for each in everyones(loss.item() if is_last else None) if each is not None]
+    return sum(losses) / len(losses), optimizer.grad_norm.item()
+
+
+def follows_one_process(folder, **degrees):
+    """Also after it is saved, and loaded into a new model and optimizer."""
+    config = configured(**degrees)
+    model, optimizer = prepared(config)
+    history = [step(model, optimizer, number) for number in range(2)]
+    nxd.save_checkpoint(
+        folder, "two", model, optimizer, user_content={"step": 2}, use_xser=degrees.get("zero")
+    )
+    model, optimizer = prepared(config)
+    assert nxd.load_checkpoint(folder, model=model, optimizer=optimizer) == {"step": 2}
+    history += [step(model, optimizer, number) for number in range(2, 4)]
+    assert_close(history, reference(4)[0], **CLOSE)
+    return model, optimizer
+
+
+def tensor_and_sequence(folder):
+    model, _ = follows_one_process(folder, tensor=2, activation_checkpoint_config="full")
+    weight = model.get_parameter("layers.0.up.weight")
+    assert (len(weight), weight.tensor_model_parallel, weight.partition_dim, weight.partition_stride) == (
+        16,
+        True,
+        0,
+        2,
+    )
+    with pytest.raises(ValueError, match="degrees 2 and 1, and the job has 1 and 1"):
+        nxd.load_checkpoint(folder, model=prepared(configured())[0])
+
+
+def one_forward_one_backward(folder):
+    model, optimizer = follows_one_process(folder, pipeline=2)
+    held = {name.split(".")[1] for name, _ in model.named_parameters() if name.startswith("layers")}
+    assert held == [{"0", "1"}, {"2", "3"}][state.get_pipeline_model_parallel_rank()]
+    compiled = met.metric_data("CompileTime")
+    step(model, optimizer, 4)
+    assert cpu_mode() or met.metric_data("CompileTime")[0] == compiled[0]
+    with pytest.raises(ValueError, match="cannot be split into 4 microbatches"):
+        model.run_train(**{name: x[:3] for name, x in batch(0).items()})
+
+
+def interleaved(folder):
+    model, _ = follows_one_process(
+        folder, pipeline=2, chunks=2, zero=True, activation_checkpoint_config=Block
+    )
+    held = {name.split(".")[1] for name, _ in model.named_parameters() if name.startswith("layers")}
+    assert held == [{"0", "2"}, {"1", "3"}][state.get_pipeline_model_parallel_rank()]
+
+
+def zero_one(folder):
+    """Its state then moves to a job of one replica."""
+    _, optimizer = follows_one_process(folder, zero=True)
+    assert len(optimizer.state_dict()["base_state"][0]["exp_avg"]) == 12 // dist.get_world_size()
+    if dist.get_rank() == 0:
+        convert_zero_checkpoints.main(
+            [f"--input_dir={folder}/two", f"--output_dir={folder}/full", "--convert_to_full"]
+        )
+        words = [
+            f"--input_dir={folder}/full",
+            f"--output_dir={folder}/three",
+            "--convert_to_sharded",
+            "--dp_size=5",
+        ]
+        convert_zero_checkpoints.main(words)
+        parts = [
+            torch.load(path)["base_state"][0]["exp_avg"] for path in sorted(folder.glob("three/optim/*.pt"))
+        ]
+        whole = torch.load(folder / "full/optim/full_tp_rank_00_pp_rank_00.pt")["base_state"][0]["exp_avg"]
+        assert_close(torch.cat(parts), functional.pad(whole, (0, 0, 0, 3)))
+        words[1:] = (
+            f"--output_dir={folder}/again",
+            "--convert_to_sharded",
+            f"--dp_size={dist.get_world_size()}",
+        )
+        convert_zero_checkpoints.main(words)
+    everyones(None)
+    model, optimizer = prepared(configured(zero=True))
+    with pytest.raises(ValueError, match="has 5 replicas"):
+        nxd.load_checkpoint(folder, "three", optimizer=optimizer)
+    nxd.load_checkpoint(folder, "again", model, optimizer)
+    assert_close([step(model, optimizer, number) for number in (2, 3)], reference(4)[0][2:], **CLOSE)
+
+
+def all_three(folder):
+    follows_one_process(folder, tensor=2, pipeline=2, zero=True)
+
+
+def four_interleaved_stages(folder):
+    state.destroy_model_parallel()
+    state.initialize_model_parallel(1, 4)
+    plain, options = Network(False, 8), {"auto_partition": True, "broadcast_and_average_loss": True}
+    model = NxDPPModel(Network(layers=8), Block, 8, 2, **options)
+    for number in range(2):  # Gradients accumulate.
+        expected = plain(**batch(number))[0]
+        expected.backward()
+        assert_close(model.run_train(**batch(number)), expected, **CLOSE)
+    for name, weight in model.local_named_parameters():
+        assert_close(weight.grad.cpu(), plain.get_parameter(name).grad, **CLOSE)
+
+
+def layers(folder):
+    state.destroy_model_parallel()
+    state.initialize_model_parallel(2)
+    ids, models = torch.tensor([[0, 6, 3], [2, 2, 5]]), []
+    for make in (
+        lambda: [nn.Embedding(7, 5), nn.Linear(5, 9), nn.Linear(9, 6)],
+        lambda: [
+            ParallelEmbedding(7, 5, pad=True),
+            ColumnParallelLinear(5, 9, pad=True),
+            RowParallelLinear(9, 6, pad=True),
+        ],
+    ):
+        torch.manual_seed(1)
+        models.append(nn.Sequential(*make()))
+    plain, parallel = models
+    parallel_layers.move_model_to_device(parallel, get_device())
+    expected = functional.cross_entropy(plain(ids).mT, ids % 6, label_smoothing=0.2)
+    logits = parallel_layers.scatter_to_tensor_model_parallel_region(parallel(ids.to(get_device())))
+    loss = parallel_layers.parallel_cross_entropy(logits, (ids % 6).to(get_device()), 0.2).mean()
+    (expected + 0).backward(), loss.backward()
+    norms = [parallel_layers.clip_grad_norm(parallel.parameters(), 9, order) for order in (2, "inf")]
+    mark_step()
+    assert_close(loss.cpu(), expected, **CLOSE)
+    assert_close(
+        [x.cpu() for x in norms], [nn.utils.clip_grad_norm_(plain.parameters(), 9, n) for n in (2, "inf")]
+    )
+
+    parallel_layers.save({"model": parallel.state_dict(), "epoch": 3}, folder)
+    parallel_layers.save({"model": parallel.state_dict(), "epoch": 4}, folder)
+    assert parallel_layers.load(folder, parallel)["epoch"] == 4
+    plain[2].reset_parameters()
+    torch.save({"model": plain.state_dict()}, file := folder / f"whole{dist.get_rank()}.pt")
+    parallel_layers.load(file, parallel, sharded=False)
+    assert_close(parallel(ids.to(get_device())).cpu(), plain(ids), **CLOSE)
+
+    torch.manual_seed(2)
+    pair = nn.Sequential(
+        ColumnParallelLinear(4, 6, gather_output=False), RowParallelLinear(6, 4, input_is_parallel=True)
+    )
+    torch.manual_seed(2)
+    x, plain = torch.ones(1, 4), nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4))
+    assert len(pad_model(pair, 2, n_heads=3)[0].weight) == 4
+    assert_close(pair.to(get_device())(x.to(get_device())).cpu(), plain(x), **CLOSE)
+
+
+def copied_keys(folder):
+    """Two query heads, one on each rank, read one key-value head."""
+    state.destroy_model_parallel()
+    state.initialize_model_parallel(2)
+    for is_fused in (True, False):
+        torch.manual_seed(3)
+        plain = [nn.Linear(4, size, bias=False) for size in (6, 3, 3)]
+        torch.manual_seed(3)
+        layer = GQAQKVColumnParallelLinear(4, [6, 3], False, False, kv_size_multiplier=2, fuse_qkv=is_fused)
+        parallel_layers.move_model_to_device(layer, get_device())
+        x = torch.rand(2, 4, requires_grad=True)
+        own = x.detach().to(get_device()).requires_grad_()
+        q, k, v = (each(x) for each in plain)
+        (q.view(2, 2, 3) * (k * v.exp())[:, None]).sum().backward()
+        q, k, v = layer(own)
+        (q * k * v.exp()).sum().backward()
+        norm = parallel_layers.clip_grad_norm(layer.parameters(), 1e9)
+        mark_step()
+        assert_close(own.grad.cpu(), x.grad, **CLOSE)
+        assert_close(norm.cpu(), torch.cat([each.weight.grad for each in plain]).norm(), **CLOSE)
+
+
+def low_rank(folder):
+    """Its merged weights give the adapted model's loss, and so does its adapter when loaded again."""
+    adapter = LoraConfig(lora_rank=2, target_modules=["up", "down"])
+    model, optimizer = prepared(configured(tensor=2, lora_config=adapter))
+    inputs = {name: x.to(get_device()) for name, x in batch(0).items()}
+    first, _ = [step(model, optimizer, 0)[0] for _ in range(2)]
+    trained = model.run_eval(**inputs).item()
+    assert first == pytest.approx(reference(1)[0][0][0], rel=1e-4) and trained < first - 1e-3
+    nxd.save_checkpoint(checkpoint_dir_str=folder, tag="adapter", model=model)
+    assert all("lora_" in key for key in torch.load(next(folder.glob("adapter/model/*.pt"))))
+    adapter.save_lora_base = adapter.merge_lora = True
+    nxd.save_checkpoint(folder, "merged", model)
+    merged, _ = prepared(configured(tensor=2))
+    nxd.load_checkpoint(folder, "merged", merged)
+    saved = LoraConfig(load_lora_from_ckpt=True, lora_save_dir=folder, lora_load_tag="adapter")
+    again, _ = prepared(configured(tensor=2, lora_config=saved))
+    assert [each.run_eval(**inputs).item() for each in (merged, again)] == pytest.approx(
+        [trained] * 2, rel=1e-4
+    )
+
+
+def hugging_face(folder):
+    import transformers
+
+    state.destroy_model_parallel()
+    state.initialize_model_parallel(1, 2)
+    sizes = {"vocab_size": 12, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    llama = transformers.LlamaConfig(intermediate_size=8, **sizes)
+    gpt2 = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes)
+    for config, cut in ((llama, "model.layers.0"), (gpt2, "transformer.h.0")):
+        plain, whole = (
+            (torch.manual_seed(0), transformers.AutoModelForCausalLM.from_config(config))[1] for _ in "ab"
+        )
+        ids = batch(0)["input_ids"]
+        inputs = {
+            "input_ids": ids,
+            "attention_mask": (ids > 0).long().sort(descending=True)[0],
+            "labels": ids,
+        }
+        options = {
+            "pipeline_cuts": [cut],
+            "input_names": list(inputs),
+            "output_loss_value_spec": (True, False),
+        }
+        model = NxDPPModel(whole, type(whole.get_submodule(cut)), 2, return_mb_loss=True, **options)
+        model.move_model_to_device()
+        losses = model.run_train(**inputs)
+        expected = [plain(**{name: x.chunk(2)[i] for name, x in inputs.items()}).loss for i in range(2)]
+        (sum(expected) / 2).backward()
+        assert_close(losses, expected if state.get_pipeline_model_parallel_rank() else None, **CLOSE)
+        for name, weight in model.local_named_parameters():
+            assert_close(weight.grad.cpu(), plain.get_parameter(name).grad, **CLOSE)
+
+
+def lightning(folder):
+    import lightning.pytorch as pl
+
+    from neuronx_distributed import lightning as neuron
+
+    class Module(neuron.NeuronLTModule):
+        def get_param_groups_by_weight_decay(self):
+            return self.model.parameters()
+
+        def training_step(self, inputs, index):
+            loss = self.model(**batch_on_device(self.global_step))[0]
+            loss.backward()
+            for action in (
+                self.optimizers().step,
+                self.optimizers().zero_grad,
+                self.lr_schedulers().step,
+                mark_step,
+            ):
+                action()
+            losses.append(loss.item())
+            self.log_dict({"loss": losses[-1], "global_step": float(self.global_step)})
+
+    def batch_on_device(number):
+        return {name: x.to(get_device()) for name, x in batch(number).items()}
+
+    losses, config = [], configured(tensor=2, zero=True)
+    for steps, resumed in ((2, None), (4, folder / "step=2.ckpt")):
+        saver = pl.callbacks.ModelCheckpoint(
+            folder, "{step}", "global_step", mode="max", every_n_train_steps=1
+        )
+        trainer = pl.Trainer(
+            strategy=neuron.NeuronXLAStrategy(config),
+            plugins=[neuron.NeuronXLAPrecisionPlugin()],
+            callbacks=[neuron.NeuronTQDMProgressBar(), saver],
+            logger=neuron.NeuronTensorBoardLogger(folder / "logs"),
+            max_steps=steps,
+            log_every_n_steps=1,
+        )
+        constant = torch.optim.lr_scheduler.LambdaLR
+        options = {"opt_kwargs": {"lr": 0.01, "eps": 1e-4}, "scheduler_args": (lambda _: 1,)}
+        module = Module(Network, config, torch.optim.AdamW, constant, **options)
+        trainer.fit(module, torch.utils.data.DataLoader(range(9)), ckpt_path=resumed)
+    assert_close(losses, [loss for loss, _ in reference(4)[0]], **CLOSE)
+    everyones(None)
+    assert sorted(path.stem for path in folder.glob("*.ckpt")) == ["step=2", "step=4"] and list(
+        folder.rglob("events.*")
+    )
+
+
+def work(rank, folder, names):
+    dist.init_process_group("gloo" if cpu_mode() else "xla", "xla://")
+    for name in names:
+        globals()[name](folder / name)
+        (folder / f"{name}.{rank}.passed").touch()
+
+
+if __name__ == "__main__":
+    if "hugging_face" in sys.argv:  # Once, before the fork.
+        from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
+    torch_xla.launch(work, (Path(sys.argv[1]), sys.argv[2:]), start_method="fork")

@@ -1,0 +1,206 @@
+"""What needs no second rank: shards, schedules, converters and the folder of checkpoints."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import neuronx_distributed as nxd
+from large_training.networks import Block, Network
+from localneuron.libraries.nxd import sharding
+from localneuron.libraries.nxd.parallel_state import recording_as
+from localneuron.libraries.nxd.pipeline import schedule
+from neuronx_distributed.modules.qkv_linear import GQAQKVColumnParallelLinear
+from neuronx_distributed.parallel_layers import ColumnParallelLinear, parallel_state, random
+from neuronx_distributed.pipeline import NxDPPModel
+from neuronx_distributed.scripts import checkpoint_converter
+from neuronx_distributed.utils.activation_checkpoint import apply_activation_checkpointing
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    monkeypatch.setenv("NXD_CPU_MODE", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+    yield
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+def test_one_seed_gives_one_model_at_any_degree():
+    whole, models = Network(is_parallel=False).state_dict(), []
+    for rank in range(4):
+        with recording_as(rank, 4):
+            models.append(Network())
+    with recording_as(0, 4), torch.device("meta"):
+        empty = Network()
+    for rank, model in enumerate(models):
+        assert_close(sharding.shard_state_dict(empty, whole, rank, 4), model.state_dict())
+    assert_close(sharding.merge_state_dicts(empty, [model.state_dict() for model in models]), whole)
+
+
+@pytest.mark.parametrize(
+    ("instance", "heads"), [("trn1.32xlarge", [0, 1, 0, 1]), ("trn2.48xlarge", [0, 0, 1, 1])]
+)
+def test_copied_heads_lie_as_on_the_chip(monkeypatch, instance, heads):
+    monkeypatch.setenv("LOCALNEURON_INSTANCE", instance)
+    with recording_as(0, 4):
+        layer = GQAQKVColumnParallelLinear(1, [4, 2], bias=False, kv_size_multiplier=2)
+    whole = {"weight_qkv": torch.tensor([9, 9, 9, 9, 0, 1, 0, 1])[:, None]}
+    shards = [sharding.shard_state_dict(layer, whole, rank, 4) for rank in range(4)]
+    assert [shard["weight_qkv"][1].item() for shard in shards] == heads
+    assert_close(sharding.merge_state_dicts(layer, shards), whole)
+
+
+def test_illegal_degrees_are_named_with_the_legal_ones(alone):
+    with recording_as(0, 4), pytest.raises(AssertionError, match=r"(?s)6 is not divisible by 4.*1, 2, 3, 6"):
+        ColumnParallelLinear(4, 6)
+    parallel_state.destroy_model_parallel()
+    with pytest.raises(RuntimeError, match=r"(?s)invalid implied data parallel degree.*one of 1,"):
+        parallel_state.initialize_model_parallel(2)
+    with pytest.raises(AssertionError, match="initialize_model_parallel"):
+        ColumnParallelLinear(4, 6)
+
+
+@pytest.mark.parametrize("ranks", range(1, 7))
+def test_schedules_fill_the_pipeline_and_bound_its_memory(ranks):
+    for chunks, microbatches in ((1, 1), (1, 5), (1, 12), (2, ranks), (3, 2 * ranks), (2, 5 * ranks)):
+        rounds = schedule.rounds(ranks, chunks, microbatches, True)
+        assert len({task for tasks in rounds for task in tasks}) == 2 * ranks * chunks * microbatches
+        assert len(rounds) == 2 * (chunks * microbatches + ranks - 1)  # Megatron's bubble.
+    held = 0
+    for task in (task for tasks in schedule.rounds(ranks, 1, 12, True) for task in tasks if task.stage == 0):
+        held += -1 if task.is_backward else 1
+        assert held <= ranks
+
+
+def test_a_model_that_branches_on_values_cannot_be_traced(alone):
+    class Branching(Network):
+        def forward(self, input_ids, labels):
+            return super().forward(input_ids, labels) if input_ids.sum() else None
+
+    with pytest.raises(RuntimeError, match=r"(?s)Branching cannot be traced.*leaf_module_cls"):
+        NxDPPModel(Branching(), Block)
+    with pytest.raises(ValueError, match="1 stages need 0 different cuts"):
+        NxDPPModel(Network(), Block, pipeline_cuts=["layers.1"])
+
+
+def test_recomputation_repeats_a_ranks_own_dropout(alone):
+    class Noisy(nn.Module):
+        def forward(self, x):
+            with random.get_xla_rng_tracker().fork():
+                return nn.functional.dropout(x * x)
+
+    random.model_parallel_xla_manual_seed(0)
+    apply_activation_checkpointing(model := nn.Sequential(Noisy()))
+    y = model(x := torch.ones(64, requires_grad=True))
+    y.sum().backward()
+    assert_close(x.grad, 2 * y)
+
+
+def saved(folder, tag, value, **options):
+    nxd.save_checkpoint(folder, tag, {"weight": torch.tensor(value)}, user_content=value, **options)
+
+
+def loaded(folder, tag=None):
+    value = nxd.load_checkpoint(folder, tag, model := {})
+    assert model["weight"] == value
+    return value
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("tag", ["old", "new"])
+def test_a_save_that_dies_at_any_rename_leaves_a_whole_checkpoint(alone, tmp_path, monkeypatch, tag):
+    found = []
+    while not found or found[-1] != "ended":
+        saved(folder := tmp_path / str(len(found)), "old", 1)
+        allowed = iter(range(len(found)))
+
+        def mortal(rename, allowed=allowed):
+            def call(*args):
+                if next(allowed, None) is None:
+                    raise Killed
+                return rename(*args)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            for name in ("rename", "replace"):
+                patch.setattr(os, name, mortal(getattr(os, name)))
+            try:
+                saved(folder, tag, 2, num_kept_ckpts=1)
+                found.append("ended")
+            except Killed:
+                found.append(loaded(folder))
+        saved(folder, tag, 3, num_kept_ckpts=1)
+        assert loaded(folder) == 3 and os.listdir(folder) == [tag]
+    assert found[:-1] == sorted(found[:-1]) and set(found) == {1, 2, "ended"}
+
+
+def test_missing_and_damaged_checkpoints_are_named(alone, tmp_path):
+    assert not nxd.has_checkpoint(tmp_path)
+    for value, tag in enumerate("cba"):
+        saved(tmp_path, tag, value, num_kept_ckpts=2)
+    with pytest.raises(FileNotFoundError, match="whole checkpoints are b, a"):
+        loaded(tmp_path, "c")
+    (tmp_path / "a" / "done").unlink()  # As NxD's own save leaves it when killed.
+    assert loaded(tmp_path) == 1
+    with pytest.raises(RuntimeError, match="is incomplete"):
+        loaded(tmp_path, "a")
+    os.truncate(next(tmp_path.glob("b/model/*.pt")), 100)
+    with pytest.raises(ValueError, match="Cannot read the checkpoint file"):
+        loaded(tmp_path)
+
+
+def test_a_trial_run_replaces_no_checkpoint(alone, tmp_path, monkeypatch):
+    saved(tmp_path, "real", 1)
+    with monkeypatch.context() as patch, pytest.warns(match="No checkpoint is written"):
+        patch.setenv("NXD_CPU_MODE", "0")
+        patch.setenv("NEURON_EXTRACT_GRAPHS_ONLY", "1")
+        saved(tmp_path, "zeros", 0, num_kept_ckpts=1)
+    assert loaded(tmp_path) == 1
+
+
+def convert(direction, source, target, options):
+    words = [f"--convert_{direction}_full_state", f"--input_dir={source}", f"--output_dir={target}"]
+    checkpoint_converter.main([*words, "--config=start", *options.split()])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--tp_size 2 --pp_size 2 --qkv_linear False",
+        "--tp_size 4 --kv_size_multiplier 2 --qkv_linear True --fuse_qkv False --save_xser True",
+        "--tp_size 4 --kv_size_multiplier 2 --qkv_linear True --hw_backend trn2 --virtual_pp_size 2",
+    ],
+)
+def test_conversion_there_and_back_changes_nothing(workplace, options):
+    convert("from", "start", "sharded", options)
+    convert("to", "sharded", "whole", options)
+    assert_close(torch.load("whole/checkpoint.pt"), workplace[0].state_dict(), rtol=0, atol=0)
+
+
+def test_the_converter_names_a_mismatch(workplace, capsys):
+    convert("from", "start", "sharded", "--tp_size 2")
+    shutil.copytree("sharded", "short")
+    Path("short/model/dp_rank_00_tp_rank_00_pp_rank_00.pt").unlink()
+    config = json.loads(Path("start/config.json").read_text())
+    for source, options, change, words in (
+        ("sharded", "--tp_size 4", {}, "it has --tp_size 2"),
+        ("short", "", {}, "lacks short/model/dp_rank_00_tp_rank_00"),
+        ("sharded", "", {"intermediate_size": 64}, "down_proj.weight has shape [16, 11]"),
+    ):
+        Path("start/config.json").write_text(json.dumps(config | change))
+        with pytest.raises(SystemExit):
+            convert("to", source, "whole", options)
+        assert words in capsys.readouterr().err
