@@ -104,12 +104,16 @@ class Attention(nn.Module):
         is_copy = any(weight is own for layer in (self.k_proj, self.v_proj) for own in layer.parameters())
         return mappings.copy_to_tensor_model_parallel_region(weight, self._sharers) if is_copy else weight
 
+    def project(self, x: Tensor) -> Any:
+        """The queries, keys and values."""
+        layers = self.q_proj, self.k_proj, self.v_proj
+        return columns(x, *layers, through=self._shared if self._sharers else None)
+
     def attend(
         self, x: Tensor, mask: Tensor | None, positions: Tensor | None, past: Past | None
     ) -> tuple[Tensor, tuple[Tensor, Tensor], tuple[Any, Any]]:
         """The result, this step's keys and values, and the rotation. `mask` is true where a token attends."""
-        layers = self.q_proj, self.k_proj, self.v_proj
-        q, k, v = columns(x, *layers, through=self._shared if self._sharers else None)
+        q, k, v = self.project(x)
         q, k, v = self._heads(q, self.q_layernorm), self._heads(k, self.k_layernorm), self._heads(v)
         rotation = (None, None) if self.rotary_emb is None else self.rotary_emb(v, positions)
         if self.rotary_emb is not None:

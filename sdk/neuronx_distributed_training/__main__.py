@@ -1,0 +1,3 @@
+from neuronx_distributed_training import main
+
+main()

@@ -1,0 +1,1 @@
+"""NxD Training: train the decoder as a YAML file says."""

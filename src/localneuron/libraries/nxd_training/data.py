@@ -1,0 +1,188 @@
+"""Samples of one length, from a tokenised data set, Megatron's indexed files, or prompts and answers."""
+
+import json
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from localneuron.errors import InputError, NotBuiltError
+from localneuron.libraries.decoder.model import IGNORED
+from localneuron.libraries.nxd_training.config import invalid
+from localneuron.libraries.nxd_training.extras import imported
+from localneuron.libraries.nxd_training.plan import Plan, tokenizer_of
+
+Sample = tuple[Sequence[int], Sequence[int]]  # Tokens, and the token that should follow each.
+
+_FIELDS = (("input", "output"), ("prompt", "completion"), ("instruction", "response"))
+_MEGATRON_HEADER = struct.Struct("<9sQB")
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+@dataclass(frozen=True)
+class Samples:
+    count: int
+    get: Callable[[int], Sample]
+
+
+def _bad(path: Any, cause: str) -> InputError:
+    return InputError(f"Invalid data: {path}", cause=cause)
+
+
+def _json_records(path: Path) -> Iterator[Any]:
+    """One to a line, or one array of them."""
+    with open(path, "rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    with open(path, encoding=encoding) as file:
+        for number, line in enumerate(file, 1):
+            text = line.strip(" \t\r\n\x1a\ufeff")
+            try:
+                if number == 1 and text.startswith("["):
+                    yield from json.loads(text + file.read())
+                elif text:
+                    yield json.loads(text)
+            except (json.JSONDecodeError, RecursionError) as error:
+                raise _bad(path, f"line {number} is not JSON: {error}") from None
+
+
+def _records(name: str) -> Any:
+    path = Path(name).expanduser()
+    try:
+        if path.suffix.lower() in (".json", ".jsonl"):
+            return list(_json_records(path))
+        path.stat()
+        datasets = imported("datasets")
+        found = datasets.load_from_disk(path) if path.is_dir() else datasets.Dataset.from_file(str(path))
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise _bad(path, str(error)) from None
+    return found["train"] if isinstance(found, dict) else found
+
+
+def _shifted(tokens: Sequence[int], labels: Sequence[int]) -> Sample:
+    return tokens, labels[1:]
+
+
+def _tokenised(name: str, records: Any, count: int) -> Samples:
+    def get(index: int) -> Sample:
+        record = records[index]
+        tokens = record.get("input_ids") if isinstance(record, Mapping) else None
+        if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
+            raise _bad(name, f"record {index + 1} has no list of whole numbers under input_ids")
+        return _shifted(tokens, record.get("labels") or tokens)
+
+    return Samples(count, get)
+
+
+def _answers(name: str, records: Any, count: int, plan: Plan) -> Samples:
+    """Only the answers have a loss."""
+    tokenizer, rows = tokenizer_of(plan.config), list[tuple[list[int], list[int]]]()
+    for index in range(count):
+        record = records[index] if isinstance(records[index], Mapping) else {}
+        fields = next(
+            (pair for pair in _FIELDS if all(isinstance(record.get(key), str) for key in pair)), None
+        )
+        if fields is None:
+            raise _bad(name, f"record {index + 1} needs text under {' or '.join(map('/'.join, _FIELDS))}")
+        prompt, answer = (
+            tokenizer.encode(record[fields[0]]),
+            tokenizer.encode(record[fields[1]], add_special_tokens=False),
+        )
+        answer += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        tokens, labels = prompt + answer, [IGNORED] * len(prompt) + answer
+        if plan.sft.packing and rows and len(rows[-1][0]) + len(tokens) <= plan.tokens:
+            rows[-1] = rows[-1][0] + tokens, rows[-1][1] + labels
+        else:
+            rows.append((tokens, labels))
+    return Samples(len(rows), lambda index: _shifted(*rows[index]))
+
+
+def _indexed(plan: Plan) -> tuple[Samples, Samples]:
+    """Megatron's `.bin` holds its documents end to end, and samples run across them."""
+    data, length = plan.config.data, plan.tokens
+    prefixes = (
+        data.data_prefix[1::2] or data.data_prefix
+        if isinstance(data.data_prefix, list)
+        else [data.data_prefix]
+    )
+    if len(prefixes) > 1:
+        raise NotBuiltError("Blending data sets is not built", cause="data.data_prefix names several")
+    prefix = Path(str(prefixes[0])).expanduser()
+    try:
+        with open(f"{prefix}.idx", "rb") as file:
+            magic, _, code = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
+        if magic != b"MMIDIDX\0\0" or code not in _MEGATRON_TYPES:
+            raise ValueError("its .idx is not a memory-mapped index of tokens")
+        tokens = np.memmap(f"{prefix}.bin", _MEGATRON_TYPES[code], "r")
+    except (OSError, ValueError, struct.error) as error:
+        raise _bad(prefix, str(error)) from None
+    try:
+        shares = [float(share) for share in str(data.splits_string or "1").split(",")] + [0]
+        count, held = (int((len(tokens) - 1) // length * share / sum(shares)) for share in shares[:2])
+    except (ValueError, ZeroDivisionError):
+        raise invalid("data.splits_string", "it must be three shares, such as 980,10,10") from None
+
+    def get(index: int) -> Sample:
+        run = tokens[index * length :][: length + 1].tolist()
+        return run[:-1], run[1:]
+
+    return Samples(count, get), Samples(held, lambda index: get(count + index))
+
+
+def _of_file(name: str, plan: Plan) -> Samples:
+    records = _records(name)
+    count = min(len(records), plan.config.data.dev_choose_samples or len(records))
+    return _answers(name, records, count, plan) if plan.sft else _tokenised(name, records, count)
+
+
+def load(plan: Plan) -> tuple[Samples, Samples | None]:
+    """For training and for validation."""
+    data = plan.config.data
+    if not data.train_dir and not data.data_prefix:
+        raise invalid("data.train_dir", "neither it nor data.data_prefix names the data")
+    if data.train_dir:
+        train, held = _of_file(data.train_dir, plan), _of_file(data.val_dir, plan) if data.val_dir else None
+    else:
+        train, held = _indexed(plan)
+    if train.count < data.global_batch_size:
+        raise invalid(
+            "data.global_batch_size",
+            f"it is {data.global_batch_size}, and the data has {train.count} samples",
+        )
+    batch(train, range(1), plan)
+    return train, held
+
+
+def made_up(plan: Plan) -> Samples:
+    """For a run that computes no values."""
+    return Samples(plan.config.data.global_batch_size, lambda _: ([0], [0]))
+
+
+@lru_cache(1)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def batch(samples: Samples, indices: Any, plan: Plan) -> dict[str, Tensor]:
+    """Cut or padded to the sequence length. Padding comes last, where no real token attends to it."""
+    shape = len(indices), plan.tokens
+    ids, labels = torch.zeros(shape, dtype=torch.int32), torch.full(shape, IGNORED, dtype=torch.int32)
+    for row, index in enumerate(indices):
+        for table, values in zip((ids, labels), samples.get(int(index)), strict=True):
+            kept = values[: plan.tokens]
+            if wrong := [
+                x for x in kept if not 0 <= x < plan.decoder.vocabulary and (x != IGNORED or table is ids)
+            ]:
+                raise _bad(
+                    f"sample {index + 1}",
+                    f"it has the token {wrong[0]}, and the vocabulary {plan.decoder.vocabulary}",
+                )
+            table[row, : len(kept)] = torch.tensor(kept, dtype=torch.int32)
+    return {"input_ids": ids, "labels": labels}

@@ -1,0 +1,130 @@
+"""The decoder as NxD Training has it: with its fused layers, and under its checkpoints' names."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron.libraries.decoder.attention import Attention, causal_mask
+from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.layout import SEQUENCE, Layout
+from localneuron.libraries.decoder.mlp import ACTIVATIONS
+from localneuron.libraries.decoder.model import Decoder, Layer
+from localneuron.libraries.nxd import grid
+from localneuron.libraries.nxd.layers import ColumnParallelLinear, ParallelEmbedding, ParallelLayer
+from localneuron.libraries.nxd.mappings import untraced
+from localneuron.libraries.nxd.qkv import GQAQKVColumnParallelLinear
+from localneuron.libraries.nxd_training.plan import Plan
+
+
+def _keywords(layout: Layout) -> dict[str, Any]:
+    return {
+        "gather_output": False,
+        "dtype": layout.dtype,
+        "reduce_dtype": layout.reduce_dtype,
+        "sequence_parallel_enabled": layout.splits_sequence,
+        "sequence_dimension": SEQUENCE,
+    }
+
+
+class _GroupedAttention(Attention):
+    def __init__(self, copies: int, is_fused: bool) -> None:
+        super().__init__()
+        self._options: dict[str, Any] = {"kv_size_multiplier": copies, "fuse_qkv": is_fused}
+
+    def make_projections(self, layout: Layout) -> None:
+        sizes = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        self.qkv_proj = GQAQKVColumnParallelLinear(
+            self.hidden_size, sizes, self.qkv_bias, **self._options, **_keywords(layout)
+        )
+        self.o_proj = layout.row(sizes[0], self.hidden_size, self.o_bias)
+        self.num_heads = self.qkv_proj.q_output_size_per_partition // self.head_dim
+        self.num_key_value_heads = self.qkv_proj.kv_output_size_per_partition // self.head_dim
+
+    def project(self, x: Tensor) -> Any:
+        return self.qkv_proj(x)
+
+
+class _FusedMlp(nn.Module):
+    def __init__(self, config: DecoderConfig, layout: Layout) -> None:
+        super().__init__()
+        width, bias = config.mlp_width, config.has_mlp_biases
+        self.gate_up_proj = ColumnParallelLinear(
+            config.width, 2 * width, bias, stride=2, pad=True, **_keywords(layout)
+        )
+        self.down_proj, self.act_fn = layout.row(width, config.width, bias), ACTIVATIONS[config.activation]
+
+    def forward(self, x: Tensor) -> Any:
+        gate, up = self.gate_up_proj(x).chunk(2, -1)
+        return self.down_proj(self.act_fn(gate) * up)
+
+
+@untraced
+def _positions(ids: Tensor, is_split: bool = False) -> Tensor:
+    places = torch.arange(ids.shape[1], device=ids.device).expand(ids.shape)
+    return grid.current().tensor.own_part(places, SEQUENCE) if is_split else places
+
+
+class Block(Layer):
+    """It makes its own mask and positions, so that only the hidden states pass between pipeline stages."""
+
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        config, model = plan.decoder, plan.config.model
+        copies = plan.config.distributed_strategy.kv_replicator
+        attention = _GroupedAttention(copies, model.fuse_qkv) if model.qkv_linear else Attention()
+        super().__init__(config, layout, attention.configure(config, layout))
+        if config.family.is_gated:
+            self.mlp = _FusedMlp(config, layout)
+
+    def forward(self, hidden_states: Tensor, ids: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(
+            hidden_states, causal_mask(len(ids), ids.shape[1], ids.device), _positions(ids)
+        )[0]
+
+
+class _Blocks(Decoder):
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        nn.Module.__init__(self)
+        self.config = plan.decoder
+        self.make_parts(plan.decoder, layout, lambda: Block(plan, layout))
+
+
+class CausalLM(nn.Module):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        config = plan.config
+        reduced = torch.float32 if config.precision.parallel_layers_reduce_dtype == "fp32" else plan.dtype
+        self.model = _Blocks(
+            plan, Layout(plan.dtype, reduced, splits_sequence=config.distributed_strategy.sequence_parallel)
+        )
+        self.lm_head = self.model.lm_head
+        del self.model.lm_head
+        for path, module in self.named_modules():
+            vars(module)["seed"] = zlib.crc32(f"{config.seed} {path}".encode())
+
+    def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
+        """`labels` are already shifted."""
+        model = self.model
+        x = model.embed_tokens(input_ids)
+        if hasattr(model, "embed_positions"):
+            x = x + model.embed_positions(_positions(input_ids, model.layout.splits_sequence))
+        for layer in model.layers:
+            x = layer(x, input_ids)
+        return untraced(model.cross_entropy)(self.lm_head(model.norm(x)), labels)
+
+
+def initialise(deviation: float, module: Any) -> None:
+    """Each module has a seed of its own, so the model is the same at any degree and on any stage."""
+
+    def normal(weight: Tensor) -> None:
+        nn.init.normal_(weight, std=deviation)
+
+    torch.manual_seed(vars(module).get("seed", 0))
+    if isinstance(module, ParallelLayer):
+        setattr(module, "init_method" if isinstance(module, ParallelEmbedding) else "arg_init_method", normal)
+        module.init_weight_cpu()
+    elif isinstance(module, nn.Embedding):
+        normal(module.weight)
+    else:
+        module.reset_parameters()

@@ -1,0 +1,193 @@
+"""What a config implies, checked before any worker starts."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from localneuron import settings
+from localneuron.errors import DeviceError, NotBuiltError, warn
+from localneuron.libraries import extras
+from localneuron.libraries.decoder.checkpoints import check_exact
+from localneuron.libraries.decoder.config import DecoderConfig, Family, read_config
+from localneuron.libraries.nxd.checkpoints.llama import Sharding
+from localneuron.libraries.nxd_training import optimization
+from localneuron.libraries.nxd_training.config import Config, invalid
+
+# Whether each has bf16 weights, fp32 master weights, fp32 sums of gradients, and stochastic rounding.
+_PRECISIONS = {
+    "fp32": (False, False, False, False),
+    "bf16SR": (True, False, False, True),
+    "mixed_precision": (True, True, True, False),
+    "mixed_precisionSR": (True, True, True, True),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    decoder: DecoderConfig
+    replicas: int
+    dtype: torch.dtype
+    has_master_weights: bool
+    sums_in_fp32: bool
+    rounds_stochastically: bool
+    sft: Any
+    peft: Any
+
+    @property
+    def microbatches(self) -> int:
+        return self.config.data.global_batch_size // (self.config.data.micro_batch_size * self.replicas)
+
+    @property
+    def tokens(self) -> int:
+        return self.config.data.seq_length or self.config.model.encoder_seq_length
+
+    def environment(self) -> dict[str, str]:
+        config = self.config
+        values = {
+            settings.CC_FLAGS.name: config.compiler_flags,
+            settings.COMPILE_CACHE_URL.name: config.compiler_cache_url,
+            settings.RT_STOCHASTIC_ROUNDING.name: int(self.rounds_stochastically),
+            settings.GRADIENT_BUCKET_MB.name: config.bucket_size_collectives,
+            settings.RT_EXEC_TIMEOUT.name: config.neuron_rt_exec_timeout,
+            settings.LOGICAL_NC_CONFIG.name: config.trainer.lnc,
+        }
+        return {name: str(value) for name, value in values.items() if value is not None}
+
+
+def tokenizer_of(config: Config) -> Any:
+    if not (name := config.data.tokenizer.type):
+        raise invalid("data.tokenizer.type", "it is missing")
+    try:
+        return extras.transformers().AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise invalid(
+            "data.tokenizer.type", f"{name} has no tokenizer: {str(error).splitlines()[0]}"
+        ) from None
+
+
+def _from_hugging_face(model: Config) -> DecoderConfig:
+    if not model.model_config:
+        raise invalid("model.model_config", "it is missing", "Name the model's config.json.")
+    decoder = read_config(model.model_config)
+    check_exact(decoder)
+    if decoder.experts or not decoder.family.is_gated:
+        raise NotBuiltError(f"Training a {decoder.kind} is not built", cause="only Llama's structure is")
+    if (model.hidden_size or -1) > 0 and model.hidden_size != decoder.width:
+        if model.hidden_size % (2 * decoder.heads):
+            raise invalid("model.hidden_size", f"it must be a multiple of twice the {decoder.heads} heads")
+        decoder = replace(
+            decoder, width=model.hidden_size, head_size=model.hidden_size // decoder.heads, rotary_size=None
+        )
+    layers = model.num_layers if (model.num_layers or -1) > 0 else decoder.layers
+    return replace(decoder, layers=layers, rope_theta=model.rope_theta or decoder.rope_theta)
+
+
+def _from_megatron(config: Config) -> DecoderConfig:
+    model, is_gated = config.model, config.model.activation == "swiglu"
+    for name in ("num_layers", "hidden_size", "num_attention_heads"):
+        if (getattr(model, name) or 0) < 1:
+            raise invalid(f"model.{name}", "a Megatron model needs it, above 0")
+    if (
+        model.share_embeddings_and_output_weights
+        and config.distributed_strategy.pipeline_model_parallel_size > 1
+    ):
+        raise DeviceError(
+            "Found shared weight language_model_embedding_word_embeddings.weight has None grad",
+            cause="NxD Training cannot tie a Megatron model's weights across pipeline stages",
+            fix="Set model.share_embeddings_and_output_weights to false.",
+        )
+    if model.hidden_dropout or model.attention_dropout or model.ffn_dropout:
+        warn("The model trains without dropout", cause="the decoder has none, so only a value of 0 is exact")
+    multiple = model.make_vocab_size_divisible_by * config.distributed_strategy.tensor_model_parallel_size
+    vocabulary = model.vocab_size or len(tokenizer_of(config))
+    table = {
+        "model_type": "llama",
+        "num_hidden_layers": model.num_layers,
+        "hidden_size": model.hidden_size,
+        "num_attention_heads": model.num_attention_heads,
+        "num_key_value_heads": model.num_kv_heads,
+        "intermediate_size": model.ffn_hidden_size or 4 * model.hidden_size,
+        "vocab_size": vocabulary + -vocabulary % multiple,
+        "max_position_embeddings": model.max_position_embeddings or model.encoder_seq_length,
+        "tie_word_embeddings": model.share_embeddings_and_output_weights,
+        "rms_norm_eps": model.layernorm_epsilon,
+        "rope_theta": model.rope_theta,
+        "partial_rotary_factor": model.rotary_percentage,
+        "hidden_act": "silu" if is_gated else "gelu",
+        **dict.fromkeys(("attention_bias", "mlp_bias"), model.has_bias),
+    }
+    learns_positions = model.position_embedding_type == "learned_absolute"
+    family = Family(
+        is_gated, has_layer_norm=model.normalization == "layernorm", learns_positions=learns_positions
+    )
+    return replace(read_config(table), family=family)
+
+
+def _precision(precision: Config) -> tuple[bool, ...]:
+    if precision.type == "autocast":
+        raise DeviceError(
+            "Autocast is not supported in this release",
+            cause="precision.type is autocast",
+            fix="Use mixed_precision.",
+        )
+    is_narrow = precision.xla_use_bf16 or precision.xla_downcast_bf16
+    manual = (
+        is_narrow,
+        precision.master_weights,
+        precision.fp32_grad_acc,
+        precision.neuron_rt_stochastic_rounding_en,
+    )
+    return _PRECISIONS.get(precision.type, manual)
+
+
+def _replicas(config: Config, workers: int) -> int:
+    strategy, data = config.distributed_strategy, config.data
+    for name in ("context_parallel_size", "expert_model_parallel_size"):
+        if getattr(strategy, name) > 1:
+            raise NotBuiltError(
+                f"{name} above 1 is not built", cause="the decoder splits only heads and layers"
+            )
+    tensor, pipeline = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
+    if workers % (tensor * pipeline):
+        legal = ", ".join(str(n) for n in range(1, workers + 1) if workers % n == 0)
+        cause = f"{workers} workers do not divide into replicas of {tensor} x {pipeline}"
+        raise invalid("distributed_strategy", cause, f"Make the product of the degrees one of {legal}.")
+    replicas = workers // (tensor * pipeline)
+    if data.global_batch_size % (step := data.micro_batch_size * replicas):
+        raise invalid("data.global_batch_size", f"{replicas} replicas need a multiple of {step}")
+    return replicas
+
+
+def make(config: Config, workers: int) -> Plan:
+    strategies, strategy = (
+        (config.model_alignment_strategy, config.data.alignment_strategy),
+        config.distributed_strategy,
+    )
+    if any(each.dpo or each.orpo for each in strategies):
+        raise NotBuiltError("DPO and ORPO are not built", cause="pretraining and supervised fine-tuning are")
+    if config.trainer.max_steps < 0 and config.trainer.max_epochs < 0:
+        raise invalid("trainer.max_steps", "neither it nor max_epochs ends the training")
+    decoder = _from_hugging_face(config.model) if config.model_source == "hf" else _from_megatron(config)
+    is_narrow, *switches = _precision(config.precision)
+    sft, peft = (getattr(strategies[0], name) or getattr(strategies[1], name) for name in ("sft", "peft"))
+    dtype = torch.bfloat16 if is_narrow else torch.float32
+    plan = Plan(config, decoder, _replicas(config, workers), dtype, *switches, sft, peft)  # type: ignore[call-arg]
+    degree, copies = (
+        strategy.tensor_model_parallel_size,
+        strategy.kv_replicator if config.model.qkv_linear else 1,
+    )
+    Sharding(
+        degree,
+        decoder.heads,
+        decoder.kv_heads,
+        decoder.head_size,
+        decoder.mlp_width,
+        decoder.vocabulary,
+        copies,
+    )
+    if strategy.sequence_parallel and plan.tokens % degree:
+        raise invalid("model.encoder_seq_length", f"sequence parallelism needs a multiple of {degree}")
+    optimization.rehearse(config.model.optim, max(config.trainer.max_steps, 1))
+    return plan

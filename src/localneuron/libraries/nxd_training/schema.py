@@ -1,0 +1,151 @@
+"""The keys of a YAML file, with their kinds and defaults."""
+
+from typing import Any, NamedTuple
+
+
+class Key(NamedTuple):
+    kind: Any  # A type, a tuple of the legal values, or None for anything.
+    default: Any = None
+    least: float | None = None
+
+
+REQUIRED = object()
+_TEXT, _OFF, _ON, _ANY = Key(str), Key(bool, False), Key(bool, True), Key(None)
+_ONE, _SIZE, _NEEDED = Key(int, 1, 1), Key(int, None, 1), Key(int, REQUIRED, 1)
+
+
+def _without_effect(names: str) -> dict[str, Key]:
+    return dict.fromkeys(names.split(), _ANY)
+
+
+NO_EFFECT = {
+    "": "async_exec_max_inflight_requests aync_exec_max_inflight_requests neuron_experimental_compress_rg",
+    "trainer": "limit_test_batches sequential_move_factor",
+    "exp_manager": "log_local_rank_0_only enable_recovery_time_instrumentation load_xser async_checkpointing "
+    "ckpt_ptl_version",
+    "exp_manager.checkpoint_callback_params": "monitor mode model_parallel_size",
+    "data": "num_workers data_impl skip_warmup dataloader_type index_mapping_dir",
+    "model": "use_cpu_initialization transpose_nki_inputs persist_layer_norm apply_query_key_layer_scaling "
+    "activations_checkpoint_recompute",
+    "model.fusions": "softmax flash_attention ring_attention",
+}
+_ALIGNMENT = {
+    "sft": {"packing": _OFF},
+    "dpo": _ANY,
+    "orpo": _ANY,
+    "peft": {
+        "lora_rank": Key(int, 16, 1),
+        "lora_alpha": Key(float, 32, 0),
+        "lora_dropout": Key(float, 0.05, 0),
+        "lora_bias": Key(("none", "all", "lora_only"), "none"),
+        "lora_verbose": _OFF,
+        "target_modules": Key(list, ["qkv_proj"]),
+    },
+}
+OPTIONAL_SECTIONS = ("sft", "peft")  # Being there turns them on.
+OPEN_SECTIONS = ("trainer", "exp_manager", "data", "data.tokenizer", "model")  # Users add keys of their own.
+
+SCHEMA: dict[str, Any] = {
+    "name": Key(str, "default"),
+    "model_source": Key(("hf", "megatron"), "hf"),
+    "seed": Key(int, 1234, 0),
+    "trainer": {
+        "devices": _ONE,
+        "num_nodes": _ONE,
+        "lnc": Key((1, 2)),
+        "max_epochs": Key(int, -1, -1),
+        "max_steps": Key(int, -1, -1),
+        "log_every_n_steps": _ONE,
+        "val_check_interval": Key(float, None, 0),
+        "check_val_every_n_epoch": _SIZE,
+        "num_sanity_val_steps": Key(int, 0, 0),
+        "limit_val_batches": Key(float, 1, 0),
+        "gradient_clip_val": Key(float, 0, 0),
+        **_without_effect(NO_EFFECT["trainer"]),
+    },
+    "exp_manager": {
+        **dict.fromkeys("name exp_dir explicit_log_dir exp_log_dir resume_from_checkpoint".split(), _TEXT),
+        **dict.fromkeys(
+            "create_tensorboard_logger resume_if_exists resume_ignore_no_checkpoint".split(), _OFF
+        ),
+        **dict.fromkeys("log_parameter_norm log_gradient_norm save_xser save_bf16".split(), _OFF),
+        "create_checkpoint_callback": _ON,
+        "checkpoint_callback_params": {
+            "save_top_k": Key(int, 3, -1),
+            "every_n_train_steps": Key(int, 0, 0),
+            "save_last": _OFF,
+            "filename": _TEXT,
+            "use_master_weights_in_ckpt": _OFF,
+            **_without_effect(NO_EFFECT["exp_manager.checkpoint_callback_params"]),
+        },
+        **_without_effect(NO_EFFECT["exp_manager"]),
+    },
+    "distributed_strategy": {
+        **{
+            f"{kind}_model_parallel_size": _ONE
+            for kind in ("tensor", "pipeline", "virtual_pipeline", "expert")
+        },
+        "context_parallel_size": _ONE,
+        "kv_replicator": _ONE,
+        "zero1": _OFF,
+        "sequence_parallel": _OFF,
+    },
+    "data": {
+        "micro_batch_size": _NEEDED,
+        "global_batch_size": _NEEDED,
+        "train_dir": _TEXT,
+        "val_dir": _TEXT,
+        "data_prefix": _ANY,
+        "splits_string": _ANY,
+        "seq_length": _SIZE,
+        "dev_choose_samples": _SIZE,
+        "tokenizer": {"type": _TEXT},
+        "alignment_strategy": _ALIGNMENT,
+        **_without_effect(NO_EFFECT["data"]),
+    },
+    "model_alignment_strategy": _ALIGNMENT,
+    "model": {
+        "model_config": _TEXT,
+        "encoder_seq_length": _NEEDED,
+        "num_layers": Key(int, None, -1),
+        "hidden_size": Key(int, None, -1),
+        **dict.fromkeys(
+            "max_position_embeddings ffn_hidden_size num_attention_heads num_kv_heads".split(), _SIZE
+        ),
+        "vocab_size": _SIZE,
+        "make_vocab_size_divisible_by": _ONE,
+        "rope_theta": Key(float, None, 1),
+        "init_method_std": Key(float, 0.02, 0),
+        "layernorm_epsilon": Key(float, 1e-5, 0),
+        "rotary_percentage": Key(float, 1, 0),
+        **dict.fromkeys("hidden_dropout attention_dropout ffn_dropout".split(), Key(float, 0, 0)),
+        "normalization": Key(("rmsnorm", "layernorm"), "layernorm"),
+        "position_embedding_type": Key(("learned_absolute", "rope"), "learned_absolute"),
+        "activation": Key(("swiglu", "gelu"), "gelu"),
+        "transformer_block_type": Key(("pre_ln",), "pre_ln"),
+        "has_bias": _ON,
+        "share_embeddings_and_output_weights": _ON,
+        "qkv_linear": _OFF,
+        "fuse_qkv": _ON,
+        "weight_init_only": _OFF,
+        "do_layer_norm_weight_decay": _OFF,
+        "pipeline_cuts": Key(list),
+        "activations_checkpoint_granularity": Key(("selective", "full")),
+        "fusions": _without_effect(NO_EFFECT["model.fusions"]),
+        "optim": Key(dict, REQUIRED),
+        **_without_effect(NO_EFFECT["model"]),
+    },
+    "precision": {
+        "type": Key(
+            ("fp32", "bf16SR", "mixed_precision", "mixed_precisionSR", "manual", "autocast"), REQUIRED
+        ),
+        **dict.fromkeys("master_weights fp32_grad_acc xla_use_bf16 xla_downcast_bf16".split(), _OFF),
+        "neuron_rt_stochastic_rounding_en": _OFF,
+        "parallel_layers_reduce_dtype": Key(("bf16", "fp32"), "bf16"),
+    },
+    "compiler_flags": _TEXT,
+    "compiler_cache_url": _TEXT,
+    "bucket_size_collectives": _SIZE,
+    "neuron_rt_exec_timeout": _SIZE,
+    **_without_effect(NO_EFFECT[""]),
+}

@@ -1,0 +1,176 @@
+"""One worker's training loop."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron import settings
+from localneuron.libraries.nxd import gradients, grid, placement, trainer
+from localneuron.libraries.nxd.lora import LoraConfig
+from localneuron.libraries.nxd.pipeline import batches
+from localneuron.libraries.nxd.random import model_parallel_xla_manual_seed
+from localneuron.libraries.nxd_training import data, optimization
+from localneuron.libraries.nxd_training.data import Samples
+from localneuron.libraries.nxd_training.experiment import Experiment
+from localneuron.libraries.nxd_training.model import Block, CausalLM, initialise
+from localneuron.libraries.nxd_training.plan import Plan
+
+_STEPS_WITH_NEW_GRAPHS = 3
+
+
+def _adapter(peft: Any) -> LoraConfig | None:
+    if peft is None:
+        return None
+    options = vars(peft).copy()
+    return LoraConfig(bias=options.pop("lora_bias"), save_lora_base=True, **options)
+
+
+def _nxd_config(plan: Plan) -> dict[str, Any]:
+    config, strategy = plan.config, plan.config.distributed_strategy
+    is_sharded = strategy.zero1 or plan.has_master_weights or plan.sums_in_fp32
+    keeps_masters = is_sharded and config.exp_manager.checkpoint_callback_params.use_master_weights_in_ckpt
+    return trainer.neuronx_distributed_config(
+        strategy.tensor_model_parallel_size,
+        strategy.pipeline_model_parallel_size,
+        pipeline_config={
+            "transformer_layer_cls": Block,
+            "leaf_module_cls": ["RMSNorm", "LayerNorm"],
+            "num_microbatches": plan.microbatches,
+            "virtual_pipeline_size": strategy.virtual_pipeline_model_parallel_size,
+            "pipeline_cuts": config.model.pipeline_cuts,
+            "auto_partition": not config.model.pipeline_cuts,
+            "broadcast_and_average_loss": True,
+        },
+        optimizer_config={
+            "zero_one_enabled": is_sharded,
+            "grad_clipping": bool(config.trainer.gradient_clip_val) or config.exp_manager.log_gradient_norm,
+            "max_grad_norm": config.trainer.gradient_clip_val or 1e30,
+        },
+        # The decoder always recomputes its attention scores, which is what "selective" asks for.
+        activation_checkpoint_config=Block
+        if config.model.activations_checkpoint_granularity == "full"
+        else None,
+        model_init_config={
+            "meta_device_init": True,
+            "param_init_fn": partial(initialise, config.model.init_method_std),
+        },
+        lora_config=_adapter(plan.peft),
+        mixed_precision_config={
+            "use_master_weights": plan.has_master_weights,
+            "use_fp32_grad_acc": plan.sums_in_fp32,
+            "use_master_weights_in_ckpt": keeps_masters,
+        },
+    )
+
+
+class _Run:
+    def __init__(self, plan: Plan, train: Samples, held: Samples | None) -> None:
+        self.plan, self.config, self.train, self.held = plan, plan.config, train, held
+        self.nxd_config = _nxd_config(plan)
+        torch.manual_seed(self.config.seed)
+        model_parallel_xla_manual_seed(self.config.seed + grid.current().data.rank())
+        self.model = trainer.initialize_parallel_model(self.nxd_config, CausalLM, plan)
+        self.steps_per_epoch = train.count // self.config.data.global_batch_size
+        limits = self.config.trainer.max_steps, self.config.trainer.max_epochs * self.steps_per_epoch
+        self.steps = min(limit for limit in limits if limit >= 0)
+        self.experiment = Experiment(self.config)
+
+    def _optimizer_and_scheduler(self) -> tuple[Any, Any]:
+        model = self.config.model
+        groups: dict[bool, list[Tensor]] = {True: [], False: []}
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad:
+                groups[
+                    "bias" not in name and (model.do_layer_norm_weight_decay or "norm" not in name)
+                ].append(weight)
+        kind, keywords = optimization.optimizer_of(model.optim)
+        parameters = [{"params": groups[True]}, {"params": groups[False], "weight_decay": 0.0}]
+        optimizer = trainer.initialize_parallel_optimizer(self.nxd_config, kind, parameters, **keywords)
+        return optimizer, optimization.scheduler_of(model.optim, optimizer, self.steps)
+
+    def _loss(self, samples: Samples, order: Any, number: int, trains: bool) -> Tensor:
+        """Of one global batch: the mean over its microbatches."""
+        replicas, size, count = (
+            grid.current().replicas,
+            self.config.data.global_batch_size,
+            self.plan.microbatches,
+        )
+        batch = data.batch(
+            samples, order[number * size :][:size][replicas.rank() :: replicas.size()], self.plan
+        )
+        if self.model.pp_enabled:
+            return (self.model.run_train if trains else self.model.run_eval)(**batch)
+        total = torch.zeros((), device=placement.get_device())
+        for part in batches.split(batch, count):
+            placement.mark_step()
+            with torch.set_grad_enabled(trains):
+                loss = (
+                    self.model.train(trains)(**{name: x.to(total.device) for name, x in part.items()}) / count
+                )
+            if trains:
+                loss.backward()
+            total = total + loss.detach()
+        placement.mark_step()
+        return replicas.all_reduce(total) / replicas.size()
+
+    def _validate(self, step: int, limit: float) -> None:
+        """A limit that is a float up to 1 is a share of the batches."""
+        available = self.held.count // self.config.data.global_batch_size if self.held else 0
+        count = (
+            int(available * limit) if isinstance(limit, float) and limit <= 1 else min(available, int(limit))
+        )
+        if self.held and count:
+            order = range(self.held.count)
+            losses = [self._loss(self.held, order, number, False).item() for number in range(count)]
+            self.experiment.log(step, {"val_loss": sum(losses) / count})
+
+    def _validates_after(self, step: int) -> bool:
+        interval, epochs = self.config.trainer.val_check_interval, self.config.trainer.check_val_every_n_epoch
+        if epochs and ((step - 1) // self.steps_per_epoch + 1) % epochs:
+            return False
+        is_share = not interval or (isinstance(interval, float) and interval <= 1)
+        return step % max(1, int(self.steps_per_epoch * (interval or 1) if is_share else interval)) == 0
+
+    def fit(self) -> None:
+        config, manager = self.config, self.config.exp_manager
+        optimizer, scheduler, done = self.experiment.restore(self.model, self._optimizer_and_scheduler)
+        is_trial = not placement.computes_values()
+        last = min(self.steps, done + _STEPS_WITH_NEW_GRAPHS) if is_trial else self.steps
+        self._validate(done, config.trainer.num_sanity_val_steps)
+        for step in range(done + 1, last + 1):
+            epoch, number = divmod(step - 1, self.steps_per_epoch)
+            rate = scheduler.get_last_lr()[0]
+            loss = self._loss(self.train, data.shuffled(self.train.count, config.seed, epoch), number, True)
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            figures = {"reduced_train_loss": loss}
+            if manager.log_gradient_norm:
+                figures["gradient_norm"] = optimizer.grad_norm
+            if manager.log_parameter_norm:
+                figures["parameter_norm"] = gradients.get_param_norm(self.model.parameters())
+            placement.mark_step()
+            if step % config.trainer.log_every_n_steps == 0:
+                counts = {"lr": rate, "consumed_samples": step * config.data.global_batch_size}
+                self.experiment.log(step, {name: x.item() for name, x in figures.items()} | counts)
+            if self._validates_after(step) or (is_trial and step == last):
+                self._validate(
+                    step,
+                    min(config.trainer.limit_val_batches, 1)
+                    if is_trial
+                    else config.trainer.limit_val_batches,
+                )
+            self.experiment.save(step, step == last, self.model, optimizer, scheduler)
+
+
+def samples_of(plan: Plan) -> tuple[Samples, Samples | None]:
+    """A dry run needs no data."""
+    return (data.made_up(plan), None) if settings.DRY.get() else data.load(plan)
+
+
+def fit(plan: Plan, train: Samples, held: Samples | None) -> None:
+    trainer.join_job()
+    _Run(plan, train, held).fit()
+    placement.barrier("training done")

@@ -1,0 +1,213 @@
+"""NxD Training's YAML files, against Hugging Face's Llama in one CPU process."""
+
+import json
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+import neuronx_distributed_training
+from distributed.launch import succeeded
+from neuronx_distributed.scripts import checkpoint_converter
+from support import command
+
+ON_CPU = {"NXD_CPU_MODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+EXPERIMENT = Path("nemo_experiments/tiny_llama")
+PRETRAINED = "exp_manager.resume_from_checkpoint=sharded"
+WORDS = ["python", "-m", "neuronx_distributed_training", "llama.yaml"]
+
+
+def train(*overrides, **variables):
+    return succeeded(command(*WORDS, *overrides, **variables)).stdout
+
+
+def logged(name, output):
+    return [float(value) for value in re.findall(rf"\b{name}=(\S+)", output)]
+
+
+def convert(direction, source, target, *options):
+    words = [f"--convert_{direction}_full_state", f"--input_dir={source}", f"--output_dir={target}"]
+    checkpoint_converter.main([*words, "--config=start/config.json", "--qkv_linear=True", *options])
+
+
+def trained_on_cpu(model, ids):
+    """The losses and gradient norms of what `llama.yaml` says."""
+    groups = [{"params": [p for p in model.parameters() if p.dim() == dim]} for dim in (2, 1)]
+    optimizer = torch.optim.AdamW([groups[0] | {"weight_decay": 0.1}, groups[1]], 1e-2, (0.9, 0.95), 1e-4, 0)
+    schedule, history = transformers.get_linear_schedule_with_warmup(optimizer, 1, 8), []
+    for _ in range(4):
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+        history.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()))
+        optimizer.step(), optimizer.zero_grad(), schedule.step()
+    return [list(column) for column in zip(*history, strict=True)]
+
+
+def train_resume_and_convert(tensor, pipeline, data, copies=1, **variables):
+    """Leaves a Hugging Face model in `trained`."""
+    options = f"--tp_size={tensor}", f"--pp_size={pipeline}", f"--kv_size_multiplier={copies}"
+    convert("from", "start", "sharded", *options, "--save_xser=True")
+    overrides = (
+        PRETRAINED,
+        f"trainer.devices={tensor * pipeline * data}",
+        f"distributed_strategy.tensor_model_parallel_size={tensor}",
+        f"distributed_strategy.pipeline_model_parallel_size={pipeline}",
+        f"distributed_strategy.kv_replicator={copies}",
+        "exp_manager.create_tensorboard_logger=True",
+    )
+    output = train(*overrides, "trainer.max_steps=2", **variables) + train(*overrides, **variables)
+    (last,) = (EXPERIMENT / "checkpoints").iterdir()
+    assert "Resumed from step 2" in output and last.name == "tiny--step=4-consumed_samples=32.0.ckpt"
+    convert("to", last / "model", "trained", *options)
+    return output
+
+
+@pytest.mark.parametrize(
+    ("degrees", "variables"),
+    [
+        pytest.param((2, 2, 1), ON_CPU, id="2x2-cpu"),
+        pytest.param((4, 1, 1, 2), ON_CPU, id="copied-keys-cpu", marks=pytest.mark.exhaustive),
+        pytest.param((2, 2, 2), {}, id="2x2x2-device", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_llama_follows_one_process_resumes_and_converts(workplace, degrees, variables):
+    output, (model, ids) = train_resume_and_convert(*degrees, **variables), workplace
+    losses, norms = trained_on_cpu(model, ids)
+    assert logged("reduced_train_loss", output) == pytest.approx(losses, rel=1e-4)
+    assert logged("gradient_norm", output) == pytest.approx(norms, rel=1e-3)
+    board = EventAccumulator(str(EXPERIMENT)).Reload().Scalars("reduced_train_loss")
+    assert [(each.step, each.value) for each in board] == [
+        (i, pytest.approx(x, rel=1e-4)) for i, x in enumerate(losses, 1)
+    ]
+    converted = transformers.AutoModelForCausalLM.from_pretrained("trained")
+    assert_close(converted.state_dict(), model.state_dict(), rtol=0, atol=2e-4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["bf16SR", "mixed_precision", "mixed_precisionSR"])
+def test_each_precision_trains_in_bf16(workplace, kind):
+    convert("from", "start", "sharded")
+    output = train(PRETRAINED, f"precision.type={kind}", "model.optim.name=adamw_fp32OptState")
+    losses, expected = logged("reduced_train_loss", output), trained_on_cpu(*workplace)[0]
+    assert losses == pytest.approx(expected, rel=2e-2) and losses != pytest.approx(expected, rel=1e-5)
+    assert {x.dtype for x in torch.load(next(EXPERIMENT.glob("*/*/model/*.pt"))).values()} == {torch.bfloat16}
+
+
+@pytest.mark.exhaustive
+def test_after_precompiling_nothing_is_compiled(workplace):
+    overrides = (
+        "compiler_cache_url=cache",
+        "trainer.devices=2",
+        "distributed_strategy.pipeline_model_parallel_size=2",
+    )
+    assert "Total failed compilations: 0" in (lambda r: r.stdout + r.stderr)(
+        command(*WORDS, *overrides, COMPILE="1")
+    )
+    compiled = set(Path("cache").rglob("*.neff"))
+    assert compiled and not EXPERIMENT.exists()
+    assert len(logged("reduced_train_loss", train(*overrides))) == 4
+    assert set(Path("cache").rglob("*.neff")) == compiled
+
+
+def test_fine_tuning_an_adapter_learns_only_the_answers(workplace):
+    model, _ = workplace
+    vocabulary = {str(number): number for number in range(31)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "0"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="30").save_pretrained("words")
+    Path("train.jsonl").write_text((json.dumps({"input": "1 2", "output": "3"}) + "\n") * 16)
+    convert("from", "start", "sharded", "--tp_size=2")
+    sft = "sft.packing=True", "peft.lora_dropout=0", "peft.target_modules=[qkv_proj,down_proj]"
+    overrides = (
+        "trainer.devices=2",
+        "distributed_strategy.tensor_model_parallel_size=2",
+        "data.val_dir=train.jsonl",
+    )
+    output = train(
+        PRETRAINED,
+        *overrides,
+        "data.tokenizer.type=words",
+        *(f"model_alignment_strategy.{x}" for x in sft),
+        **ON_CPU,
+    )
+    convert("to", next(EXPERIMENT.glob("checkpoints/*")), "trained")
+    tuned = transformers.AutoModelForCausalLM.from_pretrained("trained")
+    ids, labels = torch.tensor([[1, 2, 3, 30] * 2]), torch.tensor([[-100, -100, 3, 30] * 2])
+    before, after = (each(ids, labels=labels).loss.item() for each in (model, tuned))
+    assert logged("reduced_train_loss", output)[0] == pytest.approx(before, rel=1e-4)
+    assert logged("val_loss", output)[-1] == pytest.approx(after, rel=1e-4) and after < before - 0.05
+    assert torch.equal(tuned.lm_head.weight, model.lm_head.weight)
+
+
+@pytest.mark.exhaustive
+def test_a_megatron_model_learns_from_indexed_files_alike_at_any_degree(workplace):
+    Path("text.idx").write_bytes(struct.pack("<9sQB", b"MMIDIDX\0\0", 1, 8))
+    (np.arange(200) % 5).astype("<u2").tofile("text.bin")
+    sizes = "num_layers=2 hidden_size=16 num_attention_heads=2 vocab_size=6 qkv_linear=False".split()
+    overrides = (
+        "model_source=megatron",
+        "data.train_dir=null",
+        "data.data_prefix=[1,text]",
+        "exp_manager.resume_if_exists=False",
+    )
+    overrides += *(f"model.{each}" for each in sizes), "exp_manager.create_checkpoint_callback=False"
+    alone = logged("reduced_train_loss", train(*overrides, **ON_CPU))
+    split = train(
+        *overrides, "trainer.devices=2", "distributed_strategy.tensor_model_parallel_size=2", **ON_CPU
+    )
+    assert alone[0] == pytest.approx(np.log(6), rel=0.1) and alone[3] < alone[0] - 0.05
+    assert logged("reduced_train_loss", split) == pytest.approx(alone, rel=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_dry_check_needs_no_weights_and_no_data(workplace):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "vocab_size": 128256}
+    Path("start/config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 2, **sizes}))
+    overrides = (
+        PRETRAINED,
+        "data.train_dir=absent",
+        "trainer.devices=2",
+        "distributed_strategy.pipeline_model_parallel_size=2",
+    )
+    result = command("localneuron", "check", "--dry", "--json=report.json", "--", *WORDS, *overrides)
+    assert len(logged("reduced_train_loss", succeeded(result).stdout)) == 3 and not EXPERIMENT.exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("trainer.max_step=3", "Did you mean max_steps?"),
+        ("distributed_strategy.tensor=2", "Legal: context_parallel_size"),
+        ("precision.type=bf16", "mixed_precisionSR"),
+        ("precision.type=autocast", "Autocast is not supported"),
+        ("data.micro_batch_size=two", "must be a whole number"),
+        ("data.micro_batch_size=3", "need a multiple of 3"),
+        ("data.global_batch_size=16", "the data has 8 samples"),
+        ("data.train_dir=absent.jsonl", "No such file"),
+        ("distributed_strategy.tensor_model_parallel_size=2", "1 workers do not divide"),
+        ("trainer.devices=8 distributed_strategy.tensor_model_parallel_size=8", "Use a degree among 1, 2, 4"),
+        ("model.optim.name=adamm", "Did you mean adam"),
+        ("model.optim.lr=-1", "Invalid learning rate"),
+        ("model.optim.sched.warmup=3", "Did you mean warmup_steps?"),
+        ("name=${nobody}", "nobody"),
+        ("model_alignment_strategy.dpo.kl_beta=0.1", "DPO and ORPO are not built"),
+    ],
+)
+def test_a_wrong_setting_is_named(workplace, capsys, monkeypatch, override, words):
+    for name in ("NEURON_CC_FLAGS", "NEURON_RT_STOCHASTIC_ROUNDING_EN"):  # So that they are restored.
+        monkeypatch.setenv(name, "")
+    with pytest.raises(SystemExit):
+        neuronx_distributed_training.main(["llama.yaml", *override.split()])
+    assert words in capsys.readouterr().err
+
+
+def test_nemo_points_here():
+    with pytest.raises(ImportError, match="python -m neuronx_distributed_training"):
+        import nemo.collections.nlp  # noqa: F401
