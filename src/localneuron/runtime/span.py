@@ -8,12 +8,14 @@ from localneuron.compiler.program import Role
 from localneuron.errors import DeviceValueError
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
+from localneuron.graph.types import TensorType
 from localneuron.hardware.instances import largest_of
 from localneuron.runtime import cores, instance
 from localneuron.runtime.cores import Core
 from localneuron.runtime.host import checks, xla
 from localneuron.runtime.host.dry import DryProgram
 from localneuron.runtime.host.merge import merge
+from localneuron.runtime.host.precision import as_type, bits_type
 from localneuron.runtime.host.program import HostProgram, Weight
 from localneuron.runtime.log import log
 from localneuron.runtime.model import Model
@@ -50,6 +52,11 @@ def cores_for(degree: int) -> Sequence[Core]:
     return held[:degree]
 
 
+def stored_type(type: TensorType) -> TensorType:
+    """Of the buffer that holds state which is overwritten in place."""
+    return type._replace(dtype=bits_type(type.dtype))
+
+
 class Span:
     """The ranks share their inputs, and each has its own state and weights."""
 
@@ -57,7 +64,7 @@ class Span:
         self, models: Sequence[Model], separated: Sequence[Mapping[int, Weight]], in_place: bool
     ) -> None:
         """`separated` has each rank's weights by position. If `in_place`, executing overwrites the state."""
-        self._models, self.separated = models, separated[0]
+        self._models, self.separated, self._in_place = models, separated[0], in_place
         self._state: list[list[xla.Buffer]] = []
         programs = [model.artifact.compiled.program for model in models]
         self._counts = [len(program.indices(Role.STATE)) for program in programs]
@@ -77,6 +84,9 @@ class Span:
         )
         self._prepared = self._program.prepare(by_position)
 
+    def _held(self, type: TensorType) -> TensorType:
+        return stored_type(type) if self._in_place else type
+
     def _merged(self, weights: Sequence[Mapping[int, Weight]]) -> tuple[Graph, list[Weight]]:
         """It takes the inputs, the state and the weights, and gives rank 0's results and the new state."""
         programs = [model.artifact.compiled.program for model in self._models]
@@ -85,9 +95,10 @@ class Span:
         fixed: dict[Hashable, tuple[Node, Weight]] = {}  # A weight that every rank holds is one parameter.
         arguments = []
         for program, held in zip(programs, weights, strict=True):
-            own = [ops.parameter(program.parameters[i].type) for i in program.indices(Role.STATE)]
+            types = [program.parameters[i].type for i in program.indices(Role.STATE)]
+            own = [ops.parameter(self._held(type)) for type in types]
             states += own
-            arguments.append([*inputs, *own])
+            arguments.append([*inputs, *(as_type(x, type.dtype) for x, type in zip(own, types, strict=True))])
             for position, weight in sorted(held.items()):
                 type = program.parameters[position].type
                 key = weight.identity or object(), type
@@ -95,7 +106,8 @@ class Span:
         outputs = merge([program.graph for program in programs], arguments)
         results = [x for i, x in enumerate(outputs[0]) if i not in programs[0].aliases]
         for program, own in zip(programs, outputs, strict=True):
-            results += [own[i] for i in sorted(program.aliases, key=program.aliases.__getitem__)]
+            new = (own[i] for i in sorted(program.aliases, key=program.aliases.__getitem__))
+            results += [as_type(x, self._held(x.type).dtype) for x in new]
         parameters = [*inputs, *states, *(node for node, _ in fixed.values())]
         return Graph(parameters, results), [weight for _, weight in fixed.values()]
 

@@ -15,7 +15,7 @@ from localneuron.compiler.cache.options import separate
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import host_seconds
 from localneuron.compiler.program import Parameter, Role
-from localneuron.errors import DeviceError, InputError
+from localneuron.errors import DeviceError, InputError, NotBuiltError
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer, to_numpy
 from localneuron.frontends.torch.tracing.binding import check_argument
 from localneuron.graph.types import NUMPY_TYPES, TensorType
@@ -93,6 +93,15 @@ class ShardedModel(nn.Module):
     @property
     def nxd_model(self) -> "ShardedModel":
         return self
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        """What `torch.jit.save` would call."""
+        cause = "it is no ScriptModule here"
+        raise NotBuiltError(
+            "Saving this model with TorchScript is not built",
+            cause=cause,
+            fix="Use an application's compile.",
+        )
 
     def predicted_bytes(self) -> dict[str, int]:
         """Of each core."""
@@ -174,8 +183,10 @@ class ShardedModel(nn.Module):
 
     def reset_state(self) -> None:
         with self._lock:
-            types = {} if settings.DRY.get() else self.state_types
-            self._state = []
+            types = (
+                {} if settings.DRY.get() else {n: span.stored_type(t) for n, t in self.state_types.items()}
+            )
+            self._state = []  # So that the host never holds it twice.
             self._state = [
                 {label: xla.owned_copy(np.zeros(t.shape, NUMPY_TYPES[t.dtype])) for label, t in types.items()}
                 for _ in range(self.degree)
@@ -186,13 +197,6 @@ class ShardedModel(nn.Module):
         own = self._state[rank].items()
         raw = {label: xla.memory_of(x, self.state_types[label]).view(np.uint8) for label, x in own}
         return {n: torch.from_numpy(x).view(TORCH_DTYPES[self.state_types[n].dtype]) for n, x in raw.items()}
-
-    def shards(self) -> list[dict[str, Tensor]]:
-        """Views of the loaded weights."""
-        return [
-            {label: from_buffer(xla.from_numpy(weight.array)) for label, weight in own.items()}
-            for own in self._weights or ()
-        ]
 
     def forward(self, *inputs: Tensor, key: str | None = None) -> Any:
         shapes = tuple(tuple(x.shape) for x in inputs)

@@ -1,9 +1,13 @@
 """Choose the types that the host computes in. The values stay the device's: a narrow float widens exactly."""
 
+import math
+
 from localneuron.graph import collectives, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite
-from localneuron.graph.types import is_narrow_float
+from localneuron.graph.types import is_narrow_float, itemsize
+
+_MOST_ROWS_ON_NARROW_WEIGHTS = 8
 
 
 def _in_fp32(node: Node) -> Node:
@@ -23,6 +27,29 @@ def _in_bf16(dot: Node) -> Node:
     return ops.convert(result, dot.dtype)
 
 
+def _mostly_reads_weights(dot: Node) -> bool:
+    """Then widening a weight that is held narrow would cost more than the product, as when decoding."""
+    x, y = dot.operands
+    rows = math.prod(x.shape[d] for d in dot.attrs["dot_dimension_numbers"].free(0, x.rank))
+    return y.op == "parameter" and rows <= _MOST_ROWS_ON_NARROW_WEIGHTS
+
+
+def bits_type(dtype: str) -> str:
+    """XLA widens a whole tensor of narrow floats to write to a part of it, but writes their bits in place."""
+    return f"ui{8 * itemsize(dtype)}" if is_narrow_float(dtype) else dtype
+
+
+def as_type(x: Node, dtype: str) -> Node:
+    x = x.operands[0] if x.op == "bitcast_convert" and x.operands[0].shape == x.shape else x
+    return x if x.dtype == dtype else ops.bitcast(x, dtype)
+
+
+def _written_as_bits(node: Node) -> Node:
+    bits, (x, indices, updates) = bits_type(node.dtype), node.operands
+    written = node.clone([as_type(x, bits), indices, as_type(updates, bits)], node.type._replace(dtype=bits))
+    return ops.bitcast(written, node.dtype)
+
+
 def _reduced_wide(node: Node) -> list[Node] | None:
     """In a type that every transport can add. A sum of narrow floats is so rounded only once."""
     dtype = node.result_types[0].dtype
@@ -38,9 +65,14 @@ def widen(graph: Graph, native_bf16: bool) -> Graph:
 
     def rule(node: Node) -> Node | list[Node] | None:
         if node.op in ops.MATRIX:
-            if native_bf16 and node.op == "dot_general" and all(x.dtype == "bf16" for x in node.operands):
+            is_bf16 = node.op == "dot_general" and all(x.dtype == "bf16" for x in node.operands)
+            if is_bf16 and (native_bf16 or _mostly_reads_weights(node)):
                 return _in_bf16(node)
             return _in_fp32(node) if any(is_narrow_float(x.dtype) for x in node.operands) else None
+        if node.op == "bitcast_convert" and node.shape == node.operands[0].shape:
+            return as_type(node.operands[0], node.dtype)
+        if node.op == "scatter" and node.attrs.get("combiner") == "replace" and is_narrow_float(node.dtype):
+            return _written_as_bits(node)
         if node.op in ops.COLLECTIVES and "combiner" in node.attrs:
             return _reduced_wide(node)
         accumulates = node.op in ("reduce", "reduce_window") and "combiner" in node.attrs

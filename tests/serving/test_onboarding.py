@@ -1,0 +1,200 @@
+"""Models and modules that users write from NxD's parts."""
+
+import pytest
+import torch
+from torch import nn
+
+import neuronx_distributed as nxd
+import torch_neuronx
+from neuronx_distributed.parallel_layers import parallel_state
+from neuronx_distributed.parallel_layers.layers import (
+    ColumnParallelLinear,
+    ParallelEmbedding,
+    RowParallelLinear,
+)
+from neuronx_distributed.parallel_layers.mappings import reduce_from_tensor_model_parallel_region
+from neuronx_distributed_inference.models.config import InferenceConfig
+from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaMLP
+from neuronx_distributed_inference.models.model_base import NeuronBaseForCausalLM, NeuronBaseModel
+from neuronx_distributed_inference.modules.attention.attention_base import NeuronAttentionBase
+from neuronx_distributed_inference.modules.attention.utils import RotaryEmbedding
+from neuronx_distributed_inference.modules.custom_calls import CustomRMSNorm
+from neuronx_distributed_inference.utils.testing import build_function, build_module, validate_accuracy
+from serving.llm import generate, greedy, served
+from support import EXACT, ROOT
+
+
+class SetByHand(NeuronAttentionBase):
+    def __init__(self, config):
+        super().__init__()
+        self.neuron_config, self.hidden_size, self.head_dim = config.neuron_config, config.hidden_size, 8
+        self.num_attention_heads, self.num_key_value_heads = 6, 3
+        self.tp_degree = parallel_state.get_tensor_model_parallel_size()
+        self.init_gqa_properties()
+        self.rotary_emb = RotaryEmbedding(8, base=config.rope_theta)
+
+
+class Block(nn.Module):
+    def __init__(self, config, is_first):
+        super().__init__()
+        sizes = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 3}
+        self.self_attn = (
+            SetByHand(config)
+            if is_first
+            else NeuronAttentionBase(config, rotary_emb=RotaryEmbedding(8), **sizes)
+        )
+        self.mlp, self.is_first = NeuronLlamaMLP(config), is_first
+        self.input_layernorm, self.post_attention_layernorm = (
+            CustomRMSNorm(48, config.rms_norm_eps) for _ in "12"
+        )
+
+    def forward(self, hidden_states, **keywords):
+        attended = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **keywords)
+        if self.is_first:
+            change, present = attended
+        else:
+            change, present, _cos, _sin = attended
+        x = hidden_states + change
+        return x + self.mlp(self.post_attention_layernorm(x))[0], present
+
+
+class OwnModel(NeuronBaseModel):
+    def setup_attr_for_model(self, config):
+        self.hidden_size = config.hidden_size
+
+    def init_model(self, config):
+        self.embed_tokens = ParallelEmbedding(config.vocab_size, 48, 0, shard_across_embedding=True, pad=True)
+        self.layers = nn.ModuleList(Block(config, is_first) for is_first in (True, False))
+        self.norm = CustomRMSNorm(48, eps=config.rms_norm_eps)
+        self.lm_head = ColumnParallelLinear(48, config.vocab_size, bias=False, pad=True)
+
+
+class OwnApplication(NeuronBaseForCausalLM):
+    _model_cls = OwnModel
+
+    @classmethod
+    def get_config_cls(cls):
+        return InferenceConfig
+
+    @staticmethod
+    def convert_hf_to_neuron_state_dict(state, config):
+        parts = [state.pop(f"layers.1.self_attn.{letter}_proj.weight") for letter in "qkv"]
+        return state | {"layers.1.self_attn.Wqkv.weight": torch.cat(parts), "rank_util.rank": torch.arange(2)}
+
+
+def test_an_onboarded_model_generates(checkpoint, tmp_path):
+    reference, folder = checkpoint()
+    assert torch.equal(generate(served(folder, tmp_path, OwnApplication, tp_degree=2)), greedy(reference))
+
+
+class Mlp(nn.Module):
+    def __init__(self, is_parallel=True):
+        super().__init__()
+        self.up = ColumnParallelLinear(4, 16, gather_output=False) if is_parallel else nn.Linear(4, 16)
+        self.down = RowParallelLinear(16, 3, input_is_parallel=True) if is_parallel else nn.Linear(16, 3)
+
+    def forward(self, x):
+        return self.down(self.up(x).relu())
+
+
+def plain_mlp():
+    torch.manual_seed(0)
+    return Mlp(is_parallel=False)
+
+
+def test_modules_and_functions_are_built_and_validated():
+    inputs = [(torch.randn(2, 4),)]
+    module = build_module(Mlp, inputs, tp_degree=2)
+    validate_accuracy(module, inputs, cpu_callable=plain_mlp())
+    with pytest.raises(AssertionError):
+        validate_accuracy(module, inputs, expected_outputs=[torch.zeros(2, 3)])
+    with pytest.raises(RuntimeError, match=r"(?s)Input shape not found.*\(2, 4\)"):
+        module(torch.zeros(3, 4))
+    validate_accuracy(
+        build_function(lambda x: x.topk(2), inputs), inputs, cpu_callable=lambda x: tuple(x.topk(2))
+    )
+
+
+def seeded_mlp():
+    torch.manual_seed(0)
+    return Mlp(), {}
+
+
+@pytest.mark.parametrize("inline", [True, False])
+def test_a_parallel_trace_is_saved_and_loaded(tmp_path, inline):
+    x = torch.randn(2, 4)
+    traced = nxd.trace.parallel_model_trace(
+        seeded_mlp, x, compiler_args=EXACT, tp_degree=2, inline_weights_to_neff=inline
+    )
+    nxd.trace.parallel_model_save(traced, tmp_path)
+    for model in (traced, nxd.trace.parallel_model_load(tmp_path)):
+        torch.testing.assert_close(model(x), plain_mlp()(x))
+    with pytest.raises(RuntimeError, match="Incorrect tensor shape"):
+        traced(torch.zeros(3, 4))
+    (tmp_path / "ranks.json").unlink()
+    with pytest.raises(FileNotFoundError, match="cut short"):
+        nxd.trace.parallel_model_load(tmp_path)
+
+
+def test_a_parallel_trace_of_format_1_loads():
+    model, x = nxd.trace.parallel_model_load(ROOT / "tests" / "golden" / "parallel_trace_1"), torch.ones(2, 4)
+    torch.testing.assert_close(model(x), plain_mlp()(x))
+
+
+class Counting(nn.Module):
+    """Rank r adds r + 1 times its input to a state of its own, and the result is the sum of those."""
+
+    def __init__(self):
+        super().__init__()
+        self.total, self.factor = (
+            nn.Parameter(torch.zeros(1), False),
+            parallel_state.get_tensor_model_parallel_rank() + 1,
+        )
+
+    def forward(self, x):
+        total = self.total + x.sum() * self.factor
+        return reduce_from_tensor_model_parallel_region(total.clone()), total
+
+
+def counting():
+    model = Counting()
+    return model, {model.total: 1}
+
+
+def by_length(inputs: list[torch.Tensor]):
+    return inputs, torch.tensor([inputs[0].numel() - 1])
+
+
+def test_each_rank_has_its_own_graph_and_state_across_buckets():
+    config = torch_neuronx.BucketModelConfig(lambda: by_length, shared_state_buffer=[torch.zeros(1)])
+    model = nxd.trace.parallel_model_trace(
+        counting, [torch.ones(1), torch.ones(2)], bucket_config=config, tp_degree=2
+    )
+    assert [model(torch.ones(size))[0].item() for size in (1, 2, 1)] == [3, 9, 12]
+    assert [next(rank.parameters()).item() for rank in model.models] == [4, 8]
+
+
+def test_shards_are_summed_in_the_devices_precision():
+    def make():
+        layer = RowParallelLinear(2, 1, bias=False, dtype=torch.bfloat16, reduce_dtype=None)
+        layer.weight.data.fill_(1 + 2**-7 if parallel_state.get_tensor_model_parallel_rank() else -1)
+        return layer, {}
+
+    x = torch.tensor([[1 + 2**-6, 1 + 2**-7]], dtype=torch.bfloat16)
+    # Whole, the product would be 2^-14. The second rank's term is rounded before the sum.
+    assert nxd.trace.parallel_model_trace(make, x, tp_degree=2)(x).item() == 0
+
+
+def test_ranks_that_disagree_and_too_few_cores_are_refused(monkeypatch):
+    def uneven():
+        is_first = parallel_state.get_tensor_model_parallel_rank() == 0
+        return (lambda x: reduce_from_tensor_model_parallel_region(x * 2) if is_first else x * 2), {}
+
+    with pytest.raises(RuntimeError, match="mismatching number of cc ops, expected 1 received 0"):
+        nxd.trace.parallel_model_trace(uneven, torch.ones(2), tp_degree=2)(torch.ones(2))
+    runtime = torch.classes.neuron.Runtime()
+    runtime.unsafe_close()
+    monkeypatch.setenv("NEURON_RT_NUM_CORES", "1")
+    runtime.initialize()
+    with pytest.raises(RuntimeError, match="Requested:2 Available:1"):
+        nxd.trace.parallel_model_trace(seeded_mlp, torch.ones(2, 4), tp_degree=2)(torch.ones(2, 4))

@@ -1,0 +1,112 @@
+"""The transformers-neuronx facade, against Hugging Face's own models."""
+
+import pytest
+import torch
+
+import transformers_neuronx as tnx
+from serving.llm import PROMPT, greedy
+from support import relative_error
+from transformers_neuronx.fused_speculation import FusedSpeculativeDecoder
+from transformers_neuronx.stopping_criteria import StoppingCriteriaList
+
+
+def on_neuron(folder, **keywords):
+    model = tnx.NeuronAutoModelForCausalLM.from_pretrained(folder, **{"n_positions": 24} | keywords)
+    model.to_neuron()
+    return model
+
+
+@pytest.fixture(scope="module")
+def gpt2(checkpoint):
+    reference, folder = checkpoint("gpt2")
+    return reference, on_neuron(
+        folder, batch_size=2, prompt_batch_size=1, n_positions=[12, 24], context_length_estimate=4
+    )
+
+
+def test_left_padded_prompts_longer_than_the_context_bucket(gpt2):
+    (reference, model), starts = gpt2, torch.tensor([0, 2])
+    ids = torch.cat([PROMPT, PROMPT.flip(1)])
+    sampled = model.sample(ids, 24, start_ids=starts, top_k=1)
+    assert torch.equal(sampled[:1], greedy(reference)) and torch.equal(
+        sampled[1:, 2:], greedy(reference, ids[1:, 2:], 22)
+    )
+    adapter = tnx.HuggingFaceGenerationModelAdapter(reference.config, model)
+    adapter.reset_generation()
+    mask = torch.arange(5) >= starts[:, None]
+    assert torch.equal(adapter.generate(input_ids=ids, attention_mask=mask, max_length=24), sampled)
+    model(ids[:, :4], torch.arange(4), starts)
+    logits = model(ids[:, 4:], torch.tensor([4]), starts)
+    torch.testing.assert_close(logits[1], reference(ids[1:, 2:]).logits[0, -1], atol=1e-4, rtol=1e-4)
+
+
+def test_a_streamer_gets_each_new_token_until_a_criterion_stops_it(gpt2):
+    class Streamer(list):
+        put = list.append
+
+        def end(self):
+            self.append(None)
+
+    streamer, stop = Streamer(), StoppingCriteriaList([lambda ids, scores: ids.shape[1] == 11])
+    torch.manual_seed(0)
+    ids = gpt2[1].sample(
+        PROMPT, 24, temperature=3.0, streamer=streamer, stopping_criteria_list=stop, no_repeat_ngram_size=1
+    )
+    assert streamer.pop() is None and torch.equal(torch.cat(streamer, 1), ids[:, 5:])
+    assert (
+        ids.shape == (2, 11) and [len(set(row)) for row in ids.tolist()] == [11, 11] and not torch.equal(*ids)
+    )
+    with pytest.raises(ValueError, match="n_positions=24"):
+        gpt2[1].sample(PROMPT, 25)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "gpt_neox", "gptj", "mistral", "opt"])
+def test_each_family_has_its_own_values(checkpoint, kind):
+    reference, folder = checkpoint(kind)
+    model = tnx.NeuronAutoModelForCausalLM.from_pretrained(folder, n_positions=24, tp_degree=1)
+    model._application.to_cpu()
+    model._application.is_loaded_to_neuron = True
+    assert torch.equal(model.sample(PROMPT, 24, top_k=1), greedy(reference))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["bloom", "gpt_neox", "gptj", "mistral", "mixtral", "opt"])
+def test_each_family_on_two_cores(checkpoint, kind):
+    reference, folder = checkpoint(kind)
+    assert torch.equal(on_neuron(folder).sample(PROMPT, 24, top_k=1), greedy(reference))
+
+
+def test_presharded_weights_and_sampling_on_the_device(checkpoint, tmp_path):
+    reference, folder = checkpoint()
+    generation = tnx.GenerationConfig(dynamic=True, do_sample=True, top_k=1)
+    keywords = {
+        "n_positions": 24,
+        "neuron_config": tnx.NeuronConfig(on_device_embedding=True, on_device_generation=generation),
+    }
+    compiled = tnx.LlamaForSampling.from_pretrained(folder, **keywords)
+    compiled.cpu_compile()
+    compiled.save(tmp_path, sharded_weights=True)
+    model = tnx.LlamaForSampling.from_pretrained(tmp_path, **keywords)
+    model.load(tmp_path)
+    with pytest.raises(RuntimeError, match="to_neuron"):
+        model.sample(PROMPT, 24)
+    model.to_neuron()
+    expected = greedy(reference)
+    assert torch.equal(model.sample(PROMPT, 24), expected)
+    end = int(expected[0, 9])
+    assert model.sample(PROMPT, 24, eos_token_override=end).shape[1] == expected[0].tolist().index(end, 5) + 1
+    generation.top_k, generation.temperature = 50, 9.0
+    model.update_generation_config(generation)
+    assert not torch.equal(model.sample(PROMPT, 24), expected)
+
+
+@pytest.mark.exhaustive
+def test_int8_storage_and_fused_speculation(checkpoint):
+    reference, folder = checkpoint("gpt2")
+    config = tnx.NeuronConfig(quant=tnx.QuantizationConfig(quant_dtype="s8", dequant_dtype="f32"))
+    draft, target = on_neuron(folder, neuron_config=config), on_neuron(folder)
+    assert 1e-4 < relative_error(draft(PROMPT), reference(PROMPT).logits[:, -1]) < 5e-2
+    decoder = FusedSpeculativeDecoder(draft, target, 2)
+    decoder.to_neuron()
+    assert torch.equal(decoder.sample(PROMPT, sequence_length=24), greedy(reference))
+    assert torch.equal(target.sample(PROMPT, 24, top_k=1), greedy(reference))
