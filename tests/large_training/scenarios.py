@@ -34,6 +34,7 @@ def configured(tensor=1, pipeline=1, chunks=1, zero=False, **more):
         "num_microbatches": 4,
         "virtual_pipeline_size": chunks,
         "auto_partition": True,
+        "autowrap_modules": [parallel_layers.mappings],
         "output_loss_value_spec": (True, False),
     }
     clipping = {"zero_one_enabled": zero, "max_grad_norm": 0.25}
@@ -170,6 +171,21 @@ def four_interleaved_stages(folder):
         assert_close(weight.grad.cpu(), plain.get_parameter(name).grad, **CLOSE)
 
 
+def split_context(folder):
+    """Each rank has half of the tokens, and the step averages their gradients."""
+    config = configured(context_parallel_size=2)
+    plain, model = ((torch.manual_seed(0), nn.Embedding(12, 3))[1] for _ in "ab")
+    model = nxd.initialize_parallel_model(config, lambda: model)
+    config["optimizer_config"]["grad_clipping"] = False
+    optimizer = nxd.initialize_parallel_optimizer(config, torch.optim.SGD, model.parameters(), lr=1)
+    own = nxd.utils.batch_utils.get_batch_on_this_context_parallel_rank(batch(0))["input_ids"]
+    model(own.to(get_device())).square().mean().backward()
+    optimizer.step()
+    plain(batch(0)["input_ids"]).square().mean().backward()
+    assert own.shape == (8, 2) and state.get_data_parallel_size() == 1
+    assert_close(model.weight.cpu(), plain.weight - plain.weight.grad, **CLOSE)
+
+
 def layers(folder):
     state.destroy_model_parallel()
     state.initialize_model_parallel(2)
@@ -189,7 +205,7 @@ def layers(folder):
     expected = functional.cross_entropy(plain(ids).mT, ids % 6, label_smoothing=0.2)
     logits = parallel_layers.scatter_to_tensor_model_parallel_region(parallel(ids.to(get_device())))
     loss = parallel_layers.parallel_cross_entropy(logits, (ids % 6).to(get_device()), 0.2).mean()
-    (expected + 0).backward(), loss.backward()
+    torch.autograd.backward([expected, loss])
     norms = [parallel_layers.clip_grad_norm(parallel.parameters(), 9, order) for order in (2, "inf")]
     mark_step()
     assert_close(loss.cpu(), expected, **CLOSE)
@@ -265,7 +281,7 @@ def hugging_face(folder):
     state.initialize_model_parallel(1, 2)
     sizes = {"vocab_size": 12, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     llama = transformers.LlamaConfig(intermediate_size=8, **sizes)
-    gpt2 = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes)
+    gpt2 = transformers.GPT2Config(return_dict=False, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes)
     for config, cut in ((llama, "model.layers.0"), (gpt2, "transformer.h.0")):
         plain, whole = (
             (torch.manual_seed(0), transformers.AutoModelForCausalLM.from_config(config))[1] for _ in "ab"
@@ -284,7 +300,7 @@ def hugging_face(folder):
         model = NxDPPModel(whole, type(whole.get_submodule(cut)), 2, return_mb_loss=True, **options)
         model.move_model_to_device()
         losses = model.run_train(**inputs)
-        expected = [plain(**{name: x.chunk(2)[i] for name, x in inputs.items()}).loss for i in range(2)]
+        expected = [plain(**{name: x.chunk(2)[i] for name, x in inputs.items()})[0] for i in range(2)]
         (sum(expected) / 2).backward()
         assert_close(losses, expected if state.get_pipeline_model_parallel_rank() else None, **CLOSE)
         for name, weight in model.local_named_parameters():

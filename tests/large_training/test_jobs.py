@@ -11,6 +11,7 @@ from support import ROOT
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 ON_CPU = {"NXD_CPU_MODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 ON_TWO = "layers copied_keys tensor_and_sequence one_forward_one_backward interleaved zero_one low_rank"
+ON_TWO += " split_context"
 
 
 def job(ranks, names, variables=None, is_slow=False):

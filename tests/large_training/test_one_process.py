@@ -1,5 +1,6 @@
 """What needs no second rank: shards, schedules, converters and the folder of checkpoints."""
 
+import copy
 import json
 import os
 import shutil
@@ -16,11 +17,13 @@ from large_training.networks import Block, Network
 from localneuron.libraries.nxd import sharding
 from localneuron.libraries.nxd.parallel_state import recording_as
 from localneuron.libraries.nxd.pipeline import schedule
+from neuronx_distributed.modules.lora import LoraConfig, get_lora_model
 from neuronx_distributed.modules.qkv_linear import GQAQKVColumnParallelLinear
 from neuronx_distributed.parallel_layers import ColumnParallelLinear, parallel_state, random
 from neuronx_distributed.pipeline import NxDPPModel
 from neuronx_distributed.scripts import checkpoint_converter
 from neuronx_distributed.utils.activation_checkpoint import apply_activation_checkpointing
+from neuronx_distributed.utils.adamw_fp32_optim_params import AdamW_FP32OptimParams
 
 
 @pytest.fixture
@@ -103,6 +106,31 @@ def test_recomputation_repeats_a_ranks_own_dropout(alone):
     y = model(x := torch.ones(64, requires_grad=True))
     y.sum().backward()
     assert_close(x.grad, 2 * y)
+
+
+def test_adapters_on_plain_layers_merge_into_the_same_model():
+    config = LoraConfig(lora_rank=2, target_modules=["0", "1"], bias="lora_only", use_rslora=True)
+    plain, ids = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 4), nn.Linear(4, 2)), torch.arange(5)
+    model = get_lora_model(copy.deepcopy(plain), config)
+    assert_close(model(ids), before := plain(ids))
+    model(ids).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert [key for key in model.state_dict() if "lora_" not in key] == ["1.bias"]
+    config.merge_lora = True
+    plain.load_state_dict(model.state_dict())
+    assert_close(plain(ids), model(ids))
+    assert plain(ids).sum() < before.sum() - 0.1
+
+
+def test_adamw_keeps_fp32_moments_for_bf16_weights():
+    ours, theirs = nn.Parameter(torch.ones(3, dtype=torch.bfloat16)), nn.Parameter(torch.ones(3))
+    optimizer, oracle = AdamW_FP32OptimParams([ours], 0.1), torch.optim.Adam([theirs], 0.1, eps=1e-6)
+    for gradient in torch.tensor([[1, -2, 3], [0.5, 4, -1]]):
+        ours.grad, theirs.grad = gradient.bfloat16(), gradient
+        optimizer.step(), oracle.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert_close(optimizer.state[ours]["exp_avg_sq"], oracle.state[theirs]["exp_avg_sq"])
+    assert_close(ours, theirs.bfloat16())
 
 
 def saved(folder, tag, value, **options):
@@ -188,6 +216,20 @@ def test_conversion_there_and_back_changes_nothing(workplace, options):
     convert("from", "start", "sharded", options)
     convert("to", "sharded", "whole", options)
     assert_close(torch.load("whole/checkpoint.pt"), workplace[0].state_dict(), rtol=0, atol=0)
+
+
+def test_the_converter_replaces_only_its_own_files(workplace, capsys):
+    for degree in (2, 1):
+        convert("from", "start", ".", f"--tp_size {degree}")
+    assert os.listdir("model") == ["dp_rank_00_tp_rank_00_pp_rank_00.pt"] and Path("llama.yaml").exists()
+    Path("model/notes.txt").touch()
+    for direction, source, target, words in (
+        ("from", "start", ".", "notes.txt"),
+        ("to", ".", "start", "another model"),
+    ):
+        with pytest.raises(SystemExit):
+            convert(direction, source, target, "")
+        assert words in capsys.readouterr().err
 
 
 def test_the_converter_names_a_mismatch(workplace, capsys):

@@ -13,6 +13,7 @@ from localneuron.libraries.nxd.utilities import (
     EmbeddingUtility,
     get_padding_length,
     is_pjrt_device,
+    is_torch_version_greater_than_2,
     requires_init_pg_override,
     split_tensor_along_last_dim,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "get_local_world_size",
     "get_padding_length",
     "is_pjrt_device",
+    "is_torch_version_greater_than_2",
     "move_all_tensor_to_cpu",
     "move_model_to_device",
     "param_is_not_tensor_parallel_duplicate",

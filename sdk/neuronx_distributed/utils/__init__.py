@@ -5,6 +5,7 @@ from neuronx_distributed.utils import (
     batch_utils,
     logger,
     model_utils,
+    utils,
 )
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "mark_step",
     "master_print",
     "model_utils",
+    "utils",
 ]

@@ -34,7 +34,7 @@ class ParallelLayer(nn.Module):
 
     def __init__(self, process_group: Any, dtype: torch.dtype, device: Device) -> None:
         super().__init__()
-        self.tensor_model_parallel_group = tensor_group(process_group)
+        self.tensor_model_parallel_group = self.tensor_parallel_group = tensor_group(process_group)
         self.dtype, self.device = dtype, device or None
         self.splits: dict[str, Split] = {}
 

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Mapping
+from enum import Enum
 from functools import cache
 from typing import Any
 
@@ -28,6 +29,21 @@ def get_padding_length(numerator: int, denominator: int) -> int:
 def requires_init_pg_override() -> bool:
     """Only PyTorch 2.0 needed one."""
     return False
+
+
+def is_torch_version_greater_than_2() -> bool:
+    return True
+
+
+class hardware(Enum):
+    """`hardware(get_platform_target())` is the chip in use."""
+
+    TRN1 = "trn1"
+    TRN2 = "trn2"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "hardware | None":
+        return cls.TRN1 if value in ("trn1n", "inf2") else None
 
 
 def is_pjrt_device() -> bool:

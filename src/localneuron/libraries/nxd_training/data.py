@@ -1,8 +1,7 @@
 """Samples of one length, from a tokenised data set, Megatron's indexed files, or prompts and answers."""
 
-import json
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from localneuron.errors import InputError, NotBuiltError
+from localneuron.errors import NotBuiltError
 from localneuron.libraries.decoder.model import IGNORED
 from localneuron.libraries.nxd_training.config import invalid
-from localneuron.libraries.nxd_training.extras import imported
 from localneuron.libraries.nxd_training.plan import Plan, tokenizer_of
+from localneuron.libraries.nxd_training.records import bad_data, read_records
 
 Sample = tuple[Sequence[int], Sequence[int]]  # Tokens, and the token that should follow each.
 
@@ -31,41 +30,6 @@ class Samples:
     get: Callable[[int], Sample]
 
 
-def _bad(path: Any, cause: str) -> InputError:
-    return InputError(f"Invalid data: {path}", cause=cause)
-
-
-def _json_records(path: Path) -> Iterator[Any]:
-    """One to a line, or one array of them."""
-    with open(path, "rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    with open(path, encoding=encoding) as file:
-        for number, line in enumerate(file, 1):
-            text = line.strip(" \t\r\n\x1a\ufeff")
-            try:
-                if number == 1 and text.startswith("["):
-                    yield from json.loads(text + file.read())
-                elif text:
-                    yield json.loads(text)
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise _bad(path, f"line {number} is not JSON: {error}") from None
-
-
-def _records(name: str) -> Any:
-    path = Path(name).expanduser()
-    try:
-        if path.suffix.lower() in (".json", ".jsonl"):
-            return list(_json_records(path))
-        path.stat()
-        datasets = imported("datasets")
-        found = datasets.load_from_disk(path) if path.is_dir() else datasets.Dataset.from_file(str(path))
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        raise _bad(path, str(error)) from None
-    return found["train"] if isinstance(found, dict) else found
-
-
 def _shifted(tokens: Sequence[int], labels: Sequence[int]) -> Sample:
     return tokens, labels[1:]
 
@@ -75,7 +39,7 @@ def _tokenised(name: str, records: Any, count: int) -> Samples:
         record = records[index]
         tokens = record.get("input_ids") if isinstance(record, Mapping) else None
         if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
-            raise _bad(name, f"record {index + 1} has no list of whole numbers under input_ids")
+            raise bad_data(name, f"record {index + 1} has no list of whole numbers under input_ids")
         return _shifted(tokens, record.get("labels") or tokens)
 
     return Samples(count, get)
@@ -90,7 +54,7 @@ def _answers(name: str, records: Any, count: int, plan: Plan) -> Samples:
             (pair for pair in _FIELDS if all(isinstance(record.get(key), str) for key in pair)), None
         )
         if fields is None:
-            raise _bad(name, f"record {index + 1} needs text under {' or '.join(map('/'.join, _FIELDS))}")
+            raise bad_data(name, f"record {index + 1} needs text under {' or '.join(map('/'.join, _FIELDS))}")
         prompt, answer = (
             tokenizer.encode(record[fields[0]]),
             tokenizer.encode(record[fields[1]], add_special_tokens=False),
@@ -122,7 +86,7 @@ def _indexed(plan: Plan) -> tuple[Samples, Samples]:
             raise ValueError("its .idx is not a memory-mapped index of tokens")
         tokens = np.memmap(f"{prefix}.bin", _MEGATRON_TYPES[code], "r")
     except (OSError, ValueError, struct.error) as error:
-        raise _bad(prefix, str(error)) from None
+        raise bad_data(prefix, str(error)) from None
     try:
         shares = [float(share) for share in str(data.splits_string or "1").split(",")] + [0]
         count, held = (int((len(tokens) - 1) // length * share / sum(shares)) for share in shares[:2])
@@ -137,7 +101,7 @@ def _indexed(plan: Plan) -> tuple[Samples, Samples]:
 
 
 def _of_file(name: str, plan: Plan) -> Samples:
-    records = _records(name)
+    records = read_records(name)
     count = min(len(records), plan.config.data.dev_choose_samples or len(records))
     return _answers(name, records, count, plan) if plan.sft else _tokenised(name, records, count)
 
@@ -180,7 +144,7 @@ def batch(samples: Samples, indices: Any, plan: Plan) -> dict[str, Tensor]:
             if wrong := [
                 x for x in kept if not 0 <= x < plan.decoder.vocabulary and (x != IGNORED or table is ids)
             ]:
-                raise _bad(
+                raise bad_data(
                     f"sample {index + 1}",
                     f"it has the token {wrong[0]}, and the vocabulary {plan.decoder.vocabulary}",
                 )

@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -133,8 +132,7 @@ class CheckpointConverterBase:
         cuts = list(map(int, even_cuts(list(map(str, range(layers))), ranks * args.virtual_pp_size)))
         tied = ("model.embed_tokens.weight", "lm_head.weight") if config.is_tied else ()
         whole.update(dict.fromkeys(tied, whole[tied[0]]) if tied else {})
-        output = Path(args.output_dir).expanduser().absolute()
-        with folder.Folder(output.parent).writing(output.name) as target:
+        with folder.replacing(Path(args.output_dir, "model").expanduser()) as target:
             for stage in range(ranks):
                 keys = [
                     k
@@ -144,7 +142,7 @@ class CheckpointConverterBase:
                 for rank in range(sharding.degree):
                     shard = {key: sharding.cut(key, whole[key], rank) for key in keys}
                     shard = llama.fused(shard, args.qkv_linear, args.fuse_qkv)
-                    files.write(shard, target / "model" / files.name_of(0, rank, stage), args.save_xser)
+                    files.write(shard, target / files.name_of(0, rank, stage), args.save_xser)
 
     def convert_to_full_state(self, args: argparse.Namespace) -> None:
         """Writes NxD's `checkpoint.pt`, and beside it what `from_pretrained` reads."""
@@ -168,21 +166,16 @@ class CheckpointConverterBase:
                 "The checkpoint does not match the config", cause=f"it has {len(layers)} layers, not {wanted}"
             )
         output, config = make_folder(Path(args.output_dir).expanduser()), Path(args.config).expanduser()
+        if others := sorted(output.glob("*.safetensors")):
+            cause = f"from_pretrained would read its {others[0].name}, and not the converted weights"
+            raise InputError(f"{output} holds another model", cause=cause, fix="Choose another --output_dir.")
         files.write(whole, output / "checkpoint.pt")
-        _link(output / "checkpoint.pt", output / "pytorch_model.bin")
+        folder.link(output / "checkpoint.pt", output / "pytorch_model.bin")
         table = parse_object(
             read_text(config / "config.json" if config.is_dir() else config, "config"), "Invalid config"
         )
         with atomic_write(output / "config.json") as file:
             file.write(json.dumps(table | {"num_hidden_layers": len(layers)}, indent=2).encode())
-
-
-def _link(source: Path, target: Path) -> None:
-    target.unlink(missing_ok=True)
-    try:
-        target.hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

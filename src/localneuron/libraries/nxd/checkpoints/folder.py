@@ -97,29 +97,50 @@ class Folder:
         except OSError as error:
             raise HostError(f"Cannot finish the checkpoint {self.path / tag}", cause=str(error)) from None
 
-    @contextmanager
-    def writing(self, tag: str) -> Iterator[Path]:
-        """For a lone process."""
-        self.begin(tag)
-        try:
-            yield self.partial(tag)
-            self.commit(tag)
-        finally:
-            shutil.rmtree(self.partial(tag), ignore_errors=True)
-
     def _discard(self, place: Path) -> None:
         if place.exists():
             shutil.rmtree(place.rename(place.with_name(f".{place.name}{_DISCARDED}")))
 
 
+def link(source: str | Path, target: str | Path) -> None:
+    """A copy, which shares its data where it can. No file of a checkpoint is ever written in place."""
+    Path(target).unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def carry_over(old: Path, new: Path) -> None:
-    """Copy what `new` lacks."""
+    """What `new` lacks, but for the markers."""
     for entry in old.iterdir():
-        if entry.name != _DONE and not (new / entry.name).exists():
+        if entry.name not in (_BEGUN, _DONE) and not (new / entry.name).exists():
             if entry.is_dir():
-                shutil.copytree(entry, new / entry.name, symlinks=True)
+                shutil.copytree(entry, new / entry.name, symlinks=True, copy_function=link)
             else:
-                shutil.copy2(entry, new / entry.name, follow_symlinks=False)
+                link(entry, new / entry.name)
+
+
+@contextmanager
+def replacing(shards: Path) -> Iterator[Path]:
+    """A converter's folder of the ranks' files, which takes the place of `shards` once it is whole."""
+    if foreign := [each.name for each in shards.glob("*") if "_tp_rank_" not in each.name]:
+        raise InputError(
+            f"Cannot replace {shards}",
+            cause=f"{foreign[0]} in it is no rank's file",
+            fix="Choose another --output_dir.",
+        )
+    new, old = (shards.with_name(f".{shards.name}{suffix}") for suffix in (_PARTIAL, _DISCARDED))
+    for stale in (new, old):
+        shutil.rmtree(stale, ignore_errors=True)
+    try:
+        yield make_folder(new)
+        if shards.exists():
+            shards.rename(old)
+        new.rename(shards)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(new, ignore_errors=True)
 
 
 def _is_unfinished(checkpoint: Path) -> bool:

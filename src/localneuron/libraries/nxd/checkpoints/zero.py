@@ -53,7 +53,12 @@ def convert(source: Path, output: Path, degree: int | None) -> None:
         raise files.MissingCheckpointError(
             f"No optimizer state in {source}", cause="its folder optim has none"
         )
-    with folder.Folder(output.parent).writing(output.name) as target:
+    if source.resolve() in output.resolve().parents:
+        raise InputError(f"Invalid --output_dir: {output}", cause="it lies inside --input_dir")
+    if output.resolve() != source.resolve() and (output / "model").exists():
+        cause, fix = "its model would not belong with the converted state", "Choose another --output_dir."
+        raise InputError(f"{output} holds another checkpoint", cause=cause, fix=fix)
+    with folder.replacing(output / "optim") as target:
         for place in places:
             is_whole = f"full_{place}" in names
             owners = (
@@ -68,10 +73,10 @@ def convert(source: Path, output: Path, degree: int | None) -> None:
                 )
             whole = _joined(states)
             if degree is None:
-                files.write(whole, target / "optim" / f"full_{place}")
+                files.write(whole, target / f"full_{place}")
             for rank in range(degree or 0):
-                files.write(_part(whole, rank, degree or 1), target / "optim" / f"dp_rank_{rank:02d}_{place}")
-        folder.carry_over(source, target)
+                files.write(_part(whole, rank, degree or 1), target / f"dp_rank_{rank:02d}_{place}")
+    folder.carry_over(source, output)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -86,4 +91,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if args.convert_to_sharded and (args.dp_size or 0) < 1:
         parser.error("--convert_to_sharded needs a --dp_size above 0")
     degree = args.dp_size if args.convert_to_sharded else None
-    exit_with(lambda: convert(args.input_dir.expanduser(), args.output_dir.expanduser().resolve(), degree))
+    exit_with(lambda: convert(args.input_dir.expanduser(), args.output_dir.expanduser(), degree))

@@ -6,8 +6,8 @@ from localneuron.tools.compatibility.behaviours import DEPARTURE, INFERRED, MANU
 _RAISES = "`NotImplementedError`."
 
 NOT_BUILT = [
-    ("NxD's expert parallelism, a `tracer_cls` of your own, and checkpoints on S3", _RAISES),
-    ("NxD's `modules.moe`, parallel convolutions, and flash and ring attention kernels", "The import fails."),
+    ("NxD's expert parallelism, attention kernels and S3 checkpoints; your own `tracer_cls`", _RAISES),
+    ("NxD's `modules.moe` and parallel convolutions", "The import fails."),
     ("`max_norm`, `scale_grad_by_freq` and `sparse` of `ParallelEmbedding`; LoRA on convolutions", _RAISES),
     (
         "In NxD Training: DPO, ORPO, Mixtral, context parallelism, `novograd`, blended data sets, and the "

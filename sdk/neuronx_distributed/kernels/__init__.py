@@ -1,0 +1,1 @@
+"""Importable, for the models that name them. They are not built."""

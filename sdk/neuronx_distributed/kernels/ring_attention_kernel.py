@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.unbuilt import nki_ring_attn_func
+
+__all__ = ["nki_ring_attn_func"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.utilities import hardware
+
+__all__ = ["hardware"]
