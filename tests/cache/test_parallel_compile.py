@@ -81,6 +81,7 @@ def test_after_a_precompile_the_real_run_compiles_nothing(cache, tmp_path):
     assert in_process == by_workers and not cache.exists()
 
 
+@pytest.mark.exhaustive
 def test_collect_and_compile_apart_also_prepare_a_new_rounding_mode(cache, rerun):
     script = """if True:
         import os, torch, torch_xla

@@ -103,6 +103,7 @@ def test_a_dry_run_computes_nothing(trained):
     assert trained.report["totals"]["graphs_measured"] == 0
 
 
+@pytest.mark.exhaustive
 def test_ranks_share_their_findings_and_pay_for_their_collectives(check):
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"
     checked = check("faulty ranks", "--instance trn1.2xlarge", launcher)

@@ -220,6 +220,7 @@ class TestStochasticRounding:
         assert first.double().mean().item() == pytest.approx(1024.25, abs=0.02)
         assert not torch.equal(first, second)
 
+    @pytest.mark.exhaustive
     def test_a_seed_repeats_across_runs_and_thread_counts(self):
         code = """
             import hashlib, os, torch, torch_neuronx

@@ -110,6 +110,7 @@ def test_sums_repeat_bit_for_bit_between_ranks_and_runs(job, tmp_path):
     assert_close(sums[1:], sums[:1] * 7, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(150, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("count", [150])
 def test_random_programs_match_eager(count):
     assert succeeded(forked(2, "random_steps.py", count)).stdout == f"checked {count}\n"

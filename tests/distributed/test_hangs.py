@@ -65,6 +65,7 @@ def test_the_outcome_of_a_spawned_job(outcomes, case):
     assert [text for text in CASES[case] if text not in outcomes[case]] == [], outcomes[case]
 
 
+@pytest.mark.exhaustive
 def test_under_torchrun_a_killed_rank_is_named_with_its_last_line():
     result = torchrun(2, "faults.py", "killed")
     assert result.returncode
@@ -81,6 +82,7 @@ def test_under_torchrun_a_rank_that_exits_before_any_collective_is_named():
     )
 
 
+@pytest.mark.exhaustive
 def test_a_rank_that_ends_on_another_node_before_any_collective_is_named():
     launcher, *words = torchrun_words(1, "faults.py", "never_joins")
     with ThreadPoolExecutor() as pool:

@@ -26,6 +26,7 @@ def loss_on_the_cpu():
     return model(**batch).loss.item()
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_follow_the_cpu_and_compile_nothing_after_a_precompile(tmp_path):
     variables = {
         "NEURON_CC_FLAGS": EXACT,

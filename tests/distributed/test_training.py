@@ -49,6 +49,7 @@ def counts_in(result):
     return tuple(map(int, re.search(r"graphs (\d+) compiles (\d+) builds (\d+)", result.stdout).groups()))
 
 
+@pytest.mark.exhaustive
 def test_after_a_precompile_two_ranks_under_torchrun_compile_nothing(tmp_path):
     variables = QUIET | {
         "NEURON_COMPILE_CACHE_URL": str(tmp_path / "cache"),
@@ -63,6 +64,7 @@ def test_after_a_precompile_two_ranks_under_torchrun_compile_nothing(tmp_path):
         assert_follows_the_cpu(tmp_path, way, 2)
 
 
+@pytest.mark.exhaustive
 def test_eight_ranks_compile_each_graph_once(tmp_path):
     cache = str(tmp_path / "cache")
     result = succeeded(forked(8, "train.py", tmp_path, "plain", "zero", NEURON_COMPILE_CACHE_URL=cache))
@@ -72,6 +74,7 @@ def test_eight_ranks_compile_each_graph_once(tmp_path):
         assert_follows_the_cpu(tmp_path, way, 8)
 
 
+@pytest.mark.exhaustive
 def test_ddp_and_fsdp_train_with_a_warning(tmp_path):
     ways = "ddp", "fsdp", "fsdp-flat"
     result = succeeded(forked(2, "train.py", tmp_path, *ways))

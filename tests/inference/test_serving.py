@@ -140,6 +140,7 @@ def gunicorn(tmp_path):
             server.wait()
 
 
+@pytest.mark.exhaustive
 def test_two_web_workers_share_the_instance_and_a_third_is_refused(bert, gunicorn, tmp_path, monkeypatch):
     server, port, log = gunicorn(workers=2)
     wait_for(lambda: len(list(tmp_path.glob("*.ready"))) == 2 or server.poll() is not None)

@@ -2,6 +2,7 @@ import gc
 import os
 import tracemalloc
 
+import pytest
 import torch
 from torch import nn
 
@@ -78,6 +79,7 @@ def test_a_lazy_model_can_be_read_before_a_fork(tmp_path):
     assert run_python(PRELOADING, tmp_path / "lazy.pt").strip() == "[3.0, 3.0]"
 
 
+@pytest.mark.exhaustive
 def test_loads_and_unloads_leave_nothing_behind():
     x = torch.ones(1, 4)
     # The second is large enough to be kept in a file.

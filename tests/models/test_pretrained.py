@@ -49,6 +49,7 @@ MODELS = {
     "google/vit-base-patch16-224": ("ViTForImageClassification", image, "logits"),
     "openai/whisper-tiny": ("WhisperModel", speech, "last_hidden_state"),
 }
+IN_CI = "distilbert/distilbert-base-uncased", "microsoft/resnet-50"
 
 IN_ANOTHER_PROCESS = """
 import sys
@@ -89,7 +90,9 @@ def pretrained(name, class_name):
     return model.encoder if class_name == "WhisperModel" else model
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.exhaustive) for n in MODELS]
+)
 def test_traced_saved_and_loaded(name, tmp_path):
     class_name, make_inputs, output = MODELS[name]
     torch.manual_seed(0)

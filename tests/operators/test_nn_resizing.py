@@ -56,7 +56,9 @@ def test_resizing_is_not_rounded_by_the_default_cast():
     torch.testing.assert_close(trace_silently(resized, x, compiler_args=None)(x), resized(x))
 
 
-@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(
+    "padding", ["zeros", *(pytest.param(p, marks=pytest.mark.exhaustive) for p in ("border", "reflection"))]
+)
 @pytest.mark.parametrize("rank", [2, 3])
 def test_grid_sample(rank, padding):
     modes = ("bilinear", "nearest", "bicubic") if rank == 2 else ("bilinear", "nearest")

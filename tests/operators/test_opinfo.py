@@ -1,6 +1,6 @@
 """PyTorch's own operator samples, against eager. Each exception must fail in the way that its table says.
 
-CI runs one entry in sixteen, and the exceptions in fp32; `--exhaustive` runs them all.
+CI runs one entry in twenty-four; `--exhaustive` runs them all.
 """
 
 import zlib
@@ -98,9 +98,7 @@ KINDS = {
 def cases(kind):
     names, exceptions = KINDS[kind]
     for name in names:
-        is_sampled = zlib.crc32(f"{kind} {name}".encode()) % 16 == 0 or (
-            kind == "fp32" and name in exceptions
-        )
+        is_sampled = zlib.crc32(f"{kind} {name}".encode()) % 24 == 0
         marks = [] if is_sampled and name not in opinfo.SLOW else [pytest.mark.exhaustive]
         if name in exceptions:
             marks.append(pytest.mark.xfail(raises=exceptions[name][0], reason=exceptions[name][1]))

@@ -45,6 +45,7 @@ def assert_matches_one_process(weights, recipe, tolerance=2e-4):
     assert relative_error(weights[0] - initial, expected - initial) < tolerance
 
 
+@pytest.mark.exhaustive
 def test_two_workers_of_two_ranks_with_two_servers(tmp_path, subtests):
     """One test, so that the job runs once however the tests are spread over processes."""
     ranks = run(tmp_path, [*RECIPES, *OTHERS], NEURON_RT_VISIBLE_CORES="4-5")

@@ -102,6 +102,7 @@ def test_a_model_that_was_left_on_the_cpu_is_refused():
         torch.nn.Linear(3, 3)(torch.ones(2, 3).to("xla"))
 
 
+@pytest.mark.exhaustive
 def test_a_hundred_thousand_operators_without_a_step_warn_once():
     x = torch.zeros(3).to("xla")
     with pytest.warns(DeviceWarning, match=r"xm\.mark_step\(\)") as caught:

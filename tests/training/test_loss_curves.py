@@ -98,8 +98,14 @@ def train(model, make_optimizer, batches, device):
     return losses, torch.cat([x.cpu().flatten() for x in model.state_dict().values()])
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("job", [mlp, cnn, lstm, bert, llama])
+@pytest.mark.parametrize(
+    ("job", "optimizer"),
+    [
+        pytest.param(job, optimizer, marks=() if optimizer == in_ci else pytest.mark.exhaustive)
+        for job, in_ci in {mlp: "adamw", cnn: "sgd", lstm: "sgd", bert: "adamw", llama: "adamw"}.items()
+        for optimizer in OPTIMIZERS
+    ],
+)
 def test_it_follows_the_cpu_in_at_most_three_graphs(job, optimizer, monkeypatch):
     monkeypatch.setenv("NEURON_CC_FLAGS", EXACT)
     model, batch = job()

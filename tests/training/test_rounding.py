@@ -20,6 +20,7 @@ SMALL_STEPS = """
 """
 
 
+@pytest.mark.exhaustive
 def test_small_steps_add_up_only_when_rounded_stochastically():
     first, second = (
         [line.split()[1:] for line in python(SMALL_STEPS).splitlines() if line.startswith("total")]

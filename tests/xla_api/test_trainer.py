@@ -54,7 +54,10 @@ def tiny_task():
     return model, batch
 
 
-@pytest.mark.parametrize(("bf16", "least", "most"), [(False, 0, 1e-5), (True, 1e-5, 2e-2)])
+@pytest.mark.parametrize(
+    ("bf16", "least", "most"),
+    [pytest.param(False, 0, 1e-5, marks=pytest.mark.exhaustive), (True, 1e-5, 2e-2)],
+)
 def test_trainer_follows_the_cpu(bf16, least, most, tmp_path):
     model, batch = tiny_task()
     expected = eager_losses(copy.deepcopy(model), batch, steps=3, rate=1e-2)
@@ -109,6 +112,7 @@ def test_accelerate_accumulates_saves_and_resumes(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_pretrained_distilbert_is_fine_tuned_saved_and_resumed(tmp_path):
     name = "distilbert/distilbert-base-uncased"
     words = "wonderful awful lovely dreadful delightful terrible superb horrible".split()
