@@ -6,8 +6,8 @@ from localneuron.frontends.torch.inference.placement import move_trace_to_device
 from localneuron.frontends.torch.inference.switches import async_load, dynamic_batch, lazy_load
 from localneuron.frontends.torch.inference.weights import replace_weights
 from localneuron.frontends.torch.install import install as _install
+from localneuron.frontends.torch.kernels import nki_jit
 from localneuron.frontends.torch.tracing.trace import trace
-from localneuron.frontends.torch.unbuilt import nki_jit
 from localneuron.versions import TORCH_NEURONX as __version__
 from torch_neuronx import experimental, testing, utils, xla_impl
 

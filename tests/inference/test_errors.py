@@ -94,9 +94,6 @@ def test_a_warning_in_a_call_obeys_the_filters():
 @pytest.mark.parametrize(
     "use",
     [
-        torch_neuronx.nki_jit,
-        torch_neuronx.xla_impl.ops.nki_jit,
-        torch_neuronx.xla_impl.custom_op.load,
         torch_neuronx.experimental.profiler.profile,
         torch_neuronx.testing.validation.logit_validation,
     ],

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.unbuilt import load, load_library
+from localneuron.frontends.torch.custom_operators import load, load_library
 
 __all__ = ["load", "load_library"]

@@ -40,6 +40,7 @@ MATRIX = frozenset({"convolution", "dot_general"})
 COLLECTIVES = frozenset(
     "all_gather all_reduce all_to_all collective_broadcast collective_permute reduce_scatter".split()
 )
+KERNEL, CUSTOM_OPERATOR = "AwsNeuronCustomNativeKernel", "AwsNeuronCustomOp"  # Targets of custom calls.
 # Operators that only move, repeat or pick elements.
 MOVEMENT = frozenset(
     "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather optimization_barrier pad "
@@ -490,6 +491,23 @@ def _closed(region: Graph) -> tuple[Graph, list[Node]]:
     return Graph(inputs, [new[output] for output in region.outputs]), captured
 
 
-def custom_call(target: str, operands: Sequence[Node], types: Sequence[TensorType]) -> list[Node]:
+def custom_call(
+    target: str, operands: Sequence[Node], types: Sequence[TensorType], config: str = ""
+) -> list[Node]:
     type = types[0] if len(types) == 1 else tuple(types)
-    return Node("custom_call", operands, type, {"call_target_name": target}).results()
+    attrs = {"call_target_name": target} | ({"backend_config": config} if config else {})
+    return Node("custom_call", operands, type, attrs).results()
+
+
+def is_kernel(node: Node) -> bool:
+    """A kernel or a custom operator that localneuron recorded. Those of the real SDK have other contents."""
+    return (
+        node.op == "custom_call"
+        and node.attrs["call_target_name"] in (KERNEL, CUSTOM_OPERATOR)
+        and str(node.attrs.get("backend_config")).startswith("localneuron-")
+    )
+
+
+def is_cut(node: Node) -> bool:
+    """The runtime performs it, between two parts of the graph that XLA builds."""
+    return node.op in COLLECTIVES or is_kernel(node)

@@ -1,5 +1,28 @@
 """The variables of NKI kernels and custom operators."""
 
-from localneuron.settings.declare import ignored
+from localneuron.settings.declare import Setting, free_text, switch, whole
 
-ignored("NEURON_RT_GPSIMD_STDOUT_QUEUE_SIZE_BYTES", "custom C++ operators are not built")
+_LARGEST_QUEUE = 2**17
+
+
+def _queue_bytes(text: str) -> int:
+    size = whole(text)
+    if size > _LARGEST_QUEUE or size & (size - 1):
+        raise ValueError(f"it is not 0 or a power of two up to {_LARGEST_QUEUE}")
+    return size
+
+
+NKI_FP32 = switch(
+    "LOCALNEURON_NKI_FP32",
+    "`nki.simulate_kernel` keeps on-chip tiles of narrow floats in fp32, as the vendor's simulator does.",
+)
+GPSIMD_STDOUT_BYTES = Setting(
+    "NEURON_RT_GPSIMD_STDOUT_QUEUE_SIZE_BYTES",
+    _queue_bytes,
+    f"0, or a power of two up to {_LARGEST_QUEUE}",
+    0,
+    "How much of a custom operator's `printf` output is kept and logged, at the level INFO. Unset, none.",
+)
+CXX = free_text(
+    "CXX", "a command", "The C++ compiler for custom operators. Unset, `c++`, `g++` or `clang++`."
+)

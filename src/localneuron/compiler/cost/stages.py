@@ -51,6 +51,7 @@ class Stage:
     instructions: int = 0
     collective: Collective | None = None
     runs: int = 1
+    seconds: float = 0  # Of a kernel, which is timed instruction by instruction.
     # Seconds of work at the published rates, by which the stage's time is shared out among its lines.
     shares: dict[Source | None, float] = field(default_factory=lambda: defaultdict(float))
 
@@ -86,7 +87,9 @@ class _Fuser:
     def run(self) -> None:
         for position, node in enumerate(self.graph.nodes):
             operands = [self.values[x] for x in node.operands]
-            if node.op not in ops.COLLECTIVES and all(value.is_constant for value in operands):
+            if ops.is_kernel(node):
+                self.values[node] = self._kernel(node, position)
+            elif node.op not in ops.COLLECTIVES and all(value.is_constant for value in operands):
                 self.values[node] = self._folded(node, operands)
             else:
                 self.values[node] = self._computed(node, operands, position)
@@ -315,6 +318,23 @@ class _Fuser:
         self.stages[-1].shares[node.source] = 1
         self.stages.append(Stage(position))
         return _Value(_Storage(got), got)
+
+    def _kernel(self, node: Node, position: int) -> _Value:
+        """Kernels read and write HBM too."""
+        from localneuron.kernels.node import timeline_of  # Most processes never need the kernels' tables.
+
+        for x in node.operands:
+            self.store(self.finish(x), node.source)
+        engines, cores = self.engines, self.sbuf_bytes // self.engines.sbuf_bytes
+        timeline = timeline_of(node, engines, cores)
+        stage = Stage(position, dma=timeline.hbm_bytes, spilled=timeline.spilled_bytes, flops=timeline.flops)
+        for engine in ("tensor", "vector", "scalar"):
+            setattr(stage, engine, timeline.busy[engine] * getattr(engines, f"{engine}_hz") * cores)
+        stage.instructions, stage.seconds = max(timeline.instructions, 1), timeline.seconds
+        stage.shares[node.source] = 1
+        self.stages += [stage, Stage(position)]
+        nbytes = sum(type.nbytes for type in node.result_types)
+        return _Value(_Storage(nbytes), nbytes)
 
     def _loop(self, node: Node, position: int) -> _Value:
         values = self._begin(node, position)

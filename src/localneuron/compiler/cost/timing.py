@@ -49,6 +49,7 @@ class Workload(NamedTuple):
     transfers: np.ndarray
     runs: np.ndarray
     collectives: dict[Collective, list[int]]  # The rows of each.
+    kernels: dict[int, float]  # The seconds of the rows that are timed already.
 
     @classmethod
     def of(cls, stages: Sequence[Stage]) -> "Workload":
@@ -58,7 +59,8 @@ class Workload(NamedTuple):
                 collectives.setdefault(stage.collective, []).append(row)
         amounts = np.array([(s.tensor, s.vector, s.scalar, s.dma) for s in stages], float)
         transfers, runs = np.array([(s.transfers, s.runs) for s in stages], float).reshape(-1, 2).T
-        return cls(amounts.reshape(-1, len(ENGINES)), transfers, runs, collectives)
+        kernels = {row: stage.seconds for row, stage in enumerate(stages) if stage.seconds}
+        return cls(amounts.reshape(-1, len(ENGINES)), transfers, runs, collectives, kernels)
 
 
 class Timing(NamedTuple):
@@ -81,6 +83,8 @@ def time_stages(workload: Workload, machine: Machine) -> Timing:
     busiest, loading = engines[:, :3].max(axis=1), engines[:, 3]
     computing = busiest + fit.engine_wait * (engines[:, :3].sum(axis=1) - busiest)
     elapsed = np.maximum(computing, loading) + fit.dma_wait * np.minimum(computing, loading)
+    for row, seconds in workload.kernels.items():
+        engines[row], elapsed[row] = workload.amounts[row] / machine.rates, seconds
     collectives = np.zeros_like(elapsed)
     for collective, rows in workload.collectives.items():
         collectives[rows] = collective_seconds(collective, machine)

@@ -15,7 +15,7 @@ from localneuron.compiler.neff.header import MARK, SIZE, VERSION, Header, NeffVe
 from localneuron.compiler.passes.legality import RUNNABLE
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.errors import NotBuiltError, Source
-from localneuron.graph import mlir, reader
+from localneuron.graph import mlir, ops, reader
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.hardware.chips import TARGETS
@@ -98,7 +98,7 @@ def _parse(header: Header, members: dict[str, memoryview]) -> Neff:
     variables = table(layout.TENSORS)["var"]
     graph = reader.read(mlir.parse_portable(bytes(members[layout.GRAPH])))
     for node in graph.walk():
-        if node.op not in RUNNABLE:
+        if node.op not in RUNNABLE and not ops.is_cut(node):
             raise invalid(f"its graph has the operator {node.op}, which the compiler never leaves in one")
     memory = table(layout.MEMORY)
     largest = tuple(LiveTensor(n, type, at and Source(*at)) for n, type, at in memory.pop("largest"))

@@ -9,10 +9,10 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.loops import trip_count
 from localneuron.graph.types import is_complex
+from localneuron.kernels import cpp_call
 
 RUNNABLE = (
-    ops.COLLECTIVES
-    | ops.ELEMENTWISE
+    ops.ELEMENTWISE
     | ops.MATRIX
     | ops.MOVEMENT
     | frozenset(
@@ -56,14 +56,30 @@ def check(graph: Graph) -> None:
         first, *others = sorted(refused.items(), key=lambda entry: entry[0][0] is operators.COMPLEX)
         lines = [f"\n  also:  {label(node)} at {node.source or 'an unknown line'}" for _, node in others]
         raise refuse(label(first[1]), first[0][0], first[1].source, "".join(lines[:_OTHERS_LISTED]))
+    _check_one_library(graph)
     nested = {inner for node in graph.nodes for region in node.regions for inner in region.walk()}
     for node in graph.walk():
-        if node.op not in RUNNABLE or (node.op in ops.COLLECTIVES and node in nested):
+        if node in nested if ops.is_cut(node) else node.op not in RUNNABLE:
             raise NotBuiltError(
                 f"The operator {_name(node)} is not built",
                 cause="the graph holds it, and localneuron has no way to compute it",
                 source=node.source,
             )
+
+
+def _check_one_library(graph: Graph) -> None:
+    calls = [node for node in graph.nodes if ops.is_kernel(node) and _name(node) == ops.CUSTOM_OPERATOR]
+    libraries = {
+        (call := cpp_call.decode(node.attrs["backend_config"])).digest: call.library for node in calls
+    }
+    if len(libraries) > 1:
+        raise CompileError(
+            BAD_GRAPH,
+            "Each model can only have one CustomOp library",
+            cause=f"this graph calls operators from {' and '.join(sorted(libraries.values()))}",
+            fix="Build them all with one call of custom_op.load.",
+            source=calls[-1].source,
+        )
 
 
 def label(node: Node) -> str:

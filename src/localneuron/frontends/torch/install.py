@@ -3,7 +3,7 @@
 import os
 
 from localneuron import settings
-from localneuron.frontends.torch import clashes
+from localneuron.frontends.torch import clashes, kernels
 from localneuron.frontends.torch.inference import runtime_class
 from localneuron.frontends.torch.lazy import device
 from localneuron.frontends.torch.tracing import failures, operators, saved
@@ -21,6 +21,7 @@ def install() -> None:
     recomputation.install()
     operators.install()
     failures.install()
+    kernels.install()
     saved.install()
     runtime_class.install()
     journal.follow_setting()

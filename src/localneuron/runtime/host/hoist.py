@@ -30,7 +30,7 @@ def hoist(graph: Graph, fixed: Collection[int]) -> Split:
     position = {node: i for i, node in enumerate(graph.inputs)}
     weight_bytes = {graph.inputs[i]: graph.inputs[i].type.nbytes for i in fixed}  # Behind each fixed value.
     for node in graph.nodes:
-        varies = node.op == "rng" or node.op in ops.COLLECTIVES
+        varies = node.op == "rng" or ops.is_cut(node)
         if not varies and all(x in weight_bytes for x in node.operands):
             weight_bytes[node] = max((weight_bytes[x] for x in node.operands), default=0)
 

@@ -50,7 +50,7 @@ class HostProgram:
         self.stochastic = stochastic
         # A training step has constants alone to prepare, which is not worth a build of its own.
         main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
-        is_cut = any(node.op in ops.COLLECTIVES for node in main.nodes)
+        is_cut = any(map(ops.is_cut, main.nodes))
         self._executable = Segments(main, aliases or {}) if is_cut else xla.Executable(fence(main), aliases)
         self._outputs = len(main.outputs)
         self._checks = checked.checks

@@ -1,4 +1,4 @@
-"""Cut a graph at its collectives: XLA builds what lies between them, and the runtime does the rest."""
+"""Cut a graph at its collectives and kernels, which the runtime performs. XLA builds what lies between."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 from localneuron.errors import NotBuiltError
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node, reachable
-from localneuron.runtime.host import xla
+from localneuron.runtime.host import kernels, xla
 from localneuron.runtime.host.fences import fence
 
 OVERWRITING = frozenset({"all_reduce", "collective_broadcast", "reduce_scatter"})
@@ -30,16 +30,16 @@ class Exchange(Protocol):
 class _Step:
     inputs: list[Node]
     outputs: list[Node]
-    collective: Node | None = None
+    cut: Node | None = None  # A collective or a kernel. Any other step has an executable.
     aliases: dict[int, int] = field(default_factory=dict)
     executable: xla.Executable | None = None
     spent: set[Node] = field(default_factory=set)  # The inputs that no later step needs.
 
 
 def _levels(graph: Graph) -> dict[Node, int]:
-    """The segment that computes each node, or for a collective, the segment that it follows.
+    """The segment that computes each node, or for a cut, the segment that it follows.
 
-    Collectives share a cut unless one needs another's result. Other nodes stay where the program put them,
+    Cuts come together unless one needs another's result. Other nodes stay where the program put them,
     if they can: moved earlier, an optimizer's first operators would each leave a copy of the model behind.
     """
     needs = dict.fromkeys(graph.inputs, 0)
@@ -47,11 +47,11 @@ def _levels(graph: Graph) -> dict[Node, int]:
     for node in graph.nodes:
         needs[node] = max((needs[x] for x in node.operands), default=0)
         levels[node] = cut + 1
-        if node.op in ops.COLLECTIVES:
+        if ops.is_cut(node):
             levels[node] = cut = max(cut, needs[node])
             needs[node] = cut + 1
     for node in reversed(graph.nodes):
-        if node.op not in ops.COLLECTIVES:
+        if not ops.is_cut(node):
             levels[node] = min([levels[node], *(levels[user] for user in graph.users[node])])
     return {node: levels[node.producer] for node in graph.nodes}
 
@@ -60,16 +60,16 @@ def _repeated(graph: Graph) -> set[Node]:
     """The values that each segment computes for itself, since storing them would cost more."""
     constant: set[Node] = set()
     for node in graph.nodes:
-        if node.op not in ops.COLLECTIVES and node.op != "rng" and constant.issuperset(node.operands):
+        if not ops.is_cut(node) and node.op != "rng" and constant.issuperset(node.operands):
             constant.add(node)
     return constant | {node for node in graph.nodes if node.op in _VIEWS}
 
 
 def _plan(graph: Graph) -> list[_Step]:
     levels, repeated = _levels(graph), _repeated(graph)
-    collectives = [node for node in graph.nodes if node.op in ops.COLLECTIVES]
-    last = levels[collectives[-1]] + 1
-    given = {*graph.inputs, *(node for node in graph.nodes if node.producer.op in ops.COLLECTIVES)}
+    cuts = list(filter(ops.is_cut, graph.nodes))
+    last = levels[cuts[-1]] + 1
+    given = {*graph.inputs, *(node for node in graph.nodes if ops.is_cut(node.producer))}
     wanted: list[dict[Node, None]] = [{} for _ in range(last + 1)]
 
     def want(nodes: Sequence[Node], level: int) -> None:
@@ -83,8 +83,8 @@ def _plan(graph: Graph) -> list[_Step]:
     want(graph.outputs, last)
     steps = []
     for level in range(last, -1, -1):
-        while collectives and levels[collectives[-1]] == level:
-            node = collectives.pop()
+        while cuts and levels[cuts[-1]] == level:
+            node = cuts.pop()
             steps.append(_Step(list(node.operands), graph.users[node] if node.is_tuple else [node], node))
             want(node.operands, level)
         if outputs := sorted(wanted[level], key=lambda node: node.serial):
@@ -108,6 +108,8 @@ class Segments:
 
     def __init__(self, graph: Graph, aliases: Mapping[int, int]) -> None:
         self._graph, self._steps = graph, _plan(graph)
+        self._collectives = sum(node.op in ops.COLLECTIVES for node in graph.nodes)
+        self._kernels = {node: kernels.runner(node) for node in graph.nodes if ops.is_kernel(node)}
         self._borrowed = set(graph.inputs) - {graph.inputs[position] for position in aliases.values()}
         made_by = {node: number for number, step in enumerate(self._steps) for node in step.outputs}
         last_use = {node: number for number, step in enumerate(self._steps) for node in step.inputs}
@@ -116,29 +118,33 @@ class Segments:
             new, old = graph.outputs[index], graph.inputs[position]
             if new in made_by and last_use.get(old, 0) <= made_by[new]:
                 step = self._steps[made_by[new]]
-                if step.collective is None:
+                if step.cut is None:
                     step.inputs += [] if last_use.get(old) == made_by[new] else [old]
                     step.aliases[step.outputs.index(new)] = step.inputs.index(old)
                     last_use[old] = made_by[new]
         for number, step in enumerate(self._steps):
             step.spent = {node for node in step.inputs if last_use[node] == number}
-            if step.collective is None:
+            if step.cut is None:
                 step.executable = xla.Executable(fence(_graph_of(step)), step.aliases)
 
     def __call__(self, arguments: Sequence[xla.Buffer], exchange: Exchange | None) -> list[xla.Buffer]:
-        if exchange is None:
+        if exchange is None and self._collectives:
             raise NotBuiltError(
                 "A graph with collectives runs only as a step of a torch_xla job",
                 cause="here it has no other ranks to exchange data with",
             )
-        exchange.begin(sum(step.collective is not None for step in self._steps))
+        if exchange is not None and self._collectives:
+            exchange.begin(self._collectives)
         values = dict(zip(self._graph.inputs, arguments, strict=True))
         for step in self._steps:
             if step.executable:
                 values.update(
                     zip(step.outputs, step.executable([values[x] for x in step.inputs]), strict=False)
                 )
+            elif step.cut in self._kernels:
+                values.update(self._computed(step, values))
             else:
+                assert exchange is not None
                 values.update(self._exchanged(step, values, exchange))
             for node in step.spent:
                 del values[node]
@@ -149,10 +155,16 @@ class Segments:
             taken.add(node)
         return outputs
 
+    def _computed(self, step: _Step, values: Mapping[Node, xla.Buffer]) -> dict[Node, xla.Buffer]:
+        node = step.cut
+        assert node is not None
+        results = self._kernels[node]([xla.memory_of(values[x], x.type) for x in step.inputs])
+        return {x: xla.owned_copy(results[x.attrs["index"] if node.is_tuple else 0]) for x in step.outputs}
+
     def _exchanged(
         self, step: _Step, values: Mapping[Node, xla.Buffer], exchange: Exchange
     ) -> dict[Node, xla.Buffer]:
-        node, free = step.collective, step.spent - self._borrowed
+        node, free = step.cut, step.spent - self._borrowed
         assert node is not None
         buffers = []
         for x in step.inputs:

@@ -18,6 +18,7 @@ from localneuron.graph.ir import Node
 from localneuron.runtime import instance
 from localneuron.runtime.profiles.ntff import DeviceProfile, Instruction, NeffTensor
 
+_OPCODES = {"activation": "ACTIVATE", "reduce": "TENSOR_REDUCE", "scan": "TENSOR_TENSOR_SCAN"}
 _STREAMS = (("vector", "TENSOR_TENSOR", 2 / 3), ("scalar", "ACTIVATE", 1.0))
 
 
@@ -80,6 +81,16 @@ def _rows(stage: Stage, lead: Node | None, slot: _Slot, stored: int) -> Iterator
             begin += duration
 
 
+def _kernel_rows(node: Node, start: float, machine: Machine) -> Iterator[Instruction]:
+    from localneuron.kernels.node import timeline_of
+
+    for slot in timeline_of(node, machine.instance.chip.engines, machine.lnc_size).slots:
+        opcode, core = _OPCODES.get(slot.op, slot.op.upper()), f"core {slot.core}" * (machine.lnc_size > 1)
+        moved = (0, slot.nbytes) if slot.is_store else (slot.nbytes, 0)
+        begin, source = start + slot.start * 1e9, slot.source or _known(node.source)
+        yield Instruction(slot.engine, begin, slot.seconds * 1e9, opcode, source, core, slot.flops, *moved)
+
+
 def of_neff(neff: Neff) -> DeviceProfile:
     """On the instance that the settings name."""
     compiled, program = neff.compiled, neff.compiled.program
@@ -93,7 +104,10 @@ def of_neff(neff: Neff) -> DeviceProfile:
         lead = nodes[stage.position] if stage.collective or stage.flops else None
         lanes = dict(zip(("tensor", "vector", "scalar", "dma", "collectives"), engines, strict=True))
         stored = output_bytes if stage is stages[-1] else 0
-        rows += _rows(stage, lead, _Slot(start, elapsed, lanes), stored)
+        if stage.seconds:
+            rows += _kernel_rows(nodes[stage.position], start, machine)
+        else:
+            rows += _rows(stage, lead, _Slot(start, elapsed, lanes), stored)
         start += elapsed
 
     found = profile(program, machine)

@@ -1,0 +1,18 @@
+from localneuron.nki.kernel import baremetal, benchmark, jit, profile, simulate_kernel
+from localneuron.nki.kernel import traced as trace
+from localneuron.nki.typing import tensor
+from neuronxcc.nki import compiler, isa, language, typing
+
+__all__ = [
+    "baremetal",
+    "benchmark",
+    "compiler",
+    "isa",
+    "jit",
+    "language",
+    "profile",
+    "simulate_kernel",
+    "tensor",
+    "trace",
+    "typing",
+]

@@ -1,0 +1,3 @@
+from localneuron.nki.typing import mutable, mutable_tensor, scalar, tensor
+
+__all__ = ["mutable", "mutable_tensor", "scalar", "tensor"]

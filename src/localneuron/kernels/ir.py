@@ -1,0 +1,173 @@
+"""Buffers, accesses and instructions. Every instruction names its destinations."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from localneuron.errors import Source
+from localneuron.graph.types import Shape
+from localneuron.kernels.formats import ITEMSIZES
+
+HBM, SBUF, PSUM = SPACES = "hbm", "sbuf", "psum"
+# `EITHER` is the less busy of the vector and scalar engines. `FREE` is for what the compiler folds away.
+TENSOR, VECTOR, SCALAR, GPSIMD, DMA, EITHER, FREE = ENGINES = (
+    "tensor", "vector", "scalar", "gpsimd", "dma", "either", "free",
+)  # fmt: skip
+
+Affine = tuple[int, tuple[int, ...]]  # A constant, and a step for each axis.
+# Holds where, in any one of its rows, every form is at least 0.
+Condition = tuple[tuple[Affine, ...], ...]
+
+
+class Buffer:
+    """`partitions` rows of `row` elements. In HBM there is one row."""
+
+    __slots__ = ("__weakref__", "address", "data", "dtype", "partitions", "row", "source", "space", "touched")
+
+    def __init__(
+        self,
+        space: str,
+        dtype: str,
+        partitions: int,
+        row: int,
+        source: Source | None = None,
+        address: tuple[int, int] | None = None,
+        data: bytes | None = None,
+    ) -> None:
+        self.space, self.dtype, self.partitions, self.row, self.source = space, dtype, partitions, row, source
+        self.address = address  # The first partition and byte, if the kernel chose them.
+        self.data = data  # Of a constant.
+        self.touched = -1  # For `Occupancy`.
+
+    @property
+    def row_bytes(self) -> int:
+        return self.row * ITEMSIZES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return self.partitions * self.row_bytes
+
+
+class Gather(NamedTuple):
+    """Adds `step` times a tile's values to an access's addresses. The values may span `low` to `high`."""
+
+    indices: "Access"
+    step: int
+    low: int
+    high: int
+
+
+class Access(NamedTuple):
+    """A strided view of a buffer, in elements of `dtype`. On chip, axis 0 runs over partitions."""
+
+    buffer: Buffer
+    dtype: str
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+    gathers: tuple[Gather, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def columns(self) -> int:
+        """Elements in each partition."""
+        return math.prod(self.shape[1:])
+
+    def byte_range(self) -> tuple[int, int]:
+        """What an on-chip access spans within each partition."""
+        itemsize, row_bytes = ITEMSIZES[self.dtype], self.buffer.row_bytes
+        if self.gathers:
+            return 0, row_bytes
+        low = high = self.offset * itemsize % row_bytes
+        for size, stride in zip(self.shape[1:], self.strides[1:], strict=True):
+            if stride > 0:
+                high += (size - 1) * stride * itemsize
+            else:
+                low += (size - 1) * stride * itemsize
+        return max(low, 0), min(high + itemsize, row_bytes)
+
+
+Operand = Access | bool | int | float | None
+
+
+class Instruction(NamedTuple):
+    op: str  # A key of `semantics.OPERATIONS`.
+    engine: str
+    dsts: tuple[Access | None, ...]
+    srcs: tuple[Operand, ...]
+    params: tuple[Any, ...]
+    source: Source | None
+    keep: Condition | None = None  # The elements that take part, where they do not form a box.
+    combine: str | None = None  # An operator that folds the result into what the destination holds.
+
+    def reads(self) -> list[Access]:
+        found = [x for x in self.srcs if type(x) is Access]
+        for access in (*found, *self.dsts):
+            if access and access.gathers:
+                found += [gather.indices for gather in access.gathers]
+        return found
+
+    def accesses(self) -> list[Access]:
+        return self.reads() + [x for x in self.dsts if x]
+
+
+class Instance(NamedTuple):
+    """One program of the launch grid."""
+
+    core: int  # The physical core within a logical one.
+    instructions: list[Instruction]
+
+
+@dataclass(eq=False)
+class Kernel:
+    name: str
+    inputs: list[Access]
+    outputs: list[Access]
+    instances: list[Instance]
+    # The instances in the grid for each one here. Above 1, the kernel is a sample that can only be timed.
+    sampling: float = 1.0
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    def __len__(self) -> int:
+        return sum(len(instance.instructions) for instance in self.instances)
+
+
+def in_order(instances: list[Instance]) -> Iterator[tuple[int, Instruction]]:
+    """Each instruction with its instance's number. Instances take turns, each up to its next barrier."""
+    running = [(number, iter(instance.instructions)) for number, instance in enumerate(instances)]
+    while running:
+        waiting = []
+        for number, instructions in running:
+            for instruction in instructions:
+                if instruction.op == "barrier":
+                    waiting.append((number, instructions))
+                    break
+                yield number, instruction
+        running = waiting
+
+
+def last_uses(kernel: Kernel) -> dict[int, list[Buffer]]:
+    """By position in `in_order`, the buffers that nothing needs afterwards."""
+    if "last uses" not in kernel.memo:
+        last = {
+            access.buffer: position
+            for position, (_, instruction) in enumerate(in_order(kernel.instances))
+            for access in instruction.accesses()
+        }
+        for output in kernel.outputs:
+            last.pop(output.buffer, None)
+        dying: dict[int, list[Buffer]] = {}
+        for buffer, position in last.items():
+            dying.setdefault(position, []).append(buffer)
+        kernel.memo["last uses"] = dying
+    return kernel.memo["last uses"]
+
+
+def dense_strides(shape: Shape) -> tuple[int, ...]:
+    if len(shape) == 2:
+        return shape[1], 1
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,178 @@
+"""The contents of a running kernel's buffers, and which of their elements are undefined."""
+
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from localneuron.errors import DeviceError, NotBuiltError, Source
+from localneuron.kernels.formats import FLOATS, ITEMSIZES, STORAGE
+from localneuron.kernels.ir import HBM, Access, Affine, Buffer, Condition, dense_strides
+
+# Unwritten bytes. As floats they are finite, like most of a real memory's leftovers, so a zero cancels them.
+POISON = 0x42
+
+
+class IndexOutOfBounds(DeviceError, IndexError):
+    """An index that the kernel read from a tile. The vendor's simulator raises NumPy's error for it."""
+
+
+@dataclass(slots=True)
+class _Contents:
+    data: np.ndarray  # Bytes.
+    undefined: np.ndarray | None  # For each element. None once all are defined.
+    is_borrowed: bool = False
+    writes: int = 0
+
+
+def evaluate(form: Affine, shape: tuple[int, ...]) -> np.ndarray:
+    """An array that broadcasts to `shape`."""
+    values = np.full((1,) * len(shape), form[0], np.int64)
+    for axis, (size, step) in enumerate(zip(shape, form[1], strict=True)):
+        if step:
+            values = values + (np.arange(size) * step).reshape((-1,) + (1,) * (len(shape) - axis - 1))
+    return values
+
+
+def holds(condition: Condition, shape: tuple[int, ...]) -> np.ndarray:
+    result = np.zeros(shape, bool)
+    for forms in condition:
+        row = np.ones(shape, bool)
+        for form in forms:
+            row &= evaluate(form, shape) >= 0
+        result |= row
+    return result
+
+
+def _is_whole(access: Access) -> bool:
+    return (
+        not access.offset
+        and not access.gathers
+        and access.size * ITEMSIZES[access.dtype] == access.buffer.nbytes
+        and all(
+            size == 1 or stride == dense
+            for size, stride, dense in zip(
+                access.shape, access.strides, dense_strides(access.shape), strict=True
+            )
+        )
+    )
+
+
+def _strided(flat: np.ndarray, dtype: np.dtype, access: Access) -> np.ndarray:
+    size = dtype.itemsize
+    return np.ndarray(access.shape, dtype, flat, access.offset * size, [s * size for s in access.strides])
+
+
+class Memory:
+    """A buffer's contents last no longer than the buffer."""
+
+    def __init__(self, keeps_fp32: bool = False) -> None:
+        """If `keeps_fp32`, on-chip tiles of narrow floats are not rounded."""
+        self._contents: weakref.WeakKeyDictionary[Buffer, _Contents] = weakref.WeakKeyDictionary()
+        self._keeps_fp32 = keeps_fp32
+
+    def lend(self, buffer: Buffer, array: np.ndarray) -> None:
+        """`array` is copied before anything is written to it."""
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self._contents[buffer] = _Contents(data, None, is_borrowed=True)
+
+    def release(self, buffer: Buffer) -> None:
+        self._contents.pop(buffer, None)
+
+    def format_of(self, access: Access) -> str:
+        buffer = access.buffer
+        if not self._keeps_fp32 or buffer.space == HBM or not {access.dtype, buffer.dtype} & FLOATS.keys():
+            return access.dtype
+        if access.dtype == buffer.dtype:
+            return "f32"
+        if ITEMSIZES[access.dtype] == ITEMSIZES[buffer.dtype] == 4:
+            return access.dtype
+        raise NotBuiltError(
+            "A tile cannot be viewed as another type while narrow floats are simulated in fp32",
+            cause="its bits are not those of the device",
+            fix="Unset LOCALNEURON_NKI_FP32.",
+        )
+
+    def _of(self, access: Access, overwrites: bool = False) -> _Contents:
+        buffer = access.buffer
+        contents = self._contents.get(buffer)
+        if contents is None:
+            count = buffer.partitions * buffer.row
+            is_wide = self._keeps_fp32 and buffer.space != HBM and buffer.dtype in FLOATS
+            nbytes = count * (4 if is_wide else ITEMSIZES[buffer.dtype])
+            if buffer.data is not None:
+                contents = _Contents(np.frombuffer(buffer.data, np.uint8), None, is_borrowed=True)
+            elif overwrites and _is_whole(access):
+                contents = _Contents(np.empty(nbytes, np.uint8), None)
+            else:
+                contents = _Contents(np.full(nbytes, POISON, np.uint8), np.ones(count, bool))
+            self._contents[buffer] = contents
+        return contents
+
+    def addresses(
+        self, access: Access, keep: np.ndarray | None, skips: bool, source: Source | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each element's place in the buffer, and `keep` without any whose index is to be skipped."""
+        places = evaluate((access.offset, access.strides), access.shape)
+        valid = np.ones((), bool)
+        for gather in access.gathers:
+            indices = self.read(gather.indices).astype(np.int64)
+            places = places + indices * gather.step
+            valid = valid & (indices >= gather.low) & (indices <= gather.high)
+        places, valid = np.broadcast_to(places, access.shape), np.broadcast_to(valid, access.shape)
+        bad = ~valid if keep is None else ~valid & keep
+        if not bad.any():
+            return places, keep
+        if skips:
+            return places, valid if keep is None else valid & keep
+        size = access.buffer.nbytes // ITEMSIZES[access.dtype]
+        raise IndexOutOfBounds(
+            f"index {places[bad][0]} is out of bounds for axis 0 with size {size}",
+            cause="an index that the kernel read from a tile lies outside the tensor, counted here as flat",
+            fix="Clamp the indices, or copy with nisa.dma_copy(..., oob_mode=nisa.oob_mode.skip).",
+            source=source,
+        )
+
+    def read(self, access: Access, places: np.ndarray | None = None) -> np.ndarray:
+        dtype, data = STORAGE[self.format_of(access)], self._of(access).data
+        return _strided(data, dtype, access) if places is None else data.view(dtype).take(places, mode="clip")
+
+    def undefined(self, access: Access, places: np.ndarray | None = None) -> np.ndarray | None:
+        """Which elements of the access are undefined, or None if none is."""
+        flags = self._of(access).undefined
+        if flags is None or ITEMSIZES[access.dtype] != ITEMSIZES[access.buffer.dtype]:
+            return None
+        flags = _strided(flags, flags.dtype, access) if places is None else flags.take(places, mode="clip")
+        return flags if flags.any() else None
+
+    def write(
+        self,
+        access: Access,
+        values: np.ndarray,
+        undefined: np.ndarray | None,
+        places: np.ndarray | None = None,
+        keep: np.ndarray | None = None,
+    ) -> None:
+        """`values` have the access's type, and broadcast to its shape. `keep` needs `places`."""
+        contents = self._of(access, overwrites=places is None)
+        if contents.is_borrowed:
+            contents.data, contents.is_borrowed = contents.data.copy(), False
+        if ITEMSIZES[access.dtype] != ITEMSIZES[access.buffer.dtype]:
+            contents.undefined = undefined = None  # The flags are of other elements, so they are given up.
+        elif undefined is not None and contents.undefined is None:
+            contents.undefined = np.zeros(access.buffer.partitions * access.buffer.row, bool)
+        for flat, new in ((contents.data, values), (contents.undefined, undefined)):
+            if flat is None:
+                continue
+            new = np.zeros((), bool) if new is None else new
+            if places is None:
+                _strided(flat, new.dtype, access)[...] = new
+            elif keep is None:
+                flat.view(new.dtype)[places] = new
+            else:
+                flat.view(new.dtype)[places[keep]] = np.broadcast_to(new, access.shape)[keep]
+        contents.writes += 1
+        # Looking after each power of two of writes costs little, and spares every later read its look.
+        is_due = not contents.writes & (contents.writes - 1)
+        if is_due and contents.undefined is not None and not contents.undefined.any():
+            contents.undefined = None

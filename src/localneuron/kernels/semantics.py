@@ -1,0 +1,317 @@
+"""What each instruction computes, and how undefined elements spread through it.
+
+An operation gets the running `Core`, the values of its sources and then its parameters. It returns a value
+for each destination, before rounding. Integer results of a bit-exact operation are `Bits`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from localneuron.hardware.chips import PARTITIONS
+from localneuron.hardware.scratchpads import GPSIMD_CORES, QUADRANT
+from localneuron.kernels import functions
+from localneuron.kernels.functions import BITVEC, IDENTITIES, fp32
+from localneuron.kernels.ir import SCALAR, Affine, Condition, Instruction
+from localneuron.kernels.memory import evaluate, holds
+
+Array = np.ndarray
+RESET, REDUCE = 1, 2  # The bits of a command to an engine's accumulators.
+UNCHANGED = 255  # In a shuffle's mask.
+_GROUP = PARTITIONS // GPSIMD_CORES
+_FUNCTIONS = functions.ACTIVATIONS | functions.DERIVED
+
+
+class Bits(NamedTuple):
+    """Integers that are cut to the destination's width, and not converted through fp32."""
+
+    values: Array
+
+
+@dataclass
+class Core:
+    """The engines' state, and what an operation may ask about the instruction that is running."""
+
+    random: np.random.Generator
+    accumulators: dict[str, Array] = field(default_factory=dict)
+    instruction: Instruction = field(init=False)
+    keep: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.instruction.dsts[0].shape  # type: ignore[union-attr]
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(len(x), -1)
+
+
+def _free_axes(x: Array) -> tuple[int, ...]:
+    return tuple(range(1, x.ndim))
+
+
+def _accumulated(core: Core, result: Array, op: str | None, command: int) -> Array | None:
+    """Fold each partition of `result` into the engine's accumulators, and read those."""
+    if op is None:
+        return None
+    engine, rows = core.instruction.engine, len(result)
+    if command & RESET or engine not in core.accumulators:
+        core.accumulators[engine] = np.full(PARTITIONS, IDENTITIES[op], np.float32)
+    registers = core.accumulators[engine]
+    if command & REDUCE:
+        reduced = functions.reduce(op, result, _free_axes(result), core.keep).reshape(rows)
+        is_first = command & RESET
+        registers[:rows] = reduced if is_first else functions.apply(op, registers[:rows], reduced)
+    return registers[:rows, None].copy()
+
+
+def _copy(core: Core, x: Array, *_: Any) -> Array:
+    return fp32(x) if core.instruction.engine == SCALAR else x
+
+
+def _fill(core: Core, value: Any) -> Array | Bits:
+    return fp32(value) if isinstance(value, float) else Bits(np.asarray(value, np.int64))
+
+
+def _step(op: str, x: Any, y: Any, reverse: bool, is_exact: bool) -> Array:
+    x, y = (y, x) if reverse and op not in functions.UNARY else (x, y)
+    if is_exact:
+        return functions.ARITHMETIC[op](np.asarray(x, np.int64), np.asarray(y, np.int64))
+    return functions.apply(op, x, y)
+
+
+def _arithmetic(
+    core: Core, x: Any, a: Any, b: Any, op0: str, swap0: bool, op1: str | None, swap1: bool, is_exact: bool
+) -> Array | Bits:
+    result = _step(op0, x, a, swap0, is_exact)
+    if op1:
+        result = _step(op1, result, b, swap1, is_exact)
+    return Bits(result) if is_exact or op0 in BITVEC else result
+
+
+def _arithmetic_reduce(core: Core, x: Array, a: Any, op: str, swap: bool, reduction: str) -> tuple:
+    result = _step(op, x, a, swap, False)
+    return result, _accumulated(core, result, reduction, RESET | REDUCE)
+
+
+def activation_input(x: Any, scale: Any, bias: Any) -> Array:
+    x = fp32(x)
+    if isinstance(scale, np.ndarray) or scale != 1:
+        x = x * fp32(scale)
+    return x if bias is None else x + fp32(bias)
+
+
+def _activation(
+    core: Core, x: Array, scale: Any, bias: Any, name: str, op: str | None, command: int
+) -> tuple:
+    result = _FUNCTIONS[name](activation_input(x, scale, bias))
+    return result, _accumulated(core, result, op, command)
+
+
+def _reduce(core: Core, x: Array, op: str, axes: tuple[int, ...], factor: float) -> Array | Bits:
+    result = functions.reduce(op, x, axes, core.keep)
+    return Bits(result) if op in BITVEC else result if factor == 1 else fp32(result) * fp32(factor)
+
+
+def _scan(core: Core, a: Array, b: Array, start: Any, op0: str, swap0: bool, op1: str, swap1: bool) -> Array:
+    first, second = functions.ARITHMETIC[op0], functions.ARITHMETIC[op1]
+    xs, ys = np.ascontiguousarray(fp32(_rows(a)).T), np.ascontiguousarray(fp32(_rows(b)).T)
+    state, result = fp32(start).reshape(-1), np.empty_like(xs)
+    for column, (x, y) in enumerate(zip(xs, ys, strict=True)):
+        partial = first(state, x) if swap0 else first(x, state)
+        result[column] = second(y, partial) if swap1 else second(partial, y)
+        state = result[column]
+    return result.T
+
+
+def _matmul(core: Core, stationary: Array, moving: Array, *_: Any) -> Array:
+    return _rows(fp32(stationary)).T @ _rows(fp32(moving))
+
+
+def _iota(core: Core, form: Affine) -> Array | Bits:
+    return Bits(evaluate(form, core.shape))
+
+
+def _affine_select(core: Core, x: Array, other: float, condition: Condition) -> Array:
+    return np.where(holds(condition, core.shape), fp32(x), fp32(other))
+
+
+def _range_select(
+    core: Core, x: Array, low: Array, high: Array, op0: str, op1: str, start: int, command: int
+) -> tuple:
+    places = fp32(start + np.arange(x[0].size)).reshape(1, *x.shape[1:])
+    chosen = functions.apply(op0, places, low) & functions.apply(op1, places, high)
+    result = np.where(chosen, fp32(x), np.finfo(np.float32).min)
+    return result, _accumulated(core, result, "maximum", command)
+
+
+def _select(core: Core, predicate: Array, x: Any, y: Any) -> Array:
+    like = next((v.dtype for v in (x, y) if isinstance(v, np.ndarray)), None)
+    is_alike = like is not None and all(
+        v.dtype == like if isinstance(v, np.ndarray) else isinstance(v, int) and like.kind in "iu"
+        for v in (x, y)
+    )
+    x, y = (np.asarray(v).astype(like if is_alike else np.float32, copy=False) for v in (x, y))
+    return np.where(predicate != 0, x, y)
+
+
+def _seed(core: Core, seed: Any) -> tuple:
+    core.random = np.random.default_rng(int(np.asarray(seed).flat[0]) % 2**32)
+    return ()
+
+
+def _dropout(core: Core, x: Array, probability: Any) -> Array:
+    return np.where(core.random.random(x.shape, np.float32) < fp32(probability), np.zeros((), x.dtype), x)
+
+
+def _bn_stats(core: Core, x: Array) -> Array:
+    x, columns = fp32(_rows(x)), []
+    for half in (x[:, ::2], x[:, 1::2]):
+        mean = half.sum(1) / max(half.shape[1], 1)
+        columns += [np.full(len(x), half.shape[1]), mean, np.square(half - mean[:, None]).sum(1)]
+    return fp32(np.stack(columns, 1))
+
+
+def _bn_aggr(core: Core, x: Array) -> Array:
+    counts, means, spreads = np.moveaxis(fp32(x).reshape(len(x), -1, 3), 2, 0)
+    total = counts.sum(1)
+    mean = (counts * means).sum(1) / total
+    return np.stack([mean, (spreads + counts * np.square(means - mean[:, None])).sum(1) / total], 1)
+
+
+def _gather(core: Core, x: Array, indices: Array) -> Array:
+    """An index that is out of range gives garbage on the device, and here another element."""
+    return np.take_along_axis(_rows(x), _rows(indices).astype(np.int64) % x[0].size, 1)
+
+
+def _local_gather(core: Core, x: Array, indices: Array, width: int, count: int) -> Array:
+    by_group = _rows(indices).reshape(-1, _GROUP, indices[0].size).transpose(0, 2, 1)
+    starts = np.repeat(_rows(by_group)[:, :count].astype(np.int64), _GROUP, 0)
+    return _gather(core, x, starts[:, :, None] + np.arange(width))
+
+
+def _max8(core: Core, x: Array) -> Array:
+    x = fp32(_rows(x))
+    return np.sort(np.pad(x, ((0, 0), (0, max(8 - x.shape[1], 0))), constant_values=-np.inf))[:, :-9:-1]
+
+
+def _match8(x: Array, wanted: Array) -> tuple[Array, Array]:
+    """The elements that were matched, and their positions. A repeated value takes the next occurrence."""
+    x, wanted, rows = fp32(_rows(x)), fp32(_rows(wanted)), np.arange(len(x))
+    taken, places = np.zeros(x.shape, bool), np.zeros(wanted.shape, np.int64)
+    for column in range(wanted.shape[1]):
+        matches = (x == wanted[:, column, None]) & ~taken
+        places[:, column] = first = matches.argmax(1)
+        taken[rows, first] |= matches[rows, first]
+    return taken, places
+
+
+def _find_index8(core: Core, x: Array, wanted: Array) -> Bits:
+    return Bits((fp32(_rows(x))[:, None, :] == fp32(_rows(wanted))[:, :, None]).argmax(2))
+
+
+def _match_replace8(core: Core, x: Array, wanted: Array, replacement: float) -> tuple:
+    taken, places = _match8(x, wanted)
+    return np.where(taken, fp32(replacement), fp32(_rows(x))), Bits(places)
+
+
+def _shuffle(core: Core, x: Array, old: Array, order: tuple[int, ...]) -> Array:
+    result = _rows(old).copy()
+    for row in range(len(old)):
+        wanted = order[row % QUADRANT]
+        if wanted != UNCHANGED and (origin := row - row % QUADRANT + wanted) < len(x):
+            result[row] = x[origin].reshape(-1)
+    return result
+
+
+def _print(core: Core, x: Any, prefix: str) -> tuple:
+    print(prefix, fp32(x) if isinstance(x, np.ndarray) and x.dtype.kind == "V" else x, sep="\n")
+    return ()
+
+
+# How undefined elements spread. Each rule gets the core, the sources' values, and their flags.
+
+Flags = list[Array]
+
+
+def _each(core: Core, values: list, flags: Flags) -> Array:
+    result = flags[0]
+    for other in flags[1:]:
+        result = result | other
+    return result
+
+
+def _by_row(core: Core, values: list, flags: Flags) -> Array:
+    rows = _each(core, values, [_rows(flag).any(1) for flag in flags if flag.ndim])
+    return rows.reshape(-1, *[1] * (len(core.shape) - 1))
+
+
+def _moved(core: Core, values: list, flags: Flags) -> Array:
+    instruction = core.instruction
+    return OPERATIONS[instruction.op].compute(core, *flags, *instruction.params) != 0
+
+
+def _gathered(core: Core, values: list, flags: Flags) -> Array:
+    instruction = core.instruction
+    return OPERATIONS[instruction.op].compute(core, flags[0], values[1], *instruction.params)
+
+
+def _reduced(core: Core, values: list, flags: Flags) -> Array:
+    return functions.reduce("logical_or", flags[0], core.instruction.params[1], core.keep)
+
+
+def _selected(core: Core, values: list, flags: Flags) -> Array:
+    return flags[0] | np.where(values[0] != 0, flags[1], flags[2])
+
+
+def _scanned(core: Core, values: list, flags: Flags) -> Array:
+    return np.logical_or.accumulate(_rows(flags[0]) | _rows(flags[1]) | flags[2].reshape(-1, 1), 1)
+
+
+def _multiplied(core: Core, values: list, flags: Flags) -> Array:
+    """A defined zero cancels whatever it meets."""
+    counts = [(value != 0) | flag for value, flag in zip(values, flags, strict=True)]
+    return (_matmul(core, flags[0], counts[1]) + _matmul(core, counts[0], flags[1])) > 0
+
+
+def _nowhere(core: Core, values: list, flags: Flags) -> None:
+    return None
+
+
+class Operation(NamedTuple):
+    compute: Callable[..., Any]
+    spread: Callable[[Core, list, Flags], Array | None] = _each
+
+
+OPERATIONS = {
+    "activation": Operation(_activation),
+    "affine_select": Operation(_affine_select, _moved),
+    "bn_aggr": Operation(_bn_aggr, _by_row),
+    "bn_stats": Operation(_bn_stats, _by_row),
+    "broadcast": Operation(_copy),
+    "copy": Operation(_copy),
+    "dma": Operation(_copy),
+    "dropout": Operation(_dropout),
+    "find_index8": Operation(_find_index8, _by_row),
+    "gather": Operation(_gather, _gathered),
+    "iota": Operation(_iota),
+    "local_gather": Operation(_local_gather, _gathered),
+    "match_replace8": Operation(_match_replace8, lambda core, values, flags: flags[0]),
+    "matmul": Operation(_matmul, _multiplied),
+    "max8": Operation(_max8, _by_row),
+    "memset": Operation(_fill),
+    "print": Operation(_print, _nowhere),
+    "rand": Operation(lambda core: core.random.random(core.shape, np.float32)),
+    "range_select": Operation(_range_select, _nowhere),
+    "reduce": Operation(_reduce, _reduced),
+    "scan": Operation(_scan, _scanned),
+    "seed": Operation(_seed, _nowhere),
+    "select": Operation(_select, _selected),
+    "shuffle": Operation(_shuffle, _moved),
+    "tensor_scalar": Operation(_arithmetic),
+    "tensor_scalar_reduce": Operation(_arithmetic_reduce),
+    "tensor_tensor": Operation(_arithmetic),
+    "transpose": Operation(lambda core, x: _rows(x).T, _moved),
+}

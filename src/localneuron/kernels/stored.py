@@ -1,0 +1,118 @@
+"""A kernel as text: a versioned prefix, then JSON tables, compressed and in base 64. It holds data only."""
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Hashable
+from typing import Any
+
+from localneuron.errors import InputError, NotBuiltError, Source
+from localneuron.kernels.formats import ITEMSIZES
+from localneuron.kernels.ir import ENGINES, SPACES, Access, Buffer, Gather, Instance, Instruction, Kernel
+from localneuron.kernels.semantics import OPERATIONS
+
+PREFIX = "localneuron-kernel:"
+VERSION = 1
+_LARGEST_BYTES = 2**31  # Of the tables. Ten million instructions take a fifth of this.
+
+
+class _Table(dict):
+    """Numbers its keys in the order of their first use."""
+
+    def __missing__(self, key: Hashable) -> int:
+        self[key] = number = len(self)
+        return number
+
+
+def encode(kernel: Kernel) -> str:
+    buffers, patterns, forms, sources = _Table(), _Table(), _Table(), _Table()
+
+    def operand(x: Any) -> Any:
+        if type(x) is not Access:
+            return x
+        gathers = [[operand(gather.indices), *gather[1:]] for gather in x.gathers]
+        return [buffers[x.buffer], patterns[x.dtype, x.shape, x.strides], x.offset, *gathers]
+
+    def row(x: Instruction) -> list:
+        form = forms[x.op, x.engine, len(x.dsts), x.params, sources[x.source], x.keep, x.combine]
+        return [form, *map(operand, x.dsts), *map(operand, x.srcs)]
+
+    def described(x: Buffer) -> list:
+        data = None if x.data is None else base64.b64encode(x.data).decode()
+        return [x.space, x.dtype, x.partitions, x.row, sources[x.source], x.address, data]
+
+    tables = {
+        "name": kernel.name,
+        "sampling": kernel.sampling,
+        "inputs": [operand(x) for x in kernel.inputs],
+        "outputs": [operand(x) for x in kernel.outputs],
+        "instances": [[core, [row(x) for x in instructions]] for core, instructions in kernel.instances],
+        "buffers": [described(x) for x in buffers],
+        "patterns": list(patterns),
+        "forms": list(forms),
+        "sources": list(sources),
+    }
+    packed = zlib.compress(json.dumps(tables, separators=(",", ":")).encode(), 1)
+    return f"{PREFIX}{VERSION}:{base64.b64encode(packed).decode()}"
+
+
+def decode(text: str) -> Kernel:
+    version, _, body = text.removeprefix(PREFIX).partition(":")
+    if version != str(VERSION):
+        raise NotBuiltError(
+            f"A kernel in format {version[:20]} cannot be read",
+            cause=f"this localneuron reads format {VERSION}",
+            fix="Upgrade localneuron, or compile the model again.",
+        )
+    try:
+        return _kernel(json.loads(zlib.decompressobj().decompress(base64.b64decode(body), _LARGEST_BYTES)))
+    except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
+        raise InputError(
+            "A kernel in this graph is damaged",
+            cause=f"{type(error).__name__}: {error}",
+            fix="Compile it again.",
+        ) from None
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _kernel(tables: dict[str, Any]) -> Kernel:
+    sources = [source and Source(*source) for source in tables["sources"]]
+    patterns, forms = _tuples(tables["patterns"]), _tuples(tables["forms"])
+    buffers = [
+        Buffer(
+            space, dtype, partitions, row, sources[source], _tuples(address), data and base64.b64decode(data)
+        )
+        for space, dtype, partitions, row, source, address, data in tables["buffers"]
+    ]
+    if not all(x.space in SPACES and x.nbytes > 0 for x in buffers):
+        raise ValueError("a buffer is empty, or in no known memory")
+    if not all(dtype in ITEMSIZES and len(a) == len(b) and math.prod(a) > 0 for dtype, a, b in patterns):
+        raise ValueError("an access pattern is malformed")
+    if not all((op in OPERATIONS or op == "barrier") and engine in ENGINES for op, engine, *_ in forms):
+        raise ValueError("an instruction is unknown")
+
+    def operand(x: Any) -> Any:
+        if type(x) is not list:
+            return x
+        dtype, shape, strides = patterns[x[1]]
+        gathers = tuple(Gather(operand(indices), *rest) for indices, *rest in x[3:])
+        return Access(buffers[x[0]], dtype, x[2], shape, strides, gathers)
+
+    def instruction(row: list) -> Instruction:
+        op, engine, count, params, source, keep, combine = forms[row[0]]
+        operands = tuple(map(operand, row[1:]))
+        return Instruction(
+            op, engine, operands[:count], operands[count:], params, sources[source], keep, combine
+        )
+
+    return Kernel(
+        tables["name"],
+        [operand(x) for x in tables["inputs"]],
+        [operand(x) for x in tables["outputs"]],
+        [Instance(core, [instruction(row) for row in rows]) for core, rows in tables["instances"]],
+        tables["sampling"],
+    )

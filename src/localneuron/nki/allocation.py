@@ -1,0 +1,164 @@
+"""`nki.compiler`: direct allocation, and the decorators that steer the compiler."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from localneuron.hardware.chips import PARTITIONS
+from localneuron.hardware.scratchpads import (
+    PSUM_BANK_BYTES,
+    PSUM_BANKS,
+    QUADRANT,
+    RESERVED_SBUF_BYTES,
+    partition_bytes,
+)
+from localneuron.nki import storage
+from localneuron.nki.errors import KernelError
+from localneuron.nki.kernel import Kernel
+from localneuron.nki.storage import Placement
+from localneuron.nki.trace import current
+
+Allocator = Callable[[tuple[int, ...], int, int], Sequence[int]]
+
+
+def _require(holds: bool, space: str, rule: str, index: tuple[int, ...], place: Sequence[int]) -> None:
+    if not holds:
+        raise KernelError(
+            f"Invalid {space} allocation: {rule}",
+            cause=f"the block {index} is placed at {tuple(place)}",
+            fix="Change the allocation function, or its base address and numbers of tiles.",
+        )
+
+
+def _turn(index: tuple[int, ...], counts: Sequence[int]) -> int:
+    """Which of the physical tiles a block takes."""
+    if counts and index and len(counts) != len(index):
+        raise KernelError(
+            f"The numbers of tiles {tuple(counts)} must be empty, or one for each block dimension",
+            cause=f"the tensor has {len(index)} block dimensions, which are those before its par_dim",
+        )
+    return sum(
+        i % count * math.prod(counts[dim + 1 :])
+        for dim, (i, count) in enumerate(zip(index, counts, strict=False))
+    )
+
+
+class sbuf:
+    @staticmethod
+    def alloc(func: Allocator) -> Placement:
+        """`func(idx, pdim_size, fdim_size)` gives each block's `(start_partition, byte_addr)`."""
+
+        def locate(index: tuple[int, ...], partitions: int, nbytes: int) -> tuple[int, int]:
+            start, address = place = [int(operator.index(x)) for x in func(index, partitions, nbytes)]
+            step = next(size for size in (QUADRANT, 2 * QUADRANT, PARTITIONS) if partitions <= size)
+            starts = range(0, PARTITIONS, step)
+            rule = f"start_partition of a tile of {partitions} partitions must be one of {list(starts)}"
+            _require(start in starts, "SBUF", rule, index, place)
+            size = partition_bytes(current().chip.engines)
+            limit = size - RESERVED_SBUF_BYTES
+            rule = (
+                f"a tile of {nbytes} bytes must start between byte 0 and {limit}, and "
+                "end within the partition"
+            )
+            _require(0 <= address < limit and address + nbytes <= size, "SBUF", rule, index, place)
+            if address + nbytes > limit:
+                current().warn(
+                    "A directly allocated tile reaches into the part of SBUF that the compiler keeps",
+                    cause=f"it ends at byte {address + nbytes}, and a kernel's own memory at {limit}",
+                )
+            return start, address
+
+        return Placement(storage.sbuf.space, locate=locate)
+
+    @staticmethod
+    def mod_alloc(
+        *,
+        base_addr: int,
+        base_partition: int = 0,
+        num_par_tiles: Sequence[int] = (),
+        num_free_tiles: Sequence[int] = (),
+    ) -> Placement:
+        """Blocks take a fixed number of physical tiles in turn."""
+        _require(not base_partition, "SBUF", "base_partition must be 0", (), (base_partition, base_addr))
+        return sbuf.alloc(
+            lambda index, partitions, nbytes: (
+                _turn(index, num_par_tiles) * partitions,
+                base_addr + _turn(index, num_free_tiles) * nbytes,
+            )
+        )
+
+    @staticmethod
+    def auto_alloc() -> Placement:
+        return storage.sbuf
+
+
+class psum:
+    @staticmethod
+    def alloc(func: Allocator) -> Placement:
+        """`func(idx, pdim_size, fdim_size)` gives each block's `(bank_id, start_partition, byte_addr)`."""
+
+        def locate(index: tuple[int, ...], partitions: int, nbytes: int) -> tuple[int, int]:
+            bank, start, address = place = [int(operator.index(x)) for x in func(index, partitions, nbytes)]
+            _require(0 <= bank < PSUM_BANKS, "PSUM", f"bank_id must be below {PSUM_BANKS}", index, place)
+            _require(
+                not start and not address, "PSUM", "start_partition and byte_addr must be 0", index, place
+            )
+            rule = f"a tile of {nbytes} bytes per partition cannot span banks of {PSUM_BANK_BYTES}"
+            _require(nbytes <= PSUM_BANK_BYTES, "PSUM", rule, index, place)
+            return 0, bank * PSUM_BANK_BYTES
+
+        return Placement(storage.psum.space, locate=locate)
+
+    @staticmethod
+    def mod_alloc(
+        *,
+        base_bank: int,
+        base_addr: int = 0,
+        base_partition: int = 0,
+        num_bank_tiles: Sequence[int] = (),
+        num_par_tiles: Sequence[int] = (),
+        num_free_tiles: Sequence[int] = (),
+    ) -> Placement:
+        """Blocks take a fixed number of banks in turn."""
+        return psum.alloc(
+            lambda index, partitions, nbytes: (
+                base_bank + _turn(index, num_bank_tiles),
+                base_partition + _turn(index, num_par_tiles) * partitions,
+                base_addr + _turn(index, num_free_tiles) * nbytes,
+            )
+        )
+
+    @staticmethod
+    def auto_alloc() -> Placement:
+        return storage.psum
+
+
+def _switch(name: str, func: Any) -> Any:
+    return (lambda later: _switch(name, later)) if func is None else Kernel.of(func, **{name: True})
+
+
+def skip_middle_end_transformations(func: Any = None) -> Any:
+    return _switch("skip_middle_end_transformations", func)
+
+
+def enable_stack_allocator(func: Any = None, log_level: int = 50) -> Any:
+    return _switch("enable_stack_allocator", func)
+
+
+def force_auto_alloc(func: Any = None) -> Any:
+    """Ignore the kernel's direct allocations."""
+    return _switch("force_auto_alloc", func)
+
+
+@dataclass(frozen=True)
+class multi_buffer:
+    """A loop's directive, which the prediction does not need: it always overlaps trips."""
+
+    factor: int = 2
+
+
+@dataclass(frozen=True)
+class no_reorder:
+    """Likewise."""

@@ -1,0 +1,1 @@
+"""`nki.isa`: the engines' own instructions, with their rules."""

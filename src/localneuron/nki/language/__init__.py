@@ -1,0 +1,1 @@
+"""`nki.language`: NumPy-like operations, each lowered to instructions."""

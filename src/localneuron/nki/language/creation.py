@@ -1,0 +1,166 @@
+"""Declaring tensors."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from localneuron.errors import user_frame
+from localneuron.hardware.chips import PARTITIONS
+from localneuron.kernels.formats import cast
+from localneuron.kernels.ir import GPSIMD, HBM, PSUM, VECTOR, dense_strides
+from localneuron.nki import accesses, constants, dtypes, issue
+from localneuron.nki.errors import KernelError, KernelTypeError, KernelValueError, listed
+from localneuron.nki.regions import NOTHING, region_of
+from localneuron.nki.storage import Placement, Storage, sbuf
+from localneuron.nki.tensors import Tensor, sizes_of, too_many_partitions
+from localneuron.nki.trace import Trace, current
+
+_ANYWHERE_SHARED = "skip-non-top-level-shared-hbm-check"
+
+
+class par_dim(int):
+    """Marks the partition dimension in a shape. Those before it are block dimensions."""
+
+    __slots__ = ()
+
+
+def _is_at_top_level(trace: Trace) -> bool:
+    if _ANYWHERE_SHARED in str(trace.options.get("experimental_flags", "")):
+        return True
+    if trace.scope.parent or trace.depth:
+        return False
+    frame = user_frame(sys._getframe())
+    while frame and frame.f_code.co_name in ("<listcomp>", "<genexpr>"):
+        frame = frame.f_back
+    return not trace.bodies or not frame or frame.f_code in trace.bodies
+
+
+def _shared(trace: Trace, storage: Storage) -> Storage:
+    """All the instances get one tensor, matched by the order in which they declare them."""
+    if not _is_at_top_level(trace):
+        raise KernelError(
+            "shared_hbm buffer can only be created top level kernel scope",
+            cause="this one is declared in a loop, a branch or a function that the kernel calls",
+            fix="Declare it in the kernel's own body, and pass it down.",
+        )
+    number = trace.private["shared"] = trace.private.get("shared", -1) + 1
+    storage.owners = ()
+    storage = trace.shared.setdefault(("tensor", number), storage)
+    storage.scope = trace.scope
+    return storage
+
+
+def _declared(
+    shape: Any, dtype: Any, buffer: Any, name: str, fill: Any = None, is_lazy: bool = False
+) -> Tensor:
+    trace, sizes, place = current(), sizes_of(shape), sbuf if buffer is None else buffer
+    format = "f32" if dtype is None else dtypes.name_of(dtype)
+    if not isinstance(place, Placement):
+        raise KernelTypeError(
+            f"Unsupported buffer: {buffer!r}",
+            cause="it must be nl.sbuf, nl.psum, an HBM buffer or an allocation",
+        )
+    if min(sizes, default=1) < (1 if place.space == HBM else 0):
+        raise KernelValueError(f"Invalid shape {listed(sizes)}", cause="a tensor's sizes must be positive")
+    if place.space == HBM:
+        if fill is not None:
+            raise KernelError(
+                "Creating HBM tensor with init value is not supported.",
+                cause="only nl.ndarray can declare a tensor in HBM",
+                fix="Declare it with nl.ndarray, and fill it with nl.store.",
+            )
+        storage = Storage(trace, HBM, format, sizes, trace.source())
+        storage = _shared(trace, storage) if place.is_shared else storage
+        trace.private.setdefault("hbm", {}).setdefault(storage.source, storage)
+        return Tensor(storage, format, 0, sizes, dense_strides(sizes))
+    if len(sizes) < 2:
+        raise KernelError(
+            f"Insufficient rank: a tile in {place.space.upper()} must have at least 2 dimensions, but got "
+            f"{listed(sizes)}",
+            cause="on-chip memory has a partition dimension and a free one",
+            fix=f"Use the shape {listed((*sizes, 1, 1)[:2])}.",
+        )
+    blocks = next((dim for dim, size in enumerate(shape) if type(size) is par_dim), 0)
+    sizes += (1,) * (len(sizes) == blocks + 1)
+    if sizes[blocks] > PARTITIONS:
+        raise too_many_partitions(sizes[blocks])
+    storage = Storage(trace, place.space, format, sizes, trace.source(), blocks)
+    if place.locate and not trace.options.get("force_auto_alloc"):
+        _place(trace, storage, place, fill)
+    else:
+        accesses.note_automatic(trace, storage)
+    if fill is not None:
+        # PSUM is zeroed by the first matmul that accumulates in it.
+        storage.fill = dtypes.immediate(fill), not (is_lazy or (place.space == PSUM and not fill))
+    return Tensor(storage, format, 0, sizes, dense_strides(sizes), blocks)
+
+
+def _place(trace: Trace, storage: Storage, place: Placement, fill: Any) -> None:
+    if fill is not None:
+        raise KernelError(
+            "Creating SBUF/PSUM tensor with init value is not supported in allocated NKI kernels.",
+            cause="a directly allocated tensor can only be declared with nl.ndarray",
+            fix="Declare it with nl.ndarray, and assign the value with [...] =.",
+        )
+    storage.locate, trace.direct = place.locate, trace.direct or storage.source
+    storage.buffer(trace)  # A bad address is reported at the declaration.
+    if trace.automatic:
+        raise accesses.mixed_allocation(trace)
+
+
+def ndarray(shape: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
+    """A new tensor with undefined contents, in SBUF unless `buffer` says otherwise."""
+    return _declared(shape, dtype, buffer, name)
+
+
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any
+) -> Tensor:
+    """A new on-chip tensor of one value."""
+    return _declared(shape, dtype, buffer, name, fill_value, bool(kwargs.get("lazy_initialization")))
+
+
+def zeros(shape: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
+    return full(shape, 0, dtype, buffer=buffer, name=name, **kwargs)
+
+
+def ones(shape: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
+    return full(shape, 1, dtype, buffer=buffer, name=name, **kwargs)
+
+
+def _shape_like(a: Any) -> list[int]:
+    blocks = getattr(a, "blocks", 0)
+    return [par_dim(size) if dim == blocks else size for dim, size in enumerate(a.shape)]
+
+
+def empty_like(a: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
+    return ndarray(_shape_like(a), a.dtype if dtype is None else dtype, buffer=buffer, name=name)
+
+
+def zeros_like(a: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
+    return zeros(_shape_like(a), a.dtype if dtype is None else dtype, buffer=buffer, name=name, **kwargs)
+
+
+def rand(shape: Any, dtype: Any = np.float32, **kwargs: Any) -> Tensor:
+    """A tile of numbers that are uniform between 0 and 1."""
+    sizes = sizes_of(shape)
+    return issue.produce("rand", VECTOR, (), (), sizes + (1,) * (2 - len(sizes)), dtypes.name_of(dtype))
+
+
+def random_seed(seed: Any, *, mask: Any = None, **kwargs: Any) -> None:
+    """Seed the generator behind `rand` and `dropout`, with a number or a tile of one."""
+    if region_of(mask, (1, 1)) is not NOTHING:
+        seed = seed if type(seed) is Tensor else dtypes.immediate(seed)
+        issue.perform("seed", GPSIMD, (), [accesses.read(current(), seed) if type(seed) is Tensor else seed])
+
+
+def shared_constant(constant: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
+    """A read-only tensor in HBM that holds an array."""
+    array = dtypes.stored(np.asarray(constant))
+    format = dtypes.name_of(np.asarray(constant).dtype if dtype is None else dtype)
+    return constants.constant(cast(array, format), format)
+
+
+def shared_identity_matrix(n: int, dtype: Any = np.uint8, **kwargs: Any) -> Tensor:
+    return shared_constant(np.identity(n, np.uint8), dtype)

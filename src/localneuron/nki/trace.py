@@ -1,0 +1,149 @@
+"""The kernel that this thread is recording: its scopes, and the stream of its instructions."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from localneuron.errors import Source, is_internal, warn
+from localneuron.hardware.chips import Chip
+from localneuron.kernels.ir import Instance, Instruction
+from localneuron.kernels.occupancy import Occupancy
+from localneuron.kernels.replay import Machine
+from localneuron.nki.errors import KernelError
+
+
+@dataclass(eq=False)
+class Loop:
+    bit: int
+    is_affine: bool
+    source: Source | None
+    is_running: bool = True
+
+
+class Scope:
+    """A kernel's body, one trip of a loop, or a branch on a predicate. Its tensors end with it."""
+
+    __slots__ = ("depth", "is_open", "loop", "parent")
+
+    def __init__(self, parent: "Scope | None" = None, loop: Loop | None = None) -> None:
+        self.parent, self.loop, self.is_open = parent, loop, True
+        self.depth: int = (parent.depth if parent else 0) + (loop is not None)
+
+    def earlier_trip_of(self) -> Loop | None:
+        """If this scope has ended, the loop that has gone on to another trip since, if any."""
+        scope = self
+        while scope.parent and not scope.parent.is_open:
+            scope = scope.parent
+        return scope.loop if not scope.is_open and scope.loop and scope.loop.is_running else None
+
+
+class Trace:
+    def __init__(self, chip: Chip, options: dict[str, Any], machine: Machine | None) -> None:
+        """With a `machine`, each instruction is executed at once and not kept."""
+        self.chip, self.options, self.machine = chip, options, machine
+        self.is_simulated = machine is not None
+        self.instances: list[Instance] = []
+        self.grid: tuple[int, ...] = ()
+        self.program: tuple[int, ...] = ()
+        self.scope = Scope()
+        self.bodies: frozenset[CodeType] = frozenset()  # What counts as the kernel's top level.
+        self.depth = 0  # Of the kernels that it has called.
+        self.shared: dict[Any, Any] = {}  # Between the instances.
+        self.private: dict[Any, Any] = {}  # To the running one.
+        # The last instruction's destination is open until the next one: an assignment may yet name it.
+        self.pending: Any = None
+        self.count = 0
+        self.direct: Source | None = None  # The first tensor that is allocated directly, and automatically.
+        self.automatic: Source | None = None
+        self.left_early: Loop | None = None
+        self.is_reducing = False  # An in-place operator is reading its own destination.
+        self.occupancy = Occupancy(chip.engines)
+        self._sources: dict[tuple[int, int], tuple[Source, CodeType]] = {}
+        self._warned: set[tuple[str, Source | None]] = set()
+
+    def source(self) -> Source | None:
+        frame: Any = sys._getframe(2)
+        while frame is not None and is_internal(frame.f_code.co_filename):
+            frame = frame.f_back
+        if frame is None:
+            return None
+        key = id(frame.f_code), frame.f_lasti
+        if key not in self._sources:
+            self._sources[key] = Source(frame.f_code.co_filename, frame.f_lineno), frame.f_code
+        return self._sources[key][0]
+
+    def warn(self, text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
+        """Once for each line."""
+        source = source or self.source()
+        if (text, source) not in self._warned:
+            self._warned.add((text, source))
+            warn(text, cause=cause, fix=fix, source=source)
+
+    def begin(self, program: tuple[int, ...], core: int) -> None:
+        self.flush()
+        self.program, self.private, self.scope = program, {}, Scope()
+        self.instances.append(Instance(core, []))
+
+    def flush(self) -> None:
+        if (pending := self.pending) is not None:
+            self.pending = None
+            pending.commit(self)
+
+    def emit(self, instruction: Instruction) -> None:
+        self.count += 1
+        self.occupancy.add(instruction)
+        if instruction.op == "barrier":
+            self.machine = None  # From here the instances must take turns, so all are recorded first.
+        if self.machine:
+            self.machine.execute(instruction, len(self.instances) - 1)
+        else:
+            self.instances[-1].instructions.append(instruction)
+
+    def leave(self, scope: Scope) -> None:
+        scope.is_open = False
+        while not self.scope.is_open and self.scope.parent:
+            self.scope = self.scope.parent
+
+
+class _Thread(threading.local):
+    trace: Trace | None = None
+
+
+_thread = _Thread()
+
+
+def active() -> Trace | None:
+    return _thread.trace
+
+
+def current() -> Trace:
+    trace = _thread.trace
+    if trace is None:
+        raise KernelError(
+            "Calling NKI API outside of NKI kernels is not supported.",
+            cause="no kernel is being traced on this thread",
+            fix="Decorate the function with @nki.jit, or run it with nki.simulate_kernel.",
+        )
+    return trace
+
+
+@contextmanager
+def activate(trace: Trace) -> Iterator[None]:
+    _thread.trace = trace
+    try:
+        yield
+    finally:
+        _thread.trace = None
+
+
+def inlined(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    trace = current()
+    trace.depth += 1
+    try:
+        return function(*args, **kwargs)
+    finally:
+        trace.depth -= 1

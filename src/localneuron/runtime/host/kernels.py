@@ -1,0 +1,34 @@
+"""Compute the kernels and custom operators of a graph, which XLA cannot."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Node
+from localneuron.graph.types import NUMPY_TYPES
+from localneuron.runtime import instance
+
+Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
+
+
+def runner(node: Node) -> Runner:
+    """It only reads its arguments. Passes may have changed the node's types, so it converts both ways."""
+    compute: Runner
+    if node.attrs["call_target_name"] == ops.KERNEL:
+        from localneuron.kernels.node import kernel_of
+        from localneuron.kernels.replay import replay
+
+        spreads = instance.instance_type().chip.infinities_become_nan
+        compute = partial(replay, kernel_of(node), transposes_spread_nan=spreads)
+    else:
+        from localneuron.runtime.cpp.library import run_node
+
+        compute = partial(run_node, node)
+
+    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        results = zip(compute(arrays), node.result_types, strict=True)
+        return [np.asarray(x, NUMPY_TYPES[type.dtype], order="C") for x, type in results]
+
+    return run
