@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import neuronx_distributed_training
 from distributed.launch import succeeded
 from neuronx_distributed.scripts import checkpoint_converter
+from serving.llm import generate, greedy, served
 from support import command
 
 ON_CPU = {"NXD_CPU_MODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -88,6 +89,8 @@ def test_a_llama_follows_one_process_resumes_and_converts(workplace, degrees, va
     ]
     converted = transformers.AutoModelForCausalLM.from_pretrained("trained")
     assert_close(converted.state_dict(), model.state_dict(), rtol=0, atol=2e-4)
+    prompt = torch.as_tensor(ids)[:1, :4]
+    assert_close(generate(served("trained", "compiled", tp_degree=2), prompt), greedy(converted, prompt))
 
 
 @pytest.mark.exhaustive
