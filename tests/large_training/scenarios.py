@@ -281,7 +281,7 @@ def hugging_face(folder):
     state.initialize_model_parallel(1, 2)
     sizes = {"vocab_size": 12, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     llama = transformers.LlamaConfig(intermediate_size=8, **sizes)
-    gpt2 = transformers.GPT2Config(return_dict=False, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes)
+    gpt2 = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes)
     for config, cut in ((llama, "model.layers.0"), (gpt2, "transformer.h.0")):
         plain, whole = (
             (torch.manual_seed(0), transformers.AutoModelForCausalLM.from_config(config))[1] for _ in "ab"
