@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from distributed.launch import forked, succeeded, torchrun
-from support import ROOT
+from distributed.launch import forked, succeeded, torchrun, torchrun_words
+from support import ROOT, command
 
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 ON_CPU = {"NXD_CPU_MODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -49,3 +49,7 @@ def test_the_guides_example_learns(tmp_path):
     result = succeeded(torchrun(2, script, cwd=tmp_path))
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
     assert len(losses) == 10 and losses[-1] < losses[0] / 2 and "DeviceWarning" not in result.stderr
+    checked = succeeded(
+        command("localneuron", "check", "--dry", "--", *torchrun_words(2, script), cwd=tmp_path)
+    )
+    assert " 0 recompiles" in checked.stdout + checked.stderr

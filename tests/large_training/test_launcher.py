@@ -181,6 +181,8 @@ def test_a_dry_check_needs_no_weights_and_no_data(workplace):
     )
     result = command("localneuron", "check", "--dry", "--json=report.json", "--", *WORDS, *overrides)
     assert len(logged("reduced_train_loss", succeeded(result).stdout)) == 3 and not EXPERIMENT.exists()
+    findings = json.loads(Path("report.json").read_text())["findings"]
+    assert [each for each in findings if each["severity"] != "note"] == []
 
 
 @pytest.mark.parametrize(

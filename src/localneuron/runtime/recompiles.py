@@ -1,7 +1,7 @@
 """Say why a graph is compiled when one like it already has been."""
 
 from collections import OrderedDict
-from collections.abc import Set
+from collections.abc import Hashable, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ from localneuron.compiler.program import Program
 from localneuron.errors import BACKWARD, Source, user_source, warn
 from localneuron.graph.attributes import Literal
 from localneuron.graph.types import Shape
+from localneuron.runtime import step_parts
 
 _MOST_REMEMBERED = 64
 # A first step, a last batch and an evaluation each add a graph in any healthy job.
 _VARIANTS_BEFORE_WARNING = 3
 _GROWTHS_BEFORE_WARNING = 4
+_FORMS_OF_A_PART = 4  # It starts a sum of gradients or goes on with one, in the first step or a later.
 _MOST_FACTS = 64  # Of one line.
 _FIX_CONSTANT = "Pass what changes as a tensor, and keep sizes fixed."
 _FIX_BRANCH = "Take the same path in every step: compute both sides, and choose with torch.where or a mask."
@@ -46,6 +48,7 @@ class _Family:
     """The graphs that were recorded from one set of lines."""
 
     latest: _Sketch
+    part: Hashable
     variants: int = 1
     growths: int = 0  # Since the last step.
     has_warned: bool = False
@@ -137,10 +140,11 @@ def _overlap(a: Set, b: Set) -> float:
     return len(a & b) / len(a | b) if a or b else 1
 
 
-def _tell_of_branch(new: _Sketch) -> None:
+def _tell_of_branch(new: _Sketch, part: Hashable) -> None:
     """Compare with the nearest graph of the same kind, if the two share most of their lines and inputs."""
     places = new.places
-    peers = (f.latest for f in reversed(_families.values()) if f.latest.has_backward == new.has_backward)
+    alike = (family.latest for family in reversed(_families.values()) if family.part == part)
+    peers = (sketch for sketch in alike if sketch.has_backward == new.has_backward)
     old = max(peers, key=lambda old: _overlap(old.places.keys(), places.keys()), default=None)
     if old is None or min(_overlap(old.places.keys(), places.keys()), _overlap(old.shapes, new.shapes)) < 0.5:
         return
@@ -154,24 +158,26 @@ def _tell_of_branch(new: _Sketch) -> None:
 def explain(program: Program, name: str) -> str:
     """Empty if no earlier graph came from the same lines. Warns once about lines that keep compiling."""
     new = _sketch(program, name)
-    key = hash(frozenset(source[:2] for source in new.lines if source))
+    part = step_parts.current.get()
+    key = hash((part, frozenset(source[:2] for source in new.lines if source)))
     family = _families.get(key)
     if family is None:
         if events.observer:
-            _tell_of_branch(new)
-        _families[key] = _Family(new)
+            _tell_of_branch(new, part)
+        _families[key] = _Family(new, part)
         while len(_families) > _MOST_REMEMBERED:
             _families.popitem(last=False)
         return ""
     _families.move_to_end(key)
     old, family.latest = family.latest, new
     family.graphs += 1
+    is_settled = part is None or family.graphs > _FORMS_OF_A_PART
     reason = _changed_shape(old, new)
     if reason is None and new.operators == old.operators:
         reason = _changed_line(old, new)
     if reason:
         _tell(old, new, reason)
-    elif new.step != old.step and (other := _changed_line(old, new)):
+    elif is_settled and new.step != old.step and (other := _changed_line(old, new)):
         cause = f"this line's operators changed, and the graph went from {old.operators} to {new.operators}"
         _tell(old, new, other._replace(cause=cause), may_be_warm_up=family.graphs == 2)
     if reason:

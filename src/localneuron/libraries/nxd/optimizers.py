@@ -40,6 +40,12 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
         super().__init__(params, optimizer_class, *args, **kwargs)
 
     def _accumulate(self, parameter: Tensor) -> None:
+        if (
+            parameter in self._accumulated and parameter.grad is not None
+        ):  # In place, so that the device holds one copy.
+            self._accumulated[parameter] += parameter.grad
+            parameter.grad = None
+            return
         super()._accumulate(parameter)
         vars(parameter)["main_grad"] = self._accumulated[parameter]
 

@@ -1,7 +1,7 @@
 """Where a model's tensors lie: on the meta device, on the host, or on the device."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.training import devices, steps
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.parallel_state import is_global_rank_zero
+from localneuron.runtime import step_parts
 from localneuron.settings.large_training import CPU_MODE
 
 
@@ -28,6 +29,12 @@ def get_device() -> torch.device:
 def mark_step() -> None:
     if not cpu_mode():
         steps.mark_step()
+
+
+def mark_part(*name: Hashable) -> None:
+    """Execute what is pending as one part of a step that goes on."""
+    with step_parts.named(name):
+        mark_step()
 
 
 def master_print(*args: Any, **kwargs: Any) -> None:
@@ -101,7 +108,7 @@ def move(slots: list[Slot], device: torch.device | str) -> None:
     elsewhere = [slot for slot in slots if slot.tensor.device.type != target.type]
     if settings.DRY.get() and target.type == "xla":
         replace(elsewhere, lambda x: torch.empty_like(x, device=target))
-        mark_step()
+        mark_part("weights")
         return
     if empty := [slot.key for slot in elsewhere if slot.tensor.is_meta]:
         raise DeviceValueError(

@@ -249,5 +249,5 @@ def initialize_parallel_optimizer(
         save_master_weights=precision["use_master_weights_in_ckpt"],
         **defaults,
     )
-    placement.mark_step()
+    placement.mark_part("master weights")
     return optimizers.NxDOptimizer(inner, nxd_config)

@@ -103,8 +103,7 @@ class _Run:
         if self.model.pp_enabled:
             return (self.model.run_train if trains else self.model.run_eval)(**batch)
         total = torch.zeros((), device=placement.get_device())
-        for part in batches.split(batch, count):
-            placement.mark_step()
+        for index, part in enumerate(batches.split(batch, count)):
             with torch.set_grad_enabled(trains):
                 loss = (
                     self.model.train(trains)(**{name: x.to(total.device) for name, x in part.items()}) / count
@@ -112,8 +111,10 @@ class _Run:
             if trains:
                 loss.backward()
             total = total + loss.detach()
-        placement.mark_step()
-        return replicas.all_reduce(total) / replicas.size()
+            placement.mark_part("microbatch", trains, index == 0)
+        mean = replicas.all_reduce(total) / replicas.size()
+        placement.mark_part("loss")
+        return mean
 
     def _validate(self, step: int, limit: float) -> None:
         """A limit that is a float up to 1 is a share of the batches."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from localneuron import errors, events, settings
 from localneuron.errors import LocalNeuronError, Notice, Source, user_source
+from localneuron.runtime import step_parts
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.host import xla
 from localneuron.runtime.journal import graphs
@@ -41,6 +42,7 @@ class Recorder:
         self._launches: Counter[str] = Counter()
         self._syncs: Counter[Source | None] = Counter()
         self._moved, self._batch = 0, 0
+        self._has_parts = False  # What it uploads is then no whole batch.
 
     @property
     def book(self) -> Book:
@@ -156,13 +158,16 @@ class Recorder:
             self._measure(artifact, study, execution, lambda: graphs.arguments_of(event, study.parameters))
         if about.is_lazy:
             self._launches[name] += 1
-            if self._is_marking:
+            if step_parts.current.get() is not None:
+                self._has_parts, self._is_marking = True, False
+            elif self._is_marking:
                 self._end_step()
 
     def _end_step(self) -> None:
         launches = tuple(self._launches.items())
-        key = launches, self._moved, self._batch
-        self._note("step", key, graphs=dict(launches), host_bytes=self._moved, batch=self._batch or None)
+        batch = 0 if self._has_parts else self._batch
+        key = launches, self._moved, batch
+        self._note("step", key, graphs=dict(launches), host_bytes=self._moved, batch=batch or None)
         for source, count in self._syncs.items():
             self._note("sync", source, count, source=source)
         self._is_marking = False

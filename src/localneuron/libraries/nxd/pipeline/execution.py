@@ -20,11 +20,17 @@ class _Expected(NamedTuple):
     requires_grad: bool
 
 
+def _execute(action: str, task: Task) -> None:
+    """A step's first backward pass makes the gradients, and the others add to them."""
+    is_first = task.is_backward and task.microbatch == 0
+    placement.mark_part(action, task.stage, task.is_backward, is_first, torch.is_grad_enabled())
+
+
 def _carrier(dtype: torch.dtype) -> torch.dtype:
     return torch.int32 if dtype == torch.bool else dtype
 
 
-def _send(value: Any, pair: Group) -> list[Tensor]:
+def _send(value: Any, pair: Group, task: Task) -> list[Tensor]:
     """Returns the tensors that expect a gradient. The device has no `send`, so the receiver adds zeros."""
     tensors: list[Tensor] = []
 
@@ -35,11 +41,11 @@ def _send(value: Any, pair: Group) -> list[Tensor]:
     pair.gather_objects("pipeline", nested.replace(value, torch.is_tensor, describe))
     copies = [x.detach().to(placement.get_device(), _carrier(x.dtype), copy=True) for x in tensors]
     pair.sum_in_place(copies)
-    placement.mark_step()
+    _execute("send", task)
     return [x for x in tensors if x.requires_grad]
 
 
-def _receive(pair: Group) -> tuple[Any, list[Tensor]]:
+def _receive(pair: Group, task: Task) -> tuple[Any, list[Tensor]]:
     """The value, and those of its tensors whose gradients must go back."""
     leaves: list[Tensor] = []
 
@@ -50,7 +56,7 @@ def _receive(pair: Group) -> tuple[Any, list[Tensor]]:
         tensors = [
             x.to(e.dtype).requires_grad_(e.requires_grad) for x, e in zip(zeros, expected, strict=True)
         ]
-        placement.mark_step()
+        _execute("receive", task)
         leaves.extend(x for x in tensors if x.requires_grad)
         return tensors
 
@@ -83,7 +89,7 @@ class Execution:
                 task: self._backward(task) if task.is_backward else self._advance(task) for task in own
             }
             if own:
-                placement.mark_step()
+                _execute("compute", own[0])
             for task in tasks:
                 self._pass_on(task, results.pop(task, None))
 
@@ -124,8 +130,8 @@ class Execution:
             torch.is_grad_enabled() and not task.is_backward,
         )
         if self._rank == source:
-            outputs = _send(result, pair)
+            outputs = _send(result, pair, task)
             self._outputs.update({task: outputs} if keeps else {})
         elif self._rank == target:
-            self._arrived[taker], inputs = _receive(pair)
+            self._arrived[taker], inputs = _receive(pair, task)
             self._inputs.update({taker: inputs} if keeps else {})

@@ -71,7 +71,7 @@ class Holdings:
             if group.rank():
                 slot.tensor.zero_()
             group.sum_in_place([slot.tensor])
-            placement.mark_step()
+            placement.mark_part("tied weight", slot.key)
         self._has_moved = True
 
     @contextmanager
@@ -80,10 +80,10 @@ class Holdings:
         trained = [(slot.tensor, group) for slot, group in self._tied if slot.tensor.requires_grad]
         earlier = [None if (old := gradient_of(weight)) is None else old.clone() for weight, _ in trained]
         yield
-        for (weight, group), old in zip(trained, earlier, strict=True):
+        for index, ((weight, group), old) in enumerate(zip(trained, earlier, strict=True)):
             if (gradient := gradient_of(weight)) is None:
                 gradient = weight.grad = torch.zeros_like(weight)
             gradient.copy_(
                 group.all_reduce(gradient) if old is None else old + group.all_reduce(gradient - old)
             )
-            placement.mark_step()
+            placement.mark_part("tied gradient", index, old is None)

@@ -214,7 +214,7 @@ class NxDPPModel(nn.Module):
                 self._grid.replicas.all_reduce(self._grid.pipeline.all_reduce(own))
                 / self._grid.replicas.size()
             ]
-        placement.mark_step()
+        placement.mark_part("loss", torch.is_grad_enabled(), len(losses))
         results = [x.cpu() for x in results] if self.return_loss_on_cpu else results
         return (results if self.return_mb_loss else results[0]) if results else None
 
