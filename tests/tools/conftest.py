@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -23,21 +24,19 @@ def instance(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start():
-    """Start an installed command. It is ended with the test."""
+    """Start an installed command, or one by its full path. It is ended with the test."""
     started = []
 
     def launch(line, *arguments, **keywords):
         name, *words = line.split()
         keywords = {"stdout": subprocess.PIPE, "text": True} | keywords
-        started.append(
-            subprocess.Popen([Path(sys.executable).with_name(name), *words, *arguments], **keywords)
-        )
+        started.append(subprocess.Popen([Path(sys.executable).parent / name, *words, *arguments], **keywords))
         return started[-1]
 
     yield launch
     for process in started:
-        process.kill()
-        process.wait()
+        with suppress(BrokenPipeError), process:  # Which closes its pipes, and waits.
+            process.kill()
 
 
 @pytest.fixture

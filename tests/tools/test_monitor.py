@@ -7,6 +7,7 @@ import pty
 import select
 import struct
 import termios
+import time
 from pathlib import Path
 
 import pyte
@@ -15,7 +16,8 @@ import torch
 
 import localneuron
 import torch_neuronx
-from localneuron.runtime import cores, faults, ledger
+from localneuron.runtime import core_table, cores, faults, ledger
+from localneuron.runtime.activity import counters
 
 X = torch.ones(8, 256)
 FLOPS = 2 * 8 * (256 * 512 + 512 * 4)
@@ -126,9 +128,11 @@ def test_counts_times_and_memory_agree_with_the_prediction_the_ledger_and_sysfs(
     predicted, latencies = localneuron.predict(eager, X), own(seen[0])["execution_stats"]["latency_stats"]
     assert latencies["device_latency"]["p50"] == pytest.approx(predicted.device_ms / 1e3)
     assert latencies["total_latency"]["p99"] == pytest.approx(predicted.latency_ms / 1e3)
-    counters = [own(report)["neuroncore_counters"] for report in seen]
-    busy = sum(c["neuroncores_in_use"]["0"]["neuroncore_utilization"] * c["period"] for c in counters) / 100
-    assert busy == pytest.approx(2 * predicted.device_ms, rel=0.01)
+    for groups in map(own, seen):
+        use, each = groups["neuroncore_counters"], predicted.device_ms / 1e3
+        busy = use["neuroncores_in_use"]["0"]["neuroncore_utilization"] / 100 * use["period"]
+        expected = min(groups["execution_stats"]["execution_summary"]["completed"] * each, use["period"])
+        assert busy == pytest.approx(expected, abs=1.5 * each)  # A period can end within an execution.
 
     used = own(seen[-1])["memory_used"]["neuron_runtime_used_bytes"]
     assert used["neuron_device"] == sum(sum(ledger.usage(core).values()) for core in cores.acquired())
@@ -167,6 +171,20 @@ def test_a_killed_process_leaves_the_reports(monitor, start):
     assert any(not report["neuron_runtime_data"] for report in reports)
 
 
+def test_a_count_never_falls_while_it_is_being_written(start):
+    code = """if True:
+        from localneuron.runtime import cores
+        meter = cores.acquire()[0].meter
+        print(flush=True)
+        while True:
+            meter.executed((1e-5, 2e-5, 100.0))
+    """
+    start("python -c", code).stdout.readline()
+    table = core_table.current()
+    counts = [counters.read(table)[0].row[counters.COMPLETED] for _ in range(1000)]
+    assert counts == sorted(counts)
+
+
 def test_a_slower_group_is_repeated_and_says_so(monitor):
     data = next(monitor(slow=["memory_info"]))["system_data"]
     assert data["memory_info"]["repeated"] and "repeated" not in data["vcpu_usage"]
@@ -189,7 +207,7 @@ def test_a_bad_config_is_named(tool, text, cause):
     assert cause in tool("neuron-monitor -c bad.conf", status=2)
 
 
-def test_sysfs_is_written_to_clear_and_keeps_peaks(tool, traced):
+def test_sysfs_is_live_is_written_to_clear_and_keeps_peaks(tool, traced):
     traced(X)
     device = Path(tool("localneuron sysfs").strip(), "neuron0")
     assert (device / "neuron_core1/info/architecture/arch_type").read_text() == "NCv2\n"
@@ -199,11 +217,17 @@ def test_sysfs_is_written_to_clear_and_keeps_peaks(tool, traced):
     successes.write_text("1\n")
     tool("localneuron sysfs")
     assert successes.read_text() == "0\n"
-    traced(X), traced(X)
+    traced(X)
+    while successes.read_text() != "1\n":  # The suite's timeout bounds the wait.
+        time.sleep(0.05)
+    traced(X)
     cores.release()
-    tool("localneuron sysfs")
     assert successes.read_text() == "2\n"
     assert (constants / "total").read_text() == "0\n" != held == (constants / "peak").read_text()
+
+    successes.write_text("1\n")
+    tool("nccom-test -r 2 -b 8 -e 8 -n 3 -w 1 allr")
+    assert (successes.read_text(), (constants.parent / "total").read_text()) == ("4\n", "0\n")
 
 
 def test_top_in_a_terminal(start, traced, monkeypatch):

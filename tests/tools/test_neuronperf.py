@@ -63,8 +63,12 @@ def test_a_loader_of_ones_own_as_in_the_manual(ranker):
     def env_setup_fn(*_):
         del os.environ["NEURON_RT_VISIBLE_CORES"]
 
+    def load_fn(path, **kwargs):
+        model = torch.jit.load(ranker / "model.pt")
+        return lambda *inputs: model(inputs[0]["ids"])
+
     (report,) = npf.benchmark(
-        lambda path, **kwargs: torch.jit.load(ranker / "model.pt"),
+        load_fn,
         "",
         [["text"]],
         batch_sizes=1,
@@ -73,7 +77,7 @@ def test_a_loader_of_ones_own_as_in_the_manual(ranker):
         max_duration=0,
         workers_per_model=1,
         env_setup_fn=env_setup_fn,
-        preprocess_fn=lambda texts: X * len(texts),
+        preprocess_fn=lambda texts: [{"ids": X * len(text)} for text in texts],
         postprocess_fn=outputs.append,
         multiprocessing=False,
     )
@@ -125,6 +129,19 @@ def test_indexes_move_with_their_models():
     assert Path(config["filename"]).read_text() == "b" and not list(Path().glob("*.*"))
     npf.model_index.delete(moved)
     assert not list(Path("new").rglob("*.*"))
+
+
+def test_the_first_index_format_still_opens_and_a_later_one_is_refused():
+    golden = ROOT / "tests/golden/model_index_1.json"
+    index = npf.model_index.load(golden)
+    assert [(c["filename"], c["batch_size"], c["performance_level"]) for c in index["model_configs"]] == [
+        (str(golden.parent / "models/ranker_b1.pt"), 1, 3),
+        (str(golden.parent / "models/ranker_b8.pt"), 8, 0),
+    ]
+    saved = Path(npf.model_index.save(index))
+    saved.write_text(saved.read_text().replace('"localneuron_format": 1', '"localneuron_format": 2'))
+    with pytest.raises(InputError, match="it has format 2, and this version reads format 1"):
+        npf.model_index.load(saved)
 
 
 @pytest.mark.parametrize(

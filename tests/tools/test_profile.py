@@ -24,6 +24,7 @@ from localneuron.runtime.profiles import capture, ntff, trace
 from support import ROOT, execute
 
 X = torch.ones(8, 256)
+HOUR = 3_600_000  # In milliseconds: a limit that no test meets, however slow the machine.
 MARKUP = "</script><img src=x onerror=alert(1)>"
 
 
@@ -198,10 +199,11 @@ def test_a_trace_is_bounded_and_a_bad_filter_is_named(traced, monkeypatch, tool)
 
 
 def train(steps):
-    layer = torch.nn.Linear(4, 4).to("xla")
+    # No other test has this shape, so the compile cache cannot answer with another file's source lines.
+    layer = torch.nn.Linear(23, 19).to("xla")
     for step in range(steps):
         with xp.StepTrace("step", step_num=step), xp.Trace("forward"):
-            layer(torch.ones(2, 4).to("xla")).sum().backward()
+            layer(torch.ones(2, 23).to("xla")).sum().backward()
 
 
 def tensorboard_events(logs):
@@ -212,7 +214,7 @@ def tensorboard_events(logs):
 
 def test_the_profiler_writes_for_tensorboard():
     with torch_neuronx.experimental.profiler.profile(
-        port=9012, profile_type="operator", auto_start=False
+        port=9012, ms_duration=HOUR, profile_type="operator", auto_start=False
     ) as p:
         train(1)
         p.start()
@@ -227,7 +229,7 @@ def test_the_profiler_writes_for_tensorboard():
 
 def test_a_system_profile_of_a_block(tool):
     with torch_neuronx.experimental.profiler.profile(
-        profile_type="system", target="neuron_profile_perfetto", output_dir="output"
+        profile_type="system", target="neuron_profile_perfetto", output_dir="output", ms_duration=HOUR
     ):
         train(2)
     train(1)
@@ -279,9 +281,11 @@ def kernel_profile(path, count=1000):
 def status_of(url, **headers):
     try:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return opener.open(urllib.request.Request(url, headers=headers)).status
+        response = opener.open(urllib.request.Request(url, headers=headers))
     except urllib.error.HTTPError as error:
-        return error.code
+        response = error
+    with response:
+        return response.status
 
 
 def test_a_server_has_only_its_own_profile_unless_it_was_given_none(start, tool):
@@ -311,16 +315,18 @@ def test_the_web_view(start):
         .split()[-1]
     )
     with playwright.sync_playwright() as driver:
-        page, happenings = driver.chromium.launch(executable_path=chromium).new_page(), []
+        page, happenings = driver.chromium.launch(executable_path=chromium, timeout=HOUR).new_page(), []
+        page.set_default_timeout(HOUR)
         for name in ("dialog", "pageerror", "console"):
-            page.on(name, lambda event: happenings.append(event))
+            # The browser asks for an icon in its own time.
+            page.on(name, lambda event: "favicon" in repr(event) or happenings.append(event))
         page.goto(url)
         status, canvas = page.get_by_role("status"), page.get_by_role("img", name="Timeline")
-        playwright.expect(status).to_contain_text("1,000 events in 99.99 µs")
+        assert "1,000 events in 99.99 µs" in status.inner_text()
         assert page.locator("h1").inner_text() == MARKUP and page.locator("img").count() == 0
         assert "product = matmul(a, b)" in page.locator("table").first.inner_text()
         page.get_by_label("Search").fill("/^mat.ul$/")
-        playwright.expect(status).to_contain_text("500 matching events")
+        assert "500 matching events" in status.inner_text()
         page.get_by_label("Search").fill("")
         canvas.click(position={"x": 600, "y": 52})
         assert page.locator("#details").inner_text().startswith(f"{MARKUP} on Vector")

@@ -9,6 +9,7 @@ from localneuron import settings
 from localneuron.errors import DeviceValueError
 from localneuron.runtime import core_table, faults, instance
 from localneuron.runtime.activity import counters, records
+from localneuron.runtime.activity.keeper import Keeper
 from localneuron.runtime.log import check_settings, log
 from localneuron.runtime.profiles import capture
 from localneuron.runtime.status import NrtError, Status
@@ -29,6 +30,7 @@ class Core:
     claim: core_table.Claim = field(repr=False)
     meter: counters.Meter = field(repr=False)
     record: records.Record = field(init=False, repr=False)  # The process's.
+    keeper: Keeper = field(init=False, repr=False)  # Likewise.
     turn: threading.Lock = field(default_factory=threading.Lock, repr=False)  # Held during an execution.
     models: int = 0
 
@@ -66,7 +68,10 @@ def release() -> None:
     with _lock:
         held, _held = _held, ()
         if held:
-            held[0].claim.end()
+            try:
+                held[0].keeper.stop()
+            finally:
+                held[0].claim.end()
 
 
 def total_count() -> int:
@@ -137,8 +142,9 @@ def _take(request: _Request) -> tuple[Core, ...]:
                 for index, id in enumerate(ids)
             )
             record, capture.first_core = records.Record(taken), ids[0]
+            keeper = Keeper(claim, sorted({core.device for core in taken}))
             for core in taken:
-                core.record = record
+                core.record, core.keeper = record, keeper
             return taken
     raise _not_available(request, table)
 

@@ -255,13 +255,16 @@ def free_bytes(core: Core) -> int:
         return ledger.free_bytes(core)
 
 
-def published_usage() -> dict[int, dict[Category, int]]:
+def published_usage(
+    table: core_table.CoreTable | None = None, among: range | None = None
+) -> dict[int, dict[Category, int]]:
     """The use of every physical core that a live process owns. The reader needs no core of its own.
 
     A logical core's bookings are listed under its first physical core.
     """
-    table = core_table.current()
-    owned = (core for core in range(table.instance_type.physical_cores) if table.holder(core) is not None)
+    table = table or core_table.current()
+    cores = among or range(table.instance_type.physical_cores)
+    owned = (core for core in cores if table.holder(core) is not None)
     return {core: _with_fixed(_published(table, core), 1) for core in owned}
 
 

@@ -28,7 +28,7 @@ _COMMANDS = {
 }
 _LOGS = ("*.log", "log-neuron-cc*.txt", "all_metrics.csv", "command.txt")
 _SYSLOGS = ("/var/log/syslog", "/var/log/messages")
-_STAMP = re.compile(r"\d{4}-\S+|\w{3} [ \d]\d [\d:]{8}|")
+_STAMP = re.compile(r"\d{4}-\S+|\w{3} [ \d]\d [\d:]{8}")
 _PRIVATE = re.compile("SECRET|TOKEN|KEY|PASSWORD")
 _PATIENCE_SECONDS = 60
 

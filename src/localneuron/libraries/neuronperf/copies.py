@@ -104,6 +104,7 @@ def _serve(line: Connection) -> None:
         answer: Any = runner.run()
     except Exception:
         answer = traceback.format_exc()
+    cores.release()  # Its parent kills it as soon as it has answered.
     sys.stdout.flush()
     line.send_bytes(cloudpickle.dumps(answer))
 

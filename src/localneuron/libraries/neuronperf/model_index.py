@@ -16,6 +16,8 @@ from localneuron.libraries.neuronperf import VERSION
 Index = dict[str, Any]
 
 MODEL_INDEX_SUFFIX = ".json"
+FORMAT_VERSION = 1
+_FORMAT = "localneuron_format"  # An index without it, such as NeuronPerf's own, is format 1.
 DEFAULTS = {"batch_size": 1, "pipeline_size": 1, "performance_level": 3}
 
 
@@ -50,14 +52,18 @@ def save(model_index: Index, filename: str | None = None, root_dir: str | None =
     path += "" if path.lower().endswith(MODEL_INDEX_SUFFIX) else MODEL_INDEX_SUFFIX
     folder = make_folder(os.path.dirname(path) or ".")
     configs = [c | {"filename": os.path.relpath(c["filename"], folder)} for c in model_index["model_configs"]]
+    stored = model_index | {"model_configs": configs, _FORMAT: FORMAT_VERSION}
     with atomic_write(path) as file:
-        file.write(json.dumps(model_index | {"model_configs": configs}, indent=4).encode())
+        file.write(json.dumps(stored, indent=4).encode())
     return path
 
 
 def load(filename: str) -> Index:
     subject = f"Invalid model index: {filename}"
     index = parse_object(read_text(filename, "model index"), subject)
+    if (version := index.pop(_FORMAT, FORMAT_VERSION)) != FORMAT_VERSION:
+        cause = f"it has format {version!r:.80}, and this version reads format {FORMAT_VERSION}"
+        raise InputError(subject, cause=cause)
     if not isinstance(configs := index.get("model_configs"), list):
         raise InputError(subject, cause="it has no list of model_configs")
     for number, config in enumerate(configs):

@@ -144,7 +144,8 @@ class Runner:
             target = arguments.pop(job.target_column)
         now = start
         if job.preprocess_fn:
-            arguments = list(_arguments(job.preprocess_fn(*arguments)))
+            prepared = job.preprocess_fn(*arguments)  # A list is spread too, as in the manual's T5 tutorial.
+            arguments = prepared if isinstance(prepared, list) else list(_arguments(prepared))
             now = timers["preprocess"].add(now)
         output = self._model(*arguments)
         now = timers["infer"].add(now)

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -24,7 +23,6 @@ _RING = 128  # Of latencies, each the device's and then the total.
 _ROW = _RING + 2 * LATENCIES
 _ROW_BYTES = 8 * _ROW
 _VERSION = 7_165_002.0
-_write_latency, _write_work = struct.Struct("2d").pack_into, struct.Struct("3d").pack_into
 
 
 class Cost(NamedTuple):
@@ -39,7 +37,7 @@ class Meter:
     """Threads need no lock: the interpreter switches between them only after a call, or in a loop."""
 
     def __init__(self, memory: memoryview) -> None:
-        self._memory, self._row = memory, memory.cast("d")
+        self._row = memory.cast("d")
         if not _is_sound(self._row):
             memory[:] = bytes(_ROW_BYTES)
             self._row[_MARK] = _VERSION
@@ -49,13 +47,12 @@ class Meter:
         return list(self._row[:TOTALS])
 
     def executed(self, cost: Cost) -> None:
-        device, total, flops = cost
-        place = self._count % LATENCIES
-        self._count += 1
-        self._seconds += device
-        self._flops += flops
-        _write_latency(self._memory, 8 * _RING + 16 * place, device, total)
-        _write_work(self._memory, 8 * COMPLETED, self._count, self._seconds, self._flops)
+        # One store for each slot. `struct.pack_into` clears its target first, and readers would see that.
+        row, place = self._row, _RING + 2 * (self._count % LATENCIES)
+        row[place], row[place + 1], flops = cost
+        row[SECONDS] = self._seconds = self._seconds + cost[0]
+        row[FLOPS] = self._flops = self._flops + flops
+        row[COMPLETED] = self._count = self._count + 1
 
     def failed(self, status: Status, was_counted: bool = False) -> None:
         self._row[FAILURES[status]] += 1
@@ -100,10 +97,12 @@ class Reading(NamedTuple):
         return [(device, total) for device, total in pairs if 0 <= device <= total < 1e30]
 
 
-def read(table: CoreTable) -> list[Reading]:
-    """For each physical core. A row that is damaged, or that nobody has written, reads as zeros."""
-    size = table.instance_type.physical_cores * _ROW_BYTES
+def read(table: CoreTable, cores: range | None = None) -> list[Reading]:
+    """For these physical cores, or all. A row that is damaged, or that nobody has written, reads as zeros."""
+    cores = cores or range(table.instance_type.physical_cores)
+    size = len(cores) * _ROW_BYTES
     with open(state.open_file(table.folder, FILE_NAME), "rb") as file:
+        file.seek(cores.start * _ROW_BYTES)
         slots = memoryview(file.read(size).ljust(size, b"\0")).cast("d")
     rows = (slots[start : start + _ROW] for start in range(0, len(slots), _ROW))
     return [Reading(row if _is_sound(row) else [0.0] * _ROW) for row in rows]

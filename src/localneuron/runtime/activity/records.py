@@ -78,7 +78,8 @@ class Record:
 
 
 def _names(folder: Path) -> list[str]:
-    return sorted(name for name in os.listdir(folder) if name[0] != ".")
+    # A file that is being replaced can be listed twice.
+    return sorted({name for name in os.listdir(folder) if name[0] != "."})
 
 
 def _prune(folder: Path) -> None:

@@ -22,7 +22,7 @@ class Snapshot:
     def take(cls, earlier: "Snapshot | None" = None) -> "Snapshot":
         table = core_table.current()
         # The counters first, or a process that starts in between would have its work counted twice.
-        readings = counters.read(table)
+        readings, now = counters.read(table), time.monotonic()
         ended = {key: p for key, p in earlier.processes.items() if not p.is_alive} if earlier else {}
         processes = records.read(table, ended)
         # A core's counters stood, when a process left it, where its next owner found them.
@@ -33,7 +33,7 @@ class Snapshot:
                 physical = core * process.lnc_size
                 reached[process.key, core], latest[physical] = latest[physical], found
         by_key = {process.key: process for process in processes}
-        return cls(time.monotonic(), by_key, readings, ledger.published_usage(), reached)
+        return cls(now, by_key, readings, ledger.published_usage(), reached)
 
     def totals(self, process: Process, core: int) -> Sequence[float]:
         """Where the core's counters stood after the process's work so far."""

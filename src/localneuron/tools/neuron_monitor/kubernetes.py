@@ -23,7 +23,7 @@ _RESOURCES = {
     b"aws.amazon.com/neuron": _DEVICES,
     b"aws.amazon.com/neurondevice": _DEVICES,
 }
-_PATIENCE_SECONDS = 10
+_PATIENCE_SECONDS = 60
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -54,13 +54,12 @@ def _interact(screen: Screen, live: Live) -> None:
 
     while True:
         draw()
-        last = screen.period.end
-        while (left := last.device.time + _SECONDS - time.monotonic()) > 0:
-            if select.select([sys.stdin], [], [], left)[0]:
-                typed = os.read(sys.stdin.fileno(), 1024).decode(errors="ignore") or "q"
-                for arrow, letter in _KEY.findall(typed):
-                    if letter.lower() == "q":
-                        return
-                    screen.press(_ARROWS.get(arrow, letter.lower()))
-                    draw()
-        screen.period = Period(last, Moment.now(last))
+        due = time.monotonic() + _SECONDS  # From now, or a slow terminal would leave no time for keys.
+        while (left := due - time.monotonic()) > 0 and select.select([sys.stdin], [], [], left)[0]:
+            typed = os.read(sys.stdin.fileno(), 1024) or b"q"
+            for arrow, letter in _KEY.findall(typed.decode(errors="ignore")):
+                if letter.lower() == "q":
+                    return
+                screen.press(_ARROWS.get(arrow, letter.lower()))
+                draw()
+        screen.period = Period(screen.period.end, Moment.now(screen.period.end))

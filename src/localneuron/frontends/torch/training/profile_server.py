@@ -20,7 +20,7 @@ from localneuron.settings.declare import address
 
 _REQUEST, _MARK = struct.Struct("<8sI"), b"LNTRACE1"
 _LONGEST_MS = 3_600_000
-_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS = 60
 
 
 class _Handler(socketserver.StreamRequestHandler):

@@ -20,7 +20,7 @@ BEHAVIOURS = {
         ("A group that is not yet due is given again, with `repeated` set.", INFERRED),
         ("A process's host memory is its resident size here, all under `application_memory`.", INFERRED),
         ("The exporter and the profile's server listen on loopback unless given `--address`.", DEPARTURE),
-        ("sysfs is in the state folder, and changes when `localneuron sysfs` runs.", DEPARTURE),
+        ("sysfs is in the state folder once `localneuron sysfs` has run, and lags a little.", DEPARTURE),
         ("A graph's profile has rows for each fused stage, and not for each instruction.", DEPARTURE),
         ("`summary-json` is an object of summaries by name, and percentages are fractions.", INFERRED),
         ("`inspect --capture-system-profiles` and `--capture-device-profiles` turn those off.", MANUAL),
