@@ -82,9 +82,8 @@ def decoding(targets: Targets, folder: Path) -> None:
             found = ratio(times[f"degree {degree}"], times["transformers"])
             targets.at_most(f"{dtype}, degree {degree}, time over transformers", found, round(limit, 3))
         if dtype == torch.float32 and shutil.which("llama-bench"):
-            print(
-                f"  degree 1 over llama.cpp: {each['degree 1'] / llama_cpp_seconds(peer, folder / 'model.gguf'):.2f}x"
-            )
+            fastest = llama_cpp_seconds(peer, folder / "model.gguf")
+            print(f"  degree 1 over llama.cpp: {each['degree 1'] / fastest:.2f}x")
 
 
 def peak_over_weights(folder: Path) -> float:

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-import torch_neuronx
 from inference.support import Parent, close, loaded, mlp, saved, traced
 from localneuron.errors import DeviceError, DeviceWarning, NotBuiltError
 from localneuron.runtime import cores, faults
@@ -89,15 +88,3 @@ def test_a_warning_in_a_call_obeys_the_filters():
         warnings.simplefilter("error", DeviceWarning)
         model(large)
     close(model(example), example + 2)
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        torch_neuronx.experimental.profiler.profile,
-        torch_neuronx.testing.validation.logit_validation,
-    ],
-)
-def test_unbuilt_names_say_so(use):
-    with pytest.raises(NotBuiltError, match=f"{use.__name__} is not built"):
-        use(None)

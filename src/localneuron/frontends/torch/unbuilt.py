@@ -19,20 +19,6 @@ def unbuilt_class(name: str, cause: str) -> Any:
     return type(name.rpartition(".")[2], (), {"__init__": unbuilt(name, cause)})
 
 
-_CUSTOM = "custom C++ operators are not built"
-
-profile = unbuilt("torch_neuronx.experimental.profiler.profile", "profiling is not built")
-nki_jit = unbuilt("torch_neuronx.nki_jit", "NKI kernels are not built")
-load = unbuilt("torch_neuronx.xla_impl.custom_op.load", _CUSTOM)
-load_library = unbuilt("torch_neuronx.xla_impl.custom_op.load_library", _CUSTOM)
-
-_PROFILER, _NO_PROFILES = "torch_xla.debug.profiler", "profiling is not built"
-
-trace = unbuilt(f"{_PROFILER}.trace", _NO_PROFILES)
-trace_detached = unbuilt(f"{_PROFILER}.trace_detached", _NO_PROFILES)
-start_trace = unbuilt(f"{_PROFILER}.start_trace", _NO_PROFILES)
-stop_trace = unbuilt(f"{_PROFILER}.stop_trace", _NO_PROFILES)
-
 # diffusers imports this as soon as it finds `torch_xla`.
 flash_attention = unbuilt("torch_xla.experimental.custom_kernel.flash_attention", "it is a kernel for TPUs")
 

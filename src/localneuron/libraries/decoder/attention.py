@@ -21,9 +21,10 @@ from localneuron.libraries.nxd.splits import mark
 _LONGEST_UNBLOCKED, _SMALLEST_BLOCK, _MOST_BLOCKS, _KEY_LENGTHS = 4096, 2048, 32, 8
 
 
-def causal_mask(batch: int, tokens: int, device: torch.device) -> Tensor:
-    places = torch.arange(tokens, dtype=torch.int32, device=device)
-    mask = (places <= places[:, None]).expand(batch, 1, -1, -1)
+def causal_mask(tokens: Tensor) -> Tensor:
+    """For a tensor whose first two dimensions are the batch and the sequence."""
+    places = torch.arange(tokens.shape[1], dtype=torch.int32, device=tokens.device)
+    mask = (places <= places[:, None]).expand(len(tokens), 1, -1, -1)
     vars(mask)["is_causal"] = True
     return mask
 

@@ -94,9 +94,9 @@ class Stack(nn.Module):
 
         A prompt starts at position 0, and reads no cache.
         """
-        x, new = self.embed(ids, step.positions), []
-        mask = causal_mask(*ids.shape[:2], ids.device) if is_prompt else step.earlier
-        own = causal_mask(*ids.shape[:2], ids.device) if not is_prompt else None
+        x, causal = self.embed(ids, step.positions), causal_mask(ids)
+        mask, own = (causal, None) if is_prompt else (step.earlier, causal)
+        new: list[Tensor] = []
         for number, layer in enumerate(self.layers):
             past = Past(step, caches[2 * number : 2 * number + 2], x.dtype)
             outputs = layer(
@@ -129,7 +129,7 @@ class Decoder(Stack):
         """This rank's logits for each of [batch, tokens], with no cache."""
         if positions is None:
             positions = torch.arange(ids.shape[1], device=ids.device).expand(ids.shape)
-        x, mask = self.embed(ids, positions), causal_mask(*ids.shape, ids.device)
+        x, mask = self.embed(ids, positions), causal_mask(ids)
         for layer in self.layers:
             x = layer(x, mask, positions)[0]
         return self.lm_head(self.norm(x))

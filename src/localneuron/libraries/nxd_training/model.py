@@ -78,9 +78,7 @@ class Block(Layer):
             self.mlp = _FusedMlp(config, layout)
 
     def forward(self, hidden_states: Tensor, ids: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(
-            hidden_states, causal_mask(len(ids), ids.shape[1], ids.device), _positions(ids)
-        )[0]
+        return super().forward(hidden_states, causal_mask(ids), _positions(ids))[0]
 
 
 class _Blocks(Decoder):

@@ -64,11 +64,8 @@ def _reference(model: Any) -> Any:
 
 
 def _prompts(model: Any, prompt: str | Sequence[str] | None) -> list[str]:
-    return (
-        [prompt or TEST_PROMPT] * model.neuron_config.batch_size
-        if not prompt or isinstance(prompt, str)
-        else list(prompt)
-    )
+    prompt = prompt or TEST_PROMPT
+    return [prompt] * model.neuron_config.batch_size if isinstance(prompt, str) else list(prompt)
 
 
 def _is_skipped() -> bool:

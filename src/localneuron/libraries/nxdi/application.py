@@ -77,7 +77,7 @@ class NeuronApplicationBase(nn.Module):
             builder.add(model.tag, model.get_model_instance(), model.input_generator(), words)
         return builder
 
-    def compile(  # type: ignore[override]
+    def compile(
         self,
         compiled_model_path: Folder,
         debug: bool = False,
@@ -171,7 +171,8 @@ class NeuronApplicationBase(nn.Module):
             lora.add_weights(state, self.neuron_config.lora_config)
         if not self.neuron_config.enable_fused_speculation:
             return state
-        path, config = self.fused_spec_config.draft_model_path, self.fused_spec_config.draft_config
+        fused: Any = self.fused_spec_config
+        path, config = fused.draft_model_path, fused.draft_config
         parts = {
             "target_model": state,
             "draft_model": self.get_state_dict(self.checkpoint_path(path, config), config),

@@ -129,7 +129,7 @@ class LoraServingConfig:
         if not isinstance(paths, Mapping):
             if not all(":" in entry for entry in paths):
                 raise invalid("each LoRA checkpoint is given as <adapter id>:<path>")
-            paths = dict(map(str.strip, entry.split(":", 1)) for entry in paths)  # type: ignore[arg-type]
+            paths = {name.strip(): path.strip() for name, _, path in (e.partition(":") for e in paths)}
         self.lora_ckpt_paths = {str(name): str(path) for name, path in paths.items()}
         _check_whole("max_loras", self.max_loras, 1, 4096)
         if len(paths) > self.max_loras:
@@ -138,6 +138,9 @@ class LoraServingConfig:
 
 class NeuronConfig:
     """Takes any of its attributes as a keyword. docs/language-models.md lists those that have an effect."""
+
+    on_device_sampling_config: Any
+    lora_config: Any
 
     def __init__(self, **kwargs: Any) -> None:
         self.overrides_torch_dtype = kwargs.pop("overrides_torch_dtype", "torch_dtype" in kwargs)

@@ -59,7 +59,7 @@ def _without_weights() -> Iterator[None]:
         vars(moved).update(vars(weight))
         return moved
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

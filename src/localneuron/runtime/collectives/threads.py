@@ -45,7 +45,7 @@ class _Channel:
         self.broadcast(array, 0)
 
     def broadcast(self, array: np.ndarray, root: int) -> None:
-        self._swap(array, lambda offers: self._place == root or np.copyto(array, offers[root]))
+        self._swap(array, lambda offers: None if self._place == root else np.copyto(array, offers[root]))
 
     def all_gather(self, out: np.ndarray, array: np.ndarray) -> None:
         self._swap(array, lambda offers: np.concatenate(offers, out=out))

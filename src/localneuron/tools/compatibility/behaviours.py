@@ -4,24 +4,18 @@ MANUAL, LOG, INFERRED = "manual", "public log", "inferred"
 DEPARTURE = "departs from the device"
 BYTEPS, NOT_AS_BYTEPS = "BytePS 0.2.5", "departs from BytePS"
 
-_ABSENT = "The import fails: the package is not shipped."
-
 NOT_BUILT = [
     (
         "SPMD and `torch.compile`, which Neuron 2.24 does not support; FSDP's MiCS",
         "`NotImplementedError` on use.",
     ),
     (
-        "Collectives in a trace, in `nrt_execute`, in a replayed snapshot or in a loop",
+        "Collectives in `torch_neuronx.trace`, in `nrt_execute`, in a replayed snapshot or in a loop",
         "`NotImplementedError`.",
     ),
     ('`torch.Generator(device="xla")`', "PyTorch's `RuntimeError`. Pass a CPU generator instead."),
-    ("NKI, NxD, transformers-neuronx, NeuronPerf", _ABSENT),
     ("`byteps.tensorflow`, `byteps.keras`, `byteps.mxnet`", "The import raises `NotImplementedError`."),
     ("BytePS's `dist_launcher.py`", "It is not shipped. Run `bpslaunch` on each host."),
-    ("JAX, TensorFlow, MXNet, and Inf1's `torch.neuron` and `neuron-cc`", _ABSENT),
-    ("`neuron-monitor`, `neuron-top`, `neuron-profile`, `nccom-test`", "The commands are not shipped."),
-    ("Profiling, custom C++ operators", "`NotImplementedError`."),
     (
         "Loading a saved model from C++ (LibTorch); the C runtime library",
         "There is no native library to link.",
@@ -231,11 +225,13 @@ NO_EFFECT = [
     ),
     ("The loaders' `batchdim`, prefetch sizes and thread count", "A batch is read when it is asked for."),
     ("`cache_enabled` of autocast on `xla`", "The compiler merges equal casts."),
-    ("`xp.start_server`, `xp.Trace`, `xp.trace_me`", "Profiling is not built, so nothing listens."),
     ("`_XLAC._set_ir_debug`", "Every operator keeps its source line."),
     ("`create_subdir` of `neuron_xla_compile`", "The files in `work_dir` are named after their entry."),
     ("`version` of `push_pull`; `context` of `bps.resume`", "Nor do they have in BytePS."),
     ("`device_ids` of BytePS's `DistributedDataParallel`", "The module stays where it is."),
     ("`compression` in asynchronous training, with a warning", "Changes of weights travel as they are."),
-    ("All arguments of `nrt_init`", "They label the process for tools that are not built."),
+    (
+        "All arguments of `nrt_init`",
+        "Monitors name a process by its command line and its tag.",
+    ),
 ]
