@@ -10,7 +10,7 @@ import neuronxcc.nki.language as nl
 import neuronxcc.nki.typing as nt
 from neuronxcc import nki
 from nki_kernels import subjects
-from nki_kernels.tiles import both_ways, close, normal, on_tiles, output, simulated
+from nki_kernels.tiles import ANYWHERE, both_ways, close, normal, on_tiles, output, simulated
 
 X, Y = normal(6, 10), normal(6, 10, seed=1)
 POSITIVE = np.abs(X) + 0.1
@@ -294,6 +294,8 @@ def test_indirect_rows_are_read_written_and_accumulated():
     close(picked, X[2:3])
     with pytest.raises(IndexError, match="index 70 is out of bounds for axis 0 with size 60"):
         simulated(kernel, X, rows + 2)
+    with pytest.raises(RuntimeError, match="status=1006"):
+        nki.baremetal(kernel, **ANYWHERE)(X, rows + 2)
 
 
 def test_in_place_operators_and_views_that_helpers_write_through():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from neuronxcc import nki
 from neuronxcc.nki import kernels
 from neuronxcc.nki._private_kernels.attention import attention_isa_kernel
+from neuronxcc.nki.docs.examples.layernorm import layernorm_nki_kernel
 from neuronxcc.nki.kernels.attention import FlashConfig, flash_attn_bwd, flash_fwd
 from nki_kernels.tiles import close, normal
 
@@ -90,3 +91,10 @@ def test_the_vision_kernels_and_the_fused_projection():
     hidden, weights = normal(2, 130, 200), normal(200, 600)
     expected = F.rms_norm(torch.tensor(hidden), [200], eps=1e-6).numpy() @ weights
     close(kernels.allocated_fused_rms_norm_qkv(hidden, weights), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", layernorm_nki_kernel.__all__)
+def test_the_layer_norms_that_the_tutorial_imports(name):
+    x, gain, shift = normal(130, 600), normal(600), normal(600, seed=1)
+    expected = F.layer_norm(torch.tensor(x), [600], torch.tensor(gain), torch.tensor(shift))
+    close(getattr(layernorm_nki_kernel, name)(x, 1e-5, gain, shift), expected, 1e-4)

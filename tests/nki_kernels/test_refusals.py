@@ -381,6 +381,12 @@ def rebinding_in_a_loop(x, out, wrong):
             t[...] = t + 1
 
 
+@warned("A tile's partitions are accessed with a stride, or along a free axis")
+def transposing_by_subscript(x, out, wrong):
+    row, column = nl.mgrid[0:8, 0:8]
+    nl.copy(tile(8, 8)[(column, row) if wrong else (row, 7 - column)])
+
+
 @warned("A loop of a kernel is left early")
 def breaking_out(x, out, wrong):
     for i in (nl.affine_range if wrong else nl.static_range)(4):

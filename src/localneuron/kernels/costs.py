@@ -116,7 +116,7 @@ def transfer(instruction: Instruction, engines: Engines, fit: Calibration) -> tu
     rows, run = ends[-1].shape[0], _run(far, 1)
     seconds = stream_seconds(rows, nbytes / rows, engines, fit)
     if run == 1 and far.columns > 1 and rows > 1 and far.strides[0] == 1:
-        seconds *= _TRANSPOSING_DMA
+        seconds = stream_seconds(rows, nbytes / rows * _TRANSPOSING_DMA, engines, fit)
     else:
         seconds = max(seconds, far.size / run / _RUNS_IN_A_TRANSFER * fit.transfer_seconds)
     # Each engine serves its own partitions.

@@ -1,6 +1,7 @@
 """The contents of a running kernel's buffers, and which of their elements are undefined."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,9 @@ POISON = 0x42
 
 class IndexOutOfBounds(DeviceError, IndexError):
     """An index that the kernel read from a tile. The vendor's simulator raises NumPy's error for it."""
+
+
+Refusal = Callable[..., DeviceError]  # Takes what `DeviceError` does.
 
 
 @dataclass(slots=True)
@@ -66,10 +70,10 @@ def _strided(flat: np.ndarray, dtype: np.dtype, access: Access) -> np.ndarray:
 class Memory:
     """A buffer's contents last no longer than the buffer."""
 
-    def __init__(self, keeps_fp32: bool = False) -> None:
+    def __init__(self, keeps_fp32: bool, out_of_bounds: Refusal) -> None:
         """If `keeps_fp32`, on-chip tiles of narrow floats are not rounded."""
         self._contents: weakref.WeakKeyDictionary[Buffer, _Contents] = weakref.WeakKeyDictionary()
-        self._keeps_fp32 = keeps_fp32
+        self._keeps_fp32, self._out_of_bounds = keeps_fp32, out_of_bounds
 
     def lend(self, buffer: Buffer, array: np.ndarray) -> None:
         """`array` is copied before anything is written to it."""
@@ -126,7 +130,7 @@ class Memory:
         if skips:
             return places, valid if keep is None else valid & keep
         size = access.buffer.nbytes // ITEMSIZES[access.dtype]
-        raise IndexOutOfBounds(
+        raise self._out_of_bounds(
             f"index {places[bad][0]} is out of bounds for axis 0 with size {size}",
             cause="an index that the kernel read from a tile lies outside the tensor, counted here as flat",
             fix="Clamp the indices, or copy with nisa.dma_copy(..., oob_mode=nisa.oob_mode.skip).",

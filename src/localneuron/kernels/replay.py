@@ -19,7 +19,7 @@ from localneuron.kernels.ir import (
     in_order,
     last_uses,
 )
-from localneuron.kernels.memory import Memory, holds
+from localneuron.kernels.memory import IndexOutOfBounds, Memory, Refusal, holds
 from localneuron.kernels.semantics import OPERATIONS, Bits, Core, activation_input
 
 _DEFINED = np.zeros((), bool)
@@ -35,8 +35,13 @@ def _shaped(values: np.ndarray, access: Access) -> np.ndarray:
 class Machine:
     """Runs instructions as they come."""
 
-    def __init__(self, transposes_spread_nan: bool = False, keeps_fp32: bool = False) -> None:
-        self.memory = Memory(keeps_fp32)
+    def __init__(
+        self,
+        transposes_spread_nan: bool = False,
+        keeps_fp32: bool = False,
+        out_of_bounds: Refusal = IndexOutOfBounds,
+    ) -> None:
+        self.memory = Memory(keeps_fp32, out_of_bounds)
         self._transposes_spread_nan = transposes_spread_nan
         self._execution = next(_executions)
         self._cores: dict[int, Core] = {}
@@ -57,7 +62,7 @@ class Machine:
             keep = holds(instruction.keep, space.shape)
         skips = op == "dma" and instruction.params[0]
         values: list[Any] = []
-        flags = []
+        flags: list[np.ndarray | None] = []
         for operand in instruction.srcs:
             if type(operand) is not Access:
                 values.append(operand)
@@ -83,7 +88,7 @@ class Machine:
         results = results if type(results) is tuple else (results,)
         for position, (access, result) in enumerate(zip(instruction.dsts, results, strict=False)):
             if access and position:
-                rows = None if undefined is None else undefined.reshape(len(undefined), -1).any(1)
+                rows: Any = None if undefined is None else undefined.reshape(len(undefined), -1).any(1)
                 shape = (-1, *[1] * (len(access.shape) - 1))
                 self._write(instruction, access, result, None if rows is None else rows.reshape(shape), None)
             elif access:
@@ -184,7 +189,12 @@ class Machine:
         return [self.memory.read(output) for output in outputs]
 
 
-def replay(kernel: Kernel, arrays: Sequence[np.ndarray], transposes_spread_nan: bool) -> list[np.ndarray]:
+def replay(
+    kernel: Kernel,
+    arrays: Sequence[np.ndarray],
+    transposes_spread_nan: bool,
+    out_of_bounds: Refusal = IndexOutOfBounds,
+) -> list[np.ndarray]:
     """`arrays` are left as they are. A result may share the memory of one."""
     if kernel.sampling != 1:
         raise NotBuiltError(
@@ -192,7 +202,7 @@ def replay(kernel: Kernel, arrays: Sequence[np.ndarray], transposes_spread_nan: 
             cause="nki.benchmark or nki.profile recorded only a sample of its large grid",
             fix="Save the NEFF with nki.baremetal.",
         )
-    machine, dying = Machine(transposes_spread_nan), last_uses(kernel)
+    machine, dying = Machine(transposes_spread_nan, False, out_of_bounds), last_uses(kernel)
     with np.errstate(all="ignore"):
         for access, array in zip(kernel.inputs, arrays, strict=True):
             machine.memory.lend(access.buffer, array.astype(STORAGE[access.dtype], copy=False))

@@ -4,7 +4,7 @@ The compiler reorders, so an instruction may fill an earlier gap. It also gives 
 been free for longest, which double-buffers loops, and spills when there is none.
 """
 
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -74,7 +74,7 @@ class Timeline:
 
     def lines(self, engine: str) -> list[tuple[Source | None, float]]:
         """Each line's share of an engine's work, the largest first."""
-        seconds: dict[Source | None, float] = Counter()
+        seconds: dict[Source | None, float] = defaultdict(float)
         for slot in self.slots:
             if slot.engine == engine:
                 seconds[slot.source] += slot.seconds

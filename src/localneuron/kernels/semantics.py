@@ -244,7 +244,7 @@ def _each(core: Core, values: list, flags: Flags) -> Array:
 
 
 def _by_row(core: Core, values: list, flags: Flags) -> Array:
-    rows = _each(core, values, [_rows(flag).any(1) for flag in flags if flag.ndim])
+    rows = _each(core, values, [np.asarray(_rows(flag).any(1)) for flag in flags if flag.ndim])
     return rows.reshape(-1, *[1] * (len(core.shape) - 1))
 
 

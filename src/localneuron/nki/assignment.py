@@ -57,7 +57,11 @@ def _claimed(trace: Trace, dst: Tensor, value: Tensor, combine: str | None, how:
         return False
     if value.storage.valid and value.storage.valid[1] != value.sizes:
         return False
-    if value.sizes[0] != dst.sizes[0] or (combine and pending.instruction.op != "matmul"):
+    # A transfer can lay a vector along either dimension.
+    lines_up = value.sizes[0] == dst.sizes[0] or (
+        pending.instruction.op == "dma" and value.size in value.sizes and dst.size in dst.sizes
+    )
+    if not lines_up or (combine and pending.instruction.op != "matmul"):
         return False
     view = dst.reshaped(value.sizes) if pending.region else dst
     if view is None:

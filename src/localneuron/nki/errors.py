@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from localneuron.errors import DeviceError, Source, code_at
 
 
-class KernelError(DeviceError, SyntaxError):
+class KernelError(DeviceError, SyntaxError):  # type: ignore[misc]
     """The device's front end would refuse this kernel, as it does, with a SyntaxError."""
 
     def __init__(self, text: str, *, cause: str = "", fix: str = "", source: Source | None = None) -> None:
@@ -14,12 +14,12 @@ class KernelError(DeviceError, SyntaxError):
         self.msg = self.args[0]  # What a traceback shows of a SyntaxError.
 
 
-class KernelTypeError(KernelError, TypeError):
-    pass
+class KernelTypeError(KernelError, TypeError):  # type: ignore[misc]
+    """One that Python itself would raise as a TypeError."""
 
 
-class KernelValueError(KernelError, ValueError):
-    pass
+class KernelValueError(KernelError, ValueError):  # type: ignore[misc]
+    """One that NumPy would raise as a ValueError."""
 
 
 def listed(shape: Sequence[int]) -> str:

@@ -80,7 +80,7 @@ def _layers(function: Any) -> Iterator[Any]:
 
 def _parameters(call: Call) -> dict[int, tuple[str, bool]]:
     """For each tensor, its parameter's name and whether that is annotated as mutable."""
-    signature, found = inspect.signature(call.function), {}
+    signature, found = inspect.signature(call.function), dict[int, tuple[str, bool]]()
     for name, value in signature.bind(*call.args, **call.kwargs).arguments.items():
         note = signature.parameters[name].annotation
         is_mutable = "mutable" in note if isinstance(note, str) else getattr(note, "is_mutable", False)

@@ -30,6 +30,7 @@ _PLAIN = (
     BuiltinFunctionType,
 )
 _MOST_VALUES = 5000
+_LARGEST_ARRAY_BYTES = 2**20
 _MOST_INSTRUCTIONS = 400_000
 _MOST_RECORDINGS = 256
 
@@ -66,7 +67,7 @@ class _Walk:
         self._seen: dict[Hashable, Any] = {}
         self._left = _MOST_VALUES
 
-    def state(self, value: Any, names: tuple[str, ...] = ()) -> Hashable:
+    def state(self, value: Any, names: tuple[str, ...] = ()) -> Any:
         """`names` are the attributes that may be asked of a module."""
         self._left -= 1
         if self._left < 0:
@@ -77,7 +78,7 @@ class _Walk:
             return type(value), *(self.state(item, names) for item in value)
         if isinstance(value, dict):
             return self.state(list(value.items()), names)
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY_BYTES:
             return value.dtype, value.shape, value.tobytes()
         if isinstance(value, ModuleType | type | FunctionType) and _is_library(value):
             return value
@@ -112,9 +113,7 @@ class _Walk:
         if hasattr(value, "recorded_state"):
             return self.state(value.recorded_state())
         if not hasattr(value, "__dict__") or hasattr(value, "__array__"):
-            if not _is_library(type(value)) or type(value).__module__ == "builtins":
-                raise _Unknown
-            return value
+            raise _Unknown
         return self.state([type(value), vars(value)], names)
 
 

@@ -34,7 +34,7 @@ class Dynamic:
 
 
 class Selection:
-    __slots__ = ("dims", "dynamic", "is_basic", "loops", "overrun", "shape")
+    __slots__ = ("dims", "dynamic", "loops", "overrun", "shape")
 
     def __init__(self) -> None:
         self.shape: Shape = ()
@@ -42,7 +42,6 @@ class Selection:
         self.overrun: list[int] = []  # The dimensions that it leaves, unless a mask stops it.
         self.dynamic: list[tuple[int, Any]] = []  # Dimensions, with their tiles.
         self.loops = 0
-        self.is_basic = True
 
     def apply(self, offset: int, strides: Sequence[int]) -> tuple[int, tuple[int, ...]]:
         """Any affine form in the tensor's dimensions, as one in the view's axes."""
@@ -92,11 +91,12 @@ def select(
     key: Any, shape: Shape, tile_type: type | None = None, partition: int = -1, name: Any = None
 ) -> Selection:
     """`partition` is the dimension that stays, with size 1, even if an integer picks from it."""
-    items, chosen, sizes = _completed(key, len(shape)), Selection(), list[int]()
+    items = _completed(key, len(shape))
     for item in items:
         if type(item) is Index or type(item) is Dynamic or type(item) is tile_type:
             return _advanced(items, shape, tile_type, name)
-    dim = 0
+    chosen, dim = Selection(), 0
+    sizes: list[int] = []
     for item in items:
         if item is None:
             sizes.append(1)
@@ -129,19 +129,21 @@ def _sliced(item: slice, size: int, chosen: Selection) -> tuple[int, int, int]:
 
 
 def _advanced(items: list[Any], shape: Shape, tile_type: type | None, name: Any) -> Selection:
-    chosen, common, has_index = Selection(), tuple[int, ...](), False
-    chosen.is_basic = False
+    chosen, has_index, has_slice = Selection(), False, False
+    common: Shape = ()
     for dim, item in enumerate(items):
         if type(item) is tile_type or type(item) is Dynamic:
             tile, items[dim] = (item.tile, item.index) if type(item) is Dynamic else (item, 0)
             chosen.dynamic.append((dim, tile))
-            chosen.loops |= tile.loops
+            chosen.loops |= getattr(tile, "loops", 0)
             item = items[dim]
         if type(item) is Index:
             has_index = True
             if item.axes.shape != common:
                 common = common_shape(common, item.axes.shape)
-    if has_index and any(item is None or type(item) is slice for item in items):
+        elif item is None or type(item) is slice:
+            has_slice = True
+    if has_index and has_slice:
         raise KernelError(
             "Mixing basic tensor indexing and advanced tensor indexing is not supported.",
             cause="this subscript has both a slice and an index tile",

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -178,7 +178,7 @@ class Tensor:
             if len(chosen.shape) == blocks + 1:
                 chosen.shape += (1,)
             terms = chosen.dims[self.blocks][1]
-            if terms and terms[0][1] != 1:
+            if terms and (terms[0][1] != 1 or math.prod(chosen.shape[blocks : terms[-1][0]]) > 1):
                 _warn_of_partition_stride()
         view = self.mapped(chosen.shape, chosen.apply)
         view.loops |= chosen.loops
@@ -344,6 +344,11 @@ class Tensor:
 
     __hash__ = object.__hash__
 
+    if TYPE_CHECKING:  # `_define` makes these, with the other operators.
+
+        def __sub__(self, other: Any) -> "Tensor": ...
+        def __mul__(self, other: Any) -> "Tensor": ...
+
 
 def _define(method: str, op: str, is_comparison: bool) -> None:
     def forward(self: Tensor, other: Any) -> Any:
@@ -375,7 +380,7 @@ def too_many_partitions(count: int) -> KernelError:
 
 def _warn_of_partition_stride() -> None:
     current().warn(
-        "A tile is accessed with a stride along its partitions",
-        cause="the engines can only access consecutive partitions, so the device may refuse this",
-        fix="Put the stride in the load from HBM, or along a free dimension.",
+        "A tile's partitions are accessed with a stride, or along a free axis",
+        cause="an engine's first axis runs over consecutive partitions, so the device may refuse this",
+        fix="Rearrange the rows in the load from HBM, or use nisa.nc_transpose.",
     )

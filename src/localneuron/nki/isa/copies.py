@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from localneuron.hardware.chips import PARTITIONS
 from localneuron.hardware.scratchpads import QUADRANT
 from localneuron.kernels.formats import FLOATS
@@ -158,7 +160,7 @@ def affine_select(
     api = "affine_select"
     x = issue.in_sbuf(issue.on_chip(on_true_tile, "on_true_tile", api))
     if type(pred) is not Mask:
-        if not isinstance(pred, int):
+        if not isinstance(pred, int | np.bool_):
             raise KernelError(
                 f"Parameter 'pred' of '{api}' must be a comparison of affine expressions",
                 cause=f"it is a {type(pred).__name__}",

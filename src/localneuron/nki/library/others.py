@@ -1,7 +1,8 @@
-"""Resizing, the gradient of max pooling, and a normalization fused with a projection."""
+"""Resizing, the gradient of max pooling, and normalizations."""
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -85,3 +86,42 @@ def allocated_fused_rms_norm_qkv(
                 product += matrices.nc_matmul(left, right[:, columns])
             movement.store(out[b, rows, columns], maths.copy(product, dtype=out.dtype))
     return out
+
+
+def _layer_norm(x: Tensor, gain: Tensor, shift: Tensor, normalize: Callable[[Tensor], Tensor]) -> Tensor:
+    out, width = creation.ndarray(x.shape, x.dtype, buffer=shared_hbm), x.shape[1]
+    gains, shifts = (movement.load(vector.reshape(1, width)) for vector in (gain, shift))
+    for rows in spans(len(x), _ROWS):
+        movement.store(out[rows], normalize(movement.load(x[rows])) * gains + shifts)
+    return out
+
+
+@jit
+def nki_layernorm_kernel_v1(
+    input_tensor: Tensor, epsilon: float, gamma_vector: Tensor, beta_vector: Tensor
+) -> Tensor:
+    """LayerNorm of each row, composed of reductions. The tutorial's driver imports this and the next."""
+
+    def normalize(tile: Tensor) -> Tensor:
+        centred = maths.subtract(tile, maths.mean(tile, 1, dtype=np.float32))
+        return maths.multiply(centred, maths.rsqrt(maths.mean(maths.square(centred), 1) + epsilon))
+
+    return _layer_norm(input_tensor, gamma_vector, beta_vector, normalize)
+
+
+@jit
+def nki_layernorm_kernel_v2(
+    input_tensor: Tensor, epsilon: float, gamma_vector: Tensor, beta_vector: Tensor
+) -> Tensor:
+    """LayerNorm of each row, with the vector engine's statistics."""
+
+    def normalize(tile: Tensor) -> Tensor:
+        parts = list(spans(tile.shape[1], tile_size.bn_stats_fmax))
+        statistics = creation.ndarray((len(tile), len(parts), 6), np.float32)
+        for number, part in enumerate(parts):
+            statistics[:, number] = arithmetic.bn_stats(tile[:, part])
+        moments = arithmetic.bn_aggr(statistics)
+        scale = maths.rsqrt(moments[:, 1] + epsilon)
+        return arithmetic.tensor_scalar(tile, np.subtract, moments[:, 0], op1=np.multiply, operand1=scale)
+
+    return _layer_norm(input_tensor, gamma_vector, beta_vector, normalize)

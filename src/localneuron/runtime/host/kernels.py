@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,14 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.runtime import instance
+from localneuron.runtime.status import NrtError, Status
 
 Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
+
+
+def _out_of_bounds(text: str, **note: Any) -> NrtError:
+    what = "failed to run scatter/gather (indirect memory copy), due to out-of-bound access"
+    return NrtError(Status.OOB, f"Failed to execute the model status={Status.OOB}: {what}: {text}", **note)
 
 
 def runner(node: Node) -> Runner:
@@ -21,7 +28,9 @@ def runner(node: Node) -> Runner:
         from localneuron.kernels.replay import replay
 
         spreads = instance.instance_type().chip.infinities_become_nan
-        compute = partial(replay, kernel_of(node), transposes_spread_nan=spreads)
+        compute = partial(
+            replay, kernel_of(node), transposes_spread_nan=spreads, out_of_bounds=_out_of_bounds
+        )
     else:
         from localneuron.runtime.cpp.library import run_node
 

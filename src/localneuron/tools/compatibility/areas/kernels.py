@@ -4,8 +4,8 @@ from localneuron.tools.compatibility.behaviours import DEPARTURE, INFERRED, MANU
 
 NOT_BUILT = [
     (
-        "The newer top-level `nki` language; `neuronxcc.nki`'s `docs`, `nccl`, `compiler.backends` and "
-        "private modules, but for `attention_isa_kernel`; `FrameworkKernel`",
+        "The newer top-level `nki` language; `neuronxcc.nki`'s `nccl`, `compiler.backends` and "
+        "private modules, but for `attention_isa_kernel`; its `docs`, but for LayerNorm; `FrameworkKernel`",
         "The import fails.",
     ),
     ("Kernels on JAX arrays; kernels and custom operators that the real SDK built", "`NotImplementedError`."),
