@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from localneuron.compiler.cost import Schedule
+from localneuron.compiler.flags import PIPELINE_CORES
 from localneuron.compiler.memory import MemoryPlan
 from localneuron.compiler.program import Program
 from localneuron.hardware.chips import TARGETS, Chip
@@ -20,3 +21,9 @@ class Compiled:
     @property
     def chip(self) -> Chip:
         return TARGETS[self.target]
+
+    @property
+    def pipeline_cores(self) -> int:
+        """How many cores one copy of the model takes. `memory` is that of each."""
+        counts = (flag.removeprefix(f"{PIPELINE_CORES}=") for flag in self.flags)
+        return next((max(int(count), 1) for count in counts if count.isdecimal() and len(count) < 4), 1)

@@ -22,5 +22,11 @@ class CompileError(DeviceError):
             f"neuronx-cc failed with {status}\n{diagnostic}", cause=cause, fix=fix, source=source
         )
 
+    def of_inf1(self) -> "CompileError":
+        """The same failure, under the name of Inf1's compiler."""
+        self.text = self.text.replace("neuronx-cc", "neuron-cc", 1)
+        self.args = (self.args[0].replace("neuronx-cc", "neuron-cc", 1),)
+        return self
+
     def __reduce__(self) -> tuple:
         return DeviceError, (str(self),)

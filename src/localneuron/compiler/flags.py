@@ -12,7 +12,9 @@ from typing import Any, NoReturn
 from localneuron import settings
 from localneuron.compiler.errors import BAD_USAGE, CompileError
 from localneuron.errors import warn
-from localneuron.hardware.chips import TARGETS, Chip
+from localneuron.hardware.chips import INF1, TARGETS, Chip
+
+PIPELINE_CORES = "--neuroncore-pipeline-cores"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class Options:
     output: str = "file.neff"
     logfile: str | None = None
     verbose: int = logging.WARNING
+    # Only Inf1's compiler sets these.
+    pipeline_cores: int = 1
+    relayout_type: str | None = None  # The format that a transpose passes through, if it is lossy.
 
     @property
     def chip(self) -> Chip:
@@ -39,6 +44,8 @@ class Options:
 
     def code_flags(self) -> list[str]:
         """The flags that decide the compiled code, in one fixed spelling."""
+        if self.target == INF1:
+            return self._inf1_flags()
         switches = ("enable_mixed_precision_accumulation", "enable_saturate_infinity")
         return [
             f"--target={self.target}",
@@ -46,6 +53,16 @@ class Options:
             f"--auto-cast={self.auto_cast}",
             f"--auto-cast-type={self.auto_cast_type}",
             *(f"--{name.replace('_', '-')}" for name in switches if getattr(self, name)),
+        ]
+
+    def _inf1_flags(self) -> list[str]:
+        cast = f"{self.auto_cast}-{self.auto_cast_type}"
+        is_short = cast == "all-bf16" or (cast, self.relayout_type) == ("matmult-bf16", "fp16")
+        is_lossless = self.auto_cast == "matmult" and not self.relayout_type
+        return [
+            f"--fp32-cast={self.auto_cast if is_short else cast}",
+            *["--fast-math=no-fast-relayout"] * is_lossless,
+            f"{PIPELINE_CORES}={self.pipeline_cores}",
         ]
 
 
@@ -106,7 +123,7 @@ CACHE_FLAGS = (
 
 FLAGS = (
     _flag("--framework", "The input's format.", type=str.upper, choices=["XLA"]),
-    _flag("--target", "The chip to compile for.", type=_spelt(), choices=list(TARGETS)),
+    _flag("--target", "The chip to compile for.", type=_spelt(), choices=[t for t in TARGETS if t != INF1]),
     _flag(
         "--auto-cast",
         "Which fp32 operators are rounded: those on the tensor engine (the default), all, or none.",

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from localneuron import events, settings
 from localneuron.compiler import cost, memory
@@ -52,9 +53,17 @@ def compile_program(program: Program, options: Options) -> Compiled:
     log.info("Compiling %d operators with %s", len(program.graph.nodes), " ".join(options.code_flags()))
     program = run_passes(program, options)
     plan, schedule = cost.estimate(program, cost.Machine(largest_of(options.target), options.lnc_size))
+    plan = _share(plan, options.pipeline_cores)
     log.info("Predicted device memory: %d bytes; predicted device time: %.6f s", plan.total, schedule.seconds)
-    _check_fit(plan, options.chip.bank_bytes)
+    # Neighbouring stages of a pipeline draw on one device's memory.
+    _check_fit(plan, options.chip.bank_bytes // min(options.pipeline_cores, options.chip.physical_cores))
     return Compiled(program, options.target, options.lnc_size, tuple(options.code_flags()), plan, schedule)
+
+
+def _share(plan: memory.MemoryPlan, cores: int) -> memory.MemoryPlan:
+    """What each stage of an evenly cut pipeline holds."""
+    divided = "code", "constants", "io", "resident"
+    return replace(plan, **{name: -(-getattr(plan, name) // cores) for name in divided})
 
 
 def _check_fit(plan: memory.MemoryPlan, capacity: int) -> None:

@@ -59,5 +59,6 @@ INFERENTIA2 = Chip("Inferentia2", 2, 2, 32 * GiB, 2, (1,), _V2, 96 * GiB)
 TRAINIUM = Chip("Trainium", 2, 2, 32 * GiB, 2, (1,), _V2, 96 * GiB)
 TRAINIUM2 = Chip("Trainium2", 3, 8, 96 * GiB, 4, (2, 1), _V3, 256e9)
 
-# What `neuronx-cc --target` takes.
-TARGETS = {"inf2": INFERENTIA2, "trn1": TRAINIUM, "trn1n": TRAINIUM, "trn2": TRAINIUM2}
+# What a NEFF can be compiled for. `neuron-cc` serves the first, and `neuronx-cc --target` takes the others.
+INF1 = "inf1"
+TARGETS = {INF1: INFERENTIA, "inf2": INFERENTIA2, "trn1": TRAINIUM, "trn1n": TRAINIUM, "trn2": TRAINIUM2}

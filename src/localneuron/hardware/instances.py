@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from localneuron.hardware.chips import INFERENTIA, TARGETS, Chip
+from localneuron.hardware.chips import INF1, INFERENTIA, TARGETS, Chip
 
 TORUS_SIDE = 4
 
@@ -37,7 +37,7 @@ class InstanceType:
 
     @property
     def chip(self) -> Chip:
-        return TARGETS[self.target] if self.target else INFERENTIA
+        return TARGETS[self.target or INF1]
 
     @property
     def devices(self) -> int:
@@ -111,4 +111,5 @@ INSTANCE_TYPES = {
 
 def largest_of(target: str) -> InstanceType:
     """Where a NEFF is taken to run, since it names only its target."""
-    return max((row for row in INSTANCE_TYPES.values() if row.target == target), key=lambda row: row.devices)
+    rows = (row for row in INSTANCE_TYPES.values() if (row.target or INF1) == target)
+    return max(rows, key=lambda row: row.devices)

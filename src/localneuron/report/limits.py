@@ -30,9 +30,7 @@ def caveat(machine: Machine) -> str:
     """Empty where a chip's constants rest on enough measurements."""
     chip, count = machine.instance.chip, machine.calibration.measurements
     if chip.core_version == 1:
-        return (
-            "Inf1 needs torch-neuron and neuron-cc, which are not built, and its engines' rates are assumed."
-        )
+        return "Inf1's engines' rates are assumed, and operators that neuron-cc leaves to the CPU count too."
     if count >= _FEWEST_MEASUREMENTS:
         return ""
     return (

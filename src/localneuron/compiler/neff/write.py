@@ -30,6 +30,9 @@ def write(compiled: Compiled, file: BinaryIO, name: str) -> None:
         neff_build_version=header.MARK + f" {versions.LOCALNEURON}".encode(),
         hash=digest.digest(),
         name=name.encode(errors="replace")[-255:],
+        num_tpb=compiled.pipeline_cores,
+        requested_tpb_count=compiled.pipeline_cores,
+        tpb_per_node=bytes([compiled.pipeline_cores]),
         lnc_size=compiled.lnc_size,
     )
     file.seek(0)

@@ -6,7 +6,7 @@ A rounding point is a conversion to the narrow type, so the graph itself says wh
 import math
 
 from localneuron.compiler.flags import Options
-from localneuron.compiler.program import Program
+from localneuron.compiler.program import Program, Role
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild, rewrite
@@ -88,6 +88,20 @@ def _cast_all(graph: Graph, format: Format, keep_sums: bool) -> Graph:
     return Graph(graph.inputs, rebuild(graph, graph.inputs, build))
 
 
+def _cast_transposes(program: Program, format: Format) -> Graph:
+    """Inf1's fast relayout transposes on the tensor engine. Weights are laid out by the compiler."""
+    graph = program.graph
+    variable = {graph.inputs[i] for i in program.indices(Role.INPUT, Role.STATE)}
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        if variable.isdisjoint(node.operands):
+            return node.clone(operands)
+        variable.add(node)
+        return node.clone([_rounded(operands[0], format)] if node.op == "transpose" else operands)
+
+    return Graph(graph.inputs, rebuild(graph, graph.inputs, build))
+
+
 def auto_cast(program: Program, options: Options) -> Program:
     format = CAST_FORMATS[options.auto_cast_type]
     if options.auto_cast == "none":
@@ -100,7 +114,10 @@ def auto_cast(program: Program, options: Options) -> Program:
     def rule(node: Node) -> Node | None:
         return _cast_matrix(node, list(node.operands), format) if node.op in ops.MATRIX else None
 
-    return program.with_graph(rewrite(program.graph, rule))
+    graph = program.graph
+    if options.relayout_type:
+        graph = _cast_transposes(program, CAST_FORMATS[options.relayout_type])
+    return program.with_graph(rewrite(graph, rule))
 
 
 def saturate(program: Program, options: Options) -> Program:

@@ -10,6 +10,7 @@ import numpy as np
 from localneuron.compiler import flags
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.flags import Options
+from localneuron.compiler.inf1 import flags as inf1_flags
 from localneuron.compiler.passes.cast import auto_cast, saturate
 from localneuron.compiler.passes.demote import demote
 from localneuron.compiler.passes.expand import expand
@@ -17,6 +18,7 @@ from localneuron.compiler.program import Program
 from localneuron.errors import Source
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph
+from localneuron.hardware.chips import INF1
 from localneuron.runtime.host import xla
 from localneuron.runtime.host.checks import Checked
 from localneuron.runtime.host.program import HostProgram
@@ -25,6 +27,10 @@ from localneuron.runtime.numerics.probes import Reading
 
 _JUMP = 4  # An error is out of line when it is this many times the largest before it.
 _TO_FP32 = (("bf16", "f32"), ("f16", "f32"))
+_INF1_CASTS: list[Mapping] = [
+    {"auto_cast": operators, "auto_cast_type": name, "relayout_type": None}
+    for operators, name in (("all", "fp16"), ("matmult", "bf16"), ("matmult", "fp16"))
+]
 
 
 class Variant(NamedTuple):
@@ -63,7 +69,8 @@ def _uncast(compiled: Compiled, options: Options) -> tuple[Graph, Options]:
 class Study:
     def __init__(self, compiled: Compiled, recorded: Program | None) -> None:
         """`recorded` is the program before the compiler's passes, if it is known."""
-        self._options = flags.parse_exactly(compiled.flags)[0]
+        words = compiled.flags
+        self._options = inf1_flags.parse(words) if compiled.target == INF1 else flags.parse_exactly(words)[0]
         if recorded is None:
             graph, self._options = _uncast(compiled, self._options)
         else:
@@ -126,10 +133,12 @@ class Study:
             changes += [{"enable_mixed_precision_accumulation": True}, {"auto_cast": "matmult"}]
         if options.auto_cast != "none":
             changes += [{"auto_cast": "matmult", "auto_cast_type": name} for name in ("bf16", "fp16", "tf32")]
-        candidates = [Variant(replace(options, **change)) for change in [*changes, {"auto_cast": "none"}]]
+        changes = _INF1_CASTS if options.target == INF1 else [*changes, {"auto_cast": "none"}]
+        candidates = [Variant(replace(options, **change)) for change in changes]
         own = [Variant(options, (("f16", "bf16"),))] * ("f16" in self._own_types)
         own += [Variant(options, _TO_FP32)] * bool(self._own_types)
-        for variant in dict.fromkeys([*own[:-1], *candidates, *own[-1:], self._exact()]):
+        exact = [self._exact()] * (options.target != INF1)  # Inf1 multiplies no matrices in fp32.
+        for variant in dict.fromkeys([*own[:-1], *candidates, *own[-1:], *exact]):
             if variant != Variant(options):
                 words = [word for word in variant.options.code_flags() if word not in options.code_flags()]
                 change = {(): "", _TO_FP32: "float32"}.get(variant.dtypes, "bfloat16 in place of float16")

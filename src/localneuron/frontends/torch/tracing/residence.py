@@ -12,8 +12,9 @@ from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.runtime import cores, ledger
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.host import xla
+from localneuron.runtime.inf1 import model_for
 from localneuron.runtime.ledger import Booking, Category
-from localneuron.runtime.model import AUTOMATIC, Model
+from localneuron.runtime.model import AUTOMATIC
 from localneuron.runtime.status import NrtError, Status
 
 
@@ -44,7 +45,7 @@ def check_open() -> None:
 
 class Residence:
     def __init__(self, artifacts: Sequence[Artifact], settings: Settings) -> None:
-        self.models = [Model(artifact) for artifact in artifacts]
+        self.models = [model_for(artifact) for artifact in artifacts]
         self.settings = settings
         self.place = process.default_place
         self.lock = threading.RLock()

@@ -1,0 +1,123 @@
+"""The options of `neuron-cc compile`."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from localneuron.compiler.errors import BAD_USAGE, CompileError
+from localneuron.compiler.flags import PIPELINE_CORES, Flag, Options, verbosity
+from localneuron.hardware.chips import INF1
+from localneuron.hardware.instances import largest_of
+
+FRAMEWORKS = ("TENSORFLOW", "MXNET", "XLA")
+
+# For each `--fp32-cast`: which operators are cast, to what, and the format of a fast transpose.
+_CASTS = {
+    "all": ("all", "bf16", None),
+    "all-fp16": ("all", "fp16", None),
+    "matmult": ("matmult", "bf16", "fp16"),
+    "matmult-bf16": ("matmult", "bf16", "bf16"),
+    "matmult-fp16": ("matmult", "fp16", "fp16"),
+}
+_PRESETS = {"all": ("fp32-cast-all", "fast-relayout"), "none": ("fp32-cast-matmult-bf16", "no-fast-relayout")}
+_CAST_WORDS = tuple(f"fp32-cast-{name}" for name in _CASTS)
+_RELAYOUTS = ("fast-relayout", "no-fast-relayout")
+_TUNING = "No effect: it tunes the vendor's optimiser, and changes no value."
+
+
+def _flag(names: str, effect: str, evidence: str = "manual", **keywords: Any) -> Flag:
+    return Flag(tuple(names.split()), effect, evidence, keywords)
+
+
+def _cores(text: str) -> int:
+    most = largest_of(INF1).cores
+    if not text.isdecimal() or len(text) > 9 or not 1 <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of cores from 1 to {most}")
+    return int(text)
+
+
+FLAGS = (
+    _flag("--framework", "The input's format.", type=str.upper, choices=FRAMEWORKS),
+    _flag("--io-config", "The inputs' shapes and types, and the outputs: JSON, or a file of it."),
+    _flag("--output", "The NEFF to write (default: out.neff).", metavar="FILE"),
+    _flag(f"{PIPELINE_CORES} --num-neuroncores", "The cores that the model spans.", type=_cores, metavar="N"),
+    _flag(
+        "--fast-math",
+        "Which fp32 operators are rounded, and whether transposes are (default: all).",
+        nargs="+",
+        action="extend",
+        choices=[*_PRESETS, *_CAST_WORDS, *_RELAYOUTS],
+    ),
+    _flag("--fp32-cast", "The older spelling of the cast. It wins over --fast-math.", choices=list(_CASTS)),
+    _flag("--verbose", "What to print: DEBUG, INFO, WARN or ERROR.", type=verbosity),
+    _flag("--logfile", "A log to write.", "public log", metavar="FILE"),
+    _flag("--enable-saturate-infinity", "No effect: no infinity turns into NaN here.", action="store_true"),
+    _flag("--enable-fast-loading-neuron-binaries", "No effect: NEFFs are uncompressed.", action="store_true"),
+    _flag("--enable-fast-context-switch", _TUNING, action="store_true"),
+    _flag("--optlevel -O", _TUNING, type=int),
+    _flag("--batching_en --rematerialization_en --spill_dis --static-weights", _TUNING, action="store_true"),
+    _flag("--sb_size --enable-replication --tensor-layout-heuristics", _TUNING, metavar="VALUE"),
+    _flag("--pipeline", _TUNING, "public log", nargs="+"),
+)
+
+
+def usage_error(message: str, fix: str = "") -> CompileError:
+    fix = fix or "See `neuron-cc compile --help` for the flags and their values."
+    cause = "a compiler argument is wrong"
+    return CompileError(BAD_USAGE, f"neuron-cc: error: {message}", cause=cause, fix=fix).of_inf1()
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise usage_error(message)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for flag in FLAGS:
+        parser.add_argument(*flag.names, help=flag.effect, **flag.keywords)
+
+
+def _one_of(given: Sequence[str], rivals: Sequence[str], default: str) -> str:
+    chosen = [word for word in rivals if word in given]
+    if len(chosen) > 1:
+        raise usage_error(f"argument --fast-math: {' and '.join(chosen)} are mutually exclusive")
+    return chosen[0] if chosen else default
+
+
+def _options(given: argparse.Namespace) -> Options:
+    words = given.fast_math or ()
+    cast, relayout = _PRESETS[_one_of(words, list(_PRESETS), "all")]
+    cast, relayout = _one_of(words, _CAST_WORDS, cast), _one_of(words, _RELAYOUTS, relayout)
+    operators, type, relayout_type = _CASTS[given.fp32_cast or cast.removeprefix("fp32-cast-")]
+    return Options(
+        framework=given.framework,
+        target=INF1,
+        auto_cast=operators,
+        auto_cast_type=type,
+        output=given.output or "out.neff",
+        logfile=given.logfile,
+        verbose=Options.verbose if given.verbose is None else given.verbose,
+        pipeline_cores=given.neuroncore_pipeline_cores or 1,
+        relayout_type=relayout_type if relayout == "fast-relayout" else None,
+    )
+
+
+def parse_command(words: Sequence[str]) -> tuple[Options, list[str], str | None]:
+    """The options, the words that are no flags, and the text of `--io-config`."""
+    parser = Parser(prog="neuron-cc compile", allow_abbrev=False, add_help=False)
+    add_flags(parser)
+    given, rest = parser.parse_known_args(list(words))
+    for word in (word for word in rest if word.startswith("-")):
+        names = [name for flag in FLAGS for name in flag.names]
+        near = difflib.get_close_matches(word.partition("=")[0], names, n=1)
+        raise usage_error(f"unrecognized arguments: {word}", f"Did you mean {near[0]}?" if near else "")
+    return _options(given), rest, given.io_config
+
+
+def parse(words: Sequence[str] = ()) -> Options:
+    """The options of a framework's compile."""
+    options, stray, _ = parse_command(words)
+    if stray:
+        raise usage_error(f"unrecognized arguments: {' '.join(stray)}")
+    return options
