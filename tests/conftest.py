@@ -25,6 +25,7 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith(("NEURON", "LOCALNEURON_", "XLA_")):
             del os.environ[name]
+    os.environ["JAX_PLATFORMS"] = "cpu"  # As an oracle, JAX must not run on the device that it judges.
     home = tempfile.mkdtemp(prefix="localneuron-test-")
     os.environ["LOCALNEURON_HOME"] = home
     caches = tempfile.mkdtemp(prefix="localneuron-test-caches-")

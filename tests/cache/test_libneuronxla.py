@@ -63,6 +63,6 @@ def test_bad_arguments_are_named_and_leave_no_entry(cache, arguments, error, mes
 
 def test_the_versions_agree_with_the_packages_metadata():
     assert libneuronxla.__version__ == metadata.version("libneuronxla")
-    (client,) = libneuronxla.supported_clients()
+    _, client = libneuronxla.supported_clients()
     version = re.fullmatch(r"torch_xla (\S+) \(PJRT C-API [\d.]+\)", client)[1]
     assert metadata.version("torch_xla").startswith(version)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib import metadata
 
 from localneuron import settings, versions
 from localneuron.compiler import flags
@@ -28,7 +29,8 @@ def configure_environment() -> None:
 
 
 def supported_clients() -> list[str]:
-    return [f"torch_xla {versions.TORCH_XLA.partition('+')[0]} (PJRT C-API 0.54)"]
+    clients = {"jaxlib": metadata.version("jaxlib"), "torch_xla": versions.TORCH_XLA.partition("+")[0]}
+    return [f"{name} {version} (PJRT C-API 0.54)" for name, version in clients.items()]
 
 
 def neuron_xla_compile(

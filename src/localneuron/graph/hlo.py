@@ -4,12 +4,13 @@ import subprocess
 import sys
 
 from localneuron.errors import HostError
-from localneuron.graph import mlir, printer, reader
+from localneuron.graph import mlir, printer, reader, wire
 from localneuron.graph.ir import Graph
 
 MAX_BYTES = 2**31 - 1  # Protobuf's own limit.
 _CONVERSION_SECONDS = 600
 _REFUSED = 3
+_OPCODES = 3, 2, 2  # The fields that lead from a module through its computations and their instructions.
 
 
 def write(graph: Graph) -> bytes:
@@ -35,6 +36,13 @@ def read(proto: bytes) -> Graph:
     return reader.read(mlir.parse(child.stdout))
 
 
+def read_trusted(proto: bytes) -> Graph:
+    """Read an `HloModuleProto` that an XLA in this process has just written."""
+    # XLA converts a copy to an operator that StableHLO does not have.
+    proto = wire.changed(proto, _OPCODES, lambda opcode: b"reshape" if opcode == b"copy" else opcode)
+    return reader.read(mlir.parse(mlir.from_hlo(proto)))
+
+
 def _first_field(message: bytes) -> bytes:
     """The content of a protobuf's first field, if that is field 1 and has a length."""
     length = 0
@@ -45,15 +53,15 @@ def _first_field(message: bytes) -> bytes:
     return b""
 
 
-def _convert(proto: bytes) -> bytes:
+def module_in(proto: bytes) -> bytes:
     # Field 1 is the module in an HloProto, and the module's name in an HloModuleProto.
     inner = _first_field(proto)
-    return mlir.from_hlo(inner if inner.startswith(b"\n") else proto)
+    return inner if inner.startswith(b"\n") else proto
 
 
 if __name__ == "__main__":
     try:
-        sys.stdout.buffer.write(_convert(sys.stdin.buffer.read()))
+        sys.stdout.buffer.write(mlir.from_hlo(module_in(sys.stdin.buffer.read())))
     except mlir.UnreadableGraphError as refusal:
         print(refusal, end="")
         sys.exit(_REFUSED)

@@ -6,9 +6,9 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
 from jaxlib import _hlo, _jax
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
-from jaxlib.mlir.dialects import chlo, mhlo, stablehlo
+from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
 from localneuron import settings
 
@@ -35,6 +35,7 @@ def _context() -> ir.Context:
     context.load_all_available_dialects()
     mhlo.register_mhlo_dialect(context)
     chlo.register_dialect(context)
+    sdy.register_dialect(context)
     stablehlo.register_dialect(context)
     return context
 
@@ -45,6 +46,14 @@ def parse(module: str | bytes) -> ir.Module:
         return ir.Module.parse(module, _context())
     except ir.MLIRError as error:
         raise UnreadableGraphError(str(error)[:2000]) from None
+
+
+def without_chlo(module: ir.Module) -> ir.Module:
+    """Spell out the special functions of CHLO in StableHLO, in place."""
+    stablehlo.register_stablehlo_passes()
+    passes = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
+    passmanager.PassManager.parse(passes, module.context).run(module.operation)
+    return module
 
 
 def to_portable(text: str) -> bytes:

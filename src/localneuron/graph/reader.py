@@ -87,6 +87,13 @@ def _dense(text: str) -> tuple[np.ndarray, TensorType]:
     return np.array(numbers, part).view(dtype), type
 
 
+def _value_text(constant: Any) -> str:
+    if "complex" not in str(constant.results[0].type):
+        return str(constant.attributes["value"])
+    # The bindings have no class for such an attribute.
+    return "dense<" + constant.get_asm(use_local_scope=True).partition("dense<")[2].strip()
+
+
 def _conv_dims(text: str) -> ConvDims:
     def positions(labels: str, first_two: str) -> tuple[int, ...]:
         names = labels.split(", ")
@@ -194,7 +201,7 @@ class _Reader:
             case "optimization_barrier":
                 return [ops.optimization_barrier(x) if isinstance(x, Node) else x for x in operands]
             case "constant":
-                elements, type = _dense(str(op.attributes["value"]))
+                elements, type = _dense(_value_text(op))
                 if elements.size == 1:
                     return [ops.broadcast_in_dim(ops.literal(elements.reshape(())), type.shape, ())]
                 return [Node("constant", (), type, {"value": Literal(type, elements.tobytes())})]

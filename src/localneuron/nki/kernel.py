@@ -1,6 +1,7 @@
 """A decorated kernel, and the decorators. They stack: the outermost decides how it runs."""
 
 import functools
+import importlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from localneuron import settings
-from localneuron.errors import DeviceError, NotBuiltError, warn
+from localneuron.errors import DeviceError, warn
 from localneuron.hardware.chips import TARGETS
 from localneuron.nki import dtypes, recording, reuse, source, trace
 from localneuron.nki.errors import KernelError, KernelTypeError, KernelValueError, listed
@@ -137,8 +138,8 @@ class Kernel:
             raise DeviceError(
                 "No XLA device is set up", cause="torch_xla has not been imported", fix="Import it."
             )
-        if mode == "jax" and mode not in FRAMEWORKS:
-            raise _no_jax()
+        if mode == "jax":
+            _start_jax()
         if mode not in ("benchmark", "profile") and kinds - {mode if mode in FRAMEWORKS else _NUMPY}:
             raise KernelTypeError(
                 f"Unsupported arguments for a kernel in the mode '{mode}': it got "
@@ -150,10 +151,16 @@ class Kernel:
         return mode
 
 
-def _no_jax() -> NotBuiltError:
-    return NotBuiltError(
-        "Kernels on JAX arrays are not built", cause="there is no JAX front end", fix="Pass NumPy arrays."
-    )
+def _start_jax() -> None:
+    """Its front end registers with its platform, which JAX may not have started while it traces."""
+    if "jax" not in FRAMEWORKS:
+        importlib.import_module("jax").devices()
+    if "jax" not in FRAMEWORKS:
+        raise DeviceError(
+            "JAX has no neuron platform in this process",
+            cause="JAX_PLATFORMS leaves it out, or the process uses Neuron through PyTorch",
+            fix="Set JAX_PLATFORMS=neuron,cpu, or pass NumPy arrays.",
+        )
 
 
 def _described(value: Any) -> tuple[str, Any, Any] | None:
@@ -161,11 +168,11 @@ def _described(value: Any) -> tuple[str, Any, Any] | None:
         return _NUMPY, value.shape, value.dtype
     if isinstance(value, TensorSpec):
         return "data-less", value.shape or (), np.float32 if value.dtype is None else value.dtype
+    if hasattr(value, "aval"):
+        _start_jax()
     for mode, framework in FRAMEWORKS.items():
         if described := framework.describe(value):
             return mode, *described
-    if hasattr(value, "aval"):
-        raise _no_jax()
     if hasattr(value, "is_xla"):
         raise DeviceError(
             f"Input tensor is not an XLA tensor: {value.type()}",

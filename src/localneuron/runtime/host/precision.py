@@ -27,6 +27,13 @@ def _in_bf16(dot: Node) -> Node:
     return ops.convert(result, dot.dtype)
 
 
+def _has_bf16_kernel(dot: Node) -> bool:
+    """XLA has none for a transposed left operand, in a batch or beside a dimension of size 1."""
+    dims, rank = dot.attrs["dot_dimension_numbers"], dot.operands[0].rank
+    is_plain = not dims.batch(0) and not any(1 in x.shape for x in dot.operands)
+    return (is_plain or dims.contracting(0) == (rank - 1,)) and all(x.dtype == "bf16" for x in dot.operands)
+
+
 def _mostly_reads_weights(dot: Node) -> bool:
     """Then widening a weight that is held narrow would cost more than the product, as when decoding."""
     x, y = dot.operands
@@ -65,7 +72,7 @@ def widen(graph: Graph, native_bf16: bool) -> Graph:
 
     def rule(node: Node) -> Node | list[Node] | None:
         if node.op in ops.MATRIX:
-            is_bf16 = node.op == "dot_general" and all(x.dtype == "bf16" for x in node.operands)
+            is_bf16 = node.op == "dot_general" and _has_bf16_kernel(node)
             if is_bf16 and (native_bf16 or _mostly_reads_weights(node)):
                 return _in_bf16(node)
             return _in_fp32(node) if any(is_narrow_float(x.dtype) for x in node.operands) else None

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from localneuron.graph.wire import field, message
 from localneuron.runtime.profiles.spans import Track
-from localneuron.runtime.profiles.wire import field, message
 
 Counters = Mapping[str, Sequence[tuple[int, float]]]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from localneuron.files import atomic_write, make_folder
+from localneuron.graph.wire import field, message
 from localneuron.runtime.profiles import ntff, spans, trace
 from localneuron.runtime.profiles.spans import Track
-from localneuron.runtime.profiles.wire import field, message
 
 _MOST_OPERATOR_SPANS = 100_000
 

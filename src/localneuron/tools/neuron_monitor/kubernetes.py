@@ -10,8 +10,8 @@ from pathlib import Path
 
 from localneuron.errors import HostError, InputError
 from localneuron.files import atomic_write
+from localneuron.graph import wire
 from localneuron.runtime import core_table
-from localneuron.runtime.profiles import wire
 from localneuron.tools.command import run_command
 from localneuron.tools.neuron_monitor import samples
 from localneuron.tools.neuron_monitor.samples import Table

@@ -8,7 +8,7 @@ NOT_BUILT = [
         "private modules, but for `attention_isa_kernel`; its `docs`, but for LayerNorm; `FrameworkKernel`",
         "The import fails.",
     ),
-    ("Kernels on JAX arrays; kernels and custom operators that the real SDK built", "`NotImplementedError`."),
+    ("Kernels and custom operators that the real SDK built", "`NotImplementedError`."),
     (
         "A mask that is no rectangle, on a matmul, a transpose, a scan, a gather or a search",
         "`NotImplementedError`.",

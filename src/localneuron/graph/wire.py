@@ -2,6 +2,7 @@
 
 import struct
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 Value = int | float | str | bytes | None
 
@@ -41,16 +42,35 @@ def _read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise ValueError("a protobuf message is cut short")
 
 
-def strings(data: bytes) -> dict[int, list[bytes]]:
-    """A message's strings and inner messages, by field number. Its numbers are skipped."""
-    found, at = defaultdict(list), 0
-    while at < len(data):
+def _string_places(data: bytes) -> Iterator[tuple[int, int, int, int]]:
+    """For each string or inner message: its number, its start, the start of its content, and its end."""
+    at = 0
+    while (start := at) < len(data):
         key, at = _read_varint(data, at)
         if key & 7 in (1, 5):
             at += 8 if key & 7 == 1 else 4
             continue
         value, at = _read_varint(data, at)
         if key & 7 == 2:
-            found[key >> 3].append(data[at : at + value])
+            yield key >> 3, start, at, at + value
             at += value
+
+
+def strings(data: bytes) -> dict[int, list[bytes]]:
+    """A message's strings and inner messages, by field number. Its numbers are skipped."""
+    found = defaultdict(list)
+    for number, _, content, end in _string_places(data):
+        found[number].append(data[content:end])
     return found
+
+
+def changed(data: bytes, path: tuple[int, ...], change: Callable[[bytes], bytes]) -> bytes:
+    """With `change` applied to each string that the field numbers of `path` lead to."""
+    if not path:
+        return change(data)
+    parts, copied = [], 0
+    for number, start, content, end in _string_places(data):
+        if number == path[0]:
+            parts += [data[copied:start], field(number, changed(data[content:end], path[1:], change))]
+            copied = end
+    return b"".join([*parts, data[copied:]])

@@ -1,0 +1,3 @@
+from localneuron.frontends.jax.plugin import initialize
+
+__all__ = ["initialize"]

@@ -1,0 +1,1 @@
+"""JAX on NeuronCores: the `neuron` platform."""

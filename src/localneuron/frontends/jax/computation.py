@@ -1,0 +1,93 @@
+"""How the host computes one NEFF on several cores: as one graph, in which each core's share is its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from localneuron import settings
+from localneuron.frontends.jax import private
+from localneuron.frontends.jax.programs import RANK
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import simplify
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.host import checks, xla
+from localneuron.runtime.host.checks import Check
+from localneuron.runtime.host.dry import DryProgram
+from localneuron.runtime.host.merge import merge
+from localneuron.runtime.host.program import HostProgram, Weight
+
+
+class Computation:
+    def __init__(self, artifact: Artifact, ranks: int, shared: Sequence[bool], takes_rank: bool) -> None:
+        """An input that is `shared` is the same on every core, and what follows from it is computed once."""
+        self.stochastic, self.takes_rank = settings.rounds_stochastically(), takes_rank
+        graph = artifact.compiled.program.graph
+        weights = artifact.weights({})  # Large constants, which the compiler has made into last parameters.
+        self.shared = shared or [False] * (len(graph.inputs) - takes_rank - len(weights))
+        constants = [graph.inputs[position] for position in weights]
+        copies = [
+            [ops.parameter(x.type) for _ in range(1 if is_shared else ranks)]
+            for x, is_shared in zip(graph.inputs, self.shared, strict=False)
+        ]
+        arguments = [
+            [own[rank % len(own)] for own in copies]
+            + [ops.full((), rank, RANK.dtype)] * takes_rank
+            + constants
+            for rank in range(ranks)
+        ]
+        outputs = [x for shards in zip(*merge([graph] * ranks, arguments), strict=True) for x in shards]
+        inputs = [own[0] for own in copies] + [x for own in copies for x in own[1:]]
+        merged = simplify(Graph(inputs + constants, outputs))
+        distinct: dict[Node, int] = {}
+        places = [distinct.setdefault(x, len(distinct)) for x in merged.outputs]
+        self.places = [places[start : start + ranks] for start in range(0, len(places), ranks)]
+        merged = Graph(merged.inputs, distinct)
+        if settings.DRY.get():
+            self.program: HostProgram = DryProgram(merged, is_shareable=False)
+            self.prepared, self.stochastic = [], False
+            return
+        checked = checks.with_checks(merged, artifact.compiled.chip.infinities_become_nan, repeatable=False)
+        fixed = dict(enumerate(weights.values(), len(inputs)))
+        self.program = HostProgram(checked, list(fixed), self.stochastic, aliases={})
+        self.prepared = self.program.prepare(fixed)
+
+    @staticmethod
+    def shared_inputs(shardings: Sequence[Any] | None, inputs: list[list[np.ndarray]]) -> tuple[bool, ...]:
+        """Under `check_vma=False`, the copies of an array that is said to be replicated may differ."""
+        pairs = zip(shardings or (), inputs, strict=False)
+        return tuple(private.is_replicated(each) and _are_equal(shards) for each, shards in pairs)
+
+
+class Execution:
+    """To the runtime, its checks and its snapshots, this is the first core's. The others' come with it."""
+
+    def __init__(self, computation: Computation, inputs: list[list[np.ndarray]]) -> None:
+        self._computation, self.stochastic = computation, computation.stochastic
+        self.separated: Mapping[int, Weight] = {}
+        self.inputs = [xla.from_numpy(shards[0]) for shards in inputs]
+        if computation.takes_rank:
+            self.inputs.append(xla.from_numpy(np.zeros((), np.uint32)))
+        apart = (
+            shards for shards, is_shared in zip(inputs, computation.shared, strict=True) if not is_shared
+        )
+        self._others = [xla.from_numpy(x) for shards in apart for x in shards[1:]]
+        self._outputs: list[xla.Buffer] = []
+
+    def run(self, arguments: list[xla.Buffer], exchange: Any) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        computation, seed = self._computation, arguments[len(self.inputs) :]
+        given = [*arguments[: len(computation.shared)], *self._others, *seed, *computation.prepared]
+        self._outputs, fired = computation.program.run(given)
+        return [self._outputs[places[0]] for places in computation.places], fired
+
+    def shards(self) -> list[list[np.ndarray]]:
+        """For each of the NEFF's outputs, its value on each core."""
+        arrays = [private.view_of(buffer) for buffer in self._outputs]
+        return [[arrays[place] for place in places] for places in self._computation.places]
+
+
+def _are_equal(shards: list[np.ndarray]) -> bool:
+    first, *others = shards
+    apart = (x for x in others if x.__array_interface__["data"] != first.__array_interface__["data"])
+    return all(x.tobytes() == first.tobytes() for x in apart)

@@ -1,0 +1,184 @@
+"""A jitted function on its cores: one NEFF, from the persistent cache, loaded on each of them."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from localneuron import events, settings
+from localneuron.compiler.cache.request import Request
+from localneuron.compiler.program import Program
+from localneuron.errors import Source
+from localneuron.frontends.jax import memory, private, programs, rules
+from localneuron.frontends.jax.computation import Computation, Execution
+from localneuron.graph import hlo, ops, printer
+from localneuron.graph.types import NUMPY_TYPES
+from localneuron.runtime import cached, dumps, journal, recompiles
+from localneuron.runtime.cores import Core
+from localneuron.runtime.host import xla
+from localneuron.runtime.ledger import Booking
+from localneuron.runtime.model import Model, rounding_seeds
+from localneuron.runtime.snapshots import taking
+from localneuron.settings import frameworks
+
+_compiling = threading.RLock()
+_numbers = itertools.count(1)
+_seeds: dict[int, "itertools.count[int]"] = {}  # One sequence for all graphs, so that none repeats another.
+
+
+def _is_model(program: Program) -> bool:
+    return sum(node.op in ops.MATRIX for node in program.graph.walk()) > 1
+
+
+def compile_request(
+    request: private.Request, cores: Sequence[Core], arrays: memory.ArrayLedger
+) -> "Executable | None":
+    """None for what is to run on the CPU."""
+    with _compiling:
+        started = time.perf_counter()
+        lowered = programs.lower(request)
+        if lowered.is_trivial and frameworks.TRIVIAL_ON_CPU.get():
+            return None
+        rules.warn_of_random_numbers(lowered.functions)
+        program = lowered.program.with_graph(journal.runnable(rules.apply(lowered.program.graph)))
+        name, fingerprint = request.name, printer.fingerprint(program.graph, program.aliases)
+        # Outside jit each operator is a graph, and a line that meets many shapes is no mistake.
+        reason = recompiles.explain(program, name) if _is_model(program) else ""
+        dumped = dumps.dump_graph(name, fingerprint, program)
+        obtained = None
+        if settings.EXTRACT_GRAPHS_ONLY.get():
+            cached.extract(program, fingerprint)
+        else:
+            obtained = cached.obtain(program, fingerprint, reason)
+            events.observe(events.Built(name, obtained.artifact, program, obtained.positions))
+            if dumped:
+                dumps.dump_neff(dumped, obtained.artifact)
+        events.emit(events.Compile(name, time.perf_counter() - started, reason))
+    used = [cores[device.id] for device in request.devices]
+    return Executable(request, lowered._replace(program=program), fingerprint, obtained, used, arrays)
+
+
+class Executable(private.Loaded):
+    def __init__(
+        self,
+        request: private.Request,
+        lowered: programs.Lowered,
+        fingerprint: str,
+        obtained: cached.Obtained | None,
+        cores: Sequence[Core],
+        arrays: memory.ArrayLedger,
+    ) -> None:
+        """A trial run has nothing `obtained`, and gives zeros."""
+        super().__init__(request, lowered.partitioned)
+        self._name, self._lowered, self._obtained = request.name, lowered, obtained
+        self._cores, self._arrays = cores, arrays
+        self._models = [Model(obtained.artifact) for _ in cores] if obtained else []
+        self._computations: dict[tuple[bool, tuple[bool, ...]], Computation] = {}
+        self._has_run, self._is_step = False, _is_model(lowered.program)
+        self._fingerprint, self._number, self._snapshotted = fingerprint, next(_numbers), itertools.count()
+
+    def run(self, arrays: Sequence[Any], assemble: Sequence[Callable[[list[np.ndarray]], Any]]) -> list[Any]:
+        program, ledger = self._lowered.program, self._arrays
+        if self._has_run:
+            events.emit(events.Reuse(self._name))
+        self._has_run = True
+        if self._is_step:
+            events.emit(events.Step())
+        for array, parameter in zip(arrays, program.parameters, strict=False):
+            ledger.note(array, parameter.type.nbytes, self._cores)
+        rooms: dict[int, list[Booking]] = {}
+        started = time.perf_counter()
+        try:
+            for index, output in enumerate(program.graph.outputs):
+                if index not in program.aliases:
+                    rooms[index] = ledger.reserve(output.type.nbytes, self._cores)
+            shards = self._execute([private.shards_of(array) for array in arrays])
+        except BaseException:
+            memory.release([booking for room in rooms.values() for booking in room])
+            raise
+        results = [make(own) for make, own in zip(assemble, shards, strict=True)]
+        for index, result in enumerate(results):
+            ledger.hold(result, rooms.get(index) or ledger.take(arrays[program.aliases[index]]))
+        for position in self._lowered.donated:
+            memory.release(ledger.take(arrays[position]))
+            arrays[position].delete()
+        predicted = self._obtained.artifact.compiled.schedule.seconds if self._obtained else 0.0
+        seconds = time.perf_counter() - started
+        events.emit(events.Execute(self._name, len(program.graph.nodes), seconds, predicted))
+        return results
+
+    def _execute(self, inputs: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
+        """Each input and each output is a list of shards, one for each core."""
+        if self._obtained is None:
+            zeros = (np.zeros(x.shape, NUMPY_TYPES[x.dtype]) for x in self._lowered.program.graph.outputs)
+            return [[array] * len(self._cores) for array in zeros]
+        with _compiling:
+            for model, core in zip(self._models, self._cores, strict=True):
+                if not model.cores:
+                    model.load(among=[core])
+            computation = self._computation(self._obtained, inputs)
+        chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
+        first, *others = self._models
+        for model in others:
+            model.execute([], None)
+        seed = next(_seeds.setdefault(chosen, rounding_seeds(chosen))) if computation.stochastic else None
+        relocate = partial(self._present_source, self._obtained)
+        execution = Execution(computation, inputs)
+        execute = partial(first.execute, execution.inputs, execution, iter([seed or 0]), relocate)
+        if taking.are_wanted():
+            request = partial(Request.of, self._lowered.program, self._fingerprint, self._obtained.flags)
+            subject = taking.Subject(self._name, self._number, self._snapshotted, request, first, seed)
+            taking.around(execute, execution.inputs, subject)
+        else:
+            execute()
+        return execution.shards()
+
+    def _computation(self, obtained: cached.Obtained, inputs: list[list[np.ndarray]]) -> Computation:
+        partitioned = self._lowered.partitioned
+        shared = Computation.shared_inputs(partitioned.inputs, inputs) if partitioned else ()
+        key = settings.rounds_stochastically(), shared
+        if key not in self._computations:
+            with xla.building(obtained.shelf):
+                made = Computation(obtained.artifact, len(self._cores), shared, self._lowered.takes_rank)
+            self._computations[key] = made
+        return self._computations[key]
+
+    def _present_source(self, obtained: cached.Obtained, compiled: Source | None) -> Source | None:
+        """An equal graph may have been compiled from other lines, or by another script."""
+        position = obtained.positions.get(compiled) if compiled else None
+        return None if position is None else self._lowered.program.graph.nodes[position].source
+
+    # What `jax.stages.Compiled` shows. The figures are one core's, and predicted.
+
+    @property
+    def _compiled(self) -> Program:
+        return self._obtained.artifact.compiled.program if self._obtained else self._lowered.program
+
+    def hlo_modules(self) -> list[Any]:
+        return [private.hlo_module(hlo.write(self._compiled.graph))]
+
+    def get_hlo_text(self) -> str:
+        return self.hlo_modules()[0].to_string()
+
+    def cost_analysis(self) -> dict[str, float] | None:
+        if self._obtained is None:
+            return None
+        schedule = self._obtained.artifact.compiled.schedule
+        return {"flops": float(schedule.flops), "predicted_seconds": schedule.seconds}
+
+    def get_compiled_memory_stats(self) -> SimpleNamespace | None:
+        if self._obtained is None:
+            return None
+        plan, program = self._obtained.artifact.compiled.memory, self._lowered.program
+        return SimpleNamespace(
+            argument_size_in_bytes=sum(x.type.nbytes for x in program.graph.inputs),
+            output_size_in_bytes=sum(x.type.nbytes for x in program.graph.outputs),
+            alias_size_in_bytes=sum(program.graph.outputs[i].type.nbytes for i in program.aliases),
+            temp_size_in_bytes=plan.scratchpad,
+            generated_code_size_in_bytes=plan.code,
+        )

@@ -1,0 +1,34 @@
+"""Start the `neuron` platform: take the cores, and send JAX's compiles to our compiler."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from localneuron.frontends.jax import executable, kernels, plugin, private, rules
+from localneuron.frontends.jax.memory import ArrayLedger
+from localneuron.runtime import cores, instance, journal
+from localneuron.runtime.profiles import capture
+
+
+def start() -> Any:
+    if private.process_count() > 1:
+        plugin.refuse_processes(private.process_count())
+    journal.follow_setting()
+    count = plugin.device_count(cores.visible_count())
+    held = cores.acquire()[:count]
+    arrays = ArrayLedger()
+    kind = f"NC_v{instance.instance_type().chip.core_version}"
+    client = private.make_client(count, kind, lambda index: arrays.statistics(held[index]))
+    private.compile_with(client, lambda request: executable.compile_request(request, held, arrays))
+    for primitive in private.HOST_CALLBACKS:
+        private.lower_with(primitive, rules.refuse_callback)
+    private.refuse_export(rules.refuse_dlpack)
+    kernels.install()
+    private.follow_profiler(_profile)
+    return client
+
+
+def _profile(folder: str) -> Callable[[], None]:
+    if capture.session:  # The variables have started one, and JAX's own trace does not disturb it.
+        return lambda: None
+    return partial(capture.stop, capture.start(folder, capture.Wanted()))
