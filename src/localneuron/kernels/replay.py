@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from localneuron.errors import NotBuiltError, Source, warn
-from localneuron.kernels import functions
+from localneuron.kernels import blas, functions
 from localneuron.kernels.formats import INTEGERS, STORAGE, cast
 from localneuron.kernels.ir import (
     HBM,
@@ -206,8 +206,9 @@ def replay(
     with np.errstate(all="ignore"):
         for access, array in zip(kernel.inputs, arrays, strict=True):
             machine.memory.lend(access.buffer, array.astype(STORAGE[access.dtype], copy=False))
-    for position, (instance, instruction) in enumerate(in_order(kernel.instances)):
-        machine.execute(instruction, instance)
-        for buffer in dying.get(position, ()):
-            machine.memory.release(buffer)
+    with blas.one_thread():
+        for position, (instance, instruction) in enumerate(in_order(kernel.instances)):
+            machine.execute(instruction, instance)
+            for buffer in dying.get(position, ()):
+                machine.memory.release(buffer)
     return machine.results(kernel.outputs)

@@ -12,7 +12,7 @@ import numpy as np
 
 from localneuron.errors import Source, is_internal, warn
 from localneuron.hardware.chips import Chip
-from localneuron.kernels import ir
+from localneuron.kernels import blas, ir
 from localneuron.kernels.replay import Machine
 from localneuron.nki import accesses, issue, source
 from localneuron.nki.errors import KernelError, listed
@@ -226,6 +226,7 @@ def record(call: Call, most_instructions: float = math.inf) -> Recording:
         return recorder.finish(recorder.run(most_instructions))
 
 
+@blas.one_thread()
 def simulate(
     call: Call, arrays: Sequence[np.ndarray], keeps_fp32: bool
 ) -> tuple[Recording, list[np.ndarray]]:
