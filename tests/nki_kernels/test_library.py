@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from neuronxcc import nki
 from neuronxcc.nki import kernels
 from neuronxcc.nki._private_kernels.attention import attention_isa_kernel
+from neuronxcc.nki.docs.examples.layer_norm import layer_norm_nki_kernel
 from neuronxcc.nki.docs.examples.layernorm import layernorm_nki_kernel
 from neuronxcc.nki.kernels.attention import FlashConfig, flash_attn_bwd, flash_fwd
 from nki_kernels.tiles import close, normal
@@ -93,8 +94,10 @@ def test_the_vision_kernels_and_the_fused_projection():
     close(kernels.allocated_fused_rms_norm_qkv(hidden, weights), expected, 1e-4)
 
 
-@pytest.mark.parametrize("name", layernorm_nki_kernel.__all__)
-def test_the_layer_norms_that_the_tutorial_imports(name):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_layer_norms_that_the_tutorial_imports(version):
+    kernel = getattr(layernorm_nki_kernel, f"nki_layernorm_kernel_v{version}")
+    assert kernel is getattr(layer_norm_nki_kernel, f"nki_layer_norm_kernel_v{version}")
     x, gain, shift = normal(130, 600), normal(600), normal(600, seed=1)
     expected = F.layer_norm(torch.tensor(x), [600], torch.tensor(gain), torch.tensor(shift))
-    close(getattr(layernorm_nki_kernel, name)(x, 1e-5, gain, shift), expected, 1e-4)
+    close(kernel(x, 1e-5, gain, shift), expected, 1e-4)

@@ -63,6 +63,43 @@ def bias_type(x, out, wrong):
     nisa.activation(nl.exp, tile(8, 4), bias=tile(8, 1, dtype=np.int8 if wrong else nl.bfloat16))
 
 
+@refused("dynamic control-flow depending on tensor value is not supported", TypeError)
+def trips_counted_by_a_tile(x, out, wrong):
+    nl.affine_range(tile(1, 1, dtype=np.int32) if wrong else 1)
+
+
+@refused("Unsupported NumPy call on a kernel's tensor: sort")
+def numpy_function(x, out, wrong):
+    (np.sort if wrong else np.max)(tile(8, 4), axis=1)
+
+
+@refused("Unsupported NumPy call on a kernel's tensor: exp with out=")
+def numpy_keyword(x, out, wrong):
+    np.exp(tile(8, 4), out=tile(8, 4) if wrong else None)
+
+
+@refused("Cannot convert 'float32 t[8, 4]' to a NumPy array")
+def numpy_array(x, out, wrong):
+    t = nl.ones((8, 4), np.float32)
+    (np.asarray if wrong else np.shape)(t)
+
+
+@refused("Expected a compile-time number, but got 'Tensor' instead")
+def filled_with_a_tile(x, out, wrong):
+    nl.full((8, 4), tile(8, 1) if wrong else np.array(2.0), np.float32)
+
+
+@refused("can only have a single ellipsis")
+def two_ellipses(x, out, wrong):
+    nl.load(x[..., ... if wrong else 0])
+
+
+@refused("Cannot reshape 'float32 t[2, 8, 4]' into shape [16, 4]")
+def blocks_become_partitions(x, out, wrong):
+    t = nl.ones((2, nl.par_dim(8), 4), np.float32)
+    t.reshape((16, 4) if wrong else (2, 8, 2, 2))
+
+
 @refused("must be a scalar or vector of type float32")
 def scale_type(x, out, wrong):
     nisa.activation(nl.exp, tile(8, 4), scale=tile(8, 1, dtype=np.float16 if wrong else np.float32))
@@ -309,6 +346,18 @@ def test_errors(name):
     assert isinstance(caught.value, DeviceError) and text in "".join(traceback.format_exception(caught.value))
     assert_points_into(body, str(caught.value))
     run(body, False)
+
+
+def test_a_fill_may_be_larger_than_sbuf():
+    def fill(x, out, wrong):
+        t = nl.ndarray((2, 128, 512), np.float32)
+        for i in nl.affine_range(2):
+            t[0 if wrong else i] = 0
+
+    with pytest.raises(SyntaxError, match="Unexpected output dependencies"):
+        run(fill, True)
+    with pytest.warns(DeviceWarning, match="do not fit in SBUF"):
+        run(fill, False)
 
 
 @warned("Undefined data reaches output 0")

@@ -1,5 +1,6 @@
 from localneuron.nki.kernel import baremetal, benchmark, jit, profile, simulate_kernel
 from localneuron.nki.kernel import traced as trace
+from localneuron.nki.language.limits import tile_size
 from localneuron.nki.typing import tensor
 from neuronxcc.nki import compiler, isa, language, typing
 
@@ -13,6 +14,7 @@ __all__ = [
     "profile",
     "simulate_kernel",
     "tensor",
+    "tile_size",
     "trace",
     "typing",
 ]

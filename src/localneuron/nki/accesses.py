@@ -20,12 +20,18 @@ def read(trace: Trace, tensor: Tensor, region: Region | None = None) -> Access:
     access, storage = unwatched(trace, tensor, region), tensor.storage
     if storage.writes:
         hazards.note_read(trace, storage, access)
-    if storage.space != HBM and not storage.locate and storage.label is None:
+    if storage.space != HBM and not storage.addresses and storage.label is None:
         note_automatic(trace, storage)
     return access
 
 
-def written(trace: Trace, tensor: Tensor, region: Region | None = None, how: str = hazards.STORE) -> Access:
+def written(
+    trace: Trace,
+    tensor: Tensor,
+    region: Region | None = None,
+    how: str = hazards.STORE,
+    is_fill: bool = False,
+) -> Access:
     storage = tensor.storage
     if storage.is_immutable:
         raise KernelError(
@@ -33,7 +39,7 @@ def written(trace: Trace, tensor: Tensor, region: Region | None = None, how: str
             cause="a kernel's parameters are read-only unless they are annotated",
             fix="Return a new tensor in nl.shared_hbm, or annotate the parameter with nt.mutable_tensor.",
         )
-    access = unwatched(trace, tensor, region)
+    access = unwatched(trace, tensor, region, is_fill)
     storage.is_written, storage.valid = True, None
     hazards.note_write(trace, tensor, access, how, region.keep if region else None)
     return access
@@ -54,8 +60,8 @@ def mixed_allocation(trace: Trace) -> KernelError:
     )
 
 
-def unwatched(trace: Trace, tensor: Tensor, region: Region | None = None) -> Access:
-    """An access that the search for hazards does not hear of."""
+def unwatched(trace: Trace, tensor: Tensor, region: Region | None = None, is_fill: bool = False) -> Access:
+    """An access that the search for hazards does not hear of. The compiler splits a fill of any size."""
     storage, offset, shape = tensor.storage, tensor.offset, tensor.sizes
     if not storage.scope.is_open:
         _check_scope(trace, storage)
@@ -80,7 +86,7 @@ def unwatched(trace: Trace, tensor: Tensor, region: Region | None = None) -> Acc
     if storage.space != HBM:
         if shape[0] > PARTITIONS:
             raise too_many_partitions(shape[0])
-        if storage.row * 4 > PSUM_BYTES:
+        if storage.row * 4 > PSUM_BYTES and not is_fill:
             check_size(trace, access)
     return access
 

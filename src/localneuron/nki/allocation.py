@@ -15,7 +15,8 @@ from localneuron.hardware.scratchpads import (
     partition_bytes,
 )
 from localneuron.nki import storage
-from localneuron.nki.errors import KernelError
+from localneuron.nki.counters import Counter
+from localneuron.nki.errors import KernelError, KernelTypeError
 from localneuron.nki.kernel import Kernel
 from localneuron.nki.storage import Placement
 from localneuron.nki.trace import current
@@ -30,6 +31,19 @@ def _require(holds: bool, space: str, rule: str, index: tuple[int, ...], place: 
             cause=f"the block {index} is placed at {tuple(place)}",
             fix="Change the allocation function, or its base address and numbers of tiles.",
         )
+
+
+def _numbers(place: Any, *names: str) -> list[int]:
+    """Those that depend on a loop's index stay counters."""
+    try:
+        pairs = zip(place, names, strict=True)
+        return [x if isinstance(x, Counter) else int(operator.index(x)) for x, _ in pairs]
+    except (TypeError, ValueError):
+        raise KernelTypeError(
+            f"An allocation must give the integers ({', '.join(names)}), but got {place!r}",
+            cause="they are where a block lies",
+            fix="Return a tuple, and divide with //.",
+        ) from None
 
 
 def _turn(index: tuple[int, ...], counts: Sequence[int]) -> int:
@@ -51,7 +65,7 @@ class sbuf:
         """`func(idx, pdim_size, fdim_size)` gives each block's `(start_partition, byte_addr)`."""
 
         def locate(index: tuple[int, ...], partitions: int, nbytes: int) -> tuple[int, int]:
-            start, address = place = [int(operator.index(x)) for x in func(index, partitions, nbytes)]
+            start, address = place = _numbers(func(index, partitions, nbytes), "start_partition", "byte_addr")
             step = next(size for size in (QUADRANT, 2 * QUADRANT, PARTITIONS) if partitions <= size)
             starts = range(0, PARTITIONS, step)
             rule = f"start_partition of a tile of {partitions} partitions must be one of {list(starts)}"
@@ -100,7 +114,8 @@ class psum:
         """`func(idx, pdim_size, fdim_size)` gives each block's `(bank_id, start_partition, byte_addr)`."""
 
         def locate(index: tuple[int, ...], partitions: int, nbytes: int) -> tuple[int, int]:
-            bank, start, address = place = [int(operator.index(x)) for x in func(index, partitions, nbytes)]
+            place = _numbers(func(index, partitions, nbytes), "bank_id", "start_partition", "byte_addr")
+            bank, start, address = place
             _require(0 <= bank < PSUM_BANKS, "PSUM", f"bank_id must be below {PSUM_BANKS}", index, place)
             _require(
                 not start and not address, "PSUM", "start_partition and byte_addr must be 0", index, place

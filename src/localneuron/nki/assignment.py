@@ -135,7 +135,7 @@ def assign(dst: Tensor, value: Any, how: str = hazards.ASSIGN) -> None:
             for block in dst:
                 assign(block, value, how)
         elif dst.size:
-            written = accesses.written(trace, issue.on_chip(dst, "a", "a = b"), None, how)
+            written = accesses.written(trace, issue.on_chip(dst, "a", "a = b"), None, how, is_fill=True)
             issue.perform("memset", VECTOR, [written], [dtypes.immediate(value)])
         return
     _write(issue.on_chip(dst, "a", "a = b"), issue.on_chip(value, "b", "a = b"), None, how)

@@ -60,14 +60,15 @@ def constant(array: np.ndarray, format: str, space: str = HBM) -> Tensor:
 
 def tabulated(index: Index, function: Callable[[np.ndarray], np.ndarray]) -> Index | Tensor:
     """A function of an index tile: another index tile if it is affine, and else a tile of its values."""
-    values = np.broadcast_to(function(evaluate((index.const, index.axes.steps), index.shape)), index.shape)
+    values = function(np.broadcast_to(evaluate((index.const, index.axes.steps), index.shape), index.shape))
+    shape = values.shape
     const = int(values.flat[0])
     steps = tuple(
-        int(values.take(1, axis).flat[0]) - const if size > 1 else 0 for axis, size in enumerate(index.shape)
+        int(values.take(1, axis).flat[0]) - const if size > 1 else 0 for axis, size in enumerate(shape)
     )
-    if (evaluate((const, steps), index.shape) == values).all():
-        return Index(const, axes_of(index.shape, steps), index.loops)
-    table = constant(values.reshape(_as_tile(values.shape)), "i32", SBUF)
+    if (evaluate((const, steps), shape) == values).all():
+        return Index(const, axes_of(shape, steps), index.loops)
+    table = constant(values.reshape(_as_tile(shape)), "i32", SBUF)
     table.storage.label, table.loops = TABLE, index.loops
     return table
 

@@ -43,7 +43,19 @@ def type_of_number(number: Any) -> str:
     return "ui8" if isinstance(number, bool) else "i32" if isinstance(number, int) else "f32"
 
 
+def unboxed(value: Any) -> Any:
+    """An array without dimensions is a number."""
+    return value[()] if type(value) is np.ndarray and not value.ndim else value
+
+
 def immediate(number: Any) -> int | float:
+    number = unboxed(number)
+    if not isinstance(number, NUMBERS):
+        raise KernelTypeError(
+            f"Expected a compile-time number, but got '{type(number).__name__}' instead.",
+            cause="this value is part of the instruction itself",
+            fix="Fill a tile from another with [...] =, and choose between two with nl.where.",
+        )
     return int(number) if isinstance(number, int | np.integer | np.bool_) else float(number)
 
 

@@ -87,6 +87,18 @@ class Index(_Symbolic):
         const, steps = chosen.apply(self.const, self.axes.steps)
         return Index(const, axes_of(chosen.shape, steps), self.loops | chosen.loops)
 
+    def reshape(self, *sizes: Any, shape: Any = None) -> Any:
+        return late.constants.tabulated(self, lambda values: values.reshape(*sizes or [shape]))
+
+    def expand_dims(self, axis: Any) -> Any:
+        return late.constants.tabulated(self, lambda values: np.expand_dims(values, axis))
+
+    def broadcast_to(self, shape: Any) -> Any:
+        return late.constants.tabulated(self, lambda values: np.broadcast_to(values, shape))
+
+    def astype(self, dtype: Any) -> Any:
+        return late.maths.copy(self, dtype=dtype)
+
     def __add__(self, other: Any) -> Any:
         if isinstance(other, _INTEGERS):
             return Index(self.const + int(other), self.axes, self.loops | getattr(other, "loops", 0))
@@ -118,7 +130,16 @@ class Index(_Symbolic):
         return -self + other
 
     def __truediv__(self, other: Any) -> Any:
-        return _as_tile(lambda x, y: x.astype(np.float32) / y, self, other)
+        return late.maths.binary("divide", self, other, np.float32)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return late.maths.binary("divide", other, self, np.float32)
+
+    def __pow__(self, other: Any) -> Any:
+        return late.maths.binary("power", self, other)
+
+    def __rpow__(self, other: Any) -> Any:
+        return late.maths.binary("power", other, self)
 
     def __floordiv__(self, other: int) -> Any:
         return late.constants.tabulated(self, lambda values: values // operator.index(other))

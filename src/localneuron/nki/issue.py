@@ -131,6 +131,7 @@ def on_chip(value: Any, name: str, api: str, is_dynamic: bool = False) -> Tensor
 
 
 def tile_or_number(value: Any, name: str, api: str) -> Any:
+    value = dtypes.unboxed(value)
     return dtypes.immediate(value) if isinstance(value, dtypes.NUMBERS) else on_chip(value, name, api)
 
 

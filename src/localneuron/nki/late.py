@@ -5,10 +5,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from localneuron.nki import assignment, constants, subscripts
+    from localneuron.nki import assignment, constants, numpy_calls, subscripts
     from localneuron.nki.language import maths
 
-__all__ = ["assignment", "constants", "maths", "subscripts"]
+__all__ = ["assignment", "constants", "maths", "numpy_calls", "subscripts"]
 
 
 def __getattr__(name: str) -> Any:

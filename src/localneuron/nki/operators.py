@@ -7,8 +7,9 @@ from localneuron.nki.errors import KernelError
 
 _ALIASES = {
     "absolute": "abs", "all": "logical_and", "amax": "maximum", "amin": "minimum", "any": "logical_or",
-    "identity": "copy", "max": "maximum", "min": "minimum", "mul": "multiply", "prod": "multiply",
-    "remainder": "mod", "sub": "subtract", "sum": "add", "true_divide": "divide", "truediv": "divide",
+    "expit": "sigmoid", "identity": "copy", "max": "maximum", "min": "minimum", "mul": "multiply",
+    "prod": "multiply", "remainder": "mod", "sub": "subtract", "sum": "add", "true_divide": "divide",
+    "truediv": "divide",
 }  # fmt: skip
 
 

@@ -28,7 +28,7 @@ _LOOPS = frozenset({"affine_range", "range", "sequential_range"})
 @contextmanager
 def _scoped(test: Predicate) -> Iterator[Predicate]:
     trace = current()
-    scope = trace.scope = Scope(trace.scope)
+    scope = trace.scope = Scope(trace.scope, site=trace.scope.visit(trace.source()))
     try:
         yield test
         trace.flush()

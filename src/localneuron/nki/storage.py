@@ -33,9 +33,9 @@ class Storage:
     """On chip, each block of a tensor is a buffer of its own, made when it is first used."""
 
     __slots__ = (
-        "__weakref__", "blocks", "buffers", "dtype", "fill", "first_offset",
+        "__weakref__", "addresses", "blocks", "buffers", "dtype", "fill", "first_offset",
         "is_immutable", "is_written", "label", "latest",
-        "locate", "owners", "partitions", "row", "scope", "source", "space", "valid", "writes",
+        "owners", "partitions", "row", "scope", "source", "space", "valid", "writes",
     )  # fmt: skip
 
     def __init__(
@@ -47,7 +47,7 @@ class Storage:
         self.row = math.prod(shape if space == HBM else shape[blocks + 1 :])
         self.buffers: dict[int, Buffer] = {}
         self.label: str | None = None
-        self.locate: Locate | None = None
+        self.addresses: list[tuple[int, int]] | None = None  # Of each block, if the kernel chose them.
         self.fill: tuple[int | float, bool] | None = None  # The first value, and whether that costs time.
         self.valid: Any = None  # The region that a masked instruction wrote, with the shape of its result.
         self.is_immutable = self.is_written = False
@@ -67,11 +67,8 @@ class Storage:
             buffer = self.buffers[block] = Buffer(
                 self.space, self.dtype, self.partitions, self.row, self.source
             )
-            if self.locate:
-                index = tuple(
-                    block // math.prod(self.blocks[dim + 1 :]) % size for dim, size in enumerate(self.blocks)
-                )
-                buffer.address = self.locate(index, self.partitions, buffer.row_bytes)
+            if self.addresses:
+                buffer.address = self.addresses[block]
             if self.fill:
                 value, is_charged = self.fill
                 whole = Access(buffer, self.dtype, 0, (self.partitions, self.row), (self.row, 1))

@@ -72,6 +72,8 @@ def _completed(key: Any, rank: int) -> list[Any]:
     given, gap = 0, None
     for position, item in enumerate(items):
         if item is Ellipsis:
+            if gap is not None:
+                raise KernelError("A subscript can only have a single ellipsis", cause="this one has more")
             gap = position
         elif type(item) is Grid:
             return _completed((*items[:position], *item, *items[position + 1 :]), rank)
@@ -94,7 +96,9 @@ def select(
     items = _completed(key, len(shape))
     for item in items:
         if type(item) is Index or type(item) is Dynamic or type(item) is tile_type:
-            return _advanced(items, shape, tile_type, name)
+            if not _picks_a_block(items, tile_type, partition):
+                return _advanced(items, shape, tile_type, name)
+            break
     chosen, dim = Selection(), 0
     sizes: list[int] = []
     for item in items:
@@ -108,7 +112,11 @@ def select(
             chosen.dims.append((first, ((len(sizes), step),)))
             sizes.append(length)
         else:
-            first = last = _bound(item, size)
+            if type(item) is tile_type:
+                chosen.dynamic.append((dim, item))
+                first = last = 0
+            else:
+                first = last = _bound(item, size)
             chosen.loops |= getattr(item, "loops", 0)
             chosen.dims.append((first, ((len(sizes), 1),) if dim == partition else ()))
             if dim == partition:
@@ -118,6 +126,17 @@ def select(
         dim += 1
     chosen.shape = tuple(sizes)
     return chosen
+
+
+def _picks_a_block(items: list[Any], tile_type: Any, partition: int) -> bool:
+    """Whether run-time indices are single numbers, which drop their dimensions as integers do.
+
+    In HBM, one index before one slice is a gather of a single row, which stays a row.
+    """
+    if any(type(x) in (Index, Dynamic) or (type(x) is tile_type and x.size > 1) for x in items):
+        return False
+    kinds = [type(x) for x in items if x is Ellipsis or type(x) in (slice, tile_type)]
+    return partition >= 0 or kinds[0] is not tile_type or len(kinds) - kinds.count(tile_type) > 1
 
 
 def _sliced(item: slice, size: int, chosen: Selection) -> tuple[int, int, int]:

@@ -199,6 +199,12 @@ class Tensor:
                 cause="the DMA engines read the indices from on-chip memory",
                 fix="Load the indices first, with an integer type.",
             )
+        if dim < self.blocks:
+            raise NotBuiltError(
+                f"Choosing a block of '{self!r}' with a tile of indices is not built",
+                cause="each block is a tile of its own, whose address is fixed while tracing",
+                fix="Make that dimension a free one, after par_dim.",
+            )
         is_after_partitions = any(axis == 0 for _, terms in chosen.dims[:dim] for axis, _ in terms)
         if not is_static and (tile.size > tile.sizes[0] or (tile.size > 1 and is_after_partitions)):
             raise KernelError(
@@ -235,6 +241,13 @@ class Tensor:
             "more than one element is ambiguous",
             cause=f"`if`, `not`, `and` or `or` was applied to '{self!r}'",
             fix="Use ~, & and | on tiles, and `is not None` for an optional argument.",
+        )
+
+    def __index__(self) -> NoReturn:
+        raise KernelTypeError(
+            "dynamic control-flow depending on tensor value is not supported.",
+            cause=f"Python needs the value of '{self!r}' as a number, and a kernel is traced without data",
+            fix="Loop to a fixed bound, and choose with nl.where. A tile can be a subscript as it is.",
         )
 
     def assert_shape(self, shape: Sequence[int]) -> "Tensor":
@@ -286,9 +299,11 @@ class Tensor:
             raise KernelValueError(
                 f"Cannot reshape '{self!r}' into shape {listed(new)}", cause="the numbers of elements differ"
             )
+        if self.blocks:
+            return self._regrouped(new)
         if self.storage.space != HBM:
             new += (1,) * (len(new) == 1)
-            if new[: self.blocks + 1] != self.sizes[: self.blocks + 1]:
+            if new[:1] != self.sizes[:1]:
                 current().warn(
                     "A reshape changes a tile's partition dimension",
                     cause="a view cannot move data between partitions, so the device may refuse this",
@@ -302,6 +317,20 @@ class Tensor:
                 fix="Reshape the whole tensor, and then subscript it.",
             )
         return late.maths.copy(self).reshape(new) if view is None else view
+
+    def _regrouped(self, shape: Shape) -> "Tensor":
+        """A reshape of several tiles. Its partition dimension is the one that has as many before it."""
+        tiles, partitions = math.prod(self.sizes[: self.blocks]), self.sizes[self.blocks]
+        fitting = [a for a, size in enumerate(shape) if size == partitions and math.prod(shape[:a]) == tiles]
+        view = self.reshaped(shape + (1,) * (fitting[0] == len(shape) - 1)) if fitting else None
+        if view is None:
+            raise KernelValueError(
+                f"Cannot reshape '{self!r}' into shape {listed(shape)}",
+                cause="a view can regroup block dimensions and free ones, but not mix them with partitions",
+                fix="Index the block dimensions first, and reshape one tile.",
+            )
+        view.blocks = fitting[0] if view is not self else self.blocks
+        return view
 
     def view(self, dtype: Any) -> "Tensor":
         format = dtypes.name_of(dtype)
@@ -340,7 +369,22 @@ class Tensor:
         return late.maths.unary("logical_not" if self.format == "i1" else "invert", self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        return late.maths.call(ufunc, *inputs, **options) if method == "__call__" else NotImplemented
+        return late.numpy_calls.call(
+            ufunc if method == "__call__" else getattr(ufunc, method), inputs, options
+        )
+
+    def __array_function__(self, function: Any, types: Any, args: tuple, options: dict[str, Any]) -> Any:
+        return late.numpy_calls.call(function, args, options)
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        raise KernelTypeError(
+            f"Cannot convert '{self!r}' to a NumPy array",
+            cause="a kernel is traced before any data exists",
+            fix="Return the tensor from the kernel, or show it with nl.device_print in simulation.",
+        )
+
+    def __matmul__(self, other: Any) -> "Tensor":
+        return late.numpy_calls.call(np.matmul, (self, other), {})
 
     __hash__ = object.__hash__
 

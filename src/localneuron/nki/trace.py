@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
@@ -15,23 +15,32 @@ from localneuron.kernels.occupancy import Occupancy
 from localneuron.kernels.replay import Machine
 from localneuron.nki.errors import KernelError
 
+Site = Hashable  # A place in the device's program, which all trips of a loop and all instances share.
+
 
 @dataclass(eq=False)
 class Loop:
     bit: int
     is_affine: bool
     source: Source | None
+    site: Site
     is_running: bool = True
 
 
 class Scope:
     """A kernel's body, one trip of a loop, or a branch on a predicate. Its tensors end with it."""
 
-    __slots__ = ("depth", "is_open", "loop", "parent")
+    __slots__ = ("depth", "is_open", "loop", "parent", "site", "visits")
 
-    def __init__(self, parent: "Scope | None" = None, loop: Loop | None = None) -> None:
-        self.parent, self.loop, self.is_open = parent, loop, True
+    def __init__(self, parent: "Scope | None" = None, loop: Loop | None = None, site: Site = None) -> None:
+        self.parent, self.loop, self.site, self.is_open = parent, loop, site, True
+        self.visits: dict[Source | None, int] = {}
         self.depth: int = (parent.depth if parent else 0) + (loop is not None)
+
+    def visit(self, source: Source | None) -> Site:
+        """A line that Python itself repeats, as in a `static_range`, is a new site each time."""
+        count = self.visits[source] = self.visits.get(source, 0) + 1
+        return self.site, source, count
 
     def earlier_trip_of(self) -> Loop | None:
         """If this scope has ended, the loop that has gone on to another trip since, if any."""

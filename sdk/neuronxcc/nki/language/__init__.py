@@ -18,7 +18,7 @@ from localneuron.nki.language.creation import (
     zeros,
     zeros_like,
 )
-from localneuron.nki.language.limits import fp32, tile_size
+from localneuron.nki.language.limits import fp32, gemm_grid, gemm_stationary_grid, tile_size
 from localneuron.nki.language.loops import (
     affine_range,
     all_reduce,
@@ -148,6 +148,8 @@ __all__ = [
     "gelu",
     "gelu_apprx_tanh",
     "gelu_dx",
+    "gemm_grid",
+    "gemm_stationary_grid",
     "greater",
     "greater_equal",
     "hbm",

@@ -177,12 +177,10 @@ def affine_select(
             f"'{api}' does not take 32-bit integers",
             cause="the device may refuse them, or round them to fp32",
         )
-    region = region_of(mask, x.sizes)
+    region, other = region_of(mask, x.sizes), float(dtypes.immediate(on_false_value))
     box = region.box if region and region is not NOTHING else None
     condition = condition_of(pred, x.sizes, box) if type(pred) is Mask else ((),) * bool(pred)
-    return issue.elementwise(
-        api, GPSIMD, [x, float(on_false_value)], (condition,), x.sizes, x.format, mask, dtype
-    )
+    return issue.elementwise(api, GPSIMD, [x, other], (condition,), x.sizes, x.format, mask, dtype)
 
 
 def range_select(

@@ -121,7 +121,7 @@ def nc_match_replace8(
         srcs = [
             accesses.read(trace, x, region),
             accesses.read(trace, vals, rows_of(region, vals.sizes)),
-            float(imm),
+            float(dtypes.immediate(imm)),
         ]
         also = [] if dst_idx is None else [accesses.written(trace, dst_idx, rows_of(region, dst_idx.sizes))]
     return issue.produce(

@@ -1,5 +1,6 @@
 """Declaring tensors."""
 
+import itertools
 import sys
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from localneuron.errors import user_frame
 from localneuron.hardware.chips import PARTITIONS
-from localneuron.kernels.formats import cast
+from localneuron.kernels.formats import ITEMSIZES, cast
 from localneuron.kernels.ir import GPSIMD, HBM, PSUM, VECTOR, dense_strides
 from localneuron.nki import accesses, constants, dtypes, issue
+from localneuron.nki.counters import Counter
 from localneuron.nki.errors import KernelError, KernelTypeError, KernelValueError, listed
 from localneuron.nki.regions import NOTHING, region_of
-from localneuron.nki.storage import Placement, Storage, sbuf
+from localneuron.nki.storage import Locate, Placement, Storage, sbuf
 from localneuron.nki.tensors import Tensor, sizes_of, too_many_partitions
 from localneuron.nki.trace import Trace, current
 
@@ -87,7 +89,7 @@ def _declared(
         raise too_many_partitions(sizes[blocks])
     storage = Storage(trace, place.space, format, sizes, trace.source(), blocks)
     if place.locate and not trace.options.get("force_auto_alloc"):
-        _place(trace, storage, place, fill)
+        _place(trace, storage, place.locate, fill)
     else:
         accesses.note_automatic(trace, storage)
     if fill is not None:
@@ -96,15 +98,27 @@ def _declared(
     return Tensor(storage, format, 0, sizes, dense_strides(sizes), blocks)
 
 
-def _place(trace: Trace, storage: Storage, place: Placement, fill: Any) -> None:
+def _addresses(trace: Trace, storage: Storage, locate: Locate) -> list[tuple[int, int]]:
+    """The device traces a loop's body once, so an allocator that counts in Python moves only once."""
+    layout = storage.partitions, storage.row * ITEMSIZES[storage.dtype]
+    key = "addresses", trace.scope.visit(storage.source), storage.space, storage.blocks, layout
+    if key in trace.shared:
+        return trace.shared[key]
+    places = [locate(index, *layout) for index in itertools.product(*map(range, storage.blocks))]
+    addresses = [(int(partition), int(byte)) for partition, byte in places]
+    if not any(isinstance(number, Counter) for place in places for number in place):
+        trace.shared[key] = addresses
+    return addresses
+
+
+def _place(trace: Trace, storage: Storage, locate: Locate, fill: Any) -> None:
     if fill is not None:
         raise KernelError(
             "Creating SBUF/PSUM tensor with init value is not supported in allocated NKI kernels.",
             cause="a directly allocated tensor can only be declared with nl.ndarray",
             fix="Declare it with nl.ndarray, and assign the value with [...] =.",
         )
-    storage.locate, trace.direct = place.locate, trace.direct or storage.source
-    storage.buffer(trace)  # A bad address is reported at the declaration.
+    storage.addresses, trace.direct = _addresses(trace, storage, locate), trace.direct or storage.source
     if trace.automatic:
         raise accesses.mixed_allocation(trace)
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from localneuron.hardware import scratchpads
 from localneuron.hardware.chips import PARTITIONS
+from localneuron.nki.indices import Grid, mgrid
 
 sbuf_min_align, psum_min_align = 1, 4
 
@@ -16,6 +17,16 @@ class tile_size:
     bn_stats_fmax = 512
     sbuf_min_align = sbuf_min_align
     psum_min_align = psum_min_align
+
+
+def gemm_grid() -> Grid:
+    """Index tiles for the largest result of a matmul."""
+    return mgrid[0 : tile_size.gemm_stationary_fmax, 0 : tile_size.gemm_moving_fmax]
+
+
+def gemm_stationary_grid() -> Grid:
+    """Index tiles for the largest stationary operand of a matmul."""
+    return mgrid[0 : tile_size.pmax, 0 : tile_size.gemm_stationary_fmax]
 
 
 class fp32:

@@ -34,11 +34,12 @@ class Trips(Sequence):
 
     def __iter__(self) -> Iterator[int]:
         trace = current()
-        loop = Loop(GRID << trace.scope.depth + 1, self._is_affine, trace.source())
+        source = trace.source()
+        loop = Loop(GRID << trace.scope.depth + 1, self._is_affine, source, trace.scope.visit(source))
         counter = COUNTERS[loop.bit]
         try:
             for value in self._values:
-                scope = trace.scope = Scope(trace.scope, loop)
+                scope = trace.scope = Scope(trace.scope, loop, loop.site)
                 try:
                     yield counter(value)
                 except GeneratorExit:

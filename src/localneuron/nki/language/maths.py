@@ -13,12 +13,11 @@ from localneuron.kernels.formats import FLOATS, INTEGERS, promoted
 from localneuron.kernels.ir import EITHER, GPSIMD, PSUM, SCALAR, VECTOR
 from localneuron.nki import accesses, dtypes, issue
 from localneuron.nki.errors import KernelError, listed
-from localneuron.nki.operators import operator_name
+from localneuron.nki.indices import Index
 from localneuron.nki.regions import NOTHING, Region, region_of
 from localneuron.nki.tensors import Tensor, sizes_of
 from localneuron.nki.trace import current
 
-_FUNCTIONS = functions.ACTIVATIONS | functions.DERIVED
 _ON_VECTOR = frozenset(
     {"abs", "copy", "negative", "reciprocal", "relu", "sign", "square", *functions.DERIVED}
 )
@@ -56,6 +55,7 @@ def is_column(x: Any) -> bool:
 
 
 def binary(op: str, x: Any, y: Any, dtype: Any = None, mask: Any = None) -> Tensor:
+    x, y = dtypes.unboxed(x), dtypes.unboxed(y)
     types = [dtypes.type_of_number(v) if isinstance(v, dtypes.NUMBERS) else None for v in (x, y)]
     x, y = issue.tile_or_number(x, "x", op), issue.tile_or_number(y, "y", op)
     format = promoted(types[0] or x.format, types[1] or y.format)
@@ -107,15 +107,6 @@ def unary(op: str, x: Any, dtype: Any = None, mask: Any = None) -> Tensor:
         require_bias(op)
     return issue.elementwise(
         "activation", SCALAR, [x, 1, None], (op, None, 0), x.sizes, x.format, mask, dtype
-    )
-
-
-def call(ufunc: Any, *operands: Any, dtype: Any = None) -> Tensor:
-    """One of NumPy's functions, on tiles."""
-    op = operator_name(ufunc, _FUNCTIONS.keys() | functions.OPERATORS.keys(), "ufunc", "numpy")
-    operands = tuple(x[()] if isinstance(x, np.ndarray) else x for x in operands)
-    return (
-        unary(op, operands[0], dtype) if len(operands) == 1 else binary(op, operands[0], operands[1], dtype)
     )
 
 
@@ -296,4 +287,5 @@ def broadcast_to(src: Any, shape: Any, **kwargs: Any) -> Tensor:
 
 def expand_dims(data: Any, axis: Any) -> Tensor:
     """A view with more dimensions of size 1."""
-    return (data if type(data) is Tensor else issue.on_chip(data, "data", "expand_dims")).expand_dims(axis)
+    data = data if type(data) in (Tensor, Index) else issue.on_chip(data, "data", "expand_dims")
+    return data.expand_dims(axis)

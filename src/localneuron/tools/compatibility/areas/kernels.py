@@ -10,7 +10,8 @@ NOT_BUILT = [
     ),
     ("Kernels and custom operators that the real SDK built", "`NotImplementedError`."),
     (
-        "A mask that is no rectangle, on a matmul, a transpose, a scan, a gather or a search",
+        "A mask that is no rectangle, on a matmul, a transpose, a scan, a gather or a search; a tile "
+        "as the subscript of a block dimension on chip",
         "`NotImplementedError`.",
     ),
     (
@@ -23,6 +24,8 @@ BEHAVIOURS = {
     "Kernels and custom operators": [
         ("A kernel's documented errors are `SyntaxError`s, with the device's text.", MANUAL),
         ("Block dimensions before `par_dim` are accepted without a warning.", DEPARTURE),
+        ("A one-element tile among slices drops its dimension, as an integer does.", INFERRED),
+        ("NumPy's elementwise functions and reductions on a tile are those of `nki.language`.", INFERRED),
         (
             "Every trip of a kernel's loop is traced, so its index works wherever a Python integer does.",
             DEPARTURE,
@@ -64,6 +67,10 @@ NO_EFFECT = [
         "`name` of a tensor or an instruction; `dge_mode`; `parallel_reduce`, "
         "`asynchronous` of `nl.all_reduce`",
         "They change neither values nor predicted times.",
+    ),
+    (
+        "Any other keyword that a function of `nki.language` or `nki.isa` does not know",
+        "They all take `**kwargs`, as the SDK's do.",
     ),
     (
         "`attn_core_tile_size` of `FlashConfig`; `mixed_precision` of `flash_attn_bwd`",
