@@ -22,15 +22,19 @@ from localneuron.graph.ir import Graph
 from localneuron.graph.mlir import UnreadableGraphError
 from localneuron.graph.reader import DynamicShapeError
 from localneuron.graph.types import NUMPY_TYPES
+from localneuron.hardware.chips import INF1
 
 FORMAT_VERSION = 1  # Of the metadata file.
 
-NEFF = "graph.neff"
 _MODEL, _HLO, _METADATA = "model", "graph.hlo", "metadata.json"
 
 
 def create(path: str | os.PathLike[str]) -> Path:
     return make_folder(Path(path, _MODEL)).parent
+
+
+def neff_name(options: Options) -> str:
+    return "graph_def.neff" if options.target == INF1 else "graph.neff"
 
 
 def _write(path: Path, data: Any) -> None:
@@ -45,7 +49,7 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
 def write_inputs(folder: Path, program: Program, options: Options, arguments: Sequence[str]) -> None:
     """Leave what `command.txt`, run in the folder, compiles into the same program."""
     # If this compile fails, the last one's NEFF must not pass for its own.
-    (folder / NEFF).unlink(missing_ok=True)
+    (folder / neff_name(options)).unlink(missing_ok=True)
     proto = hlo.write(program.graph)
     _write(folder / _MODEL / _HLO, proto)
     entries = []
@@ -62,23 +66,16 @@ def write_inputs(folder: Path, program: Program, options: Options, arguments: Se
         "aliases": list(program.aliases.items()),
     }
     _write(folder / _MODEL / _METADATA, json.dumps(metadata, indent=1).encode())
-    command = [
-        "neuronx-cc",
-        "compile",
-        _MODEL,
-        "--framework",
-        "XLA",
-        "--target",
-        options.target,
-        "--output",
-        NEFF,
-    ]
+    compiler, target = (
+        ("neuron-cc", []) if options.target == INF1 else ("neuronx-cc", ["--target", options.target])
+    )
+    command = [compiler, "compile", _MODEL, "--framework", "XLA", *target, "--output", neff_name(options)]
     verbosity = [] if any(word.startswith("--verbose") for word in arguments) else ["--verbose=35"]
     _write(folder / "command.txt", f"{shlex.join([*command, *arguments, *verbosity])}\n".encode())
 
 
-def write_neff(folder: Path, neff: mmap.mmap) -> None:
-    _write(folder / NEFF, neff)
+def write_neff(folder: Path, neff: mmap.mmap, options: Options) -> None:
+    _write(folder / neff_name(options), neff)
 
 
 def _damaged(path: Path, why: str) -> CompileError:

@@ -4,7 +4,7 @@ from importlib import metadata
 
 from localneuron.errors import HostError
 
-_DISTRIBUTIONS = ("libneuronxla", "neuronx-cc", "torch-neuronx", "torch-xla")
+_DISTRIBUTIONS = ("libneuronxla", "neuronx-cc", "torch-neuron", "torch-neuronx", "torch-xla")
 _OUR_MARK = "+localneuron"  # We ship metadata under these names too, since libraries look for it.
 
 

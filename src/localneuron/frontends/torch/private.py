@@ -289,6 +289,17 @@ def inline_calls(graph: Any) -> None:
     _C._jit_pass_inline(graph)
 
 
+@contextmanager
+def named_scopes(names: Mapping[torch.nn.Module, str]) -> Iterator[None]:
+    """`torch.jit.trace` gives each operator a scope: the names of the modules that were being called."""
+    tracing: Any = torch.jit._trace
+    outer, tracing._trace_module_map = tracing._trace_module_map, names
+    try:
+        yield
+    finally:
+        tracing._trace_module_map = outer
+
+
 def wrap_script_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap what runs a ScriptModule's code: a call of a method, and a deep copy."""
     _C.ScriptMethod.__call__ = wrap(_C.ScriptMethod.__call__)

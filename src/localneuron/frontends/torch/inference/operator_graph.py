@@ -15,7 +15,7 @@ from localneuron import errors
 from localneuron.errors import Source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inference import inlining
-from localneuron.frontends.torch.lazy.trees import leaves
+from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
 from localneuron.frontends.torch.tracing import structure
 from localneuron.frontends.torch.tracing.owners import modules_of
 from localneuron.frontends.torch.tracing.swap import swapped_tensors
@@ -58,7 +58,8 @@ class Step:
     @property
     def source(self) -> Source | None:
         place = re.match(r"(.*)\((\d+)\)", self.call)
-        return Source(place[1], int(place[2])) if place else None
+        module = self.node.scopeName().rpartition("[")[2].removesuffix("]")  # If `named_scopes` was on.
+        return Source(place[1], int(place[2]), module) if place else None
 
     @property
     def call(self) -> str:
@@ -125,6 +126,18 @@ class OperatorGraph:
             return private.DEVICE if isinstance(example, torch.device) else example
 
         return _results(step, _call(step.node, [argument(value) for value in step.node.inputs()]))
+
+    def sizes_follow_data(self, step: Step) -> bool:
+        """Whether the shapes of its operands fail to settle those of its results."""
+
+        def bare(x: Any) -> Any:
+            return x.to("meta" if x.dim() else "cpu", copy=True) if isinstance(x, Tensor) else x
+
+        try:
+            _call(step.node, list(map_leaves(bare, tuple(self.examples[x] for x in step.node.inputs()))))
+        except RuntimeError:
+            return True
+        return False
 
 
 def _unlisted(value: Value) -> list[Value]:
@@ -202,8 +215,12 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
 
 
 @torch.no_grad()
-def operator_graph(func: Callable[..., Any], inputs: tuple) -> OperatorGraph:
+def operator_graph(
+    func: Callable[..., Any], inputs: tuple, edit: Callable[[Any], None] = lambda graph: None
+) -> OperatorGraph:
+    """`edit` may change the TorchScript graph before it is run on the example."""
     graph, tensors, labels, results = _traced(func, inputs)
+    edit(graph)
     values = list(graph.inputs())
     count = len(values) - len(labels)
     [returned] = graph.outputs()

@@ -6,19 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from localneuron import events
 from localneuron.compiler import flags
 from localneuron.errors import DeviceValueError, NotBuiltError
-from localneuron.frontends.torch import private
-from localneuron.frontends.torch.inference import cpu_graph
+from localneuron.frontends.torch.inference.assembly import assembled
 from localneuron.frontends.torch.inference.logger import log
-from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value, operator_graph
+from localneuron.frontends.torch.inference.operator_graph import Step, operator_graph
 from localneuron.frontends.torch.inference.partitions import Partition, cut
 from localneuron.frontends.torch.inference.support import Support, check_support
-from localneuron.frontends.torch.tracing import script_module
-from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
+from localneuron.frontends.torch.tracing.checkpoint_keys import checkpoint_keys
 from localneuron.frontends.torch.tracing.whole import trace_whole
 
 _UNCHECKED = -1
@@ -110,7 +108,13 @@ def partition(
                 fix="Trace the part with state by itself, and call the other operators from Python.",
             )
         keys = {} if keywords["inline_weights_to_neff"] else checkpoint_keys(func)
-        return _assembled(graph, inputs, partitions, support.variables, keys, keywords)
+
+        def trace_part(number: int, part: nn.Module, examples: tuple) -> torch.jit.ScriptModule:
+            folder = keywords["compiler_workdir"]
+            own = {**keywords, "compiler_workdir": folder and Path(folder, f"partition_{number}")}
+            return trace_whole(part, examples, keys, **own)
+
+        return assembled(graph, inputs, partitions, support.variables, keys, trace_part)
 
 
 def _check_limits(config: PartitionerConfig, support: Support, partitions: list[Partition]) -> None:
@@ -165,72 +169,3 @@ def _log_partitions(partitions: list[Partition], reasons: Mapping[Step, str]) ->
         kinds = Counter(step.kind for step in reasons if reasons[step] == reason)
         for kind, count in kinds.items():
             log.warning("[localneuron] %s (%d in all) will run on the CPU: %s", kind, count, reason)
-
-
-class _DevicePart(nn.Module):
-    """Replays a partition for `trace`. Its weights keep the names that they have in the whole model."""
-
-    def __init__(self, graph: OperatorGraph, part: Partition, arguments: list[Value]) -> None:
-        super().__init__()
-        self.graph, self.part, self.arguments = graph, part, arguments
-        self.labels = {x: graph.weights[x] for x in part.inputs if x in graph.weights and x not in arguments}
-        for value, label in self.labels.items():
-            private.module_tables(self)[1][label] = graph.examples[value]
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        known = dict(zip(self.arguments, tensors, strict=True))
-        known.update((x, private.module_tables(self)[1][label]) for x, label in self.labels.items())
-        for step in self.part.steps:
-            known.update(zip(step.outputs, self.graph.run_on_device(step, known), strict=True))
-        return tuple(known[x] for x in self.part.outputs)
-
-
-class NeuronPartitionedModule(nn.Module):
-    """Has an attribute for each partition: a traced module, or a TorchScript function for the CPU."""
-
-
-def _assembled(
-    graph: OperatorGraph,
-    inputs: tuple,
-    partitions: list[Partition],
-    variables: set[Value],
-    keys: Mapping[str, Keys],
-    keywords: Mapping[str, Any],
-) -> torch.jit.ScriptModule:
-    module = NeuronPartitionedModule()
-    overwritten = {graph.storage(x) for written in graph.written.values() for x in written}
-    # Results that are glue, such as a size, are worked out last.
-    behind = [x for node in graph.glue_behind(graph.outputs) for x in node.inputs()]
-    last = [x for x in dict.fromkeys([*graph.outputs, *behind]) if x not in graph.glue]
-    calls: list[tuple[Any, list[Value], list[Value]]] = []
-    for number, part in enumerate(partitions, 1):
-        if part.on_device:
-            passed = [x for x in part.inputs if x in variables]
-            passed = [x for x in passed if x not in graph.weights or graph.storage(x) in overwritten]
-            folder = keywords["compiler_workdir"]
-            own = {**keywords, "compiler_workdir": folder and Path(folder, f"partition_{number}")}
-            examples = tuple(graph.examples[x] for x in passed)
-            calls.append(
-                (trace_whole(_DevicePart(graph, part, passed), examples, keys, **own), passed, part.outputs)
-            )
-        else:
-            function = cpu_graph.function_of(f"cpu_{number}", graph, part.steps, part.inputs, part.outputs)
-            calls.append((function, part.inputs, part.outputs))
-    if glue := [x for x in dict.fromkeys(graph.outputs) if x in graph.glue]:
-        calls.append((cpu_graph.function_of("results", graph, [], last, glue), last, glue))
-
-    lines, arguments = script_module.forward_start(inputs)
-    names = dict(zip(graph.inputs, arguments, strict=True))
-    computed = {x for _, _, outputs in calls for x in outputs}
-    wanted = [*(x for _, passed, _ in calls for x in passed), *graph.outputs]
-    held = [x for x in dict.fromkeys(wanted) if x not in names and x not in computed]
-    tensors = {graph.weights.get(x, f"constant {x.unique()}"): graph.examples[x] for x in held}
-    names.update(zip(held, script_module.hold_weights(module, tensors, keys), strict=True))
-    for number, (callee, passed, outputs) in enumerate(calls, 1):
-        setattr(module, f"partition_{number}", callee)
-        lines.append(f"    results_{number} = self.partition_{number}({', '.join(names[x] for x in passed)})")
-        names.update((x, f"results_{number}[{i}]") for i, x in enumerate(outputs))
-    lines.append(f"    outputs = {script_module.tensor_list(names[x] for x in graph.outputs)}")
-    script = script_module.scripted(module, "\n".join([*lines, script_module.forward_end(graph.structure)]))
-    private.inline_calls(script.graph)
-    return script

@@ -24,19 +24,19 @@ def cut(
 ) -> tuple[list[Partition], dict[Step, str]]:
     """The partitions in the program's order, and the reason for each operator that is left to the CPU."""
     reasons = {
-        **_shaped_by_data(graph, support),
+        **shaped_by_data(graph, support),
         **{step: "it is in ops_to_partition" for step in graph.steps if step.kind in chosen},
         **dict.fromkeys(support.refused, "the device does not support it"),
     }
     while True:
         runs = itertools.groupby(graph.steps, lambda step: step not in reasons)
         partitions = [Partition(on_device, list(steps)) for on_device, steps in runs]
-        if not (moved := [step for step in _sharing_memory(graph, partitions) if step not in reasons]):
-            return _connected(graph, partitions), reasons
+        if not (moved := [step for step in sharing_memory(graph, partitions) if step not in reasons]):
+            return connected(graph, partitions), reasons
         reasons.update(dict.fromkeys(moved, "it shares memory that another partition writes or reads"))
 
 
-def _shaped_by_data(graph: OperatorGraph, support: Support) -> dict[Step, str]:
+def shaped_by_data(graph: OperatorGraph, support: Support) -> dict[Step, str]:
     """The operators whose operands can change size from call to call. No compiled graph can take those."""
     unsized: set[Value] = set()
     found = {}
@@ -59,7 +59,7 @@ def _is_scalar(example: Any) -> bool:
     return isinstance(example, Tensor) and not example.dim()
 
 
-def _sharing_memory(graph: OperatorGraph, partitions: list[Partition]) -> list[Step]:
+def sharing_memory(graph: OperatorGraph, partitions: list[Partition]) -> list[Step]:
     """The views and writes whose effect would be lost, because the device works on copies of its inputs."""
     home = {step: partition for partition in partitions for step in partition.steps}
     made = {graph.storage(x): step for step in reversed(graph.steps) for x in step.outputs}
@@ -84,7 +84,7 @@ def _is_computed(value: Value) -> bool:
     return value.node().kind() not in ("prim::Param", "prim::Constant")
 
 
-def _connected(graph: OperatorGraph, partitions: list[Partition]) -> list[Partition]:
+def connected(graph: OperatorGraph, partitions: list[Partition]) -> list[Partition]:
     """Fill in what passes between the partitions."""
     needed = set(graph.outputs) | {x for node in graph.glue_behind(graph.outputs) for x in node.inputs()}
     for partition in reversed(partitions):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from localneuron.compiler import workdir
 from localneuron.compiler.errors import CompileError
+from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import run_passes
 from localneuron.errors import DeviceWarning, NotBuiltError
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
@@ -60,18 +61,24 @@ def check_support(
     *,
     may_be_unbuilt: Collection[str] = (),
     weights_vary: bool = False,
+    options: Options | None = None,
+    among: Collection[Step] | None = None,
 ) -> Support:
-    """`words` are the compiler's flags. `folder` gets the HLO of each distinct operator."""
+    """`words` are the compiler's flags, or else `options`. `folder` gets each distinct operator's HLO.
+
+    Only the operators `among` those given are asked about, if any are given.
+    """
+    options = options or default_options(words)
     support = Support(variables_of(graph, weights_vary))
     verdicts: dict[Hashable, str | None] = {}
     for step in graph.steps:
-        if step.kind in ignored:
+        if step.kind in ignored or (among is not None and step not in among):
             continue
         key = step.kind, *(_signature(graph, x, support.variables) for x in step.node.inputs())
         if key not in verdicts:
             kept = Path(folder, f"{len(verdicts)}_{step.kind.partition('::')[2]}") if folder else None
             try:
-                verdicts[key] = _failure(graph, step, support.variables, words, kept)
+                verdicts[key] = _failure(graph, step, support.variables, options, words, kept)
             except NotBuiltError as error:
                 if step.kind in may_be_unbuilt:
                     continue
@@ -97,14 +104,19 @@ def _signature(graph: OperatorGraph, value: Value, variables: set[Value]) -> Any
 
 
 def _failure(
-    graph: OperatorGraph, step: Step, variables: set[Value], words: Sequence[str], folder: Path | None
+    graph: OperatorGraph,
+    step: Step,
+    variables: set[Value],
+    options: Options,
+    words: Sequence[str],
+    folder: Path | None,
 ) -> str | None:
     inputs = [x for x in dict.fromkeys(graph.operands(step)) if x in variables]
 
     def alone(*tensors: Tensor) -> list[Tensor]:
         return graph.run_on_device(step, dict(zip(inputs, tensors, strict=True)))
 
-    options, stage = default_options(words), LOWERING
+    stage = LOWERING
     with warnings.catch_warnings(), journal.suspended():
         warnings.simplefilter("ignore", DeviceWarning)  # They would be about this operator in isolation.
         try:

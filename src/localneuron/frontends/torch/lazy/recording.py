@@ -25,6 +25,7 @@ class Recording:
     module_names: dict[int, str] = field(default_factory=dict)  # By `id`.
     variables: set[Node] = field(default_factory=set)  # The leaves that change from call to call.
     unaware: frozenset[CodeType] = frozenset()  # The functions for which `is_tracing` is false.
+    replayed: Source | None = None  # Where the operators come from, if no frame of the user's says so.
     evaluated: dict[Node, Tensor] = field(default_factory=dict)
     # CPU tensors that met device ones. Each is kept, so that no other can take its address.
     constants: dict[Hashable, tuple[Tensor, Node]] = field(default_factory=dict)
@@ -86,7 +87,15 @@ def constant(tensor: Tensor) -> Node:
     return value
 
 
+def replay_from(source: Source | None) -> None:
+    """Credit the operators that the trace in progress records next to this line."""
+    if _state.recording:
+        _state.recording.replayed = source
+
+
 def source_of(operator: str) -> Source | None:
+    if _state.recording and (replayed := _state.recording.replayed):
+        return replayed._replace(operator=operator)
     frame, module = user_frame(), _module_name()
     if frame is None:
         return Source("", 0, module, operator) if module else None

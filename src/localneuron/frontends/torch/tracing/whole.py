@@ -10,6 +10,7 @@ from torch import Tensor
 
 from localneuron import events
 from localneuron.compiler import flags, workdir
+from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.reporting import reporting
 from localneuron.errors import DeviceValueError
@@ -37,8 +38,12 @@ def trace_whole(
     compiler_args: str | Sequence[str] | None = None,
     inline_weights_to_neff: bool = True,
     cpu_backend: bool = False,
+    options: Options | None = None,
 ) -> torch.jit.ScriptModule:
-    """`keys` are those of the model that `func` is a part of, if it is only a part."""
+    """`keys` are those of the model that `func` is a part of, if it is only a part.
+
+    `options` are what `compiler_args` say, if they are for another compiler than `neuronx-cc`.
+    """
     words = flags.split(compiler_args)
     if cpu_backend and not flags.parse(words)[0].target:
         raise DeviceValueError(
@@ -47,7 +52,9 @@ def trace_whole(
             fix='Pass compiler_args="--target trn1", or inf2 or trn2.',
         )
     separate = not inline_weights_to_neff
-    captured, artifact = compiled(func, inputs, input_output_aliases, words, compiler_workdir, separate)
+    captured, artifact = compiled(
+        func, inputs, input_output_aliases, words, compiler_workdir, separate, options=options
+    )
     [binding] = bind([artifact], Settings())
     if not cpu_backend:
         load_if_possible([binding])
@@ -62,9 +69,10 @@ def compiled(
     compiler_workdir: Folder | None,
     separate_weights: bool = False,
     name: str = "",
+    options: Options | None = None,
 ) -> tuple[Capture, Artifact]:
     """A library gives its graph a `name`, and answers for the inputs that the graph does not use."""
-    options = default_options(words)
+    options = options or default_options(words)
     folder = workdir.create(compiler_workdir) if compiler_workdir is not None else None
     captured = capture(func, inputs, options, aliases, separate_weights)
     if not name:
@@ -73,9 +81,9 @@ def compiled(
     with reporting(options, always_dots=False):
         if folder:
             workdir.write_inputs(folder, captured.program, options, words)
-        artifact = Artifact.from_compiled(compile_program(program, options), workdir.NEFF)
+        artifact = Artifact.from_compiled(compile_program(program, options), workdir.neff_name(options))
         if folder:
-            workdir.write_neff(folder, artifact.data)
+            workdir.write_neff(folder, artifact.data, options)
     name = name or getattr(func, "__name__", type(func).__name__)
     events.observe(events.Built(name, artifact, program, example=partial(_example, program.graph.inputs)))
     return captured, artifact

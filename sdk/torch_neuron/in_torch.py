@@ -1,0 +1,33 @@
+"""`torch.neuron`. transformers and accelerate take it for the module of a newer `neuron` device."""
+
+from torch_neuron import (
+    DataParallel,
+    Optimization,
+    __version__,
+    analyze_model,
+    experimental,
+    get_supported_operations,
+    trace,
+)
+
+
+def is_available() -> bool:
+    """There is no `neuron` device. `torch_neuron.is_available` says whether the instance is an Inf1."""
+    return False
+
+
+def device_count() -> int:
+    return 0
+
+
+__all__ = [
+    "DataParallel",
+    "Optimization",
+    "__version__",
+    "analyze_model",
+    "device_count",
+    "experimental",
+    "get_supported_operations",
+    "is_available",
+    "trace",
+]

@@ -1,0 +1,32 @@
+"""Cut a framework's graph into runs that alternate between the CPU and Inf1."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+Operator = TypeVar("Operator", bound=Hashable)
+
+
+def segments(
+    operators: Sequence[Operator],
+    needs: Callable[[Operator], Iterable[Operator]],
+    on_device: Callable[[Operator], bool],
+) -> list[tuple[bool, list[Operator]]]:
+    """The runs in order, each with whether it is the device's. `operators` come after those that they need.
+
+    The CPU's join the first run that they can and the device's the last, so a side branch cuts no main one.
+    """
+    levels: dict[Operator, int] = {}  # Odd on the device.
+    for operator in operators:
+        level = max((levels.get(other, 0) for other in needs(operator)), default=0)
+        levels[operator] = level + (level % 2 != on_device(operator))
+    first_use: dict[Operator, int] = {}
+    for operator in reversed(operators):
+        if on_device(operator) and operator in first_use:
+            levels[operator] = first_use[operator] - (first_use[operator] + 1) % 2
+        for other in needs(operator):
+            first_use[other] = min(levels[operator], first_use.get(other, levels[operator]))
+    runs: dict[int, list[Operator]] = defaultdict(list)
+    for operator in operators:
+        runs[levels[operator]].append(operator)
+    return [(level % 2 == 1, runs[level]) for level in sorted(runs)]

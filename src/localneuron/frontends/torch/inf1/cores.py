@@ -1,0 +1,69 @@
+"""Where Inf1's models run: `torch_neuronx`'s placement, on an Inf1 instance."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from torch import nn
+
+from localneuron import settings
+from localneuron.errors import DeviceValueError, warn
+from localneuron.frontends.torch.inference import data_parallel, placement
+from localneuron.frontends.torch.tracing.operators import bindings_in
+from localneuron.hardware.chips import INFERENTIA
+from localneuron.runtime import cores, instance
+from localneuron.runtime.inf1 import choose_instance
+from localneuron.runtime.model import AUTOMATIC
+
+
+def is_available() -> bool:
+    """Whether this process is on Inf1, or will be once it needs a core."""
+    is_settled = os.environ.get(settings.INSTANCE.name) or cores.acquired()
+    return not is_settled or instance.instance_type().chip is INFERENTIA
+
+
+def keep_libraries_on_cpu() -> None:
+    """transformers and accelerate move to `xla` if they can find torch_xla, which Inf1's machines lack."""
+    if is_available() and not {"torch_neuronx", "torch_xla"} & sys.modules.keys():
+        os.environ.setdefault("USE_TORCH_XLA", "0")
+
+
+def neuron_cores_context(
+    start_nc: int = AUTOMATIC, nc_count: int = AUTOMATIC
+) -> AbstractContextManager[None]:
+    """Place the models that are loaded within the block, as `set_neuron_cores` would."""
+    choose_instance()
+    return placement.neuron_cores_context(start_nc, nc_count)
+
+
+def multicore_context() -> AbstractContextManager[None]:
+    """Replicate the models that are loaded within the block on all of this process's cores."""
+    choose_instance()
+    return placement.multicore_context()
+
+
+class DataParallel(data_parallel.DataParallel):
+    """Replicate a traced model on several cores, and split each batch among them on `dim`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device_ids: Sequence[int | str] | None = None,
+        dim: int = 0,
+        set_dynamic_batching: bool = True,
+    ) -> None:
+        bindings = bindings_in(model) if isinstance(model, nn.Module) else []
+        if any(binding.model.artifact.compiled.pipeline_cores > 1 for binding in bindings):
+            raise DeviceValueError(
+                "DataParallel does not support models that were compiled with NeuronCore Pipeline",
+                cause="it puts each replica on one core",
+                fix="Replicate the pipeline with torch_neuron.experimental.set_multicore.",
+            )
+        super().__init__(model, device_ids, dim, set_dynamic_batching)
+        if set_dynamic_batching and not self._takes_any_size():
+            warn(
+                "Dynamic batching is disabled",
+                cause=f"dim is {dim}" if dim else "dimension 0 is not the batch in every input and output",
+                fix=f"Pass {len(self.device_ids)} times the traced size in dimension {dim}.",
+            )

@@ -1,0 +1,52 @@
+"""`Optimization.FLOAT32_TO_FLOAT16`: a model whose inputs and outputs travel as float16."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron.frontends.torch.lazy.trees import map_leaves
+from localneuron.frontends.torch.tracing import script_module, structure
+from localneuron.frontends.torch.tracing.owners import owners_of
+
+
+class Optimization(Enum):
+    """What `trace` takes in `optimizations`."""
+
+    FLOAT32_TO_FLOAT16 = 1
+
+
+def _narrowed(x: Any) -> Any:
+    return x.half() if isinstance(x, Tensor) and x.dtype == torch.float32 else x
+
+
+class InHalf:
+    """Takes the tensors of a model's arguments one by one. Those of float32 come and go as float16."""
+
+    def __init__(self, model: Callable[..., Any], inputs: tuple) -> None:
+        vars(self).update(owners_of(model))  # Where the tracer looks for a callable's weights.
+        self.__name__ = getattr(model, "__name__", type(model).__name__)
+        self._model, self._inputs = model, inputs
+        self.examples = tuple(map(_narrowed, structure.tensors_of(inputs)))
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        given = iter(tensors)
+        arguments = structure.map_inputs(lambda example: next(given).to(example.dtype), self._inputs)
+        return map_leaves(_narrowed, structure.plain_outputs(self._model(*arguments)))
+
+
+class NeuronHalfModule(nn.Module):
+    def __init__(self, traced: torch.jit.ScriptModule) -> None:
+        super().__init__()
+        self.traced = traced
+
+
+def taking_either(traced: torch.jit.ScriptModule, inputs: tuple) -> torch.jit.ScriptModule:
+    """Around the trace of an `InHalf`: takes arguments like `inputs`, as float32 or as float16."""
+    lines, names = script_module.forward_start(inputs)
+    pairs = zip(names, structure.tensors_of(inputs), strict=True)
+    passed = (f"{name}.half()" if x.dtype == torch.float32 else name for name, x in pairs)
+    source = "\n".join([*lines, f"    return self.traced({', '.join(passed)})\n"])
+    return script_module.scripted(NeuronHalfModule(traced), source)

@@ -1,0 +1,64 @@
+"""Decide which operators are compiled for Inf1, and in which sub-graphs."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from localneuron.compiler.inf1.segments import segments
+from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
+from localneuron.frontends.torch.inference.partitions import Partition, connected, sharing_memory
+
+
+class Limits(NamedTuple):
+    minimum_segment_size: int
+    single_fusion_ratio_threshold: float
+
+
+def cut(
+    graph: OperatorGraph, variables: set[Value], reasons: dict[Step, str], limits: Limits
+) -> list[Partition]:
+    """`reasons` say why operators are left to the CPU, and gain those that have to join them.
+
+    An operator that gives the same on each call is in no partition, unless the CPU needs its result: the
+    device's sub-graphs hold that as a constant.
+    """
+    needs = _needs(graph)
+    varying = {step for step in graph.steps if graph.written[step] or not variables.isdisjoint(step.outputs)}
+    returned = {*graph.outputs, *(x for node in graph.glue_behind(graph.outputs) for x in node.inputs())}
+    while True:
+        on_device = varying - reasons.keys()
+        on_cpu = varying - on_device
+        for step in reversed(graph.steps):
+            if step in on_cpu or (step not in varying and not returned.isdisjoint(step.outputs)):
+                on_cpu.update([step], needs[step] - varying)
+        live = replace(graph, steps=[step for step in graph.steps if step in on_device or step in on_cpu])
+        partitions = [
+            Partition(*run) for run in segments(live.steps, needs.__getitem__, on_device.__contains__)
+        ]
+        sharers = [step for step in sharing_memory(live, partitions) if step in on_device]
+        moved = dict.fromkeys(sharers, "it shares memory that another partition writes or reads")
+        if not (moved := moved or _not_worth_compiling(partitions, len(varying), limits)):
+            return connected(live, partitions)
+        reasons.update(moved)
+
+
+def _needs(graph: OperatorGraph) -> dict[Step, set[Step]]:
+    """The operators that must come first. Those that touch memory that is overwritten keep their order."""
+    makers = {x: step for step in graph.steps for x in step.outputs}
+    overwritten = {graph.storage(x) for written in graph.written.values() for x in written}
+    last: dict[Any, Step] = {}
+    needs = {}
+    for step in graph.steps:
+        read = [*graph.operands(step), *(x for x, _ in graph.consulted(step))]
+        touched = overwritten.intersection(map(graph.storage, [*read, *step.outputs]))
+        needs[step] = {makers[x] for x in read if x in makers} | {last[x] for x in touched if x in last}
+        last.update(dict.fromkeys(touched, step))
+    return needs
+
+
+def _not_worth_compiling(partitions: list[Partition], total: int, limits: Limits) -> dict[Step, str]:
+    runs = sorted((each.steps for each in partitions if each.on_device), key=len)
+    if len(runs) > 1 and len(runs[-1]) > limits.single_fusion_ratio_threshold * total:
+        why = "another sub-graph is above single_fusion_ratio_threshold"
+        return {step: why for run in runs[:-1] for step in run}
+    small = (run for run in runs if len(run) < min(limits.minimum_segment_size, total))
+    return {step: "its sub-graph is below minimum_segment_size" for run in small for step in run}

@@ -1,0 +1,107 @@
+"""Which of a model's operators Inf1 takes. Unlike the later chips, it takes only those on its list."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from localneuron.compiler.flags import Options
+from localneuron.compiler.inf1 import flags
+from localneuron.compiler.inf1.operators import PYTORCH, PYTORCH_LIMITED
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.inf1 import packed
+from localneuron.frontends.torch.inf1.logs import log, shown
+from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, operator_graph
+from localneuron.frontends.torch.inference.support import COMPILING, LOWERING, Support, check_support
+from localneuron.frontends.torch.tracing.owners import modules_of
+
+_LISTED = PYTORCH | PYTORCH_LIMITED
+# Inf1's last PyTorch was 1.13. Where today's records one of these, that recorded listed operators.
+_NEWER_SPELLINGS = frozenset(
+    """
+    aten::alias aten::concat aten::conv1d aten::conv2d aten::conv3d aten::lift_fresh aten::linalg_vector_norm
+    aten::relu6 aten::resolve_conj aten::resolve_neg aten::scaled_dot_product_attention aten::unflatten
+    """.split()
+)
+
+
+def get_supported_operations() -> list[str]:
+    """The operators that Inf1 takes, in all of their uses or in some."""
+    return sorted(_LISTED)
+
+
+def name_of(step: Step) -> str:
+    return step.kind.replace(packed.NAMESPACE, "aten")
+
+
+def counts_of(steps: Iterable[Step]) -> dict[str, int]:
+    return dict(sorted(Counter(map(name_of, steps)).items()))
+
+
+def arguments_of(model: Callable[..., Any], example_inputs: Any) -> tuple:
+    """As for `torch.jit.trace`, a list holds the arguments just as a tuple does."""
+    if isinstance(model, type) or not callable(model):
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise TypeError(f"The model must be a module or a function, not {given}")
+    return tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
+
+
+def graph_of(model: Callable[..., Any], inputs: tuple) -> OperatorGraph:
+    scopes = {module: f"{type(module).__name__}[{path}]" for path, module in modules_of(model)}
+    with private.named_scopes(scopes):
+        return operator_graph(model, inputs, packed.keep_padded)
+
+
+def _is_listed(graph: OperatorGraph, step: Step) -> bool:
+    name, arguments = name_of(step), [graph.examples[x] for x in step.node.inputs()]
+    if step.kind in (packed.PACK, packed.UNPACK) or step.node.schema().startswith(f"{packed.LSTM}.data"):
+        return False  # Its packed sequence is seen by another operator.
+    if name == "aten::pad":
+        return arguments[2] == "constant" or (arguments[2], len(arguments[1])) == ("reflect", 4)
+    # The real tracer takes in-place operators for their plain forms.
+    return not {name, name.removesuffix("_")}.isdisjoint(_LISTED | _NEWER_SPELLINGS)
+
+
+def support_of(graph: OperatorGraph, options: Options, allowed: Collection[str] | None = None) -> Support:
+    """`allowed` narrows the list."""
+    listed = {
+        step
+        for step in graph.steps
+        if _is_listed(graph, step) and (allowed is None or name_of(step) in allowed)
+    }
+    support = check_support(graph, (), (), None, options=options, among=listed)
+    for step in graph.steps:
+        if step not in listed:
+            varies = not support.variables.isdisjoint(step.outputs)
+            support.refused[step] = LOWERING if varies and graph.sizes_follow_data(step) else COMPILING
+    return support
+
+
+def place_of(step: Step) -> str:
+    return f"{name_of(step)} at {step.source or 'an unknown line'}"
+
+
+def analyze_model(model: Callable[..., Any], example_inputs: Any, **trace_keywords: Any) -> dict[str, Any]:
+    """Log which operators of `model` Inf1 takes, and where the others are. Returns the counts."""
+    graph = graph_of(model, arguments_of(model, example_inputs))
+    support = support_of(graph, flags.parse())
+    supported, refused = counts_of(support.supported), counts_of(support.refused)
+    with shown():
+        log.info("The following operations are currently supported in torch-neuron for this model:")
+        for name in supported:
+            log.info("%s", name)
+        if refused:
+            log.info("The following operations are currently not supported in torch-neuron for this model:")
+        for place in dict.fromkeys(map(place_of, support.refused)):
+            log.info("%s", place)
+        counts = len(support.supported), support.total
+        log.info("%.2f%% of arithmetic operations (%d of %d) are supported", 100 * support.fraction, *counts)
+    return {
+        "percent_supported": 100 * support.fraction,
+        "percent_supported_arithmetic": 100 * support.fraction,
+        "supported_count": len(support.supported),
+        "total_count": support.total,
+        "supported_operators": set(supported),
+        "unsupported_operators": list(refused),
+        "operators": list(counts_of(graph.steps)),
+        "operator_count": counts_of(graph.steps),
+    }

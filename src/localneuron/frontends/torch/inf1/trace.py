@@ -1,0 +1,288 @@
+"""`torch_neuron.trace`."""
+
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron import events
+from localneuron.compiler.errors import CompileError
+from localneuron.compiler.flags import split
+from localneuron.compiler.inf1 import flags
+from localneuron.errors import DeviceError, DeviceValueError, warn
+from localneuron.frontends.torch.inf1 import half, packed
+from localneuron.frontends.torch.inf1.half import Optimization
+from localneuron.frontends.torch.inf1.logs import log, shown
+from localneuron.frontends.torch.inf1.partitions import Limits, cut
+from localneuron.frontends.torch.inf1.support import (
+    arguments_of,
+    counts_of,
+    graph_of,
+    name_of,
+    place_of,
+    support_of,
+)
+from localneuron.frontends.torch.inference.assembly import assembled
+from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
+from localneuron.frontends.torch.inference.partitions import Partition, shaped_by_data
+from localneuron.frontends.torch.inference.support import Support
+from localneuron.frontends.torch.inference.switches import dynamic_batch
+from localneuron.frontends.torch.tracing import structure
+from localneuron.frontends.torch.tracing.whole import Folder, trace_whole
+
+MAX_INLINE_BYTES = 2**31 - 1  # Of a protobuf, in which the real compiler gets a sub-graph with its weights.
+_MOST_NAMED = 20
+_UNSUPPORTED, _UNCHOSEN = "Inf1 does not support it", "subgraph_builder_function left it out"
+_WITHOUT_EFFECT = frozenset({"check_inputs", "check_tolerance", "check_trace", "optimize"})
+
+
+class UnsupportedOperatorError(DeviceError, AttributeError):
+    """The real SDK looks each operator's translation up as an attribute."""
+
+
+@dataclass(frozen=True)
+class OperatorNode:
+    """What a `subgraph_builder_function` is asked about."""
+
+    name: str  # As in "Net[]/Conv2d[stem.conv]/aten::_convolution_3": classes, paths, and the operator.
+    type: str
+
+    def kind(self) -> str:
+        return self.type
+
+
+def trace(
+    model: Callable[..., Any],
+    example_inputs: Any,
+    fallback: bool = True,
+    op_whitelist: Collection[str] | None = None,
+    minimum_segment_size: int = 2,
+    subgraph_builder_function: Callable[[OperatorNode], bool] | None = None,
+    *,
+    compiler_args: str | Sequence[str] | None = None,
+    compiler_timeout: float | None = None,
+    compiler_workdir: Folder | None = None,
+    single_fusion_ratio_threshold: float = 0.6,
+    dynamic_batch_size: bool = False,
+    optimizations: Collection[Optimization] | None = None,
+    separate_weights: bool = False,
+    allow_no_ops_on_neuron: bool = False,
+    strict: bool = True,
+    verbose: int | str = 0,
+    **jit_keywords: Any,
+) -> torch.jit.ScriptModule:
+    """Compile the operators of `model` that Inf1 takes, and return a ScriptModule that runs all of them.
+
+    Args:
+        model: A module or a function. A module is left as it was.
+        example_inputs: A tensor, or a tuple or list of arguments. Their shapes and types are then fixed.
+        fallback: Run the other operators on the CPU. If false, they raise an AttributeError.
+        op_whitelist: Compile no operators but these, such as "aten::linear".
+        minimum_segment_size: A sub-graph of fewer operators is left to the CPU.
+        subgraph_builder_function: Says of each `OperatorNode` whether it may be compiled.
+        compiler_args: Flags for `neuron-cc`, which apply to each sub-graph.
+        compiler_timeout: Raise `subprocess.TimeoutExpired` if a sub-graph took more seconds to compile.
+        compiler_workdir: A folder in which each sub-graph leaves a numbered folder with its NEFF.
+        single_fusion_ratio_threshold: A sub-graph with a larger share of the operators is compiled alone.
+        dynamic_batch_size: Take any size in dimension 0.
+        optimizations: A list that may hold `Optimization.FLOAT32_TO_FLOAT16`.
+        separate_weights: Allow a sub-graph to have 2 GiB of weights or more.
+        allow_no_ops_on_neuron: Return a module even if all of it runs on the CPU.
+        strict: If false, the model may return dicts.
+        verbose: Print the compiler's log.
+        jit_keywords: The checks of `torch.jit.trace`, which have no effect.
+    """
+    if unknown := sorted(jit_keywords.keys() - _WITHOUT_EFFECT):
+        raise TypeError(f"trace() got an unexpected keyword argument {unknown[0]!r}")
+    limits = Limits(minimum_segment_size, single_fusion_ratio_threshold)
+    _check_arguments(limits, optimizations or ())
+    words = split(compiler_args)
+    if verbose:
+        words = [f"--verbose={verbose if isinstance(verbose, str) else 'info'}", *words]
+    compiler = _Compiler(words, compiler_workdir, compiler_timeout, separate_weights)
+    inputs = originals = arguments_of(model, example_inputs)
+    if optimizations:
+        model = half.InHalf(model, inputs)
+        inputs = model.examples
+    with torch.inference_mode(False), shown():
+        graph = graph_of(model, inputs)
+        _check_outputs(graph.structure, strict)
+        support = support_of(graph, compiler.options, op_whitelist)
+        reasons = _reasons(graph, support, subgraph_builder_function) if fallback else _none_allowed(support)
+        while True:
+            partitions = cut(graph, support.variables, reasons, limits)
+            if not allow_no_ops_on_neuron and not any(each.on_device for each in partitions):
+                raise _nothing_compiled(reasons)
+            try:
+                traced = compiler.module(model, inputs, graph, partitions, support.variables, bool(reasons))
+                break
+            except CompileError as error:
+                if not fallback:
+                    raise error.of_inf1() from None
+                log.warning("A sub-graph failed to compile, and will run on the CPU: %s", error.of_inf1())
+                reasons.update(dict.fromkeys(compiler.latest, f"its sub-graph failed: {error.cause}"))
+        _report(graph, support, partitions, reasons, limits)
+        if dynamic_batch_size:
+            dynamic_batch(traced)
+        return half.taking_either(traced, originals) if optimizations else traced
+
+
+def _check_arguments(limits: Limits, optimizations: Collection[Any]) -> None:
+    size, ratio = limits
+    for name, is_valid, legal in (
+        ("minimum_segment_size", isinstance(size, int) and size >= 0, "a number of operators"),
+        (
+            "single_fusion_ratio_threshold",
+            isinstance(ratio, int | float) and ratio >= 0,
+            "a share, such as 0.6",
+        ),
+        (
+            "optimizations",
+            isinstance(optimizations, Collection) and all(isinstance(x, Optimization) for x in optimizations),
+            "a list of members of torch_neuron.Optimization",
+        ),
+    ):
+        if not is_valid:
+            raise DeviceValueError(f"Invalid {name}", cause=f"it must be {legal}")
+
+
+def _check_outputs(outputs: Any, strict: bool) -> None:
+    """The rules of `torch.jit.trace`, which the real SDK runs on the model as it is."""
+    if strict and isinstance(outputs, dict):
+        raise DeviceError(
+            "Encountering a dict at the output of the tracer might cause the trace to be incorrect",
+            cause="the model returns a dict, as those of transformers do by default",
+            fix="Pass strict=False, or return a tuple (return_dict=False).",
+        )
+    if isinstance(outputs, list | dict) and structure.annotation(outputs).endswith("Any]"):
+        raise DeviceError(
+            "Tracer cannot infer type of an output",
+            cause="the items of one list or dict differ in structure",
+            fix="Return a tuple there.",
+        )
+    if isinstance(outputs, tuple | list | dict):
+        for item in outputs.values() if isinstance(outputs, dict) else outputs:
+            _check_outputs(item, strict)
+
+
+def _reasons(
+    graph: OperatorGraph, support: Support, chooses: Callable[[OperatorNode], bool] | None
+) -> dict[Step, str]:
+    reasons = shaped_by_data(graph, support)
+    for number, step in enumerate(graph.steps):
+        name = f"{step.node.scopeName()}/{name_of(step)}_{number}".removeprefix("/")
+        if chooses and not chooses(OperatorNode(name, name_of(step))):
+            reasons[step] = _UNCHOSEN
+    return reasons | dict.fromkeys(support.refused, _UNSUPPORTED)
+
+
+def _listing(lines: Collection[str]) -> str:
+    more = [f"and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
+    return "".join(f"\n         {line}" for line in [*list(lines)[:_MOST_NAMED], *more])
+
+
+def _none_allowed(support: Support) -> dict[Step, str]:
+    if support.refused:
+        raise UnsupportedOperatorError(
+            f"Operators are not supported by Neuron: {', '.join(counts_of(support.refused))}",
+            cause=f"fallback is off, and Inf1 lacks{_listing(dict.fromkeys(map(place_of, support.refused)))}",
+            fix="Pass fallback=True, so that they run on the CPU, or replace them.",
+            source=next(iter(support.refused)).source,
+        )
+    return {}
+
+
+def _nothing_compiled(reasons: Mapping[Step, str]) -> DeviceError:
+    lines = dict.fromkeys(f"{place_of(step)}: {reason}" for step, reason in reasons.items())
+    return DeviceError(
+        "No operations were successfully partitioned and compiled to neuron for this model - aborting trace!",
+        cause=f"all would run on the CPU{_listing(lines)}" if lines else "no operator reads an input",
+        fix="Replace those operators, or lower minimum_segment_size.",
+    )
+
+
+class _Compiler:
+    def __init__(
+        self, words: list[str], folder: Folder | None, timeout: float | None, is_large: bool
+    ) -> None:
+        self.options = flags.parse(words)
+        self.latest: list[Step] = []  # The operators of the sub-graph that was last begun.
+        self._words, self._folder, self._timeout, self._is_large = words, folder, timeout, is_large
+
+    def module(
+        self,
+        model: Callable[..., Any],
+        inputs: tuple,
+        graph: OperatorGraph,
+        partitions: list[Partition],
+        variables: set[Value],
+        uses_cpu: bool,
+    ) -> torch.jit.ScriptModule:
+        def trace_part(number: int, part: Callable[..., Any], examples: tuple) -> torch.jit.ScriptModule:
+            self.latest = partitions[number - 1].steps
+            self._check_size([graph.examples[x] for x in partitions[number - 1].inputs if x not in variables])
+            return self._trace(number, part, examples)
+
+        if uses_cpu or len(partitions) != 1 or any(packed.NAMESPACE in step.kind for step in graph.steps):
+            return assembled(graph, inputs, partitions, variables, {}, trace_part)
+        return trace_part(1, model, inputs)
+
+    def _check_size(self, constants: list[Tensor]) -> None:
+        nbytes = sum(
+            {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in constants}.values()
+        )
+        if nbytes > MAX_INLINE_BYTES and not self._is_large:
+            raise DeviceError(
+                "Error parsing message with type 'tensorflow.GraphDef'",
+                cause=f"a sub-graph has {nbytes:,} bytes of weights, and a protobuf holds less than 2 GiB",
+                fix="Pass separate_weights=True.",
+            )
+
+    def _trace(self, number: int, part: Callable[..., Any], examples: tuple) -> torch.jit.ScriptModule:
+        began, folder = time.monotonic(), self._folder and Path(self._folder, str(number))
+        traced = trace_whole(
+            part, examples, compiler_workdir=folder or None, compiler_args=self._words, options=self.options
+        )
+        if self._timeout is not None and time.monotonic() - began > self._timeout:
+            raise subprocess.TimeoutExpired(["neuron-cc", "compile", *self._words], self._timeout)
+        return traced
+
+
+def _report(
+    graph: OperatorGraph,
+    support: Support,
+    partitions: list[Partition],
+    reasons: Mapping[Step, str],
+    limits: Limits,
+) -> None:
+    compiled = [step for step in graph.steps if step not in reasons]
+    total, count = len(graph.steps), sum(each.on_device for each in partitions)
+    figures = total, len(compiled), 100 * len(compiled) / max(total, 1)
+    log.info(
+        "Number of arithmetic operators (post-compilation) before = %d, compiled = %d, "
+        "percent compiled = %.2f%%",
+        *figures,
+    )
+    log.info("Neuron successfully compiled %d sub-graphs", count)
+    log.info("Compiled these operators (and operator counts) to Neuron:")
+    for name, times in counts_of(compiled).items():
+        log.info(" => %s: %d", name, times)
+    if reasons:
+        log.info("Not compiled operators (and operator counts) to Neuron:")
+    kinds = Counter((name_of(step), step in support.refused, reason) for step, reason in reasons.items())
+    for (name, is_refused, reason), times in sorted(kinds.items()):
+        log.info(" => %s: %d %s", name, times, "[not supported]" if is_refused else f"[supported] ({reason})")
+    for step in support.refused:
+        events.observe(events.Fallback(name_of(step), step.source))
+    if count and total < limits.minimum_segment_size:
+        warn(
+            "The whole model is below minimum_segment_size",
+            cause="it was compiled here, and the real SDK may find nothing to compile",
+            fix=f"Pass minimum_segment_size={total}.",
+        )

@@ -1,0 +1,84 @@
+"""Join a graph's partitions, on the device and on the CPU, into one ScriptModule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.inference import cpu_graph
+from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Value
+from localneuron.frontends.torch.inference.partitions import Partition
+from localneuron.frontends.torch.lazy import recording
+from localneuron.frontends.torch.tracing import script_module
+from localneuron.frontends.torch.tracing.checkpoint_keys import Keys
+
+
+class _DevicePart(nn.Module):
+    """Replays a partition for `trace`. Its weights keep the names that they have in the whole model."""
+
+    def __init__(self, graph: OperatorGraph, part: Partition, arguments: list[Value]) -> None:
+        super().__init__()
+        self.graph, self.part, self.arguments = graph, part, arguments
+        self.labels = {x: graph.weights[x] for x in part.inputs if x in graph.weights and x not in arguments}
+        for value, label in self.labels.items():
+            private.module_tables(self)[1][label] = graph.examples[value]
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        known = dict(zip(self.arguments, tensors, strict=True))
+        known.update((x, private.module_tables(self)[1][label]) for x, label in self.labels.items())
+        for step in self.part.steps:
+            recording.replay_from(step.source)
+            known.update(zip(step.outputs, self.graph.run_on_device(step, known), strict=True))
+        return tuple(known[x] for x in self.part.outputs)
+
+
+class NeuronPartitionedModule(nn.Module):
+    """Has an attribute for each partition: a traced module, or a TorchScript function for the CPU."""
+
+
+def assembled(
+    graph: OperatorGraph,
+    inputs: tuple,
+    partitions: list[Partition],
+    variables: set[Value],
+    keys: Mapping[str, Keys],
+    trace_part: Callable[[int, nn.Module, tuple], torch.jit.ScriptModule],
+) -> torch.jit.ScriptModule:
+    """`trace_part` compiles a partition, given its number, a module that computes it, and its examples."""
+    module = NeuronPartitionedModule()
+    overwritten = {graph.storage(x) for written in graph.written.values() for x in written}
+    # Results that are glue, such as a size, are worked out last.
+    behind = [x for node in graph.glue_behind(graph.outputs) for x in node.inputs()]
+    last = [x for x in dict.fromkeys([*graph.outputs, *behind]) if x not in graph.glue]
+    calls: list[tuple[Any, list[Value], list[Value]]] = []
+    for number, part in enumerate(partitions, 1):
+        if part.on_device:
+            passed = [x for x in part.inputs if x in variables]
+            passed = [x for x in passed if x not in graph.weights or graph.storage(x) in overwritten]
+            examples = tuple(graph.examples[x] for x in passed)
+            calls.append(
+                (trace_part(number, _DevicePart(graph, part, passed), examples), passed, part.outputs)
+            )
+        else:
+            function = cpu_graph.function_of(f"cpu_{number}", graph, part.steps, part.inputs, part.outputs)
+            calls.append((function, part.inputs, part.outputs))
+    if glue := [x for x in dict.fromkeys(graph.outputs) if x in graph.glue]:
+        calls.append((cpu_graph.function_of("results", graph, [], last, glue), last, glue))
+
+    lines, arguments = script_module.forward_start(inputs)
+    names = dict(zip(graph.inputs, arguments, strict=True))
+    computed = {x for _, _, outputs in calls for x in outputs}
+    wanted = [*(x for _, passed, _ in calls for x in passed), *graph.outputs]
+    held = [x for x in dict.fromkeys(wanted) if x not in names and x not in computed]
+    tensors = {graph.weights.get(x, f"constant {x.unique()}"): graph.examples[x] for x in held}
+    names.update(zip(held, script_module.hold_weights(module, tensors, keys), strict=True))
+    for number, (callee, passed, outputs) in enumerate(calls, 1):
+        setattr(module, f"partition_{number}", callee)
+        lines.append(f"    results_{number} = self.partition_{number}({', '.join(names[x] for x in passed)})")
+        names.update((x, f"results_{number}[{i}]") for i, x in enumerate(outputs))
+    lines.append(f"    outputs = {script_module.tensor_list(names[x] for x in graph.outputs)}")
+    script = script_module.scripted(module, "\n".join([*lines, script_module.forward_end(graph.structure)]))
+    private.inline_calls(script.graph)
+    return script
