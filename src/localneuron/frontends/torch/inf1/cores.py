@@ -15,6 +15,7 @@ from localneuron.hardware.chips import INFERENTIA
 from localneuron.runtime import cores, instance
 from localneuron.runtime.inf1 import choose_instance
 from localneuron.runtime.model import AUTOMATIC
+from localneuron.settings.inf1 import USE_TORCH_XLA
 
 
 def is_available() -> bool:
@@ -26,7 +27,7 @@ def is_available() -> bool:
 def keep_libraries_on_cpu() -> None:
     """transformers and accelerate move to `xla` if they can find torch_xla, which Inf1's machines lack."""
     if is_available() and not {"torch_neuronx", "torch_xla"} & sys.modules.keys():
-        os.environ.setdefault("USE_TORCH_XLA", "0")
+        os.environ.setdefault(USE_TORCH_XLA.name, "0")
 
 
 def neuron_cores_context(

@@ -1,0 +1,130 @@
+"""`mx_neuron.compile`."""
+
+import os
+from collections.abc import Collection, Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from localneuron import events
+from localneuron.compiler import workdir
+from localneuron.compiler.flags import Options, split
+from localneuron.compiler.inf1 import flags
+from localneuron.compiler.inf1.compiling import compile_for_inf1
+from localneuron.compiler.program import Program, Role
+from localneuron.compiler.reporting import reporting
+from localneuron.errors import user_source
+from localneuron.frontends.mxnet import params
+from localneuron.frontends.mxnet.checkpoints import Arrays, Symbol, as_arrays, as_symbol
+from localneuron.frontends.mxnet.errors import invalid
+from localneuron.frontends.mxnet.executor import as_input
+from localneuron.frontends.mxnet.partitions import parts_of
+from localneuron.frontends.mxnet.programs import lowered, type_of
+from localneuron.frontends.mxnet.symbol import CORES, FORMAT, FORMAT_VERSION, SUBGRAPH, VARIABLE, Entry, Node
+from localneuron.runtime import journal
+from localneuron.runtime.artifact import Artifact
+from localneuron.settings.inf1 import SUBGRAPH_INFO
+
+
+def compile(
+    obj: Any,
+    args: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    aux: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    excl_node_names: Collection[str] = (),
+    work_dir: str | os.PathLike[str] = ".",
+    **compile_args: Any,
+) -> tuple[Symbol, Arrays, Arrays]:
+    """Compile the operators that Inf1 takes, and return the new symbol, arguments and auxiliary states.
+
+    Args:
+        obj: A symbol, or its .json file.
+        args: Its arguments by name, or its .params file.
+        aux: Its auxiliary states by name, unless `args` is a file.
+        inputs: An example of each input by name, whose shape and type are then fixed.
+        excl_node_names: The names of nodes to leave to the CPU.
+        work_dir: Where each sub-graph leaves its files, if SUBGRAPH_INFO is 1.
+        compile_args: Flags of `neuron-cc` with their values. `flags` lists further words.
+    """
+    journal.follow_setting()
+    words = _words(compile_args)
+    options, graph = flags.parse(words), as_symbol(obj)
+    args, aux = (
+        params.load(args) if isinstance(args, str | os.PathLike) else (as_arrays(args), as_arrays(aux))
+    )
+    examples = {name: as_input(x) for name, x in (inputs or {}).items()}
+    _check(graph, examples, excl_node_names)
+    arrays = {name: array for name, array in (args | aux).items() if name not in examples}
+    _, types = lowered(graph, {name: type_of(x, name) for name, x in examples.items()}, arrays)
+
+    new = {Entry(node): Entry(node) for node in graph.variables}
+    neffs: Arrays = {}
+    for part in parts_of(graph, lambda node: node.is_supported and node.name not in excl_node_names):
+        if not part.on_device:
+            for node in part.nodes:
+                copy = Node(node.op, node.name, node.attrs, [new[entry] for entry in node.inputs])
+                outputs = (Entry(node, position) for position in range(len(types)))
+                new.update((x, Entry(copy, x.position)) for x in takewhile(types.__contains__, outputs))
+                events.observe(events.Fallback(f"{node.op} ({node.name})", user_source()))
+            continue
+        name = f"{SUBGRAPH}{len(neffs)}"
+        passed = {label: entry for label, entry in part.inputs.items() if label not in arrays}
+        program, _ = lowered(part.graph, {label: types[entry] for label, entry in passed.items()}, arrays)
+        folder = workdir.create(Path(work_dir, f".{name}")) if SUBGRAPH_INFO.get() else None
+        neffs[f"{name}_neff"] = _neff(name, program, options, words, folder, examples)
+        attrs = {FORMAT: str(FORMAT_VERSION), CORES: str(options.pipeline_cores)}
+        taken = [*(new[entry] for entry in passed.values()), Entry(Node(VARIABLE, f"{name}_neff"))]
+        fused = Node(SUBGRAPH, name, attrs, taken, part.graph)
+        new.update((entry, Entry(fused, position)) for position, entry in enumerate(part.outputs))
+    compiled = Symbol(new[entry] for entry in graph.heads)
+    kept = {node.name for node in compiled.variables}
+    args, aux = ({name: x for name, x in table.items() if name in kept} for table in (args, aux))
+    return compiled, args | neffs, aux
+
+
+def _words(compile_args: Mapping[str, Any]) -> list[str]:
+    words = []
+    for key, value in compile_args.items():
+        if key != "flags" and not key.startswith("-"):
+            raise TypeError(f"compile() got an unexpected keyword argument {key!r}")
+        values = split(value if isinstance(value, list | tuple) else [] if value is True else str(value))
+        words += values if key == "flags" else [key, *values] * (value is not False)
+    return words
+
+
+def _check(graph: Symbol, examples: Arrays, excluded: Collection[str]) -> None:
+    if any(node.op == SUBGRAPH for node in graph.nodes):
+        raise invalid("symbol", "it is compiled already", "Give the original model.")
+    if unknown := examples.keys() - {node.name for node in graph.variables}:
+        raise invalid("inputs", f"the symbol has no input {min(unknown)!r}", "Name each as the symbol does.")
+    if unknown := set(excluded) - {node.name for node in graph.nodes}:
+        fix = "Give a list of the names that mx_neuron_check_model.py --show_names prints."
+        raise invalid("excl_node_names", f"the symbol has no node {min(unknown)!r}", fix)
+
+
+def _neff(
+    name: str, program: Program, options: Options, words: list[str], folder: Path | None, examples: Arrays
+) -> np.ndarray:
+    with reporting(options, always_dots=False):
+        if folder:
+            workdir.write_inputs(folder, program, options, words)
+        artifact = Artifact.from_compiled(compile_for_inf1(program, options), name)
+        if folder:
+            workdir.write_neff(folder, artifact.data, options)
+
+    def example() -> list[np.ndarray]:
+        """Known only if no other part of the model comes first."""
+        labels = [program.parameters[i].label for i in program.indices(Role.INPUT)]
+        return (
+            [*map(examples.__getitem__, labels), *program.weights.values()]
+            if set(labels) <= set(examples)
+            else []
+        )
+
+    events.observe(events.Built(name, artifact, program, example=example))
+    neff = np.frombuffer(artifact.data, np.uint8)
+    neff.flags.writeable = False
+    return neff

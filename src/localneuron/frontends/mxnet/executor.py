@@ -1,0 +1,139 @@
+"""Run a symbol: its compiled sub-graphs on NeuronCores, and its other operators on the CPU."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from localneuron.compiler.flags import Options
+from localneuron.compiler.neff.read import real_sdk_error, version_error
+from localneuron.compiler.pipeline import run_passes
+from localneuron.compiler.program import Role
+from localneuron.errors import DeviceError, DeviceValueError
+from localneuron.frontends.mxnet.errors import invalid, listing
+from localneuron.frontends.mxnet.partitions import Part, parts_of
+from localneuron.frontends.mxnet.programs import lowered, read_variables, type_of
+from localneuron.frontends.mxnet.symbol import FORMAT, FORMAT_VERSION, SUBGRAPH, Entry, Graph, Node
+from localneuron.hardware.chips import INF1
+from localneuron.runtime import journal
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.host import xla
+from localneuron.runtime.host.checks import Checked
+from localneuron.runtime.host.program import HostProgram
+from localneuron.runtime.inf1 import model_for
+from localneuron.runtime.model import AUTOMATIC, Weights
+
+_EXACT = Options(target=INF1, auto_cast="none")
+
+
+class Context(NamedTuple):
+    """Where a symbol's sub-graphs are loaded: from this one of the process's cores on."""
+
+    device_id: int = AUTOMATIC
+
+
+class Array(np.ndarray):
+    """A NumPy array that also answers to what scripts ask of MXNet's."""
+
+    def asnumpy(self) -> np.ndarray:
+        return np.array(self)
+
+    def wait_to_read(self) -> None:
+        """It is computed already."""
+
+
+def as_array(x: Any) -> np.ndarray:
+    return np.asarray(x if isinstance(x, np.ndarray) or not hasattr(x, "asnumpy") else x.asnumpy())
+
+
+def as_input(x: Any) -> np.ndarray:
+    """As `mx.nd.array` takes it, for which NumPy's own float is float32."""
+    array = as_array(x)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
+
+
+class _Subgraph:
+    def __init__(self, node: Node, arrays: Mapping[str, np.ndarray], context: Context) -> None:
+        if (version := node.attrs.get(FORMAT)) is None:
+            raise real_sdk_error(f"The sub-graph {node.name}")
+        if version != str(FORMAT_VERSION):
+            raise version_error(f"compiled symbol format {FORMAT_VERSION}", f"format {version[:20]}")
+        if not node.inputs or node.inputs[-1].node.name not in arrays:
+            raise invalid("model", f"the NEFF of {node.name} is not among the parameters")
+        artifact = Artifact.of(np.ascontiguousarray(arrays[node.inputs[-1].node.name]).view(np.uint8).data)
+        program = artifact.compiled.program
+        self._parameters = [program.parameters[i] for i in program.indices(Role.INPUT)]
+        if len(self._parameters) != len(node.inputs) - 1:
+            raise invalid("model", f"the NEFF among the parameters is not that of {node.name}")
+        self._model = model_for(artifact)
+        self._model.load(context.device_id, with_tensors=True)
+        self._weights = Weights(artifact, {})
+
+    def __call__(self, arrays: list[np.ndarray]) -> list[xla.Buffer]:
+        for parameter, array in zip(self._parameters, arrays, strict=True):
+            if (given := type_of(array, parameter.label)) != parameter.type:
+                raise DeviceError(
+                    f"Incorrect input {parameter.label}: received {given}, expected {parameter.type}.",
+                    cause="shapes and types are fixed when the model is compiled",
+                    fix="Pad or convert it, or compile the model again.",
+                )
+        return self._model.execute([xla.from_numpy(array, copy=True) for array in arrays], self._weights)
+
+
+class _OnCpu:
+    """In fp32. It is built again when its operands' shapes change."""
+
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        self._built: tuple[dict, HostProgram, list[xla.Buffer]] | None = None
+
+    def __call__(self, arrays: list[np.ndarray]) -> list[xla.Buffer]:
+        types = {name: type_of(array, name) for name, array in zip(self._part.inputs, arrays, strict=True)}
+        if not (built := self._built) or built[0] != types:
+            program = run_passes(lowered(self._part.graph, types, {})[0], _EXACT)
+            host = HostProgram(Checked(program.graph, []), [])
+            built = self._built = types, host, host.prepare({})
+        return built[1].run([xla.from_numpy(array) for array in arrays] + built[2])[0]
+
+
+class Executor:
+    """What `Symbol.bind` returns."""
+
+    def __init__(self, graph: Graph, context: Context, arrays: Mapping[str, Any]) -> None:
+        journal.follow_setting()
+        self.arg_dict = {name: as_array(x) for name, x in arrays.items()}
+        self.outputs: list[Array] = []
+        self._graph, self._variables = graph, read_variables(graph)
+        self._stages: list[tuple[Callable[..., list[xla.Buffer]], list[Entry], list[Entry]]] = []
+        for part in parts_of(graph, lambda node: node.op == SUBGRAPH):
+            if not part.on_device:
+                self._stages.append((_OnCpu(part), list(part.inputs.values()), part.outputs))
+                continue
+            for node in part.nodes:
+                outputs = [Entry(node, i) for i in range(len(node.subgraph.heads) if node.subgraph else 0)]
+                self._stages.append((_Subgraph(node, self.arg_dict, context), node.inputs[:-1], outputs))
+
+    def forward(self, is_train: bool = False, **inputs: Any) -> list[Array]:
+        """`inputs` take the place of the bound arrays of their names, from now on."""
+        if is_train:
+            raise DeviceValueError("Inf1 cannot train", cause="forward was given is_train=True")
+        if unknown := inputs.keys() - {node.name for node in self._graph.variables}:
+            raise TypeError(f"Unknown argument {min(unknown)}")
+        given = {name: np.array(as_input(x)) for name, x in inputs.items()}
+        arrays = self.arg_dict | given
+        if missing := [node.name for node in self._variables if node.name not in arrays]:
+            raise invalid(
+                "model", f"no array was bound or passed for{listing(missing)}", "Pass each by name."
+            )
+        values = {Entry(node): as_input(arrays[node.name]) for node in self._variables}
+        try:
+            for run, taken, made in self._stages:
+                values.update(
+                    zip(made, map(xla.copy_to_numpy, run([values[x] for x in taken])), strict=False)
+                )
+            outputs = [values[entry].view(Array) for entry in self._graph.heads]
+        except KeyError as error:
+            raise invalid("symbol", f"it reads an output that does not exist: {error}") from None
+        self.arg_dict.update(given)
+        self.outputs = outputs
+        return outputs
