@@ -3,7 +3,9 @@
 import gc
 import json
 import logging
+import re
 import shlex
+import shutil
 import subprocess
 import warnings
 
@@ -12,11 +14,15 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+import neuronperf.torch
+
 import torch_neuronx  # isort: skip  (first, or the next import keeps this process's transformers off `xla`)
 import torch_neuron
+from localneuron.compiler.errors import BAD_GRAPH, CompileError
+from localneuron.compiler.pipeline import compile_program
 from localneuron.errors import DeviceError, DeviceWarning
 from localneuron.runtime import cores
-from support import command, execute, python, relative_error
+from support import ROOT, command, execute, python, relative_error
 
 PRECISE = ["--fast-math", "fp32-cast-matmult-fp16", "no-fast-relayout"]
 
@@ -142,6 +148,22 @@ class TestPartitions:
         traced = torch.neuron.trace(lambda x: x.cumsum(0) + 1, x, allow_no_ops_on_neuron=True)
         assert torch.equal(traced(x), x.cumsum(0) + 1)
 
+    def test_a_subgraph_that_fails_to_compile_runs_on_the_cpu(self, monkeypatch, caplog):
+        def without_room_for_tanh(program, options):
+            if any(node.op == "tanh" for node in program.graph.walk()):
+                raise CompileError(BAD_GRAPH, "Too large", cause="it does not fit")
+            return compile_program(program, options)
+
+        def halves(x):
+            return (x.tanh() * 2).cumsum(0).exp() + 1
+
+        monkeypatch.setattr(
+            "localneuron.frontends.torch.tracing.whole.compile_program", without_room_for_tanh
+        )
+        traced = torch.neuron.trace(halves, x := torch.randn(4), compiler_args=PRECISE)
+        assert subgraphs(traced) == 1 and on_cpu(traced, "tanh") and "neuron-cc failed" in caplog.text
+        torch.testing.assert_close(traced(x), halves(x))
+
     def test_analysis_counts_and_locates(self, caplog):
         report = torch.neuron.analyze_model(Tagger(), example_inputs=list(tokens(2)))
         assert report["unsupported_operators"] == ["aten::embedding"]
@@ -227,6 +249,15 @@ class TestLstm:
         traced = torch.neuron.trace(model, inputs, op_whitelist=(), allow_no_ops_on_neuron=True)
         torch.testing.assert_close(traced(*inputs), model(*inputs))
 
+    def test_the_first_saved_model_with_packing_on_the_cpu_still_runs(self):
+        """It was traced with op_whitelist={"aten::lstm", "aten::zeros"} and minimum_segment_size=1."""
+        model, inputs = Recurrent(padded, True), (torch.randn(2, 4, 3), torch.tensor([4, 2]))
+        golden = ROOT / "tests" / "golden" / "inf1_1"
+        model.load_state_dict(torch.load(golden / "weights.pt"))
+        torch.testing.assert_close(
+            torch.jit.load(golden / "lstm.pt")(*inputs), model(*inputs), atol=0.02, rtol=0
+        )
+
     @pytest.mark.parametrize(
         ("finish", "user"), [(lambda p: [p.data], "prim::Return"), (lambda p: [p.data.max()], "aten::max")]
     )
@@ -255,6 +286,13 @@ class TestCores:
         traced = torch.neuron.trace(model, x, compiler_args=["--neuroncore-pipeline-cores=9"])
         with pytest.raises(RuntimeError, match="Insufficient number of NeuronCores: 8, required: 9"):
             traced(x)
+
+    def test_neuronperf_compiles_pipelines(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        model, x = small()
+        index = neuronperf.torch.compile(model, [x], batch_sizes=[2], pipeline_sizes=[4])
+        loaded = torch.jit.load(neuronperf.model_index.load(index)["model_configs"][0]["filename"])
+        assert sum(models_by_core()) == 4 and relative_error(loaded(x), model(x)) < 0.02
 
     def test_data_parallel(self):
         model = Tagger().eval()
@@ -353,3 +391,12 @@ class TestTutorials:
         outputs = torch.jit.load(tmp_path / "bert.pt")(ids, mask, kinds)
         for output, expected in zip(outputs, model(ids, mask, kinds), strict=True):
             assert 1e-4 < relative_error(output, expected) < 0.05
+
+
+def test_the_guides_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("cnn-symbol.json", "cnn-0000.params"):
+        shutil.copy(ROOT / "tests" / "inf1" / "mxnet" / name, tmp_path)
+    first, second = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "inf1.md").read_text())
+    exec(first + second, names := {})
+    assert names["scores"].shape == (7, 16, 2) and names["logits"].shape == (1, 10)

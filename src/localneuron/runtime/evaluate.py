@@ -24,7 +24,8 @@ def default_options(arguments: Sequence[str] = ()) -> Options:
         raise DeviceError(
             "torch-neuronx and neuronx-cc do not support Inf1 instances",
             cause=f"the instance is a {instance.instance_type().name}, and no --target was given",
-            fix=f"Set {settings.INSTANCE.name} to an Inf2, Trn1 or Trn2 type, or name one with --target.",
+            fix=f"Use torch_neuron, or set {settings.INSTANCE.name} to an Inf2, Trn1 or Trn2 type, or name "
+            "one with --target.",
         )
     return options
 

@@ -6,11 +6,16 @@ from importlib import import_module
 from typing import Any
 
 from localneuron.compiler import flags
-from localneuron.errors import InputError, NotBuiltError
+from localneuron.errors import DeviceValueError, InputError, NotBuiltError
 from localneuron.libraries.neuronperf import benchmarking, compiling, model_index
+from localneuron.runtime import instance
 
 # The levels were made for Inf1's --fast-math. All but the first let the matmuls be cast.
 _EXACT = "--auto-cast=none"
+
+
+def _package() -> str:
+    return "torch_neuronx" if instance.instance_type().target else "torch_neuron"
 
 
 def _compile(
@@ -23,10 +28,12 @@ def _compile(
     compiler_args: Any,
     **kwargs: Any,
 ) -> str:
-    if pipeline_size > 1:
-        raise NotBuiltError("A NeuronCore Pipeline is not built", cause="it is a feature of Inf1's compiler")
-    words = [_EXACT] * (performance_level == 0) + list(flags.split(compiler_args))
-    traced = import_module("torch_neuronx").trace(model, example, compiler_args=words, **kwargs)
+    is_inf1 = _package() == "torch_neuron"
+    if pipeline_size > 1 and not is_inf1:
+        raise DeviceValueError("Only Inf1 has NeuronCore Pipeline", cause="the instance is of a later kind")
+    words = ["--fast-math=none" if is_inf1 else _EXACT] * (performance_level == 0)
+    words += [f"{flags.PIPELINE_CORES}={pipeline_size}"] * is_inf1 + flags.split(compiler_args)
+    traced = import_module(_package()).trace(model, example, compiler_args=words, **kwargs)
     traced.save(path := os.path.join(models_dir, f"{name}.pt"))
     return path
 
@@ -36,7 +43,7 @@ def compile(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> str:
 
 
 def _load(filename: str) -> Any:
-    import_module("torch_neuronx")
+    import_module(_package())
     return import_module("torch").jit.load(filename)
 
 

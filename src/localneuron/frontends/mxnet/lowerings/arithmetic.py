@@ -17,7 +17,8 @@ from localneuron.graph.attributes import DotDims
 from localneuron.graph.ir import Node
 from localneuron.graph.types import is_float, itemsize
 
-Unary, Binary = Callable[[Node], Node], Callable[[Node, Node], Node]
+Unary = Callable[[Node], Node]
+Binary = Callable[[Node, Node], Node]
 
 
 def sigmoid(x: Node) -> Node:

@@ -39,7 +39,8 @@ def _arange_like(attrs: Attributes, x: Node) -> Node:
 
 def _decoded(codes: Sequence[int], sizes: Sequence[int]) -> list[int]:
     """0 copies a size, -1 is inferred, -2 copies the rest, -3 joins two, and -4 splits one in two."""
-    shape, codes, sizes = [], list(codes), list(sizes)
+    shape: list[int] = []
+    codes, sizes = list(codes), list(sizes)
     while codes:
         code = codes.pop(0)
         require(code >= -4 and len(sizes) >= {0: 1, -3: 2, -4: 1}.get(code, 0), "its shape does not fit")

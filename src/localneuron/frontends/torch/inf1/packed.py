@@ -104,10 +104,9 @@ def keep_padded(graph: Any) -> None:
 
 def _measured_dimension(node: Node) -> int | None:
     """The first batch size is the number of samples, and there is a batch size for each step."""
-    arguments = [x.toIValue() for x in list(node.inputs())[1:]]
-    return {("aten::select", 0, 0): 1, ("aten::size", 0): 0}.get(
-        (node.kind(), *(x if isinstance(x, int) else None for x in arguments))
-    )
+    dimension = {"aten::select": 1, "aten::size": 0}.get(node.kind())
+    is_first = dimension is not None and all(x.toIValue() == 0 for x in list(node.inputs())[1:])
+    return dimension if is_first else None
 
 
 def _replace(graph: Any, group: list[Node], measures: list[Node]) -> None:
