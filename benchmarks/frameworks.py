@@ -1,10 +1,12 @@
 """JAX and TensorFlow on the simulated device, against the same programs on their own CPU back ends.
 
-python benchmarks/frameworks.py [jax]
+python benchmarks/frameworks.py [jax] [tensorflow]
 """
 
 import os
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -52,5 +54,24 @@ def jax_step(targets: Targets, folder: Path) -> None:
         targets.at_most(f"transformer step, {name} / plain JAX", ratio(times["neuron"], times["cpu"]), 1.1)
 
 
+def keras_resnet(targets: Targets, folder: Path) -> None:
+    import tensorflow as tf
+
+    import tensorflow_neuronx
+
+    model, image = tf.keras.applications.ResNet50(weights=None), tf.random.uniform([1, 224, 224, 3])
+    plain = tf.function(model)
+    contenders = {"tf.function": lambda: plain(image)}
+    for name, flags in {"default cast": "", "no cast": "--auto-cast=none"}.items():
+        os.environ["NEURON_CC_FLAGS"], began = flags, time.perf_counter()
+        contenders[name] = partial(tensorflow_neuronx.trace(model, image), image)
+        contenders[name]()
+        print(f"  {name}: {time.perf_counter() - began:.1f} s to trace and call")
+    times = race(contenders, rounds=10, calls=5)
+    print("  " + ", ".join(f"{name} {min(each) * 1e3:.0f} ms" for name, each in times.items()))
+    for name in ("default cast", "no cast"):
+        targets.at_most(f"Keras ResNet-50, {name} / tf.function", ratio(times[name], times["tf.function"]), 1)
+
+
 if __name__ == "__main__":
-    sys.exit(harness.main({"jax": jax_step}))
+    sys.exit(harness.main({"jax": jax_step, "tensorflow": keras_resnet}))

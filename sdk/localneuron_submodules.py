@@ -1,4 +1,4 @@
-"""Lets `import torch.neuron` be a script's first Neuron import, with no file in PyTorch's own folder.
+"""Lets `torch.neuron` or `tensorflow.neuron` be a first Neuron import, with no file in their framework.
 
 A .pth file imports this when Python starts, so it imports next to nothing itself.
 """
@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_REAL_NAMES = {"torch.neuron": "torch_neuron.in_torch"}
+_REAL_NAMES = {"tensorflow.neuron": "tensorflow_neuron", "torch.neuron": "torch_neuron.in_torch"}
 
 
 class _Aliases:

@@ -25,6 +25,8 @@ def normalise(graph: Graph) -> Graph:
             or node.attrs.get("call_target_name") in _ANNOTATIONS
         ):
             return node.operands[0]
+        if node.op == "set_dimension_size":  # The reader has refused every shape that is not fixed.
+            return node.operands[0]
         if ops.is_kernel(node):  # Without the layouts and versions of the framework's calling convention.
             target, config = node.attrs["call_target_name"], node.attrs["backend_config"]
             return ops.custom_call(target, node.operands, node.result_types, config)

@@ -36,11 +36,11 @@ def read(proto: bytes) -> Graph:
     return reader.read(mlir.parse(child.stdout))
 
 
-def read_trusted(proto: bytes) -> Graph:
+def read_trusted(proto: bytes, locate: reader.Locator | None = None) -> Graph:
     """Read an `HloModuleProto` that an XLA in this process has just written."""
     # XLA converts a copy to an operator that StableHLO does not have.
     proto = wire.changed(proto, _OPCODES, lambda opcode: b"reshape" if opcode == b"copy" else opcode)
-    return reader.read(mlir.parse(mlir.from_hlo(proto)))
+    return reader.read(mlir.parse(mlir.from_hlo(proto)), locate)
 
 
 def _first_field(message: bytes) -> bytes:

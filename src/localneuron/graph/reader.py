@@ -2,7 +2,7 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,15 @@ _IGNORED_ATTRIBUTES = frozenset(
 )
 _RENAMED = {"topk": "top_k"}
 
+Locator = Callable[[str], Source | None]
+
 
 class DynamicShapeError(ValueError):
     """The module has a tensor whose shape is not fixed."""
 
 
-def read(module: ir.Module) -> Graph:
+def read(module: ir.Module, locate: Locator | None = None) -> Graph:
+    """`locate` makes a source of each location's text, for a module whose locations are not lines."""
     functions = {
         op.attributes["sym_name"].value: op for op in module.body if op.OPERATION_NAME == "func.func"
     }
@@ -38,7 +41,7 @@ def read(module: ir.Module) -> Graph:
         raise UnreadableGraphError("the module has no entry function")
     block = functions["main"].regions[0].blocks[0]
     arguments = [_parameters(argument.type) for argument in block.arguments]
-    outputs = _Reader(functions).block(block, arguments, {})
+    outputs = _Reader(functions, locate or _source).block(block, arguments, {})
     return Graph(_flatten(arguments), _flatten(outputs))
 
 
@@ -172,8 +175,8 @@ class _Captures(dict):
 
 
 class _Reader:
-    def __init__(self, functions: dict[str, Any]) -> None:
-        self._functions = functions
+    def __init__(self, functions: dict[str, Any], locate: Locator) -> None:
+        self._functions, self._locate = functions, locate
         self._sources: dict[str, Source | None] = {}
 
     def block(self, block: Any, arguments: list, outer: Any) -> list:
@@ -183,7 +186,7 @@ class _Reader:
             results = self._operator(op, [values[operand] for operand in op.operands], values)
             location = str(op.location)
             if location not in self._sources:
-                self._sources[location] = _source(location)
+                self._sources[location] = self._locate(location)
             attribute_to(self._sources[location], _flatten(results))
             values.update(zip(op.results, results, strict=True))
         return [values[operand] for operand in terminator.operands]

@@ -70,7 +70,11 @@ def _read(framework: str, paths: list[Path], config_text: str | None) -> "Progra
 
         return program_of_files(paths, config)
     if framework == "TENSORFLOW":
-        raise NotBuiltError("neuron-cc cannot read TensorFlow's files", cause="that reader is not built")
+        if not config.outputs:
+            raise flags.usage_error("the TENSORFLOW framework needs --io-config, with at least one output")
+        from localneuron.frontends.tensorflow.files import program_of
+
+        return program_of(str(paths[0]), config.inputs, config.outputs)
     return workdir.read_program(paths[0])
 
 

@@ -84,4 +84,4 @@ def evaluate(
 
 
 def unbuilt(*args: Any, **kwargs: Any) -> None:
-    raise NotBuiltError("NeuronPerf is built only for PyTorch", cause="TensorFlow and MXNet are not built")
+    raise NotBuiltError("NeuronPerf is built only for PyTorch", cause="it cannot load other models")

@@ -3,6 +3,10 @@
 from localneuron.tools.compatibility.behaviours import DEPARTURE, INFERRED, MANUAL
 
 NOT_BUILT = [
+    ("TensorFlow 1, with `tensorflow.neuron.saved_model`", "`NotImplementedError`."),
+    ("TensorFlow Serving", "It is not shipped, and cannot run a saved model, which calls back into Python."),
+    ("A SavedModel that the real SDK compiled", "TensorFlow's error for the unknown operator `NeuronOp`."),
+    ("Tracing a TensorFlow model that holds a lookup table", "`NotImplementedError`."),
     ("A JAX job of several processes", "JAX's `RuntimeError`, when the platform starts."),
     ("JAX's matrix factorisations, such as the QR of an orthogonal initialiser", "`NotImplementedError`."),
 ]
@@ -22,6 +26,28 @@ BEHAVIOURS = {
         ("Any set of cores can form a mesh, connected or not.", DEPARTURE),
         ("An array takes device memory from the first time that a graph reads or writes it.", DEPARTURE),
         ("A snapshot of a function on several cores holds the first core's tensors.", DEPARTURE),
+    ],
+    "TensorFlow": [
+        ("`trace` leaves on the CPU what cannot be compiled, and `on_neuron_ratio` tells the rest.", MANUAL),
+        ("A warning names each node that is left on the CPU, and why.", DEPARTURE),
+        ("Loops, branches, random numbers, strings and data-dependent shapes stay on the CPU.", INFERRED),
+        (
+            "For Inf1, operators outside the manual's two lists stay on the CPU unless they are chosen.",
+            INFERRED,
+        ),
+        ("A subgraph with no matmul or convolution stays on the CPU, if another has one.", INFERRED),
+        ("`on_neuron_ratio` and `analyze_model` count neither constants nor known shapes.", INFERRED),
+        (
+            "A model is loaded at its first call, on up to four cores, or on those of `auto_multicore`.",
+            MANUAL,
+        ),
+        ("Without `--extract-weights`, a model's weights must take less than 2 GiB.", MANUAL),
+        (
+            "A saved model holds its NEFFs as variables, and its `NeuronOp`s as `EagerPyFunc` nodes.",
+            DEPARTURE,
+        ),
+        ("`tf.keras` is Keras 2, as in TensorFlow 2.10, unless `TF_USE_LEGACY_KERAS=0`.", INFERRED),
+        ("`tf_neuron_check_model.py` reads TensorFlow 2's SavedModels too.", DEPARTURE),
     ],
 }
 

@@ -1,0 +1,1 @@
+"""TensorFlow on NeuronCores: `tensorflow_neuronx`, and `tensorflow.neuron` for Inf1."""

@@ -1,0 +1,57 @@
+"""A trace's options, which all come from `NEURON_CC_FLAGS`."""
+
+from typing import NamedTuple
+
+from localneuron import settings
+from localneuron.compiler import flags
+from localneuron.compiler.cache.options import separate
+from localneuron.compiler.flags import Options
+from localneuron.compiler.inf1 import flags as inf1_flags
+from localneuron.errors import DeviceValueError
+from localneuron.hardware.chips import GiB
+from localneuron.hardware.instances import INSTANCE_TYPES
+from localneuron.runtime.evaluate import default_options
+
+
+class TraceOptions(NamedTuple):
+    compiler: Options
+    words: list[str]  # The compiler's.
+    workdir: str | None
+    dynamic_batch_size: bool
+    extracts_weights: bool
+
+
+def current(for_inf1: bool) -> TraceOptions:
+    parser = (inf1_flags if for_inf1 else flags).Parser(allow_abbrev=False, add_help=False)
+    parser.add_argument("--workdir")
+    parser.add_argument("--dynamic-batch-size", action="store_true")
+    names = [name for name in INSTANCE_TYPES if name.startswith("inf1") == for_inf1]
+    parser.add_argument("--extract-weights", choices=names)
+    given, words = parser.parse_known_args(separate(settings.CC_FLAGS.get())[1])
+    if for_inf1:
+        compiler = inf1_flags.parse(words)
+    else:
+        target = given.extract_weights and INSTANCE_TYPES[given.extract_weights].target
+        with settings.temporarily(settings.CC_FLAGS.name, None):
+            compiler = default_options([f"--target={target}", *words] if target else words)
+    if given.extract_weights and (given.dynamic_batch_size or compiler.pipeline_cores > 1):
+        raise _cannot_extract("it does not work with --dynamic-batch-size or --neuroncore-pipeline-cores")
+    return TraceOptions(compiler, words, given.workdir, given.dynamic_batch_size, bool(given.extract_weights))
+
+
+def _cannot_extract(cause: str) -> DeviceValueError:
+    return DeviceValueError("--extract-weights cannot be used here", cause=cause)
+
+
+def check_size(options: TraceOptions, weight_bytes: int, subgraphs: int = 1) -> None:
+    size = f"the weights take {weight_bytes / GiB:.2f} GiB"
+    if not options.extracts_weights and weight_bytes >= 2 * GiB:
+        raise DeviceValueError(
+            "Message tensorflow.GraphDef exceeds maximum protobuf size of 2GB",
+            cause=f"{size}, and a traced model holds them in its graph",
+            fix="Add --extract-weights INSTANCE_TYPE to NEURON_CC_FLAGS.",
+        )
+    if options.extracts_weights and weight_bytes >= 4 * GiB:
+        raise _cannot_extract(f"{size}, and its limit is 4")
+    if options.extracts_weights and subgraphs > 1:
+        raise _cannot_extract(f"it needs a model of one NEFF, and this one has {subgraphs}")

@@ -1,0 +1,75 @@
+"""TensorFlow itself, and its private API, which this front end reaches only here."""
+
+import gc
+import weakref
+from typing import Any
+
+import numpy as np
+
+from _localneuron_tensorflow import TOKEN
+from localneuron.errors import InputError
+
+
+class MissingExtraError(InputError, ModuleNotFoundError):
+    """An import fails with it, and a command prints it."""
+
+
+try:
+    import tensorflow as tf
+    import tf_keras as keras
+    from google.protobuf.message import DecodeError
+    from tensorflow.core.framework.graph_pb2 import GraphDef
+    from tensorflow.core.framework.node_def_pb2 import NodeDef
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+    from tensorflow.python.eager.context import context, eager_mode
+    from tensorflow.python.framework import convert_to_constants, op_def_registry
+    from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+except ModuleNotFoundError as error:
+    raise MissingExtraError(
+        str(error), cause="TensorFlow models need an extra", fix="pip install 'localneuron[tensorflow]'"
+    ) from None
+
+__all__ = ["TOKEN", "DecodeError", "GraphDef", "NodeDef", "SavedModel", "eager_mode", "keras", "tf"]
+
+
+def inlined(function: Any) -> Any:
+    """A concrete function's `graph_def` without its calls, and the values of its variables."""
+    return convert_to_constants._FunctionConverterDataInEager(function, False, True)
+
+
+def with_constants(inlined: Any) -> GraphDef:
+    """The public way would build a function around a further copy of the weights, and stops at 2 GiB."""
+    return convert_to_constants._replace_variables_by_constants(inlined)[0]
+
+
+def define_functions(graph_def: GraphDef, owner: object) -> None:
+    """For as long as `owner` lives. Importing a graph into a function does not make its library callable."""
+    for function in graph_def.library.function:
+        context().add_function_def(function)
+        weakref.finalize(owner, context().remove_function, function.signature.name).atexit = False
+
+
+def is_stateful(op: str) -> bool:
+    definition = op_def_registry.get(op)
+    return definition is None or definition.is_stateful
+
+
+def view_of(tensor: Any) -> np.ndarray:
+    return np.asarray(tensor._numpy())
+
+
+def variable_holding(data: np.ndarray) -> Any:
+    """None if it is no variable's memory. An operator is given a variable's value, and never its object."""
+    variables = (x for x in gc.get_objects() if BaseResourceVariable in type(x).__mro__)
+    for variable in variables:
+        is_alike = getattr(variable, "_dtype", None) is tf.uint8 and variable.shape == data.shape
+        is_alike = is_alike and isinstance(variable.handle, tf.__internal__.EagerTensor)
+        if is_alike and view_of(variable.value()).ctypes.data == data.ctypes.data:
+            return variable
+    return None
+
+
+def set_call_signature(model: Any, first: Any, others: list[Any]) -> None:
+    """What Keras would learn from a first call, which a machine that only compiles cannot make."""
+    model._set_save_spec(first, others, {})
+    model.built = True

@@ -1,0 +1,194 @@
+"""`trace`, `analyze_model` and `auto_multicore`."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from localneuron import events
+from localneuron.compiler import workdir
+from localneuron.compiler.inf1.compiling import compile_for_inf1
+from localneuron.compiler.pipeline import compile_program
+from localneuron.compiler.program import Program
+from localneuron.compiler.reporting import reporting
+from localneuron.errors import DeviceValueError, warn
+from localneuron.frontends.tensorflow import neuron_op, options, placement
+from localneuron.frontends.tensorflow.frozen import Frozen, from_function
+from localneuron.frontends.tensorflow.lowering import Subgraph
+from localneuron.frontends.tensorflow.model import AwsNeuronModel, Forward, concrete_function, tensors_in
+from localneuron.frontends.tensorflow.options import TraceOptions
+from localneuron.frontends.tensorflow.placement import Chooser, is_operation
+from localneuron.frontends.tensorflow.private import tf
+from localneuron.hardware.chips import INF1
+from localneuron.runtime import journal
+from localneuron.runtime.artifact import Artifact
+
+Function = Callable[..., Any]
+
+
+def _specs(examples: Any) -> Any:
+    return tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), examples)
+
+
+def _trace(func: Function, example_inputs: Any, chooser: Chooser | None, for_inf1: bool) -> AwsNeuronModel:
+    journal.follow_setting()
+    chosen, examples = options.current(for_inf1), tensors_in(example_inputs)
+    function = concrete_function(func, _specs(examples))
+    options.check_size(chosen, sum(x.shape.num_elements() * x.dtype.size for x in function.variables))
+    frozen = from_function(function)
+    batch = _batch_size(frozen) if chosen.dynamic_batch_size else None
+    subgraphs, unsupported = placement.place(frozen, chosen.compiler, chooser)
+    options.check_size(chosen, 0, len(subgraphs))
+    _report_cpu_nodes(frozen, unsupported)
+    operations = {name for name, node in frozen.nodes.items() if is_operation(node)}
+    on_device = operations.intersection(name for subgraph, _ in subgraphs for name in subgraph.names)
+    name = getattr(func, "name", None) or getattr(func, "__name__", type(func).__name__)
+    values = dict(zip(frozen.inputs, tf.nest.flatten(examples), strict=True))
+    artifacts = [_compile(name, index, *each, chosen, values) for index, each in enumerate(subgraphs)]
+    _replace(frozen, [subgraph for subgraph, _ in subgraphs], artifacts)
+    forward = Forward(frozen, _specs(examples), function.structured_outputs, batch, kept=artifacts)
+    return AwsNeuronModel(forward, len(on_device) / max(len(operations), 1))
+
+
+def _batch_size(frozen: Frozen) -> int:
+    shapes = [frozen.specs[x].shape for x in frozen.inputs + frozen.outputs]
+    sizes = {shape[0] if shape.rank and shape.is_fully_defined() else 0 for shape in shapes}
+    if len(sizes) > 1 or 0 in sizes:
+        raise DeviceValueError(
+            "--dynamic-batch-size needs one batch size in dimension 0 of every input and output",
+            cause=f"their shapes are {', '.join(map(str, shapes))}",
+            fix="Reduce over the batch outside the traced model.",
+        )
+    return sizes.pop()
+
+
+def _report_cpu_nodes(frozen: Frozen, unsupported: Mapping[str, str]) -> None:
+    if not unsupported:
+        return
+    for name in unsupported:
+        events.observe(events.Fallback(frozen.nodes[name].op, frozen.source_of(name)))
+    warn(
+        f"{len(unsupported)} of the model's operators will run on the CPU",
+        cause=f"they cannot be compiled:{placement.listing(frozen, unsupported)}",
+        fix="Each move between a core and the CPU costs time, so keep them at the model's ends.",
+        topic="fallback",
+    )
+
+
+def _compile(
+    name: str,
+    index: int,
+    subgraph: Subgraph,
+    program: Program,
+    chosen: TraceOptions,
+    values: Mapping[str, Any],
+) -> Artifact:
+    is_inf1 = chosen.compiler.target == INF1
+    folder = workdir.create(Path(chosen.workdir, f"neuron_op_{index}")) if chosen.workdir else None
+    with reporting(chosen.compiler, always_dots=False):
+        if folder:
+            workdir.write_inputs(folder, program, chosen.compiler, chosen.words)
+        compiled = (compile_for_inf1 if is_inf1 else compile_program)(program, chosen.compiler)
+        artifact = Artifact.from_compiled(compiled, workdir.neff_name(chosen.compiler))
+        if folder:
+            workdir.write_neff(folder, artifact.data, chosen.compiler)
+
+    def example() -> list[Any]:
+        if not all(x in values for x in subgraph.inputs):
+            return []
+        return [*(np.asarray(values[x]) for x in subgraph.inputs), *program.weights.values()]
+
+    events.observe(events.Built(f"{name}.{index}" if index else name, artifact, program, example=example))
+    return artifact
+
+
+def _replace(frozen: Frozen, subgraphs: list[Subgraph], artifacts: list[Artifact]) -> None:
+    """Put a NeuronOp in the place of each subgraph."""
+    replacement = {}
+    for index, (subgraph, artifact) in enumerate(zip(subgraphs, artifacts, strict=True)):
+        uuid, nodes = artifact.neff.header.uuid.hex(), map(frozen.nodes.__getitem__, subgraph.names)
+        types = {node.name: node.op for node in nodes if is_operation(node)}
+        name = f"neuron_op_{index}_{uuid[:16]}"
+        description = neuron_op.Description(name, uuid, artifact.compiled.pipeline_cores, types)
+        inputs, results = (
+            {x: frozen.specs[x] for x in subgraph.inputs},
+            [frozen.specs[x] for x in subgraph.outputs],
+        )
+        _, neff, _ = added = neuron_op.nodes_for(description, len(artifact.data), inputs, results)
+        frozen.nodes |= {node.name: node for node in added}
+        frozen.weights[neff.name] = np.frombuffer(artifact.data, np.uint8)
+        for position, tensor in enumerate(subgraph.outputs):
+            replacement[tensor] = f"{name}:{position}"
+            frozen.specs[replacement[tensor]] = frozen.specs[tensor]
+    frozen.rewire(replacement)
+    frozen.prune()
+
+
+def trace(
+    func: Function, example_inputs: Any, subgraph_builder_function: Chooser | None = None
+) -> AwsNeuronModel:
+    """Compile a Keras model or a function for Inf2, Trn1 or Trn2. Flags come from `NEURON_CC_FLAGS`.
+
+    Args:
+        func: What is traced. Its variables become constants.
+        example_inputs: A tensor or a list is one argument, and a tuple or a dict is unpacked.
+        subgraph_builder_function: Says of each `NodeDef` whether to place it on a core. By default, those
+            that can be compiled are. The rest run on the CPU.
+    """
+    return _trace(func, example_inputs, subgraph_builder_function, for_inf1=False)
+
+
+def trace_for_inf1(
+    func: Function, example_inputs: Any, subgraph_builder_function: Chooser | None = None
+) -> AwsNeuronModel:
+    """As `tensorflow_neuronx.trace`, with the flags, the operators and the casts of `neuron-cc`."""
+    return _trace(func, example_inputs, subgraph_builder_function, for_inf1=True)
+
+
+def _analyze(func: Function, example_inputs: Any, for_inf1: bool) -> dict[str, Any]:
+    frozen = from_function(concrete_function(func, _specs(tensors_in(example_inputs))))
+    unsupported = placement.place(frozen, options.current(for_inf1).compiler, keep_all=True).unsupported
+    operations = [node for node in frozen.nodes.values() if is_operation(node)]
+    supported = {node.op for node in operations if node.name not in unsupported}
+    total, count = len(operations), len(operations) - len(unsupported)
+    percent = 100 * count / total if total else 100.0
+    print("The following operations are supported by Neuron in this model:", *sorted(supported), sep="\n")
+    if unsupported:
+        print(f"The following operations are not:{placement.listing(frozen, unsupported)}")
+    print(f"{percent:.2f}% of all operations ({count} of {total}) are supported")
+    return {
+        "percent_supported": percent,
+        "supported_count": count,
+        "total_count": total,
+        "supported_operators": supported,
+        "unsupported_operators": sorted({frozen.nodes[name].op for name in unsupported}),
+        "operators": sorted({node.op for node in operations}),
+        "operator_count": dict(Counter(node.op for node in operations)),
+    }
+
+
+def analyze_model(func: Function, example_inputs: Any) -> dict[str, Any]:
+    """Print and return which of a model's operators `trace` can place on a core."""
+    return _analyze(func, example_inputs, for_inf1=False)
+
+
+def analyze_for_inf1(func: Function, example_inputs: Any) -> dict[str, Any]:
+    """As `tensorflow_neuronx.analyze_model`, with the operators of `neuron-cc`."""
+    return _analyze(func, example_inputs, for_inf1=True)
+
+
+def auto_multicore(func: Function, example_inputs: Any, num_cores: int = 1) -> AwsNeuronModel:
+    """A copy of a traced or reloaded model that is loaded on `num_cores` cores, which take calls in turn."""
+    examples = tensors_in(example_inputs)
+    # The model itself knows which batch sizes it takes.
+    specs = tf.nest.map_structure(
+        lambda x: tf.TensorSpec([None, *x.shape[1:]][: x.shape.rank], x.dtype), examples
+    )
+    function = concrete_function(func, specs)
+    frozen = from_function(function)
+    bodies = (node for body in frozen.library.function for node in body.node_def)
+    neuron_op.replicate([*frozen.nodes.values(), *bodies], num_cores)
+    forward = Forward(frozen, specs, function.structured_outputs, None, kept=None)
+    return AwsNeuronModel(forward, getattr(func, "on_neuron_ratio", float("nan")))
