@@ -25,20 +25,57 @@ class FirstOutput(nn.Module):
         return self.model(*inputs, return_dict=False)[0]
 
 
-def subject(name: str, length: int = 128) -> tuple[nn.Module, tuple[Tensor, ...]]:
-    """Weights are random: no time depends on their values."""
-    torch.manual_seed(0)
-    if name == "mlp":
-        layers = nn.Linear(784, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)
-        return nn.Sequential(*layers).eval(), (torch.randn(32, 784),)
+class DecodingStep(nn.Module):
+    """One token of a language model after `PAST` others. Gives the logits, and its own keys and values."""
+
+    PAST = 63
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, token: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
+        import transformers
+
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        mask = torch.zeros(1, 1, 1, self.PAST + 1, device=token.device)
+        logits = self.model(token, attention_mask=mask, past_key_values=cache).logits
+        return logits, *(x[:, :, self.PAST :] for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+def _smollm2() -> tuple[nn.Module, tuple[Tensor, ...]]:
     import transformers
 
-    if name == "bert":
-        bert = transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
-        ids = torch.randint(1, 30000, (1, length))
-        return FirstOutput(bert).eval(), (ids, torch.ones_like(ids))
-    resnet = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
-    return FirstOutput(resnet).eval(), (torch.randn(1, 3, 224, 224),)
+    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True)
+    )
+    past = (torch.randn(1, 3, DecodingStep.PAST, 64) for _ in range(60))
+    return DecodingStep(model).eval(), (torch.tensor([[504]]), *past)
+
+
+def subject(name: str, batch: int = 1) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    """Weights are random: no time depends on their values."""
+    torch.manual_seed(0)
+    if name == "smollm2":
+        return _smollm2()
+    import transformers as hf
+
+    ids, images = torch.randint(1, 30000, (batch, 128)), torch.randn(batch, 3, 224, 224)
+    make, inputs = {
+        "bert": (lambda: hf.BertModel(hf.BertConfig(), add_pooling_layer=False), (ids, torch.ones_like(ids))),
+        "vit": (lambda: hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000)), (images,)),
+        "resnet": (lambda: hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)), (images,)),
+        "mobilenet": (
+            lambda: hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(num_labels=1000)),
+            (images,),
+        ),
+        "whisper": (lambda: hf.WhisperModel(hf.WhisperConfig()).encoder, (torch.randn(batch, 80, 3000),)),
+    }[name]
+    return FirstOutput(make()).eval(), inputs
 
 
 def export(model: nn.Module, inputs: tuple[Tensor, ...], path: Path) -> Path:

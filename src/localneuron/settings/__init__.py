@@ -122,6 +122,13 @@ HOST_BF16 = Setting[bool | None](
     None,
     "Hand bf16 matrices to the host as they are. Unset, it is on where the CPU has bf16 instructions.",
 )
+HOST_ROUTINES = Setting[str | None](
+    "LOCALNEURON_HOST_ROUTINES",
+    one_of("avx2", "off"),
+    "avx2 or off",
+    None,
+    "Keep our own matmuls and convolutions to AVX2, or leave them all to XLA.",
+)
 STRICT = switch(
     "LOCALNEURON_STRICT", "Remove the names that torch-xla 2.7 has removed, such as `xm.get_ordinal`."
 )

@@ -12,6 +12,11 @@ _MOST_UNROLLED_TAPS = 64
 _FEWEST_COLUMNS = 16  # That keep a matmul busy.
 
 
+def channels_last(rank: int) -> ConvDims:
+    last, spatial = rank - 1, tuple(range(1, rank - 1))
+    return ConvDims((0, last, *spatial), (last, last - 1, *range(last - 1)), (0, last, *spatial))
+
+
 def channels_last_convolution(node: Node) -> Node | None:
     attrs = node.attrs
     if "window_reversal" in attrs:
@@ -30,12 +35,9 @@ def channels_last_convolution(node: Node) -> Node | None:
     groups, taps = attrs["feature_group_count"], math.prod(kernel.shape[:-2])
     if groups == 1 and taps == 1:
         result = _pointwise(node, x, kernel, shape)
-    elif groups == x.shape[-1] > 1 and is_float(node.dtype):
-        result = _depthwise(node, x, kernel, shape)
     else:
-        last, spatial = node.rank - 1, tuple(range(1, node.rank - 1))
-        channels_last = ConvDims((0, last, *spatial), (last, last - 1, *range(last - 1)), (0, last, *spatial))
-        result = node.clone((x, kernel), node.type._replace(shape=shape), dimension_numbers=channels_last)
+        type = node.type._replace(shape=shape)
+        result = node.clone((x, kernel), type, dimension_numbers=channels_last(node.rank))
     return ops.transpose(result, ops.inverse_permutation(order))
 
 
@@ -103,8 +105,16 @@ def _pointwise(node: Node, x: Node, kernel: Node, shape: Shape) -> Node:
     return ops.reshape(product, shape)
 
 
-def _depthwise(node: Node, x: Node, kernel: Node, shape: Shape) -> Node:
-    """A sum of shifted copies, which fuses into one vector loop. XLA's own runs a channel at a time."""
+def is_depthwise(node: Node) -> bool:
+    if node.op != "convolution" or node.attrs["dimension_numbers"] != channels_last(node.rank):
+        return False
+    is_plain = is_float(node.dtype) and "window_reversal" not in node.attrs
+    return is_plain and node.attrs["feature_group_count"] == node.operands[0].shape[-1] > 1
+
+
+def shifted_sum(node: Node) -> Node:
+    """A depthwise convolution, as one vector loop. XLA's own runs a channel at a time."""
+    (x, kernel), shape = node.operands, node.shape
     x = _padded(node, ops.convert(x, "f32"))
     copies = ops.broadcast_in_dim(x, (*x.shape, shape[-1] // x.shape[-1]), range(x.rank))
     x, kernel = ops.reshape(copies, (*x.shape[:-1], -1)), ops.convert(kernel, "f32")

@@ -25,14 +25,25 @@ class Split(NamedTuple):
     recipes: list[Recipe]
 
 
+def fixed_values(graph: Graph, fixed: Collection[int]) -> dict[Node, int]:
+    """The values that are the same in every call, each with the bytes of the largest weight behind it."""
+    found = {graph.inputs[i]: graph.inputs[i].type.nbytes for i in fixed}
+    for node in graph.nodes:
+        varies = node.op == "rng" or ops.is_cut(node)
+        if not varies and all(x in found for x in node.operands):
+            found[node] = max((found[x] for x in node.operands), default=0)
+    return found
+
+
+def room_for(weight_bytes: int) -> int:
+    """The largest value that is prepared from a weight. A packed matrix is padded a little."""
+    return max(weight_bytes + weight_bytes // 8, SMALL_BYTES)
+
+
 def hoist(graph: Graph, fixed: Collection[int]) -> Split:
     """`fixed` are the positions of the parameters that keep their value from call to call."""
     position = {node: i for i, node in enumerate(graph.inputs)}
-    weight_bytes = {graph.inputs[i]: graph.inputs[i].type.nbytes for i in fixed}  # Behind each fixed value.
-    for node in graph.nodes:
-        varies = node.op == "rng" or ops.is_cut(node)
-        if not varies and all(x in weight_bytes for x in node.operands):
-            weight_bytes[node] = max((weight_bytes[x] for x in node.operands), default=0)
+    weight_bytes = fixed_values(graph, fixed)
 
     def is_worth_keeping(node: Node) -> bool:
         if node not in weight_bytes or node.is_tuple or node.op in _FREE_TO_RECOMPUTE:
@@ -43,7 +54,7 @@ def hoist(graph: Graph, fixed: Collection[int]) -> Split:
             or (node.size == 1 and not weight_bytes[node])
         ):
             return False
-        return node.type.nbytes <= max(weight_bytes[node], SMALL_BYTES)
+        return node.type.nbytes <= room_for(weight_bytes[node])
 
     kept, seen, pending = [], set(graph.outputs), list(set(graph.outputs))
     while pending:

@@ -16,15 +16,7 @@ def _in_fp32(node: Node) -> Node:
 
 
 def _in_bf16(dot: Node) -> Node:
-    x, y = dot.operands
-    dims = dot.attrs["dot_dimension_numbers"]
-    rows = dims.free(0, x.rank)
-    # A single row misses XLA's bf16 kernel, so it is padded to two.
-    if len(rows) != 1 or x.shape[rows[0]] != 1:
-        return ops.convert(ops.dot_general(x, y, dims, "f32"), dot.dtype)
-    padded = ops.pad(x, 0, [0] * x.rank, [int(d == rows[0]) for d in range(x.rank)])
-    result = ops.slice_dim(ops.dot_general(padded, y, dims, "f32"), len(dims.batch(0)), 0, 1)
-    return ops.convert(result, dot.dtype)
+    return ops.convert(dot.clone(dot.operands, dot.type._replace(dtype="f32")), dot.dtype)
 
 
 def _has_bf16_kernel(dot: Node) -> bool:

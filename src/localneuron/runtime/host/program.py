@@ -9,15 +9,15 @@ import numpy as np
 
 from localneuron.graph import ops, printer
 from localneuron.graph.rewrite import simplify
-from localneuron.runtime.host import xla
+from localneuron.runtime.host import cpu, xla
 from localneuron.runtime.host.checks import Check, Checked
 from localneuron.runtime.host.fences import fence
 from localneuron.runtime.host.hoist import Recipe, Split, hoist
 from localneuron.runtime.host.layout import lay_out
 from localneuron.runtime.host.precision import widen
+from localneuron.runtime.host.products import assign_products
 from localneuron.runtime.host.rounding import round_stochastically
 from localneuron.runtime.host.segments import Exchange, Segments
-from localneuron.runtime.host.tiling import tile_attention
 
 
 class Weight(NamedTuple):
@@ -42,12 +42,9 @@ class HostProgram:
 
         The inputs that `aliases` names are overwritten, and must come before any weight.
         """
-        graph = simplify(widen(lay_out(checked.graph), xla.has_bf16_instructions()))
-        # Stochastic rounding does not reach into loops, and tiling makes one.
-        graph, self._salts = (
-            round_stochastically(graph, set(fixed)) if stochastic else (tile_attention(graph), [])
-        )
-        self.stochastic = stochastic
+        graph = simplify(widen(lay_out(checked.graph), cpu.has_bf16_instructions()))
+        graph, self._salts = round_stochastically(graph, set(fixed)) if stochastic else (graph, [])
+        graph, self.stochastic = assign_products(graph, fixed, may_loop=not stochastic), stochastic
         # A training step has constants alone to prepare, which is not worth a build of its own.
         main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
         is_cut = any(map(ops.is_cut, main.nodes))

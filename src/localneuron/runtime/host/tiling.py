@@ -17,7 +17,7 @@ _TILE = 2**19
 _DEEPEST_CHAIN = 100
 
 
-def _is_stacked_matmul(node: Node) -> bool:
+def is_stacked_matmul(node: Node) -> bool:
     if node.op != "dot_general":
         return False
     dims, rank = node.attrs["dot_dimension_numbers"], node.rank
@@ -62,7 +62,7 @@ class _Tile:
             return x.clone([self.block(y, depth) for y in x.operands], x.type._replace(shape=shape))
         if x.op == "reshape" and self._is_whole(x.operands[0]):
             return self.block(x.operands[0], depth)
-        if _is_stacked_matmul(x):
+        if is_stacked_matmul(x):
             self.matmuls.append(x)
             return self.product(x, self._sliced(x.operands[0], x.operands[0].shape))
         if x.op == "broadcast_in_dim" and list(dims := x.attrs["broadcast_dimensions"]) == sorted(dims):
@@ -133,4 +133,6 @@ def _tiled(consumer: Node) -> Node | None:
 
 
 def tile_attention(graph: Graph) -> Graph:
-    return rewrite(graph, lambda node: _tiled(node) if _is_stacked_matmul(node) and node.rank > 2 else None)
+    if not any(is_stacked_matmul(node) and node.operands[0].size >= _SMALLEST_STACK for node in graph.walk()):
+        return graph
+    return rewrite(graph, lambda node: _tiled(node) if is_stacked_matmul(node) and node.rank > 2 else None)

@@ -1,7 +1,7 @@
 """The executor: a private client of XLA's CPU back end. jaxlib's runtime is reached only through here."""
 
+import ctypes
 import hashlib
-import itertools
 import os
 import platform
 import threading
@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +19,9 @@ from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
+from localneuron.runtime.host import cpu
 from localneuron.runtime.host.executables import Shelf
+from localneuron.runtime.host.routines.routine import Routine, routine_of
 
 from jaxlib import _jax, xla_client  # isort: skip
 from jaxlib.version import __version__ as jaxlib_version  # isort: skip
@@ -36,7 +37,6 @@ _OPTIONS = {
     # YNNPACK's matmul is faster than Eigen's, and its convolution slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
 }
-_CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 
 
 class _Client:
@@ -126,27 +126,6 @@ _abandoned: _Client | None = None
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def has_bf16_instructions() -> bool:
-    chosen = settings.HOST_BF16.get()
-    return _cpu_has_bf16() if chosen is None else chosen
-
-
-@cache
-def _cpu_has_bf16() -> bool:
-    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu().get("flags", "").split())
-
-
-@cache
-def _cpu() -> dict[str, str]:
-    """What the kernel says of the first processor's kind and features."""
-    try:
-        with open("/proc/cpuinfo") as info:
-            fields = [line.partition(":") for line in itertools.takewhile(str.strip, info)]
-    except OSError:
-        return {}
-    return {name.strip(): value.strip() for name, _, value in fields if name.strip() in _CPU_FIELDS}
-
-
 _shelf = ContextVar[Shelf | None]("shelf", default=None)
 
 
@@ -162,9 +141,11 @@ def building(shelf: Shelf | None) -> Iterator[None]:
 
 def _load_or_build(started: _Client, text: str) -> Any:
     shelf = _shelf.get()
-    if shelf is None or not _cpu():  # Machine code is only safe on a processor that is known to be the same.
+    if (
+        shelf is None or not cpu.description()
+    ):  # Machine code is only safe on a processor that is known to be the same.
         return _build(started, text)
-    host = repr((_OPTIONS, jaxlib_version, platform.machine(), _cpu(), started.threads))
+    host = repr((_OPTIONS, jaxlib_version, platform.machine(), cpu.description(), started.threads))
     key = hashlib.sha256(f"{host}\n{text}".encode()).hexdigest()
     stored = shelf.load(key)
     # The ranks of a job all come to a new graph at once, and one build serves them all.
@@ -190,10 +171,29 @@ def _build(started: _Client, text: str) -> Any:
     return loaded
 
 
+_registered: set[Routine] = set()
+_registering = threading.Lock()
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+
+
+def _register_routines(started: _Client, graph: Graph) -> None:
+    """An executable finds them by name, whether it is built or loaded."""
+    for node in graph.walk():
+        if (routine := routine_of(node)) and routine not in _registered:
+            from localneuron.runtime.host.routines import jit  # Most small graphs never need LLVM.
+
+            with _registering:
+                if routine not in _registered:
+                    entry = jit.build(routine, len(node.operands) + len(node.result_types), started.threads)
+                    _jax.register_custom_call_target(routine.name, _capsule(entry, None, None), "Host", 1)
+                    _registered.add(routine)
+
+
 class Executable:
     def __init__(self, graph: Graph, aliases: Mapping[int, int] | None = None) -> None:
         """A call deletes the inputs that `aliases` names, and writes those outputs in their place."""
         started = _started()
+        _register_routines(started, graph)
         self._loaded = _load_or_build(started, printer.to_text(graph, sources=False, aliases=aliases))
         # Made once: without them, each call describes each of its results anew in Python.
         self._handlers = [

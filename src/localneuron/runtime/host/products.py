@@ -1,0 +1,50 @@
+"""Give each matmul and convolution to the fastest code that the host has: a routine of ours, or XLA's."""
+
+from collections.abc import Sequence
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import rewrite, simplify
+from localneuron.runtime.host import cpu
+from localneuron.runtime.host.convolution import is_depthwise, shifted_sum
+from localneuron.runtime.host.routines.choose import Chooser, choose, is_candidate
+from localneuron.runtime.host.routines.fuse import fuse_attention, fuse_formulas, is_large_reduction
+from localneuron.runtime.host.tiling import tile_attention
+
+
+def _is_single_bf16_row(node: Node) -> bool:
+    if node.op != "dot_general" or node.operands[0].dtype != "bf16":
+        return False
+    x = node.operands[0]
+    return [x.shape[d] for d in node.attrs["dot_dimension_numbers"].free(0, x.rank)] == [1]
+
+
+def _with_two_rows(dot: Node) -> Node:
+    """A single row misses XLA's bf16 kernel."""
+    (x, y), dims = dot.operands, dot.attrs["dot_dimension_numbers"]
+    padded = ops.pad(x, 0, [0] * x.rank, [int(d in dims.free(0, x.rank)) for d in range(x.rank)])
+    return ops.slice_dim(ops.dot_general(padded, y, dims, dot.dtype), len(dims.batch(0)), 0, 1)
+
+
+def _spelt_for_xla(node: Node) -> Node | None:
+    return (
+        shifted_sum(node)
+        if is_depthwise(node)
+        else _with_two_rows(node)
+        if _is_single_bf16_row(node)
+        else None
+    )
+
+
+def assign_products(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph:
+    """With `may_loop`, an attention that no routine takes is computed in a loop over blocks."""
+    processor = cpu.processor()
+    if processor and any(is_candidate(node) or is_large_reduction(node) for node in graph.walk()):
+        leaves_bf16 = cpu.has_matrix_unit()
+        graph = fuse_attention(graph, Chooser(processor, {}, leaves_bf16))
+        graph = choose(tile_attention(graph) if may_loop else graph, fixed, processor, leaves_bf16)
+        graph = fuse_formulas(simplify(graph), processor)
+    elif may_loop:
+        graph = tile_attention(graph)
+    is_slow = any(is_depthwise(node) or _is_single_bf16_row(node) for node in graph.walk())
+    return rewrite(graph, _spelt_for_xla) if is_slow else graph

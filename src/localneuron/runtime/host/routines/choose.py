@@ -1,0 +1,201 @@
+"""Choose the matmuls and convolutions that our routines compute. Small or unusual ones stay with XLA."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import rebuild
+from localneuron.graph.types import TensorType, itemsize
+from localneuron.runtime.host import hoist
+from localneuron.runtime.host.convolution import channels_last
+from localneuron.runtime.host.routines import views
+from localneuron.runtime.host.routines.depthwise import Depthwise
+from localneuron.runtime.host.routines.formula import Formula
+from localneuron.runtime.host.routines.pack import Pack
+from localneuron.runtime.host.routines.product import Product
+from localneuron.runtime.host.routines.rows import Strided, Windows
+from localneuron.runtime.host.routines.vectors import WORD, Processor
+from localneuron.runtime.host.routines.views import Axis, View
+
+# Below these, building a routine takes longer than thousands of calls would save.
+_FEWEST_PRODUCTS = 2**20
+_FEWEST_DEPTHWISE_PRODUCTS = 2**16
+_FEWEST_WEIGHTS = 2**16
+_FEWEST_COLUMNS = 8
+_FEWEST_ROWS_TO_PACK_FOR = 32  # Where a matrix must be packed in every call.
+_MOST_TAPS = 512
+
+Dims = Sequence[int]
+
+
+def _narrow(x: Node) -> Node:
+    """The same values, in bf16 if they were widened from it."""
+    return x.operands[0] if x.op == "convert" and x.operands[0].dtype == "bf16" else x
+
+
+def _stack(x: Node, batch: Dims, lines: Dims, depth: Dims, is_left: bool) -> tuple[Node, Axis, Axis, Axis]:
+    """Where the matrices lie, with their three axes. They are copied only if no routine could read them."""
+    view = views.view_of(x)
+    strides = [views.stride_of(view.along(dims)) for dims in (lines, depth)]
+    if not ((1 in strides and None not in strides) or (is_left and strides[1] == 1)):
+        order = [*batch, *lines, *depth] if x.rank - 1 in depth else [*batch, *depth, *lines]
+        copy = views.plain(ops.transpose(x, order))
+        view = View(copy.stored, [copy.axes[order.index(d)] for d in range(x.rank)])
+    return view.stored, view.along(batch), view.along(lines), view.along(depth)
+
+
+def _packed(processor: Processor, stored: Node, batch: Axis, lines: Axis, depth: Axis) -> tuple[Node, Axis]:
+    """The packed matrices, and the axis through them. One that a broadcast repeats is there once."""
+    distinct = tuple(part for part in batch if part[1])
+    sizes = (n for axis in (lines, depth) for n in (views.size_of(axis), views.stride_of(axis) or 0))
+    pack = Pack(processor, stored.dtype, distinct, *sizes)
+    counts = [size if stride else 1 for size, stride in batch]
+    axis = tuple(
+        (size, math.prod(counts[n + 1 :]) if stride else 0) for n, (size, stride) in enumerate(batch)
+    )
+    return pack.node([stored], pack.type), axis
+
+
+class Chooser:
+    def __init__(self, processor: Processor, weight_bytes: Mapping[Node, int], leaves_bf16: bool) -> None:
+        self._processor, self._weight_bytes, self._leaves_bf16 = processor, weight_bytes, leaves_bf16
+
+    def build(self, node: Node, operands: list[Node]) -> Node:
+        regions = None
+        if node.op == "while":
+            inner = Chooser(self._processor, {}, self._leaves_bf16)
+            regions = tuple(Graph(r.inputs, rebuild(r, r.inputs, inner.build)) for r in node.regions)
+        copy = node.clone(operands, regions=regions)
+        if not is_candidate(node):
+            return copy
+        method = self.matmul if node.op == "dot_general" else self._convolution
+        chosen = method(copy, self._weight_bytes.get(node.operands[1]))
+        return copy if chosen is None else chosen
+
+    def _in_best_types(self, x: Node, y: Node, run: int) -> tuple[Node, Node]:
+        """Pairs of bf16 must not straddle the end of a run."""
+        y = ops.convert(y, "f32") if run % 2 else _narrow(y)
+        is_paired = self._processor.multiplies_bf16 and y.dtype == _narrow(x).dtype == "bf16"
+        return _narrow(x) if is_paired else ops.convert(x, "f32"), y
+
+    def _is_worth(self, packed: Node, rows: int, weight_bytes: int | None) -> bool:
+        is_packed_once = weight_bytes is not None and packed.type.nbytes <= hoist.room_for(weight_bytes)
+        return is_packed_once or rows >= _FEWEST_ROWS_TO_PACK_FOR
+
+    def matmul(self, node: Node, weight_bytes: int | None) -> Node | None:
+        dims, processor = node.attrs["dot_dimension_numbers"], self._processor
+        depth = math.prod(node.operands[0].shape[d] for d in dims.contracting(0))
+        x, y = self._in_best_types(*node.operands, depth)
+        if self._leaves_bf16 and x.dtype == "bf16":
+            return None
+        (stored, batch, rows, along), right = (
+            _stack(z, dims.batch(side), dims.free(side, z.rank), dims.contracting(side), not side)
+            for side, z in enumerate((x, y))
+        )
+        packed, packed_batch = _packed(processor, *right)
+        counts = views.size_of(batch), views.size_of(rows), views.size_of(right[2])
+        if counts[2] < _FEWEST_COLUMNS or not self._is_worth(packed, counts[1], weight_bytes):
+            return None
+        inputs, word_stride = Strided(batch, rows), WORD * itemsize(x.dtype) // itemsize(y.dtype)
+        if views.stride_of(along) != 1:
+            if x.dtype != y.dtype:  # Packed rows must have as many words as the packed matrix.
+                packed, packed_batch = _packed(processor, ops.convert(right[0], "f32"), *right[1:])
+            stored, batch = _packed(processor, stored, batch, rows, along)
+            _, strips, words, lanes = stored.shape
+            word = WORD // itemsize(x.dtype)
+            batch = tuple((size, stride * strips * words * lanes * word) for size, stride in batch)
+            inputs, word_stride = (
+                Strided(batch, ((strips, words * lanes * word), (lanes, word))),
+                lanes * WORD,
+            )
+        product = Product(
+            processor,
+            batches=counts[0],
+            rows=counts[1],
+            formula=Formula(counts[2]),
+            inputs=inputs,
+            input_dtype=x.dtype,
+            word_stride=word_stride,
+            run=packed.shape[2],
+            packed_dtype=packed.operands[0].dtype,
+            packed_batch=packed_batch,
+        )
+        return product.node([stored, packed], node.type)
+
+    def _convolution(self, node: Node, weight_bytes: int | None) -> Node | None:
+        x, kernel = node.operands
+        groups, channels, columns = node.attrs["feature_group_count"], x.shape[-1], node.shape[-1]
+        rows, weights = node.size // columns, ops.reshape(kernel, (-1, columns))
+        if 1 < groups == channels == columns:
+            x, windows = _windows(node, _narrow(x))
+            depthwise = Depthwise(
+                self._processor, rows=rows, formula=Formula(columns), inputs=windows, input_dtype=x.dtype
+            )
+            return depthwise.node([x, weights], node.type)
+        if groups > 1 or columns < _FEWEST_COLUMNS:
+            return None
+        x, kernel = self._in_best_types(x, kernel, channels)
+        packed, _ = _packed(self._processor, *_stack(ops.reshape(kernel, weights.shape), [], [1], [0], False))
+        if not self._is_worth(packed, rows, weight_bytes):
+            return None
+        x, windows = _windows(node, x)
+        product = Product(
+            self._processor,
+            batches=1,
+            rows=rows,
+            formula=Formula(columns),
+            inputs=windows,
+            input_dtype=x.dtype,
+            word_stride=WORD * itemsize(x.dtype) // itemsize(kernel.dtype),
+            run=packed.shape[2] // windows.taps,
+            packed_dtype=kernel.dtype,
+            packed_batch=(),
+        )
+        return product.node([x, packed], node.type)
+
+
+def _unpadded(x: Node) -> tuple[Node, Sequence[int]]:
+    """`x` without any border of zeros around its images, and that border's width before them."""
+    if x.op == "convert":
+        inner, border = _unpadded(x.operands[0])
+        return (x if inner is x.operands[0] else ops.convert(inner, x.dtype)), border
+    if x.op == "pad" and ops.splat_value(x.operands[1]) == 0 and not any(x.attrs["interior_padding"]):
+        low, high = x.attrs["edge_padding_low"], x.attrs["edge_padding_high"]
+        if min(*low, *high) >= 0 and not any((low[0], low[-1], high[0], high[-1])):
+            return x.operands[0], low[1:-1]
+    return x, [0] * (x.rank - 2)
+
+
+def _windows(node: Node, x: Node) -> tuple[Node, Windows]:
+    attrs, zeros = node.attrs, [0] * node.rank
+    x, border = _unpadded(ops.pad(x, 0, zeros, zeros, (0, *(step - 1 for step in attrs["lhs_dilation"]), 0)))
+    padding = tuple(low + more for (low, _), more in zip(attrs["padding"], border, strict=True))
+    sizes = x.shape[1:-1], x.shape[-1], node.shape[1:-1], node.operands[1].shape[:-2]
+    return x, Windows(*sizes, attrs["window_strides"], attrs["rhs_dilation"], padding)
+
+
+def is_candidate(node: Node) -> bool:
+    if node.op not in ops.MATRIX or node.type != TensorType(node.shape, "f32") or not node.size:
+        return False
+    x, y = node.operands
+    if not {x.dtype, y.dtype} <= {"f32", "bf16"} or not x.size:
+        return False
+    if node.op == "dot_general":
+        depth = math.prod(x.shape[d] for d in node.attrs["dot_dimension_numbers"].contracting(0))
+    else:
+        depth, is_plain = (
+            y.size // node.shape[-1],
+            node.attrs["dimension_numbers"] == channels_last(node.rank),
+        )
+        is_plain = is_plain and node.attrs["batch_group_count"] == 1 and "window_reversal" not in node.attrs
+        if not is_plain or math.prod(y.shape[:-2]) > _MOST_TAPS:
+            return False
+    fewest = _FEWEST_DEPTHWISE_PRODUCTS if node.attrs.get("feature_group_count", 1) > 1 else _FEWEST_PRODUCTS
+    return depth > 1 and (node.size * depth >= fewest or y.size >= _FEWEST_WEIGHTS)
+
+
+def choose(graph: Graph, fixed: Sequence[int], processor: Processor, leaves_bf16: bool) -> Graph:
+    """With `leaves_bf16`, XLA keeps the matmuls of two bf16 matrices."""
+    chooser = Chooser(processor, hoist.fixed_values(graph, fixed) if fixed else {}, leaves_bf16)
+    return Graph(graph.inputs, rebuild(graph, graph.inputs, chooser.build))

@@ -1,0 +1,134 @@
+"""The entry through which XLA calls a routine, which shares the tasks among XLA's own threads.
+
+Each thread starts on a range of tasks of its own, and then helps with the others'. The caller works too, and
+waits only for tasks that have begun, so it never depends on a thread that is busy elsewhere.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from localneuron.runtime.host.routines.llvm import Function, Value, Variable
+
+# Offsets and values in XLA's xla/ffi/api/c_api.h, version 0.3.
+_EXTENSION, _API, _CONTEXT = 8, 16, 24  # In a call frame.
+_OPERANDS, _RESULTS, _LIST_SIZE, _LIST_ITEMS = 40, 80, 16, 32
+_BUFFER_DATA, _SCHEDULE = 24, 136
+_EXTENSION_KIND, _METADATA_KIND, _METADATA = 8, 1, 24
+_VERSION = {8: 24, 16: 0, 24: 3 << 32}  # In the metadata: the size of the version, no extension, and 0.3.
+
+# A job is on the heap, since a thread may first look at it after the caller has left. The last one frees it.
+_USERS, _FINISHED, _JOINED, _TASK, _TASKS, _BUFFERS, _RANGES = 0, 8, 16, 24, 32, 40, 64
+_CACHE_LINE = 64
+_MOST_BUFFERS = 96
+_MOST_ON_STACK = 2**16
+
+
+def _libc(code: Function, name: str) -> Value:
+    return code.address(ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value or 0)
+
+
+@contextmanager
+def scratch(code: Function, size: int) -> Iterator[Value]:
+    """Memory for one task. A thread's stack may be small."""
+    if size <= _MOST_ON_STACK:
+        yield code.allocate(f"[{size} x i8]")
+        return
+    sizes = code.constant(_CACHE_LINE), code.constant(size + -size % _CACHE_LINE)
+    yield (memory := code.call("ptr", _libc(code, "aligned_alloc"), *sizes))
+    code.call("void", _libc(code, "free"), memory)
+
+
+def _work(threads: int) -> Function:
+    code = Function("work", "void", ["ptr"])
+    (job,) = code.parameters
+    own, tasks = (job + _JOINED).fetch_add(1), (job + _TASKS).load("i64")
+    for turn in code.range(threads):
+        owner = (own + turn) % threads
+        first, end = tasks * owner // threads, tasks * (owner + 1) // threads
+        finished = Variable(code.constant(0))
+        with code.repeat() as goes_on:
+            task = first + (job + _RANGES + owner * _CACHE_LINE).fetch_add(1)
+            with code.when(task < end):
+                code.call("void", (job + _TASK).load("ptr"), (job + _BUFFERS).load("ptr"), task)
+                finished.set(finished.get() + 1)
+            goes_on.set(task < end)
+        (job + _FINISHED).fetch_add(finished.get())
+    code.line("ret void")
+    return code
+
+
+def _leave(job: Value) -> None:
+    with job.code.when((job + _USERS).fetch_add(-1).equals(1)):
+        job.code.call("void", _libc(job.code, "free"), job)
+
+
+def _help() -> Function:
+    code = Function("help", "void", ["ptr"])
+    code.line(f"call void @work({code.parameters[0]})")
+    _leave(code.parameters[0])
+    code.line("ret void")
+    return code
+
+
+def _answer_metadata(frame: Value) -> None:
+    """XLA makes one such call when a routine is registered."""
+    code, extension = frame.code, (frame + _EXTENSION).load("ptr")
+    with code.when(extension.compare("icmp ne", 0)):
+        is_metadata = (extension + _EXTENSION_KIND).load("i32").equals(_METADATA_KIND)
+        with code.when(is_metadata):
+            for offset, value in _VERSION.items():
+                ((extension + _METADATA).load("ptr") + offset).store(value)
+            code.line("ret ptr null")
+
+
+def _gather_buffers(frame: Value) -> Value:
+    code = frame.code
+    buffers = place = code.allocate(f"[{_MOST_BUFFERS} x ptr]")
+    for part in (_OPERANDS, _RESULTS):
+        count, items = (frame + part + _LIST_SIZE).load("i64"), (frame + part + _LIST_ITEMS).load("ptr")
+        for index in code.range(count):
+            (place + index * 8).store(((items + index * 8).load("ptr") + _BUFFER_DATA).load("ptr"))
+        place += count * 8
+    return buffers
+
+
+def _launch(threads: int) -> Function:
+    code = Function("launch", "ptr", ["ptr", "ptr", "i64"])
+    frame, task, tasks = code.parameters
+    _answer_metadata(frame)
+    buffers, helpers = _gather_buffers(frame), tasks.at_most(threads) - 1
+    job = code.call("ptr", _libc(code, "calloc"), code.constant(threads + 1), code.constant(_CACHE_LINE))
+    for offset, value in {_USERS: helpers + 1, _TASK: task, _TASKS: tasks, _BUFFERS: buffers}.items():
+        (job + offset).store(value)
+    with code.when(code.constant(0) < helpers):
+        request, context = code.allocate("[5 x i64]"), (frame + _CONTEXT).load("ptr")
+        for place, field in enumerate(
+            [code.constant(40), code.constant(0), context, Value(code, "ptr", "@help"), job]
+        ):
+            (request + 8 * place).store(field)
+        for _ in code.range(helpers):
+            error = code.call("ptr", ((frame + _API).load("ptr") + _SCHEDULE).load("ptr"), request)
+            with code.when(error.compare("icmp ne", 0)):  # There is no pool, so the caller does it all.
+                (job + _USERS).fetch_add(-1)
+    code.line(f"call void @work({job})")
+    with code.repeat() as goes_on:
+        is_unfinished = code.emit("i64", f"load atomic i64, {job + _FINISHED} acquire, align 8") < tasks
+        with code.when(is_unfinished):
+            code.call("i32", _libc(code, "sched_yield"))
+        goes_on.set(is_unfinished)
+    _leave(job)
+    code.line("ret ptr null")
+    return code
+
+
+def launcher(threads: int) -> list[Function]:
+    """The code that all routines share. `launch` takes a call frame, a task's function and their number."""
+    return [_work(threads), _help(), _launch(threads)]
+
+
+def entry(name: str, launch: int, task: str, tasks: int) -> Function:
+    code = Function(name, "ptr", ["ptr"])
+    arguments = code.parameters[0], Value(code, "ptr", f"@{task}"), code.constant(tasks)
+    code.line(f"ret {code.call('ptr', code.address(launch), *arguments)}")
+    return code

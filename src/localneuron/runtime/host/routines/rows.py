@@ -1,0 +1,55 @@
+"""Where the inputs of one row of results lie: in one run for a matmul, and one a tap for a convolution."""
+
+import math
+from dataclasses import dataclass
+
+from localneuron.graph.types import Shape
+from localneuron.runtime.host.routines.llvm import Value
+from localneuron.runtime.host.routines.views import Axis, offset_along
+
+
+@dataclass(frozen=True)
+class Strided:
+    batch: Axis
+    rows: Axis
+    taps = 1
+
+    def list_runs(self, table: Value, data: Value, batch: Value, row: Value, itemsize: int) -> None:
+        table.store(data + (offset_along(self.batch, batch) + offset_along(self.rows, row)) * itemsize)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Over channels-last images. A row is a position of the result, and a tap in the padding reads zeros."""
+
+    image: Shape
+    channels: int
+    positions: Shape
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    padding: Shape  # Before the image.
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    def list_runs(self, table: Value, data: Value, batch: Value, row: Value, itemsize: int) -> None:
+        """Store a pointer for each tap in `table`."""
+        code, run = table.code, self.channels * itemsize
+        corner: list[Value] = []
+        for count, stride, padding in reversed(
+            list(zip(self.positions, self.strides, self.padding, strict=True))
+        ):
+            corner.insert(0, row % count * stride - padding)
+            row //= count
+
+        def visit(d: int, tap: Value, pixel: Value, is_inside: Value) -> None:
+            if d == len(corner):
+                return (table + tap * 8).store(is_inside.select(data + pixel * run, code.zeros(run)))
+            for step in code.range(self.kernel[d]):
+                at = corner[d] + step * self.dilations[d]
+                inside = is_inside & at.compare("icmp ult", self.image[d])
+                visit(d + 1, tap * self.kernel[d] + step, pixel * self.image[d] + at, inside)
+
+        visit(0, code.constant(0), row, code.constant(1, "i1"))

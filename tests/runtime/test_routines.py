@@ -1,0 +1,218 @@
+"""Matmuls, convolutions and softmaxes that are large enough for our own machine code, against eager.
+
+Inputs are small whole numbers where they can be, so every order of summing gives the same, exact result.
+"""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_neuronx
+from localneuron.runtime.host import cpu, xla
+from support import EXACT, python
+
+HOSTS = {
+    "best": {},
+    "no bf16": {"LOCALNEURON_HOST_BF16": "0"},
+    "avx2": {"LOCALNEURON_HOST_ROUTINES": "avx2"},
+}
+SEEDS = [*range(5), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(5, 50))]
+_distinct = itertools.count(2)
+
+pytestmark = [
+    pytest.mark.skipif(cpu.processor() is None, reason="this processor has no routines"),
+    pytest.mark.filterwarnings("ignore::localneuron.errors.DeviceWarning"),
+]
+
+
+@pytest.fixture(params=HOSTS)
+def host(request, monkeypatch):
+    for name, value in HOSTS[request.param].items():
+        monkeypatch.setenv(name, value)
+    return request.param
+
+
+@pytest.fixture
+def on_device(monkeypatch):
+    """Gives the results, and the kinds of routine that computed them."""
+    kinds, register = set(), xla._register_routines
+
+    def watch(started, graph):
+        kinds.update(type(node.attrs.get("call_target_name")).__name__ for node in graph.walk())
+        register(started, graph)
+
+    def run(function, *inputs, flags=EXACT):
+        kinds.clear()
+        mark = next(_distinct)  # An equal model would share the code that was built for another host.
+        traced = torch_neuronx.trace(
+            lambda *x: (function(*x[1:]), x[0] + mark), (torch.ones(1), *inputs), compiler_args=flags
+        )
+        return traced(torch.ones(1), *inputs)[0], kinds
+
+    monkeypatch.setattr(xla, "_register_routines", watch)
+    return run
+
+
+def chooser(seed, host):
+    torch.manual_seed(seed)
+    return random.Random(f"{seed} {host}")
+
+
+def whole(*shape):
+    return torch.randint(-3, 4, shape).float()
+
+
+def stored_turned(pick, *shape):
+    """A tensor whose dimensions lie in a random order, and the permutation that gives it `shape`."""
+    order = pick.sample(range(len(shape)), len(shape))
+    return whole(*(shape[d] for d in order)), [order.index(d) for d in range(len(shape))]
+
+
+def ending(pick, shape, dim):
+    """Operators that a routine takes over, with one or two results."""
+    along = [size if d == dim % len(shape) else 1 for d, size in enumerate(shape)]
+    bias, residual, rows = whole(*along), whole(*shape), whole(*shape[:-1], 1)
+    return pick.choice(
+        [
+            lambda y: y,
+            lambda y: F.relu(y + bias),
+            lambda y: (residual - y * bias).clamp(-20, 30),
+            lambda y: torch.where(residual > 0, y, rows) / 4,
+            lambda y: (y + bias).bfloat16() * 3,
+            lambda y: (z := y + residual, z.bfloat16()),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_matmuls_of_any_size_and_layout(seed, host, on_device):
+    pick = chooser(seed, host)
+    is_weight = pick.random() < 0.4
+    batch = [] if is_weight else pick.choice([[], [3], [2, 3]])
+    rows = pick.choice([1, 2, 7, 50, 213] if is_weight else [32, 49, 130, 431])
+    columns = pick.choice([64, 257, 1000] if is_weight else [8, 17, 40, 64, 150])
+    depth = max(2**16 // columns if is_weight else 2**20 // (math.prod(batch) * rows * columns), 8)
+    depth += pick.choice([1, 2, 3, 600])
+    x, x_order = stored_turned(pick, *batch, rows, depth)
+    y, y_order = stored_turned(pick, *(pick.choice([size, 1]) for size in batch), depth, columns)
+    end = ending(pick, (*batch, rows, columns), -1)
+
+    def function(x, given):
+        return end(x.permute(x_order) @ (y if is_weight else given).permute(y_order))
+
+    actual, kinds = on_device(function, x, y, flags=pick.choice([EXACT, ""]))
+    torch.testing.assert_close(actual, function(x, y), rtol=0, atol=0)
+    assert "Product" in kinds or cpu.has_matrix_unit()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_convolutions_of_any_kind(seed, host, on_device):
+    pick = chooser(seed, host)
+    rank, kind = pick.choice([1, 2, 2, 3]), pick.choice(["plain", "plain", "depthwise", "transposed"])
+    inputs, outputs = pick.choice([3, 10, 32, 530 if rank == 1 else 70]), pick.choice([16, 24, 37, 80])
+    kernel = [pick.choice([2, 3, 5]), *(pick.choice([1, 2, 3]) for _ in range(rank - 1))]
+    options = {name: [pick.choice(values) for _ in kernel] for name, values in
+               {"stride": [1, 1, 2], "padding": [0, 1, 2], "dilation": [1, 1, 2]}.items()}  # fmt: skip
+    if kind == "depthwise":
+        inputs, options["groups"] = outputs, outputs
+    weight = whole(
+        *{"plain": (outputs, inputs), "depthwise": (outputs, 1), "transposed": (inputs, outputs)}[kind],
+        *kernel,
+    )
+    convolve = getattr(F, f"conv{'_transpose' * (kind == 'transposed')}{rank}d")
+    border = [pick.choice([0, 0, 1]) for _ in range(2 * rank)]
+    x = whole(2, inputs, *[[400], [30, 41], [13, 14, 15]][rank - 1])
+    while (shape := convolve(x, weight, **options).shape).numel() // outputs * weight.numel() < 2**20:
+        x = torch.cat([x, whole(*x.shape)])
+    end = ending(pick, convolve(F.pad(x, border), weight, **options).shape, 1)
+
+    def function(x):
+        return end(convolve(F.pad(x, border), weight, **options))
+
+    actual, kinds = on_device(function, x, flags=pick.choice([EXACT, ""]))
+    torch.testing.assert_close(actual, function(x), rtol=0, atol=0)
+    assert ("Depthwise" if kind == "depthwise" else "Product") in kinds, shape
+
+
+@pytest.mark.parametrize("seed", SEEDS[3:])
+def test_attention_with_any_mask(seed, host, on_device):
+    pick = chooser(seed, host)
+    queries, keys, width = (
+        pick.choice([64, 77, 200]),
+        pick.choice([130, 197, 1500]),
+        pick.choice([24, 33, 64]),
+    )
+    q, k, v = (torch.randn(2, length, 3, width) for length in (queries, keys, keys))
+    mask = torch.rand(pick.choice([(2, 1, 1, keys), (queries, keys), (2, 3, queries, 1)])) < 0.7
+
+    def fused(q, k, v, mask):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask)
+
+    def spelt_out(q, k, v, mask):
+        scores = 30 * torch.tanh(q.transpose(1, 2) @ k.permute(0, 2, 3, 1) / 200)
+        return scores.masked_fill(~mask, -1e4).softmax(-1) @ v.transpose(1, 2)
+
+    function, (flags, tolerance) = pick.choice([fused, spelt_out]), pick.choice([(EXACT, 1e-5), ("", 3e-2)])
+    actual, kinds = on_device(function, q, k, v, mask, flags=flags)
+    torch.testing.assert_close(actual, function(q, k, v, mask), rtol=tolerance, atol=tolerance)
+    assert "Attention" in kinds or cpu.has_matrix_unit()
+
+
+def test_attention_rounds_its_weights_as_the_device_does(host, on_device):
+    q, k, v = (torch.randn(4, 128, 32).bfloat16().float() for _ in range(3))
+    actual, _ = on_device(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, q, k, v, flags="")
+    weights = (q @ k.mT).softmax(-1)
+    rounded, exact = ((actual - w @ v).abs().mean() for w in (weights.bfloat16().float(), weights))
+    assert rounded < exact / 50
+
+
+@pytest.mark.parametrize("columns", [33, 1024, 20_001])
+def test_reductions_along_rows(columns, host, on_device):
+    x, scale = torch.randn(2**15 // columns + 4, columns) * 5, torch.rand(columns)
+    x[0, 1], x[1, -1], x[2] = math.nan, math.inf, -math.inf
+
+    def function(x):
+        norms = torch.native_layer_norm(x[3:], [columns], scale, scale, 1e-5), F.rms_norm(x, [columns], scale)
+        return norms, x.softmax(-1), x - x.amin(-1, keepdim=True)
+
+    actual, kinds = on_device(function, x)
+    torch.testing.assert_close(actual, function(x), equal_nan=True)
+    assert "Rowwise" in kinds
+
+
+@pytest.mark.parametrize("function", [torch.exp, torch.erf, torch.tanh, torch.sigmoid, torch.rsqrt])
+def test_functions_are_within_four_last_places(function, on_device):
+    x = torch.cat(
+        [torch.linspace(-100, 100, 2**15), torch.logspace(-30, 1, 2**15), -torch.logspace(-30, 1, 2**15)]
+    )
+    x[:4] = torch.tensor([math.nan, math.inf, -math.inf, 0])
+    ones = torch.ones(2, 8)
+    pairs = torch.stack([x, torch.zeros_like(x)], 1)
+    actual, kinds = on_device(lambda pairs: function(pairs @ ones), pairs)
+    expected = function(x.double()).float()
+    torch.testing.assert_close(actual[:, 0], expected, rtol=4 * 2**-23, atol=2e-38, equal_nan=True)
+    assert "Product" in kinds
+
+
+def test_a_nan_reaches_only_its_own_row_and_column(host, on_device):
+    x, y = whole(101, 301), whole(301, 45)
+    x[100, 300] = y[300, 44] = math.nan
+    for depth in (300, 301):
+        actual, _ = on_device(lambda x, y: F.relu(x @ y), x[:, -depth:].clone(), y[-depth:], flags="")
+        torch.testing.assert_close(actual, F.relu(x[:, -depth:] @ y[-depth:]), equal_nan=True)
+
+
+def test_results_are_the_same_for_any_threads_and_from_the_host_cache(tmp_path):
+    code = """
+        import hashlib, torch, torch_xla
+        torch.manual_seed(0)
+        layer, x = torch.nn.TransformerEncoderLayer(96, 2, 700, dropout=0).to("xla"), torch.randn(130, 2, 96)
+        layer(x.to("xla")).square().sum().backward()
+        print(hashlib.md5(layer.linear1.weight.grad.cpu().numpy()).hexdigest())
+    """
+    runs = [python(code, LOCALNEURON_THREADS=count, LOCALNEURON_HOST_CACHE=str(tmp_path)) for count in "155"]
+    assert len(set(runs)) == 1
