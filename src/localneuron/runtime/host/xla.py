@@ -184,7 +184,8 @@ def _register_routines(started: _Client, graph: Graph) -> None:
 
             with _registering:
                 if routine not in _registered:
-                    entry = jit.build(routine, len(node.operands) + len(node.result_types), started.threads)
+                    buffers = len(node.operands) + len(node.result_types)
+                    entry = jit.build(routine, buffers, started.threads, _shelf.get())
                     _jax.register_custom_call_target(routine.name, _capsule(entry, None, None), "Host", 1)
                     _registered.add(routine)
 

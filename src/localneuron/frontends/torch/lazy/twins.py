@@ -10,6 +10,8 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.trees import leaves, plain
 from localneuron.frontends.torch.private import Op
 
+_ACCUMULATE_IN_TARGET = frozenset({"cumprod", "cumsum", "nansum", "prod", "sum"})
+
 
 def _signature(arguments: list[Any]) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in arguments]
@@ -58,6 +60,8 @@ def through_functional_twin(op: Op, call: Callable[..., Any]) -> Callable[..., A
 
     def run(*args: Any, **kwargs: Any) -> Any:
         targets = tuple(kwargs.pop(name) for name in outs) or args[:1]
+        if op.overloadpacket.__name__.rstrip("_") in _ACCUMULATE_IN_TARGET and kwargs.get("dtype") is None:
+            kwargs["dtype"] = targets[0].dtype
         for target, value in zip(leaves(targets), leaves(plain(call(twin, args, kwargs))), strict=True):
             _store(target, value, may_resize=bool(outs))
         return targets if len(targets) > 1 else targets[0]

@@ -9,7 +9,14 @@ import numpy as np
 import torch
 
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type
-from localneuron.frontends.torch.lowerings.registry import Function, Number, as_operand, aten, lowers
+from localneuron.frontends.torch.lowerings.registry import (
+    Function,
+    Number,
+    as_operand,
+    aten,
+    decomposes,
+    lowers,
+)
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
 from localneuron.graph.types import TensorType, is_float
@@ -67,7 +74,6 @@ for _op, _name in {
     aten.bitwise_or: "or",
     aten.bitwise_xor: "xor",
     aten.bitwise_left_shift: "shift_left",
-    aten.__lshift__: "shift_left",
     aten.fmod: "remainder",
     aten.maximum: "maximum",
     aten.minimum: "minimum",
@@ -190,9 +196,14 @@ def angle(x: Node) -> Node:
     return ops.select(ops.ne(x, x), x, ops.convert(x < 0, x.dtype) * math.pi)
 
 
-@pointwise(aten.bitwise_right_shift, aten.__rshift__, operands=2)
+@pointwise(aten.bitwise_right_shift, operands=2)
 def right_shift(x: Node, y: Node) -> Node:
     return ops.binary("shift_right_logical" if x.dtype.startswith("u") else "shift_right_arithmetic", x, y)
+
+
+# Unlike these, the operators' own checks refuse a shift that promotes a bool.
+decomposes(aten.__lshift__.Scalar, aten.__lshift__.Tensor)(torch.bitwise_left_shift)
+decomposes(aten.__rshift__.Scalar, aten.__rshift__.Tensor)(torch.bitwise_right_shift)
 
 
 @pointwise(aten.gcd, operands=2)

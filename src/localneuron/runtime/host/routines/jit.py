@@ -1,14 +1,18 @@
 """Turn a routine into machine code, with LLVM. The code stays for as long as the process."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from llvmlite import binding
 
+from localneuron.runtime.host.executables import Shelf
 from localneuron.runtime.host.routines import launch
 from localneuron.runtime.host.routines.llvm import Function
 from localneuron.runtime.host.routines.routine import Routine
+
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
 
 
 def _target_machine() -> Any:
@@ -18,18 +22,17 @@ def _target_machine() -> Any:
 
 
 @cache
-def _compiler() -> tuple[Any, Any]:
+def _compiler() -> tuple[Any, Any, Any]:
     """An engine takes the machine that it is given, so there are two."""
-    return _target_machine(), binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine())
-
-
-def _address(functions: Sequence[Function], name: str, features: str = "") -> int:
-    machine, engine = _compiler()
-    declarations = {line: None for function in functions for line in function.declarations}
-    attributes = (
-        f'nounwind "target-features"="{features}" "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
+    machine, engine = (
+        _target_machine(),
+        binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine()),
     )
-    text = "\n".join([*declarations, *map(str, functions), f"attributes #0 = {{ {attributes} }}"])
+    return machine, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()), engine
+
+
+def _compiled(text: str) -> bytes:
+    machine, builder, _ = _compiler()
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
@@ -37,28 +40,37 @@ def _address(functions: Sequence[Function], name: str, features: str = "") -> in
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
-        passes.run(module, _pass_builder())
-        engine.add_object_file(binding.ObjectFileRef.from_data(machine.emit_object(module)))
+        passes.run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+def _address(functions: Sequence[Function], name: str, features: str, shelf: Shelf | None) -> int:
+    declarations = {line: None for function in functions for line in function.declarations}
+    attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-features"="{features}" }}'
+    text = "\n".join([*declarations, *map(str, functions), attributes])
+    key = hashlib.sha256(f"{binding.llvm_version_info}\n{text}".encode()).hexdigest()
+    if not (code := shelf and shelf.load(key)):
+        code = _compiled(text)
+        if shelf:
+            shelf.keep(key, code)
+    engine = _compiler()[2]
+    engine.add_object_file(binding.ObjectFileRef.from_data(bytes(code)))
     engine.finalize_object()
     return int(engine.get_function_address(name))
 
 
-def _pass_builder() -> Any:
-    return binding.create_pass_builder(_compiler()[0], binding.create_pipeline_tuning_options())
+_has_launcher = False
 
 
-@cache
-def _launcher(threads: int) -> int:
-    return _address(launch.launcher(threads), "launch")
-
-
-def build(routine: Routine, buffers: int, threads: int) -> int:
-    """The address of its entry. Only one thread may build at a time."""
+def build(routine: Routine, buffers: int, threads: int, shelf: Shelf | None) -> int:
+    """The address of its entry. Only one thread may build at a time, and always for the same `threads`."""
+    global _has_launcher
+    _has_launcher = _has_launcher or bool(_address(launch.launcher(threads), launch.LAUNCH, "", shelf))
     name = routine.name
     code = Function(f"{name}_task", "void", ["ptr", "i64"])
     table, task = code.parameters
-    pointers = [(table + 8 * number).load("ptr") for number in range(buffers)]
-    tasks = routine.write_task(code, pointers, task, threads)
+    tasks = routine.write_task(code, [(table + 8 * n).load("ptr") for n in range(buffers)], task, threads)
     code.line("ret void")
-    entry = launch.entry(name, _launcher(threads), f"{name}_task", tasks)
-    return _address([code, entry], name, routine.processor.features)
+    return _address(
+        [code, launch.entry(name, f"{name}_task", tasks)], name, routine.processor.features, shelf
+    )

@@ -4,11 +4,12 @@ Each thread starts on a range of tasks of its own, and then helps with the other
 waits only for tasks that have begun, so it never depends on a thread that is busy elsewhere.
 """
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from localneuron.runtime.host.routines.llvm import Function, Value, Variable
+
+LAUNCH = "localneuron_launch"
 
 # Offsets and values in XLA's xla/ffi/api/c_api.h, version 0.3.
 _EXTENSION, _API, _CONTEXT = 8, 16, 24  # In a call frame.
@@ -24,10 +25,6 @@ _MOST_BUFFERS = 96
 _MOST_ON_STACK = 2**16
 
 
-def _libc(code: Function, name: str) -> Value:
-    return code.address(ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value or 0)
-
-
 @contextmanager
 def scratch(code: Function, size: int) -> Iterator[Value]:
     """Memory for one task. A thread's stack may be small."""
@@ -35,8 +32,8 @@ def scratch(code: Function, size: int) -> Iterator[Value]:
         yield code.allocate(f"[{size} x i8]")
         return
     sizes = code.constant(_CACHE_LINE), code.constant(size + -size % _CACHE_LINE)
-    yield (memory := code.call("ptr", _libc(code, "aligned_alloc"), *sizes))
-    code.call("void", _libc(code, "free"), memory)
+    yield (memory := code.call("ptr", "aligned_alloc", *sizes))
+    code.call("void", "free", memory)
 
 
 def _work(threads: int) -> Function:
@@ -60,7 +57,7 @@ def _work(threads: int) -> Function:
 
 def _leave(job: Value) -> None:
     with job.code.when((job + _USERS).fetch_add(-1).equals(1)):
-        job.code.call("void", _libc(job.code, "free"), job)
+        job.code.call("void", "free", job)
 
 
 def _help() -> Function:
@@ -94,11 +91,11 @@ def _gather_buffers(frame: Value) -> Value:
 
 
 def _launch(threads: int) -> Function:
-    code = Function("launch", "ptr", ["ptr", "ptr", "i64"])
+    code = Function(LAUNCH, "ptr", ["ptr", "ptr", "i64"])
     frame, task, tasks = code.parameters
     _answer_metadata(frame)
     buffers, helpers = _gather_buffers(frame), tasks.at_most(threads) - 1
-    job = code.call("ptr", _libc(code, "calloc"), code.constant(threads + 1), code.constant(_CACHE_LINE))
+    job = code.call("ptr", "calloc", code.constant(threads + 1), code.constant(_CACHE_LINE))
     for offset, value in {_USERS: helpers + 1, _TASK: task, _TASKS: tasks, _BUFFERS: buffers}.items():
         (job + offset).store(value)
     with code.when(code.constant(0) < helpers):
@@ -115,7 +112,7 @@ def _launch(threads: int) -> Function:
     with code.repeat() as goes_on:
         is_unfinished = code.emit("i64", f"load atomic i64, {job + _FINISHED} acquire, align 8") < tasks
         with code.when(is_unfinished):
-            code.call("i32", _libc(code, "sched_yield"))
+            code.call("i32", "sched_yield")
         goes_on.set(is_unfinished)
     _leave(job)
     code.line("ret ptr null")
@@ -123,12 +120,12 @@ def _launch(threads: int) -> Function:
 
 
 def launcher(threads: int) -> list[Function]:
-    """The code that all routines share. `launch` takes a call frame, a task's function and their number."""
+    """The code that all routines share. `LAUNCH` takes a call frame, a task's function and their number."""
     return [_work(threads), _help(), _launch(threads)]
 
 
-def entry(name: str, launch: int, task: str, tasks: int) -> Function:
+def entry(name: str, task: str, tasks: int) -> Function:
     code = Function(name, "ptr", ["ptr"])
     arguments = code.parameters[0], Value(code, "ptr", f"@{task}"), code.constant(tasks)
-    code.line(f"ret {code.call('ptr', code.address(launch), *arguments)}")
+    code.line(f"ret {code.call('ptr', LAUNCH, *arguments)}")
     return code

@@ -160,9 +160,6 @@ class Function:
     def index(self, value: Index) -> Value:
         return value if isinstance(value, Value) else self.constant(value)
 
-    def address(self, number: int) -> Value:
-        return Value(self, "ptr", f"inttoptr (i64 {number} to ptr)")
-
     def allocate(self, type: str) -> Value:
         """On the stack."""
         slot = Value(self, "ptr", f"%v{next(self._numbers)}")
@@ -174,7 +171,7 @@ class Function:
         return Value(self, "ptr", f"@zeros{size}")
 
     def call(self, result: str, target: str | Value, *arguments: Value) -> Value:
-        """`target` is a pointer, or the name of one of LLVM's intrinsics."""
+        """`target` is a pointer, or the name of an intrinsic or of a function of the process."""
         if isinstance(target, str):
             self.declarations[f"declare {result} @{target}({', '.join(x.type for x in arguments)})"] = None
         name = f"@{target}" if isinstance(target, str) else target.name
