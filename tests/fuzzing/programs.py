@@ -6,6 +6,7 @@ may be inexact. `python tests/fuzzing/programs.py FIRST LAST` lists the seeds th
 
 import os
 import random
+import re
 import sys
 import warnings
 from typing import NamedTuple
@@ -27,31 +28,44 @@ LARGEST = 256
 
 # In an expression, `a` and `b` are tensors, `d` is a dimension of `a`, `i` holds indices into it, `n` is a
 # number and `t` a type.
-BINARY = """a + b; a - b; a * b; torch.add(a, b, alpha=2); torch.maximum(a, b); torch.minimum(a, b); a == b; a < b
+BINARY = """
+    a + b; a - b; a * b; torch.add(a, b, alpha=2); torch.maximum(a, b); torch.minimum(a, b); a == b; a < b
     torch.where(a > b, a, b); a & b; a | b; a ^ b; torch.logical_or(a, b); a.masked_fill(b > 0, n)
     torch.div(a, b.abs() + 1, rounding_mode='floor'); a % (b.abs() + 1); a.fmod(b.abs() + 1); a.clamp(min=b)
-    a @ b; a @ a.mT; torch.cat([a, b], d); torch.stack([a, a * 2], d); torch.outer(a.flatten(), b.flatten()[:3])
-    a.type_as(b); torch.addcmul(a, a, b); torch.einsum('...i,...j->ij', a, a + 1); torch.lerp(a, b, 0.5)"""
-UNARY = """a + n; n - a; a * n; a / 2; a // 2; a % 3; a ** 2; -a; ~a; a.abs(); a.sign(); a.relu(); a.floor(); a.round()
-    a >= n; a.clamp(-2, 3); a.to(t); a.abs().to(t); a.sum(d); a.sum(); a.sum(d, keepdim=True, dtype=t); a.amax(d)
-    a.min(d)[0]; a.argmax(d); a.any(d); a.all(); a.cumsum(d); a.cummax(d)[0]; a.flip(d); a.roll(1, d); a.triu()
-    a.repeat_interleave(2, d); a.repeat(2, *[1] * a.dim()); F.pad(a, (1, 2), value=n); F.pad(a, (-1, 1))
-    a.index_select(d, i); a[i]; a[..., i]; a.gather(d, a.argmin(d, keepdim=True)); a.index_add(d, i, a.index_select(d, i))
-    a.index_fill(d, i, n); a.scatter(d, a.argmax(d, keepdim=True), n); a.detach().topk(1, d)[0]; torch.full_like(a, n)
-    torch.where(a > 0, n, a); F.embedding(i, a); F.max_pool1d(a, 2); F.conv1d(a, a[:, :, :2]); a.diff(dim=d); a << 1
-    F.one_hot(i, 7); a.count_nonzero(d); a.new_ones(3); a.clone(); a.unbind(d)[-1].contiguous()"""
-WRITES = """a.add_(b); a.sub_(b); a.mul_(b); a.copy_(b); a.add_(n); a.mul_(n); a.fill_(n); a.zero_(); a.neg_(); a.relu_()
-    a.clamp_(-1, 2); a.masked_fill_(b > 0, n); a.index_fill_(d, i, n); a.index_add_(d, i, a.index_select(d, i))
-    a.__setitem__(i, n); a.__setitem__(a > 0, n); a.__setitem__(-1, b); a.__setitem__(slice(None, None, 2), b)
-    torch.add(a, b, out=a); a.cumsum_(d); a.tril_(); a.addcmul_(b, b); a.data.add_(1); torch._foreach_mul_([a], 2)
-    a.index_put_((i,), a.new_ones(()), accumulate=True); a.bitwise_xor_(b)"""
-INEXACT = """a.softmax(d); a.log_softmax(d); (a / 8).tanh(); a.sigmoid(); F.gelu(a); F.silu(a); a.mean(d); a.logsumexp(d)
-    (a.abs() + 1).log(); (a.abs() + 1).rsqrt(); a / (b.abs() + 1); F.mse_loss(a, b.expand_as(a)); a.sin()"""
+    a @ b; a @ a.mT; torch.cat([a, b], d); torch.stack([a, a * 2], d)
+    torch.outer(a.flatten(), b.flatten()[:3]); a.type_as(b); torch.addcmul(a, a, b)
+    torch.einsum('...i,...j->ij', a, a + 1); torch.lerp(a, b, 0.5)
+"""
+UNARY = """
+    a + n; n - a; a * n; a / 2; a // 2; a % 3; a ** 2; -a; ~a; a.abs(); a.sign(); a.relu(); a.floor()
+    a.round(); a >= n; a.clamp(-2, 3); a.to(t); a.abs().to(t); a.sum(d); a.sum()
+    a.sum(d, keepdim=True, dtype=t); a.amax(d); a.min(d)[0]; a.argmax(d); a.any(d); a.all(); a.cumsum(d)
+    a.cummax(d)[0]; a.flip(d); a.roll(1, d); a.triu(); a.repeat_interleave(2, d)
+    a.repeat(2, *[1] * a.dim()); F.pad(a, (1, 2), value=n); F.pad(a, (-1, 1)); a.index_select(d, i); a[i]
+    a[..., i]; a.gather(d, a.argmin(d, keepdim=True)); a.index_add(d, i, a.index_select(d, i))
+    a.index_fill(d, i, n); a.scatter(d, a.argmax(d, keepdim=True), n); a.detach().topk(1, d)[0]
+    torch.full_like(a, n); torch.where(a > 0, n, a); F.embedding(i, a); F.max_pool1d(a, 2)
+    F.conv1d(a, a[:, :, :2]); a.diff(dim=d); a << 1; F.one_hot(i, 7); a.count_nonzero(d); a.new_ones(3)
+    a.clone(); a.unbind(d)[-1].contiguous()
+"""
+WRITES = """
+    a.add_(b); a.sub_(b); a.mul_(b); a.copy_(b); a.add_(n); a.mul_(n); a.fill_(n); a.zero_(); a.neg_()
+    a.relu_(); a.clamp_(-1, 2); a.masked_fill_(b > 0, n); a.index_fill_(d, i, n)
+    a.index_add_(d, i, a.index_select(d, i)); a.__setitem__(i, n); a.__setitem__(a > 0, n)
+    a.__setitem__(-1, b); a.__setitem__(slice(None, None, 2), b); torch.add(a, b, out=a); a.cumsum_(d)
+    a.tril_(); a.addcmul_(b, b); a.data.add_(1); torch._foreach_mul_([a], 2)
+    a.index_put_((i,), a.new_ones(()), accumulate=True); a.bitwise_xor_(b)
+"""
+INEXACT = """
+    a.softmax(d); a.log_softmax(d); (a / 8).tanh(); a.sigmoid(); F.gelu(a); F.silu(a); a.mean(d)
+    a.logsumexp(d); (a.abs() + 1).log(); (a.abs() + 1).rsqrt(); a / (b.abs() + 1)
+    F.mse_loss(a, b.expand_as(a)); a.sin()
+"""
 CUTS = "sync(); a.cpu(); a.sum().item(); a.flatten().nonzero()"
 
 
 def _choices(text):
-    return [part.strip() for line in text.splitlines() for part in line.split(";")]
+    return [part.strip() for line in text.strip().splitlines() for part in line.split(";")]
 
 
 class Step(NamedTuple):
@@ -103,22 +117,19 @@ def _is_exact(x):
     return x.numel() < 2000 and bool(((x * 4).frac() == 0).all() and (x.abs() <= LARGEST).all())
 
 
-def _is_defined(kind, code, a, b, values):
+def _is_defined(kind, code, a, b, dtype):
     """PyTorch leaves writes that overlap, and casts that overflow, to chance."""
+    takes_b = bool(re.search(r"\bb\b", code))
+    if kind == "write" and (overlaps(a) or (takes_b and a.untyped_storage() is b.untyped_storage())):
+        return False
+    if "a > 0, n" in code and not a.dim():  # Such an index is read as a Python bool, which a trace freezes.
+        return False
     if kind == "write":
-        shares = "b" in code.replace("sub", "") and a.untyped_storage() is b.untyped_storage()
-        if overlaps(a) or shares:
-            return False
-    for words, source, dtype in (
-        ("type_as", a, b.dtype),
-        ("(t)", a, values["t"]),
-        ("=t", a, values["t"]),
-        ("", b, a.dtype),
-    ):
-        if (words in code if words else kind == "write") and dtype in (torch.uint8, torch.int8):
-            if source.is_floating_point() and not bool(((source >= 0) & (source < 128)).all()):
-                return False
-    return True
+        source, dtype = b if takes_b else a, a.dtype
+    else:
+        source, dtype = a, b.dtype if "type_as" in code else dtype if re.search(r"\bt\b", code) else None
+    is_narrowed = source.is_floating_point() and dtype in (torch.uint8, torch.int8)
+    return not is_narrowed or bool(((source >= 0) & (source < 128)).all())
 
 
 def _step(rng, tensors, is_last, is_traced):
@@ -140,7 +151,7 @@ def _step(rng, tensors, is_last, is_traced):
         "n": rng.choice([0, 1, -1, 2, 3, 0.5, -1.5, 1.0, True]),
         "t": rng.choice(DTYPES),
     }
-    if not _is_defined(kind, code, x, tensors[b], values):
+    if not _is_defined(kind, code, x, tensors[b], values["t"]):
         raise ValueError("undefined")
     return Step(kind, code, a, b, values)
 

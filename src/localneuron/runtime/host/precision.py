@@ -26,6 +26,14 @@ def _has_bf16_kernel(dot: Node) -> bool:
     return (is_plain or dims.contracting(0) == (rank - 1,)) and all(x.dtype == "bf16" for x in dot.operands)
 
 
+def is_narrow_matmul(node: Node) -> bool:
+    return node.op == "dot_general" and node.operands[0].dtype == "bf16"
+
+
+def without_narrow_matmuls(graph: Graph) -> Graph:
+    return rewrite(graph, lambda node: _in_fp32(node) if is_narrow_matmul(node) else None)
+
+
 def _mostly_reads_weights(dot: Node) -> bool:
     """Then widening a weight that is held narrow would cost more than the product, as when decoding."""
     x, y = dot.operands

@@ -7,13 +7,14 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite, simplify
 from localneuron.runtime.host import cpu
 from localneuron.runtime.host.convolution import is_depthwise, shifted_sum
+from localneuron.runtime.host.precision import is_narrow_matmul
 from localneuron.runtime.host.routines.choose import Chooser, choose, is_candidate
 from localneuron.runtime.host.routines.fuse import fuse_attention, fuse_formulas, is_large_reduction
 from localneuron.runtime.host.tiling import tile_attention
 
 
 def _is_single_bf16_row(node: Node) -> bool:
-    if node.op != "dot_general" or node.operands[0].dtype != "bf16":
+    if not is_narrow_matmul(node):
         return False
     x = node.operands[0]
     return [x.shape[d] for d in node.attrs["dot_dimension_numbers"].free(0, x.rank)] == [1]

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
-from localneuron.runtime.host import cpu
+from localneuron.runtime.host import cpu, precision
 from localneuron.runtime.host.executables import Shelf
 from localneuron.runtime.host.routines.routine import Routine, routine_of
 
@@ -139,12 +140,19 @@ def building(shelf: Shelf | None) -> Iterator[None]:
         _shelf.reset(token)
 
 
-def _load_or_build(started: _Client, text: str) -> Any:
-    shelf = _shelf.get()
-    if (
-        shelf is None or not cpu.description()
-    ):  # Machine code is only safe on a processor that is known to be the same.
-        return _build(started, text)
+def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | None) -> Any:
+    shelf, text = _shelf.get(), printer.to_text(graph, sources=False, aliases=aliases)
+
+    def build() -> Any:
+        loaded = _build(started, text)
+        if any(map(precision.is_narrow_matmul, graph.walk())) and _has_bare_bf16_matmul(loaded):
+            wide = precision.without_narrow_matmuls(graph)
+            return _build(started, printer.to_text(wide, sources=False, aliases=aliases))
+        return loaded
+
+    # Machine code is only safe on a processor that is known to be the same.
+    if shelf is None or not cpu.description():
+        return build()
     host = repr((_OPTIONS, jaxlib_version, platform.machine(), cpu.description(), started.threads))
     key = hashlib.sha256(f"{host}\n{text}".encode()).hexdigest()
     stored = shelf.load(key)
@@ -153,10 +161,22 @@ def _load_or_build(started: _Client, text: str) -> Any:
         if stored := stored or shelf.load(key):
             with suppress(_jax.JaxRuntimeError):
                 return started.client.deserialize_executable(stored, started.devices, None)
-        loaded = _build(started, text)
+        loaded = build()
         with suppress(_jax.JaxRuntimeError):  # XLA cannot serialise every executable.
             shelf.keep(key, started.client.serialize_executable(loaded))
     return loaded
+
+
+def _has_bare_bf16_matmul(loaded: Any) -> bool:
+    """XLA may reshape one until its bf16 library declines it, and would only notice that in a call."""
+    computations = loaded.hlo_modules()[0].to_string().split("\n\n")
+    fused = set(re.findall(r"calls=(%[\w.-]+)", "".join(computations)))
+    for text in computations:
+        if text.split(" ", 1)[0] not in fused:
+            narrow = set(re.findall(r"(%[\w.-]+) = bf16\[", text))
+            if not narrow.isdisjoint(re.findall(r" dot\((%[\w.-]+)", text)):
+                return True
+    return False
 
 
 def _build(started: _Client, text: str) -> Any:
@@ -184,8 +204,7 @@ def _register_routines(started: _Client, graph: Graph) -> None:
 
             with _registering:
                 if routine not in _registered:
-                    buffers = len(node.operands) + len(node.result_types)
-                    entry = jit.build(routine, buffers, started.threads, _shelf.get())
+                    entry = jit.build(routine, node, started.threads, _shelf.get())
                     _jax.register_custom_call_target(routine.name, _capsule(entry, None, None), "Host", 1)
                     _registered.add(routine)
 
@@ -195,7 +214,7 @@ class Executable:
         """A call deletes the inputs that `aliases` names, and writes those outputs in their place."""
         started = _started()
         _register_routines(started, graph)
-        self._loaded = _load_or_build(started, printer.to_text(graph, sources=False, aliases=aliases))
+        self._loaded = _load_or_build(started, graph, aliases)
         # Made once: without them, each call describes each of its results anew in Python.
         self._handlers = [
             _jax.array_result_handler(

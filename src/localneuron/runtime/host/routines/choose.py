@@ -49,12 +49,17 @@ def _packed(processor: Processor, stored: Node, batch: Axis, lines: Axis, depth:
     """The packed matrices, and the axis through them. One that a broadcast repeats is there once."""
     distinct = tuple(part for part in batch if part[1])
     sizes = (n for axis in (lines, depth) for n in (views.size_of(axis), views.stride_of(axis) or 0))
-    pack = Pack(processor, stored.dtype, distinct, *sizes)
+    # Any other matrix is rounded for free by the operator that makes it.
+    is_weight = (
+        stored.op == "convert" and stored.operands[0].op == "parameter" and stored.operands[0].dtype == "f32"
+    )
+    source = stored.operands[0] if is_weight else stored
+    pack = Pack(processor, source.dtype, stored.dtype, distinct, *sizes)
     counts = [size if stride else 1 for size, stride in batch]
     axis = tuple(
         (size, math.prod(counts[n + 1 :]) if stride else 0) for n, (size, stride) in enumerate(batch)
     )
-    return pack.node([stored], pack.type), axis
+    return pack.node([source], pack.type), axis
 
 
 class Chooser:
@@ -87,20 +92,18 @@ class Chooser:
         dims, processor = node.attrs["dot_dimension_numbers"], self._processor
         depth = math.prod(node.operands[0].shape[d] for d in dims.contracting(0))
         x, y = self._in_best_types(*node.operands, depth)
+        sides = [(dims.batch(n), dims.free(n, z.rank), dims.contracting(n)) for n, z in enumerate((x, y))]
         if self._leaves_bf16 and x.dtype == "bf16":
             return None
-        (stored, batch, rows, along), right = (
-            _stack(z, dims.batch(side), dims.free(side, z.rank), dims.contracting(side), not side)
-            for side, z in enumerate((x, y))
-        )
+        if x.dtype != y.dtype and views.stride_of(_stack(x, *sides[0], True)[3]) != 1:
+            y = ops.convert(y, "f32")  # The rows are packed too, and must have as many words.
+        (stored, batch, rows, along), right = _stack(x, *sides[0], True), _stack(y, *sides[1], False)
         packed, packed_batch = _packed(processor, *right)
         counts = views.size_of(batch), views.size_of(rows), views.size_of(right[2])
         if counts[2] < _FEWEST_COLUMNS or not self._is_worth(packed, counts[1], weight_bytes):
             return None
         inputs, word_stride = Strided(batch, rows), WORD * itemsize(x.dtype) // itemsize(y.dtype)
         if views.stride_of(along) != 1:
-            if x.dtype != y.dtype:  # Packed rows must have as many words as the packed matrix.
-                packed, packed_batch = _packed(processor, ops.convert(right[0], "f32"), *right[1:])
             stored, batch = _packed(processor, stored, batch, rows, along)
             _, strips, words, lanes = stored.shape
             word = WORD // itemsize(x.dtype)
@@ -118,7 +121,7 @@ class Chooser:
             input_dtype=x.dtype,
             word_stride=word_stride,
             run=packed.shape[2],
-            packed_dtype=packed.operands[0].dtype,
+            packed_dtype=y.dtype,
             packed_batch=packed_batch,
         )
         return product.node([stored, packed], node.type)

@@ -7,6 +7,7 @@ from typing import Any
 
 from llvmlite import binding
 
+from localneuron.graph.ir import Node
 from localneuron.runtime.host.executables import Shelf
 from localneuron.runtime.host.routines import launch
 from localneuron.runtime.host.routines.llvm import Function
@@ -62,15 +63,14 @@ def _address(functions: Sequence[Function], name: str, features: str, shelf: She
 _has_launcher = False
 
 
-def build(routine: Routine, buffers: int, threads: int, shelf: Shelf | None) -> int:
+def build(routine: Routine, node: Node, threads: int, shelf: Shelf | None) -> int:
     """The address of its entry. Only one thread may build at a time, and always for the same `threads`."""
     global _has_launcher
     _has_launcher = _has_launcher or bool(_address(launch.launcher(threads), launch.LAUNCH, "", shelf))
-    name = routine.name
+    name, buffers = routine.name, len(node.operands) + len(node.result_types)
     code = Function(f"{name}_task", "void", ["ptr", "i64"])
     table, task = code.parameters
     tasks = routine.write_task(code, [(table + 8 * n).load("ptr") for n in range(buffers)], task, threads)
     code.line("ret void")
-    return _address(
-        [code, launch.entry(name, f"{name}_task", tasks)], name, routine.processor.features, shelf
-    )
+    entry = launch.entry(name, f"{name}_task", tasks, node.result_types[0].nbytes)
+    return _address([code, entry], name, routine.processor.features, shelf)

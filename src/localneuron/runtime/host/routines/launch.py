@@ -4,6 +4,7 @@ Each thread starts on a range of tasks of its own, and then helps with the other
 waits only for tasks that have begun, so it never depends on a thread that is busy elsewhere.
 """
 
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,7 +21,7 @@ _VERSION = {8: 24, 16: 0, 24: 3 << 32}  # In the metadata: the size of the versi
 
 # A job is on the heap, since a thread may first look at it after the caller has left. The last one frees it.
 _USERS, _FINISHED, _JOINED, _TASK, _TASKS, _BUFFERS, _RANGES = 0, 8, 16, 24, 32, 40, 64
-_CACHE_LINE = 64
+_CACHE_LINE, _HUGE_PAGE = 64, 2**21
 _MOST_BUFFERS = 96
 _MOST_ON_STACK = 2**16
 
@@ -90,10 +91,20 @@ def _gather_buffers(frame: Value) -> Value:
     return buffers
 
 
+def _ask_for_huge_pages(frame: Value, size: Value) -> None:
+    """XLA maps new memory for each call of a large graph, and small pages' faults take a tenth of its time."""
+    code = frame.code
+    with code.when(code.constant(_HUGE_PAGE) < size):
+        result = ((frame + _RESULTS + _LIST_ITEMS).load("ptr").load("ptr") + _BUFFER_DATA).load("i64")
+        start, end = result & -_HUGE_PAGE, result + size + (_HUGE_PAGE - 1) & -_HUGE_PAGE
+        code.call("i32", "madvise", start, end - start, code.constant(mmap.MADV_HUGEPAGE, "i32"))
+
+
 def _launch(threads: int) -> Function:
-    code = Function(LAUNCH, "ptr", ["ptr", "ptr", "i64"])
-    frame, task, tasks = code.parameters
+    code = Function(LAUNCH, "ptr", ["ptr", "ptr", "i64", "i64"])
+    frame, task, tasks, result_bytes = code.parameters
     _answer_metadata(frame)
+    _ask_for_huge_pages(frame, result_bytes)
     buffers, helpers = _gather_buffers(frame), tasks.at_most(threads) - 1
     job = code.call("ptr", "calloc", code.constant(threads + 1), code.constant(_CACHE_LINE))
     for offset, value in {_USERS: helpers + 1, _TASK: task, _TASKS: tasks, _BUFFERS: buffers}.items():
@@ -120,12 +131,17 @@ def _launch(threads: int) -> Function:
 
 
 def launcher(threads: int) -> list[Function]:
-    """The code that all routines share. `LAUNCH` takes a call frame, a task's function and their number."""
+    """The code that all routines share."""
     return [_work(threads), _help(), _launch(threads)]
 
 
-def entry(name: str, task: str, tasks: int) -> Function:
+def entry(name: str, task: str, tasks: int, result_bytes: int) -> Function:
     code = Function(name, "ptr", ["ptr"])
-    arguments = code.parameters[0], Value(code, "ptr", f"@{task}"), code.constant(tasks)
+    arguments = (
+        code.parameters[0],
+        Value(code, "ptr", f"@{task}"),
+        code.constant(tasks),
+        code.constant(result_bytes),
+    )
     code.line(f"ret {code.call('ptr', LAUNCH, *arguments)}")
     return code

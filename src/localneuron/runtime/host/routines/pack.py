@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from localneuron.graph.types import TensorType, itemsize
 from localneuron.runtime.host.routines.llvm import Function, Value, vector
 from localneuron.runtime.host.routines.routine import Routine, count_of
-from localneuron.runtime.host.routines.vectors import WORD, load_part
+from localneuron.runtime.host.routines.vectors import WORD, as_floats, load_part, rounded_to_bf16
 from localneuron.runtime.host.routines.views import Axis, offset_along, size_of
 
 _TASK_WORDS = 2**14
@@ -16,6 +16,7 @@ _TASK_WORDS = 2**14
 class Pack(Routine):
     """One of the two strides is 1. The last strip is filled with zeros, or repeats the last column."""
 
+    stored_dtype: str  # If it is wider, the elements are rounded.
     dtype: str
     batch: Axis
     columns: int
@@ -44,7 +45,7 @@ class Pack(Routine):
             task // down % across * width,
             task % down * height,
         )
-        matrix = buffers[0] + offset_along(self.batch, batch) * itemsize(self.dtype)
+        matrix = buffers[0] + offset_along(self.batch, batch) * itemsize(self.stored_dtype)
         for index in code.range((strips - first_strip).at_most(width)):
             strip = first_strip + index
             place = buffers[1] + ((batch * strips + strip) * words + first_word) * (lanes * WORD)
@@ -52,35 +53,63 @@ class Pack(Routine):
                 self._turn(matrix, strip * lanes, place)
             else:
                 for word in code.range((words - first_word).at_most(height)):
-                    (place + word * (lanes * WORD)).store(self._row(matrix, strip * lanes, first_word + word))
+                    (place + word * (lanes * WORD)).store(
+                        self._across(matrix, strip * lanes, first_word + word)
+                    )
         return batches * across * down
 
-    def _row(self, matrix: Value, column: Value, word: Value) -> Value:
-        lanes, size = self.processor.lanes, itemsize(self.dtype)
+    def _halves(self, address: Value, lanes: int, count: Value | None = None) -> Value:
+        """Elements as bf16, in the low halves of words."""
+        bits = load_part(address, vector(lanes, f"i{8 * itemsize(self.stored_dtype)}"), count)
+        if self.stored_dtype == "bf16":
+            return bits.cast("zext", "i32")
+        return rounded_to_bf16(as_floats(bits)).cast("bitcast", "i32") >> 16
+
+    def _across(self, matrix: Value, column: Value, word: Value) -> Value:
+        """One word of each column of a strip."""
+        lanes, size = self.processor.lanes, itemsize(self.stored_dtype)
         count = self.columns - column if self.columns % lanes else None
-        start = matrix + (word * (WORD // size * self.depth_stride) + column) * size
-        first = load_part(start, vector(lanes, f"i{8 * size}"), count)
-        if size == WORD:
-            return first
-        second = load_part(start + self.depth_stride * size, first.type, count)
-        return first.cast("zext", "i32") | second.cast("zext", "i32") << 16
+        start = matrix + (word * (WORD // itemsize(self.dtype) * self.depth_stride) + column) * size
+        if self.dtype == "f32":
+            return load_part(start, self.processor.words, count)
+        return (
+            self._halves(start, lanes, count)
+            | self._halves(start + self.depth_stride * size, lanes, count) << 16
+        )
+
+    def _along(self, line: Value, word: Value, count: int) -> Value:
+        """So many words of one column."""
+        if self.stored_dtype == self.dtype:
+            return (line + word * WORD).load(vector(count, "i32"))
+        return (
+            self._halves(line + word * (2 * WORD), 2 * count)
+            .cast("trunc", "i16")
+            .bitcast(vector(count, "i32"))
+        )
 
     def _turn(self, matrix: Value, column: Value, place: Value) -> None:
-        """Transpose squares of words, and then what is left a word at a time."""
+        """Copy the columns' words in squares, transpose those, and then do what is left a word at a time."""
         code, lanes = matrix.code, self.processor.lanes
-        whole, stride = self.words // lanes * lanes, self.column_stride * itemsize(self.dtype)
+        whole, row_bytes = self.words // lanes * lanes, lanes * WORD
 
-        def line(lane: Value | int) -> Value:
-            return matrix + (column + lane).at_most(self.columns - 1) * stride
+        def line(lane: Value) -> Value:
+            return matrix + (column + lane).at_most(self.columns - 1) * (
+                self.column_stride * itemsize(self.stored_dtype)
+            )
 
         for word in code.range(whole, lanes) if whole else ():
-            square = [(line(lane) + word * WORD).load(self.processor.words) for lane in range(lanes)]
-            for number, row in enumerate(_transposed(square)):
-                (place + (word + number) * (lanes * WORD)).store(row)
+            for lane in code.range(lanes):
+                (place + (word + lane) * row_bytes).store(self._along(line(lane), word, lanes))
+            square = [place + (word + lane) * row_bytes for lane in range(lanes)]
+            for address, row in zip(
+                square, _transposed([x.load(self.processor.words) for x in square]), strict=True
+            ):
+                address.store(row)
         for lane in code.range(lanes) if whole < self.words else ():
             for rest in code.range(self.words - whole):
-                word = rest + whole
-                (place + (word * lanes + lane) * WORD).store((line(lane) + word * WORD).load("i32"))
+                (place + (rest + whole) * row_bytes + lane * WORD).store(
+                    self._along(line(lane), rest + whole, 1)
+                )
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
