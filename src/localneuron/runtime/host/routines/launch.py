@@ -92,7 +92,7 @@ def _gather_buffers(frame: Value) -> Value:
 
 
 def _ask_for_huge_pages(frame: Value, size: Value) -> None:
-    """XLA maps new memory for each call of a large graph, and small pages' faults take a tenth of its time."""
+    """XLA maps new memory for each call of a large graph, and the faults of small pages are slow."""
     code = frame.code
     with code.when(code.constant(_HUGE_PAGE) < size):
         result = ((frame + _RESULTS + _LIST_ITEMS).load("ptr").load("ptr") + _BUFFER_DATA).load("i64")
