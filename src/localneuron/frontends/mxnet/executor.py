@@ -86,6 +86,7 @@ class _OnCpu:
     def __init__(self, part: Part) -> None:
         self._part = part
         self._built: tuple[dict, HostProgram, list[xla.Buffer]] | None = None
+        self._constants: dict[int, tuple[np.ndarray, xla.Buffer]] = {}  # By position.
 
     def __call__(self, arrays: list[np.ndarray]) -> list[xla.Buffer]:
         types = {name: type_of(array, name) for name, array in zip(self._part.inputs, arrays, strict=True)}
@@ -93,7 +94,15 @@ class _OnCpu:
             program = run_passes(lowered(self._part.graph, types, {})[0], _EXACT)
             host = HostProgram(Checked(program.graph, []), [])
             built = self._built = types, host, host.prepare({})
-        return built[1].run([xla.from_numpy(array) for array in arrays] + built[2])[0]
+        return built[1].run([self._buffer(*each) for each in enumerate(arrays)] + built[2])[0]
+
+    def _buffer(self, position: int, array: np.ndarray) -> xla.Buffer:
+        """A file's arrays are not aligned as XLA wants, so they are copied, but only once."""
+        if array.flags.writeable:
+            return xla.from_numpy(array)
+        if position not in self._constants or self._constants[position][0] is not array:
+            self._constants[position] = array, xla.from_numpy(array)
+        return self._constants[position][1]
 
 
 class Executor:

@@ -164,7 +164,7 @@ def _check_outputs(outputs: Any, strict: bool) -> None:
         raise DeviceError(
             "Tracer cannot infer type of an output",
             cause="the items of one list or dict differ in structure",
-            fix="Return a tuple there.",
+            fix="Return a tuple there, as transformers does with return_dict=False.",
         )
     if isinstance(outputs, tuple | list | dict):
         for item in outputs.values() if isinstance(outputs, dict) else outputs:
