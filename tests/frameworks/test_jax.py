@@ -118,6 +118,10 @@ def test_known_issues_warn_and_what_is_not_built_says_so():
     with pytest.warns(DeviceWarning, match="threefry"):
         keys = jax.random.split(jax.random.key(1))
     assert_close(jax.random.key_data(keys), on_cpu(lambda: jax.random.split(jax.random.PRNGKey(1))))
+    with pytest.warns(DeviceWarning, match="writes out of range"):
+        assert jax.jit(lambda i: jnp.zeros(2).at[i].add(1.0))(np.array([1, 2])).tolist() == [0, 1]
+    with pytest.raises(NotBuiltError, match="ApproxTopK"):
+        lax.approx_max_k(X, 2)
     with pytest.raises(DeviceError, match="DLPack"):
         np.from_dlpack(jnp.asarray(X))
     with pytest.raises(NotBuiltError, match="cholesky"):
@@ -147,6 +151,10 @@ def test_jit_divides_a_function_by_its_arguments_shardings():
         result = product(place(X, *left), place(X.T, *right))
         assert len(result.devices()) == 8
         assert_close(result, on_cpu(product, X, X.T))
+    # Each core holds some rows of the table, and the others' indices are out of its range.
+    lookup = jax.jit(jax.grad(lambda table, rows: (table[rows] ** 2).sum(), (0, 1), allow_int=True))
+    rows = np.array([1, 7, 7, 4], np.int32)
+    assert_close(lookup(place(X, "b"), place(rows, "a"))[0], on_cpu(lookup, X, rows)[0])
 
 
 def test_arrays_take_device_memory_until_they_are_donated_or_dropped():
@@ -226,6 +234,8 @@ def test_a_transformer_trains_on_two_cores(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["verdict"] == "pass" and report["totals"]["hbm_bytes"] > 0
     assert [graph["executions"] for graph in report["graphs"]] == [4]
+    speed = report["instances"][0]["speed"]
+    assert (speed["unit"], speed["cores"], speed["batch"]) == ("step", 2, 4)
 
 
 def test_check_finds_every_refusal_and_the_layer_that_a_cast_hurts(tmp_path):

@@ -73,7 +73,7 @@ def test_attention_and_convolution_layers_run_wholly_on_a_core():
 def test_the_default_cast_rounds_and_variables_are_frozen():
     del os.environ["NEURON_CC_FLAGS"]
     weight = tf.Variable(W)
-    traced = tfnx.trace(lambda x: x @ weight, X)
+    traced = tfnx.trace(tf.function(lambda x: x @ weight, jit_compile=True), X)
     weight.assign(0 * W)
     rounded_x, rounded_w = (x.astype(tf.bfloat16.as_numpy_dtype).astype(np.float32) for x in (X, W))
     with ThreadPoolExecutor(4) as pool:

@@ -48,7 +48,11 @@ class Computation:
             self.program: HostProgram = DryProgram(merged, is_shareable=False)
             self.prepared, self.stochastic = [], False
             return
-        checked = checks.with_checks(merged, artifact.compiled.chip.infinities_become_nan, repeatable=False)
+        # JAX's own functions count on such writes being dropped, and XLA's partitioner makes them on purpose.
+        stray_writes = checks.Finding.DROPPED_WRITE if ranks == 1 else None
+        checked = checks.with_checks(
+            merged, artifact.compiled.chip.infinities_become_nan, False, stray_writes
+        )
         fixed = dict(enumerate(weights.values(), len(inputs)))
         self.program = HostProgram(checked, list(fixed), self.stochastic, aliases={})
         self.prepared = self.program.prepare(fixed)

@@ -191,6 +191,8 @@ class Loaded:
 def _assembler(aval: Any, sharding: Any, devices: list[Any], committed: bool) -> Callable[..., Any]:
     if pxla.dtypes.issubdtype(aval.dtype, pxla.dtypes.extended):
         aval, sharding = pxla.core.physical_aval(aval), pxla.sharding_impls.physical_sharding(aval, sharding)
+    elif not aval.dtype.itemsize:  # The gradient of an integer, which XLA holds as booleans.
+        aval = aval.update(dtype=np.dtype(bool))
     return lambda shards: _jax.batched_device_put(aval, sharding, shards, devices, committed, enable_x64=True)
 
 

@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from localneuron.compiler.program import Program
 from localneuron.frontends.jax import private
 from localneuron.graph import foreign, hlo, ops, reader
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.loops import trip_count
-from localneuron.graph.rewrite import apply, rewrite
+from localneuron.graph.rewrite import apply, rebuild, rewrite
 from localneuron.graph.types import TensorType
 
 RANK = TensorType((), "ui32")
@@ -84,7 +86,30 @@ def _for_any_core(graph: Graph, count: int) -> tuple[Graph, bool]:
 
     graph = rewrite(graph, rule, deep=False)
     takes_rank = rank in graph.outputs or any(rank in node.operands for node in graph.nodes)
-    return Graph([*graph.inputs, rank] if takes_rank else graph.inputs, graph.outputs), takes_rank
+    if not takes_rank:
+        return graph, False
+    return _with_local_reads_clamped(Graph([*graph.inputs, rank], graph.outputs), rank), True
+
+
+def _with_local_reads_clamped(graph: Graph, rank: Node) -> Graph:
+    """To read a divided array, each core subtracts its offset and masks what misses."""
+    varying = {rank}
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.operands):
+            varying.add(node)
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        if node.op != "gather" or node.operands[1] not in varying:
+            return node.clone(operands)
+        (x, indices), numbers = operands, node.attrs["dimension_numbers"]
+        last = [x.shape[d] - node.attrs["slice_sizes"][d] for d in numbers.start_index_map]
+        limits, dims = ops.literal(np.array(last, np.int32)), [numbers.index_vector_dim]
+        if numbers.index_vector_dim == indices.rank:
+            limits, dims = ops.reshape(limits, ()), []
+        limits = ops.broadcast_in_dim(limits, indices.shape, dims)
+        return node.clone([x, ops.clamp(ops.convert(indices, "i32"), 0, limits)])
+
+    return Graph(graph.inputs, rebuild(graph, graph.inputs, build))
 
 
 def _plain_collective(node: Node, count: int) -> Node:

@@ -9,12 +9,12 @@ from localneuron import events
 from localneuron.compiler import operators
 from localneuron.compiler.operators import Refusal
 from localneuron.compiler.passes import legality
-from localneuron.errors import DeviceError, warn
+from localneuron.errors import DeviceError, NotBuiltError, warn
 from localneuron.frontends.jax import private
-from localneuron.graph import foreign
+from localneuron.graph import foreign, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite
-from localneuron.graph.types import NUMPY_TYPES, is_complex, is_float
+from localneuron.graph.types import NUMPY_TYPES, is_complex, is_float, itemsize
 from localneuron.runtime import journal
 
 _INTEGER_DOT = Refusal("matrix products of integers", "Convert the operands to float32 first.", "manual")
@@ -29,6 +29,11 @@ _WARNINGS = {
         "jax.experimental.sparse is not supported",
         "the manual lists it as a known issue. Here it gives the CPU's results",
         "Use dense arrays, with a mask.",
+    ),
+    "64 bits": (
+        "The bits of a 64-bit number are reinterpreted",
+        "the device holds it in 32 bits, so the result is wrong, as are random numbers of type float64",
+        "Leave jax_enable_x64 off, or name a 32-bit dtype.",
     ),
     "threefry": (
         "The threefry generator is not completely supported",
@@ -104,6 +109,15 @@ def apply(graph: Graph) -> Graph:
             return results
         if node.source and ("bcoo_" in node.source.operator or "bcsr_" in node.source.operator):
             _warn_once("sparse")
+        if node.op == "bitcast_convert" and 8 in (itemsize(node.dtype), itemsize(node.operands[0].dtype)):
+            _warn_once("64 bits")
+        if node.op == "custom_call" and not ops.is_kernel(node):
+            raise NotBuiltError(
+                f"The operator {node.attrs['call_target_name']} is not built",
+                cause="JAX lowers it to a custom call, and localneuron has no way to compute that",
+                fix='Compute it under jax.default_device(jax.devices("cpu")[0]).',
+                source=node.source,
+            )
         if refusal := _refusal_of(node):
             if not journal.carries_on():
                 raise legality.refuse(node.op, refusal, node.source)

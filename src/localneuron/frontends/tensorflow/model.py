@@ -32,6 +32,7 @@ def concrete_function(func: Callable[..., Any], specs: Any) -> Any:
     """It takes the flattened inputs. A tuple or a dict is unpacked for `func`."""
     if isinstance(func, type) or not callable(func):
         raise TypeError(f"func must be a Keras model or a function, not {func!r}")
+    func = private.without_jit(func)
     is_named = isinstance(specs, dict) and not _takes_dict(func, specs)
 
     def call(*flat: Any) -> Any:

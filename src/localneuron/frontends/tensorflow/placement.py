@@ -31,7 +31,9 @@ def is_operation(node: NodeDef) -> bool:
 
 def _obstacle(node: NodeDef, specs: list[Any], listed: Collection[str] | None) -> str | None:
     if functions_of(node):
-        return "it is a loop or a branch"
+        return (
+            "it is a call with jit_compile=True" if node.op.endswith("Call") else "it is a loop or a branch"
+        )
     if private.is_stateful(node.op):
         return "it has state or an effect"
     for dtype in (spec.dtype for spec in specs):

@@ -32,6 +32,15 @@ except ModuleNotFoundError as error:
 __all__ = ["TOKEN", "DecodeError", "GraphDef", "NodeDef", "SavedModel", "eager_mode", "keras", "tf"]
 
 
+def without_jit(func: Any) -> Any:
+    """A function that asks for XLA is never inlined, and so could not be divided."""
+    return (
+        func.python_function
+        if getattr(func, "_jit_compile", None) and hasattr(func, "python_function")
+        else func
+    )
+
+
 def inlined(function: Any) -> Any:
     """A concrete function's `graph_def` without its calls, and the values of its variables."""
     return convert_to_constants._FunctionConverterDataInEager(function, False, True)

@@ -21,6 +21,7 @@ from localneuron.graph.types import finite_range, is_float, itemsize
 
 class Finding(Enum):
     OUT_OF_BOUNDS = auto()
+    DROPPED_WRITE = auto()
     TRUNCATED = auto()
     INFINITY_IN_MATMUL = auto()
     OUTPUT_NOT_FINITE = auto()
@@ -101,13 +102,14 @@ def _reached_by_infinite_constants(graph: Graph) -> set[Node]:
 
 
 def _conditions(
-    graph: Graph, watch_infinities: bool, repeatable: bool
+    graph: Graph, watch_infinities: bool, repeatable: bool, stray_writes: Finding | None
 ) -> Iterator[tuple[Check, Node | None]]:
     suspects = _reached_by_infinite_constants(graph) if watch_infinities else set()
     matrices = [node for node in graph.nodes if node.op in ops.MATRIX] if watch_infinities else []
     for node in graph.nodes:
         if node.op in ("gather", "scatter"):
-            yield Check(Finding.OUT_OF_BOUNDS, node.source), _out_of_bounds(node)
+            if finding := (Finding.OUT_OF_BOUNDS if node.op == "gather" else stray_writes):
+                yield Check(finding, node.source), _out_of_bounds(node)
         elif WAS_64_BIT in node.attrs:
             yield Check(Finding.TRUNCATED, node.source), _truncated(node)
     for node in matrices:
@@ -129,9 +131,17 @@ def _with_flags(graph: Graph, outputs: tuple[Node, ...], found: list[tuple[Check
     return Checked(Graph(graph.inputs, [*outputs, *flags]), [check for check, _ in found])
 
 
-def with_checks(graph: Graph, watch_infinities: bool, repeatable: bool = True) -> Checked:
-    """`repeatable` says that the inputs outlive an execution, so that they can be searched afterwards."""
-    conditions = _conditions(graph, watch_infinities, repeatable)
+def with_checks(
+    graph: Graph,
+    watch_infinities: bool,
+    repeatable: bool = True,
+    stray_writes: Finding | None = Finding.OUT_OF_BOUNDS,
+) -> Checked:
+    """`repeatable` says that the inputs outlive an execution, so that they can be searched afterwards.
+
+    `stray_writes` is what a scatter's index that is out of range counts as.
+    """
+    conditions = _conditions(graph, watch_infinities, repeatable, stray_writes)
     found = [(check, flag) for check, flag in conditions if flag is not None]
     return _with_flags(graph, graph.outputs, found)
 

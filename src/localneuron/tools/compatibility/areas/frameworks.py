@@ -8,7 +8,10 @@ NOT_BUILT = [
     ("A SavedModel that the real SDK compiled", "TensorFlow's error for the unknown operator `NeuronOp`."),
     ("Tracing a TensorFlow model that holds a lookup table", "`NotImplementedError`."),
     ("A JAX job of several processes", "JAX's `RuntimeError`, when the platform starts."),
-    ("JAX's matrix factorisations, such as the QR of an orthogonal initialiser", "`NotImplementedError`."),
+    (
+        "JAX's matrix factorisations, such as an orthogonal initialiser's QR; `approx_max_k`",
+        "`NotImplementedError`.",
+    ),
 ]
 
 BEHAVIOURS = {
@@ -21,7 +24,11 @@ BEHAVIOURS = {
             MANUAL,
         ),
         ("`argmax`, `argmin`, a sort by one key, and `jax.checkpoint` compile.", INFERRED),
-        ("An index that is out of range fails the execution, whatever the `mode` of the indexing.", MANUAL),
+        ('A read that is out of range fails the execution, even under `mode="fill"`.', MANUAL),
+        (
+            "A write that is out of range is dropped: on one core with a warning, on several without.",
+            DEPARTURE,
+        ),
         ("Threefry, `randint` and sparse arrays give the CPU's values, with a warning.", DEPARTURE),
         ("Any set of cores can form a mesh, connected or not.", DEPARTURE),
         ("An array takes device memory from the first time that a graph reads or writes it.", DEPARTURE),
