@@ -216,3 +216,13 @@ def test_a_wrong_setting_is_named(workplace, capsys, monkeypatch, override, word
 def test_nemo_points_here():
     with pytest.raises(ImportError, match="python -m neuronx_distributed_training"):
         import nemo.collections.nlp  # noqa: F401
+
+
+@pytest.mark.exhaustive
+def test_the_settings_of_published_files_are_taken(workplace):
+    """They turn validation off with -1, and the manual also has this switch under `fusions`."""
+    overrides = "trainer.max_steps=3", "data.val_dir=train.jsonl", "trainer.val_check_interval=-1"
+    decaying = "model.fusions.do_layer_norm_weight_decay=True", "model.optim.weight_decay=50"
+    output = train(*overrides, *decaying, "exp_manager.checkpoint_callback_params.save_last=True", **ON_CPU)
+    (file,) = EXPERIMENT.glob("checkpoints/*/model/*.pt")
+    assert not logged("val_loss", output) and torch.load(file)["model.norm.weight"].max() < 0.5

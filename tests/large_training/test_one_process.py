@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.testing import assert_close
 
@@ -24,6 +25,7 @@ from neuronx_distributed.pipeline import NxDPPModel
 from neuronx_distributed.scripts import checkpoint_converter
 from neuronx_distributed.utils.activation_checkpoint import apply_activation_checkpointing
 from neuronx_distributed.utils.adamw_fp32_optim_params import AdamW_FP32OptimParams
+from neuronx_distributed_training.utils.model_utils import get_param_groups_by_weight_decay
 
 
 @pytest.fixture
@@ -246,3 +248,32 @@ def test_the_converter_names_a_mismatch(workplace, capsys):
         with pytest.raises(SystemExit):
             convert("to", source, "whole", options)
         assert words in capsys.readouterr().err
+
+
+def test_a_pipeline_takes_the_mask_method_of_transformers_4(alone):
+    class Older(transformers.PreTrainedModel):
+        def __init__(self):
+            super().__init__(transformers.PretrainedConfig())
+            self.layer = nn.Linear(2, 2)
+
+        def _update_causal_mask(self, mask, x):
+            return (1 - mask) * torch.finfo(x.dtype).min
+
+        def forward(self, x, mask):
+            return (self.layer(x) + self._update_causal_mask(mask, x)).softmax(-1)[0, 0]
+
+    model, inputs = Older(), {"x": torch.randn(1, 2), "mask": torch.tensor([[1, 0]])}
+    assert NxDPPModel(model, nn.Linear).run_train(**inputs) == 1
+
+
+def test_parameters_are_grouped_by_decay():
+    model = nn.Linear(2, 2)
+    decaying, others = get_param_groups_by_weight_decay(model, ["bias"])
+    assert decaying == {"params": [model.weight], "weight_decay": 0.01}
+    assert others == {"params": [model.bias], "weight_decay": 0}
+
+
+def test_each_replica_may_save_its_own_state(alone, tmp_path):
+    nxd.parallel_layers.save({"step": 3}, tmp_path, master_dp_only=False)
+    assert os.listdir(tmp_path) == ["tp_rank_00_pp_rank_00_dp_rank_00"]
+    assert nxd.parallel_layers.load(tmp_path, master_dp_only=False) == {"step": 3}

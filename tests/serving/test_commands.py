@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 
 import transformers_neuronx as tnx
-from neuronx_distributed_inference.inference_demo import main
+from neuronx_distributed_inference.inference_demo import MODEL_TYPES, main
 from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaForCausalLM
 from neuronx_distributed_inference.utils.accuracy import check_accuracy, check_accuracy_logits
 from serving.llm import generate, greedy, served
@@ -190,3 +190,36 @@ def test_the_guides_example_runs(checkpoint, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code.replace(SMOL, str(folder)), {})
     assert "Passed logits validation" in capsys.readouterr().out
+
+
+def test_the_demo_takes_an_added_model_and_the_checkpoints_end_tokens(
+    checkpoint, tmp_path, capsys, monkeypatch
+):
+    reference, folder = checkpoint()
+    tokenizer = with_tokenizer(folder := shutil.copytree(folder, tmp_path / "model"))
+    expected = greedy(reference, torch.tensor([[4, 9, 2]]), 6)[0]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, int(expected[-1])]}))
+    monkeypatch.setitem(MODEL_TYPES, "own", {"causal-lm": NeuronLlamaForCausalLM})
+    flags = f"--model-type own --task-type causal-lm run --model-path {folder} --on-cpu --seq-len 16"
+    assert main([*flags.split(), "--compiled-model-path", str(tmp_path), "--prompt", "w4 w9 w2"]) == 0
+    assert f"Output 0: {tokenizer.decode(expected)}\n" in capsys.readouterr().out
+
+
+@pytest.mark.exhaustive
+def test_the_demo_runs_two_ranks_on_the_cpu(checkpoint, tmp_path):
+    reference, folder = checkpoint()
+    tokenizer = with_tokenizer(folder := shutil.copytree(folder, tmp_path / "model"))
+    flags = f"--model-path {folder} --compiled-model-path {tmp_path} --on-cpu --tp-degree 2 --seq-len 16"
+    words = "-m", "localneuron.tools.inference_demo", *LLAMA, *flags.split(), "--prompt", "w4 w9 w2"
+    done = command(
+        "python",
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc_per_node=2",
+        *words,
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    expected = tokenizer.decode(greedy(reference, torch.tensor([[4, 9, 2]]), 16)[0], skip_special_tokens=True)
+    assert done.returncode == 0 and done.stdout.count(f"Output 0: {expected}") == 2, done.stderr

@@ -49,6 +49,16 @@ def test_sampling_on_the_host_draws_what_transformers_draws(pair):
     torch.testing.assert_close(actual.scores[3], expected.scores[3], atol=1e-4, rtol=1e-4)
 
 
+def test_the_rarer_options_choose_what_transformers_chooses(pair):
+    keywords = {"encoder_repetition_penalty": 3.0, "encoder_no_repeat_ngram_size": 2, "synced_gpus": False}
+    keywords |= {"prefix_allowed_tokens_fn": lambda row, ids: list(range(60)), "renormalize_logits": True}
+    keywords |= {"return_dict_in_generate": True, "output_scores": True, "max_length": 10}
+    expected, actual = pair[0].generate(PROMPT, **keywords), generate(pair[1], **keywords)
+    torch.testing.assert_close(actual.scores, expected.scores, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match=r"\[batch, tokens\], and it has the shape \[5\]"):
+        generate(pair[1], PROMPT[0])
+
+
 def test_the_cache_is_updated_in_place(pair):
     def addresses():
         return [x.data_ptr() for rank in range(2) for x in pair[1].traced_model.state_of(rank).values()]

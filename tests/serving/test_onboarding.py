@@ -1,11 +1,16 @@
 """Models and modules that users write from NxD's parts."""
 
+import pkgutil
+import warnings
+
 import pytest
 import torch
 from torch import nn
+from transformers.models.llama import modeling_llama as hf_llama
 
 import neuronx_distributed as nxd
 import torch_neuronx
+from localneuron.errors import DeviceWarning
 from neuronx_distributed.parallel_layers import parallel_state
 from neuronx_distributed.parallel_layers.layers import (
     ColumnParallelLinear,
@@ -14,8 +19,9 @@ from neuronx_distributed.parallel_layers.layers import (
 )
 from neuronx_distributed.parallel_layers.mappings import reduce_from_tensor_model_parallel_region
 from neuronx_distributed_inference.models.config import InferenceConfig
-from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaMLP
+from neuronx_distributed_inference.models.llama.modeling_llama import Llama3RotaryEmbedding, NeuronLlamaMLP
 from neuronx_distributed_inference.models.model_base import NeuronBaseForCausalLM, NeuronBaseModel
+from neuronx_distributed_inference.modules.attention import utils as attention_utils
 from neuronx_distributed_inference.modules.attention.attention_base import NeuronAttentionBase
 from neuronx_distributed_inference.modules.attention.utils import RotaryEmbedding
 from neuronx_distributed_inference.modules.custom_calls import CustomRMSNorm
@@ -198,3 +204,57 @@ def test_ranks_that_disagree_and_too_few_cores_are_refused(monkeypatch):
     runtime.initialize()
     with pytest.raises(RuntimeError, match="Requested:2 Available:1"):
         nxd.trace.parallel_model_trace(seeded_mlp, torch.ones(2, 4), tp_degree=2)(torch.ones(2, 4))
+    runtime.unsafe_close()  # So that the next test gets all the cores again.
+    monkeypatch.delenv("NEURON_RT_NUM_CORES")
+    runtime.initialize()
+
+
+def test_a_layer_that_needs_its_rank_takes_it_from_a_weight_or_warns():
+    ids = [(torch.arange(8),)]
+    torch.manual_seed(0)
+    table = nn.Embedding(8, 4).weight.detach()
+
+    def looked_up(**keywords):
+        keywords |= {"num_embeddings": 8, "embedding_dim": 4}
+        return build_module(ParallelEmbedding, ids, keywords, tp_degree=2)(*ids[0])
+
+    with warnings.catch_warnings(action="error", category=DeviceWarning):
+        assert torch.equal(looked_up(use_spmd_rank=True), table)
+    with pytest.warns(DeviceWarning, match="every core will compute as rank 0"):
+        assert torch.equal(looked_up()[:4], table[:4] + table[4:])
+
+
+def test_the_helpers_of_published_models_match_transformers():
+    x, places = torch.randn(1, 3, 16), torch.tensor([[0, 700, 9000]])
+    heads = attention_utils.move_heads_front(x, 1, 3, 2, 8)
+    assert torch.equal(heads[0, 1, 2], x[0, 2, 8:])
+    assert torch.equal(attention_utils.repeat_kv(heads, 3), hf_llama.repeat_kv(heads, 3))
+    assert torch.equal(attention_utils.rotate_half(heads), hf_llama.rotate_half(heads))
+    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_type": "llama3"}
+    scaling["original_max_position_embeddings"] = 8192
+    config = hf_llama.LlamaConfig(
+        head_dim=8, max_position_embeddings=2**17, rope_theta=5e5, rope_scaling=scaling
+    )
+    torch.testing.assert_close(
+        Llama3RotaryEmbedding(8)(x, places),
+        hf_llama.LlamaRotaryEmbedding(config)(x, places),
+        atol=1e-3,
+        rtol=0,
+    )
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "neuronx_distributed.modules.moe.model.MoE",
+        "neuronx_distributed.modules.moe.routing.RouterTopK",
+        "neuronx_distributed.parallel_layers.layers.OutputChannelParallelConv2d",
+        "neuronx_distributed_training.lightning_modules.data.base.BaseDataModule",
+        "neuronx_distributed_training.lightning_modules.model.base.BaseModelModule",
+        "transformers_neuronx.compiler.compile_py_func",
+    ],
+)
+def test_an_unbuilt_name_imports_and_says_so_when_used(path):
+    found = pkgutil.resolve_name(path)
+    with pytest.raises(NotImplementedError, match=f"{path.rpartition('.')[2]} is not built"):
+        found()

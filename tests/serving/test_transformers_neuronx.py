@@ -1,12 +1,16 @@
 """The transformers-neuronx facade, against Hugging Face's own models."""
 
+import warnings
+
 import pytest
 import torch
 
 import transformers_neuronx as tnx
+from localneuron.errors import DeviceWarning
 from serving.llm import PROMPT, greedy
 from support import relative_error
 from transformers_neuronx.fused_speculation import FusedSpeculativeDecoder
+from transformers_neuronx.speculation import SpeculativeGenerator
 from transformers_neuronx.stopping_criteria import StoppingCriteriaList
 
 
@@ -76,7 +80,8 @@ def test_each_family_on_two_cores(checkpoint, kind):
     assert torch.equal(on_neuron(folder).sample(PROMPT, 24, top_k=1), greedy(reference))
 
 
-def test_presharded_weights_and_sampling_on_the_device(checkpoint, tmp_path):
+def test_presharded_weights_and_sampling_on_the_device(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--model-type=transformer-inference")  # As older samples do.
     reference, folder = checkpoint()
     generation = tnx.GenerationConfig(dynamic=True, do_sample=True, top_k=1)
     keywords = {
@@ -85,7 +90,7 @@ def test_presharded_weights_and_sampling_on_the_device(checkpoint, tmp_path):
     }
     compiled = tnx.LlamaForSampling.from_pretrained(folder, **keywords)
     compiled.cpu_compile()
-    compiled.save(tmp_path, sharded_weights=True)
+    compiled.save(tmp_path)
     model = tnx.LlamaForSampling.from_pretrained(tmp_path, **keywords)
     model.load(tmp_path)
     with pytest.raises(RuntimeError, match="to_neuron"):
@@ -108,5 +113,38 @@ def test_int8_storage_and_fused_speculation(checkpoint):
     assert 1e-4 < relative_error(draft(PROMPT), reference(PROMPT).logits[:, -1]) < 5e-2
     decoder = FusedSpeculativeDecoder(draft, target, 2)
     decoder.to_neuron()
-    assert torch.equal(decoder.sample(PROMPT, sequence_length=24), greedy(reference))
+    expected = greedy(reference)
+    assert torch.equal(decoder.sample(PROMPT, sequence_length=24), expected)
+    with warnings.catch_warnings(action="error", category=DeviceWarning):
+        ended = decoder.sample(PROMPT, sequence_length=24, eos_token_id=(end := int(expected[0, 9])))
+    assert torch.equal(ended, expected[:, : expected[0].tolist().index(end, 5) + 1])
     assert torch.equal(target.sample(PROMPT, 24, top_k=1), greedy(reference))
+
+
+@pytest.mark.exhaustive
+def test_a_draft_beside_its_target_changes_no_sample(checkpoint):
+    reference, folder = checkpoint()
+    target = tnx.LlamaForSampling.from_pretrained(folder, n_positions=24, tp_degree=1)
+    target.enable_speculative_decoder(3)
+    target.to_neuron()
+    draft = on_neuron(folder, tp_degree=1)
+    torch.manual_seed(0)
+    expected = reference.generate(PROMPT, do_sample=True, top_k=0, max_length=24)
+    torch.manual_seed(0)
+    assert torch.equal(SpeculativeGenerator(draft, target, 3).sample(PROMPT, 24), expected)
+    with pytest.raises(ValueError, match=r"enable_speculative_decoder\(4\)"):
+        SpeculativeGenerator(draft, target).sample(PROMPT, 24)
+
+
+@pytest.mark.parametrize("name", ["NEURON_LOCAL_TP", "NEURON_PP_STAGES", "NEURON_RANK_ID"])
+def test_several_instances_are_not_built(checkpoint, monkeypatch, name):
+    monkeypatch.setenv(name, "32")
+    with pytest.raises(NotImplementedError, match=f"{name} is 32"):
+        on_neuron(checkpoint()[1], tp_degree=64)
+
+
+def test_a_misspelt_argument_is_named(checkpoint):
+    with pytest.warns(DeviceWarning, match="no effect: tp_degre"):
+        tnx.LlamaForSampling.from_pretrained(checkpoint()[1], tp_degre=8)
+    with pytest.raises(ValueError, match="n_positions is '128'"):
+        tnx.LlamaForSampling.from_pretrained(checkpoint()[1], n_positions="128")

@@ -200,3 +200,27 @@ def test_defaults_and_automatic_buckets_are_the_documented_ones(checkpoint, capl
     assert [each.neuron_config.buckets for each in model.models] == [[64], [128, 256, 513]]
     with pytest.raises(RuntimeError, match="before load"):
         model(PROMPT)
+
+
+def test_another_familys_checkpoint_is_named_with_the_weights_that_are_left_out(checkpoint):
+    _, folder = checkpoint("qwen2")
+    with pytest.warns(UserWarning, match="is a qwen2, and this class computes a llama"):
+        model = NeuronLlamaForCausalLM(folder, config_of(folder))
+    with pytest.warns(UserWarning, match=r"(?s)redundant keys.*k_proj.bias.*no place for 6 "):
+        model.to_cpu()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "changes", "words"),
+    [
+        ({"modules_to_not_convert": "lm_head"}, {}, "not a list of names"),
+        ({"on_device_sampling_config": True}, {}, "instance of OnDeviceSamplingConfig"),
+        ({}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "past 16 positions"),
+        ({}, {"rope_theta": "500000"}, "rope_theta.*'500000'"),
+    ],
+)
+def test_a_setting_that_would_be_misread_is_named(tmp_path, keywords, changes, words):
+    table = {"model_type": "llama", "max_position_embeddings": 16} | changes
+    (tmp_path / "config.json").write_text(json.dumps(table))
+    with pytest.raises((ValueError, NotImplementedError), match=words):
+        NeuronLlamaForCausalLM(tmp_path, config_of(tmp_path, **keywords))

@@ -1,1 +1,0 @@
-"""Importable, for the models that name them. They are not built."""

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.unbuilt import nki_flash_attn_func
+from localneuron.libraries.nxd.flash_attention import nki_flash_attn_func
 
 __all__ = ["nki_flash_attn_func"]

@@ -5,8 +5,10 @@ from localneuron.libraries.nxd.lightning import (
     NeuronXLAPrecisionPlugin,
     NeuronXLAStrategy,
 )
+from localneuron.libraries.nxd.unbuilt import NeuronHooksCallback
 
 __all__ = [
+    "NeuronHooksCallback",
     "NeuronLTModule",
     "NeuronTQDMProgressBar",
     "NeuronTensorBoardLogger",

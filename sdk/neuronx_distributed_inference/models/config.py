@@ -5,11 +5,13 @@ from localneuron.libraries.nxdi.neuron_config import (
     OnDeviceSamplingConfig,
     to_torch_dtype,
 )
+from localneuron.libraries.nxdi.unbuilt import MultimodalVisionNeuronConfig
 
 __all__ = [
     "FusedSpecNeuronConfig",
     "InferenceConfig",
     "MoENeuronConfig",
+    "MultimodalVisionNeuronConfig",
     "NeuronConfig",
     "OnDeviceSamplingConfig",
     "to_torch_dtype",

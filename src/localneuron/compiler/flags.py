@@ -153,7 +153,12 @@ FLAGS = (
     _flag("--output", "The NEFF to write (default: file.neff).", metavar="FILE"),
     _flag("--logfile", "The log to write (the command's default: log-neuron-cc.txt).", metavar="FILE"),
     _flag("--verbose", "What to print: debug, info, warning, error or critical.", type=verbosity),
-    _flag("--model-type", _TUNING, type=_spelt(), choices=["generic", "transformer", "unet-inference"]),
+    _flag(
+        "--model-type",
+        _TUNING,
+        type=_spelt(**{"transformer-inference": "transformer"}),  # Deprecated, but samples still set it.
+        choices=["generic", "transformer", "unet-inference"],
+    ),
     _flag(
         "--distribution-strategy --distribution_strategy",
         _TUNING,

@@ -6,6 +6,7 @@ import copy
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from localneuron import files
@@ -44,7 +45,9 @@ _OTHER_SWITCHES = """
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="inference_demo", description="Compile and run a language model.")
-    parser.add_argument("--model-type", choices=_MODEL_TYPES, required=True)
+    # A script that onboards a model adds it to this table. Importing it only for --help would be slow.
+    added = getattr(sys.modules.get("localneuron.libraries.nxdi.models"), "MODEL_TYPES", {})
+    parser.add_argument("--model-type", choices=sorted({*_MODEL_TYPES, *added}), required=True)
     parser.add_argument("--task-type", choices=["causal-lm"], required=True)
     run = parser.add_subparsers(required=True, metavar="run").add_parser("run")
 
@@ -179,6 +182,18 @@ def _prepare(args: argparse.Namespace, model: Any, draft: Any) -> bool:
     return True
 
 
+def _generation_config(args: argparse.Namespace, config: Any, hf: Any) -> Any:
+    """The checkpoint's own, which often has more end tokens than its config, under the flags."""
+    path = Path(args.model_path, "generation_config.json")
+    table = {"eos_token_id": getattr(config, "eos_token_id", None)}
+    if path.is_file():
+        table |= files.parse_object(files.read_text(path, "config"), f"Invalid config: {path}")
+    for name in ("top_k", "top_p", "temperature"):
+        table.pop(name, None)
+        table |= {name: getattr(args, name)} if args.do_sample else {}
+    return hf.GenerationConfig(**table | {"do_sample": args.do_sample, "pad_token_id": args.pad_token_id})
+
+
 def _run(args: argparse.Namespace) -> int:
     import torch
 
@@ -195,15 +210,7 @@ def _run(args: argparse.Namespace) -> int:
         raise InputError(f"Cannot read the tokenizer in {args.model_path}", cause=str(error)[:300]) from None
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(args.compiled_model_path)
-    sampling = (
-        {"top_k": args.top_k, "top_p": args.top_p, "temperature": args.temperature} if args.do_sample else {}
-    )
-    generation = hf.GenerationConfig(
-        do_sample=args.do_sample,
-        pad_token_id=args.pad_token_id,
-        eos_token_id=model.config.eos_token_id,
-        **sampling,
-    )
+    generation = _generation_config(args, model.config, hf)
     expected = args.expected_outputs_path and torch.load(args.expected_outputs_path, weights_only=True)
     checked = {
         "prompt": args.prompt[0],

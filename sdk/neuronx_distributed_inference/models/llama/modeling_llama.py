@@ -1,3 +1,4 @@
+from localneuron.libraries.nxdi.helpers import Llama3RotaryEmbedding
 from localneuron.libraries.nxdi.models import (
     LlamaInferenceConfig,
     NeuronLlamaAttention,
@@ -9,6 +10,7 @@ from localneuron.libraries.nxdi.models import (
 )
 
 __all__ = [
+    "Llama3RotaryEmbedding",
     "LlamaInferenceConfig",
     "NeuronLlamaAttention",
     "NeuronLlamaDecoderLayer",

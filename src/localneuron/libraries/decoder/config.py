@@ -94,9 +94,11 @@ class _Fields:
     def invalid(self, cause: str, fix: str = "") -> InputError:
         return InputError(self.subject, cause=cause, fix=fix)
 
+    def _present(self, names: str) -> str | None:
+        return next((name for name in names.split() if self.table.get(name) is not None), None)
+
     def optional(self, names: str, most: int = _LARGEST_SIZE) -> int | None:
-        name = next((name for name in names.split() if self.table.get(name) is not None), None)
-        if name is None:
+        if (name := self._present(names)) is None:
             return None
         value = self.table[name]
         if type(value) not in (int, float) or not 1 <= value <= most or value % 1:
@@ -109,8 +111,12 @@ class _Fields:
         return value
 
     def real(self, names: str, default: float) -> float:
-        values = (self.table.get(name) for name in names.split())
-        return next((v for v in values if isinstance(v, int | float) and 0 < v < math.inf), default)
+        if (name := self._present(names)) is None:
+            return default
+        value = self.table[name]
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self.invalid(f"{name} is {value!r:.80}, which is not a number above 0")
+        return value
 
     def switch(self, name: str, default: bool) -> bool:
         value = self.table.get(name)

@@ -1,7 +1,9 @@
 """Ranks that act together, and their collectives. None of these has a gradient: `mappings` adds them."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from localneuron import settings
-from localneuron.errors import DeviceError
+from localneuron.errors import DeviceError, warn
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
 from localneuron.frontends.torch.training.distributed import collectives, membership
@@ -26,6 +28,18 @@ _GLOO_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": d
 
 # Kept apart from the groups, so that a layer which holds one can be copied and pickled.
 process_groups: dict["Group", Any] = {}
+
+_is_graph_shared = ContextVar("is_graph_shared", default=False)
+
+
+@contextmanager
+def sharing_one_graph() -> Iterator[None]:
+    """What is recorded in this block will run on every rank, so it must not ask for its own."""
+    token = _is_graph_shared.set(True)
+    try:
+        yield
+    finally:
+        _is_graph_shared.reset(token)
 
 
 @dataclass(frozen=True)
@@ -60,7 +74,9 @@ class Group:
         self._share(x, dim)
         if self.size() == 1:
             return x
-        return self.own_part(x, dim) if x.is_meta else self._reduce_scatter(x.detach(), dim % x.dim())
+        if x.is_meta:
+            return x.narrow(dim, 0, self._share(x, dim)).contiguous()
+        return self._reduce_scatter(x.detach(), dim % x.dim())
 
     def own_part(self, x: Tensor, dim: int) -> Tensor:
         share = self._share(x, dim)
@@ -131,6 +147,16 @@ class CpuGroup(_OneAtATime):
 
 class RecordedGroup(_OneAtATime):
     """The cores of a traced model. Collectives are nodes of the graph, and no other process exists."""
+
+    def rank(self) -> int:
+        if _is_graph_shared.get() and self.size() > 1:
+            warn(
+                "The model depends on its rank, and every core will compute as rank 0",
+                cause="only rank 0's graph is compiled, so results are wrong, here as on the device",
+                fix="Give ParallelEmbedding shard_across_embedding=True or use_spmd_rank=True, and "
+                "RowParallelLinear input_is_parallel=True. Elsewhere, take the rank from an SPMDRank.",
+            )
+        return super().rank()
 
     def _all_reduce(self, x: Tensor, reduction: str) -> Tensor:
         return _recorded(x, lambda value: nodes.all_reduce(_COMBINERS[reduction], [value], self.mesh))

@@ -13,7 +13,7 @@ from localneuron import settings
 from localneuron.errors import DeviceError, NotBuiltError
 from localneuron.libraries.nxd import mappings
 from localneuron.libraries.nxd.grid import tensor_group
-from localneuron.libraries.nxd.groups import Group
+from localneuron.libraries.nxd.groups import Group, RecordedGroup
 from localneuron.libraries.nxd.splits import Split, mark
 
 Init = Callable[[Tensor], Any]
@@ -282,9 +282,20 @@ class ParallelEmbedding(ParallelLayer):
         dim = int(shard_across_embedding)
         self._declare("weight", shape, Split.even(dim, group.size(), shape[dim], pad=pad))
         self.num_embeddings_per_partition, self.embedding_dim_per_partition = self.weight.shape
-        self.start_index = 0 if shard_across_embedding else group.rank() * len(self.weight)
-        self.end_index = self.start_index + len(self.weight)
+        # A process of its own has a graph of its own, and needs no rank among its weights.
+        is_traced = isinstance(group, RecordedGroup)
+        self.rank_util = SPMDRank(group.size(), group) if use_spmd_rank and is_traced else None
         self.init_weight_cpu()
+
+    @property
+    def start_index(self) -> int:
+        return (
+            0 if self.shard_across_embedding else self.tensor_model_parallel_group.rank() * len(self.weight)
+        )
+
+    @property
+    def end_index(self) -> int:
+        return self.start_index + len(self.weight)
 
     def init_weight_cpu(self) -> None:
         self._draw("weight", self.init_method)
@@ -299,7 +310,7 @@ class ParallelEmbedding(ParallelLayer):
             if self.sequence_parallel_enabled:
                 return mappings.scatter_to_sequence_parallel_region(y, dim, group)
             return y
-        rows = input_ - self.start_index
+        rows = input_ - (self.start_index if self.rank_util is None else self.rank_util() * len(self.weight))
         is_foreign = (rows < 0) | (rows >= len(self.weight))
         y = functional.embedding(rows.masked_fill(is_foreign, 0), self.weight)
         if padding is not None and y.requires_grad:

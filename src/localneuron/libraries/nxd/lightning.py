@@ -13,7 +13,7 @@ import torch
 
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.training import transfers, world
-from localneuron.libraries.nxd import grid, placement, trainer
+from localneuron.libraries.nxd import grid, optimizers, placement, trainer
 from localneuron.libraries.nxd.checkpoints import saving
 
 
@@ -81,10 +81,7 @@ class NeuronLTModule(pl.LightningModule):
         return self.model(*args, **kwargs)
 
     def get_param_groups_by_weight_decay(self) -> list[dict[str, Any]]:
-        groups: dict[float, list[Any]] = {0.01: [], 0.0: []}
-        for name, parameter in self.model.named_parameters():
-            groups[0.0 if "bias" in name or "LayerNorm" in name else 0.01].append(parameter)
-        return [{"params": params, "weight_decay": decay} for decay, params in groups.items()]
+        return optimizers.get_param_groups_by_weight_decay(self.model, ["bias", "LayerNorm"])
 
     def configure_optimizers(self) -> Any:
         groups = self.get_param_groups_by_weight_decay()

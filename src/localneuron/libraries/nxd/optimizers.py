@@ -1,7 +1,7 @@
 """ZeRO-1 under model parallelism, the wrapper that reduces and clips, and AdamW with fp32 state."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,16 @@ from localneuron.libraries.nxd.checkpoints import files
 def full_precision() -> torch.dtype:
     """The type that the device holds as fp32."""
     return torch.float64 if settings.DOWNCAST_BF16.get() else torch.float32
+
+
+def get_param_groups_by_weight_decay(
+    model: nn.Module, no_decay: Sequence[str], weight_decay: float = 0.01
+) -> list[dict[str, Any]]:
+    """This rank's parameters that decay, and then those with any of `no_decay` in their names."""
+    groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (weight_decay, 0.0)]
+    for name, parameter in model.named_parameters():
+        groups[any(part in name for part in no_decay)]["params"].append(parameter)
+    return groups
 
 
 class NeuronZero1Optimizer(ZeroRedundancyOptimizer):

@@ -56,7 +56,7 @@ SCHEMA: dict[str, Any] = {
         "max_epochs": Key(int, -1, -1),
         "max_steps": Key(int, -1, -1),
         "log_every_n_steps": _ONE,
-        "val_check_interval": Key(float, None, 0),
+        "val_check_interval": Key(float, None, -1),  # Below 0, never.
         "check_val_every_n_epoch": _SIZE,
         "num_sanity_val_steps": Key(int, 0, 0),
         "limit_val_batches": Key(float, 1, 0),
@@ -131,7 +131,8 @@ SCHEMA: dict[str, Any] = {
         "do_layer_norm_weight_decay": _OFF,
         "pipeline_cuts": Key(list),
         "activations_checkpoint_granularity": Key(("selective", "full")),
-        "fusions": _without_effect(NO_EFFECT["model.fusions"]),
+        # The manual lists this switch in both places.
+        "fusions": {"do_layer_norm_weight_decay": _OFF, **_without_effect(NO_EFFECT["model.fusions"])},
         "optim": Key(dict, REQUIRED),
         **_without_effect(NO_EFFECT["model"]),
     },

@@ -79,12 +79,11 @@ class _Run:
 
     def _optimizer_and_scheduler(self) -> tuple[Any, Any]:
         model = self.config.model
+        norms_decay = model.do_layer_norm_weight_decay or model.fusions.do_layer_norm_weight_decay
         groups: dict[bool, list[Tensor]] = {True: [], False: []}
         for name, weight in self.model.named_parameters():
             if weight.requires_grad:
-                groups[
-                    "bias" not in name and (model.do_layer_norm_weight_decay or "norm" not in name)
-                ].append(weight)
+                groups["bias" not in name and (norms_decay or "norm" not in name)].append(weight)
         kind, keywords = optimization.optimizer_of(model.optim)
         parameters = [{"params": groups[True]}, {"params": groups[False], "weight_decay": 0.0}]
         optimizer = trainer.initialize_parallel_optimizer(self.nxd_config, kind, parameters, **keywords)
@@ -129,6 +128,8 @@ class _Run:
 
     def _validates_after(self, step: int) -> bool:
         interval, epochs = self.config.trainer.val_check_interval, self.config.trainer.check_val_every_n_epoch
+        if (interval or 0) < 0:
+            return False
         if epochs and ((step - 1) // self.steps_per_epoch + 1) % epochs:
             return False
         is_share = not interval or (isinstance(interval, float) and interval <= 1)

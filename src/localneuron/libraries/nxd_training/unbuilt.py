@@ -3,6 +3,7 @@
 from typing import NoReturn
 
 from localneuron.errors import NotBuiltError
+from localneuron.frontends.torch.unbuilt import unbuilt_class
 
 
 class _UnbuiltImportError(NotBuiltError, ImportError):
@@ -17,9 +18,12 @@ def refuse_nemo() -> NoReturn:
     )
 
 
-def refuse_modules() -> NoReturn:
-    raise _UnbuiltImportError(
-        "NxD Training's Lightning modules are not built",
-        cause="only its YAML files run, on its own Llama and Megatron models",
-        fix="Run python -m neuronx_distributed_training FILE, or use neuronx_distributed.lightning.",
-    )
+_USE_YAML = (
+    "only YAML files run, with python -m neuronx_distributed_training FILE. "
+    "For a model or data of your own, use neuronx_distributed.lightning"
+)
+
+BaseDataModule = unbuilt_class("BaseDataModule", _USE_YAML)
+BaseModelModule = unbuilt_class("BaseModelModule", _USE_YAML)
+HFDataModule = unbuilt_class("HFDataModule", _USE_YAML)
+HFLLamaModule = unbuilt_class("HFLLamaModule", _USE_YAML)

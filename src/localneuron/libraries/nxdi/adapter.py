@@ -1,7 +1,7 @@
 """`HuggingFaceGenerationAdapter`: `generate`, as transformers has it, on a compiled model."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,15 @@ from localneuron.libraries.nxdi.sampling import prepare_sampling_params
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _FOR_THE_MODEL = "sampling_params", "adapter_ids", "seq_ids", "block_table", "computed_context_lens"
 _DEFAULT_NEW_TOKENS = 20
+
+
+def checked_prompts(ids: Any) -> Tensor:
+    if not isinstance(ids, Tensor) or ids.dim() != 2:
+        found = (
+            f"has the shape {list(ids.shape)}" if isinstance(ids, Tensor) else f"is a {type(ids).__name__}"
+        )
+        raise ValueError(f"input_ids must be a tensor of [batch, tokens], and it {found}")
+    return ids
 
 
 class HuggingFaceGenerationAdapter(nn.Module):
@@ -86,21 +95,23 @@ class HuggingFaceGenerationAdapter(nn.Module):
         attention_mask: Tensor | None = None,
         assistant_model: Any = None,
         streamer: Any = None,
+        prefix_allowed_tokens_fn: Callable[[int, Tensor], list[int]] | None = None,
+        synced_gpus: bool | None = None,
         tokenizer: Any = None,
         **keywords: Any,
     ) -> Any:
         """The prompts as they were given, each followed by its new tokens."""
         keywords.pop("token_type_ids", None)
-        config, ids = self._settled(generation_config, keywords), input_ids if inputs is None else inputs
-        if ids is None:
-            raise ValueError("generate needs input_ids")
+        config = self._settled(generation_config, keywords)
+        ids = checked_prompts(input_ids if inputs is None else inputs)
         ends = choosing.end_tokens(config)
         if attention_mask is None:
             is_padded = config.pad_token_id is not None and config.pad_token_id not in ends
             attention_mask = ids != config.pad_token_id if is_padded else torch.ones_like(ids)
         ids, mask = (x.repeat_interleave(config.num_return_sequences or 1, 0) for x in (ids, attention_mask))
         longest = _longest(config, ids.shape[1], self.neuron_config.max_length)
-        processors = [*choosing.constraints(config, ids.shape[1], longest), *(logits_processor or ())]
+        processors = list(choosing.constraints(config, ids, longest, prefix_allowed_tokens_fn))
+        processors += logits_processor or ()
         criteria = [*choosing.stopping(config, tokenizer), *(stopping_criteria or ())]
         self.neuron_model.reset()
         turns = self._turns(
@@ -110,6 +121,7 @@ class HuggingFaceGenerationAdapter(nn.Module):
         if turn.tokens is not None and len(processors) > bool(shortest):
             warn("Logits processors have no effect", cause="with on-device sampling, the host sees no logits")
         processors += choosing.warpers(config) if config.do_sample and turn.tokens is None else ()
+        processors += [extras.transformers().LogitNormalization()] * bool(config.renormalize_logits)
         padding = (
             config.pad_token_id if config.pad_token_id is not None else int(ends[0]) if len(ends) else None
         )

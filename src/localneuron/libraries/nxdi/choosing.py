@@ -13,7 +13,7 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 _UNBUILT = """
     constraints dola_layers exponential_decay_length_penalty force_words_ids output_attentions
-    output_hidden_states penalty_alpha token_healing watermarking_config
+    output_hidden_states penalty_alpha token_healing top_h watermarking_config
 """.split()
 DEFAULT_TOP_K = 50
 
@@ -38,19 +38,25 @@ def end_tokens(config: Any) -> Tensor:
     ).flatten()
 
 
-def constraints(config: Any, prompt_length: int, max_length: int) -> Iterator[Processor]:
+def constraints(config: Any, prompts: Tensor, max_length: int, allowed: Any) -> Iterator[Processor]:
     """In the order that transformers applies them."""
-    hf, ends = extras.transformers(), end_tokens(config)
+    hf, ends, prompt_length = extras.transformers(), end_tokens(config), prompts.shape[1]
     if config.sequence_bias:
         yield hf.SequenceBiasLogitsProcessor(config.sequence_bias)
+    if config.encoder_repetition_penalty not in (None, 1):
+        yield hf.EncoderRepetitionPenaltyLogitsProcessor(float(config.encoder_repetition_penalty), prompts)
     if config.repetition_penalty not in (None, 1):
         yield hf.RepetitionPenaltyLogitsProcessor(float(config.repetition_penalty))
     if config.no_repeat_ngram_size:
         yield hf.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size)
+    if config.encoder_no_repeat_ngram_size:
+        yield hf.EncoderNoRepeatNGramLogitsProcessor(config.encoder_no_repeat_ngram_size, prompts)
     if config.bad_words_ids:
         yield hf.NoBadWordsLogitsProcessor(config.bad_words_ids, ends)
     if len(ends) and (shortest := shortest_length(config, prompt_length)):
         yield hf.MinLengthLogitsProcessor(shortest, ends)
+    if allowed is not None:
+        yield hf.PrefixConstrainedLogitsProcessor(allowed, 1)
     if config.forced_bos_token_id is not None:
         yield hf.ForcedBOSTokenLogitsProcessor(config.forced_bos_token_id)
     if config.forced_eos_token_id is not None:

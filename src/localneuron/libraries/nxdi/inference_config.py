@@ -183,9 +183,15 @@ def load_pretrained_config(
 
 def read_hf_config(name: Any) -> Any:
     name = os.fspath(name)
-    if os.path.isdir(name):  # For a clear error: transformers would suggest the hub.
-        path = Path(name, "config.json")
-        files.parse_object(files.read_text(path, "config"), f"Invalid config: {path}")
-    elif os.path.isabs(name) or name.startswith((".", "~")):
-        raise extras.MissingFileError(f"Cannot find the model {name}", cause="no folder has this name")
-    return extras.transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+    configs = extras.transformers().AutoConfig
+    if not os.path.isdir(name):
+        if os.path.isabs(name) or name.startswith((".", "~")):  # transformers would suggest the hub.
+            raise extras.MissingFileError(f"Cannot find the model {name}", cause="no folder has this name")
+        return configs.from_pretrained(name, trust_remote_code=False)
+    path = Path(name, "config.json")
+    subject = f"Invalid config: {path}"
+    files.parse_object(files.read_text(path, "config"), subject)
+    try:
+        return configs.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # Its errors have no common base, and do not name the file.
+        raise InputError(subject, cause=" ".join(str(error).split())[:400]) from None

@@ -44,10 +44,14 @@ def _adapter(path: str) -> _Adapter:
         table.get("lora_alpha"),
         table.get("target_modules"),
     )
-    if type(rank) is not int or not 1 <= rank <= 2**16 or not isinstance(alpha, int | float):
-        raise InputError(
-            f"Invalid LoRA adapter: {path}", cause="its config needs a whole r, and a lora_alpha"
-        )
+    if (
+        type(rank) is not int
+        or not 1 <= rank <= 2**16
+        or not isinstance(alpha, int | float)
+        or not math.isfinite(alpha)
+    ):
+        cause = f"its r, {rank!r:.80}, must be a whole number, and its lora_alpha, {alpha!r:.80}, a number"
+        raise InputError(f"Invalid LoRA adapter: {path}", cause=cause)
     if unbuilt := [name for name in _UNBUILT if table.get(name)]:
         raise NotBuiltError(f"A LoRA adapter with {unbuilt[0]} is not built", cause=f"{path} has it")
     named = targets if isinstance(targets, list) else re.findall(r"\w+_proj", str(targets))

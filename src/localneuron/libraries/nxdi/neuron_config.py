@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
+from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError, warn
 from localneuron.runtime import instance
 from localneuron.settings import serving
 
@@ -99,6 +99,12 @@ def _check_whole(name: str, value: Any, least: int, most: int) -> None:
         raise invalid(f"{name} is {value!r:.80}, which is not a whole number from {least} to {most:,}")
 
 
+def _check_names(name: str, value: Any) -> None:
+    is_listed = isinstance(value, list | tuple | set) and all(isinstance(each, str) for each in value)
+    if value is not None and not is_listed:
+        raise invalid(f"{name} is {value!r:.80}, which is not a list of names")
+
+
 @dataclass(init=False)
 class OnDeviceSamplingConfig:
     do_sample: bool = False
@@ -131,6 +137,7 @@ class LoraServingConfig:
                 raise invalid("each LoRA checkpoint is given as <adapter id>:<path>")
             paths = {name.strip(): path.strip() for name, _, path in (e.partition(":") for e in paths)}
         self.lora_ckpt_paths = {str(name): str(path) for name, path in paths.items()}
+        _check_names("target_modules", self.target_modules)
         _check_whole("max_loras", self.max_loras, 1, 4096)
         if len(paths) > self.max_loras:
             raise invalid(f"there are {len(paths)} LoRA checkpoints, and max_loras is {self.max_loras}")
@@ -191,6 +198,13 @@ class NeuronConfig:
         for name in _SWITCHES:
             if getattr(self, name) not in (True, False):
                 raise invalid(f"{name} is {getattr(self, name)!r:.80}, which is neither true nor false")
+        for name, kind in (
+            ("on_device_sampling_config", OnDeviceSamplingConfig),
+            ("lora_config", LoraServingConfig),
+        ):
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise invalid(f"{name} is {value!r:.80}", f"Pass an instance of {kind.__name__}.")
+        _check_names("modules_to_not_convert", self.modules_to_not_convert)
         if self.max_context_length > self.max_length:
             raise invalid(
                 f"max_context_length, {self.max_context_length}, is above max_length={self.max_length}"
@@ -252,6 +266,10 @@ class NeuronConfig:
                 )
         self.check_ranks(self.start_rank_id, self.local_ranks_size)
         self.check_special_scalars()
+        for name in ("qkv_kernel_enabled", "mlp_kernel_enabled"):
+            if getattr(self, name) and self.torch_dtype != torch.bfloat16:
+                cause = f"the kernel takes no other type, and torch_dtype is {self.torch_dtype}"
+                warn(f"{name} needs bfloat16", cause=cause)
 
     def check_special_scalars(self) -> None:
         needs_e4m3 = self.kv_cache_quant or (self.quantized and self.quantization_dtype == "f8e4m3")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from localneuron.frontends.torch.inference.closeness import assert_close
 from localneuron.libraries.nxd.grid import recording_as
+from localneuron.libraries.nxd.layers import SPMDRank
 from localneuron.libraries.sharded import checkpoints
 from localneuron.libraries.sharded.builder import BaseModelInstance, ModelBuilder
 from localneuron.libraries.sharded.model import ShardedModel
@@ -43,7 +44,10 @@ def build_module(
         # The seed stays set, as in the real library: its tests build their CPU module next.
         torch.manual_seed(0)
         with recording_as(0, 1), torch.random.fork_rng(devices=[]):
-            state = dict(make().state_dict())
+            module = make()
+        # The builder numbers the ranks itself, at the degree that is wanted.
+        ranks = {f"{name}.rank" for name, part in module.named_modules() if isinstance(part, SPMDRank)}
+        state = {name: x for name, x in module.state_dict().items() if name not in ranks}
         if checkpoint_path:
             checkpoints.save(state, checkpoint_path)
         return state

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from localneuron import files
 from localneuron.compiler import flags
-from localneuron.errors import InputError
+from localneuron.errors import InputError, warn
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing import whole
 from localneuron.libraries.nxd.grid import recording_as
+from localneuron.libraries.nxd.groups import sharing_one_graph
 from localneuron.libraries.nxd.layers import SPMDRank
 from localneuron.libraries.nxd.sharding import run_preshard_hooks, splits_of
 from localneuron.libraries.sharded import checkpoints
@@ -136,7 +137,7 @@ class ModelBuilder:
         for entry in self._entries:
             options = default_options(entry.words)
             span.check_degree(self.tp_degree, options.target, options.lnc_size)
-        with recording_as(0, self.tp_degree):
+        with recording_as(0, self.tp_degree), sharing_one_graph():
             buckets = [self._bucket(each, n) for each in self._entries for n in range(len(each.examples))]
         model = ShardedModel(self.tp_degree, buckets)
         if initialize_model_weights:
@@ -157,22 +158,28 @@ class ModelBuilder:
         """Each rank's weights, as views of the checkpoint where they can be."""
         state = self.checkpoint_loader()
         shards: list[State] = [{} for _ in range(self.tp_degree)]
+        spare: list[set[str]] = []
         with recording_as(0, self.tp_degree):
             for entry in self._entries:
                 module, aliases = self.weightless(entry.instance)
-                self._cut(module, set(map(id, aliases)), state, shards)
+                held = [*module.named_parameters(), *module.named_buffers()]
+                skipped = set(map(id, aliases))
+                if wanted := {name: x for name, x in held if id(x) not in skipped and name not in shards[0]}:
+                    spare.append(self._cut(module, wanted, dict(state), shards))
+        if unused := sorted(set.intersection(*spare) if spare else ()):
+            warn(
+                f"Removing redundant keys from checkpoint: {unused[:_NAMED]}",
+                cause=f"the model has no place for {len(unused)} of its weights, and computes without them",
+                fix="Check that the model's class and config are this checkpoint's.",
+            )
         if serialize_path is not None:
             files.make_folder(serialize_path)
             for rank, shard in enumerate(shards):
                 checkpoints.write_file(shard, shard_path(serialize_path, rank))
         return shards
 
-    def _cut(self, module: nn.Module, skipped: set[int], state: State, shards: list[State]) -> None:
-        held = [*module.named_parameters(), *module.named_buffers()]
-        wanted = {name: x for name, x in held if id(x) not in skipped and name not in shards[0]}
-        if not wanted:
-            return
-        state = dict(state)
+    def _cut(self, module: nn.Module, wanted: State, state: State, shards: list[State]) -> set[str]:
+        """Returns the keys of the weights that `module` does not take."""
         run_preshard_hooks(module, state)
         for name, part in module.named_modules():
             if isinstance(part, SPMDRank):
@@ -192,6 +199,9 @@ class ModelBuilder:
             _check_fit(name, given, own, split.whole_shape(own) if split else list(own.shape))
             for rank, shard in enumerate(shards):
                 shard[name] = split.cut(given, rank) if split else given
+        # GPT-2 and its kin keep their causal mask, of 4 dimensions, under the name of a bias.
+        weights = {name for name, x in state.items() if isinstance(x, Tensor) and x.dim() < 4}
+        return {name for name in weights if name.endswith((".weight", ".bias"))} - module.state_dict().keys()
 
 
 def _check_fit(name: str, given: Tensor, own: Tensor, shape: list[int]) -> None:

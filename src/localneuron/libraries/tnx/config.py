@@ -26,6 +26,9 @@ class Layout(enum.StrEnum):
     BSH, HSB, SBH = "BSH", "HSB", "SBH"
 
 
+LAYOUT_BSH, LAYOUT_HSB, LAYOUT_SBH = Layout.BSH, Layout.HSB, Layout.SBH
+
+
 class GQA(enum.StrEnum):
     SHARD_OVER_HEADS = "shard-over-heads"
     SHARD_OVER_BATCH = "shard-over-batch"

@@ -1,14 +1,14 @@
-"""`FusedSpeculativeDecoder`."""
+"""Speculation with a draft: in one graph with its target, or beside it. Both stop at the end token."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from localneuron.errors import DeviceError
+from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
 from localneuron.libraries.nxdi.inference_config import FusedSpecNeuronConfig
 from localneuron.libraries.nxdi.models import NeuronDecoderModel
-from localneuron.libraries.tnx.models import NeuronModelBase
+from localneuron.libraries.tnx.models import NeuronModelBase, unpadded
 
 
 class FusedSpeculativeDecoder:
@@ -41,5 +41,65 @@ class FusedSpeculativeDecoder:
             raise DeviceError("The model is not on the device", cause="to_neuron() has not been called")
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         return self.target.continued(
-            self._application, input_ids, mask, sequence_length, eos_token_id, streamer
+            self._application, input_ids, mask, sequence_length, eos_token_id, streamer, stops_at_end=True
+        )
+
+
+class DraftModelForSpeculation:
+    def __init__(self, model: NeuronModelBase) -> None:
+        self.model = model
+
+
+class DefaultTokenAcceptor:
+    """Keeps the target's distribution."""
+
+
+class SpeculativeGenerator:
+    """Samples from the target's whole distribution, which checks `k` tokens at a time."""
+
+    def __init__(
+        self,
+        draft: NeuronModelBase | DraftModelForSpeculation,
+        target: NeuronModelBase,
+        k: int = 4,
+        acceptor: Any = None,
+    ) -> None:
+        self.draft = draft.model if isinstance(draft, DraftModelForSpeculation) else draft
+        self.target, self.k = target, k
+        if not isinstance(self.draft, NeuronModelBase) or type(acceptor) not in (
+            type(None),
+            DefaultTokenAcceptor,
+        ):
+            raise NotBuiltError(
+                "A proposer or an acceptor of your own is not built", cause="only a draft model is"
+            )
+
+    def sample(
+        self,
+        input_ids: Tensor,
+        sequence_length: int,
+        start_ids: Tensor | None = None,
+        pad_token_id: int | None = None,
+        eos_token_id: int | None = None,
+        streamer: Any = None,
+    ) -> Tensor:
+        """It takes one prompt, so nothing needs `pad_token_id`."""
+        application = self.target.application
+        if application.neuron_config.speculation_length != self.k:
+            raise DeviceValueError(
+                f"The target has no graph for {self.k} tokens",
+                cause="it was compiled for another speculation length, or for none",
+                fix=f"Call target.enable_speculative_decoder({self.k}) before to_neuron().",
+            )
+        return self.target.continued(
+            application,
+            input_ids,
+            unpadded(input_ids, start_ids),
+            sequence_length,
+            eos_token_id,
+            streamer,
+            stops_at_end=True,
+            assistant_model=self.draft.application,
+            do_sample=True,
+            top_k=0,
         )

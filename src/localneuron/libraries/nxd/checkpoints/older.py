@@ -17,8 +17,9 @@ from localneuron.libraries.nxd.checkpoints.saving import FilePath, would_write_z
 _STAGED, _UNFINISHED = ".staged", ".unfinished"
 
 
-def _older_file(folder: FilePath, in_parts: bool) -> Path:
+def _older_file(folder: FilePath, in_parts: bool, master_dp_only: bool) -> Path:
     name = files.own_name().removeprefix("dp_rank_00_").removesuffix(".pt")
+    name += "" if master_dp_only else f"_dp_rank_{grid.current().replicas.rank():02d}"
     return Path(folder, name) if in_parts else Path(folder, name, "checkpoint.pt")
 
 
@@ -28,6 +29,7 @@ def save(
     save_serially: bool = True,
     save_xser: bool = False,
     down_cast_bf16: bool = False,
+    master_dp_only: bool = True,
 ) -> None:
     """The ranks write beside the last checkpoint, which is replaced only once all have ended."""
     place, mark = grid.current(), Path(output_dir, _UNFINISHED)
@@ -39,8 +41,8 @@ def save(
         shutil.rmtree(Path(output_dir, _STAGED), ignore_errors=True)
     placement.barrier("checkpoint begun")
     staged = make_folder(Path(output_dir, _STAGED))
-    if place.replicas.rank() == 0:
-        files.write(checkpoint, _older_file(staged, save_xser), save_xser)
+    if place.replicas.rank() == 0 or not master_dp_only:
+        files.write(checkpoint, _older_file(staged, save_xser, master_dp_only), save_xser)
     placement.barrier("checkpoint written")
     if place.rank == 0:
         mark.touch()
@@ -63,6 +65,8 @@ def load(
     load_xser: bool = False,
     sharded: bool = True,
     strict: bool = True,
+    master_dp_only: bool = True,
+    weights_only: bool = False,
 ) -> Any:
     """With `sharded=False`, the file holds the whole model and this rank cuts it."""
     target, tensor = model if model is not None else model_or_optimizer, grid.current().tensor
@@ -77,7 +81,8 @@ def load(
             fix=f"Move what is left in its folder {_STAGED} up, and delete {_UNFINISHED}.",
         )
     whole = Path(chkpt_path, "checkpoint.pt") if os.path.isdir(chkpt_path) else Path(chkpt_path)
-    checkpoint = files.read(_older_file(chkpt_path, load_xser) if sharded else whole, holds_objects=True)
+    file = _older_file(chkpt_path, load_xser, master_dp_only) if sharded else whole
+    checkpoint = files.read(file, holds_objects=not weights_only)
     if target is not None:
         state = checkpoint.get(model_key, checkpoint)
         state = state if sharded else sharding.shard_state_dict(target, state, tensor.rank(), tensor.size())

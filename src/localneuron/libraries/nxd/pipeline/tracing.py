@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -22,6 +23,11 @@ from localneuron.libraries.nxd.mappings import untraced
 
 # Hugging Face's mask builders and losses branch on values, and hold no weights.
 _UNTRACED_MODULES = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
+_UNTRACED_METHODS = (  # Where transformers 4 has them.
+    "_update_causal_mask",
+    "_prepare_decoder_attention_mask",
+    "get_extended_attention_mask",
+)
 _EXAMPLE_SHAPE = 2, 128
 
 
@@ -169,6 +175,9 @@ def _hugging_face_helpers_untraced(model: nn.Module) -> Iterator[None]:
             for name, value in list(vars(home).items()):
                 if inspect.isfunction(value) and value.__module__ in _UNTRACED_MODULES:
                     stack.enter_context(mock.patch.object(home, name, untraced(value)))
+        for module, name in product(filter(is_hugging_face, model.modules()), _UNTRACED_METHODS):
+            if method := getattr(module, name, None):
+                stack.enter_context(mock.patch.object(module, name, untraced(method)))
         yield
 
 

@@ -6,15 +6,16 @@ from localneuron.tools.compatibility.behaviours import DEPARTURE, INFERRED, MANU
 _RAISES = "`NotImplementedError`."
 
 NOT_BUILT = [
-    ("NxD's expert parallelism, attention kernels and S3 checkpoints; your own `tracer_cls`", _RAISES),
-    ("NxD's `modules.moe` and parallel convolutions", "The import fails."),
+    ("NxD's expert parallelism, ring attention and S3 checkpoints; your own `tracer_cls`", _RAISES),
+    ("NxD's `modules.moe`, parallel convolutions and `NeuronHooksCallback`", _RAISES),
     ("`max_norm`, `scale_grad_by_freq` and `sparse` of `ParallelEmbedding`; LoRA on convolutions", _RAISES),
     (
         "In NxD Training: DPO, ORPO, Mixtral, context parallelism, `novograd`, blended data sets, and the "
         "converter's `--model_style megatron`",
         _RAISES,
     ),
-    ("NeMo Megatron; NxD Training's Lightning modules", "The import raises, and names the YAML launcher."),
+    ("NxD Training's Lightning modules, such as `BaseModelModule` and `BaseDataModule`", _RAISES),
+    ("NeMo Megatron", "The import raises, and names the YAML launcher."),
 ]
 
 BEHAVIOURS = {
@@ -37,6 +38,7 @@ BEHAVIOURS = {
             "NxD Training's bf16 modes use bf16 tensors, not `XLA_USE_BF16`, so the loss is in fp32.",
             DEPARTURE,
         ),
+        ("Without `transpose_nki_inputs`, flash attention takes its inputs in either layout.", DEPARTURE),
         ("NxD Training packs whole records, and shuffles in an order of its own.", DEPARTURE),
     ],
 }
@@ -54,7 +56,8 @@ NO_EFFECT = [
     ("`--load_xser` of the checkpoint converter", "Either serialization is recognised."),
     ("`sequence_parallel` and `lnc_size` of NxD's config", "The layers and the instance decide."),
     ("`grad_norm_groups` of `NeuronZero1Optimizer`", "The norm is always the whole model's."),
-    ("`use_spmd_rank` of `ParallelEmbedding`", "Each rank records its own graph."),
+    ("`use_spmd_rank` of `ParallelEmbedding`, in training", "Each rank records its own graph."),
+    ("`lnc` and `hardware_type` of `nki_flash_attn_func`", "Its grid is always the batch by the heads."),
     (
         "`deallocate_pipeline_outputs`, `fuse_microbatches` and `use_model_wrapper` of `NxDPPModel`",
         "A stage keeps its outputs until their backward pass.",

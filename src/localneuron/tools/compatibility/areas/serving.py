@@ -5,17 +5,20 @@ from localneuron.tools.compatibility.behaviours import DEPARTURE, INFERRED, MANU
 NOT_BUILT = [
     ("vLLM and Optimum Neuron", "They are not shipped. The `forward` that vLLM calls is built."),
     (
-        "NxD Inference: EAGLE, Medusa, DBRX, Mllama, chunked prefill, `inputs_embeds`, YaRN, quantised or "
-        "adapted experts, onboarding a mixture of experts, and context, pipeline, expert or "
-        "multi-instance parallelism",
+        "NxD Inference: EAGLE, Medusa, DBRX, Mllama, chunked prefill, `inputs_embeds`, YaRN, dynamic rope "
+        "scaling, quantised or adapted experts, onboarding a mixture of experts, and context, "
+        "pipeline, expert or multi-instance parallelism",
         "`NotImplementedError`.",
     ),
     (
         "`torch.jit.save` of a `ModelBuilder`'s model",
         "`NotImplementedError`. An application's `compile` saves one.",
     ),
-    ("transformers-neuronx: EAGLE, pipeline stages, sparse attention, OPT-350m", "`NotImplementedError`."),
-    ("transformers-neuronx's HLO builder, and its unfused speculation", "The modules are not shipped."),
+    (
+        "transformers-neuronx: EAGLE, several instances, beams, sparse attention, OPT-350m, its HLO "
+        "`compiler`, and a proposer or an acceptor of your own",
+        "`NotImplementedError`.",
+    ),
 ]
 
 BEHAVIOURS = {
@@ -44,7 +47,12 @@ BEHAVIOURS = {
             DEPARTURE,
         ),
         ("`benchmark_sampling` generates once, and reports predicted times.", DEPARTURE),
-        ("In transformers-neuronx, only Llama, Mistral and Mixtral ever sample the end token.", INFERRED),
+        (
+            "In transformers-neuronx, `sample` picks the end token only for Llama, Mistral and Mixtral.",
+            INFERRED,
+        ),
+        ("After `cpu_compile` with `on_device_embedding`, its `save` also writes the weights.", MANUAL),
+        ("A checkpoint's weights that the model lacks are dropped, with a warning.", INFERRED),
     ],
 }
 
@@ -77,9 +85,11 @@ NO_EFFECT = [
         "`ModelBuilder`'s `router`, `bucket_config`, `priority_model_idx` and its further keywords",
         "A call's shapes choose its graph.",
     ),
+    ("`synced_gpus` of `generate`", "There is one process."),
     ("`max_parallel_compilations` of `parallel_model_trace`", "Ranks are traced one after the other."),
     (
-        "transformers-neuronx's `unroll`, `context_unroll`, `top_p_min_tokens`, `quantize_method`, and the "
+        "transformers-neuronx's `unroll`, `context_unroll`, `init_n_active_tokens`, `trust_remote_code`, "
+        "`top_p_min_tokens`, `quantize_method`, and the "
         "layout, fusion, sharding and `group_query_attention` fields of its `NeuronConfig`",
         "They tune that library's own graphs, and this one runs NxD Inference's.",
     ),

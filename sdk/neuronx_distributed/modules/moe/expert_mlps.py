@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.unbuilt import ExpertMLPs
+
+__all__ = ["ExpertMLPs"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.unbuilt import MoE
+
+__all__ = ["MoE"]

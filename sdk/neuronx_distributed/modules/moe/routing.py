@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.unbuilt import RouterSinkhorn, RouterTopK
+
+__all__ = ["RouterSinkhorn", "RouterTopK"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.helpers import get_tp_group
+
+__all__ = ["get_tp_group"]

@@ -1,3 +1,0 @@
-from localneuron.libraries.nxd_training.unbuilt import refuse_modules as _refuse
-
-_refuse()

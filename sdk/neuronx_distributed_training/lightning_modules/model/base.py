@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd_training.unbuilt import BaseModelModule
+
+__all__ = ["BaseModelModule"]

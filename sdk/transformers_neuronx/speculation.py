@@ -1,0 +1,7 @@
+from localneuron.libraries.tnx.speculation import (
+    DefaultTokenAcceptor,
+    DraftModelForSpeculation,
+    SpeculativeGenerator,
+)
+
+__all__ = ["DefaultTokenAcceptor", "DraftModelForSpeculation", "SpeculativeGenerator"]
