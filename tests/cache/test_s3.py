@@ -1,6 +1,7 @@
 """An `s3://` cache, against moto's server on loopback."""
 
 import itertools
+import math
 import os
 import socket
 import sys
@@ -12,6 +13,7 @@ from moto.server import ThreadedMotoServer
 
 import libneuronxla
 from cache.jobs import compiler, module, refused, triple
+from localneuron.compiler.cache import s3
 from localneuron.errors import DeviceError, HostError
 from support import command
 
@@ -97,17 +99,35 @@ def test_the_command_compiles_into_the_bucket_and_cleans_only_ours(bucket, monke
 
 
 def test_a_lock_lasts_while_its_owner_lives(bucket, monkeypatch, capfd):
-    monkeypatch.setattr("localneuron.compiler.cache.s3.LEASE_SECONDS", 2)
     owner = compiler(2, setup="from localneuron.compiler.cache import s3; s3.RENEWAL_SECONDS = 0.2")
     cache = libneuronxla.create_compile_cache(libneuronxla.CacheUrl.get_cache_url())
     try:
         assert owner.stdout.readline() == "compiling\n"
-        time.sleep(3.2)  # Longer than a lease that is not renewed.
+        (lock,) = (key for key in keys(bucket) if key.endswith(".lock"))
+        taken = bucket.Object(lock).e_tag
+        while bucket.Object(lock).e_tag == taken:  # The suite's timeout bounds the wait for a renewal.
+            time.sleep(0.05)
         assert [len(paths) for paths in cache.get_hlos()] == [0, 1, 0, 0]
     finally:
         owner.kill()
         owner.wait()
+    monkeypatch.setattr(s3, "LEASE_SECONDS", -math.inf)
     assert square() and "has died; taking over" in capfd.readouterr().err
+
+
+def test_of_two_that_find_a_lock_lapsed_one_takes_it_and_its_old_owner_leaves_it(bucket, monkeypatch):
+    monkeypatch.setattr(s3, "LEASE_SECONDS", -math.inf)
+    monkeypatch.setattr(s3, "RENEWAL_SECONDS", 3600)
+    old, quick, slow = (s3.S3Store(f"s3://{bucket.name}") for _ in range(3))
+    lapsed, taken = old.try_lock("lock"), []
+    slow._client.meta.events.register(
+        "after-call.s3.HeadObject", lambda **_: taken.append(quick.try_lock("lock"))
+    )
+    assert slow.try_lock("lock") is None and taken[0].was_abandoned
+    lapsed.release()
+    assert keys(bucket) == ["lock"]
+    taken[0].release()
+    assert keys(bucket) == []
 
 
 def test_a_bucket_that_fails_midway_is_named_and_nothing_is_marked(bucket, monkeypatch):

@@ -1,11 +1,12 @@
 """A cache in an S3 bucket. A lock is a lease, which lapses when its holder stops renewing it."""
 
 import os
+import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from localneuron import settings
 from localneuron.compiler.cache.store import MAX_FILE_BYTES, Lock, Stored, unusable
@@ -16,6 +17,11 @@ LEASE_SECONDS = 30.0
 
 _MISSING = ("NoSuchKey", "404")
 _TAKEN = ("PreconditionFailed", "ConditionalRequestConflict")
+
+
+class _Lease(NamedTuple):
+    tag: str
+    is_live: bool
 
 
 class S3Store:
@@ -39,12 +45,16 @@ class S3Store:
     def _explained(self, *harmless: str) -> Iterator[None]:
         """An answer whose code is among `harmless` just ends the block."""
         from botocore.exceptions import BotoCoreError, ClientError
+        from urllib3.exceptions import HTTPError  # botocore lets a TLS failure within a body through.
 
         try:
             yield
-        except (BotoCoreError, ClientError, ValueError) as error:
+        except (BotoCoreError, ClientError, HTTPError, ValueError) as error:
             if not isinstance(error, ClientError) or error.response["Error"].get("Code") not in harmless:
-                fix = "Check that the bucket exists and that your credentials may read and write it"
+                # Without leave to list, S3 answers a missing key with 403, and not with 404.
+                fix = (
+                    "Check that the bucket exists and that your credentials may list, read, write and delete"
+                )
                 raise unusable(self.location, str(error), fix) from None
 
     def _address(self, name: str) -> dict[str, str]:
@@ -79,44 +89,50 @@ class S3Store:
             for item in page.get("Contents", ())
         }
 
-    def _age(self, name: str) -> float | None:
-        """By the server's clock alone, since ours may differ."""
+    def _lease(self, name: str) -> _Lease | None:
         with self._explained(*_MISSING):
             answer: Any = self._client.head_object(**self._address(name))
+            # By the server's clock alone, since ours may differ.
             now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
-            return (now - answer["LastModified"]).total_seconds()
+            return _Lease(answer["ETag"], (now - answer["LastModified"]).total_seconds() <= LEASE_SECONDS)
+        return None
+
+    def _claim(self, name: str, replacing: str | None) -> str | None:
+        """Write a lock if its ETag is still that one, or if there is still none. Gives the new ETag."""
+        condition = {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
+        content = f"{os.getpid()} {secrets.token_hex(8)}\n".encode()  # An ETag is a hash of the content.
+        with self._explained(*_TAKEN, *_MISSING):
+            return self._client.put_object(**self._address(name), Body=content, **condition)["ETag"]
         return None
 
     def is_locked(self, name: str) -> bool:
-        age = self._age(name)
-        return age is not None and age <= LEASE_SECONDS
+        lease = self._lease(name)
+        return lease is not None and lease.is_live
 
     def try_lock(self, name: str) -> Lock | None:
-        age = self._age(name)
-        if age is not None:
-            if age <= LEASE_SECONDS:
-                return None
-            self.remove(name)
-        owner = f"{os.getpid()}\n".encode()
-        with self._explained(*_TAKEN):
-            self._client.put_object(**self._address(name), Body=owner, IfNoneMatch="*")
-            return self._leased(name, owner, was_abandoned=age is not None)
-        return None
+        lease = self._lease(name)
+        if lease and lease.is_live:
+            return None
+        tag = self._claim(name, lease.tag if lease else None)
+        return Lock(self._renewing(name, tag), was_abandoned=lease is not None) if tag else None
 
-    def _leased(self, name: str, owner: bytes, was_abandoned: bool) -> Lock:
+    def _renewing(self, name: str, tag: str | None) -> Callable[[], None]:
+        """Gives what ends the lease. A lock that was cleared or taken over meanwhile is left alone."""
         released = threading.Event()
 
         def renew() -> None:
-            while not released.wait(RENEWAL_SECONDS):
+            nonlocal tag
+            while tag and not released.wait(RENEWAL_SECONDS):
                 with suppress(HostError):
-                    self.write(name, owner)
+                    tag = self._claim(name, tag)
 
         def release() -> None:
             released.set()
             renewer.join()
             with suppress(HostError):  # It will lapse.
-                self.remove(name)
+                if (lease := self._lease(name)) and lease.tag == tag:
+                    self.remove(name)
 
         renewer = threading.Thread(target=renew, name="cache-lease", daemon=True)
         renewer.start()
-        return Lock(release, was_abandoned)
+        return release
