@@ -198,6 +198,16 @@ def test_error_feedback_loses_nothing_across_a_change_of_learning_rate():
     np.testing.assert_allclose(sum(steps), VALUES, rtol=1e-6)
 
 
+def test_the_largest_compressed_part_survives_encryption(cluster):
+    """ZeroMQ's limit on a frame counts the cipher's own bytes, and a longer one ends the connection."""
+    code = """
+        result = push_pull("w", np.ones(2**16, np.float16), compressor=Compressor("topk", 2**16))
+        assert (result == 2).all()
+    """
+    cluster.whole(code, BYTEPS_PARTITION_BYTES=2**17, LOCALNEURON_PS_ENCRYPT=1)
+    cluster.all_succeed()
+
+
 def test_the_server_expands_adds_and_compresses_again(cluster):
     code = """
         def top(values):

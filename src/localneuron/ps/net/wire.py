@@ -15,6 +15,7 @@ VERSION = 1
 _MAGIC = b"BPS"
 _HEADER = struct.Struct("<3sBBB2xQQQqd")
 _MOST_OPTION_BYTES = 1024
+_CIPHER_BYTES = 64  # CURVE adds 33 to a frame, and ZeroMQ's limit on its size counts them.
 _CHEAPER_TO_COPY = 65536
 _NO_VALUES = np.empty(0, np.uint8)
 
@@ -65,7 +66,7 @@ class Packet(NamedTuple):
 
 def largest_frame(partition_bytes: int) -> int:
     """Top-k can spend eight bytes on a value of two."""
-    return 4 * partition_bytes
+    return 4 * partition_bytes + _CIPHER_BYTES
 
 
 def encode(packet: Packet) -> list[Any]:
