@@ -1,6 +1,8 @@
 """Find the addresses on which the processes of a job listen. Each caller words its own errors."""
 
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 LOOPBACK = "127.0.0.1"
 
@@ -20,3 +22,15 @@ def address_towards(address: str, port: int) -> str:
     with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
         probe.connect((address, port))  # This only picks a route, and sends nothing.
         return probe.getsockname()[0]
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A free port on loopback, which the kernel gives to nobody else while a server starts up.
+
+    It is bound but not listening, so a server that sets SO_REUSEADDR, as all of ours do, can take it.
+    """
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((LOOPBACK, 0))
+        yield reservation.getsockname()[1]

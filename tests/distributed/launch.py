@@ -1,16 +1,19 @@
 """Start the programs beside this file as jobs."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
+from localneuron.network import reserved_port
 from support import EXACT, command
-from torch_xla.utils.utils import get_free_tcp_ports
 
 PROGRAMS = Path(__file__).with_name("programs")
 QUIET = {"NEURON_CC_FLAGS": f"{EXACT} --log_level=ERROR"}
+_reservations = ExitStack()
 
 
 def free_port():
-    return get_free_tcp_ports()[0]
+    """It stays reserved, or a test that runs beside this one could take it while the job starts."""
+    return _reservations.enter_context(reserved_port())
 
 
 def torchrun_words(ranks, program, *arguments):

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from ps.cluster import BIN, without_torch
+from ps.cluster import BIN, PATIENCE, without_torch
 
 ONCE = "push_pull('a', [1.0])"
 TWO_RANKS = {"NVIDIA_VISIBLE_DEVICES": "0,1"}
@@ -141,12 +141,10 @@ def test_a_stalled_tensor_is_reported_and_then_ends_the_job(cluster):
     ("victim", "text"), [(0, "Lost the scheduler"), (1, "server 0"), (3, "Lost worker 1")]
 )
 def test_a_killed_role(cluster, victim, text):
-    roles = cluster.whole("forever()")
+    roles = cluster.whole("forever()", PS_HEARTBEAT_TIMEOUT=10 * PATIENCE)  # So no heartbeat tells.
     roles[3].says("training")
     roles[victim].kill()
-    killed = time.monotonic()
     cluster.all_fail(text, but=roles[victim])
-    assert time.monotonic() - killed < 14  # Sooner than any heartbeat would tell.
 
 
 def test_a_frozen_worker_misses_its_heartbeats(cluster):
@@ -194,7 +192,7 @@ def test_a_killed_launcher_takes_its_job_along(cluster):
     job.says("training")
     job.kill()
     job.wait()
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + PATIENCE
     while job.survivors() and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not job.survivors()

@@ -3,16 +3,14 @@
 import argparse
 import os
 import secrets
-import socket
 import sys
 from collections.abc import Callable
 
-from localneuron import settings
+from localneuron import network, settings
 from localneuron.ps.job import MOST_LOCAL_RANKS, Job
 from localneuron.tools.bpslaunch import ranks
 from localneuron.tools.bpslaunch.supervisor import Process, supervise
 
-_HOST = "127.0.0.1"
 _JOIN_SECONDS = "1800"  # A role that dies is seen to, so a script may take its time before `init`.
 
 
@@ -45,11 +43,8 @@ def run(args: argparse.Namespace) -> int:
         print("localneuron ps: name a command, as in: localneuron ps -- python train.py", file=sys.stderr)
         return 2
     size = args.local_size or ranks.local_size()
-    # Bound but not listening, this keeps the port from everyone but the scheduler.
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind((_HOST, 0))
-        _describe_job(args.workers, args.servers, size, reservation.getsockname()[1])
+    with network.reserved_port() as port:
+        _describe_job(args.workers, args.servers, size, port)
         roles = ["scheduler", *["server"] * args.servers] if Job.from_environment().servers else []
         processes = [_service(role) for role in roles]
         for worker in range(args.workers):
@@ -65,9 +60,9 @@ def _describe_job(workers: int, servers: int, local_size: int, port: int) -> Non
             settings.DMLC_ROLE.name: "worker",
             settings.DMLC_NUM_WORKER.name: str(workers),
             settings.DMLC_NUM_SERVER.name: str(servers),
-            settings.DMLC_ROOT_URI.name: _HOST,
+            settings.DMLC_ROOT_URI.name: network.LOOPBACK,
             settings.DMLC_ROOT_PORT.name: str(port),
-            settings.DMLC_NODE_HOST.name: _HOST,
+            settings.DMLC_NODE_HOST.name: network.LOOPBACK,
             settings.PS_SECRET.name: secrets.token_hex(32),
         }
     )

@@ -25,7 +25,9 @@ Tensors = Tensor | Sequence[Tensor]
 def _combiner(reduce_type: str, tensors: Sequence[Tensor]) -> str:
     if reduce_type not in _COMBINERS:
         raise ValueError(f"Unknown AllReduce type: {reduce_type!r}. It must be one of {tuple(_COMBINERS)}")
-    if reduce_type in (REDUCE_AND, REDUCE_OR) and any(x.is_floating_point() for x in tensors):
+    if reduce_type in (REDUCE_AND, REDUCE_OR) and any(
+        x.is_floating_point() or x.is_complex() for x in tensors
+    ):
         raise ValueError(f"The reduction {reduce_type!r} takes integers or booleans, and got floats")
     return _COMBINERS[reduce_type]
 

@@ -16,8 +16,7 @@ from localneuron import settings
 from localneuron.errors import HostError
 from localneuron.frontends.torch.training import closures, devices
 from localneuron.frontends.torch.training.distributed import membership
-from localneuron.frontends.torch.training.utilities import get_free_tcp_ports
-from localneuron.network import LOOPBACK
+from localneuron.network import LOOPBACK, reserved_port
 
 _GRACE_SECONDS = 10
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -54,9 +53,8 @@ def _portable(error: BaseException) -> BaseException:
     return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def _variables(count: int) -> dict[str, str]:
+def _variables(count: int, master: int, root: int) -> dict[str, str]:
     """What torchrun would set, where the user has set nothing."""
-    master, root = get_free_tcp_ports(2)
     defaults = {
         settings.MASTER_ADDR.name: LOOPBACK,
         settings.MASTER_PORT.name: str(master),
@@ -68,8 +66,14 @@ def _variables(count: int) -> dict[str, str]:
 
 def run(fn: Callable[..., Any], args: Sequence[Any], count: int, start_method: str) -> None:
     """Raises the first worker's error that comes."""
-    context: Any = multiprocessing.get_context(start_method)
-    variables, workers, reports = _variables(count), [], []
+    with reserved_port() as master, reserved_port() as root:
+        _run(fn, args, count, multiprocessing.get_context(start_method), _variables(count, master, root))
+
+
+def _run(
+    fn: Callable[..., Any], args: Sequence[Any], count: int, context: Any, variables: Mapping[str, str]
+) -> None:
+    workers, reports = [], []
     try:
         for index in range(count):
             report, theirs = context.Pipe(duplex=False)
