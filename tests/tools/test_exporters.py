@@ -17,7 +17,7 @@ import torch_neuronx
 from localneuron.runtime import cores
 
 X = torch.ones(8, 256)
-TAG = 'web "1"\\ é'
+TAG = 'web\t"1"\\ é'
 CONFIG = {"period": "100ms", "neuron_runtimes": [{"metrics": [{"type": "execution_stats"}]}]}
 KUBELET = """
 import grpc, sys
@@ -129,12 +129,16 @@ def test_cloudwatch_gets_the_counts(tool, report):
         variables |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1"}
         line = "neuron-monitor-cloudwatch.py --namespace neuron_test --region us-west-2"
         tool(line, stdin=f"{json.dumps(report)}\n" * 2, **variables)
+        assert "Invalid endpoint" in tool(line, status=1, **variables | {"AWS_ENDPOINT_URL": "http://"})
         with pytest.MonkeyPatch.context() as patch:
             for name, value in variables.items():
                 patch.setenv(name, value)
             client = boto3.Session().client("cloudwatch", "us-west-2")
             dimensions = [{"Name": "status_type", "Value": "completed"}]
             metric, *_ = client.list_metrics(Namespace="neuron_test", Dimensions=dimensions)["Metrics"]
+            assert all(
+                each["Value"].isascii() and each["Value"].isprintable() for each in metric["Dimensions"]
+            )
             window = {"StartTime": time.time() - 3600, "EndTime": time.time() + 3600, "Period": 7200}
             points = client.get_metric_statistics(**metric, **window, Statistics=["Sum"], Unit="Count")
         assert sum(point["Sum"] for point in points["Datapoints"]) == 6

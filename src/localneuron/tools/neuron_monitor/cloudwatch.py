@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from localneuron.errors import HostError
+from localneuron.runtime.log import printable
 from localneuron.tools.command import run_command
 from localneuron.tools.neuron_monitor import samples
 from localneuron.tools.neuron_monitor.samples import Labels
@@ -25,8 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _datum(name: str, labels: Labels, value: float) -> dict[str, Any]:
-    dimensions = [
-        {"Name": key, "Value": text.encode("ascii", "backslashreplace").decode()[:1024]}
+    dimensions = [  # CloudWatch refuses a whole request for one character that is not printable ASCII.
+        {"Name": key, "Value": printable(text).encode("ascii", "backslashreplace").decode()[:1024]}
         for key, text in labels
         if key not in _LEFT_OUT and text.strip()
     ]
@@ -50,7 +51,7 @@ def _run(args: argparse.Namespace) -> int:
             data = [_datum(*key, value) for key, value in values if not key[0].endswith("_info")]
             for start in range(0, len(data), _IN_A_REQUEST):
                 client.put_metric_data(Namespace=args.namespace, MetricData=data[start:][:_IN_A_REQUEST])
-    except (BotoCoreError, ClientError) as error:
-        fix = "Check the credentials, the region and the namespace."
+    except (BotoCoreError, ClientError, ValueError) as error:  # The last is for a malformed endpoint.
+        fix = "Check the credentials, the region, the endpoint and the namespace."
         raise HostError("Cannot send metrics to CloudWatch", cause=str(error), fix=fix) from None
     return 0
