@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 
 from localneuron.errors import HostError
 from localneuron.graph import mlir, printer, reader, wire
@@ -43,20 +44,12 @@ def read_trusted(proto: bytes, locate: reader.Locator | None = None) -> Graph:
     return reader.read(mlir.parse(mlir.from_hlo(proto)), locate)
 
 
-def _first_field(message: bytes) -> bytes:
-    """The content of a protobuf's first field, if that is field 1 and has a length."""
-    length = 0
-    for position, byte in enumerate(message[1:6] if message[:1] == b"\n" else b""):
-        length |= (byte & 0x7F) << (7 * position)
-        if byte < 0x80:
-            return message[position + 2 : position + 2 + length]
-    return b""
-
-
 def module_in(proto: bytes) -> bytes:
     # Field 1 is the module in an HloProto, and the module's name in an HloModuleProto.
-    inner = _first_field(proto)
-    return inner if inner.startswith(b"\n") else proto
+    with suppress(ValueError, IndexError):
+        if (inner := wire.strings(proto)[1][0]).startswith(b"\n"):
+            return inner
+    return proto
 
 
 if __name__ == "__main__":

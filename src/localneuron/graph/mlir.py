@@ -1,18 +1,19 @@
 """jaxlib's MLIR bindings and converters. They are private API, so the graph layer reaches them only here."""
 
 import os
+from contextlib import suppress
+from typing import Any
 
 # Keeps XLA's start-up chatter off the user's terminal, as importing jax would.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
 from jaxlib import _hlo, _jax
-from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir import ir as ir
+from jaxlib.mlir import passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
 from localneuron import settings
-
-__all__ = ["UnreadableGraphError", "from_hlo", "ir", "parse", "parse_portable", "to_hlo", "to_portable"]
 
 # XLA reads XLA_FLAGS once, and aborts on any that it does not know. The user's are meant for the device.
 with settings.temporarily(settings.XLA_FLAGS.name, None):
@@ -62,10 +63,18 @@ def to_portable(text: str) -> bytes:
 
 
 def parse_portable(data: bytes) -> ir.Module:
-    try:
-        return stablehlo.deserialize_portable_artifact(_context(), data)
-    except ValueError as error:
-        raise UnreadableGraphError(str(error)) from None
+    context, complaints = _context(), list[str]()
+
+    def note(diagnostic: Any) -> bool:
+        with suppress(RuntimeError):  # It may quote bytes that are no text.
+            complaints.append(diagnostic.message)
+        return True  # Or MLIR prints it.
+
+    with context.attach_diagnostic_handler(note):
+        try:
+            return stablehlo.deserialize_portable_artifact(context, data)
+        except ValueError as error:
+            raise UnreadableGraphError(complaints[0] if complaints else str(error)) from None
 
 
 def to_hlo(text: str) -> bytes:

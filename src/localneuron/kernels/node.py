@@ -5,7 +5,10 @@ Any front end can emit it, from `ops.KERNEL`, `config_of` and `result_types`.
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
@@ -52,11 +55,26 @@ def kernel_of(node: Node) -> Kernel:
     return _remember(config, stored.decode(config)) if kernel is None else kernel
 
 
+def computer(node: Node, **rules: Any) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+    """Takes the kernel's inputs, and gives its outputs. `rules` are `replay`'s."""
+    from localneuron.kernels.replay import replay  # Compiling needs none of it.
+
+    kernel = kernel_of(node)
+
+    def compute(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        with stored.distrusted(kernel):
+            outputs = zip(replay(kernel, arrays, **rules), node.result_types, strict=True)
+            return [output.reshape(type.shape) for output, type in outputs]
+
+    return compute
+
+
 def timeline_of(node: Node, engines: Engines, lnc_size: int) -> Timeline:
     """Of a kernel or of a custom operator."""
     if node.attrs["call_target_name"] == ops.KERNEL:
         chip = next((chip for chip in TARGETS.values() if chip.engines is engines), TRAINIUM)
-        return schedule(kernel_of(node), chip, lnc_size)
+        with stored.distrusted(kernel := kernel_of(node)):
+            return schedule(kernel, chip, lnc_size)
     types = [node.type, *(x.type for x in node.operands)]
     seconds = cpp_call.decode(node.attrs["backend_config"]).seconds(sum(type.size for type in types))
     nbytes = sum(type.nbytes for type in types)

@@ -4,10 +4,12 @@ import base64
 import json
 import math
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from localneuron.errors import InputError, NotBuiltError, Source
+from localneuron import stored
+from localneuron.errors import InputError, LocalNeuronError, NotBuiltError
 from localneuron.kernels.formats import ITEMSIZES
 from localneuron.kernels.ir import ENGINES, SPACES, Access, Buffer, Gather, Instance, Instruction, Kernel
 from localneuron.kernels.semantics import OPERATIONS
@@ -15,6 +17,7 @@ from localneuron.kernels.semantics import OPERATIONS
 PREFIX = "localneuron-kernel:"
 VERSION = 1
 _LARGEST_BYTES = 2**31  # Of the tables. Ten million instructions take a fifth of this.
+_LARGEST_BUFFER = 2**40  # Bytes. Far more than any core has.
 
 
 class _Table(dict):
@@ -66,13 +69,27 @@ def decode(text: str) -> Kernel:
             fix="Upgrade localneuron, or compile the model again.",
         )
     try:
-        return _kernel(json.loads(zlib.decompressobj().decompress(base64.b64decode(body), _LARGEST_BYTES)))
-    except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
-        raise InputError(
-            "A kernel in this graph is damaged",
-            cause=f"{type(error).__name__}: {error}",
-            fix="Compile it again.",
-        ) from None
+        kernel = _kernel(json.loads(zlib.decompressobj().decompress(base64.b64decode(body), _LARGEST_BYTES)))
+    except (zlib.error, *stored.MALFORMED) as error:
+        raise _damaged(error) from None
+    kernel.memo["was_read"] = True
+    return kernel
+
+
+def _damaged(error: Exception) -> InputError:
+    cause = f"{type(error).__name__}: {error!s:.200}"
+    return InputError("A kernel in this graph is damaged", cause=cause, fix="Compile it again.")
+
+
+@contextmanager
+def distrusted(kernel: Kernel) -> Iterator[None]:
+    """Only a recording checks each instruction's operands. A file's show that they are wrong when used."""
+    try:
+        yield
+    except (ArithmeticError, *stored.MALFORMED) as error:
+        if isinstance(error, LocalNeuronError) or "was_read" not in kernel.memo:
+            raise
+        raise _damaged(error) from error
 
 
 def _tuples(value: Any) -> Any:
@@ -80,7 +97,7 @@ def _tuples(value: Any) -> Any:
 
 
 def _kernel(tables: dict[str, Any]) -> Kernel:
-    sources = [source and Source(*source) for source in tables["sources"]]
+    sources = list(map(stored.source, tables["sources"]))
     patterns, forms = _tuples(tables["patterns"]), _tuples(tables["forms"])
     buffers = [
         Buffer(
@@ -88,9 +105,11 @@ def _kernel(tables: dict[str, Any]) -> Kernel:
         )
         for space, dtype, partitions, row, source, address, data in tables["buffers"]
     ]
-    if not all(x.space in SPACES and x.nbytes > 0 for x in buffers):
+    if not all(x.space in SPACES and stored.count(x.nbytes, _LARGEST_BUFFER) for x in buffers):
         raise ValueError("a buffer is empty, or in no known memory")
-    if not all(dtype in ITEMSIZES and len(a) == len(b) and math.prod(a) > 0 for dtype, a, b in patterns):
+    if not all(
+        dtype in ITEMSIZES and len(a) == len(b) and stored.count(math.prod(a)) for dtype, a, b in patterns
+    ):
         raise ValueError("an access pattern is malformed")
     if not all((op in OPERATIONS or op == "barrier") and engine in ENGINES for op, engine, *_ in forms):
         raise ValueError("an instruction is unknown")

@@ -16,6 +16,7 @@ from localneuron.errors import SettingError
 T = TypeVar("T")
 
 ALL: list["Setting[Any]"] = []
+_MOST_QUOTED = 600  # Characters of a bad value, in its error.
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,18 @@ class Setting(Generic[T]):
         try:
             return self.parse(text)
         except ValueError as error:
+            is_too_long = "integer string conversion" in str(error)  # Python's limit on digits.
             raise SettingError(
-                f"Invalid value for {self.name}: {text!r}",
-                cause=str(error),
+                f"Invalid value for {self.name}: {_shortened(repr(text))}",
+                cause="a number in it is far too long" if is_too_long else _shortened(str(error)),
                 fix=f"Set {self.name} to {self.legal}, or unset it.",
             ) from None
+
+
+def _shortened(text: str) -> str:
+    return (
+        text if len(text) <= _MOST_QUOTED else f"{text[: _MOST_QUOTED // 2]}...{text[-_MOST_QUOTED // 2 :]}"
+    )
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from localneuron import stored
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.cost import Schedule
 from localneuron.compiler.memory import LiveTensor, MemoryPlan
@@ -14,13 +15,14 @@ from localneuron.compiler.neff import archive, layout
 from localneuron.compiler.neff.header import MARK, SIZE, VERSION, Header, NeffVersionError, invalid, text_of
 from localneuron.compiler.passes.legality import RUNNABLE
 from localneuron.compiler.program import Parameter, Program, Role
-from localneuron.errors import NotBuiltError, Source
+from localneuron.errors import NotBuiltError
 from localneuron.graph import mlir, ops, reader
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.hardware.chips import TARGETS
 
 MAX_TABLE_BYTES = 64 * 2**20
+_MOST_OPERATIONS = 2**128  # A long loop can pass 64 bits.
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def parse(data: memoryview) -> Neff:
         members = {file.name: body[file.offset_data : file.offset_data + file.size] for file in files}
     try:
         return _parse(header, members)
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+    except stored.MALFORMED as error:
         raise invalid(f"its content is malformed ({type(error).__name__}: {str(error)[:200]})") from None
 
 
@@ -96,27 +98,39 @@ def _parse(header: Header, members: dict[str, memoryview]) -> Neff:
     if header.lnc_size not in TARGETS[manifest["target"]].lnc_sizes:
         raise invalid(f"{manifest['target']} has no logical cores of size {header.lnc_size}")
     variables = table(layout.TENSORS)["var"]
-    graph = reader.read(mlir.parse_portable(bytes(members[layout.GRAPH])))
-    for node in graph.walk():
-        if node.op not in RUNNABLE and not ops.is_cut(node):
-            raise invalid(f"its graph has the operator {node.op}, which the compiler never leaves in one")
-    memory = table(layout.MEMORY)
-    largest = tuple(LiveTensor(n, type, at and Source(*at)) for n, type, at in memory.pop("largest"))
     compiled = Compiled(
-        _program(graph, variables, members[layout.WEIGHTS]),
+        _program(_graph(members[layout.GRAPH]), variables, members[layout.WEIGHTS]),
         manifest["target"],
         header.lnc_size,
         tuple(map(str, manifest["flags"])),
-        MemoryPlan(**_amounts(memory), largest=largest),
-        Schedule(**_amounts(table(layout.SCHEDULE))),
+        _memory(table(layout.MEMORY)),
+        _schedule(table(layout.SCHEDULE)),
     )
     return Neff(header, compiled, {name: str(v["sha256"]) for name, v in variables.items() if "offset" in v})
 
 
-def _amounts(table: dict[str, Any]) -> dict[str, Any]:
-    if not all(amount >= 0 for amount in table.values()):
-        raise ValueError("an amount is negative")
-    return table
+def _graph(data: memoryview) -> Graph:
+    try:
+        graph = reader.read(mlir.parse_portable(bytes(data)))
+    except NotBuiltError:
+        raise
+    except RuntimeError as error:  # How MLIR's bindings refuse a name that is not UTF-8.
+        raise mlir.UnreadableGraphError(str(error)) from None
+    for node in graph.walk():
+        if node.op not in RUNNABLE and not ops.is_cut(node):
+            raise invalid(f"its graph has the operator {node.op}, which the compiler never leaves in one")
+    return graph
+
+
+def _memory(table: dict[str, Any]) -> MemoryPlan:
+    largest = [LiveTensor(stored.count(n), str(t), stored.source(at)) for n, t, at in table.pop("largest")]
+    return MemoryPlan(**{name: stored.count(size) for name, size in table.items()}, largest=tuple(largest))
+
+
+def _schedule(table: dict[str, Any]) -> Schedule:
+    counts = {name: stored.count(table.pop(name), _MOST_OPERATIONS) for name in ("flops", "instructions")}
+    seconds = {name: stored.amount(value) for name, value in table.items()}
+    return Schedule(**counts | seconds)
 
 
 def _program(graph: Graph, variables: dict[str, Any], blob: memoryview) -> Program:
@@ -133,7 +147,7 @@ def _program(graph: Graph, variables: dict[str, Any], blob: memoryview) -> Progr
             array = np.frombuffer(blob, NUMPY_TYPES[node.dtype], node.size, entry["offset"])
             weights[name] = array.reshape(node.shape)
     outputs = enumerate(entry for _, entry in entries[len(parameters) :])
-    aliases = {index: entry["alias"] for index, entry in outputs if "alias" in entry}
+    aliases = {index: stored.count(entry["alias"]) for index, entry in outputs if "alias" in entry}
     if any(parameters[target].type != graph.outputs[index].type for index, target in aliases.items()):
         raise invalid("an output overwrites a tensor of another type")
     return Program(graph, tuple(parameters), weights, aliases)

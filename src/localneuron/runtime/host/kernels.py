@@ -24,13 +24,10 @@ def runner(node: Node) -> Runner:
     """It only reads its arguments. Passes may have changed the node's types, so it converts both ways."""
     compute: Runner
     if node.attrs["call_target_name"] == ops.KERNEL:
-        from localneuron.kernels.node import kernel_of
-        from localneuron.kernels.replay import replay
+        from localneuron.kernels.node import computer
 
         spreads = instance.instance_type().chip.infinities_become_nan
-        compute = partial(
-            replay, kernel_of(node), transposes_spread_nan=spreads, out_of_bounds=_out_of_bounds
-        )
+        compute = computer(node, transposes_spread_nan=spreads, out_of_bounds=_out_of_bounds)
     else:
         from localneuron.runtime.cpp.library import run_node
 

@@ -12,10 +12,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from localneuron import stored
 from localneuron.compiler.neff.header import Header
 from localneuron.errors import InputError, Source
 from localneuron.files import atomic_write
 from localneuron.hardware.chips import TARGETS
+from localneuron.stored import amount, count
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**30  # Unpacked, which is some ten million instructions.
@@ -30,6 +32,7 @@ ENGINES = {
     "tensor": "TensorMatrix",
 }
 
+_SHORTEST_NS = 1e-9  # Rates are divided by the duration, and must stay finite.
 _MARK = b"localneuron NTFF"
 _HEADER = struct.Struct("<16sI")
 
@@ -121,36 +124,34 @@ def read(path: str | os.PathLike[str]) -> DeviceProfile:
         if not stream.eof:
             raise ValueError(f"it is cut short, or unpacks to over {MAX_BYTES:,} bytes")
         return _parse(json.loads(text))
-    except (zlib.error, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (zlib.error, *stored.MALFORMED) as error:
         raise damaged(path, f"it is damaged: {str(error)[:200]}") from None
 
 
-def _amount(value: Any) -> Any:
-    if not 0 <= value < 2**63:
-        raise ValueError(f"{value} is out of range")
-    return value
-
-
 def _parse(table: dict[str, Any]) -> DeviceProfile:
-    sources = [at and Source(str(at[0]), int(at[1]), str(at[2]), str(at[3])) for at in table["sources"]]
+    sources = list(map(stored.source, table["sources"]))
     rows = []
     for engine, start, duration, opcode, source, operands, *amounts, hlo_name in table["instructions"]:
         if engine not in ENGINES:
             raise ValueError(f"there is no engine {engine!r}")
-        flops, nread, written = map(_amount, amounts)
-        timed = engine, _amount(start), _amount(duration), str(opcode), sources[source]
+        flops, nread, written = map(amount, amounts)
+        timed = engine, amount(start), amount(duration), str(opcode), sources[source]
         rows.append(Instruction(*timed, str(operands), flops, nread, written, str(hlo_name)))
     if table["target"] not in TARGETS or table["lnc_size"] not in (1, 2):
         raise ValueError(f"there is no target {table['target']!r} with cores of size {table['lnc_size']!r}")
-    return DeviceProfile(
+    profile = DeviceProfile(
         instructions=rows,
-        rank=table["rank"] and _amount(table["rank"]),
-        tensors=[NeffTensor(str(a), str(b), str(c), _amount(n)) for a, b, c, n in table["tensors"]],
-        memory={name: _amount(size) for name, size in table["memory"].items()},
-        scratchpad=list(map(_amount, table["scratchpad"])),
+        rank=None if table["rank"] is None else count(table["rank"]),
+        tensors=[NeffTensor(str(a), str(b), str(c), amount(n)) for a, b, c, n in table["tensors"]],
+        memory={name: amount(size) for name, size in table["memory"].items()},
+        scratchpad=list(map(amount, table["scratchpad"])),
         name=str(table["name"]),
         target=table["target"],
         neff=str(table["neff"]),
         error=str(table["error"]),
-        **{key: _amount(table[key]) for key in ("total_ns", "lnc_size", "device", "nc", "spilled_bytes")},
+        **{key: amount(table[key]) for key in ("total_ns", "spilled_bytes")},
+        **{key: count(table[key]) for key in ("lnc_size", "device", "nc")},
     )
+    if 0 < profile.duration < _SHORTEST_NS:
+        raise ValueError(f"it lasts {profile.duration} ns")
+    return profile

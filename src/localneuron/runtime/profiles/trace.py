@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from localneuron.runtime.profiles.ntff import damaged
 from localneuron.settings.observing import EVENT_ALIASES
+from localneuron.stored import MALFORMED, amount, count
 
 FORMAT_VERSION = 1
 EVENTS, SUBJECTS, CPU, MEMORY = "ntrace.pb", "trace_info.pb", "cpu_util.pb", "host_mem.pb"
@@ -122,10 +123,10 @@ def _on_the_device(executions: list[Event]) -> Iterator[Event]:
     free: dict[int, int] = {}
     for event in executions:
         start = max(event.timestamp, free.get(event.core, 0))
-        free[event.core] = start + int(event.details["predicted_ns"])
+        free[event.core] = start + count(event.details["predicted_ns"])
         spans = {"nc_exec_running": "predicted_ns", "cc_running": "predicted_collectives_ns"}
         for type, key in spans.items():
-            if duration := int(event.details[key]):
+            if duration := count(event.details[key]):
                 yield Event(type, type, free[event.core] - duration, duration, *event[4:])
 
 
@@ -152,14 +153,14 @@ def read(folder: Path) -> Trace:
         return Trace(
             folder,
             str(about["instance_id"]),
-            int(about["pid"]),
-            about["rank"] and int(about["rank"]),
+            count(about["pid"]),
+            None if about["rank"] is None else count(about["rank"]),
             [event for event in events if event.type in about["types"]],
             is_full,
-            [(int(time), list(map(float, shares))) for time, shares in _entries(folder / CPU)],
-            [(int(time), int(used), float(share)) for time, used, share in _entries(folder / MEMORY)],
+            [(count(time), list(map(amount, shares))) for time, shares in _entries(folder / CPU)],
+            [(count(time), count(used), amount(share)) for time, used, share in _entries(folder / MEMORY)],
         )
     except OSError as error:
         raise damaged(folder, f"{error.filename}: {error.strerror}") from None
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, struct.error) as error:
+    except (struct.error, *MALFORMED) as error:
         raise damaged(folder, f"its system profile is damaged, or the real SDK's: {error!s:.200}") from None
