@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from localneuron.runtime import cores
 from localneuron.tools.neuron_ls import main
 
@@ -63,6 +65,31 @@ def test_json_lists_a_holder_until_it_dies(env, worker):
     assert [len(device["neuron_processes"]) for device in devices] == [1, 1] + [0] * 14
     holder.kill()
     assert not any(device["neuron_processes"] for device in json.loads(neuron_ls("--json-output")))
+
+
+REUSING = """
+import os, signal, subprocess, sys
+from localneuron.runtime import cores, ledger
+
+if not (holder := os.fork()):
+    kept = ledger.book(cores.acquire()[0], "tensor", {ledger.Category.TENSORS: 2**33})
+    os.kill(os.getpid(), signal.SIGKILL)
+os.waitpid(holder, 0)
+with open("/proc/sys/kernel/ns_last_pid", "w") as file:
+    file.write(str(holder - 1))
+assert (stranger := subprocess.Popen(["cat"], stdin=subprocess.PIPE)).pid == holder
+print(subprocess.check_output(sys.argv[1:], text=True).count('"pid"'))
+print(ledger.usage(cores.acquire()[0])[ledger.Category.TENSORS])
+"""
+
+
+def test_a_stranger_with_a_dead_holders_pid_holds_nothing():
+    apart = ["unshare", "--pid", "--fork", "--mount-proc"]  # The numbers of its processes are its own.
+    probe = " ".join([*apart, "sh -c 'echo 9 > /proc/sys/kernel/ns_last_pid'"])
+    if subprocess.run(probe, shell=True, capture_output=True).returncode:
+        pytest.skip("needs a PID namespace whose next number can be chosen")
+    output = subprocess.check_output([*apart, sys.executable, "-c", REUSING, *COMMAND, "-j"], text=True)
+    assert output.split() == ["0", "0"]
 
 
 def test_process_columns(env, worker):
