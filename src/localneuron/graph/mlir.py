@@ -32,8 +32,7 @@ def _context() -> ir.Context:
     _jax_mlir_ext.register_dialects(registry)
     context = ir.Context()
     context.enable_multithreading(False)
-    context.append_dialect_registry(registry)
-    context.load_all_available_dialects()
+    context.append_dialect_registry(registry)  # Each loads when it is first met. Most are for GPUs.
     mhlo.register_mhlo_dialect(context)
     chlo.register_dialect(context)
     sdy.register_dialect(context)
