@@ -52,9 +52,7 @@ class S3Store:
         except (BotoCoreError, ClientError, HTTPError, ValueError) as error:
             if not isinstance(error, ClientError) or error.response["Error"].get("Code") not in harmless:
                 # Without leave to list, S3 answers a missing key with 403, and not with 404.
-                fix = (
-                    "Check that the bucket exists and that your credentials may list, read, write and delete"
-                )
+                fix = "Check that the bucket exists and that your credentials may list, read and write it"
                 raise unusable(self.location, str(error), fix) from None
 
     def _address(self, name: str) -> dict[str, str]:
