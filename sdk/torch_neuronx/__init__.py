@@ -1,17 +1,20 @@
-from localneuron.frontends.torch.inference.analyze import analyze
-from localneuron.frontends.torch.inference.buckets import BucketModelConfig, bucket_model_trace
-from localneuron.frontends.torch.inference.data_parallel import DataParallel
-from localneuron.frontends.torch.inference.partitioner import PartitionerConfig
-from localneuron.frontends.torch.inference.placement import move_trace_to_device
-from localneuron.frontends.torch.inference.switches import async_load, dynamic_batch, lazy_load
-from localneuron.frontends.torch.inference.weights import replace_weights
-from localneuron.frontends.torch.install import install as _install
-from localneuron.frontends.torch.kernels import nki_jit
-from localneuron.frontends.torch.tracing.trace import trace
-from localneuron.versions import TORCH_NEURONX as __version__
-from torch_neuronx import experimental, testing, utils, xla_impl
+from localneuron.frontends.torch.importing import without_collections as _without_collections
 
-_install()
+with _without_collections():
+    from localneuron.frontends.torch.inference.analyze import analyze
+    from localneuron.frontends.torch.inference.buckets import BucketModelConfig, bucket_model_trace
+    from localneuron.frontends.torch.inference.data_parallel import DataParallel
+    from localneuron.frontends.torch.inference.partitioner import PartitionerConfig
+    from localneuron.frontends.torch.inference.placement import move_trace_to_device
+    from localneuron.frontends.torch.inference.switches import async_load, dynamic_batch, lazy_load
+    from localneuron.frontends.torch.inference.weights import replace_weights
+    from localneuron.frontends.torch.install import install as _install
+    from localneuron.frontends.torch.kernels import nki_jit
+    from localneuron.frontends.torch.tracing.trace import trace
+    from localneuron.versions import TORCH_NEURONX as __version__
+    from torch_neuronx import experimental, testing, utils, xla_impl
+
+    _install()
 
 __all__ = [
     "BucketModelConfig",

@@ -136,7 +136,10 @@ def _step(rng, tensors, is_last, is_traced):
     a, b = (rng.choice([len(tensors) - 1, rng.randrange(len(tensors))]) for _ in range(2))
     x, kind = tensors[a], rng.choices(["view", "exact", "write", "cut"], [3, 5, 3, 0 if is_traced else 1])[0]
     if kind == "view":
-        return Step(kind, rng.choice(VIEWS)(rng, x), a, a, {})
+        view = rng.choice(VIEWS)
+        if view.__name__ == "_as_strided" and x._is_view() and x.requires_grad:
+            raise ValueError("autograd does not define the gradient of what lies outside the view")
+        return Step(kind, view(rng, x), a, a, {})
     kind = "inexact" if is_last and x.is_floating_point() else kind
     code = rng.choice(
         _choices(

@@ -76,3 +76,18 @@ def test_an_import_beside_the_real_sdk_stops(tmp_path):
     result = command("python", "-c", "import torch_neuronx", PYTHONPATH=str(tmp_path))
     assert result.returncode == 1
     assert "also has torch-neuronx 2.7.0" in result.stderr and "environment of its own" in result.stderr
+
+
+@pytest.mark.parametrize("kind", ["python", "command", "variable"])
+def test_each_of_the_manuals_names_works_or_says_that_it_is_not_built(kind):
+    code = """
+        import sys
+        from localneuron.tools.compatibility import manual
+        from scripts.survey import status
+
+        rows = [row for row in manual.names() if row[0] == sys.argv[1]]
+        rows = [row for row in rows if not row[1].startswith(("tensorflow", "tf"))]  # An extra.
+        print(len(rows), *(row[1] for row in rows if not status(*row[:2]) == row[2] != manual.MISSING))
+    """
+    count, *wrong = python(code, kind, cwd=ROOT).splitlines()[-1].split()
+    assert int(count) > 50 and not wrong

@@ -37,6 +37,8 @@ def _context() -> ir.Context:
     chlo.register_dialect(context)
     sdy.register_dialect(context)
     stablehlo.register_dialect(context)
+    _sdy.register_dialect(context)
+    _stablehlo.register_dialect(context)
     return context
 
 
@@ -50,7 +52,7 @@ def parse(module: str | bytes) -> ir.Module:
 
 def without_chlo(module: ir.Module) -> ir.Module:
     """Spell out the special functions of CHLO in StableHLO, in place."""
-    stablehlo.register_stablehlo_passes()
+    _stablehlo.register_stablehlo_passes()
     passes = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
     passmanager.PassManager.parse(passes, module.context).run(module.operation)
     return module
@@ -58,7 +60,7 @@ def without_chlo(module: ir.Module) -> ir.Module:
 
 def to_portable(text: str) -> bytes:
     """StableHLO in the form that later versions of it promise to read."""
-    return stablehlo.serialize_portable_artifact(parse(text), _PORTABLE_VERSION)
+    return _stablehlo.serialize_portable_artifact(parse(text), _PORTABLE_VERSION)
 
 
 def parse_portable(data: bytes) -> ir.Module:
@@ -71,7 +73,7 @@ def parse_portable(data: bytes) -> ir.Module:
 
     with context.attach_diagnostic_handler(note):
         try:
-            return stablehlo.deserialize_portable_artifact(context, data)
+            return _stablehlo.deserialize_portable_artifact(context, data)
         except ValueError as error:
             raise UnreadableGraphError(complaints[0] if complaints else str(error)) from None
 

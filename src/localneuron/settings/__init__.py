@@ -240,6 +240,11 @@ BUCKET_CAP_MB = Setting(
 for _name in ("NEURON_TRANSFER_WITH_STATIC_RING_OPS", "NEURON_TRANSFER_ALL_PARAMETERS_WITH_STATIC_RING"):
     ignored(_name, "the time estimate has one kind of transfer")
 ignored("XLA_DISABLE_FUNCTIONALIZATION", "views and in-place writes always behave as PyTorch's own")
+ignored("XLA_TRANSFER_SEED_ASYNC", "a seed is an input like any other")
+ignored("NEURON_MAX_NUM_INFERS", "Inf1's executions are not queued")
+ignored("NEURON_RTD_USE_SHM", "the runtime has no daemon")
+for _name in "CONTEXT_LENGTH_BUCKETS TOKEN_GEN_BUCKETS QUANT_DTYPE SEND_IP RECV_IP".split():
+    ignored(f"NEURON_{_name}", "only vLLM reads it, which is not built")
 ignored("XLA_USE_32BIT_LONG", "inside a graph, int64 is always int32")
 ignored("XLA_USE_DUMMY_STORE", "the init method `xla://` opens no store of its own")
 

@@ -8,10 +8,13 @@ _DISTRIBUTIONS = ("libneuronxla", "neuronx-cc", "torch-neuron", "torch-neuronx",
 _OUR_MARK = "+localneuron"  # We ship metadata under these names too, since libraries look for it.
 
 
-def check_environment() -> None:
+def real_sdk() -> list[str]:
     installed = (each for name in _DISTRIBUTIONS for each in metadata.distributions(name=name))
-    found = [f"{each.name} {each.version}" for each in installed if not str(each.version).endswith(_OUR_MARK)]
-    if found:
+    return [f"{each.name} {each.version}" for each in installed if not str(each.version).endswith(_OUR_MARK)]
+
+
+def check_environment() -> None:
+    if found := real_sdk():
         raise HostError(
             "localneuron cannot share a Python environment with the real AWS Neuron SDK",
             cause=f"this one also has {', '.join(found)}",

@@ -14,6 +14,11 @@ def unbuilt(name: str, cause: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def is_unbuilt(found: object) -> bool:
+    function = vars(found).get("__init__") if isinstance(found, type) else found
+    return getattr(function, "__code__", None) is unbuilt("", "").__code__
+
+
 def unbuilt_class(name: str, cause: str) -> Any:
     """Scripts subclass these, and test for them with `isinstance`."""
     return type(name.rpartition(".")[2], (), {"__init__": unbuilt(name, cause)})

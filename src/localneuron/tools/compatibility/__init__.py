@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 from localneuron import settings, versions
-from localneuron.tools.compatibility import areas, behaviours
+from localneuron.tools.compatibility import areas, behaviours, manual
 
 _INTRODUCTION = f"""\
 # Compatibility with Neuron {versions.SDK}
@@ -42,10 +42,14 @@ def _modules_of(package: ModuleType) -> list[ModuleType]:
     return [importlib.import_module(module.name) for module in found]
 
 
+def all_settings() -> list[settings.Setting]:
+    _modules_of(settings)
+    return settings.ALL
+
+
 def page() -> str:
     from localneuron.compiler import flags, operators
 
-    _modules_of(settings)
     tables = [behaviours, *_modules_of(areas)]
     refused: dict[operators.Refusal, list[str]] = defaultdict(list)
     for name, refusal in operators.REFUSED.items():
@@ -57,6 +61,9 @@ def page() -> str:
     return _INTRODUCTION + "".join(
         [
             _section("Not built", ["Part", "What happens"], (row for t in tables for row in t.NOT_BUILT)),
+            _section(
+                "The manual's names", ["Part", "Named", "Built", "Say that they are not"], manual.summary()
+            ),
             _section(
                 "What the device refuses",
                 ["What", "Such as", "Way round", "Evidence"],
@@ -84,7 +91,7 @@ def page() -> str:
             _section(
                 "Environment variables",
                 ["Variable", "Values", "Effect"],
-                ([_code([setting.name]), setting.legal, setting.effect] for setting in settings.ALL),
+                ([_code([setting.name]), setting.legal, setting.effect] for setting in all_settings()),
             ),
         ]
     )

@@ -1,0 +1,3 @@
+from torch_neuronx.optim.adamw import AdamW
+
+__all__ = ["AdamW"]
