@@ -1,6 +1,6 @@
-"""The speed and memory of inference, as ratios to a peer in the same run.
+"""What inference takes beyond a model's time, which `suite.py` has. Figures are ratios within one run.
 
-python benchmarks/inference.py [speed] [overhead] [compile] [memory] [wrappers] [tools]
+python benchmarks/inference.py [overhead] [compile] [memory] [wrappers] [tools]
 """
 
 import statistics
@@ -11,37 +11,11 @@ from pathlib import Path
 
 import torch
 from harness import THREADS, Targets, in_new_process, main, race, ratio
-from subjects import CASTS, export, onnx_runtime, openvino, subject
+from subjects import CASTS, subject
 
 import torch_neuronx
 
-# For each model: the calls in a round, and the peer and ratio that it must keep to.
-SPEED = {"bert": (3, "ONNX Runtime", 1.15), "resnet": (5, "eager", 1.0), "mlp": (500, None, None)}
 ROUNDS = 12
-
-
-def speed(targets: Targets, folder: Path) -> None:
-    for name, (calls, peer, limit) in SPEED.items():
-        model, inputs = subject(name)
-        exported = export(model, inputs, folder / f"{name}.onnx")
-        traced = {cast: torch_neuronx.trace(model, inputs, compiler_args=f) for cast, f in CASTS.items()}
-        torch.testing.assert_close(traced["none"](*inputs), model(*inputs), rtol=1e-3, atol=1e-3)
-        contenders = {who: lambda m=m, x=inputs: m(*x) for who, m in {"eager": model, **traced}.items()}
-        contenders |= {"ONNX Runtime": onnx_runtime(exported, inputs), "OpenVINO": openvino(exported, inputs)}
-        times = race(contenders, ROUNDS, calls)
-        print(
-            f"  {name}, ms:", ", ".join(f"{who} {statistics.median(t) * 1e3:.3g}" for who, t in times.items())
-        )
-        for cast in CASTS:
-            peers = [who for who in times if who not in CASTS]
-            print(
-                f"  {name}, cast {cast}:",
-                ", ".join(f"{ratio(times[cast], times[p]):.2f}x {p}" for p in peers),
-            )
-            if peer:
-                targets.at_most(
-                    f"{name}, cast {cast}, time over {peer}", ratio(times[cast], times[peer]), limit
-                )
 
 
 def overhead(targets: Targets, folder: Path) -> None:
@@ -117,7 +91,6 @@ def tools(targets: Targets, folder: Path) -> None:
 
 
 PARTS = {
-    "speed": speed,
     "overhead": overhead,
     "compile": compile_time,
     "memory": memory,

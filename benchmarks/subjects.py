@@ -60,6 +60,9 @@ def _smollm2() -> tuple[nn.Module, tuple[Tensor, ...]]:
 def subject(name: str, batch: int = 1) -> tuple[nn.Module, tuple[Tensor, ...]]:
     """Weights are random: no time depends on their values."""
     torch.manual_seed(0)
+    if name == "mlp":
+        layers = nn.Linear(784, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)
+        return nn.Sequential(*layers).eval(), (torch.randn(32, 784),)
     if name == "smollm2":
         return _smollm2()
     import transformers as hf

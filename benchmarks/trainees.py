@@ -1,5 +1,6 @@
 """The training jobs that are measured. Each is one step of AdamW, on the CPU or on the device."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -53,3 +54,19 @@ def trainee(name: str, device: str, is_parallel: bool = False) -> Callable[[], f
         return loss.item()
 
     return step
+
+
+def under(step: Callable[[], float], **variables: str) -> Callable[[], float]:
+    """The step, with these variables set, and past the two graphs that it starts with."""
+
+    def steady() -> float:
+        outer = dict(os.environ)
+        os.environ.update(variables)
+        try:
+            return step()
+        finally:
+            os.environ.clear()
+            os.environ.update(outer)
+
+    steady(), steady()
+    return steady

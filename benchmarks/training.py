@@ -1,57 +1,25 @@
-"""The speed and memory of training, as ratios to a peer in the same run.
+"""What training takes beyond a step's time, which `suite.py` has. Figures are ratios within one run.
 
-python benchmarks/training.py [speed] [memory] [rounding] [scaling]
+python benchmarks/training.py [memory] [rounding] [scaling]
 """
 
 import os
 import statistics
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from harness import THREADS, Targets, in_new_process, main, race, ratio, seconds, status_bytes
-from trainees import trainee
+from trainees import trainee, under
 
 import torch_xla
 
-SPEED = {"bert": (1, 0.8), "cnn": (5, 1.2)}  # The steps in a round, and the limit over eager's time.
-CASTS = ("none", "matmult")
 ROUNDS = 6
-
-
-def under(step: Callable[[], float], **variables: str) -> Callable[[], float]:
-    """The step, with these variables set, and past the two graphs that it starts with."""
-
-    def steady() -> float:
-        outer = dict(os.environ)
-        os.environ.update(variables)
-        try:
-            return step()
-        finally:
-            os.environ.clear()
-            os.environ.update(outer)
-
-    steady(), steady()
-    return steady
 
 
 def report(name: str, times: dict[str, list[float]]) -> None:
     print(f"  {name}, ms:", ", ".join(f"{who} {statistics.median(t) * 1e3:.0f}" for who, t in times.items()))
-
-
-def speed(targets: Targets, folder: Path) -> None:
-    for name, (steps, limit) in SPEED.items():
-        on_device = trainee(name, "xla")
-        flags = {cast: f"--log_level=ERROR --auto-cast={cast}" for cast in CASTS}
-        contenders = {cast: under(on_device, NEURON_CC_FLAGS=flags[cast]) for cast in CASTS}
-        times = race({"eager": under(trainee(name, "cpu")), **contenders}, ROUNDS, steps)
-        report(name, times)
-        for cast in CASTS:
-            targets.at_most(
-                f"{name}, cast {cast}, time over eager", ratio(times[cast], times["eager"]), limit
-            )
 
 
 def peak_memory(device: str) -> list[float]:
@@ -108,4 +76,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["peak_memory"]:
         print(*peak_memory(sys.argv[2]))
     else:
-        sys.exit(main({part.__name__: part for part in (speed, memory, rounding, scaling)}))
+        sys.exit(main({part.__name__: part for part in (memory, rounding, scaling)}))

@@ -127,7 +127,7 @@ HOST_ROUTINES = Setting[str | None](
     one_of("avx2", "off"),
     "avx2 or off",
     None,
-    "Keep our own matmuls and convolutions to AVX2, or leave them all to XLA.",
+    "Keep the host's code to AVX2, or leave all matmuls and convolutions to XLA.",
 )
 STRICT = switch(
     "LOCALNEURON_STRICT", "Remove the names that torch-xla 2.7 has removed, such as `xm.get_ordinal`."

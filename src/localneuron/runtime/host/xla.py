@@ -140,6 +140,10 @@ def building(shelf: Shelf | None) -> Iterator[None]:
         _shelf.reset(token)
 
 
+def _options() -> dict[str, object]:
+    return _OPTIONS | ({"xla_cpu_max_isa": "AVX2"} if settings.HOST_ROUTINES.get() == "avx2" else {})
+
+
 def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | None) -> Any:
     shelf, text = _shelf.get(), printer.to_text(graph, sources=False, aliases=aliases)
 
@@ -153,7 +157,7 @@ def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | 
     # Machine code is only safe on a processor that is known to be the same.
     if shelf is None or not cpu.description():
         return build()
-    host = repr((_OPTIONS, jaxlib_version, platform.machine(), cpu.description(), started.threads))
+    host = repr((_options(), jaxlib_version, platform.machine(), cpu.description(), started.threads))
     key = hashlib.sha256(f"{host}\n{text}".encode()).hexdigest()
     stored = shelf.load(key)
     # The ranks of a job all come to a new graph at once, and one build serves them all.
@@ -181,7 +185,7 @@ def _has_bare_bf16_matmul(loaded: Any) -> bool:
 
 def _build(started: _Client, text: str) -> Any:
     began, options = time.perf_counter(), xla_client.CompileOptions()
-    options.env_option_overrides = list(_OPTIONS.items())
+    options.env_option_overrides = list(_options().items())
     try:
         loaded = started.client.compile_and_load(text, started.devices, options)
     except _jax.JaxRuntimeError as error:
