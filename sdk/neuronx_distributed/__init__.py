@@ -38,4 +38,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name in ("lightning", "trace"):
         return _importlib.import_module(f"{__name__}.{name}")
+    if name == "parallel_model_trace":
+        return _importlib.import_module(f"{__name__}.trace").parallel_model_trace
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

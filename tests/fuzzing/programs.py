@@ -4,6 +4,7 @@ Values stay small multiples of a quarter, so that no order of summing can change
 may be inexact. `python tests/fuzzing/programs.py FIRST LAST` lists the seeds that differ from eager.
 """
 
+import gc
 import os
 import random
 import re
@@ -211,6 +212,7 @@ if __name__ == "__main__":
     # Most of the time would go on optimising code that runs once.
     xla._OPTIONS |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
     failed = []
+    gc.freeze()
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         try:
             check(seed)

@@ -90,6 +90,12 @@ def test_a_model_without_weights_that_does_not_fit_is_told_so(tmp_path, capsys):
     assert "Failed to alloc" in capsys.readouterr().err
 
 
+def test_compiler_args_reach_the_compiler(tmp_path, capsys):
+    flags = [*weightless(tmp_path, num_hidden_layers=1), "--seq-len", "16", "--compile-dry-run"]
+    assert main([*flags, "--compiler-args=--auto-cast=some"]) != 0
+    assert "--auto-cast" in capsys.readouterr().err
+
+
 def test_check_runs_a_model_without_weights(tmp_path):
     flags = [*weightless(tmp_path, num_hidden_layers=2), "--tp-degree", "8", "--seq-len", "16"]
     with_tokenizer(tmp_path)

@@ -10,8 +10,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 from jaxlib import _hlo, _jax
 from jaxlib.mlir import ir as ir
 from jaxlib.mlir import passmanager
-from jaxlib.mlir._mlir_libs import _jax_mlir_ext
-from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
+
+# The dialects' own modules would also define a class for each operator, which is slow.
+from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
 
 from localneuron import settings
 
@@ -33,10 +34,8 @@ def _context() -> ir.Context:
     context = ir.Context()
     context.enable_multithreading(False)
     context.append_dialect_registry(registry)  # Each loads when it is first met. Most are for GPUs.
-    mhlo.register_mhlo_dialect(context)
-    chlo.register_dialect(context)
-    sdy.register_dialect(context)
-    stablehlo.register_dialect(context)
+    _mlirHlo.register_mhlo_dialect(context)
+    _chlo.register_dialect(context)
     _sdy.register_dialect(context)
     _stablehlo.register_dialect(context)
     return context

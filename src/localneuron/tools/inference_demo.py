@@ -78,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     add("check_accuracy_mode", choices=modes, default=modes[0])
     add("tol_map", type=_tolerances)
     add("modules_to_not_convert_file")
+    add("compiler_args")
     add("capacity_factor", type=float)
     add("lora_ckpt_path", action="append")
     add("adapter_id", action="append")
@@ -171,6 +172,8 @@ def _prepare(args: argparse.Namespace, model: Any, draft: Any) -> bool:
     if not args.skip_compile:
         print("Compiling and saving model...")
         for each, path in placed.items():
+            for graph in each.models if args.compiler_args else ():
+                graph.compiler_args = f"{graph.compiler_args or ''} {args.compiler_args}"
             each.compile(path, debug=args.hlo_debug, dry_run=args.compile_dry_run)
     if args.compile_only or args.compile_dry_run:
         return False

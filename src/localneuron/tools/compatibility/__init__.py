@@ -62,7 +62,9 @@ def page() -> str:
         [
             _section("Not built", ["Part", "What happens"], (row for t in tables for row in t.NOT_BUILT)),
             _section(
-                "The manual's names", ["Part", "Named", "Built", "Say that they are not"], manual.summary()
+                "The manual's names",
+                ["Part", "Named", "Built", "No effect", "Say that they are not"],
+                manual.summary(),
             ),
             _section(
                 "What the device refuses",

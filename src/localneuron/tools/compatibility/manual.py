@@ -15,7 +15,7 @@ def names() -> list[list[str]]:
 
 
 def summary() -> list[list[str]]:
-    """For each package and command: how many names, how many are built, and those that are not."""
+    """For each package and command: how many names, how many are built or idle, and the others."""
     parts: dict[str, dict[str, str]] = defaultdict(dict)
     for kind, name, status in names():
         words = name.split(" " if kind == "command" else ".")
@@ -25,7 +25,7 @@ def summary() -> list[list[str]]:
         [
             part,
             str(len(found)),
-            str(list(found.values()).count(BUILT)),
+            *(str(list(found.values()).count(status)) for status in (BUILT, NO_EFFECT)),
             ", ".join(f"`{name}`" for name, status in found.items() if status == NOT_BUILT),
         ]
         for part, found in parts.items()

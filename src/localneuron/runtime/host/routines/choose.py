@@ -91,7 +91,7 @@ class Chooser:
     def matmul(self, node: Node, weight_bytes: int | None) -> Node | None:
         dims, processor = node.attrs["dot_dimension_numbers"], self._processor
         depth = math.prod(node.operands[0].shape[d] for d in dims.contracting(0))
-        x, y = self._in_best_types(*node.operands, depth)
+        x, y = self._in_best_types(node.operands[0], node.operands[1], depth)
         sides = [(dims.batch(n), dims.free(n, z.rank), dims.contracting(n)) for n, z in enumerate((x, y))]
         if self._leaves_bf16 and x.dtype == "bf16":
             return None

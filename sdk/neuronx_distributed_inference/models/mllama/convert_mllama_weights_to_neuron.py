@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.unbuilt import convert_mllama_weights
+
+convert_mllama_weights()

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.unbuilt import add_instruct
+
+__all__ = ["add_instruct"]
