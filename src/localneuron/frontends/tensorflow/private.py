@@ -23,7 +23,7 @@ try:
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
     from tensorflow.python.eager.context import context, eager_mode
     from tensorflow.python.framework import convert_to_constants, op_def_registry
-    from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+    from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 except ModuleNotFoundError as error:
     raise MissingExtraError(
         str(error), cause="TensorFlow models need an extra", fix="pip install 'localneuron[tensorflow]'"
@@ -69,7 +69,9 @@ def view_of(tensor: Any) -> np.ndarray:
 
 def variable_holding(data: np.ndarray) -> Any:
     """None if it is no variable's memory. An operator is given a variable's value, and never its object."""
-    variables = (x for x in gc.get_objects() if BaseResourceVariable in type(x).__mro__)
+    # Not gc.get_objects: a hold on a tuple that another thread is building makes that thread fail.
+    kinds = ResourceVariable, UninitializedVariable  # A trace's, and a loaded model's.
+    variables = [x for x in gc.get_referrers(*kinds) if type(x) in kinds]
     for variable in variables:
         is_alike = getattr(variable, "_dtype", None) is tf.uint8 and variable.shape == data.shape
         is_alike = is_alike and isinstance(variable.handle, tf.__internal__.EagerTensor)
