@@ -64,7 +64,7 @@ def test_only_trn2_has_logical_cores(env):
 
 
 def test_each_setting_is_declared_once():
-    names = [setting.name for setting in settings.ALL]
+    names = [setting.name for setting in settings.declared()]
     assert len(names) == len(set(names))
 
 

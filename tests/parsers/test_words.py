@@ -1,7 +1,5 @@
 """What users type: compiler flags, core ranges and every other variable."""
 
-import importlib
-import pkgutil
 import re
 import shlex
 
@@ -128,9 +126,7 @@ def test_core_ranges(monkeypatch, seeds):
 
 @rounds(8000)
 def test_every_variable(monkeypatch, seeds):
-    for module in pkgutil.iter_modules(settings.__path__, "localneuron.settings."):
-        importlib.import_module(module.name)
-    declared = sorted(settings.ALL, key=lambda setting: setting.name)
+    declared = sorted(settings.declared(), key=lambda setting: setting.name)
 
     def attempt(draw):
         setting = draw.choice(declared)

@@ -23,6 +23,7 @@ from localneuron.graph.mlir import UnreadableGraphError
 from localneuron.graph.reader import DynamicShapeError
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.hardware.chips import INF1
+from localneuron.stored import MALFORMED
 
 FORMAT_VERSION = 1  # Of the metadata file.
 
@@ -109,7 +110,7 @@ def read_program(path: Path) -> Program:
             raise _damaged(path, f"it does not match its hash in {_METADATA}")
         graph = _graph(path, proto)
         return _with_metadata(graph, metadata, path.parent) if version else Program.of(graph)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except MALFORMED as error:
         raise _damaged(beside, f"{type(error).__name__}: {error}") from None
 
 

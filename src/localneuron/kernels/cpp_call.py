@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from localneuron.errors import InputError, NotBuiltError
 from localneuron.hardware.scratchpads import GPSIMD_CORES
+from localneuron.stored import MALFORMED
 
 PREFIX = "localneuron-operator:"
 VERSION = 1
@@ -46,7 +47,7 @@ def decode(text: str) -> Call:
         if not re.fullmatch("[0-9a-f]{64}", call.digest) or call.accessor not in SECONDS_BY_ACCESSOR:
             raise ValueError("its digest or its accessor is malformed")
         return call._replace(arguments=tuple(call.arguments))
-    except (ValueError, TypeError) as error:
+    except MALFORMED as error:
         raise InputError(
             "A custom operator in this graph is damaged", cause=str(error), fix="Compile it again."
         ) from None

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from localneuron import settings
 from localneuron.errors import LocalNeuronError, SettingError
-from localneuron.settings import Setting
+from localneuron.settings import Setting, byteps
 
 T = TypeVar("T")
 
@@ -52,19 +52,19 @@ class Job:
         for setting in settings.ALL:  # A mistyped variable fails now, and not in the middle of the job.
             if setting.name.startswith(("DMLC_", "BYTEPS_", "PS_", "LOCALNEURON_PS_")):
                 setting.get()
-        workers, is_async = required(settings.DMLC_NUM_WORKER), settings.BYTEPS_ASYNC.get()
-        if workers == 1 and not settings.BYTEPS_FORCE_DISTRIBUTED.get():
-            return cls(1, 0, settings.DMLC_ROOT_URI.get() or "", settings.DMLC_ROOT_PORT.get() or 0, is_async)
-        required(settings.DMLC_ROLE)
-        if not (servers := settings.DMLC_NUM_SERVER.get()):
-            raise invalid(settings.DMLC_NUM_SERVER, "a distributed job needs a server")
+        workers, is_async = required(byteps.DMLC_NUM_WORKER), byteps.BYTEPS_ASYNC.get()
+        if workers == 1 and not byteps.BYTEPS_FORCE_DISTRIBUTED.get():
+            return cls(1, 0, byteps.DMLC_ROOT_URI.get() or "", byteps.DMLC_ROOT_PORT.get() or 0, is_async)
+        required(byteps.DMLC_ROLE)
+        if not (servers := byteps.DMLC_NUM_SERVER.get()):
+            raise invalid(byteps.DMLC_NUM_SERVER, "a distributed job needs a server")
         return cls(
-            workers, servers, required(settings.DMLC_ROOT_URI), required(settings.DMLC_ROOT_PORT), is_async
+            workers, servers, required(byteps.DMLC_ROOT_URI), required(byteps.DMLC_ROOT_PORT), is_async
         )
 
     def terms(self, *others: Setting) -> dict[str, str]:
         """What a role states as it joins. Any two roles that state a variable must agree on it."""
-        counts = {settings.DMLC_NUM_WORKER.name: self.workers, settings.DMLC_NUM_SERVER.name: self.servers}
+        counts = {byteps.DMLC_NUM_WORKER.name: self.workers, byteps.DMLC_NUM_SERVER.name: self.servers}
         values = counts | {setting.name: setting.get() for setting in others}
         return {name: str(int(value) if isinstance(value, bool) else value) for name, value in values.items()}
 
@@ -82,19 +82,19 @@ class Place:
 
     @classmethod
     def from_environment(cls, worker: int | None = None) -> "Place":
-        if settings.DMLC_ROLE.get() not in (None, "worker"):
-            raise invalid(settings.DMLC_ROLE, "only a worker trains; the others run `import byteps.server`")
+        if byteps.DMLC_ROLE.get() not in (None, "worker"):
+            raise invalid(byteps.DMLC_ROLE, "only a worker trains; the others run `import byteps.server`")
         job = Job.from_environment()
         if worker is None:
-            worker = index_below(settings.DMLC_WORKER_ID, job.workers, settings.DMLC_NUM_WORKER)
+            worker = index_below(settings.DMLC_WORKER_ID, job.workers, byteps.DMLC_NUM_WORKER)
         local_size = required(settings.BYTEPS_LOCAL_SIZE)
         if local_size > MOST_LOCAL_RANKS:
             raise invalid(settings.BYTEPS_LOCAL_SIZE, f"a worker has at most {MOST_LOCAL_RANKS} ranks")
         local_rank = index_below(settings.BYTEPS_LOCAL_RANK, local_size, settings.BYTEPS_LOCAL_SIZE)
-        rank = settings.BYTEPS_GLOBAL_RANK.get()
+        rank = byteps.BYTEPS_GLOBAL_RANK.get()
         rank = worker * local_size + local_rank if rank is None else rank
         unit = local_size * _PAGE_BYTES
-        partition_bytes = -(-settings.BYTEPS_PARTITION_BYTES.get() // unit) * unit
+        partition_bytes = -(-byteps.BYTEPS_PARTITION_BYTES.get() // unit) * unit
         return cls(job, worker, local_rank, local_size, rank, partition_bytes)
 
     @property
@@ -116,10 +116,10 @@ class Place:
     def terms(self) -> dict[str, str]:
         return self.job.terms(
             settings.BYTEPS_LOCAL_SIZE,
-            settings.BYTEPS_ASYNC,
-            settings.BYTEPS_HASH,
-            settings.BYTEPS_HASH_COEFFICIENT,
-            settings.BYTEPS_MIXED_MODE,
-            settings.BYTEPS_MIXED_BOUND,
-            settings.BYTEPS_MIN_COMPRESS_BYTES,
-        ) | {settings.BYTEPS_PARTITION_BYTES.name: str(self.partition_bytes)}
+            byteps.BYTEPS_ASYNC,
+            byteps.BYTEPS_HASH,
+            byteps.BYTEPS_HASH_COEFFICIENT,
+            byteps.BYTEPS_MIXED_MODE,
+            byteps.BYTEPS_MIXED_BOUND,
+            byteps.BYTEPS_MIN_COMPRESS_BYTES,
+        ) | {byteps.BYTEPS_PARTITION_BYTES.name: str(self.partition_bytes)}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from localneuron import settings
+from localneuron.settings import byteps
 
 TRACE = 5
 _LEVEL_NAMES = {TRACE: "TRACE", logging.FATAL: "FATAL"}
@@ -18,7 +18,7 @@ requested = log.getChild("requested")  # What a variable of its own asks for sho
 class _Format(logging.Formatter):
     def __init__(self, role: str) -> None:
         super().__init__()
-        self._role, self._shows_time = role, not settings.BYTEPS_LOG_HIDE_TIME.get()
+        self._role, self._shows_time = role, not byteps.BYTEPS_LOG_HIDE_TIME.get()
 
     def format(self, record: logging.LogRecord) -> str:
         time = f"{self.formatTime(record)} " if self._shows_time else ""
@@ -30,7 +30,7 @@ def configure(role: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Format(role))
     log.handlers, log.propagate = [handler], False
-    level = settings.BYTEPS_LOG_LEVEL.get()
+    level = byteps.BYTEPS_LOG_LEVEL.get()
     log.setLevel(TRACE if level == "TRACE" else level)
     requested.setLevel(TRACE)
 

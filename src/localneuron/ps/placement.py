@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from localneuron import settings
 from localneuron.ps.job import Job, invalid
+from localneuron.settings import byteps
 
 MOST_PARTS = 65536
 _WORD = 2**64
@@ -57,18 +57,18 @@ class Placement:
     @classmethod
     def from_environment(cls, job: Job) -> "Placement":
         buckets = None
-        if job.servers and settings.BYTEPS_MIXED_MODE.get():
-            buckets = settings.BYTEPS_MIXED_BOUND.get()
+        if job.servers and byteps.BYTEPS_MIXED_MODE.get():
+            buckets = byteps.BYTEPS_MIXED_BOUND.get()
             if not job.workers < job.servers <= 2 * job.workers:
                 raise invalid(
-                    settings.BYTEPS_MIXED_MODE,
+                    byteps.BYTEPS_MIXED_MODE,
                     f"{job.workers} workers need {job.workers + 1} to {2 * job.workers} servers for it, "
-                    f"and {settings.DMLC_NUM_SERVER.name} is {job.servers}",
+                    f"and {byteps.DMLC_NUM_SERVER.name} is {job.servers}",
                 )
             if buckets < job.servers:
-                raise invalid(settings.BYTEPS_MIXED_BOUND, f"it is less than the {job.servers} servers")
-        name = settings.BYTEPS_HASH.get()
-        coefficient = settings.BYTEPS_HASH_COEFFICIENT.get() if name == "built_in" else 1
+                raise invalid(byteps.BYTEPS_MIXED_BOUND, f"it is less than the {job.servers} servers")
+        name = byteps.BYTEPS_HASH.get()
+        coefficient = byteps.BYTEPS_HASH_COEFFICIENT.get() if name == "built_in" else 1
         return cls(job.workers, job.servers, name, coefficient, buckets)
 
     def server_of(self, key: int) -> int:

@@ -2,7 +2,6 @@
 
 import sys
 
-from localneuron import settings
 from localneuron.errors import LocalNeuronError
 from localneuron.ps import logs
 from localneuron.ps.job import Job, invalid, required
@@ -12,19 +11,20 @@ from localneuron.ps.net.loop import Loop
 from localneuron.ps.net.membership import Link
 from localneuron.ps.scheduler import Scheduler
 from localneuron.ps.server.serving import Server
+from localneuron.settings import byteps
 
 _INTERRUPTED = 130
 
 
 def serve() -> int:
     """Play the role that `DMLC_ROLE` names, and give the exit status."""
-    name = required(settings.DMLC_ROLE)
+    name = required(byteps.DMLC_ROLE)
     if name == "worker":
-        raise invalid(settings.DMLC_ROLE, "byteps.server plays the server or the scheduler")
+        raise invalid(byteps.DMLC_ROLE, "byteps.server plays the server or the scheduler")
     job = Job.from_environment()
     logs.configure(name)
     if not job.servers:
-        log.warning("A lone worker needs no %s, unless %s=1", name, settings.BYTEPS_FORCE_DISTRIBUTED.name)
+        log.warning("A lone worker needs no %s, unless %s=1", name, byteps.BYTEPS_FORCE_DISTRIBUTED.name)
         return 0
     loop = Loop()
     try:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from localneuron import settings
 from localneuron.ps import tensors
 from localneuron.ps.job import Job, invalid
 from localneuron.ps.logs import listed, log
@@ -11,6 +10,7 @@ from localneuron.ps.net.loop import Loop
 from localneuron.ps.net.membership import Hub, Member
 from localneuron.ps.net.wire import MalformedError
 from localneuron.ps.placement import MOST_PARTS
+from localneuron.settings import byteps
 
 
 class Scheduler:
@@ -19,9 +19,9 @@ class Scheduler:
         self._listening: dict[int, dict[str, Any]] = {}
         self._left: set[int] = set()
         self.has_ended = False
-        hosts = (settings.BYTEPS_ORDERED_HOSTS.get() or "").replace(",", " ").split()
-        self._hosts = [addresses.resolve(_without_port(h), settings.BYTEPS_ORDERED_HOSTS) for h in hosts]
-        self._address = "0.0.0.0" if settings.DMLC_KUBERNETES.get() else addresses.scheduler_address(job)
+        hosts = (byteps.BYTEPS_ORDERED_HOSTS.get() or "").replace(",", " ").split()
+        self._hosts = [addresses.resolve(_without_port(h), byteps.BYTEPS_ORDERED_HOSTS) for h in hosts]
+        self._address = "0.0.0.0" if byteps.DMLC_KUBERNETES.get() else addresses.scheduler_address(job)
         self._hub = Hub(
             loop,
             "the scheduler",
@@ -42,9 +42,9 @@ class Scheduler:
 
     def start(self) -> None:
         endpoint = addresses.endpoint(self._address, self._job.port)
-        self._hub.listen(endpoint, f"Check {settings.DMLC_ROOT_URI.name} and {settings.DMLC_ROOT_PORT.name}")
+        self._hub.listen(endpoint, f"Check {byteps.DMLC_ROOT_URI.name} and {byteps.DMLC_ROOT_PORT.name}")
         log.info("Listening on %s", endpoint)
-        for setting in (settings.DMLC_RDMA, settings.DMLC_UCX):
+        for setting in (byteps.DMLC_RDMA, byteps.DMLC_UCX):
             if setting.get() not in (None, "0"):
                 log.warning("%s has no effect: tensors travel over TCP", setting.name)
 
@@ -56,18 +56,18 @@ class Scheduler:
         """It holds nothing but sockets, which the loop closes."""
 
     def _number_servers(self) -> None:
-        is_mixed = self._hub.agreed(settings.BYTEPS_MIXED_MODE.name) == "1"
+        is_mixed = self._hub.agreed(byteps.BYTEPS_MIXED_MODE.name) == "1"
         if is_mixed and self._hosts:
-            raise invalid(settings.BYTEPS_ORDERED_HOSTS, "mixed mode has an order of its own")
+            raise invalid(byteps.BYTEPS_ORDERED_HOSTS, "mixed mode has an order of its own")
         shared = {worker.address for worker in self._hub.members("worker")} if is_mixed else set()
         servers = self._hub.members("server")
         for server in servers:
             if self._hosts and server.address not in self._hosts:
-                raise invalid(settings.BYTEPS_ORDERED_HOSTS, f"it leaves out the server on {server.address}")
+                raise invalid(byteps.BYTEPS_ORDERED_HOSTS, f"it leaves out the server on {server.address}")
         servers.sort(
             key=lambda s: (self._hosts.index(s.address) if self._hosts else s.address in shared, s.address)
         )
-        partition_bytes = int(self._hub.agreed(settings.BYTEPS_PARTITION_BYTES.name))
+        partition_bytes = int(self._hub.agreed(byteps.BYTEPS_PARTITION_BYTES.name))
         for number, server in enumerate(servers):
             server.number = number
             self._hub.send(server, "listen", number=number, partition_bytes=partition_bytes)

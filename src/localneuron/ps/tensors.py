@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterable
 
-from localneuron import settings
 from localneuron.ps.compressors import Compressor
 from localneuron.ps.job import JobError
 from localneuron.ps.net.wire import Kind
+from localneuron.settings import byteps
 
 _WARNING_SECONDS = 60.0
 
@@ -35,7 +35,7 @@ class Registry:
 
 class Stalls:
     def __init__(self) -> None:
-        self._limit = settings.PS_STALL_TIMEOUT.get()
+        self._limit = byteps.PS_STALL_TIMEOUT.get()
         self._interval = min(_WARNING_SECONDS, self._limit / 2) if self._limit else _WARNING_SECONDS
         self._reported = 0.0
 
@@ -52,8 +52,7 @@ class Stalls:
         text = f"Tensor {name!r} has waited {seconds:.0f} s for {absent}"
         if self._limit and seconds >= self._limit:
             raise JobError(
-                f"{text}. Every rank must send the same names; "
-                f"{settings.PS_STALL_TIMEOUT.name} sets the limit"
+                f"{text}. Every rank must send the same names; {byteps.PS_STALL_TIMEOUT.name} sets the limit"
             )
         return text
 

@@ -102,7 +102,7 @@ def _run(args: argparse.Namespace) -> int:
         cause = "it may hold model data from an earlier run, which would go into the archive"
         raise InputError(f"{folder} exists", cause=cause, fix="Move it away, or choose another --out.")
     make_folder(folder)
-    names = {setting.name for setting in settings.ALL if not _PRIVATE.search(setting.name)}
+    names = {setting.name for setting in settings.declared() if not _PRIVATE.search(setting.name)}
     facts = {
         "python": [sys.version, *sorted(f"{d.name}=={d.version}" for d in metadata.distributions())],
         "environment": [f"{name}={os.environ[name]}" for name in sorted(names) if name in os.environ],

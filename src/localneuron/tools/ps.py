@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from localneuron import network, settings
 from localneuron.ps.job import MOST_LOCAL_RANKS, Job
+from localneuron.settings import byteps
 from localneuron.tools.bpslaunch import ranks
 from localneuron.tools.bpslaunch.supervisor import Process, supervise
 
@@ -24,14 +25,14 @@ def _count(most: int) -> Callable[[str], int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    nodes = _count(settings.MOST_PS_NODES)
+    nodes = _count(byteps.MOST_PS_NODES)
     parser.add_argument("--workers", type=nodes, default=2, metavar="W", help="(default: %(default)s)")
     parser.add_argument("--servers", type=nodes, default=1, metavar="S", help="(default: %(default)s)")
     parser.add_argument(
         "--local-size",
         type=_count(MOST_LOCAL_RANKS),
         metavar="L",
-        help=f"ranks of each worker (default: the entries of ${settings.NVIDIA_VISIBLE_DEVICES.name}, "
+        help=f"ranks of each worker (default: the entries of ${byteps.NVIDIA_VISIBLE_DEVICES.name}, "
         f"else of ${settings.RT_VISIBLE_CORES.name}, else 1)",
     )
     parser.add_argument("command_line", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what ranks run")
@@ -53,20 +54,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _describe_job(workers: int, servers: int, local_size: int, port: int) -> None:
-    for setting in (settings.DMLC_PORT, settings.DMLC_KUBERNETES, settings.BYTEPS_GLOBAL_RANK):
+    for setting in (byteps.DMLC_PORT, byteps.DMLC_KUBERNETES, byteps.BYTEPS_GLOBAL_RANK):
         os.environ.pop(setting.name, None)
     os.environ.update(
         {
-            settings.DMLC_ROLE.name: "worker",
-            settings.DMLC_NUM_WORKER.name: str(workers),
-            settings.DMLC_NUM_SERVER.name: str(servers),
-            settings.DMLC_ROOT_URI.name: network.LOOPBACK,
-            settings.DMLC_ROOT_PORT.name: str(port),
-            settings.DMLC_NODE_HOST.name: network.LOOPBACK,
-            settings.PS_SECRET.name: secrets.token_hex(32),
+            byteps.DMLC_ROLE.name: "worker",
+            byteps.DMLC_NUM_WORKER.name: str(workers),
+            byteps.DMLC_NUM_SERVER.name: str(servers),
+            byteps.DMLC_ROOT_URI.name: network.LOOPBACK,
+            byteps.DMLC_ROOT_PORT.name: str(port),
+            byteps.DMLC_NODE_HOST.name: network.LOOPBACK,
+            byteps.PS_SECRET.name: secrets.token_hex(32),
         }
     )
-    os.environ.setdefault(settings.PS_JOIN_TIMEOUT.name, _JOIN_SECONDS)
+    os.environ.setdefault(byteps.PS_JOIN_TIMEOUT.name, _JOIN_SECONDS)
     threads = max(1, len(os.sched_getaffinity(0)) // (workers * local_size))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
 
@@ -74,13 +75,13 @@ def _describe_job(workers: int, servers: int, local_size: int, port: int) -> Non
 def _service(role: str) -> Process:
     # With -P, a `byteps.py` or `secrets.py` in the current folder cannot stand in for the real one.
     arguments = [sys.executable, "-P", "-c", "import byteps.server"]
-    return Process(f"the {role}", arguments, {**os.environ, settings.DMLC_ROLE.name: role}, is_service=True)
+    return Process(f"the {role}", arguments, {**os.environ, byteps.DMLC_ROLE.name: role}, is_service=True)
 
 
 def _variables_of(worker: int) -> dict[str, str]:
     variables = {**os.environ, settings.DMLC_WORKER_ID.name: str(worker)}
     if worker:  # On hosts of their own, the workers' timelines would not collide.
-        variables[settings.BYTEPS_TRACE_DIR.name] = os.path.join(
-            settings.BYTEPS_TRACE_DIR.get(), f"worker{worker}"
+        variables[byteps.BYTEPS_TRACE_DIR.name] = os.path.join(
+            byteps.BYTEPS_TRACE_DIR.get(), f"worker{worker}"
         )
     return variables

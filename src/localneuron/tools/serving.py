@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from localneuron.errors import HostError
-
-LOOPBACK = "127.0.0.1"
+from localneuron.network import LOOPBACK
 
 
 def _port(text: str) -> int:

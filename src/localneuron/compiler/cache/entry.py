@@ -17,6 +17,7 @@ from localneuron.compiler.cache.store import Store, unusable
 from localneuron.compiler.errors import CompileError
 from localneuron.compiler.neff import header, read
 from localneuron.errors import LocalNeuronError, Source
+from localneuron.stored import MALFORMED
 
 # Raise this with any change to what an entry holds, and keep reading the older ones.
 FORMAT_VERSION = 1
@@ -125,7 +126,7 @@ class Entry:
             failure = table["failure"] and Failure(**table["failure"])
             failure = failure and failure._replace(source=failure.source and Source(*failure.source))
             return Manifest(Request.from_table(table, graph), table["build"], failure)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        except MALFORMED:
             raise UnusableEntryError(
                 f"its entry is damaged: {MANIFEST} and {GRAPH} do not match their hash"
             ) from None

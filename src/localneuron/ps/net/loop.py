@@ -15,8 +15,8 @@ from typing import Any
 
 import zmq
 
-from localneuron import settings
 from localneuron.ps.job import JobError
+from localneuron.settings import byteps
 
 Reader = Callable[[list[zmq.Frame]], None]
 
@@ -30,8 +30,8 @@ _send_frame = zmq.backend.Socket.send
 
 class Loop:
     def __init__(self) -> None:
-        self._context = zmq.Context(settings.BYTEPS_ZMQ_THREADS.get())
-        self._context.set(zmq.MAX_SOCKETS, settings.BYTEPS_ZMQ_SOCKETS.get())
+        self._context = zmq.Context(byteps.BYTEPS_ZMQ_THREADS.get())
+        self._context.set(zmq.MAX_SOCKETS, byteps.BYTEPS_ZMQ_SOCKETS.get())
         self._sockets: dict[int, zmq.Socket] = {}
         self._readers: dict[zmq.Socket, Reader] = {}
         self._unsettled: dict[zmq.Socket, int] = {}  # As `zmq_poll` takes them.
@@ -151,5 +151,5 @@ def flush_on_close(socket: zmq.Socket) -> None:
 
 def _out_of_sockets(error: zmq.ZMQError) -> JobError:
     return JobError(
-        f"Cannot open a socket: {error}. Raise {settings.BYTEPS_ZMQ_SOCKETS.name}, or the limit on open files"
+        f"Cannot open a socket: {error}. Raise {byteps.BYTEPS_ZMQ_SOCKETS.name}, or the limit on open files"
     )

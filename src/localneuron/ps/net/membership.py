@@ -17,6 +17,7 @@ from localneuron.ps.job import JobError
 from localneuron.ps.logs import listed, log, requested
 from localneuron.ps.net import addresses, messages, security, wire
 from localneuron.ps.net.loop import Loop, flush_on_close
+from localneuron.settings import byteps
 
 Handlers = Mapping[str, Callable[..., None]]
 
@@ -39,8 +40,8 @@ def _control_socket(loop: Loop, kind: int, reader: Callable[[list[zmq.Frame]], N
     control = loop.socket(kind, reader)
     control.maxmsgsize = messages.MOST_BYTES
     # ZeroMQ's own threads beat, so a rank that is busy in Python is not taken for dead.
-    control.heartbeat_ivl = milliseconds(settings.PS_HEARTBEAT_INTERVAL.get())
-    control.heartbeat_timeout = milliseconds(settings.PS_HEARTBEAT_TIMEOUT.get())
+    control.heartbeat_ivl = milliseconds(byteps.PS_HEARTBEAT_INTERVAL.get())
+    control.heartbeat_timeout = milliseconds(byteps.PS_HEARTBEAT_TIMEOUT.get())
     return control
 
 
@@ -52,7 +53,7 @@ class Patience:
     """Says from time to time who is awaited, and gives up at the join timeout."""
 
     def __init__(self) -> None:
-        self._limit = settings.PS_JOIN_TIMEOUT.get()
+        self._limit = byteps.PS_JOIN_TIMEOUT.get()
         self.restart()
 
     def restart(self) -> None:
@@ -65,14 +66,12 @@ class Patience:
         if self._limit and now - self._since >= self._limit:
             raise JobError(
                 f"Gave up after {self._limit:g} s: {absent} never arrived. Check the counts and the address "
-                f"that each role was given, or allow longer with {settings.PS_JOIN_TIMEOUT.name}"
+                f"that each role was given, or allow longer with {byteps.PS_JOIN_TIMEOUT.name}"
             )
         if now < self._next_report:
             return None
         self._next_report = now + _PROGRESS_SECONDS
-        limit = (
-            f" of the {self._limit:g} s that {settings.PS_JOIN_TIMEOUT.name} allows" if self._limit else ""
-        )
+        limit = f" of the {self._limit:g} s that {byteps.PS_JOIN_TIMEOUT.name} allows" if self._limit else ""
         text = f"Waiting for {absent} ({now - self._since:.0f} s{limit})"
         log.warning("%s", text)
         return text
@@ -109,7 +108,7 @@ class Hub:
         self._terms = {term: (value, name) for term, value in {**_PROTOCOL, **terms}.items()}
         self._members: dict[bytes, Member] = {}
         self._heard: set[bytes] = set()
-        self._patience, self._verbosity = Patience(), settings.PS_VERBOSE.get()
+        self._patience, self._verbosity = Patience(), byteps.PS_VERBOSE.get()
         self._failure: str | None = None
         self._has_ended = self._is_listening = False
         self._socket = _control_socket(loop, zmq.ROUTER, self._receive)
@@ -246,7 +245,7 @@ class Link:
         self._hub = f"{hub} at {endpoint}" if endpoint.startswith("tcp") else hub
         self._greeting = b""
         self._backlog: list[bytes] = []
-        self._patience, self._verbosity = Patience(), settings.PS_VERBOSE.get()
+        self._patience, self._verbosity = Patience(), byteps.PS_VERBOSE.get()
         self._refusals = 0
         self._is_down = self.is_welcome = self.has_ended = False
         self._socket = _control_socket(loop, zmq.DEALER, self._receive)
@@ -293,7 +292,7 @@ class Link:
             if self._refusals >= _MOST_REFUSALS or event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
                 self._is_down = True
                 raise JobError(
-                    f"Refused by {self._hub}: its {settings.PS_SECRET.name} differs, or it is another program"
+                    f"Refused by {self._hub}: its {byteps.PS_SECRET.name} differs, or it is another program"
                 )
 
     def _receive(self, frames: list[zmq.Frame]) -> None:

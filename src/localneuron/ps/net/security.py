@@ -15,12 +15,11 @@ from localneuron import settings
 from localneuron.errors import HostError, SettingError
 from localneuron.ps.net import addresses
 from localneuron.ps.net.loop import Loop
+from localneuron.settings import byteps
 
 _SHORTEST_SECRET = 16
 _NO_SECRET = b"an insecure job admits anyone"
-_MAKE_ONE = (
-    f"Give every role the same {settings.PS_SECRET.name}, such as the output of `openssl rand -hex 32`."
-)
+_MAKE_ONE = f"Give every role the same {byteps.PS_SECRET.name}, such as the output of `openssl rand -hex 32`."
 
 
 def new_secret() -> str:
@@ -29,29 +28,29 @@ def new_secret() -> str:
 
 def job_secret(*reachable_at: str) -> bytes:
     """The secret of a job that listens on these addresses."""
-    if (given := settings.PS_SECRET.get()) is not None:
+    if (given := byteps.PS_SECRET.get()) is not None:
         if len(given) < _SHORTEST_SECRET:
             raise SettingError(
-                f"Invalid value for {settings.PS_SECRET.name}",
+                f"Invalid value for {byteps.PS_SECRET.name}",
                 cause=f"it has fewer than {_SHORTEST_SECRET} characters, so it could be guessed",
                 fix=_MAKE_ONE,
             )
         return os.fsencode(given)
-    if settings.PS_INSECURE.get():
+    if byteps.PS_INSECURE.get():
         return _NO_SECRET
     for address in reachable_at:
         if not addresses.is_loopback(address):
             raise SettingError(
-                f"The env {settings.PS_SECRET.name} is missing",
+                f"The env {byteps.PS_SECRET.name} is missing",
                 cause=f"other hosts can reach {address}, and whoever joins a job can run code in its workers",
-                fix=f"{_MAKE_ONE} On a network that you trust, {settings.PS_INSECURE.name}=1 does without.",
+                fix=f"{_MAKE_ONE} On a network that you trust, {byteps.PS_INSECURE.name}=1 does without.",
             )
     return _users_secret()
 
 
 def encrypts_tensors(address: str) -> bool:
-    chosen = settings.PS_ENCRYPT.get()
-    return not (addresses.is_loopback(address) or settings.PS_INSECURE.get()) if chosen is None else chosen
+    chosen = byteps.PS_ENCRYPT.get()
+    return not (addresses.is_loopback(address) or byteps.PS_INSECURE.get()) if chosen is None else chosen
 
 
 def _users_secret() -> bytes:
@@ -74,7 +73,7 @@ def _users_secret() -> bytes:
     raise HostError(
         f"Cannot keep the secret of local BytePS jobs in {path}",
         cause=cause,
-        fix=f"Remove that file, or set {settings.PS_SECRET.name}.",
+        fix=f"Remove that file, or set {byteps.PS_SECRET.name}.",
     )
 
 

@@ -2,7 +2,6 @@
 
 import zmq
 
-from localneuron import settings
 from localneuron.ps import logs, tensors
 from localneuron.ps.job import Job, invalid
 from localneuron.ps.logs import log, requested
@@ -12,6 +11,7 @@ from localneuron.ps.net.membership import Handlers, Link
 from localneuron.ps.net.wire import Kind, MalformedError, Packet
 from localneuron.ps.server.rounds import Answers, DisputeError, Rounds
 from localneuron.ps.threads import Threads
+from localneuron.settings import byteps
 
 _SMALL_BYTES = 65536  # Adding this much takes less time than handing it to a thread.
 
@@ -20,7 +20,7 @@ class Server:
     def __init__(self, loop: Loop, job: Job) -> None:
         self._loop, self._job, self._address = loop, job, addresses.own_address(job)
         if self._address in ("0.0.0.0", "::"):
-            raise invalid(settings.DMLC_NODE_HOST, "workers are told this address, so it must be a real one")
+            raise invalid(byteps.DMLC_NODE_HOST, "workers are told this address, so it must be a real one")
         scheduler = addresses.scheduler_address(job)
         secret = security.job_secret(scheduler, self._address)
         self._rounds, self._stalls = Rounds(job.workers), tensors.Stalls()
@@ -29,14 +29,14 @@ class Server:
         self._windowed: set[int] = set()
         self._left: set[int] = set()
         self._partition_bytes = self._received = self._sent = 0
-        self._verbosity = settings.PS_VERBOSE.get()
-        self._logs_keys = settings.PS_KEY_LOG.get() or self._verbosity >= 2
-        self._watched = settings.BYTEPS_SERVER_DEBUG_KEY.get() if settings.BYTEPS_SERVER_DEBUG.get() else None
+        self._verbosity = byteps.PS_VERBOSE.get()
+        self._logs_keys = byteps.PS_KEY_LOG.get() or self._verbosity >= 2
+        self._watched = byteps.BYTEPS_SERVER_DEBUG_KEY.get() if byteps.BYTEPS_SERVER_DEBUG.get() else None
         self._socket = loop.socket(zmq.ROUTER, self._receive)
         handlers: Handlers = {"listen": self._listen, "left": self._on_left}
         self._link = Link(loop, "the scheduler", addresses.endpoint(scheduler, job.port), secret, handlers)
-        count = 0 if settings.BYTEPS_SERVER_BLOCKING.get() else settings.BYTEPS_SERVER_THREADS.get()
-        self._threads = Threads(count, loop.call_soon, settings.BYTEPS_SERVER_SCHEDULE.get())
+        count = 0 if byteps.BYTEPS_SERVER_BLOCKING.get() else byteps.BYTEPS_SERVER_THREADS.get()
+        self._threads = Threads(count, loop.call_soon, byteps.BYTEPS_SERVER_SCHEDULE.get())
         log.info("Summing on %d threads beside the receiving one", count)
         loop.tickers.append(self._report_stall)
 
@@ -45,7 +45,7 @@ class Server:
         return self._link.has_ended
 
     def start(self) -> None:
-        self._link.join("server", 0, self._address, self._job.terms(settings.BYTEPS_ASYNC))
+        self._link.join("server", 0, self._address, self._job.terms(byteps.BYTEPS_ASYNC))
 
     def fail(self, text: str) -> None:
         self._link.fail(text)
@@ -62,9 +62,9 @@ class Server:
         security.guard(self._loop, self._socket, token.encode(), encrypted)
         endpoint = addresses.bind(
             self._socket,
-            addresses.endpoint(self._address, settings.DMLC_PORT.get()),
+            addresses.endpoint(self._address, byteps.DMLC_PORT.get()),
             f"Server {number}",
-            f"Check {settings.DMLC_NODE_HOST.name} and {settings.DMLC_PORT.name}",
+            f"Check {byteps.DMLC_NODE_HOST.name} and {byteps.DMLC_PORT.name}",
         )
         log.info("Listening on %s, %s", endpoint, "encrypted" if encrypted else "in the clear")
         self._link.send("listening", endpoint=endpoint, token=token, encrypted=encrypted)

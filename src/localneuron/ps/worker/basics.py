@@ -11,6 +11,7 @@ from localneuron import settings
 from localneuron.ps.job import JobError, Place, required
 from localneuron.ps.worker.engine import Engine
 from localneuron.ps.worker.observer import NO_SPEED
+from localneuron.settings import byteps
 
 _LONGEST_NAME = 4096
 
@@ -60,11 +61,11 @@ def resume(num_workers: int, num_servers: int, global_rank: int = -1, context: A
     local_size = required(settings.BYTEPS_LOCAL_SIZE)
     if global_rank >= num_workers * local_size:
         raise ValueError(f"global_rank is {global_rank}, but the job has {num_workers * local_size} ranks.")
-    os.environ[settings.DMLC_NUM_WORKER.name] = str(num_workers)
-    os.environ[settings.DMLC_NUM_SERVER.name] = str(num_servers)
+    os.environ[byteps.DMLC_NUM_WORKER.name] = str(num_workers)
+    os.environ[byteps.DMLC_NUM_SERVER.name] = str(num_servers)
     if global_rank >= 0:
-        os.environ[settings.BYTEPS_GLOBAL_RANK.name] = str(global_rank)
-    rank = settings.BYTEPS_GLOBAL_RANK.get()
+        os.environ[byteps.BYTEPS_GLOBAL_RANK.name] = str(global_rank)
+    rank = byteps.BYTEPS_GLOBAL_RANK.get()
     _start(Place.from_environment(worker=None if rank is None else rank // local_size))
     engine().wait_for_everyone()
 

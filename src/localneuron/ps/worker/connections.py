@@ -7,13 +7,13 @@ from typing import Any
 
 import zmq
 
-from localneuron import settings
 from localneuron.ps.job import JobError, Place
 from localneuron.ps.logs import listed, log, requested
 from localneuron.ps.net import addresses, security, wire
 from localneuron.ps.net.loop import Loop
 from localneuron.ps.net.membership import Patience, milliseconds
 from localneuron.ps.net.wire import Kind, MalformedError, Packet
+from localneuron.settings import byteps
 
 _EXPLANATION_SECONDS = 1.0  # When a server goes, the scheduler may be about to say why.
 
@@ -31,7 +31,7 @@ class Connections:
         self._names = [f"server {number} at {server['endpoint']}" for number, server in enumerate(servers)]
         self._silent = set(range(len(servers)))
         self._lost: tuple[int, float] | None = None
-        self._patience, self._verbosity = Patience(), settings.PS_VERBOSE.get()
+        self._patience, self._verbosity = Patience(), byteps.PS_VERBOSE.get()
         self._sockets = [self._connect(number, **server) for number, server in enumerate(servers)]
         for number in range(len(servers)):
             self.send(number, Packet(Kind.HELLO, place.worker, priority=has_window))
@@ -44,15 +44,15 @@ class Connections:
             self._on_lost(server)
 
     def _connect(self, number: int, endpoint: str, token: str, encrypted: bool) -> zmq.Socket:
-        if settings.PS_ENCRYPT.get() and not encrypted:
+        if byteps.PS_ENCRYPT.get() and not encrypted:
             raise JobError(
-                f"Roles disagree on {settings.PS_ENCRYPT.name}: worker {self._place.worker} has 1, "
+                f"Roles disagree on {byteps.PS_ENCRYPT.name}: worker {self._place.worker} has 1, "
                 f"but {self._names[number]} does not encrypt"
             )
         socket = self._loop.socket(zmq.DEALER, partial(self._receive, number))
         socket.maxmsgsize = wire.largest_frame(self._place.partition_bytes)
         # Heartbeats would queue behind tensors, so here the kernel watches for silence.
-        socket.tcp_maxrt = milliseconds(settings.PS_HEARTBEAT_TIMEOUT.get())
+        socket.tcp_maxrt = milliseconds(byteps.PS_HEARTBEAT_TIMEOUT.get())
         security.present(socket, token.encode(), encrypted)
         self._loop.monitor(socket, zmq.EVENT_DISCONNECTED, lambda event: self._on_lost(number))
         addresses.connect(socket, endpoint)

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 
-from localneuron import settings
 from localneuron.errors import HostError, LocalNeuronError
 from localneuron.ps import arithmetic, logs
 from localneuron.ps.job import JobError, Place
@@ -27,6 +26,7 @@ from localneuron.ps.worker.follower import Follower
 from localneuron.ps.worker.observer import Observer
 from localneuron.ps.worker.root import Root
 from localneuron.ps.worker.transfer import Transfer
+from localneuron.settings import byteps
 
 _UNHEARD_SECONDS = 5.0  # How long a worker that sent nothing looks for a scheduler to say goodbye to.
 _STRAGGLER_SECONDS = 1.0  # In which a job that was complete after all makes itself known.
@@ -37,8 +37,8 @@ class Engine:
         logs.configure(f"rank {place.rank}")
         self.place, self.observer = place, Observer(place.local_rank)
         self.is_inherited = False  # By a forked child, which has none of its threads.
-        self._grace = settings.PS_GRACE.get()
-        self._least_compressed = settings.BYTEPS_MIN_COMPRESS_BYTES.get()
+        self._grace = byteps.PS_GRACE.get()
+        self._least_compressed = byteps.BYTEPS_MIN_COMPRESS_BYTES.get()
         self.seeded: set[str] = set()  # The asynchronous totals to which this rank has sent its weights.
         self._forms: dict[str, tuple[int, np.dtype]] = {}
         self._variants: dict[str, list[object]] = {}
@@ -58,7 +58,7 @@ class Engine:
         self._loop.tickers.append(self.observer.tick)
         self._deserted_since: float | None = None
         # After a `resume`, ranks of the earlier job may well have gone.
-        if not generation and (finished := settings.PS_FINISHED.get()):
+        if not generation and (finished := byteps.PS_FINISHED.get()):
             self._loop.tickers.append(partial(self._check_deserted, Path(finished)))
         log.info("Started as %s, of %d ranks", place.describe(place.local_rank), place.size)
         self._has_work.set()
@@ -129,7 +129,7 @@ class Engine:
             if values.nbytes > MOST_PARTS * self.place.partition_bytes:
                 raise ValueError(
                     f"Tensor {name!r} would have over {MOST_PARTS} parts: "
-                    f"raise {settings.BYTEPS_PARTITION_BYTES.name}"
+                    f"raise {byteps.BYTEPS_PARTITION_BYTES.name}"
                 )
             self._forms[name] = values.size, values.dtype
         elif known != (values.size, values.dtype):

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from localneuron import files, settings
+from localneuron import files
 from localneuron.errors import HostError
 from localneuron.ps.job import invalid
 from localneuron.ps.logs import TRACE, ends_of, log, requested
 from localneuron.ps.worker.transfer import Transfer
+from localneuron.settings import byteps
 
 NO_SPEED = (0, -5.0)
 _SPEED_SECONDS = 10.0
@@ -20,22 +21,20 @@ _MOST_SPEEDS = 1024
 
 class Observer:
     def __init__(self, local_rank: int) -> None:
-        self._sampled = settings.BYTEPS_SAMPLE_KEY.get()
+        self._sampled = byteps.BYTEPS_SAMPLE_KEY.get()
         self._path: Path | None = None
-        self._first, self._last = settings.BYTEPS_TRACE_START.get(), settings.BYTEPS_TRACE_END.get()
-        if settings.BYTEPS_TRACE.get():
+        self._first, self._last = byteps.BYTEPS_TRACE_START.get(), byteps.BYTEPS_TRACE_END.get()
+        if byteps.BYTEPS_TRACE.get():
             if self._first >= self._last:
-                raise invalid(
-                    settings.BYTEPS_TRACE_END, f"it must be above {settings.BYTEPS_TRACE_START.name}"
-                )
-            folder = files.make_folder(Path(settings.BYTEPS_TRACE_DIR.get(), str(local_rank)).absolute())
+                raise invalid(byteps.BYTEPS_TRACE_END, f"it must be above {byteps.BYTEPS_TRACE_START.name}")
+            folder = files.make_folder(Path(byteps.BYTEPS_TRACE_DIR.get(), str(local_rank)).absolute())
             self._path = folder / "comm.json"
         self.watches_stages = self._path is not None or self._sampled is not None or log.isEnabledFor(TRACE)
         self._started: Counter[str] = Counter()
         self._finished: Counter[str] = Counter()
         self._tracing: set[str] = set()
         self._events: list[dict] = []
-        self._measures_speed = settings.BYTEPS_TELEMETRY.get()
+        self._measures_speed = byteps.BYTEPS_TELEMETRY.get()
         self._speeds: deque[tuple[int, float]] = deque(maxlen=_MOST_SPEEDS)
         self._window_start, self._window_bytes = time.monotonic(), 0
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import settings
 from localneuron.ps import arithmetic
 from localneuron.ps.compressors import Feedback
 from localneuron.ps.job import Place
@@ -22,6 +21,7 @@ from localneuron.ps.worker.connections import Connections
 from localneuron.ps.worker.observer import Observer
 from localneuron.ps.worker.transfer import Transfer
 from localneuron.ps.worker.window import Window
+from localneuron.settings import byteps
 
 
 @dataclass(slots=True)
@@ -55,9 +55,9 @@ class Pipeline:
         self._is_observed = observer.watches_stages
         self._placement = Placement.from_environment(place.job)
         self._loads = [0] * place.job.servers
-        credit = settings.BYTEPS_CREDIT.get() * place.partition_bytes if place.job.servers else 0
+        credit = byteps.BYTEPS_CREDIT.get() * place.partition_bytes if place.job.servers else 0
         self._window: Window[tuple[Exchange, Part]] | None = Window(credit) if credit else None
-        self._threads = Threads(settings.BYTEPS_COMPRESSOR_THREADS.get(), loop.call_soon, by_priority=True)
+        self._threads = Threads(byteps.BYTEPS_COMPRESSOR_THREADS.get(), loop.call_soon, by_priority=True)
         self._connections: Connections | None = None
         self._in_flight: dict[int, tuple[Exchange, Part]] = {}
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from localneuron import settings
 from localneuron.errors import LocalNeuronError
 from localneuron.ps.job import Job, index_below, required
+from localneuron.settings import byteps
 from localneuron.tools.bpslaunch import ranks
 from localneuron.tools.bpslaunch.supervisor import Process, supervise
 from localneuron.tools.command import run_command
@@ -29,14 +30,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _launch(command: list[str]) -> int:
-    role = required(settings.DMLC_ROLE)
+    role = required(byteps.DMLC_ROLE)
     print(f"BytePS launching {role}", flush=True)
     if role != "worker":
         from localneuron.ps import roles  # Here, since a worker's launcher has no use for NumPy.
 
         return roles.serve()
     job = Job.from_environment()
-    worker = index_below(settings.DMLC_WORKER_ID, job.workers, settings.DMLC_NUM_WORKER)
+    worker = index_below(settings.DMLC_WORKER_ID, job.workers, byteps.DMLC_NUM_WORKER)
     if not any(command):
         print(_USAGE, file=sys.stderr)
         return 2

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from localneuron import settings
+from localneuron.settings import byteps
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -87,7 +87,7 @@ def supervise(
 
 def _start(process: Process, finished: int) -> subprocess.Popen:
     prepare = partial(_prepare, os.getpid(), process.cpus)
-    environment = {**process.environment, settings.PS_FINISHED.name: f"/proc/{os.getpid()}/fd/{finished}"}
+    environment = {**process.environment, byteps.PS_FINISHED.name: f"/proc/{os.getpid()}/fd/{finished}"}
     return subprocess.Popen(process.arguments, env=environment, preexec_fn=prepare)
 
 

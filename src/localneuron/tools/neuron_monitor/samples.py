@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from localneuron.runtime.log import printable
+from localneuron.stored import MALFORMED
 
 Table = dict[str, Any]
 Labels = tuple[tuple[str, str], ...]
@@ -60,7 +61,7 @@ def read_reports(tool: str) -> Iterator[Table]:
             if line.strip():
                 series(report := json.loads(line), {})
                 yield report
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        except MALFORMED as error:
             print(f"{tool}: line {number} is no report of neuron-monitor ({error!r:.120})", file=sys.stderr)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from localneuron import settings
 from localneuron.errors import HostError, InputError, LocalNeuronError, warn
 from localneuron.frontends.torch.training.profiler import Recording
+from localneuron.network import LOOPBACK
 from localneuron.runtime.profiles import tensorboard
 from localneuron.settings.declare import address
 
@@ -45,7 +46,7 @@ class Server:
     def __init__(self, port: int) -> None:
         self.port = port
         try:
-            listener = _Listener(("127.0.0.1", port), _Handler)
+            listener = _Listener((LOOPBACK, port), _Handler)
         except (OSError, OverflowError) as error:
             warn(f"The profiler cannot listen on port {port}", cause=str(error), fix="Choose another port.")
             return
