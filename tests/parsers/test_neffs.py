@@ -3,9 +3,11 @@
 import base64
 import gzip
 import hashlib
+import os
 import re
 import shutil
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,10 +28,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::localneuron.errors.DeviceWarnin
 
 
 @pytest.fixture
-def use(tmp_path, capsys):
+def use(tmp_path, capsys, monkeypatch):
     """Describe, load, execute and profile a NEFF. Tells whether all of that worked."""
     path, profile = str(tmp_path / "x.neff"), str(tmp_path / "x.ntff")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # A load that does not fit leaves a log there.
 
+    @mock.patch.dict(os.environ)  # `capture` sets the instance that its NEFF needs.
     def use(neff):
         (tmp_path / "x.neff").write_bytes(neff)
         capsys.readouterr()
