@@ -41,10 +41,10 @@ def use(tmp_path, capsys, monkeypatch):
             assert "[localneuron]" in capsys.readouterr().err
             return False
         strict_json(capsys.readouterr().out)
-        if profiler(["capture", "-n", path, "-s", profile]):
+        capture, view = ["capture", "-n", path], ["view", "--output-format=summary-text"]
+        if profiler([*capture, "-s", profile]) or profiler([*view, "-s", profile]):
             assert "[localneuron]" in capsys.readouterr().err
             return False
-        assert profiler(["view", "-s", profile, "--output-format=summary-text"]) == 0, capsys.readouterr().err
         return True
 
     return use

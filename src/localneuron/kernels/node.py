@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from localneuron.errors import HostError
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -62,9 +63,12 @@ def computer(node: Node, **rules: Any) -> Callable[[list[np.ndarray]], list[np.n
     kernel = kernel_of(node)
 
     def compute(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        with stored.distrusted(kernel):
-            outputs = zip(replay(kernel, arrays, **rules), node.result_types, strict=True)
-            return [output.reshape(type.shape) for output, type in outputs]
+        try:
+            with stored.distrusted(kernel):
+                outputs = zip(replay(kernel, arrays, **rules), node.result_types, strict=True)
+                return [output.reshape(type.shape) for output, type in outputs]
+        except MemoryError as error:
+            raise HostError("A kernel needs more memory than this host has", cause=repr(error)) from None
 
     return compute
 

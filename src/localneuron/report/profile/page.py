@@ -63,7 +63,8 @@ def _card(title: str, *content: Any, is_open: bool = False) -> Markup:
 
 def _code(source: Source | None, roots: Sequence[Path]) -> str:
     """Only from the folders that the user named, since a profile can name any file."""
-    parts = Path(source.file).parts if source else ()
+    # No file has such a name, and the system refuses to look for one.
+    parts = Path(source.file).parts if source and source.file.isprintable() else ()
     for root in roots:
         for path in (root.joinpath(*parts[skipped:]).resolve() for skipped in range(len(parts))):
             is_inside = path.is_relative_to(root.resolve())

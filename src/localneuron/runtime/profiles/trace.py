@@ -134,7 +134,7 @@ def read(folder: Path) -> Trace:
     try:
         about, *subjects = _entries(folder / SUBJECTS)
         if about["format"] != FORMAT_VERSION:
-            raise ValueError(f"it has format {about['format']}, and this version reads {FORMAT_VERSION}")
+            raise ValueError(f"it has format {about['format']!r}, and this version reads {FORMAT_VERSION}")
         subjects = [(TYPES[TYPES.index(type)], str(name), dict(details)) for type, name, details in subjects]
         if not all(isinstance(x, int | str) for *_, details in subjects for x in details.values()):
             raise ValueError("a detail is neither a number nor text")
