@@ -15,9 +15,10 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from localneuron import settings
 from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch.unbuilt import is_unbuilt
-from localneuron.tools.compatibility import all_settings, manual
+from localneuron.tools.compatibility import manual
 
 PACKAGES = """
     byteps jax_neuronx libneuronxla mx_neuron neuronperf neuronx_distributed neuronx_distributed_inference
@@ -127,7 +128,7 @@ def _command_status(name: str) -> str:
 
 
 def _variable_status(name: str) -> str:
-    effect = next((setting.effect for setting in all_settings() if setting.name == name), None)
+    effect = next((setting.effect for setting in settings.declared() if setting.name == name), None)
     return (
         manual.MISSING
         if effect is None

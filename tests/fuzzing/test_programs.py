@@ -5,7 +5,7 @@ import pytest
 from fuzzing import programs
 from support import EXACT
 
-FOUND_FAULTS = [0, 37, 744]
+FOUND_FAULTS = [0, 37, 744, 4108]
 
 
 @pytest.mark.parametrize("seed", [*FOUND_FAULTS, *range(1000, 1030)])

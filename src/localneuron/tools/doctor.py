@@ -11,14 +11,13 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import NamedTuple
 
-from localneuron import versions
+from localneuron import settings, versions
 from localneuron.compiler.cache import options
 from localneuron.errors import LocalNeuronError
 from localneuron.frontends.torch.clashes import real_sdk
 from localneuron.runtime import core_table, instance
 from localneuron.runtime.host import cpu, executables
 from localneuron.runtime.log import printable
-from localneuron.tools.compatibility import all_settings
 
 _OPTIONAL = ("transformers", "tensorflow-cpu", "lightning", "boto3")
 _SECRET = re.compile("KEY|SECRET|TOKEN$|PASSWORD")
@@ -79,7 +78,7 @@ def _host() -> Iterator[Line]:
 
 
 def _variables() -> Iterator[Line]:
-    declared = {setting.name: setting for setting in all_settings()}
+    declared = {setting.name: setting for setting in settings.declared()}
     for name, value in sorted(os.environ.items()):
         setting = next(
             (each for pattern, each in declared.items() if fnmatch.fnmatchcase(name, pattern)), None

@@ -42,11 +42,6 @@ def _modules_of(package: ModuleType) -> list[ModuleType]:
     return [importlib.import_module(module.name) for module in found]
 
 
-def all_settings() -> list[settings.Setting]:
-    _modules_of(settings)
-    return settings.ALL
-
-
 def page() -> str:
     from localneuron.compiler import flags, operators
 
@@ -93,7 +88,7 @@ def page() -> str:
             _section(
                 "Environment variables",
                 ["Variable", "Values", "Effect"],
-                ([_code([setting.name]), setting.legal, setting.effect] for setting in all_settings()),
+                ([_code([setting.name]), setting.legal, setting.effect] for setting in settings.declared()),
             ),
         ]
     )

@@ -4,10 +4,19 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import torch
+
 from localneuron.frontends.torch.lowerings.convolution import Ints, convolution, per_dimension
 from localneuron.frontends.torch.lowerings.pointwise import pointwise
 from localneuron.frontends.torch.lowerings.reductions import average
-from localneuron.frontends.torch.lowerings.registry import aten, lowers, opmath, widened, wrap_dims
+from localneuron.frontends.torch.lowerings.registry import (
+    aten,
+    decomposes,
+    lowers,
+    opmath,
+    widened,
+    wrap_dims,
+)
 from localneuron.graph import ops
 from localneuron.graph.attributes import ConvDims
 from localneuron.graph.ir import Node
@@ -163,3 +172,11 @@ def gelu_backward(grad: Node, x: Node, *, approximate: str = "none") -> Node:
         return grad * (inner + 1 + x * slope) * 0.5
     density = ops.exp(x * x * -0.5) / math.sqrt(math.tau)
     return grad * ((ops.unary("erf", x * math.sqrt(0.5)) + 1) * 0.5 + x * density)
+
+
+@decomposes(
+    aten.mse_loss_backward.default, aten.smooth_l1_loss_backward.default, aten.huber_loss_backward.default
+)
+def mean_loss_backward(grad: torch.Tensor, x: torch.Tensor, *rest: object) -> torch.Tensor:
+    """PyTorch's own decompositions divide by the number of elements."""
+    return NotImplemented if x.numel() else torch.empty_like(x)

@@ -23,7 +23,7 @@ _FEWEST_PRODUCTS = 2**20
 _FEWEST_DEPTHWISE_PRODUCTS = 2**16
 _FEWEST_WEIGHTS = 2**16
 _FEWEST_COLUMNS = 8
-_FEWEST_ROWS_TO_PACK_FOR = 32  # Where a matrix must be packed in every call.
+_FEWEST_ROWS_TO_PACK_FOR = 24  # Where a matrix must be packed in every call.
 _MOST_TAPS = 512
 
 Dims = Sequence[int]
