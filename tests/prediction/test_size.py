@@ -32,7 +32,9 @@ def test_the_manuals_worked_example_needs_24_cores():
     assert [row.tp_degree for row in rows if row.fits] == [24]
     assert sorted(row["tp_degree"] for row in rows) == [1, 2, 4, 8, 24]
     assert rows[0].hbm_categories["kv_cache"] * 24 == 72 * GiB
-    assert rows[0].hbm_categories["weights"] * 24 == pytest.approx(121.5 * GiB, rel=0.02)
+    # The manual counts the layers alone. The embedding and the head are split; each core has the positions.
+    others = (2 * 50257 + 24 * 2048) * 9216 * 2
+    assert rows[0].hbm_categories["weights"] * 24 == pytest.approx(121.5 * GiB + others, rel=0.005)
 
 
 def test_405b_is_sized_by_the_command_from_shapes_alone(tmp_path):

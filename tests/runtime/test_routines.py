@@ -216,3 +216,45 @@ def test_results_are_the_same_for_any_threads_and_from_the_host_cache(tmp_path):
     """
     runs = [python(code, LOCALNEURON_THREADS=count, LOCALNEURON_HOST_CACHE=str(tmp_path)) for count in "155"]
     assert len(set(runs)) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (
+            lambda a, b, c: (a @ b).sum(-1, keepdim=True).expand(4, 128, 128) @ c,
+            [(4, 128, 32), (4, 32, 128), (4, 128, 32)],
+        ),
+        (lambda a, b, c: (a @ b).sum(-1) @ c, [(128, 128, 16), (128, 16, 128), (128, 128)]),
+        (lambda a, b, c: a @ b @ c, [(4, 128, 32), (4, 32, 128), (4, 128, 32)]),
+    ],
+)
+def test_chains_of_matmuls_that_only_resemble_attention(function, shapes, on_device):
+    inputs = [whole(*shape) for shape in shapes]
+    assert torch.equal(on_device(function, *inputs)[0], function(*inputs))
+
+
+def test_a_routine_with_two_results_can_prepare_weights():
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            scale = self.weight.abs().amax(-1, keepdim=True)
+            return x @ (self.weight / scale).T * scale.T
+
+    layer, x = Scaled(256, 256), torch.randn(4, 256)
+    torch.testing.assert_close(torch_neuronx.trace(layer, x, compiler_args=EXACT)(x), layer(x))
+
+
+def test_a_routine_that_finds_no_memory_says_so():
+    code = """
+        import resource, psutil, torch, torch_neuronx
+        q, k = torch.ones(2, 24, 8), torch.ones(2, 2**20, 8)
+        traced = torch_neuronx.trace(lambda q, k: (q @ k.mT).softmax(-1) @ k, (q, k))
+        traced(q, k)
+        # Room for the two packed matrices, and not for a block of scores.
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 240 * 2**20, -1))
+        try:
+            traced(q, k)
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "Out of memory\n" in python(code, NEURON_CC_FLAGS=EXACT)

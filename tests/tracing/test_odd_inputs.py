@@ -1,5 +1,6 @@
 """Tensors and paths that are legal but rare, in a trace and on the lazy device."""
 
+import logging
 import math
 import os
 import runpy
@@ -53,7 +54,10 @@ def test_an_odd_tensor_gives_the_cpus_answer_and_stays_intact(kind, run):
 @pytest.mark.parametrize(
     "name", ["a b é $(touch ran) 'q\" \\ %s\n", os.fsdecode(b"latin-\xe9")], ids=["marks", "bytes"]
 )
-def test_any_characters_may_name_the_script_and_its_folders(name, tmp_path, monkeypatch):
+def test_any_characters_may_name_the_script_and_its_folders(name, tmp_path, monkeypatch, request):
+    # xdist cannot pass on a log line that quotes such a name.
+    logging.disable()
+    request.addfinalizer(lambda: logging.disable(logging.NOTSET))
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / name).mkdir()
     monkeypatch.setenv("NEURON_COMPILE_CACHE_URL", str(folder / "cache"))

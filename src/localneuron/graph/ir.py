@@ -194,6 +194,10 @@ class Graph:
         return [node for node in reachable(self.outputs) if node.op != "parameter"]
 
     @cached_property
+    def output_set(self) -> frozenset[Node]:
+        return frozenset(self.outputs)
+
+    @cached_property
     def users(self) -> dict[Node, list[Node]]:
         users: dict[Node, list[Node]] = {node: [] for node in (*self.inputs, *self.nodes)}
         for node in self.nodes:

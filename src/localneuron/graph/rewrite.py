@@ -56,12 +56,13 @@ def rewrite(graph: Graph, rule: Rule, *, deep: bool = True) -> Graph:
 
 def substitute(graph: Graph, inputs: Sequence[Node], replacements: Mapping[Node, Node]) -> Graph:
     """A graph over `inputs` in which each key of `replacements` has given way to its value."""
-    arguments = [replacements.get(parameter, parameter) for parameter in graph.inputs]
-
-    def build(node: Node, operands: list[Node]) -> Node:
-        return replacements[node] if node in replacements else node.clone(operands)
-
-    return Graph(inputs, rebuild(graph, arguments, build))
+    new = {parameter: replacements.get(parameter, parameter) for parameter in graph.inputs}
+    for node in graph.nodes:
+        new[node] = (
+            replacements[node] if node in replacements else node.clone([new[x] for x in node.operands])
+        )
+        attribute_to(node.source, [new[node]])
+    return Graph(inputs, [new[output] for output in graph.outputs])
 
 
 def apply(graph: Graph, arguments: Sequence[Node], source: Source | None = None) -> list[Node]:

@@ -28,6 +28,7 @@ from localneuron.runtime.host.executables import Shelf
 from localneuron.runtime.host.program import Weight
 from localneuron.runtime.ledger import Booking, Category
 from localneuron.runtime.model import Model
+from localneuron.runtime.spill import Spill
 
 Shard = MutableMapping[str, Tensor]  # One rank's weights.
 
@@ -154,9 +155,10 @@ class ShardedModel(nn.Module):
             weights: list[dict[str, Weight]] = [{} for _ in range(self.degree)]
             if not settings.DRY.get():
                 self._check(shards)
-                for label in self.weight_types:
-                    for own, weight in zip(weights, self._taken(shards, label, copy), strict=True):
-                        own[label] = weight
+                with Spill(self.degree * self.predicted_bytes()["weights"]) as spill:
+                    for label in self.weight_types:
+                        for own, weight in zip(weights, self._taken(shards, label, copy, spill), strict=True):
+                            own[label] = weight
             self._weights, self._spans = weights, {}
             self.reset_state()
 
@@ -171,14 +173,14 @@ class ShardedModel(nn.Module):
                     cause = f"{label} {found}, and the model takes {list(type.shape)}"
                     raise InputError(subject, cause=cause, fix=fix)
 
-    def _taken(self, shards: Sequence[Shard], label: str, copy: bool) -> Iterator[Weight]:
+    def _taken(self, shards: Sequence[Shard], label: str, copy: bool, spill: Spill) -> Iterator[Weight]:
         """Ranks that hold the same memory get the same weight."""
         dtype, made = TORCH_DTYPES[self.weight_types[label].dtype], dict[Hashable, Weight]()
         for tensor in [shard.pop(label).detach() for shard in shards]:
             key = tensor.data_ptr(), tensor.stride()
             if key not in made:
                 own = tensor.to(dtype, copy=copy or tensor.data_ptr() % 64 != 0).contiguous()
-                made[key] = Weight(to_numpy(own), identity=object())
+                made[key] = spill.weight(to_numpy(own))
             yield made[key]
 
     def reset_state(self) -> None:

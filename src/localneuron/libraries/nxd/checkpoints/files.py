@@ -67,8 +67,10 @@ def read(path: Path, holds_objects: bool = False) -> Any:
 
     def load(file: Path | str, weights_only: bool = True) -> Any:
         try:
-            with torch.serialization.safe_globals([saving.TensorReference]):
-                return torch.load(file, "cpu", weights_only=weights_only)
+            torch.serialization.add_safe_globals(
+                [saving.TensorReference]
+            )  # For good: torch_xla needs it too.
+            return torch.load(file, "cpu", weights_only=weights_only)
         except FileNotFoundError:
             raise MissingCheckpointError(
                 f"The checkpoint lacks {file}", cause="there is no such file"

@@ -5,6 +5,7 @@ Arithmetic is exact IEEE. `exponential`, `erf` and `tanh` are within 4 units of 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from localneuron.runtime.host.routines.llvm import Value
 from localneuron.runtime.host.routines.vectors import as_floats, multiply_add, same
@@ -62,12 +63,7 @@ def _sigmoid_shaped(x: Value, above: Sequence[float], below: Sequence[float], en
     return _between(is_flat.select(x, ratio), -1, 1)
 
 
-def _extreme(predicate: str) -> Callable[[Value, Value], Value]:
-    """A NaN in either wins."""
-    return lambda x, y: (x.compare(f"fcmp {predicate}", y) | x.compare("fcmp uno", x)).select(x, y)
-
-
-_maximum, _minimum = _extreme("ogt"), _extreme("olt")
+_maximum, _minimum = partial(_intrinsic, "maximum"), partial(_intrinsic, "minimum")
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "abs": lambda x: _intrinsic("fabs", x),

@@ -88,11 +88,15 @@ def _attention_from(graph: Graph, scores: Node) -> Region | None:
     columns = scores.shape[-1]
     *_, region = Region(graph, [scores], scores.size // columns, columns).growing((), reduces=True)
     weights = region.nodes[-1]
-    if region.exits != [weights] or weights in graph.outputs or len(graph.users[weights]) != 1:
+    if region.exits != [weights] or weights in graph.output_set or len(graph.users[weights]) != 1:
         return None
     (mixed,) = graph.users[weights]
     is_matmul = is_stacked_matmul(mixed) and is_candidate(mixed) and mixed.operands[0] is weights
-    return region if is_matmul and weights.shape[-2:] == scores.shape[-2:] else None
+    return (
+        region
+        if is_matmul and (weights.size, weights.shape[-2:]) == (scores.size, scores.shape[-2:])
+        else None
+    )
 
 
 def fuse_attention(graph: Graph, chooser: Chooser) -> Graph:

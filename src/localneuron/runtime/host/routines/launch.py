@@ -8,14 +8,15 @@ import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from localneuron.runtime.host.routines.llvm import Function, Value, Variable
+from localneuron.runtime.host.routines.llvm import Function, Index, Value, Variable
 
 LAUNCH = "localneuron_launch"
 
 # Offsets and values in XLA's xla/ffi/api/c_api.h, version 0.3.
 _EXTENSION, _API, _CONTEXT = 8, 16, 24  # In a call frame.
 _OPERANDS, _RESULTS, _LIST_SIZE, _LIST_ITEMS = 40, 80, 16, 32
-_BUFFER_DATA, _SCHEDULE = 24, 136
+_BUFFER_DATA, _CREATE_ERROR, _SCHEDULE = 24, 48, 136
+_ERROR_REQUEST_BYTES, _SCHEDULE_REQUEST_BYTES, _RESOURCE_EXHAUSTED = 28, 40, 8
 _EXTENSION_KIND, _METADATA_KIND, _METADATA = 8, 1, 24
 _VERSION = {8: 24, 16: 0, 24: 3 << 32}  # In the metadata: the size of the version, no extension, and 0.3.
 
@@ -23,6 +24,7 @@ _VERSION = {8: 24, 16: 0, 24: 3 << 32}  # In the metadata: the size of the versi
 _USERS, _FINISHED, _JOINED, _TASK, _TASKS, _BUFFERS, _RANGES = 0, 8, 16, 24, 32, 40, 64
 _CACHE_LINE, _HUGE_PAGE = 64, 2**21
 _MOST_BUFFERS = 96
+_HAS_FAILED = 8 * _MOST_BUFFERS  # A word after the pointers to the buffers.
 _MOST_ON_STACK = 2**16
 
 
@@ -33,7 +35,11 @@ def scratch(code: Function, size: int) -> Iterator[Value]:
         yield code.allocate(f"[{size} x i8]")
         return
     sizes = code.constant(_CACHE_LINE), code.constant(size + -size % _CACHE_LINE)
-    yield (memory := code.call("ptr", "aligned_alloc", *sizes))
+    memory = code.call("ptr", "aligned_alloc", *sizes)
+    with code.when(memory.equals(0)):
+        (code.parameters[0] + _HAS_FAILED).store(1)
+        code.line("ret void")
+    yield memory
     code.call("void", "free", memory)
 
 
@@ -82,7 +88,8 @@ def _answer_metadata(frame: Value) -> None:
 
 def _gather_buffers(frame: Value) -> Value:
     code = frame.code
-    buffers = place = code.allocate(f"[{_MOST_BUFFERS} x ptr]")
+    buffers = place = code.allocate(f"[{_MOST_BUFFERS + 1} x ptr]")
+    (buffers + _HAS_FAILED).store(0)
     for part in (_OPERANDS, _RESULTS):
         count, items = (frame + part + _LIST_SIZE).load("i64"), (frame + part + _LIST_ITEMS).load("ptr")
         for index in code.range(count):
@@ -100,6 +107,21 @@ def _ask_for_huge_pages(frame: Value, size: Value) -> None:
         code.call("i32", "madvise", start, end - start, code.constant(mmap.MADV_HUGEPAGE, "i32"))
 
 
+def _ask_xla(frame: Value, function: int, size: int, *fields: Index) -> Value:
+    """A request starts with its size, and with no extension."""
+    request = frame.code.allocate(f"[{2 + len(fields)} x i64]")
+    for place, field in enumerate([size, 0, *fields]):
+        (request + 8 * place).store(field)
+    return frame.code.call("ptr", ((frame + _API).load("ptr") + function).load("ptr"), request)
+
+
+def _fail_if(frame: Value, condition: Value) -> None:
+    code = frame.code
+    with code.when(condition):
+        message = code.text("no_memory", "Out of memory")
+        code.line(f"ret {_ask_xla(frame, _CREATE_ERROR, _ERROR_REQUEST_BYTES, message, _RESOURCE_EXHAUSTED)}")
+
+
 def _launch(threads: int) -> Function:
     code = Function(LAUNCH, "ptr", ["ptr", "ptr", "i64", "i64"])
     frame, task, tasks, result_bytes = code.parameters
@@ -107,16 +129,13 @@ def _launch(threads: int) -> Function:
     _ask_for_huge_pages(frame, result_bytes)
     buffers, helpers = _gather_buffers(frame), tasks.at_most(threads) - 1
     job = code.call("ptr", "calloc", code.constant(threads + 1), code.constant(_CACHE_LINE))
+    _fail_if(frame, job.equals(0))
     for offset, value in {_USERS: helpers + 1, _TASK: task, _TASKS: tasks, _BUFFERS: buffers}.items():
         (job + offset).store(value)
     with code.when(code.constant(0) < helpers):
-        request, context = code.allocate("[5 x i64]"), (frame + _CONTEXT).load("ptr")
-        for place, field in enumerate(
-            [code.constant(40), code.constant(0), context, Value(code, "ptr", "@help"), job]
-        ):
-            (request + 8 * place).store(field)
+        context, task_of_helper = (frame + _CONTEXT).load("ptr"), Value(code, "ptr", "@help")
         for _ in code.range(helpers):
-            error = code.call("ptr", ((frame + _API).load("ptr") + _SCHEDULE).load("ptr"), request)
+            error = _ask_xla(frame, _SCHEDULE, _SCHEDULE_REQUEST_BYTES, context, task_of_helper, job)
             with code.when(error.compare("icmp ne", 0)):  # There is no pool, so the caller does it all.
                 (job + _USERS).fetch_add(-1)
     code.line(f"call void @work({job})")
@@ -126,6 +145,7 @@ def _launch(threads: int) -> Function:
             code.call("i32", "sched_yield")
         goes_on.set(is_unfinished)
     _leave(job)
+    _fail_if(frame, (buffers + _HAS_FAILED).load("i64").equals(1))
     code.line("ret ptr null")
     return code
 

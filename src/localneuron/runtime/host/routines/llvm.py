@@ -170,6 +170,10 @@ class Function:
         self.declarations[f"@zeros{size} = internal constant [{size} x i8] zeroinitializer, align 64"] = None
         return Value(self, "ptr", f"@zeros{size}")
 
+    def text(self, name: str, words: str) -> Value:
+        self.declarations[f'@{name} = internal constant [{len(words) + 1} x i8] c"{words}\\00"'] = None
+        return Value(self, "ptr", f"@{name}")
+
     def call(self, result: str, target: str | Value, *arguments: Value) -> Value:
         """`target` is a pointer, or the name of an intrinsic or of a function of the process."""
         if isinstance(target, str):

@@ -45,7 +45,7 @@ class Region:
     @property
     def exits(self) -> list[Node]:
         inside, graph = set(self.nodes), self.graph
-        return [x for x in self.nodes if x in graph.outputs or not inside.issuperset(graph.users[x])]
+        return [x for x in self.nodes if x in graph.output_set or not inside.issuperset(graph.users[x])]
 
     def growing(self, taken: Container[Node], reduces: bool) -> Iterator["Region"]:
         """This region, and then each larger one, until the next user of it does not fit."""
