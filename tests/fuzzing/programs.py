@@ -123,6 +123,8 @@ def _is_defined(kind, code, a, b, dtype):
     takes_b = bool(re.search(r"\bb\b", code))
     if kind == "write" and (overlaps(a) or (takes_b and a.untyped_storage() is b.untyped_storage())):
         return False
+    if code == "a @ b" and a.dtype != b.dtype:  # Only the CPU's kernel takes that, if they are empty.
+        return False
     if "a > 0, n" in code and not a.dim():  # Such an index is read as a Python bool, which a trace freezes.
         return False
     if kind == "write":
@@ -138,9 +140,8 @@ def _step(rng, tensors, is_last, is_traced):
     x, kind = tensors[a], rng.choices(["view", "exact", "write", "cut"], [3, 5, 3, 0 if is_traced else 1])[0]
     if kind == "view":
         view = rng.choice(VIEWS)
-        if view.__name__ == "_as_strided" and x._is_view() and x.requires_grad:
-            raise ValueError("autograd does not define the gradient of what lies outside the view")
-        return Step(kind, view(rng, x), a, a, {})
+        is_part = not x.is_contiguous() or x.nbytes < x.untyped_storage().nbytes()
+        return Step(kind, view(rng, x), a, a, {"leaves_its_base": view.__name__ == "_as_strided" and is_part})
     kind = "inexact" if is_last and x.is_floating_point() else kind
     code = rng.choice(
         _choices(
@@ -195,6 +196,8 @@ def check(seed):
         else:
             actual = program.run([x.to("xla") for x in program.inputs])
             torch_xla.sync()
+    if any(step.values.get("leaves_its_base") for step in program.steps):
+        actual, gradients = (actual[0], []), []  # Autograd defines no gradient for what lies outside a view.
     is_narrow = any(x.dtype in (torch.bfloat16, torch.float16) for x in expected)
     exact = len(expected) - (program.steps[-1].kind == "inexact")
     for number, (ours, theirs) in enumerate(zip(actual[0] + actual[1], expected + gradients, strict=True)):

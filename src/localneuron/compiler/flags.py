@@ -74,12 +74,17 @@ class Flag:
     keywords: dict[str, Any]
 
 
-def _flag(names: str, effect: str, evidence: str = "manual", **keywords: Any) -> Flag:
+def make_flag(names: str, effect: str, evidence: str = "manual", **keywords: Any) -> Flag:
     return Flag(tuple(names.split()), effect, evidence, keywords)
 
 
+def suggestion(word: str, known: Sequence[Flag]) -> str:
+    near = difflib.get_close_matches(word.partition("=")[0], [name for f in known for name in f.names], n=1)
+    return f"Did you mean {near[0]}?" if near else ""
+
+
 def _switch(names: str, effect: str, evidence: str = "manual") -> Flag:
-    return _flag(names, effect, evidence, action="store_true")
+    return make_flag(names, effect, evidence, action="store_true")
 
 
 def _spelt(**synonyms: str) -> Callable[[str], str]:
@@ -103,17 +108,19 @@ def _amount(text: str) -> int:
     return int(text)
 
 
-_TUNING = "No effect: it tunes the vendor's optimiser, and changes no value."
+TUNING = "No effect: it tunes the vendor's optimiser, and changes no value."
 
 # These steer the compile cache. `trace` and the `neuronx-cc` command accept them, and use no cache.
 CACHE_FLAGS = (
-    _flag("--cache_dir", "The compile cache: a folder, or `s3://bucket/prefix`.", metavar="URL"),
-    _flag("--cache_size", "Evict stale cache entries above this many bytes (default: 100 GB).", type=_amount),
-    _flag("--cache_ttl", "Days without use after which an entry is stale (default: 30).", type=_amount),
+    make_flag("--cache_dir", "The compile cache: a folder, or `s3://bucket/prefix`.", metavar="URL"),
+    make_flag(
+        "--cache_size", "Evict stale cache entries above this many bytes (default: 100 GB).", type=_amount
+    ),
+    make_flag("--cache_ttl", "Days without use after which an entry is stale (default: 30).", type=_amount),
     _switch("--no_cache", "Compile each lazy graph, and store nothing."),
     _switch("--retry_failed_compilation", "Compile a graph again although its failure is cached."),
-    _flag("--log_level", "What the cache logs: info (the default), warning or error.", type=verbosity),
-    _flag(
+    make_flag("--log_level", "What the cache logs: info (the default), warning or error.", type=verbosity),
+    make_flag(
         "--dump --compile_workdir",
         "Also write each lazy graph's HLO and NEFF to this folder.",
         "public log",
@@ -122,21 +129,23 @@ CACHE_FLAGS = (
 )
 
 FLAGS = (
-    _flag("--framework", "The input's format.", type=str.upper, choices=["XLA"]),
-    _flag("--target", "The chip to compile for.", type=_spelt(), choices=[t for t in TARGETS if t != INF1]),
-    _flag(
+    make_flag("--framework", "The input's format.", type=str.upper, choices=["XLA"]),
+    make_flag(
+        "--target", "The chip to compile for.", type=_spelt(), choices=[t for t in TARGETS if t != INF1]
+    ),
+    make_flag(
         "--auto-cast",
         "Which fp32 operators are rounded: those on the tensor engine (the default), all, or none.",
         type=_spelt(matmul="matmult"),
         choices=["matmult", "all", "none"],
     ),
-    _flag(
+    make_flag(
         "--auto-cast-type",
         "The format that they are rounded to (default: bf16).",
         type=_spelt(),
         choices=["bf16", "fp16", "tf32", "fp8_e4m3"],
     ),
-    _flag(
+    make_flag(
         "--logical-nc-config -lnc --lnc",
         "Physical cores in a logical one, on trn2 (default: 2).",
         type=int,
@@ -150,31 +159,31 @@ FLAGS = (
         "--enable-saturate-infinity",
         "Infinities that enter the tensor engine become the largest finite value. No effect on trn2.",
     ),
-    _flag("--output", "The NEFF to write (default: file.neff).", metavar="FILE"),
-    _flag("--logfile", "The log to write (the command's default: log-neuron-cc.txt).", metavar="FILE"),
-    _flag("--verbose", "What to print: debug, info, warning, error or critical.", type=verbosity),
-    _flag(
+    make_flag("--output", "The NEFF to write (default: file.neff).", metavar="FILE"),
+    make_flag("--logfile", "The log to write (the command's default: log-neuron-cc.txt).", metavar="FILE"),
+    make_flag("--verbose", "What to print: debug, info, warning, error or critical.", type=verbosity),
+    make_flag(
         "--model-type",
-        _TUNING,
+        TUNING,
         type=_spelt(**{"transformer-inference": "transformer"}),  # Deprecated, but samples still set it.
         choices=["generic", "transformer", "unet-inference"],
     ),
-    _flag(
+    make_flag(
         "--distribution-strategy --distribution_strategy",
-        _TUNING,
+        TUNING,
         type=_spelt(nemo="llm-training"),
         choices=["generic", "llm-training"],
     ),
-    _flag("--optlevel -O", _TUNING, type=int, choices=[1, 2, 3]),
-    _switch("--enable-experimental-O1", _TUNING),
-    _switch("--enable-fast-context-switch", _TUNING),
-    _switch("--disable-dge", _TUNING),
-    _flag("--num-parallel-jobs", "No effect: a compile is one job.", type=int),
+    make_flag("--optlevel -O", TUNING, type=int, choices=[1, 2, 3]),
+    _switch("--enable-experimental-O1", TUNING),
+    _switch("--enable-fast-context-switch", TUNING),
+    _switch("--disable-dge", TUNING),
+    make_flag("--num-parallel-jobs", "No effect: a compile is one job.", type=int),
     _switch("--enable-fast-loading-neuron-binaries", "No effect: NEFFs are always uncompressed."),
-    _flag("--tensorizer-options", _TUNING, "public log"),
-    _flag("--layer-unroll-factor", _TUNING, "public log", type=int),
-    _flag("--hbm-scratchpad-page-size", _TUNING, "public log", type=int),
-    _flag("--pipeline", _TUNING, "public log", nargs="+"),
+    make_flag("--tensorizer-options", TUNING, "public log"),
+    make_flag("--layer-unroll-factor", TUNING, "public log", type=int),
+    make_flag("--hbm-scratchpad-page-size", TUNING, "public log", type=int),
+    make_flag("--pipeline", TUNING, "public log", nargs="+"),
     *CACHE_FLAGS,
 )
 
@@ -229,8 +238,6 @@ def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[
                 cause="it is one of the vendor's internal flags",
             )
         elif word.startswith("-"):
-            names = [name for flag in FLAGS for name in flag.names]
-            near = difflib.get_close_matches(word.partition("=")[0], names, n=1)
-            raise usage_error(f"unrecognized arguments: {word}", f"Did you mean {near[0]}?" if near else "")
+            raise usage_error(f"unrecognized arguments: {word}", suggestion(word, FLAGS))
     known = {field.name: getattr(given, field.name) for field in fields(Options) if field.name in given}
     return Options(**{**defaults, **known}), [word for word in rest if not word.startswith("-")]

@@ -1,12 +1,11 @@
 """The options of `neuron-cc compile`."""
 
 import argparse
-import difflib
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from localneuron.compiler.errors import BAD_USAGE, CompileError
-from localneuron.compiler.flags import PIPELINE_CORES, Flag, Options, verbosity
+from localneuron.compiler.flags import PIPELINE_CORES, TUNING, Options, make_flag, suggestion, verbosity
 from localneuron.hardware.chips import INF1
 from localneuron.hardware.instances import largest_of
 
@@ -23,11 +22,6 @@ _CASTS = {
 _PRESETS = {"all": ("fp32-cast-all", "fast-relayout"), "none": ("fp32-cast-matmult-bf16", "no-fast-relayout")}
 _CAST_WORDS = tuple(f"fp32-cast-{name}" for name in _CASTS)
 _RELAYOUTS = ("fast-relayout", "no-fast-relayout")
-_TUNING = "No effect: it tunes the vendor's optimiser, and changes no value."
-
-
-def _flag(names: str, effect: str, evidence: str = "manual", **keywords: Any) -> Flag:
-    return Flag(tuple(names.split()), effect, evidence, keywords)
 
 
 def _cores(text: str) -> int:
@@ -38,27 +32,37 @@ def _cores(text: str) -> int:
 
 
 FLAGS = (
-    _flag("--framework", "The input's format.", type=str.upper, choices=FRAMEWORKS),
-    _flag("--io-config", "The inputs' shapes and types, and the outputs: JSON, or a file of it."),
-    _flag("--output", "The NEFF to write (default: out.neff).", metavar="FILE"),
-    _flag(f"{PIPELINE_CORES} --num-neuroncores", "The cores that the model spans.", type=_cores, metavar="N"),
-    _flag(
+    make_flag("--framework", "The input's format.", type=str.upper, choices=FRAMEWORKS),
+    make_flag("--io-config", "The inputs' shapes and types, and the outputs: JSON, or a file of it."),
+    make_flag("--output", "The NEFF to write (default: out.neff).", metavar="FILE"),
+    make_flag(
+        f"{PIPELINE_CORES} --num-neuroncores", "The cores that the model spans.", type=_cores, metavar="N"
+    ),
+    make_flag(
         "--fast-math",
         "Which fp32 operators are rounded, and whether transposes are (default: all).",
         nargs="+",
         action="extend",
         choices=[*_PRESETS, *_CAST_WORDS, *_RELAYOUTS],
     ),
-    _flag("--fp32-cast", "The older spelling of the cast. It wins over --fast-math.", choices=list(_CASTS)),
-    _flag("--verbose", "What to print: DEBUG, INFO, WARN or ERROR.", type=verbosity),
-    _flag("--logfile", "A log to write.", "public log", metavar="FILE"),
-    _flag("--enable-saturate-infinity", "No effect: no infinity turns into NaN here.", action="store_true"),
-    _flag("--enable-fast-loading-neuron-binaries", "No effect: NEFFs are uncompressed.", action="store_true"),
-    _flag("--enable-fast-context-switch", _TUNING, action="store_true"),
-    _flag("--optlevel -O", _TUNING, type=int),
-    _flag("--batching_en --rematerialization_en --spill_dis --static-weights", _TUNING, action="store_true"),
-    _flag("--sb_size --enable-replication --tensor-layout-heuristics", _TUNING, metavar="VALUE"),
-    _flag("--pipeline", _TUNING, "public log", nargs="+"),
+    make_flag(
+        "--fp32-cast", "The older spelling of the cast. It wins over --fast-math.", choices=list(_CASTS)
+    ),
+    make_flag("--verbose", "What to print: DEBUG, INFO, WARN or ERROR.", type=verbosity),
+    make_flag("--logfile", "A log to write.", "public log", metavar="FILE"),
+    make_flag(
+        "--enable-saturate-infinity", "No effect: no infinity turns into NaN here.", action="store_true"
+    ),
+    make_flag(
+        "--enable-fast-loading-neuron-binaries", "No effect: NEFFs are uncompressed.", action="store_true"
+    ),
+    make_flag("--enable-fast-context-switch", TUNING, action="store_true"),
+    make_flag("--optlevel -O", TUNING, type=int),
+    make_flag(
+        "--batching_en --rematerialization_en --spill_dis --static-weights", TUNING, action="store_true"
+    ),
+    make_flag("--sb_size --enable-replication --tensor-layout-heuristics", TUNING, metavar="VALUE"),
+    make_flag("--pipeline", TUNING, "public log", nargs="+"),
 )
 
 
@@ -109,9 +113,7 @@ def parse_command(words: Sequence[str]) -> tuple[Options, list[str], str | None]
     add_flags(parser)
     given, rest = parser.parse_known_args(list(words))
     for word in (word for word in rest if word.startswith("-")):
-        names = [name for flag in FLAGS for name in flag.names]
-        near = difflib.get_close_matches(word.partition("=")[0], names, n=1)
-        raise usage_error(f"unrecognized arguments: {word}", f"Did you mean {near[0]}?" if near else "")
+        raise usage_error(f"unrecognized arguments: {word}", suggestion(word, FLAGS))
     return _options(given), rest, given.io_config
 
 

@@ -64,12 +64,10 @@ def _compact(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def read(path: Path, holds_objects: bool = False) -> Any:
     """In either serialization. Only a file that `holds_objects` of the user's may run a pickle's code."""
+    torch.serialization.add_safe_globals([saving.TensorReference])  # For good, as `torch_xla` needs it.
 
     def load(file: Path | str, weights_only: bool = True) -> Any:
         try:
-            torch.serialization.add_safe_globals(
-                [saving.TensorReference]
-            )  # For good: torch_xla needs it too.
             return torch.load(file, "cpu", weights_only=weights_only)
         except FileNotFoundError:
             raise MissingCheckpointError(

@@ -8,6 +8,10 @@ NOT_BUILT = [
         "private modules, but for `attention_isa_kernel`; its `docs`, but for LayerNorm; `FrameworkKernel`",
         "The import fails.",
     ),
+    (
+        "A jitted kernel that is pickled, used as a method, or simulated through `partial`",
+        "Python's own error.",
+    ),
     ("Kernels and custom operators that the real SDK built", "`NotImplementedError`."),
     (
         "A mask that is no rectangle, on a matmul, a transpose, a scan, a gather or a search; a tile "
