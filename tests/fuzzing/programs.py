@@ -123,7 +123,10 @@ def _is_defined(kind, code, a, b, dtype):
     takes_b = bool(re.search(r"\bb\b", code))
     if kind == "write" and (overlaps(a) or (takes_b and a.untyped_storage() is b.untyped_storage())):
         return False
-    if code == "a @ b" and a.dtype != b.dtype:  # Only the CPU's kernel takes that, if they are empty.
+    is_mixed = (code == "a @ b" and a.dtype != b.dtype) or ("einsum" in code and a.dtype == torch.bool)
+    if (
+        is_mixed and not a.numel() * b.numel()
+    ):  # The CPU's matmul forgets to check the types of empty matrices.
         return False
     if "a > 0, n" in code and not a.dim():  # Such an index is read as a Python bool, which a trace freezes.
         return False

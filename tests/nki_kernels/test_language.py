@@ -1,5 +1,8 @@
 """`nki.language` against NumPy and PyTorch."""
 
+import functools
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -414,3 +417,15 @@ def test_a_chunked_scan_is_the_recurrence():
         state = np.exp(step[:, t, None] * rates) * state + (step * signal)[:, t, None] * gains[:, t]
         expected.append(state @ readouts[:, t])
     close(subjects.selective_scan(step, signal, rates, gains, readouts, chunk=8), np.stack(expected, 1), 1e-4)
+
+
+@nki.jit
+def scaled(x, factor):
+    result = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+    nl.store(result, nl.load(x) * factor)
+    return result
+
+
+def test_a_kernel_can_be_pickled_and_partly_applied():
+    kernel = functools.partial(pickle.loads(pickle.dumps(scaled)), factor=3.0)
+    close(nki.simulate_kernel(kernel, X), X * 3)

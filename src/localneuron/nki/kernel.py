@@ -3,6 +3,7 @@
 import functools
 import importlib
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,12 @@ class Kernel:
 
     def recorded_state(self) -> Any:
         return self.func, self.options, self.grid
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Its function cannot be pickled by name, since that name is now the kernel's."""
+        name = getattr(self, "__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         grid = listed([dim.size for dim in self.grid]) if self.grid else ""
@@ -256,4 +263,6 @@ def traced(func: Any = None, grid: Any = None, **kwargs: Any) -> Any:
 
 def simulate_kernel(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a kernel on NumPy arrays, without a core. Only here does `nl.device_print` print."""
+    if isinstance(kernel, functools.partial):
+        return simulate_kernel(kernel.func, *kernel.args, *args, **kernel.keywords | kwargs)
     return Kernel.of(kernel, mode="simulation")(*args, **kwargs)

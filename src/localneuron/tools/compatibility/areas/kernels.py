@@ -9,7 +9,7 @@ NOT_BUILT = [
         "The import fails.",
     ),
     (
-        "A jitted kernel that is pickled, used as a method, or simulated through `partial`",
+        "A jitted kernel as a method of a class",
         "Python's own error.",
     ),
     ("Kernels and custom operators that the real SDK built", "`NotImplementedError`."),
