@@ -11,7 +11,7 @@ from localneuron import events
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import TensorType
-from localneuron.runtime.host import executables, xla
+from localneuron.runtime.host import cpu, executables, xla
 from support import python
 
 _builds = []
@@ -49,8 +49,8 @@ def test_damaged_or_misplaced_machine_code_is_never_loaded(cache, tmp_path):
 
 def test_another_processor_or_thread_count_builds_again(cache, monkeypatch):
     assert is_built(cache)
-    features = {**xla._cpu(), "flags": "sse2"}
-    monkeypatch.setattr(xla, "_cpu", lambda: features)
+    features = {**cpu.description(), "flags": "sse2"}
+    monkeypatch.setattr(cpu, "description", lambda: features)
     assert is_built(cache)
     monkeypatch.setattr(xla._started(), "threads", 99)
     assert is_built(cache) and not is_built(cache)

@@ -124,9 +124,7 @@ def _is_defined(kind, code, a, b, dtype):
     if kind == "write" and (overlaps(a) or (takes_b and a.untyped_storage() is b.untyped_storage())):
         return False
     is_mixed = (code == "a @ b" and a.dtype != b.dtype) or ("einsum" in code and a.dtype == torch.bool)
-    if (
-        is_mixed and not a.numel() * b.numel()
-    ):  # The CPU's matmul does not check empty matrices' types.
+    if is_mixed and not a.numel() * b.numel():  # The CPU's matmul does not check empty matrices' types.
         return False
     if "a > 0, n" in code and not a.dim():  # Such an index is read as a Python bool, which a trace freezes.
         return False

@@ -9,7 +9,7 @@ SCRIPT, OURS = ROOT / "parity" / "parity.py", ROOT / "parity" / "localneuron-trn
 
 @pytest.mark.parametrize(
     ("probes", "count"),
-    [(["matmul_with_the_default_cast", "sorting"], 2), pytest.param([], 22, marks=pytest.mark.exhaustive)],
+    [(["matmul_with_the_default_cast"], 1), pytest.param([], 22, marks=pytest.mark.exhaustive)],
 )
 def test_the_shipped_results_are_todays(probes, count, tmp_path):
     assert command("python", SCRIPT, "run", tmp_path / "new.json", *probes).returncode == 0

@@ -244,6 +244,7 @@ def test_a_routine_with_two_results_can_prepare_weights():
     torch.testing.assert_close(torch_neuronx.trace(layer, x, compiler_args=EXACT)(x), layer(x))
 
 
+@pytest.mark.exhaustive
 def test_a_routine_that_finds_no_memory_says_so():
     code = """
         import resource, psutil, torch, torch_neuronx

@@ -113,7 +113,7 @@ def test_the_exporter_adds_up_periods_and_outlives_processes_and_bad_lines(start
     print(json.dumps(later), file=exporter.stdin, flush=True)
     samples = scraped(exporter, lambda sample: sample.labels.get("ami_id") == "last")
     assert [(s.labels["runtime_tag"], s.value) for s in samples if s.value and "runtime_tag" in s.labels] == [
-        (TAG, 6)
+        (TAG.replace("\t", r"\t"), 6)  # Control characters are spelt out.
     ]
 
 
