@@ -26,7 +26,7 @@ def job(ranks, names, variables=None, is_slow=False):
     [
         job(2, ON_TWO, ON_CPU),
         job(2, "hugging_face lightning", ON_CPU, is_slow=True),
-        job(4, "four_interleaved_stages all_three", ON_CPU),
+        job(4, "four_interleaved_stages all_three", ON_CPU, is_slow=True),
         job(2, "one_forward_one_backward layers"),
         job(
             2,
