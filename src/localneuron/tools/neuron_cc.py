@@ -1,7 +1,6 @@
 """`neuron-cc`: compile a TensorFlow, MXNet or XLA model to a NEFF for Inf1."""
 
 import argparse
-import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from localneuron import versions
 from localneuron.compiler.inf1 import flags, operators
-from localneuron.compiler.neff.header import VERSION
 from localneuron.errors import NotBuiltError
 from localneuron.tools.command import run_command
+from localneuron.tools.compiler_version import version_text
 
 if TYPE_CHECKING:
     from localneuron.compiler.program import Program
@@ -34,18 +33,6 @@ def _parser() -> argparse.ArgumentParser:
     listing = commands.add_parser("list-operators", help="List the operators that Inf1 takes.")
     listing.add_argument("--framework", type=str.upper, choices=flags.FRAMEWORKS, required=True)
     return parser
-
-
-def _version() -> str:
-    return "\n".join(
-        [
-            f"Neuron Compiler version {versions.NEURON_CC}",
-            "",
-            f"Python version {platform.python_version()}",
-            "NEFF version {}.{}".format(*VERSION),
-            f"Simulated by localneuron {versions.LOCALNEURON}",
-        ]
-    )
 
 
 def _paths(framework: str, names: list[str]) -> list[Path]:
@@ -113,7 +100,11 @@ def _run(arguments: list[str]) -> int:
     given = _parser().parse_args(arguments)
     if not given.version and not given.command:
         raise flags.usage_error("name a command: compile or list-operators", "See `neuron-cc --help`.")
-    print(_version() if given.version else "\n".join(sorted(operators.BY_FRAMEWORK[given.framework])))
+    print(
+        version_text(f"Neuron Compiler version {versions.NEURON_CC}")
+        if given.version
+        else "\n".join(sorted(operators.BY_FRAMEWORK[given.framework]))
+    )
     return 0
 
 

@@ -1,15 +1,14 @@
 """`neuronx-cc`: compile an HLO protobuf to a NEFF."""
 
 import argparse
-import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from localneuron import versions
 from localneuron.compiler import flags, operators
-from localneuron.compiler.neff.header import VERSION
 from localneuron.tools.command import run_command
+from localneuron.tools.compiler_version import version_text
 
 _DEFAULT_LOG = "log-neuron-cc.txt"
 
@@ -26,18 +25,6 @@ def _parser() -> argparse.ArgumentParser:
     listing = commands.add_parser("list-operators", help="List the operators that the real compiler lists.")
     listing.add_argument("--framework", "-framework", type=str.upper, choices=["XLA"], required=True)
     return parser
-
-
-def _version() -> str:
-    return "\n".join(
-        [
-            f"NeuronX Compiler version {versions.NEURONX_CC}",
-            "",
-            f"Python version {platform.python_version()}",
-            "NEFF version {}.{}".format(*VERSION),
-            f"Simulated by localneuron {versions.LOCALNEURON}",
-        ]
-    )
 
 
 def _compile(arguments: Sequence[str]) -> int:
@@ -71,7 +58,11 @@ def _run(arguments: Sequence[str]) -> int:
     given = _parser().parse_args(arguments)
     if not given.version and not given.command:
         raise flags.usage_error("name a command: compile or list-operators", "See `neuronx-cc --help`.")
-    print(_version() if given.version else "\n".join(operators.LISTED))
+    print(
+        version_text(f"NeuronX Compiler version {versions.NEURONX_CC}")
+        if given.version
+        else "\n".join(operators.LISTED)
+    )
     return 0
 
 

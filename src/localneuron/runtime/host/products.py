@@ -28,13 +28,9 @@ def _with_two_rows(dot: Node) -> Node:
 
 
 def _spelt_for_xla(node: Node) -> Node | None:
-    return (
-        shifted_sum(node)
-        if is_depthwise(node)
-        else _with_two_rows(node)
-        if _is_single_bf16_row(node)
-        else None
-    )
+    if is_depthwise(node):
+        return shifted_sum(node)
+    return _with_two_rows(node) if _is_single_bf16_row(node) else None
 
 
 def assign_products(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph:

@@ -33,10 +33,9 @@ class Attention(Routine):
         blocks, writer = count_of(total, most), RowWriter(self.formula, self.processor)
         batch, first, zero = task // blocks, task % blocks * most, code.constant(0)
         rows, first_result = (total - first).at_most(most), batch * total + first
-        size, packed_size = itemsize(self.mixing.input_dtype), itemsize(self.mixing.packed_dtype)
-        in_scores, word_stride = Strided((), ((most, row_bytes // size),)), WORD * size // packed_size
+        in_scores = Strided((), ((most, row_bytes // itemsize(self.mixing.input_dtype)),))
         scoring = replace(self.scoring, rows=most)
-        mixing = replace(self.mixing, rows=most, inputs=in_scores, word_stride=word_stride)
+        mixing = replace(self.mixing, rows=most, inputs=in_scores, has_packed_inputs=False)
         with scratch(code, writer.scratch_bytes + most * row_bytes) as spare:
             scores = spare + writer.scratch_bytes
             for panel in code.range(scoring.panels):

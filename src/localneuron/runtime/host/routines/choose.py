@@ -102,24 +102,20 @@ class Chooser:
         counts = views.size_of(batch), views.size_of(rows), views.size_of(right[2])
         if counts[2] < _FEWEST_COLUMNS or not self._is_worth(packed, counts[1], weight_bytes):
             return None
-        inputs, word_stride = Strided(batch, rows), WORD * itemsize(x.dtype) // itemsize(y.dtype)
-        if views.stride_of(along) != 1:
+        if has_packed_inputs := views.stride_of(along) != 1:
             stored, batch = _packed(processor, stored, batch, rows, along)
             _, strips, words, lanes = stored.shape
             word = WORD // itemsize(x.dtype)
             batch = tuple((size, stride * strips * words * lanes * word) for size, stride in batch)
-            inputs, word_stride = (
-                Strided(batch, ((strips, words * lanes * word), (lanes, word))),
-                lanes * WORD,
-            )
+            rows = (strips, words * lanes * word), (lanes, word)
         product = Product(
             processor,
             batches=counts[0],
             rows=counts[1],
             formula=Formula(counts[2]),
-            inputs=inputs,
+            inputs=Strided(batch, rows),
             input_dtype=x.dtype,
-            word_stride=word_stride,
+            has_packed_inputs=has_packed_inputs,
             run=packed.shape[2],
             packed_dtype=y.dtype,
             packed_batch=packed_batch,
@@ -150,7 +146,6 @@ class Chooser:
             formula=Formula(columns),
             inputs=windows,
             input_dtype=x.dtype,
-            word_stride=WORD * itemsize(x.dtype) // itemsize(kernel.dtype),
             run=packed.shape[2] // windows.taps,
             packed_dtype=kernel.dtype,
             packed_batch=(),

@@ -40,10 +40,17 @@ class Product(Summing):
     rows: int
     inputs: Strided | Windows
     input_dtype: str
-    word_stride: int  # In bytes, along a run of inputs.
     run: int  # The words of the packed matrix that one run of inputs meets.
     packed_dtype: str
     packed_batch: Axis  # Counts matrices.
+    has_packed_inputs: bool = False
+
+    @property
+    def word_stride(self) -> int:
+        """In bytes, along a run of inputs."""
+        if self.has_packed_inputs:
+            return self.processor.lanes * WORD
+        return WORD * itemsize(self.input_dtype) // itemsize(self.packed_dtype)
 
     @cached_property
     def _strips(self) -> int:

@@ -1,0 +1,18 @@
+"""What both compilers print for `--version`."""
+
+import platform
+
+from localneuron import versions
+from localneuron.compiler.neff.header import VERSION
+
+
+def version_text(title: str) -> str:
+    return "\n".join(
+        [
+            title,
+            "",
+            f"Python version {platform.python_version()}",
+            "NEFF version {}.{}".format(*VERSION),
+            f"Simulated by localneuron {versions.LOCALNEURON}",
+        ]
+    )
