@@ -35,6 +35,12 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
 
 
+@pytest.fixture(params=[1, pytest.param(10, marks=pytest.mark.exhaustive)], ids=["usual", "tenfold"])
+def scale(request):
+    """How many times its usual size a stress test has."""
+    return request.param
+
+
 @pytest.fixture(autouse=True, scope="module")
 def cores_given_back():
     """Training takes one core and inference all of them, so no file may inherit another's."""

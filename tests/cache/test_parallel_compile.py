@@ -129,14 +129,14 @@ def test_a_failing_script_compiles_nothing_unless_told_to(cache):
     assert result.returncode == 0 and counts()["done"] == 1
 
 
-def test_machines_on_a_static_schedule_split_the_work(extract):
-    for size in range(1, 7):
+def test_machines_on_a_static_schedule_split_the_work(extract, scale):
+    for size in range(1, 1 + 6 * scale):
         extract(square, size)
     shares = []
     for node in 0, 1:
         result = tool("--command=compile", "--static_schedule", "--world_size=2", f"--node_id={node}")
         shares.append(summary_in(result.stdout)["compilation_summary"]["true"])
-    assert sum(shares) == counts()["done"] == 6
+    assert sum(shares) == counts()["done"] == 6 * scale
 
 
 def locked_compile(cache, extract, **variables):

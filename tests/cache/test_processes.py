@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -35,15 +36,17 @@ def waiting(process):
     return process
 
 
-def test_each_graph_is_compiled_once_however_many_want_it(cache, start):
-    shared = list(range(1, 9))
-    processes = [start(*shared, 100 + number) for number in range(5)]
+def test_each_graph_is_compiled_once_however_many_want_it(cache, start, scale):
+    shared, count = list(range(1, 1 + 8 * scale)), 5 * scale
+    processes = [start(*shared, 100 + number) for number in range(count)]
     for process in processes:
         process.stdin.close()
-    lines = [process.stdout.read().split() for process in processes]
-    assert [process.wait() for process in processes] == [0] * 5
-    assert sum(each.count("compiling") for each in lines) == len(entries(cache)) == 8 + 5
-    assert len({tuple(line for line in each if line != "compiling")[:8] for each in lines}) == 1
+    with ThreadPoolExecutor(count) as pool:  # A process whose log is not read would stop, holding a lock.
+        pool.map(lambda process: process.stderr.read(), processes)
+        lines = [process.stdout.read().split() for process in processes]
+    assert [process.wait() for process in processes] == [0] * count
+    assert sum(each.count("compiling") for each in lines) == len(entries(cache)) == len(shared) + count
+    assert len({tuple(line for line in each if line != "compiling")[:-1] for each in lines}) == 1
     assert not [name for name in files_in(cache) if name.endswith((".lock", ".partial"))]
 
 
@@ -83,21 +86,26 @@ def test_scan_sees_a_lock_and_clear_locks_frees_its_waiter(start):
     assert waiter.wait(60) == 0
 
 
-def test_clean_during_a_compile_harms_neither_it_nor_the_next(start, lookups):
-    owner = compiling(start(3))
+def test_clean_during_a_compile_harms_neither_it_nor_the_next(start, lookups, scale):
+    owners = [compiling(start(3 + number)) for number in range(scale)]
     assert command("neuron_parallel_compile", "--command", "clean").returncode == 0
-    owner.stdin.close()
-    assert owner.wait() == 0
+    for owner in owners:
+        owner.stdin.close()
+    assert [owner.wait() for owner in owners] == [0] * scale
     assert compile_here(3) == compile_here(3) and lookups[-1].is_hit
 
 
-def test_a_full_disk_is_named_and_neither_cached_nor_harmful(cache, start):
-    compile_here(2)
+def test_a_full_disk_is_named_and_neither_cached_nor_harmful(cache, start, scale):
+    for number in range(scale):
+        compile_here(20 + number)
     before = files_in(cache)
     # Room for the graph, but not for its NEFF.
-    process = start(3, setup="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))")
-    _, errors = process.communicate("")
-    assert process.returncode and f"Cannot use the compile cache at {cache}" in errors
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
+    processes = [start(3, setup=full) for _ in range(scale)]
+    for process in processes:
+        process.stdin.close()
+    for process in processes:
+        assert f"Cannot use the compile cache at {cache}" in process.stderr.read() and process.wait()
     after = files_in(cache)
     assert before.items() < after.items()
     assert not [

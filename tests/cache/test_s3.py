@@ -130,7 +130,7 @@ def test_of_two_that_find_a_lock_lapsed_one_takes_it_and_its_old_owner_leaves_it
     assert keys(bucket) == []
 
 
-def test_a_bucket_that_fails_midway_is_named_and_nothing_is_marked(bucket, monkeypatch):
+def test_a_bucket_that_fails_midway_is_named_and_nothing_is_marked(bucket, monkeypatch, scale):
     from moto.s3.exceptions import AccessForbidden
     from moto.s3.models import S3Backend
 
@@ -141,11 +141,13 @@ def test_a_bucket_that_fails_midway_is_named_and_nothing_is_marked(bucket, monke
             raise AccessForbidden("No more")
         return put(self, bucket_name, key_name, *rest, **keywords)
 
-    with monkeypatch.context() as patch, pytest.raises(HostError, match=f"cache at s3://{bucket.name}/team"):
+    with monkeypatch.context() as patch:
         patch.setattr(S3Backend, "put_object", refusing)
-        square()
+        for size in range(2, 2 + scale):
+            with pytest.raises(HostError, match=f"cache at s3://{bucket.name}/team"):
+                square(size)
     assert keys(bucket) and not any(key.endswith((".done", ".log", ".lock")) for key in keys(bucket))
-    assert square()
+    assert all(square(size) for size in range(2, 2 + scale))
 
 
 @pytest.mark.parametrize(

@@ -212,7 +212,7 @@ def test_finalizers_may_release_in_the_middle_of_a_booking():
     assert ledger.published_usage()[0][TENSORS] == 0
 
 
-def test_ten_thousand_cycles_keep_memory_and_files_flat():
+def test_ten_thousand_cycles_keep_memory_and_files_flat(scale):
     core = cores.acquire()[0]
 
     def cycle(number):
@@ -223,7 +223,7 @@ def test_ten_thousand_cycles_keep_memory_and_files_flat():
     files = len(os.listdir("/proc/self/fd"))
     tracemalloc.start()
     try:
-        for number in range(10_000):
+        for number in range(10_000 * scale):
             cycle(number)
         grown, _ = tracemalloc.get_traced_memory()
     finally:

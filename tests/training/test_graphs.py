@@ -103,10 +103,10 @@ def test_a_model_that_was_left_on_the_cpu_is_refused():
 
 
 @pytest.mark.exhaustive
-def test_a_hundred_thousand_operators_without_a_step_warn_once():
+def test_a_hundred_thousand_operators_without_a_step_warn_once(scale):
     x = torch.zeros(3).to("xla")
     with pytest.warns(DeviceWarning, match=r"xm\.mark_step\(\)") as caught:
-        for _ in range(100_000):
+        for _ in range(100_000 * scale):
             x = x + 2
     assert [warning.filename for warning in caught] == [__file__]
 
