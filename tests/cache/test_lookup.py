@@ -103,6 +103,16 @@ def test_the_log_can_be_quietened_either_way(rerun, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_many_refusals_are_each_replayed_and_retried(cache, rerun, scale):
+    for flags, is_replayed in ("", False), ("", True), ("--retry_failed_compilation", False):
+        rerun(flags)
+        for size in range(2, 2 + 2 * scale):
+            with pytest.raises(DeviceError, match="aten::sort") as caught:
+                torch.ones(size).to("xla").sort().values.cpu()
+            assert ("Got a cached failed neff" in str(caught.value)) == is_replayed
+    assert len(entries(cache)) == 2 * scale
+
+
 def test_a_refusal_is_replayed_at_the_present_line_until_it_is_retried(cache, rerun, lookups):
     with pytest.raises(DeviceError, match="neuronx-cc failed with 70") as first:
         refused()
@@ -222,6 +232,29 @@ def test_eviction_takes_the_least_recently_used_of_the_stale_entries(cache, reru
     assert left_after(f"--cache_size={total - 1}") == [1, 3, 4]
     assert left_after("--cache_size=1") == [1, 4]
     assert left_after("--cache_size=1 --cache_ttl=0") == [1]
+
+
+def test_a_large_cache_is_kept_in_size_without_being_read_for_each_graph(cache, rerun, monkeypatch, scale):
+    triple(1)
+    (model,) = entries(cache)
+    size, old = sum(map(len, files_in(model).values())), time.time() - 90 * 86400
+    stale = [model.with_name(f"MODULE_{number}+e30acd3a") for number in range(300 * scale)]
+    for age, entry in enumerate(stale):
+        entry.mkdir()
+        (entry / "model.neff").write_bytes(bytes(size))
+        os.utime(entry / "model.neff", (old + age,) * 2)
+    rerun(f"--cache_size={(most := size * (len(stale) + 1))}")
+    triple(2)
+    os.utime(stale[3] / "model.neff")  # Another process uses it.
+    listed, listdir = [], os.listdir
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+        for length in range(3, 9):
+            triple(length)
+    assert listed.count(model.parent) <= 2 and len(listed) < 100
+    assert most - size < sum(map(len, files_in(cache).values())) <= most
+    gone = [age for age, entry in enumerate(stale) if not entry.exists()]
+    assert len(gone) >= 6 and gone == [age for age in range(len(gone) + 1) if age != 3]
 
 
 @pytest.mark.parametrize(

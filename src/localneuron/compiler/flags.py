@@ -7,6 +7,7 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any, NoReturn
 
 from localneuron import settings
@@ -227,10 +228,15 @@ def parse(arguments: Sequence[str], **defaults: Any) -> tuple[Options, list[str]
     return parse_exactly([*settings.CC_FLAGS.get(), *arguments], **defaults)
 
 
-def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[str]]:
+@cache
+def _parser() -> Parser:
     parser = Parser(prog="neuronx-cc compile", allow_abbrev=False, add_help=False)
     add_flags(parser)
-    given, rest = parser.parse_known_args(list(words))
+    return parser
+
+
+def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[str]]:
+    given, rest = _parser().parse_known_args(list(words))
     for word in rest:
         if word.startswith(UNDOCUMENTED_PREFIXES):
             warn(

@@ -124,7 +124,8 @@ def _explain_absence(entry: Entry, flags: Sequence[str], reason: str) -> str:
                 return f"this run's cache is {entry.location}, and the graph was compiled into {other}"
     if reason:
         return reason
-    for sibling in upkeep.entries(entry.location, f"{VERSION_FOLDER}/{entry.key.rpartition('+')[0]}+"):
+    same_graph = f"{VERSION_FOLDER}/{entry.key.rpartition('+')[0]}+"
+    for sibling in upkeep.entries(entry.location, same_graph, may_lag=True):
         if sibling != entry and (stored := entry.store.read(sibling.name(FLAGS))):
             earlier = printable(stored[:1000].decode(errors="replace"))
             return f"it is cached with the flags {earlier}, and this run has {json.dumps(list(flags))}"

@@ -5,7 +5,9 @@ import fcntl
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+import sys
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from localneuron.compiler.cache.store import MAX_FILE_BYTES, Lock, Stored, unusa
 
 _ATTEMPTS = 5
 _DEPTH = 3
+_NAMES_PER_SEARCH = 128  # A listing serves one more search for each so many names.
 # Others may write to a shared cache: follow no link of theirs, and wait for no pipe.
 _WARY = os.O_NOFOLLOW | os.O_NONBLOCK
 
@@ -25,6 +28,7 @@ class FolderStore:
     def __init__(self, location: str) -> None:
         self.location = location
         self._root = Path(location)
+        self._listings: dict[Path, tuple[list[str], int]] = {}  # With the searches that each has left.
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -81,22 +85,35 @@ class FolderStore:
             for folder in Path(name).parents[:-1]:
                 (self._root / folder).rmdir()
 
-    def files(self, prefix: str) -> dict[str, Stored]:
-        folder, _, start = prefix.rpartition("/")
+    def files(self, prefix: str, may_lag: bool = False) -> dict[str, Stored]:
+        parent, _, start = prefix.rpartition("/")
+        folder = Path(parent)
         with self._explained():
-            return dict(self._walk(Path(folder), start))
+            names = self._recent_names(folder) if may_lag else self._names(folder)
+            first, last = (bisect_left(names, start + end) for end in ("", chr(sys.maxunicode)))
+            return dict(self._walk(folder, names[first:last]))
 
-    def _walk(self, folder: Path, start: str = "") -> Iterator[tuple[str, Stored]]:
-        children = []
+    def _names(self, folder: Path) -> list[str]:
         with suppress(FileNotFoundError):
-            children = [name for name in os.listdir(self._root / folder) if name.startswith(start)]
+            return sorted(os.listdir(self._root / folder))
+        return []
+
+    def _recent_names(self, folder: Path) -> list[str]:
+        names, searches = self._listings.get(folder, ([], 0))
+        if not searches:
+            names = self._names(folder)
+            searches = 1 + len(names) // _NAMES_PER_SEARCH
+        self._listings[folder] = names, searches - 1
+        return names
+
+    def _walk(self, folder: Path, children: Iterable[str]) -> Iterator[tuple[str, Stored]]:
         for child in (folder / name for name in children):
             with suppress(FileNotFoundError):
                 found = (self._root / child).lstat()
                 if stat.S_ISREG(found.st_mode):
                     yield str(child), Stored(found.st_size, found.st_mtime)
                 elif stat.S_ISDIR(found.st_mode) and len(child.parts) < _DEPTH:
-                    yield from self._walk(child)
+                    yield from self._walk(child, self._names(child))
 
     def try_lock(self, name: str) -> Lock | None:
         """The holder writes its process id into the file, and removes the file before it lets go."""

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from localneuron import settings
 from localneuron.compiler import flags
@@ -44,12 +45,17 @@ class CacheOptions:
         return _DEFAULT_SIZE if size is None else size, _DEFAULT_DAYS if days is None else days
 
 
-def separate(words: Sequence[str]) -> tuple[CacheOptions, list[str]]:
-    """The cache's options, and the words that are left for the compiler."""
+@cache
+def _parser() -> flags.Parser:
     parser = flags.Parser(allow_abbrev=False, add_help=False, argument_default=argparse.SUPPRESS)
     for flag in flags.CACHE_FLAGS:
         parser.add_argument(*flag.names, **flag.keywords)
-    given, rest = parser.parse_known_args(list(words))
+    return parser
+
+
+def separate(words: Sequence[str]) -> tuple[CacheOptions, list[str]]:
+    """The cache's options, and the words that are left for the compiler."""
+    given, rest = _parser().parse_known_args(list(words))
     return CacheOptions(**vars(given)), rest
 
 

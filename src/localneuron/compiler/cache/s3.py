@@ -77,7 +77,7 @@ class S3Store:
         with self._explained():
             self._client.delete_object(**self._address(name))
 
-    def files(self, prefix: str) -> dict[str, Stored]:
+    def files(self, prefix: str, may_lag: bool = False) -> dict[str, Stored]:
         paginator = self._client.get_paginator("list_objects_v2")
         with self._explained():
             pages = list(paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix))

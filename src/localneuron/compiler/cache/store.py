@@ -37,8 +37,11 @@ class Store(Protocol):
     def remove(self, name: str) -> None:
         """A missing file is no error."""
 
-    def files(self, prefix: str) -> dict[str, Stored]:
-        """The files, up to three parts deep, whose names start with `prefix`."""
+    def files(self, prefix: str, may_lag: bool = False) -> dict[str, Stored]:
+        """The files, up to three parts deep, whose names start with `prefix`.
+
+        With `may_lag` the cost does not grow with the cache, but a large one's newest files may be missing.
+        """
 
     def try_lock(self, name: str) -> Lock | None:
         """None while a living process holds the lock."""

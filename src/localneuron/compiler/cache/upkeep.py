@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
 
 from localneuron.compiler.cache.entry import (
@@ -21,6 +21,7 @@ from localneuron.compiler.cache.log import cache_log
 from localneuron.compiler.cache.store import Stored
 
 _SECONDS_PER_DAY = 86400
+_ENTRIES_PER_EVICTION = 16  # A census serves one more eviction for each so many entries.
 _OURS = re.compile(
     r"(neuronxcc-[\d.]+\+localneuron)/(MODULE_[^/]+\+[0-9a-f]{8})/"
     rf"((?:{'|'.join(map(re.escape, FILES))})(?:\.[0-9a-f]{{8}}\.partial)?)"
@@ -34,10 +35,12 @@ class State(StrEnum):
     FAILED = "failed"
 
 
-def entries(location: str, prefix: str = "neuronxcc-") -> dict[Entry, dict[str, Stored]]:
+def entries(
+    location: str, prefix: str = "neuronxcc-", may_lag: bool = False
+) -> dict[Entry, dict[str, Stored]]:
     """Our entries whose names start with `prefix`, each with its files."""
     found: dict[Entry, dict[str, Stored]] = defaultdict(dict)
-    for name, stored in sorted(open_store(location).files(prefix).items()):
+    for name, stored in sorted(open_store(location).files(prefix, may_lag).items()):
         if match := _OURS.fullmatch(name):
             found[Entry(location, match[2], match[1])][match[3]] = stored
     return found
@@ -83,16 +86,51 @@ def clear_neffs(location: str) -> None:
         _remove(entry, files.keys() & {DONE, NEFF})
 
 
+def _last_used(files: Mapping[str, Stored]) -> float:
+    return max((file.modified for file in files.values()), default=0)
+
+
+class _Census:
+    """A cache's size and order of use. It takes long, so a large cache's serves several evictions."""
+
+    def __init__(self, location: str) -> None:
+        found = entries(location)
+        self._sizes = {entry: sum(file.nbytes for file in files.values()) for entry, files in found.items()}
+        self.nbytes = sum(self._sizes.values())
+        uses = ((_last_used(files), entry) for entry, files in found.items())
+        self.by_use = deque(sorted(uses, key=lambda use: use[0]))
+        self.uses_left = len(found) // _ENTRIES_PER_EVICTION
+
+    def recount(self, entry: Entry) -> dict[str, Stored]:
+        files = entries(entry.location, entry.name("")).get(entry, {})
+        size = sum(file.nbytes for file in files.values())
+        self.nbytes += size - self._sizes.get(entry, 0)
+        self._sizes[entry] = size
+        return files
+
+
+_censuses: dict[str, _Census] = {}
+
+
 def evict(location: str, most_bytes: int, safe_days: float, keep: Collection[Entry] = ()) -> None:
-    """Remove the least recently used entries until the rest fit, but none that was used in `safe_days`."""
-    found = entries(location)
-    sizes = {entry: sum(file.nbytes for file in files.values()) for entry, files in found.items()}
-    last_used = {entry: max(file.modified for file in files.values()) for entry, files in found.items()}
-    excess, stale_before = sum(sizes.values()) - most_bytes, time.time() - safe_days * _SECONDS_PER_DAY
-    for entry in sorted(found, key=last_used.__getitem__):
-        if excess <= 0 or last_used[entry] > stale_before:
-            return
-        if entry not in keep and _state(entry, found[entry]) is not State.LOCKED:
+    """Remove the least recently used entries until the rest fit, but none that was used in `safe_days`.
+
+    `keep` are those that the caller has just used. What other processes add counts from the next census.
+    """
+    census, kept = _censuses.pop(location, None), {entry for entry in keep if entry.location == location}
+    if census and census.by_use and census.uses_left >= len(kept) > 0:
+        census.uses_left -= len(kept)
+        for entry in kept:
+            census.recount(entry)
+    else:
+        census = _Census(location)
+    stale_before = time.time() - safe_days * _SECONDS_PER_DAY
+    while census.nbytes > most_bytes and census.by_use and census.by_use[0][0] <= stale_before:
+        used, entry = census.by_use.popleft()
+        files = census.recount(entry)
+        is_unused = entry not in kept and _last_used(files) <= used
+        if files and is_unused and _state(entry, files) is not State.LOCKED:
             cache_log.info("[localneuron] Evicting %s to stay within %d bytes.", entry.key, most_bytes)
-            _remove(entry, found[entry])
-            excess -= sizes[entry]
+            _remove(entry, files)
+            census.recount(entry)
+    _censuses[location] = census

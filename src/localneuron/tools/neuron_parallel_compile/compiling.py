@@ -30,9 +30,10 @@ def compile_all(entries: Sequence[Entry], args: Namespace) -> int:
     sizes = {entry: found[GRAPH].nbytes for entry, found in files.items() if GRAPH in found}
     entries = _share(entries, sizes, args)
     outcomes: dict[Entry, list[Outcome]] = {e: [] for e in entries if DONE not in files.get(e, ())}
+    ended = Counter[bool]()  # The entries that have an outcome, by success.
     if outcomes:
         log.info("master grab hlos to compile: %s", [entry.path(HLO) for entry in outcomes])
-        _show_progress(outcomes, 0)
+        _show_progress(len(outcomes), ended, 0)
     else:
         log.info("No todo hlos found in cache, so there is nothing to compile.")
     jobs = _jobs(entries, cache_options.retry_failed_compilation)
@@ -40,8 +41,11 @@ def compile_all(entries: Sequence[Entry], args: Namespace) -> int:
     with closing(pool.run(jobs, size, settings.MAX_RETRIES.get())) as finished:
         for outcome in finished:
             if outcome.job.entry in outcomes or not outcome.succeeded:
-                outcomes.setdefault(outcome.job.entry, []).append(outcome)
-                _show_progress(outcomes, size)
+                own = outcomes.setdefault(outcome.job.entry, [])
+                ended[_succeeded(own)] -= bool(own)
+                own.append(outcome)
+                ended[_succeeded(own)] += 1
+                _show_progress(len(outcomes), ended, size)
     if cache_options.limits:
         for location in locations:
             upkeep.evict(location, *cache_options.limits, keep=entries)
@@ -70,12 +74,11 @@ def _succeeded(outcomes: Sequence[Outcome]) -> bool:
     return all(outcome.succeeded for outcome in outcomes)
 
 
-def _show_progress(outcomes: Mapping[Entry, Sequence[Outcome]], workers: int) -> None:
-    ended = Counter(_succeeded(each) for each in outcomes.values() if each)
-    unfinished = len(outcomes) - ended.total()
+def _show_progress(total: int, ended: Counter[bool], workers: int) -> None:
+    unfinished = total - ended.total()
     locked = min(unfinished, workers)
     text = "Current remaining items are %d, locked are %d, failed are %d, done are %d, total is %d"
-    cache_log.info(text, unfinished - locked, locked, ended[False], ended[True], len(outcomes))
+    cache_log.info(text, unfinished - locked, locked, ended[False], ended[True], total)
 
 
 def _sum_up(outcomes: Mapping[Entry, Sequence[Outcome]], started: float) -> int:
