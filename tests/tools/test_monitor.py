@@ -16,8 +16,9 @@ import torch
 
 import localneuron
 import torch_neuronx
+from localneuron import nrt
 from localneuron.runtime import core_table, cores, faults, ledger
-from localneuron.runtime.activity import counters
+from localneuron.runtime.activity import counters, records
 
 X = torch.ones(8, 256)
 FLOPS = 2 * 8 * (256 * 512 + 512 * 4)
@@ -159,6 +160,18 @@ def test_processes_that_come_and_go_between_reports_are_counted(monitor, traced,
             counted[runtime["neuron_runtime_tag"]] += summary["completed"]
     assert counted == {"web-a": 3, "web-b": 4}
     assert any(not report["neuron_runtime_data"] for report in reports)
+
+
+def test_many_models_are_listed_as_they_come_and_go(ranker, scale):
+    nrt.nrt_init()
+    neff = (ranker / "graph.neff").read_bytes()
+    handles = [nrt.nrt_load(neff, 0, 1) for _ in range(100 * scale)]
+    for _ in range(60):
+        for _ in range(2):
+            nrt.nrt_unload(handles.pop(len(handles) // 2))
+        handles.append(nrt.nrt_load(neff, 0, 1))
+        (process,) = records.read(core_table.current(), {})
+        assert [model.id for model in process.models] == [handle.model.id for handle in handles]
 
 
 def test_a_killed_process_leaves_the_reports(monitor, start):

@@ -3,6 +3,7 @@
 import operator
 import os
 import threading
+from bisect import bisect_right, insort
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -61,7 +62,7 @@ class _Account:
         self.core = core
         self.bookings: dict[Booking, None] = {}
         self.totals = dict.fromkeys(_CATEGORIES, 0)
-        self.scratchpads: Counter[int] = Counter()
+        self.scratchpads: list[int] = []  # In ascending order.
         self.peak = 0
 
     def charge(self, booking: Booking, sign: int) -> None:
@@ -71,10 +72,11 @@ class _Account:
 
     def count_scratchpad(self, booking: Booking, sign: int) -> None:
         if size := booking.sizes.get(Category.SCRATCHPAD):
-            self.scratchpads[size] += sign
-            if not self.scratchpads[size]:
-                del self.scratchpads[size]
-            self.totals[Category.SCRATCHPAD] = max(self.scratchpads, default=0)
+            if sign > 0:
+                insort(self.scratchpads, size)
+            else:
+                del self.scratchpads[bisect_right(self.scratchpads, size) - 1]
+            self.totals[Category.SCRATCHPAD] = max(self.scratchpads[-1:], default=0)
 
     def publish(self) -> None:
         self.peak = max(self.peak, sum(self.totals.values()))

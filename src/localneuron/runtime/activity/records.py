@@ -7,6 +7,7 @@ import json
 import os
 import threading
 import time
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 _FOLDER = "processes-1"
 _TAG_LENGTH = 255
 _KEPT = 256  # Beyond these, the oldest records of processes that have ended are deleted.
+# Changes are appended. Replacing the file costs a line for each model, and on ext4 a wait for the disk.
+_FEWEST_APPENDS = 256
+_UNLOADED = "-"  # Before a copy of the line that no longer holds.
 
 
 class LoadedModel(NamedTuple):
@@ -53,28 +57,47 @@ class Record:
         found = [(core.id, core.meter.totals()) for core in cores]
         self._head = json.dumps([os.getpid(), tag, len(cores[0].physical), found])
         self._models: dict[object, str] = {}
-        self._lock = threading.RLock()  # A finalizer can unload a model in the middle of anything.
+        self._changes: deque[tuple[object, str | None]] = deque()
+        self._appends_left = 0
+        self._lock = threading.Lock()
         with suppress(OSError, ValueError, IndexError):
             folder.mkdir(0o700, exist_ok=True)
             _prune(folder)
         self._write()
 
     def add(self, key: object, model: LoadedModel) -> None:
-        self._models[key] = json.dumps(model)
-        self._write()
+        self._change(key, json.dumps(model))
 
     def remove(self, key: object) -> None:
-        if self._models.pop(key, None):
-            self._write()
+        self._change(key, None)
 
-    def _write(self) -> None:
+    def _change(self, key: object, line: str | None) -> None:
+        # A finalizer can unload a model in the middle of anything, so whoever is writing takes that along.
+        self._changes.append((key, line))
+        while self._changes and self._lock.acquire(blocking=False):
+            try:
+                while self._changes:
+                    key, line = self._changes.popleft()
+                    if line:
+                        self._models[key] = line
+                        self._write(line)
+                    elif key in self._models:
+                        self._write(_UNLOADED + self._models.pop(key))
+            finally:
+                self._lock.release()
+
+    def _write(self, change: str = "") -> None:
+        appends, self._appends_left = self._appends_left, 0
         # A full disk costs the monitors their view, which is no reason to fail a load.
-        if self._claim.active:
-            with self._lock, suppress(HostError):
-                written = None
-                while written != (lines := [self._head, *self._models.values()]):
-                    with atomic_write(self._path) as file:
-                        file.write("\n".join(written := lines).encode())
+        with suppress(HostError, OSError):
+            if self._claim.active and appends:
+                with open(os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW), "wb") as file:
+                    file.write(f"\n{change}".encode())
+                self._appends_left = appends - 1
+            elif self._claim.active:
+                with atomic_write(self._path) as whole:
+                    whole.write("\n".join([self._head, *self._models.values()]).encode())
+                self._appends_left = max(_FEWEST_APPENDS, len(self._models))
 
 
 def _names(folder: Path) -> list[str]:
@@ -89,8 +112,19 @@ def _prune(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
+def _standing(lines: Sequence[str]) -> list[str]:
+    """The lines of the models that are still loaded."""
+    if lines and not lines[-1].endswith("}]"):
+        lines = lines[:-1]  # It is being appended.
+    counts = Counter[str]()
+    for line in lines:
+        counts[line.removeprefix(_UNLOADED)] += -1 if line.startswith(_UNLOADED) else 1
+    return list(counts.elements())
+
+
 def _parse(key: str, text: str, table: CoreTable) -> Process:
-    (pid, tag, lnc_size, found), *rows = map(json.loads, text.split("\n"))
+    head, *lines = text.split("\n")
+    (pid, tag, lnc_size, found), *rows = map(json.loads, [head, *_standing(lines)])
     totals = {int(core): [float(value) for value in values] for core, values in found}
     count = table.instance_type.physical_cores // lnc_size
     if not totals or any(core not in range(count) or len(row) != TOTALS for core, row in totals.items()):
