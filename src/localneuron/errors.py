@@ -49,6 +49,7 @@ def is_internal(file: str) -> bool:
 @cache
 def _framework_folders() -> tuple[str, ...]:
     names = "jax keras libneuronxla localneuron tensorflow tf_keras torch torch_neuronx torch_xla".split()
+    names += "jaxlib llvmlite ml_dtypes numpy".split()  # A busy rank may be asked for its line in these.
     specs = (importlib.util.find_spec(name) for name in names)
     return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
 

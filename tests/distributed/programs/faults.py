@@ -1,5 +1,6 @@
 """Jobs that go wrong. As a rank it runs the one that is named; else each in turn, as a job of its own."""
 
+import gc
 import json
 import os
 import signal
@@ -78,8 +79,8 @@ def saves_alone(rank):
 
 def circular(rank):
     """Each waits in another group for a rank that is waiting itself."""
-    groups = [[0, 1], [2, 3], [4, 5], [6, 7]] if rank % 2 == 0 else [[1, 2], [3, 4], [5, 6], [7, 0]]
-    summed(groups=groups).cpu()
+    size = xr.world_size()
+    summed(groups=[[r, (r + 1) % size] for r in range(rank % 2, size, 2)]).cpu()
 
 
 def slow(rank):
@@ -101,6 +102,9 @@ if __name__ == "__main__":
     if torch.distributed.is_torchelastic_launched() or "RANK" in os.environ:
         globals()[sys.argv[1]](xr.global_ordinal())
         sys.exit()
+    import jax  # noqa: F401  (which each worker would otherwise import for itself)
+
+    gc.freeze()  # The workers then go on sharing these pages.
     outcomes = {}
     for case in sys.argv[1:]:
         name, *assignments = case.split()

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from localneuron.errors import DeviceError
@@ -63,25 +64,29 @@ class Verdict(NamedTuple):
         return HangError(self.text, cause=self.cause, fix=self.fix)
 
 
-def deadlocked(standings: Mapping[int, Standing]) -> set[int]:
-    """The ranks that each wait for another of them.
+def is_deadlocked(rank: int, standings: Mapping[int, Standing]) -> bool:
+    """Whether it waits, perhaps through others, for ranks that wait for each other.
 
     Old reports cannot mislead: the first of these to go on would need another to have gone on before it.
     """
 
-    def waits_for(one: Standing, other: Standing) -> bool:
+    def awaited_by(one: Standing) -> list[int]:
         group = one.call.group if one.call else ""
-        return other.meetings.get(group, 0) < one.meetings[group]
+        waiting = (other for other in one.ranks if standings[other].phase is Phase.WAITING)
+        return [other for other in waiting if standings[other].meetings.get(group, 0) < one.meetings[group]]
 
-    stuck = {rank: each for rank, each in standings.items() if each.phase is Phase.WAITING}
-    while free := [
-        rank
-        for rank, each in stuck.items()
-        if not any(waits_for(each, stuck[other]) for other in each.ranks if other in stuck)
-    ]:
-        for rank in free:
-            del stuck[rank]
-    return set(stuck)
+    # Every waiting rank asks this at every message, so it looks only at those that hold it up.
+    awaited: dict[int, list[int]] = {}
+    unseen = {rank} if standings[rank].phase is Phase.WAITING else set()
+    while unseen:
+        each = unseen.pop()
+        awaited[each] = awaited_by(standings[each])
+        unseen.update(other for other in awaited[each] if other not in awaited)
+    try:
+        TopologicalSorter(awaited).prepare()
+    except CycleError:
+        return True
+    return False
 
 
 def table(standings: Mapping[int, Standing], with_graphs: bool = False) -> str:

@@ -81,7 +81,7 @@ class Job:
         self._report()
 
         def is_hopeless() -> bool:
-            return trouble() or self.rank in hangs.deadlocked(self._standings)
+            return trouble() or hangs.is_deadlocked(self.rank, self._standings)
 
         while True:
             with self._changed:
