@@ -21,6 +21,7 @@ PAIRS = {
     "not finite": lambda: (torch.tensor([math.nan, math.inf, -math.inf, -0.0]), torch.full((4,), math.inf)),
     "unaligned": lambda: (torch.arange(70, dtype=torch.int8)[1:66], torch.ones(68, dtype=torch.int8)[3:]),
     "lazily negated": lambda: (torch.complex(GRID, GRID).conj().imag, GRID.clone()),
+    "forty dimensions": lambda: (GRID.clone().view(4, *[1] * 38, 6), GRID[0].clone()),
     "fp64": lambda: (GRID.double(), GRID.double() / 4),
     "the ends of int32": lambda: (torch.tensor([2**31 - 1, -(2**31)]), torch.tensor([1, -1])),
 }

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -89,12 +90,20 @@ def optimization_barrier(x: Node) -> Node:
 # Elementwise
 
 
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """As NumPy's, which stops at 32 dimensions."""
+    sizes = [set(each) - {1} for each in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(each) > 1 for each in sizes):
+        raise ValueError(f"shape mismatch: {[list(shape) for shape in shapes]} cannot be broadcast together")
+    return tuple(int(max(each, default=1)) for each in reversed(sizes))
+
+
 def _aligned(*operands: Operand, shape: Shape = ()) -> list[Node]:
     nodes = [x for x in operands if isinstance(x, Node)]
     dtype = nodes[0].dtype
     if any(node.dtype != dtype for node in nodes):
         raise TypeError(f"Operands differ in element type: {nodes}")
-    shape = np.broadcast_shapes(shape, *(node.shape for node in nodes))
+    shape = broadcast_shapes(shape, *(node.shape for node in nodes))
     return [broadcast_to(x, shape) if isinstance(x, Node) else full(shape, x, dtype) for x in operands]
 
 
