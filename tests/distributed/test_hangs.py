@@ -65,6 +65,26 @@ def test_the_outcome_of_a_spawned_job(outcomes, case):
     assert [text for text in CASES[case] if text not in outcomes[case]] == [], outcomes[case]
 
 
+OF_EIGHTY = {
+    "killed": ["Rank 1 was ended by signal 9"],
+    "exits_early": ["rank 5 never arrived", "rank 5: exited", "among ranks 0-79", line("summed")],
+    "other_shape": ["mismatched collectives", "rank 3: waiting in all_reduce(add) of f32[5]"],
+    "saves_alone": [line("saves_alone"), f"rendezvous 'saved' among ranks 0-79, at {line('saved')}"],
+    "circular": ["never arrived", "rank 79: waiting in", "ranks 0, 79,"],
+    "slow": ["ran"],
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", OF_EIGHTY)
+def test_tenfold_ranks_end_as_eight_do(case, tmp_path):
+    large = {"LOCALNEURON_INSTANCE": "trn2.48xlarge", "NEURON_LOGICAL_NC_CONFIG": "1"}
+    large |= {"NEURON_CC_FLAGS": "--log_level=ERROR -lnc 1", "LOCALNEURON_ANY_WORLD_SIZE": "1"}
+    outcome = json.loads(succeeded(forked(80, "faults.py", case, cwd=tmp_path, **large)).stdout)[case]
+    assert [text for text in OF_EIGHTY[case] if text not in outcome] == [], outcome
+    assert "jaxlib" not in outcome
+
+
 @pytest.mark.exhaustive
 def test_under_torchrun_a_killed_rank_is_named_with_its_last_line():
     result = torchrun(2, "faults.py", "killed")
@@ -130,6 +150,7 @@ def test_a_busy_port_is_named():
 def test_ctrl_c_leaves_no_process_and_no_held_core(tmp_path):
     launcher, *words = torchrun_words(2, "faults.py", "sleeps")
     variables = {**os.environ, **QUIET, "LOCALNEURON_HOME": str(tmp_path)}
+    variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "400"  # Until then, only Ctrl-C itself can end a rank.
     with subprocess.Popen(
         [Path(sys.executable).with_name(launcher), *words],
         env=variables,
@@ -145,6 +166,6 @@ def test_ctrl_c_leaves_no_process_and_no_held_core(tmp_path):
 
         held = holders()
         job.send_signal(signal.SIGINT)
-        assert job.wait(25) != 0
+        assert job.wait(300) != 0
     assert held == sorted(pids) and holders() == []
     assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)

@@ -99,8 +99,9 @@ class Cluster:
         self.roles.append(Role([*prefix, *map(str, command)], environment, log))
         return self.roles[-1]
 
-    def scheduler(self, **variables):
-        return self.start([sys.executable, "-c", "import byteps.server"], DMLC_ROLE="scheduler", **variables)
+    def scheduler(self, setup="", **variables):
+        command = [sys.executable, "-c", f"{setup}\nimport byteps.server"]
+        return self.start(command, DMLC_ROLE="scheduler", **variables)
 
     def server(self, **variables):
         return self.start([sys.executable, "-c", "import byteps.server"], DMLC_ROLE="server", **variables)

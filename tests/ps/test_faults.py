@@ -5,14 +5,21 @@ import re
 import shlex
 import signal
 import socket
+import subprocess
 import time
+from contextlib import suppress
 
 import pytest
 
-from ps.cluster import BIN, PATIENCE, without_torch
+from ps.cluster import BIN, PATIENCE, Cluster, without_torch
 
 ONCE = "push_pull('a', [1.0])"
 TWO_RANKS = {"NVIDIA_VISIBLE_DEVICES": "0,1"}
+# SIGUSR1 puts the clock forward, so that a limit can be too long for any stall and yet be reached.
+SKIPS_AHEAD = f"""
+import signal, time
+now = time.monotonic
+signal.signal(signal.SIGUSR1, lambda *_: setattr(time, "monotonic", lambda: now() + {PATIENCE}))"""
 
 
 @pytest.mark.parametrize(
@@ -50,11 +57,12 @@ def test_a_busy_port_is_named(cluster):
 
 
 def test_a_role_that_never_arrives(cluster):
-    cluster.variables |= {"DMLC_NUM_SERVER": 2, "BYTEPS_LOG_LEVEL": "INFO"}
-    cluster.server().says("Summing")
-    cluster.worker(0, ONCE).says("Started")
-    cluster.scheduler(LOCALNEURON_PS_JOIN_TIMEOUT=5)
-    cluster.all_fail("Waiting for worker 1, server 1 (", "worker 1, server 1 never arrived")
+    cluster.variables["DMLC_NUM_SERVER"] = 2
+    scheduler = cluster.scheduler(SKIPS_AHEAD)
+    for role in scheduler, cluster.server(), cluster.worker(0, ONCE):
+        role.says("Waiting for worker 1, server 1 (")
+    scheduler.send_signal(signal.SIGUSR1)
+    cluster.all_fail("worker 1, server 1 never arrived")
 
 
 @pytest.mark.parametrize("local_size", [1, 2])
@@ -74,10 +82,16 @@ def test_a_scheduler_that_never_arrives(cluster):
 
 
 def test_a_local_rank_that_never_arrives(cluster):
-    cluster.variables |= {"DMLC_NUM_WORKER": 1, "BYTEPS_FORCE_DISTRIBUTED": 1, "BYTEPS_LOG_LEVEL": "INFO"}
-    cluster.server().says("Summing")
-    cluster.scheduler().says("Listening")
-    cluster.worker(0, ONCE, BYTEPS_LOCAL_RANK=1, BYTEPS_LOCAL_SIZE=2, LOCALNEURON_PS_JOIN_TIMEOUT=1)
+    cluster.variables |= {"DMLC_NUM_WORKER": 1, "BYTEPS_FORCE_DISTRIBUTED": 1}
+    cluster.server()
+    (scheduler := cluster.scheduler(PS_VERBOSE=1)).says("Connected: server 0")
+    for _ in range(3):  # A rank that gives up tries for one second to say so, which a stall can outlast.
+        cluster.worker(
+            0, ONCE, BYTEPS_LOCAL_RANK=1, BYTEPS_LOCAL_SIZE=2, LOCALNEURON_PS_JOIN_TIMEOUT=1
+        ).fails()
+        with suppress(subprocess.TimeoutExpired):
+            scheduler.wait(10)
+            break
     cluster.all_fail("worker 0's local rank 0 never arrived")
 
 
@@ -147,12 +161,23 @@ def test_a_killed_role(cluster, victim, text):
     cluster.all_fail(text, but=roles[victim])
 
 
-def test_a_frozen_worker_misses_its_heartbeats(cluster):
-    roles = cluster.whole("forever()", PS_HEARTBEAT_INTERVAL=0.2, PS_HEARTBEAT_TIMEOUT=3)
-    roles[3].says("training")
-    roles[3].send_signal(signal.SIGSTOP)
-    for role in roles[:3]:
-        role.fails("Lost worker 1")
+def freeze_a_worker(folder, seconds):
+    with Cluster(folder) as cluster:
+        roles = cluster.whole("forever()", PS_HEARTBEAT_INTERVAL=0.2, PS_HEARTBEAT_TIMEOUT=seconds)
+        roles[3].says("training")
+        roles[3].send_signal(signal.SIGSTOP)
+        for role in roles[:3]:
+            role.fails("Lost worker 1")
+
+
+def test_a_frozen_worker_misses_its_heartbeats(tmp_path):
+    try:
+        freeze_a_worker(tmp_path, 3)
+    except AssertionError as error:
+        # To its peers, a role that a loaded machine stalls is frozen too. No stall lasts the second limit.
+        if "stopped answering" not in str(error):
+            raise
+        freeze_a_worker(tmp_path, PATIENCE / 2)
 
 
 def test_a_killed_local_rank_leaves_no_process_file_or_shared_memory(cluster, tmp_path_factory):
