@@ -43,7 +43,7 @@ def on_device(monkeypatch):
 
     def watch(started, graph):
         kinds.update(type(node.attrs.get("call_target_name")).__name__ for node in graph.walk())
-        register(started, graph)
+        return register(started, graph)
 
     def run(function, *inputs, flags=EXACT):
         kinds.clear()
@@ -136,6 +136,44 @@ def test_convolutions_of_any_kind(seed, host, on_device):
     actual, kinds = on_device(function, x, flags=pick.choice([EXACT, ""]))
     torch.testing.assert_close(actual, function(x), rtol=0, atol=0)
     assert ("Depthwise" if kind == "depthwise" else "Product") in kinds, shape
+
+
+@pytest.mark.parametrize("seed", SEEDS[1:])
+def test_gradients_of_kernels(seed, host, on_device):
+    pick = chooser(seed, host)
+    rank, inputs, outputs = pick.choice([1, 2, 2, 3]), pick.choice([1, 3, 10, 33]), pick.choice([5, 24, 80])
+    shape = (outputs, inputs, pick.choice([2, 3, 4]), *(pick.choice([1, 3]) for _ in range(rank - 1)))
+    options = [[pick.choice(values) for _ in range(rank)] for values in ([1, 1, 2], [0, 1, 2], [1, 1, 2])]
+    x = whole(pick.choice([1, 2, 3]), inputs, *[[1200], [30, 41], [13, 14, 15]][rank - 1])
+    convolve, gradient = getattr(F, f"conv{rank}d"), getattr(torch.nn.grad, f"conv{rank}d_weight")
+    while (y := convolve(x, whole(*shape), None, *options)).numel() * math.prod(shape[1:]) < 2**20:
+        x = torch.cat([x, whole(*x.shape), whole(*x.shape)])
+    grad = whole(*y.shape)
+
+    def function(x, grad):
+        return gradient(x, shape, grad, *options)
+
+    actual, kinds = on_device(function, x, grad, flags=pick.choice([EXACT, ""]))
+    torch.testing.assert_close(actual, function(x, grad), rtol=0, atol=0)
+    assert "Product" in kinds
+
+
+@pytest.mark.parametrize("seed", SEEDS[2:])
+def test_sums_down_columns(seed, host, on_device):
+    pick = chooser(seed, host)
+    matrices, columns = pick.choice([1, 3]), pick.choice([9, 32, 100, 1030])
+    x, y = (whole(matrices, 7, 2**17 // (7 * columns) + 5, columns) for _ in range(2))
+    x[0, 0, 0, 0], mean = math.nan, whole(pick.choice([1, matrices]), 1, 1, columns)
+    dims, dtype = pick.choice([(1, 2), (0, 1, 2)]), pick.choice([torch.float32, torch.bfloat16])
+
+    def function(x, y):
+        centred = x.float() - mean
+        first, second = y.sum(dims), (y * centred).sum(dims)
+        return first, second, (centred * (centred - first[..., :1].sum().sign())).sum(dims), centred
+
+    actual, kinds = on_device(function, x.to(dtype), y)
+    torch.testing.assert_close(actual, function(x, y), rtol=0, atol=0, equal_nan=True)
+    assert "Columnwise" in kinds
 
 
 @pytest.mark.parametrize("seed", SEEDS[3:])

@@ -17,6 +17,12 @@ def channels_last(rank: int) -> ConvDims:
     return ConvDims((0, last, *spatial), (last, last - 1, *range(last - 1)), (0, last, *spatial))
 
 
+def summing_images(rank: int) -> ConvDims:
+    """Of the gradient of a channels-last convolution's kernel."""
+    last, spatial = rank - 1, tuple(range(1, rank - 1))
+    return ConvDims((last, 0, *spatial), (last, 0, *spatial), (last - 1, last, *range(last - 1)))
+
+
 def channels_last_convolution(node: Node) -> Node | None:
     attrs = node.attrs
     if "window_reversal" in attrs:
@@ -49,11 +55,28 @@ def _is_kernel_gradient(node: Node, dims: ConvDims) -> bool:
 
 
 def _kernel_gradient(node: Node, dims: ConvDims) -> Node:
-    """A matmul for each position of the result. XLA's own convolution is several times slower here."""
-    x = _padded(node, ops.transpose(node.operands[0], (*dims.input[1:], dims.input[0])))
+    """It stays whole where a routine could take it."""
+    x = ops.transpose(node.operands[0], (*dims.input[1:], dims.input[0]))
     grad = ops.transpose(node.operands[1], (*dims.kernel[1:], dims.kernel[0]))
-    order, groups = (*dims.output[2:], *dims.output[:2]), node.attrs["batch_group_count"]
-    *positions, inputs, outputs = shape = tuple(node.shape[d] for d in order)
+    order = (*dims.output[2:], *dims.output[:2])
+    type = node.type._replace(shape=tuple(node.shape[d] for d in order))
+    result = node.clone((x, grad), type, dimension_numbers=summing_images(node.rank))
+    if node.attrs["batch_group_count"] > 1 or math.prod(type.shape[:-2]) == 1:
+        result = matmul_for_each_tap(result)
+    return ops.transpose(result, ops.inverse_permutation(order))
+
+
+def sums_images(node: Node) -> bool:
+    if node.op != "convolution" or "window_reversal" in node.attrs:
+        return False
+    dims = node.attrs["dimension_numbers"]
+    return dims == summing_images(node.rank) and _is_kernel_gradient(node, dims)
+
+
+def matmul_for_each_tap(node: Node) -> Node:
+    """A kernel's gradient. XLA's own convolution is several times slower here."""
+    x, grad, groups = padded(node, node.operands[0]), node.operands[1], node.attrs["batch_group_count"]
+    *positions, inputs, outputs = node.shape
     steps = (1, *node.attrs["rhs_dilation"], 1)
     counts = (*grad.shape[:-1], x.shape[-1])
 
@@ -76,11 +99,10 @@ def _kernel_gradient(node: Node, dims: ConvDims) -> Node:
     parts = [under(position) for position in itertools.product(*map(range, positions))]
     if groups == 1 and inputs < _FEWEST_COLUMNS:
         parts = [ops.concatenate(parts, x.rank - 1)]
-    result = ops.reshape(ops.concatenate([summed(part) for part in parts], 0), shape)
-    return ops.transpose(result, ops.inverse_permutation(order))
+    return ops.reshape(ops.concatenate([summed(part) for part in parts], 0), node.shape)
 
 
-def _padded(node: Node, x: Node) -> Node:
+def padded(node: Node, x: Node) -> Node:
     low, high = zip((0, 0), *node.attrs["padding"], (0, 0), strict=True)
     return ops.pad(x, 0, low, high, (0, *(step - 1 for step in node.attrs["lhs_dilation"]), 0))
 
@@ -97,7 +119,7 @@ def _under_tap(node: Node, x: Node, tap: tuple[int, ...], shape: Shape) -> Node:
 
 
 def _pointwise(node: Node, x: Node, kernel: Node, shape: Shape) -> Node:
-    picked = _under_tap(node, _padded(node, x), (0,) * (node.rank - 2), shape)
+    picked = _under_tap(node, padded(node, x), (0,) * (node.rank - 2), shape)
     rows = ops.reshape(picked, (-1, x.shape[-1]))
     product = ops.dot_general(
         rows, ops.reshape(kernel, kernel.shape[-2:]), DotDims((), (), (1,), (0,)), node.dtype
@@ -115,7 +137,7 @@ def is_depthwise(node: Node) -> bool:
 def shifted_sum(node: Node) -> Node:
     """A depthwise convolution, as one vector loop. XLA's own runs a channel at a time."""
     (x, kernel), shape = node.operands, node.shape
-    x = _padded(node, ops.convert(x, "f32"))
+    x = padded(node, ops.convert(x, "f32"))
     copies = ops.broadcast_in_dim(x, (*x.shape, shape[-1] // x.shape[-1]), range(x.rank))
     x, kernel = ops.reshape(copies, (*x.shape[:-1], -1)), ops.convert(kernel, "f32")
     taps = kernel.shape[:-2]

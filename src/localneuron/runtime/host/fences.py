@@ -5,6 +5,7 @@ each layer then repeats all the layers before it, which is slow to run, and slow
 """
 
 import itertools
+from collections.abc import Container
 from typing import NamedTuple
 
 from localneuron.graph import ops
@@ -39,14 +40,14 @@ class _Cost(NamedTuple):
         return len(self.reads) > _MOST_READS or self.operators > _MOST_OPERATORS
 
 
-def _forks(graph: Graph) -> set[Node]:
-    """The values that end up in more than one kernel."""
+def _forks(graph: Graph, apart: Container[str] = ()) -> set[Node]:
+    """The values that end up in more than one kernel. Each operator in `apart` counts as a kernel."""
     kernels: dict[Node, Node] = {}
     outputs, forks = set(graph.outputs), set()
     for node in reversed(graph.nodes):
         users = {kernels[user] if user.op in _FUSED else node for user in graph.users[node]}
         users |= {node} if node in outputs else set()
-        kernels[node] = next(iter(users)) if len(users) == 1 else node
+        kernels[node] = next(iter(users)) if len(users) == 1 and node.op not in apart else node
         if len(users) > 1 or any(user in forks and _only_widens(user) for user in graph.users[node]):
             forks.add(node)
     return forks
@@ -67,6 +68,8 @@ def _fenced(x: Node) -> Node:
 def fence(graph: Graph) -> Graph:
     """The graph may gain outputs, which mean nothing."""
     forks, costs, anchors = _forks(graph), dict[Node, _Cost](), list[Node]()
+    # Within one kernel, a value is computed again behind each padding of it, as in the gradient of a pooling.
+    shifted = _forks(graph, {"pad"}) - forks if any(node.op == "pad" for node in graph.nodes) else set()
 
     def cost_of(x: Node) -> _Cost:
         return costs.get(x) or (_Cost() if x.op in _FREE or x.size <= 1 else _Cost(frozenset([x])))
@@ -76,12 +79,13 @@ def fence(graph: Graph) -> Graph:
         if node.op not in _FUSED or not node.size or (node in forks and node.op in _NEVER_COPIED):
             return copy
         cost = _Cost.after([cost_of(x) for x in node.operands])
-        is_too_deep = cost.depth >= _DEEPEST
-        if node.dtype == "i1" or not (is_too_deep or (cost.is_high and node in forks and node.size > 1)):
+        is_dear = cost.is_high and node.size > 1
+        is_in_one_kernel = cost.depth >= _DEEPEST or (is_dear and node in shifted)
+        if node.dtype == "i1" or not (is_in_one_kernel or (is_dear and node in forks)):
             costs[node] = cost
             return copy
         fenced = _fenced(copy)
-        if is_too_deep:  # A fence holds only where the value has a second user.
+        if is_in_one_kernel:  # A fence holds only where the value has a second user.
             anchors.append(ops.slice_(fenced, [0] * node.rank, [1] * node.rank))
         return fenced
 

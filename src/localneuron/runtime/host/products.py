@@ -6,9 +6,10 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite, simplify
 from localneuron.runtime.host import cpu
-from localneuron.runtime.host.convolution import is_depthwise, shifted_sum
+from localneuron.runtime.host.convolution import is_depthwise, matmul_for_each_tap, shifted_sum, sums_images
 from localneuron.runtime.host.precision import is_narrow_matmul
 from localneuron.runtime.host.routines.choose import Chooser, choose, is_candidate
+from localneuron.runtime.host.routines.column_sums import fuse_column_sums, is_column_sum
 from localneuron.runtime.host.routines.fuse import fuse_attention, fuse_formulas, is_large_reduction
 from localneuron.runtime.host.tiling import tile_attention
 
@@ -30,18 +31,26 @@ def _with_two_rows(dot: Node) -> Node:
 def _spelt_for_xla(node: Node) -> Node | None:
     if is_depthwise(node):
         return shifted_sum(node)
+    if sums_images(node):
+        return matmul_for_each_tap(node)
     return _with_two_rows(node) if _is_single_bf16_row(node) else None
+
+
+def _may_get_routine(node: Node) -> bool:
+    return is_candidate(node) or is_large_reduction(node) or is_column_sum(node)
 
 
 def assign_products(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph:
     """With `may_loop`, an attention that no routine takes is computed in a loop over blocks."""
     processor = cpu.processor()
-    if processor and any(is_candidate(node) or is_large_reduction(node) for node in graph.walk()):
+    if processor and any(map(_may_get_routine, graph.walk())):
         leaves_bf16 = cpu.has_matrix_unit()
         graph = fuse_attention(graph, Chooser(processor, {}, leaves_bf16))
         graph = choose(tile_attention(graph) if may_loop else graph, fixed, processor, leaves_bf16)
-        graph = fuse_formulas(simplify(graph), processor)
+        graph = fuse_column_sums(fuse_formulas(simplify(graph), processor), processor)
     elif may_loop:
         graph = tile_attention(graph)
-    is_slow = any(is_depthwise(node) or _is_single_bf16_row(node) for node in graph.walk())
+    is_slow = any(
+        is_depthwise(node) or sums_images(node) or _is_single_bf16_row(node) for node in graph.walk()
+    )
     return rewrite(graph, _spelt_for_xla) if is_slow else graph

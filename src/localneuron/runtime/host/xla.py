@@ -38,6 +38,7 @@ _OPTIONS = {
     # YNNPACK's matmul is faster than Eigen's, and its convolution slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
 }
+_FEWEST_BYTES_FOR_HUGE_PAGES = 2**23  # The C library keeps smaller blocks for the next call.
 
 
 class _Client:
@@ -141,7 +142,8 @@ def building(shelf: Shelf | None) -> Iterator[None]:
 
 
 def _options() -> dict[str, object]:
-    return _OPTIONS | ({"xla_cpu_max_isa": "AVX2"} if settings.HOST_ROUTINES.get() == "avx2" else {})
+    is_narrow = settings.HOST_ROUTINES.get() == "avx2"
+    return _OPTIONS | ({"xla_cpu_max_isa": "AVX2"} if is_narrow else {"xla_cpu_prefer_vector_width": 512})
 
 
 def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | None) -> Any:
@@ -200,10 +202,11 @@ _registering = threading.Lock()
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
 
 
-def _register_routines(started: _Client, graph: Graph) -> None:
-    """An executable finds them by name, whether it is built or loaded."""
-    for node in graph.walk():
-        if (routine := routine_of(node)) and routine not in _registered:
+def _register_routines(started: _Client, graph: Graph) -> bool:
+    """Whether it has any. An executable finds them by name, whether it is built or loaded."""
+    routines = {routine: node for node in graph.walk() if (routine := routine_of(node))}
+    for routine, node in routines.items():
+        if routine not in _registered:
             from localneuron.runtime.host.routines import jit  # Most small graphs never need LLVM.
 
             with _registering:
@@ -211,14 +214,23 @@ def _register_routines(started: _Client, graph: Graph) -> None:
                     entry = jit.build(routine, node, started.threads, _shelf.get())
                     _jax.register_custom_call_target(routine.name, _capsule(entry, None, None), "Host", 1)
                     _registered.add(routine)
+    return bool(routines)
+
+
+def _announce_arena(nbytes: int) -> None:
+    """Calls on other threads may overwrite it, which only costs them some page faults."""
+    from localneuron.runtime.host.routines import jit
+
+    jit.arena_words()[:] = nbytes, 0
 
 
 class Executable:
     def __init__(self, graph: Graph, aliases: Mapping[int, int] | None = None) -> None:
         """A call deletes the inputs that `aliases` names, and writes those outputs in their place."""
         started = _started()
-        _register_routines(started, graph)
+        has_routines = _register_routines(started, graph)
         self._loaded = _load_or_build(started, graph, aliases)
+        self._arena_bytes = self._loaded.get_compiled_memory_stats().temp_size_in_bytes if has_routines else 0
         # Made once: without them, each call describes each of its results anew in Python.
         self._handlers = [
             _jax.array_result_handler(
@@ -228,6 +240,8 @@ class Executable:
         ]
 
     def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        if has_large_arena := self._arena_bytes >= _FEWEST_BYTES_FOR_HUGE_PAGES:
+            _announce_arena(self._arena_bytes)
         try:
             results = self._loaded.execute_sharded(arguments).consume_with_handlers(self._handlers)
             if results:
@@ -238,6 +252,9 @@ class Executable:
                 cause=str(error)[:1000],
                 fix="If it ran out of memory, use a larger machine or a smaller batch.",
             ) from None
+        finally:
+            if has_large_arena:
+                _announce_arena(0)
         return results
 
 

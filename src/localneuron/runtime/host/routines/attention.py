@@ -35,7 +35,7 @@ class Attention(Routine):
         rows, first_result = (total - first).at_most(most), batch * total + first
         in_scores = Strided((), ((most, row_bytes // itemsize(self.mixing.input_dtype)),))
         scoring = replace(self.scoring, rows=most)
-        mixing = replace(self.mixing, rows=most, inputs=in_scores, has_packed_inputs=False)
+        mixing = replace(self.mixing, rows=most, inputs=in_scores, words_apart=1)
         with scratch(code, writer.scratch_bytes + most * row_bytes) as spare:
             scores = spare + writer.scratch_bytes
             for panel in code.range(scoring.panels):

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild
-from localneuron.graph.types import TensorType, itemsize
+from localneuron.graph.types import Shape, TensorType, itemsize
 from localneuron.runtime.host import hoist
-from localneuron.runtime.host.convolution import channels_last
+from localneuron.runtime.host.convolution import channels_last, padded, sums_images
 from localneuron.runtime.host.routines import views
 from localneuron.runtime.host.routines.depthwise import Depthwise
 from localneuron.runtime.host.routines.formula import Formula
 from localneuron.runtime.host.routines.pack import Pack
 from localneuron.runtime.host.routines.product import Product
+from localneuron.runtime.host.routines.routine import count_of
 from localneuron.runtime.host.routines.rows import Strided, Windows
 from localneuron.runtime.host.routines.vectors import WORD, Processor
 from localneuron.runtime.host.routines.views import Axis, View
@@ -25,6 +26,7 @@ _FEWEST_WEIGHTS = 2**16
 _FEWEST_COLUMNS = 8
 _FEWEST_ROWS_TO_PACK_FOR = 24  # Where a matrix must be packed in every call.
 _MOST_TAPS = 512
+_FEWEST_WORDS_IN_RUN = 8
 
 Dims = Sequence[int]
 
@@ -74,6 +76,8 @@ class Chooser:
         copy = node.clone(operands, regions=regions)
         if not is_candidate(node):
             return copy
+        if sums_images(node):
+            return self._kernel_gradient(copy)
         method = self.matmul if node.op == "dot_general" else self._convolution
         chosen = method(copy, self._weight_bytes.get(node.operands[1]))
         return copy if chosen is None else chosen
@@ -115,7 +119,7 @@ class Chooser:
             formula=Formula(counts[2]),
             inputs=Strided(batch, rows),
             input_dtype=x.dtype,
-            has_packed_inputs=has_packed_inputs,
+            words_apart=processor.lanes if has_packed_inputs else 1,
             run=packed.shape[2],
             packed_dtype=y.dtype,
             packed_batch=packed_batch,
@@ -134,11 +138,12 @@ class Chooser:
             return depthwise.node([x, weights], node.type)
         if groups > 1 or columns < _FEWEST_COLUMNS:
             return None
-        x, kernel = self._in_best_types(x, kernel, channels)
+        is_thin = channels < _FEWEST_WORDS_IN_RUN and node.attrs["rhs_dilation"][-1] == 1
+        x, kernel = self._in_best_types(x, kernel, channels * (kernel.shape[-3] if is_thin else 1))
         packed, _ = _packed(self._processor, *_stack(ops.reshape(kernel, weights.shape), [], [1], [0], False))
         if not self._is_worth(packed, rows, weight_bytes):
             return None
-        x, windows = _windows(node, x)
+        x, windows = _lines(node, x) if is_thin else _windows(node, x)
         product = Product(
             self._processor,
             batches=1,
@@ -151,6 +156,53 @@ class Chooser:
             packed_batch=(),
         )
         return product.node([x, packed], node.type)
+
+    def _kernel_gradient(self, node: Node) -> Node:
+        """A row for each tap and channel. Its runs are the lines of the images, read where they lie."""
+        x, grad = map(_narrow, node.operands)
+        is_paired = self._processor.multiplies_bf16 and x.dtype == grad.dtype == "bf16" and x.shape[0] > 1
+        x, grad = (_paired_images(y) if is_paired else ops.convert(y, "f32") for y in (padded(node, x), grad))
+        dtype, columns = "bf16" if is_paired else "f32", node.shape[-1]
+        # An element is a word here.
+        word, strides = WORD // itemsize(dtype), [math.prod(x.shape[d + 1 :]) for d in range(x.rank)]
+
+        def axis(counts: Shape, steps: Sequence[int]) -> Axis:
+            return tuple(
+                (n, step * apart * word) for n, step, apart in zip(counts, steps, strides, strict=False)
+            )
+
+        rows = axis((1, *node.shape[:-1]), (0, *node.attrs["window_strides"], 1))
+        *runs, (run, apart) = axis(grad.shape[:-1], (1, *node.attrs["rhs_dilation"]))
+        pack = Pack(self._processor, "f32", "f32", (), columns, 1, grad.size // columns, columns)
+        product = Product(
+            self._processor,
+            batches=1,
+            rows=node.size // columns,
+            formula=Formula(columns),
+            inputs=Strided((), views.joined([rows]), views.joined([tuple(runs)])),
+            input_dtype=dtype,
+            words_apart=apart // word,
+            run=run,
+            packed_dtype=dtype,
+            packed_batch=(),
+        )
+        return product.node([x, pack.node([grad], pack.type)], node.type)
+
+
+def _paired_images(x: Node) -> Node:
+    """Words of two bf16 elements: one from the first half of the batch, and one from the second."""
+    half, zeros = count_of(x.shape[0], 2), [0] * x.rank
+    bits = ops.convert(ops.bitcast(ops.pad(x, 0, zeros, [x.shape[0] % 2, *zeros[1:]]), "ui16"), "ui32")
+    return ops.slice_dim(bits, 0, 0, half) | ops.slice_dim(bits, 0, half, 2 * half) * 2**16
+
+
+def _lines(node: Node, x: Node) -> tuple[Node, Windows]:
+    """With few channels, the taps along a line make one run. No run can then reach into the padding."""
+    x, attrs = padded(node, x), node.attrs
+    *image, width, channels = x.shape[1:]
+    *strides, stride = attrs["window_strides"]
+    sizes = (*image, width * channels), 1, node.shape[1:-1], (*node.operands[1].shape[:-3], 1)
+    return x, Windows(*sizes, (*strides, stride * channels), attrs["rhs_dilation"], (0,) * (x.rank - 2))
 
 
 def _unpadded(x: Node) -> tuple[Node, Sequence[int]]:
@@ -181,6 +233,8 @@ def is_candidate(node: Node) -> bool:
         return False
     if node.op == "dot_general":
         depth = math.prod(x.shape[d] for d in node.attrs["dot_dimension_numbers"].contracting(0))
+    elif sums_images(node):
+        depth = y.size // node.shape[-1]
     else:
         depth, is_plain = (
             y.size // node.shape[-1],

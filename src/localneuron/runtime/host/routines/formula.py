@@ -1,13 +1,13 @@
 """The operators that a routine applies to a matrix of sums, or to its inputs, before it stores anything."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from localneuron.graph.types import itemsize
 from localneuron.runtime.host.routines import vectors
 from localneuron.runtime.host.routines.functions import FUNCTIONS, PREDICATES
-from localneuron.runtime.host.routines.llvm import Value, vector
+from localneuron.runtime.host.routines.llvm import Function, Value, vector
 from localneuron.runtime.host.routines.routine import Routine
 from localneuron.runtime.host.routines.views import Axis, offset_along
 
@@ -55,6 +55,15 @@ class Summing(Routine):
         return Place(
             self.formula, buffers[2:], lanes, row, column, columns - column if columns % lanes else None
         )
+
+
+def vectors_of_row(code: Function, columns: int, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """A loop over the first column of each vector, with the count of a last one that is not full."""
+    whole, rest = divmod(columns, lanes)
+    if whole:
+        yield from ((column, None) for column in code.range(whole * lanes, lanes))
+    if rest:
+        yield code.constant(whole * lanes), code.constant(rest)
 
 
 class Place:

@@ -1,5 +1,6 @@
 """Turn a routine into machine code, with LLVM. The code stays for as long as the process."""
 
+import ctypes
 import hashlib
 from collections.abc import Sequence
 from functools import cache
@@ -61,6 +62,12 @@ def _address(functions: Sequence[Function], name: str, features: str, shelf: She
 
 
 _has_launcher = False
+
+
+@cache
+def arena_words() -> "ctypes.Array[ctypes.c_int64]":
+    """`launch.ARENA`. Some routine must have been built."""
+    return (ctypes.c_int64 * 2).from_address(_compiler()[2].get_global_value_address(launch.ARENA))
 
 
 def build(routine: Routine, node: Node, threads: int, shelf: Shelf | None) -> int:

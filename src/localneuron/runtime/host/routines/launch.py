@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from localneuron.runtime.host.routines.llvm import Function, Index, Value, Variable
 
 LAUNCH = "localneuron_launch"
+# Two words: the bytes of the running graph's temporaries, and the middle of what has huge pages already.
+ARENA = "localneuron_arena"
 
 # Offsets and values in XLA's xla/ffi/api/c_api.h, version 0.3.
 _EXTENSION, _API, _CONTEXT = 8, 16, 24  # In a call frame.
@@ -22,7 +24,8 @@ _VERSION = {8: 24, 16: 0, 24: 3 << 32}  # In the metadata: the size of the versi
 
 # A job is on the heap, since a thread may first look at it after the caller has left. The last one frees it.
 _USERS, _FINISHED, _JOINED, _TASK, _TASKS, _BUFFERS, _RANGES = 0, 8, 16, 24, 32, 40, 64
-_CACHE_LINE, _HUGE_PAGE = 64, 2**21
+_CACHE_LINE = 64
+_FEWEST_BYTES_TO_ADVISE = 2**16
 _MOST_BUFFERS = 96
 _HAS_FAILED = 8 * _MOST_BUFFERS  # A word after the pointers to the buffers.
 _MOST_ON_STACK = 2**16
@@ -99,12 +102,18 @@ def _gather_buffers(frame: Value) -> Value:
 
 
 def _ask_for_huge_pages(frame: Value, size: Value) -> None:
-    """XLA maps new memory for each call of a large graph, and the faults of small pages are slow."""
-    code = frame.code
-    with code.when(code.constant(_HUGE_PAGE) < size):
+    """XLA maps new memory for each call's temporaries, and faults of small pages take a fifth of the call.
+
+    It does not say where that memory starts, so the advice reaches as far to either side of a result.
+    """
+    code, arena = frame.code, frame.code.shared_words(ARENA, 2)
+    reach = arena.load("i64")
+    with code.when((code.constant(0) < reach) & (code.constant(_FEWEST_BYTES_TO_ADVISE) < size)):
         result = ((frame + _RESULTS + _LIST_ITEMS).load("ptr").load("ptr") + _BUFFER_DATA).load("i64")
-        start, end = result & -_HUGE_PAGE, result + size + (_HUGE_PAGE - 1) & -_HUGE_PAGE
-        code.call("i32", "madvise", start, end - start, code.constant(mmap.MADV_HUGEPAGE, "i32"))
+        with code.when((result - (arena + 8).load("i64") + reach).compare("icmp ugt", reach * 2)):
+            (arena + 8).store(result)
+            advice = code.constant(mmap.MADV_HUGEPAGE, "i32")
+            code.call("i32", "madvise", result - reach & -mmap.PAGESIZE, reach * 2, advice)
 
 
 def _ask_xla(frame: Value, function: int, size: int, *fields: Index) -> Value:

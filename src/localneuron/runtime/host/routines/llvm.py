@@ -170,6 +170,11 @@ class Function:
         self.declarations[f"@zeros{size} = internal constant [{size} x i8] zeroinitializer, align 64"] = None
         return Value(self, "ptr", f"@zeros{size}")
 
+    def shared_words(self, name: str, count: int) -> Value:
+        """Zeros that the process can find by name, and write to."""
+        self.declarations[f"@{name} = global [{count} x i64] zeroinitializer, align 64"] = None
+        return Value(self, "ptr", f"@{name}")
+
     def text(self, name: str, words: str) -> Value:
         self.declarations[f'@{name} = internal constant [{len(words) + 1} x i8] c"{words}\\00"'] = None
         return Value(self, "ptr", f"@{name}")

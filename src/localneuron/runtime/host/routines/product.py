@@ -43,14 +43,12 @@ class Product(Summing):
     run: int  # The words of the packed matrix that one run of inputs meets.
     packed_dtype: str
     packed_batch: Axis  # Counts matrices.
-    has_packed_inputs: bool = False
+    words_apart: int = 1  # Along a run of inputs.
 
     @property
     def word_stride(self) -> int:
         """In bytes, along a run of inputs."""
-        if self.has_packed_inputs:
-            return self.processor.lanes * WORD
-        return WORD * itemsize(self.input_dtype) // itemsize(self.packed_dtype)
+        return self.words_apart * WORD * itemsize(self.input_dtype) // itemsize(self.packed_dtype)
 
     @cached_property
     def _strips(self) -> int:
@@ -77,7 +75,7 @@ class Product(Summing):
         height = self._tile[0]
         tiles, most = (
             count_of(self.rows, height),
-            min(_MOST_BLOCK_ROWS, _MOST_RUNS // self.inputs.taps) // height,
+            min(_MOST_BLOCK_ROWS, _MOST_RUNS // self.inputs.pointers) // height,
         )
         wanted = max(
             count_of(tiles, most), count_of(_TASKS_FOR_EACH_THREAD * threads, self.batches * self.panels)
@@ -118,8 +116,8 @@ class Product(Summing):
             counts = (taps - first_tap).at_most(piece_taps), (self.run - first_word).at_most(part_words)
             strips = [locate(panel, piece, strip) for strip in range(width)]
             for row in code.range(block.rows, height):
-                runs, ahead = table + (row * taps + first_tap) * 8, share_to_fetch(piece, row // height)
-                tile = self._sum_tile(runs, first_word, strips, counts, ahead)
+                runs, ahead = table + row * (self.inputs.pointers * 8), share_to_fetch(piece, row // height)
+                tile = self._sum_tile(runs, (first_tap, first_word), strips, counts, ahead)
                 kept = sums + (row * (width * row_bytes) if pieces > 1 else 0)
                 self._keep(tile, kept, piece if pieces > 1 else None)
                 with code.when(piece.equals(pieces - 1)):
@@ -127,29 +125,29 @@ class Product(Summing):
                     self._finish_tile(buffers, kept, block.first_result + row, rows, panel)
 
     def _list_runs(self, data: Value, block: Block) -> Value:
-        """A pointer for each row and tap. A last tile repeats the last row."""
-        code, height, taps = data.code, self._tile[0], self.inputs.taps
-        table = code.allocate(f"[{count_of(block.most_rows, height) * height * taps} x ptr]")
+        """The pointers of each row. A last tile repeats the last row."""
+        code, height, pointers = data.code, self._tile[0], self.inputs.pointers
+        table = code.allocate(f"[{count_of(block.most_rows, height) * height * pointers} x ptr]")
         for index in code.range((block.rows + (height - 1)) // height * height):
             row = block.first_row + index.at_most(block.rows - 1)
             self.inputs.list_runs(
-                table + index * (8 * taps), data, block.batch, row, itemsize(self.input_dtype)
+                table + index * (8 * pointers), data, block.batch, row, itemsize(self.input_dtype)
             )
         return table
 
     def _sum_tile(
         self,
         table: Value,
-        first_word: Value,
+        firsts: tuple[Value, Value],
         strips: Sequence[Value],
         counts: tuple[Value, Value],
         ahead: tuple[Value, int] | None,
     ) -> list[Variable]:
         code, (height, width), (taps, words) = table.code, self._tile, counts
         tile = [Variable(code.constant(0, self.processor.floats)) for _ in range(height * width)]
-        row_bytes = self.processor.lanes * WORD
+        row_bytes, (first_tap, first_word) = self.processor.lanes * WORD, firsts
         for tap in code.range(taps):
-            runs = [(table + (tap + row * self.inputs.taps) * 8).load("ptr") for row in range(height)]
+            runs = self.inputs.find_runs(table, height, first_tap + tap, itemsize(self.input_dtype))
             runs = [run + first_word * self.word_stride for run in runs]
             starts = [strip + tap * (self.run * row_bytes) for strip in strips]
             for word in code.range(words):

@@ -1,7 +1,7 @@
 """Find the operators after a node that one formula can hold."""
 
 import heapq
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
@@ -74,9 +74,12 @@ class Region:
         return spread.along(range(node.rank)) == views.joined([((self.rows, 1), (self.columns, 0))])
 
     def formula(
-        self, new: Mapping[Node, Node], sums: Node | None
+        self, new: Mapping[Node, Node], sums: Node | None, stored: Sequence[Node] = ()
     ) -> tuple[Formula, list[Node], dict[Node, int]]:
-        """With the buffers of its inputs, as `new` has them, and the number of each exit's result."""
+        """With the buffers of its inputs, as `new` has them, and the number of each exit's result.
+
+        `stored` names the exits, where the region's other values are also computed outside it.
+        """
         terms, numbers, buffers = [SUMS], dict.fromkeys([sums], 0), list[Node]()
 
         def add(node: Node, term: Term) -> None:
@@ -89,9 +92,9 @@ class Region:
                 if x.dtype != "i1" and (value := ops.splat_value(x)) is not None:
                     add(x, Term("constant", x.dtype, detail=repr(float(value)), varies_along_rows=False))
                 else:
-                    stored, rows, varies = self._input(new[x], node.size == self.rows and node.op != "reduce")
+                    buffer, rows, varies = self._input(new[x], node.size == self.rows and node.op != "reduce")
                     add(x, Term("input", x.dtype, rows=rows, varies_along_rows=varies))
-                    buffers.append(stored)
+                    buffers.append(buffer)
             used = tuple(numbers[x] for x in operands)
             if node.op in _ALIASES:
                 numbers[node] = used[0]
@@ -99,7 +102,7 @@ class Region:
             varies = node.op != "reduce" and any(terms[number].varies_along_rows for number in used)
             detail = node.attrs.get("comparison_direction") or node.attrs.get("combiner", "")
             add(node, Term(node.op, node.dtype, used, detail, varies_along_rows=varies))
-        exits = {x: Result(numbers[x], x.size > self.rows) for x in self.exits}
+        exits = {x: Result(numbers[x], x.size > self.rows) for x in stored or self.exits}
         results = tuple(dict.fromkeys(exits.values()))
         return (
             Formula(self.columns, tuple(terms), results),

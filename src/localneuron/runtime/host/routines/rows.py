@@ -5,17 +5,26 @@ from dataclasses import dataclass
 
 from localneuron.graph.types import Shape
 from localneuron.runtime.host.routines.llvm import Value
-from localneuron.runtime.host.routines.views import Axis, offset_along
+from localneuron.runtime.host.routines.views import Axis, offset_along, size_of
 
 
 @dataclass(frozen=True)
 class Strided:
     batch: Axis
     rows: Axis
-    taps = 1
+    runs: Axis = ()  # Through the runs of one row.
+    pointers = 1  # In a row's part of the table.
+
+    @property
+    def taps(self) -> int:
+        return size_of(self.runs)
 
     def list_runs(self, table: Value, data: Value, batch: Value, row: Value, itemsize: int) -> None:
         table.store(data + (offset_along(self.batch, batch) + offset_along(self.rows, row)) * itemsize)
+
+    def find_runs(self, table: Value, rows: int, tap: Value, itemsize: int) -> list[Value]:
+        offset = offset_along(self.runs, tap) * itemsize
+        return [(table + row * 8).load("ptr") + offset for row in range(rows)]
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,11 @@ class Windows:
     @property
     def taps(self) -> int:
         return math.prod(self.kernel)
+
+    pointers = taps
+
+    def find_runs(self, table: Value, rows: int, tap: Value, itemsize: int) -> list[Value]:
+        return [(table + (tap + row * self.taps) * 8).load("ptr") for row in range(rows)]
 
     def list_runs(self, table: Value, data: Value, batch: Value, row: Value, itemsize: int) -> None:
         """Store a pointer for each tap in `table`."""

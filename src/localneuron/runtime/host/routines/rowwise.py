@@ -1,13 +1,13 @@
 """A formula that reduces along rows, such as a softmax or a layer norm. A row stays in cache throughout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from localneuron.graph import ops
 from localneuron.graph.types import itemsize
 from localneuron.runtime.host.routines import vectors
-from localneuron.runtime.host.routines.formula import Formula, Place
+from localneuron.runtime.host.routines.formula import Formula, Place, vectors_of_row
 from localneuron.runtime.host.routines.functions import FUNCTIONS
 from localneuron.runtime.host.routines.launch import scratch
 from localneuron.runtime.host.routines.llvm import Function, Value, Variable
@@ -68,13 +68,6 @@ class RowWriter:
         self._row_bytes = count_of(formula.columns, processor.lanes) * processor.lanes * WORD
         self.scratch_bytes = len(self._kept) * self._row_bytes
 
-    def _vectors(self, code: Function) -> Iterator[tuple[Value, Value | None]]:
-        whole, rest = divmod(self._formula.columns, lanes := self._processor.lanes)
-        if whole:
-            yield from ((column, None) for column in code.range(whole * lanes, lanes))
-        if rest:
-            yield code.constant(whole * lanes), code.constant(rest)
-
     def write(self, buffers: Sequence[Value], row: Value, spare: Value, sums: Value | None = None) -> None:
         """Given a row of `sums`, the one result takes their place."""
         code, formula, lanes, floats = row.code, self._formula, self._processor.lanes, self._processor.floats
@@ -91,7 +84,7 @@ class RowWriter:
                 for number, term in enumerate(formula.terms)
                 if term.op == "reduce" and self._stages[number] == stage + 1
             }
-            for column, count in self._vectors(code):
+            for column, count in vectors_of_row(code, formula.columns, lanes):
                 place = Place(formula, buffers, lanes, row, column, count)
                 slots = {
                     n: spare + slot * self._row_bytes + column * WORD for slot, n in enumerate(self._kept)
