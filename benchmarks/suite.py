@@ -1,13 +1,10 @@
 """The headline ratios: inference over ONNX Runtime, training over eager PyTorch, and the import.
 
 python benchmarks/suite.py [inference] [training] [import]
-To leave AVX-512 out, set LOCALNEURON_HOST_ROUTINES=avx2. The peers that have such a switch follow it.
+To leave AVX-512 out, set LOCALNEURON_HOST_ROUTINES=avx2. The peers then do without it too.
 """
 
-import os
-
-if os.environ.get("LOCALNEURON_HOST_ROUTINES") == "avx2":
-    os.environ.update(ATEN_CPU_CAPABILITY="avx2", MKL_ENABLE_INSTRUCTIONS="AVX2", ONEDNN_MAX_CPU_ISA="AVX2")
+import instruction_set  # noqa: F401  # isort: skip
 
 import statistics
 import subprocess
