@@ -58,7 +58,7 @@ def deep_steps(layers: int) -> tuple[float, float]:
         model(torch.ones(2, 8, 32).to("xla")).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        torch_xla.sync()
+        torch_xla.sync(wait=True)
 
     return seconds(step), statistics.median(seconds(step) for _ in range(9))
 

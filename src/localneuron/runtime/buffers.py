@@ -1,13 +1,15 @@
 """Tensors that stay in device memory between executions, and the core that a lazy framework uses."""
 
 import time
+import weakref
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from localneuron import events, settings
-from localneuron.errors import DeviceError
+from localneuron.errors import DeviceError, HostError
 from localneuron.graph.types import ELEMENT_TYPES, NUMPY_TYPES, TensorType
-from localneuron.runtime import cores, ledger
+from localneuron.runtime import cores, ledger, overlap
 from localneuron.runtime.cores import Core
 from localneuron.runtime.host import xla
 from localneuron.runtime.ledger import Booking, Category
@@ -30,10 +32,11 @@ def own_core() -> Core:
 class DeviceBuffer:
     """Its bytes are booked for as long as it lives. Until it is given an array, it holds zeros."""
 
-    __slots__ = ("_booking", "array", "type")
+    __slots__ = ("__weakref__", "_booking", "array", "is_awaited", "type")
 
     def __init__(self, type: TensorType, array: xla.Buffer | None = None) -> None:
         self.type, self.array = type, array
+        self.is_awaited = False  # An execution in the background is to give it its array.
         self._booking: Booking | None = None
 
     def __del__(self) -> None:
@@ -61,6 +64,14 @@ class DeviceBuffer:
         self._booking, donor._booking = donor._booking, None
 
     def filled(self) -> xla.Buffer:
+        if self.is_awaited:
+            overlap.wait()
+        if self.is_awaited:
+            raise HostError(
+                "This tensor has no value",
+                cause="the step that was computing it failed, with an error that was raised earlier",
+                fix="Load the last checkpoint.",
+            )
         if self.array is None:
             return xla.from_numpy(np.zeros(self.type.shape, NUMPY_TYPES[self.type.dtype]))
         if self.array.is_deleted():
@@ -70,3 +81,17 @@ class DeviceBuffer:
                 fix="Load the last checkpoint, or set XLA_ENABLE_PARAM_ALIASING=0 to keep old values.",
             )
         return self.array
+
+
+def awaited(buffers: Sequence[DeviceBuffer]) -> Callable[[Sequence[xla.Buffer]], None]:
+    """A function that gives them their arrays later. It keeps none of them alive."""
+    for buffer in buffers:
+        buffer.is_awaited = True
+    references = list(map(weakref.ref, buffers))
+
+    def deliver(arrays: Sequence[xla.Buffer]) -> None:
+        for reference, array in zip(references, arrays, strict=False):
+            if (buffer := reference()) is not None:
+                buffer.array, buffer.is_awaited = array, False
+
+    return deliver

@@ -110,6 +110,10 @@ def read_setting() -> None:
             _armed.append(Fault(plan, name))
 
 
+def are_armed() -> bool:
+    return bool(_armed)
+
+
 def check(core: Place, model_name: str, model_id: int) -> None:
     """Count an execution that is about to start, and raise if it is one that should fail."""
     if not _armed:

@@ -15,17 +15,22 @@ from localneuron.compiler.cache.request import Request
 from localneuron.compiler.program import Program
 from localneuron.errors import Source
 from localneuron.graph import printer
-from localneuron.runtime import cached, dumps, journal, recompiles
+from localneuron.runtime import cached, dumps, faults, journal, overlap, recompiles
 from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.buffers import DeviceBuffer, own_core
+from localneuron.runtime.buffers import DeviceBuffer, awaited, own_core
+from localneuron.runtime.foresight import Foresight
 from localneuron.runtime.host import xla
+from localneuron.runtime.host.checks import Check
 from localneuron.runtime.host.segments import Exchange
-from localneuron.runtime.model import Model, Weights, rounding_seeds
+from localneuron.runtime.model import Computation, Model, Weights, rounding_seeds
+from localneuron.runtime.profiles import capture
 from localneuron.runtime.snapshots import taking
 
 # The device keeps every graph. For older ones the host keeps the booking alone, and goes back to the cache.
 _MOST_READY = 256
 _SEEDS_IN_ROUND = 2**32
+_EXECUTIONS_BEFORE_OVERLAP = 2  # A graph that is rarer would not repay the building of its `Foresight`.
+_SHORTEST_OVERLAPPED_SECONDS = 2e-3  # Changing threads would cost a shorter one more than it saves.
 
 
 @dataclass(eq=False)
@@ -38,6 +43,9 @@ class _Ready:
     request: Request | None = None  # Made for the first snapshot.
     weights: dict[bool, Weights] = field(default_factory=dict)  # By whether rounding is stochastic.
     signatures: list[Hashable] = field(default_factory=list)
+    executions: int = 0
+    host_seconds: float = 0.0  # Of the last one.
+    foresight: Foresight | None = None
 
 
 @dataclass(eq=False)
@@ -71,11 +79,14 @@ def run(
     build: Callable[[], Program],
     inputs: Sequence[DeviceBuffer],
     exchange: Exchange | None = None,
+    may_overlap: bool = False,
 ) -> list[DeviceBuffer]:
     """Execute the program that `build` makes. Its aliased inputs are overwritten.
 
-    Equal signatures must mean equal programs, so `build` is called only for a new one.
+    Equal signatures must mean equal programs, so `build` is called only for a new one. With `may_overlap`,
+    the execution may go on after the return, until a result is read.
     """
+    overlap.wait()
     context = settings.compile_context()
     graph = _by_signature.get((signature, context))
     if graph is None:
@@ -88,7 +99,7 @@ def run(
     while len(_ready) > _MOST_READY:
         for stale in _ready.popitem(last=False)[1].signatures:
             del _by_signature[stale]
-    return _execute(graph, _ready[graph], build, inputs, exchange)
+    return _execute(graph, _ready[graph], build, inputs, exchange, may_overlap)
 
 
 def _recognise(program: Program, context: Hashable) -> JitGraph:
@@ -140,64 +151,117 @@ def _execute(
     build: Callable[[], Program],
     inputs: Sequence[DeviceBuffer],
     exchange: Exchange | None,
+    may_overlap: bool,
 ) -> list[DeviceBuffer]:
-    program, model, predicted = ready.program, ready.model, 0.0
-    if model:
-        _load(graph, model)
+    program = ready.program
+    if ready.model:
+        _load(graph, ready.model)
     outputs = [
         DeviceBuffer(node.type) if index in program.aliases else DeviceBuffer.allocate(node.type)
         for index, node in enumerate(program.graph.outputs)
     ]
     if path := settings.SAVE_TENSORS_FILE.get():
         dumps.append_execution(path, graph.name, graph.fingerprint, program)
-    compute = _computation(graph, ready, build, inputs, exchange)
-    started = time.perf_counter()
-    if model and compute:
-        arrays = compute()
-        for output, array in zip(outputs, arrays, strict=True):
-            output.array = array
-        predicted = model.artifact.compiled.schedule.seconds
+    if ready.model and ready.obtained:
+        execution = _Execution(graph, ready, ready.model, ready.obtained, inputs, exchange)
+        if may_overlap and execution.can_overlap():
+            overlap.start(execution.in_background, awaited(outputs))
+        else:
+            for output, array in zip(outputs, execution.at_once(build), strict=True):
+                output.array = array
+    else:  # A trial run.
+        events.emit(events.Execute(graph.name, len(program.graph.nodes), 0.0, 0.0))
     for index, position in program.aliases.items():
         outputs[index].inherit(inputs[position])
-    seconds = time.perf_counter() - started
-    events.emit(events.Execute(graph.name, len(program.graph.nodes), seconds, predicted))
     return outputs
 
 
-def _computation(
-    graph: JitGraph,
-    ready: _Ready,
-    build: Callable[[], Program],
-    inputs: Sequence[DeviceBuffer],
-    exchange: Exchange | None,
-) -> Callable[[], list[xla.Buffer]] | None:
-    """The call that executes the graph, with all that it needs built. A trial run has none."""
-    model, obtained = ready.model, ready.obtained
-    if model is None or obtained is None:
-        return None
-    stochastic, seed = settings.rounds_stochastically(), None
-    if stochastic not in ready.weights:
-        with xla.building(obtained.shelf):
-            ready.weights[stochastic] = prepare(model.artifact)
-    if stochastic:
-        chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
-        seed = next(_seeds.setdefault(chosen, rounding_seeds(chosen)))
-        if exchange:
-            # The ranks' counts meet again here, whatever each has executed by itself.
-            seed += _SEEDS_IN_ROUND - seed % _SEEDS_IN_ROUND
-            _seeds[chosen] = itertools.count(seed + 1)
-    arrays = [buffer.filled() for buffer in inputs]
-    relocate = partial(_present_source, obtained.positions, build)
-    execute = partial(model.execute, arrays, ready.weights[stochastic], iter([seed or 0]), relocate, exchange)
-    if not taking.are_wanted():
-        return execute
+class _Execution:
+    """It holds no `DeviceBuffer`, so device memory is freed at the same points, however long it takes."""
 
-    def request() -> Request:
-        ready.request = ready.request or Request.of(ready.program, graph.fingerprint, obtained.flags)
+    def __init__(
+        self,
+        graph: JitGraph,
+        ready: _Ready,
+        model: Model,
+        obtained: cached.Obtained,
+        inputs: Sequence[DeviceBuffer],
+        exchange: Exchange | None,
+    ) -> None:
+        self._graph, self._ready, self._model, self._obtained = graph, ready, model, obtained
+        stochastic = settings.rounds_stochastically()
+        if stochastic not in ready.weights:
+            with xla.building(obtained.shelf):
+                ready.weights[stochastic] = prepare(model.artifact)
+        self._weights, self._exchange = ready.weights[stochastic], exchange
+        self._seed = _next_seed(is_collective=exchange is not None) if stochastic else None
+        self._arrays = [buffer.filled() for buffer in inputs]
+
+    def can_overlap(self) -> bool:
+        """Only where no error and no observer could tell."""
+        ready = self._ready
+        if ready.executions < _EXECUTIONS_BEFORE_OVERLAP or ready.host_seconds < _SHORTEST_OVERLAPPED_SECONDS:
+            return False
+        if events.observer or capture.session or faults.are_armed() or taking.are_wanted():
+            return False
+        if ready.foresight is None:
+            with xla.building(self._obtained.shelf):
+                ready.foresight = Foresight(self._model.artifact.compiled.program.graph)
+        return ready.foresight.is_safe(self._arrays)
+
+    def in_background(self, announce: Callable[[], None]) -> list[xla.Buffer]:
+        return self._execute(_Announced(self._weights, announce), lambda: self._ready.program)
+
+    def at_once(self, build: Callable[[], Program]) -> list[xla.Buffer]:
+        execute, graph = partial(self._execute, self._weights, build), self._graph
+        if not taking.are_wanted():
+            return execute()
+        subject = taking.Subject(
+            graph.name, graph.number, graph.snapshotted, self._request, self._model, self._seed
+        )
+        return taking.around(execute, self._arrays, subject)
+
+    def _request(self) -> Request:
+        ready = self._ready
+        ready.request = ready.request or Request.of(
+            ready.program, self._graph.fingerprint, self._obtained.flags
+        )
         return ready.request
 
-    subject = taking.Subject(graph.name, graph.number, graph.snapshotted, request, model, seed)
-    return partial(taking.around, execute, arrays, subject)
+    def _execute(self, computation: Computation, build: Callable[[], Program]) -> list[xla.Buffer]:
+        ready, relocate = self._ready, partial(_present_source, self._obtained.positions, build)
+        started, seeds = time.perf_counter(), iter([self._seed or 0])
+        results = self._model.execute(self._arrays, computation, seeds, relocate, self._exchange)
+        ready.executions, ready.host_seconds = ready.executions + 1, time.perf_counter() - started
+        predicted = self._model.artifact.compiled.schedule.seconds
+        events.emit(
+            events.Execute(self._graph.name, len(ready.program.graph.nodes), ready.host_seconds, predicted)
+        )
+        return results
+
+
+class _Announced:
+    """Says when the runtime has accepted the execution, and only the computing is left."""
+
+    def __init__(self, weights: Weights, announce: Callable[[], None]) -> None:
+        self.separated, self.stochastic = weights.separated, weights.stochastic
+        self._weights, self._announce = weights, announce
+
+    def run(
+        self, arguments: list[xla.Buffer], exchange: Exchange | None
+    ) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        self._announce()
+        return self._weights.run(arguments, exchange)
+
+
+def _next_seed(is_collective: bool) -> int:
+    chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
+    seed = next(_seeds.setdefault(chosen, rounding_seeds(chosen)))
+    if is_collective:
+        # The ranks' counts meet again here, whatever each has executed by itself.
+        seed += _SEEDS_IN_ROUND - seed % _SEEDS_IN_ROUND
+        _seeds[chosen] = itertools.count(seed + 1)
+    return seed
 
 
 def prepare(artifact: Artifact) -> Weights:

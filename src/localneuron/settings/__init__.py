@@ -174,6 +174,7 @@ USE_BF16 = switch("XLA_USE_BF16", "Hold float and double tensors as bf16, and ro
 DOWNCAST_BF16 = switch(
     "XLA_DOWNCAST_BF16", "Hold float tensors as bf16 and double ones as fp32, and round stochastically."
 )
+SYNC_WAIT = switch("XLA_SYNC_WAIT", "Every step has ended when `mark_step` returns.")
 PARAM_ALIASING = Setting(
     "XLA_ENABLE_PARAM_ALIASING",
     boolean,

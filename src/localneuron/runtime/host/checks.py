@@ -146,6 +146,13 @@ def with_checks(
     return _with_flags(graph, graph.outputs, found)
 
 
+def bounds_search(graph: Graph) -> Checked:
+    """A graph that only tells which indices are out of range."""
+    accesses = (node for node in graph.nodes if node.op in ("gather", "scatter"))
+    flags = ((Check(Finding.OUT_OF_BOUNDS, node.source), _out_of_bounds(node)) for node in accesses)
+    return _with_flags(graph, (), [(check, flag) for check, flag in flags if flag is not None])
+
+
 def infinity_search(graph: Graph) -> Checked:
     """A graph that only tells which matmuls read an infinity."""
     found = [

@@ -200,10 +200,7 @@ BEHAVIOURS = {
 }
 
 NO_EFFECT = [
-    (
-        "`wait` of `xm.mark_step` and `torch_xla.sync`; `xm.wait_device_ops`",
-        "A step has ended when its call returns.",
-    ),
+    ("`wait` of `_XLAC._xla_sync_multi`", "Its graph has ended when the call returns."),
     (
         "`reset_scope` of `xm.mark_step`; `name` of `torch_xla.compile`",
         "Graphs have no scopes, and are numbered.",

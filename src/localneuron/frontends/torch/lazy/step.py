@@ -43,7 +43,7 @@ def count_operator() -> None:
         )
 
 
-def mark_step() -> None:
+def mark_step(wait: bool = False) -> None:
     """One graph for every live tensor that is pending. Inside a trace there is nothing to cut."""
     if not live.state.is_watching:
         return
@@ -52,7 +52,7 @@ def mark_step() -> None:
         cells = live.take()
         try:
             _hold(cells)
-            _execute(cells, in_place=settings.PARAM_ALIASING.get())
+            _execute(cells, settings.PARAM_ALIASING.get(), may_overlap=not (wait or settings.SYNC_WAIT.get()))
         except (DeviceError, NotBuiltError):
             _set_aside(cells)
             raise
@@ -102,7 +102,7 @@ def _set_aside(cells: Sequence[Cell]) -> None:
             node.is_pinned = True
 
 
-def _execute(cells: Sequence[Cell], in_place: bool) -> None:
+def _execute(cells: Sequence[Cell], in_place: bool, may_overlap: bool = False) -> None:
     global _unexecuted
     _unexecuted = 0
     pending: dict[Node, list[Cell]] = {}
@@ -119,7 +119,8 @@ def _execute(cells: Sequence[Cell], in_place: bool) -> None:
         cut = Cut(outputs, earlier)
     aliases = _aliases(cut, pending) if in_place else {}
     exchange = collectives.exchange_for(cut.collectives)
-    results = jit.run(cut.signature(aliases), partial(cut.program, aliases), cut.inputs(), exchange)
+    build = partial(cut.program, aliases)
+    results = jit.run(cut.signature(aliases), build, cut.inputs(), exchange, may_overlap)
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)
         for each in pending[node]:

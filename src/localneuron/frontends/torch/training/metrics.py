@@ -4,11 +4,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 from localneuron import events
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.training.metric import Metric, Sample, counter_text
+from localneuron.runtime import overlap
 
 _NANOSECONDS = 1e9
 _SHORT_METRICS = "CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime"
@@ -63,6 +65,12 @@ def _record(event: events.Event) -> None:
 events.subscribe(_record)
 
 
+def _settled() -> AbstractContextManager[bool]:
+    """The lock, once every step that was marked has its samples."""
+    overlap.wait()
+    return _lock
+
+
 def _all_counters() -> Counter[str]:
     with _lock:
         counters = _counters.copy()
@@ -85,13 +93,13 @@ def executed_fallback_ops() -> list[str]:
 
 
 def metric_names() -> list[str]:
-    with _lock:
+    with _settled():
         return sorted(_metrics)
 
 
 def metric_data(name: str) -> tuple[int, float, tuple[Sample, ...]] | None:
     """The count, the sum, and the latest (time, value) pairs. Durations are in nanoseconds."""
-    with _lock:
+    with _settled():
         metric = _metrics.get(name)
         return (metric.count, metric.total, tuple(metric.samples)) if metric else None
 
@@ -103,7 +111,7 @@ def clear_counters() -> None:
 
 
 def clear_metrics() -> None:
-    with _lock:
+    with _settled():
         _metrics.clear()
 
 
@@ -114,7 +122,7 @@ def clear_all() -> None:
 
 def _report(metrics: Iterable[str], counters: Iterable[str], last: Iterable[str] = ()) -> str:
     def metrics_text(names: Iterable[str]) -> str:
-        with _lock:
+        with _settled():
             return "".join(_metrics[name].text() for name in names if name in _metrics)
 
     values = _all_counters()

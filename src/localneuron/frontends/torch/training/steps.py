@@ -9,6 +9,7 @@ from torch import Tensor
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy import step as lazy_step
 from localneuron.frontends.torch.training import closures
+from localneuron.runtime import overlap
 
 _mode = lazy_step.mode
 
@@ -16,12 +17,15 @@ _mode = lazy_step.mode
 def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
     """Execute everything pending as one graph, and then run the step closures."""
     if live.state.is_watching:
-        lazy_step.mark_step()
+        lazy_step.mark_step(wait)
+        if wait:
+            overlap.wait()
         closures.run_waiting()
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
-    """An execution has ended when its call returns, so there is never anything to wait for."""
+    """Until the last step has ended."""
+    overlap.wait()
 
 
 def unlazy(tensors: Iterable[Tensor]) -> None:
