@@ -1,6 +1,6 @@
 """What training takes beyond a step's time, which `suite.py` has. Figures are ratios within one run.
 
-python benchmarks/training.py [memory] [rounding] [scaling]
+python benchmarks/training.py [memory] [overlap] [rounding] [scaling]
 """
 
 import os
@@ -34,6 +34,30 @@ def memory(targets: Targets, folder: Path) -> None:
     ours, eager = (in_new_process("training.py", "peak_memory", device)[0] for device in ("xla", "cpu"))
     print(f"  MiB: eager {eager / 2**20:.0f}, device {ours / 2**20:.0f}")
     targets.at_most("bert, peak memory over eager", ours / eager, 1.2)
+
+
+def overlap(targets: Targets, folder: Path) -> None:
+    """Ten steps that read no loss, of a model that takes about as long to record as to execute."""
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False).to("xla")
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def steps() -> float:
+        for _ in range(10):
+            model(torch.ones(8, 64, 128).to("xla")).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_xla.sync()
+        torch_xla.sync(wait=True)
+        return 0.0
+
+    times = race(
+        {k: under(steps, XLA_SYNC_WAIT=on) for k, on in {"overlapped": "0", "waiting": "1"}.items()}, 9, 1
+    )
+    report("ten steps", times)
+    targets.at_most(
+        "overlapped steps, time over waiting ones", ratio(times["overlapped"], times["waiting"]), 1
+    )
 
 
 def rounding(targets: Targets, folder: Path) -> None:
@@ -76,4 +100,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["peak_memory"]:
         print(*peak_memory(sys.argv[2]))
     else:
-        sys.exit(main({part.__name__: part for part in (memory, rounding, scaling)}))
+        sys.exit(main({part.__name__: part for part in (memory, overlap, rounding, scaling)}))

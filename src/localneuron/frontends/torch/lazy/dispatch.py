@@ -102,12 +102,9 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node]
     if fragment.is_random:
         generators = (x for x in leaves(arguments) if isinstance(x, torch.Generator))
         operands.append(seeds.draw(next(generators, None)))
-    types = tuple(output.type for output in fragment.graph.outputs)
     source = None if fragments.is_building() else recording.source_of(private.schema(op).name)
     attribute_to(source, operands)  # A view has no line of its own, and takes that of its first use.
-    values = Node(
-        "call", operands, types[0] if len(types) == 1 else types, {}, (fragment.graph,), source
-    ).results()
+    values = Node("call", operands, fragment.type, {}, (fragment.graph,), source).results()
     for index, value in zip(fragment.written, values, strict=False):
         _overwrite(tensors[index], value)
 

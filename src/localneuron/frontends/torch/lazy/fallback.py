@@ -1,6 +1,7 @@
 """The operators that torch-xla runs on the CPU. Each cuts the graph, and is counted."""
 
 from functools import cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ ON_CPU = frozenset(
 )
 
 
+@cache
 @cache
 def is_listed(op: Op) -> bool:
     name = private.schema(op).name.removeprefix("aten::").removesuffix("_").removesuffix("_backward")

@@ -11,7 +11,7 @@ It comes from the first of these that the operator has:
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,12 @@ class Fragment:
     results: Any  # The call's return value, with `Argument` or `Output` in place of each tensor.
     written: tuple[int, ...]  # The tensor arguments that the graph's first outputs overwrite.
     is_random: bool  # The graph's inputs are the tensors, the `Number`s, and then a seed if this is set.
+
+    @cached_property
+    def type(self) -> Any:
+        """Of a node that calls it."""
+        types = tuple(output.type for output in self.graph.outputs)
+        return types[0] if len(types) == 1 else types
 
 
 class _State(threading.local):

@@ -142,7 +142,10 @@ def _view_of(tensor: Tensor, base: Node) -> views.View | None:
 
 
 def read(tensor: Tensor) -> Node:
-    base = _reinterpreted(cell(tensor).value, element_type(tensor.dtype))
+    stored, dtype = cell(tensor).value, element_type(tensor.dtype)
+    if stored.type == (tensor.shape, dtype) and stored.op != "reshape" and tensor.is_contiguous():
+        return stored
+    base = _reinterpreted(stored, dtype)
     view = _view_of(tensor, base)
     return ops.reshape(base, tensor.shape) if view is None else views.read(base, view)
 
@@ -150,6 +153,8 @@ def read(tensor: Tensor) -> Node:
 def write(tensor: Tensor, value: Node) -> None:
     """`value` must have the tensor's shape and type."""
     target = cell(tensor)
+    if target.value.type == value.type and tensor.is_contiguous():
+        return target.overwrite(value)
     base = _reinterpreted(target.value, value.dtype)
     view = _view_of(tensor, base)
     target.overwrite(value if view is None else views.write(base, view, value))
