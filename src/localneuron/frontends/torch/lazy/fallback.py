@@ -1,7 +1,6 @@
 """The operators that torch-xla runs on the CPU. Each cuts the graph, and is counted."""
 
 from functools import cache
-from functools import cache
 from typing import Any
 
 import torch
