@@ -53,7 +53,14 @@ def test_sizes_and_bandwidths_follow_the_manual(nccom):
     ]
 
 
-@pytest.mark.filterwarnings("ignore:The real nccom-test")
+@pytest.mark.parametrize("flag", ["-s", "--stats"])
+def test_each_statistic_has_a_column(nccom, flag):
+    heads, row, _ = (line.split() for line in nccom(f"allr -r 2 -b 8 -e 8 {flag} p10 avg").splitlines())
+    assert heads[3:6] == ["time:p10(us)", "time:avg(us)", "algbw(GB/s)"]
+    assert len(row) == len(heads) and row[3] == row[4]
+
+
+@pytest.mark.filterwarnings("error::localneuron.errors.DeviceWarning")
 @pytest.mark.parametrize("datatype", "uint8 int8 uint16 int16 fp16 bf16 uint32 int32 fp32".split())
 def test_every_operation_gives_the_right_data(nccom, datatype):
     assert (
@@ -75,7 +82,7 @@ def test_two_nodes_are_slower_and_large_sizes_are_only_predicted(nccom, monkeypa
     assert "NEURON_RT_ROOT_COMM_ID" in nccom(f"-r 64 -N 2 {line} two.json", status=2)
     monkeypatch.setenv("NEURON_RT_ROOT_COMM_ID", "127.0.0.1:45654")
     assert "Too few hosts" in nccom(f"-r 64 -N 2 {line} two.json", status=2)
-    nccom(f"-r 64 -N 2 {line} two.json --hosts 127.0.0.1 127.0.0.1")
+    nccom(f"-r 64 -N 2 {line} two.json -s 127.0.0.1 127.0.0.1")
     one, two = (json.loads(Path(f"{name}.json").read_text())["results"][0] for name in ("one", "two"))
     assert two["time:avg(us)"] > one["time:avg(us)"] and not two["data_moved"]
 
@@ -87,6 +94,7 @@ def test_two_nodes_are_slower_and_large_sizes_are_only_predicted(nccom, monkeypa
         ("allr -r 4", 1, "among 4 workers is not supported"),
         ("allr -r 64", 1, "Requested:64 Available:32"),
         ("allr -r 2 -b 12G -e 12G", 1, "1 errors found - test failed"),
+        ("allr -r 2 --stats p101", 2, "percentile such as"),
         ("allr -r 0", 2, "not a whole number from 2"),
         ("allr -r 2 -b 3x", 2, "no size such as"),
         ("allr -r 2 -b 1G", 2, "is above --maxbytes"),

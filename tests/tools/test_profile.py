@@ -132,13 +132,19 @@ def test_inspecting_nccom_test_and_capturing_its_neff_on_a_second_node(tool, mon
     assert "ALL_GATHER" in [row[2] for row in slices(device)]
 
     (neff,) = folder.glob("neff_*.neff")
-    assert "join 32 workers" in tool("neuron-profile capture -r 2 -n", neff, status=2)
+    assert "join 32 workers" in tool(
+        "neuron-profile capture -r 2 --collectives-worker-count 2 -n", neff, status=2
+    )
     tool(
         "neuron-profile capture --collectives-worker-start-id 8 -r 8 --collectives-worker-count 32"
         " --collectives-profile-id 9 -n",
         neff,
     )
     assert [path.name for path in Path().glob("*.ntff")] == ["profile_rank_9.ntff"]
+    tool("neuron-profile capture -s all/profile.ntff -n", neff)
+    assert {path.name for path in Path("all").iterdir()} == {f"profile_rank_{i}.ntff" for i in range(32)}
+    tool("neuron-profile view -s profile_rank_9.ntff --output-format html --display-name <gather>")
+    assert "<h1>&lt;gather&gt;</h1>" in Path("ntff.html").read_text()
 
 
 def test_bad_profiles_and_failed_executions_are_named(tool, neff):

@@ -115,7 +115,9 @@ def _page(title: str, lead: str, tracks: Sequence[Track], cards: Any) -> str:
     return document(f"{title}: neuron-profile", body, style, script)
 
 
-def of_devices(profiles: Sequence[DeviceProfile], roots: Sequence[Path] = ()) -> str:
+def of_devices(
+    profiles: Sequence[DeviceProfile], roots: Sequence[Path] = (), title: str | None = None
+) -> str:
     """The ranks of a job share a timeline. The tables are of the first."""
     first, summaries = profiles[0], [summary.summarise(profile) for profile in profiles]
     busiest = ENGINES.get(summaries[0]["bottleneck"], "no engine")
@@ -132,14 +134,15 @@ def of_devices(profiles: Sequence[DeviceProfile], roots: Sequence[Path] = ()) ->
         memory and _card("Memory", table([["use", "size"], *memory], left=1), _scratchpad(first.scratchpad)),
         _card("Terminology", table([["metric", "meaning"], *summary.TERMS.items()], left=2)),
     ]
-    return _page(first.name, lead, [track for each in profiles for track in spans.of_device(each)], cards)
+    tracks = [track for each in profiles for track in spans.of_device(each)]
+    return _page(title or first.name, lead, tracks, cards)
 
 
 def _links(links: Mapping[str, str]) -> list[Markup]:
     return [tag("p", tag("a", label, href=path)) for path, label in links.items()]
 
 
-def of_system(tracks: Sequence[Track], links: Mapping[str, str]) -> str:
+def of_system(tracks: Sequence[Track], links: Mapping[str, str], title: str | None = None) -> str:
     """`links` lead to the device profiles: a label for each path."""
     totals: dict[tuple[str, bool], list[int]] = {}
     for track in tracks:
@@ -154,7 +157,7 @@ def of_system(tracks: Sequence[Track], links: Mapping[str, str]) -> str:
         _card("Summary", table([["event", "clock", "count", "time"], *rows], left=2), is_open=True),
         links and _card("Device Profiles", _links(links), is_open=True),
     ]
-    return _page("System profile", lead, tracks, cards)
+    return _page(title or "System profile", lead, tracks, cards)
 
 
 def of_list(links: Mapping[str, str]) -> str:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from localneuron.errors import DeviceError, warn
+from localneuron.errors import DeviceError
 from localneuron.files import atomic_write
 from localneuron.report.units import in_bytes
 from localneuron.runtime import instance
@@ -16,7 +16,7 @@ from localneuron.tools.nccom_test import plan
 from localneuron.tools.workers import take_cores
 
 _SHOWN_SIZES = ("total_input_size(B)", "total_output_size(B)")
-_TIMES = ("time:avg(us)", "algbw(GB/s)", "busbw(GB/s)")
+_SPEEDS = ("algbw(GB/s)", "busbw(GB/s)")
 
 
 def _count(low: int, high: int) -> Callable[[str], int]:
@@ -43,12 +43,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("-w", "--warmup_iters", type=_count(0, 10**6), default=5)
     add("-d", "--datatype", choices=plan.DATATYPES, default="uint8")
     add("-c", "--check", action="store_true", help="compare each rank's result with the right one")
-    add("-s", "--hosts", nargs="+", help="default: those in ~/hosts. They are counted, and never contacted")
+    add("--hosts", nargs="+", help="default: those in ~/hosts. They are counted, and never contacted")
+    add("--stats", nargs="+", type=plan.statistic, default=["avg"], help="time columns: avg, p50, p99 ...")
+    add("-s", nargs="+", dest="stats_or_hosts", metavar="WORD", help="--stats, or else --hosts")
     add("--non-interactive", action="store_true", help="no effect: there is no animation")
     add("--report-to-json-file", metavar="PATH")
     add("--show-input-output-size", action="store_true", help="add each rank's sizes")
     add("--debug", action="store_true", help="say what is done at each size")
     args = parser.parse_intermixed_args(argv)
+    if words := vars(args).pop("stats_or_hosts"):  # The manual gives -s both meanings.
+        setattr(args, "stats" if all(map(plan.STATISTIC.fullmatch, words)) else "hosts", words)
     return run_command(lambda: _run(args))
 
 
@@ -61,14 +65,13 @@ def _line(names: Sequence[str], cells: Iterable[Any]) -> str:
 def _run(args: argparse.Namespace) -> int:
     sizes = plan.sizes(args)
     plan.check_nodes(args)
-    if args.check and args.datatype != "fp32":
-        warn("The real nccom-test checks only fp32", cause=f"the type is {args.datatype}", fix="Add -d fp32.")
     cores = take_cores(args.nworkers // args.nnodes, args.nworkers)
 
     from localneuron.tools.nccom_test.trial import MOST_BYTES, MOST_RANKS, Trial
 
     print(f"[localneuron] Times are predicted for {instance.instance_type().name}.", file=sys.stderr)
-    names = ["size(B)", "count(elems)", *_SHOWN_SIZES * args.show_input_output_size, "type", *_TIMES]
+    stats = [f"time:{statistic}(us)" for statistic in dict.fromkeys(args.stats)]
+    names = ["size(B)", "count(elems)", *_SHOWN_SIZES * args.show_input_output_size, "type", *stats, *_SPEEDS]
     results: list[dict[str, Any]] = []
     errors = 0
     for name in args.operations:
@@ -89,7 +92,7 @@ def _run(args: argparse.Namespace) -> int:
             seconds, node = trial.seconds(args.nnodes), trial.node()
             speed = trial.nbytes / seconds / 1e9
             shown = (node.operands[0].type.nbytes, node.type.nbytes) * args.show_input_output_size
-            times = round(seconds * 1e6, 2), speed, speed * trial.bus_factor
+            times = *[round(seconds * 1e6, 2)] * len(stats), speed, speed * trial.bus_factor
             print(
                 _line(names, cells := (trial.nbytes, trial.elements, *shown, args.datatype, *times)),
                 flush=True,

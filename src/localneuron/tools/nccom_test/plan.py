@@ -22,6 +22,7 @@ DATATYPES = {
     "bf16": "bf16",
     "fp32": "f32",
 }
+STATISTIC = re.compile(r"avg|min|max|p(100|\d\d?(\.\d+)?)")
 _LARGEST, _MOST_SIZES = 2**40, 10_000
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *([kmgt]?)i?b?", re.IGNORECASE)
 
@@ -34,6 +35,12 @@ def size(text: str) -> int:
     if not 0 < nbytes <= _LARGEST:
         raise argparse.ArgumentTypeError(f"{text} is not from 1 byte to 1T")
     return nbytes
+
+
+def statistic(text: str) -> str:
+    if not STATISTIC.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not avg, min, max or a percentile such as p99")
+    return text
 
 
 def sizes(args: argparse.Namespace) -> list[int]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from localneuron.errors import InputError
 from localneuron.files import make_folder
+from localneuron.runtime import cores
 from localneuron.runtime.profiles import ntff
 
 _MOST_WORKERS, _MOST_EXECUTIONS = 1024, 100_000
@@ -33,8 +34,16 @@ def _within(option: str, value: int | None, default: int, low: int, high: int) -
 
 
 def run(args: argparse.Namespace) -> int:
-    local = _within("--collectives-workers-per-node", args.collectives_workers_per_node, 1, 1, _MOST_WORKERS)
-    count = _within("--collectives-worker-count", args.collectives_worker_count, local, local, _MOST_WORKERS)
+    from localneuron.tools.neuron_profile.execution import open_neff, profile_neff
+
+    artifact, per_node = open_neff(args.neff), args.collectives_workers_per_node
+    # What is not given follows from the number of ranks that the NEFF's collectives join.
+    usual = min(args.collectives_worker_count or artifact.ranks, cores.total_count())
+    local = _within("--collectives-workers-per-node", per_node, max(usual, 1), 1, _MOST_WORKERS)
+    everyone = max(local, artifact.ranks)
+    count = _within(
+        "--collectives-worker-count", args.collectives_worker_count, everyone, local, _MOST_WORKERS
+    )
     first = _within("--collectives-worker-start-id", args.collectives_worker_start_id, 0, 0, count - local)
     nth = _within("--profile-nth-exec", args.profile_nth_exec, 1, 1, _MOST_EXECUTIONS)
     times = _within("--num-exec", args.num_exec, nth, nth, _MOST_EXECUTIONS)
@@ -44,11 +53,8 @@ def run(args: argparse.Namespace) -> int:
     if len(args.inputs) % 2:
         raise InputError("Invalid inputs", cause="they come in pairs, as in: input0 x.npy input1 y.npy")
     inputs = dict(zip(args.inputs[::2], args.inputs[1::2], strict=True))
-
-    from localneuron.tools.neuron_profile.execution import profile_neff
-
-    profiles = profile_neff(args.neff, inputs, ranks, count, times, args.ignore_exec_errors)
-    path, is_job = Path(args.session_file), args.collectives_workers_per_node is not None
+    profiles = profile_neff(artifact, inputs, ranks, count, times, args.ignore_exec_errors)
+    path, is_job = Path(args.session_file), per_node is not None or count > 1
     make_folder(path.parent)
     for rank, profile in zip(ranks, profiles, strict=True):
         if wanted == "all" or int(wanted) == rank:

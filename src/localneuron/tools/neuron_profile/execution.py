@@ -51,7 +51,7 @@ def _arrays(program: Program, files: Mapping[str, str]) -> dict[int, np.ndarray]
     }
 
 
-def _opened(path: str) -> Artifact:
+def open_neff(path: str) -> Artifact:
     try:
         artifact = Artifact.of(Path(path).read_bytes())
     except OSError as error:
@@ -74,10 +74,9 @@ def _check_numbers(model: Model, outputs: list[xla.Buffer]) -> None:
 
 
 def profile_neff(
-    path: str, files: Mapping[str, str], ranks: range, count: int, times: int, ignores_errors: bool
+    artifact: Artifact, files: Mapping[str, str], ranks: range, count: int, times: int, ignores_errors: bool
 ) -> list[DeviceProfile]:
     """For each of this node's `ranks`, out of `count`."""
-    artifact = _opened(path)
     program, is_joint = artifact.compiled.program, artifact.ranks > 1
     if is_joint and artifact.ranks != count:
         raise InputError(

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-file")
     add("--ingest-only", action="store_true", help="store the page, for a server that was given no profile")
     add("--db-bucket", type=_bucket_name, help="the profile's name in its address")
+    add("--display-name", help="the page's title (default: the NEFF's name)")
     add("--force", action="store_true", help="replace a stored profile of that name")
     add_address_arguments(parser, 3001)
     add("--terminology", action="store_true", help="explain the summary's metrics")
@@ -103,7 +104,7 @@ def _encoded(html: str) -> bytes:
 def _export(args: argparse.Namespace, loaded: Loaded) -> None:
     def of_devices(profiles: list[DeviceProfile]) -> Iterable[bytes]:
         if suffix == "html":
-            return [_encoded(page.of_devices(profiles, args.roots))]
+            return [_encoded(page.of_devices(profiles, args.roots, args.display_name))]
         return (exporting.device_json if suffix == "json" else exporting.device_perfetto)(profiles)
 
     suffix = _SUFFIXES[args.output_format]
@@ -116,7 +117,7 @@ def _export(args: argparse.Namespace, loaded: Loaded) -> None:
     if loaded.traces and suffix == "json":
         _write(path, exporting.system_json(loaded.traces))
     elif loaded.traces and suffix == "html":
-        _write(path, [_encoded(page.of_system(_tracks(args, loaded), links))])
+        _write(path, [_encoded(page.of_system(_tracks(args, loaded), links, args.display_name))])
     elif loaded.traces:
         _write(path, exporting.system_perfetto(loaded.traces, _tracks(args, loaded)))
 
@@ -129,9 +130,9 @@ def _show(args: argparse.Namespace, loaded: Loaded) -> int:
             html = page.of_devices([profile], args.roots)
             pages[name := bucket("n", html)] = _encoded(html)
             links[f"/profile/{name}"] = f"{profile.name} (model {number})"
-        html = page.of_system(_tracks(args, loaded), links)
+        html = page.of_system(_tracks(args, loaded), links, args.display_name)
     else:
-        html = page.of_devices(loaded.devices, args.roots)
+        html = page.of_devices(loaded.devices, args.roots, args.display_name)
     name = args.db_bucket or bucket("p" if args.session_dir else "n", html)
     pages[name] = _encoded(html)
     if args.ingest_only:
