@@ -195,6 +195,20 @@ def test_code_that_takes_sizes_for_tensors_when_traced_is_not_told():
         trace(lambda x: (torch.jit.is_tracing(), x.no_such_method()), torch.zeros(3))
 
 
+def test_code_that_refuses_to_be_traced_is_not_told():
+    layer = torch.nn.Linear(3, 2, bias=False)
+
+    def is_tracing():
+        return torch.jit.is_tracing()
+
+    def function(x):
+        if is_tracing():
+            raise ValueError("This cannot be traced without a mask")
+        return torch.func.functional_call(layer, {"weight": torch.ones(2, 3)}, x)
+
+    assert trace(function, torch.zeros(3))(torch.arange(3.0)).tolist() == [3, 3]
+
+
 def test_a_value_read_while_tracing_is_frozen_with_a_warning_at_its_line():
     def function(x):
         doubled = x * 2

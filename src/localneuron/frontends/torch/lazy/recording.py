@@ -47,7 +47,9 @@ def is_tracing() -> bool:
     recording = _state.recording
     if recording is None or not recording.unaware:
         return recording is not None
-    frame = user_frame()
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name.endswith("_tracing"):  # A library's own way to ask.
+        frame = frame.f_back
     return frame is None or frame.f_code not in recording.unaware
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Parameter, Program, Role
-from localneuron.errors import DeviceValueError, warn
+from localneuron.errors import DeviceValueError, LocalNeuronError, warn
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.dispatch import node_of
@@ -79,7 +79,7 @@ def capture(
     aliases: Mapping[Tensor, int] | None = None,
     separate_weights: bool = False,
 ) -> Capture:
-    """Code that is told that it is traced may take sizes for tensors, as they are in `torch.jit.trace`.
+    """Code that is told that it is traced may refuse, or take sizes for tensors, as in `torch.jit.trace`.
 
     The real SDK tells nobody, so a function that fails for this reason is not told on the next attempt.
     """
@@ -87,9 +87,12 @@ def capture(
     while True:
         try:
             return _capture(func, example_inputs, options, _checked(aliases or {}), separate_weights, unaware)
-        except (TypeError, AttributeError) as error:
+        except (LocalNeuronError, Warning):
+            raise
+        except Exception as error:
             codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-            asked = [code for code in codes if "is_tracing" in code.co_names and code not in unaware]
+            asking = (code for code in codes if "is_tracing" in code.co_names + code.co_freevars)
+            asked = [code for code in asking if code not in unaware]
             if not asked:
                 raise
             unaware |= {asked[-1]}
