@@ -297,11 +297,51 @@ class Branching(nn.Module):
         return x if x.sum() > 0 else -x
 
 
-def test_scripted_control_flow_is_not_built():
-    with pytest.raises(NotBuiltError, match="prim::If cannot be analyzed"):
-        analyze(torch.jit.script(Branching()), X)
-    with pytest.raises(NotBuiltError, match="control flow of scripted code"):
-        analyze(torch.jit.script(nn.BatchNorm1d(4).eval()), X)
+def counted(x):
+    return x + 1 if len(x[x > 0]) > 2 else x
+
+
+def repeated(x):
+    for _ in range(int(x.max())):
+        x = x * 2
+    return x
+
+
+def written_through_a_view(x):
+    total = torch.zeros(2)
+    total[0] = x.sum()
+    return x if total.sum() > 0 else -x
+
+
+@pytest.mark.parametrize("func", [Branching(), counted, repeated, written_through_a_view])
+def test_a_scripted_path_that_depends_on_data_is_not_built(func):
+    with pytest.raises(NotBuiltError, match="that depends on data cannot be analyzed"):
+        analyze(torch.jit.script(func), X)
+
+
+class Stacked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.repeats = nn.BatchNorm1d(4), 2
+
+    def forward(self, x, mask: torch.Tensor | None = None):
+        x = self.norm(x if mask is None else x * mask)
+        rows = []
+        for i in range(self.repeats):
+            for row in x.unbind(0):
+                rows.append(row * i if x.shape[1] > 3 and x.dtype == torch.float32 else row)
+        stacked = torch.stack(rows).view([-1, x.size(0)])
+        stacked.add_(1)
+        ranked = stacked.sort(0)[0]
+        return ranked[ranked > 1].sum() / len(ranked[ranked > 1]) + stacked
+
+
+def test_a_scripted_path_that_shapes_settle_is_followed():
+    model, x = Stacked().eval(), torch.randn(2, 4)
+    report = analyze(script := torch.jit.script(model), X)
+    assert report["supported_operators"]["aten::mul"] == 4
+    assert {each["kind"] for each in report["unsupported_operators"]} == {"aten::sort", "aten::index"}
+    close(loaded(saved(partitioned(script)))(x), model(x))
 
 
 def test_a_compiled_model_cannot_be_analyzed():

@@ -311,9 +311,25 @@ def function_of_graph(name: str, graph: Any) -> Any:
     return _C._create_function_from_graph(name, graph)
 
 
+def _fix_plain_attributes(graph: Any, module: Any) -> None:
+    """Make a constant of each attribute that is neither a module nor a tensor, such as `training`."""
+    owners = {next(graph.inputs()): module}
+    for node in graph.findAllNodes("prim::GetAttr"):
+        if node.input() in owners:
+            value = owners[node.input()].getattr(node.s("name"))
+            if isinstance(value, _C.ScriptModule):
+                owners[node.output()] = value
+            elif not isinstance(value, torch.Tensor):
+                with graph.insert_point_guard(node):
+                    node.output().replaceAllUsesWith(graph.insertConstant(value))
+                node.destroy()
+
+
 def as_function(module: Any) -> Callable[..., Any]:
     """A ScriptModule's `forward` with its present tensors, for `torch.jit.trace` to call and inline."""
-    graph, tensors = _C._jit_pass_lower_graph(module.inlined_graph, module._c)
+    graph = module.inlined_graph
+    _fix_plain_attributes(graph, module._c)
+    graph, tensors = _C._jit_pass_lower_graph(graph, module._c)
     function = function_of_graph("forward", graph)
     defaults = [x.default_value for x in module.forward.schema.arguments[1:]]
     return lambda *args: function(*args, *defaults[len(args) :], *tensors)

@@ -5,21 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.inference.specializing import scripted_logic, specialized
 from localneuron.frontends.torch.tracing.operators import bindings_in
-
-_PACKERS = "prim::TupleConstruct", "prim::ListConstruct", "prim::DictConstruct"
-
-
-def scripted_logic(what: str) -> NotBuiltError:
-    return NotBuiltError(
-        f"A graph with {what} cannot be analyzed or partitioned",
-        cause="it comes from the control flow of scripted code",
-        fix="Pass the Python model, or the result of torch.jit.trace.",
-    )
 
 
 @contextmanager
@@ -47,15 +38,15 @@ def open_script_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
         try:
             vars(module)["forward"] = private.as_function(module)
         except RuntimeError:
-            raise scripted_logic("attributes that are no tensors") from None
+            raise scripted_logic("attributes that change, or are objects") from None
 
 
-def flat_graph(traced: Any) -> Any:
+def flat_graph(traced: Any, arguments: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
     """The traced function's graph, with no call in it."""
     graph = traced.inlined_graph
     _inline_autograd_functions(graph)
-    _unpack_results(graph)
-    return graph
+    calls = (traced.graph.findNode(f"prim::Call{kind}") for kind in ("Function", "Method"))
+    return specialized(graph, arguments, weights) if any(calls) else graph
 
 
 def _replace(old: Sequence[Any], new: Sequence[Any]) -> None:
@@ -75,30 +66,3 @@ def _inline_autograd_functions(graph: Any) -> None:
         _replace(outputs, results)
         for each in filter(None, (unpacker, node)):
             each.destroy()
-
-
-def _unpack_results(graph: Any) -> None:
-    """An inlined call still packs its results into a container, for its caller to take them out."""
-    for node in list(graph.nodes()):
-        if (items := _items_taken(node)) is not None:
-            _replace(list(node.outputs()), items)
-            node.destroy()
-    for node in reversed(list(graph.nodes())):
-        if node.kind() in _PACKERS and not node.hasUses():
-            node.destroy()
-
-
-def _items_taken(node: Any) -> list | None:
-    packer = node.inputsAt(0).node() if node.inputsSize() else None
-    if packer is None or packer.kind() not in _PACKERS:
-        return None
-    items = list(packer.inputs())
-    if node.kind() in ("prim::TupleUnpack", "prim::ListUnpack"):
-        return items
-    if node.kind() not in ("prim::TupleIndex", "aten::__getitem__"):
-        return None
-    if (key := node.inputsAt(1).toIValue()) is None:
-        return None
-    if packer.kind() == "prim::DictConstruct":
-        return [value for name, value in zip(items[::2], items[1::2], strict=True) if name.toIValue() == key]
-    return [items[key]]

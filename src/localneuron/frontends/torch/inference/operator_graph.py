@@ -15,6 +15,7 @@ from localneuron import errors
 from localneuron.errors import Source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inference import inlining
+from localneuron.frontends.torch.inference.specializing import scripted_logic
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
 from localneuron.frontends.torch.tracing import structure
 from localneuron.frontends.torch.tracing.owners import modules_of
@@ -146,7 +147,7 @@ def _unlisted(value: Value) -> list[Value]:
 
 def operator_of(node: Node) -> private.Op:
     if node.schema() == "(no schema)":
-        raise inlining.scripted_logic(node.kind())
+        raise scripted_logic(node.kind())
     return private.find_op(node.schema().partition("(")[0])
 
 
@@ -207,11 +208,11 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
         weights |= {-key: (f"weight{i}", x) for i, (key, x) in enumerate(trainable.found.items())}
         arguments = copies()
         lent = [tensor for _, tensor in weights.values()]
-        before = [*structure.tensors_of(copies()), *(x.detach() for x in lent)]
+        given, held = list(structure.tensors_of(copies())), [x.detach() for x in lent]
         traced = torch.jit.trace(flat, (*structure.tensors_of(arguments), *lent), check_trace=False)
         # While the ScriptModules' functions are alive: a call in a graph does not keep one so.
-        graph = inlining.flat_graph(traced)
-    return graph, before, [label for label, _ in weights.values()], results[-1]
+        graph = inlining.flat_graph(traced, given, held)
+    return graph, [*given, *held], [label for label, _ in weights.values()], results[-1]
 
 
 @torch.no_grad()
