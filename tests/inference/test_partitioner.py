@@ -344,6 +344,23 @@ def test_a_scripted_path_that_shapes_settle_is_followed():
     close(loaded(saved(partitioned(script)))(x), model(x))
 
 
+class Listener(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.attention = nn.LSTM(4, 4), nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, x):
+        x = self.lstm(x[None] * torch.tensor([1.0, 2.0, 3.0, 4.0], device=x.device))[0]
+        return self.attention(x, x, x, need_weights=False)[0].sort()[0]
+
+
+def test_scripted_layers_of_pytorch_are_partitioned_with_their_weights():
+    script, other = torch.jit.script(Listener().eval()), Listener().eval()
+    model = traced(script, X, partitioner_config=PartitionerConfig(), inline_weights_to_neff=False)
+    torch_neuronx.replace_weights(model, other.state_dict())
+    close(model(-X), other(-X))
+
+
 def test_a_compiled_model_cannot_be_analyzed():
     with pytest.raises(NotBuiltError, match="inside its NEFF"):
         analyze(traced(nn.ReLU(), X), X)

@@ -311,25 +311,39 @@ def function_of_graph(name: str, graph: Any) -> Any:
     return _C._create_function_from_graph(name, graph)
 
 
-def _fix_plain_attributes(graph: Any, module: Any) -> None:
-    """Make a constant of each attribute that is neither a module nor a tensor, such as `training`."""
-    owners = {next(graph.inputs()): module}
-    for node in graph.findAllNodes("prim::GetAttr"):
-        if node.input() in owners:
-            value = owners[node.input()].getattr(node.s("name"))
-            if isinstance(value, _C.ScriptModule):
-                owners[node.output()] = value
-            elif not isinstance(value, torch.Tensor):
-                with graph.insert_point_guard(node):
-                    node.output().replaceAllUsesWith(graph.insertConstant(value))
-                node.destroy()
+def _without_attributes(module: Any) -> tuple[Any, list[torch.Tensor]]:
+    """The graph of `forward`, with further inputs in place of the module, and their tensors."""
+    graph, tensors = module.inlined_graph, []
+    owners = {next(graph.inputs()): module._c}
+    # A list, such as an LSTM's, may hold other tensors on the same data.
+    parameters = {(x.data_ptr(), x.shape, x.stride()): x for x in module.parameters()}
+
+    def spelt(value: Any, kind: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            tensors.append(parameters.get((value.data_ptr(), value.shape, value.stride()), value))
+            return graph.addInput().setType(_C.TensorType.get())
+        if isinstance(value, list) and isinstance(kind, _C.ListType):
+            items = [spelt(item, kind.getElementType()) for item in value]
+            return graph.insertNode(graph.create("prim::ListConstruct", items)).output().setType(kind)
+        return graph.insertConstant(value)
+
+    reads = graph.findAllNodes("prim::GetAttr")
+    for node in (node for node in reads if node.input() in owners):
+        if isinstance(value := owners[node.input()].getattr(node.s("name")), _C.ScriptModule):
+            owners[node.output()] = value
+        else:
+            with graph.insert_point_guard(node):
+                node.output().replaceAllUsesWith(spelt(value, node.output().type()))
+    for node in reversed(reads):
+        if not node.hasUses():
+            node.destroy()
+    graph.eraseInput(0)  # Raises if the module is still needed.
+    return graph, tensors
 
 
 def as_function(module: Any) -> Callable[..., Any]:
     """A ScriptModule's `forward` with its present tensors, for `torch.jit.trace` to call and inline."""
-    graph = module.inlined_graph
-    _fix_plain_attributes(graph, module._c)
-    graph, tensors = _C._jit_pass_lower_graph(graph, module._c)
+    graph, tensors = _without_attributes(module)
     function = function_of_graph("forward", graph)
     defaults = [x.default_value for x in module.forward.schema.arguments[1:]]
     return lambda *args: function(*args, *defaults[len(args) :], *tensors)

@@ -15,7 +15,7 @@ from localneuron import errors
 from localneuron.errors import Source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inference import inlining
-from localneuron.frontends.torch.inference.specializing import scripted_logic
+from localneuron.frontends.torch.inference.specializing import alone, scripted_logic
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
 from localneuron.frontends.torch.tracing import structure
 from localneuron.frontends.torch.tracing.owners import modules_of
@@ -152,6 +152,8 @@ def operator_of(node: Node) -> private.Op:
 
 
 def _call(node: Node, arguments: list) -> Any:
+    if "(t[] " in node.schema():  # Such as `torch.tensor`. Only TorchScript can pass a list of any type.
+        return alone(node)(*dict(zip(node.inputs(), arguments, strict=True)).values())[0]
     op = operator_of(node)
     declared = list(zip(private.schema(op).arguments, arguments, strict=True))
     return op(

@@ -44,6 +44,7 @@ _ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "prim::TupleConstruct": lambda *items: [items],
     "prim::TupleUnpack": list,
     "prim::Uninitialized": lambda: [None],
+    "prim::type": lambda device: [private.DEVICE.type],  # Or attention would take the CPU's fused path.
     "prim::unchecked_cast": lambda item: [item],
 }
 _MEASURES = "aten::size", "aten::numel", "aten::stride"
@@ -98,7 +99,7 @@ def _settled(item: Any, what: str) -> Any:
     return _example(item)
 
 
-def _alone(node: Any) -> Callable[..., tuple]:
+def alone(node: Any) -> Callable[..., tuple]:
     """A function that runs the node on each of its distinct operands."""
     graph: Any = torch.Graph()
     inputs = {value: graph.addInput().setType(value.type()) for value in dict.fromkeys(node.inputs())}
@@ -194,7 +195,7 @@ class _Follower:
         return carried
 
     def _computed(self, node: Any, operands: list) -> Sequence:
-        run, distinct = _alone(node), [self.known[value] for value in dict.fromkeys(node.inputs())]
+        run, distinct = alone(node), [self.known[value] for value in dict.fromkeys(node.inputs())]
         held, is_measure = list(_held_in(operands)), node.kind() in _MEASURES
         tensors = [x for x in held if isinstance(x.example, Tensor)]
         varies = any(map(self._varies, held)) or node.isNondeterministic()
