@@ -1,4 +1,3 @@
-from localneuron.libraries.neuronperf.pytorch import unbuilt as benchmark
-from localneuron.libraries.neuronperf.pytorch import unbuilt as compile
+from localneuron.libraries.neuronperf.mxnet import benchmark, compile
 
 __all__ = ["benchmark", "compile"]

@@ -70,6 +70,17 @@ def test_attention_and_convolution_layers_run_wholly_on_a_core():
         traced([inputs[0] + 11, inputs[1]])
 
 
+def test_neuronperf_compiles_and_benchmarks_a_saved_model(tmp_path):
+    perf, model, outputs = importlib.import_module("neuronperf.tensorflow"), mlp(), []
+    del os.environ["NEURON_CC_FLAGS"]
+    places = {"models_dir": str(tmp_path), "filename": str(tmp_path / "index")}
+    index = perf.compile(model, tf.constant(X), 4, performance_levels=0, **places)
+    once = {"n_models": 1, "workers_per_model": 1, "max_infers": 2, "multiprocess": False}
+    [report] = perf.benchmark(index, tf.constant(X), postprocess_fn=outputs.append, **once)
+    assert report["total_infs"] == 8 and report["predicted_throughput"] > 0
+    assert_close(outputs[-1], model(X))
+
+
 def test_the_default_cast_rounds_and_variables_are_frozen():
     del os.environ["NEURON_CC_FLAGS"]
     weight = tf.Variable(W)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import mx_neuron
+import neuronperf.mxnet
 from localneuron.compiler.inf1 import operators
 from localneuron.errors import DeviceError, LocalNeuronError, NotBuiltError
 from localneuron.frontends.mxnet.lowerings import LOWERINGS
@@ -61,6 +62,17 @@ def compiler(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("warnings.formatwarning", None)  # A command sets its own.
     return lambda *words: (neuron_cc.main(["compile", *map(str, words)]), capsys.readouterr().err)
+
+
+def test_neuronperf_compiles_moves_and_benchmarks_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = mx_neuron.load_checkpoint(HERE / "cnn", 0)
+    index = neuronperf.mxnet.compile(model, {"data": DATA}, len(DATA), performance_levels=0)
+    index, outputs = neuronperf.model_index.move(index, "moved/index", "moved"), []
+    once = {"n_models": 1, "workers_per_model": 1, "max_infers": 1, "multiprocess": False}
+    [report] = neuronperf.mxnet.benchmark(index, {"data": DATA}, postprocess_fn=outputs.extend, **once)
+    assert report["total_infs"] == len(DATA) and report["predicted_throughput"] > 0
+    assert error(outputs[-1], OUTPUT) < 1e-2 and not any(Path("models").iterdir())
 
 
 class TestNeuronCc:

@@ -16,6 +16,7 @@ from localneuron.libraries.neuronperf import VERSION
 Index = dict[str, Any]
 
 MODEL_INDEX_SUFFIX = ".json"
+CHECKPOINT_SUFFIXES = "-symbol.json", "-0000.params"  # MXNet's files, whose prefix an index names.
 FORMAT_VERSION = 1
 _FORMAT = "localneuron_format"  # An index without it, such as NeuronPerf's own, is format 1.
 DEFAULTS = {"batch_size": 1, "pipeline_size": 1, "performance_level": 3}
@@ -58,6 +59,13 @@ def save(model_index: Index, filename: str | None = None, root_dir: str | None =
     return path
 
 
+def _stored(model: str) -> list[str]:
+    """The model's file or folder, or the files of its checkpoint."""
+    if os.path.exists(model):
+        return [model]
+    return [model + suffix for suffix in CHECKPOINT_SUFFIXES if os.path.exists(model + suffix)]
+
+
 def load(filename: str) -> Index:
     subject = f"Invalid model index: {filename}"
     index = parse_object(read_text(filename, "model index"), subject)
@@ -73,7 +81,7 @@ def load(filename: str) -> Index:
             if type(config.setdefault(key, default)) is not int or config[key] < key.endswith("size"):
                 raise InputError(subject, cause=f"model_configs[{number}].{key} is {config[key]!r:.80}")
         beside = os.path.normpath(os.path.join(os.path.dirname(filename), config["filename"]))
-        if os.path.exists(beside) or not os.path.exists(config["filename"]):
+        if _stored(beside) or not _stored(config["filename"]):
             config["filename"] = beside
     index.setdefault("model_name", Path(filename).stem)
     return index
@@ -109,17 +117,21 @@ def copy(old_index: str | Index, new_index: str, new_dir: str) -> str:
     if len({os.path.basename(source) for source in sources}) < len(sources):
         raise InputError(f"Cannot copy the models to {new_dir}", cause="two of them have one file name")
     for config in index["model_configs"]:
-        source, target = Path(config["filename"]), folder / Path(config["filename"]).name
-        if source.is_dir() and source.resolve() != target.resolve():
-            shutil.copytree(source, target, dirs_exist_ok=True)
-        elif source.resolve() != target.resolve():
-            shutil.copyfile(source, target)
-        config["filename"] = str(target)
+        for source in map(Path, _stored(config["filename"]) or [config["filename"]]):
+            target = folder / source.name
+            if source.is_dir() and source.resolve() != target.resolve():
+                shutil.copytree(source, target, dirs_exist_ok=True)
+            elif source.resolve() != target.resolve():
+                shutil.copyfile(source, target)
+        config["filename"] = str(folder / Path(config["filename"]).name)
     return save(index, new_index)
 
 
 def _files(filename: str) -> set[str]:
-    paths = [filename, *(config["filename"] for config in load(filename)["model_configs"])]
+    paths = [
+        filename,
+        *(path for config in load(filename)["model_configs"] for path in _stored(config["filename"])),
+    ]
     return set(map(os.path.realpath, paths))
 
 

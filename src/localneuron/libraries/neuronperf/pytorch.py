@@ -5,17 +5,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from localneuron.compiler import flags
-from localneuron.errors import DeviceValueError, InputError, NotBuiltError
-from localneuron.libraries.neuronperf import benchmarking, compiling, model_index
-from localneuron.runtime import instance
-
-# The levels were made for Inf1's --fast-math. All but the first let the matmuls be cast.
-_EXACT = "--auto-cast=none"
+from localneuron.libraries.neuronperf import benchmarking, compiling, saved_models
 
 
 def _package() -> str:
-    return "torch_neuronx" if instance.instance_type().target else "torch_neuron"
+    return "torch_neuron" if saved_models.is_inf1() else "torch_neuronx"
 
 
 def _compile(
@@ -28,11 +22,7 @@ def _compile(
     compiler_args: Any,
     **kwargs: Any,
 ) -> str:
-    is_inf1 = _package() == "torch_neuron"
-    if pipeline_size > 1 and not is_inf1:
-        raise DeviceValueError("Only Inf1 has NeuronCore Pipeline", cause="the instance is of a later kind")
-    words = ["--fast-math=none" if is_inf1 else _EXACT] * (performance_level == 0)
-    words += [f"{flags.PIPELINE_CORES}={pipeline_size}"] * is_inf1 + flags.split(compiler_args)
+    words = saved_models.flags_for(pipeline_size, performance_level, compiler_args, saved_models.is_inf1())
     traced = import_module(_package()).trace(model, example, compiler_args=words, **kwargs)
     traced.save(path := os.path.join(models_dir, f"{name}.pt"))
     return path
@@ -51,9 +41,7 @@ def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> li
     """Of a saved model or a model index. A model's class runs on the CPU."""
     if isinstance(model_filename, type):
         return benchmark_on_cpu(model_filename, inputs, *args, **kwargs)
-    if not isinstance(model_filename, str | os.PathLike) or not os.path.exists(model_filename):
-        fix = f"Give the file of a saved model, or a model index ending in {model_index.MODEL_INDEX_SUFFIX}."
-        raise InputError("Invalid model_filename", cause=f"there is no file {model_filename!s:.200}", fix=fix)
+    saved_models.check_exists(model_filename)
     return benchmarking.benchmark(_load, model_filename, inputs, *args, **kwargs)
 
 
@@ -81,7 +69,3 @@ def evaluate(
     """Once through `dataset`, whose rows are the inputs and a target."""
     settings = {"duration": 0, "eval_metrics": metrics, "eval_target_col": eval_target_col}
     return benchmark(model_filename, dataset, **settings | kwargs)
-
-
-def unbuilt(*args: Any, **kwargs: Any) -> None:
-    raise NotBuiltError("NeuronPerf is built only for PyTorch", cause="it cannot load other models")

@@ -8,7 +8,7 @@ NOT_BUILT = [
         "Absent. TensorBoard's own profile plugin reads the profiler's files.",
     ),
     ("Reading an NTFF or a system profile of the real SDK", "An error that says so."),
-    ("NeuronPerf for TensorFlow, MXNet or a GPU", "`NotImplementedError`."),
+    ("NeuronPerf on a GPU", "`NotImplementedError`."),
     ("sysfs: power, host memory, `reset` and `poll()`", "The files exist, and never change."),
 ]
 

@@ -1,0 +1,43 @@
+"""`neuronperf.mxnet`. A model's file name is its checkpoint's prefix, and an example is a dict by name."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from localneuron.frontends.mxnet import checkpoints
+from localneuron.frontends.mxnet.compiling import compile as compile_symbol
+from localneuron.frontends.mxnet.executor import Context
+from localneuron.libraries.neuronperf import benchmarking, compiling, model_index, saved_models
+
+
+def _compile(
+    model: tuple,
+    example: dict[str, Any],
+    models_dir: str,
+    name: str,
+    pipeline_size: int,
+    performance_level: int,
+    compiler_args: Any,
+    **kwargs: Any,
+) -> str:
+    words = saved_models.flags_for(pipeline_size, performance_level, compiler_args, for_inf1=True)
+    compiled = compile_symbol(*model, inputs=example, flags=words, **kwargs)
+    checkpoints.save_checkpoint(prefix := os.path.join(models_dir, name), 0, *compiled)
+    return prefix
+
+
+def compile(model: tuple, inputs: Any, *args: Any, **kwargs: Any) -> str:
+    """`model` is a symbol, its arguments and its auxiliary states."""
+    return compiling.compile(_compile, model, inputs, *args, **kwargs)
+
+
+def _load(prefix: str) -> Callable[..., Any]:
+    symbol, args, aux = checkpoints.load_checkpoint(prefix, 0)
+    executor = symbol.bind(Context(), args, aux_states=aux)
+    return lambda example: executor.forward(**example)
+
+
+def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+    """Of a checkpoint's epoch 0, or a model index."""
+    saved_models.check_exists(model_filename, model_index.CHECKPOINT_SUFFIXES[0])
+    return benchmarking.benchmark(_load, model_filename, inputs, *args, **kwargs)

@@ -1,0 +1,47 @@
+"""`neuronperf.tensorflow`."""
+
+import os
+import shlex
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from localneuron import settings
+from localneuron.libraries.neuronperf import benchmarking, compiling, saved_models
+from localneuron.settings.declare import temporarily
+
+
+def _package() -> Any:
+    return import_module("tensorflow.neuron" if saved_models.is_inf1() else "tensorflow_neuronx")
+
+
+def _compile(
+    model: Any,
+    example: Any,
+    models_dir: str,
+    name: str,
+    pipeline_size: int,
+    performance_level: int,
+    compiler_args: Any,
+    **kwargs: Any,
+) -> str:
+    words = saved_models.flags_for(pipeline_size, performance_level, compiler_args, saved_models.is_inf1())
+    with temporarily(settings.CC_FLAGS.name, shlex.join([*settings.CC_FLAGS.get(), *words])):
+        traced = _package().trace(model, example, **kwargs)
+    traced.save(path := os.path.join(models_dir, name))
+    return path
+
+
+def compile(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> str:
+    return compiling.compile(_compile, model, inputs, *args, **kwargs)
+
+
+def _load(folder: str) -> Callable[..., Any]:
+    _package()
+    return import_module("tensorflow").keras.models.load_model(folder, compile=False)
+
+
+def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+    """Of a SavedModel or a model index."""
+    saved_models.check_exists(model_filename)
+    return benchmarking.benchmark(_load, model_filename, inputs, *args, **kwargs)
