@@ -292,6 +292,14 @@ def test_the_results_of_a_traced_part_stay_on_the_device(pack):
     close(partitioned(func, max_subgraph_count=2)(-X), func(-X))
 
 
+@pytest.mark.filterwarnings("error::localneuron.errors.DeviceWarning")
+def test_what_a_partition_takes_only_for_its_type_is_no_unused_input():
+    def func(x):
+        return (x.sort()[0] * 2).type_as(x)
+
+    close(partitioned(func)(-X), func(-X))
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x

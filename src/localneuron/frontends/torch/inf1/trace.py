@@ -227,7 +227,7 @@ class _Compiler:
         def trace_part(number: int, part: Callable[..., Any], examples: tuple) -> torch.jit.ScriptModule:
             self.latest = partitions[number - 1].steps
             self._check_size([graph.examples[x] for x in partitions[number - 1].inputs if x not in variables])
-            return self._trace(number, part, examples)
+            return self._trace(number, part, examples, "" if part is model else f"partition_{number}")
 
         if uses_cpu or len(partitions) != 1 or any(packed.NAMESPACE in step.kind for step in graph.steps):
             return assembled(graph, inputs, partitions, variables, {}, trace_part)
@@ -244,10 +244,17 @@ class _Compiler:
                 fix="Pass separate_weights=True.",
             )
 
-    def _trace(self, number: int, part: Callable[..., Any], examples: tuple) -> torch.jit.ScriptModule:
+    def _trace(
+        self, number: int, part: Callable[..., Any], examples: tuple, name: str
+    ) -> torch.jit.ScriptModule:
         began, folder = time.monotonic(), self._folder and Path(self._folder, str(number))
         traced = trace_whole(
-            part, examples, compiler_workdir=folder or None, compiler_args=self._words, options=self.options
+            part,
+            examples,
+            compiler_workdir=folder or None,
+            compiler_args=self._words,
+            options=self.options,
+            name=name,
         )
         if self._timeout is not None and time.monotonic() - began > self._timeout:
             raise subprocess.TimeoutExpired(["neuron-cc", "compile", *self._words], self._timeout)

@@ -110,9 +110,9 @@ def partition(
         keys = {} if keywords["inline_weights_to_neff"] else checkpoint_keys(func)
 
         def trace_part(number: int, part: nn.Module, examples: tuple) -> torch.jit.ScriptModule:
-            folder = keywords["compiler_workdir"]
-            own = {**keywords, "compiler_workdir": folder and Path(folder, f"partition_{number}")}
-            return trace_whole(part, examples, keys, **own)
+            folder, name = keywords["compiler_workdir"], f"partition_{number}"
+            own = {**keywords, "compiler_workdir": folder and Path(folder, name)}
+            return trace_whole(part, examples, keys, name=name, **own)
 
         return assembled(graph, inputs, partitions, support.variables, keys, trace_part)
 

@@ -39,8 +39,9 @@ def trace_whole(
     inline_weights_to_neff: bool = True,
     cpu_backend: bool = False,
     options: Options | None = None,
+    name: str = "",
 ) -> torch.jit.ScriptModule:
-    """`keys` are those of the model that `func` is a part of, if it is only a part.
+    """If `func` is only a part of a model, it has a `name`, and `keys` are those of that model.
 
     `options` are what `compiler_args` say, if they are for another compiler than `neuronx-cc`.
     """
@@ -53,7 +54,7 @@ def trace_whole(
         )
     separate = not inline_weights_to_neff
     captured, artifact = compiled(
-        func, inputs, input_output_aliases, words, compiler_workdir, separate, options=options
+        func, inputs, input_output_aliases, words, compiler_workdir, separate, name, options
     )
     [binding] = bind([artifact], Settings())
     if not cpu_backend:
