@@ -166,7 +166,8 @@ FLAGS = (
     make_flag(
         "--model-type",
         TUNING,
-        type=_spelt(**{"transformer-inference": "transformer"}),  # Deprecated, but samples still set it.
+        # The manual lists neither, but samples set them.
+        type=_spelt(**{"transformer-inference": "transformer", "cnn-training": "generic"}),
         choices=["generic", "transformer", "unet-inference"],
     ),
     make_flag(
