@@ -34,6 +34,12 @@ def test_the_quick_check_is_near_the_published_figure(tool):
     assert float(row.split()[3]) == pytest.approx(768, rel=0.3) and average.startswith("Avg bus bandwidth:")
 
 
+def test_the_quick_check_runs_on_trn2_with_a_warning(nccom, monkeypatch):
+    monkeypatch.setenv("LOCALNEURON_INSTANCE", "trn2.48xlarge")
+    with pytest.warns(UserWarning, match="(?s)among 2 workers.*Set --nworkers"):
+        assert "Avg bus bandwidth" in nccom("allr -r 2 -b 8 -e 8")
+
+
 def test_sizes_and_bandwidths_follow_the_manual(nccom):
     nccom(
         "-r 32 --minbytes 1kb --maxbytes 1mb --stepfactor 8 --datatype fp32 --check allg"

@@ -10,7 +10,7 @@ from localneuron.runtime.cores import Core
 from localneuron.settings.declare import temporarily
 
 
-def take_cores(count: int, world_size: int, have_collectives: bool = True) -> Sequence[Core]:
+def take_cores(count: int, world_size: int, option: str, have_collectives: bool = True) -> Sequence[Core]:
     is_pinned = settings.RT_VISIBLE_CORES.get() is not None
     if count > (most := cores.visible_count() if is_pinned else cores.total_count()):
         raise DeviceError(
@@ -21,5 +21,5 @@ def take_cores(count: int, world_size: int, have_collectives: bool = True) -> Se
     with temporarily(settings.RT_NUM_CORES.name, str(count)):
         taken = cores.acquire()[:count]
     if have_collectives:
-        rules.check([core.id for core in taken], world_size)
+        rules.check([core.id for core in taken], world_size, option)
     return taken

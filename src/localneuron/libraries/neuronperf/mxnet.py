@@ -21,7 +21,8 @@ def _compile(
     **kwargs: Any,
 ) -> str:
     words = saved_models.flags_for(pipeline_size, performance_level, compiler_args, for_inf1=True)
-    compiled = compile_symbol(*model, inputs=example, flags=words, **kwargs)
+    symbol, args, aux = model
+    compiled = compile_symbol(symbol, args, aux, example, flags=words, **kwargs)
     checkpoints.save_checkpoint(prefix := os.path.join(models_dir, name), 0, *compiled)
     return prefix
 

@@ -18,8 +18,8 @@ def legal_counts() -> list[int]:
     return [1, *(count * per_device for count in devices)]
 
 
-def check(cores: Sequence[int], world_size: int) -> None:
-    """`cores` are those of the job's workers on this instance."""
+def check(cores: Sequence[int], world_size: int, option: str = "--nproc_per_node") -> None:
+    """`cores` are those of the job's workers on this instance, and `option` is what sets their number."""
     here, counts, first = instance.instance_type(), legal_counts(), min(cores)
     step = len(cores) if here.topology is Topology.TORUS else min(len(cores), instance.cores_per_device())
     if len(cores) not in counts:
@@ -27,7 +27,9 @@ def check(cores: Sequence[int], world_size: int) -> None:
         _refuse(
             f"Collective communication among {len(cores)} workers is not supported on {here.name}",
             cause=f"one {here.name} takes these numbers of workers: {listed}",
-            fix=f"Set --nproc_per_node to one of them, or choose another {settings.INSTANCE.name}.",
+            fix=f"Set {option} to one of them, or choose another {settings.INSTANCE.name}.",
+            # The manual gives `nccom-test -r 2` as the first check of any instance.
+            is_sure=(option, world_size) != ("--nworkers", 2),
         )
     elif first % step or sorted(cores) != list(range(first, first + len(cores))):
         _refuse(
@@ -46,14 +48,14 @@ def check(cores: Sequence[int], world_size: int) -> None:
         warn(
             f"This node has {len(cores)} of the {counts[-1]} workers that a {here.name} takes",
             cause="on the device, a job of several nodes must use every core of each",
-            fix=f"Use --nproc_per_node={counts[-1]} there.",
+            fix=f"Use {counts[-1]} workers on each node there.",
         )
 
 
-def _refuse(text: str, cause: str, fix: str) -> None:
+def _refuse(text: str, cause: str, fix: str, is_sure: bool = True) -> None:
     here = instance.instance_type()
     # The manual gives Trn2's counts only for the full size with its default logical cores.
     is_documented = here.chip.core_version < 3 or (here.devices > 1 and instance.logical_nc_size() == 2)
-    if is_documented and not settings.ANY_WORLD_SIZE.get():
+    if is_sure and is_documented and not settings.ANY_WORLD_SIZE.get():
         raise DeviceError(text, cause=cause, fix=f"{fix} {settings.ANY_WORLD_SIZE.name}=1 runs it even so.")
     warn(text, cause=cause, fix=fix)

@@ -65,7 +65,7 @@ def _line(names: Sequence[str], cells: Iterable[Any]) -> str:
 def _run(args: argparse.Namespace) -> int:
     sizes = plan.sizes(args)
     plan.check_nodes(args)
-    cores = take_cores(args.nworkers // args.nnodes, args.nworkers)
+    cores = take_cores(args.nworkers // args.nnodes, args.nworkers, "--nworkers")
 
     from localneuron.tools.nccom_test.trial import MOST_BYTES, MOST_RANKS, Trial
 

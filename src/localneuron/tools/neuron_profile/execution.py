@@ -85,7 +85,8 @@ def profile_neff(
             fix=f"Pass -r {artifact.ranks}, or that number as --collectives-worker-count.",
         )
     arrays, models = _arrays(program, files), {rank: Model(artifact) for rank in ranks}
-    for model, core in zip(models.values(), take_cores(len(ranks), count, is_joint), strict=True):
+    taken = take_cores(len(ranks), count, "--collectives-workers-per-node", is_joint)
+    for model, core in zip(models.values(), taken, strict=True):
         model.load(among=[core], with_tensors=True)
     # A model that was traced from meta tensors has a time, but no values.
     separated = {i: Weight(arrays[i]) for i in program.indices(Role.SEPARATED)}

@@ -27,6 +27,10 @@ BEHAVIOURS = {
         ("`nccom-test` and `capture` compute every node's ranks here, and contact no host.", DEPARTURE),
         ("`nccom-test` prints `time:avg(us)`, and a GB of 10^9 bytes, as the newer samples do.", MANUAL),
         ("Its `-s` names statistics, or else hosts. Every statistic is the one predicted time.", INFERRED),
+        (
+            "`nccom-test -r 2` runs on Trn2 with a warning, although a job of two workers is refused.",
+            INFERRED,
+        ),
         ("NeuronPerf runs at most as many copies as the host has CPUs, or two, and predicts all.", DEPARTURE),
         ("If its caller holds cores, NeuronPerf warns and runs the copies as threads.", DEPARTURE),
         ("Performance level 0 is `--auto-cast=none`, and the others are the compiler's default.", INFERRED),
