@@ -134,6 +134,29 @@ def test_a_kernel_is_traced_again_only_when_what_it_reads_has_changed(monkeypatc
     assert capsys.readouterr().out.count("traced") == 3
 
 
+def test_a_method_is_a_kernel_and_follows_its_object():
+    class Base:
+        offset = 0
+
+        def shift(self, x):
+            out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+            nl.store(out, nl.load(x) * self.factor + self.offset)
+            return out
+
+    class Scale(Base):
+        held, kernel = swish, nki.jit(Base.shift)
+
+        def __init__(self, factor):
+            self.factor = factor
+
+    x = normal(2, 3)
+    close(nki.simulate_kernel(Scale(2).kernel, x), 2 * x)
+    close(Scale(2).kernel[1](x), 2 * x)
+    for factor, Base.offset in ((3, 0), (4, 0), (4, 1)):
+        close(nki.jit(Scale(factor).shift)(x), factor * x + Base.offset)
+    close(Scale(2).held(x), x / (1 + np.exp(-x)))
+
+
 def test_threads_trace_kernels_of_their_own():
     def run(number):
         x = normal(4, 4 + number)

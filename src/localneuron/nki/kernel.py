@@ -2,9 +2,11 @@
 
 import functools
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,16 @@ class Kernel:
         if isinstance(func, Kernel):
             return cls(func.func, func.options | options, func.grid)
         return cls(func, options)
+
+    def __get__(self, instance: Any, owner: Any = None) -> "Kernel":
+        """A method is bound. A plain kernel that a class merely holds is not."""
+        if instance is None:
+            return self
+        if not isinstance(instance, type) and list(inspect.signature(self.func).parameters)[:1] != ["self"]:
+            return self
+        bound = Kernel(MethodType(self.func, instance), self.options, self.grid, self)
+        bound.benchmark_result = self.benchmark_result
+        return bound
 
     def recorded_state(self) -> Any:
         return self.func, self.options, self.grid

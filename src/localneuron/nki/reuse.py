@@ -8,7 +8,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,8 @@ class _Walk:
                 code.co_filename,
                 self.state([named, cells, value.__defaults__, value.__kwdefaults__], _names(code)),
             )
+        if isinstance(value, MethodType):
+            return self.state([value.__func__, value.__self__])
         if isinstance(value, functools.partial):
             return self.state([value.func, value.args, value.keywords])
         if isinstance(value, staticmethod | classmethod | property):
@@ -107,9 +109,8 @@ class _Walk:
         if isinstance(value, ModuleType):
             return value, self.state([vars(value).get(name) for name in names], names)
         if isinstance(value, type):
-            return value, self.state(
-                [item for name, item in vars(value).items() if not name.startswith("__")]
-            )
+            own = [item for name, item in vars(value).items() if name == "__call__" or name[:2] != "__"]
+            return value, self.state([own, value.__bases__])
         if hasattr(value, "recorded_state"):
             return self.state(value.recorded_state())
         if not hasattr(value, "__dict__") or hasattr(value, "__array__"):

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from localneuron.errors import is_internal
@@ -176,6 +176,8 @@ def _rewritten_code(code: CodeType, file: str) -> CodeType | None:
 
 
 def rewritten(function: Any) -> Any:
+    if isinstance(function, MethodType):
+        return MethodType(rewritten(function.__func__), function.__self__)
     if not isinstance(function, FunctionType) or is_internal(function.__code__.co_filename):
         return function
     code = _rewritten_code(function.__code__, function.__code__.co_filename)

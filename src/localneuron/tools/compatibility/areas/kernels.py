@@ -8,10 +8,6 @@ NOT_BUILT = [
         "private modules, but for `attention_isa_kernel`; its `docs`, but for LayerNorm; `FrameworkKernel`",
         "The import fails.",
     ),
-    (
-        "A jitted kernel as a method of a class",
-        "Python's own error.",
-    ),
     ("Kernels and custom operators that the real SDK built", "`NotImplementedError`."),
     (
         "A mask that is no rectangle, on a matmul, a transpose, a scan, a gather or a search; a tile "
