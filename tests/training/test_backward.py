@@ -67,3 +67,9 @@ def test_max_pooling_sends_a_tie_to_the_first_maximum():
         x = torch.randint(-2, 2, (2, 3, 9, 8)[choose.randint(0, 1) :]).float()
         cases.append((pool, x.masked_fill(x == -2, -torch.inf)))
     assert_same_gradients([*cases, (torch.nn.MaxPool2d(9), torch.randn(1, 2, 18, 9))])
+
+
+def test_a_lazy_module_finds_its_shape_on_the_device():
+    layer, x = torch.nn.LazyLinear(3).to(xm.xla_device()), torch.randn(2, 4)
+    layer(x.to(xm.xla_device())).sum().backward()
+    torch.testing.assert_close(layer.weight.grad.cpu(), x.sum(0).expand(3, 4))

@@ -77,6 +77,8 @@ def _to_copy(
 ) -> Tensor:
     source = self if isinstance(self, Tensor) else torch.tensor(self, device="cpu")
     dtype = dtype or source.dtype
+    if torch.nn.parameter.is_lazy(source):  # Of a module such as `nn.LazyLinear`, which has no shape yet.
+        return torch.empty(0, dtype=dtype, device=device or source.device)
     if device is None or device.type == "xla":
         return wrap(_converted(node_of(source), dtype))
     if device.type == "meta":
