@@ -15,11 +15,19 @@ import neuronx_distributed as nxd
 import torch_xla
 import torch_xla.debug.metrics as met
 from neuronx_distributed import parallel_layers
+from neuronx_distributed.kernels.ring_attention_kernel import nki_ring_attn_func
+from neuronx_distributed.modules import moe
 from neuronx_distributed.modules.lora import LoraConfig
 from neuronx_distributed.modules.qkv_linear import GQAQKVColumnParallelLinear
 from neuronx_distributed.optimizer import convert_zero_checkpoints
 from neuronx_distributed.parallel_layers import ColumnParallelLinear, ParallelEmbedding, RowParallelLinear
 from neuronx_distributed.parallel_layers import parallel_state as state
+from neuronx_distributed.parallel_layers.grads import allreduce_sequence_parallel_gradients
+from neuronx_distributed.parallel_layers.layers import (
+    InputChannelParallelConv2d,
+    OutputChannelParallelConv2d,
+    create_local_weight,
+)
 from neuronx_distributed.parallel_layers.pad import pad_model
 from neuronx_distributed.pipeline import NxDPPModel
 from neuronx_distributed.utils import cpu_mode, get_device, mark_step
@@ -184,6 +192,92 @@ def split_context(folder):
     plain(batch(0)["input_ids"]).square().mean().backward()
     assert own.shape == (8, 2) and state.get_data_parallel_size() == 1
     assert_close(model.weight.cpu(), plain.weight - plain.weight.grad, **CLOSE)
+
+
+def whole_gradients(parallel, plain):
+    """Each rank's gradients are its shards of those of the plain module, whose parameters lie in order."""
+    mark_step()
+    for own, whole in zip(parallel.parameters(), plain, strict=True):
+        expected = whole.grad
+        if getattr(own, "tensor_model_parallel", False):
+            dim = own.partition_dim
+            expected = create_local_weight(expected, dim, own.shape[dim], own.partition_stride)
+        assert_close(own.grad.cpu(), expected, **CLOSE)
+
+
+def mixed_token_by_token(x, router, up, down, capacity):
+    shares, chosen = (x @ router.T).softmax(-1).topk(2)
+    rows, taken = [], [0] * 4
+    for token, its_shares, its_experts in zip(x, shares / shares.sum(1, True), chosen.tolist(), strict=True):
+        rows.append(0 * token)
+        for share, expert in zip(its_shares, its_experts, strict=True):
+            taken[expert] += 1
+            gate, value = (token @ up[expert]).chunk(2)
+            rows[-1] = rows[-1] + share * (functional.silu(gate) * value) @ down[expert] * (
+                taken[expert] <= capacity
+            )
+    return torch.stack(rows)
+
+
+def experts(folder):
+    """With all the tokens, and with a split sequence and experts that drop some."""
+
+    def made(degree, is_split, factor):
+        state.destroy_model_parallel()
+        state.initialize_model_parallel(degree)
+        torch.manual_seed(0)
+        mlps = moe.ExpertMLPs(4, 2, 3, 6, "silu", True, factor, normalize_top_k_affinities=True)
+        return moe.MoE(moe.RouterTopK(4, 2, 3, is_split), mlps, is_split, return_router_logits=True)
+
+    for is_split, factor, capacity in ((False, None, 8), (True, 0.75, 3)):
+        weights, layer = list(made(1, False, factor).parameters()), made(2, is_split, factor)
+        parallel_layers.move_model_to_device(layer, get_device())
+        x = torch.randn(4, 2, 3, requires_grad=True)
+        expected = mixed_token_by_token(x.flatten(0, 1), *weights, capacity).view(x.shape)
+        rows = slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2) if is_split else slice(None)
+        own = x.detach()[rows].to(get_device()).requires_grad_()
+        result, logits = layer(own)
+        torch.autograd.backward([expected.sin().sum(), result.sin().sum()])
+        allreduce_sequence_parallel_gradients(torch.optim.SGD(layer.parameters()))
+        whole_gradients(layer, weights)
+        assert_close([result.cpu(), own.grad.cpu()], [expected[rows], x.grad[rows]], **CLOSE)
+        assert logits.shape == (8, 4)
+
+
+def convolutions(folder):
+    state.destroy_model_parallel()
+    state.initialize_model_parallel(2)
+    torch.manual_seed(0)
+    plain = nn.Sequential(
+        nn.Conv2d(2, 4, 3, 2, 1), nn.Conv2d(4, 2, (1, 2)), nn.Conv2d(2, 2, 1), nn.Conv2d(2, 3, 1)
+    )
+    torch.manual_seed(0)
+    parallel = nn.Sequential(
+        OutputChannelParallelConv2d(2, 4, 3, 2, 1, gather_output=False),
+        InputChannelParallelConv2d(4, 2, (1, 2), input_is_parallel=True),
+        OutputChannelParallelConv2d(2, 2, 1),
+        InputChannelParallelConv2d(2, 3, 1),
+    )
+    parallel_layers.move_model_to_device(parallel, get_device())
+    x = torch.randn(2, 2, 5, 5)
+    expected, result = plain(x), parallel(x.to(get_device()))
+    torch.autograd.backward([expected.sin().sum(), result.sin().sum()])
+    whole_gradients(parallel, plain.parameters())
+    assert_close(result.cpu(), expected, **CLOSE)
+
+
+def ring_attention(folder):
+    configured(context_parallel_size=2)
+    torch.manual_seed(0)
+    whole, rank = torch.randn(3, 1, 2, 8, 3, requires_grad=True), dist.get_rank()
+    own = whole.detach().chunk(2, 3)[rank].to(get_device()).requires_grad_()
+    expected = functional.scaled_dot_product_attention(*whole, is_causal=True)
+    result = nki_ring_attn_func(*own.mT, rank, state.get_context_model_parallel_src_tgt_pairs())
+    torch.autograd.backward([expected.sin().sum(), result.sin().sum()])
+    mark_step()
+    assert_close(
+        [result.cpu(), own.grad.cpu()], [expected.chunk(2, 2)[rank], whole.grad.chunk(2, 3)[rank]], **CLOSE
+    )
 
 
 def layers(folder):

@@ -11,7 +11,7 @@ from support import ROOT, command
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 ON_CPU = {"NXD_CPU_MODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 ON_TWO = "layers copied_keys tensor_and_sequence one_forward_one_backward interleaved zero_one low_rank"
-ON_TWO += " split_context"
+ON_TWO += " split_context experts convolutions ring_attention"
 
 
 def job(ranks, names, variables=None, is_slow=False):
@@ -33,6 +33,7 @@ def job(ranks, names, variables=None, is_slow=False):
             "copied_keys tensor_and_sequence interleaved zero_one low_rank hugging_face lightning",
             is_slow=True,
         ),
+        job(2, "experts convolutions ring_attention", is_slow=True),
         job(8, "all_three", ON_CPU, is_slow=True),
     ],
 )

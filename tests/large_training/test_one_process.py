@@ -12,12 +12,14 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 from torch.testing import assert_close
+from transformers.models.mixtral import modeling_mixtral
 
 import neuronx_distributed as nxd
 from large_training.networks import Block, Network
 from localneuron.libraries.nxd import sharding
 from localneuron.libraries.nxd.parallel_state import recording_as
 from localneuron.libraries.nxd.pipeline import schedule
+from neuronx_distributed.modules import moe
 from neuronx_distributed.modules.lora import LoraConfig, get_lora_model
 from neuronx_distributed.modules.qkv_linear import GQAQKVColumnParallelLinear
 from neuronx_distributed.parallel_layers import ColumnParallelLinear, parallel_state, random
@@ -277,3 +279,13 @@ def test_each_replica_may_save_its_own_state(alone, tmp_path):
     nxd.parallel_layers.save({"step": 3}, tmp_path, master_dp_only=False)
     assert os.listdir(tmp_path) == ["tp_rank_00_pp_rank_00_dp_rank_00"]
     assert nxd.parallel_layers.load(tmp_path, master_dp_only=False) == {"step": 3}
+
+
+def test_routers_and_their_loss_balance_the_experts():
+    torch.manual_seed(0)
+    router, x = moe.RouterSinkhorn(4, 1, 4), torch.randn(400, 4) * 3 + torch.tensor([9.0, 0, 0, 0])
+    router.linear_router.weight.data = torch.eye(4)
+    loads = [router.train(trains)(x)[2].flatten().bincount() for trains in (True, False)]
+    assert loads[0].max() < 120 and loads[1][0] > 350
+    expected = modeling_mixtral.load_balancing_loss_func((x,), 4, 2) / 2
+    assert_close(moe.load_balancing_loss_func(x, 4, 2), expected)

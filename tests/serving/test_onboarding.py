@@ -20,11 +20,13 @@ from neuronx_distributed.parallel_layers.layers import (
 from neuronx_distributed.parallel_layers.mappings import reduce_from_tensor_model_parallel_region
 from neuronx_distributed_inference.models.config import InferenceConfig
 from neuronx_distributed_inference.models.llama.modeling_llama import Llama3RotaryEmbedding, NeuronLlamaMLP
+from neuronx_distributed_inference.models.mixtral.modeling_mixtral import MixtralInferenceConfig
 from neuronx_distributed_inference.models.model_base import NeuronBaseForCausalLM, NeuronBaseModel
 from neuronx_distributed_inference.modules.attention import utils as attention_utils
 from neuronx_distributed_inference.modules.attention.attention_base import NeuronAttentionBase
 from neuronx_distributed_inference.modules.attention.utils import RotaryEmbedding
 from neuronx_distributed_inference.modules.custom_calls import CustomRMSNorm
+from neuronx_distributed_inference.modules.moe import initialize_moe_module
 from neuronx_distributed_inference.utils.testing import build_function, build_module, validate_accuracy
 from serving.llm import generate, greedy, served
 from support import EXACT, ROOT
@@ -91,6 +93,42 @@ class OwnApplication(NeuronBaseForCausalLM):
 def test_an_onboarded_model_generates(checkpoint, tmp_path):
     reference, folder = checkpoint()
     assert torch.equal(generate(served(folder, tmp_path, OwnApplication, tp_degree=2)), greedy(reference))
+
+
+class OwnMixture(OwnModel):
+    def init_model(self, config):
+        super().init_model(config)
+        for layer in self.layers:
+            layer.mlp = initialize_moe_module(config, 4, 2, 48, 40, "silu")
+
+
+class MixtureApplication(NeuronBaseForCausalLM):
+    _model_cls = OwnMixture
+
+    @classmethod
+    def get_config_cls(cls):
+        return MixtralInferenceConfig
+
+    @staticmethod
+    def convert_hf_to_neuron_state_dict(state, config):
+        for layer in ("layers.0", "layers.1"):
+            gate, down, up = (
+                torch.stack(
+                    [state.pop(f"{layer}.block_sparse_moe.experts.{e}.w{n}.weight").T for e in range(4)]
+                )
+                for n in "123"
+            )
+            state[f"{layer}.mlp.router.linear_router.weight"] = state.pop(
+                f"{layer}.block_sparse_moe.gate.weight"
+            )
+            state[f"{layer}.mlp.expert_mlps.mlp_op.gate_up_proj.weight"] = torch.cat([gate, up], 2)
+            state[f"{layer}.mlp.expert_mlps.mlp_op.down_proj.weight"] = down
+        return state
+
+
+def test_an_onboarded_mixture_generates(checkpoint, tmp_path):
+    reference, folder = checkpoint("mixtral", rope_theta=1e4)
+    assert torch.equal(generate(served(folder, tmp_path, MixtureApplication, tp_degree=2)), greedy(reference))
 
 
 class Mlp(nn.Module):
@@ -246,9 +284,6 @@ def test_the_helpers_of_published_models_match_transformers():
 @pytest.mark.parametrize(
     "path",
     [
-        "neuronx_distributed.modules.moe.model.MoE",
-        "neuronx_distributed.modules.moe.routing.RouterTopK",
-        "neuronx_distributed.parallel_layers.layers.OutputChannelParallelConv2d",
         "neuronx_distributed_training.lightning_modules.data.base.BaseDataModule",
         "neuronx_distributed_training.lightning_modules.model.base.BaseModelModule",
         "transformers_neuronx.compiler.compile_py_func",

@@ -1,3 +1,4 @@
+from localneuron.libraries.nxd.convolutions import InputChannelParallelConv2d, OutputChannelParallelConv2d
 from localneuron.libraries.nxd.layers import (
     ColumnParallelLinear,
     ParallelEmbedding,
@@ -6,7 +7,6 @@ from localneuron.libraries.nxd.layers import (
 )
 from localneuron.libraries.nxd.layers import ParallelLinear as BaseParallelLinear
 from localneuron.libraries.nxd.splits import create_local_weight
-from localneuron.libraries.nxd.unbuilt import InputChannelParallelConv2d, OutputChannelParallelConv2d
 
 __all__ = [
     "BaseParallelLinear",

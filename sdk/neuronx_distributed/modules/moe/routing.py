@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.unbuilt import RouterSinkhorn, RouterTopK
+from localneuron.libraries.nxd.routing import RouterBase, RouterSinkhorn, RouterTopK
 
-__all__ = ["RouterSinkhorn", "RouterTopK"]
+__all__ = ["RouterBase", "RouterSinkhorn", "RouterTopK"]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +12,10 @@ from localneuron.libraries.decoder.config import DecoderConfig
 from localneuron.libraries.decoder.layout import SEQUENCE, Layout, summing_gradients
 from localneuron.libraries.decoder.projection import Projection, columns
 from localneuron.libraries.nxd import grid, mappings
+from localneuron.libraries.nxd.activations import ACTIVATIONS
 from localneuron.libraries.nxd.splits import Split
 
 _MOST_TOKENS_FOR_ALL_EXPERTS = 512
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    **dict.fromkeys(("silu", "swish"), functional.silu),
-    **dict.fromkeys(
-        ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), partial(functional.gelu, approximate="tanh")
-    ),
-    "gelu": functional.gelu,
-    "relu": functional.relu,
-}
 
 
 def _activation(config: DecoderConfig) -> Callable[[Tensor], Tensor]:

@@ -150,6 +150,12 @@ def get_context_model_parallel_rank() -> int:
     return current().context.rank()
 
 
+def get_context_model_parallel_src_tgt_pairs() -> list[tuple[int, int]]:
+    """Each rank of the world, with the next one on its ring."""
+    rings = current().context.mesh
+    return [(rank, ring[(place + 1) % len(ring)]) for ring in rings for place, rank in enumerate(ring)]
+
+
 def get_tensor_model_parallel_src_rank() -> int:
     return current().tensor.ranks[0]
 

@@ -1,0 +1,103 @@
+"""Convolutions whose channels are split among the tensor-parallel ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from localneuron.errors import NotBuiltError
+from localneuron.libraries.nxd import mappings
+from localneuron.libraries.nxd.layers import Device, Init, ParallelLayer, bias_init, linear_init
+from localneuron.libraries.nxd.splits import Split
+
+Pair = int | tuple[int, int]
+
+
+class _ParallelConv2d(ParallelLayer):
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        split_dim: int,
+        splits_bias: bool,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        *,
+        dtype: torch.dtype = torch.float32,
+        device: Device = None,
+        init_method: Init | None = None,
+        keep_master_weight: bool = False,
+        partition_pad: bool = False,
+        tensor_model_parallel_group: Any = None,
+    ) -> None:
+        super().__init__(tensor_model_parallel_group, dtype, device)
+        if groups != 1 or padding_mode != "zeros":
+            raise NotBuiltError(
+                "This parallel convolution is not built", cause="it has groups, or pads with other than zeros"
+            )
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size = (kernel_size,) * 2 if isinstance(kernel_size, int) else tuple(kernel_size)
+        self.stride, self.padding, self.dilation = stride, padding, dilation
+        self.arg_init_method, self.keep_master_weight = init_method, keep_master_weight
+        shape = out_channels, in_channels, *self.kernel_size
+        split = Split.even(split_dim, self.tensor_parallel_group.size(), shape[split_dim], pad=partition_pad)
+        self._declare("weight", shape, split)
+        self.register_parameter("bias", None)
+        if bias:
+            self._declare("bias", (out_channels,), split if splits_bias else None)
+        self.initialize_weight_and_bias()
+
+    def init_weight_cpu(self) -> None:
+        whole = self._draw("weight", self.arg_init_method or linear_init)
+        self.master_weight = whole if self.keep_master_weight else None
+
+    def initialize_weight_and_bias(self) -> None:
+        self.init_weight_cpu()
+        self._draw("bias", bias_init(self.in_channels * self.kernel_size[0] * self.kernel_size[1]))
+
+    def _convolved(self, x: Tensor) -> Tensor:
+        return functional.conv2d(x, self.weight, None, self.stride, self.padding, self.dilation)
+
+    def _with_bias(self, y: Tensor) -> Tensor:
+        return y if self.bias is None else y + self.bias[:, None, None]
+
+
+class OutputChannelParallelConv2d(_ParallelConv2d):
+    """Takes `nn.Conv2d`'s arguments. Each rank computes some of the output's channels."""
+
+    def __init__(self, *args: Any, gather_output: bool = True, **kwargs: Any) -> None:
+        super().__init__(0, not gather_output, *args, **kwargs)
+        self.gather_output = gather_output
+
+    def forward(self, input: Tensor) -> Tensor:
+        group = self.tensor_parallel_group
+        y = self._convolved(mappings.copy_to_tensor_model_parallel_region(input, group))
+        if self.gather_output:
+            y = mappings.gather_from_tensor_model_parallel_region_with_dim(y, -3, group)
+            y = self.splits["weight"].unpadded(y, -3)
+        return self._with_bias(y)
+
+
+class InputChannelParallelConv2d(_ParallelConv2d):
+    """Takes `nn.Conv2d`'s arguments. Each rank has some of the input's channels, and all are summed."""
+
+    def __init__(self, *args: Any, input_is_parallel: bool = False, **kwargs: Any) -> None:
+        super().__init__(1, False, *args, **kwargs)
+        self.input_is_parallel = input_is_parallel
+
+    def forward(self, input: Tensor) -> Tensor:
+        group = self.tensor_parallel_group
+        if not self.input_is_parallel:
+            if padding := self.splits["weight"].sections[-1].padding:
+                input = functional.pad(input, (0, 0, 0, 0, 0, padding))
+            input = mappings.scatter_to_sequence_parallel_region(input, -3, group)
+        return self._with_bias(mappings.summed(self._convolved(input), group))

@@ -1,0 +1,189 @@
+"""A mixture of experts, of each of which every tensor-parallel rank holds a share."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron.libraries.nxd import mappings
+from localneuron.libraries.nxd.activations import ACTIVATIONS
+from localneuron.libraries.nxd.grid import tensor_group
+from localneuron.libraries.nxd.layers import Device, Init, ParallelLayer, linear_init
+from localneuron.libraries.nxd.routing import RouterBase, check_top_k, chosen_mask
+from localneuron.libraries.nxd.splits import Split
+
+
+class _StackedLinear(ParallelLayer):
+    """Its weight is [experts, inputs, outputs]."""
+
+    weight: nn.Parameter
+
+    def __init__(
+        self, shape: tuple[int, ...], split: Split, init: Init | None, group: Any, dtype: Any, device: Device
+    ) -> None:
+        super().__init__(group, dtype, device)
+        self.arg_init_method = init
+        self._declare("weight", shape, split)
+        self.init_weight_cpu()
+
+    def init_weight_cpu(self) -> None:
+        """Each expert is drawn as an `nn.Linear` is."""
+
+        def draw(whole: Tensor) -> None:
+            for matrix in whole:
+                drawn = matrix.new_empty(matrix.T.shape)
+                (self.arg_init_method or linear_init)(drawn)
+                matrix.copy_(drawn.T)
+
+        self._draw("weight", draw)
+
+    def forward(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
+        return x @ (self.weight if experts is None else self.weight[experts])
+
+
+class ExpertMLPs(nn.Module):
+    """Gives this rank's term of the result, which `MoE` sums."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        top_k: int,
+        hidden_size: int,
+        intermediate_size: int,
+        hidden_act: str,
+        glu_mlp: bool,
+        capacity_factor: float | None,
+        block_size: int | None = None,
+        normalize_top_k_affinities: bool = False,
+        return_bias: bool = False,
+        init_method: Init | None = None,
+        output_layer_init_method: Init | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: Device = None,
+        tensor_model_parallel_group: Any = None,
+        logical_nc_config: int = 1,
+        use_torch_block_wise: bool = False,
+    ) -> None:
+        super().__init__()
+        check_top_k(top_k, num_experts)
+        if return_bias or hidden_act not in ACTIVATIONS:
+            raise NotBuiltError(
+                "These experts are not built", cause=f"they have no bias, and one of {', '.join(ACTIVATIONS)}"
+            )
+        if normalize_top_k_affinities and top_k == 1:
+            raise DeviceValueError(
+                "top_k must be greater than 1 for normalizing top-k expert affinities",
+                cause="a lone affinity would always be 1, and the router would not learn",
+            )
+        if capacity_factor is not None and not capacity_factor > 0:
+            raise DeviceValueError(f"Invalid capacity_factor: {capacity_factor}", cause="it must be above 0")
+        self.num_experts, self.top_k, self.hidden_size = num_experts, top_k, hidden_size
+        self.glu_mlp, self.capacity_factor, self.act_fn = glu_mlp, capacity_factor, ACTIVATIONS[hidden_act]
+        self.normalize_top_k_affinities = normalize_top_k_affinities
+        self.tensor_parallel_group = group = tensor_group(tensor_model_parallel_group)
+        parts, place = 2 if glu_mlp else 1, (group, dtype, device)
+        up, down = (
+            (num_experts, hidden_size, parts * intermediate_size),
+            (num_experts, intermediate_size, hidden_size),
+        )
+        self.mlp_op = nn.ModuleDict()
+        self.mlp_op["gate_up_proj" if glu_mlp else "up_proj"] = _StackedLinear(
+            up, Split.even(2, group.size(), up[2], parts), init_method, *place
+        )
+        self.mlp_op["down_proj"] = _StackedLinear(
+            down, Split.even(1, group.size(), down[1]), output_layer_init_method, *place
+        )
+
+    def _through(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
+        up, down = self.mlp_op.values()
+        if not self.glu_mlp:
+            return down(self.act_fn(up(x, experts)), experts)
+        gate, value = up(x, experts).chunk(2, -1)
+        return down(self.act_fn(gate) * value, experts)
+
+    def _up_to_capacity(self, x: Tensor, gates: Tensor, is_chosen: Tensor, capacity: int) -> Tensor:
+        """Each expert takes the first tokens that chose it. `gates` are 0 for those that only fill it up."""
+        urgency = is_chosen.T * torch.arange(len(x), 0, -1, device=x.device).float()
+        rows = urgency.topk(capacity).indices
+        results = self._through(x[rows]) * gates.T.gather(1, rows)[..., None]
+        return results.new_zeros(x.shape).index_add(0, rows.flatten(), results.flatten(0, 1))
+
+    def forward(
+        self, hidden_states: Tensor, expert_affinities: Tensor, expert_index: Tensor, seq_len: int
+    ) -> Tensor:
+        """On [tokens, hidden_size]. A served model drops no token while it generates."""
+        is_chosen = chosen_mask(expert_index, self.num_experts)
+        gates = expert_affinities * is_chosen
+        if self.normalize_top_k_affinities:
+            gates = functional.normalize(gates, 1, 1)
+        x, gates = (
+            mappings.copy_to_tensor_model_parallel_region(each, self.tensor_parallel_group)
+            for each in (hidden_states, gates)
+        )
+        is_generating = not self.training and seq_len == 1
+        if is_generating and expert_index.numel() < self.num_experts:  # Load only the chosen experts.
+            results = self._through(x.repeat_interleave(self.top_k, 0)[:, None], expert_index.flatten())
+            return (results.view(len(x), self.top_k, -1) * gates.gather(1, expert_index)[..., None]).sum(1)
+        if self.capacity_factor and not is_generating:
+            capacity = math.ceil(expert_index.numel() * self.capacity_factor / self.num_experts)
+            if capacity < len(x):
+                return self._up_to_capacity(x, gates, is_chosen, capacity)
+        return (self._through(x.expand(self.num_experts, -1, -1)) * gates.T[..., None]).sum(0)
+
+
+class MoE(nn.Module):
+    def __init__(
+        self,
+        router: RouterBase,
+        expert_mlps: ExpertMLPs,
+        sequence_parallel_enabled: bool = False,
+        sequence_dimension: int | None = None,
+        return_router_logits: bool = False,
+        return_expert_index: bool = False,
+        token_shuffle_group_size: int = 1,
+        token_shuffle_seed: int | None = None,
+        tensor_model_parallel_group: Any = None,
+    ) -> None:
+        super().__init__()
+        for name in ("num_experts", "top_k", "hidden_size"):
+            if len(values := {getattr(router, name), getattr(expert_mlps, name)}) > 1:
+                raise DeviceValueError(
+                    f"Inconsistent {name} across the router and expert_mlps", cause=f"they have {values}"
+                )
+        if router.sequence_parallel_enabled and not sequence_parallel_enabled:
+            raise DeviceValueError(
+                "Inconsistent sequence_parallel_enabled across the router and the MoE layer",
+                cause="the router would gather a sequence that is whole already",
+            )
+        if token_shuffle_group_size != 1:
+            raise NotBuiltError("Token shuffling is not built", cause="token_shuffle_group_size is not 1")
+        self.router, self.expert_mlps = router, expert_mlps
+        self.sequence_parallel_enabled, self.sequence_dimension = (
+            sequence_parallel_enabled,
+            sequence_dimension,
+        )
+        self.return_router_logits, self.return_expert_index = return_router_logits, return_expert_index
+        self.tensor_parallel_group = tensor_group(tensor_model_parallel_group)
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
+        """The result, and then the router's logits and choices if they were asked for.
+
+        Unless it is named, the sequence is dimension 0 in training and 1 in inference.
+        """
+        group, whole = self.tensor_parallel_group, hidden_states
+        dim = self.sequence_dimension
+        if dim is None:
+            dim = 0 if self.training or self.sequence_parallel_enabled else 1
+        if self.sequence_parallel_enabled:
+            whole = mappings.gather_from_sequence_parallel_region(hidden_states, dim, False, group)
+        routed = hidden_states if self.router.sequence_parallel_enabled else whole
+        logits, affinities, chosen = self.router(routed)
+        term = self.expert_mlps(whole.flatten(0, -2), affinities, chosen, whole.shape[dim]).view(whole.shape)
+        if self.sequence_parallel_enabled:
+            result = mappings.reduce_scatter_to_sequence_parallel_region(term, dim, group)
+        else:
+            result = mappings.summed(term, group)
+        return result, *[logits][: self.return_router_logits], *[chosen][: self.return_expert_index]
