@@ -38,20 +38,20 @@ def convert(direction, source, target, *options):
     checkpoint_converter.main([*words, "--config=start/config.json", "--qkv_linear=True", *options])
 
 
-def trained_on_cpu(model, ids):
+def trained_on_cpu(model, ids, objective=None):
     """The losses and gradient norms of what `llama.yaml` says."""
     groups = [{"params": [p for p in model.parameters() if p.dim() == dim]} for dim in (2, 1)]
     optimizer = torch.optim.AdamW([groups[0] | {"weight_decay": 0.1}, groups[1]], 1e-2, (0.9, 0.95), 1e-4, 0)
     schedule, history = transformers.get_linear_schedule_with_warmup(optimizer, 1, 8), []
     for _ in range(4):
-        loss = model(ids, labels=ids).loss
+        loss = objective() if objective else model(ids, labels=ids).loss
         loss.backward()
         history.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()))
         optimizer.step(), optimizer.zero_grad(), schedule.step()
     return [list(column) for column in zip(*history, strict=True)]
 
 
-def train_resume_and_convert(tensor, pipeline, data, copies=1, **variables):
+def train_resume_and_convert(tensor, pipeline, data, copies=1, more=(), **variables):
     """Leaves a Hugging Face model in `trained`."""
     options = f"--tp_size={tensor}", f"--pp_size={pipeline}", f"--kv_size_multiplier={copies}"
     convert("from", "start", "sharded", *options, "--save_xser=True")
@@ -62,6 +62,7 @@ def train_resume_and_convert(tensor, pipeline, data, copies=1, **variables):
         f"distributed_strategy.pipeline_model_parallel_size={pipeline}",
         f"distributed_strategy.kv_replicator={copies}",
         "exp_manager.create_tensorboard_logger=True",
+        *more,
     )
     output = train(*overrides, "trainer.max_steps=2", **variables) + train(*overrides, **variables)
     (last,) = (EXPERIMENT / "checkpoints").iterdir()
@@ -119,12 +120,75 @@ def test_after_precompiling_nothing_is_compiled(workplace):
     assert set(Path("cache").rglob("*.neff")) == compiled
 
 
-def test_fine_tuning_an_adapter_learns_only_the_answers(workplace):
-    model, _ = workplace
+def save_tokenizer():
     vocabulary = {str(number): number for number in range(31)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "0"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="30").save_pretrained("words")
+
+
+def preference_losses(model, kind, rows):
+    """What `llama.yaml` gives for rows of a prompt and its two answers."""
+
+    def scores():
+        found = []
+        for prompt, answer in ((row[0], answer) for row in rows for answer in row[1:]):
+            ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
+            found.append(-model(ids, labels=labels).loss * (len(answer) if kind == "dpo" else 1))
+        return torch.stack(found).view(-1, 2).T
+
+    def loss():
+        chosen, rejected = scores() - first if kind == "dpo" else scores()
+        if kind == "dpo":
+            return -(0.5 * (chosen - rejected)).sigmoid().log().mean()
+        return -(chosen + 0.5 * (chosen.exp().logit() - rejected.exp().logit()).sigmoid().log()).mean()
+
+    first = scores().detach()
+    return trained_on_cpu(model, None, loss)[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "degrees", "variables"),
+    [
+        ("dpo", (1, 2, 1), ON_CPU),
+        pytest.param("dpo", (1, 1, 2), {}, marks=pytest.mark.exhaustive),
+        pytest.param("orpo", (2, 1, 1), ON_CPU, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_preferences_are_learnt_across_a_resume(workplace, kind, degrees, variables):
+    model, ids = workplace
+    save_tokenizer()
+    rows = [(row[: 2 + i // 2], row[5 : 6 + i % 3], row[4:5]) for i, row in enumerate((ids % 30).tolist())]
+    texts = ([" ".join(map(str, part)) for part in row] for row in rows)
+    records = [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in texts]
+    Path("train.jsonl").write_text("\n".join(map(json.dumps, records)))
+    options = (
+        {"dpo": "kl_beta=0.5", "orpo": "beta=0.5"}[kind],
+        "max_prompt_length=3",
+        "truncation_mode=keep_end",
+    )
+    more = "data.tokenizer.type=words", *(f"model_alignment_strategy.{kind}.{x}" for x in options)
+    output = train_resume_and_convert(*degrees, more=more, **variables)
+    rows = [(p if len(p) + len(good) < 8 else p[-3:], [*good, 30], [*bad, 30]) for p, good, bad in rows]
+    assert logged("reduced_train_loss", output) == pytest.approx(
+        preference_losses(model, kind, rows), rel=1e-3
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variables", [ON_CPU, {}])
+def test_a_split_context_follows_one_process(workplace, variables):
+    convert("from", "start", "sharded")
+    split = "trainer.devices=2", "distributed_strategy.context_parallel_size=2"
+    output = train(PRETRAINED, *split, "model.fusions.ring_attention=True", **variables)
+    losses, norms = trained_on_cpu(*workplace)
+    assert logged("reduced_train_loss", output) == pytest.approx(losses, rel=1e-4)
+    assert logged("gradient_norm", output) == pytest.approx(norms, rel=1e-3)
+
+
+def test_fine_tuning_an_adapter_learns_only_the_answers(workplace):
+    model, _ = workplace
+    save_tokenizer()
     Path("train.jsonl").write_text((json.dumps({"input": "1 2", "output": "3"}) + "\n") * 16)
     convert("from", "start", "sharded", "--tp_size=2")
     sft = "sft.packing=True", "peft.lora_dropout=0", "peft.target_modules=[qkv_proj,down_proj]"
@@ -202,7 +266,9 @@ def test_a_dry_check_needs_no_weights_and_no_data(workplace):
         ("model.optim.lr=-1", "Invalid learning rate"),
         ("model.optim.sched.warmup=3", "Did you mean warmup_steps?"),
         ("name=${nobody}", "nobody"),
-        ("model_alignment_strategy.dpo.kl_beta=0.1", "DPO and ORPO are not built"),
+        ("model_alignment_strategy.dpo.loss_type=hinge", "Legal: sigmoid"),
+        ("model_alignment_strategy.orpo.max_prompt_length=8", "leaves none of the 8 tokens"),
+        ("trainer.devices=2 distributed_strategy.context_parallel_size=2", "context parallelism needs it"),
     ],
 )
 def test_a_wrong_setting_is_named(workplace, capsys, monkeypatch, override, words):

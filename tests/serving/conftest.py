@@ -8,6 +8,12 @@ SIZES = {"vocab_size": 101, "hidden_size": 48, "num_hidden_layers": 2, "initiali
 HEADS = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 41}
 FAMILIES = {
     "bloom": {"n_head": 6},
+    "dbrx": {
+        "n_heads": 6,
+        "d_model": 48,
+        "attn_config": {"kv_n_heads": 3, "clip_qkv": 2.0, "rope_theta": 1e4},
+        "ffn_config": {"ffn_hidden_size": 41, "moe_top_k": 2},
+    },
     "gpt2": {"n_head": 3, "n_positions": 64},
     "gpt_neox": {"num_attention_heads": 3, "intermediate_size": 40},
     "gptj": {"n_head": 3, "rotary_dim": 8},

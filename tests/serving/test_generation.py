@@ -90,6 +90,7 @@ def test_what_does_not_fit_is_named_and_leaves_the_model_usable(pair):
         ("qwen2", 1, {"tie_word_embeddings": True}),
         ("mixtral", 2, {}),
         ("llama", 8, {"num_key_value_heads": 2, "num_hidden_layers": 1, "tie_word_embeddings": True}),
+        ("dbrx", 2, {"num_hidden_layers": 1}),
         pytest.param("qwen3", 2, {}, marks=pytest.mark.exhaustive),
         pytest.param("mistral", 2, {}, marks=pytest.mark.exhaustive),
         pytest.param("llama", 32, {"attention_bias": True, "mlp_bias": True}, marks=pytest.mark.exhaustive),
@@ -101,8 +102,14 @@ def test_each_family(checkpoint, tmp_path, kind, degree, changes):
     assert torch.equal(generate(model), greedy(reference))
 
 
-def test_llama_3s_rope_on_the_cpu(checkpoint, tmp_path):
-    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"rope_type": "yarn", "factor": 8.0},
+    ],
+)
+def test_scaled_rope_on_the_cpu(checkpoint, tmp_path, rope):
     config = hf.AutoConfig.from_pretrained(checkpoint()[1]).to_dict()
     config.pop("rope_parameters", None)
     config = hf.LlamaConfig(**config | {"rope_scaling": rope | {"original_max_position_embeddings": 100}})

@@ -1,3 +1,4 @@
-from localneuron.libraries.nxdi.unbuilt import DbrxInferenceConfig, NeuronDbrxConfig, NeuronDbrxForCausalLM
+from localneuron.libraries.nxdi.models import DbrxInferenceConfig, NeuronDbrxConfig, NeuronDbrxForCausalLM
+from localneuron.libraries.nxdi.models import NeuronDbrxConfig as DbrxNeuronConfig
 
-__all__ = ["DbrxInferenceConfig", "NeuronDbrxConfig", "NeuronDbrxForCausalLM"]
+__all__ = ["DbrxInferenceConfig", "DbrxNeuronConfig", "NeuronDbrxConfig", "NeuronDbrxForCausalLM"]

@@ -15,6 +15,7 @@ from localneuron.libraries.decoder.layout import Layout, RMSNorm, summing_gradie
 from localneuron.libraries.decoder.projection import columns
 from localneuron.libraries.decoder.rotary import RotaryEmbedding, apply_rotary_pos_emb
 from localneuron.libraries.nxd import grid, mappings
+from localneuron.libraries.nxd.ring_attention import whole_context
 from localneuron.libraries.nxd.splits import mark
 
 # Longer prompts attend block by block and skip the keys ahead, as the libraries' flash attention does.
@@ -53,7 +54,7 @@ class Attention(nn.Module):
         self.clip_qkv: float | None = None
         self.sliding_window: int | None = None
         self.attention_dtype: torch.dtype | None = None
-        self.qkv_bias = self.o_bias = False
+        self.qkv_bias = self.o_bias = self.splits_context = False
 
     def configure(self, config: DecoderConfig, layout: Layout) -> "Attention":
         family = config.family
@@ -63,6 +64,7 @@ class Attention(nn.Module):
             config.has_attention_biases or family.has_qkv_biases,
             config.has_attention_biases,
         )
+        self.clip_qkv, self.splits_context = config.clip_qkv, layout.splits_context
         self.make_projections(layout)
         if family.has_alibi:
             self.alibi_scale = nn.Parameter(torch.empty(self.num_heads), False)
@@ -141,8 +143,10 @@ class Attention(nn.Module):
         return (scores.softmax(-1).to(v.dtype).flatten(2, 3) @ v).view(q.shape)
 
     def _attend_to_prompt(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        tokens, results = k.shape[2], []
-        places = torch.arange(tokens, dtype=torch.int32, device=q.device)[None]
+        tokens, first, results = k.shape[2], 0, []
+        if self.splits_context:
+            first, k, v = grid.current().context.rank() * tokens, whole_context(k, 2), whole_context(v, 2)
+        places = torch.arange(first, first + tokens, dtype=torch.int32, device=q.device)[None]
         if not getattr(mask, "is_causal", False):
             return self._attend(q, k, v, mask, places)
 
@@ -151,9 +155,9 @@ class Attention(nn.Module):
             return self._attend(q, k, v, keys <= places[:, None, :, None], places)
 
         block = tokens if tokens <= _LONGEST_UNBLOCKED else max(_SMALLEST_BLOCK, share(tokens, _MOST_BLOCKS))
-        step = share(tokens, _KEY_LENGTHS)
+        step = share(k.shape[2], _KEY_LENGTHS)
         for start in range(0, tokens, block):
-            end, seen = start + block, share(start + block, step) * step
+            end, seen = start + block, share(first + start + block, step) * step
             parts = q[:, :, :, start:end], k[:, :, :seen], v[:, :, :seen], places[:, start:end]
             # Training keeps no scores, and computes them again.
             results.append(

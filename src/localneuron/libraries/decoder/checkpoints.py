@@ -9,22 +9,22 @@ from torch import Tensor
 
 from localneuron.errors import NotBuiltError
 from localneuron.libraries.decoder.config import DecoderConfig
-from localneuron.libraries.decoder.mlp import ACTIVATIONS
 from localneuron.libraries.decoder.rotary import KNOWN_SCALINGS, scaling_kind
+from localneuron.libraries.nxd.activations import ACTIVATIONS
 
 State = dict[str, Tensor]
 
 _PREFIX = re.compile(r"^((model|transformer|gpt_neox|decoder)\.)+")
 # Each family's words for ours. A word is one or more whole parts of a key.
 _WORDS = {
-    "h": "layers",
+    **dict.fromkeys("h blocks".split(), "layers"),
     **dict.fromkeys("wte word_embeddings embed_in".split(), "embed_tokens"),
     "wpe": "embed_positions",
     "word_embeddings_layernorm": "embed_norm",
-    "ln_f": "norm",
+    **dict.fromkeys("ln_f norm_f".split(), "norm"),
     "embed_out": "lm_head",
-    **dict.fromkeys("ln_1 self_attn_layer_norm".split(), "input_layernorm"),
-    "ln_2": "post_attention_layernorm",
+    **dict.fromkeys("ln_1 norm_1 self_attn_layer_norm".split(), "input_layernorm"),
+    **dict.fromkeys("ln_2 norm_2".split(), "post_attention_layernorm"),
     **dict.fromkeys("attn attention self_attention".split(), "self_attn"),
     **dict.fromkeys("c_attn query_key_value".split(), "qkv"),
     **dict.fromkeys("out_proj dense".split(), "o_proj"),
@@ -102,9 +102,22 @@ def _mixtral(state: State, config: DecoderConfig) -> None:
                 state[f"{prefix}{name}.weight"] = torch.stack([state.pop(key) for key in keys])
 
 
+def _dbrx(state: State, config: DecoderConfig) -> None:
+    """Its experts lie end to end, each as [inner, width]."""
+    sizes = [heads * config.head_size for heads in (config.heads, config.kv_heads, config.kv_heads)]
+    for key in [key for key in state if key.startswith("layers.")]:
+        x, key = state.pop(key), key.replace(".norm_attn_norm.", ".").replace(".Wqkv.", ".qkv.")
+        if ".ffn.experts.mlp." in key:
+            key, x = f"{key.replace('.v1', '.up_proj')}.weight", x.unflatten(0, (config.experts, -1))
+            x = x.mT if ".down_proj." in key else x
+        state[key.replace(".ffn.experts.", ".").replace(".ffn.router.layer.", ".mlp.router.")] = x
+    _split_qkv(state, lambda x: x.split(sizes))
+
+
 _FAMILIES: dict[str, Callable[[State, DecoderConfig], None] | None] = {
     **dict.fromkeys("llama mistral qwen2 qwen3".split()),
     "bloom": _bloom,
+    "dbrx": _dbrx,
     "gpt2": _gpt2,
     "gpt_neox": _by_head,
     "gptj": _gptj,

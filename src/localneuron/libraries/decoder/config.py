@@ -22,6 +22,7 @@ class Family:
 
     is_gated: bool = True
     has_layer_norm: bool = False  # Else RMS normalisation.
+    has_norm_biases: bool = True  # If they are layer norms.
     has_biases: bool = False
     has_qkv_biases: bool = False  # Whatever the other projections have.
     norms_queries: bool = False  # And keys, each head by itself.
@@ -49,6 +50,7 @@ FAMILIES = {
     **dict.fromkeys("gpt2 gpt_neo opt".split(), _GPT),
     **dict.fromkeys("codegen gptj phi".split(), _SIDE_BY_SIDE),
     "bloom": replace(_CLASSIC, is_tied=True, has_alibi=True),
+    "dbrx": Family(has_layer_norm=True, has_norm_biases=False, experts=4),
     "gpt_neox": replace(_CLASSIC, is_parallel=True),
     "starcoder2": replace(_CLASSIC, is_tied=True),
     "gpt_bigcode": replace(_GPT, kv_heads=1),
@@ -85,6 +87,7 @@ class DecoderConfig:
     has_mlp_biases: bool = False
     kind: str = "llama"
     quantization: str = ""  # The method, if the checkpoint is a quantised one.
+    clip_qkv: float | None = None
 
 
 class _Fields:
@@ -126,7 +129,7 @@ class _Fields:
 
     def nested(self, name: str) -> "_Fields":
         value = self.table.get(name)
-        return _Fields(value if isinstance(value, Mapping) else {}, self.subject)
+        return _Fields(value if isinstance(value, Mapping) else getattr(value, "__dict__", {}), self.subject)
 
 
 def _family(fields: _Fields) -> Family:
@@ -149,8 +152,27 @@ def _family(fields: _Fields) -> Family:
     )
 
 
+def _from_dbrx(fields: _Fields) -> _Fields:
+    """It has names of its own, and keeps some in two inner tables."""
+    attention, mlp = fields.nested("attn_config"), fields.nested("ffn_config")
+    usual = {
+        "hidden_size": fields.required("d_model"),
+        "num_attention_heads": fields.required("n_heads"),
+        "num_hidden_layers": fields.required("n_layers"),
+        "max_position_embeddings": fields.optional("max_seq_len", 2**31),
+        "num_key_value_heads": attention.optional("kv_n_heads") or 1,
+        "rope_theta": attention.table.get("rope_theta") or fields.table.get("rope_theta"),
+        "intermediate_size": mlp.required("ffn_hidden_size"),
+        "num_local_experts": mlp.optional("moe_num_experts"),
+        "num_experts_per_tok": mlp.optional("moe_top_k") or 1,
+        "hidden_act": mlp.nested("ffn_act_fn").table.get("name"),
+    }
+    return _Fields({**fields.table, **usual}, fields.subject)
+
+
 def _parse(fields: _Fields) -> DecoderConfig:
     family = _family(fields)
+    fields = _from_dbrx(fields) if fields.table.get("model_type") == "dbrx" else fields
     width = fields.required("hidden_size n_embd n_embed")
     heads = fields.required("num_attention_heads n_head num_heads", _MOST_HEADS)
     kv_heads = fields.optional("num_key_value_heads")
@@ -189,6 +211,7 @@ def _parse(fields: _Fields) -> DecoderConfig:
         has_mlp_biases=fields.switch("mlp_bias", family.has_biases),
         kind=kind,
         quantization=str(fields.nested("quantization_config").table.get("quant_method", ""))[:80],
+        clip_qkv=fields.nested("attn_config").real("clip_qkv", 0) or None,
     )
 
 

@@ -1,6 +1,7 @@
 """How a decoder is held on its cores."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,7 @@ class Layout:
     is_served: bool = False  # All ranks then share one graph, and the logits are gathered.
     splits_sequence: bool = False  # Between its layers, each core holds only its share of the tokens.
     capacity_factor: float | None = None  # Of an expert. None drops no token.
+    splits_context: bool = False  # Each context-parallel rank has one run of the sequence throughout.
 
     def _keywords(self) -> dict[str, Any]:
         return {
@@ -63,7 +65,8 @@ class Layout:
         return RowParallelLinear(inputs, outputs, bias, input_is_parallel=True, **self._keywords())
 
     def norm(self, config: DecoderConfig) -> nn.Module:
-        kind = LayerNorm if config.family.has_layer_norm else RMSNorm
+        family = config.family
+        kind = partial(LayerNorm, bias=family.has_norm_biases) if family.has_layer_norm else RMSNorm
         return summing_gradients(
             kind(config.width, config.norm_epsilon, dtype=self.dtype), self.splits_sequence
         )

@@ -134,13 +134,21 @@ class Decoder(Stack):
             x = layer(x, mask, positions)[0]
         return self.lm_head(self.norm(x))
 
-    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The mean over the labels that are not ignored. No core gathers the whole vocabulary."""
-        group, logits, counts = grid.current().tensor, logits.float(), labels != IGNORED
+    def token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """0 for the labels that are ignored. No core gathers the whole vocabulary."""
+        group, logits = grid.current().tensor, logits.float()
         if self.config.vocabulary % group.size():
             tokens = torch.arange(logits.shape[-1], device=logits.device) + group.rank() * logits.shape[-1]
             logits = logits.masked_fill(tokens >= self.config.vocabulary, -1e30)
-        return (parallel_cross_entropy(logits, labels) * counts).sum() / counts.sum().clamp(min=1)
+        return parallel_cross_entropy(logits, labels) * (labels != IGNORED)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The mean over the labels that are not ignored. Context-parallel ranks have it as their mean."""
+        total, count = self.token_losses(logits, labels).sum(), (labels != IGNORED).sum()
+        if self.layout.splits_context:
+            context = grid.current().context
+            total, count = total * context.size(), context.all_reduce(count.float())
+        return total / count.clamp(min=1)
 
     def loss(self, ids: Tensor, positions: Tensor | None, labels: Tensor) -> Tensor:
         return self.cross_entropy(self(ids, positions), labels)

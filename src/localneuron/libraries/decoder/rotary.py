@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-KNOWN_SCALINGS = "default", "dynamic", "linear", "llama3"  # Dynamic scaling begins past the trained length.
+# Dynamic scaling begins past the trained length.
+KNOWN_SCALINGS = "default", "dynamic", "linear", "llama3", "yarn"
 
 
 def scaling_kind(scaling: Mapping[str, Any]) -> str:
@@ -26,6 +27,26 @@ def _scaled(frequencies: Tensor, scaling: Mapping[str, Any]) -> Tensor:
     )
 
 
+def _yarn(
+    frequencies: Tensor, scaling: Mapping[str, Any], base: float, positions: int
+) -> tuple[Tensor, float]:
+    """Frequencies that turned often in training stay, and slow ones are stretched. All get an amplitude."""
+    trained, pairs = scaling.get("original_max_position_embeddings") or positions, len(frequencies)
+    factor = scaling.get("factor") or positions / trained
+    first, last = (
+        pairs * math.log(trained / (2 * math.pi * turns), base)
+        for turns in (scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1)
+    )
+    if scaling.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    stretched = ((torch.arange(pairs, device="cpu") - first) / (last - first or 1e-3)).clamp(0, 1)
+    gain, over, under = 0.1 * math.log(max(factor, 1)), scaling.get("mscale"), scaling.get("mscale_all_dim")
+    amplitude = (1 + gain * over) / (1 + gain * under) if over and under else 1 + gain
+    scaled = torch.lerp(frequencies, frequencies / factor, stretched.float())
+    return scaled, scaling.get("attention_factor") or amplitude
+
+
 class RotaryEmbedding(nn.Module):
     def __init__(
         self,
@@ -40,11 +61,17 @@ class RotaryEmbedding(nn.Module):
         self.inv_freq = _scaled(
             1 / base ** (torch.arange(0, dim, 2, device="cpu").float() / dim), scaling or {}
         )
+        self.amplitude = 1.0
+        if scaling and scaling_kind(scaling) == "yarn":
+            self.inv_freq, self.amplitude = _yarn(
+                self.inv_freq, scaling, base, max_position_embeddings or 2048
+            )
 
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         """The cosines and sines, as [batch, tokens, dim] of `x`'s type."""
         angles = position_ids[..., None].float() * self.inv_freq.repeat(2).to(x.device)
-        return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        cos, sin = (y if self.amplitude == 1 else y * self.amplitude for y in (angles.cos(), angles.sin()))
+        return cos.to(x.dtype), sin.to(x.dtype)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -86,6 +86,7 @@ def _section(table: Any, keys: Mapping[str, Any], path: str, notes: list[str]) -
             values[name] = checked(table.get(name), key, where)
         else:
             is_off = name in schema.OPTIONAL_SECTIONS and name not in table
+            is_off |= name in schema.NULLABLE_SECTIONS and not table.get(name)
             values[name] = None if is_off else _section(table.get(name), key, where, notes)
     return SimpleNamespace(**values)
 

@@ -27,7 +27,8 @@ _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 @dataclass(frozen=True)
 class Samples:
     count: int
-    get: Callable[[int], Sample]
+    get: Callable[[int], Sample]  # By row.
+    reference: np.ndarray | None = None  # Only for pairs, which take two rows: their first log-probabilities.
 
 
 def _shifted(tokens: Sequence[int], labels: Sequence[int]) -> Sample:
@@ -45,6 +46,29 @@ def _tokenised(name: str, records: Any, count: int) -> Samples:
     return Samples(count, get)
 
 
+def _prompt_and_answer(tokenizer: Any, prompt: str, answer: str) -> tuple[list[int], list[int]]:
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    return tokenizer.encode(prompt), tokenizer.encode(answer, add_special_tokens=False) + end
+
+
+def _pairs(name: str, records: Any, count: int, plan: Plan) -> Samples:
+    """If either answer does not fit, the prompt is cut first."""
+    tokenizer, options, rows = tokenizer_of(plan.config), plan.dpo or plan.orpo, list[Sample]()
+    most = options.max_prompt_length or max(plan.tokens // 2, 1)
+    for index in range(count):
+        record = records[index] if isinstance(records[index], Mapping) else {}
+        if not all(isinstance(record.get(key), str) for key in ("prompt", "chosen", "rejected")):
+            raise bad_data(name, f"record {index + 1} needs text under prompt, chosen and rejected")
+        (prompt, chosen), (_, rejected) = (
+            _prompt_and_answer(tokenizer, record["prompt"], record[key]) for key in ("chosen", "rejected")
+        )
+        if len(prompt) + max(len(chosen), len(rejected)) > plan.tokens:
+            prompt = prompt[:most] if options.truncation_mode == "keep_start" else prompt[-most:]
+        for answer in (each[: plan.tokens - len(prompt)] for each in (chosen, rejected)):
+            rows.append(_shifted(prompt + answer, [IGNORED] * len(prompt) + answer))
+    return Samples(count, rows.__getitem__, np.zeros((count, 2), np.float32))
+
+
 def _answers(name: str, records: Any, count: int, plan: Plan) -> Samples:
     """Only the answers have a loss."""
     tokenizer, rows = tokenizer_of(plan.config), list[tuple[list[int], list[int]]]()
@@ -55,11 +79,7 @@ def _answers(name: str, records: Any, count: int, plan: Plan) -> Samples:
         )
         if fields is None:
             raise bad_data(name, f"record {index + 1} needs text under {' or '.join(map('/'.join, _FIELDS))}")
-        prompt, answer = (
-            tokenizer.encode(record[fields[0]]),
-            tokenizer.encode(record[fields[1]], add_special_tokens=False),
-        )
-        answer += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        prompt, answer = _prompt_and_answer(tokenizer, record[fields[0]], record[fields[1]])
         tokens, labels = prompt + answer, [IGNORED] * len(prompt) + answer
         if plan.sft.packing and rows and len(rows[-1][0]) + len(tokens) <= plan.tokens:
             rows[-1] = rows[-1][0] + tokens, rows[-1][1] + labels
@@ -103,6 +123,8 @@ def _indexed(plan: Plan) -> tuple[Samples, Samples]:
 def _of_file(name: str, plan: Plan) -> Samples:
     records = read_records(name)
     count = min(len(records), plan.config.data.dev_choose_samples or len(records))
+    if plan.dpo or plan.orpo:
+        return _pairs(name, records, count, plan)
     return _answers(name, records, count, plan) if plan.sft else _tokenised(name, records, count)
 
 
@@ -126,7 +148,9 @@ def load(plan: Plan) -> tuple[Samples, Samples | None]:
 
 def made_up(plan: Plan) -> Samples:
     """For a run that computes no values."""
-    return Samples(plan.config.data.global_batch_size, lambda _: ([0], [0]))
+    count = plan.config.data.global_batch_size
+    reference = np.zeros((count, 2), np.float32) if plan.dpo or plan.orpo else None
+    return Samples(count, lambda _: ([0], [0]), reference)
 
 
 @lru_cache(1)
@@ -136,17 +160,21 @@ def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
 
 def batch(samples: Samples, indices: Any, plan: Plan) -> dict[str, Tensor]:
     """Cut or padded to the sequence length. Padding comes last, where no real token attends to it."""
-    shape = len(indices), plan.tokens
+    more, rows = {}, list(indices)
+    if samples.reference is not None:
+        more = {"reference": torch.from_numpy(samples.reference[rows].flatten())}
+        rows = [2 * index + side for index in rows for side in (0, 1)]
+    shape = len(rows), plan.tokens
     ids, labels = torch.zeros(shape, dtype=torch.int32), torch.full(shape, IGNORED, dtype=torch.int32)
-    for row, index in enumerate(indices):
+    for row, index in enumerate(rows):
         for table, values in zip((ids, labels), samples.get(int(index)), strict=True):
             kept = values[: plan.tokens]
             if wrong := [
                 x for x in kept if not 0 <= x < plan.decoder.vocabulary and (x != IGNORED or table is ids)
             ]:
                 raise bad_data(
-                    f"sample {index + 1}",
+                    f"sample {index // (2 if more else 1) + 1}",
                     f"it has the token {wrong[0]}, and the vocabulary {plan.decoder.vocabulary}",
                 )
             table[row, : len(kept)] = torch.tensor(kept, dtype=torch.int32)
-    return {"input_ids": ids, "labels": labels}
+    return {"input_ids": ids, "labels": labels} | more

@@ -36,6 +36,11 @@ class Experiment:
                 self._board.add_scalar(name, value, step)
             self._board.flush()
 
+    def load_pretrained(self, model: Any) -> None:
+        if (given := self._manager.resume_from_checkpoint) and not settings.DRY.get():
+            source = Path(given).expanduser().absolute()
+            saving.load_checkpoint(source.parent, source.name, model)
+
     def restore(self, model: Any, optimizer_factory: Any) -> tuple[Any, Any, int]:
         """The optimizer, the scheduler and the steps already taken. Master weights need the model loaded."""
         manager, given = self._manager, self._manager.resume_from_checkpoint
@@ -51,8 +56,8 @@ class Experiment:
             return optimizer, scheduler, 0
         source = Path(given).expanduser().absolute() if given else None
         # An adapter is saved without the weights that it adapts.
-        if source and (not resumes or model.lora_config):
-            saving.load_checkpoint(source.parent, source.name, model)
+        if not resumes or model.lora_config:
+            self.load_pretrained(model)
         optimizer, scheduler = optimizer_factory()
         if not resumes and (not source or self._config.model.weight_init_only):
             return optimizer, scheduler, 0

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from localneuron.libraries.decoder.attention import Attention, causal_mask
 from localneuron.libraries.decoder.config import DecoderConfig
 from localneuron.libraries.decoder.layout import SEQUENCE, Layout
-from localneuron.libraries.decoder.mlp import ACTIVATIONS
 from localneuron.libraries.decoder.model import Decoder, Layer
 from localneuron.libraries.nxd import grid
+from localneuron.libraries.nxd.activations import ACTIVATIONS
 from localneuron.libraries.nxd.layers import ColumnParallelLinear, ParallelEmbedding, ParallelLayer
 from localneuron.libraries.nxd.mappings import untraced
 from localneuron.libraries.nxd.qkv import GQAQKVColumnParallelLinear
@@ -62,7 +62,8 @@ class _FusedMlp(nn.Module):
 
 @untraced
 def _positions(ids: Tensor, is_split: bool = False) -> Tensor:
-    places = torch.arange(ids.shape[1], device=ids.device).expand(ids.shape)
+    first = grid.current().context.rank() * ids.shape[1]
+    places = torch.arange(first, first + ids.shape[1], device=ids.device).expand(ids.shape)
     return grid.current().tensor.own_part(places, SEQUENCE) if is_split else places
 
 
@@ -93,23 +94,31 @@ class CausalLM(nn.Module):
         super().__init__()
         config = plan.config
         reduced = torch.float32 if config.precision.parallel_layers_reduce_dtype == "fp32" else plan.dtype
-        self.model = _Blocks(
-            plan, Layout(plan.dtype, reduced, splits_sequence=config.distributed_strategy.sequence_parallel)
+        strategy = config.distributed_strategy
+        layout = Layout(
+            plan.dtype,
+            reduced,
+            splits_sequence=strategy.sequence_parallel,
+            splits_context=strategy.context_parallel_size > 1,
         )
+        self.model = _Blocks(plan, layout)
         self.lm_head = self.model.lm_head
         del self.model.lm_head
         for path, module in self.named_modules():
             vars(module)["seed"] = zlib.crc32(f"{config.seed} {path}".encode())
 
-    def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
-        """`labels` are already shifted."""
+    def logits(self, input_ids: Tensor) -> Tensor:
         model = self.model
         x = model.embed_tokens(input_ids)
         if hasattr(model, "embed_positions"):
             x = x + model.embed_positions(_positions(input_ids, model.layout.splits_sequence))
         for layer in model.layers:
             x = layer(x, input_ids)
-        return untraced(model.cross_entropy)(self.lm_head(model.norm(x)), labels)
+        return self.lm_head(model.norm(x))
+
+    def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
+        """`labels` are already shifted."""
+        return untraced(self.model.cross_entropy)(self.logits(input_ids), labels)
 
 
 def initialise(deviation: float, module: Any) -> None:

@@ -1,5 +1,6 @@
 """What a config implies, checked before any worker starts."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +35,8 @@ class Plan:
     rounds_stochastically: bool
     sft: Any
     peft: Any
+    dpo: Any = None
+    orpo: Any = None
 
     @property
     def microbatches(self) -> int:
@@ -144,20 +147,42 @@ def _precision(precision: Config) -> tuple[bool, ...]:
 
 def _replicas(config: Config, workers: int) -> int:
     strategy, data = config.distributed_strategy, config.data
-    for name in ("context_parallel_size", "expert_model_parallel_size"):
-        if getattr(strategy, name) > 1:
-            raise NotBuiltError(
-                f"{name} above 1 is not built", cause="the decoder splits only heads and layers"
-            )
-    tensor, pipeline = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
-    if workers % (tensor * pipeline):
+    if strategy.expert_model_parallel_size > 1:
+        raise NotBuiltError("expert_model_parallel_size above 1 is not built", cause="the decoder is dense")
+    if (context := strategy.context_parallel_size) > 1 and not config.model.fusions.ring_attention:
+        raise invalid("model.fusions.ring_attention", "context parallelism needs it", "Set it to True.")
+    degrees = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
+    degrees += (context,) * (context > 1)
+    replicas, rest = divmod(workers, math.prod(degrees))
+    if rest:
         legal = ", ".join(str(n) for n in range(1, workers + 1) if workers % n == 0)
-        cause = f"{workers} workers do not divide into replicas of {tensor} x {pipeline}"
+        cause = f"{workers} workers do not divide into replicas of {' x '.join(map(str, degrees))}"
         raise invalid("distributed_strategy", cause, f"Make the product of the degrees one of {legal}.")
-    replicas = workers // (tensor * pipeline)
     if data.global_batch_size % (step := data.micro_batch_size * replicas):
         raise invalid("data.global_batch_size", f"{replicas} replicas need a multiple of {step}")
     return replicas
+
+
+def _check_alignment(plan: Plan) -> None:
+    if not (pairs := plan.dpo or plan.orpo):
+        return
+    path = f"model_alignment_strategy.{'dpo' if plan.dpo else 'orpo'}"
+    if plan.sft or (plan.dpo and plan.orpo):
+        raise invalid("model_alignment_strategy", "it takes only one of sft, dpo and orpo")
+    if plan.dpo and not plan.dpo.precompute_ref_log_probs:
+        raise invalid(f"{path}.precompute_ref_log_probs", "NxD Training supports only True")
+    if (pairs.max_prompt_length or 0) >= plan.tokens:
+        raise invalid(
+            f"{path}.max_prompt_length", f"it leaves none of the {plan.tokens} tokens for an answer"
+        )
+    if not plan.config.data.train_dir:
+        raise invalid(
+            "data.train_dir", "it is missing", "Name a file of prompts, with chosen and rejected answers."
+        )
+    if plan.config.distributed_strategy.context_parallel_size > 1:
+        raise NotBuiltError(
+            "DPO and ORPO are not built for context parallelism", cause="their losses take whole answers"
+        )
 
 
 def make(config: Config, workers: int) -> Plan:
@@ -165,15 +190,15 @@ def make(config: Config, workers: int) -> Plan:
         (config.model_alignment_strategy, config.data.alignment_strategy),
         config.distributed_strategy,
     )
-    if any(each.dpo or each.orpo for each in strategies):
-        raise NotBuiltError("DPO and ORPO are not built", cause="pretraining and supervised fine-tuning are")
     if config.trainer.max_steps < 0 and config.trainer.max_epochs < 0:
         raise invalid("trainer.max_steps", "neither it nor max_epochs ends the training")
     decoder = _from_hugging_face(config.model) if config.model_source == "hf" else _from_megatron(config)
     is_narrow, *switches = _precision(config.precision)
-    sft, peft = (getattr(strategies[0], name) or getattr(strategies[1], name) for name in ("sft", "peft"))
+    names = "sft", "peft", "dpo", "orpo"
+    chosen = {name: getattr(strategies[0], name) or getattr(strategies[1], name) for name in names}
     dtype = torch.bfloat16 if is_narrow else torch.float32
-    plan = Plan(config, decoder, _replicas(config, workers), dtype, *switches, sft, peft)  # type: ignore[call-arg]
+    plan = Plan(config, decoder, _replicas(config, workers), dtype, *switches, **chosen)  # type: ignore[arg-type]
+    _check_alignment(plan)
     degree, copies = (
         strategy.tensor_model_parallel_size,
         strategy.kv_replicator if config.model.qkv_linear else 1,
@@ -187,7 +212,11 @@ def make(config: Config, workers: int) -> Plan:
         decoder.vocabulary,
         copies,
     )
-    if strategy.sequence_parallel and plan.tokens % degree:
-        raise invalid("model.encoder_seq_length", f"sequence parallelism needs a multiple of {degree}")
+    if plan.tokens % (
+        parts := strategy.context_parallel_size * (degree if strategy.sequence_parallel else 1)
+    ):
+        raise invalid(
+            "model.encoder_seq_length", f"to be split among the ranks, it must be a multiple of {parts}"
+        )
     optimization.rehearse(config.model.optim, max(config.trainer.max_steps, 1))
     return plan

@@ -27,12 +27,18 @@ NO_EFFECT = {
     "data": "num_workers data_impl skip_warmup dataloader_type index_mapping_dir",
     "model": "use_cpu_initialization transpose_nki_inputs persist_layer_norm apply_query_key_layer_scaling "
     "activations_checkpoint_recompute",
-    "model.fusions": "softmax flash_attention ring_attention",
+    "model.fusions": "softmax flash_attention",
 }
+_TRUNCATION = {"max_prompt_length": _SIZE, "truncation_mode": Key(("keep_start", "keep_end"), "keep_start")}
 _ALIGNMENT = {
     "sft": {"packing": _OFF},
-    "dpo": _ANY,
-    "orpo": _ANY,
+    "dpo": {
+        "kl_beta": Key(float, 0.01, 0),
+        "loss_type": Key(("sigmoid",), "sigmoid"),
+        "precompute_ref_log_probs": _ON,
+        **_TRUNCATION,
+    },
+    "orpo": {"beta": Key(float, 0.01, 0), **_TRUNCATION},
     "peft": {
         "lora_rank": Key(int, 16, 1),
         "lora_alpha": Key(float, 32, 0),
@@ -43,6 +49,7 @@ _ALIGNMENT = {
     },
 }
 OPTIONAL_SECTIONS = ("sft", "peft")  # Being there turns them on.
+NULLABLE_SECTIONS = ("dpo", "orpo")  # These are on only if they have a key.
 OPEN_SECTIONS = ("trainer", "exp_manager", "data", "data.tokenizer", "model")  # Users add keys of their own.
 
 SCHEMA: dict[str, Any] = {
@@ -132,7 +139,11 @@ SCHEMA: dict[str, Any] = {
         "pipeline_cuts": Key(list),
         "activations_checkpoint_granularity": Key(("selective", "full")),
         # The manual lists this switch in both places.
-        "fusions": {"do_layer_norm_weight_decay": _OFF, **_without_effect(NO_EFFECT["model.fusions"])},
+        "fusions": {
+            "do_layer_norm_weight_decay": _OFF,
+            "ring_attention": _OFF,
+            **_without_effect(NO_EFFECT["model.fusions"]),
+        },
         "optim": Key(dict, REQUIRED),
         **_without_effect(NO_EFFECT["model"]),
     },

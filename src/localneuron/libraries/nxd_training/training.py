@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,8 @@ from localneuron.libraries.nxd import gradients, grid, placement, trainer
 from localneuron.libraries.nxd.lora import LoraConfig
 from localneuron.libraries.nxd.pipeline import batches
 from localneuron.libraries.nxd.random import model_parallel_xla_manual_seed
-from localneuron.libraries.nxd_training import data, optimization
+from localneuron.libraries.nxd.utilities import get_batch_on_this_context_parallel_rank
+from localneuron.libraries.nxd_training import data, optimization, preferences
 from localneuron.libraries.nxd_training.data import Samples
 from localneuron.libraries.nxd_training.experiment import Experiment
 from localneuron.libraries.nxd_training.model import Block, CausalLM, initialise
@@ -56,6 +58,7 @@ def _nxd_config(plan: Plan) -> dict[str, Any]:
             "meta_device_init": True,
             "param_init_fn": partial(initialise, config.model.init_method_std),
         },
+        context_parallel_size=strategy.context_parallel_size,
         lora_config=_adapter(plan.peft),
         mixed_precision_config={
             "use_master_weights": plan.has_master_weights,
@@ -71,7 +74,8 @@ class _Run:
         self.nxd_config = _nxd_config(plan)
         torch.manual_seed(self.config.seed)
         model_parallel_xla_manual_seed(self.config.seed + grid.current().data.rank())
-        self.model = trainer.initialize_parallel_model(self.nxd_config, CausalLM, plan)
+        kind = preferences.PreferenceLM if plan.dpo or plan.orpo else CausalLM
+        self.model = trainer.initialize_parallel_model(self.nxd_config, kind, plan)
         self.steps_per_epoch = train.count // self.config.data.global_batch_size
         limits = self.config.trainer.max_steps, self.config.trainer.max_epochs * self.steps_per_epoch
         self.steps = min(limit for limit in limits if limit >= 0)
@@ -89,15 +93,16 @@ class _Run:
         optimizer = trainer.initialize_parallel_optimizer(self.nxd_config, kind, parameters, **keywords)
         return optimizer, optimization.scheduler_of(model.optim, optimizer, self.steps)
 
+    def _own(self, order: Any, number: int) -> Any:
+        """This replica's samples of a global batch."""
+        group, size = grid.current().data, self.config.data.global_batch_size
+        return order[number * size :][:size][group.rank() :: group.size()]
+
     def _loss(self, samples: Samples, order: Any, number: int, trains: bool) -> Tensor:
         """Of one global batch: the mean over its microbatches."""
-        replicas, size, count = (
-            grid.current().replicas,
-            self.config.data.global_batch_size,
-            self.plan.microbatches,
-        )
-        batch = data.batch(
-            samples, order[number * size :][:size][replicas.rank() :: replicas.size()], self.plan
+        replicas, count = grid.current().replicas, self.plan.microbatches
+        batch = get_batch_on_this_context_parallel_rank(
+            data.batch(samples, self._own(order, number), self.plan)
         )
         if self.model.pp_enabled:
             return (self.model.run_train if trains else self.model.run_eval)(**batch)
@@ -114,6 +119,22 @@ class _Run:
         mean = replicas.all_reduce(total) / replicas.size()
         placement.mark_part("loss")
         return mean
+
+    def _fill_reference(self, samples: Any) -> None:
+        """With the log-probability that the model gives each answer now."""
+        size, found = self.config.data.global_batch_size, []
+        count = -(-samples.count // size) if placement.computes_values() else min(samples.count, 1)
+        order = np.arange(count * size) % max(samples.count, 1)
+        for number in range(count):
+            with preferences.observed() as parts:
+                self._loss(samples, order, number, False)
+            if parts and placement.computes_values():
+                found.append(
+                    (self._own(order, number), torch.cat([x.cpu() for x in parts]).view(-1, 2).numpy())
+                )
+        for of_rank in grid.current().world.gather_objects("reference", found):
+            for indices, values in of_rank:
+                samples.reference[indices] = values
 
     def _validate(self, step: int, limit: float) -> None:
         """A limit that is a float up to 1 is a share of the batches."""
@@ -137,6 +158,10 @@ class _Run:
 
     def fit(self) -> None:
         config, manager = self.config, self.config.exp_manager
+        if self.plan.dpo:  # Also in a run that resumes, the reference is the model that it first had.
+            self.experiment.load_pretrained(self.model)
+            for samples in filter(None, (self.train, self.held)):
+                self._fill_reference(samples)
         optimizer, scheduler, done = self.experiment.restore(self.model, self._optimizer_and_scheduler)
         is_trial = not placement.computes_values()
         last = min(self.steps, done + _STEPS_WITH_NEW_GRAPHS) if is_trial else self.steps

@@ -2,14 +2,10 @@
 
 from localneuron.frontends.torch.unbuilt import unbuilt, unbuilt_class
 
-_MODELS = "Llama, Mistral, Mixtral, Qwen2 and Qwen3 are the built-in models"
+_MODELS = "DBRX, Llama, Mistral, Mixtral, Qwen2 and Qwen3 are the built-in models"
 
-DbrxInferenceConfig = unbuilt_class("DbrxInferenceConfig", _MODELS)
-NeuronDbrxConfig = unbuilt_class("NeuronDbrxConfig", _MODELS)
-NeuronDbrxForCausalLM = unbuilt_class("NeuronDbrxForCausalLM", _MODELS)
 MllamaInferenceConfig = unbuilt_class("MllamaInferenceConfig", _MODELS)
 NeuronMllamaForCausalLM = unbuilt_class("NeuronMllamaForCausalLM", _MODELS)
-initialize_moe_module = unbuilt("initialize_moe_module", "only the built-in Mixtral has experts")
 MultimodalVisionNeuronConfig = unbuilt_class("MultimodalVisionNeuronConfig", _MODELS)
 add_instruct = unbuilt("add_instruct", _MODELS)
 convert_mllama_weights = unbuilt("convert_mllama_weights_to_neuron", _MODELS)

@@ -6,12 +6,15 @@ from localneuron.tools.compatibility.behaviours import DEPARTURE, INFERRED, MANU
 _RAISES = "`NotImplementedError`."
 
 NOT_BUILT = [
-    ("NxD's expert parallelism, ring attention and S3 checkpoints; your own `tracer_cls`", _RAISES),
-    ("NxD's `modules.moe`, parallel convolutions and `NeuronHooksCallback`", _RAISES),
+    ("NxD's expert parallelism and S3 checkpoints; your own `tracer_cls`", _RAISES),
+    (
+        "Token shuffling in `MoE`; groups and padding modes in parallel convolutions; `NeuronHooksCallback`",
+        _RAISES,
+    ),
     ("`max_norm`, `scale_grad_by_freq` and `sparse` of `ParallelEmbedding`; LoRA on convolutions", _RAISES),
     (
-        "In NxD Training: DPO, ORPO, Mixtral, context parallelism, `novograd`, blended data sets, and the "
-        "converter's `--model_style megatron`",
+        "In NxD Training: Mixtral, DPO or ORPO with context parallelism, `novograd`, blended data sets, "
+        "and the converter's `--model_style megatron`",
         _RAISES,
     ),
     ("NxD Training's Lightning modules, such as `BaseModelModule` and `BaseDataModule`", _RAISES),
@@ -39,6 +42,14 @@ BEHAVIOURS = {
             DEPARTURE,
         ),
         ("Without `transpose_nki_inputs`, flash attention takes its inputs in either layout.", DEPARTURE),
+        ("The arguments and weights of `modules.moe` and of the parallel convolutions.", INFERRED),
+        ("An expert at its capacity keeps the first tokens. The load balancing loss is 1 at best.", INFERRED),
+        ("Ring attention gathers all keys and values, and predictions follow that.", DEPARTURE),
+        (
+            "DPO's reference is `resume_from_checkpoint`, also in a run that resumes from a later one.",
+            INFERRED,
+        ),
+        ("ORPO's likelihood term is the mean over each chosen answer's tokens.", INFERRED),
         ("NxD Training packs whole records, and shuffles in an order of its own.", DEPARTURE),
     ],
 }
@@ -65,6 +76,14 @@ NO_EFFECT = [
     (
         "`opt_args` of `NeuronLTModule`; `mixed_precision_enabled` of its plugin",
         "Use `opt_kwargs` and the config.",
+    ),
+    (
+        "`rank_id`, `seed`, `mixed_precision`, `lnc` and `hardware_type` of `nki_ring_attn_func`",
+        "It is made of PyTorch's operators, and knows its rank.",
+    ),
+    (
+        "`block_size`, `use_torch_block_wise` and `logical_nc_config` of `ExpertMLPs`; `sinkhorn_tol`",
+        "Without a capacity, every expert computes every token. Sinkhorn takes all its iterations.",
     ),
     ("NxD Training's dropout settings, with a warning", "The decoder has no dropout."),
     (

@@ -5,9 +5,8 @@ from localneuron.tools.compatibility.behaviours import DEPARTURE, INFERRED, MANU
 NOT_BUILT = [
     ("vLLM and Optimum Neuron", "They are not shipped. The `forward` that vLLM calls is built."),
     (
-        "NxD Inference: EAGLE, Medusa, DBRX, Mllama, chunked prefill, `inputs_embeds`, YaRN, dynamic rope "
-        "scaling, quantised or adapted experts, onboarding a mixture of experts, and context, "
-        "pipeline, expert or multi-instance parallelism",
+        "NxD Inference: EAGLE, Medusa, Mllama, chunked prefill, `inputs_embeds`, dynamic rope scaling, "
+        "quantised or adapted experts, and context, pipeline, expert or multi-instance parallelism",
         "`NotImplementedError`.",
     ),
     (
@@ -61,7 +60,7 @@ NO_EFFECT = [
         "NxD Inference's `*_kernel_*` switches, `fused_qkv`, `sequence_parallel_enabled`, "
         "`flash_decoding_enabled`, `vocab_parallel`, `async_mode`, `k_cache_transposed`, "
         "`cc_pipeline_tiling_factor`, `weights_to_skip_layout_optimization`, "
-        "`lora_memory_transpose`, `lora_shard_linear_layer`, `glu_mlp`",
+        "`lora_memory_transpose`, `lora_shard_linear_layer`; `glu_mlp` of a built-in model",
         "They tune the device's kernels and layouts. Results and predictions are those of the plain graph.",
     ),
     (
