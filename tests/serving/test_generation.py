@@ -212,6 +212,38 @@ def test_fused_speculation_changes_no_token(checkpoint, draft, tmp_path):
     assert 6 < keys.count("fused_speculation_model") < 17
 
 
+def eagle_rounds(reference, draft, fc, ids):
+    """How often the target runs after the prompt, if the draft guesses two tokens and keeps no cache."""
+    features, known, rounds = reference.model(ids)[0], PROMPT.shape[1] + 1, 0
+    while known < ids.shape[1]:
+        seen, rounds, start = features[:, : known - 1], rounds + 1, known
+        while known < min(start + 2, ids.shape[1]):
+            x = torch.cat([draft.model.embed_tokens(ids[:, 1:known]), seen], -1) @ fc.T
+            seen = torch.cat([seen, draft.model(inputs_embeds=x)[0][:, -1:]], 1)
+            if draft.lm_head(seen[0, -1]).argmax() != ids[0, known]:
+                break
+            known += 1
+        known += 1
+    return rounds
+
+
+def test_an_eagle_draft_guesses_from_the_targets_features(checkpoint, tmp_path):
+    reference, folder = checkpoint(num_hidden_layers=1, initializer_range=0.1)
+    draft, fc = copy.deepcopy(reference), torch.cat([torch.eye(48), torch.randn(48, 48) * 0.005], 1)
+    draft.model.norm = torch.nn.Identity()
+    draft.config.save_pretrained(own := tmp_path / "draft")
+    torch.save(draft.state_dict() | {"fc.weight": fc}, own / "pytorch_model.bin")
+    keywords = {"enable_eagle_speculation": True, "enable_eagle_draft_input_norm": True}
+    config = config_of(folder, speculation_length=3, batch_size=2, tp_degree=2, **keywords)
+    config.fused_spec_config = FusedSpecNeuronConfig(
+        NeuronLlamaForCausalLM._model_cls, config_of(own, is_eagle_draft=True), own
+    )
+    model = served(folder, tmp_path, config=config)
+    expected, keys = greedy(reference), executions(model)
+    assert torch.equal(generate(model), expected)
+    assert 6 < keys.count("fused_speculation_model") == eagle_rounds(reference, draft, fc, expected) < 18
+
+
 def test_a_cached_prefix_is_read_from_its_blocks(checkpoint, tmp_path):
     reference, folder = checkpoint()
     blocks = {"is_prefix_caching": True, "is_block_kv_layout": True, "pa_num_blocks": 12, "pa_block_size": 4}

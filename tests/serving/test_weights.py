@@ -176,7 +176,7 @@ def test_every_layout_of_a_checkpoint_is_read_and_a_wrong_one_is_named(checkpoin
         ({"quantized": True}, AssertionError, "quantized_checkpoints_path"),
         ({"padding_side": "middle"}, AssertionError, "right, left"),
         ({"is_medusa": True}, NotImplementedError, "Medusa"),
-        ({"enable_eagle_speculation": True}, NotImplementedError, "EAGLE"),
+        ({"is_medusa": True}, NotImplementedError, "Medusa"),
     ],
 )
 def test_a_bad_setting_is_named_with_the_legal_values(checkpoint, tmp_path, keywords, error, text):

@@ -21,6 +21,11 @@ from localneuron.libraries.nxd.loss import parallel_cross_entropy
 IGNORED = -100  # The label of a token that has no loss.
 
 
+def one_token(x: Tensor, places: Tensor) -> Tensor:
+    """[batch, 1, width], from a place in each row."""
+    return x[torch.arange(len(x), device=x.device), places][:, None]
+
+
 class Layer(nn.Module):
     def __init__(self, config: DecoderConfig, layout: Layout, attention: Attention | None = None) -> None:
         super().__init__()
@@ -87,14 +92,11 @@ class Stack(nn.Module):
             x = x + self.embed_positions(positions.clamp(max=len(self.embed_positions.weight) - 1))
         return self.embed_norm(x) if hasattr(self, "embed_norm") else x
 
-    def serve(
-        self, ids: Tensor, step: Step, caches: Sequence[Tensor], is_prompt: bool, last: Tensor | None = None
+    def through_layers(
+        self, x: Tensor, step: Step, caches: Sequence[Tensor], is_prompt: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """The logits and the new caches. `last` picks the one token of each row that needs logits.
-
-        A prompt starts at position 0, and reads no cache.
-        """
-        x, causal = self.embed(ids, step.positions), causal_mask(ids)
+        """The hidden states and the new caches. A prompt starts at position 0, and reads no cache."""
+        causal = causal_mask(x)
         mask, own = (causal, None) if is_prompt else (step.earlier, causal)
         new: list[Tensor] = []
         for number, layer in enumerate(self.layers):
@@ -109,14 +111,22 @@ class Stack(nn.Module):
             if not past.is_extended:
                 past.write(*outputs[1])
             x, new = outputs[0], [*new, *past.caches]
-        if last is not None:
-            x = x[torch.arange(len(x), device=x.device), last][:, None]
-        logits = self.lm_head(self.norm(x))
+        return x, new
+
+    def whole_logits(self, normed: Tensor) -> Tensor:
+        logits = self.lm_head(normed)
         if not getattr(self.lm_head, "gather_output", True):
             logits = mappings.gather_from_tensor_model_parallel_region(
                 logits, self.lm_head.tensor_model_parallel_group
             )
-        return logits.float(), new
+        return logits.float()
+
+    def serve(
+        self, ids: Tensor, step: Step, caches: Sequence[Tensor], is_prompt: bool, last: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The logits and the new caches. `last` picks the one token of each row that needs logits."""
+        x, new = self.through_layers(self.embed(ids, step.positions), step, caches, is_prompt)
+        return self.whole_logits(self.norm(x if last is None else one_token(x, last))), new
 
 
 class Decoder(Stack):

@@ -89,6 +89,17 @@ class NeuronBaseModel(Stack):
         gives_both = self.sampler is not None and self.neuron_config.output_logits
         return {cache: index for index, cache in enumerate(self.caches, 1 + gives_both)}
 
+    def step_of(
+        self, mask: Tensor, positions: Tensor, rows: Tensor, blocks: Tensor | None
+    ) -> tuple[Step, bool, Tensor | None]:
+        """The step, whether it reads no cache, and in a prefill the place of each row's last token."""
+        ends, is_prefill = mask.sum(1, keepdim=True, dtype=torch.int32), self.neuron_config.is_prefill_stage
+        # Padding after a lone prompt is overwritten before it is ever read.
+        is_real = None if is_prefill and len(positions) == 1 and blocks is None else positions < ends
+        step = Step(positions, is_real, mask.shape[1], rows, blocks)
+        last = (ends - 1 - positions[:, :1])[:, 0].clamp(min=0) if is_prefill else None
+        return step, is_prefill and mask.shape[1] == positions.shape[1], last
+
     def advance(
         self,
         ids: Tensor,
@@ -99,12 +110,8 @@ class NeuronBaseModel(Stack):
         caches: Sequence[Tensor],
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits and the new caches. `mask` has a 1 for each position of a sequence, these included."""
-        ends, is_prefill = mask.sum(1, keepdim=True, dtype=torch.int32), self.neuron_config.is_prefill_stage
-        # Padding after a lone prompt is overwritten before it is ever read.
-        is_real = None if is_prefill and len(ids) == 1 and blocks is None else positions < ends
-        step = Step(positions, is_real, mask.shape[1], rows, blocks)
-        last = (ends - 1 - positions[:, :1])[:, 0].clamp(min=0) if is_prefill else None
-        logits, caches = self.serve(ids, step, caches, is_prefill and mask.shape[1] == ids.shape[1], last)
+        step, is_prompt, last = self.step_of(mask, positions, rows, blocks)
+        logits, caches = self.serve(ids, step, caches, is_prompt, last)
         return logits[..., : self.vocab_size], caches
 
     def forward(

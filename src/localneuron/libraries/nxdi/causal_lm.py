@@ -12,6 +12,7 @@ from localneuron.libraries import extras
 from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.nxdi import lora, requests, sampling, wrapper
 from localneuron.libraries.nxdi.application import NeuronApplicationBase
+from localneuron.libraries.nxdi.eagle import NeuronEagleModel
 from localneuron.libraries.nxdi.fused_speculation import NeuronFusedSpecModel
 from localneuron.libraries.nxdi.neuron_config import invalid, log
 from localneuron.libraries.nxdi.requests import Requests
@@ -39,6 +40,10 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             lora.complete(settings.lora_config)
         if settings.enable_fused_speculation and not (settings.speculation_length and self.fused_spec_config):
             raise invalid("enable_fused_speculation needs a speculation_length, and a fused_spec_config")
+        if settings.is_eagle_draft or (
+            settings.enable_eagle_speculation and not settings.enable_fused_speculation
+        ):
+            raise invalid("an EAGLE draft runs only fused with its target", "Pass it in a fused_spec_config.")
         self.enable_context_encoding()
         if settings.enable_fused_speculation:
             self.fused_spec_model = self._add(
@@ -91,7 +96,8 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             raise invalid(
                 f"{tag} has a batch of {batch}, and the KV cache holds {settings.kv_cache_batch_size}"
             )
-        model_cls = NeuronFusedSpecModel if settings.enable_fused_speculation else self._model_cls
+        fused = NeuronEagleModel if settings.enable_eagle_speculation else NeuronFusedSpecModel
+        model_cls = fused if settings.enable_fused_speculation else self._model_cls
         added = self.get_model_wrapper_cls()(
             config=config,
             model_cls=model_cls,

@@ -20,6 +20,11 @@ _SHARED = """
 """.split()
 
 
+def kept_counts(guesses: Tensor, tokens: Tensor) -> Tensor:
+    """[batch, 1]: how many of the target's `tokens` follow only right `guesses`."""
+    return 1 + ((guesses[:, 1:] != tokens[:, :-1]).cumsum(1) == 0).sum(1, keepdim=True).int()
+
+
 class NeuronFusedSpecModel(nn.Module):
     def __init__(self, config: InferenceConfig) -> None:
         super().__init__()
@@ -60,8 +65,5 @@ class NeuronFusedSpecModel(nn.Module):
             self.target_model, ids, torch.cat(positions[:-1], 1), self.target_model.caches
         )
         tokens = self.sampler(logits, sampling_params)
-        if is_prompt:
-            counts = torch.ones_like(tokens)
-        else:
-            counts = 1 + ((ids[:, 1:] != tokens[:, :-1]).cumsum(1) == 0).sum(1, keepdim=True).int()
+        counts = torch.ones_like(tokens) if is_prompt else kept_counts(ids, tokens)
         return [tokens, counts, *[logits][: self.neuron_config.output_logits], *drafts, *targets]

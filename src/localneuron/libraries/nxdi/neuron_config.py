@@ -38,9 +38,6 @@ TUNING_SWITCHES = """
     bucket_n_active_tokens apply_seq_ids_mask
 """.split()
 _UNBUILT_SWITCHES = {
-    "enable_eagle_speculation": "EAGLE speculation",
-    "enable_eagle_draft_input_norm": "EAGLE speculation",
-    "is_eagle_draft": "EAGLE speculation",
     "is_medusa": "Medusa decoding",
     "is_chunked_prefill": "Chunked prefill",
     "qk_layernorm": "Layer normalisation of queries and keys",
@@ -49,6 +46,7 @@ _UNBUILT_DEGREES = {"cp_degree": "Context", "pp_degree": "Pipeline", "ep_degree"
 _SWITCHES = """
     allow_input_truncation enable_bucketing enable_fused_speculation is_block_kv_layout is_continuous_batching
     is_prefix_caching kv_cache_quant on_cpu output_logits quantized save_sharded_checkpoint skip_sharding
+    enable_eagle_draft_input_norm enable_eagle_speculation is_eagle_draft
 """.split()
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys([*TUNING_SWITCHES, *_UNBUILT_SWITCHES, *_SWITCHES], False),
@@ -157,6 +155,8 @@ class NeuronConfig:
         for name, leader in _FOLLOWERS.items():
             value = kwargs.pop(name, None)
             setattr(self, name, getattr(self, leader) if value is None else value)
+        if self.enable_eagle_speculation and not self.is_eagle_draft:
+            self.enable_fused_speculation = True
         legacy = kwargs.pop("logical_neuron_cores", None)
         self.logical_nc_config = kwargs.pop("logical_nc_config", None) or legacy or instance.logical_nc_size()
         self._check_sizes()
