@@ -244,6 +244,16 @@ def experts(folder):
         assert logits.shape == (8, 4)
 
 
+def sequence_first_embedding(folder):
+    state.destroy_model_parallel()
+    state.initialize_model_parallel(2)
+    torch.manual_seed(0)
+    table, ids = ParallelEmbedding(8, 3, sequence_parallel_enabled=True), torch.arange(8).view(2, 4)
+    torch.manual_seed(0)
+    expected = nn.Embedding(8, 3)(ids).transpose(0, 1).chunk(2)[dist.get_rank()]
+    assert_close(table(ids), expected)
+
+
 def convolutions(folder):
     state.destroy_model_parallel()
     state.initialize_model_parallel(2)

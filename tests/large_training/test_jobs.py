@@ -11,7 +11,7 @@ from support import ROOT, command
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 ON_CPU = {"NXD_CPU_MODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 ON_TWO = "layers copied_keys tensor_and_sequence one_forward_one_backward interleaved zero_one low_rank"
-ON_TWO += " split_context experts convolutions ring_attention"
+ON_TWO += " split_context experts convolutions ring_attention sequence_first_embedding"
 
 
 def job(ranks, names, variables=None, is_slow=False):

@@ -278,6 +278,7 @@ class ParallelEmbedding(ParallelLayer):
         self.shard_across_embedding, self.pad = shard_across_embedding, pad
         self.sequence_parallel_enabled = sequence_parallel_enabled
         self.sequence_dimension = sequence_dimension or 0
+        self._puts_sequence_first = sequence_parallel_enabled and sequence_dimension is None
         group, shape = self.tensor_model_parallel_group, (num_embeddings, embedding_dim)
         dim = int(shard_across_embedding)
         self._declare("weight", shape, Split.even(dim, group.size(), shape[dim], pad=pad))
@@ -301,6 +302,9 @@ class ParallelEmbedding(ParallelLayer):
         self._draw("weight", self.init_method)
 
     def forward(self, input_: Tensor) -> Tensor:
+        """Under sequence parallelism, [batch, tokens] gives [tokens, batch, width] by default."""
+        if self._puts_sequence_first and input_.dim() > 1:
+            input_ = input_.transpose(0, 1)
         group, dim, padding = self.tensor_model_parallel_group, self.sequence_dimension, self.padding_idx
         if self.shard_across_embedding or group.size() == 1:
             y = functional.embedding(input_, self.weight, padding)
