@@ -1,11 +1,16 @@
 from localneuron.frontends.torch.training.bindings import default_device as _xla_get_default_device
 from localneuron.frontends.torch.training.bindings import get_ir_debug as _get_ir_debug
 from localneuron.frontends.torch.training.bindings import set_ir_debug as _set_ir_debug
+from localneuron.frontends.torch.training.bindings import (
+    set_use_full_mat_mul_precision as _xla_set_use_full_mat_mul_precision,
+)
 from localneuron.frontends.torch.training.bindings import sync_multi as _xla_sync_multi
 from localneuron.frontends.torch.training.bindings import tensor_id as _xla_get_tensor_id
 from localneuron.frontends.torch.training.bindings import tensors_text as _get_xla_tensors_hlo
 from localneuron.frontends.torch.training.bindings import tensors_text as _get_xla_tensors_text
+from localneuron.frontends.torch.training.devices import get_xla_supported_devices as _xla_get_devices
 from localneuron.frontends.torch.training.devices import is_initialized as _xla_runtime_is_initialized
+from localneuron.frontends.torch.training.metrics import metrics_report as _xla_metrics_report
 from localneuron.frontends.torch.training.steps import get_allow_execution as _get_allow_execution
 from localneuron.frontends.torch.training.steps import set_allow_execution as _set_allow_execution
 
@@ -17,7 +22,10 @@ __all__ = [
     "_set_allow_execution",
     "_set_ir_debug",
     "_xla_get_default_device",
+    "_xla_get_devices",
     "_xla_get_tensor_id",
+    "_xla_metrics_report",
     "_xla_runtime_is_initialized",
+    "_xla_set_use_full_mat_mul_precision",
     "_xla_sync_multi",
 ]

@@ -1,7 +1,14 @@
 from localneuron.frontends.torch.training import legacy as _legacy
 from localneuron.frontends.torch.training.devices import device_count as addressable_device_count
 from localneuron.frontends.torch.training.devices import device_count as addressable_runtime_device_count
-from localneuron.frontends.torch.training.devices import device_type, is_bf16_supported, is_spmd, xla_device
+from localneuron.frontends.torch.training.devices import (
+    device_type,
+    initialize_cache,
+    is_bf16_supported,
+    is_spmd,
+    set_device_type,
+    xla_device,
+)
 from localneuron.frontends.torch.training.world import (
     global_ordinal,
     host_index,
@@ -26,6 +33,7 @@ __all__ = [
     "global_ordinal",
     "global_runtime_device_count",
     "host_index",
+    "initialize_cache",
     "is_bf16_supported",
     "is_spmd",
     "local_device_count",
@@ -33,6 +41,7 @@ __all__ = [
     "local_process_count",
     "process_count",
     "process_index",
+    "set_device_type",
     "use_spmd",
     "world_size",
     "xla_device",

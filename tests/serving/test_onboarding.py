@@ -11,6 +11,8 @@ from transformers.models.llama import modeling_llama as hf_llama
 import neuronx_distributed as nxd
 import torch_neuronx
 from localneuron.errors import DeviceWarning
+from neuronx_distributed.operators.argmax import argmax
+from neuronx_distributed.operators.topk import topk
 from neuronx_distributed.parallel_layers import parallel_state
 from neuronx_distributed.parallel_layers.layers import (
     ColumnParallelLinear,
@@ -30,6 +32,7 @@ from neuronx_distributed_inference.modules.moe import initialize_moe_module
 from neuronx_distributed_inference.utils.testing import build_function, build_module, validate_accuracy
 from serving.llm import generate, greedy, served
 from support import EXACT, ROOT
+from torch_neuronx.xla_impl.ops import RmsNorm
 
 
 class SetByHand(NeuronAttentionBase):
@@ -159,6 +162,24 @@ def test_modules_and_functions_are_built_and_validated():
     )
 
 
+class SplitHead(nn.Module):
+    def __init__(self, is_parallel=True):
+        super().__init__()
+        self.head = ColumnParallelLinear(4, 6, gather_output=False) if is_parallel else nn.Linear(4, 6)
+
+    def forward(self, x):
+        logits = self.head(RmsNorm.apply(x, x[0], 1e-6, 1))
+        return argmax(logits, 1, 1), *topk(logits, 4, 1, 1), argmax(logits, 0, 1)
+
+
+def test_the_largest_of_split_logits_are_found_in_one_graph():
+    x = torch.randn(5, 4, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    logits = SplitHead(False).head(nn.functional.rms_norm(x, [4], x[0], 1e-6))
+    found = build_module(SplitHead, [(x,)], tp_degree=2, compiler_args=EXACT)(x)
+    torch.testing.assert_close(list(found), [logits.argmax(1), *logits.topk(4), logits.argmax(0)])
+
+
 def seeded_mlp():
     torch.manual_seed(0)
     return Mlp(), {}
@@ -268,6 +289,8 @@ def test_the_helpers_of_published_models_match_transformers():
     assert torch.equal(heads[0, 1, 2], x[0, 2, 8:])
     assert torch.equal(attention_utils.repeat_kv(heads, 3), hf_llama.repeat_kv(heads, 3))
     assert torch.equal(attention_utils.rotate_half(heads), hf_llama.rotate_half(heads))
+    parts = attention_utils.manual_softmax(x[..., :9], x[..., 9:], True)
+    torch.testing.assert_close(parts, x.softmax(-1).split(9, -1))
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_type": "llama3"}
     scaling["original_max_position_embeddings"] = 8192
     config = hf_llama.LlamaConfig(
@@ -284,6 +307,7 @@ def test_the_helpers_of_published_models_match_transformers():
 @pytest.mark.parametrize(
     "path",
     [
+        "neuronx_distributed.pipeline.trace.NxDTracer",
         "neuronx_distributed_training.lightning_modules.data.base.BaseDataModule",
         "neuronx_distributed_training.lightning_modules.model.base.BaseModelModule",
         "transformers_neuronx.compiler.compile_py_func",

@@ -128,3 +128,13 @@ def test_the_reference_pages_example_learns_in_one_graph(tmp_path, monkeypatch, 
     losses = [float(loss) for loss in re.findall(r"(?m)^loss (.*)", printed)]
     assert len(losses) == 20 and losses[-1] < losses[0] / 100 and printed.endswith("graphs 1\n")
     assert torch.load("model.pt")["weight"].is_cpu
+
+
+def test_the_instances_inside_a_value_are_visited_and_rewritten():
+    value, seen = {"a": [1, "x"], "b": (2,)}, []
+    xu.for_each_instance(value, lambda x: type(x) is int, seen.append)
+    assert seen == [1, 2] and xu.as_list(3) == [3]
+    assert xu.for_each_instance_rewrite(value, lambda x: type(x) is int, str) == {
+        "a": ["1", "x"],
+        "b": ("2",),
+    }

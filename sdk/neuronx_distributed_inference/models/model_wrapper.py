@@ -6,6 +6,7 @@ from localneuron.libraries.nxdi.wrapper import (
     DecoderModelInstance,
     ModelWrapper,
 )
+from localneuron.libraries.nxdi.wrapper import DecoderModelInstance as EncoderModelInstance
 
 __all__ = [
     "CONTEXT_ENCODING_MODEL_TAG",
@@ -13,5 +14,6 @@ __all__ = [
     "SPECULATION_MODEL_TAG",
     "TOKEN_GENERATION_MODEL_TAG",
     "DecoderModelInstance",
+    "EncoderModelInstance",
     "ModelWrapper",
 ]

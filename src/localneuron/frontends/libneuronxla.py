@@ -96,6 +96,7 @@ def _read(module: bytes, input_format: str) -> Graph:
 @dataclass(frozen=True)
 class CacheUrl:
     url: str
+    url_type: str | None = None  # Callers may state it, and the URL decides.
 
     @classmethod
     def get_cache_url(cls, cache_dir: Folder = None) -> "CacheUrl":

@@ -1,4 +1,4 @@
-from localneuron.libraries.nxdi.helpers import Llama3RotaryEmbedding
+from localneuron.libraries.nxdi.helpers import Llama3RotaryEmbedding, convert_state_dict_to_fused_qkv
 from localneuron.libraries.nxdi.models import (
     LlamaInferenceConfig,
     NeuronLlamaAttention,
@@ -17,5 +17,6 @@ __all__ = [
     "NeuronLlamaForCausalLM",
     "NeuronLlamaMLP",
     "NeuronLlamaModel",
+    "convert_state_dict_to_fused_qkv",
     "get_rmsnorm_cls",
 ]

@@ -57,3 +57,26 @@ class Llama3RotaryEmbedding(RotaryEmbedding):
             "original_max_position_embeddings": original_max_position_embeddings,
         }
         super().__init__(dim, max_position_embeddings, base, scaling)
+
+
+def calculate_num_cores_per_group(num_attn_heads: int, num_kv_heads: int, tp_degree: int) -> int:
+    """The cores that hold copies of one key-value head."""
+    per_core = -(-num_attn_heads // tp_degree)
+    return -(-(num_attn_heads // num_kv_heads) // per_core)
+
+
+def manual_softmax(
+    prior_scores: Tensor, active_scores: Tensor, is_speculation: bool
+) -> tuple[Tensor, Tensor]:
+    """One softmax over the cached keys and this step's, in its two parts."""
+    shares = torch.cat([prior_scores, active_scores], -1).softmax(-1)
+    return shares[..., : prior_scores.shape[-1]], shares[..., prior_scores.shape[-1] :]
+
+
+def convert_state_dict_to_fused_qkv(llama_state_dict: dict[str, Tensor], cfg: Any) -> dict[str, Tensor]:
+    """In place, each layer's three projections become its `Wqkv`."""
+    for key in [key for key in llama_state_dict if ".self_attn.q_proj." in key]:
+        if llama_state_dict[key].numel() > 1:  # A scale for a whole tensor stays with it.
+            parts = [llama_state_dict.pop(key.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
+            llama_state_dict[key.replace("q_proj", "Wqkv")] = torch.cat(parts)
+    return llama_state_dict

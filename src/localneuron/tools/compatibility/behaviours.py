@@ -205,6 +205,10 @@ NO_EFFECT = [
         "`reset_scope` of `xm.mark_step`; `name` of `torch_xla.compile`",
         "Graphs have no scopes, and are numbered.",
     ),
+    (
+        "`xr.initialize_cache`; `_XLAC._xla_set_use_full_mat_mul_precision`",
+        "Neuron's compile cache and `--auto-cast` decide.",
+    ),
     ("`devkind` of `xm.xla_device`; `xm.set_replication`", "A process has one device."),
     ("`pin_layout`; FSDP's `pin_layout_in_collective_ops`", "Collectives always get row-major tensors."),
     (

@@ -41,3 +41,7 @@ def set_ir_debug(enabled: bool) -> None:
 
 def get_ir_debug() -> bool:
     return _ir_debug
+
+
+def set_use_full_mat_mul_precision(use_full_mat_mul_precision: bool = True) -> None:
+    """torch-xla's examples call this for TPUs. Neuron's compiler follows `--auto-cast`."""

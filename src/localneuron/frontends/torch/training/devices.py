@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from localneuron import settings
-from localneuron.errors import warn
+from localneuron.errors import NotBuiltError, warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.tensor import is_lazy
@@ -73,6 +73,19 @@ def real_devices() -> list[str]:
 
 def device_type() -> str:
     return DEVICE_TYPE
+
+
+def set_device_type(pjrt_device: str) -> None:
+    if pjrt_device != DEVICE_TYPE:
+        raise NotBuiltError(
+            f"The device type {pjrt_device} is not built",
+            cause=f"the xla device is always a {DEVICE_TYPE} core",
+            fix=f"To stay on the CPU, set {settings.NUM_DEVICES.name}=0.",
+        )
+
+
+def initialize_cache(path: str, readonly: bool = False) -> None:
+    """Neuron keeps its graphs in the compile cache instead."""
 
 
 def xla_device_hw(device: Device) -> str:

@@ -24,7 +24,7 @@ def _children(value: Any) -> Iterable[Any]:
     return *items, *_attributes(value).values()
 
 
-def _search(root: Any, select: Callable[[Any], bool]) -> tuple[list[Any], set[int]]:
+def search(root: Any, select: Callable[[Any], bool]) -> tuple[list[Any], set[int]]:
     """The selected values in order, each once, and the ids of whatever leads to one."""
     selected, seen, pending = [], {}, [root]
     parents: dict[int, list[int]] = defaultdict(list)
@@ -50,7 +50,7 @@ def _search(root: Any, select: Callable[[Any], bool]) -> tuple[list[Any], set[in
 
 def replace(root: Any, select: Callable[[Any], bool], convert: Callable[[list[Any]], Sequence[Any]]) -> Any:
     """`root` with its selected values converted, all in one call. Only what holds one of them is copied."""
-    selected, leading = _search(root, select)
+    selected, leading = search(root, select)
     done = dict(zip(map(id, selected), convert(selected) if selected else (), strict=True))
 
     def rebuilt(value: Any) -> Any:

@@ -2,11 +2,14 @@
 
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import repeat
 from typing import Any
+
+from localneuron.frontends.torch.training import nested
 
 
 def getenv_as(name: str, type: Callable[[Any], Any], defval: Any = None) -> Any:
@@ -22,6 +25,23 @@ def get_free_tcp_ports(count: int = 1) -> list[int]:
     with ExitStack() as held:  # Each stays bound until all are known, so that no two are equal.
         servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [server.getsockname()[1] for server in servers]
+
+
+def as_list(t: Any) -> Any:
+    return t if isinstance(t, list | tuple) else [t]
+
+
+def eprint(*args: Any, **kwargs: Any) -> None:
+    print(*args, file=sys.stderr, **kwargs)
+
+
+def for_each_instance_rewrite(value: Any, select_fn: Callable[[Any], bool], fn: Callable[[Any], Any]) -> Any:
+    return nested.replace(value, select_fn, lambda selected: [fn(each) for each in selected])
+
+
+def for_each_instance(value: Any, select_fn: Callable[[Any], bool], fn: Callable[[Any], Any]) -> None:
+    for each in nested.search(value, select_fn)[0]:
+        fn(each)
 
 
 class SampleGenerator:

@@ -5,9 +5,13 @@ from localneuron.tools.compatibility.behaviours import DEPARTURE, INFERRED, MANU
 NOT_BUILT = [
     ("vLLM and Optimum Neuron", "They are not shipped. The `forward` that vLLM calls is built."),
     (
-        "NxD Inference: EAGLE, Medusa, Mllama, chunked prefill, `inputs_embeds`, dynamic rope scaling, "
+        "NxD Inference: Medusa, Mllama, chunked prefill, `inputs_embeds`, dynamic rope scaling, "
         "quantised or adapted experts, and context, pipeline, expert or multi-instance parallelism",
         "`NotImplementedError`.",
+    ),
+    (
+        "Hand-written HLO under `xla_hlo_call`",
+        "`NotImplementedError`, when the function is called.",
     ),
     (
         "`torch.jit.save` of a `ModelBuilder`'s model",
@@ -84,6 +88,7 @@ NO_EFFECT = [
         "`ModelBuilder`'s `router`, `bucket_config`, `priority_model_idx` and its further keywords",
         "A call's shapes choose its graph.",
     ),
+    ("`stages` and `rank_id` of NxD's `topk`", "It takes one stage, and needs no rank."),
     ("`synced_gpus` of `generate`", "There is one process."),
     ("`max_parallel_compilations` of `parallel_model_trace`", "Ranks are traced one after the other."),
     (

@@ -1,0 +1,3 @@
+from neuronx_distributed.operators import argmax, topk
+
+__all__ = ["argmax", "topk"]

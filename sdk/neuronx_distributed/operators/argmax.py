@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.operators import argmax
+
+__all__ = ["argmax"]

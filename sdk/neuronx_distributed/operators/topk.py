@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.operators import topk
+
+__all__ = ["topk"]

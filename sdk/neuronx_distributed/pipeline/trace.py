@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.unbuilt import HFTracerWrapper, NxDTracer
+
+__all__ = ["HFTracerWrapper", "NxDTracer"]

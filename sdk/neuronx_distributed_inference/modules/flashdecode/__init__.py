@@ -1,0 +1,3 @@
+from neuronx_distributed_inference.modules.flashdecode import utils
+
+__all__ = ["utils"]
