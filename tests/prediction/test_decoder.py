@@ -32,6 +32,8 @@ def test_each_family_has_the_weights_of_its_own_model(kind):
         if kind == "gpt_neo"
         else {"num_hidden_layers": 2}
     )
+    if kind == "dbrx":  # Its model needs a key that its config has no default for.
+        layers["attn_config"] = {"rope_theta": 1e4}
     config = hf.AutoConfig.for_model(kind, **layers)
     with torch.device("meta"), recording_as(0, 1):
         ours, theirs = (
