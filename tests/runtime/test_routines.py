@@ -142,8 +142,15 @@ def test_convolutions_of_any_kind(seed, host, on_device):
 def test_gradients_of_kernels(seed, host, on_device):
     pick = chooser(seed, host)
     rank, inputs, outputs = pick.choice([1, 2, 2, 3]), pick.choice([1, 3, 10, 33]), pick.choice([5, 24, 80])
-    shape = (outputs, inputs, pick.choice([2, 3, 4]), *(pick.choice([1, 3]) for _ in range(rank - 1)))
+    groups, inputs = (outputs, outputs) if seed % 2 else (1, inputs)
+    shape = (
+        outputs,
+        inputs // groups,
+        pick.choice([2, 3, 4]),
+        *(pick.choice([1, 3]) for _ in range(rank - 1)),
+    )
     options = [[pick.choice(values) for _ in range(rank)] for values in ([1, 1, 2], [0, 1, 2], [1, 1, 2])]
+    options.append(groups)
     x = whole(pick.choice([1, 2, 3]), inputs, *[[1200], [30, 41], [13, 14, 15]][rank - 1])
     convolve, gradient = getattr(F, f"conv{rank}d"), getattr(torch.nn.grad, f"conv{rank}d_weight")
     while (y := convolve(x, whole(*shape), None, *options)).numel() * math.prod(shape[1:]) < 2**20:
@@ -155,7 +162,28 @@ def test_gradients_of_kernels(seed, host, on_device):
 
     actual, kinds = on_device(function, x, grad, flags=pick.choice([EXACT, ""]))
     torch.testing.assert_close(actual, function(x, grad), rtol=0, atol=0)
-    assert "Product" in kinds
+    assert ("Product" if groups == 1 else "DepthwiseGradient") in kinds
+
+
+@pytest.mark.parametrize("seed", SEEDS[2:])
+def test_transposes_that_change_the_last_dimension(seed, host, on_device):
+    pick = chooser(seed, host)
+    shape = [
+        pick.choice([1, 2, 3]),
+        pick.choice([33, 64, 150]),
+        pick.choice([1, 3]),
+        pick.choice([9, 48, 131]),
+    ]
+    shape.insert(0, 2**17 // math.prod(shape) + 8)
+    order = pick.sample(range(5), 5)
+    order.append(order.pop(order.index(pick.choice([0, 2]))))
+    x, flipped = (
+        torch.randn(shape).to(pick.choice([torch.float32, torch.bfloat16])),
+        pick.choice([[], [1, 4]]),
+    )
+
+    actual, kinds = on_device(lambda x: x.flip(flipped).permute(order), x)
+    assert torch.equal(actual, x.flip(flipped).permute(order)) and "Transpose" in kinds
 
 
 @pytest.mark.parametrize("seed", SEEDS[2:])

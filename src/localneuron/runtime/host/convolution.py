@@ -61,7 +61,8 @@ def _kernel_gradient(node: Node, dims: ConvDims) -> Node:
     order = (*dims.output[2:], *dims.output[:2])
     type = node.type._replace(shape=tuple(node.shape[d] for d in order))
     result = node.clone((x, grad), type, dimension_numbers=summing_images(node.rank))
-    if node.attrs["batch_group_count"] > 1 or math.prod(type.shape[:-2]) == 1:
+    groups = node.attrs["batch_group_count"]
+    if not (groups == 1 or groups == x.shape[-1] == grad.shape[-1]) or math.prod(type.shape[:-2]) == 1:
         result = matmul_for_each_tap(result)
     return ops.transpose(result, ops.inverse_permutation(order))
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite, simplify
-from localneuron.runtime.host import cpu
+from localneuron.runtime.host import cpu, hoist
 from localneuron.runtime.host.convolution import is_depthwise, matmul_for_each_tap, shifted_sum, sums_images
 from localneuron.runtime.host.precision import is_narrow_matmul
 from localneuron.runtime.host.routines.choose import Chooser, choose, is_candidate
 from localneuron.runtime.host.routines.column_sums import fuse_column_sums, is_column_sum
 from localneuron.runtime.host.routines.fuse import fuse_attention, fuse_formulas, is_large_reduction
+from localneuron.runtime.host.routines.transpose import is_slow_transpose, take_transposes
 from localneuron.runtime.host.tiling import tile_attention
 
 
@@ -37,7 +38,7 @@ def _spelt_for_xla(node: Node) -> Node | None:
 
 
 def _may_get_routine(node: Node) -> bool:
-    return is_candidate(node) or is_large_reduction(node) or is_column_sum(node)
+    return is_candidate(node) or is_large_reduction(node) or is_column_sum(node) or is_slow_transpose(node)
 
 
 def assign_products(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph:
@@ -48,6 +49,7 @@ def assign_products(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph
         graph = fuse_attention(graph, Chooser(processor, {}, leaves_bf16))
         graph = choose(tile_attention(graph) if may_loop else graph, fixed, processor, leaves_bf16)
         graph = fuse_column_sums(fuse_formulas(simplify(graph), processor), processor)
+        graph = take_transposes(graph, processor, hoist.fixed_values(graph, fixed) if fixed else ())
     elif may_loop:
         graph = tile_attention(graph)
     is_slow = any(

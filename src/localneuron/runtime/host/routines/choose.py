@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
@@ -10,7 +11,7 @@ from localneuron.graph.types import Shape, TensorType, itemsize
 from localneuron.runtime.host import hoist
 from localneuron.runtime.host.convolution import channels_last, padded, sums_images
 from localneuron.runtime.host.routines import views
-from localneuron.runtime.host.routines.depthwise import Depthwise
+from localneuron.runtime.host.routines.depthwise import Depthwise, DepthwiseGradient
 from localneuron.runtime.host.routines.formula import Formula
 from localneuron.runtime.host.routines.pack import Pack
 from localneuron.runtime.host.routines.product import Product
@@ -77,7 +78,8 @@ class Chooser:
         if not is_candidate(node):
             return copy
         if sums_images(node):
-            return self._kernel_gradient(copy)
+            is_dense = node.attrs["batch_group_count"] == 1
+            return self._kernel_gradient(copy) if is_dense else self._depthwise_gradient(copy)
         method = self.matmul if node.op == "dot_general" else self._convolution
         chosen = method(copy, self._weight_bytes.get(node.operands[1]))
         return copy if chosen is None else chosen
@@ -156,6 +158,21 @@ class Chooser:
             packed_batch=(),
         )
         return product.node([x, packed], node.type)
+
+    def _depthwise_gradient(self, node: Node) -> Node:
+        """The roles of the strides and the dilations are swapped."""
+        x, grad = node.operands
+        x, windows = _windows(node, x)
+        windows = replace(
+            windows,
+            positions=grad.shape[1:-1],
+            kernel=node.shape[:-2],
+            strides=windows.dilations,
+            dilations=windows.strides,
+        )
+        routine = DepthwiseGradient(self._processor, grad.size // windows.channels, windows)
+        blocks = ops.slice_dim(routine.node([x, grad], routine.type), 2, 0, windows.channels)
+        return ops.reshape(ops.reduce("add", blocks, [0]), node.shape)
 
     def _kernel_gradient(self, node: Node) -> Node:
         """A row for each tap and channel. Its runs are the lines of the images, read where they lie."""
@@ -243,7 +260,8 @@ def is_candidate(node: Node) -> bool:
         is_plain = is_plain and node.attrs["batch_group_count"] == 1 and "window_reversal" not in node.attrs
         if not is_plain or math.prod(y.shape[:-2]) > _MOST_TAPS:
             return False
-    fewest = _FEWEST_DEPTHWISE_PRODUCTS if node.attrs.get("feature_group_count", 1) > 1 else _FEWEST_PRODUCTS
+    groups = node.attrs.get("feature_group_count", 1) * node.attrs.get("batch_group_count", 1)
+    fewest = _FEWEST_DEPTHWISE_PRODUCTS if groups > 1 else _FEWEST_PRODUCTS
     return depth > 1 and (node.size * depth >= fewest or y.size >= _FEWEST_WEIGHTS)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from localneuron.graph.types import TensorType, itemsize
 from localneuron.runtime.host.routines.llvm import Function, Value, vector
 from localneuron.runtime.host.routines.routine import Routine, count_of
-from localneuron.runtime.host.routines.vectors import WORD, as_floats, load_part, rounded_to_bf16
+from localneuron.runtime.host.routines.vectors import WORD, as_floats, load_part, rounded_to_bf16, transposed
 from localneuron.runtime.host.routines.views import Axis, offset_along, size_of
 
 _TASK_WORDS = 2**14
@@ -102,7 +102,7 @@ class Pack(Routine):
                 (place + (word + lane) * row_bytes).store(self._along(line(lane), word, lanes))
             square = [place + (word + lane) * row_bytes for lane in range(lanes)]
             for address, row in zip(
-                square, _transposed([x.load(self.processor.words) for x in square]), strict=True
+                square, transposed([x.load(self.processor.words) for x in square]), strict=True
             ):
                 address.store(row)
         for lane in code.range(lanes) if whole < self.words else ():
@@ -110,18 +110,3 @@ class Pack(Routine):
                 (place + (rest + whole) * row_bytes + lane * WORD).store(
                     self._along(line(lane), rest + whole, 1)
                 )
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Each round swaps the two off-diagonal quarters of every square of twice `half`."""
-    lanes = len(rows)
-    for half in (2**power for power in range(lanes.bit_length() - 1)):
-        upper = [lane + lanes - half if lane & half else lane for lane in range(lanes)]
-        lower = [pick + half for pick in upper]
-        rows = [
-            rows[row - half].shuffle(rows[row], lower)
-            if row & half
-            else rows[row].shuffle(rows[row + half], upper)
-            for row in range(lanes)
-        ]
-    return rows

@@ -116,3 +116,18 @@ def prefetch(address: Value) -> None:
     """Into the second cache."""
     code = address.code
     code.call("void", "llvm.prefetch.p0", address, *(code.constant(n, "i32") for n in (0, 2, 1)))
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """Each round swaps the two off-diagonal quarters of every square of twice `half`."""
+    lanes = len(rows)
+    for half in (2**power for power in range(lanes.bit_length() - 1)):
+        upper = [lane + lanes - half if lane & half else lane for lane in range(lanes)]
+        lower = [pick + half for pick in upper]
+        rows = [
+            rows[row - half].shuffle(rows[row], lower)
+            if row & half
+            else rows[row].shuffle(rows[row + half], upper)
+            for row in range(lanes)
+        ]
+    return rows
