@@ -204,6 +204,20 @@ def test_sums_down_columns(seed, host, on_device):
     assert "Columnwise" in kinds
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_poolings_after_a_convolution(seed, on_device):
+    pick = chooser(seed, "")
+    x, weight, taps = whole(2, 4, 47, 50), whole(16, 4, 1, 1), pick.choice([2, 3, 5])
+    x[0, 0, 0, 0], options = math.nan, (taps, pick.choice([1, 2, 3]), pick.randint(0, taps // 2))
+    dilation, is_ceil = pick.choice([1, 2]), pick.random() < 0.5
+
+    def function(x):
+        y = F.conv2d(x, weight)
+        return F.max_pool2d(y, *options, dilation, is_ceil), F.avg_pool2d(y, *options, is_ceil)
+
+    torch.testing.assert_close(on_device(function, x)[0], function(x), equal_nan=True)
+
+
 @pytest.mark.parametrize("seed", SEEDS[3:])
 def test_attention_with_any_mask(seed, host, on_device):
     pick = chooser(seed, host)

@@ -79,6 +79,26 @@ def _reduced(node: Node, operands: list[Node], outer: Permutation) -> Node:
     return ops.transpose(result, [sorted(kept).index(d) for d in kept])
 
 
+def _respaced(node: Node) -> Node | None:
+    """A reshape or a broadcast that leaves the batch and the channels alone, such as `flatten(2)`."""
+    x = node.operands[0]
+    if x.op != "transpose" or not _is_channels_first(x.attrs["permutation"]):
+        return None
+    if node.rank < 3 or node.shape[:2] != x.shape[:2]:
+        return None
+    outer, shape = (
+        (0, node.rank - 1, *range(1, node.rank - 1)),
+        (node.shape[0], *node.shape[2:], node.shape[1]),
+    )
+    if node.op == "reshape":
+        return ops.transpose(ops.reshape(x.operands[0], shape), outer)
+    dims = node.attrs["broadcast_dimensions"]
+    if tuple(dims[:2]) != (0, 1):
+        return None
+    inner = 0, *(d - 1 for d in dims[2:]), node.rank - 1
+    return ops.transpose(ops.broadcast_in_dim(x.operands[0], shape, inner), outer)
+
+
 def _folded_into(dot: Node) -> Node:
     """Name other dimensions in place of transposing a matrix, which for a weight would copy it."""
     operands, dims = list(dot.operands), dot.attrs["dot_dimension_numbers"]
@@ -98,6 +118,8 @@ def lay_out(graph: Graph) -> Graph:
             return _folded_into(node)
         if node.op == "transpose":
             return _transposed(node.operands[0], node.attrs["permutation"])
+        if node.op in ("broadcast_in_dim", "reshape"):
+            return _respaced(node)
         if not node.is_tuple and (
             node.op in ops.ELEMENTWISE or node.op in _PER_DIMENSION or node.op == "reduce"
         ):

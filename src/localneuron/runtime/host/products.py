@@ -7,6 +7,7 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite, simplify
 from localneuron.runtime.host import cpu, hoist
 from localneuron.runtime.host.convolution import is_depthwise, matmul_for_each_tap, shifted_sum, sums_images
+from localneuron.runtime.host.pooling import combined_taps, is_small_pooling
 from localneuron.runtime.host.precision import is_narrow_matmul
 from localneuron.runtime.host.routines.choose import Chooser, choose, is_candidate
 from localneuron.runtime.host.routines.column_sums import fuse_column_sums, is_column_sum
@@ -29,12 +30,17 @@ def _with_two_rows(dot: Node) -> Node:
     return ops.slice_dim(ops.dot_general(padded, y, dims, dot.dtype), len(dims.batch(0)), 0, 1)
 
 
+# What XLA runs slowly, with a spelling that it runs fast.
+_SPELLINGS = (
+    (is_depthwise, shifted_sum),
+    (sums_images, matmul_for_each_tap),
+    (is_small_pooling, combined_taps),
+    (_is_single_bf16_row, _with_two_rows),
+)
+
+
 def _spelt_for_xla(node: Node) -> Node | None:
-    if is_depthwise(node):
-        return shifted_sum(node)
-    if sums_images(node):
-        return matmul_for_each_tap(node)
-    return _with_two_rows(node) if _is_single_bf16_row(node) else None
+    return next((spell(node) for is_slow, spell in _SPELLINGS if is_slow(node)), None)
 
 
 def _may_get_routine(node: Node) -> bool:
@@ -52,7 +58,5 @@ def assign_products(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph
         graph = take_transposes(graph, processor, hoist.fixed_values(graph, fixed) if fixed else ())
     elif may_loop:
         graph = tile_attention(graph)
-    is_slow = any(
-        is_depthwise(node) or sums_images(node) or _is_single_bf16_row(node) for node in graph.walk()
-    )
-    return rewrite(graph, _spelt_for_xla) if is_slow else graph
+    has_slow = any(is_slow(node) for node in graph.walk() for is_slow, _ in _SPELLINGS)
+    return rewrite(graph, _spelt_for_xla) if has_slow else graph

@@ -1,10 +1,11 @@
 """Execute what is pending: everything at a step, or only what some tensors need."""
 
+import gc
 import os
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from torch import Tensor
 
@@ -28,6 +29,7 @@ class Mode:
 mode = Mode()
 _lock = threading.RLock()
 _MOST_WITHOUT_WARNING = 75_000  # Operators. A step of a model with a hundred layers has half as many.
+_USUAL_FULL_THRESHOLD = 10
 _unexecuted = 0
 
 
@@ -43,10 +45,22 @@ def count_operator() -> None:
         )
 
 
+@cache
+def _collect_fully_less_often() -> None:
+    """Recorded nodes live for a step, so Python takes them for a growing heap and searches all of it.
+
+    That took a quarter of a deep model's time. A threshold that the script has set is left alone.
+    """
+    young, middle, old = gc.get_threshold()
+    if old == _USUAL_FULL_THRESHOLD:
+        gc.set_threshold(young, middle, 10 * old)
+
+
 def mark_step(wait: bool = False) -> None:
     """One graph for every live tensor that is pending. Inside a trace there is nothing to cut."""
     if not live.state.is_watching:
         return
+    _collect_fully_less_often()
     events.emit(events.Step())
     with _lock:
         cells = live.take()

@@ -70,8 +70,7 @@ class Region:
             return node.size == self.rows and node.operands[0].shape[-1] == self.columns
         if node.op != "broadcast_in_dim" or node.operands[0].size != self.rows:
             return False
-        spread = views.View(node, views.broadcast(views.plain(node.operands[0]).axes, node))
-        return spread.along(range(node.rank)) == views.joined([((self.rows, 1), (self.columns, 0))])
+        return views.spread(node).along(range(node.rank)) == views.joined([((self.rows, 1), (self.columns, 0))])
 
     def formula(
         self, new: Mapping[Node, Node], sums: Node | None, stored: Sequence[Node] = ()
@@ -115,11 +114,14 @@ class Region:
         columns = 1 if is_of_row else self.columns
         if x.size == 1:
             return x, (), False
-        view = views.view_of(x)
-        axes = views.split(view.along(range(x.rank)), (self.rows, columns))
-        if axes is None or views.stride_of(axes[1]) not in (0, 1):
-            return x, ((self.rows, columns),), not is_of_row
-        return view.stored, axes[0], not is_of_row and views.stride_of(axes[1]) == 1
+        candidates = [views.view_of(x)]
+        if x.op == "broadcast_in_dim":  # Its operand is the smaller one to store.
+            candidates.append(views.spread(x))
+        for view in candidates:
+            axes = views.split(view.along(range(x.rank)), (self.rows, columns))
+            if axes is not None and views.stride_of(axes[1]) in (0, 1):
+                return view.stored, axes[0], not is_of_row and views.stride_of(axes[1]) == 1
+        return x, ((self.rows, columns),), not is_of_row
 
 
 Builder = Callable[[Region, Mapping[Node, Node]], Mapping[Node, Node]]

@@ -77,9 +77,14 @@ def view_of(x: Node) -> View:
     if x.op == "reshape":
         parts = split(joined(axes), x.shape)
         return plain(x) if parts is None else View(stored, parts)
-    return View(stored, broadcast(axes, x))
+    return View(stored, _broadcast(axes, x))
 
 
-def broadcast(axes: Sequence[Axis], node: Node) -> list[Axis]:
+def spread(broadcast: Node) -> View:
+    """As a view of its own operand."""
+    return View(broadcast.operands[0], _broadcast(plain(broadcast.operands[0]).axes, broadcast))
+
+
+def _broadcast(axes: Sequence[Axis], node: Node) -> list[Axis]:
     given = dict(zip(node.attrs["broadcast_dimensions"], axes, strict=True))
     return [given.get(d) or joined([((size, 0),)]) for d, size in enumerate(node.shape)]
