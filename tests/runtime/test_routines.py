@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_neuronx
+import torch_xla
 from localneuron.runtime.host import cpu, xla
 from support import EXACT, python
 
@@ -276,6 +277,36 @@ def test_functions_are_within_four_last_places(function, on_device):
     expected = function(x.double()).float()
     torch.testing.assert_close(actual[:, 0], expected, rtol=4 * 2**-23, atol=2e-38, equal_nan=True)
     assert "Product" in kinds
+
+
+def test_a_large_tensor_rounds_to_bf16_as_eager_does(on_device):
+    highs = torch.arange(2**16, dtype=torch.int32)[:, None] << 16
+    x = (highs | torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)).view(torch.float32)
+    actual, _ = on_device(lambda x: x.bfloat16(), x)
+    torch.testing.assert_close(actual, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_gradients_of_a_network_that_keeps_its_channels_last(monkeypatch):
+    monkeypatch.setenv("NEURON_CC_FLAGS", EXACT)
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.randn(4, 3, 46, 46)
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 24, 3, 1, 1), nn.BatchNorm2d(24), nn.MaxPool2d(3, 2, 1), nn.Upsample(scale_factor=2)),
+        *(
+            nn.Conv2d(24, 24, 3, groups=24),
+            nn.GroupNorm(4, 24),
+            nn.SiLU(),
+            nn.Flatten(2),
+            nn.Conv1d(24, 9, 3),
+        ),
+    )
+
+    def gradients(model, x):
+        return torch.autograd.grad(model(x).square().mean(), [*model.parameters()])
+
+    expected, actual = gradients(model, x), gradients(model.to("xla"), x.to("xla"))
+    torch_xla.sync()
+    torch.testing.assert_close([y.cpu() for y in actual], list(expected), rtol=1e-3, atol=1e-5)
 
 
 def test_a_nan_reaches_only_its_own_row_and_column(host, on_device):

@@ -18,6 +18,7 @@ _NEVER_COPIED = ops.TRANSCENDENTAL - {"cosine", "sine", "tan"}
 _FREE = frozenset({"broadcast_in_dim", "constant", "iota"})
 _MOST_READS = 2
 _MOST_OPERATORS = 12
+_SPREAD = 256
 _DEEPEST = 120  # Building a kernel takes time with the square of its depth.
 
 
@@ -53,6 +54,19 @@ def _forks(graph: Graph, apart: Container[str] = ()) -> set[Node]:
     return forks
 
 
+def _repeats_under_broadcasts(graph: Graph) -> set[Node]:
+    """Such as a group norm's statistic for each channel. Dividing an index would keep a loop from vectors."""
+    small: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_spread = node.op == "broadcast_in_dim" and node.size >= _SPREAD * max(
+            node.operands[0].size, _SPREAD
+        )
+        if is_spread or (node in small and node.op in _FUSED):
+            small.update(node.operands)
+    repeats = (x for x in small if x.op == "reshape" and x.operands[0].op == "broadcast_in_dim")
+    return {x for x in repeats if x.operands[0].operands[0].size > 1 and x.dtype != "i1"}
+
+
 def _only_widens(node: Node) -> bool:
     """Then its operand is the better one to store."""
     return node.op in ("convert", "reshape") and node.type.nbytes >= node.operands[0].type.nbytes
@@ -70,6 +84,7 @@ def fence(graph: Graph) -> Graph:
     forks, costs, anchors = _forks(graph), dict[Node, _Cost](), list[Node]()
     # Within one kernel, a value is computed again behind each padding of it, as in the gradient of a pooling.
     shifted = _forks(graph, {"pad"}) - forks if any(node.op == "pad" for node in graph.nodes) else set()
+    repeats = _repeats_under_broadcasts(graph)
 
     def cost_of(x: Node) -> _Cost:
         return costs.get(x) or (_Cost() if x.op in _FREE or x.size <= 1 else _Cost(frozenset([x])))
@@ -80,7 +95,7 @@ def fence(graph: Graph) -> Graph:
             return copy
         cost = _Cost.after([cost_of(x) for x in node.operands])
         is_dear = cost.is_high and node.size > 1
-        is_in_one_kernel = cost.depth >= _DEEPEST or (is_dear and node in shifted)
+        is_in_one_kernel = cost.depth >= _DEEPEST or (is_dear and node in shifted) or node in repeats
         if node.dtype == "i1" or not (is_in_one_kernel or (is_dear and node in forks)):
             costs[node] = cost
             return copy

@@ -13,6 +13,7 @@ from localneuron.runtime.host.routines.choose import Chooser, choose, is_candida
 from localneuron.runtime.host.routines.column_sums import fuse_column_sums, is_column_sum
 from localneuron.runtime.host.routines.fuse import fuse_attention, fuse_formulas, is_large_reduction
 from localneuron.runtime.host.routines.transpose import is_slow_transpose, take_transposes
+from localneuron.runtime.host.routines.vectors import Processor
 from localneuron.runtime.host.tiling import tile_attention
 
 
@@ -47,6 +48,18 @@ def _may_get_routine(node: Node) -> bool:
     return is_candidate(node) or is_large_reduction(node) or is_column_sum(node) or is_slow_transpose(node)
 
 
+def _fused(graph: Graph, fixed: Sequence[int], processor: Processor) -> Graph:
+    def in_loop(node: Node) -> Node | None:
+        if node.op != "while":
+            return None
+        return node.clone(node.operands, regions=tuple(_fused(part, (), processor) for part in node.regions))
+
+    if any(node.op == "while" for node in graph.nodes):
+        graph = rewrite(graph, in_loop, deep=False)
+    graph = fuse_column_sums(fuse_formulas(simplify(graph), processor), processor)
+    return take_transposes(graph, processor, hoist.fixed_values(graph, fixed) if fixed else ())
+
+
 def assign_products(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph:
     """With `may_loop`, an attention that no routine takes is computed in a loop over blocks."""
     processor = cpu.processor()
@@ -54,8 +67,7 @@ def assign_products(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph
         leaves_bf16 = cpu.has_matrix_unit()
         graph = fuse_attention(graph, Chooser(processor, {}, leaves_bf16))
         graph = choose(tile_attention(graph) if may_loop else graph, fixed, processor, leaves_bf16)
-        graph = fuse_column_sums(fuse_formulas(simplify(graph), processor), processor)
-        graph = take_transposes(graph, processor, hoist.fixed_values(graph, fixed) if fixed else ())
+        graph = _fused(graph, fixed, processor)
     elif may_loop:
         graph = tile_attention(graph)
     has_slow = any(is_slow(node) for node in graph.walk() for is_slow, _ in _SPELLINGS)

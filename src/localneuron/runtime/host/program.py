@@ -11,13 +11,12 @@ from localneuron.graph import ops, printer
 from localneuron.graph.rewrite import simplify
 from localneuron.runtime.host import cpu, xla
 from localneuron.runtime.host.checks import Check, Checked
-from localneuron.runtime.host.fences import fence
 from localneuron.runtime.host.hoist import Recipe, Split, hoist
 from localneuron.runtime.host.layout import lay_out
 from localneuron.runtime.host.precision import widen
 from localneuron.runtime.host.products import assign_products
 from localneuron.runtime.host.rounding import round_stochastically
-from localneuron.runtime.host.segments import Exchange, Segments
+from localneuron.runtime.host.segments import Exchange, Segments, built
 
 
 class Weight(NamedTuple):
@@ -48,7 +47,7 @@ class HostProgram:
         # A training step has constants alone to prepare, which is not worth a build of its own.
         main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
         is_cut = any(map(ops.is_cut, main.nodes))
-        self._executable = Segments(main, aliases or {}) if is_cut else xla.Executable(fence(main), aliases)
+        self._executable = Segments(main, aliases or {}) if is_cut else built(main, aliases)
         self._outputs = len(main.outputs)
         self._checks = checked.checks
         self._steps: dict[str, xla.Executable] = {}

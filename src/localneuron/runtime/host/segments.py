@@ -11,6 +11,7 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.runtime.host import kernels, xla
 from localneuron.runtime.host.fences import fence
+from localneuron.runtime.host.precision import with_quick_roundings
 
 OVERWRITING = frozenset({"all_reduce", "collective_broadcast", "reduce_scatter"})
 _VIEWS = frozenset({"broadcast_in_dim", "reshape", "transpose"})
@@ -103,6 +104,11 @@ def _graph_of(step: _Step) -> Graph:
     return Graph(inputs, [new[node] for node in step.outputs])
 
 
+def built(graph: Graph, aliases: Mapping[int, int] | None) -> xla.Executable:
+    """For a graph without cuts. It may give more outputs than the graph has."""
+    return xla.Executable(with_quick_roundings(fence(graph)), aliases)
+
+
 class Segments:
     """Runs as an `xla.Executable` does, given a way to exchange data."""
 
@@ -125,7 +131,7 @@ class Segments:
         for number, step in enumerate(self._steps):
             step.spent = {node for node in step.inputs if last_use[node] == number}
             if step.cut is None:
-                step.executable = xla.Executable(fence(_graph_of(step)), step.aliases)
+                step.executable = built(_graph_of(step), step.aliases)
 
     def __call__(self, arguments: Sequence[xla.Buffer], exchange: Exchange | None) -> list[xla.Buffer]:
         if exchange is None and self._collectives:

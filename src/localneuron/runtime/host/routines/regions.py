@@ -70,7 +70,9 @@ class Region:
             return node.size == self.rows and node.operands[0].shape[-1] == self.columns
         if node.op != "broadcast_in_dim" or node.operands[0].size != self.rows:
             return False
-        return views.spread(node).along(range(node.rank)) == views.joined([((self.rows, 1), (self.columns, 0))])
+        return views.spread(node).along(range(node.rank)) == views.joined(
+            [((self.rows, 1), (self.columns, 0))]
+        )
 
     def formula(
         self, new: Mapping[Node, Node], sums: Node | None, stored: Sequence[Node] = ()
