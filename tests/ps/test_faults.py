@@ -85,10 +85,9 @@ def test_a_local_rank_that_never_arrives(cluster):
     cluster.variables |= {"DMLC_NUM_WORKER": 1, "BYTEPS_FORCE_DISTRIBUTED": 1}
     cluster.server()
     (scheduler := cluster.scheduler(PS_VERBOSE=1)).says("Connected: server 0")
+    second = {"BYTEPS_LOCAL_RANK": 1, "BYTEPS_LOCAL_SIZE": 2}
     for _ in range(3):  # A rank that gives up tries for one second to say so, which a stall can outlast.
-        cluster.worker(
-            0, ONCE, BYTEPS_LOCAL_RANK=1, BYTEPS_LOCAL_SIZE=2, LOCALNEURON_PS_JOIN_TIMEOUT=1
-        ).fails()
+        cluster.worker(0, ONCE, **second, LOCALNEURON_PS_JOIN_TIMEOUT=1).fails()
         with suppress(subprocess.TimeoutExpired):
             scheduler.wait(10)
             break
@@ -174,10 +173,10 @@ def test_a_frozen_worker_misses_its_heartbeats(tmp_path):
     try:
         freeze_a_worker(tmp_path, 3)
     except AssertionError as error:
-        # To its peers, a role that a loaded machine stalls is frozen too. No stall lasts the second limit.
+        # To its peers, a role that a loaded machine stalls is frozen too. So allow for one.
         if "stopped answering" not in str(error):
             raise
-        freeze_a_worker(tmp_path, PATIENCE / 2)
+        freeze_a_worker(tmp_path, PATIENCE / 4)
 
 
 def test_a_killed_local_rank_leaves_no_process_file_or_shared_memory(cluster, tmp_path_factory):
