@@ -300,6 +300,23 @@ def test_what_a_partition_takes_only_for_its_type_is_no_unused_input():
     close(partitioned(func)(-X), func(-X))
 
 
+@pytest.mark.parametrize(
+    ("read", "chosen"),
+    [
+        (lambda y: y.T.view(-1), {"aten::numpy_T", "aten::view"}),
+        (lambda y: y.as_strided((3, 2), (2, 1)), {"aten::as_strided"}),
+        (lambda y: y[1:].as_strided((3, 2), (2, 1)), {"aten::as_strided"}),
+        (lambda y: y[1:].as_strided((3, 2), (2, 1)).sort()[0], set()),
+    ],
+)
+def test_operators_that_depend_on_the_order_in_memory(read, chosen):
+    def func(x):
+        return read(x.t() * 2) + 1
+
+    x = torch.randn(2, 4)
+    close(partitioned(func, ops_to_partition=chosen)(x), func(x))
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x

@@ -38,6 +38,13 @@ class NeuronPartitionedModule(nn.Module):
     """Has an attribute for each partition: a traced module, or a TorchScript function for the CPU."""
 
 
+def _laid_out_like(example: Tensor, expression: str) -> str:
+    """The device's results are row-major, and a `view` on the CPU may rely on the example's order."""
+    order = sorted(range(example.dim()), key=lambda dim: -example.stride(dim))
+    inverse = [order.index(dim) for dim in range(example.dim())]
+    return f"{expression}.permute({order}).contiguous().permute({inverse})"
+
+
 def assembled(
     graph: OperatorGraph,
     inputs: tuple,
@@ -74,10 +81,16 @@ def assembled(
     held = [x for x in dict.fromkeys(wanted) if x not in names and x not in computed]
     tensors = {graph.weights.get(x, f"constant {x.unique()}"): graph.examples[x] for x in held}
     names.update(zip(held, script_module.hold_weights(module, tensors, keys), strict=True))
+    brought_back = {x for part in partitions if part.on_device for x in part.outputs}
+    brought_back &= {x for part in partitions if not part.on_device for x in part.inputs}
     for number, (callee, passed, outputs) in enumerate(calls, 1):
         setattr(module, f"partition_{number}", callee)
         lines.append(f"    results_{number} = self.partition_{number}({', '.join(names[x] for x in passed)})")
-        names.update((x, f"results_{number}[{i}]") for i, x in enumerate(outputs))
+        for i, x in enumerate(outputs):
+            names[x] = f"results_{number}[{i}]"
+            if x in brought_back and not graph.examples[x].is_contiguous():
+                lines.append(f"    laid_out_{number}_{i} = {_laid_out_like(graph.examples[x], names[x])}")
+                names[x] = f"laid_out_{number}_{i}"
     lines.append(f"    outputs = {script_module.tensor_list(names[x] for x in graph.outputs)}")
     script = script_module.scripted(module, "\n".join([*lines, script_module.forward_end(graph.structure)]))
     private.inline_calls(script.graph)

@@ -60,7 +60,7 @@ def _is_scalar(example: Any) -> bool:
 
 
 def sharing_memory(graph: OperatorGraph, partitions: list[Partition]) -> list[Step]:
-    """The views and writes whose effect would be lost, because the device works on copies of its inputs."""
+    """The views and writes whose effect would be lost, because the device works on row-major copies."""
     home = {step: partition for partition in partitions for step in partition.steps}
     made = {graph.storage(x): step for step in reversed(graph.steps) for x in step.outputs}
     outside = {graph.storage(x) for step in graph.steps for x in graph.operands(step) if not _is_computed(x)}
@@ -77,6 +77,8 @@ def sharing_memory(graph: OperatorGraph, partitions: list[Partition]) -> list[St
         spread = len(writes) < len(steps) and len({home[step] for step in (made[storage], *steps)}) > 1
         if writes and (spread or storage in outside):
             moved += steps
+        elif len(partitions) > 1 and any(step.kind == "aten::as_strided" for step in steps):
+            moved += steps  # Its strides are those of the CPU's memory, and may reach beyond its operand.
     return moved
 
 
