@@ -197,7 +197,7 @@ def make(config: Config, workers: int) -> Plan:
     names = "sft", "peft", "dpo", "orpo"
     chosen = {name: getattr(strategies[0], name) or getattr(strategies[1], name) for name in names}
     dtype = torch.bfloat16 if is_narrow else torch.float32
-    plan = Plan(config, decoder, _replicas(config, workers), dtype, *switches, **chosen)  # type: ignore[arg-type]
+    plan = Plan(config, decoder, _replicas(config, workers), dtype, *switches, **chosen)
     _check_alignment(plan)
     degree, copies = (
         strategy.tensor_model_parallel_size,

@@ -221,7 +221,7 @@ def _announce_arena(nbytes: int) -> None:
     """Calls on other threads may overwrite it, which only costs them some page faults."""
     from localneuron.runtime.host.routines import jit
 
-    jit.arena_words()[:] = nbytes, 0
+    jit.arena_words()[:] = [nbytes, 0]
 
 
 class Executable:
