@@ -38,7 +38,6 @@ ON_CPU = frozenset(
 
 
 @cache
-@cache
 def is_listed(op: Op) -> bool:
     name = private.schema(op).name.removeprefix("aten::").removesuffix("_").removesuffix("_backward")
     return op.namespace == "aten" and name in ON_CPU
