@@ -40,7 +40,7 @@ class NeuronPartitionedModule(nn.Module):
 
 def _laid_out_like(example: Tensor, expression: str) -> str:
     """The device's results are row-major, and a `view` on the CPU may rely on the example's order."""
-    order = sorted(range(example.dim()), key=lambda dim: -example.stride(dim))
+    order = sorted(range(example.dim()), key=lambda dim: -example.stride()[dim])
     inverse = [order.index(dim) for dim in range(example.dim())]
     return f"{expression}.permute({order}).contiguous().permute({inverse})"
 
