@@ -75,6 +75,17 @@ def test_another_folder_misses_and_names_the_first(cache, tmp_path, rerun, looku
     assert [entry.name for entry in entries(other)] == [entry.name for entry in entries(cache)]
 
 
+def test_many_graphs_hit_in_their_own_folder_alone(cache, tmp_path, rerun, lookups, scale):
+    sizes = range(1, 1 + 5 * scale)
+    for flags, is_hit in ("", False), ("", True), (f"--cache_dir={tmp_path / 'other'}", False):
+        rerun(flags)
+        lookups.clear()
+        for size in sizes:
+            triple(size)
+        assert hits(lookups) == [is_hit] * len(sizes)
+    assert all(f"was compiled into {cache}" in lookup.reason for lookup in lookups)
+
+
 def test_an_older_releases_subfolder_is_used_if_it_exists(tmp_path, rerun):
     (older := tmp_path / "root" / "neuron-compile-cache").mkdir(parents=True)
     rerun(f"--cache_dir={tmp_path / 'root'}")

@@ -208,3 +208,17 @@ def test_an_encoder_decoders_cache_has_its_own_and_then_the_cross_attentions():
         expected = tuple(a + b for a, b in zip(own, cross, strict=True))
     actual = cache_in(trace_silently(model, make_inputs(padded=False))(*inputs))
     torch.testing.assert_close(actual, expected)
+
+
+def test_a_deep_gpt2_with_a_long_padded_prompt_gives_no_nan(scale):
+    torch.manual_seed(0)
+    length, sizes = 100 * scale, {"n_embd": 32, "n_head": 2, "vocab_size": 50, "use_cache": False}
+    tokens = {"bos_token_id": None, "eos_token_id": None}
+    config = transformers.GPT2Config(n_layer=2 * scale, n_positions=length, **sizes, **tokens)
+    inputs = {"input_ids": torch.randint(50, (2, length)), "attention_mask": torch.ones(2, length).long()}
+    model = ByKeyword(transformers.GPT2LMHeadModel(config).eval().requires_grad_(False), inputs)
+    traced = trace_silently(model, tuple(inputs.values()), None)
+    inputs["attention_mask"][1, : length // 2] = 0
+    logits, is_token = traced(*inputs.values())["logits"], inputs["attention_mask"].bool()
+    assert logits.isfinite().all()
+    assert relative_error(logits[is_token], model(*inputs.values())["logits"][is_token]) < 0.02

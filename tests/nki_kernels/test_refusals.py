@@ -558,3 +558,18 @@ def test_the_stack_allocator_needs_the_middle_end_skipped():
         nki.simulate_kernel(ncc.enable_stack_allocator(kernel), X, out)
     nki.simulate_kernel(ncc.enable_stack_allocator()(ncc.skip_middle_end_transformations(kernel)), X, out)
     np.testing.assert_equal(out, X)
+
+
+def test_a_sum_over_long_nested_loops_needs_them_sequential(scale):
+    trips = 3 * scale
+
+    def summing(x, out, wrong):
+        total, loop = tile(128, 256), nl.affine_range if wrong else nl.sequential_range
+        for _ in loop(trips):
+            for _ in loop(trips):
+                total[...] = nl.add(total, 1)
+        nl.store(out, total)
+
+    with pytest.warns(DeviceWarning), pytest.raises(SyntaxError, match="missing indices in the dst access"):
+        run(summing, True)
+    assert (run(summing, False) == 1 + trips**2).all()

@@ -55,6 +55,14 @@ def test_405b_is_sized_by_the_command_from_shapes_alone(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
+def test_tenfold_405b_fits_nowhere_and_is_still_counted():
+    rows = localneuron.size(LLAMA_405B | {"num_hidden_layers": 1260}, 1, 40960, instances="trn2.48xlarge")
+    (widest,) = (row for row in rows if row.tp_degree == 64)
+    assert not any(row.fits for row in rows)
+    assert widest.hbm_categories["kv_cache"] == 1260 * 2 * 40960 * 128 * 2
+
+
 def test_published_times_lie_in_the_range():
     rows = localneuron.size(LLAMA_7B, 1, 8192, "fp16", prompt_len=128, instances="trn1.32xlarge")
     (row,) = (row for row in rows if row.tp_degree == 32)

@@ -158,3 +158,14 @@ def test_weights_too_large_for_a_core_warn_and_then_fail_to_load(tmp_path, monke
     with pytest.warns(UserWarning, match=r"will not load: it needs 18\.6\d GiB"):
         traced = torch_neuronx.trace(model, torch.ones(100_000))
     assert "Failed to alloc DEVICE memory" in failure(RuntimeError, traced, torch.ones(100_000))
+
+
+def test_a_size_that_depends_on_data_is_found_deep_in_a_model(scale):
+    class Positive(nn.Module):
+        def forward(self, x):
+            return x.masked_select(x > 0)
+
+    depth = 50 * scale
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth)), Positive())
+    message = failure(RuntimeError, torch_neuronx.trace, model, torch.ones(1000 * scale, 8))
+    assert_explained(message, "failed with 70", "x.masked_select(x > 0)", f"in module {depth}", "torch.where")

@@ -72,3 +72,19 @@ def test_any_characters_may_name_the_script_and_its_folders(name, tmp_path, monk
         traced(GRID, ids + 4)
     assert command("neuron-packager", "info", folder / "work/graph.neff").returncode == 0
     assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize("layout", ["transposed", "stepped", "repeated"])
+def test_a_large_product_keeps_each_nan_and_infinity_to_its_row(layout, scale):
+    torch.manual_seed(0)
+    rows, layer = 301 * scale, torch.nn.Linear(67, 131).requires_grad_(False)
+    x = {
+        "transposed": torch.randn(67, rows).T,
+        "stepped": torch.randn(rows, 134)[:, ::2],
+        "repeated": torch.randn(rows, 1),
+    }[layout]
+    x[5::50, 0], x[rows - 1, -1] = math.nan, math.inf
+    before = (x := x.expand(rows, 67)).clone()
+    traced = torch_neuronx.trace(layer, torch.zeros(rows, 67), compiler_args=EXACT)
+    torch.testing.assert_close(traced(x), layer(x), equal_nan=True)
+    torch.testing.assert_close(x, before, rtol=0, atol=0, equal_nan=True)
