@@ -107,6 +107,10 @@ class Value:
         """With `again`, memory is read even if a register could have kept the value."""
         return self.code.emit(type, f"load {'volatile ' if again else ''}{type}, {self}, align 2")
 
+    def in_order(self) -> Value:
+        """The same vector, computed before any later load with `again`. It costs no instruction."""
+        return self.code.emit(self.type, f'call {self.type} asm sideeffect "", "=v,0"({self})')
+
     def store(self, value: Index) -> None:
         self.code.line(f"store {self.code.index(value)}, {self}, align 2")
 

@@ -161,6 +161,8 @@ class Product(Summing):
         processor, is_paired = self.processor, self.input_dtype == "bf16"
         add = vectors.multiply_add_pairs if is_paired else vectors.multiply_add
         halves = 1 if self.input_dtype == self.packed_dtype else 2
+        # With no register to spare, an input that LLVM loads early spills a sum, and halves the speed.
+        is_full = len(tile) + len(packed) + 1 == processor.registers
         for half in range(halves):
             if halves == 1:
                 columns = [address.load(processor.floats) for address in packed]
@@ -168,9 +170,10 @@ class Product(Summing):
                 words = [address.load(processor.words, again=True) for address in packed]
                 columns = [vectors.as_floats(word & HIGH_HALF if half else word << 16) for word in words]
             for row, address in enumerate(inputs):
-                x = (address + half * WORD).load("float").spread(processor.lanes)
+                x = (address + half * WORD).load("float", again=is_full).spread(processor.lanes)
                 for total, y in zip(tile[row * len(columns) :], columns, strict=False):
-                    total.set(add(x, y, total.get()))
+                    added = add(x, y, total.get())
+                    total.set(added.in_order() if is_full else added)
 
     def _keep(self, tile: Sequence[Variable], sums: Value, piece: Value | None) -> None:
         places = [sums + number * self.processor.lanes * WORD for number in range(len(tile))]
