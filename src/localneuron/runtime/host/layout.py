@@ -71,6 +71,20 @@ def _pushed_through(node: Node) -> Node | None:
     return ops.transpose(result, outer)
 
 
+def _before_reshape(node: Node) -> Node | None:
+    """An operator on one tensor, such as the scaling of attention's heads, whose transpose a reshape hides."""
+    tensors = {x for x in node.operands if ops.splat_value(x) is None}
+    if len(tensors) != 1 or (x := tensors.pop()).op != "reshape" or x.operands[0].op != "transpose":
+        return None
+    (moved,), values = x.operands, map(ops.splat_value, node.operands)
+    operands = [
+        moved if value is None else ops.full(moved.shape, value, y.dtype)
+        for y, value in zip(node.operands, values, strict=True)
+    ]
+    pushed = _pushed_through(node.clone(operands, node.type._replace(shape=moved.shape)))
+    return None if pushed is None else ops.reshape(pushed, node.shape)
+
+
 def _reduced(node: Node, operands: list[Node], outer: Permutation) -> Node:
     dims = node.attrs["dimensions"]
     kept = [outer[d] for d in range(len(outer)) if d not in dims]
@@ -120,6 +134,8 @@ def lay_out(graph: Graph) -> Graph:
             return _transposed(node.operands[0], node.attrs["permutation"])
         if node.op in ("broadcast_in_dim", "reshape"):
             return _respaced(node)
+        if node.op in ops.ELEMENTWISE and (pushed := _before_reshape(node)) is not None:
+            return pushed
         if not node.is_tuple and (
             node.op in ops.ELEMENTWISE or node.op in _PER_DIMENSION or node.op == "reduce"
         ):
