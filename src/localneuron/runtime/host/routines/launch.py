@@ -37,12 +37,12 @@ def scratch(code: Function, size: int) -> Iterator[Value]:
     if size <= _MOST_ON_STACK:
         yield code.allocate(f"[{size} x i8]")
         return
-    sizes = code.constant(_CACHE_LINE), code.constant(size + -size % _CACHE_LINE)
-    memory = code.call("ptr", "aligned_alloc", *sizes)
+    # The C library's aligned_alloc may not reuse a block of its own, and new pages fault.
+    memory = code.call("ptr", "malloc", code.constant(size + _CACHE_LINE))
     with code.when(memory.equals(0)):
         (code.parameters[0] + _HAS_FAILED).store(1)
         code.line("ret void")
-    yield memory
+    yield memory + (0 - memory.cast("ptrtoint", "i64") & _CACHE_LINE - 1)
     code.call("void", "free", memory)
 
 
