@@ -72,7 +72,7 @@ def _pushed_through(node: Node) -> Node | None:
 
 
 def _before_reshape(node: Node) -> Node | None:
-    """An operator on one tensor, such as the scaling of attention's heads, whose transpose a reshape hides."""
+    """An operator on one tensor, such as a scaling of attention's heads, whose transpose a reshape hides."""
     tensors = {x for x in node.operands if ops.splat_value(x) is None}
     if len(tensors) != 1 or (x := tensors.pop()).op != "reshape" or x.operands[0].op != "transpose":
         return None
