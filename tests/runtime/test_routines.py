@@ -243,6 +243,17 @@ def test_attention_with_any_mask(seed, host, on_device):
     assert "Attention" in kinds or cpu.has_matrix_unit()
 
 
+def test_the_heads_of_a_batch_of_one_are_scaled_and_read_where_they_lie(host, on_device):
+    def function(x, weights):
+        q, k, v = ((x @ weight).view(1, 197, 12, 64).transpose(1, 2) for weight in weights)
+        return F.scaled_dot_product_attention(q, k, v)
+
+    x, weights = torch.randn(1, 197, 256), torch.randn(3, 256, 768) / 16
+    actual, kinds = on_device(function, x, weights)
+    torch.testing.assert_close(actual, function(x, weights))
+    assert "Transpose" not in kinds
+
+
 def test_attention_rounds_its_weights_as_the_device_does(host, on_device):
     q, k, v = (torch.randn(4, 128, 32).bfloat16().float() for _ in range(3))
     actual, _ = on_device(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, q, k, v, flags="")
