@@ -86,6 +86,8 @@ class Notice(NamedTuple):
     source: Source | None
     error: type | None = None  # None for a warning.
     topic: str = ""  # Set where a report has a finding of its own that says the same.
+    kind: str = ""  # Of a declared difference, as is `severity`.
+    severity: str = ""
 
 
 class _Thread(threading.local):
@@ -106,7 +108,7 @@ def witnessing() -> Iterator[list[Notice]]:
         _thread.notices = outer
 
 
-def _tell(notice: Notice) -> None:
+def tell(notice: Notice) -> None:
     if _thread.notices is not None:
         _thread.notices.append(notice)
     elif witness:
@@ -136,7 +138,7 @@ class LocalNeuronError(Exception):
         # Unpickling passes the finished message alone.
         super().__init__(f"{text}\n{note(self.verdict, cause, fix, self.source)}" if cause else text)
         if cause:
-            _tell(Notice(text, cause, fix, self.source, type(self)))
+            tell(Notice(text, cause, fix, self.source, type(self)))
 
 
 class DeviceError(LocalNeuronError, RuntimeError):
@@ -180,9 +182,13 @@ class DeviceWarning(UserWarning):
 
 def warn(text: str, *, cause: str, fix: str = "", source: Source | None = None, topic: str = "") -> None:
     """Warn at `source`, or else at the user's line."""
-    source = source or user_source()
-    _tell(Notice(text, cause, fix, source, topic=topic))
-    message = f"{text}\n{note('Take care on the device.', cause, fix, source)}"
+    warn_of(Notice(text, cause, fix, source or user_source(), topic=topic))
+
+
+def warn_of(notice: Notice) -> None:
+    tell(notice)
+    source = notice.source
+    message = f"{notice.text}\n{note('Take care on the device.', notice.cause, notice.fix, source)}"
     file, line = (source.file, source.line) if source and source.file else ("<localneuron>", 0)
     warnings.warn_explicit(message, DeviceWarning, file, line, registry=_warned)
 

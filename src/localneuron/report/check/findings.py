@@ -1,41 +1,31 @@
 """Turn a run into findings: one for each kind of trouble and line, however often it happened."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from localneuron.errors import Source, code_at
 from localneuron.report import limits
+from localneuron.report.check import numerics
+from localneuron.report.check.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding, located
 from localneuron.report.check.run import Run, place_of
-from localneuron.report.units import counted, in_bytes, percent
+from localneuron.report.units import counted, in_bytes
 from localneuron.runtime.journal.book import Entry
 
-ERROR, WARNING, NOTE = SEVERITIES = "error", "warning", "note"
 _FIX_MEMORY = "Use a smaller batch or a 16-bit type, or split the model over several cores."
 _TENSORS_NAMED = 3
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    severity: str  # An error means that the device would refuse the job.
-    title: str
-    cause: str
-    fix: str
-    source: dict[str, Any] | None
-    count: int = 1
-
-
-def located(source: Sequence[Any] | None) -> dict[str, Any] | None:
-    if not source or not (place := Source(*source)).file:
-        return None
-    return {"file": place.file, "line": place.line, "module": place.module, "code": code_at(place)}
 
 
 def _refused(run: Run) -> Iterator[Finding]:
     for entry in run.grouped("refused", "operator"):
         title, cause = f"{entry['operator']} is not supported", f"the device has no {entry['lacks']}"
         yield Finding("unsupported", ERROR, title, cause, entry["fix"], located(entry["source"]))
+
+
+def _differences(run: Run) -> Iterator[Finding]:
+    for entry in run.grouped("difference", "finding", "fix", "text"):
+        title, source = entry["text"].splitlines()[-1], located(entry["source"])
+        yield Finding(
+            entry["finding"], entry["severity"], title, entry["cause"], entry["fix"], source, entry["count"]
+        )
 
 
 def _fallbacks(run: Run) -> Iterator[Finding]:
@@ -74,53 +64,6 @@ def _sizes(run: Run) -> Iterator[Finding]:
     if graph and (concern := limits.size_concern(graph["instructions"])):
         title = f"{graph['name']} may be too large to compile"
         yield Finding("graph-size", WARNING, title, concern.text, concern.fix, located(graph["source"]))
-
-
-def _cure(entry: Entry) -> str:
-    if not (cure := entry["cure"]):
-        return "No flag or type that was tried cures it. Rescale the values at this line."
-    steps = [f"compute in {cure['change']}"] * bool(cure["change"])
-    steps += [f"compile with {cure['flags']}"] * bool(cure["flags"])
-    advice = " and ".join(steps)
-    proof = f"Confirmed by running with it: the error is then {percent(cure['error'])}."
-    return f"{advice[0].upper()}{advice[1:]}. {proof}"
-
-
-def _numerics(run: Run) -> Iterator[Finding]:
-    drifts = run.drifts()
-    # An overflow leaves NaNs in the weights, which later graphs then meet in fp32 too.
-    has_overflowed = any(entry["error"] is None for entry in drifts)
-    for entry in drifts:
-        layers, culprit = entry["layers"], entry["culprit"]
-        when = f"in execution {entry['execution']}" if entry["execution"] else "on the trace's example"
-        if entry["first_nan"] is not None and not has_overflowed:
-            cause = f"it first appears here {when}, and does so in fp32 too, so no cast is to blame"
-            fix = "Check this line's inputs, as for a logarithm or a root of a negative number, or 0/0."
-            yield Finding(
-                "nan",
-                WARNING,
-                "A NaN reaches a result",
-                cause,
-                fix,
-                located(layers[entry["first_nan"]]["source"]),
-            )
-        if culprit is None:
-            continue
-        source, error = located(layers[culprit]["source"]), layers[culprit]["error"]
-        if entry["error"] is None or error is None:
-            cause = (
-                f"true values reach {entry['peak']:.3g} by here, and rounding gives infinity or NaN {when}"
-            )
-            yield Finding(
-                "overflow", WARNING, "A value overflows under the device's casts", cause, _cure(entry), source
-            )
-        else:
-            before = max((layer["error"] or 0 for layer in layers[:culprit]), default=0)
-            title = f"Rounding moves the result by {percent(entry['error'])}"
-            cause = f"the error against fp32 grows here from {percent(before)} to {percent(error)}, {when}"
-            yield Finding("drift", WARNING, title, cause, _cure(entry), source)
-    for entry in run.entries("unmeasured"):
-        yield Finding("unmeasured", NOTE, "A graph's numerics could not be checked", entry["cause"], "", None)
 
 
 def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
@@ -174,7 +117,8 @@ def _failures(run: Run, has_failed: bool) -> Iterator[Finding]:
 
 def findings_of(run: Run, rows: Sequence[dict[str, Any]], has_failed: bool) -> list[Finding]:
     """The gravest first."""
-    found = [*_refused(run), *_capacity(run, rows), *_failures(run, has_failed), *_numerics(run)]
+    found = [*_refused(run), *_capacity(run, rows), *_failures(run, has_failed), *_differences(run)]
+    found += numerics.findings_of(run)
     found += [*_recompiles(run), *_fallbacks(run), *_syncs(run), *_sizes(run)]
     covered = {finding.kind for finding in found}
     for entry in run.grouped("warning", "fix"):

@@ -8,7 +8,8 @@ from typing import Any
 
 from localneuron import versions
 from localneuron.report.check import budgets, performance
-from localneuron.report.check.findings import ERROR, WARNING, findings_of, located
+from localneuron.report.check.finding import ERROR, WARNING, located
+from localneuron.report.check.findings import findings_of
 from localneuron.report.check.run import Run
 from localneuron.report.prices import Prices
 from localneuron.runtime.journal.book import Entry, Plan

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from localneuron import errors, events, settings
+from localneuron import differences, errors, events, settings
 
 if TYPE_CHECKING:
     from localneuron.compiler.operators import Refusal
@@ -44,6 +44,7 @@ def follow_setting() -> None:
         _recorder = Recorder(Path(folder))
         _watch_crashes()
     events.observer = errors.witness = _hear if _recorder else None
+    differences.is_checking = carries_on
 
 
 def _watch_crashes() -> None:

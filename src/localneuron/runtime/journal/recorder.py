@@ -4,22 +4,20 @@ import itertools
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from localneuron import errors, events, settings
+from localneuron import errors, events
 from localneuron.errors import LocalNeuronError, Notice, Source, user_source
 from localneuron.runtime import step_parts
 from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.host import xla
 from localneuron.runtime.journal import graphs
 from localneuron.runtime.journal.book import Book, Entry, Plan
 from localneuron.runtime.journal.graphs import Known
-from localneuron.runtime.numerics.drift import Study
+from localneuron.runtime.journal.studies import Studies
 
-_MOST_PROFILED = _MOST_STUDIED = 32  # Graphs.
-_MOST_STUDIED_ALIKE = 2  # Of those from the same lines, which differ only in their shapes.
+_MOST_PROFILED = 32  # Graphs.
 _LONGEST_TEXT = 2000
 _MEMORY_FAILURES = ("XCG815", "Failed to alloc")
 
@@ -34,7 +32,7 @@ class Recorder:
         self._book: Book | None = None
         self._lock = threading.RLock()
         self._profiled, self._order = itertools.count(), itertools.count(1)
-        self._studied: Counter[Hashable] = Counter()
+        self._studies = Studies(self.plan, lambda: self.book)
         self._is_marking = False  # The next execution ends a step.
         self._begin_step()
 
@@ -81,8 +79,16 @@ class Recorder:
                     self.book.raise_to(("peak", core), lambda: {"kind": "peak", "core": core}, nbytes)
                 case events.Demand(nbytes):
                     self.book.raise_to("demand", lambda: {"kind": "demand"}, nbytes)
+                case Notice(kind=kind) if kind:
+                    self._differed(event)
                 case Notice():
                     self._noticed(event)
+
+    def _differed(self, notice: Notice) -> None:
+        fields = {name: getattr(notice, name) for name in ("severity", "fix", "source")}
+        fields |= {"text": notice.text[:_LONGEST_TEXT], "cause": notice.cause[:_LONGEST_TEXT]}
+        key = notice.kind, notice.source, notice.fix or notice.text
+        self._note("difference", key, finding=notice.kind, **fields)
 
     def _noticed(self, notice: Notice) -> None:
         is_memory = any(words in notice.text for words in _MEMORY_FAILURES)
@@ -112,29 +118,13 @@ class Recorder:
             text = f"{type(error).__name__}: {str(error).strip()}"[:_LONGEST_TEXT]
             self._note("crash", None, text=text, source=source, is_ours=is_ours)
 
-    def _studies(self, artifact: Artifact) -> bool:
-        # Every rank runs the same layers.
-        is_wanted = self.plan.drift_limit is not None and settings.RANK.get() == 0
-        is_wanted = is_wanted and (artifact.ranks == 1 or settings.WORLD_SIZE.get() > 1)
-        if not is_wanted or not artifact.has_weight_data or self._studied.total() >= _MOST_STUDIED:
-            return False
-        compiled = artifact.compiled
-        kind = compiled.flags, frozenset(node.source for node in compiled.program.graph.nodes)
-        if self._studied[kind] >= _MOST_STUDIED_ALIKE:
-            return False
-        self._studied[kind] += 1
-        return True
-
     def _built(self, event: events.Built) -> None:
         artifact, is_lazy = event.artifact, event.example is None
         about = graphs.known[artifact] = Known(
             event.name, user_source(), is_lazy, graphs.present_lines(event)
         )
         self._count(artifact, about, executions=0)
-        if self._studies(artifact):
-            about.study = Study(artifact.compiled, event.program)
-            if arrays := event.example and event.example():
-                self._measure(artifact, about.study, 0, lambda: list(map(xla.from_numpy, arrays)))
+        self._studies.built(event)
 
     def _count(self, artifact: Artifact, about: Known, executions: int) -> str:
         def describe() -> Entry:
@@ -151,11 +141,9 @@ class Recorder:
         about = graphs.known.get(artifact)
         if about is None:
             about = graphs.known[artifact] = Known("loaded model", user_source())
-            about.study = Study(artifact.compiled, None) if self._studies(artifact) else None
+            self._studies.loaded(artifact)
         name = self._count(artifact, about, executions=1)
-        # Values change as a job goes on, so executions 1, 2, 4, 8 and so on are looked at.
-        if (study := about.study) and (execution := next(about.executions)).bit_count() == 1:
-            self._measure(artifact, study, execution, lambda: graphs.arguments_of(event, study.parameters))
+        self._studies.launched(event)
         if about.is_lazy:
             self._launches[name] += 1
             if step_parts.current.get() is not None:
@@ -172,19 +160,3 @@ class Recorder:
             self._note("sync", source, count, source=source)
         self._is_marking = False
         self._begin_step()
-
-    def _measure(
-        self, artifact: Artifact, study: Study, execution: int, arguments: Callable[[], list[xla.Buffer]]
-    ) -> None:
-        name = graphs.id_of(artifact)
-        if self.plan.drift_limit is None or ("drift", name, "found") in self.book:
-            return
-        try:
-            with errors.witnessing():
-                drift = study.measure(arguments(), self.plan.drift_limit)
-        except LocalNeuronError as error:
-            graphs.known[artifact].study = None
-            return self._note("unmeasured", name, graph=name, cause=error.cause or error.text)
-        if drift:
-            key = "drift", name, execution if drift.culprit is None else "found"
-            self.book.add(key, lambda: graphs.describe_drift(name, drift, execution))

@@ -1,20 +1,39 @@
 """`localneuron compatibility`: the compatibility page, made from the code's own tables."""
 
 import argparse
-import importlib
-import pkgutil
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from types import ModuleType
+from collections.abc import Iterable, Iterator, Sequence
 
-from localneuron import settings, versions
-from localneuron.tools.compatibility import areas, behaviours, manual
+from localneuron import differences, settings, versions
+from localneuron.tools.compatibility import declarations, manual
+from localneuron.tools.compatibility.declarations import Declaration
+
+_LABELS: dict[type, str] = {
+    differences.Refusal: "refused",
+    differences.WrongResult: "wrong result",
+    differences.DeviceFault: "device fault",
+    differences.PossibleRefusal: "may be refused",
+    differences.Harmless: "harmless",
+    differences.Matched: "same",
+}
 
 _INTRODUCTION = f"""\
 # Compatibility with Neuron {versions.SDK}
 
-`localneuron compatibility` prints this page from the code's tables; do not edit it by hand. The evidence for
-a behaviour is the *manual*, a *public log* of a real run, or *inferred* where neither speaks.
+`localneuron compatibility` prints this page from declarations in the code; do not edit it by hand. Each
+behaviour is of one kind:
+
+| Kind | The real stack | A plain run | `localneuron check` |
+| --- | --- | --- | --- |
+| refused | raises | raises its error, with the line, the cause and a fix | an error |
+| wrong result | silently differs from PyTorch on a CPU | does the same, and warns | an error |
+| device fault | hangs, garbles values or loses data | does not, and warns | an error if it is certain |
+| may be refused | perhaps refuses | runs, and warns | a warning |
+| harmless | differs in nothing that a result depends on | keeps our way | nothing |
+| same | does what the row says | does the same | nothing |
+
+The evidence, strongest first, is a *public log* of a real instance, the *manual*, the *real library*
+(torch-xla, NxD or BytePS) on a CPU, a *public client* that relies on it, or *inferred*.
 """
 
 
@@ -37,15 +56,23 @@ def _code(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def _modules_of(package: ModuleType) -> list[ModuleType]:
-    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-    return [importlib.import_module(module.name) for module in found]
+def _behaviours(declared: Sequence[Declaration]) -> Iterator[str]:
+    for area in dict.fromkeys(declarations.AREAS.values()):
+        rows = [row for row in declared if row.area == area and row.kind in _LABELS]
+        rows.sort(key=lambda row: list(_LABELS).index(row.kind))
+        if rows:
+            cells = ([row.summary, _LABELS[row.kind], row.detail] for row in rows)
+            yield _section(area, ["Behaviour", "Kind", "Evidence"], cells)
 
 
 def page() -> str:
     from localneuron.compiler import flags, operators
 
-    tables = [behaviours, *_modules_of(areas)]
+    declared = declarations.read()
+
+    def pairs(kind: type) -> list[list[str]]:
+        return [[row.summary, row.detail] for row in declared if row.kind is kind]
+
     refused: dict[operators.Refusal, list[str]] = defaultdict(list)
     for name, refusal in operators.REFUSED.items():
         refused[refusal].append(name)
@@ -55,7 +82,7 @@ def page() -> str:
     internal = _code(f"{prefix}*" for prefix in flags.UNDOCUMENTED_PREFIXES)
     return _INTRODUCTION + "".join(
         [
-            _section("Not built", ["Part", "What happens"], (row for t in tables for row in t.NOT_BUILT)),
+            _section("Not built", ["Part", "What happens"], pairs(differences.NotBuilt)),
             _section(
                 "The manual's names",
                 ["Part", "Named", "Built", "No effect", "Say that they are not"],
@@ -66,13 +93,9 @@ def page() -> str:
                 ["What", "Such as", "Way round", "Evidence"],
                 ([r.what.capitalize(), _code(names), r.fix, r.evidence] for r, names in refused.items()),
             ),
-            *(
-                _section(area, ["Behaviour", "Evidence"], rows)
-                for t in tables
-                for area, rows in t.BEHAVIOURS.items()
-            ),
+            *_behaviours(declared),
             _section(
-                "Arguments with no effect", ["Argument", "Why"], (row for t in tables for row in t.NO_EFFECT)
+                "Options that the predictions leave out", ["Option", "Why"], pairs(differences.IgnoredOption)
             ),
             _section(
                 "Compiler flags",

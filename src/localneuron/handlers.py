@@ -1,0 +1,51 @@
+"""Whether the running program would catch an error that was raised now."""
+
+import ast
+import linecache
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from types import FrameType
+
+from localneuron.errors import is_internal
+
+
+def would_catch(error: type[BaseException]) -> bool:
+    """True if an `except` clause or a `suppress` of the program's names `error`, and does not raise again."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not is_internal(file := frame.f_code.co_filename):
+            names = {kind.__name__ for kind in error.__mro__}
+            first, line = frame.f_code.co_firstlineno, frame.f_lineno
+            if any(first <= start <= line <= end and names & caught for start, end, caught in _guards(file)):
+                return True
+        frame = frame.f_back
+    return False
+
+
+@lru_cache(maxsize=256)
+def _guards(file: str) -> list[tuple[int, int, set[str]]]:
+    """The first and last line of each guarded block, and the names of the errors that it swallows."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # The file has changed since it was imported.
+        return []
+    blocks = (node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.With))
+    return [(node.body[0].lineno, node.body[-1].end_lineno or 0, set(_caught(node))) for node in blocks]
+
+
+def _caught(block: ast.Try | ast.With) -> Iterator[str]:
+    if isinstance(block, ast.Try):
+        for handler in block.handlers:
+            if not isinstance(handler.body[-1], ast.Raise):
+                yield from _names(handler.type) if handler.type else ["BaseException"]
+        return
+    for call in (item.context_expr for item in block.items):
+        if isinstance(call, ast.Call) and {"suppress", "raises", "assertRaises"} & set(_names(call.func)):
+            yield from _names(call)
+
+
+def _names(expression: ast.expr) -> Iterator[str]:
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Name | ast.Attribute):
+            yield node.id if isinstance(node, ast.Name) else node.attr

@@ -1,1 +1,0 @@
-"""One module for each area, with its `NOT_BUILT`, `BEHAVIOURS` and `NO_EFFECT` rows."""

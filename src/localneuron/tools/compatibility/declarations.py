@@ -1,0 +1,80 @@
+"""Find the declared differences in the source. Importing it instead would need every framework."""
+
+import ast
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from localneuron import differences
+
+# The page's sections, in order, by where a declaration stands. The longest prefix decides.
+AREAS = {
+    "compiler/passes/": "Numerics and operators",
+    "frontends/torch/lowerings/": "Numerics and operators",
+    "runtime/host/": "Numerics and operators",
+    "compiler/": "Compiling",
+    "frontends/torch/": "Tracing and inference",
+    "frontends/torch/lazy/": "Lazy execution",
+    "runtime/jit": "Lazy execution",
+    "frontends/torch/training/": "torch_xla",
+    "frontends/torch/training/distributed/": "Distributed training",
+    "runtime/collectives/": "Distributed training",
+    "compiler/cache/": "The compile cache",
+    "frontends/libneuronxla": "The compile cache",
+    "runtime/cached": "The compile cache",
+    "tools/neuron_parallel_compile/": "The compile cache",
+    "runtime/dumps": "Dumps and snapshots",
+    "runtime/snapshots/": "Dumps and snapshots",
+    "": "Running",
+    "nki/": "Kernels and custom operators",
+    "kernels/": "Kernels and custom operators",
+    "runtime/cpp/": "Kernels and custom operators",
+    "libraries/nxd/": "Training large models",
+    "libraries/nxd_training/": "Training large models",
+    "libraries/": "Serving language models",
+    "frontends/jax/": "JAX",
+    "frontends/tensorflow/": "TensorFlow",
+    "compiler/inf1/": "Inf1",
+    "frontends/mxnet/": "Inf1",
+    "frontends/torch/inf1/": "Inf1",
+    "runtime/inf1": "Inf1",
+    "tools/neuron_cc": "Inf1",
+    "ps/": "BytePS",
+    "tools/bpslaunch/": "BytePS",
+    "libraries/neuronperf/": "Tools",
+    "report/": "Tools",
+    "runtime/activity/": "Tools",
+    "runtime/profiles/": "Tools",
+    "tools/": "Tools",
+}
+
+
+class Declaration(NamedTuple):
+    area: str
+    kind: type
+    summary: str
+    detail: str  # Its evidence, or its reason.
+
+
+def read() -> list[Declaration]:
+    root = Path(differences.__file__).parent
+    return [found for path in sorted(root.rglob("*.py")) for found in _in_file(path, root)]
+
+
+def _in_file(path: Path, root: Path) -> Iterator[Declaration]:
+    text, name = path.read_text(encoding="utf-8"), path.relative_to(root).as_posix()
+    if "differences." not in text:
+        return
+    area = AREAS[max(filter(name.startswith, AREAS), key=len)]
+    for node in ast.walk(ast.parse(text)):
+        match node:
+            case ast.Call(ast.Attribute(ast.Name("differences"), called), args, keywords):
+                if dataclasses.is_dataclass(kind := getattr(differences, called)) and isinstance(kind, type):
+                    fields = dataclasses.fields(kind)[:2]
+                    given = dict(zip((field.name for field in fields), args, strict=False))
+                    given |= {keyword.arg or "": keyword.value for keyword in keywords}
+                    texts = (
+                        ast.literal_eval(given[f.name]) if f.name in given else f.default for f in fields
+                    )
+                    yield Declaration(area, kind, *map(str, texts))
