@@ -79,6 +79,7 @@ class Built(NamedTuple):
     program: Any  # As it was recorded.
     positions: Mapping[Source, int] | None = None  # Of the lines in a cached NEFF.
     example: Callable[[], list[Any]] | None = None  # A trace's: the value of each parameter, if all have one.
+    roles: Mapping[int, str] | None = None  # As a `Launch` has them.
 
 
 class Launch(NamedTuple):
@@ -87,6 +88,8 @@ class Launch(NamedTuple):
     artifact: Any
     inputs: list[Any]
     separated: Mapping[int, Any]
+    # By an input's position: "weight", "gradient", "optimizer state" or "batch".
+    roles: Mapping[int, str] | None = None
 
 
 class Sync(NamedTuple):

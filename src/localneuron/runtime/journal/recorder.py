@@ -83,6 +83,8 @@ class Recorder:
                     self._differed(event)
                 case Notice():
                     self._noticed(event)
+                case _ if hear := getattr(self._studies, "hear", None):
+                    hear(event)
 
     def _differed(self, notice: Notice) -> None:
         fields = {name: getattr(notice, name) for name in ("severity", "fix", "source")}
