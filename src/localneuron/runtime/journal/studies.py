@@ -1,7 +1,9 @@
 """Choose which executions are compared with fp32, and journal the results."""
 
+import itertools
+import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 from localneuron import errors, events, settings
 from localneuron.errors import LocalNeuronError
@@ -15,28 +17,36 @@ _MOST_STUDIED = 32  # Graphs.
 _MOST_STUDIED_ALIKE = 2  # Of those from the same lines, which differ only in their shapes.
 
 
+# Studies outlive a journal, so that each test of a pytest run need not build them again.
+_studies: weakref.WeakKeyDictionary[Artifact, Study] = weakref.WeakKeyDictionary()
+
+
 class Studies:
     def __init__(self, plan: Plan, book: Callable[[], Book]) -> None:
         self._plan, self._book = plan, book
         self._studied: Counter[Hashable] = Counter()
+        self._executions: weakref.WeakKeyDictionary[Artifact, Iterator[int] | None]
+        self._executions = weakref.WeakKeyDictionary()
 
     def built(self, event: events.Built) -> None:
         artifact = event.artifact
-        if self._admits(artifact):
-            study = graphs.known[artifact].study = Study(artifact.compiled, event.program)
+        self._executions[artifact] = itertools.count(1) if self._admits(artifact) else None
+        if self._executions[artifact]:
+            study = _studies[artifact] = Study(artifact.compiled, event.program)
             if arrays := event.example and event.example():
                 self._measure(artifact, study, 0, lambda: list(map(xla.from_numpy, arrays)))
 
     def loaded(self, artifact: Artifact) -> None:
-        graphs.known[artifact].study = Study(artifact.compiled, None) if self._admits(artifact) else None
+        """Nothing to do: a graph is taken up when this journal first sees it run."""
 
     def launched(self, event: events.Launch) -> None:
-        about = graphs.known[event.artifact]
+        artifact = event.artifact
+        if artifact not in self._executions:
+            self._executions[artifact] = itertools.count(1) if self._admits(artifact) else None
         # Values change as a job goes on, so executions 1, 2, 4, 8 and so on are looked at.
-        if (study := about.study) and (execution := next(about.executions)).bit_count() == 1:
-            self._measure(
-                event.artifact, study, execution, lambda: graphs.arguments_of(event, study.parameters)
-            )
+        if (executions := self._executions[artifact]) and (execution := next(executions)).bit_count() == 1:
+            study = _studies[artifact] = _studies.get(artifact) or Study(artifact.compiled, None)
+            self._measure(artifact, study, execution, lambda: graphs.arguments_of(event, study.parameters))
 
     def _admits(self, artifact: Artifact) -> bool:
         # Every rank runs the same layers.
@@ -61,7 +71,7 @@ class Studies:
             with errors.witnessing():
                 drift = study.measure(arguments(), self._plan.drift_limit)
         except LocalNeuronError as error:
-            graphs.known[artifact].study = None
+            self._executions[artifact] = None
             entry = {"kind": "unmeasured", "graph": name, "cause": error.cause or error.text}
             return book.add(("unmeasured", name), lambda: entry)
         if drift:
