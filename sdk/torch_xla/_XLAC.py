@@ -1,22 +1,29 @@
 from localneuron.frontends.torch.training.bindings import default_device as _xla_get_default_device
 from localneuron.frontends.torch.training.bindings import get_ir_debug as _get_ir_debug
 from localneuron.frontends.torch.training.bindings import set_ir_debug as _set_ir_debug
-from localneuron.frontends.torch.training.bindings import (
-    set_use_full_mat_mul_precision as _xla_set_use_full_mat_mul_precision,
-)
 from localneuron.frontends.torch.training.bindings import sync_multi as _xla_sync_multi
 from localneuron.frontends.torch.training.bindings import tensor_id as _xla_get_tensor_id
-from localneuron.frontends.torch.training.bindings import tensors_text as _get_xla_tensors_hlo
-from localneuron.frontends.torch.training.bindings import tensors_text as _get_xla_tensors_text
+from localneuron.frontends.torch.training.builder.computations import (
+    user_computation as _xla_user_computation,
+)
+from localneuron.frontends.torch.training.debug.graphs import tensor_debug_info as _get_xla_tensor_debug_info
+from localneuron.frontends.torch.training.debug.graphs import tensors_dot as _get_xla_tensors_dot
+from localneuron.frontends.torch.training.debug.graphs import tensors_hlo as _get_xla_tensors_hlo
+from localneuron.frontends.torch.training.debug.graphs import tensors_text as _get_xla_tensors_text
 from localneuron.frontends.torch.training.devices import get_xla_supported_devices as _xla_get_devices
 from localneuron.frontends.torch.training.devices import is_initialized as _xla_runtime_is_initialized
+from localneuron.frontends.torch.training.devices import real_devices as _xla_real_devices
+from localneuron.frontends.torch.training.metrics import executed_fallback_ops as _get_executed_fallback_ops
 from localneuron.frontends.torch.training.metrics import metrics_report as _xla_metrics_report
 from localneuron.frontends.torch.training.steps import get_allow_execution as _get_allow_execution
 from localneuron.frontends.torch.training.steps import set_allow_execution as _set_allow_execution
 
 __all__ = [
     "_get_allow_execution",
+    "_get_executed_fallback_ops",
     "_get_ir_debug",
+    "_get_xla_tensor_debug_info",
+    "_get_xla_tensors_dot",
     "_get_xla_tensors_hlo",
     "_get_xla_tensors_text",
     "_set_allow_execution",
@@ -25,7 +32,8 @@ __all__ = [
     "_xla_get_devices",
     "_xla_get_tensor_id",
     "_xla_metrics_report",
+    "_xla_real_devices",
     "_xla_runtime_is_initialized",
-    "_xla_set_use_full_mat_mul_precision",
     "_xla_sync_multi",
+    "_xla_user_computation",
 ]

@@ -1,11 +1,14 @@
-from localneuron.frontends.torch.training import legacy as _legacy
 from localneuron.frontends.torch.training.devices import device_count as addressable_device_count
 from localneuron.frontends.torch.training.devices import device_count as addressable_runtime_device_count
 from localneuron.frontends.torch.training.devices import (
     device_type,
+    get_master_ip,
+    get_num_cached_compilation_graph,
+    global_runtime_device_attributes,
     initialize_cache,
     is_bf16_supported,
     is_spmd,
+    runtime_device_attributes,
     set_device_type,
     xla_device,
 )
@@ -23,14 +26,15 @@ from localneuron.frontends.torch.training.world import world_size as global_runt
 from localneuron.frontends.torch.training.world import world_size as process_count
 from localneuron.frontends.torch.unbuilt import use_spmd
 
-__getattr__ = _legacy.getattr_of(__name__)
-
 __all__ = [
     "addressable_device_count",
     "addressable_runtime_device_count",
     "device_type",
+    "get_master_ip",
+    "get_num_cached_compilation_graph",
     "global_device_count",
     "global_ordinal",
+    "global_runtime_device_attributes",
     "global_runtime_device_count",
     "host_index",
     "initialize_cache",
@@ -41,6 +45,7 @@ __all__ = [
     "local_process_count",
     "process_count",
     "process_index",
+    "runtime_device_attributes",
     "set_device_type",
     "use_spmd",
     "world_size",

@@ -55,7 +55,7 @@ def test_xm_collectives(job, rank):
         "to all reversed": torch.cat([each.chunk(4, 1)[3 - rank] for each in X[::-1]]),
         "permute": [X[2], X[0], X[1], x * 0][rank],
         "broadcast": [X[2], X[2] > 0],
-        "gather gradient": torch.full_like(x, 1 + 2 + 3 + 4),
+        "gather gradient": torch.arange(16.0).chunk(4)[rank][:, None].expand_as(x),
         "input": x,
     }
     assert_close(job[1][rank]["xm"], expected, equal_nan=True)

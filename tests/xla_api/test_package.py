@@ -14,7 +14,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 import torch_xla.utils.utils as xu
-from localneuron import versions
+from localneuron import errors, versions
 from support import ROOT
 from torch_xla.test import test_utils as progress
 
@@ -33,7 +33,7 @@ def test_every_module_imports():
 def test_a_process_has_one_device():
     assert xm.xla_device() == torch_xla.device() == torch.device("xla:0")
     assert (xm.get_xla_supported_devices(), xm.xla_real_devices()) == (["xla:0"], ["NEURON:0"])
-    assert xr.device_type() == xm.xla_device_hw("xla") == "NEURON"
+    assert xr.device_type() == xm.xla_device_hw("xla:0") == "NEURON"
     assert (xr.world_size(), xr.global_ordinal(), xr.local_ordinal(), xm.is_master_ordinal()) == (
         1,
         0,
@@ -54,27 +54,40 @@ def test_the_kind_of_device_follows_the_instance(instance, size, kind, monkeypat
     assert xm.xla_device_kind() == kind
 
 
+@pytest.mark.parametrize(("name", "value"), [("xrt_world_size", 1), ("get_ordinal", 0)])
+def test_a_removed_name_that_the_manual_calls_is_an_error_that_a_plain_run_gets_past(name, value):
+    with errors.witnessing() as notices:
+        assert hasattr(xm, name) and not notices
+        with pytest.warns(UserWarning, match=f"has no attribute '{name}'"):
+            assert getattr(xm, name)() == value
+    assert [(each.severity, each.source.file) for each in notices] == [("error", __file__)]
+
+
 @pytest.mark.parametrize(
-    ("module", "name", "value"),
+    "name",
     [
-        (xm, "xrt_world_size", 1),
-        (xm, "get_ordinal", 0),
-        (xm, "get_local_ordinal", 0),
-        (xr, "using_pjrt", True),
+        "runtime:using_pjrt",
+        "experimental.pjrt:",
+        "experimental.xla_sharding:",
+        "core.xla_env_vars:HOST_ORDINAL",
+        "_XLAC:_xla_set_use_full_mat_mul_precision",
     ],
 )
-def test_removed_names_warn_or_under_the_strict_switch_are_gone(module, name, value, monkeypatch):
-    with pytest.warns(UserWarning, match=rf"{name}\(\) will be removed in release 2\.7"):
-        assert getattr(module, name)() == value
-    monkeypatch.setenv("LOCALNEURON_STRICT", "1")
-    assert not hasattr(module, name)
+def test_other_removed_names_are_gone(name):
+    with pytest.raises((AttributeError, ModuleNotFoundError)):
+        pkgutil.resolve_name(f"torch_xla.{name}")
 
 
-def test_removed_modules_are_gone_under_the_strict_switch(monkeypatch):
-    monkeypatch.delitem(sys.modules, "torch_xla.experimental.pjrt", raising=False)
-    monkeypatch.setenv("LOCALNEURON_STRICT", "1")
-    with pytest.raises(ModuleNotFoundError, match="pjrt"):
-        importlib.import_module("torch_xla.experimental.pjrt")
+def test_a_module_that_torch_xla_does_not_import_by_itself_warns_unless_it_is_imported(monkeypatch):
+    monkeypatch.delattr(torch_xla.test, "test_utils")
+    monkeypatch.delitem(sys.modules, "torch_xla.test.test_utils")
+    with errors.witnessing() as notices:
+        from torch_xla.test import test_utils
+
+        assert test_utils.now is progress.now and not notices
+        del torch_xla.test.test_utils
+        with pytest.warns(UserWarning, match="Add `import torch_xla.test.test_utils`"):
+            assert torch_xla.test.test_utils is test_utils
 
 
 @pytest.mark.parametrize(
@@ -136,5 +149,5 @@ def test_the_instances_inside_a_value_are_visited_and_rewritten():
     assert seen == [1, 2] and xu.as_list(3) == [3]
     assert xu.for_each_instance_rewrite(value, lambda x: type(x) is int, str) == {
         "a": ["1", "x"],
-        "b": ("2",),
+        "b": ["2"],
     }

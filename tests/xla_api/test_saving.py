@@ -96,7 +96,7 @@ def test_a_whole_module_is_saved_to_a_stream_and_stays_on_the_device():
     assert all(type(p) is nn.Parameter and p.is_cpu and p.requires_grad for p in loaded.parameters())
     assert_same_parameters(loaded, reference)
     assert model[1].running_mean.is_xla and loaded[1].running_mean.is_cpu
-    assert xm._maybe_convert_to_cpu(model.state_dict())._metadata == reference.state_dict()._metadata
+    assert type(xm._maybe_convert_to_cpu(model.state_dict())) is dict  # As in torch-xla.
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

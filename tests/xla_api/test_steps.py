@@ -151,7 +151,7 @@ def test_a_bare_tensor_is_sent_in_a_list():
 def test_an_arena_converts_its_leaves_in_one_call():
     calls = []
     arena = xm.ToXlaTensorArena(lambda xs: calls.append(xs) or [-x for x in xs], lambda x: type(x) is int)
-    assert arena.transform({"a": [1, (2, "b")], "c": {3}}) == {"a": [-1, (-2, "b")], "c": {-3}}
+    assert arena.transform({"a": [1, (2, "b")], "c": {3}}) == {"a": [-1, [-2, "b"]], "c": {-3}}
     assert calls == [[1, 2, 3]]
 
 

@@ -1,3 +1,3 @@
-from torch_xla.core import xla_env_vars, xla_model
+from torch_xla.core import xla_builder, xla_env_vars, xla_model, xla_op_registry
 
-__all__ = ["xla_env_vars", "xla_model"]
+__all__ = ["xla_builder", "xla_env_vars", "xla_model", "xla_op_registry"]

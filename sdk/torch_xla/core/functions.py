@@ -1,3 +1,19 @@
-from localneuron.frontends.torch.training.distributed.gradients import all_gather, all_reduce
+from localneuron.frontends.torch.training.distributed.functions import (
+    AllGather,
+    AllReduce,
+    AllReduceSumLayer,
+    SyncBatchNorm,
+    all_gather,
+    all_reduce,
+    distributed_mm,
+)
 
-__all__ = ["all_gather", "all_reduce"]
+__all__ = [
+    "AllGather",
+    "AllReduce",
+    "AllReduceSumLayer",
+    "SyncBatchNorm",
+    "all_gather",
+    "all_reduce",
+    "distributed_mm",
+]

@@ -1,6 +1,7 @@
-from localneuron.frontends.torch.training import legacy as _legacy
 from localneuron.frontends.torch.training.closures import add_step_closure
+from localneuron.frontends.torch.training.debug.graphs import get_stablehlo, get_stablehlo_bytecode
 from localneuron.frontends.torch.training.devices import (
+    MemoryInfo,
     get_memory_info,
     get_xla_supported_devices,
     is_xla_tensor,
@@ -9,6 +10,7 @@ from localneuron.frontends.torch.training.devices import (
     xla_device_hw,
     xla_device_kind,
     xla_real_devices,
+    xla_replication_devices,
 )
 from localneuron.frontends.torch.training.distributed.collectives import (
     REDUCE_AND,
@@ -27,25 +29,29 @@ from localneuron.frontends.torch.training.distributed.collectives import (
     reduce_scatter,
     reduce_scatter_bucketized,
 )
+from localneuron.frontends.torch.training.distributed.gradients import (
+    all_reduce_bucketized_gradients,
+    optimizer_step,
+    reduce_gradients,
+)
 from localneuron.frontends.torch.training.distributed.gradients import fetch_gradients as _fetch_gradients
-from localneuron.frontends.torch.training.distributed.gradients import optimizer_step, reduce_gradients
 from localneuron.frontends.torch.training.distributed.hosts import (
     do_on_ordinals,
     master_print,
     mesh_reduce,
     rendezvous,
 )
+from localneuron.frontends.torch.training.legacy import get_local_ordinal, get_ordinal, xrt_world_size
 from localneuron.frontends.torch.training.nested import ToXlaTensorArena
 from localneuron.frontends.torch.training.recomputation import optimization_barrier_
 from localneuron.frontends.torch.training.rng import fork_rng, get_rng_state, set_rng_state
 from localneuron.frontends.torch.training.saving import save
 from localneuron.frontends.torch.training.steps import mark_step, unlazy, wait_device_ops
-from localneuron.frontends.torch.training.transfers import send_cpu_data_to_device
-from localneuron.frontends.torch.training.transfers import to_cpu as _maybe_convert_to_cpu
+from localneuron.frontends.torch.training.transfers import check_view_sharing, send_cpu_data_to_device
+from localneuron.frontends.torch.training.transfers import maybe_convert_to_cpu as _maybe_convert_to_cpu
 from localneuron.frontends.torch.training.utilities import RateTracker
 from localneuron.frontends.torch.training.world import is_master_ordinal
-
-__getattr__ = _legacy.getattr_of(__name__)
+from localneuron.frontends.torch.unbuilt import ShardingSpec, recv, send
 
 __all__ = [
     "REDUCE_AND",
@@ -54,7 +60,9 @@ __all__ = [
     "REDUCE_MUL",
     "REDUCE_OR",
     "REDUCE_SUM",
+    "MemoryInfo",
     "RateTracker",
+    "ShardingSpec",
     "ToXlaTensorArena",
     "_fetch_gradients",
     "_maybe_convert_to_cpu",
@@ -62,14 +70,20 @@ __all__ = [
     "all_gather",
     "all_gather_bucketized",
     "all_reduce",
+    "all_reduce_bucketized_gradients",
     "all_to_all",
     "broadcast_master_param",
+    "check_view_sharing",
     "collective_broadcast",
     "collective_permute",
     "do_on_ordinals",
     "fork_rng",
+    "get_local_ordinal",
     "get_memory_info",
+    "get_ordinal",
     "get_rng_state",
+    "get_stablehlo",
+    "get_stablehlo_bytecode",
     "get_xla_supported_devices",
     "is_master_ordinal",
     "is_xla_tensor",
@@ -78,11 +92,13 @@ __all__ = [
     "mesh_reduce",
     "optimization_barrier_",
     "optimizer_step",
+    "recv",
     "reduce_gradients",
     "reduce_scatter",
     "reduce_scatter_bucketized",
     "rendezvous",
     "save",
+    "send",
     "send_cpu_data_to_device",
     "set_replication",
     "set_rng_state",
@@ -92,4 +108,6 @@ __all__ = [
     "xla_device_hw",
     "xla_device_kind",
     "xla_real_devices",
+    "xla_replication_devices",
+    "xrt_world_size",
 ]

@@ -1,3 +1,3 @@
-from torch_xla.debug import metrics, profiler
+from torch_xla.debug import metrics, metrics_saver, profiler
 
-__all__ = ["metrics", "profiler"]
+__all__ = ["metrics", "metrics_saver", "profiler"]

@@ -1,3 +1,6 @@
-from torch_xla.distributed import parallel_loader, xla_backend, xla_multiprocessing
+from localneuron.frontends.torch.training import legacy as _legacy
+from torch_xla.distributed import spmd, xla_backend, xla_multiprocessing
 
-__all__ = ["parallel_loader", "xla_backend", "xla_multiprocessing"]
+__getattr__ = _legacy.on_first_use(__name__, "parallel_loader")
+
+__all__ = ["spmd", "xla_backend", "xla_multiprocessing"]

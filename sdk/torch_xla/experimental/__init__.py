@@ -1,3 +1,4 @@
 from localneuron.frontends.torch.training.steps import eager_mode, eager_mode_context, is_eager_mode
+from torch_xla.experimental import eager
 
-__all__ = ["eager_mode", "eager_mode_context", "is_eager_mode"]
+__all__ = ["eager", "eager_mode", "eager_mode_context", "is_eager_mode"]

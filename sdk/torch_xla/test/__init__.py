@@ -1,3 +1,3 @@
-from torch_xla.test import test_utils
+from localneuron.frontends.torch.training import legacy as _legacy
 
-__all__ = ["test_utils"]
+__getattr__ = _legacy.on_first_use(__name__, "test_utils")

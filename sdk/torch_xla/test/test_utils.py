@@ -6,12 +6,15 @@ from localneuron.frontends.torch.training.progress import (
     print_training_update,
     write_to_summary,
 )
+from localneuron.frontends.torch.training.testing import mp_test, skipIfCUDA
 
 __all__ = [
     "close_summary_writer",
     "get_summary_writer",
+    "mp_test",
     "now",
     "print_test_update",
     "print_training_update",
+    "skipIfCUDA",
     "write_to_summary",
 ]

@@ -1,3 +1,6 @@
-from torch_xla.utils import checkpoint, serialization, utils
+from localneuron.frontends.torch.training import legacy as _legacy
+from torch_xla.utils import dlpack, utils
 
-__all__ = ["checkpoint", "serialization", "utils"]
+__getattr__ = _legacy.on_first_use(__name__, "checkpoint", "serialization")
+
+__all__ = ["dlpack", "utils"]

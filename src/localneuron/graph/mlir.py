@@ -83,8 +83,10 @@ def to_hlo(text: str) -> bytes:
     return computation.as_serialized_hlo_module_proto()
 
 
-def hlo_text(proto: bytes) -> str:
-    return _hlo.XlaComputation(proto).get_hlo_module().to_string()
+def hlo_text(proto: bytes, with_operand_types: bool = False) -> str:
+    options = _hlo.HloPrintOptions()
+    options.print_operand_shape = with_operand_types
+    return _hlo.XlaComputation(proto).get_hlo_module().to_string(options)
 
 
 def hlo_dot(proto: bytes) -> str:

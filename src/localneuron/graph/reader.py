@@ -224,7 +224,7 @@ class _Reader:
             attrs["captures"] = len(captured)
         result_type = types[0] if len(types) == 1 else types
         node = Node(_RENAMED.get(name, name), [*_flatten(operands), *captured], result_type, attrs, regions)
-        results = _canonical(node)
+        results = canonical(node)
         return [results] if packed else results
 
     def _regions(self, op: Any, values: Any) -> tuple[tuple[Graph, ...], list[Node]]:
@@ -237,7 +237,7 @@ class _Reader:
         return tuple(graphs), captures.operands
 
 
-def _canonical(node: Node) -> list[Node]:
+def canonical(node: Node) -> list[Node]:
     """Spell `node` as `ops` would, so that passes meet one form of each operator."""
     attrs = dict(node.attrs)
     match node.op:

@@ -74,6 +74,10 @@ def keep_one_loaded(enabled: bool) -> None:
     _keeps_one = enabled
 
 
+def graph_count() -> int:
+    return len(_by_fingerprint)
+
+
 def run(
     signature: Hashable,
     build: Callable[[], Program],

@@ -54,6 +54,14 @@ def wait() -> None:
         raise error
 
 
+def when_done(call: Callable[[], object]) -> None:
+    """Call it on the execution's thread as that ends, or at once if none is running."""
+    if running := _running:
+        running.future.add_done_callback(lambda _: call())
+    else:
+        call()
+
+
 def _before_fork() -> None:
     """A child may read tensors, and has no thread to finish them."""
     if running := _running:

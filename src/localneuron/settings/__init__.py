@@ -127,11 +127,15 @@ HOST_ROUTINES = Setting[str | None](
     None,
     "Keep the host's code to AVX2, or leave all matmuls and convolutions to XLA.",
 )
-STRICT = switch(
-    "LOCALNEURON_STRICT", "Remove the names that torch-xla 2.7 has removed, such as `xm.get_ordinal`."
-)
 ANY_WORLD_SIZE = switch(
     "LOCALNEURON_ANY_WORLD_SIZE", "Only warn of a number of workers, or of cores, that the device refuses."
+)
+JOB_SECRET = Setting[str | None](
+    "LOCALNEURON_JOB_SECRET",
+    str,
+    "a long random text",
+    None,
+    "Only a process that has it can join the job. Unset, ranks share a secret through the state folder.",
 )
 
 HOST_CACHE = Setting[str | None](
@@ -300,6 +304,23 @@ SAVE_TENSORS_FORMAT = Setting(
     "text, stablehlo, hlo or dot",
     "text",
     "The form of the graphs in that file. `text` is StableHLO.",
+)
+SAVE_GRAPH_FORMAT = Setting(
+    "SAVE_GRAPH_FMT",
+    one_of("text", "hlo", "dot"),
+    "text, hlo or dot",
+    "text",
+    "The form in which `torch_xla.debug.graph_saver` writes a graph. `text` is StableHLO.",
+)
+COMPARATOR_FOLDER = Setting[str | None](
+    "MODELCMP_SAVEDIR", str, "a folder", None, "Where `torch_xla.debug.model_comparator` saves tensors."
+)
+METRICS_FILE = Setting[str | None](
+    "XLA_METRICS_FILE",
+    str,
+    "a file, STDOUT or STDERR",
+    None,
+    "Each `xm.mark_step()` of a node's master appends the metrics report. In a job, the name ends in `.0`.",
 )
 DUMP_HLO_SNAPSHOT = Setting(
     "NEURON_DUMP_HLO_SNAPSHOT",

@@ -30,7 +30,7 @@ def of_xm(rank):
     xm.collective_broadcast(copied, 2)
     xm.all_reduce("sum", [rows[1:3]])
     leaf = x.clone().requires_grad_()
-    (xf.all_gather(leaf) * (rank + 1)).sum().backward()
+    (xf.all_gather(leaf) * torch.arange(16).to("xla")[:, None]).sum().backward()
     return {
         **{name: xm.all_reduce(name, x) for name in ("sum", "mul", "min", "max")},
         "nan": [xm.all_reduce(name, x[0, 0] * (torch.nan if rank == 2 else 1)) for name in ("min", "max")],

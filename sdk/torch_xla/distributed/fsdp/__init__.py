@@ -4,13 +4,15 @@ from localneuron.frontends.torch.training.distributed.fsdp.checkpoints import (
 )
 from localneuron.frontends.torch.training.distributed.fsdp.wrapper import XlaFullyShardedDataParallel
 from localneuron.frontends.torch.training.recomputation import checkpoint_module
-from torch_xla.distributed.fsdp import utils, wrap
+from torch_xla.distributed.fsdp import state_dict_utils, utils, wrap, xla_fully_sharded_data_parallel
 
 __all__ = [
     "XlaFullyShardedDataParallel",
     "checkpoint_module",
     "consolidate_sharded_model_checkpoints",
     "consolidate_sharded_state_dicts",
+    "state_dict_utils",
     "utils",
     "wrap",
+    "xla_fully_sharded_data_parallel",
 ]

@@ -1,9 +1,16 @@
+from localneuron.frontends.torch.training.distributed.fsdp.linear import (
+    XLAPatchedLinear,
+    xla_patched_nn_linear_forward,
+)
 from localneuron.frontends.torch.unbuilt import (
     HybridMesh,
     Mesh,
     ShardingSpec,
     XLAShardedTensor,
     clear_sharding,
+    disable_manual_sharding,
+    enable_manual_sharding,
+    get_1d_mesh,
     get_global_mesh,
     mark_sharding,
     set_global_mesh,
@@ -13,9 +20,14 @@ __all__ = [
     "HybridMesh",
     "Mesh",
     "ShardingSpec",
+    "XLAPatchedLinear",
     "XLAShardedTensor",
     "clear_sharding",
+    "disable_manual_sharding",
+    "enable_manual_sharding",
+    "get_1d_mesh",
     "get_global_mesh",
     "mark_sharding",
     "set_global_mesh",
+    "xla_patched_nn_linear_forward",
 ]

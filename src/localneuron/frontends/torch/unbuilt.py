@@ -3,7 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from localneuron import differences
 from localneuron.errors import NotBuiltError
+
+differences.NotBuilt("SPMD and `torch.compile`, which Neuron 2.24 does not support; FSDP's MiCS")
+differences.NotBuilt(
+    "In `torch_xla`: `experimental.scan`, `scan_layers`, `fori_loop` and `gradient_accumulation`; "
+    "`stablehlo`; `utils.dlpack`; `xla_builder.call_jax`; `xm.send` and `xm.recv`; the kernels for TPUs"
+)
 
 
 def unbuilt(name: str, cause: str) -> Callable[..., NoReturn]:
@@ -50,3 +57,32 @@ set_global_mesh = unbuilt(f"{_SPMD}.set_global_mesh", _NO_SPMD)
 SpmdFullyShardedDataParallel = unbuilt_class(
     "torch_xla.experimental.spmd_fully_sharded_data_parallel.SpmdFullyShardedDataParallel", _NO_SPMD
 )
+get_1d_mesh = unbuilt(f"{_SPMD}.get_1d_mesh", _NO_SPMD)
+enable_manual_sharding = unbuilt(f"{_SPMD}.enable_manual_sharding", _NO_SPMD)
+disable_manual_sharding = unbuilt(f"{_SPMD}.disable_manual_sharding", _NO_SPMD)
+
+_EXPERIMENTAL, _NO_LOOPS = "torch_xla.experimental", "graphs with loops are not recorded: use a Python loop"
+
+scan = unbuilt(f"{_EXPERIMENTAL}.scan.scan", _NO_LOOPS)
+scan_layers = unbuilt(f"{_EXPERIMENTAL}.scan_layers.scan_layers", _NO_LOOPS)
+fori_loop = unbuilt(f"{_EXPERIMENTAL}.fori_loop.fori_loop", _NO_LOOPS)
+while_loop = unbuilt(f"{_EXPERIMENTAL}.fori_loop.while_loop", _NO_LOOPS)
+gradient_accumulation = unbuilt(f"{_EXPERIMENTAL}.gradient_accumulation.gradient_accumulation", _NO_LOOPS)
+
+_STABLEHLO, _NO_EXPORT = "torch_xla.stablehlo", "only xm.get_stablehlo exports a graph"
+
+exported_program_to_stablehlo = unbuilt(f"{_STABLEHLO}.exported_program_to_stablehlo", _NO_EXPORT)
+save_as_stablehlo = unbuilt(f"{_STABLEHLO}.save_as_stablehlo", _NO_EXPORT)
+save_torch_model_as_stablehlo = unbuilt(f"{_STABLEHLO}.save_torch_model_as_stablehlo", _NO_EXPORT)
+
+_DLPACK, _NO_ADDRESS = "torch_xla.utils.dlpack", "device memory has no address that another library could use"
+
+to_dlpack = unbuilt(f"{_DLPACK}.to_dlpack", _NO_ADDRESS)
+from_dlpack = unbuilt(f"{_DLPACK}.from_dlpack", _NO_ADDRESS)
+
+call_jax = unbuilt("torch_xla.core.xla_builder.call_jax", "a PyTorch graph cannot hold a JAX function")
+
+_NO_CHANNELS = "only collectives move data between ranks: use xm.collective_permute"
+
+send = unbuilt("torch_xla.core.xla_model.send", _NO_CHANNELS)
+recv = unbuilt("torch_xla.core.xla_model.recv", _NO_CHANNELS)

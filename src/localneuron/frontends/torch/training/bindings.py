@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy.materialize import graph_of
-from localneuron.frontends.torch.lazy.tensor import cell, read
+from localneuron.frontends.torch.lazy.tensor import cell
 from localneuron.frontends.torch.training import steps
-from localneuron.graph import printer
 
 _ir_debug = False
 
@@ -28,11 +26,6 @@ def default_device() -> str:
     return str(private.DEVICE)
 
 
-def tensors_text(tensors: Sequence[Tensor]) -> str:
-    """The graph that is pending behind these tensors, as StableHLO. Nothing is executed."""
-    return printer.to_text(graph_of([read(tensor) for tensor in tensors])[0])
-
-
 def set_ir_debug(enabled: bool) -> None:
     """Only remembered: every operator keeps its source line anyway."""
     global _ir_debug
@@ -41,7 +34,3 @@ def set_ir_debug(enabled: bool) -> None:
 
 def get_ir_debug() -> bool:
     return _ir_debug
-
-
-def set_use_full_mat_mul_precision(use_full_mat_mul_precision: bool = True) -> None:
-    """torch-xla's examples call this for TPUs. Neuron's compiler follows `--auto-cast`."""

@@ -1,22 +1,45 @@
 """The one device that a training process has, and what it says of itself."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn, TypedDict
 
 import torch
 
-from localneuron import settings
-from localneuron.errors import NotBuiltError, warn
+from localneuron import differences, settings
+from localneuron.errors import warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.frontends.torch.training import world
-from localneuron.runtime import cores, instance, ledger
+from localneuron.runtime import cores, instance, jit, ledger
 from localneuron.runtime.buffers import own_core
 
 DEVICE_TYPE = "NEURON"
 
 Device = torch.device | str | int | None
+
+_OTHER_DEVICES = differences.NotBuilt("`xr.set_device_type` with another type than `NEURON`")
+_NO_INDEX = differences.Refusal(
+    '`xm.xla_device_hw`, `xm.xla_real_devices` and `amp.autocast` refuse `"xla"` without an index.',
+    "real library",
+    fix="Pass torch_xla.device().",
+)
+_NO_DISCOVERY = differences.Refusal(
+    "`xr.get_master_ip` fails, since it serves only TPUs.", "real library", fix="Read MASTER_ADDR."
+)
+_OWN_CACHE = differences.IgnoredOption(
+    "`xr.initialize_cache`", "Graphs are kept in Neuron's compile cache alone."
+)
+differences.Harmless(
+    "`devkind` of `xm.xla_device`, and `xm.set_replication`, have no effect: a process has one device.",
+    "real library",
+)
+
+
+class MemoryInfo(TypedDict):
+    bytes_used: int
+    bytes_limit: int
+    peak_bytes_used: int
 
 
 def check(device: Device) -> None:
@@ -63,7 +86,7 @@ def get_xla_supported_devices(devkind: str | None = None, max_devices: int | Non
 
 
 def xla_real_devices(devices: Sequence[Device] | None = None) -> list[str]:
-    given = get_xla_supported_devices() if devices is None else devices
+    given = devices or get_xla_supported_devices()
     return [f"{xla_device_hw(each)}:{world.global_ordinal()}" for each in given]
 
 
@@ -77,7 +100,7 @@ def device_type() -> str:
 
 def set_device_type(pjrt_device: str) -> None:
     if pjrt_device != DEVICE_TYPE:
-        raise NotBuiltError(
+        raise _OTHER_DEVICES.error(
             f"The device type {pjrt_device} is not built",
             cause=f"the xla device is always a {DEVICE_TYPE} core",
             fix=f"To stay on the CPU, set {settings.NUM_DEVICES.name}=0.",
@@ -85,10 +108,36 @@ def set_device_type(pjrt_device: str) -> None:
 
 
 def initialize_cache(path: str, readonly: bool = False) -> None:
-    """Neuron keeps its graphs in the compile cache instead."""
+    _OWN_CACHE.note("xr.initialize_cache")
+
+
+def get_num_cached_compilation_graph() -> int:
+    return jit.graph_count()
+
+
+def get_master_ip() -> NoReturn:
+    text = f"IP discovery not supported for device: {DEVICE_TYPE}"
+    raise _NO_DISCOVERY.error(text, cause="torch-xla can find the master only on a TPU")
+
+
+def runtime_device_attributes(device: Device) -> dict[str, object]:
+    check(device)
+    return {}
+
+
+def global_runtime_device_attributes() -> list[dict[str, object]]:
+    return [{"name": name} for name in xla_replication_devices(devices())]
+
+
+def xla_replication_devices(local_devices: Sequence[Device] | None = None) -> list[str]:
+    """The devices of all ranks."""
+    xla_real_devices(local_devices)
+    return [f"{DEVICE_TYPE}:{rank}" for rank in range(world.world_size())]
 
 
 def xla_device_hw(device: Device) -> str:
+    if not str(device).startswith("xla:") and device_count():
+        _NO_INDEX.refuse(f"Invalid device format: {device}", cause="torch-xla wants the form xla:0 here")
     check(device)
     return DEVICE_TYPE
 
@@ -122,7 +171,7 @@ def is_spmd() -> bool:
     return False
 
 
-def get_memory_info(device: Device = None) -> dict[str, int]:
+def get_memory_info(device: Device = None) -> MemoryInfo:
     """Predicted bytes of this core's memory. The limit leaves out what its neighbours on the bank hold."""
     check(device)
     core = own_core()

@@ -1,59 +1,63 @@
-"""Names that torch-xla 2.7 has removed. They work here with a warning, unless `LOCALNEURON_STRICT` is set."""
+"""Names that torch-xla 2.7 lacks, or may lack, and that the Neuron manual's own examples use."""
 
+import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from localneuron import settings
-from localneuron.errors import warn
-from localneuron.frontends.torch.training import devices, world
+from localneuron import differences
+from localneuron.frontends.torch.training import world
 
-_XM, _XR, _PJRT = "torch_xla.core.xla_model", "torch_xla.runtime", "torch_xla.experimental.pjrt"
+_XM = "torch_xla.core.xla_model"
 
-# For each module: the old name, and the function of `torch_xla.runtime` that took its place.
-_REMOVED: dict[str, dict[str, Callable[[], Any]]] = {
-    _XM: {
-        "xrt_world_size": world.world_size,
-        "get_ordinal": world.global_ordinal,
-        "get_local_ordinal": world.local_ordinal,
-    },
-    _XR: {"using_pjrt": lambda: True},
-    _PJRT: {
-        "using_pjrt": lambda: True,
-        "device_type": devices.device_type,
-        "world_size": world.world_size,
-        "global_ordinal": world.global_ordinal,
-        "local_ordinal": world.local_ordinal,
-        "local_process_count": world.local_process_count,
-    },
-}
+_REMOVED = differences.Refusal(
+    "torch-xla 2.7 has removed `xm.xrt_world_size` and `xm.get_ordinal`. The manual's examples call them, so "
+    "a plain run only warns.",
+    "manual",
+)
+_DISPUTED = differences.PossibleRefusal(
+    "The release notes list `xm.get_local_ordinal` as removed, but torch-xla 2.7.0 has it.",
+    "manual",
+    fix="Use torch_xla.runtime.local_ordinal().",
+)
+_NOT_IMPORTED = differences.PossibleRefusal(
+    "`import torch_xla` leaves out modules such as `torch_xla.amp`, unless `torch_neuronx` imports them.",
+    "real library",
+)
 
 
-def _with_warning(name: str, function: Callable[[], Any]) -> Callable[..., Any]:
-    has_heir = function.__name__.isidentifier()
-    advice = f"Use {_XR}.{function.__name__} instead." if has_heir else "PJRT is the only runtime."
-
-    def removed(defval: Any = None) -> Any:
-        warn(
-            f"{name}() will be removed in release 2.7. is deprecated. {advice}",
-            cause="torch-xla 2.7 no longer has it, so there this line fails",
-        )
-        return function()
-
-    return removed
+def _absence(module: str, name: str) -> str:
+    return f"module {module!r} has no attribute {name!r}"
 
 
-def getattr_of(module: str) -> Callable[[str], Any]:
-    """The `__getattr__` of one of `torch_xla`'s modules."""
+def _tolerated(name: str, heir: Callable[[], int]) -> int:
+    fix = f"Use torch_xla.runtime.{heir.__name__}()."
+    _REMOVED.tolerate(_absence(_XM, name), cause="torch-xla 2.7 has removed it, so this line fails", fix=fix)
+    return heir()
+
+
+def xrt_world_size(defval: int = 1) -> int:
+    return _tolerated("xrt_world_size", world.world_size)
+
+
+def get_ordinal(defval: int = 0) -> int:
+    return _tolerated("get_ordinal", world.global_ordinal)
+
+
+def get_local_ordinal() -> int:
+    _DISPUTED.warn(_absence(_XM, "get_local_ordinal"), cause="the release notes say that 2.7 has removed it")
+    return world.local_ordinal()
+
+
+def on_first_use(package: str, *modules: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a package, for those of its modules that torch-xla does not import by itself."""
 
     def find(name: str) -> Any:
-        if name not in _REMOVED[module] or settings.STRICT.get():
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return _with_warning(f"{module}.{name}", _REMOVED[module][name])
+        # `from package import name` asks too, and imports the module if it is refused.
+        if name not in modules or sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            raise AttributeError(_absence(package, name))
+        cause, fix = "importing torch_xla does not import this module", f"Add `import {package}.{name}`."
+        _NOT_IMPORTED.warn(_absence(package, name), cause=cause, fix=fix)
+        return importlib.import_module(f"{package}.{name}")
 
     return find
-
-
-def check_import(module: str) -> None:
-    """For a module that is gone as a whole."""
-    if settings.STRICT.get():
-        raise ModuleNotFoundError(f"No module named {module!r}", name=module)

@@ -11,6 +11,16 @@ from torch import Tensor
 _OPAQUE = (Tensor, type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes, int, float)
 
 
+class DataWrapper:
+    """Base of a class that says itself which tensors it holds, and how to make a copy with others."""
+
+    def get_tensors(self) -> Sequence[Tensor]:
+        raise NotImplementedError(f"{type(self).__name__} must define get_tensors")
+
+    def from_tensors(self, tensors: Sequence[Tensor]) -> "DataWrapper":
+        raise NotImplementedError(f"{type(self).__name__} must define from_tensors")
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
 
@@ -18,6 +28,8 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _children(value: Any) -> Iterable[Any]:
     if isinstance(value, _OPAQUE):
         return ()
+    if isinstance(value, DataWrapper):
+        return value.get_tensors()
     if isinstance(value, dict):
         return *value.keys(), *value.values(), *_attributes(value).values()
     items = value if isinstance(value, list | tuple | set | frozenset | deque) else ()
@@ -48,14 +60,32 @@ def search(root: Any, select: Callable[[Any], bool]) -> tuple[list[Any], set[int
     return selected, leading
 
 
-def replace(root: Any, select: Callable[[Any], bool], convert: Callable[[list[Any]], Sequence[Any]]) -> Any:
-    """`root` with its selected values converted, all in one call. Only what holds one of them is copied."""
+def replace(
+    root: Any,
+    select: Callable[[Any], bool],
+    convert: Callable[[list[Any]], Sequence[Any]],
+    simplifies: bool = False,
+) -> Any:
+    """`root` with its selected values converted, all in one call. Only what holds one of them is copied.
+
+    With `simplifies`, as in torch-xla, every tuple becomes a list and every dictionary a plain one.
+    """
     selected, leading = search(root, select)
     done = dict(zip(map(id, selected), convert(selected) if selected else (), strict=True))
 
     def rebuilt(value: Any) -> Any:
-        if id(value) in done or id(value) not in leading:
-            return done.get(id(value), value)
+        if id(value) in done:
+            return done[id(value)]
+        if simplifies and isinstance(value, dict):
+            done.setdefault(id(value), {}).update(zip(value, map(rebuilt, value.values()), strict=True))
+            return done[id(value)]
+        if simplifies and isinstance(value, list | tuple):
+            done.setdefault(id(value), []).extend(map(rebuilt, value))
+            return done[id(value)]
+        if id(value) not in leading:
+            return value
+        if isinstance(value, DataWrapper):
+            return done.setdefault(id(value), value.from_tensors(list(map(rebuilt, value.get_tensors()))))
         if isinstance(value, tuple | frozenset):
             make = getattr(value, "_make", type(value))
             return done.setdefault(id(value), make([rebuilt(item) for item in value]))
@@ -81,4 +111,4 @@ class ToXlaTensorArena:
         self._convert_fn, self._select_fn = convert_fn, select_fn
 
     def transform(self, inputs: Any) -> Any:
-        return replace(inputs, self._select_fn, self._convert_fn)
+        return replace(inputs, self._select_fn, self._convert_fn, simplifies=True)

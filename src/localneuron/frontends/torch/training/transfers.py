@@ -5,8 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.frontends.torch import unbuilt
 from localneuron.frontends.torch.training import devices, nested, steps
+
+differences.Matched(
+    "The loaders, `xm.send_cpu_data_to_device` and `xm.mesh_reduce` turn tuples into lists and every "
+    "dictionary into a plain one. The first two leave an `nn.Parameter` on the CPU.",
+    "real library",
+)
 
 
 def moved(tensor: Tensor, device: devices.Device) -> Tensor:
@@ -17,14 +24,18 @@ def moved(tensor: Tensor, device: devices.Device) -> Tensor:
     return data.requires_grad_(tensor.is_leaf and tensor.requires_grad)
 
 
-def to_cpu(data: Any, convert: bool = True) -> Any:
+def to_cpu(data: Any, convert: bool = True, simplifies: bool = False) -> Any:
     """Compute the device tensors in `data` as one graph, and if `convert`, give CPU copies for them."""
 
     def fetch(tensors: list[Tensor]) -> list[Tensor]:
         steps.unlazy(tensors)
         return [moved(tensor, "cpu") for tensor in tensors] if convert else tensors
 
-    return nested.replace(data, devices.is_xla_tensor, fetch)
+    return nested.replace(data, devices.is_xla_tensor, fetch, simplifies)
+
+
+def maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
+    return to_cpu(data, convert, simplifies=True)
 
 
 def to_device(data: Any, device: devices.Device) -> Any:
@@ -38,4 +49,18 @@ def send_cpu_data_to_device(datas: Any, device: devices.Device, input_sharding: 
     """A bare tensor comes back in a list."""
     if input_sharding is not None:
         unbuilt.ShardingSpec()
-    return to_device([datas] if isinstance(datas, Tensor) else datas, device)
+    return nested.replace(
+        [datas] if type(datas) is Tensor else datas,
+        lambda value: type(value) is Tensor and value.is_cpu,
+        lambda tensors: [moved(tensor, device) for tensor in tensors],
+        simplifies=True,
+    )
+
+
+def check_view_sharing(obj: Any) -> None:
+    """Raise if two CPU tensors inside `obj` share their storage."""
+    owners: dict[int, Tensor] = {}
+    for tensor in nested.search(obj, lambda value: type(value) is Tensor and value.is_cpu)[0]:
+        if (first := owners.setdefault(tensor.untyped_storage().data_ptr(), tensor)) is not tensor:
+            described = (f"{id(each)} ({each.dtype}{list(each.shape)})" for each in (tensor, first))
+            raise RuntimeError("Tensor ID {} is sharing a view with tensor ID {}".format(*described))

@@ -1,5 +1,7 @@
-"""Data parallelism: average the gradients, and collectives that gradients flow through."""
+"""Data parallelism: average the gradients over the ranks."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 from localneuron import settings
 from localneuron.frontends.torch.training import steps, world
 from localneuron.frontends.torch.training.distributed import collectives
-from localneuron.frontends.torch.training.distributed.collectives import REDUCE_MUL, REDUCE_SUM
+from localneuron.frontends.torch.training.distributed.collectives import REDUCE_SUM
 from localneuron.frontends.torch.training.world import Groups
 
 
@@ -17,13 +19,23 @@ def fetch_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter.grad.data for parameter in parameters if parameter.grad is not None]
 
 
+def all_reduce_bucketized_gradients(
+    gradients: Iterable[Tensor], scale: float, groups: Groups, pin_layout: bool, bucket_cap_mb: float = 0
+) -> None:
+    """Sum in place, with one all-reduce for each bucket. With a cap of 0, each gradient goes alone."""
+    listed = list(gradients)
+    alone = ([position] for position in range(len(listed)))
+    for bucket in collectives.buckets(listed, bucket_cap_mb) if bucket_cap_mb else alone:
+        collectives.all_reduce(REDUCE_SUM, [listed[i] for i in bucket], scale, groups)
+
+
 def reduce_gradients(
     optimizer: torch.optim.Optimizer, groups: Groups = None, pin_layout: bool = True
 ) -> None:
     """Sum the gradients over the group, and divide by the size of the whole world."""
     gradients, chosen = fetch_gradients(optimizer)[::-1], settings.GRADIENT_BUCKET_MB.get()
-    for bucket in collectives.buckets(gradients, settings.BUCKET_CAP_MB.get() if chosen is None else chosen):
-        collectives.all_reduce(REDUCE_SUM, [gradients[i] for i in bucket], 1 / world.world_size(), groups)
+    cap = settings.BUCKET_CAP_MB.get() if chosen is None else chosen
+    all_reduce_bucketized_gradients(gradients, 1 / world.world_size(), groups, pin_layout, cap or math.inf)
 
 
 def optimizer_step(
@@ -38,44 +50,3 @@ def optimizer_step(
     if barrier:
         steps.mark_step()
     return loss
-
-
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, reduce_type: str, scale: float, groups: Groups) -> Tensor:
-        if reduce_type in (collectives.REDUCE_AND, collectives.REDUCE_OR):
-            raise ValueError(f"The reduction {reduce_type!r} has no gradient")
-        reduced = collectives.all_reduce(reduce_type, value, groups=groups)
-        ctx.reduce_type, ctx.scale = reduce_type, scale
-        ctx.save_for_backward(value, reduced)
-        return reduced * scale
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        value, reduced = ctx.saved_tensors
-        if ctx.reduce_type == REDUCE_MUL:
-            grad = torch.where(value != 0, grad * reduced / value, 0)
-        elif ctx.reduce_type != REDUCE_SUM:
-            grad = torch.where(value == reduced, grad, 0)
-        return grad * ctx.scale, None, None, None
-
-
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, dim: int) -> Tensor:
-        ctx.dim = dim
-        return collectives.all_gather(value, dim)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return collectives.reduce_scatter(REDUCE_SUM, grad, 1.0, ctx.dim, world.world_size()), None
-
-
-def all_reduce(reduce_type: str, value: Tensor, scale: float = 1.0, groups: Groups = None) -> Tensor:
-    """The gradient is this rank's own: it is not summed over the ranks."""
-    return _AllReduce.apply(value, reduce_type, scale, groups)
-
-
-def all_gather(value: Tensor, dim: int = 0) -> Tensor:
-    """The gradient is this rank's part of the sum of all ranks' gradients."""
-    return _AllGather.apply(value, dim)

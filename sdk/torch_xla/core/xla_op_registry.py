@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.builder.registry import Op, register
+
+__all__ = ["Op", "register"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.distributed.data_parallel import Context, DataParallel
+
+__all__ = ["Context", "DataParallel"]

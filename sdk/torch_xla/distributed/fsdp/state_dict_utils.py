@@ -1,0 +1,6 @@
+from localneuron.frontends.torch.training.distributed.fsdp.checkpoints import (
+    consolidate_sharded_model_checkpoints,
+    consolidate_sharded_state_dicts,
+)
+
+__all__ = ["consolidate_sharded_model_checkpoints", "consolidate_sharded_state_dicts"]

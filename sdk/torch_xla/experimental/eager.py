@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.steps import eager_mode, eager_mode_context, is_eager_mode
+
+__all__ = ["eager_mode", "eager_mode_context", "is_eager_mode"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.unbuilt import scan
+
+__all__ = ["scan"]

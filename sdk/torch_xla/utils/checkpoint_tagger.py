@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.tags import CheckpointTagger
+
+__all__ = ["CheckpointTagger"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.queues import KeydQueue, Queue, QueueBase
+
+__all__ = ["KeydQueue", "Queue", "QueueBase"]
