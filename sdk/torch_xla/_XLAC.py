@@ -1,8 +1,21 @@
+from localneuron.frontends.torch.lazy.donors import (
+    allow_outside_steps as _xla_set_enable_alias_with_buffer_donor_config,
+)
+from localneuron.frontends.torch.lazy.donors import get_buffer_donation as _get_buffer_donation
+from localneuron.frontends.torch.lazy.donors import has_no_data as _is_placecholder
+from localneuron.frontends.torch.lazy.donors import (
+    is_allowed_outside_steps as _xla_get_enable_alias_with_buffer_donor_config,
+)
+from localneuron.frontends.torch.lazy.donors import set_buffer_donation as _set_buffer_donation
+from localneuron.frontends.torch.training.bindings import all_devices as _xla_get_all_devices
 from localneuron.frontends.torch.training.bindings import default_device as _xla_get_default_device
+from localneuron.frontends.torch.training.bindings import dot_general as _xla_dot_general
 from localneuron.frontends.torch.training.bindings import get_ir_debug as _get_ir_debug
 from localneuron.frontends.torch.training.bindings import set_ir_debug as _set_ir_debug
+from localneuron.frontends.torch.training.bindings import set_mat_mul_precision as _xla_set_mat_mul_precision
 from localneuron.frontends.torch.training.bindings import sync_multi as _xla_sync_multi
 from localneuron.frontends.torch.training.bindings import tensor_id as _xla_get_tensor_id
+from localneuron.frontends.torch.training.bindings import tensors_from_aten as _xla_tensors_from_aten
 from localneuron.frontends.torch.training.builder.computations import (
     user_computation as _xla_user_computation,
 )
@@ -14,26 +27,37 @@ from localneuron.frontends.torch.training.devices import get_xla_supported_devic
 from localneuron.frontends.torch.training.devices import is_initialized as _xla_runtime_is_initialized
 from localneuron.frontends.torch.training.devices import real_devices as _xla_real_devices
 from localneuron.frontends.torch.training.metrics import executed_fallback_ops as _get_executed_fallback_ops
+from localneuron.frontends.torch.training.metrics import increment_counter as _xla_increment_counter
 from localneuron.frontends.torch.training.metrics import metrics_report as _xla_metrics_report
 from localneuron.frontends.torch.training.steps import get_allow_execution as _get_allow_execution
 from localneuron.frontends.torch.training.steps import set_allow_execution as _set_allow_execution
 
 __all__ = [
     "_get_allow_execution",
+    "_get_buffer_donation",
     "_get_executed_fallback_ops",
     "_get_ir_debug",
     "_get_xla_tensor_debug_info",
     "_get_xla_tensors_dot",
     "_get_xla_tensors_hlo",
     "_get_xla_tensors_text",
+    "_is_placecholder",
     "_set_allow_execution",
+    "_set_buffer_donation",
     "_set_ir_debug",
+    "_xla_dot_general",
+    "_xla_get_all_devices",
     "_xla_get_default_device",
     "_xla_get_devices",
+    "_xla_get_enable_alias_with_buffer_donor_config",
     "_xla_get_tensor_id",
+    "_xla_increment_counter",
     "_xla_metrics_report",
     "_xla_real_devices",
     "_xla_runtime_is_initialized",
+    "_xla_set_enable_alias_with_buffer_donor_config",
+    "_xla_set_mat_mul_precision",
     "_xla_sync_multi",
+    "_xla_tensors_from_aten",
     "_xla_user_computation",
 ]

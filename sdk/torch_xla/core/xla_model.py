@@ -12,6 +12,13 @@ from localneuron.frontends.torch.training.devices import (
     xla_real_devices,
     xla_replication_devices,
 )
+from localneuron.frontends.torch.training.distributed.arguments import (
+    all_gather,
+    all_gather_bucketized,
+    all_to_all,
+    reduce_scatter,
+    reduce_scatter_bucketized,
+)
 from localneuron.frontends.torch.training.distributed.collectives import (
     REDUCE_AND,
     REDUCE_MAX,
@@ -19,15 +26,10 @@ from localneuron.frontends.torch.training.distributed.collectives import (
     REDUCE_MUL,
     REDUCE_OR,
     REDUCE_SUM,
-    all_gather,
-    all_gather_bucketized,
     all_reduce,
-    all_to_all,
     broadcast_master_param,
     collective_broadcast,
     collective_permute,
-    reduce_scatter,
-    reduce_scatter_bucketized,
 )
 from localneuron.frontends.torch.training.distributed.gradients import (
     all_reduce_bucketized_gradients,
@@ -40,6 +42,7 @@ from localneuron.frontends.torch.training.distributed.hosts import (
     master_print,
     mesh_reduce,
     rendezvous,
+    xla_rendezvous,
 )
 from localneuron.frontends.torch.training.legacy import get_local_ordinal, get_ordinal, xrt_world_size
 from localneuron.frontends.torch.training.nested import ToXlaTensorArena
@@ -108,6 +111,7 @@ __all__ = [
     "xla_device_hw",
     "xla_device_kind",
     "xla_real_devices",
+    "xla_rendezvous",
     "xla_replication_devices",
     "xrt_world_size",
 ]

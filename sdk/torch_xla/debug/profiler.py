@@ -1,9 +1,19 @@
 from localneuron.frontends.torch.training.profile_server import start_server, trace, trace_detached
-from localneuron.frontends.torch.training.profiler import StepTrace, Trace, start_trace, stop_trace, trace_me
+from localneuron.frontends.torch.training.profiler import (
+    StepTrace,
+    Trace,
+    get_tracer_marked_step,
+    set_tracer_marked_step,
+    start_trace,
+    stop_trace,
+    trace_me,
+)
 
 __all__ = [
     "StepTrace",
     "Trace",
+    "get_tracer_marked_step",
+    "set_tracer_marked_step",
     "start_server",
     "start_trace",
     "stop_trace",

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from localneuron import events, settings
 from localneuron.compiler.cache.request import Request
@@ -72,6 +73,20 @@ _keeps_one = False
 def keep_one_loaded(enabled: bool) -> None:
     global _keeps_one
     _keeps_one = enabled
+
+
+class Found(NamedTuple):
+    fingerprint: str
+    program: Program
+    artifact: Artifact | None  # A trial run has none.
+
+
+def find(name: str) -> Found | None:
+    """The graph that an event of this moment names."""
+    for graph, ready in reversed(_ready.items()):
+        if graph.name == name:
+            return Found(graph.fingerprint, ready.program, ready.model and ready.model.artifact)
+    return None
 
 
 def graph_count() -> int:

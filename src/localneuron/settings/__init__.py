@@ -128,7 +128,8 @@ HOST_ROUTINES = Setting[str | None](
     "Keep the host's code to AVX2, or leave all matmuls and convolutions to XLA.",
 )
 ANY_WORLD_SIZE = switch(
-    "LOCALNEURON_ANY_WORLD_SIZE", "Only warn of a number of workers, or of cores, that the device refuses."
+    "LOCALNEURON_ANY_WORLD_SIZE",
+    "Run a number of workers, or cores, that the device refuses. It warns, and `check` reports an error.",
 )
 JOB_SECRET = Setting[str | None](
     "LOCALNEURON_JOB_SECRET",
@@ -189,6 +190,7 @@ PARAM_ALIASING = Setting(
 EAGER_DEBUG_MODE = switch(
     "NEURON_USE_EAGER_DEBUG_MODE", "Compile and execute each operator at once. Set it before the import."
 )
+EAGER_MODE = switch("XLA_USE_EAGER_DEBUG_MODE", "`import torch_xla` turns its eager mode on.")
 NUM_RECENT_MODELS_TO_KEEP = Setting(
     "NEURON_NUM_RECENT_MODELS_TO_KEEP",
     whole,
@@ -304,6 +306,20 @@ SAVE_TENSORS_FORMAT = Setting(
     "text, stablehlo, hlo or dot",
     "text",
     "The form of the graphs in that file. `text` is StableHLO.",
+)
+DEBUG = switch("PT_XLA_DEBUG", "The same as `PT_XLA_DEBUG_LEVEL=2`.")
+DEBUG_LEVEL = Setting[int | None](
+    "PT_XLA_DEBUG_LEVEL",
+    whole,
+    "0, 1 or 2",
+    None,
+    "At 1, a node's master says why each lazy graph is compiled. At 2, also why each is executed.",
+)
+DEBUG_FILE = Setting[str | None](
+    "PT_XLA_DEBUG_FILE", str, "a file", None, "Append that there, and not to stderr."
+)
+DEBUG_MAX_FRAME = Setting(
+    "PT_XLA_DEBUG_MAX_FRAME", whole, "a number of frames", 8, "How much of the stack that shows; unset, 8."
 )
 SAVE_GRAPH_FORMAT = Setting(
     "SAVE_GRAPH_FMT",

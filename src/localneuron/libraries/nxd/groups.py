@@ -1,6 +1,5 @@
 """Ranks that act together, and their collectives. None of these has a gradient: `mappings` adds them."""
 
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ from localneuron import settings
 from localneuron.errors import DeviceError, warn
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
-from localneuron.frontends.torch.training.distributed import collectives, membership
+from localneuron.frontends.torch.training.distributed import collectives, hosts
 from localneuron.graph import collectives as nodes
 from localneuron.graph import rewrite
 from localneuron.graph.ir import Node
@@ -91,7 +90,7 @@ class Group:
         return [value] if self.size() == 1 else self._gather_objects(tag, value)
 
     def _gather_objects(self, tag: str, value: Any) -> list[Any]:
-        return list(map(pickle.loads, membership.member().gather(tag, pickle.dumps(value), self.ranks)))
+        return hosts.gather_objects(tag, value, self.ranks)
 
     def _share(self, x: Tensor, dim: int) -> int:
         if x.shape[dim] % self.size():

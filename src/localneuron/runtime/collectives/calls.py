@@ -60,6 +60,6 @@ def of_node(node: Node, group: tuple[int, ...]) -> Call:
     return Call(spans(group), f"{name} of {tensors}", digest, line_of(node.source))
 
 
-def of_rendezvous(tag: str, world_size: int, source: Source | None) -> Call:
+def of_rendezvous(tag: str, ranks: Iterable[int], source: Source | None) -> Call:
     """Tags are shown, and as on the device never compared."""
-    return Call(spans(range(world_size)), f"rendezvous {str(tag)[:100]!r}", "rendezvous", line_of(source))
+    return Call(spans(ranks), f"rendezvous {str(tag)[:100]!r}", "rendezvous", line_of(source))

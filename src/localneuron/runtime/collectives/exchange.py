@@ -1,19 +1,27 @@
 """Carry out collectives with the few transfers that any transport has."""
 
+import hashlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from localneuron import events
-from localneuron.errors import user_source
+from localneuron import differences, events
+from localneuron.errors import HostError, user_source
 from localneuron.graph.collectives import group_of
 from localneuron.graph.ir import Node
 from localneuron.runtime.collectives import calls
-from localneuron.runtime.collectives.job import Job
+from localneuron.runtime.collectives.job import Arrival, Job
 
 _LARGEST_PACKED = 2**18  # Bytes. Smaller tensors travel together, since each transfer has a fixed cost.
+
+_SOME_RECOMPILE = differences.PossibleRefusal(
+    "Ranks may run different graphs whose collectives agree. But the runtime has been seen to fail when only "
+    "some of them load a new graph.",
+    "public log",
+    fix="Let every rank compute the same, and keep what one rank logs or saves out of the step's graph.",
+)
 
 
 class Channel(Protocol):
@@ -108,8 +116,10 @@ def perform(
 class GraphExchange:
     """Serves one execution. `recorded` are its collectives as the program made them, with today's lines."""
 
-    def __init__(self, job: Job, transport: Transport, recorded: Sequence[Node]) -> None:
-        self._job, self._transport, self._recorded = job, transport, recorded
+    def __init__(
+        self, job: Job, transport: Transport, recorded: Sequence[Node], is_new: Callable[[], bool]
+    ) -> None:
+        self._job, self._transport, self._recorded, self._is_new = job, transport, recorded, is_new
 
     def begin(self, count: int) -> None:
         recorded = self._recorded[:count]
@@ -126,21 +136,41 @@ class GraphExchange:
         # A setting can change the type that a rank holds its tensors in.
         call = call._replace(digest=f"{call.digest} {arrays[0].dtype}")
         with self._job.in_step():
-            self._job.meet(call, ranks, self._by_group[call.group])
+            arrivals = self._job.meet(call, ranks, self._by_group[call.group], is_new=self._is_new())
             results = perform(node, arrays, self._transport(ranks), group, self._job.rank)
+        if call.digest.startswith(self._by_group[call.group][0].digest):
+            _warn_if_some_recompile(dict(zip(ranks, arrivals, strict=True)))
         nbytes = sum(x.nbytes for x in arrays)
         events.emit(events.Collective(node.op, nbytes, ranks, time.perf_counter() - started))
         return results
 
 
-def rendezvous(job: Job, transport: Transport, tag: str, payload: bytes) -> list[bytes]:
-    """Every rank's payload, in rank order."""
-    ranks = tuple(range(job.size))
+def _warn_if_some_recompile(arrivals: dict[int, Arrival]) -> None:
+    if 0 < len(new := [rank for rank, arrival in arrivals.items() if arrival.is_new]) < len(arrivals):
+        text = "MPMD execution is not supported. This is likely caused for some but not all ranks recompiling"
+        _SOME_RECOMPILE.warn(text, cause=f"only {calls.named(new)} came to this collective with a new graph")
+
+
+def gather(job: Job, transport: Transport, tag: str, payload: bytes, ranks: tuple[int, ...]) -> list[bytes]:
+    """The payloads of `ranks`, which ascend.
+
+    The transport takes any caller, so each payload must match the digest that its rank announced.
+    """
     with job.in_step():
-        arrivals = job.meet(calls.of_rendezvous(tag, job.size, user_source()), ranks, size=len(payload))
-        sizes = [arrival.size for arrival in arrivals]
-        if not any(sizes):
-            return [b""] * job.size
-        padded = np.frombuffer(bytearray(payload.ljust(max(sizes))), np.uint8)
-        (rows,) = _gathered(transport(ranks), [padded], job.size)
-    return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+        call = calls.of_rendezvous(tag, ranks, user_source())
+        arrivals = job.meet(call, ranks, size=len(payload), content=_digest(payload))
+        longest = max(arrival.size for arrival in arrivals)
+        if not longest:
+            return [b""] * len(ranks)
+        padded = np.frombuffer(bytearray(payload.ljust(longest)), np.uint8)
+        (rows,) = _gathered(transport(ranks), [padded], len(ranks))
+        payloads = [row[: arrival.size].tobytes() for row, arrival in zip(rows, arrivals, strict=True)]
+        for rank, arrival, received in zip(ranks, arrivals, payloads, strict=True):
+            if _digest(received) != arrival.content:
+                cause = f"what arrived is not what rank {rank} sent, so another process may pose as it"
+                raise HostError(f"The transfer for {call.what} failed", cause=cause)
+    return payloads
+
+
+def _digest(payload: bytes) -> str:
+    return hashlib.sha256(payload).hexdigest()

@@ -6,11 +6,19 @@ from enum import StrEnum
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
+from localneuron import differences
 from localneuron.errors import DeviceError
 from localneuron.runtime.collectives.calls import Call, named
 
 _CALLS_LISTED = 20
 WAITING_TEXT = "Timeout waiting for RX"
+
+differences.Matched(
+    "Graphs with different numbers of collectives fail with `mismatching number of cc ops`.", "public log"
+)
+differences.Harmless(
+    "A job that cannot go on fails with a report, where the device waits for ever.", "manual"
+)
 
 
 class HangError(DeviceError):

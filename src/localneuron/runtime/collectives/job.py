@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from localneuron.errors import HostError, user_source, warn
 from localneuron.runtime.collectives import hangs
@@ -23,7 +23,9 @@ NOTICE_SECONDS = 120  # As on the device.
 class Arrival(NamedTuple):
     digest: str
     total: int  # Of the collectives that the rank's graph has in this group.
-    size: int  # Of the payload that it brings to a rendezvous.
+    size: int = 0  # Of the payload that it brings to a rendezvous.
+    content: str = ""  # That payload's digest.
+    is_new: bool = False  # Its graph runs for the first time.
 
 
 class Job:
@@ -39,10 +41,11 @@ class Job:
         mesh.listen(self._receive)
 
     def meet(
-        self, call: Call, ranks: Sequence[int], graph: Sequence[Call] = (), size: int = 0
+        self, call: Call, ranks: Sequence[int], graph: Sequence[Call] = (), **brought: Any
     ) -> list[Arrival]:
         """Wait until all of `ranks` have come to the same call. `graph` has this graph's calls among them."""
-        own, others = Arrival(call.digest, len(graph), size), [rank for rank in ranks if rank != self.rank]
+        own = Arrival(call.digest, len(graph), **brought)
+        others = [rank for rank in ranks if rank != self.rank]
         here = line_of(user_source())
         detail = "" if here == call.line else f", in a graph run at {here}"
         with self._changed:

@@ -15,48 +15,57 @@ Message = dict[str, Any]
 
 _CONNECT_SECONDS = 120  # Every rank is listening by then, so only a fault takes this long.
 _GREETING_SECONDS = 10
-_RANK_BYTES = 4
 # A host that loses power closes nothing. The kernel notices within about 20 s.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 5}
 _UNANSWERED_MILLISECONDS = 20_000
 
+Password = Callable[[int, int], bytes]  # That one rank gives another. No outsider can compute it.
+
 
 def connect(
-    rank: int, listener: socket.socket, addresses: Sequence[tuple[str, int]], token: bytes
+    rank: int, listener: socket.socket, addresses: Sequence[tuple[str, int]], password: Password
 ) -> dict[int, socket.socket]:
-    """Call each lower rank, and answer each higher one. A caller without the job's `token` is ignored."""
+    """Call each lower rank, and answer each higher one. A caller without its password is ignored."""
     peers, deadline = {}, time.monotonic() + _CONNECT_SECONDS
     for other, (host, port) in enumerate(addresses[:rank]):
         try:
             peers[other] = socket.create_connection((host, port), _CONNECT_SECONDS)
-            peers[other].sendall(token + rank.to_bytes(_RANK_BYTES))
+            peers[other].sendall(password(rank, other))
         except OSError as error:
             raise HostError(
                 f"Rank {rank} cannot reach rank {other} at {host}:{port}",
                 cause=str(error.strerror or error),
                 fix="Let the nodes reach each other on every port, and give --master_addr as an IP address.",
             ) from None
-    while missing := set(range(rank + 1, len(addresses))) - set(peers):
+    awaited = {password(other, rank): other for other in range(rank + 1, len(addresses))}
+    while awaited:
         listener.settimeout(max(deadline - time.monotonic(), 0.001))
         try:
             caller = listener.accept()[0]
         except TimeoutError:
-            cause = f"rank {min(missing)} announced itself, but did not connect in {_CONNECT_SECONDS} s"
+            cause = (
+                f"rank {min(awaited.values())} announced itself, but did not connect in {_CONNECT_SECONDS} s"
+            )
             raise HostError(f"Rank {rank} cannot join the job", cause=cause) from None
-        if (other := _greeting(caller, token)) in missing:
-            peers[other] = caller
+        if (given := _received(caller, len(next(iter(awaited))), _GREETING_SECONDS)) in awaited:
+            peers[other := awaited.pop(given)] = caller
+            caller.sendall(password(rank, other))
         else:
             caller.close()
+    for other in range(rank):
+        if _received(peers[other], len(expected := password(other, rank)), _CONNECT_SECONDS) != expected:
+            cause = f"rank {other} has ended, or another process answered in its place"
+            raise HostError(f"Rank {rank} cannot join the job", cause=cause)
     return peers
 
 
-def _greeting(caller: socket.socket, token: bytes) -> int:
-    caller.settimeout(_GREETING_SECONDS)
+def _received(peer: socket.socket, count: int, seconds: float) -> bytes:
+    peer.settimeout(seconds)
+    data = b""
     with suppress(OSError):
-        greeting = caller.recv(len(token) + _RANK_BYTES, socket.MSG_WAITALL)
-        if greeting[:-_RANK_BYTES] == token:
-            return int.from_bytes(greeting[-_RANK_BYTES:])
-    return -1
+        while len(data) < count and (part := peer.recv(count - len(data))):
+            data += part
+    return data
 
 
 class Mesh:

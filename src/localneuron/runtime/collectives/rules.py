@@ -2,13 +2,23 @@
 
 from collections.abc import Sequence
 
-from localneuron import settings
-from localneuron.errors import DeviceError, warn
+from localneuron import differences, settings
 from localneuron.hardware.instances import Topology
 from localneuron.runtime import instance
 from localneuron.runtime.collectives.calls import spans
 
 _DEVICES_IN_TORUS = (1, 4, 16)
+
+_REFUSED = differences.Refusal(
+    "The first collective refuses a number of workers, or a first core, that the manual does not list for the "
+    "instance, and several nodes without EFA. The wording is ours.",
+    "manual",
+)
+_DOUBTED = differences.PossibleRefusal(
+    "The manual gives no numbers of workers for `trn2.3xlarge`, for Trn2 with a logical core size of 1, or for "
+    "a node that is not full in a job of several.",
+    "manual",
+)
 
 
 def legal_counts() -> list[int]:
@@ -38,16 +48,16 @@ def check(cores: Sequence[int], world_size: int, option: str = "--nproc_per_node
             fix=f"Set {settings.RT_VISIBLE_CORES.name} to a range such as 0-{len(cores) - 1}.",
         )
     if len(cores) < world_size and here.topology is not Topology.TORUS:
-        cause = "it has no EFA, so on the device its ranks cannot reach those of another instance"
-        warn(
-            f"A job of several nodes runs here, but not on {here.name}",
+        cause = "it has no EFA, so its ranks cannot reach those of another instance"
+        _refuse(
+            f"A job of several nodes is not supported on {here.name}",
             cause=cause,
             fix="Use a 16-device size.",
         )
     elif len(cores) < min(world_size, counts[-1]):
-        warn(
+        _DOUBTED.warn(
             f"This node has {len(cores)} of the {counts[-1]} workers that a {here.name} takes",
-            cause="on the device, a job of several nodes must use every core of each",
+            cause="on the device, a job of several nodes may have to use every core of each",
             fix=f"Use {counts[-1]} workers on each node there.",
         )
 
@@ -56,6 +66,9 @@ def _refuse(text: str, cause: str, fix: str, is_sure: bool = True) -> None:
     here = instance.instance_type()
     # The manual gives Trn2's counts only for the full size with its default logical cores.
     is_documented = here.chip.core_version < 3 or (here.devices > 1 and instance.logical_nc_size() == 2)
-    if is_sure and is_documented and not settings.ANY_WORLD_SIZE.get():
-        raise DeviceError(text, cause=cause, fix=f"{fix} {settings.ANY_WORLD_SIZE.name}=1 runs it even so.")
-    warn(text, cause=cause, fix=fix)
+    if not (is_sure and is_documented):
+        _DOUBTED.warn(text, cause=cause, fix=fix)
+    elif settings.ANY_WORLD_SIZE.get():
+        _REFUSED.tolerate(text, cause=cause, fix=fix)
+    else:
+        _REFUSED.refuse(text, cause=cause, fix=f"{fix} {settings.ANY_WORLD_SIZE.name}=1 runs it even so.")

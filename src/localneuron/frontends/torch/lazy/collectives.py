@@ -6,10 +6,13 @@ step. So a result that one rank drops and another keeps does not part the ranks.
 
 from collections.abc import Callable, Sequence
 
+from localneuron import differences
 from localneuron.frontends.torch.lazy import recording
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node, reachable
 from localneuron.runtime.host.segments import Exchange
+
+differences.Matched("A graph with a collective also runs the step's earlier ones.", "real library")
 
 _unexecuted: list[Node] = []
 _exchange_for: Callable[[Sequence[Node]], Exchange] | None = None

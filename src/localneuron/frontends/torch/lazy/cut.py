@@ -7,6 +7,7 @@ import numpy as np
 
 from localneuron.compiler.program import Program
 from localneuron.errors import NotBuiltError
+from localneuron.frontends.torch.lazy import tally
 from localneuron.frontends.torch.lazy.collectives import keep_alive
 from localneuron.frontends.torch.lazy.data import DeviceData, upload
 from localneuron.frontends.torch.lazy.narrowing import held_types, inline_narrowed
@@ -89,6 +90,7 @@ class Cut:
 
 @lru_cache(maxsize=256)
 def _scalar(value: float, text: str, dtype: str) -> DeviceBuffer:
+    tally.counters["DeviceDataCacheMiss"] += 1
     return DeviceBuffer(TensorType((), dtype), xla.from_numpy(np.array(value, NUMPY_TYPES[dtype])))
 
 

@@ -10,7 +10,7 @@ import torch
 
 from localneuron import settings
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import recording, seeds, step
+from localneuron.frontends.torch.lazy import eager, recording, seeds, step
 from localneuron.frontends.torch.lazy.composites import KEPT_WHOLE, whole_kernel
 from localneuron.frontends.torch.lazy.dispatch import record
 from localneuron.frontends.torch.lazy.kernels import KERNELS
@@ -64,7 +64,7 @@ def install() -> tuple[torch.library.Library, ...]:
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)
     for op, kernel in KERNELS.items():
-        aten.impl(op, kernel, key)
+        aten.impl(op, eager.allocating(kernel) if op in eager.ALLOCATORS else kernel, key)
     # A fallback loses to a composite kernel, so those operators are claimed by name.
     own = {op.name() for op in KERNELS}
     for name in private.explicit_composites():

@@ -11,7 +11,7 @@ from localneuron.compiler import operators
 from localneuron.compiler.passes.legality import check, refuse
 from localneuron.errors import DeviceError, NotBuiltError, warn
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import fallback, fragments, live, recording, scalars, seeds, step
+from localneuron.frontends.torch.lazy import fallback, fragments, live, recording, scalars, seeds, step, tally
 from localneuron.frontends.torch.lazy.fragments import Argument, Fragment, Output
 from localneuron.frontends.torch.lazy.materialize import graph_of, value_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
@@ -58,7 +58,9 @@ def record(op: Op, *args: Any, **kwargs: Any) -> Any:
         return fallback.on_cpu(op, args, kwargs)
     if op in _ON_ONE_DEVICE:
         _check_devices(op, args)
+    started = tally.now()
     result = _record(op, *scalars.lifted(op, args, kwargs))
+    tally.lap("LazyTracing", started)
     if step.mode.is_eager:
         step.compute(leaves((result, args[:1] if result is None else ())))
     return result

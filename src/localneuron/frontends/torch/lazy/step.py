@@ -12,12 +12,12 @@ from torch import Tensor
 from localneuron import events, settings
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import collectives, live
+from localneuron.frontends.torch.lazy import collectives, donors, live, tally
 from localneuron.frontends.torch.lazy.cut import Cut
 from localneuron.frontends.torch.lazy.data import DeviceData, download
 from localneuron.frontends.torch.lazy.tensor import Cell, Leaf, cell, is_lazy, on_host
 from localneuron.graph.ir import Node, reachable
-from localneuron.runtime import jit
+from localneuron.runtime import jit, overlap
 
 
 @dataclass
@@ -131,15 +131,21 @@ def _execute(cells: Sequence[Cell], in_place: bool, may_overlap: bool = False) -
     cut = Cut(outputs)
     if earlier := collectives.take_earlier(cut.collectives):
         cut = Cut(outputs, earlier)
-    aliases = _aliases(cut, pending) if in_place else {}
+    aliases = donors.with_donors(_aliases(cut, pending) if in_place else {}, cut, in_place)
     exchange = collectives.exchange_for(cut.collectives)
     build = partial(cut.program, aliases)
-    results = jit.run(cut.signature(aliases), build, cut.inputs(), exchange, may_overlap)
+    signature, started = cut.signature(aliases), tally.now()
+    inputs, started = cut.inputs(), tally.lap("UnwrapXlaData", started)
+    overlap.wait()
+    tally.lap("DeviceLockWait", started)
+    results, started = jit.run(signature, build, inputs, exchange, may_overlap), tally.now()
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)
         for each in pending[node]:
             if each.value is node:  # Else another thread has written to it meanwhile.
                 each.value = data
+    tally.counters["CreateDataHandles"] += len(results)
+    tally.lap("WrapXlaData", started)
 
 
 def _aliases(cut: Cut, pending: dict[Node, list[Cell]]) -> dict[int, int]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type, to_numpy, type_of
-from localneuron.frontends.torch.lazy import live, views
+from localneuron.frontends.torch.lazy import live, tally, views
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import is_complex, itemsize
@@ -33,13 +33,20 @@ class Leaf(Node):
 class Cell:
     """The elements of one storage, in row-major order."""
 
-    __slots__ = ("__weakref__", "previous", "value")
+    __slots__ = ("__weakref__", "counters", "previous", "value")
 
     def __init__(self, value: Node) -> None:
         self.value = value
         self.previous: weakref.ref[Any] | None = None  # The device data that it last held.
+        self.counters = None
         if live.state.is_watching:
             live.touch(self)
+            self.counters = tally.counters
+            self.counters["CreateXlaTensor"] += 1
+
+    def __del__(self) -> None:
+        if self.counters is not None:
+            self.counters["DestroyXlaTensor"] += 1
 
     @property
     def base(self) -> "Cell":

@@ -1,10 +1,18 @@
 """`torch_xla.amp`: autocast by device, and a loss scaler that need not read its verdict on the host."""
 
+import inspect
 from typing import Any
 
 import torch
 
-from localneuron.frontends.torch.training import devices, steps, syncfree
+from localneuron import differences
+from localneuron.frontends.torch.training import devices, steps
+
+_ONLY_BF16 = differences.WrongResult(
+    "`torch_xla.amp.autocast` turns itself off for any `dtype` but bf16.",
+    "real library",
+    fix="Use dtype=torch.bfloat16.",
+)
 
 
 class autocast(torch.autocast):
@@ -15,12 +23,16 @@ class autocast(torch.autocast):
         dtype: torch.dtype | None = None,
         cache_enabled: bool = True,
     ) -> None:
-        devices.check(device)
-        super().__init__("xla", dtype or torch.bfloat16, enabled, cache_enabled)
+        devices.xla_device_hw(device)
+        if enabled and dtype not in (None, torch.bfloat16):
+            text = "In XLA:TPU autocast, but the target dtype is not supported. Disabling autocast."
+            _ONLY_BF16.report(text, cause=f"it takes only bf16, so nothing is cast to {dtype}")
+            enabled = False
+        super().__init__("xla", torch.bfloat16, enabled, cache_enabled)
 
 
 class GradScaler(torch.amp.GradScaler):
-    """With a `syncfree` optimizer, or with `use_zero_grad`, a step stays one graph."""
+    """With an optimizer whose `step` takes `found_inf`, or with `use_zero_grad`, a step stays one graph."""
 
     def __init__(
         self,
@@ -38,7 +50,7 @@ class GradScaler(torch.amp.GradScaler):
         self, optimizer: Any, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         found_inf: Any = sum(optimizer_state["found_inf_per_device"].values())
-        if isinstance(optimizer, syncfree.OPTIMIZERS):
+        if "found_inf" in inspect.signature(optimizer.step).parameters:
             return optimizer.step(*args, **kwargs | {"found_inf": found_inf})
         if not self.use_zero_grad:
             steps.mark_step()  # Else reading the verdict would compute the gradients, and the step again.

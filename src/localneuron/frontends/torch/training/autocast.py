@@ -6,9 +6,16 @@ from typing import Any
 
 import torch
 
+from localneuron import differences
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
+
+differences.Matched(
+    "`torch.autocast` follows torch-xla's lists under `xla`, and CUDA's under `cuda`.", "manual"
+)
+differences.Matched("The members of torch-xla's autocast lists.")
+differences.Harmless("`cache_enabled` of autocast has no effect on `xla`: the compiler merges equal casts.")
 
 LOWER_PRECISION = """
 _convolution addbmm addmm addmv addr baddbmm bmm conv1d conv2d conv3d conv_tbc conv_transpose1d

@@ -1,14 +1,33 @@
 """`_XLAC`: the few of torch-xla's native functions that other libraries call."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy.tensor import cell
-from localneuron.frontends.torch.training import steps
+from localneuron import differences
+from localneuron.frontends.torch import kernels, private
+from localneuron.frontends.torch.dtypes import element_type
+from localneuron.frontends.torch.lazy.tensor import cell, read
+from localneuron.frontends.torch.training import devices, steps, transfers
+from localneuron.graph import ops
+from localneuron.graph.attributes import DotDims
 
-_ir_debug = False
+differences.Harmless(
+    "`_XLAC._xla_sync_multi` always waits, and `_XLAC._set_ir_debug` has no effect: every operator keeps its "
+    "source line.",
+    "real library",
+)
+differences.Matched("`_XLAC._xla_set_mat_mul_precision` has no effect: the compiler follows `--auto-cast`.")
+
+
+@dataclass
+class _Remembered:
+    ir_debug: bool = False
+
+
+_remembered = _Remembered()
 
 
 def sync_multi(
@@ -26,11 +45,38 @@ def default_device() -> str:
     return str(private.DEVICE)
 
 
+def all_devices() -> list[str]:
+    return devices.xla_replication_devices()
+
+
+def tensors_from_aten(
+    tensors: Sequence[Tensor], devices: Sequence[str], shardings: None = None
+) -> list[Tensor]:
+    return [transfers.moved(*pair) for pair in zip(tensors, devices, strict=True)]
+
+
+def dot_general(
+    lhs: Tensor,
+    rhs: Tensor,
+    dimension_numbers: Sequence[Sequence[Sequence[int]]],
+    precision_config: object = None,
+    preferred_element_type: torch.dtype | None = None,
+) -> Tensor:
+    """`dimension_numbers` has the contracting dimensions of each side, and then any batch dimensions."""
+    contracting, batch = (tuple(map(tuple, pair)) or ((), ()) for pair in dimension_numbers)
+    dtype = preferred_element_type and element_type(preferred_element_type)
+    product = ops.dot_general(read(lhs), read(rhs), DotDims(*batch, *contracting), dtype)
+    return kernels.tensors_of([product], "xla::dot_general")[0]
+
+
 def set_ir_debug(enabled: bool) -> None:
-    """Only remembered: every operator keeps its source line anyway."""
-    global _ir_debug
-    _ir_debug = bool(enabled)
+    _remembered.ir_debug = bool(enabled)
 
 
 def get_ir_debug() -> bool:
-    return _ir_debug
+    return _remembered.ir_debug
+
+
+def set_mat_mul_precision(mat_mul_precision: str) -> None:
+    if mat_mul_precision.lower() not in ("default", "high", "highest"):
+        raise RuntimeError(f"Unknown precision: {mat_mul_precision}")

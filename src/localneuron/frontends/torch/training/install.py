@@ -5,12 +5,15 @@ import os
 import torch
 
 from localneuron import settings
-from localneuron.frontends.torch.training import devices, saving
+from localneuron.frontends.torch.training import clipping, devices, saving, steps
 from localneuron.frontends.torch.training.distributed import membership, process_group
 
 
 def install() -> None:
     os.environ.setdefault(settings.PJRT_DEVICE.name, devices.DEVICE_TYPE)
+    if settings.EAGER_MODE.get():
+        steps.eager_mode(True)
+    clipping.install()
     membership.install()
     process_group.install()
     torch.serialization.add_safe_globals([saving.TensorReference])

@@ -3,10 +3,23 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from localneuron import differences
+from localneuron.errors import note, user_source
 from localneuron.frontends.torch import unbuilt
 from localneuron.frontends.torch.training import devices as xla_devices
-from localneuron.frontends.torch.training import steps, transfers
+from localneuron.frontends.torch.training import profiler, steps, transfers
 from localneuron.frontends.torch.training.devices import Device
+
+_PREFETCH = differences.IgnoredOption(
+    "The loaders' prefetch sizes and thread count",
+    "A batch is read when it is asked for, so prefetched batches take no device memory.",
+)
+differences.Matched(
+    "`MpDeviceLoader` has no `dataset`, so accelerate's `save_state` fails after `prepare` of a loader. The "
+    "loaders' `batchdim` has no effect.",
+    "real library",
+)
+_STEP_END = "mark_step in parallel loader at step end"
 
 
 class ParallelLoader:
@@ -29,6 +42,8 @@ class ParallelLoader:
             raise ValueError(f"Each process has one device, but the loader got {len(devices)}")
         if batches_per_execution < 1:
             raise ValueError(f"batches_per_execution must be at least 1, got {batches_per_execution}")
+        if (loader_prefetch_size, device_prefetch_size, host_to_device_transfer_threads) != (16, 8, 1):
+            _PREFETCH.note("the loader's prefetching")
         xla_devices.check(devices[0])
         self._cpu_loader: Any = cpu_loader
         self._batches: Iterator[Any] = iter(cpu_loader)
@@ -42,7 +57,10 @@ class ParallelLoader:
         return len(self._cpu_loader)
 
     def next_item(self, device: Device) -> Any:
-        return transfers.to_device(next(self._batches), device)
+        return self.send_cpu_data_to_device([next(self._batches)], device)[0]
+
+    def send_cpu_data_to_device(self, batches: Any, device: Device) -> Any:
+        return transfers.send_cpu_data_to_device(batches, device)
 
     def close(self) -> None:
         self._batches = iter(())
@@ -61,12 +79,15 @@ class PerDeviceLoader:
 
     def __next__(self) -> Any:
         self._asked += 1
-        if self._asked % self._loader.batches_per_execution == 0:
-            steps.mark_step()
+        if profiler.get_tracer_marked_step():
+            profiler.set_tracer_marked_step(False)
+        elif self._asked >= self._loader.batches_per_execution:
+            self._asked = 0
+            steps.step_for(_STEP_END)
         try:
             return self._loader.next_item(self._device)
         except StopIteration:
-            steps.mark_step()
+            steps.step_for(_STEP_END)
             raise
 
     next = __next__
@@ -86,7 +107,9 @@ class MpDeviceLoader:
     def __len__(self) -> int:
         return len(self._loader)
 
-    @property
-    def dataset(self) -> Any:
-        """accelerate asks for it when it saves its state."""
-        return self._loader.dataset
+    def __getattr__(self, name: str) -> Any:
+        text = f"{type(self).__name__!r} object has no attribute {name!r}"
+        if name == "dataset":  # Libraries probe for it, so this is no finding in itself.
+            cause, fix = "torch-xla's loader has none", "Set loader.dataset = dataset on the prepared loader."
+            text += "\n" + note("The device would refuse this.", cause, fix, user_source())
+        raise AttributeError(text)

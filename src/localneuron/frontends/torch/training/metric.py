@@ -1,13 +1,12 @@
-"""One metric: its samples, and its entry in the report."""
+"""The entries of the metrics report."""
 
 import statistics
-from collections import deque
 
-Sample = tuple[float, float]  # When, and the value.
+from localneuron.frontends.torch.lazy.tally import Metric
 
-_SAMPLES_KEPT = 1024
 _PERCENTILES = 1, 5, 10, 20, 50, 80, 90, 95, 99
 _RUNTIME_PERCENTILES = 25, 50, 80, 90, 95, 99
+_DURATIONS = "Time", "LazyTracing", "TensorToData", "XlaData", "LockWait"  # The ends of their names.
 _TIME_UNITS = ("d", 86_400 * 10**9), ("h", 3_600 * 10**9), ("m", 60 * 10**9), ("s", 10**9), ("ms", 10**6)
 
 
@@ -31,35 +30,26 @@ def counter_text(name: str, value: int) -> str:
     return f"Counter: {name}\n  Value: {value}\n"
 
 
-class Metric:
-    def __init__(self, name: str) -> None:
-        self.name, self.count, self.total = name, 0, 0.0
-        self.samples: deque[Sample] = deque(maxlen=_SAMPLES_KEPT)
+def _shown(name: str, value: float) -> str:
+    if name.endswith(_DURATIONS) or name.startswith("Xrt"):
+        return time_text(value)
+    return bytes_text(value) if name.endswith("Data") else f"{value:.2f}"
 
-    def add(self, when: float, value: float) -> None:
-        self.count += 1
-        self.total += value
-        self.samples.append((when, value))
 
-    def _shown(self, value: float) -> str:
-        if self.name.endswith("Time") or self.name.startswith("Xrt"):
-            return time_text(value)
-        return bytes_text(value) if self.name.endswith("Data") else f"{value:.2f}"
-
-    def text(self) -> str:
-        """The runtime's metrics, `Xrt*`, have a layout of their own."""
-        values = sorted(value for _, value in self.samples)
-        span, is_runtimes = self.samples[-1][0] - self.samples[0][0], self.name.startswith("Xrt")
-        rows = {"TotalSamples": str(self.count), "Accumulator": self._shown(self.total)}
-        if is_runtimes:
-            rows["Mean"] = self._shown(statistics.fmean(values))
-            rows["StdDev"] = self._shown(statistics.pstdev(values))
-        elif span > 0:
-            rows["ValueRate"] = f"{self._shown(sum(values) / span)} / second"
-        if span > 0:
-            rows["Rate"] = f"{len(values) / span:g} / second"
-        rows["Percentiles"] = "; ".join(
-            f"{percent}%={self._shown(values[len(values) * percent // 100])}"
-            for percent in (_RUNTIME_PERCENTILES if is_runtimes else _PERCENTILES)
-        )
-        return f"Metric: {self.name}\n" + "".join(f"  {label}: {text}\n" for label, text in rows.items())
+def metric_text(name: str, metric: Metric) -> str:
+    """The runtime's metrics, `Xrt*`, have a layout of their own."""
+    samples, is_runtimes = tuple(metric.samples), name.startswith("Xrt")
+    values, span = sorted(value for _, value in samples), samples[-1][0] - samples[0][0]
+    rows = {"TotalSamples": str(metric.count), "Accumulator": _shown(name, metric.total)}
+    if is_runtimes:
+        rows["Mean"] = _shown(name, statistics.fmean(values))
+        rows["StdDev"] = _shown(name, statistics.pstdev(values))
+    elif span > 0:
+        rows["ValueRate"] = f"{_shown(name, sum(values) / span)} / second"
+    if span > 0:
+        rows["Rate"] = f"{len(values) / span:g} / second"
+    rows["Percentiles"] = "; ".join(
+        f"{percent}%={_shown(name, values[len(values) * percent // 100])}"
+        for percent in (_RUNTIME_PERCENTILES if is_runtimes else _PERCENTILES)
+    )
+    return f"Metric: {name}\n" + "".join(f"  {label}: {text}\n" for label, text in rows.items())

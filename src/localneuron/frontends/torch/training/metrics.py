@@ -1,40 +1,51 @@
 """`met`: what the process has compiled, executed and transferred, read from the device's events."""
 
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
-from localneuron import events
+from localneuron import differences, events
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import live
-from localneuron.frontends.torch.training.metric import Metric, Sample, counter_text
-from localneuron.runtime import overlap
+from localneuron.frontends.torch.lazy import eager, live, step, tally
+from localneuron.frontends.torch.training.metric import counter_text, metric_text
+from localneuron.runtime import jit, overlap
+
+differences.Harmless(
+    "Metrics are in host time, under their present and their older names. A view has no counter, and "
+    "`CreateXlaTensor` counts storages.",
+    "real library",
+)
 
 _NANOSECONDS = 1e9
 _SHORT_METRICS = "CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime"
 _SHORT_COUNTERS = "CachedCompile", "MarkStep"
 
-_metrics: dict[str, Metric] = {}
-_counters: Counter[str] = Counter()
+_metrics, _counters = tally.metrics, tally.counters
 _lock = threading.RLock()
+
+
+def _times(stage: str, seconds: float) -> dict[str, float]:
+    """Eager mode has metrics of its own."""
+    names = [f"EagerOp{stage}Time"] * step.mode.is_eager + [f"{stage}Time"] * (not eager.is_torch_xlas())
+    return dict.fromkeys([*names, f"Xrt{stage}"], seconds * _NANOSECONDS)
 
 
 def _samples(event: events.Event) -> dict[str, float]:
     """Under torch-xla's present names, and under the older ones that the Neuron manual shows."""
     match event:
         case events.Compile():
-            return dict.fromkeys(("CompileTime", "XrtCompile"), event.host_seconds * _NANOSECONDS)
+            aliases = len(found.program.aliases) if (found := jit.find(event.name)) else 0
+            return _times("Compile", event.host_seconds) | {"InputOutputAliasCount": aliases}
         case events.Execute():
-            return dict.fromkeys(("ExecuteTime", "XrtExecute"), event.host_seconds * _NANOSECONDS) | {
+            return _times("Execute", event.host_seconds) | {
                 "PredictedExecuteTime": event.predicted_seconds * _NANOSECONDS,
                 "TensorsGraphSize": event.operators,
             }
         case events.Collective():
             return {"CollectiveTime": event.host_seconds * _NANOSECONDS, "CollectiveData": event.nbytes}
         case events.Transfer(to_device=True):
-            names = ["TransferToDeviceTime", "TransferToServerTime"]
+            names = ["TransferToDeviceTime", "TransferToServerTime", "TensorToData", "LazyTracing"]
             return dict.fromkeys(names, event.host_seconds * _NANOSECONDS) | {"OutboundData": event.nbytes}
         case events.Transfer():
             names = ["TransferFromDeviceTime", "TransferFromServerTime", "XrtReadLiteral"]
@@ -42,27 +53,37 @@ def _samples(event: events.Event) -> dict[str, float]:
     return {}
 
 
-_COUNTED = {
-    events.Compile: "UncachedCompile",
-    events.Reuse: "CachedCompile",
-    events.Step: "MarkStep",
-    events.Transfer: "xla::_copy_from",
-}
+def _counted(event: events.Event) -> list[str]:
+    match event:
+        case events.Fallback():
+            return [event.operator]
+        case events.Compile():
+            return ["UncachedCompile", "CreateCompileHandles"]
+        case events.Reuse():
+            return ["CachedCompile"]
+        case events.Execute():
+            return ["ExecuteComputation"]
+        case events.Step():
+            return ["MarkStep"]
+        case events.Transfer(to_device=True):
+            return ["xla::_copy_from", "CreateDataHandles", *["DeviceDataCacheMiss"] * (not event.shape)]
+        case events.Transfer():
+            return ["xla::_copy_from"]
+    return []
 
 
 def _record(event: events.Event) -> None:
-    counter = event.operator if isinstance(event, events.Fallback) else _COUNTED.get(type(event))
-    now = time.time()
     with _lock:
-        if counter:
-            _counters[counter] += 1
+        _counters.update(_counted(event))
         for name, value in _samples(event).items():
-            if name not in _metrics:
-                _metrics[name] = Metric(name)
-            _metrics[name].add(now, float(value))
+            _metrics[name].add(float(value))
 
 
 events.subscribe(_record)
+
+
+def increment_counter(name: str, increment: int) -> None:
+    _counters[name] += increment
 
 
 def _settled() -> AbstractContextManager[bool]:
@@ -97,7 +118,7 @@ def metric_names() -> list[str]:
         return sorted(_metrics)
 
 
-def metric_data(name: str) -> tuple[int, float, tuple[Sample, ...]] | None:
+def metric_data(name: str) -> tuple[int, float, tuple[tally.Sample, ...]] | None:
     """The count, the sum, and the latest (time, value) pairs. Durations are in nanoseconds."""
     with _settled():
         metric = _metrics.get(name)
@@ -123,7 +144,7 @@ def clear_all() -> None:
 def _report(metrics: Iterable[str], counters: Iterable[str], last: Iterable[str] = ()) -> str:
     def metrics_text(names: Iterable[str]) -> str:
         with _settled():
-            return "".join(_metrics[name].text() for name in names if name in _metrics)
+            return "".join(metric_text(name, _metrics[name]) for name in names if name in _metrics)
 
     values = _all_counters()
     counted = "".join(counter_text(name, values[name]) for name in counters if name in values)

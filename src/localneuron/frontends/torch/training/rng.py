@@ -3,9 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from localneuron import differences
 from localneuron.frontends.torch.lazy import seeds
 from localneuron.frontends.torch.training import devices
 from localneuron.frontends.torch.training.devices import Device
+from localneuron.frontends.torch.training.refusals import DeviceTypeError
+
+_NEGATIVE = differences.Refusal(
+    "`torch_xla.manual_seed` refuses a negative seed.",
+    "real library",
+    fix="Use a seed from 0 up.",
+    raises=DeviceTypeError,
+)
+differences.Matched("`torch.manual_seed` does not seed the device's generator.", "real library")
+differences.Harmless(
+    "A seed gives other random numbers than on the device, from the same distributions.", "real library"
+)
 
 
 def get_rng_state(device: Device = None) -> int:
@@ -17,6 +30,12 @@ def get_rng_state(device: Device = None) -> int:
 def set_rng_state(seed: int, device: Device = None) -> None:
     devices.check(device)
     seeds.set_rng_state(seed)
+
+
+def manual_seed(seed: int, device: Device = None) -> None:
+    if seed < 0:
+        _NEGATIVE.refuse("_xla_set_rng_seed(): incompatible function arguments", cause=f"the seed is {seed}")
+    set_rng_state(seed, device)
 
 
 @contextmanager

@@ -6,21 +6,41 @@ from typing import Any
 
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy import step as lazy_step
-from localneuron.frontends.torch.training import closures
+from localneuron.frontends.torch.training import closures, world
+from localneuron.frontends.torch.training.debug import analysis, reports
 from localneuron.runtime import overlap
+
+_GRAPH_LIMIT = differences.Refusal(
+    "`torch_xla.compile` fails with `num_different_graphs_allowed`, as it does in torch-xla 2.7.0.",
+    "real library",
+    fix="Leave it out. localneuron check reports each recompile.",
+)
+differences.Harmless("`reset_scope` of `xm.mark_step` has no effect: graphs have no scopes.", "real library")
 
 _mode = lazy_step.mode
 
 
-def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
+def step_for(cause: str, name: str = "", wait: bool = False) -> None:
     """Execute everything pending as one graph, and then run the step closures."""
     if live.state.is_watching:
-        lazy_step.mark_step(wait)
+        with analysis.triggered_by(cause, name):
+            lazy_step.mark_step(wait)
         if wait:
             overlap.wait()
+        if world.is_master_ordinal():
+            reports.save_metrics()
         closures.run_waiting()
+
+
+def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
+    step_for("user mark_step", wait=wait)
+
+
+def sync(wait: bool = False) -> None:
+    mark_step(wait)
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
@@ -43,10 +63,10 @@ def is_eager_mode() -> bool:
 
 
 @contextmanager
-def eager_mode_context(enable: bool) -> Iterator[None]:
+def eager_mode_context(enable: bool) -> Iterator[bool]:
     outer, _mode.is_eager = _mode.is_eager, bool(enable)
     try:
-        yield
+        yield outer
     finally:
         _mode.is_eager = outer
 
@@ -60,24 +80,36 @@ def get_allow_execution() -> bool:
 
 
 @contextmanager
-def _own_graph(full_graph: bool) -> Iterator[None]:
-    mark_step()
-    allowed = get_allow_execution()
-    set_allow_execution(allowed and not full_graph)
-    try:
-        with eager_mode_context(False):
+def _own_graph(full_graph: bool, name: str, has_limit: bool) -> Iterator[None]:
+    if has_limit:
+        text = (
+            "module '_XLAC' has no attribute '_dynamic_shape_detector_set_max_num_different_graphs_allowed'"
+        )
+        _GRAPH_LIMIT.refuse(text, cause="torch-xla 2.7.0 lacks the function that this option calls")
+    with eager_mode_context(False):
+        cause = "torch_xla.compile clear the pending graph prior calling the target function"
+        step_for(cause, name and f"{name}_clear_pending")
+        allowed = get_allow_execution()
+        set_allow_execution(not full_graph)
+        try:
             yield
-    finally:
-        set_allow_execution(allowed)
-    mark_step()
+        finally:
+            set_allow_execution(allowed)
+            step_for("torch_xla.compile", name)
 
 
-def compile(f: Callable[..., Any] | None = None, full_graph: bool = False, name: str | None = None) -> Any:
+def compile(
+    f: Callable[..., Any] | None = None,
+    full_graph: bool = False,
+    name: str | None = None,
+    num_different_graphs_allowed: int | None = None,
+) -> Any:
     """Mark a step before and after each call of `f`, or around a `with` block.
 
-    With `full_graph`, anything that would cut the graph in between raises.
+    With `full_graph`, a graph break in between raises.
     """
-    block = _own_graph(full_graph)
+    name = name or getattr(f, "__name__", "")
+    block = _own_graph(full_graph, str(name), num_different_graphs_allowed is not None)
     return block if f is None else block(f)
 
 

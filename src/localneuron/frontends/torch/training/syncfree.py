@@ -78,6 +78,3 @@ class Adam(_Fused, torch.optim.Adam):
 
 class AdamW(_Fused, torch.optim.AdamW):
     pass
-
-
-OPTIMIZERS = SGD, Adam, AdamW

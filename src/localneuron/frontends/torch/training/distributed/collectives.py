@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.errors import DeviceError, NotBuiltError
+from localneuron import differences
 from localneuron.frontends.torch.lazy import collectives as recorded
 from localneuron.frontends.torch.lazy import live, step
 from localneuron.frontends.torch.lazy.tensor import read, wrap, write
@@ -20,6 +20,17 @@ _COMBINERS = {"sum": "add", "mul": "multiply", "and": "and", "or": "or", "min": 
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = _COMBINERS
 
 Tensors = Tensor | Sequence[Tensor]
+
+_ON_THE_CPU = differences.Refusal(
+    "Collectives refuse CPU tensors, and so `torch.distributed`'s `*_object` calls fail on the `xla` backend.",
+    "real library",
+    fix="Move the tensor with .to(device), or use xm.mesh_reduce for values on the host.",
+)
+_IN_TRACE = differences.NotBuilt(
+    "Collectives in `torch_neuronx.trace`, in `nrt_execute`, in a replayed snapshot or in a loop"
+)
+differences.Matched("With one worker, `xm.all_reduce` leaves out its `scale`.", "real library")
+differences.Matched("Narrow floats are reduced in fp32 and rounded once; the device may round at each hop.")
 
 
 def _combiner(reduce_type: str, tensors: Sequence[Tensor]) -> str:
@@ -47,10 +58,9 @@ def _listed(inputs: Tensors) -> list[Tensor]:
     tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     for tensor in tensors:
         if not devices.is_xla_tensor(tensor) and (devices.device_count() or world.world_size() > 1):
-            raise DeviceError(
+            raise _ON_THE_CPU.error(
                 f"Input tensor is not an XLA tensor: {tensor.type()}",
                 cause="collectives run on the device",
-                fix="Move the tensor with .to(device), or use xm.mesh_reduce for values on the host.",
             )
     return tensors
 
@@ -64,14 +74,22 @@ def _dimension(tensor: Tensor, dim: int, parts: int = 1) -> int:
 
 def _record(build: Callable[..., Node], *tensors: Tensor) -> list[Tensor]:
     if not live.state.is_watching:
-        raise NotBuiltError(
+        raise _IN_TRACE.error(
             "Collectives inside torch_neuronx.trace are not built", cause="a traced model runs on one core"
         )
     membership.member().check_rules()
-    results = [wrap(node) for node in recorded.record(build(*map(read, tensors)))]
+    return [wrap(node) for node in recorded.record(build(*map(read, tensors)))]
+
+
+def _finished(results: list[Tensor]) -> list[Tensor]:
+    """In eager mode, one call is one graph."""
     if step.mode.is_eager:
         step.compute(results)
     return results
+
+
+def _of_one(build: Callable[[Node], Node], tensor: Tensor) -> Tensor:
+    return _finished(_record(build, tensor))[0]
 
 
 def _scaled(tensor: Tensor, scale: float) -> Tensor:
@@ -109,7 +127,7 @@ def _in_buckets(build: Callable[..., Node], tensors: Sequence[Tensor], megabytes
     results: dict[int, Tensor] = {}
     for bucket in buckets(tensors, megabytes):
         results.update(zip(bucket, _record(build, *(tensors[i] for i in bucket)), strict=True))
-    return [results[position] for position in range(len(tensors))]
+    return _finished([results[position] for position in range(len(tensors))])
 
 
 def all_reduce(
@@ -131,20 +149,9 @@ def all_reduce(
 
 
 def all_gather(
-    value: Tensors, dim: int = 0, groups: Groups = None, output: Any = None, pin_layout: bool = True
+    inputs: Tensors, dim: int = 0, groups: Groups = None, output: Any = None, bucket_cap_mb: float = 0
 ) -> Any:
-    return all_gather_bucketized(value, dim, groups, output, bucket_cap_mb=0)
-
-
-def all_gather_bucketized(
-    input_list: Tensors,
-    dim: int = 0,
-    groups: Groups = None,
-    output: Any = None,
-    pin_layout: bool = False,
-    bucket_cap_mb: float = 160,
-) -> Any:
-    mesh, tensors = _even_mesh(groups), [torch.atleast_1d(x) for x in _listed(input_list)]
+    mesh, tensors = _even_mesh(groups), [torch.atleast_1d(x) for x in _listed(inputs)]
     dims = {_dimension(x, dim) for x in tensors}
     if world.world_size() == 1:
         results = [x.clone() for x in tensors]
@@ -154,7 +161,7 @@ def all_gather_bucketized(
         results = _in_buckets(
             lambda *values: nodes.all_gather(values, min(dims), mesh), tensors, bucket_cap_mb
         )
-    return _delivered(results, input_list, output)
+    return _delivered(results, inputs, output)
 
 
 def reduce_scatter(
@@ -165,7 +172,6 @@ def reduce_scatter(
     shard_count: int,
     groups: Groups = None,
     output: Any = None,
-    pin_layout: bool = True,
 ) -> Any:
     tensors = [torch.atleast_1d(x) for x in _listed(input)]
     combiner, mesh = _combiner(reduce_type, tensors), _even_mesh(groups, "shard_count", shard_count)
@@ -174,38 +180,19 @@ def reduce_scatter(
         dim = _dimension(tensor, scatter_dim, len(mesh[0]))
         if world.world_size() == 1:
             return tensor.clone()
-        return _record(lambda x: nodes.reduce_scatter(combiner, x, dim, mesh), tensor)[0]
+        return _of_one(lambda x: nodes.reduce_scatter(combiner, x, dim, mesh), tensor)
 
     return _delivered([_scaled(shard(x), scale) for x in tensors], input, output)
 
 
-def reduce_scatter_bucketized(
-    reduce_type: str,
-    input_list: Sequence[Tensor],
-    scale: float,
-    scatter_dim: int,
-    shard_count: int,
-    groups: Groups = None,
-    output: Any = None,
-    pin_layout: bool = False,
-    bucket_cap_mb: float = 160,
-) -> Any:
-    return reduce_scatter(reduce_type, input_list, scale, scatter_dim, shard_count, groups, output)
-
-
 def all_to_all(
-    value: Tensor,
-    split_dimension: int,
-    concat_dimension: int,
-    split_count: int,
-    groups: Groups = None,
-    pin_layout: bool = True,
+    value: Tensor, split_dimension: int, concat_dimension: int, split_count: int, groups: Groups = None
 ) -> Tensor:
     tensor, mesh = torch.atleast_1d(*_listed(value)), _even_mesh(groups, "split_count", split_count)
     split, concat = _dimension(tensor, split_dimension, len(mesh[0])), _dimension(tensor, concat_dimension)
     if world.world_size() == 1:
         return tensor.clone()
-    return _record(lambda x: nodes.all_to_all(x, split, concat, mesh), tensor)[0]
+    return _of_one(lambda x: nodes.all_to_all(x, split, concat, mesh), tensor)
 
 
 def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
@@ -217,7 +204,7 @@ def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
         raise ValueError(f"No rank may be a source twice, nor a target twice, got {pairs}")
     if not pairs or len(ranks) == 1:
         return tensor.clone() if pairs else torch.zeros_like(tensor)
-    return _record(lambda x: nodes.permute(x, pairs), tensor)[0]
+    return _of_one(lambda x: nodes.permute(x, pairs), tensor)
 
 
 def collective_broadcast(
@@ -232,8 +219,7 @@ def collective_broadcast(
     first = ranks.index(root_ordinal)
     mesh = [[*group[first:], *group[:first]] for group in world.mesh(groups)]
     for tensor in _listed(tensors):
-        (result,) = _record(lambda x: nodes.broadcast(x, mesh), tensor)
-        write(tensor, read(result))
+        write(tensor, read(_of_one(lambda x: nodes.broadcast(x, mesh), tensor)))
 
 
 def own_part(tensor: Tensor, position: int, count: int) -> Tensor:

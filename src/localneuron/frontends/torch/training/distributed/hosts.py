@@ -1,14 +1,30 @@
 """What the workers tell each other outside any graph. It needs no device, so it works in a trial run too."""
 
 import io
+import pickle
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO
 
 import torch
 
+from localneuron import differences, settings
+from localneuron.errors import HostError
 from localneuron.frontends.torch.training import steps, transfers, world
 from localneuron.frontends.torch.training.distributed import membership
+from localneuron.frontends.torch.training.refusals import DeviceUnpicklingError
+
+_NO_WEIGHTS = differences.Refusal(
+    "`xm.mesh_reduce` takes only what `torch.load` reads by default, so no NumPy value and no class of yours.",
+    "real library",
+    fix="Send tensors and Python's plain values, or name the class to torch.serialization.add_safe_globals.",
+    raises=DeviceUnpicklingError,
+)
+differences.Matched(
+    "The `tag` of `xm.rendezvous` and `xm.mesh_reduce` is never compared. A hang's report shows it.",
+    "real library",
+)
 
 
 def rendezvous(tag: str, payload: bytes = b"", replicas: Iterable[int] = ()) -> list[bytes]:
@@ -18,15 +34,58 @@ def rendezvous(tag: str, payload: bytes = b"", replicas: Iterable[int] = ()) -> 
     if not isinstance(payload, bytes):
         raise TypeError(f"`payload` must be bytes, not {type(payload)}")
     steps.mark_step()
-    return membership.member().rendezvous(tag, payload) if world.world_size() > 1 else [payload]
+    return _gather(tag, payload, world.group())
+
+
+def xla_rendezvous(
+    payload: bytes = b"", ordinals: Iterable[int] | None = None, tag: str | None = None
+) -> Any:
+    return rendezvous(tag or "", payload, ordinals or ())
+
+
+def _gather(tag: str, payload: bytes, ranks: Sequence[int]) -> list[bytes]:
+    return membership.member().gather(tag, payload, tuple(ranks)) if len(ranks) > 1 else [payload]
+
+
+def _saved(value: Any) -> bytes:
+    torch.save(value, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _loaded(payload: bytes, allows_code: bool) -> Any:
+    """`allows_code`, or PyTorch's own variables, count only among ranks that have proved who they are."""
+    if world.world_size() == 1 or membership.member().is_proven:
+        return torch.load(io.BytesIO(payload), **({"weights_only": False} if allows_code else {}))
+    try:
+        return torch.load(io.BytesIO(payload), weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise HostError(
+            f"Another rank sent {_culprit(error)}, and unpickling that could run any code",
+            cause="the ranks share no secret, so none has proved that it belongs to this job",
+            fix=f"Set {settings.JOB_SECRET.name} to the same random text on every node.",
+        ) from None
+
+
+def _culprit(error: pickle.UnpicklingError) -> str:
+    named = re.search(r"GLOBAL (\S+)", str(error))
+    return named[1] if named else "an object"
+
+
+def gather_objects(tag: str, value: Any, ranks: Sequence[int]) -> list[Any]:
+    """The values of `ranks`, which ascend. No step is marked."""
+    return [_loaded(payload, allows_code=True) for payload in _gather(tag, _saved(value), ranks)]
 
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
     """`reduce_fn` of a list of every worker's `data`, whose tensors arrive on the CPU."""
-    stream = io.BytesIO()
-    torch.save(transfers.to_cpu(data), stream)
-    payloads = rendezvous(tag, stream.getvalue())
-    return reduce_fn([torch.load(io.BytesIO(payload), weights_only=False) for payload in payloads])
+    payloads = rendezvous(tag, _saved(transfers.maybe_convert_to_cpu(data)))
+    try:
+        values = [_loaded(payload, allows_code=False) for payload in payloads]
+    except pickle.UnpicklingError as error:
+        cause = f"torch-xla reads each rank's data with torch.load, which does not allow {_culprit(error)}"
+        _NO_WEIGHTS.refuse("Weights only load failed.", cause=cause)
+        values = [_loaded(payload, allows_code=True) for payload in payloads]
+    return reduce_fn(values)
 
 
 def do_on_ordinals(
@@ -34,7 +93,7 @@ def do_on_ordinals(
 ) -> Any:
     """Call `target` with CPU copies of `data` on these ranks. The others only compute it."""
     is_chosen = world.global_ordinal() in ordinals
-    data = transfers.to_cpu(data, convert=is_chosen)
+    data = transfers.maybe_convert_to_cpu(data, convert=is_chosen)
     result = target(*data) if is_chosen else None
     rendezvous("torch_xla.core.xla_model.do_on_ordinals")
     return result

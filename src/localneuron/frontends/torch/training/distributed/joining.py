@@ -1,5 +1,6 @@
 """How the ranks of a job find each other: each leaves a card in a store, and reads the others'."""
 
+import hmac
 import json
 import os
 import secrets
@@ -8,13 +9,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from localneuron import network, settings
 from localneuron.errors import DeviceError, HostError, SettingError, warn
-from localneuron.frontends.torch.training.distributed import roll_call
+from localneuron.frontends.torch.training.distributed import roll_call, trust
 from localneuron.network import LOOPBACK
 from localneuron.runtime import instance
 from localneuron.runtime.buffers import own_core
@@ -38,13 +40,21 @@ class Card(NamedTuple):
     port: int
     instance: str
     core: int
-    token: str  # Rank 0's is the job's.
+    nonce: str  # New for each job, so that nothing from an earlier one can be replayed.
+    proof: str = ""
+
+    def signed(self, rank: int, secret: bytes) -> "Card":
+        return self._replace(proof=trust.proof(secret, rank, *self[:-1]).hex())
+
+    def is_signed(self, rank: int, secret: bytes) -> bool:
+        return hmac.compare_digest(repr(self).encode(), repr(self.signed(rank, secret)).encode())
 
 
 class Joined(NamedTuple):
     store: dist.Store
     cards: list[Card]
     mesh: mesh.Mesh
+    is_proven: bool  # Every rank has the same secret.
 
 
 def _launcher_address() -> Address | None:
@@ -148,7 +158,19 @@ def _disagreement(rank: int, size: int, other: int, card: Card) -> DeviceError:
     )
 
 
-def _swap_cards(store: dist.Store, rank: int, own: Card, wait: _Wait, place: str) -> list[Card]:
+def _stranger(rank: int, place: str) -> HostError:
+    return HostError(
+        f"A process that does not belong to this job came to {place} as rank {rank}",
+        cause="it does not have the job's secret",
+        fix=f"If it is yours, start every rank as one user, with the same {settings.HOME.name}, or give them "
+        f"all one {settings.JOB_SECRET.name}.",
+    )
+
+
+def _swap_cards(
+    store: dist.Store, rank: int, own: Card, wait: _Wait, place: str, required: bytes | None
+) -> list[Card]:
+    """`required` is the secret that every card must be signed with, if any."""
     size = own.world_size
     # One launch may run several scripts in turn, and each has cards of its own.
     turn = store.add(f"joins/{rank}", 1)
@@ -163,14 +185,20 @@ def _swap_cards(store: dist.Store, rank: int, own: Card, wait: _Wait, place: str
             lambda: [r for r in range(other, size) if r != rank and not store.check([f"card/{turn}/{r}"])],
             place,
         )
-        return Card(*json.loads(store.get(f"card/{turn}/{other}")))
+        try:
+            card = Card(*json.loads(store.get(f"card/{turn}/{other}")))
+        except (ValueError, TypeError):
+            raise _stranger(other, place) from None
+        if required and not card.is_signed(other, required):
+            raise _stranger(other, place)
+        return card
 
     # Rank 0 may take its store along when it finds fault with this card, so its own is read first.
     first = own if rank == 0 else read(0)
     store.set(f"card/{turn}/{rank}", json.dumps(own))
     cards = []
     for other in range(size):
-        cards.append(card := first if other == 0 else read(other))
+        cards.append(card := own if other == rank else first if other == 0 else read(other))
         if card.world_size != size:
             raise _disagreement(rank, size, other, card)
     return cards
@@ -184,21 +212,25 @@ def join() -> Joined:
     is_local, launcher = settings.local_worker().size == size, _launcher_address()
     default_host = LOOPBACK if is_local else settings.MASTER_ADDR.get() or LOOPBACK
     root = settings.RT_ROOT_COMM_ID.get() or launcher or (default_host, _ROOT_PORT)
-    place = f"{root[0]}:{root[1]}"
+    place, secret = f"{root[0]}:{root[1]}", trust.secret()
     try:
         wait = _Wait()
         store = wait.launcher if wait.launcher and root is launcher else _root_store(root, rank, size, wait)
         host = LOOPBACK if is_local else _own_host(root)
         with _listener((host, 0), size) as listener:
             node, port = f"{socket.gethostname()}/{instance.instance_id()}", listener.getsockname()[1]
-            own = Card(size, host, port, node, core.id, secrets.token_hex(16))
-            cards = _swap_cards(store, rank, own, wait, place)
+            own = Card(size, host, port, node, core.id, secrets.token_hex(16)).signed(rank, secret)
+            # Several nodes have a common secret only if the user gives them one, or one state folder.
+            required = secret if is_local or settings.JOB_SECRET.get() else None
+            cards = _swap_cards(store, rank, own, wait, place, required)
+            is_proven = all(card.is_signed(other, secret) for other, card in enumerate(cards))
+            key = trust.proof(secret if is_proven else b"", *cards)
             addresses = [(card.host, card.port) for card in cards]
-            peers = mesh.connect(rank, listener, addresses, cards[0].token.encode())
+            peers = mesh.connect(rank, listener, addresses, partial(trust.proof, key))
     except (dist.DistError, OSError) as error:
         raise HostError(
             f"Rank {rank} cannot join its job at {place}",
             cause=f"rank 0 has ended, or another program has that port: {str(error).splitlines()[0]}",
             fix=f"See rank 0's output, or set {settings.RT_ROOT_COMM_ID.name} to a free port.",
         ) from None
-    return Joined(store, cards, mesh.Mesh(peers))
+    return Joined(store, cards, mesh.Mesh(peers), is_proven)

@@ -7,11 +7,20 @@ from typing import Any
 
 import torch
 
-from localneuron import settings
-from localneuron.errors import DeviceError, DeviceValueError
+from localneuron import differences, settings
+from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.training import devices, world
 from localneuron.frontends.torch.training.distributed import spawning
 from localneuron.runtime import instance, state
+
+_NPROCS = differences.Refusal(
+    "`xmp.spawn` takes only 1 or None as `nprocs`.", "manual", raises=DeviceValueError
+)
+_TOO_LATE = differences.Refusal(
+    "`xmp.spawn` refuses to start once its process has used the device.", "real library"
+)
+differences.Matched("Under `torchrun`, `xmp.spawn` calls its function in the worker itself.")
+differences.Matched("`join` and `daemon` of `xmp.spawn` have no effect.", "real library")
 
 
 def _work(fn: Callable[..., Any], index: int, args: Sequence[Any]) -> None:
@@ -31,7 +40,7 @@ def spawn(
     if nprocs == 1:
         return _work(fn, 0, args)
     if nprocs is not None:
-        raise DeviceValueError(
+        raise _NPROCS.error(
             f"Unsupported nprocs ({nprocs}). Please use nprocs=1 or None (default). If None, spawn will use "
             "all available devices. Use the environment variable X_NUM_DEVICES (where X is the device type) "
             "to limit the number of devices used.",
@@ -41,7 +50,7 @@ def spawn(
     if torch.distributed.is_torchelastic_launched():
         return _work(fn, world.local_ordinal(), args)
     if devices.is_initialized():
-        raise DeviceError(
+        raise _TOO_LATE.error(
             "Runtime is already initialized. Do not use the XLA device before calling xmp.spawn.",
             cause="this process holds a core, which its workers would need",
             fix="Call xm.xla_device() only inside the function that is spawned.",

@@ -10,15 +10,14 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import FrameType
 
-import numpy as np
-
+from localneuron import events
 from localneuron.errors import HostError, user_source
 from localneuron.frontends.torch.lazy import collectives as recorded
 from localneuron.frontends.torch.training.distributed import joining
 from localneuron.frontends.torch.training.distributed.gloo import GlooChannel
 from localneuron.graph.ir import Node
 from localneuron.runtime.collectives import exchange, rules
-from localneuron.runtime.collectives.calls import line_of, of_rendezvous, spans
+from localneuron.runtime.collectives.calls import line_of
 from localneuron.runtime.collectives.hangs import Phase
 from localneuron.runtime.collectives.job import Job
 from localneuron.settings import RANK
@@ -29,10 +28,11 @@ _LONGEST_REASON = 200
 class Member:
     def __init__(self) -> None:
         joined = joining.join()
-        self.store, self._cards = joined.store, joined.cards
+        self.store, self._cards, self.is_proven = joined.store, joined.cards, joined.is_proven
         self.job = Job(RANK.get(), len(joined.cards), joined.mesh)
         self._channels: dict[tuple[int, ...], GlooChannel] = {}
-        self._is_legal = False
+        self._is_legal = self._is_graph_new = False
+        events.subscribe(self._on_event)
 
     def check_rules(self) -> None:
         """Workers that never exchange anything may be any number."""
@@ -46,23 +46,17 @@ class Member:
             self._channels[ranks] = GlooChannel(self.job, self._cards[self.job.rank].host, ranks)
         return self._channels[ranks]
 
-    def exchange_for(self, collectives: Sequence[Node]) -> exchange.GraphExchange:
-        return exchange.GraphExchange(self.job, self._channel, collectives)
+    def _on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Compile | events.Reuse):
+            self._is_graph_new = isinstance(event, events.Compile)
 
-    def rendezvous(self, tag: str, payload: bytes) -> list[bytes]:
-        self.check_rules()
-        return exchange.rendezvous(self.job, self._channel, tag, payload)
+    def exchange_for(self, collectives: Sequence[Node]) -> exchange.GraphExchange:
+        return exchange.GraphExchange(self.job, self._channel, collectives, lambda: self._is_graph_new)
 
     def gather(self, tag: str, payload: bytes, ranks: tuple[int, ...]) -> list[bytes]:
-        """A rendezvous of only `ranks`, which ascend. No payload may be empty."""
+        """A rendezvous of `ranks`, which ascend. Gives their payloads."""
         self.check_rules()
-        call = of_rendezvous(tag, self.job.size, user_source())._replace(group=spans(ranks))
-        with self.job.in_step():
-            sizes = [arrival.size for arrival in self.job.meet(call, ranks, size=len(payload))]
-            rows = np.empty((len(ranks), max(sizes)), np.uint8)
-            padded = np.frombuffer(bytearray(payload.ljust(max(sizes))), np.uint8)
-            self._channel(ranks).all_gather(rows.reshape(-1), padded)
-        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+        return exchange.gather(self.job, self._channel, tag, payload, ranks)
 
     def leave(self, error: BaseException | None) -> None:
         if error is None:

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from localneuron import settings
-from localneuron.errors import DeviceValueError, warn
+from localneuron import differences, settings
+from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.training import world
-from localneuron.frontends.torch.training.distributed import collectives, membership
+from localneuron.frontends.torch.training.distributed import collectives, membership, subgroups
+from localneuron.frontends.torch.training.refusals import DeviceAssertionError, DeviceNotImplementedError
 
 _REDUCTIONS = (
     (dist.ReduceOp.SUM, collectives.REDUCE_SUM),
@@ -25,18 +26,62 @@ _REDUCTIONS = (
 )
 _initialisations = itertools.count()
 
+_ABSENT = differences.Refusal(
+    "The `xla` backend has no `reduce`, `gather`, `scatter`, `send`, `recv`, `all_to_all` of lists or "
+    "`all_reduce_coalesced`.",
+    "real library",
+    fix="Use all_reduce, all_gather or reduce_scatter, or make a gloo group for CPU tensors.",
+    raises=DeviceNotImplementedError,
+)
+_REDUCTION = differences.Refusal(
+    "The `xla` backend has no `ReduceOp.AVG`.",
+    "real library",
+    fix="Sum, and divide by the group's size.",
+    raises=DeviceValueError,
+)
+_INTO_TENSOR = differences.Refusal(
+    "`dist.all_gather_into_tensor` fails on the `xla` backend of torch-xla 2.7.",
+    "real library",
+    fix="Use xm.all_gather, or dist.all_gather with a list.",
+)
+_SPLIT_SIZES = differences.Refusal(
+    "`dist.all_to_all_single` takes no split sizes on the `xla` backend.",
+    "real library",
+    fix="Leave them out, and pad the parts to one size.",
+    raises=DeviceAssertionError,
+)
+_IGNORES_GROUP = differences.DeviceFault(
+    "In a subgroup, torch-xla's `dist.broadcast` takes the root's place in the group for its global rank, and "
+    "its `dist.all_to_all_single` spans the world. Both give the right values here.",
+    "real library",
+    fix="Call xm.collective_broadcast with a global rank, or xm.all_to_all, and name the groups.",
+)
+_OTHER_WORLD = differences.Refusal(
+    "`init_process_group` refuses another rank or world size than the launcher's.", raises=DeviceValueError
+)
+_WRAPPER = differences.PossibleRefusal(
+    "DDP and FSDP run, though Neuron 2.24 does not support them. FSDP's shards keep their parameters' names.",
+    "manual",
+)
+differences.Harmless(
+    "A process group's `timeout` has no effect on the `xla` backend: a job ends by its ranks' states.",
+    "real library",
+)
+
 
 def _reduction(options: Any) -> str:
     wanted = getattr(options, "reduceOp", options or dist.ReduceOp.SUM)
     for op, name in _REDUCTIONS:
         if wanted == op:
             return name
-    raise ValueError(f"Invalid reduce op {getattr(wanted, 'op', wanted)}")
+    raise _REDUCTION.error(
+        f"Invalid reduce op {getattr(wanted, 'op', wanted)}", cause="XLA has no such reduction"
+    )
 
 
 def _absent(name: str) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"The xla backend has no {name}, on the device either")
+        raise _ABSENT.error(f"The xla backend has no {name}", cause="torch-xla does not implement it")
 
     return refuse
 
@@ -62,10 +107,11 @@ class ProcessGroupXla(dist.ProcessGroup):
     def allreduce(self, tensors: list[Tensor], options: Any = None) -> Any:  # type: ignore[override]
         return private.finished_work(collectives.all_reduce(_reduction(options), tensors, groups=self._mesh))
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
-
     def broadcast(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]
-        collectives.collective_broadcast(tensors, world.group(self._mesh)[options.rootRank], self._mesh)
+        if (root := world.group(self._mesh)[options.rootRank]) != options.rootRank:
+            cause = f"torch-xla sends from rank {options.rootRank}, and not from rank {root}"
+            _IGNORES_GROUP.report("On the device, this broadcast may give zeros or wrong values", cause=cause)
+        collectives.collective_broadcast(tensors, root, self._mesh)
         return private.finished_work(tensors)
 
     @torch.no_grad()
@@ -82,13 +128,19 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     @torch.no_grad()
     def all_gather_single(self, output: Tensor, tensor: Tensor, options: Any = None) -> Any:
+        cause = "torch-xla takes the output tensor for a list of lists"
+        _INTO_TENSOR.refuse("output with shape [] doesn't match the broadcast shape", cause=cause)
         gathered = collectives.all_gather(tensor, groups=self._mesh)
         return private.finished_work([output.copy_(gathered.reshape(output.shape))])
 
+    allgather_coalesced = allgather  # type: ignore[assignment]
+
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], options: Any = None) -> Any:  # type: ignore[override]
         for output, parts in zip(outputs, inputs, strict=True):
-            self.reduce_scatter_single(output, torch.stack(parts), options)
+            self.reduce_scatter_single(output, torch.cat(parts), options)
         return private.finished_work(outputs)
+
+    reduce_scatter_coalesced = reduce_scatter
 
     @torch.no_grad()
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, options: Any = None) -> Any:
@@ -104,8 +156,12 @@ class ProcessGroupXla(dist.ProcessGroup):
         input_split_sizes: Sequence[int],
         options: Any = None,
     ) -> Any:
-        if len({*output_split_sizes, *input_split_sizes}) > 1:
-            _absent("all_to_all_single with uneven splits")()
+        if output_split_sizes or input_split_sizes:
+            text = "XLA doesn't support specifying non-empty output_split_sizes and input_split_sizes"
+            raise _SPLIT_SIZES.error(text, cause="every rank gets an equal part")
+        if self.size() < world.world_size():
+            cause = "torch-xla exchanges among all ranks, whatever the group"
+            _IGNORES_GROUP.report("On the device, this all-to-all gives wrong values", cause=cause)
         exchanged = collectives.all_to_all(tensor, 0, 0, self.size(), self._mesh)
         return private.finished_work([output.copy_(exchanged)])
 
@@ -118,6 +174,8 @@ class ProcessGroupXla(dist.ProcessGroup):
         """It waits for nobody, as in the SDK. `xm.rendezvous` does."""
         return private.finished_work([])
 
+    allreduce_coalesced = _absent("all_reduce_coalesced")
+    monitored_barrier = _absent("monitored_barrier")
     reduce = _absent("reduce")
     gather = _absent("gather")
     scatter = _absent("scatter")
@@ -128,21 +186,16 @@ class ProcessGroupXla(dist.ProcessGroup):
 
 def _create(options: Any, pg_options: Any) -> ProcessGroupXla:
     group = ProcessGroupXla(options.store, options.group_rank, options.group_size, options.timeout)
-    ranks = list(options.global_ranks_in_group)
-    if not ranks:
+    if ranks := list(options.global_ranks_in_group):
+        group._mesh = subgroups.mesh_for(ranks, pg_options)
+    else:
         _join_world(options.group_rank, options.group_size)
-    if isinstance(pg_options, dict):
-        group._mesh = pg_options.get("xla_pg_options", {}).get("mesh", [])
-    if not group._mesh and 0 < len(ranks) < world.world_size():
-        group._mesh = _mesh_around(ranks)
-    if ranks and sorted(world.group(group._mesh)) != sorted(ranks):
-        raise ValueError(f"The mesh {group._mesh} does not hold this group's ranks, {ranks}")
     return group
 
 
 def _join_world(rank: int, size: int) -> None:
     if (rank, size) != (world.global_ordinal(), world.world_size()):
-        raise DeviceValueError(
+        raise _OTHER_WORLD.error(
             "The process group and the runtime disagree on the world size or the rank",
             cause=f"init_process_group has rank {rank} of {size}, but {settings.RANK.name} is "
             f"{world.global_ordinal()} and {settings.WORLD_SIZE.name} is {world.world_size()}",
@@ -150,18 +203,6 @@ def _join_world(rank: int, size: int) -> None:
         )
     if size > 1:
         membership.member()
-
-
-def _mesh_around(ranks: list[int]) -> list[list[int]]:
-    """The groups of the same pattern as `ranks`, so that their members record one graph."""
-    size, count = world.world_size(), len(ranks)
-    stride = ranks[1] - ranks[0] if count > 1 else 1
-    starts = (rank for rank in range(size) if stride > 0 and rank // stride % count == 0)
-    mesh = [list(range(start, start + count * stride, stride)) for start in starts]
-    if ranks in mesh and len(mesh) * count == size:
-        return mesh
-    others = [rank for rank in range(size) if rank not in ranks]
-    return [ranks, *(others[start : start + count] for start in range(0, len(others), count))]
 
 
 def _rendezvous(url: str, **kwargs: Any) -> Iterator[tuple[dist.Store, int, int]]:
@@ -175,7 +216,7 @@ def _rendezvous(url: str, **kwargs: Any) -> Iterator[tuple[dist.Store, int, int]
 
 def warn_of_wrapper(name: str, instead: str) -> None:
     cause = "it runs here, but the release notes list it as unsupported on the device"
-    warn(f"Neuron 2.24 does not support {name}", cause=cause, fix=f"Use {instead}.")
+    _WRAPPER.warn(f"Neuron 2.24 does not support {name}", cause=cause, fix=f"Use {instead}.")
 
 
 def _with_warning(construct: Callable[..., None]) -> Callable[..., None]:
@@ -193,5 +234,6 @@ def install() -> None:
     dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla"])
     for scheme in ("xla", "pjrt"):
         dist.register_rendezvous_handler(scheme, _rendezvous)
+    dist.new_group = subgroups.new_xla_process_group  # type: ignore[assignment]
     wrapper: Any = torch.nn.parallel.DistributedDataParallel
     wrapper.__init__ = _with_warning(wrapper.__init__)

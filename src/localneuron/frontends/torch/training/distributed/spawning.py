@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import sys
 import traceback
@@ -54,8 +55,9 @@ def _portable(error: BaseException) -> BaseException:
 
 
 def _variables(count: int, master: int, root: int) -> dict[str, str]:
-    """What torchrun would set, where the user has set nothing."""
+    """A new secret and what torchrun would set, where the user has set nothing."""
     defaults = {
+        settings.JOB_SECRET.name: secrets.token_hex(32),
         settings.MASTER_ADDR.name: LOOPBACK,
         settings.MASTER_PORT.name: str(master),
         settings.RT_ROOT_COMM_ID.name: f"{LOOPBACK}:{root}",

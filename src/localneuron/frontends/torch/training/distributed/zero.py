@@ -10,12 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.frontends.torch.training import steps, world
 from localneuron.frontends.torch.training.distributed import collectives
 from localneuron.frontends.torch.training.world import Groups
 
 ParameterGroups = list[dict[str, Any]]
 Scheme = Sequence[dict[str, Any]] | None  # Levels of sharding, each with a group, its size and a scale.
+
+_UNMERGED = differences.IgnoredOption(
+    "ZeRO-1's `bucket_cap_mb_reduce_scatter`", "Each gradient gets a reduce-scatter of its own."
+)
 
 
 def _parameters(groups: ParameterGroups) -> Iterator[Tensor]:
@@ -43,6 +48,8 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         higher_cc_precision: bool = False,
         **defaults: Any,
     ) -> None:
+        if bucket_cap_mb_reduce_scatter:
+            _UNMERGED.note("bucket_cap_mb_reduce_scatter")
         self.inited = False
         super().__init__(params, defaults)
         self.optimizer_class, self.optimizer_dtype = optimizer_class, optimizer_dtype or torch.float32
@@ -55,6 +62,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         self._grad_norm_groups = grad_norm_groups
         self._grad_norm: Tensor | None = None
         self._accumulated: dict[Tensor, Tensor] = {}
+        self._hooks: list[Any] = []
         if not lazy_init:
             self.init_zero()
 
@@ -78,11 +86,22 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         self.local_world_size, self.local_rank = len(ranks), ranks.index(self.global_rank)
         self.base_optimizer = self.optimizer_class(self._shard_parameters(), **self.defaults)
         self._sync_param_groups(self.base_optimizer.param_groups, self.param_groups)
+        self.remove_hooks()
         if self.use_grad_acc_hook:
             for parameter in _parameters(self.param_groups):
                 if parameter.requires_grad:
-                    parameter.register_post_accumulate_grad_hook(self._accumulate)
+                    self._hooks.append(parameter.register_post_accumulate_grad_hook(self._accumulate))
         self.inited = True
+
+    def remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def get_shape_info(self) -> dict[int, torch.Size]:
+        return {index: parameter.shape for index, parameter in enumerate(_parameters(self.param_groups))}
+
+    def allgather_weights_and_update_full_parameter(self, sharding_scheme: Scheme = None) -> None:
+        self._update_parameters(sharding_scheme)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.inited:
@@ -164,7 +183,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         for level in reversed(self._levels(sharding_scheme)):
             groups, cap = level["sharding_group"], self.bucket_cap_mb_all_gather
             if cap:
-                parts = collectives.all_gather_bucketized(parts, groups=groups, bucket_cap_mb=cap)
+                parts = collectives.all_gather(parts, groups=groups, bucket_cap_mb=cap)
             else:
                 parts = [collectives.all_gather(part, groups=groups) for part in parts]
         for (parameter, _), rows in zip(trained, parts, strict=True):
@@ -190,7 +209,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         state["base_state"] = self.base_optimizer.state_dict()["state"]
-        state["shape_info"] = {i: parameter.shape for i, (parameter, _) in enumerate(self._pairs())}
+        state["shape_info"] = self.get_shape_info()
         if self.save_master_weights:
             state["sharded_master_weights"] = {i: shard.data for i, (_, shard) in enumerate(self._pairs())}
         return state

@@ -12,6 +12,12 @@ def always_wrap_policy(*args: Any, **kwargs: Any) -> bool:
     return True
 
 
+def lambda_auto_wrap_policy(
+    module: nn.Module, recurse: bool, unwrapped_params: int, lambda_fn: Callable[[nn.Module], bool]
+) -> bool:
+    return recurse or lambda_fn(module)
+
+
 def transformer_auto_wrap_policy(
     module: nn.Module, recurse: bool, unwrapped_params: int, transformer_layer_cls: Collection[type]
 ) -> bool:

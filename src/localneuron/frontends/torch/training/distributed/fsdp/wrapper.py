@@ -2,20 +2,46 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from localneuron import differences
+from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.training import nested, steps, world
 from localneuron.frontends.torch.training.distributed import collectives
 from localneuron.frontends.torch.training.distributed.fsdp import checkpoints, policies
 from localneuron.frontends.torch.training.distributed.fsdp.shards import Layout, Place, Shard
 from localneuron.frontends.torch.training.distributed.process_group import warn_of_wrapper
+from localneuron.frontends.torch.training.refusals import DeviceTypeError
 from localneuron.frontends.torch.training.world import Groups
 
 _TAKEN = "_is_sharded"
+
+_NO_FORWARD = differences.Refusal(
+    "FSDP refuses a module without a `forward`, such as `nn.ModuleList`.",
+    "real library",
+    fix="Wrap its items.",
+)
+_NO_FP32 = differences.Refusal(
+    "FSDP takes only fp32 parameters.",
+    "real library",
+    fix="Keep the model in fp32, and pass compute_dtype.",
+    raises=DeviceTypeError,
+)
+_NO_PLACE = differences.Refusal(
+    "FSDP's `sharding_groups` needs `sharding_rank` and `sharding_world_size`.",
+    "real library",
+    raises=DeviceValueError,
+)
+_SCHEDULING = differences.IgnoredOption(
+    "FSDP's `optimization_barrier_in_*`, `reduce_scatter_bucket_size_mb`, `coalesce_all_gather_ops` and `no_sync`",
+    "Each shard has collectives of its own in every pass, which are never merged or moved.",
+)
+_DEBUGGING = differences.NotBuilt("FSDP's `_debug_*` options, and its `set_gradient_divide_factors`")
 
 
 def _own_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -60,14 +86,29 @@ class XlaFullyShardedDataParallel(nn.Module):
         sharding_world_size: int | None = None,
         shard_param_on_dim_0: bool = False,
         pin_layout_in_collective_ops: bool = True,
+        reduce_scatter_bucket_size_mb: int | None = 0,
         coalesce_all_gather_ops: bool = False,
         auto_wrap_policy: policies.Policy | None = None,
         auto_wrapper_callable: Callable[..., nn.Module] | None = None,
         param_init_fn: Callable[[nn.Module], None] | None = None,
         _shard_size_multiple: int = 128,
+        _use_xla_patched_linear: bool = True,
+        **debugging: Any,
     ) -> None:
         if isinstance(module, XlaFullyShardedDataParallel):
             raise RuntimeError("This module is wrapped in FSDP already")
+        _check(module, debugging)
+        if sharding_groups and None in (sharding_rank, sharding_world_size):
+            text = "sharding_rank and sharding_world_size must be provided when sharding_groups is specified"
+            _NO_PLACE.refuse(text, cause="torch-xla does not work them out")
+        unusual = {
+            "optimization_barrier_in_forward": not optimization_barrier_in_forward,
+            "optimization_barrier_in_backward": not optimization_barrier_in_backward,
+            "reduce_scatter_bucket_size_mb": reduce_scatter_bucket_size_mb,
+            "coalesce_all_gather_ops": coalesce_all_gather_ops,
+        }
+        for name in filter(unusual.get, unusual):
+            _SCHEDULING.note(name)
         super().__init__()
         warn_of_wrapper("FSDP", "ZeroRedundancyOptimizer")
         ranks = world.group(sharding_groups)
@@ -81,7 +122,10 @@ class XlaFullyShardedDataParallel(nn.Module):
                 "compute_dtype": compute_dtype,
                 "buffer_dtype": buffer_dtype,
                 "fp32_reduce_scatter": fp32_reduce_scatter,
+                "execute_sharding_on_init": execute_sharding_on_init,
                 "sharding_groups": sharding_groups,
+                "sharding_rank": sharding_rank,
+                "sharding_world_size": sharding_world_size,
                 "shard_param_on_dim_0": shard_param_on_dim_0,
                 "param_init_fn": param_init_fn,
                 "_shard_size_multiple": _shard_size_multiple,
@@ -106,6 +150,8 @@ class XlaFullyShardedDataParallel(nn.Module):
         self._shards = self._shard(
             layout, flatten_parameters, shard_param_on_dim_0 and not flatten_parameters
         )
+        if execute_sharding_on_init:
+            steps.mark_step()
 
     @property
     def _wrapped(self) -> nn.Module:
@@ -133,9 +179,7 @@ class XlaFullyShardedDataParallel(nn.Module):
         self, initialise: Callable[[nn.Module], None] | None, buffer_dtype: torch.dtype | None
     ) -> None:
         if any(parameter.is_meta for parameter in self._wrapped.parameters()):
-            if initialise is None:
-                raise ValueError("The module has parameters on the meta device: pass param_init_fn")
-            initialise(self._wrapped)
+            (initialise or _reset)(self._wrapped)
         for _, owner in _own_modules(self._wrapped):
             for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(
@@ -152,6 +196,10 @@ class XlaFullyShardedDataParallel(nn.Module):
                 if getattr(parameter, _TAKEN, False):
                     raise ValueError(
                         f"{path}{name} is tied to a parameter in another FSDP wrapper: wrap them together"
+                    )
+                if parameter.dtype != torch.float32:
+                    _NO_FP32.refuse(
+                        "only fp32 parameters are supported", cause=f"{path}{name} is {parameter.dtype}"
                     )
                 places.setdefault(parameter, []).append(Place(owner, name, f"{path}{name}"))
         units: dict[Any, list[tuple[Tensor, list[Place]]]] = {}
@@ -209,6 +257,24 @@ class XlaFullyShardedDataParallel(nn.Module):
         if self._marks_step:
             steps.mark_step()
 
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients are averaged after each pass even so, which gives the same sum."""
+        _SCHEDULING.note("no_sync")
+        yield
+
+    def set_gradient_divide_factors(self, pre: float, post: float, recursive: bool) -> None:
+        raise _DEBUGGING.error(
+            "set_gradient_divide_factors is not built", cause="gradients are always averaged"
+        )
+
+    @property
+    def params_with_grad(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.grad is not None]
+
+    def get_original_names_and_sharded_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        return [(checkpoints.plain_name(name), shard) for name, shard in self.named_parameters()]
+
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0, groups: Groups = None) -> Tensor:
         """By the norm of the whole model's gradient, which it returns."""
@@ -237,6 +303,27 @@ class XlaFullyShardedDataParallel(nn.Module):
             "rank": self.rank,
             "shards": shards,
         }
+
+
+def _check(module: nn.Module, debugging: dict[str, Any]) -> None:
+    if getattr(module.forward, "__func__", None) is nn.Module.forward:
+        text = "The module wrapped by FSDP *must define a `forward` method"
+        raise _NO_FORWARD.error(text, cause=f"{type(module).__name__} has none")
+    for name, value in debugging.items():
+        if not name.startswith("_debug_"):
+            raise TypeError(f"XlaFullyShardedDataParallel() got an unexpected keyword argument {name!r}")
+        if value is True:
+            raise _DEBUGGING.error(
+                f"FSDP's {name} is not built", cause="it serves torch-xla's own developers"
+            )
+
+
+def _reset(module: nn.Module) -> None:
+    """Give a module from the meta device its first values. Inner wrappers have theirs already."""
+    for _, owner in _own_modules(module):
+        owner.to_empty(device="cpu", recurse=False)
+    with torch.no_grad():
+        module.reset_parameters()  # type: ignore[operator]
 
 
 def _is_float(value: Any) -> bool:

@@ -1,0 +1,73 @@
+"""Buffer donation: a script gives up a tensor, so that a result of the next graph can take its memory."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from localneuron.frontends.torch.lazy import tally
+from localneuron.frontends.torch.lazy.cut import Cut
+from localneuron.frontends.torch.lazy.data import DeviceData
+from localneuron.frontends.torch.lazy.tensor import Leaf, cell
+
+
+@dataclass
+class _Donation:
+    donors: weakref.WeakSet[DeviceData] = field(default_factory=weakref.WeakSet)
+    is_outside_steps: bool = False  # Otherwise only a step takes a donor's memory.
+
+
+_donation = _Donation()
+
+
+def set_buffer_donation(tensor: Tensor, should_donate: bool) -> bool:
+    """False if the tensor is pending, and so has no memory to give."""
+    data = cell(tensor).base.value
+    if isinstance(data, DeviceData):
+        (_donation.donors.add if should_donate else _donation.donors.discard)(data)
+        tally.counters["XlaSetBufferDonation"] += 1
+    return isinstance(data, DeviceData)
+
+
+def get_buffer_donation(tensor: Tensor) -> bool:
+    return cell(tensor).base.value in _donation.donors
+
+
+def has_no_data(tensor: Tensor) -> bool:
+    """Whether it is a placeholder, or a donor whose memory has been taken."""
+    data = cell(tensor).base.value
+    if isinstance(data, DeviceData):
+        return data.buffer.array is not None and data.buffer.array.is_deleted()
+    return isinstance(data, Leaf) and data.data.is_meta
+
+
+def allow_outside_steps(enabled: bool) -> None:
+    _donation.is_outside_steps = bool(enabled)
+
+
+def is_allowed_outside_steps() -> bool:
+    return _donation.is_outside_steps
+
+
+@contextmanager
+def alias_with_buffer_donor_config(should_alias: bool = True) -> Iterator[bool]:
+    outer = is_allowed_outside_steps()
+    allow_outside_steps(should_alias)
+    try:
+        yield outer
+    finally:
+        allow_outside_steps(outer)
+
+
+def with_donors(aliases: dict[int, int], cut: Cut, is_step: bool) -> dict[int, int]:
+    """`aliases`, and for each donor among the inputs an output of its type that has none yet."""
+    if not _donation.donors or not (is_step or _donation.is_outside_steps):
+        return aliases
+    for position, leaf in enumerate(cut.leaves.values()):
+        if leaf in _donation.donors and leaf.size and position not in aliases.values():
+            fitting = (i for i, node in enumerate(cut.outputs) if cut.stored_type(node) == leaf.buffer.type)
+            if (index := next((i for i in fitting if i not in aliases), None)) is not None:
+                aliases = aliases | {index: position}
+    return aliases

@@ -1,0 +1,34 @@
+"""In torch-xla's eager mode, even making a tensor executes a graph, which fills its memory with zeros."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron import settings
+from localneuron.frontends.torch.dtypes import element_type
+from localneuron.frontends.torch.lazy import live, step
+from localneuron.frontends.torch.lazy.tensor import is_lazy, wrap
+from localneuron.graph import ops
+
+aten = torch.ops.aten
+
+ALLOCATORS = frozenset({aten.empty.memory_format, aten.empty_strided.default, aten._to_copy.default})
+
+
+def is_torch_xlas() -> bool:
+    """Neuron's eager debug mode is its own, and by the manual compiles only for operators."""
+    return step.mode.is_eager and not settings.EAGER_DEBUG_MODE.get()
+
+
+def allocating(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def allocate(*args: Any, **kwargs: Any) -> Tensor:
+        result = kernel(*args, **kwargs)
+        if is_torch_xlas() and live.state.is_watching and is_lazy(result):
+            if isinstance(args[0], Tensor):  # A copy goes into such zeros.
+                step.compute([wrap(ops.full(result.shape, 0, element_type(result.dtype)))])
+            step.compute([result])
+        return result
+
+    return allocate
