@@ -1,6 +1,7 @@
 """AWS Neuron without the hardware. Importing this package loads no framework."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from localneuron.versions import LOCALNEURON as __version__
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
 __all__ = ["Prediction", "Sizing", "__version__", "predict", "size"]
 
 _HOMES = {"Prediction": "prediction", "predict": "prediction", "Sizing": "sizing", "size": "sizing"}
+
+# Under `localneuron check` every process keeps a journal, whichever front end or command it uses.
+if os.environ.get("LOCALNEURON_JOURNAL"):
+    importlib.import_module("localneuron.runtime.journal").follow_setting()
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,8 @@ from functools import cache
 from types import FrameType
 from typing import NamedTuple
 
+from localneuron.masking import mask_code
+
 
 class Source(NamedTuple):
     """Where an operator came from: the user's line, the enclosing module and the framework's operator."""
@@ -67,14 +69,32 @@ def user_source(innermost: FrameType | None = None) -> Source | None:
     return Source(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
+@cache
+def is_library(file: str) -> bool:
+    """Whether the file belongs to an installed package or to a model's downloaded code."""
+    return not {"site-packages", "dist-packages", "transformers_modules"}.isdisjoint(file.split(os.sep))
+
+
+def own_source(frame: FrameType | None) -> Source | None:
+    """The innermost line, from this frame outwards, that the user wrote: no library's either."""
+    generated = None  # Code with no file, as a dataclass's `__init__`, counts only if there is no other.
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not is_internal(file) and not is_library(file):
+            generated = Source(file, frame.f_lineno)
+            if not file.startswith("<"):
+                break
+        frame = frame.f_back
+    return generated
+
+
 def code_at(source: Source) -> str:
+    """The line's text, with its secrets masked."""
     # Artifacts name source files too, so read only what looks like source and cannot block.
     readable = source.file.endswith(".py") and os.path.isfile(source.file)
-    return (
-        linecache.getline(source.file, source.line).strip()
-        if readable or source.file in linecache.cache
-        else ""
-    )
+    if not readable and source.file not in linecache.cache:
+        return ""
+    return mask_code(linecache.getline(source.file, source.line).strip())
 
 
 class Notice(NamedTuple):
@@ -95,7 +115,10 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-witness: Callable[[Notice], None] | None = None  # Hears of each, whether or not it is then caught or shown.
+# It hears of each warning and error, whether or not that is then shown or caught.
+witness: Callable[["Notice | LocalNeuronError"], None] | None = None
+# It is given each error that Python is about to free, whose traceback then shows what caught it.
+on_release: Callable[["LocalNeuronError"], None] | None = None
 
 
 @contextmanager
@@ -121,6 +144,8 @@ def note(verdict: str, cause: str, fix: str = "", source: Source | None = None) 
     if source is not None and source.file:
         lines.append(f"  at:    {source}")
         lines += [f"         {code}"] if (code := code_at(source)) else []
+        if is_library(source.file) and (frame := user_frame()) and frame.f_code.co_filename == source.file:
+            lines += [f"  from:  {own}"] if (own := own_source(frame)) else []
     lines.append(f"  cause: {cause}")
     if fix:
         lines.append(f"  fix:   {fix}")
@@ -137,8 +162,14 @@ class LocalNeuronError(Exception):
         self.source = source or user_source()
         # Unpickling passes the finished message alone.
         super().__init__(f"{text}\n{note(self.verdict, cause, fix, self.source)}" if cause else text)
-        if cause:
+        if _thread.notices is None and witness:
+            witness(self)
+        elif cause:
             tell(Notice(text, cause, fix, self.source, type(self)))
+
+    def __del__(self) -> None:
+        if on_release:
+            on_release(self)
 
 
 class DeviceError(LocalNeuronError, RuntimeError):

@@ -92,6 +92,12 @@ class Launch(NamedTuple):
     roles: Mapping[int, str] | None = None
 
 
+class Recorded(NamedTuple):
+    """An operator is being recorded at this line of a library's."""
+
+    source: Source
+
+
 class Sync(NamedTuple):
     """Python reads a value that is still pending, which executes a graph."""
 
@@ -128,7 +134,7 @@ class Demand(NamedTuple):
     nbytes: int  # In all.
 
 
-Detail = Built | Launch | Sync | Refused | Recompile | Usage | Demand
+Detail = Built | Launch | Recorded | Sync | Refused | Recompile | Usage | Demand
 
 _listeners: list[Callable[[Event], None]] = []
 observer: Callable[[Event | Detail], None] | None = None

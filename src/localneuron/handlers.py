@@ -11,7 +11,7 @@ from localneuron.errors import is_internal
 
 
 def would_catch(error: type[BaseException]) -> bool:
-    """True if an `except` clause or a `suppress` of the program's names `error`, and does not raise again."""
+    """True if an `except` clause or a `suppress` of the program's names `error`, and then goes on."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if not is_internal(file := frame.f_code.co_filename):
@@ -37,12 +37,18 @@ def _guards(file: str) -> list[tuple[int, int, set[str]]]:
 def _caught(block: ast.Try | ast.With) -> Iterator[str]:
     if isinstance(block, ast.Try):
         for handler in block.handlers:
-            if not isinstance(handler.body[-1], ast.Raise):
+            if not _gives_up(handler.body[-1]):
                 yield from _names(handler.type) if handler.type else ["BaseException"]
         return
     for call in (item.context_expr for item in block.items):
         if isinstance(call, ast.Call) and {"suppress", "raises", "assertRaises"} & set(_names(call.func)):
             yield from _names(call)
+
+
+def _gives_up(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return not {"exit", "_exit", "quit"}.isdisjoint(_names(statement.value.func))
+    return isinstance(statement, ast.Raise)
 
 
 def _names(expression: ast.expr) -> Iterator[str]:

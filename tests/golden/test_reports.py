@@ -1,11 +1,13 @@
-"""What `check --json` and `size --json` wrote in format 1: every field stays, and a report still renders."""
+"""What `check` and `size` wrote in each format: every field stays, and a report still renders."""
 
 import json
 from dataclasses import fields
 from pathlib import Path
 
 import localneuron
-from localneuron.report.check import page, text
+from localneuron.report.check import annotations, page, text
+from localneuron.report.check.baseline import Baseline
+from localneuron.report.check.finding import Finding
 
 FOLDER = Path(__file__).with_name("reports_1")
 
@@ -22,3 +24,20 @@ def test_sizes_keep_the_fields_of_format_1():
     assert table["format"] == 1 and table["rows"][0].keys() <= {
         field.name for field in fields(localneuron.Sizing)
     }
+
+
+def test_a_report_of_format_2_still_renders():
+    report = json.loads((FOLDER.with_name("reports_2") / "check.json").read_text())
+    assert (report["format"], report["outcome"]) == (2, "FAIL")
+    for rendered in (
+        text.render(report),
+        page.render(report),
+        annotations.sarif(annotations.of_report(report)),
+    ):
+        assert "aten::sort is not supported" in rendered and "would refuse this job" in rendered
+
+
+def test_a_baseline_of_format_1_still_accepts_its_finding():
+    source = {"file": str(FOLDER.with_name("job.py")), "line": 60, "code": "return (x @ x.T).sort().values"}
+    known = Finding("unsupported", "error", "aten::sort is not supported", "", "", source)
+    assert Baseline(str(FOLDER.with_name("baseline_1.json"))).split([known, known]) == ([known], [known])

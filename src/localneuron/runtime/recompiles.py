@@ -13,6 +13,7 @@ from localneuron.graph.types import Shape
 from localneuron.runtime import step_parts
 
 _MOST_REMEMBERED = 64
+_MOST_SKETCHES = 256
 # A first step, a last batch and an evaluation each add a graph in any healthy job.
 _VARIANTS_BEFORE_WARNING = 3
 _GROWTHS_BEFORE_WARNING = 4
@@ -64,6 +65,8 @@ class _Reason(NamedTuple):
 
 _families: OrderedDict[int, _Family] = OrderedDict()
 _steps = 0
+_sketches: OrderedDict[str, tuple[_Sketch, Hashable]] = OrderedDict()  # With its part, by the graph's name.
+_met: set[str] = set()  # The names of the graphs that have come up since `start_afresh`.
 
 
 def _forget_growth(event: events.Event) -> None:
@@ -107,7 +110,9 @@ def _changed_shape(old: _Sketch, new: _Sketch) -> _Reason | None:
         if before != after and len(before) == len(after):
             dim = next(d for d in range(len(after)) if before[d] != after[d])
             cause = f"dimension {dim} of an input changed from {before[dim]} to {after[dim]}"
-            fix = "Pad every batch to one shape, or to a few."
+            fix = (
+                "Pad every batch to one shape, or to a few, in the collator. Drop a last batch that is short."
+            )
             return _Reason("shape", f"{cause} (shape {list(before)}, then {list(after)})", fix, source)
     return None
 
@@ -157,8 +162,27 @@ def _tell_of_branch(new: _Sketch, part: Hashable) -> None:
 
 def explain(program: Program, name: str) -> str:
     """Empty if no earlier graph came from the same lines. Warns once about lines that keep compiling."""
-    new = _sketch(program, name)
-    part = step_parts.current.get()
+    _sketches[name] = known = _sketch(program, name), step_parts.current.get()
+    while len(_sketches) > _MOST_SKETCHES:
+        _sketches.popitem(last=False)
+    return _explain(*known)
+
+
+def start_afresh() -> None:
+    """Compare later graphs only with each other, so that a test's findings owe nothing to earlier tests."""
+    _families.clear()
+    _met.clear()
+
+
+def explain_again(name: str) -> None:
+    """A graph that was compiled before `start_afresh` counts as new when it first comes up again."""
+    if name not in _met and name in _sketches:
+        sketch, part = _sketches[name]
+        _explain(sketch._replace(step=_steps), part)
+
+
+def _explain(new: _Sketch, part: Hashable) -> str:
+    _met.add(new.name)
     key = hash((part, frozenset(source[:2] for source in new.lines if source)))
     family = _families.get(key)
     if family is None:

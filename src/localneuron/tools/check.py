@@ -13,14 +13,15 @@ from typing import Any
 from localneuron import settings
 from localneuron.errors import InputError
 from localneuron.files import atomic_write
-from localneuron.report.check import budgets
+from localneuron.report.check import budgets, finding
+from localneuron.report.check.baseline import Baseline
 from localneuron.report.prices import instance_named, read_prices
 from localneuron.runtime import instance
 from localneuron.tools.run import command_of, private_instance
 
 
-def _argument(parse: Callable[[str], float]) -> Callable[[str], float]:
-    def parsed(text: str) -> float:
+def _argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def parsed(text: str) -> Any:
         try:
             return parse(text)
         except ValueError as error:
@@ -29,14 +30,26 @@ def _argument(parse: Callable[[str], float]) -> Callable[[str], float]:
     return parsed
 
 
-def add_budgets(add: Callable[..., Any], prefix: str = "") -> None:
+def add_ci_options(add: Callable[..., Any], prefix: str = "") -> None:
+    """Those that the pytest plugin has too."""
+    add(
+        f"--{prefix}fail-on",
+        type=_argument(finding.parse_kinds),
+        action="extend",
+        metavar="KIND",
+        help="fail on a finding of this kind, as in recompile, or of this severity; repeatable",
+    )
+    add(f"--{prefix}baseline", metavar="FILE", help="a file of accepted findings, which fail nothing")
+    add(f"--{prefix}update-baseline", action="store_true", help="accept this run's findings in that file")
+    add(f"--{prefix}sarif", metavar="FILE", help="write the findings as SARIF")
+    add(f"--{prefix}github", action="store_true", help="print the findings as annotations for GitHub Actions")
     for name, budget in budgets.BUDGETS.items():
         option = f"--{prefix}{budgets.option_of(name)}"
         add(
             option,
             type=_argument(budget.parse),
             metavar=budget.metavar,
-            help=f"fail above this: {budget.help}",
+            help=f"fail above this: {budget.help}".replace("%", "%%"),
         )
 
 
@@ -53,11 +66,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", metavar="FILE", help="write the report as JSON")
     add("--html", metavar="FILE", help="write the report as one page")
     add("--prices", metavar="FILE", help="hourly prices, as CSV or JSON")
-    add_budgets(add)
+    add_ci_options(add)
     add("command_line", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what to check")
 
 
-def _check_writable(path: str) -> None:
+def check_writable(path: str) -> None:
     """Before the run, which may be long."""
     target = Path(os.path.realpath(path))
     is_device = target.exists() and not target.is_file()
@@ -67,13 +80,27 @@ def _check_writable(path: str) -> None:
         )
 
 
+def baseline_of(path: str | None, is_updating: bool) -> Baseline | None:
+    if is_updating:
+        if not path:
+            raise InputError("There is no baseline to update", cause="no option names its file")
+        check_writable(path)
+    return Baseline(path, is_updating) if path else None
+
+
+def write(path: str, content: str) -> None:
+    with atomic_write(path) as file:
+        file.write(content.encode(errors="backslashreplace"))
+
+
 def _as_json(report: dict[str, Any]) -> str:
     return json.dumps(report, indent=1) + "\n"
 
 
 def run(args: argparse.Namespace) -> int:
-    """The command's own status if it failed, else 1 if the device would refuse it or a budget is broken."""
+    """The command's own status if it failed, else 0 for PASS, 1 for FAIL and 3 for UNKNOWN."""
     from localneuron.runtime.journal.book import Plan
+    from localneuron.tools.descendants import Descendants
 
     command = command_of(args, "check")
     names = [
@@ -81,11 +108,17 @@ def run(args: argparse.Namespace) -> int:
     ]
     limits = {name: limit for name in budgets.BUDGETS if (limit := getattr(args, name)) is not None}
     measures = not (args.dry or args.no_numerics)
-    if "max_drift" in limits and not measures:
-        raise InputError("--max-drift needs values", cause="--dry and --no-numerics leave the numerics out")
-    prices = read_prices(args.prices)
-    for path in filter(None, (args.json, args.html)):
-        _check_writable(path)
+    fail_on = args.fail_on or []
+    numerical = ["--max-drift"] * ("max_drift" in limits) + [
+        f"--fail-on {k}" for k in fail_on if k in finding.NUMERICS
+    ]
+    if numerical and not measures:
+        raise InputError(
+            f"{numerical[0]} needs values", cause="--dry and --no-numerics leave the numerics out"
+        )
+    prices, baseline = read_prices(args.prices), baseline_of(args.baseline, args.update_baseline)
+    for path in filter(None, (args.json, args.html, args.sarif)):
+        check_writable(path)
 
     with private_instance(names[0]) as (home, launch):
         (folder := Path(home, "journal")).mkdir()
@@ -93,18 +126,40 @@ def run(args: argparse.Namespace) -> int:
         # The report's modules load while the command runs.
         loading = threading.Thread(target=importlib.import_module, args=["localneuron.report.check.page"])
         loading.start()
-        status = launch(command, {settings.JOURNAL.name: str(folder), settings.DRY.name: str(int(args.dry))})
+        variables = {settings.JOURNAL.name: str(folder), settings.DRY.name: str(int(args.dry))}
+        with Descendants() as descendants:
+            status = launch(command, variables)
         loading.join()
-        from localneuron.report.check import page, summary, text
+        from localneuron.report.check import annotations, page, summary, text
 
-        report = summary.summarise(folder, command, status, limits, prices, args.dry)
+        report = summary.summarise(
+            folder,
+            command,
+            status,
+            limits,
+            prices,
+            args.dry,
+            fail_on=fail_on,
+            baseline=baseline,
+            unwatched=descendants.unwatched,
+            running=descendants.running(),
+        )
+    lines, annotated = ["", text.render(report)], annotations.of_report(report)
     # The files come first, since whoever reads the text may close the pipe.
     try:
         for path, render in ((args.json, _as_json), (args.html, page.render)):
             if path:
-                with atomic_write(path) as file:
-                    file.write(render(report).encode(errors="backslashreplace"))
+                write(path, render(report))
+        if args.sarif:
+            write(args.sarif, annotations.sarif(annotated))
+        if baseline and baseline.is_updating:
+            # A run that saw less than a whole one would must not drop what the others need.
+            is_whole = measures and report["outcome"] == "PASS" and bool(report["graphs"])
+            baseline.save(drops_unused=is_whole)
+        elif baseline and baseline.unused:
+            lines.append(f"  {baseline.unused:,} of the baseline's entries matched nothing in this run.")
     finally:
+        lines += annotations.workflow_commands(annotated) if args.github else ()
         encoding = sys.stdout.encoding
-        print(f"\n{text.render(report)}".encode(encoding, "backslashreplace").decode(encoding))
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
     return report["exit_status"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from localneuron.report.check.markup import Markup, tag
-from localneuron.report.check.text import place
+from localneuron.report.check.text import innermost_place
 from localneuron.report.units import in_bytes, percent, rounded
 
 _WIDTH, _HEIGHT = 520, 230
@@ -114,7 +114,7 @@ def drift(measured: dict[str, Any]) -> Markup:
     bars = []
     for position, layer in enumerate(layers):
         top = min(y(_LARGEST_ERROR if layer["error"] is None else layer["error"]), _BOTTOM - 1)
-        title = tag("title", f"{place(layer['source'])}: {percent(layer['error'])}")
+        title = tag("title", f"{innermost_place(layer['source'])}: {percent(layer['error'])}")
         kind = "culprit" if position == measured["culprit"] else "tensor"
         size = {"width": round(width * 0.8, 2), "height": round(_BOTTOM - top, 1)}
         bars.append(tag("rect", title, x=x(position + 0.1), y=top, **size, class_=kind))

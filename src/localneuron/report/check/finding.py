@@ -1,18 +1,26 @@
 """One finding of a check."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from localneuron.errors import Source, code_at
 
 ERROR, WARNING, NOTE = SEVERITIES = "error", "warning", "note"
+REFUSALS = "unsupported", "refused", "memory", "cores"  # As errors, these say that the device refuses.
+NUMERICS = "drift", "overflow", "nan"  # Only a comparison with fp32 finds these.
+KINDS = (
+    *REFUSALS,
+    *NUMERICS,
+    *"wrong-result device-fault may-refuse ignored-option recompile fallback sync graph-size".split(),
+    *"warning unmeasured crash stopped incomplete".split(),
+)
 
 
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    severity: str  # An error means that the device would refuse the job.
+    severity: str  # An error fails the check.
     title: str
     cause: str
     fix: str
@@ -20,7 +28,23 @@ class Finding:
     count: int = 1
 
 
-def located(source: Sequence[Any] | None) -> dict[str, Any] | None:
-    if not source or not (place := Source(*source)).file:
-        return None
+def _line(place: Source) -> dict[str, Any]:
     return {"file": place.file, "line": place.line, "module": place.module, "code": code_at(place)}
+
+
+def located(source: Sequence[Any] | None) -> dict[str, Any] | None:
+    """The user's own line. If that called a library, `library` is the line there."""
+    if not source or not (place := Source(*source[:4])).file:
+        return None
+    if not source[4:]:
+        return _line(place)
+    return _line(Source(*source[4])) | {"library": _line(place)}
+
+
+def parse_kinds(value: str | Collection[str]) -> list[str]:
+    """The words of `--fail-on`: kinds of finding, or severities."""
+    text = value if isinstance(value, str) else ",".join(map(str, value))
+    words, legal = text.lower().replace(",", " ").split(), dict.fromkeys((*SEVERITIES, *KINDS))
+    if not words or (set(words) - set(legal)):
+        raise ValueError(f"{text!r} is no kind of finding or severity. Choose from {', '.join(legal)}")
+    return words

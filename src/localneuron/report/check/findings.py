@@ -4,20 +4,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from localneuron.report import limits
-from localneuron.report.check import numerics
-from localneuron.report.check.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding, located
+from localneuron.report.check import failures, library_fixes, names, numerics
+from localneuron.report.check.finding import ERROR, NOTE, NUMERICS, SEVERITIES, WARNING, Finding, located
 from localneuron.report.check.run import Run, place_of
 from localneuron.report.units import counted, in_bytes
 from localneuron.runtime.journal.book import Entry
 
 _FIX_MEMORY = "Use a smaller batch or a 16-bit type, or split the model over several cores."
 _TENSORS_NAMED = 3
+_MOST_SLIGHT_RECOMPILES = 3  # Logging, a last batch and an evaluation each add one to a healthy job.
 
 
 def _refused(run: Run) -> Iterator[Finding]:
     for entry in run.grouped("refused", "operator"):
         title, cause = f"{entry['operator']} is not supported", f"the device has no {entry['lacks']}"
-        yield Finding("unsupported", ERROR, title, cause, entry["fix"], located(entry["source"]))
+        fix = library_fixes.fix_for("unsupported", entry) or entry["fix"]
+        yield Finding("unsupported", ERROR, title, cause, fix, located(entry["source"]))
 
 
 def _differences(run: Run) -> Iterator[Finding]:
@@ -31,47 +33,59 @@ def _differences(run: Run) -> Iterator[Finding]:
 def _fallbacks(run: Run) -> Iterator[Finding]:
     for entry in run.grouped("fallback", "operator"):
         title = f"{entry['operator']} runs on the CPU"
-        cause = "it cuts the graph, and its tensors travel to the host and back"
+        cause = "this graph break cuts the graph in two, and its tensors travel to the host and back"
         fix = "Express it with operators of fixed shape that the device has, or move it out of the step."
-        yield Finding("fallback", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
+        finding = Finding("fallback", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
+        yield from library_fixes.adapted(finding, "fallback", entry, is_slight=entry["count"] == 1)
 
 
 def _syncs(run: Run) -> Iterator[Finding]:
+    costly = {
+        place_of(cut["source"])
+        for cut in run.entries("cut")
+        if cut["graph"] in run.graphs and run.graphs[cut["graph"]]["flops"]
+    }
     for entry in run.grouped("sync"):
         if entry["count"] > 1:
             title = "A value is read in the middle of a step"
             cause = ".item(), print or a branch on a tensor runs a graph that the step computes again"
             fix = "Read it after xm.mark_step(), or in xm.add_step_closure."
-            yield Finding("sync", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
+            finding = Finding("sync", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
+            yield from library_fixes.adapted(finding, "sync", entry, place_of(entry["source"]) not in costly)
 
 
 def _recompiles(run: Run) -> Iterator[Finding]:
     groups: dict[Any, list[Entry]] = {}
     for entry in run.recompiles():
-        groups.setdefault((entry["change"], place_of(entry["source"])), []).append(entry)
+        # One call of a library has one fix, at however many of its lines the change shows.
+        place = entry["source"] and (
+            tuple(entry["source"][4]) if entry["source"][4:] else entry["source"][:2]
+        )
+        groups.setdefault((entry["change"], str(place)), []).append(entry)
     what = {"shape": "A changing shape", "constant": "A changing Python value", "branch": "A branch"}
     for (change, _), entries in groups.items():
-        first, count = entries[-1], len(entries)
+        last, count = entries[-1], len(entries)
         title = f"{what.get(change, 'A growing graph')} causes {counted(count, 'recompile')}"
         severity = WARNING if count > 1 else NOTE
-        yield Finding(
-            "recompile", severity, title, first["cause"], first["fix"], located(first["source"]), count
+        finding = Finding(
+            "recompile", severity, title, last["cause"], last["fix"], located(last["source"]), count
         )
+        yield from library_fixes.adapted(finding, change, last, is_slight=count <= _MOST_SLIGHT_RECOMPILES)
 
 
 def _sizes(run: Run) -> Iterator[Finding]:
     graph = max(run.graphs.values(), key=lambda graph: graph["instructions"], default=None)
     if graph and (concern := limits.size_concern(graph["instructions"])):
-        title = f"{graph['name']} may be too large to compile"
+        title = f"The graph {names.of_graphs(run)[graph['id']]!r} may be too large to compile"
         yield Finding("graph-size", WARNING, title, concern.text, concern.fix, located(graph["source"]))
 
 
 def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
     name = rows[0]["instance"]
     graph = max(run.graphs.values(), key=lambda graph: graph["instances"][name]["hbm_bytes"], default=None)
-    tensors = graph["profile"]["largest"][:_TENSORS_NAMED] if graph and graph["profile"] else []
+    tensors = names.largest_tensors(run, graph)[:_TENSORS_NAMED] if graph and graph["profile"] else []
     largest = ", ".join(f"{t['name'] or t['role']} {t['type']} ({in_bytes(t['bytes'])})" for t in tensors)
-    failure = next((entry for entry in run.entries("error") if entry["topic"] == "memory"), None)
+    failure = failures.shortage(run)
     for row in rows:
         if failure and row is rows[0]:
             title = f"The job does not fit in a core of {name}"
@@ -90,37 +104,12 @@ def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
             yield Finding("cores", ERROR, f"The job does not fit on {row['instance']}", cause, fix, None)
 
 
-def _failures(run: Run, has_failed: bool) -> Iterator[Finding]:
-    """An error is fatal if it was the last in a process, unless another exception ended that."""
-    fatal = set()
-    for process in run.processes if has_failed else ():
-        crash = next((entry for entry in process if entry["kind"] == "crash"), None)
-        latest = max((e for e in process if e["kind"] == "latest"), key=lambda e: e["count"], default=None)
-        if crash and not (crash["is_ours"] and latest):
-            yield Finding("crash", WARNING, "The script crashed", crash["text"], "", located(crash["source"]))
-        elif latest:
-            fatal.add((place_of(latest["source"]), latest["fix"]))
-    for entry in run.grouped("error", "fix"):
-        is_fatal, title = (place_of(entry["source"]), entry["fix"]) in fatal, entry["text"].splitlines()[-1]
-        parts = entry["cause"], entry["fix"], located(entry["source"]), entry["count"]
-        if entry["topic"] == "memory":
-            continue
-        if entry["is_refusal"]:
-            yield Finding(
-                "refused", ERROR if is_fatal else WARNING, title if is_fatal else f"{title} (caught)", *parts
-            )
-        elif is_fatal:
-            yield Finding(
-                "stopped", WARNING, f"localneuron stopped, which says nothing of the device: {title}", *parts
-            )
-
-
-def findings_of(run: Run, rows: Sequence[dict[str, Any]], has_failed: bool) -> list[Finding]:
+def findings_of(run: Run, rows: Sequence[dict[str, Any]]) -> list[Finding]:
     """The gravest first."""
-    found = [*_refused(run), *_capacity(run, rows), *_failures(run, has_failed), *_differences(run)]
+    found = [*_refused(run), *_capacity(run, rows), *failures.findings_of(run), *_differences(run)]
     found += numerics.findings_of(run)
     found += [*_recompiles(run), *_fallbacks(run), *_syncs(run), *_sizes(run)]
-    covered = {finding.kind for finding in found}
+    covered = {"recompile" if run.recompiles() else None, *(finding.kind for finding in found)}
     for entry in run.grouped("warning", "fix"):
         if entry["topic"] not in covered:
             source = located(entry["source"])
@@ -133,8 +122,8 @@ def findings_of(run: Run, rows: Sequence[dict[str, Any]], has_failed: bool) -> l
         cause = f"{dropped:,} events came after a process's journal was full"
         found.append(Finding("incomplete", NOTE, "Some events are left out", cause, "", None))
     unique: dict[tuple, Finding] = {}
-    for finding in found:
+    for finding in sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)):
         # Each graph of a model that is traced in several shapes drifts at the same line.
-        detail = finding.kind not in ("drift", "overflow", "nan") and finding.title
+        detail = finding.kind not in NUMERICS and finding.title
         unique.setdefault((finding.kind, detail, str(finding.source)), finding)
-    return sorted(unique.values(), key=lambda finding: SEVERITIES.index(finding.severity))
+    return list(unique.values())

@@ -3,13 +3,13 @@
 import shlex
 from typing import Any
 
-from localneuron.report.check import budgets, charts, text
+from localneuron.report.check import budgets, charts, text, verdict
 from localneuron.report.check.markup import Markup, document, table, tag
 from localneuron.report.check.summary import Report
 from localneuron.report.units import counted, in_bytes, percent, rounded
 
 _MOST_GRAPHS, _MOST_ROWS = 12, 8
-_TONES = {"pass": "pass", "warnings": "warning", "idle": "note"}
+_TONES = {"pass": "pass", "warnings": "warning", "accepted": "warning", "idle": "note"}
 
 
 def _finding(finding: dict[str, Any]) -> Markup:
@@ -17,8 +17,11 @@ def _finding(finding: dict[str, Any]) -> Markup:
     return tag(
         "article",
         tag("h3", tag("span", finding["severity"], class_="tone"), text.title_of(finding)),
-        source
-        and [tag("code", text.place(source), class_="soft"), source["code"] and tag("pre", source["code"])],
+        [
+            [tag("code", text.place(line), class_="soft"), line["code"] and tag("pre", line["code"])]
+            for line in (source, source and source.get("library"))
+            if line
+        ],
         [
             tag("p", tag("b", f"{label.title()}: "), finding[label])
             for label in ("cause", "fix")
@@ -37,9 +40,8 @@ def _drift(measured: dict[str, Any] | None) -> Markup:
         return _figure("Drift by layer", None, "The numerics of this graph were not checked.")
     caption = f"Relative error against fp32. That of the result is {percent(measured['error'])}."
     if measured["culprit"] is not None:
-        caption += (
-            f" It grows out of line at {text.place(measured['layers'][measured['culprit']]['source'])} (red)."
-        )
+        culprit = text.innermost_place(measured["layers"][measured["culprit"]]["source"])
+        caption += f" It grows out of line at {culprit} (red)."
     return _figure("Drift by layer", charts.drift(measured), caption)
 
 
@@ -48,7 +50,7 @@ def _graph(graph: dict[str, Any], instance: dict[str, Any], is_open: bool) -> Ma
     parts = ", ".join(f"{name} {in_bytes(n)}" for name, n in profile["hbm_categories"].items() if n)
     layers = [
         [
-            text.place(layer["source"]) or layer["name"],
+            text.innermost_place(layer["source"]) or layer["name"],
             layer["bound"],
             rounded(layer["ms"]),
             f"{layer['ms'] / profile['device_ms']:.0%}",
@@ -59,7 +61,7 @@ def _graph(graph: dict[str, Any], instance: dict[str, Any], is_open: bool) -> Ma
         [
             tensor["name"] or tensor["role"],
             tensor["type"],
-            text.place(tensor["source"]),
+            text.innermost_place(tensor["source"]),
             in_bytes(tensor["bytes"]),
         ]
         for tensor in profile["largest"][:_MOST_ROWS]
@@ -107,17 +109,22 @@ def _body(report: Report) -> list[Any]:
         "header",
         tag("code", f"localneuron check -- {shlex.join(report['command'])}", class_="soft"),
         tag("h1", tag("span", word, class_="tone"), " ", sentence),
+        tag("p", text.unchecked(report)),
         tag("p", " · ".join(text.facts(report)), class_="soft"),
         [
             tag("p", budgets.describe(row), class_=f"tone {'pass' if row['is_met'] else 'error'}")
             for row in report["budgets"]
         ],
-        class_=_TONES.get(report["verdict"], "error"),
+        class_=_TONES.get(report["verdict"], "warning" if word == verdict.UNKNOWN else "error"),
     )
-    instances = table(text.instance_table(report), left=1)
+    instances = [
+        table(rows, left=1) for rows in (text.instance_table(report), text.generation_table(report)) if rows
+    ]
     return [
         header,
         report["findings"] and _section("Findings", [_finding(finding) for finding in report["findings"]]),
+        report.get("accepted")
+        and _section("Accepted by the baseline", [_finding(finding) for finding in report["accepted"]]),
         _section(
             "Predicted on each instance",
             tag("div", instances, [tag("p", n, class_="soft") for n in notes], class_="card"),

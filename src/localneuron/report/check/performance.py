@@ -1,5 +1,6 @@
 """A run's predicted memory, speed and cost on one instance type."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from localneuron.compiler.cost import Machine
@@ -7,17 +8,20 @@ from localneuron.compiler.cost.timing import host_seconds, queued_seconds
 from localneuron.hardware.chips import FIXED_CODE_BYTES, PARTITIONS
 from localneuron.hardware.instances import INSTANCE_TYPES
 from localneuron.report import limits
+from localneuron.report.check import failures, requests
+from localneuron.report.check.requests import Request
 from localneuron.report.check.run import Run
 from localneuron.report.prices import Prices, per_million
 from localneuron.runtime.journal.book import Entry
 
 
 class _Pace(NamedTuple):
-    unit: str  # What is timed: a step or a call.
+    unit: str  # What is timed: a step, a call of one graph, or a request of several.
     seconds: float
     per_second: float  # Units, on all the cores.
     batch: int | None
     cores: int
+    tokens: float = 0  # That a unit generates for each sequence.
 
 
 def _device_seconds(graph: Entry, machine: Machine) -> float:
@@ -56,11 +60,76 @@ def main_graph(run: Run, machine: Machine) -> Entry | None:
     )
 
 
-def _of_calls(graph: Entry, machine: Machine) -> _Pace:
-    device, host = _device_seconds(graph, machine), host_seconds(graph["host_bytes"], machine)
-    ranks = 1 if graph["is_lazy"] else graph["ranks"]
-    copies = 1 if graph["is_lazy"] else max(machine.cores // ranks, 1)
-    return _Pace("call", device + host, copies / queued_seconds(device, host), graph["batch"], copies * ranks)
+def _seconds(run: Run, launches: Mapping[str, float], machine: Machine) -> tuple[float, float]:
+    """The time that these executions take one after another, and the time for which they hold a core."""
+    latency = busy = 0.0
+    for name, count in launches.items():
+        graph = run.graphs[name]
+        device, host = _device_seconds(graph, machine), host_seconds(graph["host_bytes"], machine)
+        latency, busy = latency + count * (device + host), busy + count * queued_seconds(device, host)
+    return latency, busy
+
+
+def _of_request(run: Run, request: Request, machine: Machine) -> _Pace:
+    """A traced model has a copy on every core, or on every group of the cores that it spans."""
+    graphs = [run.graphs[name] for name in request.launches]
+    is_lazy = any(graph["is_lazy"] for graph in graphs)
+    ranks = 1 if is_lazy else max(graph["ranks"] for graph in graphs)
+    copies = 1 if is_lazy else max(machine.cores // ranks, 1)
+    latency, busy = _seconds(run, request.launches, machine)
+    unit = "request" if len(graphs) > 1 or request.tokens else "call"
+    return _Pace(unit, latency, copies / busy, request.batch, copies * ranks, request.tokens)
+
+
+def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] | None:
+    """A language model's figures. If it was only compiled, they are those of its slowest buckets."""
+    if request.prefill is not None:
+        ttft, tokens, batch = _seconds(run, request.prefill, machine)[0], request.tokens, request.batch
+        tpot = (_seconds(run, request.launches, machine)[0] - ttft) / (tokens - 1) if tokens > 1 else None
+    else:
+        prefill, decode = (
+            [
+                (_seconds(run, {n: 1}, machine)[0], g["batch"])
+                for n, g in run.graphs.items()
+                if g["name"].startswith(key)
+            ]
+            for key in (requests.PREFILL, requests.DECODE)
+        )
+        if not prefill or not decode:
+            return None
+        ttft, (tpot, batch), tokens = max(prefill)[0], max(decode), 0
+    return {
+        "ttft_ms": ttft * 1e3,
+        "tpot_ms": tpot and tpot * 1e3,
+        "tokens_per_second": (batch or 1) / tpot if tpot else None,
+        "tokens": tokens or None,
+    }
+
+
+def _speed(run: Run, main: Entry, machine: Machine, usd_per_hour: float | None) -> dict[str, Any]:
+    """Of the steps, or else of the kind of request that takes most of the device's time."""
+    served, steps = requests.of_run(run), _of_steps(run, machine)
+    candidates = [request for request in served if main["id"] in request.launches]
+    alone = requests.around(run, main["id"]) if main["is_lazy"] else requests.single(run, main["id"], 1)
+    request = max(candidates, key=lambda r: r.times * _seconds(run, r.launches, machine)[0], default=alone)
+    if request.tokens:
+        request = requests.pooled([each for each in served if each.tokens and each.batch == request.batch])
+    pace = steps if steps and main["is_lazy"] and not request.tokens else _of_request(run, request, machine)
+    others = [_seconds(run, each.launches, machine)[0] for each in served]
+    throughput, is_step = pace.per_second * (pace.batch or 1) * (pace.tokens or 1), pace.unit == "step"
+    return {
+        "unit": pace.unit,
+        "ms": pace.seconds * 1e3,
+        "range_ms": limits.range_of(pace.seconds * 1e3, machine, is_step),
+        "slowest_ms": max([pace.seconds, *others]) * 1e3,
+        "cores": pace.cores,
+        "batch": pace.batch,
+        "throughput": throughput,
+        "throughput_range": limits.range_of(throughput, machine, is_step),
+        "throughput_unit": "tokens" if pace.tokens else "samples" if pace.batch else f"{pace.unit}s",
+        "cost_per_million": per_million(usd_per_hour, throughput),
+        "generation": _generation(run, request, machine),
+    }
 
 
 def machine_of(run: Run, name: str) -> Machine:
@@ -71,17 +140,18 @@ def machine_of(run: Run, name: str) -> Machine:
 def peak_bytes(run: Run, name: str, ran_on: str) -> int:
     """The most that a core held or was asked for, or that a graph which was never loaded would need."""
     fixed = FIXED_CODE_BYTES * (machine_of(run, name).lnc_size - machine_of(run, ran_on).lnc_size)
-    needs = [graph["instances"][name]["hbm_bytes"] for graph in run.graphs.values()]
-    needs += [entry["count"] for entry in run.entries("demand")]
+    is_tried_out = failures.has_backed_off(run)  # What did not fit is then no need of the program's.
+    kept = [graph for graph in run.graphs.values() if graph["count"] or not is_tried_out]
+    needs = [graph["instances"][name]["hbm_bytes"] for graph in kept]
+    needs += [] if is_tried_out else [entry["count"] for entry in run.entries("demand")]
     return max([*needs, *(peak + fixed for peak in run.peaks().values())], default=0)
 
 
 def on_instance(run: Run, name: str, ran_on: str, prices: Prices) -> dict[str, Any]:
     machine, hbm_bytes = machine_of(run, name), peak_bytes(run, name, ran_on)
     chip, graph = machine.instance.chip, main_graph(run, machine)
-    pace = graph and ((graph["is_lazy"] and _of_steps(run, machine)) or _of_calls(graph, machine))
-    is_short = name == ran_on and any(entry["topic"] == "memory" for entry in run.entries("error"))
-    row = {
+    is_short = name == ran_on and failures.shortage(run) is not None
+    return {
         "instance": name,
         "fits": hbm_bytes - FIXED_CODE_BYTES * machine.lnc_size <= chip.usable_bytes and not is_short,
         "hbm_bytes": hbm_bytes,
@@ -90,19 +160,5 @@ def on_instance(run: Run, name: str, ran_on: str, prices: Prices) -> dict[str, A
         "peak_flops": float(2 * PARTITIONS**2 * machine.rates[0]),
         "peak_hbm_bytes_per_second": float(machine.rates[3]),
         "caveat": limits.caveat(machine),
-        "speed": None,
+        "speed": graph and _speed(run, graph, machine, prices.get(name)),
     }
-    if pace:
-        throughput = pace.per_second * (pace.batch or 1)
-        row["speed"] = {
-            "unit": pace.unit,
-            "ms": pace.seconds * 1e3,
-            "range_ms": limits.range_of(pace.seconds * 1e3, machine, pace.unit == "step"),
-            "cores": pace.cores,
-            "batch": pace.batch,
-            "throughput": throughput,
-            "throughput_range": limits.range_of(throughput, machine, pace.unit == "step"),
-            "throughput_unit": "samples" if pace.batch else f"{pace.unit}s",
-            "cost_per_million": per_million(prices.get(name), throughput),
-        }
-    return row

@@ -7,15 +7,18 @@ from typing import Any
 
 from localneuron.runtime.journal import book
 from localneuron.runtime.journal.book import Entry
+from localneuron.runtime.journal.failures import CAUGHT, FATAL, TASK
 
 
 def place_of(source: Any) -> Hashable:
-    return source and tuple(source[:2])
+    """The line, and the user's own line that led to it."""
+    return source and (*source[:2], *map(tuple, source[4:]))
 
 
 class Run:
     def __init__(self, folder: Path) -> None:
         self.processes = list(book.read(folder))
+        self.pids = {process[0]["pid"] for process in self.processes if process}
         self.graphs: dict[str, Entry] = {}  # Each one's `count` is its executions in all processes.
         for entry in self.entries("graph"):
             first = self.graphs.setdefault(entry["id"], entry | {"count": 0})
@@ -24,6 +27,20 @@ class Run:
 
     def entries(self, kind: str) -> Iterator[Entry]:
         return (entry for process in self.processes for entry in process if entry["kind"] == kind)
+
+    def errors(self) -> list[Entry]:
+        """Each error of ours, with what became of it. A pool's is caught if the pool's owner caught it."""
+        happened = [entry for entry in self.entries("error") if entry["count"] > 0]
+        originals = [entry for entry in happened if not entry["is_copy"]]
+        copies = {(entry["note"], entry["fate"]) for entry in happened if entry["is_copy"]}
+
+        def final(entry: Entry) -> str:
+            if entry["fate"] != TASK:
+                return entry["fate"]
+            is_caught = (entry["note"], CAUGHT) in copies and (entry["note"], FATAL) not in copies
+            return CAUGHT if is_caught else FATAL
+
+        return [entry | {"fate": final(entry)} for entry in originals]
 
     def most_graphs(self) -> int:
         """In any one process: ranks that compile the same step do not count twice."""

@@ -5,30 +5,54 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from localneuron.report.check import budgets
+from localneuron.report.check import budgets, verdict
 from localneuron.report.check.summary import Report
 from localneuron.report.units import columns, counted, in_bytes, percent, rounded, with_range
 from localneuron.runtime.log import printable
 
-_MOST_OF_A_KIND, _MOST_TENSORS = 8, 3
+_MOST_OF_A_KIND, _MOST_GRAPHS, _MOST_TENSORS = 8, 4, 3
 _LONGEST_CODE = 160
+
+
+_SENTENCES = {
+    "pass": "Nothing stands in the way on {instances}.",
+    "warnings": "The device would run this, with {warnings}.",
+    "accepted": "Nothing is new, but the baseline accepts errors that would still happen on the device.",
+    "idle": "The command compiled no graph for a Neuron device.",
+    "refused": "The device would refuse this job.",
+    "wrong": "The device would run this, but not rightly.",
+    "crashed": "The command ended with status {status}. This is what ran until then.",
+    "over-budget": "The job is over its budget.",
+    "flagged": "The job has findings that --fail-on names.",
+    "stopped": "localneuron could not go on, so it cannot say whether the device would run this.",
+    "unfinished": "A process crashed, although the command did not fail, so not all of the job ran.",
+    "unwatched": "A process was started without the check's variables. Pass LOCALNEURON_* on to it.",
+    "unmeasured": "A budget had nothing to measure.",
+}
 
 
 def headline(report: Report) -> tuple[str, str]:
     """A word, and a sentence."""
-    warnings = sum(finding["severity"] == "warning" for finding in report["findings"])
-    names = ", ".join(row["instance"] for row in report["instances"])
-    return {
-        "pass": ("PASS", f"Nothing stands in the way on {names}."),
-        "warnings": ("PASS", f"The device would run this, with {counted(warnings, 'warning')}."),
-        "idle": ("NOTHING TO CHECK", "The command compiled no graph for a Neuron device."),
-        "refused": ("FAIL", "The device would refuse this job."),
-        "over-budget": ("FAIL", "The device would run this, but it is over its budget."),
-        "crashed": (
-            "FAIL",
-            f"The command ended with status {report['command_status']}. This is what ran until then.",
-        ),
-    }[report["verdict"]]
+    sentence = _SENTENCES[report["verdict"]].format(
+        instances=", ".join(row["instance"] for row in report["instances"]),
+        warnings=counted(sum(finding["severity"] == "warning" for finding in report["findings"]), "warning"),
+        status=report["command_status"],
+    )
+    return "NOTHING TO CHECK" if report["verdict"] == "idle" else verdict.outcome_of(
+        report["verdict"]
+    ), sentence
+
+
+def unchecked(report: Report) -> str:
+    """The rest of the headline."""
+    parts = (
+        report.get("unchecked") if report["verdict"] != "idle" or report.get("unchecked", [])[1:] else None
+    )
+    return f"Not checked: {'; '.join(parts)}." if parts else ""
+
+
+def is_flagged(report: Report, finding: dict[str, Any]) -> bool:
+    return verdict.is_flagged(finding["kind"], finding["severity"], report.get("fail_on", ()))
 
 
 def place(source: dict[str, Any] | None) -> str:
@@ -36,6 +60,11 @@ def place(source: dict[str, Any] | None) -> str:
         return ""
     file = source["file"].removeprefix(os.getcwd() + os.sep).rpartition("site-packages" + os.sep)[2]
     return f"{file}:{source['line']}" + (f", in {source['module']}" if source["module"] else "")
+
+
+def innermost_place(source: dict[str, Any] | None) -> str:
+    """For layers and tensors, of which one line of the user's may stand for thousands."""
+    return place(source and source.get("library", source))
 
 
 def facts(report: Report) -> list[str]:
@@ -48,7 +77,8 @@ def facts(report: Report) -> list[str]:
     if 0 < totals["graphs_measured"] < totals["graphs"]:
         drift += f" in the {totals['graphs_measured']} measured"
     counts = (counted(totals[f"{noun}s"], noun) for noun in ("graph", "recompile", "execution", "fallback"))
-    return [*counts, "no values computed" if report["is_dry"] else drift]
+    accepted = [f"{counted(count, 'finding')} accepted"] if (count := totals.get("accepted")) else []
+    return [*counts, "no values computed" if report["is_dry"] else drift, *accepted]
 
 
 def instance_table(report: Report) -> list[list[str]]:
@@ -59,7 +89,7 @@ def instance_table(report: Report) -> list[list[str]]:
             f"ms a {speed['unit']} (range)",
             f"{speed['throughput_unit']}/s",
             "on cores",
-            "$ a million",
+            f"$ per million {speed['throughput_unit']}",
         ]
     for row in report["instances"]:
         memory = f"{in_bytes(row['hbm_bytes'])} of {in_bytes(row['hbm_capacity_bytes'])}"
@@ -75,9 +105,21 @@ def instance_table(report: Report) -> list[list[str]]:
     return rows
 
 
+def generation_table(report: Report) -> list[list[str]]:
+    """Empty unless a language model ran. The figures are those of one copy of it."""
+    rows = [
+        [row["instance"], *(rounded(found[key]) for key in ("ttft_ms", "tpot_ms", "tokens_per_second"))]
+        for row in report["instances"]
+        if (found := (row["speed"] or {}).get("generation"))
+    ]
+    return [["instance", "TTFT ms", "TPOT ms", "decode tokens/s of one copy"], *rows] if rows else []
+
+
 def caveats(report: Report) -> list[str]:
     notes = list(dict.fromkeys(row["caveat"] for row in report["instances"] if row["caveat"]))
-    if any(finding["kind"] == "unsupported" for finding in report["findings"]):
+    if any(
+        finding["kind"] == "unsupported" for finding in (*report["findings"], *report.get("accepted", ()))
+    ):
         notes.append("The run went on past the refused operators with stand-ins, so its values may be wrong.")
     if report["is_dry"]:
         notes.append(
@@ -98,10 +140,13 @@ def finding_lines(report: Report) -> Iterator[str]:
         if shown[finding["kind"]] > _MOST_OF_A_KIND and finding["kind"] != "unsupported":
             continue
         yield ""
-        yield f"{finding['severity']}: {title_of(finding)}"
-        if source := finding["source"]:
-            yield f"  at:    {place(source)}"
-            yield from [f"         {source['code'][:_LONGEST_CODE]}"] * bool(source["code"])
+        flag = f" [--fail-on: {finding['kind']}]" if is_flagged(report, finding) else ""
+        yield f"{finding['severity']}: {title_of(finding)}{flag}"
+        own = finding["source"]
+        for label, source in (("at:", own), ("in:", own and own.get("library"))):
+            if source:
+                yield f"  {label:<7}{place(source)}"
+                yield from [f"         {source['code'][:_LONGEST_CODE]}"] * bool(source["code"])
         for label in ("cause", "fix"):
             for number, line in enumerate(finding[label].splitlines()):
                 yield f"  {'' if number else label + ':':<7}{line.strip()}"
@@ -113,21 +158,26 @@ def finding_lines(report: Report) -> Iterator[str]:
 
 
 def _lines(report: Report) -> Iterator[str]:
-    yield "localneuron check: {}. {}".format(*headline(report))
+    yield "localneuron check: {}. {} {}".format(*headline(report), unchecked(report)).rstrip()
     if report["graphs"]:
         yield f"  {', '.join(facts(report))}"
     yield from (f"  {budgets.describe(row)}" for row in report["budgets"])
     yield from finding_lines(report)
     if report["totals"]["hbm_bytes"]:
         yield from ("", "Predicted:", *(f"  {line}" for line in columns(instance_table(report))))
+        yield from (f"  {line}" for line in columns(generation_table(report)))
+    for number, graph in enumerate(report["graphs"][:_MOST_GRAPHS]):
+        ms = rounded(graph["instances"][report["instances"][0]["instance"]]["device_ms"])
+        runs = counted(graph["executions"], "execution")
+        yield f"  {'' if number else 'graphs:':<9}{graph['name']}: {runs} of {ms} ms"
     if report["graphs"] and (profile := report["graphs"][0]["profile"]):
         for layer in profile["layers"][:1]:
-            where = place(layer["source"]) or layer["name"]
+            where = innermost_place(layer["source"]) or layer["name"]
             yield f"  slowest: {where} ({rounded(layer['ms'])} ms, bound by {layer['bound']})"
         for number, tensor in enumerate(profile["largest"][:_MOST_TENSORS]):
             what = f"{in_bytes(tensor['bytes'])} {tensor['type']} {tensor['name'] or tensor['role']}"
             yield f"  {'' if number else 'largest:':<9}{what}" + (
-                f" at {place(tensor['source'])}" if tensor["source"] else ""
+                f" at {innermost_place(tensor['source'])}" if tensor["source"] else ""
             )
     yield from (f"  {caveat}" for caveat in caveats(report))
 

@@ -1,12 +1,11 @@
 """Note what a process does on the device, for `localneuron check` and the pytest plugin to read."""
 
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from localneuron import differences, errors, events, settings
 
@@ -37,27 +36,19 @@ def follow_setting() -> None:
     folder = settings.JOURNAL.get()
     if _recorder and folder and _recorder.folder == Path(folder):
         return
+    if _recorder:
+        with suppress(FileNotFoundError):
+            _recorder.close(is_moving=bool(folder) and _recorder.plan.carries_on)
     _recorder = None
     if folder and os.path.isdir(folder):
+        from localneuron.runtime.journal import endings
         from localneuron.runtime.journal.recorder import Recorder
 
         _recorder = Recorder(Path(folder))
-        _watch_crashes()
+        endings.watch(_hear)
     events.observer = errors.witness = _hear if _recorder else None
+    errors.on_release = _recorder.released if _recorder else None
     differences.is_checking = carries_on
-
-
-def _watch_crashes() -> None:
-    earlier = sys.excepthook
-
-    def note_crash(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        if _recorder:
-            with suppress(OSError):
-                _recorder.crashed(error)
-        earlier(kind, error, trace)
-
-    if getattr(earlier, "__module__", "") != __name__:
-        sys.excepthook = note_crash
 
 
 @contextmanager

@@ -16,6 +16,8 @@ from typing import Any
 Entry = dict[str, Any]
 
 MOST_ENTRIES = 2**16  # Of one process.
+_KEPT_FOR_VITAL = 2**12
+LONGEST_TEXT = 2000  # Characters of a message.
 _PLAN = "plan.json"
 
 
@@ -38,20 +40,22 @@ class Plan:
 class Book:
     """One process's entries. Callers take turns."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, complete: Callable[[Entry], Entry] = dict) -> None:
+        """Each entry passes through `complete` before it is written."""
         stem = folder / f"{os.getpid()}-{secrets.token_hex(4)}"
         with open(f"{stem}.counts", "x+b") as file:
             file.truncate(8 * MOST_ENTRIES)
             self._counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-        self._path = f"{stem}.jsonl"
+        self._path, self._complete = f"{stem}.jsonl", complete
         self._slots: dict[Hashable, int] = {}
-        self._slot("dropped", lambda: {"kind": "dropped"})
+        self.slot("dropped", lambda: {"kind": "dropped", "pid": os.getpid()})
 
-    def _slot(self, key: Hashable, describe: Callable[[], Entry]) -> int:
+    def slot(self, key: Hashable, describe: Callable[[], Entry], is_vital: bool = False) -> int:
+        """The place of an entry's count. The last places are kept for what decides the verdict."""
         if key not in self._slots:
-            if len(self._slots) == MOST_ENTRIES:
+            if len(self._slots) >= MOST_ENTRIES - (0 if is_vital else _KEPT_FOR_VITAL):
                 return 0
-            line = json.dumps(describe() | {"slot": len(self._slots)})
+            line = json.dumps(self._complete(describe()) | {"slot": len(self._slots)})
             self._slots[key] = len(self._slots)
             with open(self._path, "a") as file:
                 file.write(f"{line}\n")
@@ -61,10 +65,13 @@ class Book:
         return key in self._slots
 
     def add(self, key: Hashable, describe: Callable[[], Entry], amount: int = 1) -> None:
-        self._counts[self._slot(key, describe)] += amount
+        self.add_at(self.slot(key, describe), amount)
+
+    def add_at(self, slot: int, amount: int = 1) -> None:
+        self._counts[slot] += amount
 
     def raise_to(self, key: Hashable, describe: Callable[[], Entry], value: int) -> None:
-        if slot := self._slot(key, describe):
+        if slot := self.slot(key, describe):
             self._counts[slot] = max(self._counts[slot], value)
 
 

@@ -11,7 +11,7 @@ from localneuron import events
 from localneuron.compiler import cost
 from localneuron.compiler.cost.profile import profile
 from localneuron.compiler.program import Program, Role
-from localneuron.errors import Source
+from localneuron.errors import BACKWARD, Source
 from localneuron.hardware.chips import FIXED_CODE_BYTES
 from localneuron.hardware.instances import INSTANCE_TYPES
 from localneuron.runtime.artifact import Artifact
@@ -20,6 +20,7 @@ from localneuron.runtime.journal.book import Entry
 from localneuron.runtime.numerics.drift import Drift, Study
 
 _MOST_LAYERS = 200
+_MOST_ROLES = 16  # Of one type.
 
 
 @dataclass
@@ -58,6 +59,7 @@ def _batch(program: Program) -> int | None:
 
 def describe(artifact: Artifact, about: Known, instances: Sequence[str], in_detail: bool) -> Entry:
     compiled = artifact.compiled
+    sources = map(about.locate, {node.source for node in compiled.program.graph.nodes})
     entry: Entry = {
         "kind": "graph",
         "id": id_of(artifact),
@@ -66,6 +68,8 @@ def describe(artifact: Artifact, about: Known, instances: Sequence[str], in_deta
         "is_lazy": about.is_lazy,
         "batch": None if about.is_lazy else _batch(compiled.program),
         "ranks": artifact.ranks,
+        "has_backward": any(source and source.module == BACKWARD for source in sources),
+        "flops": compiled.schedule.flops,
         "operators": len(compiled.program.graph.nodes),
         "instructions": compiled.schedule.instructions,
         "host_bytes": 0 if about.is_lazy else compiled.memory.io,
@@ -89,6 +93,15 @@ def describe(artifact: Artifact, about: Known, instances: Sequence[str], in_deta
             "lnc_size": machine.lnc_size,
         }
     return entry
+
+
+def describe_roles(artifact: Artifact, roles: Mapping[int, str]) -> Entry:
+    """For each type, the roles of the first inputs that have it: the order in which a profile lists them."""
+    program, by_type = artifact.compiled.program, dict[str, list[str | None]]()
+    for position in program.indices(Role.INPUT):
+        by_type.setdefault(str(program.graph.inputs[position].type), []).append(roles.get(position))
+    listed = {type: found[:_MOST_ROLES] for type, found in by_type.items()}
+    return {"kind": "roles", "graph": id_of(artifact), "by_type": listed}
 
 
 def arguments_of(launch: events.Launch, count: int) -> list[xla.Buffer]:

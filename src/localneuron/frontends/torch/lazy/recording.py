@@ -11,7 +11,7 @@ from torch import Tensor
 
 from localneuron import events
 from localneuron.compiler.flags import Options
-from localneuron.errors import BACKWARD, Source, user_frame
+from localneuron.errors import BACKWARD, Source, is_library, user_frame
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.data import upload
@@ -101,7 +101,10 @@ def source_of(operator: str) -> Source | None:
     frame, module = user_frame(), _module_name()
     if frame is None:
         return Source("", 0, module, operator) if module else None
-    return Source(frame.f_code.co_filename, frame.f_lineno, module, operator)
+    source = Source(frame.f_code.co_filename, frame.f_lineno, module, operator)
+    if events.observer and is_library(source.file):
+        events.observe(events.Recorded(source))
+    return source
 
 
 def _module_name() -> str:
