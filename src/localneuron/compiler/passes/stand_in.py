@@ -1,12 +1,12 @@
 """Put something runnable where the device refuses an operator, so that one run can meet them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from localneuron.compiler.operators import Refusal
 from localneuron.compiler.passes.legality import refusal_of
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.rewrite import rewrite
+from localneuron.graph.rewrite import apply, rewrite
 from localneuron.graph.types import is_complex, is_float
 
 SORT_ORDER = "backend_config"  # A front end may note a sort's "dimension,descending" in this attribute.
@@ -24,8 +24,48 @@ def _sorted(node: Node) -> list[Node]:
     return [ops.convert(ops.move_dim(result, x.rank - 1, dim), type.dtype) for result, type in results]
 
 
+def _real_values(nodes: Iterable[Node]) -> Iterator[Node]:
+    """These nodes or, for complex ones, the real values that they were made from."""
+    pending, seen = list(nodes), set()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if node.is_tuple or is_complex(node.dtype):
+                pending += node.operands
+            elif node.size:
+                yield node
+
+
+def depending_on(value: Node, operands: Iterable[Node]) -> Node:
+    """`value`, in a graph that must still compute `operands`: the model before a refusal stays in it."""
+    for x in _real_values(operands):
+        never = ops.reduce("or", ops.compare("LT", x, x), range(x.rank))
+        value = ops.select(never, ops.full_like(value, 0), value)
+    return value
+
+
+def _every_branch(node: Node) -> list[Node]:
+    choice, *captured = node.operands
+    *branches, results = (apply(with_stand_ins(each, lambda *_: None), captured) for each in node.regions)
+    for number, branch in enumerate(branches):
+        is_taken = choice if node.op == "if" else ops.eq(choice, number)
+        results = [ops.select(is_taken, own, other) for own, other in zip(branch, results, strict=True)]
+    return results
+
+
+def _results(node: Node) -> list[Node]:
+    if node.attrs.get("call_target_name") == "aten::sort" and SORT_ORDER in node.attrs:
+        return _sorted(node)
+    if node.op in ("case", "if"):
+        return _every_branch(node)
+    if node.op == "while":
+        return apply(node.regions[1], node.operands)
+    zeros = [ops.full(type.shape, 0, type.dtype) for type in node.result_types]
+    return [depending_on(value, node.operands) for value in zeros]
+
+
 def with_stand_ins(graph: Graph, report: Callable[[Node, Refusal], None]) -> Graph:
-    """A sort keeps its values. Other refused operators give zeros."""
+    """A sort and a branch keep their values, and a loop runs once. Other refused operators give zeros."""
     refused = {node: refusal for node in graph.walk() if (refusal := refusal_of(node))}
     if not refused:
         return graph
@@ -37,8 +77,6 @@ def with_stand_ins(graph: Graph, report: Callable[[Node, Refusal], None]) -> Gra
     def rule(node: Node) -> list[Node] | None:
         if not refusal_of(node) or any(is_complex(type.dtype) for type in node.result_types):
             return None
-        if node.attrs.get("call_target_name") == "aten::sort" and SORT_ORDER in node.attrs:
-            return _sorted(node)
-        return [ops.full(type.shape, 0, type.dtype) for type in node.result_types]
+        return _results(node)
 
     return rewrite(graph, rule)

@@ -2,11 +2,13 @@
 
 import atexit
 import builtins
+import dis
 import os
 import sys
 import threading
 from collections.abc import Callable
 from functools import cache, wraps
+from types import TracebackType
 from typing import Any, NamedTuple
 
 
@@ -23,6 +25,17 @@ class Exit(NamedTuple):
     status: int
     handled: BaseException | None  # What was being handled when it chose to.
     is_worker: bool  # Of multiprocessing, which turns an uncaught exception into status 1.
+
+
+def passed_through(trace: TracebackType) -> bool:
+    """Whether an exception left the first frame of its traceback too, and no Python code caught it."""
+    frame = trace.tb_frame
+    opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    is_raised_again = dis.opname[opcode] == "RERAISE" or (dis.opname[opcode], argument) == (
+        "RAISE_VARARGS",
+        0,
+    )
+    return frame.f_lasti == trace.tb_lasti or is_raised_again
 
 
 def _status_of(code: Any) -> int:
@@ -71,7 +84,7 @@ def watch(tell: Callable[[Crash | Exit], None]) -> None:
 
     def exiting() -> None:
         trace = exits[-1].__traceback__ if exits else None
-        was_obeyed = trace is not None and trace.tb_frame.f_back is None
+        was_obeyed = trace is not None and passed_through(trace)
         tell_exit(_status_of(exits[-1].code) if was_obeyed else 0)
 
     sys.excepthook, threading.excepthook = process_crashed, thread_crashed

@@ -1,10 +1,9 @@
 """Follow each of our errors, and journal what became of it.
 
 A traceback grows as its error rises, so its first frame is the one that caught the error. Until that is
-known the error counts as fatal, which is what a process that is killed meanwhile leaves behind.
+known, the handlers on the stack give a forecast, which is what a process that is killed leaves behind.
 """
 
-import dis
 import inspect
 import linecache
 import os
@@ -17,10 +16,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import TracebackType
 
-from localneuron import errors
+from localneuron import errors, handlers
 from localneuron.errors import DeviceError, HostError, LocalNeuronError, NotBuiltError, Source
 from localneuron.runtime.journal.book import LONGEST_TEXT, Book, Entry
-from localneuron.runtime.journal.endings import Crash, Exit
+from localneuron.runtime.journal.endings import Crash, Exit, passed_through
 
 FATAL = "fatal"  # It ended a process or a thread.
 TASK = "task"  # It ended a task of a pool, whose owner may yet catch it.
@@ -43,7 +42,7 @@ class _Followed:
     error: "weakref.ref[LocalNeuronError]"
     slots: dict[str, int]  # By fate.
     if_untraced: str  # Its fate if it has no traceback.
-    fate: str = FATAL
+    fate: str
     is_final: bool = False
 
 
@@ -70,12 +69,6 @@ def _describe(error: LocalNeuronError, fate: str) -> Entry:
     }
 
 
-def _passed_through(trace: TracebackType) -> bool:
-    """Whether the error left this frame too, for a caller that is not written in Python."""
-    frame = trace.tb_frame
-    return frame.f_lasti == trace.tb_lasti or dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RERAISE"
-
-
 def _fate(trace: TracebackType | None, if_untraced: str) -> str:
     if trace is None:
         return if_untraced
@@ -85,7 +78,7 @@ def _fate(trace: TracebackType | None, if_untraced: str) -> str:
         return FATAL
     if file.startswith(_END_TASKS):
         return TASK
-    if _passed_through(trace):
+    if passed_through(trace):
         return TASK if frame.f_code.co_flags & inspect.CO_COROUTINE else CAUGHT
     if file.startswith(_OURS + os.sep):
         return INTERNAL
@@ -116,11 +109,16 @@ class Failures:
         def slot(fate: str) -> int:
             return book.slot((key, fate), lambda: _describe(error, fate), is_vital=True)
 
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
         # A copy from another process may never be raised here.
         if_untraced = INTERNAL if _MARK in error.text else TASK if _DROPS_TRACEBACKS in files else CAUGHT
-        followed = _Followed(weakref.ref(error), {fate: slot(fate) for fate in FATES}, if_untraced)
-        book.add_at(followed.slots[FATAL])
+        uncaught = TASK if any(file.startswith(_END_TASKS) for file in files) else FATAL
+        forecast = CAUGHT if handlers.would_catch(type(error)) else uncaught
+        slots = {fate: slot(fate) for fate in FATES}
+        followed = _Followed(
+            weakref.ref(error), slots, if_untraced, INTERNAL if _MARK in error.text else forecast
+        )
+        book.add_at(slots[followed.fate])
         self._alive[id(error)] = self._latest = followed
 
     def _move(self, followed: _Followed, fate: str, is_final: bool = False) -> None:

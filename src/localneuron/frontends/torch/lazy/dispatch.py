@@ -14,6 +14,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import fallback, fragments, live, recording, scalars, seeds, step, tally
 from localneuron.frontends.torch.lazy.fragments import Argument, Fragment, Output
 from localneuron.frontends.torch.lazy.materialize import graph_of, value_of
+from localneuron.frontends.torch.lazy.stand_ins import of_example
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number, UnloweredError
@@ -150,9 +151,10 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
     on_device = [x for x in leaves((args, kwargs)) if is_lazy(x)]
     if private.schema(op).is_mutable or any(recording.is_variable(read(x)) for x in on_device):
         refusal = operators.DYNAMIC_SHAPE
-        if private.schema(op).is_mutable or not journal.carries_on():
+        if "out" in kwargs or not journal.carries_on():
             raise refuse(name, refusal, source) from None
         events.observe(events.Refused(name, refusal.what, refusal.fix, source))
+        return of_example(op, args, kwargs, source)
     # No call can change the operands, so the shape is fixed after all, and the result is a constant.
     args, kwargs = map_leaves(lambda x: value_of(read(x)) if is_lazy(x) else x, (args, kwargs))
     return map_leaves(lambda x: wrap(node_of(x)) if isinstance(x, Tensor) else x, plain(op(*args, **kwargs)))
