@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from distributed.launch import forked, succeeded
-from distributed.programs.every_collective import data
+from distributed.programs.every_collective import batch_norm, data
 
 RANKS = range(4)
 X = [data(rank) for rank in RANKS]
@@ -31,6 +31,7 @@ def rank(request):
 
 def test_xm_collectives(job, rank):
     x, pair, total = X[rank], X[rank % 2 :: 2], sum(X)
+    y, grad, mean = batch_norm(torch.nn.BatchNorm1d(8), torch.cat(X))
     expected = {
         "sum": total,
         "mul": reduce(torch.mul, X),
@@ -57,6 +58,8 @@ def test_xm_collectives(job, rank):
         "broadcast": [X[2], X[2] > 0],
         "gather gradient": torch.arange(16.0).chunk(4)[rank][:, None].expand_as(x),
         "input": x,
+        "product": data(9, 3, 16) @ data(rank, 16, 4),
+        "batch norm": [y.chunk(4)[rank], grad.chunk(4)[rank], mean],
     }
     assert_close(job[1][rank]["xm"], expected, equal_nan=True)
 
@@ -86,6 +89,11 @@ def test_replicas_stay_equal_under_stochastic_rounding(job):
     assert_close(
         weights[0].float(), data(9, 200) - 0.009 * sum(data(r, 200) for r in RANKS), rtol=0.03, atol=0.01
     )
+
+
+def test_a_graph_that_is_new_to_some_ranks_warns(job, rank):
+    cause = "only rank 1 came to this collective with a new graph"
+    assert job[1][rank]["alone with a new graph"] == [[], [], [cause]]
 
 
 def test_values_travel_between_hosts(job, rank):

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 import torch_neuronx
+import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
+import torch_xla.debug.metrics_compare_utils as mcu
 from localneuron.frontends.torch.training.metric import bytes_text, time_text
 from support import python
 from xla_api.common import executions, samples
@@ -129,3 +131,58 @@ def test_unloading_prior_graphs_frees_their_memory_and_costs_no_compile():
         torch_neuronx.xla_impl.ops.set_unload_prior_neuron_models_mode(False)
     assert xm.get_memory_info()["bytes_used"] < before
     assert run(35).shape == (2, 20) and samples("CompileTime") == 3
+
+
+def test_a_new_graph_counts_the_tensors_that_it_updates_in_place():
+    x, y, donor = (torch.ones(41).to("xla") for _ in range(3))
+    x.mul_(3), y.add_(2)
+    assert torch_xla._XLAC._set_buffer_donation(donor, True)
+    kept = donor + x
+    xm.mark_step(wait=True)
+    assert met.metric_data("InputOutputAliasCount")[:2] == (1, 3) and kept[0] == 4
+    with pytest.raises(RuntimeError, match="deleted"):
+        donor.cpu()
+
+
+def test_eager_mode_has_the_real_torch_xlas_counts_under_names_of_its_own():
+    with torch_xla.experimental.eager_mode_context(True):
+        x = torch.ones(43).to("xla")
+        x.sin(), torch.empty(43, device="xla")
+    assert (samples("EagerOpExecuteTime"), samples("EagerOpCompileTime")) == (3, 2)
+    assert executions() == samples("CompileTime") == 0
+
+
+def test_tensors_are_counted_as_they_come_and_go():
+    x = torch.ones(2).to("xla")
+    x = x + x
+    assert [met.counter_value(f"{what}XlaTensor") for what in ("Create", "Destroy")] == [2, 1]
+    assert (samples("LazyTracing"), samples("TensorToData")) == (2, 1)
+
+
+def test_each_step_appends_a_report_that_can_be_read_as_numbers(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_METRICS_FILE", str(tmp_path / "metrics"))
+    kept = torch.ones(500).to("xla")
+    xm.mark_step(), xm.mark_step()
+    points = mcu.get_data_points_from_metrics_reports(
+        (tmp_path / "metrics").read_text().split("[Metrics")[1:]
+    )
+    assert points["MarkStep__Value"] == [1, 2] and kept.nbytes == 2000
+    assert points["OutboundData__Accumulator_mb"] == pytest.approx([1.95e-3] * 2)
+    assert points["TensorToData__Percentile_50_sec"][0] == pytest.approx(
+        met.metric_data("TensorToData")[1] / 1e9
+    )
+
+
+@pytest.mark.parametrize(
+    ("level", "titles"), [(1, ["Compilation"]), (2, ["Compilation", *["Execution"] * 2])]
+)
+def test_the_debug_level_says_why_graphs_run(level, titles, monkeypatch, capsys):
+    monkeypatch.setenv("PT_XLA_DEBUG_LEVEL", str(level))
+    x = torch.ones(44 + level).to("xla")
+    kept = x.sin()
+    xm.mark_step()
+    x.sin().cpu()
+    printed = capsys.readouterr().err
+    causes = re.findall(r"Analysis: (\w+) Cause\n.*?:   (.*)", printed)
+    assert [title for title, _ in causes] == titles and causes[0][1] == "user mark_step" and kept.is_xla
+    assert ("access tensor value" in causes[-1][1]) == (level == 2) and f"({__file__}:" in printed

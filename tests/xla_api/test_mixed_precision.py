@@ -115,3 +115,11 @@ def test_the_scaler_serves_any_optimizer(use_zero_grad, graphs):
     actual, device_scale = train("xla", sgd, torch_xla.amp.GradScaler(use_zero_grad=use_zero_grad))
     assert executions() == graphs and device_scale == scale
     assert_same_parameters(actual, expected)
+
+
+def test_torch_xlas_autocast_is_off_for_fp16():
+    x = torch.ones(2, 2).to("xla")
+    with pytest.warns(UserWarning, match="Disabling autocast"):
+        block = torch_xla.amp.autocast(x.device, dtype=torch.float16)
+    with block:
+        assert (x @ x).dtype == F32

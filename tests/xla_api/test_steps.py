@@ -14,6 +14,8 @@ import torch_xla.debug.metrics as met
 import torch_xla.debug.profiler as xp
 import torch_xla.distributed.parallel_loader as pl
 import torch_xla.utils.utils as xu
+from localneuron import errors
+from torch_xla.experimental import callback
 from xla_api.common import executions
 
 
@@ -90,6 +92,7 @@ def test_compile_gives_each_call_a_graph_of_its_own():
         z = y + 3
     with xp.StepTrace("step", step_num=1), xp.Trace("part"):
         z = z + 3
+    xp.set_tracer_marked_step(False)
     assert z.tolist() == [11.0] * 3 and executions() == 4
 
 
@@ -136,9 +139,10 @@ def test_a_loader_moves_every_tensor_of_a_batch_and_leaves_the_original():
     batch = OrderedDict(pair=Pair(x, 3), example=Example(x, "cat"), encoded=UserDict(ids=[x + 1, None]))
     batch["itself"] = batch
     (moved,) = pl.ParallelLoader([batch], ["xla"]).per_device_loader("xla")
-    assert type(moved) is OrderedDict and moved["itself"] is moved
-    assert moved["pair"].left.is_xla and moved["pair"].right == 3
-    assert moved["example"].pixels is moved["pair"].left and moved["example"].name == "cat"
+    # The real torch-xla gives plain dictionaries and lists too.
+    assert type(moved) is dict and moved["itself"] is moved and type(moved["pair"]) is list
+    assert moved["pair"][0].is_xla and moved["pair"][1] == 3
+    assert moved["example"].pixels is moved["pair"][0] and moved["example"].name == "cat"
     assert moved["encoded"]["ids"][0].is_xla and moved["encoded"]["ids"][0].tolist() == [2.0, 2.0]
     assert batch["pair"].left.is_cpu and batch["example"].pixels.is_cpu and batch["encoded"]["ids"][0].is_cpu
 
@@ -162,3 +166,34 @@ def test_bad_loader_arguments_are_named():
         pl.ParallelLoader([], ["cpu"])
     with pytest.raises(NotImplementedError, match="SPMD"):
         pl.ParallelLoader([], ["xla"], input_sharding=object())
+
+
+def test_a_loader_has_no_dataset_until_a_library_gives_it_one():
+    loader = pl.MpDeviceLoader(torch.utils.data.DataLoader([1]), xm.xla_device())
+    with errors.witnessing() as notices:
+        assert not hasattr(loader, "dataset") and not notices
+    loader.dataset = loader._loader.dataset
+    assert loader.dataset == [1]
+
+
+def test_a_loader_leaves_the_step_to_a_step_trace():
+    xp.set_tracer_marked_step(False)
+    for _ in pl.MpDeviceLoader([torch.ones(1)] * 3, xm.xla_device()):
+        with xp.StepTrace("step"):
+            pass
+    assert met.counter_value("MarkStep") == 1 + 3 + 1
+
+
+def test_a_block_that_raises_still_ends_its_step():
+    with pytest.raises(KeyError), torch_xla.step():
+        raise KeyError
+    assert met.counter_value("MarkStep") == 2
+
+
+def test_a_callback_hears_of_a_tensor_that_a_step_has_taken():
+    x, seen = pending(), []
+    with pytest.raises(RuntimeError, match="not DeviceData"):
+        callback.on_ready_event(x)
+    torch_xla.sync()
+    callback.on_ready_callback(x, seen.append)
+    assert callback.on_ready_event(x).wait(60) and seen[0] is x

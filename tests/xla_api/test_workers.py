@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import textwrap
 
 import pytest
@@ -9,9 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
 from support import command
+from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel as FSDP
 from torch_xla.distributed.xla_backend import ProcessGroupXla
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 from xla_api.common import assert_same_parameters, executions
@@ -28,7 +31,7 @@ def test_collectives_of_one_worker_give_new_tensors_of_the_same_values(x):
     results = [
         xm.all_reduce(xm.REDUCE_SUM, x, scale=0.5, groups=[[0]]),
         xm.all_gather(x, dim=1),
-        xm.all_gather([x], output=[torch.empty_like(x)])[0],
+        xm.all_gather([x], output=[torch.empty_like(x)], pin_layout=False)[0],
         xm.reduce_scatter("sum", x / 2, scale=2, scatter_dim=0, shard_count=1),
         xm.all_to_all(x, 0, 1, 1),
         xm.collective_permute(x, [[0, 0]]),
@@ -36,7 +39,7 @@ def test_collectives_of_one_worker_give_new_tensors_of_the_same_values(x):
     x.zero_()
     xm.mark_step()
     assert [result.tolist() for result in results] == [VALUES] * 6
-    assert xm.all_reduce("max", [x])[0] is x and xm.all_gather(x[0, 0]).shape == (1,)
+    assert xm.all_reduce("max", [x])[0] is x and xm.all_gather(x.cpu()).is_cpu
 
 
 @pytest.mark.parametrize(
@@ -45,7 +48,18 @@ def test_collectives_of_one_worker_give_new_tensors_of_the_same_values(x):
         (lambda x: xm.all_reduce("mean", x), ValueError, "'mean'"),
         (lambda x: xm.all_reduce("sum", x, groups=[[0, 1]]), ValueError, r"ranks \[0\] once"),
         (lambda x: xm.all_reduce("sum", x, groups=[0]), ValueError, "must be lists"),
-        (lambda x: xm.all_gather(x.cpu()), RuntimeError, "not an XLA tensor"),
+        (lambda x: xm.all_gather(x[0, 0]), IndexError, "tensor has no dimensions"),
+        (lambda x: xm.all_gather([x]), RuntimeError, "pin_layout=True is not yet supported"),
+        (lambda x: xm.all_gather((x,), pin_layout=False), TypeError, "a list of Tensors"),
+        (lambda x: xm.all_to_all(x, -1, 0, 1), RuntimeError, "-1 is out-of-bounds"),
+        (lambda x: xm.mesh_reduce("tag", x.cpu().numpy(), list), pickle.UnpicklingError, "Weights only"),
+        (lambda x: xm.xla_device_hw("xla"), RuntimeError, "Invalid device format"),
+        (lambda x: nn.utils.clip_grad_norm_(x, 1, foreach=True), RuntimeError, "foreach=True"),
+        (lambda x: torch_xla.manual_seed(-1), TypeError, "the seed is -1"),
+        (lambda x: torch_xla.sync(reset_scope=False), TypeError, "reset_scope"),
+        (lambda x: FSDP(nn.ModuleList()), RuntimeError, "must define a `forward`"),
+        (lambda x: FSDP(nn.Linear(1, 1).half()), TypeError, "only fp32 parameters"),
+        (lambda x: xm.all_gather(x.cpu(), pin_layout=False), RuntimeError, "not an XLA tensor"),
         (lambda x: xm.all_gather(x, dim=2), IndexError, "out of range"),
         (lambda x: xm.reduce_scatter("sum", x, 1, 0, 2), ValueError, "shard_count"),
         (lambda x: xm.collective_broadcast([x], 1), ValueError, "root_ordinal"),
@@ -55,6 +69,7 @@ def test_collectives_of_one_worker_give_new_tensors_of_the_same_values(x):
         (lambda x: xmp.spawn(print), RuntimeError, "Runtime is already initialized"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Neuron 2.24 does not support FSDP")
 def test_bad_arguments_are_named(x, call, kind, text):
     with pytest.raises(kind, match=text):
         call(x)
@@ -88,7 +103,7 @@ def test_the_process_group_serves_torch_distributed(x, process_group):
     assert dist.all_reduce(x, async_op=True).wait()
     dist.broadcast(x, 0)
     dist.all_gather(outputs[:1], x)
-    dist.all_gather_single(outputs[1], x)
+    dist.all_gather(outputs[1:2], x, async_op=True).wait()
     dist.reduce_scatter(outputs[2], [x])
     dist.reduce_scatter_single(outputs[3], x, dist.ReduceOp.MAX)
     dist.all_to_all_single(outputs[4], x)
@@ -105,6 +120,12 @@ def test_the_process_group_lacks_what_the_devices_does(x, process_group):
         dist.all_reduce(x, dist.ReduceOp.AVG)
     with pytest.raises(NotImplementedError, match="has no reduce"):
         dist.reduce(x, 0)
+    with pytest.raises(RuntimeError, match="output with shape"):
+        dist.all_gather_single(x.clone(), x)
+    with pytest.raises(AssertionError, match="split_sizes"):
+        dist.all_to_all_single(x.clone(), x, [2], [2])
+    with pytest.raises(TypeError, match="use_local_synchronization"):
+        dist.new_group([0], use_local_synchronization=True)
 
 
 SCRIPT = """

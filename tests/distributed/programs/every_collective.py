@@ -13,12 +13,20 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
+from localneuron import errors
 
 PAIRS, REVERSED = [[0, 2], [1, 3]], [[3, 2, 1, 0]]
 
 
 def data(rank, *shape):
     return torch.randn(*shape or (4, 8), generator=torch.Generator().manual_seed(rank))
+
+
+def batch_norm(layer, x):
+    x = x.clone().requires_grad_()
+    y = layer(x)
+    y.sin().sum().backward()
+    return y.detach(), x.grad, layer.running_mean
 
 
 def of_xm(rank):
@@ -45,7 +53,7 @@ def of_xm(rank):
         "listed": listed,
         "rows": rows,
         "gather": xm.all_gather(x, dim=-1),
-        "gather list": xm.all_gather([x.bfloat16(), x[0, 0], x], groups=REVERSED),
+        "gather list": xm.all_gather([x.bfloat16(), x[0, :1], x], groups=REVERSED, pin_layout=False),
         "scatter": xm.reduce_scatter("sum", x, 0.5, 1, 4),
         "scatter pairs": xm.reduce_scatter("max", [x], 1, 0, 2, PAIRS),
         "to all": xm.all_to_all(x, 0, 1, 4),
@@ -54,6 +62,10 @@ def of_xm(rank):
         "broadcast": copied,
         "gather gradient": leaf.grad,
         "input": x,
+        "product": xf.distributed_mm(
+            data(9, 3, 16).chunk(4, 1)[rank].to("xla"), data(rank, 16, 4).to("xla"), 2
+        ),
+        "batch norm": batch_norm(xf.SyncBatchNorm(8).to("xla"), x),
     }
 
 
@@ -97,6 +109,15 @@ def weights_rounded_stochastically(rank):
     return weight
 
 
+def warnings_of_a_graph_that_is_new_to_one_rank(rank):
+    x, counts = data(rank, 7).to("xla"), []
+    for factor in (x.sin, x.sin, x.cos if rank == 1 else x.sin):
+        with errors.witnessing() as notices:
+            xm.all_reduce("sum", factor()).cpu()
+        counts.append([notice.cause for notice in notices if "MPMD" in notice.text])
+    return counts
+
+
 def listening_addresses():
     """Of this process's sockets, as the kernel writes them."""
     links = (Path("/proc/self/fd", fd) for fd in os.listdir("/proc/self/fd"))
@@ -127,6 +148,7 @@ def work(index, folder):
     xm.mark_step()
 
     results |= {
+        "alone with a new graph": warnings_of_a_graph_that_is_new_to_one_rank(rank),
         "payloads": xm.rendezvous(f"tag {rank}", b"x" * rank * 50_000),
         "mesh": xm.mesh_reduce("losses", torch.tensor(rank).to("xla"), sum),
         "buckets": [

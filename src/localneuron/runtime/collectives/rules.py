@@ -10,13 +10,13 @@ from localneuron.runtime.collectives.calls import spans
 _DEVICES_IN_TORUS = (1, 4, 16)
 
 _REFUSED = differences.Refusal(
-    "The first collective refuses a number of workers, or a first core, that the manual does not list for the "
-    "instance, and several nodes without EFA. The wording is ours.",
+    "The first collective refuses a number of workers, or a first core, that the manual does not list for "
+    "the instance, and several nodes without EFA. The wording is ours.",
     "manual",
 )
 _DOUBTED = differences.PossibleRefusal(
-    "The manual gives no numbers of workers for `trn2.3xlarge`, for Trn2 with a logical core size of 1, or for "
-    "a node that is not full in a job of several.",
+    "The manual gives no numbers of workers for `trn2.3xlarge`, for Trn2 with a logical core size of 1, or "
+    "for a node that is not full in a job of several.",
     "manual",
 )
 

@@ -29,7 +29,7 @@ _SCALAR = differences.Refusal(
     raises=DeviceIndexError,
 )
 _NEGATIVE = differences.Refusal(
-    "`xm.reduce_scatter` and `xm.all_to_all` refuse a negative dimension, where torch-xla aborts the process.",
+    "`xm.reduce_scatter` and `xm.all_to_all` refuse a negative dimension, at which torch-xla aborts.",
     "real library",
     fix="Count the dimension from the front.",
 )

@@ -22,7 +22,7 @@ REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = _COMBINE
 Tensors = Tensor | Sequence[Tensor]
 
 _ON_THE_CPU = differences.Refusal(
-    "Collectives refuse CPU tensors, and so `torch.distributed`'s `*_object` calls fail on the `xla` backend.",
+    "Collectives refuse CPU tensors, so `torch.distributed`'s `*_object` calls fail on the `xla` backend.",
     "real library",
     fix="Move the tensor with .to(device), or use xm.mesh_reduce for values on the host.",
 )

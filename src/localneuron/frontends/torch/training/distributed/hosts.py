@@ -16,7 +16,7 @@ from localneuron.frontends.torch.training.distributed import membership
 from localneuron.frontends.torch.training.refusals import DeviceUnpicklingError
 
 _NO_WEIGHTS = differences.Refusal(
-    "`xm.mesh_reduce` takes only what `torch.load` reads by default, so no NumPy value and no class of yours.",
+    "`xm.mesh_reduce` takes only what `torch.load` reads by default, so no NumPy value or class of yours.",
     "real library",
     fix="Send tensors and Python's plain values, or name the class to torch.serialization.add_safe_globals.",
     raises=DeviceUnpicklingError,

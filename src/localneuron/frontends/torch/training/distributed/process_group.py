@@ -51,8 +51,8 @@ _SPLIT_SIZES = differences.Refusal(
     raises=DeviceAssertionError,
 )
 _IGNORES_GROUP = differences.DeviceFault(
-    "In a subgroup, torch-xla's `dist.broadcast` takes the root's place in the group for its global rank, and "
-    "its `dist.all_to_all_single` spans the world. Both give the right values here.",
+    "In a subgroup, torch-xla's `dist.broadcast` takes the root's place in the group for its global rank, "
+    "and its `dist.all_to_all_single` spans the world. Both give the right values here.",
     "real library",
     fix="Call xm.collective_broadcast with a global rank, or xm.all_to_all, and name the groups.",
 )

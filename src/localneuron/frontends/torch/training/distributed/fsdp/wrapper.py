@@ -38,7 +38,8 @@ _NO_PLACE = differences.Refusal(
     raises=DeviceValueError,
 )
 _SCHEDULING = differences.IgnoredOption(
-    "FSDP's `optimization_barrier_in_*`, `reduce_scatter_bucket_size_mb`, `coalesce_all_gather_ops` and `no_sync`",
+    "FSDP's `optimization_barrier_in_*`, `reduce_scatter_bucket_size_mb`, "
+    "`coalesce_all_gather_ops` and `no_sync`",
     "Each shard has collectives of its own in every pass, which are never merged or moved.",
 )
 _DEBUGGING = differences.NotBuilt("FSDP's `_debug_*` options, and its `set_gradient_divide_factors`")
