@@ -187,6 +187,13 @@ PARAM_ALIASING = Setting(
     True,
     "At 0, a step updates no tensor in place, and so needs memory for the old values and the new.",
 )
+DISABLE_FUNCTIONALIZATION = Setting(
+    "XLA_DISABLE_FUNCTIONALIZATION",
+    boolean,
+    "0 or 1",
+    True,
+    "At 0, a slice cannot take a result of another rank as `out=`, and a view cannot grow.",
+)
 EAGER_DEBUG_MODE = switch(
     "NEURON_USE_EAGER_DEBUG_MODE", "Compile and execute each operator at once. Set it before the import."
 )
@@ -244,7 +251,6 @@ BUCKET_CAP_MB = Setting(
 )
 for _name in ("NEURON_TRANSFER_WITH_STATIC_RING_OPS", "NEURON_TRANSFER_ALL_PARAMETERS_WITH_STATIC_RING"):
     ignored(_name, "the time estimate has one kind of transfer")
-ignored("XLA_DISABLE_FUNCTIONALIZATION", "views and in-place writes always behave as PyTorch's own")
 ignored("XLA_TRANSFER_SEED_ASYNC", "a seed is an input like any other")
 ignored("NEURON_MAX_NUM_INFERS", "Inf1's executions are not queued")
 ignored("NEURON_RTD_USE_SHM", "the runtime has no daemon")

@@ -4,10 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from localneuron.errors import NotBuiltError
+from localneuron import differences
+from localneuron.errors import DeviceError
 from localneuron.frontends.torch import private
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.runtime.host import xla
+
+
+class DeviceNotImplementedError(DeviceError, NotImplementedError):
+    """A refusal that the real stack raises as a NotImplementedError."""
+
 
 _ELEMENT_TYPES = {
     torch.bool: "i1",
@@ -31,20 +37,37 @@ _ELEMENT_TYPES = {
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16}  # For the narrow floats, which NumPy lacks.
 TORCH_DTYPES = {name: dtype for dtype, name in _ELEMENT_TYPES.items()}
 
+_NO_SUCH_TENSOR = differences.Refusal(
+    "Sparse, strided nested and quantised tensors cannot be on the device, nor can `complex32`.",
+    "real library",
+    raises=DeviceNotImplementedError,
+)
+_NO_SUCH_TYPE = differences.NotBuilt("Tensors of the fp8 types but `e4m3fn` and `e5m2`, and of packed types")
+_QUANTIZED = torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4
+
+
+def no_such_tensor(backend: str) -> Exception:
+    """`backend` is the first word of PyTorch's dispatch key: Sparse, NestedTensor or Quantized."""
+    return _NO_SUCH_TENSOR.error(
+        f"Could not run the operator with arguments from the '{backend}XLA' backend",
+        cause="torch-xla holds only dense tensors of plain numbers",
+        fix="Use a dense tensor: pad a nested one, and keep a quantised one as int8 with a scale.",
+    )
+
 
 def element_type(dtype: torch.dtype) -> str:
     if dtype not in _ELEMENT_TYPES:
-        raise NotBuiltError(f"Tensors of {dtype} are not built", cause="the graph has no such element type")
+        if dtype in _QUANTIZED:
+            raise no_such_tensor("Quantized")
+        if dtype == torch.complex32:
+            raise _NO_SUCH_TENSOR.error("Type not supported: ComplexHalf", cause="XLA has no such type")
+        raise _NO_SUCH_TYPE.error(f"Tensors of {dtype} are not built", cause="the graph has no such type")
     return _ELEMENT_TYPES[dtype]
 
 
 def type_of(tensor: Tensor) -> TensorType:
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise NotBuiltError(
-            "Sparse and nested tensors are not built",
-            cause="a graph holds dense tensors",
-            fix="Make it dense.",
-        )
+        raise no_such_tensor("NestedTensor" if tensor.is_nested else "Sparse")
     return TensorType(tuple(tensor.shape), element_type(tensor.dtype))
 
 

@@ -85,6 +85,16 @@ def metadata_kernel(op: Op) -> Callable[..., Any]:
     return lambda *args, **kwargs: op.redispatch(_CPU_KEYS, *args, **kwargs)
 
 
+def with_flags_of(model: Tensor, tensor: Tensor) -> Tensor:
+    """A view of `tensor` that is conjugated and negated if `model` is."""
+    tensor = tensor.conj() if model.is_conj() else tensor
+    return torch._neg_view(tensor) if model.is_neg() else tensor
+
+
+def viewed_tensor(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
 def version(tensor: Tensor) -> int:
     """Counts in-place writes. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version

@@ -9,9 +9,20 @@ from torch import Tensor
 from localneuron import events
 from localneuron.compiler import operators
 from localneuron.compiler.passes.legality import check, refuse
-from localneuron.errors import DeviceError, NotBuiltError, warn
+from localneuron.errors import DeviceError, warn
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import fallback, fragments, live, recording, scalars, seeds, step, tally
+from localneuron.frontends.torch.lazy import (
+    aliasing,
+    arguments,
+    fallback,
+    fragments,
+    live,
+    recording,
+    scalars,
+    seeds,
+    step,
+    tally,
+)
 from localneuron.frontends.torch.lazy.fragments import Argument, Fragment, Output
 from localneuron.frontends.torch.lazy.materialize import graph_of, value_of
 from localneuron.frontends.torch.lazy.stand_ins import of_example
@@ -53,6 +64,8 @@ def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
 
 
 def record(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if op in arguments.STORE_A_NUMBER:
+        arguments.check_numbers(args, kwargs)
     if not live.state.is_watching:
         return _record(op, args, kwargs)
     if fallback.is_listed(op):
@@ -72,7 +85,10 @@ def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     numbers: list[Node] = []
     key = op, _key((args, *kwargs.values()), tensors, numbers), *kwargs, torch.get_default_dtype()
     fragment = _fragments.get(key)
-    if fragment is None:
+    if fragment is not None:
+        if fragment.objection:
+            fragment.objection()
+    else:
         try:
             fragment = fragments.build(op, args, kwargs, key)
         except (NeedsValuesError, UnloweredError) as failure:
@@ -100,10 +116,10 @@ def _check_devices(op: Op, args: tuple) -> None:
             warn(text, cause=f"{cause}, which the device may refuse", fix=fix)
 
 
-def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node], arguments: tuple) -> Any:
+def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node], given: tuple) -> Any:
     operands = [node_of(tensor) for tensor in tensors] + numbers
     if fragment.is_random:
-        generators = (x for x in leaves(arguments) if isinstance(x, torch.Generator))
+        generators = (x for x in leaves(given) if isinstance(x, torch.Generator))
         operands.append(seeds.draw(next(generators, None)))
     source = None if fragments.is_building() else recording.source_of(private.schema(op).name)
     attribute_to(source, operands)  # A view has no line of its own, and takes that of its first use.
@@ -126,7 +142,7 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node]
 
 def _overwrite(tensor: Tensor, value: Node) -> None:
     if tensor.shape != value.shape:
-        tensor.resize_(value.shape)
+        aliasing.resize_output(tensor, value.shape)
     if is_lazy(tensor):
         write(tensor, value)
     else:
@@ -145,9 +161,8 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
         check(graph_of([read(x) for x in leaves((args, kwargs)) if is_lazy(x)])[0])
         cause = str(failure) or f"PyTorch's decomposition of {op.name()} reads the values of tensors"
         fix = "Express that step with other operators, or run it outside the traced function."
-        raise NotBuiltError(
-            f"The operator {name} is not built", cause=cause, fix=fix, source=source
-        ) from None
+        text = f"The operator {name} is not built"
+        raise fragments.UNLOWERED.error(text, cause=cause, fix=fix, source=source) from None
     on_device = [x for x in leaves((args, kwargs)) if is_lazy(x)]
     if private.schema(op).is_mutable or any(recording.is_variable(read(x)) for x in on_device):
         refusal = operators.DYNAMIC_SHAPE

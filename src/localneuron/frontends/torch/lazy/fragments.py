@@ -10,18 +10,19 @@ It comes from the first of these that the operator has:
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.compiler import operators
 from localneuron.compiler.passes.stand_in import SORT_ORDER
 from localneuron.frontends.torch import lowerings, private
 from localneuron.frontends.torch.dtypes import to_numpy, type_of
-from localneuron.frontends.torch.lazy import live, seeds, twins
+from localneuron.frontends.torch.lazy import arguments, coercions, live, seeds, twins
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number, UnloweredError
@@ -30,6 +31,11 @@ from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
 from localneuron.runtime import journal
+
+UNLOWERED = differences.NotBuilt(
+    "Operators with no lowering, such as `hash_tensor`, and LDL factors in a trace",
+    "`NotImplementedError`, at the user's line.",
+)
 
 
 class Argument(NamedTuple):
@@ -48,6 +54,7 @@ class Fragment:
     results: Any  # The call's return value, with `Argument` or `Output` in place of each tensor.
     written: tuple[int, ...]  # The tensor arguments that the graph's first outputs overwrite.
     is_random: bool  # The graph's inputs are the tensors, the `Number`s, and then a seed if this is set.
+    objection: Callable[[], None] | None = None  # Raises or reports, at each call, what torch-xla would do.
 
     @cached_property
     def type(self) -> Any:
@@ -71,10 +78,13 @@ def is_building() -> bool:
 def build(op: Op, args: tuple, kwargs: dict[str, Any], key: Any) -> Fragment:
     if key in _state.building:
         raise UnloweredError(f"{op.name()} is only ever decomposed into itself")
+    objection = arguments.objection_to(op, args, kwargs)
+    if objection:
+        objection()
     _state.building.append(key)
     try:
         with private.plain_dispatch(), live.unwatched(), seeds.derived() as stream:
-            return _recorded(op, args, kwargs, stream)
+            return replace(_recorded(op, args, kwargs, stream), objection=objection)
     finally:
         _state.building.pop()
 
@@ -87,13 +97,15 @@ def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream)
 
     args, kwargs = map_leaves(placeholder, (args, kwargs))
     numbers = [x for x in leaves((args, kwargs)) if isinstance(x, Number)]
-    arguments = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
-    inputs = [cell(x).value for x in arguments]
+    tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+    inputs = [cell(x).value for x in tensors]
     returned = plain(_run(op, args, kwargs))
-    written = tuple(i for i, x in enumerate(arguments) if cell(x).value is not inputs[i])
-    outputs = [read(arguments[i]) for i in written]
+    written = tuple(
+        i for i, x in enumerate(tensors) if cell(x).value is not inputs[i] or x.shape != inputs[i].shape
+    )
+    outputs = [read(tensors[i]) for i in written]
     # A decomposition may hand back an argument where the operator promises a new tensor.
-    aliased = {id(x): i for i, x in enumerate(arguments)} if private.schema(op).is_mutable else {}
+    aliased = {id(x): i for i, x in enumerate(tensors)} if private.schema(op).is_mutable else {}
 
     def slot(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -111,6 +123,10 @@ def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream)
 def _run(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if not private.schema(op).is_mutable and _is_refused(op, args, kwargs):
         return _refused(op, args, kwargs)
+    return coercions.coerced(op, args, lambda converted: _by_first_route(op, converted, kwargs))
+
+
+def _by_first_route(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     declined: Exception = UnloweredError(f"{op.name()} has no lowering")
     for route in routes(op):
         result = route(*args, **kwargs)

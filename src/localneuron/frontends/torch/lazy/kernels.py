@@ -8,11 +8,10 @@ from torch import Tensor
 
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import fragments, fused, live, recording
+from localneuron.frontends.torch.lazy import aliasing, arguments, fragments, fused, live, recording
 from localneuron.frontends.torch.lazy.dispatch import node_of, record
 from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
 from localneuron.frontends.torch.lazy.tensor import (
-    cell,
     is_lazy,
     read,
     row_major_alias,
@@ -44,20 +43,6 @@ def empty_strided(
     size: Sequence[int], stride: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any
 ) -> Tensor:
     return zeros_strided(tuple(size), tuple(stride), element_type(dtype or torch.get_default_dtype()))
-
-
-def resize_(self: Tensor, size: Sequence[int], **_: Any) -> Tensor:
-    if self.shape != tuple(size):
-        stored = ops.reshape(cell(self).value, (-1,))
-        start = int(self.storage_offset())
-        kept = ops.pad(stored, 0, [-start], [start + torch.Size(size).numel() - stored.size])
-        self.data = wrap(ops.reshape(kept, size))
-    return self
-
-
-def set_(self: Tensor, source: Tensor) -> Tensor:
-    self.data = source
-    return self
 
 
 def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tensor:
@@ -112,7 +97,11 @@ def _with_masks_resolved(indices: Sequence[Tensor | None]) -> list[Tensor | None
 
 
 def _indexing(op: private.Op) -> Callable[..., Any]:
-    return lambda self, indices, *rest: record(op, self, _with_masks_resolved(indices), *rest)
+    def kernel(self: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Any:
+        arguments.check_masks(self, indices)
+        return record(op, self, _with_masks_resolved(indices), *rest)
+
+    return kernel
 
 
 def _determinant(op: private.Op) -> Callable[..., Any]:
@@ -151,8 +140,7 @@ _INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default, 
 KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten.empty.memory_format: empty,
     aten.empty_strided.default: empty_strided,
-    aten.resize_.default: resize_,
-    aten.set_.source_Tensor: set_,
+    **aliasing.KERNELS,
     aten.copy_.default: copy_,
     aten._to_copy.default: _to_copy,
     aten.clone.default: lambda self, **_: wrap(read(self)),

@@ -3,6 +3,7 @@
 Views therefore alias, and in-place writes show through them, exactly as PyTorch's own do.
 """
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -148,7 +149,19 @@ def _view_of(tensor: Tensor, base: Node) -> views.View | None:
     return views.View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
+def _with_flags_applied(tensor: Tensor, value: Node) -> Node:
+    """`conj` and `_neg_view` only set a flag on a view. Each is its own inverse."""
+    if tensor.is_conj():
+        value = ops.custom_call("aten::conj", [value], [value.type])[0]
+    return ops.unary("negate", value) if tensor.is_neg() else value
+
+
 def read(tensor: Tensor) -> Node:
+    value = _stored(tensor)
+    return _with_flags_applied(tensor, value) if tensor.is_conj() or tensor.is_neg() else value
+
+
+def _stored(tensor: Tensor) -> Node:
     stored, dtype = cell(tensor).value, element_type(tensor.dtype)
     if stored.type == (tensor.shape, dtype) and stored.op != "reshape" and tensor.is_contiguous():
         return stored
@@ -159,12 +172,36 @@ def read(tensor: Tensor) -> Node:
 
 def write(tensor: Tensor, value: Node) -> None:
     """`value` must have the tensor's shape and type."""
-    target = cell(tensor)
+    target, value = cell(tensor), _with_flags_applied(tensor, value)
     if target.value.type == value.type and tensor.is_contiguous():
         return target.overwrite(value)
     base = _reinterpreted(target.value, value.dtype)
     view = _view_of(tensor, base)
-    target.overwrite(value if view is None else views.write(base, view, value))
+    if view is not None and view.is_expanded and not views.reaches_base_of_expanded(value):
+        tensor.data = wrap(value)
+    else:
+        target.overwrite(value if view is None else views.write(base, view, value))
+
+
+def resize(tensor: Tensor, sizes: tuple[int, ...]) -> None:
+    """Give the tensor these sizes, in row-major order. It goes on sharing its storage with its views."""
+    storage: Any = cell(tensor)
+    dtype, count = element_type(tensor.dtype), math.prod(sizes)
+    if not tensor.is_contiguous():
+        # torch-xla has no strides, so it keeps the elements in the order in which the tensor shows them.
+        tensor.data = row_major_alias(tensor)
+        storage = cell(tensor)
+    start = int(tensor.storage_offset())
+    stored = _reinterpreted(storage.value, dtype)
+    if (missing := start + count - stored.size) > 0:
+        grown = ops.pad(ops.reshape(stored, (-1,)), 0, [0], [missing])
+        if isinstance(storage, Cell):
+            storage.overwrite(grown if start else ops.reshape(grown, sizes))
+        else:
+            storage = Cell(grown)
+    whole = _with_cell(private.data_less_tensor((max(start + count, stored.size),), tensor.dtype), storage)
+    resized = whole[start : start + count].view(sizes)
+    tensor.data = private.with_flags_of(tensor, resized)
 
 
 def on_host(tensor: Tensor, data_of: Callable[[Any], Tensor]) -> Tensor:
@@ -177,4 +214,5 @@ def on_host(tensor: Tensor, data_of: Callable[[Any], Tensor]) -> Tensor:
         flat = raw[: len(raw) // tensor.itemsize * tensor.itemsize].view(tensor.dtype)
     if not tensor.numel():
         return flat.new_empty(tensor.shape)
-    return flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + tensor.storage_offset())
+    viewed = flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + tensor.storage_offset())
+    return private.with_flags_of(tensor, viewed)

@@ -10,6 +10,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.trees import leaves, plain
 from localneuron.frontends.torch.private import Op
 
+_TRUNCATE = frozenset({"div_", "mul_"})  # torch-xla converts their results to any dtype.
 _ACCUMULATE_IN_TARGET = frozenset({"cumprod", "cumsum", "nansum", "prod", "sum"})
 
 
@@ -43,7 +44,7 @@ def _store(target: Tensor, value: Tensor, may_resize: bool) -> None:
         if not may_resize:
             shapes = list(target.shape), list(value.shape)
             raise RuntimeError("output with shape {} doesn't match the broadcast shape {}".format(*shapes))
-        target.resize_(value.shape)
+        target.data = torch.empty_like(value, dtype=target.dtype)
     target.copy_(value)
 
 
@@ -63,6 +64,7 @@ def through_functional_twin(op: Op, call: Callable[..., Any]) -> Callable[..., A
         if op.overloadpacket.__name__.rstrip("_") in _ACCUMULATE_IN_TARGET and kwargs.get("dtype") is None:
             kwargs["dtype"] = targets[0].dtype
         for target, value in zip(leaves(targets), leaves(plain(call(twin, args, kwargs))), strict=True):
+            value = value.to(target.dtype) if op.overloadpacket.__name__ in _TRUNCATE else value
             _store(target, value, may_resize=bool(outs))
         return targets if len(targets) > 1 else targets[0]
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from localneuron import differences
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import Shape
@@ -18,6 +19,33 @@ class View(NamedTuple):
     sizes: Shape
     strides: Shape
     offset: int
+
+    @property
+    def is_expanded(self) -> bool:
+        return any(size > 1 and not stride for size, stride in zip(self.sizes, self.strides, strict=True))
+
+
+differences.Matched(
+    "An in-place operator on an expanded tensor, which PyTorch refuses, changes that tensor alone.",
+    "real library",
+)
+_FILL_OF_EXPANDED = differences.DeviceFault(
+    "Filling an expanded tensor does not reach the tensor that was expanded. Here it does, as in PyTorch.",
+    "real library",
+    fix="Fill the tensor before it is expanded.",
+)
+
+
+def reaches_base_of_expanded(value: Node) -> bool:
+    """Only one value for all elements can, since they share their memory."""
+    made = value.regions[0].outputs[0] if value.op == "call" else value
+    is_fill = ops.splat_value(made) is not None or (
+        made.op == "broadcast_in_dim" and not made.operands[0].rank
+    )
+    if is_fill:
+        text = "On the device, filling an expanded tensor leaves the original as it was"
+        _FILL_OF_EXPANDED.report(text, cause="torch-xla makes a copy in `expand`, and not a view")
+    return is_fill
 
 
 class _Window(NamedTuple):

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from localneuron.frontends.torch.dtypes import TORCH_DTYPES
 from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, opmath
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
@@ -29,10 +28,6 @@ def _as_forward_kernel(weight: Node, groups: int) -> Node:
 
 def _check_operands(x: Node, weight: Node, bias: Node | None, transposed: bool, groups: int) -> None:
     """What PyTorch's meta kernel lets through, and its real ones do not."""
-    for name, operand in (("weight", weight), ("bias", bias)):
-        if operand is not None and operand.dtype != x.dtype:
-            types = TORCH_DTYPES[x.dtype], TORCH_DTYPES[operand.dtype]
-            raise RuntimeError(f"Input type ({types[0]}) and {name} type ({types[1]}) should be the same")
     given = (
         f"Given {'transposed=1' if transposed else f'groups={groups}'}, weight of size {list(weight.shape)}"
     )

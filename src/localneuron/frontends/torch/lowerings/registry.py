@@ -95,10 +95,18 @@ def as_operand(x: Operand, dtype: str) -> Node:
 
 
 def wrap_dim(dim: int, rank: int) -> int:
-    return dim % max(rank, 1)
+    count = max(rank, 1)
+    if not -count <= dim < count:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-count}, {count - 1}], but got {dim})"
+        )
+    return dim % count
 
 
 def wrap_dims(dims: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
     """The dimensions that a reduction covers. None or an empty list means all."""
     chosen = [dims] if isinstance(dims, int) else dims
-    return tuple(sorted(d % rank for d in chosen)) if chosen and rank else tuple(range(rank))
+    wrapped = sorted(wrap_dim(d, rank) for d in chosen or ())
+    if len(set(wrapped)) < len(wrapped):
+        raise RuntimeError(f"a dim appears multiple times in the list of dims {wrapped}")
+    return tuple(wrapped if wrapped and rank else range(rank))

@@ -1,0 +1,375 @@
+"""The arguments that torch-xla refuses or mishandles, and that PyTorch's meta kernels let through.
+
+A rule sees an operator's arguments by name, and gives an objection or None. It runs once for each fragment,
+so it may look at shapes, dtypes and options, but at no tensor's value.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron import differences
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import callers
+from localneuron.frontends.torch.lazy.trees import leaves
+from localneuron.frontends.torch.lowerings.registry import Number, aten
+from localneuron.frontends.torch.private import Op
+
+_DTYPE = differences.Refusal(
+    "An operator refuses the dtypes that torch-xla's lowering, or the CPU kernel that it falls back to, "
+    "refuses. Unlike PyTorch, that includes `sigmoid` or `isnan` of bools, and indices of mixed dtypes.",
+    "real library",
+    fix="Convert the operand first, with .float(), .long() or .to(dtype).",
+)
+_SHAPE = differences.Refusal(
+    "An operator refuses the shapes and options that torch-xla refuses. Unlike PyTorch, that includes "
+    "`softmax` of a 0-d tensor, `cumsum` along an empty axis, and a negative reflecting or replicating pad.",
+    "real library",
+)
+_OVERFLOW = differences.Refusal(
+    "`full`, `fill_`, `where` and `clamp` refuse a number that does not fit the dtype.",
+    "real library",
+    fix="Take the limit from the tensor's own dtype, as in torch.finfo(x.dtype).min.",
+)
+_TRUNCATED = differences.WrongResult(
+    "A matmul or a convolution of integers by floats gives integers, as do `mul_` and `div_` on integers. "
+    "PyTorch refuses these.",
+    "real library",
+    fix="Convert the integers first, with .float().",
+)
+_MISCOMPUTED = differences.DeviceFault(
+    "torch-xla keeps the first operand's dtype in `cumsum`, `count_nonzero`, `where`, `clamp` and `%`, and "
+    "so can truncate their results. Here they have PyTorch's dtypes and values.",
+    "real library",
+    fix="Convert the first operand to the dtype that the result needs.",
+)
+_NOT_REDUCED = differences.DeviceFault(
+    "Without `dim`, torch-xla's `amax` and `amin` return their input. Here they reduce it.",
+    "real library",
+    fix="Use x.max() or x.min(), or name the dimensions.",
+    is_certain=True,
+)
+
+Objection = Callable[[], None]
+Rule = Callable[[Any], Objection | None]
+
+_RULES: dict[str, list[Rule]] = defaultdict(list)
+
+
+def _rule(names: str) -> Callable[[Rule], Rule]:
+    """Each name stands for its in-place and `out=` forms too."""
+
+    def register(rule: Rule) -> Rule:
+        for name in names.split():
+            _RULES[name].append(rule)
+        return rule
+
+    return register
+
+
+def objection_to(op: Op, args: tuple, kwargs: dict[str, Any]) -> Objection | None:
+    """What to raise or report whenever the program calls `op` with such arguments."""
+    declared = private.schema(op)
+    name = declared.name.removeprefix("aten::")
+    rules = _RULES.get(name) or _RULES.get(name.removesuffix("_"))
+    if not rules:
+        return None
+    named = {argument.name: argument.default_value for argument in declared.arguments}
+    named |= dict(zip(named, args, strict=False)) | kwargs
+    named = {key: x.value if isinstance(x, Number) else x for key, x in named.items()}
+    tensors = [x for x in leaves(args) if isinstance(x, Tensor)]
+    call = SimpleNamespace(**named, name=name, tensors=tensors, get=named.get)
+    found = next(filter(None, (rule(call) for rule in rules)), None) if tensors else None
+    return partial(_if_the_program_calls, found) if found else None
+
+
+def _if_the_program_calls(objection: Objection) -> None:
+    if callers.program_file():
+        objection()
+
+
+def _bad_dtype(call: Any, wanted: str, text: str = "") -> Objection:
+    given = ", ".join(str(x.dtype) for x in call.tensors)
+    text = text or f"Error while lowering: aten::{call.name}: unsupported element type"
+    return partial(_DTYPE.refuse, text, cause=f"{call.name} takes {wanted}, and got {given}")
+
+
+def _bad_shape(call: Any, text: str, fix: str = "") -> Objection:
+    given = ", ".join(str(list(x.shape)) for x in call.tensors)
+    return partial(_SHAPE.refuse, text, cause=f"{call.name} got tensors of shape {given}", fix=fix)
+
+
+# Dtypes
+
+
+@_rule(
+    """
+    abs acos acosh addbmm addmv asinh atan atan2 atanh avg_pool2d avg_pool3d ceil cos cosh erf exp expm1 floor
+    fmod gcd hardshrink hardsigmoid hardswish isin isnan lcm lerp pow reciprocal remainder round rsqrt sigmoid
+    sin sinh sqrt tan tanh trunc upsample_bilinear2d vdot _adaptive_avg_pool3d bitwise_left_shift
+    bitwise_right_shift
+    """
+)
+def _not_all_bool(call: Any) -> Objection | None:
+    has_number = any(type(call.get(name)) in (int, float) for name in ("self", "other", "exponent"))
+    is_bool = all(x.dtype == torch.bool for x in call.tensors)
+    return _bad_dtype(call, "no bool tensors") if is_bool and not has_number else None
+
+
+@_rule("sub rsub")
+def _no_bool_in_subtraction(call: Any) -> Objection | None:
+    if not any(type(x) is bool or getattr(x, "dtype", None) == torch.bool for x in (call.self, call.other)):
+        return None
+    text = "Subtraction, the `-` operator, with a bool tensor is not supported"
+    fix = "To invert a mask, use ~mask. Otherwise convert it first, with .float() or .long()."
+    return partial(_DTYPE.refuse, text, cause="an operand of the subtraction is a bool", fix=fix)
+
+
+@_rule(
+    """
+    _batch_norm_with_update _linalg_eigh _log_softmax _native_batch_norm_legit _safe_softmax _softmax
+    binary_cross_entropy celu cholesky cholesky_inverse cholesky_solve erfc erfinv frac gelu glu huber_loss
+    linalg_householder_product linalg_lu linalg_lu_factor_ex linalg_solve_triangular log_sigmoid_forward
+    logcumsumexp logsumexp mish multinomial native_batch_norm ormqr rrelu_with_noise silu soft_margin_loss
+    softplus std std_mean triangular_solve var var_mean
+    """
+)
+def _float_input(call: Any) -> Objection | None:
+    dtype = call.get("dtype") or call.tensors[0].dtype
+    return None if dtype.is_floating_point or dtype.is_complex else _bad_dtype(call, "floats")
+
+
+@_rule("hypot logaddexp logaddexp2 nextafter round")
+def _some_float(call: Any) -> Objection | None:
+    is_plain_round = call.name.startswith("round") and call.get("decimals") is None
+    is_whole = not any(x.is_floating_point() or x.is_complex() for x in call.tensors)
+    return _bad_dtype(call, "floats") if is_whole and not is_plain_round else None
+
+
+@_rule("bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor gcd lcm")
+def _no_float(call: Any) -> Objection | None:
+    return _bad_dtype(call, "no floats") if any(x.is_floating_point() for x in call.tensors) else None
+
+
+@_rule(
+    """
+    _linalg_det _linalg_solve_ex cholesky_inverse cholesky_solve geqrf linalg_cholesky_ex
+    linalg_householder_product linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_pinv
+    linalg_qr linalg_solve_triangular ormqr
+    """
+)
+def _no_narrow_float(call: Any) -> Objection | None:
+    is_narrow = call.tensors[0].dtype in (torch.bfloat16, torch.float16)
+    return _bad_dtype(call, "fp32 or fp64, since it runs on the CPU") if is_narrow else None
+
+
+@_rule("_index_put_impl addbmm heaviside index_put index_reduce linalg_cross")
+def _one_dtype(call: Any) -> Objection | None:
+    names = "self", "batch1", "other", "source", "values"
+    if len({x.dtype for x in map(call.get, names) if x is not None}) == 1:
+        return None
+    return _bad_dtype(call, "values of one dtype", "Check failed: the operands have the same scalar type")
+
+
+@_rule("addmm")
+def _bias_like_product(call: Any) -> Objection | None:
+    """The device holds doubles as floats."""
+    product = torch.promote_types(call.mat1.dtype, call.mat2.dtype)
+    if (call.beta, call.alpha) != (1, 1):  # It then runs on the CPU.
+        is_taken = call.self.dtype == call.mat1.dtype == call.mat2.dtype != torch.bool
+    else:
+        is_taken = call.self.dtype == product or {call.self.dtype, product} == {torch.float32, torch.float64}
+    text = "Seen types of different precisions in add, but mixed precision is disallowed"
+    return None if is_taken else _bad_dtype(call, "a bias of the product's dtype", text)
+
+
+@_rule("index_add index_copy index_fill index_reduce index_select scatter_reduce")
+def _index_dtype(call: Any) -> Objection | None:
+    runs_on_cpu = call.name.startswith("scatter") and (call.reduce == "mean" or not call.include_self)
+    if runs_on_cpu or call.name.startswith(("index_copy", "index_fill")):
+        taken: tuple[torch.dtype, ...] = (torch.int64,)
+    else:
+        taken = torch.int64, torch.int32, *([torch.uint8] if call.name == "index_select" else [])
+    if call.index.dtype in taken or not call.index.numel():
+        return None
+    return _bad_dtype(call, "an int64 index", "Check failed: index->dtype() == at::ScalarType::Long")
+
+
+@_rule("_index_put_impl index index_put")
+def _indices_of_one_dtype(call: Any) -> Objection | None:
+    if {torch.int32, torch.int64} <= {x.dtype for x in call.indices if x is not None}:
+        return _bad_dtype(
+            call, "indices of one dtype", "Cannot concatenate arrays with different element types"
+        )
+    return None
+
+
+# Shapes and options
+
+
+def _dims(call: Any) -> list[int]:
+    """Those in range. The lowering refuses the others."""
+    dims, rank = call.get("dim"), call.tensors[0].dim()
+    return [d for d in ([dims] if isinstance(dims, int) else dims or range(rank)) if -rank <= d < rank]
+
+
+@_rule("cumprod cumsum logsumexp max min")
+def _axis_is_not_empty(call: Any) -> Objection | None:
+    if call.get("other") is not None or all(call.self.shape[d] for d in _dims(call)):
+        return None
+    return _bad_shape(call, f"{call.name}(): Expected reduction dim to have non-zero size")
+
+
+@_rule("linalg_vector_norm")
+def _extreme_norm_has_elements(call: Any) -> Objection | None:
+    return _axis_is_not_empty(call) if math.isinf(call.ord) else None
+
+
+@_rule("_log_softmax _softmax sort")
+def _has_the_axis(call: Any) -> Objection | None:
+    rank = call.self.dim() or call.name == "sort"
+    if -rank <= call.dim < rank:
+        return None
+    text = f"Value out of range (expected to be in range of [{-rank}, {rank - 1}], but got {call.dim})"
+    return _bad_shape(call, text)
+
+
+@_rule("convolution")
+def _convolution_options(call: Any) -> Objection | None:
+    faults = {
+        "non-positive stride is not supported": min(call.stride) < 1,
+        "negative padding is not supported": min(call.padding) < 0,
+        "negative output_padding is not supported": min(call.output_padding, default=0) < 0,
+        "dilation should be greater than zero": min(call.dilation) < 1,
+        "non-positive groups is not supported": call.groups < 1,
+        "Only zero batch or zero channel inputs are supported": (
+            not call.input.numel() and all(call.input.shape[:2])
+        ),
+    }
+    return next((_bad_shape(call, text) for text, is_so in faults.items() if is_so), None)
+
+
+@_rule("addmm")
+def _bias_is_no_larger(call: Any) -> Objection | None:
+    text = "Check failed: input_sizes.size() <= output_sizes.size()"
+    return _bad_shape(call, text) if call.self.dim() > 2 else None
+
+
+@_rule("index_select")
+def _index_is_a_vector(call: Any) -> Objection | None:
+    return (
+        _bad_shape(call, "index_select(): Index is supposed to be a vector") if call.index.dim() > 1 else None
+    )
+
+
+@_rule("multinomial")
+def _draws_something(call: Any) -> Objection | None:
+    return _bad_shape(call, "Check failed: num_samples > 0") if call.num_samples < 1 else None
+
+
+@_rule(" ".join(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)))
+def _pad_is_not_negative(call: Any) -> Objection | None:
+    fix = "Slice the tensor, and then pad it."
+    return _bad_shape(call, "Check failed: padding >= 0", fix) if min(call.padding, default=0) < 0 else None
+
+
+@_rule("_cdist_forward clamp_max clamp_min")
+def _operands_of_one_rank(call: Any) -> Objection | None:
+    if len({x.dim() for x in call.tensors} - {0}) < 2:
+        return None
+    fix = "Give both the same number of dimensions, with unsqueeze."
+    return _bad_shape(call, "Check failed: the operands have the same rank", fix)
+
+
+# Results
+
+
+@_rule("addmm bmm convolution div dot mm mul mv")
+def _truncates_floats(call: Any) -> Objection | None:
+    first, *others = call.tensors[1:] if call.name.startswith("addmm") else call.tensors
+    if call.name in ("mul", "div") or first.is_floating_point() or first.is_complex():
+        return None
+    divides = call.name == "div_" and call.get("rounding_mode") is None
+    if not (divides or type(call.get("other")) is float or any(x.is_floating_point() for x in others)):
+        return None
+    cause = f"torch-xla gives the result its first operand's dtype, {first.dtype}. PyTorch refuses this call"
+    return partial(_TRUNCATED.report, f"The result of {call.name} loses its fraction", cause=cause)
+
+
+def _in_check(fault: differences.DeviceFault, text: str, cause: str) -> Objection:
+    """These calls are common and right here, so only `check` speaks of them, and only in the user's code."""
+
+    def report() -> None:
+        if differences.is_checking() and "-packages" not in callers.program_file():
+            fault.report(text, cause=cause)
+
+    return report
+
+
+@_rule("clamp count_nonzero cumsum remainder where")
+def _keeps_a_narrow_dtype(call: Any) -> Objection | None:
+    first = call.self
+    if not isinstance(first, Tensor) or call.get("dtype") or call.name.endswith("_"):
+        return None
+    if call.name in ("count_nonzero", "cumsum"):
+        is_narrow = first.itemsize <= 2 and (call.name == "count_nonzero" or not first.is_floating_point())
+    else:
+        others = [call.get(name) for name in ("other", "min", "max")]
+        has_float = any(type(x) is float or (torch.is_tensor(x) and x.is_floating_point()) for x in others)
+        is_narrow = has_float and not first.is_floating_point()
+    text = f"On the device, the result of {call.name} is {first.dtype}, and may be truncated"
+    return _in_check(_MISCOMPUTED, text, "torch-xla does not promote the dtype here") if is_narrow else None
+
+
+@_rule("amax amin")
+def _names_dimensions(call: Any) -> Objection | None:
+    if call.dim or not call.self.dim():
+        return None
+    text = f"On the device, {call.name} without dim returns its input"
+    return _in_check(_NOT_REDUCED, text, "torch-xla reduces over the dimensions named, and none are")
+
+
+# What a fragment's key leaves out, and so is checked at each call
+
+STORE_A_NUMBER = frozenset(
+    getattr(getattr(aten, name), overload or "default")
+    for name, _, overload in (
+        entry.partition(".")
+        for entry in "clamp clamp_ fill_.Scalar full full_like new_full scalar_tensor".split()
+    )
+)
+
+
+def check_numbers(args: tuple, kwargs: dict[str, Any]) -> None:
+    for x in args:
+        if type(x) in (int, float) and not 0 <= x <= 127:
+            like = args[0].dtype if isinstance(args[0], Tensor) else None
+            _check_fits(x, kwargs.get("dtype") or like)
+
+
+def _check_fits(number: float, dtype: torch.dtype | None) -> None:
+    try:
+        # torch-xla rounds to bf16 from a float, without a check of its own.
+        torch.full((2,), number, dtype=torch.float32 if dtype == torch.bfloat16 else dtype, device="cpu")
+    except RuntimeError as error:
+        if "without overflow" in str(error) and callers.program_file():
+            _OVERFLOW.refuse(str(error), cause=f"{number} is outside the range of {dtype}")
+
+
+def check_masks(tensor: Tensor, indices: Sequence[Tensor | None]) -> None:
+    """A mask becomes positions before it is recorded, and they do not show its shape."""
+    dim = 0
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if index is not None and is_mask and index.shape != tensor.shape[dim : dim + index.dim()]:
+            raise IndexError(
+                f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
+                f"{list(tensor.shape)} at index {dim}"
+            )
+        dim += index.dim() if index is not None and is_mask else 1
