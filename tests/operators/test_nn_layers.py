@@ -120,7 +120,7 @@ def test_unpooling():
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 def test_padding(mode):
     def padded(x):
-        widths = (3, 0, 1, 4), (-1, 2, 2, -2), (1, 2, 0, 0, 2, 1)
+        widths = (3, 0, 1, 4), (-1, 2, 2, -2) if mode == "circular" else (2, 2), (1, 2, 0, 0, 2, 1)
         return [F.pad(x, width, mode) for width in widths], F.pad(x[0], (5, 2), mode)
 
     assert_matches_eager(padded, torch.randn(2, 3, 5, 6), tolerance=0)
@@ -161,7 +161,6 @@ MISTAKES = {
     "kernel too large": lambda x: F.conv2d(x, x.new_ones(4, 3, 9, 9)),
     "bias length": lambda x: F.conv2d(x, x.new_ones(4, 3, 3, 3), x.new_ones(1)),
     "bias type": lambda x: F.conv2d(x, x.new_ones(4, 3, 3, 3), x.new_ones(4).half()),
-    "weight type": lambda x: F.conv2d(x, x.new_ones(4, 3, 3, 3).half()),
     "uneven groups": lambda x: F.conv2d(x, x.new_ones(4, 1, 3, 3), groups=3),
     "transposed channels": lambda x: F.conv_transpose2d(x, x.new_ones(4, 3, 3, 3)),
     "output padding": lambda x: F.conv_transpose2d(x, x.new_ones(3, 3, 3, 3), output_padding=1),

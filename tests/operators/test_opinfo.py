@@ -8,7 +8,7 @@ import zlib
 import pytest
 import torch
 
-from localneuron.errors import NotBuiltError
+from localneuron.errors import DeviceError, NotBuiltError
 from operators import opinfo
 from operators.opinfo import FrozenValueError, OtherRandomNumbersError, RefusedError, WrongValuesError
 from operators.opinfo_gradients import OnCpuError, compare_gradients, differentiable
@@ -54,7 +54,7 @@ EVERYWHERE = {
     **each("argsort msort nanquantile quantile sort", RefusedError, "the device has no sorting"),
     **each(_DROPPING, *_RANDOM),
     **each("sparse.mm.reduce sparse.sampled_addmm to_sparse", NotImplementedError, "sparse is not built"),
-    **each("chalf", NotBuiltError, "the graph has no complex32"),
+    **each("chalf", DeviceError, "torch-xla has no complex32"),
     **each("as_strided.partial_views", RuntimeError, "it reads storage that a device copy does not have"),
 }
 TRACED = EVERYWHERE | {

@@ -32,7 +32,7 @@ WRITES = [
     lambda t: t.copy_(t.flip(0)),
     lambda t: t.fill_(3),
     lambda t: t.neg_(),
-    lambda t: t.cumsum_(0).remainder_(97),
+    lambda t: t.cumsum_(0).remainder_(97) if t.numel() else t,
     lambda t: torch.sub(_numbered(t), t, out=t),
     lambda t: t.view(torch.int32).bitwise_xor_(1 << 22).view(t.dtype).clamp_(-999, 999).round_(),
     _assign_rows,

@@ -192,7 +192,7 @@ DISABLE_FUNCTIONALIZATION = Setting(
     boolean,
     "0 or 1",
     True,
-    "At 0, a slice cannot take a result of another rank as `out=`, and a view cannot grow.",
+    "At 0, torch-xla lowers a few more operators, and refuses some changes to the shape of a view.",
 )
 EAGER_DEBUG_MODE = switch(
     "NEURON_USE_EAGER_DEBUG_MODE", "Compile and execute each operator at once. Set it before the import."

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron import differences
+from localneuron import differences, settings
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import callers
+from localneuron.frontends.torch.lazy import callers, recording
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.lowerings.registry import Number, aten
 from localneuron.frontends.torch.private import Op
@@ -28,9 +28,27 @@ _DTYPE = differences.Refusal(
     fix="Convert the operand first, with .float(), .long() or .to(dtype).",
 )
 _SHAPE = differences.Refusal(
-    "An operator refuses the shapes and options that torch-xla refuses. Unlike PyTorch, that includes "
-    "`softmax` of a 0-d tensor, `cumsum` along an empty axis, and a negative reflecting or replicating pad.",
+    "An operator refuses the shapes and options that both PyTorch and torch-xla refuse, such as `max` along "
+    "an empty axis.",
     "real library",
+)
+_EDGE_CASE = differences.Refusal(
+    "torch-xla refuses some shapes that PyTorch takes: an empty axis in `cumsum`, `cumprod` and "
+    "`logsumexp`, a negative reflecting or replicating pad, operands of two ranks in `cdist` and "
+    "`clamp_min`, and a few more. A plain run warns and gives PyTorch's result.",
+    "real library",
+)
+_UNBATCHED = differences.PossibleRefusal(
+    "torch-xla refuses `softmax` of a 0-d tensor, and `nll_loss` without a batch. Neuron has lowerings of "
+    "its own for both.",
+    "real library",
+    fix="Add a dimension, with unsqueeze(0).",
+)
+_NEEDS_FUNCTIONALIZATION = differences.PossibleRefusal(
+    "Without functionalization, which Neuron turns off, torch-xla refuses `Tensor.unfold`, `affine_grid`, "
+    "`bilinear`, `block_diag`, `mvlgamma`, `narrow_copy`, `pinv`, `pixel_unshuffle` and a large `cdist`.",
+    "public log",
+    fix="Set XLA_DISABLE_FUNCTIONALIZATION=0, or express the step with other operators.",
 )
 _OVERFLOW = differences.Refusal(
     "`full`, `fill_`, `where` and `clamp` refuse a number that does not fit the dtype.",
@@ -100,9 +118,16 @@ def _bad_dtype(call: Any, wanted: str, text: str = "") -> Objection:
     return partial(_DTYPE.refuse, text, cause=f"{call.name} takes {wanted}, and got {given}")
 
 
-def _bad_shape(call: Any, text: str, fix: str = "") -> Objection:
-    given = ", ".join(str(list(x.shape)) for x in call.tensors)
-    return partial(_SHAPE.refuse, text, cause=f"{call.name} got tensors of shape {given}", fix=fix)
+def _shapes(call: Any) -> str:
+    return f"{call.name} got tensors of shape {', '.join(str(list(x.shape)) for x in call.tensors)}"
+
+
+def _bad_shape(call: Any, text: str) -> Objection:
+    return partial(_SHAPE.refuse, text, cause=_shapes(call))
+
+
+def _edge_case(call: Any, text: str, fix: str) -> Objection:
+    return partial(_EDGE_CASE.tolerate, text, cause=f"{_shapes(call)}, which only PyTorch takes", fix=fix)
 
 
 # Dtypes
@@ -136,8 +161,8 @@ def _no_bool_in_subtraction(call: Any) -> Objection | None:
     _batch_norm_with_update _linalg_eigh _log_softmax _native_batch_norm_legit _safe_softmax _softmax
     binary_cross_entropy celu cholesky cholesky_inverse cholesky_solve erfc erfinv frac gelu glu huber_loss
     linalg_householder_product linalg_lu linalg_lu_factor_ex linalg_solve_triangular log_sigmoid_forward
-    logcumsumexp logsumexp mish multinomial native_batch_norm ormqr rrelu_with_noise silu soft_margin_loss
-    softplus std std_mean triangular_solve var var_mean
+    logcumsumexp logsumexp mish multinomial native_batch_norm normal ormqr rrelu_with_noise silu
+    soft_margin_loss softplus std std_mean triangular_solve var var_mean
     """
 )
 def _float_input(call: Any) -> Objection | None:
@@ -175,6 +200,13 @@ def _one_dtype(call: Any) -> Objection | None:
     if len({x.dtype for x in map(call.get, names) if x is not None}) == 1:
         return None
     return _bad_dtype(call, "values of one dtype", "Check failed: the operands have the same scalar type")
+
+
+@_rule("addmv")
+def _matrix_like_vector(call: Any) -> Objection | None:
+    return (
+        None if call.mat.dtype == call.vec.dtype else _bad_dtype(call, "a matrix and a vector of one dtype")
+    )
 
 
 @_rule("addmm")
@@ -223,7 +255,10 @@ def _dims(call: Any) -> list[int]:
 def _axis_is_not_empty(call: Any) -> Objection | None:
     if call.get("other") is not None or all(call.self.shape[d] for d in _dims(call)):
         return None
-    return _bad_shape(call, f"{call.name}(): Expected reduction dim to have non-zero size")
+    text = f"{call.name}(): Expected reduction dim to have non-zero size"
+    if call.name.startswith(("cum", "logsumexp")):
+        return _edge_case(call, text, "Skip the call when the tensor is empty.")
+    return _bad_shape(call, text)
 
 
 @_rule("linalg_vector_norm")
@@ -231,13 +266,21 @@ def _extreme_norm_has_elements(call: Any) -> Objection | None:
     return _axis_is_not_empty(call) if math.isinf(call.ord) else None
 
 
-@_rule("_log_softmax _softmax sort")
+@_rule("sort")
 def _has_the_axis(call: Any) -> Objection | None:
-    rank = call.self.dim() or call.name == "sort"
+    """Other operators' lowerings check this themselves."""
+    rank = call.self.dim() or 1
     if -rank <= call.dim < rank:
         return None
     text = f"Value out of range (expected to be in range of [{-rank}, {rank - 1}], but got {call.dim})"
     return _bad_shape(call, text)
+
+
+@_rule("_log_softmax _softmax nll_loss_forward")
+def _is_batched(call: Any) -> Objection | None:
+    if call.self.dim() > call.name.startswith("nll"):
+        return None
+    return partial(_UNBATCHED.warn, f"The device may refuse this {call.name}", cause=_shapes(call))
 
 
 @_rule("convolution")
@@ -268,6 +311,23 @@ def _index_is_a_vector(call: Any) -> Objection | None:
     )
 
 
+@_rule("embedding gather index_add index_reduce index_select scatter scatter_add scatter_reduce")
+def _indexed_axis_is_not_empty(call: Any) -> Objection | None:
+    indexed, index = call.tensors[:2]
+    dims = [0] if call.name == "embedding" else _dims(call)
+    if not index.numel() or not indexed.dim() or all(indexed.shape[d] for d in dims):
+        return None
+    return _bad_shape(call, "index is out of bounds for a dimension with size 0")
+
+
+@_rule("_index_put_impl index index_put")
+def _indexed_axes_are_not_empty(call: Any) -> Objection | None:
+    pairs = zip(call.self.shape, call.indices, strict=False)
+    if any(not size and index is not None and index.numel() for size, index in pairs):
+        return _bad_shape(call, "index is out of bounds for a dimension with size 0")
+    return None
+
+
 @_rule("multinomial")
 def _draws_something(call: Any) -> Objection | None:
     return _bad_shape(call, "Check failed: num_samples > 0") if call.num_samples < 1 else None
@@ -276,7 +336,7 @@ def _draws_something(call: Any) -> Objection | None:
 @_rule(" ".join(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)))
 def _pad_is_not_negative(call: Any) -> Objection | None:
     fix = "Slice the tensor, and then pad it."
-    return _bad_shape(call, "Check failed: padding >= 0", fix) if min(call.padding, default=0) < 0 else None
+    return _edge_case(call, "Check failed: padding >= 0", fix) if min(call.padding, default=0) < 0 else None
 
 
 @_rule("_cdist_forward clamp_max clamp_min")
@@ -284,7 +344,43 @@ def _operands_of_one_rank(call: Any) -> Objection | None:
     if len({x.dim() for x in call.tensors} - {0}) < 2:
         return None
     fix = "Give both the same number of dimensions, with unsqueeze."
-    return _bad_shape(call, "Check failed: the operands have the same rank", fix)
+    return _edge_case(call, "Check failed: the operands have the same rank", fix)
+
+
+@_rule("pixel_shuffle")
+def _is_a_batch_of_images(call: Any) -> Objection | None:
+    text = "Number of channels must be divisible by the square of the upscale factor"
+    return None if call.self.dim() == 4 else _edge_case(call, text, "Reshape it to (batch, C, H, W).")
+
+
+@_rule("masked_scatter")
+def _fits_in_the_tensor(call: Any) -> Objection | None:
+    if call.source.numel() <= call.self.numel() and call.mask.dim() <= call.self.dim():
+        return None
+    fix = (
+        "Slice the source, and expand the tensor, so that neither the source nor the mask is larger than it."
+    )
+    return _edge_case(call, "Error while lowering: aten::masked_scatter", fix)
+
+
+@_rule("repeat")
+def _repeats_at_least_once(call: Any) -> Objection | None:
+    text = "Concatenate expects at least one argument"
+    return _edge_case(call, text, "Make the empty tensor with new_empty.") if 0 in call.repeats else None
+
+
+@_rule("_euclidean_dist _trilinear affine_grid_generator block_diag linalg_pinv mvlgamma narrow_copy")
+@_rule("pixel_unshuffle")
+def _lowers_through_functionalization(call: Any) -> Objection | None:
+    return partial(warn_without_functionalization, call.name)
+
+
+def warn_without_functionalization(name: str) -> None:
+    """The log is from training, so a trace is silent unless it is checked."""
+    is_told = differences.is_checking() or not recording.current()
+    if is_told and settings.DISABLE_FUNCTIONALIZATION.get() and callers.program_file():
+        cause = "torch-xla lowers it only through functionalization, which is off by default on Neuron"
+        _NEEDS_FUNCTIONALIZATION.warn(f"The device may refuse {name}", cause=cause)
 
 
 # Results

@@ -12,11 +12,11 @@ from localneuron.compiler.passes.legality import check, refuse
 from localneuron.errors import DeviceError, warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import (
-    aliasing,
     arguments,
     fallback,
     fragments,
     live,
+    metadata,
     recording,
     scalars,
     seeds,
@@ -142,7 +142,7 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node]
 
 def _overwrite(tensor: Tensor, value: Node) -> None:
     if tensor.shape != value.shape:
-        aliasing.resize_output(tensor, value.shape)
+        metadata.resize_output(tensor, value.shape)
     if is_lazy(tensor):
         write(tensor, value)
     else:

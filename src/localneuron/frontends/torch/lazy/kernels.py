@@ -8,7 +8,7 @@ from torch import Tensor
 
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import aliasing, arguments, fragments, fused, live, recording
+from localneuron.frontends.torch.lazy import arguments, fragments, fused, live, metadata, recording
 from localneuron.frontends.torch.lazy.dispatch import node_of, record
 from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
 from localneuron.frontends.torch.lazy.tensor import (
@@ -140,7 +140,7 @@ _INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default, 
 KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten.empty.memory_format: empty,
     aten.empty_strided.default: empty_strided,
-    **aliasing.KERNELS,
+    **metadata.KERNELS,
     aten.copy_.default: copy_,
     aten._to_copy.default: _to_copy,
     aten.clone.default: lambda self, **_: wrap(read(self)),
