@@ -126,6 +126,10 @@ def _is_defined(kind, code, a, b, dtype):
     is_mixed = (code == "a @ b" and a.dtype != b.dtype) or ("einsum" in code and a.dtype == torch.bool)
     if is_mixed and not a.numel() * b.numel():  # The CPU's matmul does not check empty matrices' types.
         return False
+    if a.dtype == torch.bool and code in ("a.sigmoid()", "a.sin()"):  # torch-xla refuses these.
+        return False
+    if code == "a.logsumexp(d)" and not a.is_floating_point():
+        return False
     if "a > 0, n" in code and not a.dim():  # Such an index is read as a Python bool, which a trace freezes.
         return False
     if kind == "write":

@@ -120,7 +120,7 @@ def test_unpooling():
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 def test_padding(mode):
     def padded(x):
-        widths = (3, 0, 1, 4), (-1, 2, 2, -2) if mode == "circular" else (2, 2), (1, 2, 0, 0, 2, 1)
+        widths = (3, 0, 1, 4), (-1, 2, 2, -2) if mode == "circular" else (0, 2, 2, 0), (1, 2, 0, 0, 2, 1)
         return [F.pad(x, width, mode) for width in widths], F.pad(x[0], (5, 2), mode)
 
     assert_matches_eager(padded, torch.randn(2, 3, 5, 6), tolerance=0)

@@ -4,7 +4,6 @@ A rule sees an operator's arguments by name, and gives an objection or None. It 
 so it may look at shapes, dtypes and options, but at no tensor's value.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from localneuron import differences, settings
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.dtypes import no_such_tensor
 from localneuron.frontends.torch.lazy import callers, recording
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.lowerings.registry import Number, aten
@@ -102,7 +102,7 @@ def objection_to(op: Op, args: tuple, kwargs: dict[str, Any]) -> Objection | Non
     named |= dict(zip(named, args, strict=False)) | kwargs
     named = {key: x.value if isinstance(x, Number) else x for key, x in named.items()}
     tensors = [x for x in leaves(args) if isinstance(x, Tensor)]
-    call = SimpleNamespace(**named, name=name, tensors=tensors, get=named.get)
+    call = SimpleNamespace(**named | {"name": name, "tensors": tensors, "get": named.get})
     found = next(filter(None, (rule(call) for rule in rules)), None) if tensors else None
     return partial(_if_the_program_calls, found) if found else None
 
@@ -261,11 +261,6 @@ def _axis_is_not_empty(call: Any) -> Objection | None:
     return _bad_shape(call, text)
 
 
-@_rule("linalg_vector_norm")
-def _extreme_norm_has_elements(call: Any) -> Objection | None:
-    return _axis_is_not_empty(call) if math.isinf(call.ord) else None
-
-
 @_rule("sort")
 def _has_the_axis(call: Any) -> Objection | None:
     """Other operators' lowerings check this themselves."""
@@ -326,6 +321,14 @@ def _indexed_axes_are_not_empty(call: Any) -> Objection | None:
     if any(not size and index is not None and index.numel() for size, index in pairs):
         return _bad_shape(call, "index is out of bounds for a dimension with size 0")
     return None
+
+
+@_rule("_to_sparse _to_sparse_csr quantize_per_channel quantize_per_tensor quantize_per_tensor_dynamic")
+def _stays_dense(call: Any) -> Objection | None:
+    def refuse() -> None:
+        raise no_such_tensor("Sparse" if "sparse" in call.name else "Quantized")
+
+    return refuse
 
 
 @_rule("multinomial")

@@ -107,6 +107,4 @@ def wrap_dims(dims: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
     """The dimensions that a reduction covers. None or an empty list means all."""
     chosen = [dims] if isinstance(dims, int) else dims
     wrapped = sorted(wrap_dim(d, rank) for d in chosen or ())
-    if len(set(wrapped)) < len(wrapped):
-        raise RuntimeError(f"a dim appears multiple times in the list of dims {wrapped}")
     return tuple(wrapped if wrapped and rank else range(rank))
