@@ -3,6 +3,7 @@
 A .pth file imports this when Python starts, so it imports next to nothing itself.
 """
 
+import os
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -23,3 +24,7 @@ class _Aliases:
 
 
 sys.meta_path.append(_Aliases())
+
+# Every Python process of a dry run or a trial run must leave the user's files alone, Neuron or not.
+if os.environ.get("LOCALNEURON_OVERLAY"):
+    import_module("localneuron.runtime.overlay").join()

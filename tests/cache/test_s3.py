@@ -1,6 +1,7 @@
 """An `s3://` cache, against moto's server on loopback."""
 
-import itertools
+# ruff: noqa: F811
+
 import math
 import os
 import socket
@@ -9,60 +10,13 @@ import time
 
 import boto3
 import pytest
-from moto.server import ThreadedMotoServer
 
 import libneuronxla
 from cache.jobs import compiler, module, refused, triple
 from localneuron.compiler.cache import s3
 from localneuron.errors import DeviceError, HostError
+from mock_s3 import bucket, keys, port  # noqa: F401
 from support import command
-
-_buckets = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def port():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield server.get_host_and_port()[1]
-    server.stop()
-
-
-@pytest.fixture
-def bucket(port, tmp_path, monkeypatch):
-    """The cache's bucket. A connection to anything but the mock is stopped, and fails the test."""
-    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    name = f"bucket-{next(_buckets)}"
-    variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_CONFIG_FILE": str(tmp_path / "none"),
-        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "none"),
-        "BOTO_CONFIG": str(tmp_path / "none"),
-        # Should the guard under test fail, its look-up too would go to the mock.
-        "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://127.0.0.1:{port}",
-        "NEURON_COMPILE_CACHE_URL": f"s3://{name}/team/cache/",
-    }
-    for variable, value in variables.items():
-        monkeypatch.setenv(variable, value)
-    strangers, resolve = [], socket.getaddrinfo
-
-    def only_the_mock(host, service, *rest, **keywords):
-        if (host, service) != ("127.0.0.1", port):
-            strangers.append(host)
-            raise OSError("not the mock")
-        return resolve(host, service, *rest, **keywords)
-
-    monkeypatch.setattr(socket, "getaddrinfo", only_the_mock)
-    yield boto3.session.Session().resource("s3").create_bucket(Bucket=name)
-    assert not strangers
-
-
-def keys(bucket):
-    return [item.key for item in bucket.objects.all()]
 
 
 def square(size=2):
@@ -157,6 +111,33 @@ def test_a_wrong_bucket_is_named(bucket, monkeypatch, url, cause):
     monkeypatch.setenv("NEURON_COMPILE_CACHE_URL", url)
     with pytest.raises(HostError, match=f"(?s)compile cache at {url}.*{cause}"):
         square()
+
+
+def test_a_lock_is_known_again_after_a_retried_put(bucket):
+    store = s3.S3Store(f"s3://{bucket.name}")
+    store._client.meta.events.register_first(
+        "needs-retry.s3.PutObject", lambda attempts, **_: 0 if attempts == 1 else None
+    )
+    lock = store.try_lock("lock")
+    assert lock and s3.S3Store(f"s3://{bucket.name}").try_lock("lock") is None
+    lock.release()
+    assert keys(bucket) == []
+
+
+def test_the_users_own_settings_are_followed(bucket, monkeypatch):
+    """The client has its keys from the environment, and sends no request."""
+    seen, make = [], boto3.session.Session.client
+
+    def client(*args, **options):
+        seen.append(os.environ["AWS_EC2_METADATA_DISABLED"])
+        return make(*args, **options)
+
+    monkeypatch.setattr(boto3.session.Session, "client", client)
+    assert s3.S3Store("s3://any")._client.meta.config.retries["total_max_attempts"] == 3
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "10")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
+    assert s3.S3Store("s3://any")._client.meta.config.retries["total_max_attempts"] == 10
+    assert seen == ["true", "false"]
 
 
 def test_without_credentials_no_metadata_service_is_asked(bucket, monkeypatch):

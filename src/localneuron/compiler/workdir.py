@@ -4,6 +4,7 @@ import hashlib
 import json
 import mmap
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError
 from localneuron.compiler.flags import Options, usage_error
 from localneuron.compiler.passes.legality import refuse
 from localneuron.compiler.program import Parameter, Program, Role
-from localneuron.files import atomic_write, make_folder
+from localneuron.files import atomic_update, atomic_write, make_folder, named
 from localneuron.graph import hlo
 from localneuron.graph.ir import Graph
 from localneuron.graph.mlir import UnreadableGraphError
@@ -50,7 +51,11 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
 def write_inputs(folder: Path, program: Program, options: Options, arguments: Sequence[str]) -> None:
     """Leave what `command.txt`, run in the folder, compiles into the same program."""
     # If this compile fails, the last one's NEFF must not pass for its own.
-    (folder / neff_name(options)).unlink(missing_ok=True)
+    with atomic_update(folder, lambda: named(folder, re.escape(neff_name(options)))) as new:
+        _write_inputs(create(new), program, options, arguments)
+
+
+def _write_inputs(folder: Path, program: Program, options: Options, arguments: Sequence[str]) -> None:
     proto = hlo.write(program.graph)
     _write(folder / _MODEL / _HLO, proto)
     entries = []

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 
-from localneuron import settings, versions
+from localneuron import differences, settings, versions
 from localneuron.compiler import flags
 from localneuron.compiler.cache import options, upkeep
 from localneuron.compiler.cache.entry import HLO, VERSION_FOLDER
@@ -21,6 +21,16 @@ from localneuron.runtime import cached
 from localneuron.runtime.host import executables
 
 Folder = str | os.PathLike[str] | None
+
+_ALIASES = differences.IgnoredOption(
+    "The input and output aliases of a module that is given to `neuron_xla_compile`",
+    "Each output gets a buffer of its own, so the predicted memory is too high.",
+)
+differences.Harmless(
+    "`create_subdir` of `neuron_xla_compile` has no effect: files in `work_dir` are named after their entry."
+)
+differences.Matched("`neuron_xla_wlo_compile` changes no layout: its second result is empty.")
+differences.Harmless("There is no PJRT plugin; the C API version in `supported_clients` is nominal.")
 
 
 def configure_environment() -> None:
@@ -69,6 +79,8 @@ def neuron_xla_compile(
         Program.of(_read(module_bytes, input_format)),
         hashlib.sha256(module_bytes).hexdigest(),
     )
+    if _has_aliases(module_bytes, input_format):
+        _ALIASES.note("the module's input and output aliases")
     if not (lazy and settings.EXTRACT_GRAPHS_ONLY.get()):
         return cached.fetch(program, fingerprint, words, chosen, label=label).neff
     cached.leave(program, fingerprint, words, chosen, label)
@@ -79,6 +91,12 @@ def neuron_xla_compile(
 def neuron_xla_wlo_compile(*arguments: object, **keywords: object) -> tuple[bytes, bytes]:
     """As `neuron_xla_compile`, with the graph that lays out the weights: empty, since ours keep theirs."""
     return neuron_xla_compile(*arguments, **keywords), b""  # type: ignore[arg-type]
+
+
+def _has_aliases(module: bytes, input_format: str) -> bool:
+    if input_format == "hlo":
+        return "input_output_alias=" in mlir.hlo_text(hlo.module_in(module)).partition("\n")[0]
+    return b"tf.aliasing_output" in module
 
 
 def _read(module: bytes, input_format: str) -> Graph:

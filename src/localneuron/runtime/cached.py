@@ -16,7 +16,7 @@ from localneuron.compiler.cache.options import CacheOptions, separate
 from localneuron.compiler.cache.request import Request
 from localneuron.compiler.program import Program
 from localneuron.errors import HostError, Source
-from localneuron.runtime import dumps, trial
+from localneuron.runtime import dumps, overlay, trial
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.evaluate import default_options
 from localneuron.runtime.host import executables
@@ -77,6 +77,7 @@ def fetch(
 def leave(
     program: Program, fingerprint: str, flags: Sequence[str], options: CacheOptions, label: str | None = None
 ) -> None:
+    overlay.note_zeros()
     if folder := settings.ANALYSIS_FOLDER.get():
         options = CacheOptions(cache_dir=folder, log_level=logging.ERROR)
     wanted = _wanted(program, fingerprint, flags, options, "", label)

@@ -102,6 +102,13 @@ JOURNAL = Setting[str | None](
     "Set by `localneuron check` and the pytest plugin. Each process notes there what it does on the device.",
 )
 DRY = switch("LOCALNEURON_DRY", "Set by `localneuron check --dry`. Every execution gives zeros.")
+OVERLAY = Setting[str | None](
+    "LOCALNEURON_OVERLAY",
+    str,
+    "a folder",
+    None,
+    "Set in a dry run and a trial run. Their changes to your files go there, and are then thrown away.",
+)
 DUMP_PASSES = Setting[str | None](
     "LOCALNEURON_DUMP_PASSES", str, "a folder", None, "Write the graph there after each compiler pass."
 )

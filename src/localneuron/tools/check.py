@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,7 @@ def _as_json(report: dict[str, Any]) -> str:
 
 def run(args: argparse.Namespace) -> int:
     """The command's own status if it failed, else 0 for PASS, 1 for FAIL and 3 for UNKNOWN."""
+    from localneuron.runtime import overlay
     from localneuron.runtime.journal.book import Plan
     from localneuron.tools.descendants import Descendants
 
@@ -120,7 +122,8 @@ def run(args: argparse.Namespace) -> int:
     for path in filter(None, (args.json, args.html, args.sarif)):
         check_writable(path)
 
-    with private_instance(names[0]) as (home, launch):
+    files_kept = overlay.protecting() if args.dry else nullcontext({})
+    with private_instance(names[0]) as (home, launch), files_kept as protection:
         (folder := Path(home, "journal")).mkdir()
         Plan(names, budgets.drift_limit(limits) if measures else None, carries_on=True).write(folder)
         # The report's modules load while the command runs.
@@ -128,7 +131,7 @@ def run(args: argparse.Namespace) -> int:
         loading.start()
         variables = {settings.JOURNAL.name: str(folder), settings.DRY.name: str(int(args.dry))}
         with Descendants() as descendants:
-            status = launch(command, variables)
+            status = launch(command, variables | protection)
         loading.join()
         from localneuron.report.check import annotations, page, summary, text
 

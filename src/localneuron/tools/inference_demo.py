@@ -11,6 +11,7 @@ from typing import Any
 
 from localneuron import files
 from localneuron.errors import InputError, LocalNeuronError, NotBuiltError
+from localneuron.files import atomic_update
 from localneuron.tools.command import run_command
 
 _MODEL_TYPES = "llama", "mistral", "mixtral", "qwen2", "qwen3", "dbrx"
@@ -212,7 +213,8 @@ def _run(args: argparse.Namespace) -> int:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the tokenizer in {args.model_path}", cause=str(error)[:300]) from None
     tokenizer.pad_token = tokenizer.eos_token
-    tokenizer.save_pretrained(args.compiled_model_path)
+    with atomic_update(args.compiled_model_path) as new:
+        tokenizer.save_pretrained(new)
     generation = _generation_config(args, model.config, hf)
     expected = args.expected_outputs_path and torch.load(args.expected_outputs_path, weights_only=True)
     checked = {

@@ -7,7 +7,6 @@ import mmap
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 from localneuron.compiler.neff import archive, header, read
 from localneuron.compiler.program import Role
 from localneuron.errors import HostError
+from localneuron.files import atomic_update
 from localneuron.runtime.log import printable
 from localneuron.tools.command import run_command
 
@@ -95,18 +95,15 @@ def _unpack(args: argparse.Namespace) -> int:
             raise HostError(
                 f"Cannot unpack into {target}", cause="it exists", fix="Name another with --output."
             )
-        # Beside the target, and renamed at the end, so that a failure leaves nothing.
         with (
             archive.opened(data[header.SIZE :]) as (tar, files),
-            tempfile.TemporaryDirectory(dir=target.absolute().parent, prefix=".unpack-") as scratch,
+            atomic_update(target.resolve().parent) as new,
         ):
-            (staged := Path(scratch, "files")).mkdir()
             for file in files:
-                (staged / file.name).parent.mkdir(parents=True, exist_ok=True)
+                (path := new / target.resolve().name / file.name).parent.mkdir(parents=True, exist_ok=True)
                 member: Any = tar.extractfile(file)
-                with open(staged / file.name, "wb") as output:
+                with open(path, "wb") as output:
                     shutil.copyfileobj(member, output, _CHUNK)
-            staged.replace(target)
     except OSError as error:
         raise HostError(f"Cannot unpack into {target}", cause=str(error.strerror)) from None
     print(f"Unpacked {len(files)} files into {target}")

@@ -112,9 +112,10 @@ def _difference(output: "np.ndarray", expected: "np.ndarray") -> str:
 def _save(outputs: Sequence["np.ndarray"], folder: Path) -> None:
     import numpy as np
 
-    from localneuron.files import atomic_write, make_folder
+    from localneuron.files import atomic_update, atomic_write
 
-    for index, output in enumerate(outputs):
-        is_native = output.dtype.isbuiltin == 1  # The format has no bf16 or fp8, and fp32 holds them exactly.
-        with atomic_write(make_folder(folder) / f"output{index}.npy") as file:
-            np.save(file, output if is_native else output.astype(np.float32))
+    with atomic_update(folder) as new:
+        for index, output in enumerate(outputs):
+            # The format has no bf16 or fp8, and fp32 holds them exactly.
+            with atomic_write(new / f"output{index}.npy") as file:
+                np.save(file, output if output.dtype.isbuiltin == 1 else output.astype(np.float32))

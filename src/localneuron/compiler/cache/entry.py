@@ -5,15 +5,17 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from localneuron import versions
+from localneuron import differences, versions
+from localneuron.compiler.cache import options, trust
 from localneuron.compiler.cache.folder import FolderStore
 from localneuron.compiler.cache.request import Request
 from localneuron.compiler.cache.s3 import S3Store
 from localneuron.compiler.cache.store import Store, unusable
+from localneuron.compiler.cache.trust import VERSION_FOLDER
 from localneuron.compiler.errors import CompileError
 from localneuron.compiler.neff import header, read
 from localneuron.errors import LocalNeuronError, Source
@@ -22,14 +24,18 @@ from localneuron.stored import MALFORMED
 # Raise this with any change to what an entry holds, and keep reading the older ones.
 FORMAT_VERSION = 1
 
-# No real compiler has this version, so neither kind of cache entry is ever taken for the other.
-VERSION_FOLDER = f"neuronxcc-{versions.NEURONX_CC}"
-
 HLO, FLAGS, NEFF = "model.hlo_module.pb", "compile_flags.json", "model.neff"
 DONE, LOG, LOCK = "model.done", "model.log", f"{HLO}.lock"
 MANIFEST, GRAPH = "localneuron.json", "model.stablehlo"
 # In the order in which they are removed: those that vouch for others come first.
 FILES = (DONE, LOG, MANIFEST, NEFF, GRAPH, HLO, FLAGS, LOCK)
+
+differences.Matched(
+    "A cache entry's name, its log lines, and the replay of a failure until it is retried.", "manual"
+)
+differences.Matched(
+    "A cache entry's files, and the commands `scan`, `scan-with-failed` and `clear-neffs`.", "public log"
+)
 
 
 class UnusableEntryError(Exception):
@@ -58,7 +64,14 @@ def open_store(location: str) -> Store:
         return S3Store(location)
     if not os.path.isabs(location):
         raise unusable(location, "a cache is a folder or an s3://bucket/prefix URL", "Correct the URL")
-    return FolderStore(location)
+    return FolderStore(location, partial(_is_private, location))
+
+
+def _is_private(location: str) -> bool:
+    if not trust.is_default(location):
+        return False
+    chosen = options.current()
+    return not (chosen.is_named and chosen.location == location)
 
 
 os.register_at_fork(after_in_child=open_store.cache_clear)  # A child must not share its parent's sockets.

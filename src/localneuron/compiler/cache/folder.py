@@ -1,19 +1,21 @@
 """A cache in a folder. Its locks are the kernel's, which frees them when their holder dies."""
 
-import errno
 import fcntl
 import os
 import secrets
 import stat
 import sys
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from localneuron.compiler.cache.store import MAX_FILE_BYTES, Lock, Stored, unusable
+from localneuron.compiler.cache.trust import is_private
+from localneuron.files.temporary import is_at
+from localneuron.files.update import try_lock
 
 _ATTEMPTS = 5
 _DEPTH = 3
@@ -25,8 +27,8 @@ _WARY = os.O_NOFOLLOW | os.O_NONBLOCK
 class FolderStore:
     poll_seconds = 0.05
 
-    def __init__(self, location: str) -> None:
-        self.location = location
+    def __init__(self, location: str, distrusts_others: Callable[[], bool] = bool) -> None:
+        self.location, self._distrusts_others = location, distrusts_others
         self._root = Path(location)
         self._listings: dict[Path, tuple[list[str], int]] = {}  # With the searches that each has left.
 
@@ -39,18 +41,25 @@ class FolderStore:
             raise unusable(self.location, cause, "Give it room and make it writable") from None
 
     def _create(self, path: Path, flags: int) -> int:
+        is_for_us_alone = self._distrusts_others()
+        mode = 0o644 if is_for_us_alone else 0o666
         for _ in range(_ATTEMPTS - 1):
             with suppress(FileNotFoundError):  # A clean-up may take the folder away between two steps.
+                for folder in (self._root, path.parent.parent, path.parent) if is_for_us_alone else ():
+                    folder.mkdir(0o755, parents=True, exist_ok=True)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                return os.open(path, flags | os.O_CREAT | _WARY, 0o666)
-        return os.open(path, flags | os.O_CREAT | _WARY, 0o666)
+                return os.open(path, flags | os.O_CREAT | _WARY, mode)
+        return os.open(path, flags | os.O_CREAT | _WARY, mode)
 
     def _open(self, name: str) -> BinaryIO | None:
         path = self._root / name
         with suppress(FileNotFoundError):
             found = path.lstat()
             if stat.S_ISREG(found.st_mode) and found.st_size <= MAX_FILE_BYTES:
-                return open(os.open(path, os.O_RDONLY | _WARY), "rb")
+                fd = os.open(path, os.O_RDONLY | _WARY)
+                if is_private(os.fstat(fd)) or not self._distrusts_others():
+                    return open(fd, "rb")
+                os.close(fd)
         return None
 
     def read(self, name: str) -> bytes | None:
@@ -121,8 +130,10 @@ class FolderStore:
         with self._explained():
             fd = self._create(path, os.O_RDWR)
             try:
-                if _takes(fd, fcntl.LOCK_EX) and _is_at(fd, path):
+                if try_lock(fd, fcntl.LOCK_EX) and is_at(fd, path):
                     was_abandoned = os.fstat(fd).st_size > 0
+                    for leftover in path.parent.glob("*.partial") if was_abandoned else ():
+                        leftover.unlink(missing_ok=True)  # Only the lock's holder writes in its folder.
                     os.pwrite(fd, f"{os.getpid():<10}\n".encode(), 0)
                     return Lock(partial(_release, fd, path), was_abandoned)
             except BaseException:
@@ -136,31 +147,12 @@ class FolderStore:
             if (file := self._open(name)) is None:
                 return False
             with file:
-                return not _takes(file.fileno(), fcntl.LOCK_SH)
-
-
-def _takes(fd: int, kind: int) -> bool:
-    try:
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        # Some network file systems have no locks. Writes are atomic, so at worst a graph is compiled twice.
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-            raise
-    return True
-
-
-def _is_at(fd: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(fd), path.lstat())
-    except FileNotFoundError:
-        return False
+                return not try_lock(file.fileno(), fcntl.LOCK_SH)
 
 
 def _release(fd: int, path: Path) -> None:
     with suppress(OSError):
-        if _is_at(fd, path):
+        if is_at(fd, path):
             path.unlink()
             path.parent.rmdir()  # If nothing was stored.
     os.close(fd)

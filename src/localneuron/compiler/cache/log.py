@@ -6,6 +6,10 @@ import time
 from dataclasses import dataclass
 from typing import TextIO
 
+from localneuron import differences
+
+differences.Harmless("A script logs the compile cache's lines to stderr, not stdout.")
+
 
 @dataclass
 class Console:

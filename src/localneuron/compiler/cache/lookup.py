@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from localneuron import events
+from localneuron import differences, events
 from localneuron.compiler.cache.entry import (
     DONE,
     HLO,
@@ -29,6 +29,18 @@ from localneuron.errors import Source
 # No compile of ours takes this long, so a lock's holder must be stopped or stuck.
 PATIENCE_SECONDS = 600.0
 _REMINDER_SECONDS = 60.0
+
+differences.Harmless(
+    "Only the compiler's refusal is cached. The device also caches a Ctrl-C or a host fault, until a run has "
+    "`--retry_failed_compilation`.",
+    "inferred",
+)
+_STALE_LOCK = differences.DeviceFault(
+    "A lock in the compile cache ends with its holder, or after ten minutes. On the device, a killed compile "
+    "leaves its lock, and later runs wait for ever.",
+    "manual",
+    fix="On the device, run `neuron_parallel_compile --command clear-locks` after a compile is killed.",
+)
 
 
 @dataclass(frozen=True)
@@ -139,6 +151,8 @@ def _turn(entry: Entry) -> Iterator[bool]:
     try:
         if lock.was_abandoned:
             cache_log.warning("The process that was compiling %s has died; taking over.", entry.path(HLO))
+            cause = f"a process was killed while it held {entry.path(LOCK)}"
+            _STALE_LOCK.report("On the device, this run would wait for a lock for ever", cause=cause)
         yield True
     finally:
         lock.release()

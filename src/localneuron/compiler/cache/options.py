@@ -7,13 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.compiler import flags
+from localneuron.compiler.cache import trust
 
 _DEFAULT_SIZE = 100 * 10**9
 _DEFAULT_DAYS = 30
 # Older releases kept the cache in this subfolder of `--cache_dir`.
 _OLD_SUBFOLDER = "neuron-compile-cache"
+
+differences.Matched("`--cache_dir=X` means `X`, unless an older release's `X/neuron-compile-cache` exists.")
+differences.Matched(
+    "Cache entries are evicted only under `--cache_size` or `--cache_ttl`, which Neuron has dropped."
+)
 
 
 @dataclass(frozen=True)
@@ -27,8 +33,14 @@ class CacheOptions:
     dump: str | None = None
 
     @property
+    def is_named(self) -> bool:
+        return bool(self.cache_dir or os.environ.get(settings.COMPILE_CACHE_URL.name, "").strip())
+
+    @property
     def location(self) -> str:
         """An absolute path, or a URL."""
+        if not self.is_named:
+            return trust.default_location()
         given = self.cache_dir or settings.COMPILE_CACHE_URL.get()
         if "://" in given and not given.startswith("file://"):
             return given.rstrip("/")

@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.compiler.cache.store import MAX_FILE_BYTES, Lock, Stored, unusable
 from localneuron.errors import HostError
 
@@ -17,6 +18,12 @@ LEASE_SECONDS = 30.0
 
 _MISSING = ("NoSuchKey", "404")
 _TAKEN = ("PreconditionFailed", "ConditionalRequestConflict")
+_NO_METADATA, _ATTEMPTS = "AWS_EC2_METADATA_DISABLED", 3
+
+differences.Harmless(
+    "S3 credentials come from the EC2 metadata service only under `AWS_EC2_METADATA_DISABLED=false`.",
+    "inferred",
+)
 
 
 class _Lease(NamedTuple):
@@ -27,33 +34,41 @@ class _Lease(NamedTuple):
 class S3Store:
     poll_seconds = 1.0
 
-    def __init__(self, location: str) -> None:
-        self.location = location
+    def __init__(self, location: str, error: Callable[[str, str, str], HostError] = unusable) -> None:
+        """`error` makes the error to raise from the location, a cause and a fix."""
+        self.location, self._error = location, error
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         try:
             import boto3
+            import botocore.session
             from botocore.config import Config
         except ImportError:
-            raise unusable(location, "boto3 is not installed", "Install localneuron[s3]") from None
-        config = Config(connect_timeout=5, read_timeout=30, retries={"total_max_attempts": 3})
+            raise error(location, "boto3 is not installed", "Install localneuron[s3]") from None
         # Without credentials, boto3 would ask the EC2 metadata service: a host that the user never named.
-        with self._explained(), settings.temporarily("AWS_EC2_METADATA_DISABLED", "true"):
-            self._client = boto3.session.Session().client("s3", config=config)
+        with self._explained(), settings.temporarily(_NO_METADATA, os.environ.get(_NO_METADATA) or "true"):
+            session = botocore.session.get_session()
+            attempts = session.get_config_variable("max_attempts") or _ATTEMPTS
+            config = Config(connect_timeout=5, read_timeout=30, retries={"total_max_attempts": attempts})
+            self._client = boto3.session.Session(botocore_session=session).client("s3", config=config)
 
     @contextmanager
     def _explained(self, *harmless: str) -> Iterator[None]:
         """An answer whose code is among `harmless` just ends the block."""
-        from botocore.exceptions import BotoCoreError, ClientError
+        from boto3.exceptions import Boto3Error
+        from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
         from urllib3.exceptions import HTTPError  # botocore lets a TLS failure within a body through.
 
         try:
             yield
-        except (BotoCoreError, ClientError, HTTPError, ValueError) as error:
+        except NoCredentialsError as error:
+            fix = f"Configure AWS credentials, or set {_NO_METADATA}=false to use an EC2 instance's role"
+            raise self._error(self.location, str(error), fix) from None
+        except (Boto3Error, BotoCoreError, ClientError, HTTPError, OSError, ValueError) as error:
             if not isinstance(error, ClientError) or error.response["Error"].get("Code") not in harmless:
                 # Without leave to list, S3 answers a missing key with 403, and not with 404.
                 fix = "Check that the bucket exists and that your credentials may list, read and write it"
-                raise unusable(self.location, str(error), fix) from None
+                raise self._error(self.location, str(error), fix) from None
 
     def _address(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name}
@@ -68,6 +83,18 @@ class S3Store:
     def write(self, name: str, data: bytes) -> None:
         with self._explained():
             self._client.put_object(**self._address(name), Body=data)
+
+    def upload(self, path: Path, name: str) -> None:
+        with self._explained():
+            self._client.upload_file(str(path), **self._address(name))
+
+    def download(self, name: str, path: Path) -> None:
+        with self._explained():
+            self._client.download_file(**self._address(name), Filename=str(path))
+
+    def copy(self, source: str, target: str) -> None:
+        with self._explained():
+            self._client.copy(self._address(source), **self._address(target))
 
     def touch(self, name: str) -> None:
         with suppress(HostError):
@@ -101,6 +128,11 @@ class S3Store:
         content = f"{os.getpid()} {secrets.token_hex(8)}\n".encode()  # An ETag is a hash of the content.
         with self._explained(*_TAKEN, *_MISSING):
             return self._client.put_object(**self._address(name), Body=content, **condition)["ETag"]
+        # botocore sends a PUT again if its answer is lost, and the second then finds the first one's lock.
+        with self._explained(*_MISSING):
+            answer = self._client.get_object(**self._address(name))
+            with answer["Body"]:
+                return answer["ETag"] if answer["Body"].read(len(content) + 1) == content else None
         return None
 
     def is_locked(self, name: str) -> bool:

@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
 
+from localneuron import differences
 from localneuron.compiler.cache.entry import (
     DONE,
     FILES,
@@ -25,6 +26,11 @@ _ENTRIES_PER_EVICTION = 16  # A census serves one more eviction for each so many
 _OURS = re.compile(
     r"(neuronxcc-[\d.]+\+localneuron)/(MODULE_[^/]+\+[0-9a-f]{8})/"
     rf"((?:{'|'.join(map(re.escape, FILES))})(?:\.[0-9a-f]{{8}}\.partial)?)"
+)
+
+differences.Harmless(
+    "`neuron_parallel_compile --command clean` removes localneuron's entries alone, not the whole folder.",
+    "manual",
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from localneuron.files import atomic_write
+from localneuron.files import atomic_update, atomic_write
 from localneuron.frontends.mxnet import params, symbol
 from localneuron.frontends.mxnet.executor import Context, Executor, as_array
 
@@ -60,5 +60,7 @@ def save_checkpoint(
 ) -> None:
     """As `mx.model.save_checkpoint`."""
     checked = as_symbol(symbol)
-    params.save(f"{os.fspath(prefix)}-{epoch:04}.params", as_arrays(arg_params), as_arrays(aux_params))
-    checked.save(f"{os.fspath(prefix)}-symbol.json")
+    folder, name = os.path.split(prefix)
+    with atomic_update(folder or os.curdir) as new:
+        params.save(new / f"{name}-{epoch:04}.params", as_arrays(arg_params), as_arrays(aux_params))
+        checked.save(new / f"{name}-symbol.json")

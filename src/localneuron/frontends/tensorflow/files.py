@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import Any
 from localneuron.compiler.errors import BAD_GRAPH, CompileError
 from localneuron.compiler.inf1 import flags
 from localneuron.compiler.program import Program
-from localneuron.errors import HostError, InputError
+from localneuron.errors import InputError
+from localneuron.files import atomic_update
 from localneuron.frontends.tensorflow import neuron_op, placement
 from localneuron.frontends.tensorflow.frozen import (
     Frozen,
@@ -116,15 +116,10 @@ def replicate(folder: Path, count: int, destination: Path) -> None:
         )
     if destination.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{destination} is inside {folder}", cause="that is copied", fix="Name another.")
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=destination.parent) as staging:
-            stale = shutil.ignore_patterns(_SAVED_MODEL, "fingerprint.pb")
-            copy = Path(shutil.copytree(folder, Path(staging, "model"), ignore=stale))
-            (copy / _SAVED_MODEL).write_bytes(saved.SerializeToString())
-            copy.rename(destination)
-    except OSError as error:
-        raise HostError(f"Cannot write {destination}", cause=str(error)) from None
+    with atomic_update(destination.parent) as new:
+        stale = shutil.ignore_patterns(_SAVED_MODEL, "fingerprint.pb")
+        copy = shutil.copytree(folder, new / destination.name, ignore=stale)
+        (copy / _SAVED_MODEL).write_bytes(saved.SerializeToString())
 
 
 def _from_saved_model(folder: Path, specs: Mapping[str, Any], outputs: Sequence[str]) -> Frozen:

@@ -8,7 +8,7 @@ from localneuron.frontends.torch.inference import runtime_class
 from localneuron.frontends.torch.lazy import device
 from localneuron.frontends.torch.tracing import failures, operators, saved
 from localneuron.frontends.torch.training import addresses, autocast, loading, recomputation
-from localneuron.runtime import journal
+from localneuron.runtime import journal, overlay
 
 
 def install() -> None:
@@ -24,4 +24,5 @@ def install() -> None:
     kernels.install()
     saved.install()
     runtime_class.install()
+    overlay.start()
     journal.follow_setting()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from localneuron.errors import InputError
-from localneuron.files import atomic_write, make_folder, parse_object, read_text
+from localneuron.files import atomic_update, atomic_write, make_folder, parse_object, read_text
 from localneuron.libraries.neuronperf import VERSION
 
 Index = dict[str, Any]
@@ -116,14 +116,16 @@ def copy(old_index: str | Index, new_index: str, new_dir: str) -> str:
     sources = {os.path.realpath(config["filename"]) for config in index["model_configs"]}
     if len({os.path.basename(source) for source in sources}) < len(sources):
         raise InputError(f"Cannot copy the models to {new_dir}", cause="two of them have one file name")
-    for config in index["model_configs"]:
-        for source in map(Path, _stored(config["filename"]) or [config["filename"]]):
-            target = folder / source.name
-            if source.is_dir() and source.resolve() != target.resolve():
-                shutil.copytree(source, target, dirs_exist_ok=True)
-            elif source.resolve() != target.resolve():
-                shutil.copyfile(source, target)
-        config["filename"] = str(folder / Path(config["filename"]).name)
+    with atomic_update(folder) as new:
+        for config in index["model_configs"]:
+            for source in map(Path, _stored(config["filename"]) or [config["filename"]]):
+                if source.resolve() == (folder / source.name).resolve():
+                    continue
+                if source.is_dir():
+                    shutil.copytree(source, new / source.name, dirs_exist_ok=True)
+                else:
+                    shutil.copyfile(source, new / source.name)
+            config["filename"] = str(folder / Path(config["filename"]).name)
     return save(index, new_index)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from localneuron.files import atomic_write
 from localneuron.libraries.neuronperf import benchmarking, compiling, saved_models
 
 
@@ -24,7 +25,8 @@ def _compile(
 ) -> str:
     words = saved_models.flags_for(pipeline_size, performance_level, compiler_args, saved_models.is_inf1())
     traced = import_module(_package()).trace(model, example, compiler_args=words, **kwargs)
-    traced.save(path := os.path.join(models_dir, f"{name}.pt"))
+    with atomic_write(path := os.path.join(models_dir, f"{name}.pt")) as file:
+        file.write(traced.save_to_buffer())
     return path
 
 

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from localneuron import settings
+from localneuron.files import atomic_update
 from localneuron.libraries.neuronperf import benchmarking, compiling, saved_models
 from localneuron.settings.declare import temporarily
 
@@ -28,8 +29,9 @@ def _compile(
     words = saved_models.flags_for(pipeline_size, performance_level, compiler_args, saved_models.is_inf1())
     with temporarily(settings.CC_FLAGS.name, shlex.join([*settings.CC_FLAGS.get(), *words])):
         traced = _package().trace(model, example, **kwargs)
-    traced.save(path := os.path.join(models_dir, name))
-    return path
+    with atomic_update(models_dir) as new:
+        traced.save(str(new / name))
+    return os.path.join(models_dir, name)
 
 
 def compile(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> str:

@@ -1,7 +1,5 @@
 """NxD under Lightning. Jobs start with `torchrun`, and optimisation is manual."""
 
-import os
-import shutil
 import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -12,6 +10,7 @@ from typing import Any
 import torch
 
 from localneuron.errors import DeviceValueError
+from localneuron.files import require_local
 from localneuron.frontends.torch.training import transfers, world
 from localneuron.libraries.nxd import grid, optimizers, placement, trainer
 from localneuron.libraries.nxd.checkpoints import saving
@@ -195,6 +194,7 @@ class NeuronXLAStrategy(pl.strategies.ParallelStrategy):
         return (min if all else max)(map(bool, self._gathered(decision)))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        require_local(filepath)
         rest, path = dict(checkpoint), Path(filepath)
         model, (optimizer, *_) = rest.pop("state_dict"), rest.pop("optimizer_states", None) or [None]
         saving.save_checkpoint(
@@ -208,9 +208,8 @@ class NeuronXLAStrategy(pl.strategies.ParallelStrategy):
         return rest | {"state_dict": model} | ({"optimizer_states": [optimizer]} if optimizer else {})
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if self.is_global_zero and placement.computes_values() and os.path.isdir(filepath):
-            Path(filepath, "done").unlink(missing_ok=True)
-            shutil.rmtree(filepath)
+        if self.is_global_zero:
+            saving.storage_at(Path(filepath).parent).discard(Path(filepath).name)
 
     def teardown(self) -> None:
         """The model stays on the device, where its shards' marks are."""

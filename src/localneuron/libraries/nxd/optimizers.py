@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from localneuron import settings
 from localneuron.errors import DeviceValueError
-from localneuron.files import make_folder
-from localneuron.frontends.torch.training import saving
+from localneuron.files import make_folder, named
 from localneuron.frontends.torch.training.distributed.zero import (
     ParameterGroups,
     Scheme,
     ZeroRedundancyOptimizer,
 )
 from localneuron.libraries.nxd import gradients, grid, placement
-from localneuron.libraries.nxd.checkpoints import files
+from localneuron.libraries.nxd.checkpoints import files, older, ranks
+from localneuron.libraries.nxd.checkpoints.saving import PACING
 
 
 def full_precision() -> torch.dtype:
@@ -109,12 +109,18 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
         return Path(folder, f"optim.{files.own_name(by_replica=True).removesuffix('.pt')}")
 
     def save_sharded_state_dict(self, output_dir: str, save_serially: bool = True) -> None:
-        make_folder(output_dir)
+        if not save_serially:
+            older.SERIAL_SAVING.note("save_serially")
+        folder, state = make_folder(output_dir), self.state_dict()
         placement.mark_step()
-        saving.save(self.state_dict(), self._file_in(output_dir), master_only=False)
-        placement.barrier("save_sharded_state_dict")
+        with ranks.joint_update(
+            folder, lambda: named(folder, r"optim\.dp_rank_\d+_tp_rank_\d+_pp_rank_\d+")
+        ) as new:
+            files.write(state, self._file_in(str(new)))
 
     def load_sharded_state_dict(self, output_dir: str, num_workers_per_step: int = 8) -> None:
+        if num_workers_per_step != 8:
+            PACING.note("num_workers_per_step")
         self.load_state_dict(files.read(self._file_in(output_dir)))
 
 

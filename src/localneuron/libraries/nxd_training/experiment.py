@@ -1,16 +1,35 @@
 """An experiment's folder: its logs and its checkpoints."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.errors import warn
+from localneuron.files import is_url
 from localneuron.libraries.nxd import grid, placement
-from localneuron.libraries.nxd.checkpoints import older, saving
+from localneuron.libraries.nxd.checkpoints import bucket, older, saving
 from localneuron.libraries.nxd.checkpoints.files import MissingCheckpointError
+from localneuron.libraries.nxd.checkpoints.folder import Record
 from localneuron.libraries.nxd_training.config import Config
 from localneuron.libraries.nxd_training.extras import imported
+
+_COUNTERS = ("step", "global_step", "consumed_samples")
+_FIGURES = ("reduced_train_loss", "val_loss", "gradient_norm", "parameter_norm", "lr")
+
+_UNKNOWN_MONITOR = differences.NotBuilt(
+    "In NxD Training, a `monitor` other than the step, the samples, a loss, a norm or the learning rate"
+)
+_REMOTE_LOGS = differences.NotBuilt("TensorBoard logs of NxD Training in an `s3://` folder")
+differences.Matched(
+    "`save_top_k` keeps the best checkpoints by `monitor` and `mode`, and the newest ones if none is named.",
+    "inferred",
+)
+
+
+def _source(given: str) -> Path:
+    return Path(given) if bucket.url_of(given) else Path(given).expanduser().absolute()
 
 
 class Experiment:
@@ -25,10 +44,25 @@ class Experiment:
         )
         self.folder = Path(manager.explicit_log_dir or manager.exp_log_dir or usual).expanduser()
         self._checkpoints = self.folder / "checkpoints"
+        self._last_validation: dict[str, float] = {}
+        if self._saving.monitor and self._saving.monitor not in (*_COUNTERS, *_FIGURES):
+            raise _UNKNOWN_MONITOR.error(
+                f"Keeping checkpoints by {self._saving.monitor!r} is not built",
+                cause="no such figure is logged",
+                fix=f"Set the monitor to one of {', '.join(_COUNTERS + _FIGURES)}.",
+            )
+        if manager.create_tensorboard_logger and is_url(self.folder):
+            raise _REMOTE_LOGS.error(
+                f"Logging to {self.folder} is not built",
+                cause="only checkpoints go to S3",
+                fix="Set exp_manager.create_tensorboard_logger to false.",
+            )
         writes = manager.create_tensorboard_logger and place.rank == 0 and placement.computes_values()
         self._board = imported("torch.utils.tensorboard").SummaryWriter(self.folder) if writes else None
 
     def log(self, step: int, figures: dict[str, float]) -> None:
+        if "val_loss" in figures:
+            self._last_validation = {"val_loss": figures["val_loss"]}
         words = (f"{name}={value:.7g}" for name, value in figures.items())
         placement.master_print(f"step {step}:", *words, flush=True)
         if self._board:
@@ -38,7 +72,7 @@ class Experiment:
 
     def load_pretrained(self, model: Any) -> None:
         if (given := self._manager.resume_from_checkpoint) and not settings.DRY.get():
-            source = Path(given).expanduser().absolute()
+            source = _source(given)
             saving.load_checkpoint(source.parent, source.name, model)
 
     def restore(self, model: Any, optimizer_factory: Any) -> tuple[Any, Any, int]:
@@ -54,7 +88,7 @@ class Experiment:
         if settings.DRY.get():
             optimizer, scheduler = optimizer_factory()
             return optimizer, scheduler, 0
-        source = Path(given).expanduser().absolute() if given else None
+        source = _source(given) if given else None
         # An adapter is saved without the weights that it adapts.
         if not resumes or model.lora_config:
             self.load_pretrained(model)
@@ -62,7 +96,7 @@ class Experiment:
         if not resumes and (not source or self._config.model.weight_init_only):
             return optimizer, scheduler, 0
         folder, tag = (source.parent, source.name) if source and not resumes else (self._checkpoints, None)
-        if not resumes and source and not (source / "optim").is_dir():
+        if not resumes and source and not saving.has_optimizer(source.parent, source.name):
             warn(
                 f"{source} holds only weights, so training starts at step 0",
                 cause="model.weight_init_only is not set",
@@ -72,7 +106,9 @@ class Experiment:
         placement.master_print(f"Resumed from step {step}", flush=True)
         return optimizer, scheduler, step
 
-    def save(self, step: int, is_last: bool, model: Any, optimizer: Any, scheduler: Any) -> None:
+    def save(
+        self, step: int, is_last: bool, model: Any, optimizer: Any, scheduler: Any, figures: dict[str, Any]
+    ) -> None:
         options = self._saving
         is_due = (options.every_n_train_steps and step % options.every_n_train_steps == 0) or (
             is_last and options.save_last
@@ -95,13 +131,30 @@ class Experiment:
         )
         state = older.cast_all(model.state_dict()) if self._manager.save_bf16 else model
         content = {"global_step": step, "consumed_samples": samples}
-        saving.save_checkpoint(
-            self._checkpoints,
-            f"{tag}.ckpt",
-            state,
-            optimizer,
-            scheduler,
-            content,
-            use_xser=self._manager.save_xser,
-            num_kept_ckpts=options.save_top_k,
+        known = figures | self._last_validation
+        metrics = (
+            {options.monitor: float(known.get(options.monitor, math.nan))}
+            if options.monitor in _FIGURES
+            else {}
         )
+        parts, pruning = saving.Parts(state, optimizer, scheduler, content), self._beyond_the_best
+        saving.save(
+            self._checkpoints, f"{tag}.ckpt", parts, self._manager.save_xser, pruning, metrics=metrics
+        )
+
+    def _beyond_the_best(self, records: dict[str, Record]) -> list[str]:
+        """The checkpoints that `save_top_k` does not keep."""
+        options, tags = self._saving, list(records)
+        if not options.monitor or options.monitor in _COUNTERS:
+            ranked = tags if options.monitor and options.mode == "min" else tags[::-1]
+        else:
+            sign = -1 if options.mode == "max" else 1
+            notes = {tag: x["metrics"] for tag, x in records.items() if isinstance(x.get("metrics"), dict)}
+            scores = {tag: x[options.monitor] for tag, x in notes.items() if options.monitor in x}
+            ranked = sorted(
+                (tag for tag in scores if not math.isnan(scores[tag])), key=lambda tag: sign * scores[tag]
+            )
+            # A NaN comes last, as does a save before the first validation. One that has no score stays.
+            ranked += [tag for tag in reversed(scores) if math.isnan(scores[tag])]
+        doomed = ranked[options.save_top_k :] if options.save_top_k > 0 else []
+        return [tag for tag in doomed if not (options.save_last and tag == tags[-1])]

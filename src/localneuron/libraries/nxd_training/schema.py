@@ -23,7 +23,7 @@ NO_EFFECT = {
     "trainer": "limit_test_batches sequential_move_factor",
     "exp_manager": "log_local_rank_0_only enable_recovery_time_instrumentation load_xser async_checkpointing "
     "ckpt_ptl_version",
-    "exp_manager.checkpoint_callback_params": "monitor mode model_parallel_size",
+    "exp_manager.checkpoint_callback_params": "model_parallel_size",
     "data": "num_workers data_impl skip_warmup dataloader_type index_mapping_dir",
     "model": "use_cpu_initialization transpose_nki_inputs persist_layer_norm apply_query_key_layer_scaling "
     "activations_checkpoint_recompute",
@@ -79,6 +79,8 @@ SCHEMA: dict[str, Any] = {
         "create_checkpoint_callback": _ON,
         "checkpoint_callback_params": {
             "save_top_k": Key(int, 3, -1),
+            "monitor": _TEXT,
+            "mode": Key(("min", "max")),
             "every_n_train_steps": Key(int, 0, 0),
             "save_last": _OFF,
             "filename": _TEXT,

@@ -189,7 +189,7 @@ class _Run:
                     if is_trial
                     else config.trainer.limit_val_batches,
                 )
-            self.experiment.save(step, step == last, self.model, optimizer, scheduler)
+            self.experiment.save(step, step == last, self.model, optimizer, scheduler, figures | {"lr": rate})
 
 
 def samples_of(plan: Plan) -> tuple[Samples, Samples | None]:

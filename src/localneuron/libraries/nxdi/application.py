@@ -18,8 +18,9 @@ from localneuron.libraries.nxdi.inference_config import Folder, InferenceConfig
 from localneuron.libraries.nxdi.neuron_config import QUANTIZED_DTYPES, NeuronConfig, invalid, log
 from localneuron.libraries.nxdi.wrapper import ModelWrapper
 from localneuron.libraries.sharded import checkpoints, file
-from localneuron.libraries.sharded.builder import ModelBuilder, State, shard_path
+from localneuron.libraries.sharded.builder import ModelBuilder, State, shard_files, shard_path
 from localneuron.libraries.sharded.model import ShardedModel
+from localneuron.runtime import overlay
 from localneuron.settings import serving
 
 COMPILED_MODEL_FILE_NAME, WEIGHTS = "model.pt", "weights"
@@ -94,12 +95,12 @@ class NeuronApplicationBase(nn.Module):
             if not (folder / COMPILED_MODEL_FILE_NAME).exists():
                 self.config.save(folder)
             return
-        # The model goes last, so that it is never loaded with another compile's config or weights.
-        (folder / COMPILED_MODEL_FILE_NAME).unlink(missing_ok=True)
-        self.config.save(folder)
-        if self.neuron_config.save_sharded_checkpoint and not self.neuron_config.skip_sharding:
-            self.shard_weights(folder, debug, pre_shard_weights_hook)
-        file.save(traced, folder / COMPILED_MODEL_FILE_NAME)
+        has_shards = self.neuron_config.save_sharded_checkpoint and not self.neuron_config.skip_sharding
+        with files.atomic_update(folder, lambda: shard_files(folder / WEIGHTS) if has_shards else ()) as new:
+            self.config.save(new)
+            if has_shards:
+                self.shard_weights(new, debug, pre_shard_weights_hook)
+            file.save(traced, new / COMPILED_MODEL_FILE_NAME)
         self.is_compiled = True
 
     def shard_weights(
@@ -107,7 +108,9 @@ class NeuronApplicationBase(nn.Module):
     ) -> None:
         if pre_shard_weights_hook:
             pre_shard_weights_hook(self)
-        if not settings.DRY.get():
+        if settings.DRY.get():
+            overlay.note_zeros()  # A model without its shards must not be left for a real run.
+        else:
             self.get_builder(debug).shard_checkpoint(Path(compiled_model_path, WEIGHTS))
 
     def load(
@@ -154,7 +157,8 @@ class NeuronApplicationBase(nn.Module):
         if settings.DRY.get():
             shards = []
         elif self.neuron_config.save_sharded_checkpoint or self.neuron_config.skip_sharding:
-            shards = [checkpoints.read_file(shard_path(folder, rank)) for rank in ranks]
+            paths = [shard_path(folder, rank) for rank in ranks]
+            shards = files.read_consistently(lambda: paths, lambda: list(map(checkpoints.read_file, paths)))
         else:
             shards = self.get_builder().shard_checkpoint()
         self.traced_model.consume(shards)

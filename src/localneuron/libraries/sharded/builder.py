@@ -34,6 +34,10 @@ def shard_path(folder: whole.Folder, rank: int) -> Path:
     return Path(folder, f"tp{rank}_sharded_checkpoint.safetensors")
 
 
+def shard_files(folder: whole.Folder) -> list[Path]:
+    return files.named(folder, r"tp\d+_sharded_checkpoint\.safetensors")
+
+
 class BaseModelInstance:
     """`module_cls` makes one rank's module. `input_output_aliases` maps its state to outputs."""
 
@@ -173,9 +177,9 @@ class ModelBuilder:
                 fix="Check that the model's class and config are this checkpoint's.",
             )
         if serialize_path is not None:
-            files.make_folder(serialize_path)
-            for rank, shard in enumerate(shards):
-                checkpoints.write_file(shard, shard_path(serialize_path, rank))
+            with files.atomic_update(serialize_path, lambda: shard_files(serialize_path)) as new:
+                for rank, shard in enumerate(shards):
+                    checkpoints.write_file(shard, shard_path(new, rank))
         return shards
 
     def _cut(self, module: nn.Module, wanted: State, state: State, shards: list[State]) -> set[str]:

@@ -15,6 +15,7 @@ from localneuron.libraries import extras
 
 SAFETENSORS = "model.safetensors"
 _LAYOUTS = SAFETENSORS, f"{SAFETENSORS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
+_SAFETENSORS_FILES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
 _COPY_AGAIN = "Download or save it again."
 
 Folder = str | os.PathLike[str]
@@ -54,6 +55,11 @@ def has_weights(folder: Folder) -> bool:
     return any(Path(folder, layout).exists() for layout in _LAYOUTS)
 
 
+def safetensors_in(folder: Folder) -> list[Path]:
+    """The files that an earlier save of weights left there, whole or in shards."""
+    return files.named(folder, _SAFETENSORS_FILES)
+
+
 def exists(path: Folder) -> bool:
     return os.path.isfile(path) or has_weights(path)
 
@@ -73,6 +79,11 @@ def _located(name: Folder) -> Path:
 def load_state_dict(state_dict_dir: Folder) -> dict[str, Tensor]:
     """From a folder, a file or a name on the hub."""
     folder = _located(state_dict_dir)
+    keys = [folder] if folder.is_file() else [folder / layout for layout in _LAYOUTS]
+    return files.read_consistently(lambda: keys, lambda: _read_layout(folder))
+
+
+def _read_layout(folder: Path) -> dict[str, Tensor]:
     path = folder if folder.is_file() else next((folder / n for n in _LAYOUTS if (folder / n).exists()), None)
     if path is None:
         raise extras.MissingFileError(
@@ -102,16 +113,14 @@ def write_file(state: Mapping[str, Tensor], path: Path, **metadata: str) -> None
 def save_state_dict_safetensors(
     state_dict: Mapping[str, Tensor], state_dict_dir: Folder, max_shard_size: int | str = "10GB"
 ) -> None:
-    folder = files.make_folder(state_dict_dir)
     split = extras.hub().split_torch_state_dict_into_shards(dict(state_dict), max_shard_size=max_shard_size)
-    for name, keys in split.filename_to_tensors.items():
-        write_file({key: state_dict[key] for key in keys}, folder / name)
-    if split.is_sharded:
-        with files.atomic_write(folder / _LAYOUTS[1]) as file:
-            file.write(
-                json.dumps({"metadata": split.metadata, "weight_map": split.tensor_to_filename}).encode()
-            )
-        (folder / SAFETENSORS).unlink(missing_ok=True)  # An earlier one would be read first.
+    with files.atomic_update(state_dict_dir, lambda: safetensors_in(state_dict_dir)) as new:
+        for name, keys in (split.filename_to_tensors or {SAFETENSORS: []}).items():
+            write_file({key: state_dict[key] for key in keys}, new / name)
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            with files.atomic_write(new / _LAYOUTS[1]) as file:
+                file.write(json.dumps(index).encode())
 
 
 def save(state: Mapping[str, Tensor], path: Folder) -> None:

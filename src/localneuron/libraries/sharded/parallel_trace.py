@@ -1,7 +1,6 @@
 """`parallel_model_trace`: trace each rank of a tensor-parallel model, and call them as one module."""
 
 import json
-import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -149,25 +148,28 @@ def parallel_model_trace(
 
 
 def parallel_model_save(model: TensorParallelNeuronModel, save_dir: Folder) -> None:
-    """The manifest goes last, so that a save that was cut short is never loaded."""
-    folder = files.make_folder(save_dir)
-    (folder / _MANIFEST).unlink(missing_ok=True)
-    for rank, traced in enumerate(model.models):
-        with files.atomic_write(folder / f"tp_{rank}.pt") as file:
-            torch.jit.save(traced, file)
-    with files.atomic_write(folder / _MANIFEST) as file:
-        file.write(json.dumps({"format": FORMAT_VERSION, "tp_degree": model.tp_degree}).encode())
+    with files.atomic_update(save_dir, lambda: files.named(save_dir, r"tp_\d+\.pt")) as new:
+        for rank, traced in enumerate(model.models):
+            with files.atomic_write(new / f"tp_{rank}.pt") as file:
+                torch.jit.save(traced, file)
+        with files.atomic_write(new / _MANIFEST) as file:
+            file.write(json.dumps({"format": FORMAT_VERSION, "tp_degree": model.tp_degree}).encode())
 
 
 def parallel_model_load(load_dir: Folder) -> TensorParallelNeuronModel:
     install()
-    path, subject = Path(load_dir, _MANIFEST), f"Invalid parallel model: {os.fspath(load_dir)}"
+    path = Path(load_dir, _MANIFEST)
+    model = TensorParallelNeuronModel(files.read_consistently(lambda: [path], lambda: _read_ranks(path)))
+    model.load()
+    return model
+
+
+def _read_ranks(path: Path) -> list[torch.jit.ScriptModule]:
+    subject = f"Invalid parallel model: {path.parent}"
     if not path.is_file():
-        cause = f"it has no {_MANIFEST}: it is missing, was saved by the real SDK, or its save was cut short"
+        cause = f"it has no {_MANIFEST}: it is missing, or was saved by the real SDK"
         raise extras.MissingFileError(subject, cause=cause, fix="Trace and save it again.")
     manifest = files.parse_object(files.read_text(path, "manifest"), subject)
     if manifest.get("format") != FORMAT_VERSION or type(degree := manifest.get("tp_degree")) is not int:
         raise InputError(subject, cause=f"its {_MANIFEST} is not of format {FORMAT_VERSION}")
-    model = TensorParallelNeuronModel([torch.jit.load(path.with_name(f"tp_{r}.pt")) for r in range(degree)])
-    model.load()
-    return model
+    return [torch.jit.load(path.with_name(f"tp_{rank}.pt")) for rank in range(degree)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, TensorType
+from localneuron.runtime import overlay
 from localneuron.runtime.host import xla
 from localneuron.runtime.host.checks import Check
 from localneuron.runtime.host.program import HostProgram
@@ -32,4 +33,5 @@ class DryProgram(HostProgram):
     def run(
         self, arguments: list[xla.Buffer], exchange: Any = None
     ) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        overlay.note_zeros()
         return [self._shared[type] if self._shared else _zeros(type) for type in self._types], ()

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from localneuron import settings
 from localneuron.compiler.cache.log import cache_log
+from localneuron.compiler.cache.trust import is_private
 
 # Raise the number with any change to a file's layout. Files of other versions are ignored.
 _MAGIC = b"localneuron host executable 1\n"
@@ -35,13 +36,9 @@ def root() -> Path:
     return Path(os.path.abspath(os.path.expanduser(folder)))
 
 
-def _is_private(found: os.stat_result) -> bool:
-    return found.st_uid == os.geteuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
 def _is_private_folder(folder: Path) -> bool:
     found = folder.lstat()
-    return stat.S_ISDIR(found.st_mode) and _is_private(found)
+    return stat.S_ISDIR(found.st_mode) and is_private(found)
 
 
 @cache
@@ -78,7 +75,7 @@ class Shelf:
         with suppress(OSError):
             fd = os.open(self._folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             with open(fd, "rb") as file:
-                return file.read() if _is_private(os.fstat(fd)) else None
+                return file.read() if is_private(os.fstat(fd)) else None
         return None
 
     def _write(self, name: str, data: bytes) -> None:
@@ -159,7 +156,7 @@ def _children(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[Path, os
 def _shelves() -> list[Path]:
     """The most recently written comes first."""
     found = sorted(_children(root(), _SHELF), key=lambda child: -child[1].st_mtime)
-    return [path for path, status in found if stat.S_ISDIR(status.st_mode) and _is_private(status)]
+    return [path for path, status in found if stat.S_ISDIR(status.st_mode) and is_private(status)]
 
 
 def _location_of(folder: Path) -> str:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.compiler.cache import options, upkeep
 from localneuron.compiler.cache.entry import HLO, Entry
 from localneuron.compiler.cache.log import cache_log, console
@@ -12,6 +12,15 @@ from localneuron.runtime.host import executables
 from localneuron.runtime.host.executables import Shelf
 from localneuron.tools.neuron_parallel_compile import analysis, compiling, trial_run
 from localneuron.tools.neuron_parallel_compile.log import log
+
+differences.Harmless(
+    "`neuron_parallel_compile` has one worker for each CPU, and never empties its work folder."
+)
+differences.Harmless(
+    "`NEURON_PARALLEL_COMPILE_MAX_RETRIES` has no effect outside `neuron_parallel_compile`. It retries a "
+    "compile that ran out of the host's memory, and a refusal is the same each time.",
+    "manual",
+)
 
 
 def run(args: Namespace) -> int:

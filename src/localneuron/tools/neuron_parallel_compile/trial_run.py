@@ -10,7 +10,7 @@ from localneuron import settings
 from localneuron.compiler.cache.entry import HLO, Entry
 from localneuron.errors import HostError
 from localneuron.files import make_folder
-from localneuron.runtime import trial
+from localneuron.runtime import overlay, trial
 from localneuron.tools.neuron_parallel_compile.log import log
 
 _GRACE_SECONDS = 10
@@ -44,7 +44,9 @@ def collect(command: Sequence[str], folder: Path, for_analysis: bool) -> list[En
         "Running trial run (add option to terminate trial run early; its outputs are zeros, so ignore them)"
     )
     log.info("Running cmd: %s", list(command))
-    if status := _run(command, variables):
+    with overlay.protecting() as protection:
+        status = _run(command, variables | protection)
+    if status:
         log.error("There was an error in the training script.")
         if not settings.IGNORE_SCRIPT_ERROR.get():
             text = (

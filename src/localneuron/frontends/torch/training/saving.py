@@ -1,18 +1,31 @@
 """Checkpoints. A save that is interrupted leaves the one before it whole."""
 
 import os
-import re
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from localneuron.files import atomic_write, make_folder
+from localneuron import differences
+from localneuron.files import (
+    atomic_update,
+    atomic_write,
+    make_folder,
+    named,
+    read_consistently,
+    require_local,
+)
 from localneuron.frontends.torch.training import devices, nested, steps, transfers, world
+from localneuron.runtime import overlay
 
 FilePath = str | os.PathLike[str]
+
+differences.Harmless(
+    "`xm.save` and `xser.save` replace a checkpoint only once the new one is whole. torch-xla writes in "
+    "place, so a save that is killed there loses the old one.",
+    "real library",
+)
 
 
 def _is_writer(master_only: bool, global_master: bool) -> bool:
@@ -20,6 +33,7 @@ def _is_writer(master_only: bool, global_master: bool) -> bool:
 
 
 def _write(data: Any, path: FilePath) -> None:
+    overlay.note_zeros()  # A dry run may not even have initialised the weights.
     with atomic_write(path) as file:
         torch.save(data, file)
 
@@ -55,33 +69,24 @@ def tensor_file(folder: FilePath, tid: int) -> str:
     return os.path.join(folder, f"tensor_{tid:d}.pt")
 
 
-def _stored_ids(folder: Path) -> set[int]:
-    matches = (re.fullmatch(r"tensor_(\d+)\.pt", name) for name in os.listdir(folder))
-    return {int(match[1]) for match in matches if match}
-
-
 def save_in_parts(data: Any, path: FilePath, master_only: bool = True, global_master: bool = False) -> None:
-    """A file for each device tensor, so that the host holds only one of them at a time.
-
-    The tensors take numbers that the last checkpoint does not use, and its files go only at the end.
-    """
+    """A file for each device tensor, so that the host holds only one of them at a time."""
+    require_local(path)
     if not _is_writer(master_only, global_master):
         transfers.to_cpu(data, convert=False)
         return
-    folder = make_folder(tensors_folder(path))
-    old = _stored_ids(folder)
+    path = Path(path)
+    with atomic_update(path.parent, lambda: named(tensors_folder(path), r"tensor_\d+\.pt")) as new:
+        folder = tensors_folder(new / path.name)
 
-    def store(tensors: list[Tensor]) -> list[TensorReference]:
-        steps.unlazy(tensors)
-        first = 0 if old.isdisjoint(range(len(tensors))) else max(old) + 1
-        for tid, tensor in enumerate(tensors, first):
-            _write(transfers.moved(tensor, "cpu"), tensor_file(folder, tid))
-        return [TensorReference(first + offset) for offset in range(len(tensors))]
+        def store(tensors: list[Tensor]) -> list[TensorReference]:
+            steps.unlazy(tensors)
+            for tid, tensor in enumerate(tensors):
+                _write(transfers.moved(tensor, "cpu"), tensor_file(make_folder(folder), tid))
+            return list(map(TensorReference, range(len(tensors))))
 
-    _write(nested.replace(data, devices.is_xla_tensor, store), path)
-    for tid in old:
-        with suppress(FileNotFoundError):
-            os.unlink(tensor_file(folder, tid))
+        _write(nested.replace(data, devices.is_xla_tensor, store), new / path.name)
+    make_folder(tensors_folder(path))  # torch-xla leaves it even when it is empty.
 
 
 def load_from_parts(path: FilePath) -> Any:
@@ -90,4 +95,7 @@ def load_from_parts(path: FilePath) -> Any:
     def fetch(references: list[TensorReference]) -> list[Tensor]:
         return [torch.load(tensor_file(tensors_folder(path), each.tid)) for each in references]
 
-    return nested.replace(torch.load(path), lambda value: isinstance(value, TensorReference), fetch)
+    def read() -> Any:
+        return nested.replace(torch.load(path), lambda value: isinstance(value, TensorReference), fetch)
+
+    return read_consistently(lambda: [Path(path)], read)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from localneuron import differences
 from localneuron.errors import InputError, LocalNeuronError, NotBuiltError
-from localneuron.files import atomic_write, make_folder, parse_object, read_text
+from localneuron.files import atomic_update, atomic_write, is_url, make_folder, parse_object, read_text
 from localneuron.libraries import extras
 from localneuron.libraries.decoder.config import read_config
 from localneuron.libraries.nxd import lora
@@ -17,6 +18,15 @@ from localneuron.libraries.nxd.checkpoints import files, folder, llama
 from localneuron.libraries.nxd.checkpoints.llama import Sharding, State
 from localneuron.libraries.nxd.pipeline.stages import even_cuts
 from localneuron.settings.declare import boolean
+
+_MEGATRON = differences.NotBuilt("`--model_style megatron` of NxD's checkpoint converter")
+_URLS = differences.NotBuilt("`s3://` folders in NxD's checkpoint converter")
+_WRONG_SERIALIZATION = differences.PossibleRefusal(
+    "The checkpoint converter reads shards in either serialization. NxD's reads them as `--load_xser` says, "
+    "and does not recognise the other.",
+    "real library",
+    fix="Pass --load_xser True if, and only if, the checkpoint was saved with xser.",
+)
 
 
 def exit_with(action: Callable[[], None]) -> None:
@@ -94,11 +104,14 @@ class CheckpointConverterBase:
 
     def run(self, args: argparse.Namespace) -> None:
         if args.model_style != "hf":
-            raise NotBuiltError(
+            raise _MEGATRON.error(
                 "Megatron's parameter names are not built",
                 cause="NxD Training saves a Megatron-style model here under Hugging Face's names",
                 fix="Use --model_style hf.",
             )
+        for path in filter(is_url, (args.input_dir or "", args.output_dir)):
+            fix = "Convert between local folders, and copy them with `aws s3 sync`."
+            raise _URLS.error(f"Converting at {path} is not built", cause="it is a URL", fix=fix)
         for name in ("tp_size", "pp_size", "n_layers", "virtual_pp_size", "kv_size_multiplier"):
             if (value := getattr(args, name)) is not None and value < 1:
                 raise InputError(f"Invalid --{name}: {value}", cause="it must be above 0")
@@ -132,7 +145,7 @@ class CheckpointConverterBase:
         cuts = list(map(int, even_cuts(list(map(str, range(layers))), ranks * args.virtual_pp_size)))
         tied = ("model.embed_tokens.weight", "lm_head.weight") if config.is_tied else ()
         whole.update(dict.fromkeys(tied, whole[tied[0]]) if tied else {})
-        with folder.replacing(Path(args.output_dir, "model").expanduser()) as target:
+        with folder.replacing(Path(args.output_dir).expanduser(), "model") as new:
             for stage in range(ranks):
                 keys = [
                     k
@@ -142,7 +155,7 @@ class CheckpointConverterBase:
                 for rank in range(sharding.degree):
                     shard = {key: sharding.cut(key, whole[key], rank) for key in keys}
                     shard = llama.fused(shard, args.qkv_linear, args.fuse_qkv)
-                    files.write(shard, target / files.name_of(0, rank, stage), args.save_xser)
+                    files.write(shard, new / "model" / files.name_of(0, rank, stage), args.save_xser)
 
     def convert_to_full_state(self, args: argparse.Namespace) -> None:
         """Writes NxD's `checkpoint.pt`, and beside it what `from_pretrained` reads."""
@@ -155,6 +168,9 @@ class CheckpointConverterBase:
                 f"The checkpoint {source} does not match the options",
                 cause=f"it has --tp_size {degree} and --pp_size {ranks}",
             )
+        if (is_xser := any(source.glob("*.tensors"))) != bool(args.load_xser):
+            cause = f"{source} was saved {'with' if is_xser else 'without'} xser"
+            _WRONG_SERIALIZATION.warn("NxD's converter would not read this checkpoint", cause=cause)
         sharding, whole = self._sharding(args, degree), {}
         for stage in range(ranks):
             saved = (files.read(source / files.name_of(0, rank, stage)) for rank in range(degree))
@@ -169,12 +185,12 @@ class CheckpointConverterBase:
         if others := sorted(output.glob("*.safetensors")):
             cause = f"from_pretrained would read its {others[0].name}, and not the converted weights"
             raise InputError(f"{output} holds another model", cause=cause, fix="Choose another --output_dir.")
-        files.write(whole, output / "checkpoint.pt")
-        folder.link(output / "checkpoint.pt", output / "pytorch_model.bin")
         table = parse_object(
             read_text(config / "config.json" if config.is_dir() else config, "config"), "Invalid config"
         )
-        with atomic_write(output / "config.json") as file:
+        with atomic_update(output) as new, atomic_write(new / "config.json") as file:
+            files.write(whole, new / "checkpoint.pt")
+            files.link(new / "checkpoint.pt", new / "pytorch_model.bin")
             file.write(json.dumps(table | {"num_hidden_layers": len(layers)}, indent=2).encode())
 
 

@@ -1,7 +1,9 @@
 """One rank's file of a checkpoint."""
 
+import os
 import pickle
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from localneuron.errors import InputError
 from localneuron.files import make_folder
 from localneuron.frontends.torch.training import nested, saving
-from localneuron.libraries.nxd import grid
+from localneuron.libraries.nxd import grid, placement
 
 _NAME = re.compile(r"dp_rank_(\d+)_tp_rank_(\d+)_pp_rank_(\d+)\.pt")
 
@@ -33,7 +35,7 @@ def degrees_in(folder: Path) -> tuple[int, int, int]:
     ranks = [
         tuple(map(int, match.groups()))
         for path in folder.glob("*.pt")
-        if (match := _NAME.fullmatch(path.name))
+        if (match := _NAME.fullmatch(path.name)) and path.exists()
     ]
     if not ranks:
         raise MissingCheckpointError(
@@ -45,6 +47,8 @@ def degrees_in(folder: Path) -> tuple[int, int, int]:
 
 def write(value: Any, path: Path, in_parts: bool = False) -> None:
     """`in_parts` is torch-xla's serialization, with a file for each tensor."""
+    if not placement.computes_values():
+        value = nested.replace(value, torch.is_tensor, _hollow)
     folder = make_folder(saving.tensors_folder(path) if in_parts else path.parent)
 
     def store(tensors: list[torch.Tensor]) -> list[saving.TensorReference]:
@@ -55,6 +59,20 @@ def write(value: Any, path: Path, in_parts: bool = False) -> None:
     saving.save(
         nested.replace(value, torch.is_tensor, store if in_parts else _compact), path, master_only=False
     )
+
+
+def link(source: Path, target: Path) -> None:
+    """A copy, which shares its data where it can. No file of a checkpoint is ever written in place."""
+    make_folder(target.parent)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _hollow(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Zeros that take no room, for a run that computes no values and may be of a very large model."""
+    return [x if x.is_cpu else torch.zeros((), dtype=x.dtype).expand(x.shape) for x in tensors]
 
 
 def _compact(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,150 +1,187 @@
-"""A folder of tagged checkpoints. One is written under a hidden name, and gets its tag only when whole."""
+"""A folder of tagged checkpoints. One gets its tag only when whole, and only our own are ever deleted."""
 
+import fcntl
 import json
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from localneuron.errors import HostError, InputError, NotBuiltError
-from localneuron.files import atomic_write, make_folder
+from localneuron import differences
+from localneuron.errors import InputError
+from localneuron.files import atomic_update, atomic_write, leaves, named, temporary, update
+from localneuron.files.writing import explained
+from localneuron.libraries.nxd.checkpoints import ranks
 from localneuron.libraries.nxd.checkpoints.files import MissingCheckpointError
 
 VERSION = 1
-_BEGUN, _DONE = "checkpoint", "done"  # NxD's markers.
-_PARTIAL, _REPLACED, _DISCARDED = ".nxd-partial", ".nxd-replaced", ".nxd-discarded"
+BEGUN, DONE = "checkpoint", "done"  # NxD's markers.
+LORA_CONFIG = "lora_adapter/adapter_config.json"
+OUR_FILES = re.compile(
+    rf"{BEGUN}|{DONE}|scheduler\.pt|user_content\.pt|{LORA_CONFIG}|"
+    r"(model|optim)/(dp_rank_\d+|full)_tp_rank_\d+_pp_rank_\d+\.pt(\.info\.pt|\.tensors/tensor_\d+\.pt)?"
+)
+
+Record = dict[str, Any]  # What the marker `done` holds.
+
+differences.Harmless(
+    "`num_kept_ckpts` deletes only the files of checkpoints that localneuron saved under their present tag, "
+    "and none that a link points at or that another job is using. NxD deletes any folder with its markers.",
+    "real library",
+)
+
+# For each folder, the marker of the checkpoint that this process saved last. Its lock tells other jobs that
+# this one would resume from there.
+_newest: dict[Path, BinaryIO] = {}
 
 
-def _record(checkpoint: Path) -> dict[str, Any]:
+def parse_record(data: bytes | None) -> Record:
     """NxD's own marker holds no record."""
-    try:
-        record = json.loads((checkpoint / _DONE).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return record if isinstance(record, dict) else {}
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(data or b""), dict) and type(record.get("sequence", 0)) is int:
+            return record
+    return {}
+
+
+def record_of(checkpoint: Path) -> Record:
+    with suppress(OSError):
+        return parse_record((checkpoint / DONE).read_bytes())
+    return {}
+
+
+def next_record(records: Mapping[str, Record], tag: str, notes: Record) -> Record:
+    sequence = 1 + max((record.get("sequence", 0) for record in records.values()), default=0)
+    return {"version": VERSION, "sequence": sequence, "tag": tag, **notes}
+
+
+def is_ours(tag: str, record: Record) -> bool:
+    """A copy under another name is the user's."""
+    return record.get("version") == VERSION and "sequence" in record and record.get("tag", tag) == tag
+
+
+def missing(location: object, tag: str | None, tags: list[str]) -> MissingCheckpointError:
+    known = f"its whole checkpoints are {', '.join(tags)}" if tags else "it holds no whole checkpoint"
+    text = (
+        f"No checkpoint {tag} under {location}" if tag else f"Error: no checkpoint under directory {location}"
+    )
+    return MissingCheckpointError(text, cause=known)
+
+
+def _our_files(checkpoint: Path, part: str) -> list[Path]:
+    found = leaves(checkpoint / part)
+    return [path for path in found if OUR_FILES.fullmatch(path.relative_to(checkpoint).as_posix())]
+
+
+def _held(marker: Path) -> BinaryIO:
+    """While this file is open, no job deletes its checkpoint."""
+    file = open(marker, "rb")  # noqa: SIM115
+    update.try_lock(file.fileno(), fcntl.LOCK_SH)
+    return file
+
+
+def _let_go(file: BinaryIO) -> None:
+    update.try_lock(file.fileno(), fcntl.LOCK_UN)  # A data loader's forked worker shares the lock.
+    file.close()
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in os.fspath(path):
-            raise NotBuiltError(f"Checkpoints at {path} are not built", cause="only local folders are")
         self.path = Path(path).expanduser()
 
-    def _beside(self, tag: str, suffix: str) -> Path:
-        place = self.path / tag
-        return place.with_name(f".{place.name}{suffix}")
+    def records(self) -> dict[str, Record]:
+        """Of the whole checkpoints, by tag, oldest first."""
+        found = []
+        for place in named(self.path, ".+"):
+            with suppress(OSError):
+                if any((place / part).exists() for part in (BEGUN, "model", "optim")):
+                    saved, record = (place / DONE).stat().st_mtime_ns, record_of(place)
+                    found.append(
+                        (record.get("sequence", 0), not place.is_symlink(), saved, place.name, record)
+                    )
+        return {tag: record for *_, tag, record in sorted(found)}
 
-    def _place(self, tag: str) -> Path:
-        """A save that was killed between its two renames has left the old checkpoint aside."""
-        aside = self._beside(tag, _REPLACED)
-        return aside if aside.is_dir() and not (self.path / tag).exists() else self.path / tag
+    def own_records(self) -> dict[str, Record]:
+        records = self.records().items()
+        return {tag: x for tag, x in records if is_ours(tag, x) and not (self.path / tag).is_symlink()}
 
-    def tags(self) -> list[str]:
-        """Of the whole checkpoints, oldest first."""
-        names = [each.name for each in self.path.iterdir()] if self.path.is_dir() else []
-        tags = {name[1 : -len(_REPLACED)] if name.endswith(_REPLACED) else name for name in names}
-        whole = [
-            tag
-            for tag in tags
-            if not tag.endswith((_PARTIAL, _DISCARDED)) and (self._place(tag) / _DONE).is_file()
-        ]
-        return sorted(whole, key=self._age)
-
-    def _age(self, tag: str) -> tuple[int, int]:
-        return _record(self._place(tag)).get("sequence", 0), (self._place(tag) / _DONE).stat().st_mtime_ns
-
-    def find(self, tag: str | None) -> Path:
+    @contextmanager
+    def opened(self, tag: str | None) -> Iterator[Path]:
         """The newest, if no tag is given. A converter's output needs no markers."""
-        tags = self.tags()
-        known = f"its whole checkpoints are {', '.join(tags)}" if tags else "it holds no whole checkpoint"
-        if not tag and not tags:
-            raise MissingCheckpointError(f"Error: no checkpoint under directory {self.path}", cause=known)
-        place = self._place(tag or tags[-1])
-        if not place.is_dir():
-            raise MissingCheckpointError(f"No checkpoint {tag} under {self.path}", cause=known)
-        check(place)
-        return place
+        tags = list(self.records())
+        if not (tag or tags) or not (place := self.path / (tag or tags[-1])).is_dir():
+            raise missing(self.path, tag, tags)
+        with ExitStack() as stack:
+            with suppress(OSError):
+                stack.callback(_let_go, _held(place / BEGUN))
+            check(place)
+            yield place
 
-    def partial(self, tag: str) -> Path:
-        return self._beside(tag, _PARTIAL)
+    @contextmanager
+    def saving(self, tag: str, notes: Record) -> Iterator[Path]:
+        """Each rank writes its files there. The parts of an earlier save that none writes again stay."""
+        with ranks.sharing(lambda: self._update(tag, notes)) as name:
+            yield self.path / name
 
-    def begin(self, tag: str) -> None:
-        for suffix in (_PARTIAL, _DISCARDED):
-            for stale in make_folder(self.partial(tag).parent).glob(f".*{suffix}"):
-                shutil.rmtree(stale, ignore_errors=True)
-        with atomic_write(make_folder(self.partial(tag)) / _BEGUN) as file:
-            file.write(b"1")
+    @contextmanager
+    def _update(self, tag: str, notes: Record) -> Iterator[str]:
+        def superseded() -> list[Path]:
+            place = self.path / tag
+            parts = os.listdir(place) if _is_unfinished(place) else os.listdir(new)
+            return [path for part in parts for path in _our_files(place, part)]
 
-    def commit(self, tag: str, kept: int | None = None) -> None:
-        """What an earlier save under this tag wrote, and this one did not, stays."""
-        new, old, tags = self.partial(tag), self._place(tag), self.tags()
-        record = {"version": VERSION, "sequence": 1 + (self._age(tags[-1])[0] if tags else 0)}
-        with atomic_write(new / _DONE) as file:
-            file.write(json.dumps(record).encode())
-        try:
-            if old.is_dir():
-                if not _is_unfinished(old):
-                    carry_over(old, new)
-                if old != (aside := self._beside(tag, _REPLACED)):
-                    self._discard(aside)
-                    old.rename(aside)
-            new.rename(self.path / tag)
-            self._discard(self._beside(tag, _REPLACED))
-            for stale in self.tags()[:-kept] if kept and kept > 0 else ():
-                self._discard(self._place(stale))
-        except OSError as error:
-            raise HostError(f"Cannot finish the checkpoint {self.path / tag}", cause=str(error)) from None
+        with ExitStack() as stack:
+            with atomic_update(self.path, superseded) as staging:
+                (new := staging / tag).mkdir(parents=True)
+                yield str(new.relative_to(self.path))
+                for name, content in ((BEGUN, 1), (DONE, next_record(self.records(), tag, notes))):
+                    with atomic_write(new / name) as file:
+                        file.write(json.dumps(content).encode())
+                stack.callback(_let_go, marker := _held(new / BEGUN))
+            stack.pop_all()
+        if earlier := _newest.pop(self.path.resolve(), None):
+            _let_go(earlier)
+        _newest[self.path.resolve()] = marker
 
-    def _discard(self, place: Path) -> None:
-        if place.exists():
-            shutil.rmtree(place.rename(place.with_name(f".{place.name}{_DISCARDED}")))
-
-
-def link(source: str | Path, target: str | Path) -> None:
-    """A copy, which shares its data where it can. No file of a checkpoint is ever written in place."""
-    Path(target).unlink(missing_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
-
-
-def carry_over(old: Path, new: Path) -> None:
-    """What `new` lacks, but for the markers."""
-    for entry in old.iterdir():
-        if entry.name not in (_BEGUN, _DONE) and not (new / entry.name).exists():
-            if entry.is_dir():
-                shutil.copytree(entry, new / entry.name, symlinks=True, copy_function=link)
-            else:
-                link(entry, new / entry.name)
+    def discard(self, tag: str) -> None:
+        """Delete our files of one of our checkpoints, unless it is in use."""
+        place, key = self.path / tag, self.path.resolve()
+        links = [each.resolve() for each in named(self.path, ".+") if each.is_symlink()]
+        if place.is_symlink() or any(link.is_relative_to(place.resolve()) for link in links):
+            return
+        if key in _newest and temporary.is_at(_newest[key].fileno(), place / BEGUN):
+            _let_go(_newest.pop(key))
+        # Another job may delete it first, and a checkpoint that is read-only is meant to stay.
+        with (
+            explained(place),
+            suppress(FileNotFoundError, PermissionError),
+            open(place / BEGUN, "r+b") as marker,
+        ):
+            if not is_ours(tag, record_of(place)) or not update.try_lock(marker.fileno(), fcntl.LOCK_EX):
+                return
+            if _our_files(place, "") != leaves(place):
+                with atomic_update(self.path, lambda: _our_files(place, "")):
+                    return
+            with temporary.hidden_folder(self.path) as trash, update.turn(self.path):
+                if temporary.is_at(marker.fileno(), place / BEGUN):
+                    place.rename(trash / "old")
 
 
-@contextmanager
-def replacing(shards: Path) -> Iterator[Path]:
-    """A converter's folder of the ranks' files, which takes the place of `shards` once it is whole."""
+def replacing(checkpoint: Path, part: str) -> AbstractContextManager[Path]:
+    """For a converter: an update of `checkpoint` that takes the place of all its ranks' files in `part`."""
+    shards = checkpoint / part
     if foreign := [each.name for each in shards.glob("*") if "_tp_rank_" not in each.name]:
         raise InputError(
             f"Cannot replace {shards}",
             cause=f"{foreign[0]} in it is no rank's file",
             fix="Choose another --output_dir.",
         )
-    new, old = (shards.with_name(f".{shards.name}{suffix}") for suffix in (_PARTIAL, _DISCARDED))
-    for stale in (new, old):
-        shutil.rmtree(stale, ignore_errors=True)
-    try:
-        yield make_folder(new)
-        if shards.exists():
-            shards.rename(old)
-        new.rename(shards)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(new, ignore_errors=True)
+    return atomic_update(checkpoint, lambda: _our_files(checkpoint, part))
 
 
 def _is_unfinished(checkpoint: Path) -> bool:
-    return (checkpoint / _BEGUN).is_file() and not (checkpoint / _DONE).exists()
+    return (checkpoint / BEGUN).is_file() and not (checkpoint / DONE).exists()
 
 
 def check(checkpoint: Path) -> None:
@@ -154,7 +191,7 @@ def check(checkpoint: Path) -> None:
             cause="its save began and never ended",
             fix="Load an earlier one. With no tag, the newest whole one is found.",
         )
-    if (version := _record(checkpoint).get("version", VERSION)) != VERSION:
+    if (version := record_of(checkpoint).get("version", VERSION)) != VERSION:
         raise InputError(
             f"The checkpoint {checkpoint} has version {version}",
             cause=f"this localneuron reads version {VERSION}",

@@ -1,20 +1,30 @@
 """`parallel_layers.save` and `load`, which keep one checkpoint in a folder, with no tags."""
 
 import os
-import shutil
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from localneuron import differences
 from localneuron.errors import DeviceValueError
-from localneuron.files import make_folder
+from localneuron.files import leaves, named, read_consistently, require_local
 from localneuron.frontends.torch.training import nested
 from localneuron.libraries.nxd import grid, placement, sharding
-from localneuron.libraries.nxd.checkpoints import files
-from localneuron.libraries.nxd.checkpoints.saving import FilePath, would_write_zeros
+from localneuron.libraries.nxd.checkpoints import files, ranks
+from localneuron.libraries.nxd.checkpoints.saving import FilePath, warn_of_zeros
 
-_STAGED, _UNFINISHED = ".staged", ".unfinished"
+_OUR_FILES = r"tp_rank_\d+_pp_rank_\d+(_dp_rank_\d+)?(/checkpoint\.pt|\.tensors/tensor_\d+\.pt)?"
+
+SERIAL_SAVING = differences.IgnoredOption("NxD's `save_serially`", "All ranks save at once.")
+
+
+def _saved_files(folder: Path, master_dp_only: bool) -> list[Path]:
+    """A script may keep its model and its ZeRO-1 state in one folder, and save each by a call of its own."""
+    found = (path for entry in named(folder, "tp_rank_.*") for path in leaves(entry))
+    matches = ((path, re.fullmatch(_OUR_FILES, path.relative_to(folder).as_posix())) for path in found)
+    return [path for path, match in matches if match and bool(match[1]) != master_dp_only]
 
 
 def _older_file(folder: FilePath, in_parts: bool, master_dp_only: bool) -> Path:
@@ -32,29 +42,15 @@ def save(
     master_dp_only: bool = True,
 ) -> None:
     """The ranks write beside the last checkpoint, which is replaced only once all have ended."""
-    place, mark = grid.current(), Path(output_dir, _UNFINISHED)
-    checkpoint = cast_all(checkpoint) if down_cast_bf16 else checkpoint
+    require_local(output_dir)
+    if not save_serially:
+        SERIAL_SAVING.note("save_serially")
+    checkpoint, folder = cast_all(checkpoint) if down_cast_bf16 else checkpoint, Path(output_dir)
     placement.mark_step()
-    if would_write_zeros(output_dir):
-        return
-    if place.rank == 0:
-        shutil.rmtree(Path(output_dir, _STAGED), ignore_errors=True)
-    placement.barrier("checkpoint begun")
-    staged = make_folder(Path(output_dir, _STAGED))
-    if place.replicas.rank() == 0 or not master_dp_only:
-        files.write(checkpoint, _older_file(staged, save_xser, master_dp_only), save_xser)
-    placement.barrier("checkpoint written")
-    if place.rank == 0:
-        mark.touch()
-        for new in list(staged.iterdir()):
-            if (old := Path(output_dir, new.name)).is_dir():
-                shutil.rmtree(old)
-            elif new.is_dir():
-                old.unlink(missing_ok=True)
-            new.replace(old)
-        staged.rmdir()
-        mark.unlink()
-    placement.barrier("checkpoint done")
+    warn_of_zeros(output_dir)
+    with ranks.joint_update(folder, lambda: _saved_files(folder, master_dp_only)) as new:
+        if grid.current().replicas.rank() == 0 or not master_dp_only:
+            files.write(checkpoint, _older_file(new, save_xser, master_dp_only), save_xser)
 
 
 def load(
@@ -74,15 +70,9 @@ def load(
         raise DeviceValueError(
             "A checkpoint that is not sharded needs the model", cause="that says how to cut it"
         )
-    if Path(chkpt_path, _UNFINISHED).exists():
-        raise files.MissingCheckpointError(
-            f"The checkpoint {chkpt_path} is incomplete",
-            cause="its save ended while the new files took the place of the old",
-            fix=f"Move what is left in its folder {_STAGED} up, and delete {_UNFINISHED}.",
-        )
     whole = Path(chkpt_path, "checkpoint.pt") if os.path.isdir(chkpt_path) else Path(chkpt_path)
     file = _older_file(chkpt_path, load_xser, master_dp_only) if sharded else whole
-    checkpoint = files.read(file, holds_objects=not weights_only)
+    checkpoint = read_consistently(lambda: [file], lambda: files.read(file, holds_objects=not weights_only))
     if target is not None:
         state = checkpoint.get(model_key, checkpoint)
         state = state if sharded else sharding.shard_state_dict(target, state, tensor.rank(), tensor.size())

@@ -2,33 +2,72 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from localneuron.errors import DeviceValueError, InputError, warn
-from localneuron.files import atomic_write, make_folder, parse_object, read_text
+from localneuron import differences
+from localneuron.errors import DeviceValueError, HostError, InputError, warn
+from localneuron.files import atomic_write, make_folder, parse_object, read_text, require_local
 from localneuron.libraries.nxd import grid, lora, placement
-from localneuron.libraries.nxd.checkpoints import files
-from localneuron.libraries.nxd.checkpoints.folder import Folder
+from localneuron.libraries.nxd.checkpoints import bucket, files, ranks
+from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Record, record_of
+from localneuron.runtime import overlay
 
-_UNTAGGED, _LORA_CONFIG = "untagged", "lora_adapter/adapter_config.json"
+_UNTAGGED = "untagged"
+_LOAD_ATTEMPTS = 3
 
 FilePath = str | os.PathLike[str]
+Pruning = Callable[[dict[str, Record]], Iterable[str]]  # Which to delete, of our checkpoints by age.
+
+PACING = differences.IgnoredOption(
+    "NxD's `async_save`, `num_workers` and `num_workers_per_step`",
+    "All ranks save and load at once, and a save has ended when its call returns.",
+)
+_DISTRIBUTED_FORMAT = differences.NotBuilt("`use_zero1_dcp` of NxD's `save_checkpoint` and `load_checkpoint`")
+_REDUNDANT_WEIGHTS = differences.IgnoredOption(
+    "`avoid_saving_lower_precision_weights` of NxD's `save_checkpoint`",
+    "The model's weights are saved beside the master weights.",
+)
+
+
+def _stand_in(url: str) -> Folder:
+    """Where a run that computes no values keeps what it saves to S3."""
+    return Folder(Path(overlay.scratch_folder(), url.removeprefix("s3://")))
+
+
+def storage_at(path: FilePath) -> Folder | bucket.Bucket:
+    if not (url := bucket.url_of(path)):
+        require_local(path)
+        return Folder(path)
+    is_stood_in = not placement.computes_values() and _stand_in(url).path.exists()
+    return _stand_in(url) if is_stood_in else bucket.Bucket(url)
+
+
+def _check_options(num_workers: int, use_zero1_dcp: bool) -> None:
+    if use_zero1_dcp:
+        raise _DISTRIBUTED_FORMAT.error(
+            "use_zero1_dcp is not built",
+            cause="ZeRO-1 state is saved as a file for each rank",
+            fix="Leave it out. nxd_convert_zero_checkpoints moves such files to another degree.",
+        )
+    if num_workers != 8:
+        PACING.note("num_workers")
 
 
 def _state(value: Any) -> Any:
     return value.state_dict() if hasattr(value, "state_dict") else value
 
 
-def would_write_zeros(path: FilePath) -> bool:
+def warn_of_zeros(path: FilePath) -> None:
+    """If this run computes no values, its save goes to the overlay, from where it can load it again."""
     if not placement.computes_values():
+        overlay.note_zeros()
         warn(
             f"No checkpoint is written under {path}",
             cause="this run computes no values, so it would hold zeros",
         )
-    return not placement.computes_values()
 
 
 def _path(path: FilePath | None, checkpoint_dir_str: FilePath | None) -> FilePath:
@@ -50,41 +89,72 @@ def save_checkpoint(
     num_kept_ckpts: int | None = None,
     async_save: bool = False,
     zero1_optimizer: bool = False,
+    use_zero1_dcp: bool = False,
+    avoid_saving_lower_precision_weights: bool = False,
     *,
     checkpoint_dir_str: FilePath | None = None,
     nxd_config: Any = None,
 ) -> None:
-    folder, place, tag = Folder(_path(path, checkpoint_dir_str)), grid.current(), str(tag) or _UNTAGGED
+    _check_options(num_workers, use_zero1_dcp)
+    if async_save:
+        PACING.note("async_save")
+    if avoid_saving_lower_precision_weights:
+        _REDUNDANT_WEIGHTS.note("avoid_saving_lower_precision_weights")
+
+    def oldest(records: dict[str, Record]) -> list[str]:
+        return list(records)[: -(num_kept_ckpts or 0)]
+
+    parts = Parts(model, optimizer, scheduler, user_content, zero1_optimizer)
+    save(_path(path, checkpoint_dir_str), tag, parts, use_xser, oldest if (num_kept_ckpts or 0) > 0 else None)
+
+
+class Parts(NamedTuple):
+    model: Any
+    optimizer: Any
+    scheduler: Any
+    user_content: Any
+    is_zero1: bool = False
+
+    def own_files(self) -> dict[str, Any]:
+        """What this rank writes, by its name in the checkpoint."""
+        place, contents = grid.current(), {}
+        if self.model is not None and place.replicas.rank() == 0:
+            contents[f"model/{files.own_name()}"] = _state(self.model)
+        if self.optimizer is not None:
+            state = _state(self.optimizer)
+            if (is_sharded := self.is_zero1 or "base_state" in state) or place.replicas.rank() == 0:
+                contents[f"optim/{files.own_name(is_sharded)}"] = state
+        if place.rank == 0:
+            contents |= {"scheduler.pt": _state(self.scheduler), "user_content.pt": self.user_content}
+        return {name: value for name, value in contents.items() if value is not None}
+
+
+def save(
+    path: FilePath, tag: Any, parts: Parts, use_xser: bool, pruning: Pruning | None, **notes: Any
+) -> None:
+    """`notes` go into the checkpoint's record, where a later `pruning` finds them."""
+    place, tag = grid.current(), str(tag) or _UNTAGGED
     if Path(tag).is_absolute() or ".." in Path(tag).parts or not Path(tag).name:
         raise DeviceValueError(
             f"Invalid tag: {tag!r}", cause="a tag names a folder under the checkpoint's path"
         )
     placement.mark_step()
-    if would_write_zeros(folder.path):
-        return
-    if place.rank == 0:
-        folder.begin(tag)
-    placement.barrier("checkpoint begun")
-    target, is_first_replica = folder.partial(tag), place.replicas.rank() == 0
-    if model is not None and is_first_replica:
-        files.write(_state(model), target / "model" / files.own_name(), use_xser)
-    if optimizer is not None:
-        state = _state(optimizer)
-        if (is_sharded := zero1_optimizer or "base_state" in state) or is_first_replica:
-            files.write(state, target / "optim" / files.own_name(is_sharded), use_xser)
-    if place.rank == 0:
-        for name, value in (("scheduler.pt", _state(scheduler)), ("user_content.pt", user_content)):
-            if value is not None:
-                files.write(value, target / name)
-        adapter = getattr(model, "lora_config", None)
-        if adapter and not adapter.save_lora_config_adapter:
-            make_folder((target / _LORA_CONFIG).parent)
-            with atomic_write(target / _LORA_CONFIG) as file:
+    warn_of_zeros(path)
+    url, tag = bucket.url_of(path), Path(tag).as_posix()
+    storage = _stand_in(url) if url and not placement.computes_values() else storage_at(path)
+    contents, adapter = parts.own_files(), getattr(parts.model, "lora_config", None)
+    placement.mark_step()
+    with storage.saving(tag, notes) as target:
+        for name, value in contents.items():
+            files.write(value, target / name, use_xser and "/" in name)
+        if place.rank == 0 and adapter and not adapter.save_lora_config_adapter:
+            make_folder((target / LORA_CONFIG).parent)
+            with atomic_write(target / LORA_CONFIG) as file:
                 file.write(json.dumps(asdict(adapter), indent=2, default=str).encode())
-    placement.barrier("checkpoint written")
-    if place.rank == 0:
-        folder.commit(tag, num_kept_ckpts)
-    placement.barrier("checkpoint done")
+    if pruning:
+        with ranks.agreeing("checkpoints pruned"):
+            for stale in pruning(storage.own_records()) if place.rank == 0 else ():
+                storage.discard(stale)
 
 
 def _own_file(folder: Path) -> Any:
@@ -122,11 +192,30 @@ def load_checkpoint(
     scheduler: Any = None,
     num_workers: int = 8,
     strict: bool = True,
+    use_zero1_dcp: bool = False,
     *,
     checkpoint_dir_str: FilePath | None = None,
 ) -> Any:
     """Returns the user's content, if any was saved. With no tag, the newest whole checkpoint is loaded."""
-    source = Folder(_path(path, checkpoint_dir_str)).find(None if tag is None else str(tag))
+    _check_options(num_workers, use_zero1_dcp)
+    storage = storage_at(_path(path, checkpoint_dir_str))
+    for _ in range(_LOAD_ATTEMPTS):
+        with storage.opened(None if tag is None else str(tag)) as source:
+            before = record_of(source).get("sequence")
+            content = _load(source, model, optimizer, scheduler, strict)
+            placement.mark_step()
+            seen = {(source.name, before), (source.name, record_of(source).get("sequence"))}
+        # Another job may have saved meanwhile, so that the parts or the ranks differ.
+        if len(set().union(*grid.current().world.gather_objects("checkpoint loaded", seen))) == 1:
+            return content
+    raise HostError(
+        f"Cannot load one whole checkpoint from {storage.path}",
+        cause="another job keeps replacing it, or the ranks see different folders",
+        fix="Load a tag that no job is saving, from a file system that all ranks share.",
+    )
+
+
+def _load(source: Path, model: Any, optimizer: Any, scheduler: Any, strict: bool) -> Any:
     if model is not None:
         _restore(model, _own_file(source / "model"), strict=strict)
     if optimizer is not None:
@@ -142,13 +231,16 @@ def load_checkpoint(
     if scheduler is not None:
         _restore(scheduler, files.read(source / "scheduler.pt", holds_objects=True))
     content = source / "user_content.pt"
-    loaded = files.read(content, holds_objects=True) if content.exists() else None
-    placement.barrier("checkpoint loaded")
-    return loaded
+    return files.read(content, holds_objects=True) if content.exists() else None
 
 
 def has_checkpoint(checkpoint_dir_str: FilePath) -> bool:
-    return bool(Folder(checkpoint_dir_str).tags())
+    return bool(storage_at(checkpoint_dir_str).records())
+
+
+def has_optimizer(path: FilePath, tag: str) -> bool:
+    with storage_at(path).opened(tag) as source:
+        return (source / "optim").is_dir()
 
 
 def finalize_checkpoint() -> None:
@@ -156,7 +248,7 @@ def finalize_checkpoint() -> None:
 
 
 def saved_lora_config(config: lora.LoraConfig) -> Mapping[str, Any]:
-    source = Folder(_path(config.lora_save_dir, None)).find(config.lora_load_tag)
-    if (file := source / _LORA_CONFIG).exists():
-        return parse_object(read_text(file, "LoRA config"), f"Invalid LoRA config: {file}")
-    return _own_file(source / "model").get(lora.CONFIG_KEY, {})
+    with storage_at(_path(config.lora_save_dir, None)).opened(config.lora_load_tag) as source:
+        if (file := source / LORA_CONFIG).exists():
+            return parse_object(read_text(file, "LoRA config"), f"Invalid LoRA config: {file}")
+        return _own_file(source / "model").get(lora.CONFIG_KEY, {})

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from localneuron.errors import InputError
+from localneuron.files import leaves
 from localneuron.libraries.nxd.checkpoints import files, folder
 from localneuron.libraries.nxd.checkpoints.converter import exit_with
 from localneuron.libraries.nxd.splits import Split
@@ -58,7 +59,8 @@ def convert(source: Path, output: Path, degree: int | None) -> None:
     if output.resolve() != source.resolve() and (output / "model").exists():
         cause, fix = "its model would not belong with the converted state", "Choose another --output_dir."
         raise InputError(f"{output} holds another checkpoint", cause=cause, fix=fix)
-    with folder.replacing(output / "optim") as target:
+    with folder.replacing(output, "optim") as new:
+        target = new / "optim"
         for place in places:
             is_whole = f"full_{place}" in names
             owners = (
@@ -76,7 +78,10 @@ def convert(source: Path, output: Path, degree: int | None) -> None:
                 files.write(whole, target / f"full_{place}")
             for rank in range(degree or 0):
                 files.write(_part(whole, rank, degree or 1), target / f"dp_rank_{rank:02d}_{place}")
-    folder.carry_over(source, output)
+        for entry in source.iterdir():
+            if entry.name not in (folder.BEGUN, folder.DONE, "optim") and not (output / entry.name).exists():
+                for path in leaves(entry):
+                    files.link(path, new / path.relative_to(source))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
-from localneuron.files import make_folder
+from localneuron.files import atomic_write, make_folder
 from localneuron.libraries.nxd import gradients, grid, placement
 from localneuron.libraries.nxd.pipeline import batches, schedule, stages, tracing
 from localneuron.libraries.nxd.pipeline.execution import Execution
@@ -105,7 +104,8 @@ class NxDPPModel(nn.Module):
             lines = (
                 f"stage {i}: {node.format_node()}\n" for i, stage in enumerate(traced) for node in stage.nodes
             )
-            Path(make_folder(trace_file_path), "stages.txt").write_text("".join(lines))
+            with atomic_write(make_folder(trace_file_path) / "stages.txt") as file:
+                file.write("".join(lines).encode())
 
     def _check_schedule(self) -> None:
         ranks, chunks, microbatches = (

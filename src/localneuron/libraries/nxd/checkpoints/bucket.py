@@ -1,0 +1,163 @@
+"""Tagged checkpoints in S3, with NxD's keys.
+
+S3 has no rename. So the ranks upload under a hidden prefix, and one PUT of the tag's `done` marker names that
+prefix and commits the save. The objects are then copied to their own keys. Until that has ended, a load reads
+them from the prefix, and if it is cut short the next save ends it.
+"""
+
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from localneuron.compiler.cache.s3 import S3Store
+from localneuron.errors import HostError
+from localneuron.files import leaves, make_folder, temporary
+from localneuron.libraries.nxd import grid
+from localneuron.libraries.nxd.checkpoints import files, folder, ranks
+from localneuron.libraries.nxd.checkpoints.folder import BEGUN, DONE, OUR_FILES, Record
+
+_TURN, _STAGED = ".save.lock", "staged"
+
+
+def url_of(path: str | os.PathLike[str]) -> str | None:
+    """`Path` folds the URL's two slashes into one."""
+    match = re.fullmatch(r"s3://?(.*?)/*", os.fspath(path))
+    return f"s3://{match[1]}" if match else None
+
+
+def _unusable(location: str, cause: str, fix: str) -> HostError:
+    return HostError(f"Cannot use the checkpoints at {location}", cause=cause, fix=f"{fix}.")
+
+
+def _is_needed(name: str) -> bool:
+    """Whether this rank may read a file."""
+    rank_file = re.search(r"dp_rank_.*?\.pt", name)
+    if not rank_file:
+        return True
+    return rank_file[0] in (files.own_name(), files.own_name(by_replica=True))
+
+
+class Bucket:
+    """As `Folder`."""
+
+    def __init__(self, url: str) -> None:
+        self.path, self._store = url, S3Store(url, _unusable)
+
+    def _names(self, prefix: str) -> list[str]:
+        return [name.removeprefix(f"{prefix}/") for name in self._store.files(f"{prefix}/")]
+
+    def _record(self, tag: str) -> Record:
+        return folder.parse_record(self._store.read(f"{tag}/{DONE}"))
+
+    def records(self) -> dict[str, Record]:
+        found = []
+        for name, stored in self._store.files("").items():
+            tag, _, rest = name.partition("/")
+            if rest == DONE and ((record := self._record(tag)) or self._store.read(f"{tag}/{BEGUN}")):
+                found.append((record.get("sequence", 0), stored.modified, tag, record))
+        return {tag: record for *_, tag, record in sorted(found)}
+
+    def own_records(self) -> dict[str, Record]:
+        return {tag: record for tag, record in self.records().items() if folder.is_ours(tag, record)}
+
+    def _keys(self, tag: str, record: Record) -> dict[str, str]:
+        """Each of our files of a checkpoint, with the key that holds it now."""
+        keys = {name: f"{tag}/{name}" for name in self._names(tag) if OUR_FILES.fullmatch(name)}
+        if not temporary.NAME.fullmatch(prefix := str(record.get(_STAGED))):
+            return keys
+        new = {
+            name: f"{prefix}/new/{name}" for name in self._names(f"{prefix}/new") if OUR_FILES.fullmatch(name)
+        }
+        parts = {name.partition("/")[0] for name in new}
+        return {name: key for name, key in keys.items() if name.partition("/")[0] not in parts} | new
+
+    @contextmanager
+    def opened(self, tag: str | None) -> Iterator[Path]:
+        """A local copy. The other ranks' files are empty in it, and only show the job's degrees."""
+        while True:
+            tags = [] if tag else list(self.records())
+            chosen = tag or "".join(tags[-1:])
+            record = self._record(chosen) if chosen else {}
+            if not chosen or not (keys := self._keys(chosen, record)):
+                raise folder.missing(self.path, tag, list(self.records()))
+            with tempfile.TemporaryDirectory(prefix="localneuron-s3-") as local:
+                place = Path(local, Path(chosen).name)
+                try:
+                    for name, key in keys.items():
+                        (make_folder((place / name).parent) / Path(name).name).touch()
+                        if _is_needed(name):
+                            self._store.download(key, place / name)
+                except HostError:
+                    if self._record(chosen) == record:
+                        raise
+                if self._record(chosen) == record:  # Else a save has replaced it meanwhile.
+                    folder.check(place)
+                    yield place
+                    return
+
+    @contextmanager
+    def saving(self, tag: str, notes: Record) -> Iterator[Path]:
+        with (
+            ranks.sharing(lambda: self._update(tag, notes)) as prefix,
+            tempfile.TemporaryDirectory(prefix="localneuron-s3-") as local,
+        ):
+            yield Path(local)
+            if grid.current().rank == 0:
+                self._store.write(f"{prefix}/new/{BEGUN}", b"1")
+            for path in leaves(Path(local)):
+                self._store.upload(path, f"{prefix}/new/{path.relative_to(local)}")
+
+    @contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        while not (lock := self._store.try_lock(name)):
+            time.sleep(self._store.poll_seconds)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def _update(self, tag: str, notes: Record) -> Iterator[str]:
+        prefix = temporary.new_name("save")
+        with self._locked(f"{prefix}/lock"):
+            yield prefix
+            with self._locked(_TURN):
+                self._end_killed_saves()
+                record = folder.next_record(self.records(), tag, notes) | {_STAGED: prefix}
+                self._store.write(f"{prefix}/tag", tag.encode())
+                self._store.write(f"{tag}/{DONE}", json.dumps(record).encode())
+                self._end(prefix)
+
+    def _end_killed_saves(self) -> None:
+        for prefix in {name.partition("/")[0] for name in self._store.files(".save.")}:
+            # A save that has named its tag had the turn, which is now ours.
+            if temporary.NAME.fullmatch(prefix) and (
+                self._store.read(f"{prefix}/tag") or not self._store.is_locked(f"{prefix}/lock")
+            ):
+                self._end(prefix)
+
+    def _end(self, prefix: str) -> None:
+        """Copy a committed save's objects to their own keys, and delete the hidden prefix."""
+        tag = (self._store.read(f"{prefix}/tag") or b"").decode()
+        if tag and (record := self._record(tag)).get(_STAGED) == prefix:
+            keys = self._keys(tag, record)
+            for name in filter(OUR_FILES.fullmatch, set(self._names(tag)) - keys.keys()):
+                self._store.remove(f"{tag}/{name}")
+            for name, key in keys.items():
+                if key != f"{tag}/{name}":
+                    self._store.copy(key, f"{tag}/{name}")
+            del record[_STAGED]
+            self._store.write(f"{tag}/{DONE}", json.dumps(record).encode())
+        for name in self._names(prefix):
+            self._store.remove(f"{prefix}/{name}")
+
+    def discard(self, tag: str) -> None:
+        with self._locked(_TURN):
+            if folder.is_ours(tag, self._record(tag)):
+                for name in sorted(self._keys(tag, {}), key=lambda name: (name != DONE, name == BEGUN)):
+                    self._store.remove(f"{tag}/{name}")
