@@ -74,7 +74,7 @@ def test_headers(use, seeds):
 
 @rounds(15)
 def test_names_in_graphs(use, seeds):
-    """Only the bytecode's strings are damaged. MLIR's reader is not ours, and trusts the rest."""
+    """Damage to the bytecode's strings is the kind that gets past MLIR's reader, and so reaches ours."""
 
     def damage(draw, bytecode):
         start, end = draw.choice([match.span() for match in re.finditer(draw.choice(NAMES), bytecode)])

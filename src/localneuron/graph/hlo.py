@@ -1,16 +1,11 @@
 """HLO protobufs, in and out."""
 
-import subprocess
-import sys
 from contextlib import suppress
 
-from localneuron.errors import HostError
-from localneuron.graph import mlir, printer, reader, wire
+from localneuron.graph import isolation, mlir, printer, reader, wire
 from localneuron.graph.ir import Graph
 
 MAX_BYTES = 2**31 - 1  # Protobuf's own limit.
-_CONVERSION_SECONDS = 600
-_REFUSED = 3
 _OPCODES = 3, 2, 2  # The fields that lead from a module through its computations and their instructions.
 
 
@@ -25,16 +20,7 @@ def read(proto: bytes) -> Graph:
     """
     if not proto:
         raise mlir.UnreadableGraphError("the file is empty")
-    command = [sys.executable, "-P", "-m", __name__]
-    try:
-        child = subprocess.run(command, input=proto, capture_output=True, timeout=_CONVERSION_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise HostError("Reading the HLO took too long", cause=f"over {_CONVERSION_SECONDS} s") from None
-    if child.returncode == _REFUSED:
-        raise mlir.UnreadableGraphError(child.stdout.decode(errors="replace"))
-    if child.returncode:
-        raise mlir.UnreadableGraphError("XLA's own reader gave up on it")
-    return reader.read(mlir.parse(child.stdout))
+    return reader.read(mlir.parse(isolation.converted(__name__, proto)))
 
 
 def read_trusted(proto: bytes, locate: reader.Locator | None = None) -> Graph:
@@ -53,8 +39,4 @@ def module_in(proto: bytes) -> bytes:
 
 
 if __name__ == "__main__":
-    try:
-        sys.stdout.buffer.write(mlir.from_hlo(module_in(sys.stdin.buffer.read())))
-    except mlir.UnreadableGraphError as refusal:
-        print(refusal, end="")
-        sys.exit(_REFUSED)
+    isolation.serve(lambda proto: mlir.from_hlo(module_in(proto)))

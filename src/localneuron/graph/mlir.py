@@ -1,5 +1,6 @@
 """jaxlib's MLIR bindings and converters. They are private API, so the graph layer reaches them only here."""
 
+import hashlib
 import os
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,8 @@ from jaxlib.mlir import passmanager
 from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
 
 from localneuron import settings
+from localneuron.graph import isolation
+from localneuron.graph.isolation import UnreadableGraphError as UnreadableGraphError
 
 # XLA reads XLA_FLAGS once, and aborts on any that it does not know. The user's are meant for the device.
 with settings.temporarily(settings.XLA_FLAGS.name, None):
@@ -23,9 +26,7 @@ with settings.temporarily(settings.XLA_FLAGS.name, None):
 # Old enough to have every reader that we ship, new enough for Neuron's fp8 types.
 _PORTABLE_VERSION = "1.9.0"
 
-
-class UnreadableGraphError(ValueError):
-    """The bytes or text are not a graph."""
+_vouched: set[bytes] = set()  # The digests of bytecode that MLIR's writer is known to have made.
 
 
 def _context() -> ir.Context:
@@ -59,10 +60,33 @@ def without_chlo(module: ir.Module) -> ir.Module:
 
 def to_portable(text: str) -> bytes:
     """StableHLO in the form that later versions of it promise to read."""
-    return _stablehlo.serialize_portable_artifact(parse(text), _PORTABLE_VERSION)
+    data = _stablehlo.serialize_portable_artifact(parse(text), _PORTABLE_VERSION)
+    vouch_for(data)
+    return data
+
+
+def vouch_for(data: bytes | memoryview) -> None:
+    _vouched.add(hashlib.sha256(data).digest())
+
+
+def is_vouched_for(data: bytes | memoryview) -> bool:
+    return hashlib.sha256(data).digest() in _vouched
 
 
 def parse_portable(data: bytes) -> ir.Module:
+    """MLIR's bytecode reader can crash on damaged input, so this process gives it only what is vouched for.
+
+    A child process turns anything else into text, whose parser checks what it reads.
+    """
+    if is_vouched_for(data):
+        return deserialize(data)
+    answer = isolation.converted("localneuron.graph.bytecode", data)
+    if answer[0]:
+        vouch_for(data)
+    return parse(answer[1:].decode(errors="replace"))
+
+
+def deserialize(data: bytes) -> ir.Module:
     context, complaints = _context(), list[str]()
 
     def note(diagnostic: Any) -> bool:

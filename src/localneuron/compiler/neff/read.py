@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import stored
+from localneuron import differences, stored
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.cost import Schedule
 from localneuron.compiler.memory import LiveTensor, MemoryPlan
@@ -21,6 +21,11 @@ from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.hardware.chips import TARGETS
 
+REAL_NEFF = differences.NotBuilt(
+    "Running a NEFF or a saved model from the real SDK", "`NotImplementedError`, which names it as AWS's."
+)
+differences.Harmless("A NEFF's hash is always checked. The device checks it only on request.", "manual")
+
 MAX_TABLE_BYTES = 64 * 2**20
 _MOST_OPERATIONS = 2**128  # A long loop can pass 64 bits.
 
@@ -30,6 +35,7 @@ class Neff:
     header: Header
     compiled: Compiled
     digests: dict[str, str]  # Of each weight's data, so that equal weights can be shared between models.
+    is_vouched_for: bool  # MLIR's writer is known to have made its graph.
 
     @property
     def name(self) -> str:
@@ -58,7 +64,7 @@ def verify(data: memoryview) -> Header:
 
 
 def real_sdk_error(subject: str) -> NotBuiltError:
-    return NotBuiltError(
+    return REAL_NEFF.error(
         f"Invalid NEFF: {subject} was compiled by the real AWS Neuron SDK",
         cause="a real NEFF holds machine code for the chip, and no graph that localneuron could run",
         fix="Trace or compile the model again with localneuron.",
@@ -73,14 +79,19 @@ def version_error(supported: str, received: str) -> NeffVersionError:
     )
 
 
-def parse(data: memoryview) -> Neff:
-    """Read a NEFF that `verify` has passed. Its weights stay views of `data`."""
+def parse(data: memoryview, is_vouched_for: bool = False) -> Neff:
+    """Read a NEFF that `verify` has passed. Its weights stay views of `data`.
+
+    `is_vouched_for` is what an earlier read of the same NEFF found. It spares this one a child process.
+    """
     header, body = Header.unpack(data), data[SIZE:]
     if archive.is_compressed(body):
         raise invalid("its archive is compressed, which localneuron's never are")
     with archive.opened(body) as (_, files):
         members = {file.name: body[file.offset_data : file.offset_data + file.size] for file in files}
     try:
+        if is_vouched_for:
+            mlir.vouch_for(members[layout.GRAPH])
         return _parse(header, members)
     except stored.MALFORMED as error:
         raise invalid(f"its content is malformed ({type(error).__name__}: {str(error)[:200]})") from None
@@ -106,7 +117,8 @@ def _parse(header: Header, members: dict[str, memoryview]) -> Neff:
         _memory(table(layout.MEMORY)),
         _schedule(table(layout.SCHEDULE)),
     )
-    return Neff(header, compiled, {name: str(v["sha256"]) for name, v in variables.items() if "offset" in v})
+    digests = {name: str(v["sha256"]) for name, v in variables.items() if "offset" in v}
+    return Neff(header, compiled, digests, mlir.is_vouched_for(members[layout.GRAPH]))
 
 
 def _graph(data: memoryview) -> Graph:

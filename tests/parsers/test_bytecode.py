@@ -1,0 +1,50 @@
+"""MLIR's bytecode reader can crash, so it reads in this process only what its own writer made."""
+
+import random
+import subprocess
+from unittest import mock
+
+import pytest
+
+from localneuron.graph import isolation, mlir
+from localneuron.runtime.artifact import Artifact
+from localneuron.runtime.status import NrtError
+from support import ROOT, members_of, neff_of, tar_of
+
+GRAPH = "sg00/graph.stablehlo"
+MEMBERS = members_of((ROOT / "tests/golden/traced_1/work/graph.neff").read_bytes())
+CRASHES = [(522, 39), (42, 41)]  # An offset and its new byte: a segmentation fault, and an abort.
+
+
+def forged(at, value):
+    graph = MEMBERS[GRAPH]
+    return neff_of(tar_of({**MEMBERS, GRAPH: graph[:at] + bytes([value]) + graph[at + 1 :]}.items()))
+
+
+@pytest.mark.parametrize(("at", "value"), CRASHES)
+def test_bytecode_that_crashes_the_reader_is_an_invalid_neff(at, value):
+    with pytest.raises(NrtError, match=r"(?s)Invalid NEFF.*UnreadableGraphError"):
+        Artifact.of(forged(at, value))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore::localneuron.errors.DeviceWarning")
+def test_any_damage_loads_or_is_an_error():
+    draw, refused = random.Random(0), 0
+    for _ in range(300):
+        try:
+            Artifact.of(forged(draw.randrange(len(MEMBERS[GRAPH])), draw.randrange(256)))
+        except (NrtError, NotImplementedError):
+            refused += 1
+    assert refused > 50
+
+
+def test_only_the_first_load_of_a_foreign_neff_starts_a_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCALNEURON_HOME", str(tmp_path))
+    neff = neff_of(tar_of({**MEMBERS, "note": b"from another machine"}.items()))
+    with mock.patch.object(isolation.subprocess, "run", wraps=subprocess.run) as run:
+        for _ in range(2):
+            monkeypatch.setattr(mlir, "_vouched", set())  # As in a new process.
+            monkeypatch.setattr("localneuron.runtime.artifact._held", {})
+            assert Artifact.of(neff).compiled.program.graph.outputs
+    assert run.call_count == 1
