@@ -167,8 +167,8 @@ def test_a_background_load_fails_at_the_call(monkeypatch):
 
 
 def _weightless(gibibytes, **keywords):
-    model = nn.Linear(2**16, gibibytes * 2**12, bias=False, device="meta")
-    return traced(model, torch.zeros(1, 2**16), **keywords)
+    model = nn.Sequential(*(nn.Linear(2**14, 2**14, bias=False, device="meta") for _ in range(gibibytes)))
+    return traced(model, torch.zeros(1, 2**14), **keywords)
 
 
 def test_a_model_too_large_for_a_core_gets_the_memory_report(capfd):

@@ -1,6 +1,9 @@
 """How a compile fails."""
 
+from localneuron import differences
 from localneuron.errors import DeviceError, Source
+
+differences.Matched("A bad flag exits with 2, and a graph that cannot be compiled with 70.", "public log")
 
 BAD_USAGE = 2
 BAD_GRAPH = 70
@@ -30,3 +33,10 @@ class CompileError(DeviceError):
 
     def __reduce__(self) -> tuple:
         return DeviceError, (str(self),)
+
+
+class GraphError(CompileError):
+    """The compiler refuses the graph."""
+
+    def __init__(self, text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
+        super().__init__(BAD_GRAPH, text, cause=cause, fix=fix, source=source)

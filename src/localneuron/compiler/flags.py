@@ -10,12 +10,27 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, NoReturn
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.compiler.errors import BAD_USAGE, CompileError
-from localneuron.errors import warn
 from localneuron.hardware.chips import INF1, TARGETS, Chip
 
 PIPELINE_CORES = "--neuroncore-pipeline-cores"
+FP8_FLAG = "--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"
+
+TUNING_FLAG = differences.IgnoredOption(
+    "The flags of `neuronx-cc` and `neuron-cc` that tune the optimiser, such as `--model-type` and `-O`",
+    "They change the device's speed and memory, and the predictions do not model that.",
+)
+UNDOCUMENTED_FLAG = differences.PossibleRefusal(
+    "A flag of the compiler's `internal` and `experimental` families, which we cannot check.",
+    "public log",
+)
+LNC_WITHOUT_TRN2 = differences.PossibleRefusal(
+    "`--logical-nc-config=2` for another target than trn2. Later releases refuse it.",
+    "manual",
+    fix="Leave the flag out, or compile for trn2.",
+)
+differences.Matched("`trace` reads `NEURON_CC_FLAGS` too, ahead of `compiler_args`.", "inferred")
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,7 @@ class Options:
     logical_nc_config: int | None = None
     enable_mixed_precision_accumulation: bool = False
     enable_saturate_infinity: bool = False
+    reinterprets_fp8: bool = False
     output: str = "file.neff"
     logfile: str | None = None
     verbose: int = logging.WARNING
@@ -54,6 +70,7 @@ class Options:
             f"--auto-cast={self.auto_cast}",
             f"--auto-cast-type={self.auto_cast_type}",
             *(f"--{name.replace('_', '-')}" for name in switches if getattr(self, name)),
+            *[f"--internal-hlo2tensorizer-options={FP8_FLAG}"] * self.reinterprets_fp8,
         ]
 
     def _inf1_flags(self) -> list[str]:
@@ -63,6 +80,7 @@ class Options:
         return [
             f"--fp32-cast={self.auto_cast if is_short else cast}",
             *["--fast-math=no-fast-relayout"] * is_lossless,
+            *["--enable-saturate-infinity"] * self.enable_saturate_infinity,
             f"{PIPELINE_CORES}={self.pipeline_cores}",
         ]
 
@@ -73,10 +91,15 @@ class Flag:
     effect: str
     evidence: str  # Where the flag is known from: the manual, or a public log.
     keywords: dict[str, Any]
+    usual: Any = None  # The value that is the same as leaving the flag out.
+
+    @property
+    def destination(self) -> str:
+        return self.names[0].lstrip("-").replace("-", "_")
 
 
-def make_flag(names: str, effect: str, evidence: str = "manual", **keywords: Any) -> Flag:
-    return Flag(tuple(names.split()), effect, evidence, keywords)
+def make_flag(names: str, effect: str, evidence: str = "manual", usual: Any = None, **keywords: Any) -> Flag:
+    return Flag(tuple(names.split()), effect, evidence, keywords, usual)
 
 
 def suggestion(word: str, known: Sequence[Flag]) -> str:
@@ -110,6 +133,13 @@ def _amount(text: str) -> int:
 
 
 TUNING = "No effect: it tunes the vendor's optimiser, and changes no value."
+
+
+def note_tuning(given: argparse.Namespace, known: Sequence[Flag]) -> None:
+    for flag in known:
+        if flag.effect is TUNING and getattr(given, flag.destination, None) not in (None, False, flag.usual):
+            TUNING_FLAG.note(flag.names[0])
+
 
 # These steer the compile cache. `trace` and the `neuronx-cc` command accept them, and use no cache.
 CACHE_FLAGS = (
@@ -169,14 +199,16 @@ FLAGS = (
         # The manual lists neither, but samples set them.
         type=_spelt(**{"transformer-inference": "transformer", "cnn-training": "generic"}),
         choices=["generic", "transformer", "unet-inference"],
+        usual="generic",
     ),
     make_flag(
         "--distribution-strategy --distribution_strategy",
         TUNING,
         type=_spelt(nemo="llm-training"),
         choices=["generic", "llm-training"],
+        usual="generic",
     ),
-    make_flag("--optlevel -O", TUNING, type=int, choices=[1, 2, 3]),
+    make_flag("--optlevel -O", TUNING, type=int, choices=[1, 2, 3], usual=2),
     _switch("--enable-experimental-O1", TUNING),
     _switch("--enable-fast-context-switch", TUNING),
     _switch("--disable-dge", TUNING),
@@ -185,12 +217,22 @@ FLAGS = (
     make_flag("--tensorizer-options", TUNING, "public log"),
     make_flag("--layer-unroll-factor", TUNING, "public log", type=int),
     make_flag("--hbm-scratchpad-page-size", TUNING, "public log", type=int),
-    make_flag("--pipeline", TUNING, "public log", nargs="+"),
+    make_flag("--execute-repetition", TUNING, "public client", type=int, usual=1),
+    make_flag(
+        "--pipeline", "No effect: it chooses the stages whose files are kept.", "public log", nargs="+"
+    ),
+    make_flag(
+        "--temp-dir", "No effect: a compile has no temporary files.", "public client", metavar="FOLDER"
+    ),
     *CACHE_FLAGS,
 )
 
 # The real compiler has many more flags of these families than any list that we could check them against.
-UNDOCUMENTED_PREFIXES = ("--internal-", "--enable-internal-", "--disable-internal-")
+UNDOCUMENTED_PREFIXES = tuple(
+    f"--{verb}{family}-"
+    for family in ("internal", "experimental")
+    for verb in ("", "no-", "enable-", "disable-")
+)
 
 
 def usage_error(message: str, fix: str = "") -> CompileError:
@@ -236,15 +278,52 @@ def _parser() -> Parser:
     return parser
 
 
+def _is_value(word: str) -> bool:
+    """Whether a word that follows an undocumented flag is a value of it: neither a flag nor a model."""
+    if word.startswith("-"):
+        return " " in word.partition("=")[0] or word[1:2].isdecimal()
+    return not (os.path.isfile(word) or os.path.isfile(os.path.join(word, "graph.hlo")))
+
+
+def _undocumented(words: Sequence[str]) -> tuple[list[list[str]], list[str]]:
+    """Each undocumented flag with its values, and the other words."""
+    documented = {name for flag in FLAGS for name in flag.names}
+    found: list[list[str]] = []
+    others, takes_values = [], False
+    for word in words:
+        if word.startswith(UNDOCUMENTED_PREFIXES) and word.partition("=")[0] not in documented:
+            if takes_values and found[-1][-1].endswith("-options"):  # Those hold other tools' flags.
+                found[-1].append(word)
+            else:
+                found.append([word])
+                takes_values = "=" not in word
+        elif takes_values and (_is_value(word) or found[-1][-1].endswith("-options")):
+            found[-1].append(word)
+        else:
+            others.append(word)
+            takes_values = False
+    return found, others
+
+
 def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[str]]:
-    given, rest = _parser().parse_known_args(list(words))
-    for word in rest:
-        if word.startswith(UNDOCUMENTED_PREFIXES):
-            warn(
-                f"The compiler flag {word} has no effect here",
-                cause="it is one of the vendor's internal flags",
-            )
-        elif word.startswith("-"):
-            raise usage_error(f"unrecognized arguments: {word}", suggestion(word, FLAGS))
+    undocumented, others = _undocumented(words)
+    given, rest = _parser().parse_known_args(others)
+    for word in (word for word in rest if word.startswith("-")):
+        raise usage_error(f"unrecognized arguments: {word}", suggestion(word, FLAGS))
+    note_tuning(given, FLAGS)
     known = {field.name: getattr(given, field.name) for field in fields(Options) if field.name in given}
-    return Options(**{**defaults, **known}), [word for word in rest if not word.startswith("-")]
+    for text in map(" ".join, undocumented):
+        if FP8_FLAG in text:
+            known["reinterprets_fp8"] = True
+        else:
+            UNDOCUMENTED_FLAG.warn(
+                f"The compiler flag {text} has no effect here",
+                cause="it is one of the vendor's internal flags, and its name and values are not checked",
+            )
+    options = Options(**{**defaults, **known})
+    if options.target and known.get("logical_nc_config") not in (None, *options.chip.lnc_sizes):
+        LNC_WITHOUT_TRN2.warn(
+            f"The compiler may refuse --logical-nc-config={options.logical_nc_config}",
+            cause=f"{options.target} has no logical cores of that size",
+        )
+    return options, rest

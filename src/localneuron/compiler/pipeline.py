@@ -7,21 +7,20 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from localneuron import events, settings
-from localneuron.compiler import cost, memory
+from localneuron import settings
+from localneuron.compiler import cost, limits, memory
 from localneuron.compiler.compiled import Compiled
-from localneuron.compiler.errors import BAD_GRAPH, CompileError
 from localneuron.compiler.flags import Options
-from localneuron.compiler.passes.cast import auto_cast, saturate
+from localneuron.compiler.passes import cast
 from localneuron.compiler.passes.demote import demote
 from localneuron.compiler.passes.expand import expand
+from localneuron.compiler.passes.fp8 import reinterpret_fp8
 from localneuron.compiler.passes.legality import legality
 from localneuron.compiler.passes.outline import outline
 from localneuron.compiler.program import Program
-from localneuron.errors import warn
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph import printer, rewrite
-from localneuron.hardware.chips import GiB
+from localneuron.hardware.chips import INF1
 from localneuron.hardware.instances import largest_of
 
 Pass = Callable[[Program, Options], Program]
@@ -32,6 +31,15 @@ _compiles = itertools.count()
 
 def simplify(program: Program, options: Options) -> Program:
     return program.with_graph(rewrite.simplify(program.graph))
+
+
+def saturate(program: Program, options: Options) -> Program:
+    """Inf1's compiler has the same flag, which acts as Inf2's does."""
+    return cast.saturate(program, replace(options, target="inf2") if options.target == INF1 else options)
+
+
+def auto_cast(program: Program, options: Options) -> Program:
+    return cast.auto_cast(reinterpret_fp8(program, options), options)
 
 
 PASSES: tuple[Pass, ...] = (expand, legality, demote, saturate, auto_cast, simplify, outline)
@@ -56,7 +64,8 @@ def compile_program(program: Program, options: Options) -> Compiled:
     plan = _share(plan, options.pipeline_cores)
     log.info("Predicted device memory: %d bytes; predicted device time: %.6f s", plan.total, schedule.seconds)
     # Neighbouring stages of a pipeline draw on one device's memory.
-    _check_fit(plan, options.chip.bank_bytes // min(options.pipeline_cores, options.chip.physical_cores))
+    capacity = options.chip.bank_bytes // min(options.pipeline_cores, options.chip.physical_cores)
+    limits.check(program, plan, capacity)
     return Compiled(program, options.target, options.lnc_size, tuple(options.code_flags()), plan, schedule)
 
 
@@ -64,41 +73,6 @@ def _share(plan: memory.MemoryPlan, cores: int) -> memory.MemoryPlan:
     """What each stage of an evenly cut pipeline holds."""
     divided = "code", "constants", "io", "resident"
     return replace(plan, **{name: -(-getattr(plan, name) // cores) for name in divided})
-
-
-def _check_fit(plan: memory.MemoryPlan, capacity: int) -> None:
-    if plan.total <= capacity:
-        return
-    events.observe(events.Demand(plan.total))
-    parts = {
-        "weights and state": plan.constants + plan.resident,
-        "inputs and outputs": plan.io,
-        "intermediates": plan.scratchpad,
-    }
-    summary = ", ".join(f"{name} {nbytes / GiB:.2f} GiB" for name, nbytes in parts.items())
-    largest = "".join(
-        f"\n         {tensor.nbytes / GiB:.2f} GiB {tensor.type} at {tensor.source or 'an unknown line'}"
-        for tensor in plan.largest[:5]
-        if plan.scratchpad
-    )
-    cause = f"one core cannot hold the graph. Predicted: {summary}{largest}"
-    fix = "Use a smaller batch or a narrower type, or split the model over several cores."
-    # Weights and state are the runtime's to refuse, when it allocates them.
-    if plan.total - plan.constants - plan.resident <= capacity:
-        warn(
-            f"This model will not load: it needs {plan.total / GiB:.2f} GiB on one core",
-            cause=cause,
-            fix=fix,
-            topic="memory",
-        )
-        return
-    raise CompileError(
-        BAD_GRAPH,
-        f"[XCG815]  Estimated peak HBM usage ({plan.total / GiB:f}) exceeds {capacity // GiB}GB. "
-        "Neff won't be able to load on chip",
-        cause=cause,
-        fix=fix,
-    )
 
 
 def _dumper() -> Callable[[int, str, Program], None]:

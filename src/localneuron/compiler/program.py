@@ -48,5 +48,11 @@ class Program:
         """For each source, the first of the graph's operators that has it."""
         return {node.source: i for i, node in reversed(list(enumerate(self.graph.nodes))) if node.source}
 
+    def unused_inputs(self) -> list[int]:
+        """The positions of the inputs that the graph neither reads nor overwrites."""
+        graph, overwritten = self.graph, set(self.aliases.values())
+        unread = (i for i in self.indices(Role.INPUT) if not graph.users[graph.inputs[i]])
+        return [i for i in unread if graph.inputs[i] not in graph.outputs and i not in overwritten]
+
     def indices(self, *roles: Role) -> list[int]:
         return [i for i, parameter in enumerate(self.parameters) if parameter.role in roles]

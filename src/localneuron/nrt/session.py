@@ -3,10 +3,15 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from localneuron import versions
+from localneuron import differences, versions
 from localneuron.runtime import cores, journal
 from localneuron.runtime.cores import Core
 from localneuron.runtime.status import NrtError, Status
+
+differences.Harmless(
+    "The arguments of `nrt_init` have no effect: monitors name a process by its command line and its tag.",
+    "manual",
+)
 
 
 class FrameworkType(IntEnum):

@@ -7,11 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.errors import HostError
 from localneuron.hardware.chips import GiB, MiB
 from localneuron.nrt.session import owned_cores
 from localneuron.runtime import ledger
 from localneuron.runtime.status import NrtError, Status
+
+differences.Matched(
+    "`nrt_tensor_allocate` refuses 4 GiB or more, where the real one's size overflows.", "manual"
+)
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 

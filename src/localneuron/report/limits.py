@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from localneuron.compiler.cost import Machine
+from localneuron.compiler.limits import MANY_INSTRUCTIONS
+from localneuron.compiler.limits import MOST_INSTRUCTIONS as MOST_INSTRUCTIONS
 from localneuron.hardware.chips import GiB
-from localneuron.report.units import in_bytes
 
-MOST_INSTRUCTIONS = 5_000_000  # By public logs of neuronx-cc.
 _NEAR = 0.5  # Our count of instructions is no closer to the compiler's than this.
-_LARGEST_SAVED_BYTES = 4 * GiB
 _FEWEST_MEASUREMENTS = 10
 
 
@@ -46,18 +45,12 @@ def size_concern(instructions: int) -> Concern | None:
     return Concern(
         f"The graph has about {instructions:,} instructions, "
         f"{where} the compiler's limit of {MOST_INSTRUCTIONS:,}.",
-        "Use a smaller batch or sequence, or cut the graph into parts.",
+        MANY_INSTRUCTIONS.fix,
     )
 
 
 def concerns_of_trace(weight_bytes: int, seconds: float, machine: Machine) -> Iterator[Concern]:
     instance = machine.instance
-    if weight_bytes > _LARGEST_SAVED_BYTES:
-        yield Concern(
-            f"The NEFF would hold {in_bytes(weight_bytes)} of weights, "
-            "and the SDK cannot save one of over 4 GB.",
-            "Trace with inline_weights_to_neff=False.",
-        )
     if 2 * weight_bytes > instance.host_memory_gib * GiB:
         yield Concern(
             f"Tracing holds the model and its NEFF at once, and {instance.name} has "

@@ -11,6 +11,7 @@ from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.profile import Layer, profile
 from localneuron.compiler.cost.timing import host_seconds, queued_seconds
 from localneuron.compiler.flags import Options
+from localneuron.compiler.limits import LARGE_TENSOR, large_tensors
 from localneuron.compiler.program import Role
 from localneuron.errors import DeviceWarning, InputError
 from localneuron.frontends.torch.tracing.shapes_only import record
@@ -125,6 +126,9 @@ def predict(
             f"The model needs {in_bytes(found.hbm_bytes)}, and a core has {in_bytes(chosen.chip.bank_bytes)}."
         )
         notes.append(f"{needs} Use a smaller batch or a narrower type, or split it over several cores.")
+    if large := next(large_tensors(program), None):
+        fits = False
+        notes.append(f"The compiler refuses a tensor of 4 GiB or more, and {large}. {LARGE_TENSOR.fix}")
     concerns = limits.size_concern(found.schedule.instructions), limits.caveat(machine)
     notes += map(
         str, [*filter(None, concerns), *limits.concerns_of_trace(found.plan.constants, device, machine)]

@@ -12,9 +12,11 @@ import numpy as np
 
 from localneuron import settings
 from localneuron.compiler.compiled import Compiled
+from localneuron.compiler.doubts import warn_of_doubts
 from localneuron.compiler.neff import header, read, write
 from localneuron.compiler.program import Role
 from localneuron.errors import HostError
+from localneuron.runtime import known_neffs
 from localneuron.runtime.host import checks, xla
 from localneuron.runtime.host.dry import DryProgram
 from localneuron.runtime.host.program import HostProgram, Weight
@@ -32,8 +34,13 @@ class Artifact:
     def __init__(self, data: mmap.mmap, is_file: bool) -> None:
         self.data = data
         self._is_file = is_file
-        self.neff = read.parse(memoryview(data))
+        digest = header.Header.unpack(data[: header.SIZE]).hash
+        is_known = known_neffs.has(digest)
+        self.neff = read.parse(memoryview(data), is_known)
+        if self.neff.is_vouched_for and not is_known:
+            known_neffs.add(digest)
         self.compiled = self.neff.compiled
+        warn_of_doubts(self.compiled)
         self._lock = threading.RLock()
         self._hosts: dict[tuple[bool, bool], HostProgram] = {}
         self._search: HostProgram | None = None

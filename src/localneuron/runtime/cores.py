@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.errors import DeviceValueError
 from localneuron.runtime import core_table, faults, instance
 from localneuron.runtime.activity import counters, records
@@ -13,6 +13,8 @@ from localneuron.runtime.activity.keeper import Keeper
 from localneuron.runtime.log import check_settings, log
 from localneuron.runtime.profiles import capture
 from localneuron.runtime.status import NrtError, Status
+
+differences.Matched("`NEURON_RT_NUM_CORES` needs that many free cores in a row.", "manual")
 
 _HOLDERS_NAMED = 8
 _COMMAND_WIDTH = 200

@@ -3,12 +3,15 @@
 import itertools
 from pathlib import Path
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.compiler.program import Program
 from localneuron.errors import HostError, user_source
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph import mlir, printer
 from localneuron.runtime.artifact import Artifact
+
+differences.Matched("The names of the files that `NEURON_FRAMEWORK_DEBUG` writes.", "manual")
+differences.Matched("Only lazy graphs are dumped; for `trace`, use `compiler_workdir`.", "inferred")
 
 _numbers = itertools.count()
 

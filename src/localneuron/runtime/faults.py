@@ -13,10 +13,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.runtime import instance
 from localneuron.runtime.log import log
 from localneuron.runtime.status import NrtError, Status
+
+differences.Harmless(
+    "An injected fault fails only the executions that it names, and leaves the core usable.", "manual"
+)
 
 
 class Place(Protocol):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.hardware.chips import INF1
 from localneuron.runtime import cores, instance
 from localneuron.runtime.activity.counters import Cost
@@ -14,6 +14,11 @@ from localneuron.runtime.host import xla
 from localneuron.runtime.log import log
 from localneuron.runtime.model import AUTOMATIC, Computation, Model
 from localneuron.runtime.status import NrtError, Status
+
+differences.Harmless("With no instance named, a process that loads a model for Inf1 is on an `inf1.6xlarge`.")
+differences.Matched(
+    "A pipeline's cores share its memory and time evenly. Its values are those of one core.", "inferred"
+)
 
 DEFAULT_INSTANCE = "inf1.6xlarge"  # The smallest on which the usual pipeline, of 16 cores, loads.
 

@@ -3,9 +3,13 @@
 import hashlib
 import os
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.errors import SettingError
 from localneuron.hardware.instances import INSTANCE_TYPES, InstanceType
+
+differences.Matched(
+    "The figures of `trn2.3xlarge`, and most PCI addresses outside the 16-device sizes.", "inferred"
+)
 
 
 def instance_type() -> InstanceType:

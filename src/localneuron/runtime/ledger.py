@@ -8,13 +8,15 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
-from localneuron import events, settings
+from localneuron import differences, events, settings
 from localneuron.hardware.chips import FIXED_CODE_BYTES
 from localneuron.runtime import core_table
 from localneuron.runtime.allocation_log import AllocationLog
 from localneuron.runtime.cores import Core
 from localneuron.runtime.memory_report import Category, Row, Shortage, out_of_memory
 from localneuron.runtime.status import NrtError, Status
+
+differences.Matched("Each physical core sets 96 MiB aside for code, on every chip.", "inferred")
 
 __all__ = [
     "FIXED_CODE_BYTES",

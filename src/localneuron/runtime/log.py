@@ -7,7 +7,9 @@ import threading
 import time
 from contextlib import suppress
 
-from localneuron import settings
+from localneuron import differences, settings
+
+differences.Harmless("Log lines go to stderr, and to syslog only on request.", "manual")
 
 # Not `%b`, which follows the locale.
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")

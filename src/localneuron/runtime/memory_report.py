@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
+from localneuron import differences
 from localneuron.runtime.log import log
 from localneuron.runtime.status import NrtError, Status
+
+differences.Harmless("The layout of the out-of-memory table and of the allocation log is ours.")
 
 
 class Category(Enum):

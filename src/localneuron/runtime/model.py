@@ -10,7 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from localneuron import events, settings
+from localneuron import differences, events, settings
+from localneuron.compiler.cost import Machine
 from localneuron.compiler.passes.demote import warn_of_truncation
 from localneuron.errors import DeviceValueError, NotBuiltError, Source, warn
 from localneuron.runtime import cores, faults, instance, ledger
@@ -27,6 +28,26 @@ from localneuron.runtime.ledger import Booking, Category
 from localneuron.runtime.log import log
 from localneuron.runtime.profiles import capture
 from localneuron.runtime.status import NrtError, Status
+from localneuron.runtime.tuning import note_tuning
+
+NEAR_TIMEOUT = differences.PossibleRefusal(
+    "An execution whose predicted time is within the prediction's error of the timeout. It runs.",
+    "manual",
+    fix=f"Raise {settings.RT_EXEC_TIMEOUT.name}, or split the graph.",
+)
+differences.Matched(
+    "An execution times out if even the low end of its predicted time is too long. The error comes at once.",
+    "manual",
+)
+differences.Matched("A gather or scatter index out of range fails the execution with status 1006.", "manual")
+differences.Matched("Inf2 and Trn1 run each other's NEFFs.", "inferred")
+differences.Matched("A NEFF for another logical core size is refused. The wording is ours.", "manual")
+differences.Matched(
+    "A NEFF for another core version is refused: it holds that core's machine code.", "inferred"
+)
+differences.Harmless(
+    "On a later chip, a call of an Inf1 model raises, where it would return a constant.", "manual"
+)
 
 AUTOMATIC = -1
 _SEED_SPACING = 2**64  # Executions count up from a seed's start, so neighbouring seeds start far apart.
@@ -142,13 +163,25 @@ class Model:
             self._placement = placement
         self._seeds = rounding_seeds(settings.RT_STOCHASTIC_ROUNDING_SEED.get())
         self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.instance_type().exec_timeout_seconds
-        self._is_too_slow = self.artifact.compiled.schedule.seconds > self._timeout
+        self._judge_time()
+        note_tuning()
         log(
             "INFO",
             "NMGR",
             "kmgr_load_nn_post_metrics",
             f"Loaded NN: {self.name}, h_nn={self.id}, on {_span(chosen)}",
         )
+
+    def _judge_time(self) -> None:
+        compiled = self.artifact.compiled
+        spread = Machine(instance.instance_type(), compiled.lnc_size).calibration.spread
+        seconds = compiled.schedule.seconds
+        self._is_too_slow = seconds / spread > self._timeout
+        if not self._is_too_slow and seconds * spread > self._timeout:
+            NEAR_TIMEOUT.warn(
+                f"An execution may exceed the runtime's timeout of {self._timeout:g} s",
+                cause=f"{self.name} is predicted to take {seconds / spread:.3g} to {seconds * spread:.3g} s",
+            )
 
     def unload(self) -> None:
         self._placement = None
@@ -254,7 +287,7 @@ class Model:
     def _timed_out(self, core: Core) -> NrtError:
         seconds = self.artifact.compiled.schedule.seconds
         cause = f"the predicted device time of {self.name} is about {seconds:.3g} s"
-        fix = f"Raise {settings.RT_EXEC_TIMEOUT.name}, or split the graph."
+        fix = NEAR_TIMEOUT.fix
         return faults.failure("timeout", core, self.id, cause=cause, fix=fix, timeout_seconds=self._timeout)
 
     def _report(

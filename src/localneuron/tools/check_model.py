@@ -5,6 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from localneuron import differences
+
+differences.Harmless(
+    "The check-model scripts have the manual's tables and totals, under shorter notes.", "manual"
+)
+differences.Harmless("`tf_neuron_check_model.py` reads TensorFlow 2's SavedModels too.", "manual")
+
 
 class Operation(NamedTuple):
     name: str

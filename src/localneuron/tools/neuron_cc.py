@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from localneuron import versions
+from localneuron import differences, versions
 from localneuron.compiler.inf1 import flags, operators
-from localneuron.errors import NotBuiltError
 from localneuron.tools.command import run_command
 from localneuron.tools.compiler_version import version_text
+
+REMOTE_FILE = differences.NotBuilt(
+    "`neuron-cc` on a URI other than `file://`", "An error. Download the file first."
+)
 
 if TYPE_CHECKING:
     from localneuron.compiler.program import Program
@@ -41,7 +44,7 @@ def _paths(framework: str, names: list[str]) -> list[Path]:
         raise flags.usage_error(f"the {framework} framework takes {what}, and was given {names or 'nothing'}")
     paths = [name.removeprefix("file://") for name in names]
     if remote := [path for path in paths if "://" in path]:
-        raise NotBuiltError(
+        raise REMOTE_FILE.error(
             f"Cannot fetch {remote[0]}", cause="only local files are read", fix="Download it."
         )
     return [Path(path) for path in paths]

@@ -12,12 +12,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from localneuron import differences
 from localneuron.compiler.neff import archive, header, read
 from localneuron.compiler.program import Role
 from localneuron.errors import HostError
 from localneuron.files import atomic_update
 from localneuron.runtime.log import printable
 from localneuron.tools.command import run_command
+
+differences.Harmless("`neuron-packager` has `info` and `unpack`; their output is our own.")
 
 _CHUNK = 2**20
 

@@ -39,6 +39,7 @@ def _compile(arguments: Sequence[str]) -> int:
 
     # Imported late, so that a usage error or --version answers at once.
     from localneuron.compiler import workdir
+    from localneuron.compiler.doubts import warn_of_doubts
     from localneuron.compiler.neff.write import write
     from localneuron.compiler.pipeline import compile_program, log
     from localneuron.compiler.reporting import reporting
@@ -46,6 +47,7 @@ def _compile(arguments: Sequence[str]) -> int:
 
     with reporting(options, always_dots=True):
         compiled = compile_program(workdir.read_program(Path(models[0])), options)
+        warn_of_doubts(compiled)
         with atomic_write(options.output) as file:
             write(compiled, file, Path(options.output).name)
         log.info("Wrote %s", options.output)

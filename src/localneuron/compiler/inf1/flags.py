@@ -4,10 +4,23 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
+from localneuron import differences
 from localneuron.compiler.errors import BAD_USAGE, CompileError
-from localneuron.compiler.flags import PIPELINE_CORES, TUNING, Options, make_flag, suggestion, verbosity
+from localneuron.compiler.flags import (
+    PIPELINE_CORES,
+    TUNING,
+    Options,
+    make_flag,
+    note_tuning,
+    suggestion,
+    verbosity,
+)
 from localneuron.hardware.chips import INF1
 from localneuron.hardware.instances import largest_of
+
+differences.Matched(
+    "`neuron-cc` casts every fp32 operator to bf16, unless `--fast-math` says otherwise.", "manual"
+)
 
 FRAMEWORKS = ("TENSORFLOW", "MXNET", "XLA")
 
@@ -51,18 +64,26 @@ FLAGS = (
     make_flag("--verbose", "What to print: DEBUG, INFO, WARN or ERROR.", type=verbosity),
     make_flag("--logfile", "A log to write.", "public log", metavar="FILE"),
     make_flag(
-        "--enable-saturate-infinity", "No effect: no infinity turns into NaN here.", action="store_true"
+        "--enable-saturate-infinity",
+        "Infinities that enter a matmul become the largest finite value.",
+        action="store_true",
     ),
     make_flag(
         "--enable-fast-loading-neuron-binaries", "No effect: NEFFs are uncompressed.", action="store_true"
     ),
     make_flag("--enable-fast-context-switch", TUNING, action="store_true"),
-    make_flag("--optlevel -O", TUNING, type=int),
-    make_flag(
-        "--batching_en --rematerialization_en --spill_dis --static-weights", TUNING, action="store_true"
+    make_flag("--optlevel -O", TUNING, type=int, usual=2),
+    *(
+        make_flag(name, TUNING, action="store_true")
+        for name in ("--batching_en", "--rematerialization_en", "--spill_dis", "--static-weights")
     ),
-    make_flag("--sb_size --enable-replication --tensor-layout-heuristics", TUNING, metavar="VALUE"),
-    make_flag("--pipeline", TUNING, "public log", nargs="+"),
+    *(
+        make_flag(name, TUNING, metavar="VALUE")
+        for name in ("--sb_size", "--enable-replication", "--tensor-layout-heuristics")
+    ),
+    make_flag(
+        "--pipeline", "No effect: it chooses the stages whose files are kept.", "public log", nargs="+"
+    ),
 )
 
 
@@ -99,6 +120,7 @@ def _options(given: argparse.Namespace) -> Options:
         target=INF1,
         auto_cast=operators,
         auto_cast_type=type,
+        enable_saturate_infinity=given.enable_saturate_infinity,
         output=given.output or "out.neff",
         logfile=given.logfile,
         verbose=Options.verbose if given.verbose is None else given.verbose,
@@ -114,6 +136,7 @@ def parse_command(words: Sequence[str]) -> tuple[Options, list[str], str | None]
     given, rest = parser.parse_known_args(list(words))
     for word in (word for word in rest if word.startswith("-")):
         raise usage_error(f"unrecognized arguments: {word}", suggestion(word, FLAGS))
+    note_tuning(given, FLAGS)
     return _options(given), rest, given.io_config
 
 

@@ -6,9 +6,14 @@ import reprlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from localneuron import differences
 from localneuron.compiler.errors import CompileError
 from localneuron.compiler.inf1.flags import usage_error
 from localneuron.graph.types import ELEMENT_TYPES, TensorType
+
+differences.Harmless(
+    "A NEFF's tensors are `input0` and `output0` onwards, in the order of `--io-config`.", "manual"
+)
 
 MAX_BYTES = 2**22
 MAX_RANK = 32

@@ -1,15 +1,25 @@
 """Refuse what the device's compiler refuses, and tell that apart from what is not built here."""
 
+from localneuron import differences
 from localneuron.compiler import operators
-from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError
+from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError, GraphError
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Program
-from localneuron.errors import NotBuiltError, Source
+from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.loops import trip_count
 from localneuron.graph.types import is_complex
 from localneuron.kernels import cpp_call
+
+UNBUILT_OPERATOR = differences.NotBuilt(
+    "Unknown custom calls in HLO, and a collective or a kernel in a loop",
+    "`NotImplementedError`, at the user's line.",
+)
+TWO_LIBRARIES = differences.Refusal(
+    "A graph can call C++ operators of one library only.", "manual", raises=GraphError
+)
+differences.Matched("A refused operator whose result is never used does no harm.", "inferred")
 
 RUNNABLE = (
     ops.ELEMENTWISE
@@ -60,7 +70,7 @@ def check(graph: Graph) -> None:
     nested = {inner for node in graph.nodes for region in node.regions for inner in region.walk()}
     for node in graph.walk():
         if node in nested if ops.is_cut(node) else node.op not in RUNNABLE:
-            raise NotBuiltError(
+            raise UNBUILT_OPERATOR.error(
                 f"The operator {_name(node)} is not built",
                 cause="the graph holds it, and localneuron has no way to compute it",
                 source=node.source,
@@ -73,8 +83,7 @@ def _check_one_library(graph: Graph) -> None:
         (call := cpp_call.decode(node.attrs["backend_config"])).digest: call.library for node in calls
     }
     if len(libraries) > 1:
-        raise CompileError(
-            BAD_GRAPH,
+        raise TWO_LIBRARIES.error(
             "Each model can only have one CustomOp library",
             cause=f"this graph calls operators from {' and '.join(sorted(libraries.values()))}",
             fix="Build them all with one call of custom_op.load.",

@@ -9,11 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.compiler.cache.request import Request
 from localneuron.errors import DeviceValueError, NotBuiltError
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph.ir import Node
 from localneuron.graph.types import NUMPY_TYPES
+
+differences.NotBuilt(
+    "Replaying a snapshot of the real SDK", "An error. A snapshot's content is localneuron's own."
+)
 
 # Raise this with any change to what a member holds, and keep reading the older ones.
 FORMAT_VERSION = 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.compiler.cache.request import Request
 from localneuron.files import make_folder
 from localneuron.graph.types import ELEMENT_TYPES, is_float
@@ -20,6 +20,12 @@ from localneuron.runtime.model import Model
 from localneuron.runtime.snapshots import file
 from localneuron.runtime.snapshots.file import Snapshot
 from localneuron.runtime.status import NrtError
+
+differences.Matched("The names of snapshots, and the callback that chooses them.", "manual")
+differences.Matched("The callback's `execution_count` starts at 0.", "inferred")
+differences.Harmless(
+    "`NEURON_DUMP_HLO_SNAPSHOT` works beside `XLA_FLAGS`, and needs no other variable.", "manual"
+)
 
 Callback = Callable[[str, int, int], str]
 
