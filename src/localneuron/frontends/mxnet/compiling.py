@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import events
+from localneuron import differences, events
 from localneuron.compiler import workdir
 from localneuron.compiler.flags import Options, split
 from localneuron.compiler.inf1 import flags
@@ -26,6 +26,16 @@ from localneuron.frontends.mxnet.symbol import CORES, FORMAT, FORMAT_VERSION, SU
 from localneuron.runtime import journal
 from localneuron.runtime.artifact import Artifact
 from localneuron.settings.inf1 import SUBGRAPH_INFO
+
+differences.NotBuilt(
+    "MXNet itself: `import mxnet`, `mxnet.contrib.neuron`, and `mx_neuron.compile` of a Gluon block",
+    "The import fails, and a block is a `TypeError`. Export it, and compile its files.",
+)
+differences.NotBuilt(
+    "MXNet's sparse arrays, channels-last layouts, `same` pooling, projected, clipped or variable-length "
+    "`RNN`, and rarer operators that Inf1 leaves to the CPU, such as those of detection",
+    "`NotImplementedError`, which names the nodes.",
+)
 
 
 def compile(

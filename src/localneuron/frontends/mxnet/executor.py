@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.neff.read import real_sdk_error, version_error
 from localneuron.compiler.pipeline import run_passes
@@ -22,6 +23,11 @@ from localneuron.runtime.host.checks import Checked
 from localneuron.runtime.host.program import HostProgram
 from localneuron.runtime.inf1 import model_for
 from localneuron.runtime.model import AUTOMATIC, Weights
+
+differences.Harmless("`mx_neuron` also loads, saves and binds checkpoints, in MXNet's place.", "manual")
+differences.Harmless(
+    "`args_grad` and `grad_req` of a symbol's `bind` have no effect: Inf1 computes no gradient.", "manual"
+)
 
 _EXACT = Options(target=INF1, auto_cast="none")
 

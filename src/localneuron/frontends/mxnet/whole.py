@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from localneuron.compiler.errors import BAD_GRAPH, CompileError
+from localneuron import differences
+from localneuron.compiler.errors import GraphError
 from localneuron.compiler.inf1.flags import usage_error
 from localneuron.compiler.inf1.io_config import IoConfig
 from localneuron.compiler.program import Program
@@ -14,6 +15,12 @@ from localneuron.frontends.mxnet.lowerings.registry import Attributes
 from localneuron.frontends.mxnet.programs import lowered, read_variables
 from localneuron.frontends.mxnet.symbol import SUBGRAPH, Entry, Graph, Node
 from localneuron.graph.types import TensorType
+
+UNLISTED = differences.Refusal(
+    "`neuron-cc --framework MXNET` refuses a graph with an unlisted operator. The wording is ours.",
+    "manual",
+    raises=GraphError,
+)
 
 
 def program_of_files(paths: Sequence[Path], config: IoConfig) -> Program:
@@ -25,8 +32,7 @@ def program_of_files(paths: Sequence[Path], config: IoConfig) -> Program:
     nodes = {node.name: node for node in graph.nodes}
     graph = Graph(_output(name, nodes) for name in config.outputs) if config.outputs else graph
     if refused := [node for node in graph.operators if not node.is_supported]:
-        raise CompileError(
-            BAD_GRAPH,
+        raise UNLISTED.error(
             f"Unsupported operators: {', '.join(sorted({node.op for node in refused}))}",
             cause=f"Inf1 has none of{listing([f'{node.op}: {node.name}' for node in refused])}",
             fix="Name earlier outputs in --io-config, or let mx_neuron.compile leave these to the CPU.",

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from localneuron.errors import DeviceValueError, NotBuiltError, Source, is_internal, user_source
+from localneuron import differences
+from localneuron.errors import DeviceValueError, Source, is_internal, user_source
 from localneuron.frontends.tensorflow import private
 from localneuron.frontends.tensorflow.private import GraphDef, NodeDef, tf
+
+LOOKUP_TABLE = differences.NotBuilt("Tracing a TensorFlow model that holds a lookup table")
 
 _LARGEST_LITERAL = 8  # Elements. Sizes and ranges are computed from such floats, so XLA must see them.
 _MEASURES: dict[str, Callable[[list[int]], Any]] = {"Shape": list, "Rank": len, "Size": np.prod}
@@ -184,7 +187,7 @@ def from_function(function: Any) -> Frozen:
     inputs = {x.op.name: tf.TensorSpec(x.shape, x.dtype) for x in given}
     frozen = from_graph_def(private.with_constants(inlined), inputs, [x.name for x in function.outputs])
     if unfed := unfed_placeholders(frozen):
-        raise NotBuiltError(
+        raise LOOKUP_TABLE.error(
             "Tracing a model that holds a resource other than a variable is not built",
             cause=f"{unfed[0]} is one, such as a lookup table",
             fix="Apply that layer before the traced model.",

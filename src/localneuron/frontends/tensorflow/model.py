@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.tensorflow import private
 from localneuron.frontends.tensorflow.frozen import Frozen
 from localneuron.frontends.tensorflow.private import keras, tf
+
+differences.Matched(
+    "`tf.keras` is Keras 2, as in TensorFlow 2.10, unless `TF_USE_LEGACY_KERAS=0`.", "inferred"
+)
 
 
 def tensors_in(example_inputs: Any) -> Any:

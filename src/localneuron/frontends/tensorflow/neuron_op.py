@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.compiler.program import Role
 from localneuron.errors import DeviceValueError, InputError
 from localneuron.frontends.tensorflow import private
@@ -19,6 +20,19 @@ from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.host import xla
 from localneuron.runtime.inf1 import model_for
 from localneuron.runtime.model import AUTOMATIC, Weights
+
+differences.NotBuilt(
+    "TensorFlow Serving", "It is not shipped, and cannot run a saved model, which calls back into Python."
+)
+differences.NotBuilt(
+    "A SavedModel that the real SDK compiled", "TensorFlow's error for the unknown operator `NeuronOp`."
+)
+differences.Harmless(
+    "A saved model holds its NEFFs as variables, and its `NeuronOp`s as `EagerPyFunc` nodes.", "manual"
+)
+differences.Matched(
+    "A model is loaded at its first call, on up to four cores, or on those of `auto_multicore`.", "manual"
+)
 
 FORMAT_VERSION = 1
 _MARK = b'{"localneuron_neuron_op": '

@@ -2,15 +2,27 @@
 
 from typing import NamedTuple
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.compiler import flags
 from localneuron.compiler.cache.options import separate
 from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import flags as inf1_flags
-from localneuron.errors import DeviceValueError
-from localneuron.hardware.chips import GiB
+from localneuron.errors import DeviceError, DeviceValueError
+from localneuron.hardware.chips import INF1, GiB
 from localneuron.hardware.instances import INSTANCE_TYPES
 from localneuron.runtime.evaluate import default_options
+
+LARGE_GRAPH = differences.Refusal(
+    "Without `--extract-weights`, a model's weights must take less than 2 GiB.",
+    "manual",
+    raises=DeviceValueError,
+)
+CANNOT_EXTRACT = differences.Refusal(
+    "`--extract-weights` needs one NEFF of a fixed batch size on one core, with less than 16 GiB of weights "
+    "(4 GiB on Inf1).",
+    "manual",
+    raises=DeviceValueError,
+)
 
 
 class TraceOptions(NamedTuple):
@@ -25,7 +37,7 @@ def current(for_inf1: bool) -> TraceOptions:
     parser = (inf1_flags if for_inf1 else flags).Parser(allow_abbrev=False, add_help=False)
     parser.add_argument("--workdir")
     parser.add_argument("--dynamic-batch-size", action="store_true")
-    names = [name for name in INSTANCE_TYPES if name.startswith("inf1") == for_inf1]
+    names = [name for name in INSTANCE_TYPES if name.startswith("inf1") == for_inf1 and "trn1n" not in name]
     parser.add_argument("--extract-weights", choices=names)
     given, words = parser.parse_known_args(separate(settings.CC_FLAGS.get())[1])
     if for_inf1:
@@ -39,19 +51,20 @@ def current(for_inf1: bool) -> TraceOptions:
     return TraceOptions(compiler, words, given.workdir, given.dynamic_batch_size, bool(given.extract_weights))
 
 
-def _cannot_extract(cause: str) -> DeviceValueError:
-    return DeviceValueError("--extract-weights cannot be used here", cause=cause)
+def _cannot_extract(cause: str) -> DeviceError:
+    return CANNOT_EXTRACT.error("--extract-weights cannot be used here", cause=cause)
 
 
 def check_size(options: TraceOptions, weight_bytes: int, subgraphs: int = 1) -> None:
     size = f"the weights take {weight_bytes / GiB:.2f} GiB"
     if not options.extracts_weights and weight_bytes >= 2 * GiB:
-        raise DeviceValueError(
+        raise LARGE_GRAPH.error(
             "Message tensorflow.GraphDef exceeds maximum protobuf size of 2GB",
             cause=f"{size}, and a traced model holds them in its graph",
             fix="Add --extract-weights INSTANCE_TYPE to NEURON_CC_FLAGS.",
         )
-    if options.extracts_weights and weight_bytes >= 4 * GiB:
-        raise _cannot_extract(f"{size}, and its limit is 4")
+    limit = 4 if options.compiler.target == INF1 else 16
+    if options.extracts_weights and weight_bytes >= limit * GiB:
+        raise _cannot_extract(f"{size}, and its limit is {limit}")
     if options.extracts_weights and subgraphs > 1:
         raise _cannot_extract(f"it needs a model of one NEFF, and this one has {subgraphs}")

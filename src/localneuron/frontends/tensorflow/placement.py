@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import operators
 from localneuron.compiler.inf1.segments import segments
@@ -12,6 +13,16 @@ from localneuron.frontends.tensorflow.frozen import Frozen, functions_of, node_o
 from localneuron.frontends.tensorflow.lowering import Subgraph, UnloweredError, lower, subgraph_of
 from localneuron.frontends.tensorflow.private import NodeDef, tf
 from localneuron.hardware.chips import INF1
+
+differences.Matched(
+    "Loops, branches, random numbers, strings and data-dependent shapes stay on the CPU.", "inferred"
+)
+differences.Matched(
+    "For Inf1, operators outside the manual's two lists stay on the CPU unless they are chosen.", "inferred"
+)
+differences.Matched(
+    "A subgraph with no matmul or convolution stays on the CPU, if another has one.", "inferred"
+)
 
 Chooser = Callable[[NodeDef], bool]
 

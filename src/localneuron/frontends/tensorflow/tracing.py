@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import events
+from localneuron import differences, events
 from localneuron.compiler import workdir
 from localneuron.compiler.inf1.compiling import compile_for_inf1
 from localneuron.compiler.pipeline import compile_program
@@ -24,6 +24,14 @@ from localneuron.frontends.tensorflow.private import tf
 from localneuron.hardware.chips import INF1
 from localneuron.runtime import journal
 from localneuron.runtime.artifact import Artifact
+
+differences.Matched(
+    "`trace` leaves on the CPU what cannot be compiled, and `on_neuron_ratio` tells the rest.", "manual"
+)
+differences.Matched(
+    "`on_neuron_ratio` and `analyze_model` count neither constants nor known shapes.", "inferred"
+)
+differences.Harmless("A warning names each node that is left on the CPU, and why.")
 
 Function = Callable[..., Any]
 
