@@ -29,6 +29,8 @@ def trace_silently(function, example, compiler_args=EXACT):
     """Any warning of ours, such as one about a frozen value, is a failure."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", DeviceWarning)
+        # These tests are of values. What the device may refuse has tests of its own.
+        warnings.filterwarnings("ignore", "The (compiler|tracer) may refuse|Tracer cannot infer|An output of")
         return torch_neuronx.trace(function, example, compiler_args=compiler_args)
 
 

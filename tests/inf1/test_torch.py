@@ -56,7 +56,7 @@ class Tagger(nn.Module):
         self.body = small()[0]
 
     def forward(self, ids, mask):
-        x = self.words(ids) + self.places(torch.arange(ids.shape[1]))
+        x = self.words(ids) + self.places(torch.arange(ids.shape[1]).expand_as(ids))
         return self.body(x) * mask.unsqueeze(-1)
 
 

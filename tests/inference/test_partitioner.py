@@ -170,7 +170,7 @@ def through_complex_numbers(x):
 def structured(x):
     first, second = (x + 1).split(2, 1)
     order = torch.cat([second, first], 1).argsort(1)
-    return {"both": (x.gather(1, order), [first, x]), "none": None}, torch.full((2,), 3.0)
+    return {"both": (x.gather(1, order), x)}, [first, x], torch.full((2,), 3.0)
 
 
 def constant_mask_crosses_the_cut(x):

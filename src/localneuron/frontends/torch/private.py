@@ -316,6 +316,46 @@ def wrap_script_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) 
     _C.ScriptModule.__deepcopy__ = wrap(_C.ScriptModule.__deepcopy__)
 
 
+def wrap_freezing(kept: Callable[[Any], list[str]]) -> None:
+    """Freezing also preserves the attributes that `kept` names, by their paths from the frozen module."""
+    freeze = _C._freeze_module
+
+    def freeze_keeping(module: Any, preservedAttrs: Any = (), *args: Any, **kwargs: Any) -> Any:
+        return freeze(module, [*preservedAttrs, *kept(unfrozen_view(module))], *args, **kwargs)
+
+    _C._freeze_module = freeze_keeping  # type: ignore[assignment]
+
+
+def unfrozen_view(module: Any) -> torch.jit.ScriptModule:
+    """A module that shares this native one's attributes, and lists its children even if it is frozen."""
+    return torch.jit._recursive.wrap_cpp_module(module)
+
+
+def hidden_children_of(module: torch.nn.Module) -> torch.jit.ScriptModule | None:
+    """For a frozen module that has children, a view of it that lists them."""
+    if isinstance(module, torch.jit.RecursiveScriptModule) and not any(True for _ in module.children()):
+        return unfrozen_view(module._c) if _C.ModuleDict(module._c).items() else None
+    return None
+
+
+is_copy_on_write = _C._is_cow_tensor
+
+
+def make_copy_on_write(tensor: torch.Tensor) -> bool:
+    """The clone is dropped at once, so the next write copies nothing. False for foreign memory."""
+    try:
+        tensor._lazy_clone()
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_only_view(tensor: torch.Tensor) -> bool:
+    """Whether nothing but one module, and a call of it, holds the tensor or its memory."""
+    # The storage is held by the tensor and by its own Python object. DLPack holds the tensor itself.
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2 and tensor._use_count() <= 3
+
+
 def function_of_graph(name: str, graph: Any) -> Any:
     """A ScriptFunction that runs a TorchScript graph. Inline calls to it: they do not keep it alive."""
     return _C._create_function_from_graph(name, graph)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 from torch import nn
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.errors import DeviceValueError, warn
 from localneuron.frontends.torch.inference import data_parallel, placement
 from localneuron.frontends.torch.tracing.operators import bindings_in
@@ -16,6 +16,17 @@ from localneuron.runtime import cores, instance
 from localneuron.runtime.inf1 import choose_instance
 from localneuron.runtime.model import AUTOMATIC
 from localneuron.settings.inf1 import USE_TORCH_XLA
+
+PIPELINE_IN_PARALLEL = differences.Refusal(
+    "`DataParallel` refuses a model that was compiled with NeuronCore Pipeline.",
+    "manual",
+    raises=DeviceValueError,
+)
+differences.Harmless(
+    "`torch.neuron.is_available()` is false, since libraries read it as a newer device's. "
+    "`torch_neuron.is_available()` tells whether the instance is an Inf1.",
+    "manual",
+)
 
 
 def is_available() -> bool:
@@ -56,15 +67,19 @@ class DataParallel(data_parallel.DataParallel):
     ) -> None:
         bindings = bindings_in(model) if isinstance(model, nn.Module) else []
         if any(binding.model.artifact.compiled.pipeline_cores > 1 for binding in bindings):
-            raise DeviceValueError(
+            raise PIPELINE_IN_PARALLEL.error(
                 "DataParallel does not support models that were compiled with NeuronCore Pipeline",
                 cause="it puts each replica on one core",
                 fix="Replicate the pipeline with torch_neuron.experimental.set_multicore.",
             )
         super().__init__(model, device_ids, dim, set_dynamic_batching)
+        if any(binding.batching.obstacle() for binding in bindings):
+            self.disable_dynamic_batching()
         if set_dynamic_batching and not self._takes_any_size():
             warn(
                 "Dynamic batching is disabled",
-                cause=f"dim is {dim}" if dim else "dimension 0 is not the batch in every input and output",
+                cause=f"dim is {dim}"
+                if dim
+                else "dimension 0 is not the batch in every sub-graph's inputs and outputs",
                 fix=f"Pass {len(self.device_ids)} times the traced size in dimension {dim}.",
             )

@@ -12,11 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.frontends.torch.inference.logger import log
 from localneuron.frontends.torch.inference.operator_graph import Node
 from localneuron.frontends.torch.lowerings.recurrent import recurrent_layers
 from localneuron.frontends.torch.lowerings.registry import aten, decomposes
 from localneuron.graph.recurrence import lstm_cell
+
+differences.Matched(
+    "An LSTM over a packed sequence compiles if that is only unpacked, and pads to the end.", "manual"
+)
 
 NAMESPACE = "neuron_padded"
 PACK, LSTM, UNPACK = "aten::_pack_padded_sequence", "aten::lstm", "aten::_pad_packed_sequence"

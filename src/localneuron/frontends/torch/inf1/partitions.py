@@ -3,9 +3,14 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from localneuron import differences
 from localneuron.compiler.inf1.segments import segments
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
 from localneuron.frontends.torch.inference.partitions import Partition, connected, sharing_memory
+
+differences.Matched(
+    "Operators on sizes are not counted, and results that no input changes are constants.", "inferred"
+)
 
 
 class Limits(NamedTuple):

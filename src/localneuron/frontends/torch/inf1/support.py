@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import torch
+
+from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import flags
 from localneuron.compiler.inf1.operators import PYTORCH, PYTORCH_LIMITED
@@ -13,6 +16,15 @@ from localneuron.frontends.torch.inf1.logs import log, shown
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, operator_graph
 from localneuron.frontends.torch.inference.support import COMPILING, LOWERING, Support, check_support
 from localneuron.frontends.torch.tracing.owners import modules_of
+
+differences.Matched(
+    "In-place forms, and what PyTorch 1.13 recorded as listed operators, count as listed.", "inferred"
+)
+differences.Matched("`min` and `max` of int64 along dimension 0 stay on the CPU.", "manual")
+differences.Matched("`analyze_model` returns the keys of TensorFlow's.", "inferred")
+differences.Harmless(
+    "The keywords of `trace` have no effect on `analyze_model`, which reports on the operator list."
+)
 
 _LISTED = PYTORCH | PYTORCH_LIMITED
 # Inf1's last PyTorch was 1.13. Where today's records one of these, that recorded listed operators.
@@ -57,6 +69,8 @@ def _is_listed(graph: OperatorGraph, step: Step) -> bool:
         return False  # Its packed sequence is seen by another operator.
     if name == "aten::pad":
         return arguments[2] == "constant" or (arguments[2], len(arguments[1])) == ("reflect", 4)
+    if name in ("aten::max", "aten::min") and len(arguments) == 3:  # The form with a dimension.
+        return arguments[0].dtype != torch.int64 or arguments[1] != 0
     # The real tracer takes in-place operators for their plain forms.
     return not {name, name.removesuffix("_")}.isdisjoint(_LISTED | _NEWER_SPELLINGS)
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron import events
+from localneuron import differences, events
 from localneuron.compiler.errors import CompileError
 from localneuron.compiler.flags import split
 from localneuron.compiler.inf1 import flags
-from localneuron.errors import DeviceError, DeviceValueError, warn
-from localneuron.frontends.torch.inf1 import half, packed
+from localneuron.errors import DeviceError, DeviceValueError
+from localneuron.frontends.torch.inf1 import batching, half, packed
 from localneuron.frontends.torch.inf1.half import Optimization
 from localneuron.frontends.torch.inf1.logs import log, shown
 from localneuron.frontends.torch.inf1.partitions import Limits, cut
@@ -32,9 +32,44 @@ from localneuron.frontends.torch.inference.assembly import assembled
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
 from localneuron.frontends.torch.inference.partitions import Partition, shaped_by_data
 from localneuron.frontends.torch.inference.support import Support
-from localneuron.frontends.torch.inference.switches import dynamic_batch
-from localneuron.frontends.torch.tracing import structure
+from localneuron.frontends.torch.tracing import tracer_rules
 from localneuron.frontends.torch.tracing.whole import Folder, trace_whole
+
+DICT_OUTPUT = differences.Refusal(
+    "`torch.neuron.trace` refuses a dict as an output, unless `strict=False`.",
+    "manual",
+    fix="Pass strict=False, or return a tuple (return_dict=False).",
+)
+NOTHING_COMPILED = differences.Refusal(
+    "A sub-graph that fails to compile runs on the CPU. If none compiles, the trace is aborted.", "public log"
+)
+LARGE_SUBGRAPH = differences.Refusal(
+    "A sub-graph with 2 GiB of weights needs `separate_weights=True`.", "manual"
+)
+SHAPED_BY_DATA = differences.PossibleRefusal(
+    "What follows an operator whose shape depends on data stays on the CPU. The real SDK may compile it for "
+    "the example's shape.",
+    fix="Keep the shape fixed with a mask, or leave these operators out with subgraph_builder_function.",
+)
+SMALL_MODEL = differences.PossibleRefusal("A whole model below `minimum_segment_size`, which we compile.")
+TIMEOUT = differences.IgnoredOption(
+    "`compiler_timeout` of `torch.neuron.trace`",
+    "It is compared with this compiler's time, and the real one takes far longer.",
+)
+differences.Matched(
+    "`torch.neuron.trace` compiles the listed operators, and leaves the others to the CPU.", "manual"
+)
+differences.Matched(
+    "A `subgraph_builder_function`'s node has `name` and `type`; its name is a string.", "inferred"
+)
+differences.Harmless(
+    "`compiler_workdir` has `graph_def.neff` and HLO for each sub-graph, and no GraphDef.", "public log"
+)
+differences.Harmless(
+    "`check_trace`, `check_inputs`, `check_tolerance` and `optimize` of `torch.neuron.trace` have no effect: "
+    "the model is traced once.",
+    "manual",
+)
 
 MAX_INLINE_BYTES = 2**31 - 1  # Of a protobuf, in which the real compiler gets a sub-graph with its weights.
 _MOST_NAMED = 20
@@ -107,12 +142,16 @@ def trace(
         words = [f"--verbose={verbose if isinstance(verbose, str) else 'info'}", *words]
     compiler = _Compiler(words, compiler_workdir, compiler_timeout, separate_weights)
     inputs = originals = arguments_of(model, example_inputs)
+    tracer_rules.check_inputs(inputs)
+    if compiler_timeout is not None:
+        TIMEOUT.note("compiler_timeout")
     if optimizations:
         model = half.InHalf(model, inputs)
         inputs = model.examples
     with torch.inference_mode(False), shown():
         graph = graph_of(model, inputs)
-        _check_outputs(graph.structure, strict)
+        _check_dicts(graph.structure, strict)
+        tracer_rules.check_outputs(graph.structure)
         support = support_of(graph, compiler.options, op_whitelist)
         reasons = _reasons(graph, support, subgraph_builder_function) if fallback else _none_allowed(support)
         while True:
@@ -120,7 +159,7 @@ def trace(
             if not allow_no_ops_on_neuron and not any(each.on_device for each in partitions):
                 raise _nothing_compiled(reasons)
             try:
-                traced = compiler.module(model, inputs, graph, partitions, support.variables, bool(reasons))
+                traced = compiler.module(model, inputs, graph, partitions, support.variables, reasons)
                 break
             except CompileError as error:
                 if not fallback:
@@ -129,7 +168,7 @@ def trace(
                 reasons.update(dict.fromkeys(compiler.latest, f"its sub-graph failed: {error.cause}"))
         _report(graph, support, partitions, reasons, limits)
         if dynamic_batch_size:
-            dynamic_batch(traced)
+            batching.enable(traced)
         return half.taking_either(traced, originals) if optimizations else traced
 
 
@@ -152,29 +191,27 @@ def _check_arguments(limits: Limits, optimizations: Collection[Any]) -> None:
             raise DeviceValueError(f"Invalid {name}", cause=f"it must be {legal}")
 
 
-def _check_outputs(outputs: Any, strict: bool) -> None:
-    """The rules of `torch.jit.trace`, which the real SDK runs on the model as it is."""
+def _check_dicts(outputs: Any, strict: bool) -> None:
+    """The real SDK runs `torch.jit.trace` on the model as it is, with the caller's `strict`."""
     if strict and isinstance(outputs, dict):
-        raise DeviceError(
+        DICT_OUTPUT.refuse(
             "Encountering a dict at the output of the tracer might cause the trace to be incorrect",
             cause="the model returns a dict, as those of transformers do by default",
-            fix="Pass strict=False, or return a tuple (return_dict=False).",
         )
-    if isinstance(outputs, list | dict) and structure.annotation(outputs).endswith("Any]"):
-        raise DeviceError(
-            "Tracer cannot infer type of an output",
-            cause="the items of one list or dict differ in structure",
-            fix="Return a tuple there, as transformers does with return_dict=False.",
-        )
-    if isinstance(outputs, tuple | list | dict):
-        for item in outputs.values() if isinstance(outputs, dict) else outputs:
-            _check_outputs(item, strict)
+    for item in outputs if isinstance(outputs, tuple | list) else ():
+        _check_dicts(item, strict)
 
 
 def _reasons(
     graph: OperatorGraph, support: Support, chooses: Callable[[OperatorNode], bool] | None
 ) -> dict[Step, str]:
     reasons = shaped_by_data(graph, support)
+    if step := next((x for x in reasons if x not in support.refused), None):
+        SHAPED_BY_DATA.warn(
+            f"{name_of(step)} takes a tensor whose size depends on data",
+            cause="it runs on the CPU here, and the real SDK may compile it for the example's size alone",
+            source=step.source,
+        )
     for number, step in enumerate(graph.steps):
         name = f"{step.node.scopeName()}/{name_of(step)}_{number}".removeprefix("/")
         if chooses and not chooses(OperatorNode(name, name_of(step))):
@@ -200,7 +237,7 @@ def _none_allowed(support: Support) -> dict[Step, str]:
 
 def _nothing_compiled(reasons: Mapping[Step, str]) -> DeviceError:
     lines = dict.fromkeys(f"{place_of(step)}: {reason}" for step, reason in reasons.items())
-    return DeviceError(
+    return NOTHING_COMPILED.error(
         "No operations were successfully partitioned and compiled to neuron for this model - aborting trace!",
         cause=f"all would run on the CPU{_listing(lines)}" if lines else "no operator reads an input",
         fix="Replace those operators, or lower minimum_segment_size.",
@@ -222,15 +259,16 @@ class _Compiler:
         graph: OperatorGraph,
         partitions: list[Partition],
         variables: set[Value],
-        uses_cpu: bool,
+        on_cpu: Collection[Step],
     ) -> torch.jit.ScriptModule:
         def trace_part(number: int, part: Callable[..., Any], examples: tuple) -> torch.jit.ScriptModule:
             self.latest = partitions[number - 1].steps
             self._check_size([graph.examples[x] for x in partitions[number - 1].inputs if x not in variables])
             return self._trace(number, part, examples, "" if part is model else f"partition_{number}")
 
-        if uses_cpu or len(partitions) != 1 or any(packed.NAMESPACE in step.kind for step in graph.steps):
-            return assembled(graph, inputs, partitions, variables, {}, trace_part)
+        if on_cpu or len(partitions) != 1 or any(packed.NAMESPACE in step.kind for step in graph.steps):
+            passed = variables | batching.fixed_embeddings(graph, variables, on_cpu)
+            return assembled(graph, inputs, partitions, passed, {}, trace_part)
         return trace_part(1, model, inputs)
 
     def _check_size(self, constants: list[Tensor]) -> None:
@@ -238,7 +276,7 @@ class _Compiler:
             {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in constants}.values()
         )
         if nbytes > MAX_INLINE_BYTES and not self._is_large:
-            raise DeviceError(
+            raise LARGE_SUBGRAPH.error(
                 "Error parsing message with type 'tensorflow.GraphDef'",
                 cause=f"a sub-graph has {nbytes:,} bytes of weights, and a protobuf holds less than 2 GiB",
                 fix="Pass separate_weights=True.",
@@ -255,6 +293,7 @@ class _Compiler:
             compiler_args=self._words,
             options=self.options,
             name=name,
+            is_checked=True,
         )
         if self._timeout is not None and time.monotonic() - began > self._timeout:
             raise subprocess.TimeoutExpired(["neuron-cc", "compile", *self._words], self._timeout)
@@ -288,7 +327,7 @@ def _report(
     for step in support.refused:
         events.observe(events.Fallback(name_of(step), step.source))
     if count and total < limits.minimum_segment_size:
-        warn(
+        SMALL_MODEL.warn(
             "The whole model is below minimum_segment_size",
             cause="it was compiled here, and the real SDK may find nothing to compile",
             fix=f"Pass minimum_segment_size={total}.",

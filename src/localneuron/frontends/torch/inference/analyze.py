@@ -3,12 +3,16 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from localneuron import versions
+from localneuron import differences, versions
 from localneuron.frontends.torch.inference.cpu_graph import graph_of_operator
 from localneuron.frontends.torch.inference.operator_graph import operator_graph
 from localneuron.frontends.torch.inference.support import check_support
 from localneuron.frontends.torch.tracing.trace import arguments_of
 from localneuron.frontends.torch.tracing.whole import Folder
+
+differences.Harmless(
+    "`max_workers` and `is_hf_transformers` of `analyze` have no effect: it uses one process.", "manual"
+)
 
 
 def analyze(

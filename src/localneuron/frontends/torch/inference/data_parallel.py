@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.inference import placement, scatter, workers
 from localneuron.frontends.torch.inference.scripted_scatter import scriptable_scatter
+from localneuron.frontends.torch.tracing.batching import WITH_STATE
 from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.frontends.torch.tracing.residence import Place
 from localneuron.frontends.torch.tracing.script_module import NeuronModule
@@ -55,7 +56,7 @@ class DataParallel(nn.Module):
                 fix="Pass the result of torch_neuronx.trace.",
             )
         if any(binding.has_state for binding in bindings):
-            raise NotBuiltError(
+            raise WITH_STATE.error(
                 "DataParallel over a model with state is not built",
                 cause="its replicas would overwrite one another's state",
                 fix="Load the model once for each core, and give each copy its own requests.",

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron.errors import NotBuiltError
+from localneuron import differences
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inference.specializing import scripted_logic, specialized
 from localneuron.frontends.torch.tracing.operators import bindings_in
+
+COMPILED_PART = differences.NotBuilt("`analyze` or the partitioner on a model with a part that is compiled")
 
 
 @contextmanager
@@ -30,7 +32,7 @@ def open_script_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
     inner = {child for module in scripted for child in module.children()}
     for module in (module for module in scripted if module not in inner):
         if bindings_in(module):
-            raise NotBuiltError(
+            raise COMPILED_PART.error(
                 "A model with a part that is compiled for Neuron cannot be analyzed or partitioned",
                 cause="that part's operators are inside its NEFF",
                 fix="Pass the original model.",

@@ -79,6 +79,7 @@ class OperatorGraph:
     outputs: list[Value]
     structure: Any  # The example's results.
     examples: dict[Value, Any]
+    returned: Any = None  # The results as the function gave them.
     steps: list[Step] = field(default_factory=list)
     glue: set[Value] = field(default_factory=set)
     written: dict[Step, list[Value]] = field(default_factory=dict)
@@ -185,7 +186,8 @@ def _detached(tensor: Tensor) -> Tensor:
 
 
 def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor], list[str], Any]:
-    """The graph, its inputs (the arguments, then the weights), the weights' labels, and the results."""
+    """The graph, its inputs (the arguments, then the weights), the weights' labels, and the results,
+    plain and as given."""
     modules = modules_of(func)
     weights: dict[int, tuple[str, Tensor]] = {}
     results = []
@@ -198,8 +200,9 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
 
     def flat(*_: Tensor) -> tuple[Tensor, ...]:
         # The tracer knows a tensor by its identity, however the function comes by it.
-        results.append(structure.plain_outputs(func(*arguments)))
-        return tuple(structure.tensors_of(results[-1]))
+        returned = func(*arguments)
+        results.append((structure.plain_outputs(returned), returned))
+        return tuple(structure.tensors_of(results[-1][0]))
 
     with swapped_tensors(modules, lambda tensor, _: _detached(tensor)), _Trainable() as trainable:
         func(*copies())
@@ -222,7 +225,7 @@ def operator_graph(
     func: Callable[..., Any], inputs: tuple, edit: Callable[[Any], None] = lambda graph: None
 ) -> OperatorGraph:
     """`edit` may change the TorchScript graph before it is run on the example."""
-    graph, tensors, labels, results = _traced(func, inputs)
+    graph, tensors, labels, (results, as_given) = _traced(func, inputs)
     edit(graph)
     values = list(graph.inputs())
     count = len(values) - len(labels)
@@ -234,6 +237,7 @@ def operator_graph(
         list(returned.node().inputs()),
         results,
         dict(zip(values, tensors, strict=True)),
+        as_given,
     )
     for node in graph.nodes():
         if node.kind() != "prim::ListUnpack":

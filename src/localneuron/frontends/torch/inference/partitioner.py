@@ -10,12 +10,14 @@ from torch import nn
 
 from localneuron import events
 from localneuron.compiler import flags
-from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.inference.assembly import assembled
 from localneuron.frontends.torch.inference.logger import log
 from localneuron.frontends.torch.inference.operator_graph import Step, operator_graph
 from localneuron.frontends.torch.inference.partitions import Partition, cut
 from localneuron.frontends.torch.inference.support import Support, check_support
+from localneuron.frontends.torch.tracing import tracer_rules
+from localneuron.frontends.torch.tracing.batching import WITH_STATE
 from localneuron.frontends.torch.tracing.checkpoint_keys import checkpoint_keys
 from localneuron.frontends.torch.tracing.whole import trace_whole
 
@@ -84,7 +86,9 @@ def partition(
         raise TypeError(f"partitioner_config must be a PartitionerConfig, not {type(config).__name__}")
     keywords = {**keywords, **config.trace_kwargs}
     with torch.inference_mode(False):
+        tracer_rules.check_inputs(inputs)
         graph = operator_graph(func, inputs)
+        tracer_rules.check_results(graph.returned, graph.structure, func)
         support = check_support(
             graph,
             flags.split(keywords["compiler_args"]),
@@ -100,9 +104,9 @@ def partition(
         for step in reasons:
             events.observe(events.Fallback(step.kind, step.source))
         if not reasons:
-            return trace_whole(func, inputs, **keywords)
+            return trace_whole(func, inputs, is_checked=True, **keywords)
         if keywords["input_output_aliases"]:
-            raise NotBuiltError(
+            raise WITH_STATE.error(
                 "State in a partitioned model is not built",
                 cause="input_output_aliases was given, and some operators must run on the CPU",
                 fix="Trace the part with state by itself, and call the other operators from Python.",

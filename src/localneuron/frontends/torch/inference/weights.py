@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from localneuron.errors import DeviceError, DeviceValueError, warn
 from localneuron.frontends.torch.inference.placement import residences_in
 from localneuron.frontends.torch.tracing.checkpoint_keys import WEIGHT_KEYS, Keys, named_tensors
+from localneuron.frontends.torch.tracing.freezing import named_modules
 
 _LISTED = 5
 _UNCHANGED = "No weight has been replaced."
@@ -59,7 +60,7 @@ def replace_weights(neuron_model: nn.Module, weights: nn.Module | Mapping[str, T
 
 def _slots(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[tuple[Any, str, Keys, dict[str, Any]]]:
     """Each separated weight: its holder, its name there, its keys, and what `weights` has under those."""
-    for path, child in model.named_modules():
+    for path, child in named_modules(model):
         parts = path.split(".") if path else []
         # A traced part of a larger module takes that module's keys as well as its own.
         prefixes = ["".join(f"{part}." for part in parts[:length]) for length in range(len(parts), -1, -1)]

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.compiler.program import Parameter, Role
 from localneuron.errors import DeviceError, NotBuiltError
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer, to_numpy
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
 from localneuron.frontends.torch.tracing import staging
 from localneuron.frontends.torch.tracing.batching import Batching
 from localneuron.frontends.torch.tracing.options import Settings
@@ -16,9 +17,17 @@ from localneuron.frontends.torch.tracing.residence import Residence
 from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.host import xla
-from localneuron.runtime.host.program import Weight
 from localneuron.runtime.model import Model, Weights
 from localneuron.runtime.status import NrtError, Status
+
+WRONG_SHAPE = differences.Refusal(
+    "A wrong input shape gives `Incorrect tensor shape at input #N`.", "public log"
+)
+WRONG_TYPE = differences.Refusal("A wrong input dtype fails. The wording is ours.", "manual")
+differences.Matched(
+    "An input that the graph never reads is not checked: any tensor, or `None`, may be passed for it.",
+    "real library",
+)
 
 
 def bind(artifacts: Sequence[Artifact], settings: Settings) -> list["Binding"]:
@@ -34,6 +43,8 @@ class Binding:
         self.batching = Batching(program)
         self._parameters = [p for p in program.parameters if p.role is not Role.WEIGHT]
         self._variable_count = len(program.indices(Role.INPUT, Role.STATE))
+        self._unused = program.unused_inputs()
+        self._stand_ins: dict[int, Tensor] = {}
         self._aliases = list(program.aliases.items())
         self._expected = [_layout(p) for p in self._parameters[: self._variable_count]]
         self._idle_slots: list[list[staging.Slot | None]] = []
@@ -56,15 +67,30 @@ class Binding:
         """`tensors` are the inputs, then the state, then the separated weights."""
         if not self.model.cores:
             self.residence.ensure_loaded()
+        if self._unused:
+            tensors = self._with_stand_ins(tensors)
         if self.joint_call:
             return self.joint_call(self, tensors)
         if self._aliases:
             return self._step(tensors)
         if self.settings.dynamic_batching:
-            for tensor, shape in zip(tensors, self.batching.shapes, strict=False):
-                if tensor.shape != shape:
+            for position, shape in self.batching.shapes.items():
+                if getattr(tensors[position], "shape", shape) != shape:
                     return self.batching.run(self._execute, tensors)
         return self._execute(tensors)
+
+    def _with_stand_ins(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Anything may be passed for an input that the graph never reads. What fits is kept, since another
+        rank may read it."""
+        tensors = list(tensors)
+        for position in self._unused:
+            given, (shape, dtype) = tensors[position], self._parameters[position].type
+            is_dense = given is not None and given.is_cpu and given.layout is torch.strided
+            if not is_dense or (given.shape, given.dtype) != (shape, TORCH_DTYPES[dtype]):
+                if position not in self._stand_ins:
+                    self._stand_ins[position] = torch.zeros(shape, dtype=TORCH_DTYPES[dtype], device="cpu")
+                tensors[position] = self._stand_ins[position]
+        return tensors
 
     def _step(self, tensors: list[Tensor]) -> list[Tensor]:
         with self.residence.stepping:
@@ -95,7 +121,7 @@ class Binding:
     def _buffers(self, tensors: list[Tensor], slots: list[staging.Slot | None]) -> list[xla.Buffer]:
         buffers: list[xla.Buffer] = []
         for tensor, layout, slot in zip(tensors, self._expected, slots, strict=False):
-            is_dense = tensor.is_cpu and tensor.layout is torch.strided
+            is_dense = tensor is not None and tensor.is_cpu and tensor.layout is torch.strided
             if not is_dense or (tensor.shape, tensor.stride(), tensor.dtype) != layout or tensor.is_neg():
                 check_argument(self._parameters[len(buffers)], len(buffers), tensor)
                 buffers.append(to_buffer(tensor))
@@ -113,19 +139,25 @@ class Binding:
         # `replace_weights` holds this lock, so no call sees some of the old weights with some of the new.
         with self.residence.lock:
             if self._weights is None or not self._weights[0].matches(separated):
-                by_position = dict(enumerate(separated, self._variable_count))
-                for position, tensor in by_position.items():
+                for position, tensor in enumerate(separated, self._variable_count):
                     check_argument(self._parameters[position], position, tensor)
-                arrays = {position: Weight(to_numpy(tensor)) for position, tensor in by_position.items()}
-                self._weights = WeightWatch(separated), Weights(self.model.artifact, arrays)
+                watch = WeightWatch(separated)
+                arrays = dict(enumerate(watch.weights, self._variable_count))
+                self._weights = watch, Weights(self.model.artifact, arrays)
             return self._weights[1]
 
 
-def check_argument(parameter: Parameter, position: int, tensor: Tensor) -> None:
+def check_argument(parameter: Parameter, position: int, tensor: Tensor | None) -> None:
     name = (
         f"input #{position}" if parameter.role is Role.INPUT else f"input {parameter.label or f'#{position}'}"
     )
     shape, dtype = parameter.type.shape, TORCH_DTYPES[parameter.type.dtype]
+    if tensor is None:
+        raise DeviceError(
+            f"Expected a tensor at {name}, and received None",
+            cause="the graph reads this input",
+            fix=f"Pass a tensor of shape {list(shape)}.",
+        )
     if not tensor.is_cpu or tensor.layout != torch.strided:
         raise NotBuiltError(
             f"A traced model takes dense CPU tensors; {name} is {tensor.layout} on {tensor.device}",
@@ -133,13 +165,13 @@ def check_argument(parameter: Parameter, position: int, tensor: Tensor) -> None:
         )
     if tensor.shape != shape:
         received, expected = (" ".join(map(str, sizes)) for sizes in (tensor.shape, shape))
-        raise DeviceError(
+        raise WRONG_SHAPE.error(
             f"Incorrect tensor shape at {name}: received {received}, expected {expected}.",
             cause=f"the model was compiled for shape {list(shape)}, and was given {list(tensor.shape)}",
             fix="Pad to the traced shape, or see torch_neuronx.dynamic_batch and bucket_model_trace.",
         )
     if tensor.dtype != dtype:
-        raise DeviceError(
+        raise WRONG_TYPE.error(
             f"Incorrect tensor type at {name}: received {tensor.dtype}, expected {dtype}.",
             cause="types are fixed when the model is compiled",
             fix=f"Convert it with .to({dtype}), or trace the model again.",

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.errors import DeviceValueError, LocalNeuronError, warn
@@ -25,6 +26,13 @@ from localneuron.frontends.torch.tracing.owners import modules_of
 from localneuron.frontends.torch.tracing.swap import Substitution, swapped_tensors
 from localneuron.graph.ir import Graph
 
+differences.Matched(
+    "A shape that depends only on constants, such as `x[buffer > 0]`, is fixed and so compiles.", "inferred"
+)
+differences.Matched(
+    "Reading a value while tracing (`item`, `bool`, `cpu`) freezes it, with a warning.", "manual"
+)
+
 
 @dataclass(frozen=True)
 class Capture:
@@ -32,6 +40,7 @@ class Capture:
     inputs: tuple  # The example, for its structure.
     outputs: Any  # Likewise.
     tensors: dict[int, Tensor]  # The state and the separated weights, by parameter position.
+    returned: Any  # The outputs as the function gave them.
 
 
 def _leaf(tensor: Tensor) -> Leaf:
@@ -117,7 +126,7 @@ def _capture(
         with recording.activate(active), torch.no_grad(), torch.jit.optimized_execution(False):
             substitution = Substitution(leaves.unregistered)
             with substitution if leaves.unregistered else nullcontext():
-                outputs = structure.plain_outputs(func(*arguments))
+                outputs = structure.plain_outputs(returned := func(*arguments))
             results = [node_of(substitution.of(tensor)) for tensor in structure.tensors_of(outputs)]
 
     graph, needed = graph_of(results)
@@ -130,7 +139,7 @@ def _capture(
     }
     kept = {i: leaf.data for i, leaf in enumerate(roles) if roles[leaf] in (Role.STATE, Role.SEPARATED)}
     program = _program(Graph(roles, graph.outputs), roles, leaves.labels, overwritten)
-    return Capture(program, structure.map_inputs(lambda x: x, example_inputs), outputs, kept)
+    return Capture(program, structure.map_inputs(lambda x: x, example_inputs), outputs, kept, returned)
 
 
 def _program(
@@ -171,10 +180,10 @@ def _alias(index: int, leaf: Leaf, graph: Graph) -> tuple[int, int]:
 
 def warn_of_unused(program: Program) -> None:
     graph: Any = program.graph
-    for index in program.indices(Role.INPUT):
-        if not graph.users[leaf := graph.inputs[index]] and leaf not in graph.outputs:
-            warn(
-                "Received an input tensor that was unused or used in a non-static way when traced so the "
-                f"tensor will be ignored. (index={index}, shape={leaf.data.shape}, dtype={leaf.data.dtype})",
-                cause="no output depends on it. Callers must still pass it",
-            )
+    for index in program.unused_inputs():
+        data = graph.inputs[index].data
+        warn(
+            "Received an input tensor that was unused or used in a non-static way when traced so the "
+            f"tensor will be ignored. (index={index}, shape={data.shape}, dtype={data.dtype})",
+            cause="no output depends on it. Callers must still pass something in its place",
+        )

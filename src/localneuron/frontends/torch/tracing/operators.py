@@ -14,13 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.errors import DeviceError
 from localneuron.frontends.torch.dtypes import to_numpy
-from localneuron.frontends.torch.tracing import failures
+from localneuron.frontends.torch.tracing import failures, freezing
 from localneuron.frontends.torch.tracing.binding import Binding, bind
 from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.host import xla
+
+differences.NotBuilt(
+    "Loading a saved model from C++ (LibTorch); the C runtime library", "There is no native library to link."
+)
 
 
 class _State(threading.local):
@@ -42,15 +47,15 @@ def binding_of(handle: Tensor) -> Binding:
     try:
         return storage.binding
     except AttributeError:
-        # Freezing turns the handle into a constant, which is saved and loaded as plain bytes.
+        # Earlier versions saved a frozen module's handle as plain bytes, with no settings.
         [storage.binding] = bind([Artifact.of(to_numpy(handle).data)], Settings())
         return storage.binding
 
 
 def bindings_in(module: torch.nn.Module) -> list[Binding]:
     """Of every traced model in `module`, however deeply it is nested."""
-    scripted = (child for child in module.modules() if isinstance(child, torch.jit.ScriptModule))
-    held = [getattr(child, name, None) for child in scripted for name in ("neff", "neffs")]
+    scripted = (x for _, x in freezing.named_modules(module) if isinstance(x, torch.jit.ScriptModule))
+    held = [getattr(child, name, None) for child in scripted for name in freezing.HANDLES]
     handles = (x for each in held for x in (each if isinstance(each, list) else [each]))
     storages: Iterator[Any] = (x.untyped_storage() for x in handles if isinstance(x, Tensor))
     return list(dict.fromkeys(storage.binding for storage in storages if hasattr(storage, "binding")))
@@ -126,6 +131,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @cache
 def install() -> torch.library.Library:
+    freezing.install()
     library = torch.library.Library("neuron", "DEF")
     kernels: dict[str, Callable[..., Any]] = {
         "forward_v2(Tensor[] tensors, Tensor handle) -> Tensor[]": _forward,

@@ -55,7 +55,7 @@ def map_inputs(function: Callable[[Tensor], Tensor], value: Any, depth: int = 0)
             return type(value)(*items)
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, Mapping):
-        _check_keys(value, "example inputs", str)
+        _check_keys(value, "example inputs", str, int)
         return {key: map_inputs(function, item, depth + 1) for key, item in value.items()}
     allowed = "Tensors and (possibly nested) Lists, Dicts, and Tuples of Tensors"
     raise _untraceable(value, "example inputs", allowed, "Pass a tensor, or fix the value in a wrapper.")
@@ -121,13 +121,6 @@ def input_expressions(value: Any, name: str) -> Iterator[str]:
     if isinstance(value, Tensor):
         yield name
         return
-    items = list(value.values() if isinstance(value, dict) else value)
-    if not isinstance(value, tuple) and _common_annotation(items) == "Any":
-        raise DeviceError(
-            "Tracer cannot infer type of an example input",
-            cause="the items of one list or dict differ in structure",
-            fix="Use a tuple there.",
-        )
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         yield from input_expressions(item, f"{name}[{literal(key)}]")
 

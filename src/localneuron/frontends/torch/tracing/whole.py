@@ -15,7 +15,7 @@ from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.reporting import reporting
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.dtypes import to_numpy
-from localneuron.frontends.torch.tracing import script_module
+from localneuron.frontends.torch.tracing import script_module, tracer_rules
 from localneuron.frontends.torch.tracing.binding import Binding, bind
 from localneuron.frontends.torch.tracing.capture import Capture, capture, warn_of_unused
 from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
@@ -40,10 +40,12 @@ def trace_whole(
     cpu_backend: bool = False,
     options: Options | None = None,
     name: str = "",
+    is_checked: bool = False,
 ) -> torch.jit.ScriptModule:
     """If `func` is only a part of a model, it has a `name`, and `keys` are those of that model.
 
     `options` are what `compiler_args` say, if they are for another compiler than `neuronx-cc`.
+    `is_checked` says that the caller has applied the tracer's rules to the outputs.
     """
     words = flags.split(compiler_args)
     if cpu_backend and not flags.parse(words)[0].target:
@@ -54,7 +56,7 @@ def trace_whole(
         )
     separate = not inline_weights_to_neff
     captured, artifact = compiled(
-        func, inputs, input_output_aliases, words, compiler_workdir, separate, name, options
+        func, inputs, input_output_aliases, words, compiler_workdir, separate, name, options, is_checked
     )
     [binding] = bind([artifact], Settings())
     if not cpu_backend:
@@ -71,13 +73,18 @@ def compiled(
     separate_weights: bool = False,
     name: str = "",
     options: Options | None = None,
+    is_checked: bool = False,
 ) -> tuple[Capture, Artifact]:
     """A library gives its graph a `name`, and answers for the inputs that the graph does not use."""
     options = options or default_options(words)
     folder = workdir.create(compiler_workdir) if compiler_workdir is not None else None
+    tracer_rules.check_inputs(inputs)
     captured = capture(func, inputs, options, aliases, separate_weights)
     if not name:
         warn_of_unused(captured.program)
+    if not name and not is_checked:
+        tracer_rules.check_results(captured.returned, captured.outputs, func)
+        tracer_rules.warn_of_repeats(inputs)
     program = captured.program.with_graph(journal.runnable(captured.program.graph))
     with reporting(options, always_dots=False):
         if folder:
