@@ -1,6 +1,7 @@
 """Lets `torch.neuron` or `tensorflow.neuron` be a first Neuron import, with no file in their framework.
 
 A .pth file imports this when Python starts, so it imports next to nothing itself.
+That happens before pytest starts, which would warn of it without this word: PYTEST_DONT_REWRITE
 """
 
 import os

@@ -1,4 +1,7 @@
-"""AWS Neuron without the hardware. Importing this package loads no framework."""
+"""AWS Neuron without the hardware. Importing this package loads no framework.
+
+A program may import it before it starts pytest, which would then warn without this word: PYTEST_DONT_REWRITE
+"""
 
 import importlib
 import os

@@ -7,14 +7,19 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
 
-from localneuron.errors import is_internal
+from localneuron.errors import is_internal, is_library
 
 
 def would_catch(error: type[BaseException]) -> bool:
-    """True if an `except` clause or a `suppress` of the program's names `error`, and then goes on."""
+    """True if an `except` clause or a `suppress` of the program's names `error`, and then goes on.
+
+    A library that called the user's code, such as a server or a test runner, only reports its failure.
+    """
     frame: FrameType | None = sys._getframe(1)
+    has_left_own = False
     while frame is not None:
-        if not is_internal(file := frame.f_code.co_filename):
+        if not is_internal(file := frame.f_code.co_filename) and not (has_left_own and is_library(file)):
+            has_left_own |= not is_library(file) and not file.startswith("<")
             names = {kind.__name__ for kind in error.__mro__}
             first, line = frame.f_code.co_firstlineno, frame.f_lineno
             if any(first <= start <= line <= end and names & caught for start, end, caught in _guards(file)):

@@ -21,7 +21,7 @@ _IN_CODE = [
     re.compile(rf"""["']{_NAME}["']\s*(?::|\]\s*=)\s*[bfr]?{_QUOTED}"""),
     re.compile(rf"""(?:\.get|env|setdefault)\(\s*["']{_NAME}["']\s*,\s*(?:default=)?{_QUOTED}"""),
     re.compile(rf"""{_OPTION}(?:\s+|["']\s*,\s*(?:default=)?){_QUOTED}"""),
-    re.compile(rf"{_OPTION}(?:=|\s+(?!-)){_WORD}"),
+    re.compile(rf"{_OPTION}(?:=| +(?!-)){_WORD}"),
     re.compile(rf"""[?&"']{_NAME}={_WORD}"""),
 ]
 _IN_COMMANDS = [*_IN_CODE, re.compile(rf"{_NAME}={_WORD}")]
@@ -74,7 +74,8 @@ def _whole_secret(previous: str, word: str) -> str:
     if re.fullmatch(_OPTION, previous) and is_secret(previous) and not word.startswith("--"):
         return word
     name, _, value = word.partition("=")
-    return value if re.fullmatch(r"[\w.+-]+", name) and is_secret(name) else ""
+    is_script = re.fullmatch("-[a-z]*c", previous)  # As after `sh -c`, where a space ends the value.
+    return value if re.fullmatch(r"[\w.+-]+", name) and is_secret(name) and not is_script else ""
 
 
 def secrets_of(command: Sequence[str]) -> list[str]:

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 import pytest
 
+from localneuron import settings
+from localneuron.report.check import summary
+from localneuron.runtime import journal
+from localneuron.runtime.journal.book import Plan
 from support import command
 
 JOBS = Path(__file__).with_name("jobs.py")
@@ -40,6 +44,24 @@ def check(tmp_path_factory):
         output, mark, text = result.stdout.rpartition("localneuron check:")
         assert mark, result.stderr
         return Checked(result.returncode, mark + text, output, json.loads(files[1].read_text()), files[3])
+
+    return run
+
+
+@pytest.fixture
+def observed(tmp_path_factory):
+    """Report on a function that runs in this process."""
+
+    def run(job, drift_limit=None, limits=(), **keywords):
+        folder = run.folder = tmp_path_factory.mktemp("journal")
+        Plan(["trn1.32xlarge"], drift_limit, carries_on=True).write(folder)
+        try:
+            with settings.temporarily(settings.JOURNAL.name, str(folder)):
+                journal.follow_setting()
+                job()
+        finally:
+            journal.follow_setting()
+        return summary.summarise(folder, ["job"], 0, dict(limits), {"trn1.32xlarge": 3.6}, **keywords)
 
     return run
 

@@ -7,29 +7,10 @@ import pytest
 import torch
 
 import torch_neuronx
-from localneuron import events, settings
+from localneuron import events
 from localneuron.errors import Source
-from localneuron.report.check import summary, text
-from localneuron.runtime import journal
-from localneuron.runtime.journal.book import Plan
+from localneuron.report.check import text
 from support import command
-
-
-@pytest.fixture
-def observed(tmp_path):
-    """Report on a function that runs in this process."""
-
-    def run(job, drift_limit=None):
-        Plan(["trn1.32xlarge"], drift_limit, carries_on=True).write(tmp_path)
-        try:
-            with settings.temporarily(settings.JOURNAL.name, str(tmp_path)):
-                journal.follow_setting()
-                job()
-        finally:
-            journal.follow_setting()
-        return summary.summarise(tmp_path, ["job"], 0, {}, {})
-
-    return run
 
 
 def test_a_crash_keeps_what_was_seen(check):
@@ -72,6 +53,10 @@ def test_a_command_that_uses_no_device_is_not_called_a_pass(code, status, word):
         ("--instance inf2.xlarg", "Did you mean inf2.xlarge?"),
         ("--max-hbm lots", "12GiB"),
         ("--max-drift nan", "0.02"),
+        ("--max-drift 2", "2 is ambiguous: write 2% or 0.02, or else 200%"),
+        ("--max-latency 20", "20 is ambiguous: write 20ms or 20s"),
+        ("--fail-on recompiles", "Choose from error, warning, note, unsupported"),
+        ("--baseline missing.json", "Cannot read the baseline missing.json"),
         ("--dry --max-drift 0.1", "needs values"),
         ("--json missing/report.json", "Cannot write missing/report.json"),
     ],
@@ -82,12 +67,15 @@ def test_a_bad_option_stops_before_the_run(tmp_path, options, cause):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_million_events_give_a_short_report(observed, tmp_path):
+def test_a_million_events_give_a_short_report(observed):
     fallbacks = [events.Fallback("aten::nonzero", Source("job.py", line)) for line in range(1000)]
     report = observed(lambda: [events.observe(event) for _ in range(1000) for event in fallbacks])
     assert (report["totals"]["fallbacks"], report["totals"]["findings"]) == (10**6, 1000)
     assert len(text.render(report).splitlines()) < 60 and "992 more" in text.render(report)
-    assert len(json.dumps(report)) < 10**5 and sum(file.stat().st_size for file in tmp_path.iterdir()) < 2**20
+    assert (
+        len(json.dumps(report)) < 10**5
+        and sum(file.stat().st_size for file in observed.folder.iterdir()) < 2**20
+    )
 
 
 def test_a_nan_of_the_models_own_is_not_blamed_on_a_cast(observed):

@@ -1,5 +1,6 @@
-"""The pytest plugin, under xdist."""
+"""The pytest plugin."""
 
+import json
 import re
 
 from support import command
@@ -50,3 +51,51 @@ def test_each_worker_has_an_instance_and_each_test_its_budgets(tmp_path):
     assert failed == {"test_over_the_default", "test_over_in_drift", "test_misspelt"}, result.stdout
     assert "2 passed" in result.stdout and (tmp_path / "gw1").read_text() == "trn1.2xlarge"
     assert "max-graphs: 3 is over the budget of 2" in result.stdout and "dimension 1" in result.stdout
+
+
+SHARED = """
+import pytest, torch, torch_neuronx
+
+@pytest.fixture(scope="module")
+def model():
+    return torch_neuronx.trace(torch.nn.Linear(64, 64).eval(), torch.randn(4, 64))
+
+@pytest.fixture(scope="module")
+def others():
+    return [torch_neuronx.trace(torch.nn.Linear(1024, 1024).eval(), torch.randn(1, 1024))]
+
+@pytest.mark.parametrize("n", range(3))
+@pytest.mark.localneuron(max_drift=1e-6)
+def test_drift(model, n):
+    model(torch.randn(4, 64))
+
+@pytest.mark.localneuron(max_hbm="97MiB")  # The runtime takes 96, and the other model 2.
+def test_memory(others):
+    torch_neuronx.trace(torch.nn.Linear(4, 4).eval(), torch.randn(1, 4))
+
+@pytest.mark.localneuron(max_drift=0.01)
+def test_nothing_to_measure():
+    pass
+
+def test_without_the_device():
+    pass
+
+def test_old_finding():
+    torch_neuronx.trace(lambda x: x + x.sum().item(), torch.ones(3))
+
+def test_new_finding():
+    torch_neuronx.trace(lambda x: x * x.sum().item(), torch.ones(3))
+"""
+
+
+def test_a_test_is_measured_whatever_ran_before_it(tmp_path):
+    (tmp_path / "test_suite.py").write_text(SHARED)
+    known = {"kind": "warning", "code": "torch_neuronx.trace(lambda x: x + x.sum().item(), torch.ones(3))"}
+    (tmp_path / "old.json").write_text(json.dumps({"format": 1, "accepted": [known]}))
+    options = "max-latency=1s fail-on=warning baseline=old.json sarif=found.sarif github".split()
+    result = command("pytest", "-rf", *(f"--localneuron-{option}" for option in options), cwd=tmp_path)
+    failed = re.findall(r"FAILED test_suite.py::test_(\w+)", result.stdout)
+    assert failed == [*["drift"] * 3, "nothing_to_measure", "new_finding"], result.stdout
+    assert "max-drift: the budget of 1.00% had nothing to measure" in result.stdout
+    assert "::error file=test_suite.py,line=32," in result.stdout and "line=29," not in result.stdout
+    assert '"startLine": 32' in (tmp_path / "found.sarif").read_text()

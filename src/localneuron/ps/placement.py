@@ -3,8 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from localneuron import differences
 from localneuron.ps.job import Job, invalid
 from localneuron.settings import byteps
+
+differences.Matched(
+    "Keys, partitions, the four hashes, mixed mode's share and the timeline's layout are those of BytePS "
+    "0.2.5.",
+    "real library",
+)
 
 MOST_PARTS = 65536
 _WORD = 2**64

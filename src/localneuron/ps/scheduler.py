@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from localneuron import differences
 from localneuron.ps import tensors
 from localneuron.ps.job import Job, invalid
 from localneuron.ps.logs import listed, log
@@ -11,6 +12,11 @@ from localneuron.ps.net.membership import Hub, Member
 from localneuron.ps.net.wire import MalformedError
 from localneuron.ps.placement import MOST_PARTS
 from localneuron.settings import byteps
+
+differences.Harmless(
+    "Unlike in BytePS, the scheduler matches tensors by name, and sums are made in rank order.",
+    "real library",
+)
 
 
 class Scheduler:

@@ -2,7 +2,13 @@
 
 from typing import NoReturn
 
+from localneuron import differences
 from localneuron.errors import NotBuiltError
+
+differences.NotBuilt(
+    "`byteps.tensorflow`, `byteps.keras`, `byteps.mxnet`",
+    "The import raises `NotImplementedError`.",
+)
 
 
 class _UnbuiltBindingError(NotBuiltError, ImportError):

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from localneuron.hardware.instances import InstanceType
+from localneuron.masking import mask_command
 from localneuron.runtime import instance, state
 from localneuron.runtime.log import printable
 
@@ -39,10 +40,11 @@ class Holder(NamedTuple):
 
 def describe(pid: int) -> Holder:
     try:
-        words = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0").replace(b"\0", b" ")
+        words = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0")
     except OSError:
         words = b""
-    return Holder(pid, printable(words.decode(errors="backslashreplace")) or "unknown")
+    command = mask_command(words.decode(errors="backslashreplace").split("\0"))
+    return Holder(pid, printable(" ".join(command)) or "unknown")
 
 
 class CoreTable:

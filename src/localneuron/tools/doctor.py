@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import NamedTuple
 
-from localneuron import settings, versions
+from localneuron import masking, settings, versions
 from localneuron.compiler.cache import options
 from localneuron.errors import LocalNeuronError
 from localneuron.frontends.torch.clashes import real_sdk
@@ -20,7 +20,6 @@ from localneuron.runtime.host import cpu, executables
 from localneuron.runtime.log import printable
 
 _OPTIONAL = ("transformers", "tensorflow-cpu", "lightning", "boto3")
-_SECRET = re.compile("KEY|SECRET|TOKEN$|PASSWORD")
 
 
 class Line(NamedTuple):
@@ -83,7 +82,7 @@ def _variables() -> Iterator[Line]:
         setting = next(
             (each for pattern, each in declared.items() if fnmatch.fnmatchcase(name, pattern)), None
         )
-        shown = f"{name}={'...' if _SECRET.search(name) else value}"
+        shown = f"{name}={masking.MASK if masking.is_secret(name) else value}"
         if setting is not None:
             try:
                 setting.get()
@@ -123,6 +122,7 @@ def run(args: argparse.Namespace) -> int:
         except LocalNeuronError as error:
             lines += [Line(text, not number) for number, text in enumerate(str(error).splitlines())]
         problems += sum(line.is_problem for line in lines)
+        lines = [line._replace(text=masking.mask_text(line.text)) for line in lines]
         print(
             title, *(f"  {'PROBLEM: ' * line.is_problem}{printable(line.text)}" for line in lines), sep="\n"
         )

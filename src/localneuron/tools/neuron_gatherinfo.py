@@ -12,10 +12,20 @@ from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.errors import HostError, InputError
 from localneuron.files import atomic_write, make_folder, read_text
+from localneuron.masking import is_secret, mask_text
 from localneuron.tools.command import run_command
+
+differences.Matched(
+    "`neuron-gatherinfo.py --modeldata` takes every file, and `--filter` is a list of patterns.",
+    "inferred",
+)
+differences.Harmless(
+    "Secrets are masked in the commands that `neuron-ls` shows, and in the logs of `neuron-gatherinfo.py`.",
+    "inferred",
+)
 
 _NAME = "neuron-gatherinfo"
 _COMMANDS = {
@@ -29,7 +39,6 @@ _COMMANDS = {
 _LOGS = ("*.log", "log-neuron-cc*.txt", "all_metrics.csv", "command.txt")
 _SYSLOGS = ("/var/log/syslog", "/var/log/messages")
 _STAMP = re.compile(r"\d{4}-\S+|\w{3} [ \d]\d [\d:]{8}")
-_PRIVATE = re.compile("SECRET|TOKEN|KEY|PASSWORD")
 _PATIENCE_SECONDS = 60
 
 
@@ -77,13 +86,26 @@ def _syslog(patterns: Sequence[re.Pattern[str]], keeps_times: bool) -> Iterator[
                     yield stamp[0]
 
 
+def _masked(data: bytes) -> bytes:
+    return mask_text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def _copy_masked(source: Path, target: Path) -> None:
+    with open(source, "rb") as log, open(target, "wb") as copy:
+        while lines := log.readlines(2**20):
+            copy.write(_masked(b"".join(lines)))
+
+
 def _copy(source: Path, target: Path, wanted: Sequence[str], avoided: Path) -> None:
     """Links are not followed, so nothing from outside the folder gets in."""
     for path in source.rglob("*") if source.is_dir() else [source.resolve()]:
         is_plain = path.is_file() and not path.is_symlink() and not path.resolve().is_relative_to(avoided)
         if is_plain and any(map(path.match, wanted)):
             name = path.relative_to(source) if source.is_dir() else Path(source.name)
-            shutil.copyfile(path, make_folder((target / name).parent) / name.name)
+            is_log = target.name == "stdout" or any(map(path.match, _LOGS))
+            (_copy_masked if is_log else shutil.copyfile)(
+                path, make_folder((target / name).parent) / name.name
+            )
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -102,7 +124,7 @@ def _run(args: argparse.Namespace) -> int:
         cause = "it may hold model data from an earlier run, which would go into the archive"
         raise InputError(f"{folder} exists", cause=cause, fix="Move it away, or choose another --out.")
     make_folder(folder)
-    names = {setting.name for setting in settings.declared() if not _PRIVATE.search(setting.name)}
+    names = {setting.name for setting in settings.declared() if not is_secret(setting.name)}
     facts = {
         "python": [sys.version, *sorted(f"{d.name}=={d.version}" for d in metadata.distributions())],
         "environment": [f"{name}={os.environ[name]}" for name in sorted(names) if name in os.environ],
@@ -112,10 +134,10 @@ def _run(args: argparse.Namespace) -> int:
         for name, command in _COMMANDS.items():
             if args.verbose:
                 print(f"Running cmd: {command} and capturing output in file: {folder}/report-{name}.txt")
-            (folder / f"report-{name}.txt").write_bytes(_output_of(command))
+            (folder / f"report-{name}.txt").write_bytes(_masked(_output_of(command)))
         for name, lines in facts.items():
             with open(folder / f"report-{name}.txt", "w", errors="backslashreplace") as report:
-                report.writelines(f"{line}\n" for line in lines)
+                report.writelines(f"{mask_text(line)}\n" for line in lines)
         for name, (path, kinds) in sources.items():
             if path is not None:
                 _copy(path, folder / name, kinds, avoided=folder)

@@ -4,8 +4,14 @@ import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from localneuron import differences
 from localneuron.errors import HostError
 from localneuron.network import LOOPBACK
+
+differences.Harmless(
+    "The exporter and the profile's server listen on loopback unless given `--address`.",
+    "manual",
+)
 
 
 def _port(text: str) -> int:

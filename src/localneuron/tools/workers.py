@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.errors import DeviceError
 from localneuron.runtime import cores, instance
 from localneuron.runtime.collectives import rules
 from localneuron.runtime.cores import Core
 from localneuron.settings.declare import temporarily
+
+differences.Harmless(
+    "`nccom-test` and `capture` compute every node's ranks here, and contact no host.",
+    "manual",
+)
 
 
 def take_cores(count: int, world_size: int, option: str, have_collectives: bool = True) -> Sequence[Core]:

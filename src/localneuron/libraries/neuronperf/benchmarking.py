@@ -10,10 +10,23 @@ from typing import Any
 
 import psutil
 
-from localneuron.errors import InputError, NotBuiltError, warn
+from localneuron import differences
+from localneuron.errors import InputError
 from localneuron.libraries.neuronperf import copies, metrics, model_index, reporting
 from localneuron.libraries.neuronperf.runner import Hook, Job
 from localneuron.runtime import cores
+
+_GPU = differences.NotBuilt(
+    "NeuronPerf on a GPU",
+)
+differences.Harmless(
+    "NeuronPerf runs at most as many copies as the host has CPUs, or two, and predicts all.",
+    "inferred",
+)
+_HELD_CORES = differences.PossibleRefusal(
+    "NeuronPerf's processes cannot take cores that their caller holds. Here the copies then run as threads.",
+    "inferred",
+)
 
 Counts = int | Sequence[int] | None
 
@@ -59,7 +72,7 @@ def _variants(
             inputs, batch_sizes, list(dict.fromkeys(c["batch_size"] for c in index["model_configs"]))
         )
         asked = {"batch_size": list(by_size), "pipeline_size": pipeline_sizes, "performance_level": levels}
-        index = model_index.filter(index, **{key: value for key, value in asked.items() if value is not None})
+        index = model_index.filter(index, **asked)
         if not index["model_configs"]:
             raise InputError(f"No model in {filename} matches", cause=f"the call asks for {asked}")
     else:
@@ -152,7 +165,7 @@ def benchmark(
     duration = duration if max_duration is None else max_duration
     in_processes = multiinterpreter or (multiprocess if multiprocessing is None else multiprocessing)
     if (device_type := device_type.lower()) in ("cuda", "gpu"):
-        raise NotBuiltError("NeuronPerf on a GPU is not built", cause="it runs on neuron and on cpu")
+        raise _GPU.error("NeuronPerf on a GPU is not built", cause="it runs on neuron and on cpu")
     if device_type not in ("neuron", "cpu"):
         raise InputError("Invalid device_type", cause=f"{device_type!r} is neither neuron nor cpu")
     if not (duration >= 0 and stats_interval > 0 and (max_infers or 0) >= 0):
@@ -160,7 +173,7 @@ def benchmark(
     if 0 < duration < DURATION and not max_infers:
         log.warning("Results may be unreliable with a duration under %d s.", DURATION)
     if in_processes and device_type == "neuron" and cores.acquired():
-        warn(
+        _HELD_CORES.warn(
             "This process holds NeuronCores, so the copies run in it as threads",
             cause="on the device, NeuronPerf's processes could not take the cores that their parent has",
             fix="Trace and load in another script, or pass multiprocess=False.",

@@ -101,7 +101,8 @@ def append(*model_indexes: str | Index) -> Index:
 
 
 def filter(index: str | Index, **criteria: Any) -> Index:
-    """A criterion is a value, or a list of those that pass."""
+    """A criterion is a value, or a list of those that pass. None lets every model pass."""
+    criteria = {key: value for key, value in criteria.items() if value is not None}
 
     def passes(config: Index) -> bool:
         wanted = ((key, v if isinstance(v, list | tuple) else [v]) for key, v in criteria.items())

@@ -12,12 +12,17 @@ from typing import Any
 
 import zmq
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.ps.job import JobError
 from localneuron.ps.logs import listed, log, requested
 from localneuron.ps.net import addresses, messages, security, wire
 from localneuron.ps.net.loop import Loop, flush_on_close
 from localneuron.settings import byteps
+
+differences.Harmless(
+    "Unlike in BytePS, a fault ends every role non-zero, and heartbeats are on by default.",
+    "real library",
+)
 
 Handlers = Mapping[str, Callable[..., None]]
 

@@ -2,6 +2,7 @@
 
 import zmq
 
+from localneuron import differences
 from localneuron.ps import logs, tensors
 from localneuron.ps.job import Job, invalid
 from localneuron.ps.logs import log, requested
@@ -12,6 +13,11 @@ from localneuron.ps.net.wire import Kind, MalformedError, Packet
 from localneuron.ps.server.rounds import Answers, DisputeError, Rounds
 from localneuron.ps.threads import Threads
 from localneuron.settings import byteps
+
+differences.Matched(
+    "A server's scheduling follows the tensors' priority.",
+    "manual",
+)
 
 _SMALL_BYTES = 65536  # Adding this much takes less time than handing it to a thread.
 

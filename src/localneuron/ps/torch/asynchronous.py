@@ -6,9 +6,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.ps.net.wire import Kind
 from localneuron.ps.torch.pending import Pending, check
 from localneuron.ps.worker import basics
+
+differences.Harmless(
+    "An asynchronous total starts from rank 0's weights.",
+    "real library",
+)
 
 
 @contextmanager

@@ -7,9 +7,16 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.ps.net.wire import Kind
 from localneuron.ps.torch.pending import Pending, check
 from localneuron.ps.worker import basics
+
+_FIRST_STEP = differences.DeviceFault(
+    "BytePS's `broadcast_optimizer_state` fills an empty state by a step with zero gradients, which "
+    "decays the weights and counts as Adam's first. Here no step is taken.",
+    "real library",
+)
 
 
 def broadcast_parameters(params: Any, root_rank: int, prefix: str = "Parameter.") -> None:
@@ -65,6 +72,12 @@ def broadcast_optimizer_state(
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("cannot broadcast torch.optim.LBFGS state")
     groups, name = optimizer.param_groups, f"{prefix}optimizer"
+    if not optimizer.state and any(group.get("weight_decay") or "betas" in group for group in groups):
+        _FIRST_STEP.report(
+            "BytePS itself would take an optimizer step here",
+            cause="it fills an empty state by a step with zero gradients, so its results differ slightly",
+            fix="Broadcast the state only after loading a checkpoint: a new optimizer has none.",
+        )
     layout = [[_outline(optimizer.state.get(p, {})) for p in group["params"]] for group in groups]
     options = [_outline({key: group[key] for key in group if key != "params"}) for group in groups]
     root_layout, root_options = broadcast_object((layout, options), root_rank, name)

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.ps.compressors import Compressor
+
+_PARAMS = differences.PossibleRefusal(
+    "`compression_params` and its lossy compressors are in a branch of BytePS's PyTorch binding, and not "
+    "in release 0.2.5.",
+    "real library",
+)
 
 
 class NoneCompressor:
@@ -88,6 +95,12 @@ def from_params(params: Mapping[str, Any], compression: Any) -> tuple[Any, bool]
         compression = FP16Compressor
     if options:
         compression = Lossy(Compressor(options.pop("compressor", ""), **options), compression)
+    if params:
+        _PARAMS.warn(
+            "BytePS 0.2.5 has no compression_params for PyTorch",
+            cause="its DistributedOptimizer takes only `compression`",
+            fix="Pass compression=Compression.fp16 there.",
+        )
     return compression, momentum is not None
 
 

@@ -8,9 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.ps.torch.broadcast import broadcast_parameters, broadcast_tensors
 from localneuron.ps.torch.compression import Compression
 from localneuron.ps.torch.gradients import Gradients, declare_in_order, has_peers, unique_name
+
+differences.Harmless(
+    "`DistributedDataParallel` leaves the module where it is, whatever `device_ids` names.",
+    "real library",
+)
 
 
 class DistributedDataParallel(torch.nn.Module):

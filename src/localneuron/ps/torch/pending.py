@@ -5,23 +5,40 @@ are held until one is waited for; then one graph computes them all.
 """
 
 import threading
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.ps.arithmetic import BFLOAT16
 from localneuron.ps.net import wire
 from localneuron.ps.net.wire import Kind
 from localneuron.ps.worker import basics
 from localneuron.ps.worker.transfer import Transfer
 
+_EXTRA_TYPE = differences.PossibleRefusal(
+    "BytePS 0.2.5 sends no bfloat16 or bool tensor, and has no `xla` device. Here these, and empty "
+    "tensors, can be sent.",
+    "real library",
+)
+
 _NUMPY_TYPES = {getattr(torch, dtype.name): dtype for dtype in wire.DTYPES}
 _ONLY_BROADCAST = (torch.int8, torch.int16, torch.complex64, torch.complex128)
 
 _held: list["Pending"] = []
 _held_lock = threading.RLock()
+
+
+@cache
+def _warn_of_type(dtype: torch.dtype) -> None:
+    _EXTRA_TYPE.warn(
+        f"Tensor type {dtype} is not supported by BytePS itself",
+        cause="release 0.2.5 raises a ValueError for it",
+        fix="Send it as float32, or as uint8.",
+    )
 
 
 def check(tensor: Tensor, kind: Kind) -> None:
@@ -33,6 +50,8 @@ def check(tensor: Tensor, kind: Kind) -> None:
         raise ValueError(f"Tensor layout {tensor.layout} is not supported: BytePS sends dense tensors only.")
     if not (tensor.is_cpu or tensor.device.type == "xla"):
         raise ValueError(f"Tensors on {tensor.device} are not supported: use the CPU or an xla device.")
+    if tensor.dtype is torch.bfloat16 or tensor.dtype is torch.bool:
+        _warn_of_type(tensor.dtype)
 
 
 class Pending:

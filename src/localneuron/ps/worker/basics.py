@@ -7,11 +7,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.ps.job import JobError, Place, required
 from localneuron.ps.worker.engine import Engine
 from localneuron.ps.worker.observer import NO_SPEED
 from localneuron.settings import byteps
+
+differences.Harmless(
+    "`init(lazy=True)` joins in the background, and not at the first transfer.",
+    "real library",
+)
+differences.Matched(
+    "`version` of `push_pull` and `context` of `bps.resume` have no effect, as in BytePS.",
+    "real library",
+)
 
 _LONGEST_NAME = 4096
 

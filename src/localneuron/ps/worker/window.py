@@ -3,6 +3,13 @@
 import heapq
 from typing import Generic, TypeVar
 
+from localneuron import differences
+
+differences.Harmless(
+    "Credit returns with the pull, and a part that other workers wait for needs none.",
+    "real library",
+)
+
 T = TypeVar("T")
 
 

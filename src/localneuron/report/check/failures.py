@@ -9,6 +9,8 @@ from localneuron.report.check.run import Run, place_of
 from localneuron.runtime.journal.book import Entry
 from localneuron.runtime.journal.failures import CAUGHT, FATAL, INTERNAL
 
+CAUGHT_MARK = " (caught)"  # It ends the title of a refusal that ended nothing.
+
 
 def _shortages(run: Run) -> list[Entry]:
     return [entry for entry in run.errors() if entry["topic"] == "memory"]
@@ -48,7 +50,7 @@ def _finding(entry: Entry, stop_time: float) -> Finding | None:
             return None
         kind = "crash"
     elif not is_fatal:
-        title += " (caught)"
+        title += CAUGHT_MARK
     elif entry["time"] > stop_time:  # As when the other ranks lose the one that stopped.
         title += " (after localneuron had stopped)"
     else:

@@ -18,8 +18,8 @@ class _Fix(NamedTuple):
 
 
 _STATIC_CACHE = (
-    'Pass cache_implementation="static", and prompts padded to one length. generate still changes its '
-    "shapes with each token, so to serve the model use NxD Inference, which compiles a few fixed shapes."
+    'Pass cache_implementation="static", prompts padded to one length, and a logits processor that calls '
+    "xm.mark_step(). Some shapes still grow with each token, so serve the model with NxD Inference."
 )
 _PADDING = (
     'Pad in the collator, with padding="max_length" or pad_to_multiple_of. Set dataloader_drop_last=True in '

@@ -85,7 +85,8 @@ def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] 
     """A language model's figures. If it was only compiled, they are those of its slowest buckets."""
     if request.prefill is not None:
         ttft, tokens, batch = _seconds(run, request.prefill, machine)[0], request.tokens, request.batch
-        tpot = (_seconds(run, request.launches, machine)[0] - ttft) / (tokens - 1) if tokens > 1 else None
+        is_decoded = tokens > 1 and request.launches != request.prefill
+        tpot = (_seconds(run, request.launches, machine)[0] - ttft) / (tokens - 1) if is_decoded else None
     else:
         prefill, decode = (
             [
@@ -101,7 +102,7 @@ def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] 
     return {
         "ttft_ms": ttft * 1e3,
         "tpot_ms": tpot and tpot * 1e3,
-        "tokens_per_second": (batch or 1) / tpot if tpot else None,
+        "tokens_per_second": (batch or 1) / tpot if tpot else (batch or 1) * tokens / ttft,
         "tokens": tokens or None,
     }
 

@@ -29,16 +29,16 @@ class Run:
         return (entry for process in self.processes for entry in process if entry["kind"] == kind)
 
     def errors(self) -> list[Entry]:
-        """Each error of ours, with what became of it. A pool's is caught if the pool's owner caught it."""
+        """Each error of ours, with what became of it. One that was sent to another process ends there."""
         happened = [entry for entry in self.entries("error") if entry["count"] > 0]
         originals = [entry for entry in happened if not entry["is_copy"]]
         copies = {(entry["note"], entry["fate"]) for entry in happened if entry["is_copy"]}
 
         def final(entry: Entry) -> str:
-            if entry["fate"] != TASK:
+            if entry["fate"] in (FATAL, CAUGHT):
                 return entry["fate"]
-            is_caught = (entry["note"], CAUGHT) in copies and (entry["note"], FATAL) not in copies
-            return CAUGHT if is_caught else FATAL
+            elsewhere = (fate for fate in (FATAL, CAUGHT) if (entry["note"], fate) in copies)
+            return next(elsewhere, FATAL if entry["fate"] == TASK else entry["fate"])
 
         return [entry | {"fate": final(entry)} for entry in originals]
 

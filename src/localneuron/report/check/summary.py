@@ -118,7 +118,7 @@ def summarise(
         "is_dry": is_dry,
         "outcome": verdict.outcome_of(decided),
         "verdict": decided,
-        "unchecked": list(verdict.unchecked(run, ending, plan.drift_limit is not None)),
+        "unchecked": list(verdict.unchecked(run, ending, plan)),
         "command_status": status,
         "exit_status": exit_status,
         "fail_on": list(fail_on),

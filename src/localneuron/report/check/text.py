@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from localneuron.report.check import budgets, verdict
+from localneuron.report.check.failures import CAUGHT_MARK
 from localneuron.report.check.summary import Report
 from localneuron.report.units import columns, counted, in_bytes, percent, rounded, with_range
 from localneuron.runtime.log import printable
@@ -38,6 +39,9 @@ def headline(report: Report) -> tuple[str, str]:
         warnings=counted(sum(finding["severity"] == "warning" for finding in report["findings"]), "warning"),
         status=report["command_status"],
     )
+    caught = sum(finding["title"].endswith(CAUGHT_MARK) for finding in report["findings"])
+    if caught and report["verdict"] == "warnings":
+        sentence += f" It raises {counted(caught, 'refusal')} that the program catches."
     return "NOTHING TO CHECK" if report["verdict"] == "idle" else verdict.outcome_of(
         report["verdict"]
     ), sentence
@@ -112,7 +116,7 @@ def generation_table(report: Report) -> list[list[str]]:
         for row in report["instances"]
         if (found := (row["speed"] or {}).get("generation"))
     ]
-    return [["instance", "TTFT ms", "TPOT ms", "decode tokens/s of one copy"], *rows] if rows else []
+    return [["instance", "TTFT ms", "TPOT ms", "tokens/s of one copy"], *rows] if rows else []
 
 
 def caveats(report: Report) -> list[str]:

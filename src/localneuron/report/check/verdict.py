@@ -9,6 +9,7 @@ from localneuron.report.check import failures
 from localneuron.report.check.finding import ERROR, REFUSALS, SEVERITIES, WARNING, Finding
 from localneuron.report.check.run import Run
 from localneuron.report.units import counted
+from localneuron.runtime.journal.book import Plan
 
 PASS, FAIL, UNKNOWN = "PASS", "FAIL", "UNKNOWN"
 _STATUSES = {PASS: 0, FAIL: 1, UNKNOWN: 3}
@@ -72,19 +73,21 @@ def _processes(count: int) -> str:
     return "1 process" if count == 1 else f"{count:,} processes"
 
 
-def unchecked(run: Run, ending: Ending, measures: bool) -> Iterator[str]:
+def unchecked(run: Run, ending: Ending, plan: Plan) -> Iterator[str]:
     executed = {name for name, graph in run.graphs.items() if graph["count"]}
     measured = {entry["graph"] for entry in run.entries("drift")}
     if not run.graphs:
         yield "graphs, since nothing ran on the device"
     elif ending.is_dry:
         yield "values and numerics, since this was a dry run"
-    elif not measures:
+    elif plan.drift_limit is None:
         yield "numerics, which were turned off"
     elif left := len(executed - measured):
         yield f"the numerics of {left:,} of {counted(len(run.graphs), 'graph')}"
     if idle := len(run.graphs) - len(executed):
         yield f"running {counted(idle, 'graph')} that the program only compiled"
+    if run.graphs and (others := plan.instances[1:]):
+        yield f"{', '.join(others)}, beyond memory and speed"
     if any(entry["is_thread"] for entry in run.entries("crash")):
         yield "the rest of a thread that crashed"
     if ending.unwatched:

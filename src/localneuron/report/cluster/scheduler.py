@@ -3,11 +3,21 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from localneuron import differences
 from localneuron.hardware.chips import GiB
 from localneuron.hardware.instances import InstanceType, Topology
 from localneuron.report.cluster.manifest import CORES, DEVICES, EFA, Container, Pod
 from localneuron.runtime.collectives.calls import spans
 from localneuron.settings.declare import consecutive, whole
+
+differences.Matched(
+    "On Trn1 a container gets 1, 4, 8 or 16 devices, and elsewhere any contiguous ones.",
+    "manual",
+)
+differences.Matched(
+    "A container's sets of devices are aligned, more cores than a device's follow them, and so does Trn2.",
+    "inferred",
+)
 
 _DEVICES_IN_TORUS = (1, 4, 8, 16)
 _EFA_INTERFACES = {800: 8, 1600: 16, 3200: 16}  # By the network's Gbps.

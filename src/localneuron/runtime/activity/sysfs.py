@@ -9,12 +9,22 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from localneuron import differences
 from localneuron.runtime import core_table, instance, ledger, state
 from localneuron.runtime.activity import counters
 from localneuron.runtime.activity.keeper import TREE
 from localneuron.runtime.core_table import CoreTable
 from localneuron.runtime.ledger import FIXED_CODE_BYTES, Category
 from localneuron.runtime.status import Status
+
+differences.NotBuilt(
+    "sysfs: power, host memory, `reset` and `poll()`",
+    "The files exist, and never change.",
+)
+differences.Harmless(
+    "sysfs is in the state folder once `localneuron sysfs` has run, and lags a little.",
+    "manual",
+)
 
 Files = Iterator[tuple[str, int | str]]
 

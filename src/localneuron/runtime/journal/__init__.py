@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from localneuron import differences, errors, events, settings
+from localneuron import differences, errors, events, handlers, settings
 
 if TYPE_CHECKING:
     from localneuron.compiler.operators import Refusal
@@ -48,7 +48,7 @@ def follow_setting() -> None:
         endings.watch(_hear)
     events.observer = errors.witness = _hear if _recorder else None
     errors.on_release = _recorder.released if _recorder else None
-    differences.is_checking = carries_on
+    differences.is_checking = _is_checking
 
 
 @contextmanager
@@ -61,9 +61,13 @@ def suspended() -> Iterator[None]:
         _thread.is_suspended = outer
 
 
-def carries_on() -> bool:
-    """Whether a refused operator is to be noted and stood in for, where it would raise."""
+def _is_checking() -> bool:
     return _recorder is not None and _recorder.plan.carries_on and not _thread.is_suspended
+
+
+def carries_on() -> bool:
+    """Whether a refused operator is to be noted and stood in for. A program that would catch it gets it."""
+    return _is_checking() and not handlers.would_catch(errors.DeviceError)
 
 
 def runnable(graph: "Graph") -> "Graph":

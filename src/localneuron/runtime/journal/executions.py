@@ -76,6 +76,6 @@ class Executions:
             about = graphs.known[artifact] = Known(reused or _name_of_loaded(), user_source(), bool(reused))
         name = self._count(event, about, executions=1)
         self._studies.launched(event)
-        self._requests.launched(name, about.is_lazy)
+        self._requests.launched(name, about.is_lazy, artifact.compiled.schedule.flops > 0)
         if about.is_lazy:
             self._steps.launched(name)

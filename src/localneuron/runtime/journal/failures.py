@@ -7,6 +7,7 @@ known, the handlers on the stack give a forecast, which is what a process that i
 import inspect
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import time
@@ -22,7 +23,7 @@ from localneuron.runtime.journal.book import LONGEST_TEXT, Book, Entry
 from localneuron.runtime.journal.endings import Crash, Exit, passed_through
 
 FATAL = "fatal"  # It ended a process or a thread.
-TASK = "task"  # It ended a task of a pool, whose owner may yet catch it.
+TASK = "task"  # It ended a request, or a task of a pool, whose owner may yet catch it.
 CAUGHT = "caught"  # The program, or a library of its, went on.
 INTERNAL = "internal"  # localneuron went on, and the program never saw it.
 FATES = FATAL, TASK, CAUGHT, INTERNAL
@@ -31,8 +32,17 @@ _MARK = "[localneuron]"
 _MEMORY_FAILURES = ("XCG815", "Failed to alloc")
 _OURS, _STANDARD = os.path.dirname(errors.__file__), sysconfig.get_path("stdlib")
 _END_WORKERS = f"{_STANDARD}/threading.py", f"{_STANDARD}/multiprocessing/process.py"
-_END_COMMANDS = f"{_OURS}/tools/command.py"
+# These catch an error only to say that a command, or one of its workers, has failed.
+_REPORTERS = (
+    "tools/command.py tools/nccom_test/ tools/neuron_parallel_compile/ libraries/neuronperf/copies.py"
+)
+_END_COMMANDS = tuple(f"{_OURS}/{path}" for path in _REPORTERS.split())
 _END_TASKS = f"{_STANDARD}/multiprocessing/pool.py", f"{_STANDARD}/concurrent/", f"{_STANDARD}/asyncio/"
+# These catch whatever the program's handler of a request or a job lets go, as a thread's end does.
+_SERVERS = re.compile(
+    r"-packages/(aiohttp|celery|django|fastapi|flask|gradio|grpc|gunicorn|joblib|ray|starlette|tornado"
+    r"|uvicorn|waitress|werkzeug)/|/wsgiref/handlers\.py|/socketserver\.py"
+)
 _DROPS_TRACEBACKS = f"{_STANDARD}/concurrent/futures/process.py"
 _KILLED = 128  # A status from here on stands for a signal.
 
@@ -74,9 +84,9 @@ def _fate(trace: TracebackType | None, if_untraced: str) -> str:
         return if_untraced
     frame = trace.tb_frame
     file = frame.f_code.co_filename
-    if file in _END_WORKERS or file == _END_COMMANDS:
+    if file in _END_WORKERS or file.startswith(_END_COMMANDS):
         return FATAL
-    if file.startswith(_END_TASKS):
+    if file.startswith(_END_TASKS) or _SERVERS.search(file):
         return TASK
     if passed_through(trace):
         return TASK if frame.f_code.co_flags & inspect.CO_COROUTINE else CAUGHT
@@ -145,6 +155,8 @@ class Failures:
     def _blame(self, error: BaseException | None) -> bool:
         """Mark as fatal the error of ours that is behind this one, if there is any."""
         for each in _chain(error):
+            if isinstance(each, LocalNeuronError) and id(each) not in self._alive:
+                self.raised(each)  # It began where nothing was journaled.
             # A framework may have raised an error of its own, with the text of ours.
             followed = self._alive.get(id(each)) or (self._latest if _MARK in str(each) else None)
             if followed:

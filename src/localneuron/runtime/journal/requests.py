@@ -41,10 +41,20 @@ class _Request:
     launches: Counter[str] = field(default_factory=Counter)
 
 
+@dataclass
+class _Generation:
+    request: str = ""
+    tokens: int = 0
+    has_first_token: bool = False
+    uncounted: list[str] = field(default_factory=list)
+
+
 class _Thread(threading.local):
     request: _Request | None = None
     previous: Counter[str] | None = None  # The launches of the request before.
     latest_site: Hashable = None
+    # With no end token to look for, a lazy `generate` leaves all its work to whatever reads the result.
+    unread: str = ""
 
 
 def _call_site() -> tuple[Hashable, bool]:
@@ -64,34 +74,40 @@ class Requests:
     def __init__(self, book: Callable[[], Book]) -> None:
         self._book, self._thread = book, _Thread()
 
-    def launched(self, graph: str, is_lazy: bool) -> None:
+    def launched(self, graph: str, is_lazy: bool, has_matmuls: bool) -> None:
+        thread = self._thread
         if frame := frames.outermost(_PROMPTS):
-            self._generated(frame, graph, is_lazy)
+            self._generated(frame, graph, is_lazy, has_matmuls)
         elif not is_lazy:
             self._called(graph)
+        elif thread.unread and has_matmuls:
+            self._note("launch", 1, request=thread.unread, graph=graph, is_prefill=True)
+            thread.unread = ""
 
     def _note(self, kind: str, amount: int, **fields: Any) -> None:
         self._book().add((kind, *fields.values()), lambda: {"kind": kind, **fields}, amount)
 
-    def _generated(self, frame: FrameType, graph: str, is_lazy: bool) -> None:
-        notes, prompts = frames.notes_of(frame), _variable(frame, _PROMPTS)
-        sequences = _variable(frames.outermost(_SEQUENCES), _SEQUENCES)
-        early = notes.setdefault("early", [])
+    def _generated(self, frame: FrameType, graph: str, is_lazy: bool, has_matmuls: bool) -> None:
+        state: _Generation = frames.notes_of(frame).setdefault("generation", _Generation())
+        prompts, sequences = _variable(frame, _PROMPTS), _variable(frames.outermost(_SEQUENCES), _SEQUENCES)
+        state.uncounted.append(graph)
         if sequences is None or prompts is None:  # An encoder, or a check of the arguments.
-            early.append(graph)
             return
-        batch, length = frames.read(frame, "batch_size") or prompts.shape[0], prompts.shape[-1]
-        request = f"generation of {batch} from {length}"
-        if "tokens" not in notes:
-            self._note("request", 1, request=request, batch=batch)
-        before = notes.get("tokens", 0)
-        new = (sequences if isinstance(sequences, int) else sequences.shape[-1]) - length
+        if not state.request:
+            batch = frames.read(frame, "batch_size") or prompts.shape[0]
+            state.request = f"generation of {batch} from {prompts.shape[-1]}"
+            self._note("request", 1, request=state.request, batch=batch)
+        new = (sequences if isinstance(sequences, int) else sequences.shape[-1]) - prompts.shape[-1]
         # A lazy device computes a token after it has been appended, and a traced model before.
-        notes["tokens"] = max(before, new + (not is_lazy))
-        self._note("tokens", notes["tokens"] - before, request=request)
-        for name in [*early, graph]:
-            self._note("launch", 1, request=request, graph=name, is_prefill=not (before if is_lazy else new))
-        early.clear()
+        state.has_first_token |= new > 0 and not is_lazy
+        for name in state.uncounted:
+            self._note("launch", 1, request=state.request, graph=name, is_prefill=not state.has_first_token)
+        state.uncounted.clear()
+        state.has_first_token |= new > 0 and has_matmuls
+        tokens = max(state.tokens, new + (not is_lazy))
+        self._note("tokens", tokens - state.tokens, request=state.request)
+        state.tokens = tokens
+        self._thread.unread = state.request if is_lazy and not state.has_first_token else ""
 
     def _begins_request(self, request: _Request, graph: str, site: Hashable, is_same_call: bool) -> bool:
         launches = request.launches

@@ -11,13 +11,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from localneuron import events
+from localneuron import differences, events
 from localneuron.errors import HostError, InputError
 from localneuron.files import atomic_write, make_folder
 from localneuron.runtime import instance
 from localneuron.runtime.profiles import ntff, trace
 from localneuron.runtime.status import Status
 from localneuron.settings import observing
+
+differences.Harmless(
+    "`profiler.profile` ignores `port`, `target` and `traced_only`: it captures all of its own process.",
+    "inferred",
+)
+differences.Harmless(
+    "`xp.trace` makes one attempt, at one level, whatever `num_tracing_attempts` and the tracer levels say.",
+    "inferred",
+)
 
 if TYPE_CHECKING:
     from localneuron.runtime.cores import Core

@@ -12,12 +12,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from localneuron import stored
+from localneuron import differences, stored
 from localneuron.compiler.neff.header import Header
 from localneuron.errors import InputError, Source
 from localneuron.files import atomic_write
 from localneuron.hardware.chips import TARGETS
 from localneuron.stored import amount, count
+
+differences.NotBuilt(
+    "Reading an NTFF or a system profile of the real SDK",
+    "An error that says so.",
+)
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**30  # Unpacked, which is some ten million instructions.

@@ -4,9 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from localneuron import differences
 from localneuron.errors import Source
 from localneuron.hardware.chips import PARTITIONS, TARGETS
 from localneuron.runtime.profiles.ntff import ENGINES, DeviceProfile, Instruction
+
+differences.Matched(
+    "`summary-json` is an object of summaries by name, and percentages are fractions.",
+    "inferred",
+)
 
 _PREFIXES = {engine: f"{engine}_engine" for engine in ENGINES} | {"dma": "dma", "collectives": "cc_op"}
 

@@ -8,10 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from localneuron import differences
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph.wire import field, message
 from localneuron.runtime.profiles import ntff, spans, trace
 from localneuron.runtime.profiles.spans import Track
+
+differences.NotBuilt(
+    "Neuron's TensorBoard plugin, TensorBoard's capture button, and `nrt_sys_trace_*`",
+    "Absent. TensorBoard's own profile plugin reads the profiler's files.",
+)
 
 _MOST_OPERATOR_SPANS = 100_000
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.compiler import cost
 from localneuron.compiler.cost.profile import profile
 from localneuron.compiler.cost.stages import Stage
@@ -17,6 +18,11 @@ from localneuron.errors import Source
 from localneuron.graph.ir import Node
 from localneuron.runtime import instance
 from localneuron.runtime.profiles.ntff import DeviceProfile, Instruction, NeffTensor
+
+differences.Harmless(
+    "A graph's profile has rows for each fused stage, and not for each instruction.",
+    "manual",
+)
 
 _OPCODES = {"activation": "ACTIVATE", "reduce": "TENSOR_REDUCE", "scan": "TENSOR_TENSOR_SCAN"}
 _STREAMS = (("vector", "TENSOR_TENSOR", 2 / 3), ("scalar", "ACTIVATE", 1.0))

@@ -5,13 +5,18 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.errors import LocalNeuronError
 from localneuron.ps.job import Job, index_below, required
 from localneuron.settings import byteps
 from localneuron.tools.bpslaunch import ranks
 from localneuron.tools.bpslaunch.supervisor import Process, supervise
 from localneuron.tools.command import run_command
+
+differences.NotBuilt(
+    "BytePS's `dist_launcher.py`",
+    "It is not shipped. Run `bpslaunch` on each host.",
+)
 
 _USAGE = """\
 usage: bpslaunch [COMMAND ...]

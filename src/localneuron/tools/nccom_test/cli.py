@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from localneuron import differences
 from localneuron.errors import DeviceError
 from localneuron.files import atomic_write
 from localneuron.report.units import in_bytes
@@ -14,6 +15,22 @@ from localneuron.runtime import instance
 from localneuron.tools.command import run_command
 from localneuron.tools.nccom_test import plan
 from localneuron.tools.workers import take_cores
+
+differences.Matched(
+    "`nccom-test` prints `time:avg(us)`, and a GB of 10^9 bytes, as the newer samples do.",
+    "manual",
+)
+differences.Matched(
+    "`nccom-test -s` names statistics, or else hosts. Every statistic is the one predicted time.",
+    "inferred",
+)
+differences.Matched(
+    "`nccom-test -r 2` runs on Trn2 with a warning, although a job of two workers is refused."
+)
+differences.Harmless(
+    "`nccom-test` has no animation for `--non-interactive` to turn off.",
+    "manual",
+)
 
 _SHOWN_SIZES = ("total_input_size(B)", "total_output_size(B)")
 _SPEEDS = ("algbw(GB/s)", "busbw(GB/s)")

@@ -8,12 +8,30 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from localneuron import differences
 from localneuron.runtime import instance
 from localneuron.runtime.activity.counters import COMPLETED, FAILURES, FLOPS, SECONDS
 from localneuron.runtime.activity.records import LoadedModel, Process
 from localneuron.runtime.activity.snapshot import Snapshot
 from localneuron.runtime.ledger import Category
 from localneuron.runtime.status import Status
+
+differences.Harmless(
+    "Utilisation is predicted device time over the host's period, and at most 100%.",
+    "inferred",
+)
+differences.Matched(
+    "Latency percentiles are of each core's last 960 executions in the period.",
+    "inferred",
+)
+differences.Harmless(
+    "A process that has ended is reported once more, with its last executions.",
+    "inferred",
+)
+differences.Matched(
+    "A process's host memory is its resident size here, all under `application_memory`.",
+    "inferred",
+)
 
 Table = dict[str, Any]
 

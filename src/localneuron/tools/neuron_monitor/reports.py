@@ -4,11 +4,16 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from localneuron import versions
+from localneuron import differences, versions
 from localneuron.runtime.activity.records import Process
 from localneuron.tools.neuron_monitor import groups
 from localneuron.tools.neuron_monitor.config import Metric
 from localneuron.tools.neuron_monitor.groups import Moment, Period, Table
+
+differences.Matched(
+    "A group that is not yet due is given again, with `repeated` set.",
+    "inferred",
+)
 
 REPEATED = "repeated"  # Marks a group that has not been updated since the last report.
 _FIRST_SECONDS = 0.1

@@ -6,11 +6,17 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from localneuron import versions
+from localneuron import differences, versions
 from localneuron.errors import InputError
+from localneuron.masking import mask_command
 from localneuron.settings import observing
 from localneuron.tools.command import run_command
 from localneuron.tools.neuron_profile import capturing, viewing
+
+differences.Matched(
+    "`inspect --capture-system-profiles` and `--capture-device-profiles` turn those off.",
+    "manual",
+)
 
 
 def _add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +44,10 @@ def _inspect(args: argparse.Namespace) -> int:
     if args.num_trace_events is not None:
         os.environ[observing.RT_INSPECT_MAX_EVENTS.name] = args.num_trace_events
         observing.RT_INSPECT_MAX_EVENTS.get()
-    print(f'INFO[0000] Running command "{shlex.join(command)}" with profiling enabled', file=sys.stderr)
+    print(
+        f'INFO[0000] Running command "{shlex.join(mask_command(command))}" with profiling enabled',
+        file=sys.stderr,
+    )
     try:
         os.execvp(command[0], command)
     except OSError as error:

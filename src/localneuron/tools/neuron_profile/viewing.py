@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from localneuron import differences
 from localneuron.errors import InputError
 from localneuron.files import atomic_write
 from localneuron.report.profile import page
@@ -16,6 +17,16 @@ from localneuron.runtime.profiles.ntff import DeviceProfile
 from localneuron.tools.neuron_profile import exporting, loading, server
 from localneuron.tools.neuron_profile.loading import Loaded, bucket
 from localneuron.tools.serving import add_address_arguments
+
+differences.Harmless(
+    "`neuron-profile view` has no InfluxDB, so it ignores `--db-endpoint` and `--db-org`.",
+    "manual",
+)
+differences.Harmless(
+    "A profile always shows DMA rows and the scratchpad, with or without `--enable-dge-notifs` and "
+    "`--enable-memory-tracker`. It holds no dependencies for `--show-perfetto-flows`.",
+    "manual",
+)
 
 _FORMATS = ("db", "summary-text", "summary-json", "json", "perfetto", "html")
 _SUFFIXES = {"json": "json", "perfetto": "pftrace", "html": "html"}
