@@ -8,7 +8,7 @@ from localneuron.errors import Source, code_at
 
 ERROR, WARNING, NOTE = SEVERITIES = "error", "warning", "note"
 REFUSALS = "unsupported", "refused", "memory", "cores"  # As errors, these say that the device refuses.
-NUMERICS = "drift", "overflow", "nan"  # Only a comparison with fp32 finds these.
+NUMERICS = "drift", "overflow", "nan", "underflow", "lost-updates"  # Only values show these.
 KINDS = (
     *REFUSALS,
     *NUMERICS,

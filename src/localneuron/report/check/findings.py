@@ -5,7 +5,7 @@ from typing import Any
 
 from localneuron.report import limits
 from localneuron.report.check import failures, library_fixes, names, numerics
-from localneuron.report.check.finding import ERROR, NOTE, NUMERICS, SEVERITIES, WARNING, Finding, located
+from localneuron.report.check.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding, located
 from localneuron.report.check.run import Run, place_of
 from localneuron.report.units import counted, in_bytes
 from localneuron.runtime.journal.book import Entry
@@ -124,6 +124,6 @@ def findings_of(run: Run, rows: Sequence[dict[str, Any]]) -> list[Finding]:
     unique: dict[tuple, Finding] = {}
     for finding in sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)):
         # Each graph of a model that is traced in several shapes drifts at the same line.
-        detail = finding.kind not in NUMERICS and finding.title
+        detail = finding.kind not in ("drift", "overflow", "nan") and finding.title
         unique.setdefault((finding.kind, detail, str(finding.source)), finding)
     return list(unique.values())

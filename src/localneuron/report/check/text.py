@@ -42,9 +42,8 @@ def headline(report: Report) -> tuple[str, str]:
     caught = sum(finding["title"].endswith(CAUGHT_MARK) for finding in report["findings"])
     if caught and report["verdict"] == "warnings":
         sentence += f" It raises {counted(caught, 'refusal')} that the program catches."
-    return "NOTHING TO CHECK" if report["verdict"] == "idle" else verdict.outcome_of(
-        report["verdict"]
-    ), sentence
+    word = "NOTHING TO CHECK" if report["verdict"] == "idle" else verdict.outcome_of(report["verdict"])
+    return word, sentence
 
 
 def unchecked(report: Report) -> str:
