@@ -55,6 +55,9 @@ class Collective(NamedTuple):
     host_seconds: float  # With the wait for the other ranks.
 
 
+SCALAR_READ = "aten::_local_scalar_dense"  # torch-xla counts `item` as a fallback. `Sync` is its finding.
+
+
 class Fallback(NamedTuple):
     """The framework ran an operator on the CPU, which cut the graph."""
 

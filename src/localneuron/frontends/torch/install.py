@@ -7,7 +7,14 @@ from localneuron.frontends.torch import clashes, kernels
 from localneuron.frontends.torch.inference import runtime_class
 from localneuron.frontends.torch.lazy import device
 from localneuron.frontends.torch.tracing import failures, operators, saved
-from localneuron.frontends.torch.training import addresses, autocast, loading, recomputation
+from localneuron.frontends.torch.training import (
+    addresses,
+    autocast,
+    fused_optimizers,
+    loading,
+    moves,
+    recomputation,
+)
 from localneuron.runtime import journal, overlay
 
 
@@ -17,7 +24,9 @@ def install() -> None:
     device.install()
     addresses.install()
     autocast.install()
+    fused_optimizers.install()
     loading.install()
+    moves.install()
     recomputation.install()
     operators.install()
     failures.install()

@@ -5,7 +5,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
+from functools import cache, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,8 +47,8 @@ class _Guard(_C._acc.DeviceGuard):
 _guard = _Guard()
 
 
-def register_device(module: Any) -> None:
-    """Give `DeviceType::XLA` a device guard, and `torch.xla` its module.
+def register_device() -> None:
+    """Give `DeviceType::XLA` a device guard.
 
     Python can register a guard only for PrivateUse1, so it is registered there and moved. Renaming
     PrivateUse1 to "xla" instead aborts in ordinary use.
@@ -58,7 +60,6 @@ def register_device(module: Any) -> None:
     previous, guards[borrowed] = guards[borrowed], None
     _C._acc.register_python_privateuseone_device_guard(_guard)
     guards[int(_XLA_TYPE)], guards[borrowed] = guards[borrowed], previous
-    torch._register_device_module("xla", module)
 
 
 class _Seed(Tensor):
@@ -71,9 +72,12 @@ class _Seed(Tensor):
         raise AssertionError(op)
 
 
-def data_less_tensor(shape: tuple[int, ...], dtype: torch.dtype, strides: Any = None) -> Tensor:
+def data_less_tensor(
+    shape: tuple[int, ...], dtype: torch.dtype, strides: Any = None, offset: int | None = None
+) -> Tensor:
+    """An `offset` needs `strides`."""
     with _C._DisableTorchDispatch():
-        seed = Tensor._make_wrapper_subclass(_Seed, shape, strides, dtype=dtype, device=DEVICE)
+        seed = Tensor._make_wrapper_subclass(_Seed, shape, strides, offset, dtype=dtype, device=DEVICE)
         return Tensor._make_subclass(Tensor, seed)
 
 
@@ -86,9 +90,11 @@ def metadata_kernel(op: Op) -> Callable[..., Any]:
 
 
 def with_flags_of(model: Tensor, tensor: Tensor) -> Tensor:
-    """A view of `tensor` that is conjugated and negated if `model` is."""
-    tensor = tensor.conj() if model.is_conj() else tensor
-    return torch._neg_view(tensor) if model.is_neg() else tensor
+    """Mark `tensor`, which is new, as conjugated and negated if `model` is."""
+    if model.is_conj() or model.is_neg():
+        _C._set_conj(tensor, model.is_conj())
+        _C._set_neg(tensor, model.is_neg())
+    return tensor
 
 
 def viewed_tensor(tensor: Tensor) -> Tensor | None:
@@ -105,6 +111,18 @@ def version(tensor: Tensor) -> int:
 
 def schema(op: Op) -> Any:
     return op._schema
+
+
+@cache
+def base_name(op: Op) -> str:
+    """Without its namespace, its overload and the underscore of an in-place form."""
+    name = op._schema.name.partition("::")[2]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def by_name(op: Op, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a call gave. The dispatcher leaves out those that have their default."""
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
 
 
 def packet(op: Op) -> OpPacket:
@@ -173,15 +191,25 @@ def show_to_cuda_autocast(is_shown: bool) -> bool:
     return before
 
 
-def allow_fused_optimizers() -> None:
-    """`fused=True` checks the device against a fixed list."""
-    module: Any = sys.modules["torch.optim.optimizer"]
-    listed = module._get_fused_kernels_supported_devices
-    module._get_fused_kernels_supported_devices = lambda: [*listed(), "xla"]
+def watch_module_moves(keeps_parameter: Callable[[Tensor, Tensor], bool]) -> None:
+    """`Module.to` asks whether each parameter can take its converted data, or must be replaced."""
+    torch._has_compatible_shallow_copy_type = wraps(can_share_variable)(keeps_parameter)
+
+
+can_share_variable: Callable[[Tensor, Tensor], bool] = torch._has_compatible_shallow_copy_type
 
 
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+_kept: ContextVar[list[Tensor] | None] = ContextVar("kept_from_autograd", default=None)
+
+
+def keep_from_autograd(view: Tensor) -> None:
+    """Autograd writes into a gradient that looks contiguous and unshared. So a view gets a holder."""
+    if (kept := _kept.get()) is not None:
+        kept.append(view)
 
 
 def keep_backward_on_calling_thread() -> None:
@@ -189,8 +217,12 @@ def keep_backward_on_calling_thread() -> None:
     run = torch.autograd._engine_run_backward
 
     def on_this_thread(*args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False):
-            return run(*args, **kwargs)
+        token = _kept.set([])
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return run(*args, **kwargs)
+        finally:
+            _kept.reset(token)
 
     torch.autograd._engine_run_backward = on_this_thread
 
@@ -200,14 +232,18 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def wrap_checkpoint_readers(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Wrap what `torch.load` calls for either format. Each takes the file, and then `map_location`."""
+def wrap_checkpoint_readers(
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]], legacy_locations: dict[str, str]
+) -> None:
+    """Wrap what `torch.load` calls for either format. Each takes the file, and then `map_location`.
+
+    In the old format, device tensors go where `legacy_locations` says.
+    """
     module: Any = torch.serialization
     read_legacy = module._legacy_load
 
     def read_legacy_on_host(*args: Any, **kwargs: Any) -> Any:
-        # That format fills its storages last, so a tensor that moved while it was read would hold garbage.
-        module._serialization_tls.map_location = {str(DEVICE): "cpu"}
+        module._serialization_tls.map_location = legacy_locations
         try:
             return read_legacy(*args, **kwargs)
         finally:
@@ -217,19 +253,22 @@ def wrap_checkpoint_readers(wrap: Callable[[Callable[..., Any]], Callable[..., A
 
 
 def wrap_recomputation(
-    wrap: Callable[[Callable[..., Any]], Callable[..., Any]], filtered: Callable[[Any], Any]
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]],
+    filtered: Callable[[Any], Any],
+    device_type: Callable[[str], str],
 ) -> None:
     """In either form of `torch.utils.checkpoint`, the second call is `wrap(function)(*filtered(args))`.
 
-    `wrap` is called at the time of the first.
+    `wrap` is called at the time of the first. `device_type` can replace the type that PyTorch infers.
     """
     module: Any = torch.utils.checkpoint
     detach, prepare = module.detach_variable, module._checkpoint_without_reentrant_generator
-    forward = module.CheckpointFunction.forward
+    forward, infer = module.CheckpointFunction.forward, module._infer_device_type
 
     def forward_wrapped(context: Any, function: Callable[..., Any], *args: Any) -> Any:
+        again = wrap(function)
         outputs = forward(context, function, *args)
-        context.run_function = wrap(function)
+        context.run_function = again
         return outputs
 
     def prepare_wrapped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -239,6 +278,7 @@ def wrap_recomputation(
     module.detach_variable = lambda args: tuple(
         filtered(x) if torch.is_tensor(x) else x for x in detach(args)
     )
+    module._infer_device_type = lambda *args: device_type(infer(*args))
     module.CheckpointFunction.forward = staticmethod(forward_wrapped)
     module._checkpoint_without_reentrant_generator = prepare_wrapped
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from localneuron.frontends.torch.training.recomputation import recompute
 from localneuron.libraries.decoder.cache import Past
 from localneuron.libraries.decoder.config import DecoderConfig
 from localneuron.libraries.decoder.heads import HeadSplit, assigned, heads_per_core, share
@@ -161,7 +161,7 @@ class Attention(nn.Module):
             parts = q[:, :, :, start:end], k[:, :, :seen], v[:, :, :seen], places[:, start:end]
             # Training keeps no scores, and computes them again.
             results.append(
-                checkpoint(attend_causally, *parts, use_reentrant=False)
+                recompute(attend_causally, *parts, use_reentrant=False)
                 if q.requires_grad
                 else attend_causally(*parts)
             )

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import nn
 
+from localneuron.frontends.torch.training.recomputation import recompute
 from localneuron.libraries.nxd.random import get_xla_rng_tracker
 
 
@@ -29,7 +29,7 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         finally:
             tracker.set_states(present)
 
-    return torch.utils.checkpoint.checkpoint(repeatable, *args, use_reentrant=False, **kwargs)
+    return recompute(repeatable, *args, use_reentrant=False, **kwargs)
 
 
 def checkpoint_wrapper(module: nn.Module) -> nn.Module:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from localneuron.errors import DeviceValueError
+from localneuron.frontends.torch.training.recomputation import recompute
 from localneuron.libraries.nxd import grid, mappings, parallel_state
 
 _BLOCK = 2048  # Of queries, whose scores are held at once.
@@ -59,5 +59,5 @@ def nki_ring_attn_func(
 
     blocks = enumerate(q.split(_BLOCK, 2))
     return torch.cat(
-        [checkpoint(attend, x, k, v, first + i * _BLOCK, use_reentrant=False) for i, x in blocks], 2
+        [recompute(attend, x, k, v, first + i * _BLOCK, use_reentrant=False) for i, x in blocks], 2
     )

@@ -20,7 +20,7 @@ from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
-from localneuron.runtime.host import cpu, precision
+from localneuron.runtime.host import bitwise, cpu, precision
 from localneuron.runtime.host.executables import Shelf
 from localneuron.runtime.host.routines.routine import Routine, routine_of
 
@@ -147,6 +147,7 @@ def _options() -> dict[str, object]:
 
 
 def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | None) -> Any:
+    graph = bitwise.without_narrowed_operands(graph)
     shelf, text = _shelf.get(), printer.to_text(graph, sources=False, aliases=aliases)
 
     def build() -> Any:

@@ -41,7 +41,7 @@ class Steps:
                 sync = source, self._callers.of(source)
                 self._note("sync", sync, 0, source=source, driver=callers.driver())
                 self._syncs[sync] += 1
-            case events.Fallback(operator, source):
+            case events.Fallback(operator, source) if operator != events.SCALAR_READ:
                 self._is_marking, self._break = False, source
                 key = event, self._callers.of(source)
                 self._note("fallback", key, operator=operator, source=source, driver=callers.driver())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.dispatch import record
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.private import Op
@@ -32,6 +33,8 @@ def whole_kernel(op: Op) -> Callable[..., Any]:
         tensors = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             return private.in_parts(op, *args, **kwargs)  # Only the parts have derivatives.
+        if live.state.is_watching and private.packet(op) is aten.ctc_loss:
+            return private.in_parts(op, *args, **kwargs)  # One of them runs on the CPU.
         return record(op, *args, **kwargs)
 
     return kernel

@@ -2,14 +2,15 @@
 
 import time
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from localneuron import events
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_numpy, type_of
+from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
 from localneuron.frontends.torch.lazy.narrowing import held_types
-from localneuron.frontends.torch.lazy.tensor import Cell, Leaf
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
 from localneuron.runtime.buffers import DeviceBuffer
@@ -22,7 +23,7 @@ class DeviceData(Leaf):
         """The buffer's element type may be narrower than `type`'s."""
         Node.__init__(self, "parameter", (), type)
         self.buffer = buffer
-        self.holders: list[weakref.ref[Cell]] = []  # The cells that had this value at some step.
+        self.holders: list[weakref.ref[Cell | ViewCell]] = []  # The cells that had this value at some step.
         self.is_pinned = False  # A graph that no step looks after still needs it.
 
     @property
@@ -33,11 +34,11 @@ class DeviceData(Leaf):
             return torch.empty(self.shape, dtype=dtype, device="cpu")
         return from_buffer(self.buffer.filled()).to(dtype)
 
-    def hold(self, cell: Cell) -> None:
+    def hold(self, cell: Cell | ViewCell) -> None:
         self.holders = [held for held in self.holders if self._is_in(held) and held() is not cell]
         self.holders.append(weakref.ref(cell))
 
-    def _is_in(self, held: "weakref.ref[Cell]") -> bool:
+    def _is_in(self, held: "weakref.ref[Cell | ViewCell]") -> bool:
         return (cell := held()) is not None and cell.value is self
 
     @property
@@ -52,7 +53,7 @@ def upload(tensor: Tensor) -> Leaf:
     return DeviceData(type, DeviceBuffer.upload(to_numpy(tensor), held_types().get(type.dtype)))
 
 
-def download(leaf: Leaf) -> Tensor:
+def download(leaf: Any) -> Tensor:
     started = time.perf_counter()
     data = leaf.data
     events.emit(events.Transfer(False, leaf.type.nbytes, time.perf_counter() - started))

@@ -1,16 +1,15 @@
 """Register the `xla` device with PyTorch."""
 
-import types
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import eager, recording, seeds, step
+from localneuron.frontends.torch.lazy import aliasing, eager, live, recording, step
 from localneuron.frontends.torch.lazy.composites import KEPT_WHOLE, whole_kernel
 from localneuron.frontends.torch.lazy.dispatch import record
 from localneuron.frontends.torch.lazy.kernels import KERNELS
@@ -23,57 +22,54 @@ _LEFT_TO_PYTORCH = frozenset(
 )
 
 
+differences.Matched(
+    "There is no `torch.xla` module, so `torch.random.fork_rng` refuses the device; nor is there a "
+    '`torch.Generator(device="xla")`.',
+    "real library",
+)
+_DATA_ACROSS_DEVICES = differences.Refusal(
+    "`tensor.data = other` between the CPU and the device.",
+    "real library",
+    fix="Move the whole module with .to(device), or make a new nn.Parameter from the moved tensor.",
+)
+
+
 def _recorder(name: str) -> Callable[..., Any]:
     find = cache(lambda: private.find_op(name))  # Finding them all up front would slow the import.
     return lambda *args, **kwargs: record(find(), *args, **kwargs)
 
 
-def _get_rng_state(device: Any = None) -> torch.Tensor:
-    return torch.tensor(list(seeds.get_rng_state().to_bytes(8)), dtype=torch.uint8, device="cpu")
-
-
-def _set_rng_state(state: torch.Tensor, device: Any = None) -> None:
-    seeds.set_rng_state(int.from_bytes(state.tolist()))
-
-
-def _device_module() -> types.ModuleType:
-    module = types.ModuleType("torch.xla")
-    vars(module).update(
-        is_available=lambda: True,
-        device_count=lambda: 1,
-        current_device=lambda: 0,
-        device=lambda _: nullcontext(),
-        get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
-        # With these, `torch.utils.checkpoint` and `torch.random.fork_rng` restore the device's generator.
-        _initialized=True,
-        get_rng_state=_get_rng_state,
-        set_rng_state=_set_rng_state,
-    )
-    return module
+def _can_assign_data(self: Tensor, data: Tensor) -> bool:
+    if self.is_xla != data.is_xla:
+        _DATA_ACROSS_DEVICES.refuse(
+            "Attempted to call `variable.set_data(tensor)`, but `variable` and `tensor` have incompatible "
+            "tensor type.",
+            cause=f"a tensor on {self.device} cannot take one on {data.device} as its .data",
+        )
+    return True
 
 
 @cache
 def install() -> tuple[torch.library.Library, ...]:
     """The result keeps the registrations alive."""
     key = private.DISPATCH_KEY
-    private.register_device(_device_module())
+    private.register_device()
     private.keep_backward_on_calling_thread()
-    private.allow_fused_optimizers()
+    aliasing.watch_contiguous()
     step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
     private.report_tracing(recording.is_tracing)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)
     for op, kernel in KERNELS.items():
-        aten.impl(op, eager.allocating(kernel) if op in eager.ALLOCATORS else kernel, key)
+        aten.impl(op, live.exclusive(eager.allocating(kernel) if op in eager.ALLOCATORS else kernel), key)
     # A fallback loses to a composite kernel, so those operators are claimed by name.
     own = {op.name() for op in KERNELS}
     for name in private.explicit_composites():
         short = name.removeprefix("aten::")
         if name not in own and short.partition(".")[0] not in _LEFT_TO_PYTORCH and "_foreach" not in name:
             aten.impl(short, _recorder(name), key)
-    # Lets `parameter.data = ...` cross devices, so that `Module.to` keeps ties between parameters.
     for prefix in ("", "Autograd"):
-        aten.impl("_has_compatible_shallow_copy_type", lambda *_: True, prefix + key)
+        aten.impl("_has_compatible_shallow_copy_type", _can_assign_data, prefix + key)
         for op in KEPT_WHOLE:
             aten.impl(op, whole_kernel(op), prefix + key)
     return aten, everything

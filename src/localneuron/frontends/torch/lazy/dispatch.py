@@ -9,10 +9,10 @@ from torch import Tensor
 from localneuron import events
 from localneuron.compiler import operators
 from localneuron.compiler.passes.legality import check, refuse
-from localneuron.errors import DeviceError, warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import (
     arguments,
+    cpu_operands,
     fallback,
     fragments,
     live,
@@ -36,11 +36,6 @@ from localneuron.runtime import journal
 
 aten = torch.ops.aten
 
-# Arithmetic and indexing take a CPU tensor along. Outside a trace, these do not.
-_ON_ONE_DEVICE = frozenset(
-    getattr(aten, name).default
-    for name in "addmm baddbmm bmm cat convolution embedding mm nll_loss_forward nll_loss2d_forward".split()
-)
 _MOST_FRAGMENTS = 20_000
 _fragments: dict[Hashable, Fragment] = {}
 
@@ -63,15 +58,20 @@ def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
     return x.hex() if kind is float else kind if kind is torch.Generator else (kind, x)
 
 
+@live.exclusive
 def record(op: Op, *args: Any, **kwargs: Any) -> Any:
     if op in arguments.STORE_A_NUMBER:
         arguments.check_numbers(args, kwargs)
     if not live.state.is_watching:
+        if recording.current() and not fragments.is_building():
+            fallback.warn_in_trace(op, args, kwargs)
         return _record(op, args, kwargs)
-    if fallback.is_listed(op):
+    if fallback.applies(op, args, kwargs):
         return fallback.on_cpu(op, args, kwargs)
-    if op in _ON_ONE_DEVICE:
-        _check_devices(op, args)
+    if op is aten.bernoulli_.float:  # A decomposition cannot take the rate as an input.
+        return args[0].copy_(record(aten.bernoulli.p, args[0], *(args[1:] or [0.5])))
+    if op is aten.fill_.Tensor and not args[1].dim():  # torch-xla reads the value.
+        return record(aten.fill_.Scalar, args[0], args[1].item())
     started = tally.now()
     result = _record(op, *scalars.lifted(op, args, kwargs))
     tally.lap("LazyTracing", started)
@@ -84,6 +84,8 @@ def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     tensors: list[Tensor] = []
     numbers: list[Node] = []
     key = op, _key((args, *kwargs.values()), tensors, numbers), *kwargs, torch.get_default_dtype()
+    if any(tensor.is_cpu for tensor in tensors) and not fragments.is_building():
+        cpu_operands.check(op, args, kwargs)
     fragment = _fragments.get(key)
     if fragment is not None:
         if fragment.objection:
@@ -102,18 +104,6 @@ def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         live.operator_counts[op] += 1
         step.count_operator()
     return _call(op, fragment, tensors, numbers, (args, kwargs))
-
-
-def _check_devices(op: Op, args: tuple) -> None:
-    for x in leaves(args):
-        if isinstance(x, Tensor) and x.is_cpu and x.dim() and x.numel():
-            text = f"Input tensor is not an XLA tensor: {x.type()}"
-            cause = f"{private.schema(op).name} got device tensors, and a CPU one of shape {list(x.shape)}"
-            fix = "Move the model, the inputs and the labels with .to(device)."
-            # An example in the manual leaves token ids on the CPU, though users report this error for it.
-            if op is not aten.embedding.default or x is args[0]:
-                raise DeviceError(text, cause=cause, fix=fix)
-            warn(text, cause=f"{cause}, which the device may refuse", fix=fix)
 
 
 def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node], given: tuple) -> Any:

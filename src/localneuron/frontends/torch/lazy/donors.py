@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from localneuron.frontends.torch.lazy import tally
+from localneuron.frontends.torch.lazy.cells import Leaf
 from localneuron.frontends.torch.lazy.cut import Cut
 from localneuron.frontends.torch.lazy.data import DeviceData
-from localneuron.frontends.torch.lazy.tensor import Leaf, cell
+from localneuron.frontends.torch.lazy.tensor import cell
 
 
 @dataclass

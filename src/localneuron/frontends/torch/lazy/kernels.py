@@ -1,4 +1,4 @@
-"""The operators that are no fragments: they make, copy, view or read tensors, or index by a mask."""
+"""The operators that are no fragments: they make, copy or read tensors, or index by a mask."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,15 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron import events
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import arguments, fragments, fused, live, metadata, recording
+from localneuron.frontends.torch.lazy import (
+    aliasing,
+    arguments,
+    fallback,
+    fragments,
+    live,
+    loss_scaling,
+    metadata,
+    recording,
+)
 from localneuron.frontends.torch.lazy.dispatch import node_of, record
 from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
 from localneuron.frontends.torch.lazy.tensor import (
     is_lazy,
     read,
-    row_major_alias,
     wrap,
     write,
     zeros_strided,
@@ -23,8 +32,6 @@ from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node
 
 aten = torch.ops.aten
-
-_native_view = private.metadata_kernel(aten.view.default)
 
 
 def _converted(value: Node, dtype: torch.dtype) -> Node:
@@ -42,6 +49,8 @@ def empty(size: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any) ->
 def empty_strided(
     size: Sequence[int], stride: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any
 ) -> Tensor:
+    if not fragments.is_building():
+        return empty(size, dtype=dtype)
     return zeros_strided(tuple(size), tuple(stride), element_type(dtype or torch.get_default_dtype()))
 
 
@@ -53,6 +62,8 @@ def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tens
         raise RuntimeError(
             f"output with shape {list(self.shape)} doesn't match the shape {list(source.shape)}"
         )
+    if source.is_cpu and live.state.is_watching:
+        source = source.detach().to(self.dtype)
     write(self, ops.broadcast_to(_converted(node_of(source), self.dtype), self.shape))
     return self
 
@@ -65,19 +76,12 @@ def _to_copy(
     if torch.nn.parameter.is_lazy(source):  # Of a module such as `nn.LazyLinear`, which has no shape yet.
         return torch.empty(0, dtype=dtype, device=device or source.device)
     if device is None or device.type == "xla":
+        if source.is_cpu and live.state.is_watching:
+            source = source.detach().to(dtype)  # torch-xla converts on the host.
         return wrap(_converted(node_of(source), dtype))
     if device.type == "meta":
         return torch.empty(source.shape, dtype=dtype, device=device)
     return to_cpu(source).to(device, dtype, copy=True)
-
-
-def view(self: Tensor, size: Sequence[int]) -> Tensor:
-    try:
-        return _native_view(self, size)
-    except RuntimeError:
-        if self.is_contiguous():
-            raise
-        return _native_view(row_major_alias(self), size)
 
 
 def _with_masks_resolved(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -106,10 +110,24 @@ def _indexing(op: private.Op) -> Callable[..., Any]:
 
 def _determinant(op: private.Op) -> Callable[..., Any]:
     """Autograd expects the factors of a contiguous matrix's transpose, and fragments see no strides."""
-    return lambda a: record(op, a.mT if a.dim() >= 2 and a.is_contiguous() else a)
+
+    def kernel(a: Tensor) -> Any:
+        is_on_cpu = live.state.is_watching and fallback.applies(op, (a,), {})
+        return record(op, a.mT if a.dim() >= 2 and a.is_contiguous() and not is_on_cpu else a)
+
+    return kernel
+
+
+def item(self: Tensor) -> Any:
+    value = to_cpu(self).item()
+    if live.state.is_watching:
+        events.emit(events.Fallback(events.SCALAR_READ, None))
+    return value
 
 
 def equal(self: Tensor, other: Tensor) -> bool:
+    if live.state.is_watching:
+        return fallback.on_cpu(aten.equal.default, (self, other), {})
     return self.shape == other.shape and bool(torch.eq(self, other).all())
 
 
@@ -132,9 +150,7 @@ def _nested_tensor_from_mask_left_aligned(t: Tensor, mask: Tensor) -> bool:
     return aten._nested_tensor_from_mask_left_aligned(torch.empty(*t.shape[:2], 0, device="cpu"), values)
 
 
-_METADATA_ONLY = """
-as_strided as_strided_ _reshape_alias unfold view_as_complex view_as_real
-""".split()
+_METADATA_ONLY = "view_as_complex", "view_as_real"
 _INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default
 
 KERNELS: dict[private.Op, Callable[..., Any]] = {
@@ -144,14 +160,13 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten.copy_.default: copy_,
     aten._to_copy.default: _to_copy,
     aten.clone.default: lambda self, **_: wrap(read(self)),
-    aten.view.default: view,
-    aten._unsafe_view.default: view,
-    aten._local_scalar_dense.default: lambda self: to_cpu(self).item(),
+    aten._local_scalar_dense.default: item,
     aten.equal.default: equal,
     aten.allclose.default: allclose,
     aten.masked_select.default: masked_select,
     aten._nested_tensor_from_mask_left_aligned.default: _nested_tensor_from_mask_left_aligned,
-    **fused.KERNELS,
+    **aliasing.KERNELS,
+    **loss_scaling.KERNELS,
     **{op: _indexing(op) for op in _INDEXING},
     **{op: _determinant(op) for op in (aten._linalg_det.default, aten._linalg_slogdet.default)},
     **{op: private.metadata_kernel(op) for op in (getattr(aten, name).default for name in _METADATA_ONLY)},

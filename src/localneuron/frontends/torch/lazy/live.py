@@ -3,12 +3,17 @@
 Tensors inside a trace or a fragment belong to that graph alone, and are not watched.
 """
 
+import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 _FEWEST_BEFORE_PRUNING = 10_000
 
@@ -22,7 +27,21 @@ class _State(threading.local):
 state = _State()
 _touched: list[weakref.ref] = []
 _limit = _FEWEST_BEFORE_PRUNING
-_taking = threading.Lock()
+# A step donates the buffers that no cell needs, so it must not come between an operator's read and its
+# result.
+lock = threading.RLock()
+os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def exclusive(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For what reads device tensors and records something from them."""
+
+    @wraps(function)
+    def locked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with lock:
+            return function(*args, **kwargs)
+
+    return locked
 
 
 @contextmanager
@@ -45,7 +64,7 @@ def touch(cell: Any) -> None:
 
 def take() -> list[Any]:
     """The touched cells that are still alive, which are then forgotten."""
-    with _taking:
+    with lock:
         references = _touched[:]
         del _touched[: len(references)]  # Another thread may have added more.
     return [cell for cell in dict.fromkeys(reference() for reference in references) if cell is not None]

@@ -8,8 +8,9 @@ from localneuron.errors import NotBuiltError, user_source, warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
 from localneuron.frontends.torch.lazy import fragments, live, recording, step
+from localneuron.frontends.torch.lazy.cells import Leaf
 from localneuron.frontends.torch.lazy.narrowing import held_types, inline_narrowed
-from localneuron.frontends.torch.lazy.tensor import Leaf, cell, read
+from localneuron.frontends.torch.lazy.tensor import cell, read
 from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node, reachable
@@ -61,7 +62,9 @@ def _computed(value: Node, active: recording.Recording | None) -> Tensor:
 def to_cpu(tensor: Tensor) -> Tensor:
     """The tensor's value, on the user's request. The caller must not write to it."""
     if live.state.is_watching:
-        if events.observer and not isinstance(cell(tensor).base.value, Leaf):
+        if copies := cell(tensor).base.copies:
+            copies.check_read(cell(tensor))
+        if events.observer and not isinstance(cell(tensor).value, Leaf):
             events.observe(events.Sync(user_source()))
         return step.fetch(tensor)
     value = read(tensor)

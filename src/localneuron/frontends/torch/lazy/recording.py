@@ -13,7 +13,7 @@ from localneuron import events
 from localneuron.compiler.flags import Options
 from localneuron.errors import BACKWARD, Source, is_library, user_frame
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.lazy import live, scalars
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import snapshot
 from localneuron.graph.ir import Node, reachable
@@ -26,6 +26,8 @@ class Recording:
     variables: set[Node] = field(default_factory=set)  # The leaves that change from call to call.
     unaware: frozenset[CodeType] = frozenset()  # The functions for which `is_tracing` is false.
     replayed: Source | None = None  # Where the operators come from, if no frame of the user's says so.
+    # The addresses of the CPU tensors that the real tracer would move. None where the code is not the user's.
+    movable: set[int] | None = None
     evaluated: dict[Node, Tensor] = field(default_factory=dict)
     # CPU tensors that met device ones. Each is kept, so that no other can take its address.
     constants: dict[Hashable, tuple[Tensor, Node]] = field(default_factory=dict)
@@ -69,6 +71,16 @@ def is_variable(value: Node) -> bool:
     return recording is not None and not recording.variables.isdisjoint(reachable([value]))
 
 
+def would_move(tensor: Tensor) -> bool:
+    """Whether the real tracer would have put this CPU tensor on the device."""
+    recording = _state.recording
+    if recording is None:
+        return not live.state.is_watching
+    if recording.movable is None or tensor.requires_grad:
+        return True
+    return tensor.untyped_storage().data_ptr() in recording.movable
+
+
 def identity(tensor: Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, private.version(tensor)
 
@@ -76,7 +88,8 @@ def identity(tensor: Tensor) -> Hashable:
 def constant(tensor: Tensor) -> Node:
     """A CPU tensor as a value of the graph. A weight that is used twice is stored once."""
     if live.state.is_watching:
-        return upload(tensor)
+        is_special = not tensor.dim() and tensor.is_cpu and scalars.is_constant(tensor.item())
+        return snapshot(tensor) if is_special else upload(tensor)
     recording = _state.recording
     if recording is None or tensor.is_meta:
         return snapshot(tensor)

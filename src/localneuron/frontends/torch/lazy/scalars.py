@@ -1,22 +1,32 @@
-"""Make an operator's Python numbers inputs of the graph, so that a new learning rate needs no compile.
-
-Integers from -1 to 1 stay constants, as on the device. So do the floats 0 and 1 outside arithmetic.
-"""
+"""Make an operator's Python numbers inputs of the graph, so that a new learning rate needs no compile."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy.narrowing import held_types
 from localneuron.frontends.torch.lowerings.registry import Number
 from localneuron.frontends.torch.private import Op
 from localneuron.graph.types import NUMPY_TYPES, is_narrow_float
+
+differences.Matched(
+    "Python numbers in arithmetic, comparisons, fills and dropout are inputs of a graph, and equal ones "
+    "share "
+    "an input. 0, 1, -1, exponents, indices and sizes are constants.",
+    "real library",
+)
+differences.Harmless(
+    "The parameters of activations, losses and distributions are constants here, so changing one is reported "
+    "as a recompile that torch-xla may not need.",
+    "real library",
+)
 
 _ARITHMETIC = frozenset("add addcdiv addcmul div floor_divide fmod lerp mul remainder rsub sub".split())
 # These store the number in the tensor's type, or compare with it there.
@@ -29,40 +39,57 @@ _EXACT = frozenset(
 _LARGEST_FLOAT = 1e30
 _LARGEST_INTEGER = 2**31 - 1
 
-Lift = Callable[[Any, tuple, dict[str, Any]], Any]
+_MOST_SHARED = 128  # As in torch-xla's cache of scalars.
+
+Lift = Callable[[Any, torch.dtype], Any]
+
+_shared = lru_cache(maxsize=_MOST_SHARED, typed=True)(Number)
 
 
-def number(value: Any, *_: Any) -> Any:
+def is_constant(value: Any) -> bool:
+    return value in (0, 1, -1)
+
+
+def _number(value: Any, dtype: torch.dtype) -> Any:
     """`value` itself, unless it can be an input."""
     kind = type(value)
-    if kind is float:
-        return Number(value, "f32") if abs(value) < _LARGEST_FLOAT else value
-    return Number(value, "i32") if kind is int and 1 < abs(value) <= _LARGEST_INTEGER else value
+    if kind not in (float, int) or is_constant(value):
+        return value
+    if kind is float or dtype.is_floating_point:
+        return _shared(float(value), "f32") if abs(value) < _LARGEST_FLOAT else value
+    return _shared(value, "i32") if abs(value) <= _LARGEST_INTEGER else value
 
 
-def _exact(value: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    lifted = value if value in (0, 1) else number(value)
-    if lifted is not value and type(value) is float:
-        # Rounded here, since stochastic rounding would give each use another value.
-        like = args[0].dtype if isinstance(args[0], Tensor) else torch.get_default_dtype()
-        dtype = element_type(kwargs.get("dtype") or like)
-        if is_narrow_float(held := held_types().get(dtype, dtype)):
-            with np.errstate(over="ignore"):
-                lifted.value = float(np.array(value).astype(NUMPY_TYPES[held]))
-    return lifted
+def _exact(value: Any, dtype: torch.dtype) -> Any:
+    lifted = _number(value, dtype)
+    held = held_types().get(element_type(dtype), element_type(dtype))
+    if lifted is value or not is_narrow_float(held):
+        return lifted
+    # Rounded here, since stochastic rounding would give each use another value.
+    with np.errstate(over="ignore"):
+        return _shared(float(np.array(value).astype(NUMPY_TYPES[held])), "f32")
 
 
-def _power(value: Any, *_: Any) -> Any:
-    """Whole and half powers are multiplications and roots."""
-    return value if type(value) is not float or (2 * value).is_integer() else number(value)
+def _probability(value: Any, dtype: torch.dtype) -> Any:
+    return _number(value, dtype) if 0 <= value <= 1 else value  # The lowering refuses the others.
+
+
+def _dtype_of(args: tuple, kwargs: dict[str, Any]) -> torch.dtype:
+    """That of the tensor which the numbers meet. Where there is none, the number itself decides."""
+    if dtype := kwargs.get("dtype"):
+        return dtype
+    if isinstance(args[0], Tensor):
+        return args[0].dtype
+    return torch.get_default_dtype() if any(type(x) is float for x in args) else torch.int64
 
 
 @cache
 def _plan(op: Op) -> tuple[Lift, list[int], list[str]] | None:
     declared = private.schema(op)
-    name = declared.name.removeprefix("aten::").removesuffix("_")
-    lift = number if name in _ARITHMETIC else _exact if name in _EXACT else _power if name == "pow" else None
-    kinds = "number", "Optional[number]", "Tensor"
+    name = private.base_name(op)
+    lift = _number if name in _ARITHMETIC else _exact if name in _EXACT else None
+    lift = _probability if name == "bernoulli" else lift
+    kinds = "number", "Optional[number]", "Tensor", "float"
     numeric = [(i, argument) for i, argument in enumerate(declared.arguments) if str(argument.type) in kinds]
     positions = [i for i, argument in numeric if not argument.kwarg_only]
     return lift and (lift, positions, [argument.name for _, argument in numeric if argument.kwarg_only])
@@ -73,11 +100,9 @@ def lifted(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str
     if plan is None:
         return args, kwargs
     lift, positions, names = plan
-    new = list(args)
+    new, dtype = list(args), _dtype_of(args, kwargs)
     for position in positions:
         if position < len(args) and not isinstance(args[position], Tensor):
-            new[position] = lift(args[position], args, kwargs)
-    named = {
-        n: lift(kwargs[n], args, kwargs) for n in names if n in kwargs and not torch.is_tensor(kwargs[n])
-    }
+            new[position] = lift(args[position], dtype)
+    named = {n: lift(kwargs[n], dtype) for n in names if n in kwargs and not torch.is_tensor(kwargs[n])}
     return tuple(new), kwargs | named

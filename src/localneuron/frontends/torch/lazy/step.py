@@ -1,21 +1,20 @@
 """Execute what is pending: everything at a step, or only what some tensors need."""
 
 import gc
-import os
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
 from torch import Tensor
 
-from localneuron import events, settings
+from localneuron import differences, events, settings
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import collectives, donors, live, tally
+from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
 from localneuron.frontends.torch.lazy.cut import Cut
 from localneuron.frontends.torch.lazy.data import DeviceData, download
-from localneuron.frontends.torch.lazy.tensor import Cell, Leaf, cell, is_lazy, on_host
+from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, on_host
 from localneuron.graph.ir import Node, reachable
 from localneuron.runtime import jit, overlap
 
@@ -26,8 +25,14 @@ class Mode:
     allows_execution: bool = True
 
 
+differences.Matched(
+    "A step is one graph of all live pending tensors, views too. Reading a tensor or a view runs its graph "
+    "alone.",
+    "real library",
+)
+differences.Harmless("Once a graph has failed, later steps leave its tensors out, and so can succeed.")
+
 mode = Mode()
-_lock = threading.RLock()
 _MOST_WITHOUT_WARNING = 75_000  # Operators. A step of a model with a hundred layers has half as many.
 _USUAL_FULL_THRESHOLD = 10
 _unexecuted = 0
@@ -62,8 +67,11 @@ def mark_step(wait: bool = False) -> None:
         return
     _collect_fully_less_often()
     events.emit(events.Step())
-    with _lock:
-        cells = live.take()
+    with live.lock:
+        cells = [each for each in live.take() if not (isinstance(each, ViewCell) and each.is_stale)]
+        # A reshape of what this step computes needs no output of its own.
+        reshapes = {each: None for each in cells if _is_reshape_of_pending(each)}
+        cells = [each for each in cells if each not in reshapes]
         try:
             _hold(cells)
             _execute(cells, settings.PARAM_ALIASING.get(), may_overlap=not (wait or settings.SYNC_WAIT.get()))
@@ -77,13 +85,19 @@ def mark_step(wait: bool = False) -> None:
             raise
         finally:
             collectives.end_step()
-        _hold(cells)
+        for each in reshapes:
+            if isinstance(each.base.value, Leaf):
+                each.value = each.base.value
+
+
+def _is_reshape_of_pending(each: Cell | ViewCell) -> bool:
+    return isinstance(each, ViewCell) and not isinstance(each.base.value, Leaf) and each.is_reshape
 
 
 def compute(tensors: Iterable[Tensor]) -> None:
     """One graph for these tensors. Others that share their operators will compute those again."""
-    cells = [cell(tensor).base for tensor in tensors if is_lazy(tensor)]
-    with _lock:
+    cells = [cell(tensor) for tensor in tensors if is_lazy(tensor)]
+    with live.lock:
         try:
             _execute(cells, in_place=False)
         except (DeviceError, NotBuiltError):
@@ -98,31 +112,33 @@ def compute(tensors: Iterable[Tensor]) -> None:
 
 def fetch(tensor: Tensor) -> Tensor:
     """As a CPU tensor, which the caller must neither write to nor keep."""
-    with _lock, private.plain_dispatch():
+    with live.lock, private.plain_dispatch():
         compute([tensor])
-        return on_host(tensor, download)
+        return on_host(tensor, download(cell(tensor).value))
 
 
-def _hold(cells: Sequence[Cell]) -> None:
+def _hold(cells: Sequence[Cell | ViewCell]) -> None:
     for each in cells:
-        if isinstance(each.value, DeviceData):
-            each.value.hold(each)
+        if isinstance(value := each.value, DeviceData):
+            value.hold(each)
 
 
-def _set_aside(cells: Sequence[Cell]) -> None:
+def _set_aside(cells: Sequence[Cell | ViewCell]) -> None:
     """Later steps leave a graph that failed alone. Each of its tensors can still be asked for."""
     for node in reachable(each.value for each in cells if not isinstance(each.value, Leaf)):
         if isinstance(node, DeviceData):
             node.is_pinned = True
 
 
-def _execute(cells: Sequence[Cell], in_place: bool, may_overlap: bool = False) -> None:
+def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool = False) -> None:
     global _unexecuted
     _unexecuted = 0
-    pending: dict[Node, list[Cell]] = {}
-    for each in cells:
-        if not isinstance(each.value, Leaf):
-            pending.setdefault(each.value, []).append(each)
+    pending: dict[Node, list[Cell | ViewCell]] = {}
+    versions = {}
+    for each in dict.fromkeys(cells):
+        if not isinstance(value := each.value, Leaf):
+            pending.setdefault(value, []).append(each)
+            versions[each] = each.base.version
     if not pending:
         return
     if not mode.allows_execution:
@@ -142,13 +158,14 @@ def _execute(cells: Sequence[Cell], in_place: bool, may_overlap: bool = False) -
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)
         for each in pending[node]:
-            if each.value is node:  # Else another thread has written to it meanwhile.
+            if each.base.version == versions[each]:  # Else another thread has written to it meanwhile.
                 each.value = data
+                data.hold(each)
     tally.counters["CreateDataHandles"] += len(results)
     tally.lap("WrapXlaData", started)
 
 
-def _aliases(cut: Cut, pending: dict[Node, list[Cell]]) -> dict[int, int]:
+def _aliases(cut: Cut, pending: dict[Node, list[Cell | ViewCell]]) -> dict[int, int]:
     """A tensor that was written to takes the memory of its old value, unless another tensor wants that."""
     positions, aliases = {leaf: i for i, leaf in enumerate(cut.leaves)}, {}
     for index, node in enumerate(cut.outputs):
@@ -160,11 +177,3 @@ def _aliases(cut: Cut, pending: dict[Node, list[Cell]]) -> dict[int, int]:
                 aliases[index] = positions.pop(old)
                 break
     return aliases
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)

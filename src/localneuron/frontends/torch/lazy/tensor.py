@@ -1,119 +1,45 @@
-"""Tensors on the `xla` device. They are plain tensors without data, whose value hangs on their storage.
-
-Views therefore alias, and in-place writes show through them, exactly as PyTorch's own do.
-"""
+"""Tensors on the `xla` device. They are plain tensors without data, whose value hangs on their storage."""
 
 import math
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type, to_numpy, type_of
-from localneuron.frontends.torch.lazy import live, tally, views
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type, to_numpy
+from localneuron.frontends.torch.lazy import views
+from localneuron.frontends.torch.lazy.cells import Cell, Leaf, Step, ViewCell, reinterpreted
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
-from localneuron.graph.types import is_complex, itemsize
+from localneuron.graph.types import itemsize
 
 _LARGEST_LITERAL = 64  # Elements. A tensor this small is written into the graph itself.
-
-
-class Leaf(Node):
-    """A parameter whose value is known: a CPU tensor, or a meta tensor where only sizes matter."""
-
-    __slots__ = ("__weakref__", "data")
-
-    def __init__(self, data: Tensor) -> None:
-        super().__init__("parameter", (), type_of(data))
-        self.data = data
-
-
-class Cell:
-    """The elements of one storage, in row-major order."""
-
-    __slots__ = ("__weakref__", "counters", "previous", "value")
-
-    def __init__(self, value: Node) -> None:
-        self.value = value
-        self.previous: weakref.ref[Any] | None = None  # The device data that it last held.
-        self.counters = None
-        if live.state.is_watching:
-            live.touch(self)
-            self.counters = tally.counters
-            self.counters["CreateXlaTensor"] += 1
-
-    def __del__(self) -> None:
-        if self.counters is not None:
-            self.counters["DestroyXlaTensor"] += 1
-
-    @property
-    def base(self) -> "Cell":
-        return self
-
-    def overwrite(self, value: Node) -> None:
-        if live.state.is_watching:
-            if isinstance(self.value, Leaf):
-                self.previous = weakref.ref(self.value)
-            live.touch(self)
-        self.value = value
-
-
-class _ReshapedCell:
-    """The storage of a `view` that strides cannot express. It reads and writes through the viewed tensor.
-
-    Results here are always row-major, where the CPU's follow their operands' strides. So a `view` can work
-    there and not here.
-    """
-
-    __slots__ = ("viewed",)
-
-    def __init__(self, viewed: Tensor) -> None:
-        self.viewed = viewed
-
-    @property
-    def value(self) -> Node:
-        return read(self.viewed)
-
-    @property
-    def base(self) -> Cell:
-        return cell(self.viewed).base
-
-    def overwrite(self, value: Node) -> None:
-        write(self.viewed, ops.reshape(value, self.viewed.shape))
 
 
 def is_lazy(value: Any) -> bool:
     return getattr(value, "is_xla", False)
 
 
-def cell(tensor: Tensor) -> Cell:
+def cell(tensor: Tensor) -> Cell | ViewCell:
     storage: Any = tensor.untyped_storage()
     return storage.cell
 
 
-def _with_cell(tensor: Tensor, content: Cell | _ReshapedCell) -> Tensor:
+def with_cell(tensor: Tensor, content: Cell | ViewCell) -> Tensor:
     storage: Any = tensor.untyped_storage()
     storage.cell = content
     return tensor
 
 
 def wrap(value: Node) -> Tensor:
-    return _with_cell(private.data_less_tensor(value.shape, TORCH_DTYPES[value.dtype]), Cell(value))
+    return with_cell(private.data_less_tensor(value.shape, TORCH_DTYPES[value.dtype]), Cell(value))
 
 
 def zeros_strided(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
     tensor = private.data_less_tensor(sizes, TORCH_DTYPES[dtype], strides)
-    return _with_cell(
+    return with_cell(
         tensor, Cell(ops.full((tensor.untyped_storage().nbytes() // itemsize(dtype),), 0, dtype))
-    )
-
-
-def row_major_alias(tensor: Tensor) -> Tensor:
-    return _with_cell(
-        private.data_less_tensor(tuple(tensor.shape), tensor.dtype), _ReshapedCell(tensor.detach())
     )
 
 
@@ -124,29 +50,15 @@ def snapshot(data: Tensor) -> Node:
     return Leaf(data.detach().clone())
 
 
-def _reinterpreted(value: Node, dtype: str) -> Node:
-    """The same bytes as elements of another type, as `Tensor.view(dtype)` sees them."""
-    if value.dtype == dtype:
-        return value
-    if is_complex(value.dtype) or is_complex(dtype):
-        type = value.type._replace(shape=(value.type.nbytes // itemsize(dtype),), dtype=dtype)
-        return ops.custom_call("aten::view_as_complex", [value], [type])[0]
-    if value.dtype == "i1":
-        return _reinterpreted(ops.convert(value, "ui8"), dtype)
-    if dtype == "i1":
-        return ops.convert(_reinterpreted(value, "ui8"), "i1")
-    ratio = itemsize(dtype) // itemsize(value.dtype)
-    if ratio > 1:
-        flat = ops.reshape(value, (-1,))
-        value = ops.reshape(ops.slice_dim(flat, 0, 0, flat.size // ratio * ratio), (-1, ratio))
-    return ops.bitcast(value, dtype)
-
-
-def _view_of(tensor: Tensor, base: Node) -> views.View | None:
-    """None if the tensor is all of `base`, in order."""
-    if tensor.is_contiguous() and tensor.numel() == base.size:
-        return None
+def view_of(tensor: Tensor) -> views.View:
     return views.View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def _within(tensor: Tensor, whole: Node) -> views.View:
+    """Only a decomposition's tensors can be less than all of their cell, or in another order."""
+    if tensor.is_contiguous() and tensor.numel() == whole.size:
+        return views.row_major(tuple(tensor.shape))
+    return view_of(tensor)
 
 
 def _with_flags_applied(tensor: Tensor, value: Node) -> Node:
@@ -157,62 +69,70 @@ def _with_flags_applied(tensor: Tensor, value: Node) -> Node:
 
 
 def read(tensor: Tensor) -> Node:
-    value = _stored(tensor)
-    return _with_flags_applied(tensor, value) if tensor.is_conj() or tensor.is_neg() else value
-
-
-def _stored(tensor: Tensor) -> Node:
-    stored, dtype = cell(tensor).value, element_type(tensor.dtype)
-    if stored.type == (tensor.shape, dtype) and stored.op != "reshape" and tensor.is_contiguous():
-        return stored
-    base = _reinterpreted(stored, dtype)
-    view = _view_of(tensor, base)
-    return ops.reshape(base, tensor.shape) if view is None else views.read(base, view)
+    source, dtype = cell(tensor), element_type(tensor.dtype)
+    if copies := source.base.copies:
+        copies.check_read(source)
+    value = source.value
+    if value.type != (tensor.shape, dtype) or value.op == "reshape" or not tensor.is_contiguous():
+        whole = reinterpreted(value, dtype)
+        value = views.read(whole, _within(tensor, whole))
+    return _with_flags_applied(tensor, value)
 
 
 def write(tensor: Tensor, value: Node) -> None:
     """`value` must have the tensor's shape and type."""
     target, value = cell(tensor), _with_flags_applied(tensor, value)
-    if target.value.type == value.type and tensor.is_contiguous():
-        return target.overwrite(value)
-    base = _reinterpreted(target.value, value.dtype)
-    view = _view_of(tensor, base)
-    if view is not None and view.is_expanded and not views.reaches_base_of_expanded(value):
+    is_plain = tensor.is_contiguous() and not target.steps
+    view = None if is_plain else target.steps[-1].view if tensor.is_contiguous() else view_of(tensor)
+    if view and view.is_expanded and not views.reaches_base_of_expanded(value):
         tensor.data = wrap(value)
-    else:
-        target.overwrite(value if view is None else views.write(base, view, value))
+        return
+    if copies := target.base.copies:
+        copies.note_write(target)
+    stored = target.value
+    if stored.type != value.type or not tensor.is_contiguous():
+        whole = reinterpreted(stored, value.dtype)
+        value = views.write(whole, _within(tensor, whole), value)
+    target.overwrite(value)
+
+
+def with_steps(tensor: Tensor, content: ViewCell) -> Tensor:
+    """A contiguous tensor of this one's type for a view. One that lies in one piece shows its true offset."""
+    view = content.steps[-1].view
+    shown = views.row_major(view.sizes, view.offset if view.is_dense else 0)
+    result = private.data_less_tensor(shown.sizes, tensor.dtype, shown.strides, shown.offset)
+    return private.with_flags_of(tensor, with_cell(result, content))
 
 
 def resize(tensor: Tensor, sizes: tuple[int, ...]) -> None:
     """Give the tensor these sizes, in row-major order. It goes on sharing its storage with its views."""
-    storage: Any = cell(tensor)
-    dtype, count = element_type(tensor.dtype), math.prod(sizes)
+    source, dtype, count = cell(tensor), element_type(tensor.dtype), math.prod(sizes)
+    base, steps, start = source.base, source.steps, int(tensor.storage_offset())
     if not tensor.is_contiguous():
-        # torch-xla has no strides, so it keeps the elements in the order in which the tensor shows them.
-        tensor.data = row_major_alias(tensor)
-        storage = cell(tensor)
-    start = int(tensor.storage_offset())
-    stored = _reinterpreted(storage.value, dtype)
+        steps, start = (*steps, Step(view_of(tensor), dtype)), 0
+    elif steps and steps[-1].view.is_dense:
+        steps = steps[:-1]
+    stored = reinterpreted(base.along(steps), dtype)
     if (missing := start + count - stored.size) > 0:
         grown = ops.pad(ops.reshape(stored, (-1,)), 0, [0], [missing])
-        if isinstance(storage, Cell):
-            storage.overwrite(grown if start else ops.reshape(grown, sizes))
+        grown = grown if start else ops.reshape(grown, sizes)
+        if steps:
+            base, steps = Cell(grown), ()
         else:
-            storage = Cell(grown)
-    whole = _with_cell(private.data_less_tensor((max(start + count, stored.size),), tensor.dtype), storage)
-    resized = whole[start : start + count].view(sizes)
-    tensor.data = private.with_flags_of(tensor, resized)
+            base.overwrite(grown)
+    if steps or start or missing < 0:
+        last = Step(views.row_major(sizes, start), dtype)
+        tensor.data = with_steps(tensor, ViewCell(base, (*steps, last), source.lineage))
+    else:
+        whole = with_cell(private.data_less_tensor(sizes, tensor.dtype), base)
+        tensor.data = private.with_flags_of(tensor, whole)
 
 
-def on_host(tensor: Tensor, data_of: Callable[[Any], Tensor]) -> Tensor:
-    """The same view of a CPU tensor, given that the storage's value is a leaf."""
-    storage: Any = cell(tensor)
-    whole = data_of(storage.value) if isinstance(storage, Cell) else on_host(storage.viewed, data_of)
-    flat = whole.contiguous().view(-1)
-    if flat.dtype != tensor.dtype:
-        raw = flat.view(torch.uint8)
-        flat = raw[: len(raw) // tensor.itemsize * tensor.itemsize].view(tensor.dtype)
+def on_host(tensor: Tensor, data: Tensor) -> Tensor:
+    """`data`, the CPU's copy of the tensor's cell, in the tensor's shape and type."""
+    flat = data.contiguous().view(-1)
     if not tensor.numel():
-        return flat.new_empty(tensor.shape)
-    viewed = flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + tensor.storage_offset())
-    return private.with_flags_of(tensor, viewed)
+        return flat.new_empty(tensor.shape, dtype=tensor.dtype)
+    if flat.dtype != tensor.dtype:
+        flat = flat.view(torch.uint8)[: tensor.nbytes].view(tensor.dtype)
+    return private.with_flags_of(tensor, flat[: tensor.numel()].view(tensor.shape))

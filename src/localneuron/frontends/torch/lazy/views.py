@@ -21,8 +21,48 @@ class View(NamedTuple):
     offset: int
 
     @property
+    def is_dense(self) -> bool:
+        """Its elements lie side by side, in order."""
+        return _is_dense(self.sizes, self.strides)
+
+    @property
     def is_expanded(self) -> bool:
         return any(size > 1 and not stride for size, stride in zip(self.sizes, self.strides, strict=True))
+
+    def covers(self, total: int) -> bool:
+        return math.prod(self.sizes) == total and self.is_dense
+
+
+@lru_cache(maxsize=4096)
+def _is_dense(sizes: Shape, strides: Shape) -> bool:
+    pairs = zip(sizes, strides, _row_major(sizes), strict=True)
+    return 0 in sizes or all(size == 1 or stride == unit for size, stride, unit in pairs)
+
+
+@lru_cache(maxsize=4096)
+def row_major(sizes: Shape, offset: int = 0) -> View:
+    return View(sizes, tuple(_row_major(sizes)), offset)
+
+
+@lru_cache(maxsize=4096)
+def compose(outer: View, inner: View) -> View | None:
+    """One view that does both, if there is one. `inner` sees `outer`'s elements in row-major order."""
+    runs = _merged([(size, stride) for size, stride in zip(*outer[:2], strict=True) if size > 1]) or [(1, 1)]
+    units = _row_major(tuple(count for count, _ in runs))
+    reached = [inner.offset // unit % count for unit, (count, _) in zip(units, runs, strict=True)]
+    offset = outer.offset + sum(start * stride for start, (_, stride) in zip(reached, runs, strict=True))
+    strides = []
+    for size, stride in zip(inner.sizes, inner.strides, strict=True):
+        if size <= 1 or not stride:
+            strides.append(0)
+            continue
+        dim = next(d for d, unit in enumerate(units) if unit <= stride)
+        step, misaligned = divmod(stride, units[dim])
+        reached[dim] += (size - 1) * step
+        if misaligned or reached[dim] >= runs[dim][0]:
+            return None
+        strides.append(runs[dim][1] * step)
+    return View(inner.sizes, tuple(strides), offset)
 
 
 differences.Matched(
@@ -119,6 +159,8 @@ def _positions(sizes: Sequence[int], strides: Sequence[int], offset: int) -> Nod
 
 
 def read(base: Node, view: View) -> Node:
+    if view.covers(base.size):
+        return ops.reshape(base, view.sizes)
     if 0 in view.sizes:
         return ops.full(view.sizes, 0, base.dtype)
     moving, window = _plan(base.shape, view)
@@ -134,6 +176,8 @@ def read(base: Node, view: View) -> Node:
 
 def write(base: Node, view: View, value: Node) -> Node:
     """`base`, with the view's elements replaced by `value`."""
+    if view.covers(base.size):
+        return value
     if 0 in view.sizes:
         return base
     moving, window = _plan(base.shape, view)

@@ -74,11 +74,13 @@ def _heed_cuda() -> None:
     torch.autocast.__exit__ = leave_and_hide  # type: ignore[method-assign]
 
 
-def under_present_cuda_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a later call. PyTorch's checkpoints restore only the autocast of the tensors' own device."""
-    if not torch.is_autocast_enabled("cuda"):
-        return function
-    return torch.autocast("cuda", torch.get_autocast_dtype("cuda"))(function)
+def under_present_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a later call. PyTorch's checkpoints restore only the CPU's autocast."""
+    for device in ("cuda", "xla"):
+        is_enabled = torch.is_autocast_enabled(device)
+        if is_enabled or device == "xla":
+            function = torch.autocast(device, torch.get_autocast_dtype(device), is_enabled)(function)
+    return function
 
 
 @cache

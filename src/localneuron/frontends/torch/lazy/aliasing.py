@@ -1,0 +1,202 @@
+"""The operators that make views.
+
+As in torch-xla, every tensor looks contiguous, so a view keeps its true strides in its cell. Only inside a
+fragment do tensors show them, because PyTorch's decompositions are written for strided memory.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localneuron import differences, settings
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.dtypes import element_type
+from localneuron.frontends.torch.lazy import aliased_copies, fallback, fragments, live, step, views
+from localneuron.frontends.torch.lazy.cells import Step, ViewCell
+from localneuron.frontends.torch.lazy.data import upload
+from localneuron.frontends.torch.lazy.tensor import cell, read, view_of, with_cell, with_steps, wrap
+from localneuron.frontends.torch.lazy.views import View
+
+aten = torch.ops.aten
+
+differences.Matched(
+    "Every device tensor is contiguous, so `view` takes any tensor and `contiguous` copies none.",
+    "real library",
+)
+_VIEW_IN_INFERENCE_MODE = differences.Refusal(
+    "Under `torch.inference_mode`, a view of a tensor that was made outside it. `nn.Linear` takes one.",
+    "real library",
+    fix="Use torch.no_grad() in place of torch.inference_mode().",
+)
+_UNEVEN_SPLIT = differences.DeviceFault(
+    "`split` by a list of sizes, along another dimension than the first, gives the wrong elements unless "
+    "`XLA_DISABLE_FUNCTIONALIZATION=0`.",
+    "manual",
+    fix="Use torch.tensor_split or slices, or set XLA_DISABLE_FUNCTIONALIZATION=0.",
+)
+
+_native = {
+    op: private.metadata_kernel(op)
+    for op in (
+        *(aten.as_strided.default, aten.as_strided_.default, aten.unfold.default),
+        *(aten.split_with_sizes.default, aten.view.default, aten.view.dtype),
+    )
+}
+
+
+def _steps_to(tensor: Tensor, view: View) -> tuple[Step, ...]:
+    """`view` is in the terms of the tensor's own strides and offset."""
+    steps, dtype = cell(tensor).steps, element_type(tensor.dtype)
+    if steps and steps[-1].view.is_dense:  # Its offset is true, so the view may reach beyond it.
+        return *steps[:-1], Step(view, dtype)
+    if steps and steps[-1].dtype == dtype and (whole := views.compose(steps[-1].view, view)):
+        return *steps[:-1], Step(whole, dtype)
+    return *steps, Step(view, dtype)
+
+
+def _view(tensor: Tensor, steps: tuple[Step, ...], is_copy_on_cpu: bool = False) -> Tensor:
+    if torch.is_inference_mode_enabled() and not tensor.is_inference():
+        _VIEW_IN_INFERENCE_MODE.refuse(
+            "Cannot set version_counter for inference tensor",
+            cause="under inference mode, torch-xla cannot take a view of a tensor that was made outside it",
+        )
+        with torch.inference_mode(False):
+            return _view(tensor, steps, is_copy_on_cpu)
+    source = cell(tensor)
+    content = ViewCell(source.base, steps, source.lineage)
+    if is_copy_on_cpu:
+        aliased_copies.register(content)
+    result = with_steps(tensor, content)
+    private.keep_from_autograd(result)
+    return result
+
+
+def as_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Tensor:
+    if fragments.is_building():
+        return _native[aten.as_strided.default](self, size, stride, offset)
+    view = View(tuple(size), tuple(stride), int(self.storage_offset()) if offset is None else offset)
+    _check_bounds(view, _reachable_bytes(self) // self.itemsize)
+    return _view(self, _steps_to(self, view))
+
+
+def _reachable_bytes(tensor: Tensor) -> int:
+    source = cell(tensor)
+    steps = source.steps[:-1] if source.steps and source.steps[-1].view.is_dense else source.steps
+    return steps[-1].nbytes if steps else source.base.value.type.nbytes
+
+
+@lru_cache(maxsize=4096)
+def _check_bounds(view: View, total: int) -> None:
+    torch.empty(0, device="meta").as_strided(*view)  # Checks the arguments.
+    last = view.offset + sum((size - 1) * stride for size, stride in zip(*view[:2], strict=True))
+    if last >= total and 0 not in view.sizes:
+        raise RuntimeError(
+            f"setStorage: sizes {list(view.sizes)}, strides {list(view.strides)} and storage offset "
+            f"{view.offset} are out of bounds for storage of {total} elements"
+        )
+
+
+def as_strided_(self: Tensor, size: Sequence[int], stride: Sequence[int], offset: Any = None) -> Tensor:
+    view = View(tuple(size), tuple(stride), 0)
+    if fragments.is_building() or (view.covers(self.numel()) and offset in (None, self.storage_offset())):
+        return _native[aten.as_strided_.default](self, size, stride, offset)
+    self.data = as_strided(self, size, stride, offset)
+    return self
+
+
+def view(self: Tensor, size: Sequence[int]) -> Tensor:
+    if fragments.is_building():
+        if self.is_contiguous():
+            return _native[aten.view.default](self, size)
+        return _strided_reshape(self, size)
+    sizes = _resolved(tuple(size), self.numel())
+    steps = _steps_to(self, views.row_major(sizes, int(self.storage_offset())))
+    before = cell(self).steps
+    if len(steps) == max(len(before), 1) or before[-1].dtype != steps[-1].dtype:
+        return _view(self, steps)
+    return (
+        _unsafe_view(self, size) if before[-1].view.is_expanded else _view(self, steps, is_copy_on_cpu=True)
+    )
+
+
+def _strided_reshape(self: Tensor, size: Sequence[int]) -> Tensor:
+    """A decomposition's results are row-major, where the CPU's follow their operands. So `view` can fail."""
+    try:
+        return _native[aten.view.default](self, size)
+    except RuntimeError:
+        source, dtype = cell(self), element_type(self.dtype)
+        content = ViewCell(source.base, (*source.steps, Step(view_of(self), dtype)), ())
+        return with_cell(private.data_less_tensor(_resolved(tuple(size), self.numel()), self.dtype), content)
+
+
+@lru_cache(maxsize=4096)
+def _resolved(size: tuple[int, ...], count: int) -> tuple[int, ...]:
+    return tuple(torch.empty(count, device="meta").view(size).shape)
+
+
+def _unsafe_view(self: Tensor, size: Sequence[int]) -> Tensor:
+    """Of a temporary, so the result needs no base."""
+    return wrap(views.read(read(self), views.row_major(_resolved(tuple(size), self.numel()))))
+
+
+def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
+    """torch-xla takes these views on the CPU."""
+
+    def kernel(self: Tensor, *args: Any) -> Tensor:
+        result = _native[op](self, *args)
+        if live.state.is_watching:
+            fallback.break_graph(counter, [self])
+            if isinstance(content := cell(result), ViewCell) and content is not cell(self):
+                content.value = upload(op(step.fetch(self), *args))
+        return result
+
+    return kernel
+
+
+def split_with_sizes(self: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    parts = _native[aten.split_with_sizes.default](self, sizes, dim)
+    is_scattered = len(parts) > 1 and math.prod(self.shape[:dim]) > 1 and self.dim() == 2
+    if is_scattered and not fragments.is_building() and settings.DISABLE_FUNCTIONALIZATION.get():
+        _UNEVEN_SPLIT.report(
+            "The parts of this split hold the wrong elements on the device",
+            cause="torch-xla takes each part as if it lay in one piece, which is a known issue of Neuron "
+            "2.24",
+        )
+    return parts
+
+
+def watch_contiguous() -> None:
+    """PyTorch returns a tensor that looks contiguous at once, and asks no kernel."""
+    contiguous = Tensor.contiguous
+
+    @wraps(contiguous)
+    def watched(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = contiguous(self, *args, **kwargs)
+        if not self.is_xla or result is not self or fragments.is_building():
+            return result
+        steps = cell(self).steps
+        if not steps or steps[-1].view.is_dense:
+            return result
+        if steps[-1].view.is_expanded:
+            return self.clone()
+        result = self.view(self.shape)
+        aliased_copies.register(cell(result))
+        return result
+
+    Tensor.contiguous = watched  # type: ignore[method-assign, assignment]
+
+
+KERNELS: dict[private.Op, Callable[..., Any]] = {
+    aten.as_strided.default: as_strided,
+    aten.as_strided_.default: as_strided_,
+    aten.split_with_sizes.default: split_with_sizes,
+    aten.unfold.default: _after_graph_break(aten.unfold.default, "aten::unfold_copy"),
+    aten.view.default: view,
+    aten.view.dtype: _after_graph_break(aten.view.dtype, "aten::view_copy.dtype"),
+    aten._unsafe_view.default: _unsafe_view,
+    aten._reshape_alias.default: as_strided,
+}

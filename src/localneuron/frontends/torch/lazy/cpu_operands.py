@@ -1,0 +1,81 @@
+"""Which operators take a CPU tensor beside device tensors. torch-xla refuses it in all others."""
+
+from typing import Any
+
+from torch import Tensor
+
+from localneuron import differences
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import recording
+from localneuron.frontends.torch.lazy.trees import leaves
+from localneuron.frontends.torch.private import Op
+
+_CPU_OPERAND = differences.Refusal(
+    "A CPU tensor in a device operator, in a trace too. Arithmetic, bitwise operators and indices take one, "
+    "and most pointwise operators take one with no dimensions.",
+    "real library",
+    fix="Move the model, the inputs and the labels with .to(device), and give new tensors a device=.",
+)
+differences.Matched(
+    "`trace` moves the tensors that the model or the function holds. One that it makes on the CPU stays "
+    "there."
+)
+
+# Each name stands for the in-place form too.
+_TAKE_ANY = frozenset(
+    """
+    __ilshift__ __irshift__ __lshift__ __rshift__ bincount repeat_interleave
+    add addr binary_cross_entropy_with_logits bitwise_and bitwise_or bitwise_xor dist div floor_divide fmod
+    mul pow rsub soft_margin_loss soft_margin_loss_backward sub
+    """.split()
+)
+_TAKE_AS = {
+    "_index_put_impl": {"indices", "values"},
+    "_native_batch_norm_legit": {"weight", "bias"},
+    "_unsafe_index": {"indices"},
+    "_unsafe_masked_index": {"indices"},
+    "_unsafe_masked_index_put_accumulate": {"indices"},
+    "masked_select": {"mask"},
+    "ctc_loss": {"targets", "input_lengths", "target_lengths"},
+    "index": {"indices"},
+    "index_put": {"indices", "values"},
+    "native_batch_norm": {"weight", "bias", "running_mean", "running_var"},
+    "native_batch_norm_backward": {"weight", "running_mean", "running_var", "save_mean", "save_invstd"},
+    "nll_loss2d_backward": {"weight"},
+    "nll_loss2d_forward": {"weight"},
+    "nll_loss_backward": {"weight"},
+    "nll_loss_forward": {"weight"},
+}
+_REFUSE_SCALARS = frozenset(
+    """
+    _prelu_kernel addmm atan2 baddbmm cat embedding gather index_add index_copy index_fill index_select lerp
+    masked_scatter mse_loss normal put remainder scatter scatter_add select_scatter smooth_l1_loss stack where
+    xlogy
+    """.split()
+)
+
+
+def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
+    """Under `localneuron check`, the tensor is then uploaded."""
+    name = private.base_name(op)
+    if name in _TAKE_ANY or op.namespace != "aten":
+        return
+    for argument, value in private.by_name(op, args, kwargs).items():
+        for x in leaves(value) if argument not in _TAKE_AS.get(name, ()) else ():
+            is_stray = isinstance(x, Tensor) and x.is_cpu and (x.dim() or name in _REFUSE_SCALARS)
+            if is_stray and not recording.would_move(x):
+                text = f"Input tensor is not an XLA tensor: {x.type()}"
+                cause = (
+                    f"aten::{name} got device tensors, and as `{argument}` a CPU one of shape {list(x.shape)}"
+                )
+                return _CPU_OPERAND.refuse(_INDEXED_ON_CPU if _indexes(name, argument) else text, cause=cause)
+
+
+_INDEXED_ON_CPU = (
+    "indices should be either on cpu or on the same device as the indexed tensor (XLA). When using XLA, the "
+    "indexed tensor must be an XLA tensor."
+)
+
+
+def _indexes(name: str, argument: str) -> bool:
+    return argument == "self" and "indices" in _TAKE_AS.get(name, ())
