@@ -239,6 +239,8 @@ def rebind(replacements: Mapping[int, Function], modules: Iterable[str]) -> None
     """Replace functions, given by their ids, under each name that these modules have for them."""
     for module in modules:
         names = vars(found) if issubclass(type(found := sys.modules.get(module)), ModuleType) else {}
+        if str(names.get("__file__")).endswith(".so"):  # Other native code looks its types up there.
+            continue
         names.update({name: replacements[id(x)] for name, x in list(names.items()) if id(x) in replacements})
 
 

@@ -16,13 +16,13 @@ from localneuron.runtime.overlay.view import View, computes_no_values
 
 _NAMES = ("cp", "ln", "mkdir", "mv", "rm")
 _SWITCHES = {
-    "recursive": ("-r", "-R", "-a", "--recursive", "--archive"),
+    "recursive": ("-r", "-R", "-a", "--recursive", "--archive", "--relative"),
     "force": ("-f", "--force"),
     "symbolic": ("-s", "--symbolic"),
     "no_dereference": ("-n", "--no-dereference", "--no-clobber"),
     "no_folder": ("-T", "--no-target-directory"),
     "parents": ("-p", "--parents"),
-    "ignored": ("-v", "-d", "-L", "-P", "-u", "-l", "--verbose", "--preserve"),
+    "ignored": tuple(f"-{letter}" for letter in "bdHiIlLPuvx"),
 }
 
 
@@ -47,6 +47,8 @@ def _transfer(name: str, source: str, target: str, options: argparse.Namespace) 
     if name == "ln":
         if options.force and os.path.lexists(target):
             os.unlink(target)
+        if options.recursive:  # To `ln`, -r means relative.
+            source = os.path.relpath(source, os.path.dirname(target) or os.curdir)
         (os.symlink if options.symbolic else os.link)(source, target)
     elif options.no_dereference and os.path.lexists(target):
         return
@@ -82,13 +84,15 @@ def main() -> None:
     if not computes_no_values():  # A wrapper script has turned the trial run off for this command.
         folders = [each for each in os.get_exec_path() if "localneuron-overlay-" not in each]
         os.execv(shutil.which(name, path=os.pathsep.join(folders)) or f"/bin/{name}", [name, *words])
-    parser = argparse.ArgumentParser(prog=f"{name} (in a run that computes no values)", add_help=False)
+    parser = argparse.ArgumentParser(
+        prog=f"{name} (in a run that computes no values)", add_help=False, allow_abbrev=False
+    )
     for option, flags in _SWITCHES.items():
         parser.add_argument(*flags, dest=option, action="store_true")
     parser.add_argument("-t", "--target-directory", dest="folder")
     parser.add_argument("-m", "--mode")
     parser.add_argument("paths", nargs="*")
-    options = parser.parse_intermixed_args(words)
+    options = parser.parse_known_intermixed_args(words)[0]
     try:
         _run(name, options.paths, options)
     except OSError as error:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from localneuron.runtime.overlay.calls import StandIn, is_path, rebind
 from localneuron.runtime.overlay.view import View
 
-READ, WRITE, UPDATE = "r", "w", "a"
+READ, WRITE, UPDATE, READ_FOLDER, WRITE_FOLDER = "r", "w", "a", "read folder", "write folder"
 
 
 class _Function(NamedTuple):
@@ -39,10 +39,16 @@ _FUNCTIONS = {
         _Function("Tokenizer.save", 1, "path", WRITE),
         _Function("Tokenizer.from_file", 0, "path", READ),
     ],
-    "pyarrow": [_Function("memory_map", 0, "path", None)],
+    "pyarrow": [_Function("memory_map", 0, "path", None), _Function("OSFile", 0, "path", None)],
     "pyarrow.parquet": [
-        _Function("write_table", 1, "where", WRITE),
+        _Function("ParquetWriter.__init__", 1, "where", WRITE),
         _Function("read_table", 0, "source", READ),
+    ],
+    "tensorflow.python.saved_model.save": [_Function("save_and_return_nodes", 1, "export_dir", WRITE_FOLDER)],
+    "tensorflow.python.saved_model.load": [_Function("load_partial", 0, "export_dir", READ_FOLDER)],
+    "tf_keras.src.saving.legacy.save": [
+        _Function("save_model", 1, "filepath", WRITE_FOLDER),
+        _Function("load_model", 0, "filepath", READ_FOLDER),
     ],
     "h5py": [_Function("File.__init__", 1, "name", None)],
     "sqlite3": [_Function("connect", 0, "database", UPDATE)],
@@ -55,8 +61,10 @@ def _place(view: View, path: Any, mode: str) -> Any:
     if text.startswith("file:") or (mode in ("r", "rb") and not view.has_diverged()):
         return path
     node = view.find(text)
-    if mode in ("r", "rb"):
-        return view.physical(node)
+    if mode in ("r", "rb", READ_FOLDER):
+        return view.physical(node, prefers_changes=mode == READ_FOLDER)
+    if mode == WRITE_FOLDER:
+        return view.for_writing_folder(node)
     return view.for_writing(node, keeps_content=not mode.startswith("w"))
 
 
@@ -82,7 +90,9 @@ def _patch(view: View, module: ModuleType) -> None:
         owner: Any = module
         for each in owners:
             owner = getattr(owner, each)
-        call = _redirected(view, function, real := getattr(owner, name))
+        if (real := getattr(owner, name, None)) is None:  # Another release of the library lacks it.
+            continue
+        call = _redirected(view, function, real)
         if isinstance(real, type):
             call = StandIn(name, (), {"real": real, "make": staticmethod(call)})
         if isinstance(owner, ModuleType):

@@ -187,9 +187,10 @@ class View:
         is_hidden = is_hidden or posix.access(self._marker("hidden", path), os.F_OK)
         return Node(path, None if is_hidden else _status(path or "/"), _status(self._upper + path), is_hidden)
 
-    def physical(self, node: Node) -> str:
-        """Where to read it."""
-        return node.path if node.is_real and not node.is_hidden else self._upper + node.path
+    def physical(self, node: Node, prefers_changes: bool = False) -> str:
+        """Where to read it. With `prefers_changes`, a changed folder is read without its real files."""
+        is_real = node.is_real and not node.is_hidden and not (prefers_changes and node.upper)
+        return node.path if is_real else self._upper + node.path
 
     def children(self, folder: Node) -> dict[str, Node]:
         if not _is_folder(folder.status):
@@ -262,6 +263,11 @@ class View:
             else:
                 posix.close(posix.open(target, os.O_CREAT, stat.S_IMODE(node.real.st_mode)))
         return target
+
+    def for_writing_folder(self, node: Node) -> str:
+        """Where native code may create a folder, with its parents, and fill it."""
+        is_new = not node.status and not self.has_diverged()
+        return node.path if is_new or self._is_exempt(node) else self._in_upper(node)
 
     def make_real_folder(self, path: str) -> None:
         """For a shell, whose redirections do not see the overlay."""

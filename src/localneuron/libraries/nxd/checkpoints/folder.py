@@ -155,7 +155,7 @@ class Folder:
         # Another job may delete it first, and a checkpoint that is read-only is meant to stay.
         with (
             explained(place),
-            suppress(FileNotFoundError, PermissionError),
+            suppress(FileNotFoundError, NotADirectoryError, PermissionError),
             open(place / BEGUN, "r+b") as marker,
         ):
             if not is_ours(tag, record_of(place)) or not update.try_lock(marker.fileno(), fcntl.LOCK_EX):

@@ -102,7 +102,8 @@ def save_checkpoint(
         _REDUNDANT_WEIGHTS.note("avoid_saving_lower_precision_weights")
 
     def oldest(records: dict[str, Record]) -> list[str]:
-        return list(records)[: -(num_kept_ckpts or 0)]
+        # Another job may have saved since, and must not cost this one what it has just saved.
+        return [each for each in list(records)[: -(num_kept_ckpts or 0)] if each != str(tag)]
 
     parts = Parts(model, optimizer, scheduler, user_content, zero1_optimizer)
     save(_path(path, checkpoint_dir_str), tag, parts, use_xser, oldest if (num_kept_ckpts or 0) > 0 else None)
