@@ -66,7 +66,7 @@ _ready: OrderedDict[JitGraph, _Ready] = OrderedDict()  # The least recently used
 _loaded: OrderedDict[JitGraph, object] = OrderedDict()  # Likewise. Each value keeps its model on the core.
 _numbers = itertools.count(1)
 # One sequence for all graphs, so that neither a reload nor another graph repeats a step's noise.
-_seeds: dict[int, "itertools.count[int]"] = {}
+_seeds: dict[tuple[int, bool], "itertools.count[int]"] = {}
 _keeps_one = False
 
 
@@ -213,7 +213,7 @@ class _Execution:
             with xla.building(obtained.shelf):
                 ready.weights[stochastic] = prepare(model.artifact)
         self._weights, self._exchange = ready.weights[stochastic], exchange
-        self._seed = _next_seed(is_collective=exchange is not None) if stochastic else None
+        self._seed = _next_seed(exchange is not None, bool(ready.program.aliases)) if stochastic else None
         self._arrays = [buffer.filled() for buffer in inputs]
 
     def can_overlap(self) -> bool:
@@ -273,14 +273,22 @@ class _Announced:
         return self._weights.run(arguments, exchange)
 
 
-def _next_seed(is_collective: bool) -> int:
+def _next_seed(is_collective: bool, updates_in_place: bool) -> int:
+    """Graphs that update in place count apart, so a value that one rank reads changes no weight."""
     chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
-    seed = next(_seeds.setdefault(chosen, rounding_seeds(chosen)))
+    if (chosen, True) not in _seeds:
+        _start_round(chosen, next(rounding_seeds(chosen)))
+    seed = next(_seeds[chosen, updates_in_place])
     if is_collective:
         # The ranks' counts meet again here, whatever each has executed by itself.
         seed += _SEEDS_IN_ROUND - seed % _SEEDS_IN_ROUND
-        _seeds[chosen] = itertools.count(seed + 1)
+        _start_round(chosen, seed + 1)
     return seed
+
+
+def _start_round(chosen: int, first: int) -> None:
+    _seeds[chosen, False] = itertools.count(first)
+    _seeds[chosen, True] = itertools.count(first + _SEEDS_IN_ROUND // 2)
 
 
 def prepare(artifact: Artifact) -> Weights:

@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-from collections import Counter
 from collections.abc import Collection
 from functools import cache
 
+from localneuron import differences
 from localneuron.graph import ops
 from localneuron.graph.hashing import GOLDEN_RATIO
 from localneuron.graph.ir import Graph, Node
@@ -17,6 +17,12 @@ _MANTISSAS = {"bf16": 7, "f16": 10, "f8E4M3": 3, "f8E4M3FN": 3, "f8E5M2": 2}
 _INEXACT = ops.TRANSCENDENTAL | {"add", "convert", "divide", "multiply", "subtract"}
 _QUIET_NAN = 0x7FC00000
 _SIGN = 2**31
+_SPREAD = 0x7FEB352D
+
+differences.Matched(
+    "Every core starts from one `NEURON_RT_STOCHASTIC_ROUNDING_SEED`, so data-parallel replicas round their "
+    "weights alike, and stay equal."
+)
 
 
 def _spaced(shape: Shape) -> Node:
@@ -35,7 +41,9 @@ def _rounded(x: Node, mantissa: int, dtype: str, keys: Node) -> Node:
     dropped = _FP32_MANTISSA - mantissa
     # A NaN with all its bits set would carry into the sign.
     bits = ops.bitcast(ops.minimum(ops.bitcast(x, "i32"), _QUIET_NAN), "ui32")
-    bits = ops.minimum(bits, _SIGN + _QUIET_NAN) + _noise(keys, dropped)
+    bits = ops.minimum(bits, _SIGN + _QUIET_NAN)
+    # Roundings with one salt differ by the bits that they keep.
+    bits = bits + _noise(keys + ops.binary("shift_right_logical", bits, dropped) * _SPREAD, dropped)
     if dtype == "bf16":
         return ops.bitcast(ops.convert(ops.binary("shift_right_logical", bits, dropped), "ui16"), dtype)
     return ops.convert(ops.bitcast(bits & (2**32 - 2**dropped), "f32"), dtype)
@@ -70,11 +78,14 @@ def round_stochastically(graph: Graph, fixed: Collection[int]) -> tuple[Graph, l
     """
     seed, salts = ops.parameter(TensorType((), "ui32")), list[Node]()
     spaced, values = cache(_spaced), list[int]()
-    # Counted by kind, so that one rank's extra operator seldom changes how the others round their weights.
-    alike = Counter[tuple[str, Shape]]()
+    # A salt is a hash of the operators since the inputs or the last collective. So replicas round their
+    # weights alike, whatever else only some of them compute.
+    lineage: dict[Node, int] = {}
     variable = {node for position, node in enumerate(graph.inputs) if position not in fixed}
 
     def build(node: Node, operands: list[Node]) -> Node:
+        earlier = [] if node.op in ops.COLLECTIVES else [lineage.get(x, 0) for x in node.operands]
+        lineage[node] = scrambled((node.op, earlier))
         if not variable.isdisjoint(node.operands):
             variable.add(node)
         if node not in variable or (mantissa := _mantissa_kept(node)) is None:
@@ -82,8 +93,7 @@ def round_stochastically(graph: Graph, fixed: Collection[int]) -> tuple[Graph, l
         wide = [ops.convert(x, "f32") for x in operands]
         exact = wide[0] if node.op in ("convert", "reduce_precision") else node.clone(wide, wide[0].type)
         salts.append(ops.parameter(seed.type))
-        alike[node.op, node.shape] += 1
-        values.append(scrambled((node.op, node.shape, alike[node.op, node.shape])))
+        values.append(scrambled((lineage[node], node.shape)))
         return _rounded(exact, mantissa, node.dtype, spaced(node.shape) + (seed + salts[-1]))
 
     outputs = rebuild(graph, graph.inputs, build)
