@@ -30,7 +30,7 @@ def test_the_manuals_worked_example_needs_24_cores():
     opt_66b = {"n_vocab": 50257, "n_ctx": 2048, "n_embd": 9216, "n_head": 72, "n_layer": 64}
     rows = localneuron.size(opt_66b, batch_size=16, seq_len=2048, dtype="bf16", instances="inf2.48xlarge")
     assert [row.tp_degree for row in rows if row.fits] == [24]
-    assert sorted(row["tp_degree"] for row in rows) == [1, 2, 4, 8, 24]
+    assert sorted(row["tp_degree"] for row in rows) == [1, 2, 4, 8, 12, 16, 24]
     assert rows[0].hbm_categories["kv_cache"] * 24 == 72 * GiB
     # The manual counts the layers alone. The embedding and the head are split; each core has the positions.
     others = (2 * 50257 + 24 * 2048) * 9216 * 2

@@ -8,7 +8,7 @@ from localneuron.hardware.chips import INF1, INFERENTIA, TARGETS, Chip
 TORUS_SIDE = 4
 
 _SERVING_DEGREES: dict[str | None, tuple[int, ...]] = {
-    "inf2": (1, 2, 4, 8, 24),
+    "inf2": (1, 2, 4, 8, 12, 16, 24),
     "trn1": (1, 2, 8, 16, 32),
     "trn1n": (1, 2, 8, 16, 32),
     "trn2": (1, 2, 4, 8, 16, 32, 64),
@@ -54,7 +54,7 @@ class InstanceType:
 
     @property
     def tensor_parallel_degrees(self) -> tuple[int, ...]:
-        """Those at which the runtime serves a model."""
+        """Those at which the runtime is known to serve a model."""
         return tuple(degree for degree in _SERVING_DEGREES.get(self.target, ()) if degree <= self.cores)
 
     @property

@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.compiler.program import Role
 from localneuron.errors import DeviceValueError
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
-from localneuron.hardware.instances import largest_of
+from localneuron.hardware.instances import Topology, largest_of
 from localneuron.runtime import cores, instance
 from localneuron.runtime.cores import Core
 from localneuron.runtime.host import checks, xla
@@ -21,18 +21,36 @@ from localneuron.runtime.log import log
 from localneuron.runtime.model import Model
 from localneuron.runtime.status import NrtError, Status
 
+_DEGREE = differences.Refusal(
+    "Trn1 serves a model only on 1, 2, 8, 16 or 32 cores, Trn2 on a power of two, and Inf2 on one or an even "
+    "number. The device refuses another degree at load, and we already do when compiling.",
+    "public log",
+    raises=DeviceValueError,
+)
+_UNLISTED_DEGREE = differences.PossibleRefusal(
+    "Inf2 is known to serve at degrees 1, 2, 4, 8, 12, 16 and 24. The runtime's own message says that it "
+    "takes multiples of 2, which the manual does not list.",
+    "public log",
+)
+
 
 def check_degree(degree: Any, target: str, lnc_size: int) -> None:
     largest = largest_of(target)
     legal = largest.tensor_parallel_degrees
     if (most := largest.physical_cores // lnc_size) > largest.cores:
         legal += (most,)
-    if degree not in legal or isinstance(degree, bool | float):
-        raise DeviceValueError(
-            f"Unsupported tensor-parallel degree: {degree!r}",
-            cause=f"on {target} the runtime serves a model at degree {', '.join(map(str, legal))}",
-            fix=f"Choose one of those, or another instance type with {settings.INSTANCE.name}.",
+    is_whole = isinstance(degree, int) and not isinstance(degree, bool)
+    if is_whole and degree in legal:
+        return
+    cause = f"on {target} the runtime serves a model at degree {', '.join(map(str, legal))}"
+    fix = f"Choose one of those, or another instance type with {settings.INSTANCE.name}."
+    if is_whole and largest.topology is Topology.RING and degree in range(2, largest.cores, 2):
+        return _UNLISTED_DEGREE.warn(
+            f"Tensor-parallel degree {degree} may be unsupported", cause=cause, fix=fix
         )
+    raise _DEGREE.error(
+        f"Unsupported topology. Unsupported tensor-parallel degree: {degree!r}", cause=cause, fix=fix
+    )
 
 
 def cores_for(degree: int) -> Sequence[Core]:
