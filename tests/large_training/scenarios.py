@@ -14,6 +14,8 @@ from torch.testing import assert_close
 import neuronx_distributed as nxd
 import torch_xla
 import torch_xla.debug.metrics as met
+from localneuron import errors
+from localneuron.libraries.decoder.dropout import ParallelDropout
 from neuronx_distributed import parallel_layers
 from neuronx_distributed.kernels.ring_attention_kernel import nki_ring_attn_func
 from neuronx_distributed.modules import moe
@@ -46,7 +48,7 @@ def configured(tensor=1, pipeline=1, chunks=1, zero=False, **more):
         "output_loss_value_spec": (True, False),
     }
     clipping = {"zero_one_enabled": zero, "max_grad_norm": 0.25}
-    return nxd.neuronx_distributed_config(tensor, pipeline, stages, clipping, **more)
+    return nxd.neuronx_distributed_config(tensor, pipeline, stages, clipping, sequence_parallel=True, **more)
 
 
 def prepared(config):
@@ -279,10 +281,13 @@ def convolutions(folder):
 def ring_attention(folder):
     configured(context_parallel_size=2)
     torch.manual_seed(0)
-    whole, rank = torch.randn(3, 1, 2, 8, 3, requires_grad=True), dist.get_rank()
+    whole, rank = torch.randn(3, 1, 1, 2048, 3, requires_grad=True), dist.get_rank()
     own = whole.detach().chunk(2, 3)[rank].to(get_device()).requires_grad_()
     expected = functional.scaled_dot_product_attention(*whole, is_causal=True)
-    result = nki_ring_attn_func(*own.mT, rank, state.get_context_model_parallel_src_tgt_pairs())
+    ring = state.get_context_model_parallel_src_tgt_pairs()
+    with pytest.raises(NotImplementedError, match="multiples of 1K, got 3"):
+        nki_ring_attn_func(*own.mT, rank, ring)
+    result = nki_ring_attn_func(*own, rank, ring)
     torch.autograd.backward([expected.sin().sum(), result.sin().sum()])
     mark_step()
     assert_close(
@@ -306,9 +311,18 @@ def layers(folder):
         models.append(nn.Sequential(*make()))
     plain, parallel = models
     parallel_layers.move_model_to_device(parallel, get_device())
-    expected = functional.cross_entropy(plain(ids).mT, ids % 6, label_smoothing=0.2)
+    with pytest.raises(RuntimeError, match="only supported for inference"):
+        parallel(ids.to(get_device()))
+    parallel.eval()
+    expected = functional.cross_entropy(plain(ids).mT, ids % 6)
     logits = parallel_layers.scatter_to_tensor_model_parallel_region(parallel(ids.to(get_device())))
-    loss = parallel_layers.parallel_cross_entropy(logits, (ids % 6).to(get_device()), 0.2).mean()
+    loss = parallel_layers.parallel_cross_entropy(logits, (ids % 6).to(get_device())).mean()
+    with pytest.warns(UserWarning, match="each tensor-parallel rank another loss"):
+        smoothed = parallel_layers.parallel_cross_entropy(logits, (ids % 6).to(get_device()), 0.2).mean()
+    own = plain(ids).log_softmax(-1).chunk(2, -1)[dist.get_rank()].mean()
+    assert_close(
+        smoothed.cpu(), 0.7 * expected - 0.3 * own, **CLOSE
+    )  # 0.2 times 3 / 2, for 3 classes on a rank.
     torch.autograd.backward([expected, loss])
     norms = [parallel_layers.clip_grad_norm(parallel.parameters(), 9, order) for order in (2, "inf")]
     mark_step()
@@ -335,8 +349,32 @@ def layers(folder):
     assert_close(pair.to(get_device())(x.to(get_device())).cpu(), plain(x), **CLOSE)
 
 
+def unsummed_sequence(folder):
+    model, optimizer = prepared(configured(tensor=2) | {"sequence_parallel": False})
+    with pytest.warns(UserWarning, match="sequence-parallel parameters are not summed"):
+        step(model, optimizer, 0)
+
+
+def dropout(folder):
+    """Ranks share the mask of a tensor that they all hold, and each draws its own for one that is split."""
+    configured(tensor=2)
+    parallel_layers.random.model_parallel_xla_manual_seed(5)
+    x = torch.ones(400, device=get_device())
+    whole, split = (everyones(ParallelDropout(0.25, is_split)(x).cpu()) for is_split in (False, True))
+    assert torch.equal(*whole) and not torch.equal(*split)
+    assert float((split[0] == 0).float().mean()) == pytest.approx(0.25, abs=0.08)
+
+
+def changed_shapes(folder):
+    model, optimizer = prepared(configured(pipeline=2))
+    step(model, optimizer, 0)
+    with errors.witnessing() as notices:
+        model.run_train(**{name: torch.cat([x, x]) for name, x in batch(0).items()})
+    assert {each.kind for each in notices} == (set() if dist.get_rank() else {"device-fault"})
+
+
 def copied_keys(folder):
-    """Two query heads, one on each rank, read one key-value head."""
+    """Two query heads, one on each rank, read one key-value head. A norm counts both of its copies."""
     state.destroy_model_parallel()
     state.initialize_model_parallel(2)
     for is_fused in (True, False):
@@ -354,7 +392,7 @@ def copied_keys(folder):
         norm = parallel_layers.clip_grad_norm(layer.parameters(), 1e9)
         mark_step()
         assert_close(own.grad.cpu(), x.grad, **CLOSE)
-        assert_close(norm.cpu(), torch.cat([each.weight.grad for each in plain]).norm(), **CLOSE)
+        assert_close(norm.cpu(), torch.cat([each.weight.grad for each in plain + plain[1:]]).norm(), **CLOSE)
 
 
 def low_rank(folder):

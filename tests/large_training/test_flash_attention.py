@@ -18,7 +18,9 @@ def test_values_and_gradients_in_either_layout(is_transposed):
     expected = scaled_dot_product_attention(*on_cpu, is_causal=True)
     expected.backward(weights)
     leaves = [x.to(xm.xla_device()).requires_grad_() for x in inputs]
-    actual = nki_flash_attn_func(*(x.mT if is_transposed else x for x in leaves))
+    actual = nki_flash_attn_func(
+        *(x.mT if is_transposed else x for x in leaves), transpose_nki_inputs=is_transposed
+    )
     actual.backward(weights.to(actual.device))
     xm.mark_step()
     assert relative_error(actual.detach().cpu(), expected.detach()) < 2e-2
@@ -28,4 +30,8 @@ def test_values_and_gradients_in_either_layout(is_transposed):
 
 def test_a_sequence_must_be_of_whole_tiles():
     with pytest.raises(NotImplementedError, match=r"(?s)multiples of 2K.*has 512"):
-        nki_flash_attn_func(*torch.zeros(3, 1, 1, 512, 8))
+        nki_flash_attn_func(*torch.zeros(3, 1, 1, 8, 512))
+    with pytest.raises(NotImplementedError, match=r"(?s)has 8.*transpose_nki_inputs=False"):
+        nki_flash_attn_func(*torch.zeros(3, 1, 1, 2048, 8))
+    with pytest.raises(AssertionError, match="not supported on trn1"):
+        nki_flash_attn_func(*torch.zeros(3, 1, 1, 8, 2048), lnc=2)

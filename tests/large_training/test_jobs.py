@@ -12,6 +12,7 @@ SCENARIOS = Path(__file__).with_name("scenarios.py")
 ON_CPU = {"NXD_CPU_MODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 ON_TWO = "layers copied_keys tensor_and_sequence one_forward_one_backward interleaved zero_one low_rank"
 ON_TWO += " split_context experts convolutions ring_attention sequence_first_embedding"
+ON_TWO += " unsummed_sequence dropout changed_shapes"
 
 
 def job(ranks, names, variables=None, is_slow=False):
@@ -27,7 +28,7 @@ def job(ranks, names, variables=None, is_slow=False):
         job(2, ON_TWO, ON_CPU),
         job(2, "hugging_face lightning", ON_CPU, is_slow=True),
         job(4, "four_interleaved_stages all_three", ON_CPU, is_slow=True),
-        job(2, "one_forward_one_backward layers"),
+        job(2, "one_forward_one_backward layers dropout"),
         job(
             2,
             "copied_keys tensor_and_sequence interleaved zero_one low_rank hugging_face lightning",

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import neuronx_distributed_training
 from distributed.launch import succeeded
+from localneuron.libraries.nxd_training import launcher
 from neuronx_distributed.scripts import checkpoint_converter
 from serving.llm import generate, greedy, served
 from support import command
@@ -38,7 +39,7 @@ def convert(direction, source, target, *options):
     checkpoint_converter.main([*words, "--config=start/config.json", "--qkv_linear=True", *options])
 
 
-def trained_on_cpu(model, ids, objective=None):
+def trained_on_cpu(model, ids, objective=None, copies=1):
     """The losses and gradient norms of what `llama.yaml` says."""
     groups = [{"params": [p for p in model.parameters() if p.dim() == dim]} for dim in (2, 1)]
     optimizer = torch.optim.AdamW([groups[0] | {"weight_decay": 0.1}, groups[1]], 1e-2, (0.9, 0.95), 1e-4, 0)
@@ -46,7 +47,11 @@ def trained_on_cpu(model, ids, objective=None):
     for _ in range(4):
         loss = objective() if objective else model(ids, labels=ids).loss
         loss.backward()
-        history.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()))
+        named = model.named_parameters()
+        counted = [p.grad for name, p in named for _ in range(copies if re.search("[kv]_proj", name) else 1)]
+        norm = torch.nn.utils.get_total_norm(counted)
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.5, norm)
+        history.append((loss.item(), norm.item()))
         optimizer.step(), optimizer.zero_grad(), schedule.step()
     return [list(column) for column in zip(*history, strict=True)]
 
@@ -81,7 +86,7 @@ def train_resume_and_convert(tensor, pipeline, data, copies=1, more=(), **variab
 )
 def test_a_llama_follows_one_process_resumes_and_converts(workplace, degrees, variables):
     output, (model, ids) = train_resume_and_convert(*degrees, **variables), workplace
-    losses, norms = trained_on_cpu(model, ids)
+    losses, norms = trained_on_cpu(model, ids, copies=degrees[3] if len(degrees) > 3 else 1)
     assert logged("reduced_train_loss", output) == pytest.approx(losses, rel=1e-4)
     assert logged("gradient_norm", output) == pytest.approx(norms, rel=1e-3)
     board = EventAccumulator(str(EXPERIMENT)).Reload().Scalars("reduced_train_loss")
@@ -231,6 +236,42 @@ def test_a_megatron_model_learns_from_indexed_files_alike_at_any_degree(workplac
     )
     assert alone[0] == pytest.approx(np.log(6), rel=0.1) and alone[3] < alone[0] - 0.05
     assert logged("reduced_train_loss", split) == pytest.approx(alone, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attention_dropout",
+        *(pytest.param(f"{x}_dropout", marks=pytest.mark.exhaustive) for x in ("hidden", "ffn")),
+    ],
+)
+def test_dropout_changes_training_and_not_validation(workplace, name):
+    """Its rate of learning is 0, so nothing else tells the steps apart."""
+    sizes = "num_layers=1 hidden_size=16 num_attention_heads=2 vocab_size=31 init_method_std=1 optim.lr=0"
+    overrides = "model_source=megatron data.val_dir=train.jsonl exp_manager.create_checkpoint_callback=False"
+    overrides += "".join(f" model.{each}" for each in (*sizes.split(), f"{name}=0.5"))
+    output = train(*overrides.split(), **ON_CPU)
+    (validated,) = {round(loss, 3) for loss in logged("val_loss", output)}
+    assert len({validated, *(round(loss, 3) for loss in logged("reduced_train_loss", output))}) == 5
+
+
+@pytest.mark.exhaustive
+def test_dropout_runs_on_the_device_across_ranks_and_stages(workplace):
+    sizes = "num_layers=2 hidden_size=16 num_attention_heads=2 vocab_size=32"
+    sizes += " share_embeddings_and_output_weights=False"
+    sizes += (
+        " hidden_dropout=0.1 attention_dropout=0.1 ffn_dropout=0.1 activations_checkpoint_granularity=full"
+    )
+    overrides = "model_source=megatron", "trainer.devices=2", *(f"model.{each}" for each in sizes.split())
+    for kind in ("tensor", "pipeline"):
+        split = f"distributed_strategy.{kind}_model_parallel_size=2", f"name={kind}"
+        losses = logged("reduced_train_loss", train(*overrides, *split))
+        assert losses[0] == pytest.approx(np.log(32), rel=0.05) and losses[3] < losses[0]
+
+
+def test_a_key_that_would_change_the_training_is_refused(workplace):
+    with pytest.raises(NotImplementedError, match=r"data\.eod_mask_loss is not built"):
+        launcher.launch(Path("llama.yaml"), ["data.eod_mask_loss=True"])
 
 
 @pytest.mark.exhaustive

@@ -289,3 +289,18 @@ def test_routers_and_their_loss_balance_the_experts():
     assert loads[0].max() < 120 and loads[1][0] > 350
     expected = modeling_mixtral.load_balancing_loss_func((x,), 4, 2) / 2
     assert_close(moe.load_balancing_loss_func(x, 4, 2), expected)
+
+
+def test_label_smoothing_is_spread_over_the_wrong_classes(alone):
+    logits, labels = torch.randn(5, 4), torch.tensor([0, 3, 1, 1, 2])
+    shares = torch.full((5, 4), 0.1).scatter(1, labels[:, None], 0.7)
+    actual = nxd.parallel_layers.parallel_cross_entropy(logits, labels, 0.3)
+    assert_close(actual, nn.functional.cross_entropy(logits, shares, reduction="none"))
+
+
+def test_sinkhorn_refuses_to_stop_above_its_tolerance(alone):
+    torch.manual_seed(0)
+    x = torch.randn(16, 1, 4)
+    moe.RouterSinkhorn(4, 1, 4, sinkhorn_tol=1e-3)(x)
+    with pytest.raises(AssertionError, match="exceeds tolerance"):
+        moe.RouterSinkhorn(4, 1, 4, sinkhorn_iterations=1, sinkhorn_tol=1e-3)(x)

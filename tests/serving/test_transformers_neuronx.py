@@ -148,3 +148,40 @@ def test_a_misspelt_argument_is_named(checkpoint):
         tnx.LlamaForSampling.from_pretrained(checkpoint()[1], tp_degre=8)
     with pytest.raises(ValueError, match="n_positions is '128'"):
         tnx.LlamaForSampling.from_pretrained(checkpoint()[1], n_positions="128")
+
+
+def test_sample_goes_on_from_the_places_that_cache_ids_name(checkpoint):
+    reference, folder = checkpoint()
+    model, expected = on_neuron(folder, tp_degree=1, context_length_estimate=8), greedy(reference, length=12)
+    model(PROMPT[:, :2])
+    assert torch.equal(model.sample(PROMPT[:, 2:], 12, torch.arange(2, 5), top_k=1), expected[:, 2:])
+    assert torch.equal(
+        model.sample(expected[:, 7:8], 12, cache_ids=torch.tensor([7]), top_k=1), expected[:, 7:]
+    )
+    with pytest.raises(ValueError, match="a place for each token"):
+        model.sample(PROMPT, 12, cache_ids=torch.tensor([7]))
+
+
+def test_cache_ids_give_the_lengths_of_prompts_that_are_padded_on_the_right(checkpoint):
+    reference, folder = checkpoint()
+    config = tnx.NeuronConfig(
+        continuous_batching=tnx.ContinuousBatchingConfig(2), cast_logits_dtype="float16"
+    )
+    model = on_neuron(folder, tp_degree=1, batch_size=2, context_length_estimate=8, neuron_config=config)
+    places, rows = torch.tensor([[0, 1, 2, 3, 4], [0, 1, 2, 0, 0]]), torch.tensor([1, 0])
+    new = model.sample(PROMPT.repeat(2, 1), 9, cache_ids=places, start_ids=rows, top_k=1)[:, 5:]
+    assert torch.equal(new, torch.cat([greedy(reference, PROMPT[:, :n], n + 4)[:, n:] for n in (5, 3)]))
+    assert model(PROMPT, places[:1], rows[:1]).dtype == torch.float16
+
+
+def test_an_option_that_would_change_values_is_refused(checkpoint):
+    for name, make in {
+        "bf16_rms_norm": lambda: tnx.NeuronConfig(bf16_rms_norm=True),
+        "quantize_method": lambda: tnx.QuantizationConfig(quantize_method="direct_cast"),
+        "vocab_size": lambda: tnx.LlamaForSampling.from_pretrained(checkpoint()[1], vocab_size=7),
+        "rotary_percentage": lambda: tnx.LlamaForSampling.from_pretrained(
+            checkpoint(rotary_percentage=0.5)[1]
+        ),
+    }.items():
+        with pytest.raises(NotImplementedError, match=name):
+            make()

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron.frontends.torch.training.recomputation import recompute
 from localneuron.libraries.decoder.cache import Past
 from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.dropout import ParallelDropout
 from localneuron.libraries.decoder.heads import HeadSplit, assigned, heads_per_core, share
 from localneuron.libraries.decoder.layout import Layout, RMSNorm, summing_gradients
 from localneuron.libraries.decoder.projection import columns
 from localneuron.libraries.decoder.rotary import RotaryEmbedding, apply_rotary_pos_emb
 from localneuron.libraries.nxd import grid, mappings
+from localneuron.libraries.nxd.recomputation import checkpoint
 from localneuron.libraries.nxd.ring_attention import whole_context
 from localneuron.libraries.nxd.splits import mark
 
@@ -54,6 +55,8 @@ class Attention(nn.Module):
         self.clip_qkv: float | None = None
         self.sliding_window: int | None = None
         self.attention_dtype: torch.dtype | None = None
+        self.score_divisor: float | None = None  # If it is not the square root of a head's size.
+        self.score_dropout = ParallelDropout(0, is_split=True)
         self.qkv_bias = self.o_bias = self.splits_context = False
 
     def configure(self, config: DecoderConfig, layout: Layout) -> "Attention":
@@ -65,6 +68,7 @@ class Attention(nn.Module):
             config.has_attention_biases,
         )
         self.clip_qkv, self.splits_context = config.clip_qkv, layout.splits_context
+        self.score_dropout.rate = config.attention_dropout
         self.make_projections(layout)
         if family.has_alibi:
             self.alibi_scale = nn.Parameter(torch.empty(self.num_heads), False)
@@ -76,6 +80,12 @@ class Attention(nn.Module):
             norms = (RMSNorm(config.head_size, config.norm_epsilon, layout.dtype) for _ in "qk")
             self.q_layernorm, self.k_layernorm = map(summing_gradients, norms)
         return self
+
+    def set_layer_number(self, config: DecoderConfig, number: int) -> None:
+        """Apply what differs from layer to layer."""
+        by_size = math.sqrt(config.head_size) if config.scales_by_head_size else 1
+        self.score_divisor = by_size * (number + 1 if config.scales_by_layer else 1)
+        self.sliding_window = None if number in config.layers_without_window else config.window
 
     def make_projections(self, layout: Layout) -> None:
         group, size = grid.current().tensor, self.head_dim
@@ -113,13 +123,18 @@ class Attention(nn.Module):
         return columns(x, *layers, through=self._shared if self._sharers else None)
 
     def attend(
-        self, x: Tensor, mask: Tensor | None, positions: Tensor | None, past: Past | None
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        past: Past | None,
+        rotation: tuple[Any, Any] = (None, None),
     ) -> tuple[Tensor, tuple[Tensor, Tensor], tuple[Any, Any]]:
         """The result, this step's keys and values, and the rotation. `mask` is true where a token attends."""
         q, k, v = self.project(x)
         q, k, v = self._heads(q, self.q_layernorm), self._heads(k, self.k_layernorm), self._heads(v)
-        rotation = (None, None) if self.rotary_emb is None else self.rotary_emb(v, positions)
         if self.rotary_emb is not None:
+            rotation = self.rotary_emb(v, positions) if any(x is None for x in rotation) else rotation
             q, k = apply_rotary_pos_emb(q, k, *rotation)
         q = q.unflatten(1, (self.num_key_value_heads, -1))
         if past is None:
@@ -132,7 +147,8 @@ class Attention(nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, places: Tensor) -> Tensor:
         """`q` is [batch, key-value heads, queries of each, tokens, size], at these `places` among `k`."""
-        scores = (q.flatten(2, 3) @ k.mT).float().unflatten(2, q.shape[2:4]) / math.sqrt(q.shape[-1])
+        divisor = self.score_divisor or math.sqrt(q.shape[-1])
+        scores = (q.flatten(2, 3) @ k.mT).float().unflatten(2, q.shape[2:4]) / divisor
         keys = torch.arange(k.shape[2], dtype=torch.int32, device=q.device)
         if self.alibi_scale is not None:
             scores = scores + self.alibi_scale.view(*q.shape[1:3], 1, 1) * keys
@@ -140,7 +156,7 @@ class Attention(nn.Module):
             scores = torch.where(mask.bool().unsqueeze(2), scores, -1e30)
         if self.sliding_window and self.sliding_window < len(keys):
             scores = torch.where(keys > places[:, None, None, :, None] - self.sliding_window, scores, -1e30)
-        return (scores.softmax(-1).to(v.dtype).flatten(2, 3) @ v).view(q.shape)
+        return (self.score_dropout(scores.softmax(-1)).to(v.dtype).flatten(2, 3) @ v).view(q.shape)
 
     def _attend_to_prompt(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         tokens, first, results = k.shape[2], 0, []
@@ -161,9 +177,7 @@ class Attention(nn.Module):
             parts = q[:, :, :, start:end], k[:, :, :seen], v[:, :, :seen], places[:, start:end]
             # Training keeps no scores, and computes them again.
             results.append(
-                recompute(attend_causally, *parts, use_reentrant=False)
-                if q.requires_grad
-                else attend_causally(*parts)
+                checkpoint(attend_causally, *parts) if q.requires_grad else attend_causally(*parts)
             )
         return torch.cat(results, 3)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from localneuron import files
 from localneuron.errors import InputError
+from localneuron.libraries.decoder.fields import followed
 
 _FILE = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -32,6 +33,7 @@ class Family:
     is_parallel: bool = False  # Attention and the MLP read one input.
     shares_norm: bool = False  # And one normalisation of it.
     has_window: bool = False
+    windows_by_layer: bool = False  # Its config says which layers have the window.
     is_tied: bool = False
     head_size: int | None = None
     kv_heads: int | None = None
@@ -55,9 +57,9 @@ FAMILIES = {
     "starcoder2": replace(_CLASSIC, is_tied=True),
     "gpt_bigcode": replace(_GPT, kv_heads=1),
     "mistral": Family(kv_heads=8, has_window=True),
-    "mixtral": Family(kv_heads=8, experts=8),
-    "qwen2": Family(has_qkv_biases=True),
-    "qwen3": Family(head_size=128, norms_queries=True),
+    "mixtral": Family(kv_heads=8, experts=8, has_window=True),
+    "qwen2": Family(has_qkv_biases=True, has_window=True, windows_by_layer=True),
+    "qwen3": Family(head_size=128, norms_queries=True, has_window=True, windows_by_layer=True),
     "qwen3_moe": Family(kv_heads=4, experts=128, norms_queries=True),
     "smollm3": Family(kv_heads=4, is_tied=True),
 }
@@ -88,6 +90,13 @@ class DecoderConfig:
     kind: str = "llama"
     quantization: str = ""  # The method, if the checkpoint is a quantised one.
     clip_qkv: float | None = None
+    layers_without_window: frozenset[int] = frozenset()
+    scales_by_head_size: bool = True  # Attention's scores are divided by its square root.
+    scales_by_layer: bool = False  # And by the layer's number, from 1.
+    adds_to_normed: bool = False  # The residual connections start after the normalisations.
+    hidden_dropout: float = 0  # Of the embeddings, and of what is added to the residual stream.
+    attention_dropout: float = 0
+    mlp_dropout: float = 0  # After the activation.
 
 
 class _Fields:
@@ -155,19 +164,39 @@ def _family(fields: _Fields) -> Family:
 def _from_dbrx(fields: _Fields) -> _Fields:
     """It has names of its own, and keeps some in two inner tables."""
     attention, mlp = fields.nested("attn_config"), fields.nested("ffn_config")
+    # transformers 5 reads only the outer base, which it sets to 10,000 where a checkpoint has the inner one.
+    outer = fields.real("rope_theta", fields.nested("rope_parameters").real("rope_theta", 1e4))
+    own_theta = outer if outer != 1e4 else None
     usual = {
         "hidden_size": fields.required("d_model"),
         "num_attention_heads": fields.required("n_heads"),
         "num_hidden_layers": fields.required("n_layers"),
         "max_position_embeddings": fields.optional("max_seq_len", 2**31),
         "num_key_value_heads": attention.optional("kv_n_heads") or 1,
-        "rope_theta": attention.table.get("rope_theta") or fields.table.get("rope_theta"),
+        "rope_theta": own_theta or attention.table.get("rope_theta"),
         "intermediate_size": mlp.required("ffn_hidden_size"),
         "num_local_experts": mlp.optional("moe_num_experts"),
         "num_experts_per_tok": mlp.optional("moe_top_k") or 1,
         "hidden_act": mlp.nested("ffn_act_fn").table.get("name"),
     }
     return _Fields({**fields.table, **usual}, fields.subject)
+
+
+def _windows(fields: _Fields, family: Family, layers: int) -> tuple[int | None, frozenset[int]]:
+    """The window, and the layers that attend to every position even so."""
+    window, full = fields.optional("sliding_window", 2**31) if family.has_window else None, frozenset[int]()
+    if not window or not family.windows_by_layer:
+        return window, full
+    if not fields.switch("use_sliding_window", False):
+        return None, full
+    kinds, first = fields.table.get("layer_types"), fields.table.get("max_window_layers", 28)
+    if isinstance(kinds, list):
+        full = frozenset(number for number, kind in enumerate(kinds) if kind != "sliding_attention")
+    elif type(first) is int:
+        full = frozenset(range(min(first, layers)))
+    else:
+        raise fields.invalid(f"max_window_layers is {first!r:.80}, which is not a whole number")
+    return window if len(full) < layers else None, full
 
 
 def _parse(fields: _Fields) -> DecoderConfig:
@@ -186,11 +215,16 @@ def _parse(fields: _Fields) -> DecoderConfig:
     mlp_names = "moe_intermediate_size " * bool(family.experts) + "intermediate_size n_inner ffn_dim"
     experts = family.experts and (fields.optional("num_local_experts num_experts", 4096) or family.experts)
     rope, kind = fields.nested("rope_parameters"), str(fields.table.get("model_type") or "gpt2")
-    rotated = fields.real("rotary_pct partial_rotary_factor", rope.real("partial_rotary_factor", 1))
+    rotated = rope.real("partial_rotary_factor", fields.real("rotary_pct partial_rotary_factor", 1))
     activations = (fields.table.get(name) for name in ("hidden_act", "activation_function"))
+    layers = fields.required("num_hidden_layers n_layer num_layers", _MOST_LAYERS)
+    window, layers_without_window = _windows(fields, family, layers)
+    scaling = dict(fields.nested("rope_scaling").table or rope.table)
+    if trained := fields.optional("original_max_position_embeddings", 2**31):
+        scaling["original_max_position_embeddings"] = trained
     return DecoderConfig(
         family,
-        layers=fields.required("num_hidden_layers n_layer num_layers", _MOST_LAYERS),
+        layers=layers,
         width=width,
         heads=heads,
         kv_heads=kv_heads,
@@ -203,15 +237,19 @@ def _parse(fields: _Fields) -> DecoderConfig:
         active_experts=experts and fields.required("num_experts_per_tok", experts),
         norm_epsilon=fields.real("rms_norm_eps layer_norm_epsilon layer_norm_eps", 1e-5),
         rope_theta=fields.real("rope_theta rotary_emb_base", rope.real("rope_theta", 1e4)),
-        rope_scaling=dict(fields.nested("rope_scaling").table or rope.table),
+        rope_scaling=scaling,
         rotary_size=fields.optional("rotary_dim") or int(min(rotated, 1) * (head_size or width // heads)),
-        window=fields.optional("sliding_window", 2**31) if family.has_window else None,
+        window=window,
+        layers_without_window=layers_without_window,
         activation=next((name for name in activations if isinstance(name, str)), family.activation),
         has_attention_biases=fields.switch("attention_bias", family.has_biases),
         has_mlp_biases=fields.switch("mlp_bias", family.has_biases),
         kind=kind,
         quantization=str(fields.nested("quantization_config").table.get("quant_method", ""))[:80],
         clip_qkv=fields.nested("attn_config").real("clip_qkv", 0) or None,
+        scales_by_head_size=fields.switch("scale_attn_weights", True),
+        scales_by_layer=fields.switch("scale_attn_by_inverse_layer_idx", False),
+        adds_to_normed=fields.switch("apply_residual_connection_post_layernorm", False),
     )
 
 
@@ -233,10 +271,8 @@ def _located(name: str) -> Path:
         raise InputError(subject, cause=cause, fix="A gated model needs HF_TOKEN.") from None
 
 
-def read_config(config: Any) -> DecoderConfig:
-    """From a file, a folder, a name on the Hugging Face hub, a dict or a `PretrainedConfig`."""
-    if isinstance(config, DecoderConfig):
-        return config
+def read_table(config: Any) -> tuple[Mapping[str, Any], str]:
+    """A config's fields, and how an error about them begins."""
     subject = "Invalid config"
     if isinstance(config, str | os.PathLike):
         path = _located(os.fspath(config))
@@ -246,4 +282,12 @@ def read_config(config: Any) -> DecoderConfig:
         config = config.to_dict()
     if not isinstance(config, Mapping):
         raise InputError(subject, cause=f"it is a {type(config).__name__}, not a path, a name or a dict")
-    return _parse(_Fields(config, subject))
+    return config, subject
+
+
+def read_config(config: Any) -> DecoderConfig:
+    """From a file, a folder, a name on the Hugging Face hub, a dict or a `PretrainedConfig`."""
+    if isinstance(config, DecoderConfig):
+        return config
+    table, subject = read_table(config)
+    return _parse(_Fields(followed(table), subject))

@@ -1,6 +1,7 @@
 """Record a decoder's graphs for one core, on meta tensors: a prompt, a further token, and a training step."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from localneuron.libraries.decoder.model import Decoder
 from localneuron.libraries.decoder.projection import quantize
 from localneuron.libraries.nxd.grid import recording_as
 
-_CAPACITY_FACTOR = 2  # Stands for the libraries' blockwise experts, which have about that much padding.
+# The libraries' blockwise experts compute about twice as many tokens as are routed to them.
+_layout = partial(Layout, capacity_factor=2, is_blockwise=True)
 
 
 class Gradients(nn.Module):
@@ -64,7 +66,7 @@ def serving_step(
     batch, tokens, length = shape
     with recording_as(0, degree):
         with torch.device("meta"):
-            model = Decoder(config, Layout(precision.dtype, is_served=True, capacity_factor=_CAPACITY_FACTOR))
+            model = Decoder(config, _layout(precision.dtype, is_served=True))
             if precision.weights != precision.dtype:
                 quantize(model, precision.weights, per_channel=True, exempt=["lm_head"])
             serving = _Serving(model, batch, length)
@@ -75,7 +77,7 @@ def serving_step(
 def training_step(
     config: DecoderConfig, degree: int, precision: Precision, options: Options, shape: tuple[int, int]
 ) -> Program:
-    layout = Layout(precision.dtype, splits_sequence=shape[1] % degree == 0, capacity_factor=_CAPACITY_FACTOR)
+    layout = _layout(precision.dtype, splits_sequence=shape[1] % degree == 0)
     with recording_as(0, degree):
         with torch.device("meta"):
             model = Decoder(config, layout)

@@ -6,9 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.libraries.nxd.splits import Section, Split
 
 Heads = tuple[tuple[int, ...], ...]  # Each rank's. Padding is left out, and comes last.
+
+differences.Matched(
+    "Heads that do not divide are repeated up to the degree, or made one for each query and padded.", "manual"
+)
 
 
 def share(size: int, degree: int) -> int:

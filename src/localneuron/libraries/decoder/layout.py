@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from localneuron.libraries.decoder.config import DecoderConfig
-from localneuron.libraries.nxd.layers import ColumnParallelLinear, LayerNorm, RowParallelLinear
+from localneuron.libraries.nxd.layers import (
+    ALSO_IN_TRAINING,
+    ColumnParallelLinear,
+    LayerNorm,
+    RowParallelLinear,
+)
 
 SEQUENCE = 1  # The dimension of [batch, tokens, width].
 
@@ -47,6 +52,8 @@ class Layout:
     is_served: bool = False  # All ranks then share one graph, and the logits are gathered.
     splits_sequence: bool = False  # Between its layers, each core holds only its share of the tokens.
     capacity_factor: float | None = None  # Of an expert. None drops no token.
+    is_blockwise: bool = False  # For sizes alone: the capacity stands for the blocks' padding.
+    loss_dtype: torch.dtype = torch.float32
     splits_context: bool = False  # Each context-parallel rank has one run of the sequence throughout.
 
     def _keywords(self) -> dict[str, Any]:
@@ -55,7 +62,7 @@ class Layout:
             "reduce_dtype": self.reduce_dtype,
             "sequence_parallel_enabled": self.splits_sequence,
             "sequence_dimension": SEQUENCE,
-            "pad": True,
+            "pad": ALSO_IN_TRAINING,
         }
 
     def column(self, inputs: int, outputs: int, bias: bool, gathers: bool = False) -> ColumnParallelLinear:

@@ -4,18 +4,26 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from localneuron import differences
 from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.dropout import ParallelDropout
 from localneuron.libraries.decoder.layout import SEQUENCE, Layout, summing_gradients
 from localneuron.libraries.decoder.projection import Projection, columns
 from localneuron.libraries.nxd import grid, mappings
 from localneuron.libraries.nxd.activations import ACTIVATIONS
+from localneuron.libraries.nxd.experts import within_capacity
 from localneuron.libraries.nxd.splits import Split
 
 _MOST_TOKENS_FOR_ALL_EXPERTS = 512
+
+differences.Harmless(
+    "Without a `capacity_factor`, every expert of a served model computes every token of a prompt, so its "
+    "predicted TTFT is longer than with the device's blockwise kernel.",
+    "real library",
+)
 
 
 def _activation(config: DecoderConfig) -> Callable[[Tensor], Tensor]:
@@ -30,13 +38,13 @@ class Mlp(nn.Module):
         self.gate_proj = layout.column(*sizes) if config.family.is_gated else None
         self.up_proj = layout.column(*sizes)
         self.down_proj = layout.row(config.mlp_width, config.width, config.has_mlp_biases)
-        self.act_fn = _activation(config)
+        self.act_fn, self.dropout = _activation(config), ParallelDropout(config.mlp_dropout, is_split=True)
 
     def forward(self, x: Tensor) -> Any:
         if self.gate_proj is None:
-            return self.down_proj(self.act_fn(self.up_proj(x)))
+            return self.down_proj(self.dropout(self.act_fn(self.up_proj(x))))
         gate, up = columns(x, self.gate_proj, self.up_proj)
-        return self.down_proj(self.act_fn(gate) * up)
+        return self.down_proj(self.dropout(self.act_fn(gate) * up))
 
 
 class Mixture(nn.Module):
@@ -60,24 +68,26 @@ class Mixture(nn.Module):
     def _experts(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
         return self.down_proj(self.act_fn(self.gate_proj(x, chosen)) * self.up_proj(x, chosen), chosen)
 
-    def _term(self, tokens: Tensor) -> Tensor:
+    def _term(self, x: Tensor) -> Tensor:
+        """A step of one token for each sequence drops none."""
+        tokens, factor = x.flatten(0, 1), self.layout.capacity_factor
+        if len(tokens) <= _MOST_TOKENS_FOR_ALL_EXPERTS if self.layout.is_blockwise else x.shape[1] == 1:
+            factor = None
         scores, chosen = self.router(tokens).topk(self.active)
         shares = scores.softmax(-1)
-        if chosen.numel() < self.count:  # Load only the experts that are asked for.
+        if not factor and chosen.numel() < self.count:  # Load only the experts that are asked for.
             results = self._experts(tokens.repeat_interleave(self.active, 0)[:, None], chosen.flatten())
             return (results.view(*shares.shape, -1) * shares[..., None]).sum(1)
         gates = shares.new_zeros(len(tokens), self.count).scatter(1, chosen, shares).T
-        capacity = math.ceil(chosen.numel() * (self.layout.capacity_factor or self.count) / self.count)
-        if len(tokens) <= max(_MOST_TOKENS_FOR_ALL_EXPERTS, capacity):
+        capacity = math.ceil(chosen.numel() * (factor or self.count) / self.count)
+        if len(tokens) <= capacity:
             return (self._experts(tokens.expand(self.count, -1, -1)) * gates[..., None]).sum(0)
-        gates, rows = gates.topk(capacity)
-        results = self._experts(tokens[rows]) * gates[..., None]
-        return torch.zeros_like(tokens).index_add(0, rows.flatten(), results.flatten(0, 1))
+        return within_capacity(self._experts, tokens, gates, gates > 0, capacity)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.layout.splits_sequence:
             x = mappings.copy_to_tensor_model_parallel_region(x, self.group)
-            return mappings.summed(self._term(x.flatten(0, 1)).view(x.shape), self.group)
+            return mappings.summed(self._term(x).view(x.shape), self.group)
         x = mappings.gather_from_sequence_parallel_region(x, SEQUENCE, process_group=self.group)
-        term = self._term(x.flatten(0, 1)).view(x.shape)
+        term = self._term(x).view(x.shape)
         return mappings.reduce_scatter_to_sequence_parallel_region(term, SEQUENCE, self.group)

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from localneuron.libraries.decoder.attention import Attention, causal_mask
 from localneuron.libraries.decoder.cache import Past, Step
 from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.dropout import ParallelDropout
 from localneuron.libraries.decoder.layout import SEQUENCE, Layout, summing_gradients
 from localneuron.libraries.decoder.mlp import Mixture, Mlp
 from localneuron.libraries.nxd import grid, mappings
-from localneuron.libraries.nxd.layers import ParallelEmbedding
+from localneuron.libraries.nxd.layers import ALSO_IN_TRAINING, ParallelEmbedding
 from localneuron.libraries.nxd.loss import parallel_cross_entropy
 
 IGNORED = -100  # The label of a token that has no loss.
@@ -29,7 +30,8 @@ def one_token(x: Tensor, places: Tensor) -> Tensor:
 class Layer(nn.Module):
     def __init__(self, config: DecoderConfig, layout: Layout, attention: Attention | None = None) -> None:
         super().__init__()
-        self.is_parallel = config.family.is_parallel
+        self.is_parallel, self.adds_to_normed = config.family.is_parallel, config.adds_to_normed
+        self.dropout = ParallelDropout(config.hidden_dropout, layout.splits_sequence)
         self.input_layernorm = layout.norm(config)
         self.self_attn: Any = attention or Attention().configure(config, layout)
         self.post_attention_layernorm = None if config.family.shares_norm else layout.norm(config)
@@ -46,11 +48,12 @@ class Layer(nn.Module):
         """The new hidden states, and this step's keys and values."""
         normed = self.input_layernorm(hidden_states)
         attended = self.self_attn(normed, attention_mask, position_ids, past_key_value, **kwargs)
-        x = hidden_states + attended[0]
+        x = (normed if self.adds_to_normed else hidden_states) + self.dropout(attended[0])
         if self.post_attention_layernorm is not None:
             normed = self.post_attention_layernorm(hidden_states if self.is_parallel else x)
         mixed = self.mlp(normed)
-        return x + (mixed[0] if isinstance(mixed, tuple) else mixed), attended[1]
+        mixed = self.dropout(mixed[0] if isinstance(mixed, tuple) else mixed)
+        return (normed if self.adds_to_normed else x) + mixed, attended[1]
 
 
 class Stack(nn.Module):
@@ -68,7 +71,7 @@ class Stack(nn.Module):
             config.width,
             dtype=layout.dtype,
             shard_across_embedding=layout.is_served,  # Which needs no rank in the graph.
-            pad=True,
+            pad=ALSO_IN_TRAINING,
             sequence_parallel_enabled=layout.splits_sequence,
             sequence_dimension=SEQUENCE,
         )
@@ -79,6 +82,8 @@ class Stack(nn.Module):
             self.embed_norm = layout.norm(config)
         make_layer = make_layer or (lambda: Layer(config, layout))
         self.layers = nn.ModuleList(make_layer() for _ in range(config.layers))
+        for number, layer in enumerate(self.layers):
+            layer.self_attn.set_layer_number(config, number)
         self.norm = layout.norm(config)
         self.lm_head = layout.column(config.width, config.vocabulary, family.shares_norm, layout.is_served)
         if config.is_tied and (not layout.is_served or grid.current().tensor.size() == 1):
@@ -146,7 +151,7 @@ class Decoder(Stack):
 
     def token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """0 for the labels that are ignored. No core gathers the whole vocabulary."""
-        group, logits = grid.current().tensor, logits.float()
+        group, logits = grid.current().tensor, logits.to(self.layout.loss_dtype)
         if self.config.vocabulary % group.size():
             tokens = torch.arange(logits.shape[-1], device=logits.device) + group.rank() * logits.shape[-1]
             logits = logits.masked_fill(tokens >= self.config.vocabulary, -1e30)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from localneuron import differences
 from localneuron.libraries.nxd import mappings
 from localneuron.libraries.nxd.layers import (
     ColumnParallelLinear,
@@ -20,6 +21,8 @@ from localneuron.libraries.nxd.layers import (
 from localneuron.libraries.nxd.splits import Split
 
 _adapters = ContextVar[Tensor | None]("adapters", default=None)
+
+differences.Matched("A sum between cores is of their rounded terms, added in fp32 and rounded once.")
 
 
 @contextmanager

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from localneuron.errors import NotBuiltError
+from localneuron import differences
 from localneuron.libraries.nxd import mappings
 from localneuron.libraries.nxd.layers import Device, Init, ParallelLayer, bias_init, linear_init
 from localneuron.libraries.nxd.splits import Split
 
 Pair = int | tuple[int, int]
+
+_UNBUILT = differences.NotBuilt("Groups and padding modes in parallel convolutions")
+differences.Matched("The parallel convolutions take the arguments of `nn.Conv2d`.", "real library")
 
 
 class _ParallelConv2d(ParallelLayer):
@@ -41,7 +44,7 @@ class _ParallelConv2d(ParallelLayer):
     ) -> None:
         super().__init__(tensor_model_parallel_group, dtype, device)
         if groups != 1 or padding_mode != "zeros":
-            raise NotBuiltError(
+            raise _UNBUILT.error(
                 "This parallel convolution is not built", cause="it has groups, or pads with other than zeros"
             )
         self.in_channels, self.out_channels = in_channels, out_channels

@@ -1,19 +1,37 @@
 """A mixture of experts, of each of which every tensor-parallel rank holds a share."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron import differences
+from localneuron.errors import DeviceValueError
+from localneuron.libraries import options
 from localneuron.libraries.nxd import mappings
 from localneuron.libraries.nxd.activations import ACTIVATIONS
 from localneuron.libraries.nxd.grid import tensor_group
 from localneuron.libraries.nxd.layers import Device, Init, ParallelLayer, linear_init
 from localneuron.libraries.nxd.routing import RouterBase, check_top_k, chosen_mask
 from localneuron.libraries.nxd.splits import Split
+
+_TUNING = """
+    always_augment_inputs_for_blockwise_matmul block_sharding_strategy blockwise_nki_autograd_cls
+    enable_spmd_rank optimized_block_to_token_mapping parallelize_token_to_block_mapping skip_dma_token
+    skip_dma_weight use_block_parallel use_torch_block_wise
+""".split()
+_BLOCKWISE = differences.IgnoredOption(
+    "`block_size`, `logical_nc_config` and the other options of the blockwise kernel of `ExpertMLPs`",
+    "Without a capacity, every expert computes every token.",
+)
+_UNBUILT = differences.NotBuilt(
+    "Token shuffling in `MoE`; biases and `early_expert_affinity_modulation` in `ExpertMLPs`"
+)
+differences.Matched("An expert at its capacity keeps the first tokens.", "inferred")
+differences.Matched("The weights of `ExpertMLPs` are stacked as [experts, inputs, outputs].", "inferred")
 
 
 class _StackedLinear(ParallelLayer):
@@ -44,6 +62,15 @@ class _StackedLinear(ParallelLayer):
         return x @ (self.weight if experts is None else self.weight[experts])
 
 
+def within_capacity(
+    experts: Callable[[Tensor], Tensor], x: Tensor, gates: Tensor, is_chosen: Tensor, capacity: int
+) -> Tensor:
+    """Each expert takes the first tokens that chose it. `gates` and `is_chosen` are [experts, tokens]."""
+    rows = (is_chosen * torch.arange(len(x), 0, -1, device=x.device).float()).topk(capacity).indices
+    results = experts(x[rows]) * gates.gather(1, rows)[..., None]
+    return results.new_zeros(x.shape).index_add(0, rows.flatten(), results.flatten(0, 1))
+
+
 class ExpertMLPs(nn.Module):
     """Gives this rank's term of the result, which `MoE` sums."""
 
@@ -64,13 +91,17 @@ class ExpertMLPs(nn.Module):
         dtype: torch.dtype = torch.float32,
         device: Device = None,
         tensor_model_parallel_group: Any = None,
-        logical_nc_config: int = 1,
-        use_torch_block_wise: bool = False,
+        *,
+        logical_nc_config: int | None = None,
+        **others: Any,
     ) -> None:
         super().__init__()
+        tuning = {name: others.pop(name) for name in _TUNING if name in others}
+        options.note_set(_BLOCKWISE, block_size=block_size, logical_nc_config=logical_nc_config, **tuning)
+        options.refuse_set(_UNBUILT, "ExpertMLPs", **others)
         check_top_k(top_k, num_experts)
         if return_bias or hidden_act not in ACTIVATIONS:
-            raise NotBuiltError(
+            raise _UNBUILT.error(
                 "These experts are not built", cause=f"they have no bias, and one of {', '.join(ACTIVATIONS)}"
             )
         if normalize_top_k_affinities and top_k == 1:
@@ -104,13 +135,6 @@ class ExpertMLPs(nn.Module):
         gate, value = up(x, experts).chunk(2, -1)
         return down(self.act_fn(gate) * value, experts)
 
-    def _up_to_capacity(self, x: Tensor, gates: Tensor, is_chosen: Tensor, capacity: int) -> Tensor:
-        """Each expert takes the first tokens that chose it. `gates` are 0 for those that only fill it up."""
-        urgency = is_chosen.T * torch.arange(len(x), 0, -1, device=x.device).float()
-        rows = urgency.topk(capacity).indices
-        results = self._through(x[rows]) * gates.T.gather(1, rows)[..., None]
-        return results.new_zeros(x.shape).index_add(0, rows.flatten(), results.flatten(0, 1))
-
     def forward(
         self, hidden_states: Tensor, expert_affinities: Tensor, expert_index: Tensor, seq_len: int
     ) -> Tensor:
@@ -130,7 +154,7 @@ class ExpertMLPs(nn.Module):
         if self.capacity_factor and not is_generating:
             capacity = math.ceil(expert_index.numel() * self.capacity_factor / self.num_experts)
             if capacity < len(x):
-                return self._up_to_capacity(x, gates, is_chosen, capacity)
+                return within_capacity(self._through, x, gates.T, is_chosen.T, capacity)
         return (self._through(x.expand(self.num_experts, -1, -1)) * gates.T[..., None]).sum(0)
 
 
@@ -159,7 +183,7 @@ class MoE(nn.Module):
                 cause="the router would gather a sequence that is whole already",
             )
         if token_shuffle_group_size != 1:
-            raise NotBuiltError("Token shuffling is not built", cause="token_shuffle_group_size is not 1")
+            raise _UNBUILT.error("Token shuffling is not built", cause="token_shuffle_group_size is not 1")
         self.router, self.expert_mlps = router, expert_mlps
         self.sequence_parallel_enabled, self.sequence_dimension = (
             sequence_parallel_enabled,

@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.errors import DeviceError, DeviceValueError
+from localneuron import differences
+from localneuron.libraries.nxd.attention_inputs import FLASH_TILE, SEQUENCE, with_all_heads
+from localneuron.libraries.nxd.grid import Refusal
 from localneuron.libraries.nxd.mappings import untraced
+from localneuron.libraries.nxd.utilities import hardware
 from localneuron.nki.library.attention import FlashConfig, flash_attn_bwd, flash_fwd
+from localneuron.runtime import instance
 
-_TILE = FlashConfig.seq_tile_size
-
-
-class _SequenceError(DeviceError, NotImplementedError):
-    """NxD's own type for it."""
+_GRID = differences.IgnoredOption(
+    "`lnc` of `nki_flash_attn_func`", "Its grid is always the batch by the heads."
+)
+differences.Matched("By default, `nki_flash_attn_func` takes [batch, heads, size, tokens].", "real library")
 
 
 class _FlashAttention(torch.autograd.Function):
@@ -45,27 +48,24 @@ def nki_flash_attn_func(
     causal: bool = True,
     mixed_precision: bool = True,
     seed: Tensor | int | None = None,
-    transpose_nki_inputs: bool | None = None,
     hardware_type: Any = None,
+    transpose_nki_inputs: bool = True,
 ) -> Tensor:
-    """All are [batch, heads, tokens, size], but the inputs have the last two swapped if they are transposed.
-
-    NxD's releases differ in their default. A head is always shorter than a sequence, so the shape can say.
-    """
-    if q.dim() != 4 or not q.shape == k.shape == v.shape:
-        raise DeviceValueError(
-            "Invalid inputs for flash attention",
-            cause=f"q, k and v are {[list(x.shape) for x in (q, k, v)]}, and need one shape of 4 dimensions",
-            fix="Repeat the key-value heads to match the queries'.",
-        )
-    if not (q.shape[2] < q.shape[3] if transpose_nki_inputs is None else transpose_nki_inputs):
+    """All are [batch, heads, tokens, size], but transposed inputs have the last two swapped."""
+    k, v = with_all_heads(q, k, v)
+    if not transpose_nki_inputs:
         q, k, v = q.mT, k.mT, v.mT
-    if q.shape[3] % _TILE:
-        raise _SequenceError(
+    if q.shape[3] % FLASH_TILE:
+        raise SEQUENCE.error(
             "Only support sequence as multiples of 2K",
-            cause=f"the kernel takes tiles of {_TILE} tokens, and the sequence has {q.shape[3]}",
-            fix="Pad the sequence, or turn flash attention off.",
+            cause=f"the kernel takes tiles of {FLASH_TILE} tokens, and the sequence has {q.shape[3]}",
+            fix="Pad the sequence. If the inputs are [batch, heads, tokens, size], pass "
+            "transpose_nki_inputs=False.",
         )
+    if lnc != 1 and hardware(hardware_type or instance.instance_type().target) is hardware.TRN1:
+        raise Refusal("ERROR: lnc > 1 is not supported on trn1 architecture", cause=f"lnc is {lnc}")
+    if lnc != 1:
+        _GRID.note("lnc")
     if seed is None:
         seed = torch.randint(2**30, (1,), dtype=torch.int32, device=q.device) if dropout_p else 0
     options = {

@@ -6,12 +6,21 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from localneuron.errors import warn
+from localneuron import differences
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.groups import Group
 from localneuron.libraries.nxd.splits import is_split
 
-Weight = Tensor | float  # How much an element counts: one number, or one on the CPU for each row.
+differences.Matched(
+    "A gradient norm counts every copy of a key-value head, so `kv_size_multiplier` makes it larger.",
+    "real library",
+)
+_UNMARKED = differences.WrongResult(
+    "`model.to(device)` drops the marks of split parameters, so a gradient norm takes each for a copy. "
+    "`move_model_to_device` keeps them.",
+    "manual",
+    fix="Use move_model_to_device(model, device).",
+)
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
@@ -36,32 +45,21 @@ def param_is_not_tensor_parallel_duplicate(param: Tensor) -> bool:
     return is_split(param) or grid.current().tensor.rank() == 0
 
 
-def weight_of(parameter: Tensor) -> Weight:
-    """So that a sum over one replica's ranks counts each element of the whole model once."""
+def weight_of(parameter: Tensor) -> float:
+    """So that a sum over one replica's ranks counts a parameter that several of them hold once."""
     if not param_is_not_shared(parameter):
         return 0.0
-    if not is_split(parameter):
-        return 1 / grid.current().tensor.size()
-    split = getattr(parameter, "partition", None)
-    if split is None or len({section.copies for section in split.sections}) == 1:
-        return 1 / split.sections[0].copies if split else 1.0
-    weights = torch.tensor([1 / section.copies for section in split.sections])
-    return weights.repeat_interleave(torch.tensor(split.shares))
+    return 1.0 if is_split(parameter) else 1 / grid.current().tensor.size()
 
 
 def norm_of(
-    terms: Sequence[tuple[Tensor, Weight]], groups: Iterable[Group], device: torch.device, order: float = 2
+    terms: Sequence[tuple[Tensor, float]], groups: Iterable[Group], device: torch.device, order: float = 2
 ) -> Tensor:
     """A rank with no terms still takes part."""
     parts = [torch.zeros((), device=device)]
     for x, weight in terms:
         size = x.detach().abs().to(torch.promote_types(x.dtype, torch.float32))
-        if order == math.inf:
-            parts.append(size.max())
-        elif isinstance(weight, Tensor):
-            parts.append((size.pow(order).reshape(len(x), -1).sum(1) * weight.to(device)).sum())
-        else:
-            parts.append(size.pow(order).sum() * weight)
+        parts.append(size.max() if order == math.inf else size.pow(order).sum() * weight)
     total = torch.stack(parts).max() if order == math.inf else torch.stack(parts).sum()
     for group in groups:
         total = group.all_reduce(total, "max" if order == math.inf else "sum")
@@ -81,10 +79,9 @@ def _listed(parameters: Iterable[Tensor] | Tensor) -> list[Tensor]:
 def get_grad_norm(parameters: Iterable[Tensor] | Tensor, norm_type: float | str = 2) -> Tensor:
     listed, place = _listed(parameters), grid.current()
     if place.tensor.size() > 1 and listed and not any(map(vars, listed)):
-        warn(
+        _UNMARKED.report(
             "No parameter is marked as tensor-parallel, so the gradient norm takes each for a copy",
             cause="`model.to(device)` drops the marks, here as on the device",
-            fix="Use move_model_to_device(model, device).",
         )
     terms = [(g, weight_of(p)) for p in listed if (g := gradient_of(p)) is not None]
     device = listed[0].device if listed else torch.device("cpu")
@@ -112,6 +109,9 @@ def bucket_allreduce_gradients(grads_list: Sequence[Tensor]) -> None:
     replicas.sum_in_place(grads_list[::-1], 1 / replicas.size())
 
 
+def sequence_parallel_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return gradients_of(p for p in parameters_of(optimizer) if getattr(p, "sequence_parallel_enabled", False))
+
+
 def allreduce_sequence_parallel_gradients(optimizer: torch.optim.Optimizer) -> None:
-    marked = (p for p in parameters_of(optimizer) if getattr(p, "sequence_parallel_enabled", False))
-    grid.current().tensor.sum_in_place(gradients_of(marked))
+    grid.current().tensor.sum_in_place(sequence_parallel_gradients(optimizer))

@@ -3,25 +3,47 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from localneuron import settings
-from localneuron.errors import DeviceError, NotBuiltError
+from localneuron import differences, settings
+from localneuron.errors import DeviceError
+from localneuron.libraries import options
 from localneuron.libraries.nxd import mappings
 from localneuron.libraries.nxd.grid import tensor_group
 from localneuron.libraries.nxd.groups import Group, RecordedGroup
+from localneuron.libraries.nxd.random import get_xla_rng_tracker
 from localneuron.libraries.nxd.splits import Split, mark
 
 Init = Callable[[Tensor], Any]
 Device = torch.device | str | None
+Pad = bool | Literal["also in training"]
+
+ALSO_IN_TRAINING: Pad = "also in training"  # For our own decoder, which takes any degree.
 
 _LARGEST_IN_DRY_RUN = 2**16
 
 linear_init: Init = partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
+
+_PADDED_IN_TRAINING = differences.Refusal(
+    "A parallel layer with `pad=True` cannot be called in training mode.",
+    "real library",
+    fix="Call model.eval() for inference. For training, make the size a multiple of the degree.",
+)
+_TILED = differences.IgnoredOption("`tile_cc` of NxD's layers", "A collective is predicted as one transfer.")
+_UNBUILT = differences.NotBuilt("`max_norm`, `scale_grad_by_freq` and `sparse` of `ParallelEmbedding`")
+differences.Matched("A layer's size must divide by the degree, unless it is padded.", "manual")
+differences.Matched(
+    "A layer that is made on the device draws its own shard there, from the stream that "
+    "`model_parallel_xla_manual_seed` seeds. On the CPU it draws the whole weight and cuts it.",
+    "real library",
+)
+differences.Harmless(
+    "In training, `ParallelEmbedding` needs no `use_spmd_rank`: each rank has its own graph."
+)
 
 
 def bias_init(inputs: int) -> Init:
@@ -30,7 +52,9 @@ def bias_init(inputs: int) -> Init:
 
 
 class ParallelLayer(nn.Module):
-    """Weights are drawn whole on the CPU and then cut, so one seed gives one model at every degree."""
+    """On the CPU, weights are drawn whole and then cut, so one seed gives one model at every degree."""
+
+    pad: Pad = False
 
     def __init__(self, process_group: Any, dtype: torch.dtype, device: Device) -> None:
         super().__init__()
@@ -52,12 +76,27 @@ class ParallelLayer(nn.Module):
         shard, split = getattr(self, name), self.splits.get(name)
         if shard is None or shard.is_meta or (settings.DRY.get() and shard.numel() > _LARGEST_IN_DRY_RUN):
             return None
+        if name == "weight" and self.device and torch.device(self.device).type == "xla":
+            with get_xla_rng_tracker().fork():
+                init(shard)
+            return None
         shape = split.whole_shape(shard) if split else shard.shape
         whole = torch.empty(shape, dtype=torch.float32, device="cpu")
         init(whole)
         whole = whole.to(shard.dtype)
         shard.copy_(split.cut(whole, self.tensor_model_parallel_group.rank()) if split else whole)
         return whole
+
+    def _order_ranks(self, rank_ordering: Sequence[int] | None) -> None:
+        for name in self.splits if rank_ordering else ():
+            vars(getattr(self, name))["rank_ordering"] = rank_ordering
+
+    def _check_padding(self) -> None:
+        if self.pad is True and self.training:
+            _PADDED_IN_TRAINING.refuse(
+                "`pad=True` is only supported for inference. Set model.eval()",
+                cause=f"this {type(self).__name__} has pad=True, and is in training mode",
+            )
 
     def init_weight_cpu(self) -> None:
         raise NotImplementedError
@@ -159,24 +198,27 @@ class ColumnParallelLinear(_SingleLinear):
         sequence_dimension: int | None = None,
         keep_master_weight: bool = False,
         skip_bias_add: bool = False,
-        pad: bool = False,
+        pad: Pad = False,
         tensor_model_parallel_group: Any = None,
         reduce_dtype: torch.dtype | None = torch.float32,
+        rank_ordering: Sequence[int] | None = None,
     ) -> None:
         super().__init__(tensor_model_parallel_group, dtype, device)
         self._configure(sequence_parallel_enabled, sequence_dimension, reduce_dtype, init_method)
         self.input_size, self.output_size, self.gather_output = input_size, output_size, gather_output
         self.stride, self.pad = stride, pad
         self.keep_master_weight, self.skip_bias_add = keep_master_weight, skip_bias_add
-        split = Split.even(0, self.tensor_model_parallel_group.size(), output_size, stride, pad)
+        split = Split.even(0, self.tensor_model_parallel_group.size(), output_size, stride, bool(pad))
         self.output_size_per_partition = sum(split.shares)
         self._declare("weight", (output_size, input_size), split)
         self.register_parameter("bias", None)
         if bias:
             self._declare("bias", (output_size,), None if gather_output else split)
+        self._order_ranks(rank_ordering)
         self.initialize_weight_and_bias()
 
     def forward(self, input: Tensor) -> Any:
+        self._check_padding()
         (y,) = self._columns(input, self.weight)
         if self.gather_output:
             y = mappings.gather_from_tensor_model_parallel_region(y, self.tensor_model_parallel_group)
@@ -201,12 +243,15 @@ class RowParallelLinear(_SingleLinear):
         sequence_dimension: int | None = None,
         keep_master_weight: bool = False,
         skip_bias_add: bool = False,
-        pad: bool = False,
-        reduce_dtype: torch.dtype | None = torch.float32,
+        pad: Pad = False,
         reduce_output: bool = True,
         tensor_model_parallel_group: Any = None,
+        reduce_dtype: torch.dtype | None = torch.float32,
+        tile_cc: bool = False,
+        rank_ordering: Sequence[int] | None = None,
     ) -> None:
         super().__init__(tensor_model_parallel_group, dtype, device)
+        options.note_set(_TILED, tile_cc=tile_cc)
         if sequence_parallel_enabled and not input_is_parallel:
             raise DeviceError(
                 "To enable `sequence_parallel_enabled`, `input_is_parallel` must be `True`",
@@ -216,16 +261,18 @@ class RowParallelLinear(_SingleLinear):
         self.input_size, self.output_size, self.input_is_parallel = input_size, output_size, input_is_parallel
         self.stride, self.pad, self.reduce_output = stride, pad, reduce_output
         self.keep_master_weight, self.skip_bias_add = keep_master_weight, skip_bias_add
-        split = Split.even(1, self.tensor_model_parallel_group.size(), input_size, stride, pad)
+        split = Split.even(1, self.tensor_model_parallel_group.size(), input_size, stride, bool(pad))
         self.input_size_per_partition = sum(split.shares)
         self._declare("weight", (output_size, input_size), split)
         self.register_parameter("bias", None)
         if bias:
             self._declare("bias", (output_size,))
             vars(self.bias)["sequence_parallel_enabled"] = sequence_parallel_enabled
+        self._order_ranks(rank_ordering)
         self.initialize_weight_and_bias()
 
     def forward(self, input_: Tensor) -> Any:
+        self._check_padding()
         group = self.tensor_model_parallel_group
         if not self.input_is_parallel:
             if padding := self.splits["weight"].sections[-1].padding:
@@ -262,15 +309,18 @@ class ParallelEmbedding(ParallelLayer):
         device: Device = None,
         dtype: torch.dtype = torch.float32,
         shard_across_embedding: bool = False,
-        pad: bool = False,
+        pad: Pad = False,
         sequence_parallel_enabled: bool = False,
         tensor_model_parallel_group: Any = None,
         use_spmd_rank: bool = False,
         sequence_dimension: int | None = None,
+        tile_cc: bool = False,
+        rank_ordering: Sequence[int] | None = None,
     ) -> None:
         super().__init__(tensor_model_parallel_group, dtype, device)
+        options.note_set(_TILED, tile_cc=tile_cc)
         if max_norm is not None or scale_grad_by_freq or sparse:
-            raise NotBuiltError(
+            raise _UNBUILT.error(
                 "This ParallelEmbedding is not built", cause="it has max_norm, scale_grad_by_freq or sparse"
             )
         self.num_embeddings, self.embedding_dim, self.init_method = num_embeddings, embedding_dim, init_method
@@ -281,11 +331,12 @@ class ParallelEmbedding(ParallelLayer):
         self._puts_sequence_first = sequence_parallel_enabled and sequence_dimension is None
         group, shape = self.tensor_model_parallel_group, (num_embeddings, embedding_dim)
         dim = int(shard_across_embedding)
-        self._declare("weight", shape, Split.even(dim, group.size(), shape[dim], pad=pad))
+        self._declare("weight", shape, Split.even(dim, group.size(), shape[dim], pad=bool(pad)))
         self.num_embeddings_per_partition, self.embedding_dim_per_partition = self.weight.shape
         # A process of its own has a graph of its own, and needs no rank among its weights.
         is_traced = isinstance(group, RecordedGroup)
         self.rank_util = SPMDRank(group.size(), group) if use_spmd_rank and is_traced else None
+        self._order_ranks(rank_ordering)
         self.init_weight_cpu()
 
     @property
@@ -303,6 +354,7 @@ class ParallelEmbedding(ParallelLayer):
 
     def forward(self, input_: Tensor) -> Tensor:
         """Under sequence parallelism, [batch, tokens] gives [tokens, batch, width] by default."""
+        self._check_padding()
         if self._puts_sequence_first and input_.dim() > 1:
             input_ = input_.transpose(0, 1)
         group, dim, padding = self.tensor_model_parallel_group, self.sequence_dimension, self.padding_idx
@@ -355,10 +407,10 @@ class LayerNorm(nn.LayerNorm):
         normalized_shape: Any,
         eps: float = 1e-5,
         elementwise_affine: bool = True,
-        sequence_parallel_enabled: bool = False,
+        bias: bool = True,
         device: Device = None,
         dtype: torch.dtype | None = None,
-        bias: bool = True,
+        sequence_parallel_enabled: bool = False,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
         self.sequence_parallel_enabled = sequence_parallel_enabled

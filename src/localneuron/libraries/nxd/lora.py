@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron import differences
+from localneuron.errors import DeviceValueError
 from localneuron.libraries.nxd import placement
 from localneuron.libraries.nxd.layers import (
     ColumnParallelLinear,
@@ -22,6 +23,8 @@ from localneuron.libraries.nxd.qkv import GQAQKVColumnParallelLinear
 CONFIG_KEY = "lora_config"
 _DEFAULT_TARGETS = ("q_proj", "v_proj", "qkv_proj", "query_key_value", "query", "value")
 _OF_ADAPTER = "lora_rank lora_alpha lora_dropout bias target_modules use_rslora init_lora_weights".split()
+
+_UNBUILT = differences.NotBuilt("NxD's LoRA on convolutions")
 
 
 @dataclass
@@ -64,7 +67,7 @@ class LoraConfig:
 def _factors(base: Any, rank: int, init: Any) -> tuple[nn.Module, nn.Module]:
     """A and B. The one that meets the base's split dimension is split likewise, and the other is whole."""
     weight = next(base.parameters())
-    place: dict[str, Any] = {"dtype": weight.dtype, "device": "cpu" if weight.is_meta else weight.device}
+    place: dict[str, Any] = {"dtype": weight.dtype, "device": "cpu"}
     sequence = {
         name: getattr(base, name, None) for name in ("sequence_parallel_enabled", "sequence_dimension")
     }
@@ -98,7 +101,7 @@ def _factors(base: Any, rank: int, init: Any) -> tuple[nn.Module, nn.Module]:
         copied = "gather_output kv_size_multiplier fuse_qkv reduce_dtype"
         columns = like(GQAQKVColumnParallelLinear, rank, base.output_sizes, False, fill=zeros, copied=copied)
     else:
-        raise NotBuiltError(
+        raise _UNBUILT.error(
             f"LoRA on this {type(base).__name__} is not built",
             cause="only linear layers and embeddings take it",
         )
@@ -120,6 +123,8 @@ class LoraLayer(nn.Module):
             nn.Dropout(config.lora_dropout) if config.lora_dropout and not is_table else nn.Identity()
         )
         for name, factor in zip(self._names, _factors(base_layer, config.lora_rank, init), strict=True):
+            if not (weight := next(base_layer.parameters())).is_meta:
+                placement.move_model_to_device(factor, weight.device)
             self.add_module(name, factor)
 
     def __getattr__(self, name: str) -> Any:

@@ -4,9 +4,21 @@ from typing import Any
 
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.libraries.nxd.grid import tensor_group
 from localneuron.libraries.nxd.mappings import summed, untraced
+
+_LOCAL_SMOOTHING = differences.WrongResult(
+    "`parallel_cross_entropy` smooths labels over each rank's own share of the vocabulary.",
+    "real library",
+    fix="Gather the logits and use torch.nn.functional.cross_entropy, or leave out label_smoothing.",
+)
+differences.Matched(
+    "The `label_smoothing` of `parallel_cross_entropy` is spread over the wrong classes alone, "
+    "unlike PyTorch's.",
+    "real library",
+)
 
 
 @untraced
@@ -14,8 +26,10 @@ def parallel_cross_entropy(
     parallel_logits: Tensor, labels: Tensor, label_smoothing: float = 0.0, process_group: Any = None
 ) -> Tensor:
     """A loss for each label. As in NxD, a label of -100 is not ignored: mask its loss afterwards."""
-    if not 0 <= label_smoothing <= 1:
-        raise DeviceValueError(f"Invalid label_smoothing: {label_smoothing}", cause="it must be from 0 to 1")
+    if not 0 <= label_smoothing < 1:
+        raise DeviceValueError(
+            f"Invalid label_smoothing: {label_smoothing}", cause="it must be at least 0, and below 1"
+        )
     if labels.shape != parallel_logits.shape[:-1]:
         raise DeviceValueError(
             "The labels do not match the logits",
@@ -28,9 +42,16 @@ def parallel_cross_entropy(
     picked = logits.gather(-1, columns.masked_fill(is_foreign, 0)[..., None])[..., 0].masked_fill(
         is_foreign, 0
     )
+    target = summed(picked, group)
     if label_smoothing:
-        picked = picked * (1 - label_smoothing) + logits.mean(-1) * (label_smoothing / group.size())
-    return summed(logits.exp().sum(-1), group).log() - summed(picked, group)
+        if group.size() > 1:
+            _LOCAL_SMOOTHING.report(
+                "Label smoothing gives each tensor-parallel rank another loss",
+                cause=f"NxD smooths over the rank's own {share} classes, and not over the whole vocabulary",
+            )
+        spread = label_smoothing * share / (share - 1)
+        target = target * (1 - spread) + logits.mean(-1) * spread
+    return summed(logits.exp().sum(-1), group).log() - target
 
 
 def from_parallel_logits_to_logprobs(

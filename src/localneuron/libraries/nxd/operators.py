@@ -4,7 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from localneuron import differences
+from localneuron.libraries import options
 from localneuron.libraries.nxd.grid import tensor_group
+
+_STAGES = differences.IgnoredOption(
+    "`stages` of NxD's `topk`", "It takes one stage, and so needs no `rank_id`."
+)
 
 
 def topk(
@@ -17,6 +23,7 @@ def topk(
     rank_id: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The values and their indices in the whole. No rank is asked for, so all can share one graph."""
+    options.note_set(_STAGES, stages=stages != 1)
     group, share = tensor_group(process_group), tensor.shape[dim]
     if (dim - gather_dim) % tensor.dim():
         values, indices = tensor.topk(k, dim)

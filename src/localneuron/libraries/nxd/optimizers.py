@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.errors import DeviceValueError
 from localneuron.files import make_folder, named
 from localneuron.frontends.torch.training.distributed.zero import (
@@ -19,6 +19,17 @@ from localneuron.frontends.torch.training.distributed.zero import (
 from localneuron.libraries.nxd import gradients, grid, placement
 from localneuron.libraries.nxd.checkpoints import files, older, ranks
 from localneuron.libraries.nxd.checkpoints.saving import PACING
+
+_UNSUMMED = differences.WrongResult(
+    "The optimizer wrapper sums the gradients of a split sequence only if the config has "
+    "`sequence_parallel`.",
+    "real library",
+    fix="Pass sequence_parallel=True to neuronx_distributed_config.",
+)
+differences.Harmless(
+    "`NeuronZero1Optimizer` always clips by the whole model's norm, whatever its `grad_norm_groups`. All "
+    "ranks save and load at once, whatever `save_serially` and `num_workers_per_step` say."
+)
 
 
 def full_precision() -> torch.dtype:
@@ -97,11 +108,8 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
 
     @torch.no_grad()
     def _clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> None:
-        def weight(parameter: Tensor) -> gradients.Weight:
-            whole = gradients.weight_of(parameter)
-            return self._shard_tensor(whole) if isinstance(whole, Tensor) else whole
-
-        terms = [(shard.grad, weight(whole)) for whole, shard in self._pairs() if shard.grad is not None]
+        pairs = (pair for pair in self._pairs() if pair[1].grad is not None)
+        terms = [(shard.grad, gradients.weight_of(whole)) for whole, shard in pairs]
         self._grad_norm = gradients.norm_of(terms, [grid.current().world], placement.get_device(), norm_type)
         gradients.scale_down((gradient for gradient, _ in terms), self._grad_norm, max_norm)
 
@@ -155,7 +163,14 @@ class NxDOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure and closure()
-        gradients.allreduce_sequence_parallel_gradients(self.optimizer)
+        if self.nxd_config["sequence_parallel"]:
+            gradients.allreduce_sequence_parallel_gradients(self.optimizer)
+        elif grid.current().tensor.size() > 1 and gradients.sequence_parallel_gradients(self.optimizer):
+            _UNSUMMED.report(
+                "The gradients of sequence-parallel parameters are not summed",
+                cause="the config lacks sequence_parallel=True, so each rank learns from its "
+                "own tokens alone",
+            )
         if isinstance(self.optimizer, ZeroRedundancyOptimizer):
             self.optimizer.step()
             self.grad_norm = self.optimizer.grad_norm

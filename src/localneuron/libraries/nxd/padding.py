@@ -6,9 +6,17 @@ from typing import Any
 
 from torch import nn
 
+from localneuron import differences
 from localneuron.libraries.nxd.groups import RecordedGroup
 from localneuron.libraries.nxd.layers import ColumnParallelLinear, RowParallelLinear
 from localneuron.libraries.nxd.splits import Section, divide, mark
+
+_PADS_ALL = differences.DeviceFault(
+    "`pad_model` also pads a layer that holds no heads, which changes a gathered output. Ours "
+    "leaves it alone.",
+    "real library",
+    fix="Name the attention's class in wrapped_classes.",
+)
 
 
 def get_number_of_extra_heads(num_heads: int, tp_degree: int) -> int:
@@ -54,8 +62,16 @@ def pad_model(
         if is_chosen and pad_hook_fn:
             pad_hook_fn(module, (n_heads + extra) / n_heads)
         is_linear = isinstance(module, ColumnParallelLinear | RowParallelLinear)
-        if extra and is_linear and (is_inside or is_chosen) and _has_heads(module, n_heads):
+        if not (extra and is_linear and (is_inside or is_chosen)):
+            return
+        if _has_heads(module, n_heads):
             _pad(module, n_heads, extra)  # type: ignore[arg-type]
+        elif getattr(module, "gather_output", False) or not getattr(module, "input_is_parallel", True):
+            _PADS_ALL.report(
+                f"On the device, pad_model changes the width of {module}",
+                cause="it pads every parallel layer, though this one's size is no multiple of "
+                f"{n_heads} heads",
+            )
 
     visit(model, False)
     return model

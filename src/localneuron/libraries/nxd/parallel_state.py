@@ -4,7 +4,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
+from localneuron import differences
+from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.frontends.torch.training.distributed import membership
 from localneuron.libraries.nxd import grid, groups
 from localneuron.libraries.nxd.grid import Grid, Refusal, current
@@ -12,14 +13,17 @@ from localneuron.libraries.nxd.grid import recording_as as recording_as
 from localneuron.libraries.nxd.groups import CpuGroup, Group
 from localneuron.settings.large_training import CPU_MODE
 
+_EXPERTS = differences.NotBuilt("NxD's expert parallelism")
+differences.Matched("Tensor-parallel ranks are neighbours, and pipeline stages lie furthest apart.")
+
 
 def initialize_model_parallel(
     tensor_model_parallel_size: int = 1,
     pipeline_model_parallel_size: int = 1,
+    context_parallel_size: int = 1,
     expert_model_parallel_size: int = 1,
     skip_collective_init: bool = False,
     lnc_size: int = 1,
-    context_parallel_size: int = 1,
 ) -> None:
     """Tensor-parallel ranks are neighbours, and pipeline stages lie furthest apart."""
     if grid.is_recording():
@@ -35,7 +39,7 @@ def initialize_model_parallel(
                 f"Invalid {name} parallel size: {degree!r}", cause="it must be a whole number above 0"
             )
     if expert_model_parallel_size != 1:
-        raise NotBuiltError("Expert parallelism is not built", cause="expert_model_parallel_size is not 1")
+        raise _EXPERTS.error("Expert parallelism is not built", cause="expert_model_parallel_size is not 1")
     _check_backend()
     if grid.find():
         raise Refusal(

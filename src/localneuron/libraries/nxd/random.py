@@ -6,11 +6,18 @@ from typing import Any
 
 import torch
 
+from localneuron import differences
 from localneuron.frontends.torch.training import rng
 from localneuron.libraries.nxd.grid import Refusal, current
 from localneuron.settings.large_training import CPU_MODE
 
 _SHARDED, _OFFSET = "model-parallel-rng", 2718
+
+differences.Harmless(
+    "`get_xla_rng_tracker().fork()` gives each tensor-parallel rank its own numbers on the device. NxD's "
+    "switches only the CPU's generator.",
+    "real library",
+)
 
 
 def _generator() -> tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]:
@@ -70,5 +77,6 @@ def get_xla_rng_tracker() -> XLARNGStatesTracker:
 
 def model_parallel_xla_manual_seed(seed: int) -> None:
     _tracker.reset()
+    torch.manual_seed(seed)
     _generator()[2](seed)
     _tracker.add(_SHARDED, seed + _OFFSET + current().tensor.rank())

@@ -1,17 +1,26 @@
 """`nki_ring_attn_func`: attention over a sequence of which each context-parallel rank has one run."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from localneuron import differences
 from localneuron.errors import DeviceValueError
-from localneuron.frontends.torch.training.recomputation import recompute
 from localneuron.libraries.nxd import grid, mappings, parallel_state
+from localneuron.libraries.nxd.attention_inputs import RING_TILE, SEQUENCE, with_all_heads
+from localneuron.libraries.nxd.recomputation import checkpoint
 
 _BLOCK = 2048  # Of queries, whose scores are held at once.
+
+_UNBUILT = differences.NotBuilt(
+    "`nki_ring_attn_func` without `mixed_precision`, or with another rank's `rank_id`"
+)
+differences.Harmless(
+    "Ring attention gathers all keys and values, and predictions follow that. Its dropout draws from the "
+    "device's stream, and not from `seed`."
+)
 
 
 def whole_context(x: Tensor, dim: int) -> Tensor:
@@ -31,24 +40,23 @@ def nki_ring_attn_func(
     causal: bool = True,
     mixed_precision: bool = True,
     seed: Tensor | int | None = None,
-    transpose_nki_inputs: bool | None = None,
-    hardware_type: Any = None,
-    lnc: int = 1,
 ) -> Tensor:
-    """With the layouts of `nki_flash_attn_func`. The keys and values are gathered, not passed round."""
-    if q.dim() != 4 or not q.shape == k.shape == v.shape:
-        raise DeviceValueError(
-            "Invalid inputs for ring attention",
-            cause=f"q, k and v are {[list(x.shape) for x in (q, k, v)]}, and need one shape of 4 dimensions",
-            fix="Repeat the key-value heads to match the queries'.",
+    """All are [batch, heads, tokens, size]. The keys and values are gathered, not passed round."""
+    k, v = with_all_heads(q, k, v)
+    if q.shape[2] % RING_TILE:
+        SEQUENCE.refuse(
+            f"Only support sequence as multiples of 1K, got {q.shape[2]}",
+            cause=f"the kernel takes each rank's tokens in tiles of {RING_TILE}",
+            fix="Pad the sequence, and give the inputs as [batch, heads, tokens, size].",
         )
+    if not mixed_precision or rank_id not in (grid.current().rank, grid.current().context.rank()):
+        cause = f"mixed_precision is {mixed_precision}, and rank {grid.current().rank} has rank_id={rank_id}"
+        raise _UNBUILT.error("This ring attention is not built", cause=cause)
     ring = parallel_state.get_context_model_parallel_src_tgt_pairs()
     if not {tuple(pair) for pair in src_tgt_pairs} <= set(ring):
         raise DeviceValueError(
             "Invalid src_tgt_pairs for ring attention", cause=f"the context-parallel ranks form {ring}"
         )
-    if q.shape[2] < q.shape[3] if transpose_nki_inputs is None else transpose_nki_inputs:
-        q, k, v = q.mT, k.mT, v.mT
     first = grid.current().context.rank() * q.shape[2]
     k, v = whole_context(k, 2), whole_context(v, 2)
 
@@ -58,6 +66,4 @@ def nki_ring_attn_func(
         return functional.scaled_dot_product_attention(q, k, v, mask, dropout_p, scale=softmax_scale)
 
     blocks = enumerate(q.split(_BLOCK, 2))
-    return torch.cat(
-        [recompute(attend, x, k, v, first + i * _BLOCK, use_reentrant=False) for i, x in blocks], 2
-    )
+    return torch.cat([checkpoint(attend, x, k, v, first + i * _BLOCK) for i, x in blocks], 2)

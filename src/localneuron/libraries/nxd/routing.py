@@ -1,14 +1,19 @@
 """The routers of a mixture of experts, which choose each token's experts."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.libraries.nxd import mappings
+from localneuron.libraries.nxd.grid import Refusal
 from localneuron.libraries.nxd.layers import Device
+
+differences.Matched("`load_balancing_loss_func` gives 1 for an even load.", "real library")
 
 
 def check_top_k(top_k: int, num_experts: int) -> None:
@@ -84,10 +89,20 @@ class RouterSinkhorn(RouterBase):
 
     def _balanced(self, logits: Tensor) -> Tensor:
         """In logarithms, which cannot overflow. The count is fixed, so that a step stays one graph."""
-        scores = logits.float()
+        scores, (tokens, experts) = logits.float(), logits.shape
+        scales = earlier = scores.new_zeros(experts)
         for _ in range(self.sinkhorn_iterations):
-            scores = scores.log_softmax(1).log_softmax(0)
-        return scores
+            of_tokens = -(scores + scales).logsumexp(1, True) - math.log(tokens)
+            earlier, scales = scales, -(scores + of_tokens).logsumexp(0) - math.log(experts)
+        if self.sinkhorn_tol is not None:
+            error = float((scales.exp() - earlier.exp()).abs().mean())
+            if not error < self.sinkhorn_tol:
+                raise Refusal(
+                    f"Sinkhorn error {error} exceeds tolerance {self.sinkhorn_tol}",
+                    cause=f"{self.sinkhorn_iterations} iterations did not balance the tokens",
+                    fix="Raise sinkhorn_iterations, or leave out sinkhorn_tol.",
+                )
+        return scores + scales
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.get_router_logits(hidden_states)

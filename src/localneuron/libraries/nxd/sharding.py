@@ -11,13 +11,13 @@ from localneuron.libraries.nxd.splits import Split, split_of
 
 
 def splits_of(module: nn.Module, degree: int) -> dict[str, Split]:
-    """By key of the state dict. Layers are asked first, since `.to(device)` drops a parameter's marks."""
+    """By key of the state dict. A layer answers for a parameter whose marks `.to(device)` has dropped."""
     found = {}
     for path, owner in module.named_modules(remove_duplicate=False):
         declared = owner.splits if isinstance(owner, ParallelLayer) else {}
         tensors = *owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)
         for name, tensor in tensors:
-            if split := declared.get(name) or split_of(tensor, degree):
+            if split := split_of(tensor, degree) or declared.get(name):
                 found[f"{path}.{name}".lstrip(".")] = split
     return found
 

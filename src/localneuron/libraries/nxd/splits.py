@@ -1,13 +1,20 @@
 """How a whole tensor is divided among the tensor-parallel ranks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.libraries.nxd.grid import Refusal, current
+
+differences.Matched(
+    "A checkpoint is cut as each weight's attributes say. One that is marked `fused_qkv` gives every rank "
+    "its share of the queries, of the keys and of the values.",
+    "real library",
+)
 
 
 class Section(NamedTuple):
@@ -24,6 +31,7 @@ class Split:
     dim: int
     degree: int
     sections: tuple[Section, ...]
+    order: tuple[int, ...] = field(default=(), kw_only=True)  # The part that each rank holds, if not its own.
 
     @classmethod
     def even(cls, dim: int, degree: int, size: int, stride: int = 1, pad: bool = False) -> "Split":
@@ -47,7 +55,7 @@ class Split:
 
     def cut(self, whole: Tensor, rank: int) -> Tensor:
         """A view, unless the shard has padding or several sections."""
-        parts = list(self._parts(whole, rank))
+        parts = list(self._parts(whole, self.order[rank] if self.order else rank))
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
 
     def _parts(self, whole: Tensor, rank: int) -> Iterator[Tensor]:
@@ -64,6 +72,8 @@ class Split:
 
     def join(self, shards: Sequence[Tensor]) -> Tensor:
         """The inverse of `cut`, which drops padding and copies."""
+        if self.order:
+            shards = [shards[self.order.index(part)] for part in range(self.degree)]
         by_section = zip(*(shard.split(self.shares, self.dim) for shard in shards), strict=True)
         blocks = [
             torch.cat(parts[:: section.copies if section.are_adjacent else 1], self.dim).narrow(
@@ -94,9 +104,16 @@ def divide(numerator: int, denominator: int) -> int:
 
 
 def set_tensor_model_parallel_attributes(
-    tensor: Tensor, is_parallel: bool, dim: int, stride: int = 1, num_partitions: int | None = None
+    tensor: Tensor,
+    is_parallel: bool,
+    dim: int,
+    stride: int = 1,
+    num_partitions: int | None = None,
+    rank_ordering: Sequence[int] | None = None,
 ) -> None:
     vars(tensor).update(tensor_model_parallel=is_parallel, partition_dim=dim, partition_stride=stride)
+    if rank_ordering is not None:
+        vars(tensor)["rank_ordering"] = rank_ordering
     if num_partitions is not None:
         vars(tensor)["num_partitions"] = num_partitions
 
@@ -114,21 +131,35 @@ def is_split(tensor: Tensor) -> bool:
     return getattr(tensor, "tensor_model_parallel", False)
 
 
+def _stride(split: Split) -> int:
+    return len(split.sections) if len(set(split.sections)) == 1 else 1
+
+
 def mark(shard: Tensor, split: Split) -> None:
-    stride = len(split.sections) if len(set(split.sections)) == 1 else 1
-    set_tensor_model_parallel_attributes(shard, True, split.dim, stride, split.degree)
+    set_tensor_model_parallel_attributes(shard, True, split.dim, _stride(split), split.degree)
     vars(shard)["partition"] = split
 
 
 def split_of(shard: Tensor, degree: int) -> Split | None:
-    """Ours, or what NxD's attributes say on a tensor that a user has marked."""
+    """What NxD's attributes say, which a program may change after its layer has set them."""
     if not is_split(shard):
         return None
     marks = vars(shard)
-    dim, degree = marks["partition_dim"] % shard.dim(), marks.get("num_partitions", degree)
-    return marks.get("partition") or Split.even(
-        dim, degree, shard.shape[dim] * degree, marks["partition_stride"]
+    dim, stride, split = (
+        marks["partition_dim"] % shard.dim(),
+        marks["partition_stride"],
+        marks.get("partition"),
     )
+    degree = marks.get("num_partitions", degree)
+    if "fused_qkv" in marks:
+        queries, keys = (
+            marks[f"num_{name}_heads"] * marks["head_dim"] for name in ("attention", "key_value")
+        )
+        sections = tuple(Section(divide(size, degree) * degree) for size in (queries, keys, keys))
+        split = Split(dim, degree, sections)
+    elif split is None or (split.dim, _stride(split), split.degree) != (dim, stride, degree):
+        split = Split.even(dim, degree, shard.shape[dim] * degree, stride)
+    return replace(split, order=tuple(marks.get("rank_ordering") or ()))
 
 
 def create_local_weight(

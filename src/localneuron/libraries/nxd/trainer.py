@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from localneuron import differences
 from localneuron.errors import DeviceValueError, warn
 from localneuron.libraries.nxd import grid, lora, optimizers, parallel_state, placement, recomputation
 from localneuron.libraries.nxd.checkpoints import saving
@@ -15,6 +16,11 @@ from localneuron.libraries.nxd.pipeline import batches
 from localneuron.libraries.nxd.pipeline.model import NxDPPModel
 
 Config = dict[str, Any]
+
+differences.Harmless(
+    "All ranks move their weights to the device at once, whatever `sequential_move_factor` says. "
+    "The instance decides the size of a logical core, whatever `lnc_size` says."
+)
 
 
 def _filled(name: str, given: Mapping[str, Any] | None, defaults: Config) -> Config:
@@ -84,7 +90,7 @@ def ensure_parallel_state(config: Config) -> None:
         config[f"{name}_parallel_size"] for name in ("tensor", "pipeline", "expert", "context")
     )
     if not (place := grid.find()):
-        parallel_state.initialize_model_parallel(tensor, pipeline, expert, context_parallel_size=context)
+        parallel_state.initialize_model_parallel(tensor, pipeline, context, expert)
     elif (present := (place.tensor.size(), place.pipeline.size(), place.context.size())) != (
         tensor,
         pipeline,

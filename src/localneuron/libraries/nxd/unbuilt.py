@@ -1,6 +1,9 @@
 """Names that NxD's example models import at the top, and use only when an option asks for them."""
 
+from localneuron import differences
 from localneuron.frontends.torch.unbuilt import unbuilt, unbuilt_class
+
+differences.NotBuilt("NxD's `NeuronHooksCallback`, and a `tracer_cls` of your own")
 
 NeuronHooksCallback = unbuilt_class("NeuronHooksCallback", "turn the script's dump of activations off")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from localneuron import differences
 from localneuron.errors import InputError, warn
 from localneuron.files import read_text
 from localneuron.libraries.nxd_training import schema
@@ -27,6 +28,17 @@ _KINDS = {
     list: "a list",
     dict: "a section",
 }
+
+_TUNED = differences.IgnoredOption(
+    "NxD Training's `fusions.softmax`, `fusions.flash_attention`, `activations_checkpoint_recompute`, "
+    "`async_exec_max_inflight_requests` and `neuron_experimental_compress_rg`",
+    "Attention always works block by block, and computes its scores again in the backward pass.",
+)
+NOT_BUILT = differences.NotBuilt(
+    "In NxD Training: mixtures of experts, DPO or ORPO with context parallelism, `novograd`, blended data "
+    "sets, `eod_mask_loss`, `reset_attention_mask`, `reset_position_ids`, `fp32_residual_connection`, and "
+    "position interpolation"
+)
 
 
 def invalid(key: str, cause: str, fix: str = "") -> InputError:
@@ -75,10 +87,18 @@ def checked(value: Any, key: Key, path: str) -> Any:
 def _section(table: Any, keys: Mapping[str, Any], path: str, notes: list[str]) -> Config:
     table = checked(table, Key(dict, {}), path)
     for name in table:
-        if name not in keys:
+        where, value = f"{path}.{name}".lstrip("."), table[name]
+        if where in schema.TUNING and value:
+            _TUNED.note(where)
+        if where in schema.UNBUILT:
+            if value not in (None, schema.UNBUILT[where]):
+                raise NOT_BUILT.error(
+                    f"{where} is not built", cause=f"it is {value!r:.80}, which changes the training"
+                )
+        elif name not in keys:
             if path not in schema.OPEN_SECTIONS or difflib.get_close_matches(str(name), list(keys), 1, 0.85):
-                raise unknown(f"{path}.{name}".lstrip("."), name, keys)
-            notes.append(f"{path}.{name}")
+                raise unknown(where, name, keys)
+            notes.append(where)
     values = {}
     for name, key in keys.items():
         where = f"{path}.{name}".lstrip(".")

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from localneuron.errors import NotBuiltError
+from localneuron import differences
 from localneuron.libraries.decoder.model import IGNORED
-from localneuron.libraries.nxd_training.config import invalid
+from localneuron.libraries.nxd_training.config import NOT_BUILT, invalid
 from localneuron.libraries.nxd_training.plan import Plan, tokenizer_of
 from localneuron.libraries.nxd_training.records import bad_data, read_records
 
@@ -22,6 +22,14 @@ Sample = tuple[Sequence[int], Sequence[int]]  # Tokens, and the token that shoul
 _FIELDS = (("input", "output"), ("prompt", "completion"), ("instruction", "response"))
 _MEGATRON_HEADER = struct.Struct("<9sQB")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+_UNMASKED = differences.DeviceFault(
+    "NxD Training's Llama also counts the tokens that are labelled -100 in its loss. We leave them out.",
+    "real library",
+    fix="Expect another loss on the device. Packing makes the padding's share smaller.",
+)
+differences.Matched("NxD Training packs whole records.", "real library")
+differences.Harmless("NxD Training shuffles in a random order of its own.")
 
 
 @dataclass(frozen=True)
@@ -97,7 +105,7 @@ def _indexed(plan: Plan) -> tuple[Samples, Samples]:
         else [data.data_prefix]
     )
     if len(prefixes) > 1:
-        raise NotBuiltError("Blending data sets is not built", cause="data.data_prefix names several")
+        raise NOT_BUILT.error("Blending data sets is not built", cause="data.data_prefix names several")
     prefix = Path(str(prefixes[0])).expanduser()
     try:
         with open(f"{prefix}.idx", "rb") as file:
@@ -142,7 +150,12 @@ def load(plan: Plan) -> tuple[Samples, Samples | None]:
             "data.global_batch_size",
             f"it is {data.global_batch_size}, and the data has {train.count} samples",
         )
-    batch(train, range(1), plan)
+    labels = batch(train, range(1), plan)["labels"]
+    if plan.config.model_source == "hf" and train.reference is None and (labels[:, :-1] == IGNORED).any():
+        _UNMASKED.report(
+            "On the device, the loss also counts prompts and padding",
+            cause=f"NxD Training's Llama takes the mean over all tokens, those labelled {IGNORED} too",
+        )
     return train, held
 
 

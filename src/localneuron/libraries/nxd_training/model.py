@@ -1,5 +1,6 @@
 """The decoder as NxD Training has it: with its fused layers, and under its checkpoints' names."""
 
+import math
 import zlib
 from typing import Any
 
@@ -8,11 +9,18 @@ from torch import Tensor, nn
 
 from localneuron.libraries.decoder.attention import Attention, causal_mask
 from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.dropout import ParallelDropout
 from localneuron.libraries.decoder.layout import SEQUENCE, Layout
 from localneuron.libraries.decoder.model import Decoder, Layer
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.activations import ACTIVATIONS
-from localneuron.libraries.nxd.layers import ColumnParallelLinear, ParallelEmbedding, ParallelLayer
+from localneuron.libraries.nxd.layers import (
+    ALSO_IN_TRAINING,
+    ColumnParallelLinear,
+    ParallelEmbedding,
+    ParallelLayer,
+    RowParallelLinear,
+)
 from localneuron.libraries.nxd.mappings import untraced
 from localneuron.libraries.nxd.qkv import GQAQKVColumnParallelLinear
 from localneuron.libraries.nxd_training.plan import Plan
@@ -51,13 +59,14 @@ class _FusedMlp(nn.Module):
         super().__init__()
         width, bias = config.mlp_width, config.has_mlp_biases
         self.gate_up_proj = ColumnParallelLinear(
-            config.width, 2 * width, bias, stride=2, pad=True, **_keywords(layout)
+            config.width, 2 * width, bias, stride=2, pad=ALSO_IN_TRAINING, **_keywords(layout)
         )
         self.down_proj, self.act_fn = layout.row(width, config.width, bias), ACTIVATIONS[config.activation]
+        self.dropout = ParallelDropout(config.mlp_dropout, is_split=True)
 
     def forward(self, x: Tensor) -> Any:
         gate, up = self.gate_up_proj(x).chunk(2, -1)
-        return self.down_proj(self.act_fn(gate) * up)
+        return self.down_proj(self.dropout(self.act_fn(gate) * up))
 
 
 @untraced
@@ -100,10 +109,12 @@ class CausalLM(nn.Module):
             reduced,
             splits_sequence=strategy.sequence_parallel,
             splits_context=strategy.context_parallel_size > 1,
+            loss_dtype=plan.loss_dtype,
         )
         self.model = _Blocks(plan, layout)
         self.lm_head = self.model.lm_head
         del self.model.lm_head
+        self.dropout = ParallelDropout(plan.decoder.hidden_dropout, layout.splits_sequence)
         for path, module in self.named_modules():
             vars(module)["seed"] = zlib.crc32(f"{config.seed} {path}".encode())
 
@@ -112,6 +123,7 @@ class CausalLM(nn.Module):
         x = model.embed_tokens(input_ids)
         if hasattr(model, "embed_positions"):
             x = x + model.embed_positions(_positions(input_ids, model.layout.splits_sequence))
+        x = self.dropout(x)
         for layer in model.layers:
             x = layer(x, input_ids)
         return self.lm_head(model.norm(x))
@@ -121,8 +133,12 @@ class CausalLM(nn.Module):
         return untraced(self.model.cross_entropy)(self.logits(input_ids), labels)
 
 
-def initialise(deviation: float, module: Any) -> None:
+def initialise(plan: Plan, module: Any) -> None:
     """Each module has a seed of its own, so the model is the same at any degree and on any stage."""
+    config, deviation = plan.config, plan.config.model.init_method_std
+    is_scaled = config.model_source == "megatron" and config.model.use_scaled_init_method
+    if is_scaled and isinstance(module, RowParallelLinear):  # Each adds to the residual stream.
+        deviation /= math.sqrt(2 * plan.decoder.layers)
 
     def normal(weight: Tensor) -> None:
         nn.init.normal_(weight, std=deviation)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import optim
 
-from localneuron.errors import InputError, NotBuiltError
+from localneuron.errors import InputError
 from localneuron.libraries.nxd.optimizers import AdamW_FP32OptimParams
-from localneuron.libraries.nxd_training.config import checked, invalid, unknown
+from localneuron.libraries.nxd_training.config import NOT_BUILT, checked, invalid, unknown
 from localneuron.libraries.nxd_training.schema import Key
 
 _OPTIMIZERS: dict[str, Any] = {
@@ -85,7 +85,7 @@ def _chosen(
 ) -> tuple[Any, dict]:
     """The class, and its keywords. It need not take those among `others`."""
     if (name := str(table.get("name"))) == "novograd":
-        raise NotBuiltError("The optimizer novograd is not built", cause="PyTorch has none")
+        raise NOT_BUILT.error("The optimizer novograd is not built", cause="PyTorch has none")
     if name not in known:
         raise unknown(f"{path}.name", name, known)
     parameters = dict(list(inspect.signature(known[name]).parameters.items())[1:])

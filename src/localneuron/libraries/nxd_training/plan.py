@@ -1,20 +1,24 @@
 """What a config implies, checked before any worker starts."""
 
 import math
+import shlex
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from localneuron import settings
-from localneuron.errors import DeviceError, NotBuiltError, warn
+from localneuron import differences, settings
+from localneuron.errors import DeviceError, warn
 from localneuron.libraries import extras
 from localneuron.libraries.decoder.checkpoints import check_exact
-from localneuron.libraries.decoder.config import DecoderConfig, Family, read_config
+from localneuron.libraries.decoder.config import DecoderConfig, Family, read_config, read_table
+from localneuron.libraries.decoder.fields import check_followed
+from localneuron.libraries.nxd.attention_inputs import FLASH_TILE, RING_TILE
 from localneuron.libraries.nxd.checkpoints.llama import Sharding
 from localneuron.libraries.nxd_training import optimization
-from localneuron.libraries.nxd_training.config import Config, invalid
+from localneuron.libraries.nxd_training.config import NOT_BUILT, Config, invalid
 
+_DROPOUTS = "hidden_dropout", "attention_dropout", "ffn_dropout"
 # Whether each has bf16 weights, fp32 master weights, fp32 sums of gradients, and stochastic rounding.
 _PRECISIONS = {
     "fp32": (False, False, False, False),
@@ -22,6 +26,21 @@ _PRECISIONS = {
     "mixed_precision": (True, True, True, False),
     "mixed_precisionSR": (True, True, True, True),
 }
+
+_NO_DROPOUT = differences.DeviceFault(
+    "NxD Training's Llama ignores the `attention_dropout` of its config.json. We apply it.",
+    "real library",
+    fix="Set it to 0, or use model_source: megatron.",
+)
+_SIZES = differences.Refusal(
+    "NxD Training needs a vocabulary and an MLP width that divide by the degree, and whole tiles of tokens "
+    "for flash or ring attention. A plain run warns, so that a tiny model can prove a configuration.",
+    "real library",
+)
+differences.Matched("With `precision.type: fp32`, the compiler casts nothing.", "real library")
+differences.Matched(
+    "With `bf16SR` or `xla_use_bf16`, the loss is in bf16 too, and in fp32 otherwise.", "real library"
+)
 
 
 @dataclass(frozen=True)
@@ -43,13 +62,23 @@ class Plan:
         return self.config.data.global_batch_size // (self.config.data.micro_batch_size * self.replicas)
 
     @property
+    def loss_dtype(self) -> torch.dtype:
+        precision = self.config.precision
+        is_all_narrow = precision.type == "bf16SR" or (precision.type == "manual" and precision.xla_use_bf16)
+        return torch.bfloat16 if is_all_narrow else torch.float32
+
+    @property
     def tokens(self) -> int:
         return self.config.data.seq_length or self.config.model.encoder_seq_length
 
     def environment(self) -> dict[str, str]:
         config = self.config
+        flags = config.compiler_flags
+        if config.precision.type == "fp32":
+            flags = flags or shlex.join(settings.CC_FLAGS.get())
+            flags = flags if "--auto-cast" in flags else f"{flags} --auto-cast=none".strip()
         values = {
-            settings.CC_FLAGS.name: config.compiler_flags,
+            settings.CC_FLAGS.name: flags,
             settings.COMPILE_CACHE_URL.name: config.compiler_cache_url,
             settings.RT_STOCHASTIC_ROUNDING.name: int(self.rounds_stochastically),
             settings.GRADIENT_BUCKET_MB.name: config.bucket_size_collectives,
@@ -70,13 +99,27 @@ def tokenizer_of(config: Config) -> Any:
         ) from None
 
 
+def _rate(path: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < 1:
+        raise invalid(path, f"it is {value!r:.80}, and must be at least 0 and below 1")
+    return value
+
+
 def _from_hugging_face(model: Config) -> DecoderConfig:
     if not model.model_config:
         raise invalid("model.model_config", "it is missing", "Name the model's config.json.")
     decoder = read_config(model.model_config)
     check_exact(decoder)
+    check_followed(table := read_table(model.model_config)[0])
+    if rate := table.get("attention_dropout"):
+        decoder = replace(decoder, attention_dropout=_rate("model.model_config: attention_dropout", rate))
+        _NO_DROPOUT.report(
+            "On the device, the model trains without its attention_dropout", cause=f"it is {rate}"
+        )
+    if named := [name for name in _DROPOUTS if getattr(model, name)]:
+        warn(f"model.{named[0]} has no effect", cause="only a Megatron model reads it, here as on the device")
     if decoder.experts or not decoder.family.is_gated:
-        raise NotBuiltError(f"Training a {decoder.kind} is not built", cause="only Llama's structure is")
+        raise NOT_BUILT.error(f"Training a {decoder.kind} is not built", cause="only Llama's structure is")
     if (model.hidden_size or -1) > 0 and model.hidden_size != decoder.width:
         if model.hidden_size % (2 * decoder.heads):
             raise invalid("model.hidden_size", f"it must be a multiple of twice the {decoder.heads} heads")
@@ -101,8 +144,6 @@ def _from_megatron(config: Config) -> DecoderConfig:
             cause="NxD Training cannot tie a Megatron model's weights across pipeline stages",
             fix="Set model.share_embeddings_and_output_weights to false.",
         )
-    if model.hidden_dropout or model.attention_dropout or model.ffn_dropout:
-        warn("The model trains without dropout", cause="the decoder has none, so only a value of 0 is exact")
     multiple = model.make_vocab_size_divisible_by * config.distributed_strategy.tensor_model_parallel_size
     vocabulary = model.vocab_size or len(tokenizer_of(config))
     table = {
@@ -116,8 +157,8 @@ def _from_megatron(config: Config) -> DecoderConfig:
         "max_position_embeddings": model.max_position_embeddings or model.encoder_seq_length,
         "tie_word_embeddings": model.share_embeddings_and_output_weights,
         "rms_norm_eps": model.layernorm_epsilon,
-        "rope_theta": model.rope_theta,
-        "partial_rotary_factor": model.rotary_percentage,
+        "rope_theta": model.rope_theta or model.position_freq_base,
+        "head_dim": model.kv_channels,
         "hidden_act": "silu" if is_gated else "gelu",
         **dict.fromkeys(("attention_bias", "mlp_bias"), model.has_bias),
     }
@@ -125,7 +166,17 @@ def _from_megatron(config: Config) -> DecoderConfig:
     family = Family(
         is_gated, has_layer_norm=model.normalization == "layernorm", learns_positions=learns_positions
     )
-    return replace(read_config(table), family=family)
+    decoder = read_config(table)
+    hidden, attention, mlp = (_rate(f"model.{name}", getattr(model, name)) for name in _DROPOUTS)
+    return replace(
+        decoder,
+        family=family,
+        rotary_size=int(min(model.rotary_percentage, 1) * decoder.head_size),
+        window=model.sliding_window_size,
+        hidden_dropout=hidden,
+        attention_dropout=attention,
+        mlp_dropout=mlp,
+    )
 
 
 def _precision(precision: Config) -> tuple[bool, ...]:
@@ -148,7 +199,7 @@ def _precision(precision: Config) -> tuple[bool, ...]:
 def _replicas(config: Config, workers: int) -> int:
     strategy, data = config.distributed_strategy, config.data
     if strategy.expert_model_parallel_size > 1:
-        raise NotBuiltError("expert_model_parallel_size above 1 is not built", cause="the decoder is dense")
+        raise NOT_BUILT.error("expert_model_parallel_size above 1 is not built", cause="the decoder is dense")
     if (context := strategy.context_parallel_size) > 1 and not config.model.fusions.ring_attention:
         raise invalid("model.fusions.ring_attention", "context parallelism needs it", "Set it to True.")
     degrees = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
@@ -180,8 +231,24 @@ def _check_alignment(plan: Plan) -> None:
             "data.train_dir", "it is missing", "Name a file of prompts, with chosen and rejected answers."
         )
     if plan.config.distributed_strategy.context_parallel_size > 1:
-        raise NotBuiltError(
+        raise NOT_BUILT.error(
             "DPO and ORPO are not built for context parallelism", cause="their losses take whole answers"
+        )
+
+
+def _check_sizes(plan: Plan) -> None:
+    strategy, fusions = plan.config.distributed_strategy, plan.config.model.fusions
+    degree, tokens = strategy.tensor_model_parallel_size, plan.tokens // strategy.context_parallel_size
+    for name, size in (("vocabulary", plan.decoder.vocabulary), ("MLP width", plan.decoder.mlp_width)):
+        if size % degree:
+            cause, fix = f"each rank takes an equal share of the {name}", f"Make it a multiple of {degree}."
+            _SIZES.tolerate(f"{size} is not divisible by {degree}", cause=cause, fix=fix)
+    tile = RING_TILE if fusions.ring_attention else FLASH_TILE if fusions.flash_attention else 1
+    if plan.config.model_source == "hf" and tokens % tile:
+        _SIZES.tolerate(
+            f"Only support sequence as multiples of {tile // 1024}K",
+            cause=f"the attention kernel in model.fusions gets {tokens} tokens on each rank",
+            fix="Change model.encoder_seq_length, or turn that kernel off.",
         )
 
 
@@ -218,5 +285,6 @@ def make(config: Config, workers: int) -> Plan:
         raise invalid(
             "model.encoder_seq_length", f"to be split among the ranks, it must be a multiple of {parts}"
         )
+    _check_sizes(plan)
     optimization.rehearse(config.model.optim, max(config.trainer.max_steps, 1))
     return plan

@@ -8,12 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from localneuron import differences
 from localneuron.libraries.decoder.model import IGNORED
 from localneuron.libraries.nxd.mappings import untraced
 from localneuron.libraries.nxd_training.model import CausalLM
 from localneuron.libraries.nxd_training.plan import Plan
 
 _observed = ContextVar[list[Tensor] | None]("observed", default=None)
+
+differences.Matched(
+    "DPO's reference is `resume_from_checkpoint`, also in a run that resumes from a later one."
+)
+differences.Matched("ORPO's likelihood term is the mean over each chosen answer's tokens.")
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from localneuron import differences
+
 
 class Key(NamedTuple):
     kind: Any  # A type, a tuple of the legal values, or None for anything.
@@ -28,6 +30,29 @@ NO_EFFECT = {
     "model": "use_cpu_initialization transpose_nki_inputs persist_layer_norm apply_query_key_layer_scaling "
     "activations_checkpoint_recompute",
     "model.fusions": "softmax flash_attention",
+}
+differences.Harmless(
+    "NxD Training's keys for the host's own work have no effect, such as `data.num_workers`, "
+    "`trainer.sequential_move_factor`, `model.use_cpu_initialization` and `model.optim.capturable`. Nor has "
+    "`apply_query_key_layer_scaling`, which divides scores by a number and multiplies them again.",
+    "real library",
+)
+# Those of them that change the device's speed.
+TUNING = """
+    async_exec_max_inflight_requests aync_exec_max_inflight_requests neuron_experimental_compress_rg
+    model.activations_checkpoint_recompute model.fusions.flash_attention model.fusions.softmax
+""".split()
+# Keys that would change what is learnt, with the one value that is built.
+UNBUILT: dict[str, Any] = {
+    **dict.fromkeys(
+        """
+        data.eod_mask_loss data.reset_attention_mask data.reset_position_ids
+        data.no_seqlen_plus_one_input_tokens model.fp16_lm_cross_entropy model.fp32_residual_connection
+        """.split(),
+        False,
+    ),
+    **dict.fromkeys(("model.position_abf_factor", "model.positition_interpolation_factor"), 1),
+    "model.moe": {},
 }
 _TRUNCATION = {"max_prompt_length": _SIZE, "truncation_mode": Key(("keep_start", "keep_end"), "keep_start")}
 _ALIGNMENT = {
@@ -121,9 +146,10 @@ SCHEMA: dict[str, Any] = {
         **dict.fromkeys(
             "max_position_embeddings ffn_hidden_size num_attention_heads num_kv_heads".split(), _SIZE
         ),
-        "vocab_size": _SIZE,
+        **dict.fromkeys("kv_channels sliding_window_size vocab_size".split(), _SIZE),
         "make_vocab_size_divisible_by": _ONE,
-        "rope_theta": Key(float, None, 1),
+        **dict.fromkeys(("position_freq_base", "rope_theta"), Key(float, None, 1)),
+        "use_scaled_init_method": _ON,
         "init_method_std": Key(float, 0.02, 0),
         "layernorm_epsilon": Key(float, 1e-5, 0),
         "rotary_percentage": Key(float, 1, 0),

@@ -1,5 +1,6 @@
 """One worker's training loop."""
 
+import zlib
 from functools import partial
 from typing import Any
 
@@ -38,7 +39,7 @@ def _nxd_config(plan: Plan) -> dict[str, Any]:
         strategy.pipeline_model_parallel_size,
         pipeline_config={
             "transformer_layer_cls": Block,
-            "leaf_module_cls": ["RMSNorm", "LayerNorm"],
+            "leaf_module_cls": ["RMSNorm", "LayerNorm", "ParallelDropout"],
             "num_microbatches": plan.microbatches,
             "virtual_pipeline_size": strategy.virtual_pipeline_model_parallel_size,
             "pipeline_cuts": config.model.pipeline_cuts,
@@ -56,8 +57,9 @@ def _nxd_config(plan: Plan) -> dict[str, Any]:
         else None,
         model_init_config={
             "meta_device_init": True,
-            "param_init_fn": partial(initialise, config.model.init_method_std),
+            "param_init_fn": partial(initialise, plan),
         },
+        sequence_parallel=True,  # The norms of queries and keys have partial gradients in any layout.
         context_parallel_size=strategy.context_parallel_size,
         lora_config=_adapter(plan.peft),
         mixed_precision_config={
@@ -72,8 +74,7 @@ class _Run:
     def __init__(self, plan: Plan, train: Samples, held: Samples | None) -> None:
         self.plan, self.config, self.train, self.held = plan, plan.config, train, held
         self.nxd_config = _nxd_config(plan)
-        torch.manual_seed(self.config.seed)
-        model_parallel_xla_manual_seed(self.config.seed + grid.current().data.rank())
+        model_parallel_xla_manual_seed(self.config.seed)
         kind = preferences.PreferenceLM if plan.dpo or plan.orpo else CausalLM
         self.model = trainer.initialize_parallel_model(self.nxd_config, kind, plan)
         self.steps_per_epoch = train.count // self.config.data.global_batch_size
@@ -163,6 +164,10 @@ class _Run:
             for samples in filter(None, (self.train, self.held)):
                 self._fill_reference(samples)
         optimizer, scheduler, done = self.experiment.restore(self.model, self._optimizer_and_scheduler)
+        # Dropout masks differ between replicas and stages, and a resumed run does not repeat the first ones.
+        model_parallel_xla_manual_seed(
+            zlib.crc32(f"{config.seed} {done} {grid.current().tensor.ranks}".encode()) // 2
+        )
         is_trial = not placement.computes_values()
         last = min(self.steps, done + _STEPS_WITH_NEW_GRAPHS) if is_trial else self.steps
         self._validate(done, config.trainer.num_sanity_val_steps)

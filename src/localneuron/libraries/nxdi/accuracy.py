@@ -6,12 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.frontends.torch.inference.logit_matching import logit_validation
 from localneuron.libraries.nxdi.adapter import HuggingFaceGenerationAdapter
 from localneuron.libraries.nxdi.neuron_config import invalid
 
 TEST_PROMPT = "Hello, I am a language model, and I am here to help"
+
+differences.Harmless(
+    "`check_accuracy_logits` is always greedy and synchronous, whatever its `generation_config` and "
+    "`execution_mode`. The report of `logit_validation` is plain, whatever `colorize` says."
+)
 
 
 class LogitMatchingValidationError(AssertionError):

@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from localneuron import differences
 from localneuron.errors import warn
-from localneuron.libraries import extras
+from localneuron.libraries import extras, options
 from localneuron.libraries.nxdi import choosing, decoding
 from localneuron.libraries.nxdi.sampling import prepare_sampling_params
 
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _FOR_THE_MODEL = "sampling_params", "adapter_ids", "seq_ids", "block_table", "computed_context_lens"
 _DEFAULT_NEW_TOKENS = 20
+
+_OFFSETS = differences.NotBuilt("`input_start_offsets` of `HuggingFaceGenerationAdapter`")
+differences.Harmless("`generate` runs in one process, and so needs no `synced_gpus`.")
 
 
 def checked_prompts(ids: Any) -> Tensor:
@@ -30,6 +34,7 @@ def checked_prompts(ids: Any) -> Tensor:
 class HuggingFaceGenerationAdapter(nn.Module):
     def __init__(self, model: Any, input_start_offsets: Any = None) -> None:
         super().__init__()
+        options.refuse_set(_OFFSETS, "The adapter", input_start_offsets=any(input_start_offsets or ()))
         self.neuron_model, self.config, self.neuron_config = model, model.config, model.neuron_config
         named = {name: getattr(model.config, name, None) for name in _TOKEN_IDS}
         valid = {name: value for name, value in named.items() if not isinstance(value, int) or value >= 0}

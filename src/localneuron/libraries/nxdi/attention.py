@@ -8,18 +8,29 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from localneuron.errors import NotBuiltError
+from localneuron import differences
+from localneuron.libraries import options
 from localneuron.libraries.decoder.attention import Attention
 from localneuron.libraries.decoder.cache import Past
 from localneuron.libraries.decoder.layout import Layout, RMSNorm
 from localneuron.libraries.nxd import grid
 
-_UNBUILT = "use_qk_norm", "attention_chunk_size", "learned_sinks_size"
+_UNBUILT = differences.NotBuilt(
+    "`use_qk_norm`, `attention_chunk_size`, `use_polar_compatible_rope` and any other argument of "
+    "`NeuronAttentionBase` that would change its results"
+)
 
 
 def layout_of(neuron_config: Any) -> Layout:
     capacity = getattr(neuron_config, "capacity_factor", None)
     return Layout(neuron_config.torch_dtype, neuron_config.rpl_reduce_dtype, True, capacity_factor=capacity)
+
+
+def fused_input(x: Tensor, norm: nn.Module | None, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """What a fused kernel does first: add the residual, and normalise. Gives the sum too."""
+    if residual is not None:
+        x = residual = x + residual
+    return x if norm is None else norm(x), residual
 
 
 class CustomRMSNorm(RMSNorm):
@@ -63,13 +74,14 @@ class NeuronAttentionBase(Attention):
         q_layernorm: nn.Module | None = None,
         k_layernorm: nn.Module | None = None,
         sliding_window: int | None = None,
+        rms_norm_eps: float | None = None,  # Of `use_qk_norm`.
+        num_cores_per_group: int = 1,  # This and the next choose a layout.
+        sequence_parallel_enabled: bool | None = None,
+        tensor_model_parallel_group: Any = None,
         **others: Any,
     ) -> None:
         super().__init__()
-        if unbuilt := [name for name in _UNBUILT if others.get(name)]:
-            raise NotBuiltError(
-                f"NeuronAttentionBase's {unbuilt[0]} is not built", cause="the model passes it"
-            )
+        options.refuse_set(_UNBUILT, "NeuronAttentionBase", **others)
         self.tensor_model_parallel_group = grid.current().tensor
         self.tp_degree = self.tensor_model_parallel_group.size()
         self.rotary_emb, self.q_layernorm, self.k_layernorm = rotary_emb, q_layernorm, k_layernorm
@@ -119,7 +131,23 @@ class NeuronAttentionBase(Attention):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         past_key_value: Past | None = None,
+        active_mask: Tensor | None = None,
+        adapter_ids: Tensor | None = None,
+        cos_cache: Tensor | None = None,
+        sin_cache: Tensor | None = None,
+        rmsnorm: nn.Module | None = None,
+        rotary_position_ids: Tensor | None = None,
+        residual: Tensor | None = None,
         **kwargs: Any,
     ) -> NeuronAttentionBaseOutput:
-        result, present, rotation = self.attend(hidden_states, attention_mask, position_ids, past_key_value)
-        return NeuronAttentionBaseOutput(result, present, *rotation)
+        """`active_mask` and `adapter_ids` follow from the step. Only the QKV kernel applies `rmsnorm`."""
+        polar = kwargs.get("use_polar_compatible_rope")
+        options.refuse_set(_UNBUILT, "NeuronAttentionBase", use_polar_compatible_rope=polar)
+        settings = getattr(self, "neuron_config", None)
+        is_fused = settings and settings.qkv_kernel_enabled and not settings.sequence_parallel_enabled
+        x, residual = fused_input(hidden_states, rmsnorm if is_fused else None, residual)
+        positions = position_ids if rotary_position_ids is None else rotary_position_ids
+        result, present, rotation = self.attend(
+            x, attention_mask, positions, past_key_value, (cos_cache, sin_cache)
+        )
+        return NeuronAttentionBaseOutput(result, present, *rotation, residual)

@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from localneuron import files
+from localneuron import differences, files
 from localneuron.errors import NotBuiltError
 from localneuron.libraries.nxdi.adapter import HuggingFaceGenerationAdapter
 from localneuron.libraries.sharded.model import Bucket, ShardedModel
 
 END_TO_END_MODEL, BENCHMARK_REPORT_PATH = "e2e_model", "./benchmark_report.json"
+
+differences.Harmless(
+    "`benchmark_sampling` generates once, whatever `num_runs` and `target` say, and reports predicted times."
+)
 
 
 def _figures(seconds: Sequence[float], tokens: int) -> dict[str, Any]:

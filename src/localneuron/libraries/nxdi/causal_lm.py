@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.errors import DeviceValueError, NotBuiltError, warn
-from localneuron.libraries import extras
+from localneuron import differences
+from localneuron.errors import DeviceValueError, warn
+from localneuron.libraries import extras, options
 from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.nxdi import lora, requests, sampling, wrapper
 from localneuron.libraries.nxdi.application import NeuronApplicationBase
@@ -19,8 +20,21 @@ from localneuron.libraries.nxdi.requests import Requests
 from localneuron.libraries.nxdi.wrapper import ModelWrapper, generate_buckets
 
 _SMALLEST_BUCKET, _SMALLEST_AFTER_PREFIX = 128, 512
-_UNBUILT = (
-    "inputs_embeds labels medusa_args output_attentions output_hidden_states input_capture_hook".split()
+# The arguments of `forward` that follow from the positions and the block table, or choose no value.
+_IMPLIED = "full_context_lens past_key_values return_dict slot_mapping use_cache".split()
+
+_UNBUILT = differences.NotBuilt(
+    "`inputs_embeds`, `labels`, `output_attentions` and the other arguments of NxD Inference's `forward` "
+    "that need more than token ids"
+)
+_ROWS_IGNORED = differences.DeviceFault(
+    "Without `is_continuous_batching`, a prompt's keys and values go in the first rows of the KV cache, "
+    "whatever its `seq_ids`. We write the rows that it names.",
+    "real library",
+    fix="Set is_continuous_batching=True.",
+)
+differences.Harmless(
+    "`slot_mapping` and `full_context_lens` of `forward` follow from the positions and `block_table`."
 )
 
 
@@ -121,12 +135,9 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         **others: Any,
     ) -> Any:
         """A call whose lowest position is 0 encodes prompts. `seq_ids` are rows of the KV cache."""
-        if unbuilt := [
-            name for name in _UNBUILT if others.get(name) is not None and others[name] is not False
-        ]:
-            raise NotBuiltError(
-                f"The argument {unbuilt[0]} is not built", cause="the graphs take token ids alone"
-            )
+        options.refuse_set(
+            _UNBUILT, "forward", **{name: x for name, x in others.items() if name not in _IMPLIED}
+        )
         if (
             not isinstance(input_ids, Tensor)
             or input_ids.dim() != 2
@@ -155,6 +166,8 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
                 self.neuron_config.speculation_length if model.tag.startswith("fused") else input_ids.shape[1]
             )
         rows = self._rows(seq_ids, count)
+        if lowest == 0:
+            self._check_prompt_rows(rows.tolist())
         adapters = lora.indices_of(adapter_ids, count, self.neuron_config.lora_config)
         batch = Requests(
             input_ids,
@@ -214,6 +227,16 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             cause = f"each of {count} sequences needs its own row below {most}, and they have {given}"
             raise _bad_call(cause, "Compile with a larger batch_size, or correct seq_ids.")
         return rows
+
+    def _check_prompt_rows(self, rows: list[int]) -> None:
+        settings = self.neuron_config
+        if rows != list(range(len(rows))) and not (
+            settings.is_continuous_batching or settings.is_block_kv_layout
+        ):
+            _ROWS_IGNORED.report(
+                f"On the device, these prompts do not reach rows {rows} of the KV cache",
+                cause="the model was compiled without is_continuous_batching",
+            )
 
     def _blocks(self, table: Tensor | None, rows: Tensor, ends: Tensor) -> Tensor | None:
         """Without a table, each row of the batch has a run of blocks to itself."""

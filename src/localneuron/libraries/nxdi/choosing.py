@@ -6,15 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.errors import DeviceValueError, NotBuiltError
+from localneuron import differences
+from localneuron.errors import DeviceValueError
 from localneuron.libraries import extras
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 
-_UNBUILT = """
-    constraints dola_layers exponential_decay_length_penalty force_words_ids output_attentions
-    output_hidden_states penalty_alpha token_healing top_h watermarking_config
+_FOLLOWED = """
+    bad_words_ids begin_suppress_tokens bos_token_id do_sample encoder_no_repeat_ngram_size
+    encoder_repetition_penalty eos_token_id epsilon_cutoff eta_cutoff forced_bos_token_id forced_eos_token_id
+    max_length max_matching_ngram_size max_new_tokens max_time min_length min_new_tokens min_p
+    no_repeat_ngram_size num_beams num_return_sequences output_logits output_scores pad_token_id
+    prompt_lookup_num_tokens remove_invalid_values renormalize_logits repetition_penalty
+    return_dict_in_generate sequence_bias stop_strings suppress_tokens temperature top_k top_p typical_p
 """.split()
+# They concern beams, encoders, or how transformers itself would run the model.
+_INERT = """
+    _from_model_config assistant_confidence_threshold assistant_lookbehind cache_config cache_implementation
+    compile_config decoder_start_token_id disable_compile diversity_penalty early_stopping is_assistant
+    length_penalty low_memory max_cache_len num_assistant_tokens num_assistant_tokens_schedule num_beam_groups
+    prefill_chunk_size target_lookbehind transformers_version use_cache
+""".split()
+_UNBUILT = differences.NotBuilt(
+    "`guidance_scale`, `penalty_alpha`, `watermarking_config` and any other field of a `GenerationConfig` "
+    "that would change the tokens and that `generate` does not follow"
+)
 DEFAULT_TOP_K = 50
 
 
@@ -25,11 +41,10 @@ def check_mode(config: Any) -> None:
             cause="the KV cache's rows cannot be reordered",
             fix="Set num_beams=1.",
         )
-    unbuilt = [name for name in _UNBUILT if getattr(config, name, None)]
-    if unbuilt or config.guidance_scale not in (None, 1):
-        raise NotBuiltError(
-            f"Generating with {(*unbuilt, 'guidance_scale')[0]} is not built", cause="it is set"
-        )
+    for name, default in extras.transformers().GenerationConfig().to_dict().items():
+        value, neutral = getattr(config, name, None), 1 if name == "guidance_scale" else default
+        if name not in _FOLLOWED and name not in _INERT and value and value != neutral:
+            raise _UNBUILT.error(f"Generating with {name} is not built", cause="it is set")
 
 
 def end_tokens(config: Any) -> Tensor:

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.errors import DeviceValueError
+
+differences.Harmless(
+    "Speculative decoding accepts a draft token only if the target model samples it too. The tokens have the "
+    "same distribution as on the device, which accepts more of them.",
+    "real library",
+)
 
 
 class Turn(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from localneuron import files
+from localneuron import differences, files
 from localneuron.errors import InputError
 from localneuron.libraries import extras
 from localneuron.libraries.nxdi.neuron_config import ConfigError, NeuronConfig, to_torch_dtype
@@ -20,6 +20,10 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "localneuron_format"
 
 Folder = str | os.PathLike[str]
+
+differences.Matched(
+    "Without `torch_dtype`, `load_pretrained_config` sets the checkpoint's type.", "real library"
+)
 
 
 class FusedSpecNeuronConfig:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from localneuron import files
-from localneuron.errors import DeviceValueError, InputError, NotBuiltError
+from localneuron import differences, files
+from localneuron.errors import DeviceValueError, InputError
 from localneuron.libraries import extras
 from localneuron.libraries.decoder import projection
 from localneuron.libraries.nxdi.neuron_config import LoraServingConfig, invalid
@@ -18,8 +18,15 @@ from localneuron.libraries.sharded import checkpoints
 
 _FACTOR = re.compile(r"(?:base_model\.|model\.|module\.)*(.+)\.(lora_[AB])(?:\.\w+)?\.weight")
 _WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"
-_UNBUILT = "use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias"
+_UNBUILT = """
+    alora_invocation_tokens alpha_pattern layer_replication lora_bias modules_to_save rank_pattern
+    target_parameters trainable_token_indices use_dora use_qalora
+""".split()
 _DEFAULT_TARGETS = ["q_proj", "k_proj", "v_proj"]
+
+_OTHER_KINDS = differences.NotBuilt(
+    "Serving a LoRA adapter that has DoRA, biases, embeddings, `modules_to_save`, or a rank for each layer"
+)
 
 
 class _Adapter(NamedTuple):
@@ -52,8 +59,10 @@ def _adapter(path: str) -> _Adapter:
     ):
         cause = f"its r, {rank!r:.80}, must be a whole number, and its lora_alpha, {alpha!r:.80}, a number"
         raise InputError(f"Invalid LoRA adapter: {path}", cause=cause)
-    if unbuilt := [name for name in _UNBUILT if table.get(name)]:
-        raise NotBuiltError(f"A LoRA adapter with {unbuilt[0]} is not built", cause=f"{path} has it")
+    if unbuilt := [name for name in _UNBUILT if table.get(name)] + ["bias"] * (
+        table.get("bias", "none") != "none"
+    ):
+        raise _OTHER_KINDS.error(f"A LoRA adapter with {unbuilt[0]} is not built", cause=f"{path} has it")
     named = targets if isinstance(targets, list) else re.findall(r"\w+_proj", str(targets))
     return _Adapter(rank, alpha / (math.sqrt(rank) if table.get("use_rslora") else rank), named)
 
@@ -86,7 +95,9 @@ def _factors(path: str) -> dict[str, Tensor]:
             raise extras.MissingFileError(f"Invalid LoRA adapter: {path}", cause=cause)
         state = checkpoints.read_file(file)
     if other := [key for key in state if "lora_embedding" in key]:
-        raise NotBuiltError("A LoRA adapter of an embedding is not built", cause=f"{path} holds {other[0]}")
+        raise _OTHER_KINDS.error(
+            "A LoRA adapter of an embedding is not built", cause=f"{path} holds {other[0]}"
+        )
     return {f"{found[1]}.{found[2]}": x for key, x in state.items() if (found := _FACTOR.fullmatch(key))}
 
 

@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError, warn
+from localneuron import differences
+from localneuron.errors import DeviceError, DeviceValueError
+from localneuron.libraries import options
+from localneuron.libraries.nxdi import features
 from localneuron.runtime import instance
 from localneuron.settings import serving
 
@@ -28,29 +31,16 @@ _CHOICES = {
     "logical_nc_config": (1, 2),
 }
 
-# They tune the device's kernels and schedule, and change no result.
-TUNING_SWITCHES = """
-    async_mode attn_kernel_enabled flash_decoding_enabled fused_qkv mlp_kernel_enabled
-    mlp_kernel_fuse_residual_add qkv_kernel_enabled qkv_kernel_fuse_residual_add qkv_kernel_nbsd_layout
-    quantized_mlp_kernel_enabled rmsnorm_quantize_kernel_enabled sequence_parallel_enabled skip_warmup
-    vocab_parallel attn_tkg_nki_kernel_enabled attn_tkg_builtin_kernel_enabled
-    attn_block_tkg_nki_kernel_enabled attn_block_tkg_nki_kernel_cache_update k_cache_transposed
-    bucket_n_active_tokens apply_seq_ids_mask
-""".split()
-_UNBUILT_SWITCHES = {
-    "is_medusa": "Medusa decoding",
-    "is_chunked_prefill": "Chunked prefill",
-    "qk_layernorm": "Layer normalisation of queries and keys",
-}
-_UNBUILT_DEGREES = {"cp_degree": "Context", "pp_degree": "Pipeline", "ep_degree": "Expert"}
 _SWITCHES = """
     allow_input_truncation enable_bucketing enable_fused_speculation is_block_kv_layout is_continuous_batching
     is_prefix_caching kv_cache_quant on_cpu output_logits quantized save_sharded_checkpoint skip_sharding
-    enable_eagle_draft_input_norm enable_eagle_speculation is_eagle_draft
+    enable_eagle_draft_input_norm enable_eagle_speculation is_eagle_draft apply_seq_ids_mask
+    bucket_n_active_tokens skip_warmup
 """.split()
 _DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys([*TUNING_SWITCHES, *_UNBUILT_SWITCHES, *_SWITCHES], False),
-    **dict.fromkeys([*_UNBUILT_DEGREES, "batch_size", "tp_degree"], 1),
+    **features.DEFAULTS,
+    **dict.fromkeys(_SWITCHES, False),
+    **dict.fromkeys(["batch_size", "tp_degree"], 1),
     **dict.fromkeys("medusa_speculation_length num_medusa_heads speculation_length start_rank_id".split(), 0),
     **{name: choices[0] for name, choices in _CHOICES.items() if name != "logical_nc_config"},
     **dict.fromkeys(
@@ -58,14 +48,16 @@ _DEFAULTS: dict[str, Any] = {
         attention_dtype context_encoding_buckets draft_model_modules_to_not_convert is_prefill_stage
         lora_config medusa_tree modules_to_not_convert on_device_sampling_config prefix_buckets
         quantized_checkpoints_path rpl_reduce_dtype target token_generation_buckets
-        weights_to_skip_layout_optimization
+        quantize_clamp_bound
         """.split()
     ),
     "seq_len": 128,
     "torch_dtype": torch.bfloat16,
     "trace_tokengen_model": True,
-    "cc_pipeline_tiling_factor": 2,
 }
+_UNBUILT_FOR_EXPERTS = """
+    disable_normalize_top_k_affinities early_expert_affinity_modulation fused_shared_experts router_config
+""".split()
 # Each of these is by default the value of another.
 _FOLLOWERS = {
     **dict.fromkeys("max_context_length max_length n_active_tokens n_positions".split(), "seq_len"),
@@ -76,9 +68,31 @@ _FOLLOWERS = {
     "local_ranks_size": "world_size",
 }
 
+_KERNEL_TYPE = differences.PossibleRefusal(
+    "The manual gives the QKV and MLP kernels only bfloat16, and does not say what another type does.",
+    "manual",
+    fix="Set torch_dtype to bfloat16.",
+)
+differences.Harmless(
+    "`n_positions`, `n_active_tokens`, `buckets`, `bucket_n_active_tokens` and `max_new_tokens` of "
+    "`NeuronConfig` follow from `seq_len` and the lists of buckets. A draft has its own "
+    "`modules_to_not_convert`.",
+)
+differences.Harmless(
+    "`skip_warmup`, `apply_seq_ids_mask` and `debug` of `compile` are not needed: a graph is built at its "
+    "first call, writes only the rows that it is given, and always has source lines."
+)
+
 
 class ConfigError(DeviceError, AssertionError, ValueError):
     """The real library asserts most of its rules."""
+
+
+_RULES = differences.Refusal(
+    "`NeuronConfig` refuses the combinations of kernels, types and layouts that the real one does.",
+    "real library",
+    raises=ConfigError,
+)
 
 
 def invalid(cause: str, fix: str = "") -> ConfigError:
@@ -171,6 +185,9 @@ class NeuronConfig:
             self.on_device_sampling_config = OnDeviceSamplingConfig(**self.on_device_sampling_config)
         if isinstance(self.lora_config, Mapping):
             self.lora_config = LoraServingConfig(**self.lora_config)
+        if self.attention_dtype not in (None, self.torch_dtype) and self.cast_type != "as-declared":
+            cause = "attention_dtype differs from torch_dtype, to which every weight is cast"
+            _RULES.refuse("Invalid NeuronConfig", cause=cause, fix='Set cast_type="as-declared".')
         if kwargs:
             log.warning("NeuronConfig init: Unexpected keyword arguments: %s", kwargs)
         self.validate()
@@ -223,11 +240,42 @@ class NeuronConfig:
                     raise invalid(f"{name} holds {size}, which is above {limit}={getattr(self, limit)}")
         for is_broken, cause in self._rules():
             if is_broken:
-                raise invalid(cause)
+                _RULES.refuse("Invalid NeuronConfig", cause=cause)
 
     def _rules(self) -> list[tuple[Any, str]]:
         is_speculating, is_sampling = self.speculation_length > 0, self.on_device_sampling_config is not None
+        whole_block = self.attn_block_tkg_nki_kernel_enabled
+        decoding_kernels = self.attn_tkg_nki_kernel_enabled, self.attn_tkg_builtin_kernel_enabled, whole_block
         return [
+            (sum(map(bool, decoding_kernels)) > 1, "only one attn_*tkg_*_kernel_enabled may be set"),
+            (
+                whole_block and not self.qkv_kernel_enabled,
+                "attn_block_tkg_nki_kernel_enabled needs qkv_kernel_enabled",
+            ),
+            (
+                self.attn_block_tkg_nki_kernel_cache_update and not whole_block,
+                "attn_block_tkg_nki_kernel_cache_update needs attn_block_tkg_nki_kernel_enabled",
+            ),
+            (
+                self.flash_decoding_enabled and (any(decoding_kernels) or self.k_cache_transposed),
+                "flash_decoding_enabled takes neither an attn_*tkg_* kernel nor k_cache_transposed",
+            ),
+            (
+                self.k_cache_transposed and self.is_block_kv_layout,
+                "is_block_kv_layout takes no k_cache_transposed",
+            ),
+            (
+                self.rmsnorm_quantize_kernel_enabled and not self.quantized_mlp_kernel_enabled,
+                "rmsnorm_quantize_kernel_enabled needs quantized_mlp_kernel_enabled",
+            ),
+            (
+                self.activation_quantization_type and self.mlp_kernel_enabled,
+                "mlp_kernel_enabled takes no activation_quantization_type",
+            ),
+            (
+                self.quantized and self.qkv_kernel_enabled and not self.modules_to_not_convert,
+                "a quantized model with qkv_kernel_enabled needs modules_to_not_convert",
+            ),
             (
                 self.quantized and not self.quantized_checkpoints_path,
                 "quantized needs quantized_checkpoints_path",
@@ -251,25 +299,18 @@ class NeuronConfig:
     def check_ranks(self, start_rank_id: int | None, local_ranks_size: int | None) -> None:
         if start_rank_id or (local_ranks_size or self.tp_degree) < min(self.tp_degree, self.world_size):
             cause = "start_rank_id and local_ranks_size leave some ranks to other instances"
-            raise NotBuiltError("Inference on several instances is not built", cause=cause)
+            raise features.NOT_BUILT.error("Inference on several instances is not built", cause=cause)
 
     def check_built(self) -> None:
         """Refuse what the device or localneuron would not compile."""
         self.validate()
-        for name, feature in _UNBUILT_SWITCHES.items():
-            if getattr(self, name):
-                raise NotBuiltError(f"{feature} is not built", cause=f"NeuronConfig sets {name}")
-        for name, kind in _UNBUILT_DEGREES.items():
-            if getattr(self, name) != 1:
-                raise NotBuiltError(
-                    f"{kind} parallelism is not built for inference", cause=f"{name} is not 1"
-                )
+        features.check_features(self)
         self.check_ranks(self.start_rank_id, self.local_ranks_size)
         self.check_special_scalars()
         for name in ("qkv_kernel_enabled", "mlp_kernel_enabled"):
             if getattr(self, name) and self.torch_dtype != torch.bfloat16:
                 cause = f"the kernel takes no other type, and torch_dtype is {self.torch_dtype}"
-                warn(f"{name} needs bfloat16", cause=cause)
+                _KERNEL_TYPE.warn(f"{name} needs bfloat16", cause=cause)
 
     def check_special_scalars(self) -> None:
         needs_e4m3 = self.kv_cache_quant or (self.quantized and self.quantization_dtype == "f8e4m3")
@@ -285,4 +326,7 @@ class MoENeuronConfig(NeuronConfig):
     def __init__(self, capacity_factor: float | None = None, glu_mlp: bool = True, **kwargs: Any) -> None:
         self.capacity_factor = None if capacity_factor is None else float(capacity_factor)
         self.glu_mlp = glu_mlp
+        options.note_set(features.TUNED, blockwise_matmul_config=kwargs.pop("blockwise_matmul_config", None))
+        unbuilt = {name: kwargs.pop(name, None) for name in _UNBUILT_FOR_EXPERTS}
+        options.refuse_set(features.NOT_BUILT, "MoENeuronConfig", **unbuilt)
         super().__init__(**kwargs)

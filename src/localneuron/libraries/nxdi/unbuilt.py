@@ -1,6 +1,12 @@
 """NxD Inference's names for what is not built. Importing one works, and using it says so."""
 
+from localneuron import differences
 from localneuron.frontends.torch.unbuilt import unbuilt, unbuilt_class
+
+differences.NotBuilt(
+    "vLLM and Optimum Neuron", "They are not shipped. The `forward` that vLLM calls is built."
+)
+differences.NotBuilt("NxD Inference's Mllama")
 
 _MODELS = "DBRX, Llama, Mistral, Mixtral, Qwen2 and Qwen3 are the built-in models"
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from localneuron import differences
 from localneuron.errors import DeviceError
+from localneuron.libraries import options
 from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.nxdi.inference_config import InferenceConfig
 from localneuron.libraries.nxdi.sampling import PARAMETERS
@@ -17,6 +19,11 @@ CONTEXT_ENCODING_MODEL_TAG = "context_encoding_model"
 TOKEN_GENERATION_MODEL_TAG = "token_generation_model"
 SPECULATION_MODEL_TAG = "speculation_model"
 FUSED_SPECULATION_MODEL_TAG = "fused_speculation_model"
+
+_EXECUTION = differences.IgnoredOption(
+    "`pipeline_execution` and `return_ranked_to_cpu` of `ModelWrapper`",
+    "Every call's results go to the host.",
+)
 
 
 def generate_buckets(min_length: int, max_length: int) -> list[int]:
@@ -66,9 +73,13 @@ class ModelWrapper(nn.Module):
         compiler_args: str | None = None,
         priority_model_idx: int | None = None,
         model_init_kwargs: Mapping[str, Any] | None = None,
-        **ignored: Any,
+        pipeline_execution: bool = False,
+        return_ranked_to_cpu: bool = False,
     ) -> None:
         super().__init__()
+        options.note_set(
+            _EXECUTION, pipeline_execution=pipeline_execution, return_ranked_to_cpu=return_ranked_to_cpu
+        )
         self.config, self.neuron_config, self.model_cls = config, config.neuron_config, model_cls
         self.tag, self.compiler_args, self.priority_model_idx = tag, compiler_args, priority_model_idx
         self.model_init_kwargs = dict(model_init_kwargs or {})

@@ -1,7 +1,7 @@
 """`ModelBuilder`: record rank 0's graphs with no weights, and cut a checkpoint into each rank's."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron import files
+from localneuron import differences, files
 from localneuron.compiler import flags
 from localneuron.errors import InputError, warn
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing import whole
+from localneuron.libraries import options
 from localneuron.libraries.nxd.grid import recording_as
 from localneuron.libraries.nxd.groups import sharing_one_graph
 from localneuron.libraries.nxd.layers import SPMDRank
@@ -28,6 +29,25 @@ DEFAULT_FLAGS = "--auto-cast=none", "--model-type=transformer"
 _NAMED = 5
 
 State = dict[str, Tensor]
+
+_UNBUILT = differences.NotBuilt("Pipeline, expert and multi-instance parallelism in `ModelBuilder`")
+_LAYOUTS = differences.IgnoredOption(
+    "`priority_model_idx`, `num_cores_per_group` and `weights_to_skip_layout_optimization` of `ModelBuilder`",
+    "Weights and the KV cache have one layout for all graphs.",
+)
+differences.Harmless(
+    "A call's shapes choose its graph, whatever `ModelBuilder`'s `router` and `bucket_config`. It starts no "
+    "process, and so needs no `master_proc_env_vars` or `init_custom_process_group_fn`."
+)
+differences.Harmless(
+    "`parallel_model_trace` traces one rank after the other, whatever `max_parallel_compilations`."
+)
+differences.Harmless(
+    "A served model's NEFFs skip the compile cache, and leave work files only under `BASE_COMPILE_WORK_DIR`."
+)
+differences.Matched(
+    "A checkpoint's weights that the model lacks are dropped, with a warning.", "real library"
+)
 
 
 def shard_path(folder: whole.Folder, rank: int) -> Path:
@@ -104,8 +124,31 @@ class ModelBuilder:
         *,
         compiler_workdir: whole.Folder | None = None,
         logical_nc_config: int | None = None,
-        **ignored: Any,
+        start_rank_id: int = 0,
+        pp_degree: int = 1,
+        ep_degree: int = 1,
+        local_ranks_size: int | None = None,
+        world_size: int | None = None,
+        num_cores_per_group: int = 1,
+        weights_to_skip_layout_optimization: Collection[str] = (),
+        init_custom_process_group_fn: Callable[[], Any] | None = None,
+        master_proc_env_vars: Mapping[str, str] | None = None,
+        debug: bool = False,
     ) -> None:
+        options.refuse_set(
+            _UNBUILT,
+            "ModelBuilder",
+            start_rank_id=bool(start_rank_id),
+            pp_degree=pp_degree != 1,
+            ep_degree=ep_degree != 1,
+            local_ranks_size=local_ranks_size not in (None, tp_degree),
+            world_size=world_size not in (None, tp_degree),
+        )
+        options.note_set(
+            _LAYOUTS,
+            num_cores_per_group=num_cores_per_group != 1,
+            weights_to_skip_layout_optimization=weights_to_skip_layout_optimization,
+        )
         install()
         self.tp_degree, self.checkpoint_loader = tp_degree, checkpoint_loader
         self.compiler_workdir, self.logical_nc_config = compiler_workdir, logical_nc_config
@@ -121,6 +164,7 @@ class ModelBuilder:
         priority_model_idx: int | None = None,
     ) -> "ModelBuilder":
         """A graph for each of the examples."""
+        options.note_set(_LAYOUTS, priority_model_idx=priority_model_idx is not None)
         words = flags.split(compiler_args)
         named = {word.partition("=")[0] for word in words}
         words += [flag for flag in DEFAULT_FLAGS if flag.partition("=")[0] not in named]
@@ -139,8 +183,8 @@ class ModelBuilder:
 
     def trace(self, initialize_model_weights: bool = True) -> ShardedModel:
         for entry in self._entries:
-            options = default_options(entry.words)
-            span.check_degree(self.tp_degree, options.target, options.lnc_size)
+            chosen = default_options(entry.words)
+            span.check_degree(self.tp_degree, chosen.target, chosen.lnc_size)
         with recording_as(0, self.tp_degree), sharing_one_graph():
             buckets = [self._bucket(each, n) for each in self._entries for n in range(len(each.examples))]
         model = ShardedModel(self.tp_degree, buckets)

@@ -1,25 +1,52 @@
 """The library's own configs, which are neither NxD Inference's nor Hugging Face's."""
 
 import enum
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from localneuron.errors import NotBuiltError
-from localneuron.libraries.nxdi.neuron_config import OnDeviceSamplingConfig, invalid
+from localneuron import differences
+from localneuron.libraries import options
+from localneuron.libraries.nxdi.neuron_config import OnDeviceSamplingConfig, invalid, to_torch_dtype
 from localneuron.libraries.nxdi.sampling import prepare_sampling_params
 
 _MOST_CANDIDATES = 256
-# They tune the device's layouts and kernels, and change no result.
-TUNING = """
-    all_reduce_dtype attention_layout bf16_rms_norm cache_layout cast_logits_dtype collectives_layout
-    compilation_worker_count duplicate_q_weight_sos fuse_mlp fuse_qkv fused_rmsnorm_mlp fused_rmsnorm_qkv
-    group_query_attention mlp_out_weight_transpose on_device_embedding qkv_tiling sequence_parallel_norm
-    sequence_parallel_norm_threshold shard_over_sequence weight_tiling
-""".split()
-_UNBUILT = "is_eagle_draft is_eagle_target log_softmax_scores output_all_logits sparse_attn".split()
+# They tune the device's layouts and kernels, and change no result. Each has its default.
+_TUNING: dict[str, Any] = {
+    **dict.fromkeys(
+        """
+        attn_output_transposed duplicate_q_weight_sos fuse_mlp fuse_qkv fused_rmsnorm_mlp fused_rmsnorm_qkv
+        mlp_out_weight_transpose on_device_embedding qkv_tiling sequence_parallel_norm shard_over_sequence
+        weight_tiling
+        """.split(),
+        False,
+    ),
+    **dict.fromkeys(("attention_layout", "collectives_layout"), "HSB"),
+    **{f"mlp_{side}_weight_tiling_permute_order": [1, 2, 0, 3] for side in ("in", "out")},
+    **dict.fromkeys(("compilation_worker_count", "group_query_attention")),
+    "cache_layout": "SBH",
+    "sequence_parallel_norm_threshold": 2048,
+}
+_UNBUILT = (
+    "bf16_rms_norm is_eagle_draft is_eagle_target log_softmax_scores output_all_logits sparse_attn".split()
+)
+
+TUNED = differences.IgnoredOption(
+    "transformers-neuronx's `unroll`, `context_unroll` and `init_n_active_tokens`, and the layout, fusion, "
+    "sharding and `group_query_attention` fields of its `NeuronConfig`",
+    "They tune that library's own graphs, and this one runs NxD Inference's.",
+)
+NOT_BUILT = differences.NotBuilt(
+    "transformers-neuronx: EAGLE, several instances, beams, sparse attention, a fixed prefix, OPT-350m, "
+    "`bf16_rms_norm`, `log_softmax_scores`, `output_all_logits`, `top_p_min_tokens`, another "
+    "`quantize_method`, and keywords that override the model's config"
+)
+UNKNOWN_KEYWORD = differences.PossibleRefusal(
+    "transformers-neuronx may refuse a keyword that it does not know. Its last public source does.",
+    "real library",
+    fix="Correct its spelling, or leave it out.",
+)
 
 
 class Layout(enum.StrEnum):
@@ -47,6 +74,9 @@ class QuantizationConfig:
     def __post_init__(self) -> None:
         if self.quant_dtype not in ("s8", "f8e4m3fn"):
             raise invalid(f"quant_dtype is {self.quant_dtype!r:.80}", "Use s8 or f8e4m3fn.")
+        options.refuse_set(
+            NOT_BUILT, "QuantizationConfig", quantize_method=self.quantize_method != "vector_dynamic"
+        )
 
 
 @dataclass
@@ -57,7 +87,8 @@ class KVCacheQuantizationConfig:
 
     def __post_init__(self) -> None:
         if self.quant_dtype != "f8e4m3fn":
-            raise NotBuiltError(f"A KV cache of {self.quant_dtype} is not built", cause="only f8e4m3fn is")
+            raise NOT_BUILT.error(f"A KV cache of {self.quant_dtype} is not built", cause="only f8e4m3fn is")
+        options.refuse_set(NOT_BUILT, "The KV cache", quantize_method=self.quantize_method != "direct_cast")
 
 
 @dataclass
@@ -91,6 +122,8 @@ class GenerationConfig:
         )
 
     def parameters(self, batch: int) -> torch.Tensor:
+        keeps_more = self.do_sample and bool((torch.tensor(self.top_p_min_tokens or 1) != 1).any())
+        options.refuse_set(NOT_BUILT, "GenerationConfig", top_p_min_tokens=keeps_more)
         wanted = (self.top_k or -1, self.top_p or 1, self.temperature or 1) if self.do_sample else ()
         return prepare_sampling_params(batch, *wanted)
 
@@ -105,14 +138,21 @@ class NeuronConfig:
         on_device_generation: GenerationConfig | None = None,
         padding_side: str = "left",
         has_pre_attention_norm: bool = True,
+        all_reduce_dtype: str | None = None,
+        cast_logits_dtype: str | None = "float32",
         **others: Any,
     ) -> None:
         self.quant, self.kv_cache_quant, self.continuous_batching = quant, kv_cache_quant, continuous_batching
         self.on_device_generation, self.padding_side = on_device_generation, padding_side
-        if unbuilt := [name for name in _UNBUILT if others.pop(name, None)] + ["has_pre_attention_norm"] * (
-            not has_pre_attention_norm
-        ):
-            raise NotBuiltError(f"NeuronConfig's {unbuilt[0]} is not built", cause="the config sets it")
-        vars(self).update({name: others.pop(name, None) for name in TUNING})
+        self.all_reduce_dtype, self.cast_logits_dtype = all_reduce_dtype, cast_logits_dtype
+        self.logits_dtype = to_torch_dtype(cast_logits_dtype or "float32")
+        unbuilt = {name: others.pop(name, None) or None for name in _UNBUILT}
+        options.refuse_set(
+            NOT_BUILT, "NeuronConfig", **unbuilt, has_pre_attention_norm=not has_pre_attention_norm
+        )
+        vars(self).update({name: others.pop(name, default) for name, default in _TUNING.items()})
+        options.note_set(TUNED, **dict.fromkeys(options.changed(vars(self), _TUNING), True))
         if others:
-            warnings.warn(f"NeuronConfig init: Unexpected keyword arguments: {others}", stacklevel=2)
+            UNKNOWN_KEYWORD.warn(
+                f"Unexpected NeuronConfig keyword arguments: {others}", cause="they have no effect here"
+            )

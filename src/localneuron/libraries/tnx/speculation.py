@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
+from localneuron import differences
+from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.libraries.nxdi.inference_config import FusedSpecNeuronConfig
 from localneuron.libraries.nxdi.models import NeuronDecoderModel
 from localneuron.libraries.tnx.models import NeuronModelBase, unpadded
+
+_UNBUILT = differences.NotBuilt("A proposer or an acceptor of your own in transformers-neuronx")
 
 
 class FusedSpeculativeDecoder:
@@ -70,7 +73,7 @@ class SpeculativeGenerator:
             type(None),
             DefaultTokenAcceptor,
         ):
-            raise NotBuiltError(
+            raise _UNBUILT.error(
                 "A proposer or an acceptor of your own is not built", cause="only a draft model is"
             )
 

@@ -8,13 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from localneuron import differences
 from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
 from localneuron.files import atomic_write, make_folder
+from localneuron.libraries import options
 from localneuron.libraries.nxd import gradients, grid, placement
 from localneuron.libraries.nxd.pipeline import batches, schedule, stages, tracing
 from localneuron.libraries.nxd.pipeline.execution import Execution
 from localneuron.libraries.nxd.pipeline.holdings import Holdings
 from localneuron.libraries.nxd.pipeline.stages import Stage
+
+_SCHEDULING = differences.IgnoredOption(
+    "`deallocate_pipeline_outputs` and `fuse_microbatches` of `NxDPPModel`",
+    "Each pass of a microbatch is a graph, and a stage keeps its outputs until their backward pass.",
+)
+_CHANGED_SHAPE = differences.DeviceFault(
+    "`NxDPPModel` learns the shapes between its stages in the first run, and cannot receive others later.",
+    "real library",
+    fix="Pad every batch to one shape, in training and in evaluation, and drop a smaller last batch.",
+    is_certain=True,
+)
+differences.Matched("Outside its layers, a pipelined model must be traceable by `torch.fx`.", "manual")
+differences.Matched("Each pass of a microbatch is a graph, and so is each transfer between stages.")
+differences.Harmless(
+    "`NxDPPModel` works with and without the model wrapper, whatever `use_model_wrapper` says."
+)
 
 
 def _required_inputs(module: nn.Module) -> list[str]:
@@ -60,6 +78,11 @@ class NxDPPModel(nn.Module):
         super().__init__()
         if tracer_cls not in (None, "hf", "torch"):
             raise NotBuiltError("A tracer of your own is not built", cause='tracer_cls takes "hf" or "torch"')
+        options.note_set(
+            _SCHEDULING,
+            deallocate_pipeline_outputs=deallocate_pipeline_outputs,
+            fuse_microbatches=fuse_microbatches,
+        )
         if return_mb_loss and broadcast_and_average_loss:
             raise _invalid("return_mb_loss", "it cannot be combined with broadcast_and_average_loss")
         self._grid = grid.current()
@@ -88,6 +111,7 @@ class NxDPPModel(nn.Module):
             autowrap_functions or (),
             autowrap_modules or (),
         )
+        self._sent_shapes: dict[tuple[int, str], torch.Size] = {}
         self._traces: dict[Any, list[Stage]] = {}
         traced = self._stages(self.input_names, {})
         self._holdings = Holdings(module, traced, self._grid)
@@ -193,16 +217,26 @@ class NxDPPModel(nn.Module):
         def forward(task: schedule.Task, received: Mapping[str, Any]) -> Any:
             inputs = {name: x.to(device) for name, x in parts[task.microbatch].items()}
             result = traced[task.stage].run(received, inputs, fetch, self._call, lambda x: x.to(device))
-            return (
-                result
-                if task.stage < len(traced) - 1
-                else batches.loss_in(result, self.output_loss_value_spec)
-            )
+            if task.stage == len(traced) - 1:
+                return batches.loss_in(result, self.output_loss_value_spec)
+            self._check_shapes(task.stage, result)
+            return result
 
         execution = Execution(forward, self._grid.pipeline, self._pairs, len(traced), len(parts))
         ranks, chunks = self.pipeline_parallel_size, self.virtual_pipeline_size
         execution.run(schedule.rounds(ranks, chunks, len(parts), torch.is_grad_enabled()))
         return execution.losses
+
+    def _check_shapes(self, stage: int, sent: Mapping[str, Any]) -> None:
+        for name, x in sent.items():
+            if isinstance(x, Tensor) and x.shape != (
+                first := self._sent_shapes.setdefault((stage, name), x.shape)
+            ):
+                _CHANGED_SHAPE.report(
+                    "The shapes between pipeline stages have changed",
+                    cause=f"stage {stage} sends {list(x.shape)}, and on the device the next still expects "
+                    f"{list(first)}",
+                )
 
     def _reported(self, losses: list[Any]) -> Any:
         if not all(map(batches.is_loss, losses)):

@@ -1,0 +1,118 @@
+"""No option is ignored in silence: it is built, refused, or noted for `check`."""
+
+import pytest
+import torch
+
+from localneuron import errors
+from localneuron.errors import DeviceWarning
+from neuronx_distributed.parallel_layers.layers import ColumnParallelLinear
+from neuronx_distributed.trace.model_builder import BaseModelInstance, ModelBuilder
+from neuronx_distributed_inference.inference_demo import MODEL_TYPES
+from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaForCausalLM
+from serving.llm import PROMPT, config_of, generate
+from support import relative_error
+
+Mixtral = MODEL_TYPES["mixtral"]["causal-lm"]
+
+
+def on_cpu(folder, cls=NeuronLlamaForCausalLM, **keywords):
+    model = cls(folder, config_of(folder, cls, **keywords))
+    model.to_cpu()
+    return model
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"quantized_mlp_kernel_enabled": True, "mlp_kernel_enabled": True},
+        {"activation_quantization_type": "dynamic"},
+        {"token_tree_config": {"0": ["1"]}},
+        {"chunked_prefill_config": {"max_num_seqs": 2}},
+        {"disable_normalize_top_k_affinities": True},
+        {"glu_mlp": False},
+    ],
+)
+def test_a_setting_that_would_change_values_is_refused(checkpoint, keywords):
+    with pytest.raises(NotImplementedError, match=next(iter(keywords))):
+        on_cpu(checkpoint("mixtral")[1], Mixtral, **keywords)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"attention_dtype": "bfloat16"},
+        {"attn_block_tkg_nki_kernel_enabled": True},
+        {"k_cache_transposed": True, "flash_decoding_enabled": True},
+        {"rmsnorm_quantize_kernel_enabled": True},
+    ],
+)
+def test_a_combination_that_the_library_asserts_against_is_refused(checkpoint, keywords):
+    with pytest.raises(AssertionError, match=next(iter(keywords))):
+        config_of(checkpoint()[1], **keywords)
+
+
+def test_only_the_speed_options_that_are_set_are_noted(checkpoint):
+    with errors.witnessing() as notices:
+        on_cpu(checkpoint()[1], fused_qkv=True, cc_pipeline_tiling_factor=1, vocab_parallel=False)
+    assert {(each.severity, each.text.split()[-1]) for each in notices} == {
+        ("note", "fused_qkv"),
+        ("note", "cc_pipeline_tiling_factor"),
+    }
+
+
+def test_an_argument_that_would_change_the_tokens_is_refused(checkpoint):
+    model = on_cpu(checkpoint()[1], batch_size=2)
+    for name, call in {
+        "pixel_values": lambda: model(PROMPT, pixel_values=torch.ones(1)),
+        "penalty_alpha": lambda: generate(model, penalty_alpha=0.5),
+        "pp_degree": lambda: ModelBuilder(None, 2, dict, pp_degree=2),
+    }.items():
+        with pytest.raises(NotImplementedError, match=name):
+            call()
+    with pytest.warns(DeviceWarning, match=r"(?s)rows \[1\].*is_continuous_batching"):
+        model(PROMPT, seq_ids=torch.tensor([1]))
+
+
+def test_an_expert_at_its_capacity_keeps_the_first_tokens_of_a_short_prompt(checkpoint):
+    reference, folder = checkpoint("mixtral")
+    model, ids = on_cpu(folder, Mixtral, capacity_factor=0.1), torch.arange(3, 23)[None]
+    # Each expert takes one of the 24 tokens.
+    first, last = (
+        relative_error(model(ids[:, :n]).logits[:, 0], reference(ids[:, :n]).logits[:, -1]) for n in (1, 20)
+    )
+    assert first < 1e-4 and last > 0.1
+
+
+@pytest.mark.parametrize(
+    ("marks", "expected"),
+    [
+        ({"fused_qkv": True, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 1}, "0146 2357"),
+        ({"partition_stride": 2}, "0145 2367"),
+        ({"rank_ordering": [1, 0]}, "4567 0123"),
+    ],
+)
+def test_a_checkpoint_is_cut_as_a_weights_attributes_say(marks, expected):
+    def make():
+        layer = ColumnParallelLinear(1, 8, gather_output=False)
+        for weight in layer.parameters():
+            vars(weight).update(marks)
+        return layer
+
+    builder = ModelBuilder(None, 2, lambda: {"weight": torch.arange(8.0)[:, None], "bias": torch.arange(8.0)})
+    shards = builder.add("main", BaseModelInstance(make, {}), [(torch.ones(1, 1),)]).shard_checkpoint()
+    for name in ("weight", "bias"):
+        assert " ".join("".join(f"{x:.0f}" for x in shard[name].flatten()) for shard in shards) == expected
+
+
+def test_inf2_takes_even_degrees_and_warns_of_those_that_nobody_has_published():
+    def compiled(degree):
+        builder = ModelBuilder(None, degree, dict)
+        builder.add("main", BaseModelInstance(torch.nn.ReLU, {}), [(torch.ones(1),)], "--target=inf2")
+        return builder.trace(initialize_model_weights=False).degree
+
+    with errors.witnessing() as notices:
+        assert [compiled(12), compiled(16)] == [12, 16] and not notices
+    with pytest.warns(DeviceWarning, match="degree 6 may be unsupported"):
+        compiled(6)
+    with pytest.raises(ValueError, match="Unsupported topology"):
+        compiled(3)
