@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.files import require_local
 from localneuron.frontends.torch.training import transfers, world
@@ -34,6 +35,13 @@ def _logs_here(on_rank_zero: bool) -> bool:
     """Only the last pipeline stage has the loss."""
     place = grid.current()
     return place.rank == (0 if on_rank_zero else place.pipeline.mesh[0][-1])
+
+
+differences.Matched(
+    "`opt_args` of `NeuronLTModule` raise a `TypeError`: use `opt_kwargs`. `mixed_precision_enabled` of its "
+    "plugin has no effect.",
+    "real library",
+)
 
 
 class NeuronLTModule(pl.LightningModule):
@@ -85,7 +93,7 @@ class NeuronLTModule(pl.LightningModule):
     def configure_optimizers(self) -> Any:
         groups = self.get_param_groups_by_weight_decay()
         optimizer = trainer.initialize_parallel_optimizer(
-            self.nxd_config, self.opt_cls, groups, **self.opt_kwargs
+            self.nxd_config, self.opt_cls, groups, *self.opt_args, **self.opt_kwargs
         )
         scheduler = self.scheduler_cls(optimizer, *self.scheduler_args, **self.scheduler_kwargs)
         return [optimizer], [{"scheduler": scheduler}]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from localneuron import differences, settings
-from localneuron.errors import DeviceValueError
 from localneuron.files import make_folder, named
 from localneuron.frontends.torch.training.distributed.zero import (
     ParameterGroups,
@@ -26,9 +25,12 @@ _UNSUMMED = differences.WrongResult(
     "real library",
     fix="Pass sequence_parallel=True to neuronx_distributed_config.",
 )
+_OTHER_GROUPS = differences.NotBuilt(
+    "`sharding_groups` of `NeuronZero1Optimizer` other than the model's replicas"
+)
 differences.Harmless(
-    "`NeuronZero1Optimizer` always clips by the whole model's norm, whatever its `grad_norm_groups`. All "
-    "ranks save and load at once, whatever `save_serially` and `num_workers_per_step` say."
+    "`NeuronZero1Optimizer` always clips by the whole model's norm, whatever its `grad_norm_groups`.",
+    "real library",
 )
 
 
@@ -54,8 +56,9 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
         self._replicas = grid.current().replicas
         given = kwargs.pop("sharding_groups", None)
         if given and [list(ranks) for ranks in given] != self._replicas.as_lists():
-            raise DeviceValueError(
-                "Invalid sharding_groups", cause=f"the model's replicas are {self._replicas.as_lists()}"
+            raise _OTHER_GROUPS.error(
+                "These sharding_groups are not built",
+                cause=f"the model's replicas are {self._replicas.as_lists()}",
             )
         kwargs["sharding_groups"] = self._replicas.as_lists()
         super().__init__(params, optimizer_class, *args, **kwargs)

@@ -17,6 +17,10 @@ from localneuron.libraries.nxd.pipeline.model import NxDPPModel
 
 Config = dict[str, Any]
 
+_DISAGREEING = differences.PossibleRefusal(
+    "NxD keeps a parallel state that exists, and may fail later if the config's degrees are others.",
+    "real library",
+)
 differences.Harmless(
     "All ranks move their weights to the device at once, whatever `sequential_move_factor` says. "
     "The instance decides the size of a logical core, whatever `lnc_size` says."
@@ -96,7 +100,7 @@ def ensure_parallel_state(config: Config) -> None:
         pipeline,
         context,
     ):
-        raise DeviceValueError(
+        _DISAGREEING.warn(
             "The config and the parallel state disagree",
             cause=f"the tensor, pipeline and context degrees are already {present}",
             fix="Leave out initialize_model_parallel: the config calls it.",

@@ -31,8 +31,8 @@ _KINDS = {
 
 _TUNED = differences.IgnoredOption(
     "NxD Training's `fusions.softmax`, `fusions.flash_attention`, `activations_checkpoint_recompute`, "
-    "`async_exec_max_inflight_requests` and `neuron_experimental_compress_rg`",
-    "Attention always works block by block, and computes its scores again in the backward pass.",
+    "`async_checkpointing`, `async_exec_max_inflight_requests` and `neuron_experimental_compress_rg`",
+    "Attention always works block by block and computes its scores again, and a save blocks.",
 )
 NOT_BUILT = differences.NotBuilt(
     "In NxD Training: mixtures of experts, DPO or ORPO with context parallelism, `novograd`, blended data "

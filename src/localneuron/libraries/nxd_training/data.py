@@ -24,7 +24,8 @@ _MEGATRON_HEADER = struct.Struct("<9sQB")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 _UNMASKED = differences.DeviceFault(
-    "NxD Training's Llama also counts the tokens that are labelled -100 in its loss. We leave them out.",
+    "NxD Training's Llama also counts the tokens that are labelled -100 in its loss, and its packing labels "
+    "the prompts. We leave both out.",
     "real library",
     fix="Expect another loss on the device. Packing makes the padding's share smaller.",
 )

@@ -40,6 +40,7 @@ differences.Harmless(
 # Those of them that change the device's speed.
 TUNING = """
     async_exec_max_inflight_requests aync_exec_max_inflight_requests neuron_experimental_compress_rg
+    exp_manager.async_checkpointing
     model.activations_checkpoint_recompute model.fusions.flash_attention model.fusions.softmax
 """.split()
 # Keys that would change what is learnt, with the one value that is built.

@@ -25,7 +25,7 @@ from localneuron.libraries.sharded.model import Bucket, ShardedModel
 from localneuron.runtime import span
 from localneuron.runtime.evaluate import default_options
 
-DEFAULT_FLAGS = "--auto-cast=none", "--model-type=transformer"
+DEFAULT_FLAGS = ("--auto-cast=none",)
 _NAMED = 5
 
 State = dict[str, Tensor]

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.compiler.cache.options import separate
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import host_seconds
 from localneuron.compiler.program import Parameter, Role
-from localneuron.errors import DeviceError, InputError, NotBuiltError
+from localneuron.errors import DeviceError, InputError
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer, to_numpy
 from localneuron.frontends.torch.tracing.binding import check_argument
 from localneuron.graph.types import NUMPY_TYPES, TensorType
@@ -31,6 +31,11 @@ from localneuron.runtime.model import Model
 from localneuron.runtime.spill import Spill
 
 Shard = MutableMapping[str, Tensor]  # One rank's weights.
+
+_TORCHSCRIPT = differences.NotBuilt(
+    "`torch.jit.save` of a `ModelBuilder`'s model",
+    "`NotImplementedError`. An application's `compile` saves one.",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +103,7 @@ class ShardedModel(nn.Module):
     def save(self, *args: Any, **kwargs: Any) -> None:
         """What `torch.jit.save` would call."""
         cause = "it is no ScriptModule here"
-        raise NotBuiltError(
+        raise _TORCHSCRIPT.error(
             "Saving this model with TorchScript is not built",
             cause=cause,
             fix="Use an application's compile.",
