@@ -11,4 +11,5 @@ def no_false_alarms():
     with warnings.catch_warnings():
         warnings.simplefilter("error", DeviceWarning)
         warnings.filterwarnings("ignore", "The same lines keep being compiled")
+        warnings.filterwarnings("ignore", "Block dimension is deprecated")
         yield

@@ -191,7 +191,7 @@ def test_check_reports_a_kernels_hazards(tmp_path):
     assert result.returncode, result.stderr
     assert [(x["severity"], x["title"].split()[:4], x["source"]["line"]) for x in findings] == [
         ("error", ["Out-of-bound", "access", "for", "tensor"], 5),
-        ("warning", ["The", "input", "of", "log"], 5),
+        ("error", ["The", "input", "of", "log"], 5),
     ]
 
 

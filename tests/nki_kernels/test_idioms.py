@@ -1,6 +1,7 @@
 """What published kernels do, and the SDK's reference does not show."""
 
 import contextlib
+import warnings
 
 import numpy as np
 import pytest
@@ -95,9 +96,9 @@ def test_every_blocks_address_is_asked_for_at_the_declaration():
         nl.ndarray((3, nl.par_dim(8), 4), np.float32, buffer=ncc.sbuf.alloc(place))
 
     with pytest.raises(SyntaxError, match=r"block \(2,\) is placed at \(0, 200000\)"):
-        simulated(kernel, lambda index, *_: (0, index[0] * 100_000))
+        simulated(kernel, lambda idx, **_: (0, idx[0] * 100_000))
     with pytest.raises(SyntaxError, match=r"must give the integers \(start_partition, byte_addr\)"):
-        simulated(kernel, lambda index, *_: index[0] * 16)
+        simulated(kernel, lambda idx, **_: idx[0] * 16)
 
 
 def test_block_dimensions_are_regrouped():
@@ -120,10 +121,10 @@ def columns():
 EXPRESSIONS = {
     "reshaped indices": (lambda t: t[nl.arange(6).reshape(6, 1), nl.expand_dims(nl.arange(10), 0)], X),
     "broadcast indices": (lambda t: nisa.iota(columns().broadcast_to((6, 10)), np.int32), COLUMNS),
-    "cast indices": (lambda t: t * columns().astype(np.float32), X * COLUMNS),
-    "rotary rates": (lambda t: t / 100.0 ** (columns() / 10), X / 100 ** (COLUMNS / 10)),
+    "cast indices": (lambda t: nl.multiply(t, columns().astype(np.float32)), X * COLUMNS),
+    "rotary rates": (lambda t: nl.divide(t, 100.0 ** (columns() / 10)), X / 100 ** (COLUMNS / 10)),
     "harmonic rates": (
-        lambda t: t + 1 / (columns() + 1) + columns() ** 2,
+        lambda t: nl.add(t, 1 / (columns() + 1) + columns() ** 2),
         X + 1 / (COLUMNS + 1) + COLUMNS**2,
     ),
     "matmul grids": (
@@ -171,6 +172,7 @@ def shuffle_tiles(seed, language, tiles):
 
 
 def test_masked_writes_between_overlapping_views():
+    warnings.filterwarnings("ignore", ".*start(ing)? at partition")  # Only the simulator runs these.
     for seed in range(40):
         expected = shuffle_tiles(seed, np, [X.copy(), X[::-1].copy()])
         actual = on_tiles(

@@ -205,9 +205,9 @@ def test_dma_skips_casts_and_transposes():
 def test_an_allocated_kernel_reuses_its_buffers_in_turn(is_forced):
     asked = []
 
-    def behind(index, partitions, nbytes):
-        asked.append((index, partitions, nbytes))
-        return 64, 4096 + index[0] % 2 * nbytes
+    def behind(idx, pdim_size, fdim_size):
+        asked.append((idx, pdim_size, fdim_size))
+        return 64, 4096 + idx[0] % 2 * fdim_size
 
     def kernel(x):
         out, shape = output((4, 12, 12)), (4, nl.par_dim(32), 12)

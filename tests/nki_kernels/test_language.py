@@ -139,11 +139,15 @@ def test_tf32_and_the_range_of_fp8():
     assert float(ml_dtypes.finfo(nl.float8_e4m3).max) == 240
 
 
-def test_narrow_floats_can_be_kept_in_fp32(monkeypatch):
-    monkeypatch.setenv("LOCALNEURON_NKI_FP32", "1")
-    np.testing.assert_equal(
-        on_tiles(lambda x: x.astype(nl.bfloat16).astype(np.float32), X, runner=simulated), X
-    )
+def test_the_simulator_keeps_custom_floats_in_fp32_until_their_bits_are_read():
+    def through(x):
+        narrow = x.astype(nl.bfloat16)
+        kept = narrow.astype(np.float32)
+        return kept, x.astype(np.float16).astype(np.float32), nl.copy(narrow.view(np.uint16))
+
+    kept, half, bits = on_tiles(through, X, runner=simulated)
+    np.testing.assert_equal((kept, half), (X, X.astype(np.float16)))
+    np.testing.assert_equal(bits, X.astype(nl.bfloat16).view(np.uint16))
 
 
 @pytest.mark.parametrize("name", ["max", "min", "sum", "prod", "mean", "var", "all"])
@@ -221,7 +225,7 @@ def test_a_mask_limits_what_an_assignment_changes():
     def masked(x):
         row, column = nl.mgrid[0:6, 0:10]
         box, slanted, named, added, switch = (nl.full(x.shape, 9, np.float32) for _ in range(5))
-        box[...] = nl.negative(x, mask=(row >= 2) & (2 * column < 9))
+        box[...] = nl.negative(x, mask=(row <= 3) & (2 * column < 9))
         slanted[...] = nl.negative(x, mask=(row > column) | (column == 8))
         result = nl.negative(x, mask=~(row >= 3))
         named[...] = result
@@ -241,7 +245,7 @@ def test_a_mask_limits_what_an_assignment_changes():
         )
 
     row, column = np.mgrid[0:6, 0:10]
-    masks = (row >= 2) & (column < 5), (row > column) | (column == 8), row < 3
+    masks = (row <= 3) & (column < 5), (row > column) | (column == 8), row < 3
     expected = [np.where(mask, -X, 9) for mask in masks] + [
         9 - X * (column > 6),
         np.where(column < 5, X, abs(X)),
@@ -309,7 +313,7 @@ def test_in_place_operators_and_views_that_helpers_write_through():
         x += y
         x[:, 0:4] *= 3
         x[:, 4] -= y[:, 0]
-        halve(x[2:4][:, 5:])
+        halve(x[0:2][:, 5:])
         x[0, 0] = 8
         y[...] = x[0:1]
         return x, y
@@ -317,7 +321,7 @@ def test_in_place_operators_and_views_that_helpers_write_through():
     x = X + Y
     x[:, :4] *= 3
     x[:, 4] -= Y[:, 0]
-    x[2:4, 5:] /= 2
+    x[0:2, 5:] /= 2
     x[0, 0] = 8
     actual = on_tiles(updated, X, Y)
     close(actual[0], x)

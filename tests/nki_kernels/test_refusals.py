@@ -1,6 +1,8 @@
 """Each error and warning has a kernel that meets it, and a twin that differs only in `wrong` and passes."""
 
+import functools
 import inspect
+import operator
 import re
 import traceback
 
@@ -297,7 +299,7 @@ def reduction_across_partitions(x, out, wrong):
 
 @refused("[GCA046]")
 def tile_larger_than_sbuf(x, out, wrong):
-    nl.copy(nl.ndarray((1, 48 * 1024 + wrong), np.float32))
+    nl.load(x.reshape((1, -1))[:, nl.ds(0, 1)].broadcast_to((1, 48 * 1024 + wrong)))
 
 
 @refused("only supported on NeuronCore-v3")
@@ -324,7 +326,7 @@ def mixed_allocation(x, out, wrong):
 
 @refused("start_partition of a tile of 40 partitions must be one of [0, 64]")
 def misplaced_tile(x, out, wrong):
-    nl.ndarray((40, 4), np.float32, buffer=ncc.sbuf.alloc(lambda *_: (32 if wrong else 64, 0)))
+    nl.ndarray((40, 4), np.float32, buffer=ncc.sbuf.alloc(lambda **_: (32 if wrong else 64, 0)))
 
 
 @refused("cannot span banks")
@@ -336,6 +338,108 @@ def tile_larger_than_a_bank(x, out, wrong):
 def scratch_when_allocated(x, out, wrong):
     scratch = nl.ndarray((8, 4), np.float32, buffer=nl.hbm)
     nl.store(scratch, placed(8, 4) if wrong else 0)
+
+
+@refused("Partition dimension broadcasting is not supported on operator overloads")
+def row_repeated_by_an_operator(x, out, wrong):
+    (operator.add if wrong else nl.add)(tile(8, 4), tile(1, 4))
+
+
+@refused("Partition dimension broadcasting is not supported on operator overloads")
+def row_repeated_in_place(x, out, wrong):
+    t = tile(8, 4)
+    t *= tile(1, 4) if wrong else tile(8, 1)
+
+
+@refused("only supports indirect dynamic indexing")
+def atomic_without_indices(x, out, wrong):
+    rows = nl.arange(8)[:, None]
+    nl.atomic_rmw(
+        out[rows if wrong else nisa.iota(rows, np.int32), nl.arange(4)[None, :]], tile(8, 4), np.add
+    )
+
+
+@refused("negate of 'tensor_reduce' can only be used with arithmetic operators")
+def negated_bits(x, out, wrong):
+    nisa.tensor_reduce(np.bitwise_or, tile(8, 4, dtype=np.int32), 1, negate=wrong)
+
+
+@refused("expects integer data types")
+def bits_written_as_floats(x, out, wrong):
+    bits = tile(8, 4, dtype=np.int32)
+    nisa.tensor_tensor(bits, bits, np.bitwise_and, dtype=np.float32 if wrong else np.uint32)
+
+
+@refused("Expected operand 'data1' of 'tensor_tensor' to be in address space 'sbuf'")
+def power_from_psum(x, out, wrong):
+    nisa.tensor_tensor(tile(8, 4, buffer=nl.psum), tile(8, 4), np.power if wrong else np.add)
+
+
+@refused("Unsupported engine 'gpsimd' for 'tensor_tensor'")
+def floats_added_on_gpsimd(x, out, wrong):
+    t = tile(8, 4, dtype=np.float32 if wrong else np.int32)
+    nisa.tensor_tensor(t, t, np.add, engine=nisa.gpsimd_engine)
+
+
+@refused("Unsupported engine 'scalar' for 'tensor_scalar'")
+def product_on_the_scalar_engine_of_trn1(x, out, wrong):
+    nisa.tensor_scalar(
+        tile(8, 4), np.multiply, 2.0, engine=nisa.scalar_engine if wrong else nisa.vector_engine
+    )
+
+
+@refused("needs a predicate of type uint8, uint16 or uint32")
+def signed_predicate(x, out, wrong):
+    predicate = tile(8, 4, dtype=np.int8 if wrong else np.uint8)
+    nisa.tensor_copy_predicated(src=tile(8, 4), dst=tile(8, 4), predicate=predicate)
+
+
+@refused("Expected operand 'predicate' of 'tensor_copy_predicated' to be in address space 'sbuf'")
+def predicate_and_source_in_psum(x, out, wrong):
+    predicate = tile(8, 4, dtype=np.uint32, buffer=nl.psum if wrong else nl.sbuf)
+    nisa.tensor_copy_predicated(src=tile(8, 4, buffer=nl.psum), dst=tile(8, 4), predicate=predicate)
+
+
+@refused("Expected operand 'src' of 'dma_copy' to be in address space 'sbuf'")
+def dma_from_psum(x, out, wrong):
+    nisa.dma_copy(dst=out[0:8, 0:4], src=tile(8, 4, buffer=nl.psum if wrong else nl.sbuf))
+
+
+@refused("indices must be uint32")
+def signed_gather(x, out, wrong):
+    nl.gather_flattened(tile(8, 4), tile(8, 2, dtype=np.int32 if wrong else np.uint32))
+
+
+@refused("dtype must be uint16 or uint32")
+def signed_positions(x, out, wrong):
+    nisa.nc_find_index8(data=tile(8, 8), vals=tile(8, 8), dtype=np.int32 if wrong else np.uint16)
+
+
+@refused("parameter 'vals[8, 2, 2, 2]' of 'nc_find_index8' exceed max supported number of dimensions of 3")
+def searched_values_of_four_dimensions(x, out, wrong):
+    nisa.nc_find_index8(data=tile(8, 8), vals=tile(8, 2, 2, 2) if wrong else tile(8, 2, 4))
+
+
+@refused("Parameter 'prob' of 'dropout' must have a float type")
+def integer_probability(x, out, wrong):
+    nisa.dropout(tile(8, 4), tile(8, 1, dtype=np.int32 if wrong else np.float16))
+
+
+@refused("activation() takes 2 positional arguments but 3 were given", TypeError)
+def bias_by_position(x, out, wrong):
+    nisa.activation(nl.exp, tile(8, 4), tile(8, 1)) if wrong else nisa.activation(nl.exp, tile(8, 4))
+
+
+@refused("dma_copy() got an unexpected keyword argument 'dtype'", TypeError)
+def keyword_of_a_closed_signature(x, out, wrong):
+    nisa.dma_copy(dst=out, src=x, **{"dtype" if wrong else "mask": None})
+
+
+@refused("missing a required argument: 'block'", TypeError)
+def allocator_with_other_names(x, out, wrong):
+    by_keyword = functools.partial(lambda stride, idx, pdim_size, fdim_size: (0, stride), stride=64)
+    place = (lambda block, rows, nbytes: (0, 0)) if wrong else by_keyword
+    nl.ndarray((8, 4), np.float32, buffer=ncc.sbuf.alloc(place))
 
 
 @pytest.mark.parametrize("name", ERRORS)
@@ -356,8 +460,9 @@ def test_a_fill_may_be_larger_than_sbuf():
 
     with pytest.raises(SyntaxError, match="Unexpected output dependencies"):
         run(fill, True)
-    with pytest.warns(DeviceWarning, match="do not fit in SBUF"):
+    with pytest.warns(DeviceWarning, match="do not fit in SBUF|starting at partition 1") as caught:
         run(fill, False)
+    assert len(caught) == 2
 
 
 @warned("Undefined data reaches output 0")
@@ -388,7 +493,7 @@ def trips_store_to_one_place(x, out, wrong):
 
 @warned("Instances of an SPMD grid write to the same place")
 def instances_overlap(x, out, wrong):
-    if nl.program_id(0) == 0 or wrong:
+    if (nl.program_id(0) == 0) | wrong:
         nl.store(out[:, nl.ds(nl.program_id(0), 8)], 1)
 
 
@@ -455,12 +560,95 @@ def transposed_infinity(x, out, wrong):
     nisa.nc_transpose(nl.full((64, 64), -np.inf if wrong else -1e30, np.float32))
 
 
+@warned("'sum' has no parameter 'keepdim', which is ignored")
+def misspelt_keyword(x, out, wrong):
+    nl.sum(tile(8, 4), 1, name="total", **{"keepdim" if wrong else "keepdims": True})
+
+
+@warned("An expression of a loop index is not affine")
+def product_of_indices(x, out, wrong):
+    for i in nl.sequential_range(2):
+        for j in nl.sequential_range(2):
+            nl.load(x[:, i * j if wrong else (i - i + 3) * j])
+
+
+@warned("Comparisons of loop indices are joined with `and`")
+def predicates_joined_with_and(x, out, wrong):
+    for i in nl.affine_range(2):
+        if (i > 0 and i < 2) if wrong else (i > 0) & (i < 2):
+            nl.load(x)
+
+
+@warned("A mask is made with !=")
+def unequal_mask(x, out, wrong):
+    column = nl.arange(4)[None, :]
+    nl.exp(tile(8, 4), mask=column != 2 if wrong else column == 2)
+
+
+@warned("A mask makes an operand start at partition 2")
+def mask_removes_the_first_partitions(x, out, wrong):
+    nl.exp(tile(64, 4), mask=nl.arange(64)[:, None] >= (2 if wrong else 32))
+
+
+@warned("a PSUM tile of 513 elements")
+def psum_tile_wider_than_a_bank(x, out, wrong):
+    nl.copy(tile(8, 512 + wrong, buffer=nl.psum))
+
+
+@warned("65537 elements in each partition")
+def operand_longer_than_an_instruction(x, out, wrong):
+    nl.max(tile(1, 2**16 + wrong, dtype=np.uint8), 1)
+
+
+@warned("a stride of 32768 elements")
+def stride_longer_than_an_instructions(x, out, wrong):
+    nl.copy(tile(1, 40_000, dtype=np.uint8)[:, :: 32767 + wrong])
+
+
+@warned("are not the tile's last, consecutive ones")
+def reduction_of_a_middle_axis(x, out, wrong):
+    nisa.tensor_reduce(np.add, tile(8, 2, 3, 4), [1, 3] if wrong else [2, 3])
+
+
+@warned("Both operands of 'nc_matmul' are integers")
+def integer_product(x, out, wrong):
+    nisa.nc_matmul(tile(8, 4, dtype=np.uint8), tile(8, 4, dtype=np.int32 if wrong else nl.bfloat16))
+
+
+@warned("The bias of an activation is a number")
+def number_as_bias(x, out, wrong):
+    nisa.activation(nl.exp, tile(8, 4), bias=1.0 if wrong else tile(8, 1))
+
+
+@warned("A transposing load has indirect indices")
+def indirect_transposing_load(x, out, wrong):
+    (nl.load_transpose2d if wrong else nl.load)(x[tile(8, 1, dtype=np.int32), nl.arange(4)[None, :]])
+
+
+@warned("Undefined data reaches output 0")
+def gather_out_of_range(x, out, wrong):
+    nl.store(out[0:8, 0:2], nl.gather_flattened(tile(8, 4), nl.full((8, 2), 3 + wrong, np.uint32)))
+
+
+@warned("Undefined data reaches output 0")
+def value_that_is_not_found(x, out, wrong):
+    nl.store(out[0:8, 0:8], nisa.nc_find_index8(data=tile(8, 8), vals=nl.full((8, 8), 1 + wrong, np.float32)))
+
+
+@warned("Undefined data reaches output 0")
+def garbage_is_accumulated(x, out, wrong):
+    total = nl.ndarray((4, 4), np.float32, buffer=nl.psum)
+    total += nisa.nc_matmul((nl.ndarray if wrong else nl.ones)((8, 4), np.float32), tile(8, 4))
+    total += nisa.nc_matmul(tile(8, 4), tile(8, 4))
+    nl.store(out[0:4, 0:4], total)
+
+
 @pytest.mark.parametrize("name", WARNINGS)
 def test_warnings(name):
     (body, text), grid = WARNINGS[name], 2 if name == "instances_overlap" else 1
     with pytest.warns(DeviceWarning, match=re.escape(text)) as caught:
         run(body, True, grid)
-    assert_points_into(body, str(caught[0].message))
+    assert_points_into(body, str(caught.pop(DeviceWarning).message))
     run(body, False, grid)
 
 
@@ -509,7 +697,8 @@ def test_outputs_must_be_written_and_in_hbm():
     with pytest.raises(SyntaxError, match="At least one output parameter"):
         nki.baremetal(lambda x: None)(X)
     with pytest.raises(SyntaxError, match="to be in address space 'hbm'"):
-        nki.simulate_kernel(kernel, X, 128, True)
+        nki.baremetal(kernel)(X, 128, True)
+    np.testing.assert_equal(nki.simulate_kernel(kernel, X, 128, True), X)
     with pytest.warns(DeviceWarning, match="only partly written"):
         nki.simulate_kernel(kernel, X, 127)
     assert nki.simulate_kernel(kernel, X, 128).all()

@@ -1,5 +1,8 @@
 """What the tests of kernels share."""
 
+import os
+from unittest import mock
+
 import numpy as np
 
 import neuronxcc.nki.language as nl
@@ -19,10 +22,11 @@ ANYWHERE = {"experimental_flags": "skip-non-top-level-shared-hbm-check"}
 
 
 def both_ways(function, *arrays, grid=None, **options):
-    """The result of simulation, having checked that a compiled NEFF gives the same."""
+    """The result of simulation with the chip's rounding, having checked that a NEFF gives the same."""
     kernel = nki.jit(function, **ANYWHERE, **options)
     kernel = kernel[grid] if grid else kernel
-    simulated = nki.simulate_kernel(kernel, *arrays)
+    with mock.patch.dict(os.environ, LOCALNEURON_NKI_FP32="0"):
+        simulated = nki.simulate_kernel(kernel, *arrays)
     if "platform_target" not in options:
         np.testing.assert_equal(kernel(*arrays), simulated)
     return simulated

@@ -13,6 +13,13 @@ DMA_ENGINES = 16
 GPSIMD_CORES = 8
 
 
+def first_partitions(count: int) -> range:
+    """Where an engine's operand of `count` partitions may start."""
+    return range(
+        0, PARTITIONS, QUADRANT if count <= QUADRANT else 2 * QUADRANT if count <= 64 else PARTITIONS
+    )
+
+
 def partition_bytes(engines: Engines) -> int:
     """Of SBUF."""
     return engines.sbuf_bytes // PARTITIONS

@@ -4,7 +4,10 @@ from functools import cache
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.graph.types import NUMPY_TYPES
+
+differences.Matched("A kernel's casts to integers round to nearest even, and saturate.")
 
 _NAMES = "i1 i8 ui8 i16 ui16 i32 ui32 f8E4M3 f8E5M2 f16 bf16 f32".split()
 STORAGE = {name: NUMPY_TYPES[name] for name in _NAMES} | {"tf32": NUMPY_TYPES["f32"]}

@@ -77,18 +77,39 @@ class Access(NamedTuple):
         """Elements in each partition."""
         return math.prod(self.shape[1:])
 
-    def byte_range(self) -> tuple[int, int]:
-        """What an on-chip access spans within each partition."""
-        itemsize, row_bytes = ITEMSIZES[self.dtype], self.buffer.row_bytes
-        if self.gathers:
-            return 0, row_bytes
-        low = high = self.offset * itemsize % row_bytes
+    @property
+    def first_partition(self) -> int:
+        buffer = self.buffer
+        return self.offset * ITEMSIZES[self.dtype] // buffer.row_bytes + (buffer.address or (0,))[0]
+
+    def _reach(self) -> tuple[int, int]:
+        """The bytes that its free axes span, counted from the start of its first partition."""
+        itemsize = ITEMSIZES[self.dtype]
+        low = high = self.offset * itemsize % self.buffer.row_bytes
         for size, stride in zip(self.shape[1:], self.strides[1:], strict=True):
             if stride > 0:
                 high += (size - 1) * stride * itemsize
             else:
                 low += (size - 1) * stride * itemsize
-        return max(low, 0), min(high + itemsize, row_bytes)
+        return low, high + itemsize
+
+    @property
+    def stays_in_partition(self) -> bool:
+        low, high = self._reach()
+        return low >= 0 and high <= self.buffer.row_bytes
+
+    @property
+    def is_by_partition(self) -> bool:
+        """Its first axis, and no other, runs over consecutive partitions. A stride of 0 repeats one."""
+        step = self.strides[0] * ITEMSIZES[self.dtype]
+        return (self.shape[0] == 1 or step in (0, self.buffer.row_bytes)) and self.stays_in_partition
+
+    def byte_range(self) -> tuple[int, int]:
+        """What an on-chip access spans within each partition."""
+        if self.gathers:
+            return 0, self.buffer.row_bytes
+        low, high = self._reach()
+        return max(low, 0), min(high, self.buffer.row_bytes)
 
 
 Operand = Access | bool | int | float | None

@@ -3,22 +3,27 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from localneuron.errors import DeviceError, NotBuiltError, Source
-from localneuron.kernels.formats import FLOATS, ITEMSIZES, STORAGE
+from localneuron.errors import DeviceError, Source
+from localneuron.kernels.formats import ITEMSIZES, STORAGE, cast
 from localneuron.kernels.ir import HBM, Access, Affine, Buffer, Condition, dense_strides
 
 # Unwritten bytes. As floats they are finite, like most of a real memory's leftovers, so a zero cancels them.
 POISON = 0x42
 
 
-class IndexOutOfBounds(DeviceError, IndexError):
-    """An index that the kernel read from a tile. The vendor's simulator raises NumPy's error for it."""
+Refusal = Callable[..., Exception]  # Takes what `DeviceError` does.
+_SIMULATED_IN_FP32 = frozenset({"bf16", "f8E4M3", "f8E5M2", "tf32"})
 
 
-Refusal = Callable[..., DeviceError]  # Takes what `DeviceError` does.
+def simulator_index_error(text: str, **parts: Any) -> IndexError:
+    """The SDK's simulator raises NumPy's own error, and its tests compare the class and the text."""
+    refusal, error = DeviceError(text, **parts), IndexError(text)
+    error.add_note(str(refusal).removeprefix(f"{text}\n"))
+    return error
 
 
 @dataclass(slots=True)
@@ -26,6 +31,7 @@ class _Contents:
     data: np.ndarray  # Bytes.
     undefined: np.ndarray | None  # For each element. None once all are defined.
     is_borrowed: bool = False
+    is_wide: bool = False  # A narrow float, held in fp32.
     writes: int = 0
 
 
@@ -71,7 +77,7 @@ class Memory:
     """A buffer's contents last no longer than the buffer."""
 
     def __init__(self, keeps_fp32: bool, out_of_bounds: Refusal) -> None:
-        """If `keeps_fp32`, on-chip tiles of narrow floats are not rounded."""
+        """If `keeps_fp32`, on-chip tiles of bf16, FP8 and tf32 are not rounded, as in the SDK's simulator."""
         self._contents: weakref.WeakKeyDictionary[Buffer, _Contents] = weakref.WeakKeyDictionary()
         self._keeps_fp32, self._out_of_bounds = keeps_fp32, out_of_bounds
 
@@ -83,26 +89,25 @@ class Memory:
     def release(self, buffer: Buffer) -> None:
         self._contents.pop(buffer, None)
 
+    def _starts_wide(self, buffer: Buffer) -> bool:
+        return self._keeps_fp32 and buffer.dtype in _SIMULATED_IN_FP32 and buffer.space != HBM
+
     def format_of(self, access: Access) -> str:
-        buffer = access.buffer
-        if not self._keeps_fp32 or buffer.space == HBM or not {access.dtype, buffer.dtype} & FLOATS.keys():
+        """The type in which its elements are held."""
+        if not self._starts_wide(access.buffer):
             return access.dtype
-        if access.dtype == buffer.dtype:
-            return "f32"
-        if ITEMSIZES[access.dtype] == ITEMSIZES[buffer.dtype] == 4:
-            return access.dtype
-        raise NotBuiltError(
-            "A tile cannot be viewed as another type while narrow floats are simulated in fp32",
-            cause="its bits are not those of the device",
-            fix="Unset LOCALNEURON_NKI_FP32.",
+        contents = (
+            self._contents.get(access.buffer) if access.dtype == access.buffer.dtype else self._of(access)
         )
+        is_wide = contents is None or contents.is_wide
+        return "f32" if is_wide else access.dtype
 
     def _of(self, access: Access, overwrites: bool = False) -> _Contents:
         buffer = access.buffer
         contents = self._contents.get(buffer)
         if contents is None:
             count = buffer.partitions * buffer.row
-            is_wide = self._keeps_fp32 and buffer.space != HBM and buffer.dtype in FLOATS
+            is_wide = self._starts_wide(buffer)
             nbytes = count * (4 if is_wide else ITEMSIZES[buffer.dtype])
             if buffer.data is not None:
                 contents = _Contents(np.frombuffer(buffer.data, np.uint8), None, is_borrowed=True)
@@ -110,7 +115,10 @@ class Memory:
                 contents = _Contents(np.empty(nbytes, np.uint8), None)
             else:
                 contents = _Contents(np.full(nbytes, POISON, np.uint8), np.ones(count, bool))
-            self._contents[buffer] = contents
+            contents.is_wide, self._contents[buffer] = is_wide, contents
+        if contents.is_wide and access.dtype != buffer.dtype:  # A view as another type needs the real bits.
+            narrow = cast(contents.data.view(np.float32), buffer.dtype)
+            contents.data, contents.is_wide = narrow.view(np.uint8), False
         return contents
 
     def addresses(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.errors import NotBuiltError, Source, warn
 from localneuron.kernels import blas, functions
 from localneuron.kernels.formats import INTEGERS, STORAGE, cast
@@ -19,8 +20,23 @@ from localneuron.kernels.ir import (
     in_order,
     last_uses,
 )
-from localneuron.kernels.memory import IndexOutOfBounds, Memory, Refusal, holds
+from localneuron.kernels.memory import POISON, Memory, Refusal, holds, simulator_index_error
 from localneuron.kernels.semantics import OPERATIONS, Bits, Core, activation_input
+
+_OUT_OF_RANGE = differences.WrongResult(
+    "An activation whose input is outside its valid range gives an invalid result. The device's is not "
+    "published: ours is the function at the nearest valid input, and in simulation the exact one.",
+    "manual",
+)
+_TRANSPOSED_INFINITY = differences.DeviceFault(
+    "On Trn1 and Inf2, a transpose on the tensor engine spoils the neighbours of an infinity or a NaN.",
+    "manual",
+)
+differences.Matched(
+    "Memory that nothing wrote, and a gather or a search that misses, give garbage. We warn if it reaches an "
+    "output.",
+    "manual",
+)
 
 _DEFINED = np.zeros((), bool)
 _SLACK = 1 + 2**-7  # A bound that was rounded to bf16 is still in range.
@@ -32,6 +48,10 @@ def _shaped(values: np.ndarray, access: Access) -> np.ndarray:
     return values.reshape(access.shape) if values.size == access.size else values
 
 
+def _either(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+    return a if b is None or not b.any() else b if a is None else a | b
+
+
 class Machine:
     """Runs instructions as they come."""
 
@@ -39,8 +59,11 @@ class Machine:
         self,
         transposes_spread_nan: bool = False,
         keeps_fp32: bool = False,
-        out_of_bounds: Refusal = IndexOutOfBounds,
+        out_of_bounds: Refusal = simulator_index_error,
+        is_simulator: bool = False,
     ) -> None:
+        self._is_simulator = is_simulator
+        self._invalid: dict[tuple[str, Source | None], str] = {}  # Activations out of range.
         self.memory = Memory(keeps_fp32, out_of_bounds)
         self._transposes_spread_nan = transposes_spread_nan
         self._execution = next(_executions)
@@ -82,8 +105,12 @@ class Machine:
             ]
             undefined = operation.spread(core, values, filled)
             undefined = np.array(undefined) if undefined is not None and undefined.any() else None
-        if op == "activation" or (op == "transpose" and instruction.engine == TENSOR):
-            self._check_values(core, values, undefined)
+        if op == "activation" and instruction.params[0] in functions.VALID_RANGES:
+            undefined = _either(undefined, self._out_of_range(core, values, undefined))
+        elif operation.garbage:
+            undefined = _either(undefined, operation.garbage(core, values))
+        elif op == "transpose" and instruction.engine == TENSOR and undefined is None:
+            self._check_transposed(values[0], instruction.source)
         results = operation.compute(core, *values, *instruction.params)
         results = results if type(results) is tuple else (results,)
         for position, (access, result) in enumerate(zip(instruction.dsts, results, strict=False)):
@@ -113,7 +140,8 @@ class Machine:
             skips = instruction.op == "dma" and instruction.params[0]
             places, keep = memory.addresses(access, keep, skips, instruction.source)
         if instruction.combine:
-            result = self._combined(instruction.combine, access, result, places, keep)
+            result, spoilt = self._combined(instruction.combine, access, result, places, keep)
+            undefined = _either(undefined, spoilt)
         is_stored = undefined is not None and access.buffer.space == HBM
         if is_stored and (keep is None or (keep & undefined).any()):
             self._undefined_stores.setdefault(access.buffer, instruction.source)
@@ -121,9 +149,12 @@ class Machine:
 
     def _combined(
         self, op: str, access: Access, new: np.ndarray, places: np.ndarray | None, keep: np.ndarray | None
-    ) -> np.ndarray:
-        """What was never written counts for nothing, as PSUM does for a group's first matmul."""
-        old, unwritten = self.memory.read(access, places), self.memory.undefined(access, places)
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The result, and where the destination's old value leaves it undefined.
+
+        What was never written counts for nothing, as PSUM does for a group's first matmul.
+        """
+        old, flags = self.memory.read(access, places), self.memory.undefined(access, places)
         if access.gathers and places is not None:
             # Every element that has one address gets the total of all of them.
             added = np.where(True if keep is None else keep, np.broadcast_to(new, access.shape), 0)
@@ -131,25 +162,24 @@ class Machine:
             new = np.bincount(groups.ravel(), added.ravel().astype(np.float64))[groups].reshape(access.shape)
         result = functions.apply(op, old, new)
         result = result.astype(old.dtype) if op in functions.BITVEC else result
-        return result if unwritten is None else np.where(unwritten, new.astype(result.dtype), result)
+        if flags is None:
+            return result, None
+        unwritten = flags & (old == np.full(old.itemsize, POISON, np.uint8).view(old.dtype))
+        return np.where(unwritten, new.astype(result.dtype), result), flags & ~unwritten
 
-    def _check_values(self, core: Core, values: list, undefined: np.ndarray | None) -> None:
-        instruction = core.instruction
-        if instruction.source in self._warned:
-            return
-        if instruction.op == "transpose":
-            if self._transposes_spread_nan and undefined is None and not np.isfinite(values[0]).all():
-                self._warned.add(instruction.source)
-                warn(
-                    "An infinity or a NaN is transposed on the tensor engine",
-                    cause="Trn1 and Inf2 multiply by an identity matrix, which turns its neighbours into NaN",
-                    fix="Replace it with a large finite value first.",
-                    source=instruction.source,
-                )
-            return
-        name = instruction.params[0]
-        if name not in functions.VALID_RANGES:
-            return
+    def _check_transposed(self, x: np.ndarray, source: Source | None) -> None:
+        if self._transposes_spread_nan and source not in self._warned and not np.isfinite(x).all():
+            self._warned.add(source)
+            _TRANSPOSED_INFINITY.report(
+                "An infinity or a NaN is transposed on the tensor engine",
+                cause="Trn1 and Inf2 multiply by an identity matrix, which turns its neighbours into NaN",
+                fix="Replace it with a large finite value first.",
+                source=source,
+            )
+
+    def _out_of_range(self, core: Core, values: list, undefined: np.ndarray | None) -> np.ndarray | None:
+        """Where an activation's result is invalid. On a core, `values` change to make it so."""
+        name = core.instruction.params[0]
         low, high = functions.VALID_RANGES[name]
         x = activation_input(*values)
         size = np.abs(x) if name == "reciprocal" else x
@@ -157,25 +187,41 @@ class Machine:
         outside &= (x != 0) if name == "sqrt" else True
         outside &= True if undefined is None else ~undefined
         outside &= True if core.keep is None else core.keep
-        if outside.any():
-            self._warned.add(instruction.source)
-            warn(
+        if not outside.any():
+            return None
+        found = x[outside][0]
+        cause = f"the device gives invalid results outside [{low:.4g}, {high:.4g}], and this has {found:.4g}"
+        self._invalid.setdefault((name, core.instruction.source), cause)
+        if not self._is_simulator:
+            nearest = np.clip(size, low, high) * (np.sign(x) if name == "reciprocal" else 1)
+            is_moved = outside & np.isfinite(x) & np.isfinite(functions.ACTIVATIONS[name](x))
+            values[:] = np.where(is_moved, nearest, x), 1, None
+        return outside
+
+    def _report_invalid(self, is_stored: bool) -> None:
+        for (name, source), cause in self._invalid.items():
+            (_OUT_OF_RANGE.report if is_stored else warn)(
                 f"The input of {name} is outside the scalar engine's valid range",
-                cause=f"the device gives invalid results outside [{low:.4g}, {high:.4g}], and this input has "
-                f"{x[outside][0]:.4g}. The exact function was computed here",
+                cause=cause if is_stored else f"{cause}. No output seems to depend on those results",
                 fix="Scale, shift or clamp the input into the range.",
-                source=instruction.source,
+                source=source,
             )
 
     def results(self, outputs: Sequence[Access]) -> list[np.ndarray]:
+        spoilt = {x.buffer for x in outputs if self.memory.undefined(x) is not None}
+        stored = {x for x in spoilt if x in self._undefined_stores or x.space != HBM}
+        self._report_invalid(bool(stored))
         for number, output in enumerate(outputs):
-            if (flags := self.memory.undefined(output)) is None:
+            if (flags := self.memory.undefined(output)) is None or (
+                self._invalid and output.buffer in stored
+            ):
                 continue
             share = f"{np.count_nonzero(flags):,} of its {flags.size:,} elements"
             if output.buffer in self._undefined_stores:
                 warn(
                     f"Undefined data reaches output {number} of a kernel",
-                    cause=f"{share} come from memory that nothing wrote, or that a mask left out",
+                    cause=f"{share} come from memory that nothing wrote, that a mask left out, or that "
+                    "a gather or a search missed",
                     fix="Initialize the tile, or give this store and any reduction the mask of the load.",
                     source=self._undefined_stores[output.buffer],
                 )
@@ -186,14 +232,14 @@ class Machine:
                     fix="Check the loops' bounds, or store a default value first.",
                     source=output.buffer.source,
                 )
-        return [self.memory.read(output) for output in outputs]
+        return [cast(self.memory.read(output), output.dtype) for output in outputs]
 
 
 def replay(
     kernel: Kernel,
     arrays: Sequence[np.ndarray],
     transposes_spread_nan: bool,
-    out_of_bounds: Refusal = IndexOutOfBounds,
+    out_of_bounds: Refusal = simulator_index_error,
 ) -> list[np.ndarray]:
     """`arrays` are left as they are. A result may share the memory of one."""
     if kernel.sampling != 1:

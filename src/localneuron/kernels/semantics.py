@@ -21,6 +21,7 @@ Array = np.ndarray
 RESET, REDUCE = 1, 2  # The bits of a command to an engine's accumulators.
 UNCHANGED = 255  # In a shuffle's mask.
 _GROUP = PARTITIONS // GPSIMD_CORES
+_WIDEST_GATHER = 32  # Elements for one index.
 _FUNCTIONS = functions.ACTIVATIONS | functions.DERIVED
 
 
@@ -280,9 +281,23 @@ def _nowhere(core: Core, values: list, flags: Flags) -> None:
     return None
 
 
+def _missed(core: Core, values: list) -> Array:
+    """Of a gather: where an index lies outside its partition."""
+    x, indices = values
+    length = x[0].size
+    beyond = np.tile(np.arange(length + _WIDEST_GATHER + 1) >= length, (len(x), 1))
+    return _gathered(core, [x, np.minimum(indices.astype(np.int64), length)], [beyond])
+
+
+def _not_found(core: Core, values: list) -> Array:
+    x, wanted = (fp32(_rows(value)) for value in values)
+    return ~(x[:, None, :] == wanted[:, :, None]).any(2)
+
+
 class Operation(NamedTuple):
     compute: Callable[..., Any]
     spread: Callable[[Core, list, Flags], Array | None] = _each
+    garbage: Callable[[Core, list], Array] | None = None  # Where the device leaves its result undefined.
 
 
 OPERATIONS = {
@@ -294,10 +309,10 @@ OPERATIONS = {
     "copy": Operation(_copy),
     "dma": Operation(_copy),
     "dropout": Operation(_dropout),
-    "find_index8": Operation(_find_index8, _by_row),
-    "gather": Operation(_gather, _gathered),
+    "find_index8": Operation(_find_index8, _by_row, _not_found),
+    "gather": Operation(_gather, _gathered, _missed),
     "iota": Operation(_iota),
-    "local_gather": Operation(_local_gather, _gathered),
+    "local_gather": Operation(_local_gather, _gathered, _missed),
     "match_replace8": Operation(_match_replace8, lambda core, values, flags: flags[0]),
     "matmul": Operation(_matmul, _multiplied),
     "max8": Operation(_max8, _by_row),

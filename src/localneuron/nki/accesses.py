@@ -12,7 +12,7 @@ from localneuron.nki.errors import KernelError
 from localneuron.nki.regions import Box, Region, extremes, shifted, whole
 from localneuron.nki.storage import Storage
 from localneuron.nki.tensors import Limit, Tensor, too_many_partitions
-from localneuron.nki.trace import Trace
+from localneuron.nki.trace import Trace, refuse
 
 
 def read(trace: Trace, tensor: Tensor, region: Region | None = None) -> Access:
@@ -34,7 +34,7 @@ def written(
 ) -> Access:
     storage = tensor.storage
     if storage.is_immutable:
-        raise KernelError(
+        refuse(
             f"Cannot update immutable parameter `{storage.name}`",
             cause="a kernel's parameters are read-only unless they are annotated",
             fix="Return a new tensor in nl.shared_hbm, or annotate the parameter with nt.mutable_tensor.",
@@ -48,11 +48,11 @@ def written(
 def note_automatic(trace: Trace, storage: Storage) -> None:
     trace.automatic = trace.automatic or storage.source
     if trace.direct:
-        raise mixed_allocation(trace)
+        refuse_mixed_allocation(trace)
 
 
-def mixed_allocation(trace: Trace) -> KernelError:
-    return KernelError(
+def refuse_mixed_allocation(trace: Trace) -> None:
+    refuse(
         "Mixing automatic allocation and direct allocation in one NKI kernel is not supported.",
         cause=f"this tile is allocated automatically, and the one at {trace.direct} directly",
         fix="Declare it with a direct buffer= and assign to it with [...], or use @ncc.force_auto_alloc.",
@@ -105,7 +105,7 @@ def check_size(trace: Trace, access: Access) -> None:
     capacity = PSUM_BYTES if space == PSUM else partition_bytes(trace.chip.engines)
     nbytes = min(access.columns * ITEMSIZES[access.dtype], access.buffer.row_bytes)
     if nbytes > capacity:
-        raise KernelError(
+        refuse(
             f"[GCA046] Some infinite-cost nodes remain: a tile does not fit in {space.upper()}",
             cause=f"one instruction needs {nbytes / KiB:.0f} KiB of each partition, "
             f"which has {capacity // KiB}",
@@ -115,7 +115,7 @@ def check_size(trace: Trace, access: Access) -> None:
 
 def _check_scope(trace: Trace, storage: Storage) -> None:
     if storage.scope.earlier_trip_of():
-        trace.warn(
+        trace.doubt(
             f"shadowing local tensor '{storage.name}' with a new object, use '{storage.name}[...]' if you "
             "want to update the existing object",
             cause="the device traces a loop's body once, so a name cannot carry a new "
@@ -124,7 +124,7 @@ def _check_scope(trace: Trace, storage: Storage) -> None:
             source=storage.source,
         )
         return
-    raise KernelError(
+    refuse(
         f"Local variable '{storage.name}' is referenced outside of its parent scope",
         cause=f"it was made at {storage.source}, in a loop or a branch that has ended",
         fix=f"Declare it before that block with nl.ndarray, and assign to it with {storage.name}[...] =.",

@@ -1,27 +1,48 @@
 """`nki.compiler`: direct allocation, and the decorators that steer the compiler."""
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from localneuron.hardware.chips import PARTITIONS
+from localneuron import differences
 from localneuron.hardware.scratchpads import (
     PSUM_BANK_BYTES,
     PSUM_BANKS,
-    QUADRANT,
     RESERVED_SBUF_BYTES,
+    first_partitions,
     partition_bytes,
 )
 from localneuron.nki import storage
-from localneuron.nki.counters import Counter
+from localneuron.nki.counters import Counter, plain
 from localneuron.nki.errors import KernelError, KernelTypeError
 from localneuron.nki.kernel import Kernel
 from localneuron.nki.storage import Placement
 from localneuron.nki.trace import current
 
-Allocator = Callable[[tuple[int, ...], int, int], Sequence[int]]
+Allocator = Callable[..., Sequence[int]]
+
+_BY_KEYWORD = differences.Refusal(
+    "The function of `sbuf.alloc` or `psum.alloc` gets `idx`, `pdim_size` and `fdim_size` by keyword.",
+    "public client",
+    fix="Name its parameters idx, pdim_size and fdim_size.",
+    raises=KernelTypeError,
+)
+
+
+def _ask(func: Allocator, index: tuple[int, ...], partitions: int, nbytes: int) -> Sequence[int]:
+    keywords = {"idx": index, "pdim_size": partitions, "fdim_size": nbytes}
+    try:
+        inspect.signature(func).bind(**keywords)
+    except TypeError as error:
+        mismatch = str(error)
+    else:
+        return func(**keywords)
+    text = f"{getattr(func, '__name__', 'The allocation function')}() {mismatch}"
+    current().once(_BY_KEYWORD.refuse, text, cause="the device passes an allocator its arguments by keyword")
+    return func(index, partitions, nbytes)
 
 
 def _require(holds: bool, space: str, rule: str, index: tuple[int, ...], place: Sequence[int]) -> None:
@@ -33,11 +54,11 @@ def _require(holds: bool, space: str, rule: str, index: tuple[int, ...], place: 
         )
 
 
-def _numbers(place: Any, *names: str) -> list[int]:
+def _numbers(place: Any, *names: str) -> list[Any]:
     """Those that depend on a loop's index stay counters."""
     try:
         pairs = zip(place, names, strict=True)
-        return [x if isinstance(x, Counter) else int(operator.index(x)) for x, _ in pairs]
+        return [x if type(x) is Counter else int(operator.index(x)) for x, _ in pairs]
     except (TypeError, ValueError):
         raise KernelTypeError(
             f"An allocation must give the integers ({', '.join(names)}), but got {place!r}",
@@ -65,11 +86,12 @@ class sbuf:
         """`func(idx, pdim_size, fdim_size)` gives each block's `(start_partition, byte_addr)`."""
 
         def locate(index: tuple[int, ...], partitions: int, nbytes: int) -> tuple[int, int]:
-            start, address = place = _numbers(func(index, partitions, nbytes), "start_partition", "byte_addr")
-            step = next(size for size in (QUADRANT, 2 * QUADRANT, PARTITIONS) if partitions <= size)
-            starts = range(0, PARTITIONS, step)
+            start, address = place = _numbers(
+                _ask(func, index, partitions, nbytes), "start_partition", "byte_addr"
+            )
+            starts = first_partitions(partitions)
             rule = f"start_partition of a tile of {partitions} partitions must be one of {list(starts)}"
-            _require(start in starts, "SBUF", rule, index, place)
+            _require(plain(start) in starts, "SBUF", rule, index, place)
             size = partition_bytes(current().chip.engines)
             limit = size - RESERVED_SBUF_BYTES
             rule = (
@@ -78,7 +100,7 @@ class sbuf:
             )
             _require(0 <= address < limit and address + nbytes <= size, "SBUF", rule, index, place)
             if address + nbytes > limit:
-                current().warn(
+                current().doubt(
                     "A directly allocated tile reaches into the part of SBUF that the compiler keeps",
                     cause=f"it ends at byte {address + nbytes}, and a kernel's own memory at {limit}",
                 )
@@ -95,11 +117,13 @@ class sbuf:
         num_free_tiles: Sequence[int] = (),
     ) -> Placement:
         """Blocks take a fixed number of physical tiles in turn."""
-        _require(not base_partition, "SBUF", "base_partition must be 0", (), (base_partition, base_addr))
+        _require(
+            not plain(base_partition), "SBUF", "base_partition must be 0", (), (base_partition, base_addr)
+        )
         return sbuf.alloc(
-            lambda index, partitions, nbytes: (
-                _turn(index, num_par_tiles) * partitions,
-                base_addr + _turn(index, num_free_tiles) * nbytes,
+            lambda idx, pdim_size, fdim_size: (
+                _turn(idx, num_par_tiles) * pdim_size,
+                base_addr + _turn(idx, num_free_tiles) * fdim_size,
             )
         )
 
@@ -114,11 +138,15 @@ class psum:
         """`func(idx, pdim_size, fdim_size)` gives each block's `(bank_id, start_partition, byte_addr)`."""
 
         def locate(index: tuple[int, ...], partitions: int, nbytes: int) -> tuple[int, int]:
-            place = _numbers(func(index, partitions, nbytes), "bank_id", "start_partition", "byte_addr")
+            place = _numbers(_ask(func, index, partitions, nbytes), "bank_id", "start_partition", "byte_addr")
             bank, start, address = place
             _require(0 <= bank < PSUM_BANKS, "PSUM", f"bank_id must be below {PSUM_BANKS}", index, place)
             _require(
-                not start and not address, "PSUM", "start_partition and byte_addr must be 0", index, place
+                not plain(start) and not plain(address),
+                "PSUM",
+                "start_partition and byte_addr must be 0",
+                index,
+                place,
             )
             rule = f"a tile of {nbytes} bytes per partition cannot span banks of {PSUM_BANK_BYTES}"
             _require(nbytes <= PSUM_BANK_BYTES, "PSUM", rule, index, place)
@@ -138,10 +166,10 @@ class psum:
     ) -> Placement:
         """Blocks take a fixed number of banks in turn."""
         return psum.alloc(
-            lambda index, partitions, nbytes: (
-                base_bank + _turn(index, num_bank_tiles),
-                base_partition + _turn(index, num_par_tiles) * partitions,
-                base_addr + _turn(index, num_free_tiles) * nbytes,
+            lambda idx, pdim_size, fdim_size: (
+                base_bank + _turn(idx, num_bank_tiles),
+                base_partition + _turn(idx, num_par_tiles) * pdim_size,
+                base_addr + _turn(idx, num_free_tiles) * fdim_size,
             )
         )
 

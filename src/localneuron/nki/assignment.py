@@ -113,7 +113,7 @@ def _write(dst: Tensor, value: Tensor, combine: str | None, how: str, mask: Any 
 
 
 def _across_memories(dst: Tensor, value: Any) -> None:
-    current().warn(
+    current().doubt(
         "An assignment moves data to or from HBM",
         cause="the device may refuse this: its assignments are for tiles in SBUF and PSUM",
         fix="Use nl.load, nl.store or nisa.dma_copy.",

@@ -27,7 +27,7 @@ def iota(expression: Any, format: str, mask: Any = None) -> Tensor:
     if type(expression) is not Index:
         if not isinstance(expression, dtypes.NUMBERS):
             return late.maths.copy(expression, dtype=dtypes.SHOWN[format], mask=mask)
-        expression = Index(int(expression), axes_of((1, 1), (0, 0)))
+        expression = Index(int(dtypes.immediate(expression)), axes_of((1, 1), (0, 0)))
     shape = _as_tile(expression.shape)
     form, region = form_of(expression, shape), region_of(mask, shape)
     form = shifted(form, region.box) if region and region is not NOTHING else form

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from localneuron.kernels.formats import STORAGE, cast
+from localneuron.nki.counters import Counter, Predicate, plain
 from localneuron.nki.errors import KernelTypeError
 
 bfloat16, float8_e4m3, float8_e5m2 = STORAGE["bf16"], STORAGE["f8E4M3"], STORAGE["f8E5M2"]
@@ -19,7 +20,7 @@ NARROWED = {
     np.dtype(ml_dtypes.float8_e4m3fn): "f8E4M3",
 }
 _NAMES: dict[Any, str] = {dtype: name for name, dtype in SHOWN.items()} | NARROWED
-NUMBERS = (int, float, np.generic)
+NUMBERS = (int, float, np.generic, Counter, Predicate)
 
 
 def name_of(dtype: Any) -> str:
@@ -38,7 +39,7 @@ def name_of(dtype: Any) -> str:
 
 def type_of_number(number: Any) -> str:
     """Python's own numbers count as the widest type of their kind."""
-    if isinstance(number, np.generic):
+    if isinstance(number := plain(number), np.generic):
         return name_of(number.dtype)
     return "ui8" if isinstance(number, bool) else "i32" if isinstance(number, int) else "f32"
 
@@ -49,7 +50,7 @@ def unboxed(value: Any) -> Any:
 
 
 def immediate(number: Any) -> int | float:
-    number = unboxed(number)
+    number = plain(unboxed(number))
     if not isinstance(number, NUMBERS):
         raise KernelTypeError(
             f"Expected a compile-time number, but got '{type(number).__name__}' instead.",

@@ -4,13 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.errors import Source, code_at
 from localneuron.kernels.formats import ITEMSIZES
 from localneuron.kernels.ir import HBM, Access, Condition
-from localneuron.nki.errors import KernelError, assigned_at
+from localneuron.nki.errors import assigned_at
 from localneuron.nki.storage import Storage
 from localneuron.nki.tensors import Tensor
-from localneuron.nki.trace import Loop, Scope, Trace
+from localneuron.nki.trace import Loop, Scope, Trace, refuse
+
+_ANY_ORDER = differences.DeviceFault(
+    "The trips of an `affine_range`, and the instances of a grid, run in any order, so one that depends on "
+    "another may give wrong numbers. Here they run in order.",
+    "manual",
+)
 
 ASSIGN, STORE, REDUCE = "assign", "store", "reduce"
 _FIX = "Use nl.sequential_range for that loop, or give each trip a place of its own."
@@ -51,8 +58,13 @@ def note_write(trace: Trace, tensor: Tensor, access: Access, how: str, keep: Con
     cause = f"different trips of the affine_range at {loop.source} write to one place in `{storage.name}`"
     if how == ASSIGN and not tensor.loops & loop.bit:
         text = f"Unexpected output dependencies, missing indices in the dst access: {_index_of(loop)}"
-        raise KernelError(text, cause=cause, fix=f"{_FIX} To accumulate, write +=.")
-    trace.warn("Trips of an affine_range write to the same place", cause=f"{cause}, in any order", fix=_FIX)
+        return refuse(text, cause=cause, fix=f"{_FIX} To accumulate, write +=.")
+    trace.once(
+        _ANY_ORDER.report,
+        "Trips of an affine_range write to the same place",
+        cause=f"{cause}, in any order",
+        fix=_FIX,
+    )
 
 
 def _surely_overlap(a: Access, b: Access) -> bool:
@@ -74,7 +86,8 @@ def note_read(trace: Trace, storage: Storage, access: Access) -> None:
     if not write and not trace.is_reducing and (loop := _parallel_loop(storage.latest)):
         write = storage.latest if _surely_overlap(storage.latest.access, access) else None
     if loop and write:
-        trace.warn(
+        trace.once(
+            _ANY_ORDER.report,
             "A dependency is carried across the trips of an affine_range",
             cause=f"this reads what an earlier trip wrote to `{storage.name}` at {write.source}. The device "
             "may reorder the trips, and then gives wrong numbers",
@@ -91,7 +104,8 @@ def _note_owner(trace: Trace, storage: Storage, access: Access) -> None:
     strides = [stride * size for stride in access.strides]
     owners: np.ndarray = np.ndarray(access.shape, np.uint16, storage.owners, access.offset * size, strides)
     if owners.any() and ((owners != 0) & (owners != number)).any():
-        trace.warn(
+        trace.once(
+            _ANY_ORDER.report,
             "Instances of an SPMD grid write to the same place",
             cause=f"program {list(trace.program)} stores over what another stored in `{storage.name}`, and "
             "the device runs them in any order",

@@ -10,9 +10,9 @@ import numpy as np
 
 from localneuron.graph.types import Shape
 from localneuron.nki import late
+from localneuron.nki.counters import INTEGERS, TRUTHS, loops_of, plain
 from localneuron.nki.errors import KernelError, KernelTypeError, KernelValueError, listed
-
-_INTEGERS = (int, np.integer)
+from localneuron.nki.trace import current
 
 
 class Axes(NamedTuple):
@@ -100,8 +100,8 @@ class Index(_Symbolic):
         return late.maths.copy(self, dtype=dtype)
 
     def __add__(self, other: Any) -> Any:
-        if isinstance(other, _INTEGERS):
-            return Index(self.const + int(other), self.axes, self.loops | getattr(other, "loops", 0))
+        if isinstance(other, INTEGERS):
+            return Index(self.const + int(plain(other)), self.axes, self.loops | loops_of(other))
         if type(other) is not Index:
             return _as_tile(operator.add, self, other)
         shape = common_shape(self.shape, other.shape)
@@ -112,19 +112,17 @@ class Index(_Symbolic):
         return Index(self.const + other.const, axes_of(shape, tuple(steps)), self.loops | other.loops)
 
     def __mul__(self, other: Any) -> Any:
-        if not isinstance(other, _INTEGERS):
+        if not isinstance(other, INTEGERS):
             return _as_tile(operator.mul, self, other)
-        factor = int(other)
+        factor = int(other)  # An access pattern's steps are constants.
         axes = axes_of(self.shape, tuple([step * factor for step in self.axes.steps]))
-        return Index(self.const * factor, axes, self.loops | getattr(other, "loops", 0))
+        return Index(self.const * factor, axes, self.loops)
 
     def __neg__(self) -> "Index":
         return self * -1
 
     def __sub__(self, other: Any) -> Any:
-        return (
-            self + -other if isinstance(other, (*_INTEGERS, Index)) else _as_tile(operator.sub, self, other)
-        )
+        return self + -other if isinstance(other, (*INTEGERS, Index)) else _as_tile(operator.sub, self, other)
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
@@ -150,7 +148,7 @@ class Index(_Symbolic):
     def _at_least(self, other: Any, sign: int, margin: int, plain: Callable[[Any, Any], Any]) -> Any:
         if isinstance(other, float) and other.is_integer():
             other = int(other)
-        if not isinstance(other, (*_INTEGERS, Index)):
+        if not isinstance(other, (*INTEGERS, Index)):
             return _as_tile(plain, self, other)
         difference = self - other
         return Mask((((difference if sign > 0 else -difference) + -margin,),))
@@ -171,7 +169,12 @@ class Index(_Symbolic):
         return NotImplemented if other is None else _single((self >= other) & (self <= other))
 
     def __ne__(self, other: Any) -> Any:
-        return NotImplemented if other is None else _single((self < other) | (self > other))
+        if other is None:
+            return NotImplemented
+        if type(differs := (self < other) | (self > other)) is Mask:
+            cause = "a mask's comparisons are >= and ==, so the device may refuse it"
+            current().doubt("A mask is made with !=", cause=cause, fix="Mask each side by itself.")
+        return _single(differs)
 
     __radd__, __rmul__, __hash__ = __add__, __mul__, object.__hash__
 
@@ -206,14 +209,14 @@ class Mask(_Symbolic):
     def __and__(self, other: Any) -> Any:
         if type(other) is Mask:
             return Mask(tuple(a + b for a in self.rows for b in other.rows))
-        if other is None or isinstance(other, int | np.bool_):
+        if other is None or isinstance(other, TRUTHS):
             return self if other is None or other else Mask(((Index(-1, axes_of(self.shape, ())),),))
         return NotImplemented
 
     def __or__(self, other: Any) -> Any:
         if type(other) is Mask:
             return Mask(self.rows + other.rows)
-        if isinstance(other, int | np.bool_):
+        if isinstance(other, TRUTHS):
             return Mask(((Index(0, axes_of(self.shape, ())),),)) if other else self
         return NotImplemented
 
@@ -237,8 +240,8 @@ class Grid(tuple):
 def _span(start: Any, stop: Any, step: Any) -> tuple[int, int, int, int]:
     """Its first value, length, step and loops."""
     start = 0 if start is None else start
-    values = range(start, stop, 1 if step is None else step)
-    return values.start, len(values), values.step, getattr(start, "loops", 0)
+    values = range(0, stop - start, 1 if step is None else step)
+    return operator.index(plain(start)), len(values), values.step, loops_of(start)
 
 
 def arange(*args: int) -> Index:

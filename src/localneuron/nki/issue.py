@@ -23,12 +23,12 @@ from localneuron.kernels.ir import (
     Instruction,
     dense_strides,
 )
-from localneuron.nki import accesses, dtypes, late
+from localneuron.nki import accesses, dtypes, late, limits
 from localneuron.nki.errors import KernelError, KernelTypeError, listed
 from localneuron.nki.regions import NOTHING, Region, region_of, rows_of, shifted
 from localneuron.nki.storage import Storage
 from localneuron.nki.tensors import Tensor, too_many_partitions
-from localneuron.nki.trace import Trace, current
+from localneuron.nki.trace import Trace, current, refuse
 
 ANYWHERE = "anywhere"  # On chip.
 
@@ -56,6 +56,7 @@ class Pending:
                 Instruction(op, engine, (claim, *dsts[1:]), srcs, params, source, keep, self.combine)
             )
         # The result has a name of its own too, or is rounded on its way.
+        limits.check(trace, instruction._replace(dsts=(claim,), srcs=()))
         trace.emit(instruction)
         keep = self.region.keep if self.region else None
         trace.emit(Instruction("copy", FREE, (claim,), (own,), (), instruction.source, keep, self.combine))
@@ -122,7 +123,7 @@ def on_chip(value: Any, name: str, api: str, is_dynamic: bool = False) -> Tensor
     if value.blocks:
         raise accesses.not_a_tile(value)
     if value.gathers and not is_dynamic and not late.constants.is_static(value):
-        raise KernelError(
+        refuse(
             "Copying indirect memory references is not natively supported when the indices are dynamic.",
             cause=f"'{name}' of '{api}' is subscripted with a tile, whose values are known only at run time",
             fix="Use nisa.tensor_copy_dynamic_src or nisa.tensor_copy_dynamic_dst.",
@@ -150,6 +151,22 @@ def in_sbuf(tile: Tensor) -> Tensor:
     copy = elementwise("copy", EITHER, [tile], (), tile.sizes, tile.format, None)
     copy.storage.label, copy.mask = tile.name, tile.mask
     return copy
+
+
+def require_sbuf(api: str, **tiles: Any) -> None:
+    """An instruction's own result has no place yet, so only a tile that was declared in PSUM is refused."""
+    for name, tile in tiles.items():
+        if (
+            type(tile) is Tensor
+            and tile.storage.space == PSUM
+            and (tile.storage.is_written or tile.storage.fill)
+        ):
+            refuse(
+                f"Expected operand '{name}' of '{api}' to be in address space 'sbuf', but got a tile in "
+                "'psum' instead.",
+                cause="only the vector and scalar engines can read PSUM",
+                fix="Copy it to SBUF first, with nl.copy.",
+            )
 
 
 def wrong_memory(tensor: Tensor, name: str, api: str, expected: str) -> KernelError:
@@ -185,7 +202,7 @@ def same_partitions(api: str, **tiles: Any) -> None:
 
 def at_most(api: str, name: str, tile: Tensor, dim: int, size: int, limit: int) -> None:
     if size > limit:
-        raise KernelError(
+        refuse(
             f"size of dimension {dim} in '{name}{listed(tile.sizes)}' of '{api}' exceed architecture "
             f"limitation of {limit}.",
             cause=f"the engine takes at most {limit} there, and this has {size}",

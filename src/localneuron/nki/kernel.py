@@ -1,5 +1,6 @@
 """A decorated kernel, and the decorators. They stack: the outermost decides how it runs."""
 
+import difflib
 import functools
 import importlib
 import inspect
@@ -11,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import settings
-from localneuron.errors import DeviceError, warn
+from localneuron import differences, settings
+from localneuron.errors import DeviceError
 from localneuron.hardware.chips import TARGETS
 from localneuron.nki import dtypes, recording, reuse, source, trace
 from localneuron.nki.errors import KernelError, KernelTypeError, KernelValueError, listed
@@ -25,6 +26,37 @@ from localneuron.settings import kernels as kernel_settings
 
 _MODES = ("auto", "baremetal", "benchmark", "jax", "profile", "simulation", "torchxla", "trace")
 _NUMPY = "numpy"
+_TARGET_FLAG = r"--target[=\s'\",]+(\w+)"
+_OPTIONS = frozenset(
+    "additional_compile_opt artifacts_dir debug_kernel enable_out_of_bound_check enable_stack_allocator "
+    "experimental_flags force_auto_alloc iters kernel_return mode num_execs overwrite platform_target "
+    "profile_nth save_neff_name save_trace_name show_compiler_tb skip_middle_end_transformations warmup "
+    "working_directory".split()
+)
+
+_NARROWED = differences.PossibleRefusal("A kernel's 64-bit argument, which we convert to 32 bits.")
+_NO_SUCH_CORES = differences.PossibleRefusal("`nl.nc` for more physical cores than a logical core has.")
+_EMPTY_GRID = differences.PossibleRefusal(
+    "A grid with an axis of 0. It runs one instance, as a kernel in AWS's samples expects.", "public client"
+)
+_UNKNOWN_OPTION = differences.PossibleRefusal("An unknown option of `nki.jit` or another kernel decorator.")
+_COMPILER_OPTIONS = differences.IgnoredOption(
+    "A kernel's `additional_compile_opt`, but for `--target`", "A kernel has no compiler passes to steer."
+)
+differences.Harmless(
+    "`debug_kernel` and `show_compiler_tb` add no output, and bounds are checked whatever "
+    "`enable_out_of_bound_check` says."
+)
+differences.Matched(
+    "`nki.simulate_kernel` keeps on-chip tiles of bf16, FP8 and tf32 in fp32, as the SDK's simulator does. "
+    "On a core they are rounded.",
+    "manual",
+)
+differences.NotBuilt(
+    "The newer top-level `nki` language; `neuronxcc.nki`'s `nccl`, `compiler.backends` and private modules, "
+    "but for `attention_isa_kernel`; its `docs`, but for LayerNorm; `FrameworkKernel`",
+    "The import fails.",
+)
 
 
 class Kernel:
@@ -82,11 +114,15 @@ class Kernel:
         try:
             dims = tuple(map(spmd_dim, grid if isinstance(grid, tuple | list) else [grid]))
         except TypeError:
-            dims = (spmd_dim(0),)
-        if any(dim.size < 1 for dim in dims):
+            dims = (spmd_dim(-1),)
+        if any(dim.size < 0 for dim in dims):
             raise KernelValueError(
                 f"Invalid SPMD grid {grid!r}", cause="each axis must be a positive integer"
             )
+        if any(dim.size == 0 for dim in dims):
+            cause = "the device may refuse it, or run one instance, as we do"
+            _EMPTY_GRID.warn("An axis of a kernel's grid is 0", cause=cause, fix="Round the grid's sizes up.")
+            dims = tuple(dim if dim.size else spmd_dim(1) for dim in dims)
         return Kernel(self.func, self.options, dims, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +138,7 @@ class Kernel:
             return trace.inlined(source.rewritten(self.func), args, kwargs)
         journal.follow_setting()
         tensors, kinds, call = self._call(args, kwargs)
+        _check_options(self.options)
         mode = self._mode(kinds)
         if mode != "simulation":
             _check_cores(call)
@@ -130,7 +167,7 @@ class Kernel:
                 return value
             kind, shape, dtype = described
             if np.dtype(dtype) in dtypes.NARROWED:
-                warn(
+                _NARROWED.warn(
                     f"A kernel's argument of type {np.dtype(dtype)} is converted to "
                     f"{dtypes.SHOWN[dtypes.name_of(dtype)]}",
                     cause="the engines do not have its type, and the device may refuse it",
@@ -170,6 +207,18 @@ class Kernel:
         return mode
 
 
+def _check_options(options: dict[str, Any]) -> None:
+    for name in options.keys() - _OPTIONS:
+        close = difflib.get_close_matches(name, _OPTIONS, 1)
+        _UNKNOWN_OPTION.warn(
+            f"A kernel's decorator has no option '{name}', which is ignored",
+            cause="the SDK's reference does not list it",
+            fix=f"Did you mean {close[0]}=?" if close else "Leave it out.",
+        )
+    if re.sub(_TARGET_FLAG, "", options.get("additional_compile_opt") or "").strip(" '\","):
+        _COMPILER_OPTIONS.note("additional_compile_opt")
+
+
 def _start_jax() -> None:
     """Its front end registers with its platform, which JAX may not have started while it traces."""
     if "jax" not in FRAMEWORKS:
@@ -203,7 +252,7 @@ def _described(value: Any) -> tuple[str, Any, Any] | None:
 
 def _target(options: dict[str, Any]) -> str:
     flags = f"{' '.join(settings.CC_FLAGS.get())} {options.get('additional_compile_opt') or ''}"
-    named = re.findall(r"--target[=\s'\",]+(\w+)", flags)
+    named = re.findall(_TARGET_FLAG, flags)
     target = options.get("platform_target") or (named[-1] if named else instance.instance_type().target)
     if target not in TARGETS:
         raise DeviceError(
@@ -220,7 +269,7 @@ def _check_cores(call: Call) -> None:
         instance.logical_nc_size() if call.chip is instance.instance_type().chip else call.chip.lnc_sizes[0]
     )
     if wanted > size:
-        warn(
+        _NO_SUCH_CORES.warn(
             f"The grid asks for {wanted} physical cores, but a logical core here has {size}",
             cause="nl.nc shards a kernel only on Trn2, and the device may refuse it. "
             "Here it runs on one core",

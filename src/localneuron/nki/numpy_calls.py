@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.kernels import functions
 from localneuron.nki.errors import KernelTypeError
 from localneuron.nki.isa import matrices
 from localneuron.nki.language import creation, maths
 from localneuron.nki.operators import operator_name
 from localneuron.nki.tensors import Tensor
+
+differences.Matched("NumPy's elementwise functions and reductions on a tile are those of `nki.language`.")
 
 _ELEMENTWISE = functions.ACTIVATIONS.keys() | functions.DERIVED.keys() | functions.OPERATORS.keys()
 
@@ -42,7 +45,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 
 def call(function: Any, args: tuple, options: dict[str, Any]) -> Any:
-    # The language's functions ignore keywords that they do not know, which would change these results.
+    # Ignoring any other keyword would change the result.
     others = sorted(options.keys() - {"axis", "dtype", "keepdims", "shape"})
     if others or not (function in _FUNCTIONS or isinstance(function, np.ufunc)):
         raise KernelTypeError(

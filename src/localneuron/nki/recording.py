@@ -10,16 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from localneuron.errors import Source, is_internal, warn
+from localneuron import differences
+from localneuron.errors import Source, is_internal
 from localneuron.hardware.chips import Chip
 from localneuron.kernels import blas, ir
 from localneuron.kernels.replay import Machine
-from localneuron.nki import accesses, issue, source
+from localneuron.nki import accesses, source
 from localneuron.nki.errors import KernelError, listed
+from localneuron.nki.keywords import note_hint
 from localneuron.nki.language.loops import spmd_dim
 from localneuron.nki.storage import Storage
 from localneuron.nki.tensors import Tensor
-from localneuron.nki.trace import Trace, activate
+from localneuron.nki.trace import Trace, activate, refuse
+
+differences.Matched("In simulation a kernel may return a tile in SBUF or PSUM.", "public client")
 
 
 class Argument(NamedTuple):
@@ -137,8 +141,14 @@ class _Recorder:
         def output(value: Any) -> Any:
             if type(value) is not Tensor:
                 return value
-            if value.storage.space != ir.HBM:
-                raise issue.wrong_memory(value, "return", self.name, ir.HBM)
+            if value.storage.space != ir.HBM and not trace.is_simulated:
+                refuse(
+                    f"Expected operand 'return' of '{self.name}' to be in address space 'hbm', but got a "
+                    f"tile in '{value.storage.space}' instead.",
+                    cause="a kernel's results lie in HBM. Only the simulator can return a tile",
+                    fix="Store it in a tensor of nl.shared_hbm, and return that.",
+                    source=value.storage.source,
+                )
             outputs.append(value)
             return Output(len(outputs) - 1)
 
@@ -150,9 +160,10 @@ class _Recorder:
                 updates[position] = same[0] if same else len(outputs)
                 outputs += [] if same else [tensor]
         self._check_allocation(outputs)
-        trace.occupancy.finish()
+        if self.source:  # Nobody can act on the spills of a built-in kernel.
+            trace.occupancy.finish()
         if loop := trace.left_early:
-            warn(
+            trace.doubt(
                 "A loop of a kernel is left early",
                 cause="the device traces a loop's body once, so `break` and `return` do not stop its trips",
                 fix="Use a mask or an `if` on the loop's index, or nl.static_range.",
@@ -174,13 +185,15 @@ class _Recorder:
                 and storage not in returned
                 and self.call.options.get("kernel_return")
             ):
-                raise KernelError(
+                refuse(
                     f"Mutable kernel parameter not returned by `return` statement: `{storage.name}`",
                     cause="a framework learns of the new value only through the kernel's results",
                     fix=f"Add {storage.name} to what the kernel returns.",
                     source=self.source,
                 )
-        unwritten = next((x for x in returned if not x.is_written and x not in given), None)
+        unwritten = next(
+            (x for x in returned if x.space == ir.HBM and not x.is_written and x not in given), None
+        )
         if not unwritten and (outputs or any(x.is_written for x in given)):
             return
         text = (
@@ -196,21 +209,24 @@ class _Recorder:
             raise KernelError(
                 text, cause=cause, fix=fix, source=unwritten.source if unwritten else self.source
             )
-        warn(text, cause=cause, fix=fix, source=self.source)
+        self.trace.doubt(text, cause=cause, fix=fix, source=self.source)
 
     def _check_allocation(self, outputs: list[Tensor]) -> None:
         options, trace = self.call.options, self.trace
         if options.get("enable_stack_allocator") and not options.get("skip_middle_end_transformations"):
-            raise KernelError(
+            refuse(
                 "enable_stack_allocator must be used together with skip_middle_end_transformations",
                 cause="the stack allocator needs the instructions in the order in which they were written",
                 fix="Add @nki.compiler.skip_middle_end_transformations.",
                 source=self.source,
             )
+        for hint in ("enable_stack_allocator", "skip_middle_end_transformations"):
+            if options.get(hint):
+                note_hint(hint)
         kept = {x.storage.source for x in outputs}
         others = [x for at, x in trace.private.get("hbm", {}).items() if at not in kept]
         if trace.direct and others:
-            raise KernelError(
+            refuse(
                 "Non IO HBM tensor is not supported in allocated NKI kernel: "
                 f"{', '.join(x.name for x in others)}",
                 cause="[NKI005] a kernel that allocates directly can have only inputs and outputs in HBM",
@@ -231,7 +247,7 @@ def simulate(
     call: Call, arrays: Sequence[np.ndarray], keeps_fp32: bool
 ) -> tuple[Recording, list[np.ndarray]]:
     """Each instruction runs as it is recorded, so a debugger or a print sees the kernel's progress."""
-    machine = Machine(call.chip.infinities_become_nan, keeps_fp32)
+    machine = Machine(call.chip.infinities_become_nan, keeps_fp32, is_simulator=True)
     recorder = _Recorder(call, machine)
     with activate(recorder.trace):
         for tensor, array in zip(recorder.tensors, arrays, strict=True):

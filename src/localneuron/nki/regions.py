@@ -2,13 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from localneuron.errors import NotBuiltError
+from localneuron import differences
 from localneuron.graph.types import Shape
 from localneuron.kernels.ir import Affine, Condition
+from localneuron.nki.counters import TRUTHS
 from localneuron.nki.errors import KernelTypeError
 from localneuron.nki.indices import Index, Mask
+from localneuron.nki.trace import current
+
+_SLANTED = differences.NotBuilt(
+    "A mask that is no rectangle, on a matmul, a transpose, a scan, a gather or a search"
+)
 
 Box = tuple[tuple[int, int], ...]  # For each axis, the first position and the one after the last.
 
@@ -61,7 +65,7 @@ def region_of(mask: Any, shape: Shape) -> Region | None:
         return NOTHING
     if mask is None:
         return None
-    if isinstance(mask, int | np.bool_):
+    if isinstance(mask, TRUTHS):
         return None if mask else NOTHING
     if type(mask) is not Mask:
         raise KernelTypeError(
@@ -86,6 +90,8 @@ def region_of(mask: Any, shape: Shape) -> Region | None:
             return NOTHING
         box[axes[0]] = first, end
     cut, keep = tuple(box), []
+    if any(first for first, _ in cut):
+        current().masked_starts.add(current().source())
     for form in slanted:
         low, high = extremes(form, cut)
         if high < 0:
@@ -99,7 +105,7 @@ def box_of(mask: Any, shape: Shape, api: str) -> Region | None:
     """For an instruction whose result has other axes than its input."""
     region = region_of(mask, shape)
     if region and region.keep:
-        raise NotBuiltError(
+        raise _SLANTED.error(
             f"{api} is not built for a mask that is no rectangle",
             cause="each comparison in its mask must bound one axis",
             fix="Select the elements first, with nisa.affine_select.",

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import events
+from localneuron import differences, events
 from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program
@@ -31,6 +31,11 @@ from localneuron.runtime.host import xla
 from localneuron.runtime.log import printable
 from localneuron.runtime.model import Model, Weights
 from localneuron.runtime.profiles import ntff, summary, timeline
+
+differences.Harmless(
+    "`nki.benchmark` gives one predicted latency for every percentile, whatever `warmup` and `iters` are. "
+    "`nki.profile` replaces its files, whatever `overwrite` is."
+)
 
 PERCENTILES = 0, 1, 10, 25, 50, 90, 99, 100
 _MOST_TIMED = 150_000  # Instructions. The instances of a larger grid are sampled.

@@ -9,6 +9,7 @@ from localneuron.nki import late
 from localneuron.nki.counters import Counter
 from localneuron.nki.errors import KernelError, KernelTypeError
 from localneuron.nki.indices import Grid, Index, common_shape
+from localneuron.nki.trace import refuse
 
 _ALL = slice(None)
 Terms = tuple[tuple[int, int], ...]  # Axes of the view, each with its step.
@@ -23,7 +24,7 @@ class Dynamic:
         self.tile, self.index = tile, index
 
     def __add__(self, other: Any) -> Any:
-        if isinstance(other, int | Index):
+        if isinstance(other, int | Counter | Index):
             return Dynamic(self.tile, self.index + other)
         return late.maths.binary("add", self, other)
 
@@ -55,15 +56,19 @@ class Selection:
 
 def _bound(value: Any, size: int) -> int:
     """Python's own negative numbers count from the end. One that a loop computed is an overrun."""
+    if type(value) is Counter:
+        return value.value
     try:
         number = operator.index(value)
+    except KernelError:
+        raise
     except TypeError:
         raise KernelTypeError(
             f"Unsupported tensor index of type '{type(value).__name__}'",
             cause="a subscript is an integer, a slice of integers, an index tile, or a tile of indices",
             fix="Divide with //, and build index tiles with nl.arange or nl.mgrid.",
         ) from None
-    return int(number) + size if not isinstance(value, Counter) and -size <= number < 0 else int(number)
+    return int(number) + size if -size <= number < 0 else int(number)
 
 
 def _completed(key: Any, rank: int) -> list[Any]:
@@ -143,7 +148,10 @@ def _sliced(item: slice, size: int, chosen: Selection) -> tuple[int, int, int]:
     step = 1 if item.step is None else operator.index(item.step)
     start = (0 if step > 0 else size - 1) if item.start is None else _bound(item.start, size)
     stop = (size if step > 0 else -1) if item.stop is None else _bound(item.stop, size)
-    chosen.loops |= getattr(item.start, "loops", 0) | getattr(item.stop, "loops", 0)
+    if type(item.start) is Counter or type(item.stop) is Counter:
+        length = (stop if item.stop is None else item.stop) - (start if item.start is None else item.start)
+        operator.index(length)  # A slice may move with a loop, but its length is the same on every trip.
+        chosen.loops |= getattr(item.start, "loops", 0) | getattr(item.stop, "loops", 0)
     return start, len(range(start, stop, step)), int(step)
 
 
@@ -163,7 +171,7 @@ def _advanced(items: list[Any], shape: Shape, tile_type: type | None, name: Any)
         elif item is None or type(item) is slice:
             has_slice = True
     if has_index and has_slice:
-        raise KernelError(
+        refuse(
             "Mixing basic tensor indexing and advanced tensor indexing is not supported.",
             cause="this subscript has both a slice and an index tile",
             fix="Use slices for every dimension, or index tiles for every one. Integers go with both.",

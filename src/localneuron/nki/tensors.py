@@ -7,18 +7,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from localneuron.errors import NotBuiltError
+from localneuron import differences
 from localneuron.graph.types import Shape
 from localneuron.hardware.chips import PARTITIONS
 from localneuron.kernels.formats import FLOATS, ITEMSIZES
 from localneuron.kernels.ir import HBM
-from localneuron.nki import dtypes, late, subscripts
+from localneuron.nki import dtypes, late, limits, subscripts
 from localneuron.nki.counters import Predicate
 from localneuron.nki.errors import KernelError, KernelTypeError, KernelValueError, listed
 from localneuron.nki.indices import Index, Mask, axes_of
 from localneuron.nki.storage import Placement, Storage
 from localneuron.nki.subscripts import Dynamic, Selection
-from localneuron.nki.trace import current
+from localneuron.nki.trace import current, refuse
+
+_VIEWS = differences.NotBuilt(
+    "A tile as the subscript of a block dimension on chip; a reshape of a strided view in HBM"
+)
+differences.Matched("A one-element tile among slices drops its dimension, as an integer does.")
 
 Strides = tuple[int, ...]
 Remap = Callable[[int, Strides], tuple[int, Strides] | None]
@@ -67,6 +72,8 @@ class Indirection(NamedTuple):
 def sizes_of(shape: Any) -> Shape:
     try:
         return tuple([int(operator.index(x)) for x in (shape if hasattr(shape, "__iter__") else [shape])])
+    except KernelError:
+        raise
     except TypeError:
         raise KernelTypeError(
             f"Invalid shape: {shape!r}", cause="a shape is a sequence of integers", fix="Divide with //."
@@ -200,7 +207,7 @@ class Tensor:
                 fix="Load the indices first, with an integer type.",
             )
         if dim < self.blocks:
-            raise NotBuiltError(
+            raise _VIEWS.error(
                 f"Choosing a block of '{self!r}' with a tile of indices is not built",
                 cause="each block is a tile of its own, whose address is fixed while tracing",
                 fix="Make that dimension a free one, after par_dim.",
@@ -253,7 +260,7 @@ class Tensor:
     def assert_shape(self, shape: Sequence[int]) -> "Tensor":
         expected = sizes_of(shape)
         if [size for size in expected if size != 1] != [size for size in self.sizes if size != 1]:
-            raise KernelError(
+            refuse(
                 f"shape of `{self.name}{listed(self.sizes)}` does not match the expected "
                 f"shape of {listed(shape)}",
                 cause="the kernel states a shape that the tensor does not have",
@@ -304,14 +311,14 @@ class Tensor:
         if self.storage.space != HBM:
             new += (1,) * (len(new) == 1)
             if new[:1] != self.sizes[:1]:
-                current().warn(
+                current().doubt(
                     "A reshape changes a tile's partition dimension",
                     cause="a view cannot move data between partitions, so the device may refuse this",
                     fix="Use nisa.nc_transpose, or reshape the tensor in HBM before loading it.",
                 )
         view = self.reshaped(new)
         if view is None and self.storage.space == HBM:
-            raise NotBuiltError(
+            raise _VIEWS.error(
                 f"Reshaping the strided view '{self!r}' to {listed(new)} is not built",
                 cause="no strides give its elements in that shape",
                 fix="Reshape the whole tensor, and then subscript it.",
@@ -351,7 +358,7 @@ class Tensor:
 
     def __add__(self, other: Any) -> Any:
         is_offset = type(other) is Index and self.format not in FLOATS and self.size == self.sizes[0]
-        return Dynamic(self, other) if is_offset else late.maths.binary("add", self, other)
+        return Dynamic(self, other) if is_offset else _operate("add", self, other)
 
     __radd__ = __add__
 
@@ -394,18 +401,35 @@ class Tensor:
         def __mul__(self, other: Any) -> "Tensor": ...
 
 
+def _check_rows(x: Any, y: Any) -> None:
+    if not (type(x) is type(y) is Tensor and x.sizes[:1] != y.sizes[:1]):
+        return
+    if all(each.storage.space != HBM and not each.blocks for each in (x, y)) and 1 in (len(x), len(y)):
+        refuse(
+            "Partition dimension broadcasting is not supported on operator overloads",
+            cause=f"the operands are '{x!r}' and '{y!r}', and only nki.language's functions repeat a row",
+            fix="Call nl.add, nl.multiply and the like, or repeat the row with .broadcast_to(...).",
+        )
+
+
+def _operate(op: str, x: Any, y: Any) -> "Tensor":
+    _check_rows(x, y)
+    return late.maths.binary(op, x, y)
+
+
 def _define(method: str, op: str, is_comparison: bool) -> None:
     def forward(self: Tensor, other: Any) -> Any:
-        return NotImplemented if other is None else late.maths.binary(op, self, other)
+        return NotImplemented if other is None else _operate(op, self, other)
 
     def in_place(self: Tensor, other: Any) -> Tensor:
+        _check_rows(self, other)
         late.assignment.update(self, op, other)
         return self
 
     for kind in (Tensor, Dynamic) if method != "add" else ():
         setattr(kind, f"__{method}__", forward)
         if not is_comparison:
-            setattr(kind, f"__r{method}__", lambda self, other: late.maths.binary(op, other, self))
+            setattr(kind, f"__r{method}__", lambda self, other: _operate(op, other, self))
     if not is_comparison:
         setattr(Tensor, f"__i{method}__", in_place)
 
@@ -423,8 +447,8 @@ def too_many_partitions(count: int) -> KernelError:
 
 
 def _warn_of_partition_stride() -> None:
-    current().warn(
-        "A tile's partitions are accessed with a stride, or along a free axis",
+    current().doubt(
+        limits.STRIDED,
         cause="an engine's first axis runs over consecutive partitions, so the device may refuse this",
         fix="Rearrange the rows in the load from HBM, or use nisa.nc_transpose.",
     )

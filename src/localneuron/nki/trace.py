@@ -1,5 +1,6 @@
 """The kernel that this thread is recording: its scopes, and the stream of its instructions."""
 
+import re
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -8,13 +9,34 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from localneuron.errors import Source, is_internal, warn
+from localneuron import differences
+from localneuron.errors import Source, is_internal
 from localneuron.hardware.chips import Chip
 from localneuron.kernels.ir import Instance, Instruction
 from localneuron.kernels.occupancy import Occupancy
 from localneuron.kernels.replay import Machine
+from localneuron.nki import limits
 from localneuron.nki.errors import KernelError
+from localneuron.nki.overlaps import Owners
 
+_DOCUMENTED = differences.Refusal(
+    "The errors in the SDK's list, and the constraints in its API reference, are `SyntaxError`s with the "
+    "device's text. A slice that runs past a tensor is one, unless a mask stops it.",
+    "manual",
+    raises=KernelError,
+)
+_DOUBTFUL = differences.PossibleRefusal(
+    "What the manual advises against in a kernel, or leaves open: a loop left early, an assignment to or "
+    "from HBM, a reshape across partitions, a `!=` mask, a matmul of integers, a number as an activation's "
+    "bias, `tensor_reduce` along axes that are not the last."
+)
+differences.Matched(
+    "In simulation, a limit of the device's compiler is a warning, since the SDK's simulator does not run "
+    "that compiler. `check` still reports an error.",
+    "manual",
+)
+
+_NUMBERS = re.compile(r"\d+")
 Site = Hashable  # A place in the device's program, which all trips of a loop and all instances share.
 
 
@@ -68,11 +90,14 @@ class Trace:
         self.count = 0
         self.direct: Source | None = None  # The first tensor that is allocated directly, and automatically.
         self.automatic: Source | None = None
+        self.placed = 0  # The directly allocated tensors that have been declared.
+        self.masked_starts: set[Source | None] = set()  # Lines whose mask removes a tile's first elements.
         self.left_early: Loop | None = None
         self.is_reducing = False  # An in-place operator is reading its own destination.
         self.occupancy = Occupancy(chip.engines)
+        self._owners: Owners | None = None
         self._sources: dict[tuple[int, int], tuple[Source, CodeType]] = {}
-        self._warned: set[tuple[str, Source | None]] = set()
+        self._told: set[tuple[str, Source | None]] = set()
 
     def source(self) -> Source | None:
         frame: Any = sys._getframe(2)
@@ -85,12 +110,30 @@ class Trace:
             self._sources[key] = Source(frame.f_code.co_filename, frame.f_lineno), frame.f_code
         return self._sources[key][0]
 
-    def warn(self, text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
-        """Once for each line."""
+    def is_first(self, text: str, source: Source | None) -> bool:
+        count = len(self._told)
+        self._told.add((text, source))
+        return len(self._told) > count
+
+    def once(
+        self, tell: Callable[..., None], text: str, *, cause: str, fix: str = "", source: Source | None = None
+    ) -> None:
+        """Refuse or warn, for the first trip of a line alone. Numbers in `text` may differ between trips."""
         source = source or self.source()
-        if (text, source) not in self._warned:
-            self._warned.add((text, source))
-            warn(text, cause=cause, fix=fix, source=source)
+        if (key := (tell.__name__ + _NUMBERS.sub("", text), source)) not in self._told:
+            tell(text, cause=cause, fix=fix, source=source)
+            self._told.add(key)
+
+    def doubt(self, text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
+        """Warn that the device may refuse this."""
+        self.once(_DOUBTFUL.warn, text, cause=cause, fix=fix, source=source)
+
+    def refuse_compiling(
+        self, rule: differences.Refusal, text: str, *, cause: str, source: Source | None
+    ) -> None:
+        if self.is_simulated:
+            cause = f"{cause}. The simulator runs this kernel, but the device's compiler would refuse it"
+        self.once(rule.tolerate if self.is_simulated else rule.refuse, text, cause=cause, source=source)
 
     def begin(self, program: tuple[int, ...], core: int) -> None:
         self.flush()
@@ -103,6 +146,14 @@ class Trace:
             pending.commit(self)
 
     def emit(self, instruction: Instruction) -> None:
+        limits.check(self, instruction)
+        if self.direct:
+            self._owners = self._owners or Owners(self.chip.engines)
+            for copy in self._owners.add(self, instruction):
+                self._run(copy)
+        self._run(instruction)
+
+    def _run(self, instruction: Instruction) -> None:
         self.count += 1
         self.occupancy.add(instruction)
         if instruction.op == "barrier":
@@ -138,6 +189,11 @@ def current() -> Trace:
             fix="Decorate the function with @nki.jit, or run it with nki.simulate_kernel.",
         )
     return trace
+
+
+def refuse(text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
+    """Raise one of the documented errors. Under `check` it is recorded instead, and the kernel goes on."""
+    current().once(_DOCUMENTED.refuse, text, cause=cause, fix=fix, source=source)
 
 
 @contextmanager

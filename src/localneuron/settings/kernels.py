@@ -1,6 +1,6 @@
 """The variables of NKI kernels and custom operators."""
 
-from localneuron.settings.declare import Setting, free_text, switch, whole
+from localneuron.settings.declare import Setting, boolean, free_text, whole
 
 _LARGEST_QUEUE = 2**17
 
@@ -12,9 +12,13 @@ def _queue_bytes(text: str) -> int:
     return size
 
 
-NKI_FP32 = switch(
+NKI_FP32 = Setting(
     "LOCALNEURON_NKI_FP32",
-    "`nki.simulate_kernel` keeps on-chip tiles of narrow floats in fp32, as the vendor's simulator does.",
+    boolean,
+    "0 or 1",
+    True,
+    "With 0, `nki.simulate_kernel` rounds on-chip tiles of narrow floats as the chip does. Unset, it keeps "
+    "them in fp32, as the SDK's simulator does.",
 )
 GPSIMD_STDOUT_BYTES = Setting(
     "NEURON_RT_GPSIMD_STDOUT_QUEUE_SIZE_BYTES",

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError, warn
+from localneuron import differences
+from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
 from localneuron.files import atomic_write, make_folder
 from localneuron.frontends.torch.kernels import tensors_of
 from localneuron.frontends.torch.lazy import recording
@@ -21,6 +22,10 @@ from localneuron.kernels import cpp_call
 from localneuron.runtime import instance
 from localneuron.runtime.cpp import library
 from localneuron.runtime.cpp.library import Library
+
+_OTHER_CORES = differences.PossibleRefusal(
+    "A custom C++ operator on a chip other than Trn1 or Inf2.", "manual"
+)
 
 _PARAMETERS = {"T": "Tensor", "S": "Scalar", "d": "float", "i": "int"}
 _current: dict[str, Library] = {}  # For each operator, the library that defined it last.
@@ -36,7 +41,9 @@ def _call(name: str, *arguments: Any) -> Tensor:
             fix="Move its inputs with .to(xm.xla_device()).",
         )
     if instance.instance_type().chip.core_version != 2:
-        warn("Custom C++ operators are supported only on Trn1 and Inf2", cause="the instance has other cores")
+        _OTHER_CORES.warn(
+            "Custom C++ operators are supported only on Trn1 and Inf2", cause="the instance has other cores"
+        )
     operands = [ops.convert(x, "f32") if x.dtype == "f64" else x for x in map(node_of, tensors)]
     if other := next((x.dtype for x in operands if x.dtype not in library.ELEMENT_TYPES), None):
         raise DeviceValueError(

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+from localneuron import differences
 from localneuron.kernels import functions
 from localneuron.kernels.formats import FLOATS, INTEGERS, promoted
 from localneuron.kernels.ir import EITHER, GPSIMD, PSUM, SCALAR, VECTOR
-from localneuron.nki import accesses, dtypes, issue
+from localneuron.nki import accesses, dtypes, issue, keywords
 from localneuron.nki.errors import KernelError, listed
 from localneuron.nki.isa import enums
 from localneuron.nki.language import maths
@@ -14,7 +15,13 @@ from localneuron.nki.language.limits import tile_size
 from localneuron.nki.operators import operator_name
 from localneuron.nki.regions import NOTHING, box_of, rows_of
 from localneuron.nki.tensors import Tensor
-from localneuron.nki.trace import current
+from localneuron.nki.trace import current, refuse
+
+differences.Matched(
+    "`bn_stats` takes a mask on the dimension that it reduces. A known issue rules that out, but the "
+    "manual's LayerNorm does it.",
+    "manual",
+)
 
 _UNKNOWN = enums.engine.unknown
 _ACCUMULATIONS = frozenset({"add", "maximum", "minimum", "multiply", "subtract"})
@@ -50,12 +57,21 @@ def _not_both_in_psum(api: str, **tiles: Tensor) -> list[Tensor]:
         and first.storage.is_written
         and second.storage.is_written
     ):
-        raise KernelError(
+        refuse(
             f"Parameters ({issue.described(**tiles)}) of '{api}' cannot both reside in PSUM",
             cause="the vector engine has one port to PSUM",
             fix="Copy one of them to SBUF first.",
         )
     return [first, issue.in_sbuf(second) if first.storage.space == PSUM else second]
+
+
+def _check_bitvec_result(op: str, api: str, dtype: Any) -> None:
+    if op in functions.BITVEC and dtype is not None and dtypes.name_of(dtype) in FLOATS:
+        refuse(
+            f"Bitvec operator '{op}' of '{api}' expects integer data types",
+            cause="it writes bit patterns, and dtype is a float type",
+            fix="Keep an integer type, and reinterpret the result with .view(...).",
+        )
 
 
 def _pair(api: str, **values: Any) -> tuple[Tensor, Tensor, tuple[int, ...]]:
@@ -66,36 +82,39 @@ def _pair(api: str, **values: Any) -> tuple[Tensor, Tensor, tuple[int, ...]]:
     return x, y, x.sizes if x.size == y.size == math.prod(shape) else shape
 
 
+@keywords.api
 def activation(
     op: Any,
     data: Any,
+    *,
     bias: Any = None,
     scale: Any = 1.0,
-    *,
     reduce_op: Any = None,
     reduce_res: Any = None,
     reduce_cmd: Any = enums.reduce_cmd.idle,
     mask: Any = None,
     dtype: Any = None,
-    **kwargs: Any,
 ) -> Tensor:
     """`op(data * scale + bias)` on the scalar engine, which can also sum each partition of the result."""
     api = "activation"
     name, x = operator_name(op, functions.ACTIVATIONS, "op", api), issue.on_chip(data, "data", api)
     scale, bias = column(1.0 if scale is None else scale, x, "scale", api), column(bias, x, "bias", api)
     if type(scale) is Tensor and scale.format != "f32":
-        raise KernelError(
+        refuse(
             "Scale parameter of activation or activation_reduce must be a scalar or vector of type float32.",
             cause=f"it is {scale.dtype}",
             fix="Load or copy it with dtype=np.float32.",
         )
     if type(bias) is Tensor and bias.format not in ("f32", "f16", "bf16"):
-        raise KernelError(
+        refuse(
             "Bias parameter of activation or activation_reduce must be a vector of type float32, float16, or "
             "bfloat16.",
             cause=f"it is {bias.dtype}",
             fix="Load or copy it with dtype=np.float32.",
         )
+    if bias is not None and type(bias) is not Tensor:
+        cause, fix = "the manual allows only a tile, with one for each partition", "Make one with nl.full."
+        current().doubt("The bias of an activation is a number", cause=cause, fix=fix)
     if bias is None and name not in ("copy", "reciprocal"):
         maths.require_bias(api)
     if type(bias) is Tensor and name == "reciprocal":
@@ -114,6 +133,7 @@ def activation_reduce(op: Any, data: Any, *, reduce_op: Any, reduce_res: Any, **
     return activation(op, data, reduce_op=reduce_op, reduce_res=reduce_res, **options)
 
 
+@keywords.api
 def tensor_reduce(
     op: Any,
     data: Any,
@@ -123,18 +143,26 @@ def tensor_reduce(
     dtype: Any = None,
     negate: bool = False,
     keepdims: bool = False,
-    **kwargs: Any,
 ) -> Tensor:
     """Reduce along free axes."""
     api = "tensor_reduce"
     name, x = operator_name(op, functions.IDENTITIES, "op", api), issue.on_chip(data, "data", api)
     maths.check_bitvec(name, api, x)
-    return maths.reduced(name, x, maths.free_axes(x, axis, api), dtype, mask, keepdims, -1 if negate else 1)
+    _check_bitvec_result(name, api, dtype)
+    if negate and name in functions.BITVEC:
+        refuse(f"negate of '{api}' can only be used with arithmetic operators", cause=f"it has '{name}'")
+    axes = maths.free_axes(x, axis, api)
+    if any(size > 1 for dim, size in enumerate(x.sizes) if dim > axes[0] and dim not in axes):
+        current().doubt(
+            f"The axes {listed(axes)} of '{api}' are not the tile's last, consecutive ones",
+            cause="the manual allows only those, so the device may refuse this",
+            fix="Order the index tiles so that the reduced axes come last.",
+        )
+    return maths.reduced(name, x, axes, dtype, mask, keepdims, -1 if negate else 1)
 
 
-def tensor_partition_reduce(
-    op: Any, data: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any
-) -> Tensor:
+@keywords.api
+def tensor_partition_reduce(op: Any, data: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """Reduce across partitions, on GpSimd."""
     api = "tensor_partition_reduce"
     name = operator_name(op, ["add", "maximum", "bitwise_or", "bitwise_and"], "op", api)
@@ -148,15 +176,9 @@ def _is_exact(ops: tuple[str | None, ...], engine: Any, format: str, dtype: Any,
     return engine in (None, _UNKNOWN, enums.engine.gpsimd) and maths.is_exact(ops, format, *operands)
 
 
+@keywords.api
 def tensor_tensor(
-    data1: Any,
-    data2: Any,
-    op: Any,
-    *,
-    dtype: Any = None,
-    mask: Any = None,
-    engine: Any = _UNKNOWN,
-    **kwargs: Any,
+    data1: Any, data2: Any, op: Any, *, dtype: Any = None, mask: Any = None, engine: Any = _UNKNOWN
 ) -> Tensor:
     """`op` on the elements of two tiles."""
     api = "tensor_tensor"
@@ -165,7 +187,12 @@ def tensor_tensor(
     maths.check_bitvec(name, api, x, y)
     format = promoted(x.format, y.format)
     format = x.format if name in functions.BITVEC and format in FLOATS else format
-    chosen = enums.engine_of(engine, api, GPSIMD if name == "power" else VECTOR, VECTOR, GPSIMD)
+    _check_bitvec_result(name, api, dtype)
+    is_integer = maths.is_exact((name,), format if dtype is None else dtypes.name_of(dtype), x, y)
+    legal = [GPSIMD] if name == "power" else [VECTOR] + [GPSIMD] * is_integer
+    chosen = enums.engine_of(engine, api, legal[0], *legal)
+    if chosen == GPSIMD:
+        issue.require_sbuf(api, data1=data1, data2=data2)
     operands = [issue.in_sbuf(x), issue.in_sbuf(y), None] if chosen == GPSIMD else [x, y, None]
     params = name, False, None, False, _is_exact((name,), engine, format, dtype, x, y)
     return issue.elementwise(api, chosen, operands, params, shape, format, mask, dtype)
@@ -184,6 +211,7 @@ def _two_operators(api: str, op0: Any, op1: Any, *operands: Any) -> tuple[str, s
     return first, second
 
 
+@keywords.api
 def tensor_scalar(
     data: Any,
     op0: Any,
@@ -196,7 +224,6 @@ def tensor_scalar(
     dtype: Any = None,
     mask: Any = None,
     engine: Any = _UNKNOWN,
-    **kwargs: Any,
 ) -> Tensor:
     """`(data op0 operand0) op1 operand1`, where each operand is a number or has one for each partition."""
     api, x = "tensor_scalar", issue.on_chip(data, "data", "tensor_scalar")
@@ -207,17 +234,21 @@ def tensor_scalar(
             raise KernelError(f"Operator '{name}' of '{api}' has no operand", cause="it takes two values")
     exact = _is_exact((first, second), engine, x.format, dtype, x, a, b)
     is_affine = (first, second) in (("multiply", "add"), ("multiply", None), ("add", None))
-    legal = (
-        [VECTOR] + [SCALAR] * (is_affine or first in functions.UNARY) + [GPSIMD] * (first == "rsqrt" or exact)
-    )
+    _check_bitvec_result(first, api, dtype)
+    on_scalar = first in ("abs", "reciprocal", "rsqrt") or (is_affine and enums.get_nc_version() > 2)
+    legal = [VECTOR] + [SCALAR] * on_scalar + [GPSIMD] * (first == "rsqrt" or exact)
     default = GPSIMD if first == "rsqrt" else EITHER if is_affine and not exact else VECTOR
     chosen = enums.engine_of(engine, api, default, *legal)
     params = first, bool(reverse0), second, bool(reverse1), exact
+    if engine == enums.engine.gpsimd:
+        issue.require_sbuf(api, data=x)
     x = issue.in_sbuf(x) if chosen == GPSIMD else x
     return issue.elementwise(api, chosen, [x, a, b], params, x.sizes, x.format, mask, dtype)
 
 
+@keywords.api
 def scalar_tensor_tensor(
+    *,
     data: Any,
     op0: Any,
     operand0: Any,
@@ -227,7 +258,6 @@ def scalar_tensor_tensor(
     reverse1: bool = False,
     dtype: Any = None,
     mask: Any = None,
-    **kwargs: Any,
 ) -> Tensor:
     """`(data op0 operand0) op1 operand1`, where `operand1` is a whole tile."""
     api = "scalar_tensor_tensor"
@@ -240,7 +270,9 @@ def scalar_tensor_tensor(
     )
 
 
+@keywords.api
 def tensor_scalar_reduce(
+    *,
     data: Any,
     op0: Any,
     operand0: Any,
@@ -249,13 +281,12 @@ def tensor_scalar_reduce(
     reverse0: bool = False,
     dtype: Any = None,
     mask: Any = None,
-    **kwargs: Any,
 ) -> Tensor:
     """`data op0 operand0`, with each partition's reduction written to `reduce_res`."""
     api = "tensor_scalar_reduce"
     x, name = issue.on_chip(data, "data", api), operator_name(op0, functions.ARITHMETIC, "op0", api)
     if reverse0:
-        current().warn(
+        current().doubt(
             f"reverse0 of '{api}' is not supported yet", cause="the device may refuse it, or ignore it"
         )
     params = name, bool(reverse0), operator_name(reduce_op, _ACCUMULATIONS, "reduce_op", api)
@@ -263,6 +294,7 @@ def tensor_scalar_reduce(
     return issue.elementwise(api, VECTOR, operands, params, x.sizes, x.format, mask, dtype, reduced)
 
 
+@keywords.api
 def tensor_tensor_scan(
     data0: Any,
     data1: Any,
@@ -274,7 +306,6 @@ def tensor_tensor_scan(
     *,
     dtype: Any = None,
     mask: Any = None,
-    **kwargs: Any,
 ) -> Tensor:
     """Along each partition, `result[i] = (data0[i] op0 result[i - 1]) op1 data1[i]`."""
     api, legal = "tensor_tensor_scan", functions.ARITHMETIC.keys() - functions.UNARY
@@ -297,21 +328,25 @@ def tensor_tensor_scan(
     )
 
 
-def reciprocal(data: Any, *, dtype: Any = None, mask: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def reciprocal(data: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """`1 / data` on the vector engine, which is slower and more exact than the activation."""
     return maths.unary("reciprocal", issue.on_chip(data, "data", "reciprocal"), dtype, mask)
 
 
-def dropout(data: Any, prob: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def dropout(data: Any, prob: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """Zero each element with probability `prob`. The others are not rescaled."""
     x = issue.on_chip(data, "data", "dropout")
     prob = column(prob, x, "prob", "dropout")
     is_retyped = dtype is not None and dtypes.name_of(dtype) != x.format
     if x.format in INTEGERS and (is_retyped or (type(prob) is Tensor and prob.format != "f32")):
-        raise KernelError(
+        refuse(
             "For integer data, 'dropout' needs a float32 prob, and its output keeps the data's type",
             cause=f"the data is {x.dtype}",
         )
+    if type(prob) is Tensor and prob.format not in FLOATS:
+        refuse("Parameter 'prob' of 'dropout' must have a float type", cause=f"it is {prob.dtype}")
     return maths.dropout(x, prob, dtype=dtype, mask=mask)
 
 
@@ -325,14 +360,16 @@ def by_row(
     return issue.produce(op, VECTOR, srcs, (), shape, format, rows_of(region, shape), dtype=dtype)
 
 
-def bn_stats(data: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def bn_stats(data: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """The count, mean and count times variance of each partition's even elements, then of its odd ones."""
     x = issue.on_chip(data, "data", "bn_stats")
     issue.at_most("bn_stats", "data", x, 1, x.size // x.sizes[0], tile_size.bn_stats_fmax)
     return by_row("bn_stats", x, 6, x.format, mask, dtype)
 
 
-def bn_aggr(data: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def bn_aggr(data: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """Each partition's mean and variance, from results of `bn_stats`."""
     x = issue.on_chip(data, "data", "bn_aggr")
     if x.size // x.sizes[0] % 3:

@@ -4,8 +4,7 @@ from enum import IntEnum
 from typing import Any
 
 from localneuron.kernels.ir import GPSIMD, SCALAR, TENSOR, VECTOR
-from localneuron.nki.errors import KernelError
-from localneuron.nki.trace import active
+from localneuron.nki.trace import active, refuse
 from localneuron.runtime import instance
 
 
@@ -58,17 +57,18 @@ def engine_of(chosen: Any, api: str, default: str, *legal: str) -> str:
     if chosen is None or chosen == engine.unknown:
         return default
     if _NAMES.get(chosen) not in legal:
-        raise KernelError(
+        refuse(
             f"Unsupported engine '{getattr(chosen, 'name', chosen)}' for '{api}'",
             cause=f"with these operands it runs only on the {' or '.join(legal)} engine",
             fix="Leave engine= out, so that the compiler chooses.",
         )
+        return default
     return _NAMES[chosen]
 
 
 def require_gen3(what: str) -> None:
     if get_nc_version() < nc_version.gen3:
-        raise KernelError(
+        refuse(
             f"{what} is only supported on NeuronCore-v3 and later",
             cause="the target is a Trn1 or an Inf2",
             fix="Set LOCALNEURON_INSTANCE=trn2.48xlarge, or pass platform_target='trn2' to nki.jit.",

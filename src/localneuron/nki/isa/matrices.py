@@ -3,18 +3,22 @@
 import math
 from typing import Any
 
-from localneuron.errors import NotBuiltError
+from localneuron import differences
 from localneuron.hardware.chips import PARTITIONS
 from localneuron.hardware.scratchpads import MOVING_COLUMNS, QUADRANT, STATIONARY_COLUMNS
-from localneuron.kernels.ir import PSUM, SBUF, TENSOR, VECTOR
-from localneuron.nki import accesses, issue
+from localneuron.kernels.formats import INTEGERS
+from localneuron.kernels.ir import PSUM, TENSOR, VECTOR
+from localneuron.nki import accesses, issue, keywords
+from localneuron.nki.counters import plain
 from localneuron.nki.errors import KernelError, listed
 from localneuron.nki.indices import Mask, mgrid
 from localneuron.nki.isa import enums
 from localneuron.nki.language.movement import check_rank
 from localneuron.nki.regions import NOTHING, Box, Region, box_of, whole
 from localneuron.nki.tensors import Tensor
-from localneuron.nki.trace import current
+from localneuron.nki.trace import current, refuse
+
+_MASKED_ROWS = differences.NotBuilt("A mask on a stationary tile with several free dimensions")
 
 
 def _columns(tile: Tensor) -> int:
@@ -23,9 +27,8 @@ def _columns(tile: Tensor) -> int:
 
 def _operand(value: Any, name: str, api: str) -> Tensor:
     tile = issue.on_chip(value, name, api)
-    # An instruction's result has no place yet, so the compiler can add a copy.
-    if tile.storage.space == PSUM and api == "nc_matmul" and (tile.storage.is_written or tile.storage.fill):
-        raise issue.wrong_memory(tile, name, api, SBUF)
+    if api == "nc_matmul":
+        issue.require_sbuf(api, **{name: tile})
     return issue.in_sbuf(tile)
 
 
@@ -47,6 +50,9 @@ def _product(
 ) -> Tensor:
     if x.sizes[0] != y.sizes[0]:
         issue.same_partitions(api, **dict(zip(names, (x, y), strict=True)))
+    if x.format in INTEGERS and y.format in INTEGERS:
+        cause = "the tensor engine multiplies floats, so the device may refuse this"
+        current().doubt(f"Both operands of '{api}' are integers", cause=cause, fix="Load them as floats.")
     rows = _columns(x)
     issue.at_most(api, names[0], x, 1, rows, STATIONARY_COLUMNS)
     issue.at_most(api, names[1], y, 1, _columns(y), MOVING_COLUMNS)
@@ -58,7 +64,7 @@ def _product(
         if not left or not right or not shared or shared[0] >= shared[1]:
             return issue.produce("matmul", TENSOR, (), (), shape, format, NOTHING, space=PSUM)
         if len(left) > 2 and left[1:] != whole(x.sizes[1:]):
-            raise NotBuiltError(
+            raise _MASKED_ROWS.error(
                 f"{api} is not built for a mask on a stationary tile with several free dimensions",
                 cause="the result's rows would have gaps",
                 fix="Reshape the tile to two dimensions.",
@@ -72,7 +78,7 @@ def _product(
 
 def _share_of_array(stationary: Tensor, position: Any, size: Any) -> float:
     """Products in separate tiles of the array run at once."""
-    position, size = tuple(position or ()), tuple(size or ())
+    position, size = tuple(map(plain, position or ())), tuple(size or ())
     if not position and not size:
         return 1
     rules = {
@@ -94,6 +100,7 @@ def _share_of_array(stationary: Tensor, position: Any, size: Any) -> float:
     return int(size[0]) * int(size[1]) / PARTITIONS**2
 
 
+@keywords.api
 def nc_matmul(
     stationary: Any,
     moving: Any,
@@ -105,7 +112,6 @@ def nc_matmul(
     tile_size: Any = (),
     mask: Any = None,
     perf_mode: str | None = None,
-    **kwargs: Any,
 ) -> Tensor:
     """`stationary.T @ moving`, accumulated in fp32, in PSUM."""
     api, names = "nc_matmul", ("stationary", "moving")
@@ -133,7 +139,7 @@ def _double_row(x: Tensor, y: Tensor, mask: Any) -> Tensor:
 
 def _refuse_if_allocated(api: str) -> None:
     if current().direct:
-        raise KernelError(
+        refuse(
             f"calling {api} with TensorEngine is not allowed in allocated kernels",
             cause="the compiler would have to allocate an identity matrix for the transpose",
             fix="Call nisa.nc_matmul with an identity tile of your own, or pass engine=nisa.vector_engine.",
@@ -156,8 +162,9 @@ def _transposed(api: str, name: str, x: Tensor, mask: Any, dtype: Any, engine: s
     return issue.produce("transpose", engine, srcs, (), shape, x.format, turned, dtype=dtype, space=space)
 
 
+@keywords.api
 def nc_transpose(
-    data: Any, *, mask: Any = None, dtype: Any = None, engine: Any = enums.engine.unknown, **kwargs: Any
+    data: Any, *, mask: Any = None, dtype: Any = None, engine: Any = enums.engine.unknown
 ) -> Tensor:
     """Swap a tile's partitions with its free dimensions, taken as one."""
     x = issue.on_chip(data, "data", "nc_transpose")
@@ -166,14 +173,16 @@ def nc_transpose(
     return _transposed("nc_transpose", "data", x, mask, dtype, chosen)
 
 
-def transpose(x: Any, *, dtype: Any = None, mask: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def transpose(x: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """The transpose of a 2-D tile."""
     x = issue.on_chip(x, "x", "transpose")
     check_rank("transpose", "x", x, 2)
     return _transposed("transpose", "x", x, mask, dtype, VECTOR if max(x.sizes) <= QUADRANT else TENSOR)
 
 
-def matmul(x: Any, y: Any, *, transpose_x: bool = False, mask: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def matmul(x: Any, y: Any, *, transpose_x: bool = False, mask: Any = None) -> Tensor:
     """`x @ y`, or with `transpose_x` `x.T @ y`, which saves a transpose."""
     x, y = _operand(x, "x", "matmul"), _operand(y, "y", "matmul")
     if not transpose_x:

@@ -4,15 +4,14 @@ from typing import Any
 
 from localneuron.hardware.chips import PARTITIONS
 from localneuron.hardware.scratchpads import GPSIMD_CORES
-from localneuron.kernels.formats import FLOATS
 from localneuron.kernels.ir import GPSIMD, VECTOR
-from localneuron.nki import accesses, dtypes, issue
+from localneuron.nki import accesses, dtypes, issue, keywords
 from localneuron.nki.errors import KernelError
 from localneuron.nki.isa.arithmetic import by_row
 from localneuron.nki.language.movement import check_rank
 from localneuron.nki.regions import NOTHING, box_of, rows_of
 from localneuron.nki.tensors import Tensor
-from localneuron.nki.trace import current
+from localneuron.nki.trace import current, refuse
 
 _GROUP = PARTITIONS // GPSIMD_CORES
 _MOST_INDICES = 4096
@@ -26,9 +25,8 @@ def _require(api: str, rules: dict[str, bool], **tiles: Any) -> None:
             raise KernelError(f"In '{api}', {rule}", cause=f"it has {issue.described(**tiles)}, of {types}")
 
 
-def gather_flattened(
-    data: Any, indices: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any
-) -> Tensor:
+@keywords.api
+def gather_flattened(data: Any, indices: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """In each partition, the elements of `data` at `indices`, counted through its free dimensions."""
     api, trace = "gather_flattened", current()
     x, indices = (
@@ -37,13 +35,17 @@ def gather_flattened(
     issue.same_partitions(api, data=x, indices=indices)
     check_rank(api, "data", x, 4)
     check_rank(api, "indices", indices, 4)
-    _require(api, {"indices must be uint32": indices.format not in FLOATS}, data=x, indices=indices)
+    if indices.format != "ui32":
+        refuse(
+            f"In '{api}', indices must be uint32", cause=f"they are {indices.dtype}", fix="Cast them first."
+        )
     region, srcs = box_of(mask, indices.sizes, api), []
     if region is not NOTHING:
         srcs = [accesses.read(trace, x, rows_of(region, x.sizes)), accesses.read(trace, indices, region)]
     return issue.produce("gather", GPSIMD, srcs, (), indices.sizes, x.format, region, dtype=dtype)
 
 
+@keywords.closed_api
 def local_gather(
     src_buffer: Any,
     index: Any,
@@ -51,7 +53,6 @@ def local_gather(
     num_valid_indices: int | None = None,
     *,
     mask: Any = None,
-    **kwargs: Any,
 ) -> Tensor:
     """Gather runs of elements. Each 16 partitions share their indices, which are read column by column."""
     api, trace, width = "local_gather", current(), int(num_elem_per_idx)
@@ -80,6 +81,8 @@ def _searched(api: str, name: str, data: Any, vals: Any = None, fewest: int = 8)
     x = issue.on_chip(data, name, api)
     vals = None if vals is None else issue.on_chip(vals, "vals", api)
     check_rank(api, name, x, 5)
+    if vals is not None:
+        check_rank(api, "vals", vals, 3)
     issue.same_partitions(api, **{name: x, "vals": vals})
     rules = {
         f"{name} must have between {fewest} and {_MOST_SEARCHED} elements per partition": (
@@ -91,22 +94,25 @@ def _searched(api: str, name: str, data: Any, vals: Any = None, fewest: int = 8)
     return x, vals
 
 
-def max8(src: Any, mask: Any = None, dtype: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def max8(*, src: Any, mask: Any = None, dtype: Any = None) -> Tensor:
     """Each partition's eight largest elements, in descending order."""
     x, _ = _searched("max8", "src", src)
     return by_row("max8", x, 8, x.format, mask, dtype)
 
 
-def nc_find_index8(data: Any, vals: Any, mask: Any = None, dtype: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def nc_find_index8(*, data: Any, vals: Any, mask: Any = None, dtype: Any = None) -> Tensor:
     """Where each of eight values first occurs in its partition."""
     x, vals = _searched("nc_find_index8", "data", data, vals)
-    is_legal = dtype is None or dtypes.name_of(dtype) not in FLOATS
+    is_legal = dtype is None or dtypes.name_of(dtype) in ("ui16", "ui32")
     _require("nc_find_index8", {"dtype must be uint16 or uint32": is_legal}, data=x)
     return by_row("find_index8", x, 8, "ui32", mask, dtype, (vals,))
 
 
+@keywords.api
 def nc_match_replace8(
-    data: Any, vals: Any, imm: float, dst_idx: Any = None, mask: Any = None, dtype: Any = None, **kwargs: Any
+    *, data: Any, vals: Any, imm: float, dst_idx: Any = None, mask: Any = None, dtype: Any = None
 ) -> Tensor:
     """`data` with the first occurrence of each of eight values replaced. `dst_idx` takes their positions."""
     api, trace = "nc_match_replace8", current()

@@ -2,21 +2,29 @@
 
 import itertools
 import sys
+import warnings
 from typing import Any
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.errors import user_frame
 from localneuron.hardware.chips import PARTITIONS
 from localneuron.kernels.formats import ITEMSIZES, cast
 from localneuron.kernels.ir import GPSIMD, HBM, PSUM, VECTOR, dense_strides
-from localneuron.nki import accesses, constants, dtypes, issue
-from localneuron.nki.counters import Counter
-from localneuron.nki.errors import KernelError, KernelTypeError, KernelValueError, listed
+from localneuron.nki import accesses, constants, dtypes, issue, keywords
+from localneuron.nki.counters import Counter, plain
+from localneuron.nki.errors import KernelTypeError, KernelValueError, listed
 from localneuron.nki.regions import NOTHING, region_of
 from localneuron.nki.storage import Locate, Placement, Storage, sbuf
 from localneuron.nki.tensors import Tensor, sizes_of, too_many_partitions
-from localneuron.nki.trace import Trace, current
+from localneuron.nki.trace import Trace, current, refuse
+
+differences.Matched(
+    "Block dimensions before `par_dim` work, with a `DeprecationWarning`, as the release notes say. The "
+    "manual's list of errors calls them removed, but its tutorials use them.",
+    "manual",
+)
 
 _ANYWHERE_SHARED = "skip-non-top-level-shared-hbm-check"
 
@@ -41,7 +49,7 @@ def _is_at_top_level(trace: Trace) -> bool:
 def _shared(trace: Trace, storage: Storage) -> Storage:
     """All the instances get one tensor, matched by the order in which they declare them."""
     if not _is_at_top_level(trace):
-        raise KernelError(
+        refuse(
             "shared_hbm buffer can only be created top level kernel scope",
             cause="this one is declared in a loop, a branch or a function that the kernel calls",
             fix="Declare it in the kernel's own body, and pass it down.",
@@ -53,9 +61,7 @@ def _shared(trace: Trace, storage: Storage) -> Storage:
     return storage
 
 
-def _declared(
-    shape: Any, dtype: Any, buffer: Any, name: str, fill: Any = None, is_lazy: bool = False
-) -> Tensor:
+def _declared(shape: Any, dtype: Any, buffer: Any, fill: Any = None, is_lazy: bool = False) -> Tensor:
     trace, sizes, place = current(), sizes_of(shape), sbuf if buffer is None else buffer
     format = "f32" if dtype is None else dtypes.name_of(dtype)
     if not isinstance(place, Placement):
@@ -67,23 +73,28 @@ def _declared(
         raise KernelValueError(f"Invalid shape {listed(sizes)}", cause="a tensor's sizes must be positive")
     if place.space == HBM:
         if fill is not None:
-            raise KernelError(
+            refuse(
                 "Creating HBM tensor with init value is not supported.",
                 cause="only nl.ndarray can declare a tensor in HBM",
                 fix="Declare it with nl.ndarray, and fill it with nl.store.",
             )
         storage = Storage(trace, HBM, format, sizes, trace.source())
+        storage.fill = None if fill is None else (dtypes.immediate(fill), False)
+        storage.is_written = fill is not None
         storage = _shared(trace, storage) if place.is_shared else storage
         trace.private.setdefault("hbm", {}).setdefault(storage.source, storage)
         return Tensor(storage, format, 0, sizes, dense_strides(sizes))
     if len(sizes) < 2:
-        raise KernelError(
+        refuse(
             f"Insufficient rank: a tile in {place.space.upper()} must have at least 2 dimensions, but got "
             f"{listed(sizes)}",
             cause="on-chip memory has a partition dimension and a free one",
             fix=f"Use the shape {listed((*sizes, 1, 1)[:2])}.",
         )
+        sizes = (*sizes, 1, 1)[:2]
     blocks = next((dim for dim, size in enumerate(shape) if type(size) is par_dim), 0)
+    if blocks:
+        _deprecate_blocks(trace)
     sizes += (1,) * (len(sizes) == blocks + 1)
     if sizes[blocks] > PARTITIONS:
         raise too_many_partitions(sizes[blocks])
@@ -98,6 +109,12 @@ def _declared(
     return Tensor(storage, format, 0, sizes, dense_strides(sizes), blocks)
 
 
+def _deprecate_blocks(trace: Trace) -> None:
+    text = "Block dimension is deprecated. The leading dimension of a tile must be the partition dimension."
+    if (source := trace.source()) and trace.is_first(text, source):
+        warnings.warn_explicit(text, DeprecationWarning, source.file, source.line)
+
+
 def _addresses(trace: Trace, storage: Storage, locate: Locate) -> list[tuple[int, int]]:
     """The device traces a loop's body once, so an allocator that counts in Python moves only once."""
     layout = storage.partitions, storage.row * ITEMSIZES[storage.dtype]
@@ -105,7 +122,7 @@ def _addresses(trace: Trace, storage: Storage, locate: Locate) -> list[tuple[int
     if key in trace.shared:
         return trace.shared[key]
     places = [locate(index, *layout) for index in itertools.product(*map(range, storage.blocks))]
-    addresses = [(int(partition), int(byte)) for partition, byte in places]
+    addresses = [(plain(partition), plain(byte)) for partition, byte in places]
     if not any(isinstance(number, Counter) for place in places for number in place):
         trace.shared[key] = addresses
     return addresses
@@ -113,34 +130,41 @@ def _addresses(trace: Trace, storage: Storage, locate: Locate) -> list[tuple[int
 
 def _place(trace: Trace, storage: Storage, locate: Locate, fill: Any) -> None:
     if fill is not None:
-        raise KernelError(
+        refuse(
             "Creating SBUF/PSUM tensor with init value is not supported in allocated NKI kernels.",
             cause="a directly allocated tensor can only be declared with nl.ndarray",
             fix="Declare it with nl.ndarray, and assign the value with [...] =.",
         )
     storage.addresses, trace.direct = _addresses(trace, storage, locate), trace.direct or storage.source
+    trace.placed += 1
     if trace.automatic:
-        raise accesses.mixed_allocation(trace)
+        accesses.refuse_mixed_allocation(trace)
 
 
-def ndarray(shape: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
+@keywords.api
+def ndarray(
+    shape: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False
+) -> Tensor:
     """A new tensor with undefined contents, in SBUF unless `buffer` says otherwise."""
-    return _declared(shape, dtype, buffer, name)
+    return _declared(shape, dtype, buffer)
 
 
+@keywords.api
 def full(
-    shape: Any, fill_value: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any
+    shape: Any, fill_value: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False
 ) -> Tensor:
     """A new on-chip tensor of one value."""
-    return _declared(shape, dtype, buffer, name, fill_value, bool(kwargs.get("lazy_initialization")))
+    return _declared(shape, dtype, buffer, fill_value, lazy_initialization)
 
 
-def zeros(shape: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
-    return full(shape, 0, dtype, buffer=buffer, name=name, **kwargs)
+@keywords.api
+def zeros(shape: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
+    return full(shape, 0, dtype, buffer=buffer, lazy_initialization=lazy_initialization)
 
 
-def ones(shape: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
-    return full(shape, 1, dtype, buffer=buffer, name=name, **kwargs)
+@keywords.api
+def ones(shape: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
+    return full(shape, 1, dtype, buffer=buffer, lazy_initialization=lazy_initialization)
 
 
 def _shape_like(a: Any) -> list[int]:
@@ -148,33 +172,49 @@ def _shape_like(a: Any) -> list[int]:
     return [par_dim(size) if dim == blocks else size for dim, size in enumerate(a.shape)]
 
 
-def empty_like(a: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
-    return ndarray(_shape_like(a), a.dtype if dtype is None else dtype, buffer=buffer, name=name)
+@keywords.api
+def empty_like(a: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
+    return ndarray(
+        _shape_like(a),
+        a.dtype if dtype is None else dtype,
+        buffer=buffer,
+        lazy_initialization=lazy_initialization,
+    )
 
 
-def zeros_like(a: Any, dtype: Any = None, *, buffer: Any = None, name: str = "", **kwargs: Any) -> Tensor:
-    return zeros(_shape_like(a), a.dtype if dtype is None else dtype, buffer=buffer, name=name, **kwargs)
+@keywords.api
+def zeros_like(a: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
+    return zeros(
+        _shape_like(a),
+        a.dtype if dtype is None else dtype,
+        buffer=buffer,
+        lazy_initialization=lazy_initialization,
+    )
 
 
-def rand(shape: Any, dtype: Any = np.float32, **kwargs: Any) -> Tensor:
+@keywords.api
+def rand(shape: Any, dtype: Any = np.float32) -> Tensor:
     """A tile of numbers that are uniform between 0 and 1."""
     sizes = sizes_of(shape)
     return issue.produce("rand", VECTOR, (), (), sizes + (1,) * (2 - len(sizes)), dtypes.name_of(dtype))
 
 
-def random_seed(seed: Any, *, mask: Any = None, **kwargs: Any) -> None:
+@keywords.api
+def random_seed(seed: Any, *, mask: Any = None) -> None:
     """Seed the generator behind `rand` and `dropout`, with a number or a tile of one."""
     if region_of(mask, (1, 1)) is not NOTHING:
         seed = seed if type(seed) is Tensor else dtypes.immediate(seed)
         issue.perform("seed", GPSIMD, (), [accesses.read(current(), seed) if type(seed) is Tensor else seed])
 
 
-def shared_constant(constant: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def shared_constant(constant: Any, dtype: Any = None) -> Tensor:
     """A read-only tensor in HBM that holds an array."""
     array = dtypes.stored(np.asarray(constant))
     format = dtypes.name_of(np.asarray(constant).dtype if dtype is None else dtype)
     return constants.constant(cast(array, format), format)
 
 
-def shared_identity_matrix(n: int, dtype: Any = np.uint8, **kwargs: Any) -> Tensor:
+@keywords.api
+def shared_identity_matrix(n: int, dtype: Any = np.uint8) -> Tensor:
     return shared_constant(np.identity(n, np.uint8), dtype)

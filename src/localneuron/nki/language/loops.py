@@ -8,16 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from localneuron import differences
 from localneuron.kernels.functions import IDENTITIES
 from localneuron.kernels.ir import EITHER, FREE, SBUF
-from localneuron.nki import accesses, dtypes, issue
+from localneuron.nki import accesses, dtypes, issue, keywords
 from localneuron.nki.assignment import Reduction
-from localneuron.nki.counters import COUNTERS, GRID
-from localneuron.nki.errors import KernelError, KernelValueError
+from localneuron.nki.counters import GRID, Counter
+from localneuron.nki.errors import KernelValueError
+from localneuron.nki.keywords import note_hint
 from localneuron.nki.language import maths
 from localneuron.nki.operators import operator_name
 from localneuron.nki.tensors import Tensor, sizes_of
 from localneuron.nki.trace import Loop, Scope, current
+
+_DYNAMIC_SLICE = differences.NotBuilt("`nl.ds` whose start is a tile")
 
 
 class Trips(Sequence):
@@ -32,16 +36,15 @@ class Trips(Sequence):
     def __getitem__(self, key: Any) -> Any:
         return self._values[key]
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Counter]:
         trace = current()
         source = trace.source()
         loop = Loop(GRID << trace.scope.depth + 1, self._is_affine, source, trace.scope.visit(source))
-        counter = COUNTERS[loop.bit]
         try:
             for value in self._values:
                 scope = trace.scope = Scope(trace.scope, loop, loop.site)
                 try:
-                    yield counter(value)
+                    yield Counter.of_loop(value, loop.bit)
                 except GeneratorExit:
                     trace.left_early = loop if value != self._values[-1] else trace.left_early
                     raise
@@ -58,12 +61,14 @@ def static_range(*args: int) -> range:
     return range(*args)
 
 
-def affine_range(*args: int, **kwargs: Any) -> Trips:
+@keywords.api
+def affine_range(*args: int) -> Trips:
     """A loop whose trips may run in any order. Only a reduction may carry a value between them."""
     return Trips(range(*args), is_affine=True)
 
 
-def sequential_range(*args: int, **kwargs: Any) -> Trips:
+@keywords.api
+def sequential_range(*args: int) -> Trips:
     """A loop whose trips run in order."""
     return Trips(range(*args), is_affine=False)
 
@@ -71,18 +76,17 @@ def sequential_range(*args: int, **kwargs: Any) -> Trips:
 def ds(start: Any, size: int) -> Any:
     """The slice of `size` elements from `start`."""
     if type(start) is Tensor:
-        raise KernelError(
-            "The start of nl.ds must be an integer or an expression of loop indices",
-            cause="it is a tile, whose value is known only at run time",
+        raise _DYNAMIC_SLICE.error(
+            "nl.ds is not built for a start that is a tile",
+            cause="its value is known only at run time",
             fix="Subscript with the tile plus an index tile, as in t[offset + nl.arange(n)[None, :]].",
         )
-    start = COUNTERS[getattr(start, "loops", 0)](operator.index(start))
+    start = start if type(start) is Counter else Counter(first := operator.index(start), first, 0)
     return slice(start, start + size)
 
 
-def loop_reduce(
-    x: Any, op: Any, loop_indices: Any, *, dtype: Any = None, mask: Any = None, **kwargs: Any
-) -> Tensor:
+@keywords.api
+def loop_reduce(x: Any, op: Any, loop_indices: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """Fold `x` into the tensor that the result is assigned to, over the trips of the named loops."""
     trace, x = current(), issue.on_chip(x, "x", "loop_reduce")
     name = operator_name(op, IDENTITIES, "op", "loop_reduce")
@@ -152,9 +156,9 @@ def _axes(axes: Any, api: str) -> tuple[int, ...]:
     return chosen if rank else ()
 
 
-def program_id(axis: int) -> int:
+def program_id(axis: int) -> Any:
     """This instance's position along an axis of the launch grid."""
-    return COUNTERS[GRID](current().program[axis]) if _axes(axis, "program_id") else 0
+    return Counter.of_loop(current().program[axis], GRID) if _axes(axis, "program_id") else 0
 
 
 def num_programs(axes: Any = None) -> int:
@@ -166,6 +170,7 @@ def program_ndim() -> int:
     return len(current().grid)
 
 
+@keywords.api
 def all_reduce(
     x: Any,
     op: Any,
@@ -175,11 +180,12 @@ def all_reduce(
     mask: Any = None,
     parallel_reduce: bool = True,
     asynchronous: bool = False,
-    **kwargs: Any,
 ) -> Tensor:
     """Reduce a tile over the instances along some axes of the grid. Each gets the result."""
     trace, x = current(), issue.on_chip(x, "x", "all_reduce")
     name, axes = operator_name(op, IDENTITIES, "op", "all_reduce"), _axes(program_axes, "all_reduce")
+    if asynchronous or not parallel_reduce:
+        note_hint("asynchronous" if asynchronous else "parallel_reduce")
     turn = trace.private["all_reduce"] = trace.private.get("all_reduce", -1) + 1
     choices = [range(size) if axis in axes else [trace.program[axis]] for axis, size in enumerate(trace.grid)]
     offers = {}

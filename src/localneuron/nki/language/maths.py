@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.kernels import functions
 from localneuron.kernels.formats import FLOATS, INTEGERS, promoted
 from localneuron.kernels.ir import EITHER, GPSIMD, PSUM, SCALAR, VECTOR
-from localneuron.nki import accesses, dtypes, issue
+from localneuron.nki import accesses, dtypes, issue, keywords
 from localneuron.nki.errors import KernelError, listed
 from localneuron.nki.indices import Index
 from localneuron.nki.regions import NOTHING, Region, region_of
 from localneuron.nki.tensors import Tensor, sizes_of
-from localneuron.nki.trace import current
+from localneuron.nki.trace import current, refuse
+
+_INVERTED_BOOL = differences.WrongResult("`nl.invert` of a bool tile leaves True true.", "manual")
 
 _ON_VECTOR = frozenset(
     {"abs", "copy", "negative", "reciprocal", "relu", "sign", "square", *functions.DERIVED}
@@ -79,7 +82,7 @@ def binary(op: str, x: Any, y: Any, dtype: Any = None, mask: Any = None) -> Tens
 
 def require_bias(api: str) -> None:
     if current().direct:
-        raise KernelError(
+        refuse(
             "Bias tensor of an activation op must be specified in allocated NKI kernels.",
             cause=f"'{api}' is an activation, for which the compiler would have to allocate a tile of zeros",
             fix="Call nisa.activation with bias= a tile of your own.",
@@ -91,7 +94,8 @@ def unary(op: str, x: Any, dtype: Any = None, mask: Any = None) -> Tensor:
     if op in ("invert", "logical_not"):
         check_bitvec(op, op, x)
         if op == "invert" and x.format == "i1":
-            current().warn(
+            current().once(
+                _INVERTED_BOOL.report,
                 "nl.invert gives wrong results for bool tiles",
                 cause="the device inverts all eight bits, so that True stays true",
                 fix="Use nl.logical_not.",
@@ -110,7 +114,8 @@ def unary(op: str, x: Any, dtype: Any = None, mask: Any = None) -> Tensor:
     )
 
 
-def copy(src: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def copy(src: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """A copy of a tile."""
     src = issue.on_chip(src, "src", "copy")
     return issue.elementwise("copy", EITHER, [src], (), src.sizes, src.format, mask, dtype)
@@ -162,27 +167,29 @@ def reduced(
 def _named(function: Callable[..., Tensor], name: str, doc: str) -> Callable[..., Tensor]:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
-    return function
+    return keywords.api(function)
 
 
 def _binary(op: str) -> Callable[..., Tensor]:
-    def function(x: Any, y: Any, dtype: Any = None, mask: Any = None, **kwargs: Any) -> Tensor:
+    def by_position(x: Any, y: Any, dtype: Any = None, mask: Any = None) -> Tensor:
         return binary(op, x, y, dtype, mask)
 
-    return _named(function, op, f"`{op}` of two tiles or numbers, element by element. They are broadcast.")
+    def function(x: Any, y: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
+        return binary(op, x, y, dtype, mask)
+
+    chosen = by_position if op in ("mod", "fmod") else function  # As the SDK's reference has them.
+    return _named(chosen, op, f"`{op}` of two tiles or numbers, element by element. They are broadcast.")
 
 
 def _unary(op: str) -> Callable[..., Tensor]:
-    def function(x: Any = None, dtype: Any = None, mask: Any = None, **kwargs: Any) -> Tensor:
-        return unary(op, kwargs.get("data") if x is None else x, dtype, mask)
+    def function(x: Any = None, *, dtype: Any = None, mask: Any = None, data: Any = None) -> Tensor:
+        return unary(op, data if x is None else x, dtype, mask)
 
     return _named(function, op, f"`{op}` of each element of a tile.")
 
 
 def _reduction(name: str, op: str) -> Callable[..., Tensor]:
-    def function(
-        x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False, **kwargs: Any
-    ) -> Tensor:
+    def function(x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False) -> Tensor:
         x = issue.on_chip(x, "x", name)
         format = "i1" if name == "all" else "f32" if name == "mean" and x.format in INTEGERS else None
         factor = None if name == "mean" else 1
@@ -212,9 +219,8 @@ max, min, prod = _reduction("max", "maximum"), _reduction("min", "minimum"), _re
 sum, mean, all = _reduction("sum", "add"), _reduction("mean", "add"), _reduction("all", "logical_and")
 
 
-def var(
-    x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False, **kwargs: Any
-) -> Tensor:
+@keywords.api
+def var(x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False) -> Tensor:
     """The variance along free axes of a tile."""
     x = issue.on_chip(x, "x", "var")
     centred = binary(
@@ -228,9 +234,8 @@ def _first_given(*dtypes: Any) -> Any:
     return next(dtype for dtype in dtypes if dtype is not None)
 
 
-def softmax(
-    x: Any, axis: Any, *, dtype: Any = None, compute_dtype: Any = None, mask: Any = None, **kwargs: Any
-) -> Tensor:
+@keywords.api
+def softmax(x: Any, axis: Any, *, dtype: Any = None, compute_dtype: Any = None, mask: Any = None) -> Tensor:
     """The softmax along free axes of a tile."""
     x = issue.on_chip(x, "x", "softmax")
     lowered = binary("subtract", x, max(x, axis, mask=mask, keepdims=True), np.float32, mask)
@@ -239,6 +244,7 @@ def softmax(
     return binary("divide", powers, total, _first_given(dtype, compute_dtype, x.dtype), mask)
 
 
+@keywords.api
 def rms_norm(
     x: Any,
     w: Any,
@@ -249,7 +255,6 @@ def rms_norm(
     dtype: Any = None,
     compute_dtype: Any = None,
     mask: Any = None,
-    **kwargs: Any,
 ) -> Tensor:
     """`x / sqrt(sum(x * x) / n + epsilon) * w`."""
     x = issue.on_chip(x, "x", "rms_norm")
@@ -261,7 +266,8 @@ def rms_norm(
     return binary("multiply", scaled, w, _first_given(dtype, compute_dtype, x.dtype), mask)
 
 
-def where(condition: Any, x: Any, y: Any, *, dtype: Any = None, mask: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def where(condition: Any, x: Any, y: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere."""
     condition = issue.on_chip(condition, "condition", "where")
     x, y = issue.tile_or_number(x, "x", "where"), issue.tile_or_number(y, "y", "where")
@@ -272,14 +278,16 @@ def where(condition: Any, x: Any, y: Any, *, dtype: Any = None, mask: Any = None
     )
 
 
-def dropout(x: Any, rate: Any, *, dtype: Any = None, mask: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def dropout(x: Any, rate: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """Zero each element with probability `rate`. The others are not rescaled."""
     x, rate = issue.on_chip(x, "x", "dropout"), issue.tile_or_number(rate, "rate", "dropout")
     shape = issue.common_shape("dropout", x=x, rate=rate)
     return issue.elementwise("dropout", VECTOR, [x, rate], (), shape, x.format, mask, dtype)
 
 
-def broadcast_to(src: Any, shape: Any, **kwargs: Any) -> Tensor:
+@keywords.api
+def broadcast_to(src: Any, shape: Any) -> Tensor:
     """A new tile that repeats `src`, or `src` itself if it has that shape."""
     src = issue.on_chip(src, "src", "broadcast_to")
     return src if src.shape == sizes_of(shape) else copy(src.broadcast_to(shape))

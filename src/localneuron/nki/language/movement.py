@@ -4,12 +4,12 @@ from typing import Any
 
 from localneuron.hardware.chips import PARTITIONS
 from localneuron.kernels.ir import DMA, FREE, SBUF
-from localneuron.nki import accesses, assignment, issue
+from localneuron.nki import accesses, assignment, issue, keywords
 from localneuron.nki.errors import KernelError, listed
 from localneuron.nki.operators import operator_name
 from localneuron.nki.regions import NOTHING, Region, box_of, region_of
 from localneuron.nki.tensors import Tensor
-from localneuron.nki.trace import current
+from localneuron.nki.trace import current, refuse
 
 SKIP = 1  # `oob_mode.skip`.
 
@@ -32,6 +32,12 @@ def loaded(src: Tensor, region: Region | None, dtype: Any, skips: bool = False) 
 
 def permuted(src: Tensor, order: tuple[int, ...], mask: Any, dtype: Any) -> Tensor:
     """A transposing DMA. The mask is in the axes of `src`."""
+    if src.gathers:
+        cause, fix = (
+            "the device may take them only in a plain load",
+            "Load the rows, then transpose them.",
+        )
+        current().doubt("A transposing load has indirect indices", cause=cause, fix=fix)
     region = region_of(mask, src.sizes)
     if region and region is not NOTHING:
         keep = region.keep and tuple(
@@ -41,10 +47,11 @@ def permuted(src: Tensor, order: tuple[int, ...], mask: Any, dtype: Any) -> Tens
     return loaded(src.arranged(tuple(src.sizes[a] for a in order), order), region, dtype)
 
 
-def load(src: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def load(src: Any, *, mask: Any = None, dtype: Any = None, mode: Any = None) -> Tensor:
     """A tile in SBUF with the values of a tensor in HBM."""
     src = _as_tile(issue.in_hbm(src, "src", "load"))
-    return loaded(src, region_of(mask, src.sizes), dtype, kwargs.get("mode") == SKIP)
+    return loaded(src, region_of(mask, src.sizes), dtype, mode == SKIP)
 
 
 def check_rank(api: str, name: str, tile: Tensor, most: int) -> None:
@@ -57,7 +64,8 @@ def check_rank(api: str, name: str, tile: Tensor, most: int) -> None:
         )
 
 
-def load_transpose2d(src: Any, *, mask: Any = None, dtype: Any = None, **kwargs: Any) -> Tensor:
+@keywords.api
+def load_transpose2d(src: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """A tile in SBUF with the transpose of a matrix in HBM."""
     src = _as_tile(issue.in_hbm(src, "src", "load_transpose2d"))
     if len(src.sizes) > 2 and len(kept := [size for size in src.sizes if size > 1]) == 2:
@@ -66,27 +74,36 @@ def load_transpose2d(src: Any, *, mask: Any = None, dtype: Any = None, **kwargs:
     return permuted(src, (1, 0), mask, dtype)
 
 
-def store(dst: Any, value: Any, *, mask: Any = None, **kwargs: Any) -> None:
+@keywords.api
+def store(dst: Any, value: Any, *, mask: Any = None, mode: Any = None) -> None:
     """Write a tile, or a number, to a tensor in HBM."""
     dst, value = issue.in_hbm(dst, "dst", "store"), issue.tile_or_number(value, "value", "store")
-    assignment.transfer(dst, value, mask, "store", kwargs.get("mode") == SKIP)
+    assignment.transfer(dst, value, mask, "store", mode == SKIP)
 
 
-def atomic_rmw(dst: Any, value: Any, op: Any, *, mask: Any = None, **kwargs: Any) -> None:
+@keywords.api
+def atomic_rmw(dst: Any, value: Any, op: Any, *, mask: Any = None) -> None:
     """Add to a tensor in HBM. Rows that are named twice get both additions."""
     dst, value = issue.in_hbm(dst, "dst", "atomic_rmw"), issue.tile_or_number(value, "value", "atomic_rmw")
+    if not dst.gathers:
+        refuse(
+            "atomic_rmw `dst` only supports indirect dynamic indexing currently",
+            cause="its subscript holds no tile of indices",
+            fix="Subscript it with a tile, such as one from nisa.iota, or load, add and store.",
+        )
     assignment.transfer(
         dst, value, mask, "atomic_rmw", combine=operator_name(op, ["add"], "op", "atomic_rmw")
     )
 
 
-def device_print(prefix: str, x: Any, *, mask: Any = None, **kwargs: Any) -> None:
+@keywords.api
+def device_print(prefix: str, x: Any, *, mask: Any = None) -> None:
     """Print a tensor. Only simulation does."""
     trace = current()
     x = x if type(x) is Tensor else issue.tile_or_number(x, "x", "device_print")
     region = box_of(mask, x.sizes if type(x) is Tensor else (1, 1), "device_print")
     if not trace.is_simulated:
-        trace.warn("device_print prints nothing on the device", cause="it works only in simulation")
+        trace.doubt("device_print prints nothing on the device", cause="it works only in simulation")
     elif region is not NOTHING:
         for part in x if type(x) is Tensor and x.blocks else [x]:
             if type(part) is Tensor and part.blocks:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from localneuron.errors import NotBuiltError
+from localneuron import differences
 from localneuron.nki import dtypes
+from localneuron.nki.counters import plain
 from localneuron.nki.errors import KernelError, listed
 from localneuron.nki.indices import mgrid
 from localneuron.nki.isa import arithmetic, copies, matrices
@@ -17,6 +18,16 @@ from localneuron.nki.language import creation, loops, maths, movement
 from localneuron.nki.language.limits import tile_size
 from localneuron.nki.storage import psum, shared_hbm
 from localneuron.nki.tensors import Tensor
+
+_TILE_SIZE = differences.IgnoredOption(
+    "`attn_core_tile_size` of `FlashConfig`", "The built-in kernels choose their own tiles."
+)
+_OTHER_KERNELS = differences.NotBuilt(
+    "`attention_isa_kernel`, but for `[Causal]AttentionMMSoftmaxMMWithoutSwap`"
+)
+differences.Matched(
+    "The built-in kernels take the SDK's arguments, and have instructions and times of their own."
+)
 
 _ROWS, _COLUMNS = tile_size.pmax, tile_size.gemm_moving_fmax
 _KEYS = 4 * _COLUMNS  # That one step of the running softmax takes.
@@ -54,19 +65,21 @@ def _rows_of(x: Tensor, is_transposed: bool, dtype: Any) -> list[Tensor]:
     return [movement.load(x[s, :], dtype=dtype) for s in spans(x.shape[0], _ROWS)]
 
 
-def _columns_of(x: Tensor, dtype: Any) -> Tensor:
-    """A matrix of positions by features, as one tile of features by positions."""
-    tile = creation.ndarray(x.shape[::-1], dtype)
-    for span in spans(x.shape[0], _KEYS):
-        tile[:, span] = movement.load_transpose2d(x[span, :])
-    return tile
+def _columns_of(x: Tensor, is_transposed: bool, dtype: Any) -> list[Tensor]:
+    """A matrix of positions by features, in tiles of features by `_KEYS` positions.
+
+    One instruction's tiles must fit SBUF together, which those of a whole long sequence would not.
+    """
+    if is_transposed:
+        return [movement.load(x[:, s], dtype=dtype) for s in spans(x.shape[1], _KEYS)]
+    return [movement.load_transpose2d(x[s, :], dtype=dtype) for s in spans(x.shape[0], _KEYS)]
 
 
 @dataclass
 class _Head:
     """What both directions need to make one head's weights."""
 
-    keys: Tensor  # On chip, features by positions.
+    keys: list[Tensor]  # From `_columns_of`.
     scale: float
     is_causal: bool
     dtype: Any
@@ -74,17 +87,18 @@ class _Head:
     dropout: float = 0.0
     seed: Any = None  # A tile.
     number: int = 0
+    sums: Any = _F32  # The type of scores, and of the sums that the gradient keeps.
 
     def seen_by(self, queries: slice) -> Iterator[slice]:
-        count = self.keys.shape[1]
+        count = sum(tile.shape[1] for tile in self.keys)
         return spans(min(count, queries.stop) if self.is_causal else count, _KEYS)
 
     def scores(self, q: Tensor, queries: slice, keys: slice) -> Tensor:
-        scores = creation.ndarray((_length(queries), _length(keys)), _F32)
+        scores = creation.ndarray((_length(queries), _length(keys)), self.sums)
         for part in spans(keys.stop, _COLUMNS, keys.start):
             here = slice(part.start - keys.start, part.stop - keys.start)
             scores[:, here] = arithmetic.tensor_scalar(
-                matrices.nc_matmul(q, self.keys[:, part]), np.multiply, self.scale
+                matrices.nc_matmul(q, self.keys[keys.start // _KEYS][:, here]), np.multiply, self.scale
             )
             if self.bias is not None:
                 scores[:, here] += movement.load(self.bias[queries, part])
@@ -114,14 +128,16 @@ def _accumulate(total: Tensor, weights: Tensor, values: list[Tensor], keys: slic
             total += matrices.nc_matmul(turned[: _length(part), number], tile[: _length(part)])
 
 
-def _attend(head: _Head, q: Tensor, values: list[Tensor], out: Tensor, lse: Tensor | None = None) -> None:
-    """`q` is on chip, features by positions. A running softmax keeps no row of scores whole."""
-    for number, queries in enumerate(spans(q.shape[1], _ROWS)):
-        rows = _length(queries)
+def _attend(
+    head: _Head, q: list[Tensor], values: list[Tensor], out: Tensor, lse: Tensor | None = None
+) -> None:
+    """`q` is from `_columns_of`. A running softmax keeps no row of scores whole."""
+    for number, queries in enumerate(spans(out.shape[0], _ROWS)):
+        rows, (block, first) = _length(queries), divmod(queries.start, _KEYS)
         peak, total = creation.full((rows, 1), _MASKED, _F32), creation.zeros((rows, 1), _F32)
         result = creation.zeros((rows, out.shape[1]), _F32)
         for keys in head.seen_by(queries):
-            scores = head.scores(q[:, queries], queries, keys)
+            scores = head.scores(q[block][:, first : first + rows], queries, keys)
             earlier, peak = peak, maths.maximum(peak, maths.max(scores, 1))
             lowered, added = peak * -1, creation.ndarray((rows, 1), _F32)
             weights = arithmetic.activation_reduce(
@@ -139,7 +155,7 @@ def _attend(head: _Head, q: Tensor, values: list[Tensor], out: Tensor, lse: Tens
 def _instances(*sizes: int) -> Iterator[tuple[int, ...]]:
     """This instance's leading indices: its own along the grid's axes, and all of any others."""
     rank = min(loops.program_ndim(), len(sizes))
-    own = tuple(int(loops.program_id(axis)) for axis in range(rank))
+    own = tuple(plain(loops.program_id(axis)) for axis in range(rank))
     return (own + rest for rest in np.ndindex(*sizes[rank:]))
 
 
@@ -168,6 +184,8 @@ def flash_fwd(
     Gives (b, h, s, d), and in training also the log-sum-exp, as (b, h, 128, s / 128).
     """
     config = config or FlashConfig()
+    if config.attn_core_tile_size != FlashConfig.attn_core_tile_size:
+        _TILE_SIZE.note("attn_core_tile_size")
     (batch, heads, features, length), key_heads = q.shape, k.shape[1]
     expected = k.shape if config.should_transpose_v else (*k.shape[:2], k.shape[3], features)
     _require(
@@ -188,7 +206,7 @@ def flash_fwd(
     bias, group = None if logit_bias is None else logit_bias[0, 0], heads // key_heads
     for b, key_head in _instances(batch, key_heads):
         keys, values = (
-            movement.load(k[b, key_head], dtype=dtype),
+            _columns_of(k[b, key_head], True, dtype),
             _rows_of(v[b, key_head], config.should_transpose_v, dtype),
         )
         for h in range(key_head * group, (key_head + 1) * group):
@@ -196,7 +214,7 @@ def flash_fwd(
             head = _Head(keys, scale, use_causal_mask, dtype, bias, dropout_p, seeded, b * heads + h)
             _attend(
                 head,
-                movement.load(q[b, h], dtype=dtype),
+                _columns_of(q[b, h], True, dtype),
                 values,
                 out[b, h],
                 None if lse is None else lse[b, h],
@@ -209,23 +227,23 @@ def _backward(
 ) -> None:
     """All are in HBM, features by positions."""
     dtype, (features, count) = head.dtype, k.shape
-    key_rows, values = _rows_of(k, True, dtype), movement.load(v, dtype=dtype)
+    key_rows, values = _rows_of(k, True, dtype), _columns_of(v, True, dtype)
     blocks = {
         part.start: creation.zeros((features, 2, _length(part)), _F32) for part in spans(count, _COLUMNS)
     }
     for number, queries in enumerate(spans(q.shape[1], _ROWS)):
         q_columns, dy_columns = (movement.load(x[:, queries], dtype=dtype) for x in (q, dy))
         q_rows, dy_rows, o_rows = (movement.load_transpose2d(x[:, queries], dtype=dtype) for x in (q, dy, o))
-        expected = maths.sum(maths.multiply(dy_rows, o_rows, dtype=_F32), 1)
+        expected = maths.sum(maths.multiply(dy_rows, o_rows, dtype=head.sums), 1)
         lowered = movement.load(lse[: _length(queries), number], dtype=_F32) * -1
-        dq = creation.zeros((_length(queries), features), _F32, buffer=psum)
+        dq = creation.zeros((_length(queries), features), head.sums)
         for keys in head.seen_by(queries):
             weights = arithmetic.activation(
                 np.exp, head.scores(q_columns, queries, keys), bias=lowered, dtype=dtype
             )
             pulled = creation.ndarray(weights.shape, _F32)
             for part in spans(_length(keys), _COLUMNS):
-                pulled[:, part] = matrices.nc_matmul(dy_columns, values[:, keys][:, part])
+                pulled[:, part] = matrices.nc_matmul(dy_columns, values[keys.start // _KEYS][:, part])
             centred = arithmetic.tensor_scalar(
                 head.dropped(pulled, queries, keys),
                 np.subtract,
@@ -234,7 +252,9 @@ def _backward(
                 operand1=head.scale,
             )
             slopes, kept = maths.multiply(centred, weights, dtype=dtype), head.dropped(weights, queries, keys)
-            _accumulate(dq, slopes, key_rows, keys)
+            product = creation.zeros(dq.shape, _F32, buffer=psum)
+            _accumulate(product, slopes, key_rows, keys)
+            dq += product
             for part in spans(_length(keys), _COLUMNS):
                 block = blocks[keys.start + part.start][:, :, : _length(part)]
                 block[:, 0] += matrices.nc_matmul(q_rows, slopes[:, part])
@@ -276,7 +296,7 @@ def flash_attn_bwd(
     for b, h in _instances(batch, heads):
         scale, seeded = softmax_scale or features**-0.5, _seed_tile(seed_ref, dropout_p)
         head = _Head(
-            movement.load(k_ref[b, h]),
+            _columns_of(k_ref[b, h], True, k_ref.dtype),
             scale,
             use_causal_mask,
             q_ref.dtype,
@@ -284,6 +304,7 @@ def flash_attn_bwd(
             dropout_p,
             seeded,
             b * heads + h,
+            _F32 if mixed_precision else q_ref.dtype,
         )
         q, k, v, o, dy, lse = (x[b, h] for x in (q_ref, k_ref, v_ref, o_ref, dy_ref, lse_ref))
         _backward(head, q, k, v, o, dy, lse, [out[b, h] for out in outs])
@@ -300,11 +321,11 @@ def _small_heads(
     )
     dtype, out = dtypes.bfloat16 if is_mixed else _F32, creation.ndarray(v.shape, q.dtype, buffer=shared_hbm)
     for (b,) in _instances(batch):
-        keys = movement.load(k[b], dtype=dtype) if is_k_transposed else _columns_of(k[b], dtype)
+        keys = _columns_of(k[b], is_k_transposed, dtype)
         # The scale is that of Stable Diffusion's heads of 64, whatever the size of these.
         _attend(
             _Head(keys, 0.125, is_causal, dtype),
-            movement.load(q[b], dtype=dtype),
+            _columns_of(q[b], True, dtype),
             _rows_of(v[b], False, dtype),
             out[b],
         )
@@ -338,11 +359,11 @@ def attention_isa_kernel(
 ) -> None:
     """`q` and `k` are (b, d, s). `v` and `out`, which it fills, are (b, s, d)."""
     if kernel_name not in ("AttentionMMSoftmaxMMWithoutSwap", "CausalAttentionMMSoftmaxMMWithoutSwap"):
-        raise NotBuiltError(
+        raise _OTHER_KERNELS.error(
             f"The kernel {kernel_name!r} is not built",
             cause="only [Causal]AttentionMMSoftmaxMMWithoutSwap is",
         )
-    first, step = (loops.program_id(0), loops.num_programs(0)) if loops.program_ndim() else (0, 1)
+    first, step = (plain(loops.program_id(0)), loops.num_programs(0)) if loops.program_ndim() else (0, 1)
     for b in range(first, q.shape[0], step):
-        head = _Head(movement.load(k[b]), scale, kernel_name.startswith("Causal"), q.dtype)
-        _attend(head, movement.load(q[b]), _rows_of(v[b], False, q.dtype), out[b])
+        head = _Head(_columns_of(k[b], True, k.dtype), scale, kernel_name.startswith("Causal"), q.dtype)
+        _attend(head, _columns_of(q[b], True, q.dtype), _rows_of(v[b], False, q.dtype), out[b])

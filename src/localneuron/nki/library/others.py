@@ -73,11 +73,12 @@ def allocated_fused_rms_norm_qkv(
     batch, length, features = hidden.shape
     out = creation.ndarray((batch, length, weights.shape[1]), hidden.dtype, buffer=shared_hbm)
     loaded = [movement.load(weights[part]) for part in spans(features, _ROWS)]
+    epsilons = creation.full((_ROWS, 1), eps, np.float32)
     for b, rows in itertools.product(range(batch), spans(length, _ROWS)):
         x = movement.load(hidden[b, rows])
         squares = creation.ndarray((len(x), 1), norm_dtype)
         arithmetic.activation_reduce(np.square, x, reduce_op=np.add, reduce_res=squares, dtype=norm_dtype)
-        scale = arithmetic.activation(maths.rsqrt, squares, scale=1 / features, bias=eps)
+        scale = arithmetic.activation(maths.rsqrt, squares, scale=1 / features, bias=epsilons[: len(x)])
         normed = maths.multiply(x, scale, dtype=weights.dtype)
         turned = [maths.copy(matrices.nc_transpose(normed[:, part])) for part in spans(features, _ROWS)]
         for columns in spans(weights.shape[1], _COLUMNS):
@@ -92,7 +93,7 @@ def _layer_norm(x: Tensor, gain: Tensor, shift: Tensor, normalize: Callable[[Ten
     out, width = creation.ndarray(x.shape, x.dtype, buffer=shared_hbm), x.shape[1]
     gains, shifts = (movement.load(vector.reshape(1, width)) for vector in (gain, shift))
     for rows in spans(len(x), _ROWS):
-        movement.store(out[rows], normalize(movement.load(x[rows])) * gains + shifts)
+        movement.store(out[rows], maths.add(maths.multiply(normalize(movement.load(x[rows])), gains), shifts))
     return out
 
 

@@ -11,9 +11,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from localneuron.errors import DeviceError, DeviceValueError, HostError, warn
+from localneuron import differences
+from localneuron.errors import DeviceError, DeviceValueError, HostError
 from localneuron.runtime.cpp.library import MARK, VERSION
 from localneuron.settings import kernels as settings
+
+_STACK = differences.PossibleRefusal(
+    "A custom operator whose stack, as the host's compiler counts it, exceeds that of GpSimd.", "manual"
+)
 
 _HERE = Path(__file__).parent
 _LOCAL_STACK_BYTES, _LARGEST_STACK_BYTES = 8 * 1024, 400 * 1024
@@ -80,7 +85,7 @@ def _check_stack(reports: list[Path], limit: int) -> None:
     rows = [line.split("\t") for path in reports if path.exists() for line in path.read_text().splitlines()]
     for place, size, *_ in rows:
         if int(size) > limit:
-            warn(
+            _STACK.warn(
                 "A custom operator may overflow the stack of GpSimd",
                 cause=f"{place} takes {size} bytes on this host, and the stack has about {limit}",
                 fix=f"Pass extra_cflags=['-DSTACK_SIZE={2 * int(size)}'], or use tcm_malloc.",

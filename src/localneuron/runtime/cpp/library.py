@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from localneuron.errors import DeviceError, HostError, InputError, NotBuiltError, Source, warn
+from localneuron import differences
+from localneuron.errors import DeviceError, HostError, InputError, Source
 from localneuron.files import atomic_write
 from localneuron.graph.ir import Node
 from localneuron.graph.types import NUMPY_TYPES, TensorType
@@ -27,6 +28,27 @@ from localneuron.kernels import cpp_call
 from localneuron.runtime.host import executables
 from localneuron.runtime.log import log
 from localneuron.settings import kernels as settings
+
+_FOREIGN = differences.NotBuilt("Kernels and custom operators that the real SDK built")
+_NOT_LOADED = differences.NotBuilt(
+    "A saved model with a custom operator, on a machine that has not loaded its library",
+    "`NotImplementedError`, which asks for `custom_op.load_library`.",
+)
+_MULTICORE_MISUSE = differences.DeviceFault(
+    "A multicore custom operator gives wrong results unless it uses only TCM accessors and `get_dst_tensor`. "
+    "Here its cores run in turn.",
+    "manual",
+    fix="Use tcm_accessor(), and write the result to get_dst_tensor().",
+    is_certain=True,
+)
+_UNDEFINED = differences.DeviceFault(
+    "Incoherent accessors, and TCM buffers that are not from `tcm_malloc`, may give wrong results.", "manual"
+)
+differences.Matched(
+    "A custom operator fails when an accessor leaves its tensor or has another element type. On the device "
+    "that is undefined behaviour.",
+    "manual",
+)
 
 MARK, VERSION = b"localneuron custom operators ", 1
 ELEMENT_TYPES = "ui8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32"
@@ -170,7 +192,10 @@ class Library:
                 f"Printing stdout from GPSIMD:\n{text}",
             )
         for cause in warnings.decode().splitlines():
-            warn(f"The custom operator {call.operator} has undefined behaviour", cause=cause, source=source)
+            kind = _MULTICORE_MISUSE if cause.startswith("in multicore mode") else _UNDEFINED
+            kind.report(
+                f"The custom operator {call.operator} has undefined behaviour", cause=cause, source=source
+            )
         if error:
             raise DeviceError(
                 f"The custom operator {call.operator} failed",
@@ -187,7 +212,7 @@ def _about(data: bytes, origin: str) -> dict[str, Any]:
     except ValueError:
         about = None
     if not isinstance(about, dict) or about.get("format") != VERSION:
-        raise NotBuiltError(
+        raise _FOREIGN.error(
             f"{origin} is no library of custom operators that this localneuron built",
             cause="a library from the real SDK holds code for GpSimd, and one from PyTorch links LibTorch",
             fix="Build it again from its sources, with custom_op.load.",
@@ -223,7 +248,7 @@ def _find(call: cpp_call.Call, source: Source | None) -> Library:
             data = path.read_bytes()
             if hashlib.sha256(data).hexdigest() == call.digest:
                 return load(data, str(path))
-    raise NotBuiltError(
+    raise _NOT_LOADED.error(
         f"The library of the custom operator {call.operator} is not loaded",
         cause="a NEFF of localneuron's holds no machine code, and this machine has "
         "not loaded that build of it",
