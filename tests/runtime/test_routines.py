@@ -381,3 +381,9 @@ def test_a_routine_that_finds_no_memory_says_so():
             print(error)
     """
     assert "Out of memory\n" in python(code, NEURON_CC_FLAGS=EXACT)
+
+
+def test_a_routine_whose_inputs_are_all_constants_runs():
+    ones = torch.ones(512, 512, device="xla")
+    sums, shares = ones.sum(0), ones.softmax(1)
+    assert sums.cpu().unique().tolist() == [512] and shares.cpu().unique().tolist() == [1 / 512]

@@ -95,8 +95,9 @@ def _gather_buffers(frame: Value) -> Value:
     (buffers + _HAS_FAILED).store(0)
     for part in (_OPERANDS, _RESULTS):
         count, items = (frame + part + _LIST_SIZE).load("i64"), (frame + part + _LIST_ITEMS).load("ptr")
-        for index in code.range(count):
-            (place + index * 8).store(((items + index * 8).load("ptr") + _BUFFER_DATA).load("ptr"))
+        with code.when(code.constant(0) < count):  # A formula of constants has no operands.
+            for index in code.range(count):
+                (place + index * 8).store(((items + index * 8).load("ptr") + _BUFFER_DATA).load("ptr"))
         place += count * 8
     return buffers
 
