@@ -14,6 +14,7 @@ from localneuron.frontends.torch.training.bindings import get_ir_debug as _get_i
 from localneuron.frontends.torch.training.bindings import set_ir_debug as _set_ir_debug
 from localneuron.frontends.torch.training.bindings import set_mat_mul_precision as _xla_set_mat_mul_precision
 from localneuron.frontends.torch.training.bindings import sync_multi as _xla_sync_multi
+from localneuron.frontends.torch.training.bindings import tensor_handles as _get_tensors_handle
 from localneuron.frontends.torch.training.bindings import tensor_id as _xla_get_tensor_id
 from localneuron.frontends.torch.training.bindings import tensors_from_aten as _xla_tensors_from_aten
 from localneuron.frontends.torch.training.builder.computations import (
@@ -37,6 +38,7 @@ __all__ = [
     "_get_buffer_donation",
     "_get_executed_fallback_ops",
     "_get_ir_debug",
+    "_get_tensors_handle",
     "_get_xla_tensor_debug_info",
     "_get_xla_tensors_dot",
     "_get_xla_tensors_hlo",

@@ -53,7 +53,7 @@ def test_counters_tell_new_graphs_from_known_ones():
 
 def test_only_operators_that_run_on_the_cpu_count_as_aten():
     x = torch.tensor([0.0, 2.0]).to("xla")
-    assert x.sum().item() == 2 and met.executed_fallback_ops() == []
+    assert x.sum().cpu() == 2 and met.executed_fallback_ops() == []
     assert x.nonzero().tolist() == [[1]] and met.executed_fallback_ops() == ["aten::nonzero"]
     assert met.short_metrics_report().endswith("Counter: aten::nonzero\n  Value: 1\n")
 

@@ -13,6 +13,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import (
     arguments,
     cpu_operands,
+    eager,
     fallback,
     fragments,
     live,
@@ -76,7 +77,7 @@ def record(op: Op, *args: Any, **kwargs: Any) -> Any:
     result = _record(op, *scalars.lifted(op, args, kwargs))
     tally.lap("LazyTracing", started)
     if step.mode.is_eager:
-        step.compute(leaves((result, args[:1] if result is None else ())))
+        eager.execute(result, (args, kwargs))
     return result
 
 

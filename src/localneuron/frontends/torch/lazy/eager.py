@@ -1,4 +1,4 @@
-"""In torch-xla's eager mode, even making a tensor executes a graph, which fills its memory with zeros."""
+"""Eager mode. In torch-xla's, even making a tensor executes a graph, which fills its memory with zeros."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,7 @@ from localneuron import settings
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy import live, step
 from localneuron.frontends.torch.lazy.tensor import is_lazy, wrap
+from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.graph import ops
 
 aten = torch.ops.aten
@@ -22,12 +23,24 @@ def is_torch_xlas() -> bool:
     return step.mode.is_eager and not settings.EAGER_DEBUG_MODE.get()
 
 
+def _allocate(like: Tensor) -> None:
+    step.compute([wrap(ops.full(like.shape, 0, element_type(like.dtype)))])
+
+
+def execute(result: Any, arguments: Any) -> None:
+    """Compute an operator's results, and the arguments that it wrote to, as one graph."""
+    tensors = [x for x in leaves(arguments) if is_lazy(x)]
+    if not tensors and is_lazy(result) and is_torch_xlas():
+        _allocate(result)
+    step.compute([*leaves(result), *tensors])
+
+
 def allocating(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def allocate(*args: Any, **kwargs: Any) -> Tensor:
         result = kernel(*args, **kwargs)
         if is_torch_xlas() and live.state.is_watching and is_lazy(result):
             if isinstance(args[0], Tensor):  # A copy goes into such zeros.
-                step.compute([wrap(ops.full(result.shape, 0, element_type(result.dtype)))])
+                _allocate(result)
             step.compute([result])
         return result
 

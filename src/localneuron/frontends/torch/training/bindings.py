@@ -9,6 +9,7 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.frontends.torch import kernels, private
 from localneuron.frontends.torch.dtypes import element_type
+from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.tensor import cell, read
 from localneuron.frontends.torch.training import devices, steps, transfers
 from localneuron.graph import ops
@@ -43,6 +44,15 @@ def tensor_id(tensor: Tensor) -> int:
 
 def default_device() -> str:
     return str(private.DEVICE)
+
+
+def tensor_handles(tensors: Sequence[Tensor]) -> list[int]:
+    """Equal for tensors that share device memory."""
+    values = [cell(tensor).base.value for tensor in tensors]
+    for value in values:
+        if isinstance(value, DeviceData):
+            value.buffer.filled()  # A donor that has lost its memory raises.
+    return list(map(id, values))
 
 
 def all_devices() -> list[str]:

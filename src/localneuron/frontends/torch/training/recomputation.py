@@ -14,7 +14,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live, seeds
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
 from localneuron.frontends.torch.lazy.trees import map_leaves
-from localneuron.frontends.torch.training import autocast
+from localneuron.frontends.torch.training import autocast, steps
 from localneuron.graph import ops
 
 
@@ -36,8 +36,10 @@ _is_own: ContextVar[bool] = ContextVar("is_own_checkpoint", default=False)
 @live.exclusive
 def optimization_barrier_(tensors: Iterable[Tensor]) -> None:
     """The values stay as they are, but the compiler forgets where they came from."""
-    for tensor in tensors:
+    for tensor in (tensors := list(tensors)):
         write(tensor, ops.optimization_barrier(read(tensor)))
+    if steps.is_eager_mode():
+        steps.unlazy(tensors)
 
 
 def _behind_barrier(value: Any) -> Any:

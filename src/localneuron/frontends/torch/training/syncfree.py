@@ -54,27 +54,48 @@ class SGD(torch.optim.SGD):
         return old.copy_(torch.where(skips, old, new))
 
 
-class _Fused(torch.optim.Optimizer):
-    """PyTorch's fused Adam heeds `found_inf` already, and counts its steps on the device."""
+class _Adam(torch.optim.Optimizer):
+    """Its steps are counted on the device, since only the device knows which were taken."""
 
+    @torch.no_grad()
     def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:
         if found_inf is None:
             return super().step(closure)
-        for group in self.param_groups:
-            group.update(fused=True, foreach=False)
-        for parameter, state in self.state.items():
-            if state:
-                state["step"] = state["step"].to(parameter.device)
-        self.found_inf = _skips(found_inf).float()
-        try:
-            return super().step(closure)
-        finally:
-            del self.found_inf
+        loss, skips = _loss_of(closure), _skips(found_inf)
+        for group, parameter in _trained(self):
+            state = self.state[parameter]
+            state["step"] = state.get("step", torch.tensor(0.0)).to(parameter.device) + ~skips
+            for name in ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]:
+                if name not in state:
+                    state[name] = torch.zeros_like(parameter)
+            for old, new in _adam_updates(group, parameter, state):
+                old.copy_(torch.where(skips, old, new))
+        return loss
 
 
-class Adam(_Fused, torch.optim.Adam):
+def _adam_updates(
+    group: dict[str, Any], parameter: Tensor, state: dict[str, Tensor]
+) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor that a step changes, with its new value."""
+    assert parameter.grad is not None
+    (beta1, beta2), rate, decay = group["betas"], group["lr"], group["weight_decay"]
+    grad, weight = -parameter.grad if group["maximize"] else parameter.grad, parameter
+    if decay and group["decoupled_weight_decay"]:
+        weight = parameter * (1 - rate * decay)
+    elif decay:
+        grad = grad + decay * parameter
+    mean = beta1 * state["exp_avg"] + (1 - beta1) * grad
+    square = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+    updates = [(state["exp_avg"], mean), (state["exp_avg_sq"], square)]
+    if group["amsgrad"]:
+        updates.append((state["max_exp_avg_sq"], square := torch.maximum(state["max_exp_avg_sq"], square)))
+    scale = (square / (1 - beta2 ** state["step"])).sqrt() + group["eps"]
+    return [*updates, (parameter, weight - rate / (1 - beta1 ** state["step"]) * mean / scale)]
+
+
+class Adam(_Adam, torch.optim.Adam):
     pass
 
 
-class AdamW(_Fused, torch.optim.AdamW):
+class AdamW(_Adam, torch.optim.AdamW):
     pass

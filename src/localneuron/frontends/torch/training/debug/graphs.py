@@ -41,7 +41,9 @@ def tensors_text(tensors: Sequence[Tensor]) -> str:
 
 
 def tensors_hlo(tensors: Sequence[Tensor]) -> str:
-    return mlir.hlo_text(hlo.write(_graph(tensors)), with_operand_types=True)
+    return mlir.hlo_text(
+        mlir.to_hlo(printer.to_text(_graph(tensors), sources=False)), with_operand_types=True
+    )
 
 
 def tensors_dot(tensors: Sequence[Tensor]) -> str:
