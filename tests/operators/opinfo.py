@@ -96,7 +96,7 @@ def _function(op, form):
     return {"functional": op, "in-place": in_place, "out": into_out}[form]
 
 
-def _runs_eagerly(function, call):
+def runs_eagerly(function, call):
     try:
         _eagerly(function, call)
     except (RuntimeError, TypeError):
@@ -119,7 +119,7 @@ def calls_of(name, dtype, limit=SAMPLES, form="functional"):
         samples = [s for s in op.sample_inputs("cpu", dtype) if form != "in-place" or not s.broadcasts_input]
         calls = [Call(s.input, s.args, s.kwargs) for s in spread(name, samples, limit)]
         # The samples are written for the functional form, and some suit no other.
-        return [call for call in calls if form == "functional" or _runs_eagerly(_function(op, form), call)]
+        return [call for call in calls if form == "functional" or runs_eagerly(_function(op, form), call)]
 
 
 def stays_on_cpu(name):
@@ -131,7 +131,7 @@ def is_cpu_device(x):
     return isinstance(x, str | torch.device) and str(x) == "cpu"
 
 
-def _as_one_function(function, calls, is_constant):
+def as_one_function(function, calls, is_constant):
     """A function that makes all the calls, and its inputs: a tensor that tells the device, then theirs."""
     leaves, tree = pytree.tree_flatten(calls, is_leaf=_is_size)
 
@@ -250,7 +250,7 @@ def compare(name, calls, *, form="functional", tolerance=0.0):
     function = _function(ENTRIES[name], form)
 
     def compare_all(calls):
-        run, inputs = _as_one_function(function, calls, stays_on_cpu(name))
+        run, inputs = as_one_function(function, calls, stays_on_cpu(name))
         with warnings.catch_warnings(record=True, action="always") as caught:
             actual = torch_neuronx.trace(run, inputs, compiler_args="--auto-cast=none")(*inputs)
             with _nan_where_undefined("empty" in name):
