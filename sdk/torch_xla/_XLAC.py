@@ -26,7 +26,9 @@ from localneuron.frontends.torch.training.debug.graphs import tensors_hlo as _ge
 from localneuron.frontends.torch.training.debug.graphs import tensors_text as _get_xla_tensors_text
 from localneuron.frontends.torch.training.devices import get_xla_supported_devices as _xla_get_devices
 from localneuron.frontends.torch.training.devices import is_initialized as _xla_runtime_is_initialized
-from localneuron.frontends.torch.training.devices import real_devices as _xla_real_devices
+from localneuron.frontends.torch.training.devices import xla_real_devices as _xla_real_devices
+from localneuron.frontends.torch.training.introspection import buffer_pointer as _unsafe_buffer_pointer
+from localneuron.frontends.torch.training.introspection import shape_type as _get_xla_tensor_shape_type
 from localneuron.frontends.torch.training.metrics import executed_fallback_ops as _get_executed_fallback_ops
 from localneuron.frontends.torch.training.metrics import increment_counter as _xla_increment_counter
 from localneuron.frontends.torch.training.metrics import metrics_report as _xla_metrics_report
@@ -40,6 +42,7 @@ __all__ = [
     "_get_ir_debug",
     "_get_tensors_handle",
     "_get_xla_tensor_debug_info",
+    "_get_xla_tensor_shape_type",
     "_get_xla_tensors_dot",
     "_get_xla_tensors_hlo",
     "_get_xla_tensors_text",
@@ -47,6 +50,7 @@ __all__ = [
     "_set_allow_execution",
     "_set_buffer_donation",
     "_set_ir_debug",
+    "_unsafe_buffer_pointer",
     "_xla_dot_general",
     "_xla_get_all_devices",
     "_xla_get_default_device",

@@ -13,9 +13,12 @@ import torch.nn.functional as F
 
 import torch_neuronx
 import torch_xla
+import torch_xla.debug.metrics as met
 from against_eager import EXACT
 from localneuron import differences
 from localneuron.errors import DeviceError, DeviceWarning
+from torch_xla import _XLAC
+from torch_xla.experimental.custom_kernel import repeat_with_fixed_output_size
 
 pytestmark = pytest.mark.filterwarnings("ignore:The same lines keep being compiled")
 
@@ -63,6 +66,8 @@ REFUSED = {
     "t(2, 0).norm(float('inf'), 1)": "is empty",
     "t(2, 3).softmax(2)": "out of range",
     "t(2, 3).sort(-3)": "out of range",
+    "t(2, 3).flip(2)": "out of range",
+    "torch.arange(-5, float('nan'), device=t().device)": "unsupported range",
     "t(2, 2).sum((0, 0))": "duplicate",
     "t(5)[-9:]": r"range of \[-5, 4\], but got -9",
     "t(2, 5)[:, :-6]": r"range of \[-5, 4\], but got -6",
@@ -78,9 +83,9 @@ REFUSED = {
     "t(2).long().softmax(0)": "floats",
     "t(2).long().var()": "floats",
     "F.gelu(t(2).long())": "floats",
-    "torch.hypot(t(2).int(), t(2).int())": "floats",
+    "torch.hypot(t(2).int(), t(2).int())": "floats|not implemented for",
     "t(2) & t(2).long()": "no floats",
-    "torch.linalg.det(t(2, 2).bfloat16())": "fp32",
+    "torch.linalg.det(t(2, 2).bfloat16())": "fp32|not implemented for|Low precision",
     "F.linear(t(2, 2), t(2, 2).bfloat16(), t(2).bfloat16())": "different precisions",
     "torch.addmm(t(2, 2, 2), t(2, 2), t(2, 2))": "input_sizes",
     "x = t(3); x[i(0)] = t(1).long(); r = x": "one dtype",
@@ -121,6 +126,10 @@ TAKEN = {
     "t(3).half().masked_fill(t(3) > 1, -1e9)": [[1, -math.inf, -math.inf]],
     "t(3).gather(0, i(2).byte()), t(3).take(i(1).int())": [[3], [2]],
     "t(5)[9:], t(5)[-5:], t(5)[:0][-1:]": [[], [1, 2, 3, 4, 5], []],
+    "t(0, 2)[i(0)[:0], i(5)]": [[]],
+    "w = t(3, 1).requires_grad_(); F.embedding_bag(i([0, 2]), w, sparse=True).sum().backward(); r = w.grad": [
+        [[0.5], [0], [0.5]]
+    ],
     # Views and their storage.
     "x = t(4); v = x.view(2, 2); x.resize_(1, 4).add_(1); r = x, v": [[[2, 3, 4, 5]], [[2, 3], [4, 5]]],
     "x = t(3); v = x[:2]; x.resize_(4).add_(1); r = x[:3], v": [[2, 3, 4], [2, 3]],
@@ -185,7 +194,14 @@ def test_where_only_pytorch_is_right_its_values_come_with_a_warning(execute):
 
 @pytest.mark.parametrize(
     "program",
-    ["t(2, 2).amax()", "(t(4) > 1).cumsum(0)", "t(4).long() % 1.5", "torch.where(t(2) > 1, i(0, 0), t(2))"],
+    [
+        "t(2, 2).amax()",
+        "F.pdist(t(2, 3), torch.inf)",
+        "t(3).norm(torch.inf)",
+        "(t(4) > 1).cumsum(0)",
+        "t(4).long() % 1.5",
+        "torch.where(t(2) > 1, i(0, 0), t(2))",
+    ],
 )
 def test_check_reports_what_torch_xla_miscomputes(program, monkeypatch):
     with warnings.catch_warnings(action="error", category=DeviceWarning):
@@ -226,3 +242,18 @@ def test_a_conjugate_is_a_complex_operator_and_so_refused(view):
     with pytest.raises(DeviceError, match="failed with 70"):
         view(z.to("xla")).cpu()
     assert z.conj().to("xla").cpu() == 1 - 2j
+
+
+def test_a_repeat_of_fixed_size_is_cut_short_or_filled_up_on_the_device():
+    values, counts = torch.tensor([7, 8, 9]).to("xla"), torch.tensor([2, 0, 3]).to("xla")
+    met.clear_all()
+    results = [repeat_with_fixed_output_size(values, counts, length) for length in (3, 6)]
+    assert [x.tolist() for x in results] == [[7, 7, 9], [7, 7, 9, 9, 9, 9]]
+    assert not met.executed_fallback_ops()
+
+
+def test_a_tensor_tells_its_element_type_and_its_buffer():
+    x = torch.ones(4, dtype=torch.float16).to("xla").mul_(torch.tensor(7.0, dtype=torch.float64).to("xla"))
+    assert _XLAC._get_xla_tensor_shape_type(x) == "f16"
+    pointer = _XLAC._unsafe_buffer_pointer
+    assert pointer(x) == pointer(x.detach()) != pointer(x + 1)

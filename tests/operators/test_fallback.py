@@ -9,7 +9,7 @@ from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 
 import torch_xla.debug.metrics as met
 from against_eager import assert_matches_eager
-from localneuron.frontends.torch.lazy.fallback import ON_CPU
+from localneuron.frontends.torch.lazy import fallback
 
 # Every case compiles another graph from the same lines.
 pytestmark = pytest.mark.filterwarnings("ignore:The same lines keep being compiled")
@@ -32,7 +32,7 @@ FUNCTIONS = {
     "upsample_bicubic2d": _resized("bicubic", 2),
     "_upsample_bilinear2d_aa": _resized("bilinear", 2, antialias=True),
     "upsample_nearest3d": _resized("nearest", 3),
-    "upsample_trilinear3d": _resized("trilinear", 3, align_corners=True),
+    "upsample_trilinear3d_backward": _resized("trilinear", 3, align_corners=True),
     "grid_sampler_2d": lambda x: F.grid_sample(
         x[:96].view(1, 2, 6, 8), x[96:].view(1, 4, 4, 2), padding_mode="reflection", align_corners=False
     ),
@@ -83,6 +83,7 @@ def test_what_an_operator_writes_on_the_cpu_comes_back():
     torch.testing.assert_close(on_device.cpu().state_dict(), quantizer.state_dict())
 
 
-def test_the_table_names_real_operators():
-    spellings = {name: (name, f"{name}_backward") for name in ON_CPU}
-    assert [name for name, own in spellings.items() if not any(hasattr(torch.ops.aten, n) for n in own)] == []
+def test_the_tables_name_real_operators():
+    assert [
+        name for name in (*fallback._ALWAYS, *fallback._SOMETIMES) if not hasattr(torch.ops.aten, name)
+    ] == []

@@ -11,7 +11,7 @@ import torch
 from localneuron.errors import DeviceError, NotBuiltError
 from operators import opinfo
 from operators.opinfo import FrozenValueError, OtherRandomNumbersError, RefusedError, WrongValuesError
-from operators.opinfo_gradients import OnCpuError, compare_gradients, differentiable
+from operators.opinfo_gradients import compare_gradients, differentiable
 
 
 def each(names, error, reason):
@@ -33,19 +33,6 @@ pca_lowrank rand_like randint randint_like randn randn_like uniform
 _SIZED_BY_DATA = """
 __getitem__ argwhere linalg.lstsq linalg.lstsq.grad_oriented masked_select nonzero repeat_interleave unique
 unique_consecutive
-"""
-_ON_CPU = """
-__getitem__ _segment_reduce.lengths _segment_reduce.offsets _upsample_bilinear2d_aa combinations digamma
-grid_sampler_2d grid_sampler_3d index_fill index_put lgamma linalg.lstsq linalg.lstsq.grad_oriented
-masked.median masked_fill masked_select matrix_exp median mode mvlgamma.mvlgamma_p_1
-mvlgamma.mvlgamma_p_3 mvlgamma.mvlgamma_p_5 nanmedian nn.functional.adaptive_max_pool3d
-nn.functional.ctc_loss nn.functional.embedding_bag nn.functional.grid_sample
-nn.functional.interpolate.bicubic nn.functional.interpolate.linear nn.functional.interpolate.nearest
-nn.functional.interpolate.nearest-exact nn.functional.interpolate.trilinear
-nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss nn.functional.unfold
-nn.functional.upsample_nearest polygamma.polygamma_n_0 polygamma.polygamma_n_1 polygamma.polygamma_n_2
-polygamma.polygamma_n_3 polygamma.polygamma_n_4 prod repeat_interleave
-special.polygamma.special_polygamma_n_0
 """
 _RANDOM = OtherRandomNumbersError, "the device has a generator of its own; see test_random.py"
 
@@ -85,7 +72,6 @@ IN_BF16 = TRACED | {
     **each("nn.functional.multi_head_attention_forward", WrongValuesError, "softmax magnifies a rounding"),
 }
 GRADIENTS = EVERYWHERE | {
-    **each(_ON_CPU, OnCpuError, "torch-xla runs a part on the CPU"),
     **each("logcumsumexp", WrongValuesError, "its samples reach 10,000, where fp32 keeps three decimals"),
 }
 KINDS = {
@@ -124,5 +110,5 @@ def test_gradients(name):
 def test_nine_in_ten_of_what_the_device_runs_have_no_exception(kind):
     names, exceptions = KINDS[kind]
     errors = [exceptions.get(name, [None])[0] for name in names]
-    on_device = [error for error in errors if error not in (RefusedError, OnCpuError)]
+    on_device = [error for error in errors if error is not RefusedError]
     assert on_device.count(None) >= 0.9 * len(on_device)

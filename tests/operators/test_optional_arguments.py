@@ -15,8 +15,10 @@ from operators import opinfo
 
 # The CPU's kernels read these without a check, so None would crash the process.
 _NEEDED = {"save_mean", "save_invstd", "save_var", "running_mean", "running_var"}
-# These have no one right result: see the tables of test_opinfo.py.
-_UNDEFINED = "empty", "_linalg_svd", "linalg_lstsq"
+# These have no one right result, or run only on the CPU.
+_UNDEFINED = (
+    "empty _linalg_svd linalg_lstsq _embedding_bag margin_loss_backward _segment_reduce_backward".split()
+)
 
 
 class _Calls(TorchDispatchMode):
@@ -62,7 +64,9 @@ def _group(name):
     return zlib.crc32(name.encode()) % 40
 
 
-_DENSE = [name for name in opinfo.entries_for(torch.float32) if "sparse" not in name and name not in opinfo.SLOW]
+_DENSE = [
+    name for name in opinfo.entries_for(torch.float32) if "sparse" not in name and name not in opinfo.SLOW
+]
 _compared = set()
 
 

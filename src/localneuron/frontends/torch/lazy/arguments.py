@@ -4,6 +4,7 @@ A rule sees an operator's arguments by name, and gives an objection or None. It 
 so it may look at shapes, dtypes and options, but at no tensor's value.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -67,6 +68,12 @@ _MISCOMPUTED = differences.DeviceFault(
     "real library",
     fix="Convert the first operand to the dtype that the result needs.",
 )
+_WRONG_NORM = differences.DeviceFault(
+    "torch-xla gives 1 for `torch.norm` and `pdist` of infinite order. Here they are right.",
+    "real library",
+    fix="Use x.abs().max(), or torch.linalg.vector_norm.",
+    is_certain=True,
+)
 _NOT_REDUCED = differences.DeviceFault(
     "Without `dim`, torch-xla's `amax` and `amin` return their input. Here they reduce it.",
     "real library",
@@ -95,15 +102,17 @@ def objection_to(op: Op, args: tuple, kwargs: dict[str, Any]) -> Objection | Non
     """What to raise or report whenever the program calls `op` with such arguments."""
     declared = private.schema(op)
     name = declared.name.removeprefix("aten::")
-    rules = _RULES.get(name) or _RULES.get(name.removesuffix("_"))
+    rules = _RULES.get(private.base_name(op))
     if not rules:
         return None
     named = {argument.name: argument.default_value for argument in declared.arguments}
-    named |= dict(zip(named, args, strict=False)) | kwargs
+    named |= private.by_name(op, args, kwargs)
     named = {key: x.value if isinstance(x, Number) else x for key, x in named.items()}
     tensors = [x for x in leaves(args) if isinstance(x, Tensor)]
     call = SimpleNamespace(**named | {"name": name, "tensors": tensors, "get": named.get})
-    found = next(filter(None, (rule(call) for rule in rules)), None) if tensors else None
+    if not tensors and name != "arange":  # Such as `normal` of two numbers.
+        return None
+    found = next(filter(None, (rule(call) for rule in rules)), None)
     return partial(_if_the_program_calls, found) if found else None
 
 
@@ -261,14 +270,15 @@ def _axis_is_not_empty(call: Any) -> Objection | None:
     return _bad_shape(call, text)
 
 
-@_rule("sort")
-def _has_the_axis(call: Any) -> Objection | None:
-    """Other operators' lowerings check this themselves."""
+@_rule("_log_softmax _softmax flip sort")
+def _has_the_axes(call: Any) -> Objection | None:
+    """PyTorch raises an IndexError, or nothing."""
     rank = call.self.dim() or 1
-    if -rank <= call.dim < rank:
-        return None
-    text = f"Value out of range (expected to be in range of [{-rank}, {rank - 1}], but got {call.dim})"
-    return _bad_shape(call, text)
+    for dim in call.dims if call.name == "flip" else [call.dim]:
+        if not -rank <= dim < rank:
+            text = f"Value out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"
+            return _bad_shape(call, text)
+    return None
 
 
 @_rule("_log_softmax _softmax nll_loss_forward")
@@ -276,6 +286,14 @@ def _is_batched(call: Any) -> Objection | None:
     if call.self.dim() > call.name.startswith("nll"):
         return None
     return partial(_UNBATCHED.warn, f"The device may refuse this {call.name}", cause=_shapes(call))
+
+
+@_rule("arange")
+def _range_is_finite(call: Any) -> Objection | None:
+    start, end = call.get("start") or 0, call.end
+    if math.isfinite(start) and math.isfinite(end):
+        return None
+    return partial(_SHAPE.refuse, f"unsupported range: {start} -> {end}", cause="a bound is not finite")
 
 
 @_rule("convolution")
@@ -306,7 +324,7 @@ def _index_is_a_vector(call: Any) -> Objection | None:
     )
 
 
-@_rule("embedding gather index_add index_reduce index_select scatter scatter_add scatter_reduce")
+@_rule("embedding gather index_reduce index_select scatter scatter_add scatter_reduce")
 def _indexed_axis_is_not_empty(call: Any) -> Objection | None:
     indexed, index = call.tensors[:2]
     dims = [0] if call.name == "embedding" else _dims(call)
@@ -318,7 +336,8 @@ def _indexed_axis_is_not_empty(call: Any) -> Objection | None:
 @_rule("_index_put_impl index index_put")
 def _indexed_axes_are_not_empty(call: Any) -> Objection | None:
     pairs = zip(call.self.shape, call.indices, strict=False)
-    if any(not size and index is not None and index.numel() for size, index in pairs):
+    is_selecting = all(index is None or index.numel() for index in call.indices)
+    if is_selecting and any(not size and index is not None for size, index in pairs):
         return _bad_shape(call, "index is out of bounds for a dimension with size 0")
     return None
 
@@ -424,6 +443,13 @@ def _keeps_a_narrow_dtype(call: Any) -> Objection | None:
         is_narrow = has_float and not first.is_floating_point()
     text = f"On the device, the result of {call.name} is {first.dtype}, and may be truncated"
     return _in_check(_MISCOMPUTED, text, "torch-xla does not promote the dtype here") if is_narrow else None
+
+
+@_rule("_pdist_forward norm")
+def _order_is_finite(call: Any) -> Objection | None:
+    if not math.isinf(call.get("p") or 0):
+        return None
+    return _in_check(_WRONG_NORM, "On the device, this norm is 1", "torch-xla takes a root of infinite order")
 
 
 @_rule("amax amin")

@@ -27,7 +27,7 @@ differences.Matched(
 )
 
 # Takes the positional arguments, and gives the converted ones by position.
-Coercion = Callable[[tuple], dict[int, Tensor]]
+Coercion = Callable[[tuple], dict[int, Any]]
 
 
 def _operands(*positions: int) -> Coercion:
@@ -48,6 +48,11 @@ def _index(position: int, *also: torch.dtype) -> Coercion:
     return lambda args: {position: args[position].long()} if args[position].dtype in narrow else {}
 
 
+def _convolution_gradients(args: tuple) -> dict[int, Any]:
+    """PyTorch's meta kernel needs the bias's sizes, which its real ones work out."""
+    return _operands(0, 1, 2)(args) | {3: args[3] or [args[0].shape[1]]}
+
+
 def _class_numbers(first: int) -> Coercion:
     """torch-xla compares each target with each class's number, where PyTorch indexes by it."""
 
@@ -64,7 +69,8 @@ def _class_numbers(first: int) -> Coercion:
 _COERCIONS: dict[Any, Coercion] = {
     **dict.fromkeys((aten.mm, aten.bmm, aten.mv, aten.dot), _operands(0, 1)),
     **dict.fromkeys((aten.addmm, aten.baddbmm, aten.addmv), _operands(0, 1, 2)),
-    **dict.fromkeys((aten.convolution, aten.convolution_backward), _operands(0, 1, 2)),
+    aten.convolution: _operands(0, 1, 2),
+    aten.convolution_backward: _convolution_gradients,
     aten.where: _mask(0),
     **dict.fromkeys((aten.masked_fill, aten.masked_scatter, aten.masked_scatter_backward), _mask(1)),
     **dict.fromkeys((aten.gather, aten.scatter, aten.scatter_add), _index(2)),
@@ -74,8 +80,8 @@ _COERCIONS: dict[Any, Coercion] = {
 }
 # The argument whose dtype the result keeps.
 _LIKE = {
-    **dict.fromkeys((aten.mm, aten.bmm, aten.mv, aten.dot, aten.convolution, aten.baddbmm, aten.addmv), 0),
-    aten.addmm: 1,
+    **dict.fromkeys((aten.mm, aten.bmm, aten.mv, aten.dot, aten.convolution, aten.baddbmm), 0),
+    **dict.fromkeys((aten.addmm, aten.addmv), 1),
 }
 
 

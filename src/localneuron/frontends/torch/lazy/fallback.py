@@ -46,7 +46,7 @@ _ALWAYS = frozenset(
     im2col
     upsample_bicubic2d upsample_bicubic2d_backward upsample_bilinear2d_backward upsample_linear1d
     upsample_linear1d_backward upsample_nearest1d upsample_nearest1d_backward upsample_nearest3d
-    upsample_nearest3d_backward upsample_trilinear3d upsample_trilinear3d_backward
+    upsample_nearest3d_backward upsample_trilinear3d_backward
     _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa
     _upsample_bilinear2d_aa_backward _upsample_lanczos2d_aa _upsample_lanczos2d_aa_backward
     _upsample_nearest_exact1d _upsample_nearest_exact1d_backward _upsample_nearest_exact2d

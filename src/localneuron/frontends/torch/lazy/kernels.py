@@ -118,6 +118,11 @@ def _determinant(op: private.Op) -> Callable[..., Any]:
     return kernel
 
 
+def _embedding_bag_backward(*args: Any) -> Tensor:
+    """torch-xla gives a dense gradient, whatever the argument `sparse` says."""
+    return record(aten._embedding_bag_backward.default, *args[:9], False, *args[10:])
+
+
 def item(self: Tensor) -> Any:
     value = to_cpu(self).item()
     if live.state.is_watching:
@@ -161,6 +166,7 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten._to_copy.default: _to_copy,
     aten.clone.default: lambda self, **_: wrap(read(self)),
     aten._local_scalar_dense.default: item,
+    aten._embedding_bag_backward.default: _embedding_bag_backward,
     aten.equal.default: equal,
     aten.allclose.default: allclose,
     aten.masked_select.default: masked_select,

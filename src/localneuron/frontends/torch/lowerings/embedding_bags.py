@@ -91,8 +91,6 @@ def embedding_bag_backward(
     per_sample_weights: Node | None,
     padding_idx: int = -1,
 ) -> Node:
-    if sparse:
-        return NotImplemented
     grad, indices = widened(grad), ops.reshape(indices, (-1,))
     zeros = ops.full(out.shape, 0, grad.dtype)
     if mode != _SUM:
