@@ -18,7 +18,9 @@ def _shortages(run: Run) -> list[Entry]:
 
 def shortage(run: Run) -> Entry | None:
     """The first lack of device memory that the program did not catch."""
-    return next((entry for entry in _shortages(run) if entry["fate"] != CAUGHT), None)
+    # A trace tries to load its model at once, and leaves the error to the first call.
+    fates = (FATAL,) if has_backed_off(run) else (FATAL, INTERNAL)
+    return next((entry for entry in _shortages(run) if entry["fate"] in fates), None)
 
 
 def has_backed_off(run: Run) -> bool:
