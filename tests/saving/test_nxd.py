@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from localneuron.libraries.nxd_training import config
 from localneuron.libraries.nxd_training.experiment import Experiment
 from mock_s3 import bucket, keys, port  # noqa: F401
 from saving.savers import load_nxd, save_nxd, weights
+from support import command
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -154,3 +156,17 @@ def test_a_save_to_s3_that_dies_at_any_request_leaves_one_whole_save(bucket, mon
         assert keys(bucket) == tidy
     assert load_nxd(url) == {2}
     assert found and all(values in ({1}, {2}) for values in found)
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_save_together_fail_together_and_share_a_dry_runs_files(bucket, tmp_path, monkeypatch):
+    monkeypatch.delenv("NXD_CPU_MODE")
+    words = [sys.executable, Path(__file__).with_name("ranks.py"), "run", f"s3://{bucket.name}"]
+    states = []
+    for start in (["python", *words[1:]], ["localneuron", "check", "--dry", "--", *words]):
+        result = command(*start, cwd=tmp_path, NEURONCORE_NUM_DEVICES="2")
+        assert result.stdout.count(" ended") == 2, result.stderr
+        states.append(
+            (keys(bucket), {path: path.is_dir() or path.read_bytes() for path in tmp_path.rglob("*")})
+        )
+    assert states[0] == states[1] and os.listdir(tmp_path / "run") == ["real"]
