@@ -21,7 +21,7 @@ _NOT_SHAREABLE = differences.Refusal(
 
 @cache
 def install() -> None:
-    address_of, share = torch.UntypedStorage.data_ptr, torch.UntypedStorage._share_fd_cpu_
+    address_of, share = torch.UntypedStorage.data_ptr, torch.UntypedStorage.share_memory_
 
     def data_ptr(self: torch.UntypedStorage) -> int:
         if self.device.type != "xla":
@@ -37,5 +37,5 @@ def install() -> None:
             return share(self)
         raise _NOT_SHAREABLE.error("_share_fd_: only available on CPU", cause="the tensor is on the device")
 
-    torch.UntypedStorage._share_fd_cpu_ = share_on_cpu  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.share_memory_ = share_on_cpu  # type: ignore[method-assign, assignment]
     torch.UntypedStorage.data_ptr = data_ptr  # type: ignore[method-assign, assignment]
