@@ -97,7 +97,7 @@ REFUSED = {
     "t(2).long().fill_(float('inf'))": "without overflow",
     "F.conv1d(t(1, 1, 4), t(1, 1, 2), padding=-1)": "negative padding",
     "F.conv1d(t(1, 1, 4), t(1, 1, 2), dilation=0)": "dilation",
-    "torch.multinomial(t(2), 0)": "num_samples",
+    "torch.multinomial(t(2), 0)": "n(um)?_sample",
     "t(2).set_(t(6), 1, (2,), (2,))": "storage",
     "t(2).set_(torch.ones(2))": "xtensor",
     "t(2, 2).to_sparse()": "SparseXLA",

@@ -39,7 +39,7 @@ FUNCTIONS = {
     "adaptive_max_pool3d": lambda x: F.adaptive_max_pool3d(x.view(2, 4, 4, 4), 3),
     "im2col": lambda x: F.unfold(x.view(1, 2, 8, 8), 3, padding=1),
     "_embedding_bag": _bags,
-    "lgamma_": lambda x: x.exp().add(1).lgamma_(),
+    "lgamma": lambda x: x.exp().add(1).lgamma_(),
 }
 
 
