@@ -40,7 +40,7 @@ EVERYWHERE = {
     **each(f"{_COMPLEX} {_FFT}", RefusedError, "the device has no complex numbers"),
     **each("argsort msort nanquantile quantile sort", RefusedError, "the device has no sorting"),
     **each(_DROPPING, *_RANDOM),
-    **each("sparse.mm.reduce sparse.sampled_addmm to_sparse", NotImplementedError, "sparse is not built"),
+    **each("sparse.mm.reduce sparse.sampled_addmm to_sparse", NotImplementedError, "the device is dense"),
     **each("chalf", DeviceError, "torch-xla has no complex32"),
     **each("as_strided.partial_views", RuntimeError, "it reads storage that a device copy does not have"),
 }

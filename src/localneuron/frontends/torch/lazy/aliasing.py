@@ -15,7 +15,7 @@ from torch import Tensor
 from localneuron import differences, settings
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import aliased_copies, fallback, fragments, live, step, views
+from localneuron.frontends.torch.lazy import aliased_copies, arguments, fallback, fragments, live, step, views
 from localneuron.frontends.torch.lazy.cells import Step, ViewCell
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import cell, read, view_of, with_cell, with_steps, wrap
@@ -148,6 +148,8 @@ def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
 
     def kernel(self: Tensor, *args: Any) -> Tensor:
         result = _native[op](self, *args)
+        if op is aten.unfold.default:
+            arguments.warn_without_functionalization("Tensor.unfold")
         if live.state.is_watching:
             fallback.break_graph(counter, [self])
             if isinstance(content := cell(result), ViewCell) and content is not cell(self):
