@@ -34,6 +34,12 @@ _FIXES = (
         "Sample with top_k, and leave top_p and typical_p at 1.",
     ),
     _Fix("shape constant growth branch sync", "generate", "", _STATIC_CACHE),
+    _Fix(
+        "fallback",
+        "generate",
+        "stopping_criteria.py",
+        "Generate a fixed length with eos_token_id=None, or serve the model with NxD Inference.",
+    ),
     _Fix("shape", "trainer", "", _PADDING),
     _Fix(
         "sync branch",

@@ -28,9 +28,16 @@ def _device_seconds(graph: Entry, machine: Machine) -> float:
     return graph["instances"][machine.instance.name]["device_ms"] / 1e3
 
 
+def _steps_of(run: Run, process: list[Entry]) -> list[Entry]:
+    """If any of them trains, those of evaluation and logging are left out."""
+    steps = [entry for entry in process if entry["kind"] == "step"]
+    training = {name for name, graph in run.graphs.items() if graph["has_backward"]}
+    return [step for step in steps if not training.isdisjoint(step["graphs"])] or steps
+
+
 def _of_steps(run: Run, machine: Machine) -> _Pace | None:
     """The mean of the steps, without a first one that differs. Each worker is taken to have its own batch."""
-    workers = [steps for p in run.processes if (steps := [entry for entry in p if entry["kind"] == "step"])]
+    workers = [steps for process in run.processes if (steps := _steps_of(run, process))]
     if not workers:
         return None
     means = []
