@@ -24,6 +24,8 @@ from localneuron.runtime.host import xla
 from localneuron.runtime.host.checks import Check
 from localneuron.runtime.host.segments import Exchange
 from localneuron.runtime.model import Computation, Model, Weights, rounding_seeds
+from localneuron.runtime.numerics import executions
+from localneuron.runtime.numerics.executions import Tags
 from localneuron.runtime.profiles import capture
 from localneuron.runtime.snapshots import taking
 
@@ -47,6 +49,7 @@ class _Ready:
     executions: int = 0
     host_seconds: float = 0.0  # Of the last one.
     foresight: Foresight | None = None
+    roles: Mapping[int, str] | None = None  # Of its inputs, once an observer has wanted them.
 
 
 @dataclass(eq=False)
@@ -99,17 +102,19 @@ def run(
     inputs: Sequence[DeviceBuffer],
     exchange: Exchange | None = None,
     may_overlap: bool = False,
+    tags: Callable[[], Tags] = lambda: Tags({}, {}),
 ) -> list[DeviceBuffer]:
     """Execute the program that `build` makes. Its aliased inputs are overwritten.
 
     Equal signatures must mean equal programs, so `build` is called only for a new one. With `may_overlap`,
-    the execution may go on after the return, until a result is read.
+    the execution may go on after the return, until a result is read. `tags` says what the tensors are, if
+    an observer asks.
     """
     overlap.wait()
     context = settings.compile_context()
     graph = _by_signature.get((signature, context))
     if graph is None:
-        graph = _recognise(build(), context)
+        graph = _recognise(build(), context, tags)
         _by_signature[signature, context] = graph
         _ready[graph].signatures.append((signature, context))
     else:
@@ -118,23 +123,35 @@ def run(
     while len(_ready) > _MOST_READY:
         for stale in _ready.popitem(last=False)[1].signatures:
             del _by_signature[stale]
-    return _execute(graph, _ready[graph], build, inputs, exchange, may_overlap)
+    ready = _ready[graph]
+    if not events.observer:
+        return _execute(graph, ready, build, inputs, exchange, may_overlap)
+    ready.roles = tags().roles if ready.roles is None else ready.roles
+    token = executions.recording.set(executions.Recording(lambda: _runnable(build()), tags, ready.roles))
+    try:
+        return _execute(graph, ready, build, inputs, exchange, may_overlap)
+    finally:
+        executions.recording.reset(token)
 
 
-def _recognise(program: Program, context: Hashable) -> JitGraph:
+def _runnable(program: Program) -> Program:
+    return program.with_graph(journal.runnable(program.graph))
+
+
+def _recognise(program: Program, context: Hashable, tags: Callable[[], Tags]) -> JitGraph:
     started = time.perf_counter()
-    program = program.with_graph(journal.runnable(program.graph))
+    program = _runnable(program)
     fingerprint = printer.fingerprint(program.graph, program.aliases)
     graph = _by_fingerprint.get((fingerprint, context))
     if graph is not None:
         if graph not in _ready:
-            _ready[graph] = _made_ready(graph, program, "")
+            _ready[graph] = _made_ready(graph, program, "", tags)
         events.emit(events.Reuse(graph.name))
         return graph
     graph = JitGraph(next(_numbers), fingerprint)
     reason = recompiles.explain(program, graph.name)
     dumped = dumps.dump_graph(graph.name, fingerprint, program)
-    ready = _made_ready(graph, program, reason)
+    ready = _made_ready(graph, program, reason, tags)
     if dumped and ready.model:
         dumps.dump_neff(dumped, ready.model.artifact)
     _by_fingerprint[fingerprint, context], _ready[graph] = graph, ready
@@ -142,13 +159,14 @@ def _recognise(program: Program, context: Hashable) -> JitGraph:
     return graph
 
 
-def _made_ready(graph: JitGraph, program: Program, reason: str) -> _Ready:
+def _made_ready(graph: JitGraph, program: Program, reason: str, tags: Callable[[], Tags]) -> _Ready:
     if settings.EXTRACT_GRAPHS_ONLY.get():
         cached.extract(program, graph.fingerprint)
         return _Ready(program)
     obtained = cached.obtain(program, graph.fingerprint, reason)
-    events.observe(events.Built(graph.name, obtained.artifact, program, obtained.positions))
-    return _Ready(program, Model(obtained.artifact), obtained)
+    roles = tags().roles if events.observer else None
+    events.observe(events.Built(graph.name, obtained.artifact, program, obtained.positions, roles=roles))
+    return _Ready(program, Model(obtained.artifact), obtained, roles=roles)
 
 
 def _load(graph: JitGraph, model: Model) -> None:

@@ -19,13 +19,14 @@ from localneuron.runtime.activity import listing
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.cores import Core
 from localneuron.runtime.host import xla
-from localneuron.runtime.host.checks import Check, Finding
+from localneuron.runtime.host.checks import Check, Finding, report_infinity
 from localneuron.runtime.host.program import Weight
 from localneuron.runtime.host.rounding import scrambled
 from localneuron.runtime.host.segments import Exchange
 from localneuron.runtime.input_dump import dump_inputs
 from localneuron.runtime.ledger import Booking, Category
 from localneuron.runtime.log import log
+from localneuron.runtime.numerics.executions import run_observed
 from localneuron.runtime.profiles import capture
 from localneuron.runtime.status import NrtError, Status
 from localneuron.runtime.tuning import note_tuning
@@ -264,10 +265,11 @@ class Model:
                 if self._is_too_slow:
                     raise self._timed_out(core)
                 if weights:
-                    if events.observer:
-                        events.observe(events.Launch(self.artifact, inputs, weights.separated))
                     seed = [_as_seed(next(seeds or self._seeds))] if weights.stochastic else []
-                    outputs, fired = weights.run(inputs + seed, exchange)
+                    if events.observer:
+                        outputs, fired = run_observed(self.artifact, weights, inputs, seed, exchange)
+                    else:
+                        outputs, fired = weights.run(inputs + seed, exchange)
             if weights and fired:
                 self._report(fired, core, inputs, weights, relocate or (lambda source: source))
         except NrtError as error:
@@ -313,7 +315,7 @@ class Model:
                 case Finding.INFINITY_IN_MATMUL:
                     self._warned.update(c for c in fired if c.finding is check.finding)
                     self._searches_left = 0
-                    _warn_of_infinity(locate(check.source))
+                    report_infinity(locate(check.source))
                 case Finding.OUTPUT_NOT_FINITE if self._searches_left:
                     self._searches_left -= 1
                     search = self.artifact.infinity_search()
@@ -357,16 +359,6 @@ def _warn_of_dropped_write(source: Source | None) -> None:
         cause="here the write is dropped, as on the CPU. On the device the execution can fail",
         fix="Clip the index and mask the value, or do this on the CPU.",
         source=source,
-    )
-
-
-def _warn_of_infinity(source: Source | None) -> None:
-    warn(
-        "An infinity reaches a matrix multiplication",
-        cause="on Trn1 and Inf2 this can turn the whole result into NaN. A cast may have made the infinity",
-        fix="Compile with --enable-saturate-infinity, or use a large finite value.",
-        source=source,
-        topic="overflow",
     )
 
 

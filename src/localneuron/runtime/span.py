@@ -1,6 +1,7 @@
 """A model that spans cores of one process: a NEFF on each, all executed as one."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from localneuron import differences, settings
@@ -19,6 +20,7 @@ from localneuron.runtime.host.precision import as_type, bits_type
 from localneuron.runtime.host.program import HostProgram, Weight
 from localneuron.runtime.log import log
 from localneuron.runtime.model import Model
+from localneuron.runtime.numerics.executions import Merged
 from localneuron.runtime.status import NrtError, Status
 
 _DEGREE = differences.Refusal(
@@ -84,6 +86,7 @@ class Span:
         """`separated` has each rank's weights by position. If `in_place`, executing overwrites the state."""
         self._models, self.separated, self._in_place = models, separated[0], in_place
         self._state: list[list[xla.Buffer]] = []
+        self._all_separated = separated
         programs = [model.artifact.compiled.program for model in models]
         self._counts = [len(program.indices(Role.STATE)) for program in programs]
         if settings.DRY.get():
@@ -92,7 +95,7 @@ class Span:
             self._program: HostProgram = DryProgram(Graph(graph.inputs, kept), is_shareable=False)
             self._counts, self._prepared, self.stochastic = [], [], False
             return
-        graph, weights = self._merged([m.artifact.weights(w) for m, w in zip(models, separated, strict=True)])
+        graph, weights = self._merged(self._weights())
         states, fixed = sum(self._counts), len(graph.inputs) - len(weights)
         aliases = {len(graph.outputs) - back: fixed - back for back in range(1, states + 1)}
         checked = checks.with_checks(graph, models[0].artifact.compiled.chip.infinities_become_nan, False)
@@ -101,6 +104,17 @@ class Span:
             checked, list(by_position), self.stochastic, aliases if in_place else None
         )
         self._prepared = self._program.prepare(by_position)
+
+    def _weights(self) -> list[dict[int, Weight]]:
+        return [m.artifact.weights(w) for m, w in zip(self._models, self._all_separated, strict=True)]
+
+    @cached_property
+    def _studied(self) -> tuple[Graph, list[Weight]]:
+        return self._merged(self._weights())
+
+    def merged(self, inputs: list[xla.Buffer], outputs: list[xla.Buffer]) -> Merged:
+        graph, weights = self._studied
+        return Merged(graph, lambda: inputs + [xla.from_numpy(x.array) for x in weights], outputs)
 
     def _held(self, type: TensorType) -> TensorType:
         return stored_type(type) if self._in_place else type

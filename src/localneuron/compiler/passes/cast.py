@@ -5,6 +5,7 @@ A rounding point is a conversion to the narrow type, so the graph itself says wh
 
 import math
 
+from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Program, Role
 from localneuron.graph import ops
@@ -12,6 +13,15 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild, rewrite
 from localneuron.graph.types import finite_range, is_float
 from localneuron.hardware.formats import CAST_FORMATS, Format
+
+differences.Matched(
+    "By default, fp32 inputs of matmuls and convolutions are rounded to bf16; sums are fp32.", "manual"
+)
+differences.Matched("Inputs and outputs keep their types under every cast.", "manual")
+differences.Matched(
+    "`--auto-cast=all` rounds after each HLO operator, but leaves scalars and constants alone.", "inferred"
+)
+differences.Matched("`fp8_e4m3` ends at 240, and larger values become NaN.", "manual")
 
 _ARITHMETIC = ops.ELEMENTWISE | ops.MATRIX | {"reduce", "reduce_window"}
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Program
 from localneuron.errors import Source, warn
@@ -10,6 +11,15 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.printer import MARK_PREFIX
 from localneuron.graph.rewrite import attribute_to, rebuild
 from localneuron.graph.types import NUMPY_TYPES, TensorType, finite_range, is_integer
+
+differences.Matched(
+    "Indexing an int64 tensor gives the right values. A report from 2024 of garbled ones is closed, and the "
+    "manual lists no such issue.",
+    "inferred",
+)
+differences.Matched(
+    "Inside a graph, int64 is int32 and fp64 is fp32. A value that loses bits gives a warning.", "manual"
+)
 
 DEMOTED = {"i64": "i32", "ui64": "ui32", "f64": "f32"}
 

@@ -17,6 +17,7 @@ from localneuron.runtime.host.checks import Check
 from localneuron.runtime.host.dry import DryProgram
 from localneuron.runtime.host.merge import merge
 from localneuron.runtime.host.program import HostProgram, Weight
+from localneuron.runtime.numerics.executions import Merged
 
 
 class Computation:
@@ -43,7 +44,8 @@ class Computation:
         distinct: dict[Node, int] = {}
         places = [distinct.setdefault(x, len(distinct)) for x in merged.outputs]
         self.places = [places[start : start + ranks] for start in range(0, len(places), ranks)]
-        merged = Graph(merged.inputs, distinct)
+        merged = self.graph = Graph(merged.inputs, distinct)
+        self.constants = list(weights.values())
         if settings.DRY.get():
             self.program: HostProgram = DryProgram(merged, is_shareable=False)
             self.prepared, self.stochastic = [], False
@@ -84,6 +86,15 @@ class Execution:
         given = [*arguments[: len(computation.shared)], *self._others, *seed, *computation.prepared]
         self._outputs, fired = computation.program.run(given)
         return [self._outputs[places[0]] for places in computation.places], fired
+
+    def merged(self, inputs: list[xla.Buffer], outputs: list[xla.Buffer]) -> Merged | None:
+        """None on one core, where the NEFF's own graph is all there is."""
+        computation = self._computation
+        if all(len(places) == 1 for places in computation.places):
+            return None
+        given = [*inputs[: len(computation.shared)], *self._others]
+        constants = (xla.from_numpy(x.array) for x in computation.constants)
+        return Merged(computation.graph, lambda: [*given, *constants], self._outputs)
 
     def shards(self) -> list[list[np.ndarray]]:
         """For each of the NEFF's outputs, its value on each core."""

@@ -5,7 +5,7 @@ import os
 from localneuron import settings
 from localneuron.frontends.torch import clashes, kernels
 from localneuron.frontends.torch.inference import runtime_class
-from localneuron.frontends.torch.lazy import device
+from localneuron.frontends.torch.lazy import device, roles
 from localneuron.frontends.torch.tracing import failures, operators, saved
 from localneuron.frontends.torch.training import (
     addresses,
@@ -22,6 +22,7 @@ def install() -> None:
     clashes.check_environment()
     os.environ.setdefault(settings.HUB_KERNELS.name, "0")
     device.install()
+    roles.install()
     addresses.install()
     autocast.install()
     fused_optimizers.install()

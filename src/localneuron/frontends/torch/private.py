@@ -212,6 +212,18 @@ def keep_from_autograd(view: Tensor) -> None:
         kept.append(view)
 
 
+def newest_autograd_number() -> int:
+    """The sequence number of the autograd node that this thread made last."""
+    return _C._autograd._get_sequence_nr() - 1
+
+
+def running_autograd_number() -> int | None:
+    """That of the node that the backward pass is at. None in a `backward` that is written in Python."""
+    node = _C._current_autograd_node()
+    is_own = node is None or isinstance(node, torch.autograd.function.BackwardCFunction)
+    return None if is_own else node._sequence_nr()
+
+
 def keep_backward_on_calling_thread() -> None:
     """The engine would give the device a thread of its own, which knows neither the trace nor the line."""
     run = torch.autograd._engine_run_backward

@@ -1,55 +1,123 @@
 """The findings about rounding, overflow and NaNs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from localneuron.report.check.finding import NOTE, WARNING, Finding, located
+from localneuron.report.check import learning
+from localneuron.report.check.finding import ERROR, NOTE, WARNING, Finding, located
+from localneuron.report.check.fixes import advice
 from localneuron.report.check.run import Run
-from localneuron.report.units import percent
+from localneuron.report.units import counted, percent
 from localneuron.runtime.journal.book import Entry
+from localneuron.runtime.journal.overflows import is_certain_overflow
+
+_RESCALE = "No flag or type that was tried fixes it. Rescale the values at this line."
+_SMALLEST_LIMIT = 240  # Of any format. Below it, nothing can have been too large.
 
 
-def _cure(entry: Entry) -> str:
-    if not (cure := entry["cure"]):
-        return "No flag or type that was tried cures it. Rescale the values at this line."
-    steps = [f"compute in {cure['change']}"] * bool(cure["change"])
-    steps += [f"compile with {cure['flags']}"] * bool(cure["flags"])
-    advice = " and ".join(steps)
-    proof = f"Confirmed by running with it: the error is then {percent(cure['error'])}."
-    return f"{advice[0].upper()}{advice[1:]}. {proof}"
+def _fix(fix: Mapping[str, Any] | None) -> str:
+    if not fix:
+        return _RESCALE
+    return f"{advice(fix)}. Confirmed by running with it: the error is then {percent(fix['error'])}."
 
 
-def findings_of(run: Run) -> Iterator[Finding]:
-    drifts = run.drifts()
-    # An overflow leaves NaNs in the weights, which later graphs then meet in fp32 too.
-    has_overflowed = any(entry["error"] is None for entry in drifts)
-    for entry in drifts:
+def _when(entry: Entry) -> str:
+    return f"in execution {entry['execution']}" if entry["execution"] else "on the trace's example"
+
+
+def _where(entry: Entry) -> str:
+    return "in this line's gradient" if entry["is_backward"] else "here"
+
+
+def _outcome(entry: Entry) -> str:
+    return f"{entry['tensor']} becomes {'NaN' if entry['has_nan'] else 'infinite'}"
+
+
+def _overflow(entry: Entry, severity: str) -> Finding:
+    peak = entry["peak"]
+    if peak is not None and peak >= _SMALLEST_LIMIT:
+        how = f"true values reach {peak:.3g} {_where(entry)}, which rounding makes infinite"
+    else:
+        how = f"a value {_where(entry)} overflows on the way, or a divisor or the like rounds to zero"
+    cause = f"{how}, and {_outcome(entry)} {_when(entry)}"
+    title = "Training makes the weights" if entry["spoils_weights"] else "A result that is finite in fp32 is"
+    fix = _fix(entry["fix"])
+    if entry["is_backward"] and not entry["fix"]:
+        fix = "Let a GradScaler take the optimizer's step, so that it skips this one, or compute in bfloat16."
+    title += f" {'NaN' if entry['has_nan'] else 'infinite'} on the device"
+    return Finding("overflow", severity, title, cause, fix, located(entry["source"]))
+
+
+def _overflows(run: Run) -> Iterator[Finding]:
+    # Gradients that overflow do no harm to a program that skips those steps.
+    copes = any(run.entries("loss scaled")) or any(run.entries("moved"))
+    entries = [entry for entry in run.entries("nonfinite") if entry["cause"] == "rounding"]
+    for entry in sorted(entries, key=lambda entry: (not entry["spoils_weights"], not entry["execution"])):
+        # The device never runs a trace's example, so real inputs count for more.
+        is_unreal = not entry["execution"] and run.graphs.get(entry["graph"], {}).get("count")
+        if is_certain_overflow(entry) or not copes:
+            yield _overflow(entry, WARNING if is_unreal else ERROR)
+
+
+def _own_nans(run: Run) -> Iterator[Finding]:
+    """Those that fp32 has too. One that only arrives in a graph is left out if its birth is known."""
+    entries = list(run.entries("nonfinite"))
+    causes = {entry["cause"] for entry in entries}
+    for entry in sorted(entries, key=lambda entry: not entry["spoils_weights"]):
+        if entry["cause"] == "rounding" or not (entry["has_nan"] or entry["spoils_weights"]):
+            continue
+        if entry["cause"] == "program":
+            cause = f"it is born {_where(entry)} {_when(entry)}, in fp32 too, so no cast is to blame"
+            fix = "Check this line's inputs, as for a logarithm or a root of zero or less, or 0/0."
+            fix += " If the loss had been growing, lower the learning rate." * entry["spoils_weights"]
+        elif causes == {"input"}:
+            cause = f"{entry['given_in']} brings it to this line {_when(entry)}"
+            fix = "Check the data for NaNs and infinities before it goes to the device."
+        else:
+            continue
+        if entry["spoils_weights"]:
+            title, cause = "Training makes the weights NaN or infinite", f"{cause}. Then {_outcome(entry)}"
+            yield Finding("nan", ERROR, title, cause, fix, located(entry["source"]))
+        else:
+            yield Finding("nan", WARNING, "A NaN reaches a result", cause, fix, located(entry["source"]))
+
+
+def _drifts(run: Run) -> Iterator[Finding]:
+    explained = {entry["graph"] for entry in run.entries("nonfinite") if entry["cause"] == "rounding"}
+    for entry in run.drifts():
         layers, culprit = entry["layers"], entry["culprit"]
-        when = f"in execution {entry['execution']}" if entry["execution"] else "on the trace's example"
-        if entry["first_nan"] is not None and not has_overflowed:
-            cause = f"it first appears here {when}, and does so in fp32 too, so no cast is to blame"
-            fix = "Check this line's inputs, as for a logarithm or a root of a negative number, or 0/0."
-            yield Finding(
-                "nan",
-                WARNING,
-                "A NaN reaches a result",
-                cause,
-                fix,
-                located(layers[entry["first_nan"]]["source"]),
-            )
-        if culprit is None:
+        if culprit is None or (entry["error"] is None and entry["graph"] in explained):
             continue
         source, error = located(layers[culprit]["source"]), layers[culprit]["error"]
         if entry["error"] is None or error is None:
-            cause = (
-                f"true values reach {entry['peak']:.3g} by here, and rounding gives infinity or NaN {when}"
-            )
-            yield Finding(
-                "overflow", WARNING, "A value overflows under the device's casts", cause, _cure(entry), source
-            )
+            title = "A value overflows inside a graph"
+            cause = f"rounding gives infinity or NaN here {_when(entry)}, though in no output"
+            fix = _fix(entry["cure"]) if entry["cure"] else "Rescale the values, or compute in a wider type."
+            yield Finding("overflow", WARNING, title, cause, fix, source)
         else:
             before = max((layer["error"] or 0 for layer in layers[:culprit]), default=0)
             title = f"Rounding moves the result by {percent(entry['error'])}"
-            cause = f"the error against fp32 grows here from {percent(before)} to {percent(error)}, {when}"
-            yield Finding("drift", WARNING, title, cause, _cure(entry), source)
+            cause = f"the error against fp32 grows here from {percent(before)} to {percent(error)}"
+            yield Finding("drift", WARNING, title, f"{cause}, {_when(entry)}", _fix(entry["cure"]), source)
+
+
+def not_checked(run: Run) -> list[str]:
+    """What the numerics left out, each as a phrase for the headline."""
+    left_out: dict[str, set[str]] = {}
+    for entry in (*run.entries("unmeasured"), *run.entries("skipped")):
+        left_out.setdefault(entry.get("what", "numerics"), set()).add(entry["graph"])
+    return [f"the {what} of {counted(len(graphs), 'graph')}" for what, graphs in left_out.items()]
+
+
+def findings_of(run: Run) -> Iterator[Finding]:
+    yield from _overflows(run)
+    # A stand-in's zeros may make NaNs, or gradients of zero.
+    if not any(run.entries("refused")):
+        yield from _own_nans(run)
+        yield from learning.findings_of(run)
+    yield from _drifts(run)
     for entry in run.entries("unmeasured"):
         yield Finding("unmeasured", NOTE, "A graph's numerics could not be checked", entry["cause"], "", None)
+    if any(entry["what"] == "NaNs" for entry in run.entries("skipped")):
+        title, cause = "A NaN or an infinity was not studied", "too many graphs had been studied before it"
+        yield Finding("nan", WARNING, title, cause, "Check a shorter run, with fewer shapes.", None)

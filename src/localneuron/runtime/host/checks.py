@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.compiler.passes.demote import WAS_64_BIT
 from localneuron.errors import Source
 from localneuron.graph import ops
@@ -41,6 +42,22 @@ _LARGEST_BF16 = finite_range("bf16")[1]
 _KEEPS_INFINITY = ops.MOVEMENT | frozenset(
     "abs add convert divide maximum minimum multiply negate reduce reduce_precision select subtract".split()
 )
+
+
+_INFINITY_IN_MATMUL = differences.DeviceFault(
+    "An infinity in a matmul's input can turn the whole result into NaN on Trn1 and Inf2. Here it gives IEEE "
+    "results. It is seen if it comes from a constant or shows in a traced model's output.",
+    "manual",
+    fix="Compile with --enable-saturate-infinity, or use a large finite value.",
+)
+
+
+def report_infinity(source: Source | None) -> None:
+    _INFINITY_IN_MATMUL.report(
+        "An infinity reaches a matrix multiplication",
+        cause="on Trn1 and Inf2 this can turn the whole result into NaN. A cast may have made the infinity",
+        source=source,
+    )
 
 
 def _anywhere(condition: Node) -> Node:

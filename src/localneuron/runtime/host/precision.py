@@ -3,10 +3,16 @@
 import math
 from functools import partial
 
+from localneuron import differences
 from localneuron.graph import collectives, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite
 from localneuron.graph.types import is_narrow_float, itemsize
+
+differences.Matched(
+    "One PyTorch operator on bf16 or fp16 tensors computes in fp32 and rounds once.", "inferred"
+)
+differences.Matched("Subnormal fp32 numbers count as zero.", "inferred")
 
 _MOST_ROWS_ON_NARROW_WEIGHTS = 8
 _FEWEST_ROUNDED_AS_BITS = 2**16

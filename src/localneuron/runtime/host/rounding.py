@@ -12,6 +12,14 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild
 from localneuron.graph.types import Shape, TensorType
 
+differences.Matched(
+    "Stochastic rounding covers every narrow float, but not a trace's weights, uploads or loops.", "inferred"
+)
+differences.Matched(
+    "A traced model's random operator draws once, at trace time, so every call repeats the numbers.",
+    "public log",
+)
+
 _FP32_MANTISSA = 23
 _MANTISSAS = {"bf16": 7, "f16": 10, "f8E4M3": 3, "f8E4M3FN": 3, "f8E5M2": 2}
 _INEXACT = ops.TRANSCENDENTAL | {"add", "convert", "divide", "multiply", "subtract"}

@@ -1,1 +1,1 @@
-"""Find where a graph drifts under the device's rounding, and what cures it."""
+"""Compare executions with fp32: drift, overflows and NaNs, gradients that underflow, and lost updates."""

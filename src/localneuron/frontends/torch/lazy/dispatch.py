@@ -15,6 +15,7 @@ from localneuron.frontends.torch.lazy import (
     cpu_operands,
     eager,
     fallback,
+    forward_lines,
     fragments,
     live,
     metadata,
@@ -113,6 +114,8 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node]
         generators = (x for x in leaves(given) if isinstance(x, torch.Generator))
         operands.append(seeds.draw(next(generators, None)))
     source = None if fragments.is_building() else recording.source_of(private.schema(op).name)
+    if source and events.observer and live.state.is_watching:
+        source = forward_lines.follow(source)
     attribute_to(source, operands)  # A view has no line of its own, and takes that of its first use.
     values = Node("call", operands, fragment.type, {}, (fragment.graph,), source).results()
     for index, value in zip(fragment.written, values, strict=False):

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron import events
 from localneuron.frontends.torch.private import Op
+from localneuron.runtime.numerics.executions import LossScaled
 
 aten = torch.ops.aten
 
@@ -14,6 +16,7 @@ Tensors = Sequence[Tensor]
 
 
 def _check_and_unscale(grads: Tensors, found_inf: Tensor, inverse_scale: Tensor) -> None:
+    events.observe(LossScaled())
     for grad in grads:
         found_inf.masked_fill_(~grad.isfinite().all(), 1)
         grad.mul_(inverse_scale.reshape(()))

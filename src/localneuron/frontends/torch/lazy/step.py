@@ -10,7 +10,7 @@ from torch import Tensor
 from localneuron import differences, events, settings
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import collectives, donors, live, tally
+from localneuron.frontends.torch.lazy import collectives, donors, live, roles, tally
 from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
 from localneuron.frontends.torch.lazy.cut import Cut
 from localneuron.frontends.torch.lazy.data import DeviceData, download
@@ -154,9 +154,12 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
     inputs, started = cut.inputs(), tally.lap("UnwrapXlaData", started)
     overlap.wait()
     tally.lap("DeviceLockWait", started)
-    results, started = jit.run(signature, build, inputs, exchange, may_overlap), tally.now()
+    tags = partial(roles.tags_of, cut.leaves, outputs, pending)
+    results, started = jit.run(signature, build, inputs, exchange, may_overlap, tags), tally.now()
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)
+        if events.observer:
+            roles.note_computed(data)
         for each in pending[node]:
             if each.base.version == versions[each]:  # Else another thread has written to it meanwhile.
                 each.value = data
