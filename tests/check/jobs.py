@@ -128,7 +128,7 @@ def half():
     def loss_of(step):
         y = model(torch.randn(8, 32).to("xla", model.weight.dtype))
         y = (y * 400).square()  # half
-        return y.float().mean() / 1e7
+        return y.float().mean() / 1e3
 
     train(model, loss_of, steps=2, optimizer=torch.optim.SGD)
 

@@ -12,11 +12,9 @@ from localneuron.runtime.journal.observed import Allowance, Observed
 from localneuron.runtime.numerics import gradients, updates
 from localneuron.runtime.numerics.anatomy import Update
 from localneuron.runtime.numerics.executions import WEIGHT, Tag
-from localneuron.runtime.numerics.updates import Loss, Weight
+from localneuron.runtime.numerics.updates import Weight
 
 _MOST_REMEMBERED_PASSES = 4  # Backward passes whose update is left to a later graph.
-# Of the update from one measurement to the next, and from the first. A linear warm-up gives 1.5 and 2.
-_GROWTH_EACH_TIME, _GROWTH_IN_ALL = 1.2, 1.7
 _FINGERPRINT_ELEMENTS = 32
 
 
@@ -31,7 +29,7 @@ class Learning:
         # Where no optimizer names the weights, they are known again by their values.
         self._differentiated: deque[set[Hashable]] = deque(maxlen=_MOST_REMEMBERED_PASSES)
         self._has_moved = False
-        self._growth: dict[Hashable, list[float]] = {}
+        self._rates: dict[str, float] = {}  # The last that was measured, where no optimizer tells it.
         self._fixes: dict[Hashable, Entry] = {}
         self._order = itertools.count()
 
@@ -109,6 +107,7 @@ class Learning:
 
     def _measure_updates(self, seen: Observed, group: str, weights: list[Weight]) -> None:
         loss = updates.measure(seen.study, seen.arguments, weights)
+        is_rising = self._is_rising(seen, group, weights)
         if not loss.wanted:
             return
         entry = asdict(loss) | {
@@ -116,20 +115,21 @@ class Learning:
             "graph": seen.subject.name,
             "group": group,
             "source": weights[0].update.source,
-            "is_rising": self._is_rising((group, loss.elements), weights, loss),
+            "is_rising": is_rising,
         }
         if loss.lost >= updates.NOTABLE_SHARE * loss.wanted:
             entry |= self._fixes_for(seen, group, weights)
         self._book().add(("update", next(self._order)), lambda: entry)
 
-    def _is_rising(self, key: Hashable, weights: list[Weight], loss: Loss) -> bool:
+    def _is_rising(self, seen: Observed, group: str, weights: list[Weight]) -> bool:
         """Whether this step is part of a warm-up whose end is not known."""
         if rates := [weight.tag.rate for weight in weights if weight.tag.rate]:
             return any(rate.is_rising for rate in rates)
-        sizes = self._growth.setdefault(key, [])
-        sizes.append(loss.wanted)
-        has_grown = sizes[-1] > _GROWTH_IN_ALL * sizes[0]
-        return has_grown and all(b > _GROWTH_EACH_TIME * a for a, b in itertools.pairwise(sizes))
+        if (node := seen.study.anatomy.rate_of(weights[0].update)) is None:
+            return False
+        rate = abs(float(seen.study.run(seen.study.exact, [node], seen.arguments)[0].item()))
+        before, self._rates[group] = self._rates.get(group, rate), rate
+        return rate > before
 
     def _fixes_for(self, seen: Observed, group: str, weights: list[Weight]) -> Entry:
         study, arguments = seen.study, seen.arguments

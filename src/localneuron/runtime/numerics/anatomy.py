@@ -10,6 +10,7 @@ from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.types import is_float
 
 _SAME_VALUES = frozenset({"convert", "optimization_barrier", "reshape"})
+_ARITHMETIC = frozenset({"add", "divide", "multiply", "negate", "subtract"})
 _MOST_STEPS_BACK = 16  # From a new weight to the old one.
 
 
@@ -18,7 +19,11 @@ class Update(NamedTuple):
 
     old: int  # A position among the inputs.
     new: int  # A position among the outputs.
-    source: Source | None  # Of the addition.
+    addition: Node
+
+    @property
+    def source(self) -> Source | None:
+        return self.addition.source
 
 
 def is_backward(source: Source | None) -> bool:
@@ -36,10 +41,14 @@ def _origin(node: Node) -> Node:
     return node
 
 
-def _is_scalar(node: Node) -> bool:
+def _unspread(node: Node) -> Node:
     while node.op in _SAME_VALUES or node.op == "broadcast_in_dim":
         node = node.operands[0]
-    return node.size == 1
+    return node
+
+
+def _is_scalar(node: Node) -> bool:
+    return _unspread(node).size == 1
 
 
 def _carriers(node: Node) -> Iterable[Node]:
@@ -98,7 +107,7 @@ class Anatomy:
         """What may be an update. Weight decay puts a weight into its momentum too, by a longer way."""
         positions = {node: position for position, node in enumerate(self._graph.inputs)}
         ways = [
-            (length, Update(positions[old], index, addition.source))
+            (length, Update(positions[old], index, addition))
             for index, new in enumerate(self._graph.outputs)
             if holds_floats(new)
             for length, old, addition in self._ways_back(new)
@@ -131,6 +140,20 @@ class Anatomy:
                 if operand not in seen:
                     seen.add(operand)
                     heapq.heappush(pending, (length, operand.serial, operand, addition))
+
+    def rate_of(self, update: Update) -> Node | None:
+        """The learning rate: the outermost scalar that multiplies what is added, if it is no fixed number."""
+        old, level = self._graph.inputs[update.old], [update.addition]
+        for _ in range(_MOST_STEPS_BACK):
+            for node in level:
+                if node.op == "multiply" and old not in map(_origin, node.operands):
+                    for x in map(_unspread, node.operands):
+                        if x.size == 1 and x.op != "constant" and x not in self.from_backward:
+                            return x
+            terms = (x for node in level for x in node.operands[: 1 if node.op == "divide" else None])
+            behind = dict.fromkeys(map(_origin, terms))
+            level = [node for node in behind if node.op in _ARITHMETIC and node not in self.backward]
+        return None
 
     @cached_property
     def _subtracted(self) -> set[Node]:
