@@ -233,10 +233,16 @@ def by_length(inputs: list[torch.Tensor]):
 def test_each_rank_has_its_own_graph_and_state_across_buckets():
     config = torch_neuronx.BucketModelConfig(lambda: by_length, shared_state_buffer=[torch.zeros(1)])
     model = nxd.trace.parallel_model_trace(
-        counting, [torch.ones(1), torch.ones(2)], bucket_config=config, tp_degree=2
+        counting,
+        [torch.ones(1), torch.ones(2)],
+        bucket_config=config,
+        tp_degree=2,
+        inline_weights_to_neff=False,
     )
     assert [model(torch.ones(size))[0].item() for size in (1, 2, 1)] == [3, 9, 12]
     assert [next(rank.parameters()).item() for rank in model.models] == [4, 8]
+    with pytest.warns(match="Bucketing is not supported when inline_weights_to_neff=True"):
+        nxd.trace.parallel_model_trace(counting, [torch.ones(1)], bucket_config=config)
 
 
 def test_shards_are_summed_in_the_devices_precision():

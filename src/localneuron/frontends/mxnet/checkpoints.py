@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from localneuron.files import atomic_update, atomic_write
+from localneuron.files import atomic_update, atomic_write, read_consistently
 from localneuron.frontends.mxnet import params, symbol
 from localneuron.frontends.mxnet.executor import Context, Executor, as_array
 
@@ -50,9 +51,8 @@ def as_arrays(given: Mapping[str, Any] | None) -> Arrays:
 
 def load_checkpoint(prefix: Prefix, epoch: int) -> tuple[Symbol, Arrays, Arrays]:
     """As `mx.model.load_checkpoint`: the symbol, its arguments and its auxiliary states."""
-    return as_symbol(f"{os.fspath(prefix)}-symbol.json"), *params.load(
-        f"{os.fspath(prefix)}-{epoch:04}.params"
-    )
+    paths = [Path(f"{os.fspath(prefix)}-{name}") for name in ("symbol.json", f"{epoch:04}.params")]
+    return read_consistently(lambda: paths, lambda: (as_symbol(paths[0]), *params.load(paths[1])))
 
 
 def save_checkpoint(

@@ -7,12 +7,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from localneuron.errors import NotBuiltError
+from localneuron import differences
 from localneuron.libraries.decoder.config import DecoderConfig
 from localneuron.libraries.decoder.rotary import KNOWN_SCALINGS, scaling_kind
 from localneuron.libraries.nxd.activations import ACTIVATIONS
 
 State = dict[str, Tensor]
+
+_UNKNOWN = differences.NotBuilt(
+    "Serving a `model_type`, an activation or a rope scaling that the decoder lacks"
+)
 
 _PREFIX = re.compile(r"^((model|transformer|gpt_neox|decoder)\.)+")
 # Each family's words for ours. A word is one or more whole parts of a key.
@@ -134,7 +138,7 @@ def check_exact(config: DecoderConfig) -> None:
         ("rope scaling", scaling_kind(config.rope_scaling), KNOWN_SCALINGS),
     ):
         if name not in known:
-            raise NotBuiltError(
+            raise _UNKNOWN.error(
                 f"The {what} {name!r:.80} is not built", cause=f"these are: {', '.join(sorted(known))}"
             )
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron import files
+from localneuron import differences, files
 from localneuron.compiler import flags
 from localneuron.compiler.program import Role
 from localneuron.errors import DeviceValueError, InputError
@@ -30,6 +30,18 @@ from localneuron.runtime.host.program import Weight
 
 FORMAT_VERSION = 1
 _MANIFEST = "ranks.json"
+
+_INLINED_BUCKETS = differences.Refusal(
+    "`parallel_model_trace` takes a `bucket_config` only with `inline_weights_to_neff=False`. The manual "
+    "does not say so, so a plain run only warns.",
+    "real library",
+    fix="Pass inline_weights_to_neff=False.",
+    raises=DeviceValueError,
+)
+_SHARED_WEIGHTS = differences.IgnoredOption(
+    "`inline_weights_to_neff=False` of `parallel_model_trace`, with a `bucket_config`",
+    "Each bucket holds its own copy of the weights, so the predicted memory is too high.",
+)
 
 _Arrival = tuple[Binding, list[Tensor]]
 
@@ -122,8 +134,11 @@ def parallel_model_trace(
     install()
     options = default_options(flags.split(compiler_args))
     span.check_degree(tp_degree, options.target, options.lnc_size)
-    if bucket_config and not inline_weights_to_neff:
-        raise DeviceValueError("A bucket model inlines its weights", cause="inline_weights_to_neff is false")
+    if bucket_config and inline_weights_to_neff:
+        text = "Bucketing is not supported when inline_weights_to_neff=True"
+        _INLINED_BUCKETS.tolerate(text, cause="NxD's buckets share their weights, which must be separate")
+    elif bucket_config:
+        _SHARED_WEIGHTS.note("inline_weights_to_neff=False")
     models = []
     for rank in range(tp_degree):
         folder = None if compiler_workdir is None else Path(compiler_workdir, f"_tp{rank}")
@@ -167,7 +182,7 @@ def parallel_model_load(load_dir: Folder) -> TensorParallelNeuronModel:
 def _read_ranks(path: Path) -> list[torch.jit.ScriptModule]:
     subject = f"Invalid parallel model: {path.parent}"
     if not path.is_file():
-        cause = f"it has no {_MANIFEST}: it is missing, or was saved by the real SDK"
+        cause = f"it has no {_MANIFEST}: it is missing, was saved by the real SDK, or its save was cut short"
         raise extras.MissingFileError(subject, cause=cause, fix="Trace and save it again.")
     manifest = files.parse_object(files.read_text(path, "manifest"), subject)
     if manifest.get("format") != FORMAT_VERSION or type(degree := manifest.get("tp_degree")) is not int:

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.errors import NotBuiltError
 from localneuron.libraries.decoder.projection import is_among
 from localneuron.libraries.nxdi import neuron_config as nxdi
 from localneuron.libraries.nxdi.inference_config import Folder, InferenceConfig, load_pretrained_config
 from localneuron.libraries.nxdi.models import DecoderInferenceConfig, NeuronDecoderForCausalLM
 from localneuron.libraries.nxdi.quantization import quantized
 from localneuron.libraries.sharded.builder import State
-from localneuron.libraries.tnx.config import NeuronConfig
+from localneuron.libraries.tnx.config import NOT_BUILT, NeuronConfig
 
 Sizes = int | Sequence[int]
 
@@ -51,7 +50,7 @@ def inference_config(
     **keywords: Any,
 ) -> InferenceConfig:
     if not getattr(hf_config, "do_layer_norm_before", True):
-        raise NotBuiltError(
+        raise NOT_BUILT.error(
             "An OPT that normalises after each layer is not built", cause="only OPT-350m does"
         )
     tokens, quant = _token_buckets(n_positions), own.quant

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from localneuron import differences
-from localneuron.errors import InputError, LocalNeuronError, NotBuiltError
+from localneuron.errors import InputError, LocalNeuronError
 from localneuron.files import atomic_update, atomic_write, is_url, make_folder, parse_object, read_text
 from localneuron.libraries import extras
 from localneuron.libraries.decoder.config import read_config
@@ -20,6 +20,7 @@ from localneuron.libraries.nxd.pipeline.stages import even_cuts
 from localneuron.settings.declare import boolean
 
 _MEGATRON = differences.NotBuilt("`--model_style megatron` of NxD's checkpoint converter")
+_OTHER_FAMILIES = differences.NotBuilt("Models unlike Llama in NxD's checkpoint converter")
 _URLS = differences.NotBuilt("`s3://` folders in NxD's checkpoint converter")
 _WRONG_SERIALIZATION = differences.PossibleRefusal(
     "The checkpoint converter reads shards in either serialization. NxD's reads them as `--load_xser` says, "
@@ -122,7 +123,9 @@ class CheckpointConverterBase:
     def _sharding(self, args: argparse.Namespace, degree: int) -> Sharding:
         config = read_config(args.config)
         if config.experts or not config.family.is_gated:
-            raise NotBuiltError(f"Converting a {config.kind} is not built", cause="only Llama's structure is")
+            raise _OTHER_FAMILIES.error(
+                f"Converting a {config.kind} is not built", cause="only Llama's structure is"
+            )
         sizes = config.heads, config.kv_heads, config.head_size, config.mlp_width, config.vocabulary
         return Sharding(degree, *sizes, args.kv_size_multiplier, args.hw_backend == "trn2")
 
