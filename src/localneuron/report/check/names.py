@@ -52,8 +52,8 @@ def of_graphs(run: Run) -> dict[str, str]:
 
 def largest_tensors(run: Run, graph: Entry) -> list[Entry]:
     """Those of its profile, with a training step's own words for their roles."""
-    told = next((entry["by_type"] for entry in run.entries("roles") if entry["graph"] == graph["id"]), {})
-    inputs = {type: iter(roles) for type, roles in told.items()}
+    told = (entry["by_type"] for entry in run.entries("roles") if entry["graph"] == graph["id"])
+    inputs = {type: iter(roles) for type, roles in next(told, dict[str, Any]()).items()}
 
     def role_of(tensor: Entry) -> str:
         if tensor["role"] == "input":

@@ -73,6 +73,8 @@ class Recorder:
         self._failures.released(error)
 
     def hear(self, event: Any) -> None:
+        if isinstance(event, endings.Exit):  # It must not wait for a thread that hangs with the lock.
+            return self._failures.exited(event)
         with self._lock:
             match event:
                 case events.Recorded(source):
@@ -90,8 +92,6 @@ class Recorder:
                     self._failures.raised(event)
                 case endings.Crash():
                     self._failures.crashed(event)
-                case endings.Exit():
-                    self._failures.exited(event)
                 case events.Launch():
                     self._failures.went_on()
                     self.executions.hear(event)
