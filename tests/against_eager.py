@@ -31,6 +31,7 @@ def trace_silently(function, example, compiler_args=EXACT):
         warnings.simplefilter("error", DeviceWarning)
         # These tests are of values. What the device may refuse has tests of its own.
         warnings.filterwarnings("ignore", "The (compiler|tracer) may refuse|Tracer cannot infer|An output of")
+        warnings.filterwarnings("ignore", ".* may not be traced on the device")
         return torch_neuronx.trace(function, example, compiler_args=compiler_args)
 
 

@@ -29,12 +29,18 @@ def _permute(rng, x):
     return lambda t: t.permute(order)
 
 
+def _shares_memory(x, y):
+    return x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
+
+
 def _view(rng, x):
     shape, rest = [], x.numel()
     for _ in range(rng.randrange(3)):
         shape.append(rng.choice([n for n in range(1, rest + 1) if rest % n == 0]))
         rest //= shape[-1]
     method = rng.choice([torch.Tensor.view, torch.Tensor.reshape])
+    if not _shares_memory(x, method(x, (*shape, rest))):
+        return lambda t: method(t, (*shape, rest)).clone()  # The device would make no copy.
     return lambda t: method(t, (*shape, rest))
 
 
@@ -61,6 +67,8 @@ def _chunk(rng, x):
 
 
 def _as_strided(rng, x):
+    if not x.is_contiguous() or (x._is_view() and not x._base.is_contiguous()):
+        raise ValueError("Strides count in the order that the device shows, which is not the CPU's")
     sizes = [rng.randint(1, 4) for _ in range(rng.randint(1, 3))]
     strides, offset = [rng.randint(0, 13) for _ in sizes], rng.randint(0, 9)
     return lambda t: t.as_strided(sizes, strides, offset)

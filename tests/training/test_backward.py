@@ -69,7 +69,10 @@ def test_max_pooling_sends_a_tie_to_the_first_maximum():
     assert_same_gradients([*cases, (torch.nn.MaxPool2d(9), torch.randn(1, 2, 18, 9))])
 
 
-def test_a_lazy_module_finds_its_shape_on_the_device():
-    layer, x = torch.nn.LazyLinear(3).to(xm.xla_device()), torch.randn(2, 4)
-    layer(x.to(xm.xla_device())).sum().backward()
+def test_a_lazy_module_must_find_its_shape_before_it_moves():
+    layer, x = torch.nn.LazyLinear(3), torch.randn(2, 4)
+    with pytest.raises(RuntimeError, match="Call it once on the CPU"):
+        layer.to("xla")
+    layer(x)
+    layer.to("xla")(x.to("xla")).sum().backward()
     torch.testing.assert_close(layer.weight.grad.cpu(), x.sum(0).expand(3, 4))

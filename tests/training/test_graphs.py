@@ -12,7 +12,7 @@ from support import counted
 def test_numbers_and_seeds_need_no_new_graph():
     x, results = torch.arange(7.0).to("xla"), []
     for step in range(2, 6):
-        y = torch.nn.functional.dropout(torch.ones(500, device="xla"))
+        y = torch.nn.functional.dropout(torch.ones(500, device="xla"), 0.13)
         z = (x * (0.1 * step) + step).clamp(max=step + 1.5)
         xm.mark_step()
         torch.testing.assert_close(z.cpu(), (torch.arange(7.0) * (0.1 * step) + step).clamp(max=step + 1.5))
@@ -117,12 +117,3 @@ def test_a_chain_deeper_than_pythons_stack():
         x, total = x + 1, total - 1
     xm.mark_step()
     assert (x.tolist(), total.item()) == ([1500] * 3, -1500)
-
-
-def test_token_ids_may_stay_on_the_cpu_but_a_table_may_not():
-    table, ids = torch.randn(9, 3), torch.tensor([[7, 2]])
-    with pytest.warns(UserWarning, match="not an XLA tensor: torch.LongTensor"):
-        rows = torch.nn.functional.embedding(ids, table.to("xla"))
-    assert torch.equal(rows.cpu(), table[ids])
-    with pytest.raises(RuntimeError, match=r"not an XLA tensor: torch\.FloatTensor"):
-        torch.nn.functional.embedding(ids.to("xla"), table)

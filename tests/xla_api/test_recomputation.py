@@ -11,17 +11,10 @@ from torch import nn
 
 import torch_xla
 import torch_xla.core.xla_model as xm
+from localneuron.libraries.nxd.recomputation import checkpoint as nxd_checkpoint
 from torch_xla.utils.checkpoint import checkpoint
 
-FORMS = pytest.mark.parametrize(
-    "call",
-    [
-        checkpoint,
-        partial(torch.utils.checkpoint.checkpoint, use_reentrant=True),
-        partial(torch.utils.checkpoint.checkpoint, use_reentrant=False),
-    ],
-    ids=["torch_xla", "reentrant", "hooks"],
-)
+FORMS = pytest.mark.parametrize("call", [checkpoint, nxd_checkpoint], ids=["torch_xla", "nxd"])
 
 
 def draw():
@@ -45,9 +38,8 @@ def test_every_state_of_the_generator_survives_a_tensor():
     assert draw() == first
 
 
-@pytest.mark.parametrize("fork", [xm.fork_rng, partial(torch.random.fork_rng, device_type="xla")])
-def test_a_fork_puts_the_generator_back(fork):
-    with fork():
+def test_a_fork_puts_the_generator_back():
+    with xm.fork_rng():
         inside = draw()
     assert draw() == inside
 
@@ -79,7 +71,7 @@ def predicted_peak(call):
     """In GiB, of a step that is too large for a core either way, so the compiler's refusal gives it."""
     blocks = [nn.Sequential(*(nn.Linear(64, 64) for _ in range(8))).to("xla") for _ in range(4)]
     x = torch.randn(1, 64).to("xla").requires_grad_()
-    rows = x * torch.arange(2**24, device="xla")[:, None]
+    rows = x * torch.arange(2**23, device="xla")[:, None]
     for block in blocks:
         rows = call(block, rows)
     rows.square().sum().backward()
@@ -91,9 +83,9 @@ def predicted_peak(call):
 
 @FORMS
 def test_a_checkpoint_lowers_the_predicted_memory(call):
-    """An activation is 4 GiB. There are 32 of them, or else 4 inputs of blocks and one block's 8."""
-    assert 32 * 4 <= predicted_peak(lambda block, x: block(x)) <= 35 * 4
-    assert 11 * 4 <= predicted_peak(call) <= 15 * 4
+    """An activation is 2 GiB. There are 32 of them, or else 4 inputs of blocks and one block's 8."""
+    assert 32 * 2 <= predicted_peak(lambda block, x: block(x)) <= 35 * 2
+    assert 11 * 2 <= predicted_peak(call) <= 15 * 2
 
 
 def test_a_barrier_changes_no_value():
@@ -108,3 +100,13 @@ def test_torch_xlas_checkpoint_refuses_what_it_does_on_the_device():
         checkpoint(torch.sin, torch.ones(1), use_reentrant=False)
     with pytest.raises(ValueError, match="Unexpected keyword arguments: debug"):
         checkpoint(torch.sin, torch.ones(1), debug=True)
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_pytorchs_checkpoint_is_refused_also_inside_torch_xlas(use_reentrant):
+    stock = partial(torch.utils.checkpoint.checkpoint, torch.sin, use_reentrant=use_reentrant)
+    x = torch.ones(2).to("xla").requires_grad_()
+    for call in (stock, partial(checkpoint, stock)):
+        with pytest.raises(AttributeError, match="module 'torch' has no attribute 'xla'"):
+            call(x)
+    assert stock(x.cpu()).is_cpu

@@ -99,23 +99,28 @@ def test_a_whole_module_is_saved_to_a_stream_and_stays_on_the_device():
     assert type(xm._maybe_convert_to_cpu(model.state_dict())) is dict  # As in torch-xla.
 
 
-@pytest.mark.parametrize("is_zip", [True, False])
-@pytest.mark.parametrize(
-    ("saved_on", "map_location", "expected"),
-    [
-        ("xla", None, "xla"),
-        ("xla", "cpu", "cpu"),
-        ("cpu", "xla", "xla"),
-        ("cpu", torch.device("xla:0"), "xla"),
-        ("cpu", {"cpu": "xla:0"}, "xla"),
-    ],
-)
-def test_torch_load_maps_to_and_from_the_device(saved_on, map_location, expected, is_zip):
-    stream, x = io.BytesIO(), torch.arange(6.0).reshape(2, 3)
-    torch.save({"x": x.to(saved_on).t()}, stream, _use_new_zipfile_serialization=is_zip)
-    loaded = torch.load(io.BytesIO(stream.getvalue()), map_location=map_location)["x"]
-    assert loaded.device.type == (expected if is_zip or map_location else "cpu")
-    assert torch.equal(loaded.cpu(), x.t())
+def saved_on(device, **options):
+    stream = io.BytesIO()
+    torch.save({"x": torch.arange(6.0).reshape(2, 3).to(device).t()}, stream, **options)
+    return io.BytesIO(stream.getvalue())
+
+
+@pytest.mark.parametrize(("map_location", "expected"), [(None, "xla"), ("cpu", "cpu")])
+def test_torch_load_reads_device_tensors(map_location, expected):
+    loaded = torch.load(saved_on("xla"), map_location=map_location)["x"]
+    assert loaded.device.type == expected and loaded.tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+@pytest.mark.parametrize("map_location", ["xla", torch.device("xla:0"), {"cpu": "xla:0"}])
+def test_torch_load_cannot_map_to_the_device(map_location):
+    with pytest.raises(RuntimeError, match="don't know how to restore data location"):
+        torch.load(saved_on("cpu"), map_location=map_location)
+
+
+def test_the_old_format_loads_on_the_cpu_where_the_device_gives_garbage():
+    with pytest.warns(UserWarning, match="hold garbage"):
+        loaded = torch.load(saved_on("xla", _use_new_zipfile_serialization=False))["x"]
+    assert loaded.is_cpu and loaded.tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

@@ -114,7 +114,10 @@ class Failures:
         self._has_ended = False
 
     def raised(self, error: LocalNeuronError) -> None:
-        book, key = self._book(), (type(error).__name__, error.source, error.fix or error.text.rpartition(_MARK)[2])
+        book, key = (
+            self._book(),
+            (type(error).__name__, error.source, error.fix or error.text.rpartition(_MARK)[2]),
+        )
 
         def slot(fate: str) -> int:
             return book.slot((key, fate), lambda: _describe(error, fate), is_vital=True)

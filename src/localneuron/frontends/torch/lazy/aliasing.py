@@ -15,7 +15,16 @@ from torch import Tensor
 from localneuron import differences, settings
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import aliased_copies, arguments, fallback, fragments, live, step, views
+from localneuron.frontends.torch.lazy import (
+    aliased_copies,
+    arguments,
+    callers,
+    fallback,
+    fragments,
+    live,
+    step,
+    views,
+)
 from localneuron.frontends.torch.lazy.cells import Step, ViewCell
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import cell, read, view_of, with_cell, with_steps, wrap
@@ -161,8 +170,8 @@ def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
 
 def split_with_sizes(self: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     parts = _native[aten.split_with_sizes.default](self, sizes, dim)
-    is_scattered = len(parts) > 1 and math.prod(self.shape[:dim]) > 1 and self.dim() == 2
-    if is_scattered and not fragments.is_building() and settings.DISABLE_FUNCTIONALIZATION.get():
+    is_scattered = len(parts) > 1 and math.prod(self.shape[:dim]) > 1
+    if is_scattered and settings.DISABLE_FUNCTIONALIZATION.get() and callers.program_file():
         _UNEVEN_SPLIT.report(
             "The parts of this split hold the wrong elements on the device",
             cause="torch-xla takes each part as if it lay in one piece, which is a known issue of Neuron "

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import recording
+from localneuron.frontends.torch.lazy import callers, recording
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.private import Op
 
@@ -16,9 +16,11 @@ _CPU_OPERAND = differences.Refusal(
     "real library",
     fix="Move the model, the inputs and the labels with .to(device), and give new tensors a device=.",
 )
-differences.Matched(
-    "`trace` moves the tensors that the model or the function holds. One that it makes on the CPU stays "
-    "there."
+_MAYBE_MOVED = differences.PossibleRefusal(
+    "`trace` is taken to move the tensors that a model or a function holds. In one that holds some beside "
+    "its "
+    "parameters and buffers, another CPU tensor may have been computed from those.",
+    fix="Give tensors that the model makes a device=, such as that of its input.",
 )
 
 # Each name stands for the in-place form too.
@@ -53,6 +55,10 @@ _REFUSE_SCALARS = frozenset(
     xlogy
     """.split()
 )
+_INDEXED_ON_CPU = (
+    "indices should be either on cpu or on the same device as the indexed tensor (XLA). When using XLA, the "
+    "indexed tensor must be an XLA tensor."
+)
 
 
 def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -64,18 +70,17 @@ def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
         for x in leaves(value) if argument not in _TAKE_AS.get(name, ()) else ():
             is_stray = isinstance(x, Tensor) and x.is_cpu and (x.dim() or name in _REFUSE_SCALARS)
             if is_stray and not recording.would_move(x):
-                text = f"Input tensor is not an XLA tensor: {x.type()}"
-                cause = (
-                    f"aten::{name} got device tensors, and as `{argument}` a CPU one of shape {list(x.shape)}"
-                )
-                return _CPU_OPERAND.refuse(_INDEXED_ON_CPU if _indexes(name, argument) else text, cause=cause)
+                return _object_to(x, name, argument)
 
 
-_INDEXED_ON_CPU = (
-    "indices should be either on cpu or on the same device as the indexed tensor (XLA). When using XLA, the "
-    "indexed tensor must be an XLA tensor."
-)
-
-
-def _indexes(name: str, argument: str) -> bool:
-    return argument == "self" and "indices" in _TAKE_AS.get(name, ())
+def _object_to(x: Tensor, name: str, argument: str) -> None:
+    active = recording.current()
+    if active and not callers.program_file():
+        return
+    is_indexed = argument == "self" and "indices" in _TAKE_AS.get(name, ())
+    text = _INDEXED_ON_CPU if is_indexed else f"Input tensor is not an XLA tensor: {x.type()}"
+    cause = f"aten::{name} got device tensors, and as `{argument}` a CPU one of shape {list(x.shape)}"
+    if active and active.movable:
+        _MAYBE_MOVED.warn(f"The tracer may refuse this. {text}", cause=cause)
+    else:
+        _CPU_OPERAND.refuse(text, cause=cause)

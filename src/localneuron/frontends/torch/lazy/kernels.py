@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron import events
+from localneuron import differences, events
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy import (
@@ -32,6 +32,13 @@ from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node
 
 aten = torch.ops.aten
+
+_ELU_GRADIENT = differences.DeviceFault(
+    "torch-xla gives `elu`, `selu` and `celu` a wrong gradient for negative inputs, unless they work in "
+    "place.",
+    "real library",
+    fix="Pass inplace=True.",
+)
 
 
 def _converted(value: Node, dtype: torch.dtype) -> Node:
@@ -123,6 +130,17 @@ def _embedding_bag_backward(*args: Any) -> Tensor:
     return record(aten._embedding_bag_backward.default, *args[:9], False, *args[10:])
 
 
+def elu_backward(
+    grad: Tensor, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Tensor
+) -> Tensor:
+    if not is_result and not fragments.is_building():
+        _ELU_GRADIENT.report(
+            "The gradient of this activation may be wrong on the device",
+            cause="torch-xla applies the formula for ELU's result to its input",
+        )
+    return record(aten.elu_backward.default, grad, alpha, scale, input_scale, is_result, x)
+
+
 def item(self: Tensor) -> Any:
     value = to_cpu(self).item()
     if live.state.is_watching:
@@ -167,6 +185,7 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten.clone.default: lambda self, **_: wrap(read(self)),
     aten._local_scalar_dense.default: item,
     aten._embedding_bag_backward.default: _embedding_bag_backward,
+    aten.elu_backward.default: elu_backward,
     aten.equal.default: equal,
     aten.allclose.default: allclose,
     aten.masked_select.default: masked_select,

@@ -26,7 +26,7 @@ class Recording:
     variables: set[Node] = field(default_factory=set)  # The leaves that change from call to call.
     unaware: frozenset[CodeType] = frozenset()  # The functions for which `is_tracing` is false.
     replayed: Source | None = None  # Where the operators come from, if no frame of the user's says so.
-    # The addresses of the CPU tensors that the real tracer would move. None where the code is not the user's.
+    # The addresses of the CPU tensors that the real tracer would move. None where they are unknown.
     movable: set[int] | None = None
     evaluated: dict[Node, Tensor] = field(default_factory=dict)
     # CPU tensors that met device ones. Each is kept, so that no other can take its address.

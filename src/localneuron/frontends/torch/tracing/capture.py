@@ -23,7 +23,7 @@ from localneuron.frontends.torch.lazy.dispatch import node_of
 from localneuron.frontends.torch.lazy.materialize import graph_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy, wrap
 from localneuron.frontends.torch.tracing import structure
-from localneuron.frontends.torch.tracing.owners import modules_of
+from localneuron.frontends.torch.tracing.owners import held_addresses, modules_of
 from localneuron.frontends.torch.tracing.swap import Substitution, swapped_tensors
 from localneuron.graph.ir import Graph
 
@@ -118,6 +118,7 @@ def _capture(
 ) -> Capture:
     modules, leaves = modules_of(func), _Leaves()
     active = recording.Recording(options, {id(module): name for name, module in modules}, unaware=unaware)
+    active.movable = held_addresses(func, [module for _, module in modules])
     arguments = structure.map_inputs(leaves.argument, example_inputs)
     with swapped_tensors(modules, leaves.member, also=aliases):
         overwritten = [(index, leaves.aliased(tensor, active)) for tensor, index in aliases.items()]

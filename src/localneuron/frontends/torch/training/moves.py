@@ -25,6 +25,11 @@ _PARTED = differences.WrongResult(
     "real library",
     fix="Tie them again after the move, as with model.tie_weights(), and then make the optimizer.",
 )
+_UNINITIALIZED = differences.Refusal(
+    "Moving a module such as `nn.LazyLinear` that has not found its shape yet. The wording is ours.",
+    "real library",
+    fix="Call it once on the CPU first.",
+)
 
 
 @dataclass(eq=False)
@@ -43,8 +48,12 @@ def _keeps_parameter(parameter: Tensor, converted: Tensor) -> bool:
         if parameter.is_xla and (move := _arrived.get(cell(parameter))):
             _arrived[cell(converted)] = move
         return parameter.is_xla or private.can_share_variable(parameter, converted)
-    if torch.nn.parameter.is_lazy(parameter):  # It has no data yet, and its class must stay.
-        return True
+    if torch.nn.parameter.is_lazy(parameter):
+        raise _UNINITIALIZED.error(
+            "A lazy module cannot be moved to or from the device before its first call",
+            cause="the move replaces its parameters by empty ones, and torch-xla then aborts in the first "
+            "call",
+        )
     if parameter not in _replaced:
         _replaced[parameter] = _Move(user_source())
     if converted.is_xla:
