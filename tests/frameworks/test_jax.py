@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -122,10 +123,33 @@ def test_known_issues_warn_and_what_is_not_built_says_so():
         assert jax.jit(lambda i: jnp.zeros(2).at[i].add(1.0))(np.array([1, 2])).tolist() == [0, 1]
     with pytest.raises(NotBuiltError, match="ApproxTopK"):
         lax.approx_max_k(X, 2)
+    for dtype in (jnp.float8_e4m3fnuz, jnp.float4_e2m1fn, jnp.int4):
+        with pytest.raises(DeviceError, match=r"data type .* is not supported"):
+            jnp.asarray(X).astype(dtype)
     with pytest.raises(DeviceError, match="DLPack"):
         np.from_dlpack(jnp.asarray(X))
     with pytest.raises(NotBuiltError, match="cholesky"):
         jnp.linalg.cholesky(X @ X.T)
+
+
+def test_a_write_out_of_range_warns_on_several_cores_unless_xla_made_it():
+    scatter = jax.jit(lambda table, rows: table.at[rows].add(1.0))
+    with pytest.warns(DeviceWarning, match="writes out of range"):
+        by_rows(lambda rows: jnp.zeros(2).at[rows].add(1.0))(np.array([0, 1, 1, 2]))
+    divided = jax.device_put(X, jax.NamedSharding(mesh_of(2), jax.P("a")))
+    with warnings.catch_warnings(action="error", category=DeviceWarning):
+        assert_close(scatter(divided, np.array([1, 7])), on_cpu(scatter, X, np.array([1, 7])))
+
+
+def test_a_collective_needs_connected_devices():
+    def total(*cores):
+        mesh = jax.sharding.Mesh([jax.devices()[core] for core in cores], "a")
+        return jax.shard_map(lambda x: lax.psum(x, "a"), mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P())(X)
+
+    with warnings.catch_warnings(action="error", category=DeviceWarning):
+        assert_close(total(0, 2), X[:4] + X[4:])
+    with pytest.warns(DeviceWarning, match=r"(?s)not connected.*from \[2\] to \[4\]"):
+        assert_close(total(0, 4), X[:4] + X[4:])
 
 
 def test_collectives_under_shard_map_and_pmap():
@@ -160,8 +184,10 @@ def test_jit_divides_a_function_by_its_arguments_shardings():
 def test_arrays_take_device_memory_until_they_are_donated_or_dropped():
     core = jax.devices()[5]
     add = jax.jit(lambda x: x + 1, donate_argnums=0)
-    first = add(jax.device_put(np.zeros(2**18, np.float32), core))
-    held = core.memory_stats()["bytes_in_use"]
+    held = core.memory_stats()["bytes_in_use"] + 2**20
+    first = jax.device_put(np.zeros(2**18, np.float32), core)
+    assert jax.device_put(first, core).devices() == {core} and core.memory_stats()["bytes_in_use"] == held
+    first = add(first)
     second = add(first)
     assert first.is_deleted() and core.memory_stats()["bytes_in_use"] == held
     del second
@@ -245,6 +271,10 @@ def test_check_finds_every_refusal_and_the_layer_that_a_cast_hurts(tmp_path):
         "jax.jit(lambda x: jax.lax.cond(x[0, 0] > 0, lambda: x, lambda: -x))(x)\n"
         "jax.jit(lambda x: x.astype(int) @ x.astype(int))(x)\n"
         "jax.jit(lambda x: (x + 1000) @ (x - x.mean(0)))(x)\n"
+        "jax.jit(lambda x: jax.debug.print('{}', x) or jax.pure_callback(abs, x, x))(x)\n"
+        "jax.config.update('jax_default_prng_impl', 'rbg')\n"
+        "jax.random.normal(jax.random.split(jax.random.key(0))[0], (2,))\n"
+        "jax.random.randint(jax.random.key(0), (2,), 0, 4)\n"
     )
     arguments = "check", "--json", "report.json", "--", sys.executable, "job.py"
     assert command("localneuron", *arguments, cwd=tmp_path, NEURON_CC_FLAGS="").returncode == 1
@@ -253,6 +283,8 @@ def test_check_finds_every_refusal_and_the_layer_that_a_cast_hurts(tmp_path):
         ("unsupported", 3),
         ("unsupported", 4),
         ("drift", 5),
+        ("refused", 6),
+        ("device-fault", 9),
     }
 
 

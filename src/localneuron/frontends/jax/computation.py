@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import settings
+from localneuron import differences, settings
+from localneuron.errors import Source
 from localneuron.frontends.jax import private
-from localneuron.frontends.jax.programs import RANK
+from localneuron.frontends.jax.programs import RANK, depending_on
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import simplify
@@ -19,6 +20,8 @@ from localneuron.runtime.host.merge import merge
 from localneuron.runtime.host.program import HostProgram, Weight
 from localneuron.runtime.numerics.executions import Merged
 
+differences.Harmless("A snapshot of a function on several cores holds the first core's tensors.")
+
 
 class Computation:
     def __init__(self, artifact: Artifact, ranks: int, shared: Sequence[bool], takes_rank: bool) -> None:
@@ -28,6 +31,10 @@ class Computation:
         weights = artifact.weights({})  # Large constants, which the compiler has made into last parameters.
         self.shared = shared or [False] * (len(graph.inputs) - takes_rank - len(weights))
         constants = [graph.inputs[position] for position in weights]
+        # To write to a divided array, each core subtracts its offset, so that some writes miss on purpose.
+        varying = depending_on(graph.inputs[len(self.shared)], graph) if takes_rank else set()
+        scatters = (node for node in graph.nodes if node.op == "scatter")
+        self.may_miss = {x.source for x in scatters if x.operands[len(x.result_types)] in varying}
         copies = [
             [ops.parameter(x.type) for _ in range(1 if is_shared else ranks)]
             for x, is_shared in zip(graph.inputs, self.shared, strict=False)
@@ -50,10 +57,9 @@ class Computation:
             self.program: HostProgram = DryProgram(merged, is_shareable=False)
             self.prepared, self.stochastic = [], False
             return
-        # JAX's own functions count on such writes being dropped, and XLA's partitioner makes them on purpose.
-        stray_writes = checks.Finding.DROPPED_WRITE if ranks == 1 else None
+        # JAX's own functions count on writes out of range being dropped.
         checked = checks.with_checks(
-            merged, artifact.compiled.chip.infinities_become_nan, False, stray_writes
+            merged, artifact.compiled.chip.infinities_become_nan, False, checks.Finding.DROPPED_WRITE
         )
         fixed = dict(enumerate(weights.values(), len(inputs)))
         self.program = HostProgram(checked, list(fixed), self.stochastic, aliases={})
@@ -80,12 +86,17 @@ class Execution:
         )
         self._others = [xla.from_numpy(x) for shards in apart for x in shards[1:]]
         self._outputs: list[xla.Buffer] = []
+        self.stray_writes: set[Source | None] = set()
 
     def run(self, arguments: list[xla.Buffer], exchange: Any) -> tuple[list[xla.Buffer], Sequence[Check]]:
         computation, seed = self._computation, arguments[len(self.inputs) :]
         given = [*arguments[: len(computation.shared)], *self._others, *seed, *computation.prepared]
         self._outputs, fired = computation.program.run(given)
-        return [self._outputs[places[0]] for places in computation.places], fired
+        stray = [check for check in fired if check.finding is checks.Finding.DROPPED_WRITE]
+        self.stray_writes = {check.source for check in stray} - computation.may_miss
+        computation.may_miss |= self.stray_writes  # One warning is enough.
+        outputs = [self._outputs[places[0]] for places in computation.places]
+        return outputs, [check for check in fired if check not in stray]
 
     def merged(self, inputs: list[xla.Buffer], outputs: list[xla.Buffer]) -> Merged | None:
         """None on one core, where the NEFF's own graph is all there is."""

@@ -41,10 +41,12 @@ def compile_request(
     """None for what is to run on the CPU."""
     with _compiling:
         started = time.perf_counter()
+        rules.check_types(request)
         lowered = programs.lower(request)
         if lowered.is_trivial and frameworks.TRIVIAL_ON_CPU.get():
             return None
-        rules.warn_of_random_numbers(lowered.functions)
+        rules.note_ignored_options()
+        rules.warn_of_random_numbers([request.name, *lowered.functions])
         program = lowered.program.with_graph(journal.runnable(rules.apply(lowered.program.graph)))
         name, fingerprint = request.name, printer.fingerprint(program.graph, program.aliases)
         # Outside jit each operator is a graph, and a line that meets many shapes is no mistake.
@@ -60,6 +62,7 @@ def compile_request(
                 dumps.dump_neff(dumped, obtained.artifact)
         events.emit(events.Compile(name, time.perf_counter() - started, reason))
     used = [cores[device.id] for device in request.devices]
+    rules.check_mesh(used, program.graph)
     return Executable(request, lowered._replace(program=program), fingerprint, obtained, used, arrays)
 
 
@@ -136,6 +139,8 @@ class Executable(private.Loaded):
             taking.around(execute, execution.inputs, subject)
         else:
             execute()
+        for source in execution.stray_writes:
+            rules.warn_of_stray_write(relocate(source))
         return execution.shards()
 
     def _computation(self, obtained: cached.Obtained, inputs: list[list[np.ndarray]]) -> Computation:

@@ -1,13 +1,18 @@
-"""Book JAX's arrays in device memory, from the first time that a graph reads or writes them."""
+"""Book JAX's arrays in device memory, from when they are copied there or computed."""
 
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from localneuron import differences
 from localneuron.runtime import instance, ledger
 from localneuron.runtime.cores import Core
 from localneuron.runtime.ledger import Booking, Category
 from localneuron.runtime.status import NrtError
+
+differences.Matched(
+    "An array takes device memory from when it is put on a core or computed, until it is dropped."
+)
 
 
 class ArrayLedger:

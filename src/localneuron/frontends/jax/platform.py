@@ -22,6 +22,7 @@ def start() -> Any:
     private.compile_with(client, lambda request: executable.compile_request(request, held, arrays))
     for primitive in private.HOST_CALLBACKS:
         private.lower_with(primitive, rules.refuse_callback)
+    private.watch_transfers(client, lambda x, nbytes, on: arrays.note(x, nbytes, [held[i] for i in on]))
     private.refuse_export(rules.refuse_dlpack)
     kernels.install()
     private.follow_profiler(_profile)

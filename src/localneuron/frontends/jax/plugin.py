@@ -3,12 +3,22 @@
 import sys
 from typing import Any, NoReturn
 
-from localneuron import settings
-from localneuron.errors import DeviceError, NotBuiltError, SettingError
+from localneuron import differences, settings
+from localneuron.errors import SettingError
 from localneuron.runtime import instance
 from localneuron.settings import frameworks
 
 PLATFORM = "neuron"
+
+_PROCESSES = differences.NotBuilt(
+    "A JAX job of several processes", "JAX's `RuntimeError`, when the platform starts."
+)
+_NKI_CALL = differences.Refusal("`jax_neuronx.nki_call` was removed.", "manual")
+differences.Matched("JAX's default devices are the visible NeuronCores, except on Inf1.", "manual")
+differences.Matched(
+    "In a process that has imported `torch_xla` or `torch_neuronx`, JAX stays on the CPU, as it does in a "
+    "PyTorch environment, which has no plugin for it."
+)
 
 
 def initialize() -> None:
@@ -67,7 +77,7 @@ def device_count(cores: int) -> int:
 
 
 def refuse_processes(count: int) -> NoReturn:
-    raise NotBuiltError(
+    raise _PROCESSES.error(
         "A JAX job of several processes is not built",
         cause=f"this one has {count}",
         fix=f"Run one process on all the cores of a larger instance, chosen with {settings.INSTANCE.name}.",
@@ -75,7 +85,7 @@ def refuse_processes(count: int) -> NoReturn:
 
 
 def nki_call(*args: Any, **kwargs: Any) -> NoReturn:
-    raise DeviceError(
+    raise _NKI_CALL.error(
         "jax_neuronx.nki_call is no longer supported",
         cause="it was removed in jax-neuronx 0.5.3",
         fix="Decorate the kernel with neuronxcc.nki.jit, and call it on JAX arrays.",

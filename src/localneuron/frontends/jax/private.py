@@ -1,6 +1,7 @@
 """JAX's private API, which this front end reaches only here. Each change applies to our own client alone."""
 
 import glob
+import math
 import os
 import re
 import tempfile
@@ -82,6 +83,34 @@ def make_client(count: int, kind: str, memory_stats: Callable[[int], Mapping[str
 
 def lower_with(primitive: Any, rule: Callable[..., Any]) -> None:
     lowering.register_lowering(primitive, rule, platform=PLATFORM)
+
+
+def zero_results(context: Any) -> list[Any]:
+    """The results of a primitive that is left out."""
+    return [lowering.full_like_aval(context, 0, aval) for aval in context.avals_out]
+
+
+def has_cache_folder() -> bool:
+    return bool(config.compilation_cache_dir.value)
+
+
+def watch_transfers(client: Any, note: Callable[[Any, int, list[int]], None]) -> None:
+    """`note` gets each array that `device_put` copies to `client`, one shard's bytes, and its devices."""
+    theirs = dispatch._batched_device_put_impl
+
+    def put(*values: Any, **options: Any) -> list[Any]:
+        arrays = theirs(*values, **options)
+        for value, array in zip(values, arrays, strict=True):
+            sharding = getattr(array, "sharding", None)
+            if not sharding or (devices := sharding._device_assignment)[0].client is not client:
+                continue
+            source = getattr(value, "sharding", None)
+            if not (source and source.is_equivalent_to(sharding, array.ndim)):  # Else it shares the memory.
+                nbytes = math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize
+                note(array, nbytes, [device.id for device in devices])
+        return arrays
+
+    dispatch._batched_device_put_impl = put
 
 
 def refuse_export(refuse: Callable[[], None]) -> None:

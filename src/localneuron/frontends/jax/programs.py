@@ -91,12 +91,17 @@ def _for_any_core(graph: Graph, count: int) -> tuple[Graph, bool]:
     return _with_local_reads_clamped(Graph([*graph.inputs, rank], graph.outputs), rank), True
 
 
-def _with_local_reads_clamped(graph: Graph, rank: Node) -> Graph:
-    """To read a divided array, each core subtracts its offset and masks what misses."""
+def depending_on(rank: Node, graph: Graph) -> set[Node]:
     varying = {rank}
     for node in graph.nodes:
         if not varying.isdisjoint(node.operands):
             varying.add(node)
+    return varying
+
+
+def _with_local_reads_clamped(graph: Graph, rank: Node) -> Graph:
+    """To read a divided array, each core subtracts its offset and masks what misses."""
+    varying = depending_on(rank, graph)
 
     def build(node: Node, operands: list[Node]) -> Node:
         if node.op != "gather" or node.operands[1] not in varying:

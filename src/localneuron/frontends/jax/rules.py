@@ -1,80 +1,164 @@
 """What the manual lists as not supported under JAX, beyond what the compiler refuses of any graph."""
 
+import os
+import re
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
+import jax
 import ml_dtypes
 
-from localneuron import events
+from localneuron import differences, events, settings
 from localneuron.compiler import operators
 from localneuron.compiler.operators import Refusal
 from localneuron.compiler.passes import legality
-from localneuron.errors import DeviceError, NotBuiltError, warn
+from localneuron.errors import Source
 from localneuron.frontends.jax import private
 from localneuron.graph import foreign, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite
 from localneuron.graph.types import NUMPY_TYPES, is_complex, is_float, itemsize
-from localneuron.runtime import journal
+from localneuron.runtime import instance, journal
+from localneuron.runtime.cores import Core
 
 _INTEGER_DOT = Refusal("matrix products of integers", "Convert the operands to float32 first.", "manual")
 _VARIADIC_REDUCE = Refusal("reductions of several operands at once", "Reduce each by itself.", "manual")
 _REDUCE_PRECISION = Refusal("reduce_precision", "Convert to the narrow type and back.", "manual")
 _OTHER_FP8 = Refusal("FP8 types but float8_e4m3 and float8_e5m2", "Use one of those two.", "manual")
 _COMPARATOR = Refusal("sorting by several keys", "Sort by each key in turn, the last one first.", "manual")
+_ABSENT_TYPES = re.compile(r"tensor<(?:\d+x)*(f8\w+(?:FNUZ|FNU)|f[46]E\w+|u?i[24])>")
 
-# The text, the cause and the fix. The manual does not say that these fail, or how.
-_WARNINGS = {
-    "sparse": (
-        "jax.experimental.sparse is not supported",
-        "the manual lists it as a known issue. Here it gives the CPU's results",
-        "Use dense arrays, with a mask.",
-    ),
-    "64 bits": (
-        "The bits of a 64-bit number are reinterpreted",
-        "the device holds it in 32 bits, so the result is wrong, as are random numbers of type float64",
-        "Leave jax_enable_x64 off, or name a 32-bit dtype.",
-    ),
-    "threefry": (
-        "The threefry generator is not completely supported",
-        "it is JAX's default, and the manual lists it as a known issue. Here it gives the CPU's numbers",
-        'Call jax.config.update("jax_default_prng_impl", "rbg").',
-    ),
-    "_randint": (
-        "jax.random.randint does not give the expected distribution",
-        "the manual lists it as a known issue. Here it gives the CPU's numbers",
-        'Draw them on the CPU, under jax.default_device(jax.devices("cpu")[0]).',
-    ),
-}
+_UNSUPPORTED = differences.Refusal(
+    "`cond`, dynamic loops, host callbacks, DLPack, complex numbers, integer dots, variadic reductions, "
+    "`reduce_precision`, types of under 8 bits, and FP8 types but `e4m3` and `e5m2` are refused.",
+    "manual",
+)
+_SPARSE = differences.Refusal(
+    "`jax.experimental.sparse` is not supported. The manual does not say how it fails, so a plain run warns "
+    "and gives the CPU's values.",
+    "manual",
+    fix="Use dense arrays, with a mask.",
+)
+_WIDE_BITS = differences.WrongResult(
+    "The device holds a 64-bit number in 32 bits, so reinterpreting its bits is wrong, as are random numbers "
+    "of type float64.",
+    "manual",
+    fix="Leave jax_enable_x64 off, or name a 32-bit dtype.",
+)
+_THREEFRY = differences.PossibleRefusal(
+    "JAX's default generator, threefry, which is \"not completely supported\". It gives the CPU's numbers.",
+    "manual",
+    fix='Call jax.config.update("jax_default_prng_impl", "rbg").',
+)
+_RANDINT = differences.DeviceFault(
+    "`jax.random.randint` does not give the expected distribution. Ours gives the CPU's numbers.",
+    "manual",
+    fix='Draw them on the CPU, under jax.default_device(jax.devices("cpu")[0]).',
+    is_certain=True,
+)
+_STRAY_WRITE = differences.PossibleRefusal(
+    "A write that is out of range. It is dropped, as JAX's own functions expect. Writes to an array that is "
+    "divided among cores along the indexed axis are not checked, since XLA itself makes each core miss some.",
+    "manual",
+    fix="Clip the index and mask the value, or do this on the CPU.",
+)
+_UNCONNECTED = differences.PossibleRefusal(
+    "A collective on a mesh whose devices are not connected to each other.",
+    "manual",
+    fix="Choose cores of neighbouring devices, which `neuron-ls --topology` shows.",
+)
+_CUSTOM_CALLS = differences.NotBuilt(
+    "JAX's matrix factorisations, such as an orthogonal initialiser's QR; `approx_max_k`"
+)
+_HOST_ONLY = differences.IgnoredOption(
+    "`jax_compilation_cache_dir`; `--xla_dump_hlo_pass_re` in `XLA_FLAGS`",
+    "NEFFs are kept in Neuron's own cache, and each graph is dumped once, before it is compiled.",
+)
+differences.Matched("`argmax`, `argmin`, a sort by one key, and `jax.checkpoint` compile.")
+differences.Matched('A read that is out of range fails the execution, even under `mode="fill"`.', "manual")
+differences.Matched(
+    "The `precision` and `algorithm` of a dot have no effect. Its operands' types and the compiler's flags "
+    "decide.",
+    "manual",
+)
 
 
-def refuse_callback(*args: Any, **kwargs: Any) -> NoReturn:
-    raise DeviceError(
-        "Host callbacks are not supported on the neuron backend",
-        cause="jax.debug.print, jax.debug.callback, pure_callback and io_callback all call back to Python",
-        fix="Return the value from the jitted function, and use it outside.",
-        source=private.source_being_lowered(),
-    )
+def refuse_callback(context: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under `check` the callback is left out, and its results are zeros."""
+    text, source = "Host callbacks are not supported on the neuron backend", private.source_being_lowered()
+    cause = "jax.debug.print, jax.debug.callback, pure_callback and io_callback all call back to Python"
+    fix = "Return the value from the jitted function, and use it outside."
+    if len(context.tokens_in):  # An ordered callback makes its function take a token, which no graph can.
+        raise _UNSUPPORTED.error(text, cause=cause, fix=fix, source=source)
+    _UNSUPPORTED.refuse(text, cause=cause, fix=fix, source=source)
+    return private.zero_results(context)
 
 
-def refuse_dlpack() -> NoReturn:
-    raise DeviceError(
+def refuse_dlpack() -> None:
+    _UNSUPPORTED.refuse(
         "DLPack is not supported on the neuron backend",
         cause="no other library can read a NeuronCore's memory",
         fix="Copy the array to the host, with numpy.asarray.",
     )
 
 
+def check_types(request: private.Request) -> None:
+    """The types that a graph of ours cannot even hold. The device has none of them either."""
+    if found := _ABSENT_TYPES.search(request.module.operation.get_asm(large_elements_limit=1)):
+        raise _UNSUPPORTED.error(
+            f"The data type {found[1]} is not supported on the neuron backend",
+            cause="its narrowest types are 8-bit integers, and of FP8 only float8_e4m3 and float8_e5m2",
+            fix="Use one of those.",
+        )
+
+
 def warn_of_random_numbers(functions: list[str]) -> None:
-    for part in ("threefry", "_randint"):  # Of the names of JAX's own functions.
-        if any(part in name for name in functions):
-            _warn_once(part)
+    """`functions` are the names of a module and of those in it."""
+    # The rbg generator splits its keys with threefry too, and is the manual's own advice.
+    if (
+        any("threefry" in name for name in functions)
+        and "threefry" in jax.config.values["jax_default_prng_impl"]
+    ):
+        _warn_of_threefry()
+    if any("_randint" in name for name in functions):
+        text = "jax.random.randint does not give the expected distribution"
+        _RANDINT.report(text, cause="the manual lists it as a known issue. Here it gives the CPU's numbers")
 
 
 @cache
-def _warn_once(part: str) -> None:
-    text, cause, fix = _WARNINGS[part]
-    warn(text, cause=cause, fix=fix)
+def _warn_of_threefry() -> None:
+    """Once, since one setting mends every line."""
+    _THREEFRY.warn(
+        "The threefry generator is not completely supported",
+        cause="it is JAX's default, and a known issue of the device. Here it gives the CPU's numbers",
+    )
+
+
+def warn_of_stray_write(source: Source | None) -> None:
+    cause = "here the write is dropped, as on the CPU. On the device the execution can fail"
+    _STRAY_WRITE.warn("A scatter writes out of range", cause=cause, source=source)
+
+
+def check_mesh(cores: Sequence[Core], graph: Graph) -> None:
+    collective = next((node for node in graph.nodes if node.op in ops.COLLECTIVES), None)
+    devices, reached = {core.device for core in cores}, [cores[0].device]
+    for device in reached:
+        reached += devices.intersection(instance.instance_type().connected_devices(device)) - set(reached)
+    if collective is not None and (apart := devices.difference(reached)):
+        _UNCONNECTED.warn(
+            "A mesh uses NeuronCores that are not connected",
+            cause=f"no link between its devices leads from {sorted(reached)} to {sorted(apart)}, so "
+            "compiling or running it may fail",
+            source=collective.source,
+        )
+
+
+def note_ignored_options() -> None:
+    if private.has_cache_folder():
+        _HOST_ONLY.note("jax_compilation_cache_dir")
+    if "--xla_dump_hlo_pass_re" in os.getenv(settings.XLA_FLAGS.name, ""):
+        _HOST_ONLY.note("--xla_dump_hlo_pass_re")
 
 
 def _is_arg_reduction(node: Node) -> bool:
@@ -101,18 +185,30 @@ def _refusal_of(node: Node) -> Refusal | None:
     return _OTHER_FP8 if not {"f8E3M4", "f8E4M3FN"}.isdisjoint(types) else None
 
 
+def _needs_64_bits(node: Node, has_generator: bool) -> bool:
+    """JAX packs the state of the rbg generator into ui64, which the device handles."""
+    types = {node.dtype, node.operands[0].dtype}
+    return 8 in map(itemsize, types) and not (has_generator and types == {"ui32", "ui64"})
+
+
 def apply(graph: Graph) -> Graph:
+    has_generator = any(node.op == "rng_bit_generator" for node in graph.walk())
+
     def rule(node: Node) -> Node | list[Node] | None:
         if node.op == "reduce_precision" and _keeps_precision(node):
             return node.operands[0]
         if node.op == "sort" and (results := foreign.sort_as_top_k(node)):
             return results
         if node.source and ("bcoo_" in node.source.operator or "bcsr_" in node.source.operator):
-            _warn_once("sparse")
-        if node.op == "bitcast_convert" and 8 in (itemsize(node.dtype), itemsize(node.operands[0].dtype)):
-            _warn_once("64 bits")
+            cause = "the manual lists it as a known issue. Here it gives the CPU's results"
+            _SPARSE.tolerate("jax.experimental.sparse is not supported", cause=cause, source=node.source)
+        if node.op == "bitcast_convert" and _needs_64_bits(node, has_generator):
+            cause = "the device holds it in 32 bits, so the result is wrong, as are float64 random numbers"
+            _WIDE_BITS.report(
+                "The bits of a 64-bit number are reinterpreted", cause=cause, source=node.source
+            )
         if node.op == "custom_call" and not ops.is_kernel(node):
-            raise NotBuiltError(
+            raise _CUSTOM_CALLS.error(
                 f"The operator {node.attrs['call_target_name']} is not built",
                 cause="JAX lowers it to a custom call, and localneuron has no way to compute that",
                 fix='Compute it under jax.default_device(jax.devices("cpu")[0]).',
