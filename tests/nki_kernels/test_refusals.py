@@ -376,9 +376,8 @@ def power_from_psum(x, out, wrong):
 
 
 @refused("Unsupported engine 'gpsimd' for 'tensor_tensor'")
-def floats_added_on_gpsimd(x, out, wrong):
-    t = tile(8, 4, dtype=np.float32 if wrong else np.int32)
-    nisa.tensor_tensor(t, t, np.add, engine=nisa.gpsimd_engine)
+def maximum_on_gpsimd(x, out, wrong):
+    nisa.tensor_tensor(tile(8, 4), tile(8, 4), np.maximum if wrong else np.add, engine=nisa.gpsimd_engine)
 
 
 @refused("Unsupported engine 'scalar' for 'tensor_scalar'")
@@ -577,6 +576,19 @@ def predicates_joined_with_and(x, out, wrong):
     for i in nl.affine_range(2):
         if (i > 0 and i < 2) if wrong else (i > 0) & (i < 2):
             nl.load(x)
+
+
+@warned("A loop of a kernel is passed to enumerate or zip")
+def counted_trips(x, out, wrong):
+    for count, i in enumerate((nl.affine_range if wrong else nl.static_range)(0, 8, 4)):
+        nl.store(out[:, count], nl.load(x[:, i]))
+
+
+@warned("shadowing local tensor")
+def tile_of_an_earlier_trip(x, out, wrong):
+    tiles = [tile(8, 4)]
+    for _ in (nl.sequential_range if wrong else nl.static_range)(2):
+        tiles.append(nl.exp(tiles[-1]))
 
 
 @warned("A mask is made with !=")

@@ -115,7 +115,7 @@ def check_size(trace: Trace, access: Access) -> None:
 
 def _check_scope(trace: Trace, storage: Storage) -> None:
     if storage.scope.earlier_trip_of():
-        trace.doubt(
+        trace.needs_every_trip(
             f"shadowing local tensor '{storage.name}' with a new object, use '{storage.name}[...]' if you "
             "want to update the existing object",
             cause="the device traces a loop's body once, so a name cannot carry a new "

@@ -118,13 +118,16 @@ class Predicate:
     def __or__(self, other: Any) -> Any:
         return Predicate(self.value or bool(plain(other))) if isinstance(other, TRUTHS) else NotImplemented
 
+    def __eq__(self, other: object) -> bool:
+        return self.__index__() == plain(other)
+
     def __invert__(self) -> "Predicate":
         return Predicate(not self.value)
 
     def __repr__(self) -> str:
         return repr(self.value)
 
-    __rand__, __ror__ = __and__, __or__
+    __rand__, __ror__, __hash__ = __and__, __or__, object.__hash__
 
 
 INTEGERS = (int, np.integer, Counter)
@@ -143,8 +146,8 @@ def plain(x: Any) -> Any:
 
 
 def _operator(name: str, is_reflected: bool) -> Callable[[Counter, Any], Any]:
-    forward = divmod if name == "divmod" else getattr(operator, f"__{name}__")
-    apply = (lambda a, b: forward(b, a)) if is_reflected else forward
+    forward: Any = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    apply: Any = (lambda a, b: forward(b, a)) if is_reflected else forward
     is_sum = name in ("add", "sub")
     is_affine = is_sum or name == "mul" or (name in ("floordiv", "mod") and not is_reflected)
     needs_number = name in ("truediv", "pow", "divmod") or (is_reflected and name in ("lshift", "rshift"))

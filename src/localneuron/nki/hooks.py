@@ -36,6 +36,17 @@ def loop(function: Any) -> Any:
     return sequential_range if function is builtins.range else function
 
 
+def paired(iterable: Any) -> Any:
+    """An argument of `enumerate` or `zip` in a `for` statement."""
+    if type(iterable) is Trips and len(iterable) > 1:
+        current().needs_every_trip(
+            "A loop of a kernel is passed to enumerate or zip",
+            cause="the device traces its body once, so only the first count or item is ever seen",
+            fix="Compute the other value from the loop's index, or loop with nl.static_range.",
+        )
+    return iterable
+
+
 @contextmanager
 def _scoped(test: Predicate) -> Iterator[bool]:
     trace = current()

@@ -23,7 +23,7 @@ from localneuron.kernels.ir import (
     Instruction,
     dense_strides,
 )
-from localneuron.nki import accesses, dtypes, late, limits
+from localneuron.nki import accesses, dtypes, late
 from localneuron.nki.errors import KernelError, KernelTypeError, listed
 from localneuron.nki.regions import NOTHING, Region, region_of, rows_of, shifted
 from localneuron.nki.storage import Storage
@@ -56,7 +56,7 @@ class Pending:
                 Instruction(op, engine, (claim, *dsts[1:]), srcs, params, source, keep, self.combine)
             )
         # The result has a name of its own too, or is rounded on its way.
-        limits.check(trace, instruction._replace(dsts=(claim,), srcs=()))
+        trace.check(instruction._replace(dsts=(claim,), srcs=()))
         trace.emit(instruction)
         keep = self.region.keep if self.region else None
         trace.emit(Instruction("copy", FREE, (claim,), (own,), (), instruction.source, keep, self.combine))

@@ -1,18 +1,21 @@
 """The hardware's limits on one instruction, which the device's compiler enforces after tracing."""
 
-from typing import TYPE_CHECKING
-
 from localneuron import differences
-from localneuron.hardware.scratchpads import PSUM_BANK_BYTES, first_partitions, partition_bytes
+from localneuron.hardware.chips import Chip
+from localneuron.hardware.scratchpads import (
+    MOVING_COLUMNS,
+    PSUM_BANK_BYTES,
+    first_partitions,
+    partition_bytes,
+)
 from localneuron.kernels.formats import ITEMSIZES
 from localneuron.kernels.ir import DMA, FREE, HBM, PSUM, SBUF, Access, Instruction
 from localneuron.nki.errors import KernelError, assigned_at
-
-if TYPE_CHECKING:
-    from localneuron.nki.trace import Trace
+from localneuron.nki.reporting import Reporter
 
 STRIDED = "A tile's partitions are accessed with a stride, or along a free axis"
 _MOST_COLUMNS, _LONGEST_STRIDE = 2**16, 2**15 - 1
+_SURELY_FITTING = 2**15  # Elements of any type, in a partition of any chip.
 
 _FIRST_PARTITION = differences.Refusal(
     "An engine's operand starts at partition 0, or at 64 if it has up to 64 partitions, or at 32 or 96 if it "
@@ -47,46 +50,46 @@ differences.Matched(
 )
 
 
-def check(trace: "Trace", instruction: Instruction) -> None:
+def check(report: Reporter, instruction: Instruction, chip: Chip) -> None:
     if instruction.engine in (DMA, FREE) or instruction.op == "seed":
         return
-    nbytes = 0
+    elements = 0
     for x in (*instruction.srcs, *instruction.dsts):
         if type(x) is Access and (buffer := x.buffer).space != HBM:
-            nbytes += buffer.row_bytes
-            is_plain = len(x.shape) == 2 and x.strides == (buffer.row, 1) and x.offset < buffer.row
-            is_small = buffer.row <= (PSUM_BANK_BYTES // 4 if buffer.space == PSUM else _MOST_COLUMNS)
-            if not (is_plain and is_small) or (buffer.address and buffer.address[0]):
-                _check_partitions(trace, instruction, x)
-                _check_free_axes(trace, instruction, x)
-    if nbytes > partition_bytes(trace.chip.engines) and not trace.direct:
-        _check_room(trace, instruction)
+            row = buffer.row
+            elements += row
+            is_small = row <= (MOVING_COLUMNS if buffer.space == PSUM else _MOST_COLUMNS)
+            if not (is_small and x.offset < row and x.strides == (row, 1)) or buffer.address:
+                _check_partitions(report, instruction, x)
+                _check_free_axes(report, instruction, x)
+    if elements > _SURELY_FITTING:
+        _check_room(report, instruction, partition_bytes(chip.engines))
 
 
-def _check_partitions(trace: "Trace", instruction: Instruction, x: Access) -> None:
+def _check_partitions(report: Reporter, instruction: Instruction, x: Access) -> None:
     if x.gathers or not x.size:
         return
     first, count, source = x.first_partition, x.shape[0], instruction.source
     if not x.is_by_partition:
         if not x.strides[0] * ITEMSIZES[x.dtype] % x.buffer.row_bytes and x.stays_in_partition:
             cause = "an engine reads and writes consecutive partitions, one for each of its lanes"
-            trace.refuse_compiling(_PARTITION_STRIDE, STRIDED, cause=cause, source=source)
+            report.refuse_compiling(_PARTITION_STRIDE, STRIDED, cause=cause, source=source)
     elif first not in (legal := first_partitions(count)):
         cause = f"an engine's operand of {count} partitions can start only at {list(legal)}"
         text = f"Invalid access of {count} partitions starting at partition {first}"
-        if source in trace.masked_starts:
+        if source in report.masked_starts:
             text = f"A mask makes an operand start at partition {first}"
             fix = "Compute all the rows, and mask the store instead."
-            trace.once(_MAY_BE_SPLIT.warn, text, cause=cause, fix=fix, source=source)
+            report.once(_MAY_BE_SPLIT.warn, text, cause=cause, fix=fix, source=source)
         elif instruction.op == "memset":  # Two of the manual's examples fill a tile row by row.
-            trace.once(_MAY_BE_SPLIT.warn, text, cause=cause, fix=_FIRST_PARTITION.fix, source=source)
+            report.once(_MAY_BE_SPLIT.warn, text, cause=cause, fix=_FIRST_PARTITION.fix, source=source)
         else:
-            trace.refuse_compiling(
+            report.refuse_compiling(
                 _FIRST_PARTITION, f"BIR verification failed: {text}", cause=cause, source=source
             )
 
 
-def _check_free_axes(trace: "Trace", instruction: Instruction, x: Access) -> None:
+def _check_free_axes(report: Reporter, instruction: Instruction, x: Access) -> None:
     if instruction.op == "memset":  # The compiler splits a fill of any size.
         return
     strides = [abs(stride) for size, stride in zip(x.shape[1:], x.strides[1:], strict=True) if size > 1]
@@ -98,7 +101,7 @@ def _check_free_axes(trace: "Trace", instruction: Instruction, x: Access) -> Non
         what = f"a stride of {stride} elements, and an instruction's is at most {_LONGEST_STRIDE}"
     else:
         return
-    trace.once(
+    report.once(
         _MAY_BE_SPLIT.warn,
         "An operand exceeds what one instruction can address",
         cause=f"it has {what}. The compiler may refuse it",
@@ -107,8 +110,7 @@ def _check_free_axes(trace: "Trace", instruction: Instruction, x: Access) -> Non
     )
 
 
-def _check_room(trace: "Trace", instruction: Instruction) -> None:
-    capacity = partition_bytes(trace.chip.engines)
+def _check_room(report: Reporter, instruction: Instruction, capacity: int) -> None:
     reads, writes = (
         list(dict.fromkeys(x.buffer for x in operands if type(x) is Access and x.buffer.space == SBUF))
         for operands in (instruction.srcs, instruction.dsts)
@@ -116,12 +118,12 @@ def _check_room(trace: "Trace", instruction: Instruction) -> None:
     # These two name their destination as a source only to keep the elements that they leave alone.
     tiles = [x for x in reads if x not in writes or instruction.op not in ("select", "shuffle")] + writes
     sizes = [x.row_bytes for x in tiles]
-    # A tile that cannot fit by itself has to be split, and then its parts decide.
-    if sum(sizes) <= capacity or max(sizes) > capacity:
+    # A tile that cannot fit by itself has to be split, and one with an address has its room already.
+    if sum(sizes) <= capacity or max(sizes) > capacity or any(x.address for x in tiles):
         return
     parts = ", ".join(f"{assigned_at(x.source) or 'tmp'}: {x.row_bytes}" for x in tiles)
     opcode = instruction.op.title().replace("_", "")
-    trace.refuse_compiling(
+    report.refuse_compiling(
         _OPERANDS_FIT,
         f"[GCA035] Instruction with opcode: {opcode} couldn't be allocated in SB. Total Accessed Bytes per "
         f"partition by instruction: {sum(sizes)}. Total SB Partition Size: {capacity}",

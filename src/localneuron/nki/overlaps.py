@@ -6,7 +6,6 @@ copied in, so that the kernel reads what the device would.
 
 import itertools
 import weakref
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,9 +14,7 @@ from localneuron.hardware.chips import PARTITIONS, Engines
 from localneuron.hardware.scratchpads import PSUM_BYTES, QUADRANT, partition_bytes
 from localneuron.kernels.ir import FREE, PSUM, SBUF, Access, Buffer, Instruction
 from localneuron.nki.errors import KernelError
-
-if TYPE_CHECKING:
-    from localneuron.nki.trace import Trace
+from localneuron.nki.reporting import Reporter
 
 _TEXT = "A directly allocated tile is read after another tile has overwritten it"
 _FIX = "Give tiles that are live together addresses of their own, as with more tiles in mod_alloc."
@@ -63,14 +60,14 @@ class Owners:
         quadrants = slice(first // QUADRANT, (first + count - 1) // QUADRANT + 1)
         return self._maps[buffer.space][:, quadrants, low:high], quadrants.start, low
 
-    def add(self, trace: "Trace", instruction: Instruction) -> list[Instruction]:
+    def add(self, report: Reporter, instruction: Instruction) -> list[Instruction]:
         """The copies that must run before `instruction`."""
         copies = []
         for access in instruction.reads() + [x for x in instruction.dsts if x and instruction.combine]:
             if access.buffer.address and (born := self._born.get(access.buffer)):
                 (owners, times), quadrant, low = self._under(access)
                 if (is_lost := (owners != born) & (times > born)).any():
-                    _report(trace, access.buffer, instruction)
+                    _tell(report, access.buffer, instruction)
                     copies += self._copies(access.buffer, owners * is_lost, quadrant, low, instruction)
         for written in instruction.dsts:
             if written and (buffer := written.buffer).address:
@@ -94,7 +91,7 @@ class Owners:
         return copies
 
 
-def _report(trace: "Trace", buffer: Buffer, reader: Instruction) -> None:
+def _tell(report: Reporter, buffer: Buffer, reader: Instruction) -> None:
     assert buffer.address
     partition, byte = buffer.address
     cause = (
@@ -103,8 +100,8 @@ def _report(trace: "Trace", buffer: Buffer, reader: Instruction) -> None:
     )
     if buffer.space == PSUM:
         text = f"[SCH713] Violation of accumulation group interleaving. {_TEXT}"
-        trace.refuse_compiling(_IN_PSUM, text, cause=cause, source=reader.source)
+        report.refuse_compiling(_IN_PSUM, text, cause=cause, source=reader.source)
     else:
-        trace.once(
+        report.once(
             _IN_SBUF.report, _TEXT, cause=f"{cause}, so it holds that one's bytes", source=reader.source
         )

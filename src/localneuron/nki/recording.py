@@ -163,7 +163,7 @@ class _Recorder:
         if self.source:  # Nobody can act on the spills of a built-in kernel.
             trace.occupancy.finish()
         if loop := trace.left_early:
-            trace.doubt(
+            trace.needs_every_trip(
                 "A loop of a kernel is left early",
                 cause="the device traces a loop's body once, so `break` and `return` do not stop its trips",
                 fix="Use a mask or an `if` on the loop's index, or nl.static_range.",

@@ -124,6 +124,10 @@ class _Rewriter(ast.NodeTransformer):
         after = [node.body.pop()] if is_cut else []
         if isinstance(node.iter, ast.Call) and callee == "range":
             node.iter.func = _hook("loop", node.iter, node.iter.func)
+        if isinstance(node.iter, ast.Call) and callee in ("enumerate", "zip"):
+            node.iter.args = [
+                x if isinstance(x, ast.Starred) else _hook("paired", x, x) for x in node.iter.args
+            ]
         if carried:
             node.iter = _hook("trips", node.iter, node.iter)
             node.target = ast.Tuple([node.target, ast.Name(_ENTRY, ast.Store())], ast.Store())

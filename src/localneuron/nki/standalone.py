@@ -1,5 +1,6 @@
 """A kernel by itself: compile it to a NEFF, run it on a core, or predict its latency."""
 
+import itertools
 import json
 import os
 import threading
@@ -34,7 +35,7 @@ from localneuron.runtime.profiles import ntff, summary, timeline
 
 differences.Harmless(
     "`nki.benchmark` gives one predicted latency for every percentile, whatever `warmup` and `iters` are. "
-    "`nki.profile` replaces its files, whatever `overwrite` is."
+    "Unless `overwrite` is set, `nki.profile` renames an earlier file to `NAME.1`, `NAME.2` and so on."
 )
 
 PERCENTILES = 0, 1, 10, 25, 50, 90, 99, 100
@@ -82,7 +83,10 @@ def _compiled(call: Call, kernel: Kernel) -> Artifact:
     return kernel.memo[key]
 
 
-def _write(path: Path, data: Any) -> None:
+def _write(path: Path, data: Any, keeps_old: bool = False) -> None:
+    if keeps_old and path.is_file() and path.read_bytes() != data:
+        names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
     with atomic_write(path) as file:
         file.write(data)
 
@@ -100,21 +104,24 @@ def _save(call: Call, kernel: Kernel) -> None:
         )
     artifact, is_profile = _compiled(call, kernel), options["mode"] == "profile"
     folder = make_folder(options["working_directory"]) if is_profile else Path()
+    keeps_old = is_profile and not options.get("overwrite")
     if artifacts:
         _write(make_folder(artifacts) / "file.neff", artifact.data)
         _write(Path(artifacts, "graph.mlir"), printer.to_text(artifact.compiled.program.graph).encode())
     if neff:
-        _write(folder / neff, artifact.data)
+        _write(folder / neff, artifact.data, keeps_old)
     if not trace:
         return
     profile, nth = timeline.of_neff(artifact.neff), options.get("profile_nth", 1)
     data, path = ntff.encode(profile), folder / trace
     for execution in range(nth, max(options.get("num_execs") or nth, nth) + 1, nth):
         name = path.name if execution == 1 else f"{path.stem}_exec_{execution}{path.suffix}"
-        _write(path.with_name(name), data)
+        _write(path.with_name(name), data, keeps_old)
         if is_profile:
             report = json.dumps({"summary": [summary.summarise(profile)]}, indent=1)
-            _write(make_folder(folder / "json_reports") / f"{Path(name).stem}.json", report.encode())
+            _write(
+                make_folder(folder / "json_reports") / f"{Path(name).stem}.json", report.encode(), keeps_old
+            )
 
 
 def execute(call: Call, kernel: Kernel, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from localneuron.graph.types import Shape
 from localneuron.nki import late
-from localneuron.nki.counters import Counter
+from localneuron.nki.counters import Counter, refuse_as_number
 from localneuron.nki.errors import KernelError, KernelTypeError
 from localneuron.nki.indices import Grid, Index, common_shape
 from localneuron.nki.trace import refuse
@@ -149,8 +149,10 @@ def _sliced(item: slice, size: int, chosen: Selection) -> tuple[int, int, int]:
     start = (0 if step > 0 else size - 1) if item.start is None else _bound(item.start, size)
     stop = (size if step > 0 else -1) if item.stop is None else _bound(item.stop, size)
     if type(item.start) is Counter or type(item.stop) is Counter:
-        length = (stop if item.stop is None else item.stop) - (start if item.start is None else item.start)
-        operator.index(length)  # A slice may move with a loop, but its length is the same on every trip.
+        if getattr(item.stop, "probe", stop) - getattr(item.start, "probe", start) != stop - start:
+            refuse_as_number(
+                "The length of a slice cannot be interpreted as an integer: it depends on a loop"
+            )
         chosen.loops |= getattr(item.start, "loops", 0) | getattr(item.stop, "loops", 0)
     return start, len(range(start, stop, step)), int(step)
 

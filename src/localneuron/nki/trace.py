@@ -1,7 +1,5 @@
 """The kernel that this thread is recording: its scopes, and the stream of its instructions."""
 
-import re
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -10,7 +8,7 @@ from types import CodeType
 from typing import Any
 
 from localneuron import differences
-from localneuron.errors import Source, is_internal
+from localneuron.errors import Source
 from localneuron.hardware.chips import Chip
 from localneuron.kernels.ir import Instance, Instruction
 from localneuron.kernels.occupancy import Occupancy
@@ -18,6 +16,7 @@ from localneuron.kernels.replay import Machine
 from localneuron.nki import limits
 from localneuron.nki.errors import KernelError
 from localneuron.nki.overlaps import Owners
+from localneuron.nki.reporting import Reporter
 
 _DOCUMENTED = differences.Refusal(
     "The errors in the SDK's list, and the constraints in its API reference, are `SyntaxError`s with the "
@@ -25,18 +24,7 @@ _DOCUMENTED = differences.Refusal(
     "manual",
     raises=KernelError,
 )
-_DOUBTFUL = differences.PossibleRefusal(
-    "What the manual advises against in a kernel, or leaves open: a loop left early, an assignment to or "
-    "from HBM, a reshape across partitions, a `!=` mask, a matmul of integers, a number as an activation's "
-    "bias, `tensor_reduce` along axes that are not the last."
-)
-differences.Matched(
-    "In simulation, a limit of the device's compiler is a warning, since the SDK's simulator does not run "
-    "that compiler. `check` still reports an error.",
-    "manual",
-)
 
-_NUMBERS = re.compile(r"\d+")
 Site = Hashable  # A place in the device's program, which all trips of a loop and all instances share.
 
 
@@ -72,11 +60,11 @@ class Scope:
         return scope.loop if not scope.is_open and scope.loop and scope.loop.is_running else None
 
 
-class Trace:
+class Trace(Reporter):
     def __init__(self, chip: Chip, options: dict[str, Any], machine: Machine | None) -> None:
         """With a `machine`, each instruction is executed at once and not kept."""
+        super().__init__(is_simulated=machine is not None)
         self.chip, self.options, self.machine = chip, options, machine
-        self.is_simulated = machine is not None
         self.instances: list[Instance] = []
         self.grid: tuple[int, ...] = ()
         self.program: tuple[int, ...] = ()
@@ -91,49 +79,10 @@ class Trace:
         self.direct: Source | None = None  # The first tensor that is allocated directly, and automatically.
         self.automatic: Source | None = None
         self.placed = 0  # The directly allocated tensors that have been declared.
-        self.masked_starts: set[Source | None] = set()  # Lines whose mask removes a tile's first elements.
         self.left_early: Loop | None = None
         self.is_reducing = False  # An in-place operator is reading its own destination.
         self.occupancy = Occupancy(chip.engines)
         self._owners: Owners | None = None
-        self._sources: dict[tuple[int, int], tuple[Source, CodeType]] = {}
-        self._told: set[tuple[str, Source | None]] = set()
-
-    def source(self) -> Source | None:
-        frame: Any = sys._getframe(2)
-        while frame is not None and is_internal(frame.f_code.co_filename):
-            frame = frame.f_back
-        if frame is None:
-            return None
-        key = id(frame.f_code), frame.f_lasti
-        if key not in self._sources:
-            self._sources[key] = Source(frame.f_code.co_filename, frame.f_lineno), frame.f_code
-        return self._sources[key][0]
-
-    def is_first(self, text: str, source: Source | None) -> bool:
-        count = len(self._told)
-        self._told.add((text, source))
-        return len(self._told) > count
-
-    def once(
-        self, tell: Callable[..., None], text: str, *, cause: str, fix: str = "", source: Source | None = None
-    ) -> None:
-        """Refuse or warn, for the first trip of a line alone. Numbers in `text` may differ between trips."""
-        source = source or self.source()
-        if (key := (tell.__name__ + _NUMBERS.sub("", text), source)) not in self._told:
-            tell(text, cause=cause, fix=fix, source=source)
-            self._told.add(key)
-
-    def doubt(self, text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
-        """Warn that the device may refuse this."""
-        self.once(_DOUBTFUL.warn, text, cause=cause, fix=fix, source=source)
-
-    def refuse_compiling(
-        self, rule: differences.Refusal, text: str, *, cause: str, source: Source | None
-    ) -> None:
-        if self.is_simulated:
-            cause = f"{cause}. The simulator runs this kernel, but the device's compiler would refuse it"
-        self.once(rule.tolerate if self.is_simulated else rule.refuse, text, cause=cause, source=source)
 
     def begin(self, program: tuple[int, ...], core: int) -> None:
         self.flush()
@@ -146,12 +95,15 @@ class Trace:
             pending.commit(self)
 
     def emit(self, instruction: Instruction) -> None:
-        limits.check(self, instruction)
+        self.check(instruction)
         if self.direct:
             self._owners = self._owners or Owners(self.chip.engines)
             for copy in self._owners.add(self, instruction):
                 self._run(copy)
         self._run(instruction)
+
+    def check(self, instruction: Instruction) -> None:
+        limits.check(self, instruction, self.chip)
 
     def _run(self, instruction: Instruction) -> None:
         self.count += 1

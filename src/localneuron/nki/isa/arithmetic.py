@@ -189,7 +189,7 @@ def tensor_tensor(
     format = x.format if name in functions.BITVEC and format in FLOATS else format
     _check_bitvec_result(name, api, dtype)
     is_integer = maths.is_exact((name,), format if dtype is None else dtypes.name_of(dtype), x, y)
-    legal = [GPSIMD] if name == "power" else [VECTOR] + [GPSIMD] * is_integer
+    legal = [GPSIMD] if name == "power" else [VECTOR] + [GPSIMD] * (is_integer or name in ("add", "multiply"))
     chosen = enums.engine_of(engine, api, legal[0], *legal)
     if chosen == GPSIMD:
         issue.require_sbuf(api, data1=data1, data2=data2)
