@@ -90,8 +90,12 @@ class Cut:
 
 @lru_cache(maxsize=256)
 def _scalar(value: float, text: str, dtype: str) -> DeviceBuffer:
+    started = tally.now()
+    buffer = DeviceBuffer(TensorType((), dtype), xla.from_numpy(np.array(value, NUMPY_TYPES[dtype])))
+    tally.lap("TransferToDeviceTime", started)
+    tally.metrics["OutboundData"].add(buffer.type.nbytes)
     tally.counters["DeviceDataCacheMiss"] += 1
-    return DeviceBuffer(TensorType((), dtype), xla.from_numpy(np.array(value, NUMPY_TYPES[dtype])))
+    return buffer
 
 
 class _Signature:
