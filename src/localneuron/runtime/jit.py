@@ -88,7 +88,7 @@ def find(name: str) -> Found | None:
     """The graph that an event of this moment names."""
     for graph, ready in reversed(_ready.items()):
         if graph.name == name:
-            return Found(graph.fingerprint, ready.program, ready.model and ready.model.artifact)
+            return Found(graph.fingerprint, ready.program, ready.model.artifact if ready.model else None)
     return None
 
 

@@ -52,7 +52,9 @@ def prepare(way, seed):
                 fsdp.checkpoint_module(m), **k
             ),
         )
-    model.to(xm.xla_device())
+    else:
+        model.to(xm.xla_device())
+        model[2][2].weight = model[2][0].weight  # The move has parted them.
     if way == "ddp":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if way == "zero":

@@ -74,7 +74,7 @@ def dot_general(
 ) -> Tensor:
     """`dimension_numbers` has the contracting dimensions of each side, and then any batch dimensions."""
     contracting, batch = (tuple(map(tuple, pair)) or ((), ()) for pair in dimension_numbers)
-    dtype = preferred_element_type and element_type(preferred_element_type)
+    dtype = element_type(preferred_element_type) if preferred_element_type else None
     product = ops.dot_general(read(lhs), read(rhs), DotDims(*batch, *contracting), dtype)
     return kernels.tensors_of([product], "xla::dot_general")[0]
 

@@ -62,13 +62,16 @@ def _explain(title: str, found: jit.Found) -> None:
 
 
 def _sizes(found: jit.Found) -> list[str]:
-    graph, plan = found.program.graph, found.artifact and found.artifact.compiled.memory
+    graph, plan = found.program.graph, found.artifact.compiled.memory if found.artifact else None
     sizes = {
         "Graph input": sum(x.type.nbytes for x in graph.inputs),
         "Graph output": sum(x.type.nbytes for x in graph.outputs),
         "Aliased Input": sum(graph.inputs[i].type.nbytes for i in found.program.aliases.values()),
     }
-    predicted = {"Intermediate tensor": plan and plan.scratchpad, "Compiled program": plan and plan.code}
+    predicted = {
+        "Intermediate tensor": plan.scratchpad if plan else None,
+        "Compiled program": plan.code if plan else None,
+    }
     lines = [f"{name} size: {size / _GIB:.6f} GB" for name, size in sizes.items()]
     for name, size in predicted.items():
         lines.append(f"{name} size: {'Unknown GB' if size is None else f'{size / _GIB:.6f} GB (predicted)'}")

@@ -55,7 +55,7 @@ def _saved(value: Any) -> bytes:
 def _loaded(payload: bytes, allows_code: bool) -> Any:
     """`allows_code`, or PyTorch's own variables, count only among ranks that have proved who they are."""
     if world.world_size() == 1 or membership.member().is_proven:
-        return torch.load(io.BytesIO(payload), **({"weights_only": False} if allows_code else {}))
+        return torch.load(io.BytesIO(payload), weights_only=False if allows_code else None)
     try:
         return torch.load(io.BytesIO(payload), weights_only=True)
     except pickle.UnpicklingError as error:
