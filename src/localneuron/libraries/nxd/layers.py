@@ -17,6 +17,7 @@ from localneuron.libraries.nxd.grid import tensor_group
 from localneuron.libraries.nxd.groups import Group, RecordedGroup
 from localneuron.libraries.nxd.random import get_xla_rng_tracker
 from localneuron.libraries.nxd.splits import Split, mark
+from localneuron.runtime import overlay
 
 Init = Callable[[Tensor], Any]
 Device = torch.device | str | None
@@ -74,7 +75,10 @@ class ParallelLayer(nn.Module):
     def _draw(self, name: str, init: Init) -> Tensor | None:
         """Returns the whole tensor. The meta device draws nothing, and a dry run nothing large."""
         shard, split = getattr(self, name), self.splits.get(name)
-        if shard is None or shard.is_meta or (settings.DRY.get() and shard.numel() > _LARGEST_IN_DRY_RUN):
+        if shard is None or shard.is_meta:
+            return None
+        if settings.DRY.get() and shard.numel() > _LARGEST_IN_DRY_RUN:
+            overlay.note_zeros()
             return None
         if name == "weight" and self.device and torch.device(self.device).type == "xla":
             with get_xla_rng_tracker().fork():

@@ -14,7 +14,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.training import devices, steps
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.parallel_state import is_global_rank_zero
-from localneuron.runtime import step_parts
+from localneuron.runtime import overlay, step_parts
 from localneuron.settings.large_training import CPU_MODE
 
 
@@ -107,6 +107,7 @@ def move(slots: list[Slot], device: torch.device | str) -> None:
     target = torch.device(device)
     elsewhere = [slot for slot in slots if slot.tensor.device.type != target.type]
     if settings.DRY.get() and target.type == "xla":
+        overlay.note_zeros()
         replace(elsewhere, lambda x: torch.empty_like(x, device=target))
         mark_part("weights")
         return

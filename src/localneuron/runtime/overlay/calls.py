@@ -221,7 +221,7 @@ def _through(view: View, call: Function, real: Function) -> Function:
     return _Unbound(function)
 
 
-class _Unbound(partial):  # type: ignore[type-arg]
+class _Unbound(partial):
     """Like a built-in function, it does not become a method when a class keeps it."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

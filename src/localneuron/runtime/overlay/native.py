@@ -128,4 +128,4 @@ class _Finder:
 def install(view: View) -> None:
     for name in _FUNCTIONS.keys() & sys.modules.keys():
         _patch(view, sys.modules[name])
-    sys.meta_path.insert(0, _Finder(view))  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _Finder(view))

@@ -15,7 +15,7 @@ import posix  # The functions of `os` as they were before `calls` replaced them.
 import re
 import stat
 import sys
-from _io import open as real_open  # type: ignore[attr-defined]
+from _io import open as real_open
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -42,7 +42,7 @@ _PACKAGE = os.path.dirname(settings.__path__[0]) + os.sep
 _PLUMBING = tuple(_PACKAGE + part for part in ("files/", "runtime/overlay/"))
 _BOOKKEEPERS = tuple(_PACKAGE + part for part in ("compiler/", "runtime/", "ps/"))
 _RECORDERS_OF_VALUES = tuple(_PACKAGE + part for part in ("runtime/snapshots/", "compiler/workdir.py"))
-_STANDARD_LIBRARY = os.path.dirname(re.__path__[0]) + os.sep  # type: ignore[attr-defined]
+_STANDARD_LIBRARY = os.path.dirname(re.__path__[0]) + os.sep
 
 
 def computes_no_values() -> bool:
