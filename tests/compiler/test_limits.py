@@ -62,6 +62,11 @@ def test_a_large_intermediate_only_warns():
         compile_only(lambda x: (x @ x.T) @ x, meta(2**16, 8))
 
 
+def test_too_many_instructions_only_warn():
+    with pytest.warns(DeviceWarning, match="XTP002"):
+        compile_only(lambda x: x @ x @ x @ x @ x @ x @ x, meta(24000, 24000))
+
+
 INDICES = torch.tensor([0, 1, 1, 0])
 DOUBTFUL = {
     "EVRF010": (

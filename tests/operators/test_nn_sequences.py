@@ -129,7 +129,7 @@ def padding_masks():
 @pytest.mark.parametrize("options", [{}, {"add_bias_kv": True, "add_zero_attn": True}], ids=str)
 def test_multihead_attention(options):
     def attended(layer, x, padding):
-        return layer(x, x, x, padding), layer(x[:, :3], x, x, padding, need_weights=False)
+        return layer(x, x, x, padding), layer(x[:, :3], x, x, padding, need_weights=False)[0]
 
     model = Calling(randomized(nn.MultiheadAttention(8, 2, batch_first=True, **options)), attended)
     (full, padded), x = padding_masks(), torch.randn(2, 6, 8)

@@ -1,11 +1,15 @@
 """MLIR's bytecode reader can crash, so it reads in this process only what its own writer made."""
 
+import io
 import random
 import subprocess
+import zipfile
 from unittest import mock
 
 import pytest
+import torch
 
+import torch_neuronx  # noqa: F401
 from localneuron.graph import isolation, mlir
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.status import NrtError
@@ -25,6 +29,20 @@ def forged(at, value):
 def test_bytecode_that_crashes_the_reader_is_an_invalid_neff(at, value):
     with pytest.raises(NrtError, match=r"(?s)Invalid NEFF.*UnreadableGraphError"):
         Artifact.of(forged(at, value))
+
+
+def test_a_saved_model_with_such_a_neff_is_an_error_too():
+    with zipfile.ZipFile(ROOT / "tests/golden/traced_1/plain.pt") as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    [name] = (name for name, data in files.items() if data[40:51] == b"localneuron")
+    body, (at, value) = bytearray(files[name][1024:]), CRASHES[0]
+    body[body.index(b"ML\xefR") + at] = value
+    files[name] = neff_of(bytes(body))
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        for each in files.items():
+            archive.writestr(*each)
+    with pytest.raises(NrtError, match=r"(?s)Invalid NEFF.*UnreadableGraphError"):
+        torch.jit.load(io.BytesIO(stream.getvalue()))
 
 
 @pytest.mark.exhaustive

@@ -71,10 +71,11 @@ def test_a_partial_tile_costs_a_whole_one():
 
 def test_the_boundary_of_memory_is_exact():
     def of(size):
-        return localneuron.predict(torch.Tensor.clone, meta(size, dtype=torch.int8), "trn1.2xlarge")
+        inputs = tuple(meta(each, dtype=torch.int8) for each in (3 * GiB, 3 * GiB, size))
+        return localneuron.predict(lambda *xs: tuple(x.clone() for x in xs), inputs, "trn1.2xlarge")
 
-    # The input and the output are all that it holds, beside the runtime's own code.
-    most = (16 * GiB - 96 * MiB) // 2
+    # The inputs and the outputs are all that it holds, beside the runtime's own code.
+    most = (4 * GiB - 96 * MiB) // 2
     assert of(most).fits and of(most).hbm_bytes == 16 * GiB
     assert not of(most + 1).fits and "a core has 16.0 GiB" in of(most + 1).warnings[0]
 

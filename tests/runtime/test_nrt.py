@@ -10,6 +10,8 @@ import torch
 import torch_neuronx
 from localneuron import nrt
 from localneuron.nrt import Status, TensorPlacement
+from localneuron.errors import DeviceWarning
+from localneuron.runtime.artifact import Artifact
 from support import execute, python
 
 GiB = 2**30
@@ -97,6 +99,9 @@ def test_a_nan_gives_status_1003_and_still_the_output(neff_for, capfd):
     )
     assert y[0] == 2 and np.isnan(y[1])
     assert "INFER_ERROR_SUBTYPE_NUMERICAL" in capfd.readouterr().err
+    with pytest.warns(DeviceWarning, match="On the device this execution fails with status 1003"):
+        nrt.nrt_execute(model, attached(input0=np.float32([4, 9])), attached(output0=y))
+    assert y.tolist() == [2, 3]
 
 
 def test_the_inputs_of_a_failed_execution_can_be_dumped(neff_for, tmp_path, monkeypatch):
@@ -121,6 +126,13 @@ def test_a_timeout_is_judged_on_predicted_device_time(neff_for, monkeypatch, cap
     # 110 TFLOP take one core 1.2 s at its peak.
     assert status_of(execute, neff_for(many_products, torch.ones(1)), np.float32([0])) == Status.TIMEOUT == 5
     assert "inference timeout (1000 ms)" in capfd.readouterr().err
+
+
+def test_a_timeout_within_the_error_of_the_prediction_only_warns(neff_for, monkeypatch):
+    neff = neff_for(torch.neg, torch.ones(2))
+    monkeypatch.setenv("NEURON_RT_EXEC_TIMEOUT", str(0.99 * Artifact.of(neff).compiled.schedule.seconds))
+    with pytest.warns(DeviceWarning, match="may exceed the runtime's timeout"):
+        assert execute(neff, np.float32([1, 2]))[0].tolist() == [-1, -2]
 
 
 def test_a_neff_for_another_chip_is_refused(neff_for):

@@ -7,8 +7,10 @@ from localneuron.compiler.cost import Machine
 from localneuron.compiler.limits import MANY_INSTRUCTIONS
 from localneuron.compiler.limits import MOST_INSTRUCTIONS as MOST_INSTRUCTIONS
 from localneuron.hardware.chips import GiB
+from localneuron.report.units import in_bytes
 
 _NEAR = 0.5  # Our count of instructions is no closer to the compiler's than this.
+_LARGEST_SAVED_BYTES = 4 * GiB
 _FEWEST_MEASUREMENTS = 10
 
 
@@ -51,6 +53,12 @@ def size_concern(instructions: int) -> Concern | None:
 
 def concerns_of_trace(weight_bytes: int, seconds: float, machine: Machine) -> Iterator[Concern]:
     instance = machine.instance
+    if weight_bytes > _LARGEST_SAVED_BYTES:
+        yield Concern(
+            f"The NEFF would hold {in_bytes(weight_bytes)} of weights, "
+            "and earlier releases of the SDK crash when they save one of over 4 GB.",
+            "Trace with inline_weights_to_neff=False.",
+        )
     if 2 * weight_bytes > instance.host_memory_gib * GiB:
         yield Concern(
             f"Tracing holds the model and its NEFF at once, and {instance.name} has "

@@ -177,11 +177,12 @@ class Model:
         compiled = self.artifact.compiled
         spread = Machine(instance.instance_type(), compiled.lnc_size).calibration.spread
         seconds = compiled.schedule.seconds
-        self._is_too_slow = seconds / spread > self._timeout
+        least = max(seconds / spread, compiled.schedule.tensor)  # No engine beats its published rate.
+        self._is_too_slow = least > self._timeout
         if not self._is_too_slow and seconds * spread > self._timeout:
             NEAR_TIMEOUT.warn(
                 f"An execution may exceed the runtime's timeout of {self._timeout:g} s",
-                cause=f"{self.name} is predicted to take {seconds / spread:.3g} to {seconds * spread:.3g} s",
+                cause=f"{self.name} is predicted to take {least:.3g} to {seconds * spread:.3g} s",
             )
 
     def unload(self) -> None:
