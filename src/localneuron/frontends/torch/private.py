@@ -375,7 +375,7 @@ def wrap_freezing(kept: Callable[[Any], list[str]]) -> None:
     def freeze_keeping(module: Any, preservedAttrs: Any = (), *args: Any, **kwargs: Any) -> Any:
         return freeze(module, [*preservedAttrs, *kept(unfrozen_view(module))], *args, **kwargs)
 
-    _C._freeze_module = freeze_keeping  # type: ignore[assignment]
+    _C._freeze_module = freeze_keeping
 
 
 def unfrozen_view(module: Any) -> torch.jit.ScriptModule:
@@ -402,7 +402,7 @@ def make_copy_on_write(tensor: torch.Tensor) -> bool:
     return True
 
 
-def is_only_view(tensor: torch.Tensor) -> bool:
+def is_only_view(tensor: Any) -> bool:
     """Whether nothing but one module, and a call of it, holds the tensor or its memory."""
     # The storage is held by the tensor and by its own Python object. DLPack holds the tensor itself.
     return _C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2 and tensor._use_count() <= 3

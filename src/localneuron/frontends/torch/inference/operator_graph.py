@@ -190,7 +190,7 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
     plain and as given."""
     modules = modules_of(func)
     weights: dict[int, tuple[str, Tensor]] = {}
-    results = []
+    results: list[tuple[Any, Any]] = []
 
     def lend(tensor: Tensor, label: str) -> Tensor:
         return weights.setdefault(id(tensor), (label, _detached(tensor)))[1]

@@ -45,7 +45,7 @@ class WeightWatch:
         return self._identities == _identities(tensors) and all(np.array_equal(*x) for x in self._copies)
 
 
-def _identities(tensors: Sequence[Tensor]) -> list[tuple]:
+def _identities(tensors: Sequence[Any]) -> list[tuple]:
     return [
         (stamp_of(x) or x.const_data_ptr(), x.storage_offset(), x.shape, x.stride(), x.dtype) for x in tensors
     ]
@@ -63,7 +63,7 @@ def stamp_of(tensor: Tensor) -> object | None:
         return storage.stamp
 
 
-def _bits_of(tensor: Tensor) -> np.ndarray:
+def _bits_of(tensor: Any) -> np.ndarray:
     """As bits, a NaN equals itself."""
     size = tensor.itemsize
     interface = {
