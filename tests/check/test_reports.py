@@ -80,6 +80,7 @@ def test_a_steps_graphs_are_named_by_their_roles(observed):
     for _ in range(2):  # The second time, every graph is one that the process has compiled already.
         graphs = observed(job)["graphs"]
         assert {graph["name"]: graph["executions"] for graph in graphs} == {"first step": 1, "steady step": 3}
+        assert {"weight", "optimizer state"} <= {tensor["role"] for tensor in graphs[0]["profile"]["largest"]}
 
 
 def test_a_recompile_is_found_whether_or_not_an_earlier_test_compiled_it(observed):

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -111,9 +111,8 @@ def run(args: argparse.Namespace) -> int:
     limits = {name: limit for name in budgets.BUDGETS if (limit := getattr(args, name)) is not None}
     measures = not (args.dry or args.no_numerics)
     fail_on = args.fail_on or []
-    numerical = ["--max-drift"] * ("max_drift" in limits) + [
-        f"--fail-on {k}" for k in fail_on if k in finding.NUMERICS
-    ]
+    numerical = ["--max-drift"] * ("max_drift" in limits)
+    numerical += [f"--fail-on {kind}" for kind in fail_on if kind in finding.NUMERICS]
     if numerical and not measures:
         raise InputError(
             f"{numerical[0]} needs values", cause="--dry and --no-numerics leave the numerics out"
@@ -122,7 +121,7 @@ def run(args: argparse.Namespace) -> int:
     for path in filter(None, (args.json, args.html, args.sarif)):
         check_writable(path)
 
-    files_kept = overlay.protecting() if args.dry else nullcontext({})
+    files_kept: AbstractContextManager[dict[str, str]] = overlay.protecting() if args.dry else nullcontext({})
     with private_instance(names[0]) as (home, launch), files_kept as protection:
         (folder := Path(home, "journal")).mkdir()
         Plan(names, budgets.drift_limit(limits) if measures else None, carries_on=True).write(folder)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from localneuron.report.check import failures
+from localneuron.report.check import failures, numerics
 from localneuron.report.check.finding import ERROR, REFUSALS, SEVERITIES, WARNING, Finding
 from localneuron.report.check.run import Run
 from localneuron.report.units import counted
@@ -82,8 +82,13 @@ def unchecked(run: Run, ending: Ending, plan: Plan) -> Iterator[str]:
         yield "values and numerics, since this was a dry run"
     elif plan.drift_limit is None:
         yield "numerics, which were turned off"
-    elif left := len(executed - measured):
-        yield f"the numerics of {left:,} of {counted(len(run.graphs), 'graph')}"
+    elif not measured:
+        yield "numerics, since no graph could be compared with fp32"
+    else:
+        yield from numerics.not_checked(run)
+        excused = {entry["graph"] for kind in ("unmeasured", "skipped") for entry in run.entries(kind)}
+        if left := sum(bool(run.graphs[name]["flops"]) for name in executed - measured - excused):
+            yield f"the drift of {counted(left, 'other graph')}"
     if idle := len(run.graphs) - len(executed):
         yield f"running {counted(idle, 'graph')} that the program only compiled"
     if run.graphs and (others := plan.instances[1:]):

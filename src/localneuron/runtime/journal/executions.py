@@ -43,10 +43,7 @@ class Executions:
                 recompiles.explain_again(name)
             case _:
                 self._steps.hear(event)
-        if not isinstance(event, events.Launch | events.Built) and (
-            hear := getattr(self._studies, "hear", None)
-        ):
-            hear(event)
+                self._studies.hear(event)
 
     def _built(self, event: events.Built) -> None:
         artifact, is_lazy = event.artifact, event.example is None
@@ -75,7 +72,6 @@ class Executions:
         if about is None:
             about = graphs.known[artifact] = Known(reused or _name_of_loaded(), user_source(), bool(reused))
         name = self._count(event, about, executions=1)
-        self._studies.launched(event)
         self._requests.launched(name, about.is_lazy, artifact.compiled.schedule.flops > 0)
         if about.is_lazy:
             self._steps.launched(name)

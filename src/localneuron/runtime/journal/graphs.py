@@ -1,11 +1,8 @@
-"""The entries that describe a graph: its predictions, and its numerics."""
+"""The entries that describe a graph."""
 
-import itertools
-import math
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from localneuron import events
 from localneuron.compiler import cost
@@ -15,9 +12,7 @@ from localneuron.errors import BACKWARD, Source
 from localneuron.hardware.chips import FIXED_CODE_BYTES
 from localneuron.hardware.instances import INSTANCE_TYPES
 from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.host import xla
 from localneuron.runtime.journal.book import Entry
-from localneuron.runtime.numerics.drift import Drift, Study
 
 _MOST_LAYERS = 200
 _MOST_ROLES = 16  # Of one type.
@@ -31,8 +26,6 @@ class Known:
     source: Source | None
     is_lazy: bool = False
     lines: Mapping[Source, Source | None] = field(default_factory=dict)  # Where they differ from the NEFF's.
-    study: Study | None = None
-    executions: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
     def locate(self, compiled: Source | None) -> Source | None:
         # MLIR gives an operator that has no line the place where it stood in its text.
@@ -102,29 +95,3 @@ def describe_roles(artifact: Artifact, roles: Mapping[int, str]) -> Entry:
         by_type.setdefault(str(program.graph.inputs[position].type), []).append(roles.get(position))
     listed = {type: found[:_MOST_ROLES] for type, found in by_type.items()}
     return {"kind": "roles", "graph": id_of(artifact), "by_type": listed}
-
-
-def arguments_of(launch: events.Launch, count: int) -> list[xla.Buffer]:
-    """The first `count` parameters' values. The weights follow the inputs and the state."""
-    weights = launch.artifact.weights(launch.separated)
-    return [*launch.inputs, *(xla.from_numpy(weights[i].array) for i in range(len(launch.inputs), count))]
-
-
-def _finite(error: float) -> float | None:
-    return error if error < math.inf else None
-
-
-def describe_drift(graph: str, drift: Drift, execution: int) -> Entry:
-    """An error of None is an overflow."""
-    cure: Any = drift.cure and drift.cure._asdict()
-    return {
-        "kind": "drift",
-        "graph": graph,
-        "execution": execution,
-        "error": _finite(drift.error),
-        "layers": [{"source": source, "error": _finite(error)} for source, error in drift.layers],
-        "culprit": drift.culprit,
-        "peak": drift.peak,
-        "cure": cure,
-        "first_nan": drift.first_nan,
-    }

@@ -25,7 +25,7 @@ class Steps:
         self._has_parts = False  # What it uploads is then no whole batch.
 
     def _note(self, kind: str, key: Hashable, amount: int = 1, **fields: Any) -> None:
-        self._book().add((kind, key), lambda: {"kind": kind, **fields}, amount)
+        self._book().add((kind, key), lambda: {"kind": kind, "driver": callers.driver(), **fields}, amount)
 
     def hear(self, event: object) -> None:
         match event:
@@ -39,15 +39,15 @@ class Steps:
                 self._is_marking, self._break = False, source
                 # The entry is written now, while the caller is on the stack, and counted when the step ends.
                 sync = source, self._callers.of(source)
-                self._note("sync", sync, 0, source=source, driver=callers.driver())
+                self._note("sync", sync, 0, source=source)
                 self._syncs[sync] += 1
             case events.Fallback(operator, source) if operator != events.SCALAR_READ:
                 self._is_marking, self._break = False, source
                 key = event, self._callers.of(source)
-                self._note("fallback", key, operator=operator, source=source, driver=callers.driver())
+                self._note("fallback", key, operator=operator, source=source)
             # Graphs that reads cut out of one step differ in their lines, without any branch.
             case events.Recompile() if self._is_marking or event.change != "branch":
-                self._note("recompile", event.graph, **event._asdict(), driver=callers.driver())
+                self._note("recompile", event.graph, **event._asdict())
 
     def launched(self, graph: str) -> None:
         self._launches[graph] += 1
