@@ -70,7 +70,7 @@ def test_too_many_instructions_only_warn():
 INDICES = torch.tensor([0, 1, 1, 0])
 DOUBTFUL = {
     "EVRF010": (
-        lambda x: F.conv_transpose1d(x, torch.ones(1, 1, 2), stride=2, dilation=2),
+        lambda x: F.conv_transpose1d(x, x.new_ones(1, 1, 2), stride=2, dilation=2),
         torch.ones(1, 1, 4),
     ),
     "EVRF013": (lambda x: x.topk(2).values, INDICES),
@@ -89,7 +89,7 @@ def test_what_later_releases_refuse_warns_at_its_line(code):
 
 def test_their_legal_neighbours_are_silent():
     def function(x, ids):
-        spread = F.conv_transpose1d(x, torch.ones(1, 1, 2), stride=2)
+        spread = F.conv_transpose1d(x, x.new_ones(1, 1, 2), stride=2)
         return (
             spread,
             ids.float().topk(2).values,
