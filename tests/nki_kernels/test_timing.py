@@ -139,6 +139,6 @@ def test_baremetal_keeps_its_artifacts_only_in_an_empty_folder(tmp_path):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_profile_keeps_an_earlier_one_unless_told_to_overwrite(tmp_path, overwrite):
     (tmp_path / "profile.ntff").write_bytes(b"earlier")
-    nki.profile(exponential, working_directory=tmp_path, overwrite=overwrite)(np.ones((8, 8), np.float32))
+    nki.profile(exponential, working_directory=tmp_path, overwrite=overwrite)(np.ones((128, 8), np.float32))
     kept = [path.name for path in tmp_path.glob("profile.*") if path.read_bytes() == b"earlier"]
     assert kept == ([] if overwrite else ["profile.ntff.1"]) and (tmp_path / "profile.ntff").exists()
