@@ -9,8 +9,8 @@ import torch
 
 import torch_neuronx
 from localneuron import nrt
-from localneuron.nrt import Status, TensorPlacement
 from localneuron.errors import DeviceWarning
+from localneuron.nrt import Status, TensorPlacement
 from localneuron.runtime.artifact import Artifact
 from support import execute, python
 

@@ -65,6 +65,7 @@ _ALWAYS = frozenset(
     _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_tensor_affine_backward
     _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper
     fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask
+    masked_scatter_backward rrelu_with_noise unfold_copy
     _cholesky_solve_helper _cummin_helper _linalg_check_errors _logcumsumexp
     _assert_async _fused_adagrad _fused_adam _fused_adamw _fused_sgd
     """.split()
@@ -132,10 +133,15 @@ _SOMETIMES: dict[str, Callable[[Arguments], bool]] = {
 _PASSED_ON = frozenset(
     """
     _linalg_check_errors cholesky_solve complex cummin frexp huber_loss_backward linalg_lstsq logcumsumexp
-    logspace median nanmedian polar rand rand_like randint randint_like randn randn_like randperm
+    logspace masked_scatter_backward median nanmedian polar rand rand_like randint randint_like randn
+    randn_like randperm
     """.split()
 )
-_COUNTED_AS = {"bernoulli_.float": "bernoulli.p", "mvlgamma": "lgamma"}
+_COUNTED_AS = {
+    "bernoulli_.float": "bernoulli.p",
+    "mvlgamma": "lgamma",
+    "rrelu_with_noise": "rrelu_with_noise_",
+}
 _COUNTED_IN_PLACE = frozenset(
     "bernoulli cauchy embedding_renorm exponential geometric log_normal normal random uniform".split()
 )
