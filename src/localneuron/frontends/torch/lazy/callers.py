@@ -6,12 +6,12 @@ from types import FrameType
 
 import torch
 
-import localneuron
+from localneuron import errors
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import recording
 
 _LAZY = os.path.dirname(__file__) + os.sep
-_OURS = os.path.dirname(localneuron.__file__) + os.sep
+_OURS = os.path.dirname(errors.__file__) + os.sep
 _TRACER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "tracing", "")
 _PASSING_THROUGH = _LAZY, _TRACER, os.path.dirname(torch.__file__) + os.sep, private.__file__
 _FRAGMENTS = os.path.join(_LAZY, "fragments.py")

@@ -64,7 +64,8 @@ _INDEXED_ON_CPU = (
 def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     """Under `localneuron check`, the tensor is then uploaded."""
     name = private.base_name(op)
-    if name in _TAKE_ANY or op.namespace != "aten":
+    # A backward pass only meets again what the forward pass was given.
+    if name in _TAKE_ANY or op.namespace != "aten" or private.is_in_backward():
         return
     for argument, value in private.by_name(op, args, kwargs).items():
         for x in leaves(value) if argument not in _TAKE_AS.get(name, ()) else ():
