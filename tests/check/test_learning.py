@@ -14,6 +14,10 @@ BF16, FP16 = torch.bfloat16, torch.float16
 STEP = "optimizer.step()"
 
 
+def seldom(value):
+    return pytest.param(value, marks=pytest.mark.exhaustive)
+
+
 def layer(dtype=BF16, size=32):
     """Its weights lie where bf16 numbers are 2 ** -10 apart."""
     torch.manual_seed(0)
@@ -48,7 +52,7 @@ def train(
         moved.append((model[0].weight.cpu() != before).float().mean().item())
 
 
-@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("parts", [seldom(1), 2])
 def test_updates_that_are_all_lost_fail_with_two_confirmed_fixes(parts):
     (finding,) = numerics_of(train, lr=1e-4, parts=parts, moved=(moved := []))
     assert (
@@ -87,6 +91,7 @@ def test_the_fixes_leave_no_finding(monkeypatch):
     assert numerics_of(train, lr=1e-4, moved=(moved := [])) == [] and moved[0] > 0
 
 
+@pytest.mark.exhaustive
 def test_a_cast_of_everything_needs_another_flag(monkeypatch):
     monkeypatch.setenv("NEURON_CC_FLAGS", "--auto-cast=all")
     (finding,) = numerics_of(train, torch.float32, lr=1e-4)
@@ -116,7 +121,7 @@ def test_each_optimizer_is_judged_by_itself():
     assert list(map(brief, numerics_of(job))) == [("lost-updates", "error", "slow.step()")]
 
 
-@pytest.mark.parametrize("way", ["plain", "cut", "compensated", "warming"])
+@pytest.mark.parametrize("way", [seldom("plain"), "cut", "compensated", seldom("warming")])
 def test_a_hand_written_update_is_measured(way):
     def job():
         weight = layer()[0].weight.detach().requires_grad_()
@@ -150,11 +155,11 @@ def test_gradients_that_underflow_fail_although_weight_decay_moves_the_weights(m
 
 def test_adam_in_fp16_spoils_the_weights():
     (finding,) = numerics_of(train, FP16, torch.optim.Adam, steps=2, scale=1e-2)
-    assert brief(finding) == ("overflow", "error", STEP) and "the weight 0.weight" in finding["cause"]
+    assert brief(finding) == ("overflow", "error", STEP) and "the weight '0.weight'" in finding["cause"]
     assert finding["fix"].startswith("Compute in bfloat16")
 
 
-@pytest.mark.parametrize("kind", [torch.optim.SGD, syncfree.SGD, None])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, seldom(syncfree.SGD), None])
 def test_gradients_may_overflow_only_under_a_loss_scaler(kind):
     def job():
         model, scaler = layer(torch.float32, 8), GradScaler(init_scale=2.0**22, backoff_factor=2.0**-4)

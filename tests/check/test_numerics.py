@@ -53,6 +53,7 @@ def test_a_loaded_model_keeps_its_own_types_apart_from_the_casts():
     assert brief(second)[2] == "y = (x @ x.T).half()" and second["fix"].startswith("Compute in bfloat16")
 
 
+@pytest.mark.exhaustive
 def test_an_example_that_overflows_fails_only_if_no_real_input_follows():
     def job(is_called):
         model = torch_neuronx.trace(squares, torch.full((3, 6), 200.0), compiler_args="--auto-cast-type=fp16")
@@ -65,13 +66,26 @@ def test_an_example_that_overflows_fails_only_if_no_real_input_follows():
     ]
 
 
-def test_an_overflow_is_found_after_many_other_graphs():
+def test_an_overflow_is_found_in_a_graph_whose_drift_is_not_measured():
     def job():
         for size in range(3, 6):
             (torch.full((size,), 100.0 * size - 300).to("xla", torch.half).square() * 2).cpu()
 
     (finding,) = numerics_of(job)
     assert brief(finding)[:2] == ("overflow", "error")
+
+
+def test_an_overflow_that_only_changes_a_class_is_an_error():
+    def classify(x):
+        logits = x @ x.T
+        return logits.argmax(-1)
+
+    def job():
+        x = torch.tensor([[300.0], [400.0], [500.0]], dtype=torch.half)
+        assert torch_neuronx.trace(classify, torch.ones_like(x))(x).tolist() != classify(x.float()).tolist()
+
+    (finding,) = numerics_of(job)
+    assert brief(finding) == ("overflow", "error", "logits = x @ x.T") and "bfloat16" in finding["fix"]
 
 
 @pytest.mark.parametrize("low", [-torch.inf, -1e9, torch.finfo(torch.float32).min])
@@ -127,7 +141,7 @@ def test_a_nan_of_the_backward_pass_is_blamed_on_its_forward_line(is_cut):
 
     (finding,) = numerics_of(job)
     assert brief(finding) == ("nan", "error", "length = energy.sqrt()")
-    assert "this line's gradient" in finding["cause"] and "the weight 0." in finding["cause"]
+    assert "this line's gradient" in finding["cause"] and "the weight '0." in finding["cause"]
 
 
 def test_a_nan_in_the_batch_is_named_as_such():

@@ -35,23 +35,21 @@ def _underflow(entries: list[Entry]) -> Finding | None:
 
 
 def _fixes(entries: list[Entry], worst: Entry) -> str:
-    lines = []
     kept = next((entry["stochastic"] for entry in entries if entry.get("stochastic")), None)
-    if kept and 0.5 < kept < 1.5:
-        proof = f"the weights then move by {kept:.0%} of the update on average"
-        lines.append(
-            f"Turn stochastic rounding on, with {settings.RT_STOCHASTIC_ROUNDING.name}=1. "
-            f"Confirmed by running with it: {proof}."
-        )
+    stochastic = f"Turn stochastic rounding on, with {settings.RT_STOCHASTIC_ROUNDING.name}=1."
     if fix := worst.get("fix"):
-        lines.append(f"{advice(fix)}. Confirmed by running with it: {percent(fix['error'])} is then lost.")
+        other = f"{advice(fix)}. Confirmed by running with it: {percent(fix['error'])} is then lost."
     else:
         then, now = (percent(worst[key] / worst["elements"]) for key in ("moved_in_fp32", "moved"))
-        lines.append(
-            "Keep fp32 master weights: leave the model in float32 and compute under torch.autocast, or use "
-            f"ZeRO-1. Confirmed by running the update in fp32: {then} of the elements move, against {now}."
+        other = "Keep fp32 master weights: hold the parameters in float32, and narrow them only to compute, "
+        other += (
+            f"as torch.autocast and ZeRO-1 do{worst['narrowed_by'] and '. Unset '}{worst['narrowed_by']}. "
         )
-    return "\n".join(lines)
+        other += f"Confirmed by running the update in fp32: {then} of the elements move, against {now}."
+    if kept and 0.5 < kept < 1.5:
+        proof = f"the weights then move by {kept:.0%} of the update on average"
+        return f"{stochastic} Confirmed by running with it: {proof}.\n{other}"
+    return f"{other}\n{stochastic} That could not be confirmed: it moves these weights too seldom to measure."
 
 
 def _lost_updates(entries: list[Entry]) -> Finding | None:
@@ -64,7 +62,7 @@ def _lost_updates(entries: list[Entry]) -> Finding | None:
     worst = max(entries, key=lambda entry: entry["lost"])
     dtype = _TYPE_NAMES.get(worst["dtype"], worst["dtype"])
     cause = f"a weight in {dtype} stays where it is if its update is under half the gap to the next number"
-    cause += f". The weight {worst['worst']} loses the most" if worst["worst"] else ""
+    cause += f". The weight {worst['worst']!r} loses the most" if worst["worst"] else ""
     cause += ". The warm-up's updates were scaled to the peak learning rate" * worst["is_at_peak"]
     cause += ". The updates were still growing, as in a warm-up, so later steps may lose less" * is_rising
     is_fatal, lost = share >= _NEARLY_ALL and not is_rising, f"loses {percent(share)} of the weights' updates"

@@ -33,6 +33,12 @@ def _outcome(entry: Entry) -> str:
     return f"{entry['tensor']} becomes {'NaN' if entry['has_nan'] else 'infinite'}"
 
 
+def _severity(run: Run, entry: Entry) -> str:
+    """Of an overflow. The device never runs a trace's example, so real inputs count for more."""
+    is_called = run.graphs.get(entry["graph"], {}).get("count")
+    return WARNING if is_called and not entry["execution"] else ERROR
+
+
 def _overflow(entry: Entry, severity: str) -> Finding:
     peak = entry["peak"]
     if peak is not None and peak >= _SMALLEST_LIMIT:
@@ -53,10 +59,8 @@ def _overflows(run: Run) -> Iterator[Finding]:
     copes = any(run.entries("loss scaled")) or any(run.entries("moved"))
     entries = [entry for entry in run.entries("nonfinite") if entry["cause"] == "rounding"]
     for entry in sorted(entries, key=lambda entry: (not entry["spoils_weights"], not entry["execution"])):
-        # The device never runs a trace's example, so real inputs count for more.
-        is_unreal = not entry["execution"] and run.graphs.get(entry["graph"], {}).get("count")
         if is_certain_overflow(entry) or not copes:
-            yield _overflow(entry, WARNING if is_unreal else ERROR)
+            yield _overflow(entry, _severity(run, entry))
 
 
 def _own_nans(run: Run) -> Iterator[Finding]:
@@ -89,7 +93,11 @@ def _drifts(run: Run) -> Iterator[Finding]:
         if culprit is None or (entry["error"] is None and entry["graph"] in explained):
             continue
         source, error = located(layers[culprit]["source"]), layers[culprit]["error"]
-        if entry["error"] is None or error is None:
+        if entry["changes_integers"]:
+            title = "An overflow changes the integers that a graph gives, such as tokens or classes"
+            cause = f"a value that is finite in fp32 becomes infinite or NaN here {_when(entry)}"
+            yield Finding("overflow", _severity(run, entry), title, cause, _fix(entry["cure"]), source)
+        elif entry["error"] is None or error is None:
             title = "A value overflows inside a graph"
             cause = f"rounding gives infinity or NaN here {_when(entry)}, though in no output"
             fix = _fix(entry["cure"]) if entry["cure"] else "Rescale the values, or compute in a wider type."

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from localneuron import settings
 from localneuron.runtime.journal.book import Book, Entry
 from localneuron.runtime.journal.observed import Allowance, Observed
 from localneuron.runtime.numerics import gradients, updates
@@ -114,6 +115,7 @@ class Learning:
             "kind": "update",
             "graph": seen.subject.name,
             "group": group,
+            "narrowed_by": next((s.name for s in (settings.USE_BF16, settings.DOWNCAST_BF16) if s.get()), ""),
             "source": weights[0].update.source,
             "is_rising": is_rising,
         }

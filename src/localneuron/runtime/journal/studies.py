@@ -17,11 +17,13 @@ from localneuron.runtime.journal.book import Book, Entry, Plan
 from localneuron.runtime.journal.learning import Learning
 from localneuron.runtime.journal.observed import Allowance, Observed, Subject
 from localneuron.runtime.journal.overflows import Overflows, is_certain_overflow
-from localneuron.runtime.numerics import drift
+from localneuron.runtime.numerics import drift, nonfinite
 from localneuron.runtime.numerics.drift import Drift
 from localneuron.runtime.numerics.executions import Execution, LossScaled, Merged, view_of
 from localneuron.runtime.numerics.nonfinite import Worst, worst_in
 from localneuron.runtime.numerics.study import Study
+
+_LONGEST_CAUSE = 2000
 
 # A model's study outlives a journal, so that each test of a pytest run need not build it again.
 _studies = weakref.WeakKeyDictionary[Artifact | Graph, Study]()
@@ -48,6 +50,7 @@ def _describe(seen: Observed, found: Drift) -> Entry:
         "culprit": found.culprit,
         "cure": found.fix and found.fix._asdict(),
         "first_nan": None,
+        "changes_integers": False,
     }
 
 
@@ -88,13 +91,14 @@ class Studies:
 
     @contextmanager
     def _guarded(self, subject: Subject) -> Iterator[None]:
-        """A study that the host cannot run must not end the program."""
+        """A study that fails is reported, and must not end the program, which does not need it."""
         try:
             with errors.witnessing():
                 yield
-        except LocalNeuronError as error:
+        except Exception as error:
             subject.has_failed = True
-            entry = {"kind": "unmeasured", "graph": subject.name, "cause": error.cause or error.text}
+            cause = error.cause or error.text if isinstance(error, LocalNeuronError) else repr(error)
+            entry = {"kind": "unmeasured", "graph": subject.name, "cause": cause[:_LONGEST_CAUSE]}
             self._book().add(("unmeasured", subject.name), lambda: entry)
 
     def _subject_of(self, execution: Execution, merged: Merged | None) -> Subject:
@@ -127,6 +131,16 @@ class Studies:
             seen.tags_of = execution.recording.tags
         with self._guarded(subject):
             execution.has_overflowed = self._study(seen)
+            if subject.executions == 1:
+                self._note_tensors(seen, execution.artifact)
+
+    def _note_tensors(self, seen: Observed, artifact: Artifact) -> None:
+        """Their names, and their roles where no framework has told those."""
+        name, book = seen.subject.name, self._book()
+        if names := {position: tag.name for position, tag in seen.tags.inputs.items() if tag.name}:
+            book.add(("names", name), lambda: graphs.describe_roles(artifact, names) | {"kind": "names"})
+        elif seen.study.anatomy.backward and not seen.tags.inputs:
+            book.add(("roles", name), lambda: graphs.describe_roles(artifact, seen.study.anatomy.roles()))
 
     def _example(self, seen: Observed) -> None:
         found = self._drift_of(seen)
@@ -172,7 +186,12 @@ class Studies:
             found = replace(found, culprit=len(found.layers) - 1)
         if not found:
             return
-        entry = _describe(seen, found) | ({"cure": overflow["fix"]} if overflow else {})
+        entry = _describe(seen, found)
+        if overflow:
+            entry["cure"] = overflow["fix"]
+        elif found.error == math.inf and nonfinite.changes_integers(seen.study, seen.arguments, seen.outputs):
+            fix = drift.fix_for(seen.study, seen.arguments, self._limit or 0)
+            entry |= {"cure": fix and fix._asdict(), "changes_integers": True}
         # A worse execution may follow a drift, but not an overflow.
         stage = seen.number if found.culprit is None else "overflow" if entry["error"] is None else "found"
         self._book().add(("drift", seen.subject.name, stage), lambda: entry)

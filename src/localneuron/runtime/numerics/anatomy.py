@@ -8,8 +8,10 @@ from typing import NamedTuple
 from localneuron.errors import BACKWARD, Source
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.types import is_float
+from localneuron.runtime.numerics.executions import BATCH, OPTIMIZER_STATE, WEIGHT
 
 _SAME_VALUES = frozenset({"convert", "optimization_barrier", "reshape"})
+_TOKEN_TYPES = "i32", "i64"
 _ARITHMETIC = frozenset({"add", "divide", "multiply", "negate", "subtract"})
 _MOST_STEPS_BACK = 16  # From a new weight to the old one.
 
@@ -140,6 +142,13 @@ class Anatomy:
                 if operand not in seen:
                     seen.add(operand)
                     heapq.heappush(pending, (length, operand.serial, operand, addition))
+
+    def roles(self) -> dict[int, str]:
+        """For the inputs of a training step, by position. Floats that are only read may be frozen weights."""
+        inputs, outputs = self._graph.inputs, self._graph.outputs
+        roles = {i: BATCH for i, x in enumerate(inputs) if x.rank and x.dtype in _TOKEN_TYPES}
+        roles |= {u.old: OPTIMIZER_STATE for u in self.sums if outputs[u.new] in self.from_backward}
+        return roles | dict.fromkeys(self.differentiated, WEIGHT)
 
     def rate_of(self, update: Update) -> Node | None:
         """The learning rate: the outermost scalar that multiplies what is added, if it is no fixed number."""

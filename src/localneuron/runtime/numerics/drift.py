@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from localneuron.errors import Source
 from localneuron.runtime.numerics import probes
-from localneuron.runtime.numerics.probes import Reading
+from localneuron.runtime.numerics.probes import Probe, Reading
 from localneuron.runtime.numerics.study import Arguments, Fix, Study, Variant
 
 _JUMP = 4  # An error is out of line when it is this many times the largest before it.
@@ -20,32 +20,44 @@ class Drift:
     has_nan: bool = False  # In a result, even in fp32.
 
 
+class _Comparison:
+    def __init__(self, study: Study, chosen: list[Probe], arguments: Arguments) -> None:
+        self._study, self._probes, self._arguments = study, chosen, arguments
+        self.expected = self._read(study.exact)
+
+    def _read(self, variant: Variant) -> list[Reading]:
+        values = [probe.value for probe in self._probes]
+        return probes.readings(self._study.run(variant, values, self._arguments, probes.sample_and_peak))
+
+    def errors_of(self, variant: Variant) -> list[float]:
+        return list(map(probes.error_of, self._read(variant), self.expected))
+
+    def largest_in_results(self, figures: list[float]) -> float:
+        return max(figure for figure, probe in zip(figures, self._probes, strict=True) if probe.is_result)
+
+    def fix(self, limit: float) -> Fix | None:
+        return self._study.first_fix(lambda each: self.largest_in_results(self.errors_of(each)), limit / 2)
+
+
 def measure(study: Study, arguments: Arguments, limit: float) -> Drift | None:
     """None if the graph's forward pass computes no floats."""
     if not (chosen := probes.probes_of(study)):
         return None
-
-    def read(variant: Variant) -> list[Reading]:
-        values = [probe.value for probe in chosen]
-        return probes.readings(study.run(variant, values, arguments, probes.sample_and_peak))
-
-    def errors_of(variant: Variant) -> list[float]:
-        return list(map(probes.error_of, read(variant), expected))
-
-    def final(errors: list[float]) -> float:
-        return max(error for error, probe in zip(errors, chosen, strict=True) if probe.is_result)
-
-    expected = read(study.exact)
-    errors = errors_of(study.device)
+    comparison = _Comparison(study, chosen, arguments)
+    errors = comparison.errors_of(study.device)
     layers = [(probe.value.source, error) for probe, error in zip(chosen, errors, strict=True)]
-    has_nan = any(x.peak == math.inf and probe.is_result for x, probe in zip(expected, chosen, strict=True))
-    drift = Drift(layers, final(errors), has_nan=has_nan)
+    has_nan = comparison.largest_in_results([reading.peak for reading in comparison.expected]) == math.inf
+    drift = Drift(layers, comparison.largest_in_results(errors), has_nan=has_nan)
     if drift.error <= limit:
         return drift
     if drift.error == math.inf:
         return replace(drift, culprit=errors.index(math.inf))
-    fix = study.first_fix(lambda variant: final(errors_of(variant)), limit / 2)
-    return replace(drift, culprit=_culprit(errors, drift.error, limit), fix=fix)
+    return replace(drift, culprit=_culprit(errors, drift.error, limit), fix=comparison.fix(limit))
+
+
+def fix_for(study: Study, arguments: Arguments, limit: float) -> Fix | None:
+    """For an overflow that `measure` found."""
+    return _Comparison(study, probes.probes_of(study), arguments).fix(limit)
 
 
 def _culprit(errors: list[float], final: float, limit: float) -> int:

@@ -37,9 +37,9 @@ class Tag(NamedTuple):
 
     def __str__(self) -> str:
         if self.role == WEIGHT:
-            return f"the weight {self.name}" if self.name else "a weight"
+            return f"the weight {self.name!r}" if self.name else "a weight"
         if self.name:
-            return f"the {self.role} of {self.name}"
+            return f"the {self.role} of {self.name!r}"
         return "a gradient" if self.role == GRADIENT else f"the {self.role}"
 
 

@@ -65,6 +65,15 @@ def overflowed(
     return [index for index in suspects if _overflows(outputs[index], expected[index])]
 
 
+def changes_integers(study: Study, arguments: Arguments, outputs: Sequence[np.ndarray]) -> bool:
+    """Whether a model's tokens or classes differ from fp32's. An overflow shows in those as no NaN."""
+    indices = [index for index, x in enumerate(outputs) if not is_float(ELEMENT_TYPES[x.dtype])]
+    if study.anatomy.backward or not indices:
+        return False
+    expected = study.run(study.exact, study.graph.outputs, arguments)
+    return not all(np.array_equal(outputs[index], expected[index]) for index in indices)
+
+
 def fix_for(study: Study, arguments: Arguments, indices: Sequence[int]) -> Fix | None:
     """For the outputs at `indices`, which overflow."""
 

@@ -14,7 +14,7 @@ from localneuron.runtime.numerics.study import Arguments, Fix, Study, Variant
 
 NOTABLE_SHARE = 0.1
 # Stochastic rounding keeps an update only on average, so a small step is run until enough weights have moved.
-_ENOUGH_MOVES, _MOST_TRIALS, _MOST_ELEMENTS_IN_TRIALS = 400, 1024, 2 * 10**8
+_ENOUGH_MOVES, _MOST_TRIALS, _MOST_ELEMENTS_IN_TRIALS = 400, 4096, 2 * 10**8
 
 
 class Weight(NamedTuple):

@@ -95,7 +95,7 @@ def tags_of(leaves: Iterable[Node], outputs: Sequence[Node], cells: Mapping[Node
     """For a graph that is about to execute. `cells` are those that wait for each output."""
     known: dict[Any, Tag] = {}  # By cell, and by the data that it holds or last held.
     for tensor, tag in _tagged():
-        if isinstance(tensor, Tensor) and is_lazy(tensor):
+        if isinstance(tensor, Tensor) and is_lazy(tensor) and not nn.parameter.is_lazy(tensor):
             own, base = cell(tensor), cell(tensor).base
             known |= dict.fromkeys((own, base, own.value, base.value, base.previous and base.previous()), tag)
     inputs = {}
