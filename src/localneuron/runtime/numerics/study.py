@@ -128,8 +128,8 @@ class Study:
         for variant in dict.fromkeys(self._candidates()):
             if variant != self.device and (error := error_of(variant)) <= limit:
                 words = " ".join(word for word in variant.options.code_flags() if word not in used)
-                changes = {(): "", self.exact.dtypes: "float32"} if self._own_types else {(): ""}
-                return Fix(words, changes.get(variant.dtypes, "bfloat16 in place of float16"), error)
+                change = "float32" if variant.dtypes == self.exact.dtypes else "bfloat16 in place of float16"
+                return Fix(words, change if variant.dtypes else "", error)
         return None
 
     def _candidates(self) -> Iterator[Variant]:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron import events
 from localneuron.frontends.torch.private import Op
-from localneuron.runtime.numerics.executions import LossScaled
+from localneuron.runtime.numerics.executions import note_loss_scaling
 
 aten = torch.ops.aten
 
@@ -16,7 +15,7 @@ Tensors = Sequence[Tensor]
 
 
 def _check_and_unscale(grads: Tensors, found_inf: Tensor, inverse_scale: Tensor) -> None:
-    events.observe(LossScaled())
+    note_loss_scaling()
     for grad in grads:
         found_inf.masked_fill_(~grad.isfinite().all(), 1)
         grad.mul_(inverse_scale.reshape(()))

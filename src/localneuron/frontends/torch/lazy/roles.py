@@ -1,6 +1,7 @@
 """Tell a step's weights, gradients, optimizer state and batch apart, while a journal is kept."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -56,7 +57,8 @@ def _note_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         before = steps.rates[index].value if index in steps.rates else value
         steps.have_decayed.update([index] * (value < before))
         planned = group.get("max_lr", group.get("initial_lr"))
-        is_warming = isinstance(planned, float) and planned >= value and index not in steps.have_decayed
+        planned = planned if isinstance(planned, int | float) else -math.inf
+        is_warming = planned >= value and index not in steps.have_decayed
         peak = planned if is_warming else value
         steps.rates[index] = Rate(value, peak, is_rising=value > before and not is_warming)
 
