@@ -51,6 +51,11 @@ def test_a_combination_that_the_library_asserts_against_is_refused(checkpoint, k
         config_of(checkpoint()[1], **keywords)
 
 
+def test_a_type_must_have_its_full_name(checkpoint):
+    with pytest.raises(AssertionError, match="'bf16' is none of bfloat16"):
+        config_of(checkpoint()[1], torch_dtype="bf16")
+
+
 def test_only_the_speed_options_that_are_set_are_noted(checkpoint):
     with errors.witnessing() as notices:
         on_cpu(checkpoint()[1], fused_qkv=True, cc_pipeline_tiling_factor=1, vocab_parallel=False)

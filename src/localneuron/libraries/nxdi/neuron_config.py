@@ -17,11 +17,7 @@ from localneuron.settings import serving
 log = logging.getLogger("Neuron")
 
 LONGEST_SEQUENCE, LARGEST_BATCH = 2**24, 2**16
-_DTYPES = {
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16", "f16", "half"), torch.float16),
-    **dict.fromkeys(("float32", "fp32", "f32", "float"), torch.float32),
-}
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 QUANTIZED_DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}
 _CHOICES = {
     "padding_side": ("right", "left"),
