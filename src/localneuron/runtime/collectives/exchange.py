@@ -7,21 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
-from localneuron import differences, events
+from localneuron import events
 from localneuron.errors import HostError, user_source
 from localneuron.graph.collectives import group_of
 from localneuron.graph.ir import Node
 from localneuron.runtime.collectives import calls
-from localneuron.runtime.collectives.job import Arrival, Job
+from localneuron.runtime.collectives.divergence import Divergence
+from localneuron.runtime.collectives.job import Job
 
 _LARGEST_PACKED = 2**18  # Bytes. Smaller tensors travel together, since each transfer has a fixed cost.
-
-_SOME_RECOMPILE = differences.PossibleRefusal(
-    "Ranks may run different graphs whose collectives agree. But the runtime has been seen to fail when only "
-    "some of them load a new graph.",
-    "public log",
-    fix="Let every rank compute the same, and keep what one rank logs or saves out of the step's graph.",
-)
 
 
 class Channel(Protocol):
@@ -117,9 +111,9 @@ class GraphExchange:
     """Serves one execution. `recorded` are its collectives as the program made them, with today's lines."""
 
     def __init__(
-        self, job: Job, transport: Transport, recorded: Sequence[Node], is_new: Callable[[], bool]
+        self, job: Job, transport: Transport, recorded: Sequence[Node], divergence: Divergence
     ) -> None:
-        self._job, self._transport, self._recorded, self._is_new = job, transport, recorded, is_new
+        self._job, self._transport, self._recorded, self._divergence = job, transport, recorded, divergence
 
     def begin(self, count: int) -> None:
         recorded = self._recorded[:count]
@@ -136,19 +130,13 @@ class GraphExchange:
         # A setting can change the type that a rank holds its tensors in.
         call = call._replace(digest=f"{call.digest} {arrays[0].dtype}")
         with self._job.in_step():
-            arrivals = self._job.meet(call, ranks, self._by_group[call.group], is_new=self._is_new())
+            arrivals = self._job.meet(call, ranks, self._by_group[call.group], **self._divergence.own())
             results = perform(node, arrays, self._transport(ranks), group, self._job.rank)
         if call.digest.startswith(self._by_group[call.group][0].digest):
-            _warn_if_some_recompile(dict(zip(ranks, arrivals, strict=True)))
+            self._divergence.check(dict(zip(ranks, arrivals, strict=True)))
         nbytes = sum(x.nbytes for x in arrays)
         events.emit(events.Collective(node.op, nbytes, ranks, time.perf_counter() - started))
         return results
-
-
-def _warn_if_some_recompile(arrivals: dict[int, Arrival]) -> None:
-    if 0 < len(new := [rank for rank, arrival in arrivals.items() if arrival.is_new]) < len(arrivals):
-        text = "MPMD execution is not supported. This is likely caused for some but not all ranks recompiling"
-        _SOME_RECOMPILE.warn(text, cause=f"only {calls.named(new)} came to this collective with a new graph")
 
 
 def gather(job: Job, transport: Transport, tag: str, payload: bytes, ranks: tuple[int, ...]) -> list[bytes]:

@@ -24,7 +24,7 @@ class Arrival(NamedTuple):
     digest: str
     total: int  # Of the collectives that the rank's graph has in this group.
     size: int = 0  # Of the payload that it brings to a rendezvous.
-    content: str = ""  # That payload's digest.
+    content: str = ""  # That payload's digest, or else its graph's.
     is_new: bool = False  # Its graph runs for the first time.
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import FrameType
 
-from localneuron import events
 from localneuron.errors import HostError, user_source
 from localneuron.frontends.torch.lazy import collectives as recorded
 from localneuron.frontends.torch.training.distributed import joining
@@ -18,6 +17,7 @@ from localneuron.frontends.torch.training.distributed.gloo import GlooChannel
 from localneuron.graph.ir import Node
 from localneuron.runtime.collectives import exchange, rules
 from localneuron.runtime.collectives.calls import line_of
+from localneuron.runtime.collectives.divergence import Divergence
 from localneuron.runtime.collectives.hangs import Phase
 from localneuron.runtime.collectives.job import Job
 from localneuron.settings import RANK
@@ -31,8 +31,7 @@ class Member:
         self.store, self._cards, self.is_proven = joined.store, joined.cards, joined.is_proven
         self.job = Job(RANK.get(), len(joined.cards), joined.mesh)
         self._channels: dict[tuple[int, ...], GlooChannel] = {}
-        self._is_legal = self._is_graph_new = False
-        events.subscribe(self._on_event)
+        self._is_legal, self._divergence = False, Divergence()
 
     def check_rules(self) -> None:
         """Workers that never exchange anything may be any number."""
@@ -46,12 +45,8 @@ class Member:
             self._channels[ranks] = GlooChannel(self.job, self._cards[self.job.rank].host, ranks)
         return self._channels[ranks]
 
-    def _on_event(self, event: events.Event) -> None:
-        if isinstance(event, events.Compile | events.Reuse):
-            self._is_graph_new = isinstance(event, events.Compile)
-
     def exchange_for(self, collectives: Sequence[Node]) -> exchange.GraphExchange:
-        return exchange.GraphExchange(self.job, self._channel, collectives, lambda: self._is_graph_new)
+        return exchange.GraphExchange(self.job, self._channel, collectives, self._divergence)
 
     def gather(self, tag: str, payload: bytes, ranks: tuple[int, ...]) -> list[bytes]:
         """A rendezvous of `ranks`, which ascend. Gives their payloads."""
