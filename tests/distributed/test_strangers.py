@@ -39,6 +39,10 @@ def test_a_stranger_cannot_join(outcomes, case):
     assert "does not belong to this job" in error and not was_unpickled
 
 
+def test_spawned_ranks_get_a_secret_of_their_own(outcomes):
+    assert outcomes["spawned"]["0"] == outcomes["spawned"]["1"] and len(outcomes["spawned"]["0"]) == 64
+
+
 def test_nodes_without_a_secret_exchange_values_and_no_code(outcomes):
     (numbers, *errors), was_unpickled = outcomes["nodes without a secret"]
     assert numbers == "ran" and not was_unpickled

@@ -13,6 +13,7 @@ from torch import nn
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.model_comparator as mc
 import torch_xla.utils.utils as xu
+from torch_xla._internal.neuron_utils import remap_visible_cores
 from torch_xla.debug.graph_saver import save_tensors_graph
 from torch_xla.distributed.data_parallel import DataParallel
 from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
@@ -135,3 +136,11 @@ def test_queues_keep_order_and_let_an_awaited_key_past_the_limit():
 
     threading.Thread(target=write, daemon=True).start()
     assert list(iter(queue.get, None)) == list("abc") and (keyed.get("second"), keyed.get("first")) == (2, 1)
+
+
+def test_a_worker_gets_its_place_among_the_visible_cores(monkeypatch):
+    monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "1,4-5")
+    with pytest.raises(ValueError, match="none for worker 0 of 2"):
+        remap_visible_cores(0, 2)
+    remap_visible_cores(1, 3)
+    assert os.environ["NEURON_RT_VISIBLE_CORES"] == "4"

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch_xla.core.xla_model as xm
 from localneuron.frontends.torch.training.distributed import hosts, joining
 from localneuron.network import LOOPBACK, reserved_port
+from torch_xla._internal import pjrt
 
 ONE_NODE, NODES = {"LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "{rank}"}, {"GROUP_RANK": "{rank}"}
 OWN_HOMES = {"LOCALNEURON_HOME": "home-{rank}"}  # As two users or two machines have.
@@ -51,6 +52,10 @@ def work(rank, variables, results):
         results.put(seen)
 
 
+def gathered_secrets():
+    return hosts.gather_objects("secrets", Path(os.environ["LOCALNEURON_JOB_SECRET"]), [0, 1])[0].name
+
+
 if __name__ == "__main__":
     context, outcomes = multiprocessing.get_context("fork"), {}
     for name, variables in CASES.items():
@@ -67,4 +72,6 @@ if __name__ == "__main__":
                     each.kill()
                     each.join()
         Path("unpickled-0").unlink(missing_ok=True)
+    os.environ["NEURONCORE_NUM_DEVICES"] = "2"
+    outcomes["spawned"] = pjrt.run_multiprocess(gathered_secrets, start_method="fork")
     print(json.dumps(outcomes))

@@ -2,7 +2,11 @@
 
 import fcntl
 import os
+import pickle
+import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,6 +53,10 @@ def spawn(
         )
     if torch.distributed.is_torchelastic_launched():
         return _work(fn, world.local_ordinal(), args)
+    _in_new_processes(fn, args, start_method)
+
+
+def _in_new_processes(fn: Callable[..., Any], args: Sequence[Any], start_method: str) -> None:
     if devices.is_initialized():
         raise _TOO_LATE.error(
             "Runtime is already initialized. Do not use the XLA device before calling xmp.spawn.",
@@ -56,6 +64,19 @@ def spawn(
             fix="Call xm.xla_device() only inside the function that is spawned.",
         )
     spawning.run(fn, args, settings.CORE_NUM_DEVICES.get() or settings.NUM_DEVICES.get() or 1, start_method)
+
+
+def _keep_result(index: int, call: Callable[[], Any], folder: str) -> None:
+    Path(folder, str(index)).write_bytes(pickle.dumps(call()))
+
+
+def run_multiprocess(
+    fn: Callable[..., Any], *args: Any, start_method: str = "spawn", **kwargs: Any
+) -> dict[int, Any]:
+    """Each rank's result of `fn(*args, **kwargs)`, from a new process for each core."""
+    with tempfile.TemporaryDirectory(prefix="localneuron-") as folder:  # Only this user can write to it.
+        _in_new_processes(_keep_result, (partial(fn, *args, **kwargs), folder), start_method)
+        return {int(path.name): pickle.loads(path.read_bytes()) for path in sorted(Path(folder).iterdir())}
 
 
 def launch(

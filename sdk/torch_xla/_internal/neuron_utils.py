@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.training.visible_cores import get_visible_cores_list, remap_visible_cores
+
+__all__ = ["get_visible_cores_list", "remap_visible_cores"]
