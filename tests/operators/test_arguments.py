@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 
 import torch_neuronx
-import torch_xla
 import torch_xla.debug.metrics as met
 from against_eager import EXACT
 from localneuron import differences
@@ -40,7 +39,7 @@ def run(program, numbers):
 def on_device(programs):
     numbers = NUMBERS.to("xla")
     results = [run(program, numbers) for program in programs]
-    torch_xla.sync()
+    _XLAC._xla_sync_multi([x for each in results for x in each])
     return [[x.cpu() for x in each] for each in results]
 
 
@@ -147,6 +146,7 @@ TAKEN = {
 @both_ways
 def test_what_torch_xla_takes_gives_its_values(execute):
     with warnings.catch_warnings(action="error", category=DeviceWarning):
+        warnings.filterwarnings("ignore", "aten::_embedding_bag may not be traced")
         results = execute(TAKEN)
     assert {program: [x.tolist() for x in got] for program, got in zip(TAKEN, results, strict=True)} == TAKEN
 

@@ -1,5 +1,6 @@
 """PyTorch's own wrong arguments for each operator must raise, and `out=` must keep every write."""
 
+import gc
 import warnings
 import zlib
 
@@ -7,9 +8,9 @@ import pytest
 import torch
 
 import torch_neuronx
-import torch_xla
 from against_eager import EXACT
 from operators import opinfo
+from torch_xla import _XLAC
 
 # Some of these entries' error inputs are taken.
 TAKEN = {
@@ -18,6 +19,13 @@ TAKEN = {
     "masked_scatter": "torch-xla takes a mask of any dtype",
     "multinomial": "a graph cannot check the probabilities' values",
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _nothing_left_pending():
+    """A caught error keeps its frames' tensors, which would join a later test's graph."""
+    yield
+    gc.collect()
 
 
 def sampled(names, one_in):
@@ -114,7 +122,7 @@ def test_out_reaches_the_tensor_that_it_is_a_view_of(name, monkeypatch):
                 outs, reads = zip(*map(make, opinfo.results_of(wanted)), strict=True)
                 op(x, *args, **kwargs, out=outs[0] if torch.is_tensor(wanted) else outs)
                 pending += zip([read().clone() for read in reads], opinfo.results_of(wanted), strict=True)
-        torch_xla.sync()
+        _XLAC._xla_sync_multi([got for got, _ in pending])
     assert pending
     for got, wanted in pending:
         torch.testing.assert_close(got.cpu(), wanted, rtol=1e-4, atol=1e-4, equal_nan=True)
