@@ -26,7 +26,9 @@ def instance_type() -> InstanceType:
 def logical_nc_size() -> int:
     """Physical cores in each core that software sees."""
     sizes = instance_type().chip.lnc_sizes
-    return sizes[0] if len(sizes) == 1 else settings.LOGICAL_NC_CONFIG.get() or sizes[0]
+    if len(sizes) == 1:
+        return sizes[0]
+    return settings.LOGICAL_NC_CONFIG.get() or settings.RT_VIRTUAL_CORE_SIZE.get() or sizes[0]
 
 
 def cores_per_device() -> int:

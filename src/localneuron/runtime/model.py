@@ -13,7 +13,7 @@ import numpy as np
 from localneuron import differences, events, settings
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.passes.demote import warn_of_truncation
-from localneuron.errors import DeviceValueError, NotBuiltError, Source, warn
+from localneuron.errors import DeviceValueError, NotBuiltError, Source
 from localneuron.runtime import cores, faults, instance, ledger
 from localneuron.runtime.activity import listing
 from localneuron.runtime.artifact import Artifact
@@ -307,9 +307,6 @@ class Model:
             match check.finding:
                 case Finding.OUT_OF_BOUNDS:
                     raise self._out_of_bounds(core, locate(check.source))
-                case Finding.DROPPED_WRITE:
-                    self._warned.add(check)
-                    _warn_of_dropped_write(locate(check.source))
                 case Finding.TRUNCATED:
                     self._warned.add(check)
                     warn_of_truncation("An int64 value", locate(check.source))
@@ -352,15 +349,6 @@ class Model:
 
 def _as_seed(number: int) -> xla.Buffer:
     return xla.from_numpy(np.array(scrambled(number), np.uint32))
-
-
-def _warn_of_dropped_write(source: Source | None) -> None:
-    warn(
-        "A scatter writes out of range",
-        cause="here the write is dropped, as on the CPU. On the device the execution can fail",
-        fix="Clip the index and mask the value, or do this on the CPU.",
-        source=source,
-    )
 
 
 def _span(replicas: Sequence[Core]) -> str:

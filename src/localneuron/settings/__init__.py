@@ -5,6 +5,7 @@ import math
 import os
 import pkgutil
 import shlex
+from dataclasses import replace
 from typing import NamedTuple
 
 from localneuron.errors import SettingError
@@ -463,6 +464,11 @@ LOGICAL_NC_CONFIG = Setting[int | None](
     None,
     "Physical cores in a logical one on Trn2; unset, 2. Other instances ignore it.",
 )
+RT_VIRTUAL_CORE_SIZE = replace(
+    LOGICAL_NC_CONFIG,
+    name="NEURON_RT_VIRTUAL_CORE_SIZE",
+    effect="The same, where `NEURON_LOGICAL_NC_CONFIG` is unset.",
+)
 
 # The runtime's: loading and executing
 RT_EXEC_TIMEOUT = Setting[float | None](
@@ -559,7 +565,6 @@ for _name in ("NEURON_RT_ONE_TMPBUF_PAGE_SIZE_MB", "NEURON_SCRATCHPAD_PAGE_SIZE"
     ignored(_name, "the scratchpad is counted in bytes, not pages")
 ignored("NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS", "an execution has ended when its call returns")
 ignored("NEURON_RT_RESET_CORES", "a core always starts clean")
-ignored("NEURON_RT_VIRTUAL_CORE_SIZE", "`NEURON_LOGICAL_NC_CONFIG` alone sets the size of a logical core")
 ignored("NEURON_RT_LOW_LATENCY_TASKS_CPU_AFFINITY", "host threads are not pinned")
 for _name in ("FI_EFA_FORK_SAFE", "FI_EFA_USE_DEVICE_RDMA", "FI_PROVIDER"):
     ignored(_name, "there is no EFA device")

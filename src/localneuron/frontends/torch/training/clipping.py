@@ -29,6 +29,9 @@ def install() -> None:
         if foreach:
             cause = "importing torch_xla replaces this function, for tensors on any device"
             _FOREACH.refuse("foreach=True is not supported with XLA", cause=cause)
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if parameters and all(x.is_xla and x.grad is None for x in parameters):
+            return torch.tensor(0.0).to(parameters[0].device)
         return clip(parameters, max_norm, norm_type, error_if_nonfinite, None if foreach else foreach)
 
     torch.nn.utils.clip_grad_norm_ = clip_grad_norm_

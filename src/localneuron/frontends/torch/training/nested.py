@@ -77,7 +77,7 @@ def replace(
         if id(value) in done:
             return done[id(value)]
         if simplifies and isinstance(value, dict):
-            done.setdefault(id(value), {}).update(zip(value, map(rebuilt, value.values()), strict=True))
+            done.setdefault(id(value), {}).update((rebuilt(k), rebuilt(v)) for k, v in value.items())
             return done[id(value)]
         if simplifies and isinstance(value, list | tuple):
             done.setdefault(id(value), []).extend(map(rebuilt, value))

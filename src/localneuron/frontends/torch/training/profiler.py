@@ -29,10 +29,12 @@ class Trace(ContextDecorator):
         return type(self)(self.name, **self._details)  # A decorated function may run on several threads.
 
     def __enter__(self) -> Self:
-        self._start = time.time_ns()
+        self._start, self._outer = time.time_ns(), steps.scopes.get()
+        steps.scopes.set((*self._outer, str(self.name)))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        steps.scopes.set(self._outer)
         if session := capture.session:
             step = self._details.get("step_num")
             name = str(self.name) if step is None else f"{self.name} {step}"

@@ -119,7 +119,8 @@ def checkpoint_module(module: torch.nn.Module) -> torch.nn.Module:
     forward = module.forward
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        return recompute(forward, *args, use_reentrant=False, **kwargs)
+        # torch-xla runs all of `forward` again, with its side effects.
+        return recompute(forward, *args, use_reentrant=False, early_stop=False, **kwargs)
 
     module.forward = checkpointed
     return module

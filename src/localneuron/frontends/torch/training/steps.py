@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +19,12 @@ _GRAPH_LIMIT = differences.Refusal(
     "real library",
     fix="Leave it out. localneuron check reports each recompile.",
 )
-differences.Harmless("`reset_scope` of `xm.mark_step` has no effect: graphs have no scopes.", "real library")
+_OPEN_SCOPE = differences.Refusal(
+    "`xm.mark_step` inside an `xp.Trace` block, unless `reset_scope=False`.",
+    "real library",
+    fix="Call xm.mark_step() after the block, or use xp.StepTrace.",
+)
+scopes: ContextVar[tuple[str, ...]] = ContextVar("scopes", default=())  # The open `xp.Trace` blocks.
 
 _mode = lazy_step.mode
 
@@ -36,6 +42,9 @@ def step_for(cause: str, name: str = "", wait: bool = False) -> None:
 
 
 def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
+    if reset_scope and (names := scopes.get()):
+        text = f"Expecting scope to be empty but it is {'/'.join(f'{name}.1' for name in names)}"
+        _OPEN_SCOPE.refuse(text, cause=f"the step ends inside xp.Trace({names[-1]!r})")
     step_for("user mark_step", wait=wait)
 
 
