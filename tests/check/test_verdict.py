@@ -1,12 +1,14 @@
 """PASS, FAIL and UNKNOWN, for commands that load no framework."""
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from localneuron import masking
+from localneuron.runtime import core_table
 from support import command, python
 
 NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -133,3 +135,13 @@ def test_only_a_program_that_uses_neuron_gets_keras_2(tmp_path, monkeypatch, res
     program = f"import os, tensorflow\nprint(os.environ.get('TF_USE_LEGACY_KERAS'))\n{rest}"
     monkeypatch.delenv("TF_USE_LEGACY_KERAS", raising=False)
     assert python(program, cwd=tmp_path).strip() == legacy
+
+
+def test_the_tools_show_commands_and_logs_without_their_secrets(tmp_path):
+    words = "sh", "-c", "echo; read line", "--token", "hidden_1"
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        assert core_table.describe(holder.pid).command == "sh -c echo; read line --token ..."
+    (log := tmp_path / "log.txt").write_bytes(b"\xff HF_TOKEN=hidden_2 train\n")
+    assert command("neuron-gatherinfo.py", "-o", tmp_path, "-s", log).returncode == 0
+    assert (tmp_path / "neuron-gatherinfo/stdout/log.txt").read_bytes() == b"\xff HF_TOKEN=... train\n"
