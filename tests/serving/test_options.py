@@ -5,10 +5,16 @@ import torch
 
 from localneuron import errors
 from localneuron.errors import DeviceWarning
+from localneuron.libraries.nxd.grid import recording_as
 from neuronx_distributed.parallel_layers.layers import ColumnParallelLinear
+from neuronx_distributed.parallel_layers.random import get_xla_rng_tracker, model_parallel_xla_manual_seed
 from neuronx_distributed.trace.model_builder import BaseModelInstance, ModelBuilder
 from neuronx_distributed_inference.inference_demo import MODEL_TYPES
-from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaForCausalLM
+from neuronx_distributed_inference.models.llama.modeling_llama import (
+    NeuronLlamaAttention,
+    NeuronLlamaForCausalLM,
+    NeuronLlamaMLP,
+)
 from serving.llm import PROMPT, config_of, generate
 from support import relative_error
 
@@ -121,3 +127,26 @@ def test_inf2_takes_even_degrees_and_warns_of_those_that_nobody_has_published():
         compiled(6)
     with pytest.raises(ValueError, match="Unsupported topology"):
         compiled(3)
+
+
+def test_a_fused_kernel_adds_the_residual_and_applies_the_norm_that_it_is_given(checkpoint):
+    config = config_of(checkpoint()[1], fused_qkv=True, qkv_kernel_enabled=True, mlp_kernel_enabled=True)
+    (x, residual), norm, positions = torch.randn(2, 1, 3, 48), torch.nn.RMSNorm(48), torch.arange(3)[None]
+    with recording_as(0, 1):
+        attention, mlp = NeuronLlamaAttention(config), NeuronLlamaMLP(config)
+        fused = attention(x, position_ids=positions, rmsnorm=norm, residual=residual)
+        expected = attention(norm(x + residual), position_ids=positions).hidden_states
+        torch.testing.assert_close((fused.hidden_states, fused.residual), (expected, x + residual))
+        torch.testing.assert_close(mlp(x, norm, residual), (mlp(norm(x + residual))[0], x + residual))
+
+
+def test_a_layer_that_is_made_on_the_device_draws_from_the_seeded_stream():
+    def drawn(rank):
+        with recording_as(rank, 2):
+            model_parallel_xla_manual_seed(3)
+            return ColumnParallelLinear(4, 8, device="xla").weight.cpu()
+
+    get_xla_rng_tracker().reset()
+    with recording_as(0, 2), pytest.raises(AssertionError, match="model_parallel_xla_manual_seed"):
+        ColumnParallelLinear(4, 8, device="xla")
+    assert torch.equal(drawn(0), drawn(0)) and not torch.equal(drawn(0), drawn(1))

@@ -111,8 +111,8 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
 
     @torch.no_grad()
     def _clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> None:
-        pairs = (pair for pair in self._pairs() if pair[1].grad is not None)
-        terms = [(shard.grad, gradients.weight_of(whole)) for whole, shard in pairs]
+        weight_of = gradients.weight_of
+        terms = [(shard.grad, weight_of(whole)) for whole, shard in self._pairs() if shard.grad is not None]
         self._grad_norm = gradients.norm_of(terms, [grid.current().world], placement.get_device(), norm_type)
         gradients.scale_down((gradient for gradient, _ in terms), self._grad_norm, max_norm)
 
