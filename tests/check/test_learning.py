@@ -169,6 +169,10 @@ def test_gradients_may_overflow_only_under_a_loss_scaler(kind):
             x = torch.randn(8, 8).to("xla")
             loss = (x.half() @ model[0].weight.half()).float().square().mean()
             scaler.scale(loss).backward()
+            if kind is torch.optim.SGD:
+                xm.mark_step()
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             if kind:
                 scaler.step(optimizer)
                 scaler.update()
@@ -176,6 +180,21 @@ def test_gradients_may_overflow_only_under_a_loss_scaler(kind):
         assert not kind or scaler.get_scale() < 2.0**22
 
     assert [brief(finding)[:2] for finding in numerics_of(job)] == ([] if kind else [("overflow", "error")])
+
+
+@pytest.mark.exhaustive
+def test_a_loss_scaler_that_skips_every_step_fails():
+    def job():
+        model, scaler = layer(torch.float32, 8), GradScaler()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(4):
+            model.zero_grad()
+            root = loss_of(model, 0.0).sqrt()
+            scaler.scale(root).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert list(map(brief, numerics_of(job))) == [("nan", "error", "root = loss_of(model, 0.0).sqrt()")]
 
 
 def test_weights_that_never_move_fail_in_fp32_too():

@@ -129,7 +129,7 @@ class TestInfinities:
     x = torch.tensor([[1.0, torch.inf, 2.0], [1.0, 2.0, 3.0]])
 
     def test_one_in_an_input_warns_at_the_matmul_once(self):
-        traced = torch_neuronx.trace(lambda a: a.relu() @ self.weight, self.x)
+        traced = torch_neuronx.trace(lambda a: a.relu() @ self.weight.to(a.device), self.x)
         with pytest.warns(
             UserWarning, match=r"(?s)infinity reaches.*a\.relu\(\) @.*saturate-infinity"
         ) as caught:
@@ -143,20 +143,22 @@ class TestInfinities:
 
     def test_one_made_by_the_cast_warns(self):
         x = torch.full((2, 3), 1e5)
-        traced = torch_neuronx.trace(lambda a: a @ self.weight, x, compiler_args="--auto-cast-type fp16")
+        traced = torch_neuronx.trace(
+            lambda a: a @ self.weight.to(a.device), x, compiler_args="--auto-cast-type fp16"
+        )
         with pytest.warns(UserWarning, match="infinity reaches"):
             traced(x)
 
     def test_saturation_makes_it_the_largest_value(self):
         traced = torch_neuronx.trace(
-            lambda a: a @ self.weight, self.x, compiler_args="--enable-saturate-infinity"
+            lambda a: a @ self.weight.to(a.device), self.x, compiler_args="--enable-saturate-infinity"
         )
         with warnings.catch_warnings(action="error"):
             assert traced(self.x).tolist() == [[1, torch.finfo(torch.bfloat16).max, 2], [1, 2, 3]]
 
     def test_masked_attention_and_plain_nans_give_no_warning(self):
         def attend(a):
-            scores = (a @ a.T).masked_fill(torch.ones(2, 2).triu(1).bool(), -torch.inf)
+            scores = (a @ a.T).masked_fill(torch.ones(2, 2, device=a.device).triu(1).bool(), -torch.inf)
             return scores.softmax(-1) @ a, scores
 
         traced = torch_neuronx.trace(attend, self.x)

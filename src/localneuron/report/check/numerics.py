@@ -66,6 +66,7 @@ def _overflows(run: Run) -> Iterator[Finding]:
 def _own_nans(run: Run) -> Iterator[Finding]:
     """Those that fp32 has too. One that only arrives in a graph is left out if its birth is known."""
     entries = list(run.entries("nonfinite"))
+    skips_every_step = any(run.entries("loss scaled")) and not any(run.entries("moved"))
     causes = {entry["cause"] for entry in entries}
     for entry in sorted(entries, key=lambda entry: not entry["spoils_weights"]):
         if entry["cause"] == "rounding" or not (entry["has_nan"] or entry["spoils_weights"]):
@@ -81,6 +82,9 @@ def _own_nans(run: Run) -> Iterator[Finding]:
             continue
         if entry["spoils_weights"]:
             title, cause = "Training makes the weights NaN or infinite", f"{cause}. Then {_outcome(entry)}"
+            yield Finding("nan", ERROR, title, cause, fix, located(entry["source"]))
+        elif entry["is_backward"] and entry["count"] > 1 and skips_every_step:
+            title = "Training cannot learn: the loss scaler skips every step for a NaN"
             yield Finding("nan", ERROR, title, cause, fix, located(entry["source"]))
         else:
             yield Finding("nan", WARNING, "A NaN reaches a result", cause, fix, located(entry["source"]))

@@ -67,7 +67,9 @@ class Overflows:
         ]
         if not indices:
             return None
-        birth = nonfinite.birth_in_program(study, seen.arguments, indices, bool(spoiled and self._latest))
+        # An infinite input is taken for a mask, unless an earlier graph is known to have made one.
+        is_inherited = self._latest is not None and (bool(spoiled) or self._latest["cause"] == "rounding")
+        birth = nonfinite.birth_in_program(study, seen.arguments, indices, is_inherited)
         return birth and _describe(seen, birth, indices, spoiled, worst)
 
 

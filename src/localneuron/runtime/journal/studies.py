@@ -76,9 +76,6 @@ class Studies:
                 with self._guarded(subject):
                     self._example(Observed(subject, 0, lambda: list(map(xla.from_numpy, arrays)), []))
 
-    def launched(self, event: events.Launch) -> None:
-        """Nothing to do: an `Execution` follows."""
-
     def hear(self, event: object) -> None:
         match event:
             case Execution(outputs=None):
