@@ -5,12 +5,15 @@ from typing import Any
 
 from localneuron.errors import Source
 from localneuron.graph import ops
+from localneuron.graph.attributes import DotDims
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import is_narrow_float
 
 # Gets a node, already attached to its rewritten operands. Returns what replaces it: a node, a node for each
 # of its results, or None to keep it.
 Rule = Callable[[Node], Node | Sequence[Node] | None]
+
+_MATMUL = DotDims((), (), (1,), (0,))
 
 
 def attribute_to(source: Source | None, nodes: Iterable[Node]) -> None:
@@ -112,3 +115,26 @@ def simplify(graph: Graph) -> Graph:
         return known.setdefault((node.op, node.operands, node.type, *node.attrs.items(), node.regions), node)
 
     return rewrite(graph, rule, deep=False)
+
+
+def fold_transposed_products(graph: Graph) -> Graph:
+    """Turn the transpose of a matmul into a matmul of transposes, as for a linear layer's weight gradient."""
+    outputs, new = set(graph.outputs), {x: x for x in graph.inputs}
+
+    def turned(node: Node) -> Node | None:
+        if node in outputs or len(graph.users[node]) != 1:
+            return None
+        if node.op == "convert":
+            inner = turned(node.operands[0])
+            return None if inner is None else ops.convert(inner, node.dtype)
+        if node.op != "dot_general" or node.attrs["dot_dimension_numbers"] != _MATMUL or node.rank != 2:
+            return None
+        right, left = (ops.transpose(new[x], (1, 0)) for x in node.operands)
+        attribute_to(node.source, [product := ops.matmul(left, right, node.dtype)])
+        return product
+
+    for node in graph.nodes:
+        folded = turned(node.operands[0]) if node.op == "transpose" and node.rank == 2 else None
+        new[node] = node.clone([new[x] for x in node.operands]) if folded is None else folded
+        attribute_to(node.source, [new[node]])
+    return Graph(graph.inputs, [new[x] for x in graph.outputs])

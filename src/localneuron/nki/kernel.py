@@ -21,7 +21,7 @@ from localneuron.nki.frameworks import FRAMEWORKS
 from localneuron.nki.language.loops import spmd_dim
 from localneuron.nki.recording import Argument, Call, Recording, map_tree
 from localneuron.nki.typing import TensorSpec
-from localneuron.runtime import instance, journal
+from localneuron.runtime import instance
 from localneuron.settings import kernels as kernel_settings
 
 _MODES = ("auto", "baremetal", "benchmark", "jax", "profile", "simulation", "torchxla", "trace")
@@ -136,7 +136,6 @@ class Kernel:
                     fix="Call it without the grid, in a loop.",
                 )
             return trace.inlined(source.rewritten(self.func), args, kwargs)
-        journal.follow_setting()
         tensors, kinds, call = self._call(args, kwargs)
         _check_options(self.options)
         mode = self._mode(kinds)

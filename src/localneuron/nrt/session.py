@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from localneuron import differences, versions
-from localneuron.runtime import cores, journal
+from localneuron.runtime import cores
 from localneuron.runtime.cores import Core
 from localneuron.runtime.status import NrtError, Status
 
@@ -37,7 +37,6 @@ _was_closed = False
 def nrt_init(framework: int = FrameworkType.NO_FW, fw_version: str = "", fal_version: str = "") -> None:
     """Take this process's cores. The arguments only label a process for the tools, and have no effect."""
     global _was_closed
-    journal.follow_setting()
     cores.acquire()
     _was_closed = False
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from localneuron import differences, versions
+from localneuron import differences, events, versions
 from localneuron.compiler.inf1 import flags, operators
 from localneuron.tools.command import run_command
 from localneuron.tools.compiler_version import version_text
@@ -91,6 +91,13 @@ def _compile(arguments: Sequence[str]) -> int:
         with atomic_write(options.output) as file:
             write(compiled, file, Path(options.output).name)
         log.info("Wrote %s", options.output)
+    if events.observer:
+        from localneuron.runtime.artifact import Artifact
+
+        name = Path(options.output).name
+        events.observe(
+            events.Built(name, Artifact.from_compiled(compiled, name), compiled.program, example=list)
+        )
     return 0
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from localneuron import versions
+from localneuron import events, versions
 from localneuron.compiler import flags, operators
 from localneuron.tools.command import run_command
 from localneuron.tools.compiler_version import version_text
@@ -51,6 +51,13 @@ def _compile(arguments: Sequence[str]) -> int:
         with atomic_write(options.output) as file:
             write(compiled, file, Path(options.output).name)
         log.info("Wrote %s", options.output)
+    if events.observer:
+        from localneuron.runtime.artifact import Artifact
+
+        name = Path(options.output).name
+        events.observe(
+            events.Built(name, Artifact.from_compiled(compiled, name), compiled.program, example=list)
+        )
     return 0
 
 

@@ -6,14 +6,13 @@ from typing import Any
 
 from localneuron.frontends.jax import executable, kernels, plugin, private, rules
 from localneuron.frontends.jax.memory import ArrayLedger
-from localneuron.runtime import cores, instance, journal
+from localneuron.runtime import cores, instance
 from localneuron.runtime.profiles import capture
 
 
 def start() -> Any:
     if private.process_count() > 1:
         plugin.refuse_processes(private.process_count())
-    journal.follow_setting()
     count = plugin.device_count(cores.visible_count())
     held = cores.acquire()[:count]
     arrays = ArrayLedger()

@@ -23,7 +23,6 @@ from localneuron.frontends.mxnet.executor import as_input
 from localneuron.frontends.mxnet.partitions import parts_of
 from localneuron.frontends.mxnet.programs import lowered, type_of
 from localneuron.frontends.mxnet.symbol import CORES, FORMAT, FORMAT_VERSION, SUBGRAPH, VARIABLE, Entry, Node
-from localneuron.runtime import journal
 from localneuron.runtime.artifact import Artifact
 from localneuron.settings.inf1 import SUBGRAPH_INFO
 
@@ -59,7 +58,6 @@ def compile(
         work_dir: Where each sub-graph leaves its files, if SUBGRAPH_INFO is 1.
         compile_args: Flags of `neuron-cc` with their values. `flags` lists further words.
     """
-    journal.follow_setting()
     words = _words(compile_args)
     options, graph = flags.parse(words), as_symbol(obj)
     args, aux = (

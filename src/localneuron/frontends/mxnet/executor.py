@@ -16,7 +16,6 @@ from localneuron.frontends.mxnet.partitions import Part, parts_of
 from localneuron.frontends.mxnet.programs import lowered, read_variables, type_of
 from localneuron.frontends.mxnet.symbol import FORMAT, FORMAT_VERSION, SUBGRAPH, Entry, Graph, Node
 from localneuron.hardware.chips import INF1
-from localneuron.runtime import journal
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.host import xla
 from localneuron.runtime.host.checks import Checked
@@ -115,7 +114,6 @@ class Executor:
     """What `Symbol.bind` returns."""
 
     def __init__(self, graph: Graph, context: Context, arrays: Mapping[str, Any]) -> None:
-        journal.follow_setting()
         self.arg_dict = {name: as_array(x) for name, x in arrays.items()}
         self.outputs: list[Array] = []
         self._graph, self._variables = graph, read_variables(graph)

@@ -15,7 +15,7 @@ from localneuron.frontends.tensorflow import private
 from localneuron.frontends.tensorflow.frozen import constant, placeholder
 from localneuron.frontends.tensorflow.private import NodeDef, tf
 from localneuron.graph.types import ELEMENT_TYPES, TensorType
-from localneuron.runtime import cores, journal
+from localneuron.runtime import cores
 from localneuron.runtime.artifact import Artifact
 from localneuron.runtime.host import xla
 from localneuron.runtime.inf1 import model_for
@@ -116,7 +116,6 @@ def replicate(nodes: Iterable[NodeDef], count: int) -> None:
 
 class _Resident:
     def __init__(self, description: Description, neff: np.ndarray) -> None:
-        journal.follow_setting()
         self._description, self._artifact = description, Artifact.of(neff.data)
         self._model = model_for(self._artifact)
         self._weights: Weights | None = None

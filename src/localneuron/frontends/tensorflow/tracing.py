@@ -22,7 +22,6 @@ from localneuron.frontends.tensorflow.options import TraceOptions
 from localneuron.frontends.tensorflow.placement import Chooser, is_operation
 from localneuron.frontends.tensorflow.private import tf
 from localneuron.hardware.chips import INF1
-from localneuron.runtime import journal
 from localneuron.runtime.artifact import Artifact
 
 differences.Matched(
@@ -41,7 +40,6 @@ def _specs(examples: Any) -> Any:
 
 
 def _trace(func: Function, example_inputs: Any, chooser: Chooser | None, for_inf1: bool) -> AwsNeuronModel:
-    journal.follow_setting()
     chosen, examples = options.current(for_inf1), tensors_in(example_inputs)
     function = concrete_function(func, _specs(examples))
     options.check_size(chosen, sum(x.shape.num_elements() * x.dtype.size for x in function.variables))

@@ -15,7 +15,7 @@ from localneuron.frontends.torch.training import (
     moves,
     recomputation,
 )
-from localneuron.runtime import journal, overlay
+from localneuron.runtime import overlay
 
 
 def install() -> None:
@@ -35,4 +35,3 @@ def install() -> None:
     saved.install()
     runtime_class.install()
     overlay.start()
-    journal.follow_setting()

@@ -13,7 +13,7 @@ from localneuron import differences, files
 from localneuron.compiler import flags
 from localneuron.compiler.program import Role
 from localneuron.errors import DeviceValueError, InputError
-from localneuron.frontends.torch.dtypes import from_buffer, to_buffer, to_numpy
+from localneuron.frontends.torch.dtypes import from_buffer, to_buffer
 from localneuron.frontends.torch.inference import buckets
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing.binding import Binding, check_argument
@@ -26,7 +26,6 @@ from localneuron.libraries import extras
 from localneuron.libraries.nxd.grid import recording_as
 from localneuron.runtime import span
 from localneuron.runtime.evaluate import default_options
-from localneuron.runtime.host.program import Weight
 
 FORMAT_VERSION = 1
 _MANIFEST = "ranks.json"
@@ -79,9 +78,11 @@ class _Meeting:
         held = [{i: given[i] for i in _program(each).indices(Role.SEPARATED)} for each, given in arrivals]
         watched, key = [x for own in held for x in own.values()], arrivals[0][0].model.id
         if key not in self._spans or not self._spans[key][0].matches(watched):
-            weights = [{i: Weight(to_numpy(x)) for i, x in own.items()} for own in held]
+            watch = WeightWatch(watched)
+            views = iter(watch.weights)
+            weights = [{i: next(views) for i in own} for own in held]
             made = span.Span([each.model for each, _ in arrivals], weights, in_place=False)
-            self._spans[key] = WeightWatch(watched), made
+            self._spans[key] = watch, made
         return self._spans[key][1]
 
 

@@ -82,7 +82,7 @@ class Cut:
         arguments = [
             ops.convert(tensor, leaf.dtype) for tensor, leaf in zip(tensors, self.leaves, strict=True)
         ]
-        results = rewrite.apply(recorded, arguments + numbers)
+        results = rewrite.apply(rewrite.fold_transposed_products(recorded), arguments + numbers)
         outputs = [ops.convert(x, self.stored_type(x).dtype) for x in results[: len(self.outputs)]]
         outputs += keep_alive(outputs, results[len(outputs) :]) if self.collectives else []
         return Program.of(Graph([*tensors, *numbers], outputs), aliases)
