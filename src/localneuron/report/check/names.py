@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from localneuron.errors import BACKWARD
@@ -51,14 +52,20 @@ def of_graphs(run: Run) -> dict[str, str]:
 
 
 def largest_tensors(run: Run, graph: Entry) -> list[Entry]:
-    """Those of its profile, with a training step's own words for their roles."""
-    told = (entry["by_type"] for entry in run.entries("roles") if entry["graph"] == graph["id"])
-    inputs = {type: iter(roles) for type, roles in next(told, dict[str, Any]()).items()}
+    """Those of its profile, with a training step's own words for their roles and names."""
+    roles, names = (_by_input_type(run, graph, kind) for kind in ("roles", "names"))
 
-    def role_of(tensor: Entry) -> str:
+    def described(tensor: Entry) -> Entry:
         if tensor["role"] == "input":
-            return next(inputs.get(tensor["type"], iter(())), None) or "input"
+            role, name = (next(told.get(tensor["type"], iter(())), None) for told in (roles, names))
+            return tensor | {"role": role or "input", "name": name or tensor["name"]}
         is_backward = tensor["source"] and tensor["source"][2] == BACKWARD
-        return "gradient" if is_backward and tensor["role"] in ("output", "intermediate") else tensor["role"]
+        is_gradient = is_backward and tensor["role"] in ("output", "intermediate")
+        return tensor | {"role": "gradient"} if is_gradient else tensor
 
-    return [tensor | {"role": role_of(tensor)} for tensor in graph["profile"]["largest"]]
+    return list(map(described, graph["profile"]["largest"]))
+
+
+def _by_input_type(run: Run, graph: Entry, kind: str) -> dict[str, Iterator[str | None]]:
+    told = (entry["by_type"] for entry in run.entries(kind) if entry["graph"] == graph["id"])
+    return {type: iter(words) for type, words in next(told, dict[str, Any]()).items()}

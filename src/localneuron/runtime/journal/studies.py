@@ -49,7 +49,6 @@ def _describe(seen: Observed, found: Drift) -> Entry:
         "layers": [{"source": source, "error": _finite(error)} for source, error in found.layers],
         "culprit": found.culprit,
         "cure": found.fix and found.fix._asdict(),
-        "first_nan": None,
         "changes_integers": False,
     }
 
