@@ -86,5 +86,5 @@ class Run:
         return list(worst.values())
 
 
-def severity_of_drift(entry: Entry) -> tuple[bool, bool, float]:
-    return entry["error"] is None, entry["first_nan"] is not None, entry["error"] or 0
+def severity_of_drift(entry: Entry) -> tuple[bool, float]:
+    return entry["error"] is None, entry["error"] or 0

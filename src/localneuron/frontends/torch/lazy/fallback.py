@@ -9,7 +9,7 @@ from torch import Tensor
 
 from localneuron import differences, events
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import callers, recording, step
+from localneuron.frontends.torch.lazy import callers, fragments, recording, step
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
@@ -168,7 +168,7 @@ def _counter(op: Op) -> str:
 
 
 def warn_in_trace(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
-    if not applies(op, args, kwargs) or not callers.program_file():
+    if not applies(op, args, kwargs) or fragments.is_refused(op, args, kwargs) or not callers.program_file():
         return
     if any(is_lazy(x) and recording.is_variable(read(x)) for x in leaves((args, kwargs))):
         name = private.schema(op).name

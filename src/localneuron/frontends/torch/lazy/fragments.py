@@ -121,7 +121,7 @@ def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream)
 
 
 def _run(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if not private.schema(op).is_mutable and _is_refused(op, args, kwargs):
+    if not private.schema(op).is_mutable and is_refused(op, args, kwargs):
         return _refused(op, args, kwargs)
     return coercions.coerced(op, args, lambda converted: _by_first_route(op, converted, kwargs))
 
@@ -203,7 +203,7 @@ def _lowered(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     return map_leaves(result, types)
 
 
-def _is_refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
+def is_refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
     def is_complex(x: Any) -> bool:
         if isinstance(x, Tensor):
             return x.is_complex()
