@@ -15,7 +15,7 @@ from subjects import subject
 
 import torch_neuron
 import torch_neuronx
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 CALLS = {"bert": 3, "resnet": 5, "mlp": 500}
 ROUNDS = 8

@@ -19,7 +19,7 @@ from harness import Targets, main, ratio, status_bytes
 
 import torch_neuronx
 from localneuron.errors import Source
-from localneuron.runtime.profiles import capture, ntff
+from localneuron.observe.profiles import capture, ntff
 
 ROUNDS, CALLS = 200, 200
 MiB = 2**20
@@ -84,8 +84,8 @@ def overhead(targets: Targets, folder: Path) -> None:
 
 def bounds(targets: Targets, folder: Path) -> None:
     """Through the runtime's own model and with no values, so that a million executions take seconds."""
-    from localneuron.runtime.artifact import Artifact
-    from localneuron.runtime.model import Model
+    from localneuron.device.artifact import Artifact
+    from localneuron.device.model import Model
 
     torch_neuronx.trace(torch.nn.Linear(8, 8), torch.ones(1, 8), compiler_workdir=folder)
     model = Model(Artifact.of((folder / "graph.neff").read_bytes()))

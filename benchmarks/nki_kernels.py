@@ -12,9 +12,9 @@ from harness import Targets, main, race, ratio
 
 import neuronxcc.nki.language as nl
 import neuronxcc.nki.typing as nt
-from localneuron.hardware.chips import TRAINIUM
+from localneuron.frontends.nki.recording import Argument, Call, Recording, record
 from localneuron.kernels.replay import replay
-from localneuron.nki.recording import Argument, Call, Recording, record
+from localneuron.targets.chips import TRAINIUM
 from neuronxcc import nki
 
 

@@ -36,7 +36,7 @@ def job(
     """What rank 0 measured, and the bytes that each server moved."""
     shape = ["--workers", str(workers), "--servers", str(servers), "--local-size", str(ranks)]
     store = folder / f"store-{time.time_ns()}"
-    command = [sys.executable, "-m", "localneuron.tools.cli", "ps", *shape, "--"]
+    command = [sys.executable, "-m", "localneuron.cli.main", "ps", *shape, "--"]
     variables |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "BYTEPS_LOG_LEVEL": "INFO"}
     result = subprocess.run(
         [*command, sys.executable, __file__, "--rank", str(store), *cases.split(",")],

@@ -11,8 +11,8 @@ from calibration import subjects
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.stages import Collective
 from localneuron.compiler.cost.timing import collective_seconds, host_seconds, queued_seconds, time_stages
-from localneuron.hardware.calibration import Calibration
-from localneuron.hardware.instances import INSTANCE_TYPES
+from localneuron.targets.calibration import Calibration
+from localneuron.targets.instances import INSTANCE_TYPES
 
 Row = dict[str, str]
 Model = Callable[[Machine], float]  # Seconds.

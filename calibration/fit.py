@@ -14,8 +14,8 @@ from scipy.optimize import least_squares
 
 from calibration import cases, subjects
 from calibration.cases import COLLECTIVES, HELD_OUT, INF1, TRAINING, TRN2, Case
-from localneuron.hardware import fitted
-from localneuron.hardware.calibration import Calibration
+from localneuron.targets import fitted
+from localneuron.targets.calibration import Calibration
 
 ALL = tuple(
     field.name
@@ -131,7 +131,7 @@ def _module(constants: dict[int, Calibration]) -> str:
     lines = [
         f'"""{fitted.__doc__}"""',
         "",
-        "from localneuron.hardware.calibration import Calibration",
+        "from localneuron.targets.calibration import Calibration",
         "",
         "FITTED = {",
     ]

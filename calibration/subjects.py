@@ -11,18 +11,18 @@ import torch
 import transformers as hf
 from torch import Tensor, nn
 
+from localneuron.analysis.prediction import options_for
+from localneuron.analysis.sizing import Job, precision_named
 from localneuron.compiler import cost
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import Workload
 from localneuron.compiler.program import Program, Role
 from localneuron.frontends.torch.tracing.shapes_only import record
 from localneuron.graph import mlir, printer, reader
-from localneuron.hardware.instances import INSTANCE_TYPES
 from localneuron.libraries.decoder.config import read_config
 from localneuron.libraries.decoder.graphs import Gradients
 from localneuron.libraries.nxd.groups import RecordedGroup
-from localneuron.report.prediction import options_for
-from localneuron.report.sizing import Job, precision_named
+from localneuron.targets.instances import INSTANCE_TYPES
 
 _LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
 _RESNETS = {

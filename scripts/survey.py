@@ -16,9 +16,9 @@ from importlib import metadata
 from pathlib import Path
 
 from localneuron import settings
+from localneuron.cli.compatibility import manual
 from localneuron.errors import NotBuiltError
-from localneuron.frontends.torch.unbuilt import is_unbuilt
-from localneuron.tools.compatibility import manual
+from localneuron.frontends.torch.xla.unbuilt import is_unbuilt
 
 PACKAGES = """
     byteps jax_neuronx libneuronxla mx_neuron neuronperf neuronx_distributed neuronx_distributed_inference

@@ -28,4 +28,4 @@ sys.meta_path.append(_Aliases())
 
 # Every Python process of a dry run or a trial run must leave the user's files alone, Neuron or not.
 if os.environ.get("LOCALNEURON_OVERLAY"):
-    import_module("localneuron.runtime.overlay").join()
+    import_module("localneuron.overlay").join()

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 
 def pytest_addoption(parser):

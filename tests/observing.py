@@ -5,9 +5,9 @@ import warnings
 from pathlib import Path
 
 from localneuron import settings
-from localneuron.report.check import summary
-from localneuron.runtime import journal
-from localneuron.runtime.journal.book import Plan
+from localneuron.analysis.check import summary
+from localneuron.observe import journal
+from localneuron.observe.journal.book import Plan
 
 
 def report_on(job, *arguments, **keywords):

@@ -1,3 +1,3 @@
-from localneuron.ps.unbuilt import refuse as _refuse
+from localneuron.libraries.byteps.unbuilt import refuse as _refuse
 
 _refuse(__name__)

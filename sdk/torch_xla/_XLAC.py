@@ -7,33 +7,31 @@ from localneuron.frontends.torch.lazy.donors import (
     is_allowed_outside_steps as _xla_get_enable_alias_with_buffer_donor_config,
 )
 from localneuron.frontends.torch.lazy.donors import set_buffer_donation as _set_buffer_donation
-from localneuron.frontends.torch.training.bindings import all_devices as _xla_get_all_devices
-from localneuron.frontends.torch.training.bindings import default_device as _xla_get_default_device
-from localneuron.frontends.torch.training.bindings import dot_general as _xla_dot_general
-from localneuron.frontends.torch.training.bindings import get_ir_debug as _get_ir_debug
-from localneuron.frontends.torch.training.bindings import set_ir_debug as _set_ir_debug
-from localneuron.frontends.torch.training.bindings import set_mat_mul_precision as _xla_set_mat_mul_precision
-from localneuron.frontends.torch.training.bindings import sync_multi as _xla_sync_multi
-from localneuron.frontends.torch.training.bindings import tensor_handles as _get_tensors_handle
-from localneuron.frontends.torch.training.bindings import tensor_id as _xla_get_tensor_id
-from localneuron.frontends.torch.training.bindings import tensors_from_aten as _xla_tensors_from_aten
-from localneuron.frontends.torch.training.builder.computations import (
-    user_computation as _xla_user_computation,
-)
-from localneuron.frontends.torch.training.debug.graphs import tensor_debug_info as _get_xla_tensor_debug_info
-from localneuron.frontends.torch.training.debug.graphs import tensors_dot as _get_xla_tensors_dot
-from localneuron.frontends.torch.training.debug.graphs import tensors_hlo as _get_xla_tensors_hlo
-from localneuron.frontends.torch.training.debug.graphs import tensors_text as _get_xla_tensors_text
-from localneuron.frontends.torch.training.devices import get_xla_supported_devices as _xla_get_devices
-from localneuron.frontends.torch.training.devices import is_initialized as _xla_runtime_is_initialized
-from localneuron.frontends.torch.training.devices import xla_real_devices as _xla_real_devices
-from localneuron.frontends.torch.training.introspection import buffer_pointer as _unsafe_buffer_pointer
-from localneuron.frontends.torch.training.introspection import shape_type as _get_xla_tensor_shape_type
-from localneuron.frontends.torch.training.metrics import executed_fallback_ops as _get_executed_fallback_ops
-from localneuron.frontends.torch.training.metrics import increment_counter as _xla_increment_counter
-from localneuron.frontends.torch.training.metrics import metrics_report as _xla_metrics_report
-from localneuron.frontends.torch.training.steps import get_allow_execution as _get_allow_execution
-from localneuron.frontends.torch.training.steps import set_allow_execution as _set_allow_execution
+from localneuron.frontends.torch.xla.bindings import all_devices as _xla_get_all_devices
+from localneuron.frontends.torch.xla.bindings import default_device as _xla_get_default_device
+from localneuron.frontends.torch.xla.bindings import dot_general as _xla_dot_general
+from localneuron.frontends.torch.xla.bindings import get_ir_debug as _get_ir_debug
+from localneuron.frontends.torch.xla.bindings import set_ir_debug as _set_ir_debug
+from localneuron.frontends.torch.xla.bindings import set_mat_mul_precision as _xla_set_mat_mul_precision
+from localneuron.frontends.torch.xla.bindings import sync_multi as _xla_sync_multi
+from localneuron.frontends.torch.xla.bindings import tensor_handles as _get_tensors_handle
+from localneuron.frontends.torch.xla.bindings import tensor_id as _xla_get_tensor_id
+from localneuron.frontends.torch.xla.bindings import tensors_from_aten as _xla_tensors_from_aten
+from localneuron.frontends.torch.xla.builder.computations import user_computation as _xla_user_computation
+from localneuron.frontends.torch.xla.debug.graphs import tensor_debug_info as _get_xla_tensor_debug_info
+from localneuron.frontends.torch.xla.debug.graphs import tensors_dot as _get_xla_tensors_dot
+from localneuron.frontends.torch.xla.debug.graphs import tensors_hlo as _get_xla_tensors_hlo
+from localneuron.frontends.torch.xla.debug.graphs import tensors_text as _get_xla_tensors_text
+from localneuron.frontends.torch.xla.devices import get_xla_supported_devices as _xla_get_devices
+from localneuron.frontends.torch.xla.devices import is_initialized as _xla_runtime_is_initialized
+from localneuron.frontends.torch.xla.devices import xla_real_devices as _xla_real_devices
+from localneuron.frontends.torch.xla.introspection import buffer_pointer as _unsafe_buffer_pointer
+from localneuron.frontends.torch.xla.introspection import shape_type as _get_xla_tensor_shape_type
+from localneuron.frontends.torch.xla.metrics import executed_fallback_ops as _get_executed_fallback_ops
+from localneuron.frontends.torch.xla.metrics import increment_counter as _xla_increment_counter
+from localneuron.frontends.torch.xla.metrics import metrics_report as _xla_metrics_report
+from localneuron.frontends.torch.xla.steps import get_allow_execution as _get_allow_execution
+from localneuron.frontends.torch.xla.steps import set_allow_execution as _set_allow_execution
 
 __all__ = [
     "_get_allow_execution",

@@ -1,11 +1,11 @@
 import torch_neuronx as _torch_neuronx  # noqa: F401
-from localneuron.frontends.torch.training import legacy as _legacy
-from localneuron.frontends.torch.training.devices import device, device_count, devices, real_devices
-from localneuron.frontends.torch.training.distributed.launching import launch
-from localneuron.frontends.torch.training.install import install as _install
-from localneuron.frontends.torch.training.rng import manual_seed
-from localneuron.frontends.torch.training.steps import compile, step, sync
-from localneuron.frontends.torch.unbuilt import save_as_stablehlo, save_torch_model_as_stablehlo
+from localneuron.frontends.torch.xla import legacy as _legacy
+from localneuron.frontends.torch.xla.devices import device, device_count, devices, real_devices
+from localneuron.frontends.torch.xla.distributed.launching import launch
+from localneuron.frontends.torch.xla.install import install as _install
+from localneuron.frontends.torch.xla.rng import manual_seed
+from localneuron.frontends.torch.xla.steps import compile, step, sync
+from localneuron.frontends.torch.xla.unbuilt import save_as_stablehlo, save_torch_model_as_stablehlo
 from localneuron.versions import TORCH_XLA as __version__
 from torch_xla import _XLAC, core, debug, distributed, experimental, runtime, stablehlo, utils, version
 

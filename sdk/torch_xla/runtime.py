@@ -1,6 +1,6 @@
-from localneuron.frontends.torch.training.devices import device_count as addressable_device_count
-from localneuron.frontends.torch.training.devices import device_count as addressable_runtime_device_count
-from localneuron.frontends.torch.training.devices import (
+from localneuron.frontends.torch.xla.devices import device_count as addressable_device_count
+from localneuron.frontends.torch.xla.devices import device_count as addressable_runtime_device_count
+from localneuron.frontends.torch.xla.devices import (
     device_type,
     get_master_ip,
     get_num_cached_compilation_graph,
@@ -12,19 +12,19 @@ from localneuron.frontends.torch.training.devices import (
     set_device_type,
     xla_device,
 )
-from localneuron.frontends.torch.training.world import (
+from localneuron.frontends.torch.xla.unbuilt import use_spmd
+from localneuron.frontends.torch.xla.world import (
     global_ordinal,
     host_index,
     local_ordinal,
     local_process_count,
     world_size,
 )
-from localneuron.frontends.torch.training.world import global_ordinal as process_index
-from localneuron.frontends.torch.training.world import local_process_count as local_device_count
-from localneuron.frontends.torch.training.world import world_size as global_device_count
-from localneuron.frontends.torch.training.world import world_size as global_runtime_device_count
-from localneuron.frontends.torch.training.world import world_size as process_count
-from localneuron.frontends.torch.unbuilt import use_spmd
+from localneuron.frontends.torch.xla.world import global_ordinal as process_index
+from localneuron.frontends.torch.xla.world import local_process_count as local_device_count
+from localneuron.frontends.torch.xla.world import world_size as global_device_count
+from localneuron.frontends.torch.xla.world import world_size as global_runtime_device_count
+from localneuron.frontends.torch.xla.world import world_size as process_count
 
 __all__ = [
     "addressable_device_count",

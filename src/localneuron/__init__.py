@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from localneuron.versions import LOCALNEURON as __version__
 
 if TYPE_CHECKING:
-    from localneuron.report.prediction import Prediction, predict
-    from localneuron.report.sizing import Sizing, size
+    from localneuron.analysis.prediction import Prediction, predict
+    from localneuron.analysis.sizing import Sizing, size
 
 __all__ = ["Prediction", "Sizing", "__version__", "predict", "size"]
 
@@ -19,10 +19,10 @@ _HOMES = {"Prediction": "prediction", "predict": "prediction", "Sizing": "sizing
 
 # Under `localneuron check` every process keeps a journal, whichever front end or command it uses.
 if os.environ.get("LOCALNEURON_JOURNAL"):
-    importlib.import_module("localneuron.runtime.journal").follow_setting()
+    importlib.import_module("localneuron.observe.journal").follow_setting()
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"localneuron.report.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"localneuron.analysis.{_HOMES[name]}"), name)

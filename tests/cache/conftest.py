@@ -6,7 +6,7 @@ import pytest
 
 import torch_xla
 from localneuron import events
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 _events = []
 _runs = itertools.count(1)

@@ -12,8 +12,8 @@ import torch
 import libneuronxla
 import torch_xla
 from cache.jobs import refused, triple
+from localneuron.device import cores
 from localneuron.errors import DeviceError, HostError
-from localneuron.runtime import cores
 from support import command, execute, python
 
 SNAPSHOTS = "--xla_dump_hlo_snapshots --xla_dump_to=dump"

@@ -11,7 +11,7 @@ from localneuron import events
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import TensorType
-from localneuron.runtime.host import cpu, executables, xla
+from localneuron.host import cpu, executables, xla
 from support import python
 
 _builds = []

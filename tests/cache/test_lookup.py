@@ -13,8 +13,8 @@ import torch
 
 import torch_neuronx
 from cache.jobs import entries, files_in, refused, triple
+from localneuron.device import cores
 from localneuron.errors import DeviceError, HostError, NotBuiltError
-from localneuron.runtime import cores
 from support import command, execute, neff_of, tar_of
 
 LINE = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.000\d{3}:  \d+  INFO \|\|%s\|\|: "

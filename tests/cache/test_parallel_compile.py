@@ -247,6 +247,4 @@ def test_the_command_line(arguments, status, message):
 
 
 def test_workers_need_no_pytorch():
-    python(
-        "import sys, localneuron.tools.neuron_parallel_compile.commands; assert 'torch' not in sys.modules"
-    )
+    python("import sys, localneuron.cli.neuron_parallel_compile.commands; assert 'torch' not in sys.modules")

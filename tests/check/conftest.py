@@ -7,9 +7,9 @@ from typing import NamedTuple
 import pytest
 
 from localneuron import settings
-from localneuron.report.check import summary
-from localneuron.runtime import journal
-from localneuron.runtime.journal.book import Plan
+from localneuron.analysis.check import summary
+from localneuron.observe import journal
+from localneuron.observe.journal.book import Plan
 from support import command
 
 JOBS = Path(__file__).with_name("jobs.py")

@@ -8,8 +8,8 @@ import torch
 
 import torch_neuronx
 from localneuron import events
+from localneuron.analysis.check import text
 from localneuron.errors import Source
-from localneuron.report.check import text
 from support import command
 
 

@@ -11,11 +11,11 @@ from torch import nn
 
 import torch_neuronx
 import torch_xla.core.xla_model as xm
+from localneuron.analysis.check import annotations, text
+from localneuron.analysis.check.baseline import Baseline
+from localneuron.analysis.check.finding import Finding
+from localneuron.device import cores
 from localneuron.errors import InputError
-from localneuron.report.check import annotations, text
-from localneuron.report.check.baseline import Baseline
-from localneuron.report.check.finding import Finding
-from localneuron.runtime import cores
 from serving import llm
 
 LIBRARY = """

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from localneuron import masking
-from localneuron.runtime import core_table
+from localneuron.device import core_table
 from support import command, python
 
 NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -118,7 +118,7 @@ def test_pytest_starts_under_warnings_as_errors_as_it_does_beside_the_wheel(tmp_
     marking = "pytest.register_assert_rewrite('localneuron_submodules', '_localneuron_tensorflow')"
     (tmp_path / "test_it.py").write_text(f"import pytest\ndef test_it(): {marking}")
     result = command(
-        "pytest", "-W", "error", "-p", "localneuron.tools.pytest_plugin", cwd=tmp_path, **NO_PLUGINS
+        "pytest", "-W", "error", "-p", "localneuron.cli.pytest_plugin", cwd=tmp_path, **NO_PLUGINS
     )
     assert result.returncode == 0, result.stdout
 

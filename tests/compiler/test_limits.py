@@ -12,8 +12,8 @@ import torch_neuronx
 from localneuron import errors
 from localneuron.compiler import flags
 from localneuron.compiler.inf1 import flags as inf1_flags
+from localneuron.device.tuning import note_tuning
 from localneuron.errors import DeviceError, DeviceWarning
-from localneuron.runtime.tuning import note_tuning
 
 FP8 = "--internal-hlo2tensorizer-options=--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"
 

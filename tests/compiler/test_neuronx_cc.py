@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 from jaxlib import _hlo
 
-from localneuron.tools.neuronx_cc import main
+from localneuron.cli.neuronx_cc import main
 from support import EXACT, command, execute, hlo_of, members_of
 
 XLA_TRN1 = ["--framework", "XLA", "--target", "trn1"]

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from distributed.launch import PROGRAMS, succeeded
+from localneuron.device.collectives import exchange, mesh
+from localneuron.device.collectives.job import Arrival
 from localneuron.errors import HostError
-from localneuron.frontends.torch.training.distributed import trust
+from localneuron.frontends.torch.xla.distributed import trust
 from localneuron.network import LOOPBACK
-from localneuron.runtime.collectives import exchange, mesh
-from localneuron.runtime.collectives.job import Arrival
 from support import command
 
 PASSWORD = partial(trust.proof, b"the job's key")

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 from frameworks.apart import Lazy
+from localneuron.device import cores
 from localneuron.errors import DeviceError, DeviceWarning, NotBuiltError
-from localneuron.runtime import cores
 from support import EXACT, ROOT, command, execute, python
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tf_keras"), reason="needs the tensorflow extra")
@@ -43,7 +43,7 @@ def mlp():
 def tool(name, *words):
     """A command's status and output. It runs here, since importing TensorFlow takes seconds."""
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
-        status = importlib.import_module(f"localneuron.tools.{name}").main(list(map(str, words)))
+        status = importlib.import_module(f"localneuron.cli.{name}").main(list(map(str, words)))
     return status, out.getvalue()
 
 

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 import torch_neuronx
 import torch_xla
-from localneuron.runtime.host import xla
+from localneuron.host import xla
 
 sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 from random_views import VIEWS, any_dim, overlaps

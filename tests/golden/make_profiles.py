@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import torch_neuronx
-from localneuron.runtime.profiles import capture, ntff, trace
+from localneuron.observe.profiles import capture, ntff, trace
 
 folder = Path(sys.argv[1])
 model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))

@@ -8,7 +8,7 @@ import pytest
 
 import libneuronxla
 from localneuron.compiler.cache.entry import Entry
-from localneuron.runtime import cores
+from localneuron.device import cores
 from support import command, execute
 
 FORMAT_1 = Path(__file__).parent / "cached_1"

@@ -5,9 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 
 import localneuron
-from localneuron.report.check import annotations, page, text
-from localneuron.report.check.baseline import Baseline
-from localneuron.report.check.finding import Finding
+from localneuron.analysis.check import annotations, page, text
+from localneuron.analysis.check.baseline import Baseline
+from localneuron.analysis.check.finding import Finding
 
 FOLDER = Path(__file__).with_name("reports_1")
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import torch_neuronx
-from localneuron import nrt
-from localneuron.runtime import cores
+from localneuron.device import cores
+from localneuron.frontends import nrt
 from support import command, execute
 
 FORMAT_1 = Path(__file__).parent / "traced_1"

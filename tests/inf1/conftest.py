@@ -1,6 +1,6 @@
 import pytest
 
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 
 @pytest.fixture(autouse=True)

@@ -14,11 +14,11 @@ import pytest
 
 import mx_neuron
 import neuronperf.mxnet
+from localneuron.cli import mx_neuron_check_model, neuron_cc
 from localneuron.compiler.inf1 import operators
+from localneuron.device import cores
 from localneuron.errors import DeviceError, LocalNeuronError, NotBuiltError
 from localneuron.frontends.mxnet.lowerings import LOWERINGS
-from localneuron.runtime import cores
-from localneuron.tools import mx_neuron_check_model, neuron_cc
 from support import ROOT, command, execute
 
 HERE = Path(__file__).with_name("mxnet")

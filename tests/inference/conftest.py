@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import torch_neuronx  # noqa: F401
+from localneuron.device import cores
 from localneuron.frontends.torch.tracing import residence
-from localneuron.runtime import cores
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import torch_neuronx
-from localneuron.runtime import cores, faults, ledger
+from localneuron.device import cores, faults, ledger
 
 EXACT = "--auto-cast=none"
 WAIT_SECONDS = 300

@@ -74,7 +74,7 @@ def test_weights_are_neither_compared_nor_prepared_again_once_no_view_is_left(mo
     del view
     model(X)
     with mock.patch("numpy.array_equal") as compare:
-        prepare = "localneuron.runtime.host.program.HostProgram.prepare"
+        prepare = "localneuron.host.program.HostProgram.prepare"
         with mock.patch(prepare, side_effect=AssertionError):
             model.state_dict(), next(model.parameters()).sum()
             assert model(X)[0, 1] > 400

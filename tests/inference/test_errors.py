@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from inference.support import Parent, close, loaded, mlp, saved, traced
+from localneuron.device import cores, faults
 from localneuron.errors import DeviceError, DeviceWarning, NotBuiltError
-from localneuron.runtime import cores, faults
-from localneuron.runtime.status import NrtError, Status
+from localneuron.status import NrtError, Status
 
 FIRST_LINE = "The following operation failed in the TorchScript interpreter."
 X = torch.ones(2, 4)

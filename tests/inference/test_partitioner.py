@@ -7,8 +7,8 @@ from torch import nn
 
 import torch_neuronx
 from inference.support import EXACT, Sorter, accumulator, close, executions, loaded, saved, traced
+from localneuron.device import cores
 from localneuron.errors import NotBuiltError
-from localneuron.runtime import cores
 from torch_neuronx import PartitionerConfig, analyze
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

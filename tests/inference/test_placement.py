@@ -7,8 +7,8 @@ from torch import nn
 
 import torch_neuronx
 from inference.support import WAIT_SECONDS, Parent, booked, close, cores_of_calls, loaded, mlp, saved, traced
-from localneuron.runtime import cores
-from localneuron.runtime.status import NrtError, Status
+from localneuron.device import cores
+from localneuron.status import NrtError, Status
 from torch_neuronx import experimental
 
 X = torch.linspace(-1, 1, 8).view(2, 4)

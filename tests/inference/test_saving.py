@@ -9,11 +9,11 @@ from torch import nn
 
 import torch_neuronx
 from inference.support import Sorter, accumulating_buckets, accumulator, close, mlp, run_python, traced
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 LOADER = """
 import pathlib, sys, torch, torch_neuronx
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 for path in sorted(pathlib.Path(sys.argv[1]).glob("*.pt")):
     cores.release()

@@ -16,7 +16,7 @@ import transformers
 from torch import nn
 
 from inference.support import EXACT, WAIT_SECONDS, close, loaded, run_python, saved, traced
-from localneuron.runtime import core_table, cores
+from localneuron.device import core_table, cores
 from torch_neuronx import move_trace_to_device, trace
 
 LENGTH, VOCABULARY = 16, 50
@@ -187,7 +187,7 @@ def test_two_web_workers_share_the_instance_and_a_third_is_refused(bert, gunicor
 
 HANDLER = """
 import json, os, sys, types, torch, torch_neuronx
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 os.environ["NEURON_RT_NUM_CORES"] = "1"  # After the import, as handlers do.
 

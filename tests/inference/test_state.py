@@ -18,8 +18,8 @@ from inference.support import (
     saved,
     traced,
 )
+from localneuron.device.ledger import Category
 from localneuron.errors import DeviceError, DeviceWarning
-from localneuron.runtime.ledger import Category
 from torch_neuronx import BucketModelConfig, bucket_model_trace
 
 ONES = torch.ones(4)

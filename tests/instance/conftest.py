@@ -7,14 +7,14 @@ import tempfile
 
 import pytest
 
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 WAIT_SECONDS = 60
 
 SERVER = """
 import os, sys
-from localneuron.runtime import cores, ledger
-from localneuron.runtime.ledger import Category
+from localneuron.device import cores, ledger
+from localneuron.device.ledger import Category
 
 def take():
     return [core.id for core in cores.acquire()]

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from localneuron.device import cores
 from localneuron.errors import DeviceError, SettingError
-from localneuron.runtime import cores
-from localneuron.runtime.status import NrtError, Status
+from localneuron.status import NrtError, Status
 
 
 def take():

@@ -1,8 +1,8 @@
 import pytest
 
 from localneuron import settings
-from localneuron.runtime import cores, faults
-from localneuron.runtime.status import NrtError
+from localneuron.device import cores, faults
+from localneuron.status import NrtError
 
 DOCUMENTED = {
     "sram": (1202, "[ND 0][NC 1] Uncorrectable memory error is detected, metadata: 0x16."),

@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from localneuron import settings
+from localneuron.device import cores, instance
 from localneuron.errors import SettingError
-from localneuron.hardware.instances import INSTANCE_TYPES
-from localneuron.runtime import cores, instance
+from localneuron.targets.instances import INSTANCE_TYPES
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_bad_timeout_is_named(env, value):
 
 def test_the_instance_loads_no_numerical_library():
     script = (
-        "import sys, localneuron.runtime.ledger, localneuron.tools.neuron_ls, localneuron.tools.run\n"
+        "import sys, localneuron.device.ledger, localneuron.cli.neuron_ls, localneuron.cli.run\n"
         "print(sorted({'numpy', 'torch', 'jax', 'jaxlib'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from localneuron.runtime import cores, ledger
-from localneuron.runtime.ledger import Category
-from localneuron.runtime.status import NrtError, Status
+from localneuron.device import cores, ledger
+from localneuron.device.ledger import Category
+from localneuron.status import NrtError, Status
 
 MiB, GiB = 2**20, 2**30
 FIXED = 96 * MiB

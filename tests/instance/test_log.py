@@ -4,7 +4,7 @@ import syslog
 
 import pytest
 
-from localneuron.runtime.log import log
+from localneuron.runtime_log import log
 
 LEVELS = ["ERROR", "WARN", "INFO", "DEBUG", "TRACE"]
 

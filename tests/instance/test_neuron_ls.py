@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from localneuron.runtime import cores
-from localneuron.tools.neuron_ls import main
+from localneuron.cli.neuron_ls import main
+from localneuron.device import cores
 
-COMMAND = [sys.executable, "-m", "localneuron.tools.neuron_ls"]
+COMMAND = [sys.executable, "-m", "localneuron.cli.neuron_ls"]
 
 
 def neuron_ls(*flags):
@@ -69,7 +69,7 @@ def test_json_lists_a_holder_until_it_dies(env, worker):
 
 REUSING = """
 import os, signal, subprocess, sys
-from localneuron.runtime import cores, ledger
+from localneuron.device import cores, ledger
 
 if not (holder := os.fork()):
     kept = ledger.book(cores.acquire()[0], "tensor", {ledger.Category.TENSORS: 2**33})
@@ -111,7 +111,7 @@ def test_process_columns(env, worker):
 
 
 def test_a_command_line_stays_text(env, tmp_path):
-    script = "from localneuron.runtime import cores; cores.acquire(); print(flush=True); input()"
+    script = "from localneuron.device import cores; cores.acquire(); print(flush=True); input()"
     name = "\x1b[2J\n\u202e" + os.fsdecode(b"\xff")
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "executable": sys.executable}
     env(

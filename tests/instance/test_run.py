@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 FRONT = """
 import argparse, sys
-from localneuron.tools import command, run
+from localneuron.cli import command, run
 parser = argparse.ArgumentParser()
 run.add_arguments(parser)
 sys.exit(command.run_command(lambda: run.run(parser.parse_args())))
@@ -29,7 +29,7 @@ def run(*arguments):
 @pytest.mark.parametrize(("options", "count"), [([], 2), (["--instance", "inf2.24xlarge"], 12)])
 def test_the_command_gets_a_private_instance_that_is_then_removed(options, count):
     cores.acquire()
-    script = "from localneuron.runtime import cores, instance; print(len(cores.acquire()), instance.home())"
+    script = "from localneuron.device import cores, instance; print(len(cores.acquire()), instance.home())"
     found, home = run(*options, *python(script)).stdout.split()
     assert int(found) == count
     assert not os.path.exists(home)

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
+from localneuron.device import cores, instance, ledger
 from localneuron.errors import HostError
-from localneuron.runtime import cores, instance, ledger
 
 FOLDER = "inf2.xlarge-node0"
 

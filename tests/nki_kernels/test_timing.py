@@ -83,7 +83,7 @@ def test_two_cores_halve_the_time_on_trn2_alone(monkeypatch):
 def test_a_large_grid_is_sampled(monkeypatch, tmp_path):
     x = nt.tensor[[128 * 200, 2048], np.float32]
     whole = microseconds(exponential[200], x)
-    monkeypatch.setattr("localneuron.nki.standalone._MOST_TIMED", 150)
+    monkeypatch.setattr("localneuron.frontends.nki.standalone._MOST_TIMED", 150)
     timed = nki.benchmark(exponential, save_neff_name=tmp_path / "file.neff")
     assert timed[200](x).shape == x.shape
     assert timed.benchmark_result.nc_latency.get_latency_percentile(50) == pytest.approx(whole, rel=0.05)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import torch_neuronx  # noqa: F401
+from localneuron.device.artifact import Artifact
 from localneuron.graph import isolation, mlir
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.status import NrtError
+from localneuron.status import NrtError
 from support import ROOT, members_of, neff_of, tar_of
 
 GRAPH = "sg00/graph.stablehlo"
@@ -63,6 +63,6 @@ def test_only_the_first_load_of_a_foreign_neff_starts_a_process(tmp_path, monkey
     with mock.patch.object(isolation.subprocess, "run", wraps=subprocess.run) as run:
         for _ in range(2):
             monkeypatch.setattr(mlir, "_vouched", set())  # As in a new process.
-            monkeypatch.setattr("localneuron.runtime.artifact._held", {})
+            monkeypatch.setattr("localneuron.device.artifact._held", {})
             assert Artifact.of(neff).compiled.program.graph.outputs
     assert run.call_count == 1

@@ -12,9 +12,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from localneuron.cli.neuron_packager import main as packager
+from localneuron.cli.neuron_profile.cli import main as profiler
 from localneuron.graph import mlir
-from localneuron.tools.neuron_packager import main as packager
-from localneuron.tools.neuron_profile.cli import main as profiler
 from parsers.mutation import damaged_bytes, damaged_json, fuzz, rounds, strict_json
 from support import ROOT, members_of, neff_of, tar_of
 

@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 
-from localneuron.tools.neuron_profile.cli import main as profiler
+from localneuron.cli.neuron_profile.cli import main as profiler
 from parsers.mutation import damaged_bytes, damaged_json, damaged_value, fuzz, rounds, strict_json
 from support import ROOT
 

@@ -9,8 +9,8 @@ from localneuron import settings
 from localneuron.compiler import flags
 from localneuron.compiler.cache import options as cache_options
 from localneuron.compiler.inf1 import flags as inf1_flags
+from localneuron.device import cores
 from localneuron.errors import LocalNeuronError, SettingError
-from localneuron.runtime import cores
 from parsers.mutation import fuzz, rounds
 
 NUMBERS = [

@@ -3,7 +3,7 @@
 import pytest
 from calibration import cases, fit
 
-from localneuron.hardware.fitted import FITTED
+from localneuron.targets.fitted import FITTED
 from support import ROOT
 
 

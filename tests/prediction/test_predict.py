@@ -15,7 +15,7 @@ from localneuron.compiler.program import Program
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import TensorType
-from localneuron.hardware.instances import INSTANCE_TYPES
+from localneuron.targets.instances import INSTANCE_TYPES
 from support import EXACT, members_of
 
 MiB, GiB = 2**20, 2**30

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 import localneuron
+from localneuron.analysis.prediction import options_for
+from localneuron.analysis.prices import read_prices
+from localneuron.analysis.sizing import Job, precision_named
 from localneuron.compiler.cost import Machine, estimate
-from localneuron.hardware.instances import INSTANCE_TYPES
 from localneuron.libraries.decoder import graphs
 from localneuron.libraries.decoder.config import read_config
-from localneuron.report.prediction import options_for
-from localneuron.report.prices import read_prices
-from localneuron.report.sizing import Job, precision_named
+from localneuron.targets.instances import INSTANCE_TYPES
 from support import command
 
 GiB = 2**30

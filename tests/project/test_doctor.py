@@ -1,6 +1,6 @@
 import os
 
-from localneuron.runtime import cores
+from localneuron.device import cores
 from support import command
 
 

@@ -82,7 +82,7 @@ def test_an_import_beside_the_real_sdk_stops(tmp_path):
 def test_each_of_the_manuals_names_works_or_says_that_it_is_not_built(kind):
     code = """
         import sys
-        from localneuron.tools.compatibility import manual
+        from localneuron.cli.compatibility import manual
         from scripts.survey import status
 
         rows = [row for row in manual.names() if row[0] == sys.argv[1]]

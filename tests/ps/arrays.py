@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 
-from localneuron.ps.compressors import Compressor
-from localneuron.ps.net.wire import Kind
-from localneuron.ps.worker import basics as bps
-from localneuron.ps.worker.transfer import Transfer
+from localneuron.libraries.byteps.compressors import Compressor
+from localneuron.libraries.byteps.net.wire import Kind
+from localneuron.libraries.byteps.worker import basics as bps
+from localneuron.libraries.byteps.worker.transfer import Transfer
 
 __all__ = [
     "Compressor",

@@ -113,7 +113,7 @@ def lossy():
 def on_xla():
     import torch_xla.core.xla_model as xm
     import torch_xla.debug.metrics as met
-    from localneuron.runtime import buffers
+    from localneuron.device import buffers
 
     results = {}
     for name in ("optimizer", "data_parallel"):

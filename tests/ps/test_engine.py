@@ -8,12 +8,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from localneuron.ps.compressors import Compressor, Feedback
-from localneuron.ps.net.wire import Kind, Packet
-from localneuron.ps.placement import HASHES, Placement, key_of
-from localneuron.ps.server.rounds import Rounds
-from localneuron.ps.threads import Threads
-from localneuron.ps.worker.window import Window
+from localneuron.libraries.byteps.compressors import Compressor, Feedback
+from localneuron.libraries.byteps.net.wire import Kind, Packet
+from localneuron.libraries.byteps.placement import HASHES, Placement, key_of
+from localneuron.libraries.byteps.server.rounds import Rounds
+from localneuron.libraries.byteps.threads import Threads
+from localneuron.libraries.byteps.worker.window import Window
 
 SUMS = """
     def values(rank, dtype, size):
@@ -264,7 +264,7 @@ def test_logs_samples_and_the_timeline(cluster):
 
 def test_speed_samples(cluster):
     code = """
-        from localneuron.ps.worker import observer
+        from localneuron.libraries.byteps.worker import observer
 
         assert bps.get_pushpull_speed() == (0, -5.0)
         observer._SPEED_SECONDS = 0.1

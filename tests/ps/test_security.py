@@ -17,10 +17,10 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from localneuron.ps.compressors import Compressor
-from localneuron.ps.net import messages, security, wire
-from localneuron.ps.net.wire import Kind, MalformedError, Packet
-from localneuron.ps.server.rounds import DisputeError, Rounds
+from localneuron.libraries.byteps.compressors import Compressor
+from localneuron.libraries.byteps.net import messages, security, wire
+from localneuron.libraries.byteps.net.wire import Kind, MalformedError, Packet
+from localneuron.libraries.byteps.server.rounds import DisputeError, Rounds
 from ps.cluster import HERE
 from ps.recipes import Model, sgd, train
 from support import relative_error
@@ -91,7 +91,7 @@ def test_bad_frames_from_an_admitted_peer_are_dropped(cluster):
     # A worker is told the server's token, so the bad frames come from beside one.
     code = """
     import json, zmq
-    from localneuron.ps.net import security
+    from localneuron.libraries.byteps.net import security
 
     push_pull('a', [0])
     real = bps.engine()._route._pipeline._connections._sockets[0]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import torch_neuronx
 import torch_xla
-from localneuron.runtime.host import cpu, xla
+from localneuron.host import cpu, xla
 from support import EXACT, python
 
 HOSTS = {

@@ -216,7 +216,7 @@ def test_the_demo_runs_two_ranks_on_the_cpu(checkpoint, tmp_path):
     reference, folder = checkpoint()
     tokenizer = with_tokenizer(folder := shutil.copytree(folder, tmp_path / "model"))
     flags = f"--model-path {folder} --compiled-model-path {tmp_path} --on-cpu --tp-degree 2 --seq-len 16"
-    words = "-m", "localneuron.tools.inference_demo", *LLAMA, *flags.split(), "--prompt", "w4 w9 w2"
+    words = "-m", "localneuron.cli.inference_demo", *LLAMA, *flags.split(), "--prompt", "w4 w9 w2"
     done = command(
         "python",
         "-m",

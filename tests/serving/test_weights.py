@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 
-from localneuron.runtime import cores, ledger
+from localneuron.device import cores, ledger
 from neuronx_distributed_inference.models.config import NeuronConfig
 from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaForCausalLM
 from neuronx_distributed_inference.modules.checkpoint import load_state_dict, save_state_dict_safetensors

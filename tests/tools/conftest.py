@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_neuronx
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 
 @pytest.fixture(autouse=True)

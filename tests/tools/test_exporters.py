@@ -14,7 +14,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import torch_neuronx
-from localneuron.runtime import cores
+from localneuron.device import cores
 
 X = torch.ones(8, 256)
 TAG = 'web\t"1"\\ é'

@@ -16,9 +16,9 @@ import torch
 
 import localneuron
 import torch_neuronx
-from localneuron import nrt
-from localneuron.runtime import core_table, cores, faults, ledger
-from localneuron.runtime.activity import counters, records
+from localneuron.device import core_table, cores, counters, faults, ledger
+from localneuron.frontends import nrt
+from localneuron.observe.activity import records
 
 X = torch.ones(8, 256)
 FLOPS = 2 * 8 * (256 * 512 + 512 * 4)
@@ -177,7 +177,7 @@ def test_many_models_are_listed_as_they_come_and_go(ranker, scale):
 def test_a_killed_process_leaves_the_reports(monitor, start):
     reports = monitor()
     holder = start(
-        "python -c", "from localneuron.runtime import cores; import time; cores.acquire(); time.sleep(600)"
+        "python -c", "from localneuron.device import cores; import time; cores.acquire(); time.sleep(600)"
     )
     assert next(r for r in reports if r["neuron_runtime_data"])["neuron_runtime_data"][0]["pid"] == holder.pid
     holder.kill()
@@ -186,7 +186,7 @@ def test_a_killed_process_leaves_the_reports(monitor, start):
 
 def test_a_count_never_falls_while_it_is_being_written(start):
     code = """if True:
-        from localneuron.runtime import cores
+        from localneuron.device import cores
         meter = cores.acquire()[0].meter
         print(flush=True)
         while True:
@@ -279,7 +279,7 @@ def test_top_in_a_terminal(start, traced, monkeypatch):
 
 def test_the_tools_that_only_read_import_no_framework(tool):
     modules = "neuron_monitor.cli neuron_monitor.prometheus neuron_top.cli neuron_profile.cli sysfs".split()
-    code = "".join(f"import localneuron.tools.{name}\n" for name in modules)
+    code = "".join(f"import localneuron.cli.{name}\n" for name in modules)
     assert (
         tool("python -c", f"{code}import sys; print({{'torch', 'jaxlib'}} & set(sys.modules))") == "set()\n"
     )

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from localneuron.runtime.collectives import threads
-from localneuron.tools.nccom_test.cli import main
+from localneuron.cli.nccom_test.cli import main
+from localneuron.device.collectives import threads
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from localneuron.tools.cli import main
+from localneuron.cli.main import main
 
 JOB = """\
 apiVersion: batch/v1

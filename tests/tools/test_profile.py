@@ -17,10 +17,10 @@ from perfetto.protos.perfetto.trace import perfetto_trace_pb2
 import localneuron
 import torch_neuronx
 import torch_xla.debug.profiler as xp
-from localneuron import nrt
+from localneuron.device import cores
 from localneuron.errors import DeviceWarning, InputError, SettingError, Source
-from localneuron.runtime import cores
-from localneuron.runtime.profiles import capture, ntff, trace
+from localneuron.frontends import nrt
+from localneuron.observe.profiles import capture, ntff, trace
 from support import ROOT, execute
 
 X = torch.ones(8, 256)

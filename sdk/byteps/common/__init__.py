@@ -1,3 +1,3 @@
-from localneuron.ps.worker.basics import BytePSBasics
+from localneuron.libraries.byteps.worker.basics import BytePSBasics
 
 __all__ = ["BytePSBasics"]

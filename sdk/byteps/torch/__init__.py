@@ -1,7 +1,11 @@
 from byteps.torch import compression, cross_barrier, ops, parallel
-from localneuron.ps.torch.broadcast import broadcast_object, broadcast_optimizer_state, broadcast_parameters
-from localneuron.ps.torch.compression import Compression
-from localneuron.ps.torch.ops import (
+from localneuron.libraries.byteps.torch.broadcast import (
+    broadcast_object,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
+from localneuron.libraries.byteps.torch.compression import Compression
+from localneuron.libraries.byteps.torch.ops import (
     poll,
     push_pull,
     push_pull_async,
@@ -9,9 +13,9 @@ from localneuron.ps.torch.ops import (
     push_pull_inplace,
     synchronize,
 )
-from localneuron.ps.torch.ops import push_pull_async_inplace as byteps_push_pull
-from localneuron.ps.torch.optimizer import DistributedOptimizer
-from localneuron.ps.worker.basics import (
+from localneuron.libraries.byteps.torch.ops import push_pull_async_inplace as byteps_push_pull
+from localneuron.libraries.byteps.torch.optimizer import DistributedOptimizer
+from localneuron.libraries.byteps.worker.basics import (
     declare,
     get_pushpull_speed,
     init,

@@ -1,5 +1,5 @@
-from localneuron.ps.torch.compression import Compression
-from localneuron.ps.torch.ops import (
+from localneuron.libraries.byteps.torch.compression import Compression
+from localneuron.libraries.byteps.torch.ops import (
     poll,
     push_pull,
     push_pull_async,
@@ -7,8 +7,8 @@ from localneuron.ps.torch.ops import (
     push_pull_inplace,
     synchronize,
 )
-from localneuron.ps.torch.ops import push_pull_async_inplace as byteps_push_pull
-from localneuron.ps.worker.basics import (
+from localneuron.libraries.byteps.torch.ops import push_pull_async_inplace as byteps_push_pull
+from localneuron.libraries.byteps.worker.basics import (
     declare,
     init,
     local_rank,

@@ -1,5 +1,5 @@
-from localneuron.frontends.torch.training.transfers import to_cpu as move_all_tensor_to_cpu
-from localneuron.frontends.torch.training.world import local_process_count as get_local_world_size
+from localneuron.frontends.torch.xla.transfers import to_cpu as move_all_tensor_to_cpu
+from localneuron.frontends.torch.xla.world import local_process_count as get_local_world_size
 from localneuron.libraries.nxd.checkpoints.older import cast_all
 from localneuron.libraries.nxd.gradients import param_is_not_tensor_parallel_duplicate
 from localneuron.libraries.nxd.placement import move_model_to_device

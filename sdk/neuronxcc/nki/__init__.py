@@ -1,7 +1,7 @@
-from localneuron.nki.kernel import baremetal, benchmark, jit, profile, simulate_kernel
-from localneuron.nki.kernel import traced as trace
-from localneuron.nki.language.limits import tile_size
-from localneuron.nki.typing import tensor
+from localneuron.frontends.nki.kernel import baremetal, benchmark, jit, profile, simulate_kernel
+from localneuron.frontends.nki.kernel import traced as trace
+from localneuron.frontends.nki.language.limits import tile_size
+from localneuron.frontends.nki.typing import tensor
 from neuronxcc.nki import compiler, isa, language, typing
 
 __all__ = [

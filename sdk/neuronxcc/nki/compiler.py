@@ -1,4 +1,4 @@
-from localneuron.nki.allocation import (
+from localneuron.frontends.nki.allocation import (
     enable_stack_allocator,
     force_auto_alloc,
     multi_buffer,

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.unbuilt import XlaFullyShardedDataParallelMiCS
+from localneuron.frontends.torch.xla.unbuilt import XlaFullyShardedDataParallelMiCS
 
 __all__ = ["XlaFullyShardedDataParallelMiCS"]

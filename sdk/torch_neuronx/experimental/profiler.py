@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.profiler import profile
+from localneuron.frontends.torch.xla.profiler import profile
 
 __all__ = ["profile"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.distributed.launching import run_multiprocess
+from localneuron.frontends.torch.xla.distributed.launching import run_multiprocess
 
 __all__ = ["run_multiprocess"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.amp import autocast
+from localneuron.frontends.torch.xla.amp import autocast
 
 __all__ = ["autocast"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.amp import GradScaler
+from localneuron.frontends.torch.xla.amp import GradScaler
 
 __all__ = ["GradScaler"]

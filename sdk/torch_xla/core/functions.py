@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.training.distributed.functions import (
+from localneuron.frontends.torch.xla.distributed.functions import (
     AllGather,
     AllReduce,
     AllReduceSumLayer,

@@ -1,8 +1,8 @@
-from localneuron.frontends.torch.training.builder.computations import (
+from localneuron.frontends.torch.xla.builder.computations import (
     computation_from_module_proto,
     get_computation_hlo,
 )
-from localneuron.frontends.torch.training.builder.op import (
+from localneuron.frontends.torch.xla.builder.op import (
     Op,
     create_builder,
     create_computation,
@@ -12,8 +12,8 @@ from localneuron.frontends.torch.training.builder.op import (
     mkparam,
     tensor_shape,
 )
-from localneuron.frontends.torch.training.builder.shapes import Shape, Type, mkshape
-from localneuron.frontends.torch.unbuilt import call_jax
+from localneuron.frontends.torch.xla.builder.shapes import Shape, Type, mkshape
+from localneuron.frontends.torch.xla.unbuilt import call_jax
 
 __all__ = [
     "Op",

@@ -1,6 +1,6 @@
-from localneuron.frontends.torch.training.closures import add_step_closure
-from localneuron.frontends.torch.training.debug.graphs import get_stablehlo, get_stablehlo_bytecode
-from localneuron.frontends.torch.training.devices import (
+from localneuron.frontends.torch.xla.closures import add_step_closure
+from localneuron.frontends.torch.xla.debug.graphs import get_stablehlo, get_stablehlo_bytecode
+from localneuron.frontends.torch.xla.devices import (
     MemoryInfo,
     get_memory_info,
     get_xla_supported_devices,
@@ -12,14 +12,14 @@ from localneuron.frontends.torch.training.devices import (
     xla_real_devices,
     xla_replication_devices,
 )
-from localneuron.frontends.torch.training.distributed.arguments import (
+from localneuron.frontends.torch.xla.distributed.arguments import (
     all_gather,
     all_gather_bucketized,
     all_to_all,
     reduce_scatter,
     reduce_scatter_bucketized,
 )
-from localneuron.frontends.torch.training.distributed.collectives import (
+from localneuron.frontends.torch.xla.distributed.collectives import (
     REDUCE_AND,
     REDUCE_MAX,
     REDUCE_MIN,
@@ -31,30 +31,30 @@ from localneuron.frontends.torch.training.distributed.collectives import (
     collective_broadcast,
     collective_permute,
 )
-from localneuron.frontends.torch.training.distributed.gradients import (
+from localneuron.frontends.torch.xla.distributed.gradients import (
     all_reduce_bucketized_gradients,
     optimizer_step,
     reduce_gradients,
 )
-from localneuron.frontends.torch.training.distributed.gradients import fetch_gradients as _fetch_gradients
-from localneuron.frontends.torch.training.distributed.hosts import (
+from localneuron.frontends.torch.xla.distributed.gradients import fetch_gradients as _fetch_gradients
+from localneuron.frontends.torch.xla.distributed.hosts import (
     do_on_ordinals,
     master_print,
     mesh_reduce,
     rendezvous,
     xla_rendezvous,
 )
-from localneuron.frontends.torch.training.legacy import get_local_ordinal, get_ordinal, xrt_world_size
-from localneuron.frontends.torch.training.nested import ToXlaTensorArena
-from localneuron.frontends.torch.training.recomputation import optimization_barrier_
-from localneuron.frontends.torch.training.rng import fork_rng, get_rng_state, set_rng_state
-from localneuron.frontends.torch.training.saving import save
-from localneuron.frontends.torch.training.steps import mark_step, unlazy, wait_device_ops
-from localneuron.frontends.torch.training.transfers import check_view_sharing, send_cpu_data_to_device
-from localneuron.frontends.torch.training.transfers import maybe_convert_to_cpu as _maybe_convert_to_cpu
-from localneuron.frontends.torch.training.utilities import RateTracker
-from localneuron.frontends.torch.training.world import is_master_ordinal
-from localneuron.frontends.torch.unbuilt import ShardingSpec, recv, send
+from localneuron.frontends.torch.xla.legacy import get_local_ordinal, get_ordinal, xrt_world_size
+from localneuron.frontends.torch.xla.nested import ToXlaTensorArena
+from localneuron.frontends.torch.xla.recomputation import optimization_barrier_
+from localneuron.frontends.torch.xla.rng import fork_rng, get_rng_state, set_rng_state
+from localneuron.frontends.torch.xla.saving import save
+from localneuron.frontends.torch.xla.steps import mark_step, unlazy, wait_device_ops
+from localneuron.frontends.torch.xla.transfers import check_view_sharing, send_cpu_data_to_device
+from localneuron.frontends.torch.xla.transfers import maybe_convert_to_cpu as _maybe_convert_to_cpu
+from localneuron.frontends.torch.xla.unbuilt import ShardingSpec, recv, send
+from localneuron.frontends.torch.xla.utilities import RateTracker
+from localneuron.frontends.torch.xla.world import is_master_ordinal
 
 __all__ = [
     "REDUCE_AND",

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.builder.registry import Op, register
+from localneuron.frontends.torch.xla.builder.registry import Op, register
 
 __all__ = ["Op", "register"]

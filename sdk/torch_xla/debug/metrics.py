@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.training.metrics import (
+from localneuron.frontends.torch.xla.metrics import (
     clear_all,
     clear_counters,
     clear_metrics,

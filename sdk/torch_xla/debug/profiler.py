@@ -1,5 +1,5 @@
-from localneuron.frontends.torch.training.profile_server import start_server, trace, trace_detached
-from localneuron.frontends.torch.training.profiler import (
+from localneuron.frontends.torch.xla.profile_server import start_server, trace, trace_detached
+from localneuron.frontends.torch.xla.profiler import (
     StepTrace,
     Trace,
     get_tracer_marked_step,

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.loaders import MpDeviceLoader, ParallelLoader, PerDeviceLoader
+from localneuron.frontends.torch.xla.loaders import MpDeviceLoader, ParallelLoader, PerDeviceLoader
 
 __all__ = ["MpDeviceLoader", "ParallelLoader", "PerDeviceLoader"]

@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.training.distributed.process_group import ProcessGroupXla
-from localneuron.frontends.torch.training.distributed.subgroups import new_xla_process_group
+from localneuron.frontends.torch.xla.distributed.process_group import ProcessGroupXla
+from localneuron.frontends.torch.xla.distributed.subgroups import new_xla_process_group
 
 __all__ = ["ProcessGroupXla", "new_xla_process_group"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.distributed.launching import MpModelWrapper, MpSerialExecutor, spawn
+from localneuron.frontends.torch.xla.distributed.launching import MpModelWrapper, MpSerialExecutor, spawn
 
 __all__ = ["MpModelWrapper", "MpSerialExecutor", "spawn"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.distributed.zero import ZeroRedundancyOptimizer
+from localneuron.frontends.torch.xla.distributed.zero import ZeroRedundancyOptimizer
 
 __all__ = ["ZeroRedundancyOptimizer"]

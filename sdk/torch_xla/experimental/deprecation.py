@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.deprecation import deprecated, mark_deprecated
+from localneuron.frontends.torch.xla.deprecation import deprecated, mark_deprecated
 
 __all__ = ["deprecated", "mark_deprecated"]

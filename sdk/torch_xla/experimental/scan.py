@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.unbuilt import scan
+from localneuron.frontends.torch.xla.unbuilt import scan
 
 __all__ = ["scan"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.unbuilt import scan_layers
+from localneuron.frontends.torch.xla.unbuilt import scan_layers
 
 __all__ = ["scan_layers"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.unbuilt import SpmdFullyShardedDataParallel
+from localneuron.frontends.torch.xla.unbuilt import SpmdFullyShardedDataParallel
 
 __all__ = ["SpmdFullyShardedDataParallel"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training import legacy as _legacy
+from localneuron.frontends.torch.xla import legacy as _legacy
 
 __getattr__ = _legacy.on_first_use(__name__, "test_utils")

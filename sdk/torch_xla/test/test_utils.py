@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.training.progress import (
+from localneuron.frontends.torch.xla.progress import (
     close_summary_writer,
     get_summary_writer,
     now,
@@ -6,7 +6,7 @@ from localneuron.frontends.torch.training.progress import (
     print_training_update,
     write_to_summary,
 )
-from localneuron.frontends.torch.training.testing import mp_test, skipIfCUDA
+from localneuron.frontends.torch.xla.testing import mp_test, skipIfCUDA
 
 __all__ = [
     "close_summary_writer",

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.recomputation import checkpoint
+from localneuron.frontends.torch.xla.recomputation import checkpoint
 
 __all__ = ["checkpoint"]

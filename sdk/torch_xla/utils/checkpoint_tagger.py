@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.tags import CheckpointTagger
+from localneuron.frontends.torch.xla.tags import CheckpointTagger
 
 __all__ = ["CheckpointTagger"]

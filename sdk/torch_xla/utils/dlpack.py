@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.unbuilt import from_dlpack, to_dlpack
+from localneuron.frontends.torch.xla.unbuilt import from_dlpack, to_dlpack
 
 __all__ = ["from_dlpack", "to_dlpack"]

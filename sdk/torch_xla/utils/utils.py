@@ -1,5 +1,5 @@
-from localneuron.frontends.torch.training.nested import DataWrapper
-from localneuron.frontends.torch.training.utilities import (
+from localneuron.frontends.torch.xla.nested import DataWrapper
+from localneuron.frontends.torch.xla.utilities import (
     Cleaner,
     FnDataGenerator,
     LazyProperty,

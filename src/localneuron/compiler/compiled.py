@@ -6,7 +6,7 @@ from localneuron.compiler.cost import Schedule
 from localneuron.compiler.flags import PIPELINE_CORES
 from localneuron.compiler.memory import MemoryPlan
 from localneuron.compiler.program import Program
-from localneuron.hardware.chips import TARGETS, Chip
+from localneuron.targets.chips import TARGETS, Chip
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from localneuron.compiler.flags import FP8_FLAG
 from localneuron.compiler.program import Role
 from localneuron.graph.ir import Node
 from localneuron.graph.types import is_float, itemsize
-from localneuron.hardware.chips import INF1
+from localneuron.targets.chips import INF1
 
 LATER_ERROR_CODE = differences.PossibleRefusal(
     "What later releases of the compiler refuse with an error code: a convolution with a dilated input and "

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from localneuron import differences, settings
 from localneuron.compiler.errors import BAD_USAGE, CompileError
-from localneuron.hardware.chips import INF1, TARGETS, Chip
+from localneuron.targets.chips import INF1, TARGETS, Chip
 
 PIPELINE_CORES = "--neuroncore-pipeline-cores"
 FP8_FLAG = "--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"

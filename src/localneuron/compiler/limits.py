@@ -10,7 +10,7 @@ from localneuron.compiler.errors import GraphError
 from localneuron.compiler.program import Program, Role
 from localneuron.errors import Source, warn
 from localneuron.graph.types import TensorType
-from localneuron.hardware.chips import GiB
+from localneuron.targets.chips import GiB
 
 TENSOR_LIMIT_BYTES = 4 * GiB
 MOST_INSTRUCTIONS = 5_000_000  # By public logs of neuronx-cc.

@@ -20,8 +20,8 @@ from localneuron.compiler.passes.outline import outline
 from localneuron.compiler.program import Program
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph import printer, rewrite
-from localneuron.hardware.chips import INF1
-from localneuron.hardware.instances import largest_of
+from localneuron.targets.chips import INF1
+from localneuron.targets.instances import largest_of
 
 Pass = Callable[[Program, Options], Program]
 

@@ -23,8 +23,8 @@ from localneuron.graph.ir import Graph
 from localneuron.graph.mlir import UnreadableGraphError
 from localneuron.graph.reader import DynamicShapeError
 from localneuron.graph.types import NUMPY_TYPES
-from localneuron.hardware.chips import INF1
 from localneuron.stored import MALFORMED
+from localneuron.targets.chips import INF1
 
 FORMAT_VERSION = 1  # Of the metadata file.
 

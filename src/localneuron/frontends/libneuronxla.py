@@ -15,10 +15,10 @@ from localneuron.compiler.cache.request import Request
 from localneuron.compiler.cache.upkeep import State
 from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError
 from localneuron.compiler.program import Program
+from localneuron.frontends import cached
 from localneuron.graph import hlo, mlir, ops, reader
 from localneuron.graph.ir import Graph
-from localneuron.runtime import cached
-from localneuron.runtime.host import executables
+from localneuron.host import executables
 
 Folder = str | os.PathLike[str] | None
 

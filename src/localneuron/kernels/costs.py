@@ -2,12 +2,12 @@
 
 import math
 
-from localneuron.hardware.calibration import Calibration
-from localneuron.hardware.chips import PARTITIONS, Engines
-from localneuron.hardware.scratchpads import DMA_ENGINES
 from localneuron.kernels.formats import ITEMSIZES
 from localneuron.kernels.functions import DERIVED
 from localneuron.kernels.ir import GPSIMD, HBM, PSUM, TENSOR, VECTOR, Access, Instruction
+from localneuron.targets.calibration import Calibration
+from localneuron.targets.chips import PARTITIONS, Engines
+from localneuron.targets.scratchpads import DMA_ENGINES
 
 _INTERVAL = 64  # The fewest cycles between the starts of two instructions.
 _DYNAMIC_INTERVAL = 600

@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 
 from localneuron.errors import InputError, NotBuiltError
-from localneuron.hardware.scratchpads import GPSIMD_CORES
 from localneuron.stored import MALFORMED
+from localneuron.targets.scratchpads import GPSIMD_CORES
 
 PREFIX = "localneuron-operator:"
 VERSION = 1

@@ -14,11 +14,11 @@ from localneuron.errors import HostError
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
-from localneuron.hardware.chips import TARGETS, TRAINIUM, Engines
 from localneuron.kernels import cpp_call, stored
 from localneuron.kernels.formats import in_graph
 from localneuron.kernels.ir import GPSIMD, Access, Kernel
 from localneuron.kernels.schedule import Slot, Timeline, schedule
+from localneuron.targets.chips import TARGETS, TRAINIUM, Engines
 
 _MOST_KEPT_INSTRUCTIONS = 400_000
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from localneuron import differences
 from localneuron.errors import Source
-from localneuron.hardware.chips import Engines, KiB
-from localneuron.hardware.scratchpads import PSUM_BYTES, partition_bytes
 from localneuron.kernels.formats import ITEMSIZES
 from localneuron.kernels.ir import HBM, PSUM, SBUF, Instruction
+from localneuron.targets.chips import Engines, KiB
+from localneuron.targets.scratchpads import PSUM_BYTES, partition_bytes
 
 _SPILLS = differences.PossibleRefusal(
     "Live tiles that do not fit in SBUF or PSUM. The compiler spills them, or fails with `GCA046`.", "manual"

@@ -9,9 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from localneuron.errors import Source
-from localneuron.hardware.chips import PARTITIONS, Chip
-from localneuron.hardware.fitted import FITTED
-from localneuron.hardware.scratchpads import PSUM_BANK_BYTES, PSUM_BYTES, RESERVED_SBUF_BYTES, partition_bytes
 from localneuron.kernels import costs
 from localneuron.kernels.ir import (
     DMA,
@@ -31,6 +28,9 @@ from localneuron.kernels.ir import (
     in_order,
     last_uses,
 )
+from localneuron.targets.chips import PARTITIONS, Chip
+from localneuron.targets.fitted import FITTED
+from localneuron.targets.scratchpads import PSUM_BANK_BYTES, PSUM_BYTES, RESERVED_SBUF_BYTES, partition_bytes
 
 LANES = TENSOR, VECTOR, SCALAR, GPSIMD, DMA
 LAUNCH_SECONDS = 6e-6  # To start and drain the engines of a kernel that runs by itself. Inferred.

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from localneuron.hardware.chips import PARTITIONS
-from localneuron.hardware.scratchpads import GPSIMD_CORES, QUADRANT
 from localneuron.kernels import functions
 from localneuron.kernels.functions import BITVEC, IDENTITIES, fp32
 from localneuron.kernels.ir import SCALAR, Affine, Condition, Instruction
 from localneuron.kernels.memory import evaluate, holds
+from localneuron.targets.chips import PARTITIONS
+from localneuron.targets.scratchpads import GPSIMD_CORES, QUADRANT
 
 Array = np.ndarray
 RESET, REDUCE = 1, 2  # The bits of a command to an engine's accumulators.

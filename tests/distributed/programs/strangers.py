@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 import torch_xla.core.xla_model as xm
-from localneuron.frontends.torch.training.distributed import hosts, joining
+from localneuron.frontends.torch.xla.distributed import hosts, joining
 from localneuron.network import LOOPBACK, reserved_port
 from torch_xla._internal import pjrt
 

@@ -1,3 +1,3 @@
-from localneuron.ps.torch.parallel import DistributedDataParallel
+from localneuron.libraries.byteps.torch.parallel import DistributedDataParallel
 
 __all__ = ["DistributedDataParallel"]

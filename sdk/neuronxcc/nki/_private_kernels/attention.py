@@ -1,3 +1,3 @@
-from localneuron.nki.library.attention import attention_isa_kernel
+from localneuron.frontends.nki.library.attention import attention_isa_kernel
 
 __all__ = ["attention_isa_kernel"]

@@ -1,4 +1,4 @@
-from localneuron.nki.isa.arithmetic import (
+from localneuron.frontends.nki.isa.arithmetic import (
     activation,
     activation_reduce,
     bn_aggr,
@@ -13,7 +13,7 @@ from localneuron.nki.isa.arithmetic import (
     tensor_tensor,
     tensor_tensor_scan,
 )
-from localneuron.nki.isa.copies import (
+from localneuron.frontends.nki.isa.copies import (
     affine_select,
     dma_copy,
     dma_transpose,
@@ -26,7 +26,7 @@ from localneuron.nki.isa.copies import (
     tensor_copy_dynamic_src,
     tensor_copy_predicated,
 )
-from localneuron.nki.isa.enums import (
+from localneuron.frontends.nki.isa.enums import (
     dge_mode,
     dma_engine,
     engine,
@@ -40,8 +40,8 @@ from localneuron.nki.isa.enums import (
     unknown_engine,
     vector_engine,
 )
-from localneuron.nki.isa.matrices import nc_matmul, nc_transpose
-from localneuron.nki.isa.searches import local_gather, max8, nc_find_index8, nc_match_replace8
+from localneuron.frontends.nki.isa.matrices import nc_matmul, nc_transpose
+from localneuron.frontends.nki.isa.searches import local_gather, max8, nc_find_index8, nc_match_replace8
 from neuronxcc.nki.isa import constants
 
 __all__ = [

@@ -1,4 +1,4 @@
-from localneuron.nki.isa.enums import (
+from localneuron.frontends.nki.isa.enums import (
     dge_mode,
     dma_engine,
     engine,

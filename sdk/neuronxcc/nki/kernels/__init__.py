@@ -1,10 +1,10 @@
-from localneuron.nki.library.attention import (
+from localneuron.frontends.nki.library.attention import (
     allocated_fused_self_attn_for_SD_small_head_size,
     flash_attn_bwd,
     flash_fwd,
     fused_self_attn_for_SD_small_head_size,
 )
-from localneuron.nki.library.others import (
+from localneuron.frontends.nki.library.others import (
     allocated_fused_rms_norm_qkv,
     resize_nearest_fixed_dma_kernel,
     select_and_scatter_kernel,

@@ -1,3 +1,3 @@
-from localneuron.nki.library.attention import allocated_fused_self_attn_for_SD_small_head_size
+from localneuron.frontends.nki.library.attention import allocated_fused_self_attn_for_SD_small_head_size
 
 __all__ = ["allocated_fused_self_attn_for_SD_small_head_size"]

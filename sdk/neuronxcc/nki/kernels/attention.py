@@ -1,4 +1,4 @@
-from localneuron.nki.library.attention import (
+from localneuron.frontends.nki.library.attention import (
     FlashConfig,
     attention_isa_kernel,
     flash_attn_bwd,

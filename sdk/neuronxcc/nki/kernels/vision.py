@@ -1,3 +1,6 @@
-from localneuron.nki.library.others import resize_nearest_fixed_dma_kernel, select_and_scatter_kernel
+from localneuron.frontends.nki.library.others import (
+    resize_nearest_fixed_dma_kernel,
+    select_and_scatter_kernel,
+)
 
 __all__ = ["resize_nearest_fixed_dma_kernel", "select_and_scatter_kernel"]

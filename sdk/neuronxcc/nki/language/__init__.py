@@ -1,11 +1,11 @@
 from numpy import bool_, float16, float32, int8, int16, int32, uint8, uint16, uint32
 
-from localneuron.nki.dtypes import bfloat16, finfo, float8_e4m3, float8_e5m2, static_cast, tfloat32
-from localneuron.nki.dtypes import tfloat32 as float32r
-from localneuron.nki.indices import arange, mgrid
-from localneuron.nki.isa.matrices import matmul, transpose
-from localneuron.nki.isa.searches import gather_flattened
-from localneuron.nki.language.creation import (
+from localneuron.frontends.nki.dtypes import bfloat16, finfo, float8_e4m3, float8_e5m2, static_cast, tfloat32
+from localneuron.frontends.nki.dtypes import tfloat32 as float32r
+from localneuron.frontends.nki.indices import arange, mgrid
+from localneuron.frontends.nki.isa.matrices import matmul, transpose
+from localneuron.frontends.nki.isa.searches import gather_flattened
+from localneuron.frontends.nki.language.creation import (
     empty_like,
     full,
     ndarray,
@@ -18,8 +18,8 @@ from localneuron.nki.language.creation import (
     zeros,
     zeros_like,
 )
-from localneuron.nki.language.limits import fp32, gemm_grid, gemm_stationary_grid, tile_size
-from localneuron.nki.language.loops import (
+from localneuron.frontends.nki.language.limits import fp32, gemm_grid, gemm_stationary_grid, tile_size
+from localneuron.frontends.nki.language.loops import (
     affine_range,
     all_reduce,
     ds,
@@ -32,7 +32,7 @@ from localneuron.nki.language.loops import (
     spmd_dim,
     static_range,
 )
-from localneuron.nki.language.maths import (
+from localneuron.frontends.nki.language.maths import (
     abs,
     add,
     all,
@@ -101,8 +101,14 @@ from localneuron.nki.language.maths import (
     var,
     where,
 )
-from localneuron.nki.language.movement import atomic_rmw, device_print, load, load_transpose2d, store
-from localneuron.nki.storage import hbm, private_hbm, psum, sbuf, shared_hbm
+from localneuron.frontends.nki.language.movement import (
+    atomic_rmw,
+    device_print,
+    load,
+    load_transpose2d,
+    store,
+)
+from localneuron.frontends.nki.storage import hbm, private_hbm, psum, sbuf, shared_hbm
 from neuronxcc.nki.language import constants
 
 __all__ = [

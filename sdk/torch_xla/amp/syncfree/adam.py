@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.syncfree import Adam
+from localneuron.frontends.torch.xla.syncfree import Adam
 
 __all__ = ["Adam"]

@@ -1,7 +1,7 @@
-from localneuron.frontends.torch.training.distributed.fsdp.linear import (
+from localneuron.frontends.torch.xla.distributed.fsdp.linear import (
     XLAPatchedLinear,
     apply_xla_patch_to_nn_linear,
 )
-from localneuron.frontends.torch.training.recomputation import checkpoint_module
+from localneuron.frontends.torch.xla.recomputation import checkpoint_module
 
 __all__ = ["XLAPatchedLinear", "apply_xla_patch_to_nn_linear", "checkpoint_module"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.training.distributed.fsdp.wrapper import XlaFullyShardedDataParallel
+from localneuron.frontends.torch.xla.distributed.fsdp.wrapper import XlaFullyShardedDataParallel
 
 __all__ = ["XlaFullyShardedDataParallel"]

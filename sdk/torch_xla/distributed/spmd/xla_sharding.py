@@ -1,8 +1,8 @@
-from localneuron.frontends.torch.training.distributed.fsdp.linear import (
+from localneuron.frontends.torch.xla.distributed.fsdp.linear import (
     XLAPatchedLinear,
     xla_patched_nn_linear_forward,
 )
-from localneuron.frontends.torch.unbuilt import (
+from localneuron.frontends.torch.xla.unbuilt import (
     HybridMesh,
     Mesh,
     ShardingSpec,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from localneuron.graph.ir import Node
 from localneuron.graph.types import itemsize
-from localneuron.hardware.chips import PARTITIONS, Engines
+from localneuron.targets.chips import PARTITIONS, Engines
 
 TILE_COLUMNS = 512  # One bank of PSUM, and so the most that one instruction streams.
 EFFICIENT_TRANSFER_BYTES = 4096  # A shorter transfer keeps a DMA engine as long as one of this size.

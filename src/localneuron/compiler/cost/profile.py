@@ -12,7 +12,7 @@ from localneuron.compiler.cost.stages import Stage
 from localneuron.compiler.cost.timing import ENGINES, Machine, Timing, Workload, time_stages
 from localneuron.compiler.program import Program, Role
 from localneuron.errors import Source
-from localneuron.hardware.chips import FIXED_CODE_BYTES
+from localneuron.targets.chips import FIXED_CODE_BYTES
 
 LANES = (*ENGINES, "collectives")
 _POINTS = 160  # Of a curve.

@@ -18,7 +18,7 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.loops import trip_count
 from localneuron.graph.types import is_narrow_float, itemsize
-from localneuron.hardware.chips import PARTITIONS, Engines
+from localneuron.targets.chips import PARTITIONS, Engines
 
 _INSTRUCTION_CYCLES = 100
 _OPERATORS_IN_A_PASS = 3  # A multiply, an add, and a simple function such as a maximum.

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from localneuron.compiler.cost.stages import Collective, Stage
-from localneuron.hardware.calibration import Calibration
-from localneuron.hardware.fitted import FITTED
-from localneuron.hardware.instances import TORUS_SIDE, InstanceType, Topology
+from localneuron.targets.calibration import Calibration
+from localneuron.targets.fitted import FITTED
+from localneuron.targets.instances import TORUS_SIDE, InstanceType, Topology
 
 ENGINES = ("tensor", "vector", "scalar", "dma")
 _SLOWEST_NETWORK_GBPS = 25  # Assumed where AWS gives no figure.

@@ -15,8 +15,8 @@ from localneuron.compiler.flags import (
     suggestion,
     verbosity,
 )
-from localneuron.hardware.chips import INF1
-from localneuron.hardware.instances import largest_of
+from localneuron.targets.chips import INF1
+from localneuron.targets.instances import largest_of
 
 differences.Matched(
     "`neuron-cc` casts every fp32 operator to bf16, unless `--fast-math` says otherwise.", "manual"

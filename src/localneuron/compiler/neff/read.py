@@ -19,7 +19,7 @@ from localneuron.errors import NotBuiltError
 from localneuron.graph import mlir, ops, reader
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, TensorType
-from localneuron.hardware.chips import TARGETS
+from localneuron.targets.chips import TARGETS
 
 REAL_NEFF = differences.NotBuilt(
     "Running a NEFF or a saved model from the real SDK", "`NotImplementedError`, which names it as AWS's."

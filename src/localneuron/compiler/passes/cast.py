@@ -12,7 +12,7 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild, rewrite
 from localneuron.graph.types import finite_range, is_float
-from localneuron.hardware.formats import CAST_FORMATS, Format
+from localneuron.targets.formats import CAST_FORMATS, Format
 
 differences.Matched(
     "By default, fp32 inputs of matmuls and convolutions are rounded to bf16; sums are fp32.", "manual"

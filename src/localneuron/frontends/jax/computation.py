@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from localneuron import differences, settings
+from localneuron.device.artifact import Artifact
+from localneuron.device.executions import Merged
 from localneuron.errors import Source
 from localneuron.frontends.jax import private
 from localneuron.frontends.jax.programs import RANK, depending_on
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import simplify
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.host import checks, xla
-from localneuron.runtime.host.checks import Check
-from localneuron.runtime.host.dry import DryProgram
-from localneuron.runtime.host.merge import merge
-from localneuron.runtime.host.program import HostProgram, Weight
-from localneuron.runtime.numerics.executions import Merged
+from localneuron.host import checks, xla
+from localneuron.host.checks import Check
+from localneuron.host.dry import DryProgram
+from localneuron.host.merge import merge
+from localneuron.host.program import HostProgram, Weight
 
 differences.Harmless("A snapshot of a function on several cores holds the first core's tensors.")
 

@@ -13,17 +13,18 @@ import numpy as np
 from localneuron import events, settings
 from localneuron.compiler.cache.request import Request
 from localneuron.compiler.program import Program
+from localneuron.device.cores import Core
+from localneuron.device.ledger import Booking
+from localneuron.device.model import Model, rounding_seeds
 from localneuron.errors import Source
+from localneuron.frontends import cached
 from localneuron.frontends.jax import memory, private, programs, rules
 from localneuron.frontends.jax.computation import Computation, Execution
 from localneuron.graph import hlo, ops, printer
 from localneuron.graph.types import NUMPY_TYPES
-from localneuron.runtime import cached, dumps, journal, recompiles
-from localneuron.runtime.cores import Core
-from localneuron.runtime.host import xla
-from localneuron.runtime.ledger import Booking
-from localneuron.runtime.model import Model, rounding_seeds
-from localneuron.runtime.snapshots import taking
+from localneuron.host import xla
+from localneuron.observe import dumps, journal, recompiles
+from localneuron.observe.snapshots import taking
 from localneuron.settings import frameworks
 
 _compiling = threading.RLock()

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from localneuron.frontends.nki import frameworks
 from localneuron.graph import ops
 from localneuron.graph.types import NUMPY_TYPES
-from localneuron.nki import frameworks
 
 _STATUS_RETURNING = 2  # The version of XLA's custom calls whose configuration is a plain string.
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from localneuron import differences
-from localneuron.runtime import instance, ledger
-from localneuron.runtime.cores import Core
-from localneuron.runtime.ledger import Booking, Category
-from localneuron.runtime.status import NrtError
+from localneuron.device import instance, ledger
+from localneuron.device.cores import Core
+from localneuron.device.ledger import Booking, Category
+from localneuron.status import NrtError
 
 differences.Matched(
     "An array takes device memory from when it is put on a core or computed, until it is dropped."

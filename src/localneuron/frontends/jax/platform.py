@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from localneuron.device import cores, instance
 from localneuron.frontends.jax import executable, kernels, plugin, private, rules
 from localneuron.frontends.jax.memory import ArrayLedger
-from localneuron.runtime import cores, instance
-from localneuron.runtime.profiles import capture
+from localneuron.observe.profiles import capture
 
 
 def start() -> Any:

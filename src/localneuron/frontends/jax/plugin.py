@@ -4,8 +4,8 @@ import sys
 from typing import Any, NoReturn
 
 from localneuron import differences, settings
+from localneuron.device import instance
 from localneuron.errors import SettingError
-from localneuron.runtime import instance
 from localneuron.settings import frameworks
 
 PLATFORM = "neuron"

@@ -13,14 +13,15 @@ from localneuron import differences, events, settings
 from localneuron.compiler import operators
 from localneuron.compiler.operators import Refusal
 from localneuron.compiler.passes import legality
+from localneuron.device import instance
+from localneuron.device.cores import Core
 from localneuron.errors import Source
 from localneuron.frontends.jax import private
 from localneuron.graph import foreign, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite
 from localneuron.graph.types import NUMPY_TYPES, is_complex, is_float, itemsize
-from localneuron.runtime import instance, journal
-from localneuron.runtime.cores import Core
+from localneuron.observe import journal
 
 _INTEGER_DOT = Refusal("matrix products of integers", "Convert the operands to float32 first.", "manual")
 _VARIADIC_REDUCE = Refusal("reductions of several operands at once", "Reduce each by itself.", "manual")

@@ -15,6 +15,7 @@ from localneuron.compiler.inf1 import flags
 from localneuron.compiler.inf1.compiling import compile_for_inf1
 from localneuron.compiler.program import Program, Role
 from localneuron.compiler.reporting import reporting
+from localneuron.device.artifact import Artifact
 from localneuron.errors import user_source
 from localneuron.frontends.mxnet import params
 from localneuron.frontends.mxnet.checkpoints import Arrays, Symbol, as_arrays, as_symbol
@@ -23,7 +24,6 @@ from localneuron.frontends.mxnet.executor import as_input
 from localneuron.frontends.mxnet.partitions import parts_of
 from localneuron.frontends.mxnet.programs import lowered, type_of
 from localneuron.frontends.mxnet.symbol import CORES, FORMAT, FORMAT_VERSION, SUBGRAPH, VARIABLE, Entry, Node
-from localneuron.runtime.artifact import Artifact
 from localneuron.settings.inf1 import SUBGRAPH_INFO
 
 differences.NotBuilt(

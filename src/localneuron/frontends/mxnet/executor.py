@@ -10,18 +10,18 @@ from localneuron.compiler.flags import Options
 from localneuron.compiler.neff.read import real_sdk_error, version_error
 from localneuron.compiler.pipeline import run_passes
 from localneuron.compiler.program import Role
+from localneuron.device.artifact import Artifact
+from localneuron.device.model import AUTOMATIC, Weights
+from localneuron.device.pipeline import model_for
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.frontends.mxnet.errors import invalid, listing
 from localneuron.frontends.mxnet.partitions import Part, parts_of
 from localneuron.frontends.mxnet.programs import lowered, read_variables, type_of
 from localneuron.frontends.mxnet.symbol import FORMAT, FORMAT_VERSION, SUBGRAPH, Entry, Graph, Node
-from localneuron.hardware.chips import INF1
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.host import xla
-from localneuron.runtime.host.checks import Checked
-from localneuron.runtime.host.program import HostProgram
-from localneuron.runtime.inf1 import model_for
-from localneuron.runtime.model import AUTOMATIC, Weights
+from localneuron.host import xla
+from localneuron.host.checks import Checked
+from localneuron.host.program import HostProgram
+from localneuron.targets.chips import INF1
 
 differences.Harmless("`mx_neuron` also loads, saves and binds checkpoints, in MXNet's place.", "manual")
 differences.Harmless(

@@ -10,16 +10,16 @@ import numpy as np
 
 from localneuron import differences
 from localneuron.compiler.program import Role
+from localneuron.device import cores
+from localneuron.device.artifact import Artifact
+from localneuron.device.model import AUTOMATIC, Weights
+from localneuron.device.pipeline import model_for
 from localneuron.errors import DeviceValueError, InputError
 from localneuron.frontends.tensorflow import private
 from localneuron.frontends.tensorflow.frozen import constant, placeholder
 from localneuron.frontends.tensorflow.private import NodeDef, tf
 from localneuron.graph.types import ELEMENT_TYPES, TensorType
-from localneuron.runtime import cores
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.host import xla
-from localneuron.runtime.inf1 import model_for
-from localneuron.runtime.model import AUTOMATIC, Weights
+from localneuron.host import xla
 
 differences.NotBuilt(
     "TensorFlow Serving", "It is not shipped, and cannot run a saved model, which calls back into Python."

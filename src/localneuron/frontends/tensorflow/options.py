@@ -8,9 +8,9 @@ from localneuron.compiler.cache.options import separate
 from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import flags as inf1_flags
 from localneuron.errors import DeviceError, DeviceValueError
-from localneuron.hardware.chips import INF1, GiB
-from localneuron.hardware.instances import INSTANCE_TYPES
-from localneuron.runtime.evaluate import default_options
+from localneuron.frontends.evaluate import default_options
+from localneuron.targets.chips import INF1, GiB
+from localneuron.targets.instances import INSTANCE_TYPES
 
 LARGE_GRAPH = differences.Refusal(
     "Without `--extract-weights`, a model's weights must take less than 2 GiB.",

@@ -12,7 +12,7 @@ from localneuron.frontends.tensorflow import private
 from localneuron.frontends.tensorflow.frozen import Frozen, functions_of, node_of
 from localneuron.frontends.tensorflow.lowering import Subgraph, UnloweredError, lower, subgraph_of
 from localneuron.frontends.tensorflow.private import NodeDef, tf
-from localneuron.hardware.chips import INF1
+from localneuron.targets.chips import INF1
 
 differences.Matched(
     "Loops, branches, random numbers, strings and data-dependent shapes stay on the CPU.", "inferred"

@@ -13,6 +13,7 @@ from localneuron.compiler.inf1.compiling import compile_for_inf1
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program
 from localneuron.compiler.reporting import reporting
+from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceValueError, warn
 from localneuron.frontends.tensorflow import neuron_op, options, placement
 from localneuron.frontends.tensorflow.frozen import Frozen, from_function
@@ -21,8 +22,7 @@ from localneuron.frontends.tensorflow.model import AwsNeuronModel, Forward, conc
 from localneuron.frontends.tensorflow.options import TraceOptions
 from localneuron.frontends.tensorflow.placement import Chooser, is_operation
 from localneuron.frontends.tensorflow.private import tf
-from localneuron.hardware.chips import INF1
-from localneuron.runtime.artifact import Artifact
+from localneuron.targets.chips import INF1
 
 differences.Matched(
     "`trace` leaves on the CPU what cannot be compiled, and `on_neuron_ratio` tells the rest.", "manual"

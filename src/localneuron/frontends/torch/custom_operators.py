@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.device import instance
 from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
 from localneuron.files import atomic_write, make_folder
 from localneuron.frontends.torch.kernels import tensors_of
@@ -18,10 +19,9 @@ from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.dispatch import node_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.graph import ops
+from localneuron.host.cpp import library
+from localneuron.host.cpp.library import Library
 from localneuron.kernels import cpp_call
-from localneuron.runtime import instance
-from localneuron.runtime.cpp import library
-from localneuron.runtime.cpp.library import Library
 
 _OTHER_CORES = differences.PossibleRefusal(
     "A custom C++ operator on a chip other than Trn1 or Inf2.", "manual"
@@ -88,7 +88,7 @@ def load(
     multicore: bool = False,
 ) -> None:
     """Build `lib<name>.so`, leave it in `build_directory` if one is named, and load its operators."""
-    from localneuron.runtime.cpp.build import build
+    from localneuron.host.cpp.build import build
 
     if name == "builtin" or not re.fullmatch(r"[\w.+-]+", name):
         raise DeviceValueError(

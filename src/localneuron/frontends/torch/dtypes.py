@@ -8,7 +8,7 @@ from localneuron import differences
 from localneuron.errors import DeviceError
 from localneuron.frontends.torch import private
 from localneuron.graph.types import NUMPY_TYPES, TensorType
-from localneuron.runtime.host import xla
+from localneuron.host import xla
 
 
 class DeviceNotImplementedError(DeviceError, NotImplementedError):

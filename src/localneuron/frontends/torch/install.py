@@ -2,12 +2,12 @@
 
 import os
 
-from localneuron import settings
+from localneuron import overlay, settings
 from localneuron.frontends.torch import clashes, kernels
 from localneuron.frontends.torch.inference import runtime_class
 from localneuron.frontends.torch.lazy import device, roles
 from localneuron.frontends.torch.tracing import failures, operators, saved
-from localneuron.frontends.torch.training import (
+from localneuron.frontends.torch.xla import (
     addresses,
     autocast,
     fused_optimizers,
@@ -15,7 +15,6 @@ from localneuron.frontends.torch.training import (
     moves,
     recomputation,
 )
-from localneuron.runtime import overlay
 
 
 def install() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from localneuron.frontends.nki import frameworks
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy import live, recording, step
 from localneuron.frontends.torch.lazy.dispatch import node_of
@@ -13,7 +14,6 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.rewrite import attribute_to
 from localneuron.graph.types import NUMPY_TYPES
-from localneuron.nki import frameworks
 
 
 def tensors_of(values: Sequence[Node], operator: str) -> list[Tensor]:
@@ -55,6 +55,6 @@ def install() -> None:
 
 def nki_jit(func: Any = None, **options: Any) -> Any:
     """Make a kernel for PyTorch that may write its results to its arguments."""
-    from localneuron.nki.kernel import traced
+    from localneuron.frontends.nki.kernel import traced
 
     return traced(func, **options)

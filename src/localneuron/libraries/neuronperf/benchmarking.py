@@ -11,10 +11,10 @@ from typing import Any
 import psutil
 
 from localneuron import differences
+from localneuron.device import cores
 from localneuron.errors import InputError
 from localneuron.libraries.neuronperf import copies, metrics, model_index, reporting
 from localneuron.libraries.neuronperf.runner import Hook, Job
-from localneuron.runtime import cores
 
 _GPU = differences.NotBuilt(
     "NeuronPerf on a GPU",

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from localneuron.device import cores
 from localneuron.files import make_folder
 from localneuron.libraries.neuronperf import model_index
 from localneuron.libraries.neuronperf.benchmarking import Counts, counts, examples, log, set_verbosity
-from localneuron.runtime import cores
 
 
 def compile(

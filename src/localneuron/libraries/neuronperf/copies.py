@@ -15,8 +15,8 @@ from typing import Any
 import cloudpickle
 
 from localneuron import settings
+from localneuron.device import cores
 from localneuron.libraries.neuronperf.runner import Job, Outcome, Runner
-from localneuron.runtime import cores
 from localneuron.settings.declare import temporarily
 
 _PINNING = settings.RT_VISIBLE_CORES

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from localneuron.device import instance
 from localneuron.files import atomic_write
 from localneuron.libraries.neuronperf.runner import PHASES, DeviceWork, Outcome
-from localneuron.runtime import instance
-from localneuron.runtime.log import printable
+from localneuron.runtime_log import printable
 
 Report = dict[str, Any]
 

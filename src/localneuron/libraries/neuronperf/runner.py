@@ -12,8 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from localneuron.runtime import cores
-from localneuron.runtime.activity import counters
+from localneuron.device import cores, counters
 
 Hook = Callable[..., Any] | None
 PHASES = (

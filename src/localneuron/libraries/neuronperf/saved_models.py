@@ -5,9 +5,9 @@ from typing import Any
 
 from localneuron import differences
 from localneuron.compiler import flags
+from localneuron.device import instance
 from localneuron.errors import DeviceValueError, InputError
 from localneuron.libraries.neuronperf import model_index
-from localneuron.runtime import instance
 
 differences.Matched(
     "Performance level 0 is `--auto-cast=none`, and the others are the compiler's default.",

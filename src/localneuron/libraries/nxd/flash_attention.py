@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.device import instance
+from localneuron.frontends.nki.library.attention import FlashConfig, flash_attn_bwd, flash_fwd
 from localneuron.libraries.nxd.attention_inputs import FLASH_TILE, SEQUENCE, with_all_heads
 from localneuron.libraries.nxd.grid import Refusal
 from localneuron.libraries.nxd.mappings import untraced
 from localneuron.libraries.nxd.utilities import hardware
-from localneuron.nki.library.attention import FlashConfig, flash_attn_bwd, flash_fwd
-from localneuron.runtime import instance
 
 _GRID = differences.IgnoredOption(
     "`lnc` of `nki_flash_attn_func`", "Its grid is always the batch by the heads."

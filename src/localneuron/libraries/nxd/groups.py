@@ -14,7 +14,7 @@ from localneuron import settings
 from localneuron.errors import DeviceError, warn
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
-from localneuron.frontends.torch.training.distributed import collectives, hosts
+from localneuron.frontends.torch.xla.distributed import collectives, hosts
 from localneuron.graph import collectives as nodes
 from localneuron.graph import rewrite
 from localneuron.graph.ir import Node

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from localneuron import differences, settings
+from localneuron import differences, overlay, settings
 from localneuron.errors import DeviceError
 from localneuron.libraries import options
 from localneuron.libraries.nxd import mappings
@@ -17,7 +17,6 @@ from localneuron.libraries.nxd.grid import tensor_group
 from localneuron.libraries.nxd.groups import Group, RecordedGroup
 from localneuron.libraries.nxd.random import get_xla_rng_tracker
 from localneuron.libraries.nxd.splits import Split, mark
-from localneuron.runtime import overlay
 
 Init = Callable[[Tensor], Any]
 Device = torch.device | str | None

@@ -12,7 +12,7 @@ import torch
 from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.files import require_local
-from localneuron.frontends.torch.training import transfers, world
+from localneuron.frontends.torch.xla import transfers, world
 from localneuron.libraries.nxd import grid, optimizers, placement, trainer
 from localneuron.libraries.nxd.checkpoints import saving
 

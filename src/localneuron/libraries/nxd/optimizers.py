@@ -10,11 +10,7 @@ from torch import Tensor, nn
 
 from localneuron import differences, settings
 from localneuron.files import make_folder, named
-from localneuron.frontends.torch.training.distributed.zero import (
-    ParameterGroups,
-    Scheme,
-    ZeroRedundancyOptimizer,
-)
+from localneuron.frontends.torch.xla.distributed.zero import ParameterGroups, Scheme, ZeroRedundancyOptimizer
 from localneuron.libraries.nxd import gradients, grid, placement
 from localneuron.libraries.nxd.checkpoints import files, older, ranks
 from localneuron.libraries.nxd.checkpoints.saving import PACING

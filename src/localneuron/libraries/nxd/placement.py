@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from localneuron import settings
+from localneuron import overlay, settings
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.training import devices, steps
+from localneuron.frontends.torch.xla import devices, steps
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.parallel_state import is_global_rank_zero
-from localneuron.runtime import overlay, step_parts
+from localneuron.observe import step_parts
 from localneuron.settings.large_training import CPU_MODE
 
 

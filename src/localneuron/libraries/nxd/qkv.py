@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.device import instance
 from localneuron.libraries.nxd import grid, mappings
 from localneuron.libraries.nxd.layers import Device, Init, ParallelLinear, bias_init, linear_init
 from localneuron.libraries.nxd.splits import Section, Split, divide
-from localneuron.runtime import instance
 
 differences.Matched(
     "Copied key-value heads lie as 0, 1, 0, 1 on Trn1, and as 0, 0, 1, 1 on Trn2.", "real library"

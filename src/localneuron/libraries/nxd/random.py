@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from localneuron import differences
-from localneuron.frontends.torch.training import rng
+from localneuron.frontends.torch.xla import rng
 from localneuron.libraries.nxd.grid import Refusal, current
 from localneuron.settings.large_training import CPU_MODE
 

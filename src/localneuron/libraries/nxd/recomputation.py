@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from localneuron.frontends.torch.training.recomputation import recompute
+from localneuron.frontends.torch.xla.recomputation import recompute
 from localneuron.libraries.nxd.random import get_xla_rng_tracker
 
 

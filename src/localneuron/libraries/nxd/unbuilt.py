@@ -1,7 +1,7 @@
 """Names that NxD's example models import at the top, and use only when an option asks for them."""
 
 from localneuron import differences
-from localneuron.frontends.torch.unbuilt import unbuilt, unbuilt_class
+from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
 
 differences.NotBuilt("NxD's `NeuronHooksCallback`, and a `tracer_cls` of your own")
 

@@ -11,8 +11,8 @@ import torch
 
 from localneuron import settings
 from localneuron.errors import InputError
-from localneuron.frontends.torch.training import world
-from localneuron.frontends.torch.training.distributed import spawning
+from localneuron.frontends.torch.xla import world
+from localneuron.frontends.torch.xla.distributed import spawning
 from localneuron.libraries.nxd.checkpoints.converter import exit_with
 from localneuron.libraries.nxd_training import config, plan, training
 from localneuron.settings.large_training import COMPILE
@@ -66,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             and not settings.PARALLEL_COMPILE.get()
             and not torch.distributed.is_torchelastic_launched()
         ):
-            tool = [sys.executable, "-m", "localneuron.tools.neuron_parallel_compile"]
+            tool = [sys.executable, "-m", "localneuron.cli.neuron_parallel_compile"]
             os.execv(sys.executable, [*tool, *sys.orig_argv])
         launch(file, overrides)
 

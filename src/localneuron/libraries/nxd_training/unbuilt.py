@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from localneuron import differences
 from localneuron.errors import NotBuiltError
-from localneuron.frontends.torch.unbuilt import unbuilt_class
+from localneuron.frontends.torch.xla.unbuilt import unbuilt_class
 
 differences.NotBuilt("NeMo Megatron", "The import raises, and names the YAML launcher.")
 differences.NotBuilt("NxD Training's Lightning modules, such as `BaseModelModule` and `BaseDataModule`")

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from localneuron import files, settings
+from localneuron import files, overlay, settings
 from localneuron.errors import InputError
 from localneuron.libraries import extras
 from localneuron.libraries.nxdi import lora, quantization, verdict
@@ -20,7 +20,6 @@ from localneuron.libraries.nxdi.wrapper import ModelWrapper
 from localneuron.libraries.sharded import checkpoints, file
 from localneuron.libraries.sharded.builder import ModelBuilder, State, shard_files, shard_path
 from localneuron.libraries.sharded.model import ShardedModel
-from localneuron.runtime import overlay
 from localneuron.settings import serving
 
 COMPILED_MODEL_FILE_NAME, WEIGHTS = "model.pt", "weights"

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from localneuron import differences
+from localneuron.device import instance
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.libraries import options
 from localneuron.libraries.nxdi import features
-from localneuron.runtime import instance
 from localneuron.settings import serving
 
 log = logging.getLogger("Neuron")

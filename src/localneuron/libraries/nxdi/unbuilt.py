@@ -1,7 +1,7 @@
 """NxD Inference's names for what is not built. Importing one works, and using it says so."""
 
 from localneuron import differences
-from localneuron.frontends.torch.unbuilt import unbuilt, unbuilt_class
+from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
 
 differences.NotBuilt(
     "vLLM and Optimum Neuron", "They are not shipped. The `forward` that vLLM calls is built."

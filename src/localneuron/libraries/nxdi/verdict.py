@@ -1,7 +1,7 @@
 """What a dry run prints: whether a compiled model fits, and how long each of its graphs takes."""
 
-from localneuron.hardware.chips import FIXED_CODE_BYTES, GiB
 from localneuron.libraries.sharded.model import ShardedModel
+from localneuron.targets.chips import FIXED_CODE_BYTES, GiB
 
 
 def describe(model: ShardedModel) -> str:

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from localneuron import differences, files
 from localneuron.compiler import flags
+from localneuron.device import span
 from localneuron.errors import InputError, warn
+from localneuron.frontends.evaluate import default_options
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing import whole
 from localneuron.libraries import options
@@ -22,8 +24,6 @@ from localneuron.libraries.nxd.layers import SPMDRank
 from localneuron.libraries.nxd.sharding import run_preshard_hooks, splits_of
 from localneuron.libraries.sharded import checkpoints
 from localneuron.libraries.sharded.model import Bucket, ShardedModel
-from localneuron.runtime import span
-from localneuron.runtime.evaluate import default_options
 
 DEFAULT_FLAGS = ("--auto-cast=none",)
 _NAMED = 5

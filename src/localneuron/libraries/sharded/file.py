@@ -7,10 +7,10 @@ from pathlib import Path
 
 from localneuron import files
 from localneuron.compiler.neff.read import real_sdk_error, version_error
+from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceError, LocalNeuronError
 from localneuron.libraries import extras
 from localneuron.libraries.sharded.model import Bucket, ShardedModel
-from localneuron.runtime.artifact import Artifact
 
 FORMAT_VERSION = 1
 _MANIFEST = "localneuron.json"

@@ -15,20 +15,20 @@ from localneuron.compiler.cache.options import separate
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import host_seconds
 from localneuron.compiler.program import Parameter, Role
+from localneuron.device import ledger, span
+from localneuron.device.artifact import Artifact
+from localneuron.device.ledger import Booking, Category
+from localneuron.device.model import Model
 from localneuron.errors import DeviceError, InputError
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer, to_numpy
 from localneuron.frontends.torch.tracing.binding import check_argument
 from localneuron.graph.types import NUMPY_TYPES, TensorType
-from localneuron.hardware.chips import FIXED_CODE_BYTES
-from localneuron.hardware.instances import largest_of
-from localneuron.runtime import ledger, span
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.host import xla
-from localneuron.runtime.host.executables import Shelf
-from localneuron.runtime.host.program import Weight
-from localneuron.runtime.ledger import Booking, Category
-from localneuron.runtime.model import Model
-from localneuron.runtime.spill import Spill
+from localneuron.host import xla
+from localneuron.host.executables import Shelf
+from localneuron.host.program import Weight
+from localneuron.host.spill import Spill
+from localneuron.targets.chips import FIXED_CODE_BYTES
+from localneuron.targets.instances import largest_of
 
 Shard = MutableMapping[str, Tensor]  # One rank's weights.
 

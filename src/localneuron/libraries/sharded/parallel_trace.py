@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from localneuron import differences, files
 from localneuron.compiler import flags
 from localneuron.compiler.program import Role
+from localneuron.device import span
 from localneuron.errors import DeviceValueError, InputError
+from localneuron.frontends.evaluate import default_options
 from localneuron.frontends.torch.dtypes import from_buffer, to_buffer
 from localneuron.frontends.torch.inference import buckets
 from localneuron.frontends.torch.install import install
@@ -24,8 +26,6 @@ from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
 from localneuron.frontends.torch.tracing.whole import Folder, trace_whole
 from localneuron.libraries import extras
 from localneuron.libraries.nxd.grid import recording_as
-from localneuron.runtime import span
-from localneuron.runtime.evaluate import default_options
 
 FORMAT_VERSION = 1
 _MANIFEST = "ranks.json"

@@ -1,7 +1,7 @@
 """The library's HLO builder. Importing a name works, and using it says that it is not built."""
 
 from localneuron import differences
-from localneuron.frontends.torch.unbuilt import unbuilt, unbuilt_class
+from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
 
 differences.NotBuilt("The HLO `compiler` of transformers-neuronx")
 

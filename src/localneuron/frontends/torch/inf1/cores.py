@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager
 from torch import nn
 
 from localneuron import differences, settings
+from localneuron.device import cores, instance
+from localneuron.device.model import AUTOMATIC
+from localneuron.device.pipeline import choose_instance
 from localneuron.errors import DeviceValueError, warn
 from localneuron.frontends.torch.inference import data_parallel, placement
 from localneuron.frontends.torch.tracing.operators import bindings_in
-from localneuron.hardware.chips import INFERENTIA
-from localneuron.runtime import cores, instance
-from localneuron.runtime.inf1 import choose_instance
-from localneuron.runtime.model import AUTOMATIC
 from localneuron.settings.inf1 import USE_TORCH_XLA
+from localneuron.targets.chips import INFERENTIA
 
 PIPELINE_IN_PARALLEL = differences.Refusal(
     "`DataParallel` refuses a model that was compiled with NeuronCore Pipeline.",

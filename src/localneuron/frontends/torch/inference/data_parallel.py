@@ -18,7 +18,7 @@ from localneuron.frontends.torch.tracing.batching import WITH_STATE
 from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.frontends.torch.tracing.residence import Place
 from localneuron.frontends.torch.tracing.script_module import NeuronModule
-from localneuron.runtime.host import xla
+from localneuron.host import xla
 
 # A quicker execution is mostly Python's work, which threads can only slow down.
 _SECONDS_WORTH_A_THREAD = 1e-3

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from torch import nn
 
 from localneuron import settings
+from localneuron.device import cores
+from localneuron.device.model import AUTOMATIC
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.tracing import residence
 from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.frontends.torch.tracing.residence import Place, Residence
-from localneuron.runtime import cores
-from localneuron.runtime.host import xla
-from localneuron.runtime.model import AUTOMATIC
+from localneuron.host import xla
 
 
 def core_count() -> int:

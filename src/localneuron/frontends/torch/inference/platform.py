@@ -1,6 +1,6 @@
 """`torch_neuronx.utils.get_platform_target`."""
 
-from localneuron.runtime.evaluate import default_options
+from localneuron.frontends.evaluate import default_options
 
 
 def get_platform_target() -> str:

@@ -2,9 +2,9 @@
 
 import torch
 
+from localneuron.device import cores
 from localneuron.frontends.torch.inference.placement import checked_place, core_count
 from localneuron.frontends.torch.tracing.residence import process
-from localneuron.runtime import cores
 
 
 class Runtime:

@@ -10,7 +10,7 @@ from localneuron import differences
 from localneuron.frontends.torch.lazy import recording
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node, reachable
-from localneuron.runtime.host.segments import Exchange
+from localneuron.host.segments import Exchange
 
 differences.Matched("A graph with a collective also runs the step's earlier ones.", "real library")
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from localneuron.compiler.program import Program
+from localneuron.device.buffers import DeviceBuffer
 from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch.lazy import tally
 from localneuron.frontends.torch.lazy.collectives import keep_alive
@@ -15,8 +16,7 @@ from localneuron.frontends.torch.lowerings.registry import Number
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.types import NUMPY_TYPES, TensorType
-from localneuron.runtime.buffers import DeviceBuffer
-from localneuron.runtime.host import xla
+from localneuron.host import xla
 
 
 class Cut:

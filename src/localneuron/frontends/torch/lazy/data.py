@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from localneuron import events
+from localneuron.device.buffers import DeviceBuffer
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_numpy, type_of
 from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
 from localneuron.frontends.torch.lazy.narrowing import held_types
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
-from localneuron.runtime.buffers import DeviceBuffer
 
 
 class DeviceData(Leaf):

@@ -34,7 +34,7 @@ from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Num
 from localneuron.frontends.torch.private import Op
 from localneuron.graph.ir import Node
 from localneuron.graph.rewrite import attribute_to
-from localneuron.runtime import journal
+from localneuron.observe import journal
 
 aten = torch.ops.aten
 

@@ -30,7 +30,7 @@ from localneuron.frontends.torch.private import Op
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
-from localneuron.runtime import journal
+from localneuron.observe import journal
 
 UNLOWERED = differences.NotBuilt(
     "Operators with no lowering, such as `hash_tensor`, and LDL factors in a trace",

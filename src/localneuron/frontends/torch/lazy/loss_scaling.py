@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron.device.executions import note_loss_scaling
 from localneuron.frontends.torch.private import Op
-from localneuron.runtime.numerics.executions import note_loss_scaling
 
 aten = torch.ops.aten
 

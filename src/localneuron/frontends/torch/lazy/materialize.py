@@ -5,6 +5,7 @@ from torch import Tensor
 
 from localneuron import events
 from localneuron.errors import NotBuiltError, user_source, warn
+from localneuron.frontends.evaluate import default_options, evaluate
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
 from localneuron.frontends.torch.lazy import fragments, live, recording, step
@@ -14,7 +15,6 @@ from localneuron.frontends.torch.lazy.tensor import cell, read
 from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node, reachable
-from localneuron.runtime.evaluate import default_options, evaluate
 
 
 def graph_of(outputs: list[Node]) -> tuple[Graph, list[Leaf]]:

@@ -13,10 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from localneuron import events
+from localneuron.device.executions import BATCH, GRADIENT, OPTIMIZER_STATE, WEIGHT, Rate, Tag, Tags
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy
 from localneuron.graph.ir import Node
-from localneuron.runtime.numerics.executions import BATCH, GRADIENT, OPTIMIZER_STATE, WEIGHT, Rate, Tag, Tags
 
 _numbers = itertools.count()
 

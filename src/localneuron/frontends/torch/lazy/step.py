@@ -8,7 +8,9 @@ from functools import cache, partial
 from torch import Tensor
 
 from localneuron import differences, events, settings
+from localneuron.device import overlap
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
+from localneuron.frontends import jit
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import collectives, donors, live, roles, tally
 from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
@@ -16,7 +18,6 @@ from localneuron.frontends.torch.lazy.cut import Cut
 from localneuron.frontends.torch.lazy.data import DeviceData, download
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, on_host
 from localneuron.graph.ir import Node, reachable
-from localneuron.runtime import jit, overlap
 
 
 @dataclass

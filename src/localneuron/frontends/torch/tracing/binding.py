@@ -7,6 +7,8 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.compiler.program import Parameter, Role
+from localneuron.device.artifact import Artifact
+from localneuron.device.model import Model, Weights
 from localneuron.errors import DeviceError, NotBuiltError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
@@ -15,10 +17,8 @@ from localneuron.frontends.torch.tracing.batching import Batching
 from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.frontends.torch.tracing.residence import Residence
 from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.host import xla
-from localneuron.runtime.model import Model, Weights
-from localneuron.runtime.status import NrtError, Status
+from localneuron.host import xla
+from localneuron.status import NrtError, Status
 
 WRONG_SHAPE = differences.Refusal(
     "A wrong input shape gives `Incorrect tensor shape at input #N`.", "public log"

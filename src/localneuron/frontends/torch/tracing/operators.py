@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceError
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.tracing import failures, freezing
 from localneuron.frontends.torch.tracing.binding import Binding, bind
 from localneuron.frontends.torch.tracing.options import Settings
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.host import xla
+from localneuron.host import xla
 
 differences.NotBuilt(
     "Loading a saved model from C++ (LibTorch); the C runtime library", "There is no native library to link."

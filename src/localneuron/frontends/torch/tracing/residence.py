@@ -7,15 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from localneuron.device import cores, ledger
+from localneuron.device.artifact import Artifact
+from localneuron.device.ledger import Booking, Category
+from localneuron.device.model import AUTOMATIC
+from localneuron.device.pipeline import model_for
 from localneuron.errors import LocalNeuronError
 from localneuron.frontends.torch.tracing.options import Settings
-from localneuron.runtime import cores, ledger
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.host import xla
-from localneuron.runtime.inf1 import model_for
-from localneuron.runtime.ledger import Booking, Category
-from localneuron.runtime.model import AUTOMATIC
-from localneuron.runtime.status import NrtError, Status
+from localneuron.host import xla
+from localneuron.status import NrtError, Status
 
 
 class Place(NamedTuple):

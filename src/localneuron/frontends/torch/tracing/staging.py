@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from localneuron.graph.types import NUMPY_TYPES, TensorType
-from localneuron.runtime.host import xla
+from localneuron.host import xla
 
 _LARGEST_BYTES = 16 * 1024
 

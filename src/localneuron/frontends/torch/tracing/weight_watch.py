@@ -18,7 +18,7 @@ from localneuron import differences
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.graph.types import NUMPY_TYPES
-from localneuron.runtime.host.program import Weight
+from localneuron.host.program import Weight
 
 differences.Matched(
     "A call reads the separated weights as they are then, however they were changed.", "real library"

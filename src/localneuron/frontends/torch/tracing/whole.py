@@ -13,17 +13,17 @@ from localneuron.compiler import flags, workdir
 from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.reporting import reporting
+from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceValueError
+from localneuron.frontends.evaluate import default_options
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.tracing import script_module, tracer_rules
 from localneuron.frontends.torch.tracing.binding import Binding, bind
 from localneuron.frontends.torch.tracing.capture import Capture, capture, warn_of_unused
 from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
 from localneuron.frontends.torch.tracing.options import Settings
-from localneuron.runtime import journal
-from localneuron.runtime.artifact import Artifact
-from localneuron.runtime.evaluate import default_options
-from localneuron.runtime.status import NrtError
+from localneuron.observe import journal
+from localneuron.status import NrtError
 
 Folder = str | os.PathLike[str]
 

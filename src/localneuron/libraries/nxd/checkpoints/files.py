@@ -11,7 +11,7 @@ import torch
 
 from localneuron.errors import InputError
 from localneuron.files import make_folder
-from localneuron.frontends.torch.training import nested, saving
+from localneuron.frontends.torch.xla import nested, saving
 from localneuron.libraries.nxd import grid, placement
 
 _NAME = re.compile(r"dp_rank_(\d+)_tp_rank_(\d+)_pp_rank_(\d+)\.pt")

@@ -10,7 +10,7 @@ import torch
 from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.files import leaves, named, read_consistently, require_local
-from localneuron.frontends.torch.training import nested
+from localneuron.frontends.torch.xla import nested
 from localneuron.libraries.nxd import grid, placement, sharding
 from localneuron.libraries.nxd.checkpoints import files, ranks
 from localneuron.libraries.nxd.checkpoints.saving import FilePath, warn_of_zeros

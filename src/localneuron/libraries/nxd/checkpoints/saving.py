@@ -7,13 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from localneuron import differences
+from localneuron import differences, overlay
 from localneuron.errors import DeviceValueError, HostError, InputError, warn
 from localneuron.files import atomic_write, make_folder, parse_object, read_text, require_local
 from localneuron.libraries.nxd import grid, lora, placement
 from localneuron.libraries.nxd.checkpoints import bucket, files, ranks
 from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Record, record_of
-from localneuron.runtime import overlay
 
 _UNTAGGED = "untagged"
 _LOAD_ATTEMPTS = 3

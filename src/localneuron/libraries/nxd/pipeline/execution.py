@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from localneuron.frontends.torch.training import nested
+from localneuron.frontends.torch.xla import nested
 from localneuron.libraries.nxd import placement
 from localneuron.libraries.nxd.groups import Group
 from localneuron.libraries.nxd.pipeline.schedule import Task

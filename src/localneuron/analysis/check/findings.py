@@ -1,0 +1,129 @@
+"""Turn a run into findings: one for each kind of trouble and line, however often it happened."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from localneuron.analysis import limits
+from localneuron.analysis.check import failures, library_fixes, names, numerics
+from localneuron.analysis.check.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding, located
+from localneuron.analysis.check.run import Run, place_of
+from localneuron.analysis.units import counted, in_bytes
+from localneuron.observe.journal.book import Entry
+
+_FIX_MEMORY = "Use a smaller batch or a 16-bit type, or split the model over several cores."
+_TENSORS_NAMED = 3
+_MOST_SLIGHT_RECOMPILES = 3  # Logging, a last batch and an evaluation each add one to a healthy job.
+
+
+def _refused(run: Run) -> Iterator[Finding]:
+    for entry in run.grouped("refused", "operator"):
+        title, cause = f"{entry['operator']} is not supported", f"the device has no {entry['lacks']}"
+        fix = library_fixes.fix_for("unsupported", entry) or entry["fix"]
+        yield Finding("unsupported", ERROR, title, cause, fix, located(entry["source"]))
+
+
+def _differences(run: Run) -> Iterator[Finding]:
+    for entry in run.grouped("difference", "finding", "fix", "text"):
+        title, source = entry["text"].splitlines()[-1], located(entry["source"])
+        yield Finding(
+            entry["finding"], entry["severity"], title, entry["cause"], entry["fix"], source, entry["count"]
+        )
+
+
+def _fallbacks(run: Run) -> Iterator[Finding]:
+    for entry in run.grouped("fallback", "operator"):
+        title = f"{entry['operator']} runs on the CPU"
+        cause = "this graph break cuts the graph in two, and its tensors travel to the host and back"
+        fix = "Express it with operators of fixed shape that the device has, or move it out of the step."
+        finding = Finding("fallback", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
+        yield from library_fixes.adapted(finding, "fallback", entry, is_slight=entry["count"] == 1)
+
+
+def _syncs(run: Run) -> Iterator[Finding]:
+    costly = {
+        place_of(cut["source"])
+        for cut in run.entries("cut")
+        if cut["graph"] in run.graphs and run.graphs[cut["graph"]]["flops"]
+    }
+    for entry in run.grouped("sync"):
+        if entry["count"] > 1:
+            title = "A value is read in the middle of a step"
+            cause = ".item(), print or a branch on a tensor runs a graph that the step computes again"
+            fix = "Read it after xm.mark_step(), or in xm.add_step_closure."
+            finding = Finding("sync", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
+            yield from library_fixes.adapted(finding, "sync", entry, place_of(entry["source"]) not in costly)
+
+
+def _recompiles(run: Run) -> Iterator[Finding]:
+    groups: dict[Any, list[Entry]] = {}
+    for entry in run.recompiles():
+        # One call of a library has one fix, at however many of its lines the change shows.
+        place = entry["source"] and (
+            tuple(entry["source"][4]) if entry["source"][4:] else entry["source"][:2]
+        )
+        groups.setdefault((entry["change"], str(place)), []).append(entry)
+    what = {"shape": "A changing shape", "constant": "A changing Python value", "branch": "A branch"}
+    for (change, _), entries in groups.items():
+        last, count = entries[-1], len(entries)
+        title = f"{what.get(change, 'A growing graph')} causes {counted(count, 'recompile')}"
+        severity = WARNING if count > 1 else NOTE
+        finding = Finding(
+            "recompile", severity, title, last["cause"], last["fix"], located(last["source"]), count
+        )
+        yield from library_fixes.adapted(finding, change, last, is_slight=count <= _MOST_SLIGHT_RECOMPILES)
+
+
+def _sizes(run: Run) -> Iterator[Finding]:
+    graph = max(run.graphs.values(), key=lambda graph: graph["instructions"], default=None)
+    if graph and (concern := limits.size_concern(graph["instructions"])):
+        title = f"The graph {names.of_graphs(run)[graph['id']]!r} may be too large to compile"
+        yield Finding("graph-size", WARNING, title, concern.text, concern.fix, located(graph["source"]))
+
+
+def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
+    name = rows[0]["instance"]
+    graph = max(run.graphs.values(), key=lambda graph: graph["instances"][name]["hbm_bytes"], default=None)
+    tensors = names.largest_tensors(run, graph)[:_TENSORS_NAMED] if graph and graph["profile"] else []
+    largest = ", ".join(f"{t['name'] or t['role']} {t['type']} ({in_bytes(t['bytes'])})" for t in tensors)
+    failure = failures.shortage(run)
+    for row in rows:
+        if failure and row is rows[0]:
+            title = f"The job does not fit in a core of {name}"
+            cause = f"{failure['text'].splitlines()[-1]}\n{failure['cause']}"
+            yield Finding("memory", ERROR, title, cause, failure["fix"], located(failure["source"]))
+        elif not row["fits"]:
+            title = f"The job does not fit in a core of {row['instance']}"
+            cause = f"it needs {in_bytes(row['hbm_bytes'])} of {in_bytes(row['hbm_capacity_bytes'])}"
+            cause += f". The largest tensors: {largest}" if largest else ""
+            yield Finding(
+                "memory", ERROR, title, cause, _FIX_MEMORY, located(graph["source"] if graph else None)
+            )
+        if (speed := row["speed"]) and speed["cores"] > row["cores"]:
+            cause = f"it has {speed['cores']} workers, and the instance {row['cores']} NeuronCores"
+            fix = "Start fewer workers, or choose a larger instance."
+            yield Finding("cores", ERROR, f"The job does not fit on {row['instance']}", cause, fix, None)
+
+
+def findings_of(run: Run, rows: Sequence[dict[str, Any]]) -> list[Finding]:
+    """The gravest first."""
+    found = [*_refused(run), *_capacity(run, rows), *failures.findings_of(run), *_differences(run)]
+    found += numerics.findings_of(run)
+    found += [*_recompiles(run), *_fallbacks(run), *_syncs(run), *_sizes(run)]
+    covered = {"recompile" if run.recompiles() else None, *(finding.kind for finding in found)}
+    for entry in run.grouped("warning", "fix"):
+        if entry["topic"] not in covered:
+            source = located(entry["source"])
+            found.append(
+                Finding(
+                    "warning", WARNING, entry["text"], entry["cause"], entry["fix"], source, entry["count"]
+                )
+            )
+    if dropped := sum(entry["count"] for entry in run.entries("dropped")):
+        cause = f"{dropped:,} events came after a process's journal was full"
+        found.append(Finding("incomplete", NOTE, "Some events are left out", cause, "", None))
+    unique: dict[tuple, Finding] = {}
+    for finding in sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)):
+        # Each graph of a model that is traced in several shapes drifts at the same line.
+        detail = finding.kind not in ("drift", "overflow", "nan") and finding.title
+        unique.setdefault((finding.kind, detail, str(finding.source)), finding)
+    return list(unique.values())

@@ -1,0 +1,172 @@
+"""A run's predicted memory, speed and cost on one instance type."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from localneuron.analysis import limits
+from localneuron.analysis.check import failures, requests
+from localneuron.analysis.check.requests import Request
+from localneuron.analysis.check.run import Run
+from localneuron.analysis.prices import Prices, per_million
+from localneuron.compiler.cost import Machine
+from localneuron.compiler.cost.timing import host_seconds, queued_seconds
+from localneuron.observe.journal.book import Entry
+from localneuron.targets.chips import FIXED_CODE_BYTES, PARTITIONS
+from localneuron.targets.instances import INSTANCE_TYPES
+
+
+class _Pace(NamedTuple):
+    unit: str  # What is timed: a step, a call of one graph, or a request of several.
+    seconds: float
+    per_second: float  # Units, on all the cores.
+    batch: int | None
+    cores: int
+    tokens: float = 0  # That a unit generates for each sequence.
+
+
+def _device_seconds(graph: Entry, machine: Machine) -> float:
+    return graph["instances"][machine.instance.name]["device_ms"] / 1e3
+
+
+def _steps_of(run: Run, process: list[Entry]) -> list[Entry]:
+    """If any of them trains, those of evaluation and logging are left out."""
+    steps = [entry for entry in process if entry["kind"] == "step"]
+    training = {name for name, graph in run.graphs.items() if graph["has_backward"]}
+    return [step for step in steps if not training.isdisjoint(step["graphs"])] or steps
+
+
+def _of_steps(run: Run, machine: Machine) -> _Pace | None:
+    """The mean of the steps, without a first one that differs. Each worker is taken to have its own batch."""
+    workers = [steps for process in run.processes if (steps := _steps_of(run, process))]
+    if not workers:
+        return None
+    means = []
+    for steps in workers:
+        steady = [step for step in steps if step["count"] > 1] or steps[1:] or steps
+        total = 0.0
+        for step in steady:
+            launches = [
+                (run.graphs[name], count) for name, count in step["graphs"].items() if name in run.graphs
+            ]
+            device = sum(_device_seconds(graph, machine) * count for graph, count in launches)
+            total += step["count"] * (
+                device + host_seconds(step["host_bytes"], machine, sum(step["graphs"].values()))
+            )
+        means.append(total / sum(step["count"] for step in steady))
+    batch, seconds = max(workers[0], key=lambda step: step["count"])["batch"], max(means)
+    cores = min(len(workers), max(len(run.peaks()), 1))  # Jobs that ran in turn took the same cores.
+    # A lone process, as JAX's is, spreads its one batch over the cores that its graphs span.
+    spanned = max(graph["ranks"] for graph in run.graphs.values()) if len(workers) == 1 else cores
+    return _Pace("step", seconds, (cores if batch else 1) / seconds, batch, spanned)
+
+
+def main_graph(run: Run, machine: Machine) -> Entry | None:
+    """The one that takes most of the device's time."""
+    return max(
+        run.graphs.values(), key=lambda g: _device_seconds(g, machine) * (g["count"] or 1e-6), default=None
+    )
+
+
+def _seconds(run: Run, launches: Mapping[str, float], machine: Machine) -> tuple[float, float]:
+    """The time that these executions take one after another, and the time for which they hold a core."""
+    latency = busy = 0.0
+    for name, count in launches.items():
+        graph = run.graphs[name]
+        device, host = _device_seconds(graph, machine), host_seconds(graph["host_bytes"], machine)
+        latency, busy = latency + count * (device + host), busy + count * queued_seconds(device, host)
+    return latency, busy
+
+
+def _of_request(run: Run, request: Request, machine: Machine) -> _Pace:
+    """A traced model has a copy on every core, or on every group of the cores that it spans."""
+    graphs = [run.graphs[name] for name in request.launches]
+    is_lazy = any(graph["is_lazy"] for graph in graphs)
+    ranks = 1 if is_lazy else max(graph["ranks"] for graph in graphs)
+    copies = 1 if is_lazy else max(machine.cores // ranks, 1)
+    latency, busy = _seconds(run, request.launches, machine)
+    unit = "request" if len(graphs) > 1 or request.tokens else "call"
+    return _Pace(unit, latency, copies / busy, request.batch, copies * ranks, request.tokens)
+
+
+def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] | None:
+    """A language model's figures. If it was only compiled, they are those of its slowest buckets."""
+    if request.prefill is not None:
+        ttft, tokens, batch = _seconds(run, request.prefill, machine)[0], request.tokens, request.batch
+        is_decoded = tokens > 1 and request.launches != request.prefill
+        tpot = (_seconds(run, request.launches, machine)[0] - ttft) / (tokens - 1) if is_decoded else None
+    else:
+        prefill, decode = (
+            [
+                (_seconds(run, {n: 1}, machine)[0], g["batch"])
+                for n, g in run.graphs.items()
+                if g["name"].startswith(key)
+            ]
+            for key in (requests.PREFILL, requests.DECODE)
+        )
+        if not prefill or not decode:
+            return None
+        ttft, (tpot, batch), tokens = max(prefill)[0], max(decode), 0
+    return {
+        "ttft_ms": ttft * 1e3,
+        "tpot_ms": tpot and tpot * 1e3,
+        "tokens_per_second": (batch or 1) / tpot if tpot else (batch or 1) * tokens / ttft,
+        "tokens": tokens or None,
+    }
+
+
+def _speed(run: Run, main: Entry, machine: Machine, usd_per_hour: float | None) -> dict[str, Any]:
+    """Of the steps, or else of the kind of request that takes most of the device's time."""
+    served, steps = requests.of_run(run), _of_steps(run, machine)
+    candidates = [request for request in served if main["id"] in request.launches]
+    alone = requests.around(run, main["id"]) if main["is_lazy"] else requests.single(run, main["id"], 1)
+    request = max(candidates, key=lambda r: r.times * _seconds(run, r.launches, machine)[0], default=alone)
+    if request.tokens:
+        request = requests.pooled([each for each in served if each.tokens and each.batch == request.batch])
+    pace = steps if steps and main["is_lazy"] and not request.tokens else _of_request(run, request, machine)
+    others = [_seconds(run, each.launches, machine)[0] for each in served]
+    throughput, is_step = pace.per_second * (pace.batch or 1) * (pace.tokens or 1), pace.unit == "step"
+    return {
+        "unit": pace.unit,
+        "ms": pace.seconds * 1e3,
+        "range_ms": limits.range_of(pace.seconds * 1e3, machine, is_step),
+        "slowest_ms": max([pace.seconds, *others]) * 1e3,
+        "cores": pace.cores,
+        "batch": pace.batch,
+        "throughput": throughput,
+        "throughput_range": limits.range_of(throughput, machine, is_step),
+        "throughput_unit": "tokens" if pace.tokens else "samples" if pace.batch else f"{pace.unit}s",
+        "cost_per_million": per_million(usd_per_hour, throughput),
+        "generation": _generation(run, request, machine),
+    }
+
+
+def machine_of(run: Run, name: str) -> Machine:
+    sizes = (graph["instances"][name]["lnc_size"] for graph in run.graphs.values())
+    return Machine(INSTANCE_TYPES[name], next(sizes, INSTANCE_TYPES[name].chip.lnc_sizes[0]))
+
+
+def peak_bytes(run: Run, name: str, ran_on: str) -> int:
+    """The most that a core held or was asked for, or that a graph which was never loaded would need."""
+    fixed = FIXED_CODE_BYTES * (machine_of(run, name).lnc_size - machine_of(run, ran_on).lnc_size)
+    is_tried_out = failures.has_backed_off(run)  # What did not fit is then no need of the program's.
+    kept = [graph for graph in run.graphs.values() if graph["count"] or not is_tried_out]
+    needs = [graph["instances"][name]["hbm_bytes"] for graph in kept]
+    needs += [] if is_tried_out else [entry["count"] for entry in run.entries("demand")]
+    return max([*needs, *(peak + fixed for peak in run.peaks().values())], default=0)
+
+
+def on_instance(run: Run, name: str, ran_on: str, prices: Prices) -> dict[str, Any]:
+    machine, hbm_bytes = machine_of(run, name), peak_bytes(run, name, ran_on)
+    chip, graph = machine.instance.chip, main_graph(run, machine)
+    is_short = name == ran_on and failures.shortage(run) is not None
+    return {
+        "instance": name,
+        "fits": hbm_bytes - FIXED_CODE_BYTES * machine.lnc_size <= chip.usable_bytes and not is_short,
+        "hbm_bytes": hbm_bytes,
+        "hbm_capacity_bytes": chip.bank_bytes,
+        "cores": machine.cores,
+        "peak_flops": float(2 * PARTITIONS**2 * machine.rates[0]),
+        "peak_hbm_bytes_per_second": float(machine.rates[3]),
+        "caveat": limits.caveat(machine),
+        "speed": graph and _speed(run, graph, machine, prices.get(name)),
+    }

@@ -1,0 +1,189 @@
+"""The report for a terminal: the verdict first, and short however long the run was."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from localneuron.analysis.check import budgets, verdict
+from localneuron.analysis.check.failures import CAUGHT_MARK
+from localneuron.analysis.check.summary import Report
+from localneuron.analysis.units import columns, counted, in_bytes, percent, rounded, with_range
+from localneuron.runtime_log import printable
+
+_MOST_OF_A_KIND, _MOST_GRAPHS, _MOST_TENSORS = 8, 4, 3
+_LONGEST_CODE = 160
+
+
+_SENTENCES = {
+    "pass": "Nothing stands in the way on {instances}.",
+    "warnings": "The device would run this, with {warnings}.",
+    "accepted": "Nothing is new, but the baseline accepts errors that would still happen on the device.",
+    "idle": "The command compiled no graph for a Neuron device.",
+    "refused": "The device would refuse this job.",
+    "wrong": "The device would run this, but not rightly.",
+    "crashed": "The command ended with status {status}. This is what ran until then.",
+    "over-budget": "The job is over its budget.",
+    "flagged": "The job has findings that --fail-on names.",
+    "stopped": "localneuron could not go on, so it cannot say whether the device would run this.",
+    "unfinished": "A process crashed, although the command did not fail, so not all of the job ran.",
+    "unwatched": "A process was started without the check's variables. Pass LOCALNEURON_* on to it.",
+    "unmeasured": "A budget had nothing to measure.",
+}
+
+
+def headline(report: Report) -> tuple[str, str]:
+    """A word, and a sentence."""
+    sentence = _SENTENCES[report["verdict"]].format(
+        instances=", ".join(row["instance"] for row in report["instances"]),
+        warnings=counted(sum(finding["severity"] == "warning" for finding in report["findings"]), "warning"),
+        status=report["command_status"],
+    )
+    caught = sum(finding["title"].endswith(CAUGHT_MARK) for finding in report["findings"])
+    if caught and report["verdict"] == "warnings":
+        sentence += f" It raises {counted(caught, 'refusal')} that the program catches."
+    word = "NOTHING TO CHECK" if report["verdict"] == "idle" else verdict.outcome_of(report["verdict"])
+    return word, sentence
+
+
+def unchecked(report: Report) -> str:
+    """The rest of the headline."""
+    parts = (
+        report.get("unchecked") if report["verdict"] != "idle" or report.get("unchecked", [])[1:] else None
+    )
+    return f"Not checked: {'; '.join(parts)}." if parts else ""
+
+
+def is_flagged(report: Report, finding: dict[str, Any]) -> bool:
+    return verdict.is_flagged(finding["kind"], finding["severity"], report.get("fail_on", ()))
+
+
+def place(source: dict[str, Any] | None) -> str:
+    if not source:
+        return ""
+    file = source["file"].removeprefix(os.getcwd() + os.sep).rpartition("site-packages" + os.sep)[2]
+    return f"{file}:{source['line']}" + (f", in {source['module']}" if source["module"] else "")
+
+
+def innermost_place(source: dict[str, Any] | None) -> str:
+    """For layers and tensors, of which one line of the user's may stand for thousands."""
+    return place(source and source.get("library", source))
+
+
+def facts(report: Report) -> list[str]:
+    totals = report["totals"]
+    drift = (
+        f"error against fp32 {percent(totals['drift'])}"
+        if totals["graphs_measured"]
+        else "numerics not checked"
+    )
+    if 0 < totals["graphs_measured"] < totals["graphs"]:
+        drift += f" in the {totals['graphs_measured']} measured"
+    counts = (counted(totals[f"{noun}s"], noun) for noun in ("graph", "recompile", "execution", "fallback"))
+    accepted = [f"{counted(count, 'finding')} accepted"] if (count := totals.get("accepted")) else []
+    return [*counts, "no values computed" if report["is_dry"] else drift, *accepted]
+
+
+def instance_table(report: Report) -> list[list[str]]:
+    speed = next((row["speed"] for row in report["instances"] if row["speed"]), None)
+    rows = [["instance", "peak memory of a core"]]
+    if speed:
+        rows[0] += [
+            f"ms a {speed['unit']} (range)",
+            f"{speed['throughput_unit']}/s",
+            "on cores",
+            f"$ per million {speed['throughput_unit']}",
+        ]
+    for row in report["instances"]:
+        memory = f"{in_bytes(row['hbm_bytes'])} of {in_bytes(row['hbm_capacity_bytes'])}"
+        rows.append([row["instance"], memory if row["fits"] else f"too large: {memory}"])
+        if speed := row["speed"]:
+            time = with_range(speed["ms"], speed["range_ms"])
+            rows[-1] += [
+                time,
+                rounded(speed["throughput"]),
+                str(speed["cores"]),
+                rounded(speed["cost_per_million"]),
+            ]
+    return rows
+
+
+def generation_table(report: Report) -> list[list[str]]:
+    """Empty unless a language model ran. The figures are those of one copy of it."""
+    rows = [
+        [row["instance"], *(rounded(found[key]) for key in ("ttft_ms", "tpot_ms", "tokens_per_second"))]
+        for row in report["instances"]
+        if (found := (row["speed"] or {}).get("generation"))
+    ]
+    return [["instance", "TTFT ms", "TPOT ms", "tokens/s of one copy"], *rows] if rows else []
+
+
+def caveats(report: Report) -> list[str]:
+    notes = list(dict.fromkeys(row["caveat"] for row in report["instances"] if row["caveat"]))
+    if any(
+        finding["kind"] == "unsupported" for finding in (*report["findings"], *report.get("accepted", ()))
+    ):
+        notes.append("The run went on past the refused operators with stand-ins, so its values may be wrong.")
+    if report["is_dry"]:
+        notes.append(
+            "Every result was zero in this dry run, so code that depends on values may have gone another way."
+        )
+    return notes
+
+
+def title_of(finding: dict[str, Any]) -> str:
+    is_repeated = finding["count"] > 1 and finding["kind"] != "recompile"
+    return finding["title"] + (f" ({finding['count']:,} times)" if is_repeated else "")
+
+
+def finding_lines(report: Report) -> Iterator[str]:
+    shown: Counter[str] = Counter()
+    for finding in report["findings"]:
+        shown[finding["kind"]] += 1
+        if shown[finding["kind"]] > _MOST_OF_A_KIND and finding["kind"] != "unsupported":
+            continue
+        yield ""
+        flag = f" [--fail-on: {finding['kind']}]" if is_flagged(report, finding) else ""
+        yield f"{finding['severity']}: {title_of(finding)}{flag}"
+        own = finding["source"]
+        for label, source in (("at:", own), ("in:", own and own.get("library"))):
+            if source:
+                yield f"  {label:<7}{place(source)}"
+                yield from [f"         {source['code'][:_LONGEST_CODE]}"] * bool(source["code"])
+        for label in ("cause", "fix"):
+            for number, line in enumerate(finding[label].splitlines()):
+                yield f"  {'' if number else label + ':':<7}{line.strip()}"
+    listed = sum(
+        count if kind == "unsupported" else min(count, _MOST_OF_A_KIND) for kind, count in shown.items()
+    )
+    if rest := report["totals"]["findings"] - listed:
+        yield from ("", f"... and {rest:,} more. --json and --html list more of them.")
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield "localneuron check: {}. {} {}".format(*headline(report), unchecked(report)).rstrip()
+    if report["graphs"]:
+        yield f"  {', '.join(facts(report))}"
+    yield from (f"  {budgets.describe(row)}" for row in report["budgets"])
+    yield from finding_lines(report)
+    if report["totals"]["hbm_bytes"]:
+        yield from ("", "Predicted:", *(f"  {line}" for line in columns(instance_table(report))))
+        yield from (f"  {line}" for line in columns(generation_table(report)))
+    for number, graph in enumerate(report["graphs"][:_MOST_GRAPHS]):
+        ms = rounded(graph["instances"][report["instances"][0]["instance"]]["device_ms"])
+        runs = counted(graph["executions"], "execution")
+        yield f"  {'' if number else 'graphs:':<9}{graph['name']}: {runs} of {ms} ms"
+    if report["graphs"] and (profile := report["graphs"][0]["profile"]):
+        for layer in profile["layers"][:1]:
+            where = innermost_place(layer["source"]) or layer["name"]
+            yield f"  slowest: {where} ({rounded(layer['ms'])} ms, bound by {layer['bound']})"
+        for number, tensor in enumerate(profile["largest"][:_MOST_TENSORS]):
+            what = f"{in_bytes(tensor['bytes'])} {tensor['type']} {tensor['name'] or tensor['role']}"
+            yield f"  {'' if number else 'largest:':<9}{what}" + (
+                f" at {innermost_place(tensor['source'])}" if tensor["source"] else ""
+            )
+    yield from (f"  {caveat}" for caveat in caveats(report))
+
+
+def render(report: Report) -> str:
+    return "\n".join(map(printable, _lines(report)))

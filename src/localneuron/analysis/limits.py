@@ -1,0 +1,72 @@
+"""The limits that the manual documents or users report, and how far a chip's predictions can be trusted."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from localneuron.analysis.units import in_bytes
+from localneuron.compiler.cost import Machine
+from localneuron.compiler.limits import MANY_INSTRUCTIONS
+from localneuron.compiler.limits import MOST_INSTRUCTIONS as MOST_INSTRUCTIONS
+from localneuron.targets.chips import GiB
+
+_NEAR = 0.5  # Our count of instructions is no closer to the compiler's than this.
+_LARGEST_SAVED_BYTES = 4 * GiB
+_FEWEST_MEASUREMENTS = 10
+
+
+class Concern(NamedTuple):
+    text: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.fix}"
+
+
+def range_of(value: float, machine: Machine, is_training: bool = False) -> tuple[float, float]:
+    spread = machine.calibration.training_spread if is_training else machine.calibration.spread
+    return value / spread, value * spread
+
+
+def caveat(machine: Machine) -> str:
+    """Empty where a chip's constants rest on enough measurements."""
+    chip, count = machine.instance.chip, machine.calibration.measurements
+    if chip.core_version == 1:
+        return "Inf1's engines' rates are assumed, and operators that neuron-cc leaves to the CPU count too."
+    if count >= _FEWEST_MEASUREMENTS:
+        return ""
+    return (
+        f"{chip.name} has no published measurements but {count} of large language models. Most of its "
+        "constants are the previous generation's, so its range is wider, and untested."
+    )
+
+
+def size_concern(instructions: int) -> Concern | None:
+    if instructions < MOST_INSTRUCTIONS * _NEAR:
+        return None
+    where = "over" if instructions > MOST_INSTRUCTIONS else "near"
+    return Concern(
+        f"The graph has about {instructions:,} instructions, "
+        f"{where} the compiler's limit of {MOST_INSTRUCTIONS:,}.",
+        MANY_INSTRUCTIONS.fix,
+    )
+
+
+def concerns_of_trace(weight_bytes: int, seconds: float, machine: Machine) -> Iterator[Concern]:
+    instance = machine.instance
+    if weight_bytes > _LARGEST_SAVED_BYTES:
+        yield Concern(
+            f"The NEFF would hold {in_bytes(weight_bytes)} of weights, "
+            "and earlier releases of the SDK crash when they save one of over 4 GB.",
+            "Trace with inline_weights_to_neff=False.",
+        )
+    if 2 * weight_bytes > instance.host_memory_gib * GiB:
+        yield Concern(
+            f"Tracing holds the model and its NEFF at once, and {instance.name} has "
+            f"{instance.host_memory_gib} GiB of host memory.",
+            "Compile on a larger host.",
+        )
+    if seconds > instance.exec_timeout_seconds:
+        yield Concern(
+            f"One execution takes longer than the runtime's timeout of {instance.exec_timeout_seconds} s.",
+            "Raise NEURON_RT_EXEC_TIMEOUT, or split the graph.",
+        )

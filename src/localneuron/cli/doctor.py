@@ -1,0 +1,129 @@
+"""`localneuron doctor`: what a program started here would meet. It imports no framework."""
+
+import argparse
+import difflib
+import fnmatch
+import itertools
+import os
+import platform
+import re
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+from localneuron import masking, settings, versions
+from localneuron.compiler.cache import options
+from localneuron.device import core_table, instance
+from localneuron.errors import LocalNeuronError
+from localneuron.frontends.torch.clashes import real_sdk
+from localneuron.host import cpu, executables
+from localneuron.runtime_log import printable
+
+_OPTIONAL = ("transformers", "tensorflow-cpu", "lightning", "boto3")
+
+
+class Line(NamedTuple):
+    text: str
+    is_problem: bool = False
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It exits with 1 if it finds a problem."
+
+
+def _version_of(name: str) -> str | None:
+    return next((each.version for each in metadata.distributions(name=name)), None)
+
+
+def _versions() -> Iterator[Line]:
+    yield Line(
+        f"localneuron {versions.LOCALNEURON}, as Neuron {versions.SDK}, on Python {platform.python_version()}"
+    )
+    for requirement in metadata.requires("localneuron") or ():
+        if pin := re.fullmatch(r"([\w-]+)==([\w.]+)", requirement):
+            found = _version_of(pin[1])
+            is_wrong = (found or "").partition("+")[0] != pin[2]
+            yield Line(f"{pin[1]} {found or 'is missing'}" + f": install {requirement}" * is_wrong, is_wrong)
+    yield from (Line(f"{name} {found}") for name in _OPTIONAL if (found := _version_of(name)))
+    for clash in real_sdk():
+        yield Line(f"{clash} is the real SDK's: give localneuron a virtual environment of its own", True)
+
+
+def _instance() -> Iterator[Line]:
+    chosen, devices = instance.instance_type(), len(instance.visible_devices())
+    cores = devices * instance.cores_per_device()
+    yield Line(
+        f"{chosen.name}, node {instance.node()}: {devices} visible {chosen.chip.name} devices, {cores} cores"
+    )
+    table, size = core_table.current(), instance.logical_nc_size()
+    held = [
+        (pid, core)
+        for core in range(chosen.physical_cores // size)
+        if (pid := table.holder(core * size)) is not None
+    ]
+    for pid, group in itertools.groupby(held, key=lambda pair: pair[0]):
+        numbers = [core for _, core in group]
+        which = f"core {numbers[0]} is" if len(numbers) == 1 else f"cores {numbers[0]}-{numbers[-1]} are"
+        yield Line(f"{which} held by process {pid}: {core_table.describe(pid).command}")
+    if not held:
+        yield Line("no core is held")
+
+
+def _host() -> Iterator[Line]:
+    processor = cpu.processor()
+    code = "XLA's own code" if processor is None else "AVX-512" if processor.lanes == 16 else "AVX2"
+    bf16 = "with" if cpu.has_bf16_instructions() else "without"
+    yield Line(f"{len(os.sched_getaffinity(0))} CPUs; matmuls use {code}, {bf16} bf16 instructions")
+
+
+def _variables() -> Iterator[Line]:
+    declared = {setting.name: setting for setting in settings.declared()}
+    for name, value in sorted(os.environ.items()):
+        setting = next(
+            (each for pattern, each in declared.items() if fnmatch.fnmatchcase(name, pattern)), None
+        )
+        shown = f"{name}={masking.MASK if masking.is_secret(name) else value}"
+        if setting is not None:
+            try:
+                setting.get()
+                yield Line(
+                    f"{shown}  ({setting.effect})" if setting.effect.startswith("No effect") else shown
+                )
+            except LocalNeuronError:
+                yield Line(f"{shown}: it must be {setting.legal}", True)
+        elif name.startswith(("LOCALNEURON_", "NEURON_")):
+            near = "".join(
+                f"; did you mean {other}?" for other in difflib.get_close_matches(name, declared, 1, 0.8)
+            )
+            yield Line(f"{shown}  (localneuron does not read it{near})")
+
+
+def _folders() -> Iterator[Line]:
+    yield Line(f"state of the instances: {instance.home()}")
+    yield Line(f"compile cache: {options.current().location}")
+    yield Line(f"host cache: {executables.root()}")
+
+
+_SECTIONS: dict[str, Callable[[], Iterator[Line]]] = {
+    "Versions": _versions,
+    "Instance": _instance,
+    "Host": _host,
+    "Variables": _variables,
+    "Folders, which outlive an uninstall": _folders,
+}
+
+
+def run(args: argparse.Namespace) -> int:
+    problems = 0
+    for title, section in _SECTIONS.items():
+        lines: list[Line] = []
+        try:
+            lines.extend(section())
+        except LocalNeuronError as error:
+            lines += [Line(text, not number) for number, text in enumerate(str(error).splitlines())]
+        problems += sum(line.is_problem for line in lines)
+        lines = [line._replace(text=masking.mask_text(line.text)) for line in lines]
+        print(
+            title, *(f"  {'PROBLEM: ' * line.is_problem}{printable(line.text)}" for line in lines), sep="\n"
+        )
+    return int(problems > 0)

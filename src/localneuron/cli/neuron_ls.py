@@ -1,0 +1,168 @@
+"""`neuron-ls`: the instance's Neuron devices, and the processes that use them."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from localneuron import versions
+from localneuron.device import core_table, instance
+from localneuron.errors import LocalNeuronError
+from localneuron.targets.chips import GiB
+from localneuron.targets.instances import TORUS_SIDE, InstanceType, Topology
+
+_COMMAND_WIDTH, _WIDE_COMMAND_WIDTH = 40, 80
+
+
+class _Process(NamedTuple):
+    """The field names are the JSON's keys."""
+
+    pid: int
+    command: str
+    neuron_runtime_version: str
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="neuron-ls", description="List the simulated Neuron devices and the processes that use them."
+    )
+    parser.add_argument("-w", "--wide", action="store_true", help="show more of each command")
+    parser.add_argument(
+        "-a", "--show-all-procs", action="store_true", help="include processes that have no runtime"
+    )
+    parser.add_argument("-t", "--topology", action="store_true", help="draw the links between devices")
+    parser.add_argument("-j", "--json-output", action="store_true", help="print JSON")
+    args = parser.parse_args(argv)
+    try:
+        instance_type = instance.instance_type()
+        processes = _processes(_WIDE_COMMAND_WIDTH if args.wide else _COMMAND_WIDTH, args.show_all_procs)
+        if args.json_output:
+            lines = [_json(instance_type, processes)]
+        else:
+            lines = _heading(instance_type) + _table(instance_type, processes)
+            lines += _topology(instance_type, list(processes)) if args.topology else []
+    except LocalNeuronError as error:
+        print(error, file=sys.stderr)
+        return 1
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        # The reader has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _processes(width: int, include_self: bool) -> dict[int, list[_Process]]:
+    """The users of each visible device."""
+
+    def process(pid: int, version: str) -> _Process:
+        command = core_table.describe(pid).command
+        return _Process(pid, command if len(command) <= width else command[: width - 3] + "...", version)
+
+    table = core_table.current()
+    per_device = table.instance_type.chip.physical_cores
+    processes = {}
+    for device in instance.visible_devices():
+        pids = dict.fromkeys(table.holder(device * per_device + core) for core in range(per_device))
+        processes[device] = [process(pid, versions.RUNTIME) for pid in pids if pid is not None]
+        if include_self and os.getpid() not in pids:
+            processes[device].append(process(os.getpid(), "NA"))
+    return processes
+
+
+def _has_logical_cores(instance_type: InstanceType) -> bool:
+    return len(instance_type.chip.lnc_sizes) > 1
+
+
+def _neighbours(instance_type: InstanceType, device: int, visible: Sequence[int]) -> list[int]:
+    return [other for other in instance_type.connected_devices(device) if other in visible]
+
+
+def _json(instance_type: InstanceType, processes: dict[int, list[_Process]]) -> str:
+    lnc = (
+        {"logical_neuroncore_config": instance.logical_nc_size()} if _has_logical_cores(instance_type) else {}
+    )
+    devices = [
+        {
+            "neuron_device": device,
+            "bdf": instance_type.pci_addresses[device],
+            "connected_to": _neighbours(instance_type, device, list(processes)),
+            "nc_count": instance.cores_per_device(),
+            **lnc,
+            "memory_size": instance_type.chip.memory_bytes,
+            "neuron_processes": [user._asdict() for user in users],
+        }
+        for device, users in processes.items()
+    ]
+    return json.dumps(devices, indent=2)
+
+
+def _heading(instance_type: InstanceType) -> list[str]:
+    lines = [f"instance-type: {instance_type.name}", f"instance-id: {instance.instance_id()}"]
+    if _has_logical_cores(instance_type):
+        lines.append(f"logical-neuroncore-config: {instance.logical_nc_size()}")
+    return lines
+
+
+def _table(instance_type: InstanceType, processes: dict[int, list[_Process]]) -> list[str]:
+    linked, in_use = len(processes) > 1, any(processes.values())
+    headings = [("NEURON", "DEVICE"), ("NEURON", "CORES"), ("NEURON", "MEMORY")]
+    headings += [("CONNECTED", "DEVICES")] if linked else []
+    headings += [("PCI", "BDF")]
+    headings += [("PID", ""), ("COMMAND", ""), ("RUNTIME", "VERSION")] if in_use else []
+
+    groups = []
+    for device, users in processes.items():
+        cells = [
+            str(device),
+            str(instance.cores_per_device()),
+            f"{instance_type.chip.memory_bytes // GiB} GB",
+        ]
+        if linked:
+            cells.append(", ".join(map(str, _neighbours(instance_type, device, list(processes)))))
+        cells.append(instance_type.pci_addresses[device])
+        tails = [[str(value) for value in user] for user in users] or [[""] * (len(headings) - len(cells))]
+        groups.append([cells + tails[0], *([""] * len(cells) + tail for tail in tails[1:])])
+    return _boxed(list(zip(*headings, strict=True)), groups)
+
+
+def _boxed(header: Sequence[Sequence[str]], groups: Sequence[Sequence[Sequence[str]]]) -> list[str]:
+    rows = [row for group in groups for row in group]
+    widths = [max(map(len, column)) for column in zip(*header, *rows, strict=True)]
+    rule = "+" + "+".join("-" * (width + 2) for width in widths) + "+"
+
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(map(str.ljust, cells, widths)) + " |"
+
+    lines = [rule]
+    for words in header:
+        lines.append(line([f"{word:^{width}}" for word, width in zip(words, widths, strict=True)]))
+    for number, group in enumerate(groups):
+        if number == 0 or len(rows) > len(groups):
+            lines.append(rule)
+        lines += map(line, group)
+    return [*lines, rule]
+
+
+def _topology(instance_type: InstanceType, visible: Sequence[int]) -> list[str]:
+    """A drawing of the whole instance, in which the devices that are not visible are left blank."""
+    boxes = [f"[{device:>2} ]" if device in visible else "[   ]" for device in range(instance_type.devices)]
+    lines = ["", "Neuron Device Topology"]
+    if instance_type.topology in (Topology.SINGLE, Topology.CHAIN):
+        return [*lines, "--".join(boxes)]
+    if instance_type.topology is Topology.RING:
+        lines.append(f"*--{'--'.join(boxes)}--*")
+    else:
+        stars, bars = (" " * 5 + (" " * 6).join(mark * TORUS_SIDE) for mark in "*|")
+        lines += [stars, bars]
+        for first in range(0, len(boxes), TORUS_SIDE):
+            lines += [f"*--{'--'.join(boxes[first : first + TORUS_SIDE])}--*", bars]
+        lines.append(stars)
+    return [*lines, "", "Legend:", "*-- = Wrap-around link"]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

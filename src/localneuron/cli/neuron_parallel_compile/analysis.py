@@ -1,0 +1,94 @@
+"""Report which of a script's operators the compiler takes. Counts are of HLO instructions."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from localneuron import versions
+from localneuron.cli.neuron_parallel_compile.log import analysis_log
+from localneuron.compiler.cache.entry import Entry
+from localneuron.compiler.flags import Options
+from localneuron.compiler.passes import legality
+from localneuron.compiler.passes.expand import expand
+from localneuron.files import atomic_write, make_folder
+from localneuron.graph.ir import Node
+from localneuron.graph.types import TensorType
+
+_HLO_TYPES = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128"}
+_HLO_NAMES = {"broadcast_in_dim": "broadcast", "dot_general": "dot", "top_k": "topk"}
+
+
+def _instructions(entries: Sequence[Entry]) -> Iterator[Node]:
+    for entry in entries:
+        graph = expand(entry.manifest().request.program, Options()).graph
+        yield from (node for node in graph.nodes if node.op not in ("constant", "result"))
+
+
+def _failure_at(node: Node) -> str | None:
+    parts = [node, *(inner for region in node.regions for inner in region.walk())]
+    if any(map(legality.refusal_of, parts)):
+        return "neuronx-cc"
+    return None if all(part.op in legality.RUNNABLE for part in parts) else "localneuron"
+
+
+def _kind(node: Node) -> str:
+    return (node.source and node.source.operator) or "unknown"
+
+
+def _call(node: Node) -> str:
+    return f"{os.path.basename(node.source.file)} {node.source.line}" if node.source else ""
+
+
+def _hlo_type(type: TensorType) -> str:
+    element = _HLO_TYPES.get(type.dtype) or type.dtype.replace("ui", "u").replace("i", "s").lower()
+    layout = ",".join(map(str, reversed(range(len(type.shape)))))
+    return f"{element}[{','.join(map(str, type.shape))}]" + (f"{{{layout}}}" if layout else "")
+
+
+def _hlo(node: Node) -> str:
+    results, operands = (
+        ", ".join(map(_hlo_type, types)) for types in (node.result_types, (x.type for x in node.operands))
+    )
+    name = _HLO_NAMES.get(node.op, node.op.replace("_", "-"))
+    target = f', custom_call_target="{node.attrs["call_target_name"]}"' if node.op == "custom_call" else ""
+    return f"{f'({results})' if node.is_tuple else results} {name}({operands}){target}"
+
+
+def _distinct(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return list({tuple(row.values()): row for row in rows}.values())
+
+
+def _report(entries: Sequence[Entry], with_hlo: bool) -> dict[str, Any]:
+    verdicts = {node: _failure_at(node) for node in _instructions(entries)}
+    good = [node for node, failure in verdicts.items() if not failure]
+    bad = [node for node, failure in verdicts.items() if failure]
+    supported: dict[str, Any] = {"aten": Counter(map(_kind, good))}
+    unsupported = {
+        "aten": _distinct([{"kind": _kind(x), "failureAt": verdicts[x], "call": _call(x)} for x in bad])
+    }
+    if with_hlo:
+        supported["xla"] = list(dict.fromkeys(map(_hlo, good)))
+        unsupported["xla"] = _distinct([{"hlo_instruction": _hlo(x), "aten_op": _kind(x)} for x in bad])
+    # Rounded down, so that one refusal in a large graph does not read as 100%.
+    hundredths = 10_000 * len(good) // len(verdicts) if verdicts else 10_000
+    return {
+        "torch_neuronx_version": versions.TORCH_NEURONX,
+        "neuronx_cc_version": versions.NEURONX_CC,
+        "support_percentage": f"{hundredths / 100:.2f}%",
+        "supported_operators": supported,
+        "unsupported_operators": unsupported,
+    }
+
+
+def write_report(entries: Sequence[Entry], folder: Path, with_hlo: bool) -> None:
+    if not entries:
+        analysis_log.warning("[localneuron] The script executed no graph, so the report is empty.")
+    report, path = _report(entries, with_hlo), make_folder(folder.absolute()) / "result.json"
+    if path.exists():
+        analysis_log.info("Removing existing report %s", path)
+    with atomic_write(path) as file:
+        file.write(f"{json.dumps(report, indent=4)}\n".encode())
+    analysis_log.info("Model analysis completed. Report - %s", path)

@@ -1,0 +1,82 @@
+"""What each `--command` does."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from localneuron import differences, settings
+from localneuron.cli.neuron_parallel_compile import analysis, compiling, trial_run
+from localneuron.cli.neuron_parallel_compile.log import log
+from localneuron.compiler.cache import options, upkeep
+from localneuron.compiler.cache.entry import HLO, Entry
+from localneuron.compiler.cache.log import cache_log, console
+from localneuron.compiler.cache.upkeep import State
+from localneuron.host import executables
+from localneuron.host.executables import Shelf
+
+differences.Harmless(
+    "`neuron_parallel_compile` has one worker for each CPU, and never empties its work folder."
+)
+differences.Harmless(
+    "`NEURON_PARALLEL_COMPILE_MAX_RETRIES` has no effect outside `neuron_parallel_compile`. It retries a "
+    "compile that ran out of the host's memory, and a refusal is the same each time.",
+    "manual",
+)
+
+
+def run(args: Namespace) -> int:
+    console.is_stdout, console.level = True, args.log_level
+    # A bad setting should not wait for the end of the trial run.
+    location = options.current().location
+    for setting in settings.MAX_RETRIES, settings.IGNORE_SCRIPT_ERROR, settings.DUMP_RESULTS:
+        setting.get()
+    if args.command in ("collect-and-compile", "collect", "analyze"):
+        return _with_trial_run(args)
+    cache_log.info("Compile cache path: %s", location)
+    match args.command:
+        case "compile":
+            return compiling.compile_all(_waiting(location), args)
+        case "scan" | "scan-with-failed":
+            _scan(location, with_failed=args.command == "scan-with-failed")
+        case "clear-locks":
+            upkeep.clear_locks(location)
+            log.info("Cleanup locks done.")
+        case "clear-neffs":
+            upkeep.clear_neffs(location)
+            executables.clear(location)
+            log.info("Cleanup neffs done.")
+        case "clean":
+            upkeep.clean(location)
+            executables.clear(location)
+            log.info("Cleanup done.")
+    return 0
+
+
+def _with_trial_run(args: Namespace) -> int:
+    with trial_run.work_folder(args.parallel_compile_workdir) as folder:
+        entries = trial_run.collect(args.script, Path(folder), for_analysis=args.command == "analyze")
+        if entries is None:
+            return 1
+        if args.command == "analyze":
+            analysis.write_report(entries, Path(args.analyze_output), args.analyze_verbosity == 1)
+            return 0
+    return 0 if args.command == "collect" else compiling.compile_all(entries, args)
+
+
+def _waiting(location: str) -> list[Entry]:
+    """Those to do, and those that are done but may lack a host executable that a trial run wished for."""
+    states, shelf = upkeep.scan(location), Shelf.of(location)
+    wishes = shelf.wishes() if shelf else {}
+    failed = states[State.FAILED] if options.current().retry_failed_compilation else []
+    return states[State.TODO] + failed + [entry for entry in states[State.DONE] if entry.key in wishes]
+
+
+def _scan(location: str, with_failed: bool) -> None:
+    """`with_failed` counts the failed entries among those to do."""
+    states = upkeep.scan(location)
+    if with_failed:
+        states[State.TODO] += states[State.FAILED]
+    lines = (
+        f"\n{state}[{len(entries)}]: {[entry.path(HLO) for entry in entries]}"
+        for state, entries in states.items()
+    )
+    log.info("cache scan for %s:%s", location, "".join(lines))

@@ -1,0 +1,78 @@
+"""Serve pages by name: the ones in hand, or else those that were stored. No path ever names a file."""
+
+import argparse
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from localneuron.analysis.profile import page
+from localneuron.cli.serving import LOOPBACK, listening
+from localneuron.device import instance, state
+from localneuron.errors import InputError
+from localneuron.files import atomic_write
+
+BUCKET = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
+_ROUTE = re.compile(f"/profile(?:_cc)?/({BUCKET})/?")
+_LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
+
+
+def _shelf() -> Path:
+    folder = os.path.join(instance.home(), "profiles")
+    os.close(state.open_file(folder, ".owned"))  # It makes the folder, and checks whose it is.
+    return Path(folder)
+
+
+def store(pages: Mapping[str, bytes], replaces: bool) -> None:
+    for name, content in pages.items():
+        path = _shelf() / f"{name}.html"
+        if not replaces and path.exists() and path.read_bytes() != content:
+            raise InputError(
+                f'The profile "{name}" exists', cause="another is stored under that name", fix="Add --force."
+            )
+        with atomic_write(path) as file:
+            file.write(content)
+
+
+def _find(path: str, pages: Mapping[str, bytes] | None) -> bytes | None:
+    if path == "/":
+        names = sorted(file.stem for file in _shelf().glob("*.html")) if pages is None else pages
+        return page.of_list({f"/profile/{name}": name for name in names}).encode(errors="replace")
+    if route := _ROUTE.fullmatch(path):
+        with suppress(OSError):
+            return (_shelf() / f"{route[1]}.html").read_bytes() if pages is None else pages.get(route[1])
+    return None
+
+
+def serve(args: argparse.Namespace, pages: Mapping[str, bytes] | None, invitation: str, path: str) -> int:
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 60
+
+        def do_GET(self) -> None:
+            # Or a web page could read the profile, through a name of its own that leads to loopback.
+            if args.address == LOOPBACK and not _LOCAL_HOST.fullmatch(self.headers.get("Host", "localhost")):
+                return self.send_error(HTTPStatus.FORBIDDEN, "Ask for localhost, or start with --address")
+            if (content := _find(urlsplit(self.path).path, pages)) is None:
+                return self.send_error(HTTPStatus.NOT_FOUND, "No such profile")
+            self.send_response(HTTPStatus.OK)
+            self.send_header("Content-Type", "text/html; charset=utf-8")
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            with suppress(ConnectionError):
+                self.wfile.write(content)
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    with listening(args):
+        httpd = ThreadingHTTPServer((args.address, args.port), Handler)
+    host = "localhost" if args.address == LOOPBACK else args.address
+    print(f"{invitation} at http://{host}:{httpd.server_port}{path}\nctrl-c to exit", flush=True)
+    with httpd, suppress(KeyboardInterrupt):
+        httpd.serve_forever()
+    return 0

@@ -1,0 +1,104 @@
+"""`localneuron run`: run a command on an instance that no other command shares."""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from localneuron import settings
+from localneuron.device import instance
+from localneuron.errors import HostError, InputError
+from localneuron.targets.instances import INSTANCE_TYPES
+
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_SI_KERNEL = 0x80
+
+Launch = Callable[[Sequence[str], Mapping[str, str]], int]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--instance",
+        choices=list(INSTANCE_TYPES),
+        metavar="TYPE",
+        help=f"one of %(choices)s (default: ${settings.INSTANCE.name}, else {settings.INSTANCE.default})",
+    )
+    parser.add_argument("command_line", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what to run")
+
+
+def command_of(args: argparse.Namespace, tool: str) -> list[str]:
+    command = args.command_line[1:] if args.command_line[:1] == ["--"] else args.command_line
+    if not command or not command[0]:
+        raise InputError(f"localneuron {tool}: name a command, as in: localneuron {tool} -- python app.py")
+    return command
+
+
+def run(args: argparse.Namespace) -> int:
+    command = command_of(args, "run")
+    with private_instance(args.instance or instance.instance_type().name) as (_, launch):
+        return launch(command, {})
+
+
+@contextmanager
+def private_instance(name: str) -> Iterator[tuple[str, Launch]]:
+    """Its state folder, and a function that runs a command on it with some more variables.
+
+    That returns the command's exit status as a shell reports it: 128 + N if signal N ended it.
+    """
+    # Signals wait their turn from here on, so that none can come between the folder and its removal.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_FORWARDED, signal.SIGCHLD])
+
+    def launch(command: Sequence[str], variables: Mapping[str, str]) -> int:
+        environment = {**os.environ, settings.HOME.name: home, settings.INSTANCE.name: name, **variables}
+        return _spawn_and_wait(command, environment, [int(number) for number in mask])
+
+    try:
+        with _private_home() as home:
+            yield home, launch
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _private_home() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="localneuron-run-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise HostError(
+            "Cannot create a state folder for the private instance",
+            cause=str(error),
+            fix="Set TMPDIR to a writable folder.",
+        ) from None
+
+
+def _spawn_and_wait(command: Sequence[str], environment: Mapping[str, str], mask: Sequence[int]) -> int:
+    try:
+        # Python ignores these two signals, and the command would inherit that.
+        defaults = (signal.SIGPIPE, signal.SIGXFSZ)
+        pid = os.posix_spawnp(command[0], list(command), environment, setsigmask=mask, setsigdef=defaults)
+    except OSError as error:
+        print(f"localneuron: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+    def forward(number: int, _frame: object = None) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+    # The handlers catch what the kernel delivers to some library's thread, where signals are not blocked.
+    handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
+    try:
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            received = signal.sigtimedwait([*_FORWARDED, signal.SIGCHLD], 0.2)
+            if received is None or received.si_signo == signal.SIGCHLD:
+                continue
+            # The terminal has sent its Ctrl-C to the command too, and a second would cut its clean-up short.
+            if not (received.si_signo in _KEYBOARD and received.si_code == _SI_KERNEL):
+                forward(received.si_signo)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    status = os.waitstatus_to_exitcode(ended[1])
+    return status if status >= 0 else 128 - status

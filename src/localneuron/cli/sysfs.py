@@ -1,0 +1,24 @@
+"""`localneuron sysfs`: make the driver's sysfs tree, or bring it up to date, and print its folder."""
+
+import argparse
+import time
+
+from localneuron.observe.activity import sysfs
+
+_WATCH_SECONDS = 0.25
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="stay, to follow processes that are killed and writes to idle cores",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    print(sysfs.refresh(), flush=True)
+    while args.watch:
+        time.sleep(_WATCH_SECONDS)
+        sysfs.refresh()
+    return 0

@@ -1,0 +1,40 @@
+"""Notice when ranks that have run one graph together part ways, because only some of them recompile."""
+
+from collections.abc import Mapping
+
+from localneuron import differences, events
+from localneuron.device.collectives.calls import named
+from localneuron.device.collectives.job import Arrival
+from localneuron.frontends import jit
+
+_SOME_RECOMPILE = differences.PossibleRefusal(
+    "Ranks may run different graphs whose collectives agree, as a pipeline's stages do. But the runtime has "
+    "been seen to fail when ranks that ran one graph part ways.",
+    "public log",
+    fix="Let every rank compute the same, and keep what one rank logs or saves out of the step's graph.",
+)
+
+
+class Divergence:
+    def __init__(self) -> None:
+        self._graph, self._is_new = "", False
+        self._shared: set[tuple[str, tuple[int, ...]]] = set()  # Graphs, with the ranks that all ran them.
+        events.subscribe(self._on_event)
+
+    def _on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Compile | events.Reuse):
+            self._graph, self._is_new = event.name, isinstance(event, events.Compile)
+
+    def own(self) -> dict[str, str | bool]:
+        """What this rank tells the others of the graph that it is executing."""
+        found = jit.find(self._graph)
+        return {"content": found.fingerprint[:16] if found else "", "is_new": self._is_new}
+
+    def check(self, arrivals: Mapping[int, Arrival]) -> None:
+        ranks, graphs = tuple(arrivals), {arrival.content for arrival in arrivals.values()}
+        new = [rank for rank, arrival in arrivals.items() if arrival.is_new]
+        if len(graphs) == 1:
+            self._shared.add((graphs.pop(), ranks))
+        elif new and any((graph, ranks) in self._shared for graph in graphs):
+            text = "MPMD execution is not supported"
+            _SOME_RECOMPILE.warn(text, cause=f"only {named(new)} came to this collective with a new graph")

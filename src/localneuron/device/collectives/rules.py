@@ -1,0 +1,74 @@
+"""Which sets of cores an instance can run collectives on."""
+
+from collections.abc import Sequence
+
+from localneuron import differences, settings
+from localneuron.device import instance
+from localneuron.device.collectives.calls import spans
+from localneuron.targets.instances import Topology
+
+_DEVICES_IN_TORUS = (1, 4, 16)
+
+_REFUSED = differences.Refusal(
+    "The first collective refuses a number of workers, or a first core, that the manual does not list for "
+    "the instance, and several nodes without EFA. The wording is ours.",
+    "manual",
+)
+_DOUBTED = differences.PossibleRefusal(
+    "The manual gives no numbers of workers for `trn2.3xlarge`, for Trn2 with a logical core size of 1, or "
+    "for a node that is not full in a job of several.",
+    "manual",
+)
+
+
+def legal_counts() -> list[int]:
+    """Of the workers on one instance."""
+    here, per_device = instance.instance_type(), instance.cores_per_device()
+    devices = _DEVICES_IN_TORUS if here.topology is Topology.TORUS else range(1, here.devices + 1)
+    return [1, *(count * per_device for count in devices)]
+
+
+def check(cores: Sequence[int], world_size: int, option: str = "--nproc_per_node") -> None:
+    """`cores` are those of the job's workers on this instance, and `option` is what sets their number."""
+    here, counts, first = instance.instance_type(), legal_counts(), min(cores)
+    step = len(cores) if here.topology is Topology.TORUS else min(len(cores), instance.cores_per_device())
+    if len(cores) not in counts:
+        listed = ", ".join(map(str, counts))
+        _refuse(
+            f"Collective communication among {len(cores)} workers is not supported on {here.name}",
+            cause=f"one {here.name} takes these numbers of workers: {listed}",
+            fix=f"Set {option} to one of them, or choose another {settings.INSTANCE.name}.",
+            # The manual gives `nccom-test -r 2` as the first check of any instance.
+            is_sure=(option, world_size) != ("--nworkers", 2),
+        )
+    elif first % step or sorted(cores) != list(range(first, first + len(cores))):
+        _refuse(
+            f"Collective communication is not supported on NeuronCores {spans(cores)} of {here.name}",
+            cause=f"{len(cores)} workers need consecutive cores, from a multiple of {step}",
+            fix=f"Set {settings.RT_VISIBLE_CORES.name} to a range such as 0-{len(cores) - 1}.",
+        )
+    if len(cores) < world_size and here.topology is not Topology.TORUS:
+        cause = "it has no EFA, so its ranks cannot reach those of another instance"
+        _refuse(
+            f"A job of several nodes is not supported on {here.name}",
+            cause=cause,
+            fix="Use a 16-device size.",
+        )
+    elif len(cores) < min(world_size, counts[-1]):
+        _DOUBTED.warn(
+            f"This node has {len(cores)} of the {counts[-1]} workers that a {here.name} takes",
+            cause="on the device, a job of several nodes may have to use every core of each",
+            fix=f"Use {counts[-1]} workers on each node there.",
+        )
+
+
+def _refuse(text: str, cause: str, fix: str, is_sure: bool = True) -> None:
+    here = instance.instance_type()
+    # The manual gives Trn2's counts only for the full size with its default logical cores.
+    is_documented = here.chip.core_version < 3 or (here.devices > 1 and instance.logical_nc_size() == 2)
+    if not (is_sure and is_documented):
+        _DOUBTED.warn(text, cause=cause, fix=fix)
+    elif settings.ANY_WORLD_SIZE.get():
+        _REFUSED.tolerate(text, cause=cause, fix=fix)
+    else:
+        _REFUSED.refuse(text, cause=cause, fix=f"{fix} {settings.ANY_WORLD_SIZE.name}=1 runs it even so.")

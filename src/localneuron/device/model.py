@@ -1,0 +1,378 @@
+"""A NEFF on NeuronCores: placing it, booking its memory, and executing it by the device's rules."""
+
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from localneuron import differences, events, settings
+from localneuron.compiler.cost import Machine
+from localneuron.compiler.passes.demote import warn_of_truncation
+from localneuron.device import cores, faults, instance, ledger
+from localneuron.device.artifact import Artifact
+from localneuron.device.cores import Core
+from localneuron.device.executions import run_observed
+from localneuron.device.input_dump import dump_inputs
+from localneuron.device.ledger import Booking, Category
+from localneuron.device.tuning import note_tuning
+from localneuron.errors import DeviceValueError, NotBuiltError, Source
+from localneuron.host import xla
+from localneuron.host.checks import Check, Finding, report_infinity
+from localneuron.host.program import Weight
+from localneuron.host.rounding import scrambled
+from localneuron.host.segments import Exchange
+from localneuron.observe.activity import listing
+from localneuron.observe.profiles import capture
+from localneuron.runtime_log import log
+from localneuron.status import NrtError, Status
+
+NEAR_TIMEOUT = differences.PossibleRefusal(
+    "An execution whose predicted time is within the prediction's error of the timeout. It runs.",
+    "manual",
+    fix=f"Raise {settings.RT_EXEC_TIMEOUT.name}, or split the graph.",
+)
+differences.Matched(
+    "An execution times out if even the low end of its predicted time is too long. The error comes at once.",
+    "manual",
+)
+differences.Matched("A gather or scatter index out of range fails the execution with status 1006.", "manual")
+differences.Matched("Inf2 and Trn1 run each other's NEFFs.", "inferred")
+differences.Matched("A NEFF for another logical core size is refused. The wording is ours.", "manual")
+differences.Matched(
+    "A NEFF for another core version is refused: it holds that core's machine code.", "inferred"
+)
+differences.Harmless(
+    "On a later chip, a call of an Inf1 model raises, where it would return a constant.", "manual"
+)
+
+AUTOMATIC = -1
+_SEED_SPACING = 2**64  # Executions count up from a seed's start, so neighbouring seeds start far apart.
+_INFINITY_SEARCHES = 3  # Each costs an execution, and some models' outputs always hold infinities.
+
+_ids = itertools.count(1001)
+_placing = threading.RLock()
+
+
+def rounding_seeds(seed: int) -> "itertools.count[int]":
+    """One for each execution."""
+    return itertools.count(seed * _SEED_SPACING)
+
+
+class Computation(Protocol):
+    """How the host gets the results of an execution."""
+
+    @property
+    def separated(self) -> Mapping[int, Weight]: ...
+
+    @property
+    def stochastic(self) -> bool: ...
+
+    def run(
+        self, arguments: list[xla.Buffer], exchange: Exchange | None
+    ) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        """The outputs, and the checks that fired. A stochastic one's last argument is its seed."""
+
+
+class Weights:
+    """A model's separated weights, by parameter position, and the host's prepared form of all its weights."""
+
+    def __init__(self, artifact: Artifact, separated: Mapping[int, Weight], in_place: bool = False) -> None:
+        is_dry = settings.DRY.get()
+        if not artifact.has_weight_data and not is_dry:
+            raise NotBuiltError(
+                "This model has no weights to compute with",
+                cause="it was traced from meta tensors, which is enough for sizes but not for values",
+                fix="Trace it with real weights.",
+            )
+        self.separated = separated
+        self.host = artifact.host(in_place)
+        self.stochastic = self.host.stochastic
+        self.prepared = [] if is_dry else artifact.prepared(self.host, separated)
+
+    def run(
+        self, arguments: list[xla.Buffer], exchange: Exchange | None
+    ) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        return self.host.run(arguments + self.prepared, exchange)
+
+
+class _Placement:
+    """The cores that a model is loaded on. They are given up when the last execution there has ended."""
+
+    def __init__(self, replicas: Sequence[Core], bookings: list[Booking]) -> None:
+        self.cores = tuple(replicas)
+        self.rotation = itertools.cycle(self.cores)
+        for core in replicas:
+            core.models += 1
+        weakref.finalize(self, _vacate, self.cores, bookings).atexit = False
+
+
+def _vacate(replicas: Sequence[Core], bookings: list[Booking]) -> None:
+    for core in replicas:
+        core.models -= 1
+    for booking in bookings:
+        booking.release()
+
+
+class Model:
+    def __init__(self, artifact: Artifact) -> None:
+        self.artifact = artifact
+        self.name = artifact.neff.name
+        self.id = next(_ids)
+        self._placement: _Placement | None = None
+        self._timeout, self._is_too_slow = 0.0, False
+        self._seeds = itertools.count()
+        self._warned: set[Check] = set()
+        self._searches_left = _INFINITY_SEARCHES
+
+    @property
+    def cores(self) -> tuple[Core, ...]:
+        """Empty while the model is not loaded, as it is again after a fork or once the runtime is closed."""
+        placement = self._placement
+        return placement.cores if placement and not placement.cores[0].claim.has_ended else ()
+
+    @property
+    def placement(self) -> object:
+        """Keeps the model's place on its cores, even once the model itself is gone."""
+        return self._placement
+
+    def load(
+        self,
+        start_nc: int = AUTOMATIC,
+        nc_count: int = AUTOMATIC,
+        *,
+        with_tensors: bool = False,
+        among: Sequence[Core] = (),
+    ) -> None:
+        """Load a replica on each of `nc_count` cores, in place of any earlier ones.
+
+        `with_tensors` also books the inputs, outputs, state and separated weights, which a framework
+        allocates for its user. `among` are the cores that `start_nc` counts through, if not all.
+        """
+        xla.check_process()
+        self.check_instance()
+        began = time.time_ns()
+        with _placing:
+            chosen = _choose(among or cores.acquire(), start_nc, nc_count, leaving=self.cores)
+            self.unload()
+            placement = _Placement(chosen, bookings := self._book(chosen, with_tensors))
+            self._cost = listing.announce(self, placement, chosen, bookings, began)
+            self._placement = placement
+        self._seeds = rounding_seeds(settings.RT_STOCHASTIC_ROUNDING_SEED.get())
+        self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.instance_type().exec_timeout_seconds
+        self._judge_time()
+        note_tuning()
+        log(
+            "INFO",
+            "NMGR",
+            "kmgr_load_nn_post_metrics",
+            f"Loaded NN: {self.name}, h_nn={self.id}, on {_span(chosen)}",
+        )
+
+    def _judge_time(self) -> None:
+        compiled = self.artifact.compiled
+        spread = Machine(instance.instance_type(), compiled.lnc_size).calibration.spread
+        seconds = compiled.schedule.seconds
+        least = max(seconds / spread, compiled.schedule.tensor)  # No engine beats its published rate.
+        self._is_too_slow = least > self._timeout
+        if not self._is_too_slow and seconds * spread > self._timeout:
+            NEAR_TIMEOUT.warn(
+                f"An execution may exceed the runtime's timeout of {self._timeout:g} s",
+                cause=f"{self.name} is predicted to take {least:.3g} to {seconds * spread:.3g} s",
+            )
+
+    def unload(self) -> None:
+        self._placement = None
+
+    def matches_instance(self) -> bool:
+        return self._mismatch() is None
+
+    def check_instance(self) -> None:
+        if mismatch := self._mismatch():
+            text, cause, fix = mismatch
+            failed = f"Failed to load NN: {self.name}, err: {Status.INVALID}"
+            log("ERROR", "NMGR", "kmgr_load_nn_post_metrics", f"{text}\n{failed}")
+            raise NrtError(Status.INVALID, f"{text}\n{failed}", cause=cause, fix=fix)
+
+    def _mismatch(self) -> tuple[str, str, str] | None:
+        compiled, here = self.artifact.compiled, instance.instance_type()
+        # Inf2 and Trn1 have one core design, and run each other's NEFFs.
+        if compiled.chip.core_version != here.chip.core_version:
+            retarget = f"Compile with --target {here.target}, or set" if here.target else "Set"
+            return (
+                f"NEFF arch: v{compiled.chip.core_version}, instance arch: v{here.chip.core_version}",
+                f"the model was compiled for {compiled.target}, and this instance is a {here.name}",
+                f"{retarget} {settings.INSTANCE.name} to a {compiled.target} instance.",
+            )
+        if compiled.lnc_size != (size := instance.logical_nc_size()):
+            return (
+                f"Logical NeuronCore size mismatch: runtime {size}, NEFF {compiled.lnc_size}",
+                "a model must run with the logical core size that it was compiled for",
+                f"Set {settings.LOGICAL_NC_CONFIG.name}={compiled.lnc_size}, or compile with -lnc {size}.",
+            )
+        return None
+
+    def _book(self, replicas: Sequence[Core], with_tensors: bool) -> list[Booking]:
+        plan = self.artifact.compiled.memory
+        own = {Category.MODEL_CODE: plan.code, Category.SCRATCHPAD: plan.scratchpad}
+        own[Category.TENSORS] = plan.io + plan.resident if with_tensors else 0
+        shared_key = (
+            self.artifact.neff.header.hash if settings.RT_MULTI_INSTANCE_SHARED_WEIGHTS.get() else None
+        )
+        bookings: list[Booking] = []
+        try:
+            for core in replicas:
+                constants = {Category.CONSTANTS: plan.constants}
+                bookings.append(
+                    ledger.book(core, self.name, constants, model_id=self.id, shared_key=shared_key)
+                )
+                bookings.append(ledger.book(core, self.name, own, model_id=self.id))
+        except BaseException:
+            _vacate((), bookings)
+            raise
+        return bookings
+
+    def execute(
+        self,
+        inputs: list[xla.Buffer],
+        weights: Computation | None,
+        seeds: Iterator[int] | None = None,
+        relocate: Callable[[Source | None], Source | None] | None = None,
+        exchange: Exchange | None = None,
+    ) -> list[xla.Buffer]:
+        """Run on the next replica. `inputs` are the inputs and the state, in the order of the parameters.
+
+        `seeds` replace the model's own, and `relocate` corrects the NEFF's source lines. A graph with
+        collectives needs an `exchange`. Without `weights` the core only spends its time, as it does for
+        a rank whose share is computed with another's.
+        """
+        placement = self._placement
+        if placement is None or (core := next(placement.rotation)).claim.has_ended:
+            raise NrtError(
+                Status.INVALID_HANDLE,
+                f"Model {self.name} is not loaded",
+                cause="it has been unloaded, or the runtime was closed, or this is a forked process",
+                fix="Load it again.",
+            )
+        outputs: list[xla.Buffer] = []
+        began = time.time_ns() if (profiling := capture.session) else 0
+        try:
+            with core.turn:
+                faults.check(core, self.name, self.id)
+                if self._is_too_slow:
+                    raise self._timed_out(core)
+                if weights:
+                    seed = [_as_seed(next(seeds or self._seeds))] if weights.stochastic else []
+                    if events.observer:
+                        outputs, fired = run_observed(self.artifact, weights, inputs, seed, exchange)
+                    else:
+                        outputs, fired = weights.run(inputs + seed, exchange)
+            if weights and fired:
+                self._report(fired, core, inputs, weights, relocate or (lambda source: source))
+        except NrtError as error:
+            core.meter.failed(error.status)
+            if profiling:
+                profiling.executed(self, core, began, error.status)
+            if error.status == settings.RT_DUMP_INPUTS_ON_ERR.get():
+                # Inputs that were updated in place are gone, and are written as empty files.
+                arrays = [np.empty(0) if x.is_deleted() else xla.to_numpy(x) for x in inputs]
+                dump_inputs(arrays, self.name, self.id)
+            raise
+        core.meter.executed(self._cost)
+        if profiling:
+            profiling.executed(self, core, began)
+        return outputs
+
+    def _timed_out(self, core: Core) -> NrtError:
+        seconds = self.artifact.compiled.schedule.seconds
+        cause = f"the predicted device time of {self.name} is about {seconds:.3g} s"
+        fix = NEAR_TIMEOUT.fix
+        return faults.failure("timeout", core, self.id, cause=cause, fix=fix, timeout_seconds=self._timeout)
+
+    def _report(
+        self,
+        fired: Sequence[Check],
+        core: Core,
+        inputs: list[xla.Buffer],
+        weights: Computation,
+        locate: Callable[[Source | None], Source | None],
+    ) -> None:
+        for check in fired:
+            if check in self._warned:
+                continue
+            match check.finding:
+                case Finding.OUT_OF_BOUNDS:
+                    raise self._out_of_bounds(core, locate(check.source))
+                case Finding.TRUNCATED:
+                    self._warned.add(check)
+                    warn_of_truncation("An int64 value", locate(check.source))
+                case Finding.INFINITY_IN_MATMUL:
+                    self._warned.update(c for c in fired if c.finding is check.finding)
+                    self._searches_left = 0
+                    report_infinity(locate(check.source))
+                case Finding.OUTPUT_NOT_FINITE if self._searches_left:
+                    self._searches_left -= 1
+                    search = self.artifact.infinity_search()
+                    _, found = search.run(inputs + search.prepare(self.artifact.weights(weights.separated)))
+                    self._report(found, core, inputs, weights, locate)
+
+    def _out_of_bounds(self, core: Core, source: Source | None) -> NrtError:
+        what = "failed to run scatter/gather (indirect memory copy), due to out-of-bound access"
+        notification = (
+            f"nd{core.device}:nc{core.nc}:h_model.id{self.id}: Received notification generated at runtime"
+        )
+        outcome = f"Inference completed with err: {Status.OOB}"
+        log(
+            "ERROR",
+            "TDRV",
+            "generate_custom_notification_msg",
+            f"{notification}: {what}. model name = {self.name}",
+        )
+        log(
+            "ERROR",
+            "NMGR",
+            "dlr_infer",
+            f"{outcome}. mode->h_nn={self.id}, start_nc={core.index}, nc_count=1",
+        )
+        return NrtError(
+            Status.OOB,
+            f"Failed to execute the model status={Status.OOB}: {what}",
+            cause=f"an index of {(source and source.operator) or 'a gather'} is out of range",
+            fix="Check the inputs, such as token ids against the vocabulary's size, or clamp the index.",
+            source=source,
+        )
+
+
+def _as_seed(number: int) -> xla.Buffer:
+    return xla.from_numpy(np.array(scrambled(number), np.uint32))
+
+
+def _span(replicas: Sequence[Core]) -> str:
+    return f"start_nc={replicas[0].index}, nc_count={len(replicas)}"
+
+
+def _choose(visible: Sequence[Core], start: int, count: int, leaving: Sequence[Core]) -> Sequence[Core]:
+    """Automatic placement takes the least used cores, and the first such: round-robin, on idle cores."""
+    count = 1 if count == AUTOMATIC else count
+    if count < 1 or start < AUTOMATIC or max(start, 0) + count > len(visible):
+        raise DeviceValueError(
+            f"Invalid NeuronCore placement: start_nc={start}, nc_count={count}",
+            cause=f"this process has {len(visible)} NeuronCores, numbered from 0",
+            fix=f"Stay within them, or change {settings.RT_NUM_CORES.name} or {settings.INSTANCE.name}.",
+        )
+    if start == AUTOMATIC:
+        use = [core.models - (core in leaving) for core in visible]
+        start = min(range(len(visible) - count + 1), key=lambda first: sum(use[first : first + count]))
+    return visible[start : start + count]
+
+
+def _after_fork() -> None:
+    global _placing
+    _placing = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,232 @@
+"""Loading and executing NEFFs."""
+
+import os
+import time
+from dataclasses import replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from localneuron import differences, settings
+from localneuron.compiler.program import Program, Role
+from localneuron.device import faults
+from localneuron.device.artifact import Artifact
+from localneuron.device.counters import COMPLETED
+from localneuron.device.input_dump import dump_inputs
+from localneuron.device.model import AUTOMATIC, Model, Weights
+from localneuron.device.pipeline import model_for
+from localneuron.errors import DeviceValueError
+from localneuron.files import atomic_write
+from localneuron.frontends.nrt.session import owned_cores
+from localneuron.frontends.nrt.tensors import TensorSet, invalid
+from localneuron.graph.types import NUMPY_TYPES, TensorType, is_float
+from localneuron.host import xla
+from localneuron.host.program import Weight
+from localneuron.observe.profiles import capture, ntff, timeline
+from localneuron.runtime_log import log
+from localneuron.status import NrtError, Status
+
+STICKY_ERROR = differences.DeviceFault(
+    "On Trn1 and Inf2, once `nrt_execute` has failed with a numerical error, every later execution on that "
+    "core reports one too. Ours report only their own.",
+    "manual",
+    fix="Restart the process after a numerical error.",
+    is_certain=True,
+)
+COLLECTIVES = differences.NotBuilt(
+    "Collectives in `torch_neuronx.trace`, in `nrt_execute`, in a replayed snapshot or in a loop"
+)
+differences.Matched(
+    "A NaN in an output fails `nrt_execute` with status 1003, and is returned to PyTorch as it is.",
+    "public log",
+)
+
+_met_nan: set[int] = set()  # The ids of the cores on which this process has had a numerical error.
+
+
+class TensorUsage(IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+
+
+class DType(IntEnum):
+    UNKNOWN = 0
+    FLOAT32 = 1
+    FLOAT16 = 2
+    BFLOAT16 = 3
+    INT8 = 4
+    UINT8 = 5
+    INT16 = 6
+    UINT16 = 7
+    INT32 = 8
+    UINT32 = 9
+    INT64 = 10
+    UINT64 = 11
+
+
+class TensorInfo(NamedTuple):
+    name: str
+    usage: TensorUsage
+    size: int
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+class ModelHandle:
+    def __init__(self, model: Model) -> None:
+        self._model: Model | None = model
+
+    @property
+    def model(self) -> Model:
+        owned_cores()
+        if self._model is None or not self._model.cores:
+            raise NrtError(Status.INVALID_HANDLE, "NRT_INVALID_HANDLE", cause="the model has been unloaded")
+        return self._model
+
+
+def nrt_load(neff_bytes: Any, start_nc: int = AUTOMATIC, nc_count: int = AUTOMATIC) -> ModelHandle:
+    """With an `nc_count` above 1 the model is replicated, and executions take the replicas in turn."""
+    owned_cores()
+    model = model_for(Artifact.of(neff_bytes))
+    try:
+        model.load(start_nc, nc_count)
+    except DeviceValueError as error:
+        status = (
+            Status.LOAD_NOT_ENOUGH_NC if min(start_nc, nc_count) >= AUTOMATIC and nc_count else Status.INVALID
+        )
+        text = f"Failed to load NN: {model.name}, err: {status}"
+        log("ERROR", "NMGR", "kmgr_load_nn_post_metrics", text)
+        raise NrtError(status, text, cause=error.cause, fix=error.fix) from None
+    return ModelHandle(model)
+
+
+def nrt_unload(model: ModelHandle) -> None:
+    model.model.unload()
+    model._model = None
+
+
+def nrt_get_model_nc_count(model: ModelHandle) -> int:
+    return len(model.model.cores)
+
+
+def nrt_get_model_instance_count(model: ModelHandle) -> int:
+    return len(model.model.cores) // model.model.artifact.neff.header.num_tpb
+
+
+def _inputs(program: Program) -> dict[str, TensorType]:
+    return {p.name: p.type for p in program.parameters if p.role is not Role.WEIGHT}
+
+
+def _outputs(program: Program) -> dict[str, TensorType]:
+    return {f"output{index}": node.type for index, node in enumerate(program.graph.outputs)}
+
+
+def nrt_get_model_tensor_info(model: ModelHandle) -> list[TensorInfo]:
+    def dtype(type: TensorType) -> DType:
+        return DType.__members__.get(
+            NUMPY_TYPES[type.dtype].name.upper().replace("BOOL", "UINT8"), DType.UNKNOWN
+        )
+
+    program = model.model.artifact.compiled.program
+    return [
+        TensorInfo(name, usage, type.nbytes, dtype(type), type.shape)
+        for usage, tensors in ((TensorUsage.INPUT, _inputs(program)), (TensorUsage.OUTPUT, _outputs(program)))
+        for name, type in tensors.items()
+    ]
+
+
+def nrt_free_model_tensor_info(tensor_info: list[TensorInfo]) -> None:
+    tensor_info.clear()
+
+
+def _arrays(tensors: TensorSet, expected: dict[str, TensorType], what: str) -> list[np.ndarray]:
+    if set(tensors) != set(expected):
+        raise invalid(f"the model's {what} are {sorted(expected)}, and the set has {sorted(tensors)}")
+    for name, type in expected.items():
+        if len(tensors[name].data) != type.nbytes:
+            raise invalid(f"{name} is a {type} of {type.nbytes} bytes, and not {len(tensors[name].data)}")
+    return [tensors[name].data.view(NUMPY_TYPES[t.dtype]).reshape(t.shape) for name, t in expected.items()]
+
+
+def nrt_execute(model: ModelHandle, input_set: TensorSet, output_set: TensorSet) -> None:
+    """The outputs are written even when a NaN among them makes the call fail with status 1003."""
+    loaded = model.model
+    program = loaded.artifact.compiled.program
+    try:
+        inputs = _arrays(input_set, _inputs(program), "inputs")
+        outputs = _arrays(output_set, _outputs(program), "outputs")
+    except NrtError as error:
+        loaded.cores[0].meter.failed(error.status)
+        raise
+    arrays = dict(zip(program.indices(Role.INPUT, Role.STATE, Role.SEPARATED), inputs, strict=True))
+    weights = Weights(loaded.artifact, {i: Weight(arrays[i]) for i in program.indices(Role.SEPARATED)})
+    results = loaded.execute(
+        [xla.from_numpy(arrays[i]) for i in program.indices(Role.INPUT, Role.STATE)], weights
+    )
+    for output, result in zip(outputs, results, strict=True):
+        output[...] = xla.to_numpy(result)
+    for (name, type), output in zip(_outputs(program).items(), outputs, strict=True):
+        if is_float(type.dtype) and np.isnan(output).any():
+            if settings.RT_DUMP_INPUTS_ON_ERR.get() == Status.EXEC_COMPLETED_WITH_NUM_ERR:
+                dump_inputs(inputs, loaded.name, loaded.id)
+            loaded.cores[0].meter.failed(Status.EXEC_COMPLETED_WITH_NUM_ERR, was_counted=True)
+            capture.note("numerical_err", time.time_ns(), loaded.cores[0].id, model_name=loaded.name)
+            _met_nan.add(loaded.cores[0].id)
+            fix = "Check the inputs, or compile with --auto-cast=none or --enable-saturate-infinity."
+            raise faults.failure(
+                "numerical", loaded.cores[0], loaded.id, cause=f"{name} holds a NaN", fix=fix
+            )
+    if loaded.cores[0].id in _met_nan and loaded.artifact.compiled.chip.core_version == 2:
+        STICKY_ERROR.report(
+            "On the device this execution fails with status 1003, although its outputs are valid",
+            cause="an earlier one on this core had a numerical error, and the hardware keeps that state",
+        )
+
+
+def nrt_execute_repeat(
+    model: ModelHandle, input_set: TensorSet, output_set: TensorSet, repeat_count: int
+) -> None:
+    """Each execution after the first reads the outputs of the one before, matched to the inputs in order."""
+    program = model.model.artifact.compiled.program
+    inputs, outputs = _inputs(program), _outputs(program)
+    if repeat_count < 1 or (repeat_count > 1 and list(inputs.values()) != list(outputs.values())):
+        raise invalid("repeating needs a count above 0, and a model whose outputs have its inputs' types")
+    nrt_execute(model, input_set, output_set)
+    for _ in range(repeat_count - 1):
+        nrt_execute(model, {i: output_set[o] for i, o in zip(inputs, outputs, strict=True)}, output_set)
+
+
+def nrt_load_collectives(*_: Any, **__: Any) -> ModelHandle:
+    raise COLLECTIVES.error(
+        "nrt_load_collectives is not built", cause="collectives are not", fix="Use nrt_load."
+    )
+
+
+_profiled: dict[str, tuple[Model, float]] = {}  # By file: the model, and its cores' executions before.
+
+
+def _executions(model: Model) -> float:
+    return sum(core.meter.totals()[COMPLETED] for core in model.cores)
+
+
+def nrt_profile_start(model: ModelHandle, filename: str) -> None:
+    with atomic_write(filename):
+        _profiled[os.path.abspath(filename)] = model.model, _executions(model.model)
+
+
+def nrt_profile_stop(filename: str) -> None:
+    """Writes the predicted profile of one execution, which is empty if there has been none."""
+    owned_cores()
+    model, before = _profiled.pop(os.path.abspath(filename), (None, 0))
+    if model is None or not model.cores:
+        raise invalid(f"no loaded model is being profiled to {filename}")
+    profile = replace(
+        timeline.of_neff(model.artifact.neff), device=model.cores[0].device, nc=model.cores[0].nc
+    )
+    has_run = _executions(model) > before
+    ntff.write(filename, profile if has_run else replace(profile, instructions=[], total_ns=0))

@@ -1,0 +1,70 @@
+"""Starting and closing the runtime."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from localneuron import differences, versions
+from localneuron.device import cores
+from localneuron.device.cores import Core
+from localneuron.status import NrtError, Status
+
+differences.Harmless(
+    "The arguments of `nrt_init` have no effect: monitors name a process by its command line and its tag.",
+    "manual",
+)
+
+
+class FrameworkType(IntEnum):
+    INVALID = 0
+    NO_FW = 1
+    TENSORFLOW = 2
+    PYTORCH = 3
+    MXNET = 4
+
+
+class Version(NamedTuple):
+    rt_major: int
+    rt_minor: int
+    rt_patch: int
+    rt_maintenance: int
+    rt_detail: str
+    git_hash: str
+
+
+_was_closed = False
+
+
+def nrt_init(framework: int = FrameworkType.NO_FW, fw_version: str = "", fal_version: str = "") -> None:
+    """Take this process's cores. The arguments only label a process for the tools, and have no effect."""
+    global _was_closed
+    cores.acquire()
+    _was_closed = False
+
+
+def nrt_close() -> None:
+    """Give the cores back, with every model and tensor on them."""
+    global _was_closed
+    owned_cores()
+    cores.release()
+    _was_closed = True
+
+
+def owned_cores() -> tuple[Core, ...]:
+    if owned := cores.acquired():
+        return owned
+    status = Status.CLOSED if _was_closed else Status.UNINITIALIZED
+    cause = "nrt_close has been called" if _was_closed else "nrt_init has not been called in this process"
+    raise NrtError(status, f"NRT_{status.name}", cause=cause, fix="Call nrt_init first.")
+
+
+def nrt_get_version() -> Version:
+    major, minor, patch, maintenance = map(int, versions.RUNTIME.split("."))
+    return Version(major, minor, patch, maintenance, f"localneuron {versions.LOCALNEURON}", "")
+
+
+def nrt_get_total_nc_count() -> int:
+    return cores.total_count()
+
+
+def nrt_get_visible_nc_count() -> int:
+    return cores.visible_count()

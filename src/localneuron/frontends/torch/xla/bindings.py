@@ -1,0 +1,92 @@
+"""`_XLAC`: the few of torch-xla's native functions that other libraries call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from localneuron import differences
+from localneuron.frontends.torch import kernels, private
+from localneuron.frontends.torch.dtypes import element_type
+from localneuron.frontends.torch.lazy.data import DeviceData
+from localneuron.frontends.torch.lazy.tensor import cell, read
+from localneuron.frontends.torch.xla import devices, steps, transfers
+from localneuron.graph import ops
+from localneuron.graph.attributes import DotDims
+
+differences.Harmless(
+    "`_XLAC._xla_sync_multi` always waits, and `_XLAC._set_ir_debug` has no effect: every operator keeps its "
+    "source line.",
+    "real library",
+)
+differences.Matched("`_XLAC._xla_set_mat_mul_precision` has no effect: the compiler follows `--auto-cast`.")
+
+
+@dataclass
+class _Remembered:
+    ir_debug: bool = False
+
+
+_remembered = _Remembered()
+
+
+def sync_multi(
+    tensors: Sequence[Tensor], devices: Sequence[str] = (), wait: bool = True, sync_xla_data: bool = True
+) -> None:
+    steps.unlazy(tensors)
+
+
+def tensor_id(tensor: Tensor) -> int:
+    """Equal for tensors that share their storage, which is how libraries find tied weights."""
+    return id(cell(tensor).base)
+
+
+def default_device() -> str:
+    return str(private.DEVICE)
+
+
+def tensor_handles(tensors: Sequence[Tensor]) -> list[int]:
+    """Equal for tensors that share device memory."""
+    values = [cell(tensor).base.value for tensor in tensors]
+    for value in values:
+        if isinstance(value, DeviceData):
+            value.buffer.filled()  # A donor that has lost its memory raises.
+    return list(map(id, values))
+
+
+def all_devices() -> list[str]:
+    return devices.xla_replication_devices()
+
+
+def tensors_from_aten(
+    tensors: Sequence[Tensor], devices: Sequence[str], shardings: None = None
+) -> list[Tensor]:
+    return [transfers.moved(*pair) for pair in zip(tensors, devices, strict=True)]
+
+
+def dot_general(
+    lhs: Tensor,
+    rhs: Tensor,
+    dimension_numbers: Sequence[Sequence[Sequence[int]]],
+    precision_config: object = None,
+    preferred_element_type: torch.dtype | None = None,
+) -> Tensor:
+    """`dimension_numbers` has the contracting dimensions of each side, and then any batch dimensions."""
+    contracting, batch = (tuple(map(tuple, pair)) or ((), ()) for pair in dimension_numbers)
+    dtype = element_type(preferred_element_type) if preferred_element_type else None
+    product = ops.dot_general(read(lhs), read(rhs), DotDims(*batch, *contracting), dtype)
+    return kernels.tensors_of([product], "xla::dot_general")[0]
+
+
+def set_ir_debug(enabled: bool) -> None:
+    _remembered.ir_debug = bool(enabled)
+
+
+def get_ir_debug() -> bool:
+    return _remembered.ir_debug
+
+
+def set_mat_mul_precision(mat_mul_precision: str) -> None:
+    if mat_mul_precision.lower() not in ("default", "high", "highest"):
+        raise RuntimeError(f"Unknown precision: {mat_mul_precision}")

@@ -1,0 +1,184 @@
+"""The one device that a training process has, and what it says of itself."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypedDict
+
+import torch
+
+from localneuron import differences, settings
+from localneuron.device import cores, instance, ledger
+from localneuron.device.buffers import own_core
+from localneuron.errors import warn
+from localneuron.frontends import jit
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.lazy.tensor import is_lazy
+from localneuron.frontends.torch.xla import world
+
+DEVICE_TYPE = "NEURON"
+
+Device = torch.device | str | int | None
+
+_OTHER_DEVICES = differences.NotBuilt("`xr.set_device_type` with another type than `NEURON`")
+_NO_INDEX = differences.Refusal(
+    '`xm.xla_device_hw`, `xm.xla_real_devices` and `amp.autocast` refuse `"xla"` without an index.',
+    "real library",
+    fix="Pass torch_xla.device().",
+)
+_NO_DISCOVERY = differences.Refusal(
+    "`xr.get_master_ip` fails, since it serves only TPUs.", "real library", fix="Read MASTER_ADDR."
+)
+_OWN_CACHE = differences.IgnoredOption(
+    "`xr.initialize_cache`", "Graphs are kept in Neuron's compile cache alone."
+)
+differences.Harmless(
+    "`devkind` of `xm.xla_device`, and `xm.set_replication`, have no effect: a process has one device.",
+    "real library",
+)
+
+
+class MemoryInfo(TypedDict):
+    bytes_used: int
+    bytes_limit: int
+    peak_bytes_used: int
+
+
+def check(device: Device) -> None:
+    """`device` must be ours, or left open."""
+    if device is None or device == "":
+        return
+    named = torch.device("xla", device) if isinstance(device, int) else torch.device(device)
+    if named.type != "xla" and device_count():
+        raise ValueError(f"Not an XLA device: {named}")
+    if named.index:
+        raise IndexError(f"Device index {named.index} out of range: each process has one device, xla:0")
+
+
+def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
+    """Outside a trace this starts the runtime, which takes a core."""
+    check(n)
+    if live.state.is_watching and not device_count():
+        # The manual's way to run Trainer on the CPU, which asks for the XLA device even so.
+        warn(
+            "There is no XLA device, so xla_device() gives the CPU",
+            cause=f"{settings.NUM_DEVICES.name} is 0",
+            fix="Unset it to run on the device.",
+        )
+        return torch.device("cpu")
+    if live.state.is_watching:
+        own_core()
+    return private.DEVICE
+
+
+def device(index: int | None = None) -> torch.device:
+    return xla_device(index)
+
+
+def device_count() -> int:
+    return 0 if settings.NUM_DEVICES.get() == 0 else 1
+
+
+def devices() -> list[torch.device]:
+    return [private.DEVICE] * device_count()
+
+
+def get_xla_supported_devices(devkind: str | None = None, max_devices: int | None = None) -> list[str]:
+    return [str(each) for each in devices() if devkind in (None, DEVICE_TYPE)][: max_devices or None]
+
+
+def xla_real_devices(devices: Sequence[Device] | None = None) -> list[str]:
+    given = devices or get_xla_supported_devices()
+    return [f"{xla_device_hw(each)}:{world.global_ordinal()}" for each in given]
+
+
+def real_devices() -> list[str]:
+    return xla_real_devices()
+
+
+def device_type() -> str:
+    return DEVICE_TYPE
+
+
+def set_device_type(pjrt_device: str) -> None:
+    if pjrt_device != DEVICE_TYPE:
+        raise _OTHER_DEVICES.error(
+            f"The device type {pjrt_device} is not built",
+            cause=f"the xla device is always a {DEVICE_TYPE} core",
+            fix=f"To stay on the CPU, set {settings.NUM_DEVICES.name}=0.",
+        )
+
+
+def initialize_cache(path: str, readonly: bool = False) -> None:
+    _OWN_CACHE.note("xr.initialize_cache")
+
+
+def get_num_cached_compilation_graph() -> int:
+    return jit.graph_count()
+
+
+def get_master_ip() -> NoReturn:
+    text = f"IP discovery not supported for device: {DEVICE_TYPE}"
+    raise _NO_DISCOVERY.error(text, cause="torch-xla can find the master only on a TPU")
+
+
+def runtime_device_attributes(device: Device) -> dict[str, object]:
+    check(device)
+    return {}
+
+
+def global_runtime_device_attributes() -> list[dict[str, object]]:
+    return [{"name": name} for name in xla_replication_devices(devices())]
+
+
+def xla_replication_devices(local_devices: Sequence[Device] | None = None) -> list[str]:
+    """The devices of all ranks."""
+    xla_real_devices(local_devices)
+    return [f"{DEVICE_TYPE}:{rank}" for rank in range(world.world_size())]
+
+
+def xla_device_hw(device: Device) -> str:
+    if not str(device).startswith("xla:") and device_count():
+        _NO_INDEX.refuse(f"Invalid device format: {device}", cause="torch-xla wants the form xla:0 here")
+    check(device)
+    return DEVICE_TYPE
+
+
+def xla_device_kind(device: Device = None) -> str:
+    """`NC_v2`, `NC_v3`, or `NC_v3d` for a logical core made of two."""
+    check(device)
+    suffix = "d" if instance.logical_nc_size() == 2 else ""
+    return f"NC_v{instance.instance_type().chip.core_version}{suffix}"
+
+
+def set_replication(device: Device, devices: Sequence[Device] | None) -> None:
+    """Collectives always span the world, so this only checks its arguments."""
+    for each in (device, *(devices or ())):
+        check(each)
+
+
+def is_xla_tensor(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and is_lazy(tensor)
+
+
+def is_initialized() -> bool:
+    return bool(cores.acquired())
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def is_spmd() -> bool:
+    return False
+
+
+def get_memory_info(device: Device = None) -> MemoryInfo:
+    """Predicted bytes of this core's memory. The limit leaves out what its neighbours on the bank hold."""
+    check(device)
+    core = own_core()
+    used = sum(ledger.usage(core).values())
+    return {
+        "bytes_used": used,
+        "bytes_limit": used + ledger.free_bytes(core),
+        "peak_bytes_used": ledger.peak_bytes(core),
+    }

@@ -1,0 +1,236 @@
+"""How the ranks of a job find each other: each leaves a card in a store, and reads the others'."""
+
+import hmac
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from localneuron import network, settings
+from localneuron.device import instance
+from localneuron.device.buffers import own_core
+from localneuron.device.collectives import mesh
+from localneuron.device.collectives.calls import named
+from localneuron.device.collectives.hangs import WAITING_TEXT, HangError
+from localneuron.device.collectives.job import NOTICE_SECONDS
+from localneuron.errors import DeviceError, HostError, SettingError, warn
+from localneuron.frontends.torch.xla.distributed import roll_call, trust
+from localneuron.network import LOOPBACK
+
+_ROOT_PORT = 62182
+_STORE_TIMEOUT = timedelta(seconds=20)  # For a store that is known to be listening.
+_POLL_SECONDS = 0.05
+_ROLL_CALL_SECONDS = 1.0
+_LONGEST_WAIT_SECONDS = 1800  # A rank that has not started has no state to judge by. PyTorch waits as long.
+
+Address = tuple[str, int]
+
+
+class Card(NamedTuple):
+    world_size: int
+    host: str
+    port: int
+    instance: str
+    core: int
+    nonce: str  # New for each job, so that nothing from an earlier one can be replayed.
+    proof: str = ""
+
+    def signed(self, rank: int, secret: bytes) -> "Card":
+        return self._replace(proof=trust.proof(secret, rank, *self[:-1]).hex())
+
+    def is_signed(self, rank: int, secret: bytes) -> bool:
+        return hmac.compare_digest(repr(self).encode(), repr(self.signed(rank, secret)).encode())
+
+
+class Joined(NamedTuple):
+    store: dist.Store
+    cards: list[Card]
+    mesh: mesh.Mesh
+    is_proven: bool  # Every rank has the same secret.
+
+
+def _launcher_address() -> Address | None:
+    host, port = settings.MASTER_ADDR.get(), settings.MASTER_PORT.get()
+    return (host, port) if host and port and settings.USE_AGENT_STORE.get() else None
+
+
+def _client(address: Address, timeout: timedelta = _STORE_TIMEOUT) -> dist.Store:
+    store = dist.TCPStore(*address, is_master=False, timeout=timeout, wait_for_workers=False)
+    return _ours(store)
+
+
+def _ours(store: dist.Store) -> dist.Store:
+    """torchrun keeps its store when it restarts the workers."""
+    return dist.PrefixStore(f"localneuron/{settings.RESTART_COUNT.get()}", store)
+
+
+def announce() -> None:
+    """Let other nodes see if this worker ends before it joins. Whatever fails here fails again there."""
+    with suppress(OSError, RuntimeError):
+        if (address := _launcher_address()) and roll_call.wants_beacon():
+            roll_call.light_beacon(_client(address), _listener((_own_host(address), 0), socket.SOMAXCONN))
+
+
+class _Wait:
+    """Waits for other ranks to turn up, for as long as they still can."""
+
+    def __init__(self) -> None:
+        address = _launcher_address()
+        self.launcher = _client(address) if address else None
+        self._began = self._noticed = self._called = time.monotonic()
+
+    def until(self, is_done: Callable[[], object], absent: Callable[[], list[int]], place: str) -> None:
+        while not is_done():
+            time.sleep(_POLL_SECONDS)
+            if time.monotonic() - self._called > _ROLL_CALL_SECONDS and (ranks := absent()):
+                self._called = time.monotonic()
+                self._judge(ranks, place)
+
+    def _judge(self, absent: list[int], place: str) -> None:
+        waits = f"rank {settings.RANK.get()} waits at its first collective"
+        if gone := self.launcher and roll_call.ended(self.launcher, absent):
+            raise HangError(
+                WAITING_TEXT,
+                cause=f"{named(gone)} never arrived, and ended before any collective; {waits}",
+                fix="See why it ended. Every rank must make this call, under no condition of its own.",
+            )
+        cause = f"{waits}, and {named(absent)} has not yet come to {place}"
+        fix = f"Check that every rank was started, with the same {settings.WORLD_SIZE.name} and address."
+        if self._called - self._began > _LONGEST_WAIT_SECONDS:
+            raise HangError(WAITING_TEXT, cause=cause, fix=fix)
+        if self._called - self._noticed > NOTICE_SECONDS:
+            self._noticed = self._called
+            warn(f"{WAITING_TEXT} (waited {NOTICE_SECONDS} sec) - retrying", cause=cause, fix=fix)
+
+
+def _resolved(address: Address) -> Address:
+    try:
+        return network.resolve(address[0]), address[1]
+    except socket.gaierror as error:
+        fix = f"Check {settings.RT_ROOT_COMM_ID.name} and {settings.MASTER_ADDR.name}."
+        raise HostError(f"Cannot find the host {address[0]!r}", cause=str(error.strerror), fix=fix) from None
+
+
+def _listener(address: Address, backlog: int) -> socket.socket:
+    host, port = _resolved(address)
+    try:
+        return socket.create_server((host, port), family=network.family_of(host), backlog=backlog)
+    except OSError as error:
+        raise HostError(
+            f"Cannot listen for the job's ranks on {address[0]}:{address[1]}",
+            cause=os.strerror(error.errno or 0),
+            fix=f"Set {settings.RT_ROOT_COMM_ID.name} to an address of rank 0's host, with a free port.",
+        ) from None
+
+
+def _own_host(towards: Address) -> str:
+    return network.address_towards(*_resolved(towards))
+
+
+def _root_store(root: Address, rank: int, size: int, wait: _Wait) -> dist.Store:
+    host, port = _resolved(root)
+    if rank == 0:
+        fd = _listener(root, size).detach()
+        return _ours(dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=fd))
+
+    def is_listening() -> bool:
+        with suppress(OSError), socket.create_connection((host, port), _ROLL_CALL_SECONDS):
+            return True
+        return False
+
+    wait.until(is_listening, lambda: [0], f"{root[0]}:{port}")
+    return _client((host, port))
+
+
+def _disagreement(rank: int, size: int, other: int, card: Card) -> DeviceError:
+    return DeviceError(
+        "The ranks disagree on the world size",
+        cause=f"{settings.WORLD_SIZE.name} is {size} on rank {rank}, and {card.world_size} on rank {other}",
+        fix="Start every node with the same --nnodes and --nproc_per_node.",
+    )
+
+
+def _stranger(rank: int, place: str) -> HostError:
+    return HostError(
+        f"A process that does not belong to this job came to {place} as rank {rank}",
+        cause="it does not have the job's secret",
+        fix=f"If it is yours, start every rank as one user, with the same {settings.HOME.name}, or give them "
+        f"all one {settings.JOB_SECRET.name}.",
+    )
+
+
+def _swap_cards(
+    store: dist.Store, rank: int, own: Card, wait: _Wait, place: str, required: bytes | None
+) -> list[Card]:
+    """`required` is the secret that every card must be signed with, if any."""
+    size = own.world_size
+    # One launch may run several scripts in turn, and each has cards of its own.
+    turn = store.add(f"joins/{rank}", 1)
+    if turn > 1 and store is not wait.launcher:
+        cause = f"two processes have come to {place} as rank {rank}"
+        fix = f"Give each process a {settings.RANK.name}, and each job a {settings.RT_ROOT_COMM_ID.name}."
+        raise DeviceError(f"Rank {rank} is taken", cause=cause, fix=fix)
+
+    def read(other: int) -> Card:
+        wait.until(
+            lambda: store.check([f"card/{turn}/{other}"]),
+            lambda: [r for r in range(other, size) if r != rank and not store.check([f"card/{turn}/{r}"])],
+            place,
+        )
+        try:
+            card = Card(*json.loads(store.get(f"card/{turn}/{other}")))
+        except (ValueError, TypeError):
+            raise _stranger(other, place) from None
+        if required and not card.is_signed(other, required):
+            raise _stranger(other, place)
+        return card
+
+    # Rank 0 may take its store along when it finds fault with this card, so its own is read first.
+    first = own if rank == 0 else read(0)
+    store.set(f"card/{turn}/{rank}", json.dumps(own))
+    cards = []
+    for other in range(size):
+        cards.append(card := own if other == rank else first if other == 0 else read(other))
+        if card.world_size != size:
+            raise _disagreement(rank, size, other, card)
+    return cards
+
+
+def join() -> Joined:
+    rank, size, core = settings.RANK.get(), settings.WORLD_SIZE.get(), own_core()
+    if rank >= size:
+        cause, fix = f"{settings.WORLD_SIZE.name} is {size}", f"Number the ranks from 0 to {size - 1}."
+        raise SettingError(f"Invalid value for {settings.RANK.name}: '{rank}'", cause=cause, fix=fix)
+    is_local, launcher = settings.local_worker().size == size, _launcher_address()
+    default_host = LOOPBACK if is_local else settings.MASTER_ADDR.get() or LOOPBACK
+    root = settings.RT_ROOT_COMM_ID.get() or launcher or (default_host, _ROOT_PORT)
+    place, secret = f"{root[0]}:{root[1]}", trust.secret()
+    try:
+        wait = _Wait()
+        store = wait.launcher if wait.launcher and root is launcher else _root_store(root, rank, size, wait)
+        host = LOOPBACK if is_local else _own_host(root)
+        with _listener((host, 0), size) as listener:
+            node, port = f"{socket.gethostname()}/{instance.instance_id()}", listener.getsockname()[1]
+            own = Card(size, host, port, node, core.id, secrets.token_hex(16)).signed(rank, secret)
+            # Several nodes have a common secret only if the user gives them one, or one state folder.
+            required = secret if is_local or settings.JOB_SECRET.get() else None
+            cards = _swap_cards(store, rank, own, wait, place, required)
+            is_proven = all(card.is_signed(other, secret) for other, card in enumerate(cards))
+            key = trust.proof(secret if is_proven else b"", *cards)
+            addresses = [(card.host, card.port) for card in cards]
+            peers = mesh.connect(rank, listener, addresses, partial(trust.proof, key))
+    except (dist.DistError, OSError) as error:
+        raise HostError(
+            f"Rank {rank} cannot join its job at {place}",
+            cause=f"rank 0 has ended, or another program has that port: {str(error).splitlines()[0]}",
+            fix=f"See rank 0's output, or set {settings.RT_ROOT_COMM_ID.name} to a free port.",
+        ) from None
+    return Joined(store, cards, mesh.Mesh(peers), is_proven)

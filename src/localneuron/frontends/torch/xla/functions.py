@@ -1,0 +1,37 @@
+"""`torch_neuronx.xla_impl.ops`: operators that the SDK hands to its compiler whole, and its models import."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from localneuron.frontends.torch.xla.unbuilt import unbuilt
+
+
+class _Operator:
+    """Called as an autograd function is. Its parts have gradients of their own."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.apply = function
+
+
+def _rms_norm(input: Tensor, weight: Tensor, eps: float, dim: int = -1) -> Tensor:
+    x = input.float().transpose(dim, -1)
+    return functional.rms_norm(x, x.shape[-1:], weight.float(), eps).transpose(dim, -1).to(input.dtype)
+
+
+def _topk(input: Tensor, k: int, dim: int = -1) -> tuple[Tensor, Tensor]:
+    values, indices = input.topk(k, dim)
+    return values, indices
+
+
+Argmax, RmsNorm, TopK = _Operator(torch.argmax), _Operator(_rms_norm), _Operator(_topk)
+
+
+def xla_hlo_call(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Modules apply this as they are imported, so only a call of the result is refused."""
+    return unbuilt(
+        f"The xla_hlo_call {func.__name__}", "nothing here writes HLO by hand: use PyTorch's operators"
+    )

@@ -1,0 +1,19 @@
+"""What importing `torch_xla` does, beyond what `torch_neuronx` does."""
+
+import os
+
+import torch
+
+from localneuron import settings
+from localneuron.frontends.torch.xla import clipping, devices, saving, steps
+from localneuron.frontends.torch.xla.distributed import membership, process_group
+
+
+def install() -> None:
+    os.environ.setdefault(settings.PJRT_DEVICE.name, devices.DEVICE_TYPE)
+    if settings.EAGER_MODE.get():
+        steps.eager_mode(True)
+    clipping.install()
+    membership.install()
+    process_group.install()
+    torch.serialization.add_safe_globals([saving.TensorReference])

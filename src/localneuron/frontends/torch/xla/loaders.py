@@ -1,0 +1,114 @@
+"""Loaders that move each batch to the device, and mark the steps between batches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from localneuron import differences
+from localneuron.errors import note, user_source
+from localneuron.frontends.torch.xla import devices as xla_devices
+from localneuron.frontends.torch.xla import profiler, steps, transfers, unbuilt
+from localneuron.frontends.torch.xla.devices import Device
+
+_PREFETCH = differences.IgnoredOption(
+    "The loaders' prefetch sizes and thread count",
+    "A batch is read when it is asked for, so prefetched batches take no device memory.",
+)
+differences.Matched(
+    "`MpDeviceLoader` has no `dataset`, so accelerate's `save_state` fails after `prepare` of a loader. The "
+    "loaders' `batchdim` has no effect.",
+    "real library",
+)
+_STEP_END = "mark_step in parallel loader at step end"
+
+
+class ParallelLoader:
+    """One pass over `cpu_loader`. Batches are read as they are asked for, never ahead."""
+
+    def __init__(
+        self,
+        cpu_loader: Iterable[Any],
+        devices: Sequence[Device],
+        batchdim: int = 0,
+        batches_per_execution: int = 1,
+        loader_prefetch_size: int = 16,
+        device_prefetch_size: int = 8,
+        host_to_device_transfer_threads: int = 1,
+        input_sharding: Any = None,
+    ) -> None:
+        if input_sharding is not None:
+            unbuilt.ShardingSpec()
+        if len(devices) != 1:
+            raise ValueError(f"Each process has one device, but the loader got {len(devices)}")
+        if batches_per_execution < 1:
+            raise ValueError(f"batches_per_execution must be at least 1, got {batches_per_execution}")
+        if (loader_prefetch_size, device_prefetch_size, host_to_device_transfer_threads) != (16, 8, 1):
+            _PREFETCH.note("the loader's prefetching")
+        xla_devices.check(devices[0])
+        self._cpu_loader: Any = cpu_loader
+        self._batches: Iterator[Any] = iter(cpu_loader)
+        self.batches_per_execution = batches_per_execution
+
+    def per_device_loader(self, device: Device) -> "PerDeviceLoader":
+        xla_devices.check(device)
+        return PerDeviceLoader(self, device)
+
+    def per_device_samples(self) -> int:
+        return len(self._cpu_loader)
+
+    def next_item(self, device: Device) -> Any:
+        return self.send_cpu_data_to_device([next(self._batches)], device)[0]
+
+    def send_cpu_data_to_device(self, batches: Any, device: Device) -> Any:
+        return transfers.send_cpu_data_to_device(batches, device)
+
+    def close(self) -> None:
+        self._batches = iter(())
+
+
+class PerDeviceLoader:
+    def __init__(self, loader: ParallelLoader, device: Device) -> None:
+        self._loader, self._device = loader, device
+        self._asked = 0
+
+    def __iter__(self) -> "PerDeviceLoader":
+        return self
+
+    def __len__(self) -> int:
+        return self._loader.per_device_samples()
+
+    def __next__(self) -> Any:
+        self._asked += 1
+        if profiler.get_tracer_marked_step():
+            profiler.set_tracer_marked_step(False)
+        elif self._asked >= self._loader.batches_per_execution:
+            self._asked = 0
+            steps.step_for(_STEP_END)
+        try:
+            return self._loader.next_item(self._device)
+        except StopIteration:
+            steps.step_for(_STEP_END)
+            raise
+
+    next = __next__
+
+
+class MpDeviceLoader:
+    """As `ParallelLoader`, with a new pass for each loop over it. Keywords go to that class."""
+
+    def __init__(self, loader: Iterable[Any], device: Device, **kwargs: Any) -> None:
+        self._loader: Any = loader
+        self._device, self._parallel_loader_kwargs = device, kwargs
+
+    def __iter__(self) -> PerDeviceLoader:
+        loader = ParallelLoader(self._loader, [self._device], **self._parallel_loader_kwargs)
+        return loader.per_device_loader(self._device)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        text = f"{type(self).__name__!r} object has no attribute {name!r}"
+        if name == "dataset":  # Libraries probe for it, so this is no finding in itself.
+            cause, fix = "torch-xla's loader has none", "Set loader.dataset = dataset on the prepared loader."
+            text += "\n" + note("The device would refuse this.", cause, fix, user_source())
+        raise AttributeError(text)

@@ -1,0 +1,159 @@
+"""`torch_neuronx.experimental.profiler` and `xp`: profile a block of a script, and name its parts."""
+
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from pathlib import Path
+from typing import Any, Self
+
+from localneuron.errors import InputError, warn
+from localneuron.frontends.torch.xla import steps
+from localneuron.observe.profiles import capture, tensorboard
+from localneuron.observe.profiles.trace import NO_CORE
+from localneuron.settings import observing
+
+_TYPES = ("operator", "trace", "system")
+
+
+class Trace(ContextDecorator):
+    """A named block, on the profile's framework row."""
+
+    def __init__(self, name: str, **kwargs: Any) -> None:
+        self.name, self._details = name, kwargs
+
+    def _recreate_cm(self) -> Self:
+        return type(self)(self.name, **self._details)  # A decorated function may run on several threads.
+
+    def __enter__(self) -> Self:
+        self._start, self._outer = time.time_ns(), steps.scopes.get()
+        steps.scopes.set((*self._outer, str(self.name)))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        steps.scopes.set(self._outer)
+        if session := capture.session:
+            step = self._details.get("step_num")
+            name = str(self.name) if step is None else f"{self.name} {step}"
+            session.note("framework", self._start, NO_CORE, name)
+
+
+class StepTrace(Trace):
+    """Marks a step as its block ends, so that a loader need not mark the next one."""
+
+    def __enter__(self) -> Self:
+        set_tracer_marked_step(True)
+        return super().__enter__()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        steps.step_for("mark_step when exiting a profiler StepTrace region")
+        super().__exit__(kind)
+
+
+_has_marked_step = threading.Event()
+
+
+def set_tracer_marked_step(value: bool) -> None:
+    (_has_marked_step.set if value else _has_marked_step.clear)()
+
+
+def get_tracer_marked_step() -> bool:
+    return _has_marked_step.is_set()
+
+
+def trace_me(scope: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return Trace(scope)
+
+
+class profile:
+    """Profiles its block. A "system" profile is for `neuron-profile`; the other two are for TensorBoard."""
+
+    def __init__(
+        self,
+        port: int = 9012,
+        ms_duration: int = 60000,
+        neuron_tensorboard_plugin_dir: str = "logs/plugins/neuron",
+        profile_type: str = "operator",
+        auto_start: bool = True,
+        delete_working: bool = True,
+        traced_only: bool = False,
+        target: str | None = None,
+        output_dir: str | None = None,
+    ) -> None:
+        if profile_type not in _TYPES:
+            raise InputError("Invalid profile_type", cause=f"{profile_type!r} is none of {', '.join(_TYPES)}")
+        if not isinstance(ms_duration, int | float) or not ms_duration > 0:
+            raise InputError("Invalid ms_duration", cause=f"{ms_duration!r} is not a number above 0")
+        self._wanted = capture.Wanted(device=profile_type != "trace", duration_ns=ms_duration * 1e6)
+        self._is_system, self._starts_itself = profile_type == "system", auto_start
+        self._plugin, self._output = Path(neuron_tensorboard_plugin_dir).absolute(), output_dir
+        self._keeps_working = not delete_working
+        self._session: capture.Session | None = None
+
+    def __enter__(self) -> Self:
+        if self._starts_itself:
+            self.start()
+        return self
+
+    def start(self) -> None:
+        if self._session:
+            return
+        if capture.session:
+            warn(
+                "The profiler is not started",
+                cause=f"a profile is already being written to {capture.session.folder}",
+                fix=f"Use either {observing.RT_INSPECT_ENABLE.name} or one profiler at a time.",
+            )
+        elif self._is_system:
+            self._session = capture.start(self._output or observing.RT_INSPECT_OUTPUT_DIR.get(), self._wanted)
+        else:
+            root = (
+                self._plugin / "working" if self._keeps_working else tempfile.mkdtemp(prefix="localneuron-")
+            )
+            self._session = capture.start(root, self._wanted)
+
+    def __exit__(self, *_: Any) -> None:
+        session, self._session = self._session, None
+        if session is None or session is not capture.session:  # A forked child has none.
+            return
+        capture.stop(session)
+        if not self._is_system:
+            try:
+                tracks, executions = tensorboard.load(session.folder)
+                tensorboard.write_xspace(self._plugin.parent, tensorboard.xspace(tracks))
+                tensorboard.write_tables(self._plugin, tracks, executions)
+            finally:
+                if not self._keeps_working:
+                    shutil.rmtree(session.folder.parent, ignore_errors=True)
+
+
+class Recording:
+    """A capture that ends in an XSpace."""
+
+    def __init__(self) -> None:
+        self._root = tempfile.TemporaryDirectory(prefix="localneuron-", ignore_cleanup_errors=True)
+        self._session = capture.start(self._root.name, capture.Wanted())
+
+    def finish(self) -> bytes:
+        capture.stop(self._session)
+        with self._root:
+            return tensorboard.xspace(tensorboard.load(self._session.folder)[0])
+
+
+_started: list[tuple[Recording, Path]] = []
+
+
+def start_trace(log_dir: str | os.PathLike[str]) -> None:
+    if _started:
+        raise RuntimeError("Only one profile may be run at a time.")
+    _started.append((Recording(), Path(log_dir, "plugins").absolute()))
+
+
+def stop_trace() -> None:
+    if not _started:
+        raise RuntimeError("No profile started")
+    recording, plugins = _started.pop()
+    tensorboard.write_xspace(plugins, recording.finish())

@@ -1,0 +1,126 @@
+"""The ways in which a script cuts its graph."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+
+from localneuron import differences
+from localneuron.device import overlap
+from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.lazy import step as lazy_step
+from localneuron.frontends.torch.xla import closures, world
+from localneuron.frontends.torch.xla.debug import analysis, reports
+
+_GRAPH_LIMIT = differences.Refusal(
+    "`torch_xla.compile` fails with `num_different_graphs_allowed`, as it does in torch-xla 2.7.0.",
+    "real library",
+    fix="Leave it out. localneuron check reports each recompile.",
+)
+_OPEN_SCOPE = differences.Refusal(
+    "`xm.mark_step` inside an `xp.Trace` block, unless `reset_scope=False`.",
+    "real library",
+    fix="Call xm.mark_step() after the block, or use xp.StepTrace.",
+)
+scopes: ContextVar[tuple[str, ...]] = ContextVar("scopes", default=())  # The open `xp.Trace` blocks.
+
+_mode = lazy_step.mode
+
+
+def step_for(cause: str, name: str = "", wait: bool = False) -> None:
+    """Execute everything pending as one graph, and then run the step closures."""
+    if live.state.is_watching:
+        with analysis.triggered_by(cause, name):
+            lazy_step.mark_step(wait)
+        if wait:
+            overlap.wait()
+        if world.is_master_ordinal():
+            reports.save_metrics()
+        closures.run_waiting()
+
+
+def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
+    if reset_scope and (names := scopes.get()):
+        text = f"Expecting scope to be empty but it is {'/'.join(f'{name}.1' for name in names)}"
+        _OPEN_SCOPE.refuse(text, cause=f"the step ends inside xp.Trace({names[-1]!r})")
+    step_for("user mark_step", wait=wait)
+
+
+def sync(wait: bool = False) -> None:
+    mark_step(wait)
+
+
+def wait_device_ops(devices: Sequence[str] = ()) -> None:
+    """Until the last step has ended."""
+    overlap.wait()
+
+
+def unlazy(tensors: Iterable[Tensor]) -> None:
+    """Compute these tensors, in one graph."""
+    if live.state.is_watching:
+        lazy_step.compute(tensors)
+
+
+def eager_mode(enable: bool) -> None:
+    _mode.is_eager = bool(enable)
+
+
+def is_eager_mode() -> bool:
+    return _mode.is_eager
+
+
+@contextmanager
+def eager_mode_context(enable: bool) -> Iterator[bool]:
+    outer, _mode.is_eager = _mode.is_eager, bool(enable)
+    try:
+        yield outer
+    finally:
+        _mode.is_eager = outer
+
+
+def set_allow_execution(allowed: bool) -> None:
+    _mode.allows_execution = bool(allowed)
+
+
+def get_allow_execution() -> bool:
+    return _mode.allows_execution
+
+
+@contextmanager
+def _own_graph(full_graph: bool, name: str, has_limit: bool) -> Iterator[None]:
+    if has_limit:
+        text = (
+            "module '_XLAC' has no attribute '_dynamic_shape_detector_set_max_num_different_graphs_allowed'"
+        )
+        _GRAPH_LIMIT.refuse(text, cause="torch-xla 2.7.0 lacks the function that this option calls")
+    with eager_mode_context(False):
+        cause = "torch_xla.compile clear the pending graph prior calling the target function"
+        step_for(cause, name and f"{name}_clear_pending")
+        allowed = get_allow_execution()
+        set_allow_execution(not full_graph)
+        try:
+            yield
+        finally:
+            set_allow_execution(allowed)
+            step_for("torch_xla.compile", name)
+
+
+def compile(
+    f: Callable[..., Any] | None = None,
+    full_graph: bool = False,
+    name: str | None = None,
+    num_different_graphs_allowed: int | None = None,
+) -> Any:
+    """Mark a step before and after each call of `f`, or around a `with` block.
+
+    With `full_graph`, a graph break in between raises.
+    """
+    name = name or getattr(f, "__name__", "")
+    block = _own_graph(full_graph, str(name), num_different_graphs_allowed is not None)
+    return block if f is None else block(f)
+
+
+def step() -> Any:
+    return compile()

@@ -1,0 +1,47 @@
+"""What this machine's processor can do."""
+
+import itertools
+from functools import cache
+
+from localneuron import settings
+from localneuron.host.routines.vectors import Processor
+
+_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
+
+
+@cache
+def description() -> dict[str, str]:
+    """What the kernel says of the first processor's kind and features."""
+    try:
+        with open("/proc/cpuinfo") as info:
+            fields = [line.partition(":") for line in itertools.takewhile(str.strip, info)]
+    except OSError:
+        return {}
+    return {name.strip(): value.strip() for name, _, value in fields if name.strip() in _FIELDS}
+
+
+def _has(*features: str) -> bool:
+    return set(features) <= set(description().get("flags", "").split())
+
+
+def _has_avx512() -> bool:
+    return settings.HOST_ROUTINES.get() != "avx2" and _has("avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+
+def has_bf16_instructions() -> bool:
+    chosen = settings.HOST_BF16.get()
+    return _has_avx512() and _has("avx512_bf16") if chosen is None else chosen
+
+
+def has_matrix_unit() -> bool:
+    """XLA's bf16 matmul uses it, and no vector code can keep up."""
+    return _has("amx_bf16")
+
+
+def processor() -> Processor | None:
+    """What our routines are written for. None if there are to be none."""
+    if settings.HOST_ROUTINES.get() == "off" or not _has("avx2", "fma", "bmi2"):
+        return None
+    if not _has_avx512():
+        return Processor(lanes=8, registers=16)
+    return Processor(lanes=16, registers=32, multiplies_bf16=has_bf16_instructions() and _has("avx512_bf16"))

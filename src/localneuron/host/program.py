@@ -1,0 +1,89 @@
+"""A device graph, made ready for the host: checked, laid out, split and built."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from localneuron.graph import ops, printer
+from localneuron.graph.rewrite import simplify
+from localneuron.host import cpu, xla
+from localneuron.host.checks import Check, Checked
+from localneuron.host.hoist import Recipe, Split, hoist
+from localneuron.host.layout import lay_out
+from localneuron.host.precision import widen
+from localneuron.host.products import assign_products
+from localneuron.host.rounding import round_stochastically
+from localneuron.host.segments import Exchange, Segments, built
+
+
+class Weight(NamedTuple):
+    array: np.ndarray
+    identity: Hashable | None = None  # Equal for equal data. Such weights are prepared once for all models.
+    evict: Callable[[], None] | None = None  # Lets the pages of `array` go, once a prepared copy exists.
+
+
+_prepared: weakref.WeakValueDictionary[Hashable, xla.Buffer] = weakref.WeakValueDictionary()
+_preparing = threading.Lock()
+
+
+class HostProgram:
+    def __init__(
+        self,
+        checked: Checked,
+        fixed: Sequence[int],
+        stochastic: bool = False,
+        aliases: Mapping[int, int] | None = None,
+    ) -> None:
+        """`fixed` are the positions of the weights. If `stochastic`, a ui32 seed follows the inputs.
+
+        The inputs that `aliases` names are overwritten, and must come before any weight.
+        """
+        graph = simplify(widen(lay_out(checked.graph), cpu.has_bf16_instructions()))
+        graph, self._salts = round_stochastically(graph, set(fixed)) if stochastic else (graph, [])
+        graph, self.stochastic = assign_products(graph, fixed, may_loop=not stochastic), stochastic
+        # A training step has constants alone to prepare, which is not worth a build of its own.
+        main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
+        is_cut = any(map(ops.is_cut, main.nodes))
+        self._executable = Segments(main, aliases or {}) if is_cut else built(main, aliases)
+        self._outputs = len(main.outputs)
+        self._checks = checked.checks
+        self._steps: dict[str, xla.Executable] = {}
+
+    def prepare(self, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
+        """The arguments that follow the inputs and any seed in each call. Give the weights by position."""
+        salts = [xla.from_numpy(np.array(salt, np.uint32)) for salt in self._salts]
+        with _preparing:
+            return salts + [buffer for recipe in self._recipes for buffer in self._follow(recipe, weights)]
+
+    def _follow(self, recipe: Recipe, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
+        used = [weights[position] for position in recipe.parameters]
+        fingerprint = printer.fingerprint(recipe.graph)
+        identities = tuple(weight.identity for weight in used)
+        key = (fingerprint, identities) if len(recipe.graph.outputs) == 1 and None not in identities else None
+        if (shared := _prepared.get(key)) is not None:
+            return [shared]
+        buffers = [xla.from_numpy(weight.array) for weight in used]
+        if recipe.graph.nodes:
+            if fingerprint not in self._steps:
+                self._steps[fingerprint] = xla.Executable(recipe.graph)
+            buffers = self._steps[fingerprint](buffers)
+            for weight in used:
+                if weight.evict:
+                    weight.evict()
+        if key:
+            _prepared[key] = buffers[0]
+        return buffers
+
+    def run(
+        self, arguments: list[xla.Buffer], exchange: Exchange | None = None
+    ) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        """The outputs, and the checks that fired."""
+        run = self._executable
+        outputs = (run(arguments, exchange) if isinstance(run, Segments) else run(arguments))[: self._outputs]
+        if not self._checks:
+            return outputs, ()
+        flags = bytes(memoryview(outputs.pop()))
+        return outputs, [c for c, flag in zip(self._checks, flags, strict=True) if flag] if 1 in flags else ()

@@ -1,0 +1,81 @@
+"""Give sums down columns to a routine, with the operators that lead up to them."""
+
+import math
+from collections.abc import Mapping
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.host.routines.columnwise import Columnwise
+from localneuron.host.routines.regions import Region, is_elementwise, merged
+from localneuron.host.routines.vectors import Processor
+
+_FEWEST_ELEMENTS, _FEWEST_ROWS, _FEWEST_COLUMNS = 2**17, 32, 8
+_MOST_NODES = 16
+_CHEAP = frozenset({"add", "convert", "multiply", "subtract"})
+
+
+def _sizes(reduction: Node) -> tuple[int, int, int]:
+    """The matrices, and their rows and columns."""
+    shape, dims = reduction.operands[0].shape, reduction.attrs["dimensions"]
+    first, end = min(dims), max(dims) + 1
+    return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+
+
+def is_column_sum(node: Node) -> bool:
+    if node.op != "reduce" or node.attrs.get("combiner") != "add" or node.dtype != "f32":
+        return False
+    x, start = node.operands
+    if x.size < _FEWEST_ELEMENTS or x.size == node.size or ops.splat_value(start) != 0:
+        return False
+    matrices, rows, columns = _sizes(node)
+    return matrices * columns == node.size and rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS
+
+
+def _whole_operands(node: Node) -> list[Node]:
+    return [x for x in node.operands if x.rank and x.op not in ("broadcast_in_dim", "constant")]
+
+
+def _leading_up_to(graph: Graph, sums: list[Node]) -> list[Node]:
+    """What only the sums need, and what is cheaper to compute again than to store."""
+    inside, waiting = set(sums), {x.operands[0] for x in sums}
+    while waiting and len(inside) < _MOST_NODES:
+        waiting.remove(node := max(waiting, key=lambda x: x.serial))
+        if is_elementwise(node) and node not in graph.output_set:
+            is_cheap = node.op in _CHEAP and len(set(_whole_operands(node))) == 1
+            if is_cheap or inside.issuperset(graph.users[node]):
+                inside.add(node)
+                waiting.update(_whole_operands(node))
+    return sorted(inside, key=lambda x: x.serial)
+
+
+def _can_join(graph: Graph, sums: list[Node], later: Node) -> bool:
+    """They read the same memory, and nothing needs the earlier ones yet."""
+    if _sizes(sums[0]) != _sizes(later) or len(sums) == _MOST_NODES // 4:
+        return False
+    if any(user.serial <= later.serial for x in sums for user in graph.users[x]):
+        return False
+    reads = [{x for node in _leading_up_to(graph, y) for x in _whole_operands(node)} for y in (sums, [later])]
+    return not reads[0].isdisjoint(reads[1])
+
+
+def fuse_column_sums(graph: Graph, processor: Processor) -> Graph:
+    groups: list[list[Node]] = []
+    for node in filter(is_column_sum, graph.nodes):
+        if groups and _can_join(graph, groups[-1], node):
+            groups[-1].append(node)
+        else:
+            groups.append([node])
+
+    def region_of(sums: list[Node]) -> Region:
+        matrices, rows, columns = _sizes(sums[0])
+        return Region(graph, _leading_up_to(graph, sums), matrices * rows, columns)
+
+    def build(region: Region, new: Mapping[Node, Node]) -> dict[Node, Node]:
+        sums = [node for node in region.nodes if node.op == "reduce"]
+        formula, inputs, numbers = region.formula(new, None, sums)
+        routine = Columnwise(processor, *_sizes(sums[0])[:2], formula)
+        blocks = routine.node(inputs, *[routine.type] * len(sums)).results()
+        totals = [ops.reduce("add", ops.slice_dim(x, 2, 0, region.columns), [1]) for x in blocks]
+        return {x: ops.reshape(totals[numbers[x]], x.shape) for x in sums}
+
+    return merged(graph, {sums[-1]: region_of(sums) for sums in groups}, build) if groups else graph

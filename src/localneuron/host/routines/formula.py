@@ -1,0 +1,134 @@
+"""The operators that a routine applies to a matrix of sums, or to its inputs, before it stores anything."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from localneuron.graph.types import itemsize
+from localneuron.host.routines import vectors
+from localneuron.host.routines.functions import FUNCTIONS, PREDICATES
+from localneuron.host.routines.llvm import Function, Value, vector
+from localneuron.host.routines.routine import Routine
+from localneuron.host.routines.views import Axis, offset_along
+
+
+class Term(NamedTuple):
+    """An elementwise operator, a `reduce` along rows, the routine's `sums`, a `constant` or an `input`."""
+
+    op: str
+    dtype: str
+    operands: tuple[int, ...] = ()  # Earlier terms.
+    detail: str = ""  # A comparison's direction, a reduction's combiner, or a constant.
+    rows: Axis = ()  # Of an input.
+    varies_along_rows: bool = True
+
+
+class Result(NamedTuple):
+    term: int
+    is_whole: bool = True  # Else it has one element for each row.
+
+
+SUMS = Term("sums", "f32")
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Its buffers are one for each input, and then one for each result."""
+
+    columns: int
+    terms: tuple[Term, ...] = (SUMS,)
+    results: tuple[Result, ...] = (Result(0),)
+
+    @property
+    def inputs(self) -> list[int]:
+        return [number for number, term in enumerate(self.terms) if term.op == "input"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summing(Routine):
+    """Its buffers are two inputs, and then those of its formula."""
+
+    formula: Formula
+
+    def place(self, buffers: Sequence[Value], row: Value, column: Value) -> "Place":
+        columns, lanes = self.formula.columns, self.processor.lanes
+        return Place(
+            self.formula, buffers[2:], lanes, row, column, columns - column if columns % lanes else None
+        )
+
+
+def vectors_of_row(code: Function, columns: int, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """A loop over the first column of each vector, with the count of a last one that is not full."""
+    whole, rest = divmod(columns, lanes)
+    if whole:
+        yield from ((column, None) for column in code.range(whole * lanes, lanes))
+    if rest:
+        yield code.constant(whole * lanes), code.constant(rest)
+
+
+class Place:
+    """Writes the code for one vector of one row. `count` is how many columns are left, if they may be few."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        buffers: Sequence[Value],
+        lanes: int,
+        row: Value,
+        column: Value,
+        count: Value | None,
+    ) -> None:
+        self._formula, self._lanes, self._row, self._column, self.count = formula, lanes, row, column, count
+        self._inputs = dict(zip(formula.inputs, buffers, strict=False))
+        self._results = dict(zip(formula.results, buffers[len(self._inputs) :], strict=False))
+        self.known: dict[int, Value] = {}
+        self.loaders: Mapping[int, Callable[[], Value]] = {}
+
+    def value(self, number: int) -> Value:
+        if number not in self.known:
+            loader = self.loaders.get(number)
+            self.known[number] = loader() if loader else self._computed(number, self._formula.terms[number])
+        return self.known[number]
+
+    def _computed(self, number: int, term: Term) -> Value:
+        if term.op == "constant":
+            return vectors.same(self._row.code.constant(0, vector(self._lanes, "float")), float(term.detail))
+        if term.op == "input":
+            if term.varies_along_rows:
+                return vectors.load(self._address(number), term.dtype, self._lanes, self.count)
+            return vectors.load(self._address(number), term.dtype, 1, None).shuffle_first(self._lanes)
+        operands = [self.value(operand) for operand in term.operands]
+        if term.op == "compare":
+            return operands[0].compare(f"fcmp {PREDICATES[term.detail]}", operands[1])
+        x = FUNCTIONS[term.op](*operands)
+        is_exact = term.op in ("abs", "clamp", "maximum", "minimum", "negate", "select")
+        return vectors.rounded_to_bf16(x) if term.dtype == "bf16" and not is_exact else x
+
+    def _address(self, number: int) -> Value:
+        term = self._formula.terms[number]
+        offset = offset_along(term.rows, self._row) + (self._column if term.varies_along_rows else 0)
+        return self._inputs[number] + offset * itemsize(term.dtype)
+
+    def _destination(self, result: Result) -> Value:
+        offset = self._row * self._formula.columns + self._column if result.is_whole else self._row
+        return self._results[result] + offset * itemsize(self._formula.terms[result.term].dtype)
+
+    def store(self, result: Result) -> None:
+        x, dtype = self.value(result.term), self._formula.terms[result.term].dtype
+        if result.is_whole:
+            vectors.store(self._destination(result), x, dtype, self.count)
+        else:
+            vectors.store(self._destination(result), x.shuffle_first(1), dtype, None)
+
+    def finish(self, sums: Value) -> None:
+        self.known[0] = sums
+        for result in self._formula.results:
+            self.store(result)
+
+    def prefetch(self) -> None:
+        for number in self._inputs:
+            term = self._formula.terms[number]
+            if term.varies_along_rows and any(stride for _, stride in term.rows):
+                vectors.prefetch(self._address(number))
+        for result in self._results:
+            vectors.prefetch(self._destination(result))

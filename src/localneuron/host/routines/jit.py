@@ -1,0 +1,83 @@
+"""Turn a routine into machine code, with LLVM. The code stays for as long as the process."""
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from llvmlite import binding
+
+from localneuron.graph.ir import Node
+from localneuron.host.executables import Shelf
+from localneuron.host.routines import launch
+from localneuron.host.routines.llvm import Function
+from localneuron.host.routines.routine import Routine
+
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
+
+
+def _target_machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.Target.from_default_triple().create_target_machine(cpu="x86-64", opt=2, jit=True)
+
+
+@cache
+def _compiler() -> tuple[Any, Any, Any]:
+    """An engine takes the machine that it is given, so there are two."""
+    machine, engine = (
+        _target_machine(),
+        binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine()),
+    )
+    return machine, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()), engine
+
+
+def _compiled(text: str) -> bytes:
+    machine, builder, _ = _compiler()
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+def _address(functions: Sequence[Function], name: str, features: str, shelf: Shelf | None) -> int:
+    declarations = {line: None for function in functions for line in function.declarations}
+    attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-features"="{features}" }}'
+    text = "\n".join([*declarations, *map(str, functions), attributes])
+    key = hashlib.sha256(f"{binding.llvm_version_info}\n{text}".encode()).hexdigest()
+    if not (code := shelf and shelf.load(key)):
+        code = _compiled(text)
+        if shelf:
+            shelf.keep(key, code)
+    engine = _compiler()[2]
+    engine.add_object_file(binding.ObjectFileRef.from_data(bytes(code)))
+    engine.finalize_object()
+    return int(engine.get_function_address(name))
+
+
+_has_launcher = False
+
+
+@cache
+def arena_words() -> "ctypes.Array[ctypes.c_int64]":
+    """`launch.ARENA`. Some routine must have been built."""
+    return (ctypes.c_int64 * 2).from_address(_compiler()[2].get_global_value_address(launch.ARENA))
+
+
+def build(routine: Routine, node: Node, threads: int, shelf: Shelf | None) -> int:
+    """The address of its entry. Only one thread may build at a time, and always for the same `threads`."""
+    global _has_launcher
+    _has_launcher = _has_launcher or bool(_address(launch.launcher(threads), launch.LAUNCH, "", shelf))
+    name, buffers = routine.name, len(node.operands) + len(node.result_types)
+    code = Function(f"{name}_task", "void", ["ptr", "i64"])
+    table, task = code.parameters
+    tasks = routine.write_task(code, [(table + 8 * n).load("ptr") for n in range(buffers)], task, threads)
+    code.line("ret void")
+    entry = launch.entry(name, f"{name}_task", tasks, node.result_types[0].nbytes)
+    return _address([code, entry], name, routine.processor.features, shelf)

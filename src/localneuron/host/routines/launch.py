@@ -1,0 +1,177 @@
+"""The entry through which XLA calls a routine, which shares the tasks among XLA's own threads.
+
+Each thread starts on a range of tasks of its own, and then helps with the others'. The caller works too, and
+waits only for tasks that have begun, so it never depends on a thread that is busy elsewhere.
+"""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from localneuron.host.routines.llvm import Function, Index, Value, Variable
+
+LAUNCH = "localneuron_launch"
+# Two words: the bytes of the running graph's temporaries, and the middle of what has huge pages already.
+ARENA = "localneuron_arena"
+
+# Offsets and values in XLA's xla/ffi/api/c_api.h, version 0.3.
+_EXTENSION, _API, _CONTEXT = 8, 16, 24  # In a call frame.
+_OPERANDS, _RESULTS, _LIST_SIZE, _LIST_ITEMS = 40, 80, 16, 32
+_BUFFER_DATA, _CREATE_ERROR, _SCHEDULE = 24, 48, 136
+_ERROR_REQUEST_BYTES, _SCHEDULE_REQUEST_BYTES, _RESOURCE_EXHAUSTED = 28, 40, 8
+_EXTENSION_KIND, _METADATA_KIND, _METADATA = 8, 1, 24
+_VERSION = {8: 24, 16: 0, 24: 3 << 32}  # In the metadata: the size of the version, no extension, and 0.3.
+
+# A job is on the heap, since a thread may first look at it after the caller has left. The last one frees it.
+_USERS, _FINISHED, _JOINED, _TASK, _TASKS, _BUFFERS, _RANGES = 0, 8, 16, 24, 32, 40, 64
+_CACHE_LINE = 64
+_FEWEST_BYTES_TO_ADVISE = 2**16
+_MOST_BUFFERS = 96
+_HAS_FAILED = 8 * _MOST_BUFFERS  # A word after the pointers to the buffers.
+_MOST_ON_STACK = 2**16
+
+
+@contextmanager
+def scratch(code: Function, size: int) -> Iterator[Value]:
+    """Memory for one task. A thread's stack may be small."""
+    if size <= _MOST_ON_STACK:
+        yield code.allocate(f"[{size} x i8]")
+        return
+    # The C library's aligned_alloc may not reuse a block of its own, and new pages fault.
+    memory = code.call("ptr", "malloc", code.constant(size + _CACHE_LINE))
+    with code.when(memory.equals(0)):
+        (code.parameters[0] + _HAS_FAILED).store(1)
+        code.line("ret void")
+    yield memory + (0 - memory.cast("ptrtoint", "i64") & _CACHE_LINE - 1)
+    code.call("void", "free", memory)
+
+
+def _work(threads: int) -> Function:
+    code = Function("work", "void", ["ptr"])
+    (job,) = code.parameters
+    own, tasks = (job + _JOINED).fetch_add(1), (job + _TASKS).load("i64")
+    for turn in code.range(threads):
+        owner = (own + turn) % threads
+        first, end = tasks * owner // threads, tasks * (owner + 1) // threads
+        finished = Variable(code.constant(0))
+        with code.repeat() as goes_on:
+            task = first + (job + _RANGES + owner * _CACHE_LINE).fetch_add(1)
+            with code.when(task < end):
+                code.call("void", (job + _TASK).load("ptr"), (job + _BUFFERS).load("ptr"), task)
+                finished.set(finished.get() + 1)
+            goes_on.set(task < end)
+        (job + _FINISHED).fetch_add(finished.get())
+    code.line("ret void")
+    return code
+
+
+def _leave(job: Value) -> None:
+    with job.code.when((job + _USERS).fetch_add(-1).equals(1)):
+        job.code.call("void", "free", job)
+
+
+def _help() -> Function:
+    code = Function("help", "void", ["ptr"])
+    code.line(f"call void @work({code.parameters[0]})")
+    _leave(code.parameters[0])
+    code.line("ret void")
+    return code
+
+
+def _answer_metadata(frame: Value) -> None:
+    """XLA makes one such call when a routine is registered."""
+    code, extension = frame.code, (frame + _EXTENSION).load("ptr")
+    with code.when(extension.compare("icmp ne", 0)):
+        is_metadata = (extension + _EXTENSION_KIND).load("i32").equals(_METADATA_KIND)
+        with code.when(is_metadata):
+            for offset, value in _VERSION.items():
+                ((extension + _METADATA).load("ptr") + offset).store(value)
+            code.line("ret ptr null")
+
+
+def _gather_buffers(frame: Value) -> Value:
+    code = frame.code
+    buffers = place = code.allocate(f"[{_MOST_BUFFERS + 1} x ptr]")
+    (buffers + _HAS_FAILED).store(0)
+    for part in (_OPERANDS, _RESULTS):
+        count, items = (frame + part + _LIST_SIZE).load("i64"), (frame + part + _LIST_ITEMS).load("ptr")
+        with code.when(code.constant(0) < count):  # A formula of constants has no operands.
+            for index in code.range(count):
+                (place + index * 8).store(((items + index * 8).load("ptr") + _BUFFER_DATA).load("ptr"))
+        place += count * 8
+    return buffers
+
+
+def _ask_for_huge_pages(frame: Value, size: Value) -> None:
+    """XLA maps new memory for each call's temporaries, and faults of small pages take a fifth of the call.
+
+    It does not say where that memory starts, so the advice reaches as far to either side of a result.
+    """
+    code, arena = frame.code, frame.code.shared_words(ARENA, 2)
+    reach = arena.load("i64")
+    with code.when((code.constant(0) < reach) & (code.constant(_FEWEST_BYTES_TO_ADVISE) < size)):
+        result = ((frame + _RESULTS + _LIST_ITEMS).load("ptr").load("ptr") + _BUFFER_DATA).load("i64")
+        with code.when((result - (arena + 8).load("i64") + reach).compare("icmp ugt", reach * 2)):
+            (arena + 8).store(result)
+            advice = code.constant(mmap.MADV_HUGEPAGE, "i32")
+            code.call("i32", "madvise", result - reach & -mmap.PAGESIZE, reach * 2, advice)
+
+
+def _ask_xla(frame: Value, function: int, size: int, *fields: Index) -> Value:
+    """A request starts with its size, and with no extension."""
+    request = frame.code.allocate(f"[{2 + len(fields)} x i64]")
+    for place, field in enumerate([size, 0, *fields]):
+        (request + 8 * place).store(field)
+    return frame.code.call("ptr", ((frame + _API).load("ptr") + function).load("ptr"), request)
+
+
+def _fail_if(frame: Value, condition: Value) -> None:
+    code = frame.code
+    with code.when(condition):
+        message = code.text("no_memory", "Out of memory")
+        code.line(f"ret {_ask_xla(frame, _CREATE_ERROR, _ERROR_REQUEST_BYTES, message, _RESOURCE_EXHAUSTED)}")
+
+
+def _launch(threads: int) -> Function:
+    code = Function(LAUNCH, "ptr", ["ptr", "ptr", "i64", "i64"])
+    frame, task, tasks, result_bytes = code.parameters
+    _answer_metadata(frame)
+    _ask_for_huge_pages(frame, result_bytes)
+    buffers, helpers = _gather_buffers(frame), tasks.at_most(threads) - 1
+    job = code.call("ptr", "calloc", code.constant(threads + 1), code.constant(_CACHE_LINE))
+    _fail_if(frame, job.equals(0))
+    for offset, value in {_USERS: helpers + 1, _TASK: task, _TASKS: tasks, _BUFFERS: buffers}.items():
+        (job + offset).store(value)
+    with code.when(code.constant(0) < helpers):
+        context, task_of_helper = (frame + _CONTEXT).load("ptr"), Value(code, "ptr", "@help")
+        for _ in code.range(helpers):
+            error = _ask_xla(frame, _SCHEDULE, _SCHEDULE_REQUEST_BYTES, context, task_of_helper, job)
+            with code.when(error.compare("icmp ne", 0)):  # There is no pool, so the caller does it all.
+                (job + _USERS).fetch_add(-1)
+    code.line(f"call void @work({job})")
+    with code.repeat() as goes_on:
+        is_unfinished = code.emit("i64", f"load atomic i64, {job + _FINISHED} acquire, align 8") < tasks
+        with code.when(is_unfinished):
+            code.call("i32", "sched_yield")
+        goes_on.set(is_unfinished)
+    _leave(job)
+    _fail_if(frame, (buffers + _HAS_FAILED).load("i64").equals(1))
+    code.line("ret ptr null")
+    return code
+
+
+def launcher(threads: int) -> list[Function]:
+    """The code that all routines share."""
+    return [_work(threads), _help(), _launch(threads)]
+
+
+def entry(name: str, task: str, tasks: int, result_bytes: int) -> Function:
+    code = Function(name, "ptr", ["ptr"])
+    arguments = (
+        code.parameters[0],
+        Value(code, "ptr", f"@{task}"),
+        code.constant(tasks),
+        code.constant(result_bytes),
+    )
+    code.line(f"ret {code.call('ptr', LAUNCH, *arguments)}")
+    return code

@@ -1,0 +1,90 @@
+"""Read a tensor where it lies, instead of having XLA copy it for a transpose or a broadcast."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Node
+from localneuron.host.routines.llvm import Value
+
+# A dimension, as the sizes and strides of the stored dimensions that it runs through, outermost first.
+Axis = tuple[tuple[int, int], ...]
+
+
+def joined(axes: Iterable[Axis]) -> Axis:
+    """One axis that runs through these, with as few parts as can be."""
+    parts: list[tuple[int, int]] = []
+    for size, stride in (part for axis in axes for part in axis if part[0] > 1):
+        if parts and parts[-1][1] == size * stride:
+            size *= parts.pop()[0]
+        parts.append((size, stride))
+    return tuple(parts)
+
+
+def size_of(axis: Axis) -> int:
+    return math.prod(size for size, _ in axis)
+
+
+def stride_of(axis: Axis) -> int | None:
+    """None unless one stride leads through all of it."""
+    return 1 if not axis else axis[0][1] if len(axis) == 1 else None
+
+
+def offset_along(axis: Axis, index: Value) -> Value:
+    offset = index.code.constant(0)
+    for size, stride in reversed(axis[1:]):
+        offset, index = offset + index % size * stride, index // size
+    return offset + index * axis[0][1] if axis else offset
+
+
+def split(axis: Axis, shape: Sequence[int]) -> list[Axis] | None:
+    pending, axes = list(axis), list[Axis]()
+    for wanted in shape:
+        parts = []
+        while wanted > 1:
+            size, stride = pending.pop(0)
+            if size % wanted and wanted % size:
+                return None
+            taken = min(size, wanted)
+            parts.append((taken, stride * (size // taken)))
+            pending[:0] = [(size // taken, stride)] if taken < size else []
+            wanted //= taken
+        axes.append(tuple(parts))
+    return axes
+
+
+class View(NamedTuple):
+    stored: Node
+    axes: Sequence[Axis]  # Strides count elements.
+
+    def along(self, dims: Iterable[int]) -> Axis:
+        return joined(self.axes[d] for d in dims)
+
+
+def plain(x: Node) -> View:
+    return View(x, [joined([((size, math.prod(x.shape[d + 1 :])),)]) for d, size in enumerate(x.shape)])
+
+
+def view_of(x: Node) -> View:
+    if x.op not in ("broadcast_in_dim", "convert", "reshape", "transpose"):
+        return plain(x)
+    stored, axes = view_of(x.operands[0])
+    if x.op == "convert":
+        return View(ops.convert(stored, x.dtype), axes)
+    if x.op == "transpose":
+        return View(stored, [axes[d] for d in x.attrs["permutation"]])
+    if x.op == "reshape":
+        parts = split(joined(axes), x.shape)
+        return plain(x) if parts is None else View(stored, parts)
+    return View(stored, _broadcast(axes, x))
+
+
+def spread(broadcast: Node) -> View:
+    """As a view of its own operand."""
+    return View(broadcast.operands[0], _broadcast(plain(broadcast.operands[0]).axes, broadcast))
+
+
+def _broadcast(axes: Sequence[Axis], node: Node) -> list[Axis]:
+    given = dict(zip(node.attrs["broadcast_dimensions"], axes, strict=True))
+    return [given.get(d) or joined([((size, 0),)]) for d, size in enumerate(node.shape)]

@@ -1,0 +1,305 @@
+"""The executor: a private client of XLA's CPU back end. jaxlib's runtime is reached only through here."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from localneuron import events, settings
+from localneuron.errors import HostError, NotBuiltError
+from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
+from localneuron.graph.ir import Graph
+from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
+from localneuron.host import bitwise, cpu, precision
+from localneuron.host.executables import Shelf
+from localneuron.host.routines.routine import Routine, routine_of
+
+from jaxlib import _jax, xla_client  # isort: skip
+from jaxlib.version import __version__ as jaxlib_version  # isort: skip
+
+Buffer = Any  # An array that XLA can read.
+
+_OPTIONS = {
+    # Else XLA removes the roundings that stand for the device's.
+    "xla_allow_excess_precision": False,
+    "xla_cpu_enable_fast_min_max": False,
+    # Frees each temporary early, so that the working set stays in cache.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # YNNPACK's matmul is faster than Eigen's, and its convolution slower.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+}
+_FEWEST_BYTES_FOR_HUGE_PAGES = 2**23  # The C library keeps smaller blocks for the next call.
+
+
+class _Client:
+    def __init__(self) -> None:
+        self.threads = thread_count()
+        with settings.temporarily("PJRT_NPROC", str(self.threads)):
+            self.client = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        self.device = self.client.devices()[0]
+        self.devices = xla_client.DeviceList((self.device,))
+        # Describes later buffers, without an import of jax's own types.
+        sample = _jax.dlpack_managed_tensor_to_buffer(np.zeros(1).__dlpack__(), self.device, None)
+        self.sharding, self._description = sample.sharding, sample.aval
+
+    def describe(self, shape: Shape, dtype: np.dtype) -> Any:
+        return self._description.update(shape=shape, dtype=dtype)
+
+
+_lock = threading.Lock()
+_client: _Client | None = None
+_forked = False
+
+
+def thread_count() -> int:
+    """Fixed once the executor has started."""
+    if _client is not None:
+        return _client.threads
+    inherited, workers = os.environ.get("OMP_NUM_THREADS", ""), settings.local_worker().size
+    # torchrun sets 1 wherever the user has set nothing.
+    is_chosen = inherited.isdecimal() and (workers == 1 or int(inherited) > 1)
+    named = settings.THREADS.get() or (int(inherited) if is_chosen else None)
+    return named or max(len(os.sched_getaffinity(0)) // workers, 1)
+
+
+def _started() -> _Client:
+    global _client
+    if _client is None:
+        check_process()
+        with _lock:
+            _client = _client or _Client()
+    return _client
+
+
+def start() -> None:
+    """From here on, a forked child fails in `check_process`."""
+    _started()
+
+
+def start_for_building(build_threads: int) -> None:
+    """Start with this many threads to generate code. The code is the same, whatever their number.
+
+    XLA has no option for it: its pool takes the size of the CPU set that it is made under. The set is
+    restored afterwards, since XLA also reads it to decide how far to spread a loop.
+    """
+    cpus = os.sched_getaffinity(0)
+    with settings.temporarily(settings.THREADS.name, str(thread_count())):
+        os.sched_setaffinity(0, sorted(cpus)[:build_threads])
+        try:
+            x = ops.parameter(TensorType((), "f32"))
+            Executable(Graph([x], [-x]))
+        finally:
+            for thread in os.listdir("/proc/self/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), cpus)
+
+
+def is_forked() -> bool:
+    return _forked
+
+
+def check_process() -> None:
+    if _forked:
+        raise HostError(
+            "A model cannot run in a process that was forked after another one had been loaded",
+            cause="neither the executor's threads nor the parent's NeuronCores pass to a child",
+            fix="Load models after the fork (no --preload), or use the 'spawn' start method.",
+        )
+
+
+def _after_fork() -> None:
+    global _client, _forked, _lock, _abandoned
+    _forked = _forked or _client is not None or _lock.locked()
+    # Destroying the client would wait for threads that the child does not have.
+    _abandoned, _client, _lock = _abandoned or _client, None, threading.Lock()
+
+
+_abandoned: _Client | None = None
+os.register_at_fork(after_in_child=_after_fork)
+
+
+_shelf = ContextVar[Shelf | None]("shelf", default=None)
+
+
+@contextmanager
+def building(shelf: Shelf | None) -> Iterator[None]:
+    """Executables made in this block are loaded from `shelf` if they are there, and kept there if not."""
+    token = _shelf.set(shelf)
+    try:
+        yield
+    finally:
+        _shelf.reset(token)
+
+
+def _options() -> dict[str, object]:
+    is_narrow = settings.HOST_ROUTINES.get() == "avx2"
+    return _OPTIONS | ({"xla_cpu_max_isa": "AVX2"} if is_narrow else {"xla_cpu_prefer_vector_width": 512})
+
+
+def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | None) -> Any:
+    graph = bitwise.without_narrowed_operands(graph)
+    shelf, text = _shelf.get(), printer.to_text(graph, sources=False, aliases=aliases)
+
+    def build() -> Any:
+        loaded = _build(started, text)
+        if any(map(precision.is_narrow_matmul, graph.walk())) and _has_bare_bf16_matmul(loaded):
+            wide = precision.without_narrow_matmuls(graph)
+            return _build(started, printer.to_text(wide, sources=False, aliases=aliases))
+        return loaded
+
+    # Machine code is only safe on a processor that is known to be the same.
+    if shelf is None or not cpu.description():
+        return build()
+    host = repr((_options(), jaxlib_version, platform.machine(), cpu.description(), started.threads))
+    key = hashlib.sha256(f"{host}\n{text}".encode()).hexdigest()
+    stored = shelf.load(key)
+    # The ranks of a job all come to a new graph at once, and one build serves them all.
+    with shelf.turn(key) if not stored and settings.local_worker().size > 1 else nullcontext():
+        if stored := stored or shelf.load(key):
+            with suppress(_jax.JaxRuntimeError):
+                return started.client.deserialize_executable(stored, started.devices, None)
+        loaded = build()
+        with suppress(_jax.JaxRuntimeError):  # XLA cannot serialise every executable.
+            shelf.keep(key, started.client.serialize_executable(loaded))
+    return loaded
+
+
+def _has_bare_bf16_matmul(loaded: Any) -> bool:
+    """XLA may reshape one until its bf16 library declines it, and would only notice that in a call."""
+    computations = loaded.hlo_modules()[0].to_string().split("\n\n")
+    fused = set(re.findall(r"calls=(%[\w.-]+)", "".join(computations)))
+    for text in computations:
+        if text.split(" ", 1)[0] not in fused:
+            narrow = set(re.findall(r"(%[\w.-]+) = bf16\[", text))
+            if not narrow.isdisjoint(re.findall(r" dot\((%[\w.-]+)", text)):
+                return True
+    return False
+
+
+def _build(started: _Client, text: str) -> Any:
+    began, options = time.perf_counter(), xla_client.CompileOptions()
+    options.env_option_overrides = list(_options().items())
+    try:
+        loaded = started.client.compile_and_load(text, started.devices, options)
+    except _jax.JaxRuntimeError as error:
+        cause = f"XLA's CPU back end refused it: {str(error)[:1000]}"
+        raise NotBuiltError("This graph cannot be computed on the host", cause=cause) from None
+    events.emit(events.HostBuild(time.perf_counter() - began))
+    return loaded
+
+
+_registered: set[Routine] = set()
+_registering = threading.Lock()
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+
+
+def _register_routines(started: _Client, graph: Graph) -> bool:
+    """Whether it has any. An executable finds them by name, whether it is built or loaded."""
+    routines = {routine: node for node in graph.walk() if (routine := routine_of(node))}
+    for routine, node in routines.items():
+        if routine not in _registered:
+            from localneuron.host.routines import jit  # Most small graphs never need LLVM.
+
+            with _registering:
+                if routine not in _registered:
+                    entry = jit.build(routine, node, started.threads, _shelf.get())
+                    _jax.register_custom_call_target(routine.name, _capsule(entry, None, None), "Host", 1)
+                    _registered.add(routine)
+    return bool(routines)
+
+
+def _announce_arena(nbytes: int) -> None:
+    """Calls on other threads may overwrite it, which only costs them some page faults."""
+    from localneuron.host.routines import jit
+
+    jit.arena_words()[:] = [nbytes, 0]
+
+
+class Executable:
+    def __init__(self, graph: Graph, aliases: Mapping[int, int] | None = None) -> None:
+        """A call deletes the inputs that `aliases` names, and writes those outputs in their place."""
+        started = _started()
+        has_routines = _register_routines(started, graph)
+        self._loaded = _load_or_build(started, graph, aliases)
+        self._arena_bytes = self._loaded.get_compiled_memory_stats().temp_size_in_bytes if has_routines else 0
+        # Made once: without them, each call describes each of its results anew in Python.
+        self._handlers = [
+            _jax.array_result_handler(
+                started.describe(x.shape, NUMPY_TYPES[x.dtype]), started.sharding, True, True
+            )
+            for x in graph.outputs
+        ]
+
+    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        if has_large_arena := self._arena_bytes >= _FEWEST_BYTES_FOR_HUGE_PAGES:
+            _announce_arena(self._arena_bytes)
+        try:
+            results = self._loaded.execute_sharded(arguments).consume_with_handlers(self._handlers)
+            if results:
+                results[0].block_until_ready()
+        except _jax.JaxRuntimeError as error:
+            raise HostError(
+                "The host could not compute this graph",
+                cause=str(error)[:1000],
+                fix="If it ran out of memory, use a larger machine or a smaller batch.",
+            ) from None
+        finally:
+            if has_large_arena:
+                _announce_arena(0)
+        return results
+
+
+def from_dlpack(capsule: Any) -> Buffer:
+    """Shares the memory of a compact, aligned tensor, and copies any other."""
+    return _jax.dlpack_managed_tensor_to_buffer(capsule, (_client or _started()).device, None)
+
+
+def from_numpy(array: np.ndarray, copy: bool = False) -> Buffer:
+    """Shares the memory of a compact, aligned array, and copies any other."""
+    started = _started()
+    described = started.describe(array.shape, array.dtype)
+    return _jax.batched_device_put(
+        described, started.sharding, [array], [started.device], force_copy=copy, enable_x64=True
+    )
+
+
+def owned_copy(array: np.ndarray) -> Buffer:
+    """In memory of XLA's own, which alone can be updated in place."""
+    buffer = from_numpy(array, copy=True)
+    buffer.block_until_ready()
+    return buffer
+
+
+def address(buffer: Buffer) -> int:
+    return buffer.unsafe_buffer_pointer()
+
+
+def memory_of(buffer: Buffer, type: TensorType) -> np.ndarray:
+    """A view that can be written to. Unlike `to_numpy`, it does not keep XLA from updating the buffer."""
+    buffer.block_until_ready()
+    shape, start = (type.nbytes,), address(buffer) if type.nbytes else 1
+    interface = {"shape": shape, "typestr": "|u1", "data": (start, False), "version": 3}
+    owner = SimpleNamespace(buffer=buffer, __array_interface__=interface)
+    return np.asarray(owner).view(NUMPY_TYPES[type.dtype]).reshape(type.shape)
+
+
+to_dlpack = _jax.buffer_to_dlpack_managed_tensor
+
+
+def to_numpy(buffer: Buffer) -> np.ndarray:
+    return np.asarray(buffer)
+
+
+def copy_to_numpy(buffer: Buffer) -> np.ndarray:
+    """Keeps no hold on `buffer`, which can therefore still be updated in place."""
+    return np.array(buffer)

@@ -1,0 +1,94 @@
+"""Where roles listen. No wildcard is bound unless the user asks for one."""
+
+import fcntl
+import hashlib
+import ipaddress
+import os
+import socket
+import struct
+
+import zmq
+
+from localneuron import network
+from localneuron.libraries.byteps.job import Job, JobError, Place, invalid
+from localneuron.settings import Setting, byteps
+
+_SIOCGIFADDR = 0x8915
+
+
+def resolve(host: str, setting: Setting) -> str:
+    try:
+        return network.resolve(host.strip("[]"))
+    except (OSError, UnicodeError) as error:
+        raise invalid(setting, f"it names no host that can be found: {error}") from None
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def scheduler_address(job: Job) -> str:
+    return network.LOOPBACK if byteps.DMLC_LOCAL.get() else resolve(job.host, byteps.DMLC_ROOT_URI)
+
+
+def endpoint(address: str, port: int) -> str:
+    """Port 0 is any free one."""
+    if byteps.DMLC_LOCAL.get():
+        return f"ipc://@localneuron-ps-{os.geteuid()}-{port or os.urandom(8).hex()}"
+    return f"tcp://{f'[{address}]' if ':' in address else address}:{port or '*'}"
+
+
+def own_address(job: Job) -> str:
+    if byteps.DMLC_LOCAL.get():
+        return network.LOOPBACK
+    if host := byteps.DMLC_NODE_HOST.get():
+        return resolve(host, byteps.DMLC_NODE_HOST)
+    if interface := byteps.DMLC_INTERFACE.get():
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            try:
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", os.fsencode(interface)))
+            except OSError as error:
+                raise invalid(byteps.DMLC_INTERFACE, f"it has no IPv4 address: {error.strerror}") from None
+        return socket.inet_ntoa(answer[20:24])
+    return address_towards_scheduler(job)
+
+
+def address_towards_scheduler(job: Job) -> str:
+    target = scheduler_address(job)
+    try:
+        return network.address_towards(target, job.port)
+    except OSError as error:
+        raise invalid(byteps.DMLC_ROOT_URI, f"this host has no route to it: {error.strerror}") from None
+
+
+def local_endpoint(place: Place, secret: bytes, generation: int) -> str:
+    """Where a worker's ranks meet: private to the job and the worker, and new after each `resume`."""
+    identity = (secret, place.job.host, place.job.port, place.worker, byteps.PS_LAUNCH.get(), generation)
+    name = "byteps-" + hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
+    folder = byteps.BYTEPS_SOCKET_PATH.get()
+    if folder is None:
+        return f"ipc://@{name}"
+    path = os.path.join(os.path.abspath(folder), name)
+    if not os.path.isdir(folder) or len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
+        longest = zmq.IPC_PATH_MAX_LEN - len(name) - 1
+        raise invalid(byteps.BYTEPS_SOCKET_PATH, f"it must be a folder whose path fits {longest} bytes")
+    return f"ipc://{path}"
+
+
+def bind(listener: zmq.Socket, endpoint: str, who: str, hint: str) -> str:
+    listener.ipv6 = "[" in endpoint
+    try:
+        listener.bind(endpoint)
+    except zmq.ZMQError as error:
+        raise JobError(
+            f"{who} cannot listen on {endpoint}: {os.strerror(error.errno or 0)}. {hint}"
+        ) from None
+    return listener.getsockopt_string(zmq.LAST_ENDPOINT)
+
+
+def connect(dialler: zmq.Socket, endpoint: str) -> None:
+    dialler.ipv6 = "[" in endpoint
+    try:
+        dialler.connect(endpoint)
+    except zmq.ZMQError as error:
+        raise JobError(f"Cannot connect to {endpoint}: {error}") from None

@@ -1,0 +1,1 @@
+"""What watches a simulation: the journal, counters, profiles, snapshots and numerics."""

@@ -1,0 +1,195 @@
+"""The driver's sysfs tree, as plain files in the instance's state folder."""
+
+import fcntl
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from localneuron import differences
+from localneuron.device import core_table, counters, instance, ledger, state
+from localneuron.device.core_table import CoreTable
+from localneuron.device.ledger import FIXED_CODE_BYTES, Category
+from localneuron.observe.activity.keeper import TREE
+from localneuron.status import Status
+
+differences.NotBuilt(
+    "sysfs: power, host memory, `reset` and `poll()`",
+    "The files exist, and never change.",
+)
+differences.Harmless(
+    "sysfs is in the state folder once `localneuron sysfs` has run, and lags a little.",
+    "manual",
+)
+
+Files = Iterator[tuple[str, int | str]]
+
+_STATUSES = {
+    "failure": [Status.FAILURE],
+    "timeout": [Status.TIMEOUT],
+    "exec_bad_input": [Status.EXEC_BAD_INPUT],
+    "hw_error": [status for status in Status if "HW_ERR" in status.name],
+    "infer_failed_to_queue": [Status.QUEUE_FULL],
+    "infer_completed_with_error": [Status.EXEC_COMPLETED_WITH_ERR],
+    "infer_completed_with_num_error": [Status.EXEC_COMPLETED_WITH_NUM_ERR],
+    "invalid_error": [Status.INVALID],
+    "oob_error": [Status.OOB],
+    "generic_error": [Status.INVALID_HANDLE],
+    "resource_error": [Status.RESOURCE],
+    "resource_nc_error": [Status.LOAD_NOT_ENOUGH_NC],
+    "unsupported_neff_version": [Status.UNSUPPORTED_NEFF_VERSION],
+}
+_DEVICE_MEMORY = {
+    "collectives": Category.COLLECTIVES,
+    "constants": Category.CONSTANTS,
+    "dma_rings": Category.DMA_RINGS,
+    "model_code": Category.MODEL_CODE,
+    "model_shared_scratchpad": Category.SCRATCHPAD,
+    "runtime_memory": Category.RUNTIME,
+    "tensors": Category.TENSORS,
+}
+_UNUSED = "driver_memory notifications uncategorized".split()
+_HOST_MEMORY = "application_memory constants dma_buffers dma_rings tensors".split() + _UNUSED
+_CHIPS = {
+    "Inferentia": (1, "Inf1"),
+    "Trainium": (2, "Trn1"),
+    "Inferentia2": (3, "Inf2"),
+    "Trainium2": (4, "Trn2"),
+}
+
+
+def _memory(path: str, total: int = 0, present: float = 0, peak: float = 0) -> Files:
+    yield from ((f"{path}/total", total), (f"{path}/present", int(present)))
+    yield f"{path}/peak", max(int(peak), total)
+
+
+def _of_core(reading: counters.Reading, usage: Mapping[Category, int]) -> Files:
+    row, completed = reading.row, int(reading.row[counters.COMPLETED])
+    failed = {name: sum(row[counters.FAILURES[s]] for s in group) for name, group in _STATUSES.items()}
+    for name, count in {"success": completed, **failed}.items():
+        yield f"stats/status/{name}/total", int(count)
+        yield f"stats/status/{name}/present", int(count > 0)
+
+    def booked(path: str, total: int, index: int, has_code: bool) -> Files:
+        peak = row[counters.PEAKS + index]
+        fixed = FIXED_CODE_BYTES * (has_code and peak > 0)
+        return _memory(f"stats/memory_usage/{path}", total, row[counters.CHANGES + index], peak + fixed)
+
+    yield from booked("device_mem", sum(usage.values()), counters.ALL_MEMORY, has_code=True)
+    for name, category in _DEVICE_MEMORY.items():
+        index = list(Category).index(category)
+        yield from booked(f"device_mem/{name}", usage.get(category, 0), index, name == "model_code")
+    last = reading.latencies(max(completed - 1, 0), completed)
+    yield "stats/other_info/flop_count", int(row[counters.FLOPS])
+    yield "stats/other_info/inference_count", completed
+    yield "stats/other_info/model_load_count", int(row[counters.LOADS])
+    yield "stats/other_info/nc_time_in_use", round(last[0][0] * 1e6) if last else 0
+
+
+def _cores_of(table: CoreTable, device: int) -> range:
+    count = table.instance_type.chip.physical_cores
+    return range(device * count, (device + 1) * count)
+
+
+def _counters(table: CoreTable, device: int, gone: Collection[int]) -> Files:
+    cores = _cores_of(table, device)
+    readings, memory = counters.read(table, cores), ledger.published_usage(table, cores)
+    for name, status in ("mem", Status.EXEC_HW_ERR_HBM_UE), ("sram", Status.EXEC_HW_ERR_NC_UE):
+        events = sum(reading.row[counters.FAILURES[status]] for reading in readings)
+        yield f"stats/hardware/{name}_ecc_uncorrected", int(events)
+    for index, (core, reading) in enumerate(zip(cores, readings, strict=True)):
+        files = _of_core(reading, {} if core in gone else memory.get(core, {}))
+        yield from ((f"neuron_core{index}/{path}", value) for path, value in files)
+
+
+def _constants(device: int) -> Files:
+    here = instance.instance_type()
+    version, family = _CHIPS[here.chip.name]
+    yield "connected_devices", ", ".join(map(str, here.connected_devices(device)))
+    yield from (("core_count", str(here.chip.physical_cores)), ("reset", ""), ("info/notify_delay", "-1"))
+    yield "info/serial_number", hashlib.sha256(f"{instance.instance_id()}{device}".encode()).hexdigest()[:16]
+    yield "info/architecture/arch_type", f"NDv{version}"
+    yield "info/architecture/device_name", "Trainium1" if family == "Trn1" else here.chip.name
+    yield "info/architecture/instance_type", family
+    yield "stats/power/utilization", "POWER_STATUS_NO_DATA,0,0.00,0.00,0.00"
+    for path in ["", *(f"/{name}" for name in _HOST_MEMORY)]:
+        yield from _memory(f"stats/memory_usage/host_mem{path}")
+    for core in (f"neuron_core{index}" for index in range(here.chip.physical_cores)):
+        yield f"{core}/info/architecture/arch_type", f"NCv{here.chip.core_version}"
+        for path in ["host_mem", *(f"device_mem/{name}" for name in [*_UNUSED, "nonshared_scratchpad"])]:
+            yield from _memory(f"{core}/stats/memory_usage/{path}")
+        yield from ((f"{core}/stats/other_info/reset_{name}_count", 0) for name in ("req", "fail"))
+
+
+def _put(path: str, value: int | str) -> None:
+    """Our files are dated 1970, which is how a user's write is told from them."""
+    os.makedirs(folder := os.path.dirname(path), exist_ok=True)
+    Path(partial := os.path.join(folder, f".{threading.get_native_id()}")).write_text(f"{value}\n")
+    os.utime(partial, (0, 0))
+    os.replace(partial, path)
+
+
+@contextmanager
+def _turn(table: CoreTable, device: int) -> Iterator[tuple[dict[str, int | str], dict[str, int]]]:
+    """What each of a device's files shows, and where each counter stood when it was cleared."""
+    with open(state.open_file(table.folder, f"sysfs-{device}.json"), "r+") as file:
+        try:
+            state.wait_for_lock(lambda: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            shown, cleared = {}, {}
+            with suppress(ValueError, TypeError, AttributeError):
+                earlier, marks = json.load(file)
+                shown, cleared = dict(earlier), {key: int(value) for key, value in marks.items()}
+            yield shown, cleared
+            file.seek(0)
+            file.write(json.dumps([shown, cleared]))
+            file.truncate()
+        except OSError as error:
+            raise state.unusable(table.folder, f"{error.filename}: {error.strerror}") from None
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not do: a child forked meanwhile shares it.
+
+
+def _write(table: CoreTable, device: int, files: Files) -> None:
+    """`files` is lazy, so the counters are read in turn too, and no older value replaces a newer one."""
+    with _turn(table, device) as (shown, cleared):
+        for name, value in files:
+            path = f"{table.folder}/{TREE}/neuron{device}/{name}"
+            try:
+                was_written = os.lstat(path).st_mtime != 0
+            except FileNotFoundError:
+                was_written, shown[name] = False, "absent"
+            if isinstance(value, int):
+                if was_written:  # What has been counted since the user last saw it still counts.
+                    last = shown.get(name)
+                    cleared[name] = cleared.get(name, 0) + last if isinstance(last, int) else value
+                is_level = "memory_usage" in name or name.endswith(("present", "nc_time_in_use"))
+                if name in cleared and (value != cleared[name] if is_level else value < cleared[name]):
+                    del cleared[name]
+                value -= cleared.get(name, 0)
+            if was_written or shown.get(name) != value:
+                _put(path, value)
+                shown[name] = value
+
+
+def fingerprint(table: CoreTable, device: int) -> object:
+    """It changes whenever a counter of the device does."""
+    cores = _cores_of(table, device)
+    totals = [list(reading.row[: counters.TOTALS]) for reading in counters.read(table, cores)]
+    return totals, ledger.published_usage(table, cores)
+
+
+def update(table: CoreTable, device: int, gone: Collection[int] = ()) -> None:
+    """A device's counters. The memory of the physical cores in `gone` is shown as freed."""
+    _write(table, device, _counters(table, device, gone))
+
+
+def refresh() -> Path:
+    """Returns the folder that stands for /sys/devices/virtual/neuron_device."""
+    table = core_table.current()
+    for device in instance.visible_devices():
+        _write(table, device, _constants(device))
+        update(table, device)
+    return Path(table.folder, TREE)

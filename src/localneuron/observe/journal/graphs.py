@@ -1,0 +1,97 @@
+"""The entries that describe a graph."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from localneuron import events
+from localneuron.compiler import cost
+from localneuron.compiler.cost.profile import profile
+from localneuron.compiler.program import Program, Role
+from localneuron.device.artifact import Artifact
+from localneuron.errors import BACKWARD, Source
+from localneuron.observe.journal.book import Entry
+from localneuron.targets.chips import FIXED_CODE_BYTES
+from localneuron.targets.instances import INSTANCE_TYPES
+
+_MOST_LAYERS = 200
+_MOST_ROLES = 16  # Of one type.
+
+
+@dataclass
+class Known:
+    """What a NEFF does not say about itself."""
+
+    name: str
+    source: Source | None
+    is_lazy: bool = False
+    lines: Mapping[Source, Source | None] = field(default_factory=dict)  # Where they differ from the NEFF's.
+
+    def locate(self, compiled: Source | None) -> Source | None:
+        # MLIR gives an operator that has no line the place where it stood in its text.
+        return self.lines.get(compiled, compiled) if compiled and compiled.file != "-" else None
+
+
+known: weakref.WeakKeyDictionary[Artifact, Known] = weakref.WeakKeyDictionary()
+
+
+def id_of(artifact: Artifact) -> str:
+    return artifact.neff.header.uuid.hex()[:16]
+
+
+def present_lines(built: events.Built) -> dict[Source, Source | None]:
+    """A cached graph may have been compiled from other lines, or by another script."""
+    nodes = built.program.graph.nodes
+    return {old: nodes[at].source for old, at in (built.positions or {}).items() if nodes[at].source != old}
+
+
+def _batch(program: Program) -> int | None:
+    shapes = (program.parameters[i].type.shape for i in program.indices(Role.INPUT))
+    return next((shape[0] for shape in shapes if len(shape) > 1), None)
+
+
+def describe(artifact: Artifact, about: Known, instances: Sequence[str], in_detail: bool) -> Entry:
+    compiled = artifact.compiled
+    sources = map(about.locate, {node.source for node in compiled.program.graph.nodes})
+    entry: Entry = {
+        "kind": "graph",
+        "id": id_of(artifact),
+        "name": about.name,
+        "source": about.source,
+        "is_lazy": about.is_lazy,
+        "batch": None if about.is_lazy else _batch(compiled.program),
+        "ranks": artifact.ranks,
+        "has_backward": any(source and source.module == BACKWARD for source in sources),
+        "flops": compiled.schedule.flops,
+        "operators": len(compiled.program.graph.nodes),
+        "instructions": compiled.schedule.instructions,
+        "host_bytes": 0 if about.is_lazy else compiled.memory.io,
+        "instances": {},
+        "profile": None,
+    }
+    for name in instances:
+        instance = INSTANCE_TYPES[name]
+        is_native = instance.chip.core_version == compiled.chip.core_version
+        machine = cost.Machine(instance, compiled.lnc_size) if is_native else cost.Machine.of(instance)
+        if in_detail and name == instances[0]:
+            found = profile(compiled.program, machine, about.locate)
+            plan, schedule, entry["profile"] = found.plan, found.schedule, found.table(_MOST_LAYERS)
+        elif is_native and not compiled.schedule.collectives and compiled.schedule.elapsed:
+            plan, schedule = compiled.memory, compiled.schedule
+        else:
+            plan, schedule = cost.estimate(compiled.program, machine)
+        entry["instances"][name] = {
+            "device_ms": schedule.seconds * 1e3,
+            "hbm_bytes": plan.total + FIXED_CODE_BYTES * machine.lnc_size,
+            "lnc_size": machine.lnc_size,
+        }
+    return entry
+
+
+def describe_roles(artifact: Artifact, roles: Mapping[int, str]) -> Entry:
+    """For each type, the roles of the first inputs that have it: the order in which a profile lists them."""
+    program, by_type = artifact.compiled.program, dict[str, list[str | None]]()
+    for position in program.indices(Role.INPUT):
+        by_type.setdefault(str(program.graph.inputs[position].type), []).append(roles.get(position))
+    listed = {type: found[:_MOST_ROLES] for type, found in by_type.items()}
+    return {"kind": "roles", "graph": id_of(artifact), "by_type": listed}

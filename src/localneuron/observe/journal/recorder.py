@@ -1,0 +1,113 @@
+"""Turn one process's events into the entries of its book.
+
+Every process of a check loads this module, so what needs the compiler is in `executions`.
+"""
+
+import sys
+import threading
+from collections.abc import Hashable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from localneuron import events
+from localneuron.errors import LocalNeuronError, Notice
+from localneuron.observe.journal import callers, endings
+from localneuron.observe.journal.book import LONGEST_TEXT, Book, Plan
+from localneuron.observe.journal.failures import Failures
+
+if TYPE_CHECKING:
+    from localneuron.observe.journal.executions import Executions
+
+
+def _set_past_aside() -> dict[int, int]:
+    """A test's journal begins in a process that has run other tests. Gives the bytes that each core holds."""
+    if recompiles := sys.modules.get("localneuron.observe.recompiles"):
+        recompiles.start_afresh()
+    if "localneuron.device.ledger" not in sys.modules:
+        return {}
+    from localneuron.device import cores, ledger
+    from localneuron.targets.chips import FIXED_CODE_BYTES
+
+    return {
+        core.id: sum(ledger.usage(core).values()) - FIXED_CODE_BYTES * len(core.physical)
+        for core in cores.acquired()
+    }
+
+
+class Recorder:
+    def __init__(self, folder: Path) -> None:
+        self.plan, self.folder = Plan.read(folder), folder
+        self.forget()
+        self._booked = _set_past_aside()
+
+    def forget(self) -> None:
+        """Start afresh, as a forked child must. Its book is made when it has something to say."""
+        self._book: Book | None = None
+        self._lock = threading.RLock()
+        self._booked = {}
+        self._callers, self._failures = callers.Callers(), Failures(lambda: self.book)
+        self._executions: Executions | None = None
+
+    @property
+    def book(self) -> Book:
+        if self._book is None:
+            self._book = Book(self.folder, self._callers.added_to)
+        return self._book
+
+    @property
+    def executions(self) -> "Executions":
+        if self._executions is None:
+            from localneuron.observe.journal.executions import Executions
+
+            self._executions = Executions(self.plan, lambda: self.book, self._callers)
+        return self._executions
+
+    def close(self, is_moving: bool) -> None:
+        """If `is_moving`, what the process does next goes into another journal."""
+        with self._lock:
+            self._failures.review()
+            if is_moving:
+                self.book.add("left", lambda: {"kind": "left"})
+
+    def released(self, error: LocalNeuronError) -> None:
+        self._failures.released(error)
+
+    def hear(self, event: Any) -> None:
+        if isinstance(event, endings.Exit):  # It must not wait for a thread that hangs with the lock.
+            return self._failures.exited(event)
+        with self._lock:
+            match event:
+                case events.Recorded(source):
+                    self._callers.recorded(source)
+                case events.Usage(core, nbytes):
+                    own = nbytes - self._booked.get(core, 0)
+                    self.book.raise_to(("peak", core), lambda: {"kind": "peak", "core": core}, own)
+                case events.Demand(nbytes):
+                    self.book.raise_to("demand", lambda: {"kind": "demand"}, nbytes)
+                case events.Refused():
+                    self._note("refused", event, True, **event._asdict(), driver=callers.driver())
+                case Notice():
+                    self._noticed(event)
+                case LocalNeuronError():
+                    self._failures.raised(event)
+                case endings.Crash():
+                    self._failures.crashed(event)
+                case events.Launch():
+                    self._failures.went_on()
+                    self.executions.hear(event)
+                case _:
+                    self.executions.hear(event)
+
+    def _note(self, kind: str, key: Hashable, is_vital: bool, /, **fields: Any) -> None:
+        key = kind, key, self._callers.of(fields["source"])
+        self.book.add_at(self.book.slot(key, lambda: {"kind": kind, **fields}, is_vital))
+
+    def _noticed(self, notice: Notice) -> None:
+        fields: dict[str, Any] = {"text": notice.text[:LONGEST_TEXT], "cause": notice.cause[:LONGEST_TEXT]}
+        fields |= {"fix": notice.fix, "source": notice.source, "topic": notice.topic}
+        key = notice.kind, notice.severity, notice.source, notice.fix or notice.text
+        if notice.kind:
+            is_error = notice.severity == "error"
+            self._note("difference", key, is_error, finding=notice.kind, severity=notice.severity, **fields)
+        else:
+            self._note("warning", key, False, **fields)

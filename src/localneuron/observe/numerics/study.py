@@ -1,0 +1,148 @@
+"""One graph, which can be run again under any choice of casts, types and rounding."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from localneuron.compiler import flags
+from localneuron.compiler.compiled import Compiled
+from localneuron.compiler.flags import Options
+from localneuron.compiler.inf1 import flags as inf1_flags
+from localneuron.compiler.passes.cast import auto_cast, saturate
+from localneuron.compiler.passes.demote import demote
+from localneuron.compiler.passes.expand import expand
+from localneuron.compiler.program import Program
+from localneuron.errors import NotBuiltError
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.types import NUMPY_TYPES, is_narrow_float
+from localneuron.host import xla
+from localneuron.host.checks import Checked
+from localneuron.host.program import HostProgram
+from localneuron.host.rounding import scrambled
+from localneuron.observe.numerics import formats
+from localneuron.observe.numerics.anatomy import Anatomy
+from localneuron.observe.numerics.replay import with_recorded_collectives
+from localneuron.targets.chips import INF1
+from localneuron.targets.formats import CAST_FORMATS
+
+Arguments = list[xla.Buffer]
+Summary = Callable[[Node], list[Node]]  # What is kept of one value.
+
+_INF1_CASTS: list[Mapping] = [
+    {"auto_cast": operators, "auto_cast_type": name, "relayout_type": None}
+    for operators, name in (("all", "fp16"), ("matmult", "bf16"), ("matmult", "fp16"))
+]
+
+
+class Variant(NamedTuple):
+    options: Options
+    dtypes: tuple[tuple[str, str], ...] = ()  # The program's own types that give way to others.
+    is_update_only: bool = False  # They give way in the optimizer alone, as with master weights.
+    is_stochastic: bool = False
+
+
+class Fix(NamedTuple):
+    flags: str
+    change: str  # To the program itself.
+    error: float  # That is left with it.
+
+
+def _options_of(compiled: Compiled) -> Options:
+    words = compiled.flags
+    return inf1_flags.parse(words) if compiled.target == INF1 else flags.parse_exactly(words)[0]
+
+
+class Study:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        """`graph` has none of the compiler's casts."""
+        self.parameters = len(graph.inputs)
+        self.graph, self.exchanged = with_recorded_collectives(graph)
+        has_matrices = any(node.op in ops.MATRIX for node in self.graph.walk())
+        if options.auto_cast == "matmult" and not has_matrices and not options.relayout_type:
+            options = replace(options, auto_cast="none")
+        types = {type.dtype for node in (*graph.inputs, *graph.walk()) for type in node.result_types}
+        self._own_types = sorted(filter(is_narrow_float, types))
+        self.device = Variant(options)
+        self.exact = Variant(replace(options, auto_cast="none"), tuple((t, "f32") for t in self._own_types))
+        self._hosts: dict[Hashable, tuple[HostProgram, Arguments]] = {}
+
+    @classmethod
+    def of_recording(cls, program: Program, compiled: Compiled) -> "Study":
+        options = _options_of(compiled)
+        return cls(demote(expand(program, options), options).graph, options)
+
+    @classmethod
+    def of_neff(cls, graph: Graph, compiled: Compiled) -> "Study":
+        options = _options_of(compiled)
+        return cls(formats.without_casts(graph, options), options)
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        return Anatomy(self.graph)
+
+    @property
+    def has_short_range(self) -> bool:
+        """Whether it computes anything in fp16 or fp8, which underflow long before fp32 does."""
+        options = self.device.options
+        is_cast = options.auto_cast != "none" and CAST_FORMATS[options.auto_cast_type].exponent_bits < 8
+        return is_cast or any(dtype != "bf16" for dtype in self._own_types)
+
+    def replayed(self, arrays: Sequence[np.ndarray]) -> Arguments:
+        """The arguments that stand for the collectives, given what those gave."""
+        if [x.shape for x in arrays] != [node.shape for node in self.exchanged]:
+            raise NotBuiltError("This graph cannot be run again", cause="its collectives were not recorded")
+        with np.errstate(all="ignore"):
+            pairs = zip(arrays, self.exchanged, strict=True)
+            return [xla.from_numpy(x.astype(NUMPY_TYPES[node.dtype], copy=False)) for x, node in pairs]
+
+    def run(
+        self,
+        variant: Variant,
+        values: Sequence[Node],
+        arguments: Arguments,
+        summary: Summary | None = None,
+        seed: int = 0,
+    ) -> list[np.ndarray]:
+        """`values`, which are nodes of `graph`, or else the summary of each."""
+        key = variant, tuple(values), summary
+        if key not in self._hosts:
+            host = HostProgram(Checked(self._varied(*key), []), [], variant.is_stochastic, aliases={})
+            self._hosts[key] = host, host.prepare({})
+        host, salts = self._hosts[key]
+        seeds = [xla.from_numpy(np.array(scrambled(seed), np.uint32))] if variant.is_stochastic else []
+        return list(map(xla.to_numpy, host.run(arguments + seeds + salts)[0]))
+
+    def _varied(self, variant: Variant, values: Sequence[Node], summary: Summary | None) -> Graph:
+        kept = self.anatomy.up_to_backward if variant.is_update_only else ()
+        program = Program.of(formats.retyped(Graph(self.graph.inputs, values), dict(variant.dtypes), kept))
+        graph = auto_cast(saturate(program, variant.options), variant.options).graph
+        return Graph(graph.inputs, [x for y in graph.outputs for x in summary(y)]) if summary else graph
+
+    def first_fix(self, error_of: Callable[[Variant], float], limit: float) -> Fix | None:
+        """Run the candidates, those that cost the least speed first, until one keeps within `limit`."""
+        used = self.device.options.code_flags()
+        for variant in dict.fromkeys(self._candidates()):
+            if variant != self.device and (error := error_of(variant)) <= limit:
+                words = " ".join(word for word in variant.options.code_flags() if word not in used)
+                change = "float32" if variant.dtypes == self.exact.dtypes else "bfloat16 in place of float16"
+                return Fix(words, change if variant.dtypes else "", error)
+        return None
+
+    def _candidates(self) -> Iterator[Variant]:
+        options = self.device.options
+        if "f16" in self._own_types:
+            yield Variant(options, (("f16", "bf16"),))
+        changes: list[Mapping] = []
+        if options.auto_cast == "all":
+            changes += [{"enable_mixed_precision_accumulation": True}, {"auto_cast": "matmult"}]
+        if options.auto_cast != "none":
+            changes += [{"auto_cast": "matmult", "auto_cast_type": name} for name in ("bf16", "fp16", "tf32")]
+        for change in _INF1_CASTS if options.target == INF1 else [*changes, {"auto_cast": "none"}]:
+            yield Variant(replace(options, **change))
+        yield Variant(options, self.exact.dtypes)
+        if options.target != INF1:  # Inf1 multiplies no matrices in fp32.
+            yield self.exact

@@ -1,0 +1,226 @@
+"""Capture this process's system profile, and a device profile of each NEFF on each core that runs it."""
+
+import math
+import os
+import re
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from localneuron import differences, events
+from localneuron.device import instance
+from localneuron.errors import HostError, InputError
+from localneuron.files import atomic_write, make_folder
+from localneuron.observe.profiles import ntff, trace
+from localneuron.settings import observing
+from localneuron.status import Status
+
+differences.Harmless(
+    "`profiler.profile` ignores `port`, `target` and `traced_only`: it captures all of its own process.",
+    "inferred",
+)
+differences.Harmless(
+    "`xp.trace` makes one attempt, at one level, whatever `num_tracing_attempts` and the tracer levels say.",
+    "inferred",
+)
+
+if TYPE_CHECKING:
+    from localneuron.device.cores import Core
+    from localneuron.device.model import Model
+
+_SAMPLE_SECONDS = 0.1
+_SAMPLES_AT_ONE_RATE = 600  # After so many the interval doubles, so a week's run takes under 9,000.
+
+
+@dataclass(frozen=True)
+class Wanted:
+    system: bool = True
+    device: bool = True
+    duration_ns: float = math.inf
+    offset_ns: int = 0
+
+
+def model_number(neff_id: str) -> int:
+    """What names a NEFF in a profile's files."""
+    return int(neff_id[:16], 16) if re.fullmatch("[0-9a-f]+", neff_id) else 0
+
+
+class Session:
+    def __init__(self, root: str | os.PathLike[str], wanted: Wanted) -> None:
+        self._types = [*trace.types_named(observing.RT_INSPECT_TYPES.get()), "framework"]
+        self._cores = observing.RT_INSPECT_CORES.get()
+        most = observing.RT_INSPECT_MAX_EVENTS.get()
+        self.folder = make_folder(Path(root, f"{instance.instance_id()}_pid_{os.getpid()}").absolute())
+        self._wants_device = wanted.device
+        self._begins = time.time_ns() + wanted.offset_ns
+        self._ends = self._begins + int(min(wanted.duration_ns, 2**62))
+        self._seen: dict[tuple[int, int], int] = {}  # For a model on a core, its subject, or 0 for none.
+        self._timelines: dict[str, ntff.DeviceProfile] = {}
+        self._lock, self.stopped = threading.RLock(), threading.Event()
+        self._writer: trace.Writer | None = None
+        if wanted.system:
+            rank = os.environ.get("RANK", "")
+            about = {"instance_id": instance.instance_id(), "rank": int(rank) if rank.isdecimal() else None}
+            try:
+                self._writer = trace.Writer(self.folder, most, types=self._types, **about)
+            except OSError as error:
+                raise HostError(f"Cannot write in {self.folder}", cause=str(error.strerror)) from None
+            threading.Thread(target=self._sample, args=(self._writer,), daemon=True, name="profile").start()
+
+    def _follows(self, core: int) -> bool:
+        return self._cores is None or core == trace.NO_CORE or any(core in ids for ids in self._cores)
+
+    def executed(self, model: "Model", core: "Core", start: int, status: Status = Status.SUCCESS) -> None:
+        end = time.time_ns()
+        if not self._begins <= start <= self._ends:
+            return
+        try:
+            subject = None if status else self._seen.get((model.id, core.id))
+            if subject is None:
+                subject = self._first_execution(model, core, status)
+            if subject and self._writer:
+                self._writer.add(subject, core.id, start, end - start)
+        except (OSError, HostError) as error:
+            self._give_up(error)
+        if status and status is Status.EXEC_COMPLETED_WITH_NUM_ERR:
+            self.note("numerical_err", end, core.id, model_name=model.name)
+
+    def _first_execution(self, model: "Model", core: "Core", status: Status) -> int:
+        neff, subject = model.artifact.neff, 0
+        schedule, number = neff.compiled.schedule, model_number(neff.header.uuid.hex())
+        if self._follows(core.id):
+            if self._wants_device and not status:
+                self._write_device_profile(model, core, number)
+            if self._writer and {"nrt_execute", *trace.HARDWARE}.intersection(self._types):
+                subject = self._writer.subject(
+                    (number, status),
+                    "nrt_execute",
+                    model_name=model.name,
+                    model_id=str(number),
+                    flop_count=schedule.flops,
+                    status=f"NRT_{status.name}",
+                    predicted_ns=0 if status else round(schedule.seconds * 1e9),
+                    predicted_collectives_ns=0 if status else round(schedule.collectives * 1e9),
+                )
+        if not status:
+            self._seen[model.id, core.id] = subject
+        return subject
+
+    def _write_device_profile(self, model: "Model", core: "Core", number: int) -> None:
+        from localneuron.observe.profiles import timeline
+
+        with self._lock:
+            if (key := str(number)) not in self._timelines:
+                with atomic_write(self.folder / f"neff_{number}.neff") as file:
+                    file.write(model.artifact.data)
+                self._timelines = {key: timeline.of_neff(model.artifact.neff)}
+            profile = replace(self._timelines[key], device=core.device, nc=core.nc)
+        ntff.write(self.folder / f"{number}_instid_0_vnc_{core.id}.ntff", profile)
+
+    def note(self, type: str, start: int, core: int, name: str = "", size: int = 0, **details: Any) -> None:
+        """Something that began at `start` has just ended."""
+        end, writer = time.time_ns(), self._writer
+        is_in_time = self._begins <= end and start <= self._ends
+        if writer and is_in_time and type in self._types and self._follows(core):
+            try:
+                subject = writer.subject((type, name, *details.values()), type, name, **details)
+                writer.add(subject, core, start, end - start, size)
+            except OSError as error:
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """A full disk is no reason to fail the program that is being profiled."""
+        self._ends = 0
+        print(f"[localneuron] The profile in {self.folder} ends here: {error}", file=sys.stderr)
+
+    def _sample(self, writer: trace.Writer) -> None:
+        import psutil
+
+        samples = 0
+        psutil.cpu_percent(percpu=True)
+        with suppress(OSError):
+            while (now := time.time_ns()) <= self._ends:
+                if now >= self._begins:
+                    memory = psutil.virtual_memory()
+                    writer.append(trace.MEMORY, [now, memory.total - memory.available, memory.percent])
+                if self.stopped.wait(_SAMPLE_SECONDS * 2 ** (samples // _SAMPLES_AT_ONE_RATE)):
+                    return
+                samples, shares = samples + 1, psutil.cpu_percent(percpu=True)
+                if now >= self._begins:
+                    writer.append(trace.CPU, [now, shares])
+
+
+session: Session | None = None
+first_core = trace.NO_CORE  # Of this process, and so the one that a lazy framework uses.
+_is_subscribed = False
+
+
+def start(root: str | os.PathLike[str], wanted: Wanted) -> Session:
+    global session, _is_subscribed
+    if session:
+        raise InputError(
+            "A profile is already being captured",
+            cause=f"this process is writing one to {session.folder}",
+            fix=f"Stop that one first, and use either {observing.RT_INSPECT_ENABLE.name} or the profiler.",
+        )
+    if not _is_subscribed:
+        _is_subscribed = True
+        events.subscribe(_hear)
+    session = Session(root, wanted)
+    return session
+
+
+def stop(ending: Session) -> None:
+    global session
+    ending.stopped.set()
+    if session is ending:
+        session = None
+
+
+def follow_settings() -> None:
+    """As the runtime starts."""
+    if session is None and observing.RT_INSPECT_ENABLE.get():
+        wanted = Wanted(
+            observing.RT_INSPECT_SYSTEM.get(),
+            observing.RT_INSPECT_DEVICE.get(),
+            observing.RT_INSPECT_DURATION.get() or math.inf,
+            observing.RT_INSPECT_OFFSET.get(),
+        )
+        start(observing.RT_INSPECT_OUTPUT_DIR.get(), wanted)
+    elif session is None and (folder := observing.PROFILE.get()):
+        start(folder, Wanted(system=False))
+
+
+def note(type: str, start: int, core: int = trace.NO_CORE, name: str = "", **details: Any) -> None:
+    if current := session:
+        current.note(type, start, core, name, **details)
+
+
+def _hear(event: events.Event) -> None:
+    if not session:
+        return
+    start = time.time_ns() - round(getattr(event, "host_seconds", 0) * 1e9)
+    core = first_core
+    match event:
+        case events.Transfer():
+            note("nrt_tensor_write" if event.to_device else "nrt_tensor_read", start, core, size=event.nbytes)
+        case events.Collective():
+            note("cc_exec", start, core, size=event.nbytes, operator=event.operator, ranks=len(event.ranks))
+        case events.Compile():
+            note("framework", start, name=f"Compile {event.name}")
+        case events.Fallback():
+            note("framework", start, name=f"CPU fallback {event.operator}", source=str(event.source))
+        case events.Step():
+            note("framework", start, name="mark_step")
+
+
+def _after_fork() -> None:
+    global session
+    session = None
+
+
+os.register_at_fork(after_in_child=_after_fork)

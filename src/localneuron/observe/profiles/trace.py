@@ -1,0 +1,166 @@
+"""A system profile: the files in which one process notes its calls to the runtime, as it makes them.
+
+An event is a fixed record in a mapped file, so a process that is killed loses nothing. Whatever repeats
+between events is a line of JSON in a second file, which the record names by number.
+"""
+
+import itertools
+import json
+import mmap
+import os
+import struct
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from localneuron.observe.profiles.ntff import damaged
+from localneuron.settings.observing import EVENT_ALIASES
+from localneuron.stored import MALFORMED, amount, count
+
+FORMAT_VERSION = 1
+EVENTS, SUBJECTS, CPU, MEMORY = "ntrace.pb", "trace_info.pb", "cpu_util.pb", "host_mem.pb"
+NO_CORE = -1
+# The software events, the hardware events, and last the framework's, whose name is the user's.
+TYPES = (
+    *("nrt_execute", "nrt_load", "nrt_unload", "nrt_tensor_write", "nrt_tensor_read", "cc_exec"),
+    *("nc_exec_running", "cc_running", "numerical_err"),
+    "framework",
+)
+HARDWARE = frozenset(TYPES[6:9])
+
+_RECORD = struct.Struct("<IiqqqQ")  # Subject, core, start, duration, thread, size.
+_IN_CHUNK = 8192
+_CHUNK_BYTES = _IN_CHUNK * _RECORD.size
+_MOST_SUBJECTS = 2**16
+
+
+class Event(NamedTuple):
+    type: str
+    name: str
+    timestamp: int  # Nanoseconds since 1970.
+    duration: int  # The host's for software and the framework, and predicted for hardware.
+    core: int
+    thread: int
+    size: int
+    details: Mapping[str, Any]
+
+
+class Trace(NamedTuple):
+    folder: Path
+    instance_id: str
+    pid: int
+    rank: int | None
+    events: list[Event]
+    is_full: bool
+    cpu: list[tuple[int, list[float]]]  # A time, and the percentage for each CPU.
+    memory: list[tuple[int, int, float]]  # A time, bytes and a percentage.
+
+
+def types_named(words: Sequence[str]) -> list[str]:
+    """Those that a filter such as `hardware,^cc_running` leaves."""
+    groups = {"hardware": HARDWARE, "software": set(TYPES) - HARDWARE}
+    chosen = set() if any(word[0] != "^" for word in words) else set(TYPES)
+    for word in sorted(words, key=lambda word: word[0] == "^"):
+        name = EVENT_ALIASES.get(word.lstrip("^"), word.lstrip("^"))
+        (chosen.difference_update if word[0] == "^" else chosen.update)(groups.get(name, {name}))
+    return [type for type in TYPES if type in chosen]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.id = threading.get_native_id()
+
+
+class Writer:
+    def __init__(self, folder: Path, most_events: int, **about: Any) -> None:
+        self._folder, self._most = folder, most_events
+        self._chunks: list[mmap.mmap] = []
+        self._places = itertools.count()
+        self._lock, self._thread = threading.RLock(), _Thread()
+        self._subjects: dict[Hashable, int] = {}
+        for name in (EVENTS, SUBJECTS, CPU, MEMORY):
+            (folder / name).unlink(missing_ok=True)  # An earlier writer may still have it mapped.
+            (folder / name).touch()
+        self.append(SUBJECTS, {"format": FORMAT_VERSION, "pid": os.getpid(), "most": most_events, **about})
+
+    def append(self, name: str, entry: Any) -> None:
+        with open(self._folder / name, "a") as file:
+            file.write(f"{json.dumps(entry)}\n")
+
+    def subject(self, key: Hashable, type: str, name: str = "", **details: Any) -> int:
+        """Its number, or 0 once there are too many, which readers skip."""
+        with self._lock:
+            if key not in self._subjects and len(self._subjects) < _MOST_SUBJECTS:
+                self.append(SUBJECTS, [type, name or type, details])
+                self._subjects[key] = len(self._subjects) + 1
+            return self._subjects.get(key, 0)
+
+    def add(self, subject: int, core: int, start: int, duration: int, size: int = 0) -> None:
+        if (place := next(self._places)) < self._most:
+            chunk, row = divmod(place, _IN_CHUNK)
+            if chunk >= len(self._chunks):
+                self._grow(chunk)
+            _RECORD.pack_into(
+                self._chunks[chunk], row * _RECORD.size, subject, core, start, duration, self._thread.id, size
+            )
+
+    def _grow(self, chunk: int) -> None:
+        with self._lock, open(self._folder / EVENTS, "r+b") as file:
+            while chunk >= len(self._chunks):
+                offset = len(self._chunks) * _CHUNK_BYTES
+                os.posix_fallocate(file.fileno(), offset, _CHUNK_BYTES)  # Or a full disk would be a SIGBUS.
+                self._chunks.append(mmap.mmap(file.fileno(), _CHUNK_BYTES, offset=offset))
+
+
+def _entries(path: Path) -> list[Any]:
+    """A last line that a crash cut short is left out."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+
+
+def _on_the_device(executions: list[Event]) -> Iterator[Event]:
+    """Each execution's predicted time on its core, which cannot begin before the last one's has ended."""
+    free: dict[int, int] = {}
+    for event in executions:
+        start = max(event.timestamp, free.get(event.core, 0))
+        free[event.core] = start + count(event.details["predicted_ns"])
+        spans = {"nc_exec_running": "predicted_ns", "cc_running": "predicted_collectives_ns"}
+        for type, key in spans.items():
+            if duration := count(event.details[key]):
+                yield Event(type, type, free[event.core] - duration, duration, *event[4:])
+
+
+def read(folder: Path) -> Trace:
+    try:
+        about, *subjects = _entries(folder / SUBJECTS)
+        if about["format"] != FORMAT_VERSION:
+            raise ValueError(f"it has format {about['format']!r}, and this version reads {FORMAT_VERSION}")
+        subjects = [(TYPES[TYPES.index(type)], str(name), dict(details)) for type, name, details in subjects]
+        if not all(isinstance(x, int | str) for *_, details in subjects for x in details.values()):
+            raise ValueError("a detail is neither a number nor text")
+        data = (folder / EVENTS).read_bytes()
+        events = [
+            Event(type, name, start, duration, core, thread, size, details)
+            for subject, core, start, duration, thread, size in _RECORD.iter_unpack(data)
+            if subject
+            for type, name, details in [subjects[subject - 1]]
+        ]
+        if any(event.timestamp < 0 or event.duration < 0 for event in events):
+            raise ValueError("an event has a negative time")
+        is_full = len(events) >= about["most"]
+        events.sort(key=lambda event: event.timestamp)
+        events += _on_the_device([event for event in events if event.type == "nrt_execute"])
+        return Trace(
+            folder,
+            str(about["instance_id"]),
+            count(about["pid"]),
+            None if about["rank"] is None else count(about["rank"]),
+            [event for event in events if event.type in about["types"]],
+            is_full,
+            [(count(time), list(map(amount, shares))) for time, shares in _entries(folder / CPU)],
+            [(count(time), count(used), amount(share)) for time, used, share in _entries(folder / MEMORY)],
+        )
+    except OSError as error:
+        raise damaged(folder, f"{error.filename}: {error.strerror}") from None
+    except (struct.error, *MALFORMED) as error:
+        raise damaged(folder, f"its system profile is damaged, or the real SDK's: {error!s:.200}") from None

@@ -1,0 +1,222 @@
+"""Say why a graph is compiled when one like it already has been."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from localneuron import events
+from localneuron.compiler.program import Program
+from localneuron.errors import BACKWARD, Source, user_source, warn
+from localneuron.graph.attributes import Literal
+from localneuron.graph.types import Shape
+from localneuron.observe import step_parts
+
+_MOST_REMEMBERED = 64
+_MOST_SKETCHES = 256
+# A first step, a last batch and an evaluation each add a graph in any healthy job.
+_VARIANTS_BEFORE_WARNING = 3
+_GROWTHS_BEFORE_WARNING = 4
+_FORMS_OF_A_PART = 4  # It starts a sum of gradients or goes on with one, in the first step or a later.
+_MOST_FACTS = 64  # Of one line.
+_FIX_CONSTANT = "Pass what changes as a tensor, and keep sizes fixed."
+_FIX_BRANCH = "Take the same path in every step: compute both sides, and choose with torch.where or a mask."
+
+
+class _Sketch(NamedTuple):
+    inputs: list[tuple[Shape, Source | None]]  # With the line that first uses each.
+    lines: dict[Source | None, int]  # A hash of each line's shapes and constants.
+    operators: int
+    name: str
+    step: int
+    facts: dict[Source | None, list[tuple[str, Any]]]  # The first that went into each hash, for an observer.
+
+    @property
+    def places(self) -> dict[tuple, Source]:
+        return {source[:2]: source for source in reversed(self.lines) if source}
+
+    @property
+    def shapes(self) -> set[Shape]:
+        return {shape for shape, _ in self.inputs if shape}
+
+    @property
+    def has_backward(self) -> bool:
+        return any(source and source.module == BACKWARD for source in self.lines)
+
+
+@dataclass
+class _Family:
+    """The graphs that were recorded from one set of lines."""
+
+    latest: _Sketch
+    part: Hashable
+    variants: int = 1
+    growths: int = 0  # Since the last step.
+    has_warned: bool = False
+    graphs: int = 1
+
+
+class _Reason(NamedTuple):
+    change: str
+    cause: str
+    fix: str
+    source: Source | None
+
+
+_families: OrderedDict[int, _Family] = OrderedDict()
+_steps = 0
+_sketches: OrderedDict[str, tuple[_Sketch, Hashable]] = OrderedDict()  # With its part, by the graph's name.
+_met: set[str] = set()  # The names of the graphs that have come up since `start_afresh`.
+
+
+def _forget_growth(event: events.Event) -> None:
+    global _steps
+    if isinstance(event, events.Step):
+        for family in _families.values():
+            family.growths = 0
+        _steps += 1
+
+
+events.subscribe(_forget_growth)
+
+
+def _sketch(program: Program, name: str) -> _Sketch:
+    graph = program.graph
+    lines: dict[Source | None, int] = {}
+    for node in graph.nodes:
+        lines[node.source] = hash((lines.get(node.source), node.op, node.type, *node.attrs.values()))
+    inputs = [(x.shape, next((user.source for user in graph.users[x]), None)) for x in graph.inputs]
+    facts: dict[Source | None, list[tuple[str, Any]]] = {}
+    for node in graph.nodes if events.observer else ():
+        if len(known := facts.setdefault(node.source, [])) < _MOST_FACTS:
+            known += [*node.attrs.items(), *([] if node.is_tuple else [("shape", node.shape)])]
+    return _Sketch(inputs, lines, len(graph.nodes), name, _steps, facts)
+
+
+def _paired_inputs(old: _Sketch, new: _Sketch) -> list[tuple[Shape, Shape, Source | None]]:
+    """Where inputs have come or gone, as an optimizer's state does, other lines' still pair up."""
+    if len(old.inputs) == len(new.inputs):
+        return [(before, *after) for (before, _), after in zip(old.inputs, new.inputs, strict=True)]
+    shapes: dict[Source | None, tuple[list[Shape], list[Shape]]] = {}
+    for side, sketch in enumerate((old, new)):
+        for shape, source in sketch.inputs:
+            shapes.setdefault(source, ([], []))[side].append(shape)
+    alike = ((source, sides) for source, sides in shapes.items() if len(sides[0]) == len(sides[1]))
+    return [(before, after, source) for source, sides in alike for before, after in zip(*sides, strict=True)]
+
+
+def _changed_shape(old: _Sketch, new: _Sketch) -> _Reason | None:
+    for before, after, source in _paired_inputs(old, new):
+        if before != after and len(before) == len(after):
+            dim = next(d for d in range(len(after)) if before[d] != after[d])
+            cause = f"dimension {dim} of an input changed from {before[dim]} to {after[dim]}"
+            fix = (
+                "Pad every batch to one shape, or to a few, in the collator. Drop a last batch that is short."
+            )
+            return _Reason("shape", f"{cause} (shape {list(before)}, then {list(after)})", fix, source)
+    return None
+
+
+def _changed_fact(old: _Sketch, new: _Sketch, source: Source) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, Literal):
+            return str(value.array.tolist())[:80] if value.type.size <= 8 else "a table"
+        return str(list(value) if isinstance(value, tuple) else value)[:80]
+
+    pairs = zip(old.facts.get(source, ()), new.facts.get(source, ()), strict=False)
+    for (name, before), (other, after) in (pair for pair in pairs if pair[0] != pair[1]):
+        return f" ({name.replace('_', ' ')} {shown(before)}, then {shown(after)})" if name == other else ""
+    return ""
+
+
+def _changed_line(old: _Sketch, new: _Sketch) -> _Reason | None:
+    for source, content in new.lines.items():
+        if source and old.lines.get(source) != content:
+            cause = f"a size, an offset or a constant of {source.operator or 'an operator'} changed"
+            return _Reason("constant", cause + _changed_fact(old, new, source), _FIX_CONSTANT, source)
+    return None
+
+
+def _tell(old: _Sketch, new: _Sketch, reason: _Reason, may_be_warm_up: bool = False) -> None:
+    events.observe(events.Recompile(new.name, old.name, *reason, may_be_warm_up))
+
+
+def _overlap(a: Set, b: Set) -> float:
+    return len(a & b) / len(a | b) if a or b else 1
+
+
+def _tell_of_branch(new: _Sketch, part: Hashable) -> None:
+    """Compare with the nearest graph of the same kind, if the two share most of their lines and inputs."""
+    places = new.places
+    alike = (family.latest for family in reversed(_families.values()) if family.part == part)
+    peers = (sketch for sketch in alike if sketch.has_backward == new.has_backward)
+    old = max(peers, key=lambda old: _overlap(old.places.keys(), places.keys()), default=None)
+    if old is None or min(_overlap(old.places.keys(), places.keys()), _overlap(old.shapes, new.shapes)) < 0.5:
+        return
+    before = old.places
+    added = [source for place, source in places.items() if place not in before]
+    gone = [source for place, source in before.items() if place not in places]
+    cause = f"this line {'ran' if added else 'did not run'}, unlike in an earlier step"
+    _tell(old, new, _Reason("branch", cause, _FIX_BRANCH, min(added or gone)), may_be_warm_up=not added)
+
+
+def explain(program: Program, name: str) -> str:
+    """Empty if no earlier graph came from the same lines. Warns once about lines that keep compiling."""
+    _sketches[name] = known = _sketch(program, name), step_parts.current.get()
+    while len(_sketches) > _MOST_SKETCHES:
+        _sketches.popitem(last=False)
+    return _explain(*known)
+
+
+def start_afresh() -> None:
+    """Compare later graphs only with each other, so that a test's findings owe nothing to earlier tests."""
+    _families.clear()
+    _met.clear()
+
+
+def explain_again(name: str) -> None:
+    """A graph that was compiled before `start_afresh` counts as new when it first comes up again."""
+    if name not in _met and name in _sketches:
+        sketch, part = _sketches[name]
+        _explain(sketch._replace(step=_steps), part)
+
+
+def _explain(new: _Sketch, part: Hashable) -> str:
+    _met.add(new.name)
+    key = hash((part, frozenset(source[:2] for source in new.lines if source)))
+    family = _families.get(key)
+    if family is None:
+        if events.observer:
+            _tell_of_branch(new, part)
+        _families[key] = _Family(new, part)
+        while len(_families) > _MOST_REMEMBERED:
+            _families.popitem(last=False)
+        return ""
+    _families.move_to_end(key)
+    old, family.latest = family.latest, new
+    family.graphs += 1
+    is_settled = part is None or family.graphs > _FORMS_OF_A_PART
+    reason = _changed_shape(old, new)
+    if reason is None and new.operators == old.operators:
+        reason = _changed_line(old, new)
+    if reason:
+        _tell(old, new, reason)
+    elif is_settled and new.step != old.step and (other := _changed_line(old, new)):
+        cause = f"this line's operators changed, and the graph went from {old.operators} to {new.operators}"
+        _tell(old, new, other._replace(cause=cause), may_be_warm_up=family.graphs == 2)
+    if reason:
+        family.variants += 1
+    elif new.operators > old.operators:
+        family.growths += 1
+        cause = f"the graph grew from {old.operators} operators to {new.operators}"
+        reason = _Reason("growth", cause, "Call xm.mark_step() at the end of each step.", None)
+        if new.step == old.step:
+            _tell(old, new, reason._replace(source=user_source()))
+    else:
+        return ""
+    too_many = family.variants >= _VARIANTS_BEFORE_WARNING or family.growths >= _GROWTHS_BEFORE_WARNING
+    if too_many and not family.has_warned:
+        family.has_warned = True
+        text = "The same lines keep being compiled again, and on the device each compile can take minutes"
+        warn(text, cause=reason.cause, fix=reason.fix, source=reason.source, topic="recompile")
+    return f"{reason.cause}, at {reason.source}" if reason.source else reason.cause

@@ -1,0 +1,294 @@
+"""Send Python's file functions through a view. `pathlib`, `shutil`, NumPy and `pickle` all end in these."""
+
+import _io
+import builtins
+import errno
+import glob
+import io
+import os
+import pkgutil
+import posix
+import stat
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any
+
+from localneuron.overlay.view import Node, View, is_bookkeeping, real_open
+
+Function = Callable[..., Any]
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_UNTOUCHED = ("posix", "_io", "importlib", "_frozen_importlib", __package__)
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+class _Entry:
+    """As `os.DirEntry`, which cannot be constructed."""
+
+    def __init__(self, name: Any, path: Any, place: str) -> None:
+        self.name, self.path, self._place = name, path, place
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._place, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return os.lstat(self._place).st_ino
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self._place)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self._place) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self._place) and (follow_symlinks or not self.is_symlink())
+
+
+class _Listing(Iterator[_Entry]):
+    """As what `os.scandir` returns."""
+
+    def __init__(self, entries: Iterable[_Entry]) -> None:
+        self._entries = iter(entries)
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def __enter__(self) -> "_Listing":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())
+
+
+class _Calls:
+    """Each method takes the real function, and then the caller's arguments."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    def _find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Node:
+        return self._view.find(os.fsdecode(path), follow, dir_fd)
+
+    def read(self, real: Function, path: Any, *args: Any, follow: bool = True, **options: Any) -> Any:
+        if not is_path(path) or not self._view.has_diverged():
+            return real(path, *args, **options)
+        node = self._find(path, options.get("dir_fd"), options.get("follow_symlinks", follow))
+        place = self._view.physical(node)
+        return real(place if os.fspath(path) == os.fsdecode(path) else os.fsencode(place), *args, **options)
+
+    def access(self, real: Function, path: Any, mode: int, **options: Any) -> bool:
+        try:
+            return self.read(real, path, mode, **options)
+        except OSError:
+            return False
+
+    def change_attributes(self, real: Function, path: Any, *args: Any, **options: Any) -> Any:
+        """A real file that is not the run's own keeps its mode, owner and times."""
+        if not is_path(path):
+            return real(path, *args, **options)
+        node = self._find(path, options.get("dir_fd"), options.get("follow_symlinks", True))
+        if node.real and node.is_real and not self._view.may_change(node):
+            return None
+        return real(self._view.physical(node), *args, **options)
+
+    def truncate(self, real: Function, path: Any, length: int) -> None:
+        if is_path(path) and (node := self._find(path)).status:
+            path = self._view.for_writing(node, keeps_content=True)
+        real(path, length)
+
+    def _role(self, node: Node, is_private: bool) -> str:
+        """`tempfile` makes private files and folders, which compilers and sockets need to be real."""
+        folder = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
+        homes = self._find(folder).path, "/dev/shm"
+        return "temporary" if is_private and os.path.dirname(node.path) in homes else ""
+
+    def open(
+        self,
+        real: Function,
+        path: Any,
+        flags: int,
+        mode: int = 0o777,
+        *,
+        dir_fd: int | None = None,
+        is_text: bool = False,
+    ) -> int:
+        if not flags & _WRITING or flags & os.O_TMPFILE == os.O_TMPFILE:
+            return self.read(real, path, flags, mode, dir_fd=dir_fd, follow=not flags & os.O_NOFOLLOW)
+        node = self._find(path, dir_fd, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
+        is_link = node.status and stat.S_ISLNK(node.status.st_mode)
+        will_fail = flags & os.O_EXCL or is_link if node.status else not flags & os.O_CREAT
+        if will_fail:
+            return real(self._view.physical(node), flags, mode)
+        role = self._role(node, bool(flags & os.O_EXCL) and mode == 0o600)
+        role = "log" if is_text and flags & os.O_APPEND else role
+        return real(self._view.for_writing(node, not flags & os.O_TRUNC, role), flags, mode)
+
+    def open_file(self, real: Function, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        if is_path(file) and len(args) < 6 and not options.get("opener"):
+            options["opener"] = partial(self.open, posix.open, mode=0o666, is_text="b" not in mode)
+        return real(file, mode, *args, **options)
+
+    def open_raw(
+        self, real: Function, file: Any, mode: str = "r", closefd: bool = True, opener: Function | None = None
+    ) -> Any:
+        return real(file, mode, closefd, opener or partial(self.open, posix.open, mode=0o666))
+
+    def _new(self, path: Any, dir_fd: int | None, is_private: bool = False) -> str:
+        if (node := self._view.find(os.fsdecode(path).rstrip("/") or "/", False, dir_fd)).status:
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), node.path)
+        return self._view.for_writing(node, role=self._role(node, is_private))
+
+    def mkdir(self, real: Function, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+        real(self._new(path, dir_fd, is_private=mode == 0o700), mode)
+
+    def symlink(
+        self,
+        real: Function,
+        src: Any,
+        dst: Any,
+        target_is_directory: bool = False,
+        *,
+        dir_fd: int | None = None,
+    ) -> None:
+        real(src, self._new(dst, dir_fd))
+
+    def remove(self, real: Function, path: Any, *, dir_fd: int | None = None) -> None:
+        self._view.remove(self._find(path, dir_fd, follow=False), as_folder=real.__name__ == "rmdir")
+
+    def rename(
+        self,
+        real: Function,
+        src: Any,
+        dst: Any,
+        *,
+        src_dir_fd: int | None = None,
+        dst_dir_fd: int | None = None,
+    ) -> None:
+        self._view.rename(self._find(src, src_dir_fd, False), self._find(dst, dst_dir_fd, False))
+
+    def link(self, real: Function, src: Any, dst: Any, **options: Any) -> None:
+        source = self._find(src, options.get("src_dir_fd"), options.get("follow_symlinks", True))
+        self._view.link(source, self._find(dst, options.get("dst_dir_fd"), follow=False))
+
+    def listing(self, real: Function, path: Any = None) -> Any:
+        if not self._view.has_diverged():
+            return real(path)
+        folder = self._find(".", path) if isinstance(path, int) else self._find("." if path is None else path)
+        # The real listing is far faster, if the path leads to the same folder without the view.
+        if not folder.upper and folder.real and (not is_path(path) or self._is_at(path, folder.real)):
+            return real(path)
+        start = "" if isinstance(path, int) else os.fspath("." if path is None else path)
+        encode: Function = os.fsencode if isinstance(start, bytes) else str
+        children = {encode(name): node for name, node in self._view.children(folder).items()}
+        if real.__name__ == "listdir":
+            return list(children)
+        return _Listing(_Entry(name, os.path.join(start, name), x.path) for name, x in children.items())
+
+    def _is_at(self, path: Any, found: os.stat_result) -> bool:
+        return posix.access(path, os.F_OK) and os.path.samestat(posix.stat(path), found)
+
+    def getcwd(self, real: Function) -> str:
+        return self._view.visible(real())
+
+
+def _through(view: View, call: Function, real: Function) -> Function:
+    @wraps(real, updated=())
+    def function(*args: Any, **options: Any) -> Any:
+        if not view.is_active() or is_bookkeeping():
+            return real(*args, **options)
+        try:
+            return call(real, *args, **options)
+        except OSError as error:
+            if error.filename is not None and args and is_path(args[0]):
+                error.filename = os.fspath(args[0])
+            raise
+
+    return _Unbound(function)
+
+
+class _Unbound(partial):
+    """Like a built-in function, it does not become a method when a class keeps it."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = "io" if self.func.__wrapped__ is real_open else "os"  # type: ignore[attr-defined]
+        return pkgutil.resolve_name, (f"{module}:{self.__name__}",)
+
+
+def rebind(replacements: Mapping[int, Function], modules: Iterable[str]) -> None:
+    """Replace functions, given by their ids, under each name that these modules have for them."""
+    for module in modules:
+        names = vars(found) if issubclass(type(found := sys.modules.get(module)), ModuleType) else {}
+        if str(names.get("__file__")).endswith(".so"):  # Other native code looks its types up there.
+            continue
+        names.update({name: replacements[id(x)] for name, x in list(names.items()) if id(x) in replacements})
+
+
+def _rebind_within_classes(replacements: Mapping[int, Function], module: ModuleType) -> None:
+    """`tempfile` and `glob` keep file functions in their classes, and as their methods' defaults."""
+    for owner in [
+        x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__
+    ]:
+        for name, value in list(vars(owner).items()):
+            if id(function := getattr(value, "__func__", value)) in replacements:
+                setattr(owner, name, replacements[id(function)])
+            elif defaults := getattr(function, "__defaults__", None):
+                function.__defaults__ = tuple(replacements.get(id(x), x) for x in defaults)
+
+
+class StandIn(type):
+    """The type of a class that makes instances of `real` by calling `make`, and passes for `real`."""
+
+    real: type
+    make: Function
+
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        return cls.make(*args, **options) if "make" in vars(cls) else super().__call__(*args, **options)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.real) if "make" in vars(cls) else super().__instancecheck__(instance)
+
+
+def install(view: View) -> None:
+    calls = _Calls(view)
+    table: dict[str, Function] = {
+        **dict.fromkeys("stat chdir statvfs getxattr listxattr".split(), calls.read),
+        **dict.fromkeys("lstat readlink".split(), partial(calls.read, follow=False)),
+        **dict.fromkeys("chmod chown utime setxattr removexattr".split(), calls.change_attributes),
+        **dict.fromkeys("remove unlink rmdir".split(), calls.remove),
+        **dict.fromkeys("rename replace".split(), calls.rename),
+        **dict.fromkeys("listdir scandir".split(), calls.listing),
+        **{name: getattr(calls, name) for name in "access getcwd link mkdir open symlink truncate".split()},
+    }
+    replacements = {id(io.open): _through(view, calls.open_file, builtins.open)}
+    for name, call in table.items():
+        real = getattr(os, name)
+        replacements[id(real)] = function = _through(view, call, real)
+        for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            abilities.update([function] * (real in abilities))
+    os.supports_effective_ids.add(replacements[id(os.access)])
+    for module in (glob, tempfile):
+        _rebind_within_classes(replacements, module)
+    make = _through(view, calls.open_raw, _io.FileIO)
+    replacements[id(_io.FileIO)] = StandIn("FileIO", (_io.FileIO,), {"real": _io.FileIO, "make": make})
+    rebind(replacements, [name for name in list(sys.modules) if not name.startswith(_UNTOUCHED)])

@@ -1,6 +1,0 @@
-import sys
-
-from localneuron.tools.neuron_parallel_compile.cli import main
-
-if __name__ == "__main__":
-    sys.exit(main())
