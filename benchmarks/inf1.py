@@ -15,7 +15,7 @@ from subjects import subject
 
 import torch_neuron
 import torch_neuronx
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 
 CALLS = {"bert": 3, "resnet": 5, "mlp": 500}
 ROUNDS = 8
@@ -29,7 +29,7 @@ def compare(name: str, targets: Targets, folder: Path) -> None:
     traced, times = {}, {instance: [] for instance in tracers}
     for _ in range(ROUNDS):
         for instance, trace in tracers.items():
-            cores.release()
+            current_simulation().cores.release()
             os.environ["LOCALNEURON_INSTANCE"] = instance
             if instance not in traced:
                 traced[instance] = partial(trace(model, inputs), *inputs)

@@ -19,7 +19,9 @@ from harness import Targets, main, ratio, status_bytes
 
 import torch_neuronx
 from localneuron.errors import Source
-from localneuron.observe.profiles import capture, ntff
+from localneuron.observe.profiles import ntff
+from localneuron.observe.profiles.profiler import Profiler
+from localneuron.simulations import current_events, current_simulation
 
 ROUNDS, CALLS = 200, 200
 MiB = 2**20
@@ -65,11 +67,13 @@ def overhead(targets: Targets, folder: Path) -> None:
         return (time.process_time() - start) / CALLS
 
     plain, profiled = [], []
-    session = capture.start(folder, capture.Wanted())
-    for _ in range(ROUNDS):
-        for times, capture.session in (plain, None), (profiled, session):
-            times.append(call_seconds())
-    capture.stop(session)
+    profiler = current_events().observer(Profiler)
+    for round in range(ROUNDS):
+        plain.append(call_seconds())
+        session = profiler.start(current_simulation().instance, folder / f"round{round}")
+        traced(x)  # The first call writes the device profile.
+        profiled.append(call_seconds())
+        profiler.stop(session)
     print(f"  a call takes {min(plain) * 1e6:.0f} us")
     targets.at_most("profiling slows a tiny model's calls by", 100 * ratio(profiled, plain) - 100, 10, "%")
 
@@ -90,14 +94,17 @@ def bounds(targets: Targets, folder: Path) -> None:
     torch_neuronx.trace(torch.nn.Linear(8, 8), torch.ones(1, 8), compiler_workdir=folder)
     model = Model(Artifact.of((folder / "graph.neff").read_bytes()))
     model.load()
-    session, home = capture.start(folder / "profile", capture.Wanted()), Path(os.environ["LOCALNEURON_HOME"])
+    session, home = (
+        current_events().observer(Profiler).start(current_simulation().instance, folder / "profile"),
+        Path(os.environ["LOCALNEURON_HOME"]),
+    )
     sizes = []
     with monitor(folder, "50ms") as process:
         for count in (100_000, 900_000):
             for _ in range(count):
                 model.execute([], None)
             sizes.append(status_bytes("VmRSS", str(process.pid)))
-    capture.stop(session)
+    current_events().observer(Profiler).stop(session)
     targets.at_most("the monitor's growth over a million executions", (sizes[1] - sizes[0]) / MiB, 2, "MiB")
     for name, root, limit in ("the state folder", home, 1), ("the profile", session.folder, 11):
         nbytes = sum(path.stat().st_size for path in root.rglob("*") if path.is_file())

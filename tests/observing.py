@@ -6,8 +6,8 @@ from pathlib import Path
 
 from localneuron import settings
 from localneuron.analysis.check import summary
-from localneuron.observe import journal
 from localneuron.observe.journal.book import Plan
+from localneuron.simulations import follow_journal_setting
 
 
 def report_on(job, *arguments, **keywords):
@@ -15,10 +15,10 @@ def report_on(job, *arguments, **keywords):
         Plan(["trn1.32xlarge"], 0.05, carries_on=True).write(Path(folder))
         try:
             with settings.temporarily(settings.JOURNAL.name, folder):
-                journal.follow_setting()
+                follow_journal_setting()
                 job(*arguments, **keywords)
         finally:
-            journal.follow_setting()
+            follow_journal_setting()
         return summary.summarise(Path(folder), ["job"], 0, {}, {})
 
 

@@ -78,7 +78,7 @@ def execute(neff, *inputs):
     import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
     import numpy as np
 
-    from localneuron.frontends import nrt
+    from localneuron import nrt
 
     nrt.nrt_init()
     model = nrt.nrt_load(neff)

@@ -19,7 +19,7 @@ _HOMES = {"Prediction": "prediction", "predict": "prediction", "Sizing": "sizing
 
 # Under `localneuron check` every process keeps a journal, whichever front end or command it uses.
 if os.environ.get("LOCALNEURON_JOURNAL"):
-    importlib.import_module("localneuron.observe.journal").follow_setting()
+    importlib.import_module("localneuron.simulations").follow_journal_setting()
 
 
 def __getattr__(name: str) -> Any:

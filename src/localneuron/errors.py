@@ -116,7 +116,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 # It hears of each warning and error, whether or not that is then shown or caught.
-witness: Callable[["Notice | LocalNeuronError"], None] | None = None
+witness: Callable[[object], None] | None = None
 # It is given each error that Python is about to free, whose traceback then shows what caught it.
 on_release: Callable[["LocalNeuronError"], None] | None = None
 

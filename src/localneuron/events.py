@@ -1,7 +1,7 @@
-"""What happens on the simulated device, as typed events. Metrics and tools only read these."""
+"""What happens on the simulated device, as typed events, and the bus that carries them to observers."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from localneuron.errors import Source
 
@@ -26,12 +26,6 @@ class CacheLookup(NamedTuple):
     key: str
     is_hit: bool
     reason: str  # Of a miss.
-
-
-class HostBuild(NamedTuple):
-    """XLA built machine code for the host. This has no counterpart on the device."""
-
-    host_seconds: float
 
 
 class Execute(NamedTuple):
@@ -69,9 +63,9 @@ class Step(NamedTuple):
     """The program marked a step, whether or not anything was pending."""
 
 
-Event = Compile | Reuse | CacheLookup | HostBuild | Execute | Transfer | Collective | Fallback | Step
+Event = Compile | Reuse | CacheLookup | Execute | Transfer | Collective | Fallback | Step
 
-# The details. They cost something to make, so they are made only while there is an observer.
+# The details. They cost something to make, so they are made only while a journal is kept.
 
 
 class Built(NamedTuple):
@@ -139,21 +133,86 @@ class Demand(NamedTuple):
 
 Detail = Built | Launch | Recorded | Sync | Refused | Recompile | Usage | Demand
 
-_listeners: list[Callable[[Event], None]] = []
-observer: Callable[[Event | Detail], None] | None = None
+# The life of a simulation. Only those who subscribe to these types get them.
 
 
-def subscribe(listener: Callable[[Event], None]) -> None:
-    """`listener` is called on the thread where each later event happens."""
-    _listeners.append(listener)
+class Starting(NamedTuple):
+    """The runtime is about to take cores."""
+
+    instance: Any
 
 
-def emit(event: Event) -> None:
-    for listener in _listeners:
-        listener(event)
-    observe(event)
+class CoresTaken(NamedTuple):
+    cores: Sequence[Any]
 
 
-def observe(event: Event | Detail) -> None:
-    if observer:
-        observer(event)
+class CoresReleased(NamedTuple):
+    """It comes while the cores are still owned."""
+
+    cores: Sequence[Any]
+
+
+class Loaded(NamedTuple):
+    """A model is on its cores, for as long as `placement` lives."""
+
+    model: Any
+    placement: Any
+    began_ns: int
+
+
+class Finished(NamedTuple):
+    """An execution on a core has ended. It is made only if somebody has subscribed."""
+
+    model: Any
+    core: Any
+    began_ns: int
+    status: Any
+
+
+class Forked(NamedTuple):
+    """This process is a new child, and has none of its parent's threads or cores."""
+
+
+_Observer = TypeVar("_Observer")
+
+
+class EventBus:
+    """Listeners are called on the thread where an event happens."""
+
+    def __init__(self) -> None:
+        self.journal: Callable[[Any], None] | None = None  # Gets the details too.
+        self._listeners: dict[type, tuple[Callable[[Any], None], ...]] = {}
+        self._observers: dict[Any, Any] = {}
+
+    def subscribe(self, listener: Callable[[Any], None], *kinds: type) -> None:
+        """With no `kinds`, to every type of `Event`."""
+        for kind in kinds or get_args(Event):
+            self._listeners[kind] = (*self._listeners.get(kind, ()), listener)
+
+    def unsubscribe(self, listener: Callable[[Any], None]) -> None:
+        for kind, listeners in self._listeners.items():
+            self._listeners[kind] = tuple(each for each in listeners if each != listener)
+
+    def observer(self, kind: Callable[["EventBus"], _Observer]) -> _Observer:
+        """The one observer of this kind, which is made when it is first asked for."""
+        if kind not in self._observers:
+            self._observers[kind] = kind(self)
+        return self._observers[kind]
+
+    def has_listeners(self, kind: type) -> bool:
+        return bool(self._listeners.get(kind))
+
+    def announce(self, event: object) -> None:
+        """To the listeners."""
+        for listener in self._listeners.get(type(event), ()):
+            listener(event)
+
+    def record(self, event: object) -> None:
+        """To the journal."""
+        if self.journal:
+            self.journal(event)
+
+    def emit(self, event: Event) -> None:
+        """To both."""
+        self.announce(event)
+        self.record(event)

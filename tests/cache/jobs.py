@@ -57,13 +57,17 @@ def files_in(folder):
 
 # Three steps of AdamW, with what they compiled and their losses on the last line.
 TRAINING = """
-import json, os, sys
+import json, logging, os, sys
 os.environ.update(word.split("=", 1) for word in sys.argv[1:])
 import torch, torch_xla.core.xla_model as xm
+from localneuron.simulations import current_events
 from localneuron import events
 
+builds = []
+logging.getLogger("localneuron.host").setLevel("DEBUG")
+logging.getLogger("localneuron.host").addFilter(builds.append)
 seen = []
-events.subscribe(seen.append)
+current_events().subscribe(seen.append)
 torch.manual_seed(0)
 device, losses = xm.xla_device(), []
 model = torch.nn.Linear(6, 4, bias=False).to(device)
@@ -81,7 +85,7 @@ print(json.dumps({
     "losses": losses,
     "hits": sum(event.is_hit for event in lookups),
     "misses": [event.reason for event in lookups if not event.is_hit],
-    "builds": sum(isinstance(event, events.HostBuild) for event in seen),
+    "builds": len(builds),
     "is_trial": os.getenv("NEURON_PARALLEL_COMPILE") == os.getenv("NEURON_EXTRACT_GRAPHS_ONLY") == "1",
 }))
 """

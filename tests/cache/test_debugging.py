@@ -12,8 +12,8 @@ import torch
 import libneuronxla
 import torch_xla
 from cache.jobs import refused, triple
-from localneuron.device import cores
 from localneuron.errors import DeviceError, HostError
+from localneuron.simulations import current_simulation
 from support import command, execute, python
 
 SNAPSHOTS = "--xla_dump_hlo_snapshots --xla_dump_to=dump"
@@ -45,7 +45,7 @@ def test_framework_debug_writes_the_graph_and_its_neff_even_on_a_hit(monkeypatch
     assert hlo.name.endswith(".hlo_module.pb") and text.suffix == ".pbtxt"
     assert re.search(r"(?s)^HloModule SyncTensorsGraph.*f32\[4\]\{0\} tanh\(", text.read_text())
     assert "test_debugging" not in text.read_text()
-    cores.release()
+    current_simulation().cores.release()
     x = np.arange(4, dtype=np.float32)
     for compiled in neff.read_bytes(), libneuronxla.neuron_xla_compile(hlo.read_bytes(), []):
         np.testing.assert_allclose(execute(compiled, x)[0], np.tanh(x), rtol=1e-6)

@@ -1,13 +1,13 @@
 """The per-user cache of machine code."""
 
 import json
+import logging
 import os
 
 import numpy as np
 import pytest
 
 from cache.jobs import TRAINING, files_in, triple
-from localneuron import events
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import TensorType
@@ -15,7 +15,8 @@ from localneuron.host import cpu, executables, xla
 from support import python
 
 _builds = []
-events.subscribe(lambda event: isinstance(event, events.HostBuild) and _builds.append(event))
+logging.getLogger("localneuron.host").setLevel("DEBUG")
+logging.getLogger("localneuron.host").addFilter(_builds.append)
 
 
 def is_built(cache, size=3):

@@ -13,8 +13,8 @@ import torch
 
 import torch_neuronx
 from cache.jobs import entries, files_in, refused, triple
-from localneuron.device import cores
 from localneuron.errors import DeviceError, HostError, NotBuiltError
+from localneuron.simulations import current_simulation
 from support import command, execute, neff_of, tar_of
 
 LINE = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.000\d{3}:  \d+  INFO \|\|%s\|\|: "
@@ -48,7 +48,7 @@ def test_the_stored_hlo_compiles_by_hand(cache):
     hlo = entries(cache)[0] / "model.hlo_module.pb"
     assert command("neuronx-cc", "compile", "--framework=XLA", "--target=trn1", hlo).returncode == 0
     x = np.arange(4, dtype=np.float32)
-    cores.release()
+    current_simulation().cores.release()
     with open("file.neff", "rb") as file:
         np.testing.assert_allclose(execute(file.read(), x)[0], np.exp(x), rtol=1e-6)
 

@@ -84,19 +84,18 @@ def test_after_a_precompile_the_real_run_compiles_nothing(cache, tmp_path):
 @pytest.mark.exhaustive
 def test_collect_and_compile_apart_also_prepare_a_new_rounding_mode(cache, rerun):
     script = """if True:
-        import os, torch, torch_xla
-        from localneuron import events
+        import logging, os, torch, torch_xla
         os.environ["NEURON_RT_STOCHASTIC_ROUNDING_EN"] = "1"
-        seen = []
-        events.subscribe(seen.append)
-        (torch.arange(3.0).to("xla") * 3).cpu()
-        print([type(event).__name__ for event in seen])"""
+        builds = []
+        logging.getLogger("localneuron.host").setLevel("DEBUG")
+        logging.getLogger("localneuron.host").addFilter(builds.append)
+        print((torch.arange(3.0).to("xla") * 3).tolist(), len(builds))"""
     triple()
     before = files_in(cache)
     assert "Total graphs" not in tool("--command", "collect", sys.executable, "-c", script).stdout
     result = tool("--command", "compile", "no-such-program")
     assert result.returncode == 0 and "No todo hlos found in cache" in result.stdout
-    assert "HostBuild" not in (printed := python(script)) and "Execute" in printed
+    assert python(script) == "[0.0, 3.0, 6.0] 0\n"
     assert files_in(cache) == before
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from localneuron import settings
 from localneuron.analysis.check import summary
-from localneuron.observe import journal
 from localneuron.observe.journal.book import Plan
+from localneuron.simulations import follow_journal_setting
 from support import command
 
 JOBS = Path(__file__).with_name("jobs.py")
@@ -57,10 +57,10 @@ def observed(tmp_path_factory):
         Plan(["trn1.32xlarge"], drift_limit, carries_on=True).write(folder)
         try:
             with settings.temporarily(settings.JOURNAL.name, str(folder)):
-                journal.follow_setting()
+                follow_journal_setting()
                 job()
         finally:
-            journal.follow_setting()
+            follow_journal_setting()
         return summary.summarise(folder, ["job"], 0, dict(limits), {"trn1.32xlarge": 3.6}, **keywords)
 
     return run

@@ -10,6 +10,7 @@ import torch_neuronx
 from localneuron import events
 from localneuron.analysis.check import text
 from localneuron.errors import Source
+from localneuron.simulations import current_events
 from support import command
 
 
@@ -69,7 +70,7 @@ def test_a_bad_option_stops_before_the_run(tmp_path, options, cause):
 
 def test_a_million_events_give_a_short_report(observed):
     fallbacks = [events.Fallback("aten::nonzero", Source("job.py", line)) for line in range(1000)]
-    report = observed(lambda: [events.observe(event) for _ in range(1000) for event in fallbacks])
+    report = observed(lambda: [current_events().record(event) for _ in range(1000) for event in fallbacks])
     assert (report["totals"]["fallbacks"], report["totals"]["findings"]) == (10**6, 1000)
     assert len(text.render(report).splitlines()) < 60 and "992 more" in text.render(report)
     assert (

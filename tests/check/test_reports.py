@@ -14,8 +14,8 @@ import torch_xla.core.xla_model as xm
 from localneuron.analysis.check import annotations, text
 from localneuron.analysis.check.baseline import Baseline
 from localneuron.analysis.check.finding import Finding
-from localneuron.device import cores
 from localneuron.errors import InputError
+from localneuron.simulations import current_simulation
 from serving import llm
 
 LIBRARY = """
@@ -33,7 +33,7 @@ def forward(layer, x):
 @pytest.fixture(autouse=True)
 def cores_of_its_own():
     yield
-    cores.release()
+    current_simulation().cores.release()
 
 
 @pytest.fixture(scope="module")

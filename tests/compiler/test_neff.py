@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import torch_neuronx
+from localneuron import nrt
 from localneuron.cli.neuron_packager import main as packager
-from localneuron.frontends import nrt
 from support import command, members_of, neff_of, tar_of
 
 REAL = neff_of(tar_of([("kelf-a.json", b"{}"), ("sg00/pe.bin", bytes(64))], "w:gz"), build=b"2.19.8089.0")

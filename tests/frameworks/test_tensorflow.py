@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 from frameworks.apart import Lazy
-from localneuron.device import cores
 from localneuron.errors import DeviceError, DeviceWarning, NotBuiltError
+from localneuron.simulations import current_simulation
 from support import EXACT, ROOT, command, execute, python
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tf_keras"), reason="needs the tensorflow extra")
@@ -49,7 +49,7 @@ def tool(name, *words):
 
 def models_on_cores():
     gc.collect()
-    return np.array([core.models for core in cores.acquire()])
+    return np.array([core.models for core in current_simulation().acquire_cores()])
 
 
 def test_attention_and_convolution_layers_run_wholly_on_a_core():

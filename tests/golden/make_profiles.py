@@ -7,16 +7,18 @@ from pathlib import Path
 import torch
 
 import torch_neuronx
-from localneuron.observe.profiles import capture, ntff, trace
+from localneuron.observe.profiles import ntff, trace
+from localneuron.observe.profiles.profiler import Profiler
+from localneuron.simulations import current_events, current_simulation
 
 folder = Path(sys.argv[1])
 model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
 forward = eval(compile("lambda x: model(x)", "model.py", "eval"))  # So that no line names this machine.
 traced = torch_neuronx.trace(forward, x := torch.ones(3, 4))
-session = capture.start(folder.parent, capture.Wanted())
+session = current_events().observer(Profiler).start(current_simulation().instance, folder.parent)
 for _ in range(3):
     traced(x)
-capture.stop(session)
+current_events().observer(Profiler).stop(session)
 session.folder.rename(folder)
 (path,) = folder.glob("*.ntff")
 ntff.write(path, replace(ntff.read(path), rank=0))

@@ -8,7 +8,7 @@ import pytest
 
 import libneuronxla
 from localneuron.compiler.cache.entry import Entry
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 from support import command, execute
 
 FORMAT_1 = Path(__file__).parent / "cached_1"
@@ -20,12 +20,12 @@ UPDATED = WEIGHTS + np.array([[7, 4], [6, 7]], np.float32)
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    cores.release()
+    current_simulation().cores.release()
     monkeypatch.setenv(
         "NEURON_COMPILE_CACHE_URL", str(shutil.copytree(FORMAT_1 / "cache", tmp_path / "cache"))
     )
     yield libneuronxla.create_compile_cache(libneuronxla.CacheUrl.get_cache_url())
-    cores.release()
+    current_simulation().cores.release()
 
 
 def test_entries_are_read_in_each_state_and_can_be_compiled(cache):

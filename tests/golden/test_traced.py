@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import torch_neuronx
-from localneuron.device import cores
-from localneuron.frontends import nrt
+from localneuron import nrt
+from localneuron.simulations import current_simulation
 from support import command, execute
 
 FORMAT_1 = Path(__file__).parent / "traced_1"
@@ -23,10 +23,10 @@ AFFINE = torch.tensor([[7.25, -3], [8.25, 2], [6.25, -3.5]])
 
 @pytest.fixture(autouse=True)
 def instance(tmp_path, monkeypatch):
-    cores.release()
+    current_simulation().cores.release()
     monkeypatch.setenv("LOCALNEURON_HOME", str(tmp_path / "home"))
     yield
-    cores.release()
+    current_simulation().cores.release()
 
 
 def load(name):
@@ -70,7 +70,7 @@ def test_data_parallel_with_fixed_batches():
 
 def test_a_lazy_background_load():
     model = load("deferred")
-    assert not cores.acquired()
+    assert not current_simulation().cores.held
     assert_equal(model(ROWS[:2]), AFFINE[:2])
 
 

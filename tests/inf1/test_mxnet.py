@@ -16,9 +16,9 @@ import mx_neuron
 import neuronperf.mxnet
 from localneuron.cli import mx_neuron_check_model, neuron_cc
 from localneuron.compiler.inf1 import operators
-from localneuron.device import cores
 from localneuron.errors import DeviceError, LocalNeuronError, NotBuiltError
 from localneuron.frontends.mxnet.lowerings import LOWERINGS
+from localneuron.simulations import current_simulation
 from support import ROOT, command, execute
 
 HERE = Path(__file__).with_name("mxnet")
@@ -163,7 +163,7 @@ class TestCompile:
         assert (fused["op"], loss["op"]) == ("_neuron_subgraph_op", "SoftmaxOutput")
         assert sum(node["op"] != "null" for node in fused["subgraphs"][0]["nodes"]) == 14
         executor = symbol.bind(ctx=mx_neuron.neuron(3), args=args, aux_states=aux, grad_req="null")
-        assert [core.models for core in cores.acquired()] == [0, 0, 0, 1, 1, 0, 0, 0]
+        assert [core.models for core in current_simulation().cores.held] == [0, 0, 0, 1, 1, 0, 0, 0]
         assert 0 < error(executor.forward(data=DATA)[0].asnumpy(), softmax(OUTPUT)) < 2e-3
         with pytest.raises(
             DeviceError, match="received tensor<1x3x20x20xf32>, expected tensor<2x3x20x20xf32>"

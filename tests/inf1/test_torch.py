@@ -20,8 +20,8 @@ import torch_neuronx  # isort: skip  (first, or the next import keeps this proce
 import torch_neuron
 from localneuron.compiler.errors import BAD_GRAPH, CompileError
 from localneuron.compiler.pipeline import compile_program
-from localneuron.device import cores
 from localneuron.errors import DeviceError, DeviceWarning
+from localneuron.simulations import current_simulation
 from support import ROOT, command, execute, python, relative_error
 
 PRECISE = ["--fast-math", "fp32-cast-matmult-fp16", "no-fast-relayout"]
@@ -42,7 +42,7 @@ def on_cpu(traced, operator):
 
 def models_by_core():
     gc.collect()
-    return [core.models for core in cores.acquired()]
+    return [core.models for core in current_simulation().cores.held]
 
 
 def small():

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import torch_neuronx  # noqa: F401
-from localneuron.device import cores
 from localneuron.frontends.torch.tracing import residence
+from localneuron.simulations import current_simulation
 
 
 @pytest.fixture(autouse=True)
 def instance(tmp_path, monkeypatch):
     """A fresh inf2.24xlarge, of whose twelve cores this process takes four."""
-    cores.release()
+    current_simulation().cores.release()
     monkeypatch.setenv("LOCALNEURON_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("LOCALNEURON_INSTANCE", "inf2.24xlarge")
     monkeypatch.setenv("NEURON_RT_NUM_CORES", "4")
@@ -19,7 +19,7 @@ def instance(tmp_path, monkeypatch):
     torch.manual_seed(0)
     yield
     vars(residence.process).update(closed=False, default_place=residence.Place())
-    cores.release()
+    current_simulation().cores.release()
 
 
 @pytest.fixture

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 import torch_neuronx
-from localneuron.device import cores, faults, ledger
+from localneuron.device import ledger
+from localneuron.runtime import faults
+from localneuron.simulations import current_simulation
 
 EXACT = "--auto-cast=none"
 WAIT_SECONDS = 300
@@ -43,7 +45,8 @@ def executions(call):
     with ExitStack() as stack:
         never = 10**9
         counters = [
-            stack.enter_context(faults.inject("hbm", execution=never, core=c.id)) for c in cores.acquire()
+            stack.enter_context(faults.inject("hbm", execution=never, core=c.id))
+            for c in current_simulation().acquire_cores()
         ]
         call()
     return [counter.seen for counter in counters]
@@ -55,7 +58,7 @@ def cores_of_calls(module, *inputs, calls=1):
 
 def booked(category=None):
     """The bytes on each of this process's cores, beyond the fixed amount."""
-    usages = [ledger.usage(core) for core in cores.acquire()]
+    usages = [ledger.usage(core) for core in current_simulation().acquire_cores()]
     return [
         usage[category] if category else sum(usage.values()) - ledger.FIXED_CODE_BYTES for usage in usages
     ]

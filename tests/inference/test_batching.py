@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from inference.support import Parent, accumulator, booked, close, executions, loaded, mlp, saved, traced
-from localneuron.device import faults
 from localneuron.errors import NotBuiltError
 from localneuron.host import xla
 from localneuron.host.program import HostProgram
+from localneuron.runtime import faults
 from localneuron.status import NrtError
 from torch_neuronx import DataParallel, dynamic_batch
 

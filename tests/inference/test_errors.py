@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from inference.support import Parent, close, loaded, mlp, saved, traced
-from localneuron.device import cores, faults
 from localneuron.errors import DeviceError, DeviceWarning, NotBuiltError
+from localneuron.runtime import faults
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
 FIRST_LINE = "The following operation failed in the TorchScript interpreter."
@@ -50,7 +51,7 @@ def test_an_error_on_one_of_torchscripts_threads_keeps_its_type():
 
 def test_loading_and_copying_raise_the_devices_error(monkeypatch):
     model = traced(mlp(), X)
-    cores.release()
+    current_simulation().cores.release()
     monkeypatch.setenv("NEURON_RT_NUM_CORES", "13")
     for load in (lambda: loaded(saved(model)), lambda: copy.deepcopy(model)):
         with pytest.raises(NrtError) as error:

@@ -7,8 +7,8 @@ from torch import nn
 
 import torch_neuronx
 from inference.support import EXACT, Sorter, accumulator, close, executions, loaded, saved, traced
-from localneuron.device import cores
 from localneuron.errors import NotBuiltError
+from localneuron.simulations import current_simulation
 from torch_neuronx import PartitionerConfig, analyze
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
@@ -32,7 +32,7 @@ def test_analyze_counts_operators_by_their_torchscript_names():
     assert (unsupported["kind"], unsupported["failureAt"]) == ("aten::sort", "neuronx-cc")
     assert "support.py(" in unsupported["call"].splitlines()[0] and "/torch/" not in unsupported["call"]
     assert "Float(2, 6" in unsupported["opGraph"] and "= aten::sort(" in unsupported["opGraph"]
-    assert not cores.acquired()
+    assert not current_simulation().cores.held
 
 
 def test_support_depends_on_the_arguments():

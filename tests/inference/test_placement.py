@@ -7,7 +7,7 @@ from torch import nn
 
 import torch_neuronx
 from inference.support import WAIT_SECONDS, Parent, booked, close, cores_of_calls, loaded, mlp, saved, traced
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 from torch_neuronx import experimental
 
@@ -52,11 +52,11 @@ def test_set_neuron_cores_moves_and_replicates(data):
 
 
 def test_indices_count_from_the_first_visible_core(data, monkeypatch):
-    cores.release()
+    current_simulation().cores.release()
     monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "4-5")
     model = loaded(data)
     torch_neuronx.move_trace_to_device(model, 1)
-    assert [core.id for core in cores.acquired() if core.models] == [5]
+    assert [core.id for core in current_simulation().cores.held if core.models] == [5]
 
 
 @pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script, lambda m: torch.jit.trace(m, X)])
@@ -68,7 +68,7 @@ def test_placement_reaches_nested_models(data, wrap):
 
 def test_placing_a_plain_module_takes_no_core():
     experimental.set_multicore(mlp())
-    assert not cores.acquired()
+    assert not current_simulation().cores.held
 
 
 def test_contexts_place_only_what_is_loaded_within_them(data):
@@ -109,10 +109,10 @@ def test_a_context_without_a_runtime_is_a_runtime_error(monkeypatch):
 
 
 def test_the_runtime_class(data):
-    cores.release()
+    current_simulation().cores.release()
     runtime = torch.classes.neuron.Runtime()
     runtime.initialize()
-    assert len(cores.acquired()) == 4
+    assert len(current_simulation().cores.held) == 4
     runtime.set_default_neuron_cores(2, 1)
     first, second = loaded(data), loaded(data)
     assert cores_of_calls(first, X) == cores_of_calls(second, X) == [2]
@@ -123,7 +123,7 @@ def test_the_runtime_class(data):
         with pytest.raises(NrtError) as error:
             use()
         assert error.value.status == Status.CLOSED
-    assert not cores.acquired()
+    assert not current_simulation().cores.held
     runtime.initialize()
     close(first(X), expected)
 
@@ -135,21 +135,21 @@ def test_a_lazy_model_takes_cores_at_its_first_call(in_background):
     torch_neuronx.lazy_load(trace)
     torch_neuronx.async_load(trace, in_background)
     with experimental.neuron_cores_context(3):
-        cores.release()
+        current_simulation().cores.release()
         lazy = loaded(saved(trace))
-    assert not cores.acquired()
+    assert not current_simulation().cores.held
     close(lazy(X), model(X))
     assert cores_of_calls(lazy, X) == [3]
 
-    cores.release()
+    current_simulation().cores.release()
     parallel = torch_neuronx.DataParallel(loaded(saved(trace)), [1, 2])
     assert [size > 0 for size in booked()] == [False, True, True, False]
     close(parallel(X), model(X))
 
     torch_neuronx.lazy_load(trace, enable_lazy_load=False)
-    cores.release()
+    current_simulation().cores.release()
     eager = loaded(saved(trace))
-    assert cores.acquired()
+    assert current_simulation().cores.held
     close(eager(X), model(X))
 
 
@@ -157,7 +157,7 @@ def test_a_background_load_fails_at_the_call(monkeypatch):
     model = mlp()
     trace = traced(model, X)
     torch_neuronx.async_load(trace)
-    cores.release()
+    current_simulation().cores.release()
     monkeypatch.setenv("NEURON_RT_NUM_CORES", "13")
     waiting = loaded(saved(trace))
     with pytest.raises(NrtError, match="Could not open"):
@@ -209,7 +209,7 @@ def test_a_neff_for_another_chip_is_refused_at_load(instance_type, flags, text, 
 def test_models_on_one_core_take_turns_while_another_core_goes_on():
     model, x = mlp(), torch.rand(1, 4)
     waiting, elsewhere = traced(model, x), traced(model, x)
-    first = cores.acquire()[0]
+    first = current_simulation().acquire_cores()[0]
     with ThreadPoolExecutor(2) as pool:
         with first.turn:  # As during another model's execution.
             blocked = pool.submit(waiting, x)

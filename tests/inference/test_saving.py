@@ -9,16 +9,16 @@ from torch import nn
 
 import torch_neuronx
 from inference.support import Sorter, accumulating_buckets, accumulator, close, mlp, run_python, traced
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 
 LOADER = """
 import pathlib, sys, torch, torch_neuronx
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 
 for path in sorted(pathlib.Path(sys.argv[1]).glob("*.pt")):
-    cores.release()
+    current_simulation().cores.release()
     model = torch.jit.load(path)
-    was_loaded = bool(cores.acquired())
+    was_loaded = bool(current_simulation().cores.held)
     inputs = torch.load(path.with_suffix(".inputs"))
     torch.save((was_loaded, [model(x) for x in inputs]), path.with_suffix(".outputs"))
 """
@@ -109,7 +109,7 @@ def test_features_survive_copying_and_saving(tmp_path):
             twin, expected[name] = copy.deepcopy(module), (feature is not lazy, outputs)
             del module
             close({name: [twin(x) for x in inputs]}, {name: outputs})
-    cores.release()
+    current_simulation().cores.release()
     run_python(LOADER, tmp_path)
     close({name: torch.load(tmp_path / f"{name}.outputs") for name in expected}, expected)
 

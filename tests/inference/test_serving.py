@@ -16,7 +16,7 @@ import transformers
 from torch import nn
 
 from inference.support import EXACT, WAIT_SECONDS, close, loaded, run_python, saved, traced
-from localneuron.device import core_table, cores
+from localneuron.simulations import current_simulation
 from torch_neuronx import move_trace_to_device, trace
 
 LENGTH, VOCABULARY = 16, 50
@@ -175,19 +175,19 @@ def test_two_web_workers_share_the_instance_and_a_third_is_refused(bert, gunicor
     assert all(f"PID {pid} " in log.read_text() for pid in workers)
 
     server.send_signal(signal.SIGSTOP)  # Or it would start another worker, which would take the core.
-    table = core_table.current()
+    table = current_simulation().core_table
     [freed] = [core for core in range(2) if table.holder(core) == workers[0]]
     os.kill(workers[0], signal.SIGKILL)
     wait_for(lambda: table.holder(freed) is None)
     monkeypatch.setenv("NEURON_RT_NUM_CORES", "1")
     model = torch.jit.load(tmp_path / "bert.pt")
-    assert [core.id for core in cores.acquired()] == [freed]
+    assert [core.id for core in current_simulation().cores.held] == [freed]
     assert model(ids[:2], ids[:2].clamp(max=1))["logits"].shape == (2, 2)
 
 
 HANDLER = """
 import json, os, sys, types, torch, torch_neuronx
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 
 os.environ["NEURON_RT_NUM_CORES"] = "1"  # After the import, as handlers do.
 
@@ -206,7 +206,7 @@ class Handler:
 handler = Handler()
 manifest, properties = {"model": {"serializedFile": "bert.pt"}}, {"model_dir": sys.argv[1]}
 handler.initialize(types.SimpleNamespace(manifest=manifest, system_properties=properties))
-print(json.dumps([len(cores.acquired()), handler.handle([{"body": sys.argv[2].encode()}])]))
+print(json.dumps([len(current_simulation().cores.held), handler.handle([{"body": sys.argv[2].encode()}])]))
 """
 
 

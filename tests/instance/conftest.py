@@ -7,21 +7,25 @@ import tempfile
 
 import pytest
 
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 
 WAIT_SECONDS = 60
 
 SERVER = """
 import os, sys
-from localneuron.device import cores, ledger
+from localneuron.device import ledger
+from localneuron.simulations import current_simulation
 from localneuron.device.ledger import Category
 
+def pool():
+    return current_simulation().cores
+
 def take():
-    return [core.id for core in cores.acquire()]
+    return [core.id for core in current_simulation().acquire_cores()]
 
 kept = []
 def book(size):
-    kept.append(ledger.book(cores.acquire()[0], "tensor", {Category.TENSORS: size}))
+    kept.append(ledger.book(current_simulation().acquire_cores()[0], "tensor", {Category.TENSORS: size}))
     return "booked"
 
 for line in sys.stdin:
@@ -66,13 +70,13 @@ class Worker:
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """A fresh inf2.xlarge, which has two cores of 16 GiB."""
-    cores.release()
+    current_simulation().cores.release()
     monkeypatch.setenv("LOCALNEURON_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("LOCALNEURON_INSTANCE", "inf2.xlarge")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     yield tmp_path / "home"
-    cores.release()
+    current_simulation().cores.release()
 
 
 @pytest.fixture

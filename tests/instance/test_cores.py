@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from localneuron.device import cores
 from localneuron.errors import DeviceError, SettingError
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
 
 def take():
-    return [core.id for core in cores.acquire()]
+    return [core.id for core in current_simulation().acquire_cores()]
 
 
 @pytest.mark.parametrize(
@@ -34,9 +34,9 @@ def take():
 )
 def test_the_variables_choose_the_cores(env, variables, expected):
     env(LOCALNEURON_INSTANCE="inf1.6xlarge", **variables)
-    assert cores.visible_count() == len(expected)
-    assert cores.acquired() == ()
-    found = [(core.index, core.id, core.device, core.nc) for core in cores.acquire()]
+    assert current_simulation().cores.visible_count == len(expected)
+    assert current_simulation().cores.held == ()
+    found = [(core.index, core.id, core.device, core.nc) for core in current_simulation().acquire_cores()]
     assert found == [(index, id, id // 4, id % 4) for index, id in enumerate(expected)]
 
 
@@ -59,8 +59,8 @@ def test_the_variables_choose_the_cores(env, variables, expected):
 def test_a_bad_value_names_the_setting_and_its_legal_values(env, name, value):
     env(**{name: value})
     with pytest.raises(SettingError, match=rf"(?s)Invalid value for {name}.*Set {name} to \S"):
-        cores.acquire()
-    assert cores.acquired() == ()
+        current_simulation().acquire_cores()
+    assert current_simulation().cores.held == ()
 
 
 @pytest.mark.parametrize(
@@ -75,22 +75,22 @@ def test_a_bad_value_names_the_setting_and_its_legal_values(env, name, value):
 def test_more_cores_than_exist(env, name, value, legal):
     env(**{name: value})
     with pytest.raises(NrtError, match=rf"(?s)^Could not open the nd1.*Set {name} to {legal}"):
-        cores.acquire()
+        current_simulation().acquire_cores()
 
 
 def test_cores_are_taken_once(env):
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda _: cores.acquire(), range(32)))
+        results = list(pool.map(lambda _: current_simulation().acquire_cores(), range(32)))
     env(NEURON_RT_NUM_CORES=1)
-    assert all(result is cores.acquire() for result in results)
-    assert cores.visible_count() == 2
+    assert all(result is current_simulation().acquire_cores() for result in results)
+    assert current_simulation().cores.visible_count == 2
 
 
 def test_a_second_process_is_refused_and_told_who_holds_the_cores(worker, capsys):
     first = worker("web-server")
     assert first.ask("take()") == [0, 1]
     with pytest.raises(DeviceError) as caught:
-        cores.acquire()
+        current_simulation().acquire_cores()
     words = "NeuronCore(s) not available - Requested:2 Available:0"
     assert caught.value.text == words
     assert f"PID {first.pid} (" in caught.value.cause
@@ -99,7 +99,7 @@ def test_a_second_process_is_refused_and_told_who_holds_the_cores(worker, capsys
     logged = " ".join(capsys.readouterr().err.split())
     assert logged.endswith(f"ERROR NRT:nrt_allocate_neuron_cores {words}")
 
-    first.ask("cores.release()")
+    first.ask("current_simulation().cores.release()")
     assert take() == [0, 1]
 
 
@@ -114,7 +114,7 @@ def test_a_failed_attempt_holds_nothing(env, worker):
     assert worker(NEURON_RT_VISIBLE_CORES=5).ask("take()") == [5]
     env(AWS_NEURON_VISIBLE_DEVICES="0,2")
     with pytest.raises(NrtError):
-        cores.acquire()
+        current_simulation().acquire_cores()
     assert worker(NEURON_RT_NUM_CORES=3).ask("take()") == [0, 1, 4]
 
 
@@ -123,14 +123,14 @@ def test_five_shares_of_three_fit_in_sixteen_cores(env, worker):
     workers = [worker() for _ in range(5)]
     assert [id for each in workers for id in each.ask("take()")] == list(range(15))
     with pytest.raises(NrtError, match="Requested:3 Available:1"):
-        cores.acquire()
+        current_simulation().acquire_cores()
 
 
 def test_a_share_must_be_consecutive(env, worker):
     env(LOCALNEURON_INSTANCE="inf1.xlarge", NEURON_RT_NUM_CORES=3)
     worker(NEURON_RT_VISIBLE_CORES=1).ask("take()")
     with pytest.raises(NrtError, match="3 cores are free, but not 3 in a row"):
-        cores.acquire()
+        current_simulation().acquire_cores()
 
 
 def test_fifty_processes_race_for_two_cores(env, worker):
@@ -172,14 +172,14 @@ def test_a_stopped_holder_keeps_its_cores(worker):
     holder.ask("take()")
     holder.process.send_signal(signal.SIGSTOP)
     with pytest.raises(NrtError, match=f"PID {holder.pid} "):
-        cores.acquire()
+        current_simulation().acquire_cores()
 
 
 def test_a_forked_child_owns_nothing_and_can_take_its_own(env, worker):
     env(NEURON_RT_NUM_CORES=1)
     parent = worker()
     parent.ask("take()")
-    in_child = "os._exit(0 if cores.acquired() == () and take() == [1] and not cores.release() else 1)"
+    in_child = "os._exit(not (pool().held == () and take() == [1] and not pool().release()))"
     assert parent.ask(f"os.waitpid(os.fork() or {in_child}, 0)[1]") == 0
     assert take() == [1]
 
@@ -187,10 +187,12 @@ def test_a_forked_child_owns_nothing_and_can_take_its_own(env, worker):
 def test_looking_at_the_cores_never_takes_them(worker):
     looker = worker()
     looker.ask("'ready'")
-    looker.send("[None for _ in range(5000) if ledger.published_usage() is None]")
+    looker.send(
+        "[None for _ in range(5000) if ledger.published_usage(current_simulation().core_table) is None]"
+    )
     for _ in range(1000):
         assert take() == [0, 1]
-        cores.release()
+        current_simulation().cores.release()
     assert looker.receive() == []
 
 

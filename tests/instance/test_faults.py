@@ -1,7 +1,8 @@
 import pytest
 
 from localneuron import settings
-from localneuron.device import cores, faults
+from localneuron.runtime import faults
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError
 
 DOCUMENTED = {
@@ -18,7 +19,7 @@ def statuses(*executed_on):
     found = []
     for core in executed_on:
         try:
-            faults.check(core, "model", 1001)
+            current_simulation().faults.check(core, "model", 1001)
             found.append(0)
         except NrtError as error:
             found.append(error.status)
@@ -28,9 +29,9 @@ def statuses(*executed_on):
 @pytest.mark.parametrize("kind", settings.FAULT_KINDS)
 def test_each_fault_has_its_documented_status_and_words(capsys, kind):
     status, words = DOCUMENTED[kind]
-    core = cores.acquire()[1]
+    core = current_simulation().acquire_cores()[1]
     with faults.inject(kind), pytest.raises(NrtError, match="injected") as caught:
-        faults.check(core, "model", 1001)
+        current_simulation().faults.check(core, "model", 1001)
     assert caught.value.status == status
     assert words in caught.value.text
     first, second = capsys.readouterr().err.splitlines()
@@ -40,7 +41,7 @@ def test_each_fault_has_its_documented_status_and_words(capsys, kind):
 
 
 def test_a_fault_fires_on_the_chosen_executions_and_only_within_its_block():
-    core = cores.acquire()[0]
+    core = current_simulation().acquire_cores()[0]
     with faults.inject("hbm", execution=2, times=2) as fault:
         assert statuses(core, core, core, core) == [0, 1201, 1201, 0]
     assert fault.fired == 2
@@ -52,7 +53,7 @@ def test_a_fault_fires_on_the_chosen_executions_and_only_within_its_block():
 def test_the_variable_arms_a_fault_on_one_core_of_the_instance(env):
     env(LOCALNEURON_INSTANCE="trn1.32xlarge", NEURON_RT_VISIBLE_CORES="4-5")
     env(LOCALNEURON_FAULT="dma,core=5,execution=2")
-    other, chosen = cores.acquire()
+    other, chosen = current_simulation().acquire_cores()
     assert statuses(other, chosen, other, chosen, chosen) == [0, 0, 0, 1203, 0]
 
 
@@ -63,7 +64,7 @@ def test_the_variable_arms_a_fault_on_one_core_of_the_instance(env):
 def test_a_timeout_quotes_the_limit_in_force(env, variables, milliseconds):
     env(**variables)
     with faults.inject("timeout"), pytest.raises(NrtError, match=rf"\({milliseconds} ms\)"):
-        faults.check(cores.acquire()[0], "model", 1001)
+        current_simulation().faults.check(current_simulation().acquire_cores()[0], "model", 1001)
 
 
 def test_an_unknown_fault_lists_the_known_ones():

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from localneuron import settings
-from localneuron.device import cores, instance
 from localneuron.errors import SettingError
+from localneuron.simulations import current_simulation
 from localneuron.targets.instances import INSTANCE_TYPES
 
 
@@ -29,8 +29,12 @@ from localneuron.targets.instances import INSTANCE_TYPES
 )
 def test_published_sizes(env, home, name, target, devices, core_count, device_gib):
     env(LOCALNEURON_INSTANCE=name)
-    found = instance.instance_type()
-    assert (found.target, found.devices, cores.total_count()) == (target, devices, core_count)
+    found = current_simulation().instance.type
+    assert (found.target, found.devices, len(current_simulation().instance.visible_cores)) == (
+        target,
+        devices,
+        core_count,
+    )
     assert found.devices * found.chip.memory_bytes == device_gib * 2**30
     assert not home.exists()
 
@@ -50,17 +54,17 @@ def test_the_ends_of_a_ring_meet_and_those_of_a_chain_do_not():
 def test_an_unknown_instance_lists_the_known_ones(env):
     env(LOCALNEURON_INSTANCE="p4d.24xlarge")
     with pytest.raises(SettingError, match=r"(?s)LOCALNEURON_INSTANCE.*inf1\.xlarge.*trn2\.48xlarge"):
-        instance.instance_type()
+        current_simulation()
 
 
 def test_only_trn2_has_logical_cores(env):
     env(NEURON_LOGICAL_NC_CONFIG=2)
-    assert instance.logical_nc_size() == 1
+    assert current_simulation().instance.lnc_size == 1
     env(LOCALNEURON_INSTANCE="trn2.48xlarge", NEURON_LOGICAL_NC_CONFIG=1)
-    assert cores.total_count() == 128
+    assert len(current_simulation().instance.visible_cores) == 128
     env(NEURON_LOGICAL_NC_CONFIG=3)
     with pytest.raises(SettingError, match="NEURON_LOGICAL_NC_CONFIG to 1 or 2"):
-        instance.logical_nc_size()
+        current_simulation()
 
 
 def test_each_setting_is_declared_once():

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from localneuron.device import cores, ledger
+from localneuron.device import ledger
 from localneuron.device.ledger import Category
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
 MiB, GiB = 2**20, 2**30
@@ -29,7 +30,7 @@ TENSORS, CONSTANTS, SCRATCHPAD = Category.TENSORS, Category.CONSTANTS, Category.
 )
 def test_the_boundary_is_exact_and_freed_memory_is_used_again(env, name, lnc, room):
     env(LOCALNEURON_INSTANCE=name, NEURON_LOGICAL_NC_CONFIG=lnc)
-    core = cores.acquire()[-1]
+    core = current_simulation().acquire_cores()[-1]
     assert ledger.usage(core)[Category.MODEL_CODE] == lnc * FIXED
     for _ in range(2):
         with pytest.raises(NrtError, match=f"Failed to alloc DEVICE memory: {room + 1}"):
@@ -42,7 +43,7 @@ def test_the_boundary_is_exact_and_freed_memory_is_used_again(env, name, lnc, ro
 
 
 def test_the_out_of_memory_report(tmp_path, capsys):
-    core = cores.acquire()[1]
+    core = current_simulation().acquire_cores()[1]
     ledger.book(core, "encoder", {CONSTANTS: 13 * GiB, SCRATCHPAD: 512 * MiB}, model_id=1001)
     before = ledger.usage(core)
     with pytest.raises(NrtError) as caught:
@@ -73,7 +74,7 @@ def test_the_out_of_memory_report(tmp_path, capsys):
 @pytest.mark.parametrize(("entries", "expected"), [(0, []), (4, ["free 9", "alloc 10", "free 10", "failed"])])
 def test_the_allocation_log_keeps_the_latest_entries(env, tmp_path, entries, expected):
     env(NEURON_RT_DEBUG_MEMLOG_MAX_SIZE=entries)
-    core = cores.acquire()[0]
+    core = current_simulation().acquire_cores()[0]
     for size in range(1, 11):
         ledger.book(core, "tensor", {TENSORS: size}).release()
     with pytest.raises(NrtError):
@@ -85,7 +86,7 @@ def test_the_allocation_log_keeps_the_latest_entries(env, tmp_path, entries, exp
 
 
 def test_the_scratchpad_is_the_largest_that_a_loaded_model_needs():
-    core = cores.acquire()[0]
+    core = current_simulation().acquire_cores()[0]
     bookings = [ledger.book(core, "model", {SCRATCHPAD: size * GiB}) for size in (10, 10, 7)]
     for booking, left in zip(bookings, (10, 7, 0), strict=True):
         booking.release()
@@ -94,7 +95,7 @@ def test_the_scratchpad_is_the_largest_that_a_loaded_model_needs():
 
 def test_shared_weights_count_once_until_the_last_replica_goes(env):
     env(LOCALNEURON_INSTANCE="inf1.xlarge")
-    owned = cores.acquire()
+    owned = current_simulation().acquire_cores()
     room = ledger.free_bytes(owned[0])
     sizes = {CONSTANTS: 5 * GiB, SCRATCHPAD: MiB}
     replicas = [ledger.book(core, "model", sizes, shared_key="weights") for core in owned]
@@ -106,14 +107,14 @@ def test_shared_weights_count_once_until_the_last_replica_goes(env):
 
 
 def test_weights_are_not_shared_between_banks():
-    for core in cores.acquire():
+    for core in current_simulation().acquire_cores():
         ledger.book(core, "model", {CONSTANTS: GiB}, shared_key="weights")
         assert ledger.usage(core)[CONSTANTS] == GiB
 
 
 def test_random_bookings_agree_with_a_recount(env):
     env(LOCALNEURON_INSTANCE="inf1.xlarge")
-    owned, rng, live = cores.acquire(), random.Random(0), []
+    owned, rng, live = current_simulation().acquire_cores(), random.Random(0), []
     room = ledger.free_bytes(owned[0])
     for _ in range(1500):
         if live and rng.random() < 0.5:
@@ -129,17 +130,17 @@ def test_random_bookings_agree_with_a_recount(env):
 
 def test_processes_on_one_bank_draw_on_the_same_memory(env, worker):
     env(LOCALNEURON_INSTANCE="trn2.48xlarge", NEURON_LOGICAL_NC_CONFIG=1, NEURON_RT_NUM_CORES=1)
-    core, neighbour = cores.acquire()[0], worker()
+    core, neighbour = current_simulation().acquire_cores()[0], worker()
     room = ledger.free_bytes(core)
     assert neighbour.ask(f"book({20 * GiB})") == "booked"
     assert ledger.free_bytes(core) == room - 20 * GiB
-    assert ledger.published_usage()[1][TENSORS] == 20 * GiB
+    assert ledger.published_usage(current_simulation().core_table)[1][TENSORS] == 20 * GiB
     with pytest.raises(NrtError):
         ledger.book(core, "tensor", {TENSORS: 4 * GiB})
 
     neighbour.kill()
     assert ledger.free_bytes(core) == room
-    assert list(ledger.published_usage()) == [0]
+    assert list(ledger.published_usage(current_simulation().core_table)) == [0]
     assert worker().ask("take()") == [1]
     assert ledger.free_bytes(core) == room
 
@@ -160,25 +161,25 @@ def test_a_damaged_record_counts_for_nothing_until_it_is_written_again(home, wor
     holder.ask("book(1000)")
     path = home / "inf2.xlarge-node0" / "cores"
     path.write_bytes(path.read_bytes()[:4] + b"\xff" * 200)
-    assert ledger.published_usage()[0][TENSORS] == 0
+    assert ledger.published_usage(current_simulation().core_table)[0][TENSORS] == 0
     holder.ask("book(1)")
-    assert ledger.published_usage()[0][TENSORS] == 1001
+    assert ledger.published_usage(current_simulation().core_table)[0][TENSORS] == 1001
 
 
 def test_a_forked_child_cannot_change_its_parents_bookings(worker):
     parent = worker()
     parent.ask("book(1000)")
     assert parent.ask("os.waitpid(os.fork() or kept[0].release() or os._exit(0), 0)[1]") == 0
-    assert ledger.published_usage()[0][TENSORS] == 1000
+    assert ledger.published_usage(current_simulation().core_table)[0][TENSORS] == 1000
 
 
 def test_releasing_the_cores_ends_their_bookings():
-    old_core = cores.acquire()[0]
+    old_core = current_simulation().acquire_cores()[0]
     old_booking = ledger.book(old_core, "tensor", {TENSORS: GiB})
-    cores.release()
-    ledger.book(cores.acquire()[0], "tensor", {TENSORS: 5})
+    current_simulation().cores.release()
+    ledger.book(current_simulation().acquire_cores()[0], "tensor", {TENSORS: 5})
     old_booking.release()
-    assert ledger.published_usage()[0][TENSORS] == 5
+    assert ledger.published_usage(current_simulation().core_table)[0][TENSORS] == 5
     with pytest.raises(NrtError) as caught:
         ledger.book(old_core, "tensor", {TENSORS: 1})
     assert caught.value.status == Status.CLOSED
@@ -186,11 +187,11 @@ def test_releasing_the_cores_ends_their_bookings():
 
 def test_a_negative_size_is_refused():
     with pytest.raises(ValueError, match="negative"):
-        ledger.book(cores.acquire()[0], "tensor", {TENSORS: -1})
+        ledger.book(current_simulation().acquire_cores()[0], "tensor", {TENSORS: -1})
 
 
 def test_finalizers_may_release_in_the_middle_of_a_booking():
-    core = cores.acquire()[0]
+    core = current_simulation().acquire_cores()[0]
 
     class Cycle:
         def __init__(self):
@@ -209,11 +210,11 @@ def test_finalizers_may_release_in_the_middle_of_a_booking():
     finally:
         gc.set_threshold(*thresholds)
     gc.collect()
-    assert ledger.published_usage()[0][TENSORS] == 0
+    assert ledger.published_usage(current_simulation().core_table)[0][TENSORS] == 0
 
 
 def test_ten_thousand_cycles_keep_memory_and_files_flat(scale):
-    core = cores.acquire()[0]
+    core = current_simulation().acquire_cores()[0]
 
     def cycle(number):
         sizes = {CONSTANTS: number, SCRATCHPAD: number}

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from localneuron.cli.neuron_ls import main
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 
 COMMAND = [sys.executable, "-m", "localneuron.cli.neuron_ls"]
 
@@ -69,17 +69,18 @@ def test_json_lists_a_holder_until_it_dies(env, worker):
 
 REUSING = """
 import os, signal, subprocess, sys
-from localneuron.device import cores, ledger
+from localneuron.device import ledger
+from localneuron.simulations import current_simulation
 
 if not (holder := os.fork()):
-    kept = ledger.book(cores.acquire()[0], "tensor", {ledger.Category.TENSORS: 2**33})
+    kept = ledger.book(current_simulation().acquire_cores()[0], "tensor", {ledger.Category.TENSORS: 2**33})
     os.kill(os.getpid(), signal.SIGKILL)
 os.waitpid(holder, 0)
 with open("/proc/sys/kernel/ns_last_pid", "w") as file:
     file.write(str(holder - 1))
 assert (stranger := subprocess.Popen(["cat"], stdin=subprocess.PIPE)).pid == holder
 print(subprocess.check_output(sys.argv[1:], text=True).count('"pid"'))
-print(ledger.usage(cores.acquire()[0])[ledger.Category.TENSORS])
+print(ledger.usage(current_simulation().acquire_cores()[0])[ledger.Category.TENSORS])
 """
 
 
@@ -111,7 +112,8 @@ def test_process_columns(env, worker):
 
 
 def test_a_command_line_stays_text(env, tmp_path):
-    script = "from localneuron.device import cores; cores.acquire(); print(flush=True); input()"
+    script = "from localneuron.simulations import current_simulation; "
+    script += "current_simulation().acquire_cores(); print(flush=True); input()"
     name = "\x1b[2J\n\u202e" + os.fsdecode(b"\xff")
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "executable": sys.executable}
     env(
@@ -135,7 +137,7 @@ def test_topology(env):
 
 
 def test_listing_from_the_holder_itself_keeps_its_cores(worker, capsys):
-    cores.acquire()
+    current_simulation().acquire_cores()
     assert main(["-j"]) == 0
     assert json.loads(capsys.readouterr().out)[0]["neuron_processes"][0]["pid"] == os.getpid()
     assert "not available" in worker().ask("take()")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 
 FRONT = """
 import argparse, sys
@@ -28,8 +28,9 @@ def run(*arguments):
 
 @pytest.mark.parametrize(("options", "count"), [([], 2), (["--instance", "inf2.24xlarge"], 12)])
 def test_the_command_gets_a_private_instance_that_is_then_removed(options, count):
-    cores.acquire()
-    script = "from localneuron.device import cores, instance; print(len(cores.acquire()), instance.home())"
+    current_simulation().acquire_cores()
+    script = "from localneuron.simulations import current_simulation as now; "
+    script += "print(len(now().acquire_cores()), now().instance.home)"
     found, home = run(*options, *python(script)).stdout.split()
     assert int(found) == count
     assert not os.path.exists(home)

@@ -64,7 +64,8 @@ def test_a_saved_model_runs_without_the_kernels_source(tmp_path):
     code = """
         import sys, torch, torch_neuronx
         x, expected = torch.load("pair.pt")
-        print(torch.equal(torch.jit.load("model.pt")(x), expected), "localneuron.frontends.nki.kernel" in sys.modules)
+        print(torch.equal(torch.jit.load("model.pt")(x), expected))
+        print("localneuron.frontends.nki.kernel" in sys.modules)
     """
     assert python(code, cwd=tmp_path).split() == ["True", "False"]
 

@@ -9,8 +9,8 @@ from localneuron import settings
 from localneuron.compiler import flags
 from localneuron.compiler.cache import options as cache_options
 from localneuron.compiler.inf1 import flags as inf1_flags
-from localneuron.device import cores
 from localneuron.errors import LocalNeuronError, SettingError
+from localneuron.simulations import current_simulation
 from parsers.mutation import fuzz, rounds
 
 NUMBERS = [
@@ -111,16 +111,16 @@ def test_core_ranges(monkeypatch, seeds):
     def attempt(draw):
         monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", text := scribble(draw).strip() or "0")
         try:
-            taken = [core.id for core in cores.acquire()]
+            taken = [core.id for core in current_simulation().acquire_cores()]
         except LocalNeuronError as error:
             assert "Set NEURON_RT_VISIBLE_CORES to" in error.fix
             taken = None
         finally:
-            cores.release()
+            current_simulation().cores.release()
         assert taken == cores_named(text), text
         return taken is not None
 
-    cores.release()
+    current_simulation().cores.release()
     fuzz(attempt, seeds)
 
 

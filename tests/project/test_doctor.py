@@ -1,12 +1,12 @@
 import os
 
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 from support import command
 
 
 def test_it_names_the_holder_of_cores_and_a_misspelt_variable(monkeypatch):
     monkeypatch.setenv("NEURON_RT_NUM_CORES", "2")
-    cores.acquire()
+    current_simulation().acquire_cores()
     home = os.environ["LOCALNEURON_HOME"]
     result = command("localneuron", "doctor", LOCALNEURON_HOME=home, NEURON_RT_VISIBLE_CORE="1")
     assert result.returncode == 0, result.stdout

@@ -13,6 +13,7 @@ import byteps.torch as bps
 from byteps.torch import ops
 from byteps.torch.cross_barrier import CrossBarrier
 from byteps.torch.parallel import DistributedDataParallel
+from localneuron.simulations import current_simulation
 
 warnings.filterwarnings("error", message=".*lr_scheduler.*")
 warnings.filterwarnings("error", message=".*being averaged.*")
@@ -113,7 +114,6 @@ def lossy():
 def on_xla():
     import torch_xla.core.xla_model as xm
     import torch_xla.debug.metrics as met
-    from localneuron.device import buffers
 
     results = {}
     for name in ("optimizer", "data_parallel"):
@@ -134,7 +134,10 @@ def on_xla():
     handles = [ops.push_pull_async(x * factor, average=False) for factor in (1, 2)]
     x += 100  # After the call, so of no account.
     sums = [bps.synchronize(handle) for handle in handles]
-    return results | {"sums": [(s.device.type, s.tolist()) for s in sums], "core": buffers.own_core().id}
+    return results | {
+        "sums": [(s.device.type, s.tolist()) for s in sums],
+        "core": current_simulation().worker_core().id,
+    }
 
 
 def types():

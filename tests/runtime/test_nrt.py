@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import torch_neuronx
+from localneuron import nrt
 from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceWarning
-from localneuron.frontends import nrt
 from localneuron.frontends.nrt import Status, TensorPlacement
 from support import execute, python
 
@@ -49,7 +49,7 @@ def attached(**arrays):
 
 def test_the_life_of_a_process():
     code = """
-        from localneuron.frontends import nrt
+        from localneuron import nrt
 
         def attempt():
             try:

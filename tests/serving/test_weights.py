@@ -8,7 +8,8 @@ import peft
 import pytest
 import torch
 
-from localneuron.device import cores, ledger
+from localneuron.device import ledger
+from localneuron.simulations import current_simulation
 from neuronx_distributed_inference.models.config import NeuronConfig
 from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaForCausalLM
 from neuronx_distributed_inference.modules.checkpoint import load_state_dict, save_state_dict_safetensors
@@ -108,7 +109,7 @@ def test_a_compiled_model_of_format_1_runs_from_its_saved_shards():
     model.load(GOLDEN)
     assert generate(model, max_length=12).tolist() == json.loads((GOLDEN / "expected.json").read_text())
     # Each core books its own share.
-    sizes, held = model.traced_model.predicted_bytes(), cores.acquired()
+    sizes, held = model.traced_model.predicted_bytes(), current_simulation().cores.held
     assert all(
         ledger.usage(core)[ledger.Category.TENSORS] >= sizes["weights"] + sizes["state"] for core in held[:2]
     )

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_neuronx
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 
 
 @pytest.fixture(autouse=True)
@@ -17,9 +17,9 @@ def instance(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCALNEURON_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("LOCALNEURON_INSTANCE", "inf2.xlarge")
     monkeypatch.chdir(tmp_path)
-    cores.release()
+    current_simulation().cores.release()
     yield
-    cores.release()
+    current_simulation().cores.release()
 
 
 @pytest.fixture

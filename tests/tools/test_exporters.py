@@ -14,7 +14,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import torch_neuronx
-from localneuron.device import cores
+from localneuron.simulations import current_simulation
 
 X = torch.ones(8, 256)
 TAG = 'web\t"1"\\ é'
@@ -58,7 +58,7 @@ def eventually(url, read):
 def report(start, traced, monkeypatch):
     """A real one, with three executions written into it."""
     monkeypatch.setenv("NEURON_PROCESS_TAG", TAG)
-    cores.release()  # The tag is read as the cores are taken.
+    current_simulation().cores.release()  # The tag is read as the cores are taken.
     traced(X)
     report = json.loads(start("neuron-monitor").stdout.readline())
     report["neuron_runtime_data"][0]["report"]["execution_stats"]["execution_summary"]["completed"] = 3

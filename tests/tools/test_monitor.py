@@ -16,9 +16,10 @@ import torch
 
 import localneuron
 import torch_neuronx
-from localneuron.device import core_table, cores, counters, faults, ledger
-from localneuron.frontends import nrt
+from localneuron import nrt
+from localneuron.device import counters, faults, ledger
 from localneuron.observe.activity import records
+from localneuron.simulations import current_simulation
 
 X = torch.ones(8, 256)
 FLOPS = 2 * 8 * (256 * 512 + 512 * 4)
@@ -136,7 +137,9 @@ def test_counts_times_and_memory_agree_with_the_prediction_the_ledger_and_sysfs(
         assert busy == pytest.approx(expected, abs=1.5 * each)  # A period can end within an execution.
 
     used = own(seen[-1])["memory_used"]["neuron_runtime_used_bytes"]
-    assert used["neuron_device"] == sum(sum(ledger.usage(core).values()) for core in cores.acquired())
+    assert used["neuron_device"] == sum(
+        sum(ledger.usage(core).values()) for core in current_simulation().cores.held
+    )
     core = Path(tool("localneuron sysfs").strip(), "neuron0/neuron_core0/stats")
     for name, size in used["usage_breakdown"]["neuroncore_memory_usage"]["0"].items():
         assert int((core / "memory_usage/device_mem" / name / "total").read_text()) == size
@@ -149,10 +152,10 @@ def test_processes_that_come_and_go_between_reports_are_counted(monitor, traced,
     reports = monitor(tags="^web")
     for tag, calls in ("web-a", 3), ("batch", 100), ("web-b", 4):
         monkeypatch.setenv("NEURON_PROCESS_TAG", tag)
-        cores.release()
+        current_simulation().cores.release()
         for _ in range(calls):
             traced(X)
-    cores.release()
+    current_simulation().cores.release()
     counted = {"web-a": 0, "web-b": 0}
     while sum(counted.values()) < 7:
         for runtime in next(reports)["neuron_runtime_data"]:
@@ -170,14 +173,17 @@ def test_many_models_are_listed_as_they_come_and_go(ranker, scale):
         for _ in range(2):
             nrt.nrt_unload(handles.pop(len(handles) // 2))
         handles.append(nrt.nrt_load(neff, 0, 1))
-        (process,) = records.read(core_table.current(), {})
+        (process,) = records.read(current_simulation().core_table, {})
         assert [model.id for model in process.models] == [handle.model.id for handle in handles]
 
 
 def test_a_killed_process_leaves_the_reports(monitor, start):
     reports = monitor()
     holder = start(
-        "python -c", "from localneuron.device import cores; import time; cores.acquire(); time.sleep(600)"
+        "python -c",
+        "from localneuron.simulations import current_simulation; import time; "
+        "current_simulation().acquire_cores(); "
+        "time.sleep(600)",
     )
     assert next(r for r in reports if r["neuron_runtime_data"])["neuron_runtime_data"][0]["pid"] == holder.pid
     holder.kill()
@@ -186,14 +192,14 @@ def test_a_killed_process_leaves_the_reports(monitor, start):
 
 def test_a_count_never_falls_while_it_is_being_written(start):
     code = """if True:
-        from localneuron.device import cores
-        meter = cores.acquire()[0].meter
+        from localneuron.simulations import current_simulation
+        meter = current_simulation().acquire_cores()[0].meter
         print(flush=True)
         while True:
             meter.executed((1e-5, 2e-5, 100.0))
     """
     start("python -c", code).stdout.readline()
-    table = core_table.current()
+    table = current_simulation().core_table
     counts = [counters.read(table)[0].row[counters.COMPLETED] for _ in range(1000)]
     assert counts == sorted(counts)
 
@@ -234,7 +240,7 @@ def test_sysfs_is_live_is_written_to_clear_and_keeps_peaks(tool, traced):
     while successes.read_text() != "1\n":  # The suite's timeout bounds the wait.
         time.sleep(0.05)
     traced(X)
-    cores.release()
+    current_simulation().cores.release()
     assert successes.read_text() == "2\n"
     assert (constants / "total").read_text() == "0\n" != held == (constants / "peak").read_text()
 
@@ -248,7 +254,7 @@ def test_top_in_a_terminal(start, traced, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     for name in ("COLUMNS", "LINES"):
         monkeypatch.delenv(name, raising=False)
-    cores.release()  # The tag is read as the cores are taken.
+    current_simulation().cores.release()  # The tag is read as the cores are taken.
     traced(X)
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 30, 110, 0, 0))
@@ -268,7 +274,7 @@ def test_top_in_a_terminal(start, traced, monkeypatch):
     after("x", "[-] graph.neff", "[-] NC 1")
     after("2", ">[2] ")
     after("a", ">[1] all<")
-    cores.release()
+    current_simulation().cores.release()
     after("", "Device Used Memory  Total: 0 B", ">[1] all<", without="[2]")
     os.write(ours, b"q")
     while top.poll() is None:

@@ -17,10 +17,11 @@ from perfetto.protos.perfetto.trace import perfetto_trace_pb2
 import localneuron
 import torch_neuronx
 import torch_xla.debug.profiler as xp
-from localneuron.device import cores
+from localneuron import nrt
 from localneuron.errors import DeviceWarning, InputError, SettingError, Source
-from localneuron.frontends import nrt
-from localneuron.observe.profiles import capture, ntff, trace
+from localneuron.observe.profiles import ntff, trace
+from localneuron.observe.profiles.profiler import Profiler
+from localneuron.simulations import current_events, current_simulation
 from support import ROOT, execute
 
 X = torch.ones(8, 256)
@@ -31,8 +32,8 @@ MARKUP = "</script><img src=x onerror=alert(1)>"
 @pytest.fixture(autouse=True)
 def no_session_left():
     yield
-    if capture.session:
-        capture.stop(capture.session)
+    if current_events().observer(Profiler).session:
+        current_events().observer(Profiler).stop(current_events().observer(Profiler).session)
 
 
 @pytest.fixture
@@ -149,7 +150,7 @@ def test_inspecting_nccom_test_and_capturing_its_neff_on_a_second_node(tool, mon
 
 def test_bad_profiles_and_failed_executions_are_named(tool, neff):
     torch_neuronx.trace(lambda x: x / x, X, compiler_workdir="other")
-    cores.release()
+    current_simulation().cores.release()
     assert "holds a NaN" in tool("neuron-profile capture -n other/graph.neff", status=1)
     tool("neuron-profile capture -n other/graph.neff --ignore-exec-errors")
     view = "neuron-profile view --output-format summary-text -s"
@@ -188,14 +189,14 @@ def test_the_variables_choose_the_events(ranker, monkeypatch, variables, expecte
 def test_a_trace_is_bounded_and_a_bad_filter_is_named(traced, monkeypatch, tool):
     monkeypatch.setenv("NEURON_RT_INSPECT_ENABLE", "1")
     monkeypatch.setenv("NEURON_RT_INSPECT_EVENT_FILTER_TYPE", "nrt_exec")
-    cores.release()
+    current_simulation().cores.release()
     with pytest.raises(SettingError, match="'nrt_exec' is none of"):
-        cores.acquire()
+        current_simulation().acquire_cores()
     monkeypatch.setenv("NEURON_RT_INSPECT_EVENT_FILTER_TYPE", "nrt_execute")
     monkeypatch.setenv("LOCALNEURON_TRACE_EVENTS", "5")
     for _ in range(9):
         traced(X)
-    captured = trace.read(capture.session.folder)
+    captured = trace.read(current_events().observer(Profiler).session.folder)
     assert captured.is_full and len(captured.events) == 5
     with (
         pytest.warns(DeviceWarning, match="already being written"),

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
-from localneuron.device import faults
 from localneuron.device.model import Weights
 from localneuron.errors import HostError
 from localneuron.frontends import jit
+from localneuron.runtime import faults
 from support import EXACT, python
 
 

@@ -16,10 +16,12 @@ from localneuron.compiler.cost.timing import host_seconds, queued_seconds
 from localneuron.compiler.flags import Options
 from localneuron.compiler.limits import LARGE_TENSOR, large_tensors
 from localneuron.compiler.program import Role
-from localneuron.device.instance import instance_type
+from localneuron.device.instance import Instance
+from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceWarning, InputError
 from localneuron.frontends.torch.tracing.shapes_only import record
 from localneuron.frontends.torch.tracing.trace import arguments_of
+from localneuron.simulations import current_simulation, using
 from localneuron.targets.instances import InstanceType, largest_of
 
 _LAYERS_PRINTED = 5
@@ -73,7 +75,7 @@ def options_for(instance: InstanceType, words: Sequence[str] = ()) -> Options:
 
 
 def _chosen(name: str | None, words: Sequence[str]) -> InstanceType:
-    instance = instance_type() if name is None else instance_named(name)
+    instance = current_simulation().instance.type if name is None else instance_named(name)
     asked = flags.parse_exactly(words)[0]
     if not asked.target or asked.chip.core_version == instance.chip.core_version:
         return instance
@@ -111,7 +113,8 @@ def predict(
         warnings.simplefilter("ignore", DeviceWarning)
         chosen = _chosen(instance, words)
         options = options_for(chosen, words)
-        program = record(model, arguments_of(model, example_inputs), options)
+        with using(Simulation(Instance(chosen, options.lnc_size))):
+            program = record(model, arguments_of(model, example_inputs), options)
     machine = Machine(chosen, options.lnc_size)
     found = profile(program, machine)
     device, host = found.schedule.seconds, host_seconds(found.host_bytes, machine)

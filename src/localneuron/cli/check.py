@@ -16,9 +16,9 @@ from localneuron.analysis.check import budgets, finding
 from localneuron.analysis.check.baseline import Baseline
 from localneuron.analysis.prices import instance_named, read_prices
 from localneuron.cli.run import command_of, private_instance
-from localneuron.device import instance
 from localneuron.errors import InputError
 from localneuron.files import atomic_write
+from localneuron.simulations import current_simulation
 
 
 def _argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -106,7 +106,8 @@ def run(args: argparse.Namespace) -> int:
 
     command = command_of(args, "check")
     names = [
-        instance_named(name).name for name in dict.fromkeys(args.instance or [instance.instance_type().name])
+        instance_named(name).name
+        for name in dict.fromkeys(args.instance or [current_simulation().instance.type.name])
     ]
     limits = {name: limit for name in budgets.BUDGETS if (limit := getattr(args, name)) is not None}
     measures = not (args.dry or args.no_numerics)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from localneuron.analysis.prediction import predict
-from localneuron.device import instance
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing.trace import trace
+from localneuron.simulations import current_simulation
 
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS, _LENGTH = 8192, 512, 8, 4, 128
 _CASTS = {"default (bf16 matmuls)": "--auto-cast=matmult", "--auto-cast=none": "--auto-cast=none"}
@@ -67,7 +67,7 @@ def show(folder: Path) -> None:
     model = Encoder().eval()
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"A {_LAYERS}-layer transformer of {size / 1e6:.0f}M weights, on a simulated", end=" ")
-    print(instance.instance_type().name, flush=True)
+    print(current_simulation().instance.type.name, flush=True)
     traced = {name: _through_a_file(model, flags, folder / "model.pt") for name, flags in _CASTS.items()}
 
     ids = _sentence(90)

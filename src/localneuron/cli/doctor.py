@@ -18,6 +18,7 @@ from localneuron.errors import LocalNeuronError
 from localneuron.frontends.torch.clashes import real_sdk
 from localneuron.host import cpu, executables
 from localneuron.runtime_log import printable
+from localneuron.simulations import current_simulation
 
 _OPTIONAL = ("transformers", "tensorflow-cpu", "lightning", "boto3")
 
@@ -50,12 +51,13 @@ def _versions() -> Iterator[Line]:
 
 
 def _instance() -> Iterator[Line]:
-    chosen, devices = instance.instance_type(), len(instance.visible_devices())
-    cores = devices * instance.cores_per_device()
+    chosen, devices = current_simulation().instance.type, len(current_simulation().instance.visible_devices)
+    cores = devices * current_simulation().instance.cores_per_device
     yield Line(
-        f"{chosen.name}, node {instance.node()}: {devices} visible {chosen.chip.name} devices, {cores} cores"
+        f"{chosen.name}, node {current_simulation().instance.node}: {devices} visible {chosen.chip.name} "
+        f"devices, {cores} cores"
     )
-    table, size = core_table.current(), instance.logical_nc_size()
+    table, size = current_simulation().core_table, current_simulation().instance.lnc_size
     held = [
         (pid, core)
         for core in range(chosen.physical_cores // size)
@@ -99,7 +101,7 @@ def _variables() -> Iterator[Line]:
 
 
 def _folders() -> Iterator[Line]:
-    yield Line(f"state of the instances: {instance.home()}")
+    yield Line(f"state of the instances: {instance.home_folder()}")
     yield Line(f"compile cache: {options.current().location}")
     yield Line(f"host cache: {executables.root()}")
 

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from localneuron import versions
-from localneuron.device import core_table, instance
+from localneuron.device import core_table
 from localneuron.errors import LocalNeuronError
+from localneuron.simulations import current_simulation
 from localneuron.targets.chips import GiB
 from localneuron.targets.instances import TORUS_SIDE, InstanceType, Topology
 
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("-j", "--json-output", action="store_true", help="print JSON")
     args = parser.parse_args(argv)
     try:
-        instance_type = instance.instance_type()
+        instance_type = current_simulation().instance.type
         processes = _processes(_WIDE_COMMAND_WIDTH if args.wide else _COMMAND_WIDTH, args.show_all_procs)
         if args.json_output:
             lines = [_json(instance_type, processes)]
@@ -62,10 +63,10 @@ def _processes(width: int, include_self: bool) -> dict[int, list[_Process]]:
         command = core_table.describe(pid).command
         return _Process(pid, command if len(command) <= width else command[: width - 3] + "...", version)
 
-    table = core_table.current()
+    table = current_simulation().core_table
     per_device = table.instance_type.chip.physical_cores
     processes = {}
-    for device in instance.visible_devices():
+    for device in current_simulation().instance.visible_devices:
         pids = dict.fromkeys(table.holder(device * per_device + core) for core in range(per_device))
         processes[device] = [process(pid, versions.RUNTIME) for pid in pids if pid is not None]
         if include_self and os.getpid() not in pids:
@@ -83,14 +84,16 @@ def _neighbours(instance_type: InstanceType, device: int, visible: Sequence[int]
 
 def _json(instance_type: InstanceType, processes: dict[int, list[_Process]]) -> str:
     lnc = (
-        {"logical_neuroncore_config": instance.logical_nc_size()} if _has_logical_cores(instance_type) else {}
+        {"logical_neuroncore_config": current_simulation().instance.lnc_size}
+        if _has_logical_cores(instance_type)
+        else {}
     )
     devices = [
         {
             "neuron_device": device,
             "bdf": instance_type.pci_addresses[device],
             "connected_to": _neighbours(instance_type, device, list(processes)),
-            "nc_count": instance.cores_per_device(),
+            "nc_count": current_simulation().instance.cores_per_device,
             **lnc,
             "memory_size": instance_type.chip.memory_bytes,
             "neuron_processes": [user._asdict() for user in users],
@@ -101,9 +104,9 @@ def _json(instance_type: InstanceType, processes: dict[int, list[_Process]]) -> 
 
 
 def _heading(instance_type: InstanceType) -> list[str]:
-    lines = [f"instance-type: {instance_type.name}", f"instance-id: {instance.instance_id()}"]
+    lines = [f"instance-type: {instance_type.name}", f"instance-id: {current_simulation().instance.id}"]
     if _has_logical_cores(instance_type):
-        lines.append(f"logical-neuroncore-config: {instance.logical_nc_size()}")
+        lines.append(f"logical-neuroncore-config: {current_simulation().instance.lnc_size}")
     return lines
 
 
@@ -118,7 +121,7 @@ def _table(instance_type: InstanceType, processes: dict[int, list[_Process]]) ->
     for device, users in processes.items():
         cells = [
             str(device),
-            str(instance.cores_per_device()),
+            str(current_simulation().instance.cores_per_device),
             f"{instance_type.chip.memory_bytes // GiB} GB",
         ]
         if linked:

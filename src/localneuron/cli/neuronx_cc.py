@@ -9,6 +9,7 @@ from localneuron import events, versions
 from localneuron.cli.command import run_command
 from localneuron.cli.compiler_version import version_text
 from localneuron.compiler import flags, operators
+from localneuron.simulations import current_events
 
 _DEFAULT_LOG = "log-neuron-cc.txt"
 
@@ -51,11 +52,11 @@ def _compile(arguments: Sequence[str]) -> int:
         with atomic_write(options.output) as file:
             write(compiled, file, Path(options.output).name)
         log.info("Wrote %s", options.output)
-    if events.observer:
+    if current_events().journal:
         from localneuron.device.artifact import Artifact
 
         name = Path(options.output).name
-        events.observe(
+        current_events().record(
             events.Built(name, Artifact.from_compiled(compiled, name), compiled.program, example=list)
         )
     return 0

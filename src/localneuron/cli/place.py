@@ -4,10 +4,10 @@ import argparse
 import json
 from dataclasses import asdict
 
-from localneuron.device import instance
 from localneuron.errors import InputError
 from localneuron.runtime_log import printable
 from localneuron.settings.declare import index_ranges, positive
+from localneuron.simulations import current_simulation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     for pod in pods:
         found = []
         for node in map(
-            instance_named, args.instance or pod.instance_types or [instance.instance_type().name]
+            instance_named, args.instance or pod.instance_types or [current_simulation().instance.type.name]
         ):
             if any(devices.stop > node.devices for devices in args.busy):
                 raise InputError("Invalid --busy", cause=f"{node.name} has devices 0 to {node.devices - 1}")

@@ -14,6 +14,7 @@ from localneuron.analysis.check import budgets, finding
 from localneuron.cli import check
 from localneuron.errors import InputError
 from localneuron.runtime_log import printable
+from localneuron.simulations import current_simulation, follow_journal_setting
 from localneuron.targets.instances import INSTANCE_TYPES
 
 _MARKER = "localneuron"
@@ -129,8 +130,6 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     if not limits and not any(_option(item.config, name) for name in _OUTPUTS):
         return (yield)
     from localneuron.analysis.check import text
-    from localneuron.device import instance
-    from localneuron.observe import journal
     from localneuron.observe.journal.book import Plan
 
     fail_on = limits.pop("fail_on", [])
@@ -138,15 +137,15 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     if "max_hbm" in limits:
         gc.collect()  # What earlier tests have dropped must not be freed to this one's credit.
     with tempfile.TemporaryDirectory(prefix="localneuron-journal-", ignore_cleanup_errors=True) as folder:
-        Plan([instance.instance_type().name], budgets.drift_limit(limits) if measures else None).write(
-            Path(folder)
-        )
+        Plan(
+            [current_simulation().instance.type.name], budgets.drift_limit(limits) if measures else None
+        ).write(Path(folder))
         try:
             with settings.temporarily(settings.JOURNAL.name, folder):
-                journal.follow_setting()
+                follow_journal_setting()
                 result = yield
         finally:
-            journal.follow_setting()
+            follow_journal_setting()
             report = _report_of(item, Path(folder), limits, fail_on)
     broken = [budgets.describe(row) for row in report["budgets"] if not row["is_met"]]
     if any(text.is_flagged(report, each) for each in report["findings"]):

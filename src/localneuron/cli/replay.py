@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from localneuron import settings
+from localneuron.device.model import Weights
+from localneuron.simulations import current_simulation
 
 if TYPE_CHECKING:
     import numpy as np
@@ -72,19 +74,21 @@ def _with_its_other_half(path: Path) -> "Snapshot":
 
 
 def _execute(snapshot: "Snapshot") -> list["np.ndarray"]:
-    from localneuron.device import cores
     from localneuron.device.artifact import Artifact
     from localneuron.device.model import Model
-    from localneuron.frontends import jit
     from localneuron.host import xla
 
     os.environ[settings.INSTANCE.name] = snapshot.instance
     os.environ[settings.RT_STOCHASTIC_ROUNDING.name] = f"{snapshot.rounding_seed is not None:d}"
     model = Model(Artifact.of(snapshot.request.compile("replay.neff")))
     os.environ[settings.LOGICAL_NC_CONFIG.name] = str(model.artifact.compiled.lnc_size)
-    model.load(among=cores.acquire(as_worker=True))
+    model.load(current_simulation(), among=current_simulation().acquire_cores(as_worker=True))
     inputs = [xla.owned_copy(array) for array in snapshot.inputs or ()]
-    outputs = model.execute(inputs, jit.prepare(model.artifact), iter([snapshot.rounding_seed or 0]))
+    outputs = model.execute(
+        inputs,
+        Weights(current_simulation().executor, model.artifact, {}, in_place=True),
+        iter([snapshot.rounding_seed or 0]),
+    )
     return [xla.to_numpy(output) for output in outputs]
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from localneuron import settings
-from localneuron.device import instance
 from localneuron.errors import HostError, InputError
+from localneuron.simulations import current_simulation
 from localneuron.targets.instances import INSTANCE_TYPES
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -39,7 +39,7 @@ def command_of(args: argparse.Namespace, tool: str) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     command = command_of(args, "run")
-    with private_instance(args.instance or instance.instance_type().name) as (_, launch):
+    with private_instance(args.instance or current_simulation().instance.type.name) as (_, launch):
         return launch(command, {})
 
 

@@ -4,6 +4,7 @@ import argparse
 import time
 
 from localneuron.observe.activity import sysfs
+from localneuron.simulations import current_simulation
 
 _WATCH_SECONDS = 0.25
 
@@ -17,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    print(sysfs.refresh(), flush=True)
+    print(sysfs.refresh(current_simulation().instance), flush=True)
     while args.watch:
         time.sleep(_WATCH_SECONDS)
-        sysfs.refresh()
+        sysfs.refresh(current_simulation().instance)
     return 0

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from localneuron import differences, events
+from localneuron import differences, errors, events
 from localneuron.compiler import memory
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.errors import GraphError
@@ -74,7 +74,8 @@ def check(program: Program, plan: memory.MemoryPlan, capacity: int) -> None:
 
 
 def _report_overflow(plan: memory.MemoryPlan, capacity: int) -> None:
-    events.observe(events.Demand(plan.total))
+    if errors.witness:
+        errors.witness(events.Demand(plan.total))
     parts = {
         "weights and state": plan.constants + plan.resident,
         "inputs and outputs": plan.io,

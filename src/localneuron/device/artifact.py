@@ -16,9 +16,9 @@ from localneuron.compiler.doubts import warn_of_doubts
 from localneuron.compiler.neff import header, read, write
 from localneuron.compiler.program import Role
 from localneuron.device import known_neffs
-from localneuron.errors import HostError
+from localneuron.errors import HostError, NotBuiltError
 from localneuron.host import checks, xla
-from localneuron.host.dry import DryProgram
+from localneuron.host.executors import Executor
 from localneuron.host.program import HostProgram, Weight
 from localneuron.runtime_log import log
 from localneuron.status import NrtError, Status
@@ -42,7 +42,7 @@ class Artifact:
         self.compiled = self.neff.compiled
         warn_of_doubts(self.compiled)
         self._lock = threading.RLock()
-        self._hosts: dict[tuple[bool, bool], HostProgram] = {}
+        self._hosts: dict[tuple[type, bool, bool], HostProgram] = {}
         self._search: HostProgram | None = None
         self._inlined: dict[HostProgram, list[xla.Buffer]] = {}
 
@@ -83,19 +83,25 @@ class Artifact:
                 ) from None
         return _held.setdefault(artifact.neff.header.uuid, artifact)
 
-    def host(self, in_place: bool = False) -> HostProgram:
+    def host(self, executor: Executor, in_place: bool = False) -> HostProgram:
         """For the rounding mode that is set now. If `in_place`, it overwrites its aliased inputs."""
         stochastic, program = settings.rounds_stochastically(), self.compiled.program
-        with self._lock:
-            if (stochastic, in_place) not in self._hosts and settings.DRY.get():
-                self._hosts[stochastic, in_place] = DryProgram(program.graph, is_shareable=in_place)
-            elif (stochastic, in_place) not in self._hosts:
-                checked = checks.with_checks(
-                    program.graph, self.compiled.chip.infinities_become_nan, repeatable=not in_place
+
+        def build() -> HostProgram:
+            if not self.has_weight_data:
+                raise NotBuiltError(
+                    "This model has no weights to compute with",
+                    cause="it was traced from meta tensors, which is enough for sizes but not for values",
+                    fix="Trace it with real weights.",
                 )
-                aliases = program.aliases if in_place else None
-                self._hosts[stochastic, in_place] = HostProgram(checked, self._fixed(), stochastic, aliases)
-            return self._hosts[stochastic, in_place]
+            nan = self.compiled.chip.infinities_become_nan
+            checked = checks.with_checks(program.graph, nan, repeatable=not in_place)
+            return HostProgram(checked, self._fixed(), stochastic, program.aliases if in_place else None)
+
+        with self._lock:
+            if (key := (type(executor), stochastic, in_place)) not in self._hosts:
+                self._hosts[key] = executor.program(program.graph, build, is_shareable=in_place)
+            return self._hosts[key]
 
     def infinity_search(self) -> HostProgram:
         with self._lock:
@@ -106,13 +112,15 @@ class Artifact:
     def _fixed(self) -> list[int]:
         return self.compiled.program.indices(Role.WEIGHT, Role.SEPARATED)
 
-    def prepared(self, host: HostProgram, separated: Mapping[int, Weight]) -> list[xla.Buffer]:
+    def prepared(
+        self, executor: Executor, host: HostProgram, separated: Mapping[int, Weight]
+    ) -> list[xla.Buffer]:
         """The weights as `host` wants them, given the separated ones by position."""
         if separated:
-            return host.prepare(self.weights(separated))
+            return executor.prepare(host, partial(self.weights, separated))
         with self._lock:
             if host not in self._inlined:
-                self._inlined[host] = host.prepare(self.weights({}))
+                self._inlined[host] = executor.prepare(host, partial(self.weights, {}))
             return self._inlined[host]
 
     @cached_property

@@ -16,9 +16,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from localneuron.device import instance, state
+from localneuron.device import state
+from localneuron.device.instance import Instance
+from localneuron.locks import fork_safe
 from localneuron.masking import mask_command
 from localneuron.runtime_log import printable
 from localneuron.targets.instances import InstanceType
@@ -139,6 +141,7 @@ class Claim:
         self._pid = os.getpid()
         # Also set in a forked child. It is for each execution, where `active`'s system call would show.
         self.has_ended = False
+        self.ledger: Any = None  # Of the memory on its cores, from the first booking.
 
     @property
     def active(self) -> bool:
@@ -155,21 +158,27 @@ class Claim:
             if self.active:
                 self.has_ended = True
                 self.table.give_up()
+                if self.ledger:
+                    self.ledger.log.close()
+
+    def abandon(self) -> None:
+        """In a forked child, which has none of its parent's locks."""
+        self.has_ended = True
+        self.table.mine.clear()
 
 
-_lock = threading.RLock()  # Re-entrant, because a finalizer can publish in the middle of anything.
+_lock = fork_safe(threading.RLock())  # Re-entrant, because a finalizer can publish in the middle of anything.
 _tables: dict[str, CoreTable] = {}
 
 
-def current() -> CoreTable:
-    """The table of the instance that the settings name."""
-    folder = instance.state_folder()
+def of(instance: Instance) -> CoreTable:
+    folder = instance.state_folder
     key = os.path.join(os.path.realpath(os.path.dirname(folder)), os.path.basename(folder))
     with _lock:
         if key in _tables:
             _tables[key].follow_path()
         else:
-            _tables[key] = CoreTable(folder, instance.instance_type())
+            _tables[key] = CoreTable(folder, instance.type)
         return _tables[key]
 
 
@@ -188,13 +197,3 @@ def _runs(cores: Sequence[int]) -> Iterator[tuple[int, int]]:
         if end == len(cores) or cores[end] != cores[end - 1] + 1:
             yield cores[start], end - start
             start = end
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    for table in _tables.values():
-        table.mine.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)

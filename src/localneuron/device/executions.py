@@ -75,15 +75,6 @@ class LossScaled(NamedTuple):
     """A loss scaler looks for infinite gradients, and skips the step if it finds one."""
 
 
-def _tell(event: Any) -> None:
-    """A journal passes the events that it does not know on to its studies."""
-    events.observe(event)
-
-
-def note_loss_scaling() -> None:
-    _tell(LossScaled())
-
-
 def view_of(buffer: xla.Buffer) -> np.ndarray:
     """No copy, and no hold that would keep XLA from updating the buffer later."""
     return xla.memory_of(buffer, TensorType(buffer.shape, ELEMENT_TYPES[buffer.dtype]))
@@ -123,6 +114,7 @@ class _Tap:
 
 
 def run_observed(
+    bus: events.EventBus,
     artifact: Artifact,
     computation: Any,
     inputs: list[xla.Buffer],
@@ -131,8 +123,8 @@ def run_observed(
 ) -> tuple[list[xla.Buffer], Sequence[Check]]:
     """`computation.run`, with the events that an observer wants."""
     known = recording.get()
-    events.observe(events.Launch(artifact, inputs, computation.separated, known and known.roles))
-    _tell(execution := Execution(artifact, computation, inputs, known))
+    bus.record(events.Launch(artifact, inputs, computation.separated, known and known.roles))
+    bus.record(execution := Execution(artifact, computation, inputs, known))
     if not execution.is_wanted:
         return computation.run(inputs + seed, exchange)
     # The execution overwrites these, and only its outputs tell whether it must be run again.
@@ -145,7 +137,7 @@ def run_observed(
     execution.outputs, fired = computation.run(
         inputs + seed, exchange and _Tap(exchange, execution.exchanged)
     )
-    _tell(execution)
+    bus.record(execution)
     if execution.has_overflowed:
         fired = [check for check in fired if check.finding is not Finding.OUTPUT_NOT_FINITE]
     return execution.outputs, fired

@@ -1,35 +1,20 @@
-"""Failed executions on demand, so that a program's error handling can be tested.
+"""Failed executions: the device's texts for each kind, and those that a user has injected."""
 
-    with faults.inject("hbm", execution=3):
-        serve(requests)
-
-`LOCALNEURON_FAULT=hbm,execution=3` does the same to a program that is left unchanged.
-"""
-
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from localneuron import differences, settings
-from localneuron.device import instance
+from localneuron.device.cores import Core
+from localneuron.locks import fork_safe
 from localneuron.runtime_log import log
 from localneuron.status import NrtError, Status
 
 differences.Harmless(
     "An injected fault fails only the executions that it names, and leaves the core usable.", "manual"
 )
-
-
-class Place(Protocol):
-    """Where an execution runs. A `cores.Core` is one."""
-
-    index: int
-    id: int
-    device: int
-    nc: int
 
 
 class _Kind(NamedTuple):
@@ -80,75 +65,67 @@ class Fault:
     fired: int = 0
 
 
-_lock = threading.Lock()
-_armed: list[Fault] = []
+class Injections:
+    def __init__(self) -> None:
+        self._lock = fork_safe(threading.Lock())
+        self._armed: list[Fault] = []
 
+    @contextmanager
+    def inject(self, plan: settings.FaultPlan) -> Iterator[Fault]:
+        kind, execution, core, times = plan
+        if kind not in _KINDS:
+            raise ValueError(f"Unknown fault {kind!r}: choose from {', '.join(_KINDS)}")
+        if execution < 1 or times < 1 or (core is not None and core < 0):
+            raise ValueError("execution and times start at 1, and core at 0")
+        fault = Fault(plan, "faults.inject()")
+        with self._lock:
+            self._armed.append(fault)
+        try:
+            yield fault
+        finally:
+            with self._lock:
+                self._armed.remove(fault)
 
-@contextmanager
-def inject(kind: str, *, execution: int = 1, core: int | None = None, times: int = 1) -> Iterator[Fault]:
-    """Within the block, fail `times` executions in a row from number `execution` on, in any thread.
+    def read_setting(self) -> None:
+        """Arm the fault that the environment asks for, in place of any that it asked for before."""
+        plan, name = settings.FAULT.get(), settings.FAULT.name
+        with self._lock:
+            self._armed[:] = [fault for fault in self._armed if fault.armed_by != name]
+            if plan is not None:
+                self._armed.append(Fault(plan, name))
 
-    `kind` is sram, hbm, dma, collectives, timeout or numerical. With `core`, which is numbered across the
-    instance, only the executions on that core count.
-    """
-    if kind not in _KINDS:
-        raise ValueError(f"Unknown fault {kind!r}: choose from {', '.join(_KINDS)}")
-    if execution < 1 or times < 1 or (core is not None and core < 0):
-        raise ValueError("execution and times start at 1, and core at 0")
-    fault = Fault(settings.FaultPlan(kind, execution, core, times), "faults.inject()")
-    with _lock:
-        _armed.append(fault)
-    try:
-        yield fault
-    finally:
-        with _lock:
-            _armed.remove(fault)
+    def are_armed(self) -> bool:
+        return bool(self._armed)
 
-
-def read_setting() -> None:
-    """Arm the fault that the environment asks for, in place of any that it asked for before."""
-    plan, name = settings.FAULT.get(), settings.FAULT.name
-    with _lock:
-        _armed[:] = [fault for fault in _armed if fault.armed_by != name]
-        if plan is not None:
-            _armed.append(Fault(plan, name))
-
-
-def are_armed() -> bool:
-    return bool(_armed)
-
-
-def check(core: Place, model_name: str, model_id: int) -> None:
-    """Count an execution that is about to start, and raise if it is one that should fail."""
-    if not _armed:
-        return
-    with _lock:
-        due = None
-        for fault in _armed:
-            if fault.plan.core in (None, core.id):
-                fault.seen += 1
-                if 0 <= fault.seen - fault.plan.execution < fault.plan.times:
-                    due = fault
-        if due is None:
+    def check(self, core: Core, model_name: str, model_id: int) -> None:
+        """Count an execution that is about to start, and raise if it is one that should fail."""
+        if not self._armed:
             return
-        due.fired += 1
-    raise failure(
-        due.plan.kind,
-        core,
-        model_id,
-        cause=f"{due.armed_by} injected this {due.plan.kind} fault into an execution of {model_name}",
-        fix="Nothing is wrong with the model. Remove the injection to run it.",
-    )
+        with self._lock:
+            due = None
+            for fault in self._armed:
+                if fault.plan.core in (None, core.id):
+                    fault.seen += 1
+                    if 0 <= fault.seen - fault.plan.execution < fault.plan.times:
+                        due = fault
+            if due is None:
+                return
+            due.fired += 1
+        raise failure(
+            due.plan.kind,
+            core,
+            model_id,
+            cause=f"{due.armed_by} injected this {due.plan.kind} fault into an execution of {model_name}",
+            fix="Nothing is wrong with the model. Remove the injection to run it.",
+        )
 
 
 def failure(
-    kind: str, core: Place, model_id: int, *, cause: str, fix: str = "", timeout_seconds: float | None = None
+    kind: str, core: Core, model_id: int, *, cause: str, fix: str = "", timeout_seconds: float | None = None
 ) -> NrtError:
     """Log the device's lines for a failed execution, injected or not, and return the error to raise."""
     status, template = _KINDS[kind]
-    seconds = (
-        timeout_seconds or settings.RT_EXEC_TIMEOUT.get() or instance.instance_type().exec_timeout_seconds
-    )
+    seconds = timeout_seconds or settings.RT_EXEC_TIMEOUT.get() or core.instance.type.exec_timeout_seconds
     text = template.format(
         device=core.device, nc=core.nc, model_id=model_id, timeout_ms=round(seconds * 1000)
     )
@@ -156,11 +133,3 @@ def failure(
     log("ERROR", "TDRV", "exec_consume_infer_status_notifications", text)
     log("ERROR", "NMGR", "dlr_infer", f"{outcome}. mode->h_nn={model_id}, start_nc={core.index}, nc_count=1")
     return NrtError(status, f"{text}\n{outcome}", cause=cause, fix=fix)
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -1,10 +1,13 @@
-"""Which instance this process runs on. Nothing here creates or opens a file."""
+"""The simulated instance as one process sees it. Nothing here creates or opens a file."""
 
 import hashlib
 import os
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from localneuron import differences, settings
 from localneuron.errors import SettingError
+from localneuron.targets.chips import Chip
 from localneuron.targets.instances import INSTANCE_TYPES, InstanceType
 
 differences.Matched(
@@ -12,61 +15,87 @@ differences.Matched(
 )
 
 
-def instance_type() -> InstanceType:
-    name = settings.INSTANCE.get()
-    if name not in INSTANCE_TYPES:
-        raise SettingError(
-            f"Invalid value for {settings.INSTANCE.name}: {name!r}",
-            cause="no instance type has this name",
-            fix=f"Set {settings.INSTANCE.name} to one of {', '.join(INSTANCE_TYPES)}, or unset it.",
-        )
-    return INSTANCE_TYPES[name]
-
-
-def logical_nc_size() -> int:
-    """Physical cores in each core that software sees."""
-    sizes = instance_type().chip.lnc_sizes
-    if len(sizes) == 1:
-        return sizes[0]
-    return settings.LOGICAL_NC_CONFIG.get() or settings.RT_VIRTUAL_CORE_SIZE.get() or sizes[0]
-
-
-def cores_per_device() -> int:
-    return instance_type().chip.physical_cores // logical_nc_size()
-
-
-def visible_devices() -> tuple[int, ...]:
-    """The devices that this process can see, as in a container that was given only some."""
-    instance, ranges = instance_type(), settings.VISIBLE_DEVICES.get()
-    if ranges is None:
-        return tuple(range(instance.devices))
-    highest = max(devices.stop for devices in ranges) - 1
-    if highest >= instance.devices:
-        name = settings.VISIBLE_DEVICES.name
-        raise SettingError(
-            f"Invalid value for {name}: {os.environ[name]!r}",
-            cause=f"{instance.name} has no device {highest}",
-            fix=f"Set {name} to ALL or to devices from 0 to {instance.devices - 1}, or unset it.",
-        )
-    return tuple(sorted({device for devices in ranges for device in devices}))
-
-
-def node() -> int:
-    rank = settings.GROUP_RANK.get()
-    return rank if rank is not None else settings.DMLC_WORKER_ID.get() or 0
-
-
-def home() -> str:
+def home_folder() -> str:
     # Not under TMPDIR, which differs between a user's shells and services, nor under a home folder,
     # which machines may share.
     return os.path.abspath(os.path.expanduser(settings.HOME.get() or f"/tmp/localneuron-{os.geteuid()}"))
 
 
-def state_folder() -> str:
-    """Processes for which this is the same folder contend for the same cores."""
-    return os.path.join(home(), f"{instance_type().name}-node{node()}")
+@dataclass(frozen=True)
+class Instance:
+    type: InstanceType
+    chosen_lnc_size: int | None = None
+    device_ranges: tuple[range, ...] | None = None  # Those of a container, if it was given only some.
+    node: int = 0
+    home: str = field(default_factory=home_folder)
 
+    # What `from_settings` reads.
+    SETTINGS = (
+        settings.INSTANCE,
+        settings.LOGICAL_NC_CONFIG,
+        settings.RT_VIRTUAL_CORE_SIZE,
+        settings.VISIBLE_DEVICES,
+        settings.GROUP_RANK,
+        settings.DMLC_WORKER_ID,
+        settings.HOME,
+    )
 
-def instance_id() -> str:
-    """An id in EC2's form, on which the processes of one instance agree."""
-    return "i-0" + hashlib.sha256(os.fsencode(os.path.realpath(state_folder()))).hexdigest()[:16]
+    @classmethod
+    def from_settings(cls) -> "Instance":
+        name, rank = settings.INSTANCE.get(), settings.GROUP_RANK.get()
+        if name not in INSTANCE_TYPES:
+            raise SettingError(
+                f"Invalid value for {settings.INSTANCE.name}: {name!r}",
+                cause="no instance type has this name",
+                fix=f"Set {settings.INSTANCE.name} to one of {', '.join(INSTANCE_TYPES)}, or unset it.",
+            )
+        type, size = INSTANCE_TYPES[name], None
+        if len(type.chip.lnc_sizes) > 1:
+            size = settings.LOGICAL_NC_CONFIG.get() or settings.RT_VIRTUAL_CORE_SIZE.get()
+        node = rank if rank is not None else settings.DMLC_WORKER_ID.get() or 0
+        return cls(type, size, settings.VISIBLE_DEVICES.get(), node)
+
+    @property
+    def chip(self) -> Chip:
+        return self.type.chip
+
+    @property
+    def lnc_size(self) -> int:
+        """Physical cores in each core that software sees."""
+        return self.chosen_lnc_size or self.chip.lnc_sizes[0]
+
+    @property
+    def cores_per_device(self) -> int:
+        return self.chip.physical_cores // self.lnc_size
+
+    @cached_property
+    def visible_devices(self) -> tuple[int, ...]:
+        if self.device_ranges is None:
+            return tuple(range(self.type.devices))
+        highest, name = max(devices.stop for devices in self.device_ranges) - 1, settings.VISIBLE_DEVICES.name
+        if highest >= self.type.devices:
+            raise SettingError(
+                f"Invalid value for {name}: {os.environ.get(name)!r}",
+                cause=f"{self.type.name} has no device {highest}",
+                fix=f"Set {name} to ALL or to devices from 0 to {self.type.devices - 1}, or unset it.",
+            )
+        return tuple(sorted({device for devices in self.device_ranges for device in devices}))
+
+    @property
+    def visible_cores(self) -> list[int]:
+        """The ids of the visible devices' cores, whoever owns them."""
+        count = self.cores_per_device
+        return [device * count + nc for device in self.visible_devices for nc in range(count)]
+
+    def physical_cores(self, core_id: int) -> range:
+        return range(core_id * self.lnc_size, (core_id + 1) * self.lnc_size)
+
+    @property
+    def state_folder(self) -> str:
+        """Processes for which this is the same folder contend for the same cores."""
+        return os.path.join(self.home, f"{self.type.name}-node{self.node}")
+
+    @property
+    def id(self) -> str:
+        """In EC2's form. The processes of one instance agree on it."""
+        return "i-0" + hashlib.sha256(os.fsencode(os.path.realpath(self.state_folder))).hexdigest()[:16]

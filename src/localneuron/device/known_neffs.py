@@ -16,7 +16,7 @@ _HASH_BYTES = 32
 
 @contextmanager
 def _table() -> Iterator[int]:
-    fd = state.open_file(os.path.join(instance.home(), "neffs"), "sha256")
+    fd = state.open_file(os.path.join(instance.home_folder(), "neffs"), "sha256")
     try:
         yield fd
     finally:

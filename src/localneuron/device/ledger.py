@@ -13,6 +13,7 @@ from localneuron.device import core_table
 from localneuron.device.allocation_log import AllocationLog
 from localneuron.device.cores import Core
 from localneuron.device.memory_report import Category, Row, Shortage, out_of_memory
+from localneuron.locks import fork_safe
 from localneuron.status import NrtError, Status
 from localneuron.targets.chips import FIXED_CODE_BYTES
 
@@ -53,8 +54,8 @@ class Booking:
 
     def release(self) -> None:
         """Free the bytes. Safe to repeat, and to call from a finalizer: it never waits for the ledger."""
-        _released.append(self)
-        _settle()
+        self._ledger.released.append(self)
+        self._ledger.settle()
 
 
 class _Account:
@@ -86,15 +87,31 @@ class _Account:
 
 
 class _Ledger:
-    """The bookings of one spell of ownership. Its callers hold `_lock`."""
+    """The bookings of one spell of ownership. Its callers hold `lock`."""
 
     def __init__(self, claim: core_table.Claim) -> None:
         self.claim, self.table = claim, claim.table
+        self.lock = fork_safe(threading.Lock())
+        self.released: deque[Booking] = deque()
         self.chip = claim.table.instance_type.chip
         self.cores_per_bank = self.chip.physical_cores // self.chip.memory_banks
         self.accounts: dict[int, _Account] = {}  # By first physical core.
         self.shares: dict[Hashable, dict[Booking, None]] = {}  # The first booking of each is the one charged.
         self.log = AllocationLog(settings.RT_MEMLOG_MAX_SIZE.get(), [c.name.lower() for c in _CATEGORIES])
+
+    def settle(self) -> None:
+        """Apply the waiting releases, unless the ledger is busy: whoever has it will do so on leaving."""
+        while self.released and self.lock.acquire(blocking=False):
+            try:
+                self.drain()
+            finally:
+                self.lock.release()
+
+    def drain(self) -> None:
+        while self.released:
+            booking = self.released.popleft()
+            if self.claim.active:
+                self.remove(booking)
 
     def bank(self, core: Core) -> int:
         return core.physical[0] // self.cores_per_bank
@@ -136,12 +153,12 @@ class _Ledger:
                     self.shares.setdefault(booking._share, {})[booking] = None
                 account.publish()
         if not fits:
-            events.observe(events.Demand(self.chip.bank_bytes - free + sum(growth.values())))
+            core.events.record(events.Demand(self.chip.bank_bytes - free + sum(growth.values())))
             return self._shortage(booking, growth, free)
         self._record("alloc", booking, growth)
-        if events.observer:
+        if core.events.journal:
             fixed = FIXED_CODE_BYTES * len(core.physical)
-            events.observe(events.Usage(core.id, sum(account.totals.values()) + fixed))
+            core.events.record(events.Usage(core.id, sum(account.totals.values()) + fixed))
         return None
 
     def remove(self, booking: Booking) -> None:
@@ -211,9 +228,7 @@ class _Ledger:
         return [Row(f"ND {core.device} HBM {self.bank(core) % self.chip.memory_banks}", bank_total), *rows]
 
 
-_lock = threading.Lock()
-_released: deque[Booking] = deque()
-_ledger: _Ledger | None = None
+_opening = fork_safe(threading.Lock())
 
 
 def book(
@@ -260,13 +275,12 @@ def free_bytes(core: Core) -> int:
 
 
 def published_usage(
-    table: core_table.CoreTable | None = None, among: range | None = None
+    table: core_table.CoreTable, among: range | None = None
 ) -> dict[int, dict[Category, int]]:
     """The use of every physical core that a live process owns. The reader needs no core of its own.
 
     A logical core's bookings are listed under its first physical core.
     """
-    table = table or core_table.current()
     cores = among or range(table.instance_type.physical_cores)
     owned = (core for core in cores if table.holder(core) is not None)
     return {core: _with_fixed(_published(table, core), 1) for core in owned}
@@ -297,45 +311,21 @@ def _owner_rows(account: _Account) -> list[Row]:
 
 @contextmanager
 def _opened(core: Core) -> Iterator[_Ledger]:
-    global _ledger
+    claim = core.claim
+    if not claim.active:
+        raise NrtError(
+            Status.CLOSED,
+            f"NeuronCore {core.id} does not belong to this process",
+            cause="the runtime has been closed, or this process was forked from the core's owner",
+            fix="Load the model again, in the process that will run it.",
+        )
+    if claim.ledger is None:
+        with _opening:
+            claim.ledger = claim.ledger or _Ledger(claim)
+    ledger = claim.ledger
     try:
-        with _lock:
-            if not core.claim.active:
-                raise NrtError(
-                    Status.CLOSED,
-                    f"NeuronCore {core.id} does not belong to this process",
-                    cause="the runtime has been closed, or this process was forked from the core's owner",
-                    fix="Load the model again, in the process that will run it.",
-                )
-            if _ledger is None or _ledger.claim is not core.claim:
-                if _ledger is not None:
-                    _ledger.log.close()
-                _ledger = _Ledger(core.claim)
-            _drain()
-            yield _ledger
+        with ledger.lock:
+            ledger.drain()
+            yield ledger
     finally:
-        _settle()
-
-
-def _settle() -> None:
-    """Apply the waiting releases, unless the ledger is busy: whoever has it will do so on leaving."""
-    while _released and _lock.acquire(blocking=False):
-        try:
-            _drain()
-        finally:
-            _lock.release()
-
-
-def _drain() -> None:
-    while _released:
-        booking = _released.popleft()
-        if booking._ledger.claim.active:
-            booking._ledger.remove(booking)
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+        ledger.settle()

@@ -1,8 +1,6 @@
 """A NEFF on NeuronCores: placing it, booking its memory, and executing it by the device's rules."""
 
 import itertools
-import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,22 +10,25 @@ import numpy as np
 
 from localneuron import differences, events, settings
 from localneuron.compiler.cost import Machine
+from localneuron.compiler.cost.timing import host_seconds
 from localneuron.compiler.passes.demote import warn_of_truncation
-from localneuron.device import cores, faults, instance, ledger
+from localneuron.device import faults, ledger
 from localneuron.device.artifact import Artifact
 from localneuron.device.cores import Core
+from localneuron.device.counters import Cost
 from localneuron.device.executions import run_observed
 from localneuron.device.input_dump import dump_inputs
+from localneuron.device.instance import Instance
 from localneuron.device.ledger import Booking, Category
+from localneuron.device.simulation import Simulation
 from localneuron.device.tuning import note_tuning
-from localneuron.errors import DeviceValueError, NotBuiltError, Source
+from localneuron.errors import DeviceValueError, Source
 from localneuron.host import xla
 from localneuron.host.checks import Check, Finding, report_infinity
+from localneuron.host.executors import Executor
 from localneuron.host.program import Weight
 from localneuron.host.rounding import scrambled
 from localneuron.host.segments import Exchange
-from localneuron.observe.activity import listing
-from localneuron.observe.profiles import capture
 from localneuron.runtime_log import log
 from localneuron.status import NrtError, Status
 
@@ -55,7 +56,6 @@ _SEED_SPACING = 2**64  # Executions count up from a seed's start, so neighbourin
 _INFINITY_SEARCHES = 3  # Each costs an execution, and some models' outputs always hold infinities.
 
 _ids = itertools.count(1001)
-_placing = threading.RLock()
 
 
 def rounding_seeds(seed: int) -> "itertools.count[int]":
@@ -81,18 +81,13 @@ class Computation(Protocol):
 class Weights:
     """A model's separated weights, by parameter position, and the host's prepared form of all its weights."""
 
-    def __init__(self, artifact: Artifact, separated: Mapping[int, Weight], in_place: bool = False) -> None:
-        is_dry = settings.DRY.get()
-        if not artifact.has_weight_data and not is_dry:
-            raise NotBuiltError(
-                "This model has no weights to compute with",
-                cause="it was traced from meta tensors, which is enough for sizes but not for values",
-                fix="Trace it with real weights.",
-            )
+    def __init__(
+        self, executor: Executor, artifact: Artifact, separated: Mapping[int, Weight], in_place: bool = False
+    ) -> None:
         self.separated = separated
-        self.host = artifact.host(in_place)
+        self.host = artifact.host(executor, in_place)
         self.stochastic = self.host.stochastic
-        self.prepared = [] if is_dry else artifact.prepared(self.host, separated)
+        self.prepared = artifact.prepared(executor, self.host, separated)
 
     def run(
         self, arguments: list[xla.Buffer], exchange: Exchange | None
@@ -104,7 +99,7 @@ class _Placement:
     """The cores that a model is loaded on. They are given up when the last execution there has ended."""
 
     def __init__(self, replicas: Sequence[Core], bookings: list[Booking]) -> None:
-        self.cores = tuple(replicas)
+        self.cores, self.bookings = tuple(replicas), bookings
         self.rotation = itertools.cycle(self.cores)
         for core in replicas:
             core.models += 1
@@ -142,6 +137,7 @@ class Model:
 
     def load(
         self,
+        simulation: Simulation,
         start_nc: int = AUTOMATIC,
         nc_count: int = AUTOMATIC,
         *,
@@ -154,17 +150,20 @@ class Model:
         allocates for its user. `among` are the cores that `start_nc` counts through, if not all.
         """
         xla.check_process()
-        self.check_instance()
+        self.check_instance(instance := simulation.instance)
         began = time.time_ns()
-        with _placing:
-            chosen = _choose(among or cores.acquire(), start_nc, nc_count, leaving=self.cores)
+        with simulation.cores.lock:
+            chosen = _choose(among or simulation.acquire_cores(), start_nc, nc_count, leaving=self.cores)
             self.unload()
-            placement = _Placement(chosen, bookings := self._book(chosen, with_tensors))
-            self._cost = listing.announce(self, placement, chosen, bookings, began)
+            placement = _Placement(chosen, self._book(chosen, with_tensors))
+            for core in chosen:
+                core.meter.loaded()
+            self._faults, self._cost = simulation.faults, self._cost_on(instance)
+            simulation.events.announce(events.Loaded(self, placement, began))
             self._placement = placement
         self._seeds = rounding_seeds(settings.RT_STOCHASTIC_ROUNDING_SEED.get())
-        self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.instance_type().exec_timeout_seconds
-        self._judge_time()
+        self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.type.exec_timeout_seconds
+        self._judge_time(instance)
         note_tuning()
         log(
             "INFO",
@@ -173,9 +172,17 @@ class Model:
             f"Loaded NN: {self.name}, h_nn={self.id}, on {_span(chosen)}",
         )
 
-    def _judge_time(self) -> None:
+    def _cost_on(self, instance: Instance) -> Cost:
+        """What each execution adds to a core's counters."""
         compiled = self.artifact.compiled
-        spread = Machine(instance.instance_type(), compiled.lnc_size).calibration.spread
+        seconds, machine = compiled.schedule.seconds, Machine(instance.type, compiled.lnc_size)
+        return Cost(
+            seconds, seconds + host_seconds(compiled.memory.io, machine), float(compiled.schedule.flops)
+        )
+
+    def _judge_time(self, instance: Instance) -> None:
+        compiled = self.artifact.compiled
+        spread = Machine(instance.type, compiled.lnc_size).calibration.spread
         seconds = compiled.schedule.seconds
         least = max(seconds / spread, compiled.schedule.tensor)  # No engine beats its published rate.
         self._is_too_slow = least > self._timeout
@@ -188,18 +195,18 @@ class Model:
     def unload(self) -> None:
         self._placement = None
 
-    def matches_instance(self) -> bool:
-        return self._mismatch() is None
+    def matches_instance(self, instance: Instance) -> bool:
+        return self._mismatch(instance) is None
 
-    def check_instance(self) -> None:
-        if mismatch := self._mismatch():
+    def check_instance(self, instance: Instance) -> None:
+        if mismatch := self._mismatch(instance):
             text, cause, fix = mismatch
             failed = f"Failed to load NN: {self.name}, err: {Status.INVALID}"
             log("ERROR", "NMGR", "kmgr_load_nn_post_metrics", f"{text}\n{failed}")
             raise NrtError(Status.INVALID, f"{text}\n{failed}", cause=cause, fix=fix)
 
-    def _mismatch(self) -> tuple[str, str, str] | None:
-        compiled, here = self.artifact.compiled, instance.instance_type()
+    def _mismatch(self, instance: Instance) -> tuple[str, str, str] | None:
+        compiled, here = self.artifact.compiled, instance.type
         # Inf2 and Trn1 have one core design, and run each other's NEFFs.
         if compiled.chip.core_version != here.chip.core_version:
             retarget = f"Compile with --target {here.target}, or set" if here.target else "Set"
@@ -208,7 +215,7 @@ class Model:
                 f"the model was compiled for {compiled.target}, and this instance is a {here.name}",
                 f"{retarget} {settings.INSTANCE.name} to a {compiled.target} instance.",
             )
-        if compiled.lnc_size != (size := instance.logical_nc_size()):
+        if compiled.lnc_size != (size := instance.lnc_size):
             return (
                 f"Logical NeuronCore size mismatch: runtime {size}, NEFF {compiled.lnc_size}",
                 "a model must run with the logical core size that it was compiled for",
@@ -259,32 +266,33 @@ class Model:
                 fix="Load it again.",
             )
         outputs: list[xla.Buffer] = []
-        began = time.time_ns() if (profiling := capture.session) else 0
+        bus = core.events
+        began = time.time_ns() if bus.has_listeners(events.Finished) else 0
         try:
             with core.turn:
-                faults.check(core, self.name, self.id)
+                self._faults.check(core, self.name, self.id)
                 if self._is_too_slow:
                     raise self._timed_out(core)
                 if weights:
                     seed = [_as_seed(next(seeds or self._seeds))] if weights.stochastic else []
-                    if events.observer:
-                        outputs, fired = run_observed(self.artifact, weights, inputs, seed, exchange)
+                    if bus.journal:
+                        outputs, fired = run_observed(bus, self.artifact, weights, inputs, seed, exchange)
                     else:
                         outputs, fired = weights.run(inputs + seed, exchange)
             if weights and fired:
                 self._report(fired, core, inputs, weights, relocate or (lambda source: source))
         except NrtError as error:
             core.meter.failed(error.status)
-            if profiling:
-                profiling.executed(self, core, began, error.status)
+            if began:
+                bus.announce(events.Finished(self, core, began, error.status))
             if error.status == settings.RT_DUMP_INPUTS_ON_ERR.get():
                 # Inputs that were updated in place are gone, and are written as empty files.
                 arrays = [np.empty(0) if x.is_deleted() else xla.to_numpy(x) for x in inputs]
                 dump_inputs(arrays, self.name, self.id)
             raise
         core.meter.executed(self._cost)
-        if profiling:
-            profiling.executed(self, core, began)
+        if began:
+            bus.announce(events.Finished(self, core, began, Status.SUCCESS))
         return outputs
 
     def _timed_out(self, core: Core) -> NrtError:
@@ -368,11 +376,3 @@ def _choose(visible: Sequence[Core], start: int, count: int, leaving: Sequence[C
         use = [core.models - (core in leaving) for core in visible]
         start = min(range(len(visible) - count + 1), key=lambda first: sum(use[first : first + count]))
     return visible[start : start + count]
-
-
-def _after_fork() -> None:
-    global _placing
-    _placing = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -1,39 +1,21 @@
-"""What running on Inf1 adds: a choice of instance, and NeuronCore Pipeline."""
+"""Inf1's NeuronCore Pipeline: one model on several cores in a row."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from localneuron import differences, settings
-from localneuron.device import cores, instance
-from localneuron.device.artifact import Artifact
 from localneuron.device.cores import Core
 from localneuron.device.counters import Cost
+from localneuron.device.instance import Instance
 from localneuron.device.model import AUTOMATIC, Computation, Model
+from localneuron.device.simulation import Simulation
 from localneuron.host import xla
 from localneuron.runtime_log import log
 from localneuron.status import NrtError, Status
-from localneuron.targets.chips import INF1
 
-differences.Harmless("With no instance named, a process that loads a model for Inf1 is on an `inf1.6xlarge`.")
 differences.Matched(
     "A pipeline's cores share its memory and time evenly. Its values are those of one core.", "inferred"
 )
-
-DEFAULT_INSTANCE = "inf1.6xlarge"  # The smallest on which the usual pipeline, of 16 cores, loads.
-
-
-def choose_instance() -> None:
-    """Put this process and its children on Inf1, unless an instance has been named or is in use."""
-    if not os.environ.get(settings.INSTANCE.name) and not cores.acquired():
-        os.environ[settings.INSTANCE.name] = DEFAULT_INSTANCE
-
-
-def model_for(artifact: Artifact) -> Model:
-    """A model for a NEFF of any target."""
-    if artifact.compiled.target == INF1:
-        choose_instance()
-    return Pipeline(artifact) if artifact.compiled.pipeline_cores > 1 else Model(artifact)
 
 
 class Pipeline(Model):
@@ -45,6 +27,7 @@ class Pipeline(Model):
 
     def load(
         self,
+        simulation: Simulation,
         start_nc: int = AUTOMATIC,
         nc_count: int = AUTOMATIC,
         *,
@@ -53,23 +36,25 @@ class Pipeline(Model):
     ) -> None:
         """As many copies are loaded as `nc_count` has room for."""
         xla.check_process()
-        self.check_instance()
+        self.check_instance(simulation.instance)
         wanted = self.stages if nc_count == AUTOMATIC else nc_count
-        available = min(wanted, len(among or cores.acquire()) - max(start_nc, 0))
+        available = min(wanted, len(among or simulation.acquire_cores()) - max(start_nc, 0))
         if available < self.stages:
-            raise self._too_few_cores(max(available, 0))
-        super().load(start_nc, wanted - wanted % self.stages, with_tensors=with_tensors, among=among)
+            raise self._too_few_cores(simulation.instance, max(available, 0))
+        super().load(
+            simulation, start_nc, wanted - wanted % self.stages, with_tensors=with_tensors, among=among
+        )
         busy, latency, flops = self._cost
         self._cost = Cost(busy / self.stages, latency, flops / self.stages)
 
-    def _too_few_cores(self, available: int) -> NrtError:
+    def _too_few_cores(self, instance: Instance, available: int) -> NrtError:
         text = f"Insufficient number of NeuronCores: {available}, required: {self.stages}"
         log("ERROR", "NMGR", "kmgr_load_nn_post_metrics", text)
         return NrtError(
             Status.LOAD_NOT_ENOUGH_NC,
             f"Failed to load NN: {self.name}, err: {Status.LOAD_NOT_ENOUGH_NC}. {text}",
             cause=f"the model is a pipeline of {self.stages} cores, and its place has {available} of the "
-            f"{cores.total_count()} on this {instance.instance_type().name}",
+            f"{len(instance.visible_cores)} on this {instance.type.name}",
             fix=f"Compile with fewer --neuroncore-pipeline-cores, or give it more: see nc_count, "
             f"{settings.RT_NUM_CORES.name} and {settings.INSTANCE.name}.",
         )

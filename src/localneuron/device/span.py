@@ -6,16 +6,16 @@ from typing import Any
 
 from localneuron import differences, settings
 from localneuron.compiler.program import Role
-from localneuron.device import cores, instance
 from localneuron.device.cores import Core
 from localneuron.device.executions import Merged
 from localneuron.device.model import Model
+from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceValueError
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
 from localneuron.host import checks, xla
-from localneuron.host.dry import DryProgram
+from localneuron.host.executors import Executor
 from localneuron.host.merge import merge
 from localneuron.host.precision import as_type, bits_type
 from localneuron.host.program import HostProgram, Weight
@@ -55,10 +55,10 @@ def check_degree(degree: Any, target: str, lnc_size: int) -> None:
     )
 
 
-def cores_for(degree: int) -> Sequence[Core]:
+def cores_for(simulation: Simulation, degree: int) -> Sequence[Core]:
     """A spanning model starts at this process's first core."""
     xla.check_process()
-    held = cores.acquire()
+    held, instance = simulation.acquire_cores(), simulation.instance
     if len(held) < degree:
         text = f"NeuronCore(s) not available - Requested:{degree} Available:{len(held)}"
         log("ERROR", "NRT", "nrt_allocate_neuron_cores", text)
@@ -66,7 +66,7 @@ def cores_for(degree: int) -> Sequence[Core]:
             Status.FAILURE,
             text,
             cause=f"the model spans {degree} cores, and this process has {len(held)} of the "
-            f"{cores.total_count()} on this {instance.instance_type().name}",
+            f"{len(instance.visible_cores)} on this {instance.type.name}",
             fix=f"Lower the degree, or change {settings.RT_NUM_CORES.name} or {settings.INSTANCE.name}.",
         )
     return held[:degree]
@@ -81,29 +81,35 @@ class Span:
     """The ranks share their inputs, and each has its own state and weights."""
 
     def __init__(
-        self, models: Sequence[Model], separated: Sequence[Mapping[int, Weight]], in_place: bool
+        self,
+        executor: Executor,
+        models: Sequence[Model],
+        separated: Sequence[Mapping[int, Weight]],
+        in_place: bool,
     ) -> None:
         """`separated` has each rank's weights by position. If `in_place`, executing overwrites the state."""
         self._models, self.separated, self._in_place = models, separated[0], in_place
         self._state: list[list[xla.Buffer]] = []
         self._all_separated = separated
         programs = [model.artifact.compiled.program for model in models]
-        self._counts = [len(program.indices(Role.STATE)) for program in programs]
-        if settings.DRY.get():
-            graph = programs[0].graph
-            kept = [x for i, x in enumerate(graph.outputs) if i not in programs[0].aliases]
-            self._program: HostProgram = DryProgram(Graph(graph.inputs, kept), is_shareable=False)
-            self._counts, self._prepared, self.stochastic = [], [], False
-            return
+        self._counts: list[int] = []  # Of each rank's new state among the program's outputs.
+        self._fixed: dict[int, Weight] = {}
+        graph = programs[0].graph
+        results = [x for i, x in enumerate(graph.outputs) if i not in programs[0].aliases]
+        self._program = executor.program(Graph(graph.inputs, results), self._build)
+        self.stochastic = self._program.stochastic
+        self._prepared = executor.prepare(self._program, lambda: self._fixed)
+
+    def _build(self) -> HostProgram:
+        compiled = [model.artifact.compiled for model in self._models]
+        self._counts = [len(each.program.indices(Role.STATE)) for each in compiled]
         graph, weights = self._merged(self._weights())
         states, fixed = sum(self._counts), len(graph.inputs) - len(weights)
         aliases = {len(graph.outputs) - back: fixed - back for back in range(1, states + 1)}
-        checked = checks.with_checks(graph, models[0].artifact.compiled.chip.infinities_become_nan, False)
-        self.stochastic, by_position = settings.rounds_stochastically(), dict(enumerate(weights, fixed))
-        self._program = HostProgram(
-            checked, list(by_position), self.stochastic, aliases if in_place else None
-        )
-        self._prepared = self._program.prepare(by_position)
+        checked = checks.with_checks(graph, compiled[0].chip.infinities_become_nan, False)
+        self._fixed = dict(enumerate(weights, fixed))
+        stochastic = settings.rounds_stochastically()
+        return HostProgram(checked, list(self._fixed), stochastic, aliases if self._in_place else None)
 
     def _weights(self) -> list[dict[int, Weight]]:
         return [m.artifact.weights(w) for m, w in zip(self._models, self._all_separated, strict=True)]

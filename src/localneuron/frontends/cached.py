@@ -23,6 +23,7 @@ from localneuron.host import executables
 from localneuron.host.executables import Shelf
 from localneuron.observe import dumps
 from localneuron.runtime_log import printable
+from localneuron.simulations import current_simulation
 
 _OTHER_CACHES_SEARCHED = 8
 
@@ -109,6 +110,7 @@ def _wanted(
         options.retry_failed_compilation,
         partial(_explain_absence, entry, flags, reason),
         lambda position: program.graph.nodes[position].source,
+        current_simulation().events.emit,
     )
 
 

@@ -7,24 +7,24 @@ from localneuron.compiler import flags
 from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import run_passes
 from localneuron.compiler.program import Program
-from localneuron.device import instance
 from localneuron.errors import DeviceError
 from localneuron.graph.ir import Graph
 from localneuron.host import xla
 from localneuron.host.checks import Checked
 from localneuron.host.program import HostProgram, Weight
 from localneuron.observe import journal
+from localneuron.simulations import current_simulation
 
 
 def default_options(arguments: Sequence[str] = ()) -> Options:
     """The options of a framework's compile: its flags, with the instance's chip unless they name one."""
-    options, stray = flags.parse(arguments, target=instance.instance_type().target or "")
+    options, stray = flags.parse(arguments, target=current_simulation().instance.type.target or "")
     if stray:
         raise flags.usage_error(f"unrecognized arguments: {' '.join(stray)}")
     if not options.target:
         raise DeviceError(
             "torch-neuronx and neuronx-cc do not support Inf1 instances",
-            cause=f"the instance is a {instance.instance_type().name}, and no --target was given",
+            cause=f"the instance is a {current_simulation().instance.type.name}, and no --target was given",
             fix=f"Use torch_neuron, or set {settings.INSTANCE.name} to an Inf2, Trn1 or Trn2 type, or name "
             "one with --target.",
         )

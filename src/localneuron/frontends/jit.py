@@ -14,11 +14,12 @@ from typing import NamedTuple
 from localneuron import events, settings
 from localneuron.compiler.cache.request import Request
 from localneuron.compiler.program import Program
-from localneuron.device import executions, faults, overlap
+from localneuron.device import executions
 from localneuron.device.artifact import Artifact
-from localneuron.device.buffers import DeviceBuffer, awaited, own_core
+from localneuron.device.buffers import DeviceBuffer, awaited
 from localneuron.device.executions import Tags
 from localneuron.device.model import Computation, Model, Weights, rounding_seeds
+from localneuron.device.simulation import Simulation
 from localneuron.errors import Source
 from localneuron.frontends import cached
 from localneuron.graph import printer
@@ -26,8 +27,8 @@ from localneuron.host import xla
 from localneuron.host.checks import Check
 from localneuron.host.index_check import Foresight
 from localneuron.host.segments import Exchange
-from localneuron.observe import dumps, journal, recompiles
-from localneuron.observe.profiles import capture
+from localneuron.observe import dumps, journal
+from localneuron.observe.recompiles import Recompiles
 from localneuron.observe.snapshots import taking
 
 # The device keeps every graph. For older ones the host keeps the booking alone, and goes back to the cache.
@@ -64,19 +65,7 @@ class JitGraph:
         return f"SyncTensorsGraph.{self.number}"
 
 
-_by_fingerprint: dict[Hashable, JitGraph] = {}
-_by_signature: dict[Hashable, JitGraph] = {}
-_ready: OrderedDict[JitGraph, _Ready] = OrderedDict()  # The least recently used comes first.
-_loaded: OrderedDict[JitGraph, object] = OrderedDict()  # Likewise. Each value keeps its model on the core.
-_numbers = itertools.count(1)
-# One sequence for all graphs, so that neither a reload nor another graph repeats a step's noise.
-_seeds: dict[tuple[int, bool], "itertools.count[int]"] = {}
-_keeps_one = False
-
-
-def keep_one_loaded(enabled: bool) -> None:
-    global _keeps_one
-    _keeps_one = enabled
+_numbers = itertools.count(1)  # Observers know a graph by its name, across simulations.
 
 
 class Found(NamedTuple):
@@ -85,133 +74,163 @@ class Found(NamedTuple):
     artifact: Artifact | None  # A trial run has none.
 
 
-def find(name: str) -> Found | None:
-    """The graph that an event of this moment names."""
-    for graph, ready in reversed(_ready.items()):
-        if graph.name == name:
-            return Found(graph.fingerprint, ready.program, ready.model.artifact if ready.model else None)
-    return None
-
-
-def graph_count() -> int:
-    return len(_by_fingerprint)
-
-
-def run(
-    signature: Hashable,
-    build: Callable[[], Program],
-    inputs: Sequence[DeviceBuffer],
-    exchange: Exchange | None = None,
-    may_overlap: bool = False,
-    tags: Callable[[], Tags] = lambda: Tags({}, {}),
-) -> list[DeviceBuffer]:
-    """Execute the program that `build` makes. Its aliased inputs are overwritten.
-
-    Equal signatures must mean equal programs, so `build` is called only for a new one. With `may_overlap`,
-    the execution may go on after the return, until a result is read. `tags` says what the tensors are, if
-    an observer asks.
-    """
-    overlap.wait()
-    context = settings.compile_context()
-    graph = _by_signature.get((signature, context))
-    if graph is None:
-        graph = _recognise(build(), context, tags)
-        _by_signature[signature, context] = graph
-        _ready[graph].signatures.append((signature, context))
-    else:
-        events.emit(events.Reuse(graph.name))
-    _ready.move_to_end(graph)
-    while len(_ready) > _MOST_READY:
-        for stale in _ready.popitem(last=False)[1].signatures:
-            del _by_signature[stale]
-    ready = _ready[graph]
-    if not events.observer:
-        return _execute(graph, ready, build, inputs, exchange, may_overlap)
-    ready.roles = tags().roles if ready.roles is None else ready.roles
-    token = executions.recording.set(executions.Recording(lambda: _runnable(build()), tags, ready.roles))
-    try:
-        return _execute(graph, ready, build, inputs, exchange, may_overlap)
-    finally:
-        executions.recording.reset(token)
-
-
 def _runnable(program: Program) -> Program:
     return program.with_graph(journal.runnable(program.graph))
 
 
-def _recognise(program: Program, context: Hashable, tags: Callable[[], Tags]) -> JitGraph:
-    started = time.perf_counter()
-    program = _runnable(program)
-    fingerprint = printer.fingerprint(program.graph, program.aliases)
-    graph = _by_fingerprint.get((fingerprint, context))
-    if graph is not None:
-        if graph not in _ready:
-            _ready[graph] = _made_ready(graph, program, "", tags)
-        events.emit(events.Reuse(graph.name))
-        return graph
-    graph = JitGraph(next(_numbers), fingerprint)
-    reason = recompiles.explain(program, graph.name)
-    dumped = dumps.dump_graph(graph.name, fingerprint, program)
-    ready = _made_ready(graph, program, reason, tags)
-    if dumped and ready.model:
-        dumps.dump_neff(dumped, ready.model.artifact)
-    _by_fingerprint[fingerprint, context], _ready[graph] = graph, ready
-    events.emit(events.Compile(graph.name, time.perf_counter() - started, reason))
-    return graph
+class GraphCache:
+    def __init__(self, simulation: Simulation) -> None:
+        self.simulation, self._events = simulation, simulation.events
+        self.keeps_one_loaded = False
+        self._by_fingerprint: dict[Hashable, JitGraph] = {}
+        self._by_signature: dict[Hashable, JitGraph] = {}
+        self._ready: OrderedDict[JitGraph, _Ready] = OrderedDict()  # The least recently used comes first.
+        self._loaded: OrderedDict[JitGraph, object] = (
+            OrderedDict()
+        )  # Likewise. A value keeps its model loaded.
+        # One sequence for all graphs, so that neither a reload nor another graph repeats a step's noise.
+        self._seeds: dict[tuple[int, bool], itertools.count[int]] = {}
 
+    def find(self, name: str) -> Found | None:
+        """The graph that an event of this moment names."""
+        for graph, ready in reversed(self._ready.items()):
+            if graph.name == name:
+                return Found(graph.fingerprint, ready.program, ready.model.artifact if ready.model else None)
+        return None
 
-def _made_ready(graph: JitGraph, program: Program, reason: str, tags: Callable[[], Tags]) -> _Ready:
-    if settings.EXTRACT_GRAPHS_ONLY.get():
-        cached.extract(program, graph.fingerprint)
-        return _Ready(program)
-    obtained = cached.obtain(program, graph.fingerprint, reason)
-    roles = tags().roles if events.observer else None
-    events.observe(events.Built(graph.name, obtained.artifact, program, obtained.positions, roles=roles))
-    return _Ready(program, Model(obtained.artifact), obtained, roles=roles)
+    def graph_count(self) -> int:
+        return len(self._by_fingerprint)
 
+    def run(
+        self,
+        signature: Hashable,
+        build: Callable[[], Program],
+        inputs: Sequence[DeviceBuffer],
+        exchange: Exchange | None = None,
+        may_overlap: bool = False,
+        tags: Callable[[], Tags] = lambda: Tags({}, {}),
+    ) -> list[DeviceBuffer]:
+        """Execute the program that `build` makes. Its aliased inputs are overwritten.
 
-def _load(graph: JitGraph, model: Model) -> None:
-    if not model.cores:
-        _loaded.pop(graph, None)
-        most = 1 if _keeps_one else settings.NUM_RECENT_MODELS_TO_KEEP.get()
-        while most and len(_loaded) >= most:
-            oldest = _loaded.popitem(last=False)[0]
-            if oldest in _ready and (unloaded := _ready[oldest].model):
-                unloaded.unload()
-        model.load(among=[own_core()])
-        _loaded[graph] = model.placement
-    _loaded.move_to_end(graph)
-
-
-def _execute(
-    graph: JitGraph,
-    ready: _Ready,
-    build: Callable[[], Program],
-    inputs: Sequence[DeviceBuffer],
-    exchange: Exchange | None,
-    may_overlap: bool,
-) -> list[DeviceBuffer]:
-    program = ready.program
-    if ready.model:
-        _load(graph, ready.model)
-    outputs = [
-        DeviceBuffer(node.type) if index in program.aliases else DeviceBuffer.allocate(node.type)
-        for index, node in enumerate(program.graph.outputs)
-    ]
-    if path := settings.SAVE_TENSORS_FILE.get():
-        dumps.append_execution(path, graph.name, graph.fingerprint, program)
-    if ready.model and ready.obtained:
-        execution = _Execution(graph, ready, ready.model, ready.obtained, inputs, exchange)
-        if may_overlap and execution.can_overlap():
-            overlap.start(execution.in_background, awaited(outputs))
+        Equal signatures must mean equal programs, so `build` is called only for a new one. With
+        `may_overlap`, the execution may go on after the return, until a result is read. `tags` says what
+        the tensors are, if an observer asks.
+        """
+        self.simulation.background.wait()
+        context = settings.compile_context()
+        graph = self._by_signature.get((signature, context))
+        if graph is None:
+            graph = self._recognise(build(), context, tags)
+            self._by_signature[signature, context] = graph
+            self._ready[graph].signatures.append((signature, context))
         else:
-            for output, array in zip(outputs, execution.at_once(build), strict=True):
-                output.array = array
-    else:  # A trial run.
-        events.emit(events.Execute(graph.name, len(program.graph.nodes), 0.0, 0.0))
-    for index, position in program.aliases.items():
-        outputs[index].inherit(inputs[position])
-    return outputs
+            self._events.emit(events.Reuse(graph.name))
+        self._ready.move_to_end(graph)
+        while len(self._ready) > _MOST_READY:
+            for stale in self._ready.popitem(last=False)[1].signatures:
+                del self._by_signature[stale]
+        ready = self._ready[graph]
+        if not self._events.journal:
+            return self._execute(graph, ready, build, inputs, exchange, may_overlap)
+        ready.roles = tags().roles if ready.roles is None else ready.roles
+        token = executions.recording.set(executions.Recording(lambda: _runnable(build()), tags, ready.roles))
+        try:
+            return self._execute(graph, ready, build, inputs, exchange, may_overlap)
+        finally:
+            executions.recording.reset(token)
+
+    def _recognise(self, program: Program, context: Hashable, tags: Callable[[], Tags]) -> JitGraph:
+        started = time.perf_counter()
+        program = _runnable(program)
+        fingerprint = printer.fingerprint(program.graph, program.aliases)
+        graph = self._by_fingerprint.get((fingerprint, context))
+        if graph is not None:
+            if graph not in self._ready:
+                self._ready[graph] = self._made_ready(graph, program, "", tags)
+            self._events.emit(events.Reuse(graph.name))
+            return graph
+        graph = JitGraph(next(_numbers), fingerprint)
+        reason = self._events.observer(Recompiles).explain(program, graph.name)
+        dumped = dumps.dump_graph(graph.name, fingerprint, program)
+        ready = self._made_ready(graph, program, reason, tags)
+        if dumped and ready.model:
+            dumps.dump_neff(dumped, ready.model.artifact)
+        self._by_fingerprint[fingerprint, context], self._ready[graph] = graph, ready
+        self._events.emit(events.Compile(graph.name, time.perf_counter() - started, reason))
+        return graph
+
+    def _made_ready(self, graph: JitGraph, program: Program, reason: str, tags: Callable[[], Tags]) -> _Ready:
+        if settings.EXTRACT_GRAPHS_ONLY.get():
+            cached.extract(program, graph.fingerprint)
+            return _Ready(program)
+        obtained = cached.obtain(program, graph.fingerprint, reason)
+        roles = tags().roles if self._events.journal else None
+        self._events.record(
+            events.Built(graph.name, obtained.artifact, program, obtained.positions, roles=roles)
+        )
+        return _Ready(program, Model(obtained.artifact), obtained, roles=roles)
+
+    def _load(self, graph: JitGraph, model: Model) -> None:
+        if not model.cores:
+            self._loaded.pop(graph, None)
+            most = 1 if self.keeps_one_loaded else settings.NUM_RECENT_MODELS_TO_KEEP.get()
+            while most and len(self._loaded) >= most:
+                oldest = self._loaded.popitem(last=False)[0]
+                if oldest in self._ready and (unloaded := self._ready[oldest].model):
+                    unloaded.unload()
+            model.load(self.simulation, among=[self.simulation.worker_core()])
+            self._loaded[graph] = model.placement
+        self._loaded.move_to_end(graph)
+
+    def _execute(
+        self,
+        graph: JitGraph,
+        ready: _Ready,
+        build: Callable[[], Program],
+        inputs: Sequence[DeviceBuffer],
+        exchange: Exchange | None,
+        may_overlap: bool,
+    ) -> list[DeviceBuffer]:
+        program = ready.program
+        if ready.model:
+            self._load(graph, ready.model)
+        outputs = [
+            DeviceBuffer(node.type)
+            if index in program.aliases
+            else DeviceBuffer.allocate(self.simulation.worker_core(), node.type)
+            for index, node in enumerate(program.graph.outputs)
+        ]
+        if path := settings.SAVE_TENSORS_FILE.get():
+            dumps.append_execution(path, graph.name, graph.fingerprint, program)
+        if ready.model and ready.obtained:
+            execution = _Execution(self, graph, ready, ready.model, ready.obtained, inputs, exchange)
+            if may_overlap and execution.can_overlap():
+                background = self.simulation.background
+                background.start(execution.in_background, awaited(background, outputs))
+            else:
+                for output, array in zip(outputs, execution.at_once(build), strict=True):
+                    output.array = array
+        else:  # A trial run.
+            self._events.emit(events.Execute(graph.name, len(program.graph.nodes), 0.0, 0.0))
+        for index, position in program.aliases.items():
+            outputs[index].inherit(inputs[position])
+        return outputs
+
+    def next_seed(self, is_collective: bool, updates_in_place: bool) -> int:
+        """Graphs that update in place count apart, so a value that one rank reads changes no weight."""
+        chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
+        if (chosen, True) not in self._seeds:
+            self._start_round(chosen, next(rounding_seeds(chosen)))
+        seed = next(self._seeds[chosen, updates_in_place])
+        if is_collective:
+            # The ranks' counts meet again here, whatever each has executed by itself.
+            seed += _SEEDS_IN_ROUND - seed % _SEEDS_IN_ROUND
+            self._start_round(chosen, seed + 1)
+        return seed
+
+    def _start_round(self, chosen: int, first: int) -> None:
+        self._seeds[chosen, False] = itertools.count(first)
+        self._seeds[chosen, True] = itertools.count(first + _SEEDS_IN_ROUND // 2)
 
 
 class _Execution:
@@ -219,6 +238,7 @@ class _Execution:
 
     def __init__(
         self,
+        cache: GraphCache,
         graph: JitGraph,
         ready: _Ready,
         model: Model,
@@ -227,12 +247,20 @@ class _Execution:
         exchange: Exchange | None,
     ) -> None:
         self._graph, self._ready, self._model, self._obtained = graph, ready, model, obtained
+        self._simulation = cache.simulation
         stochastic = settings.rounds_stochastically()
         if stochastic not in ready.weights:
             with xla.building(obtained.shelf):
-                ready.weights[stochastic] = prepare(model.artifact)
+                ready.weights[stochastic] = Weights(
+                    self._simulation.executor,
+                    model.artifact,
+                    {},
+                    in_place=True,
+                )
         self._weights, self._exchange = ready.weights[stochastic], exchange
-        self._seed = _next_seed(exchange is not None, bool(ready.program.aliases)) if stochastic else None
+        self._seed = (
+            cache.next_seed(exchange is not None, bool(ready.program.aliases)) if stochastic else None
+        )
         self._arrays = [buffer.filled() for buffer in inputs]
 
     def can_overlap(self) -> bool:
@@ -240,7 +268,13 @@ class _Execution:
         ready = self._ready
         if ready.executions < _EXECUTIONS_BEFORE_OVERLAP or ready.host_seconds < _SHORTEST_OVERLAPPED_SECONDS:
             return False
-        if events.observer or capture.session or faults.are_armed() or taking.are_wanted():
+        bus = self._simulation.events
+        if (
+            bus.journal
+            or bus.has_listeners(events.Finished)
+            or self._simulation.faults.are_armed()
+            or taking.are_wanted()
+        ):
             return False
         if ready.foresight is None:
             with xla.building(self._obtained.shelf):
@@ -272,7 +306,7 @@ class _Execution:
         results = self._model.execute(self._arrays, computation, seeds, relocate, self._exchange)
         ready.executions, ready.host_seconds = ready.executions + 1, time.perf_counter() - started
         predicted = self._model.artifact.compiled.schedule.seconds
-        events.emit(
+        self._simulation.events.emit(
             events.Execute(self._graph.name, len(ready.program.graph.nodes), ready.host_seconds, predicted)
         )
         return results
@@ -290,29 +324,6 @@ class _Announced:
     ) -> tuple[list[xla.Buffer], Sequence[Check]]:
         self._announce()
         return self._weights.run(arguments, exchange)
-
-
-def _next_seed(is_collective: bool, updates_in_place: bool) -> int:
-    """Graphs that update in place count apart, so a value that one rank reads changes no weight."""
-    chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
-    if (chosen, True) not in _seeds:
-        _start_round(chosen, next(rounding_seeds(chosen)))
-    seed = next(_seeds[chosen, updates_in_place])
-    if is_collective:
-        # The ranks' counts meet again here, whatever each has executed by itself.
-        seed += _SEEDS_IN_ROUND - seed % _SEEDS_IN_ROUND
-        _start_round(chosen, seed + 1)
-    return seed
-
-
-def _start_round(chosen: int, first: int) -> None:
-    _seeds[chosen, False] = itertools.count(first)
-    _seeds[chosen, True] = itertools.count(first + _SEEDS_IN_ROUND // 2)
-
-
-def prepare(artifact: Artifact) -> Weights:
-    """Build what the host needs to execute a just-in-time graph, under the settings of the moment."""
-    return Weights(artifact, {}, in_place=True)
 
 
 def _present_source(

@@ -36,6 +36,7 @@ class Check(NamedTuple):
 class Checked(NamedTuple):
     graph: Graph  # If there are checks, its last output holds a flag for each.
     checks: list[Check]
+    infinities_become_nan: bool = False  # On the chip's tensor engine, which kernels use.
 
 
 _LARGEST_BF16 = finite_range("bf16")[1]
@@ -145,7 +146,10 @@ def _conditions(
 
 def _with_flags(graph: Graph, outputs: tuple[Node, ...], found: list[tuple[Check, Node]]) -> Checked:
     flags = [ops.stack([condition for _, condition in found], 0)] if found else []
-    return Checked(Graph(graph.inputs, [*outputs, *flags]), [check for check, _ in found])
+    return Checked(
+        Graph(graph.inputs, [*outputs, *flags]),
+        [check for check, _ in found],
+    )
 
 
 def with_checks(
@@ -160,7 +164,7 @@ def with_checks(
     """
     conditions = _conditions(graph, watch_infinities, repeatable, stray_writes)
     found = [(check, flag) for check, flag in conditions if flag is not None]
-    return _with_flags(graph, graph.outputs, found)
+    return _with_flags(graph, graph.outputs, found)._replace(infinities_become_nan=watch_infinities)
 
 
 def bounds_search(graph: Graph) -> Checked:

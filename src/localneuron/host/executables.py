@@ -27,8 +27,6 @@ _SHELF = re.compile(r"[0-9a-f]{16}")
 _FILE = re.compile(r"([0-9a-f]{64}\.xla|MODULE_.+\.wanted|location|turns)(\.[0-9a-f]{8}\.partial)?")
 _TRIMS_PER_FILLING = 16
 
-_bytes_until_trim = 0
-
 
 def root() -> Path:
     named = settings.HOST_CACHE.get()
@@ -49,6 +47,8 @@ def _complain(folder: Path, why: str) -> None:
 
 class Shelf:
     """The executables of one compile cache's graphs, so that a new compile cache starts wholly cold."""
+
+    bytes_until_trim = 0  # All caches share one limit of size.
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -100,13 +100,12 @@ class Shelf:
         return data[start:]
 
     def keep(self, key: str, executable: bytes) -> None:
-        global _bytes_until_trim
         self._write(f"{key}.xla", _heading(key, executable) + executable)
-        _bytes_until_trim -= len(executable)
-        if _bytes_until_trim < 0:
+        Shelf.bytes_until_trim -= len(executable)
+        if Shelf.bytes_until_trim < 0:
             most = settings.HOST_CACHE_MB.get() * 2**20
-            _bytes_until_trim = most // _TRIMS_PER_FILLING
-            _trim(most - _bytes_until_trim)
+            Shelf.bytes_until_trim = most // _TRIMS_PER_FILLING
+            _trim(most - Shelf.bytes_until_trim)
 
     @contextmanager
     def turn(self, key: str) -> Iterator[None]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from localneuron.device import instance
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import NUMPY_TYPES
@@ -20,14 +19,13 @@ def _out_of_bounds(text: str, **note: Any) -> NrtError:
     return NrtError(Status.OOB, f"Failed to execute the model status={Status.OOB}: {what}: {text}", **note)
 
 
-def runner(node: Node) -> Runner:
+def runner(node: Node, infinities_become_nan: bool) -> Runner:
     """It only reads its arguments. Passes may have changed the node's types, so it converts both ways."""
     compute: Runner
     if node.attrs["call_target_name"] == ops.KERNEL:
         from localneuron.kernels.node import computer
 
-        spreads = instance.instance_type().chip.infinities_become_nan
-        compute = computer(node, transposes_spread_nan=spreads, out_of_bounds=_out_of_bounds)
+        compute = computer(node, transposes_spread_nan=infinities_become_nan, out_of_bounds=_out_of_bounds)
     else:
         from localneuron.host.cpp.library import run_node
 

@@ -47,7 +47,9 @@ class HostProgram:
         # A training step has constants alone to prepare, which is not worth a build of its own.
         main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
         is_cut = any(map(ops.is_cut, main.nodes))
-        self._executable = Segments(main, aliases or {}) if is_cut else built(main, aliases)
+        self._executable = (
+            Segments(main, aliases or {}, checked.infinities_become_nan) if is_cut else built(main, aliases)
+        )
         self._outputs = len(main.outputs)
         self._checks = checked.checks
         self._steps: dict[str, xla.Executable] = {}

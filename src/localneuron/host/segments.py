@@ -112,10 +112,12 @@ def built(graph: Graph, aliases: Mapping[int, int] | None) -> xla.Executable:
 class Segments:
     """Runs as an `xla.Executable` does, given a way to exchange data."""
 
-    def __init__(self, graph: Graph, aliases: Mapping[int, int]) -> None:
+    def __init__(self, graph: Graph, aliases: Mapping[int, int], infinities_become_nan: bool) -> None:
         self._graph, self._steps = graph, _plan(graph)
         self._collectives = sum(node.op in ops.COLLECTIVES for node in graph.nodes)
-        self._kernels = {node: kernels.runner(node) for node in graph.nodes if ops.is_kernel(node)}
+        self._kernels = {
+            node: kernels.runner(node, infinities_become_nan) for node in graph.nodes if ops.is_kernel(node)
+        }
         self._borrowed = set(graph.inputs) - {graph.inputs[position] for position in aliases.values()}
         made_by = {node: number for number, step in enumerate(self._steps) for node in step.outputs}
         last_use = {node: number for number, step in enumerate(self._steps) for node in step.inputs}

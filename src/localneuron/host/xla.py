@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import logging
 import os
 import platform
 import re
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import events, settings
+from localneuron import settings
 from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
 from localneuron.graph.ir import Graph
@@ -23,11 +24,14 @@ from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
 from localneuron.host import bitwise, cpu, precision
 from localneuron.host.executables import Shelf
 from localneuron.host.routines.routine import Routine, routine_of
+from localneuron.locks import fork_safe
 
 from jaxlib import _jax, xla_client  # isort: skip
 from jaxlib.version import __version__ as jaxlib_version  # isort: skip
 
 Buffer = Any  # An array that XLA can read.
+
+log = logging.getLogger("localneuron.host")
 
 _OPTIONS = {
     # Else XLA removes the roundings that stand for the device's.
@@ -56,15 +60,18 @@ class _Client:
         return self._description.update(shape=shape, dtype=dtype)
 
 
-_lock = threading.Lock()
-_client: _Client | None = None
-_forked = False
+class _Process:
+    """XLA's client serves a whole process. Its threads do not pass to a child, which must not destroy it."""
+
+    lock = fork_safe(threading.Lock())
+    client: _Client | None = None
+    pid: int | None = None  # Of the process that began to make the client.
 
 
 def thread_count() -> int:
     """Fixed once the executor has started."""
-    if _client is not None:
-        return _client.threads
+    if _Process.client is not None and not is_forked():
+        return _Process.client.threads
     inherited, workers = os.environ.get("OMP_NUM_THREADS", ""), settings.local_worker().size
     # torchrun sets 1 wherever the user has set nothing.
     is_chosen = inherited.isdecimal() and (workers == 1 or int(inherited) > 1)
@@ -73,12 +80,12 @@ def thread_count() -> int:
 
 
 def _started() -> _Client:
-    global _client
-    if _client is None:
+    if _Process.client is None or _Process.pid != os.getpid():
         check_process()
-        with _lock:
-            _client = _client or _Client()
-    return _client
+        with _Process.lock:
+            _Process.pid = os.getpid()
+            _Process.client = _Process.client or _Client()
+    return _Process.client
 
 
 def start() -> None:
@@ -105,27 +112,16 @@ def start_for_building(build_threads: int) -> None:
 
 
 def is_forked() -> bool:
-    return _forked
+    return _Process.pid not in (None, os.getpid())
 
 
 def check_process() -> None:
-    if _forked:
+    if is_forked():
         raise HostError(
             "A model cannot run in a process that was forked after another one had been loaded",
             cause="neither the executor's threads nor the parent's NeuronCores pass to a child",
             fix="Load models after the fork (no --preload), or use the 'spawn' start method.",
         )
-
-
-def _after_fork() -> None:
-    global _client, _forked, _lock, _abandoned
-    _forked = _forked or _client is not None or _lock.locked()
-    # Destroying the client would wait for threads that the child does not have.
-    _abandoned, _client, _lock = _abandoned or _client, None, threading.Lock()
-
-
-_abandoned: _Client | None = None
-os.register_at_fork(after_in_child=_after_fork)
 
 
 _shelf = ContextVar[Shelf | None]("shelf", default=None)
@@ -194,7 +190,7 @@ def _build(started: _Client, text: str) -> Any:
     except _jax.JaxRuntimeError as error:
         cause = f"XLA's CPU back end refused it: {str(error)[:1000]}"
         raise NotBuiltError("This graph cannot be computed on the host", cause=cause) from None
-    events.emit(events.HostBuild(time.perf_counter() - began))
+    log.debug("Built machine code in %.3f s", time.perf_counter() - began)
     return loaded
 
 
@@ -261,7 +257,7 @@ class Executable:
 
 def from_dlpack(capsule: Any) -> Buffer:
     """Shares the memory of a compact, aligned tensor, and copies any other."""
-    return _jax.dlpack_managed_tensor_to_buffer(capsule, (_client or _started()).device, None)
+    return _jax.dlpack_managed_tensor_to_buffer(capsule, (_Process.client or _started()).device, None)
 
 
 def from_numpy(array: np.ndarray, copy: bool = False) -> Buffer:

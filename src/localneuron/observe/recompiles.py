@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from localneuron import events
 from localneuron.compiler.program import Program
 from localneuron.errors import BACKWARD, Source, user_source, warn
+from localneuron.events import EventBus
 from localneuron.graph.attributes import Literal
 from localneuron.graph.types import Shape
 from localneuron.observe import step_parts
@@ -63,34 +64,17 @@ class _Reason(NamedTuple):
     source: Source | None
 
 
-_families: OrderedDict[int, _Family] = OrderedDict()
-_steps = 0
-_sketches: OrderedDict[str, tuple[_Sketch, Hashable]] = OrderedDict()  # With its part, by the graph's name.
-_met: set[str] = set()  # The names of the graphs that have come up since `start_afresh`.
-
-
-def _forget_growth(event: events.Event) -> None:
-    global _steps
-    if isinstance(event, events.Step):
-        for family in _families.values():
-            family.growths = 0
-        _steps += 1
-
-
-events.subscribe(_forget_growth)
-
-
-def _sketch(program: Program, name: str) -> _Sketch:
+def _sketch(program: Program, name: str, step: int, in_detail: bool) -> _Sketch:
     graph = program.graph
     lines: dict[Source | None, int] = {}
     for node in graph.nodes:
         lines[node.source] = hash((lines.get(node.source), node.op, node.type, *node.attrs.values()))
     inputs = [(x.shape, next((user.source for user in graph.users[x]), None)) for x in graph.inputs]
     facts: dict[Source | None, list[tuple[str, Any]]] = {}
-    for node in graph.nodes if events.observer else ():
+    for node in graph.nodes if in_detail else ():
         if len(known := facts.setdefault(node.source, [])) < _MOST_FACTS:
             known += [*node.attrs.items(), *([] if node.is_tuple else [("shape", node.shape)])]
-    return _Sketch(inputs, lines, len(graph.nodes), name, _steps, facts)
+    return _Sketch(inputs, lines, len(graph.nodes), name, step, facts)
 
 
 def _paired_inputs(old: _Sketch, new: _Sketch) -> list[tuple[Shape, Shape, Source | None]]:
@@ -137,86 +121,108 @@ def _changed_line(old: _Sketch, new: _Sketch) -> _Reason | None:
     return None
 
 
-def _tell(old: _Sketch, new: _Sketch, reason: _Reason, may_be_warm_up: bool = False) -> None:
-    events.observe(events.Recompile(new.name, old.name, *reason, may_be_warm_up))
-
-
 def _overlap(a: Set, b: Set) -> float:
     return len(a & b) / len(a | b) if a or b else 1
 
 
-def _tell_of_branch(new: _Sketch, part: Hashable) -> None:
-    """Compare with the nearest graph of the same kind, if the two share most of their lines and inputs."""
-    places = new.places
-    alike = (family.latest for family in reversed(_families.values()) if family.part == part)
-    peers = (sketch for sketch in alike if sketch.has_backward == new.has_backward)
-    old = max(peers, key=lambda old: _overlap(old.places.keys(), places.keys()), default=None)
-    if old is None or min(_overlap(old.places.keys(), places.keys()), _overlap(old.shapes, new.shapes)) < 0.5:
-        return
-    before = old.places
-    added = [source for place, source in places.items() if place not in before]
-    gone = [source for place, source in before.items() if place not in places]
-    cause = f"this line {'ran' if added else 'did not run'}, unlike in an earlier step"
-    _tell(old, new, _Reason("branch", cause, _FIX_BRANCH, min(added or gone)), may_be_warm_up=not added)
+class Recompiles:
+    """An observer that compares each new graph with the earlier ones."""
 
+    def __init__(self, bus: EventBus) -> None:
+        self._bus, self._steps = bus, 0
+        self._families: OrderedDict[int, _Family] = OrderedDict()
+        self._sketches: OrderedDict[str, tuple[_Sketch, Hashable]] = (
+            OrderedDict()
+        )  # With their parts, by name.
+        self._met: set[str] = set()  # The names of the graphs that have come up since `start_afresh`.
+        bus.subscribe(self._forget_growth, events.Step)
 
-def explain(program: Program, name: str) -> str:
-    """Empty if no earlier graph came from the same lines. Warns once about lines that keep compiling."""
-    _sketches[name] = known = _sketch(program, name), step_parts.current.get()
-    while len(_sketches) > _MOST_SKETCHES:
-        _sketches.popitem(last=False)
-    return _explain(*known)
+    def _forget_growth(self, _: events.Step) -> None:
+        for family in self._families.values():
+            family.growths = 0
+        self._steps += 1
 
+    def _tell(self, old: _Sketch, new: _Sketch, reason: _Reason, may_be_warm_up: bool = False) -> None:
+        self._bus.record(events.Recompile(new.name, old.name, *reason, may_be_warm_up))
 
-def start_afresh() -> None:
-    """Compare later graphs only with each other, so that a test's findings owe nothing to earlier tests."""
-    _families.clear()
-    _met.clear()
+    def _tell_of_branch(self, new: _Sketch, part: Hashable) -> None:
+        """Compare with the nearest graph of the same kind, if they share most lines and inputs."""
+        places = new.places
+        alike = (family.latest for family in reversed(self._families.values()) if family.part == part)
+        peers = (sketch for sketch in alike if sketch.has_backward == new.has_backward)
+        old = max(peers, key=lambda old: _overlap(old.places.keys(), places.keys()), default=None)
+        if (
+            old is None
+            or min(_overlap(old.places.keys(), places.keys()), _overlap(old.shapes, new.shapes)) < 0.5
+        ):
+            return
+        before = old.places
+        added = [source for place, source in places.items() if place not in before]
+        gone = [source for place, source in before.items() if place not in places]
+        cause = f"this line {'ran' if added else 'did not run'}, unlike in an earlier step"
+        self._tell(
+            old, new, _Reason("branch", cause, _FIX_BRANCH, min(added or gone)), may_be_warm_up=not added
+        )
 
+    def explain(self, program: Program, name: str) -> str:
+        """Empty if no earlier graph came from the same lines. Warns once about lines that keep compiling."""
+        self._sketches[name] = known = (
+            _sketch(program, name, self._steps, bool(self._bus.journal)),
+            step_parts.current.get(),
+        )
+        while len(self._sketches) > _MOST_SKETCHES:
+            self._sketches.popitem(last=False)
+        return self._explain(*known)
 
-def explain_again(name: str) -> None:
-    """A graph that was compiled before `start_afresh` counts as new when it first comes up again."""
-    if name not in _met and name in _sketches:
-        sketch, part = _sketches[name]
-        _explain(sketch._replace(step=_steps), part)
+    def start_afresh(self) -> None:
+        """Compare later graphs only with each other, so that earlier tests do not count."""
+        self._families.clear()
+        self._met.clear()
 
+    def explain_again(self, name: str) -> None:
+        """A graph that was compiled before `start_afresh` counts as new when it first comes up again."""
+        if name not in self._met and name in self._sketches:
+            sketch, part = self._sketches[name]
+            self._explain(sketch._replace(step=self._steps), part)
 
-def _explain(new: _Sketch, part: Hashable) -> str:
-    _met.add(new.name)
-    key = hash((part, frozenset(source[:2] for source in new.lines if source)))
-    family = _families.get(key)
-    if family is None:
-        if events.observer:
-            _tell_of_branch(new, part)
-        _families[key] = _Family(new, part)
-        while len(_families) > _MOST_REMEMBERED:
-            _families.popitem(last=False)
-        return ""
-    _families.move_to_end(key)
-    old, family.latest = family.latest, new
-    family.graphs += 1
-    is_settled = part is None or family.graphs > _FORMS_OF_A_PART
-    reason = _changed_shape(old, new)
-    if reason is None and new.operators == old.operators:
-        reason = _changed_line(old, new)
-    if reason:
-        _tell(old, new, reason)
-    elif is_settled and new.step != old.step and (other := _changed_line(old, new)):
-        cause = f"this line's operators changed, and the graph went from {old.operators} to {new.operators}"
-        _tell(old, new, other._replace(cause=cause), may_be_warm_up=family.graphs == 2)
-    if reason:
-        family.variants += 1
-    elif new.operators > old.operators:
-        family.growths += 1
-        cause = f"the graph grew from {old.operators} operators to {new.operators}"
-        reason = _Reason("growth", cause, "Call xm.mark_step() at the end of each step.", None)
-        if new.step == old.step:
-            _tell(old, new, reason._replace(source=user_source()))
-    else:
-        return ""
-    too_many = family.variants >= _VARIANTS_BEFORE_WARNING or family.growths >= _GROWTHS_BEFORE_WARNING
-    if too_many and not family.has_warned:
-        family.has_warned = True
-        text = "The same lines keep being compiled again, and on the device each compile can take minutes"
-        warn(text, cause=reason.cause, fix=reason.fix, source=reason.source, topic="recompile")
-    return f"{reason.cause}, at {reason.source}" if reason.source else reason.cause
+    def _explain(self, new: _Sketch, part: Hashable) -> str:
+        self._met.add(new.name)
+        key = hash((part, frozenset(source[:2] for source in new.lines if source)))
+        family = self._families.get(key)
+        if family is None:
+            if self._bus.journal:
+                self._tell_of_branch(new, part)
+            self._families[key] = _Family(new, part)
+            while len(self._families) > _MOST_REMEMBERED:
+                self._families.popitem(last=False)
+            return ""
+        self._families.move_to_end(key)
+        old, family.latest = family.latest, new
+        family.graphs += 1
+        is_settled = part is None or family.graphs > _FORMS_OF_A_PART
+        reason = _changed_shape(old, new)
+        if reason is None and new.operators == old.operators:
+            reason = _changed_line(old, new)
+        if reason:
+            self._tell(old, new, reason)
+        elif is_settled and new.step != old.step and (other := _changed_line(old, new)):
+            cause = (
+                f"this line's operators changed, and the graph went from {old.operators} to {new.operators}"
+            )
+            self._tell(old, new, other._replace(cause=cause), may_be_warm_up=family.graphs == 2)
+        if reason:
+            family.variants += 1
+        elif new.operators > old.operators:
+            family.growths += 1
+            cause = f"the graph grew from {old.operators} operators to {new.operators}"
+            reason = _Reason("growth", cause, "Call xm.mark_step() at the end of each step.", None)
+            if new.step == old.step:
+                self._tell(old, new, reason._replace(source=user_source()))
+        else:
+            return ""
+        too_many = family.variants >= _VARIANTS_BEFORE_WARNING or family.growths >= _GROWTHS_BEFORE_WARNING
+        if too_many and not family.has_warned:
+            family.has_warned = True
+            text = "The same lines keep being compiled again, and on the device each compile can take minutes"
+            warn(text, cause=reason.cause, fix=reason.fix, source=reason.source, topic="recompile")
+        return f"{reason.cause}, at {reason.source}" if reason.source else reason.cause

@@ -39,9 +39,12 @@ _CACHE_VARIABLES = {
 _LOG = re.compile(r"\.log(\.\d+)?$")
 
 _PACKAGE = os.path.dirname(settings.__path__[0]) + os.sep
-_PLUMBING = tuple(_PACKAGE + part for part in ("files/", "runtime/overlay/"))
-_BOOKKEEPERS = tuple(_PACKAGE + part for part in ("compiler/", "runtime/", "ps/"))
-_RECORDERS_OF_VALUES = tuple(_PACKAGE + part for part in ("runtime/snapshots/", "compiler/workdir.py"))
+_PLUMBING = tuple(_PACKAGE + part for part in ("files/", "overlay/"))
+_BOOKKEEPERS = tuple(
+    _PACKAGE + part
+    for part in "compiler/ device/ frontends/trial.py host/ libraries/byteps/ observe/ runtime_log.py".split()
+)
+_RECORDERS_OF_VALUES = tuple(_PACKAGE + part for part in ("observe/snapshots/", "compiler/workdir.py"))
 _STANDARD_LIBRARY = os.path.dirname(re.__path__[0]) + os.sep
 
 

@@ -3,6 +3,7 @@
 train.py FOLDER WAY...
 """
 
+import logging
 import sys
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ import torch_xla.distributed.parallel_loader as pl
 import torch_xla.distributed.xla_backend
 import torch_xla.runtime as xr
 from localneuron import events
+from localneuron.simulations import current_events
 from torch_xla.distributed import fsdp
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
@@ -98,14 +100,16 @@ def train(way, folder):
 
 
 def work(index, folder, ways):
+    builds = []
+    logging.getLogger("localneuron.host").setLevel("DEBUG")
+    logging.getLogger("localneuron.host").addFilter(builds.append)
     seen = []
-    events.subscribe(seen.append)
+    current_events().subscribe(seen.append)
     dist.init_process_group("xla")
     for way in ways:
         train(way, folder)
     compiles = sum(isinstance(event, events.CacheLookup) and not event.is_hit for event in seen)
-    builds = sum(isinstance(event, events.HostBuild) for event in seen)
-    counts = xm.mesh_reduce("counts", torch.tensor([compiles, builds]), sum).tolist()
+    counts = xm.mesh_reduce("counts", torch.tensor([compiles, len(builds)]), sum).tolist()
     xm.master_print("graphs", met.counter_value("UncachedCompile"), "compiles {} builds {}".format(*counts))
 
 

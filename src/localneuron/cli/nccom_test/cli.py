@@ -12,9 +12,9 @@ from localneuron.analysis.units import in_bytes
 from localneuron.cli.command import run_command
 from localneuron.cli.nccom_test import plan
 from localneuron.cli.workers import take_cores
-from localneuron.device import instance
 from localneuron.errors import DeviceError
 from localneuron.files import atomic_write
+from localneuron.simulations import current_simulation
 
 differences.Matched(
     "`nccom-test` prints `time:avg(us)`, and a GB of 10^9 bytes, as the newer samples do.",
@@ -86,7 +86,9 @@ def _run(args: argparse.Namespace) -> int:
 
     from localneuron.cli.nccom_test.trial import MOST_BYTES, MOST_RANKS, Trial
 
-    print(f"[localneuron] Times are predicted for {instance.instance_type().name}.", file=sys.stderr)
+    print(
+        f"[localneuron] Times are predicted for {current_simulation().instance.type.name}.", file=sys.stderr
+    )
     stats = [f"time:{statistic}(us)" for statistic in dict.fromkeys(args.stats)]
     names = ["size(B)", "count(elems)", *_SHOWN_SIZES * args.show_input_output_size, "type", *stats, *_SPEEDS]
     results: list[dict[str, Any]] = []

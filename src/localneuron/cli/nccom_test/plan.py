@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from localneuron import settings
-from localneuron.device import instance
 from localneuron.errors import DeviceError, InputError
 from localneuron.files import read_text
+from localneuron.simulations import current_simulation
 
 OPERATIONS = {
     **dict.fromkeys(("all_reduce", "allr"), "all_reduce"),
@@ -62,7 +62,7 @@ def sizes(args: argparse.Namespace) -> list[int]:
 
 
 def check_nodes(args: argparse.Namespace) -> None:
-    here = instance.instance_type()
+    here = current_simulation().instance.type
     if here.target is None or (here.target == "inf2" and args.nnodes > 1):
         raise DeviceError(
             f"nccom-test does not support {'several nodes of ' * bool(here.target)}{here.name}",

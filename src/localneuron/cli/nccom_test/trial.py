@@ -12,7 +12,6 @@ from localneuron.compiler.cost.stages import Collective
 from localneuron.compiler.cost.timing import Machine, collective_seconds
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program
-from localneuron.device import instance
 from localneuron.device.artifact import Artifact
 from localneuron.device.collectives.threads import ThreadExchange, run_ranks
 from localneuron.device.cores import Core
@@ -22,6 +21,7 @@ from localneuron.frontends.evaluate import default_options
 from localneuron.graph import collectives, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import NUMPY_TYPES, TensorType, itemsize
+from localneuron.simulations import current_simulation
 
 MOST_BYTES = 256 * 2**20  # Of all ranks together. Working copies take about three times as much.
 MOST_RANKS = 512
@@ -68,17 +68,17 @@ class Trial(NamedTuple):
         return collectives.permute(x, [(rank, (rank + 1) % self.ranks) for rank in range(self.ranks)])
 
     def seconds(self, nodes: int) -> float:
-        machine = Machine(instance.instance_type(), instance.logical_nc_size())
+        machine = Machine(current_simulation().instance.type, current_simulation().instance.lnc_size)
         stride = max(machine.cores * nodes // self.ranks, 1) if nodes > 1 else 1
         return collective_seconds(Collective(self.op, self.nbytes, self.ranks, stride), machine)
 
     def execute(self, cores: Sequence[Core], times: int) -> None:
         """So that the device's memory rule applies, and the monitors and the profiler see the work."""
-        node, here = self.node(), instance.instance_type()
+        node, here = self.node(), current_simulation().instance.type
         options = default_options(["-lnc", str(len(cores[0].physical))] * (len(here.chip.lnc_sizes) > 1))
         compiled = compile_program(Program.of(Graph(node.operands, [node])), options)
         model = Model(Artifact.from_compiled(compiled, f"nccom_{self.op}_{self.nbytes}.neff"))
-        model.load(0, len(cores), with_tensors=True, among=cores)
+        model.load(current_simulation(), 0, len(cores), with_tensors=True, among=cores)
         for _ in range(times * len(cores)):
             model.execute([], None)
         model.unload()

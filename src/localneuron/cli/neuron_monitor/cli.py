@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from localneuron.cli.command import run_command
 from localneuron.cli.neuron_monitor import config, reports
-from localneuron.device import instance
+from localneuron.simulations import current_simulation
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def _run(args: argparse.Namespace) -> int:
             print(f"neuron-monitor: {text}", file=sys.stderr)
 
     metrics = config.default() if args.config_file is None else config.read(args.config_file)
-    log(1, f"watching {instance.state_folder()}")
+    log(1, f"watching {current_simulation().instance.state_folder}")
     for metric in metrics:
         log(2, f"{metric.group} every {metric.seconds:g} s")
     for report in reports.stream(metrics):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import psutil
 
 from localneuron import differences
-from localneuron.device import instance
 from localneuron.device.counters import COMPLETED, FAILURES, FLOPS, SECONDS
 from localneuron.device.ledger import Category
 from localneuron.observe.activity.records import LoadedModel, Process
 from localneuron.observe.activity.snapshot import Snapshot
+from localneuron.simulations import current_simulation
 from localneuron.status import Status
 
 differences.Harmless(
@@ -78,7 +78,10 @@ class Moment(NamedTuple):
 
     @classmethod
     def now(cls, earlier: "Moment | None" = None) -> "Moment":
-        device, processes = Snapshot.take(earlier.device if earlier else None), {}
+        device, processes = (
+            Snapshot.take(current_simulation().core_table, earlier.device if earlier else None),
+            {},
+        )
         for process in device.processes.values():
             with suppress(psutil.Error, ValueError):  # It may die at any moment.
                 if process.is_alive:
@@ -104,7 +107,7 @@ class Period(NamedTuple):
 
 
 def neuroncore_counters(period: Period, process: Process) -> Table:
-    cores, per_device = {}, instance.instance_type().chip.physical_cores
+    cores, per_device = {}, current_simulation().instance.chip.physical_cores
     for core in process.found:
         growth = period.growth(process, core)
         # A fast host can finish executions sooner than the device would.
@@ -169,7 +172,7 @@ def memory_used(period: Period, process: Process) -> Table:
         for core, usage in usages.items()
     }
     host = period.end.processes.get(process.key, HostUse()).resident_bytes
-    per_device = instance.instance_type().chip.physical_cores // process.lnc_size
+    per_device = current_simulation().instance.chip.physical_cores // process.lnc_size
     models = process.models if process.is_alive else []
     return {
         "neuron_runtime_used_bytes": {
@@ -191,7 +194,7 @@ def neuron_runtime_vcpu_usage(period: Period, process: Process) -> Table:
 
 
 def neuron_hw_counters(period: Period) -> Table:
-    per_device = instance.instance_type().chip.physical_cores
+    per_device = current_simulation().instance.chip.physical_cores
 
     def events(device: int, status: Status) -> int:
         cores, slot = slice(device * per_device, (device + 1) * per_device), FAILURES[status]
@@ -206,7 +209,7 @@ def neuron_hw_counters(period: Period) -> Table:
             "sram_ecc_uncorrected": events(device, Status.EXEC_HW_ERR_NC_UE),
             "sram_ecc_corrected": 0,
         }
-        for device in instance.visible_devices()
+        for device in current_simulation().instance.visible_devices
     ]
     return {"neuron_devices": devices}
 
@@ -241,8 +244,8 @@ def instance_info() -> Table:
     """Of the simulated instance, which is in no region. Nothing is asked of EC2."""
     return {
         "instance_name": "localneuron",
-        "instance_id": instance.instance_id(),
-        "instance_type": instance.instance_type().name,
+        "instance_id": current_simulation().instance.id,
+        "instance_type": current_simulation().instance.type.name,
         "instance_availability_zone": "local-1a",
         "instance_availability_zone_id": "local1-az1",
         "instance_region": "local-1",
@@ -253,14 +256,14 @@ def instance_info() -> Table:
 
 
 def neuron_hardware_info() -> Table:
-    chip, size = instance.instance_type().chip, instance.logical_nc_size()
+    chip, size = current_simulation().instance.chip, current_simulation().instance.lnc_size
     return {
         "neuron_device_type": chip.name.lower(),
         "neuron_device_version": _DEVICES[chip.name],
         "neuroncore_version": f"v{chip.core_version}{'d' * (size == 2)}",
-        "neuron_device_count": len(instance.visible_devices()),
+        "neuron_device_count": len(current_simulation().instance.visible_devices),
         "neuron_device_memory_size": chip.memory_bytes,
-        "neuroncore_per_device_count": instance.cores_per_device(),
+        "neuroncore_per_device_count": current_simulation().instance.cores_per_device,
         "logical_neuroncore_config": size,
         "error": "",
     }

@@ -11,10 +11,10 @@ from pathlib import Path
 from localneuron.cli.command import run_command
 from localneuron.cli.neuron_monitor import samples
 from localneuron.cli.neuron_monitor.samples import Table
-from localneuron.device import core_table
 from localneuron.errors import HostError, InputError
 from localneuron.files import atomic_write
 from localneuron.graph import wire
+from localneuron.simulations import current_simulation
 
 NAME, KEY = "neuron-monitor-k8s-info.py", "neuron_k8s_info"
 _CORES, _DEVICES = "neuroncores_k8s_info", "neurondevices_k8s_info"
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _handed_back() -> Path:
     """For an exporter that comes earlier in the pipe, as the manual has it."""
-    return Path(core_table.current().folder, "pods.json")
+    return Path(current_simulation().core_table.folder, "pods.json")
 
 
 def pods_by_core(report: Table) -> Table:

@@ -10,10 +10,12 @@ from localneuron.compiler.cache import lookup
 from localneuron.compiler.cache.entry import HLO, Entry, UnusableEntryError
 from localneuron.compiler.cache.log import wrapper_log
 from localneuron.device.artifact import Artifact
+from localneuron.device.model import Weights
 from localneuron.errors import LocalNeuronError
-from localneuron.frontends import jit, trial
+from localneuron.frontends import trial
 from localneuron.host import xla
 from localneuron.host.executables import Shelf
+from localneuron.simulations import current_simulation
 
 
 class Job(NamedTuple):
@@ -44,5 +46,5 @@ def _work(job: Job, threads: int) -> None:
     if shelf := Shelf.of(entry.location):
         xla.start_for_building(threads)
         with xla.building(shelf):
-            jit.prepare(Artifact.of(neff))
+            Weights(current_simulation().executor, Artifact.of(neff), {}, in_place=True)
         shelf.drop_wish(entry.key, job.variant)

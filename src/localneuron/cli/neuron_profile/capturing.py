@@ -4,10 +4,10 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from localneuron.device import cores
 from localneuron.errors import InputError
 from localneuron.files import make_folder
 from localneuron.observe.profiles import ntff
+from localneuron.simulations import current_simulation
 
 _MOST_WORKERS, _MOST_EXECUTIONS = 1024, 100_000
 
@@ -38,7 +38,9 @@ def run(args: argparse.Namespace) -> int:
 
     artifact, per_node = open_neff(args.neff), args.collectives_workers_per_node
     # What is not given follows from the number of ranks that the NEFF's collectives join.
-    usual = min(args.collectives_worker_count or artifact.ranks, cores.total_count())
+    usual = min(
+        args.collectives_worker_count or artifact.ranks, len(current_simulation().instance.visible_cores)
+    )
     local = _within("--collectives-workers-per-node", per_node, max(usual, 1), 1, _MOST_WORKERS)
     everyone = max(local, artifact.ranks)
     count = _within(

@@ -20,6 +20,7 @@ from localneuron.host import xla
 from localneuron.host.program import Weight
 from localneuron.observe.profiles import timeline
 from localneuron.observe.profiles.ntff import DeviceProfile
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 from localneuron.targets.instances import largest_of
 
@@ -57,7 +58,9 @@ def open_neff(path: str) -> Artifact:
     except OSError as error:
         raise InputError(f"Cannot read the NEFF {path}", cause=str(error.strerror)) from None
     compiled = artifact.compiled
-    if not Model(artifact).matches_instance():  # Whatever the user has not set follows the NEFF.
+    if not Model(artifact).matches_instance(
+        current_simulation().instance
+    ):  # Whatever the user has not set follows the NEFF.
         os.environ.setdefault(settings.INSTANCE.name, largest_of(compiled.target).name)
         os.environ.setdefault(settings.LOGICAL_NC_CONFIG.name, str(compiled.lnc_size))
     return artifact
@@ -87,10 +90,12 @@ def profile_neff(
     arrays, models = _arrays(program, files), {rank: Model(artifact) for rank in ranks}
     taken = take_cores(len(ranks), count, "--collectives-workers-per-node", is_joint)
     for model, core in zip(models.values(), taken, strict=True):
-        model.load(among=[core], with_tensors=True)
+        model.load(current_simulation(), among=[core], with_tensors=True)
     # A model that was traced from meta tensors has a time, but no values.
     separated = {i: Weight(arrays[i]) for i in program.indices(Role.SEPARATED)}
-    weights = Weights(artifact, separated) if artifact.has_weight_data else None
+    weights = (
+        Weights(current_simulation().executor, artifact, separated) if artifact.has_weight_data else None
+    )
     inputs = [xla.from_numpy(arrays[i]) for i in program.indices(Role.INPUT, Role.STATE)]
     errors: dict[int, str] = {}
 
@@ -119,7 +124,7 @@ def profile_neff(
         else:
             for rank in ranks:
                 attempt(rank)
-    profile = timeline.of_neff(artifact.neff)
+    profile = timeline.of_neff(artifact.neff, current_simulation().instance.type)
     return [
         replace(profile, device=model.cores[0].device, nc=model.cores[0].nc, error=errors.get(rank, ""))
         for rank, model in models.items()

@@ -23,7 +23,7 @@ _LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECA
 
 
 def _shelf() -> Path:
-    folder = os.path.join(instance.home(), "profiles")
+    folder = os.path.join(instance.home_folder(), "profiles")
     os.close(state.open_file(folder, ".owned"))  # It makes the folder, and checks whose it is.
     return Path(folder)
 

@@ -14,9 +14,9 @@ from localneuron import versions
 from localneuron.analysis.units import in_bytes
 from localneuron.cli.neuron_monitor import groups
 from localneuron.cli.neuron_monitor.groups import Period
-from localneuron.device import instance
 from localneuron.observe.activity.records import Process
 from localneuron.runtime_log import printable
+from localneuron.simulations import current_simulation
 
 _HOST = {
     "tensors": "Tensors",
@@ -49,7 +49,7 @@ def _leaves(sizes: dict[str, int]) -> list[_Branch]:
 def _tree(memories: Sequence[groups.Table]) -> list[_Branch]:
     """Devices, their cores, and on each its models and whatever belongs to none."""
     devices: dict[int, list[_Branch]] = {}
-    per_device = instance.cores_per_device()
+    per_device = current_simulation().instance.cores_per_device
     for memory in memories:
         for core, sizes in memory["neuron_runtime_used_bytes"]["usage_breakdown"][
             "neuroncore_memory_usage"
@@ -122,7 +122,7 @@ class Screen:
         memories = [groups.memory_used(self.period, process) for process in shown]
         cores, summary = self._cores(shown, width), self._summary(memories, width)
         version = groups.neuron_hardware_info()["neuroncore_version"]
-        place = f"{instance.instance_id()} ({instance.instance_type().name})"
+        place = f"{current_simulation().instance.id} ({current_simulation().instance.type.name})"
         return Group(
             Text(f"neuron-top {versions.TOOLS} running on {place}", "bold", no_wrap=True),
             _heading(f"NeuronCore {version} Utilization (predicted)"),
@@ -137,13 +137,21 @@ class Screen:
         )
 
     def _cores(self, shown: Sequence[Process], width: int) -> list[Text]:
-        used, cells, per_device = dict[str, groups.Table](), [], instance.cores_per_device()
+        used, cells, per_device = (
+            dict[str, groups.Table](),
+            [],
+            current_simulation().instance.cores_per_device,
+        )
         for process in shown:
             used |= groups.neuroncore_counters(self.period, process)["neuroncores_in_use"]
-        count = len(instance.visible_devices()) * per_device
+        count = len(current_simulation().instance.visible_devices) * per_device
         # Bars are left out where they would push the rest off the screen.
         bar_width = _BAR_WIDTH if count <= 8 * (width // _CELL_WIDTH) else 0
-        for core in (d * per_device + nc for d in instance.visible_devices() for nc in range(per_device)):
+        for core in (
+            d * per_device + nc
+            for d in current_simulation().instance.visible_devices
+            for nc in range(per_device)
+        ):
             counters = used.get(str(core), {})
             share, flops = counters.get("neuroncore_utilization", 0), counters.get("flops", 0)
             figure = f"{flops / 1e12:5.2f} TF" if self.shows_flops else f"{share:6.2f}%"

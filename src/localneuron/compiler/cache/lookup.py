@@ -51,6 +51,7 @@ class Wanted:
     retry_failure: bool = False
     explain_absence: Callable[[], str] = lambda: "the cache has no entry for it"
     source_at: Callable[[int], Source | None] | None = None  # The caller's own line for an operator.
+    on_lookup: Callable[[events.CacheLookup], None] = lambda _: None
 
 
 class Found(NamedTuple):
@@ -78,7 +79,7 @@ def fetch(wanted: Wanted) -> Found:
     wrapper_log.info(
         "Using a cached neff at %s. Exiting with a successfully compiled graph.", entry.path(NEFF)
     )
-    events.emit(events.CacheLookup(entry.key, True, ""))
+    wanted.on_lookup(events.CacheLookup(entry.key, True, ""))
     return found
 
 
@@ -178,7 +179,7 @@ def _compile(wanted: Wanted, miss: _Miss) -> Found:
     entry, request = wanted.entry, wanted.request()
     reason = miss.reason or (wanted.explain_absence() if is_talkative() else "")
     cache_log.info("[localneuron] Compiling %s, because %s.", entry.key, reason)
-    events.emit(events.CacheLookup(entry.key, False, reason))
+    wanted.on_lookup(events.CacheLookup(entry.key, False, reason))
     entry.write_request(request)
     command = ["neuronx-cc", "compile", "--framework=XLA", entry.path(HLO), "--output", entry.path(NEFF)]
     command_line = shlex.join([*command, *request.flags, "--verbose=35"])

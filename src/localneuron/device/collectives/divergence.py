@@ -1,11 +1,10 @@
 """Notice when ranks that have run one graph together part ways, because only some of them recompile."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from localneuron import differences, events
 from localneuron.device.collectives.calls import named
 from localneuron.device.collectives.job import Arrival
-from localneuron.frontends import jit
 
 _SOME_RECOMPILE = differences.PossibleRefusal(
     "Ranks may run different graphs whose collectives agree, as a pipeline's stages do. But the runtime has "
@@ -16,19 +15,19 @@ _SOME_RECOMPILE = differences.PossibleRefusal(
 
 
 class Divergence:
-    def __init__(self) -> None:
+    def __init__(self, bus: events.EventBus, fingerprint_of: Callable[[str], str]) -> None:
+        """`fingerprint_of` takes the name of a graph."""
+        self._fingerprint_of = fingerprint_of
         self._graph, self._is_new = "", False
         self._shared: set[tuple[str, tuple[int, ...]]] = set()  # Graphs, with the ranks that all ran them.
-        events.subscribe(self._on_event)
+        bus.subscribe(self._on_event, events.Compile, events.Reuse)
 
-    def _on_event(self, event: events.Event) -> None:
-        if isinstance(event, events.Compile | events.Reuse):
-            self._graph, self._is_new = event.name, isinstance(event, events.Compile)
+    def _on_event(self, event: events.Compile | events.Reuse) -> None:
+        self._graph, self._is_new = event.name, isinstance(event, events.Compile)
 
     def own(self) -> dict[str, str | bool]:
         """What this rank tells the others of the graph that it is executing."""
-        found = jit.find(self._graph)
-        return {"content": found.fingerprint[:16] if found else "", "is_new": self._is_new}
+        return {"content": self._fingerprint_of(self._graph)[:16], "is_new": self._is_new}
 
     def check(self, arrivals: Mapping[int, Arrival]) -> None:
         ranks, graphs = tuple(arrivals), {arrival.content for arrival in arrivals.values()}

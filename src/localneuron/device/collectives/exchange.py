@@ -111,8 +111,14 @@ class GraphExchange:
     """Serves one execution. `recorded` are its collectives as the program made them, with today's lines."""
 
     def __init__(
-        self, job: Job, transport: Transport, recorded: Sequence[Node], divergence: Divergence
+        self,
+        job: Job,
+        transport: Transport,
+        recorded: Sequence[Node],
+        divergence: Divergence,
+        bus: events.EventBus,
     ) -> None:
+        self._bus = bus
         self._job, self._transport, self._recorded, self._divergence = job, transport, recorded, divergence
 
     def begin(self, count: int) -> None:
@@ -135,7 +141,7 @@ class GraphExchange:
         if call.digest.startswith(self._by_group[call.group][0].digest):
             self._divergence.check(dict(zip(ranks, arrivals, strict=True)))
         nbytes = sum(x.nbytes for x in arrays)
-        events.emit(events.Collective(node.op, nbytes, ranks, time.perf_counter() - started))
+        self._bus.emit(events.Collective(node.op, nbytes, ranks, time.perf_counter() - started))
         return results
 
 

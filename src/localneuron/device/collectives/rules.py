@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from localneuron import differences, settings
-from localneuron.device import instance
 from localneuron.device.collectives.calls import spans
+from localneuron.device.instance import Instance
 from localneuron.targets.instances import Topology
 
 _DEVICES_IN_TORUS = (1, 4, 16)
@@ -21,20 +21,23 @@ _DOUBTED = differences.PossibleRefusal(
 )
 
 
-def legal_counts() -> list[int]:
+def legal_counts(instance: Instance) -> list[int]:
     """Of the workers on one instance."""
-    here, per_device = instance.instance_type(), instance.cores_per_device()
+    here, per_device = instance.type, instance.cores_per_device
     devices = _DEVICES_IN_TORUS if here.topology is Topology.TORUS else range(1, here.devices + 1)
     return [1, *(count * per_device for count in devices)]
 
 
-def check(cores: Sequence[int], world_size: int, option: str = "--nproc_per_node") -> None:
+def check(
+    instance: Instance, cores: Sequence[int], world_size: int, option: str = "--nproc_per_node"
+) -> None:
     """`cores` are those of the job's workers on this instance, and `option` is what sets their number."""
-    here, counts, first = instance.instance_type(), legal_counts(), min(cores)
-    step = len(cores) if here.topology is Topology.TORUS else min(len(cores), instance.cores_per_device())
+    here, counts, first = instance.type, legal_counts(instance), min(cores)
+    step = len(cores) if here.topology is Topology.TORUS else min(len(cores), instance.cores_per_device)
     if len(cores) not in counts:
         listed = ", ".join(map(str, counts))
         _refuse(
+            instance,
             f"Collective communication among {len(cores)} workers is not supported on {here.name}",
             cause=f"one {here.name} takes these numbers of workers: {listed}",
             fix=f"Set {option} to one of them, or choose another {settings.INSTANCE.name}.",
@@ -43,6 +46,7 @@ def check(cores: Sequence[int], world_size: int, option: str = "--nproc_per_node
         )
     elif first % step or sorted(cores) != list(range(first, first + len(cores))):
         _refuse(
+            instance,
             f"Collective communication is not supported on NeuronCores {spans(cores)} of {here.name}",
             cause=f"{len(cores)} workers need consecutive cores, from a multiple of {step}",
             fix=f"Set {settings.RT_VISIBLE_CORES.name} to a range such as 0-{len(cores) - 1}.",
@@ -50,6 +54,7 @@ def check(cores: Sequence[int], world_size: int, option: str = "--nproc_per_node
     if len(cores) < world_size and here.topology is not Topology.TORUS:
         cause = "it has no EFA, so its ranks cannot reach those of another instance"
         _refuse(
+            instance,
             f"A job of several nodes is not supported on {here.name}",
             cause=cause,
             fix="Use a 16-device size.",
@@ -62,10 +67,10 @@ def check(cores: Sequence[int], world_size: int, option: str = "--nproc_per_node
         )
 
 
-def _refuse(text: str, cause: str, fix: str, is_sure: bool = True) -> None:
-    here = instance.instance_type()
+def _refuse(instance: Instance, text: str, cause: str, fix: str, is_sure: bool = True) -> None:
+    here = instance.type
     # The manual gives Trn2's counts only for the full size with its default logical cores.
-    is_documented = here.chip.core_version < 3 or (here.devices > 1 and instance.logical_nc_size() == 2)
+    is_documented = here.chip.core_version < 3 or (here.devices > 1 and instance.lnc_size == 2)
     if not (is_sure and is_documented):
         _DOUBTED.warn(text, cause=cause, fix=fix)
     elif settings.ANY_WORLD_SIZE.get():

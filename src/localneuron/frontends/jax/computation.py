@@ -16,9 +16,9 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import simplify
 from localneuron.host import checks, xla
 from localneuron.host.checks import Check
-from localneuron.host.dry import DryProgram
 from localneuron.host.merge import merge
 from localneuron.host.program import HostProgram, Weight
+from localneuron.simulations import current_simulation
 
 differences.Harmless("A snapshot of a function on several cores holds the first core's tensors.")
 
@@ -26,7 +26,7 @@ differences.Harmless("A snapshot of a function on several cores holds the first 
 class Computation:
     def __init__(self, artifact: Artifact, ranks: int, shared: Sequence[bool], takes_rank: bool) -> None:
         """An input that is `shared` is the same on every core, and what follows from it is computed once."""
-        self.stochastic, self.takes_rank = settings.rounds_stochastically(), takes_rank
+        self.takes_rank = takes_rank
         graph = artifact.compiled.program.graph
         weights = artifact.weights({})  # Large constants, which the compiler has made into last parameters.
         self.shared = shared or [False] * (len(graph.inputs) - takes_rank - len(weights))
@@ -53,17 +53,20 @@ class Computation:
         self.places = [places[start : start + ranks] for start in range(0, len(places), ranks)]
         merged = self.graph = Graph(merged.inputs, distinct)
         self.constants = list(weights.values())
-        if settings.DRY.get():
-            self.program: HostProgram = DryProgram(merged, is_shareable=False)
-            self.prepared, self.stochastic = [], False
-            return
-        # JAX's own functions count on writes out of range being dropped.
-        checked = checks.with_checks(
-            merged, artifact.compiled.chip.infinities_become_nan, False, checks.Finding.DROPPED_WRITE
-        )
         fixed = dict(enumerate(weights.values(), len(inputs)))
-        self.program = HostProgram(checked, list(fixed), self.stochastic, aliases={})
-        self.prepared = self.program.prepare(fixed)
+
+        def build() -> HostProgram:
+            # JAX's own functions count on writes out of range being dropped.
+            nan = artifact.compiled.chip.infinities_become_nan
+            checked = checks.with_checks(merged, nan, False, checks.Finding.DROPPED_WRITE)
+            return HostProgram(checked, list(fixed), settings.rounds_stochastically(), aliases={})
+
+        executor = current_simulation().executor
+        self.program = executor.program(merged, build)
+        self.prepared, self.stochastic = (
+            executor.prepare(self.program, lambda: fixed),
+            self.program.stochastic,
+        )
 
     @staticmethod
     def shared_inputs(shardings: Sequence[Any] | None, inputs: list[list[np.ndarray]]) -> tuple[bool, ...]:

@@ -23,9 +23,11 @@ from localneuron.frontends.jax.computation import Computation, Execution
 from localneuron.graph import hlo, ops, printer
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.host import xla
-from localneuron.observe import dumps, journal, recompiles
+from localneuron.observe import dumps, journal
+from localneuron.observe.recompiles import Recompiles
 from localneuron.observe.snapshots import taking
 from localneuron.settings import frameworks
+from localneuron.simulations import current_events, current_simulation
 
 _compiling = threading.RLock()
 _numbers = itertools.count(1)
@@ -51,17 +53,17 @@ def compile_request(
         program = lowered.program.with_graph(journal.runnable(rules.apply(lowered.program.graph)))
         name, fingerprint = request.name, printer.fingerprint(program.graph, program.aliases)
         # Outside jit each operator is a graph, and a line that meets many shapes is no mistake.
-        reason = recompiles.explain(program, name) if _is_model(program) else ""
+        reason = current_events().observer(Recompiles).explain(program, name) if _is_model(program) else ""
         dumped = dumps.dump_graph(name, fingerprint, program)
         obtained = None
         if settings.EXTRACT_GRAPHS_ONLY.get():
             cached.extract(program, fingerprint)
         else:
             obtained = cached.obtain(program, fingerprint, reason)
-            events.observe(events.Built(name, obtained.artifact, program, obtained.positions))
+            current_events().record(events.Built(name, obtained.artifact, program, obtained.positions))
             if dumped:
                 dumps.dump_neff(dumped, obtained.artifact)
-        events.emit(events.Compile(name, time.perf_counter() - started, reason))
+        current_events().emit(events.Compile(name, time.perf_counter() - started, reason))
     used = [cores[device.id] for device in request.devices]
     rules.check_mesh(used, program.graph)
     return Executable(request, lowered._replace(program=program), fingerprint, obtained, used, arrays)
@@ -89,10 +91,10 @@ class Executable(private.Loaded):
     def run(self, arrays: Sequence[Any], assemble: Sequence[Callable[[list[np.ndarray]], Any]]) -> list[Any]:
         program, ledger = self._lowered.program, self._arrays
         if self._has_run:
-            events.emit(events.Reuse(self._name))
+            current_events().emit(events.Reuse(self._name))
         self._has_run = True
         if self._is_step:
-            events.emit(events.Step())
+            current_events().emit(events.Step())
         for array, parameter in zip(arrays, program.parameters, strict=False):
             ledger.note(array, parameter.type.nbytes, self._cores)
         rooms: dict[int, list[Booking]] = {}
@@ -113,7 +115,7 @@ class Executable(private.Loaded):
             arrays[position].delete()
         predicted = self._obtained.artifact.compiled.schedule.seconds if self._obtained else 0.0
         seconds = time.perf_counter() - started
-        events.emit(events.Execute(self._name, len(program.graph.nodes), seconds, predicted))
+        current_events().emit(events.Execute(self._name, len(program.graph.nodes), seconds, predicted))
         return results
 
     def _execute(self, inputs: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
@@ -124,7 +126,7 @@ class Executable(private.Loaded):
         with _compiling:
             for model, core in zip(self._models, self._cores, strict=True):
                 if not model.cores:
-                    model.load(among=[core])
+                    model.load(current_simulation(), among=[core])
             computation = self._computation(self._obtained, inputs)
         chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
         first, *others = self._models

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from localneuron import differences
-from localneuron.device import instance, ledger
+from localneuron.device import ledger
 from localneuron.device.cores import Core
 from localneuron.device.ledger import Booking, Category
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError
 
 differences.Matched(
@@ -66,7 +67,7 @@ class ArrayLedger:
         self._sweep()
         bookings = (booking for _, own in list(self._booked.values()) for booking in own)
         used = sum(sum(booking.sizes.values()) for booking in bookings if booking.core is core)
-        return {"bytes_in_use": used, "bytes_limit": instance.instance_type().chip.bank_bytes}
+        return {"bytes_in_use": used, "bytes_limit": current_simulation().instance.chip.bank_bytes}
 
 
 def release(bookings: Sequence[Booking]) -> None:

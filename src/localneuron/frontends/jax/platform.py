@@ -4,19 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from localneuron.device import cores, instance
 from localneuron.frontends.jax import executable, kernels, plugin, private, rules
 from localneuron.frontends.jax.memory import ArrayLedger
-from localneuron.observe.profiles import capture
+from localneuron.observe.profiles.profiler import Profiler
+from localneuron.simulations import current_events, current_simulation
 
 
 def start() -> Any:
     if private.process_count() > 1:
         plugin.refuse_processes(private.process_count())
-    count = plugin.device_count(cores.visible_count())
-    held = cores.acquire()[:count]
+    count = plugin.device_count(current_simulation().cores.visible_count)
+    held = current_simulation().acquire_cores()[:count]
     arrays = ArrayLedger()
-    kind = f"NC_v{instance.instance_type().chip.core_version}"
+    kind = f"NC_v{current_simulation().instance.chip.core_version}"
     client = private.make_client(count, kind, lambda index: arrays.statistics(held[index]))
     private.compile_with(client, lambda request: executable.compile_request(request, held, arrays))
     for primitive in private.HOST_CALLBACKS:
@@ -29,6 +29,11 @@ def start() -> Any:
 
 
 def _profile(folder: str) -> Callable[[], None]:
-    if capture.session:  # The variables have started one, and JAX's own trace does not disturb it.
+    if (
+        current_events().observer(Profiler).session
+    ):  # The variables have started one, and JAX's own trace does not disturb it.
         return lambda: None
-    return partial(capture.stop, capture.start(folder, capture.Wanted()))
+    return partial(
+        current_events().observer(Profiler).stop,
+        current_events().observer(Profiler).start(current_simulation().instance, folder),
+    )

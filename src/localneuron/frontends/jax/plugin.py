@@ -4,9 +4,9 @@ import sys
 from typing import Any, NoReturn
 
 from localneuron import differences, settings
-from localneuron.device import instance
 from localneuron.errors import SettingError
 from localneuron.settings import frameworks
+from localneuron.simulations import current_simulation
 
 PLATFORM = "neuron"
 
@@ -38,7 +38,7 @@ def _is_default() -> bool:
     if "localneuron.frontends.torch" in sys.modules:
         return False
     try:
-        return instance.instance_type().chip.core_version > 1
+        return current_simulation().instance.chip.core_version > 1
     except SettingError:
         return True  # JAX only logs what is raised here, and would carry on with the CPU.
 

@@ -31,6 +31,7 @@ from jaxlib import _hlo, _jax, _xla, xla_client
 from localneuron import events, settings
 from localneuron.errors import NotBuiltError, Source
 from localneuron.frontends.jax.plugin import PLATFORM
+from localneuron.simulations import current_events
 
 HOST_CALLBACKS = (
     callback.io_callback_p,
@@ -241,7 +242,7 @@ def _caller(unloaded: Any, theirs: Any) -> Callable[..., list[Any]]:
             return theirs(*arguments)
         used = [arguments[i] for i in kept if i < len(arguments)] + (mutation.in_mut if mutation else [])
         for sent in (x for x in used if isinstance(x, np.ndarray)):
-            events.emit(events.Transfer(True, sent.nbytes, 0.0, sent.shape))
+            current_events().emit(events.Transfer(True, sent.nbytes, 0.0, sent.shape))
         results = loaded.run(theirs.in_handler(used), assemble)
         if dispatch.needs_check_special():
             for result in results:

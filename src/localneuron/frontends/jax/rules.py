@@ -13,7 +13,6 @@ from localneuron import differences, events, settings
 from localneuron.compiler import operators
 from localneuron.compiler.operators import Refusal
 from localneuron.compiler.passes import legality
-from localneuron.device import instance
 from localneuron.device.cores import Core
 from localneuron.errors import Source
 from localneuron.frontends.jax import private
@@ -22,6 +21,7 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite
 from localneuron.graph.types import NUMPY_TYPES, is_complex, is_float, itemsize
 from localneuron.observe import journal
+from localneuron.simulations import current_events, current_simulation
 
 _INTEGER_DOT = Refusal("matrix products of integers", "Convert the operands to float32 first.", "manual")
 _VARIADIC_REDUCE = Refusal("reductions of several operands at once", "Reduce each by itself.", "manual")
@@ -145,7 +145,9 @@ def check_mesh(cores: Sequence[Core], graph: Graph) -> None:
     collective = next((node for node in graph.nodes if node.op in ops.COLLECTIVES), None)
     devices, reached = {core.device for core in cores}, [cores[0].device]
     for device in reached:
-        reached += devices.intersection(instance.instance_type().connected_devices(device)) - set(reached)
+        reached += devices.intersection(current_simulation().instance.type.connected_devices(device)) - set(
+            reached
+        )
     if collective is not None and (apart := devices.difference(reached)):
         _UNCONNECTED.warn(
             "A mesh uses NeuronCores that are not connected",
@@ -219,7 +221,7 @@ def apply(graph: Graph) -> Graph:
             if not journal.carries_on():
                 raise legality.refuse(node.op, refusal, node.source)
             if node.op != "sort":  # The compiler's own check notes that one, and stands in for it.
-                events.observe(events.Refused(node.op, refusal.what, refusal.fix, node.source))
+                current_events().record(events.Refused(node.op, refusal.what, refusal.fix, node.source))
         return None
 
     return rewrite(graph, rule)

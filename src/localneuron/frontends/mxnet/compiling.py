@@ -25,6 +25,7 @@ from localneuron.frontends.mxnet.partitions import parts_of
 from localneuron.frontends.mxnet.programs import lowered, type_of
 from localneuron.frontends.mxnet.symbol import CORES, FORMAT, FORMAT_VERSION, SUBGRAPH, VARIABLE, Entry, Node
 from localneuron.settings.inf1 import SUBGRAPH_INFO
+from localneuron.simulations import current_events
 
 differences.NotBuilt(
     "MXNet itself: `import mxnet`, `mxnet.contrib.neuron`, and `mx_neuron.compile` of a Gluon block",
@@ -76,7 +77,7 @@ def compile(
                 copy = Node(node.op, node.name, node.attrs, [new[entry] for entry in node.inputs])
                 outputs = (Entry(node, position) for position in range(len(types)))
                 new.update((x, Entry(copy, x.position)) for x in takewhile(types.__contains__, outputs))
-                events.observe(events.Fallback(f"{node.op} ({node.name})", user_source()))
+                current_events().record(events.Fallback(f"{node.op} ({node.name})", user_source()))
             continue
         name = f"{SUBGRAPH}{len(neffs)}"
         passed = {label: entry for label, entry in part.inputs.items() if label not in arrays}
@@ -132,7 +133,7 @@ def _neff(
             else []
         )
 
-    events.observe(events.Built(name, artifact, program, example=example))
+    current_events().record(events.Built(name, artifact, program, example=example))
     neff = np.frombuffer(artifact.data, np.uint8)
     neff.flags.writeable = False
     return neff

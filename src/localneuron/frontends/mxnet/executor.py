@@ -12,8 +12,8 @@ from localneuron.compiler.pipeline import run_passes
 from localneuron.compiler.program import Role
 from localneuron.device.artifact import Artifact
 from localneuron.device.model import AUTOMATIC, Weights
-from localneuron.device.pipeline import model_for
 from localneuron.errors import DeviceError, DeviceValueError
+from localneuron.frontends.models import model_for
 from localneuron.frontends.mxnet.errors import invalid, listing
 from localneuron.frontends.mxnet.partitions import Part, parts_of
 from localneuron.frontends.mxnet.programs import lowered, read_variables, type_of
@@ -21,6 +21,7 @@ from localneuron.frontends.mxnet.symbol import FORMAT, FORMAT_VERSION, SUBGRAPH,
 from localneuron.host import xla
 from localneuron.host.checks import Checked
 from localneuron.host.program import HostProgram
+from localneuron.simulations import current_simulation
 from localneuron.targets.chips import INF1
 
 differences.Harmless("`mx_neuron` also loads, saves and binds checkpoints, in MXNet's place.", "manual")
@@ -71,8 +72,8 @@ class _Subgraph:
         if len(self._parameters) != len(node.inputs) - 1:
             raise invalid("model", f"the NEFF among the parameters is not that of {node.name}")
         self._model = model_for(artifact)
-        self._model.load(context.device_id, with_tensors=True)
-        self._weights = Weights(artifact, {})
+        self._model.load(current_simulation(), context.device_id, with_tensors=True)
+        self._weights = Weights(current_simulation().executor, artifact, {})
 
     def __call__(self, arrays: list[np.ndarray]) -> list[xla.Buffer]:
         for parameter, array in zip(self._parameters, arrays, strict=True):

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from localneuron import differences, settings
-from localneuron.device import instance
 from localneuron.errors import DeviceError
 from localneuron.frontends.nki import dtypes, recording, reuse, source, trace
 from localneuron.frontends.nki.errors import KernelError, KernelTypeError, KernelValueError, listed
@@ -22,6 +21,7 @@ from localneuron.frontends.nki.language.loops import spmd_dim
 from localneuron.frontends.nki.recording import Argument, Call, Recording, map_tree
 from localneuron.frontends.nki.typing import TensorSpec
 from localneuron.settings import kernels as kernel_settings
+from localneuron.simulations import current_simulation
 from localneuron.targets.chips import TARGETS
 
 _MODES = ("auto", "baremetal", "benchmark", "jax", "profile", "simulation", "torchxla", "trace")
@@ -252,7 +252,9 @@ def _described(value: Any) -> tuple[str, Any, Any] | None:
 def _target(options: dict[str, Any]) -> str:
     flags = f"{' '.join(settings.CC_FLAGS.get())} {options.get('additional_compile_opt') or ''}"
     named = re.findall(_TARGET_FLAG, flags)
-    target = options.get("platform_target") or (named[-1] if named else instance.instance_type().target)
+    target = options.get("platform_target") or (
+        named[-1] if named else current_simulation().instance.type.target
+    )
     if target not in TARGETS:
         raise DeviceError(
             f"NKI does not support the target {target or 'inf1'!r}",
@@ -265,7 +267,9 @@ def _target(options: dict[str, Any]) -> str:
 def _check_cores(call: Call) -> None:
     wanted = np.prod([dim.cores for dim in call.grid])
     size = (
-        instance.logical_nc_size() if call.chip is instance.instance_type().chip else call.chip.lnc_sizes[0]
+        current_simulation().instance.lnc_size
+        if call.chip is current_simulation().instance.chip
+        else call.chip.lnc_sizes[0]
     )
     if wanted > size:
         _NO_SUCH_CORES.warn(

@@ -16,9 +16,7 @@ from localneuron import differences, events
 from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program
-from localneuron.device import cores, instance
 from localneuron.device.artifact import Artifact
-from localneuron.device.buffers import own_core
 from localneuron.device.model import Model, Weights
 from localneuron.errors import DeviceError, DeviceValueError, code_at, user_source
 from localneuron.files import atomic_write, make_folder
@@ -32,6 +30,7 @@ from localneuron.kernels.ir import Kernel
 from localneuron.kernels.schedule import LAUNCH_SECONDS, Timeline, schedule
 from localneuron.observe.profiles import ntff, summary, timeline
 from localneuron.runtime_log import printable
+from localneuron.simulations import current_events, current_simulation
 
 differences.Harmless(
     "`nki.benchmark` gives one predicted latency for every percentile, whatever `warmup` and `iters` are. "
@@ -67,7 +66,9 @@ class BenchmarkResult:
 
 def _lnc_size(call: Call) -> int:
     return (
-        instance.logical_nc_size() if call.chip is instance.instance_type().chip else call.chip.lnc_sizes[0]
+        current_simulation().instance.lnc_size
+        if call.chip is current_simulation().instance.chip
+        else call.chip.lnc_sizes[0]
     )
 
 
@@ -79,7 +80,7 @@ def _compiled(call: Call, kernel: Kernel) -> Artifact:
         attribute_to(user_source(), outputs := node.call(kernel, inputs))
         program = Program.of(Graph(inputs, outputs))
         kernel.memo[key] = Artifact.from_compiled(compile_program(program, options), kernel.name)
-        events.observe(events.Built(kernel.name, kernel.memo[key], program))
+        current_events().record(events.Built(kernel.name, kernel.memo[key], program))
     return kernel.memo[key]
 
 
@@ -112,7 +113,10 @@ def _save(call: Call, kernel: Kernel) -> None:
         _write(folder / neff, artifact.data, keeps_old)
     if not trace:
         return
-    profile, nth = timeline.of_neff(artifact.neff), options.get("profile_nth", 1)
+    profile, nth = (
+        timeline.of_neff(artifact.neff, current_simulation().instance.type),
+        options.get("profile_nth", 1),
+    )
     data, path = ntff.encode(profile), folder / trace
     for execution in range(nth, max(options.get("num_execs") or nth, nth) + 1, nth):
         name = path.name if execution == 1 else f"{path.stem}_exec_{execution}{path.suffix}"
@@ -129,16 +133,18 @@ def execute(call: Call, kernel: Kernel, arrays: Sequence[np.ndarray]) -> list[np
     _save(call, kernel)
     artifact = _compiled(call, kernel)
     with _running:
-        is_borrowed, model = not cores.acquired(), Model(artifact)
+        is_borrowed, model = not current_simulation().cores.held, Model(artifact)
         try:
-            model.load(among=[own_core()], with_tensors=True)
+            model.load(current_simulation(), among=[current_simulation().worker_core()], with_tensors=True)
             started = time.perf_counter()
-            outputs = model.execute([xla.from_numpy(x) for x in arrays], Weights(artifact, {}))
+            outputs = model.execute(
+                [xla.from_numpy(x) for x in arrays], Weights(current_simulation().executor, artifact, {})
+            )
         finally:
             model.unload()
             if is_borrowed:
-                cores.release()
-    events.emit(
+                current_simulation().cores.release()
+    current_events().emit(
         events.Execute(kernel.name, 1, time.perf_counter() - started, artifact.compiled.schedule.seconds)
     )
     return [xla.to_numpy(x) for x in outputs]

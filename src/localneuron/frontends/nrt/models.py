@@ -15,16 +15,18 @@ from localneuron.device.artifact import Artifact
 from localneuron.device.counters import COMPLETED
 from localneuron.device.input_dump import dump_inputs
 from localneuron.device.model import AUTOMATIC, Model, Weights
-from localneuron.device.pipeline import model_for
 from localneuron.errors import DeviceValueError
 from localneuron.files import atomic_write
+from localneuron.frontends.models import model_for
 from localneuron.frontends.nrt.session import owned_cores
 from localneuron.frontends.nrt.tensors import TensorSet, invalid
 from localneuron.graph.types import NUMPY_TYPES, TensorType, is_float
 from localneuron.host import xla
 from localneuron.host.program import Weight
-from localneuron.observe.profiles import capture, ntff, timeline
+from localneuron.observe.profiles import ntff, timeline
+from localneuron.observe.profiles.profiler import Profiler
 from localneuron.runtime_log import log
+from localneuron.simulations import current_events, current_simulation
 from localneuron.status import NrtError, Status
 
 STICKY_ERROR = differences.DeviceFault(
@@ -94,7 +96,7 @@ def nrt_load(neff_bytes: Any, start_nc: int = AUTOMATIC, nc_count: int = AUTOMAT
     owned_cores()
     model = model_for(Artifact.of(neff_bytes))
     try:
-        model.load(start_nc, nc_count)
+        model.load(current_simulation(), start_nc, nc_count)
     except DeviceValueError as error:
         status = (
             Status.LOAD_NOT_ENOUGH_NC if min(start_nc, nc_count) >= AUTOMATIC and nc_count else Status.INVALID
@@ -164,7 +166,11 @@ def nrt_execute(model: ModelHandle, input_set: TensorSet, output_set: TensorSet)
         loaded.cores[0].meter.failed(error.status)
         raise
     arrays = dict(zip(program.indices(Role.INPUT, Role.STATE, Role.SEPARATED), inputs, strict=True))
-    weights = Weights(loaded.artifact, {i: Weight(arrays[i]) for i in program.indices(Role.SEPARATED)})
+    weights = Weights(
+        current_simulation().executor,
+        loaded.artifact,
+        {i: Weight(arrays[i]) for i in program.indices(Role.SEPARATED)},
+    )
     results = loaded.execute(
         [xla.from_numpy(arrays[i]) for i in program.indices(Role.INPUT, Role.STATE)], weights
     )
@@ -175,7 +181,9 @@ def nrt_execute(model: ModelHandle, input_set: TensorSet, output_set: TensorSet)
             if settings.RT_DUMP_INPUTS_ON_ERR.get() == Status.EXEC_COMPLETED_WITH_NUM_ERR:
                 dump_inputs(inputs, loaded.name, loaded.id)
             loaded.cores[0].meter.failed(Status.EXEC_COMPLETED_WITH_NUM_ERR, was_counted=True)
-            capture.note("numerical_err", time.time_ns(), loaded.cores[0].id, model_name=loaded.name)
+            current_events().observer(Profiler).note(
+                "numerical_err", time.time_ns(), loaded.cores[0].id, model_name=loaded.name
+            )
             _met_nan.add(loaded.cores[0].id)
             fix = "Check the inputs, or compile with --auto-cast=none or --enable-saturate-infinity."
             raise faults.failure(
@@ -226,7 +234,9 @@ def nrt_profile_stop(filename: str) -> None:
     if model is None or not model.cores:
         raise invalid(f"no loaded model is being profiled to {filename}")
     profile = replace(
-        timeline.of_neff(model.artifact.neff), device=model.cores[0].device, nc=model.cores[0].nc
+        timeline.of_neff(model.artifact.neff, current_simulation().instance.type),
+        device=model.cores[0].device,
+        nc=model.cores[0].nc,
     )
     has_run = _executions(model) > before
     ntff.write(filename, profile if has_run else replace(profile, instructions=[], total_ns=0))

@@ -4,8 +4,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from localneuron import differences, versions
-from localneuron.device import cores
 from localneuron.device.cores import Core
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
 differences.Harmless(
@@ -37,7 +37,7 @@ _was_closed = False
 def nrt_init(framework: int = FrameworkType.NO_FW, fw_version: str = "", fal_version: str = "") -> None:
     """Take this process's cores. The arguments only label a process for the tools, and have no effect."""
     global _was_closed
-    cores.acquire()
+    current_simulation().acquire_cores()
     _was_closed = False
 
 
@@ -45,12 +45,12 @@ def nrt_close() -> None:
     """Give the cores back, with every model and tensor on them."""
     global _was_closed
     owned_cores()
-    cores.release()
+    current_simulation().cores.release()
     _was_closed = True
 
 
 def owned_cores() -> tuple[Core, ...]:
-    if owned := cores.acquired():
+    if owned := current_simulation().cores.held:
         return owned
     status = Status.CLOSED if _was_closed else Status.UNINITIALIZED
     cause = "nrt_close has been called" if _was_closed else "nrt_init has not been called in this process"
@@ -63,8 +63,8 @@ def nrt_get_version() -> Version:
 
 
 def nrt_get_total_nc_count() -> int:
-    return cores.total_count()
+    return len(current_simulation().instance.visible_cores)
 
 
 def nrt_get_visible_nc_count() -> int:
-    return cores.visible_count()
+    return current_simulation().cores.visible_count

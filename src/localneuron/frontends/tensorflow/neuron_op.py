@@ -10,16 +10,16 @@ import numpy as np
 
 from localneuron import differences
 from localneuron.compiler.program import Role
-from localneuron.device import cores
 from localneuron.device.artifact import Artifact
 from localneuron.device.model import AUTOMATIC, Weights
-from localneuron.device.pipeline import model_for
 from localneuron.errors import DeviceValueError, InputError
+from localneuron.frontends.models import model_for
 from localneuron.frontends.tensorflow import private
 from localneuron.frontends.tensorflow.frozen import constant, placeholder
 from localneuron.frontends.tensorflow.private import NodeDef, tf
 from localneuron.graph.types import ELEMENT_TYPES, TensorType
 from localneuron.host import xla
+from localneuron.simulations import current_simulation
 
 differences.NotBuilt(
     "TensorFlow Serving", "It is not shipped, and cannot run a saved model, which calls back into Python."
@@ -125,11 +125,15 @@ class _Resident:
     def load(self) -> None:
         if self._model.cores:
             return
-        self._model.check_instance()
-        count = self._description.replicas or min(_DEFAULT_REPLICAS, len(cores.acquire()))
+        self._model.check_instance(current_simulation().instance)
+        count = self._description.replicas or min(
+            _DEFAULT_REPLICAS, len(current_simulation().acquire_cores())
+        )
         is_pipeline = self._artifact.compiled.pipeline_cores > 1
-        self._weights = Weights(self._artifact, {})
-        self._model.load(nc_count=AUTOMATIC if is_pipeline else count, with_tensors=True)
+        self._weights = Weights(current_simulation().executor, self._artifact, {})
+        self._model.load(
+            current_simulation(), nc_count=AUTOMATIC if is_pipeline else count, with_tensors=True
+        )
 
     def run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         given = [TensorType(x.shape, ELEMENT_TYPES.get(x.dtype, x.dtype.name)) for x in arrays]

@@ -22,6 +22,7 @@ from localneuron.frontends.tensorflow.model import AwsNeuronModel, Forward, conc
 from localneuron.frontends.tensorflow.options import TraceOptions
 from localneuron.frontends.tensorflow.placement import Chooser, is_operation
 from localneuron.frontends.tensorflow.private import tf
+from localneuron.simulations import current_events
 from localneuron.targets.chips import INF1
 
 differences.Matched(
@@ -74,7 +75,7 @@ def _report_cpu_nodes(frozen: Frozen, unsupported: Mapping[str, str]) -> None:
     if not unsupported:
         return
     for name in unsupported:
-        events.observe(events.Fallback(frozen.nodes[name].op, frozen.source_of(name)))
+        current_events().record(events.Fallback(frozen.nodes[name].op, frozen.source_of(name)))
     warn(
         f"{len(unsupported)} of the model's operators will run on the CPU",
         cause=f"they cannot be compiled:{placement.listing(frozen, unsupported)}",
@@ -106,7 +107,9 @@ def _compile(
             return []
         return [*(np.asarray(values[x]) for x in subgraph.inputs), *program.weights.values()]
 
-    events.observe(events.Built(f"{name}.{index}" if index else name, artifact, program, example=example))
+    current_events().record(
+        events.Built(f"{name}.{index}" if index else name, artifact, program, example=example)
+    )
     return artifact
 
 

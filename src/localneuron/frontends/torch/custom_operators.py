@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.device import instance
 from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
 from localneuron.files import atomic_write, make_folder
 from localneuron.frontends.torch.kernels import tensors_of
@@ -22,6 +21,7 @@ from localneuron.graph import ops
 from localneuron.host.cpp import library
 from localneuron.host.cpp.library import Library
 from localneuron.kernels import cpp_call
+from localneuron.simulations import current_simulation
 
 _OTHER_CORES = differences.PossibleRefusal(
     "A custom C++ operator on a chip other than Trn1 or Inf2.", "manual"
@@ -40,7 +40,7 @@ def _call(name: str, *arguments: Any) -> Tensor:
             cause=f"the custom operator {name} runs only on the device",
             fix="Move its inputs with .to(xm.xla_device()).",
         )
-    if instance.instance_type().chip.core_version != 2:
+    if current_simulation().instance.chip.core_version != 2:
         _OTHER_CORES.warn(
             "Custom C++ operators are supported only on Trn1 and Inf2", cause="the instance has other cores"
         )

@@ -193,7 +193,7 @@ def show_to_cuda_autocast(is_shown: bool) -> bool:
 
 def watch_module_moves(keeps_parameter: Callable[[Tensor, Tensor], bool]) -> None:
     """`Module.to` asks whether each parameter can take its converted data, or must be replaced."""
-    torch._has_compatible_shallow_copy_type = wraps(can_share_variable)(keeps_parameter)
+    torch._has_compatible_shallow_copy_type = wraps(can_share_variable)(keeps_parameter)  # type: ignore[assignment]
 
 
 can_share_variable: Callable[[Tensor, Tensor], bool] = torch._has_compatible_shallow_copy_type

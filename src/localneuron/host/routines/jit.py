@@ -61,7 +61,7 @@ def _address(functions: Sequence[Function], name: str, features: str, shelf: She
     return int(engine.get_function_address(name))
 
 
-_has_launcher = False
+_launchers: set[int] = set()  # By their number of threads.
 
 
 @cache
@@ -72,8 +72,9 @@ def arena_words() -> "ctypes.Array[ctypes.c_int64]":
 
 def build(routine: Routine, node: Node, threads: int, shelf: Shelf | None) -> int:
     """The address of its entry. Only one thread may build at a time, and always for the same `threads`."""
-    global _has_launcher
-    _has_launcher = _has_launcher or bool(_address(launch.launcher(threads), launch.LAUNCH, "", shelf))
+    if threads not in _launchers:
+        _address(launch.launcher(threads), launch.LAUNCH, "", shelf)
+        _launchers.add(threads)
     name, buffers = routine.name, len(node.operands) + len(node.result_types)
     code = Function(f"{name}_task", "void", ["ptr", "i64"])
     table, task = code.parameters

@@ -11,10 +11,10 @@ from typing import Any
 import psutil
 
 from localneuron import differences
-from localneuron.device import cores
 from localneuron.errors import InputError
 from localneuron.libraries.neuronperf import copies, metrics, model_index, reporting
 from localneuron.libraries.neuronperf.runner import Hook, Job
+from localneuron.simulations import current_simulation
 
 _GPU = differences.NotBuilt(
     "NeuronPerf on a GPU",
@@ -172,7 +172,7 @@ def benchmark(
         raise InputError("Invalid limit", cause="a duration, an interval or a count is negative")
     if 0 < duration < DURATION and not max_infers:
         log.warning("Results may be unreliable with a duration under %d s.", DURATION)
-    if in_processes and device_type == "neuron" and cores.acquired():
+    if in_processes and device_type == "neuron" and current_simulation().cores.held:
         _HELD_CORES.warn(
             "This process holds NeuronCores, so the copies run in it as threads",
             cause="on the device, NeuronPerf's processes could not take the cores that their parent has",
@@ -186,7 +186,11 @@ def benchmark(
     hooks = env_setup_fn, setup_fn, preprocess_fn, postprocess_fn, dataset_loader_fn
     jobs = []
     for variant, example in variants:
-        most = cores.visible_count() // variant["pipeline_size"] if device_type == "neuron" else _MOST_WORKERS
+        most = (
+            current_simulation().cores.visible_count // variant["pipeline_size"]
+            if device_type == "neuron"
+            else _MOST_WORKERS
+        )
         tried = [1] if judges or device_type == "cpu" else sorted({1, max(most, 1)})
         workers = counts("workers_per_model", workers_per_model, [1] if judges else [1, 2], 1, _MOST_WORKERS)
         for models, threads in itertools.product(counts("n_models", n_models, tried, 1, most), workers):

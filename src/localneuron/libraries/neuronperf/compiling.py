@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from localneuron.device import cores
 from localneuron.files import make_folder
 from localneuron.libraries.neuronperf import model_index
 from localneuron.libraries.neuronperf.benchmarking import Counts, counts, examples, log, set_verbosity
+from localneuron.simulations import current_simulation
 
 
 def compile(
@@ -36,7 +36,7 @@ def compile(
     pipelines = counts("pipeline_sizes", pipeline_sizes, [1])
     levels = counts("performance_levels", performance_levels, [3], 0, 3)
     make_folder(models_dir)
-    indexes, failure, had_cores = [], Exception(), bool(cores.acquired())
+    indexes, failure, had_cores = [], Exception(), bool(current_simulation().cores.held)
     for batch, pipeline, level in itertools.product(by_size, pipelines, levels):
         variant, start = f"{stem}_b{batch}_p{pipeline}_{model_index.generate_id()}", time.monotonic()
         options = {"pipeline_size": pipeline, "performance_level": level, "compiler_args": compiler_args}
@@ -49,7 +49,7 @@ def compile(
             seconds = round(time.monotonic() - start, 2)
             indexes.append(model_index.create(path, name, batch, pipeline, level, seconds))
     if not had_cores:  # Tracing takes them, and the benchmark's processes will need them.
-        cores.release()
+        current_simulation().cores.release()
     if not indexes:
         raise failure
     return model_index.save(model_index.append(*indexes), filename or f"{stem}_{model_index.generate_id()}")

@@ -15,9 +15,9 @@ from typing import Any
 import cloudpickle
 
 from localneuron import settings
-from localneuron.device import cores
 from localneuron.libraries.neuronperf.runner import Job, Outcome, Runner
 from localneuron.settings.declare import temporarily
+from localneuron.simulations import current_simulation
 
 _PINNING = settings.RT_VISIBLE_CORES
 
@@ -36,7 +36,7 @@ def _pinned(job: Job, first: int, count: int) -> str | None:
 
 
 def in_threads(job: Job, count: int) -> list[Outcome]:
-    had_cores, runners = bool(cores.acquired()), []
+    had_cores, runners = bool(current_simulation().cores.held), []
     try:
         for number in range(count):
             with temporarily(_PINNING.name, _pinned(job, 0, count)):
@@ -51,7 +51,7 @@ def in_threads(job: Job, count: int) -> list[Outcome]:
         raise CopyFailed(traceback.format_exc()) from None
     finally:
         if not had_cores:  # The next configuration may need more of them.
-            cores.release()
+            current_simulation().cores.release()
 
 
 def _answer(line: Connection) -> Any:
@@ -104,7 +104,7 @@ def _serve(line: Connection) -> None:
         answer: Any = runner.run()
     except Exception:
         answer = traceback.format_exc()
-    cores.release()  # Its parent kills it as soon as it has answered.
+    current_simulation().cores.release()  # Its parent kills it as soon as it has answered.
     sys.stdout.flush()
     line.send_bytes(cloudpickle.dumps(answer))
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from localneuron.device import instance
 from localneuron.files import atomic_write
 from localneuron.libraries.neuronperf.runner import PHASES, DeviceWork, Outcome
 from localneuron.runtime_log import printable
+from localneuron.simulations import current_simulation
 
 Report = dict[str, Any]
 
@@ -64,7 +64,7 @@ def _measured(outcomes: Sequence[Outcome], config: Report) -> Report:
 
 def _predicted(work: DeviceWork, config: Report) -> Report:
     """With several workers, one call's launch and transfers overlap another's time on the device."""
-    workers, here = config["workers_per_model"], instance.instance_type()
+    workers, here = config["workers_per_model"], current_simulation().instance.type
     interval = max(work.device, work.host, (work.device + work.host) / workers)
     throughput = config["n_models"] * config["batch_size"] / interval
     return {
@@ -79,7 +79,7 @@ def _report(result: Report) -> Report:
     config, outcomes = result["config"], result["outcomes"]
     report = dict.fromkeys(CSV_COLS) | config | {"measured_on": "host", "host_models": result["host_models"]}
     if config["device_type"] == "neuron":
-        report["instance_type"] = instance.instance_type().name
+        report["instance_type"] = current_simulation().instance.type.name
     if not any(timers["e2e"].ends for outcome in outcomes for timers in outcome.timers):
         return report | {"status": "error", "error": result["error"] or "There was no input to run."}
     figures = _measured(outcomes, config) | (_predicted(outcomes[0].work, config) if outcomes[0].work else {})

@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from localneuron.device import cores, counters
+from localneuron.device import counters
+from localneuron.simulations import current_simulation
 
 Hook = Callable[..., Any] | None
 PHASES = (
@@ -84,11 +85,11 @@ def _without_gradients() -> AbstractContextManager[Any]:
 
 
 def _totals() -> dict[int, list[float]]:
-    return {core.physical[0]: core.meter.totals() for core in cores.acquired()}
+    return {core.physical[0]: core.meter.totals() for core in current_simulation().cores.held}
 
 
 def _work_since(before: dict[int, list[float]]) -> DeviceWork | None:
-    if not (held := cores.acquired()):
+    if not (held := current_simulation().cores.held):
         return None
     readings, busy = counters.read(held[0].claim.table), []
     for core, totals in _totals().items():

@@ -5,9 +5,9 @@ from typing import Any
 
 from localneuron import differences
 from localneuron.compiler import flags
-from localneuron.device import instance
 from localneuron.errors import DeviceValueError, InputError
 from localneuron.libraries.neuronperf import model_index
+from localneuron.simulations import current_simulation
 
 differences.Matched(
     "Performance level 0 is `--auto-cast=none`, and the others are the compiler's default.",
@@ -16,7 +16,7 @@ differences.Matched(
 
 
 def is_inf1() -> bool:
-    return not instance.instance_type().target
+    return not current_simulation().instance.type.target
 
 
 def flags_for(pipeline_size: int, performance_level: int, compiler_args: Any, for_inf1: bool) -> list[str]:

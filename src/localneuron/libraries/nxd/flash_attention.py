@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.device import instance
 from localneuron.frontends.nki.library.attention import FlashConfig, flash_attn_bwd, flash_fwd
 from localneuron.libraries.nxd.attention_inputs import FLASH_TILE, SEQUENCE, with_all_heads
 from localneuron.libraries.nxd.grid import Refusal
 from localneuron.libraries.nxd.mappings import untraced
 from localneuron.libraries.nxd.utilities import hardware
+from localneuron.simulations import current_simulation
 
 _GRID = differences.IgnoredOption(
     "`lnc` of `nki_flash_attn_func`", "Its grid is always the batch by the heads."
@@ -62,7 +62,7 @@ def nki_flash_attn_func(
             fix="Pad the sequence. If the inputs are [batch, heads, tokens, size], pass "
             "transpose_nki_inputs=False.",
         )
-    if lnc != 1 and hardware(hardware_type or instance.instance_type().target) is hardware.TRN1:
+    if lnc != 1 and hardware(hardware_type or current_simulation().instance.type.target) is hardware.TRN1:
         raise Refusal("ERROR: lnc > 1 is not supported on trn1 architecture", cause=f"lnc is {lnc}")
     if lnc != 1:
         _GRID.note("lnc")

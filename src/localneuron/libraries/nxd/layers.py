@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from localneuron import differences, overlay, settings
+from localneuron import differences, overlay
 from localneuron.errors import DeviceError
 from localneuron.libraries import options
 from localneuron.libraries.nxd import mappings
@@ -17,6 +17,7 @@ from localneuron.libraries.nxd.grid import tensor_group
 from localneuron.libraries.nxd.groups import Group, RecordedGroup
 from localneuron.libraries.nxd.random import get_xla_rng_tracker
 from localneuron.libraries.nxd.splits import Split, mark
+from localneuron.simulations import current_simulation
 
 Init = Callable[[Tensor], Any]
 Device = torch.device | str | None
@@ -76,7 +77,7 @@ class ParallelLayer(nn.Module):
         shard, split = getattr(self, name), self.splits.get(name)
         if shard is None or shard.is_meta:
             return None
-        if settings.DRY.get() and shard.numel() > _LARGEST_IN_DRY_RUN:
+        if not current_simulation().executor.computes_values and shard.numel() > _LARGEST_IN_DRY_RUN:
             overlay.note_zeros()
             return None
         if name == "weight" and self.device and torch.device(self.device).type == "xla":

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.device import instance
 from localneuron.libraries.nxd import grid, mappings
 from localneuron.libraries.nxd.layers import Device, Init, ParallelLinear, bias_init, linear_init
 from localneuron.libraries.nxd.splits import Section, Split, divide
+from localneuron.simulations import current_simulation
 
 differences.Matched(
     "Copied key-value heads lie as 0, 1, 0, 1 on Trn1, and as 0, 0, 1, 1 on Trn2.", "real library"
@@ -55,7 +55,7 @@ class GQAQKVColumnParallelLinear(ParallelLinear):
             )
         self.q_output_size_per_partition = divide(queries, degree)
         self.kv_output_size_per_partition = divide(keys * kv_size_multiplier, degree)
-        are_adjacent = instance.instance_type().chip.core_version > 2
+        are_adjacent = current_simulation().instance.chip.core_version > 2
         self._sharers = grid.current().sharing_shards(kv_size_multiplier, are_adjacent)
         q, kv = Section(queries), Section(keys, 0, kv_size_multiplier, are_adjacent)
         self._sections = {"qkv": (q, kv, kv)} if fuse_qkv else {"q": (q,), "k": (kv,), "v": (kv,)}

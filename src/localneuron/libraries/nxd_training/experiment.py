@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from localneuron import differences, settings
+from localneuron import differences
 from localneuron.errors import warn
 from localneuron.files import is_url
 from localneuron.libraries.nxd import grid, placement
@@ -14,6 +14,7 @@ from localneuron.libraries.nxd.checkpoints.files import MissingCheckpointError
 from localneuron.libraries.nxd.checkpoints.folder import Record
 from localneuron.libraries.nxd_training.config import Config
 from localneuron.libraries.nxd_training.extras import imported
+from localneuron.simulations import current_simulation
 
 _COUNTERS = ("step", "global_step", "consumed_samples")
 _FIGURES = ("reduced_train_loss", "val_loss", "gradient_norm", "parameter_norm", "lr")
@@ -71,7 +72,7 @@ class Experiment:
             self._board.flush()
 
     def load_pretrained(self, model: Any) -> None:
-        if (given := self._manager.resume_from_checkpoint) and not settings.DRY.get():
+        if (given := self._manager.resume_from_checkpoint) and current_simulation().executor.computes_values:
             source = _source(given)
             saving.load_checkpoint(source.parent, source.name, model)
 
@@ -85,7 +86,7 @@ class Experiment:
                 cause="exp_manager.resume_if_exists is set",
                 fix="Set exp_manager.resume_ignore_no_checkpoint to start afresh.",
             )
-        if settings.DRY.get():
+        if not current_simulation().executor.computes_values:
             optimizer, scheduler = optimizer_factory()
             return optimizer, scheduler, 0
         source = _source(given) if given else None

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from localneuron import settings
 from localneuron.libraries.nxd import gradients, grid, placement, trainer
 from localneuron.libraries.nxd.lora import LoraConfig
 from localneuron.libraries.nxd.pipeline import batches
@@ -19,6 +18,7 @@ from localneuron.libraries.nxd_training.data import Samples
 from localneuron.libraries.nxd_training.experiment import Experiment
 from localneuron.libraries.nxd_training.model import Block, CausalLM, initialise
 from localneuron.libraries.nxd_training.plan import Plan
+from localneuron.simulations import current_simulation
 
 _STEPS_WITH_NEW_GRAPHS = 3
 
@@ -199,7 +199,9 @@ class _Run:
 
 def samples_of(plan: Plan) -> tuple[Samples, Samples | None]:
     """A dry run needs no data."""
-    return (data.made_up(plan), None) if settings.DRY.get() else data.load(plan)
+    return (
+        (data.made_up(plan), None) if not current_simulation().executor.computes_values else data.load(plan)
+    )
 
 
 def fit(plan: Plan, train: Samples, held: Samples | None) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron import differences, settings
+from localneuron import differences
 from localneuron.frontends.torch.inference.logit_matching import logit_validation
 from localneuron.libraries.nxdi.adapter import HuggingFaceGenerationAdapter
 from localneuron.libraries.nxdi.neuron_config import invalid
+from localneuron.simulations import current_simulation
 
 TEST_PROMPT = "Hello, I am a language model, and I am here to help"
 
@@ -74,9 +75,9 @@ def _prompts(model: Any, prompt: str | Sequence[str] | None) -> list[str]:
 
 
 def _is_skipped() -> bool:
-    if settings.DRY.get():
+    if not current_simulation().executor.computes_values:
         print("[localneuron] A dry run computes nothing, so its accuracy is not checked.")
-    return settings.DRY.get()
+    return not current_simulation().executor.computes_values
 
 
 def check_accuracy(

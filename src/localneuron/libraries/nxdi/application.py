@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from localneuron import files, overlay, settings
+from localneuron import files, overlay
 from localneuron.errors import InputError
 from localneuron.libraries import extras
 from localneuron.libraries.nxdi import lora, quantization, verdict
@@ -21,6 +21,7 @@ from localneuron.libraries.sharded import checkpoints, file
 from localneuron.libraries.sharded.builder import ModelBuilder, State, shard_files, shard_path
 from localneuron.libraries.sharded.model import ShardedModel
 from localneuron.settings import serving
+from localneuron.simulations import current_simulation
 
 COMPILED_MODEL_FILE_NAME, WEIGHTS = "model.pt", "weights"
 
@@ -107,7 +108,7 @@ class NeuronApplicationBase(nn.Module):
     ) -> None:
         if pre_shard_weights_hook:
             pre_shard_weights_hook(self)
-        if settings.DRY.get():
+        if not current_simulation().executor.computes_values:
             overlay.note_zeros()  # A model without its shards must not be left for a real run.
         else:
             self.get_builder(debug).shard_checkpoint(Path(compiled_model_path, WEIGHTS))
@@ -153,7 +154,7 @@ class NeuronApplicationBase(nn.Module):
         self.neuron_config.check_ranks(start_rank_id, local_ranks_size)
         self.traced_model.reserve()
         folder, ranks = Path(compiled_model_path, WEIGHTS), range(self.neuron_config.tp_degree)
-        if settings.DRY.get():
+        if not current_simulation().executor.computes_values:
             shards = []
         elif self.neuron_config.save_sharded_checkpoint or self.neuron_config.skip_sharding:
             paths = [shard_path(folder, rank) for rank in ranks]
@@ -241,7 +242,7 @@ class NeuronApplicationBase(nn.Module):
     def save_quantized_state_dict(cls, model_path: Folder, config: InferenceConfig) -> None:
         if not (path := config.neuron_config.quantized_checkpoints_path):
             raise invalid("there is no quantized_checkpoints_path to save to")
-        if not settings.DRY.get():
+        if current_simulation().executor.computes_values:
             checkpoints.save(cls.generate_quantized_state_dict(model_path, config), path)
 
     def reset(self) -> None:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from localneuron import differences, settings
+from localneuron import differences
 from localneuron.libraries import options
+from localneuron.simulations import current_simulation
 
 # They tune the device's kernels and schedule, and change no result.
 TUNING: dict[str, Any] = {
@@ -69,7 +70,7 @@ def check_features(config: Any) -> None:
     if config.lora_config and config.enable_fused_speculation:
         raise NOT_BUILT.error("LoRA with fused speculation is not built", cause="NeuronConfig sets both")
     quantizing = options.changed(values, ACTIVATION_QUANTIZATION)
-    if quantizing and not settings.DRY.get():
+    if quantizing and current_simulation().executor.computes_values:
         raise _ACTIVATIONS.error(
             f"{quantizing[0]} is not built",
             cause="it rounds the MLP's activations to 8 bits, which changes the logits",

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from localneuron import differences
-from localneuron.device import instance
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.libraries import options
 from localneuron.libraries.nxdi import features
 from localneuron.settings import serving
+from localneuron.simulations import current_simulation
 
 log = logging.getLogger("Neuron")
 
@@ -168,7 +168,9 @@ class NeuronConfig:
         if self.enable_eagle_speculation and not self.is_eagle_draft:
             self.enable_fused_speculation = True
         legacy = kwargs.pop("logical_neuron_cores", None)
-        self.logical_nc_config = kwargs.pop("logical_nc_config", None) or legacy or instance.logical_nc_size()
+        self.logical_nc_config = (
+            kwargs.pop("logical_nc_config", None) or legacy or current_simulation().instance.lnc_size
+        )
         self._check_sizes()
         self.max_new_tokens = kwargs.pop("max_new_tokens", self.seq_len - self.max_context_length) or None
         self.kv_cache_batch_size = kwargs.pop("kv_cache_batch_size", None) or max(

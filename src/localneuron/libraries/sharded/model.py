@@ -27,6 +27,7 @@ from localneuron.host import xla
 from localneuron.host.executables import Shelf
 from localneuron.host.program import Weight
 from localneuron.host.spill import Spill
+from localneuron.simulations import current_simulation
 from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import largest_of
 
@@ -129,14 +130,14 @@ class ShardedModel(nn.Module):
             self.unload()
             models = {bucket: [Model(bucket.artifact) for _ in range(self.degree)] for bucket in self.buckets}
             first = models[self.buckets[0]][0]
-            first.check_instance()
+            first.check_instance(current_simulation().instance)
             sizes = self.predicted_bytes()
             tensors = {Category.TENSORS: sizes["weights"] + sizes["state"] + sizes["io"]}
             try:
-                for rank, core in enumerate(span.cores_for(self.degree)):
+                for rank, core in enumerate(span.cores_for(current_simulation(), self.degree)):
                     self._bookings.append(ledger.book(core, "Weights and state", tensors))
                     for ranks in models.values():
-                        ranks[rank].load(among=[core])
+                        ranks[rank].load(current_simulation(), among=[core])
             except BaseException:
                 for model in (model for ranks in models.values() for model in ranks):
                     model.unload()
@@ -158,7 +159,7 @@ class ShardedModel(nn.Module):
         with self._lock:
             self.reserve()
             weights: list[dict[str, Weight]] = [{} for _ in range(self.degree)]
-            if not settings.DRY.get():
+            if current_simulation().executor.computes_values:
                 self._check(shards)
                 with Spill(self.degree * self.predicted_bytes()["weights"]) as spill:
                     for label in self.weight_types:
@@ -191,7 +192,9 @@ class ShardedModel(nn.Module):
     def reset_state(self) -> None:
         with self._lock:
             types = (
-                {} if settings.DRY.get() else {n: span.stored_type(t) for n, t in self.state_types.items()}
+                {}
+                if not current_simulation().executor.computes_values
+                else {n: span.stored_type(t) for n, t in self.state_types.items()}
             )
             self._state = []  # So that the host never holds it twice.
             self._state = [
@@ -244,5 +247,7 @@ class ShardedModel(nn.Module):
         separated = [{i: own[p.label] for i, p in wanted.items() if own} for own in self._weights]
         options, _ = separate(settings.CC_FLAGS.get())
         with xla.building(None if options.no_cache else Shelf.of(options.location)):
-            self._spans[bucket] = span.Span(self._models[bucket], separated, in_place=True)
+            self._spans[bucket] = span.Span(
+                current_simulation().executor, self._models[bucket], separated, in_place=True
+            )
         return self._spans[bucket]

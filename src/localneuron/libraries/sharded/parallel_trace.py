@@ -26,6 +26,7 @@ from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
 from localneuron.frontends.torch.tracing.whole import Folder, trace_whole
 from localneuron.libraries import extras
 from localneuron.libraries.nxd.grid import recording_as
+from localneuron.simulations import current_simulation
 
 FORMAT_VERSION = 1
 _MANIFEST = "ranks.json"
@@ -81,7 +82,9 @@ class _Meeting:
             watch = WeightWatch(watched)
             views = iter(watch.weights)
             weights = [{i: next(views) for i in own} for own in held]
-            made = span.Span([each.model for each, _ in arrivals], weights, in_place=False)
+            made = span.Span(
+                current_simulation().executor, [each.model for each, _ in arrivals], weights, in_place=False
+            )
             self._spans[key] = watch, made
         return self._spans[key][1]
 
@@ -103,7 +106,7 @@ class TensorParallelNeuronModel(nn.Module):
 
     def load(self) -> None:
         """Rank r takes this process's core r."""
-        span.cores_for(self.tp_degree)
+        span.cores_for(current_simulation(), self.tp_degree)
         for rank, model in enumerate(self.models):
             bindings_in(model)[0].residence.load(Place(rank, 1))
         self._is_loaded = True

@@ -11,16 +11,14 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from localneuron.device.core_table import CoreTable
+from localneuron.device.cores import Core
 from localneuron.device.counters import TOTALS
 from localneuron.errors import HostError
 from localneuron.files import atomic_write
 from localneuron.settings import observing
-
-if TYPE_CHECKING:
-    from localneuron.device.cores import Core
 
 _FOLDER = "processes-1"
 _TAG_LENGTH = 255
@@ -49,7 +47,7 @@ class Process(NamedTuple):
 
 
 class Record:
-    def __init__(self, cores: Sequence["Core"]) -> None:
+    def __init__(self, cores: Sequence[Core]) -> None:
         self._claim, first = cores[0].claim, cores[0].physical[0]
         folder = Path(self._claim.table.folder, _FOLDER)
         self._path = folder / f"{time.time_ns():020}-{first}-{os.getpid()}"

@@ -19,8 +19,7 @@ class Snapshot:
     _reached: dict[tuple[str, int], Sequence[float]]
 
     @classmethod
-    def take(cls, earlier: "Snapshot | None" = None) -> "Snapshot":
-        table = core_table.current()
+    def take(cls, table: core_table.CoreTable, earlier: "Snapshot | None" = None) -> "Snapshot":
         # The counters first, or a process that starts in between would have its work counted twice.
         readings, now = counters.read(table), time.monotonic()
         ended = {key: p for key, p in earlier.processes.items() if not p.is_alive} if earlier else {}
@@ -33,7 +32,7 @@ class Snapshot:
                 physical = core * process.lnc_size
                 reached[process.key, core], latest[physical] = latest[physical], found
         by_key = {process.key: process for process in processes}
-        return cls(now, by_key, readings, ledger.published_usage(), reached)
+        return cls(now, by_key, readings, ledger.published_usage(table), reached)
 
     def totals(self, process: Process, core: int) -> Sequence[float]:
         """Where the core's counters stood after the process's work so far."""

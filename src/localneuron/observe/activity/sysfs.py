@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from localneuron import differences
-from localneuron.device import core_table, counters, instance, ledger, state
+from localneuron.device import core_table, counters, ledger, state
 from localneuron.device.core_table import CoreTable
+from localneuron.device.instance import Instance
 from localneuron.device.ledger import FIXED_CODE_BYTES, Category
-from localneuron.observe.activity.keeper import TREE
 from localneuron.status import Status
 
 differences.NotBuilt(
@@ -24,6 +24,8 @@ differences.Harmless(
     "sysfs is in the state folder once `localneuron sysfs` has run, and lags a little.",
     "manual",
 )
+
+TREE = "sys/devices/virtual/neuron_device"  # In the state folder.
 
 Files = Iterator[tuple[str, int | str]]
 
@@ -105,12 +107,12 @@ def _counters(table: CoreTable, device: int, gone: Collection[int]) -> Files:
         yield from ((f"neuron_core{index}/{path}", value) for path, value in files)
 
 
-def _constants(device: int) -> Files:
-    here = instance.instance_type()
+def _constants(instance: Instance, device: int) -> Files:
+    here = instance.type
     version, family = _CHIPS[here.chip.name]
     yield "connected_devices", ", ".join(map(str, here.connected_devices(device)))
     yield from (("core_count", str(here.chip.physical_cores)), ("reset", ""), ("info/notify_delay", "-1"))
-    yield "info/serial_number", hashlib.sha256(f"{instance.instance_id()}{device}".encode()).hexdigest()[:16]
+    yield "info/serial_number", hashlib.sha256(f"{instance.id}{device}".encode()).hexdigest()[:16]
     yield "info/architecture/arch_type", f"NDv{version}"
     yield "info/architecture/device_name", "Trainium1" if family == "Trn1" else here.chip.name
     yield "info/architecture/instance_type", family
@@ -186,10 +188,10 @@ def update(table: CoreTable, device: int, gone: Collection[int] = ()) -> None:
     _write(table, device, _counters(table, device, gone))
 
 
-def refresh() -> Path:
+def refresh(instance: Instance) -> Path:
     """Returns the folder that stands for /sys/devices/virtual/neuron_device."""
-    table = core_table.current()
-    for device in instance.visible_devices():
-        _write(table, device, _constants(device))
+    table = core_table.of(instance)
+    for device in instance.visible_devices:
+        _write(table, device, _constants(instance, device))
         update(table, device)
     return Path(table.folder, TREE)

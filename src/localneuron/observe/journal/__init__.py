@@ -2,19 +2,25 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from localneuron import differences, errors, events, handlers, settings
+from localneuron.events import EventBus
 
 if TYPE_CHECKING:
     from localneuron.compiler.operators import Refusal
+    from localneuron.device.cores import Core
     from localneuron.graph.ir import Graph, Node
     from localneuron.observe.journal.recorder import Recorder
 
-_recorder: "Recorder | None" = None
+
+class _Journal:
+    """Errors arise where no simulation is at hand, so a process has one journal."""
+
+    recorder: "Recorder | None" = None
 
 
 class _Thread(threading.local):
@@ -25,29 +31,28 @@ _thread = _Thread()
 
 
 def _hear(event: object) -> None:
-    if _recorder and not _thread.is_suspended:
+    if _Journal.recorder and not _thread.is_suspended:
         with suppress(FileNotFoundError):  # A process may outlive the check that started it.
-            _recorder.hear(event)
+            _Journal.recorder.hear(event)
 
 
-def follow_setting() -> None:
-    """Start, move or end this process's journal, as `LOCALNEURON_JOURNAL` says now."""
-    global _recorder
+def follow_setting(bus: EventBus, held: Sequence["Core"]) -> None:
+    """Start, move or end this process's journal, as `LOCALNEURON_JOURNAL` says now. `held` are its cores."""
     folder = settings.JOURNAL.get()
-    if _recorder and folder and _recorder.folder == Path(folder):
+    if _Journal.recorder and folder and _Journal.recorder.folder == Path(folder):
         return
-    if _recorder:
+    if _Journal.recorder:
         with suppress(FileNotFoundError):
-            _recorder.close(is_moving=bool(folder) and _recorder.plan.carries_on)
-    _recorder = None
+            _Journal.recorder.close(is_moving=bool(folder) and _Journal.recorder.plan.carries_on)
+    _Journal.recorder = None
     if folder and os.path.isdir(folder):
         from localneuron.observe.journal import endings
         from localneuron.observe.journal.recorder import Recorder
 
-        _recorder = Recorder(Path(folder))
+        _Journal.recorder = Recorder(Path(folder), bus, held)
         endings.watch(_hear)
-    events.observer = errors.witness = _hear if _recorder else None
-    errors.on_release = _recorder.released if _recorder else None
+    bus.journal = errors.witness = _hear if _Journal.recorder else None
+    errors.on_release = _Journal.recorder.released if _Journal.recorder else None
     differences.is_checking = _is_checking
 
 
@@ -62,7 +67,7 @@ def suspended() -> Iterator[None]:
 
 
 def _is_checking() -> bool:
-    return _recorder is not None and _recorder.plan.carries_on and not _thread.is_suspended
+    return _Journal.recorder is not None and _Journal.recorder.plan.carries_on and not _thread.is_suspended
 
 
 def carries_on() -> bool:
@@ -77,16 +82,6 @@ def runnable(graph: "Graph") -> "Graph":
 
     def report(node: "Node", refusal: "Refusal") -> None:
         name = legality.label(node)
-        events.observe(
-            events.Refused(name, refusal.what, legality.fix_for(refusal, node.source), node.source)
-        )
+        _hear(events.Refused(name, refusal.what, legality.fix_for(refusal, node.source), node.source))
 
     return stand_in.with_stand_ins(graph, report)
-
-
-def _after_fork() -> None:
-    if _recorder:
-        _recorder.forget()
-
-
-os.register_at_fork(after_in_child=_after_fork)

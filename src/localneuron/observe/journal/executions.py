@@ -6,7 +6,7 @@ from collections.abc import Callable
 from localneuron import events
 from localneuron.device.artifact import Artifact
 from localneuron.errors import user_source
-from localneuron.observe import recompiles
+from localneuron.events import EventBus
 from localneuron.observe.journal import frames, graphs
 from localneuron.observe.journal.book import Book, Entry, Plan
 from localneuron.observe.journal.callers import Callers
@@ -14,6 +14,7 @@ from localneuron.observe.journal.graphs import Known
 from localneuron.observe.journal.requests import Requests
 from localneuron.observe.journal.steps import Steps
 from localneuron.observe.journal.studies import Studies
+from localneuron.observe.recompiles import Recompiles
 
 _MOST_PROFILED = 32  # Graphs.
 _SHARDED_CALL = "/localneuron/libraries/sharded/model.py", "forward"
@@ -26,7 +27,8 @@ def _name_of_loaded() -> str:
 
 
 class Executions:
-    def __init__(self, plan: Plan, book: Callable[[], Book], callers: Callers) -> None:
+    def __init__(self, plan: Plan, book: Callable[[], Book], callers: Callers, bus: EventBus) -> None:
+        self._recompiles = bus.observer(Recompiles)
         self._plan, self._book = plan, book
         self._profiled = itertools.count()
         self._studies, self._steps, self._requests = Studies(plan, book), Steps(book, callers), Requests(book)
@@ -40,7 +42,7 @@ class Executions:
                 self._built(event)
             case events.Reuse(name):
                 self._reused = name
-                recompiles.explain_again(name)
+                self._recompiles.explain_again(name)
             case _:
                 self._steps.hear(event)
                 self._studies.hear(event)

@@ -3,44 +3,45 @@
 Every process of a check loads this module, so what needs the compiler is in `executions`.
 """
 
-import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from localneuron import events
+from localneuron.device.cores import Core
 from localneuron.errors import LocalNeuronError, Notice
+from localneuron.events import EventBus
 from localneuron.observe.journal import callers, endings
 from localneuron.observe.journal.book import LONGEST_TEXT, Book, Plan
 from localneuron.observe.journal.failures import Failures
+from localneuron.targets.chips import FIXED_CODE_BYTES
 
 if TYPE_CHECKING:
     from localneuron.observe.journal.executions import Executions
 
 
-def _set_past_aside() -> dict[int, int]:
+def _set_past_aside(bus: EventBus, held: Sequence[Core]) -> dict[int, int]:
     """A test's journal begins in a process that has run other tests. Gives the bytes that each core holds."""
-    if recompiles := sys.modules.get("localneuron.observe.recompiles"):
-        recompiles.start_afresh()
-    if "localneuron.device.ledger" not in sys.modules:
+    if not held:
         return {}
-    from localneuron.device import cores, ledger
-    from localneuron.targets.chips import FIXED_CODE_BYTES
+    from localneuron.device import ledger
+    from localneuron.observe.recompiles import Recompiles
 
+    bus.observer(Recompiles).start_afresh()
     return {
-        core.id: sum(ledger.usage(core).values()) - FIXED_CODE_BYTES * len(core.physical)
-        for core in cores.acquired()
+        core.id: sum(ledger.usage(core).values()) - FIXED_CODE_BYTES * len(core.physical) for core in held
     }
 
 
 class Recorder:
-    def __init__(self, folder: Path) -> None:
-        self.plan, self.folder = Plan.read(folder), folder
+    def __init__(self, folder: Path, bus: EventBus, held: Sequence[Core]) -> None:
+        self.plan, self.folder, self._bus = Plan.read(folder), folder, bus
         self.forget()
-        self._booked = _set_past_aside()
+        self._booked = _set_past_aside(bus, held)
+        bus.subscribe(self.forget, events.Forked)
 
-    def forget(self) -> None:
+    def forget(self, _: object = None) -> None:
         """Start afresh, as a forked child must. Its book is made when it has something to say."""
         self._book: Book | None = None
         self._lock = threading.RLock()
@@ -59,11 +60,12 @@ class Recorder:
         if self._executions is None:
             from localneuron.observe.journal.executions import Executions
 
-            self._executions = Executions(self.plan, lambda: self.book, self._callers)
+            self._executions = Executions(self.plan, lambda: self.book, self._callers, self._bus)
         return self._executions
 
     def close(self, is_moving: bool) -> None:
         """If `is_moving`, what the process does next goes into another journal."""
+        self._bus.unsubscribe(self.forget)
         with self._lock:
             self._failures.review()
             if is_moving:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from localneuron import differences, events
-from localneuron.device import instance
-from localneuron.errors import HostError, InputError
+from localneuron import differences
+from localneuron.device.instance import Instance
+from localneuron.errors import HostError
 from localneuron.files import atomic_write, make_folder
 from localneuron.observe.profiles import ntff, trace
 from localneuron.settings import observing
@@ -50,11 +50,11 @@ def model_number(neff_id: str) -> int:
 
 
 class Session:
-    def __init__(self, root: str | os.PathLike[str], wanted: Wanted) -> None:
+    def __init__(self, instance: Instance, root: str | os.PathLike[str], wanted: Wanted) -> None:
         self._types = [*trace.types_named(observing.RT_INSPECT_TYPES.get()), "framework"]
         self._cores = observing.RT_INSPECT_CORES.get()
         most = observing.RT_INSPECT_MAX_EVENTS.get()
-        self.folder = make_folder(Path(root, f"{instance.instance_id()}_pid_{os.getpid()}").absolute())
+        self.folder = make_folder(Path(root, f"{instance.id}_pid_{os.getpid()}").absolute())
         self._wants_device = wanted.device
         self._begins = time.time_ns() + wanted.offset_ns
         self._ends = self._begins + int(min(wanted.duration_ns, 2**62))
@@ -64,7 +64,7 @@ class Session:
         self._writer: trace.Writer | None = None
         if wanted.system:
             rank = os.environ.get("RANK", "")
-            about = {"instance_id": instance.instance_id(), "rank": int(rank) if rank.isdecimal() else None}
+            about = {"instance_id": instance.id, "rank": int(rank) if rank.isdecimal() else None}
             try:
                 self._writer = trace.Writer(self.folder, most, types=self._types, **about)
             except OSError as error:
@@ -117,13 +117,15 @@ class Session:
             if (key := str(number)) not in self._timelines:
                 with atomic_write(self.folder / f"neff_{number}.neff") as file:
                     file.write(model.artifact.data)
-                self._timelines = {key: timeline.of_neff(model.artifact.neff)}
+                self._timelines = {key: timeline.of_neff(model.artifact.neff, core.instance.type)}
             profile = replace(self._timelines[key], device=core.device, nc=core.nc)
         ntff.write(self.folder / f"{number}_instid_0_vnc_{core.id}.ntff", profile)
 
-    def note(self, type: str, start: int, core: int, name: str = "", size: int = 0, **details: Any) -> None:
+    def note(
+        self, type: str, start: int, core: int | None, name: str = "", size: int = 0, **details: Any
+    ) -> None:
         """Something that began at `start` has just ended."""
-        end, writer = time.time_ns(), self._writer
+        end, writer, core = time.time_ns(), self._writer, trace.NO_CORE if core is None else core
         is_in_time = self._begins <= end and start <= self._ends
         if writer and is_in_time and type in self._types and self._follows(core):
             try:
@@ -152,75 +154,3 @@ class Session:
                 samples, shares = samples + 1, psutil.cpu_percent(percpu=True)
                 if now >= self._begins:
                     writer.append(trace.CPU, [now, shares])
-
-
-session: Session | None = None
-first_core = trace.NO_CORE  # Of this process, and so the one that a lazy framework uses.
-_is_subscribed = False
-
-
-def start(root: str | os.PathLike[str], wanted: Wanted) -> Session:
-    global session, _is_subscribed
-    if session:
-        raise InputError(
-            "A profile is already being captured",
-            cause=f"this process is writing one to {session.folder}",
-            fix=f"Stop that one first, and use either {observing.RT_INSPECT_ENABLE.name} or the profiler.",
-        )
-    if not _is_subscribed:
-        _is_subscribed = True
-        events.subscribe(_hear)
-    session = Session(root, wanted)
-    return session
-
-
-def stop(ending: Session) -> None:
-    global session
-    ending.stopped.set()
-    if session is ending:
-        session = None
-
-
-def follow_settings() -> None:
-    """As the runtime starts."""
-    if session is None and observing.RT_INSPECT_ENABLE.get():
-        wanted = Wanted(
-            observing.RT_INSPECT_SYSTEM.get(),
-            observing.RT_INSPECT_DEVICE.get(),
-            observing.RT_INSPECT_DURATION.get() or math.inf,
-            observing.RT_INSPECT_OFFSET.get(),
-        )
-        start(observing.RT_INSPECT_OUTPUT_DIR.get(), wanted)
-    elif session is None and (folder := observing.PROFILE.get()):
-        start(folder, Wanted(system=False))
-
-
-def note(type: str, start: int, core: int = trace.NO_CORE, name: str = "", **details: Any) -> None:
-    if current := session:
-        current.note(type, start, core, name, **details)
-
-
-def _hear(event: events.Event) -> None:
-    if not session:
-        return
-    start = time.time_ns() - round(getattr(event, "host_seconds", 0) * 1e9)
-    core = first_core
-    match event:
-        case events.Transfer():
-            note("nrt_tensor_write" if event.to_device else "nrt_tensor_read", start, core, size=event.nbytes)
-        case events.Collective():
-            note("cc_exec", start, core, size=event.nbytes, operator=event.operator, ranks=len(event.ranks))
-        case events.Compile():
-            note("framework", start, name=f"Compile {event.name}")
-        case events.Fallback():
-            note("framework", start, name=f"CPU fallback {event.operator}", source=str(event.source))
-        case events.Step():
-            note("framework", start, name="mark_step")
-
-
-def _after_fork() -> None:
-    global session
-    session = None
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -14,10 +14,10 @@ from localneuron.compiler.cost.profile import profile
 from localneuron.compiler.cost.stages import Stage
 from localneuron.compiler.cost.timing import Machine, Workload, time_stages
 from localneuron.compiler.neff.read import Neff
-from localneuron.device import instance
 from localneuron.errors import Source
 from localneuron.graph.ir import Node
 from localneuron.observe.profiles.ntff import DeviceProfile, Instruction, NeffTensor
+from localneuron.targets.instances import InstanceType
 
 differences.Harmless(
     "A graph's profile has rows for each fused stage, and not for each instruction.",
@@ -97,10 +97,9 @@ def _kernel_rows(node: Node, start: float, machine: Machine) -> Iterator[Instruc
         yield Instruction(slot.engine, begin, slot.seconds * 1e9, opcode, source, core, slot.flops, *moved)
 
 
-def of_neff(neff: Neff) -> DeviceProfile:
-    """On the instance that the settings name."""
+def of_neff(neff: Neff, instance_type: InstanceType) -> DeviceProfile:
     compiled, program = neff.compiled, neff.compiled.program
-    machine, nodes = Machine(instance.instance_type(), compiled.lnc_size), program.graph.nodes
+    machine, nodes = Machine(instance_type, compiled.lnc_size), program.graph.nodes
     stages = cost.stages_of(program, machine)
     timing = time_stages(Workload.of(stages), machine)
     busy = (np.column_stack([timing.engines, timing.collectives]) * 1e9).tolist()

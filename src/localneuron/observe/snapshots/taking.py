@@ -11,7 +11,7 @@ import numpy as np
 
 from localneuron import differences, settings
 from localneuron.compiler.cache.request import Request
-from localneuron.device import faults, instance
+from localneuron.device import faults
 from localneuron.device.cores import Core
 from localneuron.device.model import Model
 from localneuron.files import make_folder
@@ -36,16 +36,16 @@ def _dump_hlo_snapshot_callback(name: str, addressable_device_index: int, execut
     return "inputs"
 
 
-_callback: Callback = _dump_hlo_snapshot_callback
+class _Registered:
+    callback: Callback = _dump_hlo_snapshot_callback
 
 
 def register_hlo_snapshot_callback(callback: Callback) -> Callback:
     """`callback(name, addressable_device_index, execution_count)` says what to keep of each execution:
     `"inputs"`, `"outputs"`, both, or `""`. Returns the callback that it replaces."""
-    global _callback
     if not callable(callback):
         raise TypeError(f"The snapshot callback must be callable, not {type(callback).__name__}")
-    previous, _callback = _callback, callback
+    previous, _Registered.callback = _Registered.callback, callback
     return previous
 
 
@@ -73,7 +73,7 @@ def around(
     if not files and not old_mode:
         return execute()
     make_folder(folder)  # Better to fail now than once the inputs have been overwritten.
-    bare = Snapshot(subject.name, subject.request(), instance.instance_type().name, subject.rounding_seed)
+    bare = Snapshot(subject.name, subject.request(), core.instance.type.name, subject.rounding_seed)
     before = replace(bare, inputs=_copies(inputs)) if old_mode or "inputs" in files else bare
     if "inputs" in files:
         file.write(files["inputs"], before)
@@ -95,7 +95,7 @@ def _chosen_files(subject: Subject, folder: Path) -> dict[str, Path]:
     if not settings.XLA_FLAGS.get().snapshots:
         return {}
     count = next(subject.counts)
-    answer = _callback(subject.name, 0, count)
+    answer = _Registered.callback(subject.name, 0, count)
     if not isinstance(answer, str | None) or set((answer or "").split()) - {"inputs", "outputs"}:
         raise ValueError(f"A snapshot callback must return 'inputs', 'outputs', both or '', not {answer!r}")
     stem = f"{subject.name}-process000000-executable{subject.number:06}-device000000-execution{count:06}"

@@ -3,9 +3,9 @@
 from enum import IntEnum
 from typing import Any
 
-from localneuron.device import instance
 from localneuron.frontends.nki.trace import active, refuse
 from localneuron.kernels.ir import GPSIMD, SCALAR, TENSOR, VECTOR
+from localneuron.simulations import current_simulation
 
 
 class engine(IntEnum):
@@ -50,7 +50,7 @@ _NAMES = {engine.tensor: TENSOR, engine.scalar: SCALAR, engine.gpsimd: GPSIMD, e
 def get_nc_version() -> nc_version:
     """Of the kernel's target, or outside a kernel of the instance."""
     trace = active()
-    return nc_version(max((trace.chip if trace else instance.instance_type().chip).core_version, 2))
+    return nc_version(max((trace.chip if trace else current_simulation().instance.chip).core_version, 2))
 
 
 def engine_of(chosen: Any, api: str, default: str, *legal: str) -> str:

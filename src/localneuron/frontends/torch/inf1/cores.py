@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager
 from torch import nn
 
 from localneuron import differences, settings
-from localneuron.device import cores, instance
 from localneuron.device.model import AUTOMATIC
-from localneuron.device.pipeline import choose_instance
 from localneuron.errors import DeviceValueError, warn
+from localneuron.frontends.models import choose_instance
 from localneuron.frontends.torch.inference import data_parallel, placement
 from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.settings.inf1 import USE_TORCH_XLA
+from localneuron.simulations import current_simulation
 from localneuron.targets.chips import INFERENTIA
 
 PIPELINE_IN_PARALLEL = differences.Refusal(
@@ -31,8 +31,8 @@ differences.Harmless(
 
 def is_available() -> bool:
     """Whether this process is on Inf1, or will be once it needs a core."""
-    is_settled = os.environ.get(settings.INSTANCE.name) or cores.acquired()
-    return not is_settled or instance.instance_type().chip is INFERENTIA
+    is_settled = os.environ.get(settings.INSTANCE.name) or current_simulation().cores.held
+    return not is_settled or current_simulation().instance.chip is INFERENTIA
 
 
 def keep_libraries_on_cpu() -> None:

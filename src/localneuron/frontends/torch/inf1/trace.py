@@ -34,6 +34,7 @@ from localneuron.frontends.torch.inference.partitions import Partition, shaped_b
 from localneuron.frontends.torch.inference.support import Support
 from localneuron.frontends.torch.tracing import tracer_rules
 from localneuron.frontends.torch.tracing.whole import Folder, trace_whole
+from localneuron.simulations import current_events
 
 DICT_OUTPUT = differences.Refusal(
     "`torch.neuron.trace` refuses a dict as an output, unless `strict=False`.",
@@ -325,7 +326,7 @@ def _report(
     for (name, is_refused, reason), times in sorted(kinds.items()):
         log.info(" => %s: %d %s", name, times, "[not supported]" if is_refused else f"[supported] ({reason})")
     for step in support.refused:
-        events.observe(events.Fallback(name_of(step), step.source))
+        current_events().record(events.Fallback(name_of(step), step.source))
     if count and total < limits.minimum_segment_size:
         SMALL_MODEL.warn(
             "The whole model is below minimum_segment_size",

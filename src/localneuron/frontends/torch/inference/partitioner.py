@@ -20,6 +20,7 @@ from localneuron.frontends.torch.tracing import tracer_rules
 from localneuron.frontends.torch.tracing.batching import WITH_STATE
 from localneuron.frontends.torch.tracing.checkpoint_keys import checkpoint_keys
 from localneuron.frontends.torch.tracing.whole import trace_whole
+from localneuron.simulations import current_events
 
 _UNCHECKED = -1
 _TRACE_KEYWORDS = "compiler_args", "compiler_workdir", "cpu_backend", "inline_weights_to_neff"
@@ -102,7 +103,7 @@ def partition(
         _check_limits(config, support, partitions)
         _log_partitions(partitions, reasons)
         for step in reasons:
-            events.observe(events.Fallback(step.kind, step.source))
+            current_events().record(events.Fallback(step.kind, step.source))
         if not reasons:
             return trace_whole(func, inputs, is_checked=True, **keywords)
         if keywords["input_output_aliases"]:

@@ -7,20 +7,20 @@ from contextlib import contextmanager
 from torch import nn
 
 from localneuron import settings
-from localneuron.device import cores
 from localneuron.device.model import AUTOMATIC
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.tracing import residence
 from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.frontends.torch.tracing.residence import Place, Residence
 from localneuron.host import xla
+from localneuron.simulations import current_simulation
 
 
 def core_count() -> int:
     """Takes this process's cores, if it has none yet."""
     xla.check_process()
     residence.check_open()
-    return len(cores.acquire())
+    return len(current_simulation().acquire_cores())
 
 
 def no_such_cores(text: str) -> DeviceValueError:

@@ -2,9 +2,9 @@
 
 import torch
 
-from localneuron.device import cores
 from localneuron.frontends.torch.inference.placement import checked_place, core_count
 from localneuron.frontends.torch.tracing.residence import process
+from localneuron.simulations import current_simulation
 
 
 class Runtime:
@@ -22,7 +22,7 @@ class Runtime:
     def unsafe_close(self) -> None:
         """Give the cores back. No model loads or runs until `initialize` is called."""
         process.closed = True
-        cores.release()
+        current_simulation().cores.release()
 
 
 def install() -> None:

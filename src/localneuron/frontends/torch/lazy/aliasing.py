@@ -27,7 +27,7 @@ from localneuron.frontends.torch.lazy import (
 )
 from localneuron.frontends.torch.lazy.cells import Step, ViewCell
 from localneuron.frontends.torch.lazy.data import upload
-from localneuron.frontends.torch.lazy.tensor import cell, read, view_of, with_cell, with_steps, wrap
+from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, read, view_of, with_cell, with_steps, wrap
 from localneuron.frontends.torch.lazy.views import View
 
 aten = torch.ops.aten
@@ -187,7 +187,7 @@ def watch_contiguous() -> None:
     @wraps(contiguous)
     def watched(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = contiguous(self, *args, **kwargs)
-        if not self.is_xla or result is not self or fragments.is_building():
+        if not is_lazy(self) or result is not self or fragments.is_building():
             return result
         steps = cell(self).steps
         if not steps or steps[-1].view.is_dense:

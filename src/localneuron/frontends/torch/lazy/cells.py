@@ -88,7 +88,8 @@ class ViewCell:
         self._renew()
 
     def _renew(self) -> None:
-        self.version, self._computed = self.base.version, None
+        self.version = self.base.version
+        self._computed: Node | None = None
         if live.state.is_watching:
             live.touch(self)
 

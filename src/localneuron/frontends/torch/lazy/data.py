@@ -14,6 +14,7 @@ from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
 from localneuron.frontends.torch.lazy.narrowing import held_types
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
+from localneuron.simulations import current_events, current_simulation
 
 
 class DeviceData(Leaf):
@@ -50,11 +51,16 @@ def upload(tensor: Tensor) -> Leaf:
     if tensor.is_meta:
         return Leaf(tensor.detach())
     type = type_of(tensor)
-    return DeviceData(type, DeviceBuffer.upload(to_numpy(tensor), held_types().get(type.dtype)))
+    return DeviceData(
+        type,
+        DeviceBuffer.upload(
+            current_simulation().worker_core(), to_numpy(tensor), held_types().get(type.dtype)
+        ),
+    )
 
 
 def download(leaf: Any) -> Tensor:
     started = time.perf_counter()
     data = leaf.data
-    events.emit(events.Transfer(False, leaf.type.nbytes, time.perf_counter() - started))
+    current_events().emit(events.Transfer(False, leaf.type.nbytes, time.perf_counter() - started))
     return data

@@ -13,6 +13,7 @@ from localneuron.frontends.torch.lazy import aliasing, eager, live, recording, s
 from localneuron.frontends.torch.lazy.composites import KEPT_WHOLE, whole_kernel
 from localneuron.frontends.torch.lazy.dispatch import record
 from localneuron.frontends.torch.lazy.kernels import KERNELS
+from localneuron.frontends.torch.lazy.tensor import is_lazy
 
 # These change only metadata, make an empty tensor or read a CPU one, and PyTorch's own kernels suit us.
 _LEFT_TO_PYTORCH = frozenset(
@@ -40,7 +41,7 @@ def _recorder(name: str) -> Callable[..., Any]:
 
 
 def _can_assign_data(self: Tensor, data: Tensor) -> bool:
-    if self.is_xla != data.is_xla:
+    if is_lazy(self) != is_lazy(data):
         _DATA_ACROSS_DEVICES.refuse(
             "Attempted to call `variable.set_data(tensor)`, but `variable` and `tensor` have incompatible "
             "tensor type.",

@@ -35,6 +35,7 @@ from localneuron.frontends.torch.private import Op
 from localneuron.graph.ir import Node
 from localneuron.graph.rewrite import attribute_to
 from localneuron.observe import journal
+from localneuron.simulations import current_events
 
 aten = torch.ops.aten
 
@@ -114,7 +115,7 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node]
         generators = (x for x in leaves(given) if isinstance(x, torch.Generator))
         operands.append(seeds.draw(next(generators, None)))
     source = None if fragments.is_building() else recording.source_of(private.schema(op).name)
-    if source and events.observer and live.state.is_watching:
+    if source and current_events().journal and live.state.is_watching:
         source = forward_lines.follow(source)
     attribute_to(source, operands)  # A view has no line of its own, and takes that of its first use.
     values = Node("call", operands, fragment.type, {}, (fragment.graph,), source).results()
@@ -162,7 +163,7 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
         refusal = operators.DYNAMIC_SHAPE
         if "out" in kwargs or not journal.carries_on():
             raise refuse(name, refusal, source) from None
-        events.observe(events.Refused(name, refusal.what, refusal.fix, source))
+        current_events().record(events.Refused(name, refusal.what, refusal.fix, source))
         return of_example(op, args, kwargs, source)
     # No call can change the operands, so the shape is fixed after all, and the result is a constant.
     args, kwargs = map_leaves(lambda x: value_of(read(x)) if is_lazy(x) else x, (args, kwargs))

@@ -14,6 +14,7 @@ from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.private import Op
+from localneuron.simulations import current_events
 
 differences.Matched(
     "The operators that run on the CPU are torch-xla 2.7's, under its counters' names. `item` counts as one.",
@@ -180,7 +181,7 @@ def warn_in_trace(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
 
 
 def break_graph(counter: str, tensors: Iterable[Tensor]) -> None:
-    events.emit(events.Fallback(counter, recording.source_of(counter)))
+    current_events().emit(events.Fallback(counter, recording.source_of(counter)))
     step.compute(tensors)
 
 

@@ -30,6 +30,7 @@ from localneuron.frontends.torch.lazy.tensor import (
 )
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node
+from localneuron.simulations import current_events
 
 aten = torch.ops.aten
 
@@ -144,7 +145,7 @@ def elu_backward(
 def item(self: Tensor) -> Any:
     value = to_cpu(self).item()
     if live.state.is_watching:
-        events.emit(events.Fallback(events.SCALAR_READ, None))
+        current_events().emit(events.Fallback(events.SCALAR_READ, None))
     return value
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron.device.executions import note_loss_scaling
+from localneuron.device.executions import LossScaled
 from localneuron.frontends.torch.private import Op
+from localneuron.simulations import current_events
 
 aten = torch.ops.aten
 
@@ -15,7 +16,7 @@ Tensors = Sequence[Tensor]
 
 
 def _check_and_unscale(grads: Tensors, found_inf: Tensor, inverse_scale: Tensor) -> None:
-    note_loss_scaling()
+    current_events().record(LossScaled())
     for grad in grads:
         found_inf.masked_fill_(~grad.isfinite().all(), 1)
         grad.mul_(inverse_scale.reshape(()))

@@ -15,6 +15,7 @@ from localneuron.frontends.torch.lazy.tensor import cell, read
 from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node, reachable
+from localneuron.simulations import current_events
 
 
 def graph_of(outputs: list[Node]) -> tuple[Graph, list[Leaf]]:
@@ -64,8 +65,8 @@ def to_cpu(tensor: Tensor) -> Tensor:
     if live.state.is_watching:
         if copies := cell(tensor).base.copies:
             copies.check_read(cell(tensor))
-        if events.observer and not isinstance(cell(tensor).value, Leaf):
-            events.observe(events.Sync(user_source()))
+        if current_events().journal and not isinstance(cell(tensor).value, Leaf):
+            current_events().record(events.Sync(user_source()))
         return step.fetch(tensor)
     value = read(tensor)
     data = value_of(value)

@@ -17,6 +17,7 @@ from localneuron.frontends.torch.lazy import live, scalars
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import snapshot
 from localneuron.graph.ir import Node, reachable
+from localneuron.simulations import current_events
 
 
 @dataclass
@@ -115,15 +116,15 @@ def source_of(operator: str) -> Source | None:
     if frame is None:
         return Source("", 0, module, operator) if module else None
     source = Source(frame.f_code.co_filename, frame.f_lineno, module, operator)
-    if events.observer and is_library(source.file):
-        events.observe(events.Recorded(source))
+    if current_events().journal and is_library(source.file):
+        current_events().record(events.Recorded(source))
     return source
 
 
 def _module_name() -> str:
     """Outside a trace modules have no names, and only a journal is worth the search for their classes."""
     recording = _state.recording
-    if not (recording.module_names if recording else events.observer):
+    if not (recording.module_names if recording else current_events().journal):
         return ""
     if recording is None and private.is_in_backward():
         return BACKWARD

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from localneuron import events
 from localneuron.device.executions import BATCH, GRADIENT, OPTIMIZER_STATE, WEIGHT, Rate, Tag, Tags
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy
 from localneuron.graph.ir import Node
+from localneuron.simulations import current_events
 
 _numbers = itertools.count()
 
@@ -42,13 +42,13 @@ def install() -> None:
 
 
 def _note_module(module: nn.Module, name: str, member: Any) -> None:
-    if events.observer:
+    if current_events().journal:
         _modules[module] = None
 
 
 def _note_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """The rates are taken now, since a scheduler changes them before the step executes."""
-    if not events.observer:
+    if not current_events().journal:
         return
     steps = _optimizers[optimizer] = _optimizers.get(optimizer) or _Steps()
     for index, group in enumerate(optimizer.param_groups):

@@ -8,7 +8,6 @@ from functools import cache, partial
 from torch import Tensor
 
 from localneuron import differences, events, settings
-from localneuron.device import overlap
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends import jit
 from localneuron.frontends.torch import private
@@ -18,6 +17,7 @@ from localneuron.frontends.torch.lazy.cut import Cut
 from localneuron.frontends.torch.lazy.data import DeviceData, download
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, on_host
 from localneuron.graph.ir import Node, reachable
+from localneuron.simulations import current_events, current_simulation
 
 
 @dataclass
@@ -67,7 +67,7 @@ def mark_step(wait: bool = False) -> None:
     if not live.state.is_watching:
         return
     _collect_fully_less_often()
-    events.emit(events.Step())
+    current_events().emit(events.Step())
     with live.lock:
         cells = [each for each in live.take() if not (isinstance(each, ViewCell) and each.is_stale)]
         # A reshape of what this step computes needs no output of its own.
@@ -153,13 +153,16 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
     build = partial(cut.program, aliases)
     signature, started = cut.signature(aliases), tally.now()
     inputs, started = cut.inputs(), tally.lap("UnwrapXlaData", started)
-    overlap.wait()
+    current_simulation().background.wait()
     tally.lap("DeviceLockWait", started)
     tags = partial(roles.tags_of, cut.leaves, outputs, pending)
-    results, started = jit.run(signature, build, inputs, exchange, may_overlap, tags), tally.now()
+    results, started = (
+        current_simulation().cache(jit.GraphCache).run(signature, build, inputs, exchange, may_overlap, tags),
+        tally.now(),
+    )
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)
-        if events.observer:
+        if current_events().journal:
             roles.note_computed(data)
         for each in pending[node]:
             if each.base.version == versions[each]:  # Else another thread has written to it meanwhile.

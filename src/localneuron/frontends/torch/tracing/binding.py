@@ -18,6 +18,7 @@ from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.frontends.torch.tracing.residence import Residence
 from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
 from localneuron.host import xla
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
 WRONG_SHAPE = differences.Refusal(
@@ -143,7 +144,7 @@ class Binding:
                     check_argument(self._parameters[position], position, tensor)
                 watch = WeightWatch(separated)
                 arrays = dict(enumerate(watch.weights, self._variable_count))
-                self._weights = watch, Weights(self.model.artifact, arrays)
+                self._weights = watch, Weights(current_simulation().executor, self.model.artifact, arrays)
             return self._weights[1]
 
 

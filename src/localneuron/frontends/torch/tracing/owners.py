@@ -34,7 +34,7 @@ def modules_of(func: Callable[..., Any]) -> list[tuple[str, nn.Module]]:
 
 def held_addresses(func: Callable[..., Any], modules: Sequence[nn.Module]) -> set[int] | None:
     """Of the tensors that `func` holds beside parameters and buffers. None if TorchScript hides some."""
-    held = [*_within_reach(func).values(), func, *modules]
+    held: list[Any] = [*_within_reach(func).values(), func, *modules]
     if any(isinstance(x, torch.jit.ScriptModule | torch.jit.ScriptFunction) for x in held):
         return None
     registered = {id(table) for module in modules for table in private.module_tables(module)}

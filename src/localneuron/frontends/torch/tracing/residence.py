@@ -7,14 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from localneuron.device import cores, ledger
+from localneuron.device import ledger
 from localneuron.device.artifact import Artifact
 from localneuron.device.ledger import Booking, Category
 from localneuron.device.model import AUTOMATIC
-from localneuron.device.pipeline import model_for
 from localneuron.errors import LocalNeuronError
+from localneuron.frontends.models import model_for
 from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.host import xla
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
 
@@ -97,10 +98,12 @@ class Residence:
     def _occupy(self, place: Place) -> None:
         first, *others = self.models
         shared = self.settings.shared_state_bytes
-        among = [cores.acquire()[index] for index in place.among]
-        first.load(place.start, place.size, with_tensors=shared is None, among=among)
+        among = [current_simulation().acquire_cores()[index] for index in place.among]
+        first.load(current_simulation(), place.start, place.size, with_tensors=shared is None, among=among)
         for model in others:
-            model.load(0, len(first.cores), with_tensors=shared is None, among=first.cores)
+            model.load(
+                current_simulation(), 0, len(first.cores), with_tensors=shared is None, among=first.cores
+            )
         if shared is not None:
             size = shared + sum(model.artifact.compiled.memory.io for model in self.models)
             for core in first.cores:
@@ -121,7 +124,7 @@ def _release(bookings: list[Booking]) -> None:
 def _build(artifacts: list[Artifact]) -> None:
     for artifact in artifacts:
         if artifact.has_weight_data:
-            artifact.host()
+            artifact.host(current_simulation().executor)
 
 
 def _build_quietly(artifacts: list[Artifact]) -> None:

@@ -23,6 +23,7 @@ from localneuron.frontends.torch.tracing.capture import Capture, capture, warn_o
 from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
 from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.observe import journal
+from localneuron.simulations import current_events, current_simulation
 from localneuron.status import NrtError
 
 Folder = str | os.PathLike[str]
@@ -93,7 +94,9 @@ def compiled(
         if folder:
             workdir.write_neff(folder, artifact.data, options)
     name = name or getattr(func, "__name__", type(func).__name__)
-    events.observe(events.Built(name, artifact, program, example=partial(_example, program.graph.inputs)))
+    current_events().record(
+        events.Built(name, artifact, program, example=partial(_example, program.graph.inputs))
+    )
     return captured, artifact
 
 
@@ -103,7 +106,10 @@ def _example(leaves: Sequence[Any]) -> list[Any]:
 
 def load_if_possible(bindings: Sequence[Binding]) -> None:
     """Compiling needs no core. If none can be had, the first call tries again and raises."""
-    if bindings[0].model.matches_instance() and not bindings[0].residence.needs_other_ranks:
+    if (
+        bindings[0].model.matches_instance(current_simulation().instance)
+        and not bindings[0].residence.needs_other_ranks
+    ):
         try:
             bindings[0].residence.load()
         except NrtError:

@@ -37,5 +37,5 @@ def install() -> None:
             return share(self)
         raise _NOT_SHAREABLE.error("_share_fd_: only available on CPU", cause="the tensor is on the device")
 
-    torch.UntypedStorage.share_memory_ = share_on_cpu  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.share_memory_ = share_on_cpu  # type: ignore[method-assign]
     torch.UntypedStorage.data_ptr = data_ptr  # type: ignore[method-assign, assignment]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.device import overlap
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.tensor import cell
 
@@ -23,8 +22,8 @@ def on_ready_callback(tensor: Tensor, callback: Callable[[Tensor], object]) -> N
     if not isinstance(data, DeviceData):
         text = "Could not get the buffer pointer for XLATensor with IR that's not DeviceData"
         raise _PENDING.error(text, cause="its graph has not been started")
-    if data.buffer.is_awaited:
-        overlap.when_done(lambda: threading.Thread(target=callback, args=(tensor,)).start())
+    if background := data.buffer.awaited_from:
+        background.when_done(lambda: threading.Thread(target=callback, args=(tensor,)).start())
     else:
         callback(tensor)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.frontends.torch.lazy.tensor import is_lazy
 
 _FOREACH = differences.Refusal(
     "`nn.utils.clip_grad_norm_` refuses `foreach=True`.", "real library", fix="Leave foreach out."
@@ -30,7 +31,7 @@ def install() -> None:
             cause = "importing torch_xla replaces this function, for tensors on any device"
             _FOREACH.refuse("foreach=True is not supported with XLA", cause=cause)
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if parameters and all(x.is_xla and x.grad is None for x in parameters):
+        if parameters and all(is_lazy(x) and x.grad is None for x in parameters):
             return torch.tensor(0.0).to(parameters[0].device)
         return clip(parameters, max_norm, norm_type, error_if_nonfinite, None if foreach else foreach)
 

@@ -30,6 +30,7 @@ def run_waiting() -> None:
     global _worker
     if threading.current_thread().name.startswith(_WORKER_NAME):
         return
+    _collect(_MOST_IN_FLIGHT)
     due = [_waiting.popleft() for _ in range(len(_waiting))]  # A closure may mark a step, or add another.
     for closure, is_async in due:
         if is_async:
@@ -37,7 +38,6 @@ def run_waiting() -> None:
             _in_flight.append(_worker.submit(closure))
         else:
             closure()
-    _collect(_MOST_IN_FLIGHT)
 
 
 def _collect(most_left: int) -> None:

@@ -6,14 +6,14 @@ from typing import Any, NoReturn, TypedDict
 import torch
 
 from localneuron import differences, settings
-from localneuron.device import cores, instance, ledger
-from localneuron.device.buffers import own_core
+from localneuron.device import ledger
 from localneuron.errors import warn
 from localneuron.frontends import jit
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.frontends.torch.xla import world
+from localneuron.simulations import current_simulation
 
 DEVICE_TYPE = "NEURON"
 
@@ -66,7 +66,7 @@ def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device
         )
         return torch.device("cpu")
     if live.state.is_watching:
-        own_core()
+        current_simulation().worker_core()
     return private.DEVICE
 
 
@@ -113,7 +113,7 @@ def initialize_cache(path: str, readonly: bool = False) -> None:
 
 
 def get_num_cached_compilation_graph() -> int:
-    return jit.graph_count()
+    return current_simulation().cache(jit.GraphCache).graph_count()
 
 
 def get_master_ip() -> NoReturn:
@@ -146,8 +146,8 @@ def xla_device_hw(device: Device) -> str:
 def xla_device_kind(device: Device = None) -> str:
     """`NC_v2`, `NC_v3`, or `NC_v3d` for a logical core made of two."""
     check(device)
-    suffix = "d" if instance.logical_nc_size() == 2 else ""
-    return f"NC_v{instance.instance_type().chip.core_version}{suffix}"
+    suffix = "d" if current_simulation().instance.lnc_size == 2 else ""
+    return f"NC_v{current_simulation().instance.chip.core_version}{suffix}"
 
 
 def set_replication(device: Device, devices: Sequence[Device] | None) -> None:
@@ -161,7 +161,7 @@ def is_xla_tensor(tensor: Any) -> bool:
 
 
 def is_initialized() -> bool:
-    return bool(cores.acquired())
+    return bool(current_simulation().cores.held)
 
 
 def is_bf16_supported() -> bool:
@@ -175,7 +175,7 @@ def is_spmd() -> bool:
 def get_memory_info(device: Device = None) -> MemoryInfo:
     """Predicted bytes of this core's memory. The limit leaves out what its neighbours on the bank hold."""
     check(device)
-    core = own_core()
+    core = current_simulation().worker_core()
     used = sum(ledger.usage(core).values())
     return {
         "bytes_used": used,

@@ -27,7 +27,7 @@ _OLD_FORMAT = differences.DeviceFault(
 class _LegacyLocations(dict[str, str]):
     """PyTorch looks up the device of each tensor that was saved from one."""
 
-    def get(self, device: Any, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, device: Any, default: Any = None) -> Any:
         if not str(device).startswith("xla"):
             return default
         _OLD_FORMAT.report(

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
 from localneuron import differences, events
-from localneuron.device import overlap
 from localneuron.frontends import jit
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import eager, live, step, tally
 from localneuron.frontends.torch.xla.metric import counter_text, metric_text
+from localneuron.simulations import current_events, current_simulation
 
 differences.Harmless(
     "Metrics are in host time, under their present and their older names. A view has no counter, and "
@@ -36,7 +36,11 @@ def _samples(event: events.Event) -> dict[str, float]:
     """Under torch-xla's present names, and under the older ones that the Neuron manual shows."""
     match event:
         case events.Compile():
-            aliases = len(found.program.aliases) if (found := jit.find(event.name)) else 0
+            aliases = (
+                len(found.program.aliases)
+                if (found := current_simulation().cache(jit.GraphCache).find(event.name))
+                else 0
+            )
             return _times("Compile", event.host_seconds) | {"InputOutputAliasCount": aliases}
         case events.Execute():
             return _times("Execute", event.host_seconds) | {
@@ -80,7 +84,7 @@ def _record(event: events.Event) -> None:
             _metrics[name].add(float(value))
 
 
-events.subscribe(_record)
+current_events().subscribe(_record)
 
 
 def increment_counter(name: str, increment: int) -> None:
@@ -89,7 +93,7 @@ def increment_counter(name: str, increment: int) -> None:
 
 def _settled() -> AbstractContextManager[bool]:
     """The lock, once every step that was marked has its samples."""
-    overlap.wait()
+    current_simulation().background.wait()
     return _lock
 
 

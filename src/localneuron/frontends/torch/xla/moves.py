@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from localneuron import differences
 from localneuron.errors import Source, user_source
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy.tensor import cell
+from localneuron.frontends.torch.lazy.tensor import cell, is_lazy
 
 _LEFT_BEHIND = differences.WrongResult(
     "`module.to(device)` makes new parameters, so an optimizer that was made earlier updates none of them.",
@@ -44,10 +44,10 @@ _arrived: "weakref.WeakKeyDictionary[Any, _Move]" = weakref.WeakKeyDictionary() 
 
 
 def _keeps_parameter(parameter: Tensor, converted: Tensor) -> bool:
-    if parameter.is_xla == converted.is_xla:
-        if parameter.is_xla and (move := _arrived.get(cell(parameter))):
+    if is_lazy(parameter) == is_lazy(converted):
+        if is_lazy(parameter) and (move := _arrived.get(cell(parameter))):
             _arrived[cell(converted)] = move
-        return parameter.is_xla or private.can_share_variable(parameter, converted)
+        return is_lazy(parameter) or private.can_share_variable(parameter, converted)
     if torch.nn.parameter.is_lazy(parameter):
         raise _UNINITIALIZED.error(
             "A lazy module cannot be moved to or from the device before its first call",
@@ -56,7 +56,7 @@ def _keeps_parameter(parameter: Tensor, converted: Tensor) -> bool:
         )
     if parameter not in _replaced:
         _replaced[parameter] = _Move(user_source())
-    if converted.is_xla:
+    if is_lazy(converted):
         _arrived[cell(converted)] = _replaced[parameter]
     return False
 
@@ -73,7 +73,7 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                     cause=f"the move at {move.source} replaced them, so the model's own are never updated",
                 )
             continue
-        move = _arrived.pop(cell(parameter), None) if parameter.is_xla else None
+        move = _arrived.pop(cell(parameter), None) if is_lazy(parameter) else None
         if move and seen.setdefault(move, parameter) is not parameter:
             _PARTED.report(
                 "Weights that were tied are trained apart",

@@ -13,8 +13,10 @@ from typing import Any, Self
 from localneuron.errors import InputError, warn
 from localneuron.frontends.torch.xla import steps
 from localneuron.observe.profiles import capture, tensorboard
+from localneuron.observe.profiles.profiler import Profiler
 from localneuron.observe.profiles.trace import NO_CORE
 from localneuron.settings import observing
+from localneuron.simulations import current_events, current_simulation
 
 _TYPES = ("operator", "trace", "system")
 
@@ -35,7 +37,7 @@ class Trace(ContextDecorator):
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         steps.scopes.set(self._outer)
-        if session := capture.session:
+        if session := current_events().observer(Profiler).session:
             step = self._details.get("step_num")
             name = str(self.name) if step is None else f"{self.name} {step}"
             session.note("framework", self._start, NO_CORE, name)
@@ -87,7 +89,7 @@ class profile:
             raise InputError("Invalid profile_type", cause=f"{profile_type!r} is none of {', '.join(_TYPES)}")
         if not isinstance(ms_duration, int | float) or not ms_duration > 0:
             raise InputError("Invalid ms_duration", cause=f"{ms_duration!r} is not a number above 0")
-        self._wanted = capture.Wanted(device=profile_type != "trace", duration_ns=ms_duration * 1e6)
+        self._wanted = {"device": profile_type != "trace", "duration_ns": ms_duration * 1e6}
         self._is_system, self._starts_itself = profile_type == "system", auto_start
         self._plugin, self._output = Path(neuron_tensorboard_plugin_dir).absolute(), output_dir
         self._keeps_working = not delete_working
@@ -101,25 +103,27 @@ class profile:
     def start(self) -> None:
         if self._session:
             return
-        if capture.session:
+        profiler, instance = current_events().observer(Profiler), current_simulation().instance
+        if profiler.session:
             warn(
                 "The profiler is not started",
-                cause=f"a profile is already being written to {capture.session.folder}",
+                cause=f"a profile is already being written to {profiler.session.folder}",
                 fix=f"Use either {observing.RT_INSPECT_ENABLE.name} or one profiler at a time.",
             )
         elif self._is_system:
-            self._session = capture.start(self._output or observing.RT_INSPECT_OUTPUT_DIR.get(), self._wanted)
+            folder = self._output or observing.RT_INSPECT_OUTPUT_DIR.get()
+            self._session = profiler.start(instance, folder, **self._wanted)
         else:
             root = (
                 self._plugin / "working" if self._keeps_working else tempfile.mkdtemp(prefix="localneuron-")
             )
-            self._session = capture.start(root, self._wanted)
+            self._session = profiler.start(instance, root, **self._wanted)
 
     def __exit__(self, *_: Any) -> None:
-        session, self._session = self._session, None
-        if session is None or session is not capture.session:  # A forked child has none.
+        session, self._session, profiler = self._session, None, current_events().observer(Profiler)
+        if session is None or session is not profiler.session:  # A forked child has none.
             return
-        capture.stop(session)
+        profiler.stop(session)
         if not self._is_system:
             try:
                 tracks, executions = tensorboard.load(session.folder)
@@ -135,10 +139,12 @@ class Recording:
 
     def __init__(self) -> None:
         self._root = tempfile.TemporaryDirectory(prefix="localneuron-", ignore_cleanup_errors=True)
-        self._session = capture.start(self._root.name, capture.Wanted())
+        self._session = (
+            current_events().observer(Profiler).start(current_simulation().instance, self._root.name)
+        )
 
     def finish(self) -> bytes:
-        capture.stop(self._session)
+        current_events().observer(Profiler).stop(self._session)
         with self._root:
             return tensorboard.xspace(tensorboard.load(self._session.folder)[0])
 

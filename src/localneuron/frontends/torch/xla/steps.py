@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.device import overlap
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy import step as lazy_step
 from localneuron.frontends.torch.xla import closures, world
 from localneuron.frontends.torch.xla.debug import analysis, reports
+from localneuron.simulations import current_simulation
 
 _GRAPH_LIMIT = differences.Refusal(
     "`torch_xla.compile` fails with `num_different_graphs_allowed`, as it does in torch-xla 2.7.0.",
@@ -35,7 +35,7 @@ def step_for(cause: str, name: str = "", wait: bool = False) -> None:
         with analysis.triggered_by(cause, name):
             lazy_step.mark_step(wait)
         if wait:
-            overlap.wait()
+            current_simulation().background.wait()
         if world.is_master_ordinal():
             reports.save_metrics()
         closures.run_waiting()
@@ -54,7 +54,7 @@ def sync(wait: bool = False) -> None:
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
     """Until the last step has ended."""
-    overlap.wait()
+    current_simulation().background.wait()
 
 
 def unlazy(tensors: Iterable[Tensor]) -> None:

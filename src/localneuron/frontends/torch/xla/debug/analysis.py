@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from localneuron import events, settings
 from localneuron.frontends import jit
 from localneuron.frontends.torch.lazy import step
+from localneuron.simulations import current_events, current_simulation
 
 _RULE_WIDTH = 80
 _GIB = 2**30
@@ -83,7 +84,11 @@ def _on_event(event: events.Event) -> None:
         return
     chosen = settings.DEBUG_LEVEL.get()
     level = 2 * settings.DEBUG.get() if chosen is None else chosen
-    if level and not settings.LOCAL_RANK.get() and (found := jit.find(event.name)):
+    if (
+        level
+        and not settings.LOCAL_RANK.get()
+        and (found := current_simulation().cache(jit.GraphCache).find(event.name))
+    ):
         if isinstance(event, events.Compile):
             _explain("Compilation", found)
             _write("Post Compilation", _sizes(found))
@@ -91,4 +96,4 @@ def _on_event(event: events.Event) -> None:
             _explain("Execution", found)
 
 
-events.subscribe(_on_event)
+current_events().subscribe(_on_event)

@@ -15,8 +15,6 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from localneuron import network, settings
-from localneuron.device import instance
-from localneuron.device.buffers import own_core
 from localneuron.device.collectives import mesh
 from localneuron.device.collectives.calls import named
 from localneuron.device.collectives.hangs import WAITING_TEXT, HangError
@@ -24,6 +22,7 @@ from localneuron.device.collectives.job import NOTICE_SECONDS
 from localneuron.errors import DeviceError, HostError, SettingError, warn
 from localneuron.frontends.torch.xla.distributed import roll_call, trust
 from localneuron.network import LOOPBACK
+from localneuron.simulations import current_simulation
 
 _ROOT_PORT = 62182
 _STORE_TIMEOUT = timedelta(seconds=20)  # For a store that is known to be listening.
@@ -205,7 +204,7 @@ def _swap_cards(
 
 
 def join() -> Joined:
-    rank, size, core = settings.RANK.get(), settings.WORLD_SIZE.get(), own_core()
+    rank, size, core = settings.RANK.get(), settings.WORLD_SIZE.get(), current_simulation().worker_core()
     if rank >= size:
         cause, fix = f"{settings.WORLD_SIZE.name} is {size}", f"Number the ranks from 0 to {size - 1}."
         raise SettingError(f"Invalid value for {settings.RANK.name}: '{rank}'", cause=cause, fix=fix)
@@ -218,7 +217,10 @@ def join() -> Joined:
         store = wait.launcher if wait.launcher and root is launcher else _root_store(root, rank, size, wait)
         host = LOOPBACK if is_local else _own_host(root)
         with _listener((host, 0), size) as listener:
-            node, port = f"{socket.gethostname()}/{instance.instance_id()}", listener.getsockname()[1]
+            node, port = (
+                f"{socket.gethostname()}/{current_simulation().instance.id}",
+                listener.getsockname()[1],
+            )
             own = Card(size, host, port, node, core.id, secrets.token_hex(16)).signed(rank, secret)
             # Several nodes have a common secret only if the user gives them one, or one state folder.
             required = secret if is_local or settings.JOB_SECRET.get() else None

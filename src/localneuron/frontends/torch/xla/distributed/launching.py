@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from localneuron import differences, settings
-from localneuron.device import instance, state
+from localneuron.device import state
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.xla import devices, world
 from localneuron.frontends.torch.xla.distributed import spawning
+from localneuron.simulations import current_simulation
 
 _NPROCS = differences.Refusal(
     "`xmp.spawn` takes only 1 or None as `nprocs`.", "manual", raises=DeviceValueError
@@ -106,7 +107,7 @@ class MpSerialExecutor:
     """Lets a node's workers take turns at something, such as a download, however they were started."""
 
     def run(self, fn: Callable[[], Any]) -> Any:
-        fd = state.open_file(instance.state_folder(), "serial")
+        fd = state.open_file(current_simulation().instance.state_folder, "serial")
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             return fn()

@@ -16,13 +16,20 @@ from localneuron.device.collectives.divergence import Divergence
 from localneuron.device.collectives.hangs import Phase
 from localneuron.device.collectives.job import Job
 from localneuron.errors import HostError, user_source
+from localneuron.frontends.jit import GraphCache
 from localneuron.frontends.torch.lazy import collectives as recorded
 from localneuron.frontends.torch.xla.distributed import joining
 from localneuron.frontends.torch.xla.distributed.gloo import GlooChannel
 from localneuron.graph.ir import Node
 from localneuron.settings import RANK
+from localneuron.simulations import current_events, current_simulation
 
 _LONGEST_REASON = 200
+
+
+def _fingerprint_of(graph: str) -> str:
+    found = current_simulation().cache(GraphCache).find(graph)
+    return found.fingerprint if found else ""
 
 
 class Member:
@@ -31,13 +38,17 @@ class Member:
         self.store, self._cards, self.is_proven = joined.store, joined.cards, joined.is_proven
         self.job = Job(RANK.get(), len(joined.cards), joined.mesh)
         self._channels: dict[tuple[int, ...], GlooChannel] = {}
-        self._is_legal, self._divergence = False, Divergence()
+        self._is_legal, self._divergence = False, Divergence(current_events(), _fingerprint_of)
 
     def check_rules(self) -> None:
         """Workers that never exchange anything may be any number."""
         if not self._is_legal:
             here = self._cards[self.job.rank].instance
-            rules.check([card.core for card in self._cards if card.instance == here], self.job.size)
+            rules.check(
+                current_simulation().instance,
+                [card.core for card in self._cards if card.instance == here],
+                self.job.size,
+            )
             self._is_legal = True
 
     def _channel(self, ranks: tuple[int, ...]) -> GlooChannel:
@@ -46,7 +57,9 @@ class Member:
         return self._channels[ranks]
 
     def exchange_for(self, collectives: Sequence[Node]) -> exchange.GraphExchange:
-        return exchange.GraphExchange(self.job, self._channel, collectives, self._divergence)
+        return exchange.GraphExchange(
+            self.job, self._channel, collectives, self._divergence, current_events()
+        )
 
     def gather(self, tag: str, payload: bytes, ranks: tuple[int, ...]) -> list[bytes]:
         """A rendezvous of `ranks`, which ascend. Gives their payloads."""

@@ -18,7 +18,7 @@ def secret() -> bytes:
     """The one that is set, or else that of this user's state folder, which is made on first use."""
     if given := settings.JOB_SECRET.get():
         return os.fsencode(given)
-    with open(state.open_file(os.path.join(instance.home(), "jobs"), "secret"), "r+b") as file:
+    with open(state.open_file(os.path.join(instance.home_folder(), "jobs"), "secret"), "r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if len(stored := file.read()) < PROOF_BYTES:
             file.seek(0)

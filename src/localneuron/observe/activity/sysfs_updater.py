@@ -12,16 +12,16 @@ from contextlib import suppress
 
 from localneuron.device.core_table import Claim
 from localneuron.errors import HostError
+from localneuron.observe.activity import sysfs
 
-TREE = "sys/devices/virtual/neuron_device"  # In the state folder.
 _SECONDS = 0.5
 _MOST_SHARE = 0.005  # Of a CPU. With many busy devices the files are written more rarely.
 
 
-class Keeper:
+class SysfsUpdater:
     def __init__(self, claim: Claim, devices: Sequence[int]) -> None:
         self._claim, self._devices = claim, devices
-        self._root = os.path.join(claim.table.folder, TREE)
+        self._root = os.path.join(claim.table.folder, sysfs.TREE)
         self._stopped, self._lock = threading.Event(), threading.RLock()
         self._seen: dict[int, object] = {}
         atexit.register(self.stop)
@@ -46,8 +46,6 @@ class Keeper:
     def _update(self, is_leaving: bool) -> None:
         if not os.path.isdir(self._root):
             return
-        from localneuron.observe.activity import sysfs  # It needs the ledger, which needs the cores.
-
         table = self._claim.table
         # A full disk costs the readers their view, which is no reason to fail a program.
         with self._lock, suppress(HostError, OSError):

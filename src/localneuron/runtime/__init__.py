@@ -1,0 +1,1 @@
+"""Controls of the simulated runtime that the real one lacks."""
