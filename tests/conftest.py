@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from localneuron.simulations import current_simulation
+from localneuron.simulations import release_cores
 
 
 def pytest_addoption(parser):
@@ -45,4 +45,4 @@ def scale(request):
 def cores_given_back():
     """Training takes one core and inference all of them, so no file may inherit another's."""
     yield
-    current_simulation().cores.release()
+    release_cores()

@@ -36,10 +36,13 @@ class _Process:
         values = list(map(os.environ.get, _NAMES))
         with self.lock:
             if self.simulation is None or values != self.made_from:
-                new = Simulation(Instance.from_settings(), settings.DRY.get(), self.events, self.faults)
-                if self.simulation:
-                    self.simulation.close()
-                self.simulation, self.made_from = new, values
+                old, instance, shapes_only = self.simulation, Instance.from_settings(), settings.DRY.get()
+                if old is None or not old.instance.is_same(instance) or old.shapes_only != shapes_only:
+                    self.simulation = Simulation(instance, shapes_only, self.events, self.faults)
+                    if old:
+                        old.close()
+                self.made_from = values
+            assert self.simulation
             return self.simulation
 
     def before_fork(self) -> None:
@@ -77,6 +80,12 @@ def using(simulation: Simulation) -> Iterator[Simulation]:
     finally:
         _chosen.reset(token)
         simulation.close()
+
+
+def release_cores() -> None:
+    """Give back the cores that the process holds, whatever the settings say now."""
+    if _process.simulation:
+        _process.simulation.close()
 
 
 def follow_journal_setting() -> None:

@@ -6,7 +6,7 @@ import pytest
 
 import torch_xla
 from localneuron import events
-from localneuron.simulations import current_events, current_simulation
+from localneuron.simulations import current_events, release_cores
 
 _events = []
 _runs = itertools.count(1)
@@ -24,13 +24,13 @@ def cache(tmp_path, monkeypatch):
     """An empty compile cache. The host's is beside it, and the current folder is empty too."""
     gc.collect()
     torch_xla.sync()  # Whatever an earlier test left pending would join this one's first step.
-    current_simulation().cores.release()
+    release_cores()
     monkeypatch.setenv("NEURON_COMPILE_CACHE_URL", str(tmp_path / "cache"))
     monkeypatch.setenv("LOCALNEURON_HOST_CACHE", str(tmp_path / "host"))
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     yield tmp_path / "cache"
-    current_simulation().cores.release()
+    release_cores()
 
 
 @pytest.fixture

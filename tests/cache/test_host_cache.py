@@ -93,7 +93,7 @@ def test_the_default_folder_is_the_users_unless_the_size_is_zero(
 
 def test_the_size_is_bounded_and_what_is_in_use_stays(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("LOCALNEURON_HOST_CACHE_MB", "1")
-    monkeypatch.setattr(executables, "_bytes_until_trim", 0)
+    monkeypatch.setattr(executables.Shelf, "bytes_until_trim", 0)
     cache.mkdir()
     shelf, keys = executables.Shelf.of(str(cache)), [f"{number:064x}" for number in range(30)]
     (stranger := tmp_path / "host" / "notes.xla").write_text("not ours")

@@ -5,13 +5,13 @@ import torch
 
 import torch_neuronx  # noqa: F401
 from localneuron.frontends.torch.tracing import residence
-from localneuron.simulations import current_simulation
+from localneuron.simulations import release_cores
 
 
 @pytest.fixture(autouse=True)
 def instance(tmp_path, monkeypatch):
     """A fresh inf2.24xlarge, of whose twelve cores this process takes four."""
-    current_simulation().cores.release()
+    release_cores()
     monkeypatch.setenv("LOCALNEURON_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("LOCALNEURON_INSTANCE", "inf2.24xlarge")
     monkeypatch.setenv("NEURON_RT_NUM_CORES", "4")
@@ -19,7 +19,7 @@ def instance(tmp_path, monkeypatch):
     torch.manual_seed(0)
     yield
     vars(residence.process).update(closed=False, default_place=residence.Place())
-    current_simulation().cores.release()
+    release_cores()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-from localneuron.simulations import current_simulation
+from localneuron.simulations import release_cores
 
 WAIT_SECONDS = 60
 
@@ -70,13 +70,13 @@ class Worker:
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """A fresh inf2.xlarge, which has two cores of 16 GiB."""
-    current_simulation().cores.release()
+    release_cores()
     monkeypatch.setenv("LOCALNEURON_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("LOCALNEURON_INSTANCE", "inf2.xlarge")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     yield tmp_path / "home"
-    current_simulation().cores.release()
+    release_cores()
 
 
 @pytest.fixture

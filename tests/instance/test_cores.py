@@ -56,10 +56,11 @@ def test_the_variables_choose_the_cores(env, variables, expected):
         ("GROUP_RANK", "../other"),
     ],
 )
-def test_a_bad_value_names_the_setting_and_its_legal_values(env, name, value):
+def test_a_bad_value_names_the_setting_and_its_legal_values(env, monkeypatch, name, value):
     env(**{name: value})
     with pytest.raises(SettingError, match=rf"(?s)Invalid value for {name}.*Set {name} to \S"):
         current_simulation().acquire_cores()
+    monkeypatch.delenv(name)
     assert current_simulation().cores.held == ()
 
 

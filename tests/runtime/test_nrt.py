@@ -11,7 +11,7 @@ import torch_neuronx
 from localneuron import nrt
 from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceWarning
-from localneuron.frontends.nrt import Status, TensorPlacement
+from localneuron.nrt import Status, TensorPlacement
 from support import execute, python
 
 GiB = 2**30

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_neuronx
-from localneuron.simulations import current_simulation
+from localneuron.simulations import release_cores
 
 
 @pytest.fixture(autouse=True)
@@ -17,9 +17,9 @@ def instance(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCALNEURON_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("LOCALNEURON_INSTANCE", "inf2.xlarge")
     monkeypatch.chdir(tmp_path)
-    current_simulation().cores.release()
+    release_cores()
     yield
-    current_simulation().cores.release()
+    release_cores()
 
 
 @pytest.fixture

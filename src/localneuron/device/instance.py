@@ -55,6 +55,11 @@ class Instance:
         node = rank if rank is not None else settings.DMLC_WORKER_ID.get() or 0
         return cls(type, size, settings.VISIBLE_DEVICES.get(), node)
 
+    def is_same(self, other: "Instance") -> bool:
+        """Also if its home is reached through a link, or the default size of a core is spelled out."""
+        first, second = ((x.id, x.lnc_size, x.device_ranges) for x in (self, other))
+        return first == second
+
     @property
     def chip(self) -> Chip:
         return self.type.chip

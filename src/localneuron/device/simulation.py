@@ -33,7 +33,7 @@ class Simulation:
         events: EventBus | None = None,
         faults: Injections | None = None,
     ) -> None:
-        self.instance, self._shapes_only = instance, shapes_only
+        self.instance, self.shapes_only = instance, shapes_only
         self.events, self.faults = events or EventBus(), faults or Injections()
         self.cores = CorePool(instance, self.events)
         self.background = Background()
@@ -43,7 +43,7 @@ class Simulation:
     def executor(self) -> "Executor":
         from localneuron.host import executors  # It imports XLA, which monitors do not need.
 
-        return executors.ShapesOnlyExecutor() if self._shapes_only else executors.Executor()
+        return executors.ShapesOnlyExecutor() if self.shapes_only else executors.Executor()
 
     @property
     def core_table(self) -> core_table.CoreTable:
