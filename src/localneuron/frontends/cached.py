@@ -20,7 +20,7 @@ from localneuron.errors import HostError, Source
 from localneuron.frontends import trial
 from localneuron.frontends.evaluate import default_options
 from localneuron.host import executables
-from localneuron.host.executables import Shelf
+from localneuron.host.executables import ExecutableCache
 from localneuron.observe import dumps
 from localneuron.runtime_log import printable
 from localneuron.simulations import current_simulation
@@ -32,15 +32,15 @@ class Obtained(NamedTuple):
     artifact: Artifact
     positions: Mapping[Source, int]  # `Program.source_positions` of whoever compiled it.
     flags: Sequence[str]
-    shelf: Shelf | None  # Where its host executables belong.
+    executables: ExecutableCache | None  # Where its host executables belong.
 
 
 def obtain(program: Program, fingerprint: str, reason: str) -> Obtained:
     """`reason` says why the graph is new, if it resembles an earlier one."""
     options, flags = _present_flags()
     found = fetch(program, fingerprint, flags, options, reason)
-    shelf = None if options.no_cache else Shelf.of(options.location)
-    return Obtained(Artifact.of(found.neff), found.positions, flags, shelf)
+    host_cache = None if options.no_cache else ExecutableCache.of(options.location)
+    return Obtained(Artifact.of(found.neff), found.positions, flags, host_cache)
 
 
 def extract(program: Program, fingerprint: str) -> None:
@@ -88,8 +88,8 @@ def leave(
         return
     _announce(wanted.entry.location)
     lookup.leave(wanted)
-    if not folder and (shelf := Shelf.of(wanted.entry.location)):
-        shelf.add_wish(wanted.entry.key, trial.present_variant())
+    if not folder and (host_cache := ExecutableCache.of(wanted.entry.location)):
+        host_cache.request_build(wanted.entry.key, trial.present_variant())
     trial.report(wanted.entry)
 
 

@@ -25,7 +25,7 @@ from localneuron.frontends import cached
 from localneuron.graph import printer
 from localneuron.host import xla
 from localneuron.host.checks import Check
-from localneuron.host.index_check import Foresight
+from localneuron.host.program import IndexPrecheck
 from localneuron.host.segments import Exchange
 from localneuron.observe import dumps, journal
 from localneuron.observe.recompiles import Recompiles
@@ -34,7 +34,7 @@ from localneuron.observe.snapshots import taking
 # The device keeps every graph. For older ones the host keeps the booking alone, and goes back to the cache.
 _MOST_READY = 256
 _SEEDS_IN_ROUND = 2**32
-_EXECUTIONS_BEFORE_OVERLAP = 2  # A graph that is rarer would not repay the building of its `Foresight`.
+_EXECUTIONS_BEFORE_OVERLAP = 2  # A graph that is rarer would not repay the building of its `IndexPrecheck`.
 _SHORTEST_OVERLAPPED_SECONDS = 2e-3  # Changing threads would cost a shorter one more than it saves.
 
 
@@ -50,7 +50,7 @@ class _Ready:
     signatures: list[Hashable] = field(default_factory=list)
     executions: int = 0
     host_seconds: float = 0.0  # Of the last one.
-    foresight: Foresight | None = None
+    index_precheck: IndexPrecheck | None = None
     roles: Mapping[int, str] | None = None  # Of its inputs, once an observer has wanted them.
 
 
@@ -250,7 +250,7 @@ class _Execution:
         self._simulation = cache.simulation
         stochastic = settings.rounds_stochastically()
         if stochastic not in ready.weights:
-            with xla.building(obtained.shelf):
+            with xla.using_cache(obtained.executables):
                 ready.weights[stochastic] = Weights(
                     self._simulation.executor,
                     model.artifact,
@@ -276,10 +276,10 @@ class _Execution:
             or taking.are_wanted()
         ):
             return False
-        if ready.foresight is None:
-            with xla.building(self._obtained.shelf):
-                ready.foresight = Foresight(self._model.artifact.compiled.program.graph)
-        return ready.foresight.is_safe(self._arrays)
+        if ready.index_precheck is None:
+            with xla.using_cache(self._obtained.executables):
+                ready.index_precheck = IndexPrecheck(self._model.artifact.compiled.program.graph)
+        return ready.index_precheck.is_safe(self._arrays)
 
     def in_background(self, announce: Callable[[], None]) -> list[xla.Buffer]:
         return self._execute(_Announced(self._weights, announce), lambda: self._ready.program)

@@ -4,7 +4,7 @@ import itertools
 from functools import cache
 
 from localneuron import settings
-from localneuron.host.routines.vectors import Processor
+from localneuron.host.cpu_kernels.vectors import Processor
 
 _FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 

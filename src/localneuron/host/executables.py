@@ -23,7 +23,7 @@ from localneuron.compiler.cache.trust import is_private
 _MAGIC = b"localneuron host executable 1\n"
 _DIGEST_BYTES = 32
 _LOCATION, _TURNS = "location", "turns"
-_SHELF = re.compile(r"[0-9a-f]{16}")
+_CACHE_FOLDER = re.compile(r"[0-9a-f]{16}")
 _FILE = re.compile(r"([0-9a-f]{64}\.xla|MODULE_.+\.wanted|location|turns)(\.[0-9a-f]{8}\.partial)?")
 _TRIMS_PER_FILLING = 16
 
@@ -45,7 +45,7 @@ def _complain(folder: Path, why: str) -> None:
     cache_log.warning(text, folder, why, settings.HOST_CACHE.name)
 
 
-class Shelf:
+class ExecutableCache:
     """The executables of one compile cache's graphs, so that a new compile cache starts wholly cold."""
 
     bytes_until_trim = 0  # All caches share one limit of size.
@@ -54,22 +54,22 @@ class Shelf:
         self._folder = folder
 
     @classmethod
-    def of(cls, location: str) -> "Shelf | None":
+    def of(cls, location: str) -> "ExecutableCache | None":
         """None if executables cannot, or are not to, be kept."""
         if not settings.HOST_CACHE_MB.get():
             return None
-        shelf = cls(_folder_for(location))
+        host_cache = cls(_folder_for(location))
         try:
-            shelf._folder.mkdir(0o700, parents=True, exist_ok=True)
-            if not _is_private_folder(shelf._folder):
-                _complain(shelf._folder, "it is another user's, or others may write to it")
+            host_cache._folder.mkdir(0o700, parents=True, exist_ok=True)
+            if not _is_private_folder(host_cache._folder):
+                _complain(host_cache._folder, "it is another user's, or others may write to it")
                 return None
         except OSError as error:
-            _complain(shelf._folder, str(error.strerror))
+            _complain(host_cache._folder, str(error.strerror))
             return None
-        if shelf._read(_LOCATION) is None:
-            shelf._write(_LOCATION, os.fsencode(location))
-        return shelf
+        if host_cache._read(_LOCATION) is None:
+            host_cache._write(_LOCATION, os.fsencode(location))
+        return host_cache
 
     def _read(self, name: str) -> bytes | None:
         with suppress(OSError):
@@ -99,16 +99,16 @@ class Shelf:
             os.utime(self._folder / f"{key}.xla")
         return data[start:]
 
-    def keep(self, key: str, executable: bytes) -> None:
+    def store(self, key: str, executable: bytes) -> None:
         self._write(f"{key}.xla", _heading(key, executable) + executable)
-        Shelf.bytes_until_trim -= len(executable)
-        if Shelf.bytes_until_trim < 0:
+        ExecutableCache.bytes_until_trim -= len(executable)
+        if ExecutableCache.bytes_until_trim < 0:
             most = settings.HOST_CACHE_MB.get() * 2**20
-            Shelf.bytes_until_trim = most // _TRIMS_PER_FILLING
-            _trim(most - Shelf.bytes_until_trim)
+            ExecutableCache.bytes_until_trim = most // _TRIMS_PER_FILLING
+            _trim(most - ExecutableCache.bytes_until_trim)
 
     @contextmanager
-    def turn(self, key: str) -> Iterator[None]:
+    def build_lock(self, key: str) -> Iterator[None]:
         """Wait while another process builds this executable. Without a lock, both build it."""
         with ExitStack() as stack:
             with suppress(OSError):
@@ -117,14 +117,14 @@ class Shelf:
                 fcntl.lockf(fd, fcntl.LOCK_EX, 1, int(key[:12], 16))
             yield
 
-    def add_wish(self, entry_key: str, variant: str) -> None:
+    def request_build(self, entry_key: str, variant: str) -> None:
         """Note that a trial run would have needed this variant of an entry's executable."""
         self._write(f"{entry_key}.{variant}.wanted", b"")
 
-    def drop_wish(self, entry_key: str, variant: str) -> None:
+    def drop_request(self, entry_key: str, variant: str) -> None:
         _remove(self._folder / f"{entry_key}.{variant}.wanted")
 
-    def wishes(self) -> dict[str, list[str]]:
+    def build_requests(self) -> dict[str, list[str]]:
         wishes: dict[str, list[str]] = {}
         for path in sorted(self._folder.glob("MODULE_*.*.wanted")):
             entry_key, _, variant = path.stem.rpartition(".")
@@ -152,19 +152,19 @@ def _children(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[Path, os
                 yield folder / name, (folder / name).lstat()
 
 
-def _shelves() -> list[Path]:
+def _cache_folders() -> list[Path]:
     """The most recently written comes first."""
-    found = sorted(_children(root(), _SHELF), key=lambda child: -child[1].st_mtime)
+    found = sorted(_children(root(), _CACHE_FOLDER), key=lambda child: -child[1].st_mtime)
     return [path for path, status in found if stat.S_ISDIR(status.st_mode) and is_private(status)]
 
 
 def _location_of(folder: Path) -> str:
-    return os.fsdecode(Shelf(folder)._read(_LOCATION) or b"")
+    return os.fsdecode(ExecutableCache(folder)._read(_LOCATION) or b"")
 
 
 def recent_locations() -> Iterator[str]:
     """The compile caches that this user has lately used."""
-    return map(_location_of, _shelves())
+    return map(_location_of, _cache_folders())
 
 
 def _empty(folder: Path) -> None:
@@ -175,14 +175,14 @@ def _empty(folder: Path) -> None:
 
 
 def clear(location: str) -> None:
-    if _folder_for(location) in _shelves():
+    if _folder_for(location) in _cache_folders():
         _empty(_folder_for(location))
 
 
 def _trim(most_bytes: int) -> None:
     """Drop the shelves of compile caches that are gone, and then the least recently used executables."""
     files = []
-    for folder in _shelves():
+    for folder in _cache_folders():
         location = _location_of(folder)
         if os.path.isabs(location) and not os.path.exists(location):
             _empty(folder)

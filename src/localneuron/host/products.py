@@ -7,13 +7,13 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite, simplify
 from localneuron.host import cpu, hoist
 from localneuron.host.convolution import is_depthwise, matmul_for_each_tap, shifted_sum, sums_images
+from localneuron.host.cpu_kernels.choose import Chooser, choose, is_candidate
+from localneuron.host.cpu_kernels.column_sums import fuse_column_sums, is_column_sum
+from localneuron.host.cpu_kernels.fuse import fuse_attention, fuse_formulas, is_large_reduction
+from localneuron.host.cpu_kernels.transpose import is_slow_transpose, take_transposes
+from localneuron.host.cpu_kernels.vectors import Processor
 from localneuron.host.pooling import combined_taps, is_small_pooling
 from localneuron.host.precision import is_narrow_matmul
-from localneuron.host.routines.choose import Chooser, choose, is_candidate
-from localneuron.host.routines.column_sums import fuse_column_sums, is_column_sum
-from localneuron.host.routines.fuse import fuse_attention, fuse_formulas, is_large_reduction
-from localneuron.host.routines.transpose import is_slow_transpose, take_transposes
-from localneuron.host.routines.vectors import Processor
 from localneuron.host.tiling import tile_attention
 
 

@@ -22,8 +22,8 @@ from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens j
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
 from localneuron.host import bitwise, cpu, precision
-from localneuron.host.executables import Shelf
-from localneuron.host.routines.routine import Routine, routine_of
+from localneuron.host.cpu_kernels.routine import Routine, routine_of
+from localneuron.host.executables import ExecutableCache
 from localneuron.locks import fork_safe
 
 from jaxlib import _jax, xla_client  # isort: skip
@@ -124,17 +124,17 @@ def check_process() -> None:
         )
 
 
-_shelf = ContextVar[Shelf | None]("shelf", default=None)
+_active_cache = ContextVar[ExecutableCache | None]("host_cache", default=None)
 
 
 @contextmanager
-def building(shelf: Shelf | None) -> Iterator[None]:
-    """Executables made in this block are loaded from `shelf` if they are there, and kept there if not."""
-    token = _shelf.set(shelf)
+def using_cache(host_cache: ExecutableCache | None) -> Iterator[None]:
+    """Executables made in this block are loaded from `host_cache` if they are there, and kept there if not."""
+    token = _active_cache.set(host_cache)
     try:
         yield
     finally:
-        _shelf.reset(token)
+        _active_cache.reset(token)
 
 
 def _options() -> dict[str, object]:
@@ -144,7 +144,7 @@ def _options() -> dict[str, object]:
 
 def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | None) -> Any:
     graph = bitwise.without_narrowed_operands(graph)
-    shelf, text = _shelf.get(), printer.to_text(graph, sources=False, aliases=aliases)
+    host_cache, text = _active_cache.get(), printer.to_text(graph, sources=False, aliases=aliases)
 
     def build() -> Any:
         loaded = _build(started, text)
@@ -154,19 +154,19 @@ def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | 
         return loaded
 
     # Machine code is only safe on a processor that is known to be the same.
-    if shelf is None or not cpu.description():
+    if host_cache is None or not cpu.description():
         return build()
     host = repr((_options(), jaxlib_version, platform.machine(), cpu.description(), started.threads))
     key = hashlib.sha256(f"{host}\n{text}".encode()).hexdigest()
-    stored = shelf.load(key)
+    stored = host_cache.load(key)
     # The ranks of a job all come to a new graph at once, and one build serves them all.
-    with shelf.turn(key) if not stored and settings.local_worker().size > 1 else nullcontext():
-        if stored := stored or shelf.load(key):
+    with host_cache.build_lock(key) if not stored and settings.local_worker().size > 1 else nullcontext():
+        if stored := stored or host_cache.load(key):
             with suppress(_jax.JaxRuntimeError):
                 return started.client.deserialize_executable(stored, started.devices, None)
         loaded = build()
         with suppress(_jax.JaxRuntimeError):  # XLA cannot serialise every executable.
-            shelf.keep(key, started.client.serialize_executable(loaded))
+            host_cache.store(key, started.client.serialize_executable(loaded))
     return loaded
 
 
@@ -204,11 +204,11 @@ def _register_routines(started: _Client, graph: Graph) -> bool:
     routines = {routine: node for node in graph.walk() if (routine := routine_of(node))}
     for routine, node in routines.items():
         if routine not in _registered:
-            from localneuron.host.routines import jit  # Most small graphs never need LLVM.
+            from localneuron.host.cpu_kernels import jit  # Most small graphs never need LLVM.
 
             with _registering:
                 if routine not in _registered:
-                    entry = jit.build(routine, node, started.threads, _shelf.get())
+                    entry = jit.build(routine, node, started.threads, _active_cache.get())
                     _jax.register_custom_call_target(routine.name, _capsule(entry, None, None), "Host", 1)
                     _registered.add(routine)
     return bool(routines)
@@ -216,7 +216,7 @@ def _register_routines(started: _Client, graph: Graph) -> bool:
 
 def _announce_arena(nbytes: int) -> None:
     """Calls on other threads may overwrite it, which only costs them some page faults."""
-    from localneuron.host.routines import jit
+    from localneuron.host.cpu_kernels import jit
 
     jit.arena_words()[:] = [nbytes, 0]
 

@@ -11,7 +11,7 @@ from localneuron.compiler.cache.entry import HLO, Entry
 from localneuron.compiler.cache.log import cache_log, console
 from localneuron.compiler.cache.upkeep import State
 from localneuron.host import executables
-from localneuron.host.executables import Shelf
+from localneuron.host.executables import ExecutableCache
 
 differences.Harmless(
     "`neuron_parallel_compile` has one worker for each CPU, and never empties its work folder."
@@ -64,8 +64,8 @@ def _with_trial_run(args: Namespace) -> int:
 
 def _waiting(location: str) -> list[Entry]:
     """Those to do, and those that are done but may lack a host executable that a trial run wished for."""
-    states, shelf = upkeep.scan(location), Shelf.of(location)
-    wishes = shelf.wishes() if shelf else {}
+    states, host_cache = upkeep.scan(location), ExecutableCache.of(location)
+    wishes = host_cache.build_requests() if host_cache else {}
     failed = states[State.FAILED] if options.current().retry_failed_compilation else []
     return states[State.TODO] + failed + [entry for entry in states[State.DONE] if entry.key in wishes]
 

@@ -17,7 +17,7 @@ from localneuron.compiler.cache import options, upkeep
 from localneuron.compiler.cache.entry import DONE, GRAPH, HLO, VERSION_FOLDER, Entry
 from localneuron.compiler.cache.log import cache_log
 from localneuron.files import atomic_write
-from localneuron.host.executables import Shelf
+from localneuron.host.executables import ExecutableCache
 
 _HIGHEST_STATUS = 125  # A shell gives the higher ones other meanings, and 256 would read as success.
 
@@ -61,8 +61,13 @@ def _share(entries: Sequence[Entry], sizes: Mapping[Entry, int], args: Namespace
 
 
 def _jobs(entries: Sequence[Entry], retries_failure: bool) -> list[Job]:
-    shelves = {location: Shelf.of(location) for location in {entry.location for entry in entries}}
-    wishes = {location: shelf.wishes() if shelf else {} for location, shelf in shelves.items()}
+    host_caches = {
+        location: ExecutableCache.of(location) for location in {entry.location for entry in entries}
+    }
+    wishes = {
+        location: host_cache.build_requests() if host_cache else {}
+        for location, host_cache in host_caches.items()
+    }
     return [
         Job(entry, variant, retries_failure)
         for entry in entries

@@ -14,7 +14,7 @@ from localneuron.device.model import Weights
 from localneuron.errors import LocalNeuronError
 from localneuron.frontends import trial
 from localneuron.host import xla
-from localneuron.host.executables import Shelf
+from localneuron.host.executables import ExecutableCache
 from localneuron.simulations import current_simulation
 
 
@@ -43,8 +43,8 @@ def _work(job: Job, threads: int) -> None:
     entry, request = job.entry, job.entry.manifest().request
     wanted = lookup.Wanted(entry, request.fingerprint, lambda: request, job.retries_failure)
     neff = lookup.fetch(wanted).neff
-    if shelf := Shelf.of(entry.location):
+    if host_cache := ExecutableCache.of(entry.location):
         xla.start_for_building(threads)
-        with xla.building(shelf):
+        with xla.using_cache(host_cache):
             Weights(current_simulation().executor, Artifact.of(neff), {}, in_place=True)
-        shelf.drop_wish(entry.key, job.variant)
+        host_cache.drop_request(entry.key, job.variant)

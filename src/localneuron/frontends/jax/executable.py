@@ -151,7 +151,7 @@ class Executable(private.Loaded):
         shared = Computation.shared_inputs(partitioned.inputs, inputs) if partitioned else ()
         key = settings.rounds_stochastically(), shared
         if key not in self._computations:
-            with xla.building(obtained.shelf):
+            with xla.using_cache(obtained.executables):
                 made = Computation(obtained.artifact, len(self._cores), shared, self._lowered.takes_rank)
             self._computations[key] = made
         return self._computations[key]

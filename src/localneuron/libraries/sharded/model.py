@@ -24,7 +24,7 @@ from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buf
 from localneuron.frontends.torch.tracing.binding import check_argument
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.host import xla
-from localneuron.host.executables import Shelf
+from localneuron.host.executables import ExecutableCache
 from localneuron.host.program import Weight
 from localneuron.host.spill import Spill
 from localneuron.simulations import current_simulation
@@ -246,7 +246,7 @@ class ShardedModel(nn.Module):
         wanted = bucket.parameters(Role.SEPARATED)
         separated = [{i: own[p.label] for i, p in wanted.items() if own} for own in self._weights]
         options, _ = separate(settings.CC_FLAGS.get())
-        with xla.building(None if options.no_cache else Shelf.of(options.location)):
+        with xla.using_cache(None if options.no_cache else ExecutableCache.of(options.location)):
             self._spans[bucket] = span.Span(
                 current_simulation().executor, self._models[bucket], separated, in_place=True
             )

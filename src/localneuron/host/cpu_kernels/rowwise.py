@@ -6,13 +6,13 @@ from functools import partial
 
 from localneuron.graph import ops
 from localneuron.graph.types import itemsize
-from localneuron.host.routines import vectors
-from localneuron.host.routines.formula import Formula, Place, vectors_of_row
-from localneuron.host.routines.functions import FUNCTIONS
-from localneuron.host.routines.launch import scratch
-from localneuron.host.routines.llvm import Function, Value, Variable
-from localneuron.host.routines.routine import Routine, count_of
-from localneuron.host.routines.vectors import WORD, Processor
+from localneuron.host.cpu_kernels import vectors
+from localneuron.host.cpu_kernels.formula import Formula, Place, vectors_of_row
+from localneuron.host.cpu_kernels.functions import FUNCTIONS
+from localneuron.host.cpu_kernels.launch import scratch
+from localneuron.host.cpu_kernels.llvm import Function, Value, Variable
+from localneuron.host.cpu_kernels.routine import Routine, count_of
+from localneuron.host.cpu_kernels.vectors import WORD, Processor
 
 _TASK_ELEMENTS = 2**13
 

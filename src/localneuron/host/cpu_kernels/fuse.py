@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.host.routines.attention import Attention
-from localneuron.host.routines.choose import Chooser, is_candidate
-from localneuron.host.routines.formula import Summing, Term
-from localneuron.host.routines.product import Product
-from localneuron.host.routines.regions import FLOATS, Region, is_elementwise, is_row_reduction, merged
-from localneuron.host.routines.routine import routine_of
-from localneuron.host.routines.rowwise import Rowwise
-from localneuron.host.routines.vectors import Processor
+from localneuron.host.cpu_kernels.attention import Attention
+from localneuron.host.cpu_kernels.choose import Chooser, is_candidate
+from localneuron.host.cpu_kernels.formula import Summing, Term
+from localneuron.host.cpu_kernels.product import Product
+from localneuron.host.cpu_kernels.regions import FLOATS, Region, is_elementwise, is_row_reduction, merged
+from localneuron.host.cpu_kernels.routine import routine_of
+from localneuron.host.cpu_kernels.rowwise import Rowwise
+from localneuron.host.cpu_kernels.vectors import Processor
 from localneuron.host.tiling import is_stacked_matmul
 
 _FEWEST_ELEMENTS, _FEWEST_COLUMNS = 2**15, 32  # Of a reduction that is worth a routine.

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from localneuron.graph.types import TensorType
-from localneuron.host.routines.formula import Formula, Place, vectors_of_row
-from localneuron.host.routines.llvm import Function, Value
-from localneuron.host.routines.routine import Routine, count_of
-from localneuron.host.routines.vectors import WORD
+from localneuron.host.cpu_kernels.formula import Formula, Place, vectors_of_row
+from localneuron.host.cpu_kernels.llvm import Function, Value
+from localneuron.host.cpu_kernels.routine import Routine, count_of
+from localneuron.host.cpu_kernels.vectors import WORD
 
 _TASK_ELEMENTS = 2**14
 _FEWEST_ROWS, _MOST_ROWS = 32, 256  # Of a block. A longer chain of additions would lose digits.

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from localneuron.graph.types import Shape
-from localneuron.host.routines.llvm import Value
-from localneuron.host.routines.views import Axis, offset_along, size_of
+from localneuron.host.cpu_kernels.llvm import Value
+from localneuron.host.cpu_kernels.views import Axis, offset_along, size_of
 
 
 @dataclass(frozen=True)

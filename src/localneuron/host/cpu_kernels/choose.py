@@ -10,15 +10,15 @@ from localneuron.graph.rewrite import rebuild
 from localneuron.graph.types import Shape, TensorType, itemsize
 from localneuron.host import hoist
 from localneuron.host.convolution import channels_last, padded, sums_images
-from localneuron.host.routines import views
-from localneuron.host.routines.depthwise import Depthwise, DepthwiseGradient
-from localneuron.host.routines.formula import Formula
-from localneuron.host.routines.pack import Pack
-from localneuron.host.routines.product import Product
-from localneuron.host.routines.routine import count_of
-from localneuron.host.routines.rows import Strided, Windows
-from localneuron.host.routines.vectors import WORD, Processor
-from localneuron.host.routines.views import Axis, View
+from localneuron.host.cpu_kernels import views
+from localneuron.host.cpu_kernels.depthwise import Depthwise, DepthwiseGradient
+from localneuron.host.cpu_kernels.formula import Formula
+from localneuron.host.cpu_kernels.pack import Pack
+from localneuron.host.cpu_kernels.product import Product
+from localneuron.host.cpu_kernels.routine import count_of
+from localneuron.host.cpu_kernels.rows import Strided, Windows
+from localneuron.host.cpu_kernels.vectors import WORD, Processor
+from localneuron.host.cpu_kernels.views import Axis, View
 
 # Below these, building a routine takes longer than thousands of calls would save.
 _FEWEST_PRODUCTS = 2**20

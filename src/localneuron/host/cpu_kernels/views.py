@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
-from localneuron.host.routines.llvm import Value
+from localneuron.host.cpu_kernels.llvm import Value
 
 # A dimension, as the sizes and strides of the stored dimensions that it runs through, outermost first.
 Axis = tuple[tuple[int, int], ...]

@@ -8,7 +8,7 @@ import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from localneuron.host.routines.llvm import Function, Index, Value, Variable
+from localneuron.host.cpu_kernels.llvm import Function, Index, Value, Variable
 
 LAUNCH = "localneuron_launch"
 # Two words: the bytes of the running graph's temporaries, and the middle of what has huge pages already.

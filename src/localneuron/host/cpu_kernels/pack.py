@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from localneuron.graph.types import TensorType, itemsize
-from localneuron.host.routines.llvm import Function, Value, vector
-from localneuron.host.routines.routine import Routine, count_of
-from localneuron.host.routines.vectors import WORD, as_floats, load_part, rounded_to_bf16, transposed
-from localneuron.host.routines.views import Axis, offset_along, size_of
+from localneuron.host.cpu_kernels.llvm import Function, Value, vector
+from localneuron.host.cpu_kernels.routine import Routine, count_of
+from localneuron.host.cpu_kernels.vectors import WORD, as_floats, load_part, rounded_to_bf16, transposed
+from localneuron.host.cpu_kernels.views import Axis, offset_along, size_of
 
 _TASK_WORDS = 2**14
 

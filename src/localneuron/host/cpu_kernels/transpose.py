@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild
 from localneuron.graph.types import itemsize
-from localneuron.host.routines import vectors, views
-from localneuron.host.routines.llvm import Function, Value
-from localneuron.host.routines.routine import Routine, count_of
-from localneuron.host.routines.vectors import WORD, Processor
-from localneuron.host.routines.views import Axis, offset_along, size_of
+from localneuron.host.cpu_kernels import vectors, views
+from localneuron.host.cpu_kernels.llvm import Function, Value
+from localneuron.host.cpu_kernels.routine import Routine, count_of
+from localneuron.host.cpu_kernels.vectors import WORD, Processor
+from localneuron.host.cpu_kernels.views import Axis, offset_along, size_of
 
 _FEWEST_ELEMENTS, _SHORTEST_SIDE = 2**17, 8
 _TASK_SIDE = 128

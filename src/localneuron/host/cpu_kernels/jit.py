@@ -9,10 +9,10 @@ from typing import Any
 from llvmlite import binding
 
 from localneuron.graph.ir import Node
-from localneuron.host.executables import Shelf
-from localneuron.host.routines import launch
-from localneuron.host.routines.llvm import Function
-from localneuron.host.routines.routine import Routine
+from localneuron.host.cpu_kernels import launch
+from localneuron.host.cpu_kernels.llvm import Function
+from localneuron.host.cpu_kernels.routine import Routine
+from localneuron.host.executables import ExecutableCache
 
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
 
@@ -46,15 +46,17 @@ def _compiled(text: str) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def _address(functions: Sequence[Function], name: str, features: str, shelf: Shelf | None) -> int:
+def _address(
+    functions: Sequence[Function], name: str, features: str, host_cache: ExecutableCache | None
+) -> int:
     declarations = {line: None for function in functions for line in function.declarations}
     attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-features"="{features}" }}'
     text = "\n".join([*declarations, *map(str, functions), attributes])
     key = hashlib.sha256(f"{binding.llvm_version_info}\n{text}".encode()).hexdigest()
-    if not (code := shelf and shelf.load(key)):
+    if not (code := host_cache and host_cache.load(key)):
         code = _compiled(text)
-        if shelf:
-            shelf.keep(key, code)
+        if host_cache:
+            host_cache.store(key, code)
     engine = _compiler()[2]
     engine.add_object_file(binding.ObjectFileRef.from_data(bytes(code)))
     engine.finalize_object()
@@ -70,10 +72,10 @@ def arena_words() -> "ctypes.Array[ctypes.c_int64]":
     return (ctypes.c_int64 * 2).from_address(_compiler()[2].get_global_value_address(launch.ARENA))
 
 
-def build(routine: Routine, node: Node, threads: int, shelf: Shelf | None) -> int:
+def build(routine: Routine, node: Node, threads: int, host_cache: ExecutableCache | None) -> int:
     """The address of its entry. Only one thread may build at a time, and always for the same `threads`."""
     if threads not in _launchers:
-        _address(launch.launcher(threads), launch.LAUNCH, "", shelf)
+        _address(launch.launcher(threads), launch.LAUNCH, "", host_cache)
         _launchers.add(threads)
     name, buffers = routine.name, len(node.operands) + len(node.result_types)
     code = Function(f"{name}_task", "void", ["ptr", "i64"])
@@ -81,4 +83,4 @@ def build(routine: Routine, node: Node, threads: int, shelf: Shelf | None) -> in
     tasks = routine.write_task(code, [(table + 8 * n).load("ptr") for n in range(buffers)], task, threads)
     code.line("ret void")
     entry = launch.entry(name, f"{name}_task", tasks, node.result_types[0].nbytes)
-    return _address([code, entry], name, routine.processor.features, shelf)
+    return _address([code, entry], name, routine.processor.features, host_cache)

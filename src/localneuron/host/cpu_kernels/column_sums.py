@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.host.routines.columnwise import Columnwise
-from localneuron.host.routines.regions import Region, is_elementwise, merged
-from localneuron.host.routines.vectors import Processor
+from localneuron.host.cpu_kernels.columnwise import Columnwise
+from localneuron.host.cpu_kernels.regions import Region, is_elementwise, merged
+from localneuron.host.cpu_kernels.vectors import Processor
 
 _FEWEST_ELEMENTS, _FEWEST_ROWS, _FEWEST_COLUMNS = 2**17, 32, 8
 _MOST_NODES = 16

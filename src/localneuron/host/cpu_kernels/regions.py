@@ -5,9 +5,9 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.host.routines import views
-from localneuron.host.routines.formula import SUMS, Formula, Result, Term
-from localneuron.host.routines.functions import FUNCTIONS, ON_TRUTH_VALUES
+from localneuron.host.cpu_kernels import views
+from localneuron.host.cpu_kernels.formula import SUMS, Formula, Result, Term
+from localneuron.host.cpu_kernels.functions import FUNCTIONS, ON_TRUTH_VALUES
 
 FLOATS = ("f32", "bf16")
 _MOST_NODES = 64

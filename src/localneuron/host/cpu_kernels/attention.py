@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from localneuron.graph.types import itemsize
-from localneuron.host.routines.formula import Formula
-from localneuron.host.routines.launch import scratch
-from localneuron.host.routines.llvm import Function, Value
-from localneuron.host.routines.product import Block, Product
-from localneuron.host.routines.routine import Routine, count_of
-from localneuron.host.routines.rows import Strided
-from localneuron.host.routines.rowwise import RowWriter
-from localneuron.host.routines.vectors import WORD
+from localneuron.host.cpu_kernels.formula import Formula
+from localneuron.host.cpu_kernels.launch import scratch
+from localneuron.host.cpu_kernels.llvm import Function, Value
+from localneuron.host.cpu_kernels.product import Block, Product
+from localneuron.host.cpu_kernels.routine import Routine, count_of
+from localneuron.host.cpu_kernels.rows import Strided
+from localneuron.host.cpu_kernels.rowwise import RowWriter
+from localneuron.host.cpu_kernels.vectors import WORD
 
 _BLOCK_SCORES = 2**16
 _ROWS = 24  # Blocks are multiples of this, which tiles of most heights divide.

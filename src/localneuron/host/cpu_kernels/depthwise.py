@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from localneuron.graph.types import TensorType, itemsize
-from localneuron.host.routines import vectors
-from localneuron.host.routines.formula import Summing, vectors_of_row
-from localneuron.host.routines.llvm import Function, Value, Variable
-from localneuron.host.routines.routine import Routine, count_of
-from localneuron.host.routines.rows import Windows
-from localneuron.host.routines.vectors import WORD
+from localneuron.host.cpu_kernels import vectors
+from localneuron.host.cpu_kernels.formula import Summing, vectors_of_row
+from localneuron.host.cpu_kernels.llvm import Function, Value, Variable
+from localneuron.host.cpu_kernels.routine import Routine, count_of
+from localneuron.host.cpu_kernels.rows import Windows
+from localneuron.host.cpu_kernels.vectors import WORD
 
 _TASK_PRODUCTS = 2**17
 _MOST_UNROLLED_TAPS = 9

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from localneuron.graph.types import itemsize
-from localneuron.host.routines import vectors
-from localneuron.host.routines.functions import FUNCTIONS, PREDICATES
-from localneuron.host.routines.llvm import Function, Value, vector
-from localneuron.host.routines.routine import Routine
-from localneuron.host.routines.views import Axis, offset_along
+from localneuron.host.cpu_kernels import vectors
+from localneuron.host.cpu_kernels.functions import FUNCTIONS, PREDICATES
+from localneuron.host.cpu_kernels.llvm import Function, Value, vector
+from localneuron.host.cpu_kernels.routine import Routine
+from localneuron.host.cpu_kernels.views import Axis, offset_along
 
 
 class Term(NamedTuple):

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from localneuron.host.routines.llvm import Value
-from localneuron.host.routines.vectors import as_floats, multiply_add, same
+from localneuron.host.cpu_kernels.llvm import Value
+from localneuron.host.cpu_kernels.vectors import as_floats, multiply_add, same
 
 PREDICATES = {"EQ": "oeq", "NE": "une", "LT": "olt", "LE": "ole", "GT": "ogt", "GE": "oge"}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from localneuron.host.routines.llvm import Function, Index, Value, Variable, vector
+from localneuron.host.cpu_kernels.llvm import Function, Index, Value, Variable, vector
 
 WORD = 4  # Bytes. A word is one fp32 number, or two bf16 ones that follow each other.
 HIGH_HALF = -(2**16)

@@ -23,7 +23,7 @@ def is_built(cache, size=3):
     """Whether XLA had to build the executable, as it would for a new process."""
     cache.mkdir(exist_ok=True)
     x, before = ops.parameter(TensorType((size,), "f32")), len(_builds)
-    with xla.building(executables.Shelf.of(str(cache))):
+    with xla.using_cache(executables.ExecutableCache.of(str(cache))):
         executable = xla.Executable(Graph([x], [x * x]))
     assert xla.to_numpy(executable([xla.from_numpy(np.full(size, 3, np.float32))])[0]).tolist() == [9] * size
     return len(_builds) > before
@@ -93,12 +93,12 @@ def test_the_default_folder_is_the_users_unless_the_size_is_zero(
 
 def test_the_size_is_bounded_and_what_is_in_use_stays(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("LOCALNEURON_HOST_CACHE_MB", "1")
-    monkeypatch.setattr(executables.Shelf, "bytes_until_trim", 0)
+    monkeypatch.setattr(executables.ExecutableCache, "bytes_until_trim", 0)
     cache.mkdir()
-    shelf, keys = executables.Shelf.of(str(cache)), [f"{number:064x}" for number in range(30)]
+    host_cache, keys = executables.ExecutableCache.of(str(cache)), [f"{number:064x}" for number in range(30)]
     (stranger := tmp_path / "host" / "notes.xla").write_text("not ours")
     for key in keys:
-        shelf.keep(key, bytes(100_000))
-        assert shelf.load(keys[0])
+        host_cache.store(key, bytes(100_000))
+        assert host_cache.load(keys[0])
         assert sum(map(len, files_in(tmp_path / "host").values())) <= 2**20
-    assert shelf.load(keys[-1]) and not shelf.load(keys[1]) and stranger.exists()
+    assert host_cache.load(keys[-1]) and not host_cache.load(keys[1]) and stranger.exists()

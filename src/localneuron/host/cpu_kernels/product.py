@@ -10,13 +10,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from localneuron.graph.types import itemsize
-from localneuron.host.routines import vectors
-from localneuron.host.routines.formula import Summing
-from localneuron.host.routines.llvm import Function, Value, Variable
-from localneuron.host.routines.routine import count_of
-from localneuron.host.routines.rows import Strided, Windows
-from localneuron.host.routines.vectors import HIGH_HALF, WORD
-from localneuron.host.routines.views import Axis, offset_along
+from localneuron.host.cpu_kernels import vectors
+from localneuron.host.cpu_kernels.formula import Summing
+from localneuron.host.cpu_kernels.llvm import Function, Value, Variable
+from localneuron.host.cpu_kernels.routine import count_of
+from localneuron.host.cpu_kernels.rows import Strided, Windows
+from localneuron.host.cpu_kernels.vectors import HIGH_HALF, WORD
+from localneuron.host.cpu_kernels.views import Axis, offset_along
 
 _PIECE_WORDS = 512
 _MOST_BLOCK_ROWS = 208

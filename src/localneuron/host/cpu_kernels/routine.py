@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
-from localneuron.host.routines.llvm import Function, Value
-from localneuron.host.routines.vectors import Processor
+from localneuron.host.cpu_kernels.llvm import Function, Value
+from localneuron.host.cpu_kernels.vectors import Processor
 
 
 class _TypedInterface:
