@@ -1,4 +1,6 @@
 from localneuron.frontends.jax.plugin import nki_call
-from localneuron.versions import JAX_NEURONX as __version__
+from localneuron.targets import releases as _releases
 
 __all__ = ["__version__", "nki_call"]
+
+__version__ = _releases.selected().jax_neuronx

@@ -1,4 +1,6 @@
 from localneuron.frontends.libneuronxla import supported_clients
-from localneuron.versions import LIBNEURONXLA as __version__
+from localneuron.targets import releases as _releases
 
 __all__ = ["__version__", "supported_clients"]
+
+__version__ = _releases.selected().libneuronxla

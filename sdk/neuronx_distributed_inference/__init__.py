@@ -1,6 +1,8 @@
 from localneuron.frontends.torch.install import install as _install
-from localneuron.versions import NXD_INFERENCE as __version__
+from localneuron.targets import releases as _releases
 
 _install()
 
 __all__ = ["__version__"]
+
+__version__ = _releases.selected().nxd_inference

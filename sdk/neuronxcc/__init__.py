@@ -1,3 +1,5 @@
-from localneuron.versions import NEURONX_CC as __version__
+from localneuron.targets import releases as _releases
 
 __all__ = ["__version__"]
+
+__version__ = _releases.selected().neuronx_cc

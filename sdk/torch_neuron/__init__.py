@@ -9,7 +9,7 @@ from localneuron.frontends.torch.inf1.packed import install as _install_operator
 from localneuron.frontends.torch.inf1.support import analyze_model, get_supported_operations
 from localneuron.frontends.torch.inf1.trace import trace
 from localneuron.frontends.torch.install import install as _install
-from localneuron.versions import TORCH_NEURON as __version__
+from localneuron.targets import releases as _releases
 from torch_neuron import experimental, in_torch
 
 _install()
@@ -28,3 +28,5 @@ __all__ = [
     "is_available",
     "trace",
 ]
+
+__version__ = _releases.selected().torch_neuron

@@ -11,7 +11,7 @@ with _without_collections():
     from localneuron.frontends.torch.install import install as _install
     from localneuron.frontends.torch.kernels import nki_jit
     from localneuron.frontends.torch.tracing.trace import trace
-    from localneuron.versions import TORCH_NEURONX as __version__
+    from localneuron.targets import releases as _releases
     from torch_neuronx import experimental, testing, utils, xla_impl
 
     _install()
@@ -35,3 +35,5 @@ __all__ = [
     "utils",
     "xla_impl",
 ]
+
+__version__ = _releases.selected().torch_neuronx

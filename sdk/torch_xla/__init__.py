@@ -6,7 +6,7 @@ from localneuron.frontends.torch.xla.install import install as _install
 from localneuron.frontends.torch.xla.rng import manual_seed
 from localneuron.frontends.torch.xla.steps import compile, step, sync
 from localneuron.frontends.torch.xla.unbuilt import save_as_stablehlo, save_torch_model_as_stablehlo
-from localneuron.versions import TORCH_XLA as __version__
+from localneuron.targets import releases as _releases
 from torch_xla import _XLAC, core, debug, distributed, experimental, runtime, stablehlo, utils, version
 
 _install()
@@ -36,3 +36,5 @@ __all__ = [
     "utils",
     "version",
 ]
+
+__version__ = _releases.selected().torch_xla

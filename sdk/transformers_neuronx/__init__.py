@@ -20,7 +20,7 @@ from localneuron.libraries.tnx.models import (
     NeuronAutoModelForCausalLM,
     OPTForSampling,
 )
-from localneuron.versions import TRANSFORMERS_NEURONX as __version__
+from localneuron.targets import releases as _releases
 
 __all__ = [
     "GQA",
@@ -43,3 +43,5 @@ __all__ = [
     "QuantizationConfig",
     "__version__",
 ]
+
+__version__ = _releases.selected().transformers_neuronx

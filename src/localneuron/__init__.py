@@ -7,7 +7,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from localneuron.versions import LOCALNEURON as __version__
+from localneuron.version import LOCALNEURON as __version__
 
 if TYPE_CHECKING:
     from localneuron.analysis.prediction import Prediction, predict

@@ -19,8 +19,9 @@ from localneuron.locks import fork_safe
 from localneuron.observe import journal
 from localneuron.observe.activity.publisher import Publisher
 from localneuron.observe.profiles.profiler import Profiler
+from localneuron.targets import releases
 
-_NAMES = tuple(setting.name for setting in (*Instance.SETTINGS, settings.DRY))
+_NAMES = tuple(setting.name for setting in (*Instance.SETTINGS, settings.RELEASE, settings.DRY))
 
 
 class _Process:
@@ -36,9 +37,14 @@ class _Process:
         values = list(map(os.environ.get, _NAMES))
         with self.lock:
             if self.simulation is None or values != self.made_from:
-                old, instance, shapes_only = self.simulation, Instance.from_settings(), settings.DRY.get()
-                if old is None or not old.instance.is_same(instance) or old.shapes_only != shapes_only:
-                    self.simulation = Simulation(instance, shapes_only, self.events, self.faults)
+                old, instance = self.simulation, Instance.from_settings()
+                mode = releases.selected(), settings.DRY.get()
+                if (
+                    old is None
+                    or not old.instance.is_same(instance)
+                    or (old.release, old.shapes_only) != mode
+                ):
+                    self.simulation = Simulation(instance, *mode, self.events, self.faults)
                     if old:
                         old.close()
                 self.made_from = values

@@ -9,6 +9,7 @@ from localneuron.device.instance import Instance
 from localneuron.device.simulation import Simulation
 from localneuron.simulations import current_simulation, using
 from localneuron.targets.instances import INSTANCE_TYPES
+from localneuron.targets.releases import RELEASES
 
 
 def test_two_instances_train_and_serve_one_after_the_other(env):
@@ -39,6 +40,6 @@ def test_a_model_moves_on_to_the_next_simulation_if_its_chip_is_there(env):
 def test_a_simulation_for_a_block_leaves_the_processs_own_alone(env):
     own = current_simulation()
     held = own.acquire_cores()
-    with using(Simulation(Instance(INSTANCE_TYPES["trn2.3xlarge"]))) as other:
+    with using(Simulation(Instance(INSTANCE_TYPES["trn2.3xlarge"]), RELEASES["2.24"])) as other:
         assert xm.xla_device_kind() == "NC_v3d" and other.acquire_cores()
     assert current_simulation() is own and own.cores.held == held and not other.cores.held

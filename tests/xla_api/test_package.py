@@ -14,14 +14,16 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 import torch_xla.utils.utils as xu
-from localneuron import errors, versions
+from localneuron import errors
+from localneuron.targets.releases import RELEASES
 from support import ROOT
 from torch_xla.test import test_utils as progress
 
 
 def test_the_metadata_has_the_packages_versions():
     names = "torch_xla", "torch_neuronx", "neuronx-cc", "libneuronxla"
-    expected = torch_xla.__version__, versions.TORCH_NEURONX, versions.NEURONX_CC, versions.LIBNEURONXLA
+    release = RELEASES["2.24"]
+    expected = torch_xla.__version__, release.torch_neuronx, release.neuronx_cc, release.libneuronxla
     assert tuple(map(metadata.version, names)) == expected
 
 

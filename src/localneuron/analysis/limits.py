@@ -30,7 +30,7 @@ def range_of(value: float, machine: Machine, is_training: bool = False) -> tuple
 def caveat(machine: Machine) -> str:
     """Empty where a chip's constants rest on enough measurements."""
     chip, count = machine.instance.chip, machine.calibration.measurements
-    if chip.core_version == 1:
+    if not chip.has_published_rates:
         return "Inf1's engines' rates are assumed, and operators that neuron-cc leaves to the CPU count too."
     if count >= _FEWEST_MEASUREMENTS:
         return ""
@@ -65,8 +65,9 @@ def concerns_of_trace(weight_bytes: int, seconds: float, machine: Machine) -> It
             f"{instance.host_memory_gib} GiB of host memory.",
             "Compile on a larger host.",
         )
-    if seconds > instance.exec_timeout_seconds:
+    if seconds > instance.chip.exec_timeout_seconds:
         yield Concern(
-            f"One execution takes longer than the runtime's timeout of {instance.exec_timeout_seconds} s.",
+            f"One execution takes longer than the runtime's timeout of {instance.chip.exec_timeout_seconds} "
+            "s.",
             "Raise NEURON_RT_EXEC_TIMEOUT, or split the graph.",
         )

@@ -22,6 +22,7 @@ from localneuron.errors import DeviceWarning, InputError
 from localneuron.frontends.torch.tracing.shapes_only import record
 from localneuron.frontends.torch.tracing.trace import arguments_of
 from localneuron.simulations import current_simulation, using
+from localneuron.targets import releases
 from localneuron.targets.instances import InstanceType, largest_of
 
 _LAYERS_PRINTED = 5
@@ -77,7 +78,7 @@ def options_for(instance: InstanceType, words: Sequence[str] = ()) -> Options:
 def _chosen(name: str | None, words: Sequence[str]) -> InstanceType:
     instance = current_simulation().instance.type if name is None else instance_named(name)
     asked = flags.parse_exactly(words)[0]
-    if not asked.target or asked.chip.core_version == instance.chip.core_version:
+    if not asked.target or instance.chip.runs_neffs_of(asked.chip):
         return instance
     if name is None:
         return largest_of(asked.target)
@@ -113,7 +114,7 @@ def predict(
         warnings.simplefilter("ignore", DeviceWarning)
         chosen = _chosen(instance, words)
         options = options_for(chosen, words)
-        with using(Simulation(Instance(chosen, options.lnc_size))):
+        with using(Simulation(Instance(chosen, options.lnc_size), releases.selected())):
             program = record(model, arguments_of(model, example_inputs), options)
     machine = Machine(chosen, options.lnc_size)
     found = profile(program, machine)

@@ -18,7 +18,6 @@ from localneuron.libraries.decoder import graphs
 from localneuron.libraries.decoder.config import DecoderConfig, read_config
 from localneuron.libraries.decoder.heads import heads_per_core, share
 from localneuron.libraries.decoder.layout import Precision
-from localneuron.targets.chips import INFERENTIA2
 from localneuron.targets.instances import INSTANCE_TYPES, InstanceType
 
 MAX_BATCH, MAX_LENGTH = 2**16, 2**24
@@ -26,7 +25,6 @@ _MOST_PROMPT_TOKENS = 2**15  # In one execution. A larger batch of prompts is en
 _MOST_NODES = 64
 _EFA_GBPS = 800  # The smallest network that joins instances for training.
 _OPTIMIZER_BYTES, _GRADIENT_BYTES = 12, 4  # For each weight: an fp32 copy and Adam's two moments; fp32.
-_NOT_FOR_TRAINING = {(2, 16)}  # Core version and degree: Trn1's collectives take 2, 8 or 32 ranks.
 
 _PRECISIONS = {
     name: precision
@@ -219,7 +217,7 @@ def _training(job: Job, machine: Machine, prices: Prices) -> Iterator[Sizing]:
             job.config.kv_heads % degree,
             degree % job.config.kv_heads,
         )
-        if not divides or (instance.chip.core_version, degree) in _NOT_FOR_TRAINING:
+        if not divides or degree not in instance.chip.training_degrees:
             continue
         layout = partial(_trained, job, machine, prices, degree)
         candidates = (
@@ -245,7 +243,7 @@ def precision_named(dtype: str | torch.dtype) -> Precision:
 
 def _instances(names: str | Iterable[str] | None, training: bool) -> list[InstanceType]:
     def can_run(instance: InstanceType) -> bool:
-        return bool(instance.target) and not (training and instance.chip is INFERENTIA2)
+        return bool(instance.chip.training_degrees if training else instance.chip.serving_degrees)
 
     if names is None:
         return list(filter(can_run, INSTANCE_TYPES.values()))

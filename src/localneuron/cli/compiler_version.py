@@ -2,7 +2,7 @@
 
 import platform
 
-from localneuron import versions
+from localneuron import version
 from localneuron.compiler.neff.header import VERSION
 
 
@@ -13,6 +13,6 @@ def version_text(title: str) -> str:
             "",
             f"Python version {platform.python_version()}",
             "NEFF version {}.{}".format(*VERSION),
-            f"Simulated by localneuron {versions.LOCALNEURON}",
+            f"Simulated by localneuron {version.LOCALNEURON}",
         ]
     )

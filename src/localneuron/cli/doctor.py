@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import NamedTuple
 
-from localneuron import masking, settings, versions
+from localneuron import masking, settings, version
 from localneuron.compiler.cache import options
 from localneuron.device import core_table, instance
 from localneuron.errors import LocalNeuronError
@@ -19,6 +19,7 @@ from localneuron.frontends.torch.clashes import real_sdk
 from localneuron.host import cpu, executables
 from localneuron.runtime_log import printable
 from localneuron.simulations import current_simulation
+from localneuron.targets import releases
 
 _OPTIONAL = ("transformers", "tensorflow-cpu", "lightning", "boto3")
 
@@ -38,7 +39,8 @@ def _version_of(name: str) -> str | None:
 
 def _versions() -> Iterator[Line]:
     yield Line(
-        f"localneuron {versions.LOCALNEURON}, as Neuron {versions.SDK}, on Python {platform.python_version()}"
+        f"localneuron {version.LOCALNEURON}, as Neuron {releases.selected().name}, on Python "
+        f"{platform.python_version()}"
     )
     for requirement in metadata.requires("localneuron") or ():
         if pin := re.fullmatch(r"([\w-]+)==([\w.]+)", requirement):

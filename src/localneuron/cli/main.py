@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from localneuron import versions
+from localneuron import version
 from localneuron.cli import check, compatibility, demo, doctor, place, ps, replay, run, size, sysfs
 from localneuron.cli.command import run_command
 
@@ -25,7 +25,7 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="localneuron", description="AWS Neuron without the hardware.")
-    parser.add_argument("--version", action="version", version=f"localneuron {versions.LOCALNEURON}")
+    parser.add_argument("--version", action="version", version=f"localneuron {version.LOCALNEURON}")
     commands = parser.add_subparsers(required=True, metavar="<command>")
     for name, (module, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from localneuron import differences, events, versions
+from localneuron import differences, events
 from localneuron.cli.command import run_command
 from localneuron.cli.compiler_version import version_text
 from localneuron.compiler.inf1 import flags, operators
 from localneuron.simulations import current_events
+from localneuron.targets import releases
 
 REMOTE_FILE = differences.NotBuilt(
     "`neuron-cc` on a URI other than `file://`", "An error. Download the file first."
@@ -112,7 +113,7 @@ def _run(arguments: list[str]) -> int:
     if not given.version and not given.command:
         raise flags.usage_error("name a command: compile or list-operators", "See `neuron-cc --help`.")
     print(
-        version_text(f"Neuron Compiler version {versions.NEURON_CC}")
+        version_text(f"Neuron Compiler version {releases.selected().neuron_cc}")
         if given.version
         else "\n".join(sorted(operators.BY_FRAMEWORK[given.framework]))
     )

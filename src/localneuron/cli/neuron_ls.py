@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from localneuron import versions
 from localneuron.device import core_table
 from localneuron.errors import LocalNeuronError
 from localneuron.simulations import current_simulation
+from localneuron.targets import releases
 from localneuron.targets.chips import GiB
 from localneuron.targets.instances import TORUS_SIDE, InstanceType, Topology
 
@@ -68,7 +68,7 @@ def _processes(width: int, include_self: bool) -> dict[int, list[_Process]]:
     processes = {}
     for device in current_simulation().instance.visible_devices:
         pids = dict.fromkeys(table.holder(device * per_device + core) for core in range(per_device))
-        processes[device] = [process(pid, versions.RUNTIME) for pid in pids if pid is not None]
+        processes[device] = [process(pid, releases.selected().runtime) for pid in pids if pid is not None]
         if include_self and os.getpid() not in pids:
             processes[device].append(process(os.getpid(), "NA"))
     return processes

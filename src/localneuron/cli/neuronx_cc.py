@@ -5,11 +5,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from localneuron import events, versions
+from localneuron import events
 from localneuron.cli.command import run_command
 from localneuron.cli.compiler_version import version_text
 from localneuron.compiler import flags, operators
 from localneuron.simulations import current_events
+from localneuron.targets import releases
 
 _DEFAULT_LOG = "log-neuron-cc.txt"
 
@@ -69,7 +70,7 @@ def _run(arguments: Sequence[str]) -> int:
     if not given.version and not given.command:
         raise flags.usage_error("name a command: compile or list-operators", "See `neuronx-cc --help`.")
     print(
-        version_text(f"NeuronX Compiler version {versions.NEURONX_CC}")
+        version_text(f"NeuronX Compiler version {releases.selected().neuronx_cc}")
         if given.version
         else "\n".join(operators.LISTED)
     )

@@ -10,7 +10,6 @@ from localneuron.compiler.flags import FP8_FLAG
 from localneuron.compiler.program import Role
 from localneuron.graph.ir import Node
 from localneuron.graph.types import is_float, itemsize
-from localneuron.targets.chips import INF1
 
 LATER_ERROR_CODE = differences.PossibleRefusal(
     "What later releases of the compiler refuse with an error code: a convolution with a dilated input and "
@@ -72,7 +71,7 @@ def _unconverted(x: Node) -> Node:
 
 def warn_of_doubts(compiled: Compiled) -> None:
     limits.warn_of_estimates(compiled)
-    if compiled.target == INF1:
+    if compiled.chip.uses_neuron_cc:
         return
     program, found = compiled.program, dict[str, Node]()
     takes_fp8 = any(FP8_FLAG in flag for flag in compiled.flags)

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 from localneuron import differences, settings
 from localneuron.compiler.errors import BAD_USAGE, CompileError
-from localneuron.targets.chips import INF1, TARGETS, Chip
+from localneuron.targets import releases
+from localneuron.targets.chips import TARGETS, Chip
 
 PIPELINE_CORES = "--neuroncore-pipeline-cores"
 FP8_FLAG = "--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"
@@ -55,13 +56,17 @@ class Options:
         return TARGETS[self.target]
 
     @property
+    def uses_neuron_cc(self) -> bool:
+        return bool(self.target) and self.chip.uses_neuron_cc
+
+    @property
     def lnc_size(self) -> int:
         sizes = self.chip.lnc_sizes
         return self.logical_nc_config if self.logical_nc_config in sizes else sizes[0]
 
     def code_flags(self) -> list[str]:
         """The flags that decide the compiled code, in one fixed spelling."""
-        if self.target == INF1:
+        if self.uses_neuron_cc:
             return self._inf1_flags()
         switches = ("enable_mixed_precision_accumulation", "enable_saturate_infinity")
         return [
@@ -162,7 +167,10 @@ CACHE_FLAGS = (
 FLAGS = (
     make_flag("--framework", "The input's format.", type=str.upper, choices=["XLA"]),
     make_flag(
-        "--target", "The chip to compile for.", type=_spelt(), choices=[t for t in TARGETS if t != INF1]
+        "--target",
+        "The chip to compile for.",
+        type=_spelt(),
+        choices=[t for t, chip in TARGETS.items() if not chip.uses_neuron_cc],
     ),
     make_flag(
         "--auto-cast",
@@ -320,7 +328,7 @@ def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[
                 f"The compiler flag {text} has no effect here",
                 cause="it is one of the vendor's internal flags, and its name and values are not checked",
             )
-    options = Options(**{**defaults, **known})
+    options = Options(**{"auto_cast": releases.selected().default_cast, **defaults, **known})
     if options.target and known.get("logical_nc_config") not in (None, *options.chip.lnc_sizes):
         LNC_WITHOUT_TRN2.warn(
             f"The compiler may refuse --logical-nc-config={options.logical_nc_config}",

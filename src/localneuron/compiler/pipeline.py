@@ -20,7 +20,6 @@ from localneuron.compiler.passes.outline import outline
 from localneuron.compiler.program import Program
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph import printer, rewrite
-from localneuron.targets.chips import INF1
 from localneuron.targets.instances import largest_of
 
 Pass = Callable[[Program, Options], Program]
@@ -35,7 +34,7 @@ def simplify(program: Program, options: Options) -> Program:
 
 def saturate(program: Program, options: Options) -> Program:
     """Inf1's compiler has the same flag, which acts as Inf2's does."""
-    return cast.saturate(program, replace(options, target="inf2") if options.target == INF1 else options)
+    return cast.saturate(program, replace(options, target="inf2") if options.uses_neuron_cc else options)
 
 
 def auto_cast(program: Program, options: Options) -> Program:

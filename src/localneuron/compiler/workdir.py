@@ -24,7 +24,6 @@ from localneuron.graph.mlir import UnreadableGraphError
 from localneuron.graph.reader import DynamicShapeError
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.stored import MALFORMED
-from localneuron.targets.chips import INF1
 
 FORMAT_VERSION = 1  # Of the metadata file.
 
@@ -36,7 +35,7 @@ def create(path: str | os.PathLike[str]) -> Path:
 
 
 def neff_name(options: Options) -> str:
-    return "graph_def.neff" if options.target == INF1 else "graph.neff"
+    return "graph_def.neff" if options.uses_neuron_cc else "graph.neff"
 
 
 def _write(path: Path, data: Any) -> None:
@@ -73,7 +72,7 @@ def _write_inputs(folder: Path, program: Program, options: Options, arguments: S
     }
     _write(folder / _MODEL / _METADATA, json.dumps(metadata, indent=1).encode())
     compiler, target = (
-        ("neuron-cc", []) if options.target == INF1 else ("neuronx-cc", ["--target", options.target])
+        ("neuron-cc", []) if options.uses_neuron_cc else ("neuronx-cc", ["--target", options.target])
     )
     command = [compiler, "compile", _MODEL, "--framework", "XLA", *target, "--output", neff_name(options)]
     verbosity = [] if any(word.startswith("--verbose") for word in arguments) else ["--verbose=35"]

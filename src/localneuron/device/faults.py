@@ -125,7 +125,7 @@ def failure(
 ) -> NrtError:
     """Log the device's lines for a failed execution, injected or not, and return the error to raise."""
     status, template = _KINDS[kind]
-    seconds = timeout_seconds or settings.RT_EXEC_TIMEOUT.get() or core.instance.type.exec_timeout_seconds
+    seconds = timeout_seconds or settings.RT_EXEC_TIMEOUT.get() or core.instance.chip.exec_timeout_seconds
     text = template.format(
         device=core.device, nc=core.nc, model_id=model_id, timeout_ms=round(seconds * 1000)
     )

@@ -162,7 +162,7 @@ class Model:
             simulation.events.announce(events.Loaded(self, placement, began))
             self._placement = placement
         self._seeds = rounding_seeds(settings.RT_STOCHASTIC_ROUNDING_SEED.get())
-        self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.type.exec_timeout_seconds
+        self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.chip.exec_timeout_seconds
         self._judge_time(instance)
         note_tuning()
         log(
@@ -208,7 +208,7 @@ class Model:
     def _mismatch(self, instance: Instance) -> tuple[str, str, str] | None:
         compiled, here = self.artifact.compiled, instance.type
         # Inf2 and Trn1 have one core design, and run each other's NEFFs.
-        if compiled.chip.core_version != here.chip.core_version:
+        if not here.chip.runs_neffs_of(compiled.chip):
             retarget = f"Compile with --target {here.target}, or set" if here.target else "Set"
             return (
                 f"NEFF arch: v{compiled.chip.core_version}, instance arch: v{here.chip.core_version}",

@@ -13,6 +13,7 @@ from localneuron.device.overlap import Background
 from localneuron.errors import DeviceError
 from localneuron.events import EventBus, Starting
 from localneuron.runtime_log import check_settings
+from localneuron.targets.releases import Release
 
 if TYPE_CHECKING:
     from localneuron.host.executors import Executor
@@ -21,7 +22,7 @@ _Cache = TypeVar("_Cache")
 
 
 class Simulation:
-    """The instance, the cores that are held on it, the executor, the caches and the observers.
+    """The instance, the release, the cores held, the executor, the caches and the observers.
 
     Front ends get the process's from `simulations.current_simulation`, and hand it down.
     """
@@ -29,11 +30,12 @@ class Simulation:
     def __init__(
         self,
         instance: Instance,
+        release: Release,
         shapes_only: bool = False,
         events: EventBus | None = None,
         faults: Injections | None = None,
     ) -> None:
-        self.instance, self.shapes_only = instance, shapes_only
+        self.instance, self.release, self.shapes_only = instance, release, shapes_only
         self.events, self.faults = events or EventBus(), faults or Injections()
         self.cores = CorePool(instance, self.events)
         self.background = Background()

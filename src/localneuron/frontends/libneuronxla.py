@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 
-from localneuron import differences, settings, versions
+from localneuron import differences, settings
 from localneuron.compiler import flags
 from localneuron.compiler.cache import options, upkeep
 from localneuron.compiler.cache.entry import HLO, VERSION_FOLDER
@@ -19,6 +19,7 @@ from localneuron.frontends import cached
 from localneuron.graph import hlo, mlir, ops, reader
 from localneuron.graph.ir import Graph
 from localneuron.host import executables
+from localneuron.targets import releases
 
 Folder = str | os.PathLike[str] | None
 
@@ -39,7 +40,10 @@ def configure_environment() -> None:
 
 
 def supported_clients() -> list[str]:
-    clients = {"jaxlib": metadata.version("jaxlib"), "torch_xla": versions.TORCH_XLA.partition("+")[0]}
+    clients = {
+        "jaxlib": metadata.version("jaxlib"),
+        "torch_xla": releases.selected().torch_xla.partition("+")[0],
+    }
     return [f"{name} {version} (PJRT C-API 0.54)" for name, version in clients.items()]
 
 

@@ -7,7 +7,6 @@ from localneuron.device.artifact import Artifact
 from localneuron.device.model import Model
 from localneuron.device.pipeline import Pipeline
 from localneuron.simulations import current_simulation
-from localneuron.targets.chips import INF1
 
 differences.Harmless("With no instance named, a process that loads a model for Inf1 is on an `inf1.6xlarge`.")
 
@@ -21,6 +20,6 @@ def choose_instance() -> None:
 
 
 def model_for(artifact: Artifact) -> Model:
-    if artifact.compiled.target == INF1:
+    if artifact.compiled.chip.uses_neuron_cc:
         choose_instance()
     return Pipeline(artifact) if artifact.compiled.pipeline_cores > 1 else Model(artifact)

@@ -28,6 +28,7 @@ from localneuron.kernels.ir import (
     in_order,
     last_uses,
 )
+from localneuron.targets.calibration import UNFITTED
 from localneuron.targets.chips import PARTITIONS, Chip
 from localneuron.targets.fitted import FITTED
 from localneuron.targets.scratchpads import PSUM_BANK_BYTES, PSUM_BYTES, RESERVED_SBUF_BYTES, partition_bytes
@@ -172,7 +173,7 @@ class _Pool:
 
 class _Core:
     def __init__(self, number: int, chip: Chip, timeline: Timeline, regions: dict[Any, _Regions]) -> None:
-        self.number, self.engines, self.fit = number, chip.engines, FITTED[chip.core_version]
+        self.number, self.engines, self.fit = number, chip.engines, FITTED.get(chip.core_version, UNFITTED)
         self.timeline, self.regions = timeline, regions
         self.lanes = {lane: _Lane() for lane in LANES}
         engines = chip.engines

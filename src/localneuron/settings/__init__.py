@@ -78,6 +78,7 @@ def _dump_flags(text: str) -> DumpFlags:
 INSTANCE = Setting(
     "LOCALNEURON_INSTANCE", str, "an instance type", "trn1.32xlarge", "The simulated instance."
 )
+RELEASE = Setting("LOCALNEURON_RELEASE", str, "a release of the Neuron SDK", "2.24", "The simulated release.")
 HOME = Setting[str | None](
     "LOCALNEURON_HOME",
     str,

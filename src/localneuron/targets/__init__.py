@@ -1,1 +1,1 @@
-"""Chips, instances and number formats, as data."""
+"""Chips, instances, releases and number formats, as data."""

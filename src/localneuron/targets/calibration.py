@@ -24,3 +24,6 @@ class Calibration:
     spread: float = 2.0  # A prediction's range reaches from it divided by this, to it multiplied by this.
     training_spread: float = 2.0  # Likewise for a training step, which no constant is fitted to.
     measurements: int = 0  # The published figures that these constants were fitted to.
+
+
+UNFITTED = Calibration()  # For a chip without published measurements.

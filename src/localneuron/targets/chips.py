@@ -1,6 +1,10 @@
-"""The chips and their NeuronCores, from AWS's published figures."""
+"""The chips, their NeuronCores and what each can do, from AWS's published figures.
 
-from dataclasses import dataclass
+A new chip is one more `Chip` in `CHIPS`. Code elsewhere asks a chip for a capability, and never compares its
+name or version.
+"""
+
+from dataclasses import dataclass, replace
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 
@@ -23,16 +27,33 @@ class Engines:
     vector_width: int = 1  # Elements of each partition that the vector engine takes in a cycle.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Chip:
     name: str
-    core_version: int
+    targets: tuple[str, ...]  # What the compiler calls it. The first is also its instances' family.
+    core_version: int  # These three are what the tools print.
+    device_version: int
+    driver_name: str
     physical_cores: int
     memory_bytes: int
     memory_banks: int  # Cores on one bank draw on the same memory.
-    lnc_sizes: tuple[int, ...]  # Physical cores in a logical one; the default comes first.
     engines: Engines
     link_bytes_per_second: float  # Of each of its NeuronLinks.
+    lnc_sizes: tuple[int, ...] = (1,)  # Physical cores in a logical one; the default comes first.
+    exec_timeout_seconds: int = 600  # For one execution, when `NEURON_RT_EXEC_TIMEOUT` is unset.
+    serving_degrees: tuple[int, ...] = ()  # Tensor-parallel degrees at which the runtime is known to serve.
+    training_degrees: tuple[int, ...] = ()  # Likewise for training. Without any, the chip does not train.
+    uses_neuron_cc: bool = False  # The first compiler, with its own frameworks, in place of neuronx-cc.
+    # The compiler transposes on the tensor engine, where an infinity meets the identity's zeros.
+    infinities_become_nan: bool = False
+    keeps_numerical_errors: bool = False  # After one NaN, a core's later executions fail too.
+    runs_custom_operators: bool = False  # Those written in C++.
+    replicates_kv_heads_adjacently: bool = False  # In NxD: K0 K0 K1 K1, not K0 K1 K0 K1.
+    has_documented_layouts: bool = True  # The manual gives the worker counts and device sets of every size.
+    has_published_rates: bool = True  # Of its engines.
+
+    def runs_neffs_of(self, other: "Chip") -> bool:
+        return self.core_version == other.core_version
 
     @property
     def bank_bytes(self) -> int:
@@ -43,22 +64,67 @@ class Chip:
         """What is left of a bank for models and tensors."""
         return self.bank_bytes - FIXED_CODE_BYTES * (self.physical_cores // self.memory_banks)
 
-    @property
-    def infinities_become_nan(self) -> bool:
-        """The compiler transposes on the tensor engine, where an infinity meets the identity's zeros."""
-        return self.core_version == 2
 
+INFERENTIA = Chip(
+    name="Inferentia",
+    targets=("inf1",),
+    core_version=1,
+    device_version=1,
+    driver_name="Inferentia",
+    physical_cores=4,
+    memory_bytes=8 * GiB,
+    memory_banks=1,
+    # Only the 16 TFLOPS and the bandwidth are published. The rest is assumed.
+    engines=Engines(8 * MiB, 16e12 / (2 * PARTITIONS**2), 1e9, 1e9, 50 * GiB),
+    link_bytes_per_second=16 * GiB,
+    exec_timeout_seconds=30,
+    uses_neuron_cc=True,
+    has_published_rates=False,
+)
+TRAINIUM = Chip(
+    name="Trainium",
+    targets=("trn1", "trn1n"),
+    core_version=2,
+    device_version=2,
+    driver_name="Trainium1",
+    physical_cores=2,
+    memory_bytes=32 * GiB,
+    memory_banks=2,
+    engines=Engines(24 * MiB, 2.8e9, 1.12e9, 1.4e9, 410 * GiB),
+    link_bytes_per_second=96 * GiB,
+    serving_degrees=(1, 2, 8, 16, 32),
+    training_degrees=(1, 2, 8, 32),
+    infinities_become_nan=True,
+    keeps_numerical_errors=True,
+    runs_custom_operators=True,
+)
+INFERENTIA2 = replace(
+    TRAINIUM,
+    name="Inferentia2",
+    targets=("inf2",),
+    device_version=3,
+    driver_name="Inferentia2",
+    serving_degrees=(1, 2, 4, 8, 12, 16, 24),
+    training_degrees=(),
+)
+TRAINIUM2 = Chip(
+    name="Trainium2",
+    targets=("trn2",),
+    core_version=3,
+    device_version=4,
+    driver_name="Trainium2",
+    physical_cores=8,
+    memory_bytes=96 * GiB,
+    memory_banks=4,
+    engines=Engines(28 * MiB, 2.4e9, 0.96e9, 1.2e9, 362.5e9, fp8_speedup=2, vector_width=2),
+    link_bytes_per_second=256e9,
+    lnc_sizes=(2, 1),
+    serving_degrees=(1, 2, 4, 8, 16, 32, 64),
+    training_degrees=(1, 2, 4, 8, 16, 32, 64),
+    replicates_kv_heads_adjacently=True,
+    has_documented_layouts=False,
+)
 
-# Of the first generation only the 16 TFLOPS and the bandwidth are published. The rest is assumed.
-_V1 = Engines(8 * MiB, 16e12 / (2 * PARTITIONS**2), 1e9, 1e9, 50 * GiB)
-_V2 = Engines(24 * MiB, 2.8e9, 1.12e9, 1.4e9, 410 * GiB)
-_V3 = Engines(28 * MiB, 2.4e9, 0.96e9, 1.2e9, 362.5e9, fp8_speedup=2, vector_width=2)
-
-INFERENTIA = Chip("Inferentia", 1, 4, 8 * GiB, 1, (1,), _V1, 16 * GiB)
-INFERENTIA2 = Chip("Inferentia2", 2, 2, 32 * GiB, 2, (1,), _V2, 96 * GiB)
-TRAINIUM = Chip("Trainium", 2, 2, 32 * GiB, 2, (1,), _V2, 96 * GiB)
-TRAINIUM2 = Chip("Trainium2", 3, 8, 96 * GiB, 4, (2, 1), _V3, 256e9)
-
-# What a NEFF can be compiled for. `neuron-cc` serves the first, and `neuronx-cc --target` takes the others.
-INF1 = "inf1"
-TARGETS = {INF1: INFERENTIA, "inf2": INFERENTIA2, "trn1": TRAINIUM, "trn1n": TRAINIUM, "trn2": TRAINIUM2}
+CHIPS = (INFERENTIA, INFERENTIA2, TRAINIUM, TRAINIUM2)
+TARGETS = {target: chip for chip in CHIPS for target in chip.targets}
+INF1 = INFERENTIA.targets[0]  # The one target of `neuron-cc`.

@@ -3,16 +3,11 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from localneuron.targets.chips import INF1, INFERENTIA, TARGETS, Chip
+from localneuron.targets.chips import INF1, TARGETS, Chip
 
 TORUS_SIDE = 4
 
-_SERVING_DEGREES: dict[str | None, tuple[int, ...]] = {
-    "inf2": (1, 2, 4, 8, 12, 16, 24),
-    "trn1": (1, 2, 8, 16, 32),
-    "trn1n": (1, 2, 8, 16, 32),
-    "trn2": (1, 2, 4, 8, 16, 32, 64),
-}
+_EFA_INTERFACES = {100: 1, 800: 8, 1600: 16, 3200: 16}  # By the network's Gbps.
 
 
 class Topology(Enum):
@@ -55,12 +50,11 @@ class InstanceType:
     @property
     def tensor_parallel_degrees(self) -> tuple[int, ...]:
         """Those at which the runtime is known to serve a model."""
-        return tuple(degree for degree in _SERVING_DEGREES.get(self.target, ()) if degree <= self.cores)
+        return tuple(degree for degree in self.chip.serving_degrees if degree <= self.cores)
 
     @property
-    def exec_timeout_seconds(self) -> int:
-        """How long one execution may take when `NEURON_RT_EXEC_TIMEOUT` is unset."""
-        return 30 if self.chip is INFERENTIA else 600
+    def efa_interfaces(self) -> int:
+        return _EFA_INTERFACES.get(self.network_gbps or 0, 0)
 
     def connected_devices(self, device: int) -> tuple[int, ...]:
         """The neighbours of a device, in the order that `neuron-ls` prints."""

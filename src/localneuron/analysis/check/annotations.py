@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from localneuron import versions
+from localneuron import version
 from localneuron.analysis.check import budgets, text, verdict
 from localneuron.analysis.check.summary import Report
 from localneuron.runtime_log import printable
@@ -86,7 +86,7 @@ def sarif(annotations: Iterable[Annotation]) -> str:
             notifications.append(_notification(each))
     rules = [{"id": kind} for kind in sorted({result["ruleId"] for result in results})]
     run = {
-        "tool": {"driver": {"name": "localneuron", "version": versions.LOCALNEURON, "rules": rules}},
+        "tool": {"driver": {"name": "localneuron", "version": version.LOCALNEURON, "rules": rules}},
         "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notifications}],
         "results": results,
     }

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from localneuron import masking, versions
+from localneuron import masking, version
 from localneuron.analysis.check import budgets, names, performance, verdict
 from localneuron.analysis.check.baseline import Baseline
 from localneuron.analysis.check.finding import Finding, located
@@ -113,7 +113,7 @@ def summarise(
     }
     return {
         "format": FORMAT_VERSION,
-        "localneuron": versions.LOCALNEURON,
+        "localneuron": version.LOCALNEURON,
         "command": masking.mask_command(command),
         "is_dry": is_dry,
         "outcome": verdict.outcome_of(decided),

@@ -20,7 +20,6 @@ differences.Matched(
 )
 
 _DEVICES_IN_TORUS = (1, 4, 8, 16)
-_EFA_INTERFACES = {800: 8, 1600: 16, 3200: 16}  # By the network's Gbps.
 
 
 @dataclass
@@ -71,7 +70,7 @@ def _allocate(node: InstanceType, container: Container, free: Collection[int]) -
 
 def _check_host(pod: Pod, node: InstanceType) -> None:
     offered = {"cpu": node.vcpus, "memory": node.host_memory_gib * GiB}
-    offered[EFA] = _EFA_INTERFACES.get(node.network_gbps or 0, int(node.name == "inf1.24xlarge"))
+    offered[EFA] = node.efa_interfaces
     for name, capacity in offered.items():
         together = sum(c.resources.get(name, 0) for c in pod.containers if not c.is_init)
         if (asked := max(together, *(c.resources.get(name, 0) for c in pod.containers))) > capacity:
@@ -111,8 +110,10 @@ def place(pod: Pod, node: InstanceType, busy: Collection[int] = ()) -> Verdict:
         verdict.warnings.append(f"It asks for no {DEVICES} or {CORES}, so it will see no device.")
     if per_device < most < node.cores and pod.scheduler in ("", "default-scheduler"):
         verdict.warnings.append("Its devices are contiguous only if the scheduler has the Neuron extension.")
-    if node.topology is Topology.TORUS and node.target == "trn2":
-        verdict.warnings.append("The manual gives no rules for Trn2, so those of Trn1 are assumed.")
+    if node.topology is Topology.TORUS and not node.chip.has_documented_layouts:
+        verdict.warnings.append(
+            f"The manual gives no rules for {node.chip.targets[0].title()}, so those of Trn1 are assumed."
+        )
     return verdict
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from localneuron import differences, settings, versions
+from localneuron import differences, settings
 from localneuron.cli.compatibility import declarations, manual
 from localneuron.cli.compatibility.declarations import Declaration
 
@@ -18,7 +18,7 @@ _LABELS: dict[type, str] = {
 }
 
 _INTRODUCTION = f"""\
-# Compatibility with Neuron {versions.SDK}
+# Compatibility with Neuron {settings.RELEASE.default}
 
 `localneuron compatibility` prints this page from declarations in the code; do not edit it by hand. Each
 behaviour is of one kind:

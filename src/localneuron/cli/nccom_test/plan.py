@@ -63,7 +63,7 @@ def sizes(args: argparse.Namespace) -> list[int]:
 
 def check_nodes(args: argparse.Namespace) -> None:
     here = current_simulation().instance.type
-    if here.target is None or (here.target == "inf2" and args.nnodes > 1):
+    if here.chip.uses_neuron_cc or (not here.chip.training_degrees and args.nnodes > 1):
         raise DeviceError(
             f"nccom-test does not support {'several nodes of ' * bool(here.target)}{here.name}",
             cause="it runs on one Inf2 instance, or on any number of Trn1 or Trn2",

@@ -61,7 +61,6 @@ _CPU_STATES = {
     "irq": "irq",
     "soft_irq": "softirq",
 }
-_DEVICES = {"Inferentia": "v1", "Trainium": "v2", "Inferentia2": "v3", "Trainium2": "v4"}
 
 
 class HostUse(NamedTuple):
@@ -259,7 +258,7 @@ def neuron_hardware_info() -> Table:
     chip, size = current_simulation().instance.chip, current_simulation().instance.lnc_size
     return {
         "neuron_device_type": chip.name.lower(),
-        "neuron_device_version": _DEVICES[chip.name],
+        "neuron_device_version": f"v{chip.device_version}",
         "neuroncore_version": f"v{chip.core_version}{'d' * (size == 2)}",
         "neuron_device_count": len(current_simulation().instance.visible_devices),
         "neuron_device_memory_size": chip.memory_bytes,

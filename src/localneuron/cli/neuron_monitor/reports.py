@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from localneuron import differences, versions
+from localneuron import differences, version
 from localneuron.cli.neuron_monitor import groups
 from localneuron.cli.neuron_monitor.config import Metric
 from localneuron.cli.neuron_monitor.groups import Moment, Period, Table
@@ -71,7 +71,7 @@ def _report(tracks: Sequence[_Track], now: Moment) -> Table:
         "system_data": {track.metric.group: track.entry(now) for track in tracks if not track.metric.tags},
         "instance_info": groups.instance_info(),
         "neuron_hardware_info": groups.neuron_hardware_info(),
-        "localneuron": {"version": versions.LOCALNEURON, "device_figures": "predicted"},
+        "localneuron": {"version": version.LOCALNEURON, "device_figures": "predicted"},
     }
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from localneuron import versions
 from localneuron.cli.neuron_parallel_compile.log import analysis_log
 from localneuron.compiler.cache.entry import Entry
 from localneuron.compiler.flags import Options
@@ -16,6 +15,7 @@ from localneuron.compiler.passes.expand import expand
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
+from localneuron.targets import releases
 
 _HLO_TYPES = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128"}
 _HLO_NAMES = {"broadcast_in_dim": "broadcast", "dot_general": "dot", "top_k": "topk"}
@@ -75,8 +75,8 @@ def _report(entries: Sequence[Entry], with_hlo: bool) -> dict[str, Any]:
     # Rounded down, so that one refusal in a large graph does not read as 100%.
     hundredths = 10_000 * len(good) // len(verdicts) if verdicts else 10_000
     return {
-        "torch_neuronx_version": versions.TORCH_NEURONX,
-        "neuronx_cc_version": versions.NEURONX_CC,
+        "torch_neuronx_version": releases.selected().torch_neuronx,
+        "neuronx_cc_version": releases.selected().neuronx_cc,
         "support_percentage": f"{hundredths / 100:.2f}%",
         "supported_operators": supported,
         "unsupported_operators": unsupported,

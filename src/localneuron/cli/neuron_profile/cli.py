@@ -6,12 +6,13 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from localneuron import differences, versions
+from localneuron import differences
 from localneuron.cli.command import run_command
 from localneuron.cli.neuron_profile import capturing, viewing
 from localneuron.errors import InputError
 from localneuron.masking import mask_command
 from localneuron.settings import observing
+from localneuron.targets import releases
 
 differences.Matched(
     "`inspect --capture-system-profiles` and `--capture-device-profiles` turn those off.",
@@ -56,7 +57,9 @@ def _inspect(args: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="neuron-profile", description="The device's times are predicted.")
-    parser.add_argument("-v", "--version", action="version", version=f"%(prog)s {versions.TOOLS}+localneuron")
+    parser.add_argument(
+        "-v", "--version", action="version", version=f"%(prog)s {releases.selected().tools}+localneuron"
+    )
     commands = parser.add_subparsers(required=True, metavar="<command>")
     for name, summary, add_arguments, action in (
         ("capture", "Execute a NEFF, and write its profile.", capturing.add_arguments, capturing.run),

@@ -10,13 +10,13 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from localneuron import versions
 from localneuron.analysis.units import in_bytes
 from localneuron.cli.neuron_monitor import groups
 from localneuron.cli.neuron_monitor.groups import Period
 from localneuron.observe.activity.records import Process
 from localneuron.runtime_log import printable
 from localneuron.simulations import current_simulation
+from localneuron.targets import releases
 
 _HOST = {
     "tensors": "Tensors",
@@ -124,7 +124,7 @@ class Screen:
         version = groups.neuron_hardware_info()["neuroncore_version"]
         place = f"{current_simulation().instance.id} ({current_simulation().instance.type.name})"
         return Group(
-            Text(f"neuron-top {versions.TOOLS} running on {place}", "bold", no_wrap=True),
+            Text(f"neuron-top {releases.selected().tools} running on {place}", "bold", no_wrap=True),
             _heading(f"NeuronCore {version} Utilization (predicted)"),
             *cores,
             _heading("VCPU Utilization"),

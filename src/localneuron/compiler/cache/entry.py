@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from localneuron import differences, versions
+from localneuron import differences, version
 from localneuron.compiler.cache import options, trust
 from localneuron.compiler.cache.folder import FolderStore
 from localneuron.compiler.cache.request import Request
@@ -80,11 +80,11 @@ os.register_at_fork(after_in_child=open_store.cache_clear)  # A child must not s
 @cache
 def compiler_build() -> str:
     """A digest of the compiler's own code, so that no change to it is hidden by an old entry."""
-    package, digest = Path(versions.__file__).parent, hashlib.sha256()
+    package, digest = Path(version.__file__).parent, hashlib.sha256()
     for part in ("compiler", "graph", "hardware"):
         for path in sorted((package / part).rglob("*.py")):
             digest.update(path.read_bytes())
-    return f"{versions.LOCALNEURON}+{digest.hexdigest()[:12]}"
+    return f"{version.LOCALNEURON}+{digest.hexdigest()[:12]}"
 
 
 def key_of(fingerprint: str, flags: Sequence[str], label: str | None = None) -> str:

@@ -8,11 +8,12 @@ import os
 import stat
 from functools import cache
 
-from localneuron import differences, settings, versions
+from localneuron import differences, settings
 from localneuron.compiler.cache.log import cache_log
+from localneuron.targets import releases
 
 # No real compiler has this version, so neither kind of cache entry is ever taken for the other.
-VERSION_FOLDER = f"neuronxcc-{versions.NEURONX_CC}"
+VERSION_FOLDER = f"neuronxcc-{releases.selected().neuronx_cc}"
 
 differences.Harmless(
     "The default compile cache serves only the user's own entries. In a folder that a setting names, new "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from localneuron.compiler.cost.stages import Collective, Stage
-from localneuron.targets.calibration import Calibration
+from localneuron.targets.calibration import UNFITTED, Calibration
 from localneuron.targets.fitted import FITTED
 from localneuron.targets.instances import TORUS_SIDE, InstanceType, Topology
 
@@ -28,7 +28,7 @@ class Machine:
 
     @property
     def calibration(self) -> Calibration:
-        return self.refitted or FITTED[self.instance.chip.core_version]
+        return self.refitted or FITTED.get(self.instance.chip.core_version, UNFITTED)
 
     @property
     def cores(self) -> int:

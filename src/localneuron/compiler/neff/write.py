@@ -9,12 +9,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from localneuron import versions
+from localneuron import version
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.neff import header, layout
 from localneuron.compiler.program import Program, Role
 from localneuron.graph import mlir, printer
 from localneuron.graph.types import TensorType
+from localneuron.targets import releases
 
 Chunk = bytes | memoryview
 
@@ -27,7 +28,7 @@ def write(compiled: Compiled, file: BinaryIO, name: str) -> None:
         size += file.write(chunk)
     fields = header.Header(
         data_size=size,
-        neff_build_version=header.MARK + f" {versions.LOCALNEURON}".encode(),
+        neff_build_version=header.MARK + f" {version.LOCALNEURON}".encode(),
         hash=digest.digest(),
         name=name.encode(errors="replace")[-255:],
         num_tpb=compiled.pipeline_cores,
@@ -57,7 +58,7 @@ def _json(value: Any) -> list[bytes]:
 def _members(compiled: Compiled) -> dict[str, Sequence[Chunk]]:
     manifest = {
         "format": layout.FORMAT_VERSION,
-        "compiler": versions.NEURONX_CC,
+        "compiler": releases.selected().neuronx_cc,
         "target": compiled.target,
         "flags": compiled.flags,
     }

@@ -70,7 +70,9 @@ def check(
 def _refuse(instance: Instance, text: str, cause: str, fix: str, is_sure: bool = True) -> None:
     here = instance.type
     # The manual gives Trn2's counts only for the full size with its default logical cores.
-    is_documented = here.chip.core_version < 3 or (here.devices > 1 and instance.lnc_size == 2)
+    is_documented = here.chip.has_documented_layouts or (
+        here.devices > 1 and instance.lnc_size == here.chip.lnc_sizes[0]
+    )
     if not (is_sure and is_documented):
         _DOUBTED.warn(text, cause=cause, fix=fix)
     elif settings.ANY_WORLD_SIZE.get():

@@ -38,7 +38,7 @@ def _is_default() -> bool:
     if "localneuron.frontends.torch" in sys.modules:
         return False
     try:
-        return current_simulation().instance.chip.core_version > 1
+        return not current_simulation().instance.chip.uses_neuron_cc
     except SettingError:
         return True  # JAX only logs what is raised here, and would carry on with the CPU.
 

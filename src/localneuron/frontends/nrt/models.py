@@ -189,7 +189,7 @@ def nrt_execute(model: ModelHandle, input_set: TensorSet, output_set: TensorSet)
             raise faults.failure(
                 "numerical", loaded.cores[0], loaded.id, cause=f"{name} holds a NaN", fix=fix
             )
-    if loaded.cores[0].id in _met_nan and loaded.artifact.compiled.chip.core_version == 2:
+    if loaded.cores[0].id in _met_nan and loaded.artifact.compiled.chip.keeps_numerical_errors:
         STICKY_ERROR.report(
             "On the device this execution fails with status 1003, although its outputs are valid",
             cause="an earlier one on this core had a numerical error, and the hardware keeps that state",

@@ -3,10 +3,11 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from localneuron import differences, versions
+from localneuron import differences, version
 from localneuron.device.cores import Core
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
+from localneuron.targets import releases
 
 differences.Harmless(
     "The arguments of `nrt_init` have no effect: monitors name a process by its command line and its tag.",
@@ -58,8 +59,8 @@ def owned_cores() -> tuple[Core, ...]:
 
 
 def nrt_get_version() -> Version:
-    major, minor, patch, maintenance = map(int, versions.RUNTIME.split("."))
-    return Version(major, minor, patch, maintenance, f"localneuron {versions.LOCALNEURON}", "")
+    major, minor, patch, maintenance = map(int, releases.selected().runtime.split("."))
+    return Version(major, minor, patch, maintenance, f"localneuron {version.LOCALNEURON}", "")
 
 
 def nrt_get_total_nc_count() -> int:

@@ -9,7 +9,7 @@ from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import flags as inf1_flags
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.frontends.evaluate import default_options
-from localneuron.targets.chips import INF1, GiB
+from localneuron.targets.chips import GiB
 from localneuron.targets.instances import INSTANCE_TYPES
 
 LARGE_GRAPH = differences.Refusal(
@@ -37,7 +37,11 @@ def current(for_inf1: bool) -> TraceOptions:
     parser = (inf1_flags if for_inf1 else flags).Parser(allow_abbrev=False, add_help=False)
     parser.add_argument("--workdir")
     parser.add_argument("--dynamic-batch-size", action="store_true")
-    names = [name for name in INSTANCE_TYPES if name.startswith("inf1") == for_inf1 and "trn1n" not in name]
+    names = [
+        name
+        for name, row in INSTANCE_TYPES.items()
+        if row.chip.uses_neuron_cc == for_inf1 and row.target in (None, row.chip.targets[0])
+    ]
     parser.add_argument("--extract-weights", choices=names)
     given, words = parser.parse_known_args(separate(settings.CC_FLAGS.get())[1])
     if for_inf1:
@@ -63,7 +67,7 @@ def check_size(options: TraceOptions, weight_bytes: int, subgraphs: int = 1) -> 
             cause=f"{size}, and a traced model holds them in its graph",
             fix="Add --extract-weights INSTANCE_TYPE to NEURON_CC_FLAGS.",
         )
-    limit = 4 if options.compiler.target == INF1 else 16
+    limit = 4 if options.compiler.uses_neuron_cc else 16
     if options.extracts_weights and weight_bytes >= limit * GiB:
         raise _cannot_extract(f"{size}, and its limit is {limit}")
     if options.extracts_weights and subgraphs > 1:

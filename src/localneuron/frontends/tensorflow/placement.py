@@ -12,7 +12,6 @@ from localneuron.frontends.tensorflow import private
 from localneuron.frontends.tensorflow.frozen import Frozen, functions_of, node_of
 from localneuron.frontends.tensorflow.lowering import Subgraph, UnloweredError, lower, subgraph_of
 from localneuron.frontends.tensorflow.private import NodeDef, tf
-from localneuron.targets.chips import INF1
 
 differences.Matched(
     "Loops, branches, random numbers, strings and data-dependent shapes stay on the CPU.", "inferred"
@@ -98,7 +97,7 @@ def place(
     """Without a `chooser` or `keep_all`, subgraphs that are too light to pay for themselves are dropped."""
     operations = [node for node in frozen.nodes.values() if is_operation(node)]
     declined = {node.name for node in operations if chooser and not chooser(node)}
-    unsupported = obstacles(frozen, INF1_OPERATORS if options.target == INF1 and not chooser else None)
+    unsupported = obstacles(frozen, INF1_OPERATORS if options.uses_neuron_cc and not chooser else None)
     while True:
         barred = declined.union(unsupported)
         constants = constants_of(frozen, barred)

@@ -23,7 +23,6 @@ from localneuron.frontends.tensorflow.options import TraceOptions
 from localneuron.frontends.tensorflow.placement import Chooser, is_operation
 from localneuron.frontends.tensorflow.private import tf
 from localneuron.simulations import current_events
-from localneuron.targets.chips import INF1
 
 differences.Matched(
     "`trace` leaves on the CPU what cannot be compiled, and `on_neuron_ratio` tells the rest.", "manual"
@@ -92,7 +91,7 @@ def _compile(
     chosen: TraceOptions,
     values: Mapping[str, Any],
 ) -> Artifact:
-    is_inf1 = chosen.compiler.target == INF1
+    is_inf1 = chosen.compiler.uses_neuron_cc
     folder = workdir.create(Path(chosen.workdir, f"neuron_op_{index}")) if chosen.workdir else None
     with reporting(chosen.compiler, always_dots=False):
         if folder:

@@ -40,7 +40,7 @@ def _call(name: str, *arguments: Any) -> Tensor:
             cause=f"the custom operator {name} runs only on the device",
             fix="Move its inputs with .to(xm.xla_device()).",
         )
-    if current_simulation().instance.chip.core_version != 2:
+    if not current_simulation().instance.chip.runs_custom_operators:
         _OTHER_CORES.warn(
             "Custom C++ operators are supported only on Trn1 and Inf2", cause="the instance has other cores"
         )

@@ -55,7 +55,7 @@ class GQAQKVColumnParallelLinear(ParallelLinear):
             )
         self.q_output_size_per_partition = divide(queries, degree)
         self.kv_output_size_per_partition = divide(keys * kv_size_multiplier, degree)
-        are_adjacent = current_simulation().instance.chip.core_version > 2
+        are_adjacent = current_simulation().instance.chip.replicates_kv_heads_adjacently
         self._sharers = grid.current().sharing_shards(kv_size_multiplier, are_adjacent)
         q, kv = Section(queries), Section(keys, 0, kv_size_multiplier, are_adjacent)
         self._sections = {"qkv": (q, kv, kv)} if fuse_qkv else {"q": (q,), "k": (kv,), "v": (kv,)}

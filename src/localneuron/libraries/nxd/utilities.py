@@ -13,6 +13,7 @@ from torch import Tensor
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.parallel_state import is_global_rank_zero
 from localneuron.libraries.nxd.splits import divide
+from localneuron.targets.chips import TARGETS
 
 
 def split_tensor_along_last_dim(
@@ -43,7 +44,8 @@ class hardware(Enum):
 
     @classmethod
     def _missing_(cls, value: object) -> "hardware | None":
-        return cls.TRN1 if value in ("trn1n", "inf2") else None
+        chip = TARGETS.get(str(value))
+        return next((each for each in cls if chip and chip.runs_neffs_of(TARGETS[each.value])), None)
 
 
 def is_pjrt_device() -> bool:

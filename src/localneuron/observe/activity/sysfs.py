@@ -55,12 +55,6 @@ _DEVICE_MEMORY = {
 }
 _UNUSED = "driver_memory notifications uncategorized".split()
 _HOST_MEMORY = "application_memory constants dma_buffers dma_rings tensors".split() + _UNUSED
-_CHIPS = {
-    "Inferentia": (1, "Inf1"),
-    "Trainium": (2, "Trn1"),
-    "Inferentia2": (3, "Inf2"),
-    "Trainium2": (4, "Trn2"),
-}
 
 
 def _memory(path: str, total: int = 0, present: float = 0, peak: float = 0) -> Files:
@@ -109,12 +103,12 @@ def _counters(table: CoreTable, device: int, gone: Collection[int]) -> Files:
 
 def _constants(instance: Instance, device: int) -> Files:
     here = instance.type
-    version, family = _CHIPS[here.chip.name]
+    version, family = here.chip.device_version, here.chip.targets[0].title()
     yield "connected_devices", ", ".join(map(str, here.connected_devices(device)))
     yield from (("core_count", str(here.chip.physical_cores)), ("reset", ""), ("info/notify_delay", "-1"))
     yield "info/serial_number", hashlib.sha256(f"{instance.id}{device}".encode()).hexdigest()[:16]
     yield "info/architecture/arch_type", f"NDv{version}"
-    yield "info/architecture/device_name", "Trainium1" if family == "Trn1" else here.chip.name
+    yield "info/architecture/device_name", here.chip.driver_name
     yield "info/architecture/instance_type", family
     yield "stats/power/utilization", "POWER_STATUS_NO_DATA,0,0.00,0.00,0.00"
     for path in ["", *(f"/{name}" for name in _HOST_MEMORY)]:

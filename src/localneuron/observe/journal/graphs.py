@@ -71,7 +71,7 @@ def describe(artifact: Artifact, about: Known, instances: Sequence[str], in_deta
     }
     for name in instances:
         instance = INSTANCE_TYPES[name]
-        is_native = instance.chip.core_version == compiled.chip.core_version
+        is_native = instance.chip.runs_neffs_of(compiled.chip)
         machine = cost.Machine(instance, compiled.lnc_size) if is_native else cost.Machine.of(instance)
         if in_detail and name == instances[0]:
             found = profile(compiled.program, machine, about.locate)

@@ -26,7 +26,6 @@ from localneuron.host.rounding import scrambled
 from localneuron.observe.numerics import formats
 from localneuron.observe.numerics.anatomy import Anatomy
 from localneuron.observe.numerics.replay import with_recorded_collectives
-from localneuron.targets.chips import INF1
 from localneuron.targets.formats import CAST_FORMATS
 
 Arguments = list[xla.Buffer]
@@ -53,7 +52,7 @@ class Fix(NamedTuple):
 
 def _options_of(compiled: Compiled) -> Options:
     words = compiled.flags
-    return inf1_flags.parse(words) if compiled.target == INF1 else flags.parse_exactly(words)[0]
+    return inf1_flags.parse(words) if compiled.chip.uses_neuron_cc else flags.parse_exactly(words)[0]
 
 
 class Study:
@@ -141,8 +140,8 @@ class Study:
             changes += [{"enable_mixed_precision_accumulation": True}, {"auto_cast": "matmult"}]
         if options.auto_cast != "none":
             changes += [{"auto_cast": "matmult", "auto_cast_type": name} for name in ("bf16", "fp16", "tf32")]
-        for change in _INF1_CASTS if options.target == INF1 else [*changes, {"auto_cast": "none"}]:
+        for change in _INF1_CASTS if options.uses_neuron_cc else [*changes, {"auto_cast": "none"}]:
             yield Variant(replace(options, **change))
         yield Variant(options, self.exact.dtypes)
-        if options.target != INF1:  # Inf1 multiplies no matrices in fp32.
+        if not options.uses_neuron_cc:  # Inf1 multiplies no matrices in fp32.
             yield self.exact

@@ -15,7 +15,6 @@ from localneuron.frontends.torch.inference import data_parallel, placement
 from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.settings.inf1 import USE_TORCH_XLA
 from localneuron.simulations import current_simulation
-from localneuron.targets.chips import INFERENTIA
 
 PIPELINE_IN_PARALLEL = differences.Refusal(
     "`DataParallel` refuses a model that was compiled with NeuronCore Pipeline.",
@@ -32,7 +31,7 @@ differences.Harmless(
 def is_available() -> bool:
     """Whether this process is on Inf1, or will be once it needs a core."""
     is_settled = os.environ.get(settings.INSTANCE.name) or current_simulation().cores.held
-    return not is_settled or current_simulation().instance.chip is INFERENTIA
+    return not is_settled or current_simulation().instance.chip.uses_neuron_cc
 
 
 def keep_libraries_on_cpu() -> None:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from localneuron import differences, versions
+from localneuron import differences
 from localneuron.frontends.torch.inference.cpu_graph import graph_of_operator
 from localneuron.frontends.torch.inference.operator_graph import operator_graph
 from localneuron.frontends.torch.inference.support import check_support
 from localneuron.frontends.torch.tracing.trace import arguments_of
 from localneuron.frontends.torch.tracing.whole import Folder
+from localneuron.targets import releases
 
 differences.Harmless(
     "`max_workers` and `is_hf_transformers` of `analyze` have no effect: it uses one process.", "manual"
@@ -38,8 +39,8 @@ def analyze(
     graph = operator_graph(func, arguments_of(func, example_inputs))
     support = check_support(graph, (), additional_ignored_ops, None if cleanup else compiler_workdir)
     return {
-        "torch_neuronx_version": versions.TORCH_NEURONX,
-        "neuronx_cc_version": versions.NEURONX_CC,
+        "torch_neuronx_version": releases.selected().torch_neuronx,
+        "neuronx_cc_version": releases.selected().neuronx_cc,
         "support_percentage": f"{support.fraction:.2%}",
         "supported_operators": support.counts,
         "unsupported_operators": [

@@ -24,7 +24,7 @@ def program_file() -> str:
     newer PyTorch's autograd, or anything on Inf1.
     """
     active = recording.current()
-    if private.is_in_backward() or (active and active.options.target == "inf1"):
+    if private.is_in_backward() or (active and active.options.uses_neuron_cc):
         return ""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_PASSING_THROUGH):

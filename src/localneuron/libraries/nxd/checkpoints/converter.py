@@ -18,6 +18,7 @@ from localneuron.libraries.nxd.checkpoints import files, folder, llama
 from localneuron.libraries.nxd.checkpoints.llama import Sharding, State
 from localneuron.libraries.nxd.pipeline.stages import even_cuts
 from localneuron.settings.declare import boolean
+from localneuron.targets.chips import TARGETS
 
 _MEGATRON = differences.NotBuilt("`--model_style megatron` of NxD's checkpoint converter")
 _OTHER_FAMILIES = differences.NotBuilt("Models unlike Llama in NxD's checkpoint converter")
@@ -127,7 +128,9 @@ class CheckpointConverterBase:
                 f"Converting a {config.kind} is not built", cause="only Llama's structure is"
             )
         sizes = config.heads, config.kv_heads, config.head_size, config.mlp_width, config.vocabulary
-        return Sharding(degree, *sizes, args.kv_size_multiplier, args.hw_backend == "trn2")
+        return Sharding(
+            degree, *sizes, args.kv_size_multiplier, TARGETS[args.hw_backend].replicates_kv_heads_adjacently
+        )
 
     def convert_from_full_state(self, args: argparse.Namespace) -> None:
         config, sharding, ranks = (
