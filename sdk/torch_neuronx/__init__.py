@@ -5,8 +5,12 @@ with _without_collections():
     from localneuron.frontends.torch.inference.buckets import BucketModelConfig, bucket_model_trace
     from localneuron.frontends.torch.inference.data_parallel import DataParallel
     from localneuron.frontends.torch.inference.partitioner import PartitionerConfig
-    from localneuron.frontends.torch.inference.placement import move_trace_to_device
-    from localneuron.frontends.torch.inference.switches import async_load, dynamic_batch, lazy_load
+    from localneuron.frontends.torch.inference.placement import (
+        async_load,
+        dynamic_batch,
+        lazy_load,
+        move_trace_to_device,
+    )
     from localneuron.frontends.torch.inference.weights import replace_weights
     from localneuron.frontends.torch.install import install as _install
     from localneuron.frontends.torch.kernels import nki_jit

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.inference.platform import get_platform_target
+from localneuron.frontends.torch.inference.placement import get_platform_target
 
 __all__ = ["get_platform_target"]

@@ -13,11 +13,11 @@ from distributed.launch import PROGRAMS, succeeded
 from localneuron.device.collectives import exchange, mesh
 from localneuron.device.collectives.job import Arrival
 from localneuron.errors import HostError
-from localneuron.frontends.torch.xla.distributed import trust
+from localneuron.frontends.torch.xla.distributed import joining
 from localneuron.network import LOOPBACK
 from support import command
 
-PASSWORD = partial(trust.proof, b"the job's key")
+PASSWORD = partial(joining.proof, b"the job's key")
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_a_caller_without_the_password_does_not_take_a_ranks_place():
     with socket.create_server((LOOPBACK, 0)) as listener, ThreadPoolExecutor() as pool:
         addresses = [listener.getsockname()] * 2
         with socket.create_connection(addresses[0]) as stranger:
-            stranger.sendall(trust.proof(b"another key", 1, 0))
+            stranger.sendall(joining.proof(b"another key", 1, 0))
             first = pool.submit(mesh.connect, 0, listener, addresses, PASSWORD)
             with mesh.connect(1, listener, addresses, PASSWORD)[0] as own, first.result()[1] as accepted:
                 assert accepted.getpeername() == own.getsockname() and stranger.recv(1) == b""
@@ -63,7 +63,7 @@ def test_a_listener_without_the_password_is_not_taken_for_a_rank():
     with socket.create_server((LOOPBACK, 0)) as listener, ThreadPoolExecutor() as pool:
         joining = pool.submit(mesh.connect, 1, listener, [listener.getsockname()] * 2, PASSWORD)
         with listener.accept()[0] as caller:
-            caller.sendall(caller.recv(trust.PROOF_BYTES))  # All that it knows.
+            caller.sendall(caller.recv(joining.PROOF_BYTES))  # All that it knows.
             with pytest.raises(HostError, match="answered in its place"):
                 joining.result()
 

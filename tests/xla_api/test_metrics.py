@@ -11,7 +11,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 import torch_xla.debug.metrics_compare_utils as mcu
-from localneuron.frontends.torch.xla.metric import bytes_text, time_text
+from localneuron.frontends.torch.xla.metrics import bytes_text, time_text
 from support import python
 from xla_api.common import executions, samples
 

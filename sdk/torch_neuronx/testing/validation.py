@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.inference.logit_matching import (
+from localneuron.frontends.torch.inference.testing import (
     DEFAULT_DIVERGENCE_DIFFERENCE_TOLERANCE,
     DEFAULT_TOLERANCE_MAP,
     logit_validation,

@@ -1,5 +1,9 @@
-from localneuron.frontends.torch.inference.placement import move_trace_to_device
-from localneuron.frontends.torch.inference.switches import async_load, dynamic_batch, lazy_load
+from localneuron.frontends.torch.inference.placement import (
+    async_load,
+    dynamic_batch,
+    lazy_load,
+    move_trace_to_device,
+)
 from localneuron.frontends.torch.inference.weights import replace_weights
 from localneuron.frontends.torch.tracing.trace import trace
 

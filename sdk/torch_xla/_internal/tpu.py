@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.xla.tpu import num_available_chips
-from localneuron.frontends.torch.xla.tpu import num_available_chips as num_available_devices
+from localneuron.frontends.torch.xla.devices import num_available_chips
+from localneuron.frontends.torch.xla.devices import num_available_chips as num_available_devices
 
 __all__ = ["num_available_chips", "num_available_devices"]

@@ -1,23 +1,19 @@
 from localneuron.frontends.torch.xla.closures import add_step_closure
-from localneuron.frontends.torch.xla.debug.graphs import get_stablehlo, get_stablehlo_bytecode
+from localneuron.frontends.torch.xla.deprecation import get_local_ordinal, get_ordinal, xrt_world_size
 from localneuron.frontends.torch.xla.devices import (
     MemoryInfo,
+    fork_rng,
     get_memory_info,
+    get_rng_state,
     get_xla_supported_devices,
     is_xla_tensor,
     set_replication,
+    set_rng_state,
     xla_device,
     xla_device_hw,
     xla_device_kind,
     xla_real_devices,
     xla_replication_devices,
-)
-from localneuron.frontends.torch.xla.distributed.arguments import (
-    all_gather,
-    all_gather_bucketized,
-    all_to_all,
-    reduce_scatter,
-    reduce_scatter_bucketized,
 )
 from localneuron.frontends.torch.xla.distributed.collectives import (
     REDUCE_AND,
@@ -31,23 +27,27 @@ from localneuron.frontends.torch.xla.distributed.collectives import (
     collective_broadcast,
     collective_permute,
 )
-from localneuron.frontends.torch.xla.distributed.gradients import (
-    all_reduce_bucketized_gradients,
-    optimizer_step,
-    reduce_gradients,
-)
-from localneuron.frontends.torch.xla.distributed.gradients import fetch_gradients as _fetch_gradients
-from localneuron.frontends.torch.xla.distributed.hosts import (
+from localneuron.frontends.torch.xla.distributed.rendezvous import (
     do_on_ordinals,
     master_print,
     mesh_reduce,
     rendezvous,
     xla_rendezvous,
 )
-from localneuron.frontends.torch.xla.legacy import get_local_ordinal, get_ordinal, xrt_world_size
+from localneuron.frontends.torch.xla.distributed.xm_api import (
+    all_gather,
+    all_gather_bucketized,
+    all_reduce_bucketized_gradients,
+    all_to_all,
+    optimizer_step,
+    reduce_gradients,
+    reduce_scatter,
+    reduce_scatter_bucketized,
+)
+from localneuron.frontends.torch.xla.distributed.xm_api import fetch_gradients as _fetch_gradients
+from localneuron.frontends.torch.xla.graph_dumps import get_stablehlo, get_stablehlo_bytecode
 from localneuron.frontends.torch.xla.nested import ToXlaTensorArena
 from localneuron.frontends.torch.xla.recomputation import optimization_barrier_
-from localneuron.frontends.torch.xla.rng import fork_rng, get_rng_state, set_rng_state
 from localneuron.frontends.torch.xla.saving import save
 from localneuron.frontends.torch.xla.steps import mark_step, unlazy, wait_device_ops
 from localneuron.frontends.torch.xla.transfers import check_view_sharing, send_cpu_data_to_device

@@ -1,3 +1,4 @@
-from localneuron.frontends.torch.xla.builder.registry import Op, register
+from localneuron.frontends.torch.xla.builder.op import RegisteredOp as Op
+from localneuron.frontends.torch.xla.builder.op import register
 
 __all__ = ["Op", "register"]

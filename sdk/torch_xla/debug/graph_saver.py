@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.debug.graphs import save_tensors_graph
+from localneuron.frontends.torch.xla.graph_dumps import save_tensors_graph
 
 __all__ = ["save_tensors_graph"]

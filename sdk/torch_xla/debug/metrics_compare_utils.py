@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.xla.debug.reports import (
+from localneuron.frontends.torch.xla.metrics import (
     compare_metrics,
     get_data_points_from_metrics_reports,
     parse_metrics_report,

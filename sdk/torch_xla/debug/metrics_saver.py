@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.debug.reports import save_metrics
+from localneuron.frontends.torch.xla.metrics import save_metrics
 
 __all__ = ["save_metrics"]

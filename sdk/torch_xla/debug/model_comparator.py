@@ -1,11 +1,11 @@
-from localneuron.frontends.torch.xla.debug.comparator import (
+from localneuron.frontends.torch.xla.comparator import (
     compare,
     compare_tensors,
     configure,
     save,
     tensor_file_compare,
 )
-from localneuron.frontends.torch.xla.debug.comparator import main as _main
+from localneuron.frontends.torch.xla.comparator import main as _main
 
 __all__ = ["compare", "compare_tensors", "configure", "save", "tensor_file_compare"]
 

@@ -1,11 +1,13 @@
-from localneuron.frontends.torch.xla.profile_server import start_server, trace, trace_detached
 from localneuron.frontends.torch.xla.profiler import (
     StepTrace,
     Trace,
     get_tracer_marked_step,
     set_tracer_marked_step,
+    start_server,
     start_trace,
     stop_trace,
+    trace,
+    trace_detached,
     trace_me,
 )
 

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.distributed.data_parallel import Context, DataParallel
+from localneuron.frontends.torch.xla.loaders import Context, DataParallel
 
 __all__ = ["Context", "DataParallel"]

@@ -1,4 +1,3 @@
-from localneuron.frontends.torch.xla.distributed.process_group import ProcessGroupXla
-from localneuron.frontends.torch.xla.distributed.subgroups import new_xla_process_group
+from localneuron.frontends.torch.xla.distributed.process_group import ProcessGroupXla, new_xla_process_group
 
 __all__ = ["ProcessGroupXla", "new_xla_process_group"]

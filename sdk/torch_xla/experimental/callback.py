@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.callbacks import on_ready_callback, on_ready_event
+from localneuron.frontends.torch.xla.steps import on_ready_callback, on_ready_event
 
 __all__ = ["on_ready_callback", "on_ready_event"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla import legacy as _legacy
+from localneuron.frontends.torch.xla import deprecation as _deprecation
 
-__getattr__ = _legacy.on_first_use(__name__, "test_utils")
+__getattr__ = _deprecation.on_first_use(__name__, "test_utils")

@@ -1,12 +1,13 @@
-from localneuron.frontends.torch.xla.progress import (
+from localneuron.frontends.torch.xla.testing import (
     close_summary_writer,
     get_summary_writer,
+    mp_test,
     now,
     print_test_update,
     print_training_update,
+    skipIfCUDA,
     write_to_summary,
 )
-from localneuron.frontends.torch.xla.testing import mp_test, skipIfCUDA
 
 __all__ = [
     "close_summary_writer",

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.tags import CheckpointTagger
+from localneuron.frontends.torch.xla.utilities import CheckpointTagger
 
 __all__ = ["CheckpointTagger"]

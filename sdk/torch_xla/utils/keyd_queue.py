@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.queues import KeydQueue, Queue, QueueBase
+from localneuron.frontends.torch.xla.utilities import KeydQueue, Queue, QueueBase
 
 __all__ = ["KeydQueue", "Queue", "QueueBase"]

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 import torch_xla.core.xla_model as xm
-from localneuron.frontends.torch.xla.distributed import hosts, joining
+from localneuron.frontends.torch.xla.distributed import joining, rendezvous
 from localneuron.network import LOOPBACK, reserved_port
 from torch_xla._internal import pjrt
 
@@ -47,13 +47,13 @@ def work(rank, variables, results):
         seen.append(attempt(lambda: xm.mesh_reduce("object", sent, list)))
         os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
         seen.append(attempt(lambda: xm.mesh_reduce("object", sent, list)))
-        seen.append(attempt(lambda: hosts.gather_objects("object", sent, [0, 1])))
+        seen.append(attempt(lambda: rendezvous.gather_objects("object", sent, [0, 1])))
     if rank == 0:
         results.put(seen)
 
 
 def gathered_secrets():
-    return hosts.gather_objects("secrets", Path(os.environ["LOCALNEURON_JOB_SECRET"]), [0, 1])[0].name
+    return rendezvous.gather_objects("secrets", Path(os.environ["LOCALNEURON_JOB_SECRET"]), [0, 1])[0].name
 
 
 if __name__ == "__main__":

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.syncfree import Adam
+from localneuron.frontends.torch.xla.amp import Adam
 
 __all__ = ["Adam"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.syncfree import AdamW
+from localneuron.frontends.torch.xla.amp import AdamW
 
 __all__ = ["AdamW"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.syncfree import SGD
+from localneuron.frontends.torch.xla.amp import SGD
 
 __all__ = ["SGD"]

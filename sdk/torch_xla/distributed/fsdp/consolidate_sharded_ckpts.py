@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.xla.distributed.fsdp.checkpoints import main
+from localneuron.frontends.torch.xla.distributed.fsdp_checkpoints import main
 
 if __name__ == "__main__":
     main()

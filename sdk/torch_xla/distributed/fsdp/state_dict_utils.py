@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.xla.distributed.fsdp.checkpoints import (
+from localneuron.frontends.torch.xla.distributed.fsdp_checkpoints import (
     consolidate_sharded_model_checkpoints,
     consolidate_sharded_state_dicts,
 )

@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.xla.distributed.fsdp.policies import (
+from localneuron.frontends.torch.xla.distributed.fsdp_utils import (
     always_wrap_policy,
     lambda_auto_wrap_policy,
     size_based_auto_wrap_policy,

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.distributed.fsdp.wrapper import XlaFullyShardedDataParallel
+from localneuron.frontends.torch.xla.distributed.fsdp_wrapper import XlaFullyShardedDataParallel
 
 __all__ = ["XlaFullyShardedDataParallel"]

@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.xla.distributed.fsdp.linear import (
+from localneuron.frontends.torch.xla.distributed.fsdp_utils import (
     XLAPatchedLinear,
     xla_patched_nn_linear_forward,
 )

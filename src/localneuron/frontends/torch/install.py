@@ -4,7 +4,7 @@ import os
 
 from localneuron import overlay, settings
 from localneuron.frontends.torch import clashes, kernels
-from localneuron.frontends.torch.inference import runtime_class
+from localneuron.frontends.torch.inference import placement
 from localneuron.frontends.torch.lazy import device, roles
 from localneuron.frontends.torch.tracing import failures, operators, saved
 from localneuron.frontends.torch.xla import (
@@ -32,5 +32,5 @@ def install() -> None:
     failures.install()
     kernels.install()
     saved.install()
-    runtime_class.install()
+    placement.install()
     overlay.start()

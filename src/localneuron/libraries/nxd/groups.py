@@ -14,7 +14,7 @@ from localneuron import settings
 from localneuron.errors import DeviceError, warn
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
-from localneuron.frontends.torch.xla.distributed import collectives, hosts
+from localneuron.frontends.torch.xla.distributed import collectives, rendezvous
 from localneuron.graph import collectives as nodes
 from localneuron.graph import rewrite
 from localneuron.graph.ir import Node
@@ -90,7 +90,7 @@ class Group:
         return [value] if self.size() == 1 else self._gather_objects(tag, value)
 
     def _gather_objects(self, tag: str, value: Any) -> list[Any]:
-        return hosts.gather_objects(tag, value, self.ranks)
+        return rendezvous.gather_objects(tag, value, self.ranks)
 
     def _share(self, x: Tensor, dim: int) -> int:
         if x.shape[dim] % self.size():

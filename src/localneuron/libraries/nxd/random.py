@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from localneuron import differences
-from localneuron.frontends.torch.xla import rng
+from localneuron.frontends.torch.xla import devices
 from localneuron.libraries.nxd.grid import Refusal, current
 from localneuron.settings.large_training import CPU_MODE
 
@@ -24,7 +24,7 @@ def _generator() -> tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int
     """How to read, restore and seed the generator in use."""
     if CPU_MODE.get():
         return torch.get_rng_state, torch.set_rng_state, torch.manual_seed
-    return rng.get_rng_state, rng.set_rng_state, rng.set_rng_state
+    return devices.get_rng_state, devices.set_rng_state, devices.set_rng_state
 
 
 class XLARNGStatesTracker:

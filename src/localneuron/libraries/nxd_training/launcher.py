@@ -12,7 +12,7 @@ import torch
 from localneuron import settings
 from localneuron.errors import InputError
 from localneuron.frontends.torch.xla import world
-from localneuron.frontends.torch.xla.distributed import spawning
+from localneuron.frontends.torch.xla.distributed import launching
 from localneuron.libraries.nxd.checkpoints.converter import exit_with
 from localneuron.libraries.nxd_training import config, plan, training
 from localneuron.settings.large_training import COMPILE
@@ -53,7 +53,7 @@ def launch(file: Path, overrides: Sequence[str] = ()) -> None:
     if is_worker or workers == 1:
         training.fit(planned, *samples)
     else:
-        spawning.run(lambda _: training.fit(planned, *samples), (), workers, "fork")
+        launching.run_workers(lambda _: training.fit(planned, *samples), (), workers, "fork")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

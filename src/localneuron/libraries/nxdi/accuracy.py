@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.frontends.torch.inference.logit_matching import logit_validation
+from localneuron.frontends.torch.inference.testing import logit_validation
 from localneuron.libraries.nxdi.adapter import HuggingFaceGenerationAdapter
 from localneuron.libraries.nxdi.neuron_config import invalid
 from localneuron.simulations import current_simulation

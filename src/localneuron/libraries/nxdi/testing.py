@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron.frontends.torch.inference.closeness import assert_close
+from localneuron.frontends.torch.inference.testing import assert_close
 from localneuron.libraries.nxd.grid import recording_as
 from localneuron.libraries.nxd.layers import SPMDRank
 from localneuron.libraries.sharded import checkpoints

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.frontends.torch.inference.logger import log
 from localneuron.frontends.torch.inference.operator_graph import Node
+from localneuron.frontends.torch.inference.support import log
 from localneuron.frontends.torch.lowerings.recurrent import recurrent_layers
 from localneuron.frontends.torch.lowerings.registry import aten, decomposes
 from localneuron.graph.recurrence import lstm_cell

@@ -1,7 +1,9 @@
-"""Which of a model's operators Inf1 takes. Unlike the later chips, it takes only those on its list."""
+"""Find out which operators of a model Inf1 supports. Unlike later chips, it supports a fixed list."""
 
+import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,9 +14,8 @@ from localneuron.compiler.inf1 import flags
 from localneuron.compiler.inf1.operators import PYTORCH, PYTORCH_LIMITED
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inf1 import packed
-from localneuron.frontends.torch.inf1.logs import log, shown
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, operator_graph
-from localneuron.frontends.torch.inference.support import COMPILING, LOWERING, Support, check_support
+from localneuron.frontends.torch.inference.support import COMPILING, LOWERING, Support, check_support, log
 from localneuron.frontends.torch.tracing.owners import modules_of
 
 differences.Matched(
@@ -119,3 +120,13 @@ def analyze_model(model: Callable[..., Any], example_inputs: Any, **trace_keywor
         "operators": list(counts_of(graph.steps)),
         "operator_count": counts_of(graph.steps),
     }
+
+
+@contextmanager
+def shown() -> Iterator[None]:
+    level = log.level
+    log.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -16,16 +16,17 @@ from localneuron.compiler.errors import CompileError
 from localneuron.compiler.flags import split
 from localneuron.compiler.inf1 import flags
 from localneuron.errors import DeviceError, DeviceValueError
-from localneuron.frontends.torch.inf1 import batching, half, packed
-from localneuron.frontends.torch.inf1.half import Optimization
-from localneuron.frontends.torch.inf1.logs import log, shown
+from localneuron.frontends.torch.inf1 import float16, packed
+from localneuron.frontends.torch.inf1.float16 import Optimization
 from localneuron.frontends.torch.inf1.partitions import Limits, cut
 from localneuron.frontends.torch.inf1.support import (
     arguments_of,
     counts_of,
     graph_of,
+    log,
     name_of,
     place_of,
+    shown,
     support_of,
 )
 from localneuron.frontends.torch.inference.assembly import assembled
@@ -147,7 +148,7 @@ def trace(
     if compiler_timeout is not None:
         TIMEOUT.note("compiler_timeout")
     if optimizations:
-        model = half.InHalf(model, inputs)
+        model = float16.InHalf(model, inputs)
         inputs = model.examples
     with torch.inference_mode(False), shown():
         graph = graph_of(model, inputs)
@@ -169,8 +170,8 @@ def trace(
                 reasons.update(dict.fromkeys(compiler.latest, f"its sub-graph failed: {error.cause}"))
         _report(graph, support, partitions, reasons, limits)
         if dynamic_batch_size:
-            batching.enable(traced)
-        return half.taking_either(traced, originals) if optimizations else traced
+            partitions.enable(traced)
+        return float16.taking_either(traced, originals) if optimizations else traced
 
 
 def _check_arguments(limits: Limits, optimizations: Collection[Any]) -> None:
@@ -268,7 +269,7 @@ class _Compiler:
             return self._trace(number, part, examples, "" if part is model else f"partition_{number}")
 
         if on_cpu or len(partitions) != 1 or any(packed.NAMESPACE in step.kind for step in graph.steps):
-            passed = variables | batching.fixed_embeddings(graph, variables, on_cpu)
+            passed = variables | partitions.fixed_embeddings(graph, variables, on_cpu)
             return assembled(graph, inputs, partitions, passed, {}, trace_part)
         return trace_part(1, model, inputs)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from localneuron import differences
-from localneuron.frontends.torch.inference.cpu_graph import graph_of_operator
+from localneuron.frontends.torch.inference.assembly import graph_of_operator
 from localneuron.frontends.torch.inference.operator_graph import operator_graph
 from localneuron.frontends.torch.inference.support import check_support
 from localneuron.frontends.torch.tracing.trace import arguments_of

@@ -1,18 +1,54 @@
-"""Join a graph's partitions, on the device and on the CPU, into one ScriptModule."""
+"""Assemble a graph's device and CPU partitions into one ScriptModule."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.inference import cpu_graph
-from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Value
+from localneuron.frontends.torch.inference.operator_graph import Node, OperatorGraph, Step, Value
 from localneuron.frontends.torch.inference.partitions import Partition
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.tracing import script_module
 from localneuron.frontends.torch.tracing.checkpoint_keys import Keys
+
+
+def _copied(
+    inputs: Iterable[Value], nodes: Iterable[Node], keep_shapes: bool
+) -> tuple[Any, dict[Value, Value]]:
+    graph: Any = torch.Graph()
+    copies = {}
+    for value in inputs:
+        copies[value] = graph.addInput().setType(value.type())
+    for node in nodes:
+        clone = graph.appendNode(graph.createClone(node, copies.__getitem__))
+        copies.update(zip(node.outputs(), clone.outputs(), strict=True))
+    for copy in () if keep_shapes else copies.values():
+        if isinstance(copy.type(), torch.TensorType):
+            copy.setType(torch.TensorType.get())
+    return graph, copies
+
+
+def graph_of_operator(step: Step) -> str:
+    graph, copies = _copied(dict.fromkeys(step.node.inputs()), [step.node], keep_shapes=True)
+    for value in step.node.outputs():
+        graph.registerOutput(copies[value])
+    return graph.str(False)
+
+
+def function_of(
+    name: str, whole: OperatorGraph, steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> Any:
+    """A ScriptFunction that runs `steps` on tensors of any size, and returns a tuple."""
+    nodes: dict[Node, None] = {}
+    for step in steps:
+        nodes.update(dict.fromkeys([*whole.glue_behind(step.node.inputs()), *step.nodes]))
+    nodes.update(dict.fromkeys(whole.glue_behind(outputs)))
+    graph, copies = _copied(inputs, nodes, keep_shapes=False)
+    results = graph.appendNode(graph.create("prim::TupleConstruct", [copies[value] for value in outputs]))
+    graph.registerOutput(results.output().setType(torch.TupleType([x.type() for x in results.inputs()])))
+    return private.function_of_graph(name, graph)
 
 
 class _DevicePart(nn.Module):
@@ -69,10 +105,10 @@ def assembled(
                 (trace_part(number, _DevicePart(graph, part, passed), examples), passed, part.outputs)
             )
         else:
-            function = cpu_graph.function_of(f"cpu_{number}", graph, part.steps, part.inputs, part.outputs)
+            function = function_of(f"cpu_{number}", graph, part.steps, part.inputs, part.outputs)
             calls.append((function, part.inputs, part.outputs))
     if glue := [x for x in dict.fromkeys(graph.outputs) if x in graph.glue]:
-        calls.append((cpu_graph.function_of("results", graph, [], last, glue), last, glue))
+        calls.append((function_of("results", graph, [], last, glue), last, glue))
 
     lines, arguments = script_module.forward_start(inputs)
     names = dict(zip(graph.inputs, arguments, strict=True))

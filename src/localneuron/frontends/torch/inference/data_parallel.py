@@ -1,23 +1,30 @@
-"""`torch_neuronx.DataParallel`."""
+"""`torch_neuronx.DataParallel`: split a batch, run its chunks on several cores, and join the results."""
 
 import copy
 import math
 import operator
+import os
 import re
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from localneuron import settings
 from localneuron.errors import DeviceValueError
-from localneuron.frontends.torch.inference import placement, scatter, workers
-from localneuron.frontends.torch.inference.scripted_scatter import scriptable_scatter
-from localneuron.frontends.torch.tracing.batching import WITH_STATE
+from localneuron.frontends.torch.inference import placement
+from localneuron.frontends.torch.inference.scripted_data_parallel import scriptable_scatter
+from localneuron.frontends.torch.tracing.batching import WITH_STATE, inconsistent_sizes
 from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.frontends.torch.tracing.residence import Place
 from localneuron.frontends.torch.tracing.script_module import NeuronModule
+from localneuron.frontends.torch.tracing.structure import tensors_of
 from localneuron.host import xla
 
 # A quicker execution is mostly Python's work, which threads can only slow down.
@@ -71,19 +78,19 @@ class DataParallel(nn.Module):
         sizes = {binding.batching.size for binding in bindings}
         self._traced_size = sizes.pop() if len(sizes) == 1 else 1
         self._is_one_graph = getattr(model, "original_name", "") == NeuronModule.__name__
-        self._host_threads = workers.host_threads()
+        self._host_threads = host_threads()
         # The seconds of an execution in the last call. In a list, because a module's `setattr` is slow.
         self._pace = [_SECONDS_WORTH_A_THREAD]
         if not set_dynamic_batching:
             self.disable_dynamic_batching()
         elif self.dim == 0 and not any(binding.batching.obstacle() for binding in bindings):
-            for settings in self._settings:
-                settings.dynamic_batching = True
+            for each in self._settings:
+                each.dynamic_batching = True
 
     def disable_dynamic_batching(self) -> None:
         """From now on, each chunk must have the traced size."""
-        for settings in self._settings:
-            settings.dynamic_batching = False
+        for each in self._settings:
+            each.dynamic_batching = False
 
     def _takes_any_size(self) -> bool:
         """Whether the model may be left to cut a batch by itself, with the same result."""
@@ -105,7 +112,7 @@ class DataParallel(nn.Module):
         tracing = torch.jit.is_tracing()
         if tracing and self._takes_any_size():
             return self.module(*inputs, **keywords)
-        total = scatter.batch_size((inputs, keywords), self.dim)
+        total = batch_size((inputs, keywords), self.dim)
         size = self._chunk_size(total)
         count = max(1, math.ceil(total / size))
         threads = min(self.num_workers, len(self.device_ids), self._host_threads, count)
@@ -115,8 +122,8 @@ class DataParallel(nn.Module):
         if threads == 1 and self._is_one_graph and self._takes_any_size():
             outputs = self.module.forward(*inputs, **keywords)
         else:
-            chunks = scatter.chunks_of((inputs, keywords), self.dim, size, count)
-            outputs = scatter.joined(workers.run_all(self._run, chunks, threads), self.dim)
+            chunks = split_chunks((inputs, keywords), self.dim, size, count)
+            outputs = join_chunks(run_all(self._run, chunks, threads), self.dim)
         executions = max(count, total // self._traced_size) if self._takes_any_size() else count
         self._pace[0] = (time.perf_counter() - began) / executions
         return outputs
@@ -136,7 +143,7 @@ class DataParallel(nn.Module):
         return torch.jit.script(self).save_to_buffer(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":
-        dynamic = all(settings.dynamic_batching for settings in self._settings)
+        dynamic = all(each.dynamic_batching for each in self._settings)
         twin = type(self)(copy.deepcopy(self.module, memo), self.device_ids, self.dim, dynamic)
         twin.num_workers, twin.split_size = self.num_workers, self.split_size
         return twin
@@ -156,3 +163,99 @@ def _core_indices(device_ids: Sequence[int | str] | None) -> list[int]:
             raise placement.no_such_cores(f"Invalid device id {given!r}: expected an int or 'nc:N'")
         indices.append(index)
     return indices
+
+
+def batch_size(arguments: Any, dim: int) -> int:
+    shapes = [x.shape for x in tensors_of(arguments) if x.dim()]
+    if not shapes or not all(-len(shape) <= dim < len(shape) for shape in shapes):
+        raise DeviceValueError(
+            f"DataParallel cannot split the inputs on dim {dim}",
+            cause=f"their shapes are {[list(shape) for shape in shapes]}",
+            fix="Pass tensors that all have that dimension.",
+        )
+    if any(shape[dim] != shapes[0][dim] for shape in shapes):
+        raise inconsistent_sizes(shapes, dim)
+    return int(shapes[0][dim])
+
+
+def _like(container: Any, items: list) -> Any:
+    if isinstance(container, dict):
+        return dict(zip(container, items, strict=True))
+    return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
+
+
+def split_chunks(value: Any, dim: int, size: int, count: int) -> list:
+    """Every chunk gets the whole of a scalar, and of what is no tensor."""
+    if isinstance(value, Tensor) and value.dim():
+        return list(value.split(size, dim))
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        columns = [split_chunks(item, dim, size, count) for item in items]
+        return [_like(value, [column[i] for column in columns]) for i in range(count)]
+    return [value] * count
+
+
+def join_chunks(parts: Sequence[Any], dim: int) -> Any:
+    """Scalars become a vector with an element for each chunk."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        if first.dim() and not -first.dim() <= dim < first.dim():
+            raise DeviceValueError(
+                f"DataParallel cannot join the outputs on dim {dim}",
+                cause=f"one has shape {list(first.shape)}",
+                fix="Keep the batch in the same dimension in the inputs and the outputs.",
+            )
+        return torch.cat(list(parts), dim) if first.dim() else torch.stack(list(parts))
+    if isinstance(first, list | tuple | dict):
+        keys = first if isinstance(first, dict) else range(len(first))
+        return _like(first, [join_chunks([part[key] for part in parts], dim) for key in keys])
+    return first
+
+
+_Task = tuple[int, Callable[[], Any]]
+
+
+def host_threads() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return settings.THREADS.get() or usable
+
+
+@cache
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(1, host_threads() - 1), thread_name_prefix="neuron-data-parallel")
+
+
+def run_all(call: Callable[[Any], Any], items: Sequence[Any], threads: int) -> list:
+    """The results in order. After a failure no further call starts, and the caller's own error wins."""
+    results: list = [None] * len(items)
+    # Helpers reach `call` through this queue alone, so an idle one keeps no dropped model loaded.
+    waiting = deque((index, partial(call, item)) for index, item in enumerate(items))
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def take() -> _Task | None:
+        with suppress(IndexError):
+            return waiting.popleft()
+        return None
+
+    def work(task: _Task | None) -> None:
+        try:
+            while task is not None:
+                results[task[0]] = task[1]()
+                task = take()
+        finally:
+            waiting.clear()
+
+    def assist() -> None:
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+            work(take())
+
+    first = take()
+    futures = [_helpers().submit(assist) for _ in range(min(threads, len(items)) - 1)]
+    try:
+        work(first)
+    finally:
+        # Helpers that are busy with other callers are not waited for.
+        errors = [future.exception() for future in futures if not future.cancel()]
+    for error in filter(None, errors):
+        raise error
+    return results

@@ -15,7 +15,7 @@ from localneuron import errors
 from localneuron.errors import Source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inference import inlining
-from localneuron.frontends.torch.inference.specializing import alone, scripted_logic
+from localneuron.frontends.torch.inference.inlining import alone, scripted_logic
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
 from localneuron.frontends.torch.tracing import structure
 from localneuron.frontends.torch.tracing.owners import modules_of

@@ -12,10 +12,9 @@ from localneuron import events
 from localneuron.compiler import flags
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.inference.assembly import assembled
-from localneuron.frontends.torch.inference.logger import log
 from localneuron.frontends.torch.inference.operator_graph import Step, operator_graph
 from localneuron.frontends.torch.inference.partitions import Partition, cut
-from localneuron.frontends.torch.inference.support import Support, check_support
+from localneuron.frontends.torch.inference.support import Support, check_support, log
 from localneuron.frontends.torch.tracing import tracer_rules
 from localneuron.frontends.torch.tracing.batching import WITH_STATE
 from localneuron.frontends.torch.tracing.checkpoint_keys import checkpoint_keys

@@ -1,17 +1,20 @@
-"""Choose the cores that traced modules run on. Indices count this process's cores from 0."""
+"""Control where and how traced modules are loaded. Core indices count this process's cores from 0."""
 
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+import torch
 from torch import nn
 
 from localneuron import settings
 from localneuron.device.model import AUTOMATIC
 from localneuron.errors import DeviceValueError
+from localneuron.frontends.evaluate import default_options
 from localneuron.frontends.torch.tracing import residence
 from localneuron.frontends.torch.tracing.operators import bindings_in
-from localneuron.frontends.torch.tracing.residence import Place, Residence
+from localneuron.frontends.torch.tracing.residence import Place, Residence, process
 from localneuron.host import xla
 from localneuron.simulations import current_simulation
 
@@ -88,3 +91,59 @@ def multicore_context() -> Iterator[None]:
     """Replicate the models that are loaded within the block on all of this process's cores."""
     with neuron_cores_context(0, core_count()):
         yield
+
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def dynamic_batch(neuron_script: Module) -> Module:
+    """Let every traced model in `neuron_script` take any size in dimension 0, and return the same module.
+
+    A batch is cut into chunks of the traced size, and the last one is padded.
+    """
+    residences = residences_in(neuron_script)
+    for binding in bindings_in(neuron_script):
+        if obstacle := binding.batching.obstacle():
+            raise obstacle
+    for each in residences:
+        each.settings.dynamic_batching = True
+    return neuron_script
+
+
+def lazy_load(trace: nn.Module, enable_lazy_load: bool = True) -> None:
+    """Once `trace` is saved, `torch.jit.load` takes no core for it. Its first call, or a move, does."""
+    for each in residences_in(trace):
+        each.settings.lazy_load = bool(enable_lazy_load)
+
+
+def async_load(trace: nn.Module, enable_async_load: bool = True) -> None:
+    """Once `trace` is saved, it loads in the background. A call waits for that, and raises if it failed."""
+    for each in residences_in(trace):
+        each.settings.async_load = bool(enable_async_load)
+
+
+class Runtime:
+    """The process's one runtime, however many of these are made."""
+
+    def initialize(self) -> None:
+        """Take this process's cores now, and not at the first load."""
+        process.closed = False
+        core_count()
+
+    def set_default_neuron_cores(self, start_nc: int, nc_count: int) -> None:
+        """Place the models that are loaded from now on. (-1, -1) goes back to round-robin."""
+        process.default_place = checked_place(start_nc, nc_count)
+
+    def unsafe_close(self) -> None:
+        """Give the cores back. No model loads or runs until `initialize` is called."""
+        process.closed = True
+        current_simulation().cores.release()
+
+
+def install() -> None:
+    vars(torch.classes.neuron).update(Runtime=Runtime)
+
+
+def get_platform_target() -> str:
+    """What `trace` passes as `--target` when it is given none, such as "trn1"."""
+    return default_options().target

@@ -1,5 +1,7 @@
-"""Ask the compiler about each operator of a graph, as it is called there."""
+"""Find out which operators of a graph the device supports, by compiling each with its actual arguments."""
 
+import logging
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
@@ -19,6 +21,18 @@ from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, 
 from localneuron.frontends.torch.tracing.capture import capture
 from localneuron.frontends.torch.tracing.whole import Folder
 from localneuron.observe import journal
+
+log = logging.getLogger("Neuron")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if log.handlers == [self] and not (log.propagate and logging.root.handlers):
+            print(f"{record.name}: {self.format(record)}", file=sys.stderr)
+
+
+log.addHandler(_Console())
+
 
 LOWERING, COMPILING = "Lowering to HLO", "neuronx-cc"
 

@@ -1,9 +1,11 @@
-"""`torch_xla.amp`: autocast by device, and a loss scaler that need not read its verdict on the host."""
+"""`torch_xla.amp`: autocast, gradient scaling, and optimizers that skip a step on the device."""
 
 import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from localneuron import differences
 from localneuron.frontends.torch.xla import devices, steps
@@ -60,3 +62,98 @@ class GradScaler(torch.amp.GradScaler):
                 if parameter.grad is not None:
                     parameter.grad.masked_fill_(found_inf != 0, 0)
         return optimizer.step(*args, **kwargs)
+
+
+Closure = Callable[[], Any] | None
+
+
+def _loss_of(closure: Closure) -> Any:
+    with torch.enable_grad():
+        return closure and closure()
+
+
+def _skips(found_inf: Tensor) -> Tensor:
+    if found_inf.dim():
+        raise ValueError("The found_inf tensor has to be scalar type")
+    return found_inf != 0
+
+
+def _trained(optimizer: torch.optim.Optimizer) -> Iterator[tuple[dict[str, Any], Tensor]]:
+    for group in optimizer.param_groups:
+        yield from ((group, parameter) for parameter in group["params"] if parameter.grad is not None)
+
+
+class SGD(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:
+        if found_inf is None:
+            return super().step(closure)
+        loss, skips = _loss_of(closure), _skips(found_inf)
+        for group, parameter in _trained(self):
+            assert parameter.grad is not None
+            change = -parameter.grad if group["maximize"] else parameter.grad
+            if group["weight_decay"]:
+                change = change + group["weight_decay"] * parameter
+            if group["momentum"]:
+                velocity = self._velocity(group, parameter, change, skips)
+                change = change + group["momentum"] * velocity if group["nesterov"] else velocity
+            parameter.copy_(torch.where(skips, parameter, parameter - group["lr"] * change))
+        return loss
+
+    def _velocity(self, group: dict[str, Any], parameter: Tensor, change: Tensor, skips: Tensor) -> Tensor:
+        """The first step that is taken starts it, and only the device knows which that is."""
+        state = self.state[parameter]
+        is_new = state.get("momentum_buffer") is None
+        if is_new:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+        taken = state.get("step", torch.tensor(float(not is_new))).to(parameter.device)
+        state["step"], old = taken + ~skips, state["momentum_buffer"]
+        new = torch.where(taken == 0, change, group["momentum"] * old + (1 - group["dampening"]) * change)
+        return old.copy_(torch.where(skips, old, new))
+
+
+class _Adam(torch.optim.Optimizer):
+    """Its steps are counted on the device, since only the device knows which were taken."""
+
+    @torch.no_grad()
+    def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:
+        if found_inf is None:
+            return super().step(closure)
+        loss, skips = _loss_of(closure), _skips(found_inf)
+        for group, parameter in _trained(self):
+            state = self.state[parameter]
+            state["step"] = state.get("step", torch.tensor(0.0)).to(parameter.device) + ~skips
+            for name in ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]:
+                if name not in state:
+                    state[name] = torch.zeros_like(parameter)
+            for old, new in _adam_updates(group, parameter, state):
+                old.copy_(torch.where(skips, old, new))
+        return loss
+
+
+def _adam_updates(
+    group: dict[str, Any], parameter: Tensor, state: dict[str, Tensor]
+) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor that a step changes, with its new value."""
+    assert parameter.grad is not None
+    (beta1, beta2), rate, decay = group["betas"], group["lr"], group["weight_decay"]
+    grad, weight = -parameter.grad if group["maximize"] else parameter.grad, parameter
+    if decay and group["decoupled_weight_decay"]:
+        weight = parameter * (1 - rate * decay)
+    elif decay:
+        grad = grad + decay * parameter
+    mean = beta1 * state["exp_avg"] + (1 - beta1) * grad
+    square = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+    updates = [(state["exp_avg"], mean), (state["exp_avg_sq"], square)]
+    if group["amsgrad"]:
+        updates.append((state["max_exp_avg_sq"], square := torch.maximum(state["max_exp_avg_sq"], square)))
+    scale = (square / (1 - beta2 ** state["step"])).sqrt() + group["eps"]
+    return [*updates, (parameter, weight - rate / (1 - beta1 ** state["step"]) * mean / scale)]
+
+
+class Adam(_Adam, torch.optim.Adam):
+    pass
+
+
+class AdamW(_Adam, torch.optim.AdamW):
+    pass

@@ -1,4 +1,4 @@
-"""`_XLAC`: the few of torch-xla's native functions that other libraries call."""
+"""`torch_xla._XLAC`: the native functions of torch-xla that other libraries call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +9,11 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.frontends.torch import kernels, private
 from localneuron.frontends.torch.dtypes import element_type
+from localneuron.frontends.torch.lazy import step
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.tensor import cell, read
 from localneuron.frontends.torch.xla import devices, steps, transfers
+from localneuron.frontends.torch.xla.builder.shapes import text_of
 from localneuron.graph import ops
 from localneuron.graph.attributes import DotDims
 
@@ -90,3 +92,17 @@ def get_ir_debug() -> bool:
 def set_mat_mul_precision(mat_mul_precision: str) -> None:
     if mat_mul_precision.lower() not in ("default", "high", "highest"):
         raise RuntimeError(f"Unknown precision: {mat_mul_precision}")
+
+
+def shape_type(tensor: Tensor) -> str:
+    """XLA's name for the element type, such as `bf16`."""
+    return text_of(read(tensor).type).partition("[")[0]
+
+
+def buffer_pointer(tensor: Tensor) -> int:
+    """The address of the tensor's buffer, which tells whether a step updated it in place."""
+    step.compute([tensor])
+    data = cell(tensor).base.value
+    if not isinstance(data, DeviceData):
+        raise RuntimeError("Could not get the buffer pointer for XLATensor without a data handle")
+    return data.buffer.filled().unsafe_buffer_pointer()

@@ -1,11 +1,73 @@
-"""`experimental.deprecation`: keep an old name as a wrapper that logs once."""
+"""Removed and deprecated names.
 
+The Neuron manual's examples use some names that torch-xla 2.7 lacks, so those warn and still work.
+"""
+
+import importlib
 import logging
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any
+
+from localneuron import differences
+from localneuron.frontends.torch.xla import world
+
+_XM = "torch_xla.core.xla_model"
+
+_REMOVED = differences.Refusal(
+    "torch-xla 2.7 has removed `xm.xrt_world_size` and `xm.get_ordinal`. The manual's examples call them, so "
+    "a plain run only warns.",
+    "manual",
+)
+_DISPUTED = differences.PossibleRefusal(
+    "The release notes list `xm.get_local_ordinal` as removed, but torch-xla 2.7.0 has it.",
+    "manual",
+    fix="Use torch_xla.runtime.local_ordinal().",
+)
+_NOT_IMPORTED = differences.PossibleRefusal(
+    "`import torch_xla` leaves out modules such as `torch_xla.amp`, unless `torch_neuronx` imports them.",
+    "real library",
+)
+
+
+def _absence(module: str, name: str) -> str:
+    return f"module {module!r} has no attribute {name!r}"
+
+
+def _tolerated(name: str, heir: Callable[[], int]) -> int:
+    fix = f"Use torch_xla.runtime.{heir.__name__}()."
+    _REMOVED.tolerate(_absence(_XM, name), cause="torch-xla 2.7 has removed it, so this line fails", fix=fix)
+    return heir()
+
+
+def xrt_world_size(defval: int = 1) -> int:
+    return _tolerated("xrt_world_size", world.world_size)
+
+
+def get_ordinal(defval: int = 0) -> int:
+    return _tolerated("get_ordinal", world.global_ordinal)
+
+
+def get_local_ordinal() -> int:
+    _DISPUTED.warn(_absence(_XM, "get_local_ordinal"), cause="the release notes say that 2.7 has removed it")
+    return world.local_ordinal()
+
+
+def on_first_use(package: str, *modules: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a package, for those of its modules that torch-xla does not import by itself."""
+
+    def find(name: str) -> Any:
+        # `from package import name` asks too, and imports the module if it is refused.
+        if name not in modules or sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            raise AttributeError(_absence(package, name))
+        cause, fix = "importing torch_xla does not import this module", f"Add `import {package}.{name}`."
+        _NOT_IMPORTED.warn(_absence(package, name), cause=cause, fix=fix)
+        return importlib.import_module(f"{package}.{name}")
+
+    return find
+
 
 Function = Callable[..., Any]
 

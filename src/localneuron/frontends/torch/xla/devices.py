@@ -1,6 +1,7 @@
-"""The one device that a training process has, and what it says of itself."""
+"""The `xla` device of a training process: its identity, its memory and its random seed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypedDict
 
 import torch
@@ -10,9 +11,10 @@ from localneuron.device import ledger
 from localneuron.errors import warn
 from localneuron.frontends import jit
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import live
+from localneuron.frontends.torch.lazy import live, seeds
 from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.frontends.torch.xla import world
+from localneuron.frontends.torch.xla.refusals import DeviceTypeError
 from localneuron.simulations import current_simulation
 
 DEVICE_TYPE = "NEURON"
@@ -182,3 +184,48 @@ def get_memory_info(device: Device = None) -> MemoryInfo:
         "bytes_limit": used + ledger.free_bytes(core),
         "peak_bytes_used": ledger.peak_bytes(core),
     }
+
+
+def num_available_chips() -> int:
+    return 0
+
+
+_NEGATIVE_SEED = differences.Refusal(
+    "`torch_xla.manual_seed` refuses a negative seed.",
+    "real library",
+    fix="Use a seed from 0 up.",
+    raises=DeviceTypeError,
+)
+differences.Matched("`torch.manual_seed` does not seed the device's generator.", "real library")
+differences.Harmless(
+    "A seed gives other random numbers than on the device, from the same distributions.", "real library"
+)
+
+
+def get_rng_state(device: Device = None) -> int:
+    """Signed, so that it fits a tensor: libraries broadcast it as one."""
+    check(device)
+    return (seeds.get_rng_state() + 2**63) % 2**64 - 2**63
+
+
+def set_rng_state(seed: int, device: Device = None) -> None:
+    check(device)
+    seeds.set_rng_state(seed)
+
+
+def manual_seed(seed: int, device: Device = None) -> None:
+    if seed < 0:
+        _NEGATIVE_SEED.refuse(
+            "_xla_set_rng_seed(): incompatible function arguments", cause=f"the seed is {seed}"
+        )
+    set_rng_state(seed, device)
+
+
+@contextmanager
+def fork_rng(device: Device = None, enabled: bool = True) -> Iterator[None]:
+    state = get_rng_state(device)
+    try:
+        yield
+    finally:
+        if enabled:
+            set_rng_state(state)

@@ -1,5 +1,6 @@
-"""The ways in which a script cuts its graph."""
+"""Step markers (`mark_step`, `sync`, `compile`), eager mode, and callbacks on finished tensors."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,8 +11,9 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy import step as lazy_step
-from localneuron.frontends.torch.xla import closures, world
-from localneuron.frontends.torch.xla.debug import analysis, reports
+from localneuron.frontends.torch.lazy.data import DeviceData
+from localneuron.frontends.torch.lazy.tensor import cell
+from localneuron.frontends.torch.xla import closures, debug_log, metrics, world
 from localneuron.simulations import current_simulation
 
 _GRAPH_LIMIT = differences.Refusal(
@@ -32,12 +34,12 @@ _mode = lazy_step.mode
 def step_for(cause: str, name: str = "", wait: bool = False) -> None:
     """Execute everything pending as one graph, and then run the step closures."""
     if live.state.is_watching:
-        with analysis.triggered_by(cause, name):
+        with debug_log.triggered_by(cause, name):
             lazy_step.mark_step(wait)
         if wait:
             current_simulation().background.wait()
         if world.is_master_ordinal():
-            reports.save_metrics()
+            metrics.save_metrics()
         closures.run_waiting()
 
 
@@ -124,3 +126,28 @@ def compile(
 
 def step() -> Any:
     return compile()
+
+
+_PENDING = differences.Refusal(
+    "`on_ready_callback` and `on_ready_event` refuse a tensor that no step has taken yet.",
+    "real library",
+    fix="Call torch_xla.sync() first.",
+)
+
+
+def on_ready_callback(tensor: Tensor, callback: Callable[[Tensor], object]) -> None:
+    """`callback(tensor)` runs at once if the tensor is ready, and else on another thread."""
+    data = cell(tensor).base.value
+    if not isinstance(data, DeviceData):
+        text = "Could not get the buffer pointer for XLATensor with IR that's not DeviceData"
+        raise _PENDING.error(text, cause="its graph has not been started")
+    if background := data.buffer.awaited_from:
+        background.when_done(lambda: threading.Thread(target=callback, args=(tensor,)).start())
+    else:
+        callback(tensor)
+
+
+def on_ready_event(tensor: Tensor) -> threading.Event:
+    event = threading.Event()
+    on_ready_callback(tensor, lambda _: event.set())
+    return event

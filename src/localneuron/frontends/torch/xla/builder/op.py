@@ -1,7 +1,8 @@
-"""`xb.Op`: a value inside a computation that is being built."""
+"""`xla_builder.Op`, a value in a computation that is being built, and `xla_op_registry`."""
 
 import builtins
 import inspect
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -332,3 +333,23 @@ def create_computation(
 def create_placeholder_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A device tensor without data. Graphs can be recorded from it, and not executed."""
     return wrap(Leaf(torch.empty(shape, dtype=dtype, device="meta")))
+
+
+class RegisteredOp:
+    """It builds one computation for each set of shapes and keywords."""
+
+    def __init__(self, name: str, opfn: Callable[..., Op]) -> None:
+        self._name, self._function = name, opfn
+        self._built: dict[bytes, computations.Computation] = {}
+
+    def __call__(self, *args: Tensor, **kwargs: Any) -> Any:
+        shapes = tensor_shape(args)
+        key = pickle.dumps(([shape.shape for shape in shapes], kwargs))
+        if key not in self._built:
+            self._built[key] = create_computation(self._name, self._function, shapes, **kwargs)
+        results = computations.user_computation(f"xla::_op_{self._name}", args, self._built[key])
+        return results[0] if len(results) == 1 else results
+
+
+def register(name: str, opfn: Callable[..., Op]) -> RegisteredOp:
+    return RegisteredOp(name, opfn)

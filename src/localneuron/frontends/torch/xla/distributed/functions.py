@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from localneuron import differences
 from localneuron.frontends.torch.xla import world
-from localneuron.frontends.torch.xla.distributed import arguments, collectives
+from localneuron.frontends.torch.xla.distributed import collectives, xm_api
 from localneuron.frontends.torch.xla.distributed.collectives import REDUCE_MUL, REDUCE_SUM
 from localneuron.frontends.torch.xla.world import Groups
 
@@ -40,7 +40,7 @@ class AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, dim: int) -> Tensor:
         ctx.dim = dim
-        return arguments.all_gather(input, dim)
+        return xm_api.all_gather(input, dim)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,10 @@
-"""How the ranks of a job find each other: each leaves a card in a store, and reads the others'."""
+"""Connect the ranks of a job. Each publishes its address in a store, and reads those of the others.
 
+Anyone who can reach the store can write to it, and gloo accepts any caller, so neither is trusted. The ranks
+authenticate each other with the job's secret.
+"""
+
+import fcntl
 import hmac
 import json
 import os
@@ -15,14 +20,35 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from localneuron import network, settings
+from localneuron.device import instance, state
 from localneuron.device.collectives import mesh
 from localneuron.device.collectives.calls import named
 from localneuron.device.collectives.hangs import WAITING_TEXT, HangError
 from localneuron.device.collectives.job import NOTICE_SECONDS
 from localneuron.errors import DeviceError, HostError, SettingError, warn
-from localneuron.frontends.torch.xla.distributed import roll_call, trust
+from localneuron.frontends.torch.xla.distributed import liveness
 from localneuron.network import LOOPBACK
 from localneuron.simulations import current_simulation
+
+PROOF_BYTES = 32
+
+
+def job_secret() -> bytes:
+    """The one that is set, or else that of this user's state folder, which is made on first use."""
+    if given := settings.JOB_SECRET.get():
+        return os.fsencode(given)
+    with open(state.open_file(os.path.join(instance.home_folder(), "jobs"), "secret"), "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if len(stored := file.read()) < PROOF_BYTES:
+            file.seek(0)
+            file.write(stored := secrets.token_bytes(PROOF_BYTES))
+        return stored
+
+
+def proof(key: bytes, *parts: object) -> bytes:
+    """What only a holder of `key` can compute. The parts are plain values, such as numbers and texts."""
+    return hmac.digest(key, repr(parts).encode(), "sha256")
+
 
 _ROOT_PORT = 62182
 _STORE_TIMEOUT = timedelta(seconds=20)  # For a store that is known to be listening.
@@ -43,7 +69,7 @@ class Card(NamedTuple):
     proof: str = ""
 
     def signed(self, rank: int, secret: bytes) -> "Card":
-        return self._replace(proof=trust.proof(secret, rank, *self[:-1]).hex())
+        return self._replace(proof=proof(secret, rank, *self[:-1]).hex())
 
     def is_signed(self, rank: int, secret: bytes) -> bool:
         return hmac.compare_digest(repr(self).encode(), repr(self.signed(rank, secret)).encode())
@@ -74,8 +100,8 @@ def _ours(store: dist.Store) -> dist.Store:
 def announce() -> None:
     """Let other nodes see if this worker ends before it joins. Whatever fails here fails again there."""
     with suppress(OSError, RuntimeError):
-        if (address := _launcher_address()) and roll_call.wants_beacon():
-            roll_call.light_beacon(_client(address), _listener((_own_host(address), 0), socket.SOMAXCONN))
+        if (address := _launcher_address()) and liveness.wants_beacon():
+            liveness.light_beacon(_client(address), _listener((_own_host(address), 0), socket.SOMAXCONN))
 
 
 class _Wait:
@@ -95,7 +121,7 @@ class _Wait:
 
     def _judge(self, absent: list[int], place: str) -> None:
         waits = f"rank {settings.RANK.get()} waits at its first collective"
-        if gone := self.launcher and roll_call.ended(self.launcher, absent):
+        if gone := self.launcher and liveness.ended(self.launcher, absent):
             raise HangError(
                 WAITING_TEXT,
                 cause=f"{named(gone)} never arrived, and ended before any collective; {waits}",
@@ -211,7 +237,7 @@ def join() -> Joined:
     is_local, launcher = settings.local_worker().size == size, _launcher_address()
     default_host = LOOPBACK if is_local else settings.MASTER_ADDR.get() or LOOPBACK
     root = settings.RT_ROOT_COMM_ID.get() or launcher or (default_host, _ROOT_PORT)
-    place, secret = f"{root[0]}:{root[1]}", trust.secret()
+    place, secret = f"{root[0]}:{root[1]}", job_secret()
     try:
         wait = _Wait()
         store = wait.launcher if wait.launcher and root is launcher else _root_store(root, rank, size, wait)
@@ -226,9 +252,9 @@ def join() -> Joined:
             required = secret if is_local or settings.JOB_SECRET.get() else None
             cards = _swap_cards(store, rank, own, wait, place, required)
             is_proven = all(card.is_signed(other, secret) for other, card in enumerate(cards))
-            key = trust.proof(secret if is_proven else b"", *cards)
+            key = proof(secret if is_proven else b"", *cards)
             addresses = [(card.host, card.port) for card in cards]
-            peers = mesh.connect(rank, listener, addresses, partial(trust.proof, key))
+            peers = mesh.connect(rank, listener, addresses, partial(proof, key))
     except (dist.DistError, OSError) as error:
         raise HostError(
             f"Rank {rank} cannot join its job at {place}",

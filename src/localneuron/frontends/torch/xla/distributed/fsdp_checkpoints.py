@@ -1,4 +1,4 @@
-"""Join the ranks' checkpoints into the state of the plain model."""
+"""Consolidate the ranks' FSDP checkpoints into a state dict of the unwrapped model."""
 
 import argparse
 import glob

@@ -1,4 +1,4 @@
-"""What the workers tell each other outside any graph. It needs no device, so it works in a trial run too."""
+"""Host-side collectives, such as `xm.rendezvous`. They run outside any graph, so they work in a trial run."""
 
 import io
 import pickle

@@ -1,4 +1,4 @@
-"""`torch_neuronx.xla_impl.ops`: operators that the SDK hands to its compiler whole, and its models import."""
+"""The functions of `torch_neuronx.xla_impl.ops` and `torch_xla.experimental.custom_kernel`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from localneuron.frontends import jit
 from localneuron.frontends.torch.xla.unbuilt import unbuilt
+from localneuron.simulations import current_simulation
 
 
 class _Operator:
@@ -35,3 +37,16 @@ def xla_hlo_call(func: Callable[..., Any]) -> Callable[..., Any]:
     return unbuilt(
         f"The xla_hlo_call {func.__name__}", "nothing here writes HLO by hand: use PyTorch's operators"
     )
+
+
+def set_unload_prior_neuron_models_mode(mode: bool) -> None:
+    """While it is on, loading a graph unloads the others. They are loaded again when needed."""
+    current_simulation().cache(jit.GraphCache).keeps_one_loaded = bool(mode)
+
+
+def repeat_with_fixed_output_size(input: Tensor, repeats: Tensor, total_repeat_length: int) -> Tensor:
+    """Repeat each element of a vector. The result is cut short, or filled up with the last element."""
+    if input.dim() != 1 or repeats.shape != input.shape:
+        raise ValueError("input and repeats must be vectors of one length")
+    positions = torch.arange(total_repeat_length, device=input.device)
+    return input[(positions[:, None] >= repeats.cumsum(0)[:-1]).sum(1)]

@@ -1,7 +1,7 @@
-"""Find the workers of a torchrun job that ended before they joined it, and so never had a connection.
+"""Detect torchrun workers that exited before they joined the job, and so never had a connection to lose.
 
-Those of this node are looked for among its processes. Those of another leave a beacon at their import of
-`torch_xla`: a socket that only listens, and that the kernel closes with its process.
+Workers on this node are looked up in `/proc`. A worker on another node opens a beacon when it imports
+`torch_xla`: a socket that only listens, and that the kernel closes when the process ends.
 """
 
 import json

@@ -1,9 +1,11 @@
-"""Choose the submodules that get a wrapper of their own. A policy is asked twice: to descend, and to wrap."""
+"""Prepare a model for FSDP: auto-wrap policies, and the patched `nn.Linear`."""
 
 from collections.abc import Callable, Collection
+from types import MethodType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 Policy = Callable[..., bool]
 
@@ -53,3 +55,37 @@ def wrap_children(module: nn.Module, policy: Policy, wrap: Callable[[nn.Module],
             inside = size
         wrapped += inside
     return wrapped
+
+
+class XLAPatchedLinear(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="xla")
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return nn.functional.linear(input, weight, bias)
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="xla")
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), rows = ctx.saved_tensors, grad_output.reshape(-1, grad_output.shape[-1])
+        gradients = (
+            lambda: (rows @ weight).reshape(input.shape),
+            lambda: rows.T @ input.reshape(len(rows), -1),
+            lambda: rows.sum(0),
+        )
+        wanted = zip(gradients, ctx.needs_input_grad, strict=False)
+        return tuple(gradient() if is_wanted else None for gradient, is_wanted in wanted)
+
+
+def xla_patched_nn_linear_forward(m: nn.Linear, input: Tensor) -> Tensor:
+    return XLAPatchedLinear.apply(input, m.weight, m.bias)
+
+
+def apply_xla_patch_to_nn_linear(
+    module: nn.Module, patched_function: Callable[..., Tensor] = xla_patched_nn_linear_forward
+) -> nn.Module:
+    """Give `patched_function` to each `nn.Linear` inside `module` that still has PyTorch's `forward`."""
+    for layer in module.modules():
+        if getattr(layer.forward, "__func__", None) is nn.Linear.forward:
+            layer.forward = MethodType(patched_function, layer)
+    return module

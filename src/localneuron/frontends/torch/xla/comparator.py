@@ -1,4 +1,4 @@
-"""`model_comparator`: save tensors at chosen places in two runs, and report where they differ."""
+"""`torch_xla.debug.model_comparator`: save tensors in two runs, and report where they differ."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The graph that is pending behind some tensors, as text. Nothing is executed."""
+"""Print the pending graph of some tensors as StableHLO, HLO or DOT, without executing it."""
 
 import threading
 from collections import Counter

@@ -1,4 +1,4 @@
-"""`PT_XLA_DEBUG`: say why each graph is compiled or executed, in torch-xla's layout."""
+"""`PT_XLA_DEBUG`: log why each graph is compiled or executed, in torch-xla's layout."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""`Optimization.FLOAT32_TO_FLOAT16`: a model whose inputs and outputs travel as float16."""
+"""`Optimization.FLOAT32_TO_FLOAT16`: pass a model's inputs and outputs as float16."""
 
 from collections.abc import Callable
 from enum import Enum

@@ -1,4 +1,4 @@
-"""Where Inf1's models run: `torch_neuronx`'s placement, on an Inf1 instance."""
+"""Placement and `DataParallel` for Inf1 models, which select an Inf1 instance if none is named."""
 
 import os
 import sys

@@ -1,9 +1,9 @@
-"""Each rank keeps a part of every parameter, and gathers a module's whole ones only to run it."""
+"""FSDP: each rank keeps a shard of every parameter, and gathers a module's parameters only to run it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,76 @@ from torch import Tensor, nn
 from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy.tensor import read, write
 from localneuron.frontends.torch.xla import nested, steps, world
-from localneuron.frontends.torch.xla.distributed import collectives
-from localneuron.frontends.torch.xla.distributed.fsdp import checkpoints, policies
-from localneuron.frontends.torch.xla.distributed.fsdp.shards import Layout, Place, Shard
+from localneuron.frontends.torch.xla.distributed import collectives, fsdp_checkpoints, fsdp_utils
 from localneuron.frontends.torch.xla.distributed.process_group import warn_of_wrapper
 from localneuron.frontends.torch.xla.refusals import DeviceTypeError
 from localneuron.frontends.torch.xla.world import Groups
+
+
+class Layout(NamedTuple):
+    groups: Groups
+    rank: int
+    size: int
+    multiple: int  # Of a shard's elements.
+    compute_dtype: torch.dtype | None
+    reduces_in_fp32: bool
+
+
+class Place(NamedTuple):
+    owner: nn.Module
+    name: str
+    path: str  # Below the wrapped module.
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, layout: Layout) -> Tensor:
+        ctx.layout, ctx.dtype = layout, part.dtype
+        return _gathered(part, layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        layout = ctx.layout
+        grad = grad.float() if layout.reduces_in_fp32 else grad
+        part = collectives.reduce_scatter("sum", grad, 1 / layout.size, 0, layout.size, layout.groups)
+        return part.to(ctx.dtype), None
+
+
+def _gathered(part: Tensor, layout: Layout) -> Tensor:
+    return collectives.all_gather(part.to(layout.compute_dtype or part.dtype), groups=layout.groups)
+
+
+class Shard:
+    """Of one parameter, or of several laid end to end. Each parameter may sit in several places."""
+
+    def __init__(
+        self, members: Sequence[tuple[Tensor, list[Place]]], layout: Layout, keeps_rows: bool
+    ) -> None:
+        self.members = [(parameter.shape, places) for parameter, places in members]
+        self._layout, first = layout, members[0][0]
+        # On the CPU, so that the device never holds the whole.
+        whole = torch.cat([parameter.detach().cpu().flatten() for parameter, _ in members])
+        whole = whole.view(first.shape) if keeps_rows and first.dim() else whole
+        missing = -len(whole) % (layout.size * (1 if keeps_rows else layout.multiple))
+        part = torch.cat([whole, whole.new_zeros(missing, *whole.shape[1:])]).chunk(layout.size)[layout.rank]
+        self.parameter = nn.Parameter(part.to(private.DEVICE), first.requires_grad)
+
+    def gather(self) -> Tensor:
+        return _Gather.apply(self.parameter, self._layout)
+
+    def gather_again(self, whole: Tensor) -> None:
+        """What the backward pass saved are views of `whole`, so nothing needs its first value any more."""
+        write(whole, read(_gathered(self.parameter.detach(), self._layout)))
+
+    def views(self, whole: Tensor) -> Iterator[tuple[Place, Tensor]]:
+        sizes = [shape.numel() for shape, _ in self.members]
+        parts = whole.flatten().split([*sizes, whole.numel() - sum(sizes)])
+        for (shape, places), part in zip(self.members, parts, strict=False):
+            view = part.view(shape)
+            yield from ((place, view) for place in places)
+
 
 _TAKEN = "_is_sharded"
 
@@ -89,7 +152,7 @@ class XlaFullyShardedDataParallel(nn.Module):
         pin_layout_in_collective_ops: bool = True,
         reduce_scatter_bucket_size_mb: int | None = 0,
         coalesce_all_gather_ops: bool = False,
-        auto_wrap_policy: policies.Policy | None = None,
+        auto_wrap_policy: fsdp_utils.Policy | None = None,
         auto_wrapper_callable: Callable[..., nn.Module] | None = None,
         param_init_fn: Callable[[nn.Module], None] | None = None,
         _shard_size_multiple: int = 128,
@@ -132,8 +195,8 @@ class XlaFullyShardedDataParallel(nn.Module):
                 "_shard_size_multiple": _shard_size_multiple,
             }
             wrap = auto_wrapper_callable or XlaFullyShardedDataParallel
-            policies.wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **inherited))
-        self.add_module(checkpoints.WRAPPED, module)
+            fsdp_utils.wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **inherited))
+        self.add_module(fsdp_checkpoints.WRAPPED, module)
         self.sharding_groups, self.compute_dtype = sharding_groups, compute_dtype
         self._reshards, self._keeps_root_whole = reshard_after_forward, disable_reshard_on_root
         self._marks_step, self._is_root = mark_step_on_finalization, True
@@ -156,7 +219,7 @@ class XlaFullyShardedDataParallel(nn.Module):
 
     @property
     def _wrapped(self) -> nn.Module:
-        return self.get_submodule(checkpoints.WRAPPED)
+        return self.get_submodule(fsdp_checkpoints.WRAPPED)
 
     @property
     def module(self) -> nn.Module:
@@ -167,7 +230,7 @@ class XlaFullyShardedDataParallel(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            return getattr(super().__getattr__(checkpoints.WRAPPED), name)
+            return getattr(super().__getattr__(fsdp_checkpoints.WRAPPED), name)
 
     def __getitem__(self, key: int) -> Any:
         return self._wrapped[key]  # type: ignore[index]
@@ -274,7 +337,7 @@ class XlaFullyShardedDataParallel(nn.Module):
         return [parameter for parameter in self.parameters() if parameter.grad is not None]
 
     def get_original_names_and_sharded_parameters(self) -> list[tuple[str, nn.Parameter]]:
-        return [(checkpoints.plain_name(name), shard) for name, shard in self.named_parameters()]
+        return [(fsdp_checkpoints.plain_name(name), shard) for name, shard in self.named_parameters()]
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0, groups: Groups = None) -> Tensor:
@@ -292,14 +355,14 @@ class XlaFullyShardedDataParallel(nn.Module):
         """To be saved beside `state_dict()`, for `consolidate_sharded_model_checkpoints`."""
         members = {}
         for path, wrapper in self._wrappers():
-            prefix = checkpoints.plain_name(f"{path}.") if path else ""
+            prefix = fsdp_checkpoints.plain_name(f"{path}.") if path else ""
             for shard in wrapper._shards:
                 members[shard.parameter] = [
                     [[prefix + place.path for place in held], list(shape)] for shape, held in shard.members
                 ]
         shards = {key: members[each] for key, each in self.named_parameters(remove_duplicate=False)}
         return {
-            "version": checkpoints.VERSION,
+            "version": fsdp_checkpoints.VERSION,
             "world_size": self.world_size,
             "rank": self.rank,
             "shards": shards,

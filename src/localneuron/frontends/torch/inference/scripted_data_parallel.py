@@ -1,4 +1,4 @@
-"""What `scatter` does, as TorchScript code for the types of one `forward`, so that it can be saved."""
+"""Generate a TorchScript `forward` that splits a batch as `DataParallel` does, so that it can be saved."""
 
 import linecache
 import zlib

@@ -1,1 +1,0 @@
-"""torch-xla's fully sharded data parallelism."""
