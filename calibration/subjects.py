@@ -17,7 +17,7 @@ from localneuron.compiler import cost
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import Workload
 from localneuron.compiler.program import Program, Role
-from localneuron.frontends.torch.tracing.shapes_only import record
+from localneuron.frontends.torch.trace import record
 from localneuron.graph import mlir, printer, reader
 from localneuron.libraries.decoder.config import read_config
 from localneuron.libraries.decoder.graphs import Gradients

@@ -1,4 +1,4 @@
-from localneuron.frontends.torch.importing import without_collections as _without_collections
+from localneuron.frontends.torch.startup import without_collections as _without_collections
 
 with _without_collections():
     from localneuron.frontends.torch.inference.analyze import analyze
@@ -14,7 +14,7 @@ with _without_collections():
     from localneuron.frontends.torch.inference.weights import replace_weights
     from localneuron.frontends.torch.install import install as _install
     from localneuron.frontends.torch.kernels import nki_jit
-    from localneuron.frontends.torch.tracing.trace import trace
+    from localneuron.frontends.torch.trace import trace
     from localneuron.targets import releases as _releases
     from torch_neuronx import experimental, testing, utils, xla_impl
 

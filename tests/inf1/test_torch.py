@@ -158,7 +158,7 @@ class TestPartitions:
             return (x.tanh() * 2).cumsum(0).exp() + 1
 
         monkeypatch.setattr(
-            "localneuron.frontends.torch.tracing.whole.compile_program", without_room_for_tanh
+            "localneuron.frontends.torch.tracing.pipeline.compile_program", without_room_for_tanh
         )
         traced = torch.neuron.trace(halves, x := torch.randn(4), compiler_args=PRECISE)
         assert subgraphs(traced) == 1 and on_cpu(traced, "tanh") and "neuron-cc failed" in caplog.text

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_neuronx  # noqa: F401
-from localneuron.frontends.torch.tracing import residence
+from localneuron.frontends.torch.tracing import loader
 from localneuron.simulations import release_cores
 
 
@@ -18,7 +18,7 @@ def instance(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     torch.manual_seed(0)
     yield
-    vars(residence.process).update(closed=False, default_place=residence.Place())
+    vars(loader.runtime_state()).update(closed=False, default_place=loader.Place())
     release_cores()
 
 

@@ -68,4 +68,4 @@ def test_buckets_keep_their_shared_state():
     )
     loaded = reloaded(torch.jit.freeze(made))
     assert [loaded(torch.ones(size)).item() for size in (1, 2, 1)] == [1, 3, 4]
-    assert len({binding.residence for binding in bindings_in(loaded)}) == 1
+    assert len({binding.loader for binding in bindings_in(loaded)}) == 1

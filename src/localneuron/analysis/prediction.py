@@ -19,8 +19,8 @@ from localneuron.compiler.program import Role
 from localneuron.device.instance import Instance
 from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceWarning, InputError
-from localneuron.frontends.torch.tracing.shapes_only import record
-from localneuron.frontends.torch.tracing.trace import arguments_of
+from localneuron.frontends.torch.trace import record
+from localneuron.frontends.torch.tracing.pipeline import arguments_of
 from localneuron.simulations import current_simulation, using
 from localneuron.targets import releases
 from localneuron.targets.instances import InstanceType, largest_of

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from localneuron.analysis.prediction import predict
 from localneuron.frontends.torch.install import install
-from localneuron.frontends.torch.tracing.trace import trace
+from localneuron.frontends.torch.trace import trace
 from localneuron.simulations import current_simulation
 
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS, _LENGTH = 8192, 512, 8, 4, 128

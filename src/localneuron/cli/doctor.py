@@ -15,7 +15,7 @@ from localneuron import masking, settings, version
 from localneuron.compiler.cache import options
 from localneuron.device import core_table, instance
 from localneuron.errors import LocalNeuronError
-from localneuron.frontends.torch.clashes import real_sdk
+from localneuron.frontends.torch.startup import real_sdk
 from localneuron.host import cpu, executables
 from localneuron.runtime_log import printable
 from localneuron.simulations import current_simulation

@@ -16,6 +16,7 @@ AREAS = {
     "compiler/": "Compiling",
     "frontends/torch/": "Tracing and inference",
     "frontends/torch/lazy/": "Lazy execution",
+    "frontends/torch/dispatch/": "Lazy execution",
     "frontends/jit": "Lazy execution",
     "frontends/torch/xla/": "torch_xla",
     "frontends/torch/xla/distributed/": "Distributed training",

@@ -13,9 +13,9 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
 from localneuron.files import atomic_write, make_folder
+from localneuron.frontends.torch.dispatch.recorder import node_of
 from localneuron.frontends.torch.kernels import tensors_of
 from localneuron.frontends.torch.lazy import recording
-from localneuron.frontends.torch.lazy.dispatch import node_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.graph import ops
 from localneuron.host.cpp import library

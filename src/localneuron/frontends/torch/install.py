@@ -3,10 +3,11 @@
 import os
 
 from localneuron import overlay, settings
-from localneuron.frontends.torch import clashes, kernels
+from localneuron.frontends.torch import kernels, startup
+from localneuron.frontends.torch.dispatch import device
 from localneuron.frontends.torch.inference import placement
-from localneuron.frontends.torch.lazy import device, roles
-from localneuron.frontends.torch.tracing import failures, operators, saved
+from localneuron.frontends.torch.lazy import roles
+from localneuron.frontends.torch.tracing import operators, saved
 from localneuron.frontends.torch.xla import (
     addresses,
     autocast,
@@ -18,7 +19,7 @@ from localneuron.frontends.torch.xla import (
 
 
 def install() -> None:
-    clashes.check_environment()
+    startup.check_environment()
     os.environ.setdefault(settings.HUB_KERNELS.name, "0")
     device.install()
     roles.install()
@@ -29,7 +30,6 @@ def install() -> None:
     moves.install()
     recomputation.install()
     operators.install()
-    failures.install()
     kernels.install()
     saved.install()
     placement.install()

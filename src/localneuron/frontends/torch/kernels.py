@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from localneuron.frontends.nki import frameworks
+from localneuron.frontends.torch.dispatch.recorder import node_of
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import live, recording, step
-from localneuron.frontends.torch.lazy.dispatch import node_of
+from localneuron.frontends.torch.lazy import live, recording, sources, step
 from localneuron.frontends.torch.lazy.tensor import is_lazy, wrap, write
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
@@ -18,9 +18,9 @@ from localneuron.graph.types import NUMPY_TYPES
 
 def tensors_of(values: Sequence[Node], operator: str) -> list[Tensor]:
     """The results of a node that no ATen operator made."""
-    attribute_to(recording.source_of(operator), values)
+    attribute_to(sources.source_of(operator), values)
     tensors = [wrap(value) for value in values]
-    if live.state.is_watching:
+    if live.state.is_tracking:
         step.count_operator()
         if step.mode.is_eager:
             step.compute(tensors)

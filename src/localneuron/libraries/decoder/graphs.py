@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Program
-from localneuron.frontends.torch.tracing.shapes_only import record
+from localneuron.frontends.torch.trace import record
 from localneuron.libraries.decoder.cache import Step
 from localneuron.libraries.decoder.config import DecoderConfig
 from localneuron.libraries.decoder.layout import Layout, Precision

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from localneuron import settings
 from localneuron.errors import DeviceError, warn
-from localneuron.frontends.torch.lazy import recording
+from localneuron.frontends.torch.lazy import sources
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
 from localneuron.frontends.torch.xla.distributed import collectives, rendezvous
 from localneuron.graph import collectives as nodes
@@ -175,7 +175,7 @@ def _recorded(x: Tensor, build: Callable[[Node], Node]) -> Tensor:
             fix="Call the traced model, or build this one with a degree of 1.",
         )
     node = build(read(x))
-    rewrite.attribute_to(recording.source_of(f"xla::{node.op}"), [node])
+    rewrite.attribute_to(sources.source_of(f"xla::{node.op}"), [node])
     return wrap(node)
 
 

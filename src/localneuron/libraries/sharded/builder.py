@@ -16,7 +16,7 @@ from localneuron.device import span
 from localneuron.errors import InputError, warn
 from localneuron.frontends.evaluate import default_options
 from localneuron.frontends.torch.install import install
-from localneuron.frontends.torch.tracing import whole
+from localneuron.frontends.torch.tracing import pipeline
 from localneuron.libraries import options
 from localneuron.libraries.nxd.grid import recording_as
 from localneuron.libraries.nxd.groups import sharing_one_graph
@@ -50,11 +50,11 @@ differences.Matched(
 )
 
 
-def shard_path(folder: whole.Folder, rank: int) -> Path:
+def shard_path(folder: pipeline.Folder, rank: int) -> Path:
     return Path(folder, f"tp{rank}_sharded_checkpoint.safetensors")
 
 
-def shard_files(folder: whole.Folder) -> list[Path]:
+def shard_files(folder: pipeline.Folder) -> list[Path]:
     return files.named(folder, r"tp\d+_sharded_checkpoint\.safetensors")
 
 
@@ -122,7 +122,7 @@ class ModelBuilder:
         tp_degree: int,
         checkpoint_loader: Callable[[], State],
         *,
-        compiler_workdir: whole.Folder | None = None,
+        compiler_workdir: pipeline.Folder | None = None,
         logical_nc_config: int | None = None,
         start_rank_id: int = 0,
         pp_degree: int = 1,
@@ -199,10 +199,10 @@ class ModelBuilder:
         example = entry.examples[number]
         inputs = (example,) if isinstance(example, Tensor) else tuple(example)
         name = f"{entry.key}[{number}]" if len(entry.examples) > 1 else entry.key
-        captured, artifact = whole.compiled(module, inputs, aliases, entry.words, folder, True, name)
+        captured, artifact = pipeline.compiled(module, inputs, aliases, entry.words, folder, True, name)
         return Bucket(entry.key, artifact, _skeleton(captured.outputs, set(aliases.values())))
 
-    def shard_checkpoint(self, serialize_path: whole.Folder | None = None) -> list[State]:
+    def shard_checkpoint(self, serialize_path: pipeline.Folder | None = None) -> list[State]:
         """Each rank's weights, as views of the checkpoint where they can be."""
         state = self.checkpoint_loader()
         shards: list[State] = [{} for _ in range(self.tp_degree)]

@@ -19,11 +19,10 @@ from localneuron.frontends.torch.dtypes import from_buffer, to_buffer
 from localneuron.frontends.torch.inference import buckets
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing.binding import Binding, check_argument
+from localneuron.frontends.torch.tracing.loader import Place
 from localneuron.frontends.torch.tracing.operators import bindings_in
-from localneuron.frontends.torch.tracing.residence import Place
-from localneuron.frontends.torch.tracing.trace import arguments_of
+from localneuron.frontends.torch.tracing.pipeline import Folder, arguments_of, trace_whole
 from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
-from localneuron.frontends.torch.tracing.whole import Folder, trace_whole
 from localneuron.libraries import extras
 from localneuron.libraries.nxd.grid import recording_as
 from localneuron.simulations import current_simulation
@@ -108,7 +107,7 @@ class TensorParallelNeuronModel(nn.Module):
         """Rank r takes this process's core r."""
         span.cores_for(current_simulation(), self.tp_degree)
         for rank, model in enumerate(self.models):
-            bindings_in(model)[0].residence.load(Place(rank, 1))
+            bindings_in(model)[0].loader.load(Place(rank, 1))
         self._is_loaded = True
 
     def forward(self, *tensors: Any) -> Any:

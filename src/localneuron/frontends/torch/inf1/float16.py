@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from localneuron import differences
 from localneuron.frontends.torch.lazy.trees import map_leaves
 from localneuron.frontends.torch.tracing import script_module, structure
-from localneuron.frontends.torch.tracing.owners import owners_of
+from localneuron.frontends.torch.tracing.modules import owners_of
 
 differences.Matched(
     "`FLOAT32_TO_FLOAT16` narrows the model's inputs and outputs, and nothing within it.", "inferred"

@@ -16,7 +16,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inf1 import packed
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, operator_graph
 from localneuron.frontends.torch.inference.support import COMPILING, LOWERING, Support, check_support, log
-from localneuron.frontends.torch.tracing.owners import modules_of
+from localneuron.frontends.torch.tracing.modules import modules_of
 
 differences.Matched(
     "In-place forms, and what PyTorch 1.13 recorded as listed operators, count as listed.", "inferred"

@@ -34,7 +34,7 @@ from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, 
 from localneuron.frontends.torch.inference.partitions import Partition, shaped_by_data
 from localneuron.frontends.torch.inference.support import Support
 from localneuron.frontends.torch.tracing import tracer_rules
-from localneuron.frontends.torch.tracing.whole import Folder, trace_whole
+from localneuron.frontends.torch.tracing.pipeline import Folder, trace_whole
 from localneuron.simulations import current_events
 
 DICT_OUTPUT = differences.Refusal(

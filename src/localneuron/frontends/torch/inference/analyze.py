@@ -7,8 +7,7 @@ from localneuron import differences
 from localneuron.frontends.torch.inference.assembly import graph_of_operator
 from localneuron.frontends.torch.inference.operator_graph import operator_graph
 from localneuron.frontends.torch.inference.support import check_support
-from localneuron.frontends.torch.tracing.trace import arguments_of
-from localneuron.frontends.torch.tracing.whole import Folder
+from localneuron.frontends.torch.tracing.pipeline import Folder, arguments_of
 from localneuron.targets import releases
 
 differences.Harmless(

@@ -11,7 +11,7 @@ from localneuron.frontends.torch.inference.operator_graph import Node, OperatorG
 from localneuron.frontends.torch.inference.partitions import Partition
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.tracing import script_module
-from localneuron.frontends.torch.tracing.checkpoint_keys import Keys
+from localneuron.frontends.torch.tracing.modules import Keys
 
 
 def _copied(

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from localneuron.compiler import flags
 from localneuron.compiler.program import Role
 from localneuron.errors import DeviceValueError, warn
-from localneuron.frontends.torch.tracing import script_module, whole
+from localneuron.frontends.torch.tracing import pipeline, script_module
 from localneuron.frontends.torch.tracing.binding import bind
 from localneuron.frontends.torch.tracing.capture import Capture
+from localneuron.frontends.torch.tracing.loader import Settings
 from localneuron.frontends.torch.tracing.operators import new_handle
-from localneuron.frontends.torch.tracing.options import Settings
+from localneuron.frontends.torch.tracing.pipeline import arguments_of
 from localneuron.frontends.torch.tracing.script_module import members, refusal, tensor_list
-from localneuron.frontends.torch.tracing.trace import arguments_of
 
 _SAVE_AND_LOAD = """
 def __getstate__(self) -> Tuple[List[Tensor], str, bool]:
@@ -71,7 +71,7 @@ def bucket_model_trace(
     func: Callable[..., Any],
     example_inputs: Sequence[Any],
     bucket_config: BucketModelConfig,
-    compiler_workdir: whole.Folder | None = None,
+    compiler_workdir: pipeline.Folder | None = None,
     compiler_args: str | Sequence[str] | None = None,
 ) -> torch.jit.ScriptModule:
     """Trace a model once for each of `example_inputs`, and return one module that runs them all on one core.
@@ -95,7 +95,7 @@ def bucket_model_trace(
             made = keywords, model_and_aliases(func, keywords)
         model, aliases = made[1]
         folder = Path(compiler_workdir, f"bucket_{index}") if compiler_workdir is not None else None
-        captured, artifact = whole.compiled(
+        captured, artifact = pipeline.compiled(
             model, arguments_of(model, example_inputs[index]), aliases, words, folder
         )
         captures.append(captured)
@@ -104,7 +104,7 @@ def bucket_model_trace(
     if shared:
         _check_shared(shared, preprocessor, captures)
     bindings = bind(artifacts, Settings(shared_state_bytes=sum(x.nbytes for x in shared) if shared else None))
-    whole.load_if_possible(bindings)
+    pipeline.load_if_possible(bindings)
     with torch.inference_mode(False):
         models = script_module.scripted(Models([new_handle(binding) for binding in bindings]), _SAVE_AND_LOAD)
         states, state_lines = _state(captures, shared, preprocessor is not None)

@@ -21,8 +21,8 @@ from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.inference import placement
 from localneuron.frontends.torch.inference.scripted_data_parallel import scriptable_scatter
 from localneuron.frontends.torch.tracing.batching import WITH_STATE, inconsistent_sizes
+from localneuron.frontends.torch.tracing.loader import Place
 from localneuron.frontends.torch.tracing.operators import bindings_in
-from localneuron.frontends.torch.tracing.residence import Place
 from localneuron.frontends.torch.tracing.script_module import NeuronModule
 from localneuron.frontends.torch.tracing.structure import tensors_of
 from localneuron.host import xla
@@ -55,7 +55,7 @@ class DataParallel(nn.Module):
         set_dynamic_batching: bool = True,
     ) -> None:
         super().__init__()
-        residences, bindings = placement.residences_in(model), bindings_in(model)
+        loaders, bindings = placement.loaders_in(model), bindings_in(model)
         if not bindings:
             raise DeviceValueError(
                 "DataParallel needs a model that was compiled for Neuron",
@@ -74,7 +74,7 @@ class DataParallel(nn.Module):
         self.num_workers = 2 * len(self.device_ids)
         self.split_size: int | None = None
         placement.move(model, Place(0, len(self.device_ids), tuple(self.device_ids)))
-        self._settings = [residence.settings for residence in residences]
+        self._settings = [loader.settings for loader in loaders]
         sizes = {binding.batching.size for binding in bindings}
         self._traced_size = sizes.pop() if len(sizes) == 1 else 1
         self._is_one_graph = getattr(model, "original_name", "") == NeuronModule.__name__

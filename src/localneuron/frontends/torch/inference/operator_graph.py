@@ -18,8 +18,7 @@ from localneuron.frontends.torch.inference import inlining
 from localneuron.frontends.torch.inference.inlining import alone, scripted_logic
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
 from localneuron.frontends.torch.tracing import structure
-from localneuron.frontends.torch.tracing.owners import modules_of
-from localneuron.frontends.torch.tracing.swap import swapped_tensors
+from localneuron.frontends.torch.tracing.modules import modules_of, swapped_tensors
 
 Node = Any  # Of a TorchScript graph.
 Value = Any  # Likewise.

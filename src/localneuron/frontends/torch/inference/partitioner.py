@@ -17,8 +17,8 @@ from localneuron.frontends.torch.inference.partitions import Partition, cut
 from localneuron.frontends.torch.inference.support import Support, check_support, log
 from localneuron.frontends.torch.tracing import tracer_rules
 from localneuron.frontends.torch.tracing.batching import WITH_STATE
-from localneuron.frontends.torch.tracing.checkpoint_keys import checkpoint_keys
-from localneuron.frontends.torch.tracing.whole import trace_whole
+from localneuron.frontends.torch.tracing.modules import checkpoint_keys
+from localneuron.frontends.torch.tracing.pipeline import trace_whole
 from localneuron.simulations import current_events
 
 _UNCHECKED = -1

@@ -12,9 +12,9 @@ from localneuron import settings
 from localneuron.device.model import AUTOMATIC
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.evaluate import default_options
-from localneuron.frontends.torch.tracing import residence
+from localneuron.frontends.torch.tracing import loader
+from localneuron.frontends.torch.tracing.loader import Loader, Place, runtime_state
 from localneuron.frontends.torch.tracing.operators import bindings_in
-from localneuron.frontends.torch.tracing.residence import Place, Residence, process
 from localneuron.host import xla
 from localneuron.simulations import current_simulation
 
@@ -22,7 +22,7 @@ from localneuron.simulations import current_simulation
 def core_count() -> int:
     """Takes this process's cores, if it has none yet."""
     xla.check_process()
-    residence.check_open()
+    loader.check_open()
     return len(current_simulation().acquire_cores())
 
 
@@ -42,14 +42,14 @@ def checked_place(start_nc: int, nc_count: int) -> Place:
     return Place(start, count)
 
 
-def residences_in(module: nn.Module) -> list[Residence]:
+def loaders_in(module: nn.Module) -> list[Loader]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"Expected a module from torch_neuronx.trace, but got a {type(module).__name__}")
-    return list(dict.fromkeys(binding.residence for binding in bindings_in(module)))
+    return list(dict.fromkeys(binding.loader for binding in bindings_in(module)))
 
 
 def move(module: nn.Module, place: Place) -> None:
-    for each in residences_in(module):
+    for each in loaders_in(module):
         each.load(place)
 
 
@@ -58,19 +58,19 @@ def set_neuron_cores(trace: nn.Module, start_nc: int = AUTOMATIC, nc_count: int 
 
     -1 means the least used core for `start_nc`, and one core for `nc_count`.
     """
-    if residences_in(trace):
+    if loaders_in(trace):
         move(trace, checked_place(start_nc, nc_count))
 
 
 def set_multicore(trace: nn.Module) -> None:
     """Replicate every traced model in `trace` on all of this process's cores."""
-    if residences_in(trace):
+    if loaders_in(trace):
         move(trace, Place(0, core_count()))
 
 
 def move_trace_to_device(trace: nn.Module, device_id: int) -> None:
     """Move `trace` to one core, with its state and its separated weights."""
-    if residences_in(trace) and not 0 <= operator.index(device_id) < core_count():
+    if loaders_in(trace) and not 0 <= operator.index(device_id) < core_count():
         raise no_such_cores(f"Invalid NeuronCore placement: device_id={device_id}")
     set_neuron_cores(trace, device_id, 1)
 
@@ -78,7 +78,7 @@ def move_trace_to_device(trace: nn.Module, device_id: int) -> None:
 @contextmanager
 def neuron_cores_context(start_nc: int = AUTOMATIC, nc_count: int = AUTOMATIC) -> Iterator[None]:
     """Place the models that are loaded within the block, by any thread, as `set_neuron_cores` would."""
-    process, place = residence.process, checked_place(start_nc, nc_count)
+    process, place = loader.runtime_state(), checked_place(start_nc, nc_count)
     outer, process.default_place = process.default_place, place
     try:
         yield
@@ -101,24 +101,24 @@ def dynamic_batch(neuron_script: Module) -> Module:
 
     A batch is cut into chunks of the traced size, and the last one is padded.
     """
-    residences = residences_in(neuron_script)
+    loaders = loaders_in(neuron_script)
     for binding in bindings_in(neuron_script):
         if obstacle := binding.batching.obstacle():
             raise obstacle
-    for each in residences:
+    for each in loaders:
         each.settings.dynamic_batching = True
     return neuron_script
 
 
 def lazy_load(trace: nn.Module, enable_lazy_load: bool = True) -> None:
     """Once `trace` is saved, `torch.jit.load` takes no core for it. Its first call, or a move, does."""
-    for each in residences_in(trace):
+    for each in loaders_in(trace):
         each.settings.lazy_load = bool(enable_lazy_load)
 
 
 def async_load(trace: nn.Module, enable_async_load: bool = True) -> None:
     """Once `trace` is saved, it loads in the background. A call waits for that, and raises if it failed."""
-    for each in residences_in(trace):
+    for each in loaders_in(trace):
         each.settings.async_load = bool(enable_async_load)
 
 
@@ -127,16 +127,16 @@ class Runtime:
 
     def initialize(self) -> None:
         """Take this process's cores now, and not at the first load."""
-        process.closed = False
+        runtime_state().closed = False
         core_count()
 
     def set_default_neuron_cores(self, start_nc: int, nc_count: int) -> None:
         """Place the models that are loaded from now on. (-1, -1) goes back to round-robin."""
-        process.default_place = checked_place(start_nc, nc_count)
+        runtime_state().default_place = checked_place(start_nc, nc_count)
 
     def unsafe_close(self) -> None:
         """Give the cores back. No model loads or runs until `initialize` is called."""
-        process.closed = True
+        runtime_state().closed = True
         current_simulation().cores.release()
 
 

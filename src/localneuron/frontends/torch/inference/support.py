@@ -19,7 +19,7 @@ from localneuron.errors import DeviceWarning, NotBuiltError
 from localneuron.frontends.evaluate import default_options
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
 from localneuron.frontends.torch.tracing.capture import capture
-from localneuron.frontends.torch.tracing.whole import Folder
+from localneuron.frontends.torch.tracing.pipeline import Folder
 from localneuron.observe import journal
 
 log = logging.getLogger("Neuron")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from localneuron.errors import DeviceError, DeviceValueError, warn
-from localneuron.frontends.torch.inference.placement import residences_in
-from localneuron.frontends.torch.tracing.checkpoint_keys import WEIGHT_KEYS, Keys, named_tensors
-from localneuron.frontends.torch.tracing.freezing import named_modules
+from localneuron.frontends.torch.inference.placement import loaders_in
+from localneuron.frontends.torch.tracing.modules import WEIGHT_KEYS, Keys, named_tensors
+from localneuron.frontends.torch.tracing.operators import named_modules
 
 _LISTED = 5
 _UNCHANGED = "No weight has been replaced."
@@ -23,7 +23,7 @@ def replace_weights(neuron_model: nn.Module, weights: nn.Module | Mapping[str, T
     `weights` is a module like the traced one, or its `state_dict`, in which one key is enough for tied
     weights. Keys that the model does not use are passed over. On an error, nothing has changed.
     """
-    residences = residences_in(neuron_model)
+    loaders = loaders_in(neuron_model)
     if isinstance(weights, nn.Module):
         weights = {**named_tensors(weights), **weights.state_dict()}
     if not isinstance(weights, Mapping):
@@ -48,8 +48,8 @@ def replace_weights(neuron_model: nn.Module, weights: nn.Module | Mapping[str, T
             if found
         ]
     with ExitStack() as stack:
-        for residence in sorted(residences, key=id):
-            stack.enter_context(residence.lock)
+        for loader in sorted(loaders, key=id):
+            stack.enter_context(loader.lock)
         for holder, name, copy in copies:
             old = getattr(holder, name)
             if old.is_meta or old.is_inference():

@@ -2,15 +2,19 @@
 
 import math
 import weakref
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
+from localneuron import differences
 from localneuron.frontends.torch.dtypes import type_of
-from localneuron.frontends.torch.lazy import live, tally, views
+from localneuron.frontends.torch.lazy import live, stats, views
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
-from localneuron.graph.types import is_complex, itemsize
+from localneuron.graph.types import TensorType, is_complex, itemsize
 
 
 class Leaf(Node):
@@ -47,9 +51,9 @@ class Cell:
         self.previous: weakref.ref[Any] | None = None  # The device data that it last held.
         self.copies: Any = None  # An `AliasedCopies`, once a view stands where the CPU has a copy.
         self.counters = None
-        if live.state.is_watching:
+        if live.state.is_tracking:
             live.touch(self)
-            self.counters = tally.counters
+            self.counters = stats.counters
             self.counters["CreateXlaTensor"] += 1
 
     def __del__(self) -> None:
@@ -67,7 +71,7 @@ class Cell:
         return value
 
     def overwrite(self, value: Node) -> None:
-        if live.state.is_watching:
+        if live.state.is_tracking:
             if isinstance(self.value, Leaf):
                 self.previous = weakref.ref(self.value)
             live.touch(self)
@@ -90,7 +94,7 @@ class ViewCell:
     def _renew(self) -> None:
         self.version = self.base.version
         self._computed: Node | None = None
-        if live.state.is_watching:
+        if live.state.is_tracking:
             live.touch(self)
 
     @property
@@ -139,3 +143,91 @@ def reinterpreted(value: Node, dtype: str) -> Node:
         flat = ops.reshape(value, (-1,))
         value = ops.reshape(ops.slice_dim(flat, 0, 0, flat.size // ratio * ratio), (-1, ratio))
     return ops.bitcast(value, dtype)
+
+
+class Number(Node):
+    """A Python number that is an input of the graph, so that another value needs no other graph.
+
+    `lazy/scalars.py` lists the operators whose lowerings can get one.
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: float, dtype: str) -> None:
+        super().__init__("parameter", (), TensorType((), dtype))
+        self.value = value
+
+
+_SHARES_MEMORY = differences.WrongResult(
+    "`contiguous`, `reshape` and `flatten` of a transposed or sliced tensor share its memory, so a write to "
+    "either changes both.",
+    "real library",
+    fix="Call .clone() where the program needs a copy.",
+)
+
+
+@dataclass(eq=False)
+class AliasedCopy:
+    steps: tuple[Step, ...]
+    is_spoiled: bool = False  # By a write to its source.
+
+
+class AliasedCopies:
+    """Those of one base, and the writes that reached the base through them."""
+
+    def __init__(self) -> None:
+        self.copies: weakref.WeakSet[AliasedCopy] = weakref.WeakSet()
+        self._leaks: set[tuple[AliasedCopy, tuple[Step, ...]]] = set()
+
+    def note_write(self, target: Cell | ViewCell) -> None:
+        for copy in self.copies:
+            copy.is_spoiled |= copy not in target.lineage and _overlap(target.base, copy.steps, target.steps)
+        if target.lineage:
+            self._leaks.add((target.lineage[-1], target.steps))
+        elif not target.steps:
+            self._leaks.clear()
+
+    def check_read(self, source: Cell | ViewCell) -> None:
+        leaks = {
+            (copy, steps)
+            for copy, steps in self._leaks
+            if copy not in source.lineage and _overlap(source.base, steps, source.steps)
+        }
+        if leaks or any(copy.is_spoiled for copy in source.lineage):
+            self._leaks -= leaks
+            for copy in source.lineage:
+                copy.is_spoiled = False
+            _SHARES_MEMORY.report(
+                "This tensor has other values on the device than on the CPU",
+                cause="on the device, contiguous() and reshape() never copy, so an earlier in-place write "
+                "changed both their result and their source",
+            )
+
+
+def register_aliased_copy(view: Cell | ViewCell) -> None:
+    copy, base = AliasedCopy(view.steps), view.base
+    base.copies = base.copies or AliasedCopies()
+    base.copies.copies.add(copy)
+    view.lineage += (copy,)
+
+
+def _overlap(base: Cell, first: tuple[Step, ...], second: tuple[Step, ...]) -> bool:
+    if not first or not second:
+        return True
+    is_plain = all(step.dtype == base.value.dtype for step in first + second)
+    return is_plain and _share_elements(base.value.size, first, second)
+
+
+@lru_cache(maxsize=1024)
+def _share_elements(total: int, first: tuple[Step, ...], second: tuple[Step, ...]) -> bool:
+    is_taken = np.zeros(total, bool)
+    is_taken[_positions(total, first)] = True
+    return bool(is_taken[_positions(total, second)].any())
+
+
+def _positions(total: int, steps: tuple[Step, ...]) -> np.ndarray:
+    positions = np.arange(total, dtype=np.min_scalar_type(total))
+    for (sizes, strides, offset), _ in steps:
+        in_bytes = [stride * positions.itemsize for stride in strides]
+        positions = np.lib.stride_tricks.as_strided(positions[offset:], sizes, in_bytes).ravel()
+    return positions

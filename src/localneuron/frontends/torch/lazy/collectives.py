@@ -7,7 +7,7 @@ step. So a result that one rank drops and another keeps does not part the ranks.
 from collections.abc import Callable, Sequence
 
 from localneuron import differences
-from localneuron.frontends.torch.lazy import recording
+from localneuron.frontends.torch.lazy import sources
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node, reachable
 from localneuron.host.segments import Exchange
@@ -29,7 +29,7 @@ def exchange_for(collectives: Sequence[Node]) -> Exchange | None:
 
 def record(node: Node) -> list[Node]:
     """The collective's results."""
-    rewrite.attribute_to(recording.source_of(f"xla::{node.op}"), [node])
+    rewrite.attribute_to(sources.source_of(f"xla::{node.op}"), [node])
     _unexecuted.append(node)
     return node.results()
 

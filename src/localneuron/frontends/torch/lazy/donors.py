@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from localneuron.frontends.torch.lazy import tally
+from localneuron.frontends.torch.lazy import stats
 from localneuron.frontends.torch.lazy.cells import Leaf
-from localneuron.frontends.torch.lazy.cut import Cut
 from localneuron.frontends.torch.lazy.data import DeviceData
+from localneuron.frontends.torch.lazy.step_graph import StepGraph
 from localneuron.frontends.torch.lazy.tensor import cell
 
 
@@ -28,7 +28,7 @@ def set_buffer_donation(tensor: Tensor, should_donate: bool) -> bool:
     data = cell(tensor).base.value
     if isinstance(data, DeviceData):
         (_donation.donors.add if should_donate else _donation.donors.discard)(data)
-        tally.counters["XlaSetBufferDonation"] += 1
+        stats.counters["XlaSetBufferDonation"] += 1
     return isinstance(data, DeviceData)
 
 
@@ -62,13 +62,15 @@ def alias_with_buffer_donor_config(should_alias: bool = True) -> Iterator[bool]:
         allow_outside_steps(outer)
 
 
-def with_donors(aliases: dict[int, int], cut: Cut, is_step: bool) -> dict[int, int]:
+def with_donors(aliases: dict[int, int], graph: StepGraph, is_step: bool) -> dict[int, int]:
     """`aliases`, and for each donor among the inputs an output of its type that has none yet."""
     if not _donation.donors or not (is_step or _donation.is_outside_steps):
         return aliases
-    for position, leaf in enumerate(cut.leaves.values()):
+    for position, leaf in enumerate(graph.leaves.values()):
         if leaf in _donation.donors and leaf.size and position not in aliases.values():
-            fitting = (i for i, node in enumerate(cut.outputs) if cut.stored_type(node) == leaf.buffer.type)
+            fitting = (
+                i for i, node in enumerate(graph.outputs) if graph.stored_type(node) == leaf.buffer.type
+            )
             if (index := next((i for i in fitting if i not in aliases), None)) is not None:
                 aliases = aliases | {index: position}
     return aliases

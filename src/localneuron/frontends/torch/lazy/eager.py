@@ -38,7 +38,7 @@ def execute(result: Any, arguments: Any) -> None:
 def allocating(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def allocate(*args: Any, **kwargs: Any) -> Tensor:
         result = kernel(*args, **kwargs)
-        if is_torch_xlas() and live.state.is_watching and is_lazy(result):
+        if is_torch_xlas() and live.state.is_tracking and is_lazy(result):
             if isinstance(args[0], Tensor):  # A copy goes into such zeros.
                 _allocate(result)
             step.compute([result])

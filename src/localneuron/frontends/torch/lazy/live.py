@@ -21,7 +21,7 @@ operator_counts: Counter[Any] = Counter()  # Of the operators recorded on watche
 
 
 class _State(threading.local):
-    is_watching = True
+    is_tracking = True
 
 
 state = _State()
@@ -45,12 +45,12 @@ def exclusive(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 @contextmanager
-def unwatched() -> Iterator[None]:
-    outer, state.is_watching = state.is_watching, False
+def untracked() -> Iterator[None]:
+    outer, state.is_tracking = state.is_tracking, False
     try:
         yield
     finally:
-        state.is_watching = outer
+        state.is_tracking = outer
 
 
 def touch(cell: Any) -> None:

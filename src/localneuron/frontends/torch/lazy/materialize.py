@@ -8,11 +8,11 @@ from localneuron.errors import NotBuiltError, user_source, warn
 from localneuron.frontends.evaluate import default_options, evaluate
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
-from localneuron.frontends.torch.lazy import fragments, live, recording, step
-from localneuron.frontends.torch.lazy.cells import Leaf
+from localneuron.frontends.torch.lazy import live, recording, sources, step
+from localneuron.frontends.torch.lazy.cells import Leaf, Number
 from localneuron.frontends.torch.lazy.narrowing import held_types, inline_narrowed
+from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.tensor import cell, read
-from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.simulations import current_events
@@ -33,7 +33,7 @@ def graph_of(outputs: list[Node]) -> tuple[Graph, list[Leaf]]:
 
 def value_of(value: Node) -> Tensor:
     """As a CPU tensor, which the caller must not write to. The graph is left uncut."""
-    if fragments.is_building():
+    if recording.is_lowering():
         raise NeedsValuesError
     active = recording.current()
     known = active.evaluated if active else {}
@@ -62,7 +62,7 @@ def _computed(value: Node, active: recording.Recording | None) -> Tensor:
 
 def to_cpu(tensor: Tensor) -> Tensor:
     """The tensor's value, on the user's request. The caller must not write to it."""
-    if live.state.is_watching:
+    if live.state.is_tracking:
         if copies := cell(tensor).base.copies:
             copies.check_read(cell(tensor))
         if current_events().journal and not isinstance(cell(tensor).value, Leaf):
@@ -75,6 +75,6 @@ def to_cpu(tensor: Tensor) -> Tensor:
             "A tensor's value was read during tracing, so the traced model keeps the example's",
             cause="whatever is decided or computed in Python from that value will not follow later inputs",
             fix="Stay with tensors: use torch.where for a branch, and a 1-d tensor for an index.",
-            source=recording.source_of(""),
+            source=sources.source_of(""),
         )
     return data

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from localneuron import settings
-from localneuron.frontends.torch.lowerings.registry import Number
+from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.graph import collectives, ops, rewrite
 from localneuron.graph.ir import Graph, Node
 

@@ -9,15 +9,17 @@ from types import CodeType, FrameType
 
 from torch import Tensor
 
-from localneuron import events
 from localneuron.compiler.flags import Options
-from localneuron.errors import BACKWARD, Source, is_library, user_frame
+from localneuron.errors import Source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live, scalars
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import snapshot
 from localneuron.graph.ir import Node, reachable
-from localneuron.simulations import current_events
+
+
+class NeedsValuesError(Exception):
+    """The graph would depend on the values of tensors, and not only on their types."""
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Recording:
 
 class _State(threading.local):
     recording: Recording | None = None
+    fragments: tuple[Hashable, ...] = ()  # The keys of those that are being built, outermost first.
 
 
 _state = _State()
@@ -60,10 +63,30 @@ def is_tracing() -> bool:
 def activate(recording: Recording) -> Iterator[None]:
     outer, _state.recording = _state.recording, recording
     try:
-        with live.unwatched():
+        with live.untracked():
             yield
     finally:
         _state.recording = outer
+
+
+@contextmanager
+def fragment(key: Hashable) -> Iterator[None]:
+    """Mark the operators in this block as parts of one operator's lowering or decomposition."""
+    outer, _state.fragments = _state.fragments, (*_state.fragments, key)
+    try:
+        with live.untracked():
+            yield
+    finally:
+        _state.fragments = outer
+
+
+def is_lowering() -> bool:
+    """Whether this thread is building a fragment, so that operators are ours and not the program's."""
+    return bool(_state.fragments)
+
+
+def is_in_fragment(key: Hashable) -> bool:
+    return key in _state.fragments
 
 
 def is_variable(value: Node) -> bool:
@@ -76,7 +99,7 @@ def would_move(tensor: Tensor) -> bool:
     """Whether the real tracer would have put this CPU tensor on the device."""
     recording = _state.recording
     if recording is None:
-        return not live.state.is_watching
+        return not live.state.is_tracking
     if recording.movable is None or tensor.requires_grad:
         return True
     return tensor.untyped_storage().data_ptr() in recording.movable
@@ -88,7 +111,7 @@ def identity(tensor: Tensor) -> Hashable:
 
 def constant(tensor: Tensor) -> Node:
     """A CPU tensor as a value of the graph. A weight that is used twice is stored once."""
-    if live.state.is_watching:
+    if live.state.is_tracking:
         is_special = not tensor.dim() and tensor.is_cpu and scalars.is_constant(tensor.item())
         return snapshot(tensor) if is_special else upload(tensor)
     recording = _state.recording
@@ -107,31 +130,3 @@ def replay_from(source: Source | None) -> None:
     """Credit the operators that the trace in progress records next to this line."""
     if _state.recording:
         _state.recording.replayed = source
-
-
-def source_of(operator: str) -> Source | None:
-    if _state.recording and (replayed := _state.recording.replayed):
-        return replayed._replace(operator=operator)
-    frame, module = user_frame(), _module_name()
-    if frame is None:
-        return Source("", 0, module, operator) if module else None
-    source = Source(frame.f_code.co_filename, frame.f_lineno, module, operator)
-    if current_events().journal and is_library(source.file):
-        current_events().record(events.Recorded(source))
-    return source
-
-
-def _module_name() -> str:
-    """Outside a trace modules have no names, and only a journal is worth the search for their classes."""
-    recording = _state.recording
-    if not (recording.module_names if recording else current_events().journal):
-        return ""
-    if recording is None and private.is_in_backward():
-        return BACKWARD
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not private.MODULE_CALL_CODE:
-        frame = frame.f_back
-    if frame is None:
-        return ""
-    module = frame.f_locals["self"]
-    return recording.module_names.get(id(module), "") if recording else type(module).__name__

@@ -11,8 +11,8 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
+from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.frontends.torch.lazy.narrowing import held_types
-from localneuron.frontends.torch.lowerings.registry import Number
 from localneuron.frontends.torch.private import Op
 from localneuron.graph.types import NUMPY_TYPES, is_narrow_float
 

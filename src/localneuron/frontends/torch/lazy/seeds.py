@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from localneuron.frontends.torch.lazy import live
-from localneuron.frontends.torch.lowerings.registry import Number
+from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.graph import ops
 from localneuron.graph.hashing import GOLDEN_RATIO, mix
 from localneuron.graph.ir import Node
@@ -61,9 +61,9 @@ def draw(generator: torch.Generator | None = None) -> Node:
     """A fresh ui32 scalar. A traced model keeps it for every call, and a training graph takes it as input."""
     stream = _state.stream
     if stream is None:
-        if live.state.is_watching and generator is None:
+        if live.state.is_tracking and generator is None:
             return Number(_next_device_seed(), "ui32")
         seed = int(torch.randint(2**32, (), generator=generator, device="cpu"))
-        return Number(seed, "ui32") if live.state.is_watching else ops.full((), seed, "ui32")
+        return Number(seed, "ui32") if live.state.is_tracking else ops.full((), seed, "ui32")
     stream.drawn += 1
     return mix(stream.parameter + stream.drawn * GOLDEN_RATIO % 2**32)

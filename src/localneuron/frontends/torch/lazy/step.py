@@ -11,10 +11,10 @@ from localneuron import differences, events, settings
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends import jit
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import collectives, donors, live, roles, tally
+from localneuron.frontends.torch.lazy import collectives, donors, live, roles, stats
 from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
-from localneuron.frontends.torch.lazy.cut import Cut
 from localneuron.frontends.torch.lazy.data import DeviceData, download
+from localneuron.frontends.torch.lazy.step_graph import StepGraph
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, on_host
 from localneuron.graph.ir import Node, reachable
 from localneuron.simulations import current_events, current_simulation
@@ -63,8 +63,8 @@ def _collect_fully_less_often() -> None:
 
 
 def mark_step(wait: bool = False) -> None:
-    """One graph for every live tensor that is pending. Inside a trace there is nothing to cut."""
-    if not live.state.is_watching:
+    """One graph for every live tensor that is pending. Inside a trace there is nothing to graph."""
+    if not live.state.is_tracking:
         return
     _collect_fully_less_often()
     current_events().emit(events.Step())
@@ -145,20 +145,20 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
     if not mode.allows_execution:
         raise RuntimeError("Unexpected execution happens inside the compiled function, exiting")
     outputs = sorted(pending, key=lambda node: node.serial)
-    cut = Cut(outputs)
-    if earlier := collectives.take_earlier(cut.collectives):
-        cut = Cut(outputs, earlier)
-    aliases = donors.with_donors(_aliases(cut, pending) if in_place else {}, cut, in_place)
-    exchange = collectives.exchange_for(cut.collectives)
-    build = partial(cut.program, aliases)
-    signature, started = cut.signature(aliases), tally.now()
-    inputs, started = cut.inputs(), tally.lap("UnwrapXlaData", started)
+    graph = StepGraph(outputs)
+    if earlier := collectives.take_earlier(graph.collectives):
+        graph = StepGraph(outputs, earlier)
+    aliases = donors.with_donors(_aliases(graph, pending) if in_place else {}, graph, in_place)
+    exchange = collectives.exchange_for(graph.collectives)
+    build = partial(graph.program, aliases)
+    signature, started = graph.signature(aliases), stats.now()
+    inputs, started = graph.inputs(), stats.lap("UnwrapXlaData", started)
     current_simulation().background.wait()
-    tally.lap("DeviceLockWait", started)
-    tags = partial(roles.tags_of, cut.leaves, outputs, pending)
+    stats.lap("DeviceLockWait", started)
+    tags = partial(roles.tags_of, graph.leaves, outputs, pending)
     results, started = (
         current_simulation().cache(jit.GraphCache).run(signature, build, inputs, exchange, may_overlap, tags),
-        tally.now(),
+        stats.now(),
     )
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)
@@ -168,19 +168,19 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
             if each.base.version == versions[each]:  # Else another thread has written to it meanwhile.
                 each.value = data
                 data.hold(each)
-    tally.counters["CreateDataHandles"] += len(results)
-    tally.lap("WrapXlaData", started)
+    stats.counters["CreateDataHandles"] += len(results)
+    stats.lap("WrapXlaData", started)
 
 
-def _aliases(cut: Cut, pending: dict[Node, list[Cell | ViewCell]]) -> dict[int, int]:
+def _aliases(graph: StepGraph, pending: dict[Node, list[Cell | ViewCell]]) -> dict[int, int]:
     """A tensor that was written to takes the memory of its old value, unless another tensor wants that."""
-    positions, aliases = {leaf: i for i, leaf in enumerate(cut.leaves)}, {}
-    for index, node in enumerate(cut.outputs):
+    positions, aliases = {leaf: i for i, leaf in enumerate(graph.leaves)}, {}
+    for index, node in enumerate(graph.outputs):
         for each in pending.get(node, ()):
             old = each.previous() if each.previous else None
             if not isinstance(old, DeviceData) or old not in positions or old.is_wanted:
                 continue
-            if old.size and old.buffer.type == cut.stored_type(node):
+            if old.size and old.buffer.type == graph.stored_type(node):
                 aliases[index] = positions.pop(old)
                 break
     return aliases

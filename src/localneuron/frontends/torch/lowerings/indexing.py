@@ -7,13 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from localneuron.frontends.torch.lowerings.registry import (
-    NeedsValuesError,
-    aten,
-    decomposes,
-    lowers,
-    wrap_dim,
-)
+from localneuron.frontends.torch.lazy.recording import NeedsValuesError
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, wrap_dim
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import Shape, TensorType

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.tensor import read, wrap
 from localneuron.frontends.torch.lowerings.matrices import product
-from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, aten, decomposes
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes
 
 
 def _times(x: Tensor, y: Tensor) -> Tensor:

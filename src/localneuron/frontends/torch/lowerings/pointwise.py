@@ -9,14 +9,8 @@ import numpy as np
 import torch
 
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type
-from localneuron.frontends.torch.lowerings.registry import (
-    Function,
-    Number,
-    as_operand,
-    aten,
-    decomposes,
-    lowers,
-)
+from localneuron.frontends.torch.lazy.cells import Number
+from localneuron.frontends.torch.lowerings.registry import Function, as_operand, aten, decomposes, lowers
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
 from localneuron.graph.types import TensorType, is_float

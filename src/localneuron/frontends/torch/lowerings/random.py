@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from localneuron.compiler.passes.demote import warn_of_truncation
-from localneuron.frontends.torch.lazy import recording, seeds
+from localneuron.frontends.torch.lazy import seeds, sources
 from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened
 from localneuron.frontends.torch.lowerings.scans import scan
 from localneuron.frontends.torch.lowerings.searching import insertion_points
@@ -125,7 +125,7 @@ def _integers(out: TensorType, low: int = 0, high: int | None = None) -> Node:
     high = _largest_whole(out.dtype) + 1 if high is None else high
     _require(low < high, f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
     if low < -(2**31) or high > 2**31:
-        warn_of_truncation("The range of these random integers", recording.source_of(""))
+        warn_of_truncation("The range of these random integers", sources.source_of(""))
     bits = _bits(out.shape)
     offsets = ops.binary("remainder", bits, high - low) if high - low < 2**32 else bits
     return ops.convert(offsets + low % 2**32, "i32")

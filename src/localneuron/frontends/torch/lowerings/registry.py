@@ -15,10 +15,11 @@ from typing import Any, TypeVar
 import torch
 
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.frontends.torch.private import Op, OpPacket
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
-from localneuron.graph.types import TensorType, is_narrow_float
+from localneuron.graph.types import is_narrow_float
 
 aten: Any = torch.ops.aten
 
@@ -30,23 +31,6 @@ DECOMPOSITIONS: dict[Op, Callable[..., Any]] = {}
 
 class UnloweredError(Exception):
     """No route computes this operator. The user sees it as not built."""
-
-
-class NeedsValuesError(Exception):
-    """The graph would depend on the values of tensors, and not only on their types."""
-
-
-class Number(Node):
-    """A Python number that is an input of the graph, so that another value needs no other graph.
-
-    `lazy/scalars.py` lists the operators whose lowerings can get one.
-    """
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: float, dtype: str) -> None:
-        super().__init__("parameter", (), TensorType((), dtype))
-        self.value = value
 
 
 def _overloads(targets: Iterable[Op | OpPacket]) -> Iterator[Op]:

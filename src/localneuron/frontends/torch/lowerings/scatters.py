@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lowerings.indexing import (
     AdvancedIndex,
     at_least_1d,
@@ -14,14 +15,7 @@ from localneuron.frontends.torch.lowerings.indexing import (
     from_end,
 )
 from localneuron.frontends.torch.lowerings.pointwise import exactly, floor_divide
-from localneuron.frontends.torch.lowerings.registry import (
-    NeedsValuesError,
-    aten,
-    decomposes,
-    lowers,
-    widened,
-    wrap_dim,
-)
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened, wrap_dim
 from localneuron.frontends.torch.lowerings.scans import scan
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lowerings.indexing import take_along
 from localneuron.frontends.torch.lowerings.pointwise import common_type, exactly
-from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, aten, decomposes, lowers, widened
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened
 from localneuron.frontends.torch.lowerings.scans import scan
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand

@@ -1,7 +1,9 @@
 """The Python object behind a traced model: each call's checks, its state and its weights."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,14 +14,33 @@ from localneuron.device.model import Model, Weights
 from localneuron.errors import DeviceError, NotBuiltError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
-from localneuron.frontends.torch.tracing import staging
 from localneuron.frontends.torch.tracing.batching import Batching
-from localneuron.frontends.torch.tracing.options import Settings
-from localneuron.frontends.torch.tracing.residence import Residence
+from localneuron.frontends.torch.tracing.loader import Loader, Settings
 from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
+from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.host import xla
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
+
+_LARGEST_BYTES = 16 * 1024
+
+# `ctypes.memmove` gives up the GIL, which costs more than the copy.
+_memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.PyDLL(None))
+)
+
+Slot = tuple[xla.Buffer, int, int]  # The buffer, its address and its size.
+
+
+def _staging_slots(types: Sequence[TensorType]) -> list[Slot | None]:
+    """For one call at a time. An input that is empty or large has none."""
+    return [_slot(type) if 0 < type.nbytes <= _LARGEST_BYTES else None for type in types]
+
+
+def _slot(type: TensorType) -> Slot:
+    buffer = xla.owned_copy(np.zeros(type.shape, NUMPY_TYPES[type.dtype]))
+    return buffer, xla.address(buffer), type.nbytes
+
 
 WRONG_SHAPE = differences.Refusal(
     "A wrong input shape gives `Incorrect tensor shape at input #N`.", "public log"
@@ -33,13 +54,13 @@ differences.Matched(
 
 def bind(artifacts: Sequence[Artifact], settings: Settings) -> list["Binding"]:
     """Bindings that are always loaded together. They are not loaded yet."""
-    residence = Residence(artifacts, settings)
-    return [Binding(model, residence) for model in residence.models]
+    loader = Loader(artifacts, settings)
+    return [Binding(model, loader) for model in loader.models]
 
 
 class Binding:
-    def __init__(self, model: Model, residence: Residence) -> None:
-        self.model, self.residence, self.settings = model, residence, residence.settings
+    def __init__(self, model: Model, loader: Loader) -> None:
+        self.model, self.loader, self.settings = model, loader, loader.settings
         program = model.artifact.compiled.program
         self.batching = Batching(program)
         self._parameters = [p for p in program.parameters if p.role is not Role.WEIGHT]
@@ -48,7 +69,7 @@ class Binding:
         self._stand_ins: dict[int, Tensor] = {}
         self._aliases = list(program.aliases.items())
         self._expected = [_layout(p) for p in self._parameters[: self._variable_count]]
-        self._idle_slots: list[list[staging.Slot | None]] = []
+        self._idle_slots: list[list[Slot | None]] = []
         self._weights: tuple[WeightWatch, Weights] | None = None
         self.joint_call: Callable[[Binding, list[Tensor]], list[Tensor]] | None = (
             None  # For one rank of several.
@@ -67,7 +88,7 @@ class Binding:
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         """`tensors` are the inputs, then the state, then the separated weights."""
         if not self.model.cores:
-            self.residence.ensure_loaded()
+            self.loader.ensure_loaded()
         if self._unused:
             tensors = self._with_stand_ins(tensors)
         if self.joint_call:
@@ -94,7 +115,7 @@ class Binding:
         return tensors
 
     def _step(self, tensors: list[Tensor]) -> list[Tensor]:
-        with self.residence.stepping:
+        with self.loader.stepping:
             outputs = self._execute(tensors)
             for index, position in self._aliases:
                 with torch.inference_mode(tensors[position].is_inference()):
@@ -105,7 +126,7 @@ class Binding:
         try:
             slots = self._idle_slots.pop()
         except IndexError:
-            slots = staging.slots_for([p.type for p in self._parameters[: self._variable_count]])
+            slots = _staging_slots([p.type for p in self._parameters[: self._variable_count]])
         inputs = self._buffers(tensors, slots)
         weights = self._current_weights(tensors[self._variable_count :])
         while True:
@@ -114,12 +135,12 @@ class Binding:
             except NrtError as error:
                 if error.status is not Status.INVALID_HANDLE:
                     raise
-                self.residence.ensure_loaded()  # Another thread is moving the model.
+                self.loader.ensure_loaded()  # Another thread is moving the model.
             else:
                 self._idle_slots.append(slots)
                 return list(map(from_buffer, outputs))
 
-    def _buffers(self, tensors: list[Tensor], slots: list[staging.Slot | None]) -> list[xla.Buffer]:
+    def _buffers(self, tensors: list[Tensor], slots: list[Slot | None]) -> list[xla.Buffer]:
         buffers: list[xla.Buffer] = []
         for tensor, layout, slot in zip(tensors, self._expected, slots, strict=False):
             is_dense = tensor is not None and tensor.is_cpu and tensor.layout is torch.strided
@@ -127,7 +148,7 @@ class Binding:
                 check_argument(self._parameters[len(buffers)], len(buffers), tensor)
                 buffers.append(to_buffer(tensor))
             elif slot and (source := tensor.data_ptr()):
-                staging.copy(slot[1], source, slot[2])
+                _memmove(slot[1], source, slot[2])
                 buffers.append(slot[0])
             else:
                 buffers.append(xla.from_dlpack(private.to_dlpack(tensor)))
@@ -138,7 +159,7 @@ class Binding:
         if current is not None and (not separated or current[0].matches(separated)):
             return current[1]
         # `replace_weights` holds this lock, so no call sees some of the old weights with some of the new.
-        with self.residence.lock:
+        with self.loader.lock:
             if self._weights is None or not self._weights[0].matches(separated):
                 for position, tensor in enumerate(separated, self._variable_count):
                     check_argument(self._parameters[position], position, tensor)

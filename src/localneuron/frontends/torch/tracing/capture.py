@@ -16,15 +16,19 @@ from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.errors import DeviceValueError, LocalNeuronError, warn
+from localneuron.frontends.torch.dispatch.recorder import node_of
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.lazy.cells import Leaf
-from localneuron.frontends.torch.lazy.dispatch import node_of
 from localneuron.frontends.torch.lazy.materialize import graph_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy, wrap
 from localneuron.frontends.torch.tracing import structure
-from localneuron.frontends.torch.tracing.owners import held_addresses, modules_of
-from localneuron.frontends.torch.tracing.swap import Substitution, swapped_tensors
+from localneuron.frontends.torch.tracing.modules import (
+    Substitution,
+    held_addresses,
+    modules_of,
+    swapped_tensors,
+)
 from localneuron.graph.ir import Graph
 
 differences.Matched(

@@ -6,22 +6,90 @@ The model is unloaded when the last module that holds the handle goes.
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from localneuron import differences
 from localneuron.device.artifact import Artifact
-from localneuron.errors import DeviceError
+from localneuron.errors import DeviceError, LocalNeuronError
+from localneuron.frontends.torch import patches, private
 from localneuron.frontends.torch.dtypes import to_numpy
-from localneuron.frontends.torch.tracing import failures, freezing
 from localneuron.frontends.torch.tracing.binding import Binding, bind
-from localneuron.frontends.torch.tracing.options import Settings
+from localneuron.frontends.torch.tracing.loader import Settings
+from localneuron.frontends.torch.tracing.modules import WEIGHT_KEYS
 from localneuron.host import xla
+
+FIRST_LINE = "The following operation failed in the TorchScript interpreter."
+
+# Not kept by thread, because `torch.jit.fork` raises on one thread what it reports on another.
+_in_flight: deque[BaseException] = deque(maxlen=256)
+
+
+def remember(error: BaseException) -> None:
+    """Call this from an operator that is about to fail."""
+    if isinstance(error, LocalNeuronError | KeyboardInterrupt | SystemExit | Warning):
+        _in_flight.append(error)
+
+
+def _original(reported: Exception) -> BaseException | None:
+    text = str(reported)
+    for error in list(_in_flight):
+        if f"{type(error).__name__}: {error}" in text:
+            with suppress(ValueError):  # Another thread that failed alike has taken it.
+                _in_flight.remove(error)
+                if isinstance(error, LocalNeuronError):
+                    error.args = (f"{FIRST_LINE}\n{error}",)
+                return error
+    return None
+
+
+def _restoring(run: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(run)
+    def restoring(*args: Any, **kwargs: Any) -> Any:
+        try:
+            try:
+                return run(*args, **kwargs)
+            except RuntimeError as reported:
+                if (original := _original(reported)) is None:
+                    raise
+            try:
+                raise original from None
+            finally:
+                del original
+        except BaseException as error:
+            # A bare `raise` adds no frame, so the traceback ends at the caller and keeps no model alive.
+            if error.__suppress_context__ or not (error.__traceback__ and error.__traceback__.tb_next):
+                error.__traceback__ = error.__context__ = None
+            raise
+
+    return restoring
+
+
+HANDLES = "neff", "neffs"
+
+
+def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """As `module.named_modules()`, with the children that a frozen module has and does not list."""
+    for path, child in module.named_modules(prefix=prefix):
+        view = private.hidden_children_of(child)
+        yield from view.named_modules(prefix=path) if view is not None else [(path, child)]
+
+
+def _needed(module: nn.Module) -> list[str]:
+    paths = []
+    for path, child in module.named_modules():
+        if path and any(hasattr(child, name) for name in HANDLES):
+            paths.append(path)
+        if hasattr(child, WEIGHT_KEYS):
+            paths += [f"{path}.{name}".removeprefix(".") for name in (WEIGHT_KEYS, "weights")]
+    return paths
+
 
 differences.NotBuilt(
     "Loading a saved model from C++ (LibTorch); the C runtime library", "There is no native library to link."
@@ -54,8 +122,8 @@ def binding_of(handle: Tensor) -> Binding:
 
 def bindings_in(module: torch.nn.Module) -> list[Binding]:
     """Of every traced model in `module`, however deeply it is nested."""
-    scripted = (x for _, x in freezing.named_modules(module) if isinstance(x, torch.jit.ScriptModule))
-    held = [getattr(child, name, None) for child in scripted for name in freezing.HANDLES]
+    scripted = (x for _, x in named_modules(module) if isinstance(x, torch.jit.ScriptModule))
+    held = [getattr(child, name, None) for child in scripted for name in HANDLES]
     handles = (x for each in held for x in (each if isinstance(each, list) else [each]))
     storages: Iterator[Any] = (x.untyped_storage() for x in handles if isinstance(x, Tensor))
     return list(dict.fromkeys(storage.binding for storage in storages if hasattr(storage, "binding")))
@@ -75,7 +143,7 @@ def _forward(tensors: list[Tensor], handle: Tensor) -> list[Tensor]:
     try:
         return binding_of(handle)(tensors)
     except BaseException as error:
-        failures.remember(error)
+        remember(error)
         raise
 
 
@@ -87,7 +155,7 @@ def _remembering(kernel: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return kernel(*args)
         except BaseException as error:
-            failures.remember(error)
+            remember(error)
             raise
 
     return remembering
@@ -96,7 +164,7 @@ def _remembering(kernel: Callable[..., Any]) -> Callable[..., Any]:
 @_remembering
 def _load_together(neffs: list[Tensor], settings: str) -> list[Tensor]:
     bindings = bind([Artifact.of(to_numpy(neff).data) for neff in neffs], Settings.loads(settings))
-    bindings[0].residence.arrive()
+    bindings[0].loader.arrive()
     if _state.loaded is not None:
         _state.loaded += bindings
     return [new_handle(binding) for binding in bindings]
@@ -131,7 +199,9 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @cache
 def install() -> torch.library.Library:
-    freezing.install()
+    patches.wrap_freezing(_needed)
+    patches.wrap_script_calls(_restoring)
+    patches.wrap_archive_readers(_restoring)
     library = torch.library.Library("neuron", "DEF")
     kernels: dict[str, Callable[..., Any]] = {
         "forward_v2(Tensor[] tensors, Tensor handle) -> Tensor[]": _forward,

@@ -14,7 +14,7 @@ from localneuron.compiler.neff import header
 from localneuron.compiler.neff.archive import MAX_EXPANSION
 from localneuron.compiler.neff.read import real_sdk_error
 from localneuron.errors import DeviceError, LocalNeuronError
-from localneuron.frontends.torch import private
+from localneuron.frontends.torch import patches
 from localneuron.frontends.torch.tracing.operators import watching_loads
 
 MAX_MEMBERS = 200_000
@@ -88,4 +88,4 @@ def _guarded(read: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def install() -> None:
-    private.wrap_archive_readers(_guarded)
+    patches.wrap_archive_readers(_guarded)

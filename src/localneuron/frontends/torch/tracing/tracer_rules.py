@@ -8,8 +8,8 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.frontends.torch.tracing import structure
-from localneuron.frontends.torch.tracing.caches import is_cache
-from localneuron.frontends.torch.tracing.owners import owners_of
+from localneuron.frontends.torch.tracing.modules import owners_of
+from localneuron.frontends.torch.tracing.structure import is_cache
 
 UNTRACEABLE_INPUT = differences.Refusal(
     "A list or dict among a trace's inputs must have items, all of one type.",

@@ -59,7 +59,7 @@ def check(device: Device) -> None:
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
     """Outside a trace this starts the runtime, which takes a core."""
     check(n)
-    if live.state.is_watching and not device_count():
+    if live.state.is_tracking and not device_count():
         # The manual's way to run Trainer on the CPU, which asks for the XLA device even so.
         warn(
             "There is no XLA device, so xla_device() gives the CPU",
@@ -67,7 +67,7 @@ def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device
             fix="Unset it to run on the device.",
         )
         return torch.device("cpu")
-    if live.state.is_watching:
+    if live.state.is_tracking:
         current_simulation().worker_core()
     return private.DEVICE
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from localneuron import differences
-from localneuron.frontends.torch import private
+from localneuron.frontends.torch import patches
 from localneuron.frontends.torch.xla import nested, transfers
 
 _ONTO_THE_DEVICE = differences.Refusal(
@@ -67,4 +67,4 @@ def _by_way_of_the_host(load: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def install() -> None:
-    private.wrap_checkpoint_readers(_by_way_of_the_host, _LegacyLocations())
+    patches.wrap_checkpoint_readers(_by_way_of_the_host, _LegacyLocations())

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 from localneuron import differences, events, settings
 from localneuron.frontends import jit
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import eager, live, step, tally
-from localneuron.frontends.torch.lazy.tally import Metric
+from localneuron.frontends.torch.lazy import eager, live, stats, step
+from localneuron.frontends.torch.lazy.stats import Metric
 from localneuron.frontends.torch.xla import world
 from localneuron.simulations import current_events, current_simulation
 
@@ -79,7 +79,7 @@ _NANOSECONDS = 1e9
 _SHORT_METRICS = "CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime"
 _SHORT_COUNTERS = "CachedCompile", "MarkStep"
 
-_metrics, _counters = tally.metrics, tally.counters
+_metrics, _counters = stats.metrics, stats.counters
 _lock = threading.RLock()
 
 
@@ -180,7 +180,7 @@ def metric_names() -> list[str]:
         return sorted(_metrics)
 
 
-def metric_data(name: str) -> tuple[int, float, tuple[tally.Sample, ...]] | None:
+def metric_data(name: str) -> tuple[int, float, tuple[stats.Sample, ...]] | None:
     """The count, the sum, and the latest (time, value) pairs. Durations are in nanoseconds."""
     with _settled():
         metric = _metrics.get(name)

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from localneuron import differences
 from localneuron.errors import Source, user_source
-from localneuron.frontends.torch import private
+from localneuron.frontends.torch import patches, private
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy
 
 _LEFT_BEHIND = differences.WrongResult(
@@ -84,5 +84,5 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 @cache
 def install() -> None:
-    private.watch_module_moves(_keeps_parameter)
+    patches.watch_module_moves(_keeps_parameter)
     register_optimizer_step_pre_hook(_check_optimizer)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.errors import DeviceError, DeviceValueError
-from localneuron.frontends.torch import private
+from localneuron.frontends.torch import patches
 from localneuron.frontends.torch.lazy import live, seeds
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
 from localneuron.frontends.torch.lazy.trees import map_leaves
@@ -78,7 +78,7 @@ def _device_type(inferred: str) -> str:
 
 @cache
 def install() -> None:
-    private.wrap_recomputation(_as_it_is_now, partial(map_leaves, _behind_barrier), _device_type)
+    patches.wrap_recomputation(_as_it_is_now, partial(map_leaves, _behind_barrier), _device_type)
 
 
 def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ _mode = lazy_step.mode
 
 def step_for(cause: str, name: str = "", wait: bool = False) -> None:
     """Execute everything pending as one graph, and then run the step closures."""
-    if live.state.is_watching:
+    if live.state.is_tracking:
         with debug_log.triggered_by(cause, name):
             lazy_step.mark_step(wait)
         if wait:
@@ -61,7 +61,7 @@ def wait_device_ops(devices: Sequence[str] = ()) -> None:
 
 def unlazy(tensors: Iterable[Tensor]) -> None:
     """Compute these tensors, in one graph."""
-    if live.state.is_watching:
+    if live.state.is_tracking:
         lazy_step.compute(tensors)
 
 

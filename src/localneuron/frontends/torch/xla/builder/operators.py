@@ -221,7 +221,7 @@ def _triangular_solve(
     transpose_a: bool = False,
 ) -> Node:
     options = {"upper": bool(lower) == bool(transpose_a), "left": left_side, "unitriangular": unit_diagonal}
-    with live.unwatched():  # PyTorch's operator has a lowering, and StableHLO's has none.
+    with live.untracked():  # PyTorch's operator has a lowering, and StableHLO's has none.
         return read(torch.linalg.solve_triangular(wrap(a).mT if transpose_a else wrap(a), wrap(b), **options))
 
 

@@ -73,7 +73,7 @@ def _dimension(tensor: Tensor, dim: int, parts: int = 1) -> int:
 
 
 def _record(build: Callable[..., Node], *tensors: Tensor) -> list[Tensor]:
-    if not live.state.is_watching:
+    if not live.state.is_tracking:
         raise _IN_TRACE.error(
             "Collectives inside torch_neuronx.trace are not built", cause="a traced model runs on one core"
         )

@@ -1,22 +1,45 @@
-"""Where and when a traced module is loaded. It has one model, or one for each bucket, on the same cores."""
+"""Load a traced module on its cores. It has one model, or one for each bucket, and they share the cores."""
 
+import json
 import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
+from localneuron.compiler.neff.read import version_error
 from localneuron.device import ledger
 from localneuron.device.artifact import Artifact
 from localneuron.device.ledger import Booking, Category
 from localneuron.device.model import AUTOMATIC
+from localneuron.device.simulation import Simulation
 from localneuron.errors import LocalNeuronError
 from localneuron.frontends.models import model_for
-from localneuron.frontends.torch.tracing.options import Settings
 from localneuron.host import xla
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
+
+# Of what a saved module holds beside its NEFF. Raise it with any change, and keep reading the older ones.
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Settings:
+    dynamic_batching: bool = False
+    lazy_load: bool = False
+    async_load: bool = False
+    shared_state_bytes: int | None = None  # For buckets that share their state: all of it.
+
+    def dumps(self) -> str:
+        return json.dumps({"format": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def loads(cls, text: str) -> "Settings":
+        fields = json.loads(text)
+        if (format := fields.pop("format")) > FORMAT_VERSION:
+            raise version_error(f"saved model format {FORMAT_VERSION}", f"format {format}")
+        return cls(**fields)
 
 
 class Place(NamedTuple):
@@ -25,17 +48,20 @@ class Place(NamedTuple):
     among: tuple[int, ...] = ()  # The cores that `start` counts through, if not all of this process's.
 
 
-@dataclass
-class _Process:
-    default_place: Place = field(default_factory=Place)  # For the modules that are made from now on.
-    closed: bool = False
+class RuntimeState:
+    """What `torch.classes.neuron.Runtime` and the placement contexts have set."""
+
+    def __init__(self, _: Simulation) -> None:
+        self.default_place = Place()  # For the modules that are made from now on.
+        self.closed = False
 
 
-process = _Process()
+def runtime_state() -> RuntimeState:
+    return current_simulation().cache(RuntimeState)
 
 
 def check_open() -> None:
-    if process.closed:
+    if runtime_state().closed:
         raise NrtError(
             Status.CLOSED,
             f"NRT_{Status.CLOSED.name}",
@@ -44,11 +70,11 @@ def check_open() -> None:
         )
 
 
-class Residence:
+class Loader:
     def __init__(self, artifacts: Sequence[Artifact], settings: Settings) -> None:
         self.models = [model_for(artifact) for artifact in artifacts]
         self.settings = settings
-        self.place = process.default_place
+        self.place = runtime_state().default_place
         self.lock = threading.RLock()
         # State is read, computed and written back as one step.
         self.stepping = threading.Lock()

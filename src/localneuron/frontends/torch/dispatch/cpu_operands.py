@@ -6,7 +6,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import callers, recording
+from localneuron.frontends.torch.lazy import recording, sources
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.private import Op
 
@@ -76,7 +76,7 @@ def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
 
 def _object_to(x: Tensor, name: str, argument: str) -> None:
     active = recording.current()
-    if active and not callers.program_file():
+    if active and not sources.program_file():
         return
     is_indexed = argument == "self" and "indices" in _TAKE_AS.get(name, ())
     text = _INDEXED_ON_CPU if is_indexed else f"Input tensor is not an XLA tensor: {x.type()}"

@@ -1,4 +1,4 @@
-"""Cut the graph behind some values out of the recording: its signature, its inputs and its program."""
+"""StepGraph the graph behind some values out of the recording: its signature, its inputs and its program."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
@@ -8,18 +8,18 @@ import numpy as np
 from localneuron.compiler.program import Program
 from localneuron.device.buffers import DeviceBuffer
 from localneuron.errors import NotBuiltError
-from localneuron.frontends.torch.lazy import tally
+from localneuron.frontends.torch.lazy import stats
+from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.frontends.torch.lazy.collectives import keep_alive
 from localneuron.frontends.torch.lazy.data import DeviceData, upload
 from localneuron.frontends.torch.lazy.narrowing import held_types, inline_narrowed
-from localneuron.frontends.torch.lowerings.registry import Number
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.host import xla
 
 
-class Cut:
+class StepGraph:
     """Inputs are numbered by first use, so a step's graph does not depend on how its data came about.
 
     Each Python number is an input of its own. Were they slices of one vector, every layer's kernels would
@@ -90,11 +90,11 @@ class Cut:
 
 @lru_cache(maxsize=256)
 def _scalar(value: float, text: str, dtype: str) -> DeviceBuffer:
-    started = tally.now()
+    started = stats.now()
     buffer = DeviceBuffer(TensorType((), dtype), xla.from_numpy(np.array(value, NUMPY_TYPES[dtype])))
-    tally.lap("TransferToDeviceTime", started)
-    tally.metrics["OutboundData"].add(buffer.type.nbytes)
-    tally.counters["DeviceDataCacheMiss"] += 1
+    stats.lap("TransferToDeviceTime", started)
+    stats.metrics["OutboundData"].add(buffer.type.nbytes)
+    stats.counters["DeviceDataCacheMiss"] += 1
     return buffer
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from localneuron import differences, events
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import callers, fragments, recording, step
+from localneuron.frontends.torch.dispatch import fragments
+from localneuron.frontends.torch.lazy import recording, sources, step
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
@@ -169,19 +170,19 @@ def _counter(op: Op) -> str:
 
 
 def warn_in_trace(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
-    if not applies(op, args, kwargs) or fragments.is_refused(op, args, kwargs) or not callers.program_file():
+    if not applies(op, args, kwargs) or fragments.is_refused(op, args, kwargs) or not sources.program_file():
         return
     if any(is_lazy(x) and recording.is_variable(read(x)) for x in leaves((args, kwargs))):
         name = private.schema(op).name
         _FROZEN_IN_TRACE.warn(
             f"{name} may not be traced on the device",
             cause="torch-xla runs it on the CPU, and a trace keeps what the CPU gave as a constant",
-            source=recording.source_of(name),
+            source=sources.source_of(name),
         )
 
 
 def break_graph(counter: str, tensors: Iterable[Tensor]) -> None:
-    current_events().emit(events.Fallback(counter, recording.source_of(counter)))
+    current_events().emit(events.Fallback(counter, sources.source_of(counter)))
     step.compute(tensors)
 
 

@@ -1,5 +1,6 @@
 """Turn a whole function into one NEFF, and load that if a core can be had."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -20,8 +21,8 @@ from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.tracing import script_module, tracer_rules
 from localneuron.frontends.torch.tracing.binding import Binding, bind
 from localneuron.frontends.torch.tracing.capture import Capture, capture, warn_of_unused
-from localneuron.frontends.torch.tracing.checkpoint_keys import Keys, checkpoint_keys
-from localneuron.frontends.torch.tracing.options import Settings
+from localneuron.frontends.torch.tracing.loader import Settings
+from localneuron.frontends.torch.tracing.modules import Keys, checkpoint_keys
 from localneuron.observe import journal
 from localneuron.simulations import current_events, current_simulation
 from localneuron.status import NrtError
@@ -108,11 +109,32 @@ def load_if_possible(bindings: Sequence[Binding]) -> None:
     """Compiling needs no core. If none can be had, the first call tries again and raises."""
     if (
         bindings[0].model.matches_instance(current_simulation().instance)
-        and not bindings[0].residence.needs_other_ranks
+        and not bindings[0].loader.needs_other_ranks
     ):
         try:
-            bindings[0].residence.load()
+            bindings[0].loader.load()
         except NrtError:
             return
         for binding in bindings:
             binding.prepare()
+
+
+def arguments_of(func: Callable[..., Any], example_inputs: Any) -> tuple:
+    """A tuple is the arguments. A list is one argument, unless `func` plainly wants its items."""
+    if isinstance(func, type) or not callable(func):
+        given = f"the class {func.__name__}" if isinstance(func, type) else f"a {type(func).__name__}"
+        raise TypeError(f"func must be a module or a function, not {given}")
+    if isinstance(example_inputs, tuple):
+        return example_inputs
+    if isinstance(example_inputs, list):
+        try:
+            signature = inspect.signature(getattr(func, "forward", func))
+        except (TypeError, ValueError):
+            return tuple(example_inputs)
+        named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        required = [p for p in named if p.default is p.empty]
+        first = str(named[0].annotation).lower() if named else ""
+        wants_tensor = "tensor" in first and not any(word in first for word in ("list", "sequence", "tuple"))
+        if len(required) > 1 or wants_tensor or (named and named[0].kind is named[0].VAR_POSITIONAL):
+            return tuple(example_inputs)
+    return (example_inputs,)

@@ -17,9 +17,10 @@ from torch import Tensor
 from localneuron import differences, settings
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import no_such_tensor
-from localneuron.frontends.torch.lazy import callers, recording
+from localneuron.frontends.torch.lazy import recording, sources
+from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.frontends.torch.lazy.trees import leaves
-from localneuron.frontends.torch.lowerings.registry import Number, aten
+from localneuron.frontends.torch.lowerings.registry import aten
 from localneuron.frontends.torch.private import Op
 
 _DTYPE = differences.Refusal(
@@ -117,7 +118,7 @@ def objection_to(op: Op, args: tuple, kwargs: dict[str, Any]) -> Objection | Non
 
 
 def _if_the_program_calls(objection: Objection) -> None:
-    if callers.program_file():
+    if sources.program_file():
         objection()
 
 
@@ -400,7 +401,7 @@ def _lowers_through_functionalization(call: Any) -> Objection | None:
 def warn_without_functionalization(name: str) -> None:
     """The log is from training, so a trace is silent unless it is checked."""
     is_told = differences.is_checking() or not recording.current()
-    if is_told and settings.DISABLE_FUNCTIONALIZATION.get() and callers.program_file():
+    if is_told and settings.DISABLE_FUNCTIONALIZATION.get() and sources.program_file():
         cause = "torch-xla lowers it only through functionalization, which is off by default on Neuron"
         _NEEDS_FUNCTIONALIZATION.warn(f"The device may refuse {name}", cause=cause)
 
@@ -424,7 +425,7 @@ def _in_check(fault: differences.DeviceFault, text: str, cause: str) -> Objectio
     """These calls are common and right here, so only `check` speaks of them, and only in the user's code."""
 
     def report() -> None:
-        if differences.is_checking() and "-packages" not in callers.program_file():
+        if differences.is_checking() and "-packages" not in sources.program_file():
             fault.report(text, cause=cause)
 
     return report
@@ -483,7 +484,7 @@ def _check_fits(number: float, dtype: torch.dtype | None) -> None:
         # torch-xla rounds to bf16 from a float, without a check of its own.
         torch.full((2,), number, dtype=torch.float32 if dtype == torch.bfloat16 else dtype, device="cpu")
     except RuntimeError as error:
-        if "without overflow" in str(error) and callers.program_file():
+        if "without overflow" in str(error) and sources.program_file():
             _OVERFLOW.refuse(str(error), cause=f"{number} is outside the range of {dtype}")
 
 

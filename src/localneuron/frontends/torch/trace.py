@@ -1,6 +1,5 @@
-"""`torch_neuronx.trace`."""
+"""`torch_neuronx.trace`, and `record`, which stops before the NEFF is written."""
 
-import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron.compiler.flags import Options
+from localneuron.compiler.pipeline import run_passes
+from localneuron.compiler.program import Program
 from localneuron.frontends.torch.inference.partitioner import PartitionerConfig, partition
-from localneuron.frontends.torch.tracing.whole import trace_whole
+from localneuron.frontends.torch.install import install
+from localneuron.frontends.torch.tracing.capture import capture
+from localneuron.frontends.torch.tracing.pipeline import arguments_of, trace_whole
 
 # The order in which arguments after `example_inputs` were once given.
 _FORMER_POSITIONS = (
@@ -70,22 +74,12 @@ def trace(
     return trace_whole(func, inputs, **keywords)
 
 
-def arguments_of(func: Callable[..., Any], example_inputs: Any) -> tuple:
-    """A tuple is the arguments. A list is one argument, unless `func` plainly wants its items."""
-    if isinstance(func, type) or not callable(func):
-        given = f"the class {func.__name__}" if isinstance(func, type) else f"a {type(func).__name__}"
-        raise TypeError(f"func must be a module or a function, not {given}")
-    if isinstance(example_inputs, tuple):
-        return example_inputs
-    if isinstance(example_inputs, list):
-        try:
-            signature = inspect.signature(getattr(func, "forward", func))
-        except (TypeError, ValueError):
-            return tuple(example_inputs)
-        named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        required = [p for p in named if p.default is p.empty]
-        first = str(named[0].annotation).lower() if named else ""
-        wants_tensor = "tensor" in first and not any(word in first for word in ("list", "sequence", "tuple"))
-        if len(required) > 1 or wants_tensor or (named and named[0].kind is named[0].VAR_POSITIONAL):
-            return tuple(example_inputs)
-    return (example_inputs,)
+def record(
+    func: Callable[..., Any],
+    inputs: tuple,
+    options: Options,
+    aliases: Mapping[Tensor, int] | None = None,
+    separate_weights: bool = False,
+) -> Program:
+    install()
+    return run_passes(capture(func, inputs, options, aliases, separate_weights).program, options)

@@ -13,21 +13,22 @@ import torch
 from torch import Tensor
 
 from localneuron import differences, settings
-from localneuron.frontends.torch import private
+from localneuron.frontends.torch import patches, private
+from localneuron.frontends.torch.dispatch import fallback, refusals
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import (
-    aliased_copies,
-    arguments,
-    callers,
-    fallback,
-    fragments,
-    live,
-    step,
-    views,
-)
-from localneuron.frontends.torch.lazy.cells import Step, ViewCell
+from localneuron.frontends.torch.lazy import live, recording, sources, step, views
+from localneuron.frontends.torch.lazy.cells import Step, ViewCell, register_aliased_copy
 from localneuron.frontends.torch.lazy.data import upload
-from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, read, view_of, with_cell, with_steps, wrap
+from localneuron.frontends.torch.lazy.tensor import (
+    cell,
+    is_lazy,
+    read,
+    resize,
+    view_of,
+    with_cell,
+    with_steps,
+    wrap,
+)
 from localneuron.frontends.torch.lazy.views import View
 
 aten = torch.ops.aten
@@ -78,14 +79,14 @@ def _view(tensor: Tensor, steps: tuple[Step, ...], is_copy_on_cpu: bool = False)
     source = cell(tensor)
     content = ViewCell(source.base, steps, source.lineage)
     if is_copy_on_cpu:
-        aliased_copies.register(content)
+        register_aliased_copy(content)
     result = with_steps(tensor, content)
-    private.keep_from_autograd(result)
+    patches.keep_from_autograd(result)
     return result
 
 
 def as_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Tensor:
-    if fragments.is_building():
+    if recording.is_lowering():
         return _native[aten.as_strided.default](self, size, stride, offset)
     view = View(tuple(size), tuple(stride), int(self.storage_offset()) if offset is None else offset)
     _check_bounds(view, _reachable_bytes(self) // self.itemsize)
@@ -111,14 +112,14 @@ def _check_bounds(view: View, total: int) -> None:
 
 def as_strided_(self: Tensor, size: Sequence[int], stride: Sequence[int], offset: Any = None) -> Tensor:
     view = View(tuple(size), tuple(stride), 0)
-    if fragments.is_building() or (view.covers(self.numel()) and offset in (None, self.storage_offset())):
+    if recording.is_lowering() or (view.covers(self.numel()) and offset in (None, self.storage_offset())):
         return _native[aten.as_strided_.default](self, size, stride, offset)
     self.data = as_strided(self, size, stride, offset)
     return self
 
 
 def view(self: Tensor, size: Sequence[int]) -> Tensor:
-    if fragments.is_building():
+    if recording.is_lowering():
         if self.is_contiguous():
             return _native[aten.view.default](self, size)
         return _strided_reshape(self, size)
@@ -158,8 +159,8 @@ def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
     def kernel(self: Tensor, *args: Any) -> Tensor:
         result = _native[op](self, *args)
         if op is aten.unfold.default:
-            arguments.warn_without_functionalization("Tensor.unfold")
-        if live.state.is_watching:
+            refusals.warn_without_functionalization("Tensor.unfold")
+        if live.state.is_tracking:
             fallback.break_graph(counter, [self])
             if isinstance(content := cell(result), ViewCell) and content is not cell(self):
                 content.value = upload(op(step.fetch(self), *args))
@@ -171,7 +172,7 @@ def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
 def split_with_sizes(self: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     parts = _native[aten.split_with_sizes.default](self, sizes, dim)
     is_scattered = len(parts) > 1 and math.prod(self.shape[:dim]) > 1
-    if is_scattered and settings.DISABLE_FUNCTIONALIZATION.get() and callers.program_file():
+    if is_scattered and settings.DISABLE_FUNCTIONALIZATION.get() and sources.program_file():
         _UNEVEN_SPLIT.report(
             "The parts of this split hold the wrong elements on the device",
             cause="torch-xla takes each part as if it lay in one piece, which is a known issue of Neuron "
@@ -187,7 +188,7 @@ def watch_contiguous() -> None:
     @wraps(contiguous)
     def watched(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = contiguous(self, *args, **kwargs)
-        if not is_lazy(self) or result is not self or fragments.is_building():
+        if not is_lazy(self) or result is not self or recording.is_lowering():
             return result
         steps = cell(self).steps
         if not steps or steps[-1].view.is_dense:
@@ -195,10 +196,92 @@ def watch_contiguous() -> None:
         if steps[-1].view.is_expanded:
             return self.clone()
         result = self.view(self.shape)
-        aliased_copies.register(cell(result))
+        register_aliased_copy(cell(result))
         return result
 
     Tensor.contiguous = watched  # type: ignore[method-assign, assignment]
+
+
+_FUNCTIONALIZED_VIEW = differences.Refusal(
+    "Under `XLA_DISABLE_FUNCTIONALIZATION=0`, a view cannot grow, and `out=` cannot change a slice's rank.",
+    "real library",
+    fix="Give the view the shape that it needs when you make it.",
+)
+_RESIZED_VIEW = differences.DeviceFault(
+    "When `out=` or `resize_` changes how many elements a view has, torch-xla loses the write or zeroes "
+    "elements of the viewed tensor. Here the view is resized as in PyTorch.",
+    "real library",
+    fix="Give the view the shape that it needs when you make it.",
+    is_certain=True,
+)
+_FOREIGN_STORAGE = differences.Refusal(
+    "`set_` takes a whole tensor on the device, and no storage, offset or CPU tensor.",
+    "real library",
+    fix="Use x.set_(y) or x.data = y, where y is on the device.",
+)
+_SLICE_BEFORE_START = differences.Refusal(
+    "A slice cannot count back past the start of a dimension, as in `x[-9:]` on five elements. Where "
+    "transformers' sliding-window cache does so, a plain run warns and goes on.",
+    "real library",
+    fix="Limit the bound, as in x[-min(n, len(x)):].",
+)
+
+_native_slice = private.metadata_kernel(aten.slice.Tensor)
+
+
+def resize_(self: Tensor, size: Sequence[int], **_: Any) -> Tensor:
+    sizes = tuple(torch.empty(size, device="meta").shape)  # Checks the sizes.
+    if self.shape == sizes:
+        return self
+    if private.viewed_tensor(self) is not None and math.prod(sizes) != self.numel():
+        cause = f"a view of shape {list(self.shape)} is resized to {list(sizes)}"
+        if settings.DISABLE_FUNCTIONALIZATION.get():
+            _RESIZED_VIEW.report("On the device, the viewed tensor gets wrong values here", cause=cause)
+        elif math.prod(sizes) > self.numel():
+            _FUNCTIONALIZED_VIEW.refuse("Attempted to resize a view tensor to a larger size", cause=cause)
+    resize(self, sizes)
+    return self
+
+
+def resize_output(out: Tensor, sizes: tuple[int, ...]) -> None:
+    """Give an `out=` argument the shape of its result."""
+    viewed = private.viewed_tensor(out) if is_lazy(out) else None
+    is_slice = viewed is not None and viewed.dim() == out.dim() and viewed.shape != out.shape
+    if is_slice and out.dim() != len(sizes) and not settings.DISABLE_FUNCTIONALIZATION.get():
+        text = "Error while lowering: xla::unselect: The rank of the operand and the update must match"
+        cause = f"out= is a slice of shape {list(out.shape)}, and the result has shape {list(sizes)}"
+        _FUNCTIONALIZED_VIEW.refuse(text, cause=cause)
+    out.resize_(sizes)
+
+
+def set_(self: Tensor, source: Tensor | None = None) -> Tensor:
+    if source is not None and not (is_lazy(self) and is_lazy(source)):
+        cause = "set_ got one tensor on the device, and one on the CPU"
+        raise _FOREIGN_STORAGE.error("Check failed: xtensor", cause=cause)
+    self.data = self.new_empty(0) if source is None else source
+    return self
+
+
+def _set_storage(*_: Any) -> Tensor:
+    text = 'Attempted to set the storage of a tensor on device "cpu" to a storage on different device "xla:0"'
+    raise _FOREIGN_STORAGE.error(text, cause="a device tensor has no storage that set_ can use")
+
+
+def slice_(
+    self: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    sliced = _native_slice(self, dim, start, end, step)
+    bound = min(start or 0, end or 0)
+    if bound < 0 and 0 < (size := self.shape[dim]) < -bound and (file := sources.program_file()):
+        text = f"Value out of range (expected to be in range of [{-size}, {size - 1}], but got {bound})"
+        cause = f"a slice counts back {-bound} elements in a dimension of {size}, which only PyTorch allows"
+        if file.endswith("transformers/cache_utils.py"):
+            # The versions of transformers that the manual's examples use have no such slice.
+            fix = "The sequence is shorter than the sliding window. Pass use_cache=False, or a static cache."
+            _SLICE_BEFORE_START.tolerate(text, cause=cause, fix=fix)
+        else:
+            _SLICE_BEFORE_START.refuse(text, cause=cause)
+    return sliced
 
 
 KERNELS: dict[private.Op, Callable[..., Any]] = {
@@ -210,4 +293,9 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten.view.dtype: _after_graph_break(aten.view.dtype, "aten::view_copy.dtype"),
     aten._unsafe_view.default: _unsafe_view,
     aten._reshape_alias.default: as_strided,
+    aten.resize_.default: resize_,
+    aten.set_.default: set_,
+    aten.set_.source_Tensor: set_,
+    aten.set_.source_Storage_storage_offset: _set_storage,
+    aten.slice.Tensor: slice_,
 }

@@ -9,28 +9,18 @@ from torch import Tensor
 from localneuron import events
 from localneuron.compiler import operators
 from localneuron.compiler.passes.legality import check, refuse
+from localneuron.compiler.passes.stand_in import depending_on
+from localneuron.errors import Source
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import (
-    arguments,
-    cpu_operands,
-    eager,
-    fallback,
-    forward_lines,
-    fragments,
-    live,
-    metadata,
-    recording,
-    scalars,
-    seeds,
-    step,
-    tally,
-)
-from localneuron.frontends.torch.lazy.fragments import Argument, Fragment, Output
+from localneuron.frontends.torch.dispatch import cpu_operands, fallback, fragments, refusals, view_kernels
+from localneuron.frontends.torch.dispatch.fragments import Argument, Fragment, Output
+from localneuron.frontends.torch.lazy import eager, live, recording, scalars, seeds, sources, stats, step
+from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.frontends.torch.lazy.materialize import graph_of, value_of
-from localneuron.frontends.torch.lazy.stand_ins import of_example
-from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write
+from localneuron.frontends.torch.lazy.recording import NeedsValuesError
+from localneuron.frontends.torch.lazy.tensor import is_lazy, read, snapshot, wrap, write
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
-from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number, UnloweredError
+from localneuron.frontends.torch.lowerings.registry import UnloweredError
 from localneuron.frontends.torch.private import Op
 from localneuron.graph.ir import Node
 from localneuron.graph.rewrite import attribute_to
@@ -63,10 +53,10 @@ def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
 
 @live.exclusive
 def record(op: Op, *args: Any, **kwargs: Any) -> Any:
-    if op in arguments.STORE_A_NUMBER:
-        arguments.check_numbers(args, kwargs)
-    if not live.state.is_watching:
-        if recording.current() and not fragments.is_building():
+    if op in refusals.STORE_A_NUMBER:
+        refusals.check_numbers(args, kwargs)
+    if not live.state.is_tracking:
+        if recording.current() and not recording.is_lowering():
             fallback.warn_in_trace(op, args, kwargs)
         return _record(op, args, kwargs)
     if fallback.applies(op, args, kwargs):
@@ -75,9 +65,9 @@ def record(op: Op, *args: Any, **kwargs: Any) -> Any:
         return args[0].copy_(record(aten.bernoulli.p, args[0], *(args[1:] or [0.5])))
     if op is aten.fill_.Tensor and not args[1].dim():  # torch-xla reads the value.
         return record(aten.fill_.Scalar, args[0], args[1].item())
-    started = tally.now()
+    started = stats.now()
     result = _record(op, *scalars.lifted(op, args, kwargs))
-    tally.lap("LazyTracing", started)
+    stats.lap("LazyTracing", started)
     if step.mode.is_eager:
         eager.execute(result, (args, kwargs))
     return result
@@ -87,7 +77,7 @@ def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     tensors: list[Tensor] = []
     numbers: list[Node] = []
     key = op, _key((args, *kwargs.values()), tensors, numbers), *kwargs, torch.get_default_dtype()
-    if any(tensor.is_cpu for tensor in tensors) and not fragments.is_building():
+    if any(tensor.is_cpu for tensor in tensors) and not recording.is_lowering():
         cpu_operands.check(op, args, kwargs)
     fragment = _fragments.get(key)
     if fragment is not None:
@@ -97,13 +87,13 @@ def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
             fragment = fragments.build(op, args, kwargs, key)
         except (NeedsValuesError, UnloweredError) as failure:
-            if fragments.is_building():
+            if recording.is_lowering():
                 raise
             return _without_fragment(op, args, kwargs, failure)
         if len(_fragments) >= _MOST_FRAGMENTS:
             _fragments.clear()
         _fragments[key] = fragment
-    if live.state.is_watching:
+    if live.state.is_tracking:
         live.operator_counts[op] += 1
         step.count_operator()
     return _call(op, fragment, tensors, numbers, (args, kwargs))
@@ -114,9 +104,9 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node]
     if fragment.is_random:
         generators = (x for x in leaves(given) if isinstance(x, torch.Generator))
         operands.append(seeds.draw(next(generators, None)))
-    source = None if fragments.is_building() else recording.source_of(private.schema(op).name)
-    if source and current_events().journal and live.state.is_watching:
-        source = forward_lines.follow(source)
+    source = None if recording.is_lowering() else sources.source_of(private.schema(op).name)
+    if source and current_events().journal and live.state.is_tracking:
+        source = sources.forward_line(source)
     attribute_to(source, operands)  # A view has no line of its own, and takes that of its first use.
     values = Node("call", operands, fragment.type, {}, (fragment.graph,), source).results()
     for index, value in zip(fragment.written, values, strict=False):
@@ -137,7 +127,7 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node]
 
 def _overwrite(tensor: Tensor, value: Node) -> None:
     if tensor.shape != value.shape:
-        metadata.resize_output(tensor, value.shape)
+        view_kernels.resize_output(tensor, value.shape)
     if is_lazy(tensor):
         write(tensor, value)
     else:
@@ -146,10 +136,10 @@ def _overwrite(tensor: Tensor, value: Node) -> None:
 
 def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exception) -> Any:
     name = private.schema(op).name
-    source = recording.source_of(name)
+    source = sources.source_of(name)
     decides_shape = torch.Tag.dynamic_output_shape in op.tags or name in _DECIDE_SHAPES
     is_dynamic = isinstance(failure, NeedsValuesError) and decides_shape
-    if live.state.is_watching and (is_dynamic or op.namespace != "aten"):
+    if live.state.is_tracking and (is_dynamic or op.namespace != "aten"):
         return fallback.on_cpu(op, args, kwargs)
     if not is_dynamic:
         # If the device refuses what leads up to this operator, then that is the news.
@@ -172,3 +162,28 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
 
 # These lack PyTorch's tag for a shape that depends on data.
 _DECIDE_SHAPES = frozenset({"aten::index_put", "aten::index_put_", "aten::_index_put_impl_"})
+
+
+def _example(tensor: Tensor) -> Tensor:
+    """With no values to go by, every element is taken to be selected."""
+    value = read(tensor)
+    if any(leaf.data.is_meta for leaf in graph_of([value])[1]):
+        return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return value_of(value).clone()
+
+
+def of_example(op: Any, args: tuple, kwargs: dict[str, Any], source: Source | None) -> Any:
+    """The example's result. It depends on the operands, so the layers that made them stay in the graph."""
+    operands = [read(x) for x in leaves((args, kwargs)) if is_lazy(x)]
+
+    def on_device(result: Tensor) -> Node:
+        attribute_to(source, [value := depending_on(snapshot(result), operands)])
+        return value
+
+    examples, keywords = map_leaves(lambda x: _example(x) if is_lazy(x) else x, (args, kwargs))
+    results = plain(op(*examples, **keywords))
+    if not private.schema(op).is_mutable:
+        return map_leaves(lambda x: wrap(on_device(x)) if isinstance(x, Tensor) else x, results)
+    if is_lazy(args[0]):
+        write(args[0], on_device(examples[0]))
+    return args[0]

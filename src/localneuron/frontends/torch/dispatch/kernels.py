@@ -7,19 +7,12 @@ import torch
 from torch import Tensor
 
 from localneuron import differences, events
+from localneuron.device.executions import LossScaled
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.dispatch import fallback, refusals, view_kernels
+from localneuron.frontends.torch.dispatch.recorder import node_of, record
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import (
-    aliasing,
-    arguments,
-    fallback,
-    fragments,
-    live,
-    loss_scaling,
-    metadata,
-    recording,
-)
-from localneuron.frontends.torch.lazy.dispatch import node_of, record
+from localneuron.frontends.torch.lazy import live, recording, sources
 from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
 from localneuron.frontends.torch.lazy.tensor import (
     is_lazy,
@@ -44,8 +37,8 @@ _ELU_GRADIENT = differences.DeviceFault(
 
 def _converted(value: Node, dtype: torch.dtype) -> Node:
     converted = ops.convert(value, element_type(dtype))
-    if converted is not value and not fragments.is_building():
-        rewrite.attribute_to(recording.source_of("aten::to"), [converted])
+    if converted is not value and not recording.is_lowering():
+        rewrite.attribute_to(sources.source_of("aten::to"), [converted])
     return converted
 
 
@@ -57,7 +50,7 @@ def empty(size: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any) ->
 def empty_strided(
     size: Sequence[int], stride: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any
 ) -> Tensor:
-    if not fragments.is_building():
+    if not recording.is_lowering():
         return empty(size, dtype=dtype)
     return zeros_strided(tuple(size), tuple(stride), element_type(dtype or torch.get_default_dtype()))
 
@@ -70,7 +63,7 @@ def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tens
         raise RuntimeError(
             f"output with shape {list(self.shape)} doesn't match the shape {list(source.shape)}"
         )
-    if source.is_cpu and live.state.is_watching:
+    if source.is_cpu and live.state.is_tracking:
         source = source.detach().to(self.dtype)
     write(self, ops.broadcast_to(_converted(node_of(source), self.dtype), self.shape))
     return self
@@ -84,7 +77,7 @@ def _to_copy(
     if torch.nn.parameter.is_lazy(source):  # Of a module such as `nn.LazyLinear`, which has no shape yet.
         return torch.empty(0, dtype=dtype, device=device or source.device)
     if device is None or device.type == "xla":
-        if source.is_cpu and live.state.is_watching:
+        if source.is_cpu and live.state.is_tracking:
             source = source.detach().to(dtype)  # torch-xla converts on the host.
         return wrap(_converted(node_of(source), dtype))
     if device.type == "meta":
@@ -99,9 +92,9 @@ def _with_masks_resolved(indices: Sequence[Tensor | None]) -> list[Tensor | None
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8) and index.dim() > 0
         if index is None or not is_mask:
             resolved.append(index)
-        elif live.state.is_watching:
+        elif live.state.is_tracking:
             resolved += index.nonzero().unbind(1)
-        elif fragments.is_building() or recording.is_variable(node_of(index)):
+        elif recording.is_lowering() or recording.is_variable(node_of(index)):
             resolved.append(index)
         else:
             resolved += value_of(node_of(index)).nonzero().unbind(1)
@@ -110,7 +103,7 @@ def _with_masks_resolved(indices: Sequence[Tensor | None]) -> list[Tensor | None
 
 def _indexing(op: private.Op) -> Callable[..., Any]:
     def kernel(self: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Any:
-        arguments.check_masks(self, indices)
+        refusals.check_masks(self, indices)
         return record(op, self, _with_masks_resolved(indices), *rest)
 
     return kernel
@@ -120,7 +113,7 @@ def _determinant(op: private.Op) -> Callable[..., Any]:
     """Autograd expects the factors of a contiguous matrix's transpose, and fragments see no strides."""
 
     def kernel(a: Tensor) -> Any:
-        is_on_cpu = live.state.is_watching and fallback.applies(op, (a,), {})
+        is_on_cpu = live.state.is_tracking and fallback.applies(op, (a,), {})
         return record(op, a.mT if a.dim() >= 2 and a.is_contiguous() and not is_on_cpu else a)
 
     return kernel
@@ -134,7 +127,7 @@ def _embedding_bag_backward(*args: Any) -> Tensor:
 def elu_backward(
     grad: Tensor, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Tensor
 ) -> Tensor:
-    if not is_result and not fragments.is_building():
+    if not is_result and not recording.is_lowering():
         _ELU_GRADIENT.report(
             "The gradient of this activation may be wrong on the device",
             cause="torch-xla applies the formula for ELU's result to its input",
@@ -144,13 +137,13 @@ def elu_backward(
 
 def item(self: Tensor) -> Any:
     value = to_cpu(self).item()
-    if live.state.is_watching:
+    if live.state.is_tracking:
         current_events().emit(events.Fallback(events.SCALAR_READ, None))
     return value
 
 
 def equal(self: Tensor, other: Tensor) -> bool:
-    if live.state.is_watching:
+    if live.state.is_tracking:
         return fallback.on_cpu(aten.equal.default, (self, other), {})
     return self.shape == other.shape and bool(torch.eq(self, other).all())
 
@@ -162,7 +155,7 @@ def allclose(self: Tensor, other: Tensor, *tolerances: Any) -> bool:
 def masked_select(self: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype != torch.bool:
         raise RuntimeError("masked_select: expected BoolTensor for mask")
-    if live.state.is_watching or fragments.is_building() or recording.is_variable(node_of(mask)):
+    if live.state.is_tracking or recording.is_lowering() or recording.is_variable(node_of(mask)):
         return record(aten.masked_select.default, self, mask)
     self, mask = torch.broadcast_tensors(self, mask)
     return aten.index(self.flatten(), [mask.flatten()])
@@ -170,17 +163,36 @@ def masked_select(self: Tensor, mask: Tensor) -> Tensor:
 
 def _nested_tensor_from_mask_left_aligned(t: Tensor, mask: Tensor) -> bool:
     """`nn.TransformerEncoder` asks this, only to rule out its fast path anyway. So nothing is frozen."""
-    values = mask.cpu() if live.state.is_watching else value_of(node_of(mask))
+    values = mask.cpu() if live.state.is_tracking else value_of(node_of(mask))
     return aten._nested_tensor_from_mask_left_aligned(torch.empty(*t.shape[:2], 0, device="cpu"), values)
 
 
+def _check_and_unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    current_events().record(LossScaled())
+    for grad in grads:
+        found_inf.masked_fill_(~grad.isfinite().all(), 1)
+        grad.mul_(inverse_scale.reshape(()))
+
+
+def _update_scale(
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    has_failed, is_due = found_inf.reshape(()) != 0, streak + 1 == interval
+    grown = scale * growth
+    kept = torch.where(is_due.reshape(()) & grown.isfinite(), grown, scale)
+    streak.copy_(torch.where(has_failed | is_due, 0, streak + 1))
+    return scale.copy_(torch.where(has_failed, scale * backoff, kept))
+
+
 _METADATA_ONLY = "view_as_complex", "view_as_real"
+
+
 _INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default
+
 
 KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten.empty.memory_format: empty,
     aten.empty_strided.default: empty_strided,
-    **metadata.KERNELS,
     aten.copy_.default: copy_,
     aten._to_copy.default: _to_copy,
     aten.clone.default: lambda self, **_: wrap(read(self)),
@@ -191,8 +203,9 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten.allclose.default: allclose,
     aten.masked_select.default: masked_select,
     aten._nested_tensor_from_mask_left_aligned.default: _nested_tensor_from_mask_left_aligned,
-    **aliasing.KERNELS,
-    **loss_scaling.KERNELS,
+    **view_kernels.KERNELS,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _check_and_unscale,
+    aten._amp_update_scale_.default: _update_scale,
     **{op: _indexing(op) for op in _INDEXING},
     **{op: _determinant(op) for op in (aten._linalg_det.default, aten._linalg_slogdet.default)},
     **{op: private.metadata_kernel(op) for op in (getattr(aten, name).default for name in _METADATA_ONLY)},

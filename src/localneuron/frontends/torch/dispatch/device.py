@@ -1,4 +1,4 @@
-"""Register the `xla` device with PyTorch."""
+"""Register the `xla` device and its kernels with PyTorch."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,12 +8,39 @@ import torch
 from torch import Tensor
 
 from localneuron import differences, settings
-from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import aliasing, eager, live, recording, step
-from localneuron.frontends.torch.lazy.composites import KEPT_WHOLE, whole_kernel
-from localneuron.frontends.torch.lazy.dispatch import record
-from localneuron.frontends.torch.lazy.kernels import KERNELS
+from localneuron.frontends.torch import patches, private
+from localneuron.frontends.torch.dispatch import view_kernels
+from localneuron.frontends.torch.dispatch.kernels import KERNELS
+from localneuron.frontends.torch.dispatch.recorder import record
+from localneuron.frontends.torch.lazy import eager, live, recording, step
 from localneuron.frontends.torch.lazy.tensor import is_lazy
+from localneuron.frontends.torch.lazy.trees import leaves
+from localneuron.frontends.torch.private import Op
+
+aten = torch.ops.aten
+
+KEPT_WHOLE = (
+    aten.lstm.input,
+    aten.gru.input,
+    aten.rnn_tanh.input,
+    aten.rnn_relu.input,
+    aten.ctc_loss.Tensor,
+    aten.ctc_loss.IntList,
+    aten._pad_circular.default,
+)
+
+
+def whole_kernel(op: Op) -> Callable[..., Any]:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        tensors = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return private.in_parts(op, *args, **kwargs)  # Only the parts have derivatives.
+        if live.state.is_tracking and private.packet(op) is aten.ctc_loss:
+            return private.in_parts(op, *args, **kwargs)  # One of them runs on the CPU.
+        return record(op, *args, **kwargs)
+
+    return kernel
+
 
 # These change only metadata, make an empty tensor or read a CPU one, and PyTorch's own kernels suit us.
 _LEFT_TO_PYTORCH = frozenset(
@@ -55,10 +82,10 @@ def install() -> tuple[torch.library.Library, ...]:
     """The result keeps the registrations alive."""
     key = private.DISPATCH_KEY
     private.register_device()
-    private.keep_backward_on_calling_thread()
-    aliasing.watch_contiguous()
+    patches.keep_backward_on_calling_thread()
+    view_kernels.watch_contiguous()
     step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
-    private.report_tracing(recording.is_tracing)
+    patches.report_tracing(recording.is_tracing)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)
     for op, kernel in KERNELS.items():

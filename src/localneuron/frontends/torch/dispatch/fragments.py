@@ -8,7 +8,6 @@ It comes from the first of these that the operator has:
 3. a decomposition into other operators: ours, then PyTorch's in Python, then PyTorch's in C++.
 """
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -21,11 +20,14 @@ from localneuron import differences
 from localneuron.compiler import operators
 from localneuron.compiler.passes.stand_in import SORT_ORDER
 from localneuron.frontends.torch import lowerings, private
+from localneuron.frontends.torch.dispatch import coercions, refusals
 from localneuron.frontends.torch.dtypes import to_numpy, type_of
-from localneuron.frontends.torch.lazy import arguments, coercions, live, seeds, twins
+from localneuron.frontends.torch.lazy import recording, seeds
+from localneuron.frontends.torch.lazy.cells import Number
+from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
-from localneuron.frontends.torch.lowerings.registry import NeedsValuesError, Number, UnloweredError
+from localneuron.frontends.torch.lowerings.registry import UnloweredError
 from localneuron.frontends.torch.private import Op
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node
@@ -63,30 +65,14 @@ class Fragment:
         return types[0] if len(types) == 1 else types
 
 
-class _State(threading.local):
-    def __init__(self) -> None:
-        self.building: list[Any] = []
-
-
-_state = _State()
-
-
-def is_building() -> bool:
-    return bool(_state.building)
-
-
 def build(op: Op, args: tuple, kwargs: dict[str, Any], key: Any) -> Fragment:
-    if key in _state.building:
+    if recording.is_in_fragment(key):
         raise UnloweredError(f"{op.name()} is only ever decomposed into itself")
-    objection = arguments.objection_to(op, args, kwargs)
+    objection = refusals.objection_to(op, args, kwargs)
     if objection:
         objection()
-    _state.building.append(key)
-    try:
-        with private.plain_dispatch(), live.unwatched(), seeds.derived() as stream:
-            return replace(_recorded(op, args, kwargs, stream), objection=objection)
-    finally:
-        _state.building.pop()
+    with recording.fragment(key), private.plain_dispatch(), seeds.derived() as stream:
+        return replace(_recorded(op, args, kwargs, stream), objection=objection)
 
 
 def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream) -> Fragment:
@@ -144,7 +130,7 @@ def routes(op: Op) -> list[Callable[..., Any]]:
     found: list[Callable[..., Any] | None] = [
         (lambda *args, **kwargs: _lowered(op, args, kwargs)) if op in lowerings.LOWERINGS else None,
         lowerings.DECOMPOSITIONS.get(op),
-        twins.through_functional_twin(op, _call_twin),
+        through_functional_twin(op, _call_twin),
         private.DECOMPOSITIONS.get(op),
         private.composite_kernel(op),
     ]
@@ -227,3 +213,64 @@ def _refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         results = results[0].operands[0].clone(operands, None, None, **{SORT_ORDER: order}).results()
     values = iter(results)
     return map_leaves(lambda _: wrap(next(values)), types)
+
+
+_TRUNCATE = frozenset({"div_", "mul_"})  # torch-xla converts their results to any dtype.
+_ACCUMULATE_IN_TARGET = frozenset({"cumprod", "cumsum", "nansum", "prod", "sum"})
+
+
+def _signature(arguments: list[Any]) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in arguments]
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def _functional_twin(op: Op) -> Op | None:
+    declared = private.schema(op)
+    name = declared.name.partition("::")[2]
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    wanted = _signature([argument for argument in declared.arguments if not argument.is_out])
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    for overload in packet.overloads() if packet else ():
+        twin = getattr(packet, overload)
+        if not private.schema(twin).is_mutable and _signature(private.schema(twin).arguments) == wanted:
+            return twin
+    return None
+
+
+def _store(target: Tensor, value: Tensor, may_resize: bool) -> None:
+    if not torch.can_cast(value.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {value.dtype} can't be cast to the desired output type {target.dtype}"
+        )
+    if target.shape != value.shape:
+        if not may_resize:
+            shapes = list(target.shape), list(value.shape)
+            raise RuntimeError("output with shape {} doesn't match the broadcast shape {}".format(*shapes))
+        target.data = torch.empty_like(value, dtype=target.dtype)
+    target.copy_(value)
+
+
+def through_functional_twin(op: Op, call: Callable[..., Any]) -> Callable[..., Any] | None:
+    """`call(twin, args, kwargs)` runs the functional operator."""
+    declared = private.schema(op).arguments
+    outs = [argument.name for argument in declared if argument.is_out]
+    in_place = bool(declared) and [argument.name for argument in declared if _is_written(argument)] == [
+        declared[0].name
+    ]
+    twin = _functional_twin(op) if outs or in_place else None
+    if twin is None:
+        return None
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        targets = tuple(kwargs.pop(name) for name in outs) or args[:1]
+        if op.overloadpacket.__name__.rstrip("_") in _ACCUMULATE_IN_TARGET and kwargs.get("dtype") is None:
+            kwargs["dtype"] = targets[0].dtype
+        for target, value in zip(leaves(targets), leaves(plain(call(twin, args, kwargs))), strict=True):
+            value = value.to(target.dtype) if op.overloadpacket.__name__ in _TRUNCATE else value
+            _store(target, value, may_resize=bool(outs))
+        return targets if len(targets) > 1 else targets[0]
+
+    return run

@@ -1,5 +1,8 @@
-"""Stop beside the real SDK, whose packages have our import names and register the same device."""
+"""The steps of `import torch_neuronx` that come before PyTorch is loaded."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 
 from localneuron.errors import HostError
@@ -20,3 +23,14 @@ def check_environment() -> None:
             cause=f"this one also has {', '.join(found)}",
             fix="Install localneuron in a virtual environment of its own.",
         )
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

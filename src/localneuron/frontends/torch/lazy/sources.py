@@ -1,0 +1,92 @@
+"""Find the line of the program, and the module, that an operator comes from."""
+
+import os
+import sys
+import threading
+from types import FrameType
+
+import torch
+
+from localneuron import errors, events
+from localneuron.errors import BACKWARD, Source, is_library, user_frame
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.lazy import recording
+from localneuron.simulations import current_events
+
+_LAZY = os.path.dirname(__file__) + os.sep
+_OURS = os.path.dirname(errors.__file__) + os.sep
+_TRACER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "tracing", "")
+_PASSING_THROUGH = _LAZY, _TRACER, os.path.dirname(torch.__file__) + os.sep, private.__file__
+_FRAGMENTS = os.path.join(_LAZY, "fragments.py")
+
+
+def program_file() -> str:
+    """The file that calls the operator, directly or through PyTorch. Empty if torch-xla would not see it.
+
+    It would not see a part of one of our decompositions, a step of one of our libraries, a formula of our
+    newer PyTorch's autograd, or anything on Inf1.
+    """
+    active = recording.current()
+    if private.is_in_backward() or (active and active.options.uses_neuron_cc):
+        return ""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PASSING_THROUGH):
+        if frame.f_code.co_filename == _FRAGMENTS and frame.f_code.co_name == "_recorded":
+            return ""
+        frame = frame.f_back
+    file = frame.f_code.co_filename if frame else ""
+    return "" if file.startswith(_OURS) else file
+
+
+def source_of(operator: str) -> Source | None:
+    if (active := recording.current()) and active.replayed:
+        return active.replayed._replace(operator=operator)
+    frame, module = user_frame(), _module_name()
+    if frame is None:
+        return Source("", 0, module, operator) if module else None
+    source = Source(frame.f_code.co_filename, frame.f_lineno, module, operator)
+    if current_events().journal and is_library(source.file):
+        current_events().record(events.Recorded(source))
+    return source
+
+
+def _module_name() -> str:
+    """Outside a trace modules have no names, and only a journal is worth the search for their classes."""
+    active = recording.current()
+    if not (active.module_names if active else current_events().journal):
+        return ""
+    if active is None and private.is_in_backward():
+        return BACKWARD
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not private.MODULE_CALL_CODE:
+        frame = frame.f_back
+    if frame is None:
+        return ""
+    module = frame.f_locals["self"]
+    return active.module_names.get(id(module), "") if active else type(module).__name__
+
+
+_MOST_REMEMBERED = 200_000  # Autograd nodes. A step of a model with a hundred layers has a tenth as many.
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.lines: dict[int, Source] = {}  # By the sequence number of an autograd node.
+
+
+_state = _State()
+
+
+def forward_line(source: Source) -> Source:
+    """The source to record, for an operator whose stack gives this one."""
+    lines = _state.lines
+    # Grad mode is on while a checkpoint recomputes its forward pass, whose own lines are then on the stack.
+    if source.module == BACKWARD and not torch.is_grad_enabled():
+        number = private.running_autograd_number()
+        forward = None if number is None else lines.get(number)
+        return source._replace(file=forward.file, line=forward.line) if forward else source
+    if len(lines) >= _MOST_REMEMBERED:
+        lines = _state.lines = dict(list(lines.items())[_MOST_REMEMBERED // 2 :])
+    # Autograd makes an operator's node before the operator comes here. Later ones may have made none.
+    lines.setdefault(private.newest_autograd_number(), source)
+    return source
