@@ -1,4 +1,4 @@
 # A module, so that a real `nemo` package beside it comes first.
-from localneuron.libraries.nxd_training.unbuilt import refuse_nemo as _refuse
+from localneuron.libraries.nxd.unbuilt import refuse_nemo as _refuse
 
 _refuse()

@@ -1,3 +1,3 @@
-from localneuron.libraries.tnx.unbuilt import ParallelKernel, compile_py_func
+from localneuron.libraries.nxdi.unbuilt import ParallelKernel, compile_py_func
 
 __all__ = ["ParallelKernel", "compile_py_func"]

@@ -1,3 +1,3 @@
-from localneuron.libraries.tnx.stopping import StoppingCriteria, StoppingCriteriaList
+from localneuron.libraries.tnx.config import StoppingCriteria, StoppingCriteriaList
 
 __all__ = ["StoppingCriteria", "StoppingCriteriaList"]

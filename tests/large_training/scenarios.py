@@ -15,7 +15,7 @@ import neuronx_distributed as nxd
 import torch_xla
 import torch_xla.debug.metrics as met
 from localneuron import errors
-from localneuron.libraries.decoder.dropout import ParallelDropout
+from localneuron.libraries.nxd.random import ParallelDropout
 from neuronx_distributed import parallel_layers
 from neuronx_distributed.kernels.ring_attention_kernel import nki_ring_attn_func
 from neuronx_distributed.modules import moe

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.ring_attention import nki_ring_attn_func
+from localneuron.libraries.nxd.attention import nki_ring_attn_func
 
 __all__ = ["nki_ring_attn_func"]

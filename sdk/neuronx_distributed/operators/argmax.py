@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.operators import argmax
+from localneuron.libraries.nxd.vocab_parallel import argmax
 
 __all__ = ["argmax"]

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.operators import topk
+from localneuron.libraries.nxd.vocab_parallel import topk
 
 __all__ = ["topk"]

@@ -1,4 +1,4 @@
-from localneuron.libraries.nxd.checkpoints.zero import main
+from localneuron.libraries.nxd.checkpoints.zero_converter import main
 
 __all__ = ["main"]
 

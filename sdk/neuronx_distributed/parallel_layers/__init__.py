@@ -1,7 +1,6 @@
-from localneuron.libraries.nxd.checkpoints.older import load, save
+from localneuron.libraries.nxd.checkpoints.untagged import load, save
 from localneuron.libraries.nxd.gradients import clip_grad_norm
 from localneuron.libraries.nxd.layers import ColumnParallelLinear, ParallelEmbedding, RowParallelLinear
-from localneuron.libraries.nxd.loss import parallel_cross_entropy
 from localneuron.libraries.nxd.mappings import (
     copy_to_tensor_model_parallel_region,
     gather_from_tensor_model_parallel_region,
@@ -17,6 +16,7 @@ from localneuron.libraries.nxd.splits import (
     set_tensor_model_parallel_attributes,
 )
 from localneuron.libraries.nxd.utilities import split_tensor_along_last_dim
+from localneuron.libraries.nxd.vocab_parallel import parallel_cross_entropy
 from neuronx_distributed.parallel_layers import (
     checkpointing,
     grads,

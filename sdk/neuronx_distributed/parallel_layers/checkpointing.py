@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.checkpoints.older import load, save
+from localneuron.libraries.nxd.checkpoints.untagged import load, save
 
 __all__ = ["load", "save"]

@@ -1,6 +1,6 @@
 from localneuron.frontends.torch.xla.transfers import to_cpu as move_all_tensor_to_cpu
 from localneuron.frontends.torch.xla.world import local_process_count as get_local_world_size
-from localneuron.libraries.nxd.checkpoints.older import cast_all
+from localneuron.libraries.nxd.checkpoints.untagged import cast_all
 from localneuron.libraries.nxd.gradients import param_is_not_tensor_parallel_duplicate
 from localneuron.libraries.nxd.placement import move_model_to_device
 from localneuron.libraries.nxd.splits import (

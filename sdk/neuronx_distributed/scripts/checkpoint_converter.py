@@ -1,4 +1,4 @@
-from localneuron.libraries.nxd.checkpoints.converter import CheckpointConverterBase, main
+from localneuron.libraries.nxd_training.checkpoint_converter import CheckpointConverterBase, main
 
 __all__ = ["CheckpointConverterBase", "main"]
 

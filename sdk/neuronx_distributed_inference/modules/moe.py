@@ -1,3 +1,3 @@
-from localneuron.libraries.nxdi.experts import initialize_moe_module
+from localneuron.libraries.nxdi.helpers import initialize_moe_module
 
 __all__ = ["initialize_moe_module"]

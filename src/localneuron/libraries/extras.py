@@ -10,21 +10,22 @@ class MissingFileError(InputError, FileNotFoundError):
     """The real libraries let Python's own error through."""
 
 
-def _imported(name: str) -> Any:
+def require(name: str, extra: str = "llm") -> Any:
+    """Import a module, or say which extra installs it."""
     try:
         return import_module(name)
-    except ModuleNotFoundError as error:
-        raise ImportError(f"{error}. Language models need: pip install 'localneuron[llm]'") from None
+    except ImportError as error:
+        raise ImportError(f"{error}. This needs: pip install 'localneuron[{extra}]'") from None
 
 
 def transformers() -> Any:
-    return _imported("transformers")
+    return require("transformers")
 
 
 def safetensors() -> Any:
-    _imported("safetensors.torch")
-    return _imported("safetensors")
+    require("safetensors.torch")
+    return require("safetensors")
 
 
 def hub() -> Any:
-    return _imported("huggingface_hub")
+    return require("huggingface_hub")

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.experts import ExpertMLPs
+from localneuron.libraries.nxd.moe import ExpertMLPs
 
 __all__ = ["ExpertMLPs"]

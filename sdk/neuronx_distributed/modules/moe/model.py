@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.experts import MoE
+from localneuron.libraries.nxd.moe import MoE
 
 __all__ = ["MoE"]

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd_training.unbuilt import BaseDataModule
+from localneuron.libraries.nxd.unbuilt import BaseDataModule
 
 __all__ = ["BaseDataModule"]

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd_training.unbuilt import HFDataModule
+from localneuron.libraries.nxd.unbuilt import HFDataModule
 
 __all__ = ["HFDataModule"]

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd_training.unbuilt import BaseModelModule
+from localneuron.libraries.nxd.unbuilt import BaseModelModule
 
 __all__ = ["BaseModelModule"]

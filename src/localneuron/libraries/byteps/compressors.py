@@ -58,8 +58,8 @@ class Compressor:
     def payload_bytes(self, count: int) -> int:
         return self._method.payload_bytes(count)
 
-    def is_sound(self, payload: np.ndarray, count: int) -> bool:
-        return payload.size == self.payload_bytes(count) and self._method.is_sound(payload, count)
+    def is_valid(self, payload: np.ndarray, count: int) -> bool:
+        return payload.size == self.payload_bytes(count) and self._method.is_valid(payload, count)
 
     @np.errstate(all="ignore")
     def pack(self, values: np.ndarray, key: int, round: int, sender: int) -> np.ndarray:
@@ -79,7 +79,7 @@ def parse(text: str) -> Compressor:
         raise ValueError(str(error)) from None
 
 
-class Feedback:
+class ErrorFeedback:
     """What one sender's compression of one key has left out so far, which joins its next values."""
 
     def __init__(self, key: int, sender: int) -> None:
@@ -118,7 +118,7 @@ class _Method:
     def expand(self, payload: np.ndarray, count: int, seed: Seed) -> np.ndarray:
         raise NotImplementedError
 
-    def is_sound(self, payload: np.ndarray, count: int) -> bool:
+    def is_valid(self, payload: np.ndarray, count: int) -> bool:
         return True
 
     def kept(self, count: int) -> int:
@@ -151,7 +151,7 @@ class _TopK(_Method):
         positions = np.argpartition(np.abs(values), dropped)[dropped:]
         return [positions.astype(np.uint32), values[positions]]
 
-    def is_sound(self, payload: np.ndarray, count: int) -> bool:
+    def is_valid(self, payload: np.ndarray, count: int) -> bool:
         return bool((payload[: payload.size // 2].view(np.uint32) < count).all())
 
     def expand(self, payload: np.ndarray, count: int, seed: Seed) -> np.ndarray:

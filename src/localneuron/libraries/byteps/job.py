@@ -70,7 +70,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """Where one of a worker's processes stands in the job."""
 
     job: Job
@@ -81,7 +81,7 @@ class Place:
     partition_bytes: int
 
     @classmethod
-    def from_environment(cls, worker: int | None = None) -> "Place":
+    def from_environment(cls, worker: int | None = None) -> "RankInfo":
         if byteps.DMLC_ROLE.get() not in (None, "worker"):
             raise invalid(byteps.DMLC_ROLE, "only a worker trains; the others run `import byteps.server`")
         job = Job.from_environment()

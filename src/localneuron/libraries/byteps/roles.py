@@ -10,7 +10,7 @@ from localneuron.libraries.byteps.net import addresses, security
 from localneuron.libraries.byteps.net.loop import Loop
 from localneuron.libraries.byteps.net.membership import Link
 from localneuron.libraries.byteps.scheduler import Scheduler
-from localneuron.libraries.byteps.server.serving import Server
+from localneuron.libraries.byteps.server import Server
 from localneuron.settings import byteps
 
 _INTERRUPTED = 130
@@ -28,7 +28,7 @@ def serve() -> int:
         return 0
     loop = Loop()
     try:
-        return _play(name, Scheduler(loop, job) if name == "scheduler" else Server(loop, job), loop)
+        return _run_role(name, Scheduler(loop, job) if name == "scheduler" else Server(loop, job), loop)
     finally:
         loop.close()
 
@@ -53,7 +53,7 @@ def report_failure(job: Job, cause: str) -> None:
         loop.close()
 
 
-def _play(name: str, role: Scheduler | Server, loop: Loop) -> int:
+def _run_role(name: str, role: Scheduler | Server, loop: Loop) -> int:
     try:
         role.start()
         while not role.has_ended:

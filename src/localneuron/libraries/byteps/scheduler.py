@@ -21,7 +21,7 @@ differences.Harmless(
 
 class Scheduler:
     def __init__(self, loop: Loop, job: Job) -> None:
-        self._job, self._registry, self._stalls = job, tensors.Registry(), tensors.Stalls()
+        self._job, self._registry, self._stalls = job, tensors.TensorRegistry(), tensors.StallDetector()
         self._listening: dict[int, dict[str, Any]] = {}
         self._left: set[int] = set()
         self.has_ended = False
@@ -56,7 +56,7 @@ class Scheduler:
 
     def fail(self, text: str) -> None:
         self._hub.fail(text)
-        self._hub.tell_latecomers()
+        self._hub.notify_late_joiners()
 
     def close(self) -> None:
         """It holds nothing but sockets, which the loop closes."""

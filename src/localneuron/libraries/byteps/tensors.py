@@ -11,7 +11,7 @@ from localneuron.settings import byteps
 _WARNING_SECONDS = 60.0
 
 
-class Registry:
+class TensorRegistry:
     """Numbers names in the order of their first mention, and holds each to its first size and type."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Registry:
             )
 
 
-class Stalls:
+class StallDetector:
     def __init__(self) -> None:
         self._limit = byteps.PS_STALL_TIMEOUT.get()
         self._interval = min(_WARNING_SECONDS, self._limit / 2) if self._limit else _WARNING_SECONDS
@@ -61,17 +61,19 @@ def abandoned(name: str, by: str) -> JobError:
     return JobError(f"Tensor {name!r} can never be completed: {by} finished without sending it")
 
 
-def dispute(senders: Iterable[tuple[str, Kind, Compressor | None]], needs_source: bool) -> str | None:
+def find_mismatch(senders: Iterable[tuple[str, Kind, Compressor | None]], needs_source: bool) -> str | None:
     """What keeps these pushes from making one round, if anything does."""
-    deeds: dict[str, str] = {}
+    actions: dict[str, str] = {}
     sources = []
     for sender, kind, compressor in senders:
-        deed = {Kind.SUM: "adds it", Kind.SEED: "seeds it", Kind.ADD: "updates it"}.get(kind, "broadcasts it")
-        deeds.setdefault(f"{deed} with {compressor.text}" if compressor else deed, sender)
+        action = {Kind.SUM: "adds it", Kind.SEED: "seeds it", Kind.ADD: "updates it"}.get(
+            kind, "broadcasts it"
+        )
+        actions.setdefault(f"{action} with {compressor.text}" if compressor else action, sender)
         sources += [sender] if kind is Kind.OFFER else []
-    if len(deeds) > 1:
-        return ", but ".join(f"{sender} {deed}" for deed, sender in deeds.items())
-    if "broadcasts it" in deeds and (len(sources) > 1 or (needs_source and not sources)):
+    if len(actions) > 1:
+        return ", but ".join(f"{sender} {action}" for action, sender in actions.items())
+    if "broadcasts it" in actions and (len(sources) > 1 or (needs_source and not sources)):
         return f"root_rank must name one rank, but it names {' and '.join(sources) or 'none'}"
     return None
 

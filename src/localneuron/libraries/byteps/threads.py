@@ -1,4 +1,4 @@
-"""Threads that work on parts for a loop. A key stays on one thread, so its state needs no lock."""
+"""ThreadPool that work on parts for a loop. A key stays on one thread, so its state needs no lock."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Threads:
+class ThreadPool:
     def __init__(
         self, count: int, call_soon: Callable[[Callable[[], None]], None], by_priority: bool
     ) -> None:

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron.libraries.decoder.cache import Past
 from localneuron.libraries.decoder.config import DecoderConfig
-from localneuron.libraries.decoder.dropout import ParallelDropout
 from localneuron.libraries.decoder.heads import HeadSplit, assigned, heads_per_core, share
-from localneuron.libraries.decoder.layout import Layout, RMSNorm, summing_gradients
+from localneuron.libraries.decoder.kv_cache import LayerKVCache
+from localneuron.libraries.decoder.layout import Layout, RMSNorm, mark_partial_gradients
 from localneuron.libraries.decoder.projection import columns
 from localneuron.libraries.decoder.rotary import RotaryEmbedding, apply_rotary_pos_emb
 from localneuron.libraries.nxd import grid, mappings
+from localneuron.libraries.nxd.attention import gather_context
+from localneuron.libraries.nxd.random import ParallelDropout
 from localneuron.libraries.nxd.recomputation import checkpoint
-from localneuron.libraries.nxd.ring_attention import whole_context
 from localneuron.libraries.nxd.splits import mark
 
 # Longer prompts attend block by block and skip the keys ahead, as the libraries' flash attention does.
@@ -57,7 +57,7 @@ class Attention(nn.Module):
         self.attention_dtype: torch.dtype | None = None
         self.score_divisor: float | None = None  # If it is not the square root of a head's size.
         self.score_dropout = ParallelDropout(0, is_split=True)
-        self.qkv_bias = self.o_bias = self.splits_context = False
+        self.qkv_bias = self.o_bias = self.context_parallel = False
 
     def configure(self, config: DecoderConfig, layout: Layout) -> "Attention":
         family = config.family
@@ -67,7 +67,7 @@ class Attention(nn.Module):
             config.has_attention_biases or family.has_qkv_biases,
             config.has_attention_biases,
         )
-        self.clip_qkv, self.splits_context = config.clip_qkv, layout.splits_context
+        self.clip_qkv, self.context_parallel = config.clip_qkv, layout.context_parallel
         self.score_dropout.rate = config.attention_dropout
         self.make_projections(layout)
         if family.has_alibi:
@@ -78,7 +78,7 @@ class Attention(nn.Module):
             self.rotary_emb = RotaryEmbedding(size, config.positions, config.rope_theta, config.rope_scaling)
         if family.norms_queries:
             norms = (RMSNorm(config.head_size, config.norm_epsilon, layout.dtype) for _ in "qk")
-            self.q_layernorm, self.k_layernorm = map(summing_gradients, norms)
+            self.q_layernorm, self.k_layernorm = map(mark_partial_gradients, norms)
         return self
 
     def set_layer_number(self, config: DecoderConfig, number: int) -> None:
@@ -97,15 +97,15 @@ class Attention(nn.Module):
         self.v_proj = layout.column(self.hidden_size, keys, self.qkv_bias)
         self.o_proj = layout.row(queries, self.hidden_size, self.o_bias)
         held = assigned(*counts)
-        self._queries, self._sharers = HeadSplit.of(0, counts[0], held[0], self.num_heads, size), None
+        self._queries, self._kv_replicas = HeadSplit.of(0, counts[0], held[0], self.num_heads, size), None
         if counts[1] % group.size() == 0:
             return
         _resplit(self.q_proj, self._queries)
         _resplit(self.o_proj, dataclasses.replace(self._queries, dim=1))
         for layer in (self.k_proj, self.v_proj):
             _resplit(layer, HeadSplit.of(0, counts[1], held[1], self.num_key_value_heads, size))
-        if not layout.is_served:
-            self._sharers = _holders_of_copies(group, *counts[:2])
+        if not layout.for_inference:
+            self._kv_replicas = _kv_replica_group(group, *counts[:2])
 
     def _heads(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
         x = x if self.clip_qkv is None else x.clamp(-self.clip_qkv, self.clip_qkv)
@@ -115,19 +115,19 @@ class Attention(nn.Module):
     def _shared(self, weight: Tensor) -> Tensor:
         """The copies of a head stay equal in training, because their gradients are summed."""
         is_copy = any(weight is own for layer in (self.k_proj, self.v_proj) for own in layer.parameters())
-        return mappings.copy_to_tensor_model_parallel_region(weight, self._sharers) if is_copy else weight
+        return mappings.copy_to_tensor_model_parallel_region(weight, self._kv_replicas) if is_copy else weight
 
     def project(self, x: Tensor) -> Any:
         """The queries, keys and values."""
         layers = self.q_proj, self.k_proj, self.v_proj
-        return columns(x, *layers, through=self._shared if self._sharers else None)
+        return columns(x, *layers, through=self._shared if self._kv_replicas else None)
 
     def attend(
         self,
         x: Tensor,
         mask: Tensor | None,
         positions: Tensor | None,
-        past: Past | None,
+        past: LayerKVCache | None,
         rotation: tuple[Any, Any] = (None, None),
     ) -> tuple[Tensor, tuple[Tensor, Tensor], tuple[Any, Any]]:
         """The result, this step's keys and values, and the rotation. `mask` is true where a token attends."""
@@ -138,7 +138,7 @@ class Attention(nn.Module):
             q, k = apply_rotary_pos_emb(q, k, *rotation)
         q = q.unflatten(1, (self.num_key_value_heads, -1))
         if past is None:
-            mixed = self._attend_to_prompt(q, k, v, mask)
+            mixed = self._prefill_attention(q, k, v, mask)
         else:
             keys, values = (each.to(q.dtype) for each in past.extend(k, v))
             visible = (past.step.earlier if mask is None else mask.bool()) | past.step.own
@@ -158,10 +158,10 @@ class Attention(nn.Module):
             scores = torch.where(keys > places[:, None, None, :, None] - self.sliding_window, scores, -1e30)
         return (self.score_dropout(scores.softmax(-1)).to(v.dtype).flatten(2, 3) @ v).view(q.shape)
 
-    def _attend_to_prompt(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    def _prefill_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         tokens, first, results = k.shape[2], 0, []
-        if self.splits_context:
-            first, k, v = grid.current().context.rank() * tokens, whole_context(k, 2), whole_context(v, 2)
+        if self.context_parallel:
+            first, k, v = grid.current().context.rank() * tokens, gather_context(k, 2), gather_context(v, 2)
         places = torch.arange(first, first + tokens, dtype=torch.int32, device=q.device)[None]
         if not getattr(mask, "is_causal", False):
             return self._attend(q, k, v, mask, places)
@@ -186,13 +186,13 @@ class Attention(nn.Module):
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_value: Past | None = None,
+        past_key_value: LayerKVCache | None = None,
         **kwargs: Any,
     ) -> Any:
         return self.attend(hidden_states, attention_mask, position_ids, past_key_value)[:2]
 
 
-def _holders_of_copies(group: Any, heads: int, kv_heads: int) -> Any:
+def _kv_replica_group(group: Any, heads: int, kv_heads: int) -> Any:
     """The ranks that hold the same key-value head."""
     if heads % group.size() or group.size() % kv_heads:
         legal = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]

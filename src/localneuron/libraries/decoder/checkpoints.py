@@ -10,7 +10,7 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.libraries.decoder.config import DecoderConfig
 from localneuron.libraries.decoder.rotary import KNOWN_SCALINGS, scaling_kind
-from localneuron.libraries.nxd.activations import ACTIVATIONS
+from localneuron.libraries.nxd.moe import ACTIVATIONS
 
 State = dict[str, Tensor]
 

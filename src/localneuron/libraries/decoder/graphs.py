@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Program
 from localneuron.frontends.torch.trace import record
-from localneuron.libraries.decoder.cache import Step
 from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.kv_cache import Step
 from localneuron.libraries.decoder.layout import Layout, Precision
 from localneuron.libraries.decoder.model import Decoder
 from localneuron.libraries.decoder.projection import quantize
@@ -53,9 +53,9 @@ class _Serving(nn.Module):
         )
 
     def forward(self, ids: Tensor, positions: Tensor) -> list[Tensor]:
-        rows, is_prompt = torch.arange(len(ids), device=ids.device), ids.shape[1] > 1
-        step, last = Step(positions, None, self.length, rows), positions[:, -1] if is_prompt else None
-        logits, caches = self.model.serve(ids, step, list(self.caches), is_prompt, last)
+        rows, is_prefill = torch.arange(len(ids), device=ids.device), ids.shape[1] > 1
+        step, last = Step(positions, None, self.length, rows), positions[:, -1] if is_prefill else None
+        logits, caches = self.model.serve(ids, step, list(self.caches), is_prefill, last)
         return [logits.to(self.model.layout.dtype), *caches]
 
 
@@ -66,7 +66,7 @@ def serving_step(
     batch, tokens, length = shape
     with recording_as(0, degree):
         with torch.device("meta"):
-            model = Decoder(config, _layout(precision.dtype, is_served=True))
+            model = Decoder(config, _layout(precision.dtype, for_inference=True))
             if precision.weights != precision.dtype:
                 quantize(model, precision.weights, per_channel=True, exempt=["lm_head"])
             serving = _Serving(model, batch, length)
@@ -77,7 +77,7 @@ def serving_step(
 def training_step(
     config: DecoderConfig, degree: int, precision: Precision, options: Options, shape: tuple[int, int]
 ) -> Program:
-    layout = _layout(precision.dtype, splits_sequence=shape[1] % degree == 0)
+    layout = _layout(precision.dtype, sequence_parallel=shape[1] % degree == 0)
     with recording_as(0, degree):
         with torch.device("meta"):
             model = Decoder(config, layout)

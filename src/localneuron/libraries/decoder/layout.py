@@ -38,7 +38,7 @@ class RMSNorm(nn.Module):
         return functional.rms_norm(hidden_states, weight.shape, weight, self.variance_epsilon)
 
 
-def summing_gradients(module: nn.Module, is_partial: bool = True) -> Any:
+def mark_partial_gradients(module: nn.Module, is_partial: bool = True) -> Any:
     """Mark weights that every rank holds, but of whose gradients each computes only a term."""
     for weight in module.parameters():
         vars(weight)["sequence_parallel_enabled"] = is_partial
@@ -49,18 +49,18 @@ def summing_gradients(module: nn.Module, is_partial: bool = True) -> Any:
 class Layout:
     dtype: torch.dtype = torch.float32
     reduce_dtype: torch.dtype | None = None  # Of the sums between cores, if not `dtype`.
-    is_served: bool = False  # All ranks then share one graph, and the logits are gathered.
-    splits_sequence: bool = False  # Between its layers, each core holds only its share of the tokens.
+    for_inference: bool = False  # All ranks then share one graph, and the logits are gathered.
+    sequence_parallel: bool = False  # Between its layers, each core holds only its share of the tokens.
     capacity_factor: float | None = None  # Of an expert. None drops no token.
     is_blockwise: bool = False  # For sizes alone: the capacity stands for the blocks' padding.
     loss_dtype: torch.dtype = torch.float32
-    splits_context: bool = False  # Each context-parallel rank has one run of the sequence throughout.
+    context_parallel: bool = False  # Each context-parallel rank has one run of the sequence throughout.
 
     def _keywords(self) -> dict[str, Any]:
         return {
             "dtype": self.dtype,
             "reduce_dtype": self.reduce_dtype,
-            "sequence_parallel_enabled": self.splits_sequence,
+            "sequence_parallel_enabled": self.sequence_parallel,
             "sequence_dimension": SEQUENCE,
             "pad": ALSO_IN_TRAINING,
         }
@@ -74,6 +74,6 @@ class Layout:
     def norm(self, config: DecoderConfig) -> nn.Module:
         family = config.family
         kind = partial(LayerNorm, bias=family.has_norm_biases) if family.has_layer_norm else RMSNorm
-        return summing_gradients(
-            kind(config.width, config.norm_epsilon, dtype=self.dtype), self.splits_sequence
+        return mark_partial_gradients(
+            kind(config.width, config.norm_epsilon, dtype=self.dtype), self.sequence_parallel
         )

@@ -9,12 +9,11 @@ from torch.nn import functional
 
 from localneuron import differences
 from localneuron.libraries.decoder.config import DecoderConfig
-from localneuron.libraries.decoder.dropout import ParallelDropout
-from localneuron.libraries.decoder.layout import SEQUENCE, Layout, summing_gradients
+from localneuron.libraries.decoder.layout import SEQUENCE, Layout, mark_partial_gradients
 from localneuron.libraries.decoder.projection import Projection, columns
 from localneuron.libraries.nxd import grid, mappings
-from localneuron.libraries.nxd.activations import ACTIVATIONS
-from localneuron.libraries.nxd.experts import within_capacity
+from localneuron.libraries.nxd.moe import ACTIVATIONS, run_with_capacity
+from localneuron.libraries.nxd.random import ParallelDropout
 from localneuron.libraries.nxd.splits import Split
 
 _MOST_TOKENS_FOR_ALL_EXPERTS = 512
@@ -47,7 +46,7 @@ class Mlp(nn.Module):
         return self.down_proj(self.dropout(self.act_fn(gate) * up))
 
 
-class Mixture(nn.Module):
+class MoeMlp(nn.Module):
     """Every core has a share of each expert."""
 
     def __init__(self, config: DecoderConfig, layout: Layout) -> None:
@@ -61,7 +60,7 @@ class Mixture(nn.Module):
             layer.init_weight_cpu()
             return layer
 
-        self.router = summing_gradients(nn.Linear(config.width, self.count, False, dtype=layout.dtype))
+        self.router = mark_partial_gradients(nn.Linear(config.width, self.count, False, dtype=layout.dtype))
         self.gate_proj, self.up_proj = (experts(1, config.mlp_width, config.width) for _ in range(2))
         self.down_proj = experts(2, config.width, config.mlp_width)
 
@@ -82,10 +81,10 @@ class Mixture(nn.Module):
         capacity = math.ceil(chosen.numel() * (factor or self.count) / self.count)
         if len(tokens) <= capacity:
             return (self._experts(tokens.expand(self.count, -1, -1)) * gates[..., None]).sum(0)
-        return within_capacity(self._experts, tokens, gates, gates > 0, capacity)
+        return run_with_capacity(self._experts, tokens, gates, gates > 0, capacity)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.layout.splits_sequence:
+        if not self.layout.sequence_parallel:
             x = mappings.copy_to_tensor_model_parallel_region(x, self.group)
             return mappings.summed(self._term(x).view(x.shape), self.group)
         x = mappings.gather_from_sequence_parallel_region(x, SEQUENCE, process_group=self.group)

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from localneuron.libraries.decoder.attention import Attention, causal_mask
-from localneuron.libraries.decoder.cache import Past, Step
 from localneuron.libraries.decoder.config import DecoderConfig
-from localneuron.libraries.decoder.dropout import ParallelDropout
-from localneuron.libraries.decoder.layout import SEQUENCE, Layout, summing_gradients
-from localneuron.libraries.decoder.mlp import Mixture, Mlp
+from localneuron.libraries.decoder.kv_cache import LayerKVCache, Step
+from localneuron.libraries.decoder.layout import SEQUENCE, Layout, mark_partial_gradients
+from localneuron.libraries.decoder.mlp import Mlp, MoeMlp
 from localneuron.libraries.nxd import grid, mappings
 from localneuron.libraries.nxd.layers import ALSO_IN_TRAINING, ParallelEmbedding
-from localneuron.libraries.nxd.loss import parallel_cross_entropy
+from localneuron.libraries.nxd.random import ParallelDropout
+from localneuron.libraries.nxd.vocab_parallel import parallel_cross_entropy
 
 IGNORED = -100  # The label of a token that has no loss.
 
 
-def one_token(x: Tensor, places: Tensor) -> Tensor:
+def select_token(x: Tensor, places: Tensor) -> Tensor:
     """[batch, 1, width], from a place in each row."""
     return x[torch.arange(len(x), device=x.device), places][:, None]
 
@@ -31,18 +31,18 @@ class Layer(nn.Module):
     def __init__(self, config: DecoderConfig, layout: Layout, attention: Attention | None = None) -> None:
         super().__init__()
         self.is_parallel, self.adds_to_normed = config.family.is_parallel, config.adds_to_normed
-        self.dropout = ParallelDropout(config.hidden_dropout, layout.splits_sequence)
+        self.dropout = ParallelDropout(config.hidden_dropout, layout.sequence_parallel)
         self.input_layernorm = layout.norm(config)
         self.self_attn: Any = attention or Attention().configure(config, layout)
         self.post_attention_layernorm = None if config.family.shares_norm else layout.norm(config)
-        self.mlp: nn.Module = (Mixture if config.experts else Mlp)(config, layout)
+        self.mlp: nn.Module = (MoeMlp if config.experts else Mlp)(config, layout)
 
     def forward(
         self,
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_value: Past | None = None,
+        past_key_value: LayerKVCache | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """The new hidden states, and this step's keys and values."""
@@ -70,14 +70,14 @@ class Stack(nn.Module):
             config.vocabulary,
             config.width,
             dtype=layout.dtype,
-            shard_across_embedding=layout.is_served,  # Which needs no rank in the graph.
+            shard_across_embedding=layout.for_inference,  # Which needs no rank in the graph.
             pad=ALSO_IN_TRAINING,
-            sequence_parallel_enabled=layout.splits_sequence,
+            sequence_parallel_enabled=layout.sequence_parallel,
             sequence_dimension=SEQUENCE,
         )
         if family.learns_positions:
             table = nn.Embedding(config.positions or 1, config.width, dtype=layout.dtype)
-            self.embed_positions = summing_gradients(table, layout.splits_sequence)
+            self.embed_positions = mark_partial_gradients(table, layout.sequence_parallel)
         if family.has_alibi:
             self.embed_norm = layout.norm(config)
         make_layer = make_layer or (lambda: Layer(config, layout))
@@ -85,32 +85,34 @@ class Stack(nn.Module):
         for number, layer in enumerate(self.layers):
             layer.self_attn.set_layer_number(config, number)
         self.norm = layout.norm(config)
-        self.lm_head = layout.column(config.width, config.vocabulary, family.shares_norm, layout.is_served)
-        if config.is_tied and (not layout.is_served or grid.current().tensor.size() == 1):
+        self.lm_head = layout.column(
+            config.width, config.vocabulary, family.shares_norm, layout.for_inference
+        )
+        if config.is_tied and (not layout.for_inference or grid.current().tensor.size() == 1):
             self.lm_head.weight = self.embed_tokens.weight
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         x = self.embed_tokens(ids)
         if hasattr(self, "embed_positions"):
-            if self.layout.splits_sequence:
-                positions = self.embed_tokens.tensor_model_parallel_group.own_part(positions, SEQUENCE)
+            if self.layout.sequence_parallel:
+                positions = self.embed_tokens.tensor_model_parallel_group.local_shard(positions, SEQUENCE)
             x = x + self.embed_positions(positions.clamp(max=len(self.embed_positions.weight) - 1))
         return self.embed_norm(x) if hasattr(self, "embed_norm") else x
 
-    def through_layers(
-        self, x: Tensor, step: Step, caches: Sequence[Tensor], is_prompt: bool
+    def run_layers(
+        self, x: Tensor, step: Step, caches: Sequence[Tensor], is_prefill: bool
     ) -> tuple[Tensor, list[Tensor]]:
         """The hidden states and the new caches. A prompt starts at position 0, and reads no cache."""
         causal = causal_mask(x)
-        mask, own = (causal, None) if is_prompt else (step.earlier, causal)
+        mask, own = (causal, None) if is_prefill else (step.earlier, causal)
         new: list[Tensor] = []
         for number, layer in enumerate(self.layers):
-            past = Past(step, caches[2 * number : 2 * number + 2], x.dtype)
+            past = LayerKVCache(step, caches[2 * number : 2 * number + 2], x.dtype)
             outputs = layer(
                 x,
                 attention_mask=mask,
                 position_ids=step.positions,
-                past_key_value=None if is_prompt else past,
+                past_key_value=None if is_prefill else past,
                 active_mask=own,
             )
             if not past.is_extended:
@@ -118,7 +120,7 @@ class Stack(nn.Module):
             x, new = outputs[0], [*new, *past.caches]
         return x, new
 
-    def whole_logits(self, normed: Tensor) -> Tensor:
+    def gathered_logits(self, normed: Tensor) -> Tensor:
         logits = self.lm_head(normed)
         if not getattr(self.lm_head, "gather_output", True):
             logits = mappings.gather_from_tensor_model_parallel_region(
@@ -127,11 +129,11 @@ class Stack(nn.Module):
         return logits.float()
 
     def serve(
-        self, ids: Tensor, step: Step, caches: Sequence[Tensor], is_prompt: bool, last: Tensor | None = None
+        self, ids: Tensor, step: Step, caches: Sequence[Tensor], is_prefill: bool, last: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits and the new caches. `last` picks the one token of each row that needs logits."""
-        x, new = self.through_layers(self.embed(ids, step.positions), step, caches, is_prompt)
-        return self.whole_logits(self.norm(x if last is None else one_token(x, last))), new
+        x, new = self.run_layers(self.embed(ids, step.positions), step, caches, is_prefill)
+        return self.gathered_logits(self.norm(x if last is None else select_token(x, last))), new
 
 
 class Decoder(Stack):
@@ -160,7 +162,7 @@ class Decoder(Stack):
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The mean over the labels that are not ignored. Context-parallel ranks have it as their mean."""
         total, count = self.token_losses(logits, labels).sum(), (labels != IGNORED).sum()
-        if self.layout.splits_context:
+        if self.layout.context_parallel:
             context = grid.current().context
             total, count = total * context.size(), context.all_reduce(count.float())
         return total / count.clamp(min=1)

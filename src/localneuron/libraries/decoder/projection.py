@@ -26,7 +26,7 @@ differences.Matched("A sum between cores is of their rounded terms, added in fp3
 
 
 @contextmanager
-def adapted_by(adapter_ids: Tensor | None) -> Iterator[None]:
+def using_adapters(adapter_ids: Tensor | None) -> Iterator[None]:
     """Each row of a batch takes its own LoRA adapter."""
     token = _adapters.set(adapter_ids)
     try:
@@ -68,7 +68,7 @@ class Projection(ParallelLayer):
         self._declare("weight", shape, split)
 
     def init_weight_cpu(self) -> None:
-        self._draw("weight", lambda whole: linear_init(whole.view(-1, whole.shape[-1])))
+        self._initialize("weight", lambda whole: linear_init(whole.view(-1, whole.shape[-1])))
 
     def _declare_as(self, name: str, shape: Sequence[int], split: Split | None, dtype: torch.dtype) -> None:
         vars(self).pop(name, None)
@@ -101,7 +101,7 @@ class Projection(ParallelLayer):
         return y
 
 
-class ServedLinear(Projection):
+class InferenceLinear(Projection):
     """Stands in for a column or row layer, under the same names. It has no backward pass."""
 
     def __init__(self, layer: Any) -> None:
@@ -116,7 +116,7 @@ class ServedLinear(Projection):
     def forward(self, x: Tensor, experts: Tensor | None = None) -> Any:
         group = self.tensor_model_parallel_group
         if self._scatters:
-            x = group.own_part(functional.pad(x, (0, -x.shape[-1] % group.size())), -1)
+            x = group.local_shard(functional.pad(x, (0, -x.shape[-1] % group.size())), -1)
         y = super().forward(x)
         if self.gather_output:
             y = self.splits["weight"].unpadded(group.all_gather(y, -1), y.dim() - 1)
@@ -127,7 +127,7 @@ class ServedLinear(Projection):
         return y if self.bias is None else y + self.bias
 
 
-def is_among(name: str, parts: Sequence[str] | None) -> bool:
+def matches_any(name: str, parts: Sequence[str] | None) -> bool:
     return any(f".{part.removeprefix('model.')}." in f".{name}." for part in parts or ())
 
 
@@ -135,11 +135,11 @@ def served(model: nn.Module, is_wanted: Callable[[str], bool]) -> Iterator[Proje
     """The model's projections whose names are wanted, each put in the place of its parallel layer."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, ColumnParallelLinear | RowParallelLinear) and is_wanted(name):
-            model.set_submodule(name, layer := ServedLinear(layer))
+            model.set_submodule(name, layer := InferenceLinear(layer))
         if isinstance(layer, Projection) and is_wanted(name):
             yield layer
 
 
 def quantize(model: nn.Module, dtype: torch.dtype, per_channel: bool, exempt: Sequence[str] | None) -> None:
-    for layer in served(model, lambda name: not is_among(name, exempt)):
+    for layer in served(model, lambda name: not matches_any(name, exempt)):
         layer.quantize(dtype, per_channel)

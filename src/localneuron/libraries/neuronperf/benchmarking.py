@@ -179,8 +179,8 @@ def benchmark(
             fix="Trace and load in another script, or pass multiprocess=False.",
         )
         in_processes = False
-    judges = metrics.instances(eval_metrics)
-    if judges:  # The inputs are a data set, which may be a list.
+    scorers = metrics.instances(eval_metrics)
+    if scorers:  # The inputs are a data set, which may be a list.
         inputs = [list(inputs) if isinstance(inputs, Iterator) else inputs]
     variants = _variants(os.fspath(model_filename), inputs, batch_sizes, pipeline_sizes, performance_levels)
     hooks = env_setup_fn, setup_fn, preprocess_fn, postprocess_fn, dataset_loader_fn
@@ -191,13 +191,13 @@ def benchmark(
             if device_type == "neuron"
             else _MOST_WORKERS
         )
-        tried = [1] if judges or device_type == "cpu" else sorted({1, max(most, 1)})
-        workers = counts("workers_per_model", workers_per_model, [1] if judges else [1, 2], 1, _MOST_WORKERS)
+        tried = [1] if scorers or device_type == "cpu" else sorted({1, max(most, 1)})
+        workers = counts("workers_per_model", workers_per_model, [1] if scorers else [1, 2], 1, _MOST_WORKERS)
         for models, threads in itertools.product(counts("n_models", n_models, tried, 1, most), workers):
             config = variant | {"n_models": models, "workers_per_model": threads, "device_type": device_type}
             config |= {"model_name": model_name or variant["model_name"], "cost_per_hour": cost_per_hour}
             jobs.append(
-                Job(config, load_fn, example, duration, max_infers or 0, *hooks, judges, eval_target_col)
+                Job(config, load_fn, example, duration, max_infers or 0, *hooks, scorers, eval_target_col)
             )
     results = [_run(job, in_processes, stats_interval) for job in jobs]
     return results if return_timers else reporting.get_reports(results)

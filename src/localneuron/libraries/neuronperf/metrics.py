@@ -31,7 +31,7 @@ def _mismatch(output: np.ndarray, target: np.ndarray) -> InputError:
     return InputError("The output and the target do not match", cause=cause)
 
 
-class _OfLabels(BaseEvalMetric):
+class _ClassificationMetric(BaseEvalMetric):
     """The outputs are scores for each class, or one probability or label for each sample."""
 
     def __init__(self, score: str) -> None:
@@ -89,7 +89,7 @@ class _MeanError(BaseEvalMetric):
 
 
 _METRICS: dict[str, Callable[..., Any]] = {
-    **{name: partial(_OfLabels, name) for name in ("accuracy", "precision", "recall", "f1")},
+    **{name: partial(_ClassificationMetric, name) for name in ("accuracy", "precision", "recall", "f1")},
     "topk": _TopK,
     "mean_absolute_error": partial(_MeanError, 1),
     "mean_squared_error": partial(_MeanError, 2),

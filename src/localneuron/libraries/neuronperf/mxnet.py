@@ -7,7 +7,7 @@ from typing import Any
 from localneuron.frontends.mxnet import checkpoints
 from localneuron.frontends.mxnet.compiling import compile as compile_symbol
 from localneuron.frontends.mxnet.executor import Context
-from localneuron.libraries.neuronperf import benchmarking, compiling, model_index, saved_models
+from localneuron.libraries.neuronperf import benchmarking, compiling, model_index
 
 
 def _compile(
@@ -20,7 +20,7 @@ def _compile(
     compiler_args: Any,
     **kwargs: Any,
 ) -> str:
-    words = saved_models.flags_for(pipeline_size, performance_level, compiler_args, for_inf1=True)
+    words = compiling.flags_for(pipeline_size, performance_level, compiler_args, for_inf1=True)
     symbol, args, aux = model
     compiled = compile_symbol(symbol, args, aux, example, flags=words, **kwargs)
     checkpoints.save_checkpoint(prefix := os.path.join(models_dir, name), 0, *compiled)
@@ -40,5 +40,5 @@ def _load(prefix: str) -> Callable[..., Any]:
 
 def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
     """Of a checkpoint's epoch 0, or a model index."""
-    saved_models.check_exists(model_filename, model_index.CHECKPOINT_SUFFIXES[0])
+    compiling.check_exists(model_filename, model_index.CHECKPOINT_SUFFIXES[0])
     return benchmarking.benchmark(_load, model_filename, inputs, *args, **kwargs)

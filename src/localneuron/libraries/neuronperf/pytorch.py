@@ -6,11 +6,11 @@ from importlib import import_module
 from typing import Any
 
 from localneuron.files import atomic_write
-from localneuron.libraries.neuronperf import benchmarking, compiling, saved_models
+from localneuron.libraries.neuronperf import benchmarking, compiling
 
 
 def _package() -> str:
-    return "torch_neuron" if saved_models.is_inf1() else "torch_neuronx"
+    return "torch_neuron" if compiling.is_inf1() else "torch_neuronx"
 
 
 def _compile(
@@ -23,7 +23,7 @@ def _compile(
     compiler_args: Any,
     **kwargs: Any,
 ) -> str:
-    words = saved_models.flags_for(pipeline_size, performance_level, compiler_args, saved_models.is_inf1())
+    words = compiling.flags_for(pipeline_size, performance_level, compiler_args, compiling.is_inf1())
     traced = import_module(_package()).trace(model, example, compiler_args=words, **kwargs)
     with atomic_write(path := os.path.join(models_dir, f"{name}.pt")) as file:
         file.write(traced.save_to_buffer())
@@ -43,7 +43,7 @@ def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> li
     """Of a saved model or a model index. A model's class runs on the CPU."""
     if isinstance(model_filename, type):
         return benchmark_on_cpu(model_filename, inputs, *args, **kwargs)
-    saved_models.check_exists(model_filename)
+    compiling.check_exists(model_filename)
     return benchmarking.benchmark(_load, model_filename, inputs, *args, **kwargs)
 
 

@@ -156,7 +156,7 @@ class Runner:
         if job.metrics:
             records.append({name: each.process_record(output, target) for name, each in job.metrics.items()})
 
-    def _work_through(self, loader: Iterable[Any], deadline: float) -> dict[str, Timer]:
+    def _run_worker(self, loader: Iterable[Any], deadline: float) -> dict[str, Timer]:
         timers = {phase: Timer() for phase in PHASES}
         try:
             with timers["worker"].timing(), _without_gradients():
@@ -175,7 +175,7 @@ class Runner:
         loaders, deadline = self._loaders(), time.monotonic() + (self.job.duration or float("inf"))
         with ThreadPoolExecutor(len(loaders)) as pool:
             try:
-                timers = list(pool.map(lambda loader: self._work_through(loader, deadline), loaders))
+                timers = list(pool.map(lambda loader: self._run_worker(loader, deadline), loaders))
             finally:
                 self.stop.set()
         return Outcome([self._timers, *timers], self._work, self._records)

@@ -8,12 +8,12 @@ from typing import Any
 
 from localneuron import settings
 from localneuron.files import atomic_update
-from localneuron.libraries.neuronperf import benchmarking, compiling, saved_models
+from localneuron.libraries.neuronperf import benchmarking, compiling
 from localneuron.settings.declare import temporarily
 
 
 def _package() -> Any:
-    return import_module("tensorflow.neuron" if saved_models.is_inf1() else "tensorflow_neuronx")
+    return import_module("tensorflow.neuron" if compiling.is_inf1() else "tensorflow_neuronx")
 
 
 def _compile(
@@ -26,7 +26,7 @@ def _compile(
     compiler_args: Any,
     **kwargs: Any,
 ) -> str:
-    words = saved_models.flags_for(pipeline_size, performance_level, compiler_args, saved_models.is_inf1())
+    words = compiling.flags_for(pipeline_size, performance_level, compiler_args, compiling.is_inf1())
     with temporarily(settings.CC_FLAGS.name, shlex.join([*settings.CC_FLAGS.get(), *words])):
         traced = _package().trace(model, example, **kwargs)
     with atomic_update(models_dir) as new:
@@ -45,5 +45,5 @@ def _load(folder: str) -> Callable[..., Any]:
 
 def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
     """Of a SavedModel or a model index."""
-    saved_models.check_exists(model_filename)
+    compiling.check_exists(model_filename)
     return benchmarking.benchmark(_load, model_filename, inputs, *args, **kwargs)

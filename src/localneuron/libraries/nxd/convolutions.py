@@ -60,12 +60,12 @@ class _ParallelConv2d(ParallelLayer):
         self.initialize_weight_and_bias()
 
     def init_weight_cpu(self) -> None:
-        whole = self._draw("weight", self.arg_init_method or linear_init)
+        whole = self._initialize("weight", self.arg_init_method or linear_init)
         self.master_weight = whole if self.keep_master_weight else None
 
     def initialize_weight_and_bias(self) -> None:
         self.init_weight_cpu()
-        self._draw("bias", bias_init(self.in_channels * self.kernel_size[0] * self.kernel_size[1]))
+        self._initialize("bias", bias_init(self.in_channels * self.kernel_size[0] * self.kernel_size[1]))
 
     def _convolved(self, x: Tensor) -> Tensor:
         return functional.conv2d(x, self.weight, None, self.stride, self.padding, self.dilation)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.frontends.nki.library.attention import FlashConfig, flash_attn_bwd, flash_fwd
-from localneuron.libraries.nxd.attention_inputs import FLASH_TILE, SEQUENCE, with_all_heads
+from localneuron.libraries.nxd.attention import FLASH_TILE, SEQUENCE, with_all_heads
 from localneuron.libraries.nxd.grid import Refusal
 from localneuron.libraries.nxd.mappings import untraced
 from localneuron.libraries.nxd.utilities import hardware

@@ -77,7 +77,7 @@ class Group:
             return x.narrow(dim, 0, self._share(x, dim)).contiguous()
         return self._reduce_scatter(x.detach(), dim % x.dim())
 
-    def own_part(self, x: Tensor, dim: int) -> Tensor:
+    def local_shard(self, x: Tensor, dim: int) -> Tensor:
         share = self._share(x, dim)
         return x.narrow(dim, self.rank() * share, share).contiguous()
 
@@ -115,14 +115,14 @@ class Group:
             collectives.all_reduce("sum", [tensors[i] for i in bucket], scale, self.mesh)
 
 
-class _OneAtATime(Group):
+class _UnbucketedGroup(Group):
     def _sum_in_place(self, tensors: list[Tensor], scale: float) -> None:
         for x in tensors:
             total = self._all_reduce(x, "sum")
             x.copy_(total if scale == 1 else total * scale)
 
 
-class CpuGroup(_OneAtATime):
+class CpuGroup(_UnbucketedGroup):
     """Processes in CPU mode."""
 
     def _gather_objects(self, tag: str, value: Any) -> list[Any]:
@@ -141,10 +141,10 @@ class CpuGroup(_OneAtATime):
         return torch.cat(parts, dim)
 
     def _reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
-        return self.own_part(self._all_reduce(x, "sum"), dim)
+        return self.local_shard(self._all_reduce(x, "sum"), dim)
 
 
-class RecordedGroup(_OneAtATime):
+class RecordedGroup(_UnbucketedGroup):
     """The cores of a traced model. Collectives are nodes of the graph, and no other process exists."""
 
     def rank(self) -> int:

@@ -25,7 +25,7 @@ Pad = bool | Literal["also in training"]
 
 ALSO_IN_TRAINING: Pad = "also in training"  # For our own decoder, which takes any degree.
 
-_LARGEST_IN_DRY_RUN = 2**16
+_MAX_INITIALIZED_IN_DRY_RUN = 2**16
 
 linear_init: Init = partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
 
@@ -72,12 +72,12 @@ class ParallelLayer(nn.Module):
             mark(getattr(self, name), split)
 
     @torch.no_grad()
-    def _draw(self, name: str, init: Init) -> Tensor | None:
+    def _initialize(self, name: str, init: Init) -> Tensor | None:
         """Returns the whole tensor. The meta device draws nothing, and a dry run nothing large."""
         shard, split = getattr(self, name), self.splits.get(name)
         if shard is None or shard.is_meta:
             return None
-        if not current_simulation().executor.computes_values and shard.numel() > _LARGEST_IN_DRY_RUN:
+        if not current_simulation().executor.computes_values and shard.numel() > _MAX_INITIALIZED_IN_DRY_RUN:
             overlay.note_zeros()
             return None
         if name == "weight" and self.device and torch.device(self.device).type == "xla":
@@ -168,12 +168,12 @@ class _SingleLinear(ParallelLinear):
     skip_bias_add: bool
 
     def init_weight_cpu(self) -> None:
-        whole = self._draw("weight", self.arg_init_method or linear_init)
+        whole = self._initialize("weight", self.arg_init_method or linear_init)
         self.master_weight = whole if self.keep_master_weight else None
 
     def initialize_weight_and_bias(self) -> None:
         self.init_weight_cpu()
-        self._draw("bias", bias_init(self.input_size))
+        self._initialize("bias", bias_init(self.input_size))
 
     def _with_bias(self, y: Tensor) -> Any:
         if self.skip_bias_add:
@@ -289,8 +289,8 @@ class RowParallelLinear(_SingleLinear):
         return self._with_bias(y)
 
 
-def _added(term: Tensor, group: Group, splits_sequence: bool, dim: int) -> Tensor:
-    if splits_sequence:
+def _added(term: Tensor, group: Group, sequence_parallel: bool, dim: int) -> Tensor:
+    if sequence_parallel:
         return mappings.reduce_scatter_to_sequence_parallel_region(term, dim, group)
     return mappings.summed(term, group)
 
@@ -354,7 +354,7 @@ class ParallelEmbedding(ParallelLayer):
         return self.start_index + len(self.weight)
 
     def init_weight_cpu(self) -> None:
-        self._draw("weight", self.init_method)
+        self._initialize("weight", self.init_method)
 
     def forward(self, input_: Tensor) -> Tensor:
         """Under sequence parallelism, [batch, tokens] gives [tokens, batch, width] by default."""
@@ -395,7 +395,7 @@ class SPMDRank(ParallelLayer):
         self.init_weight_cpu()
 
     def init_weight_cpu(self) -> None:
-        self._draw("rank", lambda whole: torch.arange(self.world_size, out=whole))
+        self._initialize("rank", lambda whole: torch.arange(self.world_size, out=whole))
 
     def get_rank(self) -> Tensor:
         return self.rank

@@ -77,7 +77,7 @@ def scatter_to_sequence_parallel_region(
 ) -> Tensor:
     group, dim = tensor_group(process_group), sequence_dimension
     return _paired(
-        group, input_, lambda x: group.own_part(x, dim).clone(), partial(group.all_gather, dim=dim)
+        group, input_, lambda x: group.local_shard(x, dim).clone(), partial(group.all_gather, dim=dim)
     )
 
 
@@ -87,7 +87,7 @@ def gather_from_sequence_parallel_region(
 ) -> Tensor:
     """`to_model_parallel` says that each rank will have only a term of the gradient."""
     group, dim = tensor_group(process_group), sequence_dimension
-    back = group.reduce_scatter if to_model_parallel else group.own_part
+    back = group.reduce_scatter if to_model_parallel else group.local_shard
     return _paired(group, input_, partial(group.all_gather, dim=dim), partial(back, dim=dim))
 
 

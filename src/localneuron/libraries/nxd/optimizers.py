@@ -12,7 +12,7 @@ from localneuron import differences, settings
 from localneuron.files import make_folder, named
 from localneuron.frontends.torch.xla.distributed.zero import ParameterGroups, Scheme, ZeroRedundancyOptimizer
 from localneuron.libraries.nxd import gradients, grid, placement
-from localneuron.libraries.nxd.checkpoints import files, older, ranks
+from localneuron.libraries.nxd.checkpoints import files, untagged
 from localneuron.libraries.nxd.checkpoints.saving import PACING
 
 _UNSUMMED = differences.WrongResult(
@@ -117,10 +117,10 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
 
     def save_sharded_state_dict(self, output_dir: str, save_serially: bool = True) -> None:
         if not save_serially:
-            older.SERIAL_SAVING.note("save_serially")
+            untagged.SERIAL_SAVING.note("save_serially")
         folder, state = make_folder(output_dir), self.state_dict()
         placement.mark_step()
-        with ranks.joint_update(
+        with files.joint_update(
             folder, lambda: named(folder, r"optim\.dp_rank_\d+_tp_rank_\d+_pp_rank_\d+")
         ) as new:
             files.write(state, self._file_in(str(new)))

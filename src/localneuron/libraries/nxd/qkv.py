@@ -56,7 +56,7 @@ class GQAQKVColumnParallelLinear(ParallelLinear):
         self.q_output_size_per_partition = divide(queries, degree)
         self.kv_output_size_per_partition = divide(keys * kv_size_multiplier, degree)
         are_adjacent = current_simulation().instance.chip.replicates_kv_heads_adjacently
-        self._sharers = grid.current().sharing_shards(kv_size_multiplier, are_adjacent)
+        self._kv_replicas = grid.current().sharing_shards(kv_size_multiplier, are_adjacent)
         q, kv = Section(queries), Section(keys, 0, kv_size_multiplier, are_adjacent)
         self._sections = {"qkv": (q, kv, kv)} if fuse_qkv else {"q": (q,), "k": (kv,), "v": (kv,)}
         for name, sections in self._sections.items():
@@ -73,13 +73,13 @@ class GQAQKVColumnParallelLinear(ParallelLinear):
                 (self.arg_init_method or linear_init)(block)
 
         for name, sections in self._sections.items():
-            whole = self._draw(f"weight_{name}", partial(by_section, sections))
+            whole = self._initialize(f"weight_{name}", partial(by_section, sections))
             setattr(self, f"master_weight_{name}", whole if self.keep_master_weight else None)
 
     def initialize_weight_and_bias(self) -> None:
         self.init_weight_cpu()
         for name in self._sections:
-            self._draw(f"bias_{name}", bias_init(self.input_size))
+            self._initialize(f"bias_{name}", bias_init(self.input_size))
 
     def _pieces(self, kind: str) -> list[Tensor]:
         """The weights or biases, in pieces whose results side by side are the query, key and value."""
@@ -87,7 +87,7 @@ class GQAQKVColumnParallelLinear(ParallelLinear):
         if self.kv_size_multiplier == 1 or not torch.is_grad_enabled():
             return pieces
         q, *kv = pieces[0].tensor_split([self.q_output_size_per_partition]) if self.fuse_qkv else pieces
-        return [q, *(mappings.copy_to_tensor_model_parallel_region(x, self._sharers) for x in kv)]
+        return [q, *(mappings.copy_to_tensor_model_parallel_region(x, self._kv_replicas) for x in kv)]
 
     def forward(self, input: Tensor) -> Any:
         ys = self._columns(input, *self._pieces("weight"))

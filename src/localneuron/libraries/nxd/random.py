@@ -1,10 +1,12 @@
 """Random numbers that differ between tensor-parallel ranks, beside the stream that they share."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 from localneuron import differences
 from localneuron.frontends.torch.xla import devices
@@ -80,3 +82,17 @@ def model_parallel_xla_manual_seed(seed: int) -> None:
     torch.manual_seed(seed)
     _generator()[2](seed)
     _tracker.add(_SHARDED, seed + _OFFSET + current().tensor.rank())
+
+
+class ParallelDropout(nn.Module):
+    """Ranks draw their own masks for a tensor that is split, and one mask for a tensor that they all hold."""
+
+    def __init__(self, rate: float, is_split: bool) -> None:
+        super().__init__()
+        self.rate, self.is_split = rate, is_split
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.rate and self.training):
+            return x
+        with get_xla_rng_tracker().fork() if self.is_split else nullcontext():
+            return functional.dropout(x, self.rate)

@@ -12,7 +12,7 @@ from localneuron.errors import DeviceValueError, warn
 from localneuron.libraries.nxd import grid, lora, optimizers, parallel_state, placement, recomputation
 from localneuron.libraries.nxd.checkpoints import saving
 from localneuron.libraries.nxd.padding import pad_model as pad_heads
-from localneuron.libraries.nxd.pipeline import batches
+from localneuron.libraries.nxd.pipeline import schedule
 from localneuron.libraries.nxd.pipeline.model import NxDPPModel
 
 Config = dict[str, Any]
@@ -136,7 +136,7 @@ class NxDModel(nn.Module):
     def _loss(self, *args: Any, **kwargs: Any) -> Any:
         spec = self.nxd_config["pipeline_config"].get("output_loss_value_spec")
         output = self.module(*args, **kwargs)
-        return output if batches.is_loss(output) else batches.loss_in(output, spec)
+        return output if schedule.is_loss(output) else schedule.loss_in(output, spec)
 
     def run_train(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.module, NxDPPModel):

@@ -1,6 +1,9 @@
 """Names that NxD's example models import at the top, and use only when an option asks for them."""
 
+from typing import NoReturn
+
 from localneuron import differences
+from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
 
 differences.NotBuilt("NxD's `NeuronHooksCallback`, and a `tracer_cls` of your own")
@@ -12,3 +15,30 @@ _TRACER = 'NxDPPModel has a tracer of its own, and its tracer_cls takes only "hf
 HFTracerWrapper = unbuilt_class("HFTracerWrapper", _TRACER)
 NxDTracer = unbuilt_class("NxDTracer", _TRACER)
 analyze_shared_weights_across_stages = unbuilt("analyze_shared_weights_across_stages", _TRACER)
+
+
+differences.NotBuilt("NeMo Megatron", "The import raises, and names the YAML launcher.")
+differences.NotBuilt("NxD Training's Lightning modules, such as `BaseModelModule` and `BaseDataModule`")
+
+
+class _UnbuiltImportError(NotBuiltError, ImportError):
+    """Also an ImportError, for scripts that try the import."""
+
+
+def refuse_nemo() -> NoReturn:
+    raise _UnbuiltImportError(
+        "NeMo Megatron for Neuron is not built",
+        cause="NxD Training is its successor, and takes nearly the same settings",
+        fix="Move them to its YAML file, and run: python -m neuronx_distributed_training FILE.",
+    )
+
+
+_USE_YAML = (
+    "only YAML files run, with python -m neuronx_distributed_training FILE. "
+    "For a model or data of your own, use neuronx_distributed.lightning"
+)
+
+BaseDataModule = unbuilt_class("BaseDataModule", _USE_YAML)
+BaseModelModule = unbuilt_class("BaseModelModule", _USE_YAML)
+HFDataModule = unbuilt_class("HFDataModule", _USE_YAML)
+HFLLamaModule = unbuilt_class("HFLLamaModule", _USE_YAML)

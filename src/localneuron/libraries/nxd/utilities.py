@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localneuron.errors import LocalNeuronError
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.parallel_state import is_global_rank_zero
 from localneuron.libraries.nxd.splits import divide
@@ -69,7 +70,7 @@ def get_batch_on_this_context_parallel_rank(batch: Mapping[str, Any]) -> dict[st
     """This rank's tokens of each [batch, tokens] tensor."""
     group = grid.current().context
     return {
-        key: group.own_part(x, 1) if torch.is_tensor(x) and x.dim() > 1 else x for key, x in batch.items()
+        key: group.local_shard(x, 1) if torch.is_tensor(x) and x.dim() > 1 else x for key, x in batch.items()
     }
 
 
@@ -84,3 +85,11 @@ def get_logger(name: str = "neuronx_distributed", rank0_only: bool = True) -> lo
     logger.setLevel(logging.INFO)
     logger.propagate = False
     return logger
+
+
+def exit_with(action: Callable[[], None]) -> None:
+    try:
+        action()
+    except LocalNeuronError as error:
+        print(error, file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 1))

@@ -12,8 +12,8 @@ from typing import Any
 from localneuron import differences
 from localneuron.errors import InputError, warn
 from localneuron.files import read_text
+from localneuron.libraries import extras
 from localneuron.libraries.nxd_training import schema
-from localneuron.libraries.nxd_training.extras import imported
 from localneuron.libraries.nxd_training.schema import Key
 from localneuron.settings.declare import boolean
 
@@ -113,7 +113,7 @@ def _section(table: Any, keys: Mapping[str, Any], path: str, notes: list[str]) -
 
 def _check_size(text: str, subject: str) -> None:
     """Before anything is built, since a few aliases can stand for a huge document."""
-    yaml = imported("yaml")
+    yaml = extras.require("yaml", "training")
     pending, count = [(yaml.compose(text, yaml.SafeLoader), 0)], 0
     while pending:
         (node, depth), count = pending.pop(), count + 1
@@ -129,7 +129,11 @@ def _check_size(text: str, subject: str) -> None:
 
 def read(path: Path, overrides: Sequence[str] = ()) -> Config:
     """`overrides` are like `trainer.max_steps=10`."""
-    omega, subject, text = imported("omegaconf"), f"Invalid config: {path}", read_text(path, "config")
+    omega, subject, text = (
+        extras.require("omegaconf", "training"),
+        f"Invalid config: {path}",
+        read_text(path, "config"),
+    )
     if malformed := [each for each in overrides if "=" not in each]:
         raise InputError(
             f"Invalid override: {malformed[0]}", cause="an override is like trainer.max_steps=10"
@@ -142,7 +146,7 @@ def read(path: Path, overrides: Sequence[str] = ()) -> Config:
         changes = omega.OmegaConf.from_dotlist([each.lstrip("+") for each in overrides])
         merged = omega.OmegaConf.merge(omega.OmegaConf.create(text), changes)
         table = omega.OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
-    except (imported("yaml").YAMLError, omega.errors.OmegaConfBaseException) as error:
+    except (extras.require("yaml", "training").YAMLError, omega.errors.OmegaConfBaseException) as error:
         raise InputError(subject, cause=" ".join(str(error).split())[:400]) from None
     except RecursionError:
         raise InputError(subject, cause="it is nested too deeply") from None

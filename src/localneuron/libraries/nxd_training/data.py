@@ -1,7 +1,8 @@
 """Samples of one length, from a tokenised data set, Megatron's indexed files, or prompts and answers."""
 
+import json
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,10 +13,47 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.errors import InputError
+from localneuron.libraries import extras
 from localneuron.libraries.decoder.model import IGNORED
 from localneuron.libraries.nxd_training.config import NOT_BUILT, invalid
 from localneuron.libraries.nxd_training.plan import Plan, tokenizer_of
-from localneuron.libraries.nxd_training.records import bad_data, read_records
+
+
+def bad_data(path: Any, cause: str) -> InputError:
+    return InputError(f"Invalid data: {path}", cause=cause)
+
+
+def _json_records(path: Path) -> Iterator[Any]:
+    """One to a line, or one array of them."""
+    with open(path, "rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    with open(path, encoding=encoding) as file:
+        for number, line in enumerate(file, 1):
+            text = line.strip(" \t\r\n\x1a\ufeff")
+            try:
+                if number == 1 and text.startswith("["):
+                    yield from json.loads(text + file.read())
+                elif text:
+                    yield json.loads(text)
+            except (json.JSONDecodeError, RecursionError) as error:
+                raise bad_data(path, f"line {number} is not JSON: {error}") from None
+
+
+def read_records(name: str) -> Any:
+    path = Path(name).expanduser()
+    try:
+        if path.suffix.lower() in (".json", ".jsonl"):
+            return list(_json_records(path))
+        path.stat()
+        datasets = extras.require("datasets", "training")
+        found = datasets.load_from_disk(path) if path.is_dir() else datasets.Dataset.from_file(str(path))
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise bad_data(path, str(error)) from None
+    return found["train"] if isinstance(found, dict) else found
+
 
 Sample = tuple[Sequence[int], Sequence[int]]  # Tokens, and the token that should follow each.
 
@@ -118,7 +156,7 @@ def _indexed(plan: Plan) -> tuple[Samples, Samples]:
         raise bad_data(prefix, str(error)) from None
     try:
         shares = [float(share) for share in str(data.splits_string or "1").split(",")] + [0]
-        count, held = (int((len(tokens) - 1) // length * share / sum(shares)) for share in shares[:2])
+        count, validation = (int((len(tokens) - 1) // length * share / sum(shares)) for share in shares[:2])
     except (ValueError, ZeroDivisionError):
         raise invalid("data.splits_string", "it must be three shares, such as 980,10,10") from None
 
@@ -126,7 +164,7 @@ def _indexed(plan: Plan) -> tuple[Samples, Samples]:
         run = tokens[index * length :][: length + 1].tolist()
         return run[:-1], run[1:]
 
-    return Samples(count, get), Samples(held, lambda index: get(count + index))
+    return Samples(count, get), Samples(validation, lambda index: get(count + index))
 
 
 def _of_file(name: str, plan: Plan) -> Samples:
@@ -143,9 +181,12 @@ def load(plan: Plan) -> tuple[Samples, Samples | None]:
     if not data.train_dir and not data.data_prefix:
         raise invalid("data.train_dir", "neither it nor data.data_prefix names the data")
     if data.train_dir:
-        train, held = _of_file(data.train_dir, plan), _of_file(data.val_dir, plan) if data.val_dir else None
+        train, validation = (
+            _of_file(data.train_dir, plan),
+            _of_file(data.val_dir, plan) if data.val_dir else None,
+        )
     else:
-        train, held = _indexed(plan)
+        train, validation = _indexed(plan)
     if train.count < data.global_batch_size:
         raise invalid(
             "data.global_batch_size",
@@ -157,10 +198,10 @@ def load(plan: Plan) -> tuple[Samples, Samples | None]:
             "On the device, the loss also counts prompts and padding",
             cause=f"NxD Training's Llama takes the mean over all tokens, those labelled {IGNORED} too",
         )
-    return train, held
+    return train, validation
 
 
-def made_up(plan: Plan) -> Samples:
+def dummy_samples(plan: Plan) -> Samples:
     """For a run that computes no values."""
     count = plan.config.data.global_batch_size
     reference = np.zeros((count, 2), np.float32) if plan.dpo or plan.orpo else None

@@ -8,12 +8,12 @@ from typing import Any
 from localneuron import differences
 from localneuron.errors import warn
 from localneuron.files import is_url
+from localneuron.libraries import extras
 from localneuron.libraries.nxd import grid, placement
-from localneuron.libraries.nxd.checkpoints import bucket, older, saving
+from localneuron.libraries.nxd.checkpoints import bucket, saving, untagged
 from localneuron.libraries.nxd.checkpoints.files import MissingCheckpointError
 from localneuron.libraries.nxd.checkpoints.folder import Record
 from localneuron.libraries.nxd_training.config import Config
-from localneuron.libraries.nxd_training.extras import imported
 from localneuron.simulations import current_simulation
 
 _COUNTERS = ("step", "global_step", "consumed_samples")
@@ -59,7 +59,11 @@ class Experiment:
                 fix="Set exp_manager.create_tensorboard_logger to false.",
             )
         writes = manager.create_tensorboard_logger and place.rank == 0 and placement.computes_values()
-        self._board = imported("torch.utils.tensorboard").SummaryWriter(self.folder) if writes else None
+        self._board = (
+            extras.require("torch.utils.tensorboard", "training").SummaryWriter(self.folder)
+            if writes
+            else None
+        )
 
     def log(self, step: int, figures: dict[str, float]) -> None:
         if "val_loss" in figures:
@@ -130,7 +134,7 @@ class Experiment:
         tag = tag.replace("{step}", f"step={step}").replace(
             "{consumed_samples}", f"consumed_samples={samples:.1f}"
         )
-        state = older.cast_all(model.state_dict()) if self._manager.save_bf16 else model
+        state = untagged.cast_all(model.state_dict()) if self._manager.save_bf16 else model
         content = {"global_step": step, "consumed_samples": samples}
         known = figures | self._last_validation
         metrics = (
@@ -138,12 +142,12 @@ class Experiment:
             if options.monitor in _FIGURES
             else {}
         )
-        parts, pruning = saving.Parts(state, optimizer, scheduler, content), self._beyond_the_best
+        parts, pruning = saving.Parts(state, optimizer, scheduler, content), self._outside_top_k
         saving.save(
             self._checkpoints, f"{tag}.ckpt", parts, self._manager.save_xser, pruning, metrics=metrics
         )
 
-    def _beyond_the_best(self, records: dict[str, Record]) -> list[str]:
+    def _outside_top_k(self, records: dict[str, Record]) -> list[str]:
         """The checkpoints that `save_top_k` does not keep."""
         options, tags = self._saving, list(records)
         if not options.monitor or options.monitor in _COUNTERS:

@@ -13,7 +13,7 @@ from localneuron import settings
 from localneuron.errors import InputError
 from localneuron.frontends.torch.xla import world
 from localneuron.frontends.torch.xla.distributed import launching
-from localneuron.libraries.nxd.checkpoints.converter import exit_with
+from localneuron.libraries.nxd.utilities import exit_with
 from localneuron.libraries.nxd_training import config, plan, training
 from localneuron.settings.large_training import COMPILE
 

@@ -2,18 +2,21 @@
 
 import math
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from localneuron import differences
 from localneuron.libraries.decoder.attention import Attention, causal_mask
 from localneuron.libraries.decoder.config import DecoderConfig
-from localneuron.libraries.decoder.dropout import ParallelDropout
 from localneuron.libraries.decoder.layout import SEQUENCE, Layout
-from localneuron.libraries.decoder.model import Decoder, Layer
+from localneuron.libraries.decoder.model import IGNORED, Decoder, Layer
 from localneuron.libraries.nxd import grid
-from localneuron.libraries.nxd.activations import ACTIVATIONS
 from localneuron.libraries.nxd.layers import (
     ALSO_IN_TRAINING,
     ColumnParallelLinear,
@@ -22,7 +25,9 @@ from localneuron.libraries.nxd.layers import (
     RowParallelLinear,
 )
 from localneuron.libraries.nxd.mappings import untraced
+from localneuron.libraries.nxd.moe import ACTIVATIONS
 from localneuron.libraries.nxd.qkv import GQAQKVColumnParallelLinear
+from localneuron.libraries.nxd.random import ParallelDropout
 from localneuron.libraries.nxd_training.plan import Plan
 
 
@@ -31,7 +36,7 @@ def _keywords(layout: Layout) -> dict[str, Any]:
         "gather_output": False,
         "dtype": layout.dtype,
         "reduce_dtype": layout.reduce_dtype,
-        "sequence_parallel_enabled": layout.splits_sequence,
+        "sequence_parallel_enabled": layout.sequence_parallel,
         "sequence_dimension": SEQUENCE,
     }
 
@@ -73,7 +78,7 @@ class _FusedMlp(nn.Module):
 def _positions(ids: Tensor, is_split: bool = False) -> Tensor:
     first = grid.current().context.rank() * ids.shape[1]
     places = torch.arange(first, first + ids.shape[1], device=ids.device).expand(ids.shape)
-    return grid.current().tensor.own_part(places, SEQUENCE) if is_split else places
+    return grid.current().tensor.local_shard(places, SEQUENCE) if is_split else places
 
 
 class Block(Layer):
@@ -107,14 +112,14 @@ class CausalLM(nn.Module):
         layout = Layout(
             plan.dtype,
             reduced,
-            splits_sequence=strategy.sequence_parallel,
-            splits_context=strategy.context_parallel_size > 1,
+            sequence_parallel=strategy.sequence_parallel,
+            context_parallel=strategy.context_parallel_size > 1,
             loss_dtype=plan.loss_dtype,
         )
         self.model = _Blocks(plan, layout)
         self.lm_head = self.model.lm_head
         del self.model.lm_head
-        self.dropout = ParallelDropout(plan.decoder.hidden_dropout, layout.splits_sequence)
+        self.dropout = ParallelDropout(plan.decoder.hidden_dropout, layout.sequence_parallel)
         for path, module in self.named_modules():
             vars(module)["seed"] = zlib.crc32(f"{config.seed} {path}".encode())
 
@@ -122,7 +127,7 @@ class CausalLM(nn.Module):
         model = self.model
         x = model.embed_tokens(input_ids)
         if hasattr(model, "embed_positions"):
-            x = x + model.embed_positions(_positions(input_ids, model.layout.splits_sequence))
+            x = x + model.embed_positions(_positions(input_ids, model.layout.sequence_parallel))
         x = self.dropout(x)
         for layer in model.layers:
             x = layer(x, input_ids)
@@ -151,3 +156,46 @@ def initialise(plan: Plan, module: Any) -> None:
         normal(module.weight)
     else:
         module.reset_parameters()
+
+
+_log_probs = ContextVar[list[Tensor] | None]("log_probs", default=None)
+
+differences.Matched(
+    "DPO's reference is `resume_from_checkpoint`, also in a run that resumes from a later one."
+)
+differences.Matched("ORPO's likelihood term is the mean over each chosen answer's tokens.")
+
+
+@contextmanager
+def collecting_log_probs() -> Iterator[list[Tensor]]:
+    """Collects each microbatch's log-probabilities under DPO. Of a pipeline, only the last stage has them."""
+    found: list[Tensor] = []
+    token = _log_probs.set(found)
+    try:
+        yield found
+    finally:
+        _log_probs.reset(token)
+
+
+def _margins(scores: Tensor) -> Tensor:
+    return scores[0::2] - scores[1::2]
+
+
+class PreferenceLM(CausalLM):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.dpo, self.orpo = plan.dpo, plan.orpo
+
+    def _loss(self, logits: Tensor, labels: Tensor, reference: Tensor) -> Tensor:
+        totals = -self.model.token_losses(logits, labels).sum(1)
+        if self.dpo:
+            if (found := _log_probs.get()) is not None:
+                found.append(totals.detach())
+            return -functional.logsigmoid(self.dpo.kl_beta * _margins(totals - reference)).mean()
+        means = totals / (labels != IGNORED).sum(1).clamp(min=1)
+        log_odds = means - torch.log1p(-means.clamp(max=-1e-6).exp())  # Certainty would have endless odds.
+        return -(means[0::2] + self.orpo.beta * functional.logsigmoid(_margins(log_odds))).mean()
+
+    def forward(self, input_ids: Tensor, labels: Tensor, reference: Tensor) -> Tensor:  # type: ignore[override]
+        """`reference` has the log-probability of each answer before training."""
+        return untraced(self._loss)(self.logits(input_ids), labels, reference)

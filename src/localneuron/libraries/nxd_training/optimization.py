@@ -120,7 +120,7 @@ def scheduler_of(table: Mapping[str, Any], optimizer: optim.Optimizer, steps: in
     return kind(optimizer, **keywords)
 
 
-def rehearse(table: Mapping[str, Any], steps: int) -> None:
+def validate(table: Mapping[str, Any], steps: int) -> None:
     """So that a wrong value is named at once, and once."""
     try:
         kind, keywords = optimizer_of(table)

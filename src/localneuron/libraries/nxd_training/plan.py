@@ -13,9 +13,9 @@ from localneuron.libraries import extras
 from localneuron.libraries.decoder.checkpoints import check_exact
 from localneuron.libraries.decoder.config import DecoderConfig, Family, read_config, read_table
 from localneuron.libraries.decoder.fields import check_followed
-from localneuron.libraries.nxd.attention_inputs import FLASH_TILE, RING_TILE
-from localneuron.libraries.nxd.checkpoints.llama import Sharding
+from localneuron.libraries.nxd.attention import FLASH_TILE, RING_TILE
 from localneuron.libraries.nxd_training import optimization
+from localneuron.libraries.nxd_training.checkpoint_converter import Sharding
 from localneuron.libraries.nxd_training.config import NOT_BUILT, Config, invalid
 
 _DROPOUTS = "hidden_dropout", "attention_dropout", "ffn_dropout"
@@ -286,5 +286,5 @@ def make(config: Config, workers: int) -> Plan:
             "model.encoder_seq_length", f"to be split among the ranks, it must be a multiple of {parts}"
         )
     _check_sizes(plan)
-    optimization.rehearse(config.model.optim, max(config.trainer.max_steps, 1))
+    optimization.validate(config.model.optim, max(config.trainer.max_steps, 1))
     return plan

@@ -10,13 +10,19 @@ from torch import Tensor
 
 from localneuron.libraries.nxd import gradients, grid, placement, trainer
 from localneuron.libraries.nxd.lora import LoraConfig
-from localneuron.libraries.nxd.pipeline import batches
+from localneuron.libraries.nxd.pipeline import schedule
 from localneuron.libraries.nxd.random import model_parallel_xla_manual_seed
 from localneuron.libraries.nxd.utilities import get_batch_on_this_context_parallel_rank
-from localneuron.libraries.nxd_training import data, optimization, preferences
+from localneuron.libraries.nxd_training import data, optimization
 from localneuron.libraries.nxd_training.data import Samples
 from localneuron.libraries.nxd_training.experiment import Experiment
-from localneuron.libraries.nxd_training.model import Block, CausalLM, initialise
+from localneuron.libraries.nxd_training.model import (
+    Block,
+    CausalLM,
+    PreferenceLM,
+    collecting_log_probs,
+    initialise,
+)
 from localneuron.libraries.nxd_training.plan import Plan
 from localneuron.simulations import current_simulation
 
@@ -71,11 +77,11 @@ def _nxd_config(plan: Plan) -> dict[str, Any]:
 
 
 class _Run:
-    def __init__(self, plan: Plan, train: Samples, held: Samples | None) -> None:
-        self.plan, self.config, self.train, self.held = plan, plan.config, train, held
+    def __init__(self, plan: Plan, train: Samples, validation: Samples | None) -> None:
+        self.plan, self.config, self.train, self.validation = plan, plan.config, train, validation
         self.nxd_config = _nxd_config(plan)
         model_parallel_xla_manual_seed(self.config.seed)
-        kind = preferences.PreferenceLM if plan.dpo or plan.orpo else CausalLM
+        kind = PreferenceLM if plan.dpo or plan.orpo else CausalLM
         self.model = trainer.initialize_parallel_model(self.nxd_config, kind, plan)
         self.steps_per_epoch = train.count // self.config.data.global_batch_size
         limits = self.config.trainer.max_steps, self.config.trainer.max_epochs * self.steps_per_epoch
@@ -108,7 +114,7 @@ class _Run:
         if self.model.pp_enabled:
             return (self.model.run_train if trains else self.model.run_eval)(**batch)
         total = torch.zeros((), device=placement.get_device())
-        for index, part in enumerate(batches.split(batch, count)):
+        for index, part in enumerate(schedule.split(batch, count)):
             with torch.set_grad_enabled(trains):
                 loss = (
                     self.model.train(trains)(**{name: x.to(total.device) for name, x in part.items()}) / count
@@ -127,7 +133,7 @@ class _Run:
         count = -(-samples.count // size) if placement.computes_values() else min(samples.count, 1)
         order = np.arange(count * size) % max(samples.count, 1)
         for number in range(count):
-            with preferences.observed() as parts:
+            with collecting_log_probs() as parts:
                 self._loss(samples, order, number, False)
             if parts and placement.computes_values():
                 found.append(
@@ -139,13 +145,13 @@ class _Run:
 
     def _validate(self, step: int, limit: float) -> None:
         """A limit that is a float up to 1 is a share of the batches."""
-        available = self.held.count // self.config.data.global_batch_size if self.held else 0
+        available = self.validation.count // self.config.data.global_batch_size if self.validation else 0
         count = (
             int(available * limit) if isinstance(limit, float) and limit <= 1 else min(available, int(limit))
         )
-        if self.held and count:
-            order = range(self.held.count)
-            losses = [self._loss(self.held, order, number, False).item() for number in range(count)]
+        if self.validation and count:
+            order = range(self.validation.count)
+            losses = [self._loss(self.validation, order, number, False).item() for number in range(count)]
             self.experiment.log(step, {"val_loss": sum(losses) / count})
 
     def _validates_after(self, step: int) -> bool:
@@ -161,7 +167,7 @@ class _Run:
         config, manager = self.config, self.config.exp_manager
         if self.plan.dpo:  # Also in a run that resumes, the reference is the model that it first had.
             self.experiment.load_pretrained(self.model)
-            for samples in filter(None, (self.train, self.held)):
+            for samples in filter(None, (self.train, self.validation)):
                 self._fill_reference(samples)
         optimizer, scheduler, done = self.experiment.restore(self.model, self._optimizer_and_scheduler)
         # Dropout masks differ between replicas and stages, and a resumed run does not repeat the first ones.
@@ -200,11 +206,13 @@ class _Run:
 def samples_of(plan: Plan) -> tuple[Samples, Samples | None]:
     """A dry run needs no data."""
     return (
-        (data.made_up(plan), None) if not current_simulation().executor.computes_values else data.load(plan)
+        (data.dummy_samples(plan), None)
+        if not current_simulation().executor.computes_values
+        else data.load(plan)
     )
 
 
-def fit(plan: Plan, train: Samples, held: Samples | None) -> None:
+def fit(plan: Plan, train: Samples, validation: Samples | None) -> None:
     trainer.join_job()
-    _Run(plan, train, held).fit()
+    _Run(plan, train, validation).fit()
     placement.barrier("training done")

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from localneuron import differences
 from localneuron.errors import warn
 from localneuron.libraries import extras, options
-from localneuron.libraries.nxdi import choosing, decoding
+from localneuron.libraries.nxdi import decoding
+from localneuron.libraries.nxdi import generation_config as generation
 from localneuron.libraries.nxdi.sampling import prepare_sampling_params
 
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
@@ -50,7 +51,7 @@ class HuggingFaceGenerationAdapter(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.neuron_model(*args, **kwargs)
 
-    def _settled(self, given: Any, keywords: dict[str, Any]) -> Any:
+    def _resolve_config(self, given: Any, keywords: dict[str, Any]) -> Any:
         """Keywords win over `given`, and that over the model's own. They are taken out of `keywords`."""
         config = copy.deepcopy(given or self.generation_config)
         for name in _TOKEN_IDS:
@@ -59,19 +60,19 @@ class HuggingFaceGenerationAdapter(nn.Module):
         if config.max_length == type(config)().max_length:  # The default counts only new tokens.
             config.max_length = None
         if config.top_k is None:
-            config.top_k = choosing.DEFAULT_TOP_K
+            config.top_k = generation.DEFAULT_TOP_K
         for name in [name for name in keywords if hasattr(config, name)]:
             setattr(config, name, keywords.pop(name))
         if unused := [
             name for name, value in keywords.items() if name not in _FOR_THE_MODEL and value is not None
         ]:
             raise ValueError(f"The following `model_kwargs` are not used by the model: {unused}")
-        choosing.check_mode(config)
+        generation.check_mode(config)
         return config
 
-    def _turns(
+    def _token_outputs(
         self, config: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any], assistant: Any
-    ) -> decoding.Turns:
+    ) -> decoding.TokenOutputs:
         model, on_device = self.neuron_model, self.neuron_config.on_device_sampling_config
         if on_device and on_device.dynamic and keywords.get("sampling_params") is None:
             wanted = (
@@ -79,21 +80,21 @@ class HuggingFaceGenerationAdapter(nn.Module):
             )
             keywords["sampling_params"] = prepare_sampling_params(len(ids), *wanted)
         if self.neuron_config.enable_fused_speculation:
-            return decoding.fused(model, ids, mask, keywords)
+            return decoding.fused_speculative(model, ids, mask, keywords)
         if assistant is not None:
             draft = getattr(assistant, "neuron_model", assistant)
-            return decoding.verified(model, ids, mask, keywords, decoding.ModelDrafter(draft))
+            return decoding.speculative(model, ids, mask, keywords, decoding.ModelDrafter(draft))
         if config.prompt_lookup_num_tokens:
-            drafter = partial(decoding.looked_up, longest=config.max_matching_ngram_size or 2)
-            return decoding.verified(model, ids, mask, keywords, drafter)
-        return decoding.one_by_one(model, ids, mask, keywords)
+            drafter = partial(decoding.prompt_lookup, longest=config.max_matching_ngram_size or 2)
+            return decoding.speculative(model, ids, mask, keywords, drafter)
+        return decoding.autoregressive(model, ids, mask, keywords)
 
     @torch.no_grad()
     def generate(
         self,
         inputs: Tensor | None = None,
         generation_config: Any = None,
-        logits_processor: Sequence[choosing.Processor] | None = None,
+        logits_processor: Sequence[generation.Processor] | None = None,
         stopping_criteria: Sequence[Any] | None = None,
         *,
         input_ids: Tensor | None = None,
@@ -107,25 +108,25 @@ class HuggingFaceGenerationAdapter(nn.Module):
     ) -> Any:
         """The prompts as they were given, each followed by its new tokens."""
         keywords.pop("token_type_ids", None)
-        config = self._settled(generation_config, keywords)
+        config = self._resolve_config(generation_config, keywords)
         ids = checked_prompts(input_ids if inputs is None else inputs)
-        ends = choosing.end_tokens(config)
+        ends = generation.end_tokens(config)
         if attention_mask is None:
             is_padded = config.pad_token_id is not None and config.pad_token_id not in ends
             attention_mask = ids != config.pad_token_id if is_padded else torch.ones_like(ids)
         ids, mask = (x.repeat_interleave(config.num_return_sequences or 1, 0) for x in (ids, attention_mask))
         longest = _longest(config, ids.shape[1], self.neuron_config.max_length)
-        processors = list(choosing.constraints(config, ids, longest, prefix_allowed_tokens_fn))
+        processors = list(generation.constraints(config, ids, longest, prefix_allowed_tokens_fn))
         processors += logits_processor or ()
-        criteria = [*choosing.stopping(config, tokenizer), *(stopping_criteria or ())]
+        criteria = [*generation.stopping(config, tokenizer), *(stopping_criteria or ())]
         self.neuron_model.reset()
-        turns = self._turns(
+        steps = self._token_outputs(
             config, ids, mask, {k: v for k, v in keywords.items() if v is not None}, assistant_model
         )
-        turn, shortest = next(turns), choosing.shortest_length(config, ids.shape[1])
-        if turn.tokens is not None and len(processors) > bool(shortest):
+        step, shortest = next(steps), generation.shortest_length(config, ids.shape[1])
+        if step.tokens is not None and len(processors) > bool(shortest):
             warn("Logits processors have no effect", cause="with on-device sampling, the host sees no logits")
-        processors += choosing.warpers(config) if config.do_sample and turn.tokens is None else ()
+        processors += generation.warpers(config) if config.do_sample and step.tokens is None else ()
         processors += [extras.transformers().LogitNormalization()] * bool(config.renormalize_logits)
         padding = (
             config.pad_token_id if config.pad_token_id is not None else int(ends[0]) if len(ends) else None
@@ -134,11 +135,11 @@ class HuggingFaceGenerationAdapter(nn.Module):
         if streamer is not None:
             streamer.put(ids)
         while True:
-            tokens, scored = turn
+            tokens, scored = step
             if tokens is None:
-                tokens, scored = choosing.choose(processors, config.do_sample, ids, turn.logits)  # type: ignore[arg-type]
+                tokens, scored = generation.choose(processors, config.do_sample, ids, step.logits)  # type: ignore[arg-type]
             scores += [scored] if config.output_scores else []
-            logits += [turn.logits] if config.output_logits else []
+            logits += [step.logits] if config.output_logits else []
             tokens = tokens if padding is None else tokens.masked_fill(is_done, padding)
             ids = torch.cat([ids, tokens[:, None]], 1)
             if streamer is not None:
@@ -148,7 +149,7 @@ class HuggingFaceGenerationAdapter(nn.Module):
                 is_done |= criterion(ids, scored)
             if ids.shape[1] >= longest or is_done.all():
                 break
-            turn = turns.send(tokens.clamp(0, self.neuron_model.vocab_size - 1))
+            step = steps.send(tokens.clamp(0, self.neuron_model.vocab_size - 1))
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from localneuron import files, overlay
 from localneuron.errors import InputError
 from localneuron.libraries import extras
-from localneuron.libraries.nxdi import lora, quantization, verdict
+from localneuron.libraries.nxdi import lora, quantization
 from localneuron.libraries.nxdi.eager import EagerModel
 from localneuron.libraries.nxdi.inference_config import FILE as CONFIG_FILE
 from localneuron.libraries.nxdi.inference_config import Folder, InferenceConfig
@@ -22,6 +22,7 @@ from localneuron.libraries.sharded.builder import ModelBuilder, State, shard_fil
 from localneuron.libraries.sharded.model import ShardedModel
 from localneuron.settings import serving
 from localneuron.simulations import current_simulation
+from localneuron.targets.chips import FIXED_CODE_BYTES, GiB
 
 COMPILED_MODEL_FILE_NAME, WEIGHTS = "model.pt", "weights"
 
@@ -91,7 +92,7 @@ class NeuronApplicationBase(nn.Module):
         traced = self.get_builder(debug).trace(initialize_model_weights=False)
         log.info("Compiled %d graphs in %.1f seconds", len(traced.buckets), time.perf_counter() - began)
         if dry_run:
-            print(verdict.describe(traced))
+            print(describe(traced))
             if not (folder / COMPILED_MODEL_FILE_NAME).exists():
                 self.config.save(folder)
             return
@@ -251,3 +252,19 @@ class NeuronApplicationBase(nn.Module):
 
 def _summary(graphs: list[tuple[str, tuple]]) -> list[str]:
     return [f"{key} {list(map(list, shapes[:2]))}" for key, shapes in graphs[:8]]
+
+
+def describe(model: ShardedModel) -> str:
+    compiled, sizes = model.buckets[0].artifact.compiled, model.predicted_bytes()
+    total = sum(sizes.values())
+    fits = total - FIXED_CODE_BYTES * compiled.lnc_size <= compiled.chip.usable_bytes
+    lines = [
+        f"[localneuron] Predicted for {model.degree} cores of {compiled.target}: "
+        f"it {'fits' if fits else 'does not fit'}, with {total / GiB:.2f} GiB of "
+        f"{compiled.chip.bank_bytes / GiB:.0f} GiB on each",
+        "  " + ", ".join(f"{name} {size / GiB:.2f}" for name, size in sizes.items()),
+    ]
+    for bucket in model.buckets:
+        shapes = " ".join(str(list(shape)) for shape in bucket.shapes[:2])
+        lines.append(f"  {bucket.key} {shapes}: {bucket.predicted_seconds * 1e3:.2f} ms predicted")
+    return "\n".join(lines)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from localneuron import differences
 from localneuron.libraries import options
 from localneuron.libraries.decoder.attention import Attention
-from localneuron.libraries.decoder.cache import Past
+from localneuron.libraries.decoder.kv_cache import LayerKVCache
 from localneuron.libraries.decoder.layout import Layout, RMSNorm
 from localneuron.libraries.nxd import grid
 
@@ -104,7 +104,7 @@ class NeuronAttentionBase(Attention):
         settings = getattr(self, "neuron_config", None)
         self.qkv_bias, self.o_bias = self.qkv_bias or self.bias, self.o_bias or self.bias
         self.make_projections(
-            layout_of(settings) if settings else Layout(vars(self)["torch_dtype"], is_served=True)
+            layout_of(settings) if settings else Layout(vars(self)["torch_dtype"], for_inference=True)
         )
         self.attention_dtype = settings and settings.attention_dtype
         self.num_key_value_groups = self.num_heads // self.num_key_value_heads
@@ -130,7 +130,7 @@ class NeuronAttentionBase(Attention):
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_value: Past | None = None,
+        past_key_value: LayerKVCache | None = None,
         active_mask: Tensor | None = None,
         adapter_ids: Tensor | None = None,
         cos_cache: Tensor | None = None,

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from localneuron.libraries.decoder import projection
 from localneuron.libraries.decoder.attention import Attention
-from localneuron.libraries.decoder.cache import Step
 from localneuron.libraries.decoder.heads import heads_per_core
+from localneuron.libraries.decoder.kv_cache import Step
 from localneuron.libraries.decoder.model import Stack
 from localneuron.libraries.nxdi import lora
 from localneuron.libraries.nxdi.inference_config import InferenceConfig
@@ -110,8 +110,8 @@ class NeuronBaseModel(Stack):
         caches: Sequence[Tensor],
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits and the new caches. `mask` has a 1 for each position of a sequence, these included."""
-        step, is_prompt, last = self.step_of(mask, positions, rows, blocks)
-        logits, caches = self.serve(ids, step, caches, is_prompt, last)
+        step, is_prefill, last = self.step_of(mask, positions, rows, blocks)
+        logits, caches = self.serve(ids, step, caches, is_prefill, last)
         return logits[..., : self.vocab_size], caches
 
     def forward(
@@ -125,7 +125,7 @@ class NeuronBaseModel(Stack):
         block_table: Tensor | None = None,
     ) -> list[Tensor]:
         """The tokens, the logits or both, and then the caches."""
-        with projection.adapted_by(adapter_ids):
+        with projection.using_adapters(adapter_ids):
             logits, caches = self.advance(
                 input_ids, attention_mask, position_ids, seq_ids, block_table, self.caches
             )

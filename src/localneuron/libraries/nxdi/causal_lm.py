@@ -11,13 +11,11 @@ from localneuron import differences
 from localneuron.errors import DeviceValueError, warn
 from localneuron.libraries import extras, options
 from localneuron.libraries.decoder.heads import share
-from localneuron.libraries.nxdi import lora, requests, sampling, wrapper
+from localneuron.libraries.nxdi import lora, sampling, wrapper
 from localneuron.libraries.nxdi.application import NeuronApplicationBase
-from localneuron.libraries.nxdi.eagle import NeuronEagleModel
-from localneuron.libraries.nxdi.fused_speculation import NeuronFusedSpecModel
+from localneuron.libraries.nxdi.fused_speculation import NeuronEagleModel, NeuronFusedSpecModel
 from localneuron.libraries.nxdi.neuron_config import invalid, log
-from localneuron.libraries.nxdi.requests import Requests
-from localneuron.libraries.nxdi.wrapper import ModelWrapper, generate_buckets
+from localneuron.libraries.nxdi.wrapper import ModelWrapper, Requests, generate_buckets
 
 _SMALLEST_BUCKET, _SMALLEST_AFTER_PREFIX = 128, 512
 # The arguments of `forward` that follow from the positions and the block table, or choose no value.
@@ -93,10 +91,10 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
     ) -> ModelWrapper:
         """The model for so many tokens at a time, or with none for prompts."""
         config = copy.deepcopy(self.config)
-        settings, is_prompt = config.neuron_config, tokens is None
-        longest = settings.max_context_length if is_prompt else settings.max_length
-        chosen = settings.context_encoding_buckets if is_prompt else settings.token_generation_buckets
-        smallest = _SMALLEST_AFTER_PREFIX if is_prompt and settings.is_prefix_caching else _SMALLEST_BUCKET
+        settings, is_prefill = config.neuron_config, tokens is None
+        longest = settings.max_context_length if is_prefill else settings.max_length
+        chosen = settings.context_encoding_buckets if is_prefill else settings.token_generation_buckets
+        smallest = _SMALLEST_AFTER_PREFIX if is_prefill and settings.is_prefix_caching else _SMALLEST_BUCKET
         settings.buckets = [longest]
         if settings.enable_bucketing:
             settings.buckets = sorted(set(chosen or generate_buckets(smallest, longest)))
@@ -104,7 +102,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         settings.batch_size, settings.n_active_tokens, settings.is_prefill_stage = (
             batch,
             tokens or longest,
-            is_prompt,
+            is_prefill,
         )
         if batch > settings.kv_cache_batch_size:
             raise invalid(
@@ -179,7 +177,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             self._blocks(block_table, rows, ends),
         )
         log.debug("%s: input_ids=%s, starts=%s, seq_ids=%s", model.tag, input_ids, starts, rows)
-        outputs = requests.run(model, batch)
+        outputs = wrapper.run(model, batch)
         self.kv_cache_populated = True
         return self._output(outputs, ends - 1 if lowest == 0 else starts)
 

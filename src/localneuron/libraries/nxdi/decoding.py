@@ -1,7 +1,7 @@
-"""The ways to get the next tokens from a model: one at a time, or several by speculation.
+"""Decode loops: one token for each step, or several by speculative decoding.
 
-Each yields a `Turn` for every new position, and is sent the tokens that were chosen there. Speculation keeps
-a drafted token only while it is the chosen one, so it never changes what is generated.
+Each loop is a generator. It yields a `TokenOutput` for each new position, and is sent the tokens that were
+chosen there. A draft token is accepted only if it is the chosen one, so speculation never changes the output.
 """
 
 from collections.abc import Callable, Generator
@@ -20,40 +20,40 @@ differences.Harmless(
 )
 
 
-class Turn(NamedTuple):
+class TokenOutput(NamedTuple):
     tokens: Tensor | None  # [batch], if the device has chosen them.
     logits: Tensor | None  # [batch, vocabulary]
 
 
-Turns = Generator[Turn, Tensor, None]
+TokenOutputs = Generator[TokenOutput, Tensor, None]
 Drafter = Callable[[list[int], int], list[int]]  # Guesses so many tokens to follow those.
 
 
-def _turn(output: Any, index: int = 0) -> Turn:
+def _token_output(output: Any, index: int = 0) -> TokenOutput:
     tokens = None if output.tokens is None else output.tokens.view(len(output.tokens), -1)[:, index].long()
-    return Turn(tokens, None if output.logits is None else output.logits[:, index])
+    return TokenOutput(tokens, None if output.logits is None else output.logits[:, index])
 
 
-def _encode(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> tuple[Any, Tensor]:
+def _prefill(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> tuple[Any, Tensor]:
     """The output, and the position that follows each prompt."""
     positions = (mask.long().cumsum(1) - 1).clamp(min=0)
     output = model(input_ids=ids, attention_mask=mask, position_ids=positions, **keywords)
     return output, mask.long().sum(1, keepdim=True).clamp(max=model.neuron_config.max_context_length)
 
 
-def one_by_one(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> Turns:
-    output, positions = _encode(model, ids, mask, keywords)
+def autoregressive(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> TokenOutputs:
+    output, positions = _prefill(model, ids, mask, keywords)
     while True:
-        tokens = yield _turn(output)
+        tokens = yield _token_output(output)
         output, positions = (
             model(input_ids=tokens[:, None], position_ids=positions, **keywords),
             positions + 1,
         )
 
 
-def fused(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> Turns:
+def fused_speculative(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> TokenOutputs:
     """Rows advance at their own pace, and wait with their tokens for the slowest."""
-    output, positions = _encode(model, ids, mask, keywords)
+    output, positions = _prefill(model, ids, mask, keywords)
     waiting: list[list[tuple[int, Any]]] = [[] for _ in ids]
     before, last = positions - 1, model.neuron_config.max_length - 1
     while True:
@@ -63,27 +63,31 @@ def fused(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> Tu
             waiting[row] += zip(kept[row, :count].tolist(), logits, strict=False)
         while all(waiting):
             chosen, scores = zip(*(own.pop(0) for own in waiting), strict=True)
-            yield Turn(torch.tensor(chosen), None if output.logits is None else torch.stack(scores))
+            yield TokenOutput(torch.tensor(chosen), None if output.logits is None else torch.stack(scores))
         before = positions.clamp(max=last)
         output = model(input_ids=tokens, position_ids=before, **keywords)
 
 
-def verified(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any], drafter: Drafter) -> Turns:
+def speculative(
+    model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any], drafter: Drafter
+) -> TokenOutputs:
     length = model.neuron_config.speculation_length
     if len(ids) != 1 or not length:
         cause = f"the batch has {len(ids)} prompts, and the target's speculation_length is {length}"
         fix = "Use one prompt, and compile the target with a speculation_length."
         raise DeviceValueError("Speculation with a draft is not possible", cause=cause, fix=fix)
-    output, position = _encode(model, ids, mask, keywords)
-    known, guesses = ids[mask.bool()].tolist()[: int(position)], list[int]()
+    output, position = _prefill(model, ids, mask, keywords)
+    known, draft_tokens = ids[mask.bool()].tolist()[: int(position)], list[int]()
     while True:
-        for index, guess in enumerate([*guesses, None]):
-            known.append(int((yield _turn(output, index))))
-            if known[-1] != guess:
+        for index, draft_token in enumerate([*draft_tokens, None]):
+            known.append(int((yield _token_output(output, index))))
+            if known[-1] != draft_token:
                 break
-        guesses = (drafter(known, length - 1) + [0] * length)[: length - 1]
+        draft_tokens = (drafter(known, length - 1) + [0] * length)[: length - 1]
         positions = torch.arange(length)[None] + len(known) - 1
-        output = model(input_ids=torch.tensor([[known[-1], *guesses]]), position_ids=positions, **keywords)
+        output = model(
+            input_ids=torch.tensor([[known[-1], *draft_tokens]]), position_ids=positions, **keywords
+        )
 
 
 class ModelDrafter:
@@ -104,17 +108,17 @@ class ModelDrafter:
             and (position := len(self._cached)) < self._model.neuron_config.max_length
         ):
             self._cached.append(tokens[position])
-            turn = _turn(
+            step = _token_output(
                 self._model(
                     input_ids=torch.tensor([self._cached[-1:]]), position_ids=torch.tensor([[position]])
                 )
             )
             if position == len(tokens) - 1:
-                tokens.append(int(turn.logits.argmax() if turn.tokens is None else turn.tokens))  # type: ignore[union-attr]
+                tokens.append(int(step.logits.argmax() if step.tokens is None else step.tokens))  # type: ignore[union-attr]
         return tokens[len(known) :]
 
 
-def looked_up(known: list[int], count: int, longest: int = 2) -> list[int]:
+def prompt_lookup(known: list[int], count: int, longest: int = 2) -> list[int]:
     """What followed the last few tokens when they came before."""
     for size in range(longest, 0, -1):
         for start in range(len(known) - size):

@@ -41,7 +41,7 @@ class EagerModel:
         weights = builder.shard_checkpoint()[rank]
         for wrapper in wrappers:
             with self._as_rank():
-                module, aliases = builder.weightless(wrapper.get_model_instance())
+                module, aliases = builder.on_meta_device(wrapper.get_model_instance())
             named = dict(module.named_parameters()) | dict(module.named_buffers())
             outputs = {name: aliases[x] for name, x in named.items() if x in aliases}
             self._state |= {name: torch.zeros_like(named[name], device="cpu") for name in outputs}

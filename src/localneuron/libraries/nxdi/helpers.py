@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from localneuron.libraries.decoder.rotary import RotaryEmbedding
 from localneuron.libraries.nxd import parallel_state
+from localneuron.libraries.nxd.moe import ExpertMLPs, MoE, RouterTopK
 
 
 def get_tp_group(config: Any) -> Any:
@@ -80,3 +81,26 @@ def convert_state_dict_to_fused_qkv(llama_state_dict: dict[str, Tensor], cfg: An
             parts = [llama_state_dict.pop(key.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
             llama_state_dict[key.replace("q_proj", "Wqkv")] = torch.cat(parts)
     return llama_state_dict
+
+
+def initialize_moe_module(
+    config: Any,
+    num_experts: int,
+    top_k: int,
+    hidden_size: int,
+    intermediate_size: int,
+    hidden_act: str,
+    normalize_top_k_affinities: bool = True,
+) -> MoE:
+    """The affinities of a token's experts add up to 1 if they are normalised and it has several."""
+    settings, sizes = config.neuron_config, (num_experts, top_k, hidden_size)
+    experts = ExpertMLPs(
+        *sizes,
+        intermediate_size,
+        hidden_act,
+        settings.glu_mlp,
+        settings.capacity_factor,
+        normalize_top_k_affinities=normalize_top_k_affinities and top_k > 1,
+        dtype=settings.torch_dtype,
+    )
+    return MoE(RouterTopK(*sizes, dtype=settings.torch_dtype), experts, sequence_dimension=1).eval()

@@ -82,7 +82,7 @@ def complete(config: LoraServingConfig) -> None:
 
 def add_adapters(model: nn.Module, config: LoraServingConfig) -> None:
     complete(config)
-    for layer in projection.served(model, lambda name: projection.is_among(name, config.target_modules)):
+    for layer in projection.served(model, lambda name: projection.matches_any(name, config.target_modules)):
         layer.add_adapters(config.max_loras, config.max_lora_rank or 0)
 
 
@@ -107,7 +107,7 @@ def add_weights(state: dict[str, Tensor], config: LoraServingConfig) -> None:
     count, rank = config.max_loras, config.max_lora_rank or 0
     for layer in [key.removesuffix(".weight") for key in state if key.endswith(".weight")]:
         if (
-            projection.is_among(layer, config.target_modules)
+            projection.matches_any(layer, config.target_modules)
             and (weight := state[f"{layer}.weight"]).dim() == 2
         ):
             state[f"{layer}.lora_A"] = torch.zeros(count, rank, weight.shape[1])

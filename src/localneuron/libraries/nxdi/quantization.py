@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron.libraries.decoder.projection import is_among
+from localneuron.libraries.decoder.projection import matches_any
 
 # The device's e4m3 ends at 240, where PyTorch's goes on to 448.
 _LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 240.0, torch.float8_e5m2: 57344.0}
@@ -27,7 +27,7 @@ def quantize_model(
 ) -> nn.Module:
     """In place. The result is good for its state dict alone."""
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and not is_among(name, exempt):
+        if isinstance(layer, nn.Linear) and not matches_any(name, exempt):
             weight, scale = quantized(
                 layer.weight, torch.int8 if dtype == torch.qint8 else dtype, per_channel
             )

@@ -18,3 +18,11 @@ NeuronMllamaForCausalLM = unbuilt_class("NeuronMllamaForCausalLM", _MODELS)
 MultimodalVisionNeuronConfig = unbuilt_class("MultimodalVisionNeuronConfig", _MODELS)
 add_instruct = unbuilt("add_instruct", _MODELS)
 convert_mllama_weights = unbuilt("convert_mllama_weights_to_neuron", _MODELS)
+
+
+differences.NotBuilt("The HLO `compiler` of transformers-neuronx")
+
+_CAUSE = "the models here are recorded from PyTorch. For a graph of your own, use torch_neuronx.trace"
+
+compile_py_func = unbuilt("transformers_neuronx.compiler.compile_py_func", _CAUSE)
+ParallelKernel = unbuilt_class("transformers_neuronx.compiler.ParallelKernel", _CAUSE)

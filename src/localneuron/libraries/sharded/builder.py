@@ -174,7 +174,9 @@ class ModelBuilder:
         return self
 
     @staticmethod
-    def weightless(instance: BaseModelInstance, bucket: int = 0) -> tuple[nn.Module, Mapping[Tensor, int]]:
+    def on_meta_device(
+        instance: BaseModelInstance, bucket: int = 0
+    ) -> tuple[nn.Module, Mapping[Tensor, int]]:
         if instance.module is None:
             with _without_weights():
                 instance.load_module()
@@ -194,7 +196,7 @@ class ModelBuilder:
         return model
 
     def _bucket(self, entry: _Entry, number: int) -> Bucket:
-        module, aliases = self.weightless(entry.instance, number)
+        module, aliases = self.on_meta_device(entry.instance, number)
         folder = self.compiler_workdir and Path(self.compiler_workdir, entry.key, f"_tp0_bk{number}")
         example = entry.examples[number]
         inputs = (example,) if isinstance(example, Tensor) else tuple(example)
@@ -209,7 +211,7 @@ class ModelBuilder:
         spare: list[set[str]] = []
         with recording_as(0, self.tp_degree):
             for entry in self._entries:
-                module, aliases = self.weightless(entry.instance)
+                module, aliases = self.on_meta_device(entry.instance)
                 held = [*module.named_parameters(), *module.named_buffers()]
                 skipped = set(map(id, aliases))
                 if wanted := {name: x for name, x in held if id(x) not in skipped and name not in shards[0]}:

@@ -42,29 +42,29 @@ _SHARED_WEIGHTS = differences.IgnoredOption(
     "Each bucket holds its own copy of the weights, so the predicted memory is too high.",
 )
 
-_Arrival = tuple[Binding, list[Tensor]]
+_RankCall = tuple[Binding, list[Tensor]]
 
 
-class _Meeting:
+class _RankCalls:
     """The other ranks are called first, and only leave their tensors. Rank 0's call then runs them all."""
 
     def __init__(self) -> None:
-        self.arrivals: list[_Arrival] = []
+        self.calls: list[_RankCall] = []
         self._spans: dict[int, tuple[WeightWatch, span.Span]] = {}  # By the id of rank 0's model.
 
     def leave(self, binding: Binding, tensors: list[Tensor]) -> list[Tensor]:
-        self.arrivals.append((binding, tensors))
+        self.calls.append((binding, tensors))
         return [torch.empty(0)] * len(binding.model.artifact.compiled.program.graph.outputs)
 
     def lead(self, binding: Binding, tensors: list[Tensor]) -> list[Tensor]:
-        arrivals = [(binding, tensors), *self.arrivals]
-        for each, given in arrivals:
+        calls = [(binding, tensors), *self.calls]
+        for each, given in calls:
             for position, pair in enumerate(zip(_program(each).parameters, given, strict=False)):
                 check_argument(pair[0], position, pair[1])
-        states = [[given[i] for i in _program(each).indices(Role.STATE)] for each, given in arrivals]
+        states = [[given[i] for i in _program(each).indices(Role.STATE)] for each, given in calls]
         buffers = [list(map(to_buffer, own)) for own in states]
         inputs = [to_buffer(tensors[i]) for i in _program(binding).indices(Role.INPUT)]
-        results = iter(self._span(arrivals).execute(inputs, buffers))
+        results = iter(self._span(calls).execute(inputs, buffers))
         for own, new in zip(states, buffers, strict=True):
             for tensor, buffer in zip(own, new, strict=True):
                 with torch.inference_mode(tensor.is_inference()):
@@ -74,15 +74,15 @@ class _Meeting:
             tensors[aliases[i]].detach() if i in aliases else from_buffer(next(results)) for i in range(count)
         ]
 
-    def _span(self, arrivals: list[_Arrival]) -> span.Span:
-        held = [{i: given[i] for i in _program(each).indices(Role.SEPARATED)} for each, given in arrivals]
-        watched, key = [x for own in held for x in own.values()], arrivals[0][0].model.id
+    def _span(self, calls: list[_RankCall]) -> span.Span:
+        held = [{i: given[i] for i in _program(each).indices(Role.SEPARATED)} for each, given in calls]
+        watched, key = [x for own in held for x in own.values()], calls[0][0].model.id
         if key not in self._spans or not self._spans[key][0].matches(watched):
             watch = WeightWatch(watched)
             views = iter(watch.weights)
             weights = [{i: next(views) for i in own} for own in held]
             made = span.Span(
-                current_simulation().executor, [each.model for each, _ in arrivals], weights, in_place=False
+                current_simulation().executor, [each.model for each, _ in calls], weights, in_place=False
             )
             self._spans[key] = watch, made
         return self._spans[key][1]
@@ -98,10 +98,10 @@ class TensorParallelNeuronModel(nn.Module):
     def __init__(self, models: Sequence[torch.jit.ScriptModule]) -> None:
         super().__init__()
         self.models, self.tp_degree = nn.ModuleList(models), len(models)
-        self._meeting, self._lock, self._is_loaded = _Meeting(), threading.Lock(), False
+        self._rank_calls, self._lock, self._is_loaded = _RankCalls(), threading.Lock(), False
         for rank, model in enumerate(models if self.tp_degree > 1 else ()):
             for binding in bindings_in(model):
-                binding.joint_call = self._meeting.leave if rank else self._meeting.lead
+                binding.joint_call = self._rank_calls.leave if rank else self._rank_calls.lead
 
     def load(self) -> None:
         """Rank r takes this process's core r."""
@@ -120,7 +120,7 @@ class TensorParallelNeuronModel(nn.Module):
                     model(*tensors)
                 return first(*tensors)
             finally:
-                self._meeting.arrivals.clear()
+                self._rank_calls.calls.clear()
 
 
 def parallel_model_trace(

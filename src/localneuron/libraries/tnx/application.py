@@ -1,18 +1,72 @@
 """The NxD Inference application behind a transformers-neuronx model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from localneuron.libraries.decoder.projection import is_among
+from localneuron import differences
+from localneuron.libraries import options
+from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.projection import matches_any
+from localneuron.libraries.decoder.rotary import scaling_kind
 from localneuron.libraries.nxdi import neuron_config as nxdi
 from localneuron.libraries.nxdi.inference_config import Folder, InferenceConfig, load_pretrained_config
 from localneuron.libraries.nxdi.models import DecoderInferenceConfig, NeuronDecoderForCausalLM
 from localneuron.libraries.nxdi.quantization import quantized
 from localneuron.libraries.sharded.builder import State
 from localneuron.libraries.tnx.config import NOT_BUILT, NeuronConfig
+
+_IGNORED = differences.DeviceFault(
+    "transformers-neuronx ignores some fields of a config, such as GPT-2's `scale_attn_weights` and BLOOM's "
+    "`apply_residual_connection_post_layernorm`, and so gives wrong logits. We follow them.",
+    "real library",
+    fix="Onboard the model to NxD Inference, or trace it with torch_neuronx.trace.",
+)
+_REFUSED = differences.PossibleRefusal(
+    "transformers-neuronx may refuse a Llama whose rope scaling is not Llama 3's, and a GPT-NeoX without "
+    "`use_parallel_residual`.",
+    "real library",
+    fix="Use NxD Inference.",
+)
+_OWN_FIELDS = differences.NotBuilt(
+    "`rotary_percentage` and `position_interpolation_factor`, which only transformers-neuronx reads "
+    "from a config"
+)
+
+
+def _ignored(sizes: DecoderConfig) -> dict[str, bool]:
+    is_llama, is_gpt2 = sizes.family.is_gated, sizes.kind == "gpt2"
+    return {
+        "scale_attn_weights": not sizes.scales_by_head_size,
+        "scale_attn_by_inverse_layer_idx": sizes.scales_by_layer,
+        "apply_residual_connection_post_layernorm": sizes.adds_to_normed,
+        "activation_function": is_gpt2 and not sizes.activation.startswith("gelu"),
+        "hidden_act": sizes.kind == "gpt_neox" and not sizes.activation.startswith("gelu"),
+        "rope_scaling": sizes.kind != "llama" and scaling_kind(sizes.rope_scaling) != "default",
+        "head_dim": is_llama and sizes.head_size * sizes.heads != sizes.width,
+    }
+
+
+def check_family(config: Any, sizes: DecoderConfig) -> None:
+    if sizes.family.is_gated:
+        own = options.changed(vars(config), {"rotary_percentage": 1, "position_interpolation_factor": 1})
+        options.refuse_set(_OWN_FIELDS, "The config", **dict.fromkeys(own, True))
+    if names := [name for name, is_set in _ignored(sizes).items() if is_set]:
+        _IGNORED.report(
+            f"On the device, this {sizes.kind} is computed without its {' and '.join(names)}",
+            cause="transformers-neuronx does not read that from the config, so its logits are not "
+            "transformers'",
+        )
+    if sizes.kind == "llama" and (kind := scaling_kind(sizes.rope_scaling)) not in ("default", "llama3"):
+        _REFUSED.warn(
+            f"Only default and llama3 ropes scaling types are currently supported. Received {kind}",
+            cause="the config's rope_scaling is of another type",
+        )
+    if sizes.kind == "gpt_neox" and not sizes.family.is_parallel:
+        _REFUSED.warn("use_parallel_residual=False is not yet implemented", cause="the config sets it")
+
 
 Sizes = int | Sequence[int]
 
@@ -87,7 +141,7 @@ class Application(NeuronDecoderForCausalLM):
         """Weights are quantised as they are loaded."""
         state, settings = super().get_state_dict(model_path, config), config.neuron_config
         for name in [name for name in state if settings.quantized and name.endswith("_proj.weight")]:
-            if not is_among(layer := name.removesuffix(".weight"), settings.modules_to_not_convert):
+            if not matches_any(layer := name.removesuffix(".weight"), settings.modules_to_not_convert):
                 dtype = nxdi.QUANTIZED_DTYPES[settings.quantization_dtype]
                 state[name], state[f"{layer}.scale"] = quantized(state[name], dtype, per_channel=True)
         return state
@@ -95,8 +149,8 @@ class Application(NeuronDecoderForCausalLM):
     def forward(self, input_ids: Any = None, seq_ids: Tensor | None = None, **keywords: Any) -> Any:  # type: ignore[override]
         """What a prompt has beyond the last context bucket is fed one token at a time."""
         positions, most = keywords.get("position_ids"), max(self.context_encoding_model.neuron_config.buckets)
-        is_prompt = positions is None or positions.min() == 0
-        if not is_prompt or input_ids.shape[1] <= most:
+        is_prefill = positions is None or positions.min() == 0
+        if not is_prefill or input_ids.shape[1] <= most:
             return super().forward(input_ids, seq_ids, **keywords)
         ids, lengths = self._prompts(
             input_ids, keywords.pop("attention_mask", None), keywords.pop("position_ids", None)
@@ -117,4 +171,19 @@ class Application(NeuronDecoderForCausalLM):
             for name in ("logits", "tokens"):
                 if (new := getattr(later, name)) is not None:
                     getattr(output, name)[left] = new
+        return output
+
+
+class Continuation:
+    """Stands in for an application in `generate`, whose own positions would start from 0."""
+
+    def __init__(self, application: Any, step: Callable[[Tensor, Tensor], Any], cache_ids: Tensor) -> None:
+        self._application, self._step, self._cache_ids = application, step, cache_ids
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._application, name)
+
+    def __call__(self, input_ids: Tensor, **unused: Any) -> Any:
+        output = self._step(input_ids, self._cache_ids)
+        self._cache_ids = self._cache_ids.amax(-1, keepdim=True) + 1
         return output

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from localneuron import differences
 from localneuron.libraries import options
@@ -156,3 +157,13 @@ class NeuronConfig:
             UNKNOWN_KEYWORD.warn(
                 f"Unexpected NeuronConfig keyword arguments: {others}", cause="they have no effect here"
             )
+
+
+class StoppingCriteria:
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> bool:
+        raise NotImplementedError("A stopping criterion must define __call__")
+
+
+class StoppingCriteriaList(list[StoppingCriteria]):
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> bool:
+        return any(criterion(input_ids, scores) for criterion in self)

@@ -15,7 +15,7 @@ _UNBUILT = differences.NotBuilt("A proposer or an acceptor of your own in transf
 
 
 class FusedSpeculativeDecoder:
-    """The draft guesses `k` tokens at a time."""
+    """The draft draft_tokens `k` tokens at a time."""
 
     def __init__(self, draft: NeuronModelBase, target: NeuronModelBase, k: int = 2) -> None:
         self.draft, self.target, self.k = draft, target, k
@@ -43,7 +43,7 @@ class FusedSpeculativeDecoder:
         if not self._application.is_loaded_to_neuron:
             raise DeviceError("The model is not on the device", cause="to_neuron() has not been called")
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        return self.target.continued(
+        return self.target.continue_generation(
             self._application, input_ids, mask, sequence_length, eos_token_id, streamer, stops_at_end=True
         )
 
@@ -94,7 +94,7 @@ class SpeculativeGenerator:
                 cause="it was compiled for another speculation length, or for none",
                 fix=f"Call target.enable_speculative_decoder({self.k}) before to_neuron().",
             )
-        return self.target.continued(
+        return self.target.continue_generation(
             application,
             input_ids,
             unpadded(input_ids, start_ids),

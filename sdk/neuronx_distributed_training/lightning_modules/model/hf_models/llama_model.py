@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd_training.unbuilt import HFLLamaModule
+from localneuron.libraries.nxd.unbuilt import HFLLamaModule
 
 __all__ = ["HFLLamaModule"]

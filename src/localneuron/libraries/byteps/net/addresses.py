@@ -10,7 +10,7 @@ import struct
 import zmq
 
 from localneuron import network
-from localneuron.libraries.byteps.job import Job, JobError, Place, invalid
+from localneuron.libraries.byteps.job import Job, JobError, RankInfo, invalid
 from localneuron.settings import Setting, byteps
 
 _SIOCGIFADDR = 0x8915
@@ -61,7 +61,7 @@ def address_towards_scheduler(job: Job) -> str:
         raise invalid(byteps.DMLC_ROOT_URI, f"this host has no route to it: {error.strerror}") from None
 
 
-def local_endpoint(place: Place, secret: bytes, generation: int) -> str:
+def local_endpoint(place: RankInfo, secret: bytes, generation: int) -> str:
     """Where a worker's ranks meet: private to the job and the worker, and new after each `resume`."""
     identity = (secret, place.job.host, place.job.port, place.worker, byteps.PS_LAUNCH.get(), generation)
     name = "byteps-" + hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
@@ -86,9 +86,9 @@ def bind(listener: zmq.Socket, endpoint: str, who: str, hint: str) -> str:
     return listener.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
-def connect(dialler: zmq.Socket, endpoint: str) -> None:
-    dialler.ipv6 = "[" in endpoint
+def connect(client: zmq.Socket, endpoint: str) -> None:
+    client.ipv6 = "[" in endpoint
     try:
-        dialler.connect(endpoint)
+        client.connect(endpoint)
     except zmq.ZMQError as error:
         raise JobError(f"Cannot connect to {endpoint}: {error}") from None

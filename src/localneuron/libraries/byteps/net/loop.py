@@ -34,12 +34,12 @@ class Loop:
         self._context.set(zmq.MAX_SOCKETS, byteps.BYTEPS_ZMQ_SOCKETS.get())
         self._sockets: dict[int, zmq.Socket] = {}
         self._readers: dict[zmq.Socket, Reader] = {}
-        self._unsettled: dict[zmq.Socket, int] = {}  # As `zmq_poll` takes them.
+        self._maybe_readable: dict[zmq.Socket, int] = {}  # As `zmq_poll` takes them.
         self._calls: deque[Callable[[], None]] = deque()
-        self._bell: int | None = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._bell_lock = threading.Lock()
+        self._wakeup_fd: int | None = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wakeup_lock = threading.Lock()
         self._poller = select.epoll()
-        self._poller.register(self._bell, select.EPOLLIN)
+        self._poller.register(self._wakeup_fd, select.EPOLLIN)
         self._next_tick, self._streak = 0.0, 0
         self.tickers: list[Callable[[], None]] = []
 
@@ -52,7 +52,7 @@ class Loop:
         socket.sndhwm = socket.rcvhwm = socket.linger = 0
         self._sockets[socket.fileno()], self._readers[socket] = socket, reader
         self._poller.register(socket.fileno(), select.EPOLLIN)
-        self._unsettled[socket] = _POLLIN
+        self._maybe_readable[socket] = _POLLIN
         return socket
 
     def monitor(self, socket: zmq.Socket, events: int, reader: Callable[[int], None]) -> None:
@@ -65,7 +65,7 @@ class Loop:
 
     def send(self, socket: zmq.Socket, frames: Sequence[Any]) -> bool:
         """False if the peer has gone. Arrays are not copied, so must not change until it answers."""
-        self._unsettled[socket] = _POLLIN
+        self._maybe_readable[socket] = _POLLIN
         try:
             for frame in frames[:-1]:
                 _send_frame(socket, frame, _MORE, type(frame) is bytes)
@@ -81,9 +81,9 @@ class Loop:
             self.wake()
 
     def wake(self) -> None:
-        with self._bell_lock:
-            if self._bell is not None:
-                os.eventfd_write(self._bell, 1)
+        with self._wakeup_lock:
+            if self._wakeup_fd is not None:
+                os.eventfd_write(self._wakeup_fd, 1)
 
     def turn(self, seconds: float = TICK_SECONDS) -> bool:
         """Handle what is due, or wait up to that long for something. Tells whether anything came."""
@@ -91,18 +91,18 @@ class Loop:
             while self._calls:
                 self._calls.popleft()()
             return True
-        ready = zmq.zmq_poll(list(self._unsettled.items()), 0) if self._unsettled else []
-        self._unsettled = dict(ready)
+        ready = zmq.zmq_poll(list(self._maybe_readable.items()), 0) if self._maybe_readable else []
+        self._maybe_readable = dict(ready)
         self._streak += 1
         if not ready or self._streak >= _LONGEST_STREAK:
             self._streak = 0
             for descriptor, _ in self._poller.poll(0 if ready else seconds):
                 if descriptor in self._sockets:
-                    self._unsettled[self._sockets[descriptor]] = _POLLIN
+                    self._maybe_readable[self._sockets[descriptor]] = _POLLIN
                 else:
                     os.eventfd_read(descriptor)
-        came = bool(self._unsettled or self._calls)
-        for socket in tuple(self._unsettled):
+        came = bool(self._maybe_readable or self._calls)
+        for socket in tuple(self._maybe_readable):
             self._read(socket)
         if (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + TICK_SECONDS
@@ -122,10 +122,10 @@ class Loop:
         self.tickers.clear()
 
     def close(self) -> None:
-        with self._bell_lock:
-            if self._bell is not None:
-                os.close(self._bell)
-            self._bell = None
+        with self._wakeup_lock:
+            if self._wakeup_fd is not None:
+                os.close(self._wakeup_fd)
+            self._wakeup_fd = None
         self._poller.close()
         for socket in self._readers:
             socket.disable_monitor()
@@ -134,7 +134,7 @@ class Loop:
         self._context.term()
 
     def _read(self, socket: zmq.Socket) -> bool:
-        self._unsettled[socket] = _POLLIN
+        self._maybe_readable[socket] = _POLLIN
         try:
             frames = [socket.recv(_NO_WAIT, False)]
         except zmq.Again:

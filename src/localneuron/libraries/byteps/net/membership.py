@@ -27,7 +27,7 @@ differences.Harmless(
 Handlers = Mapping[str, Callable[..., None]]
 
 _FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 3.0, 10.0
-_LATECOMER_SECONDS = 10.0  # How long a failed job's hub stays, to tell the roles that are still starting.
+_LATE_JOINER_SECONDS = 10.0  # How long a failed job's hub stays, to tell the roles that are still starting.
 _MOST_REFUSALS = 5  # One can be a hub that was just closing.
 _PROTOCOL = {"the protocol": str(wire.VERSION)}
 _REFUSED = (
@@ -54,7 +54,7 @@ def _lost(who: object) -> JobError:
     return JobError(f"Lost {who}: it was killed, or crashed, or stopped answering")
 
 
-class Patience:
+class JoinTimeout:
     """Says from time to time who is awaited, and gives up at the join timeout."""
 
     def __init__(self) -> None:
@@ -113,12 +113,12 @@ class Hub:
         self._terms = {term: (value, name) for term, value in {**_PROTOCOL, **terms}.items()}
         self._members: dict[bytes, Member] = {}
         self._heard: set[bytes] = set()
-        self._patience, self._verbosity = Patience(), byteps.PS_VERBOSE.get()
+        self._join_timeout, self._verbosity = JoinTimeout(), byteps.PS_VERBOSE.get()
         self._failure: str | None = None
         self._has_ended = self._is_listening = False
         self._socket = _control_socket(loop, zmq.ROUTER, self._receive)
         self._socket.router_mandatory = True
-        self._judge = security.guard(loop, self._socket, secret)
+        self._zap_handler = security.guard(loop, self._socket, secret)
         flush_on_close(self._socket)
         loop.tickers.append(self._tick)
 
@@ -156,10 +156,10 @@ class Hub:
         for peer in self._heard:
             self._send(peer, messages.encode("fail", text=text))
 
-    def tell_latecomers(self) -> None:
+    def notify_late_joiners(self) -> None:
         """After `fail`. They would otherwise wait for a hub that has been and gone."""
-        self._loop.keep_only(self._socket, self._judge)
-        deadline = time.monotonic() + _LATECOMER_SECONDS
+        self._loop.keep_only(self._socket, self._zap_handler)
+        deadline = time.monotonic() + _LATE_JOINER_SECONDS
         while self._is_listening and len(self._heard) < sum(self._expected.values()):
             if time.monotonic() > deadline:
                 break
@@ -215,7 +215,7 @@ class Hub:
         if self._verbosity:
             requested.info("Connected: %s", member)
         self.send(member, "welcome")
-        self._patience.restart()
+        self._join_timeout.restart()
         if self.is_complete:
             self._complete()
 
@@ -233,7 +233,7 @@ class Hub:
             everyone = ((role, number) for role, count in self._expected.items() for number in range(count))
             absent = listed([f"{r} {n}" for r, n in everyone if (r, n) not in present])
             try:
-                progress = self._patience.wait_for(absent)
+                progress = self._join_timeout.wait_for(absent)
             except JobError:
                 self._is_listening = False  # They have had their time.
                 raise
@@ -248,9 +248,9 @@ class Link:
     def __init__(self, loop: Loop, hub: str, endpoint: str, secret: bytes, handlers: Handlers) -> None:
         self._loop, self._endpoint, self._handlers = loop, endpoint, handlers
         self._hub = f"{hub} at {endpoint}" if endpoint.startswith("tcp") else hub
-        self._greeting = b""
+        self._join_message = b""
         self._backlog: list[bytes] = []
-        self._patience, self._verbosity = Patience(), byteps.PS_VERBOSE.get()
+        self._join_timeout, self._verbosity = JoinTimeout(), byteps.PS_VERBOSE.get()
         self._refusals = 0
         self._is_down = self.is_welcome = self.has_ended = False
         self._socket = _control_socket(loop, zmq.DEALER, self._receive)
@@ -264,7 +264,7 @@ class Link:
     def join(self, role: str, number: int, address: str, terms: Mapping[str, str]) -> None:
         process = f"pid {os.getpid()} on {socket.gethostname()}"
         pairs = list({**_PROTOCOL, **terms}.items())
-        self._greeting = messages.encode(
+        self._join_message = messages.encode(
             "join", role=role, number=number, process=process, address=address, terms=pairs
         )
 
@@ -291,7 +291,7 @@ class Link:
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             # On every connection, since the first may be to the hub of a job that has just ended.
             self._refusals = 0
-            self._send(self._greeting)
+            self._send(self._join_message)
         elif event & _REFUSED:
             self._refusals += 1
             if self._refusals >= _MOST_REFUSALS or event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
@@ -330,4 +330,4 @@ class Link:
             if not self.has_ended:
                 raise _lost(self._hub)
         elif not self.is_welcome:
-            self._patience.wait_for(self._hub)
+            self._join_timeout.wait_for(self._hub)

@@ -93,17 +93,17 @@ def guard(loop: Loop, listener: zmq.Socket, secret: bytes, encrypted: bool = Tru
     def decide(request: list[zmq.Frame]) -> None:
         # ZeroMQ's authentication protocol: the last frame is the client's key or its password.
         status = b"200" if hmac.compare_digest(request[-1].bytes, expected) else b"400"
-        judge.send_multipart([b"1.0", request[1].bytes, status, b"", b"", b""])
+        zap_handler.send_multipart([b"1.0", request[1].bytes, status, b"", b"", b""])
 
-    judge = loop.socket(zmq.REP, decide)
-    judge.bind("inproc://zeromq.zap.01")
+    zap_handler = loop.socket(zmq.REP, decide)
+    zap_handler.bind("inproc://zeromq.zap.01")
     listener.zap_domain = b"byteps"
-    return judge
+    return zap_handler
 
 
-def present(dialler: zmq.Socket, secret: bytes, encrypted: bool = True) -> None:
+def present(client: zmq.Socket, secret: bytes, encrypted: bool = True) -> None:
     if encrypted:
-        dialler.curve_serverkey = _key_pair(secret, b"listener")[0]
-        dialler.curve_publickey, dialler.curve_secretkey = _key_pair(secret, b"dialler")
+        client.curve_serverkey = _key_pair(secret, b"listener")[0]
+        client.curve_publickey, client.curve_secretkey = _key_pair(secret, b"dialler")
     else:
-        dialler.plain_username, dialler.plain_password = b"worker", secret
+        client.plain_username, client.plain_password = b"worker", secret

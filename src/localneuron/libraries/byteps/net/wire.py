@@ -96,7 +96,7 @@ def decode(frames: Sequence[Any], partition_bytes: int) -> Packet:
         if kind not in (Kind.SUM, Kind.RESULT) or not length or not arithmetic.is_float(dtype):
             raise MalformedError("only sums of floats are compressed")
         compressor, values = _compressor(frames[2]), np.frombuffer(frames[1], np.uint8)
-        if not compressor.is_sound(values, length):
+        if not compressor.is_valid(values, length):
             raise MalformedError("its compressed values do not fit its header")
     return Packet(kind, key, round, dtype, length, priority, rate, values, compressor)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.libraries.byteps.net.wire import Kind
-from localneuron.libraries.byteps.torch.pending import Pending, check
+from localneuron.libraries.byteps.torch.pending import PendingTensor, check
 from localneuron.libraries.byteps.worker import basics
 
 _FIRST_STEP = differences.DeviceFault(
@@ -38,7 +38,7 @@ def broadcast_tensors(named: Iterable[tuple[str, Tensor]], root_rank: int) -> No
     for _, tensor in named:
         check(tensor, kind)
     # Two models may well share a name such as `0.weight`.
-    started = [Pending(t, t, engine.variant(name, (t.numel(), t.dtype)), kind) for name, t in named]
+    started = [PendingTensor(t, t, engine.variant(name, (t.numel(), t.dtype)), kind) for name, t in named]
     for pending in started:
         pending.wait()
 
@@ -56,7 +56,7 @@ def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> A
     return obj if data else cloudpickle.loads(padded.numpy().data[: int(length)])
 
 
-class _Form(NamedTuple):
+class _TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_on_cpu: bool
@@ -78,8 +78,8 @@ def broadcast_optimizer_state(
             cause="it fills an empty state by a step with zero gradients, so its results differ slightly",
             fix="Broadcast the state only after loading a checkpoint: a new optimizer has none.",
         )
-    layout = [[_outline(optimizer.state.get(p, {})) for p in group["params"]] for group in groups]
-    options = [_outline({key: group[key] for key in group if key != "params"}) for group in groups]
+    layout = [[_specs_of(optimizer.state.get(p, {})) for p in group["params"]] for group in groups]
+    options = [_specs_of({key: group[key] for key in group if key != "params"}) for group in groups]
     root_layout, root_options = broadcast_object((layout, options), root_rank, name)
     if (sizes := list(map(len, layout))) != (root_sizes := list(map(len, root_layout))):
         raise ValueError(
@@ -90,8 +90,8 @@ def broadcast_optimizer_state(
     def fill(target: dict, outline: dict, device: torch.device, path: str) -> None:
         for key, value in outline.items():
             if not is_root:
-                target[key] = value.empty(device) if isinstance(value, _Form) else value
-            if isinstance(value, _Form):
+                target[key] = value.empty(device) if isinstance(value, _TensorSpec) else value
+            if isinstance(value, _TensorSpec):
                 named.append((f"{path}.{key}", target[key]))
 
     for number, group in enumerate(groups):
@@ -105,8 +105,10 @@ def broadcast_optimizer_state(
     broadcast_tensors(named, root_rank)
 
 
-def _outline(values: Mapping[str, Any]) -> dict[str, Any]:
+def _specs_of(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: _Form(tuple(value.shape), value.dtype, value.is_cpu) if isinstance(value, Tensor) else value
+        key: _TensorSpec(tuple(value.shape), value.dtype, value.is_cpu)
+        if isinstance(value, Tensor)
+        else value
         for key, value in values.items()
     }

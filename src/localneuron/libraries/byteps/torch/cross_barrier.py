@@ -46,27 +46,27 @@ class _CrossBarrier(Distributed):
         for module in model.modules():
             if next(module.parameters(recurse=False), None) is not None:
                 module.register_forward_pre_hook(self._before_forward, prepend=True)
-        model.register_state_dict_pre_hook(lambda *_: self._settle())
-        model.register_load_state_dict_pre_hook(lambda *_: self._settle())
+        model.register_state_dict_pre_hook(lambda *_: self._wait_for_updates())
+        model.register_load_state_dict_pre_hook(lambda *_: self._wait_for_updates())
         _alive.add(self)
 
     def synchronize(self) -> None:
         """Wait for every update, and for any gradients that are on their way."""
-        self._settle()
+        self._wait_for_updates()
         if self._gradients.is_under_way:
             super().synchronize()
 
     def state_dict(self) -> dict[str, Any]:
-        self._settle()
+        self._wait_for_updates()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._settle()
+        self._wait_for_updates()
         super().load_state_dict(state_dict)
 
     def step(self, closure: Closure | None = None) -> Any:
         self._steps_left -= 1
-        self._settle()
+        self._wait_for_updates()
         # On xla a whole step is one graph, so there is nothing to overlap.
         is_lazy = not all(parameter.is_cpu for parameter in self._group_of)
         if is_lazy or closure is not None or self._is_async or not self._synchronizes or not has_peers():
@@ -82,7 +82,9 @@ class _CrossBarrier(Distributed):
             group, state = options[self._group_of[parameter]], self.state[parameter]
             self._updates[parameter] = self._updater.submit(self._update, average, group, state)
         # Attention, for one, reads its projection's weights without calling that module.
-        self._settle(p for p in list(self._updates) if self._steps_left <= 0 or p not in self._guarded)
+        self._wait_for_updates(
+            p for p in list(self._updates) if self._steps_left <= 0 or p not in self._guarded
+        )
         return None
 
     step.hooked = True  # type: ignore[attr-defined]
@@ -100,17 +102,17 @@ class _CrossBarrier(Distributed):
     def _before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
         own = list(module.parameters(recurse=False))
         self._guarded.update(own)
-        self._settle(own)
+        self._wait_for_updates(own)
 
-    def _settle(self, parameters: Iterable[Tensor] | None = None) -> None:
+    def _wait_for_updates(self, parameters: Iterable[Tensor] | None = None) -> None:
         for parameter in list(self._updates) if parameters is None else parameters:
             if (update := self._updates.pop(parameter, None)) is not None:
                 update.result()
 
 
-def _settle_all() -> None:
+def _wait_for_all_updates() -> None:
     for optimizer in list(_alive):
-        optimizer._settle()
+        optimizer._wait_for_updates()
 
 
-basics.before_shutdown.append(_settle_all)
+basics.before_shutdown.append(_wait_for_all_updates)

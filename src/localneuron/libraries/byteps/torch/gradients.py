@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from localneuron.libraries.byteps.net.wire import Kind
 from localneuron.libraries.byteps.torch.compression import lossy_part
-from localneuron.libraries.byteps.torch.pending import Pending, check
+from localneuron.libraries.byteps.torch.pending import PendingTensor, check
 from localneuron.libraries.byteps.worker import basics
 
 _names: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -58,7 +58,7 @@ class Average:
 
     parameter: Tensor
     gradient: Tensor | None  # This rank's.
-    pending: Pending
+    pending: PendingTensor
     restore: Callable[[Tensor], Tensor]
     version: int  # The gradient's, as it was sent.
     is_used_anywhere: Callable[[], bool] = lambda: True
@@ -101,7 +101,7 @@ class Gradients:
                 hook = partial(_on_gradient, weakref.ref(self))
                 _hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
 
-    def send_all(self) -> tuple[list[Average], Pending | None]:
+    def send_all(self) -> tuple[list[Average], PendingTensor | None]:
         """Send what no hook has sent. Gives the averages, and the transfer that tells which are in use."""
         slots = [slot for slot in self._slots.values() if slot.sent or slot.parameter.requires_grad]
         if not slots or not has_peers():
@@ -118,19 +118,19 @@ class Gradients:
             slot.passes, slot.sent = 0, None
         used = torch.tensor([average.gradient is not None for average in averages], device="cpu")
         name = basics.engine().variant(f"Used.{slots[0].name}", len(slots))
-        census = Pending(used, used, name, Kind.SUM, priority=1)
+        used_flags = PendingTensor(used, used, name, Kind.SUM, priority=1)
         for index, average in enumerate(averages):
             if average.gradient is None:
-                average.is_used_anywhere = partial(_is_set, census, index)
-        return averages, census
+                average.is_used_anywhere = partial(_is_set, used_flags, index)
+        return averages, used_flags
 
     def synchronize(self) -> None:
-        averages, census = self.send_all()
+        averages, used_flags = self.send_all()
         with torch.no_grad():
             for average in averages:
                 average.parameter.grad = average.wait()
-        if census is not None:
-            census.wait()
+        if used_flags is not None:
+            used_flags.wait()
 
     def discard(self) -> None:
         """Gradients that are not wanted, as in a GAN, must neither land later nor count as passes."""
@@ -162,7 +162,7 @@ class Gradients:
         check(tensor, Kind.SUM)
         if tensor.is_cpu and _shares_memory(tensor):
             tensor = tensor.clone()
-        pending = Pending(
+        pending = PendingTensor(
             tensor,
             tensor,
             slot.name,
@@ -189,5 +189,5 @@ def _on_gradient(gradients: "weakref.ref[Gradients]", parameter: Tensor) -> None
         alive._count_pass(parameter)
 
 
-def _is_set(census: Pending, index: int) -> bool:
-    return bool(census.wait()[index])
+def _is_set(used_flags: PendingTensor, index: int) -> bool:
+    return bool(used_flags.wait()[index])

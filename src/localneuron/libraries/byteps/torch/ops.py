@@ -8,10 +8,10 @@ from torch import Tensor
 
 from localneuron.libraries.byteps.net.wire import Kind
 from localneuron.libraries.byteps.torch.compression import Compression, lossy_part
-from localneuron.libraries.byteps.torch.pending import Pending, check
+from localneuron.libraries.byteps.torch.pending import PendingTensor, check
 from localneuron.libraries.byteps.worker import basics
 
-_handles: dict[int, Pending] = {}
+_handles: dict[int, PendingTensor] = {}
 _serials = itertools.count(1)
 _MOST_PRIORITY = 2**62
 
@@ -67,7 +67,7 @@ def synchronize(handle: int) -> Tensor | None:
     return None if pending is None else pending.wait()
 
 
-def _handle(pending: Pending) -> int:
+def _handle(pending: PendingTensor) -> int:
     handle = next(_serials)
     _handles[handle] = pending
     return handle
@@ -81,7 +81,7 @@ def _start(
     priority: int,
     waits: bool = False,
     compression: Any = None,
-) -> Pending:
+) -> PendingTensor:
     engine = basics.engine()
     check(tensor, Kind.SUM)
     if not tensor.is_contiguous():
@@ -90,7 +90,7 @@ def _start(
         raise ValueError(f"priority must be an integer within 2**62 of 0, not {priority!r}.")
     if name is None:  # Unnamed tensors of one size and type are matched in the order of the calls.
         name = engine.variant("noname", (tensor.numel(), tensor.dtype))
-    return Pending(
+    return PendingTensor(
         tensor,
         tensor if in_place else torch.empty_like(tensor),
         name,

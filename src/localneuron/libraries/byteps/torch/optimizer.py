@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,12 +12,39 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from localneuron import differences
+from localneuron.libraries.byteps.net.wire import Kind
 from localneuron.libraries.byteps.torch import compression as compressions
-from localneuron.libraries.byteps.torch.asynchronous import exchanging_changes
 from localneuron.libraries.byteps.torch.compression import Compression
 from localneuron.libraries.byteps.torch.gradients import Gradients, declare_in_order, has_peers, unique_name
 from localneuron.libraries.byteps.torch.ops import push_pull
+from localneuron.libraries.byteps.torch.pending import PendingTensor, check
 from localneuron.libraries.byteps.worker import basics
+
+differences.Harmless(
+    "An asynchronous total starts from rank 0's weights.",
+    "real library",
+)
+
+
+@contextmanager
+def exchanging_changes(named: Sequence[tuple[str, Tensor]]) -> Iterator[None]:
+    """Around an optimizer's step."""
+    seeded = basics.engine().seeded
+    named = [(f"AsyncParam.{name}", parameter) for name, parameter in named if parameter.requires_grad]
+    before = [parameter.detach().clone() for _, parameter in named]
+    yield
+    started = []
+    with torch.no_grad():
+        for index, ((name, parameter), old) in enumerate(zip(named, before, strict=True)):
+            if name not in seeded:
+                check(parameter, Kind.SUM)
+                seeded.add(name)
+                started.append(PendingTensor(old, old, name, Kind.SEED, priority=-index))
+            started.append(PendingTensor(parameter - old, parameter, name, Kind.ADD, priority=-index))
+        for pending in started:
+            pending.wait()
+
 
 Closure = Callable[[], Any]
 

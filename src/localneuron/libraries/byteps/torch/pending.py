@@ -28,7 +28,7 @@ _EXTRA_TYPE = differences.PossibleRefusal(
 _NUMPY_TYPES = {getattr(torch, dtype.name): dtype for dtype in wire.DTYPES}
 _ONLY_BROADCAST = (torch.int8, torch.int16, torch.complex64, torch.complex128)
 
-_held: list["Pending"] = []
+_held: list["PendingTensor"] = []
 _held_lock = threading.RLock()
 
 
@@ -54,7 +54,7 @@ def check(tensor: Tensor, kind: Kind) -> None:
         _warn_of_type(tensor.dtype)
 
 
-class Pending:
+class PendingTensor:
     """`tensor` has passed `check`. The result goes to `output`, which may be the same. Any strides do."""
 
     def __init__(
@@ -64,7 +64,7 @@ class Pending:
         self._output, self._name, self._kind, self._options = output, basics.checked(name), kind, options
         self._staged: Tensor | None = None  # Where the result lands, if it cannot land in `output`.
         self._transfer: Transfer | None = None
-        self._refusal: Exception | None = None
+        self._error: Exception | None = None
         if not tensor.is_cpu:
             self._snapshot = None if kind is Kind.TAKE else tensor.detach().clone()
             with _held_lock:
@@ -89,8 +89,8 @@ class Pending:
     def _started(self) -> Transfer:
         if _held:
             send_held()
-        if self._refusal is not None:
-            raise self._refusal
+        if self._error is not None:
+            raise self._error
         assert self._transfer is not None
         return self._transfer
 
@@ -109,7 +109,7 @@ class Pending:
         try:
             self._stage(copy.contiguous())
         except ValueError as error:  # It belongs to whoever waits for this one.
-            self._refusal = error
+            self._error = error
 
 
 def send_held() -> None:

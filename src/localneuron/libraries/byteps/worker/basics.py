@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from localneuron import differences, settings
-from localneuron.libraries.byteps.job import JobError, Place, required
+from localneuron.libraries.byteps.job import JobError, RankInfo, required
 from localneuron.libraries.byteps.worker.engine import Engine
 from localneuron.libraries.byteps.worker.observer import NO_SPEED
 from localneuron.settings import byteps
@@ -45,7 +45,7 @@ def engine() -> Engine:
 def init(lazy: bool = True) -> None:
     """Read the environment, and join the job in the background. Unless `lazy`, wait for all its roles."""
     if _state.engine is None:
-        _start(Place.from_environment())
+        _start(RankInfo.from_environment())
     if not lazy:
         engine().wait_for_everyone()
 
@@ -75,7 +75,7 @@ def resume(num_workers: int, num_servers: int, global_rank: int = -1, context: A
     if global_rank >= 0:
         os.environ[byteps.BYTEPS_GLOBAL_RANK.name] = str(global_rank)
     rank = byteps.BYTEPS_GLOBAL_RANK.get()
-    _start(Place.from_environment(worker=None if rank is None else rank // local_size))
+    _start(RankInfo.from_environment(worker=None if rank is None else rank // local_size))
     engine().wait_for_everyone()
 
 
@@ -128,7 +128,7 @@ class BytePSBasics:
     get_pushpull_speed = staticmethod(get_pushpull_speed)
 
 
-def _start(place: Place) -> None:
+def _start(place: RankInfo) -> None:
     _state.engine = Engine(place, _state.generation)
     _state.generation += 1
     for name in _state.declared:

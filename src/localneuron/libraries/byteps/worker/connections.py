@@ -7,11 +7,11 @@ from typing import Any
 
 import zmq
 
-from localneuron.libraries.byteps.job import JobError, Place
+from localneuron.libraries.byteps.job import JobError, RankInfo
 from localneuron.libraries.byteps.logs import listed, log, requested
 from localneuron.libraries.byteps.net import addresses, security, wire
 from localneuron.libraries.byteps.net.loop import Loop
-from localneuron.libraries.byteps.net.membership import Patience, milliseconds
+from localneuron.libraries.byteps.net.membership import JoinTimeout, milliseconds
 from localneuron.libraries.byteps.net.wire import Kind, MalformedError, Packet
 from localneuron.settings import byteps
 
@@ -22,7 +22,7 @@ class Connections:
     def __init__(
         self,
         loop: Loop,
-        place: Place,
+        place: RankInfo,
         servers: list[dict[str, Any]],
         has_window: bool,
         on_packet: Callable[[Packet], None],
@@ -31,7 +31,7 @@ class Connections:
         self._names = [f"server {number} at {server['endpoint']}" for number, server in enumerate(servers)]
         self._silent = set(range(len(servers)))
         self._lost: tuple[int, float] | None = None
-        self._patience, self._verbosity = Patience(), byteps.PS_VERBOSE.get()
+        self._join_timeout, self._verbosity = JoinTimeout(), byteps.PS_VERBOSE.get()
         self._sockets = [self._connect(number, **server) for number, server in enumerate(servers)]
         for number in range(len(servers)):
             self.send(number, Packet(Kind.HELLO, place.worker, priority=has_window))
@@ -80,6 +80,6 @@ class Connections:
         if self._lost and time.monotonic() - self._lost[1] > _EXPLANATION_SECONDS:
             raise JobError(f"Worker {self._place.worker} lost its connection to {self._names[self._lost[0]]}")
         if self._silent:
-            self._patience.wait_for(
+            self._join_timeout.wait_for(
                 f"an answer from {listed([self._names[n] for n in sorted(self._silent)])}"
             )

@@ -18,7 +18,7 @@ import numpy as np
 
 from localneuron.errors import HostError, LocalNeuronError
 from localneuron.libraries.byteps import arithmetic, logs
-from localneuron.libraries.byteps.job import JobError, Place
+from localneuron.libraries.byteps.job import JobError, RankInfo
 from localneuron.libraries.byteps.logs import log
 from localneuron.libraries.byteps.net.loop import TICK_SECONDS, Loop
 from localneuron.libraries.byteps.placement import MOST_PARTS
@@ -28,12 +28,12 @@ from localneuron.libraries.byteps.worker.root import Root
 from localneuron.libraries.byteps.worker.transfer import Transfer
 from localneuron.settings import byteps
 
-_UNHEARD_SECONDS = 5.0  # How long a worker that sent nothing looks for a scheduler to say goodbye to.
+_NO_SCHEDULER_SECONDS = 5.0  # How long a worker that sent nothing looks for a scheduler to say goodbye to.
 _STRAGGLER_SECONDS = 1.0  # In which a job that was complete after all makes itself known.
 
 
 class Engine:
-    def __init__(self, place: Place, generation: int) -> None:
+    def __init__(self, place: RankInfo, generation: int) -> None:
         logs.configure(f"rank {place.rank}")
         self.place, self.observer = place, Observer(place.local_rank)
         self.is_inherited = False  # By a forked child, which has none of its threads.
@@ -43,7 +43,7 @@ class Engine:
         self._forms: dict[str, tuple[int, np.dtype]] = {}
         self._variants: dict[str, list[object]] = {}
         self._unfinished: set[Transfer] = set()
-        self._turning = threading.Lock()
+        self._loop_lock = threading.Lock()
         self._changed, self._sleepers = threading.Condition(), 0
         self._has_work, self._noticed, self._stopped = threading.Event(), threading.Event(), threading.Event()
         self._failure: str | None = None
@@ -56,10 +56,10 @@ class Engine:
             self._loop.close()
             raise
         self._loop.tickers.append(self.observer.tick)
-        self._deserted_since: float | None = None
+        self._finished_rank_seen_at: float | None = None
         # After a `resume`, ranks of the earlier job may well have gone.
         if not generation and (finished := byteps.PS_FINISHED.get()):
-            self._loop.tickers.append(partial(self._check_deserted, Path(finished)))
+            self._loop.tickers.append(partial(self._check_finished_ranks, Path(finished)))
         log.info("Started as %s, of %d ranks", place.describe(place.local_rank), place.size)
         self._has_work.set()
         threading.Thread(target=self._run, name="byteps", daemon=True).start()
@@ -111,7 +111,7 @@ class Engine:
         if failure is not None:
             self._fail(failure)
         self._closing_since = time.monotonic()
-        self._rouse()
+        self._wake()
         self._stopped.wait()
         if is_news:
             self._raise_failure()
@@ -138,14 +138,14 @@ class Engine:
                 f"and now has {transfer.form}"
             )
 
-    def _check_deserted(self, finished: Path) -> None:
+    def _check_finished_ranks(self, finished: Path) -> None:
         """A rank that has joined stays until the job ends, so one that has finished will never come."""
         if self._route.has_joined:
             return
         with suppress(OSError):
             if names := finished.read_text().splitlines():
-                self._deserted_since = self._deserted_since or time.monotonic()
-                if time.monotonic() - self._deserted_since > _STRAGGLER_SECONDS:
+                self._finished_rank_seen_at = self._finished_rank_seen_at or time.monotonic()
+                if time.monotonic() - self._finished_rank_seen_at > _STRAGGLER_SECONDS:
                     raise JobError(f"The job cannot start: {logs.listed(names)} finished without joining it")
 
     def _raise_failure(self) -> None:
@@ -153,20 +153,20 @@ class Engine:
             self._noticed.set()
             raise JobError(self._failure)
 
-    def _rouse(self) -> None:
+    def _wake(self) -> None:
         self._loop.wake()
         self._has_work.set()
 
     def _wait_until(self, is_met: Callable[[], bool]) -> None:
-        if self._turning.acquire(False):
+        if self._loop_lock.acquire(False):
             try:
-                self._turn_until(is_met)
+                self._run_loop_until(is_met)
             finally:
-                self._turning.release()
+                self._loop_lock.release()
                 if self._unfinished or self._failure is not None:
                     self._has_work.set()
         elif not is_met():
-            self._rouse()
+            self._wake()
             self._sleep_until(is_met)
         if not is_met():
             self._raise_failure()
@@ -181,7 +181,7 @@ class Engine:
             finally:
                 self._sleepers -= 1
 
-    def _turn_until(self, is_met: Callable[[], bool], catches_up: bool = False) -> None:
+    def _run_loop_until(self, is_met: Callable[[], bool], catches_up: bool = False) -> None:
         try:
             while catches_up and self._failure is None and self._loop.turn(0):
                 pass
@@ -211,7 +211,7 @@ class Engine:
                 self._failure = text
             self._changed.notify_all()
 
-    def _can_rest(self) -> bool:
+    def _is_idle(self) -> bool:
         if self._unfinished:
             return False
         if self._closing_since is None:
@@ -219,18 +219,18 @@ class Engine:
         if not self._has_left:
             self._has_left = True
             self._route.leave()
-        if isinstance(self._route, Root) and time.monotonic() - self._closing_since > _UNHEARD_SECONDS:
-            self._route.end_if_unheard()
+        if isinstance(self._route, Root) and time.monotonic() - self._closing_since > _NO_SCHEDULER_SECONDS:
+            self._route.end_if_no_scheduler()
         return self._route.has_ended
 
     def _run(self) -> None:
         while self._failure is None and not self._route.has_ended:
             self._has_work.wait(TICK_SECONDS)
             self._has_work.clear()
-            with self._turning:
-                self._turn_until(self._can_rest, catches_up=True)
+            with self._loop_lock:
+                self._run_loop_until(self._is_idle, catches_up=True)
         try:
-            with self._turning:
+            with self._loop_lock:
                 self._stop()
         finally:
             self._stopped.set()

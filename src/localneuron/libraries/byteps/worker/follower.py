@@ -2,7 +2,7 @@
 
 import time
 
-from localneuron.libraries.byteps.job import Place
+from localneuron.libraries.byteps.job import RankInfo
 from localneuron.libraries.byteps.net import addresses, security, wire
 from localneuron.libraries.byteps.net.loop import Loop
 from localneuron.libraries.byteps.net.membership import Link
@@ -14,7 +14,7 @@ from localneuron.libraries.byteps.worker.transfer import Transfer
 
 
 class Follower:
-    def __init__(self, loop: Loop, place: Place, observer: Observer, generation: int) -> None:
+    def __init__(self, loop: Loop, place: RankInfo, observer: Observer, generation: int) -> None:
         secret = security.job_secret(*([addresses.scheduler_address(place.job)] if place.job.servers else []))
         endpoint = addresses.local_endpoint(place, secret, generation)
         self._observer, self._memory = observer, SharedMemory()

@@ -1,27 +1,80 @@
 """The stages of each part of a tensor at a worker's root: reduce, compress, push, pull, and hand out."""
 
+import heapq
 import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.libraries.byteps import arithmetic
-from localneuron.libraries.byteps.compressors import Feedback
-from localneuron.libraries.byteps.job import Place
+from localneuron.libraries.byteps.compressors import ErrorFeedback
+from localneuron.libraries.byteps.job import RankInfo
 from localneuron.libraries.byteps.logs import log
 from localneuron.libraries.byteps.net.loop import Loop
 from localneuron.libraries.byteps.net.wire import IN_ROUNDS, Kind, MalformedError, Packet
 from localneuron.libraries.byteps.placement import Placement, key_of
-from localneuron.libraries.byteps.threads import Threads
+from localneuron.libraries.byteps.threads import ThreadPool
 from localneuron.libraries.byteps.worker.connections import Connections
 from localneuron.libraries.byteps.worker.observer import Observer
 from localneuron.libraries.byteps.worker.transfer import Transfer
-from localneuron.libraries.byteps.worker.window import Window
 from localneuron.settings import byteps
+
+differences.Harmless(
+    "Credit returns with the pull, and a part that other workers wait for needs none.",
+    "real library",
+)
+
+T = TypeVar("T")
+
+
+class CreditWindow(Generic[T]):
+    """Parts leave by priority, then by key, while the bytes in flight stay within the credit."""
+
+    def __init__(self, credit_bytes: int) -> None:
+        self._credit = credit_bytes
+        self._waiting: dict[int, tuple[int, int, T]] = {}
+        self._order: list[tuple[int, int, int]] = []
+        self._wanted: dict[int, int] = {}
+        self._urgent: list[int] = []
+
+    def add(self, key: int, round: int, priority: int, nbytes: int, part: T) -> None:
+        self._waiting[key] = round, nbytes, part
+        heapq.heappush(self._order, (-priority, key, round))
+        if self._wanted.pop(key, None) == round:
+            self._urgent.append(key)
+
+    def want(self, key: int, round: int) -> None:
+        """Other workers wait for this part, so it goes as soon as it is here, whatever the credit."""
+        if self._holds(key, round):
+            self._urgent.append(key)
+        else:
+            self._wanted[key] = round
+
+    def release(self, nbytes: int) -> None:
+        self._credit += nbytes
+
+    def take(self) -> T | None:
+        while self._urgent:
+            if (key := self._urgent.pop()) in self._waiting:
+                return self._admit(key)
+        while self._order and not self._holds(*self._order[0][1:]):
+            heapq.heappop(self._order)  # It went out of turn.
+        if self._order and self._waiting[self._order[0][1]][1] <= self._credit:
+            return self._admit(heapq.heappop(self._order)[1])
+        return None
+
+    def _holds(self, key: int, round: int) -> bool:
+        return key in self._waiting and self._waiting[key][0] == round
+
+    def _admit(self, key: int) -> T:
+        _, nbytes, part = self._waiting.pop(key)
+        self._credit -= nbytes
+        return part
 
 
 @dataclass(slots=True)
@@ -44,20 +97,20 @@ class Part:
     length: int
     nbytes: int
     server: int
-    feedback: Feedback
+    feedback: ErrorFeedback
     round: int = 0
     since: float = 0.0
 
 
 class Pipeline:
-    def __init__(self, loop: Loop, place: Place, observer: Observer) -> None:
+    def __init__(self, loop: Loop, place: RankInfo, observer: Observer) -> None:
         self._loop, self._place, self._observer = loop, place, observer
         self._is_observed = observer.watches_stages
         self._placement = Placement.from_environment(place.job)
         self._loads = [0] * place.job.servers
         credit = byteps.BYTEPS_CREDIT.get() * place.partition_bytes if place.job.servers else 0
-        self._window: Window[tuple[Exchange, Part]] | None = Window(credit) if credit else None
-        self._threads = Threads(byteps.BYTEPS_COMPRESSOR_THREADS.get(), loop.call_soon, by_priority=True)
+        self._window: CreditWindow[tuple[Exchange, Part]] | None = CreditWindow(credit) if credit else None
+        self._threads = ThreadPool(byteps.BYTEPS_COMPRESSOR_THREADS.get(), loop.call_soon, by_priority=True)
         self._connections: Connections | None = None
         self._in_flight: dict[int, tuple[Exchange, Part]] = {}
 
@@ -76,7 +129,7 @@ class Pipeline:
         for index, start in enumerate(range(0, max(values.size, 1), most)):
             key, length = key_of(number, index), min(most, values.size - start)
             server = self._placement.server_of(key) if self._loads else 0
-            feedback = Feedback(key, self._place.worker + 1)
+            feedback = ErrorFeedback(key, self._place.worker + 1)
             parts.append(
                 Part(key, slice(start, start + length), length, length * values.itemsize, server, feedback)
             )
@@ -125,7 +178,7 @@ class Pipeline:
         if self._is_observed:
             self._note(exchange, part, "REDUCE", values)
         if self._connections is None:
-            self._hand_out(exchange, part, values)
+            self._distribute(exchange, part, values)
         elif own.compressor is None:
             self._push(exchange, part, values)
         else:
@@ -177,7 +230,7 @@ class Pipeline:
                 part.key, part.nbytes, own.priority, work, partial(self._expanded, exchange, part)
             )
         else:
-            self._hand_out(
+            self._distribute(
                 exchange,
                 part,
                 packet.values if exchange.source is None else exchange.source.values[part.span],
@@ -186,9 +239,9 @@ class Pipeline:
     def _expanded(self, exchange: Exchange, part: Part, total: np.ndarray) -> None:
         if self._is_observed:
             self._note(exchange, part, "DECOMPRESS", total)
-        self._hand_out(exchange, part, total)
+        self._distribute(exchange, part, total)
 
-    def _hand_out(self, exchange: Exchange, part: Part, total: np.ndarray) -> None:
+    def _distribute(self, exchange: Exchange, part: Part, total: np.ndarray) -> None:
         if exchange.kind is not Kind.SEED:
             for transfer in reversed(exchange.transfers):  # The total may lie in the first.
                 if transfer is not exchange.source:

@@ -10,7 +10,7 @@ from typing import Any
 
 from localneuron import settings
 from localneuron.libraries.byteps import compressors, tensors
-from localneuron.libraries.byteps.job import Place
+from localneuron.libraries.byteps.job import RankInfo
 from localneuron.libraries.byteps.logs import listed, log
 from localneuron.libraries.byteps.net import addresses, security, wire
 from localneuron.libraries.byteps.net.loop import Loop
@@ -35,9 +35,9 @@ class _Tensor:
 
 
 class Root:
-    def __init__(self, loop: Loop, place: Place, observer: Observer, generation: int) -> None:
+    def __init__(self, loop: Loop, place: RankInfo, observer: Observer, generation: int) -> None:
         self._loop, self._place = loop, place
-        self._registry, self._stalls = tensors.Registry(), tensors.Stalls()
+        self._registry, self._stalls = tensors.TensorRegistry(), tensors.StallDetector()
         self._tensors: dict[str, _Tensor] = {}
         self._incomplete: dict[str, float] = {}  # Since when each has waited for local ranks; oldest first.
         self._memories: dict[int, SharedMemory] = {}
@@ -104,9 +104,9 @@ class Root:
             self._link.fail(text)
         if self._hub is not None:
             self._hub.fail(text)
-            self._hub.tell_latecomers()
+            self._hub.notify_late_joiners()
 
-    def end_if_unheard(self) -> None:
+    def end_if_no_scheduler(self) -> None:
         """End without the scheduler, which never came and was never needed."""
         if self._link is not None and not self._link.is_welcome and len(self._left) == self._place.local_size:
             log.warning("Nothing was sent, and no scheduler has answered")
@@ -195,7 +195,7 @@ class Root:
             tensor.parts = self._pipeline.cut(tensor.name, tensor.number, transfers[-1].values)
         if len(transfers) > 1:
             senders = ((self._place.describe(r), t.kind, t.compressor) for r, t in enumerate(transfers))
-            if how := tensors.dispute(senders, needs_source=self._link is None):
+            if how := tensors.find_mismatch(senders, needs_source=self._link is None):
                 raise tensors.disputed(tensor.name, how)
         source = next((each for each in transfers if each.kind in (Kind.OFFER, Kind.SEED)), None)
         tensor.is_busy = True

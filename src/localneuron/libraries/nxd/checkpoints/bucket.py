@@ -18,7 +18,7 @@ from localneuron.compiler.cache.s3 import S3Store
 from localneuron.errors import HostError
 from localneuron.files import leaves, make_folder, temporary
 from localneuron.libraries.nxd import grid
-from localneuron.libraries.nxd.checkpoints import files, folder, ranks
+from localneuron.libraries.nxd.checkpoints import files, folder
 from localneuron.libraries.nxd.checkpoints.folder import BEGUN, DONE, OUR_FILES, Record
 
 _TURN, _STAGED = ".save.lock", "staged"
@@ -103,7 +103,7 @@ class Bucket:
     @contextmanager
     def saving(self, tag: str, notes: Record) -> Iterator[Path]:
         with (
-            ranks.sharing(lambda: self._update(tag, notes)) as prefix,
+            files.sharing(lambda: self._update(tag, notes)) as prefix,
             tempfile.TemporaryDirectory(prefix="localneuron-s3-") as local,
         ):
             yield Path(local)

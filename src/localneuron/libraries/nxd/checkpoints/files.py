@@ -4,13 +4,15 @@ import os
 import pickle
 import re
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from localneuron.errors import InputError
-from localneuron.files import make_folder
+from localneuron.errors import HostError, InputError
+from localneuron.files import atomic_update, make_folder
 from localneuron.frontends.torch.xla import nested, saving
 from localneuron.libraries.nxd import grid, placement
 
@@ -48,7 +50,7 @@ def degrees_in(folder: Path) -> tuple[int, int, int]:
 def write(value: Any, path: Path, in_parts: bool = False) -> None:
     """`in_parts` is torch-xla's serialization, with a file for each tensor."""
     if not placement.computes_values():
-        value = nested.replace(value, torch.is_tensor, _hollow)
+        value = nested.replace(value, torch.is_tensor, _zero_stride_zeros)
     folder = make_folder(saving.tensors_folder(path) if in_parts else path.parent)
 
     def store(tensors: list[torch.Tensor]) -> list[saving.TensorReference]:
@@ -70,7 +72,7 @@ def link(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _hollow(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def _zero_stride_zeros(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Zeros that take no room, for a run that computes no values and may be of a very large model."""
     return [x if x.is_cpu else torch.zeros((), dtype=x.dtype).expand(x.shape) for x in tensors]
 
@@ -101,3 +103,48 @@ def read(path: Path, holds_objects: bool = False) -> Any:
     return nested.replace(
         load(path, not holds_objects), lambda x: isinstance(x, saving.TensorReference), fetch
     )
+
+
+@contextmanager
+def failing_together(stage: str, value: Callable[[], Any] = lambda: None) -> Iterator[list[Any]]:
+    """A barrier at the block's end, at which one rank's failure to write is raised on every rank.
+
+    The list then holds each rank's `value`.
+    """
+    world, values = grid.current().world, list[Any]()
+    try:
+        yield values
+    except (HostError, InputError) as error:
+        world.gather_objects(stage, (f"{error.text}: {error.cause}", None))
+        raise
+    for rank, (failure, given) in enumerate(world.gather_objects(stage, (None, value()))):
+        if failure:
+            raise HostError(f"Rank {rank} could not save the checkpoint", cause=failure)
+        values.append(given)
+
+
+@contextmanager
+def sharing(begin: Callable[[], AbstractContextManager[str]]) -> Iterator[str]:
+    """Rank 0 enters `begin()`, and leaves it once all have ended the block. Each rank gets its result."""
+    with ExitStack() as stack:
+        name = ""
+        with failing_together("checkpoint begun", lambda: name) as names:
+            if grid.current().rank == 0:
+                name = stack.enter_context(begin())
+        with failing_together("checkpoint written"):
+            yield names[0]
+        with failing_together("checkpoint done"):
+            stack.close()
+
+
+@contextmanager
+def joint_update(folder: Path, superseded: Callable[[], list[Path]]) -> Iterator[Path]:
+    """`atomic_update`, for all the ranks together."""
+
+    @contextmanager
+    def begin() -> Iterator[str]:
+        with atomic_update(folder, superseded) as new:
+            yield str(new.relative_to(folder))
+
+    with sharing(begin) as name:
+        yield folder / name

@@ -13,7 +13,7 @@ from localneuron import differences
 from localneuron.errors import InputError
 from localneuron.files import atomic_update, atomic_write, leaves, named, temporary, update
 from localneuron.files.writing import explained
-from localneuron.libraries.nxd.checkpoints import ranks
+from localneuron.libraries.nxd.checkpoints import files
 from localneuron.libraries.nxd.checkpoints.files import MissingCheckpointError
 
 VERSION = 1
@@ -74,14 +74,14 @@ def _our_files(checkpoint: Path, part: str) -> list[Path]:
     return [path for path in found if OUR_FILES.fullmatch(path.relative_to(checkpoint).as_posix())]
 
 
-def _held(marker: Path) -> BinaryIO:
+def _lock_shared(marker: Path) -> BinaryIO:
     """While this file is open, no job deletes its checkpoint."""
     file = open(marker, "rb")  # noqa: SIM115
     update.try_lock(file.fileno(), fcntl.LOCK_SH)
     return file
 
 
-def _let_go(file: BinaryIO) -> None:
+def _unlock(file: BinaryIO) -> None:
     update.try_lock(file.fileno(), fcntl.LOCK_UN)  # A data loader's forked worker shares the lock.
     file.close()
 
@@ -114,14 +114,14 @@ class Folder:
             raise missing(self.path, tag, tags)
         with ExitStack() as stack:
             with suppress(OSError):
-                stack.callback(_let_go, _held(place / BEGUN))
+                stack.callback(_unlock, _lock_shared(place / BEGUN))
             check(place)
             yield place
 
     @contextmanager
     def saving(self, tag: str, notes: Record) -> Iterator[Path]:
         """Each rank writes its files there. The parts of an earlier save that none writes again stay."""
-        with ranks.sharing(lambda: self._update(tag, notes)) as name:
+        with files.sharing(lambda: self._update(tag, notes)) as name:
             yield self.path / name
 
     @contextmanager
@@ -138,10 +138,10 @@ class Folder:
                 for name, content in ((BEGUN, 1), (DONE, next_record(self.records(), tag, notes))):
                     with atomic_write(new / name) as file:
                         file.write(json.dumps(content).encode())
-                stack.callback(_let_go, marker := _held(new / BEGUN))
+                stack.callback(_unlock, marker := _lock_shared(new / BEGUN))
             stack.pop_all()
         if earlier := _newest.pop(self.path.resolve(), None):
-            _let_go(earlier)
+            _unlock(earlier)
         _newest[self.path.resolve()] = marker
 
     def discard(self, tag: str) -> None:
@@ -151,7 +151,7 @@ class Folder:
         if place.is_symlink() or any(link.is_relative_to(place.resolve()) for link in links):
             return
         if key in _newest and temporary.is_at(_newest[key].fileno(), place / BEGUN):
-            _let_go(_newest.pop(key))
+            _unlock(_newest.pop(key))
         # Another job may delete it first, and a checkpoint that is read-only is meant to stay.
         with (
             explained(place),

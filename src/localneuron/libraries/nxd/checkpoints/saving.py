@@ -11,7 +11,7 @@ from localneuron import differences, overlay
 from localneuron.errors import DeviceValueError, HostError, InputError, warn
 from localneuron.files import atomic_write, make_folder, parse_object, read_text, require_local
 from localneuron.libraries.nxd import grid, lora, placement
-from localneuron.libraries.nxd.checkpoints import bucket, files, ranks
+from localneuron.libraries.nxd.checkpoints import bucket, files
 from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Record, record_of
 
 _UNTAGGED = "untagged"
@@ -31,7 +31,7 @@ _REDUNDANT_WEIGHTS = differences.IgnoredOption(
 )
 
 
-def _stand_in(url: str) -> Folder:
+def _scratch_folder(url: str) -> Folder:
     """Where a run that computes no values keeps what it saves to S3."""
     return Folder(Path(overlay.scratch_folder(), url.removeprefix("s3://")))
 
@@ -40,8 +40,8 @@ def storage_at(path: FilePath) -> Folder | bucket.Bucket:
     if not (url := bucket.url_of(path)):
         require_local(path)
         return Folder(path)
-    is_stood_in = not placement.computes_values() and _stand_in(url).path.exists()
-    return _stand_in(url) if is_stood_in else bucket.Bucket(url)
+    is_stood_in = not placement.computes_values() and _scratch_folder(url).path.exists()
+    return _scratch_folder(url) if is_stood_in else bucket.Bucket(url)
 
 
 def _check_options(num_workers: int, use_zero1_dcp: bool) -> None:
@@ -141,7 +141,7 @@ def save(
     placement.mark_step()
     warn_of_zeros(path)
     url, tag = bucket.url_of(path), Path(tag).as_posix()
-    storage = _stand_in(url) if url and not placement.computes_values() else storage_at(path)
+    storage = _scratch_folder(url) if url and not placement.computes_values() else storage_at(path)
     contents, adapter = parts.own_files(), getattr(parts.model, "lora_config", None)
     placement.mark_step()
     with storage.saving(tag, notes) as target:
@@ -152,7 +152,7 @@ def save(
             with atomic_write(target / LORA_CONFIG) as file:
                 file.write(json.dumps(asdict(adapter), indent=2, default=str).encode())
     if pruning:
-        with ranks.agreeing("checkpoints pruned"):
+        with files.failing_together("checkpoints pruned"):
             for stale in pruning(storage.own_records()) if place.rank == 0 else ():
                 storage.discard(stale)
 

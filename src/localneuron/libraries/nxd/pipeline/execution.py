@@ -12,7 +12,7 @@ from localneuron.libraries.nxd.groups import Group
 from localneuron.libraries.nxd.pipeline.schedule import Task
 
 
-class _Expected(NamedTuple):
+class _TensorSpec(NamedTuple):
     """Stands for a tensor, in the description of a value that goes ahead of its data."""
 
     shape: tuple[int, ...]
@@ -26,7 +26,7 @@ def _execute(action: str, task: Task) -> None:
     placement.mark_part(action, task.stage, task.is_backward, is_first, torch.is_grad_enabled())
 
 
-def _carrier(dtype: torch.dtype) -> torch.dtype:
+def _transfer_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.int32 if dtype == torch.bool else dtype
 
 
@@ -34,12 +34,12 @@ def _send(value: Any, pair: Group, task: Task) -> list[Tensor]:
     """Returns the tensors that expect a gradient. The device has no `send`, so the receiver adds zeros."""
     tensors: list[Tensor] = []
 
-    def describe(found: list[Tensor]) -> list[_Expected]:
+    def describe(found: list[Tensor]) -> list[_TensorSpec]:
         tensors.extend(found)
-        return [_Expected(tuple(x.shape), x.dtype, x.requires_grad) for x in found]
+        return [_TensorSpec(tuple(x.shape), x.dtype, x.requires_grad) for x in found]
 
     pair.gather_objects("pipeline", nested.replace(value, torch.is_tensor, describe))
-    copies = [x.detach().to(placement.get_device(), _carrier(x.dtype), copy=True) for x in tensors]
+    copies = [x.detach().to(placement.get_device(), _transfer_dtype(x.dtype), copy=True) for x in tensors]
     pair.sum_in_place(copies)
     _execute("send", task)
     return [x for x in tensors if x.requires_grad]
@@ -49,9 +49,11 @@ def _receive(pair: Group, task: Task) -> tuple[Any, list[Tensor]]:
     """The value, and those of its tensors whose gradients must go back."""
     leaves: list[Tensor] = []
 
-    def fill(expected: list[_Expected]) -> list[Tensor]:
+    def fill(expected: list[_TensorSpec]) -> list[Tensor]:
         device = placement.get_device()
-        zeros = [torch.zeros(each.shape, dtype=_carrier(each.dtype), device=device) for each in expected]
+        zeros = [
+            torch.zeros(each.shape, dtype=_transfer_dtype(each.dtype), device=device) for each in expected
+        ]
         pair.sum_in_place(zeros)
         tensors = [
             x.to(e.dtype).requires_grad_(e.requires_grad) for x, e in zip(zeros, expected, strict=True)
@@ -61,7 +63,7 @@ def _receive(pair: Group, task: Task) -> tuple[Any, list[Tensor]]:
         return tensors
 
     description = pair.gather_objects("pipeline")[1 - pair.rank()]
-    return nested.replace(description, lambda each: isinstance(each, _Expected), fill), leaves
+    return nested.replace(description, lambda each: isinstance(each, _TensorSpec), fill), leaves
 
 
 class Execution:
@@ -86,14 +88,14 @@ class Execution:
         for tasks in rounds:
             own = [task for task in tasks if task.stage % self._ranks == self._rank]
             results = {
-                task: self._backward(task) if task.is_backward else self._advance(task) for task in own
+                task: self._backward(task) if task.is_backward else self._forward_pass(task) for task in own
             }
             if own:
                 _execute("compute", own[0])
             for task in tasks:
-                self._pass_on(task, results.pop(task, None))
+                self._send_result(task, results.pop(task, None))
 
-    def _advance(self, task: Task) -> Any:
+    def _forward_pass(self, task: Task) -> Any:
         # A stage may write to what it receives, which autograd forbids for a leaf.
         def copies(tensors: list[Tensor]) -> list[Tensor]:
             return [x.clone() for x in tensors]
@@ -120,11 +122,11 @@ class Execution:
             torch.autograd.backward(*zip(*pairs, strict=True))
         return [x.grad for x in self._inputs.pop(forward, ())]
 
-    def _pass_on(self, task: Task, result: Any) -> None:
-        taker = task.after(self._stages)
-        if taker is None or taker.stage == task.stage:
+    def _send_result(self, task: Task, result: Any) -> None:
+        receiver = task.after(self._stages)
+        if receiver is None or receiver.stage == task.stage:
             return
-        source, target = task.stage % self._ranks, taker.stage % self._ranks
+        source, target = task.stage % self._ranks, receiver.stage % self._ranks
         pair, keeps = (
             self._pairs[frozenset((source, target))],
             torch.is_grad_enabled() and not task.is_backward,
@@ -133,5 +135,5 @@ class Execution:
             outputs = _send(result, pair, task)
             self._outputs.update({task: outputs} if keeps else {})
         elif self._rank == target:
-            self._arrived[taker], inputs = _receive(pair, task)
-            self._inputs.update({taker: inputs} if keeps else {})
+            self._arrived[receiver], inputs = _receive(pair, task)
+            self._inputs.update({receiver: inputs} if keeps else {})

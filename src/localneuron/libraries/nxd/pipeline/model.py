@@ -13,10 +13,9 @@ from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
 from localneuron.files import atomic_write, make_folder
 from localneuron.libraries import options
 from localneuron.libraries.nxd import gradients, grid, placement
-from localneuron.libraries.nxd.pipeline import batches, schedule, stages, tracing
+from localneuron.libraries.nxd.pipeline import partition, schedule, tracing
 from localneuron.libraries.nxd.pipeline.execution import Execution
-from localneuron.libraries.nxd.pipeline.holdings import Holdings
-from localneuron.libraries.nxd.pipeline.stages import Stage
+from localneuron.libraries.nxd.pipeline.partition import LocalTensors, Stage
 
 _SCHEDULING = differences.IgnoredOption(
     "`deallocate_pipeline_outputs` and `fuse_microbatches` of `NxDPPModel`",
@@ -114,7 +113,7 @@ class NxDPPModel(nn.Module):
         self._sent_shapes: dict[tuple[int, str], torch.Size] = {}
         self._traces: dict[Any, list[Stage]] = {}
         traced = self._stages(self.input_names, {})
-        self._holdings = Holdings(module, traced, self._grid)
+        self._local = LocalTensors(module, traced, self._grid)
         # Stages call their modules through this one, so that a script can put wrappers in their place.
         self.local_module = nn.Module()
         for path in (path for stage in self._own(traced) for path in stage.modules):
@@ -123,7 +122,7 @@ class NxDPPModel(nn.Module):
         neighbours = dict.fromkeys(frozenset((rank, (rank + 1) % ranks)) for rank in range(ranks))
         self._pairs = {pair: self._grid.among_stages(sorted(pair)) for pair in neighbours}
         if param_init_fn:
-            placement.materialize(self._holdings.slots, param_init_fn)
+            placement.materialize(self._local.slots, param_init_fn)
         if trace_file_path and self._grid.rank == 0:
             lines = (
                 f"stage {i}: {node.format_node()}\n" for i, stage in enumerate(traced) for node in stage.nodes
@@ -151,7 +150,7 @@ class NxDPPModel(nn.Module):
         if is_automatic and cuts:
             raise _invalid("pipeline_cuts", "auto_partition chooses them, so give only one of the two")
         if is_automatic:
-            return stages.even_cuts(layers, count)
+            return partition.even_cuts(layers, count)
         if len(set(cuts or ())) != count - 1:
             cause = f"{count} stages need {count - 1} different cuts or auto_partition=True, and got {cuts}"
             raise _invalid("pipeline_cuts", cause)
@@ -162,7 +161,7 @@ class NxDPPModel(nn.Module):
         module = self.original_torch_module
         key = frozenset(names), repr(sorted(constants.items())), module.training
         if key not in self._traces:
-            self._traces[key] = stages.split(
+            self._traces[key] = partition.split(
                 tracing.trace(module, names, constants, self._options), self.pipeline_cuts
             )
         return self._traces[key]
@@ -177,7 +176,7 @@ class NxDPPModel(nn.Module):
         return module(*args, **kwargs)
 
     def move_model_to_device(self) -> None:
-        self._holdings.move(placement.get_device())
+        self._local.move(placement.get_device())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise DeviceError(
@@ -189,7 +188,7 @@ class NxDPPModel(nn.Module):
     def run_train(self, *args: Any, **kwargs: Any) -> Any:
         """Forward and backward over the microbatches. Only the last rank gets their mean loss."""
         self.move_model_to_device()
-        with torch.enable_grad(), self._holdings.summing_tied_gradients():
+        with torch.enable_grad(), self._local.summing_tied_gradients():
             losses = self._run(args, kwargs)
         if self._averages_gradients:
             gradients.bucket_allreduce_gradients(gradients.gradients_of(self.parameters()))
@@ -209,8 +208,8 @@ class NxDPPModel(nn.Module):
         given = dict(zip(self.input_names, args, strict=False)) | kwargs
         tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
         traced = self._stages(list(tensors), {name: given[name] for name in given if name not in tensors})
-        self._holdings.check(self._own(traced))
-        parts, device = batches.split(tensors, self.num_microbatches), placement.get_device()
+        self._local.check(self._own(traced))
+        parts, device = schedule.split(tensors, self.num_microbatches), placement.get_device()
         fetch = partial(tracing.attribute, self.original_torch_module)
         placement.mark_step()
 
@@ -218,7 +217,7 @@ class NxDPPModel(nn.Module):
             inputs = {name: x.to(device) for name, x in parts[task.microbatch].items()}
             result = traced[task.stage].run(received, inputs, fetch, self._call, lambda x: x.to(device))
             if task.stage == len(traced) - 1:
-                return batches.loss_in(result, self.output_loss_value_spec)
+                return schedule.loss_in(result, self.output_loss_value_spec)
             self._check_shapes(task.stage, result)
             return result
 
@@ -239,7 +238,7 @@ class NxDPPModel(nn.Module):
                 )
 
     def _reported(self, losses: list[Any]) -> Any:
-        if not all(map(batches.is_loss, losses)):
+        if not all(map(schedule.is_loss, losses)):
             return losses
         results = losses if self.return_mb_loss or not losses else [torch.stack(losses).mean()]
         if self.broadcast_and_average_loss:
@@ -257,14 +256,14 @@ class NxDPPModel(nn.Module):
         return super().train(mode)
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Any:
-        return self._holdings.named(prefix, remove_duplicate, are_parameters=True)
+        return self._local.named(prefix, remove_duplicate, are_parameters=True)
 
     def named_buffers(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Any:
-        return self._holdings.named(prefix, remove_duplicate, are_parameters=False)
+        return self._local.named(prefix, remove_duplicate, are_parameters=False)
 
     def local_named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         named = self.original_torch_module.named_modules(*args, **kwargs)
-        return ((path, module) for path, module in named if self._holdings.has(path))
+        return ((path, module) for path, module in named if self._local.has(path))
 
     def local_modules(self) -> Iterator[nn.Module]:
         return (module for _, module in self.local_named_modules())
@@ -272,9 +271,7 @@ class NxDPPModel(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         whole = self.original_torch_module.state_dict(keep_vars=kwargs.get("keep_vars", False))
         state = kwargs.get("destination", {})
-        state.update(
-            {kwargs.get("prefix", "") + key: x for key, x in whole.items() if self._holdings.has(key)}
-        )
+        state.update({kwargs.get("prefix", "") + key: x for key, x in whole.items() if self._local.has(key)})
         return state
 
     def load_state_dict(
@@ -282,7 +279,7 @@ class NxDPPModel(nn.Module):
     ) -> Any:
         """Entries of the other stages are passed over."""
         whole = self.original_torch_module.state_dict()
-        elsewhere = {key: value for key, value in whole.items() if not self._holdings.has(key)}
+        elsewhere = {key: value for key, value in whole.items() if not self._local.has(key)}
         return self.original_torch_module.load_state_dict({**state_dict, **elsewhere}, strict)
 
     local_named_parameters, local_named_buffers = named_parameters, named_buffers

@@ -9,8 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from ps.cluster import BIN, without_torch
+from tests.byteps.cluster import BIN, without_torch
 
 LONE = {"DMLC_NUM_WORKER": 1, "DMLC_PS_ROOT_URI": None, "DMLC_PS_ROOT_PORT": None}
 SUM = "print('sum', push_pull('a', [rank + 1])[0], 'of', bps.size())"

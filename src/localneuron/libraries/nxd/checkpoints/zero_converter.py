@@ -12,8 +12,8 @@ from torch import Tensor
 from localneuron.errors import InputError
 from localneuron.files import leaves
 from localneuron.libraries.nxd.checkpoints import files, folder
-from localneuron.libraries.nxd.checkpoints.converter import exit_with
 from localneuron.libraries.nxd.splits import Split
+from localneuron.libraries.nxd.utilities import exit_with
 
 State = dict[str, Any]
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.errors import DeviceValueError
+from localneuron.libraries import options
 from localneuron.libraries.nxd.grid import tensor_group
 from localneuron.libraries.nxd.mappings import summed, untraced
 
@@ -60,3 +61,41 @@ def from_parallel_logits_to_logprobs(
     """The log-probability of each next token, so one fewer than there are tokens."""
     logits = vocab_parallel_logits.detach() if inference else vocab_parallel_logits
     return -parallel_cross_entropy(logits[:, :-1], target[:, 1:])
+
+
+_STAGES = differences.IgnoredOption(
+    "`stages` of NxD's `topk`", "It takes one stage, and so needs no `rank_id`."
+)
+
+
+def topk(
+    tensor: Tensor,
+    k: int,
+    dim: int,
+    gather_dim: int,
+    process_group: Any = None,
+    stages: int = 1,
+    rank_id: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The values and their indices in the whole. No rank is asked for, so all can share one graph."""
+    options.note_set(_STAGES, stages=stages != 1)
+    group, share = tensor_group(process_group), tensor.shape[dim]
+    if (dim - gather_dim) % tensor.dim():
+        values, indices = tensor.topk(k, dim)
+        return group.all_gather(values, gather_dim), group.all_gather(indices, gather_dim)
+    offered = min(k, share)
+    values, indices = (group.all_gather(x, dim) for x in tensor.topk(offered, dim))
+    values, places = values.topk(k, dim)
+    return values, indices.gather(dim, places) + places // offered * share
+
+
+def argmax(
+    tensor: Tensor, dim: int, gather_dim: int, keepdim: bool = False, process_group: Any = None
+) -> Tensor:
+    """The first of equal values, as in PyTorch."""
+    group = tensor_group(process_group)
+    values, indices = (group.all_gather(x, gather_dim) for x in tensor.max(dim, True))
+    if (dim - gather_dim) % tensor.dim() == 0:
+        ranks = values.argmax(dim, True)
+        indices = indices.gather(dim, ranks) + ranks * tensor.shape[dim]
+    return indices if keepdim else indices.squeeze(dim)

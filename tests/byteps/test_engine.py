@@ -8,12 +8,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from localneuron.libraries.byteps.compressors import Compressor, Feedback
+from localneuron.libraries.byteps.compressors import Compressor, ErrorFeedback
 from localneuron.libraries.byteps.net.wire import Kind, Packet
 from localneuron.libraries.byteps.placement import HASHES, Placement, key_of
-from localneuron.libraries.byteps.server.rounds import Rounds
-from localneuron.libraries.byteps.threads import Threads
-from localneuron.libraries.byteps.worker.window import Window
+from localneuron.libraries.byteps.server import Rounds
+from localneuron.libraries.byteps.threads import ThreadPool
+from localneuron.libraries.byteps.worker.pipeline import CreditWindow
 
 SUMS = """
     def values(rank, dtype, size):
@@ -70,7 +70,7 @@ def test_credit_sends_the_highest_priority_first(cluster):
 
 
 def test_a_part_that_others_wait_for_passes_a_full_window():
-    window = Window(credit_bytes=10)
+    window = CreditWindow(credit_bytes=10)
     for key in range(3):
         window.add(key, 0, 0, 10, f"part {key}")
     window.want(2, 0)
@@ -86,7 +86,7 @@ def test_a_part_that_others_wait_for_passes_a_full_window():
 @pytest.mark.parametrize(("by_priority", "order"), [(False, [1, 3, 2]), (True, [3, 2, 1])])
 def test_a_servers_thread_schedules_on_request(by_priority, order):
     busy, free, finished, done = threading.Event(), threading.Event(), threading.Event(), []
-    threads = Threads(1, lambda call: call(), by_priority)
+    threads = ThreadPool(1, lambda call: call(), by_priority)
     threads.run(0, 1, 0, lambda: (busy.set(), free.wait()), lambda _: None)
     busy.wait()
     for priority in (1, 3, 2):
@@ -189,7 +189,7 @@ def test_dithering_rounds_to_its_levels_without_bias(partition, levels, normaliz
 
 
 def test_error_feedback_loses_nothing_across_a_change_of_learning_rate():
-    compressor, feedback = Compressor("topk", 0.25, ef="vanilla"), Feedback(0, 1)
+    compressor, feedback = Compressor("topk", 0.25, ef="vanilla"), ErrorFeedback(0, 1)
     sent = [(VALUES, 1.0), *[(VALUES * 0, 0.1)] * 4]
     steps = [
         rate * compressor.expand(feedback.pack(compressor, values, round, rate), values.size, 0, round)

@@ -7,14 +7,51 @@ from torch import Tensor
 from torch.nn import functional
 
 from localneuron import differences
-from localneuron.errors import DeviceValueError
+from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.libraries.nxd import grid, mappings, parallel_state
-from localneuron.libraries.nxd.attention_inputs import RING_TILE, SEQUENCE, with_all_heads
 from localneuron.libraries.nxd.recomputation import checkpoint
+
+FLASH_TILE, RING_TILE = 2048, 1024  # In tokens.
+
+
+class _SequenceError(DeviceError, NotImplementedError):
+    """NxD's own type for it."""
+
+
+SEQUENCE = differences.Refusal(
+    "Flash attention takes sequences of whole tiles of 2,048 tokens, and ring attention of 1,024.",
+    "real library",
+    raises=_SequenceError,
+)
+_FEWER_HEADS = differences.PossibleRefusal(
+    "The backward kernels of flash and ring attention may need as many key-value heads as query heads.",
+    fix="Repeat the key-value heads to match the queries'.",
+)
+_UNEQUAL = differences.NotBuilt(
+    "Flash and ring attention whose keys differ from the queries in length or size"
+)
+
+
+def with_all_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and values, with a head for each of the queries'."""
+    shapes = f"q, k and v are {[list(x.shape) for x in (q, k, v)]}"
+    if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or len(q) != len(k) or q.shape[1] % k.shape[1]:
+        raise DeviceValueError(
+            "Invalid inputs for attention",
+            cause=f"{shapes}, and need 4 dimensions, one batch, and heads that divide",
+        )
+    if q.shape[2:] != k.shape[2:]:
+        raise _UNEQUAL.error("This attention is not built", cause=shapes)
+    if (copies := q.shape[1] // k.shape[1]) == 1:
+        return k, v
+    if k.requires_grad:
+        _FEWER_HEADS.warn("The attention kernel may refuse grouped heads in training", cause=shapes)
+    return k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
+
 
 _BLOCK = 2048  # Of queries, whose scores are held at once.
 
-_UNBUILT = differences.NotBuilt(
+_UNBUILT_RING = differences.NotBuilt(
     "`nki_ring_attn_func` without `mixed_precision`, or with another rank's `rank_id`"
 )
 differences.Harmless(
@@ -23,7 +60,7 @@ differences.Harmless(
 )
 
 
-def whole_context(x: Tensor, dim: int) -> Tensor:
+def gather_context(x: Tensor, dim: int) -> Tensor:
     """All the ranks' keys or values. Every rank adds a term to their gradient."""
     return mappings.gather_from_sequence_parallel_region(x, dim, True, grid.current().context)
 
@@ -51,14 +88,14 @@ def nki_ring_attn_func(
         )
     if not mixed_precision or rank_id not in (grid.current().rank, grid.current().context.rank()):
         cause = f"mixed_precision is {mixed_precision}, and rank {grid.current().rank} has rank_id={rank_id}"
-        raise _UNBUILT.error("This ring attention is not built", cause=cause)
+        raise _UNBUILT_RING.error("This ring attention is not built", cause=cause)
     ring = parallel_state.get_context_model_parallel_src_tgt_pairs()
     if not {tuple(pair) for pair in src_tgt_pairs} <= set(ring):
         raise DeviceValueError(
             "Invalid src_tgt_pairs for ring attention", cause=f"the context-parallel ranks form {ring}"
         )
     first = grid.current().context.rank() * q.shape[2]
-    k, v = whole_context(k, 2), whole_context(v, 2)
+    k, v = gather_context(k, 2), gather_context(v, 2)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
         keys = torch.arange(k.shape[2], dtype=torch.int32, device=q.device)

@@ -10,8 +10,7 @@ import time
 from contextlib import suppress
 
 import pytest
-
-from ps.cluster import BIN, PATIENCE, Cluster, without_torch
+from tests.byteps.cluster import BIN, PATIENCE, Cluster, without_torch
 
 ONCE = "push_pull('a', [1.0])"
 TWO_RANKS = {"NVIDIA_VISIBLE_DEVICES": "0,1"}

@@ -12,7 +12,7 @@ from localneuron.errors import DeviceValueError
 from localneuron.files import leaves, named, read_consistently, require_local
 from localneuron.frontends.torch.xla import nested
 from localneuron.libraries.nxd import grid, placement, sharding
-from localneuron.libraries.nxd.checkpoints import files, ranks
+from localneuron.libraries.nxd.checkpoints import files
 from localneuron.libraries.nxd.checkpoints.saving import FilePath, warn_of_zeros
 
 _OUR_FILES = r"tp_rank_\d+_pp_rank_\d+(_dp_rank_\d+)?(/checkpoint\.pt|\.tensors/tensor_\d+\.pt)?"
@@ -27,7 +27,7 @@ def _saved_files(folder: Path, master_dp_only: bool) -> list[Path]:
     return [path for path, match in matches if match and bool(match[1]) != master_dp_only]
 
 
-def _older_file(folder: FilePath, in_parts: bool, master_dp_only: bool) -> Path:
+def _rank_file(folder: FilePath, in_parts: bool, master_dp_only: bool) -> Path:
     name = files.own_name().removeprefix("dp_rank_00_").removesuffix(".pt")
     name += "" if master_dp_only else f"_dp_rank_{grid.current().replicas.rank():02d}"
     return Path(folder, name) if in_parts else Path(folder, name, "checkpoint.pt")
@@ -48,9 +48,9 @@ def save(
     checkpoint, folder = cast_all(checkpoint) if down_cast_bf16 else checkpoint, Path(output_dir)
     placement.mark_step()
     warn_of_zeros(output_dir)
-    with ranks.joint_update(folder, lambda: _saved_files(folder, master_dp_only)) as new:
+    with files.joint_update(folder, lambda: _saved_files(folder, master_dp_only)) as new:
         if grid.current().replicas.rank() == 0 or not master_dp_only:
-            files.write(checkpoint, _older_file(new, save_xser, master_dp_only), save_xser)
+            files.write(checkpoint, _rank_file(new, save_xser, master_dp_only), save_xser)
 
 
 def load(
@@ -71,7 +71,7 @@ def load(
             "A checkpoint that is not sharded needs the model", cause="that says how to cut it"
         )
     whole = Path(chkpt_path, "checkpoint.pt") if os.path.isdir(chkpt_path) else Path(chkpt_path)
-    file = _older_file(chkpt_path, load_xser, master_dp_only) if sharded else whole
+    file = _rank_file(chkpt_path, load_xser, master_dp_only) if sharded else whole
     checkpoint = read_consistently(lambda: [file], lambda: files.read(file, holds_objects=not weights_only))
     if target is not None:
         state = checkpoint.get(model_key, checkpoint)

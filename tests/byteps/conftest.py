@@ -1,8 +1,7 @@
 import os
 
 import pytest
-
-from ps.cluster import Cluster
+from tests.byteps.cluster import Cluster
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,129 @@ from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.libraries import options
 from localneuron.libraries.nxd import mappings
-from localneuron.libraries.nxd.activations import ACTIVATIONS
-from localneuron.libraries.nxd.grid import tensor_group
+from localneuron.libraries.nxd.grid import Refusal, tensor_group
 from localneuron.libraries.nxd.layers import Device, Init, ParallelLayer, linear_init
-from localneuron.libraries.nxd.routing import RouterBase, check_top_k, chosen_mask
 from localneuron.libraries.nxd.splits import Split
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **dict.fromkeys(("silu", "swish"), functional.silu),
+    **dict.fromkeys(
+        ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), partial(functional.gelu, approximate="tanh")
+    ),
+    "gelu": functional.gelu,
+    "relu": functional.relu,
+}
+
+
+differences.Matched("`load_balancing_loss_func` gives 1 for an even load.", "real library")
+
+
+def check_top_k(top_k: int, num_experts: int) -> None:
+    if not 0 < top_k <= num_experts:
+        raise DeviceValueError(
+            f"Invalid top_k={top_k} for num_experts={num_experts}",
+            cause="each token takes from one expert to all of them",
+        )
+
+
+class RouterBase(nn.Module):
+    """Every rank holds all of it. Under sequence parallelism it reads its own tokens, and answers for all."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        top_k: int,
+        hidden_size: int,
+        sequence_parallel_enabled: bool = False,
+        sequence_dimension: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: Device = None,
+        tensor_model_parallel_group: Any = None,
+        act_fn: str = "softmax",
+    ) -> None:
+        super().__init__()
+        check_top_k(top_k, num_experts)
+        if act_fn not in ("softmax", "sigmoid"):
+            raise DeviceValueError(f"Invalid act_fn: {act_fn!r}", cause="it must be softmax or sigmoid")
+        self.num_experts, self.top_k, self.hidden_size, self.act_fn = num_experts, top_k, hidden_size, act_fn
+        self.sequence_parallel_enabled = sequence_parallel_enabled
+        self.sequence_dimension, self._group = sequence_dimension or 0, tensor_model_parallel_group
+        self.linear_router = nn.Linear(hidden_size, num_experts, False, device, dtype)
+        vars(self.linear_router.weight)["sequence_parallel_enabled"] = sequence_parallel_enabled
+
+    def get_router_logits(self, hidden_states: Tensor) -> Tensor:
+        logits = self.linear_router(hidden_states.to(self.linear_router.weight.dtype))
+        if self.sequence_parallel_enabled:
+            dim = self.sequence_dimension
+            logits = mappings.gather_from_sequence_parallel_region(logits, dim, False, self._group)
+        return logits.reshape(-1, self.num_experts)
+
+    def apply_activation_fn(self, logits: Tensor) -> Tensor:
+        return logits.float().softmax(-1) if self.act_fn == "softmax" else logits.float().sigmoid()
+
+
+class RouterTopK(RouterBase):
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits and the affinities as [tokens, experts], and the choices as [tokens, top_k]."""
+        logits = self.get_router_logits(hidden_states)
+        affinities = self.apply_activation_fn(logits).to(hidden_states.dtype)
+        return logits, affinities, logits.detach().topk(self.top_k).indices
+
+
+class RouterSinkhorn(RouterBase):
+    """In training, it first balances the tokens among the experts."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        top_k: int,
+        hidden_size: int,
+        *args: Any,
+        sinkhorn_iterations: int | None = None,
+        sinkhorn_tol: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if top_k != 1:
+            raise DeviceValueError("RouterSinkhorn only supports Top-1 routing", cause=f"top_k is {top_k}")
+        super().__init__(num_experts, top_k, hidden_size, *args, **{"act_fn": "sigmoid", **kwargs})
+        self.sinkhorn_iterations = 30 if sinkhorn_iterations is None else sinkhorn_iterations
+        self.sinkhorn_tol = sinkhorn_tol
+
+    def _balanced(self, logits: Tensor) -> Tensor:
+        """In logarithms, which cannot overflow. The count is fixed, so that a step stays one graph."""
+        scores, (tokens, experts) = logits.float(), logits.shape
+        scales = earlier = scores.new_zeros(experts)
+        for _ in range(self.sinkhorn_iterations):
+            of_tokens = -(scores + scales).logsumexp(1, True) - math.log(tokens)
+            earlier, scales = scales, -(scores + of_tokens).logsumexp(0) - math.log(experts)
+        if self.sinkhorn_tol is not None:
+            error = float((scales.exp() - earlier.exp()).abs().mean())
+            if not error < self.sinkhorn_tol:
+                raise Refusal(
+                    f"Sinkhorn error {error} exceeds tolerance {self.sinkhorn_tol}",
+                    cause=f"{self.sinkhorn_iterations} iterations did not balance the tokens",
+                    fix="Raise sinkhorn_iterations, or leave out sinkhorn_tol.",
+                )
+        return scores + scales
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.get_router_logits(hidden_states)
+        scores = self._balanced(logits.detach()) if self.training else logits.detach()
+        return logits, self.apply_activation_fn(logits).to(hidden_states.dtype), scores.argmax(1, True)
+
+
+def chosen_mask(expert_index: Tensor, num_experts: int) -> Tensor:
+    """[tokens, experts], true where a token takes an expert."""
+    return (expert_index[..., None] == torch.arange(num_experts, device=expert_index.device)).any(1)
+
+
+@mappings.untraced
+def load_balancing_loss_func(router_logits: Tensor, num_experts: int, top_k: int) -> Tensor:
+    """Switch Transformer's auxiliary loss, on [layers x tokens, experts]. An even load gives 1."""
+    shares = functional.softmax(router_logits.float().reshape(-1, num_experts), -1)
+    load = chosen_mask(shares.topk(top_k).indices, num_experts).float().mean(0)
+    return (load * shares.mean(0)).sum() * (num_experts / top_k)
+
 
 _TUNING = """
     always_augment_inputs_for_blockwise_matmul block_sharding_strategy blockwise_nki_autograd_cls
@@ -56,13 +175,13 @@ class _StackedLinear(ParallelLayer):
                 (self.arg_init_method or linear_init)(drawn)
                 matrix.copy_(drawn.T)
 
-        self._draw("weight", draw)
+        self._initialize("weight", draw)
 
     def forward(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
         return x @ (self.weight if experts is None else self.weight[experts])
 
 
-def within_capacity(
+def run_with_capacity(
     experts: Callable[[Tensor], Tensor], x: Tensor, gates: Tensor, is_chosen: Tensor, capacity: int
 ) -> Tensor:
     """Each expert takes the first tokens that chose it. `gates` and `is_chosen` are [experts, tokens]."""
@@ -154,7 +273,7 @@ class ExpertMLPs(nn.Module):
         if self.capacity_factor and not is_generating:
             capacity = math.ceil(expert_index.numel() * self.capacity_factor / self.num_experts)
             if capacity < len(x):
-                return within_capacity(self._through, x, gates.T, is_chosen.T, capacity)
+                return run_with_capacity(self._through, x, gates.T, is_chosen.T, capacity)
         return (self._through(x.expand(self.num_experts, -1, -1)) * gates.T[..., None]).sum(0)
 
 

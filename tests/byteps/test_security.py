@@ -16,13 +16,13 @@ import torch
 import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tests.byteps.cluster import HERE
+from tests.byteps.recipes import Model, sgd, train
 
 from localneuron.libraries.byteps.compressors import Compressor
 from localneuron.libraries.byteps.net import messages, security, wire
 from localneuron.libraries.byteps.net.wire import Kind, MalformedError, Packet
-from localneuron.libraries.byteps.server.rounds import DisputeError, Rounds
-from ps.cluster import HERE
-from ps.recipes import Model, sgd, train
+from localneuron.libraries.byteps.server import MismatchError, Rounds
 from support import relative_error
 
 SECRET = "a secret of some length"
@@ -173,7 +173,7 @@ def test_a_packet_survives_the_wire(packet):
 @settings(SEEDED, max_examples=1000)
 @given(damaged(packets().map(frames_of)))
 def test_a_damaged_packet_is_dropped_or_can_be_served(frames):
-    with contextlib.suppress(MalformedError, DisputeError):
+    with contextlib.suppress(MalformedError, MismatchError):
         packet = wire.decode(frames, PARTITION)
         assert packet.length * packet.dtype.itemsize <= PARTITION
         for answer, _ in Rounds(workers=1).push(0, packet)():

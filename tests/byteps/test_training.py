@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
+from tests.byteps.cluster import HERE, Cluster
+from tests.byteps.recipes import STEPS, Model, adam, lbfgs, nesterov, sgd, train
 
-from ps.cluster import HERE, Cluster
-from ps.recipes import STEPS, Model, adam, lbfgs, nesterov, sgd, train
 from support import EXACT, ROOT, relative_error
 
 RECIPES = {

@@ -59,7 +59,7 @@ class Step:
         return (part if len(self.rows) == len(cache) else part[self.rows]).to(dtype)
 
 
-class Past:
+class LayerKVCache:
     """A layer's `past_key_value`: a pair of the keys and the values before this step.
 
     `extend` writes first and reads after, which lets the cache be updated in place.

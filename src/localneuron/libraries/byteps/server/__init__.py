@@ -1,1 +1,0 @@
-"""The server, which adds what the workers push and sends the sum back."""
