@@ -215,7 +215,7 @@ def test_the_functionalization_setting_decides_what_is_refused(monkeypatch):
     numbers = NUMBERS.to("xla")
     with pytest.warns(DeviceWarning, match="may refuse block_diag"):
         run("torch.block_diag(t(2), t(2))", numbers)
-    with pytest.warns(DeviceWarning, match="may refuse Tensor.unfold"):
+    with pytest.warns(DeviceWarning, match="refuses Tensor.unfold"):
         numbers.unfold(0, 2, 2)
     monkeypatch.setenv("XLA_DISABLE_FUNCTIONALIZATION", "0")
     with warnings.catch_warnings(action="error", category=DeviceWarning):

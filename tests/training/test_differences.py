@@ -33,6 +33,45 @@ def test_an_optimizer_that_was_made_before_the_move_is_reported():
         step(model.to("xla"), optimizer)
 
 
+def test_a_gradient_from_before_the_move_does_not_hide_that():
+    model = nn.Embedding(3, 2)
+    model(torch.tensor([1])).sum().backward()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.warns(DeviceWarning, match="parameters that the model no longer has"):
+        step(model.to("xla"), optimizer)
+
+
+def test_parted_weights_are_reported_without_an_optimizer():
+    model = tied().to("xla")
+    with pytest.warns(DeviceWarning, match="tied are trained apart"):
+        for _ in range(3):
+            model(torch.tensor([1]).to("xla")).sum().backward()
+            for parameter in model.parameters():
+                parameter.data -= parameter.grad
+            xm.mark_step()
+
+
+def test_parted_weights_that_only_load_checkpoints_are_not():
+    model, checkpoint = tied().to("xla"), tied().state_dict()
+    for _ in range(4):
+        model.load_state_dict(checkpoint)
+        output = model(torch.tensor([1]).to("xla"))
+        xm.mark_step()
+    assert output.shape == (1, 3)
+
+
+def test_a_cpu_tensor_in_the_programs_own_backward_code_is_refused():
+    x = torch.ones(2, 4).to("xla").requires_grad_()
+    x.register_hook(lambda gradient: gradient @ torch.eye(4))
+    with pytest.raises(RuntimeError, match="Input tensor is not an XLA tensor"):
+        x.sum().backward()
+
+
+def test_a_device_tensor_has_no_address():
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.ones(2).to("xla").data_ptr()
+
+
 def test_master_weights_may_stay_on_the_cpu():
     model = nn.Embedding(3, 2)
     master = model.weight

@@ -5,7 +5,7 @@ import numpy as np
 from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Program
-from localneuron.errors import Source, warn
+from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.printer import MARK_PREFIX
@@ -17,8 +17,11 @@ differences.Matched(
     "manual lists no such issue.",
     "inferred",
 )
-differences.Matched(
-    "Inside a graph, int64 is int32 and fp64 is fp32. A value that loses bits gives a warning.", "manual"
+differences.Matched("Inside a graph, int64 is int32 and fp64 is fp32.", "manual")
+_TRUNCATED = differences.WrongResult(
+    "An int64 value that does not fit in 32 bits loses its high bits.",
+    "manual",
+    fix="Keep integers within the range of int32, or do this arithmetic on the CPU.",
 )
 
 DEMOTED = {"i64": "i32", "ui64": "ui32", "f64": "f32"}
@@ -31,10 +34,9 @@ _READS_BITS = frozenset({"bitcast_convert", "rng_bit_generator"})
 
 
 def warn_of_truncation(what: str, source: Source | None) -> None:
-    warn(
+    _TRUNCATED.report(
         f"{what} does not fit in 32 bits, and is truncated",
         cause="the device treats int64 as int32, and drops the high bits",
-        fix="Keep integers within the range of int32, or do this arithmetic on the CPU.",
         source=source,
     )
 

@@ -64,8 +64,7 @@ _INDEXED_ON_CPU = (
 def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     """Under `localneuron check`, the tensor is then uploaded."""
     name = private.base_name(op)
-    # A backward pass only meets again what the forward pass was given.
-    if name in _TAKE_ANY or op.namespace != "aten" or private.is_in_backward():
+    if name in _TAKE_ANY or op.namespace != "aten":
         return
     for argument, value in private.by_name(op, args, kwargs).items():
         for x in leaves(value) if argument not in _TAKE_AS.get(name, ()) else ():
@@ -76,7 +75,8 @@ def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
 
 def _object_to(x: Tensor, name: str, argument: str) -> None:
     active = recording.current()
-    if active and not sources.program_file():
+    # A built-in backward formula only meets again what the forward pass was given.
+    if (active or private.is_in_backward()) and not sources.program_file():
         return
     is_indexed = argument == "self" and "indices" in _TAKE_AS.get(name, ())
     text = _INDEXED_ON_CPU if is_indexed else f"Input tensor is not an XLA tensor: {x.type()}"

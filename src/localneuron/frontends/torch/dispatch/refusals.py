@@ -47,7 +47,8 @@ _UNBATCHED = differences.PossibleRefusal(
     fix="Add a dimension, with unsqueeze(0).",
 )
 _NEEDS_FUNCTIONALIZATION = differences.PossibleRefusal(
-    "Without functionalization, which Neuron turns off, torch-xla refuses `Tensor.unfold`, `affine_grid`, "
+    "Without functionalization, which Neuron turns off, torch-xla refuses `Tensor.view(dtype)`, "
+    "`affine_grid`, "
     "`bilinear`, `block_diag`, `mvlgamma`, `narrow_copy`, `pinv`, `pixel_unshuffle` and a large `cdist`.",
     "public log",
     fix="Set XLA_DISABLE_FUNCTIONALIZATION=0, or express the step with other operators.",
@@ -68,6 +69,12 @@ _MISCOMPUTED = differences.DeviceFault(
     "so can truncate their results. Here they have PyTorch's dtypes and values.",
     "real library",
     fix="Convert the first operand to the dtype that the result needs.",
+)
+_COUNTED_AS_BOOLS = differences.DeviceFault(
+    "torch-xla's `cumsum` of bools gives bools. Here it gives counts.",
+    "real library",
+    fix="Convert the bools first, with .int().",
+    is_certain=True,
 )
 _WRONG_NORM = differences.DeviceFault(
     "torch-xla gives 1 for `torch.norm` and `pdist` of infinite order. Here they are right.",
@@ -443,7 +450,8 @@ def _keeps_a_narrow_dtype(call: Any) -> Objection | None:
         has_float = any(type(x) is float or (torch.is_tensor(x) and x.is_floating_point()) for x in others)
         is_narrow = has_float and not first.is_floating_point()
     text = f"On the device, the result of {call.name} is {first.dtype}, and may be truncated"
-    return _in_check(_MISCOMPUTED, text, "torch-xla does not promote the dtype here") if is_narrow else None
+    fault = _COUNTED_AS_BOOLS if (call.name, first.dtype) == ("cumsum", torch.bool) else _MISCOMPUTED
+    return _in_check(fault, text, "torch-xla does not promote the dtype here") if is_narrow else None
 
 
 @_rule("_pdist_forward norm")

@@ -47,6 +47,13 @@ _UNEVEN_SPLIT = differences.DeviceFault(
     "`XLA_DISABLE_FUNCTIONALIZATION=0`.",
     "manual",
     fix="Use torch.tensor_split or slices, or set XLA_DISABLE_FUNCTIONALIZATION=0.",
+    is_certain=True,
+)
+_VIEW_NEEDS_FUNCTIONALIZATION = differences.Refusal(
+    "`Tensor.unfold` outside a trace, unless `XLA_DISABLE_FUNCTIONALIZATION=0`. A plain run warns and goes "
+    "on.",
+    "public log",
+    fix="Set XLA_DISABLE_FUNCTIONALIZATION=0, or take the windows with slices and torch.stack.",
 )
 
 _native = {
@@ -158,8 +165,13 @@ def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
 
     def kernel(self: Tensor, *args: Any) -> Tensor:
         result = _native[op](self, *args)
-        if op is aten.unfold.default:
+        if op is not aten.unfold.default:
+            refusals.warn_without_functionalization("Tensor.view(dtype)")
+        elif not live.state.is_tracking:
             refusals.warn_without_functionalization("Tensor.unfold")
+        elif settings.DISABLE_FUNCTIONALIZATION.get() and sources.program_file():
+            cause = "torch-xla lowers it only through functionalization, which is off by default on Neuron"
+            _VIEW_NEEDS_FUNCTIONALIZATION.tolerate("The device refuses Tensor.unfold", cause=cause)
         if live.state.is_tracking:
             fallback.break_graph(counter, [self])
             if isinstance(content := cell(result), ViewCell) and content is not cell(self):

@@ -27,11 +27,13 @@ def program_file() -> str:
     newer PyTorch's autograd, or anything on Inf1.
     """
     active = recording.current()
-    if private.is_in_backward() or (active and active.options.uses_neuron_cc):
+    if active and active.options.uses_neuron_cc:
         return ""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_PASSING_THROUGH):
         if frame.f_code.co_filename == _FRAGMENTS and frame.f_code.co_name == "_recorded":
+            return ""
+        if frame.f_code.co_name == "_engine_run_backward":  # The program's own hooks come before it.
             return ""
         frame = frame.f_back
     file = frame.f_code.co_filename if frame else ""

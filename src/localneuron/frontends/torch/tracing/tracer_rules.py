@@ -120,7 +120,7 @@ def check_results(returned: Any, outputs: Any, func: Callable[..., Any]) -> None
         if any(getattr(config, "torchscript", False) for config in configs):
             return None  # The release's own transformers would have returned a tuple.
         if problem := _problem_of(outputs):
-            fix = "Set return_dict=False and use_cache=False in the config, or return a tuple from a wrapper."
+            fix = "Set use_cache=False in the config, or return a tuple of tensors from a wrapper."
             return UNTRACEABLE_OUTPUT.tolerate(problem.text, cause=problem.cause, fix=fix)
     if found := next(_objects_in(returned, "outputs"), None):
         other = ", or set use_cache=False" if is_cache(found[0]) else ""

@@ -13,7 +13,7 @@ from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy import step as lazy_step
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.tensor import cell
-from localneuron.frontends.torch.xla import closures, debug_log, metrics, world
+from localneuron.frontends.torch.xla import closures, debug_log, metrics, moves, world
 from localneuron.simulations import current_simulation
 
 _GRAPH_LIMIT = differences.Refusal(
@@ -47,6 +47,7 @@ def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
     if reset_scope and (names := scopes.get()):
         text = f"Expecting scope to be empty but it is {'/'.join(f'{name}.1' for name in names)}"
         _OPEN_SCOPE.refuse(text, cause=f"the step ends inside xp.Trace({names[-1]!r})")
+    moves.check_step()
     step_for("user mark_step", wait=wait)
 
 
