@@ -1,4 +1,4 @@
-from localneuron.frontends.tensorflow import unbuilt as saved_model
+from localneuron.frontends.tensorflow import saved_model_v1 as saved_model
 from localneuron.frontends.tensorflow.tracing import analyze_for_inf1 as analyze_model
 from localneuron.frontends.tensorflow.tracing import auto_multicore
 from localneuron.frontends.tensorflow.tracing import trace_for_inf1 as trace

@@ -127,8 +127,8 @@ def test_the_fp8_flag_reads_e4m3fn_as_e4m3():
 def test_an_internal_flag_takes_its_values_and_nothing_else(text, tmp_path):
     (model := tmp_path / "model.hlo").touch()
     with pytest.warns(DeviceWarning, match="has no effect here") as seen:
-        options, models = flags.parse([*flags.split(text), str(model), "--auto-cast", "none"])
-        assert flags.parse(flags.split(f"{text} --auto-cast all"))[0].auto_cast == "all"
+        options, models = flags.parse_exactly([*flags.split(text), str(model), "--auto-cast", "none"])
+        assert flags.parse_exactly(flags.split(f"{text} --auto-cast all"))[0].auto_cast == "all"
     assert (options.auto_cast, models, len(seen)) == ("none", [str(model)], 2)
 
 
@@ -136,15 +136,17 @@ def test_tuning_is_noted_only_where_it_is_asked_for(monkeypatch):
     def noted(action, *arguments):
         return [n.text.split()[-1] for n in notices_of(action, *arguments) if n.kind == "ignored-option"]
 
-    assert noted(flags.parse, ["-O1", "--model-type=transformer"]) == ["--model-type", "--optlevel"]
+    assert noted(flags.parse_exactly, ["-O1", "--model-type=transformer"]) == ["--model-type", "--optlevel"]
     assert noted(inf1_flags.parse, ["--static-weights"]) == ["--static-weights"]
-    assert not noted(flags.parse, ["-O2", "--model-type=generic", "--enable-fast-loading-neuron-binaries"])
+    assert not noted(
+        flags.parse_exactly, ["-O2", "--model-type=generic", "--enable-fast-loading-neuron-binaries"]
+    )
     monkeypatch.setenv("NEURON_FUSE_SOFTMAX", "1")
     monkeypatch.setenv("NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS", "0")
     assert noted(note_tuning) == ["NEURON_FUSE_SOFTMAX"]
 
 
 def test_logical_cores_of_two_warn_on_another_chip_than_trn2():
-    assert notices_of(flags.parse, ["--target=trn1", "--lnc=2"])
-    assert not notices_of(flags.parse, ["--target=trn1", "--lnc=1"])
-    assert not notices_of(flags.parse, ["--target=trn2", "--lnc=2"])
+    assert notices_of(flags.parse_exactly, ["--target=trn1", "--lnc=2"])
+    assert not notices_of(flags.parse_exactly, ["--target=trn1", "--lnc=1"])
+    assert not notices_of(flags.parse_exactly, ["--target=trn2", "--lnc=2"])

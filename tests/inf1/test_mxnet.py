@@ -15,7 +15,7 @@ import pytest
 import mx_neuron
 import neuronperf.mxnet
 from localneuron.cli import mx_neuron_check_model, neuron_cc
-from localneuron.compiler.inf1 import operators
+from localneuron.compiler import operators
 from localneuron.errors import DeviceError, LocalNeuronError, NotBuiltError
 from localneuron.frontends.mxnet.lowerings import LOWERINGS
 from localneuron.simulations import current_simulation
@@ -138,7 +138,7 @@ class TestNeuronCc:
 
     def test_each_listed_operator_is_built(self, compiler, capsys):
         assert neuron_cc.main(["list-operators", "--framework", "MXNET"]) == 0
-        assert set(capsys.readouterr().out.split()) == operators.MXNET <= LOWERINGS.keys()
+        assert set(capsys.readouterr().out.split()) == operators.INF1_MXNET <= LOWERINGS.keys()
 
 
 @pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.exhaustive)])

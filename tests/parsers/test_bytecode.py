@@ -62,7 +62,7 @@ def test_only_the_first_load_of_a_foreign_neff_starts_a_process(tmp_path, monkey
     neff = neff_of(tar_of({**MEMBERS, "note": b"from another machine"}.items()))
     with mock.patch.object(isolation.subprocess, "run", wraps=subprocess.run) as run:
         for _ in range(2):
-            monkeypatch.setattr(mlir, "_vouched", set())  # As in a new process.
+            monkeypatch.setattr(mlir, "_trusted", set())  # As in a new process.
             monkeypatch.setattr("localneuron.device.artifact._held", {})
             assert Artifact.of(neff).compiled.program.graph.outputs
     assert run.call_count == 1

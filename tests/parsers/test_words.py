@@ -76,7 +76,9 @@ def test_compiler_flags(monkeypatch, seeds):
         monkeypatch.setenv("NEURON_CC_FLAGS", given if in_variable else "")
         cache = cache_options.current()
         assert cache.location and (cache.limits is None or min(cache.limits) >= 0)
-        options, _ = flags.parse(flags.split(None if in_variable else given), target="trn1")
+        options, _ = flags.parse_exactly(
+            settings.CC_FLAGS.get() if in_variable else flags.split(given), target="trn1"
+        )
         assert isinstance(options.output, str) and options.verbose >= 0
         # What names a cache entry and is stored in a NEFF must mean the same when it is read again.
         assert flags.parse_exactly(options.code_flags())[0].code_flags() == options.code_flags()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from localneuron import errors
+from localneuron import errors, settings
 from localneuron.analysis import limits
 from localneuron.analysis.prices import PriceSource, instance_named, per_million, read_prices
 from localneuron.analysis.units import columns, in_bytes, rounded, with_range
@@ -69,7 +69,9 @@ class Prediction:
 
 def options_for(instance: InstanceType, words: Sequence[str] = ()) -> Options:
     # Inf1's compiler casts the whole graph by default. Its graph is recorded as for the next generation.
-    options, stray = flags.parse(words, **({} if instance.target else {"auto_cast": "all"}))
+    options, stray = flags.parse_exactly(
+        [*settings.CC_FLAGS.get(), *words], **({} if instance.target else {"auto_cast": "all"})
+    )
     if stray:
         raise flags.usage_error(f"unrecognized arguments: {' '.join(stray)}")
     return replace(options, target=instance.target or "inf2")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from localneuron import differences, events
 from localneuron.cli.command import run_command
 from localneuron.cli.compiler_version import version_text
-from localneuron.compiler.inf1 import flags, operators
+from localneuron.compiler import operators
+from localneuron.compiler.inf1 import flags
 from localneuron.simulations import current_events
 from localneuron.targets import releases
 
@@ -58,7 +59,7 @@ def _read(framework: str, paths: list[Path], config_text: str | None) -> "Progra
 
     config = io_config.IoConfig({}, []) if config_text is None else io_config.read(config_text)
     if framework == "MXNET":
-        from localneuron.frontends.mxnet.whole import program_of_files
+        from localneuron.frontends.mxnet.neuron_cc import program_of_files
 
         return program_of_files(paths, config)
     if framework == "TENSORFLOW":
@@ -78,9 +79,8 @@ def _compile(arguments: Sequence[str]) -> int:
 
     # Imported late, so that a usage error or --version answers at once.
     from localneuron.compiler.errors import CompileError
-    from localneuron.compiler.inf1.compiling import compile_for_inf1
     from localneuron.compiler.neff.write import write
-    from localneuron.compiler.pipeline import log
+    from localneuron.compiler.pipeline import compile_program, log
     from localneuron.compiler.reporting import reporting
     from localneuron.files import atomic_write
 
@@ -89,7 +89,7 @@ def _compile(arguments: Sequence[str]) -> int:
             program = _read(options.framework, paths, config)
         except CompileError as error:
             raise error.of_inf1() from None
-        compiled = compile_for_inf1(program, options)
+        compiled = compile_program(program, options)
         with atomic_write(options.output) as file:
             write(compiled, file, Path(options.output).name)
         log.info("Wrote %s", options.output)
@@ -115,7 +115,7 @@ def _run(arguments: list[str]) -> int:
     print(
         version_text(f"Neuron Compiler version {releases.selected().neuron_cc}")
         if given.version
-        else "\n".join(sorted(operators.BY_FRAMEWORK[given.framework]))
+        else "\n".join(sorted(operators.INF1_BY_FRAMEWORK[given.framework]))
     )
     return 0
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from localneuron import events
+from localneuron import events, settings
 from localneuron.cli.command import run_command
 from localneuron.cli.compiler_version import version_text
 from localneuron.compiler import flags, operators
@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _compile(arguments: Sequence[str]) -> int:
-    options, models = flags.parse(arguments, logfile=_DEFAULT_LOG)
+    options, models = flags.parse_exactly([*settings.CC_FLAGS.get(), *arguments], logfile=_DEFAULT_LOG)
     required = {"<model_files>": models, "--framework": options.framework, "--target": options.target}
     if missing := [name for name, value in required.items() if not value]:
         raise flags.usage_error(f"the following arguments are required: {', '.join(missing)}")
@@ -41,15 +41,15 @@ def _compile(arguments: Sequence[str]) -> int:
 
     # Imported late, so that a usage error or --version answers at once.
     from localneuron.compiler import workdir
-    from localneuron.compiler.doubts import warn_of_doubts
     from localneuron.compiler.neff.write import write
     from localneuron.compiler.pipeline import compile_program, log
+    from localneuron.compiler.refusals import warn_of_possible_refusals
     from localneuron.compiler.reporting import reporting
     from localneuron.files import atomic_write
 
     with reporting(options, always_dots=True):
         compiled = compile_program(workdir.read_program(Path(models[0])), options)
-        warn_of_doubts(compiled)
+        warn_of_possible_refusals(compiled)
         with atomic_write(options.output) as file:
             write(compiled, file, Path(options.output).name)
         log.info("Wrote %s", options.output)

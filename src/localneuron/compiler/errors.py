@@ -27,8 +27,8 @@ class CompileError(DeviceError):
 
     def of_inf1(self) -> "CompileError":
         """The same failure, under the name of Inf1's compiler."""
-        self.text = self.text.replace("neuronx-cc", "neuron-cc", 1)
-        self.args = (self.args[0].replace("neuronx-cc", "neuron-cc", 1),)
+        self.text = self.text.replace("neuronx-cc failed", "neuron-cc failed", 1)
+        self.args = (self.args[0].replace("neuronx-cc failed", "neuron-cc failed", 1),)
         return self
 
     def __reduce__(self) -> tuple:

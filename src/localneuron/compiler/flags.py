@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, NoReturn
 
-from localneuron import differences, settings
+from localneuron import differences
 from localneuron.compiler.errors import BAD_USAGE, CompileError
 from localneuron.targets import releases
 from localneuron.targets.chips import TARGETS, Chip
@@ -272,11 +272,6 @@ def _words(item: str) -> list[str]:
     """Lists often hold `--flag value` as one item. `--flag=a value` is one word, as it is for a process."""
     first, *rest = item.split(maxsplit=1) or [""]
     return split(item) if rest and first.startswith("-") and "=" not in first else [item] if first else []
-
-
-def parse(arguments: Sequence[str], **defaults: Any) -> tuple[Options, list[str]]:
-    """The options that `NEURON_CC_FLAGS` and then `arguments` give, and the words that are no flags."""
-    return parse_exactly([*settings.CC_FLAGS.get(), *arguments], **defaults)
 
 
 @cache

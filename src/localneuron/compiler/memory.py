@@ -87,7 +87,7 @@ def buffers(graph: Graph, constants: set[Node]) -> list[Buffer]:
         behind = set().union(*(reads.get(x, (x,)) for x in node.operands if x not in constant))
         users = graph.users[node]
         fused = len(set(users)) == 1 and users[0].op in ops.ELEMENTWISE and node not in outputs
-        fused = fused and not ops.is_cut(node)  # Those read and write HBM.
+        fused = fused and not ops.is_runtime_op(node)  # Those read and write HBM.
         if not behind and (node.op in ops.ELEMENTWISE or node.op in _VIEWS):
             constant.add(node)
         elif _is_view(node) or _is_generated(node, constant) or (fused and len(behind) <= 4):

@@ -8,24 +8,30 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from localneuron import settings
-from localneuron.compiler import cost, limits, memory
+from localneuron.compiler import cost, limits, memory, refusals
 from localneuron.compiler.compiled import Compiled
+from localneuron.compiler.errors import CompileError
 from localneuron.compiler.flags import Options
 from localneuron.compiler.passes import cast
 from localneuron.compiler.passes.demote import demote
 from localneuron.compiler.passes.expand import expand
-from localneuron.compiler.passes.fp8 import reinterpret_fp8
-from localneuron.compiler.passes.legality import legality
-from localneuron.compiler.passes.outline import outline
-from localneuron.compiler.program import Program
+from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.files import atomic_write, make_folder
-from localneuron.graph import printer, rewrite
+from localneuron.graph import ops, printer, rewrite
 from localneuron.targets.instances import largest_of
 
 Pass = Callable[[Program, Options], Program]
 
 log = logging.getLogger("localneuron.compiler")
+_LARGEST_INLINE_BYTES = 16 * 1024
 _compiles = itertools.count()
+
+
+def legality(program: Program, options: Options) -> Program:
+    if options.uses_neuron_cc:
+        refusals.check_for_inf1(program.graph)
+    refusals.check(program.graph)
+    return program
 
 
 def simplify(program: Program, options: Options) -> Program:
@@ -38,7 +44,25 @@ def saturate(program: Program, options: Options) -> Program:
 
 
 def auto_cast(program: Program, options: Options) -> Program:
-    return cast.auto_cast(reinterpret_fp8(program, options), options)
+    return cast.auto_cast(cast.reinterpret_fp8(program, options), options)
+
+
+def outline(program: Program, options: Options) -> Program:
+    graph = program.graph
+    large = [n for n in graph.nodes if n.op == "constant" and n.type.nbytes > _LARGEST_INLINE_BYTES]
+    if not large:
+        return program
+    inputs = {node: ops.parameter(node.type) for node in large}
+    named = {f"constant{i}": node for i, node in enumerate(large)}
+    return replace(
+        program,
+        graph=rewrite.substitute(graph, [*graph.inputs, *inputs.values()], inputs),
+        parameters=(
+            *program.parameters,
+            *(Parameter(name, n.type, Role.WEIGHT) for name, n in named.items()),
+        ),
+        weights={**program.weights, **{name: node.attrs["value"].array for name, node in named.items()}},
+    )
 
 
 PASSES: tuple[Pass, ...] = (expand, legality, demote, saturate, auto_cast, simplify, outline)
@@ -57,6 +81,16 @@ def run_passes(program: Program, options: Options) -> Program:
 
 
 def compile_program(program: Program, options: Options) -> Compiled:
+    """Run the passes, predict memory and time, and check the limits on size."""
+    try:
+        return _compile(program, options)
+    except CompileError as error:
+        if options.uses_neuron_cc:
+            error.of_inf1()
+        raise
+
+
+def _compile(program: Program, options: Options) -> Compiled:
     log.info("Compiling %d operators with %s", len(program.graph.nodes), " ".join(options.code_flags()))
     program = run_passes(program, options)
     plan, schedule = cost.estimate(program, cost.Machine(largest_of(options.target), options.lnc_size))

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from localneuron.compiler import operators
+from localneuron.compiler import refusals
 from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError
 from localneuron.compiler.flags import Options, usage_error
-from localneuron.compiler.passes.legality import refuse
 from localneuron.compiler.program import Parameter, Program, Role
+from localneuron.compiler.refusals import refuse
 from localneuron.files import atomic_update, atomic_write, make_folder, named
 from localneuron.graph import hlo
 from localneuron.graph.ir import Graph
@@ -124,7 +124,7 @@ def _graph(path: Path, proto: bytes) -> Graph:
     except UnreadableGraphError as error:
         raise _damaged(path, f"it is no HLO protobuf, or a damaged one ({error})") from None
     except DynamicShapeError as error:
-        raise refuse(f"The type {error}", operators.DYNAMIC_SHAPE, None) from None
+        raise refuse(f"The type {error}", refusals.DYNAMIC_SHAPE, None) from None
 
 
 def _with_metadata(graph: Graph, metadata: dict[str, Any], folder: Path) -> Program:

@@ -12,9 +12,9 @@ import numpy as np
 
 from localneuron import settings
 from localneuron.compiler.compiled import Compiled
-from localneuron.compiler.doubts import warn_of_doubts
 from localneuron.compiler.neff import header, read, write
 from localneuron.compiler.program import Role
+from localneuron.compiler.refusals import warn_of_possible_refusals
 from localneuron.device import known_neffs
 from localneuron.errors import HostError, NotBuiltError
 from localneuron.host import checks, xla
@@ -37,10 +37,10 @@ class Artifact:
         digest = header.Header.unpack(data[: header.SIZE]).hash
         is_known = known_neffs.has(digest)
         self.neff = read.parse(memoryview(data), is_known)
-        if self.neff.is_vouched_for and not is_known:
+        if self.neff.is_trusted and not is_known:
             known_neffs.add(digest)
         self.compiled = self.neff.compiled
-        warn_of_doubts(self.compiled)
+        warn_of_possible_refusals(self.compiled)
         self._lock = threading.RLock()
         self._hosts: dict[tuple[type, bool, bool], HostProgram] = {}
         self._search: HostProgram | None = None

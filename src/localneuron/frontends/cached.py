@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from localneuron import overlay, settings
-from localneuron.compiler.cache import log, lookup, upkeep
+from localneuron.compiler.cache import log, lookup, maintenance
 from localneuron.compiler.cache.entry import DONE, FLAGS, VERSION_FOLDER, Entry, key_of
 from localneuron.compiler.cache.lookup import Found, Wanted
 from localneuron.compiler.cache.options import CacheOptions, separate
@@ -18,7 +18,7 @@ from localneuron.compiler.program import Program
 from localneuron.device.artifact import Artifact
 from localneuron.errors import HostError, Source
 from localneuron.frontends import trial
-from localneuron.frontends.evaluate import default_options
+from localneuron.frontends.common import default_options
 from localneuron.host import executables
 from localneuron.host.executables import ExecutableCache
 from localneuron.observe import dumps
@@ -70,7 +70,7 @@ def fetch(
         _announce(wanted.entry.location)
         found = lookup.fetch(wanted)
         if options.limits:
-            upkeep.evict(wanted.entry.location, *options.limits, keep=[wanted.entry])
+            maintenance.evict(wanted.entry.location, *options.limits, keep=[wanted.entry])
     if options.dump:
         dumps.dump_compile(options.dump, wanted.entry.key, program, found.neff)
     return found
@@ -129,7 +129,7 @@ def _explain_absence(entry: Entry, flags: Sequence[str], reason: str) -> str:
     if reason:
         return reason
     same_graph = f"{VERSION_FOLDER}/{entry.key.rpartition('+')[0]}+"
-    for sibling in upkeep.entries(entry.location, same_graph, may_lag=True):
+    for sibling in maintenance.entries(entry.location, same_graph, may_lag=True):
         if sibling != entry and (stored := entry.store.read(sibling.name(FLAGS))):
             earlier = printable(stored[:1000].decode(errors="replace"))
             return f"it is cached with the flags {earlier}, and this run has {json.dumps(list(flags))}"

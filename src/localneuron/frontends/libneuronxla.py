@@ -9,10 +9,10 @@ from importlib import metadata
 
 from localneuron import differences, settings
 from localneuron.compiler import flags
-from localneuron.compiler.cache import options, upkeep
+from localneuron.compiler.cache import maintenance, options
 from localneuron.compiler.cache.entry import HLO, VERSION_FOLDER
+from localneuron.compiler.cache.maintenance import State
 from localneuron.compiler.cache.request import Request
-from localneuron.compiler.cache.upkeep import State
 from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError
 from localneuron.compiler.program import Program
 from localneuron.frontends import cached
@@ -139,17 +139,17 @@ class CompileCache:
         """The graphs that are to do, locked, done and failed. With `failed_ok`, failed ones are to do."""
         paths = {
             state: {entry.path(HLO) for entry in found}
-            for state, found in upkeep.scan(self._location).items()
+            for state, found in maintenance.scan(self._location).items()
         }
         paths[State.TODO] |= paths[State.FAILED] if failed_ok else set()
         return tuple(paths.values())
 
     def clean(self) -> None:
-        upkeep.clean(self._location)
+        maintenance.clean(self._location)
         executables.clear(self._location)
 
     def clear_locks(self) -> None:
-        upkeep.clear_locks(self._location)
+        maintenance.clear_locks(self._location)
 
 
 def create_compile_cache(cache_url: CacheUrl) -> CompileCache:

@@ -14,15 +14,20 @@ names. The few of our own are:
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
-from localneuron.errors import Source
-from localneuron.graph.types import Shape, TensorType
+import numpy as np
 
+from localneuron.errors import Source
+from localneuron.graph.attributes import Literal
+from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
+
+Ints = Sequence[int]
 Scalar = bool | int | float
 
 _serials = itertools.count()
@@ -113,56 +118,56 @@ class Node:
         raise TypeError("A node has no truth value: use ops.select, or test `is None`")
 
     def __add__(self, other: Operand) -> Node:
-        return ops.binary("add", self, other)
+        return binary("add", self, other)
 
     def __radd__(self, other: Scalar) -> Node:
-        return ops.binary("add", other, self)
+        return binary("add", other, self)
 
     def __sub__(self, other: Operand) -> Node:
-        return ops.binary("subtract", self, other)
+        return binary("subtract", self, other)
 
     def __rsub__(self, other: Scalar) -> Node:
-        return ops.binary("subtract", other, self)
+        return binary("subtract", other, self)
 
     def __mul__(self, other: Operand) -> Node:
-        return ops.binary("multiply", self, other)
+        return binary("multiply", self, other)
 
     def __rmul__(self, other: Scalar) -> Node:
-        return ops.binary("multiply", other, self)
+        return binary("multiply", other, self)
 
     def __truediv__(self, other: Operand) -> Node:
         """On integers this truncates, as StableHLO's `divide` does."""
-        return ops.binary("divide", self, other)
+        return binary("divide", self, other)
 
     def __rtruediv__(self, other: Scalar) -> Node:
-        return ops.binary("divide", other, self)
+        return binary("divide", other, self)
 
     def __and__(self, other: Operand) -> Node:
-        return ops.binary("and", self, other)
+        return binary("and", self, other)
 
     def __or__(self, other: Operand) -> Node:
-        return ops.binary("or", self, other)
+        return binary("or", self, other)
 
     def __xor__(self, other: Operand) -> Node:
-        return ops.binary("xor", self, other)
+        return binary("xor", self, other)
 
     def __neg__(self) -> Node:
-        return ops.unary("negate", self)
+        return unary("negate", self)
 
     def __invert__(self) -> Node:
-        return ops.unary("not", self)
+        return unary("not", self)
 
     def __lt__(self, other: Operand) -> Node:
-        return ops.compare("LT", self, other)
+        return compare("LT", self, other)
 
     def __le__(self, other: Operand) -> Node:
-        return ops.compare("LE", self, other)
+        return compare("LE", self, other)
 
     def __gt__(self, other: Operand) -> Node:
-        return ops.compare("GT", self, other)
+        return compare("GT", self, other)
 
     def __ge__(self, other: Operand) -> Node:
-        return ops.compare("GE", self, other)
+        return compare("GE", self, other)
 
 
 Operand = Node | Scalar
@@ -213,4 +218,80 @@ class Graph:
                 yield from region.walk()
 
 
-from localneuron.graph import ops  # noqa: E402
+# The builders behind the operators of `Node`. `ops` offers them together with all the others.
+
+
+def literal(array: np.ndarray) -> Node:
+    value = Literal.of(array)
+    return Node("constant", (), value.type, {"value": value})
+
+
+def full(shape: Ints, value: Scalar, dtype: str) -> Node:
+    """A tensor of one value. A value outside the type's range overflows as a C cast would."""
+    with np.errstate(all="ignore"):
+        return broadcast_in_dim(literal(np.array(value).astype(NUMPY_TYPES[dtype])), shape, ())
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """As NumPy's, which stops at 32 dimensions."""
+    sizes = [set(each) - {1} for each in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(each) > 1 for each in sizes):
+        raise ValueError(f"shape mismatch: {[list(shape) for shape in shapes]} cannot be broadcast together")
+    return tuple(int(max(each, default=1)) for each in reversed(sizes))
+
+
+def aligned_operands(*operands: Operand, shape: Shape = ()) -> list[Node]:
+    nodes = [x for x in operands if isinstance(x, Node)]
+    dtype = nodes[0].dtype
+    if any(node.dtype != dtype for node in nodes):
+        raise TypeError(f"Operands differ in element type: {nodes}")
+    shape = broadcast_shapes(shape, *(node.shape for node in nodes))
+    return [broadcast_to(x, shape) if isinstance(x, Node) else full(shape, x, dtype) for x in operands]
+
+
+def unary(op: str, x: Node) -> Node:
+    return Node(op, (x,), TensorType(x.shape, "i1") if op == "is_finite" else x.type)
+
+
+ON_BOOLEANS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+
+
+def binary(op: str, x: Operand, y: Operand) -> Node:
+    operands = aligned_operands(x, y)
+    if operands[0].dtype == "i1":
+        op = ON_BOOLEANS.get(op, op)
+    return Node(op, operands, operands[0].type)
+
+
+def compare(direction: str, x: Operand, y: Operand) -> Node:
+    operands = aligned_operands(x, y)
+    return Node("compare", operands, TensorType(operands[0].shape, "i1"), {"comparison_direction": direction})
+
+
+def reshape(x: Node, shape: Ints) -> Node:
+    """One dimension may be -1."""
+    shape = tuple(shape)
+    if -1 in shape:
+        rest = -math.prod(shape)
+        shape = tuple((x.size // rest if rest else 0) if size == -1 else size for size in shape)
+    if math.prod(shape) != x.size:
+        raise ValueError(f"Cannot reshape {x.type} to {shape}")
+    if x.op == "reshape":
+        x = x.operands[0]
+    return x if x.shape == shape else Node("reshape", (x,), TensorType(shape, x.dtype))
+
+
+def broadcast_in_dim(x: Node, shape: Ints, dims: Iterable[int]) -> Node:
+    """Broadcast to `shape`, with dimension i of `x` becoming `dims[i]`."""
+    shape, dims = tuple(shape), tuple(dims)
+    if x.op == "broadcast_in_dim":
+        dims = tuple(dims[d] for d in x.attrs["broadcast_dimensions"])
+        x = x.operands[0]
+    if x.size == math.prod(shape) and list(dims) == sorted(dims):
+        return reshape(x, shape)
+    return Node("broadcast_in_dim", (x,), TensorType(shape, x.dtype), {"broadcast_dimensions": dims})
+
+
+def broadcast_to(x: Node, shape: Ints) -> Node:
+    shape = tuple(shape)
+    return x if x.shape == shape else broadcast_in_dim(x, shape, range(len(shape) - x.rank, len(shape)))

@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from localneuron.graph import isolation
+
 # Keeps XLA's start-up chatter off the user's terminal, as importing jax would.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
@@ -16,7 +18,6 @@ from jaxlib.mlir import passmanager
 from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
 
 from localneuron import settings
-from localneuron.graph import isolation
 from localneuron.graph.isolation import UnreadableGraphError as UnreadableGraphError
 
 # XLA reads XLA_FLAGS once, and aborts on any that it does not know. The user's are meant for the device.
@@ -26,7 +27,7 @@ with settings.temporarily(settings.XLA_FLAGS.name, None):
 # Old enough to have every reader that we ship, new enough for Neuron's fp8 types.
 _PORTABLE_VERSION = "1.9.0"
 
-_vouched: set[bytes] = set()  # The digests of bytecode that MLIR's writer is known to have made.
+_trusted: set[bytes] = set()  # The digests of bytecode that MLIR's writer is known to have made.
 
 
 def _context() -> ir.Context:
@@ -61,16 +62,16 @@ def without_chlo(module: ir.Module) -> ir.Module:
 def to_portable(text: str) -> bytes:
     """StableHLO in the form that later versions of it promise to read."""
     data = _stablehlo.serialize_portable_artifact(parse(text), _PORTABLE_VERSION)
-    vouch_for(data)
+    mark_trusted(data)
     return data
 
 
-def vouch_for(data: bytes | memoryview) -> None:
-    _vouched.add(hashlib.sha256(data).digest())
+def mark_trusted(data: bytes | memoryview) -> None:
+    _trusted.add(hashlib.sha256(data).digest())
 
 
-def is_vouched_for(data: bytes | memoryview) -> bool:
-    return hashlib.sha256(data).digest() in _vouched
+def is_trusted(data: bytes | memoryview) -> bool:
+    return hashlib.sha256(data).digest() in _trusted
 
 
 def parse_portable(data: bytes) -> ir.Module:
@@ -78,11 +79,11 @@ def parse_portable(data: bytes) -> ir.Module:
 
     A child process turns anything else into text, whose parser checks what it reads.
     """
-    if is_vouched_for(data):
+    if is_trusted(data):
         return deserialize(data)
-    answer = isolation.converted("localneuron.graph.bytecode", data)
+    answer = isolation.converted(__name__, data)
     if answer[0]:
-        vouch_for(data)
+        mark_trusted(data)
     return parse(answer[1:].decode(errors="replace"))
 
 
@@ -123,3 +124,13 @@ def from_hlo(proto: bytes) -> bytes:
         return _jax.mlir.hlo_to_stablehlo(proto)
     except _jax.JaxRuntimeError as error:
         raise UnreadableGraphError(str(error).splitlines()[0]) from None
+
+
+def _bytecode_as_text(data: bytes) -> bytes:
+    """The first byte says whether MLIR's writer makes these very bytes of that text."""
+    text = deserialize(data).operation.get_asm(enable_debug_info=True, binary=True)
+    return bytes([to_portable(text.decode(errors="replace")) == data]) + text
+
+
+if __name__ == "__main__":
+    isolation.serve(_bytecode_as_text)

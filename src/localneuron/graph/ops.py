@@ -9,15 +9,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import zip_longest
 
-import numpy as np
-
-from localneuron.graph.attributes import ConvDims, DotDims, GatherDims, Literal, ScatterDims
-from localneuron.graph.ir import Graph, Node, Operand, Scalar, reachable
+from localneuron.graph.attributes import ConvDims, DotDims, GatherDims, ScatterDims
+from localneuron.graph.ir import (
+    ON_BOOLEANS,
+    Graph,
+    Ints,
+    Node,
+    Operand,
+    Scalar,
+    aligned_operands,
+    binary,
+    broadcast_to,
+    compare,
+    full,
+    reachable,
+    reshape,
+    unary,
+)
+from localneuron.graph.ir import broadcast_shapes as broadcast_shapes
+from localneuron.graph.ir import literal as literal
 from localneuron.graph.types import (
-    NUMPY_TYPES,
-    Shape,
     TensorType,
     finite_range,
     is_float,
@@ -25,7 +37,6 @@ from localneuron.graph.types import (
     itemsize,
 )
 
-Ints = Sequence[int]
 Padding = Sequence[tuple[int, int]]
 
 TRANSCENDENTAL = frozenset(
@@ -56,17 +67,6 @@ def parameter(type: TensorType) -> Node:
     return Node("parameter", (), type)
 
 
-def literal(array: np.ndarray) -> Node:
-    value = Literal.of(array)
-    return Node("constant", (), value.type, {"value": value})
-
-
-def full(shape: Ints, value: Scalar, dtype: str) -> Node:
-    """A tensor of one value. A value outside the type's range overflows as a C cast would."""
-    with np.errstate(all="ignore"):
-        return broadcast_in_dim(literal(np.array(value).astype(NUMPY_TYPES[dtype])), shape, ())
-
-
 def full_like(x: Node, value: Scalar) -> Node:
     return full(x.shape, value, x.dtype)
 
@@ -88,42 +88,6 @@ def optimization_barrier(x: Node) -> Node:
 
 
 # Elementwise
-
-
-def broadcast_shapes(*shapes: Shape) -> Shape:
-    """As NumPy's, which stops at 32 dimensions."""
-    sizes = [set(each) - {1} for each in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(each) > 1 for each in sizes):
-        raise ValueError(f"shape mismatch: {[list(shape) for shape in shapes]} cannot be broadcast together")
-    return tuple(int(max(each, default=1)) for each in reversed(sizes))
-
-
-def _aligned(*operands: Operand, shape: Shape = ()) -> list[Node]:
-    nodes = [x for x in operands if isinstance(x, Node)]
-    dtype = nodes[0].dtype
-    if any(node.dtype != dtype for node in nodes):
-        raise TypeError(f"Operands differ in element type: {nodes}")
-    shape = broadcast_shapes(shape, *(node.shape for node in nodes))
-    return [broadcast_to(x, shape) if isinstance(x, Node) else full(shape, x, dtype) for x in operands]
-
-
-def unary(op: str, x: Node) -> Node:
-    return Node(op, (x,), TensorType(x.shape, "i1") if op == "is_finite" else x.type)
-
-
-def binary(op: str, x: Operand, y: Operand) -> Node:
-    operands = _aligned(x, y)
-    if operands[0].dtype == "i1":
-        op = _ON_BOOLEANS.get(op, op)
-    return Node(op, operands, operands[0].type)
-
-
-_ON_BOOLEANS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
-
-
-def compare(direction: str, x: Operand, y: Operand) -> Node:
-    operands = _aligned(x, y)
-    return Node("compare", operands, TensorType(operands[0].shape, "i1"), {"comparison_direction": direction})
 
 
 def eq(x: Operand, y: Operand) -> Node:
@@ -172,7 +136,7 @@ def floor(x: Node) -> Node:
 
 def select(condition: Node, if_true: Operand, if_false: Operand) -> Node:
     """One of the two branches must be a node."""
-    branches = _aligned(if_true, if_false, shape=condition.shape)
+    branches = aligned_operands(if_true, if_false, shape=condition.shape)
     return Node("select", (broadcast_to(condition, branches[0].shape), *branches), branches[0].type)
 
 
@@ -195,19 +159,6 @@ def reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int) -> Node:
 
 
 # Moving elements
-
-
-def reshape(x: Node, shape: Ints) -> Node:
-    """One dimension may be -1."""
-    shape = tuple(shape)
-    if -1 in shape:
-        rest = -math.prod(shape)
-        shape = tuple((x.size // rest if rest else 0) if size == -1 else size for size in shape)
-    if math.prod(shape) != x.size:
-        raise ValueError(f"Cannot reshape {x.type} to {shape}")
-    if x.op == "reshape":
-        x = x.operands[0]
-    return x if x.shape == shape else Node("reshape", (x,), TensorType(shape, x.dtype))
 
 
 def unsqueeze(x: Node, dim: int) -> Node:
@@ -234,22 +185,6 @@ def move_dim(x: Node, source: int, destination: int) -> Node:
 
 def inverse_permutation(permutation: Ints) -> tuple[int, ...]:
     return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
-
-
-def broadcast_in_dim(x: Node, shape: Ints, dims: Iterable[int]) -> Node:
-    """Broadcast to `shape`, with dimension i of `x` becoming `dims[i]`."""
-    shape, dims = tuple(shape), tuple(dims)
-    if x.op == "broadcast_in_dim":
-        dims = tuple(dims[d] for d in x.attrs["broadcast_dimensions"])
-        x = x.operands[0]
-    if x.size == math.prod(shape) and list(dims) == sorted(dims):
-        return reshape(x, shape)
-    return Node("broadcast_in_dim", (x,), TensorType(shape, x.dtype), {"broadcast_dimensions": dims})
-
-
-def broadcast_to(x: Node, shape: Ints) -> Node:
-    shape = tuple(shape)
-    return x if x.shape == shape else broadcast_in_dim(x, shape, range(len(shape) - x.rank, len(shape)))
 
 
 def slice_(x: Node, starts: Ints, limits: Ints, strides: Ints | None = None) -> Node:
@@ -317,7 +252,7 @@ def reverse(x: Node, dims: Ints) -> Node:
 def _index_vectors(indices: Sequence[Node]) -> Node:
     if len({index.dtype for index in indices}) > 1 or itemsize(indices[0].dtype) < 4:
         indices = [convert(index, "i64") for index in indices]
-    aligned = _aligned(*indices)
+    aligned = aligned_operands(*indices)
     return stack(aligned, aligned[0].rank)
 
 
@@ -373,7 +308,7 @@ def scatter(
 
 
 def _combiner_for(combiner: str, dtype: str) -> str:
-    return _ON_BOOLEANS.get(combiner, combiner) if dtype == "i1" else combiner
+    return ON_BOOLEANS.get(combiner, combiner) if dtype == "i1" else combiner
 
 
 def identity_of(combiner: str, dtype: str) -> Scalar:
@@ -517,6 +452,18 @@ def is_kernel(node: Node) -> bool:
     )
 
 
-def is_cut(node: Node) -> bool:
+def is_runtime_op(node: Node) -> bool:
     """The runtime performs it, between two parts of the graph that XLA builds."""
     return node.op in COLLECTIVES or is_kernel(node)
+
+
+# Random bits, which depend on a seed and a position, and never on the number of threads
+
+GOLDEN_RATIO = 0x9E3779B9
+
+
+def mix(x: Node) -> Node:
+    """A hash of ui32 values in which each bit of the input reaches each bit of the output."""
+    for shift, multiplier in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        x = (x ^ binary("shift_right_logical", x, shift)) * multiplier
+    return x ^ binary("shift_right_logical", x, 16)

@@ -110,7 +110,7 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(node: Node) -> Node:
         node = _peephole(node)
-        if node.op in ("optimization_barrier", "parameter", "rng") or ops.is_cut(node):
+        if node.op in ("optimization_barrier", "parameter", "rng") or ops.is_runtime_op(node):
             return node
         return known.setdefault((node.op, node.operands, node.type, *node.attrs.items(), node.regions), node)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from localneuron import settings
 from localneuron.compiler.cache.log import cache_log
-from localneuron.compiler.cache.trust import is_private
+from localneuron.compiler.cache.store import is_private
 
 # Raise the number with any change to a file's layout. Files of other versions are ignored.
 _MAGIC = b"localneuron host executable 1\n"

@@ -29,7 +29,7 @@ def fixed_values(graph: Graph, fixed: Collection[int]) -> dict[Node, int]:
     """The values that are the same in every call, each with the bytes of the largest weight behind it."""
     found = {graph.inputs[i]: graph.inputs[i].type.nbytes for i in fixed}
     for node in graph.nodes:
-        varies = node.op == "rng" or ops.is_cut(node)
+        varies = node.op == "rng" or ops.is_runtime_op(node)
         if not varies and all(x in found for x in node.operands):
             found[node] = max((found[x] for x in node.operands), default=0)
     return found

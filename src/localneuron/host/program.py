@@ -47,7 +47,7 @@ class HostProgram:
         graph, self.stochastic = assign_products(graph, fixed, may_loop=not stochastic), stochastic
         # A training step has constants alone to prepare, which is not worth a build of its own.
         main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
-        is_cut = any(map(ops.is_cut, main.nodes))
+        is_cut = any(map(ops.is_runtime_op, main.nodes))
         self._executable = (
             Segments(main, aliases or {}, checked.infinities_become_nan) if is_cut else built(main, aliases)
         )
@@ -106,7 +106,7 @@ class IndexPrecheck:
             node.op in ops.MATRIX or node.op == "while" for node in needed
         )
         # Kernels and collectives have errors of their own.
-        self._is_possible = is_cheap and not any(map(ops.is_cut, graph.nodes))
+        self._is_possible = is_cheap and not any(map(ops.is_runtime_op, graph.nodes))
         if self._is_possible and search.checks:
             short = Graph([graph.inputs[position] for position in self._positions], search.graph.outputs)
             self._program = HostProgram(search._replace(graph=short), [], aliases={})

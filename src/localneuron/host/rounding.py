@@ -7,8 +7,8 @@ from functools import cache
 
 from localneuron import differences
 from localneuron.graph import ops
-from localneuron.graph.hashing import GOLDEN_RATIO
 from localneuron.graph.ir import Graph, Node
+from localneuron.graph.ops import GOLDEN_RATIO
 from localneuron.graph.rewrite import rebuild
 from localneuron.graph.types import Shape, TensorType
 

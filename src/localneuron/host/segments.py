@@ -48,11 +48,11 @@ def _levels(graph: Graph) -> dict[Node, int]:
     for node in graph.nodes:
         needs[node] = max((needs[x] for x in node.operands), default=0)
         levels[node] = cut + 1
-        if ops.is_cut(node):
+        if ops.is_runtime_op(node):
             levels[node] = cut = max(cut, needs[node])
             needs[node] = cut + 1
     for node in reversed(graph.nodes):
-        if not ops.is_cut(node):
+        if not ops.is_runtime_op(node):
             levels[node] = min([levels[node], *(levels[user] for user in graph.users[node])])
     return {node: levels[node.producer] for node in graph.nodes}
 
@@ -61,16 +61,16 @@ def _repeated(graph: Graph) -> set[Node]:
     """The values that each segment computes for itself, since storing them would cost more."""
     constant: set[Node] = set()
     for node in graph.nodes:
-        if not ops.is_cut(node) and node.op != "rng" and constant.issuperset(node.operands):
+        if not ops.is_runtime_op(node) and node.op != "rng" and constant.issuperset(node.operands):
             constant.add(node)
     return constant | {node for node in graph.nodes if node.op in _VIEWS}
 
 
 def _plan(graph: Graph) -> list[_Step]:
     levels, repeated = _levels(graph), _repeated(graph)
-    cuts = list(filter(ops.is_cut, graph.nodes))
+    cuts = list(filter(ops.is_runtime_op, graph.nodes))
     last = levels[cuts[-1]] + 1
-    given = {*graph.inputs, *(node for node in graph.nodes if ops.is_cut(node.producer))}
+    given = {*graph.inputs, *(node for node in graph.nodes if ops.is_runtime_op(node.producer))}
     wanted: list[dict[Node, None]] = [{} for _ in range(last + 1)]
 
     def want(nodes: Sequence[Node], level: int) -> None:

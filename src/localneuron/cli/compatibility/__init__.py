@@ -1,7 +1,6 @@
 """`localneuron compatibility`: the compatibility page, made from the code's own tables."""
 
 import argparse
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from localneuron import differences, settings
@@ -66,19 +65,13 @@ def _behaviours(declared: Sequence[Declaration]) -> Iterator[str]:
 
 
 def page() -> str:
-    from localneuron.compiler import flags, operators
+    from localneuron.compiler import flags, refusals
 
     declared = declarations.read()
 
     def pairs(kind: type) -> list[list[str]]:
         return [[row.summary, row.detail] for row in declared if row.kind is kind]
 
-    refused: dict[operators.Refusal, list[str]] = defaultdict(list)
-    for name, refusal in operators.REFUSED.items():
-        refused[refusal].append(name)
-    refused[operators.CONTROL_FLOW].append("while")
-    refused[operators.COMPLEX] += ["complex64", "complex128"]
-    refused[operators.DYNAMIC_SHAPE] += ["nonzero", "masked_select", "unique", "x[mask]"]
     internal = _code(f"{prefix}*" for prefix in flags.UNDOCUMENTED_PREFIXES)
     return _INTRODUCTION + "".join(
         [
@@ -91,7 +84,10 @@ def page() -> str:
             _section(
                 "What the device refuses",
                 ["What", "Such as", "Way round", "Evidence"],
-                ([r.what.capitalize(), _code(names), r.fix, r.evidence] for r, names in refused.items()),
+                (
+                    [r.what.capitalize(), _code(r.operators + r.examples), r.fix, r.evidence]
+                    for r in refusals.REFUSALS
+                ),
             ),
             *_behaviours(declared),
             _section(

@@ -17,7 +17,7 @@ from localneuron.device.collectives.threads import ThreadExchange, run_ranks
 from localneuron.device.cores import Core
 from localneuron.device.model import Model
 from localneuron.errors import HostError
-from localneuron.frontends.evaluate import default_options
+from localneuron.frontends.common import default_options
 from localneuron.graph import collectives, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import NUMPY_TYPES, TensorType, itemsize

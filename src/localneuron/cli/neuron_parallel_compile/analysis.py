@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from localneuron.cli.neuron_parallel_compile.log import analysis_log
+from localneuron.compiler import refusals
 from localneuron.compiler.cache.entry import Entry
 from localneuron.compiler.flags import Options
-from localneuron.compiler.passes import legality
 from localneuron.compiler.passes.expand import expand
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph.ir import Node
@@ -29,9 +29,9 @@ def _instructions(entries: Sequence[Entry]) -> Iterator[Node]:
 
 def _failure_at(node: Node) -> str | None:
     parts = [node, *(inner for region in node.regions for inner in region.walk())]
-    if any(map(legality.refusal_of, parts)):
+    if any(map(refusals.refusal_of, parts)):
         return "neuronx-cc"
-    return None if all(part.op in legality.RUNNABLE for part in parts) else "localneuron"
+    return None if all(part.op in refusals.RUNNABLE for part in parts) else "localneuron"
 
 
 def _kind(node: Node) -> str:

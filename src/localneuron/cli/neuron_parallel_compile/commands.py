@@ -6,10 +6,10 @@ from pathlib import Path
 from localneuron import differences, settings
 from localneuron.cli.neuron_parallel_compile import analysis, compiling, trial_run
 from localneuron.cli.neuron_parallel_compile.log import log
-from localneuron.compiler.cache import options, upkeep
+from localneuron.compiler.cache import maintenance, options
 from localneuron.compiler.cache.entry import HLO, Entry
 from localneuron.compiler.cache.log import cache_log, console
-from localneuron.compiler.cache.upkeep import State
+from localneuron.compiler.cache.maintenance import State
 from localneuron.host import executables
 from localneuron.host.executables import ExecutableCache
 
@@ -38,14 +38,14 @@ def run(args: Namespace) -> int:
         case "scan" | "scan-with-failed":
             _scan(location, with_failed=args.command == "scan-with-failed")
         case "clear-locks":
-            upkeep.clear_locks(location)
+            maintenance.clear_locks(location)
             log.info("Cleanup locks done.")
         case "clear-neffs":
-            upkeep.clear_neffs(location)
+            maintenance.clear_neffs(location)
             executables.clear(location)
             log.info("Cleanup neffs done.")
         case "clean":
-            upkeep.clean(location)
+            maintenance.clean(location)
             executables.clear(location)
             log.info("Cleanup done.")
     return 0
@@ -64,7 +64,7 @@ def _with_trial_run(args: Namespace) -> int:
 
 def _waiting(location: str) -> list[Entry]:
     """Those to do, and those that are done but may lack a host executable that a trial run wished for."""
-    states, host_cache = upkeep.scan(location), ExecutableCache.of(location)
+    states, host_cache = maintenance.scan(location), ExecutableCache.of(location)
     wishes = host_cache.build_requests() if host_cache else {}
     failed = states[State.FAILED] if options.current().retry_failed_compilation else []
     return states[State.TODO] + failed + [entry for entry in states[State.DONE] if entry.key in wishes]
@@ -72,7 +72,7 @@ def _waiting(location: str) -> list[Entry]:
 
 def _scan(location: str, with_failed: bool) -> None:
     """`with_failed` counts the failed entries among those to do."""
-    states = upkeep.scan(location)
+    states = maintenance.scan(location)
     if with_failed:
         states[State.TODO] += states[State.FAILED]
     lines = (

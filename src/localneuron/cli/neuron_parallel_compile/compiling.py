@@ -13,7 +13,7 @@ from localneuron.cli.neuron_parallel_compile import pool
 from localneuron.cli.neuron_parallel_compile.log import log
 from localneuron.cli.neuron_parallel_compile.pool import Outcome
 from localneuron.cli.neuron_parallel_compile.worker import Job
-from localneuron.compiler.cache import options, upkeep
+from localneuron.compiler.cache import maintenance, options
 from localneuron.compiler.cache.entry import DONE, GRAPH, HLO, VERSION_FOLDER, Entry
 from localneuron.compiler.cache.log import cache_log
 from localneuron.files import atomic_write
@@ -26,7 +26,7 @@ def compile_all(entries: Sequence[Entry], args: Namespace) -> int:
     """The exit status: how many graphs failed. Entries that are done get only their host executables."""
     started, cache_options = time.time(), options.current()
     locations = {entry.location for entry in entries}
-    files = {e: f for at in locations for e, f in upkeep.entries(at, f"{VERSION_FOLDER}/").items()}
+    files = {e: f for at in locations for e, f in maintenance.entries(at, f"{VERSION_FOLDER}/").items()}
     sizes = {entry: found[GRAPH].nbytes for entry, found in files.items() if GRAPH in found}
     entries = _share(entries, sizes, args)
     outcomes: dict[Entry, list[Outcome]] = {e: [] for e in entries if DONE not in files.get(e, ())}
@@ -48,7 +48,7 @@ def compile_all(entries: Sequence[Entry], args: Namespace) -> int:
                 _show_progress(len(outcomes), ended, size)
     if cache_options.limits:
         for location in locations:
-            upkeep.evict(location, *cache_options.limits, keep=entries)
+            maintenance.evict(location, *cache_options.limits, keep=entries)
     return min(_sum_up(outcomes, started), _HIGHEST_STATUS) if outcomes else 0
 
 

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from localneuron import differences, version
-from localneuron.compiler.cache import options, trust
-from localneuron.compiler.cache.folder import FolderStore
+from localneuron.compiler.cache import options
+from localneuron.compiler.cache.options import VERSION_FOLDER
 from localneuron.compiler.cache.request import Request
 from localneuron.compiler.cache.s3 import S3Store
-from localneuron.compiler.cache.store import Store, unusable
-from localneuron.compiler.cache.trust import VERSION_FOLDER
+from localneuron.compiler.cache.store import FolderStore, Store, unusable
 from localneuron.compiler.errors import CompileError
 from localneuron.compiler.neff import header, read
 from localneuron.errors import LocalNeuronError, Source
@@ -68,7 +67,7 @@ def open_store(location: str) -> Store:
 
 
 def _is_private(location: str) -> bool:
-    if not trust.is_default(location):
+    if not options.is_default(location):
         return False
     chosen = options.current()
     return not (chosen.is_named and chosen.location == location)

@@ -11,6 +11,21 @@ from typing import Any
 
 from localneuron.compiler.neff.header import invalid
 
+# Raise this with any change to what a member holds, and keep reading the older ones.
+FORMAT_VERSION = 1
+
+MANIFEST = "localneuron.json"
+GRAPHS = "kelf-a.json"
+TENSORS = "sg00/def.json"
+GRAPH = "sg00/graph.stablehlo"
+MEMORY = "sg00/memory.json"
+SCHEDULE = "sg00/schedule.json"
+WEIGHTS = "sg00/weights.bin"
+
+# The host computes on mapped weights in place, which needs them aligned.
+WEIGHT_ALIGNMENT = 64
+
+
 MAX_MEMBERS = 20_000
 MAX_EXPANSION = 200  # Unpacked bytes for each packed one, beyond the allowance.
 _ALLOWANCE = 256 * 2**20

@@ -11,10 +11,10 @@ from localneuron import differences, stored
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.cost import Schedule
 from localneuron.compiler.memory import LiveTensor, MemoryPlan
-from localneuron.compiler.neff import archive, layout
+from localneuron.compiler.neff import archive
 from localneuron.compiler.neff.header import MARK, SIZE, VERSION, Header, NeffVersionError, invalid, text_of
-from localneuron.compiler.passes.legality import RUNNABLE
 from localneuron.compiler.program import Parameter, Program, Role
+from localneuron.compiler.refusals import RUNNABLE
 from localneuron.errors import NotBuiltError
 from localneuron.graph import mlir, ops, reader
 from localneuron.graph.ir import Graph
@@ -35,7 +35,7 @@ class Neff:
     header: Header
     compiled: Compiled
     digests: dict[str, str]  # Of each weight's data, so that equal weights can be shared between models.
-    is_vouched_for: bool  # MLIR's writer is known to have made its graph.
+    is_trusted: bool  # MLIR's writer is known to have made its graph.
 
     @property
     def name(self) -> str:
@@ -44,8 +44,10 @@ class Neff:
 
 def is_ours(data: memoryview) -> bool:
     """By either of two marks, so that damage to one does not make a NEFF look like AWS's."""
-    first_member = bytes(data[SIZE : SIZE + len(layout.MANIFEST)])
-    return Header.unpack(data).neff_build_version.startswith(MARK) or first_member == layout.MANIFEST.encode()
+    first_member = bytes(data[SIZE : SIZE + len(archive.MANIFEST)])
+    return (
+        Header.unpack(data).neff_build_version.startswith(MARK) or first_member == archive.MANIFEST.encode()
+    )
 
 
 def verify(data: memoryview) -> Header:
@@ -79,10 +81,10 @@ def version_error(supported: str, received: str) -> NeffVersionError:
     )
 
 
-def parse(data: memoryview, is_vouched_for: bool = False) -> Neff:
+def parse(data: memoryview, is_trusted: bool = False) -> Neff:
     """Read a NEFF that `verify` has passed. Its weights stay views of `data`.
 
-    `is_vouched_for` is what an earlier read of the same NEFF found. It spares this one a child process.
+    `is_trusted` is what an earlier read of the same NEFF found. It spares this one a child process.
     """
     header, body = Header.unpack(data), data[SIZE:]
     if archive.is_compressed(body):
@@ -90,8 +92,8 @@ def parse(data: memoryview, is_vouched_for: bool = False) -> Neff:
     with archive.opened(body) as (_, files):
         members = {file.name: body[file.offset_data : file.offset_data + file.size] for file in files}
     try:
-        if is_vouched_for:
-            mlir.vouch_for(members[layout.GRAPH])
+        if is_trusted:
+            mlir.mark_trusted(members[archive.GRAPH])
         return _parse(header, members)
     except stored.MALFORMED as error:
         raise invalid(f"its content is malformed ({type(error).__name__}: {str(error)[:200]})") from None
@@ -103,22 +105,22 @@ def _parse(header: Header, members: dict[str, memoryview]) -> Neff:
             raise invalid(f"{name} has over {MAX_TABLE_BYTES} bytes")
         return json.loads(bytes(members[name]))
 
-    manifest = table(layout.MANIFEST)
-    if manifest["format"] > layout.FORMAT_VERSION:
-        raise version_error(f"localneuron format {layout.FORMAT_VERSION}", f"format {manifest['format']}")
+    manifest = table(archive.MANIFEST)
+    if manifest["format"] > archive.FORMAT_VERSION:
+        raise version_error(f"localneuron format {archive.FORMAT_VERSION}", f"format {manifest['format']}")
     if header.lnc_size not in TARGETS[manifest["target"]].lnc_sizes:
         raise invalid(f"{manifest['target']} has no logical cores of size {header.lnc_size}")
-    variables = table(layout.TENSORS)["var"]
+    variables = table(archive.TENSORS)["var"]
     compiled = Compiled(
-        _program(_graph(members[layout.GRAPH]), variables, members[layout.WEIGHTS]),
+        _program(_graph(members[archive.GRAPH]), variables, members[archive.WEIGHTS]),
         manifest["target"],
         header.lnc_size,
         tuple(map(str, manifest["flags"])),
-        _memory(table(layout.MEMORY)),
-        _schedule(table(layout.SCHEDULE)),
+        _memory(table(archive.MEMORY)),
+        _schedule(table(archive.SCHEDULE)),
     )
     digests = {name: str(v["sha256"]) for name, v in variables.items() if "offset" in v}
-    return Neff(header, compiled, digests, mlir.is_vouched_for(members[layout.GRAPH]))
+    return Neff(header, compiled, digests, mlir.is_trusted(members[archive.GRAPH]))
 
 
 def _graph(data: memoryview) -> Graph:
@@ -129,7 +131,7 @@ def _graph(data: memoryview) -> Graph:
     except RuntimeError as error:  # How MLIR's bindings refuse a name that is not UTF-8.
         raise mlir.UnreadableGraphError(str(error)) from None
     for node in graph.walk():
-        if node.op not in RUNNABLE and not ops.is_cut(node):
+        if node.op not in RUNNABLE and not ops.is_runtime_op(node):
             raise invalid(f"its graph has the operator {node.op}, which the compiler never leaves in one")
     return graph
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from localneuron import version
 from localneuron.compiler.compiled import Compiled
-from localneuron.compiler.neff import header, layout
+from localneuron.compiler.neff import archive, header
 from localneuron.compiler.program import Program, Role
 from localneuron.graph import mlir, printer
 from localneuron.graph.types import TensorType
@@ -57,20 +57,20 @@ def _json(value: Any) -> list[bytes]:
 
 def _members(compiled: Compiled) -> dict[str, Sequence[Chunk]]:
     manifest = {
-        "format": layout.FORMAT_VERSION,
+        "format": archive.FORMAT_VERSION,
         "compiler": releases.selected().neuronx_cc,
         "target": compiled.target,
         "flags": compiled.flags,
     }
     table, weights = _tensors(compiled.program)
     return {
-        layout.MANIFEST: _json(manifest),
-        layout.GRAPHS: _json({"graphs": [{"name": "sg00", "definition": layout.TENSORS}]}),
-        layout.TENSORS: _json({"var": table}),
-        layout.GRAPH: [mlir.to_portable(printer.to_text(compiled.program.graph))],
-        layout.MEMORY: _json(asdict(compiled.memory)),
-        layout.SCHEDULE: _json(asdict(compiled.schedule)),
-        layout.WEIGHTS: weights,
+        archive.MANIFEST: _json(manifest),
+        archive.GRAPHS: _json({"graphs": [{"name": "sg00", "definition": archive.TENSORS}]}),
+        archive.TENSORS: _json({"var": table}),
+        archive.GRAPH: [mlir.to_portable(printer.to_text(compiled.program.graph))],
+        archive.MEMORY: _json(asdict(compiled.memory)),
+        archive.SCHEDULE: _json(asdict(compiled.schedule)),
+        archive.WEIGHTS: weights,
     }
 
 
@@ -95,7 +95,7 @@ def _tensors(program: Program) -> tuple[dict[str, dict[str, Any]], list[Chunk]]:
         if parameter.name in program.weights:
             data = np.ascontiguousarray(program.weights[parameter.name]).reshape(-1).view(np.uint8).data
             entry.update(offset=offset, sha256=hashlib.sha256(data).hexdigest())
-            chunks += [data, bytes(-len(data) % layout.WEIGHT_ALIGNMENT)]
+            chunks += [data, bytes(-len(data) % archive.WEIGHT_ALIGNMENT)]
             offset += len(data) + len(chunks[-1])
     for index, output in enumerate(program.graph.outputs):
         entry = add(f"output{index}", "output", output.type)

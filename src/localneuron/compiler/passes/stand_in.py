@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from localneuron.compiler.operators import Refusal
-from localneuron.compiler.passes.legality import refusal_of
+from localneuron.compiler.refusals import Refusal, refusal_of
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import apply, rewrite

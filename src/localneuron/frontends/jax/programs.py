@@ -26,7 +26,7 @@ class Lowered(NamedTuple):
 
     @property
     def is_trivial(self) -> bool:
-        return not self.takes_rank and not any(map(ops.is_cut, self.program.graph.nodes))
+        return not self.takes_rank and not any(map(ops.is_runtime_op, self.program.graph.nodes))
 
 
 def lower(request: private.Request) -> Lowered:
@@ -61,7 +61,7 @@ def _unrolled(graph: Graph) -> Graph:
 
     def rule(node: Node) -> list[Node] | None:
         body_nodes = node.regions[1].walk() if node.op == "while" else ()
-        if not any(ops.is_cut(inner) or inner.op in _IDENTITIES for inner in body_nodes):
+        if not any(ops.is_runtime_op(inner) or inner.op in _IDENTITIES for inner in body_nodes):
             return None
         if (count := trip_count(node)) is None:
             return None

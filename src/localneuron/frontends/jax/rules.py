@@ -10,24 +10,17 @@ import jax
 import ml_dtypes
 
 from localneuron import differences, events, settings
-from localneuron.compiler import operators
-from localneuron.compiler.operators import Refusal
-from localneuron.compiler.passes import legality
+from localneuron.compiler import refusals
 from localneuron.device.cores import Core
 from localneuron.errors import Source
 from localneuron.frontends.jax import private
 from localneuron.graph import foreign, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite
-from localneuron.graph.types import NUMPY_TYPES, is_complex, is_float, itemsize
+from localneuron.graph.types import NUMPY_TYPES, itemsize
 from localneuron.observe import journal
 from localneuron.simulations import current_events, current_simulation
 
-_INTEGER_DOT = Refusal("matrix products of integers", "Convert the operands to float32 first.", "manual")
-_VARIADIC_REDUCE = Refusal("reductions of several operands at once", "Reduce each by itself.", "manual")
-_REDUCE_PRECISION = Refusal("reduce_precision", "Convert to the narrow type and back.", "manual")
-_OTHER_FP8 = Refusal("FP8 types but float8_e4m3 and float8_e5m2", "Use one of those two.", "manual")
-_COMPARATOR = Refusal("sorting by several keys", "Sort by each key in turn, the last one first.", "manual")
 _ABSENT_TYPES = re.compile(r"tensor<(?:\d+x)*(f8\w+(?:FNUZ|FNU)|f[46]E\w+|u?i[24])>")
 
 _UNSUPPORTED = differences.Refusal(
@@ -164,28 +157,10 @@ def note_ignored_options() -> None:
         _HOST_ONLY.note("--xla_dump_hlo_pass_re")
 
 
-def _is_arg_reduction(node: Node) -> bool:
-    """The compiler recognises argmax and argmin, which pair each value with its index."""
-    return len(node.result_types) == 2 and node.result_types[1].dtype in ("i32", "i64", "ui32")
-
-
 def _keeps_precision(node: Node) -> bool:
     """As the ones do that jax.checkpoint puts around what it saves."""
     format = ml_dtypes.finfo(NUMPY_TYPES[node.dtype])
     return node.attrs["exponent_bits"] >= format.nexp and node.attrs["mantissa_bits"] >= format.nmant
-
-
-def _refusal_of(node: Node) -> Refusal | None:
-    if node.op == "dot_general" and not any(is_float(x.dtype) or is_complex(x.dtype) for x in node.operands):
-        return _INTEGER_DOT
-    if node.op == "reduce" and node.is_tuple and not _is_arg_reduction(node):
-        return _VARIADIC_REDUCE
-    if node.op == "reduce_precision":
-        return _REDUCE_PRECISION
-    if node.op == "sort":
-        return operators.COMPLEX if is_complex(node.operands[0].dtype) else _COMPARATOR
-    types = (type.dtype for value in (node, *node.operands) for type in value.result_types)
-    return _OTHER_FP8 if not {"f8E3M4", "f8E4M3FN"}.isdisjoint(types) else None
 
 
 def _needs_64_bits(node: Node, has_generator: bool) -> bool:
@@ -217,9 +192,9 @@ def apply(graph: Graph) -> Graph:
                 fix='Compute it under jax.default_device(jax.devices("cpu")[0]).',
                 source=node.source,
             )
-        if refusal := _refusal_of(node):
+        if refusal := refusals.refusal_of(node, refusals.JAX_REFUSALS):
             if not journal.carries_on():
-                raise legality.refuse(node.op, refusal, node.source)
+                raise refusals.refuse(node.op, refusal, node.source)
             if node.op != "sort":  # The compiler's own check notes that one, and stands in for it.
                 current_events().record(events.Refused(node.op, refusal.what, refusal.fix, node.source))
         return None

@@ -12,18 +12,25 @@ from localneuron import differences, events
 from localneuron.compiler import workdir
 from localneuron.compiler.flags import Options, split
 from localneuron.compiler.inf1 import flags
-from localneuron.compiler.inf1.compiling import compile_for_inf1
+from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program, Role
 from localneuron.compiler.reporting import reporting
 from localneuron.device.artifact import Artifact
 from localneuron.errors import user_source
 from localneuron.frontends.mxnet import params
 from localneuron.frontends.mxnet.checkpoints import Arrays, Symbol, as_arrays, as_symbol
-from localneuron.frontends.mxnet.errors import invalid
 from localneuron.frontends.mxnet.executor import as_input
-from localneuron.frontends.mxnet.partitions import parts_of
-from localneuron.frontends.mxnet.programs import lowered, type_of
-from localneuron.frontends.mxnet.symbol import CORES, FORMAT, FORMAT_VERSION, SUBGRAPH, VARIABLE, Entry, Node
+from localneuron.frontends.mxnet.programs import lowered, parts_of, type_of
+from localneuron.frontends.mxnet.symbol import (
+    CORES,
+    FORMAT,
+    FORMAT_VERSION,
+    SUBGRAPH,
+    VARIABLE,
+    Entry,
+    Node,
+    invalid,
+)
 from localneuron.settings.inf1 import SUBGRAPH_INFO
 from localneuron.simulations import current_events
 
@@ -120,7 +127,7 @@ def _neff(
     with reporting(options, always_dots=False):
         if folder:
             workdir.write_inputs(folder, program, options, words)
-        artifact = Artifact.from_compiled(compile_for_inf1(program, options), name)
+        artifact = Artifact.from_compiled(compile_program(program, options), name)
         if folder:
             workdir.write_neff(folder, artifact.data, options)
 

@@ -13,11 +13,18 @@ from localneuron.compiler.program import Role
 from localneuron.device.artifact import Artifact
 from localneuron.device.model import AUTOMATIC, Weights
 from localneuron.errors import DeviceError, DeviceValueError
-from localneuron.frontends.models import model_for
-from localneuron.frontends.mxnet.errors import invalid, listing
-from localneuron.frontends.mxnet.partitions import Part, parts_of
-from localneuron.frontends.mxnet.programs import lowered, read_variables, type_of
-from localneuron.frontends.mxnet.symbol import FORMAT, FORMAT_VERSION, SUBGRAPH, Entry, Graph, Node
+from localneuron.frontends.common import model_for
+from localneuron.frontends.mxnet.programs import Part, lowered, parts_of, read_variables, type_of
+from localneuron.frontends.mxnet.symbol import (
+    FORMAT,
+    FORMAT_VERSION,
+    SUBGRAPH,
+    Entry,
+    Graph,
+    Node,
+    invalid,
+    listing,
+)
 from localneuron.host import xla
 from localneuron.host.checks import Checked
 from localneuron.host.program import HostProgram

@@ -10,7 +10,7 @@ import numpy as np
 
 from localneuron.errors import NotBuiltError
 from localneuron.files import atomic_write
-from localneuron.frontends.mxnet.errors import invalid
+from localneuron.frontends.mxnet.symbol import invalid
 from localneuron.graph.types import NUMPY_TYPES
 
 MAX_RANK = 32

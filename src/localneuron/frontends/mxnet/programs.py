@@ -1,19 +1,20 @@
 """Turn a symbol and its arrays into a program for the compiler."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from localneuron.compiler.inf1.io_config import MAX_ELEMENTS, MAX_RANK
+from localneuron.compiler.inf1.segments import segments
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.errors import NotBuiltError, Source
 from localneuron.frontends.mxnet import symbol
-from localneuron.frontends.mxnet.errors import invalid, listing
 from localneuron.frontends.mxnet.lowerings import LOWERINGS
 from localneuron.frontends.mxnet.lowerings.layers import LOSSES
 from localneuron.frontends.mxnet.lowerings.registry import Attributes, Unbuilt, require
-from localneuron.frontends.mxnet.symbol import VARIABLE, Entry
+from localneuron.frontends.mxnet.symbol import VARIABLE, Entry, invalid, listing
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.types import ELEMENT_TYPES, TensorType
@@ -104,3 +105,50 @@ def _results(node: symbol.Node, operands: Sequence[Node]) -> list[Node]:
     for x in made:
         x.source = Source("", 0, node.name, node.op)
     return results
+
+
+class Part(NamedTuple):
+    on_device: bool
+    nodes: list[symbol.Node]
+    graph: symbol.Graph  # A copy of the nodes, with a variable for each value that they take from elsewhere.
+    inputs: dict[str, Entry]  # By those variables' names.
+    outputs: list[Entry]
+
+
+def parts_of(graph: symbol.Graph, on_device: Callable[[symbol.Node], bool]) -> list[Part]:
+    runs = segments(graph.operators, lambda node: [entry.node for entry in node.inputs], on_device)
+    home = {node: number for number, (_, nodes) in enumerate(runs) for node in nodes}
+    crossing = (
+        entry for node in graph.operators for entry in node.inputs if home.get(entry.node) != home[node]
+    )
+    wanted = list(dict.fromkeys([*graph.heads, *crossing]))
+    taken = {node.name for node in graph.variables}
+    return [
+        _part(*run, [entry for entry in wanted if home.get(entry.node) == number], taken)
+        for number, run in enumerate(runs)
+    ]
+
+
+def _part(on_device: bool, nodes: list[symbol.Node], outputs: list[Entry], taken: set[str]) -> Part:
+    copies: dict[symbol.Node, symbol.Node] = {}
+    variables: dict[Entry, symbol.Node] = {}
+
+    def copy(entry: Entry) -> Entry:
+        if entry.node in copies:
+            return Entry(copies[entry.node], entry.position)
+        if entry not in variables:
+            name = entry.node.name
+            if entry.node.op != VARIABLE:
+                name += f"_output{entry.position}"
+                while name in taken:  # Gluon gives many operators one name.
+                    name += "_"
+                taken.add(name)
+            variables[entry] = symbol.Node(VARIABLE, name)
+        return Entry(variables[entry])
+
+    for node in nodes:
+        copies[node] = symbol.Node(
+            node.op, node.name, node.attrs, list(map(copy, operands_of(node))), node.subgraph
+        )
+    inputs = {variable.name: entry for entry, variable in variables.items()}
+    return Part(on_device, nodes, symbol.Graph(map(copy, outputs)), inputs, outputs)

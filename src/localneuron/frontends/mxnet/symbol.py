@@ -8,10 +8,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from localneuron.compiler.inf1.operators import MXNET
+from localneuron.compiler.errors import BAD_GRAPH, CompileError
+from localneuron.compiler.operators import INF1_MXNET
 from localneuron.errors import InputError
 from localneuron.files import parse_object, read_text
-from localneuron.frontends.mxnet.errors import invalid
+
+_EXPORT_AGAIN = "Export the model again, with HybridBlock.export or mx.model.save_checkpoint."
+_MOST_NAMED = 20
+
+
+def invalid(what: str, cause: str, fix: str = _EXPORT_AGAIN) -> CompileError:
+    return CompileError(BAD_GRAPH, f"Invalid MXNet {what}", cause=cause, fix=fix).of_inf1()
+
+
+def listing(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
+    return "".join(f"\n         {line[:200]}" for line in [*lines[:_MOST_NAMED], *more])
+
 
 VARIABLE, SUBGRAPH = "null", "_neuron_subgraph_op"
 # The attributes of a compiled sub-graph's node. Its inputs are those of its NEFF, and then that NEFF's bytes.
@@ -57,7 +70,7 @@ class Node:
 
     @property
     def is_supported(self) -> bool:
-        return self.kind in MXNET or self.op == SUBGRAPH
+        return self.kind in INF1_MXNET or self.op == SUBGRAPH
 
 
 class Graph:

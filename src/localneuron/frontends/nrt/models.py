@@ -17,7 +17,7 @@ from localneuron.device.input_dump import dump_inputs
 from localneuron.device.model import AUTOMATIC, Model, Weights
 from localneuron.errors import DeviceValueError
 from localneuron.files import atomic_write
-from localneuron.frontends.models import model_for
+from localneuron.frontends.common import model_for
 from localneuron.frontends.nrt.session import owned_cores
 from localneuron.frontends.nrt.tensors import TensorSet, invalid
 from localneuron.graph.types import NUMPY_TYPES, TensorType, is_float

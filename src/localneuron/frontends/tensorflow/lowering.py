@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from localneuron.compiler import refusals
 from localneuron.compiler.flags import Options
-from localneuron.compiler.passes import legality
 from localneuron.compiler.passes.expand import expand
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.errors import LocalNeuronError, NotBuiltError, Source, user_source, witnessing
@@ -82,7 +82,7 @@ def lower(frozen: Frozen, subgraph: Subgraph, options: Options) -> Program:
         with witnessing():
             graph = hlo.read_trusted(_hlo_of(frozen, subgraph, tensors), partial(_source, frozen))
             graph = rewrite(foreign.normalise(graph), _without_sorts)
-            legality.check(expand(Program.of(graph), options).graph)
+            refusals.check(expand(Program.of(graph), options).graph)
     except LocalNeuronError as error:
         is_unbuilt = isinstance(error, NotBuiltError)
         raise UnloweredError(

@@ -13,7 +13,7 @@ from localneuron.compiler.program import Role
 from localneuron.device.artifact import Artifact
 from localneuron.device.model import AUTOMATIC, Weights
 from localneuron.errors import DeviceValueError, InputError
-from localneuron.frontends.models import model_for
+from localneuron.frontends.common import model_for
 from localneuron.frontends.tensorflow import private
 from localneuron.frontends.tensorflow.frozen import constant, placeholder
 from localneuron.frontends.tensorflow.private import NodeDef, tf

@@ -8,7 +8,7 @@ from localneuron.compiler.cache.options import separate
 from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import flags as inf1_flags
 from localneuron.errors import DeviceError, DeviceValueError
-from localneuron.frontends.evaluate import default_options
+from localneuron.frontends.common import default_options
 from localneuron.targets.chips import GiB
 from localneuron.targets.instances import INSTANCE_TYPES
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from localneuron import differences
+from localneuron.compiler import operators
 from localneuron.compiler.flags import Options
-from localneuron.compiler.inf1 import operators
 from localneuron.compiler.inf1.segments import segments
 from localneuron.compiler.program import Program
 from localneuron.frontends.tensorflow import private
@@ -25,7 +25,7 @@ differences.Matched(
 
 Chooser = Callable[[NodeDef], bool]
 
-INF1_OPERATORS = operators.TENSORFLOW | operators.TENSORFLOW_2
+INF1_OPERATORS = operators.INF1_TENSORFLOW | operators.INF1_TENSORFLOW_2
 _HEAVY = ("MatMul", "Conv", "Einsum")  # Parts of the names of the operators that are worth a transfer.
 _MOST_LISTED = 12
 

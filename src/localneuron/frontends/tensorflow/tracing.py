@@ -9,7 +9,6 @@ import numpy as np
 
 from localneuron import differences, events
 from localneuron.compiler import workdir
-from localneuron.compiler.inf1.compiling import compile_for_inf1
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program
 from localneuron.compiler.reporting import reporting
@@ -91,12 +90,11 @@ def _compile(
     chosen: TraceOptions,
     values: Mapping[str, Any],
 ) -> Artifact:
-    is_inf1 = chosen.compiler.uses_neuron_cc
     folder = workdir.create(Path(chosen.workdir, f"neuron_op_{index}")) if chosen.workdir else None
     with reporting(chosen.compiler, always_dots=False):
         if folder:
             workdir.write_inputs(folder, program, chosen.compiler, chosen.words)
-        compiled = (compile_for_inf1 if is_inf1 else compile_program)(program, chosen.compiler)
+        compiled = compile_program(program, chosen.compiler)
         artifact = Artifact.from_compiled(compiled, workdir.neff_name(chosen.compiler))
         if folder:
             workdir.write_neff(folder, artifact.data, chosen.compiler)

@@ -14,7 +14,7 @@ from localneuron import differences, files
 from localneuron.compiler import flags
 from localneuron.device import span
 from localneuron.errors import InputError, warn
-from localneuron.frontends.evaluate import default_options
+from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing import pipeline
 from localneuron.libraries import options

@@ -14,7 +14,7 @@ from localneuron.compiler import flags
 from localneuron.compiler.program import Role
 from localneuron.device import span
 from localneuron.errors import DeviceValueError, InputError
-from localneuron.frontends.evaluate import default_options
+from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.dtypes import from_buffer, to_buffer
 from localneuron.frontends.torch.inference import buckets
 from localneuron.frontends.torch.install import install

@@ -11,7 +11,7 @@ from localneuron import differences, errors, events, handlers, settings
 from localneuron.events import EventBus
 
 if TYPE_CHECKING:
-    from localneuron.compiler.operators import Refusal
+    from localneuron.compiler.refusals import Refusal
     from localneuron.device.cores import Core
     from localneuron.graph.ir import Graph, Node
     from localneuron.observe.journal.recorder import Recorder
@@ -78,10 +78,11 @@ def carries_on() -> bool:
 def runnable(graph: "Graph") -> "Graph":
     if not carries_on():
         return graph
-    from localneuron.compiler.passes import legality, stand_in
+    from localneuron.compiler import refusals
+    from localneuron.compiler.passes import stand_in
 
     def report(node: "Node", refusal: "Refusal") -> None:
-        name = legality.label(node)
-        _hear(events.Refused(name, refusal.what, legality.fix_for(refusal, node.source), node.source))
+        name = refusals.label(node)
+        _hear(events.Refused(name, refusal.what, refusals.fix_for(refusal, node.source), node.source))
 
     return stand_in.with_stand_ins(graph, report)

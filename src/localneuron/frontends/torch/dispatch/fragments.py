@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.compiler import operators
 from localneuron.compiler.passes.stand_in import SORT_ORDER
+from localneuron.compiler.refusals import REFUSED_OPERATORS
 from localneuron.frontends.torch import lowerings, private
 from localneuron.frontends.torch.dispatch import coercions, refusals
 from localneuron.frontends.torch.dtypes import to_numpy, type_of
@@ -196,7 +196,7 @@ def is_refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
         return isinstance(x, complex) or (isinstance(x, torch.dtype) and x.is_complex)
 
     name = private.schema(op).name
-    return name in operators.REFUSED or name in _MAKE_COMPLEX or any(map(is_complex, leaves((args, kwargs))))
+    return name in REFUSED_OPERATORS or name in _MAKE_COMPLEX or any(map(is_complex, leaves((args, kwargs))))
 
 
 _MAKE_COMPLEX = frozenset({"aten::complex", "aten::polar", "aten::linalg_eig", "aten::_linalg_eigvals"})

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from localneuron import events
-from localneuron.compiler import operators
-from localneuron.compiler.passes.legality import check, refuse
 from localneuron.compiler.passes.stand_in import depending_on
+from localneuron.compiler.refusals import DYNAMIC_SHAPE, check, refuse
 from localneuron.errors import Source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dispatch import cpu_operands, fallback, fragments, refusals, view_kernels
@@ -150,7 +149,7 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
         raise fragments.UNLOWERED.error(text, cause=cause, fix=fix, source=source) from None
     on_device = [x for x in leaves((args, kwargs)) if is_lazy(x)]
     if private.schema(op).is_mutable or any(recording.is_variable(read(x)) for x in on_device):
-        refusal = operators.DYNAMIC_SHAPE
+        refusal = DYNAMIC_SHAPE
         if "out" in kwargs or not journal.carries_on():
             raise refuse(name, refusal, source) from None
         current_events().record(events.Refused(name, refusal.what, refusal.fix, source))

@@ -10,7 +10,7 @@ from torch import nn
 from localneuron import differences, settings
 from localneuron.device.model import AUTOMATIC
 from localneuron.errors import DeviceValueError, warn
-from localneuron.frontends.models import choose_instance
+from localneuron.frontends.common import choose_instance
 from localneuron.frontends.torch.inference import data_parallel, placement
 from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.settings.inf1 import USE_TORCH_XLA

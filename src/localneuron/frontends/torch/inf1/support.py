@@ -11,7 +11,7 @@ import torch
 from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import flags
-from localneuron.compiler.inf1.operators import PYTORCH, PYTORCH_LIMITED
+from localneuron.compiler.operators import INF1_PYTORCH, INF1_PYTORCH_LIMITED
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inf1 import packed
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, operator_graph
@@ -27,7 +27,7 @@ differences.Harmless(
     "The keywords of `trace` have no effect on `analyze_model`, which reports on the operator list."
 )
 
-_LISTED = PYTORCH | PYTORCH_LIMITED
+_LISTED = INF1_PYTORCH | INF1_PYTORCH_LIMITED
 # Inf1's last PyTorch was 1.13. Where today's records one of these, that recorded listed operators.
 _NEWER_SPELLINGS = frozenset(
     """

@@ -11,7 +11,7 @@ from torch import nn
 from localneuron import settings
 from localneuron.device.model import AUTOMATIC
 from localneuron.errors import DeviceValueError
-from localneuron.frontends.evaluate import default_options
+from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.tracing import loader
 from localneuron.frontends.torch.tracing.loader import Loader, Place, runtime_state
 from localneuron.frontends.torch.tracing.operators import bindings_in

@@ -16,7 +16,7 @@ from localneuron.compiler.errors import CompileError
 from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import run_passes
 from localneuron.errors import DeviceWarning, NotBuiltError
-from localneuron.frontends.evaluate import default_options
+from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
 from localneuron.frontends.torch.tracing.capture import capture
 from localneuron.frontends.torch.tracing.pipeline import Folder

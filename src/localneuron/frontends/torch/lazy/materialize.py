@@ -5,7 +5,7 @@ from torch import Tensor
 
 from localneuron import events
 from localneuron.errors import NotBuiltError, user_source, warn
-from localneuron.frontends.evaluate import default_options, evaluate
+from localneuron.frontends.common import default_options, evaluate
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
 from localneuron.frontends.torch.lazy import live, recording, sources, step

@@ -10,8 +10,8 @@ import torch
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.graph import ops
-from localneuron.graph.hashing import GOLDEN_RATIO, mix
 from localneuron.graph.ir import Node
+from localneuron.graph.ops import GOLDEN_RATIO, mix
 from localneuron.graph.types import TensorType
 
 

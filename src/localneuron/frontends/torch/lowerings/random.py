@@ -17,8 +17,8 @@ from localneuron.frontends.torch.lowerings.registry import aten, decomposes, low
 from localneuron.frontends.torch.lowerings.scans import scan
 from localneuron.frontends.torch.lowerings.searching import insertion_points
 from localneuron.graph import ops
-from localneuron.graph.hashing import mix
 from localneuron.graph.ir import Node, Operand
+from localneuron.graph.ops import mix
 from localneuron.graph.types import NUMPY_TYPES, TensorType, finite_range, is_float
 
 _FRACTION_BITS = 24  # As many as fp32 holds.

@@ -15,7 +15,7 @@ from localneuron.device.ledger import Booking, Category
 from localneuron.device.model import AUTOMATIC
 from localneuron.device.simulation import Simulation
 from localneuron.errors import LocalNeuronError
-from localneuron.frontends.models import model_for
+from localneuron.frontends.common import model_for
 from localneuron.host import xla
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron import events
+from localneuron import events, settings
 from localneuron.compiler import flags, workdir
 from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.reporting import reporting
 from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceValueError
-from localneuron.frontends.evaluate import default_options
+from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.tracing import script_module, tracer_rules
 from localneuron.frontends.torch.tracing.binding import Binding, bind
@@ -50,7 +50,7 @@ def trace_whole(
     `is_checked` says that the caller has applied the tracer's rules to the outputs.
     """
     words = flags.split(compiler_args)
-    if cpu_backend and not flags.parse(words)[0].target:
+    if cpu_backend and not flags.parse_exactly([*settings.CC_FLAGS.get(), *words])[0].target:
         raise DeviceValueError(
             "cpu_backend=True needs the --target compiler flag",
             cause="with no device, nothing says which chip to compile for",

@@ -10,10 +10,9 @@ from localneuron.compiler.inf1.flags import usage_error
 from localneuron.compiler.inf1.io_config import IoConfig
 from localneuron.compiler.program import Program
 from localneuron.frontends.mxnet import params, symbol
-from localneuron.frontends.mxnet.errors import invalid, listing
 from localneuron.frontends.mxnet.lowerings.registry import Attributes
 from localneuron.frontends.mxnet.programs import lowered, read_variables
-from localneuron.frontends.mxnet.symbol import SUBGRAPH, Entry, Graph, Node
+from localneuron.frontends.mxnet.symbol import SUBGRAPH, Entry, Graph, Node, invalid, listing
 from localneuron.graph.types import TensorType
 
 UNLISTED = differences.Refusal(
