@@ -167,7 +167,7 @@ class TestPartitions:
     def test_analysis_counts_and_locates(self, caplog):
         report = torch.neuron.analyze_model(Tagger(), example_inputs=list(tokens(2)))
         assert report["unsupported_operators"] == ["aten::embedding"]
-        assert (report["supported_count"], report["total_count"]) == (7, 9)
+        assert (report["supported_count"], report["total_count"]) == (8, 10)
         assert report["supported_operators"] <= set(torch.neuron.get_supported_operations())
         assert any(line.startswith(f"aten::embedding at {__file__}:") for line in caplog.messages)
         assert logging.getLogger("Neuron").level == logging.NOTSET

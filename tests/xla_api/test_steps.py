@@ -15,6 +15,7 @@ import torch_xla.debug.profiler as xp
 import torch_xla.distributed.parallel_loader as pl
 import torch_xla.utils.utils as xu
 from localneuron import errors
+from support import command
 from torch_xla.experimental import callback
 from xla_api.common import executions
 
@@ -70,6 +71,34 @@ def test_the_error_of_an_asynchronous_closure_reaches_the_loop():
         xm.mark_step()
         has_ended.wait(60)
         xm.mark_step()
+
+
+FINAL_SAVE = """
+import atexit, multiprocessing, time
+import torch, torch_xla.core.xla_model as xm
+
+def train(path):
+    xm.add_step_closure(xm.save, (torch.ones(2).to("xla") + 1, path), run_async=True)
+    xm.mark_step()
+
+log = open("log", "w")
+atexit.register(log.write, "handlers ran")
+for path in ("saved.pt", "absent/lost.pt"):
+    worker = multiprocessing.get_context("fork").Process(target=train, args=(path,))
+    worker.start()
+    worker.join()
+    print(worker.exitcode, flush=True)
+xm.add_step_closure(time.sleep, (0.3,), run_async=True)
+train("absent/last.pt")
+"""
+
+
+def test_a_last_asynchronous_closure_that_fails_gives_a_failing_status(tmp_path):
+    result = command("python", "-c", FINAL_SAVE, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (1, "0\n1\n"), result.stderr
+    assert "lost.pt" in result.stderr and "last.pt" in result.stderr
+    assert torch.load(tmp_path / "saved.pt").tolist() == [2, 2]
+    assert (tmp_path / "log").read_text() == "handlers ran"
 
 
 def test_a_trace_marks_no_step_and_runs_no_closure():

@@ -1,8 +1,6 @@
 from localneuron.frontends.torch.xla.profiler import (
     StepTrace,
     Trace,
-    get_tracer_marked_step,
-    set_tracer_marked_step,
     start_server,
     start_trace,
     stop_trace,
@@ -23,3 +21,4 @@ __all__ = [
     "trace_detached",
     "trace_me",
 ]
+from localneuron.frontends.torch.xla.steps import get_tracer_marked_step, set_tracer_marked_step

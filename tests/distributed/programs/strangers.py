@@ -40,7 +40,7 @@ def attempt(call):
 def work(rank, variables, results):
     os.environ.update({name: text.format(rank=rank) for name, text in variables.items()}, RANK=str(rank))
     if rank and "STRANGER" in variables:  # It does not care whom it joins.
-        joining.Card.is_signed = lambda *_: True
+        joining.RankInfo.is_signed = lambda *_: True
     sent = Marker() if rank else None
     seen = [attempt(lambda: 1 / (xm.mesh_reduce("numbers", rank + 1, sum) == 3))]
     if seen == ["ran"]:

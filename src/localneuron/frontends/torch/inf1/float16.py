@@ -23,23 +23,23 @@ class Optimization(Enum):
     FLOAT32_TO_FLOAT16 = 1
 
 
-def _narrowed(x: Any) -> Any:
+def _to_float16(x: Any) -> Any:
     return x.half() if isinstance(x, Tensor) and x.dtype == torch.float32 else x
 
 
-class InHalf:
+class Float16Model:
     """Takes the tensors of a model's arguments one by one. Those of float32 come and go as float16."""
 
     def __init__(self, model: Callable[..., Any], inputs: tuple) -> None:
         vars(self).update(owners_of(model))  # Where the tracer looks for a callable's weights.
         self.__name__ = getattr(model, "__name__", type(model).__name__)
         self._model, self._inputs = model, inputs
-        self.examples = tuple(map(_narrowed, structure.tensors_of(inputs)))
+        self.examples = tuple(map(_to_float16, structure.tensors_of(inputs)))
 
     def __call__(self, *tensors: Tensor) -> Any:
         given = iter(tensors)
         arguments = structure.map_inputs(lambda example: next(given).to(example.dtype), self._inputs)
-        return map_leaves(_narrowed, structure.plain_outputs(self._model(*arguments)))
+        return map_leaves(_to_float16, structure.plain_outputs(self._model(*arguments)))
 
 
 class NeuronHalfModule(nn.Module):
@@ -48,8 +48,8 @@ class NeuronHalfModule(nn.Module):
         self.traced = traced
 
 
-def taking_either(traced: torch.jit.ScriptModule, inputs: tuple) -> torch.jit.ScriptModule:
-    """Around the trace of an `InHalf`: takes arguments like `inputs`, as float32 or as float16."""
+def with_input_casts(traced: torch.jit.ScriptModule, inputs: tuple) -> torch.jit.ScriptModule:
+    """Around the trace of an `Float16Model`: takes arguments like `inputs`, as float32 or as float16."""
     lines, names = script_module.forward_start(inputs)
     pairs = zip(names, structure.tensors_of(inputs), strict=True)
     passed = (f"{name}.half()" if x.dtype == torch.float32 else name for name, x in pairs)

@@ -85,44 +85,44 @@ def install() -> torch.library.Library:
 def keep_padded(graph: Any) -> None:
     """Put our operators in a TorchScript graph, wherever no packed sequence is seen as such."""
     for pack in graph.findAllNodes(PACK, recurse=False):
-        group, strangers = [pack], []
+        group, other_users = [pack], []
         for node in group:
             for use in () if node.kind() == UNPACK else node.outputsAt(0).uses():
                 is_reader = use.offset == 0 and use.user.kind() in (LSTM, UNPACK)
                 if is_reader and use.user.inputsAt(1) == pack.outputsAt(1):
                     group.append(use.user)
                 else:
-                    strangers.append(use.user)
-        measures = [use.user for use in pack.outputsAt(1).uses() if use.user not in group]
-        strangers += [node for node in measures if _measured_dimension(node) is None]
-        if not strangers:
-            _replace(graph, group, measures)
+                    other_users.append(use.user)
+        size_queries = [use.user for use in pack.outputsAt(1).uses() if use.user not in group]
+        other_users += [node for node in size_queries if _queried_dimension(node) is None]
+        if not other_users:
+            _replace(graph, group, size_queries)
         elif any(node.kind() == LSTM for node in group):
-            user = "prim::Return" if strangers[0] == graph.return_node().inputsAt(0).node() else None
+            user = "prim::Return" if other_users[0] == graph.return_node().inputsAt(0).node() else None
             log.warning(
                 'Operator "aten::lstm" consuming a PackedSequence input can only be supported when its '
                 'corresponding PackedSequence output is unused or unpacked using "aten::_pad_packed_input". '
                 'Found usage by "%s"',
-                user or strangers[0].kind(),
+                user or other_users[0].kind(),
             )
 
 
-def _measured_dimension(node: Node) -> int | None:
+def _queried_dimension(node: Node) -> int | None:
     """The first batch size is the number of samples, and there is a batch size for each step."""
     dimension = {"aten::select": 1, "aten::size": 0}.get(node.kind())
     is_first = dimension is not None and all(x.toIValue() == 0 for x in list(node.inputs())[1:])
     return dimension if is_first else None
 
 
-def _replace(graph: Any, group: list[Node], measures: list[Node]) -> None:
+def _replace(graph: Any, group: list[Node], size_queries: list[Node]) -> None:
     def added(kind: str, inputs: list, types: list, old: Node) -> list:
         node = graph.create(kind, inputs, len(types)).insertBefore(old)
         node.copyMetadata(old)
         return [value.setType(type) for value, type in zip(node.outputs(), types, strict=True)]
 
-    for node in measures:
+    for node in size_queries:
         with graph.insert_point_guard(node):
-            dimension = graph.insertConstant(_measured_dimension(node))
+            dimension = graph.insertConstant(_queried_dimension(node))
         size = added("aten::size", [group[0].outputsAt(0), dimension], [torch.IntType.get()], node)
         if node.kind() == "aten::select":
             size = added("prim::NumToTensor", size, [torch.TensorType.get()], node)

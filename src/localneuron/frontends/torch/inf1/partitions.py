@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from localneuron import differences
 from localneuron.compiler.inf1.segments import segments
-from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
-from localneuron.frontends.torch.inference.partitions import Partition, connected, sharing_memory
+from localneuron.frontends.torch.inference.operator_graph import OpCall, OperatorGraph, Value
+from localneuron.frontends.torch.inference.partitions import Partition, aliasing_ops, connect
 from localneuron.frontends.torch.tracing.operators import bindings_in
 
 differences.Matched(
@@ -22,55 +22,55 @@ class Limits(NamedTuple):
     single_fusion_ratio_threshold: float
 
 
-def cut(
-    graph: OperatorGraph, variables: set[Value], reasons: dict[Step, str], limits: Limits
+def split_graph(
+    graph: OperatorGraph, variables: set[Value], reasons: dict[OpCall, str], limits: Limits
 ) -> list[Partition]:
     """`reasons` say why operators are left to the CPU, and gain those that have to join them.
 
     An operator that gives the same on each call is in no partition, unless the CPU needs its result: the
     device's sub-graphs hold that as a constant.
     """
-    needs = _needs(graph)
-    varying = {step for step in graph.steps if graph.written[step] or not variables.isdisjoint(step.outputs)}
-    returned = {*graph.outputs, *(x for node in graph.glue_behind(graph.outputs) for x in node.inputs())}
+    needs = _dependencies(graph)
+    varying = {op for op in graph.ops if graph.written[op] or not variables.isdisjoint(op.outputs)}
+    returned = set(graph.returned_values())
     while True:
         on_device = varying - reasons.keys()
         on_cpu = varying - on_device
-        for step in reversed(graph.steps):
-            if step in on_cpu or (step not in varying and not returned.isdisjoint(step.outputs)):
-                on_cpu.update([step], needs[step] - varying)
-        live = replace(graph, steps=[step for step in graph.steps if step in on_device or step in on_cpu])
+        for op in reversed(graph.ops):
+            if op in on_cpu or (op not in varying and not returned.isdisjoint(op.outputs)):
+                on_cpu.update([op], needs[op] - varying)
+        live = replace(graph, ops=[op for op in graph.ops if op in on_device or op in on_cpu])
         partitions = [
-            Partition(*run) for run in segments(live.steps, needs.__getitem__, on_device.__contains__)
+            Partition(*run) for run in segments(live.ops, needs.__getitem__, on_device.__contains__)
         ]
-        sharers = [step for step in sharing_memory(live, partitions) if step in on_device]
+        sharers = [op for op in aliasing_ops(live, partitions) if op in on_device]
         moved = dict.fromkeys(sharers, "it shares memory that another partition writes or reads")
         if not (moved := moved or _not_worth_compiling(partitions, len(varying), limits)):
-            return connected(live, partitions)
+            return connect(live, partitions)
         reasons.update(moved)
 
 
-def _needs(graph: OperatorGraph) -> dict[Step, set[Step]]:
+def _dependencies(graph: OperatorGraph) -> dict[OpCall, set[OpCall]]:
     """The operators that must come first. Those that touch memory that is overwritten keep their order."""
-    makers = {x: step for step in graph.steps for x in step.outputs}
-    overwritten = {graph.storage(x) for written in graph.written.values() for x in written}
-    last: dict[Any, Step] = {}
+    producers = {x: op for op in graph.ops for x in op.outputs}
+    overwritten = graph.overwritten_storages()
+    last: dict[Any, OpCall] = {}
     needs = {}
-    for step in graph.steps:
-        read = [*graph.operands(step), *(x for x, _ in graph.consulted(step))]
-        touched = overwritten.intersection(map(graph.storage, [*read, *step.outputs]))
-        needs[step] = {makers[x] for x in read if x in makers} | {last[x] for x in touched if x in last}
-        last.update(dict.fromkeys(touched, step))
+    for op in graph.ops:
+        read = [*graph.operands(op), *(x for x, _ in graph.scalar_sources(op))]
+        touched = overwritten.intersection(map(graph.storage, [*read, *op.outputs]))
+        needs[op] = {producers[x] for x in read if x in producers} | {last[x] for x in touched if x in last}
+        last.update(dict.fromkeys(touched, op))
     return needs
 
 
-def _not_worth_compiling(partitions: list[Partition], total: int, limits: Limits) -> dict[Step, str]:
-    runs = sorted((each.steps for each in partitions if each.on_device), key=len)
+def _not_worth_compiling(partitions: list[Partition], total: int, limits: Limits) -> dict[OpCall, str]:
+    runs = sorted((each.ops for each in partitions if each.on_device), key=len)
     if len(runs) > 1 and len(runs[-1]) > limits.single_fusion_ratio_threshold * total:
         why = "another sub-graph is above single_fusion_ratio_threshold"
-        return {step: why for run in runs[:-1] for step in run}
+        return {op: why for run in runs[:-1] for op in run}
     small = (run for run in runs if len(run) < min(limits.minimum_segment_size, total))
-    return {step: "its sub-graph is below minimum_segment_size" for run in small for step in run}
+    return {op: "its sub-graph is below minimum_segment_size" for run in small for op in run}
 
 
 FIXED_BATCH = differences.PossibleRefusal(
@@ -92,26 +92,26 @@ _SIZED_BY_BATCH = frozenset(
 )
 
 
-def fixed_embeddings(graph: OperatorGraph, variables: set[Value], on_cpu: Collection[Step]) -> set[Value]:
+def fixed_embeddings(graph: OperatorGraph, variables: set[Value], on_cpu: Collection[OpCall]) -> set[Value]:
     """The constants that come from an embedding on the CPU, and have the same rows whatever the batch."""
     examples = (graph.examples[x] for x in graph.inputs)
     batches = {x.shape[0] for x in examples if isinstance(x, Tensor) and x.dim()}
-    stretched: set[Value] = set()
+    batched: set[Value] = set()
     fixed: set[Value] = set()
-    for step in graph.steps:
-        if not variables.isdisjoint(step.outputs):
+    for op in graph.ops:
+        if not variables.isdisjoint(op.outputs):
             continue
-        operands = graph.operands(step)
-        follows = step.kind in _SIZED_BY_BATCH or not stretched.isdisjoint(operands)
-        shapes = (graph.examples[x].shape for x in step.outputs if isinstance(graph.examples[x], Tensor))
+        operands = graph.operands(op)
+        follows = op.kind in _SIZED_BY_BATCH or not batched.isdisjoint(operands)
+        shapes = (graph.examples[x].shape for x in op.outputs if isinstance(graph.examples[x], Tensor))
         if follows and all(shape and shape[0] in batches for shape in shapes):
-            stretched.update(step.outputs)
-        elif (step.kind == "aten::embedding" and step in on_cpu) or not fixed.isdisjoint(operands):
-            fixed.update(step.outputs)
+            batched.update(op.outputs)
+        elif (op.kind == "aten::embedding" and op in on_cpu) or not fixed.isdisjoint(operands):
+            fixed.update(op.outputs)
     return fixed
 
 
-def enable(traced: nn.Module) -> None:
+def enable_dynamic_batching(traced: nn.Module) -> None:
     """As on the device, a sub-graph that cannot take another size fails only when it is given one."""
     for binding in bindings_in(traced):
         binding.settings.dynamic_batching = True

@@ -14,7 +14,7 @@ from localneuron.compiler.inf1 import flags
 from localneuron.compiler.operators import INF1_PYTORCH, INF1_PYTORCH_LIMITED
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inf1 import packed
-from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, operator_graph
+from localneuron.frontends.torch.inference.operator_graph import OpCall, OperatorGraph, operator_graph
 from localneuron.frontends.torch.inference.support import COMPILING, LOWERING, Support, check_support, log
 from localneuron.frontends.torch.tracing.modules import modules_of
 
@@ -29,7 +29,7 @@ differences.Harmless(
 
 _LISTED = INF1_PYTORCH | INF1_PYTORCH_LIMITED
 # Inf1's last PyTorch was 1.13. Where today's records one of these, that recorded listed operators.
-_NEWER_SPELLINGS = frozenset(
+_NEWER_NAMES = frozenset(
     """
     aten::alias aten::concat aten::conv1d aten::conv2d aten::conv3d aten::lift_fresh aten::linalg_vector_norm
     aten::relu6 aten::resolve_conj aten::resolve_neg aten::scaled_dot_product_attention aten::unflatten
@@ -42,12 +42,12 @@ def get_supported_operations() -> list[str]:
     return sorted(_LISTED)
 
 
-def name_of(step: Step) -> str:
-    return step.kind.replace(packed.NAMESPACE, "aten")
+def name_of(op: OpCall) -> str:
+    return op.kind.replace(packed.NAMESPACE, "aten")
 
 
-def counts_of(steps: Iterable[Step]) -> dict[str, int]:
-    return dict(sorted(Counter(map(name_of, steps)).items()))
+def counts_of(ops: Iterable[OpCall]) -> dict[str, int]:
+    return dict(sorted(Counter(map(name_of, ops)).items()))
 
 
 def arguments_of(model: Callable[..., Any], example_inputs: Any) -> tuple:
@@ -64,35 +64,31 @@ def graph_of(model: Callable[..., Any], inputs: tuple) -> OperatorGraph:
         return operator_graph(model, inputs, packed.keep_padded)
 
 
-def _is_listed(graph: OperatorGraph, step: Step) -> bool:
-    name, arguments = name_of(step), [graph.examples[x] for x in step.node.inputs()]
-    if step.kind in (packed.PACK, packed.UNPACK) or step.node.schema().startswith(f"{packed.LSTM}.data"):
+def _is_listed(graph: OperatorGraph, op: OpCall) -> bool:
+    name, arguments = name_of(op), [graph.examples[x] for x in op.node.inputs()]
+    if op.kind in (packed.PACK, packed.UNPACK) or op.node.schema().startswith(f"{packed.LSTM}.data"):
         return False  # Its packed sequence is seen by another operator.
     if name == "aten::pad":
         return arguments[2] == "constant" or (arguments[2], len(arguments[1])) == ("reflect", 4)
     if name in ("aten::max", "aten::min") and len(arguments) == 3:  # The form with a dimension.
         return arguments[0].dtype != torch.int64 or arguments[1] != 0
     # The real tracer takes in-place operators for their plain forms.
-    return not {name, name.removesuffix("_")}.isdisjoint(_LISTED | _NEWER_SPELLINGS)
+    return not {name, name.removesuffix("_")}.isdisjoint(_LISTED | _NEWER_NAMES)
 
 
 def support_of(graph: OperatorGraph, options: Options, allowed: Collection[str] | None = None) -> Support:
     """`allowed` narrows the list."""
-    listed = {
-        step
-        for step in graph.steps
-        if _is_listed(graph, step) and (allowed is None or name_of(step) in allowed)
-    }
+    listed = {op for op in graph.ops if _is_listed(graph, op) and (allowed is None or name_of(op) in allowed)}
     support = check_support(graph, (), (), None, options=options, among=listed)
-    for step in graph.steps:
-        if step not in listed:
-            varies = not support.variables.isdisjoint(step.outputs)
-            support.refused[step] = LOWERING if varies and graph.sizes_follow_data(step) else COMPILING
+    for op in graph.ops:
+        if op not in listed:
+            varies = not support.variables.isdisjoint(op.outputs)
+            support.refused[op] = LOWERING if varies and graph.has_data_dependent_shape(op) else COMPILING
     return support
 
 
-def place_of(step: Step) -> str:
-    return f"{name_of(step)} at {step.source or 'an unknown line'}"
+def place_of(op: OpCall) -> str:
+    return f"{name_of(op)} at {op.source or 'an unknown line'}"
 
 
 def analyze_model(model: Callable[..., Any], example_inputs: Any, **trace_keywords: Any) -> dict[str, Any]:
@@ -100,7 +96,7 @@ def analyze_model(model: Callable[..., Any], example_inputs: Any, **trace_keywor
     graph = graph_of(model, arguments_of(model, example_inputs))
     support = support_of(graph, flags.parse())
     supported, refused = counts_of(support.supported), counts_of(support.refused)
-    with shown():
+    with info_logging():
         log.info("The following operations are currently supported in torch-neuron for this model:")
         for name in supported:
             log.info("%s", name)
@@ -108,8 +104,7 @@ def analyze_model(model: Callable[..., Any], example_inputs: Any, **trace_keywor
             log.info("The following operations are currently not supported in torch-neuron for this model:")
         for place in dict.fromkeys(map(place_of, support.refused)):
             log.info("%s", place)
-        counts = len(support.supported), support.total
-        log.info("%.2f%% of arithmetic operations (%d of %d) are supported", 100 * support.fraction, *counts)
+        support.log_share()
     return {
         "percent_supported": 100 * support.fraction,
         "percent_supported_arithmetic": 100 * support.fraction,
@@ -117,13 +112,13 @@ def analyze_model(model: Callable[..., Any], example_inputs: Any, **trace_keywor
         "total_count": support.total,
         "supported_operators": set(supported),
         "unsupported_operators": list(refused),
-        "operators": list(counts_of(graph.steps)),
-        "operator_count": counts_of(graph.steps),
+        "operators": list(counts_of(graph.ops)),
+        "operator_count": counts_of(graph.ops),
     }
 
 
 @contextmanager
-def shown() -> Iterator[None]:
+def info_logging() -> Iterator[None]:
     level = log.level
     log.setLevel(level or logging.INFO)
     try:

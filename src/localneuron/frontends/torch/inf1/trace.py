@@ -18,20 +18,25 @@ from localneuron.compiler.inf1 import flags
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.frontends.torch.inf1 import float16, packed
 from localneuron.frontends.torch.inf1.float16 import Optimization
-from localneuron.frontends.torch.inf1.partitions import Limits, cut
+from localneuron.frontends.torch.inf1.partitions import (
+    Limits,
+    enable_dynamic_batching,
+    fixed_embeddings,
+    split_graph,
+)
 from localneuron.frontends.torch.inf1.support import (
     arguments_of,
     counts_of,
     graph_of,
+    info_logging,
     log,
     name_of,
     place_of,
-    shown,
     support_of,
 )
-from localneuron.frontends.torch.inference.assembly import assembled
-from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
-from localneuron.frontends.torch.inference.partitions import Partition, shaped_by_data
+from localneuron.frontends.torch.inference.assembly import assemble
+from localneuron.frontends.torch.inference.operator_graph import OpCall, OperatorGraph, Value
+from localneuron.frontends.torch.inference.partitions import Partition, data_dependent_ops
 from localneuron.frontends.torch.inference.support import Support
 from localneuron.frontends.torch.tracing import tracer_rules
 from localneuron.frontends.torch.tracing.pipeline import Folder, trace_whole
@@ -139,25 +144,27 @@ def trace(
         raise TypeError(f"trace() got an unexpected keyword argument {unknown[0]!r}")
     limits = Limits(minimum_segment_size, single_fusion_ratio_threshold)
     _check_arguments(limits, optimizations or ())
-    words = split(compiler_args)
+    args = split(compiler_args)
     if verbose:
-        words = [f"--verbose={verbose if isinstance(verbose, str) else 'info'}", *words]
-    compiler = _Compiler(words, compiler_workdir, compiler_timeout, separate_weights)
+        args = [f"--verbose={verbose if isinstance(verbose, str) else 'info'}", *args]
+    compiler = _Compiler(args, compiler_workdir, compiler_timeout, separate_weights)
     inputs = originals = arguments_of(model, example_inputs)
     tracer_rules.check_inputs(inputs)
     if compiler_timeout is not None:
         TIMEOUT.note("compiler_timeout")
     if optimizations:
-        model = float16.InHalf(model, inputs)
+        model = float16.Float16Model(model, inputs)
         inputs = model.examples
-    with torch.inference_mode(False), shown():
+    with torch.inference_mode(False), info_logging():
         graph = graph_of(model, inputs)
         _check_dicts(graph.structure, strict)
         tracer_rules.check_outputs(graph.structure)
         support = support_of(graph, compiler.options, op_whitelist)
-        reasons = _reasons(graph, support, subgraph_builder_function) if fallback else _none_allowed(support)
+        reasons = (
+            _reasons(graph, support, subgraph_builder_function) if fallback else _refuse_unsupported(support)
+        )
         while True:
-            partitions = cut(graph, support.variables, reasons, limits)
+            partitions = split_graph(graph, support.variables, reasons, limits)
             if not allow_no_ops_on_neuron and not any(each.on_device for each in partitions):
                 raise _nothing_compiled(reasons)
             try:
@@ -170,8 +177,8 @@ def trace(
                 reasons.update(dict.fromkeys(compiler.latest, f"its sub-graph failed: {error.cause}"))
         _report(graph, support, partitions, reasons, limits)
         if dynamic_batch_size:
-            partitions.enable(traced)
-        return float16.taking_either(traced, originals) if optimizations else traced
+            enable_dynamic_batching(traced)
+        return float16.with_input_casts(traced, originals) if optimizations else traced
 
 
 def _check_arguments(limits: Limits, optimizations: Collection[Any]) -> None:
@@ -206,18 +213,18 @@ def _check_dicts(outputs: Any, strict: bool) -> None:
 
 def _reasons(
     graph: OperatorGraph, support: Support, chooses: Callable[[OperatorNode], bool] | None
-) -> dict[Step, str]:
-    reasons = shaped_by_data(graph, support)
-    if step := next((x for x in reasons if x not in support.refused), None):
+) -> dict[OpCall, str]:
+    reasons = data_dependent_ops(graph, support)
+    if op := next((x for x in reasons if x not in support.refused), None):
         SHAPED_BY_DATA.warn(
-            f"{name_of(step)} takes a tensor whose size depends on data",
+            f"{name_of(op)} takes a tensor whose size depends on data",
             cause="it runs on the CPU here, and the real SDK may compile it for the example's size alone",
-            source=step.source,
+            source=op.source,
         )
-    for number, step in enumerate(graph.steps):
-        name = f"{step.node.scopeName()}/{name_of(step)}_{number}".removeprefix("/")
-        if chooses and not chooses(OperatorNode(name, name_of(step))):
-            reasons[step] = _UNCHOSEN
+    for number, op in enumerate(graph.ops):
+        name = f"{op.node.scopeName()}/{name_of(op)}_{number}".removeprefix("/")
+        if chooses and not chooses(OperatorNode(name, name_of(op))):
+            reasons[op] = _UNCHOSEN
     return reasons | dict.fromkeys(support.refused, _UNSUPPORTED)
 
 
@@ -226,7 +233,7 @@ def _listing(lines: Collection[str]) -> str:
     return "".join(f"\n         {line}" for line in [*list(lines)[:_MOST_NAMED], *more])
 
 
-def _none_allowed(support: Support) -> dict[Step, str]:
+def _refuse_unsupported(support: Support) -> dict[OpCall, str]:
     if support.refused:
         raise UnsupportedOperatorError(
             f"Operators are not supported by Neuron: {', '.join(counts_of(support.refused))}",
@@ -237,8 +244,8 @@ def _none_allowed(support: Support) -> dict[Step, str]:
     return {}
 
 
-def _nothing_compiled(reasons: Mapping[Step, str]) -> DeviceError:
-    lines = dict.fromkeys(f"{place_of(step)}: {reason}" for step, reason in reasons.items())
+def _nothing_compiled(reasons: Mapping[OpCall, str]) -> DeviceError:
+    lines = dict.fromkeys(f"{place_of(op)}: {reason}" for op, reason in reasons.items())
     return NOTHING_COMPILED.error(
         "No operations were successfully partitioned and compiled to neuron for this model - aborting trace!",
         cause=f"all would run on the CPU{_listing(lines)}" if lines else "no operator reads an input",
@@ -247,12 +254,10 @@ def _nothing_compiled(reasons: Mapping[Step, str]) -> DeviceError:
 
 
 class _Compiler:
-    def __init__(
-        self, words: list[str], folder: Folder | None, timeout: float | None, is_large: bool
-    ) -> None:
-        self.options = flags.parse(words)
-        self.latest: list[Step] = []  # The operators of the sub-graph that was last begun.
-        self._words, self._folder, self._timeout, self._is_large = words, folder, timeout, is_large
+    def __init__(self, args: list[str], folder: Folder | None, timeout: float | None, is_large: bool) -> None:
+        self.options = flags.parse(args)
+        self.latest: list[OpCall] = []  # The operators of the sub-graph that was last begun.
+        self._args, self._folder, self._timeout, self._is_large = args, folder, timeout, is_large
 
     def module(
         self,
@@ -261,16 +266,16 @@ class _Compiler:
         graph: OperatorGraph,
         partitions: list[Partition],
         variables: set[Value],
-        on_cpu: Collection[Step],
+        on_cpu: Collection[OpCall],
     ) -> torch.jit.ScriptModule:
         def trace_part(number: int, part: Callable[..., Any], examples: tuple) -> torch.jit.ScriptModule:
-            self.latest = partitions[number - 1].steps
+            self.latest = partitions[number - 1].ops
             self._check_size([graph.examples[x] for x in partitions[number - 1].inputs if x not in variables])
             return self._trace(number, part, examples, "" if part is model else f"partition_{number}")
 
-        if on_cpu or len(partitions) != 1 or any(packed.NAMESPACE in step.kind for step in graph.steps):
-            passed = variables | partitions.fixed_embeddings(graph, variables, on_cpu)
-            return assembled(graph, inputs, partitions, passed, {}, trace_part)
+        if on_cpu or len(partitions) != 1 or any(packed.NAMESPACE in op.kind for op in graph.ops):
+            passed = variables | fixed_embeddings(graph, variables, on_cpu)
+            return assemble(graph, inputs, partitions, passed, {}, trace_part)
         return trace_part(1, model, inputs)
 
     def _check_size(self, constants: list[Tensor]) -> None:
@@ -292,13 +297,13 @@ class _Compiler:
             part,
             examples,
             compiler_workdir=folder or None,
-            compiler_args=self._words,
+            compiler_args=self._args,
             options=self.options,
             name=name,
             is_checked=True,
         )
         if self._timeout is not None and time.monotonic() - began > self._timeout:
-            raise subprocess.TimeoutExpired(["neuron-cc", "compile", *self._words], self._timeout)
+            raise subprocess.TimeoutExpired(["neuron-cc", "compile", *self._args], self._timeout)
         return traced
 
 
@@ -306,11 +311,11 @@ def _report(
     graph: OperatorGraph,
     support: Support,
     partitions: list[Partition],
-    reasons: Mapping[Step, str],
+    reasons: Mapping[OpCall, str],
     limits: Limits,
 ) -> None:
-    compiled = [step for step in graph.steps if step not in reasons]
-    total, count = len(graph.steps), sum(each.on_device for each in partitions)
+    compiled = [op for op in graph.ops if op not in reasons]
+    total, count = len(graph.ops), sum(each.on_device for each in partitions)
     figures = total, len(compiled), 100 * len(compiled) / max(total, 1)
     log.info(
         "Number of arithmetic operators (post-compilation) before = %d, compiled = %d, "
@@ -323,11 +328,11 @@ def _report(
         log.info(" => %s: %d", name, times)
     if reasons:
         log.info("Not compiled operators (and operator counts) to Neuron:")
-    kinds = Counter((name_of(step), step in support.refused, reason) for step, reason in reasons.items())
+    kinds = Counter((name_of(op), op in support.refused, reason) for op, reason in reasons.items())
     for (name, is_refused, reason), times in sorted(kinds.items()):
         log.info(" => %s: %d %s", name, times, "[not supported]" if is_refused else f"[supported] ({reason})")
-    for step in support.refused:
-        current_events().record(events.Fallback(name_of(step), step.source))
+    for op in support.refused:
+        current_events().record(events.Fallback(name_of(op), op.source))
     if count and total < limits.minimum_segment_size:
         SMALL_MODEL.warn(
             "The whole model is below minimum_segment_size",

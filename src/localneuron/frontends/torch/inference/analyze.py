@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from localneuron import differences
-from localneuron.frontends.torch.inference.assembly import graph_of_operator
-from localneuron.frontends.torch.inference.operator_graph import operator_graph
+from localneuron.frontends.torch.inference.inlining import copy_nodes
+from localneuron.frontends.torch.inference.operator_graph import OpCall, operator_graph
 from localneuron.frontends.torch.inference.support import check_support
 from localneuron.frontends.torch.tracing.pipeline import Folder, arguments_of
 from localneuron.targets import releases
@@ -43,7 +43,14 @@ def analyze(
         "support_percentage": f"{support.fraction:.2%}",
         "supported_operators": support.counts,
         "unsupported_operators": [
-            {"kind": step.kind, "failureAt": stage, "call": step.call, "opGraph": graph_of_operator(step)}
-            for step, stage in support.refused.items()
+            {"kind": op.kind, "failureAt": stage, "call": op.call, "opGraph": _graph_text(op)}
+            for op, stage in support.refused.items()
         ],
     }
+
+
+def _graph_text(op: OpCall) -> str:
+    graph, copies = copy_nodes(dict.fromkeys(op.node.inputs()), [op.node], keep_shapes=True)
+    for value in op.node.outputs():
+        graph.registerOutput(copies[value])
+    return graph.str(False)

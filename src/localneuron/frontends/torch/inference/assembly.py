@@ -1,54 +1,29 @@
 """Assemble a graph's device and CPU partitions into one ScriptModule."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.inference.operator_graph import Node, OperatorGraph, Step, Value
+from localneuron.frontends.torch.inference.inlining import script_function
+from localneuron.frontends.torch.inference.operator_graph import Node, OpCall, OperatorGraph, Value
 from localneuron.frontends.torch.inference.partitions import Partition
 from localneuron.frontends.torch.lazy import recording
 from localneuron.frontends.torch.tracing import script_module
 from localneuron.frontends.torch.tracing.modules import Keys
 
 
-def _copied(
-    inputs: Iterable[Value], nodes: Iterable[Node], keep_shapes: bool
-) -> tuple[Any, dict[Value, Value]]:
-    graph: Any = torch.Graph()
-    copies = {}
-    for value in inputs:
-        copies[value] = graph.addInput().setType(value.type())
-    for node in nodes:
-        clone = graph.appendNode(graph.createClone(node, copies.__getitem__))
-        copies.update(zip(node.outputs(), clone.outputs(), strict=True))
-    for copy in () if keep_shapes else copies.values():
-        if isinstance(copy.type(), torch.TensorType):
-            copy.setType(torch.TensorType.get())
-    return graph, copies
-
-
-def graph_of_operator(step: Step) -> str:
-    graph, copies = _copied(dict.fromkeys(step.node.inputs()), [step.node], keep_shapes=True)
-    for value in step.node.outputs():
-        graph.registerOutput(copies[value])
-    return graph.str(False)
-
-
-def function_of(
-    name: str, whole: OperatorGraph, steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]
+def _cpu_function(
+    name: str, whole: OperatorGraph, ops: Sequence[OpCall], inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> Any:
-    """A ScriptFunction that runs `steps` on tensors of any size, and returns a tuple."""
+    """A ScriptFunction that runs `ops` on tensors of any size, and returns a tuple."""
     nodes: dict[Node, None] = {}
-    for step in steps:
-        nodes.update(dict.fromkeys([*whole.glue_behind(step.node.inputs()), *step.nodes]))
+    for op in ops:
+        nodes.update(dict.fromkeys([*whole.glue_behind(op.node.inputs()), *op.nodes]))
     nodes.update(dict.fromkeys(whole.glue_behind(outputs)))
-    graph, copies = _copied(inputs, nodes, keep_shapes=False)
-    results = graph.appendNode(graph.create("prim::TupleConstruct", [copies[value] for value in outputs]))
-    graph.registerOutput(results.output().setType(torch.TupleType([x.type() for x in results.inputs()])))
-    return private.function_of_graph(name, graph)
+    return script_function(name, inputs, nodes, outputs)
 
 
 class _DevicePart(nn.Module):
@@ -64,9 +39,9 @@ class _DevicePart(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         known = dict(zip(self.arguments, tensors, strict=True))
         known.update((x, private.module_tables(self)[1][label]) for x, label in self.labels.items())
-        for step in self.part.steps:
-            recording.replay_from(step.source)
-            known.update(zip(step.outputs, self.graph.run_on_device(step, known), strict=True))
+        for op in self.part.ops:
+            recording.replay_from(op.source)
+            known.update(zip(op.outputs, self.graph.run_on_device(op, known), strict=True))
         return tuple(known[x] for x in self.part.outputs)
 
 
@@ -74,14 +49,14 @@ class NeuronPartitionedModule(nn.Module):
     """Has an attribute for each partition: a traced module, or a TorchScript function for the CPU."""
 
 
-def _laid_out_like(example: Tensor, expression: str) -> str:
+def _with_strides_of(example: Tensor, expression: str) -> str:
     """The device's results are row-major, and a `view` on the CPU may rely on the example's order."""
     order = sorted(range(example.dim()), key=lambda dim: -example.stride()[dim])
     inverse = [order.index(dim) for dim in range(example.dim())]
     return f"{expression}.permute({order}).contiguous().permute({inverse})"
 
 
-def assembled(
+def assemble(
     graph: OperatorGraph,
     inputs: tuple,
     partitions: list[Partition],
@@ -91,10 +66,7 @@ def assembled(
 ) -> torch.jit.ScriptModule:
     """`trace_part` compiles a partition, given its number, a module that computes it, and its examples."""
     module = NeuronPartitionedModule()
-    overwritten = {graph.storage(x) for written in graph.written.values() for x in written}
-    # Results that are glue, such as a size, are worked out last.
-    behind = [x for node in graph.glue_behind(graph.outputs) for x in node.inputs()]
-    last = [x for x in dict.fromkeys([*graph.outputs, *behind]) if x not in graph.glue]
+    overwritten = graph.overwritten_storages()
     calls: list[tuple[Any, list[Value], list[Value]]] = []
     for number, part in enumerate(partitions, 1):
         if part.on_device:
@@ -105,10 +77,12 @@ def assembled(
                 (trace_part(number, _DevicePart(graph, part, passed), examples), passed, part.outputs)
             )
         else:
-            function = function_of(f"cpu_{number}", graph, part.steps, part.inputs, part.outputs)
+            function = _cpu_function(f"cpu_{number}", graph, part.ops, part.inputs, part.outputs)
             calls.append((function, part.inputs, part.outputs))
     if glue := [x for x in dict.fromkeys(graph.outputs) if x in graph.glue]:
-        calls.append((function_of("results", graph, [], last, glue), last, glue))
+        # Results that are glue, such as a size, are computed last.
+        last = [x for x in graph.returned_values() if x not in graph.glue]
+        calls.append((_cpu_function("results", graph, [], last, glue), last, glue))
 
     lines, arguments = script_module.forward_start(inputs)
     names = dict(zip(graph.inputs, arguments, strict=True))
@@ -125,7 +99,7 @@ def assembled(
         for i, x in enumerate(outputs):
             names[x] = f"results_{number}[{i}]"
             if x in brought_back and not graph.examples[x].is_contiguous():
-                lines.append(f"    laid_out_{number}_{i} = {_laid_out_like(graph.examples[x], names[x])}")
+                lines.append(f"    laid_out_{number}_{i} = {_with_strides_of(graph.examples[x], names[x])}")
                 names[x] = f"laid_out_{number}_{i}"
     lines.append(f"    outputs = {script_module.tensor_list(names[x] for x in graph.outputs)}")
     script = script_module.scripted(module, "\n".join([*lines, script_module.forward_end(graph.structure)]))

@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from localneuron import settings
+from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.inference import placement
 from localneuron.frontends.torch.inference.scripted_data_parallel import scriptable_scatter
@@ -26,6 +27,7 @@ from localneuron.frontends.torch.tracing.operators import bindings_in
 from localneuron.frontends.torch.tracing.script_module import NeuronModule
 from localneuron.frontends.torch.tracing.structure import tensors_of
 from localneuron.host import xla
+from localneuron.simulations import current_simulation
 
 # A quicker execution is mostly Python's work, which threads can only slow down.
 _SECONDS_WORTH_A_THREAD = 1e-3
@@ -216,12 +218,10 @@ _Task = tuple[int, Callable[[], Any]]
 
 
 def host_threads() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return settings.THREADS.get() or usable
+    return settings.THREADS.get() or len(os.sched_getaffinity(0))
 
 
-@cache
-def _helpers() -> ThreadPoolExecutor:
+def _thread_pool(_: Simulation) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(1, host_threads() - 1), thread_name_prefix="neuron-data-parallel")
 
 
@@ -250,7 +250,8 @@ def run_all(call: Callable[[Any], Any], items: Sequence[Any], threads: int) -> l
             work(take())
 
     first = take()
-    futures = [_helpers().submit(assist) for _ in range(min(threads, len(items)) - 1)]
+    helpers = range(min(threads, len(items)) - 1)
+    futures = [current_simulation().cache(_thread_pool).submit(assist) for _ in helpers]
     try:
         work(first)
     finally:

@@ -1,11 +1,11 @@
 """Flatten a traced TorchScript graph to a plain list of operators.
 
-Fused layers, autograd functions and calls are inlined. Scripted code is specialized to the path that the
+Fused layers, autograd functions and calls are inlined. Scripted code is _specialize to the path that the
 example takes, so the result has no branch, loop or container, and each read follows the last write.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -46,7 +46,7 @@ def open_script_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
         try:
             vars(module)["forward"] = private.as_function(module)
         except RuntimeError:
-            raise scripted_logic("attributes that change, or are objects") from None
+            raise unsupported_script("attributes that change, or are objects") from None
 
 
 def flat_graph(traced: Any, arguments: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
@@ -54,7 +54,7 @@ def flat_graph(traced: Any, arguments: Sequence[Tensor], weights: Sequence[Tenso
     graph = traced.inlined_graph
     _inline_autograd_functions(graph)
     calls = (traced.graph.findNode(f"prim::Call{kind}") for kind in ("Function", "Method"))
-    return specialized(graph, arguments, weights) if any(calls) else graph
+    return _specialize(graph, arguments, weights) if any(calls) else graph
 
 
 def _replace_uses(old: Sequence[Any], new: Sequence[Any]) -> None:
@@ -77,7 +77,7 @@ def _inline_autograd_functions(graph: Any) -> None:
 
 
 # What moves items about without looking at them. It is done here, on Python's containers.
-_ON_CONTAINERS: dict[str, Callable[..., Any]] = {
+_CONTAINER_OPS: dict[str, Callable[..., Any]] = {
     "aten::__getitem__": operator.getitem,
     "aten::_set_item": lambda items, key, item: items.__setitem__(key, item) or items,
     "aten::add": operator.add,
@@ -96,8 +96,8 @@ _ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     "aten::values": lambda items: list(items.values()),
     "prim::TupleIndex": operator.getitem,
 }
-_TAKE_AN_INDEX = "aten::__getitem__ aten::_set_item aten::insert aten::pop prim::TupleIndex".split()
-_ON_ANYTHING: dict[str, Callable[..., Any]] = {
+_INDEXED_OPS = "aten::__getitem__ aten::_set_item aten::insert aten::pop prim::TupleIndex".split()
+_STRUCTURAL_OPS: dict[str, Callable[..., Any]] = {
     "aten::warn": lambda *_: [],
     "prim::DictConstruct": lambda *items: [dict(zip(items[::2], items[1::2], strict=True))],
     "prim::ListConstruct": lambda *items: [list(items)],
@@ -109,10 +109,10 @@ _ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "prim::type": lambda device: [private.DEVICE.type],  # Or attention would take the CPU's fused path.
     "prim::unchecked_cast": lambda item: [item],
 }
-_MEASURES = "aten::size", "aten::numel", "aten::stride"
+_SIZE_QUERIES = "aten::size", "aten::numel", "aten::stride"
 
 
-def scripted_logic(what: str) -> NotBuiltError:
+def unsupported_script(what: str) -> NotBuiltError:
     return NotBuiltError(
         f"A graph with {what} cannot be analyzed or partitioned",
         cause="it comes from scripted code, which is followed only along a path that no input can change",
@@ -121,20 +121,20 @@ def scripted_logic(what: str) -> NotBuiltError:
 
 
 @dataclass(eq=False)
-class _Held:
+class _Symbol:
     """A tensor or a number that the new graph computes. All else is a constant, or a container."""
 
     value: Any
     example: Any
-    is_unsettled: bool = False  # Whether data can change the number, or the tensor's sizes.
+    is_dynamic: bool = False  # Whether data can change the number, or the tensor's sizes.
 
 
-def _held_in(item: Any) -> Iterator[_Held]:
-    if isinstance(item, _Held):
+def _symbols_in(item: Any) -> Iterator[_Symbol]:
+    if isinstance(item, _Symbol):
         yield item
     elif isinstance(item, list | tuple | dict):
         for inner in item.values() if isinstance(item, dict) else item:
-            yield from _held_in(inner)
+            yield from _symbols_in(inner)
 
 
 def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
@@ -146,77 +146,94 @@ def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
 
 
 def _example(item: Any) -> Any:
-    return item.example if isinstance(item, _Held) else item
+    return item.example if isinstance(item, _Symbol) else item
 
 
-def _without_data(item: Any) -> Any:
+def _on_meta(item: Any) -> Any:
     if isinstance(example := _example(item), Tensor):
         return example.to("meta")
     return torch.device("meta") if isinstance(example, torch.device) else example
 
 
-def _settled(item: Any, what: str) -> Any:
-    if isinstance(item, _Held) and item.is_unsettled:
-        raise scripted_logic(f"{what} that depends on data")
+def _static(item: Any, what: str) -> Any:
+    if isinstance(item, _Symbol) and item.is_dynamic:
+        raise unsupported_script(f"{what} that depends on data")
     return _example(item)
 
 
-def alone(node: Any) -> Callable[..., tuple]:
-    """A function that runs the node on each of its distinct operands."""
+def copy_nodes(inputs: Iterable[Any], nodes: Iterable[Any], keep_shapes: bool) -> tuple[Any, dict[Any, Any]]:
+    """Copy nodes into a new graph. Returns it, and the copy of each value."""
     graph: Any = torch.Graph()
-    inputs = {value: graph.addInput().setType(value.type()) for value in dict.fromkeys(node.inputs())}
-    outputs = list(graph.appendNode(graph.createClone(node, inputs.__getitem__)).outputs())
-    for value in (*inputs.values(), *outputs):
-        if isinstance(value.type(), torch.TensorType):
-            value.setType(torch.TensorType.get())
-    results = graph.appendNode(graph.create("prim::TupleConstruct", outputs)).output()
-    graph.registerOutput(results.setType(torch.TupleType([value.type() for value in outputs])))
-    return private.function_of_graph("node", graph)
+    copies = {}
+    for value in inputs:
+        copies[value] = graph.addInput().setType(value.type())
+    for node in nodes:
+        clone = graph.appendNode(graph.createClone(node, copies.__getitem__))
+        copies.update(zip(node.outputs(), clone.outputs(), strict=True))
+    for copy in () if keep_shapes else copies.values():
+        if isinstance(copy.type(), torch.TensorType):
+            copy.setType(torch.TensorType.get())
+    return graph, copies
 
 
-class _Follower:
+def script_function(name: str, inputs: Iterable[Any], nodes: Iterable[Any], outputs: Iterable[Any]) -> Any:
+    """Make a ScriptFunction that runs `nodes` on tensors of any size, and returns a tuple."""
+    graph, copies = copy_nodes(inputs, nodes, keep_shapes=False)
+    results = graph.appendNode(graph.create("prim::TupleConstruct", [copies[value] for value in outputs]))
+    graph.registerOutput(results.output().setType(torch.TupleType([x.type() for x in results.inputs()])))
+    return private.function_of_graph(name, graph)
+
+
+def node_function(node: Any) -> Callable[..., tuple]:
+    """Make a function that runs one node. It takes each distinct operand once."""
+    return script_function("node", dict.fromkeys(node.inputs()), [node], node.outputs())
+
+
+class _Specializer:
     def __init__(self) -> None:
         self.graph: Any = torch.Graph()
         self.known: dict[Any, Any] = {}  # For each value of the old graph.
         self._varying: dict[int, Tensor] = {}  # By address. Each is kept, so that no other takes that.
 
-    def vary(self, tensor: Tensor) -> None:
+    def mark_varying(self, tensor: Tensor) -> None:
         self._varying[tensor.untyped_storage().data_ptr()] = tensor
 
-    def _varies(self, held: _Held) -> bool:
-        is_tensor = isinstance(held.example, Tensor)
-        return held.is_unsettled or (is_tensor and held.example.untyped_storage().data_ptr() in self._varying)
+    def _varies(self, symbol: _Symbol) -> bool:
+        is_tensor = isinstance(symbol.example, Tensor)
+        return symbol.is_dynamic or (
+            is_tensor and symbol.example.untyped_storage().data_ptr() in self._varying
+        )
 
-    def follow(self, block: Any) -> list:
+    def run_block(self, block: Any) -> list:
         for node in block.nodes():
             results = self._results(node, [self.known[value] for value in node.inputs()])
             self.known.update(zip(node.outputs(), results, strict=True))
         return [self.known[value] for value in block.outputs()]
 
-    def written(self, item: Any, kind: Any = None) -> Any:
+    def emit(self, item: Any, kind: Any = None) -> Any:
         """As a value of the new graph. `kind` is a list's type."""
-        if isinstance(item, _Held):
+        if isinstance(item, _Symbol):
             return item.value
         if not isinstance(item, list | tuple):
             return self.graph.insertConstant(item)
-        items = [self.written(inner) for inner in item]
+        items = [self.emit(inner) for inner in item]
         if isinstance(item, tuple):
-            return self._added("prim::TupleConstruct", items, torch.TupleType([x.type() for x in items]))
+            return self._append("prim::TupleConstruct", items, torch.TupleType([x.type() for x in items]))
         kind = kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
-        return self._added("prim::ListConstruct", items, kind or torch.ListType(items[0].type()))
+        return self._append("prim::ListConstruct", items, kind or torch.ListType(items[0].type()))
 
-    def _added(self, operator: str, operands: list, kind: Any) -> Any:
+    def _append(self, operator: str, operands: list, kind: Any) -> Any:
         return self.graph.appendNode(self.graph.create(operator, operands)).output().setType(kind)
 
     def _constant(self, item: Any) -> Any:
-        return _Held(self.graph.insertConstant(item), item) if isinstance(item, Tensor) else item
+        return _Symbol(self.graph.insertConstant(item), item) if isinstance(item, Tensor) else item
 
-    def _sizes(self, tensor: _Held) -> list[_Held]:
+    def _sizes(self, tensor: _Symbol) -> list[_Symbol]:
         return [
-            _Held(
-                self._added("aten::size", [tensor.value, self.written(dim)], torch.IntType.get()),
+            _Symbol(
+                self._append("aten::size", [tensor.value, self.emit(dim)], torch.IntType.get()),
                 size,
-                tensor.is_unsettled,
+                tensor.is_dynamic,
             )
             for dim, size in enumerate(tensor.example.shape)
         ]
@@ -226,51 +243,51 @@ class _Follower:
         if kind == "prim::Constant" and isinstance(node.output().type(), torch.TensorType):
             # Copied, since Python sees a plain number in a tensor that stands for one.
             copy = self.graph.appendNode(self.graph.createClone(node, self.known.__getitem__)).output()
-            return [_Held(copy, torch.as_tensor(copy.toIValue()).clone())]
+            return [_Symbol(copy, torch.as_tensor(copy.toIValue()).clone())]
         if kind == "prim::Constant":
             return [_mapped(self._constant, node.output().toIValue())]
         if kind == "prim::If":
-            return self.follow(list(node.blocks())[not _settled(operands[0], "a branch")])
+            return self.run_block(list(node.blocks())[not _static(operands[0], "a branch")])
         if kind == "prim::Loop":
-            return self._unrolled(node, *operands)
-        if kind in _ON_ANYTHING:
-            return _ON_ANYTHING[kind](*operands)
-        if kind in _ON_CONTAINERS and isinstance(operands[0], list | tuple | dict):
-            keys = 1 + (len(operands) if kind == "aten::slice" else kind in _TAKE_AN_INDEX)
-            operands[1:keys] = (_settled(key, "an index") for key in operands[1:keys])
-            return [_ON_CONTAINERS[kind](*operands)][: node.outputsSize()]
-        if kind in ("aten::size", "aten::len") and len(operands) == 1 and isinstance(operands[0], _Held):
+            return self._unroll(node, *operands)
+        if kind in _STRUCTURAL_OPS:
+            return _STRUCTURAL_OPS[kind](*operands)
+        if kind in _CONTAINER_OPS and isinstance(operands[0], list | tuple | dict):
+            keys = 1 + (len(operands) if kind == "aten::slice" else kind in _INDEXED_OPS)
+            operands[1:keys] = (_static(key, "an index") for key in operands[1:keys])
+            return [_CONTAINER_OPS[kind](*operands)][: node.outputsSize()]
+        if kind in ("aten::size", "aten::len") and len(operands) == 1 and isinstance(operands[0], _Symbol):
             sizes = self._sizes(operands[0])
             return [sizes] if kind == "aten::size" else sizes[:1]
         changes_container = "!)" in node.schema() and isinstance(operands[0], list | dict)
         is_operator = node.schema() != "(no schema)" or kind == "prim::isinstance"
         if not is_operator or (changes_container and not kind.startswith("aten::_foreach")):
-            raise scripted_logic(kind)
-        return self._computed(node, operands)
+            raise unsupported_script(kind)
+        return self._emit_operator(node, operands)
 
-    def _unrolled(self, node: Any, most: Any, goes_on: Any, *carried: Any) -> Sequence:
+    def _unroll(self, node: Any, max_trips: Any, condition: Any, *carried: Any) -> Sequence:
         [body], trip = node.blocks(), 0
-        while trip < _settled(most, "a loop") and _settled(goes_on, "a loop"):
+        while trip < _static(max_trips, "a loop") and _static(condition, "a loop"):
             self.known.update(zip(body.inputs(), (trip, *carried), strict=True))
-            goes_on, *following = self.follow(body)
+            condition, *following = self.run_block(body)
             carried, trip = tuple(following), trip + 1
         return carried
 
-    def _computed(self, node: Any, operands: list) -> Sequence:
-        run, distinct = alone(node), [self.known[value] for value in dict.fromkeys(node.inputs())]
-        held, is_measure = list(_held_in(operands)), node.kind() in _MEASURES
-        tensors = [x for x in held if isinstance(x.example, Tensor)]
-        varies = any(map(self._varies, held)) or node.isNondeterministic()
-        reads_data = bool(tensors) and not is_measure and self._reads_data(run, distinct)
+    def _emit_operator(self, node: Any, operands: list) -> Sequence:
+        run, distinct = node_function(node), [self.known[value] for value in dict.fromkeys(node.inputs())]
+        symbols, is_size_query = list(_symbols_in(operands)), node.kind() in _SIZE_QUERIES
+        tensors = [x for x in symbols if isinstance(x.example, Tensor)]
+        varies = any(map(self._varies, symbols)) or node.isNondeterministic()
+        reads_data = bool(tensors) and not is_size_query and self._reads_data(run, distinct)
         results = run(*_mapped(_example, distinct))
         gives_tensors = any("Tensor" in value.type().annotation_str for value in node.outputs())
-        if not (gives_tensors or is_measure or reads_data):  # Such as a tensor's type or rank.
-            held = [x for x in held if x not in tensors]
-        is_unsettled = any(x.is_unsettled for x in held) or (varies and reads_data)
-        is_computed = all(type(x) in (int, float) or (type(x) is bool and is_unsettled) for x in results)
-        if not gives_tensors and not (held and is_computed):
-            if is_unsettled:
-                raise scripted_logic(f"an {node.kind()} that depends on data")
+        if not (gives_tensors or is_size_query or reads_data):  # Such as a tensor's type or rank.
+            symbols = [x for x in symbols if x not in tensors]
+        is_dynamic = any(x.is_dynamic for x in symbols) or (varies and reads_data)
+        is_computed = all(type(x) in (int, float) or (type(x) is bool and is_dynamic) for x in results)
+        if not gives_tensors and not (symbols and is_computed):
+            if is_dynamic:
+                raise unsupported_script(f"an {node.kind()} that depends on data")
             return results
 
         def outcome(value: Any, example: Any) -> Any:
@@ -278,35 +295,37 @@ class _Follower:
                 unpacked = self.graph.appendNode(self.graph.create("prim::ListUnpack", [value], len(example)))
                 return list(map(outcome, unpacked.outputs(), example))
             if isinstance(example, Tensor) and varies:
-                self.vary(example)
+                self.mark_varying(example)
             for operand in tensors:
                 if operand.example is example and "!)" in node.schema():
                     operand.value = value
                     return operand
             is_scalar = isinstance(example, Tensor) and not example.dim()
-            return _Held(value, example, is_unsettled and (not is_scalar or node.kind() == "aten::squeeze"))
+            return _Symbol(value, example, is_dynamic and (not is_scalar or node.kind() == "aten::squeeze"))
 
-        given = {value: self.written(self.known[value], value.type()) for value in node.inputs()}
+        given = {value: self.emit(self.known[value], value.type()) for value in node.inputs()}
         clone = self.graph.appendNode(self.graph.createClone(node, given.__getitem__))
         return list(map(outcome, clone.outputs(), results))
 
     @staticmethod
     def _reads_data(run: Callable[..., tuple], operands: list) -> bool:
         try:
-            run(*_mapped(_without_data, operands))
+            run(*_mapped(_on_meta, operands))
         except RuntimeError:
             return True
         return False
 
 
-def specialized(graph: Any, arguments: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
+def _specialize(graph: Any, arguments: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
     """`graph` takes the arguments and then the weights, and returns a tuple of tensors."""
-    follower = _Follower()
+    specializer = _Specializer()
     for index, (value, tensor) in enumerate(zip(graph.inputs(), (*arguments, *weights), strict=True)):
-        held = follower.known[value] = _Held(follower.graph.addInput().setType(value.type()), tensor.clone())
+        symbol = specializer.known[value] = _Symbol(
+            specializer.graph.addInput().setType(value.type()), tensor.clone()
+        )
         if index < len(arguments):
-            follower.vary(held.example)
+            specializer.mark_varying(symbol.example)
     with torch.jit.optimized_execution(False):
-        [results] = follower.follow(graph)
-    follower.graph.registerOutput(follower.written(results))
-    return follower.graph
+        [results] = specializer.run_block(graph)
+    specializer.graph.registerOutput(specializer.emit(results))
+    return specializer.graph

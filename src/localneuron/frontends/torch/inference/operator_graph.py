@@ -15,7 +15,7 @@ from localneuron import errors
 from localneuron.errors import Source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.inference import inlining
-from localneuron.frontends.torch.inference.inlining import alone, scripted_logic
+from localneuron.frontends.torch.inference.inlining import node_function, unsupported_script
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
 from localneuron.frontends.torch.tracing import structure
 from localneuron.frontends.torch.tracing.modules import modules_of, swapped_tensors
@@ -23,7 +23,7 @@ from localneuron.frontends.torch.tracing.modules import modules_of, swapped_tens
 Node = Any  # Of a TorchScript graph.
 Value = Any  # Likewise.
 
-_MEASURES = frozenset({"aten::size", "aten::numel", "aten::stride", "aten::dim"})
+_SIZE_QUERIES = frozenset({"aten::size", "aten::numel", "aten::stride", "aten::dim"})
 _BUILDERS: dict[str, Callable[[list], Any]] = {
     "prim::ListConstruct": list,
     "prim::TupleConstruct": tuple,
@@ -41,7 +41,7 @@ _INTERNAL = tuple(os.path.dirname(package.__file__ or "") + os.sep for package i
 
 
 @dataclass(eq=False)
-class Step:
+class OpCall:
     """An operator that computes tensors."""
 
     nodes: list[Node]  # The operator, and the node that unpacks its result if that is a list.
@@ -79,9 +79,9 @@ class OperatorGraph:
     structure: Any  # The example's results.
     examples: dict[Value, Any]
     returned: Any = None  # The results as the function gave them.
-    steps: list[Step] = field(default_factory=list)
+    ops: list[OpCall] = field(default_factory=list)
     glue: set[Value] = field(default_factory=set)
-    written: dict[Step, list[Value]] = field(default_factory=dict)
+    written: dict[OpCall, list[Value]] = field(default_factory=dict)
 
     def glue_behind(self, values: Iterable[Value]) -> list[Node]:
         """The nodes that give those of `values` that are glue, each after the ones that it needs."""
@@ -97,15 +97,23 @@ class OperatorGraph:
             visit(value)
         return list(found)
 
-    def operands(self, step: Step) -> list[Value]:
-        """The tensors that the operator takes, alone or in lists."""
-        return [x for value in step.node.inputs() for x in _unlisted(value) if x not in self.glue]
+    def returned_values(self) -> list[Value]:
+        """The outputs, and the values from which glue outputs, such as a size, are computed."""
+        behind = (x for node in self.glue_behind(self.outputs) for x in node.inputs())
+        return list(dict.fromkeys([*self.outputs, *behind]))
 
-    def consulted(self, step: Step) -> Iterator[tuple[Value, bool]]:
+    def overwritten_storages(self) -> set[Any]:
+        return {self.storage(x) for written in self.written.values() for x in written}
+
+    def operands(self, op: OpCall) -> list[Value]:
+        """The tensors that the operator takes, alone or in lists."""
+        return [x for value in op.node.inputs() for x in _list_items(value) if x not in self.glue]
+
+    def scalar_sources(self, op: OpCall) -> Iterator[tuple[Value, bool]]:
         """The tensors that its other arguments come from, and whether only their sizes matter."""
-        items = (x for value in step.node.inputs() for x in _unlisted(value))
+        items = (x for value in op.node.inputs() for x in _list_items(value))
         for node in self.glue_behind(items):
-            yield from ((x, node.kind() in _MEASURES) for x in node.inputs() if x not in self.glue)
+            yield from ((x, node.kind() in _SIZE_QUERIES) for x in node.inputs() if x not in self.glue)
 
     def storage(self, value: Value) -> Any:
         """Equal for tensors that share memory."""
@@ -113,7 +121,7 @@ class OperatorGraph:
         is_dense = isinstance(example, Tensor) and example.layout == torch.strided
         return (is_dense and example.untyped_storage().data_ptr()) or value
 
-    def run_on_device(self, step: Step, known: Mapping[Value, Tensor]) -> list[Tensor]:
+    def run_on_device(self, op: OpCall, known: Mapping[Value, Tensor]) -> list[Tensor]:
         """Record the operator. What is not `known` keeps the example's value."""
 
         def argument(value: Value) -> Any:
@@ -126,34 +134,34 @@ class OperatorGraph:
                 return example.to(private.DEVICE)
             return private.DEVICE if isinstance(example, torch.device) else example
 
-        return _results(step, _call(step.node, [argument(value) for value in step.node.inputs()]))
+        return _results(op, _call(op.node, [argument(value) for value in op.node.inputs()]))
 
-    def sizes_follow_data(self, step: Step) -> bool:
+    def has_data_dependent_shape(self, op: OpCall) -> bool:
         """Whether the shapes of its operands fail to settle those of its results."""
 
         def bare(x: Any) -> Any:
             return x.to("meta" if x.dim() else "cpu", copy=True) if isinstance(x, Tensor) else x
 
         try:
-            _call(step.node, list(map_leaves(bare, tuple(self.examples[x] for x in step.node.inputs()))))
+            _call(op.node, list(map_leaves(bare, tuple(self.examples[x] for x in op.node.inputs()))))
         except RuntimeError:
             return True
         return False
 
 
-def _unlisted(value: Value) -> list[Value]:
+def _list_items(value: Value) -> list[Value]:
     return list(value.node().inputs()) if value.node().kind() == "prim::ListConstruct" else [value]
 
 
 def operator_of(node: Node) -> private.Op:
     if node.schema() == "(no schema)":
-        raise scripted_logic(node.kind())
+        raise unsupported_script(node.kind())
     return private.find_op(node.schema().partition("(")[0])
 
 
 def _call(node: Node, arguments: list) -> Any:
     if "(t[] " in node.schema():  # Such as `torch.tensor`. Only TorchScript can pass a list of any type.
-        return alone(node)(*dict(zip(node.inputs(), arguments, strict=True)).values())[0]
+        return node_function(node)(*dict(zip(node.inputs(), arguments, strict=True)).values())[0]
     op = operator_of(node)
     declared = list(zip(private.schema(op).arguments, arguments, strict=True))
     return op(
@@ -161,11 +169,11 @@ def _call(node: Node, arguments: list) -> Any:
     )
 
 
-def _results(step: Step, returned: Any) -> list:
-    return list(returned) if len(step.nodes) > 1 or len(step.outputs) > 1 else [returned]
+def _results(op: OpCall, returned: Any) -> list:
+    return list(returned) if len(op.nodes) > 1 or len(op.outputs) > 1 else [returned]
 
 
-class _Trainable(TorchFunctionMode):
+class _ParameterFinder(TorchFunctionMode):
     """Finds the parameters that no known module holds. TorchScript takes them as inputs only."""
 
     def __init__(self) -> None:
@@ -203,7 +211,7 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
         results.append((structure.plain_outputs(returned), returned))
         return tuple(structure.tensors_of(results[-1][0]))
 
-    with swapped_tensors(modules, lambda tensor, _: _detached(tensor)), _Trainable() as trainable:
+    with swapped_tensors(modules, lambda tensor, _: _detached(tensor)), _ParameterFinder() as trainable:
         func(*copies())
     with swapped_tensors(modules, lend), inlining.without_fused_layers(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`torch.jit.trace` is deprecated")
@@ -245,7 +253,7 @@ def operator_graph(
 
 
 def _add(found: OperatorGraph, node: Node) -> None:
-    """Run the node on the example, and file it as a step or as glue."""
+    """Run the node on the example, and file it as a op or as glue."""
     kind, operands, outputs = node.kind(), list(node.inputs()), list(node.outputs())
     arguments = [found.examples[value] for value in operands]
     if kind == "prim::Constant":
@@ -256,14 +264,14 @@ def _add(found: OperatorGraph, node: Node) -> None:
         result = _READERS[kind](arguments[0])
     else:
         result = _call(node, arguments)
-        if not _is_about_sizes(found, node, result):
+        if not _is_size_arithmetic(found, node, result):
             unpackers = [use.user for use in outputs[0].uses() if use.user.kind() == "prim::ListUnpack"]
-            step = Step([node, *unpackers], list(unpackers[0].outputs()) if unpackers else outputs)
-            found.steps.append(step)
-            found.examples.update(zip(step.outputs, _results(step, result), strict=True))
+            op = OpCall([node, *unpackers], list(unpackers[0].outputs()) if unpackers else outputs)
+            found.ops.append(op)
+            found.examples.update(zip(op.outputs, _results(op, result), strict=True))
             declared = zip(private.schema(operator_of(node)).arguments, operands, strict=True)
             written = [value for d, value in declared if d.alias_info and d.alias_info.is_write]
-            found.written[step] = [x for value in written for x in _unlisted(value)]
+            found.written[op] = [x for value in written for x in _list_items(value)]
             return
     found.examples[outputs[0]] = result
     # A tensor that the function holds is data like any other, unless it is a plain number.
@@ -271,13 +279,13 @@ def _add(found: OperatorGraph, node: Node) -> None:
         found.glue.add(outputs[0])
 
 
-def _is_about_sizes(found: OperatorGraph, node: Node, result: Any) -> bool:
+def _is_size_arithmetic(found: OperatorGraph, node: Node, result: Any) -> bool:
     if not isinstance(result, Tensor):
         return isinstance(result, int | float)
     behind = found.glue_behind(node.inputs())
     return (
         not result.dim()
         and not node.isNondeterministic()
-        and all(x in found.glue for value in node.inputs() for x in _unlisted(value))
+        and all(x in found.glue for value in node.inputs() for x in _list_items(value))
         and any(other.kind() == "prim::NumToTensor" for other in behind)
     )

@@ -11,9 +11,9 @@ from torch import nn
 from localneuron import events
 from localneuron.compiler import flags
 from localneuron.errors import DeviceValueError
-from localneuron.frontends.torch.inference.assembly import assembled
-from localneuron.frontends.torch.inference.operator_graph import Step, operator_graph
-from localneuron.frontends.torch.inference.partitions import Partition, cut
+from localneuron.frontends.torch.inference.assembly import assemble
+from localneuron.frontends.torch.inference.operator_graph import OpCall, operator_graph
+from localneuron.frontends.torch.inference.partitions import Partition, split_graph
 from localneuron.frontends.torch.inference.support import Support, check_support, log
 from localneuron.frontends.torch.tracing import tracer_rules
 from localneuron.frontends.torch.tracing.batching import WITH_STATE
@@ -98,11 +98,11 @@ def partition(
             weights_vary=not keywords["inline_weights_to_neff"],
         )
         _log_support(support)
-        partitions, reasons = cut(graph, support, config.ops_to_partition)
+        partitions, reasons = split_graph(graph, support, config.ops_to_partition)
         _check_limits(config, support, partitions)
         _log_partitions(partitions, reasons)
-        for step in reasons:
-            current_events().record(events.Fallback(step.kind, step.source))
+        for op in reasons:
+            current_events().record(events.Fallback(op.kind, op.source))
         if not reasons:
             return trace_whole(func, inputs, is_checked=True, **keywords)
         if keywords["input_output_aliases"]:
@@ -118,7 +118,7 @@ def partition(
             own = {**keywords, "compiler_workdir": folder and Path(folder, name)}
             return trace_whole(part, examples, keys, name=name, **own)
 
-        return assembled(graph, inputs, partitions, support.variables, keys, trace_part)
+        return assemble(graph, inputs, partitions, support.variables, keys, trace_part)
 
 
 def _check_limits(config: PartitionerConfig, support: Support, partitions: list[Partition]) -> None:
@@ -138,11 +138,11 @@ def _check_limits(config: PartitionerConfig, support: Support, partitions: list[
             fix=f"Raise max_subgraph_count, or join runs with ops_to_partition. {hint}",
         )
     for number, each in enumerate(partitions, 1):
-        if len(each.steps) < config.min_subgraph_size:
+        if len(each.ops) < config.min_subgraph_size:
             raise DeviceValueError(
-                f"The partitioner has found a subgraph of {len(each.steps)} operators which is below the "
+                f"The partitioner has found a subgraph of {len(each.ops)} operators which is below the "
                 f"specified min subgraph size of {config.min_subgraph_size}.",
-                cause=f"partition #{number} holds only {', '.join(step.kind for step in each.steps)}",
+                cause=f"partition #{number} holds only {', '.join(op.kind for op in each.ops)}",
                 fix=f"Lower min_subgraph_size, or join runs with ops_to_partition. {hint}",
             )
 
@@ -153,23 +153,22 @@ def _log_support(support: Support) -> None:
         log.info("%s", kind)
     if support.refused:
         log.info("The following operations are currently not supported:")
-    for step in support.refused:
-        log.info("%s, %s", step.kind, step.call.strip())
-    counts = len(support.supported), support.total
-    log.info("%.2f%% of arithmetic operations (%d of %d) are supported", 100 * support.fraction, *counts)
+    for op in support.refused:
+        log.info("%s, %s", op.kind, op.call.strip())
+    support.log_share()
 
 
-def _log_partitions(partitions: list[Partition], reasons: Mapping[Step, str]) -> None:
+def _log_partitions(partitions: list[Partition], reasons: Mapping[OpCall, str]) -> None:
     log.info("Num Partitions: %d", len(partitions))
     for number, each in enumerate(partitions, 1):
         log.info(
             "Creating Partition #%d for device: Device.%s", number, "NEURON" if each.on_device else "CPU"
         )
         log.info("The following operators will be included in this partition:")
-        for kind, count in Counter(step.kind for step in each.steps).items():
+        for kind, count in Counter(op.kind for op in each.ops).items():
             log.info("%s:%d", kind, count)
     # A warning, so that it shows at the logger's default level.
     for reason in dict.fromkeys(reasons.values()):
-        kinds = Counter(step.kind for step in reasons if reasons[step] == reason)
+        kinds = Counter(op.kind for op in reasons if reasons[op] == reason)
         for kind, count in kinds.items():
             log.warning("[localneuron] %s (%d in all) will run on the CPU: %s", kind, count, reason)

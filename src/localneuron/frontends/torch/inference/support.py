@@ -17,7 +17,7 @@ from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import run_passes
 from localneuron.errors import DeviceWarning, NotBuiltError
 from localneuron.frontends.common import default_options
-from localneuron.frontends.torch.inference.operator_graph import OperatorGraph, Step, Value
+from localneuron.frontends.torch.inference.operator_graph import OpCall, OperatorGraph, Value
 from localneuron.frontends.torch.tracing.capture import capture
 from localneuron.frontends.torch.tracing.pipeline import Folder
 from localneuron.observe import journal
@@ -40,12 +40,12 @@ LOWERING, COMPILING = "Lowering to HLO", "neuronx-cc"
 @dataclass
 class Support:
     variables: set[Value]  # The tensors that can differ from call to call.
-    supported: list[Step] = field(default_factory=list)
-    refused: dict[Step, str] = field(default_factory=dict)  # With the stage that refuses it.
+    supported: list[OpCall] = field(default_factory=list)
+    refused: dict[OpCall, str] = field(default_factory=dict)  # With the stage that refuses it.
 
     @property
     def counts(self) -> dict[str, int]:
-        return dict(Counter(step.kind for step in self.supported))
+        return dict(Counter(op.kind for op in self.supported))
 
     @property
     def total(self) -> int:
@@ -55,56 +55,60 @@ class Support:
     def fraction(self) -> float:
         return len(self.supported) / self.total if self.total else 1.0
 
+    def log_share(self) -> None:
+        counts = len(self.supported), self.total
+        log.info("%.2f%% of arithmetic operations (%d of %d) are supported", 100 * self.fraction, *counts)
+
 
 def variables_of(graph: OperatorGraph, weights_vary: bool) -> set[Value]:
-    overwritten = {graph.storage(x) for written in graph.written.values() for x in written}
+    overwritten = graph.overwritten_storages()
     variables = {x for x in graph.examples if x not in graph.glue and graph.storage(x) in overwritten}
     variables.update(graph.inputs, graph.weights if weights_vary else ())
-    for step in graph.steps:
-        read = [*graph.operands(step), *(x for x, only_size in graph.consulted(step) if not only_size)]
-        if step.node.isNondeterministic() or not variables.isdisjoint(read):
-            variables.update(step.outputs)
+    for op in graph.ops:
+        read = [*graph.operands(op), *(x for x, only_size in graph.scalar_sources(op) if not only_size)]
+        if op.node.isNondeterministic() or not variables.isdisjoint(read):
+            variables.update(op.outputs)
     return variables
 
 
 def check_support(
     graph: OperatorGraph,
-    words: Sequence[str],
+    compiler_args: Sequence[str],
     ignored: Collection[str],
     folder: Folder | None,
     *,
     may_be_unbuilt: Collection[str] = (),
     weights_vary: bool = False,
     options: Options | None = None,
-    among: Collection[Step] | None = None,
+    among: Collection[OpCall] | None = None,
 ) -> Support:
-    """`words` are the compiler's flags, or else `options`. `folder` gets each distinct operator's HLO.
+    """Compile each operator by itself, with `options` if given and else with `compiler_args`.
 
-    Only the operators `among` those given are asked about, if any are given.
+    `folder` receives the HLO of each distinct operator. `among` limits which operators are checked.
     """
-    options = options or default_options(words)
+    options = options or default_options(compiler_args)
     support = Support(variables_of(graph, weights_vary))
     verdicts: dict[Hashable, str | None] = {}
-    for step in graph.steps:
-        if step.kind in ignored or (among is not None and step not in among):
+    for op in graph.ops:
+        if op.kind in ignored or (among is not None and op not in among):
             continue
-        key = step.kind, *(_signature(graph, x, support.variables) for x in step.node.inputs())
+        key = op.kind, *(_signature(graph, x, support.variables) for x in op.node.inputs())
         if key not in verdicts:
-            kept = Path(folder, f"{len(verdicts)}_{step.kind.partition('::')[2]}") if folder else None
+            kept = Path(folder, f"{len(verdicts)}_{op.kind.partition('::')[2]}") if folder else None
             try:
-                verdicts[key] = _failure(graph, step, support.variables, options, words, kept)
+                verdicts[key] = _failing_stage(graph, op, support.variables, options, compiler_args, kept)
             except NotBuiltError as error:
-                if step.kind in may_be_unbuilt:
+                if op.kind in may_be_unbuilt:
                     continue
                 raise NotBuiltError(
-                    f"Whether the device supports {step.kind} is not known here",
-                    cause=f"{error.text}. It is called from {step.call.partition(chr(10))[0]}",
+                    f"Whether the device supports {op.kind} is not known here",
+                    cause=f"{error.text}. It is called from {op.call.partition(chr(10))[0]}",
                     fix="List it in additional_ignored_ops, or in the partitioner's ops_to_partition.",
                 ) from None
         if stage := verdicts[key]:
-            support.refused[step] = stage
+            support.refused[op] = stage
         else:
-            support.supported.append(step)
+            support.supported.append(op)
     return support
 
 
@@ -117,18 +121,18 @@ def _signature(graph: OperatorGraph, value: Value, variables: set[Value]) -> Any
     )
 
 
-def _failure(
+def _failing_stage(
     graph: OperatorGraph,
-    step: Step,
+    op: OpCall,
     variables: set[Value],
     options: Options,
-    words: Sequence[str],
+    compiler_args: Sequence[str],
     folder: Path | None,
 ) -> str | None:
-    inputs = [x for x in dict.fromkeys(graph.operands(step)) if x in variables]
+    inputs = [x for x in dict.fromkeys(graph.operands(op)) if x in variables]
 
     def alone(*tensors: Tensor) -> list[Tensor]:
-        return graph.run_on_device(step, dict(zip(inputs, tensors, strict=True)))
+        return graph.run_on_device(op, dict(zip(inputs, tensors, strict=True)))
 
     stage = LOWERING
     with warnings.catch_warnings(), journal.suspended():
@@ -137,7 +141,7 @@ def _failure(
             program = capture(alone, tuple(graph.examples[x] for x in inputs), options).program
             stage = COMPILING
             if folder:
-                workdir.write_inputs(workdir.create(folder), program, options, words)
+                workdir.write_inputs(workdir.create(folder), program, options, compiler_args)
             run_passes(program, options)
         except CompileError:
             return stage

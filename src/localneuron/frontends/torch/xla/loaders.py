@@ -10,7 +10,7 @@ from torch import nn
 from localneuron import differences
 from localneuron.errors import note, user_source
 from localneuron.frontends.torch.xla import devices as xla_devices
-from localneuron.frontends.torch.xla import profiler, steps, transfers, unbuilt
+from localneuron.frontends.torch.xla import steps, transfers, unbuilt
 from localneuron.frontends.torch.xla.devices import Device
 
 _PREFETCH = differences.IgnoredOption(
@@ -82,8 +82,8 @@ class PerDeviceLoader:
 
     def __next__(self) -> Any:
         self._asked += 1
-        if profiler.get_tracer_marked_step():
-            profiler.set_tracer_marked_step(False)
+        if steps.get_tracer_marked_step():
+            steps.set_tracer_marked_step(False)
         elif self._asked >= self._loader.batches_per_execution:
             self._asked = 0
             steps.step_for(_STEP_END)

@@ -57,23 +57,12 @@ class StepTrace(Trace):
     """Marks a step as its block ends, so that a loader need not mark the next one."""
 
     def __enter__(self) -> Self:
-        set_tracer_marked_step(True)
+        steps.set_tracer_marked_step(True)
         return super().__enter__()
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         steps.step_for("mark_step when exiting a profiler StepTrace region")
         super().__exit__(kind)
-
-
-_has_marked_step = threading.Event()
-
-
-def set_tracer_marked_step(value: bool) -> None:
-    (_has_marked_step.set if value else _has_marked_step.clear)()
-
-
-def get_tracer_marked_step() -> bool:
-    return _has_marked_step.is_set()
 
 
 def trace_me(scope: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -28,6 +28,7 @@ _OPEN_SCOPE = differences.Refusal(
 )
 scopes: ContextVar[tuple[str, ...]] = ContextVar("scopes", default=())  # The open `xp.Trace` blocks.
 
+_has_marked_step = threading.Event()  # By an `xp.StepTrace`, so that the loader need not.
 _mode = lazy_step.mode
 
 
@@ -53,6 +54,14 @@ def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
 
 def sync(wait: bool = False) -> None:
     mark_step(wait)
+
+
+def set_tracer_marked_step(value: bool) -> None:
+    (_has_marked_step.set if value else _has_marked_step.clear)()
+
+
+def get_tracer_marked_step() -> bool:
+    return _has_marked_step.is_set()
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:

@@ -18,12 +18,13 @@ def unbuilt(name: str, cause: str) -> Callable[..., NoReturn]:
         raise NotBuiltError(f"{name} is not built", cause=cause)
 
     refuse.__name__ = refuse.__qualname__ = name.rpartition(".")[2]
+    vars(refuse)["is_unbuilt"] = True
     return refuse
 
 
 def is_unbuilt(found: object) -> bool:
     function = vars(found).get("__init__") if isinstance(found, type) else found
-    return getattr(function, "__code__", None) is unbuilt("", "").__code__
+    return getattr(function, "is_unbuilt", None) is True
 
 
 def unbuilt_class(name: str, cause: str) -> Any:

@@ -34,7 +34,7 @@ PROOF_BYTES = 32
 
 
 def job_secret() -> bytes:
-    """The one that is set, or else that of this user's state folder, which is made on first use."""
+    """Return the secret that the user set, or else the one in the state folder, created on first use."""
     if given := settings.JOB_SECRET.get():
         return os.fsencode(given)
     with open(state.open_file(os.path.join(instance.home_folder(), "jobs"), "secret"), "r+b") as file:
@@ -46,20 +46,22 @@ def job_secret() -> bytes:
 
 
 def proof(key: bytes, *parts: object) -> bytes:
-    """What only a holder of `key` can compute. The parts are plain values, such as numbers and texts."""
+    """Return the HMAC of `parts`, which must be plain values such as numbers and strings."""
     return hmac.digest(key, repr(parts).encode(), "sha256")
 
 
 _ROOT_PORT = 62182
 _STORE_TIMEOUT = timedelta(seconds=20)  # For a store that is known to be listening.
 _POLL_SECONDS = 0.05
-_ROLL_CALL_SECONDS = 1.0
+_LIVENESS_CHECK_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 1800  # A rank that has not started has no state to judge by. PyTorch waits as long.
 
 Address = tuple[str, int]
 
 
-class Card(NamedTuple):
+class RankInfo(NamedTuple):
+    """What a rank publishes about itself, with a signature."""
+
     world_size: int
     host: str
     port: int
@@ -68,7 +70,7 @@ class Card(NamedTuple):
     nonce: str  # New for each job, so that nothing from an earlier one can be replayed.
     proof: str = ""
 
-    def signed(self, rank: int, secret: bytes) -> "Card":
+    def signed(self, rank: int, secret: bytes) -> "RankInfo":
         return self._replace(proof=proof(secret, rank, *self[:-1]).hex())
 
     def is_signed(self, rank: int, secret: bytes) -> bool:
@@ -77,9 +79,9 @@ class Card(NamedTuple):
 
 class Joined(NamedTuple):
     store: dist.Store
-    cards: list[Card]
+    infos: list[RankInfo]
     mesh: mesh.Mesh
-    is_proven: bool  # Every rank has the same secret.
+    is_authenticated: bool  # Every rank has the same secret.
 
 
 def _launcher_address() -> Address | None:
@@ -89,39 +91,39 @@ def _launcher_address() -> Address | None:
 
 def _client(address: Address, timeout: timedelta = _STORE_TIMEOUT) -> dist.Store:
     store = dist.TCPStore(*address, is_master=False, timeout=timeout, wait_for_workers=False)
-    return _ours(store)
+    return _prefixed(store)
 
 
-def _ours(store: dist.Store) -> dist.Store:
-    """torchrun keeps its store when it restarts the workers."""
+def _prefixed(store: dist.Store) -> dist.Store:
+    """Prefix the keys with the restart count, because torchrun keeps its store across restarts."""
     return dist.PrefixStore(f"localneuron/{settings.RESTART_COUNT.get()}", store)
 
 
-def announce() -> None:
-    """Let other nodes see if this worker ends before it joins. Whatever fails here fails again there."""
+def open_beacon() -> None:
+    """Let other nodes detect that this worker exits before it joins. Any error recurs in `join`."""
     with suppress(OSError, RuntimeError):
-        if (address := _launcher_address()) and liveness.wants_beacon():
-            liveness.light_beacon(_client(address), _listener((_own_host(address), 0), socket.SOMAXCONN))
+        if (address := _launcher_address()) and liveness.needs_beacon():
+            liveness.publish_beacon(_client(address), _listener((_own_host(address), 0), socket.SOMAXCONN))
 
 
-class _Wait:
-    """Waits for other ranks to turn up, for as long as they still can."""
+class _Waiter:
+    """Waits for other ranks to join, until they have exited or the time is up."""
 
     def __init__(self) -> None:
         address = _launcher_address()
         self.launcher = _client(address) if address else None
-        self._began = self._noticed = self._called = time.monotonic()
+        self._began = self._warned = self._checked = time.monotonic()
 
     def until(self, is_done: Callable[[], object], absent: Callable[[], list[int]], place: str) -> None:
         while not is_done():
             time.sleep(_POLL_SECONDS)
-            if time.monotonic() - self._called > _ROLL_CALL_SECONDS and (ranks := absent()):
-                self._called = time.monotonic()
-                self._judge(ranks, place)
+            if time.monotonic() - self._checked > _LIVENESS_CHECK_SECONDS and (ranks := absent()):
+                self._checked = time.monotonic()
+                self._check_absent(ranks, place)
 
-    def _judge(self, absent: list[int], place: str) -> None:
+    def _check_absent(self, absent: list[int], place: str) -> None:
         waits = f"rank {settings.RANK.get()} waits at its first collective"
-        if gone := self.launcher and liveness.ended(self.launcher, absent):
+        if gone := self.launcher and liveness.exited_ranks(self.launcher, absent):
             raise HangError(
                 WAITING_TEXT,
                 cause=f"{named(gone)} never arrived, and ended before any collective; {waits}",
@@ -129,10 +131,10 @@ class _Wait:
             )
         cause = f"{waits}, and {named(absent)} has not yet come to {place}"
         fix = f"Check that every rank was started, with the same {settings.WORLD_SIZE.name} and address."
-        if self._called - self._began > _LONGEST_WAIT_SECONDS:
+        if self._checked - self._began > _LONGEST_WAIT_SECONDS:
             raise HangError(WAITING_TEXT, cause=cause, fix=fix)
-        if self._called - self._noticed > NOTICE_SECONDS:
-            self._noticed = self._called
+        if self._checked - self._warned > NOTICE_SECONDS:
+            self._warned = self._checked
             warn(f"{WAITING_TEXT} (waited {NOTICE_SECONDS} sec) - retrying", cause=cause, fix=fix)
 
 
@@ -160,14 +162,16 @@ def _own_host(towards: Address) -> str:
     return network.address_towards(*_resolved(towards))
 
 
-def _root_store(root: Address, rank: int, size: int, wait: _Wait) -> dist.Store:
+def _root_store(root: Address, rank: int, size: int, wait: _Waiter) -> dist.Store:
     host, port = _resolved(root)
     if rank == 0:
         fd = _listener(root, size).detach()
-        return _ours(dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=fd))
+        return _prefixed(
+            dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
+        )
 
     def is_listening() -> bool:
-        with suppress(OSError), socket.create_connection((host, port), _ROLL_CALL_SECONDS):
+        with suppress(OSError), socket.create_connection((host, port), _LIVENESS_CHECK_SECONDS):
             return True
         return False
 
@@ -175,15 +179,15 @@ def _root_store(root: Address, rank: int, size: int, wait: _Wait) -> dist.Store:
     return _client((host, port))
 
 
-def _disagreement(rank: int, size: int, other: int, card: Card) -> DeviceError:
+def _world_size_mismatch(rank: int, size: int, other: int, info: RankInfo) -> DeviceError:
     return DeviceError(
         "The ranks disagree on the world size",
-        cause=f"{settings.WORLD_SIZE.name} is {size} on rank {rank}, and {card.world_size} on rank {other}",
+        cause=f"{settings.WORLD_SIZE.name} is {size} on rank {rank}, and {info.world_size} on rank {other}",
         fix="Start every node with the same --nnodes and --nproc_per_node.",
     )
 
 
-def _stranger(rank: int, place: str) -> HostError:
+def _unauthenticated(rank: int, place: str) -> HostError:
     return HostError(
         f"A process that does not belong to this job came to {place} as rank {rank}",
         cause="it does not have the job's secret",
@@ -192,44 +196,45 @@ def _stranger(rank: int, place: str) -> HostError:
     )
 
 
-def _swap_cards(
-    store: dist.Store, rank: int, own: Card, wait: _Wait, place: str, required: bytes | None
-) -> list[Card]:
-    """`required` is the secret that every card must be signed with, if any."""
+def _exchange_infos(
+    store: dist.Store, rank: int, own: RankInfo, wait: _Waiter, place: str, required: bytes | None
+) -> list[RankInfo]:
+    """Publish this rank's info and read all the others'. Each must be signed with `required`, if given."""
     size = own.world_size
-    # One launch may run several scripts in turn, and each has cards of its own.
+    # One launch may run several scripts in turn, and each publishes under keys of its own.
     turn = store.add(f"joins/{rank}", 1)
     if turn > 1 and store is not wait.launcher:
         cause = f"two processes have come to {place} as rank {rank}"
         fix = f"Give each process a {settings.RANK.name}, and each job a {settings.RT_ROOT_COMM_ID.name}."
         raise DeviceError(f"Rank {rank} is taken", cause=cause, fix=fix)
 
-    def read(other: int) -> Card:
+    def read(other: int) -> RankInfo:
         wait.until(
             lambda: store.check([f"card/{turn}/{other}"]),
             lambda: [r for r in range(other, size) if r != rank and not store.check([f"card/{turn}/{r}"])],
             place,
         )
         try:
-            card = Card(*json.loads(store.get(f"card/{turn}/{other}")))
+            info = RankInfo(*json.loads(store.get(f"card/{turn}/{other}")))
         except (ValueError, TypeError):
-            raise _stranger(other, place) from None
-        if required and not card.is_signed(other, required):
-            raise _stranger(other, place)
-        return card
+            raise _unauthenticated(other, place) from None
+        if required and not info.is_signed(other, required):
+            raise _unauthenticated(other, place)
+        return info
 
-    # Rank 0 may take its store along when it finds fault with this card, so its own is read first.
+    # Read rank 0's first: if it rejects this rank's info, it exits and its store goes with it.
     first = own if rank == 0 else read(0)
     store.set(f"card/{turn}/{rank}", json.dumps(own))
-    cards = []
+    infos = []
     for other in range(size):
-        cards.append(card := own if other == rank else first if other == 0 else read(other))
-        if card.world_size != size:
-            raise _disagreement(rank, size, other, card)
-    return cards
+        infos.append(info := own if other == rank else first if other == 0 else read(other))
+        if info.world_size != size:
+            raise _world_size_mismatch(rank, size, other, info)
+    return infos
 
 
 def join() -> Joined:
+    """Find the other ranks, authenticate them, and connect to each."""
     rank, size, core = settings.RANK.get(), settings.WORLD_SIZE.get(), current_simulation().worker_core()
     if rank >= size:
         cause, fix = f"{settings.WORLD_SIZE.name} is {size}", f"Number the ranks from 0 to {size - 1}."
@@ -239,7 +244,7 @@ def join() -> Joined:
     root = settings.RT_ROOT_COMM_ID.get() or launcher or (default_host, _ROOT_PORT)
     place, secret = f"{root[0]}:{root[1]}", job_secret()
     try:
-        wait = _Wait()
+        wait = _Waiter()
         store = wait.launcher if wait.launcher and root is launcher else _root_store(root, rank, size, wait)
         host = LOOPBACK if is_local else _own_host(root)
         with _listener((host, 0), size) as listener:
@@ -247,13 +252,13 @@ def join() -> Joined:
                 f"{socket.gethostname()}/{current_simulation().instance.id}",
                 listener.getsockname()[1],
             )
-            own = Card(size, host, port, node, core.id, secrets.token_hex(16)).signed(rank, secret)
+            own = RankInfo(size, host, port, node, core.id, secrets.token_hex(16)).signed(rank, secret)
             # Several nodes have a common secret only if the user gives them one, or one state folder.
             required = secret if is_local or settings.JOB_SECRET.get() else None
-            cards = _swap_cards(store, rank, own, wait, place, required)
-            is_proven = all(card.is_signed(other, secret) for other, card in enumerate(cards))
-            key = proof(secret if is_proven else b"", *cards)
-            addresses = [(card.host, card.port) for card in cards]
+            infos = _exchange_infos(store, rank, own, wait, place, required)
+            is_authenticated = all(info.is_signed(other, secret) for other, info in enumerate(infos))
+            key = proof(secret if is_authenticated else b"", *infos)
+            addresses = [(info.host, info.port) for info in infos]
             peers = mesh.connect(rank, listener, addresses, partial(proof, key))
     except (dist.DistError, OSError) as error:
         raise HostError(
@@ -261,4 +266,4 @@ def join() -> Joined:
             cause=f"rank 0 has ended, or another program has that port: {str(error).splitlines()[0]}",
             fix=f"See rank 0's output, or set {settings.RT_ROOT_COMM_ID.name} to a free port.",
         ) from None
-    return Joined(store, cards, mesh.Mesh(peers), is_proven)
+    return Joined(store, infos, mesh.Mesh(peers), is_authenticated)

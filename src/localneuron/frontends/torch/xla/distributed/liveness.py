@@ -13,48 +13,46 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from localneuron import settings
+from localneuron import events, settings
+from localneuron.simulations import current_events
 
 _JOB_VARIABLES = (b"TORCHELASTIC_RUN_ID=", b"MASTER_PORT=")
 _PROBE_SECONDS = 0.2
 
-_beacon: socket.socket | None = None
 
-
-def _first_environment(pid: int | str) -> set[bytes]:
+def _initial_environment(pid: int | str) -> set[bytes]:
     with suppress(OSError):
         return set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
     return set()
 
 
-def _job_marks() -> set[bytes]:
-    return {entry for entry in _first_environment("self") if entry.startswith(_JOB_VARIABLES)}
+def _job_variables() -> set[bytes]:
+    return {entry for entry in _initial_environment("self") if entry.startswith(_JOB_VARIABLES)}
 
 
 def _depth_below_launcher() -> int | None:
-    """1 for a worker, and more for what it starts. None where the launcher cannot be seen."""
-    marks, pid, depth = _job_marks(), os.getppid(), 1
+    """Return 1 in a worker, more in its descendants, and None if the launcher is not visible."""
+    variables, pid, depth = _job_variables(), os.getppid(), 1
     with suppress(OSError):
-        while pid and len(marks) == len(_JOB_VARIABLES):
-            if not marks <= _first_environment(pid):
+        while pid and len(variables) == len(_JOB_VARIABLES):
+            if not variables <= _initial_environment(pid):
                 return depth
             pid, depth = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]), depth + 1
     return None
 
 
-def wants_beacon() -> bool:
-    """A worker's own children inherit its rank, and do not speak for it."""
+def needs_beacon() -> bool:
+    """Whether this is a worker of a multi-node job. Its children inherit its rank, but need no beacon."""
     return settings.local_worker().size < settings.WORLD_SIZE.get() and _depth_below_launcher() == 1
 
 
-def light_beacon(store: dist.Store, listener: socket.socket) -> None:
-    global _beacon
-    _beacon = listener
-    os.register_at_fork(after_in_child=listener.close)
+def publish_beacon(store: dist.Store, listener: socket.socket) -> None:
+    """Publish the listener's address. The subscription keeps it open until the process ends."""
+    current_events().subscribe(lambda _: listener.close(), events.Forked)
     store.set(f"beacon/{settings.RANK.get()}", json.dumps(listener.getsockname()[:2]))
 
 
-def _has_gone_out(store: dist.Store, rank: int) -> bool:
+def _beacon_is_closed(store: dist.Store, rank: int) -> bool:
     if not store.check([f"beacon/{rank}"]):
         return False
     try:
@@ -64,10 +62,10 @@ def _has_gone_out(store: dist.Store, rank: int) -> bool:
     return False
 
 
-def ended(store: dist.Store, ranks: Sequence[int]) -> list[int]:
-    worker, marks = settings.local_worker(), _job_marks()
+def exited_ranks(store: dist.Store, ranks: Sequence[int]) -> list[int]:
+    worker, variables = settings.local_worker(), _job_variables()
     first = settings.RANK.get() - worker.rank
     local = range(first, first + worker.size) if _depth_below_launcher() else range(0)
-    environments = map(_first_environment, filter(str.isdecimal, os.listdir("/proc")))
-    living = set().union(*(each for each in environments if marks <= each))
-    return [r for r in ranks if (b"RANK=%d" % r not in living if r in local else _has_gone_out(store, r))]
+    environments = map(_initial_environment, filter(str.isdecimal, os.listdir("/proc")))
+    living = set().union(*(each for each in environments if variables <= each))
+    return [r for r in ranks if (b"RANK=%d" % r not in living if r in local else _beacon_is_closed(store, r))]

@@ -1,4 +1,4 @@
-"""This process as a rank: it joins its job at first need, and says why it leaves."""
+"""This process's membership in a distributed job: joining on first use, and reporting why it leaves."""
 
 import atexit
 import os
@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import FrameType
 
+from localneuron import events
 from localneuron.device.collectives import exchange, rules
 from localneuron.device.collectives.calls import line_of
 from localneuron.device.collectives.divergence import Divergence
@@ -21,6 +22,7 @@ from localneuron.frontends.torch.lazy import collectives as recorded
 from localneuron.frontends.torch.xla.distributed import joining
 from localneuron.frontends.torch.xla.distributed.gloo import GlooChannel
 from localneuron.graph.ir import Node
+from localneuron.locks import fork_safe
 from localneuron.settings import RANK
 from localneuron.simulations import current_events, current_simulation
 
@@ -33,27 +35,29 @@ def _fingerprint_of(graph: str) -> str:
 
 
 class Member:
+    """A rank that has joined its job, with its channels to the other ranks."""
+
     def __init__(self) -> None:
         joined = joining.join()
-        self.store, self._cards, self.is_proven = joined.store, joined.cards, joined.is_proven
-        self.job = Job(RANK.get(), len(joined.cards), joined.mesh)
+        self.store, self._infos, self.is_authenticated = joined.store, joined.infos, joined.is_authenticated
+        self.job = Job(RANK.get(), len(joined.infos), joined.mesh)
         self._channels: dict[tuple[int, ...], GlooChannel] = {}
         self._is_legal, self._divergence = False, Divergence(current_events(), _fingerprint_of)
 
     def check_rules(self) -> None:
-        """Workers that never exchange anything may be any number."""
+        """Check the world size at the first collective. Workers that exchange nothing may be any number."""
         if not self._is_legal:
-            here = self._cards[self.job.rank].instance
+            here = self._infos[self.job.rank].instance
             rules.check(
                 current_simulation().instance,
-                [card.core for card in self._cards if card.instance == here],
+                [info.core for info in self._infos if info.instance == here],
                 self.job.size,
             )
             self._is_legal = True
 
     def _channel(self, ranks: tuple[int, ...]) -> GlooChannel:
         if ranks not in self._channels:
-            self._channels[ranks] = GlooChannel(self.job, self._cards[self.job.rank].host, ranks)
+            self._channels[ranks] = GlooChannel(self.job, self._infos[self.job.rank].host, ranks)
         return self._channels[ranks]
 
     def exchange_for(self, collectives: Sequence[Node]) -> exchange.GraphExchange:
@@ -62,7 +66,7 @@ class Member:
         )
 
     def gather(self, tag: str, payload: bytes, ranks: tuple[int, ...]) -> list[bytes]:
-        """A rendezvous of `ranks`, which ascend. Gives their payloads."""
+        """Wait for `ranks`, which are in ascending order, and return their payloads."""
         self.check_rules()
         return exchange.gather(self.job, self._channel, tag, payload, ranks)
 
@@ -77,70 +81,68 @@ class Member:
         self._channels.clear()  # gloo's threads must not outlive the interpreter.
 
 
-_member: Member | None = None
-_is_forked = False
-_lock = threading.Lock()
+class _Process:
+    """Joins the job on first use, and tells the other ranks how this process ends."""
+
+    def __init__(self) -> None:
+        self._member: Member | None = None
+        self._is_forked = False
+        self._lock = fork_safe(threading.Lock())
+
+    def member(self) -> Member:
+        """This process's rank in its job. The first call waits for the other ranks."""
+        with self._lock:
+            if self._is_forked:
+                raise HostError(
+                    "A forked process cannot take part in its parent's job",
+                    cause="each rank is one process",
+                    fix="Keep collectives out of DataLoader workers and other children.",
+                )
+            if self._member is None:
+                self._member = Member()
+                recorded.serve_with(self._member.exchange_for)
+                sys.excepthook = partial(self._on_error, sys.excepthook)
+                is_main = threading.current_thread() is threading.main_thread()
+                if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                    signal.signal(signal.SIGTERM, self._on_sigterm)
+            return self._member
+
+    def leave(self, error: BaseException | None = None) -> None:
+        if self._member and not self._is_forked:
+            self._member.leave(error or getattr(sys, "last_value", None))
+
+    def _on_error(self, hook: Callable[..., object], kind: type, error: BaseException, trace: object) -> None:
+        """Leave now and not at exit, which another thread may block for ever."""
+        hook(kind, error, trace)
+        if not hasattr(sys, "ps1"):
+            self.leave(error)
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        """Name the rank that died. A launcher stops the others before their next collective could."""
+        try:
+            if self._member and not self._is_forked:
+                if message := self._member.job.last_words():
+                    os.write(2, f"[localneuron] {message}\n".encode(errors="replace"))
+                self._member.job.leave(Phase.STOPPED)
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def after_fork(self, _: events.Forked) -> None:
+        """The child keeps its parent's `Member`: freeing it would wait for threads that the child lacks."""
+        if self._member and not self._is_forked:
+            self._is_forked = True
+            self._member.job.mesh.forget()
+            if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def member() -> Member:
-    global _member
-    with _lock:
-        if _is_forked:
-            raise HostError(
-                "A forked process cannot take part in its parent's job",
-                cause="each rank is one process",
-                fix="Keep collectives out of DataLoader workers and other children.",
-            )
-        if _member is None:
-            _member = Member()
-            recorded.serve_with(_member.exchange_for)
-            sys.excepthook = partial(_on_error, sys.excepthook)
-            is_main = threading.current_thread() is threading.main_thread()
-            if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-                signal.signal(signal.SIGTERM, _on_stop)
-        return _member
-
-
-def _on_error(report: Callable[..., object], kind: type, error: BaseException, trace: object) -> None:
-    """Sooner than the exit, which some thread may hold up for ever."""
-    report(kind, error, trace)
-    if not hasattr(sys, "ps1"):
-        leave(error)
-
-
-def _on_stop(number: int, frame: FrameType | None) -> None:
-    """A launcher stops the others as soon as one rank dies, before they would meet it and say so."""
-    try:
-        if _member is not None:
-            if words := _member.job.last_words():
-                os.write(2, f"[localneuron] {words}\n".encode(errors="replace"))
-            _member.job.leave(Phase.STOPPED)
-    finally:
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-
-def leave(error: BaseException | None = None) -> None:
-    if _member is not None:
-        _member.leave(error or getattr(sys, "last_value", None))
-
-
-def _after_fork() -> None:
-    global _member, _is_forked, _lock, _abandoned
-    _lock = threading.Lock()
-    if _member is not None:
-        _member.job.mesh.forget()
-        if signal.getsignal(signal.SIGTERM) is _on_stop:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        # Freeing it would wait for threads that the child does not have.
-        _abandoned, _member, _is_forked = _member, None, True
-
-
-_abandoned: Member | None = None
+_process = _Process()
+member, leave = _process.member, _process.leave
 
 
 @cache
 def install() -> None:
-    joining.announce()
+    joining.open_beacon()
     atexit.register(leave)
-    os.register_at_fork(after_in_child=_after_fork)
+    current_events().subscribe(_process.after_fork, events.Forked)

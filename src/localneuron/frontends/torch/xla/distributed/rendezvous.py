@@ -47,44 +47,46 @@ def _gather(tag: str, payload: bytes, ranks: Sequence[int]) -> list[bytes]:
     return membership.member().gather(tag, payload, tuple(ranks)) if len(ranks) > 1 else [payload]
 
 
-def _saved(value: Any) -> bytes:
+def _serialize(value: Any) -> bytes:
     torch.save(value, stream := io.BytesIO())
     return stream.getvalue()
 
 
-def _loaded(payload: bytes, allows_code: bool) -> Any:
+def _deserialize(payload: bytes, allows_code: bool) -> Any:
     """`allows_code`, or PyTorch's own variables, count only among ranks that have proved who they are."""
-    if world.world_size() == 1 or membership.member().is_proven:
+    if world.world_size() == 1 or membership.member().is_authenticated:
         return torch.load(io.BytesIO(payload), weights_only=False if allows_code else None)
     try:
         return torch.load(io.BytesIO(payload), weights_only=True)
     except pickle.UnpicklingError as error:
         raise HostError(
-            f"Another rank sent {_culprit(error)}, and unpickling that could run any code",
+            f"Another rank sent {_rejected_class(error)}, and unpickling that could run any code",
             cause="the ranks share no secret, so none has proved that it belongs to this job",
             fix=f"Set {settings.JOB_SECRET.name} to the same random text on every node.",
         ) from None
 
 
-def _culprit(error: pickle.UnpicklingError) -> str:
+def _rejected_class(error: pickle.UnpicklingError) -> str:
     named = re.search(r"GLOBAL (\S+)", str(error))
     return named[1] if named else "an object"
 
 
 def gather_objects(tag: str, value: Any, ranks: Sequence[int]) -> list[Any]:
     """The values of `ranks`, which ascend. No step is marked."""
-    return [_loaded(payload, allows_code=True) for payload in _gather(tag, _saved(value), ranks)]
+    return [_deserialize(payload, allows_code=True) for payload in _gather(tag, _serialize(value), ranks)]
 
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
     """`reduce_fn` of a list of every worker's `data`, whose tensors arrive on the CPU."""
-    payloads = rendezvous(tag, _saved(transfers.maybe_convert_to_cpu(data)))
+    payloads = rendezvous(tag, _serialize(transfers.maybe_convert_to_cpu(data)))
     try:
-        values = [_loaded(payload, allows_code=False) for payload in payloads]
+        values = [_deserialize(payload, allows_code=False) for payload in payloads]
     except pickle.UnpicklingError as error:
-        cause = f"torch-xla reads each rank's data with torch.load, which does not allow {_culprit(error)}"
+        cause = (
+            f"torch-xla reads each rank's data with torch.load, which does not allow {_rejected_class(error)}"
+        )
         _NO_WEIGHTS.refuse("Weights only load failed.", cause=cause)
-        values = [_loaded(payload, allows_code=True) for payload in payloads]
+        values = [_deserialize(payload, allows_code=True) for payload in payloads]
     return reduce_fn(values)
 
 
