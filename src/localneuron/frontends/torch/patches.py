@@ -1,23 +1,76 @@
-"""Every patch of PyTorch."""
+"""Every patch of PyTorch, with its reason, and the code of those that reach into PyTorch's internals.
 
+Use a public hook where there is one. A test compares `PATCHES` with what importing the SDK really changes.
+
+Three changes replace no function. `private.register_device` gives the XLA device type a device guard,
+`inference/` adds `torch.classes.neuron.Runtime`, and `private.named_scopes` sets a table of `torch.jit` for
+the length of a block.
+"""
+
+import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import wraps
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from localneuron.frontends.torch.private import can_share_variable, unfrozen_view
+from localneuron.frontends.torch.private import can_share_variable
 
-_C: Any = torch._C
+PATCHES = {
+    # The device: dispatch/
+    "torch.Tensor.contiguous": "It returns a tensor that looks contiguous without asking any kernel, so we "
+    "could not report a view that the CPU would have copied.",
+    "torch.autograd._engine_run_backward": "Keep the backward pass on the calling thread. PyTorch's public "
+    "switch for that holds for one thread only.",
+    "torch._C._is_tracing": "Tell libraries that they are traced, so that they skip shortcuts that depend on "
+    "values, such as dropping a mask of all ones.",
+    # Traced models: tracing/
+    "torch._C.ScriptMethod.__call__": "Raise our own error again, of which TorchScript keeps only the text.",
+    "torch._C.ScriptModule.__deepcopy__": "The same, since a copy loads the model on a core.",
+    "torch._C.import_ir_module": "The same for `torch.jit.load`, which also checks the file for damage. "
+    "Patching its helper works under whatever name a program imported the function.",
+    "torch._C.import_ir_module_from_buffer": "The same, for a file object.",
+    "torch._C._freeze_module": "Keep a traced model's methods and weights through `torch.jit.freeze`.",
+    # torch-xla's behaviour: xla/
+    "torch._has_compatible_shallow_copy_type": "`Module.to` must replace each parameter, as with torch-xla. "
+    "The public switch in `torch.__future__` would do so for moves within the CPU too.",
+    "torch.UntypedStorage.data_ptr": "Refuse the address of a device storage.",
+    "torch.UntypedStorage.share_memory_": "Refuse to share a device storage with another process.",
+    "torch.autocast.__enter__": 'Apply `autocast("cuda")` to device tensors, as scripts for PyTorch 1.13 do.',
+    "torch.autocast.__exit__": "Undo that.",
+    "torch.optim.Optimizer.add_param_group": "Unfuse the optimizer that transformers fuses only because our "
+    "PyTorch is newer. The public step hook runs too late to see who made it.",
+    "torch.serialization._load": 'Refuse `map_location="xla"`, and under `check` go on with device tensors. '
+    "A public deserializer can return only a storage, which the device does not have.",
+    "torch.serialization._legacy_load": "The same for the unzipped format, whose fault it also reports.",
+    "torch.utils.checkpoint.CheckpointFunction.forward": "Recompute with the device's seed and autocast.",
+    "torch.utils.checkpoint._checkpoint_without_reentrant_generator": "The same, for the other form.",
+    "torch.utils.checkpoint.detach_variable": "Keep the compiler from merging a recomputation away.",
+    "torch.utils.checkpoint._infer_device_type": "Refuse PyTorch's own checkpoint, and allow torch-xla's.",
+    "torch.nn.utils.clip_grad_norm_": "torch-xla replaces it too, with a version that has no `foreach`.",
+    "torch.distributed.new_group": "torch-xla replaces it too.",
+    "torch.nn.parallel.DistributedDataParallel.__init__": "Warn that the device may refuse this wrapper.",
+}
+JIT_LOADERS = "torch._C.import_ir_module", "torch._C.import_ir_module_from_buffer"
+
+
+def wrap(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]], *names: str) -> None:
+    """Replace each named function of PyTorch by `wrapper(function)`."""
+    for name in names:
+        if name not in PATCHES:
+            raise KeyError(f"Add {name} to PATCHES, with its reason")
+        path, _, attribute = name.rpartition(".")
+        owner = functools.reduce(getattr, path.split(".")[1:], torch)
+        setattr(owner, attribute, wrapper(getattr(owner, attribute)))
+
 
 _kept: ContextVar[list[Tensor] | None] = ContextVar("kept_from_autograd", default=None)
 
 
 def keep_backward_on_calling_thread() -> None:
-    """The engine would give the device a thread of its own, which knows neither the trace nor the line."""
+    """Run backward passes on the caller's thread. Another would know neither the trace nor the line."""
     run = torch.autograd._engine_run_backward
 
     def on_this_thread(*args: Any, **kwargs: Any) -> Any:
@@ -31,13 +84,19 @@ def keep_backward_on_calling_thread() -> None:
     torch.autograd._engine_run_backward = on_this_thread
 
 
+def keep_from_autograd(view: Tensor) -> None:
+    """Hold a view until the backward pass ends, or autograd would take it for unshared and write into it."""
+    if (kept := _kept.get()) is not None:
+        kept.append(view)
+
+
 def watch_module_moves(keeps_parameter: Callable[[Tensor, Tensor], bool]) -> None:
-    """`Module.to` asks whether each parameter can take its converted data, or must be replaced."""
-    torch._has_compatible_shallow_copy_type = wraps(can_share_variable)(keeps_parameter)  # type: ignore[assignment]
+    """Decide for `Module.to` whether each parameter takes its converted data, or is replaced."""
+    torch._has_compatible_shallow_copy_type = functools.wraps(can_share_variable)(keeps_parameter)  # type: ignore[assignment]
 
 
 def wrap_checkpoint_readers(
-    wrap: Callable[[Callable[..., Any]], Callable[..., Any]], legacy_locations: dict[str, str]
+    wrapper: Callable[[Callable[..., Any]], Callable[..., Any]], legacy_locations: dict[str, str]
 ) -> None:
     """Wrap what `torch.load` calls for either format. Each takes the file, and then `map_location`.
 
@@ -53,30 +112,31 @@ def wrap_checkpoint_readers(
         finally:
             module._serialization_tls.map_location = None
 
-    module._load, module._legacy_load = wrap(module._load), wrap(read_legacy_on_host)
+    module._load, module._legacy_load = wrapper(module._load), wrapper(read_legacy_on_host)
 
 
 def wrap_recomputation(
-    wrap: Callable[[Callable[..., Any]], Callable[..., Any]],
+    wrapper: Callable[[Callable[..., Any]], Callable[..., Any]],
     filtered: Callable[[Any], Any],
     device_type: Callable[[str], str],
 ) -> None:
-    """In either form of `torch.utils.checkpoint`, the second call is `wrap(function)(*filtered(args))`.
+    """Wrap the recomputation in both forms of `torch.utils.checkpoint`.
 
-    `wrap` is called at the time of the first. `device_type` can replace the type that PyTorch infers.
+    It becomes `wrapper(function)(*filtered(args))`, where `wrapper` is called during the forward pass.
+    `device_type` can replace the device type that PyTorch infers.
     """
     module: Any = torch.utils.checkpoint
     detach, prepare = module.detach_variable, module._checkpoint_without_reentrant_generator
     forward, infer = module.CheckpointFunction.forward, module._infer_device_type
 
     def forward_wrapped(context: Any, function: Callable[..., Any], *args: Any) -> Any:
-        again = wrap(function)
+        again = wrapper(function)
         outputs = forward(context, function, *args)
         context.run_function = again
         return outputs
 
     def prepare_wrapped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        again = wrap(function)
+        again = wrapper(function)
         return prepare(lambda *given, **named: again(*filtered(given), **filtered(named)), *args, **kwargs)
 
     module.detach_variable = lambda args: tuple(
@@ -85,43 +145,3 @@ def wrap_recomputation(
     module._infer_device_type = lambda *args: device_type(infer(*args))
     module.CheckpointFunction.forward = staticmethod(forward_wrapped)
     module._checkpoint_without_reentrant_generator = prepare_wrapped
-
-
-def report_tracing(is_tracing: Callable[[], bool]) -> None:
-    """Make `torch.jit.is_tracing()` true whenever `is_tracing()` is.
-
-    Libraries take shortcuts that depend on values, such as dropping an all-ones mask, unless it is.
-    """
-    original = _C._is_tracing
-    _C._is_tracing = lambda: is_tracing() or original()
-
-
-def wrap_script_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Wrap what runs a ScriptModule's code: a call of a method, and a deep copy."""
-    _C.ScriptMethod.__call__ = wrap(_C.ScriptMethod.__call__)
-    _C.ScriptModule.__deepcopy__ = wrap(_C.ScriptModule.__deepcopy__)
-
-
-def wrap_freezing(kept: Callable[[Any], list[str]]) -> None:
-    """Freezing also preserves the attributes that `kept` names, by their paths from the frozen module."""
-    freeze = _C._freeze_module
-
-    def freeze_keeping(module: Any, preservedAttrs: Any = (), *args: Any, **kwargs: Any) -> Any:
-        return freeze(module, [*preservedAttrs, *kept(unfrozen_view(module))], *args, **kwargs)
-
-    _C._freeze_module = freeze_keeping
-
-
-def wrap_archive_readers(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Wrap what `torch.jit.load` calls, which works under whatever name that was imported.
-
-    The wrapped functions take a compilation unit, and then a path or the file's bytes.
-    """
-    for name in ("import_ir_module", "import_ir_module_from_buffer"):
-        setattr(_C, name, wrap(getattr(_C, name)))
-
-
-def keep_from_autograd(view: Tensor) -> None:
-    """Autograd writes into a gradient that looks contiguous and unshared. So a view gets a holder."""
-    if (kept := _kept.get()) is not None:
-        kept.append(view)

@@ -166,7 +166,7 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
     return lambda *args, **kwargs: op.redispatch(keys, *args, **kwargs)
 
 
-def in_parts(op: Op, *args: Any, **kwargs: Any) -> Any:
+def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run a composite operator as PyTorch would on a device that has no kernel for it."""
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -313,12 +313,12 @@ def _without_attributes(module: Any) -> tuple[Any, list[torch.Tensor]]:
     # A list, such as an LSTM's, may hold other tensors on the same data.
     parameters = {(x.data_ptr(), x.shape, x.stride()): x for x in module.parameters()}
 
-    def spelt(value: Any, kind: Any) -> Any:
+    def as_value(value: Any, kind: Any) -> Any:
         if isinstance(value, torch.Tensor):
             tensors.append(parameters.get((value.data_ptr(), value.shape, value.stride()), value))
             return graph.addInput().setType(_C.TensorType.get())
         if isinstance(value, list) and isinstance(kind, _C.ListType):
-            items = [spelt(item, kind.getElementType()) for item in value]
+            items = [as_value(item, kind.getElementType()) for item in value]
             return graph.insertNode(graph.create("prim::ListConstruct", items)).output().setType(kind)
         return graph.insertConstant(value)
 
@@ -328,7 +328,7 @@ def _without_attributes(module: Any) -> tuple[Any, list[torch.Tensor]]:
             owners[node.output()] = value
         else:
             with graph.insert_point_guard(node):
-                node.output().replaceAllUsesWith(spelt(value, node.output().type()))
+                node.output().replaceAllUsesWith(as_value(value, node.output().type()))
     for node in reversed(reads):
         if not node.hasUses():
             node.destroy()

@@ -16,21 +16,11 @@ from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing.capture import capture
 from localneuron.frontends.torch.tracing.pipeline import arguments_of, trace_whole
 
-# The order in which arguments after `example_inputs` were once given.
-_FORMER_POSITIONS = (
-    "input_output_aliases",
-    "compiler_workdir",
-    "compiler_args",
-    "partitioner_config",
-    "inline_weights_to_neff",
-    "cpu_backend",
-)
-
 
 def trace(
     func: Callable[..., Any],
     example_inputs: Any,
-    *former: Any,
+    *positional: Any,
     input_output_aliases: Mapping[Tensor, int] | None = None,
     compiler_workdir: str | os.PathLike[str] | None = None,
     compiler_args: str | Sequence[str] | None = None,
@@ -52,25 +42,23 @@ def trace(
         inline_weights_to_neff: If false, the weights stay outside the NEFF and can be replaced.
         cpu_backend: Take no NeuronCore until the first call. Needs `--target` in `compiler_args`.
     """
-    if former:
-        given = dict(locals())
-        if len(former) > len(_FORMER_POSITIONS):
-            raise TypeError(f"trace() takes 2 positional arguments but {2 + len(former)} were given")
-        guessed = dict(zip(_FORMER_POSITIONS, former, strict=False))
-        warnings.warn(
-            f"Positional arguments to trace() are deprecated; taking them as {list(guessed)}", stacklevel=2
-        )
-        return trace(func, example_inputs, **{name: given[name] for name in _FORMER_POSITIONS} | guessed)
-    inputs = arguments_of(func, example_inputs)
     keywords: dict[str, Any] = {
         "input_output_aliases": input_output_aliases,
         "compiler_workdir": compiler_workdir,
         "compiler_args": compiler_args,
+        "partitioner_config": partitioner_config,
         "inline_weights_to_neff": inline_weights_to_neff,
         "cpu_backend": cpu_backend,
     }
-    if partitioner_config is not None:
-        return partition(func, inputs, partitioner_config, keywords)
+    if len(positional) > len(keywords):
+        raise TypeError(f"trace() takes 2 positional arguments but {2 + len(positional)} were given")
+    if given := dict(zip(keywords, positional, strict=False)):
+        text = f"Positional arguments to trace() are deprecated; taking them as {list(given)}"
+        warnings.warn(text, stacklevel=2)
+        keywords |= given
+    inputs = arguments_of(func, example_inputs)
+    if (config := keywords.pop("partitioner_config")) is not None:
+        return partition(func, inputs, config, keywords)
     return trace_whole(func, inputs, **keywords)
 
 

@@ -24,14 +24,14 @@ _MAYBE_MOVED = differences.PossibleRefusal(
 )
 
 # Each name stands for the in-place form too.
-_TAKE_ANY = frozenset(
+_ANY_CPU_OPERAND = frozenset(
     """
     __ilshift__ __irshift__ __lshift__ __rshift__ bincount repeat_interleave
     add addr binary_cross_entropy_with_logits bitwise_and bitwise_or bitwise_xor dist div floor_divide fmod
     mul pow rsub soft_margin_loss soft_margin_loss_backward sub
     """.split()
 )
-_TAKE_AS = {
+_CPU_ARGUMENTS = {
     "_index_put_impl": {"indices", "values"},
     "_native_batch_norm_legit": {"weight", "bias"},
     "_unsafe_index": {"indices"},
@@ -48,7 +48,7 @@ _TAKE_AS = {
     "nll_loss_backward": {"weight"},
     "nll_loss_forward": {"weight"},
 }
-_REFUSE_SCALARS = frozenset(
+_NO_CPU_SCALARS = frozenset(
     """
     _prelu_kernel addmm atan2 baddbmm cat embedding gather index_add index_copy index_fill index_select lerp
     masked_scatter mse_loss normal put remainder scatter scatter_add select_scatter smooth_l1_loss stack where
@@ -64,21 +64,21 @@ _INDEXED_ON_CPU = (
 def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     """Under `localneuron check`, the tensor is then uploaded."""
     name = private.base_name(op)
-    if name in _TAKE_ANY or op.namespace != "aten":
+    if name in _ANY_CPU_OPERAND or op.namespace != "aten":
         return
     for argument, value in private.by_name(op, args, kwargs).items():
-        for x in leaves(value) if argument not in _TAKE_AS.get(name, ()) else ():
-            is_stray = isinstance(x, Tensor) and x.is_cpu and (x.dim() or name in _REFUSE_SCALARS)
+        for x in leaves(value) if argument not in _CPU_ARGUMENTS.get(name, ()) else ():
+            is_stray = isinstance(x, Tensor) and x.is_cpu and (x.dim() or name in _NO_CPU_SCALARS)
             if is_stray and not recording.would_move(x):
-                return _object_to(x, name, argument)
+                return _refuse(x, name, argument)
 
 
-def _object_to(x: Tensor, name: str, argument: str) -> None:
+def _refuse(x: Tensor, name: str, argument: str) -> None:
     active = recording.current()
     # A built-in backward formula only meets again what the forward pass was given.
     if (active or private.is_in_backward()) and not sources.program_file():
         return
-    is_indexed = argument == "self" and "indices" in _TAKE_AS.get(name, ())
+    is_indexed = argument == "self" and "indices" in _CPU_ARGUMENTS.get(name, ())
     text = _INDEXED_ON_CPU if is_indexed else f"Input tensor is not an XLA tensor: {x.type()}"
     cause = f"aten::{name} got device tensors, and as `{argument}` a CPU one of shape {list(x.shape)}"
     if active and active.movable:

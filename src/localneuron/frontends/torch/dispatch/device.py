@@ -19,7 +19,7 @@ from localneuron.frontends.torch.private import Op
 
 aten = torch.ops.aten
 
-KEPT_WHOLE = (
+_NOT_DECOMPOSED = (
     aten.lstm.input,
     aten.gru.input,
     aten.rnn_tanh.input,
@@ -30,13 +30,13 @@ KEPT_WHOLE = (
 )
 
 
-def whole_kernel(op: Op) -> Callable[..., Any]:
+def _undecomposed_kernel(op: Op) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         tensors = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return private.in_parts(op, *args, **kwargs)  # Only the parts have derivatives.
+            return private.decompose(op, *args, **kwargs)  # Only the parts have derivatives.
         if live.state.is_tracking and private.packet(op) is aten.ctc_loss:
-            return private.in_parts(op, *args, **kwargs)  # One of them runs on the CPU.
+            return private.decompose(op, *args, **kwargs)  # One of them runs on the CPU.
         return record(op, *args, **kwargs)
 
     return kernel
@@ -83,9 +83,9 @@ def install() -> tuple[torch.library.Library, ...]:
     key = private.DISPATCH_KEY
     private.register_device()
     patches.keep_backward_on_calling_thread()
-    view_kernels.watch_contiguous()
+    patches.wrap(view_kernels.watching_contiguous, "torch.Tensor.contiguous")
     step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
-    patches.report_tracing(recording.is_tracing)
+    patches.wrap(lambda original: lambda: recording.is_tracing() or original(), "torch._C._is_tracing")
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)
     for op, kernel in KERNELS.items():
@@ -98,6 +98,6 @@ def install() -> tuple[torch.library.Library, ...]:
             aten.impl(short, _recorder(name), key)
     for prefix in ("", "Autograd"):
         aten.impl("_has_compatible_shallow_copy_type", _can_assign_data, prefix + key)
-        for op in KEPT_WHOLE:
-            aten.impl(op, whole_kernel(op), prefix + key)
+        for op in _NOT_DECOMPOSED:
+            aten.impl(op, _undecomposed_kernel(op), prefix + key)
     return aten, everything

@@ -86,7 +86,7 @@ def _pools_unevenly(given: Arguments) -> bool:
     return _is_uneven(given.get("output_size") or given["grad_output"].shape, given["self"])
 
 
-def _averages_oddly(given: Arguments) -> bool:
+def _has_unusual_divisor(given: Arguments) -> bool:
     return bool((given["ceil_mode"] and given["count_include_pad"]) or given["divisor_override"])
 
 
@@ -98,7 +98,7 @@ def _has_generator(given: Arguments) -> bool:
     return given.get("generator") is not None
 
 
-def _sums_bags_oddly(given: Arguments) -> bool:
+def _has_unsupported_bag_options(given: Arguments) -> bool:
     options = given.get("scale_grad_by_freq"), given.get("sparse"), given.get("padding_idx", -1) != -1
     return given.get("mode") == 1 or any(options)
 
@@ -112,14 +112,14 @@ _SOMETIMES: dict[str, Callable[[Arguments], bool]] = {
     "_adaptive_avg_pool2d_backward": _pools_unevenly,
     "_adaptive_avg_pool3d_backward": _pools_unevenly,
     "adaptive_max_pool2d_backward": _pools_unevenly,
-    **dict.fromkeys(("avg_pool2d_backward", "avg_pool3d_backward"), _averages_oddly),
+    **dict.fromkeys(("avg_pool2d_backward", "avg_pool3d_backward"), _has_unusual_divisor),
     **dict.fromkeys(("max_pool2d_with_indices", "max_pool2d_with_indices_backward"), _is_dilated),
     **dict.fromkeys(("max_pool3d_with_indices", "max_pool3d_with_indices_backward"), _is_dilated),
     **dict.fromkeys(
         "bernoulli exponential normal rand rand_like randint randint_like".split(), _has_generator
     ),
     **dict.fromkeys("randn randn_like random randperm uniform".split(), _has_generator),
-    "_embedding_bag_forward_only": _sums_bags_oddly,
+    "_embedding_bag_forward_only": _has_unsupported_bag_options,
     "_linalg_eigh": lambda given: not given.get("compute_v", True),
     "addmm": lambda given: given.get("alpha", 1) != 1 or given.get("beta", 1) != 1,
     "cumprod": lambda given: not (given.get("dtype") or given["self"].dtype).is_floating_point,
@@ -132,7 +132,7 @@ _SOMETIMES: dict[str, Callable[[Arguments], bool]] = {
 }
 
 # PyTorch passes these on to other operators, and torch-xla counts what those do.
-_PASSED_ON = frozenset(
+_DECOMPOSED = frozenset(
     """
     _linalg_check_errors cholesky_solve complex cummin frexp huber_loss_backward linalg_lstsq logcumsumexp
     logspace masked_scatter_backward median nanmedian polar rand rand_like randint randint_like randn
@@ -187,7 +187,7 @@ def break_graph(counter: str, tensors: Iterable[Tensor]) -> None:
 
 
 def on_cpu(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if private.base_name(op) in _PASSED_ON and (composite := private.composite_kernel(op)):
+    if private.base_name(op) in _DECOMPOSED and (composite := private.composite_kernel(op)):
         return composite(*args, **kwargs)
     declared = private.schema(op)
     tensors = {id(x): x for x in leaves((args, kwargs)) if is_lazy(x)}

@@ -4,7 +4,7 @@ A fragment is built once for each operator, shapes and options, while the user's
 It comes from the first of these that the operator has:
 
 1. a lowering, in `lowerings/`;
-2. for an in-place or `out=` operator, its functional twin;
+2. for an in-place or `out=` operator, its functional variant;
 3. a decomposition into other operators: ours, then PyTorch's in Python, then PyTorch's in C++.
 """
 
@@ -56,7 +56,7 @@ class Fragment:
     results: Any  # The call's return value, with `Argument` or `Output` in place of each tensor.
     written: tuple[int, ...]  # The tensor arguments that the graph's first outputs overwrite.
     is_random: bool  # The graph's inputs are the tensors, the `Number`s, and then a seed if this is set.
-    objection: Callable[[], None] | None = None  # Raises or reports, at each call, what torch-xla would do.
+    violation: Callable[[], None] | None = None  # Raises or reports, at each call, what torch-xla would do.
 
     @cached_property
     def type(self) -> Any:
@@ -68,11 +68,11 @@ class Fragment:
 def build(op: Op, args: tuple, kwargs: dict[str, Any], key: Any) -> Fragment:
     if recording.is_in_fragment(key):
         raise UnloweredError(f"{op.name()} is only ever decomposed into itself")
-    objection = refusals.objection_to(op, args, kwargs)
-    if objection:
-        objection()
+    violation = refusals.find_violation(op, args, kwargs)
+    if violation:
+        violation()
     with recording.fragment(key), private.plain_dispatch(), seeds.derived() as stream:
-        return replace(_recorded(op, args, kwargs, stream), objection=objection)
+        return replace(_recorded(op, args, kwargs, stream), violation=violation)
 
 
 def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream) -> Fragment:
@@ -109,13 +109,13 @@ def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream)
 def _run(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     if not private.schema(op).is_mutable and is_refused(op, args, kwargs):
         return _refused(op, args, kwargs)
-    return coercions.coerced(op, args, lambda converted: _by_first_route(op, converted, kwargs))
+    return coercions.coerced(op, args, lambda converted: _by_first_implementation(op, converted, kwargs))
 
 
-def _by_first_route(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+def _by_first_implementation(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     declined: Exception = UnloweredError(f"{op.name()} has no lowering")
-    for route in routes(op):
-        result = route(*args, **kwargs)
+    for implementation in _implementations(op):
+        result = implementation(*args, **kwargs)
         if result is not NotImplemented:
             return result
         declined = UnloweredError(f"{op.name()} has no lowering for these arguments")
@@ -125,22 +125,22 @@ def _by_first_route(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 @cache
-def routes(op: Op) -> list[Callable[..., Any]]:
+def _implementations(op: Op) -> list[Callable[..., Any]]:
     """The ways to compute `op`, best first. One may decline its arguments with `NotImplemented`."""
     found: list[Callable[..., Any] | None] = [
         (lambda *args, **kwargs: _lowered(op, args, kwargs)) if op in lowerings.LOWERINGS else None,
         lowerings.DECOMPOSITIONS.get(op),
-        through_functional_twin(op, _call_twin),
+        _through_functional_variant(op, _call_variant),
         private.DECOMPOSITIONS.get(op),
         private.composite_kernel(op),
     ]
-    return [route for route in found if route is not None]
+    return [implementation for implementation in found if implementation is not None]
 
 
-def _call_twin(twin: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+def _call_variant(variant: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     # PyTorch's dispatcher cannot carry a `Number`.
     has_numbers = any(isinstance(x, Number) for x in leaves((args, kwargs)))
-    return _run(twin, args, kwargs) if has_numbers else twin(*args, **kwargs)
+    return _run(variant, args, kwargs) if has_numbers else variant(*args, **kwargs)
 
 
 def _on_meta(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -227,16 +227,16 @@ def _is_written(argument: Any) -> bool:
     return argument.alias_info is not None and argument.alias_info.is_write
 
 
-def _functional_twin(op: Op) -> Op | None:
+def _functional_variant(op: Op) -> Op | None:
     declared = private.schema(op)
     name = declared.name.partition("::")[2]
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     wanted = _signature([argument for argument in declared.arguments if not argument.is_out])
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     for overload in packet.overloads() if packet else ():
-        twin = getattr(packet, overload)
-        if not private.schema(twin).is_mutable and _signature(private.schema(twin).arguments) == wanted:
-            return twin
+        variant = getattr(packet, overload)
+        if not private.schema(variant).is_mutable and _signature(private.schema(variant).arguments) == wanted:
+            return variant
     return None
 
 
@@ -253,22 +253,22 @@ def _store(target: Tensor, value: Tensor, may_resize: bool) -> None:
     target.copy_(value)
 
 
-def through_functional_twin(op: Op, call: Callable[..., Any]) -> Callable[..., Any] | None:
-    """`call(twin, args, kwargs)` runs the functional operator."""
+def _through_functional_variant(op: Op, call: Callable[..., Any]) -> Callable[..., Any] | None:
+    """`call(variant, args, kwargs)` runs the functional operator."""
     declared = private.schema(op).arguments
     outs = [argument.name for argument in declared if argument.is_out]
     in_place = bool(declared) and [argument.name for argument in declared if _is_written(argument)] == [
         declared[0].name
     ]
-    twin = _functional_twin(op) if outs or in_place else None
-    if twin is None:
+    variant = _functional_variant(op) if outs or in_place else None
+    if variant is None:
         return None
 
     def run(*args: Any, **kwargs: Any) -> Any:
         targets = tuple(kwargs.pop(name) for name in outs) or args[:1]
         if op.overloadpacket.__name__.rstrip("_") in _ACCUMULATE_IN_TARGET and kwargs.get("dtype") is None:
             kwargs["dtype"] = targets[0].dtype
-        for target, value in zip(leaves(targets), leaves(plain(call(twin, args, kwargs))), strict=True):
+        for target, value in zip(leaves(targets), leaves(plain(call(variant, args, kwargs))), strict=True):
             value = value.to(target.dtype) if op.overloadpacket.__name__ in _TRUNCATE else value
             _store(target, value, may_resize=bool(outs))
         return targets if len(targets) > 1 else targets[0]

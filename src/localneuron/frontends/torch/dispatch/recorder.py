@@ -28,7 +28,7 @@ from localneuron.simulations import current_events
 
 aten = torch.ops.aten
 
-_MOST_FRAGMENTS = 20_000
+_MAX_FRAGMENTS = 20_000
 _fragments: dict[Hashable, Fragment] = {}
 
 
@@ -52,7 +52,7 @@ def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
 
 @live.exclusive
 def record(op: Op, *args: Any, **kwargs: Any) -> Any:
-    if op in refusals.STORE_A_NUMBER:
+    if op in refusals.OVERFLOW_CHECKED:
         refusals.check_numbers(args, kwargs)
     if not live.state.is_tracking:
         if recording.current() and not recording.is_lowering():
@@ -80,16 +80,16 @@ def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         cpu_operands.check(op, args, kwargs)
     fragment = _fragments.get(key)
     if fragment is not None:
-        if fragment.objection:
-            fragment.objection()
+        if fragment.violation:
+            fragment.violation()
     else:
         try:
             fragment = fragments.build(op, args, kwargs, key)
         except (NeedsValuesError, UnloweredError) as failure:
             if recording.is_lowering():
                 raise
-            return _without_fragment(op, args, kwargs, failure)
-        if len(_fragments) >= _MOST_FRAGMENTS:
+            return _handle_unlowered(op, args, kwargs, failure)
+        if len(_fragments) >= _MAX_FRAGMENTS:
             _fragments.clear()
         _fragments[key] = fragment
     if live.state.is_tracking:
@@ -133,7 +133,7 @@ def _overwrite(tensor: Tensor, value: Node) -> None:
         tensor.copy_(wrap(value))
 
 
-def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exception) -> Any:
+def _handle_unlowered(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exception) -> Any:
     name = private.schema(op).name
     source = sources.source_of(name)
     decides_shape = torch.Tag.dynamic_output_shape in op.tags or name in _DECIDE_SHAPES
@@ -153,7 +153,7 @@ def _without_fragment(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
         if "out" in kwargs or not journal.carries_on():
             raise refuse(name, refusal, source) from None
         current_events().record(events.Refused(name, refusal.what, refusal.fix, source))
-        return of_example(op, args, kwargs, source)
+        return _example_result(op, args, kwargs, source)
     # No call can change the operands, so the shape is fixed after all, and the result is a constant.
     args, kwargs = map_leaves(lambda x: value_of(read(x)) if is_lazy(x) else x, (args, kwargs))
     return map_leaves(lambda x: wrap(node_of(x)) if isinstance(x, Tensor) else x, plain(op(*args, **kwargs)))
@@ -171,7 +171,7 @@ def _example(tensor: Tensor) -> Tensor:
     return value_of(value).clone()
 
 
-def of_example(op: Any, args: tuple, kwargs: dict[str, Any], source: Source | None) -> Any:
+def _example_result(op: Any, args: tuple, kwargs: dict[str, Any], source: Source | None) -> Any:
     """The example's result. It depends on the operands, so the layers that made them stay in the graph."""
     operands = [read(x) for x in leaves((args, kwargs)) if is_lazy(x)]
 

@@ -1,6 +1,6 @@
 """The arguments that torch-xla refuses or mishandles, and that PyTorch's meta kernels let through.
 
-A rule sees an operator's arguments by name, and gives an objection or None. It runs once for each fragment,
+A rule sees an operator's arguments by name, and gives a violation or None. It runs once for each fragment,
 so it may look at shapes, dtypes and options, but at no tensor's value.
 """
 
@@ -89,8 +89,8 @@ _NOT_REDUCED = differences.DeviceFault(
     is_certain=True,
 )
 
-Objection = Callable[[], None]
-Rule = Callable[[Any], Objection | None]
+Violation = Callable[[], None]
+Rule = Callable[[Any], Violation | None]
 
 _RULES: dict[str, list[Rule]] = defaultdict(list)
 
@@ -106,7 +106,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def objection_to(op: Op, args: tuple, kwargs: dict[str, Any]) -> Objection | None:
+def find_violation(op: Op, args: tuple, kwargs: dict[str, Any]) -> Violation | None:
     """What to raise or report whenever the program calls `op` with such arguments."""
     declared = private.schema(op)
     name = declared.name.removeprefix("aten::")
@@ -124,12 +124,12 @@ def objection_to(op: Op, args: tuple, kwargs: dict[str, Any]) -> Objection | Non
     return partial(_if_the_program_calls, found) if found else None
 
 
-def _if_the_program_calls(objection: Objection) -> None:
+def _if_the_program_calls(violation: Violation) -> None:
     if sources.program_file():
-        objection()
+        violation()
 
 
-def _bad_dtype(call: Any, wanted: str, text: str = "") -> Objection:
+def _bad_dtype(call: Any, wanted: str, text: str = "") -> Violation:
     given = ", ".join(str(x.dtype) for x in call.tensors)
     text = text or f"Error while lowering: aten::{call.name}: unsupported element type"
     return partial(_DTYPE.refuse, text, cause=f"{call.name} takes {wanted}, and got {given}")
@@ -139,11 +139,11 @@ def _shapes(call: Any) -> str:
     return f"{call.name} got tensors of shape {', '.join(str(list(x.shape)) for x in call.tensors)}"
 
 
-def _bad_shape(call: Any, text: str) -> Objection:
+def _bad_shape(call: Any, text: str) -> Violation:
     return partial(_SHAPE.refuse, text, cause=_shapes(call))
 
 
-def _edge_case(call: Any, text: str, fix: str) -> Objection:
+def _edge_case(call: Any, text: str, fix: str) -> Violation:
     return partial(_EDGE_CASE.tolerate, text, cause=f"{_shapes(call)}, which only PyTorch takes", fix=fix)
 
 
@@ -158,14 +158,14 @@ def _edge_case(call: Any, text: str, fix: str) -> Objection:
     bitwise_right_shift
     """
 )
-def _not_all_bool(call: Any) -> Objection | None:
+def _not_all_bool(call: Any) -> Violation | None:
     has_number = any(type(call.get(name)) in (int, float) for name in ("self", "other", "exponent"))
     is_bool = all(x.dtype == torch.bool for x in call.tensors)
     return _bad_dtype(call, "no bool tensors") if is_bool and not has_number else None
 
 
 @_rule("sub rsub")
-def _no_bool_in_subtraction(call: Any) -> Objection | None:
+def _no_bool_in_subtraction(call: Any) -> Violation | None:
     if not any(type(x) is bool or getattr(x, "dtype", None) == torch.bool for x in (call.self, call.other)):
         return None
     text = "Subtraction, the `-` operator, with a bool tensor is not supported"
@@ -182,20 +182,20 @@ def _no_bool_in_subtraction(call: Any) -> Objection | None:
     soft_margin_loss softplus std std_mean triangular_solve var var_mean
     """
 )
-def _float_input(call: Any) -> Objection | None:
+def _float_input(call: Any) -> Violation | None:
     dtype = call.get("dtype") or call.tensors[0].dtype
     return None if dtype.is_floating_point or dtype.is_complex else _bad_dtype(call, "floats")
 
 
 @_rule("hypot logaddexp logaddexp2 nextafter round")
-def _some_float(call: Any) -> Objection | None:
+def _some_float(call: Any) -> Violation | None:
     is_plain_round = call.name.startswith("round") and call.get("decimals") is None
     is_whole = not any(x.is_floating_point() or x.is_complex() for x in call.tensors)
     return _bad_dtype(call, "floats") if is_whole and not is_plain_round else None
 
 
 @_rule("bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor gcd lcm")
-def _no_float(call: Any) -> Objection | None:
+def _no_float(call: Any) -> Violation | None:
     return _bad_dtype(call, "no floats") if any(x.is_floating_point() for x in call.tensors) else None
 
 
@@ -206,13 +206,13 @@ def _no_float(call: Any) -> Objection | None:
     linalg_qr linalg_solve_triangular ormqr
     """
 )
-def _no_narrow_float(call: Any) -> Objection | None:
+def _no_narrow_float(call: Any) -> Violation | None:
     is_narrow = call.tensors[0].dtype in (torch.bfloat16, torch.float16)
     return _bad_dtype(call, "fp32 or fp64, since it runs on the CPU") if is_narrow else None
 
 
 @_rule("_index_put_impl addbmm heaviside index_put index_reduce linalg_cross")
-def _one_dtype(call: Any) -> Objection | None:
+def _one_dtype(call: Any) -> Violation | None:
     names = "self", "batch1", "other", "source", "values"
     if len({x.dtype for x in map(call.get, names) if x is not None}) == 1:
         return None
@@ -220,14 +220,14 @@ def _one_dtype(call: Any) -> Objection | None:
 
 
 @_rule("addmv")
-def _matrix_like_vector(call: Any) -> Objection | None:
+def _matrix_like_vector(call: Any) -> Violation | None:
     return (
         None if call.mat.dtype == call.vec.dtype else _bad_dtype(call, "a matrix and a vector of one dtype")
     )
 
 
 @_rule("addmm")
-def _bias_like_product(call: Any) -> Objection | None:
+def _bias_like_product(call: Any) -> Violation | None:
     """The device holds doubles as floats."""
     product = torch.promote_types(call.mat1.dtype, call.mat2.dtype)
     if (call.beta, call.alpha) != (1, 1):  # It then runs on the CPU.
@@ -239,7 +239,7 @@ def _bias_like_product(call: Any) -> Objection | None:
 
 
 @_rule("index_add index_copy index_fill index_reduce index_select scatter_reduce")
-def _index_dtype(call: Any) -> Objection | None:
+def _index_dtype(call: Any) -> Violation | None:
     runs_on_cpu = call.name.startswith("scatter") and (call.reduce == "mean" or not call.include_self)
     if runs_on_cpu or call.name.startswith(("index_copy", "index_fill")):
         taken: tuple[torch.dtype, ...] = (torch.int64,)
@@ -251,7 +251,7 @@ def _index_dtype(call: Any) -> Objection | None:
 
 
 @_rule("_index_put_impl index index_put")
-def _indices_of_one_dtype(call: Any) -> Objection | None:
+def _indices_of_one_dtype(call: Any) -> Violation | None:
     if {torch.int32, torch.int64} <= {x.dtype for x in call.indices if x is not None}:
         return _bad_dtype(
             call, "indices of one dtype", "Cannot concatenate arrays with different element types"
@@ -269,7 +269,7 @@ def _dims(call: Any) -> list[int]:
 
 
 @_rule("cumprod cumsum logsumexp max min")
-def _axis_is_not_empty(call: Any) -> Objection | None:
+def _axis_is_not_empty(call: Any) -> Violation | None:
     if call.get("other") is not None or all(call.self.shape[d] for d in _dims(call)):
         return None
     text = f"{call.name}(): Expected reduction dim to have non-zero size"
@@ -279,7 +279,7 @@ def _axis_is_not_empty(call: Any) -> Objection | None:
 
 
 @_rule("_log_softmax _softmax flip sort")
-def _has_the_axes(call: Any) -> Objection | None:
+def _has_the_axes(call: Any) -> Violation | None:
     """PyTorch raises an IndexError, or nothing."""
     rank = call.self.dim() or 1
     for dim in call.dims if call.name == "flip" else [call.dim]:
@@ -290,14 +290,14 @@ def _has_the_axes(call: Any) -> Objection | None:
 
 
 @_rule("_log_softmax _softmax nll_loss_forward")
-def _is_batched(call: Any) -> Objection | None:
+def _is_batched(call: Any) -> Violation | None:
     if call.self.dim() > call.name.startswith("nll"):
         return None
     return partial(_UNBATCHED.warn, f"The device may refuse this {call.name}", cause=_shapes(call))
 
 
 @_rule("arange")
-def _range_is_finite(call: Any) -> Objection | None:
+def _range_is_finite(call: Any) -> Violation | None:
     start, end = call.get("start") or 0, call.end
     if math.isfinite(start) and math.isfinite(end):
         return None
@@ -305,7 +305,7 @@ def _range_is_finite(call: Any) -> Objection | None:
 
 
 @_rule("convolution")
-def _convolution_options(call: Any) -> Objection | None:
+def _convolution_options(call: Any) -> Violation | None:
     faults = {
         "non-positive stride is not supported": min(call.stride) < 1,
         "negative padding is not supported": min(call.padding) < 0,
@@ -320,20 +320,20 @@ def _convolution_options(call: Any) -> Objection | None:
 
 
 @_rule("addmm")
-def _bias_is_no_larger(call: Any) -> Objection | None:
+def _bias_is_no_larger(call: Any) -> Violation | None:
     text = "Check failed: input_sizes.size() <= output_sizes.size()"
     return _bad_shape(call, text) if call.self.dim() > 2 else None
 
 
 @_rule("index_select")
-def _index_is_a_vector(call: Any) -> Objection | None:
+def _index_is_a_vector(call: Any) -> Violation | None:
     return (
         _bad_shape(call, "index_select(): Index is supposed to be a vector") if call.index.dim() > 1 else None
     )
 
 
 @_rule("embedding gather index_reduce index_select scatter scatter_add scatter_reduce")
-def _indexed_axis_is_not_empty(call: Any) -> Objection | None:
+def _indexed_axis_is_not_empty(call: Any) -> Violation | None:
     indexed, index = call.tensors[:2]
     dims = [0] if call.name == "embedding" else _dims(call)
     if not index.numel() or not indexed.dim() or all(indexed.shape[d] for d in dims):
@@ -342,7 +342,7 @@ def _indexed_axis_is_not_empty(call: Any) -> Objection | None:
 
 
 @_rule("_index_put_impl index index_put")
-def _indexed_axes_are_not_empty(call: Any) -> Objection | None:
+def _indexed_axes_are_not_empty(call: Any) -> Violation | None:
     pairs = zip(call.self.shape, call.indices, strict=False)
     is_selecting = all(index is None or index.numel() for index in call.indices)
     if is_selecting and any(not size and index is not None for size, index in pairs):
@@ -351,7 +351,7 @@ def _indexed_axes_are_not_empty(call: Any) -> Objection | None:
 
 
 @_rule("_to_sparse _to_sparse_csr quantize_per_channel quantize_per_tensor quantize_per_tensor_dynamic")
-def _stays_dense(call: Any) -> Objection | None:
+def _stays_dense(call: Any) -> Violation | None:
     def refuse() -> None:
         raise no_such_tensor("Sparse" if "sparse" in call.name else "Quantized")
 
@@ -359,18 +359,18 @@ def _stays_dense(call: Any) -> Objection | None:
 
 
 @_rule("multinomial")
-def _draws_something(call: Any) -> Objection | None:
+def _draws_something(call: Any) -> Violation | None:
     return _bad_shape(call, "Check failed: num_samples > 0") if call.num_samples < 1 else None
 
 
 @_rule(" ".join(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)))
-def _pad_is_not_negative(call: Any) -> Objection | None:
+def _pad_is_not_negative(call: Any) -> Violation | None:
     fix = "Slice the tensor, and then pad it."
     return _edge_case(call, "Check failed: padding >= 0", fix) if min(call.padding, default=0) < 0 else None
 
 
 @_rule("_cdist_forward clamp_max clamp_min")
-def _operands_of_one_rank(call: Any) -> Objection | None:
+def _operands_of_one_rank(call: Any) -> Violation | None:
     if len({x.dim() for x in call.tensors} - {0}) < 2:
         return None
     fix = "Give both the same number of dimensions, with unsqueeze."
@@ -378,13 +378,13 @@ def _operands_of_one_rank(call: Any) -> Objection | None:
 
 
 @_rule("pixel_shuffle")
-def _is_a_batch_of_images(call: Any) -> Objection | None:
+def _is_a_batch_of_images(call: Any) -> Violation | None:
     text = "Number of channels must be divisible by the square of the upscale factor"
     return None if call.self.dim() == 4 else _edge_case(call, text, "Reshape it to (batch, C, H, W).")
 
 
 @_rule("masked_scatter")
-def _fits_in_the_tensor(call: Any) -> Objection | None:
+def _fits_in_the_tensor(call: Any) -> Violation | None:
     if call.source.numel() <= call.self.numel() and call.mask.dim() <= call.self.dim():
         return None
     fix = (
@@ -394,14 +394,14 @@ def _fits_in_the_tensor(call: Any) -> Objection | None:
 
 
 @_rule("repeat")
-def _repeats_at_least_once(call: Any) -> Objection | None:
+def _repeats_at_least_once(call: Any) -> Violation | None:
     text = "Concatenate expects at least one argument"
     return _edge_case(call, text, "Make the empty tensor with new_empty.") if 0 in call.repeats else None
 
 
 @_rule("_euclidean_dist _trilinear affine_grid_generator block_diag linalg_pinv mvlgamma narrow_copy")
 @_rule("pixel_unshuffle")
-def _lowers_through_functionalization(call: Any) -> Objection | None:
+def _lowers_through_functionalization(call: Any) -> Violation | None:
     return partial(warn_without_functionalization, call.name)
 
 
@@ -417,7 +417,7 @@ def warn_without_functionalization(name: str) -> None:
 
 
 @_rule("addmm bmm convolution div dot mm mul mv")
-def _truncates_floats(call: Any) -> Objection | None:
+def _truncates_floats(call: Any) -> Violation | None:
     first, *others = call.tensors[1:] if call.name.startswith("addmm") else call.tensors
     if call.name in ("mul", "div") or first.is_floating_point() or first.is_complex():
         return None
@@ -428,7 +428,7 @@ def _truncates_floats(call: Any) -> Objection | None:
     return partial(_TRUNCATED.report, f"The result of {call.name} loses its fraction", cause=cause)
 
 
-def _in_check(fault: differences.DeviceFault, text: str, cause: str) -> Objection:
+def _in_check(fault: differences.DeviceFault, text: str, cause: str) -> Violation:
     """These calls are common and right here, so only `check` speaks of them, and only in the user's code."""
 
     def report() -> None:
@@ -439,7 +439,7 @@ def _in_check(fault: differences.DeviceFault, text: str, cause: str) -> Objectio
 
 
 @_rule("clamp count_nonzero cumsum remainder where")
-def _keeps_a_narrow_dtype(call: Any) -> Objection | None:
+def _keeps_a_narrow_dtype(call: Any) -> Violation | None:
     first = call.self
     if not isinstance(first, Tensor) or call.get("dtype") or call.name.endswith("_"):
         return None
@@ -455,14 +455,14 @@ def _keeps_a_narrow_dtype(call: Any) -> Objection | None:
 
 
 @_rule("_pdist_forward norm")
-def _order_is_finite(call: Any) -> Objection | None:
+def _order_is_finite(call: Any) -> Violation | None:
     if not math.isinf(call.get("p") or 0):
         return None
     return _in_check(_WRONG_NORM, "On the device, this norm is 1", "torch-xla takes a root of infinite order")
 
 
 @_rule("amax amin")
-def _names_dimensions(call: Any) -> Objection | None:
+def _names_dimensions(call: Any) -> Violation | None:
     if call.dim or not call.self.dim():
         return None
     text = f"On the device, {call.name} without dim returns its input"
@@ -471,7 +471,7 @@ def _names_dimensions(call: Any) -> Objection | None:
 
 # What a fragment's key leaves out, and so is checked at each call
 
-STORE_A_NUMBER = frozenset(
+OVERFLOW_CHECKED = frozenset(
     getattr(getattr(aten, name), overload or "default")
     for name, _, overload in (
         entry.partition(".")

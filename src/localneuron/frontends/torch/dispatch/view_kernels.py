@@ -17,7 +17,7 @@ from localneuron.frontends.torch import patches, private
 from localneuron.frontends.torch.dispatch import fallback, refusals
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy import live, recording, sources, step, views
-from localneuron.frontends.torch.lazy.cells import Step, ViewCell, register_aliased_copy
+from localneuron.frontends.torch.lazy.cells import ViewCell, ViewStep, register_aliased_copy
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import (
     cell,
@@ -65,17 +65,17 @@ _native = {
 }
 
 
-def _steps_to(tensor: Tensor, view: View) -> tuple[Step, ...]:
+def _steps_to(tensor: Tensor, view: View) -> tuple[ViewStep, ...]:
     """`view` is in the terms of the tensor's own strides and offset."""
     steps, dtype = cell(tensor).steps, element_type(tensor.dtype)
     if steps and steps[-1].view.is_dense:  # Its offset is true, so the view may reach beyond it.
-        return *steps[:-1], Step(view, dtype)
+        return *steps[:-1], ViewStep(view, dtype)
     if steps and steps[-1].dtype == dtype and (whole := views.compose(steps[-1].view, view)):
-        return *steps[:-1], Step(whole, dtype)
-    return *steps, Step(view, dtype)
+        return *steps[:-1], ViewStep(whole, dtype)
+    return *steps, ViewStep(view, dtype)
 
 
-def _view(tensor: Tensor, steps: tuple[Step, ...], is_copy_on_cpu: bool = False) -> Tensor:
+def _view(tensor: Tensor, steps: tuple[ViewStep, ...], is_copy_on_cpu: bool = False) -> Tensor:
     if torch.is_inference_mode_enabled() and not tensor.is_inference():
         _VIEW_IN_INFERENCE_MODE.refuse(
             "Cannot set version_counter for inference tensor",
@@ -146,7 +146,7 @@ def _strided_reshape(self: Tensor, size: Sequence[int]) -> Tensor:
         return _native[aten.view.default](self, size)
     except RuntimeError:
         source, dtype = cell(self), element_type(self.dtype)
-        content = ViewCell(source.base, (*source.steps, Step(view_of(self), dtype)), ())
+        content = ViewCell(source.base, (*source.steps, ViewStep(view_of(self), dtype)), ())
         return with_cell(private.data_less_tensor(_resolved(tuple(size), self.numel()), self.dtype), content)
 
 
@@ -193,9 +193,8 @@ def split_with_sizes(self: Tensor, sizes: Sequence[int], dim: int = 0) -> list[T
     return parts
 
 
-def watch_contiguous() -> None:
-    """PyTorch returns a tensor that looks contiguous at once, and asks no kernel."""
-    contiguous = Tensor.contiguous
+def watching_contiguous(contiguous: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wrap `Tensor.contiguous`, to notice when it returns a view where the CPU would make a copy."""
 
     @wraps(contiguous)
     def watched(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -211,7 +210,7 @@ def watch_contiguous() -> None:
         register_aliased_copy(cell(result))
         return result
 
-    Tensor.contiguous = watched  # type: ignore[method-assign, assignment]
+    return watched
 
 
 _FUNCTIONALIZED_VIEW = differences.Refusal(

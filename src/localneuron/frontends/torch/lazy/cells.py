@@ -27,7 +27,7 @@ class Leaf(Node):
         self.data = data
 
 
-class Step(NamedTuple):
+class ViewStep(NamedTuple):
     """One strided view of a row-major value, whose elements are read as `dtype`."""
 
     view: views.View
@@ -43,7 +43,7 @@ class Cell:
 
     __slots__ = ("__weakref__", "copies", "counters", "previous", "value", "version")
 
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ViewStep, ...] = ()
     lineage: tuple[Any, ...] = ()
 
     def __init__(self, value: Node) -> None:
@@ -64,7 +64,7 @@ class Cell:
     def base(self) -> "Cell":
         return self
 
-    def along(self, steps: tuple[Step, ...]) -> Node:
+    def along(self, steps: tuple[ViewStep, ...]) -> Node:
         value = self.value
         for view, dtype in steps:
             value = views.read(reinterpreted(value, dtype), view)
@@ -86,7 +86,7 @@ class ViewCell:
 
     previous = None
 
-    def __init__(self, base: Cell, steps: tuple[Step, ...], lineage: tuple[Any, ...]) -> None:
+    def __init__(self, base: Cell, steps: tuple[ViewStep, ...], lineage: tuple[Any, ...]) -> None:
         self.base, self.steps = base, steps
         self.lineage = lineage  # The `AliasedCopy` of each view on the way that the CPU would have copied.
         self._renew()
@@ -168,8 +168,8 @@ _SHARES_MEMORY = differences.WrongResult(
 
 @dataclass(eq=False)
 class AliasedCopy:
-    steps: tuple[Step, ...]
-    is_spoiled: bool = False  # By a write to its source.
+    steps: tuple[ViewStep, ...]
+    is_overwritten: bool = False  # By a write to its source.
 
 
 class AliasedCopies:
@@ -177,11 +177,13 @@ class AliasedCopies:
 
     def __init__(self) -> None:
         self.copies: weakref.WeakSet[AliasedCopy] = weakref.WeakSet()
-        self._leaks: set[tuple[AliasedCopy, tuple[Step, ...]]] = set()
+        self._leaks: set[tuple[AliasedCopy, tuple[ViewStep, ...]]] = set()
 
     def note_write(self, target: Cell | ViewCell) -> None:
         for copy in self.copies:
-            copy.is_spoiled |= copy not in target.lineage and _overlap(target.base, copy.steps, target.steps)
+            copy.is_overwritten |= copy not in target.lineage and _overlap(
+                target.base, copy.steps, target.steps
+            )
         if target.lineage:
             self._leaks.add((target.lineage[-1], target.steps))
         elif not target.steps:
@@ -193,10 +195,10 @@ class AliasedCopies:
             for copy, steps in self._leaks
             if copy not in source.lineage and _overlap(source.base, steps, source.steps)
         }
-        if leaks or any(copy.is_spoiled for copy in source.lineage):
+        if leaks or any(copy.is_overwritten for copy in source.lineage):
             self._leaks -= leaks
             for copy in source.lineage:
-                copy.is_spoiled = False
+                copy.is_overwritten = False
             _SHARES_MEMORY.report(
                 "This tensor has other values on the device than on the CPU",
                 cause="on the device, contiguous() and reshape() never copy, so an earlier in-place write "
@@ -211,7 +213,7 @@ def register_aliased_copy(view: Cell | ViewCell) -> None:
     view.lineage += (copy,)
 
 
-def _overlap(base: Cell, first: tuple[Step, ...], second: tuple[Step, ...]) -> bool:
+def _overlap(base: Cell, first: tuple[ViewStep, ...], second: tuple[ViewStep, ...]) -> bool:
     if not first or not second:
         return True
     is_plain = all(step.dtype == base.value.dtype for step in first + second)
@@ -219,13 +221,13 @@ def _overlap(base: Cell, first: tuple[Step, ...], second: tuple[Step, ...]) -> b
 
 
 @lru_cache(maxsize=1024)
-def _share_elements(total: int, first: tuple[Step, ...], second: tuple[Step, ...]) -> bool:
+def _share_elements(total: int, first: tuple[ViewStep, ...], second: tuple[ViewStep, ...]) -> bool:
     is_taken = np.zeros(total, bool)
     is_taken[_positions(total, first)] = True
     return bool(is_taken[_positions(total, second)].any())
 
 
-def _positions(total: int, steps: tuple[Step, ...]) -> np.ndarray:
+def _positions(total: int, steps: tuple[ViewStep, ...]) -> np.ndarray:
     positions = np.arange(total, dtype=np.min_scalar_type(total))
     for (sizes, strides, offset), _ in steps:
         in_bytes = [stride * positions.itemsize for stride in strides]

@@ -5,6 +5,7 @@ step. So a result that one rank drops and another keeps does not part the ranks.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from localneuron import differences
 from localneuron.frontends.torch.lazy import sources
@@ -14,23 +15,29 @@ from localneuron.host.segments import Exchange
 
 differences.Matched("A graph with a collective also runs the step's earlier ones.", "real library")
 
-_unexecuted: list[Node] = []
-_exchange_for: Callable[[Sequence[Node]], Exchange] | None = None
+
+@dataclass
+class _Collectives:
+    pending: list[Node] = field(default_factory=list)  # Recorded in this step, and not yet executed.
+    exchange_for: Callable[[Sequence[Node]], Exchange] | None = None  # Set once the process has joined a job.
+
+
+_collectives = _Collectives()
 
 
 def serve_with(exchange_for: Callable[[Sequence[Node]], Exchange]) -> None:
-    global _exchange_for
-    _exchange_for = exchange_for
+    """Register the function that connects a graph's collectives to the other ranks."""
+    _collectives.exchange_for = exchange_for
 
 
-def exchange_for(collectives: Sequence[Node]) -> Exchange | None:
-    return _exchange_for(collectives) if collectives and _exchange_for else None
+def exchange_for(nodes: Sequence[Node]) -> Exchange | None:
+    return _collectives.exchange_for(nodes) if nodes and _collectives.exchange_for else None
 
 
 def record(node: Node) -> list[Node]:
     """The collective's results."""
     rewrite.attribute_to(sources.source_of(f"xla::{node.op}"), [node])
-    _unexecuted.append(node)
+    _collectives.pending.append(node)
     return node.results()
 
 
@@ -38,8 +45,8 @@ def take_earlier(included: Sequence[Node]) -> list[Node]:
     """The collectives that must run before those that a graph has `included`, and are not among them."""
     if not included:
         return []
-    earlier = [node for node in _unexecuted if node.serial <= included[-1].serial]
-    del _unexecuted[: len(earlier)]
+    earlier = [node for node in _collectives.pending if node.serial <= included[-1].serial]
+    del _collectives.pending[: len(earlier)]
     known = set(included)
     return [node for node in earlier if node not in known]
 
@@ -54,4 +61,4 @@ def keep_alive(outputs: Sequence[Node], others: Sequence[Node]) -> list[Node]:
 
 
 def end_step() -> None:
-    _unexecuted.clear()
+    _collectives.pending.clear()

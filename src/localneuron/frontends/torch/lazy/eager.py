@@ -18,7 +18,7 @@ aten = torch.ops.aten
 ALLOCATORS = frozenset({aten.empty.memory_format, aten.empty_strided.default, aten._to_copy.default})
 
 
-def is_torch_xlas() -> bool:
+def is_torch_xla_mode() -> bool:
     """Neuron's eager debug mode is its own, and by the manual compiles only for operators."""
     return step.mode.is_eager and not settings.EAGER_DEBUG_MODE.get()
 
@@ -30,7 +30,7 @@ def _allocate(like: Tensor) -> None:
 def execute(result: Any, arguments: Any) -> None:
     """Compute an operator's results, and the arguments that it wrote to, as one graph."""
     tensors = [x for x in leaves(arguments) if is_lazy(x)]
-    if not tensors and is_lazy(result) and is_torch_xlas():
+    if not tensors and is_lazy(result) and is_torch_xla_mode():
         _allocate(result)
     step.compute([*leaves(result), *tensors])
 
@@ -38,7 +38,7 @@ def execute(result: Any, arguments: Any) -> None:
 def allocating(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def allocate(*args: Any, **kwargs: Any) -> Tensor:
         result = kernel(*args, **kwargs)
-        if is_torch_xlas() and live.state.is_tracking and is_lazy(result):
+        if is_torch_xla_mode() and live.state.is_tracking and is_lazy(result):
             if isinstance(args[0], Tensor):  # A copy goes into such zeros.
                 _allocate(result)
             step.compute([result])

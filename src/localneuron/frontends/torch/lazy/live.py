@@ -3,34 +3,41 @@
 Tensors inside a trace or a fragment belong to that graph alone, and are not watched.
 """
 
-import os
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
+
+from localneuron.locks import fork_safe
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_FEWEST_BEFORE_PRUNING = 10_000
+_MIN_PRUNING_LIMIT = 10_000
 
-operator_counts: Counter[Any] = Counter()  # Of the operators recorded on watched tensors.
+operator_counts: Counter[Any] = Counter()  # Of the operators recorded on tracked tensors.
 
 
 class _State(threading.local):
-    is_tracking = True
+    is_tracking = True  # False inside a trace or a fragment.
 
 
-state = _State()
-_touched: list[weakref.ref] = []
-_limit = _FEWEST_BEFORE_PRUNING
-# A step donates the buffers that no cell needs, so it must not come between an operator's read and its
-# result.
-lock = threading.RLock()
-os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+@dataclass
+class _Pending:
+    """The work that awaits the next step. It belongs to the tensors, which outlive a simulation."""
+
+    cells: list[weakref.ref] = field(default_factory=list)
+    pruning_limit: int = _MIN_PRUNING_LIMIT  # Dead references are dropped when `cells` grows past it.
+    operators: int = 0  # Recorded since the last execution.
+
+
+state, pending = _State(), _Pending()
+# A step donates the buffers that no cell needs, so it must not run between an operator's read and its write.
+lock = fork_safe(threading.RLock())
 
 
 def exclusive(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -54,17 +61,17 @@ def untracked() -> Iterator[None]:
 
 
 def touch(cell: Any) -> None:
-    global _limit
-    _touched.append(weakref.ref(cell))
-    if len(_touched) > _limit:
+    """Have the next step look at this cell."""
+    pending.cells.append(weakref.ref(cell))
+    if len(pending.cells) > pending.pruning_limit:
         cells = take()
-        _touched.extend(map(weakref.ref, cells))
-        _limit = _FEWEST_BEFORE_PRUNING + 2 * len(cells)
+        pending.cells.extend(map(weakref.ref, cells))
+        pending.pruning_limit = _MIN_PRUNING_LIMIT + 2 * len(cells)
 
 
 def take() -> list[Any]:
-    """The touched cells that are still alive, which are then forgotten."""
+    """Remove and return the touched cells that are still alive."""
     with lock:
-        references = _touched[:]
-        del _touched[: len(references)]  # Another thread may have added more.
+        references = pending.cells[:]
+        del pending.cells[: len(references)]  # Another thread may have added more.
     return [cell for cell in dict.fromkeys(reference() for reference in references) if cell is not None]

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CodeType
 
 from torch import Tensor
 
@@ -27,7 +27,8 @@ class Recording:
     options: Options
     module_names: dict[int, str] = field(default_factory=dict)  # By `id`.
     variables: set[Node] = field(default_factory=set)  # The leaves that change from call to call.
-    unaware: frozenset[CodeType] = frozenset()  # The functions for which `is_tracing` is false.
+    # For each function that has called `is_tracing`, the answer that it gets.
+    is_tracing_for: dict[CodeType, bool] = field(default_factory=dict)
     replayed: Source | None = None  # Where the operators come from, if no frame of the user's says so.
     # The addresses of the CPU tensors that the real tracer would move. None where they are unknown.
     movable: set[int] | None = None
@@ -51,12 +52,12 @@ def current() -> Recording | None:
 def is_tracing() -> bool:
     """What `torch.jit.is_tracing()` tells its caller."""
     recording = _state.recording
-    if recording is None or not recording.unaware:
-        return recording is not None
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code.co_name.endswith("_tracing"):  # A library's own way to ask.
+    if recording is None:
+        return False
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name.endswith("_tracing"):  # Skip a library's own wrapper.
         frame = frame.f_back
-    return frame is None or frame.f_code not in recording.unaware
+    return recording.is_tracing_for.setdefault(frame.f_code, True)
 
 
 @contextmanager

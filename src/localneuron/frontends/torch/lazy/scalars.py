@@ -36,14 +36,14 @@ _EXACT = frozenset(
     """.split()
 )
 # Larger floats are the limits that masks use, which the runtime's watch for infinities must see.
-_LARGEST_FLOAT = 1e30
-_LARGEST_INTEGER = 2**31 - 1
+_MAX_FLOAT = 1e30
+_MAX_INTEGER = 2**31 - 1
 
-_MOST_SHARED = 128  # As in torch-xla's cache of scalars.
+_MAX_SHARED = 128  # As in torch-xla's cache of scalars.
 
 Lift = Callable[[Any, torch.dtype], Any]
 
-_shared = lru_cache(maxsize=_MOST_SHARED, typed=True)(Number)
+_shared = lru_cache(maxsize=_MAX_SHARED, typed=True)(Number)
 
 
 def is_constant(value: Any) -> bool:
@@ -56,8 +56,8 @@ def _number(value: Any, dtype: torch.dtype) -> Any:
     if kind not in (float, int) or is_constant(value):
         return value
     if kind is float or dtype.is_floating_point:
-        return _shared(float(value), "f32") if abs(value) < _LARGEST_FLOAT else value
-    return _shared(value, "i32") if abs(value) <= _LARGEST_INTEGER else value
+        return _shared(float(value), "f32") if abs(value) < _MAX_FLOAT else value
+    return _shared(value, "i32") if abs(value) <= _MAX_INTEGER else value
 
 
 def _exact(value: Any, dtype: torch.dtype) -> Any:

@@ -29,23 +29,27 @@ class _State(threading.local):
 
 _state = _State()
 
-# The device's own generator is one integer, which the CPU's neither sets nor follows.
-_device_state = 101
+
+class _DeviceGenerator:
+    """The device's random generator. `torch.manual_seed` does not set it, and it outlives a simulation."""
+
+    def __init__(self) -> None:
+        self._state = 101
+
+    def get_state(self) -> int:
+        return self._state
+
+    def set_state(self, state: int) -> None:
+        self._state = operator.index(state) % 2**64
+
+    def next_seed(self) -> int:
+        """Advance a linear congruential generator with Knuth's constants. Its high bits are the good ones."""
+        self.set_state(self._state * 6364136223846793005 + 1442695040888963407)
+        return self._state >> 32
 
 
-def get_rng_state() -> int:
-    return _device_state
-
-
-def set_rng_state(state: int) -> None:
-    global _device_state
-    _device_state = operator.index(state) % 2**64
-
-
-def _next_device_seed() -> int:
-    """A step of a linear congruential generator with Knuth's constants, whose high bits are the good ones."""
-    set_rng_state(_device_state * 6364136223846793005 + 1442695040888963407)
-    return _device_state >> 32
+_generator = _DeviceGenerator()
+get_rng_state, set_rng_state = _generator.get_state, _generator.set_state
 
 
 @contextmanager
@@ -62,7 +66,7 @@ def draw(generator: torch.Generator | None = None) -> Node:
     stream = _state.stream
     if stream is None:
         if live.state.is_tracking and generator is None:
-            return Number(_next_device_seed(), "ui32")
+            return Number(_generator.next_seed(), "ui32")
         seed = int(torch.randint(2**32, (), generator=generator, device="cpu"))
         return Number(seed, "ui32") if live.state.is_tracking else ops.full((), seed, "ui32")
     stream.drawn += 1

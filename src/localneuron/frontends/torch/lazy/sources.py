@@ -13,28 +13,29 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import recording
 from localneuron.simulations import current_events
 
-_LAZY = os.path.dirname(__file__) + os.sep
 _OURS = os.path.dirname(errors.__file__) + os.sep
-_TRACER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "tracing", "")
-_PASSING_THROUGH = _LAZY, _TRACER, os.path.dirname(torch.__file__) + os.sep, private.__file__
-_FRAGMENTS = os.path.join(_LAZY, "fragments.py")
+# The code that stands between the program and a kernel. `patches.py` starts the backward pass and is left
+# out, so the search stops there for autograd's formulas, and finds the program's own hooks before it.
+_PASSING_THROUGH = (
+    os.path.dirname(torch.__file__) + os.sep,
+    *(
+        os.path.join(os.path.dirname(private.__file__), part)
+        for part in ("dispatch/", "lazy/", "tracing/", "private.py", "trace.py")
+    ),
+)
 
 
 def program_file() -> str:
-    """The file that calls the operator, directly or through PyTorch. Empty if torch-xla would not see it.
+    """Return the file that calls the current operator, or "" if torch-xla would not see the call.
 
-    It would not see a part of one of our decompositions, a step of one of our libraries, a formula of our
-    newer PyTorch's autograd, or anything on Inf1.
+    torch-xla's limits apply only to the program's own operators. They do not apply to the parts of our
+    decompositions, to our libraries, to the autograd formulas of our newer PyTorch, or on Inf1.
     """
     active = recording.current()
-    if active and active.options.uses_neuron_cc:
+    if recording.is_lowering() or (active and active.options.uses_neuron_cc):
         return ""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_PASSING_THROUGH):
-        if frame.f_code.co_filename == _FRAGMENTS and frame.f_code.co_name == "_recorded":
-            return ""
-        if frame.f_code.co_name == "_engine_run_backward":  # The program's own hooks come before it.
-            return ""
         frame = frame.f_back
     file = frame.f_code.co_filename if frame else ""
     return "" if file.startswith(_OURS) else file
@@ -68,7 +69,7 @@ def _module_name() -> str:
     return active.module_names.get(id(module), "") if active else type(module).__name__
 
 
-_MOST_REMEMBERED = 200_000  # Autograd nodes. A step of a model with a hundred layers has a tenth as many.
+_MAX_REMEMBERED = 200_000  # Autograd nodes. A step of a model with a hundred layers has a tenth as many.
 
 
 class _State(threading.local):
@@ -87,8 +88,8 @@ def forward_line(source: Source) -> Source:
         number = private.running_autograd_number()
         forward = None if number is None else lines.get(number)
         return source._replace(file=forward.file, line=forward.line) if forward else source
-    if len(lines) >= _MOST_REMEMBERED:
-        lines = _state.lines = dict(list(lines.items())[_MOST_REMEMBERED // 2 :])
+    if len(lines) >= _MAX_REMEMBERED:
+        lines = _state.lines = dict(list(lines.items())[_MAX_REMEMBERED // 2 :])
     # Autograd makes an operator's node before the operator comes here. Later ones may have made none.
     lines.setdefault(private.newest_autograd_number(), source)
     return source

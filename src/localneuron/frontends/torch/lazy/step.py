@@ -34,17 +34,15 @@ differences.Matched(
 differences.Harmless("Once a graph has failed, later steps leave its tensors out, and so can succeed.")
 
 mode = Mode()
-_MOST_WITHOUT_WARNING = 75_000  # Operators. A step of a model with a hundred layers has half as many.
+_MAX_PENDING = 75_000  # Operators. A step of a model with a hundred layers has half as many.
 _USUAL_FULL_THRESHOLD = 10
-_unexecuted = 0
 
 
 def count_operator() -> None:
-    global _unexecuted
-    _unexecuted += 1
-    if _unexecuted == _MOST_WITHOUT_WARNING:
+    live.pending.operators += 1
+    if live.pending.operators == _MAX_PENDING:
         warn(
-            f"{_unexecuted:,} operators have been recorded since the device last executed anything",
+            f"{_MAX_PENDING:,} operators have been recorded since the device last executed anything",
             cause="they all go into one graph, which on the device can take hours to compile",
             fix="Call xm.mark_step() at the end of each step.",
             source=user_source(),
@@ -52,7 +50,7 @@ def count_operator() -> None:
 
 
 @cache
-def _collect_fully_less_often() -> None:
+def _raise_gc_threshold() -> None:
     """Recorded nodes live for a step, so Python takes them for a growing heap and searches all of it.
 
     That took a quarter of a deep model's time. A threshold that the script has set is left alone.
@@ -66,7 +64,7 @@ def mark_step(wait: bool = False) -> None:
     """One graph for every live tensor that is pending. Inside a trace there is nothing to graph."""
     if not live.state.is_tracking:
         return
-    _collect_fully_less_often()
+    _raise_gc_threshold()
     current_events().emit(events.Step())
     with live.lock:
         cells = [each for each in live.take() if not (isinstance(each, ViewCell) and each.is_stale)]
@@ -77,7 +75,7 @@ def mark_step(wait: bool = False) -> None:
             _hold(cells)
             _execute(cells, settings.PARAM_ALIASING.get(), may_overlap=not (wait or settings.SYNC_WAIT.get()))
         except (DeviceError, NotBuiltError):
-            _set_aside(cells)
+            _pin_inputs(cells)
             raise
         except BaseException:
             # Ctrl-C or a full disk says nothing about the graph, so the next step tries again.
@@ -107,7 +105,7 @@ def compute(tensors: Iterable[Tensor]) -> None:
                 if each not in failed:
                     live.touch(each)
             _hold(cells)
-            _set_aside(cells)
+            _pin_inputs(cells)
             raise
 
 
@@ -124,7 +122,7 @@ def _hold(cells: Sequence[Cell | ViewCell]) -> None:
             value.hold(each)
 
 
-def _set_aside(cells: Sequence[Cell | ViewCell]) -> None:
+def _pin_inputs(cells: Sequence[Cell | ViewCell]) -> None:
     """Later steps leave a graph that failed alone. Each of its tensors can still be asked for."""
     for node in reachable(each.value for each in cells if not isinstance(each.value, Leaf)):
         if isinstance(node, DeviceData):
@@ -132,8 +130,7 @@ def _set_aside(cells: Sequence[Cell | ViewCell]) -> None:
 
 
 def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool = False) -> None:
-    global _unexecuted
-    _unexecuted = 0
+    live.pending.operators = 0
     pending: dict[Node, list[Cell | ViewCell]] = {}
     versions = {}
     for each in dict.fromkeys(cells):

@@ -9,12 +9,12 @@ from torch import Tensor
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type, to_numpy
 from localneuron.frontends.torch.lazy import views
-from localneuron.frontends.torch.lazy.cells import Cell, Leaf, Step, ViewCell, reinterpreted
+from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell, ViewStep, reinterpreted
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import itemsize
 
-_LARGEST_LITERAL = 64  # Elements. A tensor this small is written into the graph itself.
+_MAX_LITERAL = 64  # Elements. A tensor this small is written into the graph itself.
 
 
 def is_lazy(value: Any) -> bool:
@@ -45,7 +45,7 @@ def zeros_strided(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: str) 
 
 def snapshot(data: Tensor) -> Node:
     """A CPU tensor's present value, which later writes to it do not change."""
-    if data.numel() <= _LARGEST_LITERAL and not data.is_meta:
+    if data.numel() <= _MAX_LITERAL and not data.is_meta:
         return ops.literal(to_numpy(data))
     return Leaf(data.detach().clone())
 
@@ -109,7 +109,7 @@ def resize(tensor: Tensor, sizes: tuple[int, ...]) -> None:
     source, dtype, count = cell(tensor), element_type(tensor.dtype), math.prod(sizes)
     base, steps, start = source.base, source.steps, int(tensor.storage_offset())
     if not tensor.is_contiguous():
-        steps, start = (*steps, Step(view_of(tensor), dtype)), 0
+        steps, start = (*steps, ViewStep(view_of(tensor), dtype)), 0
     elif steps and steps[-1].view.is_dense:
         steps = steps[:-1]
     stored = reinterpreted(base.along(steps), dtype)
@@ -121,7 +121,7 @@ def resize(tensor: Tensor, sizes: tuple[int, ...]) -> None:
         else:
             base.overwrite(grown)
     if steps or start or missing < 0:
-        last = Step(views.row_major(sizes, start), dtype)
+        last = ViewStep(views.row_major(sizes, start), dtype)
         tensor.data = with_steps(tensor, ViewCell(base, (*steps, last), source.lineage))
     else:
         whole = with_cell(private.data_less_tensor(sizes, tensor.dtype), base)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from localneuron.frontends.torch.lowerings.pointwise import pointwise
-from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened, wrap_dims
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, upcast, wrap_dims
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -62,14 +62,14 @@ def _below_maximum(x: Node, dims: tuple[int, ...]) -> Node:
 @lowers(aten._softmax)
 def softmax(out: TensorType, x: Node, dim: int, half_to_float: bool) -> Node:
     dims = wrap_dims(dim, x.rank)
-    powers = ops.exp(_below_maximum(widened(x), dims))
+    powers = ops.exp(_below_maximum(upcast(x), dims))
     return powers * (1 / ops.reduce("add", powers, dims, keepdim=True))
 
 
 @lowers(aten._safe_softmax)
 def safe_softmax(out: TensorType, x: Node, dim: int, dtype: object = None) -> Node:
     """Attention's softmax, in which a row that is masked all through gives zeros."""
-    x, dims = widened(ops.convert(x, out.dtype)), wrap_dims(dim, x.rank)
+    x, dims = upcast(ops.convert(x, out.dtype)), wrap_dims(dim, x.rank)
     largest = ops.reduce("maximum", x, dims, keepdim=True)
     powers = ops.exp(x - ops.select(ops.eq(largest, -math.inf), 0, largest))
     total = ops.reduce("add", powers, dims, keepdim=True)
@@ -79,5 +79,5 @@ def safe_softmax(out: TensorType, x: Node, dim: int, dtype: object = None) -> No
 @lowers(aten._log_softmax)
 def log_softmax(out: TensorType, x: Node, dim: int, half_to_float: bool) -> Node:
     dims = wrap_dims(dim, x.rank)
-    shifted = _below_maximum(widened(x), dims)
+    shifted = _below_maximum(upcast(x), dims)
     return shifted - ops.log(ops.reduce("add", ops.exp(shifted), dims, keepdim=True))

@@ -4,22 +4,22 @@ import math
 
 import numpy as np
 
-from localneuron.frontends.torch.lowerings.differentiation import pullback
+from localneuron.frontends.torch.lowerings.autodiff import pullback
 from localneuron.frontends.torch.lowerings.pointwise import power, sign
 from localneuron.frontends.torch.lowerings.reductions import vector_norm
-from localneuron.frontends.torch.lowerings.registry import aten, lowers, widened
+from localneuron.frontends.torch.lowerings.registry import aten, lowers, upcast
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
 
 
 def _between(x: Node, y: Node) -> Node:
-    return ops.unsqueeze(widened(x), x.rank - 1) - ops.unsqueeze(widened(y), y.rank - 2)
+    return ops.unsqueeze(upcast(x), x.rank - 1) - ops.unsqueeze(upcast(y), y.rank - 2)
 
 
 def _within(x: Node) -> Node:
     rows = (ops.literal(index.astype(np.int32)) for index in np.triu_indices(x.shape[0], 1))
-    first, second = (ops.take(widened(x), 0, index) for index in rows)
+    first, second = (ops.take(upcast(x), 0, index) for index in rows)
     return first - second
 
 
@@ -30,7 +30,7 @@ def _lengths(out: TensorType, differences: Node, p: float) -> Node:
 
 def _lengths_backward(grad: Node, differences: Node, p: float, lengths: Node) -> Node:
     """The gradient of the differences."""
-    sizes, lengths = ops.absolute(differences), ops.unsqueeze(widened(lengths), lengths.rank)
+    sizes, lengths = ops.absolute(differences), ops.unsqueeze(upcast(lengths), lengths.rank)
     if p == 0:
         slopes = ops.full_like(sizes, 0)
     elif math.isinf(p):
@@ -38,7 +38,7 @@ def _lengths_backward(grad: Node, differences: Node, p: float, lengths: Node) ->
         slopes = ops.convert(ops.eq(sizes, largest), sizes.dtype)
     else:
         slopes = ops.select(ops.eq(sizes, 0), 0, power(sizes / lengths, ops.full((), p - 1, sizes.dtype)))
-    return sign(differences) * slopes * ops.unsqueeze(widened(grad), grad.rank)
+    return sign(differences) * slopes * ops.unsqueeze(upcast(grad), grad.rank)
 
 
 @lowers(aten._cdist_forward.default)

@@ -1,13 +1,120 @@
-"""Elementary functions that StableHLO lacks, written so that nothing overflows or cancels on the way."""
+"""Elementary functions that StableHLO lacks, such as `asin` and `log2`, and the tools that build them."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import cache
 
-from localneuron.frontends.torch.lowerings.approximation import piecewise
-from localneuron.frontends.torch.lowerings.float_bits import copysign, split_exponent, times_power_of_two
+import numpy as np
+from numpy.polynomial import chebyshev
+
 from localneuron.frontends.torch.lowerings.pointwise import pointwise, trunc
-from localneuron.frontends.torch.lowerings.registry import aten
+from localneuron.frontends.torch.lowerings.registry import aten, lowers
 from localneuron.graph import ops
-from localneuron.graph.ir import Node
+from localneuron.graph.ir import Node, Operand
+from localneuron.graph.types import TensorType, is_narrow_float
+
+# Polynomials for the special functions, fitted in double precision when they are first needed.
+
+
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """The constant term comes first."""
+    total = ops.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+@cache
+def _coefficients(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    def sampled(points: np.ndarray) -> np.ndarray:
+        return np.array([function(low + (point + 1) * (high - low) / 2) for point in points])
+
+    series: np.ndarray = chebyshev.chebinterpolate(sampled, degree)
+    return list(chebyshev.cheb2poly(series))
+
+
+def fitted(function: Callable[[float], float], x: Node, low: float, high: float, degree: int) -> Node:
+    """`function(x)` between `low` and `high`, interpolated at Chebyshev's points, which omit the ends."""
+    centred = (x - (low + high) / 2) * (2 / (high - low))
+    return polynomial(centred, _coefficients(function, low, high, degree))
+
+
+def piecewise(*cases: tuple[Node, Operand], otherwise: Node) -> Node:
+    """The value of the first case whose condition holds."""
+    for condition, value in reversed(cases):
+        otherwise = ops.select(condition, value, otherwise)
+    return otherwise
+
+
+# Operators on the sign, exponent and mantissa of a float. Doubles count as fp32, as on the device.
+
+
+_MANTISSA_BITS = 23
+_EXPONENT_MASK = 0xFF << _MANTISSA_BITS
+_BIAS = 127
+
+
+def _bits(x: Node) -> Node:
+    return ops.bitcast(ops.convert(x, "f32"), "i32")
+
+
+def _from_bits(bits: Node, dtype: str) -> Node:
+    return ops.convert(ops.bitcast(bits, "f32"), dtype)
+
+
+@lowers(aten.signbit)
+def signbit(out: TensorType, x: Node) -> Node:
+    return _bits(x) < 0
+
+
+@pointwise(aten.copysign, operands=2)
+def copysign(x: Node, sign: Node) -> Node:
+    return ops.select(_bits(sign) < 0, -ops.absolute(x), ops.absolute(x))
+
+
+def split_exponent(x: Node) -> tuple[Node, Node]:
+    """C's `frexp`: a mantissa whose size is from 0.5 up to 1, and an i32 exponent."""
+    bits = _bits(x)
+    field = ops.binary("shift_right_logical", bits & _EXPONENT_MASK, _MANTISSA_BITS)
+    mantissa = _from_bits((bits & ~_EXPONENT_MASK) | (_BIAS - 1) << _MANTISSA_BITS, x.dtype)
+    is_normal = (field > 0) & (field < 0xFF)
+    return ops.select(is_normal, mantissa, x), ops.select(is_normal, field - (_BIAS - 1), 0)
+
+
+@lowers(aten.frexp.Tensor)
+def frexp(out: tuple[TensorType, ...], x: Node) -> tuple[Node, Node]:
+    return split_exponent(x)
+
+
+def times_power_of_two(x: Node, exponent: Node) -> Node:
+    """C's `ldexp`. It takes three steps, because the power may be out of range where the product is not."""
+    exponent = ops.convert(ops.clamp(ops.convert(exponent, "f32"), -300, 300), "i32")
+    third = exponent / 3
+    for step in (third, third, exponent - third * 2):
+        x = x * _from_bits(ops.binary("shift_left", step + _BIAS, _MANTISSA_BITS), x.dtype)
+    return x
+
+
+@lowers(aten.nextafter)
+def nextafter(out: TensorType, x: Node, toward: Node) -> Node:
+    dtype, integer, width = (out.dtype, "i16", 16) if is_narrow_float(out.dtype) else ("f32", "i32", 32)
+    x, toward = ops.convert(x, dtype), ops.convert(toward, dtype)
+    bits, target = ops.bitcast(x, integer), ops.bitcast(toward, integer)
+    # Only bits are compared, because arithmetic takes subnormal numbers for zero.
+    sign = -(1 << (width - 1))
+    size, target_size = bits & ~sign, target & ~sign
+    stepped = piecewise(
+        (ops.ne(x, x) | ops.ne(toward, toward), ops.bitcast(ops.full((), math.nan, dtype), integer)),
+        (ops.eq(bits, target) | ops.eq(size | target_size, 0), target),
+        (ops.eq(size, 0), (target & sign) | 1),
+        (((bits ^ target) < 0) | (size > target_size), bits - 1),
+        otherwise=bits + 1,
+    )
+    return ops.bitcast(stepped, dtype)
+
+
+# Elementary functions that StableHLO lacks, written so that nothing overflows or cancels on the way.
+
 
 _LN2 = math.log(2)
 # Beside this number's square, 1 is lost in fp32.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened
-from localneuron.frontends.torch.lowerings.scans import scan
+from localneuron.frontends.torch.lowerings.reductions import scan
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, upcast
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -21,7 +21,7 @@ def _bag_of_each(offsets: Node, count: int) -> Node:
     return scan("add", ops.slice_dim(starts, 0, 0, count), 0) - 1
 
 
-def _fitted(x: Node, type: TensorType) -> Node:
+def _or_zeros(x: Node, type: TensorType) -> Node:
     """For a result that only the backward pass reads, and that is left empty in some modes."""
     return x if x.shape == type.shape else ops.full(type.shape, 0, type.dtype)
 
@@ -44,9 +44,9 @@ def embedding_bag(
     owners = _bag_of_each(offsets, indices.size)
     # Padding, and whatever follows the last offset, goes to one more bag, which is then dropped.
     slots = ops.select(ops.eq(indices, padding_idx), bags, owners)
-    rows = widened(ops.take(weight, 0, indices))
+    rows = upcast(ops.take(weight, 0, indices))
     if per_sample_weights is not None:
-        rows = rows * ops.reshape(widened(per_sample_weights), (indices.size, 1))
+        rows = rows * ops.reshape(upcast(per_sample_weights), (indices.size, 1))
 
     def combined(combiner: str, values: Node) -> Node:
         start = ops.full((bags + 1, *values.shape[1:]), ops.identity_of(combiner, values.dtype), values.dtype)
@@ -66,13 +66,13 @@ def embedding_bag(
         result = result / ops.unsqueeze(ops.convert(ops.maximum(sizes, 1), result.dtype), 1)
     result, sizes, chosen = (ops.slice_dim(x, 0, 0, bags) for x in (result, sizes, chosen))
     sizes = ops.pad(sizes, 0, [0], [math.prod(out[2].shape) - bags])
-    return result, _fitted(owners, out[1]), _fitted(sizes, out[2]), _fitted(chosen, out[3])
+    return result, _or_zeros(owners, out[1]), _or_zeros(sizes, out[2]), _or_zeros(chosen, out[3])
 
 
 def _of_own_bag(rows: Node, indices: Node, offsets: Node, padding_idx: int) -> Node:
     """For each index, its bag's row. Padding, and whatever follows the last offset, gets zeros."""
     slots = ops.select(ops.eq(indices, padding_idx), rows.shape[0], _bag_of_each(offsets, indices.size))
-    return ops.take(ops.pad(widened(rows), 0, [0, 0], [1, 0]), 0, slots)
+    return ops.take(ops.pad(upcast(rows), 0, [0, 0], [1, 0]), 0, slots)
 
 
 @lowers(aten._embedding_bag_backward.default)
@@ -91,7 +91,7 @@ def embedding_bag_backward(
     per_sample_weights: Node | None,
     padding_idx: int = -1,
 ) -> Node:
-    grad, indices = widened(grad), ops.reshape(indices, (-1,))
+    grad, indices = upcast(grad), ops.reshape(indices, (-1,))
     zeros = ops.full(out.shape, 0, grad.dtype)
     if mode != _SUM:
         sizes = ops.unsqueeze(ops.convert(ops.slice_dim(sizes, 0, 0, grad.shape[0]), grad.dtype), 1)
@@ -100,7 +100,7 @@ def embedding_bag_backward(
         return ops.scatter(zeros, (0, 1), where, ops.select(sizes > 0, grad, 0), "add")
     rows = _of_own_bag(grad / ops.maximum(sizes, 1) if mode == _MEAN else grad, indices, offsets, padding_idx)
     if per_sample_weights is not None:
-        rows = rows * ops.reshape(widened(per_sample_weights), (indices.size, 1))
+        rows = rows * ops.reshape(upcast(per_sample_weights), (indices.size, 1))
     total = ops.scatter(zeros, [0], [indices], rows, "add")
     if not scale_grad_by_freq:
         return total
@@ -121,7 +121,7 @@ def per_sample_weights_backward(
     mode: int,
     padding_idx: int = -1,
 ) -> Node:
-    products = _of_own_bag(grad, indices, offsets, padding_idx) * widened(ops.take(weight, 0, indices))
+    products = _of_own_bag(grad, indices, offsets, padding_idx) * upcast(ops.take(weight, 0, indices))
     return ops.reduce("add", products, [1])
 
 

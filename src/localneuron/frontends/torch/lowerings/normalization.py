@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from localneuron.frontends.torch.lowerings.reductions import average
-from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, upcast
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -22,7 +22,7 @@ def layer_norm(
     bias: Node | None,
     eps: float,
 ) -> tuple[Node, Node, Node]:
-    x, dims = widened(x), range(x.rank - len(shape), x.rank)
+    x, dims = upcast(x), range(x.rank - len(shape), x.rank)
     mean = average(x, dims)
     centred = x - mean
     inverse_deviation = ops.rsqrt(average(centred * centred, dims) + eps)
@@ -44,7 +44,7 @@ def group_norm(
     eps: float,
 ) -> tuple[Node, Node, Node]:
     """Sums over space before it forms the groups. Reshaping `x` itself would fix its layout."""
-    x = widened(x)
+    x = upcast(x)
 
     def group_mean(values: Node) -> Node:
         sums = ops.reshape(ops.reduce("add", values, range(2, x.rank)), (batch, groups, -1))

@@ -219,7 +219,7 @@ def clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
 def _compare(direction: str, out: TensorType, x: Operand, y: Operand) -> Node:
     dtype = common_type(x, y)
     # A scalar is rounded to the tensor's type before the comparison.
-    x, y = (as_operand(exactly(v, dtype), dtype) for v in (x, y))
+    x, y = (as_operand(as_exact_operand(v, dtype), dtype) for v in (x, y))
     return ops.compare(direction, x, y)
 
 
@@ -250,15 +250,39 @@ def isinf(out: TensorType, x: Node) -> Node:
     return ops.eq(ops.absolute(x), math.inf) if is_float(x.dtype) else ops.full(x.shape, False, "i1")
 
 
-def exactly(x: Operand, dtype: str) -> Node:
+def as_exact_operand(x: Operand, dtype: str) -> Node:
     return ops.convert(x, dtype) if isinstance(x, Node) else ops.full((), x, dtype)
 
 
 @lowers(aten.where.self)
 def where(out: TensorType, condition: Node, x: Operand, y: Operand) -> Node:
-    return ops.select(ops.convert(condition, "i1"), exactly(x, out.dtype), exactly(y, out.dtype))
+    return ops.select(
+        ops.convert(condition, "i1"), as_exact_operand(x, out.dtype), as_exact_operand(y, out.dtype)
+    )
 
 
 @lowers(aten.masked_fill)
 def masked_fill(out: TensorType, x: Node, mask: Node, value: Operand) -> Node:
     return where(out, mask, value, x)
+
+
+# The arithmetic of optimizers, whose factors change from step to step
+
+
+@pointwise(aten.addcmul, operands=3)
+def addcmul(x: Node, left: Node, right: Node, *, value: Operand = 1) -> Node:
+    return x + scaled(left, value) * right
+
+
+@pointwise(aten.addcdiv, operands=3)
+def addcdiv(x: Node, numerator: Node, denominator: Node, *, value: Operand = 1) -> Node:
+    return x + scaled(numerator, value) / denominator
+
+
+@pointwise(aten.lerp, operands=3)
+def lerp(start: Node, end: Node, weight: Node) -> Node:
+    """Measured from the nearer end, so that a weight of one gives `end` exactly."""
+    is_near_start = ops.absolute(weight) < 0.5
+    return ops.select(is_near_start, start, end) + (end - start) * ops.select(
+        is_near_start, weight, weight - 1
+    )

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from localneuron.frontends.torch.lowerings.autodiff import linear_backward
 from localneuron.frontends.torch.lowerings.convolution import Ints, per_dimension
-from localneuron.frontends.torch.lowerings.differentiation import transposed
-from localneuron.frontends.torch.lowerings.registry import aten, lowers, widened
+from localneuron.frontends.torch.lowerings.registry import aten, lowers, upcast
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -119,7 +119,7 @@ def _avg_pool(
     divisor_override: int | None = None,
 ) -> Node:
     windows = _sliding(rank, x, out, kernel_size, stride, padding)
-    total = _slide("add", widened(x), windows)
+    total = _slide("add", upcast(x), windows)
     if divisor_override:
         return total / divisor_override
     counts = [window.covered(window.padding if count_include_pad else 0).sum(1) for window in windows]
@@ -131,7 +131,7 @@ lowers(aten.avg_pool3d)(functools.partial(_avg_pool, 3))
 
 
 def _avg_pool_backward(rank: int, out: TensorType, grad: Node, x: Node, *options: object) -> Node:
-    return transposed(functools.partial(_avg_pool, rank), out, grad, *options)
+    return linear_backward(functools.partial(_avg_pool, rank), out, grad, *options)
 
 
 lowers(aten.avg_pool2d_backward)(functools.partial(_avg_pool_backward, 2))
@@ -174,13 +174,13 @@ def _adaptive(combiner: str, x: Node, sizes: Ints) -> Node:
 
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def adaptive_avg_pool(out: TensorType, x: Node, sizes: Ints) -> Node:
-    total = _adaptive("add", widened(x), sizes)
+    total = _adaptive("add", upcast(x), sizes)
     lengths = [length for _, length in map(_adaptive_windows, x.shape[-len(sizes) :], sizes)]
     return total / _outer_product(lengths, total)
 
 
 def _adaptive_avg_pool_backward(rank: int, out: TensorType, grad: Node, x: Node) -> Node:
-    return transposed(adaptive_avg_pool, out, grad, grad.shape[-rank:])
+    return linear_backward(adaptive_avg_pool, out, grad, grad.shape[-rank:])
 
 
 lowers(aten._adaptive_avg_pool2d_backward)(functools.partial(_adaptive_avg_pool_backward, 2))
@@ -198,9 +198,9 @@ def _fractional_starts(samples: Node, size: int, results: int, taps: int) -> Nod
     shape, dtype = (*samples.shape, results), samples.dtype
 
     def rounded(x: Node) -> Node:
-        return widened(ops.convert(x, dtype))
+        return upcast(ops.convert(x, dtype))
 
-    offset = ops.broadcast_to(ops.unsqueeze(widened(samples), samples.rank), shape)
+    offset = ops.broadcast_to(ops.unsqueeze(upcast(samples), samples.rank), shape)
     index = ops.iota(shape, samples.rank)
     spacing = rounded(rounded(ops.full((), size - taps, offset.dtype)) / max(results - 1, 1))
     scaled = rounded(rounded(ops.convert(index, offset.dtype) + offset) * spacing)
@@ -245,7 +245,7 @@ def max_unpool(out: TensorType, x: Node, indices: Node, sizes: Ints, *_: Ints) -
 
 def _max_pool_backward(rank: int, out: TensorType, grad: Node, *rest: Node) -> Node:
     """Whatever the windows were, the last argument holds the indices of their maxima."""
-    return _placed(rank, out, widened(grad), rest[-1], "add")
+    return _placed(rank, out, upcast(grad), rest[-1], "add")
 
 
 lowers(aten.adaptive_max_pool2d_backward, aten.fractional_max_pool2d_backward)(

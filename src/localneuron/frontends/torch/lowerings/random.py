@@ -13,8 +13,8 @@ from torch import Tensor
 
 from localneuron.compiler.passes.demote import warn_of_truncation
 from localneuron.frontends.torch.lazy import seeds, sources
-from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened
-from localneuron.frontends.torch.lowerings.scans import scan
+from localneuron.frontends.torch.lowerings.reductions import scan
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, upcast
 from localneuron.frontends.torch.lowerings.searching import insertion_points
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
@@ -149,7 +149,7 @@ def randperm(out: TensorType, n: int, **_: Any) -> Node:
 
 @lowers(aten.multinomial.default)
 def multinomial(out: TensorType, weights: Node, count: int, replacement: bool = False, **_: Any) -> Node:
-    weights, last = ops.convert(widened(weights), "f32"), weights.rank - 1
+    weights, last = ops.convert(upcast(weights), "f32"), weights.rank - 1
     length = weights.shape[last]
     if not replacement:
         _require(count <= length, "cannot sample n_sample > prob_dist.size(-1) samples without replacement")

@@ -6,7 +6,7 @@ declares the defaults. PyTorch's meta kernel has checked the arguments, and empt
 It returns nodes of the right shapes, which are converted to the right element types for it.
 
 A decomposition is ordinary PyTorch code on lazy tensors. Either may return `NotImplemented` to leave its
-arguments to the next route. In-place and `out=` variants need no entry.
+arguments to the next implementation. In-place and `out=` variants need no entry.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ DECOMPOSITIONS: dict[Op, Callable[..., Any]] = {}
 
 
 class UnloweredError(Exception):
-    """No route computes this operator. The user sees it as not built."""
+    """No implementation computes this operator. The user sees it as not built."""
 
 
 def _overloads(targets: Iterable[Op | OpPacket]) -> Iterator[Op]:
@@ -67,7 +67,7 @@ def opmath(dtype: str) -> str:
     return "f32" if is_narrow_float(dtype) else dtype
 
 
-def widened(x: Node) -> Node:
+def upcast(x: Node) -> Node:
     return ops.convert(x, opmath(x.dtype))
 
 
@@ -75,7 +75,7 @@ def as_operand(x: Operand, dtype: str) -> Node:
     """A tensor or a Python scalar, promoted to `dtype` and then widened for arithmetic."""
     if not isinstance(x, Node):
         return ops.full((), x, opmath(dtype))
-    return widened(ops.convert(x, opmath(dtype) if isinstance(x, Number) else dtype))
+    return upcast(ops.convert(x, opmath(dtype) if isinstance(x, Number) else dtype))
 
 
 def wrap_dim(dim: int, rank: int) -> int:

@@ -1,18 +1,131 @@
-"""Find where values fall: among sorted boundaries, in a set, or in a run of repeats."""
+"""`argmax`, `topk`, `median`, `searchsorted` and the other operators that find positions."""
 
+import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from localneuron.frontends.torch.lazy.recording import NeedsValuesError
-from localneuron.frontends.torch.lowerings.indexing import take_along
-from localneuron.frontends.torch.lowerings.pointwise import common_type, exactly
-from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened
-from localneuron.frontends.torch.lowerings.scans import scan
+from localneuron.frontends.torch.lowerings.indexing import at_least_1d, take_along
+from localneuron.frontends.torch.lowerings.pointwise import as_exact_operand, common_type
+from localneuron.frontends.torch.lowerings.reductions import scan
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, upcast, wrap_dim
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
-from localneuron.graph.types import TensorType
+from localneuron.graph.types import TensorType, is_float
+
+# Extremes with their positions, and order statistics. The device cannot sort, but it has top-k.
+
+
+Pair = tuple[TensorType, TensorType]
+
+
+def first_true(condition: Node, dim: int) -> Node:
+    """The position of the first true element along `dim`, or of the last element. Keeps the dimension."""
+    positions = ops.select(condition, ops.iota(condition.shape, dim), condition.shape[dim] - 1)
+    return ops.reduce("minimum", positions, [dim], keepdim=True)
+
+
+def extreme(combiner: str, x: Node, dim: int) -> tuple[Node, Node]:
+    """The maximum or minimum along `dim` and its first position. A NaN beats every number."""
+    best = ops.reduce(combiner, x, [dim], keepdim=True)
+    return best, first_true(ops.eq(x, best) | ops.ne(x, x), dim)
+
+
+def _shaped(out: Pair, values: Node, indices: Node) -> tuple[Node, Node]:
+    return ops.reshape(values, out[0].shape), ops.reshape(indices, out[1].shape)
+
+
+def _extreme_along(combiner: str, out: Pair, x: Node, dim: int, keepdim: bool = False) -> tuple[Node, Node]:
+    return _shaped(out, *extreme(combiner, upcast(at_least_1d(x)), wrap_dim(dim, x.rank)))
+
+
+def _position(combiner: str, out: TensorType, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+    return _extreme_along(combiner, (out, out), ops.reshape(x, (-1,)) if dim is None else x, dim or 0)[1]
+
+
+lowers(aten.max.dim)(functools.partial(_extreme_along, "maximum"))
+lowers(aten.min.dim)(functools.partial(_extreme_along, "minimum"))
+lowers(aten.argmax)(functools.partial(_position, "maximum"))
+lowers(aten.argmin)(functools.partial(_position, "minimum"))
+
+
+def _rows(x: Node, dim: int) -> Node:
+    """With `dim` last."""
+    x = at_least_1d(x)
+    return ops.move_dim(x, wrap_dim(dim, x.rank), x.rank - 1)
+
+
+def ranked(rows: Node, k: int, largest: bool) -> tuple[Node, Node]:
+    """The first `k` of each row in order, and their positions. NaN is the largest, and ties keep theirs."""
+    if is_float(rows.dtype):
+        keys = upcast(rows) if largest else -upcast(rows)
+        # Top-k orders by bits, where PyTorch ignores the sign of a zero or a NaN.
+        keys = ops.select(ops.eq(keys, 0), 0, keys)
+        keys = ops.select(ops.ne(keys, keys), math.nan if largest else -math.nan, keys)
+    else:
+        keys = ops.convert(rows, "i32") if rows.dtype == "i1" else rows
+        keys = keys if largest else ~keys
+    positions = ops.top_k(keys, k)[1]
+    return take_along(rows, rows.rank - 1, positions), positions
+
+
+@lowers(aten.topk.default)
+def topk(
+    out: Pair, x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Node, Node]:
+    results = ranked(_rows(x, dim), k, largest)
+    return _shaped(out, *(ops.move_dim(r, r.rank - 1, wrap_dim(dim, x.rank)) for r in results))
+
+
+@lowers(aten.kthvalue.default)
+def kthvalue(out: Pair, x: Node, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Node, Node]:
+    return _shaped(out, *(ops.slice_dim(r, r.rank - 1, k - 1, k) for r in ranked(_rows(x, dim), k, False)))
+
+
+def _median(rows: Node, ignore_nan: bool) -> tuple[Node, Node]:
+    """The lower of two middle values."""
+    last, length = rows.rank - 1, rows.shape[-1]
+    is_nan = ops.ne(rows, rows)
+    nans = ops.reduce("add", ops.convert(is_nan, "i32"), [last], keepdim=True)
+    order = ranked(rows, (length + 1) // 2, largest=False)[1]
+    position = take_along(order, last, ops.maximum(length - 1 - nans, 0) / 2)
+    if not ignore_nan:
+        position = ops.select(nans > 0, first_true(is_nan, last), position)
+    return take_along(rows, last, position), position
+
+
+def _median_along(ignore_nan: bool, out: Pair, x: Node, dim: int, keepdim: bool = False) -> tuple[Node, Node]:
+    return _shaped(out, *_median(_rows(x, dim), ignore_nan))
+
+
+def _median_of_all(ignore_nan: bool, out: TensorType, x: Node) -> Node:
+    if not x.size:
+        return ops.full((), math.nan, x.dtype)
+    return ops.reshape(_median(ops.reshape(x, (-1,)), ignore_nan)[0], ())
+
+
+for _op, _ignore_nan in ((aten.median, False), (aten.nanmedian, True)):
+    lowers(_op.dim)(functools.partial(_median_along, _ignore_nan))
+    lowers(_op.default)(functools.partial(_median_of_all, _ignore_nan))
+
+
+@lowers(aten.mode.default)
+def mode(out: Pair, x: Node, dim: int = -1, keepdim: bool = False) -> tuple[Node, Node]:
+    """The smallest of the commonest values, and its last position."""
+    rows = _rows(x, dim)
+    last = rows.rank - 1
+    values, order = ranked(rows, rows.shape[last], largest=False)
+    previous = ops.pad(values, 0, [0] * last + [1], [0] * last + [-1])
+    steps = ops.iota(rows.shape, last)
+    run_starts = scan("maximum", ops.select(ops.ne(values, previous), steps, 0), last)
+    end = extreme("maximum", steps - run_starts, last)[1]
+    return _shaped(out, take_along(values, last, end), take_along(order, last, end))
+
+
+# Find where values fall: among sorted boundaries, in a set, or in a run of repeats.
 
 
 def insertion_points(boundaries: Node, values: Node, right: bool) -> Node:
@@ -44,7 +157,7 @@ def searchsorted(
     dtype = common_type(boundaries, values)
     if sorter is not None:
         boundaries = take_along(boundaries, boundaries.rank - 1, sorter)
-    boundaries, values = (widened(exactly(x, dtype)) for x in (boundaries, values))
+    boundaries, values = (upcast(as_exact_operand(x, dtype)) for x in (boundaries, values))
     return insertion_points(boundaries, values, right or side == "right")
 
 

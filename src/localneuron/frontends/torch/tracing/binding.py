@@ -22,7 +22,7 @@ from localneuron.host import xla
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
-_LARGEST_BYTES = 16 * 1024
+_MAX_BYTES = 16 * 1024
 
 # `ctypes.memmove` gives up the GIL, which costs more than the copy.
 _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
@@ -34,7 +34,7 @@ Slot = tuple[xla.Buffer, int, int]  # The buffer, its address and its size.
 
 def _staging_slots(types: Sequence[TensorType]) -> list[Slot | None]:
     """For one call at a time. An input that is empty or large has none."""
-    return [_slot(type) if 0 < type.nbytes <= _LARGEST_BYTES else None for type in types]
+    return [_slot(type) if 0 < type.nbytes <= _MAX_BYTES else None for type in types]
 
 
 def _slot(type: TensorType) -> Slot:

@@ -97,19 +97,17 @@ def capture(
 
     The real SDK tells nobody, so a function that fails for this reason is not told on the next attempt.
     """
-    unaware: frozenset[CodeType] = frozenset()
+    answers: dict[CodeType, bool] = {}
     while True:
         try:
-            return _capture(func, example_inputs, options, _checked(aliases or {}), separate_weights, unaware)
+            return _capture(func, example_inputs, options, _checked(aliases or {}), separate_weights, answers)
         except (LocalNeuronError, Warning):
             raise
         except Exception as error:
-            codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-            asking = (code for code in codes if "is_tracing" in code.co_names + code.co_freevars)
-            asked = [code for code in asking if code not in unaware]
-            if not asked:
+            stack = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+            if not (told := [function for function in stack if answers.get(function)]):
                 raise
-            unaware |= {asked[-1]}
+            answers[told[-1]] = False
 
 
 def _capture(
@@ -118,10 +116,11 @@ def _capture(
     options: Options,
     aliases: Mapping[Tensor, int],
     separate_weights: bool,
-    unaware: frozenset[CodeType],
+    is_tracing_for: dict[CodeType, bool],
 ) -> Capture:
     modules, leaves = modules_of(func), _Leaves()
-    active = recording.Recording(options, {id(module): name for name, module in modules}, unaware=unaware)
+    names = {id(module): name for name, module in modules}
+    active = recording.Recording(options, names, is_tracing_for=is_tracing_for)
     active.movable = held_addresses(func, [module for _, module in modules])
     arguments = structure.map_inputs(leaves.argument, example_inputs)
     with swapped_tensors(modules, leaves.member, also=aliases):

@@ -86,7 +86,7 @@ class Loader:
         """Then it is placed with them, and the host builds their graphs as one."""
         return any(model.artifact.ranks > 1 for model in self.models)
 
-    def arrive(self) -> None:
+    def load_saved(self) -> None:
         """Load as the settings say that `torch.jit.load` should."""
         if self.settings.lazy_load or self.needs_other_ranks:
             return
@@ -111,7 +111,7 @@ class Loader:
         # Cores are taken at once even so, which keeps the order of round-robin placement.
         artifacts = [] if self.needs_other_ranks else [model.artifact for model in self.models]
         if self.settings.async_load:
-            threading.Thread(target=_build_quietly, args=(artifacts,), name="neuron-load").start()
+            threading.Thread(target=_build_ignoring_errors, args=(artifacts,), name="neuron-load").start()
         else:
             _build(artifacts)
 
@@ -153,6 +153,6 @@ def _build(artifacts: list[Artifact]) -> None:
             artifact.host(current_simulation().executor)
 
 
-def _build_quietly(artifacts: list[Artifact]) -> None:
+def _build_ignoring_errors(artifacts: list[Artifact]) -> None:
     with suppress(LocalNeuronError):  # The first call meets the same error.
         _build(artifacts)

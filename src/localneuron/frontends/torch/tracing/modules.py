@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,8 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.trees import map_leaves
+from localneuron.locks import fork_safe
 
-_DEEPEST_HOLDER, _MOST_ITEMS = 4, 1000  # A function may name a whole data set.
+_MAX_DEPTH, _MAX_ITEMS = 4, 1000  # A function may name a whole data set.
 
 
 def owners_of(func: Callable[..., Any]) -> dict[str, nn.Module]:
@@ -26,7 +26,7 @@ def owners_of(func: Callable[..., Any]) -> dict[str, nn.Module]:
     owner = getattr(func, "__self__", func)
     if isinstance(owner, nn.Module):
         return {"": owner}
-    named = {id(x): (name, x) for name, x in _within_reach(func).items() if isinstance(x, nn.Module)}
+    named = {id(x): (name, x) for name, x in _referenced_by(func).items() if isinstance(x, nn.Module)}
     inner = {id(child) for _, module in named.values() for child in module.modules() if child is not module}
     outermost = dict(each for key, each in named.items() if key not in inner)
     return {"": outermost.popitem()[1]} if len(outermost) == 1 else outermost
@@ -39,12 +39,12 @@ def modules_of(func: Callable[..., Any]) -> list[tuple[str, nn.Module]]:
 
 def held_addresses(func: Callable[..., Any], modules: Sequence[nn.Module]) -> set[int] | None:
     """Of the tensors that `func` holds beside parameters and buffers. None if TorchScript hides some."""
-    held: list[Any] = [*_within_reach(func).values(), func, *modules]
+    held: list[Any] = [*_referenced_by(func).values(), func, *modules]
     if any(isinstance(x, torch.jit.ScriptModule | torch.jit.ScriptFunction) for x in held):
         return None
     registered = {id(table) for module in modules for table in private.module_tables(module)}
     addresses, seen = set(), set(registered)
-    for _ in range(_DEEPEST_HOLDER):
+    for _ in range(_MAX_DEPTH):
         level = [x for x in held if id(x) not in seen and not isinstance(x, type | ModuleType)]
         seen.update(map(id, level))
         addresses |= {x.untyped_storage().data_ptr() for x in level if _is_dense_on_cpu(x)}
@@ -58,17 +58,17 @@ def _is_dense_on_cpu(x: Any) -> bool:
 
 def _items(holder: Any) -> Iterable[Any]:
     if isinstance(holder, dict | list | tuple):
-        return islice(holder.values() if isinstance(holder, dict) else holder, _MOST_ITEMS)
+        return islice(holder.values() if isinstance(holder, dict) else holder, _MAX_ITEMS)
     return getattr(holder, "__dict__", {}).values()
 
 
-def _within_reach(func: Any) -> dict[str, Any]:
+def _referenced_by(func: Any) -> dict[str, Any]:
     """What a function names, what a partial was given, or what a callable object holds."""
     if isinstance(owner := getattr(func, "__self__", func), nn.Module):
         return {"module": owner}
     if isinstance(func, functools.partial):
         given = {f"argument_{index}": x for index, x in enumerate(func.args, 1)}
-        return {**_within_reach(func.func), **given, **func.keywords}
+        return {**_referenced_by(func.func), **given, **func.keywords}
     func = inspect.unwrap(func)
     if inspect.isfunction(func):
         with suppress(ValueError):  # One of its variables has no value yet.
@@ -110,7 +110,7 @@ def checkpoint_keys(func: Callable[..., Any]) -> dict[str, Keys]:
 _CONTAINERS = list, deque, set, dict, OrderedDict, defaultdict
 
 # Another thread would take the lent tensors for the module's own, and put them back for good.
-_lending = threading.RLock()
+_swap_lock = fork_safe(threading.RLock())
 
 
 @contextmanager
@@ -121,7 +121,7 @@ def swapped_tensors(
 ) -> Iterator[None]:
     """Swap every parameter and buffer, and the plain attributes that are in `also`."""
     chosen = set(map(id, also))
-    with _lending:
+    with _swap_lock:
         tables = [table for _, module in modules for table in (*private.module_tables(module), vars(module))]
         held = [x for _, module in modules for x in vars(module).values() if type(x) in _CONTAINERS]
         contents = [(container, _content(container)) for container in (*tables, *held)]
@@ -165,11 +165,3 @@ class Substitution(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         return func(*map_leaves(self.of, args), **map_leaves(self.of, kwargs or {}))
-
-
-def _after_fork() -> None:
-    global _lending
-    _lending = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -4,7 +4,6 @@ A module refers to its model by a handle: a tensor of the NEFF's bytes, whose st
 The model is unloaded when the last module that holds the handle goes.
 """
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron import differences
+from localneuron import differences, events
 from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceError, LocalNeuronError
 from localneuron.frontends.torch import patches, private
@@ -24,6 +23,7 @@ from localneuron.frontends.torch.tracing.binding import Binding, bind
 from localneuron.frontends.torch.tracing.loader import Settings
 from localneuron.frontends.torch.tracing.modules import WEIGHT_KEYS
 from localneuron.host import xla
+from localneuron.simulations import current_events
 
 FIRST_LINE = "The following operation failed in the TorchScript interpreter."
 
@@ -31,7 +31,7 @@ FIRST_LINE = "The following operation failed in the TorchScript interpreter."
 _in_flight: deque[BaseException] = deque(maxlen=256)
 
 
-def remember(error: BaseException) -> None:
+def _save_error(error: BaseException) -> None:
     """Call this from an operator that is about to fail."""
     if isinstance(error, LocalNeuronError | KeyboardInterrupt | SystemExit | Warning):
         _in_flight.append(error)
@@ -49,9 +49,9 @@ def _original(reported: Exception) -> BaseException | None:
     return None
 
 
-def _restoring(run: Callable[..., Any]) -> Callable[..., Any]:
+def _reraising(run: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(run)
-    def restoring(*args: Any, **kwargs: Any) -> Any:
+    def reraising(*args: Any, **kwargs: Any) -> Any:
         try:
             try:
                 return run(*args, **kwargs)
@@ -68,7 +68,7 @@ def _restoring(run: Callable[..., Any]) -> Callable[..., Any]:
                 error.__traceback__ = error.__context__ = None
             raise
 
-    return restoring
+    return reraising
 
 
 HANDLES = "neff", "neffs"
@@ -81,14 +81,19 @@ def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
         yield from view.named_modules(prefix=path) if view is not None else [(path, child)]
 
 
-def _needed(module: nn.Module) -> list[str]:
-    paths = []
-    for path, child in module.named_modules():
-        if path and any(hasattr(child, name) for name in HANDLES):
-            paths.append(path)
-        if hasattr(child, WEIGHT_KEYS):
-            paths += [f"{path}.{name}".removeprefix(".") for name in (WEIGHT_KEYS, "weights")]
-    return paths
+def _preserving_models(freeze: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `torch.jit.freeze` keep what saves, loads and updates a model, which `forward` does not use."""
+
+    def preserving(module: Any, preservedAttrs: Any = (), *args: Any, **kwargs: Any) -> Any:
+        paths = list(preservedAttrs)
+        for path, child in private.unfrozen_view(module).named_modules():
+            if path and any(hasattr(child, name) for name in HANDLES):
+                paths.append(path)
+            if hasattr(child, WEIGHT_KEYS):
+                paths += [f"{path}.{name}".removeprefix(".") for name in (WEIGHT_KEYS, "weights")]
+        return freeze(module, paths, *args, **kwargs)
+
+    return preserving
 
 
 differences.NotBuilt(
@@ -143,28 +148,28 @@ def _forward(tensors: list[Tensor], handle: Tensor) -> list[Tensor]:
     try:
         return binding_of(handle)(tensors)
     except BaseException as error:
-        remember(error)
+        _save_error(error)
         raise
 
 
-def _remembering(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _saving_errors(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """As in `_forward`, which spares itself this extra call."""
 
     @wraps(kernel)
-    def remembering(*args: Any) -> Any:
+    def saving(*args: Any) -> Any:
         try:
             return kernel(*args)
         except BaseException as error:
-            remember(error)
+            _save_error(error)
             raise
 
-    return remembering
+    return saving
 
 
-@_remembering
+@_saving_errors
 def _load_together(neffs: list[Tensor], settings: str) -> list[Tensor]:
     bindings = bind([Artifact.of(to_numpy(neff).data) for neff in neffs], Settings.loads(settings))
-    bindings[0].loader.arrive()
+    bindings[0].loader.load_saved()
     if _state.loaded is not None:
         _state.loaded += bindings
     return [new_handle(binding) for binding in bindings]
@@ -178,7 +183,7 @@ def _settings(handle: Tensor) -> str:
     return binding_of(handle).settings.dumps()
 
 
-@_remembering
+@_saving_errors
 def _refuse(text: str, cause: str, fix: str) -> None:
     raise DeviceError(text, cause=cause, fix=fix)
 
@@ -188,20 +193,18 @@ def _refuse_in_child(module: torch.nn.Module, _: Any) -> None:
         xla.check_process()
 
 
-def _after_fork() -> None:
+def _after_fork(_: events.Forked) -> None:
     """Refuse before TorchScript runs: a thread that the child lacks may have held its executor's lock."""
     if xla.is_forked():
         torch.nn.modules.module.register_module_forward_pre_hook(_refuse_in_child)
 
 
-os.register_at_fork(after_in_child=_after_fork)
-
-
 @cache
 def install() -> torch.library.Library:
-    patches.wrap_freezing(_needed)
-    patches.wrap_script_calls(_restoring)
-    patches.wrap_archive_readers(_restoring)
+    current_events().subscribe(_after_fork, events.Forked)
+    patches.wrap(_preserving_models, "torch._C._freeze_module")
+    patches.wrap(_reraising, "torch._C.ScriptMethod.__call__", "torch._C.ScriptModule.__deepcopy__")
+    patches.wrap(_reraising, *patches.JIT_LOADERS)
     library = torch.library.Library("neuron", "DEF")
     kernels: dict[str, Callable[..., Any]] = {
         "forward_v2(Tensor[] tensors, Tensor handle) -> Tensor[]": _forward,

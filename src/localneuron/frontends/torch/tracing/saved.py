@@ -88,4 +88,4 @@ def _guarded(read: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def install() -> None:
-    patches.wrap_archive_readers(_guarded)
+    patches.wrap(_guarded, *patches.JIT_LOADERS)

@@ -151,7 +151,7 @@ def output_expression(value: Any, tensors: Iterator[str]) -> str:
 
 # In transformers 4, each of these has an item for each layer.
 _PER_LAYER = "key_cache", "value_cache", "conv_states", "ssm_states"
-_DEEPEST = 6
+_MAX_CACHE_DEPTH = 6
 
 
 def is_cache(value: Any) -> bool:
@@ -185,7 +185,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
 
 
-def _held(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
+def _held(value: Any, depth: int = _MAX_CACHE_DEPTH) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif depth and is_cache(value):

@@ -19,12 +19,13 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.host.program import Weight
+from localneuron.locks import fork_safe
 
 differences.Matched(
     "A call reads the separated weights as they are then, however they were changed.", "real library"
 )
 
-_stamping = threading.Lock()
+_stamping = fork_safe(threading.Lock())
 
 
 class WeightWatch:

@@ -85,7 +85,7 @@ _lock = threading.RLock()
 
 def _times(stage: str, seconds: float) -> dict[str, float]:
     """Eager mode has metrics of its own."""
-    names = [f"EagerOp{stage}Time"] * step.mode.is_eager + [f"{stage}Time"] * (not eager.is_torch_xlas())
+    names = [f"EagerOp{stage}Time"] * step.mode.is_eager + [f"{stage}Time"] * (not eager.is_torch_xla_mode())
     return dict.fromkeys([*names, f"Xrt{stage}"], seconds * _NANOSECONDS)
 
 

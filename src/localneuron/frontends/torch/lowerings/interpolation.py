@@ -1,10 +1,7 @@
-"""`interpolate`, one dimension at a time.
-
-Which elements feed each result, and by how much, depends on sizes alone. Those tables are computed here in
-the float type that PyTorch uses for them, so that a position on a boundary falls on the same side.
-"""
+"""`interpolate` and `grid_sample`."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -12,13 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from localneuron.frontends.torch.lowerings.differentiation import transposed
-from localneuron.frontends.torch.lowerings.registry import aten, lowers, widened
+from localneuron.frontends.torch.lowerings.autodiff import linear_backward, pullback
+from localneuron.frontends.torch.lowerings.registry import aten, lowers, upcast
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType, finite_range, is_float
 
-_MOST_UNROLLED_TAPS = 4
+# `interpolate`, one dimension at a time.
+# Which elements feed each result, and by how much, depends on sizes alone. Those tables are computed here in
+# the float type that PyTorch uses for them, so that a position on a boundary falls on the same side.
+
+
+_MAX_UNROLLED_TAPS = 4
 _LARGEST_SMALL_IMAGE = 128  # Height plus width.
 CUBIC_SHARPNESS = -0.75
 
@@ -138,7 +140,7 @@ def _blended(x: Node, dim: int, taps: _Taps) -> Node:
         table = ops.convert(ops.literal(np.ascontiguousarray(weights)), x.dtype)
         return values * ops.broadcast_in_dim(table, values.shape, range(dim, dim + weights.ndim))
 
-    if positions.shape[1] > _MOST_UNROLLED_TAPS:
+    if positions.shape[1] > _MAX_UNROLLED_TAPS:
         return ops.reduce("add", weighted(ops.take(x, dim, ops.literal(positions)), taps.weights), [dim + 1])
     columns = zip(positions.T, taps.weights.T, strict=True)
     terms = (weighted(_picked(x, dim, where), weights) for where, weights in columns if weights.any())
@@ -155,7 +157,7 @@ def _interpolate(
 ) -> Node:
     if x.shape == out.shape and taps_of is not _cubic:
         return x
-    y = widened(x) if is_float(x.dtype) else ops.convert(x, "f32")
+    y = upcast(x) if is_float(x.dtype) else ops.convert(x, "f32")
     for axis in _axes(out, x, scales, align_corners):
         if axis.results != axis.size or taps_of is _cubic:
             y = _blended(y, axis.dim, taps_of(axis))
@@ -172,7 +174,7 @@ def _backward(
     _: object,
     *options: object,
 ) -> Node:
-    return transposed(forward, out, grad, sizes, *options)
+    return linear_backward(forward, out, grad, sizes, *options)
 
 
 _KERNELS: dict[str, Callable[[_Axis], _Taps]] = {
@@ -194,3 +196,84 @@ _RESIZERS: dict[str, Callable[..., Node]] = {
 for _name, _forward in _RESIZERS.items():
     lowers(getattr(aten, _name).default)(_forward)
     lowers(getattr(aten, f"{_name}_backward").default)(functools.partial(_backward, _forward))
+
+
+# `grid_sample`: an image or a volume, read at positions that are themselves a tensor.
+
+
+_LINEAR, _NEAREST, _CUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+
+
+class _Tap(NamedTuple):
+    position: Node  # A whole number, as a float. It may lie outside the image.
+    weight: Node
+
+
+def _folded(position: Node, size: int, padding: int, align_corners: bool) -> Node:
+    """The position inside the image that stands for one in its padding."""
+    if padding == _ZEROS:
+        return position
+    edge, width = (0, size - 1) if align_corners else (-0.5, size)
+    if padding == _REFLECTION and width:
+        phase = ops.binary("remainder", ops.absolute(position - edge), 2 * width)
+        position = ops.minimum(phase, 2 * width - phase) + edge
+    return ops.select(position > 0, ops.minimum(position, size - 1), 0)
+
+
+def _taps(coordinate: Node, size: int, mode: int, padding: int, align_corners: bool) -> list[_Tap]:
+    """`coordinate` runs from -1 to 1 across the image."""
+    position = (coordinate + 1) * ((size - 1) / 2) if align_corners else (coordinate + 1) * (size / 2) - 0.5
+    if mode != _CUBIC:
+        position = _folded(position, size, padding, align_corners)
+    if mode == _NEAREST:
+        return [_Tap(ops.unary("round_nearest_even", position), ops.full_like(position, 1))]
+    below = ops.floor(position)
+    past = position - below
+    if mode == _LINEAR:
+        return [_Tap(below, 1 - past), _Tap(below + 1, past)]
+    pieces = (cubic_far, past + 1), (cubic_near, past), (cubic_near, 1 - past), (cubic_far, 2 - past)
+    return [
+        _Tap(_folded(below + offset, size, padding, align_corners), kernel(distance, CUBIC_SHARPNESS))
+        for offset, (kernel, distance) in enumerate(pieces, -1)
+    ]
+
+
+def _weighted(x: Node, taps: Sequence[_Tap]) -> Node:
+    """One neighbour's share of each result, with the channels last."""
+    shape, sizes = taps[0].position.shape, x.shape[2:]
+    within = [(tap.position >= 0) & (tap.position < size) for tap, size in zip(taps, sizes, strict=True)]
+    indices = [
+        ops.convert(ops.select(ok, tap.position, 0), "i32") for ok, tap in zip(within, taps, strict=True)
+    ]
+    values = ops.gather(ops.move_dim(x, 1, x.rank - 1), range(x.rank - 1), [ops.iota(shape, 0), *indices])
+    inside, weight = (
+        ops.broadcast_in_dim(functools.reduce(operator.mul, factors), values.shape, range(len(shape)))
+        for factors in (within, [tap.weight for tap in taps])
+    )
+    return ops.select(inside, values, 0) * weight
+
+
+@lowers(aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback)
+def grid_sample(out: TensorType, x: Node, grid: Node, mode: int, padding: int, align_corners: bool) -> Node:
+    if x.dtype != grid.dtype:
+        raise RuntimeError(
+            f"grid_sampler(): expected input and grid to have same dtype, but input has {x.dtype} and grid "
+            f"has {grid.dtype}"
+        )
+    x, grid, last = upcast(x), upcast(grid), grid.rank - 1
+    # The grid lists the width's coordinate first.
+    columns = (ops.slice_dim(grid, last, column, column + 1) for column in reversed(range(x.rank - 2)))
+    per_dimension = [
+        _taps(ops.reshape(column, grid.shape[:-1]), size, mode, padding, align_corners)
+        for column, size in zip(columns, x.shape[2:], strict=True)
+    ]
+    shares = (_weighted(x, taps) for taps in itertools.product(*per_dimension))
+    return ops.move_dim(functools.reduce(operator.add, shares), last, 1)
+
+
+@lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+def grid_sample_backward(
+    out: object, grad: Node, x: Node, grid: Node, mode: int, padding: int, align_corners: bool, wanted: object
+) -> list[Node]:
+    return pullback(grid_sample(grad.type, x, grid, mode, padding, align_corners), grad, [x, grid])

@@ -14,9 +14,9 @@ from localneuron.frontends.torch.lowerings.indexing import (
     element_indices,
     from_end,
 )
-from localneuron.frontends.torch.lowerings.pointwise import exactly, floor_divide
-from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened, wrap_dim
-from localneuron.frontends.torch.lowerings.scans import scan
+from localneuron.frontends.torch.lowerings.pointwise import as_exact_operand, floor_divide
+from localneuron.frontends.torch.lowerings.reductions import scan
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, upcast, wrap_dim
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
 from localneuron.graph.types import Shape, TensorType, is_float
@@ -38,7 +38,7 @@ Scatter = Callable[[Node, Node, str], Node]
 def _reduced(write: Scatter, x: Node, updates: Node, reduction: str | None, include_self: bool) -> Node:
     if reduction is None:
         return write(x, updates, "replace")
-    x, updates, combiner = widened(x), widened(updates), _COMBINERS[reduction]
+    x, updates, combiner = upcast(x), upcast(updates), _COMBINERS[reduction]
     if not include_self:
         x = write(x, ops.full_like(updates, ops.identity_of(combiner, x.dtype)), "replace")
     result = write(x, updates, combiner)
@@ -102,14 +102,16 @@ def index_reduce(
 
 @lowers(aten.index_add.default)
 def index_add(out: TensorType, x: Node, dim: int, index: Node, source: Node, *, alpha: float = 1) -> Node:
-    return index_reduce(out, x, dim, index, source if alpha == 1 else widened(source) * alpha, "sum")
+    return index_reduce(out, x, dim, index, source if alpha == 1 else upcast(source) * alpha, "sum")
 
 
 @lowers(aten.index_fill)
 def index_fill(out: TensorType, x: Node, dim: int, index: Node, value: Operand) -> Node:
     rows, dim = at_least_1d(x), wrap_dim(dim, x.rank)
     positions = from_end(at_least_1d(index), rows.shape[dim])
-    return ops.reshape(ops.scatter(rows, (dim,), (positions,), exactly(value, x.dtype), at=dim), out.shape)
+    return ops.reshape(
+        ops.scatter(rows, (dim,), (positions,), as_exact_operand(value, x.dtype), at=dim), out.shape
+    )
 
 
 def _check_broadcasts(values: Node, shape: Shape) -> None:

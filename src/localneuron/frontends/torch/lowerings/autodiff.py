@@ -30,7 +30,7 @@ def pullback(result: Node, grad: Node, parameters: Sequence[Node]) -> list[Node]
     return [grads.get(x, ops.full(x.shape, 0, opmath(x.dtype))) for x in parameters]
 
 
-def transposed(forward: Callable[..., Node], out: TensorType, grad: Node, *options: object) -> Node:
+def linear_backward(forward: Callable[..., Node], out: TensorType, grad: Node, *options: object) -> Node:
     """The backward of a lowering that is linear in its one tensor. `out` is that tensor's type."""
     if not grad.size:
         return ops.full(out.shape, 0, out.dtype)

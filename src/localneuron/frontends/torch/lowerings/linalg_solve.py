@@ -5,7 +5,7 @@ A singular matrix shows in `info`, and as infinities or NaNs in the result. A gr
 
 from torch import Tensor
 
-from localneuron.frontends.torch.lowerings.matrices import (
+from localneuron.frontends.torch.lowerings.linalg_common import (
     Types,
     along_rows,
     as_results,
@@ -22,7 +22,7 @@ from localneuron.frontends.torch.lowerings.matrices import (
     transposed,
     upper_triangle,
 )
-from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, widened
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, upcast
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -61,7 +61,7 @@ def _substitute(a: Node, b: Node, *, upper: bool, unit: bool = False) -> Node:
 def solve_triangular(
     out: TensorType, a: Node, b: Node, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Node:
-    a, b = widened(a), ops.broadcast_to(widened(b), out.shape)
+    a, b = upcast(a), ops.broadcast_to(upcast(b), out.shape)
     if left:
         return _substitute(a, b, upper=upper, unit=unitriangular)
     return transposed(_substitute(transposed(a), transposed(b), upper=not upper, unit=unitriangular))
@@ -153,7 +153,7 @@ def _lu(a: Node, pivot: bool = True) -> list[Node]:
         return [a, ops.select(ops.eq(column_numbers(pivots), k), chosen + 1, pivots)]
 
     count = min(a.shape[-2:])
-    return loop(count, step, widened(a), ops.full((*a.shape[:-2], 1, count), 0, "i32"))
+    return loop(count, step, upcast(a), ops.full((*a.shape[:-2], 1, count), 0, "i32"))
 
 
 def _lu_info(lu: Node) -> Node:
@@ -214,7 +214,7 @@ def lu_solve(
 def solve_ex(out: Types, a: Node, b: Node, *, left: bool = True, check_errors: bool = False) -> list[Node]:
     lu, pivots = _lu(a)
     is_vector = b.rank == 1 or b.shape == a.shape[:-1]
-    b = ops.broadcast_to(widened(b), out[0].shape)
+    b = ops.broadcast_to(upcast(b), out[0].shape)
     solution = _lu_solve(lu, pivots, ops.unsqueeze(b, b.rank) if is_vector else b, left=left)
     return as_results(out, solution, lu, pivots, _lu_info(lu))
 

@@ -14,7 +14,7 @@ from localneuron.frontends.torch.lowerings.registry import (
     decomposes,
     lowers,
     opmath,
-    widened,
+    upcast,
     wrap_dims,
 )
 from localneuron.graph import ops
@@ -24,7 +24,7 @@ from localneuron.graph.types import Shape, TensorType, finite_range, is_float
 
 Gradients = tuple[Node | None, Node | None, Node | None]  # Of the input, the weight and the bias.
 
-_MOST_UNROLLED_TAPS = 64
+_MAX_UNROLLED_TAPS = 64
 
 
 def _kernel_gradient(
@@ -82,12 +82,12 @@ def convolution_backward(
     results = (
         back,
         _kernel_gradient(dense, strided, weight.shape, stride, padding, dilation, groups),
-        ops.reduce("add", widened(grad), [0, *range(2, grad.rank)]),
+        ops.reduce("add", upcast(grad), [0, *range(2, grad.rank)]),
     )
-    return _those(wanted, *results)
+    return _wanted_only(wanted, *results)
 
 
-def _those(wanted: Sequence[bool], x: Node, weight: Node, bias: Node) -> Gradients:
+def _wanted_only(wanted: Sequence[bool], x: Node, weight: Node, bias: Node) -> Gradients:
     return x if wanted[0] else None, weight if wanted[1] else None, bias if wanted[2] else None
 
 
@@ -105,7 +105,7 @@ def max_pool2d_backward(
 ) -> Node:
     """Finds the maxima again, tap by tap, which is cheaper than their indices and a scatter."""
     taps, stride, padding, dilation = (per_dimension(v, 2) for v in (taps, stride or taps, padding, dilation))
-    if math.prod(taps) > _MOST_UNROLLED_TAPS or not is_float(x.dtype):
+    if math.prod(taps) > _MAX_UNROLLED_TAPS or not is_float(x.dtype):
         return NotImplemented
     whole = [0] * (x.rank - 2)
     spans = [(count - 1) * step + 1 for count, step in zip(grad.shape[-2:], stride, strict=True)]
@@ -117,7 +117,7 @@ def max_pool2d_backward(
         (starts, [size - at - span for size, at, span in zip(x.shape[-2:], starts, spans, strict=True)])
         for starts in itertools.product(*offsets)
     ]
-    values = ops.maximum(widened(x), finite_range(opmath(x.dtype))[0])  # So that the padding never wins.
+    values = ops.maximum(upcast(x), finite_range(opmath(x.dtype))[0])  # So that the padding never wins.
     best, winner = ops.full(grad.shape, -math.inf, values.dtype), ops.full(grad.shape, 0, "i32")
     for tap, (low, high) in enumerate(margins):
         window = ops.pad(values, -math.inf, [*whole, *(-n for n in low)], [*whole, *(-n for n in high)])
@@ -126,7 +126,7 @@ def max_pool2d_backward(
         best, winner = ops.select(wins, under, best), ops.select(wins, tap, winner)
     total, gaps = ops.full_like(values, 0), [*whole, *(step - 1 for step in stride)]
     for tap, (low, high) in enumerate(margins):
-        share = ops.select(ops.eq(winner, tap), widened(grad), 0)
+        share = ops.select(ops.eq(winner, tap), upcast(grad), 0)
         total = total + ops.pad(share, 0, [*whole, *low], [*whole, *high], gaps)
     return total
 
@@ -143,24 +143,24 @@ def layer_norm_backward(
     bias: Node | None,
     wanted: Sequence[bool],
 ) -> Gradients:
-    grad, scale = widened(grad), widened(inverse_deviation)
+    grad, scale = upcast(grad), upcast(inverse_deviation)
     rows, columns = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
-    unit = (widened(x) - widened(mean)) * scale
+    unit = (upcast(x) - upcast(mean)) * scale
     inner = grad if weight is None else grad * ops.convert(weight, grad.dtype)
     back = (inner - average(inner, columns) - unit * average(inner * unit, columns)) * scale
-    return _those(wanted, back, ops.reduce("add", grad * unit, rows), ops.reduce("add", grad, rows))
+    return _wanted_only(wanted, back, ops.reduce("add", grad * unit, rows), ops.reduce("add", grad, rows))
 
 
 @lowers(aten._softmax_backward_data.default)
 def softmax_backward(out: TensorType, grad: Node, y: Node, dim: int, input_dtype: object) -> Node:
-    grad, y = widened(grad), widened(y)
+    grad, y = upcast(grad), upcast(y)
     return y * (grad - ops.reduce("add", grad * y, wrap_dims(dim, y.rank), keepdim=True))
 
 
 @lowers(aten._log_softmax_backward_data.default)
 def log_softmax_backward(out: TensorType, grad: Node, y: Node, dim: int, input_dtype: object) -> Node:
-    grad = widened(grad)
-    return grad - ops.exp(widened(y)) * ops.reduce("add", grad, wrap_dims(dim, y.rank), keepdim=True)
+    grad = upcast(grad)
+    return grad - ops.exp(upcast(y)) * ops.reduce("add", grad, wrap_dims(dim, y.rank), keepdim=True)
 
 
 @pointwise(aten.gelu_backward.default, operands=2)
