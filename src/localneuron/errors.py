@@ -76,7 +76,7 @@ def is_library(file: str) -> bool:
 
 
 def own_source(frame: FrameType | None) -> Source | None:
-    """The innermost line, from this frame outwards, that the user wrote: no library's either."""
+    """Return the innermost line, from this frame outwards, that is the user's own and not a library's."""
     generated = None  # Code with no file, as a dataclass's `__init__`, counts only if there is no other.
     while frame is not None:
         file = frame.f_code.co_filename
@@ -89,7 +89,7 @@ def own_source(frame: FrameType | None) -> Source | None:
 
 
 def code_at(source: Source) -> str:
-    """The line's text, with its secrets masked."""
+    """Return a source line's text, with its secrets masked."""
     # Artifacts name source files too, so read only what looks like source and cannot block.
     readable = source.file.endswith(".py") and os.path.isfile(source.file)
     if not readable and source.file not in linecache.cache:
@@ -98,7 +98,7 @@ def code_at(source: Source) -> str:
 
 
 class Notice(NamedTuple):
-    """An error or a warning, in parts."""
+    """An error or a warning, as its text, cause, fix and source line."""
 
     text: str
     cause: str
@@ -123,7 +123,7 @@ on_release: Callable[["LocalNeuronError"], None] | None = None
 
 @contextmanager
 def witnessing() -> Iterator[list[Notice]]:
-    """Collect this thread's notices, which `witness` then does not hear of."""
+    """Collect this thread's notices in a list, and keep them from the journal."""
     outer, _thread.notices = _thread.notices, []
     try:
         yield _thread.notices
@@ -139,7 +139,7 @@ def tell(notice: Notice) -> None:
 
 
 def note(verdict: str, cause: str, fix: str = "", source: Source | None = None) -> str:
-    """The marked note that follows an error's or a warning's first line."""
+    """Format the `[localneuron]` note that follows the first line of an error or a warning."""
     lines = [f"[localneuron] {verdict}"]
     if source is not None and source.file:
         lines.append(f"  at:    {source}")

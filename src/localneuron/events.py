@@ -53,7 +53,7 @@ SCALAR_READ = "aten::_local_scalar_dense"  # torch-xla counts `item` as a fallba
 
 
 class Fallback(NamedTuple):
-    """The framework ran an operator on the CPU, which cut the graph."""
+    """The framework ran an operator on the CPU, which caused a graph break."""
 
     operator: str
     source: Source | None
@@ -119,7 +119,7 @@ class Recompile(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """Memory has been booked on a core."""
+    """Memory has been allocated on a core."""
 
     core: int
     nbytes: int  # In all.
@@ -147,7 +147,7 @@ class CoresTaken(NamedTuple):
 
 
 class CoresReleased(NamedTuple):
-    """It comes while the cores are still owned."""
+    """The cores are about to be given back, and are still owned."""
 
     cores: Sequence[Any]
 
@@ -170,14 +170,14 @@ class Finished(NamedTuple):
 
 
 class Forked(NamedTuple):
-    """This process is a new child, and has none of its parent's threads or cores."""
+    """This process is a newly forked child, and has none of its parent's threads or cores."""
 
 
 _Observer = TypeVar("_Observer")
 
 
 class EventBus:
-    """Listeners are called on the thread where an event happens."""
+    """Carries events to listeners and to the journal. Listeners run on the thread of the event."""
 
     def __init__(self) -> None:
         self.journal: Callable[[Any], None] | None = None  # Gets the details too.
@@ -185,7 +185,7 @@ class EventBus:
         self._observers: dict[Any, Any] = {}
 
     def subscribe(self, listener: Callable[[Any], None], *kinds: type) -> None:
-        """With no `kinds`, to every type of `Event`."""
+        """Call `listener` for events of these `kinds`, or for every `Event` if none is given."""
         for kind in kinds or get_args(Event):
             self._listeners[kind] = (*self._listeners.get(kind, ()), listener)
 
@@ -194,7 +194,7 @@ class EventBus:
             self._listeners[kind] = tuple(each for each in listeners if each != listener)
 
     def observer(self, kind: Callable[["EventBus"], _Observer]) -> _Observer:
-        """The one observer of this kind, which is made when it is first asked for."""
+        """Return the one observer of this class, and make it on first use."""
         if kind not in self._observers:
             self._observers[kind] = kind(self)
         return self._observers[kind]
@@ -203,16 +203,16 @@ class EventBus:
         return bool(self._listeners.get(kind))
 
     def announce(self, event: object) -> None:
-        """To the listeners."""
+        """Send an event to the listeners."""
         for listener in self._listeners.get(type(event), ()):
             listener(event)
 
     def record(self, event: object) -> None:
-        """To the journal."""
+        """Send an event to the journal."""
         if self.journal:
             self.journal(event)
 
     def emit(self, event: Event) -> None:
-        """To both."""
+        """Send an event to both the listeners and the journal."""
         self.announce(event)
         self.record(event)

@@ -1,4 +1,4 @@
-"""A NEFF held by this process, and the host program that computes it. Equal NEFFs are held once."""
+"""A parsed NEFF, with the CPU programs that compute it. A process holds equal NEFFs only once."""
 
 import io
 import mmap
@@ -84,7 +84,7 @@ class Artifact:
         return _held.setdefault(artifact.neff.header.uuid, artifact)
 
     def host(self, executor: Executor, in_place: bool = False) -> HostProgram:
-        """For the rounding mode that is set now. If `in_place`, it overwrites its aliased inputs."""
+        """Return the CPU program for the current rounding mode. If `in_place`, it overwrites inputs."""
         stochastic, program = settings.rounds_stochastically(), self.compiled.program
 
         def build() -> HostProgram:
@@ -115,7 +115,7 @@ class Artifact:
     def prepared(
         self, executor: Executor, host: HostProgram, separated: Mapping[int, Weight]
     ) -> list[xla.Buffer]:
-        """The weights as `host` wants them, given the separated ones by position."""
+        """Return the weights in the layout that `host` reads. `separated` is keyed by parameter position."""
         if separated:
             return executor.prepare(host, partial(self.weights, separated))
         with self._lock:
@@ -125,7 +125,7 @@ class Artifact:
 
     @cached_property
     def ranks(self) -> int:
-        """How many its collectives name, or 1."""
+        """The number of ranks that its collectives name, or 1."""
         nodes = self.compiled.program.graph.nodes
         named = (node.attrs.get("replica_groups") or node.attrs.get("source_target_pairs") for node in nodes)
         return 1 + max((max(map(max, groups)) for groups in named if groups), default=0)
@@ -152,7 +152,7 @@ class Artifact:
 
 
 def _mapped(neff: bytes | memoryview) -> tuple[mmap.mmap, bool]:
-    """A page-aligned copy, and whether a file backs it."""
+    """Return a page-aligned copy of a NEFF, and whether a file backs it."""
     if len(neff) > _LARGEST_IN_MEMORY:
         try:
             with tempfile.TemporaryFile() as file:

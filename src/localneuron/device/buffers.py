@@ -17,7 +17,7 @@ from localneuron.host import xla
 
 
 class DeviceBuffer:
-    """Its bytes are booked for as long as it lives. Until it is given an array, it holds zeros."""
+    """A tensor in device memory, which is booked for as long as it lives. Without an array it is zeros."""
 
     __slots__ = ("__weakref__", "_booking", "array", "awaited_from", "type")
 
@@ -38,7 +38,7 @@ class DeviceBuffer:
 
     @classmethod
     def upload(cls, core: Core, array: np.ndarray, dtype: str | None = None) -> "DeviceBuffer":
-        """A copy, rounded to `dtype` if that is given."""
+        """Copy an array to the device, rounding it to `dtype` if that is given."""
         started = time.perf_counter()
         buffer = cls.allocate(core, TensorType(array.shape, dtype or ELEMENT_TYPES[array.dtype]))
         with np.errstate(all="ignore"):
@@ -49,7 +49,7 @@ class DeviceBuffer:
         return buffer
 
     def inherit(self, donor: "DeviceBuffer") -> None:
-        """Take the place of the input that an execution overwrote."""
+        """Take over the memory of an input that an execution overwrote."""
         self._booking, donor._booking = donor._booking, None
 
     def filled(self) -> xla.Buffer:
@@ -75,7 +75,7 @@ class DeviceBuffer:
 def awaited(
     background: Background, buffers: Sequence[DeviceBuffer]
 ) -> Callable[[Sequence[xla.Buffer]], None]:
-    """A function that gives them their arrays later. It keeps none of them alive."""
+    """Mark buffers as pending, and return the function that fills them. It holds them only weakly."""
     for buffer in buffers:
         buffer.awaited_from = background
     references = list(map(weakref.ref, buffers))

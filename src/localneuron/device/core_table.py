@@ -1,4 +1,4 @@
-"""The one file that the processes of an instance share: who holds each physical core, and its counters.
+"""The file that an instance's processes share: which process holds each physical core, and its memory use.
 
 Ownership is a POSIX record lock. The kernel drops one when its holder dies, a forked child does not inherit
 it, and asking who holds it takes no lock. Its one trap is that closing *any* descriptor of the file drops all
@@ -60,7 +60,7 @@ class CoreTable:
         return os.getpid() if core in self.mine else self._locker(_OWNED + core)
 
     def counters(self, core: int) -> tuple[int, ...]:
-        """What the core's owner last published: zeros if it has died, or if the record is damaged."""
+        """Return what a core's owner last published, or zeros if it has died or the record is damaged."""
         if core in self.mine or self._locker(_PUBLISHED + core) is not None:
             for _ in range(3):  # A read can overlap a write.
                 record = os.pread(self._fd, _BODY.size + 4, core * _RECORD_BYTES)
@@ -75,7 +75,7 @@ class CoreTable:
             os.pwrite(self._fd, _sealed(body), core * _RECORD_BYTES)
 
     def take(self, cores: Sequence[int]) -> bool:
-        """Own all of these physical cores, which are in ascending order, or none."""
+        """Take all of these physical cores, which are in ascending order, or none of them."""
         try:
             # One lock for each run, so that racing processes never split a run between them.
             for first, count in _runs(cores):
@@ -100,7 +100,7 @@ class CoreTable:
 
     @contextmanager
     def bank_turn(self, bank: int) -> Iterator[None]:
-        """Keep other processes from booking memory on a bank."""
+        """Lock a memory bank against other processes' allocations."""
         try:
             state.wait_for_lock(lambda: self._lock(_BANKS + bank))
             yield
@@ -134,7 +134,10 @@ class CoreTable:
 
 
 class Claim:
-    """One spell of ownership. Once it has ended, whatever still refers to it can publish nothing."""
+    """A process's ownership of some cores, from taking them to giving them back.
+
+    After it ends, objects that still refer to it can publish nothing.
+    """
 
     def __init__(self, table: CoreTable) -> None:
         self.table = table
@@ -162,7 +165,7 @@ class Claim:
                     self.ledger.log.close()
 
     def abandon(self) -> None:
-        """In a forked child, which has none of its parent's locks."""
+        """End the claim in a forked child, which has none of its parent's locks."""
         self.has_ended = True
         self.table.mine.clear()
 

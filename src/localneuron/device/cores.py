@@ -1,4 +1,4 @@
-"""Which NeuronCores this process owns. It takes them once, and no other process can use them after that."""
+"""The NeuronCores that this process owns. No other process can use them until it gives them back."""
 
 import os
 import threading
@@ -44,13 +44,15 @@ class _Request(NamedTuple):
 
 
 class CorePool:
+    """The cores that one simulation holds."""
+
     def __init__(self, instance: Instance, bus: EventBus) -> None:
         self._instance, self._events = instance, bus
         self.lock = threading.RLock()  # Also held while a model is placed.
         self.held: tuple[Core, ...] = ()
 
     def take(self, as_worker: bool) -> None:
-        """The cores that the settings name, else one for a training worker, else all."""
+        """Take the cores that the settings name. By default that is one for a training worker, else all."""
         request = _worker_request(self._instance) if as_worker else _request(self._instance)
         self.held = _take(self._instance, request, self._events)
         self._events.announce(events.CoresTaken(self.held))
@@ -66,14 +68,14 @@ class CorePool:
                     held[0].claim.end()
 
     def abandon(self) -> None:
-        """In a forked child."""
+        """Forget the cores in a forked child, without taking them from the parent."""
         held, self.held = self.held, ()
         if held:
             held[0].claim.abandon()
 
     @property
     def visible_count(self) -> int:
-        """The cores that this process owns, or would take."""
+        """The number of cores that this process owns, or would take."""
         return len(self.held) or _request(self._instance).size
 
 

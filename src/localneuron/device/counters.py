@@ -26,7 +26,7 @@ _VERSION = 7_165_002.0
 
 
 class Cost(NamedTuple):
-    """Of one execution, as predicted."""
+    """The predicted cost of one execution."""
 
     device_seconds: float
     total_seconds: float  # With the launch and the transfers.
@@ -34,7 +34,10 @@ class Cost(NamedTuple):
 
 
 class Meter:
-    """Threads need no lock: the interpreter switches between them only after a call, or in a loop."""
+    """Writes one core's counters.
+
+    It needs no lock: the interpreter switches threads only after a call, or in a loop.
+    """
 
     def __init__(self, memory: memoryview) -> None:
         self._row = memory.cast("d")
@@ -76,7 +79,7 @@ def _is_sound(row: Sequence[float]) -> bool:
 
 
 def meters(table: CoreTable, cores: Sequence[int]) -> list[Meter]:
-    """For physical cores that this process has just taken. Without room on disk, they count in private."""
+    """Return a meter for each physical core just taken. If the disk is full, they count in private memory."""
     size = table.instance_type.physical_cores * _ROW_BYTES
     memory = mmap.mmap(-1, size)
     with suppress(OSError, HostError), open(state.open_file(table.folder, FILE_NAME), "r+b") as file:
@@ -86,19 +89,19 @@ def meters(table: CoreTable, cores: Sequence[int]) -> list[Meter]:
 
 
 class Reading(NamedTuple):
-    """A copy of a core's row."""
+    """A snapshot of one core's counters."""
 
     row: Sequence[float]
 
     def latencies(self, first: int, last: int) -> list[tuple[float, float]]:
-        """The device's and the total seconds of the executions that took the count from `first` to `last`."""
+        """Return the device and end-to-end seconds of executions number `first` to `last`."""
         kept = range(max(first, last - LATENCIES), last)
         pairs = (self.row[_RING + 2 * (n % LATENCIES) :][:2] for n in kept)
         return [(device, total) for device, total in pairs if 0 <= device <= total < 1e30]
 
 
 def read(table: CoreTable, cores: range | None = None) -> list[Reading]:
-    """For these physical cores, or all. A row that is damaged, or that nobody has written, reads as zeros."""
+    """Read the counters of these physical cores, or of all. A damaged or unwritten row reads as zeros."""
     cores = cores or range(table.instance_type.physical_cores)
     size = len(cores) * _ROW_BYTES
     with open(state.open_file(table.folder, FILE_NAME), "rb") as file:

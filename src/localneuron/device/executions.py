@@ -1,4 +1,4 @@
-"""An execution as the numerics studies see it: its inputs, its outputs and what its tensors are."""
+"""The events through which the numerics checks see an execution's inputs and outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -20,7 +20,7 @@ WEIGHT, GRADIENT, OPTIMIZER_STATE, BATCH = "weight", "gradient", "optimizer stat
 
 
 class Rate(NamedTuple):
-    """A learning rate in one step."""
+    """The learning rate of one optimizer step."""
 
     value: float
     peak: float  # What a scheduler's warm-up leads to, or else `value`.
@@ -28,7 +28,7 @@ class Rate(NamedTuple):
 
 
 class Tag(NamedTuple):
-    """What a tensor is to the program."""
+    """A tensor's role in the program."""
 
     role: str
     name: str = ""  # Of the parameter that it is, or belongs to.
@@ -53,7 +53,7 @@ class Tags(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """What a lazy framework knows of the graph that it is about to execute."""
+    """What a lazy framework knows about the graph that it is about to execute."""
 
     program: Callable[[], Program]  # Before the compiler's passes.
     tags: Callable[[], Tags]
@@ -72,17 +72,17 @@ class Merged(NamedTuple):
 
 
 class LossScaled(NamedTuple):
-    """A loss scaler looks for infinite gradients, and skips the step if it finds one."""
+    """Says that a loss scaler is in use, so infinite gradients are expected and their steps skipped."""
 
 
 def view_of(buffer: xla.Buffer) -> np.ndarray:
-    """No copy, and no hold that would keep XLA from updating the buffer later."""
+    """View a buffer without copying it, and without keeping XLA from updating it later."""
     return xla.memory_of(buffer, TensorType(buffer.shape, ELEMENT_TYPES[buffer.dtype]))
 
 
 @dataclass(eq=False)
 class Execution:
-    """An event that comes twice: before the execution, and with its `outputs` if it `is_wanted`."""
+    """The event for an execution. It is sent beforehand, and again with `outputs` if it `is_wanted`."""
 
     artifact: Artifact
     computation: Any
@@ -99,7 +99,7 @@ class Execution:
 
 
 class _Tap:
-    """Keeps the results of collectives, since one rank cannot run them again by itself."""
+    """Records the results of collectives, since one rank cannot run them again by itself."""
 
     def __init__(self, exchange: Exchange, kept: list[np.ndarray]) -> None:
         self._exchange, self._kept = exchange, kept
@@ -121,7 +121,7 @@ def run_observed(
     seed: list[xla.Buffer],
     exchange: Exchange | None,
 ) -> tuple[list[xla.Buffer], Sequence[Check]]:
-    """`computation.run`, with the events that an observer wants."""
+    """Call `computation.run`, and send the events that observers want."""
     known = recording.get()
     bus.record(events.Launch(artifact, inputs, computation.separated, known and known.roles))
     bus.record(execution := Execution(artifact, computation, inputs, known))

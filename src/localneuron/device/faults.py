@@ -1,13 +1,19 @@
-"""Failed executions: the device's texts for each kind, and those that a user has injected."""
+"""Failed executions: the device's message for each kind of failure, and fault injection."""
 
+import os
+import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from localneuron import differences, settings
 from localneuron.device.cores import Core
+from localneuron.errors import HostError
+from localneuron.files import atomic_write, make_folder
 from localneuron.locks import fork_safe
 from localneuron.runtime_log import log
 from localneuron.status import NrtError, Status
@@ -66,6 +72,8 @@ class Fault:
 
 
 class Injections:
+    """The faults that a user has armed."""
+
     def __init__(self) -> None:
         self._lock = fork_safe(threading.Lock())
         self._armed: list[Fault] = []
@@ -133,3 +141,19 @@ def failure(
     log("ERROR", "TDRV", "exec_consume_infer_status_notifications", text)
     log("ERROR", "NMGR", "dlr_infer", f"{outcome}. mode->h_nn={model_id}, start_nc={core.index}, nc_count=1")
     return NrtError(status, f"{text}\n{outcome}", cause=cause, fix=fix)
+
+
+def dump_inputs(inputs: Sequence[np.ndarray], model_name: str, model_id: int) -> None:
+    """Save the inputs of a failed execution, as `NEURON_RT_DBG_DUMP_INPUTS_ON_ERR` asks."""
+    # The model's name comes last: it marks the dump as complete.
+    files = {f"input{i}.bin": array.tobytes() for i, array in enumerate(inputs)}
+    files["model_name.txt"] = model_name.encode()
+    try:
+        folder = make_folder(os.path.abspath(f"input_dump_{secrets.randbelow(2**31)}_h_nn_{model_id}"))
+        for name, data in files.items():
+            with atomic_write(folder / name) as file:
+                file.write(data)
+        outcome = f"{len(inputs)} input tensors were dumped successfully to directory {folder}"
+    except HostError as error:
+        outcome = f"{error.text}: {error.cause}"  # The execution's own error matters more.
+    log("ERROR", "TDRV", "tensor_dump_inputs", f"{outcome}. Model name is {model_name}")

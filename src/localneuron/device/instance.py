@@ -23,6 +23,8 @@ def home_folder() -> str:
 
 @dataclass(frozen=True)
 class Instance:
+    """An instance type, with this process's view of it: logical core size, visible devices and node."""
+
     type: InstanceType
     chosen_lnc_size: int | None = None
     device_ranges: tuple[range, ...] | None = None  # Those of a container, if it was given only some.
@@ -56,7 +58,7 @@ class Instance:
         return cls(type, size, settings.VISIBLE_DEVICES.get(), node)
 
     def is_same(self, other: "Instance") -> bool:
-        """Also if its home is reached through a link, or the default size of a core is spelled out."""
+        """Compare by meaning, so that a linked home folder or a spelled-out default makes no difference."""
         first, second = ((x.id, x.lnc_size, x.device_ranges) for x in (self, other))
         return first == second
 
@@ -66,7 +68,7 @@ class Instance:
 
     @property
     def lnc_size(self) -> int:
-        """Physical cores in each core that software sees."""
+        """The number of physical cores in each logical NeuronCore."""
         return self.chosen_lnc_size or self.chip.lnc_sizes[0]
 
     @property
@@ -97,10 +99,10 @@ class Instance:
 
     @property
     def state_folder(self) -> str:
-        """Processes for which this is the same folder contend for the same cores."""
+        """The instance's shared state. Processes with the same folder compete for the same cores."""
         return os.path.join(self.home, f"{self.type.name}-node{self.node}")
 
     @property
     def id(self) -> str:
-        """In EC2's form. The processes of one instance agree on it."""
+        """An instance id in EC2's form, which all processes of the instance agree on."""
         return "i-0" + hashlib.sha256(os.fsencode(os.path.realpath(self.state_folder))).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Device memory as a ledger of bytes. Nothing is allocated, so a model of any size can be weighed."""
+"""Accounting for device memory. Bytes are only counted, never allocated, so any model size can be checked."""
 
 import operator
 import os
@@ -10,9 +10,8 @@ from contextlib import contextmanager, nullcontext
 
 from localneuron import differences, events, settings
 from localneuron.device import core_table
-from localneuron.device.allocation_log import AllocationLog
 from localneuron.device.cores import Core
-from localneuron.device.memory_report import Category, Row, Shortage, out_of_memory
+from localneuron.device.memory_report import AllocationLog, Category, Row, Shortage, out_of_memory
 from localneuron.locks import fork_safe
 from localneuron.status import NrtError, Status
 from localneuron.targets.chips import FIXED_CODE_BYTES
@@ -35,7 +34,7 @@ _OWNERS_LISTED = 20
 
 
 class Booking:
-    """Bytes booked on one core until `release`."""
+    """An allocation of device memory on one core, which lasts until `release`."""
 
     def __init__(
         self,
@@ -59,7 +58,7 @@ class Booking:
 
 
 class _Account:
-    """What is booked on one core."""
+    """The allocations on one core."""
 
     def __init__(self, core: Core) -> None:
         self.core = core
@@ -87,7 +86,7 @@ class _Account:
 
 
 class _Ledger:
-    """The bookings of one spell of ownership. Its callers hold `lock`."""
+    """All allocations on the cores of one claim. Callers hold `lock`."""
 
     def __init__(self, claim: core_table.Claim) -> None:
         self.claim, self.table = claim, claim.table
@@ -100,7 +99,7 @@ class _Ledger:
         self.log = AllocationLog(settings.RT_MEMLOG_MAX_SIZE.get(), [c.name.lower() for c in _CATEGORIES])
 
     def settle(self) -> None:
-        """Apply the waiting releases, unless the ledger is busy: whoever has it will do so on leaving."""
+        """Apply pending releases. If the ledger is busy, the thread that holds it does so on leaving."""
         while self.released and self.lock.acquire(blocking=False):
             try:
                 self.drain()
@@ -131,6 +130,7 @@ class _Ledger:
         return self.accounts[physical].totals if physical in self.accounts else {}
 
     def free_bytes(self, core: Core) -> int:
+        """The size of the largest allocation that this core could still take."""
         booked = sum(sum(self.booked(physical).values()) for physical in self.bank_cores(core))
         return max(0, self.chip.usable_bytes - booked)
 
@@ -215,7 +215,7 @@ class _Ledger:
         )
 
     def _rows(self, core: Core) -> list[Row]:
-        """The bank, then each of its cores with the models and tensors that this process has there."""
+        """Build the out-of-memory table: the bank, then each of its cores with this process's allocations."""
         rows, bank_total, lnc = [], Counter[Category](), len(core.physical)
         for physical in self.bank_cores(core)[::lnc]:
             sizes = _with_fixed(self.booked(physical), lnc)
@@ -239,7 +239,7 @@ def book(
     model_id: int | None = None,
     shared_key: Hashable | None = None,
 ) -> Booking:
-    """Book all of `sizes` on a core, or log the device's report and raise `NrtError(RESOURCE)`.
+    """Allocate all of `sizes` on a core, or log the device's report and raise `NrtError(RESOURCE)`.
 
     Bookings on one memory bank with equal `shared_key` and `sizes` count once. A core has one scratchpad,
     as large as the largest that is booked there.
@@ -263,7 +263,7 @@ def usage(core: Core) -> dict[Category, int]:
 
 
 def peak_bytes(core: Core) -> int:
-    """The most that `usage` has added up to."""
+    """The highest total that `usage` has reached."""
     with _opened(core) as ledger:
         return ledger.account(core).peak + FIXED_CODE_BYTES * len(core.physical)
 

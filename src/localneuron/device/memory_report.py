@@ -1,10 +1,17 @@
-"""What device memory is used for, and the words in which the runtime says that it has run out."""
+"""The categories of device memory, and the runtime's out-of-memory report and allocation log."""
 
+import os
+import struct
+import tempfile
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
 from localneuron import differences
+from localneuron.errors import HostError
+from localneuron.files import atomic_write
 from localneuron.runtime_log import log
 from localneuron.status import NrtError, Status
 
@@ -12,7 +19,10 @@ differences.Harmless("The layout of the out-of-memory table and of the allocatio
 
 
 class Category(Enum):
-    """The values are the report's headings. The order is that of the published counters: add at the end."""
+    """What memory is used for.
+
+    The values are the report's headings. The order is that of the published counters, so add at the end.
+    """
 
     MODEL_CODE = "Model Code"
     CONSTANTS = "Model Constants"
@@ -29,6 +39,8 @@ class Row(NamedTuple):
 
 
 class Shortage(NamedTuple):
+    """An allocation that did not fit."""
+
     owner: str
     device: int
     nc: int
@@ -82,3 +94,62 @@ def _table(rows: Sequence[Row]) -> str:
     return "\n".join(
         " | ".join([label.ljust(label_width), *map(str.rjust, cells, widths)]) for label, *cells in lines
     )
+
+
+ACTIONS = ("alloc", "free", "failed")
+
+_ENTRY = struct.Struct("<qQqBBBB")  # Time, bytes, model id, action, device, core in the device, category.
+_NO_MODEL = -1
+
+
+class AllocationLog:
+    """A ring buffer of allocations, kept in an unnamed file so that a long run's memory does not grow."""
+
+    def __init__(self, capacity: int, categories: Sequence[str]) -> None:
+        self._capacity, self._categories = capacity, categories
+        self._written = 0
+        self._csv_path: str | None = None
+        self._ring: int | None = None  # A file descriptor.
+        if capacity:
+            with suppress(OSError):  # The log is an aid, and never a reason to fail a load.
+                self._ring, path = tempfile.mkstemp()
+                os.unlink(path)
+
+    def add(self, action: str, device: int, nc: int, category: int, size: int, model_id: int | None) -> None:
+        if self._ring is None:
+            return
+        model = _NO_MODEL if model_id is None else model_id
+        entry = _ENTRY.pack(
+            time.time_ns(), min(size, 2**64 - 1), model, ACTIONS.index(action), device, nc, category
+        )
+        with suppress(OSError):
+            os.pwrite(self._ring, entry, self._written % self._capacity * _ENTRY.size)
+            self._written += 1
+
+    def write_csv(self, device: int) -> str | None:
+        """Write the entries, oldest first, and return the path. A later failure rewrites the same file."""
+        if self._ring is None:
+            return None
+        try:
+            if self._csv_path is None:
+                fd, self._csv_path = tempfile.mkstemp(".csv", f"nrt_mem_log_device_{device}_")
+                os.close(fd)
+            ring = os.pread(self._ring, min(self._written, self._capacity) * _ENTRY.size, 0)
+            oldest = self._written % self._capacity * _ENTRY.size
+            with atomic_write(self._csv_path) as file:
+                file.write(b"time_ns,action,device,nc,category,bytes,model_id\n")
+                file.writelines(map(self._row, _ENTRY.iter_unpack(ring[oldest:] + ring[:oldest])))
+        except (OSError, HostError, struct.error):
+            return None
+        return self._csv_path
+
+    def close(self) -> None:
+        if self._ring is not None:
+            os.close(self._ring)
+            self._ring = None
+
+    def _row(self, entry: tuple[int, ...]) -> bytes:
+        time_ns, size, model, action, device, nc, category = entry
+        model_id = "" if model == _NO_MODEL else model
+        cells = (time_ns, ACTIONS[action], device, nc, self._categories[category], size, model_id)
+        return ",".join(map(str, cells)).encode() + b"\n"

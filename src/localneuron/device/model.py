@@ -1,4 +1,4 @@
-"""A NEFF on NeuronCores: placing it, booking its memory, and executing it by the device's rules."""
+"""A model on NeuronCores: placing a NEFF, allocating its memory, and executing it by the device's rules."""
 
 import itertools
 import time
@@ -17,7 +17,6 @@ from localneuron.device.artifact import Artifact
 from localneuron.device.cores import Core
 from localneuron.device.counters import Cost
 from localneuron.device.executions import run_observed
-from localneuron.device.input_dump import dump_inputs
 from localneuron.device.instance import Instance
 from localneuron.device.ledger import Booking, Category
 from localneuron.device.simulation import Simulation
@@ -59,7 +58,7 @@ _ids = itertools.count(1001)
 
 
 def rounding_seeds(seed: int) -> "itertools.count[int]":
-    """One for each execution."""
+    """Return a stochastic-rounding seed for each execution."""
     return itertools.count(seed * _SEED_SPACING)
 
 
@@ -75,7 +74,7 @@ class Computation(Protocol):
     def run(
         self, arguments: list[xla.Buffer], exchange: Exchange | None
     ) -> tuple[list[xla.Buffer], Sequence[Check]]:
-        """The outputs, and the checks that fired. A stochastic one's last argument is its seed."""
+        """Return the outputs and the checks that fired. Stochastic rounding takes a seed as last argument."""
 
 
 class Weights:
@@ -114,6 +113,8 @@ def _vacate(replicas: Sequence[Core], bookings: list[Booking]) -> None:
 
 
 class Model:
+    """A NEFF that can be loaded on cores and executed."""
+
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
         self.name = artifact.neff.name
@@ -126,13 +127,13 @@ class Model:
 
     @property
     def cores(self) -> tuple[Core, ...]:
-        """Empty while the model is not loaded, as it is again after a fork or once the runtime is closed."""
+        """The cores that it is loaded on: none before loading, after a fork, or after `nrt_close`."""
         placement = self._placement
         return placement.cores if placement and not placement.cores[0].claim.has_ended else ()
 
     @property
     def placement(self) -> object:
-        """Keeps the model's place on its cores, even once the model itself is gone."""
+        """A handle that keeps the model's cores and memory reserved, even after the model is gone."""
         return self._placement
 
     def load(
@@ -288,7 +289,7 @@ class Model:
             if error.status == settings.RT_DUMP_INPUTS_ON_ERR.get():
                 # Inputs that were updated in place are gone, and are written as empty files.
                 arrays = [np.empty(0) if x.is_deleted() else xla.to_numpy(x) for x in inputs]
-                dump_inputs(arrays, self.name, self.id)
+                faults.dump_inputs(arrays, self.name, self.id)
             raise
         core.meter.executed(self._cost)
         if began:
@@ -364,7 +365,7 @@ def _span(replicas: Sequence[Core]) -> str:
 
 
 def _choose(visible: Sequence[Core], start: int, count: int, leaving: Sequence[Core]) -> Sequence[Core]:
-    """Automatic placement takes the least used cores, and the first such: round-robin, on idle cores."""
+    """Pick the cores for a model. Automatic placement takes the first of the least used ones."""
     count = 1 if count == AUTOMATIC else count
     if count < 1 or start < AUTOMATIC or max(start, 0) + count > len(visible):
         raise DeviceValueError(

@@ -1,4 +1,4 @@
-"""Let one execution go on in the background, while the script records the next step."""
+"""Run one execution in the background, while the script records the next step."""
 
 import atexit
 import threading
@@ -15,6 +15,8 @@ class _Running(NamedTuple):
 
 
 class Background:
+    """The thread that runs at most one background execution."""
+
     def __init__(self) -> None:
         self._lock = fork_safe(threading.RLock())
         self._worker: futures.ThreadPoolExecutor | None = None
@@ -23,7 +25,7 @@ class Background:
     def start(
         self, compute: Callable[[Callable[[], None]], Sequence[Any]], deliver: Callable[[Sequence[Any]], None]
     ) -> None:
-        """Return once `compute` has called its argument. `wait` later gives `deliver` the results, if any.
+        """Start `compute`, and return once it has called its argument. `wait` gives `deliver` its results.
 
         What fails before that call is raised here.
         """
@@ -44,7 +46,7 @@ class Background:
                 self.wait()
 
     def wait(self) -> None:
-        """Raises, once, what the execution raised."""
+        """Wait for the running execution and deliver its results. Its error is raised only once."""
         with self._lock:
             if (running := self._running) is None:
                 return
@@ -55,7 +57,7 @@ class Background:
             raise error
 
     def when_done(self, call: Callable[[], object]) -> None:
-        """Call it on the execution's thread as that ends, or at once if none is running."""
+        """Call `call` on the execution's thread when that ends, or at once if none is running."""
         if running := self._running:
             running.future.add_done_callback(lambda _: call())
         else:

@@ -19,7 +19,7 @@ differences.Matched(
 
 
 class Pipeline(Model):
-    """Each copy takes several cores in a row, which share its memory and its time. It is computed once."""
+    """A model whose memory and time are split over consecutive cores. Its values are computed once."""
 
     @property
     def stages(self) -> int:
@@ -34,7 +34,7 @@ class Pipeline(Model):
         with_tensors: bool = False,
         among: Sequence[Core] = (),
     ) -> None:
-        """As many copies are loaded as `nc_count` has room for."""
+        """Load as many copies as `nc_count` has room for."""
         xla.check_process()
         self.check_instance(simulation.instance)
         wanted = self.stages if nc_count == AUTOMATIC else nc_count

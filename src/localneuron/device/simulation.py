@@ -52,7 +52,7 @@ class Simulation:
         return core_table.of(self.instance)
 
     def cache(self, kind: Callable[["Simulation"], _Cache]) -> _Cache:
-        """The one object of this kind, which is made when first asked for and ends with the simulation."""
+        """Return this simulation's one object of a class, and make it on first use."""
         if kind not in self._caches:
             self._caches.setdefault(kind, kind(self))
         return self._caches[kind]
@@ -68,7 +68,7 @@ class Simulation:
             return self.cores.held
 
     def worker_core(self) -> Core:
-        """A training process has one core: that of its local rank, or if it is alone the first free one."""
+        """Return a training process's one core: that of its local rank, or the first free one."""
         if held := self.cores.held:
             return held[0]
         from localneuron.host import xla

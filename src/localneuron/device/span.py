@@ -1,4 +1,4 @@
-"""A model that spans cores of one process: a NEFF on each, all executed as one."""
+"""A tensor-parallel model in one process: a NEFF on each of several cores, executed together."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
@@ -56,7 +56,7 @@ def check_degree(degree: Any, target: str, lnc_size: int) -> None:
 
 
 def cores_for(simulation: Simulation, degree: int) -> Sequence[Core]:
-    """A spanning model starts at this process's first core."""
+    """Return the cores for such a model, starting at this process's first."""
     xla.check_process()
     held, instance = simulation.acquire_cores(), simulation.instance
     if len(held) < degree:
@@ -73,12 +73,12 @@ def cores_for(simulation: Simulation, degree: int) -> Sequence[Core]:
 
 
 def stored_type(type: TensorType) -> TensorType:
-    """Of the buffer that holds state which is overwritten in place."""
+    """Return the type of the buffer that holds state which is overwritten in place."""
     return type._replace(dtype=bits_type(type.dtype))
 
 
 class Span:
-    """The ranks share their inputs, and each has its own state and weights."""
+    """A model with one rank on each core. The ranks share inputs, and each has its own state and weights."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class Span:
         return stored_type(type) if self._in_place else type
 
     def _merged(self, weights: Sequence[Mapping[int, Weight]]) -> tuple[Graph, list[Weight]]:
-        """It takes the inputs, the state and the weights, and gives rank 0's results and the new state."""
+        """Merge the ranks into one graph, from inputs, state and weights to results and new state."""
         programs = [model.artifact.compiled.program for model in self._models]
         inputs = [ops.parameter(programs[0].parameters[i].type) for i in programs[0].indices(Role.INPUT)]
         states: list[Node] = []
@@ -150,7 +150,7 @@ class Span:
         return Graph(parameters, results), [weight for _, weight in fixed.values()]
 
     def execute(self, inputs: list[xla.Buffer], state: list[list[xla.Buffer]]) -> list[xla.Buffer]:
-        """Rank 0's results. Each rank's list in `state` gets its new buffers, also if a check then fails."""
+        """Return rank 0's results. Each rank's list in `state` gets new buffers, even if a check fails."""
         self._state = state
         first, *others = self._models
         for model in others:

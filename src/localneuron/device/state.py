@@ -1,4 +1,4 @@
-"""Opening a file of the state folder: repair what is ours, and trust nothing that is another user's."""
+"""Open files in the state folder safely: repair our own, and never trust another user's."""
 
 import fcntl
 import os
@@ -88,7 +88,7 @@ def _require_ours(path: str, found: os.stat_result, *, or_root: bool = False) ->
 
 @contextmanager
 def _repairing(home_fd: int) -> Iterator[None]:
-    """Take turns, or one process could clear away what another has just put right."""
+    """Lock the folder, so that one process cannot remove what another has just repaired."""
     with suppress(OSError):  # Some file systems cannot lock a folder.
         wait_for_lock(lambda: fcntl.flock(home_fd, fcntl.LOCK_EX | fcntl.LOCK_NB))
     try:
@@ -99,7 +99,7 @@ def _repairing(home_fd: int) -> Iterator[None]:
 
 
 def _keep_or_clear(parent_fd: int, path: str, mode: int) -> bool:
-    """Whether an entry of the right kind is there. Anything else is moved out of the way."""
+    """Return whether an entry of the right kind exists. Anything else is moved out of the way."""
     name = os.path.basename(path)
     try:
         found = os.lstat(name, dir_fd=parent_fd)

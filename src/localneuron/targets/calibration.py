@@ -1,4 +1,4 @@
-"""What AWS's figures for a chip do not say: how near its peaks real programs come, and what waits cost."""
+"""The cost model's fitted constants: how close real programs come to a chip's peak rates, and overheads."""
 
 from dataclasses import dataclass
 

@@ -44,12 +44,12 @@ class InstanceType:
 
     @property
     def cores(self) -> int:
-        """As software sees them by default."""
+        """The number of logical NeuronCores, at the default logical core size."""
         return self.physical_cores // self.chip.lnc_sizes[0]
 
     @property
     def tensor_parallel_degrees(self) -> tuple[int, ...]:
-        """Those at which the runtime is known to serve a model."""
+        """The tensor-parallel degrees at which the runtime is known to serve a model."""
         return tuple(degree for degree in self.chip.serving_degrees if degree <= self.cores)
 
     @property
@@ -68,7 +68,7 @@ class InstanceType:
 
 
 def _slots(devices: int) -> tuple[str, ...]:
-    """Addresses for the sizes of which AWS shows no listing: down from the one that it shows on Inf1."""
+    """Make up PCI addresses for sizes that AWS shows no listing of, counting down from Inf1's."""
     return tuple(f"00:{0x1F - device:02x}.0" for device in range(devices))
 
 
@@ -104,6 +104,6 @@ INSTANCE_TYPES = {
 
 
 def largest_of(target: str) -> InstanceType:
-    """Where a NEFF is taken to run, since it names only its target."""
+    """Return the largest instance of a target. A NEFF names only its target, and is assumed to run there."""
     rows = (row for row in INSTANCE_TYPES.values() if (row.target or INF1) == target)
     return max(rows, key=lambda row: row.devices)

@@ -1,4 +1,4 @@
-"""What a kernel must know of a NeuronCore's own memories and tile limits."""
+"""The sizes of a NeuronCore's on-chip memories, SBUF and PSUM, and its tile limits."""
 
 from localneuron.targets.chips import PARTITIONS, Engines, KiB
 
@@ -14,12 +14,12 @@ GPSIMD_CORES = 8
 
 
 def first_partitions(count: int) -> range:
-    """Where an engine's operand of `count` partitions may start."""
+    """Return the partitions at which an engine's operand of `count` partitions may start."""
     return range(
         0, PARTITIONS, QUADRANT if count <= QUADRANT else 2 * QUADRANT if count <= 64 else PARTITIONS
     )
 
 
 def partition_bytes(engines: Engines) -> int:
-    """Of SBUF."""
+    """Return the size of one partition of SBUF."""
     return engines.sbuf_bytes // PARTITIONS

@@ -1,1 +1,1 @@
-"""The ranks of a job: meeting at each collective, exchanging its data, and explaining a hang."""
+"""Collective communication between a job's ranks: synchronising, exchanging data and explaining hangs."""

@@ -1,4 +1,4 @@
-"""What a rank tells the others of a collective, for them to compare with their own and to print."""
+"""The description of a collective call, which ranks compare to find mismatches."""
 
 import hashlib
 import itertools
@@ -22,7 +22,7 @@ class Call(NamedTuple):
 
 
 def spans(ranks: Iterable[int]) -> str:
-    """Such as `0-3, 6`."""
+    """Format numbers as ranges, such as `0-3, 6`."""
     runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
     ends = ([rank for _, rank in run] for _, run in runs)
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in ends)
@@ -61,5 +61,5 @@ def of_node(node: Node, group: tuple[int, ...]) -> Call:
 
 
 def of_rendezvous(tag: str, ranks: Iterable[int], source: Source | None) -> Call:
-    """Tags are shown, and as on the device never compared."""
+    """Describe a rendezvous. Its tag is shown in errors but, as on the device, never compared."""
     return Call(spans(ranks), f"rendezvous {str(tag)[:100]!r}", "rendezvous", line_of(source))

@@ -1,4 +1,4 @@
-"""Notice when ranks that have run one graph together part ways, because only some of them recompile."""
+"""Detect ranks that ran the same graph and now run different ones, because only some recompiled."""
 
 from collections.abc import Callable, Mapping
 
@@ -26,7 +26,7 @@ class Divergence:
         self._graph, self._is_new = event.name, isinstance(event, events.Compile)
 
     def own(self) -> dict[str, str | bool]:
-        """What this rank tells the others of the graph that it is executing."""
+        """Describe this rank's current graph for the other ranks."""
         return {"content": self._fingerprint_of(self._graph)[:16], "is_new": self._is_new}
 
     def check(self, arrivals: Mapping[int, Arrival]) -> None:

@@ -1,4 +1,4 @@
-"""Carry out collectives with the few transfers that any transport has."""
+"""The collective operators, built on the four transfers that every transport has."""
 
 import hashlib
 import time
@@ -19,7 +19,7 @@ _LARGEST_PACKED = 2**18  # Bytes. Smaller tensors travel together, since each tr
 
 
 class Channel(Protocol):
-    """Joins some ranks, numbered in ascending order. Arrays are flat, and sums repeat bit for bit."""
+    """A transport between some ranks, in ascending order. Arrays are flat, and sums are deterministic."""
 
     def all_reduce(self, combiner: str, array: np.ndarray) -> None: ...
 
@@ -62,7 +62,7 @@ def _combine(channel: Channel, combiner: str, arrays: list[np.ndarray]) -> None:
 
 
 def _gathered(channel: Channel, arrays: list[np.ndarray], count: int) -> list[np.ndarray]:
-    """For each array, those of all ranks along a new first dimension."""
+    """All-gather each array along a new first dimension."""
     packed = _bytes(arrays[0]) if len(arrays) == 1 else np.concatenate([_bytes(x) for x in arrays])
     rows = np.empty((count, packed.size), np.uint8)
     channel.all_gather(rows.reshape(-1), packed)
@@ -108,7 +108,7 @@ def perform(
 
 
 class GraphExchange:
-    """Serves one execution. `recorded` are its collectives as the program made them, with today's lines."""
+    """Runs the collectives of one execution. `recorded` has them with their current source lines."""
 
     def __init__(
         self,
@@ -146,7 +146,7 @@ class GraphExchange:
 
 
 def gather(job: Job, transport: Transport, tag: str, payload: bytes, ranks: tuple[int, ...]) -> list[bytes]:
-    """The payloads of `ranks`, which ascend.
+    """Return the payloads of `ranks`, which are in ascending order.
 
     The transport takes any caller, so each payload must match the digest that its rank announced.
     """

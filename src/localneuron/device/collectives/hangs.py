@@ -1,4 +1,4 @@
-"""Tell from the ranks' states that a job can never go on, and say why. No clock is involved."""
+"""Prove from the ranks' states that a job is deadlocked, and explain why. No timeout is involved."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,7 +37,7 @@ class Phase(StrEnum):
 
 @dataclass
 class Standing:
-    """A rank's state at some moment, as it reported that."""
+    """The state that a rank last reported."""
 
     phase: Phase = Phase.RUNNING
     call: Call | None = None  # That it waits in, or else the last that it came to.
@@ -73,7 +73,7 @@ class Verdict(NamedTuple):
 
 
 def is_deadlocked(rank: int, standings: Mapping[int, Standing]) -> bool:
-    """Whether it waits, perhaps through others, for ranks that wait for each other.
+    """Whether a rank waits, perhaps through others, for ranks that wait for each other.
 
     Old reports cannot mislead: the first of these to go on would need another to have gone on before it.
     """
@@ -98,7 +98,7 @@ def is_deadlocked(rank: int, standings: Mapping[int, Standing]) -> bool:
 
 
 def table(standings: Mapping[int, Standing], with_graphs: bool = False) -> str:
-    """A line for each state, with the ranks that are in it."""
+    """Format a line for each state, with the ranks that are in it."""
     alike: dict[str, list[int]] = {}
     for rank, standing in sorted(standings.items()):
         graph = standing.graph if with_graphs and standing.phase is Phase.WAITING else ()

@@ -1,4 +1,7 @@
-"""This rank's view of its job. Ranks meet before each collective, so data moves only once all agree on it."""
+"""One rank's view of its job.
+
+Ranks synchronise ("meet") before each collective, so data moves only once all have made the same call.
+"""
 
 import sys
 import threading
@@ -59,7 +62,7 @@ class Job:
         self.mesh.send({"arrival": own, "call": call}, others)
 
         def trouble() -> bool:
-            """Whether this meeting can never succeed."""
+            """Whether this collective can never complete."""
             return bool(self._verdict) or any(
                 queue[0][:2] != own[:2] if queue else self._standings[rank].has_ended
                 for rank, queue in queues.items()
@@ -80,7 +83,7 @@ class Job:
     def _wait_in_view(
         self, call: Call, total: int, queues: dict[int, deque[Arrival]], trouble: Callable[[], bool]
     ) -> None:
-        """Wait where the other ranks can see it."""
+        """Wait, and tell the other ranks so, which lets them detect a deadlock."""
         self._report()
 
         def is_hopeless() -> bool:
@@ -102,7 +105,7 @@ class Job:
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """Around a meeting and its transfer. A rank that breaks off stays out of step with the others."""
+        """Guard a collective. A rank that is interrupted inside it stays out of step with the others."""
         try:
             yield
         except BaseException as error:
@@ -113,7 +116,7 @@ class Job:
             raise
 
     def check_alive(self, ranks: Sequence[int]) -> bool:
-        """False if one of them has ended in a way that may leave a transfer unfinished."""
+        """Return False if a rank has ended in a way that may leave a transfer unfinished."""
         with self._changed:
             return not self._verdict and not self._lost(ranks)
 
@@ -122,7 +125,7 @@ class Job:
         return [rank for rank in ended if self._standings[rank].phase is not Phase.EXITED]
 
     def fail_transfer(self, ranks: Sequence[int], why: str) -> NoReturn:
-        """The ranks had met, but their data did not get through."""
+        """Fail a collective whose ranks all arrived, but whose data did not get through."""
         with self._changed:
             self._changed.wait_for(lambda: not self.check_alive(ranks), _ANSWER_SECONDS)
             lost, call = self._lost(ranks), self._standings[self.rank].call
@@ -133,7 +136,7 @@ class Job:
         self._fail(lambda standings: hangs.of_loss(lost, call, standings))
 
     def _fail(self, explain: Callable[[dict[int, Standing]], Verdict]) -> NoReturn:
-        """Every rank gets the first verdict, at the meeting that it is in or at its next."""
+        """Fail the job. Every rank gets the first cause, in its current collective or its next."""
         standings = {} if self._verdict else self._survey()
         with self._changed:
             verdict = self._verdict = self._verdict or explain(standings)
@@ -160,7 +163,7 @@ class Job:
         self.mesh.send(message, ranks)
 
     def leave(self, phase: Phase, detail: str = "") -> None:
-        """Tell the others that this rank will come to no further meeting."""
+        """Tell the other ranks that this one will make no more collective calls."""
         with self._changed:
             if self._standings[self.rank].has_ended:
                 return
@@ -168,7 +171,7 @@ class Job:
         self._report()
 
     def last_words(self) -> str:
-        """What a rank that is being stopped knows of the reason, unless a verdict has told that already."""
+        """Explain why this rank is being stopped, unless an error has said so already."""
         with self._changed:
             dead = {rank: each for rank, each in self._standings.items() if each.phase is Phase.DIED}
             own = self._standings[self.rank]
@@ -178,13 +181,13 @@ class Job:
             return f"The job has lost {named(dead)}.{hangs.table(dead | {self.rank: own})}"
 
     def publish(self, key: str, value: bytes, ranks: Sequence[int]) -> None:
-        """Leave a short note for `ranks`, such as the address of a transport."""
+        """Publish a short message for `ranks`, such as the address of a transport."""
         with self._changed:
             self._notes[key] = value
         self.mesh.send({"note": [key, value.hex()]}, [rank for rank in ranks if rank != self.rank])
 
     def note(self, key: str, ranks: Sequence[int]) -> bytes:
-        """Wait for a note from one of `ranks`, who have all come to one meeting."""
+        """Wait for a published message from one of `ranks`, which have all reached the same collective."""
         with self._changed:
             self._changed.wait_for(lambda: key in self._notes or not self.check_alive(ranks))
             if key in self._notes:

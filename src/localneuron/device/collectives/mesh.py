@@ -1,4 +1,4 @@
-"""Small messages between every two ranks. There is no hub, and a connection ends only with its rank."""
+"""Control messages between every pair of ranks. There is no hub, and a connection ends only with its rank."""
 
 import json
 import selectors
@@ -25,7 +25,7 @@ Password = Callable[[int, int], bytes]  # That one rank gives another. No outsid
 def connect(
     rank: int, listener: socket.socket, addresses: Sequence[tuple[str, int]], password: Password
 ) -> dict[int, socket.socket]:
-    """Call each lower rank, and answer each higher one. A caller without its password is ignored."""
+    """Connect to each lower rank, and accept each higher one. A peer without the job's secret is ignored."""
     peers, deadline = {}, time.monotonic() + _CONNECT_SECONDS
     for other, (host, port) in enumerate(addresses[:rank]):
         try:
@@ -80,7 +80,7 @@ class Mesh:
                 peer.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def listen(self, receive: Callable[[int, Message | None], None]) -> None:
-        """`receive` is called on a thread of the mesh's own, and with None once a rank is gone."""
+        """Start a thread that calls `receive` with each message, and with None once a rank is gone."""
         threading.Thread(target=self._listen, args=(receive,), name="neuron-ranks", daemon=True).start()
 
     def _listen(self, receive: Callable[[int, Message | None], None]) -> None:
@@ -100,7 +100,7 @@ class Mesh:
                     receive(rank, None)
 
     def send(self, message: Message, ranks: Iterable[int] | None = None) -> None:
-        """To all the others, unless `ranks` names some. A rank that is gone is passed over."""
+        """Send to `ranks`, or to all other ranks. A rank that is gone is skipped."""
         data = f"{json.dumps(message)}\n".encode()
         with self._sending:
             for rank in self._peers if ranks is None else ranks:
@@ -108,6 +108,6 @@ class Mesh:
                     self._peers[rank].sendall(data, socket.MSG_NOSIGNAL)
 
     def forget(self) -> None:
-        """In a forked child, whose copies would hide the death of its parent."""
+        """Close the sockets in a forked child, whose copies would hide the death of its parent."""
         for peer in self._peers.values():
             peer.close()

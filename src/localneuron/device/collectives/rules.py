@@ -22,7 +22,7 @@ _DOUBTED = differences.PossibleRefusal(
 
 
 def legal_counts(instance: Instance) -> list[int]:
-    """Of the workers on one instance."""
+    """Return the numbers of workers that one instance supports."""
     here, per_device = instance.type, instance.cores_per_device
     devices = _DEVICES_IN_TORUS if here.topology is Topology.TORUS else range(1, here.devices + 1)
     return [1, *(count * per_device for count in devices)]
@@ -31,7 +31,7 @@ def legal_counts(instance: Instance) -> list[int]:
 def check(
     instance: Instance, cores: Sequence[int], world_size: int, option: str = "--nproc_per_node"
 ) -> None:
-    """`cores` are those of the job's workers on this instance, and `option` is what sets their number."""
+    """Refuse an unsupported set of cores. `option` is the launcher's flag for the number of workers."""
     here, counts, first = instance.type, legal_counts(instance), min(cores)
     step = len(cores) if here.topology is Topology.TORUS else min(len(cores), instance.cores_per_device)
     if len(cores) not in counts:

@@ -81,7 +81,7 @@ class ThreadExchange:
         self._world, self.rank = world, rank
 
     def begin(self, count: int) -> None:
-        """The ranks run one graph, so there is nothing to compare."""
+        """Do nothing: the ranks run one graph, so there is nothing to compare."""
 
     def perform(self, node: Node, arrays: list[np.ndarray]) -> list[np.ndarray]:
         group = group_of(node, self.rank, self._world.size)
@@ -91,7 +91,7 @@ class ThreadExchange:
 
 
 def run_ranks(size: int, work: Callable[[ThreadExchange], T]) -> list[T]:
-    """Each rank's result. If one fails, the others stop at their next collective, and its error is raised."""
+    """Return each rank's result. If one fails, the others stop at their next collective, and it raises."""
     world = _World(size)
 
     def run(rank: int) -> T:

@@ -13,7 +13,7 @@ from localneuron.compiler.program import Program, Role
 from localneuron.device import faults
 from localneuron.device.artifact import Artifact
 from localneuron.device.counters import COMPLETED
-from localneuron.device.input_dump import dump_inputs
+from localneuron.device.faults import dump_inputs
 from localneuron.device.model import AUTOMATIC, Model, Weights
 from localneuron.errors import DeviceValueError
 from localneuron.files import atomic_write
