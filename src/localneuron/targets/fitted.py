@@ -19,7 +19,7 @@ FITTED = {
         pair_bytes_per_second=5.76e10,
         link_efficiency=0.118,
         spread=2.26,
-        training_spread=3.19,
+        training_spread=3.24,
         measurements=9,
     ),
     2: Calibration(
@@ -38,7 +38,7 @@ FITTED = {
         pair_bytes_per_second=5.76e10,
         link_efficiency=0.118,
         spread=1.5,
-        training_spread=2.13,
+        training_spread=2.16,
         measurements=192,
     ),
     3: Calibration(
@@ -57,7 +57,7 @@ FITTED = {
         pair_bytes_per_second=5.76e10,
         link_efficiency=0.18,
         spread=2.26,
-        training_spread=3.19,
+        training_spread=3.24,
         measurements=4,
     ),
 }
