@@ -3,6 +3,7 @@
 Inputs are small whole numbers where they can be, so every order of summing gives the same, exact result.
 """
 
+import inspect
 import itertools
 import math
 import random
@@ -25,7 +26,7 @@ SEEDS = [*range(5), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed 
 _distinct = itertools.count(2)
 
 pytestmark = [
-    pytest.mark.skipif(cpu.processor() is None, reason="this processor has no routines"),
+    pytest.mark.skipif(cpu.processor() is None, reason="this processor has no CPU kernels"),
     pytest.mark.filterwarnings("ignore::localneuron.errors.DeviceWarning"),
 ]
 
@@ -37,10 +38,33 @@ def host(request, monkeypatch):
     return request.param
 
 
+def closed_over(function):
+    """Yield the tensors that `function` closes over, directly or through other functions."""
+    for value in inspect.getclosurevars(function).nonlocals.values():
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif inspect.isfunction(value):
+            yield from closed_over(value)
+
+
+class WithWeights(torch.nn.Module):
+    """Owns the tensors that `function` closes over, so that a trace takes them as constant weights."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.mark = function, next(_distinct)
+        for number, weight in enumerate(closed_over(function)):
+            self.register_buffer(f"weight{number}", weight)
+
+    def forward(self, marked, *inputs):
+        # An equal model would share the code that was built for another host.
+        return self.function(*inputs), marked + self.mark
+
+
 @pytest.fixture
 def on_device(monkeypatch):
-    """Gives the results, and the kinds of routine that computed them."""
-    kinds, register = set(), xla._register_routines
+    """Gives the results, and the kinds of CPU kernel that computed them."""
+    kinds, register = set(), xla._register_cpu_kernels
 
     def watch(started, graph):
         kinds.update(type(node.attrs.get("call_target_name")).__name__ for node in graph.walk())
@@ -48,17 +72,14 @@ def on_device(monkeypatch):
 
     def run(function, *inputs, flags=EXACT):
         kinds.clear()
-        mark = next(_distinct)  # An equal model would share the code that was built for another host.
-        traced = torch_neuronx.trace(
-            lambda *x: (function(*x[1:]), x[0] + mark), (torch.ones(1), *inputs), compiler_args=flags
-        )
+        traced = torch_neuronx.trace(WithWeights(function), (torch.ones(1), *inputs), compiler_args=flags)
         return traced(torch.ones(1), *inputs)[0], kinds
 
-    monkeypatch.setattr(xla, "_register_routines", watch)
+    monkeypatch.setattr(xla, "_register_cpu_kernels", watch)
     return run
 
 
-def chooser(seed, host):
+def seeded(seed, host):
     torch.manual_seed(seed)
     return random.Random(f"{seed} {host}")
 
@@ -67,14 +88,14 @@ def whole(*shape):
     return torch.randint(-3, 4, shape).float()
 
 
-def stored_turned(pick, *shape):
+def stored_permuted(pick, *shape):
     """A tensor whose dimensions lie in a random order, and the permutation that gives it `shape`."""
     order = pick.sample(range(len(shape)), len(shape))
     return whole(*(shape[d] for d in order)), [order.index(d) for d in range(len(shape))]
 
 
-def ending(pick, shape, dim):
-    """Operators that a routine takes over, with one or two results."""
+def epilogue(pick, shape, dim):
+    """Operators that a CPU kernel takes over, with one or two results."""
     along = [size if d == dim % len(shape) else 1 for d, size in enumerate(shape)]
     bias, residual, rows = whole(*along), whole(*shape), whole(*shape[:-1], 1)
     return pick.choice(
@@ -91,28 +112,28 @@ def ending(pick, shape, dim):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_matmuls_of_any_size_and_layout(seed, host, on_device):
-    pick = chooser(seed, host)
+    pick = seeded(seed, host)
     is_weight = pick.random() < 0.4
     batch = [] if is_weight else pick.choice([[], [3], [2, 3]])
     rows = pick.choice([1, 2, 7, 50, 213] if is_weight else [32, 49, 130, 431])
     columns = pick.choice([64, 257, 1000] if is_weight else [8, 17, 40, 64, 150])
     depth = max(2**16 // columns if is_weight else 2**20 // (math.prod(batch) * rows * columns), 8)
     depth += pick.choice([1, 2, 3, 600])
-    x, x_order = stored_turned(pick, *batch, rows, depth)
-    y, y_order = stored_turned(pick, *(pick.choice([size, 1]) for size in batch), depth, columns)
-    end = ending(pick, (*batch, rows, columns), -1)
+    x, x_order = stored_permuted(pick, *batch, rows, depth)
+    y, y_order = stored_permuted(pick, *(pick.choice([size, 1]) for size in batch), depth, columns)
+    end = epilogue(pick, (*batch, rows, columns), -1)
 
     def function(x, given):
         return end(x.permute(x_order) @ (y if is_weight else given).permute(y_order))
 
     actual, kinds = on_device(function, x, y, flags=pick.choice([EXACT, ""]))
     torch.testing.assert_close(actual, function(x, y), rtol=0, atol=0)
-    assert "Product" in kinds or cpu.has_matrix_unit()
+    assert "Matmul" in kinds or cpu.has_matrix_unit()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_convolutions_of_any_kind(seed, host, on_device):
-    pick = chooser(seed, host)
+    pick = seeded(seed, host)
     rank, kind = pick.choice([1, 2, 2, 3]), pick.choice(["plain", "plain", "depthwise", "transposed"])
     inputs, outputs = pick.choice([3, 10, 32, 530 if rank == 1 else 70]), pick.choice([16, 24, 37, 80])
     kernel = [pick.choice([2, 3, 5]), *(pick.choice([1, 2, 3]) for _ in range(rank - 1))]
@@ -129,19 +150,19 @@ def test_convolutions_of_any_kind(seed, host, on_device):
     x = whole(2, inputs, *[[400], [30, 41], [13, 14, 15]][rank - 1])
     while (shape := convolve(x, weight, **options).shape).numel() // outputs * weight.numel() < 2**20:
         x = torch.cat([x, whole(*x.shape)])
-    end = ending(pick, convolve(F.pad(x, border), weight, **options).shape, 1)
+    end = epilogue(pick, convolve(F.pad(x, border), weight, **options).shape, 1)
 
     def function(x):
         return end(convolve(F.pad(x, border), weight, **options))
 
     actual, kinds = on_device(function, x, flags=pick.choice([EXACT, ""]))
     torch.testing.assert_close(actual, function(x), rtol=0, atol=0)
-    assert ("Depthwise" if kind == "depthwise" else "Product") in kinds, shape
+    assert ("Depthwise" if kind == "depthwise" else "Matmul") in kinds, shape
 
 
 @pytest.mark.parametrize("seed", SEEDS[1:])
-def test_gradients_of_kernels(seed, host, on_device):
-    pick = chooser(seed, host)
+def test_weight_gradients_of_convolutions(seed, host, on_device):
+    pick = seeded(seed, host)
     rank, inputs, outputs = pick.choice([1, 2, 2, 3]), pick.choice([1, 3, 10, 33]), pick.choice([5, 24, 80])
     groups, inputs = (outputs, outputs) if seed % 2 else (1, inputs)
     shape = (
@@ -163,12 +184,12 @@ def test_gradients_of_kernels(seed, host, on_device):
 
     actual, kinds = on_device(function, x, grad, flags=pick.choice([EXACT, ""]))
     torch.testing.assert_close(actual, function(x, grad), rtol=0, atol=0)
-    assert ("Product" if groups == 1 else "DepthwiseGradient") in kinds
+    assert ("Matmul" if groups == 1 else "DepthwiseGradient") in kinds
 
 
 @pytest.mark.parametrize("seed", SEEDS[2:])
 def test_transposes_that_change_the_last_dimension(seed, host, on_device):
-    pick = chooser(seed, host)
+    pick = seeded(seed, host)
     shape = [
         pick.choice([1, 2, 3]),
         pick.choice([33, 64, 150]),
@@ -189,7 +210,7 @@ def test_transposes_that_change_the_last_dimension(seed, host, on_device):
 
 @pytest.mark.parametrize("seed", SEEDS[2:])
 def test_sums_down_columns(seed, host, on_device):
-    pick = chooser(seed, host)
+    pick = seeded(seed, host)
     matrices, columns = pick.choice([1, 3]), pick.choice([9, 32, 100, 1030])
     x, y = (whole(matrices, 7, 2**17 // (7 * columns) + 5, columns) for _ in range(2))
     x[0, 0, 0, 0], mean = math.nan, whole(pick.choice([1, matrices]), 1, 1, columns)
@@ -202,12 +223,12 @@ def test_sums_down_columns(seed, host, on_device):
 
     actual, kinds = on_device(function, x.to(dtype), y)
     torch.testing.assert_close(actual, function(x, y), rtol=0, atol=0, equal_nan=True)
-    assert "Columnwise" in kinds
+    assert "ColumnSums" in kinds
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_poolings_after_a_convolution(seed, on_device):
-    pick = chooser(seed, "")
+    pick = seeded(seed, "")
     x, weight, taps = whole(2, 4, 47, 50), whole(16, 4, 1, 1), pick.choice([2, 3, 5])
     x[0, 0, 0, 0], options = math.nan, (taps, pick.choice([1, 2, 3]), pick.randint(0, taps // 2))
     dilation, is_ceil = pick.choice([1, 2]), pick.random() < 0.5
@@ -221,7 +242,7 @@ def test_poolings_after_a_convolution(seed, on_device):
 
 @pytest.mark.parametrize("seed", SEEDS[3:])
 def test_attention_with_any_mask(seed, host, on_device):
-    pick = chooser(seed, host)
+    pick = seeded(seed, host)
     queries, keys, width = (
         pick.choice([64, 77, 200]),
         pick.choice([130, 197, 1500]),
@@ -240,10 +261,10 @@ def test_attention_with_any_mask(seed, host, on_device):
     function, (flags, tolerance) = pick.choice([fused, spelt_out]), pick.choice([(EXACT, 1e-5), ("", 3e-2)])
     actual, kinds = on_device(function, q, k, v, mask, flags=flags)
     torch.testing.assert_close(actual, function(q, k, v, mask), rtol=tolerance, atol=tolerance)
-    assert "Attention" in kinds or cpu.has_matrix_unit()
+    assert "FusedAttention" in kinds or cpu.has_matrix_unit()
 
 
-def test_the_heads_of_a_batch_of_one_are_scaled_and_read_where_they_lie(host, on_device):
+def test_the_heads_of_a_batch_of_one_are_scaled_and_read_without_a_copy(host, on_device):
     def function(x, weights):
         q, k, v = ((x @ weight).view(1, 197, 12, 64).transpose(1, 2) for weight in weights)
         return F.scaled_dot_product_attention(q, k, v)
@@ -273,11 +294,11 @@ def test_reductions_along_rows(columns, host, on_device):
 
     actual, kinds = on_device(function, x)
     torch.testing.assert_close(actual, function(x), equal_nan=True)
-    assert "Rowwise" in kinds
+    assert "RowReduction" in kinds
 
 
 @pytest.mark.parametrize("function", [torch.exp, torch.erf, torch.tanh, torch.sigmoid, torch.rsqrt])
-def test_functions_are_within_four_last_places(function, on_device):
+def test_functions_are_within_four_ulps(function, on_device):
     x = torch.cat(
         [torch.linspace(-100, 100, 2**15), torch.logspace(-30, 1, 2**15), -torch.logspace(-30, 1, 2**15)]
     )
@@ -287,7 +308,7 @@ def test_functions_are_within_four_last_places(function, on_device):
     actual, kinds = on_device(lambda pairs: function(pairs @ ones), pairs)
     expected = function(x.double()).float()
     torch.testing.assert_close(actual[:, 0], expected, rtol=4 * 2**-23, atol=2e-38, equal_nan=True)
-    assert "Product" in kinds
+    assert "Matmul" in kinds
 
 
 def test_a_large_tensor_rounds_to_bf16_as_eager_does(on_device):
@@ -356,7 +377,7 @@ def test_chains_of_matmuls_that_only_resemble_attention(function, shapes, on_dev
     assert torch.equal(on_device(function, *inputs)[0], function(*inputs))
 
 
-def test_a_routine_with_two_results_can_prepare_weights():
+def test_a_cpu_kernel_with_two_results_can_prepare_weights():
     class Scaled(torch.nn.Linear):
         def forward(self, x):
             scale = self.weight.abs().amax(-1, keepdim=True)
@@ -367,7 +388,7 @@ def test_a_routine_with_two_results_can_prepare_weights():
 
 
 @pytest.mark.exhaustive
-def test_a_routine_that_finds_no_memory_says_so():
+def test_a_cpu_kernel_that_finds_no_memory_says_so():
     code = """
         import resource, psutil, torch, torch_neuronx
         q, k = torch.ones(2, 24, 8), torch.ones(2, 2**20, 8)
@@ -383,7 +404,7 @@ def test_a_routine_that_finds_no_memory_says_so():
     assert "Out of memory\n" in python(code, NEURON_CC_FLAGS=EXACT)
 
 
-def test_a_routine_whose_inputs_are_all_constants_runs():
+def test_a_cpu_kernel_whose_inputs_are_all_constants_runs():
     ones = torch.ones(512, 512, device="xla")
     sums, shares = ones.sum(0), ones.softmax(1)
     assert sums.cpu().unique().tolist() == [512] and shares.cpu().unique().tolist() == [1 / 512]

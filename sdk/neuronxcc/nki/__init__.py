@@ -1,6 +1,6 @@
 from localneuron.frontends.nki.kernel import baremetal, benchmark, jit, profile, simulate_kernel
 from localneuron.frontends.nki.kernel import traced as trace
-from localneuron.frontends.nki.language.limits import tile_size
+from localneuron.frontends.nki.language.creation import tile_size
 from localneuron.frontends.nki.typing import tensor
 from neuronxcc.nki import compiler, isa, language, typing
 

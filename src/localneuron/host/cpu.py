@@ -39,7 +39,7 @@ def has_matrix_unit() -> bool:
 
 
 def processor() -> Processor | None:
-    """What our routines are written for. None if there are to be none."""
+    """What our kernels are written for. None if there are to be none."""
     if settings.HOST_ROUTINES.get() == "off" or not _has("avx2", "fma", "bmi2"):
         return None
     if not _has_avx512():

@@ -22,7 +22,7 @@ from localneuron.compiler.cache.store import is_private
 # Raise the number with any change to a file's layout. Files of other versions are ignored.
 _MAGIC = b"localneuron host executable 1\n"
 _DIGEST_BYTES = 32
-_LOCATION, _TURNS = "location", "turns"
+_LOCATION, _BUILD_LOCKS = "location", "turns"
 _CACHE_FOLDER = re.compile(r"[0-9a-f]{16}")
 _FILE = re.compile(r"([0-9a-f]{64}\.xla|MODULE_.+\.wanted|location|turns)(\.[0-9a-f]{8}\.partial)?")
 _TRIMS_PER_FILLING = 16
@@ -40,7 +40,7 @@ def _is_private_folder(folder: Path) -> bool:
 
 
 @cache
-def _complain(folder: Path, why: str) -> None:
+def _warn_unusable(folder: Path, why: str) -> None:
     text = "[localneuron] Host executables are not kept in %s: %s. Set %s to a folder of your own."
     cache_log.warning(text, folder, why, settings.HOST_CACHE.name)
 
@@ -62,10 +62,10 @@ class ExecutableCache:
         try:
             host_cache._folder.mkdir(0o700, parents=True, exist_ok=True)
             if not _is_private_folder(host_cache._folder):
-                _complain(host_cache._folder, "it is another user's, or others may write to it")
+                _warn_unusable(host_cache._folder, "it is another user's, or others may write to it")
                 return None
         except OSError as error:
-            _complain(host_cache._folder, str(error.strerror))
+            _warn_unusable(host_cache._folder, str(error.strerror))
             return None
         if host_cache._read(_LOCATION) is None:
             host_cache._write(_LOCATION, os.fsencode(location))
@@ -87,20 +87,20 @@ class ExecutableCache:
         except FileNotFoundError:
             pass  # It has just been cleaned.
         except OSError as error:
-            _complain(self._folder, str(error.strerror))
+            _warn_unusable(self._folder, str(error.strerror))
         finally:
             _remove(unfinished)
 
     def load(self, key: str) -> bytes | None:
         data, start = self._read(f"{key}.xla") or b"", len(_MAGIC) + _DIGEST_BYTES
-        if data[:start] != _heading(key, data[start:]):
+        if data[:start] != _header(key, data[start:]):
             return None
         with suppress(OSError):
             os.utime(self._folder / f"{key}.xla")
         return data[start:]
 
     def store(self, key: str, executable: bytes) -> None:
-        self._write(f"{key}.xla", _heading(key, executable) + executable)
+        self._write(f"{key}.xla", _header(key, executable) + executable)
         ExecutableCache.bytes_until_trim -= len(executable)
         if ExecutableCache.bytes_until_trim < 0:
             most = settings.HOST_CACHE_MB.get() * 2**20
@@ -112,7 +112,7 @@ class ExecutableCache:
         """Wait while another process builds this executable. Without a lock, both build it."""
         with ExitStack() as stack:
             with suppress(OSError):
-                fd = os.open(self._folder / _TURNS, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                fd = os.open(self._folder / _BUILD_LOCKS, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
                 stack.callback(os.close, fd)
                 fcntl.lockf(fd, fcntl.LOCK_EX, 1, int(key[:12], 16))
             yield
@@ -125,18 +125,18 @@ class ExecutableCache:
         _remove(self._folder / f"{entry_key}.{variant}.wanted")
 
     def build_requests(self) -> dict[str, list[str]]:
-        wishes: dict[str, list[str]] = {}
+        requests: dict[str, list[str]] = {}
         for path in sorted(self._folder.glob("MODULE_*.*.wanted")):
             entry_key, _, variant = path.stem.rpartition(".")
-            wishes.setdefault(entry_key, []).append(variant)
-        return wishes
+            requests.setdefault(entry_key, []).append(variant)
+        return requests
 
 
 def _folder_for(location: str) -> Path:
     return root() / hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
 
 
-def _heading(key: str, executable: bytes) -> bytes:
+def _header(key: str, executable: bytes) -> bytes:
     return _MAGIC + hashlib.sha256(key.encode() + executable).digest()
 
 

@@ -13,7 +13,7 @@ SMALL_BYTES = 2**18
 _FREE_TO_RECOMPUTE = frozenset({"broadcast_in_dim", "constant", "iota"})
 
 
-class Recipe(NamedTuple):
+class Precomputation(NamedTuple):
     """Prepares some of the main graph's arguments."""
 
     graph: Graph
@@ -22,7 +22,7 @@ class Recipe(NamedTuple):
 
 class Split(NamedTuple):
     main: Graph  # Takes the variable parameters, in order, and then the outputs of each recipe.
-    recipes: list[Recipe]
+    precomputations: list[Precomputation]
 
 
 def fixed_values(graph: Graph, fixed: Collection[int]) -> dict[Node, int]:
@@ -70,10 +70,10 @@ def hoist(graph: Graph, fixed: Collection[int]) -> Split:
     alone = [node for node in kept if node.op == "parameter" or weight_bytes[node] > SMALL_BYTES]
     together = [node for node in kept if node.op != "parameter" and weight_bytes[node] <= SMALL_BYTES]
     groups = [[node] for node in alone] + ([together] if together else [])
-    recipes = []
+    precomputations = []
     for outputs in groups:
         inputs = [node for node in reachable(outputs) if node.op == "parameter"]
-        recipes.append(Recipe(Graph(inputs, outputs), [position[node] for node in inputs]))
+        precomputations.append(Precomputation(Graph(inputs, outputs), [position[node] for node in inputs]))
     prepared = {node: ops.parameter(node.type) for outputs in groups for node in outputs}
     variable = [node for node in graph.inputs if node not in weight_bytes]
-    return Split(substitute(graph, [*variable, *prepared.values()], prepared), recipes)
+    return Split(substitute(graph, [*variable, *prepared.values()], prepared), precomputations)

@@ -70,7 +70,7 @@ def _rounded_as_bits(node: Node) -> Node:
     return ops.bitcast(ops.convert(high_half(nearest, 16), "ui16"), "bf16")
 
 
-def with_quick_roundings(graph: Graph) -> Graph:
+def with_fast_roundings(graph: Graph) -> Graph:
     """The same values. XLA's own rounding to bf16 takes three times as long as this arithmetic."""
     if not any(map(_is_large_rounding, graph.walk())):
         return graph

@@ -12,12 +12,13 @@ from localneuron.graph.ir import Graph, reachable
 from localneuron.graph.rewrite import simplify
 from localneuron.host import checks, cpu, xla
 from localneuron.host.checks import Check, Checked
-from localneuron.host.hoist import Recipe, Split, hoist
+from localneuron.host.hoist import Precomputation, Split, hoist
+from localneuron.host.kernel_selection import assign_cpu_kernels
 from localneuron.host.layout import lay_out
 from localneuron.host.precision import widen
-from localneuron.host.products import assign_products
 from localneuron.host.rounding import round_stochastically
-from localneuron.host.segments import Exchange, Segments, built
+from localneuron.host.segments import Exchange, SegmentedExecutable, build_executable
+from localneuron.locks import fork_safe
 
 
 class Weight(NamedTuple):
@@ -27,7 +28,7 @@ class Weight(NamedTuple):
 
 
 _prepared: weakref.WeakValueDictionary[Hashable, xla.Buffer] = weakref.WeakValueDictionary()
-_preparing = threading.Lock()
+_preparing = fork_safe(threading.Lock())
 
 
 class HostProgram:
@@ -44,35 +45,45 @@ class HostProgram:
         """
         graph = simplify(widen(lay_out(checked.graph), cpu.has_bf16_instructions()))
         graph, self._salts = round_stochastically(graph, set(fixed)) if stochastic else (graph, [])
-        graph, self.stochastic = assign_products(graph, fixed, may_loop=not stochastic), stochastic
+        graph, self.stochastic = assign_cpu_kernels(graph, fixed, may_loop=not stochastic), stochastic
         # A training step has constants alone to prepare, which is not worth a build of its own.
-        main, self._recipes = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
-        is_cut = any(map(ops.is_runtime_op, main.nodes))
+        main, self._precomputations = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
+        is_segmented = any(map(ops.is_runtime_op, main.nodes))
         self._executable = (
-            Segments(main, aliases or {}, checked.infinities_become_nan) if is_cut else built(main, aliases)
+            SegmentedExecutable(main, aliases or {}, checked.infinities_become_nan)
+            if is_segmented
+            else build_executable(main, aliases)
         )
         self._outputs = len(main.outputs)
         self._checks = checked.checks
-        self._steps: dict[str, xla.Executable] = {}
+        self._built: dict[str, xla.Executable] = {}
 
     def prepare(self, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
         """The arguments that follow the inputs and any seed in each call. Give the weights by position."""
         salts = [xla.from_numpy(np.array(salt, np.uint32)) for salt in self._salts]
         with _preparing:
-            return salts + [buffer for recipe in self._recipes for buffer in self._follow(recipe, weights)]
+            return salts + [
+                buffer
+                for precomputation in self._precomputations
+                for buffer in self._precompute(precomputation, weights)
+            ]
 
-    def _follow(self, recipe: Recipe, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
-        used = [weights[position] for position in recipe.parameters]
-        fingerprint = printer.fingerprint(recipe.graph)
+    def _precompute(self, precomputation: Precomputation, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
+        used = [weights[position] for position in precomputation.parameters]
+        fingerprint = printer.fingerprint(precomputation.graph)
         identities = tuple(weight.identity for weight in used)
-        key = (fingerprint, identities) if len(recipe.graph.outputs) == 1 and None not in identities else None
+        key = (
+            (fingerprint, identities)
+            if len(precomputation.graph.outputs) == 1 and None not in identities
+            else None
+        )
         if (shared := _prepared.get(key)) is not None:
             return [shared]
         buffers = [xla.from_numpy(weight.array) for weight in used]
-        if recipe.graph.nodes:
-            if fingerprint not in self._steps:
-                self._steps[fingerprint] = xla.Executable(recipe.graph)
-            buffers = self._steps[fingerprint](buffers)
+        if precomputation.graph.nodes:
+            if fingerprint not in self._built:
+                self._built[fingerprint] = xla.Executable(precomputation.graph)
+            buffers = self._built[fingerprint](buffers)
             for weight in used:
                 if weight.evict:
                     weight.evict()
@@ -85,7 +96,9 @@ class HostProgram:
     ) -> tuple[list[xla.Buffer], Sequence[Check]]:
         """The outputs, and the checks that fired."""
         run = self._executable
-        outputs = (run(arguments, exchange) if isinstance(run, Segments) else run(arguments))[: self._outputs]
+        outputs = (run(arguments, exchange) if isinstance(run, SegmentedExecutable) else run(arguments))[
+            : self._outputs
+        ]
         if not self._checks:
             return outputs, ()
         flags = bytes(memoryview(outputs.pop()))

@@ -1,17 +1,49 @@
 """Cut a graph at its collectives and kernels, which the runtime performs. XLA builds what lies between."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from localneuron.errors import NotBuiltError
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node, reachable
-from localneuron.host import kernels, xla
-from localneuron.host.fences import fence
-from localneuron.host.precision import with_quick_roundings
+from localneuron.graph.types import NUMPY_TYPES
+from localneuron.host import xla
+from localneuron.host.fusion_barriers import add_fusion_barriers
+from localneuron.host.precision import with_fast_roundings
+from localneuron.status import NrtError, Status
+
+Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
+
+
+def _out_of_bounds(text: str, **note: Any) -> NrtError:
+    what = "failed to run scatter/gather (indirect memory copy), due to out-of-bound access"
+    return NrtError(Status.OOB, f"Failed to execute the model status={Status.OOB}: {what}: {text}", **note)
+
+
+def _runner(node: Node, infinities_become_nan: bool) -> Runner:
+    """It only reads its arguments. Passes may have changed the node's types, so it converts both ways."""
+    compute: Runner
+    if node.attrs["call_target_name"] == ops.KERNEL:
+        from localneuron.kernels.node import kernel_runner
+
+        compute = kernel_runner(
+            node, transposes_spread_nan=infinities_become_nan, out_of_bounds=_out_of_bounds
+        )
+    else:
+        from localneuron.host.cpp.library import run_node
+
+        compute = partial(run_node, node)
+
+    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        results = zip(compute(arrays), node.result_types, strict=True)
+        return [np.asarray(x, NUMPY_TYPES[type.dtype], order="C") for x, type in results]
+
+    return run
+
 
 OVERWRITING = frozenset({"all_reduce", "collective_broadcast", "reduce_scatter"})
 _VIEWS = frozenset({"broadcast_in_dim", "reshape", "transpose"})
@@ -104,19 +136,19 @@ def _graph_of(step: _Step) -> Graph:
     return Graph(inputs, [new[node] for node in step.outputs])
 
 
-def built(graph: Graph, aliases: Mapping[int, int] | None) -> xla.Executable:
+def build_executable(graph: Graph, aliases: Mapping[int, int] | None) -> xla.Executable:
     """For a graph without cuts. It may give more outputs than the graph has."""
-    return xla.Executable(with_quick_roundings(fence(graph)), aliases)
+    return xla.Executable(with_fast_roundings(add_fusion_barriers(graph)), aliases)
 
 
-class Segments:
+class SegmentedExecutable:
     """Runs as an `xla.Executable` does, given a way to exchange data."""
 
     def __init__(self, graph: Graph, aliases: Mapping[int, int], infinities_become_nan: bool) -> None:
         self._graph, self._steps = graph, _plan(graph)
         self._collectives = sum(node.op in ops.COLLECTIVES for node in graph.nodes)
         self._kernels = {
-            node: kernels.runner(node, infinities_become_nan) for node in graph.nodes if ops.is_kernel(node)
+            node: _runner(node, infinities_become_nan) for node in graph.nodes if ops.is_kernel(node)
         }
         self._borrowed = set(graph.inputs) - {graph.inputs[position] for position in aliases.values()}
         made_by = {node: number for number, step in enumerate(self._steps) for node in step.outputs}
@@ -133,7 +165,7 @@ class Segments:
         for number, step in enumerate(self._steps):
             step.spent = {node for node in step.inputs if last_use[node] == number}
             if step.cut is None:
-                step.executable = built(_graph_of(step), step.aliases)
+                step.executable = build_executable(_graph_of(step), step.aliases)
 
     def __call__(self, arguments: Sequence[xla.Buffer], exchange: Exchange | None) -> list[xla.Buffer]:
         if exchange is None and self._collectives:

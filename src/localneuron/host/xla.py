@@ -19,15 +19,17 @@ import numpy as np
 from localneuron import settings
 from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
-from localneuron.graph.ir import Graph
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import rewrite
 from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
-from localneuron.host import bitwise, cpu, precision
-from localneuron.host.cpu_kernels.routine import Routine, routine_of
+from localneuron.host import cpu, precision
+from localneuron.host.cpu_kernels.base import CpuKernel, cpu_kernel_of
 from localneuron.host.executables import ExecutableCache
 from localneuron.locks import fork_safe
 
 from jaxlib import _jax, xla_client  # isort: skip
 from jaxlib.version import __version__ as jaxlib_version  # isort: skip
+
 
 Buffer = Any  # An array that XLA can read.
 
@@ -129,7 +131,7 @@ _active_cache = ContextVar[ExecutableCache | None]("host_cache", default=None)
 
 @contextmanager
 def using_cache(host_cache: ExecutableCache | None) -> Iterator[None]:
-    """Executables made in this block are loaded from `host_cache` if they are there, and kept there if not."""
+    """Load the executables of this block from `host_cache`, and store the new ones there."""
     token = _active_cache.set(host_cache)
     try:
         yield
@@ -142,8 +144,21 @@ def _options() -> dict[str, object]:
     return _OPTIONS | ({"xla_cpu_max_isa": "AVX2"} if is_narrow else {"xla_cpu_prefer_vector_width": 512})
 
 
+def _without_narrowed_operands(graph: Graph) -> Graph:
+    """De Morgan's laws put another operator in between, which LLVM then removes."""
+    duals = {"and": "or", "or": "and"}
+
+    def dual(node: Node) -> Node | None:
+        if node.op not in duals or node.dtype not in ("i8", "i16", "i32"):
+            return None
+        return ops.unary("not", ops.binary(duals[node.op], *(ops.unary("not", x) for x in node.operands)))
+
+    is_affected = any(node.op in duals and node.dtype != "i1" for node in graph.walk())
+    return rewrite(graph, dual) if is_affected else graph
+
+
 def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | None) -> Any:
-    graph = bitwise.without_narrowed_operands(graph)
+    graph = _without_narrowed_operands(graph)
     host_cache, text = _active_cache.get(), printer.to_text(graph, sources=False, aliases=aliases)
 
     def build() -> Any:
@@ -194,27 +209,27 @@ def _build(started: _Client, text: str) -> Any:
     return loaded
 
 
-_registered: set[Routine] = set()
-_registering = threading.Lock()
+_registered: set[CpuKernel] = set()
+_registering = fork_safe(threading.Lock())
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
 
 
-def _register_routines(started: _Client, graph: Graph) -> bool:
+def _register_cpu_kernels(started: _Client, graph: Graph) -> bool:
     """Whether it has any. An executable finds them by name, whether it is built or loaded."""
-    routines = {routine: node for node in graph.walk() if (routine := routine_of(node))}
-    for routine, node in routines.items():
-        if routine not in _registered:
+    kernels = {kernel: node for node in graph.walk() if (kernel := cpu_kernel_of(node))}
+    for kernel, node in kernels.items():
+        if kernel not in _registered:
             from localneuron.host.cpu_kernels import jit  # Most small graphs never need LLVM.
 
             with _registering:
-                if routine not in _registered:
-                    entry = jit.build(routine, node, started.threads, _active_cache.get())
-                    _jax.register_custom_call_target(routine.name, _capsule(entry, None, None), "Host", 1)
-                    _registered.add(routine)
-    return bool(routines)
+                if kernel not in _registered:
+                    entry = jit.build(kernel, node, started.threads, _active_cache.get())
+                    _jax.register_custom_call_target(kernel.name, _capsule(entry, None, None), "Host", 1)
+                    _registered.add(kernel)
+    return bool(kernels)
 
 
-def _announce_arena(nbytes: int) -> None:
+def _set_arena_size(nbytes: int) -> None:
     """Calls on other threads may overwrite it, which only costs them some page faults."""
     from localneuron.host.cpu_kernels import jit
 
@@ -225,9 +240,9 @@ class Executable:
     def __init__(self, graph: Graph, aliases: Mapping[int, int] | None = None) -> None:
         """A call deletes the inputs that `aliases` names, and writes those outputs in their place."""
         started = _started()
-        has_routines = _register_routines(started, graph)
+        has_kernels = _register_cpu_kernels(started, graph)
         self._loaded = _load_or_build(started, graph, aliases)
-        self._arena_bytes = self._loaded.get_compiled_memory_stats().temp_size_in_bytes if has_routines else 0
+        self._arena_bytes = self._loaded.get_compiled_memory_stats().temp_size_in_bytes if has_kernels else 0
         # Made once: without them, each call describes each of its results anew in Python.
         self._handlers = [
             _jax.array_result_handler(
@@ -238,7 +253,7 @@ class Executable:
 
     def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         if has_large_arena := self._arena_bytes >= _FEWEST_BYTES_FOR_HUGE_PAGES:
-            _announce_arena(self._arena_bytes)
+            _set_arena_size(self._arena_bytes)
         try:
             results = self._loaded.execute_sharded(arguments).consume_with_handlers(self._handlers)
             if results:
@@ -251,7 +266,7 @@ class Executable:
             ) from None
         finally:
             if has_large_arena:
-                _announce_arena(0)
+                _set_arena_size(0)
         return results
 
 

@@ -12,7 +12,9 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-_lock = threading.Lock()
+from localneuron.locks import fork_safe
+
+_lock = fork_safe(threading.Lock())
 _earlier: list[int] = []  # For each kernel that is running, the threads that it found.
 
 

@@ -18,12 +18,13 @@ from localneuron.kernels import cpp_call, stored
 from localneuron.kernels.formats import in_graph
 from localneuron.kernels.ir import GPSIMD, Access, Kernel
 from localneuron.kernels.schedule import Slot, Timeline, schedule
+from localneuron.locks import fork_safe
 from localneuron.targets.chips import TARGETS, TRAINIUM, Engines
 
 _MOST_KEPT_INSTRUCTIONS = 400_000
 
 _known: OrderedDict[str, Kernel] = OrderedDict()  # So that one process seldom decodes what it encoded.
-_lock = threading.Lock()
+_lock = fork_safe(threading.Lock())
 
 
 def type_of(access: Access) -> TensorType:
@@ -56,7 +57,7 @@ def kernel_of(node: Node) -> Kernel:
     return _remember(config, stored.decode(config)) if kernel is None else kernel
 
 
-def computer(node: Node, **rules: Any) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+def kernel_runner(node: Node, **rules: Any) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     """Takes the kernel's inputs, and gives its outputs. `rules` are `replay`'s."""
     from localneuron.kernels.replay import replay  # Compiling needs none of it.
 
@@ -64,7 +65,7 @@ def computer(node: Node, **rules: Any) -> Callable[[list[np.ndarray]], list[np.n
 
     def compute(arrays: list[np.ndarray]) -> list[np.ndarray]:
         try:
-            with stored.distrusted(kernel):
+            with stored.reporting_damage(kernel):
                 outputs = zip(replay(kernel, arrays, **rules), node.result_types, strict=True)
                 return [output.reshape(type.shape) for output, type in outputs]
         except MemoryError as error:
@@ -77,7 +78,7 @@ def timeline_of(node: Node, engines: Engines, lnc_size: int) -> Timeline:
     """Of a kernel or of a custom operator."""
     if node.attrs["call_target_name"] == ops.KERNEL:
         chip = next((chip for chip in TARGETS.values() if chip.engines is engines), TRAINIUM)
-        with stored.distrusted(kernel := kernel_of(node)):
+        with stored.reporting_damage(kernel := kernel_of(node)):
             return schedule(kernel, chip, lnc_size)
     types = [node.type, *(x.type for x in node.operands)]
     seconds = cpp_call.decode(node.attrs["backend_config"]).seconds(sum(type.size for type in types))

@@ -21,7 +21,7 @@ from localneuron.kernels.ir import (
     last_uses,
 )
 from localneuron.kernels.memory import POISON, Memory, Refusal, holds, simulator_index_error
-from localneuron.kernels.semantics import OPERATIONS, Bits, Core, activation_input
+from localneuron.kernels.semantics import OPERATIONS, Bits, EngineState, activation_input
 
 _OUT_OF_RANGE = differences.WrongResult(
     "An activation whose input is outside its valid range gives an invalid result. The device's is not "
@@ -52,7 +52,7 @@ def _either(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
     return a if b is None or not b.any() else b if a is None else a | b
 
 
-class Machine:
+class Interpreter:
     """Runs instructions as they come."""
 
     def __init__(
@@ -67,18 +67,18 @@ class Machine:
         self.memory = Memory(keeps_fp32, out_of_bounds)
         self._transposes_spread_nan = transposes_spread_nan
         self._execution = next(_executions)
-        self._cores: dict[int, Core] = {}
+        self._states: dict[int, EngineState] = {}
         self._undefined_stores: dict[Buffer, Source | None] = {}
         self._warned: set[Source | None] = set()
 
     def execute(self, instruction: Instruction, instance: int) -> None:
-        core = self._cores.get(instance)
-        if core is None:
-            core = self._cores[instance] = Core(np.random.default_rng((self._execution, instance)))
+        state = self._states.get(instance)
+        if state is None:
+            state = self._states[instance] = EngineState(np.random.default_rng((self._execution, instance)))
         with np.errstate(all="ignore"):
-            self._execute(core, instruction)
+            self._execute(state, instruction)
 
-    def _execute(self, core: Core, instruction: Instruction) -> None:
+    def _execute(self, state: EngineState, instruction: Instruction) -> None:
         memory, op, keep = self.memory, instruction.op, None
         if instruction.keep is not None:
             space: Any = instruction.srcs[0] if op == "reduce" else instruction.dsts[0]
@@ -96,22 +96,22 @@ class Machine:
                 places, keep = memory.addresses(operand, keep, skips, instruction.source)
             values.append(memory.read(operand, places))
             flags.append(memory.undefined(operand, places))
-        core.instruction, core.keep = instruction, keep
+        state.instruction, state.keep = instruction, keep
         operation, undefined = OPERATIONS[op], None
         if any(flag is not None for flag in flags):
             filled = [
                 np.broadcast_to(_DEFINED, np.shape(value)) if flag is None else flag
                 for value, flag in zip(values, flags, strict=True)
             ]
-            undefined = operation.spread(core, values, filled)
+            undefined = operation.spread(state, values, filled)
             undefined = np.array(undefined) if undefined is not None and undefined.any() else None
         if op == "activation" and instruction.params[0] in functions.VALID_RANGES:
-            undefined = _either(undefined, self._out_of_range(core, values, undefined))
+            undefined = _either(undefined, self._out_of_range(state, values, undefined))
         elif operation.garbage:
-            undefined = _either(undefined, operation.garbage(core, values))
+            undefined = _either(undefined, operation.garbage(state, values))
         elif op == "transpose" and instruction.engine == TENSOR and undefined is None:
             self._check_transposed(values[0], instruction.source)
-        results = operation.compute(core, *values, *instruction.params)
+        results = operation.compute(state, *values, *instruction.params)
         results = results if type(results) is tuple else (results,)
         for position, (access, result) in enumerate(zip(instruction.dsts, results, strict=False)):
             if access and position:
@@ -140,8 +140,8 @@ class Machine:
             skips = instruction.op == "dma" and instruction.params[0]
             places, keep = memory.addresses(access, keep, skips, instruction.source)
         if instruction.combine:
-            result, spoilt = self._combined(instruction.combine, access, result, places, keep)
-            undefined = _either(undefined, spoilt)
+            result, tainted = self._combined(instruction.combine, access, result, places, keep)
+            undefined = _either(undefined, tainted)
         is_stored = undefined is not None and access.buffer.space == HBM
         if is_stored and (keep is None or (keep & undefined).any()):
             self._undefined_stores.setdefault(access.buffer, instruction.source)
@@ -177,21 +177,23 @@ class Machine:
                 source=source,
             )
 
-    def _out_of_range(self, core: Core, values: list, undefined: np.ndarray | None) -> np.ndarray | None:
+    def _out_of_range(
+        self, state: EngineState, values: list, undefined: np.ndarray | None
+    ) -> np.ndarray | None:
         """Where an activation's result is invalid. On a core, `values` change to make it so."""
-        name = core.instruction.params[0]
+        name = state.instruction.params[0]
         low, high = functions.VALID_RANGES[name]
         x = activation_input(*values)
         size = np.abs(x) if name == "reciprocal" else x
         outside = (size < min(low * _SLACK, low)) | (size > high * _SLACK)
         outside &= (x != 0) if name == "sqrt" else True
         outside &= True if undefined is None else ~undefined
-        outside &= True if core.keep is None else core.keep
+        outside &= True if state.keep is None else state.keep
         if not outside.any():
             return None
         found = x[outside][0]
         cause = f"the device gives invalid results outside [{low:.4g}, {high:.4g}], and this has {found:.4g}"
-        self._invalid.setdefault((name, core.instruction.source), cause)
+        self._invalid.setdefault((name, state.instruction.source), cause)
         if not self._is_simulator:
             nearest = np.clip(size, low, high) * (np.sign(x) if name == "reciprocal" else 1)
             is_moved = outside & np.isfinite(x) & np.isfinite(functions.ACTIVATIONS[name](x))
@@ -208,8 +210,8 @@ class Machine:
             )
 
     def results(self, outputs: Sequence[Access]) -> list[np.ndarray]:
-        spoilt = {x.buffer for x in outputs if self.memory.undefined(x) is not None}
-        stored = {x for x in spoilt if x in self._undefined_stores or x.space != HBM}
+        tainted = {x.buffer for x in outputs if self.memory.undefined(x) is not None}
+        stored = {x for x in tainted if x in self._undefined_stores or x.space != HBM}
         self._report_invalid(bool(stored))
         for number, output in enumerate(outputs):
             if (flags := self.memory.undefined(output)) is None or (
@@ -248,13 +250,13 @@ def replay(
             cause="nki.benchmark or nki.profile recorded only a sample of its large grid",
             fix="Save the NEFF with nki.baremetal.",
         )
-    machine, dying = Machine(transposes_spread_nan, False, out_of_bounds), last_uses(kernel)
+    interpreter, dying = Interpreter(transposes_spread_nan, False, out_of_bounds), last_uses(kernel)
     with np.errstate(all="ignore"):
         for access, array in zip(kernel.inputs, arrays, strict=True):
-            machine.memory.lend(access.buffer, array.astype(STORAGE[access.dtype], copy=False))
+            interpreter.memory.lend(access.buffer, array.astype(STORAGE[access.dtype], copy=False))
     with blas.one_thread():
         for position, (instance, instruction) in enumerate(in_order(kernel.instances)):
-            machine.execute(instruction, instance)
+            interpreter.execute(instruction, instance)
             for buffer in dying.get(position, ()):
-                machine.memory.release(buffer)
-    return machine.results(kernel.outputs)
+                interpreter.memory.release(buffer)
+    return interpreter.results(kernel.outputs)

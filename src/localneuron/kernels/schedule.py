@@ -83,12 +83,12 @@ class Timeline:
         return sorted(((line, part / total) for line, part in seconds.items()), key=lambda pair: -pair[1])
 
 
-class _Lane:
+class _EngineQueue:
     def __init__(self) -> None:
         self.end = self.busy = 0.0
         self._gaps: list[tuple[float, float]] = []
 
-    def book(self, ready: float, seconds: float) -> float:
+    def reserve(self, ready: float, seconds: float) -> float:
         self.busy += seconds
         gaps = self._gaps
         if gaps and gaps[-1][1] >= ready + seconds:
@@ -108,7 +108,7 @@ class _Lane:
         return start
 
 
-class _Regions:
+class _AccessTimes:
     """When ranges of bytes were last written, and last used at all. The oldest are lumped together."""
 
     __slots__ = ("ranges", "used", "version", "written")
@@ -141,7 +141,7 @@ class _Regions:
         return max([self.used, *(times[1] for times in self.ranges.values())])
 
 
-class _Pool:
+class _TileAllocator:
     """The automatically allocated part of SBUF or PSUM, in bytes of a partition."""
 
     def __init__(self, capacity: int, unit: int) -> None:
@@ -172,18 +172,18 @@ class _Pool:
 
 
 class _Core:
-    def __init__(self, number: int, chip: Chip, timeline: Timeline, regions: dict[Any, _Regions]) -> None:
+    def __init__(self, number: int, chip: Chip, timeline: Timeline, regions: dict[Any, _AccessTimes]) -> None:
         self.number, self.engines, self.fit = number, chip.engines, FITTED.get(chip.core_version, UNFITTED)
         self.timeline, self.regions = timeline, regions
-        self.lanes = {lane: _Lane() for lane in LANES}
+        self.lanes = {lane: _EngineQueue() for lane in LANES}
         engines = chip.engines
         self.clocks = {TENSOR: engines.tensor_hz, VECTOR: engines.vector_hz}
         self.clocks |= dict.fromkeys((SCALAR, GPSIMD), engines.scalar_hz)
         self.pools = {
-            SBUF: _Pool(partition_bytes(engines) - RESERVED_SBUF_BYTES, 1),
-            PSUM: _Pool(PSUM_BYTES, PSUM_BANK_BYTES),
+            SBUF: _TileAllocator(partition_bytes(engines) - RESERVED_SBUF_BYTES, 1),
+            PSUM: _TileAllocator(PSUM_BYTES, PSUM_BANK_BYTES),
         }
-        self.placed = {SBUF: _Regions(), PSUM: _Regions()}
+        self.placed = {SBUF: _AccessTimes(), PSUM: _AccessTimes()}
         self.recent: OrderedDict[tuple, float] = OrderedDict()  # When each result was ready.
 
     def _spill(self, buffer: Buffer, ready: float, source: Source | None, is_store: bool) -> float:
@@ -194,13 +194,13 @@ class _Core:
             row_bytes = self.pools[SBUF].size(buffer)
             lane, nbytes = DMA, buffer.partitions * row_bytes
             seconds = costs.stream_seconds(PARTITIONS, row_bytes, self.engines, self.fit)
-        start = self.lanes[lane].book(ready, seconds)
+        start = self.lanes[lane].reserve(ready, seconds)
         op = "spill" if is_store else "reload"
         self.timeline.slots.append(Slot(op, lane, self.number, start, seconds, source, nbytes, 0, is_store))
         self.timeline.spilled_bytes += nbytes
         return start + seconds
 
-    def _bring(self, buffer: Buffer, instruction: Instruction) -> None:
+    def _make_resident(self, buffer: Buffer, instruction: Instruction) -> None:
         pool = self.pools[buffer.space]
         if pool.available < pool.size(buffer):
             needed = {access.buffer for access in instruction.accesses()}
@@ -213,13 +213,13 @@ class _Core:
         ready = pool.take(buffer)
         if buffer in self.regions:
             ready = self._spill(buffer, max(ready, self.regions[buffer].last()), instruction.source, False)
-        self.regions[buffer] = _Regions(ready)
+        self.regions[buffer] = _AccessTimes(ready)
 
-    def _locate(self, access: Access, instruction: Instruction) -> tuple[_Regions, tuple[int, int]]:
+    def _locate(self, access: Access, instruction: Instruction) -> tuple[_AccessTimes, tuple[int, int]]:
         buffer = access.buffer
         if buffer.space == HBM:
             if buffer not in self.regions:
-                self.regions[buffer] = _Regions()
+                self.regions[buffer] = _AccessTimes()
             return self.regions[buffer], (0, 1)
         low, high = access.byte_range()
         if buffer.address:
@@ -228,7 +228,7 @@ class _Core:
         if buffer in resident:
             resident.move_to_end(buffer)
         else:
-            self._bring(buffer, instruction)
+            self._make_resident(buffer, instruction)
         return self.regions[buffer], (low, high)
 
     def run(self, instruction: Instruction) -> None:
@@ -252,19 +252,19 @@ class _Core:
             key = source, instruction.op, instruction.srcs, instruction.params, *[r.version for r, _ in reads]
             earlier = self.recent.pop(key, None)
             end = self.recent[key] = (
-                self._book(instruction, ready) if earlier is None else max(ready, earlier)
+                self._issue(instruction, ready) if earlier is None else max(ready, earlier)
             )
             if len(self.recent) > _MOST_RECENT:
                 self.recent.popitem(last=False)
         elif engine != FREE:
-            end = self._book(instruction, ready)
+            end = self._issue(instruction, ready)
         for regions, span in reads:
             regions.note(span, end, False)
         for regions, span in writes:
             regions.note(span, end, True)
         self.timeline.seconds = max(self.timeline.seconds, end)
 
-    def _book(self, instruction: Instruction, ready: float) -> float:
+    def _issue(self, instruction: Instruction, ready: float) -> float:
         """When its result can be used."""
         engine, nbytes, is_store = instruction.engine, 0, False
         if engine == DMA:
@@ -276,7 +276,7 @@ class _Core:
                 engine = VECTOR if self.lanes[VECTOR].busy < self.lanes[SCALAR].busy else SCALAR
             seconds = costs.cycles(instruction, engine, self.engines) / self.clocks[engine]
             latency = _LATENCY_CYCLES / self.clocks[engine]
-        start = self.lanes[engine].book(ready, seconds)
+        start = self.lanes[engine].reserve(ready, seconds)
         flops = costs.flops(instruction)
         self.timeline.slots.append(
             Slot(
@@ -307,7 +307,7 @@ def schedule(kernel: Kernel, chip: Chip, lnc_size: int = 1) -> Timeline:
 
 def _schedule(kernel: Kernel, chip: Chip, lnc_size: int) -> Timeline:
     timeline, dying = Timeline(), last_uses(kernel)
-    regions: dict[Any, _Regions] = {}
+    regions: dict[Any, _AccessTimes] = {}
     cores = [_Core(number, chip, timeline, regions) for number in range(lnc_size)]
     for position, (instance, instruction) in enumerate(in_order(kernel.instances)):
         core = cores[kernel.instances[instance].core % lnc_size]

@@ -1,6 +1,6 @@
 """What each instruction computes, and how undefined elements spread through it.
 
-An operation gets the running `Core`, the values of its sources and then its parameters. It returns a value
+An operation gets the `EngineState`, the values of its sources and then its parameters. It returns a value
 for each destination, before rounding. Integer results of a bit-exact operation are `Bits`.
 """
 
@@ -32,7 +32,7 @@ class Bits(NamedTuple):
 
 
 @dataclass
-class Core:
+class EngineState:
     """The engines' state, and what an operation may ask about the instruction that is running."""
 
     random: np.random.Generator
@@ -53,26 +53,26 @@ def _free_axes(x: Array) -> tuple[int, ...]:
     return tuple(range(1, x.ndim))
 
 
-def _accumulated(core: Core, result: Array, op: str | None, command: int) -> Array | None:
+def _accumulated(state: EngineState, result: Array, op: str | None, command: int) -> Array | None:
     """Fold each partition of `result` into the engine's accumulators, and read those."""
     if op is None:
         return None
-    engine, rows = core.instruction.engine, len(result)
-    if command & RESET or engine not in core.accumulators:
-        core.accumulators[engine] = np.full(PARTITIONS, IDENTITIES[op], np.float32)
-    registers = core.accumulators[engine]
+    engine, rows = state.instruction.engine, len(result)
+    if command & RESET or engine not in state.accumulators:
+        state.accumulators[engine] = np.full(PARTITIONS, IDENTITIES[op], np.float32)
+    registers = state.accumulators[engine]
     if command & REDUCE:
-        reduced = functions.reduce(op, result, _free_axes(result), core.keep).reshape(rows)
+        reduced = functions.reduce(op, result, _free_axes(result), state.keep).reshape(rows)
         is_first = command & RESET
         registers[:rows] = reduced if is_first else functions.apply(op, registers[:rows], reduced)
     return registers[:rows, None].copy()
 
 
-def _copy(core: Core, x: Array, *_: Any) -> Array:
-    return fp32(x) if core.instruction.engine == SCALAR else x
+def _copy(state: EngineState, x: Array, *_: Any) -> Array:
+    return fp32(x) if state.instruction.engine == SCALAR else x
 
 
-def _fill(core: Core, value: Any) -> Array | Bits:
+def _fill(state: EngineState, value: Any) -> Array | Bits:
     return fp32(value) if isinstance(value, float) else Bits(np.asarray(value, np.int64))
 
 
@@ -84,7 +84,15 @@ def _step(op: str, x: Any, y: Any, reverse: bool, is_exact: bool) -> Array:
 
 
 def _arithmetic(
-    core: Core, x: Any, a: Any, b: Any, op0: str, swap0: bool, op1: str | None, swap1: bool, is_exact: bool
+    state: EngineState,
+    x: Any,
+    a: Any,
+    b: Any,
+    op0: str,
+    swap0: bool,
+    op1: str | None,
+    swap1: bool,
+    is_exact: bool,
 ) -> Array | Bits:
     result = _step(op0, x, a, swap0, is_exact)
     if op1:
@@ -92,9 +100,9 @@ def _arithmetic(
     return Bits(result) if is_exact or op0 in BITVEC else result
 
 
-def _arithmetic_reduce(core: Core, x: Array, a: Any, op: str, swap: bool, reduction: str) -> tuple:
+def _arithmetic_reduce(state: EngineState, x: Array, a: Any, op: str, swap: bool, reduction: str) -> tuple:
     result = _step(op, x, a, swap, False)
-    return result, _accumulated(core, result, reduction, RESET | REDUCE)
+    return result, _accumulated(state, result, reduction, RESET | REDUCE)
 
 
 def activation_input(x: Any, scale: Any, bias: Any) -> Array:
@@ -105,50 +113,52 @@ def activation_input(x: Any, scale: Any, bias: Any) -> Array:
 
 
 def _activation(
-    core: Core, x: Array, scale: Any, bias: Any, name: str, op: str | None, command: int
+    state: EngineState, x: Array, scale: Any, bias: Any, name: str, op: str | None, command: int
 ) -> tuple:
     result = _FUNCTIONS[name](activation_input(x, scale, bias))
-    return result, _accumulated(core, result, op, command)
+    return result, _accumulated(state, result, op, command)
 
 
-def _reduce(core: Core, x: Array, op: str, axes: tuple[int, ...], factor: float) -> Array | Bits:
-    result = functions.reduce(op, x, axes, core.keep)
+def _reduce(state: EngineState, x: Array, op: str, axes: tuple[int, ...], factor: float) -> Array | Bits:
+    result = functions.reduce(op, x, axes, state.keep)
     return Bits(result) if op in BITVEC else result if factor == 1 else fp32(result) * fp32(factor)
 
 
-def _scan(core: Core, a: Array, b: Array, start: Any, op0: str, swap0: bool, op1: str, swap1: bool) -> Array:
+def _scan(
+    state: EngineState, a: Array, b: Array, start: Any, op0: str, swap0: bool, op1: str, swap1: bool
+) -> Array:
     first, second = functions.ARITHMETIC[op0], functions.ARITHMETIC[op1]
     xs, ys = np.ascontiguousarray(fp32(_rows(a)).T), np.ascontiguousarray(fp32(_rows(b)).T)
-    state, result = fp32(start).reshape(-1), np.empty_like(xs)
+    carry, result = fp32(start).reshape(-1), np.empty_like(xs)
     for column, (x, y) in enumerate(zip(xs, ys, strict=True)):
-        partial = first(state, x) if swap0 else first(x, state)
+        partial = first(carry, x) if swap0 else first(x, carry)
         result[column] = second(y, partial) if swap1 else second(partial, y)
-        state = result[column]
+        carry = result[column]
     return result.T
 
 
-def _matmul(core: Core, stationary: Array, moving: Array, *_: Any) -> Array:
+def _matmul(state: EngineState, stationary: Array, moving: Array, *_: Any) -> Array:
     return _rows(fp32(stationary)).T @ _rows(fp32(moving))
 
 
-def _iota(core: Core, form: Affine) -> Array | Bits:
-    return Bits(evaluate(form, core.shape))
+def _iota(state: EngineState, form: Affine) -> Array | Bits:
+    return Bits(evaluate(form, state.shape))
 
 
-def _affine_select(core: Core, x: Array, other: float, condition: Condition) -> Array:
-    return np.where(holds(condition, core.shape), fp32(x), fp32(other))
+def _affine_select(state: EngineState, x: Array, other: float, condition: Condition) -> Array:
+    return np.where(holds(condition, state.shape), fp32(x), fp32(other))
 
 
 def _range_select(
-    core: Core, x: Array, low: Array, high: Array, op0: str, op1: str, start: int, command: int
+    state: EngineState, x: Array, low: Array, high: Array, op0: str, op1: str, start: int, command: int
 ) -> tuple:
     places = fp32(start + np.arange(x[0].size)).reshape(1, *x.shape[1:])
     chosen = functions.apply(op0, places, low) & functions.apply(op1, places, high)
     result = np.where(chosen, fp32(x), np.finfo(np.float32).min)
-    return result, _accumulated(core, result, "maximum", command)
+    return result, _accumulated(state, result, "maximum", command)
 
 
-def _select(core: Core, predicate: Array, x: Any, y: Any) -> Array:
+def _select(state: EngineState, predicate: Array, x: Any, y: Any) -> Array:
     like = next((v.dtype for v in (x, y) if isinstance(v, np.ndarray)), None)
     is_alike = like is not None and all(
         v.dtype == like if isinstance(v, np.ndarray) else isinstance(v, int) and like.kind in "iu"
@@ -158,16 +168,16 @@ def _select(core: Core, predicate: Array, x: Any, y: Any) -> Array:
     return np.where(predicate != 0, x, y)
 
 
-def _seed(core: Core, seed: Any) -> tuple:
-    core.random = np.random.default_rng(int(np.asarray(seed).flat[0]) % 2**32)
+def _seed(state: EngineState, seed: Any) -> tuple:
+    state.random = np.random.default_rng(int(np.asarray(seed).flat[0]) % 2**32)
     return ()
 
 
-def _dropout(core: Core, x: Array, probability: Any) -> Array:
-    return np.where(core.random.random(x.shape, np.float32) < fp32(probability), np.zeros((), x.dtype), x)
+def _dropout(state: EngineState, x: Array, probability: Any) -> Array:
+    return np.where(state.random.random(x.shape, np.float32) < fp32(probability), np.zeros((), x.dtype), x)
 
 
-def _bn_stats(core: Core, x: Array) -> Array:
+def _bn_stats(state: EngineState, x: Array) -> Array:
     x, columns = fp32(_rows(x)), []
     for half in (x[:, ::2], x[:, 1::2]):
         mean = half.sum(1) / max(half.shape[1], 1)
@@ -175,25 +185,25 @@ def _bn_stats(core: Core, x: Array) -> Array:
     return fp32(np.stack(columns, 1))
 
 
-def _bn_aggr(core: Core, x: Array) -> Array:
+def _bn_aggr(state: EngineState, x: Array) -> Array:
     counts, means, spreads = np.moveaxis(fp32(x).reshape(len(x), -1, 3), 2, 0)
     total = counts.sum(1)
     mean = (counts * means).sum(1) / total
     return np.stack([mean, (spreads + counts * np.square(means - mean[:, None])).sum(1) / total], 1)
 
 
-def _gather(core: Core, x: Array, indices: Array) -> Array:
+def _gather(state: EngineState, x: Array, indices: Array) -> Array:
     """An index that is out of range gives garbage on the device, and here another element."""
     return np.take_along_axis(_rows(x), _rows(indices).astype(np.int64) % x[0].size, 1)
 
 
-def _local_gather(core: Core, x: Array, indices: Array, width: int, count: int) -> Array:
+def _local_gather(state: EngineState, x: Array, indices: Array, width: int, count: int) -> Array:
     by_group = _rows(indices).reshape(-1, _GROUP, indices[0].size).transpose(0, 2, 1)
     starts = np.repeat(_rows(by_group)[:, :count].astype(np.int64), _GROUP, 0)
-    return _gather(core, x, starts[:, :, None] + np.arange(width))
+    return _gather(state, x, starts[:, :, None] + np.arange(width))
 
 
-def _max8(core: Core, x: Array) -> Array:
+def _max8(state: EngineState, x: Array) -> Array:
     x = fp32(_rows(x))
     return np.sort(np.pad(x, ((0, 0), (0, max(8 - x.shape[1], 0))), constant_values=-np.inf))[:, :-9:-1]
 
@@ -209,16 +219,16 @@ def _match8(x: Array, wanted: Array) -> tuple[Array, Array]:
     return taken, places
 
 
-def _find_index8(core: Core, x: Array, wanted: Array) -> Bits:
+def _find_index8(state: EngineState, x: Array, wanted: Array) -> Bits:
     return Bits((fp32(_rows(x))[:, None, :] == fp32(_rows(wanted))[:, :, None]).argmax(2))
 
 
-def _match_replace8(core: Core, x: Array, wanted: Array, replacement: float) -> tuple:
+def _match_replace8(state: EngineState, x: Array, wanted: Array, replacement: float) -> tuple:
     taken, places = _match8(x, wanted)
     return np.where(taken, fp32(replacement), fp32(_rows(x))), Bits(places)
 
 
-def _shuffle(core: Core, x: Array, old: Array, order: tuple[int, ...]) -> Array:
+def _shuffle(state: EngineState, x: Array, old: Array, order: tuple[int, ...]) -> Array:
     result = _rows(old).copy()
     for row in range(len(old)):
         wanted = order[row % QUADRANT]
@@ -227,77 +237,79 @@ def _shuffle(core: Core, x: Array, old: Array, order: tuple[int, ...]) -> Array:
     return result
 
 
-def _print(core: Core, x: Any, prefix: str) -> tuple:
+def _print(state: EngineState, x: Any, prefix: str) -> tuple:
     print(prefix, fp32(x) if isinstance(x, np.ndarray) and x.dtype.kind == "V" else x, sep="\n")
     return ()
 
 
-# How undefined elements spread. Each rule gets the core, the sources' values, and their flags.
+# How undefined elements spread. Each rule gets the state, the sources' values, and their flags.
 
 Flags = list[Array]
 
 
-def _each(core: Core, values: list, flags: Flags) -> Array:
+def _each(state: EngineState, values: list, flags: Flags) -> Array:
     result = flags[0]
     for other in flags[1:]:
         result = result | other
     return result
 
 
-def _by_row(core: Core, values: list, flags: Flags) -> Array:
-    rows = _each(core, values, [np.asarray(_rows(flag).any(1)) for flag in flags if flag.ndim])
-    return rows.reshape(-1, *[1] * (len(core.shape) - 1))
+def _by_row(state: EngineState, values: list, flags: Flags) -> Array:
+    rows = _each(state, values, [np.asarray(_rows(flag).any(1)) for flag in flags if flag.ndim])
+    return rows.reshape(-1, *[1] * (len(state.shape) - 1))
 
 
-def _moved(core: Core, values: list, flags: Flags) -> Array:
-    instruction = core.instruction
-    return OPERATIONS[instruction.op].compute(core, *flags, *instruction.params) != 0
+def _moved(state: EngineState, values: list, flags: Flags) -> Array:
+    instruction = state.instruction
+    return OPERATIONS[instruction.op].compute(state, *flags, *instruction.params) != 0
 
 
-def _gathered(core: Core, values: list, flags: Flags) -> Array:
-    instruction = core.instruction
-    return OPERATIONS[instruction.op].compute(core, flags[0], values[1], *instruction.params)
+def _gathered(state: EngineState, values: list, flags: Flags) -> Array:
+    instruction = state.instruction
+    return OPERATIONS[instruction.op].compute(state, flags[0], values[1], *instruction.params)
 
 
-def _reduced(core: Core, values: list, flags: Flags) -> Array:
-    return functions.reduce("logical_or", flags[0], core.instruction.params[1], core.keep)
+def _reduced(state: EngineState, values: list, flags: Flags) -> Array:
+    return functions.reduce("logical_or", flags[0], state.instruction.params[1], state.keep)
 
 
-def _selected(core: Core, values: list, flags: Flags) -> Array:
+def _selected(state: EngineState, values: list, flags: Flags) -> Array:
     return flags[0] | np.where(values[0] != 0, flags[1], flags[2])
 
 
-def _scanned(core: Core, values: list, flags: Flags) -> Array:
+def _scanned(state: EngineState, values: list, flags: Flags) -> Array:
     return np.logical_or.accumulate(_rows(flags[0]) | _rows(flags[1]) | flags[2].reshape(-1, 1), 1)
 
 
-def _multiplied(core: Core, values: list, flags: Flags) -> Array:
+def _multiplied(state: EngineState, values: list, flags: Flags) -> Array:
     """A defined zero cancels whatever it meets."""
     counts = [(value != 0) | flag for value, flag in zip(values, flags, strict=True)]
-    return (_matmul(core, flags[0], counts[1]) + _matmul(core, counts[0], flags[1])) > 0
+    return (_matmul(state, flags[0], counts[1]) + _matmul(state, counts[0], flags[1])) > 0
 
 
-def _nowhere(core: Core, values: list, flags: Flags) -> None:
+def _nowhere(state: EngineState, values: list, flags: Flags) -> None:
     return None
 
 
-def _missed(core: Core, values: list) -> Array:
+def _missed(state: EngineState, values: list) -> Array:
     """Of a gather: where an index lies outside its partition."""
     x, indices = values
     length = x[0].size
     beyond = np.tile(np.arange(length + _WIDEST_GATHER + 1) >= length, (len(x), 1))
-    return _gathered(core, [x, np.minimum(indices.astype(np.int64), length)], [beyond])
+    return _gathered(state, [x, np.minimum(indices.astype(np.int64), length)], [beyond])
 
 
-def _not_found(core: Core, values: list) -> Array:
+def _not_found(state: EngineState, values: list) -> Array:
     x, wanted = (fp32(_rows(value)) for value in values)
     return ~(x[:, None, :] == wanted[:, :, None]).any(2)
 
 
 class Operation(NamedTuple):
     compute: Callable[..., Any]
-    spread: Callable[[Core, list, Flags], Array | None] = _each
-    garbage: Callable[[Core, list], Array] | None = None  # Where the device leaves its result undefined.
+    spread: Callable[[EngineState, list, Flags], Array | None] = _each
+    garbage: Callable[[EngineState, list], Array] | None = (
+        None  # Where the device leaves its result undefined.
+    )
 
 
 OPERATIONS = {
@@ -313,12 +325,12 @@ OPERATIONS = {
     "gather": Operation(_gather, _gathered, _missed),
     "iota": Operation(_iota),
     "local_gather": Operation(_local_gather, _gathered, _missed),
-    "match_replace8": Operation(_match_replace8, lambda core, values, flags: flags[0]),
+    "match_replace8": Operation(_match_replace8, lambda state, values, flags: flags[0]),
     "matmul": Operation(_matmul, _multiplied),
     "max8": Operation(_max8, _by_row),
     "memset": Operation(_fill),
     "print": Operation(_print, _nowhere),
-    "rand": Operation(lambda core: core.random.random(core.shape, np.float32)),
+    "rand": Operation(lambda state: state.random.random(state.shape, np.float32)),
     "range_select": Operation(_range_select, _nowhere),
     "reduce": Operation(_reduce, _reduced),
     "scan": Operation(_scan, _scanned),
@@ -328,5 +340,5 @@ OPERATIONS = {
     "tensor_scalar": Operation(_arithmetic),
     "tensor_scalar_reduce": Operation(_arithmetic_reduce),
     "tensor_tensor": Operation(_arithmetic),
-    "transpose": Operation(lambda core, x: _rows(x).T, _moved),
+    "transpose": Operation(lambda state, x: _rows(x).T, _moved),
 }

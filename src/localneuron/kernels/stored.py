@@ -82,7 +82,7 @@ def _damaged(error: Exception) -> InputError:
 
 
 @contextmanager
-def distrusted(kernel: Kernel) -> Iterator[None]:
+def reporting_damage(kernel: Kernel) -> Iterator[None]:
     """Only a recording checks each instruction's operands. A file's show that they are wrong when used."""
     try:
         yield

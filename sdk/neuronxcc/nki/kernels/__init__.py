@@ -4,7 +4,7 @@ from localneuron.frontends.nki.library.attention import (
     flash_fwd,
     fused_self_attn_for_SD_small_head_size,
 )
-from localneuron.frontends.nki.library.others import (
+from localneuron.frontends.nki.library.layers import (
     allocated_fused_rms_norm_qkv,
     resize_nearest_fixed_dma_kernel,
     select_and_scatter_kernel,

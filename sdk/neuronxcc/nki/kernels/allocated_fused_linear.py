@@ -1,3 +1,3 @@
-from localneuron.frontends.nki.library.others import allocated_fused_rms_norm_qkv
+from localneuron.frontends.nki.library.layers import allocated_fused_rms_norm_qkv
 
 __all__ = ["allocated_fused_rms_norm_qkv"]

@@ -1,4 +1,4 @@
-from localneuron.frontends.nki.library.others import (
+from localneuron.frontends.nki.library.layers import (
     resize_nearest_fixed_dma_kernel,
     select_and_scatter_kernel,
 )

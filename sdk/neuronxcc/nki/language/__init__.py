@@ -1,13 +1,24 @@
 from numpy import bool_, float16, float32, int8, int16, int32, uint8, uint16, uint32
 
-from localneuron.frontends.nki.dtypes import bfloat16, finfo, float8_e4m3, float8_e5m2, static_cast, tfloat32
-from localneuron.frontends.nki.dtypes import tfloat32 as float32r
-from localneuron.frontends.nki.indices import arange, mgrid
+from localneuron.frontends.nki.core.dtypes import (
+    bfloat16,
+    finfo,
+    float8_e4m3,
+    float8_e5m2,
+    static_cast,
+    tfloat32,
+)
+from localneuron.frontends.nki.core.dtypes import tfloat32 as float32r
+from localneuron.frontends.nki.core.indices import arange, mgrid
+from localneuron.frontends.nki.core.trace import hbm, private_hbm, psum, sbuf, shared_hbm
 from localneuron.frontends.nki.isa.matrices import matmul, transpose
 from localneuron.frontends.nki.isa.searches import gather_flattened
 from localneuron.frontends.nki.language.creation import (
     empty_like,
+    fp32,
     full,
+    gemm_grid,
+    gemm_stationary_grid,
     ndarray,
     ones,
     par_dim,
@@ -15,10 +26,10 @@ from localneuron.frontends.nki.language.creation import (
     random_seed,
     shared_constant,
     shared_identity_matrix,
+    tile_size,
     zeros,
     zeros_like,
 )
-from localneuron.frontends.nki.language.limits import fp32, gemm_grid, gemm_stationary_grid, tile_size
 from localneuron.frontends.nki.language.loops import (
     affine_range,
     all_reduce,
@@ -108,7 +119,6 @@ from localneuron.frontends.nki.language.movement import (
     load_transpose2d,
     store,
 )
-from localneuron.frontends.nki.storage import hbm, private_hbm, psum, sbuf, shared_hbm
 from neuronxcc.nki.language import constants
 
 __all__ = [

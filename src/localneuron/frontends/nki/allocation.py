@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from localneuron import differences
-from localneuron.frontends.nki import storage
-from localneuron.frontends.nki.counters import Counter, plain
-from localneuron.frontends.nki.errors import KernelError, KernelTypeError
+from localneuron.frontends.nki.core import trace
+from localneuron.frontends.nki.core.loop_index import LoopIndex, concrete
+from localneuron.frontends.nki.core.trace import Placement, current
 from localneuron.frontends.nki.kernel import Kernel
-from localneuron.frontends.nki.storage import Placement
-from localneuron.frontends.nki.trace import current
+from localneuron.kernels.errors import KernelError, KernelTypeError
 from localneuron.targets.scratchpads import (
     PSUM_BANK_BYTES,
     PSUM_BANKS,
@@ -32,7 +31,7 @@ _BY_KEYWORD = differences.Refusal(
 )
 
 
-def _ask(func: Allocator, index: tuple[int, ...], partitions: int, nbytes: int) -> Sequence[int]:
+def _call_allocator(func: Allocator, index: tuple[int, ...], partitions: int, nbytes: int) -> Sequence[int]:
     keywords = {"idx": index, "pdim_size": partitions, "fdim_size": nbytes}
     try:
         inspect.signature(func).bind(**keywords)
@@ -58,7 +57,7 @@ def _numbers(place: Any, *names: str) -> list[Any]:
     """Those that depend on a loop's index stay counters."""
     try:
         pairs = zip(place, names, strict=True)
-        return [x if type(x) is Counter else int(operator.index(x)) for x, _ in pairs]
+        return [x if type(x) is LoopIndex else int(operator.index(x)) for x, _ in pairs]
     except (TypeError, ValueError):
         raise KernelTypeError(
             f"An allocation must give the integers ({', '.join(names)}), but got {place!r}",
@@ -67,7 +66,7 @@ def _numbers(place: Any, *names: str) -> list[Any]:
         ) from None
 
 
-def _turn(index: tuple[int, ...], counts: Sequence[int]) -> int:
+def _physical_tile(index: tuple[int, ...], counts: Sequence[int]) -> int:
     """Which of the physical tiles a block takes."""
     if counts and index and len(counts) != len(index):
         raise KernelError(
@@ -87,11 +86,11 @@ class sbuf:
 
         def locate(index: tuple[int, ...], partitions: int, nbytes: int) -> tuple[int, int]:
             start, address = place = _numbers(
-                _ask(func, index, partitions, nbytes), "start_partition", "byte_addr"
+                _call_allocator(func, index, partitions, nbytes), "start_partition", "byte_addr"
             )
             starts = first_partitions(partitions)
             rule = f"start_partition of a tile of {partitions} partitions must be one of {list(starts)}"
-            _require(plain(start) in starts, "SBUF", rule, index, place)
+            _require(concrete(start) in starts, "SBUF", rule, index, place)
             size = partition_bytes(current().chip.engines)
             limit = size - RESERVED_SBUF_BYTES
             rule = (
@@ -100,13 +99,13 @@ class sbuf:
             )
             _require(0 <= address < limit and address + nbytes <= size, "SBUF", rule, index, place)
             if address + nbytes > limit:
-                current().doubt(
+                current().warn_may_refuse(
                     "A directly allocated tile reaches into the part of SBUF that the compiler keeps",
                     cause=f"it ends at byte {address + nbytes}, and a kernel's own memory at {limit}",
                 )
             return start, address
 
-        return Placement(storage.sbuf.space, locate=locate)
+        return Placement(trace.sbuf.space, locate=locate)
 
     @staticmethod
     def mod_alloc(
@@ -118,18 +117,18 @@ class sbuf:
     ) -> Placement:
         """Blocks take a fixed number of physical tiles in turn."""
         _require(
-            not plain(base_partition), "SBUF", "base_partition must be 0", (), (base_partition, base_addr)
+            not concrete(base_partition), "SBUF", "base_partition must be 0", (), (base_partition, base_addr)
         )
         return sbuf.alloc(
             lambda idx, pdim_size, fdim_size: (
-                _turn(idx, num_par_tiles) * pdim_size,
-                base_addr + _turn(idx, num_free_tiles) * fdim_size,
+                _physical_tile(idx, num_par_tiles) * pdim_size,
+                base_addr + _physical_tile(idx, num_free_tiles) * fdim_size,
             )
         )
 
     @staticmethod
     def auto_alloc() -> Placement:
-        return storage.sbuf
+        return trace.sbuf
 
 
 class psum:
@@ -138,11 +137,13 @@ class psum:
         """`func(idx, pdim_size, fdim_size)` gives each block's `(bank_id, start_partition, byte_addr)`."""
 
         def locate(index: tuple[int, ...], partitions: int, nbytes: int) -> tuple[int, int]:
-            place = _numbers(_ask(func, index, partitions, nbytes), "bank_id", "start_partition", "byte_addr")
+            place = _numbers(
+                _call_allocator(func, index, partitions, nbytes), "bank_id", "start_partition", "byte_addr"
+            )
             bank, start, address = place
             _require(0 <= bank < PSUM_BANKS, "PSUM", f"bank_id must be below {PSUM_BANKS}", index, place)
             _require(
-                not plain(start) and not plain(address),
+                not concrete(start) and not concrete(address),
                 "PSUM",
                 "start_partition and byte_addr must be 0",
                 index,
@@ -152,7 +153,7 @@ class psum:
             _require(nbytes <= PSUM_BANK_BYTES, "PSUM", rule, index, place)
             return 0, bank * PSUM_BANK_BYTES
 
-        return Placement(storage.psum.space, locate=locate)
+        return Placement(trace.psum.space, locate=locate)
 
     @staticmethod
     def mod_alloc(
@@ -167,32 +168,32 @@ class psum:
         """Blocks take a fixed number of banks in turn."""
         return psum.alloc(
             lambda idx, pdim_size, fdim_size: (
-                base_bank + _turn(idx, num_bank_tiles),
-                base_partition + _turn(idx, num_par_tiles) * pdim_size,
-                base_addr + _turn(idx, num_free_tiles) * fdim_size,
+                base_bank + _physical_tile(idx, num_bank_tiles),
+                base_partition + _physical_tile(idx, num_par_tiles) * pdim_size,
+                base_addr + _physical_tile(idx, num_free_tiles) * fdim_size,
             )
         )
 
     @staticmethod
     def auto_alloc() -> Placement:
-        return storage.psum
+        return trace.psum
 
 
-def _switch(name: str, func: Any) -> Any:
-    return (lambda later: _switch(name, later)) if func is None else Kernel.of(func, **{name: True})
+def _option_decorator(name: str, func: Any) -> Any:
+    return (lambda later: _option_decorator(name, later)) if func is None else Kernel.of(func, **{name: True})
 
 
 def skip_middle_end_transformations(func: Any = None) -> Any:
-    return _switch("skip_middle_end_transformations", func)
+    return _option_decorator("skip_middle_end_transformations", func)
 
 
 def enable_stack_allocator(func: Any = None, log_level: int = 50) -> Any:
-    return _switch("enable_stack_allocator", func)
+    return _option_decorator("enable_stack_allocator", func)
 
 
 def force_auto_alloc(func: Any = None) -> Any:
     """Ignore the kernel's direct allocations."""
-    return _switch("force_auto_alloc", func)
+    return _option_decorator("force_auto_alloc", func)
 
 
 @dataclass(frozen=True)

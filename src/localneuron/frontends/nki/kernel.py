@@ -14,12 +14,14 @@ import numpy as np
 
 from localneuron import differences, settings
 from localneuron.errors import DeviceError
-from localneuron.frontends.nki import dtypes, recording, reuse, source, trace
-from localneuron.frontends.nki.errors import KernelError, KernelTypeError, KernelValueError, listed
+from localneuron.frontends.nki import ast_rewrite, recording
+from localneuron.frontends.nki.core import dtypes, trace
 from localneuron.frontends.nki.frameworks import FRAMEWORKS
 from localneuron.frontends.nki.language.loops import spmd_dim
 from localneuron.frontends.nki.recording import Argument, Call, Recording, map_tree
+from localneuron.frontends.nki.recording_cache import RecordingCache
 from localneuron.frontends.nki.typing import TensorSpec
+from localneuron.kernels.errors import KernelError, KernelTypeError, KernelValueError, listed
 from localneuron.settings import kernels as kernel_settings
 from localneuron.simulations import current_simulation
 from localneuron.targets.chips import TARGETS
@@ -135,24 +137,25 @@ class Kernel:
                     cause="only the outermost kernel is launched, and those that it calls are inlined",
                     fix="Call it without the grid, in a loop.",
                 )
-            return trace.inlined(source.rewritten(self.func), args, kwargs)
+            return trace.inlined(ast_rewrite.rewritten(self.func), args, kwargs)
         tensors, kinds, call = self._call(args, kwargs)
         _check_options(self.options)
         mode = self._mode(kinds)
-        if mode != "simulation":
-            _check_cores(call)
-        if mode in FRAMEWORKS:
-            found = reuse.recorded(call)
-            return found.result(FRAMEWORKS[mode].call(found, tensors))
         if mode == "simulation":
             found, outputs = recording.simulate(call, _arrays(tensors), kernel_settings.NKI_FP32.get())
             return _on_host(found, outputs, tensors)
+        simulation = current_simulation()
+        _check_cores(call, call.lnc_size(simulation.instance))
+        if mode in FRAMEWORKS:
+            found = simulation.cache(RecordingCache).get(call)
+            return found.result(FRAMEWORKS[mode].call(found, tensors))
         from localneuron.frontends.nki import standalone  # It brings the compiler and the executor with it.
 
         if mode == "baremetal":
-            found = reuse.recorded(call)
-            return _on_host(found, standalone.execute(call, found.kernel, _arrays(tensors)), tensors)
-        found, result = standalone.measure(call, prints=mode == "benchmark")
+            found = simulation.cache(RecordingCache).get(call)
+            outputs = standalone.execute(simulation, call, found.kernel, _arrays(tensors))
+            return _on_host(found, outputs, tensors)
+        found, result = standalone.measure(simulation, call, prints=mode == "benchmark")
         kernel: Any = self
         while kernel is not None:
             kernel.benchmark_result, kernel = result, kernel._parent
@@ -264,13 +267,8 @@ def _target(options: dict[str, Any]) -> str:
     return target
 
 
-def _check_cores(call: Call) -> None:
+def _check_cores(call: Call, size: int) -> None:
     wanted = np.prod([dim.cores for dim in call.grid])
-    size = (
-        current_simulation().instance.lnc_size
-        if call.chip is current_simulation().instance.chip
-        else call.chip.lnc_sizes[0]
-    )
     if wanted > size:
         _NO_SUCH_CORES.warn(
             f"The grid asks for {wanted} physical cores, but a logical core here has {size}",

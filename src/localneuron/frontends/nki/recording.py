@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from localneuron import differences
+from localneuron.device.instance import Instance
 from localneuron.errors import Source, is_internal
-from localneuron.frontends.nki import accesses, source
-from localneuron.frontends.nki.errors import KernelError, listed
-from localneuron.frontends.nki.keywords import note_hint
+from localneuron.frontends.nki import ast_rewrite, overloads
+from localneuron.frontends.nki.core import accesses
+from localneuron.frontends.nki.core.tensors import Tensor
+from localneuron.frontends.nki.core.trace import Storage, Trace, activate, refuse
 from localneuron.frontends.nki.language.loops import spmd_dim
-from localneuron.frontends.nki.storage import Storage
-from localneuron.frontends.nki.tensors import Tensor
-from localneuron.frontends.nki.trace import Trace, activate, refuse
+from localneuron.frontends.nki.signatures import note_hint
 from localneuron.kernels import blas, ir
-from localneuron.kernels.replay import Machine
+from localneuron.kernels.errors import KernelError, listed
+from localneuron.kernels.replay import Interpreter
 from localneuron.targets.chips import Chip
 
 differences.Matched("In simulation a kernel may return a tile in SBUF or PSUM.", "public client")
@@ -60,6 +61,10 @@ class Call:
     chip: Chip
     options: dict[str, Any]
 
+    def lnc_size(self, instance: Instance) -> int:
+        """The physical cores in a logical one: the instance's, or the default of another target."""
+        return instance.lnc_size if self.chip is instance.chip else self.chip.lnc_sizes[0]
+
 
 @dataclass
 class Recording:
@@ -95,9 +100,9 @@ def _parameters(call: Call) -> dict[int, tuple[str, bool]]:
 
 
 class _Recorder:
-    def __init__(self, call: Call, machine: Machine | None) -> None:
-        self.call, self.function = call, source.rewritten(call.function)
-        self.trace = trace = Trace(call.chip, call.options, machine)
+    def __init__(self, call: Call, interpreter: Interpreter | None) -> None:
+        self.call, self.function = call, ast_rewrite.rewritten(call.function)
+        self.trace = trace = Trace(call.chip, call.options, overloads, interpreter)
         trace.grid = tuple(dim.size for dim in call.grid)
         codes = [x.__code__ for x in (*_layers(call.function), self.function) if hasattr(x, "__code__")]
         codes = [code for code in codes if not is_internal(code.co_filename)]
@@ -161,16 +166,16 @@ class _Recorder:
                 outputs += [] if same else [tensor]
         self._check_allocation(outputs)
         if self.source:  # Nobody can act on the spills of a built-in kernel.
-            trace.occupancy.finish()
+            trace.checker.finish()
         if loop := trace.left_early:
-            trace.needs_every_trip(
+            trace.report_traced_once(
                 "A loop of a kernel is left early",
                 cause="the device traces a loop's body once, so `break` and `return` do not stop its trips",
                 fix="Use a mask or an `if` on the loop's index, or nl.static_range.",
                 source=loop.source,
             )
         sampling = math.prod(trace.grid) / len(trace.instances)
-        inputs, results = ([accesses.unwatched(trace, x) for x in each] for each in (self.tensors, outputs))
+        inputs, results = ([accesses.untracked(trace, x) for x in each] for each in (self.tensors, outputs))
         return Recording(ir.Kernel(self.name, inputs, results, trace.instances, sampling), structure, updates)
 
     @property
@@ -209,7 +214,7 @@ class _Recorder:
             raise KernelError(
                 text, cause=cause, fix=fix, source=unwritten.source if unwritten else self.source
             )
-        self.trace.doubt(text, cause=cause, fix=fix, source=self.source)
+        self.trace.warn_may_refuse(text, cause=cause, fix=fix, source=self.source)
 
     def _check_allocation(self, outputs: list[Tensor]) -> None:
         options, trace = self.call.options, self.trace
@@ -247,12 +252,12 @@ def simulate(
     call: Call, arrays: Sequence[np.ndarray], keeps_fp32: bool
 ) -> tuple[Recording, list[np.ndarray]]:
     """Each instruction runs as it is recorded, so a debugger or a print sees the kernel's progress."""
-    machine = Machine(call.chip.infinities_become_nan, keeps_fp32, is_simulator=True)
-    recorder = _Recorder(call, machine)
+    interpreter = Interpreter(call.chip.infinities_become_nan, keeps_fp32, is_simulator=True)
+    recorder = _Recorder(call, interpreter)
     with activate(recorder.trace):
         for tensor, array in zip(recorder.tensors, arrays, strict=True):
-            machine.memory.lend(tensor.storage.buffer(recorder.trace), array)
+            interpreter.memory.lend(tensor.storage.buffer(recorder.trace), array)
         recording = recorder.finish(recorder.run(math.inf))
     for instance, instruction in ir.in_order(recording.kernel.instances):
-        machine.execute(instruction, instance)
-    return recording, machine.results(recording.kernel.outputs)
+        interpreter.execute(instruction, instance)
+    return recording, interpreter.results(recording.kernel.outputs)

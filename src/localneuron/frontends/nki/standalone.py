@@ -18,6 +18,7 @@ from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program
 from localneuron.device.artifact import Artifact
 from localneuron.device.model import Model, Weights
+from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceError, DeviceValueError, code_at, user_source
 from localneuron.files import atomic_write, make_folder
 from localneuron.frontends.nki.recording import Call, Recording, record
@@ -28,9 +29,9 @@ from localneuron.host import xla
 from localneuron.kernels import node
 from localneuron.kernels.ir import Kernel
 from localneuron.kernels.schedule import LAUNCH_SECONDS, Timeline, schedule
+from localneuron.locks import fork_safe
 from localneuron.observe.profiles import ntff, summary, timeline
 from localneuron.runtime_log import printable
-from localneuron.simulations import current_events, current_simulation
 
 differences.Harmless(
     "`nki.benchmark` gives one predicted latency for every percentile, whatever `warmup` and `iters` are. "
@@ -40,7 +41,7 @@ differences.Harmless(
 PERCENTILES = 0, 1, 10, 25, 50, 90, 99, 100
 _MOST_TIMED = 150_000  # Instructions. The instances of a larger grid are sampled.
 _LINES_SHOWN = 3
-_running = threading.Lock()
+_running = fork_safe(threading.Lock())
 
 
 @dataclass(frozen=True)
@@ -64,23 +65,15 @@ class BenchmarkResult:
     timeline: Timeline
 
 
-def _lnc_size(call: Call) -> int:
-    return (
-        current_simulation().instance.lnc_size
-        if call.chip is current_simulation().instance.chip
-        else call.chip.lnc_sizes[0]
-    )
-
-
-def _compiled(call: Call, kernel: Kernel) -> Artifact:
-    options = Options(target=call.options["target"], logical_nc_config=_lnc_size(call))
+def _compiled(simulation: Simulation, call: Call, kernel: Kernel) -> Artifact:
+    options = Options(target=call.options["target"], logical_nc_config=call.lnc_size(simulation.instance))
     key = "artifact", options.target, options.lnc_size
     if key not in kernel.memo:
         inputs = [ops.parameter(node.type_of(x)) for x in kernel.inputs]
         attribute_to(user_source(), outputs := node.call(kernel, inputs))
         program = Program.of(Graph(inputs, outputs))
         kernel.memo[key] = Artifact.from_compiled(compile_program(program, options), kernel.name)
-        current_events().record(events.Built(kernel.name, kernel.memo[key], program))
+        simulation.events.record(events.Built(kernel.name, kernel.memo[key], program))
     return kernel.memo[key]
 
 
@@ -92,7 +85,7 @@ def _write(path: Path, data: Any, keeps_old: bool = False) -> None:
         file.write(data)
 
 
-def _save(call: Call, kernel: Kernel) -> None:
+def _save(simulation: Simulation, call: Call, kernel: Kernel) -> None:
     options = call.options
     neff, trace, artifacts = map(options.get, ("save_neff_name", "save_trace_name", "artifacts_dir"))
     if not (neff or trace or artifacts):
@@ -103,7 +96,7 @@ def _save(call: Call, kernel: Kernel) -> None:
             cause="the compiler writes its files only to an empty one",
             fix="Empty it, or name another.",
         )
-    artifact, is_profile = _compiled(call, kernel), options["mode"] == "profile"
+    artifact, is_profile = _compiled(simulation, call, kernel), options["mode"] == "profile"
     folder = make_folder(options["working_directory"]) if is_profile else Path()
     keeps_old = is_profile and not options.get("overwrite")
     if artifacts:
@@ -114,7 +107,7 @@ def _save(call: Call, kernel: Kernel) -> None:
     if not trace:
         return
     profile, nth = (
-        timeline.of_neff(artifact.neff, current_simulation().instance.type),
+        timeline.of_neff(artifact.neff, simulation.instance.type),
         options.get("profile_nth", 1),
     )
     data, path = ntff.encode(profile), folder / trace
@@ -128,23 +121,25 @@ def _save(call: Call, kernel: Kernel) -> None:
             )
 
 
-def execute(call: Call, kernel: Kernel, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def execute(
+    simulation: Simulation, call: Call, kernel: Kernel, arrays: Sequence[np.ndarray]
+) -> list[np.ndarray]:
     """A process that had no core takes one for the length of the call."""
-    _save(call, kernel)
-    artifact = _compiled(call, kernel)
+    _save(simulation, call, kernel)
+    artifact = _compiled(simulation, call, kernel)
     with _running:
-        is_borrowed, model = not current_simulation().cores.held, Model(artifact)
+        is_borrowed, model = not simulation.cores.held, Model(artifact)
         try:
-            model.load(current_simulation(), among=[current_simulation().worker_core()], with_tensors=True)
+            model.load(simulation, among=[simulation.worker_core()], with_tensors=True)
             started = time.perf_counter()
             outputs = model.execute(
-                [xla.from_numpy(x) for x in arrays], Weights(current_simulation().executor, artifact, {})
+                [xla.from_numpy(x) for x in arrays], Weights(simulation.executor, artifact, {})
             )
         finally:
             model.unload()
             if is_borrowed:
-                current_simulation().cores.release()
-    current_events().emit(
+                simulation.cores.release()
+    simulation.events.emit(
         events.Execute(kernel.name, 1, time.perf_counter() - started, artifact.compiled.schedule.seconds)
     )
     return [xla.to_numpy(x) for x in outputs]
@@ -161,13 +156,13 @@ def _check_profile_options(options: dict[str, Any]) -> None:
         raise DeviceValueError(f"Invalid profile_nth: {nth!r}", cause="executions are counted from 1")
 
 
-def measure(call: Call, prints: bool) -> tuple[Recording, BenchmarkResult]:
+def measure(simulation: Simulation, call: Call, prints: bool) -> tuple[Recording, BenchmarkResult]:
     if call.options["mode"] == "profile":
         _check_profile_options(call.options)
     found = record(call, _MOST_TIMED)
-    times = schedule(found.kernel, call.chip, _lnc_size(call))
+    times = schedule(found.kernel, call.chip, call.lnc_size(simulation.instance))
     result = BenchmarkResult(Latency(times.seconds + LAUNCH_SECONDS), times)
-    _save(call, found.kernel)
+    _save(simulation, call, found.kernel)
     if prints:
         print(_report(call, found.kernel, result))
     return found, result

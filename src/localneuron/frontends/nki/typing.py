@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from localneuron.frontends.nki.tensors import Tensor, sizes_of
+from localneuron.frontends.nki.core.tensors import Tensor, sizes_of
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from localneuron.graph.ir import Node
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.host import executables
 from localneuron.kernels import cpp_call
+from localneuron.locks import fork_safe
 from localneuron.runtime_log import log
 from localneuron.settings import kernels as settings
 from localneuron.targets.scratchpads import GPSIMD_CORES
@@ -57,7 +58,7 @@ _MOST_OPERATORS = 10
 _POISON = 0x42
 
 _loaded: dict[str, "Library"] = {}
-_loading = threading.RLock()
+_loading = fork_safe(threading.RLock())
 
 
 class _Value(ctypes.Structure):
@@ -96,7 +97,7 @@ def _value(x: Any, array: np.ndarray | None = None) -> _Value:
 
 class Library:
     def __init__(self, data: bytes, digest: str, origin: str) -> None:
-        about = _about(data, origin)
+        about = _metadata(data, origin)
         self.digest, self.name, self.is_multicore = digest, about["name"], about["multicore"]
         self._accessors, self._lock = about["accessors"], threading.Lock()
         # The loader knows a library by its path, so a rebuilt one needs a new path.
@@ -205,7 +206,7 @@ class Library:
         return output
 
 
-def _about(data: bytes, origin: str) -> dict[str, Any]:
+def _metadata(data: bytes, origin: str) -> dict[str, Any]:
     start = data.find(MARK)
     try:
         about = json.loads(data[start + len(MARK) : data.index(b"\0", start)]) if start >= 0 else None
@@ -220,7 +221,7 @@ def _about(data: bytes, origin: str) -> dict[str, Any]:
     return about
 
 
-def _kept_at(digest: str) -> Path:
+def _cache_path(digest: str) -> Path:
     return executables.root() / "operators" / f"{digest}.so"
 
 
@@ -230,7 +231,7 @@ def load(data: bytes, origin: str) -> Library:
         if digest not in _loaded:
             _loaded[digest] = Library(data, digest, origin)
         with suppress(OSError, HostError):  # Without the copy, another process must load the library itself.
-            if not (path := _kept_at(digest)).exists():
+            if not (path := _cache_path(digest)).exists():
                 executables.root().mkdir(0o700, parents=True, exist_ok=True)
                 path.parent.mkdir(0o700, exist_ok=True)
                 with atomic_write(path) as file:
@@ -242,7 +243,7 @@ def _find(call: cpp_call.Call, source: Source | None) -> Library:
     if call.digest in _loaded:
         return _loaded[call.digest]
     with suppress(OSError):
-        path = _kept_at(call.digest)
+        path = _cache_path(call.digest)
         folder = path.parent.lstat()
         if folder.st_uid == os.geteuid() and not folder.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             data = path.read_bytes()

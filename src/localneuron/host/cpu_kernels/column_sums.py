@@ -1,13 +1,57 @@
-"""Give sums down columns to a routine, with the operators that lead up to them."""
+"""Give sums down columns to a kernel, with the operators that lead up to them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.host.cpu_kernels.columnwise import Columnwise
-from localneuron.host.cpu_kernels.regions import Region, is_elementwise, merged
-from localneuron.host.cpu_kernels.vectors import Processor
+from localneuron.graph.types import TensorType
+from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
+from localneuron.host.cpu_kernels.formula import Formula, VectorWriter, vectors_of_row
+from localneuron.host.cpu_kernels.fusion import Region, is_elementwise, merged
+from localneuron.host.cpu_kernels.llvm import Function, Value
+from localneuron.host.cpu_kernels.vectors import WORD, Processor
+
+_TASK_ELEMENTS = 2**14
+_FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 32, 256  # Of a block. A longer chain of additions would lose digits.
+
+
+@dataclass(frozen=True)
+class ColumnSums(CpuKernel):
+    """Each result of the formula is a `reduce`, and gets a row of sums for each block of rows."""
+
+    matrices: int
+    rows: int  # Of one matrix.
+    formula: Formula
+
+    @property
+    def _block(self) -> int:
+        return min(max(_TASK_ELEMENTS // self.formula.columns, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
+
+    @property
+    def type(self) -> TensorType:
+        """Its rows are whole vectors."""
+        width = ceil_div(self.formula.columns, self.processor.lanes) * self.processor.lanes
+        return TensorType((self.matrices, ceil_div(self.rows, self._block), width), "f32")
+
+    def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
+        formula, lanes, floats = self.formula, self.processor.lanes, self.processor.floats
+        _, blocks, width = self.type.shape
+        summed = [formula.terms[result.term].operands[0] for result in formula.results]
+        totals = [result + task * (width * WORD) for result in buffers[len(formula.inputs) :]]
+        for column in code.range(width, lanes):
+            for total in totals:
+                (total + column * WORD).store(code.constant(0, floats))
+        first = task % blocks * self._block
+        for index in code.range((self.rows - first).at_most(self._block)):
+            row = task // blocks * self.rows + first + index
+            for column, count in vectors_of_row(code, formula.columns, lanes):
+                place = VectorWriter(formula, buffers, lanes, row, column, count)
+                for total, term in zip(totals, summed, strict=True):
+                    (address := total + column * WORD).store(address.load(floats) + place.value(term))
+        return self.matrices * blocks
+
 
 _FEWEST_ELEMENTS, _FEWEST_ROWS, _FEWEST_COLUMNS = 2**17, 32, 8
 _MOST_NODES = 16
@@ -73,8 +117,8 @@ def fuse_column_sums(graph: Graph, processor: Processor) -> Graph:
     def build(region: Region, new: Mapping[Node, Node]) -> dict[Node, Node]:
         sums = [node for node in region.nodes if node.op == "reduce"]
         formula, inputs, numbers = region.formula(new, None, sums)
-        routine = Columnwise(processor, *_sizes(sums[0])[:2], formula)
-        blocks = routine.node(inputs, *[routine.type] * len(sums)).results()
+        kernel = ColumnSums(processor, *_sizes(sums[0])[:2], formula)
+        blocks = kernel.node(inputs, *[kernel.type] * len(sums)).results()
         totals = [ops.reduce("add", ops.slice_dim(x, 2, 0, region.columns), [1]) for x in blocks]
         return {x: ops.reshape(totals[numbers[x]], x.shape) for x in sums}
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from localneuron.graph.types import TensorType, itemsize
 from localneuron.host.cpu_kernels import vectors
-from localneuron.host.cpu_kernels.formula import Summing, vectors_of_row
+from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
+from localneuron.host.cpu_kernels.formula import EpilogueKernel, vectors_of_row
 from localneuron.host.cpu_kernels.llvm import Function, Value, Variable
-from localneuron.host.cpu_kernels.routine import Routine, count_of
-from localneuron.host.cpu_kernels.rows import Windows
 from localneuron.host.cpu_kernels.vectors import WORD
+from localneuron.host.cpu_kernels.views import Windows
 
 _TASK_PRODUCTS = 2**17
 _MOST_UNROLLED_TAPS = 9
@@ -21,7 +21,7 @@ def _unrolled(taps: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Depthwise(Summing):
+class Depthwise(EpilogueKernel):
     """The weights are fp32, with a row of channels for each tap."""
 
     rows: int
@@ -31,7 +31,7 @@ class Depthwise(Summing):
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
         taps, lanes, size = self.inputs.taps, self.processor.lanes, itemsize(self.input_dtype)
         columns = self.formula.columns
-        block, table = count_of(_TASK_PRODUCTS, taps * columns), code.allocate(f"[{taps} x ptr]")
+        block, table = ceil_div(_TASK_PRODUCTS, taps * columns), code.allocate(f"[{taps} x ptr]")
         unrolled = _unrolled(taps)
         for index in code.range((self.rows - task * block).at_most(block)):
             row = task * block + index
@@ -50,11 +50,11 @@ class Depthwise(Summing):
                         part = vectors.multiply_add(x, y, part)
                     total.set(total.get() + part)
                 place.finish(total.get())
-        return count_of(self.rows, block)
+        return ceil_div(self.rows, block)
 
 
 @dataclass(frozen=True)
-class DepthwiseGradient(Routine):
+class DepthwiseGradient(CpuKernel):
     """Of the weights, from fp32 images and their result's gradient. Each block of rows gives its own sums."""
 
     rows: int
@@ -63,8 +63,8 @@ class DepthwiseGradient(Routine):
     @property
     def type(self) -> TensorType:
         """Its rows are whole vectors."""
-        width = count_of(self.inputs.channels, self.processor.lanes) * self.processor.lanes
-        return TensorType((count_of(self.rows, _BLOCK_ROWS), self.inputs.taps, width), "f32")
+        width = ceil_div(self.inputs.channels, self.processor.lanes) * self.processor.lanes
+        return TensorType((ceil_div(self.rows, _BLOCK_ROWS), self.inputs.taps, width), "f32")
 
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
         (blocks, taps, width), channels = self.type.shape, self.inputs.channels

@@ -1,4 +1,4 @@
-"""The operators that a routine applies to a matrix of sums, or to its inputs, before it stores anything."""
+"""The operators that a kernel applies to a matrix of sums, or to its inputs, before it stores anything."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from localneuron.graph.types import itemsize
 from localneuron.host.cpu_kernels import vectors
-from localneuron.host.cpu_kernels.functions import FUNCTIONS, PREDICATES
+from localneuron.host.cpu_kernels.base import CpuKernel
 from localneuron.host.cpu_kernels.llvm import Function, Value, vector
-from localneuron.host.cpu_kernels.routine import Routine
+from localneuron.host.cpu_kernels.vectors import FUNCTIONS, PREDICATES
 from localneuron.host.cpu_kernels.views import Axis, offset_along
 
 
 class Term(NamedTuple):
-    """An elementwise operator, a `reduce` along rows, the routine's `sums`, a `constant` or an `input`."""
+    """An elementwise operator, a `reduce` along rows, the kernel's `sums`, a `constant` or an `input`."""
 
     op: str
     dtype: str
@@ -45,14 +45,14 @@ class Formula:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summing(Routine):
+class EpilogueKernel(CpuKernel):
     """Its buffers are two inputs, and then those of its formula."""
 
     formula: Formula
 
-    def place(self, buffers: Sequence[Value], row: Value, column: Value) -> "Place":
+    def place(self, buffers: Sequence[Value], row: Value, column: Value) -> "VectorWriter":
         columns, lanes = self.formula.columns, self.processor.lanes
-        return Place(
+        return VectorWriter(
             self.formula, buffers[2:], lanes, row, column, columns - column if columns % lanes else None
         )
 
@@ -66,7 +66,7 @@ def vectors_of_row(code: Function, columns: int, lanes: int) -> Iterator[tuple[V
         yield code.constant(whole * lanes), code.constant(rest)
 
 
-class Place:
+class VectorWriter:
     """Writes the code for one vector of one row. `count` is how many columns are left, if they may be few."""
 
     def __init__(

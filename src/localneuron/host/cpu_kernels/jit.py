@@ -1,4 +1,4 @@
-"""Turn a routine into machine code, with LLVM. The code stays for as long as the process."""
+"""Turn a kernel into machine code, with LLVM. The code stays for as long as the process."""
 
 import ctypes
 import hashlib
@@ -10,8 +10,8 @@ from llvmlite import binding
 
 from localneuron.graph.ir import Node
 from localneuron.host.cpu_kernels import launch
+from localneuron.host.cpu_kernels.base import CpuKernel
 from localneuron.host.cpu_kernels.llvm import Function
-from localneuron.host.cpu_kernels.routine import Routine
 from localneuron.host.executables import ExecutableCache
 
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
@@ -68,19 +68,19 @@ _launchers: set[int] = set()  # By their number of threads.
 
 @cache
 def arena_words() -> "ctypes.Array[ctypes.c_int64]":
-    """`launch.ARENA`. Some routine must have been built."""
+    """`launch.ARENA`. Some kernel must have been built."""
     return (ctypes.c_int64 * 2).from_address(_compiler()[2].get_global_value_address(launch.ARENA))
 
 
-def build(routine: Routine, node: Node, threads: int, host_cache: ExecutableCache | None) -> int:
+def build(kernel: CpuKernel, node: Node, threads: int, host_cache: ExecutableCache | None) -> int:
     """The address of its entry. Only one thread may build at a time, and always for the same `threads`."""
     if threads not in _launchers:
         _address(launch.launcher(threads), launch.LAUNCH, "", host_cache)
         _launchers.add(threads)
-    name, buffers = routine.name, len(node.operands) + len(node.result_types)
+    name, buffers = kernel.name, len(node.operands) + len(node.result_types)
     code = Function(f"{name}_task", "void", ["ptr", "i64"])
     table, task = code.parameters
-    tasks = routine.write_task(code, [(table + 8 * n).load("ptr") for n in range(buffers)], task, threads)
+    tasks = kernel.write_task(code, [(table + 8 * n).load("ptr") for n in range(buffers)], task, threads)
     code.line("ret void")
     entry = launch.entry(name, f"{name}_task", tasks, node.result_types[0].nbytes)
-    return _address([code, entry], name, routine.processor.features, host_cache)
+    return _address([code, entry], name, kernel.processor.features, host_cache)

@@ -1,4 +1,4 @@
-"""The entry through which XLA calls a routine, which shares the tasks among XLA's own threads.
+"""The entry through which XLA calls a kernel, which shares the tasks among XLA's own threads.
 
 Each thread starts on a range of tasks of its own, and then helps with the others'. The caller works too, and
 waits only for tasks that have begun, so it never depends on a thread that is busy elsewhere.
@@ -79,7 +79,7 @@ def _help() -> Function:
 
 
 def _answer_metadata(frame: Value) -> None:
-    """XLA makes one such call when a routine is registered."""
+    """XLA makes one such call when a kernel is registered."""
     code, extension = frame.code, (frame + _EXTENSION).load("ptr")
     with code.when(extension.compare("icmp ne", 0)):
         is_metadata = (extension + _EXTENSION_KIND).load("i32").equals(_METADATA_KIND)
@@ -161,7 +161,7 @@ def _launch(threads: int) -> Function:
 
 
 def launcher(threads: int) -> list[Function]:
-    """The code that all routines share."""
+    """The code that all kernels share."""
     return [_work(threads), _help(), _launch(threads)]
 
 

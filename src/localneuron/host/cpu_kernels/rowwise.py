@@ -1,18 +1,19 @@
 """A formula that reduces along rows, such as a softmax or a layer norm. A row stays in cache throughout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from localneuron.graph import ops
 from localneuron.graph.types import itemsize
 from localneuron.host.cpu_kernels import vectors
-from localneuron.host.cpu_kernels.formula import Formula, Place, vectors_of_row
-from localneuron.host.cpu_kernels.functions import FUNCTIONS
+from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
+from localneuron.host.cpu_kernels.formula import Formula, VectorWriter, vectors_of_row
 from localneuron.host.cpu_kernels.launch import scratch
 from localneuron.host.cpu_kernels.llvm import Function, Value, Variable
-from localneuron.host.cpu_kernels.routine import Routine, count_of
-from localneuron.host.cpu_kernels.vectors import WORD, Processor
+from localneuron.host.cpu_kernels.matmul import Block, Matmul
+from localneuron.host.cpu_kernels.vectors import FUNCTIONS, WORD, Processor
+from localneuron.host.cpu_kernels.views import Strided
 
 _TASK_ELEMENTS = 2**13
 
@@ -65,13 +66,13 @@ class RowWriter:
             for n in needed_later
             if terms[n].varies_along_rows and terms[n].operands and terms[n].dtype != "i1"
         )
-        self._row_bytes = count_of(formula.columns, processor.lanes) * processor.lanes * WORD
+        self._row_bytes = ceil_div(formula.columns, processor.lanes) * processor.lanes * WORD
         self.scratch_bytes = len(self._kept) * self._row_bytes
 
     def write(self, buffers: Sequence[Value], row: Value, spare: Value, sums: Value | None = None) -> None:
         """Given a row of `sums`, the one result takes their place."""
         code, formula, lanes, floats = row.code, self._formula, self._processor.lanes, self._processor.floats
-        of_row = Place(formula, buffers, lanes, row, code.constant(0), None)
+        of_row = VectorWriter(formula, buffers, lanes, row, code.constant(0), None)
         for stage in range(max(self._stages) + 1):
             terms = {n: term for n, term in enumerate(formula.terms) if self._stages[n] == stage}
             results = [result for result in formula.results if result.term in terms]
@@ -85,7 +86,7 @@ class RowWriter:
                 if term.op == "reduce" and self._stages[number] == stage + 1
             }
             for column, count in vectors_of_row(code, formula.columns, lanes):
-                place = Place(formula, buffers, lanes, row, column, count)
+                place = VectorWriter(formula, buffers, lanes, row, column, count)
                 slots = {
                     n: spare + slot * self._row_bytes + column * WORD for slot, n in enumerate(self._kept)
                 }
@@ -107,16 +108,52 @@ class RowWriter:
 
 
 @dataclass(frozen=True)
-class Rowwise(Routine):
+class RowReduction(CpuKernel):
     rows: int
     formula: Formula
 
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
         writer, block = (
             RowWriter(self.formula, self.processor),
-            count_of(_TASK_ELEMENTS, self.formula.columns),
+            ceil_div(_TASK_ELEMENTS, self.formula.columns),
         )
         with scratch(code, writer.scratch_bytes) as spare:
             for row in code.range((self.rows - task * block).at_most(block)):
                 writer.write(buffers, task * block + row, spare)
-        return count_of(self.rows, block)
+        return ceil_div(self.rows, block)
+
+
+_BLOCK_SCORES = 2**16
+_ROWS = 24  # Blocks are multiples of this, which tiles of most heights divide.
+_MOST_ROWS = 96
+
+
+@dataclass(frozen=True)
+class FusedAttention(CpuKernel):
+    """Its buffers are the queries, the packed keys and values, the formula's inputs and the result."""
+
+    scoring: Matmul
+    formula: Formula
+    mixing: Matmul
+
+    def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
+        queries, keys, values, *inputs, result = buffers
+        total, row_bytes = self.scoring.rows, self.formula.columns * WORD
+        most = min(ceil_div(_BLOCK_SCORES, self.formula.columns * _ROWS) * _ROWS, _MOST_ROWS, total)
+        blocks, writer = ceil_div(total, most), RowWriter(self.formula, self.processor)
+        batch, first, zero = task // blocks, task % blocks * most, code.constant(0)
+        rows, first_result = (total - first).at_most(most), batch * total + first
+        in_scores = Strided((), ((most, row_bytes // itemsize(self.mixing.input_dtype)),))
+        scoring = replace(self.scoring, rows=most)
+        mixing = replace(self.mixing, rows=most, inputs=in_scores, words_apart=1)
+        with scratch(code, writer.scratch_bytes + most * row_bytes) as spare:
+            scores = spare + writer.scratch_bytes
+            for panel in code.range(scoring.panels):
+                scoring.write_block([queries, keys, scores], Block(batch, first, rows, most, zero), panel)
+            for row in code.range(rows):
+                writer.write(inputs, first_result + row, spare, scores + row * row_bytes)
+            for panel in code.range(mixing.panels):
+                mixing.write_block(
+                    [scores, values, result], Block(batch, zero, rows, most, first_result), panel
+                )
+        return self.scoring.batches * blocks

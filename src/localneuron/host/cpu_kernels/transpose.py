@@ -8,8 +8,8 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild
 from localneuron.graph.types import itemsize
 from localneuron.host.cpu_kernels import vectors, views
+from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
 from localneuron.host.cpu_kernels.llvm import Function, Value
-from localneuron.host.cpu_kernels.routine import Routine, count_of
 from localneuron.host.cpu_kernels.vectors import WORD, Processor
 from localneuron.host.cpu_kernels.views import Axis, offset_along, size_of
 
@@ -18,7 +18,7 @@ _TASK_SIDE = 128
 
 
 @dataclass(frozen=True)
-class Transpose(Routine):
+class Transpose(CpuKernel):
     """Of a stack of matrices, whose rows are contiguous before and whose columns are after."""
 
     dtype: str
@@ -30,7 +30,7 @@ class Transpose(Routine):
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
         rows, columns = size_of(self.rows_before), size_of(self.columns_after)
         lanes, size, floats = self.processor.lanes, itemsize(self.dtype), self.processor.floats
-        down, across = count_of(rows, _TASK_SIDE), count_of(columns, _TASK_SIDE)
+        down, across = ceil_div(rows, _TASK_SIDE), ceil_div(columns, _TASK_SIDE)
         batch, top, left = task // (down * across), task // across % down, task % across
         source = buffers[0] + offset_along(self.batch_before, batch) * size
         target = buffers[1] + offset_along(self.batch_after, batch) * size
@@ -79,11 +79,11 @@ def is_slow_transpose(node: Node) -> bool:
     return all(math.prod(shape[d] for d in side) >= _SHORTEST_SIDE for side in _sides(node))
 
 
-def _by_routine(node: Node, processor: Processor) -> Node:
+def _as_kernel_call(node: Node, processor: Processor) -> Node:
     x, order = node.operands[0], node.attrs["permutation"]
     if x.op == "reverse":  # As of a kernel's taps, which are the outer dimensions afterwards.
         dims = tuple(sorted(order.index(d) for d in x.attrs["dimensions"]))
-        return x.clone([_by_routine(node.clone(x.operands), processor)], node.type, dimensions=dims)
+        return x.clone([_as_kernel_call(node.clone(x.operands), processor)], node.type, dimensions=dims)
     (rows, columns), before = _sides(node), views.plain(x)
     after = views.View(x, [views.plain(node).axes[order.index(d)] for d in range(x.rank)])
     batch = [d for d in range(x.rank) if d not in rows + columns]
@@ -91,11 +91,11 @@ def _by_routine(node: Node, processor: Processor) -> Node:
     return Transpose(processor, x.dtype, *axes).node([x], node.type)
 
 
-def take_transposes(graph: Graph, processor: Processor, once: Container[Node]) -> Graph:
-    """Those in `once` are computed at load, and are not worth a routine."""
+def select_transposes(graph: Graph, processor: Processor, once: Container[Node]) -> Graph:
+    """Those in `once` are computed at load, and are not worth a kernel."""
     taken = {node for node in graph.nodes if is_slow_transpose(node) and node not in once}
 
     def build(node: Node, operands: list[Node]) -> Node:
-        return _by_routine(node.clone(operands), processor) if node in taken else node.clone(operands)
+        return _as_kernel_call(node.clone(operands), processor) if node in taken else node.clone(operands)
 
     return Graph(graph.inputs, rebuild(graph, graph.inputs, build)) if taken else graph

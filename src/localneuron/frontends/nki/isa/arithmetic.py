@@ -4,16 +4,17 @@ import math
 from typing import Any
 
 from localneuron import differences
-from localneuron.frontends.nki import accesses, dtypes, issue, keywords
-from localneuron.frontends.nki.errors import KernelError, listed
+from localneuron.frontends.nki import signatures
+from localneuron.frontends.nki.core import accesses, dtypes, emit
+from localneuron.frontends.nki.core.masks import NOTHING, box_of, rows_of
+from localneuron.frontends.nki.core.tensors import Tensor
+from localneuron.frontends.nki.core.trace import current, refuse
 from localneuron.frontends.nki.isa import enums
 from localneuron.frontends.nki.language import maths
-from localneuron.frontends.nki.language.limits import tile_size
-from localneuron.frontends.nki.operators import operator_name
-from localneuron.frontends.nki.regions import NOTHING, box_of, rows_of
-from localneuron.frontends.nki.tensors import Tensor
-from localneuron.frontends.nki.trace import current, refuse
+from localneuron.frontends.nki.language.creation import tile_size
+from localneuron.frontends.nki.signatures import operator_name
 from localneuron.kernels import functions
+from localneuron.kernels.errors import KernelError, listed
 from localneuron.kernels.formats import FLOATS, INTEGERS, promoted
 from localneuron.kernels.ir import EITHER, GPSIMD, PSUM, SCALAR, VECTOR
 
@@ -29,24 +30,24 @@ _ACCUMULATIONS = frozenset({"add", "maximum", "minimum", "multiply", "subtract"}
 
 def column(value: Any, data: Tensor, name: str, api: str) -> Any:
     """An operand that is a number, or has one for each partition of `data`."""
-    value = None if value is None else issue.tile_or_number(value, name, api)
+    value = None if value is None else emit.tile_or_number(value, name, api)
     if type(value) is Tensor and (not maths.is_column(value) or value.sizes[0] not in (1, data.sizes[0])):
         if maths.is_column(value):
-            issue.same_partitions(api, data=data, **{name: value})
+            emit.same_partitions(api, data=data, **{name: value})
         raise KernelError(
             f"Parameter '{name}{listed(value.sizes)}' of '{api}' must be either a scalar value or a 1D "
             "vector spanning the partition dimension.",
             cause=f"the engine takes one number for each partition: a tile of shape [{data.sizes[0]}, 1]",
             fix="For an operand that varies along the free dimension, use nisa.tensor_tensor.",
         )
-    return value.arranged((value.sizes[0], 1), (0, None)) if type(value) is Tensor else value
+    return value.with_axes((value.sizes[0], 1), (0, None)) if type(value) is Tensor else value
 
 
 def result_column(value: Any, data: Tensor, api: str) -> Tensor | None:
     if value is None:
         return None
-    tile = issue.on_chip(value, "reduce_res", api)
-    issue.same_partitions(api, data=data, reduce_res=tile)
+    tile = emit.on_chip(value, "reduce_res", api)
+    emit.same_partitions(api, data=data, reduce_res=tile)
     return column(tile, data, "reduce_res", api)
 
 
@@ -58,11 +59,11 @@ def _not_both_in_psum(api: str, **tiles: Tensor) -> list[Tensor]:
         and second.storage.is_written
     ):
         refuse(
-            f"Parameters ({issue.described(**tiles)}) of '{api}' cannot both reside in PSUM",
+            f"Parameters ({emit.described(**tiles)}) of '{api}' cannot both reside in PSUM",
             cause="the vector engine has one port to PSUM",
             fix="Copy one of them to SBUF first.",
         )
-    return [first, issue.in_sbuf(second) if first.storage.space == PSUM else second]
+    return [first, emit.in_sbuf(second) if first.storage.space == PSUM else second]
 
 
 def _check_bitvec_result(op: str, api: str, dtype: Any) -> None:
@@ -75,14 +76,14 @@ def _check_bitvec_result(op: str, api: str, dtype: Any) -> None:
 
 
 def _pair(api: str, **values: Any) -> tuple[Tensor, Tensor, tuple[int, ...]]:
-    tiles = {name: issue.on_chip(value, name, api) for name, value in values.items()}
-    issue.same_partitions(api, **tiles)
-    shape = issue.common_shape(api, **tiles)
+    tiles = {name: emit.on_chip(value, name, api) for name, value in values.items()}
+    emit.same_partitions(api, **tiles)
+    shape = emit.common_shape(api, **tiles)
     x, y = _not_both_in_psum(api, **tiles)
     return x, y, x.sizes if x.size == y.size == math.prod(shape) else shape
 
 
-@keywords.api
+@signatures.api
 def activation(
     op: Any,
     data: Any,
@@ -97,7 +98,7 @@ def activation(
 ) -> Tensor:
     """`op(data * scale + bias)` on the scalar engine, which can also sum each partition of the result."""
     api = "activation"
-    name, x = operator_name(op, functions.ACTIVATIONS, "op", api), issue.on_chip(data, "data", api)
+    name, x = operator_name(op, functions.ACTIVATIONS, "op", api), emit.on_chip(data, "data", api)
     scale, bias = column(1.0 if scale is None else scale, x, "scale", api), column(bias, x, "bias", api)
     if type(scale) is Tensor and scale.format != "f32":
         refuse(
@@ -114,7 +115,7 @@ def activation(
         )
     if bias is not None and type(bias) is not Tensor:
         cause, fix = "the manual allows only a tile, with one for each partition", "Make one with nl.full."
-        current().doubt("The bias of an activation is a number", cause=cause, fix=fix)
+        current().warn_may_refuse("The bias of an activation is a number", cause=cause, fix=fix)
     if bias is None and name not in ("copy", "reciprocal"):
         maths.require_bias(api)
     if type(bias) is Tensor and name == "reciprocal":
@@ -124,7 +125,7 @@ def activation(
         legal = _ACCUMULATIONS if enums.get_nc_version() > 2 else ["add"]
         reduction = "add" if reduce_op is None else operator_name(reduce_op, legal, "reduce_op", api)
     params, reduced = (name, reduction, int(reduce_cmd or 0)), result_column(reduce_res, x, api)
-    return issue.elementwise(api, SCALAR, [x, scale, bias], params, x.sizes, x.format, mask, dtype, reduced)
+    return emit.elementwise(api, SCALAR, [x, scale, bias], params, x.sizes, x.format, mask, dtype, reduced)
 
 
 def activation_reduce(op: Any, data: Any, *, reduce_op: Any, reduce_res: Any, **options: Any) -> Tensor:
@@ -133,7 +134,7 @@ def activation_reduce(op: Any, data: Any, *, reduce_op: Any, reduce_res: Any, **
     return activation(op, data, reduce_op=reduce_op, reduce_res=reduce_res, **options)
 
 
-@keywords.api
+@signatures.api
 def tensor_reduce(
     op: Any,
     data: Any,
@@ -146,14 +147,14 @@ def tensor_reduce(
 ) -> Tensor:
     """Reduce along free axes."""
     api = "tensor_reduce"
-    name, x = operator_name(op, functions.IDENTITIES, "op", api), issue.on_chip(data, "data", api)
+    name, x = operator_name(op, functions.IDENTITIES, "op", api), emit.on_chip(data, "data", api)
     maths.check_bitvec(name, api, x)
     _check_bitvec_result(name, api, dtype)
     if negate and name in functions.BITVEC:
         refuse(f"negate of '{api}' can only be used with arithmetic operators", cause=f"it has '{name}'")
     axes = maths.free_axes(x, axis, api)
     if any(size > 1 for dim, size in enumerate(x.sizes) if dim > axes[0] and dim not in axes):
-        current().doubt(
+        current().warn_may_refuse(
             f"The axes {listed(axes)} of '{api}' are not the tile's last, consecutive ones",
             cause="the manual allows only those, so the device may refuse this",
             fix="Order the index tiles so that the reduced axes come last.",
@@ -161,12 +162,12 @@ def tensor_reduce(
     return maths.reduced(name, x, axes, dtype, mask, keepdims, -1 if negate else 1)
 
 
-@keywords.api
+@signatures.api
 def tensor_partition_reduce(op: Any, data: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """Reduce across partitions, on GpSimd."""
     api = "tensor_partition_reduce"
     name = operator_name(op, ["add", "maximum", "bitwise_or", "bitwise_and"], "op", api)
-    x = issue.in_sbuf(issue.on_chip(data, "data", api))
+    x = emit.in_sbuf(emit.on_chip(data, "data", api))
     maths.check_bitvec(name, api, x)
     return maths.reduced(name, x, (0,), dtype, mask, keepdims=True)
 
@@ -176,7 +177,7 @@ def _is_exact(ops: tuple[str | None, ...], engine: Any, format: str, dtype: Any,
     return engine in (None, _UNKNOWN, enums.engine.gpsimd) and maths.is_exact(ops, format, *operands)
 
 
-@keywords.api
+@signatures.api
 def tensor_tensor(
     data1: Any, data2: Any, op: Any, *, dtype: Any = None, mask: Any = None, engine: Any = _UNKNOWN
 ) -> Tensor:
@@ -192,10 +193,10 @@ def tensor_tensor(
     legal = [GPSIMD] if name == "power" else [VECTOR] + [GPSIMD] * (is_integer or name in ("add", "multiply"))
     chosen = enums.engine_of(engine, api, legal[0], *legal)
     if chosen == GPSIMD:
-        issue.require_sbuf(api, data1=data1, data2=data2)
-    operands = [issue.in_sbuf(x), issue.in_sbuf(y), None] if chosen == GPSIMD else [x, y, None]
+        emit.require_sbuf(api, data1=data1, data2=data2)
+    operands = [emit.in_sbuf(x), emit.in_sbuf(y), None] if chosen == GPSIMD else [x, y, None]
     params = name, False, None, False, _is_exact((name,), engine, format, dtype, x, y)
-    return issue.elementwise(api, chosen, operands, params, shape, format, mask, dtype)
+    return emit.elementwise(api, chosen, operands, params, shape, format, mask, dtype)
 
 
 def _two_operators(api: str, op0: Any, op1: Any, *operands: Any) -> tuple[str, str | None]:
@@ -211,7 +212,7 @@ def _two_operators(api: str, op0: Any, op1: Any, *operands: Any) -> tuple[str, s
     return first, second
 
 
-@keywords.api
+@signatures.api
 def tensor_scalar(
     data: Any,
     op0: Any,
@@ -226,7 +227,7 @@ def tensor_scalar(
     engine: Any = _UNKNOWN,
 ) -> Tensor:
     """`(data op0 operand0) op1 operand1`, where each operand is a number or has one for each partition."""
-    api, x = "tensor_scalar", issue.on_chip(data, "data", "tensor_scalar")
+    api, x = "tensor_scalar", emit.on_chip(data, "data", "tensor_scalar")
     a, b = column(operand0, x, "operand0", api), column(operand1, x, "operand1", api)
     first, second = _two_operators(api, op0, op1, x, a, b)
     for name, operand in ((first, a), (second, b)):
@@ -241,12 +242,12 @@ def tensor_scalar(
     chosen = enums.engine_of(engine, api, default, *legal)
     params = first, bool(reverse0), second, bool(reverse1), exact
     if engine == enums.engine.gpsimd:
-        issue.require_sbuf(api, data=x)
-    x = issue.in_sbuf(x) if chosen == GPSIMD else x
-    return issue.elementwise(api, chosen, [x, a, b], params, x.sizes, x.format, mask, dtype)
+        emit.require_sbuf(api, data=x)
+    x = emit.in_sbuf(x) if chosen == GPSIMD else x
+    return emit.elementwise(api, chosen, [x, a, b], params, x.sizes, x.format, mask, dtype)
 
 
-@keywords.api
+@signatures.api
 def scalar_tensor_tensor(
     *,
     data: Any,
@@ -265,12 +266,12 @@ def scalar_tensor_tensor(
     a = column(operand0, x, "operand0", api)
     first, second = _two_operators(api, op0, op1, x, a, y)
     params = first, bool(reverse0), second, bool(reverse1), False
-    return issue.elementwise(
+    return emit.elementwise(
         "tensor_tensor", VECTOR, [x, a, y], params, shape, promoted(x.format, y.format), mask, dtype
     )
 
 
-@keywords.api
+@signatures.api
 def tensor_scalar_reduce(
     *,
     data: Any,
@@ -284,17 +285,17 @@ def tensor_scalar_reduce(
 ) -> Tensor:
     """`data op0 operand0`, with each partition's reduction written to `reduce_res`."""
     api = "tensor_scalar_reduce"
-    x, name = issue.on_chip(data, "data", api), operator_name(op0, functions.ARITHMETIC, "op0", api)
+    x, name = emit.on_chip(data, "data", api), operator_name(op0, functions.ARITHMETIC, "op0", api)
     if reverse0:
-        current().doubt(
+        current().warn_may_refuse(
             f"reverse0 of '{api}' is not supported yet", cause="the device may refuse it, or ignore it"
         )
     params = name, bool(reverse0), operator_name(reduce_op, _ACCUMULATIONS, "reduce_op", api)
     operands, reduced = [x, column(operand0, x, "operand0", api)], result_column(reduce_res, x, api)
-    return issue.elementwise(api, VECTOR, operands, params, x.sizes, x.format, mask, dtype, reduced)
+    return emit.elementwise(api, VECTOR, operands, params, x.sizes, x.format, mask, dtype, reduced)
 
 
-@keywords.api
+@signatures.api
 def tensor_tensor_scan(
     data0: Any,
     data1: Any,
@@ -319,25 +320,25 @@ def tensor_tensor_scan(
     trace, start, region = current(), column(initial, x, "initial", api), box_of(mask, shape, api)
     srcs: list[Any] = []
     if region is not NOTHING:
-        srcs = [accesses.read(trace, issue.conformed(tile, shape), region) for tile in (x, y)]  # type: ignore[arg-type]
+        srcs = [accesses.read(trace, emit.fit_to_shape(tile, shape), region) for tile in (x, y)]  # type: ignore[arg-type]
         srcs.append(
             accesses.read(trace, start, rows_of(region, start.sizes)) if type(start) is Tensor else start
         )
-    return issue.produce(
+    return emit.produce(
         "scan", VECTOR, srcs, params, shape, promoted(x.format, y.format), region, dtype=dtype
     )
 
 
-@keywords.api
+@signatures.api
 def reciprocal(data: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """`1 / data` on the vector engine, which is slower and more exact than the activation."""
-    return maths.unary("reciprocal", issue.on_chip(data, "data", "reciprocal"), dtype, mask)
+    return maths.unary("reciprocal", emit.on_chip(data, "data", "reciprocal"), dtype, mask)
 
 
-@keywords.api
+@signatures.api
 def dropout(data: Any, prob: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """Zero each element with probability `prob`. The others are not rescaled."""
-    x = issue.on_chip(data, "data", "dropout")
+    x = emit.on_chip(data, "data", "dropout")
     prob = column(prob, x, "prob", "dropout")
     is_retyped = dtype is not None and dtypes.name_of(dtype) != x.format
     if x.format in INTEGERS and (is_retyped or (type(prob) is Tensor and prob.format != "f32")):
@@ -357,21 +358,21 @@ def by_row(
     trace, shape, region = current(), (x.sizes[0], columns), box_of(mask, x.sizes, op)
     srcs = [] if region is NOTHING else [accesses.read(trace, x, region)]
     srcs += [accesses.read(trace, other, rows_of(region, other.sizes)) for other in others if srcs]
-    return issue.produce(op, VECTOR, srcs, (), shape, format, rows_of(region, shape), dtype=dtype)
+    return emit.produce(op, VECTOR, srcs, (), shape, format, rows_of(region, shape), dtype=dtype)
 
 
-@keywords.api
+@signatures.api
 def bn_stats(data: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """The count, mean and count times variance of each partition's even elements, then of its odd ones."""
-    x = issue.on_chip(data, "data", "bn_stats")
-    issue.at_most("bn_stats", "data", x, 1, x.size // x.sizes[0], tile_size.bn_stats_fmax)
+    x = emit.on_chip(data, "data", "bn_stats")
+    emit.at_most("bn_stats", "data", x, 1, x.size // x.sizes[0], tile_size.bn_stats_fmax)
     return by_row("bn_stats", x, 6, x.format, mask, dtype)
 
 
-@keywords.api
+@signatures.api
 def bn_aggr(data: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """Each partition's mean and variance, from results of `bn_stats`."""
-    x = issue.on_chip(data, "data", "bn_aggr")
+    x = emit.on_chip(data, "data", "bn_aggr")
     if x.size // x.sizes[0] % 3:
         raise KernelError(
             f"The number of elements per partition of 'data{listed(x.sizes)}' of "

@@ -2,18 +2,19 @@
 
 from typing import Any
 
-from localneuron.frontends.nki import accesses, assignment, constants, dtypes, hazards, issue, keywords
-from localneuron.frontends.nki.counters import TRUTHS, plain
-from localneuron.frontends.nki.errors import KernelError, listed
-from localneuron.frontends.nki.indices import Mask
+from localneuron.frontends.nki import signatures
+from localneuron.frontends.nki.core import accesses, assignment, dtypes, emit
+from localneuron.frontends.nki.core.indices import Mask
+from localneuron.frontends.nki.core.loop_index import TRUTHS, concrete
+from localneuron.frontends.nki.core.masks import NOTHING, box_of, condition_of, region_of
+from localneuron.frontends.nki.core.tensors import Tensor, sizes_of
+from localneuron.frontends.nki.core.trace import current, refuse
 from localneuron.frontends.nki.isa import enums
 from localneuron.frontends.nki.isa.arithmetic import column, result_column
 from localneuron.frontends.nki.language import movement
-from localneuron.frontends.nki.language.limits import fp32
-from localneuron.frontends.nki.operators import operator_name
-from localneuron.frontends.nki.regions import NOTHING, box_of, condition_of, region_of
-from localneuron.frontends.nki.tensors import Tensor, sizes_of
-from localneuron.frontends.nki.trace import current, refuse
+from localneuron.frontends.nki.language.creation import fp32
+from localneuron.frontends.nki.signatures import operator_name
+from localneuron.kernels.errors import KernelError, listed
 from localneuron.kernels.formats import FLOATS
 from localneuron.kernels.functions import COMPARISONS
 from localneuron.kernels.ir import EITHER, FREE, GPSIMD, HBM, PSUM, SBUF, SCALAR, VECTOR
@@ -28,54 +29,54 @@ _TRANSPOSES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 def _copied(api: str, src: Tensor, mask: Any, dtype: Any, engine: Any) -> Tensor:
     chosen = enums.engine_of(engine, api, EITHER, VECTOR, SCALAR, GPSIMD)
     if chosen == GPSIMD and src.storage.space != SBUF:
-        raise issue.wrong_memory(src, "src", api, SBUF)
-    return issue.elementwise("copy", chosen, [src], (), src.sizes, src.format, mask, dtype)
+        raise emit.wrong_memory(src, "src", api, SBUF)
+    return emit.elementwise("copy", chosen, [src], (), src.sizes, src.format, mask, dtype)
 
 
-@keywords.api
+@signatures.api
 def tensor_copy(src: Any, *, mask: Any = None, dtype: Any = None, engine: Any = _UNKNOWN) -> Tensor:
     """A copy of a tile. On the scalar engine it passes through fp32."""
-    return _copied("tensor_copy", issue.on_chip(src, "src", "tensor_copy"), mask, dtype, engine)
+    return _copied("tensor_copy", emit.on_chip(src, "src", "tensor_copy"), mask, dtype, engine)
 
 
-@keywords.api
+@signatures.api
 def tensor_copy_dynamic_src(
     src: Any, *, mask: Any = None, dtype: Any = None, engine: Any = _UNKNOWN
 ) -> Tensor:
     """A copy of a tile whose subscript holds an offset from SBUF."""
     api = "tensor_copy_dynamic_src"
-    return _copied(api, issue.on_chip(src, "src", api, is_dynamic=True), mask, dtype, engine)
+    return _copied(api, emit.on_chip(src, "src", api, is_dynamic=True), mask, dtype, engine)
 
 
 def _fitted(api: str, dst: Tensor, **operands: Any) -> None:
-    issue.same_partitions(api, dst=dst, **operands)
+    emit.same_partitions(api, dst=dst, **operands)
     for value in operands.values():
-        if type(value) is Tensor and issue.conformed(value, dst.sizes) is None:
+        if type(value) is Tensor and emit.fit_to_shape(value, dst.sizes) is None:
             raise assignment.does_not_fit(dst, value)
 
 
-@keywords.api
+@signatures.api
 def tensor_copy_dynamic_dst(
     *, dst: Any, src: Any, mask: Any = None, dtype: Any = None, engine: Any = _UNKNOWN
 ) -> None:
     """Copy a tile to a place whose subscript holds an offset from SBUF."""
     api, trace = "tensor_copy_dynamic_dst", current()
-    dst, src = issue.on_chip(dst, "dst", api, is_dynamic=True), issue.on_chip(src, "src", api)
+    dst, src = emit.on_chip(dst, "dst", api, is_dynamic=True), emit.on_chip(src, "src", api)
     _fitted(api, dst, src=src)
     chosen, region = enums.engine_of(engine, api, EITHER, VECTOR, SCALAR, GPSIMD), region_of(mask, dst.sizes)
     if region is not NOTHING:
-        srcs, keep = [issue.streamed(trace, src, dst.sizes, region)], region.keep if region else None
-        issue.perform("copy", chosen, [accesses.written(trace, dst, region)], srcs, keep=keep)
+        srcs, keep = [emit.engine_operand(trace, src, dst.sizes, region)], region.keep if region else None
+        emit.perform("copy", chosen, [accesses.written(trace, dst, region)], srcs, keep=keep)
 
 
-@keywords.api
+@signatures.api
 def tensor_copy_predicated(
     *, src: Any, dst: Any, predicate: Any, mask: Any = None, dtype: Any = None, reverse_pred: bool = False
 ) -> None:
     """Copy the elements for which `predicate` holds. The others of `dst` stay."""
     api, trace = "tensor_copy_predicated", current()
-    src, dst = issue.tile_or_number(src, "src", api), issue.on_chip(dst, "dst", api)
-    predicate = issue.on_chip(predicate, "predicate", api)
+    src, dst = emit.tile_or_number(src, "src", api), emit.on_chip(dst, "dst", api)
+    predicate = emit.on_chip(predicate, "predicate", api)
     _fitted(api, dst, src=src, predicate=predicate)
     if predicate.format not in ("i1", "ui8", "ui16", "ui32") or (
         type(src) is Tensor and src.format != dst.format
@@ -86,17 +87,17 @@ def tensor_copy_predicated(
             fix="Cast them first.",
         )
     if type(src) is Tensor and src.storage.space == PSUM:
-        issue.require_sbuf(api, predicate=predicate)
+        emit.require_sbuf(api, predicate=predicate)
     operands = [predicate, dst, src] if reverse_pred else [predicate, src, dst]
     trace.is_reducing = True
     try:
-        chosen = issue.elementwise("select", VECTOR, operands, (), dst.sizes, dst.format, mask)
+        chosen = emit.elementwise("select", VECTOR, operands, (), dst.sizes, dst.format, mask)
     finally:
         trace.is_reducing = False
-    assignment.assign(dst, chosen, hazards.REDUCE)
+    assignment.assign(dst, chosen, accesses.REDUCE)
 
 
-@keywords.closed_api
+@signatures.closed_api
 def dma_copy(
     *,
     dst: Any,
@@ -109,12 +110,12 @@ def dma_copy(
     """Copy between any two of HBM and SBUF."""
     for name, tensor in (("dst", dst), ("src", src)):
         if type(tensor) is not Tensor:
-            raise issue.not_a_tensor(tensor, name, "dma_copy")
+            raise emit.not_a_tensor(tensor, name, "dma_copy")
     if dge_mode == enums.dge_mode.hwdge:
         enums.require_gen3("dge_mode.hwdge")
     if dge_mode != enums.dge_mode.unknown:
-        keywords.note_hint("dge_mode")
-    issue.require_sbuf("dma_copy", src=src)
+        signatures.note_hint("dge_mode")
+    emit.require_sbuf("dma_copy", src=src)
     skips = oob_mode == enums.oob_mode.skip
     combine = None if dst_rmw_op is None else operator_name(dst_rmw_op, ["add"], "dst_rmw_op", "dma_copy")
     if combine and skips:
@@ -125,12 +126,12 @@ def dma_copy(
     assignment.transfer(dst, src, mask, "dma_copy", skips, combine)
 
 
-@keywords.api
+@signatures.api
 def dma_transpose(src: Any, *, axes: Any = None, mask: Any = None, dtype: Any = None) -> Tensor:
     """A tile in SBUF whose first and last axes are those of `src`, swapped."""
     if type(src) is not Tensor:
-        raise issue.not_a_tensor(src, "src", "dma_transpose")
-    src = src if src.storage.space == HBM else issue.in_sbuf(issue.on_chip(src, "src", "dma_transpose"))
+        raise emit.not_a_tensor(src, "src", "dma_transpose")
+    src = src if src.storage.space == HBM else emit.in_sbuf(emit.on_chip(src, "src", "dma_transpose"))
     movement.check_rank("dma_transpose", "src", src, 4)
     order = _TRANSPOSES.get(len(src.sizes))
     if order is None or (axes is not None and sizes_of(axes) != order):
@@ -141,26 +142,26 @@ def dma_transpose(src: Any, *, axes: Any = None, mask: Any = None, dtype: Any = 
     return movement.permuted(src, order, mask, dtype)
 
 
-@keywords.api
+@signatures.api
 def memset(shape: Any, value: Any, dtype: Any, *, mask: Any = None, engine: Any = _UNKNOWN) -> Tensor:
     """A tile of one value."""
     sizes, chosen = sizes_of(shape), enums.engine_of(engine, "memset", VECTOR, VECTOR, GPSIMD)
-    return issue.filled(sizes + (1,) * (2 - len(sizes)), value, dtypes.name_of(dtype), mask, chosen)
+    return emit.filled(sizes + (1,) * (2 - len(sizes)), value, dtypes.name_of(dtype), mask, chosen)
 
 
-@keywords.api
+@signatures.api
 def iota(expr: Any, dtype: Any, *, mask: Any = None) -> Tensor:
     """A tile of the values of an index expression."""
-    return constants.iota(expr, dtypes.name_of(dtype), mask)
+    return emit.iota(expr, dtypes.name_of(dtype), mask)
 
 
-@keywords.api
+@signatures.api
 def affine_select(
     pred: Any, on_true_tile: Any, on_false_value: Any, *, mask: Any = None, dtype: Any = None
 ) -> Tensor:
     """The tile where one comparison of index expressions holds, and a number elsewhere."""
     api = "affine_select"
-    x = issue.in_sbuf(issue.on_chip(on_true_tile, "on_true_tile", api))
+    x = emit.in_sbuf(emit.on_chip(on_true_tile, "on_true_tile", api))
     if type(pred) is not Mask:
         if not isinstance(pred, TRUTHS):
             raise KernelError(
@@ -175,17 +176,17 @@ def affine_select(
             fix="Use one affine_select for each comparison, or nl.where.",
         )
     if x.format in ("i32", "ui32"):
-        current().doubt(
+        current().warn_may_refuse(
             f"'{api}' does not take 32-bit integers",
             cause="the device may refuse them, or round them to fp32",
         )
     region, other = region_of(mask, x.sizes), float(dtypes.immediate(on_false_value))
     box = region.box if region and region is not NOTHING else None
-    condition = condition_of(pred, x.sizes, box) if type(pred) is Mask else ((),) * bool(plain(pred))
-    return issue.elementwise(api, GPSIMD, [x, other], (condition,), x.sizes, x.format, mask, dtype)
+    condition = condition_of(pred, x.sizes, box) if type(pred) is Mask else ((),) * bool(concrete(pred))
+    return emit.elementwise(api, GPSIMD, [x, other], (condition,), x.sizes, x.format, mask, dtype)
 
 
-@keywords.api
+@signatures.api
 def range_select(
     *,
     on_true_tile: Any,
@@ -204,7 +205,7 @@ def range_select(
     """The elements whose position compares as asked with both of a partition's bounds, and their maximum."""
     api, legal = "range_select", COMPARISONS - {"not_equal"}
     enums.require_gen3(f"'{api}'")
-    x = issue.on_chip(on_true_tile, "on_true_tile", api)
+    x = emit.on_chip(on_true_tile, "on_true_tile", api)
     bounds = [column(bound, x, f"bound{number}", api) for number, bound in enumerate((bound0, bound1))]
     operator_name(reduce_op, ["maximum"], "reduce_op", api)
     if (
@@ -217,23 +218,23 @@ def range_select(
             cause=f"the tile is {x.dtype}, and on_false_value is {on_false_value}",
         )
     region = box_of(mask, x.sizes, api)
-    start = int(plain(range_start)) + (region.box[1][0] if region and region is not NOTHING else 0)
+    start = int(concrete(range_start)) + (region.box[1][0] if region and region is not NOTHING else 0)
     comparisons = (
         operator_name(comp_op0, legal, "comp_op0", api),
         operator_name(comp_op1, legal, "comp_op1", api),
     )
     params, reduced = (*comparisons, start, int(reduce_cmd)), result_column(reduce_res, x, api)
-    return issue.elementwise(api, VECTOR, [x, *bounds], params, x.sizes, x.format, mask, dtype, reduced)
+    return emit.elementwise(api, VECTOR, [x, *bounds], params, x.sizes, x.format, mask, dtype, reduced)
 
 
-@keywords.api
+@signatures.api
 def nc_stream_shuffle(src: Any, dst: Any, shuffle_mask: Any, *, dtype: Any = None, mask: Any = None) -> None:
     """Within each 32 partitions, copy partition `shuffle_mask[i]` to partition `i`. 255 leaves one alone."""
     api, trace = "nc_stream_shuffle", current()
     src, dst, order = (
-        issue.on_chip(src, "src", api),
-        issue.on_chip(dst, "dst", api),
-        sizes_of(map(plain, shuffle_mask)),
+        emit.on_chip(src, "src", api),
+        emit.on_chip(dst, "dst", api),
+        sizes_of(map(concrete, shuffle_mask)),
     )
     active = -(-max(src.sizes[0], dst.sizes[0]) // QUADRANT) * QUADRANT
     starts = [x.offset // x.storage.row % x.storage.partitions for x in (src, dst)]
@@ -249,13 +250,13 @@ def nc_stream_shuffle(src: Any, dst: Any, shuffle_mask: Any, *, dtype: Any = Non
     }
     for rule, holds in rules.items():
         if not holds:
-            raise KernelError(f"In '{api}', {rule}", cause=f"it has {issue.described(src=src, dst=dst)}")
+            raise KernelError(f"In '{api}', {rule}", cause=f"it has {emit.described(src=src, dst=dst)}")
     region = box_of(mask, dst.sizes, api)
     if region is NOTHING:
         return
-    target = dst if region is None else issue.new_tile(trace, dst.sizes, dst.format, SBUF, trace.source())
-    srcs = [accesses.read(trace, src), accesses.unwatched(trace, dst)]
-    issue.perform("shuffle", VECTOR, [accesses.written(trace, target)], srcs, (order,))
+    target = dst if region is None else emit.new_tile(trace, dst.sizes, dst.format, SBUF, trace.source())
+    srcs = [accesses.read(trace, src), accesses.untracked(trace, dst)]
+    emit.perform("shuffle", VECTOR, [accesses.written(trace, target)], srcs, (order,))
     if region:
-        part = accesses.unwatched(trace, target, region)
-        issue.perform("copy", FREE, [accesses.written(trace, dst, region)], [part])
+        part = accesses.untracked(trace, target, region)
+        emit.perform("copy", FREE, [accesses.written(trace, dst, region)], [part])

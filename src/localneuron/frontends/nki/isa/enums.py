@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Any
 
-from localneuron.frontends.nki.trace import active, refuse
+from localneuron.frontends.nki.core.trace import active, refuse
 from localneuron.kernels.ir import GPSIMD, SCALAR, TENSOR, VECTOR
 from localneuron.simulations import current_simulation
 

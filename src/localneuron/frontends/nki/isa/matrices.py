@@ -4,15 +4,16 @@ import math
 from typing import Any
 
 from localneuron import differences
-from localneuron.frontends.nki import accesses, issue, keywords
-from localneuron.frontends.nki.counters import plain
-from localneuron.frontends.nki.errors import KernelError, listed
-from localneuron.frontends.nki.indices import Mask, mgrid
+from localneuron.frontends.nki import signatures
+from localneuron.frontends.nki.core import accesses, emit
+from localneuron.frontends.nki.core.indices import Mask, mgrid
+from localneuron.frontends.nki.core.loop_index import concrete
+from localneuron.frontends.nki.core.masks import NOTHING, Box, Region, box_of, whole
+from localneuron.frontends.nki.core.tensors import Tensor
+from localneuron.frontends.nki.core.trace import current, refuse
 from localneuron.frontends.nki.isa import enums
 from localneuron.frontends.nki.language.movement import check_rank
-from localneuron.frontends.nki.regions import NOTHING, Box, Region, box_of, whole
-from localneuron.frontends.nki.tensors import Tensor
-from localneuron.frontends.nki.trace import current, refuse
+from localneuron.kernels.errors import KernelError, listed
 from localneuron.kernels.formats import INTEGERS
 from localneuron.kernels.ir import PSUM, TENSOR, VECTOR
 from localneuron.targets.chips import PARTITIONS
@@ -26,10 +27,10 @@ def _columns(tile: Tensor) -> int:
 
 
 def _operand(value: Any, name: str, api: str) -> Tensor:
-    tile = issue.on_chip(value, name, api)
+    tile = emit.on_chip(value, name, api)
     if api == "nc_matmul":
-        issue.require_sbuf(api, **{name: tile})
-    return issue.in_sbuf(tile)
+        emit.require_sbuf(api, **{name: tile})
+    return emit.in_sbuf(tile)
 
 
 def _box(tile: Tensor, mask: Any, api: str) -> Box | None:
@@ -49,20 +50,22 @@ def _product(
     api: str, names: tuple[str, str], x: Tensor, y: Tensor, mask: Any, params: tuple, format: str
 ) -> Tensor:
     if x.sizes[0] != y.sizes[0]:
-        issue.same_partitions(api, **dict(zip(names, (x, y), strict=True)))
+        emit.same_partitions(api, **dict(zip(names, (x, y), strict=True)))
     if x.format in INTEGERS and y.format in INTEGERS:
         cause = "the tensor engine multiplies floats, so the device may refuse this"
-        current().doubt(f"Both operands of '{api}' are integers", cause=cause, fix="Load them as floats.")
+        current().warn_may_refuse(
+            f"Both operands of '{api}' are integers", cause=cause, fix="Load them as floats."
+        )
     rows = _columns(x)
-    issue.at_most(api, names[0], x, 1, rows, STATIONARY_COLUMNS)
-    issue.at_most(api, names[1], y, 1, _columns(y), MOVING_COLUMNS)
+    emit.at_most(api, names[0], x, 1, rows, STATIONARY_COLUMNS)
+    emit.at_most(api, names[1], y, 1, _columns(y), MOVING_COLUMNS)
     trace, shape = current(), (rows, *y.sizes[1:])
     regions: list[Region | None] = [None, None, None]
     if mask is not None or x.mask is not None or y.mask is not None or 0 in shape or not x.sizes[0]:
         left, right = _box(x, mask, api), _box(y, mask, api)
         shared = left and right and (max(left[0][0], right[0][0]), min(left[0][1], right[0][1]))
         if not left or not right or not shared or shared[0] >= shared[1]:
-            return issue.produce("matmul", TENSOR, (), (), shape, format, NOTHING, space=PSUM)
+            return emit.produce("matmul", TENSOR, (), (), shape, format, NOTHING, space=PSUM)
         if len(left) > 2 and left[1:] != whole(x.sizes[1:]):
             raise _MASKED_ROWS.error(
                 f"{api} is not built for a mask on a stationary tile with several free dimensions",
@@ -73,12 +76,12 @@ def _product(
         regions = [Region((shared, *left[1:])), Region((shared, *right[1:]))]
         regions.append(None if result == whole(shape) else Region(result))
     srcs = accesses.read(trace, x, regions[0]), accesses.read(trace, y, regions[1])
-    return issue.produce("matmul", TENSOR, srcs, params, shape, format, regions[2], space=PSUM)
+    return emit.produce("matmul", TENSOR, srcs, params, shape, format, regions[2], space=PSUM)
 
 
 def _share_of_array(stationary: Tensor, position: Any, size: Any) -> float:
     """Products in separate tiles of the array run at once."""
-    position, size = tuple(map(plain, position or ())), tuple(size or ())
+    position, size = tuple(map(concrete, position or ())), tuple(size or ())
     if not position and not size:
         return 1
     rules = {
@@ -95,12 +98,12 @@ def _share_of_array(stationary: Tensor, position: Any, size: Any) -> float:
             raise KernelError(
                 f"tile_position and tile_size of 'nc_matmul' {rule}",
                 cause=f"they are {listed(position)} and {listed(size)}, for "
-                f"{issue.described(stationary=stationary)}",
+                f"{emit.described(stationary=stationary)}",
             )
     return int(size[0]) * int(size[1]) / PARTITIONS**2
 
 
-@keywords.api
+@signatures.api
 def nc_matmul(
     stationary: Any,
     moving: Any,
@@ -128,7 +131,7 @@ def _double_row(x: Tensor, y: Tensor, mask: Any) -> Tensor:
     enums.require_gen3("perf_mode of 'nc_matmul'")
     if any(len(tile.sizes) != 3 or tile.sizes[1] != 2 or tile.itemsize != 1 for tile in (x, y)):
         raise KernelError(
-            f"The double row mode of 'nc_matmul' cannot take ({issue.described(stationary=x, moving=y)})",
+            f"The double row mode of 'nc_matmul' cannot take ({emit.described(stationary=x, moving=y)})",
             cause="both must be fp8 tiles of shape [K, 2, F]",
         )
     params = False, 0.5
@@ -148,40 +151,40 @@ def _refuse_if_allocated(api: str) -> None:
 
 def _transposed(api: str, name: str, x: Tensor, mask: Any, dtype: Any, engine: str) -> Tensor:
     limit = QUADRANT if engine == VECTOR else PARTITIONS
-    issue.at_most(api, name, x, 0, x.sizes[0], limit)
-    issue.at_most(api, name, x, 1, _columns(x), limit)
+    emit.at_most(api, name, x, 0, x.sizes[0], limit)
+    emit.at_most(api, name, x, 1, _columns(x), limit)
     if engine == TENSOR:
         _refuse_if_allocated(f"{api}()")
-        x = issue.in_sbuf(x)
+        x = emit.in_sbuf(x)
     if len(x.sizes) > 2 and mask is not None:
         x = x.reshape(x.sizes[0], -1)
     shape, region = (_columns(x), x.sizes[0]), box_of(mask, x.sizes, api)
     srcs = () if region is NOTHING else (accesses.read(current(), x, region),)
     turned = Region(region.box[::-1]) if region and region is not NOTHING else region
-    space = PSUM if engine == TENSOR else issue.ANYWHERE
-    return issue.produce("transpose", engine, srcs, (), shape, x.format, turned, dtype=dtype, space=space)
+    space = PSUM if engine == TENSOR else emit.ANYWHERE
+    return emit.produce("transpose", engine, srcs, (), shape, x.format, turned, dtype=dtype, space=space)
 
 
-@keywords.api
+@signatures.api
 def nc_transpose(
     data: Any, *, mask: Any = None, dtype: Any = None, engine: Any = enums.engine.unknown
 ) -> Tensor:
     """Swap a tile's partitions with its free dimensions, taken as one."""
-    x = issue.on_chip(data, "data", "nc_transpose")
+    x = emit.on_chip(data, "data", "nc_transpose")
     is_small = max(x.sizes[0], _columns(x)) <= QUADRANT and not current().direct
     chosen = enums.engine_of(engine, "nc_transpose", VECTOR if is_small else TENSOR, TENSOR, VECTOR)
     return _transposed("nc_transpose", "data", x, mask, dtype, chosen)
 
 
-@keywords.api
+@signatures.api
 def transpose(x: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """The transpose of a 2-D tile."""
-    x = issue.on_chip(x, "x", "transpose")
+    x = emit.on_chip(x, "x", "transpose")
     check_rank("transpose", "x", x, 2)
     return _transposed("transpose", "x", x, mask, dtype, VECTOR if max(x.sizes) <= QUADRANT else TENSOR)
 
 
-@keywords.api
+@signatures.api
 def matmul(x: Any, y: Any, *, transpose_x: bool = False, mask: Any = None) -> Tensor:
     """`x @ y`, or with `transpose_x` `x.T @ y`, which saves a transpose."""
     x, y = _operand(x, "x", "matmul"), _operand(y, "y", "matmul")
@@ -189,13 +192,12 @@ def matmul(x: Any, y: Any, *, transpose_x: bool = False, mask: Any = None) -> Te
         _refuse_if_allocated("matmul() without transpose_x=True")
         if _columns(x) != y.sizes[0]:
             raise KernelError(
-                f"Contraction dimensions of parameters ({issue.described(x=x, y=y)}) "
-                "of 'matmul' do not match",
+                f"Contraction dimensions of parameters ({emit.described(x=x, y=y)}) of 'matmul' do not match",
                 cause="the free dimension of x must be as long as the partition dimension of y",
                 fix="If x is transposed already, pass transpose_x=True.",
             )
         own, region = x.mask, box_of(x.mask, x.sizes, "matmul")
-        x = issue.in_sbuf(_transposed("matmul", "x", x, own, None, TENSOR))
+        x = emit.in_sbuf(_transposed("matmul", "x", x, own, None, TENSOR))
         if region is not None:
             x.mask = region is not NOTHING and _mask_of(region.box[::-1], x.sizes)
     return _product("matmul", ("x", "y"), x, y, mask, (False, 1), "f32")

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from localneuron.frontends.nki import accesses, dtypes, issue, keywords
-from localneuron.frontends.nki.errors import KernelError
+from localneuron.frontends.nki import signatures
+from localneuron.frontends.nki.core import accesses, dtypes, emit
+from localneuron.frontends.nki.core.masks import NOTHING, box_of, rows_of
+from localneuron.frontends.nki.core.tensors import Tensor
+from localneuron.frontends.nki.core.trace import current, refuse
 from localneuron.frontends.nki.isa.arithmetic import by_row
 from localneuron.frontends.nki.language.movement import check_rank
-from localneuron.frontends.nki.regions import NOTHING, box_of, rows_of
-from localneuron.frontends.nki.tensors import Tensor
-from localneuron.frontends.nki.trace import current, refuse
+from localneuron.kernels.errors import KernelError
 from localneuron.kernels.ir import GPSIMD, VECTOR
 from localneuron.targets.chips import PARTITIONS
 from localneuron.targets.scratchpads import GPSIMD_CORES
@@ -22,17 +23,17 @@ def _require(api: str, rules: dict[str, bool], **tiles: Any) -> None:
     for rule, holds in rules.items():
         if not holds:
             types = ", ".join(str(tile.dtype) for tile in tiles.values() if type(tile) is Tensor)
-            raise KernelError(f"In '{api}', {rule}", cause=f"it has {issue.described(**tiles)}, of {types}")
+            raise KernelError(f"In '{api}', {rule}", cause=f"it has {emit.described(**tiles)}, of {types}")
 
 
-@keywords.api
+@signatures.api
 def gather_flattened(data: Any, indices: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """In each partition, the elements of `data` at `indices`, counted through its free dimensions."""
     api, trace = "gather_flattened", current()
     x, indices = (
-        issue.in_sbuf(issue.on_chip(v, name, api)) for name, v in (("data", data), ("indices", indices))
+        emit.in_sbuf(emit.on_chip(v, name, api)) for name, v in (("data", data), ("indices", indices))
     )
-    issue.same_partitions(api, data=x, indices=indices)
+    emit.same_partitions(api, data=x, indices=indices)
     check_rank(api, "data", x, 4)
     check_rank(api, "indices", indices, 4)
     if indices.format != "ui32":
@@ -42,10 +43,10 @@ def gather_flattened(data: Any, indices: Any, *, mask: Any = None, dtype: Any = 
     region, srcs = box_of(mask, indices.sizes, api), []
     if region is not NOTHING:
         srcs = [accesses.read(trace, x, rows_of(region, x.sizes)), accesses.read(trace, indices, region)]
-    return issue.produce("gather", GPSIMD, srcs, (), indices.sizes, x.format, region, dtype=dtype)
+    return emit.produce("gather", GPSIMD, srcs, (), indices.sizes, x.format, region, dtype=dtype)
 
 
-@keywords.closed_api
+@signatures.closed_api
 def local_gather(
     src_buffer: Any,
     index: Any,
@@ -57,10 +58,9 @@ def local_gather(
     """Gather runs of elements. Each 16 partitions share their indices, which are read column by column."""
     api, trace, width = "local_gather", current(), int(num_elem_per_idx)
     x, index = (
-        issue.in_sbuf(issue.on_chip(v, name, api))
-        for name, v in (("src_buffer", src_buffer), ("index", index))
+        emit.in_sbuf(emit.on_chip(v, name, api)) for name, v in (("src_buffer", src_buffer), ("index", index))
     )
-    issue.same_partitions(api, src_buffer=x, index=index)
+    emit.same_partitions(api, src_buffer=x, index=index)
     most = index.size // index.sizes[0] * _GROUP
     count = int(num_valid_indices or most)
     rules = {
@@ -74,16 +74,16 @@ def local_gather(
     region, srcs = box_of(mask, x.sizes, api), []
     if region is not NOTHING:
         srcs = [accesses.read(trace, tile, rows_of(region, tile.sizes)) for tile in (x, index)]
-    return issue.produce(api, GPSIMD, srcs, (width, count), shape, x.format, rows_of(region, shape))
+    return emit.produce(api, GPSIMD, srcs, (width, count), shape, x.format, rows_of(region, shape))
 
 
 def _searched(api: str, name: str, data: Any, vals: Any = None, fewest: int = 8) -> tuple[Tensor, Any]:
-    x = issue.on_chip(data, name, api)
-    vals = None if vals is None else issue.on_chip(vals, "vals", api)
+    x = emit.on_chip(data, name, api)
+    vals = None if vals is None else emit.on_chip(vals, "vals", api)
     check_rank(api, name, x, 5)
     if vals is not None:
         check_rank(api, "vals", vals, 3)
-    issue.same_partitions(api, **{name: x, "vals": vals})
+    emit.same_partitions(api, **{name: x, "vals": vals})
     rules = {
         f"{name} must have between {fewest} and {_MOST_SEARCHED} elements per partition": (
             fewest <= x.size // x.sizes[0] <= _MOST_SEARCHED
@@ -94,14 +94,14 @@ def _searched(api: str, name: str, data: Any, vals: Any = None, fewest: int = 8)
     return x, vals
 
 
-@keywords.api
+@signatures.api
 def max8(*, src: Any, mask: Any = None, dtype: Any = None) -> Tensor:
     """Each partition's eight largest elements, in descending order."""
     x, _ = _searched("max8", "src", src)
     return by_row("max8", x, 8, x.format, mask, dtype)
 
 
-@keywords.api
+@signatures.api
 def nc_find_index8(*, data: Any, vals: Any, mask: Any = None, dtype: Any = None) -> Tensor:
     """Where each of eight values first occurs in its partition."""
     x, vals = _searched("nc_find_index8", "data", data, vals)
@@ -110,7 +110,7 @@ def nc_find_index8(*, data: Any, vals: Any, mask: Any = None, dtype: Any = None)
     return by_row("find_index8", x, 8, "ui32", mask, dtype, (vals,))
 
 
-@keywords.api
+@signatures.api
 def nc_match_replace8(
     *, data: Any, vals: Any, imm: float, dst_idx: Any = None, mask: Any = None, dtype: Any = None
 ) -> Tensor:
@@ -119,7 +119,7 @@ def nc_match_replace8(
     x, vals = _searched(api, "data", data, vals, fewest=1)
     region, srcs, also = box_of(mask, x.sizes, api), [], []
     if dst_idx is not None:
-        dst_idx = issue.on_chip(dst_idx, "dst_idx", api)
+        dst_idx = emit.on_chip(dst_idx, "dst_idx", api)
         _require(
             api, {"dst_idx must have the size of vals": dst_idx.size == vals.size}, vals=vals, dst_idx=dst_idx
         )
@@ -130,6 +130,4 @@ def nc_match_replace8(
             float(dtypes.immediate(imm)),
         ]
         also = [] if dst_idx is None else [accesses.written(trace, dst_idx, rows_of(region, dst_idx.sizes))]
-    return issue.produce(
-        "match_replace8", VECTOR, srcs, (), x.sizes, x.format, region, dtype=dtype, also=also
-    )
+    return emit.produce("match_replace8", VECTOR, srcs, (), x.sizes, x.format, region, dtype=dtype, also=also)

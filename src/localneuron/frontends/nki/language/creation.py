@@ -9,16 +9,45 @@ import numpy as np
 
 from localneuron import differences
 from localneuron.errors import user_frame
-from localneuron.frontends.nki import accesses, constants, dtypes, issue, keywords
-from localneuron.frontends.nki.counters import Counter, plain
-from localneuron.frontends.nki.errors import KernelTypeError, KernelValueError, listed
-from localneuron.frontends.nki.regions import NOTHING, region_of
-from localneuron.frontends.nki.storage import Locate, Placement, Storage, sbuf
-from localneuron.frontends.nki.tensors import Tensor, sizes_of, too_many_partitions
-from localneuron.frontends.nki.trace import Trace, current, refuse
+from localneuron.frontends.nki import signatures
+from localneuron.frontends.nki.core import accesses, dtypes, emit
+from localneuron.frontends.nki.core.indices import Grid, mgrid
+from localneuron.frontends.nki.core.loop_index import LoopIndex, concrete
+from localneuron.frontends.nki.core.masks import NOTHING, region_of
+from localneuron.frontends.nki.core.tensors import Tensor, sizes_of, too_many_partitions
+from localneuron.frontends.nki.core.trace import Locate, Placement, Storage, Trace, current, refuse, sbuf
+from localneuron.kernels.errors import KernelTypeError, KernelValueError, listed
 from localneuron.kernels.formats import ITEMSIZES, cast
 from localneuron.kernels.ir import GPSIMD, HBM, PSUM, VECTOR, dense_strides
+from localneuron.targets import scratchpads
 from localneuron.targets.chips import PARTITIONS
+
+sbuf_min_align, psum_min_align = 1, 4
+
+
+class tile_size:
+    pmax = PARTITIONS
+    psum_fmax = scratchpads.PSUM_BANK_BYTES // 4
+    gemm_stationary_fmax = scratchpads.STATIONARY_COLUMNS
+    gemm_moving_fmax = scratchpads.MOVING_COLUMNS
+    bn_stats_fmax = 512
+    sbuf_min_align = sbuf_min_align
+    psum_min_align = psum_min_align
+
+
+def gemm_grid() -> Grid:
+    """Index tiles for the largest result of a matmul."""
+    return mgrid[0 : tile_size.gemm_stationary_fmax, 0 : tile_size.gemm_moving_fmax]
+
+
+def gemm_stationary_grid() -> Grid:
+    """Index tiles for the largest stationary operand of a matmul."""
+    return mgrid[0 : tile_size.pmax, 0 : tile_size.gemm_stationary_fmax]
+
+
+class fp32:
+    min = float(np.finfo(np.float32).min)
+
 
 differences.Matched(
     "Block dimensions before `par_dim` work, with a `DeprecationWarning`, as the release notes say. The "
@@ -122,8 +151,8 @@ def _addresses(trace: Trace, storage: Storage, locate: Locate) -> list[tuple[int
     if key in trace.shared:
         return trace.shared[key]
     places = [locate(index, *layout) for index in itertools.product(*map(range, storage.blocks))]
-    addresses = [(plain(partition), plain(byte)) for partition, byte in places]
-    if not any(isinstance(number, Counter) for place in places for number in place):
+    addresses = [(concrete(partition), concrete(byte)) for partition, byte in places]
+    if not any(isinstance(number, LoopIndex) for place in places for number in place):
         trace.shared[key] = addresses
     return addresses
 
@@ -141,7 +170,7 @@ def _place(trace: Trace, storage: Storage, locate: Locate, fill: Any) -> None:
         accesses.refuse_mixed_allocation(trace)
 
 
-@keywords.api
+@signatures.api
 def ndarray(
     shape: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False
 ) -> Tensor:
@@ -149,7 +178,7 @@ def ndarray(
     return _declared(shape, dtype, buffer)
 
 
-@keywords.api
+@signatures.api
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False
 ) -> Tensor:
@@ -157,12 +186,12 @@ def full(
     return _declared(shape, dtype, buffer, fill_value, lazy_initialization)
 
 
-@keywords.api
+@signatures.api
 def zeros(shape: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
     return full(shape, 0, dtype, buffer=buffer, lazy_initialization=lazy_initialization)
 
 
-@keywords.api
+@signatures.api
 def ones(shape: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
     return full(shape, 1, dtype, buffer=buffer, lazy_initialization=lazy_initialization)
 
@@ -172,7 +201,7 @@ def _shape_like(a: Any) -> list[int]:
     return [par_dim(size) if dim == blocks else size for dim, size in enumerate(a.shape)]
 
 
-@keywords.api
+@signatures.api
 def empty_like(a: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
     return ndarray(
         _shape_like(a),
@@ -182,7 +211,7 @@ def empty_like(a: Any, dtype: Any = None, *, buffer: Any = None, lazy_initializa
     )
 
 
-@keywords.api
+@signatures.api
 def zeros_like(a: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
     return zeros(
         _shape_like(a),
@@ -192,29 +221,29 @@ def zeros_like(a: Any, dtype: Any = None, *, buffer: Any = None, lazy_initializa
     )
 
 
-@keywords.api
+@signatures.api
 def rand(shape: Any, dtype: Any = np.float32) -> Tensor:
     """A tile of numbers that are uniform between 0 and 1."""
     sizes = sizes_of(shape)
-    return issue.produce("rand", VECTOR, (), (), sizes + (1,) * (2 - len(sizes)), dtypes.name_of(dtype))
+    return emit.produce("rand", VECTOR, (), (), sizes + (1,) * (2 - len(sizes)), dtypes.name_of(dtype))
 
 
-@keywords.api
+@signatures.api
 def random_seed(seed: Any, *, mask: Any = None) -> None:
     """Seed the generator behind `rand` and `dropout`, with a number or a tile of one."""
     if region_of(mask, (1, 1)) is not NOTHING:
         seed = seed if type(seed) is Tensor else dtypes.immediate(seed)
-        issue.perform("seed", GPSIMD, (), [accesses.read(current(), seed) if type(seed) is Tensor else seed])
+        emit.perform("seed", GPSIMD, (), [accesses.read(current(), seed) if type(seed) is Tensor else seed])
 
 
-@keywords.api
+@signatures.api
 def shared_constant(constant: Any, dtype: Any = None) -> Tensor:
     """A read-only tensor in HBM that holds an array."""
     array = dtypes.stored(np.asarray(constant))
     format = dtypes.name_of(np.asarray(constant).dtype if dtype is None else dtype)
-    return constants.constant(cast(array, format), format)
+    return emit.constant(cast(array, format), format)
 
 
-@keywords.api
+@signatures.api
 def shared_identity_matrix(n: int, dtype: Any = np.uint8) -> Tensor:
     return shared_constant(np.identity(n, np.uint8), dtype)

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from localneuron import differences
-from localneuron.frontends.nki import accesses, dtypes, issue, keywords
-from localneuron.frontends.nki.assignment import Reduction
-from localneuron.frontends.nki.counters import GRID, Counter
-from localneuron.frontends.nki.errors import KernelValueError
-from localneuron.frontends.nki.keywords import note_hint
+from localneuron.frontends.nki import signatures
+from localneuron.frontends.nki.core import accesses, dtypes, emit
+from localneuron.frontends.nki.core.assignment import Reduction
+from localneuron.frontends.nki.core.loop_index import GRID, LoopIndex
+from localneuron.frontends.nki.core.tensors import Tensor, sizes_of
+from localneuron.frontends.nki.core.trace import Loop, Scope, current
 from localneuron.frontends.nki.language import maths
-from localneuron.frontends.nki.operators import operator_name
-from localneuron.frontends.nki.tensors import Tensor, sizes_of
-from localneuron.frontends.nki.trace import Loop, Scope, current
+from localneuron.frontends.nki.signatures import note_hint, operator_name
+from localneuron.kernels.errors import KernelValueError
 from localneuron.kernels.functions import IDENTITIES
 from localneuron.kernels.ir import EITHER, FREE, SBUF
 
 _DYNAMIC_SLICE = differences.NotBuilt("`nl.ds` whose start is a tile")
 
 
-class Trips(Sequence):
+class DeviceLoop(Sequence):
     """A loop of the device's program. Each trip is a scope."""
 
     def __init__(self, values: range, is_affine: bool) -> None:
@@ -36,7 +36,7 @@ class Trips(Sequence):
     def __getitem__(self, key: Any) -> Any:
         return self._values[key]
 
-    def __iter__(self) -> Iterator[Counter]:
+    def __iter__(self) -> Iterator[LoopIndex]:
         trace = current()
         source = trace.source()
         loop = Loop(GRID << trace.scope.depth + 1, self._is_affine, source, trace.scope.visit(source))
@@ -44,7 +44,7 @@ class Trips(Sequence):
             for value in self._values:
                 scope = trace.scope = Scope(trace.scope, loop, loop.site)
                 try:
-                    yield Counter.of_loop(value, loop.bit)
+                    yield LoopIndex.of_loop(value, loop.bit)
                 except GeneratorExit:
                     trace.left_early = loop if value != self._values[-1] else trace.left_early
                     raise
@@ -61,16 +61,16 @@ def static_range(*args: int) -> range:
     return range(*args)
 
 
-@keywords.api
-def affine_range(*args: int) -> Trips:
+@signatures.api
+def affine_range(*args: int) -> DeviceLoop:
     """A loop whose trips may run in any order. Only a reduction may carry a value between them."""
-    return Trips(range(*args), is_affine=True)
+    return DeviceLoop(range(*args), is_affine=True)
 
 
-@keywords.api
-def sequential_range(*args: int) -> Trips:
+@signatures.api
+def sequential_range(*args: int) -> DeviceLoop:
     """A loop whose trips run in order."""
-    return Trips(range(*args), is_affine=False)
+    return DeviceLoop(range(*args), is_affine=False)
 
 
 def ds(start: Any, size: int) -> Any:
@@ -81,14 +81,14 @@ def ds(start: Any, size: int) -> Any:
             cause="its value is known only at run time",
             fix="Subscript with the tile plus an index tile, as in t[offset + nl.arange(n)[None, :]].",
         )
-    start = start if type(start) is Counter else Counter(first := operator.index(start), first, 0)
+    start = start if type(start) is LoopIndex else LoopIndex(first := operator.index(start), first, 0)
     return slice(start, start + size)
 
 
-@keywords.api
+@signatures.api
 def loop_reduce(x: Any, op: Any, loop_indices: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """Fold `x` into the tensor that the result is assigned to, over the trips of the named loops."""
-    trace, x = current(), issue.on_chip(x, "x", "loop_reduce")
+    trace, x = current(), emit.on_chip(x, "x", "loop_reduce")
     name = operator_name(op, IDENTITIES, "op", "loop_reduce")
     indices = loop_indices if isinstance(loop_indices, list | tuple) else [loop_indices]
     bits = functools.reduce(operator.or_, (getattr(index, "loops", 0) for index in indices), 0)
@@ -100,7 +100,7 @@ def loop_reduce(x: Any, op: Any, loop_indices: Any, *, dtype: Any = None, mask: 
     total = trace.private.get(key)
     if total is None or total.storage.scope is not home or total.sizes != x.sizes:
         format = x.format if dtype is None else dtypes.name_of(dtype)
-        total = trace.private[key] = issue.new_tile(trace, x.sizes, format, SBUF, trace.source())
+        total = trace.private[key] = emit.new_tile(trace, x.sizes, format, SBUF, trace.source())
         total.storage.scope = home
     trace.pending = Reduction(x, name, mask, total)
     return total
@@ -158,7 +158,7 @@ def _axes(axes: Any, api: str) -> tuple[int, ...]:
 
 def program_id(axis: int) -> Any:
     """This instance's position along an axis of the launch grid."""
-    return Counter.of_loop(current().program[axis], GRID) if _axes(axis, "program_id") else 0
+    return LoopIndex.of_loop(current().program[axis], GRID) if _axes(axis, "program_id") else 0
 
 
 def num_programs(axes: Any = None) -> int:
@@ -170,7 +170,7 @@ def program_ndim() -> int:
     return len(current().grid)
 
 
-@keywords.api
+@signatures.api
 def all_reduce(
     x: Any,
     op: Any,
@@ -182,7 +182,7 @@ def all_reduce(
     asynchronous: bool = False,
 ) -> Tensor:
     """Reduce a tile over the instances along some axes of the grid. Each gets the result."""
-    trace, x = current(), issue.on_chip(x, "x", "all_reduce")
+    trace, x = current(), emit.on_chip(x, "x", "all_reduce")
     name, axes = operator_name(op, IDENTITIES, "op", "all_reduce"), _axes(program_axes, "all_reduce")
     if asynchronous or not parallel_reduce:
         note_hint("asynchronous" if asynchronous else "parallel_reduce")
@@ -190,10 +190,10 @@ def all_reduce(
     choices = [range(size) if axis in axes else [trace.program[axis]] for axis, size in enumerate(trace.grid)]
     offers = {}
     for program in itertools.product(*choices):
-        fresh = issue.new_tile(trace, x.sizes, x.format, SBUF, trace.source())
+        fresh = emit.new_tile(trace, x.sizes, x.format, SBUF, trace.source())
         offers[program] = trace.shared.setdefault(("offer", turn, program), fresh)
         offers[program].storage.scope, offers[program].storage.label = trace.scope, x.name
-    issue.perform("copy", EITHER, [accesses.written(trace, offers[trace.program])], [accesses.read(trace, x)])
-    issue.perform("barrier", FREE, (), ())
+    emit.perform("copy", EITHER, [accesses.written(trace, offers[trace.program])], [accesses.read(trace, x)])
+    emit.perform("barrier", FREE, (), ())
     total = functools.reduce(lambda a, b: maths.binary(name, a, b, mask=mask), offers.values())
     return maths.copy(total, dtype=x.dtype if dtype is None else dtype, mask=mask)

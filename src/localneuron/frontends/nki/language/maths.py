@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from localneuron import differences
-from localneuron.frontends.nki import accesses, dtypes, issue, keywords
-from localneuron.frontends.nki.errors import KernelError, listed
-from localneuron.frontends.nki.indices import Index
-from localneuron.frontends.nki.regions import NOTHING, Region, region_of
-from localneuron.frontends.nki.tensors import Tensor, sizes_of
-from localneuron.frontends.nki.trace import current, refuse
+from localneuron.frontends.nki import signatures
+from localneuron.frontends.nki.core import accesses, dtypes, emit
+from localneuron.frontends.nki.core.indices import Index
+from localneuron.frontends.nki.core.masks import NOTHING, Region, region_of
+from localneuron.frontends.nki.core.tensors import Tensor, sizes_of
+from localneuron.frontends.nki.core.trace import current, refuse
 from localneuron.kernels import functions
+from localneuron.kernels.errors import KernelError, listed
 from localneuron.kernels.formats import FLOATS, INTEGERS, promoted
 from localneuron.kernels.ir import EITHER, GPSIMD, PSUM, SCALAR, VECTOR
 
@@ -60,14 +61,14 @@ def is_column(x: Any) -> bool:
 def binary(op: str, x: Any, y: Any, dtype: Any = None, mask: Any = None) -> Tensor:
     x, y = dtypes.unboxed(x), dtypes.unboxed(y)
     types = [dtypes.type_of_number(v) if isinstance(v, dtypes.NUMBERS) else None for v in (x, y)]
-    x, y = issue.tile_or_number(x, "x", op), issue.tile_or_number(y, "y", op)
+    x, y = emit.tile_or_number(x, "x", op), emit.tile_or_number(y, "y", op)
     format = promoted(types[0] or x.format, types[1] or y.format)
     if op in functions.BITVEC:
         check_bitvec(op, op, x, y)
         format = format if format in INTEGERS else (x if type(x) is Tensor else y).format
     elif op in functions.COMPARISONS or op in functions.LOGICAL:
         format = "i1"
-    shape = issue.common_shape(op, x=x, y=y)
+    shape = emit.common_shape(op, x=x, y=y)
     is_swapped = type(x) is not Tensor or (is_column(x) and not is_column(y))
     x, y = (y, x) if is_swapped else (x, y)
     exact = is_exact((op,), format if dtype is None else dtypes.name_of(dtype), x, y)
@@ -75,9 +76,9 @@ def binary(op: str, x: Any, y: Any, dtype: Any = None, mask: Any = None) -> Tens
         instruction, engine = "tensor_scalar", EITHER if op in ("add", "multiply") and not exact else VECTOR
     else:
         instruction, engine = "tensor_tensor", VECTOR
-        y = issue.in_sbuf(y) if x.storage.space == PSUM else y
+        y = emit.in_sbuf(y) if x.storage.space == PSUM else y
     params = op, is_swapped, None, False, exact
-    return issue.elementwise(instruction, engine, [x, y, None], params, shape, format, mask, dtype)
+    return emit.elementwise(instruction, engine, [x, y, None], params, shape, format, mask, dtype)
 
 
 def require_bias(api: str) -> None:
@@ -90,7 +91,7 @@ def require_bias(api: str) -> None:
 
 
 def unary(op: str, x: Any, dtype: Any = None, mask: Any = None) -> Tensor:
-    x = issue.on_chip(x, "x", op)
+    x = emit.on_chip(x, "x", op)
     if op in ("invert", "logical_not"):
         check_bitvec(op, op, x)
         if op == "invert" and x.format == "i1":
@@ -101,24 +102,20 @@ def unary(op: str, x: Any, dtype: Any = None, mask: Any = None) -> Tensor:
                 fix="Use nl.logical_not.",
             )
         format, params = "i1" if op == "logical_not" else x.format, (op, False, None, False, False)
-        return issue.elementwise("tensor_scalar", VECTOR, [x, 0, None], params, x.sizes, format, mask, dtype)
+        return emit.elementwise("tensor_scalar", VECTOR, [x, 0, None], params, x.sizes, format, mask, dtype)
     if op == "reciprocal":
         params = op, False, None, False, False
-        return issue.elementwise(
-            "tensor_scalar", VECTOR, [x, 0, None], params, x.sizes, x.format, mask, dtype
-        )
+        return emit.elementwise("tensor_scalar", VECTOR, [x, 0, None], params, x.sizes, x.format, mask, dtype)
     if op not in _ON_VECTOR:
         require_bias(op)
-    return issue.elementwise(
-        "activation", SCALAR, [x, 1, None], (op, None, 0), x.sizes, x.format, mask, dtype
-    )
+    return emit.elementwise("activation", SCALAR, [x, 1, None], (op, None, 0), x.sizes, x.format, mask, dtype)
 
 
-@keywords.api
+@signatures.api
 def copy(src: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """A copy of a tile."""
-    src = issue.on_chip(src, "src", "copy")
-    return issue.elementwise("copy", EITHER, [src], (), src.sizes, src.format, mask, dtype)
+    src = emit.on_chip(src, "src", "copy")
+    return emit.elementwise("copy", EITHER, [src], (), src.sizes, src.format, mask, dtype)
 
 
 def free_axes(x: Tensor, axis: Any, api: str) -> tuple[int, ...]:
@@ -155,11 +152,11 @@ def reduced(
 
     shape, engine = remaining(x.sizes, 1), GPSIMD if 0 in axes else VECTOR
     if region is NOTHING:
-        return issue.produce("reduce", engine, (), (), shape, format, region, dtype=dtype)
+        return emit.produce("reduce", engine, (), (), shape, format, region, dtype=dtype)
     src = accesses.read(current(), x, region)
     factor = 1 / math.prod(src.shape[axis] for axis in axes) if factor is None else factor
     part, keep = (Region(remaining(region.box, (0, 1))), region.keep) if region else (None, None)
-    return issue.produce(
+    return emit.produce(
         "reduce", engine, [src], (op, axes, factor), shape, format, part, dtype=dtype, keep=keep
     )
 
@@ -167,7 +164,7 @@ def reduced(
 def _named(function: Callable[..., Tensor], name: str, doc: str) -> Callable[..., Tensor]:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
-    return keywords.api(function)
+    return signatures.api(function)
 
 
 def _binary(op: str) -> Callable[..., Tensor]:
@@ -190,7 +187,7 @@ def _unary(op: str) -> Callable[..., Tensor]:
 
 def _reduction(name: str, op: str) -> Callable[..., Tensor]:
     def function(x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False) -> Tensor:
-        x = issue.on_chip(x, "x", name)
+        x = emit.on_chip(x, "x", name)
         format = "i1" if name == "all" else "f32" if name == "mean" and x.format in INTEGERS else None
         factor = None if name == "mean" else 1
         return reduced(op, x, free_axes(x, axis, name), dtype, mask, keepdims, factor, format)
@@ -219,10 +216,10 @@ max, min, prod = _reduction("max", "maximum"), _reduction("min", "minimum"), _re
 sum, mean, all = _reduction("sum", "add"), _reduction("mean", "add"), _reduction("all", "logical_and")
 
 
-@keywords.api
+@signatures.api
 def var(x: Any, axis: Any, *, dtype: Any = None, mask: Any = None, keepdims: bool = False) -> Tensor:
     """The variance along free axes of a tile."""
-    x = issue.on_chip(x, "x", "var")
+    x = emit.on_chip(x, "x", "var")
     centred = binary(
         "subtract", x, mean(x, axis, dtype=np.float32, mask=mask, keepdims=True), np.float32, mask
     )
@@ -234,17 +231,17 @@ def _first_given(*dtypes: Any) -> Any:
     return next(dtype for dtype in dtypes if dtype is not None)
 
 
-@keywords.api
+@signatures.api
 def softmax(x: Any, axis: Any, *, dtype: Any = None, compute_dtype: Any = None, mask: Any = None) -> Tensor:
     """The softmax along free axes of a tile."""
-    x = issue.on_chip(x, "x", "softmax")
+    x = emit.on_chip(x, "x", "softmax")
     lowered = binary("subtract", x, max(x, axis, mask=mask, keepdims=True), np.float32, mask)
     powers = unary("exp", lowered, mask=mask)
     total = sum(powers, axis, mask=mask, keepdims=True)
     return binary("divide", powers, total, _first_given(dtype, compute_dtype, x.dtype), mask)
 
 
-@keywords.api
+@signatures.api
 def rms_norm(
     x: Any,
     w: Any,
@@ -257,7 +254,7 @@ def rms_norm(
     mask: Any = None,
 ) -> Tensor:
     """`x / sqrt(sum(x * x) / n + epsilon) * w`."""
-    x = issue.on_chip(x, "x", "rms_norm")
+    x = emit.on_chip(x, "x", "rms_norm")
     squares = sum(unary("square", x, np.float32, mask), axis, mask=mask, keepdims=True)
     scale = unary(
         "rsqrt", binary("add", binary("divide", squares, n, mask=mask), epsilon, mask=mask), mask=mask
@@ -266,34 +263,34 @@ def rms_norm(
     return binary("multiply", scaled, w, _first_given(dtype, compute_dtype, x.dtype), mask)
 
 
-@keywords.api
+@signatures.api
 def where(condition: Any, x: Any, y: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere."""
-    condition = issue.on_chip(condition, "condition", "where")
-    x, y = issue.tile_or_number(x, "x", "where"), issue.tile_or_number(y, "y", "where")
+    condition = emit.on_chip(condition, "condition", "where")
+    x, y = emit.tile_or_number(x, "x", "where"), emit.tile_or_number(y, "y", "where")
     formats = [v.format for v in (x, y) if type(v) is Tensor] or list(map(dtypes.type_of_number, (x, y)))
-    shape = issue.common_shape("where", condition=condition, x=x, y=y)
-    return issue.elementwise(
+    shape = emit.common_shape("where", condition=condition, x=x, y=y)
+    return emit.elementwise(
         "select", VECTOR, [condition, x, y], (), shape, fold(promoted, formats), mask, dtype
     )
 
 
-@keywords.api
+@signatures.api
 def dropout(x: Any, rate: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
     """Zero each element with probability `rate`. The others are not rescaled."""
-    x, rate = issue.on_chip(x, "x", "dropout"), issue.tile_or_number(rate, "rate", "dropout")
-    shape = issue.common_shape("dropout", x=x, rate=rate)
-    return issue.elementwise("dropout", VECTOR, [x, rate], (), shape, x.format, mask, dtype)
+    x, rate = emit.on_chip(x, "x", "dropout"), emit.tile_or_number(rate, "rate", "dropout")
+    shape = emit.common_shape("dropout", x=x, rate=rate)
+    return emit.elementwise("dropout", VECTOR, [x, rate], (), shape, x.format, mask, dtype)
 
 
-@keywords.api
+@signatures.api
 def broadcast_to(src: Any, shape: Any) -> Tensor:
     """A new tile that repeats `src`, or `src` itself if it has that shape."""
-    src = issue.on_chip(src, "src", "broadcast_to")
+    src = emit.on_chip(src, "src", "broadcast_to")
     return src if src.shape == sizes_of(shape) else copy(src.broadcast_to(shape))
 
 
 def expand_dims(data: Any, axis: Any) -> Tensor:
     """A view with more dimensions of size 1."""
-    data = data if type(data) in (Tensor, Index) else issue.on_chip(data, "data", "expand_dims")
+    data = data if type(data) in (Tensor, Index) else emit.on_chip(data, "data", "expand_dims")
     return data.expand_dims(axis)

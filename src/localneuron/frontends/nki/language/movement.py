@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from localneuron.frontends.nki import accesses, assignment, issue, keywords
-from localneuron.frontends.nki.errors import KernelError, listed
-from localneuron.frontends.nki.operators import operator_name
-from localneuron.frontends.nki.regions import NOTHING, Region, box_of, region_of
-from localneuron.frontends.nki.tensors import Tensor
-from localneuron.frontends.nki.trace import current, refuse
+from localneuron.frontends.nki import signatures
+from localneuron.frontends.nki.core import accesses, assignment, emit
+from localneuron.frontends.nki.core.masks import NOTHING, Region, box_of, region_of
+from localneuron.frontends.nki.core.tensors import Tensor
+from localneuron.frontends.nki.core.trace import current, refuse
+from localneuron.frontends.nki.signatures import operator_name
+from localneuron.kernels.errors import KernelError, listed
 from localneuron.kernels.ir import DMA, FREE, SBUF
 from localneuron.targets.chips import PARTITIONS
 
@@ -27,7 +28,7 @@ def loaded(src: Tensor, region: Region | None, dtype: Any, skips: bool = False) 
             fix="Load it in a loop, nl.tile_size.pmax rows at a time.",
         )
     srcs = () if region is NOTHING else (accesses.read(current(), src, region),)
-    return issue.produce("dma", DMA, srcs, (skips,), src.sizes, src.format, region, dtype=dtype, space=SBUF)
+    return emit.produce("dma", DMA, srcs, (skips,), src.sizes, src.format, region, dtype=dtype, space=SBUF)
 
 
 def permuted(src: Tensor, order: tuple[int, ...], mask: Any, dtype: Any) -> Tensor:
@@ -37,20 +38,20 @@ def permuted(src: Tensor, order: tuple[int, ...], mask: Any, dtype: Any) -> Tens
             "the device may take them only in a plain load",
             "Load the rows, then transpose them.",
         )
-        current().doubt("A transposing load has indirect indices", cause=cause, fix=fix)
+        current().warn_may_refuse("A transposing load has indirect indices", cause=cause, fix=fix)
     region = region_of(mask, src.sizes)
     if region and region is not NOTHING:
         keep = region.keep and tuple(
             tuple((const, tuple(steps[a] for a in order)) for const, steps in row) for row in region.keep
         )
         region = Region(tuple(region.box[a] for a in order), keep)
-    return loaded(src.arranged(tuple(src.sizes[a] for a in order), order), region, dtype)
+    return loaded(src.with_axes(tuple(src.sizes[a] for a in order), order), region, dtype)
 
 
-@keywords.api
+@signatures.api
 def load(src: Any, *, mask: Any = None, dtype: Any = None, mode: Any = None) -> Tensor:
     """A tile in SBUF with the values of a tensor in HBM."""
-    src = _as_tile(issue.in_hbm(src, "src", "load"))
+    src = _as_tile(emit.in_hbm(src, "src", "load"))
     return loaded(src, region_of(mask, src.sizes), dtype, mode == SKIP)
 
 
@@ -64,27 +65,27 @@ def check_rank(api: str, name: str, tile: Tensor, most: int) -> None:
         )
 
 
-@keywords.api
+@signatures.api
 def load_transpose2d(src: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """A tile in SBUF with the transpose of a matrix in HBM."""
-    src = _as_tile(issue.in_hbm(src, "src", "load_transpose2d"))
+    src = _as_tile(emit.in_hbm(src, "src", "load_transpose2d"))
     if len(src.sizes) > 2 and len(kept := [size for size in src.sizes if size > 1]) == 2:
         src = src.reshape(kept)
     check_rank("load_transpose2d", "src", src, 2)
     return permuted(src, (1, 0), mask, dtype)
 
 
-@keywords.api
+@signatures.api
 def store(dst: Any, value: Any, *, mask: Any = None, mode: Any = None) -> None:
     """Write a tile, or a number, to a tensor in HBM."""
-    dst, value = issue.in_hbm(dst, "dst", "store"), issue.tile_or_number(value, "value", "store")
+    dst, value = emit.in_hbm(dst, "dst", "store"), emit.tile_or_number(value, "value", "store")
     assignment.transfer(dst, value, mask, "store", mode == SKIP)
 
 
-@keywords.api
+@signatures.api
 def atomic_rmw(dst: Any, value: Any, op: Any, *, mask: Any = None) -> None:
     """Add to a tensor in HBM. Rows that are named twice get both additions."""
-    dst, value = issue.in_hbm(dst, "dst", "atomic_rmw"), issue.tile_or_number(value, "value", "atomic_rmw")
+    dst, value = emit.in_hbm(dst, "dst", "atomic_rmw"), emit.tile_or_number(value, "value", "atomic_rmw")
     if not dst.gathers:
         refuse(
             "atomic_rmw `dst` only supports indirect dynamic indexing currently",
@@ -96,18 +97,20 @@ def atomic_rmw(dst: Any, value: Any, op: Any, *, mask: Any = None) -> None:
     )
 
 
-@keywords.api
+@signatures.api
 def device_print(prefix: str, x: Any, *, mask: Any = None) -> None:
     """Print a tensor. Only simulation does."""
     trace = current()
-    x = x if type(x) is Tensor else issue.tile_or_number(x, "x", "device_print")
+    x = x if type(x) is Tensor else emit.tile_or_number(x, "x", "device_print")
     region = box_of(mask, x.sizes if type(x) is Tensor else (1, 1), "device_print")
     if not trace.is_simulated:
-        trace.doubt("device_print prints nothing on the device", cause="it works only in simulation")
+        trace.warn_may_refuse(
+            "device_print prints nothing on the device", cause="it works only in simulation"
+        )
     elif region is not NOTHING:
         for part in x if type(x) is Tensor and x.blocks else [x]:
             if type(part) is Tensor and part.blocks:
                 device_print(prefix, part)
             else:
                 shown = accesses.read(trace, part, region) if type(part) is Tensor else part
-                issue.perform("print", FREE, (), [shown], (str(prefix),))
+                emit.perform("print", FREE, (), [shown], (str(prefix),))

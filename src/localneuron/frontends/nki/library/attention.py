@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from localneuron import differences
-from localneuron.frontends.nki import dtypes
-from localneuron.frontends.nki.counters import plain
-from localneuron.frontends.nki.errors import KernelError, listed
-from localneuron.frontends.nki.indices import mgrid
+from localneuron.frontends.nki.core import dtypes
+from localneuron.frontends.nki.core.indices import mgrid
+from localneuron.frontends.nki.core.loop_index import concrete
+from localneuron.frontends.nki.core.tensors import Tensor
+from localneuron.frontends.nki.core.trace import psum, shared_hbm
 from localneuron.frontends.nki.isa import arithmetic, copies, matrices
 from localneuron.frontends.nki.kernel import jit, traced
 from localneuron.frontends.nki.language import creation, loops, maths, movement
-from localneuron.frontends.nki.language.limits import tile_size
-from localneuron.frontends.nki.storage import psum, shared_hbm
-from localneuron.frontends.nki.tensors import Tensor
+from localneuron.frontends.nki.language.creation import tile_size
+from localneuron.kernels.errors import KernelError, listed
 
 _TILE_SIZE = differences.IgnoredOption(
     "`attn_core_tile_size` of `FlashConfig`", "The built-in kernels choose their own tiles."
@@ -155,7 +155,7 @@ def _attend(
 def _instances(*sizes: int) -> Iterator[tuple[int, ...]]:
     """This instance's leading indices: its own along the grid's axes, and all of any others."""
     rank = min(loops.program_ndim(), len(sizes))
-    own = tuple(plain(loops.program_id(axis)) for axis in range(rank))
+    own = tuple(concrete(loops.program_id(axis)) for axis in range(rank))
     return (own + rest for rest in np.ndindex(*sizes[rank:]))
 
 
@@ -363,7 +363,7 @@ def attention_isa_kernel(
             f"The kernel {kernel_name!r} is not built",
             cause="only [Causal]AttentionMMSoftmaxMMWithoutSwap is",
         )
-    first, step = (plain(loops.program_id(0)), loops.num_programs(0)) if loops.program_ndim() else (0, 1)
+    first, step = (concrete(loops.program_id(0)), loops.num_programs(0)) if loops.program_ndim() else (0, 1)
     for b in range(first, q.shape[0], step):
         head = _Head(_columns_of(k[b], True, k.dtype), scale, kernel_name.startswith("Causal"), q.dtype)
         _attend(head, _columns_of(q[b], True, q.dtype), _rows_of(v[b], False, q.dtype), out[b])

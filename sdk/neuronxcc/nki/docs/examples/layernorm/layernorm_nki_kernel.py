@@ -1,3 +1,3 @@
-from localneuron.frontends.nki.library.others import nki_layernorm_kernel_v1, nki_layernorm_kernel_v2
+from localneuron.frontends.nki.library.layers import nki_layernorm_kernel_v1, nki_layernorm_kernel_v2
 
 __all__ = ["nki_layernorm_kernel_v1", "nki_layernorm_kernel_v2"]

@@ -1,0 +1,1 @@
+"""The tracer under any NKI surface: tensors, index tiles, masks, scopes and instruction emission."""

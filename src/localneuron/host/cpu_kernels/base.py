@@ -1,0 +1,55 @@
+"""What every kernel is: a description, from which code is written that XLA calls by name."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from localneuron.graph.ir import Node
+from localneuron.graph.types import TensorType
+from localneuron.host.cpu_kernels.llvm import Function, Value
+from localneuron.host.cpu_kernels.vectors import Processor
+
+
+class _TypedInterface:
+    def __str__(self) -> str:
+        return "4 : i32"
+
+
+_TYPED_INTERFACE = _TypedInterface()
+
+
+@dataclass(frozen=True)
+class CpuKernel(ABC):
+    """Its work is cut into tasks, which any threads may take in any order. No result depends on how."""
+
+    processor: Processor
+
+    @property
+    def name(self) -> str:
+        return f"localneuron_{hashlib.sha256(repr(self).encode()).hexdigest()[:24]}"
+
+    def __str__(self) -> str:
+        """As the target of a custom call."""
+        return f'"{self.name}"'
+
+    @abstractmethod
+    def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
+        """Write the code of task number `task`, and give the number of tasks.
+
+        `buffers` point to the node's operands, and then to its results.
+        """
+
+    def node(self, operands: Sequence[Node], *types: TensorType) -> Node:
+        attrs = {"call_target_name": self, "api_version": _TYPED_INTERFACE}
+        return Node("custom_call", operands, types if len(types) > 1 else types[0], attrs)
+
+
+def cpu_kernel_of(node: Node) -> CpuKernel | None:
+    target = node.attrs.get("call_target_name")
+    return target if isinstance(target, CpuKernel) else None
+
+
+def ceil_div(size: int, part: int) -> int:
+    """How many parts cover `size`."""
+    return -(-size // part)

@@ -1,0 +1,303 @@
+"""Lay a matrix out for a product: strips of one vector's width, each with all its depth in one piece."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from localneuron.graph.types import TensorType, itemsize
+from localneuron.host.cpu_kernels import vectors
+from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
+from localneuron.host.cpu_kernels.formula import EpilogueKernel
+from localneuron.host.cpu_kernels.llvm import Function, Value, Variable, vector
+from localneuron.host.cpu_kernels.vectors import (
+    HIGH_HALF,
+    WORD,
+    as_floats,
+    load_part,
+    rounded_to_bf16,
+    transposed,
+)
+from localneuron.host.cpu_kernels.views import Axis, Strided, Windows, offset_along, size_of
+
+_TASK_WORDS = 2**14
+
+
+@dataclass(frozen=True)
+class Pack(CpuKernel):
+    """One of the two strides is 1. The last strip is filled with zeros, or repeats the last column."""
+
+    stored_dtype: str  # If it is wider, the elements are rounded.
+    dtype: str
+    batch: Axis
+    columns: int
+    column_stride: int
+    depth: int
+    depth_stride: int
+
+    @property
+    def words(self) -> int:
+        return self.depth * itemsize(self.dtype) // WORD
+
+    @property
+    def type(self) -> TensorType:
+        lanes = self.processor.lanes
+        return TensorType((size_of(self.batch), ceil_div(self.columns, lanes), self.words, lanes), "ui32")
+
+    def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
+        batches, strips, words, lanes = self.type.shape
+        # A task reads along the stored rows, as far as it can.
+        is_transposed = self.depth_stride == 1
+        width = (
+            max(1, _TASK_WORDS // (words * lanes)) if is_transposed else min(strips, _TASK_WORDS // lanes**2)
+        )
+        height = words if is_transposed else max(lanes, _TASK_WORDS // (width * lanes))
+        across, down = ceil_div(strips, width), ceil_div(words, height)
+        batch, first_strip, first_word = (
+            task // (across * down),
+            task // down % across * width,
+            task % down * height,
+        )
+        matrix = buffers[0] + offset_along(self.batch, batch) * itemsize(self.stored_dtype)
+        for index in code.range((strips - first_strip).at_most(width)):
+            strip = first_strip + index
+            place = buffers[1] + ((batch * strips + strip) * words + first_word) * (lanes * WORD)
+            if is_transposed:
+                self._transpose_strip(matrix, strip * lanes, place)
+            else:
+                for word in code.range((words - first_word).at_most(height)):
+                    (place + word * (lanes * WORD)).store(
+                        self._across(matrix, strip * lanes, first_word + word)
+                    )
+        return batches * across * down
+
+    def _halves(self, address: Value, lanes: int, count: Value | None = None) -> Value:
+        """Elements as bf16, in the low halves of words."""
+        bits = load_part(address, vector(lanes, f"i{8 * itemsize(self.stored_dtype)}"), count)
+        if self.stored_dtype == "bf16":
+            return bits.cast("zext", "i32")
+        return rounded_to_bf16(as_floats(bits)).cast("bitcast", "i32") >> 16
+
+    def _across(self, matrix: Value, column: Value, word: Value) -> Value:
+        """One word of each column of a strip."""
+        lanes, size = self.processor.lanes, itemsize(self.stored_dtype)
+        count = self.columns - column if self.columns % lanes else None
+        start = matrix + (word * (WORD // itemsize(self.dtype) * self.depth_stride) + column) * size
+        if self.dtype == "f32":
+            return load_part(start, self.processor.words, count)
+        return (
+            self._halves(start, lanes, count)
+            | self._halves(start + self.depth_stride * size, lanes, count) << 16
+        )
+
+    def _along(self, line: Value, word: Value, count: int) -> Value:
+        """So many words of one column."""
+        if self.stored_dtype == self.dtype:
+            return (line + word * WORD).load(vector(count, "i32"))
+        return (
+            self._halves(line + word * (2 * WORD), 2 * count)
+            .cast("trunc", "i16")
+            .bitcast(vector(count, "i32"))
+        )
+
+    def _transpose_strip(self, matrix: Value, column: Value, place: Value) -> None:
+        """Copy the columns' words in squares, transpose those, and then do what is left a word at a time."""
+        code, lanes = matrix.code, self.processor.lanes
+        whole, row_bytes = self.words // lanes * lanes, lanes * WORD
+
+        def line(lane: Value) -> Value:
+            return matrix + (column + lane).at_most(self.columns - 1) * (
+                self.column_stride * itemsize(self.stored_dtype)
+            )
+
+        for word in code.range(whole, lanes) if whole else ():
+            for lane in code.range(lanes):
+                (place + (word + lane) * row_bytes).store(self._along(line(lane), word, lanes))
+            square = [place + (word + lane) * row_bytes for lane in range(lanes)]
+            for address, row in zip(
+                square, transposed([x.load(self.processor.words) for x in square]), strict=True
+            ):
+                address.store(row)
+        for lane in code.range(lanes) if whole < self.words else ():
+            for rest in code.range(self.words - whole):
+                (place + (rest + whole) * row_bytes + lane * WORD).store(
+                    self._along(line(lane), rest + whole, 1)
+                )
+
+
+_PIECE_WORDS = 512
+_MOST_BLOCK_ROWS = 208
+_MOST_RUNS = 4096  # In a block's table, which is on the stack.
+_TASKS_FOR_EACH_THREAD = 4
+_MOST_TILE_ROWS, _MOST_TILE_STRIPS = 8, 4  # Each takes a general register.
+_SUMS_IN_FLIGHT = 8
+
+
+class Block(NamedTuple):
+    batch: Value
+    first_row: Value
+    rows: Value
+    most_rows: int
+    first_result: Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul(EpilogueKernel):
+    batches: int
+    rows: int
+    inputs: Strided | Windows
+    input_dtype: str
+    run: int  # The words of the packed matrix that one run of inputs meets.
+    packed_dtype: str
+    packed_batch: Axis  # Counts matrices.
+    words_apart: int = 1  # Along a run of inputs.
+
+    @property
+    def word_stride(self) -> int:
+        """In bytes, along a run of inputs."""
+        return self.words_apart * WORD * itemsize(self.input_dtype) // itemsize(self.packed_dtype)
+
+    @cached_property
+    def _strips(self) -> int:
+        return ceil_div(self.formula.columns, self.processor.lanes)
+
+    @cached_property
+    def _tile(self) -> tuple[int, int]:
+        """The rows and strips that waste the fewest cycles, on edges and on loads."""
+
+        def cycles(tile: tuple[int, int]) -> float:
+            height, width = tile
+            step = max(height * width, _SUMS_IN_FLIGHT) + (height + 2 * width + 2) / 4
+            return ceil_div(self.rows, height) * ceil_div(self._strips, width) * step
+
+        tiles = [(h, w) for h in range(1, _MOST_TILE_ROWS + 1) for w in range(1, _MOST_TILE_STRIPS + 1)]
+        spare = 1 if self.input_dtype == self.packed_dtype else 2
+        return min((t for t in tiles if (t[0] + 1) * t[1] + spare <= self.processor.registers), key=cycles)
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self._strips, self._tile[1])
+
+    def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
+        height = self._tile[0]
+        tiles, most = (
+            ceil_div(self.rows, height),
+            min(_MOST_BLOCK_ROWS, _MOST_RUNS // self.inputs.pointers) // height,
+        )
+        wanted = max(
+            ceil_div(tiles, most), ceil_div(_TASKS_FOR_EACH_THREAD * threads, self.batches * self.panels)
+        )
+        size = ceil_div(tiles, wanted) * height
+        blocks = ceil_div(self.rows, size)
+        batch, first = task // (blocks * self.panels), task // self.panels % blocks * size
+        block = Block(batch, first, (self.rows - first).at_most(size), size, batch * self.rows + first)
+        self.write_block(buffers, block, task % self.panels)
+        return self.batches * blocks * self.panels
+
+    def write_block(self, buffers: Sequence[Value], block: Block, panel: Value) -> None:
+        code, (height, width), taps = panel.code, self._tile, self.inputs.taps
+        tiles, row_bytes = ceil_div(block.most_rows, height), self.processor.lanes * WORD
+        table = self._list_runs(buffers[0], block)
+
+        # A piece is some whole runs, or a part of a long one.
+        parts, piece_taps = ceil_div(self.run, _PIECE_WORDS), min(taps, max(1, _PIECE_WORDS // self.run))
+        part_words, pieces = ceil_div(self.run, parts), ceil_div(taps, piece_taps) * parts
+        strip_bytes = taps * self.run * row_bytes
+        matrix = buffers[1] + offset_along(self.packed_batch, block.batch) * (self._strips * strip_bytes)
+        sums = code.allocate(f"[{(tiles if pieces > 1 else 1) * height * width} x {self.processor.floats}]")
+
+        def locate(panel: Value, piece: Value, strip: Value | int) -> Value:
+            word = piece // parts * (piece_taps * self.run) + piece % parts * part_words
+            return matrix + (panel * width + strip).at_most(self._strips - 1) * strip_bytes + word * row_bytes
+
+        def share_to_fetch(piece: Value, tile: Value) -> tuple[Value, int] | None:
+            """Between them, the tiles fetch the following piece. Where one starts, and its step."""
+            if not (shares := tiles // width) or self.panels * pieces == 1:
+                return None
+            following = piece.equals(pieces - 1).select((panel + 1) % self.panels, panel)
+            start, step = locate(following, (piece + 1) % pieces, tile % width), ceil_div(row_bytes, shares)
+            return start + (tile // width).at_most(shares - 1) * (piece_taps * part_words * step), step
+
+        for piece in code.range(pieces):
+            first_tap, first_word = piece // parts * piece_taps, piece % parts * part_words
+            counts = (taps - first_tap).at_most(piece_taps), (self.run - first_word).at_most(part_words)
+            strips = [locate(panel, piece, strip) for strip in range(width)]
+            for row in code.range(block.rows, height):
+                runs, ahead = table + row * (self.inputs.pointers * 8), share_to_fetch(piece, row // height)
+                tile = self._sum_tile(runs, (first_tap, first_word), strips, counts, ahead)
+                kept = sums + (row * (width * row_bytes) if pieces > 1 else 0)
+                self._keep(tile, kept, piece if pieces > 1 else None)
+                with code.when(piece.equals(pieces - 1)):
+                    rows = (block.rows - row).at_most(height)
+                    self._finish_tile(buffers, kept, block.first_result + row, rows, panel)
+
+    def _list_runs(self, data: Value, block: Block) -> Value:
+        """The pointers of each row. A last tile repeats the last row."""
+        code, height, pointers = data.code, self._tile[0], self.inputs.pointers
+        table = code.allocate(f"[{ceil_div(block.most_rows, height) * height * pointers} x ptr]")
+        for index in code.range((block.rows + (height - 1)) // height * height):
+            row = block.first_row + index.at_most(block.rows - 1)
+            self.inputs.list_runs(
+                table + index * (8 * pointers), data, block.batch, row, itemsize(self.input_dtype)
+            )
+        return table
+
+    def _sum_tile(
+        self,
+        table: Value,
+        firsts: tuple[Value, Value],
+        strips: Sequence[Value],
+        counts: tuple[Value, Value],
+        ahead: tuple[Value, int] | None,
+    ) -> list[Variable]:
+        code, (height, width), (taps, words) = table.code, self._tile, counts
+        tile = [Variable(code.constant(0, self.processor.floats)) for _ in range(height * width)]
+        row_bytes, (first_tap, first_word) = self.processor.lanes * WORD, firsts
+        for tap in code.range(taps):
+            runs = self.inputs.find_runs(table, height, first_tap + tap, itemsize(self.input_dtype))
+            runs = [run + first_word * self.word_stride for run in runs]
+            starts = [strip + tap * (self.run * row_bytes) for strip in strips]
+            for word in code.range(words):
+                if ahead:
+                    vectors.prefetch(ahead[0] + (tap * self.run + word) * ahead[1])
+                inputs = [run + word * self.word_stride for run in runs]
+                self._add_word(tile, inputs, [start + word * row_bytes for start in starts])
+        return tile
+
+    def _add_word(self, tile: Sequence[Variable], inputs: Sequence[Value], packed: Sequence[Value]) -> None:
+        processor, is_paired = self.processor, self.input_dtype == "bf16"
+        add = vectors.multiply_add_pairs if is_paired else vectors.multiply_add
+        halves = 1 if self.input_dtype == self.packed_dtype else 2
+        # With no register to spare, an input that LLVM loads early spills a sum, and halves the speed.
+        is_full = len(tile) + len(packed) + 1 == processor.registers
+        for half in range(halves):
+            if halves == 1:
+                columns = [address.load(processor.floats) for address in packed]
+            else:
+                words = [address.load(processor.words, again=True) for address in packed]
+                columns = [vectors.as_floats(word & HIGH_HALF if half else word << 16) for word in words]
+            for row, address in enumerate(inputs):
+                x = (address + half * WORD).load("float", again=is_full).spread(processor.lanes)
+                for total, y in zip(tile[row * len(columns) :], columns, strict=False):
+                    added = add(x, y, total.get())
+                    total.set(added.in_order() if is_full else added)
+
+    def _keep(self, tile: Sequence[Variable], sums: Value, piece: Value | None) -> None:
+        places = [sums + number * self.processor.lanes * WORD for number in range(len(tile))]
+        if piece is not None:
+            with sums.code.when(piece.compare("icmp ne", 0)):
+                for total, place in zip(tile, places, strict=True):
+                    total.set(total.get() + place.load(self.processor.floats))
+        for total, place in zip(tile, places, strict=True):
+            place.store(total.get())
+
+    def _finish_tile(
+        self, buffers: Sequence[Value], sums: Value, first: Value, rows: Value, panel: Value
+    ) -> None:
+        code, (height, width), lanes = sums.code, self._tile, self.processor.lanes
+        for row in code.range(rows):
+            for strip in code.range((self._strips - panel * width).at_most(width)):
+                column = (panel * width + strip) * lanes
+                self.place(buffers, first + row + 2 * height, column).prefetch()
+                x = (sums + (row * width + strip) * (lanes * WORD)).load(self.processor.floats)
+                self.place(buffers, first + row, column).finish(x)

@@ -1,0 +1,80 @@
+"""Give each matmul and convolution to the fastest code that the host has: a kernel of ours, or XLA's."""
+
+from collections.abc import Sequence
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import rewrite, simplify
+from localneuron.host import cpu, hoist
+from localneuron.host.attention_tiling import tile_attention
+from localneuron.host.convolution import (
+    combined_taps,
+    is_depthwise,
+    is_small_pooling,
+    matmul_for_each_tap,
+    shifted_sum,
+    sums_images,
+)
+from localneuron.host.cpu_kernels.column_sums import fuse_column_sums, is_column_sum
+from localneuron.host.cpu_kernels.fusion import fuse_attention, fuse_formulas, is_large_reduction
+from localneuron.host.cpu_kernels.selection import KernelSelector, is_candidate, select_kernels
+from localneuron.host.cpu_kernels.transpose import is_slow_transpose, select_transposes
+from localneuron.host.cpu_kernels.vectors import Processor
+from localneuron.host.precision import is_narrow_matmul
+
+
+def _is_single_bf16_row(node: Node) -> bool:
+    if not is_narrow_matmul(node):
+        return False
+    x = node.operands[0]
+    return [x.shape[d] for d in node.attrs["dot_dimension_numbers"].free(0, x.rank)] == [1]
+
+
+def _with_two_rows(dot: Node) -> Node:
+    """A single row misses XLA's bf16 kernel."""
+    (x, y), dims = dot.operands, dot.attrs["dot_dimension_numbers"]
+    padded = ops.pad(x, 0, [0] * x.rank, [int(d in dims.free(0, x.rank)) for d in range(x.rank)])
+    return ops.slice_dim(ops.dot_general(padded, y, dims, dot.dtype), len(dims.batch(0)), 0, 1)
+
+
+# What XLA runs slowly, with a spelling that it runs fast.
+_XLA_REWRITES = (
+    (is_depthwise, shifted_sum),
+    (sums_images, matmul_for_each_tap),
+    (is_small_pooling, combined_taps),
+    (_is_single_bf16_row, _with_two_rows),
+)
+
+
+def _rewritten_for_xla(node: Node) -> Node | None:
+    return next((faster(node) for is_slow, faster in _XLA_REWRITES if is_slow(node)), None)
+
+
+def _may_get_cpu_kernel(node: Node) -> bool:
+    return is_candidate(node) or is_large_reduction(node) or is_column_sum(node) or is_slow_transpose(node)
+
+
+def _fused(graph: Graph, fixed: Sequence[int], processor: Processor) -> Graph:
+    def in_loop(node: Node) -> Node | None:
+        if node.op != "while":
+            return None
+        return node.clone(node.operands, regions=tuple(_fused(part, (), processor) for part in node.regions))
+
+    if any(node.op == "while" for node in graph.nodes):
+        graph = rewrite(graph, in_loop, deep=False)
+    graph = fuse_column_sums(fuse_formulas(simplify(graph), processor), processor)
+    return select_transposes(graph, processor, hoist.fixed_values(graph, fixed) if fixed else ())
+
+
+def assign_cpu_kernels(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph:
+    """With `may_loop`, an attention that no kernel takes is computed in a loop over blocks."""
+    processor = cpu.processor()
+    if processor and any(map(_may_get_cpu_kernel, graph.walk())):
+        leaves_bf16 = cpu.has_matrix_unit()
+        graph = fuse_attention(graph, KernelSelector(processor, {}, leaves_bf16))
+        graph = select_kernels(tile_attention(graph) if may_loop else graph, fixed, processor, leaves_bf16)
+        graph = _fused(graph, fixed, processor)
+    elif may_loop:
+        graph = tile_attention(graph)
+    has_slow = any(is_slow(node) for node in graph.walk() for is_slow, _ in _XLA_REWRITES)
+    return rewrite(graph, _rewritten_for_xla) if has_slow else graph

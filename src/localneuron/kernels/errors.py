@@ -1,0 +1,80 @@
+"""How a kernel is refused."""
+
+import re
+from collections.abc import Callable, Sequence
+from types import CodeType
+
+from localneuron import differences
+from localneuron.errors import DeviceError, Source, code_at, user_frame
+
+
+class KernelError(DeviceError, SyntaxError):  # type: ignore[misc]
+    """The device's front end would refuse this kernel, as it does, with a SyntaxError."""
+
+    def __init__(self, text: str, *, cause: str = "", fix: str = "", source: Source | None = None) -> None:
+        super().__init__(text, cause=cause, fix=fix, source=source)
+        self.msg = self.args[0]  # What a traceback shows of a SyntaxError.
+
+
+class KernelTypeError(KernelError, TypeError):  # type: ignore[misc]
+    """One that Python itself would raise as a TypeError."""
+
+
+class KernelValueError(KernelError, ValueError):  # type: ignore[misc]
+    """One that NumPy would raise as a ValueError."""
+
+
+def listed(shape: Sequence[int]) -> str:
+    return f"[{', '.join(str(int(size)) for size in shape)}]"
+
+
+def assigned_at(source: Source | None) -> str | None:
+    """The variable that a line assigns to."""
+    match = re.match(r"(\w+)\s*(?::[^=]+)?=[^=]", code_at(source)) if source else None
+    return match[1] if match else None
+
+
+differences.Matched(
+    "In simulation, a limit of the device's compiler is a warning, since the SDK's simulator does not run "
+    "that compiler. `check` still reports an error.",
+    "manual",
+)
+
+_NUMBERS = re.compile(r"\d+")
+
+
+class Reporter:
+    def __init__(self, is_simulated: bool) -> None:
+        self.is_simulated = is_simulated
+        self.masked_starts: set[Source | None] = set()  # Lines whose mask removes a tile's first elements.
+        self._sources: dict[tuple[int, int], tuple[Source, CodeType]] = {}
+        self._told: set[tuple[str, Source | None]] = set()
+
+    def source(self) -> Source | None:
+        if (frame := user_frame()) is None:
+            return None
+        key = id(frame.f_code), frame.f_lasti
+        if key not in self._sources:
+            self._sources[key] = Source(frame.f_code.co_filename, frame.f_lineno), frame.f_code
+        return self._sources[key][0]
+
+    def is_first(self, text: str, source: Source | None) -> bool:
+        count = len(self._told)
+        self._told.add((text, source))
+        return len(self._told) > count
+
+    def once(
+        self, tell: Callable[..., None], text: str, *, cause: str, fix: str = "", source: Source | None = None
+    ) -> None:
+        """Refuse or warn, for the first trip of a line alone. Numbers in `text` may differ between trips."""
+        source = source or self.source()
+        if (key := (tell.__name__ + _NUMBERS.sub("", text), source)) not in self._told:
+            tell(text, cause=cause, fix=fix, source=source)
+            self._told.add(key)
+
+    def refuse_in_compiler(
+        self, rule: differences.Refusal, text: str, *, cause: str, source: Source | None
+    ) -> None:
+        if self.is_simulated:
+            cause = f"{cause}. The simulator runs this kernel, but the device's compiler would refuse it"
+        self.once(rule.tolerate if self.is_simulated else rule.refuse, text, cause=cause, source=source)
