@@ -27,7 +27,7 @@ def is_stacked_matmul(node: Node) -> bool:
 
 
 class _Tile:
-    """One block of rows of one matrix, for each value on the way to `scores`."""
+    """Builds the operators that compute one block of rows of one matrix of `scores`."""
 
     def __init__(self, scores: Node, height: int, step: Node) -> None:
         self.rows, self.columns = scores.shape[-2:]
@@ -43,13 +43,13 @@ class _Tile:
         return x.size == self.size and x.shape[-2:] == (self.rows, self.columns)
 
     def block(self, x: Node, depth: int = 0) -> Node:
-        """The tile of a value that has the scores' elements."""
+        """Return this tile of a value that has as many elements as the scores."""
         if (x, True) not in self._known:
             self._known[x, True] = self._block(x, depth + 1)
         return self._known[x, True]
 
     def column(self, x: Node, depth: int) -> Node:
-        """The tile of a value that has one element for each row."""
+        """Return this tile of a value that has one element for each row."""
         if (x, False) not in self._known:
             self._known[x, False] = self._column(x, depth + 1)
         return self._known[x, False]

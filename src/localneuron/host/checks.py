@@ -1,4 +1,4 @@
-"""Watch for what the device would report or get wrong, and XLA would pass over in silence.
+"""Run-time checks for what the device would report or get wrong, and XLA would silently accept.
 
 Each check is one boolean, computed with the graph. They come back together, as one extra output.
 """
@@ -21,6 +21,8 @@ from localneuron.graph.types import finite_range, is_float, itemsize
 
 
 class Finding(Enum):
+    """The kinds of problem that a check can detect."""
+
     OUT_OF_BOUNDS = auto()
     DROPPED_WRITE = auto()
     TRUNCATED = auto()
@@ -29,11 +31,15 @@ class Finding(Enum):
 
 
 class Check(NamedTuple):
+    """One kind of problem, at the source line of the operator that is checked."""
+
     finding: Finding
     source: Source | None
 
 
 class Checked(NamedTuple):
+    """A graph with the checks that were added to it."""
+
     graph: Graph  # If there are checks, its last output holds a flag for each.
     checks: list[Check]
     infinities_become_nan: bool = False  # On the chip's tensor engine, which kernels use.
@@ -86,6 +92,7 @@ def _out_of_bounds(node: Node) -> Node | None:
 
 
 def _truncated(node: Node) -> Node | None:
+    """Return whether a value that was demoted from 64 bits has overflowed, or None if it cannot."""
     x = node.operands[0]
     if node.op == "convert":
         if is_float(x.dtype):
@@ -158,9 +165,10 @@ def with_checks(
     repeatable: bool = True,
     stray_writes: Finding | None = Finding.OUT_OF_BOUNDS,
 ) -> Checked:
-    """`repeatable` says that the inputs outlive an execution, so that they can be searched afterwards.
+    """Add the run-time checks to `graph`.
 
-    `stray_writes` is what a scatter's index that is out of range counts as.
+    `repeatable` says that the inputs outlive an execution, so that they can be searched afterwards.
+    `stray_writes` is the finding for a scatter index that is out of range.
     """
     conditions = _conditions(graph, watch_infinities, repeatable, stray_writes)
     found = [(check, flag) for check, flag in conditions if flag is not None]
@@ -168,14 +176,14 @@ def with_checks(
 
 
 def bounds_search(graph: Graph) -> Checked:
-    """A graph that only tells which indices are out of range."""
+    """Return a graph that computes only whether each gather and scatter is out of range."""
     accesses = (node for node in graph.nodes if node.op in ("gather", "scatter"))
     flags = ((Check(Finding.OUT_OF_BOUNDS, node.source), _out_of_bounds(node)) for node in accesses)
     return _with_flags(graph, (), [(check, flag) for check, flag in flags if flag is not None])
 
 
 def infinity_search(graph: Graph) -> Checked:
-    """A graph that only tells which matmuls read an infinity."""
+    """Return a graph that computes only whether each matmul reads an infinity."""
     found = [
         (Check(Finding.INFINITY_IN_MATMUL, node.source), _is_infinite(x))
         for node in graph.nodes

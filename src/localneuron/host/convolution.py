@@ -1,4 +1,7 @@
-"""Spell a convolution in the way that XLA's CPU back end runs fastest."""
+"""Rewrite convolutions and poolings into the forms that XLA's CPU back end runs fastest.
+
+A tap is one position of the convolution's kernel, or of the pooling's window.
+"""
 
 import functools
 import itertools
@@ -19,12 +22,13 @@ def channels_last(rank: int) -> ConvDims:
 
 
 def summing_images(rank: int) -> ConvDims:
-    """Of the gradient of a channels-last convolution's kernel."""
+    """Return the dimension numbers of a channels-last convolution's weight gradient."""
     last, spatial = rank - 1, tuple(range(1, rank - 1))
     return ConvDims((last, 0, *spatial), (last, 0, *spatial), (last - 1, last, *range(last - 1)))
 
 
 def channels_last_convolution(node: Node) -> Node | None:
+    """Rewrite a convolution as a channels-last one between transposes, if it can be."""
     attrs = node.attrs
     if "window_reversal" in attrs:
         return None
@@ -49,14 +53,14 @@ def channels_last_convolution(node: Node) -> Node | None:
 
 
 def _is_kernel_gradient(node: Node, dims: ConvDims) -> bool:
-    """There the roles are swapped: the window is as large as an image, and the result as a kernel."""
+    """Whether this is a weight gradient: its window is image-sized, and its result kernel-sized."""
     positions = math.prod(node.shape[d] for d in dims.output[2:])
     is_swapped = dims.input[0] > dims.input[1] and dims.kernel[0] > dims.kernel[1]
     return is_swapped and node.attrs["feature_group_count"] == 1 and positions <= _MOST_UNROLLED_TAPS
 
 
 def _kernel_gradient(node: Node, dims: ConvDims) -> Node:
-    """It stays whole where a kernel could take it."""
+    """Lay a weight gradient out channels-last. It stays one operator if a CPU kernel can take it."""
     x = ops.transpose(node.operands[0], (*dims.input[1:], dims.input[0]))
     grad = ops.transpose(node.operands[1], (*dims.kernel[1:], dims.kernel[0]))
     order = (*dims.output[2:], *dims.output[:2])
@@ -76,7 +80,7 @@ def sums_images(node: Node) -> bool:
 
 
 def matmul_for_each_tap(node: Node) -> Node:
-    """A kernel's gradient. XLA's own convolution is several times slower here."""
+    """Compute a weight gradient as one matmul for each tap. XLA's convolution is slower here."""
     x, grad, groups = padded(node, node.operands[0]), node.operands[1], node.attrs["batch_group_count"]
     *positions, inputs, outputs = node.shape
     steps = (1, *node.attrs["rhs_dilation"], 1)
@@ -110,7 +114,7 @@ def padded(node: Node, x: Node) -> Node:
 
 
 def _under_tap(node: Node, x: Node, tap: tuple[int, ...], shape: Shape) -> Node:
-    """The elements of padded `x` that one tap of the kernel meets, one for each output position."""
+    """Return the elements of padded `x` that one tap multiplies, one for each output position."""
     starts = (0, *(t * step for t, step in zip(tap, node.attrs["rhs_dilation"], strict=True)), 0)
     strides = (1, *node.attrs["window_strides"], 1)
     counts = (*shape[:-1], x.shape[-1])
@@ -137,7 +141,7 @@ def is_depthwise(node: Node) -> bool:
 
 
 def shifted_sum(node: Node) -> Node:
-    """A depthwise convolution, as one vector loop. XLA's own runs a channel at a time."""
+    """Compute a depthwise convolution as a sum of shifted slices. XLA runs one channel at a time."""
     (x, kernel), shape = node.operands, node.shape
     x = padded(node, ops.convert(x, "f32"))
     copies = ops.broadcast_in_dim(x, (*x.shape, shape[-1] // x.shape[-1]), range(x.rank))
@@ -193,6 +197,7 @@ def is_small_pooling(node: Node) -> bool:
 
 
 def combined_taps(node: Node) -> Node:
+    """Compute a small pooling from shifted slices, which XLA fuses into one fast vector loop."""
     attrs, x = node.attrs, node.operands[0]
     ones, combiner = (1,) * x.rank, attrs["combiner"]
     strides, dilations = attrs.get("window_strides", ones), attrs.get("window_dilations", ones)

@@ -1,4 +1,4 @@
-"""What this machine's processor can do."""
+"""Detect the instruction sets of this machine's CPU."""
 
 import itertools
 from functools import cache
@@ -11,7 +11,7 @@ _FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU 
 
 @cache
 def description() -> dict[str, str]:
-    """What the kernel says of the first processor's kind and features."""
+    """Return the model and feature fields of the first CPU in /proc/cpuinfo."""
     try:
         with open("/proc/cpuinfo") as info:
             fields = [line.partition(":") for line in itertools.takewhile(str.strip, info)]
@@ -34,12 +34,12 @@ def has_bf16_instructions() -> bool:
 
 
 def has_matrix_unit() -> bool:
-    """XLA's bf16 matmul uses it, and no vector code can keep up."""
+    """Whether the CPU has AMX. XLA's bf16 matmul uses it, and beats any vector code."""
     return _has("amx_bf16")
 
 
 def processor() -> Processor | None:
-    """What our kernels are written for. None if there are to be none."""
+    """Return the target of our CPU kernels, or None if they are off or this CPU lacks AVX2."""
     if settings.HOST_ROUTINES.get() == "off" or not _has("avx2", "fma", "bmi2"):
         return None
     if not _has_avx512():

@@ -1,4 +1,4 @@
-"""A disposable cache of the machine code that XLA builds for this host.
+"""The executable cache: machine code that XLA and LLVM built for this host, kept on disk.
 
 Loading machine code runs it, so it is kept apart from the compile cache, which others may write to, and only
 this user's own files are read. Losing any of it costs a build and nothing else.
@@ -46,7 +46,7 @@ def _warn_unusable(folder: Path, why: str) -> None:
 
 
 class ExecutableCache:
-    """The executables of one compile cache's graphs, so that a new compile cache starts wholly cold."""
+    """The executables of one compile cache's graphs. A new compile cache thus starts fully cold."""
 
     bytes_until_trim = 0  # All caches share one limit of size.
 
@@ -55,7 +55,7 @@ class ExecutableCache:
 
     @classmethod
     def of(cls, location: str) -> "ExecutableCache | None":
-        """None if executables cannot, or are not to, be kept."""
+        """Open the cache for the compile cache at `location`. Return None if it is off or unusable."""
         if not settings.HOST_CACHE_MB.get():
             return None
         host_cache = cls(_folder_for(location))
@@ -92,6 +92,7 @@ class ExecutableCache:
             _remove(unfinished)
 
     def load(self, key: str) -> bytes | None:
+        """Return the executable, or None if it is missing or its checksum is wrong."""
         data, start = self._read(f"{key}.xla") or b"", len(_MAGIC) + _DIGEST_BYTES
         if data[:start] != _header(key, data[start:]):
             return None
@@ -109,7 +110,7 @@ class ExecutableCache:
 
     @contextmanager
     def build_lock(self, key: str) -> Iterator[None]:
-        """Wait while another process builds this executable. Without a lock, both build it."""
+        """Wait while another process builds this executable. If locking fails, both build it."""
         with ExitStack() as stack:
             with suppress(OSError):
                 fd = os.open(self._folder / _BUILD_LOCKS, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -118,13 +119,14 @@ class ExecutableCache:
             yield
 
     def request_build(self, entry_key: str, variant: str) -> None:
-        """Note that a trial run would have needed this variant of an entry's executable."""
+        """Record that a trial run needed this variant of an entry's executable, to be built later."""
         self._write(f"{entry_key}.{variant}.wanted", b"")
 
     def drop_request(self, entry_key: str, variant: str) -> None:
         _remove(self._folder / f"{entry_key}.{variant}.wanted")
 
     def build_requests(self) -> dict[str, list[str]]:
+        """Map each compile cache entry to the variants of it that were requested."""
         requests: dict[str, list[str]] = {}
         for path in sorted(self._folder.glob("MODULE_*.*.wanted")):
             entry_key, _, variant = path.stem.rpartition(".")
@@ -153,7 +155,7 @@ def _children(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[Path, os
 
 
 def _cache_folders() -> list[Path]:
-    """The most recently written comes first."""
+    """List this user's cache folders, with the most recently written first."""
     found = sorted(_children(root(), _CACHE_FOLDER), key=lambda child: -child[1].st_mtime)
     return [path for path, status in found if stat.S_ISDIR(status.st_mode) and is_private(status)]
 
@@ -163,7 +165,7 @@ def _location_of(folder: Path) -> str:
 
 
 def recent_locations() -> Iterator[str]:
-    """The compile caches that this user has lately used."""
+    """Yield the locations of the compile caches that this user has used recently."""
     return map(_location_of, _cache_folders())
 
 
@@ -180,7 +182,7 @@ def clear(location: str) -> None:
 
 
 def _trim(most_bytes: int) -> None:
-    """Drop the shelves of compile caches that are gone, and then the least recently used executables."""
+    """Delete the folders of compile caches that are gone, then the least recently used executables."""
     files = []
     for folder in _cache_folders():
         location = _location_of(folder)

@@ -15,7 +15,7 @@ from localneuron.host.program import HostProgram, Weight
 
 
 def _zeros(type: TensorType) -> xla.Buffer:
-    """Pages that nobody touches take no memory."""
+    """Return a buffer of zeros. Its pages take no memory until they are touched."""
     pages = mmap.mmap(-1, max(type.nbytes, 1), flags=mmap.MAP_PRIVATE)
     return xla.from_numpy(np.frombuffer(pages, NUMPY_TYPES[type.dtype], type.size).reshape(type.shape))
 
@@ -41,16 +41,16 @@ class Executor:
     def program(
         self, graph: Graph, build: Callable[[], HostProgram], is_shareable: bool = False
     ) -> HostProgram:
-        """For `graph`'s outputs. If `is_shareable`, nobody writes to them."""
+        """Return the program for `graph`. `is_shareable` promises that nobody writes to its outputs."""
         return build()
 
     def prepare(self, program: HostProgram, weights: Callable[[], Mapping[int, Weight]]) -> list[xla.Buffer]:
-        """The arguments that follow the inputs in each call of `program`."""
+        """Return the arguments that follow the inputs in each call of `program`."""
         return program.prepare(weights())
 
 
 class ShapesOnlyExecutor(Executor):
-    """For `localneuron check --dry`. It builds nothing and needs no weights."""
+    """Gives zeros of the right shapes, for `check --dry`. It builds nothing and needs no weights."""
 
     computes_values = False
 

@@ -1,4 +1,4 @@
-"""Make XLA store a value that several kernels need, where computing it again would cost more.
+"""Add fusion barriers, which make XLA store a value that would be costly to recompute in each user.
 
 XLA copies cheap operators into every kernel that uses them, however long the chain. Along a residual stream
 each layer then repeats all the layers before it, which is slow to run, and slower to build.
@@ -23,7 +23,7 @@ _DEEPEST = 120  # Building a kernel takes time with the square of its depth.
 
 
 class _Cost(NamedTuple):
-    """Of computing a value from stored ones."""
+    """The cost of recomputing a value from stored ones."""
 
     reads: frozenset[Node] = frozenset()
     operators: int = 0
@@ -31,7 +31,7 @@ class _Cost(NamedTuple):
 
     @classmethod
     def after(cls, operands: list["_Cost"]) -> "_Cost":
-        """Counts stop just past their limits."""
+        """Return the cost of an operator on `operands`. Counts stop just past their limits."""
         reads = frozenset(itertools.islice(set().union(*(x.reads for x in operands)), _MOST_READS + 1))
         operators = 1 + min(sum(x.operators for x in operands), _MOST_OPERATORS)
         return cls(reads, operators, 1 + max(x.depth for x in operands))
@@ -42,7 +42,7 @@ class _Cost(NamedTuple):
 
 
 def _shared_values(graph: Graph, apart: Container[str] = ()) -> set[Node]:
-    """The values that end up in more than one kernel. Each operator in `apart` counts as a kernel."""
+    """Find the values that several fusions use. Each operator in `apart` counts as a fusion."""
     kernels: dict[Node, Node] = {}
     outputs, shared = set(graph.outputs), set()
     for node in reversed(graph.nodes):
@@ -55,7 +55,10 @@ def _shared_values(graph: Graph, apart: Container[str] = ()) -> set[Node]:
 
 
 def _repeats_under_broadcasts(graph: Graph) -> set[Node]:
-    """Such as a group norm's statistic for each channel. Dividing an index would keep a loop from vectors."""
+    """Find small repeated values under a large broadcast, such as a group norm's statistics.
+
+    Fused into the large loop, they need a division of its index, which prevents vectorization.
+    """
     small: set[Node] = set()
     for node in reversed(graph.nodes):
         is_spread = node.op == "broadcast_in_dim" and node.size >= _SPREAD * max(
@@ -68,19 +71,19 @@ def _repeats_under_broadcasts(graph: Graph) -> set[Node]:
 
 
 def _only_widens(node: Node) -> bool:
-    """Then its operand is the better one to store."""
+    """Whether `node` is a reshape or a widening cast, whose operand is the better value to store."""
     return node.op in ("convert", "reshape") and node.type.nbytes >= node.operands[0].type.nbytes
 
 
 def _barrier(x: Node) -> Node:
-    """XLA copies no `map`. This one changes nothing, which only LLVM finds out."""
+    """Wrap `x` in an identity `map`. XLA never duplicates a `map`, and LLVM later removes its body."""
     element = ops.parameter(TensorType((), x.dtype))
     same = ops.bitcast(ops.bitcast(element, f"ui{8 * itemsize(x.dtype)}") ^ 1 ^ 1, x.dtype)
     return Node("map", (x,), x.type, {"dimensions": tuple(range(x.rank))}, (Graph([element], [same]),))
 
 
 def add_fusion_barriers(graph: Graph) -> Graph:
-    """The graph may gain outputs, which mean nothing."""
+    """Return `graph` with barriers. It may gain extra outputs, which the caller ignores."""
     shared, costs, anchors = _shared_values(graph), dict[Node, _Cost](), list[Node]()
     # Within one kernel, a value is computed again behind each padding of it, as in the gradient of a pooling.
     shifted = (

@@ -14,7 +14,7 @@ _FREE_TO_RECOMPUTE = frozenset({"broadcast_in_dim", "constant", "iota"})
 
 
 class Precomputation(NamedTuple):
-    """Prepares some of the main graph's arguments."""
+    """A graph that computes some of the main graph's arguments from the weights, once, at load."""
 
     graph: Graph
     parameters: list[int]  # The positions of its inputs among those of the original graph.
@@ -26,7 +26,7 @@ class Split(NamedTuple):
 
 
 def fixed_values(graph: Graph, fixed: Collection[int]) -> dict[Node, int]:
-    """The values that are the same in every call, each with the bytes of the largest weight behind it."""
+    """Map each value that is the same in every call to the bytes of the largest weight that it needs."""
     found = {graph.inputs[i]: graph.inputs[i].type.nbytes for i in fixed}
     for node in graph.nodes:
         varies = node.op == "rng" or ops.is_runtime_op(node)
@@ -36,12 +36,12 @@ def fixed_values(graph: Graph, fixed: Collection[int]) -> dict[Node, int]:
 
 
 def room_for(weight_bytes: int) -> int:
-    """The largest value that is prepared from a weight. A packed matrix is padded a little."""
+    """Return the most bytes that a value precomputed from a weight may take. Packing pads a little."""
     return max(weight_bytes + weight_bytes // 8, SMALL_BYTES)
 
 
 def hoist(graph: Graph, fixed: Collection[int]) -> Split:
-    """`fixed` are the positions of the parameters that keep their value from call to call."""
+    """Split `graph`. `fixed` are the positions of the parameters that keep their value between calls."""
     position = {node: i for i, node in enumerate(graph.inputs)}
     weight_bytes = fixed_values(graph, fixed)
 

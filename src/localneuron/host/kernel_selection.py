@@ -1,4 +1,4 @@
-"""Give each matmul and convolution to the fastest code that the host has: a kernel of ours, or XLA's."""
+"""Give each matmul, convolution and large reduction to the faster of our CPU kernels and XLA's."""
 
 from collections.abc import Sequence
 
@@ -31,13 +31,13 @@ def _is_single_bf16_row(node: Node) -> bool:
 
 
 def _with_two_rows(dot: Node) -> Node:
-    """A single row misses XLA's bf16 kernel."""
+    """Pad a matmul of one row to two, since XLA's bf16 kernel does not take a single row."""
     (x, y), dims = dot.operands, dot.attrs["dot_dimension_numbers"]
     padded = ops.pad(x, 0, [0] * x.rank, [int(d in dims.free(0, x.rank)) for d in range(x.rank)])
     return ops.slice_dim(ops.dot_general(padded, y, dims, dot.dtype), len(dims.batch(0)), 0, 1)
 
 
-# What XLA runs slowly, with a spelling that it runs fast.
+# What XLA runs slowly, with an equivalent form that it runs fast.
 _XLA_REWRITES = (
     (is_depthwise, shifted_sum),
     (sums_images, matmul_for_each_tap),
@@ -55,6 +55,8 @@ def _may_get_cpu_kernel(node: Node) -> bool:
 
 
 def _fused(graph: Graph, fixed: Sequence[int], processor: Processor) -> Graph:
+    """Fuse elementwise operators and reductions into CPU kernels, in loop bodies too."""
+
     def in_loop(node: Node) -> Node | None:
         if node.op != "while":
             return None
@@ -67,7 +69,10 @@ def _fused(graph: Graph, fixed: Sequence[int], processor: Processor) -> Graph:
 
 
 def assign_cpu_kernels(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph:
-    """With `may_loop`, an attention that no kernel takes is computed in a loop over blocks."""
+    """Replace operators with CPU kernels, and rewrite the rest into forms that XLA runs fast.
+
+    With `may_loop`, an attention that no kernel takes is computed in a loop over blocks of rows.
+    """
     processor = cpu.processor()
     if processor and any(map(_may_get_cpu_kernel, graph.walk())):
         leaves_bf16 = cpu.has_matrix_unit()

@@ -1,4 +1,4 @@
-"""Lay tensors out as the host's kernels like them.
+"""The layout pass, which makes convolutions channels-last and removes the transposes around them.
 
 A convolution is given channels-last tensors, between transposes. Transposes are then pushed forward through
 the operators that do not mind, until they cancel or fold into a matmul.
@@ -29,7 +29,7 @@ def _permuted(values: Sequence, permutation: Permutation) -> tuple:
 
 
 def _transposed(x: Node, permutation: Permutation) -> Node:
-    """A transpose that costs nothing where `x` is a broadcast."""
+    """Transpose `x`. If it is a broadcast, the transpose is folded into it."""
     if x.op != "broadcast_in_dim":
         return ops.transpose(x, permutation)
     source = x.operands[0]
@@ -44,6 +44,7 @@ def _is_channels_first(permutation: Permutation) -> bool:
 
 
 def _pushed_through(node: Node) -> Node | None:
+    """Move the transposes of `node`'s operands to its result, if that is possible."""
     tensors = [x for x in node.operands if x.rank and x.op != "broadcast_in_dim"]
     permutations = [x.attrs["permutation"] for x in tensors if x.op == "transpose"]
     if not permutations:
@@ -72,7 +73,7 @@ def _pushed_through(node: Node) -> Node | None:
 
 
 def _before_reshape(node: Node) -> Node | None:
-    """An operator on one tensor, such as a scaling of attention's heads, whose transpose a reshape hides."""
+    """Push a transpose through a reshape and an elementwise operator, as in scaled attention heads."""
     tensors = {x for x in node.operands if ops.splat_value(x) is None}
     if len(tensors) != 1 or (x := tensors.pop()).op != "reshape" or x.operands[0].op != "transpose":
         return None
@@ -94,7 +95,7 @@ def _reduced(node: Node, operands: list[Node], outer: Permutation) -> Node:
 
 
 def _respaced(node: Node) -> Node | None:
-    """A reshape or a broadcast that leaves the batch and the channels alone, such as `flatten(2)`."""
+    """Push a transpose through a reshape or broadcast of the spatial dimensions, such as `flatten(2)`."""
     x = node.operands[0]
     if x.op != "transpose" or not _is_channels_first(x.attrs["permutation"]):
         return None
@@ -114,7 +115,7 @@ def _respaced(node: Node) -> Node | None:
 
 
 def _folded_into(dot: Node) -> Node:
-    """Name other dimensions in place of transposing a matrix, which for a weight would copy it."""
+    """Fold transposes of matrices into the matmul's dimension numbers, so that no weight is copied."""
     operands, dims = list(dot.operands), dot.attrs["dot_dimension_numbers"]
     for side, name in enumerate(("lhs_contracting_dimensions", "rhs_contracting_dimensions")):
         x = operands[side]

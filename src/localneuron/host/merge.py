@@ -66,6 +66,7 @@ def _result(calls: Sequence[Node], rank: int, position: int) -> Node:
 
 
 def _check_alike(graphs: Sequence[Graph]) -> None:
+    """Raise unless all ranks run the same collectives in the same order."""
     first, *others = ([node for node in graph.nodes if node.op in ops.COLLECTIVES] for graph in graphs)
     for rank, calls in enumerate(others, 1):
         if len(calls) != len(first):
@@ -92,7 +93,7 @@ def _check_alike(graphs: Sequence[Graph]) -> None:
 
 
 def merge(graphs: Sequence[Graph], arguments: Sequence[Sequence[Node]]) -> list[list[Node]]:
-    """Each rank's outputs, given its graph and its arguments."""
+    """Return each rank's outputs, given its graph and its arguments."""
     _check_alike(graphs)
     walks = [_walk(*each) for each in zip(graphs, arguments, strict=True)]
     answers: list[Any] = [None] * len(walks)

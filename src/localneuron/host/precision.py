@@ -28,7 +28,7 @@ def _in_bf16(dot: Node) -> Node:
 
 
 def _has_bf16_kernel(dot: Node) -> bool:
-    """XLA has none for a transposed left operand, in a batch or beside a dimension of size 1."""
+    """Whether XLA can run this in bf16. It cannot for some transposed left operands."""
     dims, rank = dot.attrs["dot_dimension_numbers"], dot.operands[0].rank
     is_plain = not dims.batch(0) and not any(1 in x.shape for x in dot.operands)
     return (is_plain or dims.contracting(0) == (rank - 1,)) and all(x.dtype == "bf16" for x in dot.operands)
@@ -43,14 +43,17 @@ def without_narrow_matmuls(graph: Graph) -> Graph:
 
 
 def _mostly_reads_weights(dot: Node) -> bool:
-    """Then widening a weight that is held narrow would cost more than the product, as when decoding."""
+    """Whether widening the bf16 weight would cost more than the matmul itself, as in decode."""
     x, y = dot.operands
     rows = math.prod(x.shape[d] for d in dot.attrs["dot_dimension_numbers"].free(0, x.rank))
     return y.op == "parameter" and rows <= _MOST_ROWS_ON_NARROW_WEIGHTS
 
 
 def bits_type(dtype: str) -> str:
-    """XLA widens a whole tensor of narrow floats to write to a part of it, but writes their bits in place."""
+    """Return the type in which to update a tensor in place.
+
+    XLA widens a whole tensor of narrow floats to write to a part of it, but writes integers in place.
+    """
     return f"ui{8 * itemsize(dtype)}" if is_narrow_float(dtype) else dtype
 
 
@@ -71,7 +74,7 @@ def _rounded_as_bits(node: Node) -> Node:
 
 
 def with_fast_roundings(graph: Graph) -> Graph:
-    """The same values. XLA's own rounding to bf16 takes three times as long as this arithmetic."""
+    """Round large tensors to bf16 with integer arithmetic, three times as fast as XLA's convert."""
     if not any(map(_is_large_rounding, graph.walk())):
         return graph
     return rewrite(graph, lambda node: _rounded_as_bits(node) if _is_large_rounding(node) else None)
@@ -84,7 +87,7 @@ def _written_as_bits(node: Node) -> Node:
 
 
 def _reduced_wide(node: Node) -> list[Node] | None:
-    """In a type that every transport can add. A sum of narrow floats is so rounded only once."""
+    """Run a reducing collective in a type that every transport can add, so that it rounds only once."""
     dtype = node.result_types[0].dtype
     wide = "f32" if is_narrow_float(dtype) else "i64" if dtype in ("i1", "i16", "ui16", "ui32") else dtype
     if wide == dtype:

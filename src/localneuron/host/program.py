@@ -1,4 +1,4 @@
-"""A device graph, made ready for the host: checked, laid out, split and built."""
+"""Turn a device graph into an executable for this host, and run it."""
 
 import threading
 import weakref
@@ -22,6 +22,8 @@ from localneuron.locks import fork_safe
 
 
 class Weight(NamedTuple):
+    """A constant input of a program."""
+
     array: np.ndarray
     identity: Hashable | None = None  # Equal for equal data. Such weights are prepared once for all models.
     evict: Callable[[], None] | None = None  # Lets the pages of `array` go, once a prepared copy exists.
@@ -32,6 +34,8 @@ _preparing = fork_safe(threading.Lock())
 
 
 class HostProgram:
+    """A graph after the host's passes, with its executable and the precomputations for its weights."""
+
     def __init__(
         self,
         checked: Checked,
@@ -39,9 +43,10 @@ class HostProgram:
         stochastic: bool = False,
         aliases: Mapping[int, int] | None = None,
     ) -> None:
-        """`fixed` are the positions of the weights. If `stochastic`, a ui32 seed follows the inputs.
+        """Run the host's passes, and build the executable.
 
-        The inputs that `aliases` names are overwritten, and must come before any weight.
+        `fixed` are the positions of the weights. If `stochastic`, a ui32 seed follows the inputs. The inputs
+        that `aliases` names are overwritten, and must come before any weight.
         """
         graph = simplify(widen(lay_out(checked.graph), cpu.has_bf16_instructions()))
         graph, self._salts = round_stochastically(graph, set(fixed)) if stochastic else (graph, [])
@@ -59,7 +64,7 @@ class HostProgram:
         self._built: dict[str, xla.Executable] = {}
 
     def prepare(self, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
-        """The arguments that follow the inputs and any seed in each call. Give the weights by position."""
+        """Return the arguments that follow the inputs and any seed. `weights` are keyed by position."""
         salts = [xla.from_numpy(np.array(salt, np.uint32)) for salt in self._salts]
         with _preparing:
             return salts + [
@@ -94,7 +99,7 @@ class HostProgram:
     def run(
         self, arguments: list[xla.Buffer], exchange: Exchange | None = None
     ) -> tuple[list[xla.Buffer], Sequence[Check]]:
-        """The outputs, and the checks that fired."""
+        """Return the outputs, and the checks that fired."""
         run = self._executable
         outputs = (run(arguments, exchange) if isinstance(run, SegmentedExecutable) else run(arguments))[
             : self._outputs
@@ -109,7 +114,11 @@ _MOST_SHARE = 1 / 20  # Of the elements that the graph computes, that may be com
 
 
 class IndexPrecheck:
-    """Once launched, a step fails only on an index. Most indices are inputs, such as token ids and labels."""
+    """Checks a step's indices from its inputs alone, so that the step can run in the background.
+
+    Once launched, a step can fail only on an index that is out of range. Most indices are inputs, such as
+    token ids and labels, and are cheap to check in advance.
+    """
 
     def __init__(self, graph: Graph) -> None:
         search, self._program = checks.bounds_search(graph), None
@@ -125,6 +134,7 @@ class IndexPrecheck:
             self._program = HostProgram(search._replace(graph=short), [], aliases={})
 
     def is_safe(self, inputs: Sequence[xla.Buffer]) -> bool:
+        """Whether the step is certain not to fail on these inputs."""
         if self._program is None:
             return self._is_possible
         return not self._program.run([inputs[position] for position in self._positions])[1]

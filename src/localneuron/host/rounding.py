@@ -34,18 +34,18 @@ differences.Matched(
 
 
 def _spaced(shape: Shape) -> Node:
-    """Each element's position, times a number that sends neighbours far apart."""
+    """Return each element's flat position, multiplied so that neighbours get very different keys."""
     return ops.reshape(ops.iota((math.prod(shape),), 0, "ui32"), shape) * GOLDEN_RATIO
 
 
 def _noise(keys: Node, bits: int) -> Node:
-    """Each key is uniform already, so one round of hashing is enough to tell the elements apart."""
+    """Hash `keys` to `bits` random bits. The keys are uniform already, so one round is enough."""
     hashed = (keys ^ ops.binary("shift_right_logical", keys, 15)) * 0x846CA68B
     return ops.binary("shift_right_logical", hashed, 32 - bits)
 
 
 def _rounded(x: Node, mantissa: int, dtype: str, keys: Node) -> Node:
-    """Add noise below the last kept bit, then cut: the chance to go up is the distance already covered."""
+    """Add noise below the last kept bit and truncate, so that the result is unbiased."""
     dropped = _FP32_MANTISSA - mantissa
     # A NaN with all its bits set would carry into the sign.
     bits = ops.bitcast(ops.minimum(ops.bitcast(x, "i32"), _QUIET_NAN), "ui32")
@@ -58,12 +58,12 @@ def _rounded(x: Node, mantissa: int, dtype: str, keys: Node) -> Node:
 
 
 def _is_shared(node: Node) -> bool:
-    """The rounding of a collective's result, which must come out the same on every rank."""
+    """Whether this rounds a collective's result, which must be the same on every rank."""
     return node.op == "convert" and node.operands[0].producer.op in ops.COLLECTIVES
 
 
 def _mantissa_kept(node: Node) -> int | None:
-    """None unless the operator can round."""
+    """Return the mantissa bits of the operator's result, or None if it never rounds."""
     if node.op == "reduce_precision":
         return (
             node.attrs["mantissa_bits"] if (node.dtype, node.attrs["exponent_bits"]) == ("f32", 8) else None
@@ -79,10 +79,10 @@ def _mantissa_kept(node: Node) -> int | None:
 
 
 def round_stochastically(graph: Graph, fixed: Collection[int]) -> tuple[Graph, list[int]]:
-    """The graph with more ui32 parameters, a seed and then a salt for each rounding point, and the salts.
+    """Return the graph with stochastic rounding, and a salt for each rounding point.
 
-    As constants they would make each kernel unlike the others, and XLA builds equal kernels only once.
-    Weights, and loops' bodies, still round to nearest.
+    The graph gains ui32 parameters: a seed, and then the salts. As constants, the salts would make every
+    fusion different, and XLA builds equal fusions only once. Weights and loop bodies still round to nearest.
     """
     seed, salts = ops.parameter(TensorType((), "ui32")), list[Node]()
     spaced, values = cache(_spaced), list[int]()
@@ -109,5 +109,5 @@ def round_stochastically(graph: Graph, fixed: Collection[int]) -> tuple[Graph, l
 
 
 def scrambled(key: object) -> int:
-    """32 bits that look random, for a seed or a salt."""
+    """Hash `key` to 32 bits, for a seed or a salt."""
     return int.from_bytes(hashlib.blake2s(str(key).encode(), digest_size=4).digest())

@@ -1,4 +1,7 @@
-"""Cut a graph at its collectives and kernels, which the runtime performs. XLA builds what lies between."""
+"""Split a graph at its collectives, NKI kernels and custom operators, and let XLA build the segments between.
+
+XLA cannot run those operators, so they are called runtime operators.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +28,10 @@ def _out_of_bounds(text: str, **note: Any) -> NrtError:
 
 
 def _runner(node: Node, infinities_become_nan: bool) -> Runner:
-    """It only reads its arguments. Passes may have changed the node's types, so it converts both ways."""
+    """Return a function that computes an NKI kernel or a custom operator, and only reads its arguments.
+
+    Passes may have changed the node's types, so the results are converted to them.
+    """
     compute: Runner
     if node.attrs["call_target_name"] == ops.KERNEL:
         from localneuron.kernels.node import kernel_runner
@@ -50,39 +56,39 @@ _VIEWS = frozenset({"broadcast_in_dim", "reshape", "transpose"})
 
 
 class Exchange(Protocol):
-    """Serves one execution."""
+    """Performs the collectives of one execution."""
 
     def begin(self, count: int) -> None:
-        """So many collectives follow."""
+        """Announce that `count` collectives follow."""
 
     def perform(self, node: Node, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        """A collective that is in `OVERWRITING` may use the memory of `arrays` as it likes."""
+        """Run one collective. One that is in `OVERWRITING` may overwrite `arrays`."""
 
 
 @dataclass
 class _Step:
     inputs: list[Node]
     outputs: list[Node]
-    cut: Node | None = None  # A collective or a kernel. Any other step has an executable.
+    runtime_op: Node | None = None  # A collective or a kernel. Any other step has an executable.
     aliases: dict[int, int] = field(default_factory=dict)
     executable: xla.Executable | None = None
     spent: set[Node] = field(default_factory=set)  # The inputs that no later step needs.
 
 
 def _levels(graph: Graph) -> dict[Node, int]:
-    """The segment that computes each node, or for a cut, the segment that it follows.
+    """Number the segment that computes each node. A runtime operator counts with the segment before it.
 
-    Cuts come together unless one needs another's result. Other nodes stay where the program put them,
-    if they can: moved earlier, an optimizer's first operators would each leave a copy of the model behind.
+    Runtime operators are grouped unless one needs another's result. Other nodes stay in program order if they
+    can: moved earlier, an optimizer's first operators would each leave a copy of the model behind.
     """
     needs = dict.fromkeys(graph.inputs, 0)
-    levels, cut = dict[Node, int](), -1
+    levels, runtime_op = dict[Node, int](), -1
     for node in graph.nodes:
         needs[node] = max((needs[x] for x in node.operands), default=0)
-        levels[node] = cut + 1
+        levels[node] = runtime_op + 1
         if ops.is_runtime_op(node):
-            levels[node] = cut = max(cut, needs[node])
-            needs[node] = cut + 1
+            levels[node] = runtime_op = max(runtime_op, needs[node])
+            needs[node] = runtime_op + 1
     for node in reversed(graph.nodes):
         if not ops.is_runtime_op(node):
             levels[node] = min([levels[node], *(levels[user] for user in graph.users[node])])
@@ -90,7 +96,7 @@ def _levels(graph: Graph) -> dict[Node, int]:
 
 
 def _repeated(graph: Graph) -> set[Node]:
-    """The values that each segment computes for itself, since storing them would cost more."""
+    """Find the constants and views, which each segment recomputes because storing them costs more."""
     constant: set[Node] = set()
     for node in graph.nodes:
         if not ops.is_runtime_op(node) and node.op != "rng" and constant.issuperset(node.operands):
@@ -100,8 +106,8 @@ def _repeated(graph: Graph) -> set[Node]:
 
 def _plan(graph: Graph) -> list[_Step]:
     levels, repeated = _levels(graph), _repeated(graph)
-    cuts = list(filter(ops.is_runtime_op, graph.nodes))
-    last = levels[cuts[-1]] + 1
+    runtime_ops = list(filter(ops.is_runtime_op, graph.nodes))
+    last = levels[runtime_ops[-1]] + 1
     given = {*graph.inputs, *(node for node in graph.nodes if ops.is_runtime_op(node.producer))}
     wanted: list[dict[Node, None]] = [{} for _ in range(last + 1)]
 
@@ -116,8 +122,8 @@ def _plan(graph: Graph) -> list[_Step]:
     want(graph.outputs, last)
     steps = []
     for level in range(last, -1, -1):
-        while cuts and levels[cuts[-1]] == level:
-            node = cuts.pop()
+        while runtime_ops and levels[runtime_ops[-1]] == level:
+            node = runtime_ops.pop()
             steps.append(_Step(list(node.operands), graph.users[node] if node.is_tuple else [node], node))
             want(node.operands, level)
         if outputs := sorted(wanted[level], key=lambda node: node.serial):
@@ -137,12 +143,12 @@ def _graph_of(step: _Step) -> Graph:
 
 
 def build_executable(graph: Graph, aliases: Mapping[int, int] | None) -> xla.Executable:
-    """For a graph without cuts. It may give more outputs than the graph has."""
+    """Build a graph that has no runtime operators. The executable may give extra outputs."""
     return xla.Executable(with_fast_roundings(add_fusion_barriers(graph)), aliases)
 
 
 class SegmentedExecutable:
-    """Runs as an `xla.Executable` does, given a way to exchange data."""
+    """Runs a graph that has runtime operators, as an `xla.Executable` runs one that has none."""
 
     def __init__(self, graph: Graph, aliases: Mapping[int, int], infinities_become_nan: bool) -> None:
         self._graph, self._steps = graph, _plan(graph)
@@ -158,13 +164,13 @@ class SegmentedExecutable:
             new, old = graph.outputs[index], graph.inputs[position]
             if new in made_by and last_use.get(old, 0) <= made_by[new]:
                 step = self._steps[made_by[new]]
-                if step.cut is None:
+                if step.runtime_op is None:
                     step.inputs += [] if last_use.get(old) == made_by[new] else [old]
                     step.aliases[step.outputs.index(new)] = step.inputs.index(old)
                     last_use[old] = made_by[new]
         for number, step in enumerate(self._steps):
             step.spent = {node for node in step.inputs if last_use[node] == number}
-            if step.cut is None:
+            if step.runtime_op is None:
                 step.executable = build_executable(_graph_of(step), step.aliases)
 
     def __call__(self, arguments: Sequence[xla.Buffer], exchange: Exchange | None) -> list[xla.Buffer]:
@@ -181,7 +187,7 @@ class SegmentedExecutable:
                 values.update(
                     zip(step.outputs, step.executable([values[x] for x in step.inputs]), strict=False)
                 )
-            elif step.cut in self._kernels:
+            elif step.runtime_op in self._kernels:
                 values.update(self._computed(step, values))
             else:
                 assert exchange is not None
@@ -196,7 +202,7 @@ class SegmentedExecutable:
         return outputs
 
     def _computed(self, step: _Step, values: Mapping[Node, xla.Buffer]) -> dict[Node, xla.Buffer]:
-        node = step.cut
+        node = step.runtime_op
         assert node is not None
         results = self._kernels[node]([xla.memory_of(values[x], x.type) for x in step.inputs])
         return {x: xla.owned_copy(results[x.attrs["index"] if node.is_tuple else 0]) for x in step.outputs}
@@ -204,7 +210,7 @@ class SegmentedExecutable:
     def _exchanged(
         self, step: _Step, values: Mapping[Node, xla.Buffer], exchange: Exchange
     ) -> dict[Node, xla.Buffer]:
-        node, free = step.cut, step.spent - self._borrowed
+        node, free = step.runtime_op, step.spent - self._borrowed
         assert node is not None
         buffers = []
         for x in step.inputs:

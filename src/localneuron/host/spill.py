@@ -14,7 +14,7 @@ from localneuron.host.program import Weight
 
 
 class Spill(ExitStack):
-    """Where the disk has no room, a weight stays in memory."""
+    """A temporary file that backs large weights. If the disk is full, a weight stays in memory."""
 
     def __init__(self, most_bytes: int) -> None:
         super().__init__()

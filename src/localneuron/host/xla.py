@@ -1,4 +1,4 @@
-"""The executor: a private client of XLA's CPU back end. jaxlib's runtime is reached only through here."""
+"""A private client of XLA's CPU back end. This is the only module that uses jaxlib's runtime."""
 
 import ctypes
 import hashlib
@@ -63,7 +63,7 @@ class _Client:
 
 
 class _Process:
-    """XLA's client serves a whole process. Its threads do not pass to a child, which must not destroy it."""
+    """This process's XLA client. A forked child inherits none of its threads, and must not destroy it."""
 
     lock = fork_safe(threading.Lock())
     client: _Client | None = None
@@ -71,7 +71,7 @@ class _Process:
 
 
 def thread_count() -> int:
-    """Fixed once the executor has started."""
+    """Return the number of compute threads, which is fixed once the client has started."""
     if _Process.client is not None and not is_forked():
         return _Process.client.threads
     inherited, workers = os.environ.get("OMP_NUM_THREADS", ""), settings.local_worker().size
@@ -91,7 +91,7 @@ def _started() -> _Client:
 
 
 def start() -> None:
-    """From here on, a forked child fails in `check_process`."""
+    """Start the client. After this, a forked child fails in `check_process`."""
     _started()
 
 
@@ -145,7 +145,10 @@ def _options() -> dict[str, object]:
 
 
 def _without_narrowed_operands(graph: Graph) -> Graph:
-    """De Morgan's laws put another operator in between, which LLVM then removes."""
+    """Avoid a crash of XLA on `and` and `or` of two integers that were both just narrowed.
+
+    De Morgan's laws put another operator in between, which LLVM then removes.
+    """
     duals = {"and": "or", "or": "and"}
 
     def dual(node: Node) -> Node | None:
@@ -186,7 +189,7 @@ def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | 
 
 
 def _has_bare_bf16_matmul(loaded: Any) -> bool:
-    """XLA may reshape one until its bf16 library declines it, and would only notice that in a call."""
+    """Whether XLA left a bf16 matmul outside its bf16 library, which would fail only when it runs."""
     computations = loaded.hlo_modules()[0].to_string().split("\n\n")
     fused = set(re.findall(r"calls=(%[\w.-]+)", "".join(computations)))
     for text in computations:
@@ -215,7 +218,7 @@ _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsu
 
 
 def _register_cpu_kernels(started: _Client, graph: Graph) -> bool:
-    """Whether it has any. An executable finds them by name, whether it is built or loaded."""
+    """Build the graph's CPU kernels and register them by name. Return whether it has any."""
     kernels = {kernel: node for node in graph.walk() if (kernel := cpu_kernel_of(node))}
     for kernel, node in kernels.items():
         if kernel not in _registered:
@@ -230,15 +233,20 @@ def _register_cpu_kernels(started: _Client, graph: Graph) -> bool:
 
 
 def _set_arena_size(nbytes: int) -> None:
-    """Calls on other threads may overwrite it, which only costs them some page faults."""
+    """Tell the CPU kernels the size of XLA's temporaries, so that they can ask for huge pages.
+
+    A call on another thread may overwrite the size, which only costs some page faults.
+    """
     from localneuron.host.cpu_kernels import jit
 
     jit.arena_words()[:] = [nbytes, 0]
 
 
 class Executable:
+    """A graph that XLA has compiled for this host."""
+
     def __init__(self, graph: Graph, aliases: Mapping[int, int] | None = None) -> None:
-        """A call deletes the inputs that `aliases` names, and writes those outputs in their place."""
+        """Load or build `graph`. A call consumes the inputs in `aliases`, and reuses them for outputs."""
         started = _started()
         has_kernels = _register_cpu_kernels(started, graph)
         self._loaded = _load_or_build(started, graph, aliases)
@@ -271,12 +279,12 @@ class Executable:
 
 
 def from_dlpack(capsule: Any) -> Buffer:
-    """Shares the memory of a compact, aligned tensor, and copies any other."""
+    """Wrap a DLPack tensor. Its memory is shared if it is contiguous and aligned, and else copied."""
     return _jax.dlpack_managed_tensor_to_buffer(capsule, (_Process.client or _started()).device, None)
 
 
 def from_numpy(array: np.ndarray, copy: bool = False) -> Buffer:
-    """Shares the memory of a compact, aligned array, and copies any other."""
+    """Wrap an array. Its memory is shared if it is contiguous and aligned, and else copied."""
     started = _started()
     described = started.describe(array.shape, array.dtype)
     return _jax.batched_device_put(
@@ -285,7 +293,7 @@ def from_numpy(array: np.ndarray, copy: bool = False) -> Buffer:
 
 
 def owned_copy(array: np.ndarray) -> Buffer:
-    """In memory of XLA's own, which alone can be updated in place."""
+    """Copy an array into memory that XLA owns, since only such a buffer can be updated in place."""
     buffer = from_numpy(array, copy=True)
     buffer.block_until_ready()
     return buffer
@@ -296,7 +304,7 @@ def address(buffer: Buffer) -> int:
 
 
 def memory_of(buffer: Buffer, type: TensorType) -> np.ndarray:
-    """A view that can be written to. Unlike `to_numpy`, it does not keep XLA from updating the buffer."""
+    """Return a writable view of a buffer. Unlike `to_numpy`, it still lets XLA update the buffer."""
     buffer.block_until_ready()
     shape, start = (type.nbytes,), address(buffer) if type.nbytes else 1
     interface = {"shape": shape, "typestr": "|u1", "data": (start, False), "version": 3}
@@ -312,5 +320,5 @@ def to_numpy(buffer: Buffer) -> np.ndarray:
 
 
 def copy_to_numpy(buffer: Buffer) -> np.ndarray:
-    """Keeps no hold on `buffer`, which can therefore still be updated in place."""
+    """Return a copy that does not refer to `buffer`, which can thus still be updated in place."""
     return np.array(buffer)

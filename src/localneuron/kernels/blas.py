@@ -20,7 +20,7 @@ _earlier: list[int] = []  # For each kernel that is running, the threads that it
 
 @cache
 def _controls() -> tuple[Any, Any] | None:
-    """OpenBLAS's getter and setter, by the names that NumPy's builds give them. Others are left alone."""
+    """Return OpenBLAS's getter and setter of the thread count, or None if NumPy uses another BLAS."""
     try:
         library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
     except (ImportError, OSError):

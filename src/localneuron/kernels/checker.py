@@ -1,4 +1,8 @@
-"""The hardware's limits on one instruction, which the device's compiler enforces after tracing."""
+"""Check a kernel's instructions against the limits that the device's compiler enforces after tracing.
+
+It checks each instruction's operands, directly allocated tiles that overlap, and the live bytes in SBUF and
+PSUM.
+"""
 
 import itertools
 import weakref
@@ -119,6 +123,7 @@ def _check_free_axes(report: Reporter, instruction: Instruction, x: Access) -> N
 
 
 def _check_room(report: Reporter, instruction: Instruction, capacity: int) -> None:
+    """Refuse an instruction whose tiles cannot be in one SBUF partition together."""
     reads, writes = (
         list(dict.fromkeys(x.buffer for x in operands if type(x) is Access and x.buffer.space == SBUF))
         for operands in (instruction.srcs, instruction.dsts)
@@ -154,14 +159,18 @@ _IN_PSUM = differences.Refusal(
 
 
 def _bytes_of(buffer: Buffer, rows: range, columns: range) -> Access:
-    """`rows` and `columns` are addresses."""
+    """Return an access to the bytes of `buffer` at these absolute partitions and byte addresses."""
     assert buffer.address
     offset = (rows.start - buffer.address[0]) * buffer.row_bytes + columns.start - buffer.address[1]
     return Access(buffer, "ui8", offset, (len(rows), len(columns)), (buffer.row_bytes, 1))
 
 
 class _Overlaps:
-    """Which tile last wrote each byte of each quadrant, and when. A tile's id is when it first wrote."""
+    """Tracks which directly allocated tile last wrote each byte of each quadrant, and when.
+
+    Each tile has a buffer of its own. Before one is read, whatever other tiles have since written over it is
+    copied in, so that the kernel reads what the device would. A tile's id is the time of its first write.
+    """
 
     def __init__(self, engines: Engines) -> None:
         capacities = {SBUF: partition_bytes(engines), PSUM: PSUM_BYTES}
@@ -174,7 +183,7 @@ class _Overlaps:
         self._clock = itertools.count(1)
 
     def _under(self, access: Access) -> tuple[np.ndarray, int, int]:
-        """Its part of the map, and that part's first quadrant and byte."""
+        """Return the part of the map that an access covers, with that part's first quadrant and byte."""
         buffer = access.buffer
         assert buffer.address
         first, count = access.first_partition, access.shape[0]
@@ -185,7 +194,7 @@ class _Overlaps:
         return self._maps[buffer.space][:, quadrants, low:high], quadrants.start, low
 
     def add(self, report: Reporter, instruction: Instruction) -> list[Instruction]:
-        """The copies that must run before `instruction`."""
+        """Record `instruction`, and return the copies that must run before it."""
         copies = []
         for access in instruction.reads() + [x for x in instruction.dsts if x and instruction.combine]:
             if access.buffer.address and (first_write := self._first_write.get(access.buffer)):
@@ -242,7 +251,7 @@ _MOST_STEPS = 2**16  # Of history. Beyond it the older half is judged and droppe
 
 
 class _Occupancy:
-    """A tile is live from its first access to its last."""
+    """Tracks the peak of live bytes in SBUF and PSUM. A tile is live from its first access to its last."""
 
     def __init__(self, engines: Engines) -> None:
         self._capacities = {SBUF: partition_bytes(engines), PSUM: PSUM_BYTES}

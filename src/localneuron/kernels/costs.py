@@ -1,4 +1,4 @@
-"""What one instruction costs: the cycles that the manual gives for it, or a transfer's seconds."""
+"""The cost of one instruction: the cycles that the manual gives for it, or the seconds of a DMA transfer."""
 
 import math
 
@@ -35,6 +35,7 @@ def _tensor_cycles(instruction: Instruction, tiles: list[Access], engines: Engin
 
 
 def _passes(instruction: Instruction, tiles: list[Access], written: Access | None) -> float:
+    """Return the cycles that the instruction takes for each element of a partition."""
     op, params = instruction.op, instruction.params
     is_bf16 = all(x.dtype == "bf16" for x in tiles) and written is not None and written.dtype == "bf16"
     if op in ("tensor_tensor", "tensor_scalar"):
@@ -54,7 +55,7 @@ def _passes(instruction: Instruction, tiles: list[Access], written: Access | Non
 
 
 def cycles(instruction: Instruction, engine: str, engines: Engines) -> float:
-    """For which the instruction keeps `engine` busy."""
+    """Return the cycles for which the instruction keeps `engine` busy."""
     tiles = [x for x in instruction.srcs if type(x) is Access]
     if engine == TENSOR:
         return _tensor_cycles(instruction, tiles, engines)
@@ -90,7 +91,7 @@ def flops(instruction: Instruction) -> int:
 
 
 def _run(access: Access, first_axis: int) -> int:
-    """The elements that lie side by side."""
+    """Return the length of the access's contiguous runs, in elements."""
     run = 1
     axes = zip(access.strides[first_axis:], access.shape[first_axis:], strict=True)
     for stride, size in sorted(axes):
@@ -100,12 +101,12 @@ def _run(access: Access, first_axis: int) -> int:
 
 
 def stream_seconds(rows: int, row_bytes: float, engines: Engines, fit: Calibration) -> float:
-    """A row that is too short to stream costs as much as the shortest one that is not."""
+    """Return the seconds to transfer `rows` rows. A short row costs the fixed time of one transfer."""
     return rows * max(row_bytes / (engines.hbm_bytes_per_second * fit.dma_efficiency), fit.transfer_seconds)
 
 
 def transfer(instruction: Instruction, engines: Engines, fit: Calibration) -> tuple[float, float, int]:
-    """The seconds that it takes of all the DMA engines together, the seconds that it lasts, and its bytes."""
+    """Return a transfer's share of all DMA engines in seconds, its duration in seconds, and its bytes."""
     ends = [x for x in (instruction.srcs[0], instruction.dsts[0]) if type(x) is Access]
     far = next((x for x in ends if x.buffer.space == HBM), ends[0])
     nbytes = ends[-1].size * ITEMSIZES[far.dtype]

@@ -1,4 +1,4 @@
-"""A call of a custom C++ operator, as a node's `backend_config` holds it. It names the code, and has none."""
+"""The `backend_config` of a custom C++ operator's node. It names the library, and holds none of its code."""
 
 import json
 import re

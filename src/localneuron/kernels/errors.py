@@ -1,4 +1,4 @@
-"""How a kernel is refused."""
+"""The errors that refuse a kernel, and a reporter that gives each problem once for each source line."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from localneuron.errors import DeviceError, Source, code_at, user_frame
 
 
 class KernelError(DeviceError, SyntaxError):  # type: ignore[misc]
-    """The device's front end would refuse this kernel, as it does, with a SyntaxError."""
+    """The device would refuse this kernel. It is a SyntaxError, as the SDK's own error is."""
 
     def __init__(self, text: str, *, cause: str = "", fix: str = "", source: Source | None = None) -> None:
         super().__init__(text, cause=cause, fix=fix, source=source)
@@ -17,19 +17,20 @@ class KernelError(DeviceError, SyntaxError):  # type: ignore[misc]
 
 
 class KernelTypeError(KernelError, TypeError):  # type: ignore[misc]
-    """One that Python itself would raise as a TypeError."""
+    """A refusal that Python itself would raise as a TypeError."""
 
 
 class KernelValueError(KernelError, ValueError):  # type: ignore[misc]
-    """One that NumPy would raise as a ValueError."""
+    """A refusal that NumPy would raise as a ValueError."""
 
 
 def listed(shape: Sequence[int]) -> str:
+    """Format a shape as the device's messages do."""
     return f"[{', '.join(str(int(size)) for size in shape)}]"
 
 
 def assigned_at(source: Source | None) -> str | None:
-    """The variable that a line assigns to."""
+    """Return the name of the variable that a source line assigns to, if any."""
     match = re.match(r"(\w+)\s*(?::[^=]+)?=[^=]", code_at(source)) if source else None
     return match[1] if match else None
 
@@ -44,6 +45,8 @@ _NUMBERS = re.compile(r"\d+")
 
 
 class Reporter:
+    """Reports a kernel's problems once for each line, however many loop iterations reach it."""
+
     def __init__(self, is_simulated: bool) -> None:
         self.is_simulated = is_simulated
         self.masked_starts: set[Source | None] = set()  # Lines whose mask removes a tile's first elements.
@@ -51,6 +54,7 @@ class Reporter:
         self._told: set[tuple[str, Source | None]] = set()
 
     def source(self) -> Source | None:
+        """Return the user's line that is running. It is cached, since every instruction asks for it."""
         if (frame := user_frame()) is None:
             return None
         key = id(frame.f_code), frame.f_lasti
@@ -66,7 +70,7 @@ class Reporter:
     def once(
         self, tell: Callable[..., None], text: str, *, cause: str, fix: str = "", source: Source | None = None
     ) -> None:
-        """Refuse or warn, for the first trip of a line alone. Numbers in `text` may differ between trips."""
+        """Call `tell` the first time that a line has this problem. Numbers in `text` may differ."""
         source = source or self.source()
         if (key := (tell.__name__ + _NUMBERS.sub("", text), source)) not in self._told:
             tell(text, cause=cause, fix=fix, source=source)
@@ -75,6 +79,7 @@ class Reporter:
     def refuse_in_compiler(
         self, rule: differences.Refusal, text: str, *, cause: str, source: Source | None
     ) -> None:
+        """Refuse for the device's compiler. Simulation does not run it, and so only warns."""
         if self.is_simulated:
             cause = f"{cause}. The simulator runs this kernel, but the device's compiler would refuse it"
         self.once(rule.tolerate if self.is_simulated else rule.refuse, text, cause=cause, source=source)

@@ -27,7 +27,7 @@ def in_graph(dtype: str) -> str:
 
 @cache
 def promoted(a: str, b: str) -> str:
-    """The narrowest type that holds both. A float beats any integer."""
+    """Return the narrowest type that holds both. A float wins over any integer."""
     if (a in FLOATS) != (b in FLOATS):
         return a if a in FLOATS else b
     if a in FLOATS:
@@ -40,7 +40,7 @@ def promoted(a: str, b: str) -> str:
 
 
 def cast(values: np.ndarray, dtype: str) -> np.ndarray:
-    """As an engine writes them: through fp32, to nearest even, and saturating at an integer's limits."""
+    """Convert as an engine does: through fp32, rounding to nearest even, and saturating to an integer."""
     storage = STORAGE[dtype]
     if values.dtype == storage and dtype != "tf32":
         return values

@@ -22,7 +22,7 @@ def _erf_dx(x: Array) -> Array:
 
 
 def _erf(x: Array) -> Array:
-    """NumPy has none. This takes three terms of the series around the nearest tabulated point."""
+    """Compute erf, which NumPy lacks, from three terms of its series around the nearest tabulated point."""
     size = np.minimum(np.abs(x), _ERF_END).astype(np.float64)
     nearest = np.rint(np.nan_to_num(size) * _ERF_STEPS)
     a = nearest / _ERF_STEPS
@@ -133,7 +133,7 @@ def fp32(x: Any) -> Array:
 
 
 def bits(x: Any) -> Array:
-    """The bit patterns, widened with zeros to 32 bits."""
+    """Return the bit patterns of `x`, zero-extended to 32 bits."""
     if not isinstance(x, np.ndarray):
         return np.asarray(int(x or 0) % 2**32, np.uint32)
     return x.view(f"u{x.itemsize}").astype(np.uint32, copy=False)
@@ -146,7 +146,7 @@ def apply(name: str, x: Any, y: Any) -> Array:
 
 
 def reduce(name: str, x: Array, axes: tuple[int, ...], keep: Array | None = None) -> Array:
-    """The reduced axes stay, with size 1."""
+    """Reduce along `axes`, which stay with size 1. Only the elements in `keep` take part."""
     x = bits(x) if name in BITVEC else fp32(x)
     if keep is not None:
         x = np.where(keep, x, x.dtype.type(IDENTITIES[name]))

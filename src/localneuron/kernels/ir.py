@@ -1,4 +1,4 @@
-"""Buffers, accesses and instructions. Every instruction names its destinations."""
+"""The instruction list of a kernel: buffers, strided accesses to them, and instructions."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ Condition = tuple[tuple[Affine, ...], ...]
 
 
 class Buffer:
-    """`partitions` rows of `row` elements. In HBM there is one row."""
+    """A block of memory with `partitions` rows of `row` elements. In HBM it has one row."""
 
     __slots__ = ("__weakref__", "address", "data", "dtype", "partitions", "row", "source", "space", "touched")
 
@@ -38,7 +38,7 @@ class Buffer:
         self.space, self.dtype, self.partitions, self.row, self.source = space, dtype, partitions, row, source
         self.address = address  # The first partition and byte, if the kernel chose them.
         self.data = data  # Of a constant.
-        self.touched = -1  # For `Occupancy`.
+        self.touched = -1  # The last step that used it, for the checker.
 
     @property
     def row_bytes(self) -> int:
@@ -50,7 +50,7 @@ class Buffer:
 
 
 class Gather(NamedTuple):
-    """Adds `step` times a tile's values to an access's addresses. The values may span `low` to `high`."""
+    """An indirect index: it adds `step` times a tile's values, from `low` to `high`, to the addresses."""
 
     indices: "Access"
     step: int
@@ -74,7 +74,7 @@ class Access(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """Elements in each partition."""
+        """The number of elements in each partition."""
         return math.prod(self.shape[1:])
 
     @property
@@ -83,7 +83,7 @@ class Access(NamedTuple):
         return self.offset * ITEMSIZES[self.dtype] // buffer.row_bytes + (buffer.address or (0,))[0]
 
     def _reach(self) -> tuple[int, int]:
-        """The bytes that its free axes span, counted from the start of its first partition."""
+        """Return the bytes that the free axes span, counted from the start of the first partition."""
         itemsize = ITEMSIZES[self.dtype]
         low = high = self.offset * itemsize % self.buffer.row_bytes
         for size, stride in zip(self.shape[1:], self.strides[1:], strict=True):
@@ -100,12 +100,12 @@ class Access(NamedTuple):
 
     @property
     def is_by_partition(self) -> bool:
-        """Its first axis, and no other, runs over consecutive partitions. A stride of 0 repeats one."""
+        """Whether only the first axis runs over partitions, and consecutively. A stride of 0 repeats one."""
         step = self.strides[0] * ITEMSIZES[self.dtype]
         return (self.shape[0] == 1 or step in (0, self.buffer.row_bytes)) and self.stays_in_partition
 
     def byte_range(self) -> tuple[int, int]:
-        """What an on-chip access spans within each partition."""
+        """Return the range of bytes that an on-chip access spans within each partition."""
         if self.gathers:
             return 0, self.buffer.row_bytes
         low, high = self._reach()
@@ -116,6 +116,8 @@ Operand = Access | bool | int | float | None
 
 
 class Instruction(NamedTuple):
+    """One operation of one engine, with its destinations, sources and parameters."""
+
     op: str  # A key of `semantics.OPERATIONS`.
     engine: str
     dsts: tuple[Access | None, ...]
@@ -145,6 +147,8 @@ class Instance(NamedTuple):
 
 @dataclass(eq=False)
 class Kernel:
+    """The instructions of each instance of a launch grid, with the kernel's inputs and outputs."""
+
     name: str
     inputs: list[Access]
     outputs: list[Access]
@@ -158,7 +162,7 @@ class Kernel:
 
 
 def in_order(instances: list[Instance]) -> Iterator[tuple[int, Instruction]]:
-    """Each instruction with its instance's number. Instances take turns, each up to its next barrier."""
+    """Yield each instruction with its instance's number. Instances take turns up to each barrier."""
     running = [(number, iter(instance.instructions)) for number, instance in enumerate(instances)]
     while running:
         waiting = []
@@ -172,7 +176,7 @@ def in_order(instances: list[Instance]) -> Iterator[tuple[int, Instruction]]:
 
 
 def last_uses(kernel: Kernel) -> dict[int, list[Buffer]]:
-    """By position in `in_order`, the buffers that nothing needs afterwards."""
+    """Map each position in `in_order` to the buffers that are dead after it."""
     if "last uses" not in kernel.memo:
         last = {
             access.buffer: position

@@ -20,7 +20,7 @@ _SIMULATED_IN_FP32 = frozenset({"bf16", "f8E4M3", "f8E5M2", "tf32"})
 
 
 def simulator_index_error(text: str, **parts: Any) -> IndexError:
-    """The SDK's simulator raises NumPy's own error, and its tests compare the class and the text."""
+    """Return a plain IndexError, as the SDK's simulator does. Its tests compare class and text."""
     refusal, error = DeviceError(text, **parts), IndexError(text)
     error.add_note(str(refusal).removeprefix(f"{text}\n"))
     return error
@@ -36,7 +36,7 @@ class _Contents:
 
 
 def evaluate(form: Affine, shape: tuple[int, ...]) -> np.ndarray:
-    """An array that broadcasts to `shape`."""
+    """Return the values of an affine form, as an array that broadcasts to `shape`."""
     values = np.full((1,) * len(shape), form[0], np.int64)
     for axis, (size, step) in enumerate(zip(shape, form[1], strict=True)):
         if step:
@@ -45,6 +45,7 @@ def evaluate(form: Affine, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def holds(condition: Condition, shape: tuple[int, ...]) -> np.ndarray:
+    """Return a boolean array of where `condition` is true."""
     result = np.zeros(shape, bool)
     for forms in condition:
         row = np.ones(shape, bool)
@@ -74,7 +75,7 @@ def _strided(flat: np.ndarray, dtype: np.dtype, access: Access) -> np.ndarray:
 
 
 class Memory:
-    """A buffer's contents last no longer than the buffer."""
+    """The contents of a kernel's buffers, which are freed with the buffers."""
 
     def __init__(self, keeps_fp32: bool, out_of_bounds: Refusal) -> None:
         """If `keeps_fp32`, on-chip tiles of bf16, FP8 and tf32 are not rounded, as in the SDK's simulator."""
@@ -82,7 +83,7 @@ class Memory:
         self._keeps_fp32, self._out_of_bounds = keeps_fp32, out_of_bounds
 
     def lend(self, buffer: Buffer, array: np.ndarray) -> None:
-        """`array` is copied before anything is written to it."""
+        """Use `array` as the buffer's contents. It is copied before the first write."""
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         self._contents[buffer] = _Contents(data, None, is_borrowed=True)
 
@@ -93,7 +94,7 @@ class Memory:
         return self._keeps_fp32 and buffer.dtype in _SIMULATED_IN_FP32 and buffer.space != HBM
 
     def format_of(self, access: Access) -> str:
-        """The type in which its elements are held."""
+        """Return the type in which the access's elements are held."""
         if not self._starts_wide(access.buffer):
             return access.dtype
         contents = (
@@ -124,7 +125,7 @@ class Memory:
     def addresses(
         self, access: Access, keep: np.ndarray | None, skips: bool, source: Source | None
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each element's place in the buffer, and `keep` without any whose index is to be skipped."""
+        """Return each element's index in the buffer, and `keep` without the elements that are skipped."""
         places = evaluate((access.offset, access.strides), access.shape)
         valid = np.ones((), bool)
         for gather in access.gathers:
@@ -150,7 +151,7 @@ class Memory:
         return _strided(data, dtype, access) if places is None else data.view(dtype).take(places, mode="clip")
 
     def undefined(self, access: Access, places: np.ndarray | None = None) -> np.ndarray | None:
-        """Which elements of the access are undefined, or None if none is."""
+        """Return which elements of the access are undefined, or None if none is."""
         flags = self._of(access).undefined
         if flags is None or ITEMSIZES[access.dtype] != ITEMSIZES[access.buffer.dtype]:
             return None
@@ -165,7 +166,7 @@ class Memory:
         places: np.ndarray | None = None,
         keep: np.ndarray | None = None,
     ) -> None:
-        """`values` have the access's type, and broadcast to its shape. `keep` needs `places`."""
+        """Write `values`, which have the access's type and broadcast to its shape. `keep` needs `places`."""
         contents = self._of(access, overwrites=places is None)
         if contents.is_borrowed:
             contents.data, contents.is_borrowed = contents.data.copy(), False

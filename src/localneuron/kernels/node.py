@@ -58,7 +58,7 @@ def kernel_of(node: Node) -> Kernel:
 
 
 def kernel_runner(node: Node, **rules: Any) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
-    """Takes the kernel's inputs, and gives its outputs. `rules` are `replay`'s."""
+    """Return a function from the kernel's inputs to its outputs. `rules` are passed to `replay`."""
     from localneuron.kernels.replay import replay  # Compiling needs none of it.
 
     kernel = kernel_of(node)
@@ -75,7 +75,7 @@ def kernel_runner(node: Node, **rules: Any) -> Callable[[list[np.ndarray]], list
 
 
 def timeline_of(node: Node, engines: Engines, lnc_size: int) -> Timeline:
-    """Of a kernel or of a custom operator."""
+    """Return the predicted timeline of a kernel's node or a custom operator's."""
     if node.attrs["call_target_name"] == ops.KERNEL:
         chip = next((chip for chip in TARGETS.values() if chip.engines is engines), TRAINIUM)
         with stored.reporting_damage(kernel := kernel_of(node)):
@@ -90,6 +90,6 @@ def timeline_of(node: Node, engines: Engines, lnc_size: int) -> Timeline:
 
 
 def call(kernel: Kernel, operands: Sequence[Node]) -> list[Node]:
-    """The kernel's outputs. Operands are converted to the types that it was recorded with."""
+    """Add the kernel to a graph, and return its outputs. Operands are converted to its input types."""
     operands = [ops.convert(x, type_of(y).dtype) for x, y in zip(operands, kernel.inputs, strict=True)]
     return ops.custom_call(ops.KERNEL, operands, result_types(kernel), config_of(kernel))

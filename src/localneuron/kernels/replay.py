@@ -1,4 +1,4 @@
-"""Compute a kernel's values, one NumPy call for each instruction, and warn of what depends on them."""
+"""Compute a kernel's values with one NumPy call for each instruction, and report problems in those values."""
 
 import itertools
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def _either(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
 
 
 class Interpreter:
-    """Runs instructions as they come."""
+    """Executes instructions one at a time, and tracks which values are undefined."""
 
     def __init__(
         self,
@@ -150,7 +150,7 @@ class Interpreter:
     def _combined(
         self, op: str, access: Access, new: np.ndarray, places: np.ndarray | None, keep: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The result, and where the destination's old value leaves it undefined.
+        """Accumulate `new` into the destination. Return the result, and where it is undefined.
 
         What was never written counts for nothing, as PSUM does for a group's first matmul.
         """
@@ -180,7 +180,7 @@ class Interpreter:
     def _out_of_range(
         self, state: EngineState, values: list, undefined: np.ndarray | None
     ) -> np.ndarray | None:
-        """Where an activation's result is invalid. On a core, `values` change to make it so."""
+        """Return where an activation's input is out of range. On a core, clamp it in `values` too."""
         name = state.instruction.params[0]
         low, high = functions.VALID_RANGES[name]
         x = activation_input(*values)
@@ -210,6 +210,7 @@ class Interpreter:
             )
 
     def results(self, outputs: Sequence[Access]) -> list[np.ndarray]:
+        """Return the outputs, after reporting any undefined or invalid data in them."""
         tainted = {x.buffer for x in outputs if self.memory.undefined(x) is not None}
         stored = {x for x in tainted if x in self._undefined_stores or x.space != HBM}
         self._report_invalid(bool(stored))
@@ -243,7 +244,7 @@ def replay(
     transposes_spread_nan: bool,
     out_of_bounds: Refusal = simulator_index_error,
 ) -> list[np.ndarray]:
-    """`arrays` are left as they are. A result may share the memory of one."""
+    """Run a kernel on `arrays`, which are not changed. A result may share memory with one of them."""
     if kernel.sampling != 1:
         raise NotBuiltError(
             f"The kernel {kernel.name} cannot be executed from this file",

@@ -59,7 +59,7 @@ class Slot(NamedTuple):
 
 @dataclass
 class Timeline:
-    """Of one execution, without the launch. `slots` are those of the recorded instances."""
+    """The predicted schedule of one execution, without the launch. `slots` cover the recorded instances."""
 
     seconds: float = 0.0
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(LANES, 0.0))  # On the busiest core.
@@ -74,7 +74,7 @@ class Timeline:
         return max(self.busy, key=self.busy.__getitem__)
 
     def lines(self, engine: str) -> list[tuple[Source | None, float]]:
-        """Each line's share of an engine's work, the largest first."""
+        """Return each source line's share of an engine's work, with the largest first."""
         seconds: dict[Source | None, float] = defaultdict(float)
         for slot in self.slots:
             if slot.engine == engine:
@@ -84,6 +84,8 @@ class Timeline:
 
 
 class _EngineQueue:
+    """The busy time of one engine, with the recent idle gaps that a later instruction may fill."""
+
     def __init__(self) -> None:
         self.end = self.busy = 0.0
         self._gaps: list[tuple[float, float]] = []
@@ -109,7 +111,7 @@ class _EngineQueue:
 
 
 class _AccessTimes:
-    """When ranges of bytes were last written, and last used at all. The oldest are lumped together."""
+    """When each byte range was last written and last used. The oldest ranges are merged."""
 
     __slots__ = ("ranges", "used", "version", "written")
 
@@ -142,7 +144,7 @@ class _AccessTimes:
 
 
 class _TileAllocator:
-    """The automatically allocated part of SBUF or PSUM, in bytes of a partition."""
+    """The automatically allocated part of SBUF or PSUM, counted in bytes of a partition."""
 
     def __init__(self, capacity: int, unit: int) -> None:
         self.capacity, self.unit = capacity, unit
@@ -187,7 +189,7 @@ class _Core:
         self.recent: OrderedDict[tuple, float] = OrderedDict()  # When each result was ready.
 
     def _spill(self, buffer: Buffer, ready: float, source: Source | None, is_store: bool) -> float:
-        """PSUM spills to SBUF, and SBUF to HBM."""
+        """Schedule a spill or a reload, and return its end. PSUM spills to SBUF, and SBUF to HBM."""
         if buffer.space == PSUM:
             lane, seconds, nbytes = VECTOR, buffer.row / self.engines.vector_hz, 0
         else:
@@ -265,7 +267,7 @@ class _Core:
         self.timeline.seconds = max(self.timeline.seconds, end)
 
     def _issue(self, instruction: Instruction, ready: float) -> float:
-        """When its result can be used."""
+        """Schedule the instruction on its engine, and return when its result can be used."""
         engine, nbytes, is_store = instruction.engine, 0, False
         if engine == DMA:
             seconds, lasts, nbytes = costs.transfer(instruction, self.engines, self.fit)
@@ -299,6 +301,7 @@ class _Core:
 
 
 def schedule(kernel: Kernel, chip: Chip, lnc_size: int = 1) -> Timeline:
+    """Return the kernel's predicted timeline on `chip`."""
     key = "timeline", chip.core_version, lnc_size
     if key not in kernel.memo:
         kernel.memo[key] = _schedule(kernel, chip, lnc_size)

@@ -26,7 +26,7 @@ _FUNCTIONS = functions.ACTIVATIONS | functions.DERIVED
 
 
 class Bits(NamedTuple):
-    """Integers that are cut to the destination's width, and not converted through fp32."""
+    """Integers that are truncated to the destination's width, and not converted through fp32."""
 
     values: Array
 
@@ -54,7 +54,7 @@ def _free_axes(x: Array) -> tuple[int, ...]:
 
 
 def _accumulated(state: EngineState, result: Array, op: str | None, command: int) -> Array | None:
-    """Fold each partition of `result` into the engine's accumulators, and read those."""
+    """Reduce each partition of `result` into the engine's accumulators, and return those."""
     if op is None:
         return None
     engine, rows = state.instruction.engine, len(result)
@@ -193,7 +193,7 @@ def _bn_aggr(state: EngineState, x: Array) -> Array:
 
 
 def _gather(state: EngineState, x: Array, indices: Array) -> Array:
-    """An index that is out of range gives garbage on the device, and here another element."""
+    """Gather within each partition. An index out of range wraps here, and gives garbage on the device."""
     return np.take_along_axis(_rows(x), _rows(indices).astype(np.int64) % x[0].size, 1)
 
 
@@ -209,7 +209,7 @@ def _max8(state: EngineState, x: Array) -> Array:
 
 
 def _match8(x: Array, wanted: Array) -> tuple[Array, Array]:
-    """The elements that were matched, and their positions. A repeated value takes the next occurrence."""
+    """Return the matched elements and their positions. A repeated value matches its next occurrence."""
     x, wanted, rows = fp32(_rows(x)), fp32(_rows(wanted)), np.arange(len(x))
     taken, places = np.zeros(x.shape, bool), np.zeros(wanted.shape, np.int64)
     for column in range(wanted.shape[1]):
@@ -282,7 +282,7 @@ def _scanned(state: EngineState, values: list, flags: Flags) -> Array:
 
 
 def _multiplied(state: EngineState, values: list, flags: Flags) -> Array:
-    """A defined zero cancels whatever it meets."""
+    """Spread undefined elements through a matmul, where a defined zero cancels them."""
     counts = [(value != 0) | flag for value, flag in zip(values, flags, strict=True)]
     return (_matmul(state, flags[0], counts[1]) + _matmul(state, counts[0], flags[1])) > 0
 
@@ -292,7 +292,7 @@ def _nowhere(state: EngineState, values: list, flags: Flags) -> None:
 
 
 def _missed(state: EngineState, values: list) -> Array:
-    """Of a gather: where an index lies outside its partition."""
+    """Return where a gather's index lies outside its partition."""
     x, indices = values
     length = x[0].size
     beyond = np.tile(np.arange(length + _WIDEST_GATHER + 1) >= length, (len(x), 1))

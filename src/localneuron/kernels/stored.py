@@ -1,4 +1,4 @@
-"""A kernel as text: a versioned prefix, then JSON tables, compressed and in base 64. It holds data only."""
+"""The stored format of a kernel: a versioned prefix, then compressed JSON tables in base 64."""
 
 import base64
 import json
@@ -83,7 +83,10 @@ def _damaged(error: Exception) -> InputError:
 
 @contextmanager
 def reporting_damage(kernel: Kernel) -> Iterator[None]:
-    """Only a recording checks each instruction's operands. A file's show that they are wrong when used."""
+    """Turn an error in a kernel that was read from a file into an `InputError`.
+
+    Only tracing checks each instruction's operands, so a file's wrong operands show when they are used.
+    """
     try:
         yield
     except (ArithmeticError, *stored.MALFORMED) as error:

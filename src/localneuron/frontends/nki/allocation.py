@@ -1,4 +1,4 @@
-"""`nki.compiler`: direct allocation, and the decorators that steer the compiler."""
+"""`nki.compiler`: direct allocation, and the decorators that set the compiler's options."""
 
 import inspect
 import math
@@ -54,7 +54,7 @@ def _require(holds: bool, space: str, rule: str, index: tuple[int, ...], place: 
 
 
 def _numbers(place: Any, *names: str) -> list[Any]:
-    """Those that depend on a loop's index stay counters."""
+    """Check what an allocation function returned. Numbers that depend on a loop index stay symbolic."""
     try:
         pairs = zip(place, names, strict=True)
         return [x if type(x) is LoopIndex else int(operator.index(x)) for x, _ in pairs]
@@ -67,7 +67,7 @@ def _numbers(place: Any, *names: str) -> list[Any]:
 
 
 def _physical_tile(index: tuple[int, ...], counts: Sequence[int]) -> int:
-    """Which of the physical tiles a block takes."""
+    """Return the number of the physical tile that a block uses."""
     if counts and index and len(counts) != len(index):
         raise KernelError(
             f"The numbers of tiles {tuple(counts)} must be empty, or one for each block dimension",
@@ -115,7 +115,7 @@ class sbuf:
         num_par_tiles: Sequence[int] = (),
         num_free_tiles: Sequence[int] = (),
     ) -> Placement:
-        """Blocks take a fixed number of physical tiles in turn."""
+        """Assign blocks to a fixed number of physical tiles, round-robin."""
         _require(
             not concrete(base_partition), "SBUF", "base_partition must be 0", (), (base_partition, base_addr)
         )
@@ -165,7 +165,7 @@ class psum:
         num_par_tiles: Sequence[int] = (),
         num_free_tiles: Sequence[int] = (),
     ) -> Placement:
-        """Blocks take a fixed number of banks in turn."""
+        """Assign blocks to a fixed number of banks, round-robin."""
         return psum.alloc(
             lambda idx, pdim_size, fdim_size: (
                 base_bank + _physical_tile(idx, num_bank_tiles),
@@ -198,11 +198,11 @@ def force_auto_alloc(func: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class multi_buffer:
-    """A loop's directive, which the prediction does not need: it always overlaps trips."""
+    """A loop directive. The prediction ignores it, since it always overlaps iterations."""
 
     factor: int = 2
 
 
 @dataclass(frozen=True)
 class no_reorder:
-    """Likewise."""
+    """A loop directive, which the prediction ignores."""

@@ -1,4 +1,4 @@
-"""What a rewritten kernel calls, so that its Python behaves as it does when the device traces it once."""
+"""The functions that a rewritten kernel calls, so that its Python acts as when the device traces it once."""
 
 import builtins
 from collections.abc import Callable, Iterator
@@ -33,11 +33,12 @@ differences.Matched(
 
 
 def loop(function: Any) -> Any:
+    """Replace `range` in a `for` statement with `sequential_range`."""
     return sequential_range if function is builtins.range else function
 
 
 def paired(iterable: Any) -> Any:
-    """An argument of `enumerate` or `zip` in a `for` statement."""
+    """Check an argument of `enumerate` or `zip` in a `for` statement."""
     if type(iterable) is DeviceLoop and len(iterable) > 1:
         current().report_traced_once(
             "A loop of a kernel is passed to enumerate or zip",
@@ -59,11 +60,12 @@ def _scoped(test: Predicate) -> Iterator[bool]:
 
 
 def branch(test: Any) -> Any:
+    """Enter an `if` statement, which is a scope of its own if it tests a loop index."""
     return _scoped(test) if type(test) is Predicate else nullcontext(test)
 
 
 def escaped(name: str, value: Any) -> None:
-    """`name` was assigned in the branch that is ending, and is read after it."""
+    """Check a variable that was assigned in the branch that is ending, and is read after it."""
     trace = current()
     if isinstance(value, int | float):
         place = trace.scope.site, trace.scope.visit(trace.source())
@@ -77,7 +79,7 @@ def escaped(name: str, value: Any) -> None:
 
 
 def condition(test: Any) -> Any:
-    """The test of a conditional expression or of a `while`, which Python itself must decide."""
+    """Check the test of a conditional expression or a `while`, which Python itself must decide."""
     if type(test) is Predicate:
         refuse_as_number("'ScalarPredicate' object cannot be interpreted as a Python value")
         return test.value
@@ -85,7 +87,7 @@ def condition(test: Any) -> Any:
 
 
 def operand(value: Any) -> Any:
-    """An operand whose truth `and`, `or` or `not` asks for."""
+    """Check an operand of `and`, `or` or `not`."""
     if type(value) is Predicate:
         text = "Comparisons of loop indices are joined with `and`, `or` or `not`"
         current().once(_BOOLEAN.warn, text, cause="the device may refuse that, or keep only one of them")
@@ -93,6 +95,7 @@ def operand(value: Any) -> Any:
 
 
 def both(first: Any, second: Callable[[], Any]) -> Any:
+    """Evaluate `first and second()` in a `mask=` argument."""
     if type(first) is not Mask:
         return operand(first) and second()
     cause = "the device may keep only the last of them. Here all apply"
@@ -101,15 +104,15 @@ def both(first: Any, second: Callable[[], Any]) -> Any:
 
 
 class _LoopEntry:
-    """The state in which a loop was entered."""
+    """The values that variables had when a loop was entered."""
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.placed, self.is_first_iteration = current().placed, True
 
 
-def trips(iterable: Any) -> Iterator[tuple[Any, _LoopEntry | None]]:
-    """A loop's items, each with the state that its variables go back to."""
+def iterations(iterable: Any) -> Iterator[tuple[Any, _LoopEntry | None]]:
+    """Yield a loop's items, each with the values that its variables are reset to."""
     entry = _LoopEntry() if type(iterable) is DeviceLoop else None
     for item in iterable:
         yield item, entry
@@ -118,7 +121,7 @@ def trips(iterable: Any) -> Iterator[tuple[Any, _LoopEntry | None]]:
 
 
 def carried(entry: _LoopEntry | None, name: str, value: Any, is_converted: bool) -> Any:
-    """The value with which a trip starts, of a variable that the loop's body reads and then assigns.
+    """Return the value that a variable has at the start of an iteration, if the body reassigns it.
 
     If the body only converts it, as to another shape or type, starting afresh changes nothing.
     """
@@ -147,6 +150,7 @@ def carried(entry: _LoopEntry | None, name: str, value: Any, is_converted: bool)
 
 
 def annotated(value: Any, annotation: Callable[[], Any]) -> Any:
+    """Check a tensor against the shape in its annotation."""
     if type(value) is Tensor:
         try:
             spec = annotation()
@@ -158,7 +162,7 @@ def annotated(value: Any, annotation: Callable[[], Any]) -> Any:
 
 
 def rebound(value: Any, old: Callable[[], Any]) -> Any:
-    """`b = nl.loop_reduce(...)` folds into the `b` that there is."""
+    """Make `b = nl.loop_reduce(...)` reduce into the existing `b`."""
     try:
         earlier = old()
     except NameError:

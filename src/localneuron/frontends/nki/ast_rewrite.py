@@ -1,4 +1,4 @@
-"""Rewrite a kernel's source for what its objects cannot see: annotations, `range`, `if`, `and` and plain `=`.
+"""Rewrite a kernel's AST for what operator overloading cannot see: annotations, `range`, `if`, `and`, `=`.
 
 Lines keep their numbers. A function whose source is missing, or has changed, runs as it is.
 """
@@ -25,7 +25,7 @@ def _has_tensor(value: Any) -> bool:
 
 
 def _callee_of(function: Any) -> Any:
-    """The device traces a function that gets a tensor as it does the kernel. Others run as plain Python."""
+    """Wrap a called function so that it is rewritten if it gets a tensor, as the device traces it."""
     if type(function) not in (FunctionType, MethodType) or str(function.__module__).startswith(
         "localneuron."
     ):
@@ -53,7 +53,7 @@ def _callee(node: ast.AST | None) -> str | None:
 
 
 def _uses(nodes: Sequence[ast.AST]) -> Iterator[ast.Name]:
-    """The variables that `nodes` read and assign, in the order in which that happens."""
+    """Yield the variables that `nodes` read and assign, in execution order."""
     for node in nodes:
         if isinstance(node, ast.Name):
             yield node
@@ -81,7 +81,7 @@ def _read_first(uses: Sequence[ast.Name]) -> set[str]:
 
 
 def _carried(loop: ast.For) -> Iterator[tuple[ast.Name, bool]]:
-    """An assignment to each variable that a trip reads first, and whether the loop only converts it."""
+    """Yield each loop-carried variable's assignment, and whether the loop only converts the variable."""
     uses, inside = list(_uses([loop.target, *loop.body])), list(ast.walk(loop))
     branches = [x for node in inside if isinstance(node, ast.If) for x in (*node.body, *node.orelse)]
     conditional = set(_uses(branches))
@@ -129,7 +129,7 @@ class _Rewriter(ast.NodeTransformer):
                 x if isinstance(x, ast.Starred) else _hook("paired", x, x) for x in node.iter.args
             ]
         if carried:
-            node.iter = _hook("trips", node.iter, node.iter)
+            node.iter = _hook("iterations", node.iter, node.iter)
             node.target = ast.Tuple([node.target, ast.Name(_ENTRY, ast.Store())], ast.Store())
             for use, is_converted in carried:
                 code = f"{use.id} = {_HOOKS}.carried({_ENTRY}, {use.id!r}, {use.id}, {is_converted})"
@@ -190,7 +190,7 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def _compiled(definition: ast.FunctionDef, like: CodeType) -> CodeType:
-    """Inside a function that has the original's free variables, so that they stay free."""
+    """Compile a definition inside a function that has the original's free variables, to keep them free."""
     outer: Any = ast.parse(f"def outer({', '.join((_HOOKS, _CALLEE, *like.co_freevars))}): pass")
     outer.body[0].body = [definition]
     code = compile(ast.fix_missing_locations(outer), like.co_filename, "exec", dont_inherit=True)
@@ -200,6 +200,7 @@ def _compiled(definition: ast.FunctionDef, like: CodeType) -> CodeType:
 
 
 def _names_and_numbers(code: CodeType) -> set[Any]:
+    """Return what is compared to tell whether the source still matches the loaded code."""
     numbers = (constant for constant in code.co_consts if isinstance(constant, int | float))
     return {*code.co_names, *code.co_varnames, *numbers}
 
@@ -224,6 +225,7 @@ def _rewritten_code(code: CodeType, file: str) -> CodeType | None:
 
 
 def rewritten(function: Any) -> Any:
+    """Return the function with its AST rewritten, or unchanged if its source is not available."""
     if isinstance(function, MethodType):
         return MethodType(rewritten(function.__func__), function.__self__)
     if not isinstance(function, FunctionType) or is_internal(function.__code__.co_filename):

@@ -1,4 +1,4 @@
-"""A decorated kernel, and the decorators. They stack: the outermost decides how it runs."""
+"""The kernel decorators, and the `Kernel` that they return. They stack, and the outermost sets the mode."""
 
 import difflib
 import functools
@@ -62,7 +62,7 @@ differences.NotBuilt(
 
 
 class Kernel:
-    """`kernel(...)` runs one instance, and `kernel[4, 2](...)` a grid of them."""
+    """A decorated kernel. `kernel(...)` runs one instance, and `kernel[4, 2](...)` runs a grid."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Kernel:
         return cls(func, options)
 
     def __get__(self, instance: Any, owner: Any = None) -> "Kernel":
-        """A method is bound. A plain kernel that a class merely holds is not."""
+        """Bind a kernel that is a method. A kernel that is merely a class's attribute stays unbound."""
         if instance is None:
             return self
         if not isinstance(instance, type) and list(inspect.signature(self.func).parameters)[:1] != ["self"]:
@@ -100,10 +100,11 @@ class Kernel:
         return bound
 
     def recorded_state(self) -> Any:
+        """Return what the recording cache compares."""
         return self.func, self.options, self.grid
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Its function cannot be pickled by name, since that name is now the kernel's."""
+        """Pickle by name. The function itself cannot be, since its name now refers to the kernel."""
         name = getattr(self, "__qualname__", "")
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
         return name if is_named else super().__reduce_ex__(protocol)
@@ -222,7 +223,7 @@ def _check_options(options: dict[str, Any]) -> None:
 
 
 def _start_jax() -> None:
-    """Its front end registers with its platform, which JAX may not have started while it traces."""
+    """Start JAX's platforms, since its front end registers only then, and JAX may be tracing already."""
     if "jax" not in FRAMEWORKS:
         importlib.import_module("jax").devices()
     if "jax" not in FRAMEWORKS:

@@ -1,4 +1,7 @@
-"""NumPy's functions on a kernel's tensors, which stand for those of `nki.language`."""
+"""Python's operators and NumPy's functions on a kernel's tensors, as calls of `nki.language`.
+
+The recorder hands this module to the trace as its `Overloads`.
+"""
 
 import operator
 from collections.abc import Callable

@@ -28,7 +28,7 @@ differences.Matched("In simulation a kernel may return a tile in SBUF or PSUM.",
 
 
 class Argument(NamedTuple):
-    """Stands for a tensor among a call's arguments."""
+    """A placeholder for a tensor among a call's arguments."""
 
     position: int
     shape: tuple[int, ...]
@@ -51,7 +51,7 @@ def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
 
 @dataclass
 class Call:
-    """All that decides a recording."""
+    """One call of a kernel, with everything that determines its recording."""
 
     function: Callable[..., Any]
     args: tuple
@@ -68,6 +68,8 @@ class Call:
 
 @dataclass
 class Recording:
+    """A traced kernel, with the structure of what it returns."""
+
     kernel: ir.Kernel
     returned: Any  # With an `Output` in place of each tensor.
     updates: dict[int, int]  # For each argument that the kernel writes to, the output that is its new value.
@@ -77,7 +79,7 @@ class Recording:
 
 
 def _layers(function: Any) -> Iterator[Any]:
-    """A function, and those that it wraps."""
+    """Yield a function, and then each function that it wraps."""
     while function is not None:
         yield function
         function = (
@@ -88,7 +90,7 @@ def _layers(function: Any) -> Iterator[Any]:
 
 
 def _parameters(call: Call) -> dict[int, tuple[str, bool]]:
-    """For each tensor, its parameter's name and whether that is annotated as mutable."""
+    """Map each tensor's position to its parameter's name, and whether that is annotated as mutable."""
     signature, found = inspect.signature(call.function), dict[int, tuple[str, bool]]()
     for name, value in signature.bind(*call.args, **call.kwargs).arguments.items():
         note = signature.parameters[name].annotation
@@ -241,7 +243,7 @@ class _Recorder:
 
 
 def record(call: Call, most_instructions: float = math.inf) -> Recording:
-    """Once there are `most_instructions`, the instances so far stand for the rest of the grid."""
+    """Trace a call. After `most_instructions`, the instances so far are a sample of the whole grid."""
     recorder = _Recorder(call, None)
     with activate(recorder.trace):
         return recorder.finish(recorder.run(most_instructions))
@@ -251,7 +253,7 @@ def record(call: Call, most_instructions: float = math.inf) -> Recording:
 def simulate(
     call: Call, arrays: Sequence[np.ndarray], keeps_fp32: bool
 ) -> tuple[Recording, list[np.ndarray]]:
-    """Each instruction runs as it is recorded, so a debugger or a print sees the kernel's progress."""
+    """Trace a call and run each instruction at once, so that a debugger or a print sees its progress."""
     interpreter = Interpreter(call.chip.infinities_become_nan, keeps_fp32, is_simulator=True)
     recorder = _Recorder(call, interpreter)
     with activate(recorder.trace):

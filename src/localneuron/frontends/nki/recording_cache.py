@@ -1,4 +1,4 @@
-"""Keep recordings, so that a training step does not trace its kernels again.
+"""A cache of recordings, so that a training step does not trace its kernels again.
 
 A kernel may read globals, so a recording's key has the values of all that its code can name.
 """
@@ -36,7 +36,7 @@ _MOST_RECORDINGS = 256
 
 
 class _Uncacheable(Exception):
-    """A value whose state cannot be told."""
+    """Raised for a value whose state cannot be put in a key."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,7 +65,7 @@ class _KeyBuilder:
         self._left = _MOST_VALUES
 
     def state(self, value: Any, names: tuple[str, ...] = ()) -> Any:
-        """`names` are the attributes that may be asked of a module."""
+        """Return a hashable snapshot of `value`. `names` are the attributes that may be read of a module."""
         self._left -= 1
         if self._left < 0:
             raise _Uncacheable

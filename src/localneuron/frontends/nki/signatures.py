@@ -1,4 +1,4 @@
-"""How the functions of `nki.language` and `nki.isa` take their arguments."""
+"""Check the arguments of `nki.language` and `nki.isa` functions: their keywords, and the values of `op=`."""
 
 import difflib
 import functools
@@ -92,6 +92,7 @@ _ALIASES = {
 
 
 def operator_name(op: Any, legal: Container[str], parameter: str, api: str) -> str:
+    """Return the name of the NumPy or NKI function `op`, which must be among `legal`."""
     name = getattr(op, "__name__", repr(op))
     if _ALIASES.get(name, name) not in legal:
         raise KernelError(

@@ -1,4 +1,4 @@
-"""A kernel by itself: compile it to a NEFF, run it on a core, or predict its latency."""
+"""Run a kernel without a framework: compile it to a NEFF, run it on a core, or predict its latency."""
 
 import itertools
 import json
@@ -46,12 +46,12 @@ _running = fork_safe(threading.Lock())
 
 @dataclass(frozen=True)
 class Latency:
-    """A prediction has no spread, so every percentile is the same."""
+    """A predicted latency. It has no variance, so every percentile is the same."""
 
     seconds: float
 
     def get_latency_percentile(self, percentile: int) -> int:
-        """Predicted microseconds."""
+        """Return the predicted latency in microseconds."""
         if percentile not in PERCENTILES:
             raise DeviceValueError(
                 f"Invalid percentile {percentile!r}", cause=f"the available ones are {list(PERCENTILES)}"
@@ -124,7 +124,7 @@ def _save(simulation: Simulation, call: Call, kernel: Kernel) -> None:
 def execute(
     simulation: Simulation, call: Call, kernel: Kernel, arrays: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
-    """A process that had no core takes one for the length of the call."""
+    """Run the kernel on a core. A process that holds no core takes one until the call ends."""
     _save(simulation, call, kernel)
     artifact = _compiled(simulation, call, kernel)
     with _running:

@@ -45,7 +45,7 @@ def _compiler() -> list[str]:
 
 
 def _code(path: Path) -> str:
-    """Without its comments."""
+    """Return the text of a source file without its comments."""
     try:
         return _COMMENTS.sub(lambda match: match[1] or " ", path.read_text(errors="replace"))
     except OSError as error:
@@ -53,7 +53,7 @@ def _code(path: Path) -> str:
 
 
 def _definitions(code: str, names: set[str]) -> dict[str, str]:
-    """For each of `names` that `code` defines as a kernel, the slowest kind of accessor that it uses."""
+    """Map each of `names` that `code` defines to the slowest kind of accessor that it uses."""
     found = {}
     for match in re.finditer(r"\bTensor\s*&?\s*(\w+)\s*\([^;{}]*\)\s*(?:noexcept\s*)?\{", code):
         depth, end = 1, len(code)
@@ -101,7 +101,7 @@ def build(
     link_flags: Sequence[str],
     verbose: bool,
 ) -> bytes:
-    """The bytes of a shared library."""
+    """Compile and link the sources, and return the bytes of the shared library."""
     compiler, stack = _compiler(), _stack_bytes(flags)
     compute_paths, shape_paths = ([Path(path).absolute() for path in paths] for paths in (compute, shapes))
     names = {word for path in shape_paths for word in re.findall(r'"(\w+)"', _code(path))}

@@ -96,6 +96,8 @@ def _value(x: Any, array: np.ndarray | None = None) -> _Value:
 
 
 class Library:
+    """A loaded shared library of custom operators."""
+
     def __init__(self, data: bytes, digest: str, origin: str) -> None:
         about = _metadata(data, origin)
         self.digest, self.name, self.is_multicore = digest, about["name"], about["multicore"]
@@ -134,7 +136,10 @@ class Library:
                 raise refusal(f"the two functions of {name} disagree", "they must take the same parameters")
 
     def call(self, name: str, arguments: Sequence[Any]) -> tuple[cpp_call.Call, TensorType]:
-        """A call and the type of its result. `arguments` are tensors' types, and numbers."""
+        """Run an operator's shape function, and return the call and its result's type.
+
+        Each of `arguments` is a tensor's type or a number.
+        """
         operator, result = self.operators[name], _Value()
         for x in arguments:
             if isinstance(x, TensorType):
@@ -207,6 +212,7 @@ class Library:
 
 
 def _metadata(data: bytes, origin: str) -> dict[str, Any]:
+    """Read the JSON description that `build` embeds in a library."""
     start = data.find(MARK)
     try:
         about = json.loads(data[start + len(MARK) : data.index(b"\0", start)]) if start >= 0 else None
@@ -226,6 +232,7 @@ def _cache_path(digest: str) -> Path:
 
 
 def load(data: bytes, origin: str) -> Library:
+    """Load a library from its bytes, and keep a copy in the host cache."""
     digest = hashlib.sha256(data).hexdigest()
     with _loading:
         if digest not in _loaded:

@@ -1,4 +1,4 @@
-"""What every kernel is: a description, from which code is written that XLA calls by name."""
+"""The base class of CPU kernels. A kernel is a hashable description, from which its code is generated."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ _TYPED_INTERFACE = _TypedInterface()
 
 @dataclass(frozen=True)
 class CpuKernel(ABC):
-    """Its work is cut into tasks, which any threads may take in any order. No result depends on how."""
+    """A kernel whose work is split into tasks. No result depends on which thread runs which task."""
 
     processor: Processor
 
@@ -30,7 +30,7 @@ class CpuKernel(ABC):
         return f"localneuron_{hashlib.sha256(repr(self).encode()).hexdigest()[:24]}"
 
     def __str__(self) -> str:
-        """As the target of a custom call."""
+        """Return the name, quoted as the target of a custom call."""
         return f'"{self.name}"'
 
     @abstractmethod
@@ -51,5 +51,5 @@ def cpu_kernel_of(node: Node) -> CpuKernel | None:
 
 
 def ceil_div(size: int, part: int) -> int:
-    """How many parts cover `size`."""
+    """Divide, rounding up."""
     return -(-size // part)

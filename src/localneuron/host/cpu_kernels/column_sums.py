@@ -1,4 +1,4 @@
-"""Give sums down columns to a kernel, with the operators that lead up to them."""
+"""A CPU kernel for sums down columns, as in a batch norm or a bias gradient, and the pass that fuses it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 32, 256  # Of a block. A longer chain of 
 
 @dataclass(frozen=True)
 class ColumnSums(CpuKernel):
-    """Each result of the formula is a `reduce`, and gets a row of sums for each block of rows."""
+    """Sums each result of the formula down its columns, giving partial sums for each block of rows."""
 
     matrices: int
     rows: int  # Of one matrix.
@@ -31,7 +31,7 @@ class ColumnSums(CpuKernel):
 
     @property
     def type(self) -> TensorType:
-        """Its rows are whole vectors."""
+        """The type of the partial sums, whose rows are padded to whole vectors."""
         width = ceil_div(self.formula.columns, self.processor.lanes) * self.processor.lanes
         return TensorType((self.matrices, ceil_div(self.rows, self._block), width), "f32")
 
@@ -59,7 +59,7 @@ _CHEAP = frozenset({"add", "convert", "multiply", "subtract"})
 
 
 def _sizes(reduction: Node) -> tuple[int, int, int]:
-    """The matrices, and their rows and columns."""
+    """Return the number of matrices, and their rows and columns."""
     shape, dims = reduction.operands[0].shape, reduction.attrs["dimensions"]
     first, end = min(dims), max(dims) + 1
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
@@ -80,7 +80,7 @@ def _whole_operands(node: Node) -> list[Node]:
 
 
 def _leading_up_to(graph: Graph, sums: list[Node]) -> list[Node]:
-    """What only the sums need, and what is cheaper to compute again than to store."""
+    """Find the operators to fuse: those that only the sums use, and those that are cheap to recompute."""
     inside, waiting = set(sums), {x.operands[0] for x in sums}
     while waiting and len(inside) < _MOST_NODES:
         waiting.remove(node := max(waiting, key=lambda x: x.serial))
@@ -93,7 +93,7 @@ def _leading_up_to(graph: Graph, sums: list[Node]) -> list[Node]:
 
 
 def _can_join(graph: Graph, sums: list[Node], later: Node) -> bool:
-    """They read the same memory, and nothing needs the earlier ones yet."""
+    """Whether `later` reads the same memory as `sums`, and comes before all of their users."""
     if _sizes(sums[0]) != _sizes(later) or len(sums) == _MOST_NODES // 4:
         return False
     if any(user.serial <= later.serial for x in sums for user in graph.users[x]):

@@ -1,4 +1,4 @@
-"""A convolution in which each channel has its own kernel."""
+"""CPU kernels for depthwise convolutions and their weight gradients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ def _unrolled(taps: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Depthwise(EpilogueKernel):
-    """The weights are fp32, with a row of channels for each tap."""
+    """A depthwise convolution. Its weights are fp32, with a row of channels for each tap."""
 
     rows: int
     inputs: Windows
@@ -55,14 +55,14 @@ class Depthwise(EpilogueKernel):
 
 @dataclass(frozen=True)
 class DepthwiseGradient(CpuKernel):
-    """Of the weights, from fp32 images and their result's gradient. Each block of rows gives its own sums."""
+    """The weight gradient of a depthwise convolution, as partial sums for each block of rows."""
 
     rows: int
     inputs: Windows
 
     @property
     def type(self) -> TensorType:
-        """Its rows are whole vectors."""
+        """The type of the partial sums, whose rows are padded to whole vectors."""
         width = ceil_div(self.inputs.channels, self.processor.lanes) * self.processor.lanes
         return TensorType((ceil_div(self.rows, _BLOCK_ROWS), self.inputs.taps, width), "f32")
 

@@ -1,4 +1,4 @@
-"""The operators that a kernel applies to a matrix of sums, or to its inputs, before it stores anything."""
+"""Formulas: the operators that are fused into a CPU kernel, such as a matmul's epilogue or a softmax."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ SUMS = Term("sums", "f32")
 
 @dataclass(frozen=True)
 class Formula:
-    """Its buffers are one for each input, and then one for each result."""
+    """A list of terms, some of which are stored. It has a buffer for each input, then one for each result."""
 
     columns: int
     terms: tuple[Term, ...] = (SUMS,)
@@ -46,7 +46,7 @@ class Formula:
 
 @dataclass(frozen=True, kw_only=True)
 class EpilogueKernel(CpuKernel):
-    """Its buffers are two inputs, and then those of its formula."""
+    """A kernel that applies a formula to its sums. Its buffers are two operands, then the formula's."""
 
     formula: Formula
 
@@ -58,7 +58,7 @@ class EpilogueKernel(CpuKernel):
 
 
 def vectors_of_row(code: Function, columns: int, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-    """A loop over the first column of each vector, with the count of a last one that is not full."""
+    """Emit a loop over a row's vectors. Yield each first column, and a count if the vector is partial."""
     whole, rest = divmod(columns, lanes)
     if whole:
         yield from ((column, None) for column in code.range(whole * lanes, lanes))
@@ -67,7 +67,7 @@ def vectors_of_row(code: Function, columns: int, lanes: int) -> Iterator[tuple[V
 
 
 class VectorWriter:
-    """Writes the code for one vector of one row. `count` is how many columns are left, if they may be few."""
+    """Emits a formula's code for one vector of one row. `count` is given if the vector may be partial."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Find the operators after a node that one formula can hold."""
+"""Fuse the operators around a CPU kernel into it, so that their intermediate values are never stored."""
 
 import heapq
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -43,7 +43,7 @@ def is_row_reduction(node: Node) -> bool:
 
 
 class Region:
-    """Nodes in program order. Their other users all come after the last, so there they can merge."""
+    """Nodes that one formula can compute, in program order. Their other users all come after the last."""
 
     def __init__(self, graph: Graph, nodes: list[Node], rows: int, columns: int) -> None:
         self.graph, self.nodes, self.rows, self.columns = graph, nodes, rows, columns
@@ -54,7 +54,7 @@ class Region:
         return [x for x in self.nodes if x in graph.output_set or not inside.issuperset(graph.users[x])]
 
     def growing(self, taken: Container[Node], reduces: bool) -> Iterator["Region"]:
-        """This region, and then each larger one, until the next user of it does not fit."""
+        """Yield this region, and then each larger one, until its next user cannot be fused."""
         region, waiting = self, [(user.serial, user) for user in set(self.graph.users[self.nodes[0]])]
         heapq.heapify(waiting)
         seen, inputs = {user for _, user in waiting}, set[Node]()
@@ -83,7 +83,7 @@ class Region:
     def formula(
         self, new: Mapping[Node, Node], sums: Node | None, stored: Sequence[Node] = ()
     ) -> tuple[Formula, list[Node], dict[Node, int]]:
-        """With the buffers of its inputs, as `new` has them, and the number of each exit's result.
+        """Return the region's formula, its input buffers as `new` maps them, and each exit's result number.
 
         `stored` names the exits, where the region's other values are also computed outside it.
         """
@@ -118,7 +118,7 @@ class Region:
         )
 
     def _input(self, x: Node, is_of_row: bool) -> tuple[Node, views.Axis, bool]:
-        """Where it lies, the axis of its rows, and whether it varies along one."""
+        """Return the stored tensor behind `x`, the axis of its rows, and whether it varies along a row."""
         columns = 1 if is_of_row else self.columns
         if x.size == 1:
             return x, (), False
@@ -136,7 +136,7 @@ Builder = Callable[[Region, Mapping[Node, Node]], Mapping[Node, Node]]
 
 
 def merged(graph: Graph, regions: Mapping[Node, Region], build: Builder) -> Graph:
-    """Each region is keyed by the node at which `build(region, new)` gives what replaces its exits."""
+    """Rebuild `graph`. At the node that keys a region, `build` gives the replacements for its exits."""
     new = {node: node for node in graph.inputs}
     for node in graph.nodes:
         new[node] = node.clone([new[x] for x in node.operands])
@@ -150,7 +150,7 @@ _MOST_STORED = 2
 
 
 def _stored(region: Region) -> int | None:
-    """How many whole matrices it would store. None if it cannot store them."""
+    """Count the whole matrices that the region would store. Return None if it cannot store their types."""
     exits, origins = region.exits, set()
     for x in exits:
         while x.op == "reshape" and x.operands[0] in region.nodes:
@@ -160,7 +160,7 @@ def _stored(region: Region) -> int | None:
 
 
 def _best(regions: list[Region]) -> Region | None:
-    """The largest that stores one matrix. Or two, if XLA would have stored the second for its users too."""
+    """Choose the largest region that stores one matrix, or two if XLA would store the second anyway."""
     last = regions[-1]
     users = last.graph.users[last.nodes[-1]]
     if (_stored(last) or 0) == _MOST_STORED and all(user.op == "custom_call" for user in users):
@@ -169,7 +169,7 @@ def _best(regions: list[Region]) -> Region | None:
 
 
 def _seed(graph: Graph, reduction: Node) -> Region:
-    """The square in a norm belongs to the reduction."""
+    """Start a region at a reduction, or at the square before it, as in a norm."""
     x = reduction.operands[0]
     is_own = is_elementwise(x) and x.op == "multiply" and graph.users[x] == [reduction]
     return Region(graph, [x if is_own else reduction], reduction.size, x.shape[-1])
@@ -182,6 +182,7 @@ def is_large_reduction(node: Node) -> bool:
 
 
 def fuse_formulas(graph: Graph, processor: Processor) -> Graph:
+    """Fuse row reductions into kernels of their own, and epilogues into matmuls and convolutions."""
     regions: dict[Node, Region] = {}
     taken: set[Node] = set()
 
@@ -214,7 +215,7 @@ def fuse_formulas(graph: Graph, processor: Processor) -> Graph:
 
 
 def _attention_from(graph: Graph, scores: Node) -> Region | None:
-    """Everything up to and with the second matmul, if nothing else needs any of it."""
+    """Return the region from `scores` up to a second matmul, if nothing else uses its values."""
     columns = scores.shape[-1]
     *_, region = Region(graph, [scores], scores.size // columns, columns).growing((), reduces=True)
     weights = region.nodes[-1]

@@ -1,4 +1,4 @@
-"""Turn a kernel into machine code, with LLVM. The code stays for as long as the process."""
+"""Compile a CPU kernel to machine code with LLVM. The code stays loaded until the process ends."""
 
 import ctypes
 import hashlib
@@ -25,7 +25,7 @@ def _target_machine() -> Any:
 
 @cache
 def _compiler() -> tuple[Any, Any, Any]:
-    """An engine takes the machine that it is given, so there are two."""
+    """Return a target machine, a pass builder and an engine. The engine owns a second target machine."""
     machine, engine = (
         _target_machine(),
         binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine()),
@@ -68,12 +68,12 @@ _launchers: set[int] = set()  # By their number of threads.
 
 @cache
 def arena_words() -> "ctypes.Array[ctypes.c_int64]":
-    """`launch.ARENA`. Some kernel must have been built."""
+    """Return the two words of `launch.ARENA`. They exist once any kernel has been built."""
     return (ctypes.c_int64 * 2).from_address(_compiler()[2].get_global_value_address(launch.ARENA))
 
 
 def build(kernel: CpuKernel, node: Node, threads: int, host_cache: ExecutableCache | None) -> int:
-    """The address of its entry. Only one thread may build at a time, and always for the same `threads`."""
+    """Return the address of the kernel's entry. Calls must not overlap, and `threads` must not change."""
     if threads not in _launchers:
         _address(launch.launcher(threads), launch.LAUNCH, "", host_cache)
         _launchers.add(threads)

@@ -1,4 +1,4 @@
-"""The entry through which XLA calls a kernel, which shares the tasks among XLA's own threads.
+"""The entry point through which XLA calls a CPU kernel, and which shares its tasks among XLA's threads.
 
 Each thread starts on a range of tasks of its own, and then helps with the others'. The caller works too, and
 waits only for tasks that have begun, so it never depends on a thread that is busy elsewhere.
@@ -33,7 +33,7 @@ _MOST_ON_STACK = 2**16
 
 @contextmanager
 def scratch(code: Function, size: int) -> Iterator[Value]:
-    """Memory for one task. A thread's stack may be small."""
+    """Allocate memory for one task: on the stack if it is small, and else on the heap."""
     if size <= _MOST_ON_STACK:
         yield code.allocate(f"[{size} x i8]")
         return
@@ -79,7 +79,7 @@ def _help() -> Function:
 
 
 def _answer_metadata(frame: Value) -> None:
-    """XLA makes one such call when a kernel is registered."""
+    """Answer the query for the FFI version that XLA makes when a kernel is registered."""
     code, extension = frame.code, (frame + _EXTENSION).load("ptr")
     with code.when(extension.compare("icmp ne", 0)):
         is_metadata = (extension + _EXTENSION_KIND).load("i32").equals(_METADATA_KIND)
@@ -103,9 +103,10 @@ def _gather_buffers(frame: Value) -> Value:
 
 
 def _ask_for_huge_pages(frame: Value, size: Value) -> None:
-    """XLA maps new memory for each call's temporaries, and faults of small pages take a fifth of the call.
+    """Ask for huge pages for XLA's temporaries, whose page faults otherwise take a fifth of a call.
 
-    It does not say where that memory starts, so the advice reaches as far to either side of a result.
+    XLA maps new memory for each call and does not say where it starts, so the advice covers the size of the
+    temporaries on both sides of a result.
     """
     code, arena = frame.code, frame.code.shared_words(ARENA, 2)
     reach = arena.load("i64")
@@ -118,7 +119,7 @@ def _ask_for_huge_pages(frame: Value, size: Value) -> None:
 
 
 def _ask_xla(frame: Value, function: int, size: int, *fields: Index) -> Value:
-    """A request starts with its size, and with no extension."""
+    """Call a function of XLA's C API. Its request starts with a size and a null extension."""
     request = frame.code.allocate(f"[{2 + len(fields)} x i64]")
     for place, field in enumerate([size, 0, *fields]):
         (request + 8 * place).store(field)
@@ -161,7 +162,7 @@ def _launch(threads: int) -> Function:
 
 
 def launcher(threads: int) -> list[Function]:
-    """The code that all kernels share."""
+    """Return the functions that all kernels share."""
     return [_work(threads), _help(), _launch(threads)]
 
 

@@ -1,4 +1,4 @@
-"""Write an LLVM function as Python code runs: each operator on a `Value` adds an instruction."""
+"""A small builder of LLVM IR, in which each Python operator on a `Value` emits an instruction."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ def vector(lanes: int, element: str) -> str:
 
 
 class Value:
+    """An SSA value of a `Function`."""
+
     def __init__(self, code: Function, type: str, name: str) -> None:
         self.code, self.type, self.name = code, type, name
 
@@ -38,7 +40,7 @@ class Value:
         return self.code.emit(type, f"{test} {self}, {self._like(other).name}")
 
     def __add__(self, other: Index) -> Value:
-        """A pointer moves by bytes."""
+        """Add. On a pointer, the offset is in bytes."""
         if self.type == "ptr":
             return self.code.emit("ptr", f"getelementptr i8, {self}, {self.code.index(other)}")
         return self.apply("fadd" if self.element == "float" else "add", other)
@@ -104,11 +106,11 @@ class Value:
         return self.shuffle(self, [0] * lanes)
 
     def load(self, type: str, again: bool = False) -> Value:
-        """With `again`, memory is read even if a register could have kept the value."""
+        """Load through this pointer. With `again` the load is volatile, so LLVM must repeat it."""
         return self.code.emit(type, f"load {'volatile ' if again else ''}{type}, {self}, align 2")
 
     def in_order(self) -> Value:
-        """The same vector, computed before any later load with `again`. It costs no instruction."""
+        """Return the same vector, pinned before any later volatile load. It costs no instruction."""
         return self.code.emit(self.type, f'call {self.type} asm sideeffect "", "=v,0"({self})')
 
     def store(self, value: Index) -> None:
@@ -136,6 +138,8 @@ class Variable:
 
 
 class Function:
+    """An LLVM function that is being written."""
+
     def __init__(self, name: str, result: str, parameters: Sequence[str]) -> None:
         self.parameters = [Value(self, type, f"%p{number}") for number, type in enumerate(parameters)]
         self.declarations: dict[str, None] = {}
@@ -165,7 +169,7 @@ class Function:
         return value if isinstance(value, Value) else self.constant(value)
 
     def allocate(self, type: str) -> Value:
-        """On the stack."""
+        """Allocate a slot on the stack."""
         slot = Value(self, "ptr", f"%v{next(self._numbers)}")
         self._allocations.append(f"{slot.name} = alloca {type}, align 64")
         return slot
@@ -175,7 +179,7 @@ class Function:
         return Value(self, "ptr", f"@zeros{size}")
 
     def shared_words(self, name: str, count: int) -> Value:
-        """Zeros that the process can find by name, and write to."""
+        """Declare a writable global of `count` words, which Python can find by its name."""
         self.declarations[f"@{name} = global [{count} x i64] zeroinitializer, align 64"] = None
         return Value(self, "ptr", f"@{name}")
 
@@ -184,7 +188,7 @@ class Function:
         return Value(self, "ptr", f"@{name}")
 
     def call(self, result: str, target: str | Value, *arguments: Value) -> Value:
-        """`target` is a pointer, or the name of an intrinsic or of a function of the process."""
+        """Emit a call. `target` is a pointer, or the name of an intrinsic or of a C function."""
         if isinstance(target, str):
             self.declarations[f"declare {result} @{target}({', '.join(x.type for x in arguments)})"] = None
         name = f"@{target}" if isinstance(target, str) else target.name
@@ -206,7 +210,7 @@ class Function:
 
     @contextmanager
     def repeat(self) -> Iterator[Variable]:
-        """The body runs again for as long as it leaves the variable true."""
+        """Emit a do-while loop, which repeats while its body leaves the variable true."""
         body, after = self._label(), self._label()
         goes_on = Variable(self.constant(0, "i1"))
         self.line(f"br label %{body}\n{body}:")
@@ -214,7 +218,7 @@ class Function:
         self.line(f"br {goes_on.get()}, label %{body}, label %{after}\n{after}:")
 
     def range(self, count: Index, step: int = 1) -> Iterator[Value]:
-        """A loop, for use with `for`. It runs at least once."""
+        """Emit a counted loop, for use with `for`. Its body runs at least once."""
         if isinstance(count, int) and count <= step:
             yield self.constant(0)
             return

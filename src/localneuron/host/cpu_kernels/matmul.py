@@ -1,4 +1,9 @@
-"""Lay a matrix out for a product: strips of one vector's width, each with all its depth in one piece."""
+"""The CPU kernels that pack a matrix and multiply rows by it, for matmuls and ungrouped convolutions.
+
+A packed matrix consists of strips that are one vector wide, each contiguous along the depth. A task takes a
+block of rows and a panel of strips. It keeps a piece of the panel in the L2 cache, and a tile of sums in
+registers. The order of each sum depends only on the depth, so the thread count changes no result.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +30,7 @@ _TASK_WORDS = 2**14
 
 @dataclass(frozen=True)
 class Pack(CpuKernel):
-    """One of the two strides is 1. The last strip is filled with zeros, or repeats the last column."""
+    """Packs a matrix, one of whose strides is 1. The last strip is padded with zeros or the last column."""
 
     stored_dtype: str  # If it is wider, the elements are rounded.
     dtype: str
@@ -72,14 +77,14 @@ class Pack(CpuKernel):
         return batches * across * down
 
     def _halves(self, address: Value, lanes: int, count: Value | None = None) -> Value:
-        """Elements as bf16, in the low halves of words."""
+        """Load elements as bf16, each in the low half of a word."""
         bits = load_part(address, vector(lanes, f"i{8 * itemsize(self.stored_dtype)}"), count)
         if self.stored_dtype == "bf16":
             return bits.cast("zext", "i32")
         return rounded_to_bf16(as_floats(bits)).cast("bitcast", "i32") >> 16
 
     def _across(self, matrix: Value, column: Value, word: Value) -> Value:
-        """One word of each column of a strip."""
+        """Load one word from each column of a strip."""
         lanes, size = self.processor.lanes, itemsize(self.stored_dtype)
         count = self.columns - column if self.columns % lanes else None
         start = matrix + (word * (WORD // itemsize(self.dtype) * self.depth_stride) + column) * size
@@ -91,7 +96,7 @@ class Pack(CpuKernel):
         )
 
     def _along(self, line: Value, word: Value, count: int) -> Value:
-        """So many words of one column."""
+        """Load `count` words of one column."""
         if self.stored_dtype == self.dtype:
             return (line + word * WORD).load(vector(count, "i32"))
         return (
@@ -101,7 +106,7 @@ class Pack(CpuKernel):
         )
 
     def _transpose_strip(self, matrix: Value, column: Value, place: Value) -> None:
-        """Copy the columns' words in squares, transpose those, and then do what is left a word at a time."""
+        """Pack a strip whose depth is contiguous: transpose whole squares, then copy the rest by words."""
         code, lanes = matrix.code, self.processor.lanes
         whole, row_bytes = self.words // lanes * lanes, lanes * WORD
 
@@ -143,6 +148,8 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Matmul(EpilogueKernel):
+    """Multiplies rows of inputs by a packed matrix, and applies the epilogue."""
+
     batches: int
     rows: int
     inputs: Strided | Windows
@@ -154,7 +161,7 @@ class Matmul(EpilogueKernel):
 
     @property
     def word_stride(self) -> int:
-        """In bytes, along a run of inputs."""
+        """The bytes from one word to the next along a run of inputs."""
         return self.words_apart * WORD * itemsize(self.input_dtype) // itemsize(self.packed_dtype)
 
     @cached_property
@@ -163,7 +170,7 @@ class Matmul(EpilogueKernel):
 
     @cached_property
     def _tile(self) -> tuple[int, int]:
-        """The rows and strips that waste the fewest cycles, on edges and on loads."""
+        """The rows and strips of the register tile that wastes the fewest cycles on edges and loads."""
 
         def cycles(tile: tuple[int, int]) -> float:
             height, width = tile
@@ -211,7 +218,7 @@ class Matmul(EpilogueKernel):
             return matrix + (panel * width + strip).at_most(self._strips - 1) * strip_bytes + word * row_bytes
 
         def share_to_fetch(piece: Value, tile: Value) -> tuple[Value, int] | None:
-            """Between them, the tiles fetch the following piece. Where one starts, and its step."""
+            """Return the start and step of this tile's share of prefetching the next piece."""
             if not (shares := tiles // width) or self.panels * pieces == 1:
                 return None
             following = piece.equals(pieces - 1).select((panel + 1) % self.panels, panel)
@@ -232,7 +239,7 @@ class Matmul(EpilogueKernel):
                     self._finish_tile(buffers, kept, block.first_result + row, rows, panel)
 
     def _list_runs(self, data: Value, block: Block) -> Value:
-        """The pointers of each row. A last tile repeats the last row."""
+        """Build the table of each row's input pointers. A partial last tile repeats the last row."""
         code, height, pointers = data.code, self._tile[0], self.inputs.pointers
         table = code.allocate(f"[{ceil_div(block.most_rows, height) * height * pointers} x ptr]")
         for index in code.range((block.rows + (height - 1)) // height * height):

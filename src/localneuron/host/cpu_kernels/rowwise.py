@@ -1,4 +1,4 @@
-"""A formula that reduces along rows, such as a softmax or a layer norm. A row stays in cache throughout."""
+"""CPU kernels that reduce along rows: softmax, norms and fused attention. A row stays in cache throughout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ _TASK_ELEMENTS = 2**13
 
 
 class _Reduction:
-    """An extreme notes its NaNs apart, which keeps them off the chain that each vector waits for."""
+    """A running reduction. A maximum or minimum tracks NaNs separately, off its dependency chain."""
 
     def __init__(self, combiner: str, like: Value) -> None:
         self._combiner, self._identity = combiner, vectors.same(like, ops.identity_of(combiner, "f32"))
@@ -37,7 +37,7 @@ class _Reduction:
         self._nan.set(x.compare("fcmp uno", x).select(x, self._nan.get()))
 
     def result(self) -> Value:
-        """In every lane."""
+        """Return the reduced value in every lane."""
         combine = FUNCTIONS[self._combiner]
         x = combine(self._total.get(), self._nan.get())
         for power in range(x.lanes.bit_length() - 1):
@@ -46,7 +46,7 @@ class _Reduction:
 
 
 class RowWriter:
-    """A row is gone over once for each stage. A term's stage counts the reductions that it waits for."""
+    """Emits a formula's code for one row, with one pass for each reduction that a term waits for."""
 
     def __init__(self, formula: Formula, processor: Processor) -> None:
         self._formula, self._processor, self._stages = formula, processor, list[int]()
@@ -70,7 +70,7 @@ class RowWriter:
         self.scratch_bytes = len(self._kept) * self._row_bytes
 
     def write(self, buffers: Sequence[Value], row: Value, spare: Value, sums: Value | None = None) -> None:
-        """Given a row of `sums`, the one result takes their place."""
+        """Emit the code for `row`. If `sums` is given, the formula's one result overwrites that row."""
         code, formula, lanes, floats = row.code, self._formula, self._processor.lanes, self._processor.floats
         of_row = VectorWriter(formula, buffers, lanes, row, code.constant(0), None)
         for stage in range(max(self._stages) + 1):
@@ -109,6 +109,8 @@ class RowWriter:
 
 @dataclass(frozen=True)
 class RowReduction(CpuKernel):
+    """Computes a formula that reduces along rows."""
+
     rows: int
     formula: Formula
 
@@ -130,7 +132,10 @@ _MOST_ROWS = 96
 
 @dataclass(frozen=True)
 class FusedAttention(CpuKernel):
-    """Its buffers are the queries, the packed keys and values, the formula's inputs and the result."""
+    """A matmul, a formula along its rows and a second matmul, which hold only one block of scores.
+
+    Its buffers are the queries, the packed keys and values, the formula's inputs and the result.
+    """
 
     scoring: Matmul
     formula: Formula

@@ -1,4 +1,4 @@
-"""Choose the matmuls and convolutions that our kernels compute. Small or unusual ones stay with XLA."""
+"""Choose the matmuls and convolutions that our CPU kernels compute. Small or unusual ones stay with XLA."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,14 +31,17 @@ Dims = Sequence[int]
 
 
 def _narrow(x: Node) -> Node:
-    """The same values, in bf16 if they were widened from it."""
+    """Return the bf16 value that `x` was widened from, or else `x`."""
     return x.operands[0] if x.op == "convert" and x.operands[0].dtype == "bf16" else x
 
 
 def _matrix_view(
     x: Node, batch: Dims, lines: Dims, depth: Dims, is_left: bool
 ) -> tuple[Node, Axis, Axis, Axis]:
-    """Where the matrices lie, with their three axes. They are copied only if no kernel could read them."""
+    """Return the stored tensor behind `x`, with its batch, line and depth axes.
+
+    It is copied only if no kernel could read it with its present strides.
+    """
     view = views.view_of(x)
     strides = [views.stride_of(view.along(dims)) for dims in (lines, depth)]
     if not ((1 in strides and None not in strides) or (is_left and strides[1] == 1)):
@@ -49,7 +52,7 @@ def _matrix_view(
 
 
 def _packed(processor: Processor, stored: Node, batch: Axis, lines: Axis, depth: Axis) -> tuple[Node, Axis]:
-    """The packed matrices, and the axis through them. One that a broadcast repeats is there once."""
+    """Pack the matrices, and return them with their batch axis. A broadcast matrix is packed only once."""
     distinct = tuple(part for part in batch if part[1])
     sizes = (n for axis in (lines, depth) for n in (views.size_of(axis), views.stride_of(axis) or 0))
     # Any other matrix is rounded for free by the operator that makes it.
@@ -66,6 +69,8 @@ def _packed(processor: Processor, stored: Node, batch: Axis, lines: Axis, depth:
 
 
 class KernelSelector:
+    """Replaces each suitable matmul or convolution with a call of a CPU kernel."""
+
     def __init__(self, processor: Processor, weight_bytes: Mapping[Node, int], leaves_bf16: bool) -> None:
         self._processor, self._weight_bytes, self._leaves_bf16 = processor, weight_bytes, leaves_bf16
 
@@ -85,7 +90,7 @@ class KernelSelector:
         return copy if chosen is None else chosen
 
     def _in_best_types(self, x: Node, y: Node, run: int) -> tuple[Node, Node]:
-        """Pairs of bf16 must not straddle the end of a run."""
+        """Convert the operands to the fastest types. bf16 is read in pairs, so `run` must be even for it."""
         y = ops.convert(y, "f32") if run % 2 else _narrow(y)
         is_paired = self._processor.multiplies_bf16 and y.dtype == _narrow(x).dtype == "bf16"
         return _narrow(x) if is_paired else ops.convert(x, "f32"), y
@@ -165,7 +170,7 @@ class KernelSelector:
         return product.node([x, packed], node.type)
 
     def _depthwise_gradient(self, node: Node) -> Node:
-        """The roles of the strides and the dilations are swapped."""
+        """Compute a depthwise weight gradient, in which strides and dilations swap their roles."""
         x, grad = node.operands
         x, windows = _windows(node, x)
         windows = replace(
@@ -180,7 +185,7 @@ class KernelSelector:
         return ops.reshape(ops.reduce("add", blocks, [0]), node.shape)
 
     def _kernel_gradient(self, node: Node) -> Node:
-        """A row for each tap and channel. Its runs are the lines of the images, read where they lie."""
+        """Compute a weight gradient as a matmul that has a row for each tap and input channel."""
         x, grad = map(_narrow, node.operands)
         is_paired = self._processor.multiplies_bf16 and x.dtype == grad.dtype == "bf16" and x.shape[0] > 1
         x, grad = (_paired_images(y) if is_paired else ops.convert(y, "f32") for y in (padded(node, x), grad))
@@ -212,14 +217,14 @@ class KernelSelector:
 
 
 def _paired_images(x: Node) -> Node:
-    """Words of two bf16 elements: one from the first half of the batch, and one from the second."""
+    """Pack two bf16 elements into each word: one from each half of the batch."""
     half, zeros = ceil_div(x.shape[0], 2), [0] * x.rank
     bits = ops.convert(ops.bitcast(ops.pad(x, 0, zeros, [x.shape[0] % 2, *zeros[1:]]), "ui16"), "ui32")
     return ops.slice_dim(bits, 0, 0, half) | ops.slice_dim(bits, 0, half, 2 * half) * 2**16
 
 
 def _lines(node: Node, x: Node) -> tuple[Node, Windows]:
-    """With few channels, the taps along a line make one run. No run can then reach into the padding."""
+    """Treat the taps along one image line as a single run, for few channels. The padding is made explicit."""
     x, attrs = padded(node, x), node.attrs
     *image, width, channels = x.shape[1:]
     *strides, stride = attrs["window_strides"]
@@ -228,7 +233,7 @@ def _lines(node: Node, x: Node) -> tuple[Node, Windows]:
 
 
 def _unpadded(x: Node) -> tuple[Node, Sequence[int]]:
-    """`x` without any border of zeros around its images, and that border's width before them."""
+    """Strip a zero padding from the images of `x`. Return them, and the width of the leading padding."""
     if x.op == "convert":
         inner, border = _unpadded(x.operands[0])
         return (x if inner is x.operands[0] else ops.convert(inner, x.dtype)), border
@@ -271,6 +276,6 @@ def is_candidate(node: Node) -> bool:
 
 
 def select_kernels(graph: Graph, fixed: Sequence[int], processor: Processor, leaves_bf16: bool) -> Graph:
-    """With `leaves_bf16`, XLA keeps the matmuls of two bf16 matrices."""
+    """Replace matmuls and convolutions with CPU kernels. With `leaves_bf16`, XLA keeps bf16 matmuls."""
     selector = KernelSelector(processor, hoist.fixed_values(graph, fixed) if fixed else {}, leaves_bf16)
     return Graph(graph.inputs, rebuild(graph, graph.inputs, selector.build))

@@ -1,4 +1,4 @@
-"""A transpose that changes the last dimension, in squares of vectors. XLA moves single elements."""
+"""A CPU kernel that transposes in squares of vectors, where XLA would move single elements."""
 
 import math
 from collections.abc import Container, Sequence
@@ -19,7 +19,7 @@ _TASK_SIDE = 128
 
 @dataclass(frozen=True)
 class Transpose(CpuKernel):
-    """Of a stack of matrices, whose rows are contiguous before and whose columns are after."""
+    """Transposes a stack of matrices whose rows are contiguous before, and whose columns are after."""
 
     dtype: str
     batch_before: Axis
@@ -54,7 +54,7 @@ class Transpose(CpuKernel):
 
 
 def _sides(node: Node) -> tuple[list[int], list[int]]:
-    """The operand's dimensions that make the rows of a matrix, and its columns."""
+    """Return the operand's dimensions that form a matrix's rows, and those that form its columns."""
     shape, order = node.operands[0].shape, node.attrs["permutation"]
     before, after = [d for d, n in enumerate(shape) if n > 1], [d for d in order if shape[d] > 1]
     rows, columns = list[int](), list[int]()
@@ -92,7 +92,7 @@ def _as_kernel_call(node: Node, processor: Processor) -> Node:
 
 
 def select_transposes(graph: Graph, processor: Processor, once: Container[Node]) -> Graph:
-    """Those in `once` are computed at load, and are not worth a kernel."""
+    """Replace slow transposes with the kernel, except those in `once`, which run only at load."""
     taken = {node for node in graph.nodes if is_slow_transpose(node) and node not in once}
 
     def build(node: Node, operands: list[Node]) -> Node:

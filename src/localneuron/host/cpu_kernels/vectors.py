@@ -1,4 +1,7 @@
-"""The host's vector registers, and fp32 and bf16 values in them."""
+"""Vector code for CPU kernels: loads, stores, bf16 rounding and StableHLO's elementwise operators.
+
+Arithmetic is exact IEEE. `exponential`, `erf` and `tanh` are within 4 ULPs, as XLA's are.
+"""
 
 import math
 import struct
@@ -18,6 +21,8 @@ _STORED = {"f32": "i32", "bf16": "i16", "i1": "i8"}
 
 @dataclass(frozen=True)
 class Processor:
+    """The vector unit that kernels are generated for."""
+
     lanes: int
     registers: int
     multiplies_bf16: bool = False
@@ -42,7 +47,7 @@ def first_lanes(code: Function, lanes: int, count: Index) -> Value:
 
 
 def load_part(address: Value, type: str, count: Index | None) -> Value:
-    """A vector of integers. The lanes from `count` on are zero, and their memory is not read."""
+    """Load a vector of integers. The lanes from `count` on are zero, and their memory is not read."""
     if count is None:
         return address.load(type)
     code = address.code
@@ -66,7 +71,7 @@ def store_part(address: Value, value: Value, count: Value | None) -> None:
 
 
 def load(address: Value, dtype: str, lanes: int, count: Value | None) -> Value:
-    """Floats as fp32, or truth values."""
+    """Load floats as fp32, or booleans as a mask."""
     code, type = address.code, vector(lanes, _STORED[dtype])
     if count is None:
         bits = address.load(type)
@@ -81,13 +86,13 @@ def load(address: Value, dtype: str, lanes: int, count: Value | None) -> Value:
 
 
 def store(address: Value, x: Value, dtype: str, count: Value | None) -> None:
-    """To be stored as bf16, `x` must have been rounded."""
+    """Store a vector of fp32. To be stored as bf16, it must have been rounded already."""
     bits = x.cast("bitcast", "i32")
     store_part(address, bits if dtype == "f32" else (bits >> 16).cast("trunc", "i16"), count)
 
 
 def same(like: Value, number: float) -> Value:
-    """A vector of fp32 with one number in each lane."""
+    """Return a constant fp32 vector with `number` in each lane."""
     bits = struct.unpack("Q", struct.pack("d", float(np.float32(number))))[0]
     return Value(like.code, like.type, f"splat (float 0x{bits:016X})")
 
@@ -97,7 +102,7 @@ def as_floats(bits: Value) -> Value:
 
 
 def rounded_to_bf16(x: Value) -> Value:
-    """To nearest, with ties to even."""
+    """Round to the nearest bf16, with ties to even."""
     bits = x.cast("bitcast", "i32")
     nearest = bits + 0x7FFF + ((bits >> 16) & 1)
     return as_floats(x.compare("fcmp uno", x).select(bits | _QUIET, nearest) & HIGH_HALF)
@@ -108,7 +113,7 @@ def multiply_add(x: Value, y: Value, total: Value) -> Value:
 
 
 def multiply_add_pairs(x: Value, y: Value, total: Value) -> Value:
-    """`x` and `y` are words of bf16. Both products of a word are added to its lane."""
+    """Multiply words of two bf16 values, and add both products of each word to its lane."""
     halves = vector(2 * x.lanes, "bfloat")
     return x.code.call(
         total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, x.bitcast(halves), y.bitcast(halves)
@@ -116,13 +121,13 @@ def multiply_add_pairs(x: Value, y: Value, total: Value) -> Value:
 
 
 def prefetch(address: Value) -> None:
-    """Into the second cache."""
+    """Prefetch into the L2 cache."""
     code = address.code
     code.call("void", "llvm.prefetch.p0", address, *(code.constant(n, "i32") for n in (0, 2, 1)))
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """Each round swaps the two off-diagonal quarters of every square of twice `half`."""
+    """Transpose a square of vectors. Each round swaps the off-diagonal quarters of larger squares."""
     lanes = len(rows)
     for half in (2**power for power in range(lanes.bit_length() - 1)):
         upper = [lane + lanes - half if lane & half else lane for lane in range(lanes)]
@@ -161,7 +166,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _between(x: Value, low: float, high: float) -> Value:
-    """A NaN stays."""
+    """Clamp `x`, keeping NaNs."""
     x = x.compare("fcmp olt", same(x, low)).select(same(x, low), x)
     return x.compare("fcmp ogt", same(x, high)).select(same(x, high), x)
 
@@ -182,7 +187,7 @@ def _exponential(x: Value) -> Value:
 
 
 def _sigmoid_shaped(x: Value, above: Sequence[float], below: Sequence[float], end: float) -> Value:
-    """An odd function that is 1, to the precision of fp32, from `end` on."""
+    """Evaluate an odd rational function that saturates to 1 from `end` on."""
     square = x.apply("fmul", x)
     ratio = _polynomial(square, above).apply("fmul", x).apply("fdiv", _polynomial(square, below))
     is_flat = square.compare("fcmp oge", same(x, end**2))

@@ -1,4 +1,4 @@
-"""Read a tensor where it lies, instead of having XLA copy it for a transpose or a broadcast."""
+"""Strided addressing, by which a CPU kernel reads a transposed, broadcast or windowed tensor with no copy."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ Axis = tuple[tuple[int, int], ...]
 
 
 def joined(axes: Iterable[Axis]) -> Axis:
-    """One axis that runs through these, with as few parts as can be."""
+    """Merge axes into one, with as few parts as possible."""
     parts: list[tuple[int, int]] = []
     for size, stride in (part for axis in axes for part in axis if part[0] > 1):
         if parts and parts[-1][1] == size * stride:
@@ -29,7 +29,7 @@ def size_of(axis: Axis) -> int:
 
 
 def stride_of(axis: Axis) -> int | None:
-    """None unless one stride leads through all of it."""
+    """Return the axis's stride, or None if it has more than one."""
     return 1 if not axis else axis[0][1] if len(axis) == 1 else None
 
 
@@ -41,6 +41,7 @@ def offset_along(axis: Axis, index: Value) -> Value:
 
 
 def split(axis: Axis, shape: Sequence[int]) -> list[Axis] | None:
+    """Split an axis into axes of these sizes. Return None if no strides can express that."""
     pending, axes = list(axis), list[Axis]()
     for wanted in shape:
         parts = []
@@ -57,6 +58,8 @@ def split(axis: Axis, shape: Sequence[int]) -> list[Axis] | None:
 
 
 class View(NamedTuple):
+    """A tensor, as a strided view of the stored tensor that it comes from."""
+
     stored: Node
     axes: Sequence[Axis]  # Strides count elements.
 
@@ -83,7 +86,7 @@ def view_of(x: Node) -> View:
 
 
 def spread(broadcast: Node) -> View:
-    """As a view of its own operand."""
+    """Return a broadcast as a view of its own operand."""
     return View(broadcast.operands[0], _broadcast(plain(broadcast.operands[0]).axes, broadcast))
 
 
@@ -94,6 +97,8 @@ def _broadcast(axes: Sequence[Axis], node: Node) -> list[Axis]:
 
 @dataclass(frozen=True)
 class Strided:
+    """Locates a matmul's inputs: a row is one run of elements, or several at a fixed stride."""
+
     batch: Axis
     rows: Axis
     runs: Axis = ()  # Through the runs of one row.
@@ -113,7 +118,10 @@ class Strided:
 
 @dataclass(frozen=True)
 class Windows:
-    """Over channels-last images. A row is a position of the result, and a tap in the padding reads zeros."""
+    """Locates a convolution's inputs in channels-last images: a row is an output position.
+
+    It has one run of channels for each tap, and a tap in the padding reads zeros.
+    """
 
     image: Shape
     channels: int

@@ -1,4 +1,7 @@
-"""Turn a tensor into what an instruction reads or writes, checking its scope, bounds and size on the way."""
+"""Turn a tensor into an instruction's operand, and check its scope, bounds, size and data races.
+
+A race arises because the iterations of an `affine_range`, and the instances of a grid, may run in any order.
+"""
 
 from typing import Any, NamedTuple
 
@@ -43,6 +46,7 @@ def _index_of(loop: Loop) -> str:
 
 
 def note_write(trace: Trace, tensor: Tensor, access: Access, how: str, keep: Condition | None) -> None:
+    """Record a write, and report it if another parallel iteration or instance wrote the same place."""
     storage = tensor.storage
     if access.gathers or keep:
         return
@@ -71,7 +75,7 @@ def note_write(trace: Trace, tensor: Tensor, access: Access, how: str, keep: Con
 
 
 def _surely_overlap(a: Access, b: Access) -> bool:
-    """For two dense runs in the same partitions of a tile."""
+    """Whether both accesses are dense runs that overlap in the same partitions of a tile."""
     if a.buffer is not b.buffer or a.buffer.space == HBM or a.dtype != b.dtype:
         return False
     (a_low, a_high), (b_low, b_high), size = a.byte_range(), b.byte_range(), ITEMSIZES[a.dtype]
@@ -81,6 +85,7 @@ def _surely_overlap(a: Access, b: Access) -> bool:
 
 
 def note_read(trace: Trace, storage: Storage, access: Access) -> None:
+    """Report a read of what an earlier iteration of an `affine_range` wrote."""
     assert storage.writes
     write = (
         None if access.gathers or trace.is_reducing else storage.writes.get((access.buffer, access.offset))
@@ -118,7 +123,7 @@ def _note_owner(trace: Trace, storage: Storage, access: Access) -> None:
 
 
 def read(trace: Trace, tensor: Tensor, region: Region | None = None) -> Access:
-    """Along an axis of size 1, `region` may be longer: the tensor is then broadcast."""
+    """Return an access that reads `tensor`. Along an axis of size 1, a longer `region` broadcasts it."""
     access, storage = untracked(trace, tensor, region), tensor.storage
     if storage.writes:
         note_read(trace, storage, access)
@@ -134,6 +139,7 @@ def written(
     how: str = STORE,
     is_fill: bool = False,
 ) -> Access:
+    """Return an access that writes to `tensor`."""
     storage = tensor.storage
     if storage.is_immutable:
         refuse(
@@ -163,7 +169,7 @@ def refuse_mixed_allocation(trace: Trace) -> None:
 
 
 def untracked(trace: Trace, tensor: Tensor, region: Region | None = None, is_fill: bool = False) -> Access:
-    """An access that the search for hazards does not hear of. The compiler splits a fill of any size."""
+    """Return an access that the race detector does not see. A fill may have any size."""
     storage, offset, shape = tensor.storage, tensor.offset, tensor.sizes
     if not storage.scope.is_open:
         _check_scope(trace, storage)

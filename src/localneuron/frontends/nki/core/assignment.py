@@ -49,7 +49,7 @@ def does_not_fit(dst: Tensor, value: Tensor) -> KernelError:
 
 
 def _redirect_result(trace: Trace, dst: Tensor, value: Tensor, combine: str | None, how: str) -> bool:
-    """Whether the instruction that made `value` can write to `dst` itself, and now will."""
+    """Make the instruction that produced `value` write straight to `dst`. Return whether it can."""
     pending = trace.pending
     if type(pending) is not emit.PendingInstruction or pending.claim or pending.result() is not value.storage:
         return False
@@ -71,7 +71,7 @@ def _redirect_result(trace: Trace, dst: Tensor, value: Tensor, combine: str | No
 
 
 def _written_part(value: Tensor, dst: Tensor) -> tuple[Tensor, Region | None]:
-    """`dst` in the shape in which the mask of the instruction that made `value` applies, and that region."""
+    """Return `dst` in the shape of the mask under which `value` was computed, and that mask's region."""
     if not value.storage.valid:
         return dst, None
     region, shape = value.storage.valid
@@ -122,6 +122,7 @@ def _across_memories(dst: Tensor, value: Any) -> None:
 
 
 def assign(dst: Tensor, value: Any, how: str = accesses.ASSIGN) -> None:
+    """Record `dst[...] = value`."""
     if _is_same_view(dst, value):
         return  # Python ends `tile[i] += x` with this.
     trace = current()
@@ -142,7 +143,7 @@ def assign(dst: Tensor, value: Any, how: str = accesses.ASSIGN) -> None:
 
 
 def update(dst: Tensor, op: str, value: Any) -> None:
-    """An in-place operator, which the device takes for a reduction."""
+    """Record an in-place operator, which the device treats as a reduction."""
     trace, api = current(), "a = b"
     dst = emit.on_chip(dst, "a", api)
     if type(value) is Tensor and op == "add" and dst.storage.space == PSUM:
@@ -159,7 +160,7 @@ def update(dst: Tensor, op: str, value: Any) -> None:
 
 
 class Reduction:
-    """A `loop_reduce` that waits for its destination. If no assignment names one, it has its own `total`."""
+    """A `loop_reduce` that waits for its destination. Without an assignment, it uses its own `total`."""
 
     def __init__(self, value: Tensor, op: str, mask: Any, total: Tensor) -> None:
         self.value, self.op, self.mask, self.total = value, op, mask, total
@@ -175,7 +176,7 @@ class Reduction:
 def transfer(
     dst: Tensor, src: Any, mask: Any, api: str, skips: bool = False, combine: str | None = None
 ) -> None:
-    """A DMA to a known destination. It only has to move the right number of elements."""
+    """Record a DMA to a known destination. The shapes may differ if the numbers of elements agree."""
     trace = current()
     dst = dst.reshape(dst.sizes + (1,) * (2 - len(dst.sizes))) if len(dst.sizes) < 2 else dst
     if type(src) is not Tensor:

@@ -1,4 +1,4 @@
-"""NumPy's dtypes and Python's numbers as the engines' types."""
+"""Convert NumPy's dtypes and Python's numbers to the engines' types."""
 
 from typing import Any
 
@@ -38,18 +38,19 @@ def name_of(dtype: Any) -> str:
 
 
 def type_of_number(number: Any) -> str:
-    """Python's own numbers count as the widest type of their kind."""
+    """Return a number's type. Python's own numbers count as the widest type of their kind."""
     if isinstance(number := concrete(number), np.generic):
         return name_of(number.dtype)
     return "ui8" if isinstance(number, bool) else "i32" if isinstance(number, int) else "f32"
 
 
 def unboxed(value: Any) -> Any:
-    """An array without dimensions is a number."""
+    """Return a 0-d array as a number, and anything else unchanged."""
     return value[()] if type(value) is np.ndarray and not value.ndim else value
 
 
 def immediate(number: Any) -> int | float:
+    """Return a number that is to be part of an instruction, and refuse anything else."""
     number = concrete(unboxed(number))
     if not isinstance(number, NUMBERS):
         raise KernelTypeError(
@@ -61,7 +62,7 @@ def immediate(number: Any) -> int | float:
 
 
 def stored(array: np.ndarray) -> np.ndarray:
-    """A user's array in the form that a kernel's memory has."""
+    """Convert a user's array to the type in which a kernel's memory holds it."""
     if array.dtype == tfloat32:
         return array.view(np.float32)
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Record one instruction: check its operands, apply its mask, and give its result a place."""
+"""Emit instructions: check their operands, apply their masks, and allocate their results."""
 
 import math
 import weakref
@@ -45,7 +45,7 @@ ANYWHERE = "anywhere"  # On chip.
 
 
 class PendingInstruction:
-    """An instruction whose result an assignment may still claim."""
+    """The latest instruction, whose destination a following assignment may still replace."""
 
     __slots__ = ("claim", "combine", "instruction", "is_typed", "region", "result", "space")
 
@@ -93,7 +93,10 @@ def produce(
     also: Sequence[Access | None] = (),
     keep: Any = None,
 ) -> Tensor:
-    """A new tile, of the kernel's `dtype` or else of `format`. `srcs` are cut to `region` already."""
+    """Emit an instruction whose result is a new tile, of `dtype` if it is given and else of `format`.
+
+    `srcs` must be restricted to `region` already.
+    """
     trace = current()
     trace.flush()
     source, format = trace.source(), format if dtype is None else dtypes.name_of(dtype)
@@ -119,14 +122,14 @@ def produce(
 def perform(
     op: str, engine: str, dsts: Sequence[Access], srcs: Sequence[Any], params: tuple = (), **more: Any
 ) -> None:
-    """An instruction whose destinations are known."""
+    """Emit an instruction whose destinations are known."""
     trace = current()
     trace.flush()
     trace.emit(Instruction(op, engine, tuple(dsts), tuple(srcs), params, trace.source(), **more))
 
 
 def on_chip(value: Any, name: str, api: str, is_dynamic: bool = False) -> Tensor:
-    """An operand as a tile."""
+    """Return an operand as a tile in SBUF or PSUM, or refuse it."""
     if type(value) is not Tensor:
         value = to_tile(value, name, api)
     if value.storage.space == HBM:
@@ -156,7 +159,7 @@ def in_hbm(value: Any, name: str, api: str) -> Tensor:
 
 
 def in_sbuf(tile: Tensor) -> Tensor:
-    """The compiler adds a copy for an engine that cannot read PSUM."""
+    """Return the tile in SBUF. The compiler adds this copy for an engine that cannot read PSUM."""
     if tile.storage.space != PSUM:
         return tile
     copy = elementwise("copy", EITHER, [tile], (), tile.sizes, tile.format, None)
@@ -165,7 +168,7 @@ def in_sbuf(tile: Tensor) -> Tensor:
 
 
 def require_sbuf(api: str, **tiles: Any) -> None:
-    """An instruction's own result has no place yet, so only a tile that was declared in PSUM is refused."""
+    """Refuse tiles that were declared in PSUM. An instruction's result has no fixed memory yet."""
     for name, tile in tiles.items():
         if (
             type(tile) is Tensor
@@ -222,7 +225,7 @@ def at_most(api: str, name: str, tile: Tensor, dim: int, size: int, limit: int) 
 
 
 def common_shape(api: str, **operands: Any) -> Shape:
-    """That which tiles broadcast to."""
+    """Return the shape that the tiles among `operands` broadcast to."""
     tiles = [x for x in operands.values() if type(x) is Tensor]
     shape = max((x.sizes for x in tiles), key=lambda sizes: (len(sizes), math.prod(sizes)), default=(1, 1))
     for tile in tiles:
@@ -238,7 +241,7 @@ def common_shape(api: str, **operands: Any) -> Shape:
 
 
 def fit_to_shape(tile: Tensor, shape: Shape) -> Tensor | None:
-    """A view of `shape`, by broadcasting or by regrouping each partition's elements."""
+    """Return a view of `shape`, by broadcasting or by regrouping each partition's elements."""
     view = tile.broadcast_view(shape)
     if view is None and tile.sizes[0] == shape[0] and tile.size == math.prod(shape):
         view = tile.reshaped(shape)
@@ -250,7 +253,7 @@ def fit_to_shape(tile: Tensor, shape: Shape) -> Tensor | None:
 def engine_operand(
     trace: Trace, tile: Tensor, shape: Shape, region: Region | None, may_use_psum: bool = True
 ) -> Access:
-    """A tile as an engine's operand. No engine repeats a row, so the tensor engine does that first."""
+    """Return a tile as an engine's operand. A single row is first broadcast on the tensor engine."""
     view: Any = tile if tile.sizes == shape else fit_to_shape(tile, shape)
     access = accesses.read(trace, view, region)
     if 0 not in access.strides or access.gathers:
@@ -285,7 +288,7 @@ def elementwise(
     dtype: Any = None,
     reduced: Tensor | None = None,
 ) -> Tensor:
-    """`reduced` takes one number from each partition."""
+    """Emit an elementwise instruction. `reduced` receives one number from each partition."""
     trace, region = current(), region_of(mask, shape)
     if region is NOTHING:
         return produce(op, engine, (), params, shape, format, region, dtype=dtype)
@@ -325,6 +328,7 @@ def iota(expression: Any, format: str, mask: Any = None) -> Tensor:
 
 
 def to_tile(value: Any, name: str = "x", api: str = "") -> Tensor:
+    """Compute an index tile, a mask or a number into a tile."""
     if type(value) is Index:
         return iota(value, "i32")
     if type(value) is DynamicIndex:
@@ -341,6 +345,7 @@ def to_tile(value: Any, name: str = "x", api: str = "") -> Tensor:
 
 
 def constant(array: np.ndarray, format: str, space: str = HBM) -> Tensor:
+    """Return a read-only tensor that holds `array`."""
     trace = current()
     storage = Storage(trace, space, format, array.shape, trace.source())
     storage.is_immutable = storage.is_written = True
@@ -349,6 +354,7 @@ def constant(array: np.ndarray, format: str, space: str = HBM) -> Tensor:
 
 
 def is_static(view: Tensor) -> bool:
+    """Whether all the indirect indices of `view` are known while tracing."""
     return all(gather.indices.storage.label == INDEX_TABLE for gather in view.gathers)
 
 

@@ -1,4 +1,8 @@
-"""Index tiles, which are affine in their axes, and the masks that comparing them makes."""
+"""Index tiles, the masks that comparing them makes, and the subscripts that use them.
+
+An index tile is affine in its axes. A subscript is read as an affine map from the axes of the view to the
+dimensions of the tensor.
+"""
 
 import itertools
 import operator
@@ -50,7 +54,7 @@ def common_shape(a: Shape, b: Shape) -> Shape:
 
 
 class _Symbolic:
-    """What index tiles and masks share."""
+    """The base of index tiles and masks, which have no truth value and no memory."""
 
     __slots__ = ()
     __array_ufunc__ = None
@@ -71,6 +75,8 @@ class _Symbolic:
 
 
 class Index(_Symbolic):
+    """An index tile: a constant, plus a step along each axis."""
+
     __slots__ = ("axes", "const", "loops")
     dtype = np.dtype(np.int32)
 
@@ -202,14 +208,14 @@ def _single(result: Any) -> Any:
 
 
 def _as_tile(operation: Callable[[Any, Any], Any], index: Index, other: Any) -> Any:
-    """What is not affine is computed on the chip. A tile knows how to meet an index."""
+    """Compute an operation that is not affine on the chip. A tile operand handles the operation itself."""
     if isinstance(other, float | np.floating | Index):
         return operation(current().overloads.to_tile(index), other)
     return NotImplemented
 
 
 class Mask(_Symbolic):
-    """Holds where, in any one of its rows, every index is at least 0."""
+    """A condition on index tiles. It holds where, in any one of its `rows`, every index is at least 0."""
 
     __slots__ = ("is_single", "rows")
 
@@ -245,7 +251,7 @@ class Mask(_Symbolic):
 
 
 class Grid(tuple):
-    """What `mgrid` gives: an index tile for each axis."""
+    """The result of `mgrid`: an index tile for each axis."""
 
     __slots__ = ()
     p, x, y, z = (property(operator.itemgetter(axis)) for axis in range(4))
@@ -256,7 +262,7 @@ class Grid(tuple):
 
 
 def _span(start: Any, stop: Any, step: Any) -> tuple[int, int, int, int]:
-    """Its first value, length, step and loops."""
+    """Return a range's first value, length and step, and the loops that it depends on."""
     start = 0 if start is None else start
     values = range(0, stop - start, 1 if step is None else step)
     return operator.index(concrete(start)), len(values), values.step, loops_of(start)
@@ -291,7 +297,7 @@ Terms = tuple[tuple[int, int], ...]  # Axes of the view, each with its step.
 
 
 class DynamicIndex:
-    """A tile of run-time indices, plus an index tile. Outside a subscript, their sum."""
+    """A tile of run-time indices plus an index tile. Outside a subscript, it acts as their sum."""
 
     __slots__ = ("index", "tile")
 
@@ -310,6 +316,8 @@ class DynamicIndex:
 
 
 class Selection:
+    """A parsed subscript: the view's shape, and how each dimension of the tensor is indexed."""
+
     __slots__ = ("dims", "dynamic", "loops", "overrun", "shape")
 
     def __init__(self) -> None:
@@ -320,7 +328,7 @@ class Selection:
         self.loops = 0
 
     def apply(self, offset: int, strides: Sequence[int]) -> tuple[int, tuple[int, ...]]:
-        """Any affine form in the tensor's dimensions, as one in the view's axes."""
+        """Convert an affine form in the tensor's dimensions to one in the view's axes."""
         steps = [0] * len(self.shape)
         for (start, terms), stride in zip(self.dims, strides, strict=True):
             offset += start * stride
@@ -330,7 +338,7 @@ class Selection:
 
 
 def _bound(value: Any, size: int) -> int:
-    """Python's own negative numbers count from the end. One that a loop computed is an overrun."""
+    """Return an index as an integer. A negative one counts from the end, unless a loop computed it."""
     if type(value) is LoopIndex:
         return value.value
     try:
@@ -347,7 +355,7 @@ def _bound(value: Any, size: int) -> int:
 
 
 def _completed(key: Any, rank: int) -> list[Any]:
-    """With `...` for each dimension that the subscript leaves out."""
+    """Return the subscript as a list, with `...` for each dimension that it leaves out."""
     items = list(key) if isinstance(key, tuple) else [key]
     given, gap = 0, None
     for position, item in enumerate(items):
@@ -372,7 +380,7 @@ def _completed(key: Any, rank: int) -> list[Any]:
 def select(
     key: Any, shape: Shape, tile_type: type | None = None, partition: int = -1, name: Any = None
 ) -> Selection:
-    """`partition` is the dimension that stays, with size 1, even if an integer picks from it."""
+    """Parse a subscript. The dimension `partition` stays, with size 1, even if an integer indexes it."""
     items = _completed(key, len(shape))
     for item in items:
         if type(item) is Index or type(item) is DynamicIndex or type(item) is tile_type:

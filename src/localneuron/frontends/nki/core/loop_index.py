@@ -1,7 +1,7 @@
 """Loop indices and program ids, which are symbols on the device.
 
-Every trip of a loop runs here, so a counter has a value. Only the language may read it: a kernel that uses a
-counter as a Python number is refused.
+Every iteration of a loop runs here, so an index has a value. Only the language may read that value: a kernel
+that uses an index as a Python number is refused.
 """
 
 import dis
@@ -42,7 +42,11 @@ def refuse_as_number(text: str) -> None:
 
 
 class LoopIndex:
-    """`probe` is its value on a distant trip, which tells whether it really varies, as `i - i` does not."""
+    """A loop index, a program id, or an affine expression of them.
+
+    `probe` is its value in a distant iteration, which shows whether it really varies, as `i - i` does not.
+    `loops` has a bit for each loop that it depends on.
+    """
 
     __slots__ = ("loops", "probe", "value")
 
@@ -84,7 +88,7 @@ class LoopIndex:
         return np.array(self.__index__())
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        """NumPy's integers come here with their operators."""
+        """Handle operators whose other operand is a NumPy integer."""
         numbers = [x.item() if isinstance(x, np.generic | np.ndarray) and not x.ndim else x for x in inputs]
         if ufunc in _UFUNCS and method == "__call__" and not any(type(x) is np.ndarray for x in numbers):
             return _UFUNCS[ufunc](*numbers)
@@ -92,7 +96,7 @@ class LoopIndex:
 
 
 class Predicate:
-    """A comparison of counters. A branch on one is a block of the device's program, with its own scope."""
+    """A comparison of loop indices. A branch on one is a block with its own scope on the device."""
 
     __slots__ = ("value",)
     __array_ufunc__ = None
@@ -101,7 +105,11 @@ class Predicate:
         self.value = value
 
     def __bool__(self) -> bool:
-        """A statement may branch on it. A function such as `min`, or a look-up in a dict, may not."""
+        """Allow a branch on the predicate, and refuse its use by `min`, `in` or a dict's lookup.
+
+        Python calls this method for all of them, also in helpers whose source is not rewritten, so only the
+        caller's current bytecode tells them apart.
+        """
         frame = sys._getframe(1)
         instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
         if any(word in instruction for word in ("CALL", "CONTAINS", "SUBSCR", "BINARY")):
@@ -143,7 +151,7 @@ _UFUNCS = {
 
 
 def concrete(x: Any) -> Any:
-    """On this trip, for the places where the device takes a symbol."""
+    """Return a symbol's value in this iteration. Call it only where the device accepts a symbol."""
     return x.value if type(x) is LoopIndex or type(x) is Predicate else x
 
 

@@ -1,4 +1,4 @@
-"""The part of an instruction's tile that a mask leaves: a box, and a condition if that is not enough."""
+"""Convert a mask to the region of a tile that it keeps: a box, and a condition if a box is not enough."""
 
 from typing import Any, NamedTuple
 
@@ -30,7 +30,11 @@ def whole(shape: Shape) -> Box:
 
 
 def form_of(index: Index, shape: Shape) -> Affine:
-    """An axis is known by its position. Where integers have dropped dimensions, it is known by its length."""
+    """Express an index tile in the axes of `shape`.
+
+    Axes are matched by position. Where integer subscripts have dropped dimensions, they are matched by
+    length.
+    """
     const, steps = index.const, [0] * len(shape)
     for axis, step in index.axes.terms:
         length = index.shape[axis]
@@ -61,6 +65,7 @@ def condition_of(mask: Mask, shape: Shape, box: Box | None = None) -> Condition:
 
 
 def region_of(mask: Any, shape: Shape) -> Region | None:
+    """Return the region that `mask` keeps: None for the whole tile, and `NOTHING` for none of it."""
     if 0 in shape:
         return NOTHING
     if mask is None:
@@ -102,7 +107,7 @@ def region_of(mask: Any, shape: Shape) -> Region | None:
 
 
 def box_of(mask: Any, shape: Shape, api: str) -> Region | None:
-    """For an instruction whose result has other axes than its input."""
+    """Return a mask's region, which must be a box because the result has other axes than the input."""
     region = region_of(mask, shape)
     if region and region.keep:
         raise _NOT_RECTANGULAR.error(
@@ -114,7 +119,7 @@ def box_of(mask: Any, shape: Shape, api: str) -> Region | None:
 
 
 def rows_of(region: Region | None, shape: Shape) -> Region | None:
-    """The partitions of `region`, with all of each one's elements in a tile of `shape`."""
+    """Return the partitions of `region`, with all their elements in a tile of `shape`."""
     if region is None or region is NOTHING:
         return region
     return Region((region.box[0], *whole(shape[1:])))

@@ -1,4 +1,4 @@
-"""A tensor: a strided view of some storage. Subscripting moves no data."""
+"""A kernel's tensor, which is a strided view of some storage. Subscripting it moves no data."""
 
 import math
 import operator
@@ -52,7 +52,7 @@ class Sizes(tuple):
 
 
 class Overrun(NamedTuple):
-    """A dimension that a view overruns. That is an error once an instruction uses it without a mask."""
+    """A dimension that a view runs past. It is an error once an instruction uses the view without a mask."""
 
     dim: int
     size: int
@@ -80,7 +80,7 @@ def sizes_of(shape: Any) -> Shape:
 
 
 def restrided(shape: Shape, strides: Strides, new: Shape) -> Strides | None:
-    """The strides that walk the same elements in another shape, if there are any."""
+    """Return the strides that give the same elements in the shape `new`, or None if there are none."""
     runs: list[tuple[int, int]] = []
     for size, stride in zip(shape, strides, strict=True):
         if runs and runs[-1][1] == size * stride:
@@ -98,7 +98,7 @@ def restrided(shape: Shape, strides: Strides, new: Shape) -> Strides | None:
 
 
 class Tensor:
-    """On chip, its first `blocks` axes choose a tile, and the next one runs over partitions."""
+    """A tensor in HBM or on chip. On chip, `blocks` leading axes choose a tile, then partitions follow."""
 
     __slots__ = (
         "blocks",
@@ -135,7 +135,7 @@ class Tensor:
         return f"{self.dtype} {self.name}{listed(self.sizes)}"
 
     def mapped(self, shape: Shape, remap: Remap) -> "Tensor | None":
-        """A view of another shape, given what becomes of an offset and strides."""
+        """Return a view of `shape`, whose offset and strides `remap` computes from this one's."""
         moved = remap(self.offset, self.strides)
         if moved is None:
             return None
@@ -153,7 +153,7 @@ class Tensor:
         return view
 
     def with_axes(self, shape: Shape, axes: Sequence[int | None]) -> "Tensor":
-        """A view whose axes are these of its own. Along None, or an axis of size 1, it repeats."""
+        """Return a view made of these axes of this tensor. It repeats along None, or an axis of size 1."""
 
         def remap(offset: int, strides: Strides) -> tuple[int, Strides]:
             return offset, tuple([0 if a is None or self.sizes[a] == 1 else strides[a] for a in axes])
@@ -281,7 +281,11 @@ class Tensor:
         return view
 
     def broadcast_view(self, shape: Shape) -> "Tensor | None":
-        """Broadcast. Missing axes are taken to be the last, else the first free ones, else the first."""
+        """Broadcast to `shape`, or return None.
+
+        Missing axes are tried as the last ones, then as the first free ones, then as the first. In HBM the
+        order is reversed.
+        """
         rank, missing = len(self.sizes), [None] * (len(shape) - len(self.sizes))
         if shape == self.sizes:
             return self
@@ -323,7 +327,7 @@ class Tensor:
         return current().overloads.copy(self).reshape(new) if view is None else view
 
     def _regrouped(self, shape: Shape) -> "Tensor":
-        """A reshape of several tiles. Its partition dimension is the one that has as many before it."""
+        """Reshape a tensor that has block dimensions, keeping the number of tiles and their partitions."""
         tiles, partitions = math.prod(self.sizes[: self.blocks]), self.sizes[self.blocks]
         fitting = [a for a, size in enumerate(shape) if size == partitions and math.prod(shape[:a]) == tiles]
         view = self.reshaped(shape + (1,) * (fitting[0] == len(shape) - 1)) if fitting else None

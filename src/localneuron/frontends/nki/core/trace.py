@@ -1,4 +1,4 @@
-"""The kernel that this thread is recording: its scopes, and the stream of its instructions."""
+"""The state of the kernel that this thread is tracing: its scopes, its storage and its instructions."""
 
 import math
 import threading
@@ -39,11 +39,13 @@ _TRACED_ONCE = differences.DeviceFault(
 )
 
 
-Site = Hashable  # A place in the device's program, which all trips of a loop and all instances share.
+Site = Hashable  # A place in the device's program, which all iterations of a loop and all instances share.
 
 
 @dataclass(eq=False)
 class Loop:
+    """One execution of a device loop."""
+
     bit: int
     is_affine: bool
     source: Source | None
@@ -52,7 +54,7 @@ class Loop:
 
 
 class Scope:
-    """A kernel's body, one trip of a loop, or a branch on a predicate. Its tensors end with it."""
+    """A kernel's body, one iteration of a loop, or a branch on a predicate. Its tensors end with it."""
 
     __slots__ = ("depth", "is_open", "loop", "parent", "site", "visits")
 
@@ -62,12 +64,12 @@ class Scope:
         self.depth: int = (parent.depth if parent else 0) + (loop is not None)
 
     def visit(self, source: Source | None) -> Site:
-        """A line that Python itself repeats, as in a `static_range`, is a new site each time."""
+        """Return the site of a line. A line that Python repeats, as in a `static_range`, is new each time."""
         count = self.visits[source] = self.visits.get(source, 0) + 1
         return self.site, source, count
 
     def loop_that_moved_on(self) -> Loop | None:
-        """If this scope has ended, the loop that has gone on to another trip since, if any."""
+        """If this scope has ended, return the loop that has since begun another iteration, if any."""
         scope = self
         while scope.parent and not scope.parent.is_open:
             scope = scope.parent
@@ -92,10 +94,12 @@ class Overloads(Protocol):
 
 
 class Trace(Reporter):
+    """Records the instructions of one call of a kernel, for all instances of its grid."""
+
     def __init__(
         self, chip: Chip, options: dict[str, Any], overloads: Overloads, interpreter: Interpreter | None
     ) -> None:
-        """With a `interpreter`, each instruction is executed at once and not kept."""
+        """With an `interpreter`, each instruction is executed at once and not kept."""
         super().__init__(is_simulated=interpreter is not None)
         self.chip, self.options, self.overloads, self.interpreter = chip, options, overloads, interpreter
         self.instances: list[Instance] = []
@@ -121,7 +125,7 @@ class Trace(Reporter):
         self.once(_MAY_REFUSE.warn, text, cause=cause, fix=fix, source=source)
 
     def report_traced_once(self, text: str, *, cause: str, fix: str, source: Source | None = None) -> None:
-        """Report Python that would work only if the device ran it for each trip of a loop."""
+        """Report Python that would work only if the device ran it in every iteration of a loop."""
         self.once(_TRACED_ONCE.report, text, cause=cause, fix=fix, source=source)
 
     def begin(self, program: tuple[int, ...], core: int) -> None:
@@ -130,6 +134,7 @@ class Trace(Reporter):
         self.instances.append(Instance(core, []))
 
     def flush(self) -> None:
+        """Emit the pending instruction, whose destination is now final."""
         if (pending := self.pending) is not None:
             self.pending = None
             pending.commit(self)
@@ -159,10 +164,12 @@ _thread = _Thread()
 
 
 def active() -> Trace | None:
+    """Return this thread's trace, or None outside a kernel."""
     return _thread.trace
 
 
 def current() -> Trace:
+    """Return this thread's trace, and raise outside a kernel."""
     trace = _thread.trace
     if trace is None:
         raise KernelError(
@@ -188,6 +195,7 @@ def activate(trace: Trace) -> Iterator[None]:
 
 
 def inlined(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Call a kernel from inside another one."""
     trace = current()
     trace.depth += 1
     try:
@@ -202,7 +210,7 @@ Locate = Callable[[tuple[int, ...], int, int], tuple[int, int]]
 
 @dataclass(frozen=True)
 class Placement:
-    """What `buffer=` takes."""
+    """A value of `buffer=`: a memory, and for direct allocation the function that gives addresses."""
 
     space: str
     is_shared: bool = False
@@ -216,7 +224,7 @@ shared_hbm = Placement(HBM, is_shared=True)
 
 
 class Storage:
-    """On chip, each block of a tensor is a buffer of its own, made when it is first used."""
+    """The memory behind a tensor. On chip each block is a buffer of its own, made when it is first used."""
 
     __slots__ = (
         "__weakref__", "addresses", "blocks", "buffers", "dtype", "fill", "first_offset",
@@ -238,7 +246,7 @@ class Storage:
         self.valid: Any = None  # The region that a masked instruction wrote, with the shape of its result.
         self.is_immutable = self.is_written = False
         self.first_offset: int | None = None
-        # For `hazards`.
+        # For the race detector in `accesses`.
         self.writes: dict[Any, Any] | None = None
         self.latest: Any = None
         self.owners: Any = None

@@ -29,7 +29,7 @@ _ACCUMULATIONS = frozenset({"add", "maximum", "minimum", "multiply", "subtract"}
 
 
 def column(value: Any, data: Tensor, name: str, api: str) -> Any:
-    """An operand that is a number, or has one for each partition of `data`."""
+    """Check an operand that must be a number, or have one number for each partition of `data`."""
     value = None if value is None else emit.tile_or_number(value, name, api)
     if type(value) is Tensor and (not maths.is_column(value) or value.sizes[0] not in (1, data.sizes[0])):
         if maths.is_column(value):
@@ -354,7 +354,7 @@ def dropout(data: Any, prob: Any, *, mask: Any = None, dtype: Any = None) -> Ten
 def by_row(
     op: str, x: Tensor, columns: int, format: str, mask: Any, dtype: Any, others: tuple[Tensor, ...] = ()
 ) -> Tensor:
-    """An instruction of the vector engine that makes `columns` numbers from each partition."""
+    """Emit a vector engine instruction that computes `columns` numbers from each partition."""
     trace, shape, region = current(), (x.sizes[0], columns), box_of(mask, x.sizes, op)
     srcs = [] if region is NOTHING else [accesses.read(trace, x, region)]
     srcs += [accesses.read(trace, other, rows_of(region, other.sizes)) for other in others if srcs]

@@ -1,4 +1,4 @@
-"""The instructions that copy, fill and choose."""
+"""The instructions that copy, fill and select."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The settings that instructions take."""
+"""The enums of `nki.isa`."""
 
 from enum import IntEnum
 from typing import Any
@@ -48,7 +48,7 @@ _NAMES = {engine.tensor: TENSOR, engine.scalar: SCALAR, engine.gpsimd: GPSIMD, e
 
 
 def get_nc_version() -> nc_version:
-    """Of the kernel's target, or outside a kernel of the instance."""
+    """Return the NeuronCore version of the kernel's target, or outside a kernel of the instance."""
     trace = active()
     return nc_version(max((trace.chip if trace else current_simulation().instance.chip).core_version, 2))
 

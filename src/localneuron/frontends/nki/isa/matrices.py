@@ -34,7 +34,7 @@ def _operand(value: Any, name: str, api: str) -> Tensor:
 
 
 def _box(tile: Tensor, mask: Any, api: str) -> Box | None:
-    """What its own mask leaves of an operand, and the instruction's where the axes are as long."""
+    """Return the box that an operand's own mask keeps, and the instruction's too where the axes match."""
     if type(mask) is Mask:
         fitting = (
             tuple(x for x in row if all(x.shape[a : a + 1] == tile.sizes[a : a + 1] for a, _ in x.axes.terms))
@@ -80,7 +80,7 @@ def _product(
 
 
 def _share_of_array(stationary: Tensor, position: Any, size: Any) -> float:
-    """Products in separate tiles of the array run at once."""
+    """Return the share of the systolic array that a matmul uses. Separate array tiles run at once."""
     position, size = tuple(map(concrete, position or ())), tuple(size or ())
     if not position and not size:
         return 1

@@ -1,4 +1,4 @@
-"""Declaring tensors."""
+"""The functions that declare tensors, and the constants that kernels size their tiles by."""
 
 import itertools
 import sys
@@ -76,7 +76,7 @@ def _is_at_top_level(trace: Trace) -> bool:
 
 
 def _shared(trace: Trace, storage: Storage) -> Storage:
-    """All the instances get one tensor, matched by the order in which they declare them."""
+    """Give all instances of a grid one tensor, matched by the order in which they declare them."""
     if not _is_at_top_level(trace):
         refuse(
             "shared_hbm buffer can only be created top level kernel scope",
@@ -145,7 +145,10 @@ def _deprecate_blocks(trace: Trace) -> None:
 
 
 def _addresses(trace: Trace, storage: Storage, locate: Locate) -> list[tuple[int, int]]:
-    """The device traces a loop's body once, so an allocator that counts in Python moves only once."""
+    """Return each block's address.
+
+    The device traces a loop's body once, so an allocator that counts in Python advances only once.
+    """
     layout = storage.partitions, storage.row * ITEMSIZES[storage.dtype]
     key = "addresses", trace.scope.visit(storage.source), storage.space, storage.blocks, layout
     if key in trace.shared:

@@ -25,7 +25,7 @@ _DYNAMIC_SLICE = differences.NotBuilt("`nl.ds` whose start is a tile")
 
 
 class DeviceLoop(Sequence):
-    """A loop of the device's program. Each trip is a scope."""
+    """A loop of the device's program. Each iteration is a scope."""
 
     def __init__(self, values: range, is_affine: bool) -> None:
         self._values, self._is_affine = values, is_affine
@@ -63,13 +63,13 @@ def static_range(*args: int) -> range:
 
 @signatures.api
 def affine_range(*args: int) -> DeviceLoop:
-    """A loop whose trips may run in any order. Only a reduction may carry a value between them."""
+    """A loop whose iterations may run in any order. Only a reduction may carry a value between them."""
     return DeviceLoop(range(*args), is_affine=True)
 
 
 @signatures.api
 def sequential_range(*args: int) -> DeviceLoop:
-    """A loop whose trips run in order."""
+    """A loop whose iterations run in order."""
     return DeviceLoop(range(*args), is_affine=False)
 
 
@@ -87,7 +87,7 @@ def ds(start: Any, size: int) -> Any:
 
 @signatures.api
 def loop_reduce(x: Any, op: Any, loop_indices: Any, *, dtype: Any = None, mask: Any = None) -> Tensor:
-    """Fold `x` into the tensor that the result is assigned to, over the trips of the named loops."""
+    """Fold `x` into the tensor that the result is assigned to, over the iterations of the named loops."""
     trace, x = current(), emit.on_chip(x, "x", "loop_reduce")
     name = operator_name(op, IDENTITIES, "op", "loop_reduce")
     indices = loop_indices if isinstance(loop_indices, list | tuple) else [loop_indices]

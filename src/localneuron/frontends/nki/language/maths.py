@@ -41,7 +41,7 @@ def check_bitvec(op: str, api: str, *operands: Any) -> None:
 
 
 def is_exact(ops: tuple[str | None, ...], format: str, *operands: Any) -> bool:
-    """32-bit integers are added and multiplied on GpSimd, where they do not pass through fp32."""
+    """Whether these are 32-bit integer sums or products, which GpSimd computes without fp32."""
     return (
         format in ("i32", "ui32")
         and _EXACT_ON_GPSIMD.issuperset(filter(None, ops))
@@ -52,7 +52,7 @@ def is_exact(ops: tuple[str | None, ...], format: str, *operands: Any) -> bool:
 
 
 def is_column(x: Any) -> bool:
-    """A number, or one for each partition."""
+    """Whether `x` is a number, or has one number for each partition."""
     return type(x) is not Tensor or builtins.all(
         size == 1 or not stride for size, stride in zip(x.sizes[1:], x.strides[1:], strict=True)
     )
@@ -141,7 +141,7 @@ def reduced(
     factor: float | None = 1,
     format: str | None = None,
 ) -> Tensor:
-    """The result is multiplied by `factor`. None divides it by the number of elements."""
+    """Emit a reduction, and multiply it by `factor`. A factor of None gives the mean."""
     region, format = region_of(mask, x.sizes), format or x.format
 
     def remaining(values: Any, unit: Any) -> tuple:

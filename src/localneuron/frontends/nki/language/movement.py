@@ -32,7 +32,7 @@ def loaded(src: Tensor, region: Region | None, dtype: Any, skips: bool = False) 
 
 
 def permuted(src: Tensor, order: tuple[int, ...], mask: Any, dtype: Any) -> Tensor:
-    """A transposing DMA. The mask is in the axes of `src`."""
+    """Emit a transposing DMA. The mask is in the axes of `src`."""
     if src.gathers:
         cause, fix = (
             "the device may take them only in a plain load",

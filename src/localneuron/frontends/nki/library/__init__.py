@@ -1,1 +1,1 @@
-"""The kernels that the SDK ships, written in the language itself so as to be checked and timed alike."""
+"""The kernels that the SDK ships. They are written in NKI, so they are checked and timed as a user's are."""

@@ -59,14 +59,14 @@ def _length(span: slice) -> int:
 
 
 def _rows_of(x: Tensor, is_transposed: bool, dtype: Any) -> list[Tensor]:
-    """A matrix of positions by features, in tiles of `_ROWS` positions."""
+    """Load a matrix of positions by features, in tiles of `_ROWS` positions."""
     if is_transposed:
         return [movement.load_transpose2d(x[:, s], dtype=dtype) for s in spans(x.shape[1], _ROWS)]
     return [movement.load(x[s, :], dtype=dtype) for s in spans(x.shape[0], _ROWS)]
 
 
 def _columns_of(x: Tensor, is_transposed: bool, dtype: Any) -> list[Tensor]:
-    """A matrix of positions by features, in tiles of features by `_KEYS` positions.
+    """Load a matrix of positions by features, in tiles of features by `_KEYS` positions.
 
     One instruction's tiles must fit SBUF together, which those of a whole long sequence would not.
     """
@@ -77,7 +77,7 @@ def _columns_of(x: Tensor, is_transposed: bool, dtype: Any) -> list[Tensor]:
 
 @dataclass
 class _Head:
-    """What both directions need to make one head's weights."""
+    """What the forward and backward kernels need to compute one head's attention weights."""
 
     keys: list[Tensor]  # From `_columns_of`.
     scale: float
@@ -108,7 +108,7 @@ class _Head:
         return scores
 
     def dropped(self, tile: Tensor, queries: slice, keys: slice) -> Tensor:
-        """The same elements for the same seed, head and place."""
+        """Apply dropout, which drops the same elements for the same seed, head and position."""
         if not self.dropout:
             return tile
         place = (self.number * 4099 + queries.start // _ROWS) * 257 + keys.start // _KEYS
@@ -131,7 +131,7 @@ def _accumulate(total: Tensor, weights: Tensor, values: list[Tensor], keys: slic
 def _attend(
     head: _Head, q: list[Tensor], values: list[Tensor], out: Tensor, lse: Tensor | None = None
 ) -> None:
-    """`q` is from `_columns_of`. A running softmax keeps no row of scores whole."""
+    """Compute one head's attention with an online softmax. `q` comes from `_columns_of`."""
     for number, queries in enumerate(spans(out.shape[0], _ROWS)):
         rows, (block, first) = _length(queries), divmod(queries.start, _KEYS)
         peak, total = creation.full((rows, 1), _MASKED, _F32), creation.zeros((rows, 1), _F32)
@@ -153,7 +153,7 @@ def _attend(
 
 
 def _instances(*sizes: int) -> Iterator[tuple[int, ...]]:
-    """This instance's leading indices: its own along the grid's axes, and all of any others."""
+    """Yield the leading indices that this instance computes: its own along the grid, and all others."""
     rank = min(loops.program_ndim(), len(sizes))
     own = tuple(concrete(loops.program_id(axis)) for axis in range(rank))
     return (own + rest for rest in np.ndindex(*sizes[rank:]))
@@ -225,7 +225,7 @@ def flash_fwd(
 def _backward(
     head: _Head, q: Tensor, k: Tensor, v: Tensor, o: Tensor, dy: Tensor, lse: Tensor, outs: list
 ) -> None:
-    """All are in HBM, features by positions."""
+    """Compute one head's gradients. All tensors are in HBM, as features by positions."""
     dtype, (features, count) = head.dtype, k.shape
     key_rows, values = _rows_of(k, True, dtype), _columns_of(v, True, dtype)
     blocks = {
@@ -344,7 +344,7 @@ def fused_self_attn_for_SD_small_head_size(
 def allocated_fused_self_attn_for_SD_small_head_size(
     q_ref: Tensor, k_ref: Tensor, v_ref: Tensor, use_causal_mask: bool = False, mixed_precision: bool = True
 ) -> Tensor:
-    """Likewise, but `k_ref` is (b, d, s) too."""
+    """Attention over a grid of [batch]. `q_ref` and `k_ref` are (b, d, s), and `v_ref` is (b, s, d)."""
     return _small_heads(q_ref, k_ref, v_ref, use_causal_mask, mixed_precision, k_ref.shape == q_ref.shape)
 
 
@@ -357,7 +357,7 @@ def attention_isa_kernel(
     out: Tensor,
     kernel_name: str = "AttentionMMSoftmaxMMWithoutSwap",
 ) -> None:
-    """`q` and `k` are (b, d, s). `v` and `out`, which it fills, are (b, s, d)."""
+    """Attention that writes to `out`. `q` and `k` are (b, d, s), and `v` and `out` are (b, s, d)."""
     if kernel_name not in ("AttentionMMSoftmaxMMWithoutSwap", "CausalAttentionMMSoftmaxMMWithoutSwap"):
         raise _OTHER_KERNELS.error(
             f"The kernel {kernel_name!r} is not built",
