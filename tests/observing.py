@@ -6,7 +6,7 @@ from pathlib import Path
 
 from localneuron import settings
 from localneuron.analysis.check import summary
-from localneuron.observe.journal.book import Plan
+from localneuron.observe.journal.entries import Plan
 from localneuron.simulations import follow_journal_setting
 
 

@@ -1,18 +1,20 @@
 """`localneuron.size`: which instances hold a language model, how fast, and at what cost."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from localneuron.analysis import limits
-from localneuron.analysis.decoder_costs import DecoderGraph, Footprint
 from localneuron.analysis.prediction import options_for
 from localneuron.analysis.prices import Prices, PriceSource, instance_named, per_million, read_prices
+from localneuron.compiler import cost, memory
 from localneuron.compiler.cost import INSTRUCTION_BYTES, Machine
+from localneuron.compiler.cost.timing import Workload, host_seconds, time_stages
+from localneuron.compiler.program import Program, Role
 from localneuron.errors import InputError
 from localneuron.libraries.decoder import graphs
 from localneuron.libraries.decoder.config import DecoderConfig, read_config
@@ -20,6 +22,7 @@ from localneuron.libraries.decoder.heads import heads_per_core, share
 from localneuron.libraries.decoder.layout import Precision
 from localneuron.targets.instances import INSTANCE_TYPES, InstanceType
 
+_DEPTHS = 2, 3  # The first layer differs from the others, so both have one of those.
 MAX_BATCH, MAX_LENGTH = 2**16, 2**24
 _MOST_PROMPT_TOKENS = 2**15  # In one execution. A larger batch of prompts is encoded in turns.
 _MOST_NODES = 64
@@ -37,6 +40,52 @@ _PRECISIONS = {
     }.items()
     for name in names.split()
 }
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes, but for the last."""
+
+    weights: int
+    cache: int
+    io: int
+    scratchpad: int  # Before SBUF's part is taken off.
+    instructions: int
+
+
+@dataclass(frozen=True)
+class DecoderGraph:
+    workloads: tuple[Workload, ...]  # At each of `_DEPTHS`.
+    footprints: tuple[Footprint, ...]
+
+    @classmethod
+    def of(
+        cls, record: Callable[[DecoderConfig], Program], config: DecoderConfig, machine: Machine
+    ) -> "DecoderGraph":
+        measured = [_measure(record(replace(config, layers=depth)), machine) for depth in _DEPTHS]
+        return cls(*zip(*measured, strict=True))
+
+    def device_seconds(self, layers: int, machine: Machine) -> float:
+        shallow, deep = (time_stages(workload, machine).seconds for workload in self.workloads)
+        return shallow + (deep - shallow) * (layers - _DEPTHS[0])
+
+    def call_seconds(self, layers: int, machine: Machine) -> float:
+        return self.device_seconds(layers, machine) + host_seconds(self.footprints[0].io, machine)
+
+    def footprint(self, layers: int) -> Footprint:
+        pairs = zip(*map(astuple, self.footprints), strict=True)
+        return Footprint(
+            *(shallow + max(deep - shallow, 0) * (layers - _DEPTHS[0]) for shallow, deep in pairs)
+        )
+
+
+def _measure(program: Program, machine: Machine) -> tuple[Workload, Footprint]:
+    stages = cost.stages_of(program, machine)
+    plan = memory.plan(program, memory.buffers(program.graph, memory.weight_nodes(program)), 0, 0)
+    cache = sum(program.parameters[i].type.nbytes for i in program.indices(Role.STATE))
+    instructions = sum(stage.instructions * stage.runs for stage in stages)
+    weights = plan.constants + plan.resident - cache
+    return Workload.of(stages), Footprint(weights, cache, plan.io, plan.scratchpad, instructions)
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
     """The command's own status if it failed, else 0 for PASS, 1 for FAIL and 3 for UNKNOWN."""
     from localneuron import overlay
     from localneuron.cli.descendants import Descendants
-    from localneuron.observe.journal.book import Plan
+    from localneuron.observe.journal.entries import Plan
 
     command = command_of(args, "check")
     names = [

@@ -1,14 +1,22 @@
-"""What every command does with an error: one clear message, a status, and no traceback."""
+"""What the commands share: error reporting without tracebacks, argument types, and listening on a port."""
 
+import argparse
 import io
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from localneuron.errors import LocalNeuronError
+from localneuron import differences
+from localneuron.errors import HostError, LocalNeuronError
+from localneuron.network import LOOPBACK
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
+differences.Harmless(
+    "The exporter and the profile's server listen on loopback unless given `--address`.",
+    "manual",
+)
 
 
 def run_command(action: Callable[[], int]) -> int:
@@ -27,3 +35,26 @@ def run_command(action: Callable[[], int]) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def add_address_arguments(parser: argparse.ArgumentParser, port: int, *aliases: str) -> None:
+    parser.add_argument(*aliases, "--port", type=_port, default=port, help="default: %(default)s")
+    parser.add_argument("--address", default=LOOPBACK, help="to listen on (default: %(default)s)")
+
+
+@contextmanager
+def listening(args: argparse.Namespace) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise HostError(
+            f"Cannot listen on {args.address}:{args.port}",
+            cause=str(getattr(error, "strerror", error)),
+            fix="Choose another --port or --address.",
+        ) from None

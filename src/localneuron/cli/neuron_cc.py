@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from localneuron import differences, events
 from localneuron.cli.command import run_command
-from localneuron.cli.compiler_version import version_text
+from localneuron.cli.compiler_output import version_text
 from localneuron.compiler import operators
 from localneuron.compiler.inf1 import flags
 from localneuron.simulations import current_events

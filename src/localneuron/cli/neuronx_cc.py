@@ -7,7 +7,7 @@ from pathlib import Path
 
 from localneuron import events, settings
 from localneuron.cli.command import run_command
-from localneuron.cli.compiler_version import version_text
+from localneuron.cli.compiler_output import version_text
 from localneuron.compiler import flags, operators
 from localneuron.simulations import current_events
 from localneuron.targets import releases

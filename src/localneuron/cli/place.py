@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """The status is 1 unless every pod has a place on one of the types."""
-    from localneuron.analysis.cluster import manifest, scheduler
+    from localneuron.analysis import kubernetes
     from localneuron.analysis.prices import instance_named
 
     if args.manifest is not None:
-        pods = manifest.read(args.manifest)
+        pods = kubernetes.read_manifest(args.manifest)
     else:
-        asked = {manifest.DEVICES: args.devices} if args.devices else {manifest.CORES: args.cores}
-        pods = [manifest.Pod("The request", [manifest.Container("container", asked, {})], [])]
+        asked = {kubernetes.DEVICES: args.devices} if args.devices else {kubernetes.CORES: args.cores}
+        pods = [kubernetes.Pod("The request", [kubernetes.Container("container", asked, {})], [])]
     verdicts, status = [], 0
     for pod in pods:
         found = []
@@ -40,11 +40,11 @@ def run(args: argparse.Namespace) -> int:
         ):
             if any(devices.stop > node.devices for devices in args.busy):
                 raise InputError("Invalid --busy", cause=f"{node.name} has devices 0 to {node.devices - 1}")
-            found.append(scheduler.place(pod, node, {device for devices in args.busy for device in devices}))
+            found.append(kubernetes.place(pod, node, {device for devices in args.busy for device in devices}))
         verdicts += found
         status |= all(verdict.reason for verdict in found)
     if args.json:
         print(json.dumps([{"is_placed": not v.reason, **asdict(v)} for v in verdicts], indent=2))
     else:
-        print("\n".join(printable(line) for verdict in verdicts for line in scheduler.describe(verdict)))
+        print("\n".join(printable(line) for verdict in verdicts for line in kubernetes.describe(verdict)))
     return status

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from localneuron import network, settings
-from localneuron.cli.bpslaunch import ranks
+from localneuron.cli.bpslaunch.cli import local_size, rank_processes
 from localneuron.cli.bpslaunch.supervisor import Process, supervise
 from localneuron.libraries.byteps.job import MOST_LOCAL_RANKS, Job
 from localneuron.settings import byteps
@@ -43,13 +43,13 @@ def run(args: argparse.Namespace) -> int:
     if not any(command):
         print("localneuron ps: name a command, as in: localneuron ps -- python train.py", file=sys.stderr)
         return 2
-    size = args.local_size or ranks.local_size()
+    size = args.local_size or local_size()
     with network.reserved_port() as port:
         _describe_job(args.workers, args.servers, size, port)
         roles = ["scheduler", *["server"] * args.servers] if Job.from_environment().servers else []
         processes = [_service(role) for role in roles]
         for worker in range(args.workers):
-            processes += ranks.of_worker(command, worker, size, _variables_of(worker), pins=False)
+            processes += rank_processes(command, worker, size, _variables_of(worker), pins=False)
         return supervise(processes)
 
 

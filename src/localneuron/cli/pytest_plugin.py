@@ -130,7 +130,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     if not limits and not any(_option(item.config, name) for name in _OUTPUTS):
         return (yield)
     from localneuron.analysis.check import text
-    from localneuron.observe.journal.book import Plan
+    from localneuron.observe.journal.entries import Plan
 
     fail_on = limits.pop("fail_on", [])
     measures = "max_drift" in limits or not {*finding.NUMERICS, *finding.SEVERITIES}.isdisjoint(fail_on)

@@ -16,7 +16,7 @@ from localneuron.simulations import current_simulation
 if TYPE_CHECKING:
     import numpy as np
 
-    from localneuron.observe.snapshots.file import Snapshot
+    from localneuron.observe.snapshots import Snapshot
 
 _INPUTS, _OUTPUTS = ".inputs.decomposed_hlo_snapshot", ".outputs.decomposed_hlo_snapshot"
 
@@ -56,20 +56,22 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _with_its_other_half(path: Path) -> "Snapshot":
-    from localneuron.observe.snapshots import file
+    from localneuron.observe import snapshots
 
-    snapshot = file.read(path)
+    snapshot = snapshots.read(path)
     ours, theirs = (_OUTPUTS, _INPUTS) if snapshot.inputs is None else (_INPUTS, _OUTPUTS)
     other = path.with_name(path.name.removesuffix(ours) + theirs)
     if path.name.endswith(ours) and other.exists():
-        half = file.read(other)
+        half = snapshots.read(other)
         if half.request.fingerprint != snapshot.request.fingerprint:
-            raise file.invalid(other, f"it is of another graph than {path.name}", "Move it away.")
+            raise snapshots.invalid(other, f"it is of another graph than {path.name}", "Move it away.")
         first, second = (half, snapshot) if snapshot.inputs is None else (snapshot, half)
         snapshot = replace(first, outputs=second.outputs)
     if snapshot.inputs is None:
         fix = "Have the snapshot callback return 'inputs outputs'."
-        raise file.invalid(path, "it holds only outputs, and the file with its inputs is not beside it", fix)
+        raise snapshots.invalid(
+            path, "it holds only outputs, and the file with its inputs is not beside it", fix
+        )
     return snapshot
 
 

@@ -27,9 +27,8 @@ from localneuron.host import xla
 from localneuron.host.checks import Check
 from localneuron.host.program import IndexPrecheck
 from localneuron.host.segments import Exchange
-from localneuron.observe import dumps, journal
+from localneuron.observe import dumps, journal, snapshots
 from localneuron.observe.recompiles import Recompiles
-from localneuron.observe.snapshots import taking
 
 # The device keeps every graph. For older ones the host keeps the booking alone, and goes back to the cache.
 _MOST_READY = 256
@@ -273,7 +272,7 @@ class _Execution:
             bus.journal
             or bus.has_listeners(events.Finished)
             or self._simulation.faults.are_armed()
-            or taking.are_wanted()
+            or snapshots.are_enabled()
         ):
             return False
         if ready.index_precheck is None:
@@ -286,12 +285,12 @@ class _Execution:
 
     def at_once(self, build: Callable[[], Program]) -> list[xla.Buffer]:
         execute, graph = partial(self._execute, self._weights, build), self._graph
-        if not taking.are_wanted():
+        if not snapshots.are_enabled():
             return execute()
-        subject = taking.Subject(
+        subject = snapshots.PendingExecution(
             graph.name, graph.number, graph.snapshotted, self._request, self._model, self._seed
         )
-        return taking.around(execute, self._arrays, subject)
+        return snapshots.capture_around(execute, self._arrays, subject)
 
     def _request(self) -> Request:
         ready = self._ready

@@ -44,7 +44,7 @@ _BOOKKEEPERS = tuple(
     _PACKAGE + part
     for part in "compiler/ device/ frontends/trial.py host/ libraries/byteps/ observe/ runtime_log.py".split()
 )
-_RECORDERS_OF_VALUES = tuple(_PACKAGE + part for part in ("observe/snapshots/", "compiler/workdir.py"))
+_RECORDERS_OF_VALUES = tuple(_PACKAGE + part for part in ("observe/snapshots.py", "compiler/workdir.py"))
 _STANDARD_LIBRARY = os.path.dirname(re.__path__[0]) + os.sep
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from localneuron.analysis.check.finding import ERROR, WARNING, Finding, located
 from localneuron.analysis.check.run import Run, place_of
-from localneuron.observe.journal.book import Entry
+from localneuron.observe.journal.entries import Entry
 from localneuron.observe.journal.failures import CAUGHT, FATAL, INTERNAL
 
 CAUGHT_MARK = " (caught)"  # It ends the title of a refusal that ended nothing.

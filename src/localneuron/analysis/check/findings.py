@@ -1,24 +1,103 @@
 """Turn a run into findings: one for each kind of trouble and line, however often it happened."""
 
+import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from localneuron.analysis import limits
-from localneuron.analysis.check import failures, library_fixes, names, numerics
+from localneuron.analysis.check import failures, numerics
 from localneuron.analysis.check.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding, located
 from localneuron.analysis.check.run import Run, place_of
 from localneuron.analysis.units import counted, in_bytes
-from localneuron.observe.journal.book import Entry
+from localneuron.errors import is_library
+from localneuron.observe.journal.entries import Entry
 
 _FIX_MEMORY = "Use a smaller batch or a 16-bit type, or split the model over several cores."
 _TENSORS_NAMED = 3
 _MOST_SLIGHT_RECOMPILES = 3  # Logging, a last batch and an evaluation each add one to a healthy job.
 
 
+class _LibraryFix(NamedTuple):
+    troubles: str  # Kinds of finding, or of recompile.
+    driver: str  # What runs the model, or empty for anything.
+    path: str  # A part of the path of the library's file, or empty for any.
+    text: str
+
+
+_STATIC_CACHE = (
+    'Pass cache_implementation="static", prompts padded to one length, and a logits processor that calls '
+    "xm.mark_step(). Some shapes still grow with each token, so serve the model with NxD Inference."
+)
+_PADDING = (
+    'Pad in the collator, with padding="max_length" or pad_to_multiple_of. Set dataloader_drop_last=True in '
+    "TrainingArguments, and give evaluation the batch size of training."
+)
+# The first that matches counts.
+_LIBRARY_FIXES = (
+    _LibraryFix(
+        "unsupported",
+        "generate",
+        "logits_process.py",
+        "Sample with top_k, and leave top_p and typical_p at 1.",
+    ),
+    _LibraryFix("shape constant growth branch sync", "generate", "", _STATIC_CACHE),
+    _LibraryFix(
+        "fallback",
+        "generate",
+        "stopping_criteria.py",
+        "Generate a fixed length with eos_token_id=None, or serve the model with NxD Inference.",
+    ),
+    _LibraryFix("shape", "trainer", "", _PADDING),
+    _LibraryFix(
+        "sync branch",
+        "",
+        "transformers/masking_utils.py",
+        'Load the model with attn_implementation="eager", which never reads the mask.',
+    ),
+    _LibraryFix(
+        "sync",
+        "trainer",
+        "transformers/trainer.py",
+        "In TrainingArguments raise logging_steps, and leave include_num_input_tokens_seen off.",
+    ),
+)
+
+
+def _file(entry: Entry) -> str:
+    return entry["source"][0] if entry["source"] else ""
+
+
+def _library_fix(trouble: str, entry: Entry) -> str:
+    """Empty if the line is the user's own, or if no fix is known."""
+    known = (
+        fix.text
+        for fix in _LIBRARY_FIXES
+        if trouble in fix.troubles.split()
+        and fix.driver in ("", entry["driver"])
+        and fix.path in _file(entry)
+    )
+    # The shape of a batch is the collator's doing, whoever wrote the line that it reaches.
+    return next(known, "") if is_library(_file(entry)) or trouble == "shape" else ""
+
+
+def _with_library_fix(finding: Finding, trouble: str, entry: Entry, is_slight: bool) -> Iterator[Finding]:
+    """The finding, with a fix that its reader can apply. A library's slight cost with no fix is left out."""
+    fix, is_theirs = _library_fix(trouble, entry), is_library(_file(entry)) and bool(entry["source"][4:])
+    if not is_theirs or trouble in ("shape", "growth"):
+        yield replace(finding, fix=fix or finding.fix)
+    elif fix:
+        yield replace(finding, fix=fix, severity=NOTE if is_slight else finding.severity)
+    elif not is_slight:
+        package = _file(entry).rpartition("-packages" + os.sep)[2].partition(os.sep)[0] or "the library"
+        advice = f"Choose options of {package} that avoid this line, or override the method that holds it"
+        yield replace(finding, fix=f"{advice}. There: {finding.fix[0].lower()}{finding.fix[1:]}")
+
+
 def _refused(run: Run) -> Iterator[Finding]:
     for entry in run.grouped("refused", "operator"):
         title, cause = f"{entry['operator']} is not supported", f"the device has no {entry['lacks']}"
-        fix = library_fixes.fix_for("unsupported", entry) or entry["fix"]
+        fix = _library_fix("unsupported", entry) or entry["fix"]
         yield Finding("unsupported", ERROR, title, cause, fix, located(entry["source"]))
 
 
@@ -36,7 +115,7 @@ def _fallbacks(run: Run) -> Iterator[Finding]:
         cause = "this graph break cuts the graph in two, and its tensors travel to the host and back"
         fix = "Express it with operators of fixed shape that the device has, or move it out of the step."
         finding = Finding("fallback", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
-        yield from library_fixes.adapted(finding, "fallback", entry, is_slight=entry["count"] == 1)
+        yield from _with_library_fix(finding, "fallback", entry, is_slight=entry["count"] == 1)
 
 
 def _syncs(run: Run) -> Iterator[Finding]:
@@ -51,7 +130,7 @@ def _syncs(run: Run) -> Iterator[Finding]:
             cause = ".item(), print or a branch on a tensor runs a graph that the step computes again"
             fix = "Read it after xm.mark_step(), or in xm.add_step_closure."
             finding = Finding("sync", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
-            yield from library_fixes.adapted(finding, "sync", entry, place_of(entry["source"]) not in costly)
+            yield from _with_library_fix(finding, "sync", entry, place_of(entry["source"]) not in costly)
 
 
 def _recompiles(run: Run) -> Iterator[Finding]:
@@ -70,20 +149,20 @@ def _recompiles(run: Run) -> Iterator[Finding]:
         finding = Finding(
             "recompile", severity, title, last["cause"], last["fix"], located(last["source"]), count
         )
-        yield from library_fixes.adapted(finding, change, last, is_slight=count <= _MOST_SLIGHT_RECOMPILES)
+        yield from _with_library_fix(finding, change, last, is_slight=count <= _MOST_SLIGHT_RECOMPILES)
 
 
 def _sizes(run: Run) -> Iterator[Finding]:
     graph = max(run.graphs.values(), key=lambda graph: graph["instructions"], default=None)
     if graph and (concern := limits.size_concern(graph["instructions"])):
-        title = f"The graph {names.of_graphs(run)[graph['id']]!r} may be too large to compile"
+        title = f"The graph {run.graph_names(run)[graph['id']]!r} may be too large to compile"
         yield Finding("graph-size", WARNING, title, concern.text, concern.fix, located(graph["source"]))
 
 
 def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
     name = rows[0]["instance"]
     graph = max(run.graphs.values(), key=lambda graph: graph["instances"][name]["hbm_bytes"], default=None)
-    tensors = names.largest_tensors(run, graph)[:_TENSORS_NAMED] if graph and graph["profile"] else []
+    tensors = run.largest_tensors(run, graph)[:_TENSORS_NAMED] if graph and graph["profile"] else []
     largest = ", ".join(f"{t['name'] or t['role']} {t['type']} ({in_bytes(t['bytes'])})" for t in tensors)
     failure = failures.shortage(run)
     for row in rows:

@@ -1,21 +1,108 @@
 """A run's predicted memory, speed and cost on one instance type."""
 
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from localneuron.analysis import limits
-from localneuron.analysis.check import failures, requests
-from localneuron.analysis.check.requests import Request
+from localneuron.analysis.check import failures
 from localneuron.analysis.check.run import Run
 from localneuron.analysis.prices import Prices, per_million
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import host_seconds, queued_seconds
-from localneuron.observe.journal.book import Entry
+from localneuron.observe.journal.entries import Entry
 from localneuron.targets.chips import FIXED_CODE_BYTES, PARTITIONS
 from localneuron.targets.instances import INSTANCE_TYPES
 
+PREFILL, DECODE = "context_encoding", "token_generation"  # How NxD Inference's keys for its graphs begin.
 
-class _Pace(NamedTuple):
+
+class Request(NamedTuple):
+    times: float  # How often it was served.
+    launches: Mapping[str, float]  # By graph: its executions in a mean request.
+    batch: int | None
+    prefill: Mapping[str, float] | None = None  # A language model's: those up to the first token.
+    tokens: float = 0  # That it generates for each sequence.
+
+
+def _mean(total: Mapping[str, float], times: float) -> dict[str, float]:
+    return {graph: count / times for graph, count in total.items() if count}
+
+
+def _journaled(run: Run) -> Iterator[Request]:
+    times, tokens, batches = Counter[str](), Counter[str](), {}
+    launches: dict[str, Counter[str]] = defaultdict(Counter)
+    prefill: dict[str, Counter[str]] = defaultdict(Counter)
+    for entry in run.entries("request"):
+        times[entry["request"]] += entry["count"]
+        batches[entry["request"]] = entry.get("batch")
+    for entry in run.entries("tokens"):
+        tokens[entry["request"]] += entry["count"]
+    for entry in (entry for entry in run.entries("launch") if entry["graph"] in run.graphs):
+        launches[entry["request"]][entry["graph"]] += entry["count"]
+        prefill[entry["request"]][entry["graph"]] += entry["count"] * entry.get("is_prefill", False)
+    for name, count in (+times).items():
+        mean = _mean(launches[name], count)
+        if mean and tokens[name]:
+            yield Request(count, mean, batches[name], _mean(prefill[name], count), tokens[name] / count)
+        elif len(mean) == 1:  # Calls of one graph are a request each.
+            yield from (_single_call(run, graph, total) for graph, total in (+launches[name]).items())
+        elif mean:
+            yield _with_phases(run, Request(count, mean, run.graphs[next(iter(mean))]["batch"]))
+
+
+def _with_phases(run: Run, request: Request) -> Request:
+    """For a loop of the program's own that calls a language model token by token."""
+    prefill, decode = (
+        {
+            graph: count
+            for graph, count in request.launches.items()
+            if run.graphs[graph]["name"].startswith(key)
+        }
+        for key in (PREFILL, DECODE)
+    )
+    if not prefill or not decode:
+        return request
+    return request._replace(prefill=prefill, tokens=1 + sum(decode.values()))
+
+
+def _single_call(run: Run, graph: str, times: float) -> Request:
+    return Request(times, {graph: 1}, run.graphs[graph]["batch"])
+
+
+def _unmarked_step(run: Run, main: str) -> Request:
+    """For a lazy program that marks no steps: the main graph, and those that run at least as often."""
+    times = run.graphs[main]["count"]
+    breaks = {entry["graph"] for entry in run.entries("cut")}
+    others = {
+        name: graph["count"] // times
+        for name, graph in run.graphs.items()
+        if graph["is_lazy"] and graph["count"] >= times > 0 and (times > 1 or name in breaks)
+    }
+    return Request(times, others | {main: 1}, None)
+
+
+def _requests_of(run: Run) -> list[Request]:
+    """Without those that ran once, such as a warm-up, whose graphs all ran in repeated ones too."""
+    found = list(_journaled(run))
+    steady = {graph for request in found if request.times > 1 for graph in request.launches}
+    return [r for r in found if r.times > 1 or r.tokens or not steady.issuperset(r.launches)]
+
+
+def _mean_generation(generations: Sequence[Request]) -> Request:
+    """The mean of generations that have one batch size."""
+    times = sum(request.times for request in generations)
+    launches: dict[str, float] = defaultdict(float)
+    prefill: dict[str, float] = defaultdict(float)
+    for request in generations:
+        for total, own in ((launches, request.launches), (prefill, request.prefill or {})):
+            for graph, count in own.items():
+                total[graph] += count * request.times
+    tokens = sum(request.tokens * request.times for request in generations) / times
+    return Request(times, _mean(launches, times), generations[0].batch, _mean(prefill, times), tokens)
+
+
+class _Timing(NamedTuple):
     unit: str  # What is timed: a step, a call of one graph, or a request of several.
     seconds: float
     per_second: float  # Units, on all the cores.
@@ -35,7 +122,7 @@ def _steps_of(run: Run, process: list[Entry]) -> list[Entry]:
     return [step for step in steps if not training.isdisjoint(step["graphs"])] or steps
 
 
-def _of_steps(run: Run, machine: Machine) -> _Pace | None:
+def _step_timing(run: Run, machine: Machine) -> _Timing | None:
     """The mean of the steps, without a first one that differs. Each worker is taken to have its own batch."""
     workers = [steps for process in run.processes if (steps := _steps_of(run, process))]
     if not workers:
@@ -57,7 +144,7 @@ def _of_steps(run: Run, machine: Machine) -> _Pace | None:
     cores = min(len(workers), max(len(run.peaks()), 1))  # Jobs that ran in turn took the same cores.
     # A lone process, as JAX's is, spreads its one batch over the cores that its graphs span.
     spanned = max(graph["ranks"] for graph in run.graphs.values()) if len(workers) == 1 else cores
-    return _Pace("step", seconds, (cores if batch else 1) / seconds, batch, spanned)
+    return _Timing("step", seconds, (cores if batch else 1) / seconds, batch, spanned)
 
 
 def main_graph(run: Run, machine: Machine) -> Entry | None:
@@ -77,7 +164,7 @@ def _seconds(run: Run, launches: Mapping[str, float], machine: Machine) -> tuple
     return latency, busy
 
 
-def _of_request(run: Run, request: Request, machine: Machine) -> _Pace:
+def _request_timing(run: Run, request: Request, machine: Machine) -> _Timing:
     """A traced model has a copy on every core, or on every group of the cores that it spans."""
     graphs = [run.graphs[name] for name in request.launches]
     is_lazy = any(graph["is_lazy"] for graph in graphs)
@@ -85,7 +172,7 @@ def _of_request(run: Run, request: Request, machine: Machine) -> _Pace:
     copies = 1 if is_lazy else max(machine.cores // ranks, 1)
     latency, busy = _seconds(run, request.launches, machine)
     unit = "request" if len(graphs) > 1 or request.tokens else "call"
-    return _Pace(unit, latency, copies / busy, request.batch, copies * ranks, request.tokens)
+    return _Timing(unit, latency, copies / busy, request.batch, copies * ranks, request.tokens)
 
 
 def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] | None:
@@ -101,7 +188,7 @@ def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] 
                 for n, g in run.graphs.items()
                 if g["name"].startswith(key)
             ]
-            for key in (requests.PREFILL, requests.DECODE)
+            for key in (PREFILL, DECODE)
         )
         if not prefill or not decode:
             return None
@@ -116,13 +203,15 @@ def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] 
 
 def _speed(run: Run, main: Entry, machine: Machine, usd_per_hour: float | None) -> dict[str, Any]:
     """Of the steps, or else of the kind of request that takes most of the device's time."""
-    served, steps = requests.of_run(run), _of_steps(run, machine)
+    served, steps = _requests_of(run), _step_timing(run, machine)
     candidates = [request for request in served if main["id"] in request.launches]
-    alone = requests.around(run, main["id"]) if main["is_lazy"] else requests.single(run, main["id"], 1)
+    alone = _unmarked_step(run, main["id"]) if main["is_lazy"] else _single_call(run, main["id"], 1)
     request = max(candidates, key=lambda r: r.times * _seconds(run, r.launches, machine)[0], default=alone)
     if request.tokens:
-        request = requests.pooled([each for each in served if each.tokens and each.batch == request.batch])
-    pace = steps if steps and main["is_lazy"] and not request.tokens else _of_request(run, request, machine)
+        request = _mean_generation([each for each in served if each.tokens and each.batch == request.batch])
+    pace = (
+        steps if steps and main["is_lazy"] and not request.tokens else _request_timing(run, request, machine)
+    )
     others = [_seconds(run, each.launches, machine)[0] for each in served]
     throughput, is_step = pace.per_second * (pace.batch or 1) * (pace.tokens or 1), pace.unit == "step"
     return {

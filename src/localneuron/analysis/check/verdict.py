@@ -9,7 +9,7 @@ from localneuron.analysis.check import failures, numerics
 from localneuron.analysis.check.finding import ERROR, REFUSALS, SEVERITIES, WARNING, Finding
 from localneuron.analysis.check.run import Run
 from localneuron.analysis.units import counted
-from localneuron.observe.journal.book import Plan
+from localneuron.observe.journal.entries import Plan
 
 PASS, FAIL, UNKNOWN = "PASS", "FAIL", "UNKNOWN"
 _STATUSES = {PASS: 0, FAIL: 1, UNKNOWN: 3}

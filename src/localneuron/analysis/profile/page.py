@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from localneuron.analysis.check.markup import Markup, document, table, tag
+from localneuron.analysis.markup import Markup, document, table, tag
 from localneuron.analysis.units import in_bytes, percent, rounded
 from localneuron.errors import Source, code_at
 from localneuron.observe.profiles import spans, summary

@@ -26,7 +26,7 @@ AREAS = {
     "frontends/cached": "The compile cache",
     "cli/neuron_parallel_compile/": "The compile cache",
     "observe/dumps": "Dumps and snapshots",
-    "observe/snapshots/": "Dumps and snapshots",
+    "observe/snapshots": "Dumps and snapshots",
     "": "Running",
     "frontends/nki/": "Kernels and custom operators",
     "kernels/": "Kernels and custom operators",

@@ -1,21 +1,38 @@
-"""The command line and the table."""
+"""The command line of `nccom-test`: check the options, run each size, and print the table."""
 
 import argparse
 import json
+import re
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from localneuron import differences
+from localneuron import differences, settings
 from localneuron.analysis.units import in_bytes
 from localneuron.cli.command import run_command
-from localneuron.cli.nccom_test import plan
 from localneuron.cli.workers import take_cores
-from localneuron.errors import DeviceError
-from localneuron.files import atomic_write
+from localneuron.errors import DeviceError, InputError
+from localneuron.files import atomic_write, read_text
 from localneuron.simulations import current_simulation
 
+OPERATIONS = {
+    **dict.fromkeys(("all_reduce", "allr"), "all_reduce"),
+    **dict.fromkeys(("all_gather", "allg"), "all_gather"),
+    **dict.fromkeys(("reduce_scatter", "redsct"), "reduce_scatter"),
+    "sendrecv": "collective_permute",
+    "alltoall": "all_to_all",
+}
+DATATYPES = {
+    **{f"{sign}int{bits}": f"{sign}i{bits}" for bits in (8, 16, 32) for sign in ("u", "")},
+    "fp16": "f16",
+    "bf16": "bf16",
+    "fp32": "f32",
+}
+STATISTIC = re.compile(r"avg|min|max|p(100|\d\d?(\.\d+)?)")
+_LARGEST, _MOST_SIZES = 2**40, 10_000
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *([kmgt]?)i?b?", re.IGNORECASE)
 differences.Matched(
     "`nccom-test` prints `time:avg(us)`, and a GB of 10^9 bytes, as the newer samples do.",
     "manual",
@@ -36,6 +53,65 @@ _SHOWN_SIZES = ("total_input_size(B)", "total_output_size(B)")
 _SPEEDS = ("algbw(GB/s)", "busbw(GB/s)")
 
 
+def _size(text: str) -> int:
+    """Every unit is a power of 1,024."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        raise argparse.ArgumentTypeError(f"{text!r} is no size such as 8, 512kb or 1G")
+    nbytes = int(float(match[1]) * 1024 ** " kmgt".index(match[2].lower() or " "))
+    if not 0 < nbytes <= _LARGEST:
+        raise argparse.ArgumentTypeError(f"{text} is not from 1 byte to 1T")
+    return nbytes
+
+
+def _statistic(text: str) -> str:
+    if not STATISTIC.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not avg, min, max or a percentile such as p99")
+    return text
+
+
+def _sizes(args: argparse.Namespace) -> list[int]:
+    if args.minbytes > args.maxbytes:
+        cause = f"--minbytes, {args.minbytes}, is above --maxbytes, {args.maxbytes}"
+        raise InputError("Invalid sizes", cause=cause, fix="Give both: each is 32M by default.")
+    if args.stepfactor == 1:
+        raise InputError("Invalid --stepfactor", cause="a factor of 1 never reaches the end")
+    step, found = args.stepbytes or max((args.maxbytes - args.minbytes) // 10, 1), [args.minbytes]
+    while (
+        following := found[-1] * args.stepfactor if args.stepfactor else found[-1] + step
+    ) <= args.maxbytes:
+        found.append(following)
+        if len(found) > _MOST_SIZES:
+            raise InputError(
+                "Too many sizes", cause=f"there are over {_MOST_SIZES:,}", fix="Take longer steps."
+            )
+    return found
+
+
+def _check_nodes(args: argparse.Namespace) -> None:
+    here = current_simulation().instance.type
+    if here.chip.uses_neuron_cc or (not here.chip.training_degrees and args.nnodes > 1):
+        raise DeviceError(
+            f"nccom-test does not support {'several nodes of ' * bool(here.target)}{here.name}",
+            cause="it runs on one Inf2 instance, or on any number of Trn1 or Trn2",
+            fix=f"Choose another instance type with {settings.INSTANCE.name}.",
+        )
+    if args.nworkers % args.nnodes:
+        raise InputError(
+            "Invalid --nworkers", cause=f"{args.nnodes} nodes cannot share {args.nworkers} equally"
+        )
+    if args.nnodes == 1:
+        return
+    if (root := settings.RT_ROOT_COMM_ID).get() is None:
+        fix = "Set it to this host and a free port, such as 127.0.0.1:44444."
+        raise InputError(f"Several nodes need {root.name}", cause="it is not set", fix=fix)
+    listed = Path.home() / "hosts"
+    lines = read_text(listed, "hosts file").splitlines() if not args.hosts and listed.exists() else []
+    hosts = args.hosts or [line for line in lines if line.partition("#")[0].strip()]
+    if len(hosts) < args.nnodes:
+        cause = f"{args.nnodes} nodes need as many hosts, and {len(hosts)} are named"
+        raise InputError("Too few hosts", cause=cause, fix="Name them with --hosts, or in ~/hosts.")
+
+
 def _count(low: int, high: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if not text.isdecimal() or not low <= int(text) <= high:
@@ -48,20 +124,20 @@ def _count(low: int, high: int) -> Callable[[str], int]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nccom-test", description="Predict the speed of collectives.")
     add = parser.add_argument
-    add("operations", nargs="+", choices=plan.OPERATIONS, metavar="operation", help="%(choices)s")
+    add("operations", nargs="+", choices=OPERATIONS, metavar="operation", help="%(choices)s")
     add("-r", "--nworkers", type=_count(2, 2**16), required=True, help="the ranks of all nodes together")
     add("-N", "--nnodes", type=_count(1, 2**16), default=1)
-    add("-b", "--minbytes", type=plan.size, default="32M", help="default: %(default)s")
-    add("-e", "--maxbytes", type=plan.size, default="32M", help="default: %(default)s")
+    add("-b", "--minbytes", type=_size, default="32M", help="default: %(default)s")
+    add("-e", "--maxbytes", type=_size, default="32M", help="default: %(default)s")
     steps = parser.add_mutually_exclusive_group()
-    steps.add_argument("-i", "--stepbytes", type=plan.size, help="default: a tenth of the range")
-    steps.add_argument("-f", "--stepfactor", type=plan.size)
+    steps.add_argument("-i", "--stepbytes", type=_size, help="default: a tenth of the range")
+    steps.add_argument("-f", "--stepfactor", type=_size)
     add("-n", "--iters", type=_count(1, 10**6), default=20)
     add("-w", "--warmup_iters", type=_count(0, 10**6), default=5)
-    add("-d", "--datatype", choices=plan.DATATYPES, default="uint8")
+    add("-d", "--datatype", choices=DATATYPES, default="uint8")
     add("-c", "--check", action="store_true", help="compare each rank's result with the right one")
     add("--hosts", nargs="+", help="default: those in ~/hosts. They are counted, and never contacted")
-    add("--stats", nargs="+", type=plan.statistic, default=["avg"], help="time columns: avg, p50, p99 ...")
+    add("--stats", nargs="+", type=_statistic, default=["avg"], help="time columns: avg, p50, p99 ...")
     add("-s", nargs="+", dest="stats_or_hosts", metavar="WORD", help="--stats, or else --hosts")
     add("--non-interactive", action="store_true", help="no effect: there is no animation")
     add("--report-to-json-file", metavar="PATH")
@@ -69,7 +145,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--debug", action="store_true", help="say what is done at each size")
     args = parser.parse_intermixed_args(argv)
     if words := vars(args).pop("stats_or_hosts"):  # The manual gives -s both meanings.
-        setattr(args, "stats" if all(map(plan.STATISTIC.fullmatch, words)) else "hosts", words)
+        setattr(args, "stats" if all(map(STATISTIC.fullmatch, words)) else "hosts", words)
     return run_command(lambda: _run(args))
 
 
@@ -80,8 +156,8 @@ def _line(names: Sequence[str], cells: Iterable[Any]) -> str:
 
 
 def _run(args: argparse.Namespace) -> int:
-    sizes = plan.sizes(args)
-    plan.check_nodes(args)
+    sizes = _sizes(args)
+    _check_nodes(args)
     cores = take_cores(args.nworkers // args.nnodes, args.nworkers, "--nworkers")
 
     from localneuron.cli.nccom_test.trial import MOST_BYTES, MOST_RANKS, Trial
@@ -95,7 +171,7 @@ def _run(args: argparse.Namespace) -> int:
     errors = 0
     for name in args.operations:
         print(_line(names, names), flush=True)
-        op, dtype, first = plan.OPERATIONS[name], plan.DATATYPES[args.datatype], len(results)
+        op, dtype, first = OPERATIONS[name], DATATYPES[args.datatype], len(results)
         for trial in dict.fromkeys(Trial.of(op, size, dtype, args.nworkers) for size in sizes):
             try:
                 trial.execute(cores, args.warmup_iters + args.iters)

@@ -11,8 +11,7 @@ import psutil
 from localneuron import differences
 from localneuron.device.counters import COMPLETED, FAILURES, FLOPS, SECONDS
 from localneuron.device.ledger import Category
-from localneuron.observe.activity.records import LoadedModel, Process
-from localneuron.observe.activity.snapshot import Snapshot
+from localneuron.observe.activity.records import LoadedModel, Process, Snapshot
 from localneuron.simulations import current_simulation
 from localneuron.status import Status
 

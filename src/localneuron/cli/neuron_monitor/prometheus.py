@@ -8,10 +8,9 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from localneuron.cli.command import run_command
+from localneuron.cli.command import add_address_arguments, listening, run_command
 from localneuron.cli.neuron_monitor import kubernetes, samples
 from localneuron.cli.neuron_monitor.samples import Labels
-from localneuron.cli.serving import add_address_arguments, listening
 
 _NAME = "neuron-monitor-prometheus.py"
 _MOST_ENDED = 12_000  # Counters of processes that have ended: those of the last thousand tags.

@@ -7,15 +7,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from localneuron.cli.neuron_parallel_compile.log import analysis_log
 from localneuron.compiler import refusals
 from localneuron.compiler.cache.entry import Entry
+from localneuron.compiler.cache.log import tagged
 from localneuron.compiler.flags import Options
 from localneuron.compiler.passes.expand import expand
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
 from localneuron.targets import releases
+
+analysis_log = tagged("ANALYZE")
 
 _HLO_TYPES = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128"}
 _HLO_NAMES = {"broadcast_in_dim": "broadcast", "dot_general": "dot", "top_k": "topk"}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from localneuron import differences, settings
 from localneuron.cli.neuron_parallel_compile import analysis, compiling, trial_run
-from localneuron.cli.neuron_parallel_compile.log import log
+from localneuron.cli.neuron_parallel_compile.compiling import log
 from localneuron.compiler.cache import maintenance, options
 from localneuron.compiler.cache.entry import HLO, Entry
 from localneuron.compiler.cache.log import cache_log, console

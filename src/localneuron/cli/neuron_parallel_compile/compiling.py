@@ -1,25 +1,141 @@
-"""Compile entries in the pool, show the progress, and sum up."""
+"""Compile cache entries in parallel, show the progress, and print a summary.
 
+Each job has a process of its own, so one that is killed takes no other with it.
+"""
+
+import importlib
 import json
+import multiprocessing
+import os
+import signal
 import time
+import warnings
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
 
 from localneuron import settings
-from localneuron.cli.neuron_parallel_compile import pool
-from localneuron.cli.neuron_parallel_compile.log import log
-from localneuron.cli.neuron_parallel_compile.pool import Outcome
-from localneuron.cli.neuron_parallel_compile.worker import Job
-from localneuron.compiler.cache import maintenance, options
-from localneuron.compiler.cache.entry import DONE, GRAPH, HLO, VERSION_FOLDER, Entry
-from localneuron.compiler.cache.log import cache_log
+from localneuron.compiler.cache import lookup, maintenance, options
+from localneuron.compiler.cache.entry import DONE, GRAPH, HLO, VERSION_FOLDER, Entry, UnusableEntryError
+from localneuron.compiler.cache.log import cache_log, tagged, wrapper_log
+from localneuron.device.artifact import Artifact
+from localneuron.device.model import Weights
+from localneuron.errors import LocalNeuronError
 from localneuron.files import atomic_write
+from localneuron.frontends import trial
+from localneuron.host import xla
 from localneuron.host.executables import ExecutableCache
+from localneuron.simulations import current_simulation
+from localneuron.targets.chips import GiB
 
+log = tagged("NEURON_PARALLEL_COMPILE")
+_BYTES_PER_WORKER = 2 * GiB
 _HIGHEST_STATUS = 125  # A shell gives the higher ones other meanings, and 256 would read as success.
+
+
+class Job(NamedTuple):
+    entry: Entry
+    variant: str  # The trial run's settings for the host. Empty if they are not known.
+    retries_failure: bool
+
+
+def _worker_main(job: Job, threads: int, parent: Connection) -> None:
+    """Sends the text of an error, or an empty one."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    warnings.showwarning = lambda message, *_: wrapper_log.warning("%s", message)
+    os.environ.update(trial.environment_of(job.variant))
+    try:
+        _work(job, threads)
+        parent.send("")
+    except LocalNeuronError as error:
+        parent.send(str(error))
+    except UnusableEntryError as error:
+        parent.send(f"[localneuron] Collect the graph {job.entry.path(HLO)} again, because {error}.")
+
+
+def _work(job: Job, threads: int) -> None:
+    entry, request = job.entry, job.entry.manifest().request
+    wanted = lookup.Wanted(entry, request.fingerprint, lambda: request, job.retries_failure)
+    neff = lookup.fetch(wanted).neff
+    if host_cache := ExecutableCache.of(entry.location):
+        xla.start_for_building(threads)
+        with xla.using_cache(host_cache):
+            Weights(current_simulation().executor, Artifact.of(neff), {}, in_place=True)
+        host_cache.drop_request(entry.key, job.variant)
+
+
+class Outcome(NamedTuple):
+    job: Job
+    succeeded: bool
+    retries: int
+    seconds: float
+
+
+class _Attempt(NamedTuple):
+    job: Job
+    retries: int
+    process: BaseProcess
+    started: float
+
+
+def _default_pool_size() -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_WORKER))
+
+
+def _run_pool(jobs: Sequence[Job], size: int, most_retries: int) -> Generator[Outcome, None, None]:
+    """Each job's last outcome, as it comes. `size` threads work in all: fewer jobs than that share them."""
+    # This process never starts XLA, so it can fork, and workers need import nothing.
+    context = multiprocessing.get_context("fork")
+    if jobs:
+        importlib.import_module("jax")  # jaxlib does, when it starts.
+    threads = max(1, size // max(1, len(jobs)))
+    waiting = deque((job, 0) for job in jobs)
+    running: dict[Any, _Attempt] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < size:
+                job, retries = waiting.popleft()
+                answer, sender = context.Pipe(duplex=False)
+                process = context.Process(target=_worker_main, args=(job, threads, sender))
+                process.start()
+                running[answer] = _Attempt(job, retries, process, time.monotonic())
+                sender.close()
+            for ready in wait(list(running)):
+                job, retries, ended, started = running[ready]
+                error = _error_of(ready, ended)
+                del running[ready]
+                if error:
+                    log.error("%s", error)
+                if error and retries < most_retries:
+                    waiting.append((job._replace(retries_failure=True), retries + 1))
+                else:
+                    yield Outcome(job, not error, retries, time.monotonic() - started)
+    finally:
+        for attempt in running.values():
+            attempt.process.terminate()
+            attempt.process.join()
+
+
+def _error_of(answer: Any, process: BaseProcess) -> str:
+    try:
+        with answer:
+            error = answer.recv()
+    except EOFError:
+        error = None
+    process.join()
+    if error is not None:
+        return error
+    return (
+        f"parallel compilation with neuronx-cc exited with error.Received error code: {process.exitcode}\n"
+        "[localneuron] A worker died, which says nothing about the device. If the host ran out of memory, "
+        "lower --num_parallel."
+    )
 
 
 def compile_all(entries: Sequence[Entry], args: Namespace) -> int:
@@ -37,8 +153,8 @@ def compile_all(entries: Sequence[Entry], args: Namespace) -> int:
     else:
         log.info("No todo hlos found in cache, so there is nothing to compile.")
     jobs = _jobs(entries, cache_options.retry_failed_compilation)
-    size = args.num_parallel or pool.default_size()
-    with closing(pool.run(jobs, size, settings.MAX_RETRIES.get())) as finished:
+    size = args.num_parallel or _default_pool_size()
+    with closing(_run_pool(jobs, size, settings.MAX_RETRIES.get())) as finished:
         for outcome in finished:
             if outcome.job.entry in outcomes or not outcome.succeeded:
                 own = outcomes.setdefault(outcome.job.entry, [])

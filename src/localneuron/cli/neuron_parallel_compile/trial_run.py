@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from localneuron import overlay, settings
-from localneuron.cli.neuron_parallel_compile.log import log
+from localneuron.cli.neuron_parallel_compile.compiling import log
 from localneuron.compiler.cache.entry import HLO, Entry
 from localneuron.errors import HostError
 from localneuron.files import make_folder

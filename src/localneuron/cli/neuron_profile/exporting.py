@@ -1,18 +1,54 @@
-"""Profiles as text, JSON and Perfetto traces."""
+"""Export profiles as text, JSON and Perfetto traces. Field numbers are those of `perfetto_trace.proto`."""
 
+import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from localneuron.analysis.units import columns
-from localneuron.cli.neuron_profile.loading import bucket
-from localneuron.observe.profiles import perfetto, spans, summary
+from localneuron.graph.wire import field, message
+from localneuron.observe.profiles import spans, summary
 from localneuron.observe.profiles.ntff import ENGINES, DeviceProfile
+from localneuron.observe.profiles.spans import Track
 from localneuron.observe.profiles.trace import HARDWARE, NO_CORE, TYPES, Trace
 from localneuron.runtime_log import printable
 
+Counters = Mapping[str, Sequence[tuple[int, float]]]
+
+_BEGIN, _END, _COUNTER = 1, 2, 4
+_SEQUENCE = field(10, 1)
 _FRAMEWORK_TYPE = 99999
+
+
+def _descriptor(fields: dict[int, Any]) -> bytes:
+    return field(1, field(60, message(fields)) + _SEQUENCE)
+
+
+def _event(time: int, body: bytes) -> bytes:
+    return field(1, field(8, time) + field(11, body) + _SEQUENCE)
+
+
+def _perfetto_trace(tracks: Sequence[Track], counters: Counters) -> Iterator[bytes]:
+    @cache
+    def annotation(name: str, value: Any) -> bytes:
+        return field(4, field(10, name) + (field(4, value) if isinstance(value, int) else field(6, value)))
+
+    groups = {group: number for number, group in enumerate(dict.fromkeys(t.group for t in tracks), 1)}
+    for group, number in groups.items():
+        yield _descriptor({1: number, 3: message({1: number, 6: group})})
+    for uuid, track in enumerate(tracks, len(groups) + 1):
+        yield _descriptor({1: uuid, 2: track.name, 5: groups[track.group]})
+        begin, end = message({9: _BEGIN, 11: uuid}), message({9: _END, 11: uuid})
+        for span in track.spans:
+            notes = b"".join(annotation(*pair) for pair in span.details.items())
+            yield _event(span.start, begin + field(23, span.name) + notes)
+            yield _event(span.start + span.duration, end)
+    for uuid, (name, points) in enumerate(counters.items(), len(groups) + len(tracks) + 1):
+        yield _descriptor({1: uuid, 2: name, 8: b""})
+        for time, value in points:
+            yield _event(time, message({9: _COUNTER, 11: uuid, 44: float(value)}))
 
 
 def _of_process(trace: Trace) -> dict[str, Any]:
@@ -22,6 +58,10 @@ def _of_process(trace: Trace) -> dict[str, Any]:
             clock = "predicted" if type in HARDWARE else "host"
             totals |= {f"{type}_count": len(times), f"{type}_{clock}_time": sum(times) / 1e9}
     return totals
+
+
+def bucket(prefix: str, content: object) -> str:
+    return f"{prefix}_{hashlib.sha1(repr(content).encode(), usedforsecurity=False).hexdigest()}"
 
 
 def summaries(devices: Sequence[DeviceProfile], traces: Sequence[Trace]) -> dict[str, dict[str, Any]]:
@@ -95,7 +135,7 @@ def device_perfetto(profiles: Sequence[DeviceProfile]) -> Iterator[bytes]:
         for profile in profiles
         if any(profile.scratchpad)
     }
-    return perfetto.encode([track for each in profiles for track in spans.of_device(each)], counters)
+    return _perfetto_trace([track for each in profiles for track in spans.of_device(each)], counters)
 
 
 def system_perfetto(traces: Sequence[Trace], tracks: Sequence[spans.Track]) -> Iterator[bytes]:
@@ -105,4 +145,4 @@ def system_perfetto(traces: Sequence[Trace], tracks: Sequence[spans.Track]) -> I
         used = [(time, float(nbytes)) for time, nbytes, _ in trace.memory]
         for name, points in ("host CPU percent", loads), ("host memory bytes", used):
             counters.setdefault(f"{trace.instance_id} {name}", []).extend(points)
-    return perfetto.encode(tracks, {name: sorted(points) for name, points in counters.items()})
+    return _perfetto_trace(tracks, {name: sorted(points) for name, points in counters.items()})

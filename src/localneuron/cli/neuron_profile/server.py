@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from localneuron.analysis.profile import page
-from localneuron.cli.serving import LOOPBACK, listening
+from localneuron.cli.command import LOOPBACK, listening
 from localneuron.device import instance, state
 from localneuron.errors import InputError
 from localneuron.files import atomic_write

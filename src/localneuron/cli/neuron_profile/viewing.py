@@ -1,22 +1,27 @@
-"""`neuron-profile view`."""
+"""`neuron-profile view`: read the profiles, and then serve, print or export them."""
 
 import argparse
 import json
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from localneuron import differences
 from localneuron.analysis.profile import page
 from localneuron.analysis.units import columns
-from localneuron.cli.neuron_profile import exporting, loading, server
-from localneuron.cli.neuron_profile.loading import Loaded, bucket
-from localneuron.cli.serving import add_address_arguments
+from localneuron.cli.command import add_address_arguments
+from localneuron.cli.neuron_profile import exporting, server
+from localneuron.cli.neuron_profile.exporting import bucket
+from localneuron.compiler.neff import header
 from localneuron.errors import InputError
 from localneuron.files import atomic_write
-from localneuron.observe.profiles import spans, summary
+from localneuron.observe.profiles import ntff, spans, summary, trace
 from localneuron.observe.profiles.capture import model_number
 from localneuron.observe.profiles.ntff import DeviceProfile
+from localneuron.settings import observing
+from localneuron.settings.declare import index_ranges
 
 differences.Harmless(
     "`neuron-profile view` has no InfluxDB, so it ignores `--db-endpoint` and `--db-org`.",
@@ -30,6 +35,77 @@ differences.Harmless(
 
 _FORMATS = ("db", "summary-text", "summary-json", "json", "perfetto", "html")
 _SUFFIXES = {"json": "json", "perfetto": "pftrace", "html": "html"}
+
+
+class Loaded(NamedTuple):
+    devices: list[DeviceProfile]
+    traces: list[trace.Trace]
+    is_inspection: bool  # Its device profiles are of several models, and not the ranks of one.
+
+
+def _neff_id(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return ntff.neff_id(file.read(header.SIZE))
+    except OSError as error:
+        raise InputError(f"Cannot read the NEFF {path}", cause=str(error.strerror)) from None
+
+
+def _device(path: Path, neff_path: str | None) -> DeviceProfile:
+    profile = ntff.read(path)
+    if neff_path and profile.neff not in ("", _neff_id(neff_path)):
+        raise InputError(
+            f"The profile {path} belongs to another NEFF",
+            cause=f"it was captured from {profile.name!r:.200} ({profile.neff:.32}), not from {neff_path}",
+            fix="Give that NEFF, or capture this one's profile.",
+        )
+    return profile
+
+
+def _filtered(traces: list[trace.Trace], args: argparse.Namespace) -> list[trace.Trace]:
+    cores, types, instances = (
+        args.system_trace_filter_neuron_core,
+        args.system_trace_filter_event_type,
+        args.system_trace_filter_instance_id,
+    )
+    try:
+        ranges = index_ranges(cores) if cores else ()
+        wanted = trace.types_named(observing.event_names(types)) if types else trace.TYPES
+    except ValueError as error:
+        raise InputError("Invalid filter", cause=str(error)) from None
+
+    def passes(event: trace.Event) -> bool:
+        return event.type in wanted and (not ranges or any(event.core in ids for ids in ranges))
+
+    kept = (t for t in traces if not instances or t.instance_id in instances.replace(" ", "").split(","))
+    return [each._replace(events=list(filter(passes, each.events))) for each in kept]
+
+
+def _in_order(path: Path) -> list[str]:
+    return [part.zfill(24) for part in re.split(r"(\d+)", str(path))]
+
+
+def _load(args: argparse.Namespace) -> Loaded:
+    if args.session_file:
+        return Loaded([_device(Path(args.session_file), args.neff_path)], [], False)
+    root = Path(args.session_dir)
+    paths = sorted([*root.glob("*.ntff"), *root.glob("*_pid_*/*.ntff")], key=_in_order)
+    folders = [path.parent for path in sorted([*root.glob(trace.EVENTS), *root.glob(f"*/{trace.EVENTS}")])]
+    if not paths and not folders:
+        cause = "it holds no NTFF and no system profile" if root.is_dir() else "there is no such folder"
+        raise InputError(f"No profile in {root}", cause=cause)
+    is_inspection = bool(folders) or any("_instid_" in path.name for path in paths)
+    devices = [] if args.ignore_device_profile else paths
+    traces = [] if args.ignore_system_profile else list(map(trace.read, folders))
+    for each in traces:
+        if each.is_full:
+            name = observing.RT_INSPECT_MAX_EVENTS.name
+            print(f"Warning: PID {each.pid} reached {name}, and dropped later events.", file=sys.stderr)
+    neff = None if is_inspection else args.neff_path
+    loaded = Loaded([_device(path, neff) for path in devices], _filtered(traces, args), is_inspection)
+    if not loaded.devices and not loaded.traces:
+        raise InputError(f"No profile in {root}", cause="the options leave out all that it holds")
+    return loaded
 
 
 def _groupings(text: str) -> list[str]:
@@ -78,7 +154,7 @@ def run(args: argparse.Namespace) -> int:
         if args.neff_path or args.ingest_only or args.output_format != "db":
             raise InputError("No profile was given", cause="neither -s nor -d names one")
         return server.serve(args, None, "View a list of profiles", "/")
-    loaded = loading.load(args)
+    loaded = _load(args)
     if args.output_format == "db":
         return _show(args, loaded)
     if args.output_format in _SUFFIXES:

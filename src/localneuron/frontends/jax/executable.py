@@ -23,9 +23,8 @@ from localneuron.frontends.jax.computation import Computation, Execution
 from localneuron.graph import hlo, ops, printer
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.host import xla
-from localneuron.observe import dumps, journal
+from localneuron.observe import dumps, journal, snapshots
 from localneuron.observe.recompiles import Recompiles
-from localneuron.observe.snapshots import taking
 from localneuron.settings import frameworks
 from localneuron.simulations import current_events, current_simulation
 
@@ -136,10 +135,12 @@ class Executable(private.Loaded):
         relocate = partial(self._present_source, self._obtained)
         execution = Execution(computation, inputs)
         execute = partial(first.execute, execution.inputs, execution, iter([seed or 0]), relocate)
-        if taking.are_wanted():
+        if snapshots.are_enabled():
             request = partial(Request.of, self._lowered.program, self._fingerprint, self._obtained.flags)
-            subject = taking.Subject(self._name, self._number, self._snapshotted, request, first, seed)
-            taking.around(execute, execution.inputs, subject)
+            subject = snapshots.PendingExecution(
+                self._name, self._number, self._snapshotted, request, first, seed
+            )
+            snapshots.capture_around(execute, execution.inputs, subject)
         else:
             execute()
         for source in execution.stray_writes:

@@ -46,11 +46,11 @@ def follow_setting(bus: EventBus, held: Sequence["Core"]) -> None:
             _Journal.recorder.close(is_moving=bool(folder) and _Journal.recorder.plan.carries_on)
     _Journal.recorder = None
     if folder and os.path.isdir(folder):
-        from localneuron.observe.journal import endings
+        from localneuron.observe.journal import failures
         from localneuron.observe.journal.recorder import Recorder
 
         _Journal.recorder = Recorder(Path(folder), bus, held)
-        endings.watch(_hear)
+        failures.watch_exits(_hear)
     bus.journal = errors.witness = _hear if _Journal.recorder else None
     errors.on_release = _Journal.recorder.released if _Journal.recorder else None
     differences.is_checking = _is_checking

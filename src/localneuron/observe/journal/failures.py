@@ -4,23 +4,28 @@ A traceback grows as its error rises, so its first frame is the one that caught 
 known, the handlers on the stack give a forecast, which is what a process that is killed leaves behind.
 """
 
+import atexit
+import builtins
+import dis
 import inspect
 import linecache
 import os
 import re
 import sys
 import sysconfig
+import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, wraps
 from types import TracebackType
+from typing import Any, NamedTuple
 
 from localneuron import errors, handlers
 from localneuron.errors import DeviceError, HostError, LocalNeuronError, NotBuiltError, Source
-from localneuron.observe.journal.book import LONGEST_TEXT, Book, Entry
-from localneuron.observe.journal.endings import Crash, Exit, passed_through
+from localneuron.observe.journal.entries import LONGEST_TEXT, Entry, JournalWriter
 
 FATAL = "fatal"  # It ended a process or a thread.
 TASK = "task"  # It ended a request, or a task of a pool, whose owner may yet catch it.
@@ -33,9 +38,7 @@ _MEMORY_FAILURES = ("XCG815", "Failed to alloc")
 _OURS, _STANDARD = os.path.dirname(errors.__file__), sysconfig.get_path("stdlib")
 _END_WORKERS = f"{_STANDARD}/threading.py", f"{_STANDARD}/multiprocessing/process.py"
 # These catch an error only to say that a command, or one of its workers, has failed.
-_REPORTERS = (
-    "tools/command.py tools/nccom_test/ tools/neuron_parallel_compile/ libraries/neuronperf/copies.py"
-)
+_REPORTERS = "cli/command.py cli/nccom_test/ cli/neuron_parallel_compile/ libraries/neuronperf/copies.py"
 _END_COMMANDS = tuple(f"{_OURS}/{path}" for path in _REPORTERS.split())
 _END_TASKS = f"{_STANDARD}/multiprocessing/pool.py", f"{_STANDARD}/concurrent/", f"{_STANDARD}/asyncio/"
 # These catch whatever the program's handler of a request or a job lets go, as a thread's end does.
@@ -47,8 +50,91 @@ _DROPS_TRACEBACKS = f"{_STANDARD}/concurrent/futures/process.py"
 _KILLED = 128  # A status from here on stands for a signal.
 
 
+class Crash(NamedTuple):
+    """Nothing caught this exception."""
+
+    error: BaseException
+    is_thread: bool
+
+
+class Exit(NamedTuple):
+    """The process is about to end."""
+
+    status: int
+    handled: BaseException | None  # What was being handled when it chose to.
+    is_worker: bool  # Of multiprocessing, which turns an uncaught exception into status 1.
+
+
+def _passed_through(trace: TracebackType) -> bool:
+    """Whether an exception left the first frame of its traceback too, and no Python code caught it."""
+    frame = trace.tb_frame
+    opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    is_raised_again = dis.opname[opcode] == "RERAISE" or (dis.opname[opcode], argument) == (
+        "RAISE_VARARGS",
+        0,
+    )
+    return frame.f_lasti == trace.tb_lasti or is_raised_again
+
+
+def _status_of(code: Any) -> int:
+    return code if isinstance(code, int) else int(code is not None)
+
+
+def _is_worker() -> bool:
+    module = sys.modules.get("multiprocessing.process")
+    return module is not None and module.parent_process() is not None
+
+
+@cache
+def watch_exits(tell: Callable[[Crash | Exit], None]) -> None:
+    process_hook, thread_hook, exit_at_once = sys.excepthook, threading.excepthook, os._exit
+    exits: list[SystemExit] = []  # The last two: multiprocessing answers a worker's with one of its own.
+
+    def process_crashed(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        tell(Crash(error, is_thread=False))
+        process_hook(kind, error, trace)
+
+    def thread_crashed(arguments: Any) -> None:
+        tell(Crash(arguments.exc_value, is_thread=True))
+        thread_hook(arguments)
+
+    def noting(leave: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(leave)
+        def noted(*args: Any, **kwargs: Any) -> None:
+            try:
+                leave(*args, **kwargs)
+            except SystemExit as error:
+                exits[:] = [*exits[-1:], error]
+                raise
+
+        return noted
+
+    def tell_exit(status: int) -> None:
+        handled = (each.__context__ for each in exits if _status_of(each.code) == status)
+        tell(Exit(status, sys.exception() or next(filter(None, handled), None), _is_worker()))
+
+    @wraps(exit_at_once)
+    def exiting_at_once(status: int) -> None:
+        try:
+            tell_exit(status)
+        finally:
+            exit_at_once(status)
+
+    def exiting() -> None:
+        trace = exits[-1].__traceback__ if exits else None
+        was_obeyed = trace is not None and _passed_through(trace)
+        tell_exit(_status_of(exits[-1].code) if was_obeyed else 0)
+
+    sys.excepthook, threading.excepthook = process_crashed, thread_crashed
+    os._exit = exiting_at_once  # type: ignore[assignment]
+    for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        if hasattr(module, name):
+            setattr(module, name, noting(getattr(module, name)))
+    atexit.register(exiting)
+
+
 @dataclass
-class _Followed:
+class _TrackedError:
     error: "weakref.ref[LocalNeuronError]"
     slots: dict[str, int]  # By fate.
     if_untraced: str  # Its fate if it has no traceback.
@@ -88,7 +174,7 @@ def _fate(trace: TracebackType | None, if_untraced: str) -> str:
         return FATAL
     if file.startswith(_END_TASKS) or _SERVERS.search(file):
         return TASK
-    if passed_through(trace):
+    if _passed_through(trace):
         return TASK if frame.f_code.co_flags & inspect.CO_COROUTINE else CAUGHT
     if file.startswith(_OURS + os.sep):
         return INTERNAL
@@ -106,11 +192,11 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
             pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
 
 
-class Failures:
-    def __init__(self, book: Callable[[], Book]) -> None:
+class ErrorTracker:
+    def __init__(self, book: Callable[[], JournalWriter]) -> None:
         self._book = book
-        self._alive: dict[int, _Followed] = {}  # By the error's `id`.
-        self._latest: _Followed | None = None  # Unless the program has used the device since.
+        self._alive: dict[int, _TrackedError] = {}  # By the error's `id`.
+        self._latest: _TrackedError | None = None  # Unless the program has used the device since.
         self._has_ended = False
 
     def raised(self, error: LocalNeuronError) -> None:
@@ -128,13 +214,13 @@ class Failures:
         uncaught = TASK if any(file.startswith(_END_TASKS) for file in files) else FATAL
         forecast = CAUGHT if handlers.would_catch(type(error)) else uncaught
         slots = {fate: slot(fate) for fate in FATES}
-        followed = _Followed(
+        followed = _TrackedError(
             weakref.ref(error), slots, if_untraced, INTERNAL if _MARK in error.text else forecast
         )
         book.add_at(slots[followed.fate])
         self._alive[id(error)] = self._latest = followed
 
-    def _move(self, followed: _Followed, fate: str, is_final: bool = False) -> None:
+    def _move(self, followed: _TrackedError, fate: str, is_final: bool = False) -> None:
         if not followed.is_final:
             earlier, followed.fate, followed.is_final = followed.fate, fate, is_final
             self._book().add_at(followed.slots[earlier], -1)

@@ -10,7 +10,7 @@ from localneuron.compiler.cost.profile import profile
 from localneuron.compiler.program import Program, Role
 from localneuron.device.artifact import Artifact
 from localneuron.errors import BACKWARD, Source
-from localneuron.observe.journal.book import Entry
+from localneuron.observe.journal.entries import Entry
 from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import INSTANCE_TYPES
 

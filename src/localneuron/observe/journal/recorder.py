@@ -12,9 +12,10 @@ from localneuron import events
 from localneuron.device.cores import Core
 from localneuron.errors import LocalNeuronError, Notice
 from localneuron.events import EventBus
-from localneuron.observe.journal import callers, endings
-from localneuron.observe.journal.book import LONGEST_TEXT, Book, Plan
-from localneuron.observe.journal.failures import Failures
+from localneuron.observe import stack
+from localneuron.observe.journal import failures
+from localneuron.observe.journal.entries import LONGEST_TEXT, JournalWriter, Plan
+from localneuron.observe.journal.failures import ErrorTracker
 from localneuron.targets.chips import FIXED_CODE_BYTES
 
 if TYPE_CHECKING:
@@ -43,16 +44,16 @@ class Recorder:
 
     def forget(self, _: object = None) -> None:
         """Start afresh, as a forked child must. Its book is made when it has something to say."""
-        self._book: Book | None = None
+        self._book: JournalWriter | None = None
         self._lock = threading.RLock()
         self._booked = {}
-        self._callers, self._failures = callers.Callers(), Failures(lambda: self.book)
+        self._callers, self._failures = stack.Callers(), ErrorTracker(lambda: self.book)
         self._executions: Executions | None = None
 
     @property
-    def book(self) -> Book:
+    def book(self) -> JournalWriter:
         if self._book is None:
-            self._book = Book(self.folder, self._callers.added_to)
+            self._book = JournalWriter(self.folder, self._callers.added_to)
         return self._book
 
     @property
@@ -75,7 +76,7 @@ class Recorder:
         self._failures.released(error)
 
     def hear(self, event: Any) -> None:
-        if isinstance(event, endings.Exit):  # It must not wait for a thread that hangs with the lock.
+        if isinstance(event, failures.Exit):  # It must not wait for a thread that hangs with the lock.
             return self._failures.exited(event)
         with self._lock:
             match event:
@@ -87,12 +88,12 @@ class Recorder:
                 case events.Demand(nbytes):
                     self.book.raise_to("demand", lambda: {"kind": "demand"}, nbytes)
                 case events.Refused():
-                    self._note("refused", event, True, **event._asdict(), driver=callers.driver())
+                    self._note("refused", event, True, **event._asdict(), driver=stack.driver())
                 case Notice():
                     self._noticed(event)
                 case LocalNeuronError():
                     self._failures.raised(event)
-                case endings.Crash():
+                case failures.Crash():
                     self._failures.crashed(event)
                 case events.Launch():
                     self._failures.went_on()

@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any
 
 from localneuron.errors import is_internal
-from localneuron.observe.journal import frames
-from localneuron.observe.journal.book import Book
+from localneuron.observe import stack
+from localneuron.observe.journal.entries import JournalWriter
 
 _MOST_GRAPHS = 64  # Of one request.
 _TRANSFORMERS = "/transformers/generation/utils.py"
@@ -31,8 +31,8 @@ _SEQUENCES = {
 
 
 def _variable(frame: FrameType | None, names: dict[tuple[str, str], str]) -> Any:
-    function = frame and frames.function_of(frame, names)
-    return frames.read(frame, names[function]) if frame and function else None
+    function = frame and stack.function_of(frame, names)
+    return stack.local_variable(frame, names[function]) if frame and function else None
 
 
 @dataclass
@@ -63,7 +63,7 @@ def _call_site() -> tuple[Hashable, bool]:
     outside = next((i for i, f in enumerate(stack) if not is_internal(f.f_code.co_filename)), None)
     if outside is None:
         return None, False
-    notes = frames.notes_of(stack[outside - 1])
+    notes = stack.notes_of(stack[outside - 1])
     has_run, notes["has_run"] = "has_run" in notes, True
     return tuple((frame.f_code, frame.f_lasti) for frame in stack[outside:]), has_run
 
@@ -71,12 +71,12 @@ def _call_site() -> tuple[Hashable, bool]:
 class Requests:
     """Each entry is counted as the request goes, since nothing says when the last one has ended."""
 
-    def __init__(self, book: Callable[[], Book]) -> None:
+    def __init__(self, book: Callable[[], JournalWriter]) -> None:
         self._book, self._thread = book, _Thread()
 
     def launched(self, graph: str, is_lazy: bool, has_matmuls: bool) -> None:
         thread = self._thread
-        if frame := frames.outermost(_PROMPTS):
+        if frame := stack.outermost_call(_PROMPTS):
             self._generated(frame, graph, is_lazy, has_matmuls)
         elif not is_lazy:
             self._called(graph)
@@ -88,13 +88,16 @@ class Requests:
         self._book().add((kind, *fields.values()), lambda: {"kind": kind, **fields}, amount)
 
     def _generated(self, frame: FrameType, graph: str, is_lazy: bool, has_matmuls: bool) -> None:
-        state: _Generation = frames.notes_of(frame).setdefault("generation", _Generation())
-        prompts, sequences = _variable(frame, _PROMPTS), _variable(frames.outermost(_SEQUENCES), _SEQUENCES)
+        state: _Generation = stack.notes_of(frame).setdefault("generation", _Generation())
+        prompts, sequences = (
+            _variable(frame, _PROMPTS),
+            _variable(stack.outermost_call(_SEQUENCES), _SEQUENCES),
+        )
         state.uncounted.append(graph)
         if sequences is None or prompts is None:  # An encoder, or a check of the arguments.
             return
         if not state.request:
-            batch = frames.read(frame, "batch_size") or prompts.shape[0]
+            batch = stack.local_variable(frame, "batch_size") or prompts.shape[0]
             state.request = f"generation of {batch} from {prompts.shape[-1]}"
             self._note("request", 1, request=state.request, batch=batch)
         new = (sequences if isinstance(sequences, int) else sequences.shape[-1]) - prompts.shape[-1]

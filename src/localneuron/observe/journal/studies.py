@@ -14,10 +14,15 @@ from localneuron.errors import LocalNeuronError
 from localneuron.graph.ir import Graph
 from localneuron.host import xla
 from localneuron.observe.journal import graphs
-from localneuron.observe.journal.book import Book, Entry, Plan
-from localneuron.observe.journal.learning import Learning
-from localneuron.observe.journal.observed import Allowance, Observed, Subject
-from localneuron.observe.journal.overflows import Overflows, is_certain_overflow
+from localneuron.observe.journal.detectors import (
+    GraphQuota,
+    NonFiniteDetector,
+    StudiedExecution,
+    StudiedGraph,
+    TrainingDetector,
+    is_certain_overflow,
+)
+from localneuron.observe.journal.entries import Entry, JournalWriter, Plan
 from localneuron.observe.numerics import drift, nonfinite
 from localneuron.observe.numerics.drift import Drift
 from localneuron.observe.numerics.nonfinite import Worst, worst_in
@@ -39,7 +44,7 @@ def _finite(error: float) -> float | None:
     return error if error < math.inf else None
 
 
-def _describe(seen: Observed, found: Drift) -> Entry:
+def _describe(seen: StudiedExecution, found: Drift) -> Entry:
     """An error of None is an overflow."""
     return {
         "kind": "drift",
@@ -54,11 +59,11 @@ def _describe(seen: Observed, found: Drift) -> Entry:
 
 
 class Studies:
-    def __init__(self, plan: Plan, book: Callable[[], Book]) -> None:
+    def __init__(self, plan: Plan, book: Callable[[], JournalWriter]) -> None:
         self._limit, self._book = plan.drift_limit, book
-        self._subjects = weakref.WeakKeyDictionary[Artifact | Graph, Subject]()
-        self._for_drift = Allowance(32, 2)
-        self._overflows, self._learning = Overflows(book), Learning(book)
+        self._subjects = weakref.WeakKeyDictionary[Artifact | Graph, StudiedGraph]()
+        self._for_drift = GraphQuota(32, 2)
+        self._overflows, self._learning = NonFiniteDetector(book), TrainingDetector(book)
 
     def _is_wanted(self, artifact: Artifact) -> bool:
         return self._limit is not None and artifact.has_weight_data and not settings.DRY.get()
@@ -68,12 +73,12 @@ class Studies:
         if not self._is_wanted(artifact):
             return
         study = Study.of_recording(event.program, artifact.compiled)
-        subject = self._subjects[artifact] = Subject(graphs.id_of(artifact), study)
+        subject = self._subjects[artifact] = StudiedGraph(graphs.id_of(artifact), study)
         if event.example:
             _studies[artifact] = study
             if not study.exchanged and (arrays := event.example()):
                 with self._guarded(subject):
-                    self._example(Observed(subject, 0, lambda: list(map(xla.from_numpy, arrays)), []))
+                    self._example(StudiedExecution(subject, 0, lambda: list(map(xla.from_numpy, arrays)), []))
 
     def hear(self, event: object) -> None:
         match event:
@@ -86,7 +91,7 @@ class Studies:
                 self._book().add("loss scaled", lambda: {"kind": "loss scaled"})
 
     @contextmanager
-    def _guarded(self, subject: Subject) -> Iterator[None]:
+    def _guarded(self, subject: StudiedGraph) -> Iterator[None]:
         """A study that fails is reported, and must not end the program, which does not need it."""
         try:
             with errors.witnessing():
@@ -97,7 +102,7 @@ class Studies:
             entry = {"kind": "unmeasured", "graph": subject.name, "cause": cause[:_LONGEST_CAUSE]}
             self._book().add(("unmeasured", subject.name), lambda: entry)
 
-    def _subject_of(self, execution: Execution, merged: Merged | None) -> Subject:
+    def _subject_of(self, execution: Execution, merged: Merged | None) -> StudiedGraph:
         artifact, compiled = execution.artifact, execution.artifact.compiled
         owner = merged.graph if merged else artifact
         if owner not in self._subjects:
@@ -106,7 +111,7 @@ class Studies:
             else:
                 graph = merged.graph if merged else compiled.program.graph
                 study = _studies[owner] = _studies.get(owner) or Study.of_neff(graph, compiled)
-            self._subjects[owner] = Subject(graphs.id_of(artifact), study)
+            self._subjects[owner] = StudiedGraph(graphs.id_of(artifact), study)
         return self._subjects[owner]
 
     def _executed(self, execution: Execution) -> None:
@@ -115,7 +120,7 @@ class Studies:
         subject.executions += 1
         if subject.has_failed:
             return
-        seen = Observed(
+        seen = StudiedExecution(
             subject,
             subject.executions,
             merged.arguments if merged else partial(_arguments_of, execution),
@@ -130,7 +135,7 @@ class Studies:
             if subject.executions == 1:
                 self._note_tensors(seen, execution.artifact)
 
-    def _note_tensors(self, seen: Observed, artifact: Artifact) -> None:
+    def _note_tensors(self, seen: StudiedExecution, artifact: Artifact) -> None:
         """Their names, and their roles where no framework has told those."""
         name, book = seen.subject.name, self._book()
         if names := {position: tag.name for position, tag in seen.tags.inputs.items() if tag.name}:
@@ -138,13 +143,13 @@ class Studies:
         elif seen.study.anatomy.backward and not seen.tags.inputs:
             book.add(("roles", name), lambda: graphs.describe_roles(artifact, seen.study.anatomy.roles()))
 
-    def _example(self, seen: Observed) -> None:
+    def _example(self, seen: StudiedExecution) -> None:
         found = self._drift_of(seen)
         if found and (found.has_nan or found.error == math.inf):
             seen.outputs = seen.study.run(seen.study.device, seen.study.graph.outputs, seen.arguments)
         self._note_drift(seen, found, self._overflow_in(seen, _worst_of(seen), ()))
 
-    def _study(self, seen: Observed) -> bool:
+    def _study(self, seen: StudiedExecution) -> bool:
         """Whether an output overflows."""
         # Every rank runs the same layers, so only what went wrong is studied on the others.
         worst, is_first_rank = _worst_of(seen), settings.RANK.get() == 0
@@ -162,11 +167,13 @@ class Studies:
         self._note_drift(seen, self._drift_of(seen) if is_due else None, overflow)
         return overflow is not None
 
-    def _overflow_in(self, seen: Observed, worst: dict[int, Worst], trained: Collection[int]) -> Entry | None:
+    def _overflow_in(
+        self, seen: StudiedExecution, worst: dict[int, Worst], trained: Collection[int]
+    ) -> Entry | None:
         entry = self._overflows.hear(seen, worst, trained) if worst else None
         return entry if entry and is_certain_overflow(entry) else None
 
-    def _drift_of(self, seen: Observed) -> Drift | None:
+    def _drift_of(self, seen: StudiedExecution) -> Drift | None:
         name, book = seen.subject.name, self._book()
         if self._limit is None or any(("drift", name, stage) in book for stage in ("found", "overflow")):
             return None
@@ -175,7 +182,7 @@ class Studies:
             return None
         return drift.measure(seen.study, seen.arguments, self._limit)
 
-    def _note_drift(self, seen: Observed, found: Drift | None, overflow: Entry | None) -> None:
+    def _note_drift(self, seen: StudiedExecution, found: Drift | None, overflow: Entry | None) -> None:
         """An overflow breaks any budget of drift, wherever in the step it is."""
         if overflow and not (found and found.error == math.inf):
             found = Drift([*(found.layers if found else ()), (overflow["source"], math.inf)], math.inf)
@@ -193,6 +200,6 @@ class Studies:
         self._book().add(("drift", seen.subject.name, stage), lambda: entry)
 
 
-def _worst_of(seen: Observed) -> dict[int, Worst]:
+def _worst_of(seen: StudiedExecution) -> dict[int, Worst]:
     """For each output that is not finite."""
     return {index: worst for index, worst in enumerate(map(worst_in, seen.outputs)) if worst}

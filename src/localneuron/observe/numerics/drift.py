@@ -1,14 +1,101 @@
-"""Run a graph beside its fp32 twin, layer by layer. Where they part, try fixes until one works."""
+"""Measure drift: compare a graph with its fp32 reference layer by layer, and try fixes where they differ."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from localneuron.errors import Source
-from localneuron.observe.numerics import probes
-from localneuron.observe.numerics.probes import Probe, Reading
+from localneuron.graph import ops
+from localneuron.graph.ir import Node
+from localneuron.observe.numerics.step_structure import holds_floats, is_backward
 from localneuron.observe.numerics.study import Arguments, Fix, Study, Variant
 
+_MOST_PROBES = 256
+_MOST_SAMPLED = 4096  # Elements of one layer.
+_FEWEST_ELEMENTS = 3  # The relative error of one or two numbers is large whenever they lie near zero.
+MASK_VALUE = 1e30  # Larger magnitudes stand for infinity.
+# What programs write for minus infinity: anything below the first, or about one of the others.
+_LOW_MASK, _USUAL_MASKS = -0.99e8, (-65504, -2 * 65504, -1e5, -1e6, -1e7)
 _JUMP = 4  # An error is out of line when it is this many times the largest before it.
+
+
+class Probe(NamedTuple):
+    value: Node
+    is_result: bool
+
+
+class Reading(NamedTuple):
+    sample: np.ndarray
+    peak: float  # Of the whole tensor. It is infinite if that holds a NaN or plus infinity.
+
+    @property
+    def is_ordinary(self) -> bool:
+        return self.peak < MASK_VALUE
+
+
+def is_mask(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """The elements at which an infinity does what the large number that fp32 has there was meant to do."""
+    is_low = (expected < _LOW_MASK) | np.any([np.isclose(expected, x, rtol=0.005) for x in _USUAL_MASKS], 0)
+    return ((actual == -math.inf) & is_low) | ((actual == math.inf) & (expected >= MASK_VALUE))
+
+
+def _forward_values(study: Study) -> list[Node]:
+    """Gradients are often zero but for rounding, and a collective's result is the device's in every run."""
+    graph, exchanged = study.graph, set(study.exchanged)
+    first_exchange = min((node.serial for node in exchanged), default=math.inf)
+
+    def is_forward(node: Node) -> bool:
+        return node.serial < first_exchange and not is_backward(node.source)
+
+    variable = set(graph.inputs)
+    for node in itertools.takewhile(is_forward, graph.nodes):
+        if not variable.isdisjoint(node.operands):
+            variable.add(node)
+    return [node for node in graph.nodes if node in variable and holds_floats(node)]
+
+
+def probes_of(study: Study) -> list[Probe]:
+    """The last value of each line of each module, in order."""
+    values = _forward_values(study)
+    computed = [node for node in values if node.op not in ops.MOVEMENT or node.op == "gather"]
+    runs = (list(run) for _, run in itertools.groupby(computed, lambda n: n.source and n.source[:3]))
+    ends = [next((node for node in reversed(run) if node.size >= _FEWEST_ELEMENTS), run[-1]) for run in runs]
+    results = {*[node for node in ends if node.size >= _FEWEST_ELEMENTS][-1:], *ends[-1:]}
+    results.update(list(filter(study.graph.output_set.__contains__, values))[-_MOST_PROBES // 8 :])
+    chosen = sorted({*ends[:: math.ceil(len(ends) / _MOST_PROBES) or 1], *results}, key=lambda n: n.serial)
+    return [Probe(node, node in results) for node in chosen]
+
+
+def sample_of(x: Node) -> list[Node]:
+    stride = math.ceil(x.size / _MOST_SAMPLED)
+    while math.gcd(stride, x.size) > 1:  # Or the sample would keep to a few columns.
+        stride += 1
+    return [ops.slice_dim(ops.reshape(ops.convert(x, "f32"), (-1,)), 0, 0, x.size, stride)]
+
+
+def sample_and_peak(x: Node) -> list[Node]:
+    flat = ops.reshape(ops.convert(x, "f32"), (-1,))
+    sizes = ops.select(ops.unary("is_finite", flat), ops.absolute(flat), math.inf)
+    return [*sample_of(x), ops.reduce("maximum", ops.select(ops.eq(flat, -math.inf), 0, sizes), [0])]
+
+
+def readings(outputs: list[np.ndarray]) -> list[Reading]:
+    return [Reading(sample, float(peak)) for sample, peak in zip(outputs[::2], outputs[1::2], strict=True)]
+
+
+def error_of(actual: Reading, expected: Reading) -> float:
+    """The relative L2 error. It is infinite where rounding has made an infinity or a NaN."""
+    if expected.is_ordinary and actual.peak == math.inf:
+        return math.inf
+    counts = (np.abs(expected.sample) < MASK_VALUE) & ~is_mask(actual.sample, expected.sample)
+    wanted, got = expected.sample[counts].astype(np.float64), actual.sample[counts].astype(np.float64)
+    if not np.isfinite(got).all():
+        return math.inf
+    scale = np.linalg.norm(wanted)
+    return float(np.linalg.norm(got - wanted) / scale) if scale and len(wanted) >= _FEWEST_ELEMENTS else 0.0
 
 
 @dataclass(frozen=True)
@@ -27,10 +114,10 @@ class _Comparison:
 
     def _read(self, variant: Variant) -> list[Reading]:
         values = [probe.value for probe in self._probes]
-        return probes.readings(self._study.run(variant, values, self._arguments, probes.sample_and_peak))
+        return readings(self._study.run(variant, values, self._arguments, sample_and_peak))
 
     def errors_of(self, variant: Variant) -> list[float]:
-        return list(map(probes.error_of, self._read(variant), self.expected))
+        return list(map(error_of, self._read(variant), self.expected))
 
     def largest_in_results(self, figures: list[float]) -> float:
         return max(figure for figure, probe in zip(figures, self._probes, strict=True) if probe.is_result)
@@ -41,7 +128,7 @@ class _Comparison:
 
 def measure(study: Study, arguments: Arguments, limit: float) -> Drift | None:
     """None if the graph's forward pass computes no floats."""
-    if not (chosen := probes.probes_of(study)):
+    if not (chosen := probes_of(study)):
         return None
     comparison = _Comparison(study, chosen, arguments)
     errors = comparison.errors_of(study.device)
@@ -57,7 +144,7 @@ def measure(study: Study, arguments: Arguments, limit: float) -> Drift | None:
 
 def fix_for(study: Study, arguments: Arguments, limit: float) -> Fix | None:
     """For an overflow that `measure` found."""
-    return _Comparison(study, probes.probes_of(study), arguments).fix(limit)
+    return _Comparison(study, probes_of(study), arguments).fix(limit)
 
 
 def _culprit(errors: list[float], final: float, limit: float) -> int:

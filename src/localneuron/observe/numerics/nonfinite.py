@@ -10,8 +10,8 @@ import numpy as np
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, reachable
 from localneuron.graph.types import ELEMENT_TYPES, is_float
-from localneuron.observe.numerics.anatomy import holds_floats
-from localneuron.observe.numerics.probes import MASK_VALUE, is_mask
+from localneuron.observe.numerics.drift import MASK_VALUE, is_mask
+from localneuron.observe.numerics.step_structure import holds_floats
 from localneuron.observe.numerics.study import Arguments, Fix, Study, Variant
 
 _MOST_PROBES = 2048

@@ -23,9 +23,9 @@ from localneuron.host import xla
 from localneuron.host.checks import Checked
 from localneuron.host.program import HostProgram
 from localneuron.host.rounding import scrambled
-from localneuron.observe.numerics import formats
-from localneuron.observe.numerics.anatomy import Anatomy
-from localneuron.observe.numerics.replay import with_recorded_collectives
+from localneuron.observe.numerics import rewrites
+from localneuron.observe.numerics.rewrites import with_recorded_collectives
+from localneuron.observe.numerics.step_structure import StepStructure
 from localneuron.targets.formats import CAST_FORMATS
 
 Arguments = list[xla.Buffer]
@@ -77,11 +77,11 @@ class Study:
     @classmethod
     def of_neff(cls, graph: Graph, compiled: Compiled) -> "Study":
         options = _options_of(compiled)
-        return cls(formats.without_casts(graph, options), options)
+        return cls(rewrites.without_casts(graph, options), options)
 
     @cached_property
-    def anatomy(self) -> Anatomy:
-        return Anatomy(self.graph)
+    def anatomy(self) -> StepStructure:
+        return StepStructure(self.graph)
 
     @property
     def has_short_range(self) -> bool:
@@ -117,7 +117,7 @@ class Study:
 
     def _varied(self, variant: Variant, values: Sequence[Node], summary: Summary | None) -> Graph:
         kept = self.anatomy.up_to_backward if variant.is_update_only else ()
-        program = Program.of(formats.retyped(Graph(self.graph.inputs, values), dict(variant.dtypes), kept))
+        program = Program.of(rewrites.retyped(Graph(self.graph.inputs, values), dict(variant.dtypes), kept))
         graph = auto_cast(saturate(program, variant.options), variant.options).graph
         return Graph(graph.inputs, [x for y in graph.outputs for x in summary(y)]) if summary else graph
 

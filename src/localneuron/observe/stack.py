@@ -1,17 +1,48 @@
-"""Find the user's own line behind a line of a library's."""
+"""Inspect the call stack: which line of the user's, and which library call, led to the current event."""
 
 import sys
 import threading
 import traceback
+from collections.abc import Collection
+from types import FrameType
 from typing import Any
 
 from localneuron.errors import Source, is_library, own_source, user_frame
 
+_NOTES = "<localneuron>"
 # A fix depends on what runs the model. The first that is on the stack counts.
 _DRIVERS = {"generate": "/transformers/generation/", "trainer": "/transformers/trainer.py"}
 
 
-def _present_caller() -> Source | None:
+def outermost_call(functions: Collection[tuple[str, str]]) -> FrameType | None:
+    """The outermost running call of any of these functions: the end of a file's path, and a name."""
+    names = {name for _, name in functions}
+    named = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name in names]
+    return next((frame for frame in reversed(named) if function_of(frame, functions)), None)
+
+
+def function_of(frame: FrameType, functions: Collection[tuple[str, str]]) -> tuple[str, str] | None:
+    file, name = frame.f_code.co_filename, frame.f_code.co_name
+    return next((each for each in functions if name == each[1] and file.endswith(each[0])), None)
+
+
+def local_variable(frame: FrameType, name: str) -> Any:
+    """A variable of a function's frame, or None."""
+    variables = frame.f_locals
+    value = variables.get(name)
+    if isinstance(variables, dict):  # Before Python 3.13 it is a copy, which would keep tensors alive.
+        for other in variables.keys() - {_NOTES}:
+            del variables[other]
+    return value
+
+
+def notes_of(frame: FrameType) -> dict[str, Any]:
+    """A dictionary that lasts as long as this call. To hold the frame would be to hold its tensors."""
+    frame.f_locals.setdefault(_NOTES, {})
+    return local_variable(frame, _NOTES)
+
+
+def current_own_line() -> Source | None:
     """A library's thread has no line of the user's, so the main thread's stands for it."""
     return own_source(sys._getframe()) or own_source(
         sys._current_frames().get(threading.main_thread().ident or 0)
@@ -30,7 +61,7 @@ class Callers:
         self._latest: dict[tuple, Source | None] = {}
 
     def recorded(self, source: Source) -> None:
-        self._latest[source[:2]] = _present_caller()
+        self._latest[source[:2]] = current_own_line()
 
     def of(self, source: Source | None) -> Source | None:
         """None if the line is the user's own."""
@@ -38,7 +69,7 @@ class Callers:
             return None
         frame = user_frame()
         is_running = frame is not None and (frame.f_code.co_filename, frame.f_lineno) == source[:2]
-        return (None if is_running else self._latest.get(source[:2])) or _present_caller()
+        return (None if is_running else self._latest.get(source[:2])) or current_own_line()
 
     def added_to(self, value: Any) -> Any:
         """A copy of an entry, in which each library's source has its caller as a fifth item."""

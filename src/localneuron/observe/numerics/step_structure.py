@@ -68,7 +68,7 @@ def _carriers(node: Node) -> Iterable[Node]:
     return node.operands if node.op in _SAME_VALUES else ()
 
 
-class Anatomy:
+class StepStructure:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.backward = {node for node in graph.nodes if is_backward(node.source)}

@@ -1,4 +1,4 @@
-"""What both compilers print for `--version`."""
+"""What `neuronx-cc` and `neuron-cc` both produce: the version text, and the NEFF file."""
 
 import platform
 

@@ -1,4 +1,4 @@
-"""Measure the share of the weights' update that rounding loses, and try the fixes."""
+"""Measure gradient underflow and the share of weight updates that rounding loses, and try the fixes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,65 @@ from typing import NamedTuple
 import numpy as np
 
 from localneuron.device.executions import Tag
+from localneuron.errors import Source
 from localneuron.graph.types import ELEMENT_TYPES, NUMPY_TYPES, is_narrow_float
-from localneuron.observe.numerics.anatomy import Update
+from localneuron.observe.numerics import drift, nonfinite
+from localneuron.observe.numerics.step_structure import Update
 from localneuron.observe.numerics.study import Arguments, Fix, Study, Variant
 from localneuron.targets.formats import CAST_FORMATS
 
+_SMALLEST_NORMAL_FP16 = 2.0**-14
 NOTABLE_SHARE = 0.1
 # Stochastic rounding keeps an update only on average, so a small step is run until enough weights have moved.
 _ENOUGH_MOVES, _MOST_TRIALS, _MOST_ELEMENTS_IN_TRIALS = 400, 4096, 2 * 10**8
+
+
+class Underflow(NamedTuple):
+    share: float
+    elements: int  # Of the gradients that are not zero in fp32.
+    source: Source | None = None  # This and the rest are known only for a notable share.
+    peak: float = 0.0  # The largest true magnitude there.
+    fix: Fix | None = None
+
+
+def measure_underflow(study: Study, arguments: Arguments) -> Underflow | None:
+    """Each gradient counts by its size and not by its magnitude, since Adam scales every one to about 1."""
+    gradients = study.anatomy.gradients
+    if not gradients:
+        return None
+    expected = [np.abs(x) for x in study.run(study.exact, gradients, arguments, drift.sample_of)]
+    sizes = [node.size if 0 < x.max() < np.inf else 0 for node, x in zip(gradients, expected, strict=True)]
+    if not any(sizes):
+        return None
+
+    def share_under(variant: Variant) -> float:
+        actual = study.run(variant, gradients, arguments, drift.sample_of)
+        rows = zip(sizes, actual, expected, strict=True)
+        return float(sum(size * true[got == 0].sum() / true.sum() for size, got, true in rows if size)) / sum(
+            sizes
+        )
+
+    share = share_under(study.device)
+    if share < NOTABLE_SHARE:
+        return Underflow(share, sum(sizes))
+    return Underflow(
+        share,
+        sum(sizes),
+        *_underflow_origin(study, arguments),
+        study.first_fix(share_under, NOTABLE_SHARE / 10),
+    )
+
+
+def _underflow_origin(study: Study, arguments: Arguments) -> tuple[Source | None, float]:
+    """The first value of the backward pass that is zero throughout, or else too small to keep its digits."""
+    actual, expected = (
+        nonfinite.peaks_of(study, variant, arguments) for variant in (study.device, study.exact)
+    )
+    values = [node for node in expected if node in study.anatomy.backward and expected[node] > 0]
+    vanished = [node for node in values if actual[node] == 0]
+    small = [node for node in values if expected[node] < _SMALLEST_NORMAL_FP16]
+    node = [*vanished, *small, *values, *study.anatomy.gradients][0]
+    return node.source, expected.get(node, 0.0)
 
 
 class Weight(NamedTuple):
@@ -29,7 +80,7 @@ class Weight(NamedTuple):
 
 
 @dataclass
-class Loss:
+class UpdateLoss:
     """Sizes are sums of magnitudes."""
 
     wanted: float = 0.0  # The size of the update that the optimizer computes.
@@ -70,8 +121,8 @@ def _change(new: np.ndarray, old: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def measure(study: Study, arguments: Arguments, weights: Sequence[Weight]) -> Loss:
-    exact, loss, most = _new_values(study, _in_fp32(study), arguments), Loss(), -1.0
+def measure_updates(study: Study, arguments: Arguments, weights: Sequence[Weight]) -> UpdateLoss:
+    exact, loss, most = _new_values(study, _in_fp32(study), arguments), UpdateLoss(), -1.0
     for weight in weights:
         dtype, rate = _rounded_to(study.device, weight.new), weight.tag.rate
         change, new = _change(exact[weight.update.new], weight.old), weight.new

@@ -37,7 +37,7 @@ class Plan:
         return cls(**json.loads((folder / _PLAN).read_text()))
 
 
-class Book:
+class JournalWriter:
     """One process's entries. Callers take turns."""
 
     def __init__(self, folder: Path, complete: Callable[[Entry], Entry] = dict) -> None:
