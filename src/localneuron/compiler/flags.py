@@ -116,7 +116,7 @@ def _switch(names: str, effect: str, evidence: str = "manual") -> Flag:
     return make_flag(names, effect, evidence, action="store_true")
 
 
-def _spelt(**synonyms: str) -> Callable[[str], str]:
+def _with_synonyms(**synonyms: str) -> Callable[[str], str]:
     return lambda text: synonyms.get(text.lower(), text.lower())
 
 
@@ -169,19 +169,19 @@ FLAGS = (
     make_flag(
         "--target",
         "The chip to compile for.",
-        type=_spelt(),
+        type=_with_synonyms(),
         choices=[t for t, chip in TARGETS.items() if not chip.uses_neuron_cc],
     ),
     make_flag(
         "--auto-cast",
         "Which fp32 operators are rounded: those on the tensor engine (the default), all, or none.",
-        type=_spelt(matmul="matmult"),
+        type=_with_synonyms(matmul="matmult"),
         choices=["matmult", "all", "none"],
     ),
     make_flag(
         "--auto-cast-type",
         "The format that they are rounded to (default: bf16).",
-        type=_spelt(),
+        type=_with_synonyms(),
         choices=["bf16", "fp16", "tf32", "fp8_e4m3"],
     ),
     make_flag(
@@ -205,14 +205,14 @@ FLAGS = (
         "--model-type",
         TUNING,
         # The manual lists neither, but samples set them.
-        type=_spelt(**{"transformer-inference": "transformer", "cnn-training": "generic"}),
+        type=_with_synonyms(**{"transformer-inference": "transformer", "cnn-training": "generic"}),
         choices=["generic", "transformer", "unet-inference"],
         usual="generic",
     ),
     make_flag(
         "--distribution-strategy --distribution_strategy",
         TUNING,
-        type=_spelt(nemo="llm-training"),
+        type=_with_synonyms(nemo="llm-training"),
         choices=["generic", "llm-training"],
         usual="generic",
     ),

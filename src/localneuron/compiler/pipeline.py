@@ -94,7 +94,7 @@ def _compile(program: Program, options: Options) -> Compiled:
     log.info("Compiling %d operators with %s", len(program.graph.nodes), " ".join(options.code_flags()))
     program = run_passes(program, options)
     plan, schedule = cost.estimate(program, cost.Machine(largest_of(options.target), options.lnc_size))
-    plan = _share(plan, options.pipeline_cores)
+    plan = _per_pipeline_stage(plan, options.pipeline_cores)
     log.info("Predicted device memory: %d bytes; predicted device time: %.6f s", plan.total, schedule.seconds)
     # Neighbouring stages of a pipeline draw on one device's memory.
     capacity = options.chip.bank_bytes // min(options.pipeline_cores, options.chip.physical_cores)
@@ -102,7 +102,7 @@ def _compile(program: Program, options: Options) -> Compiled:
     return Compiled(program, options.target, options.lnc_size, tuple(options.code_flags()), plan, schedule)
 
 
-def _share(plan: memory.MemoryPlan, cores: int) -> memory.MemoryPlan:
+def _per_pipeline_stage(plan: memory.MemoryPlan, cores: int) -> memory.MemoryPlan:
     """What each stage of an evenly cut pipeline holds."""
     divided = "code", "constants", "io", "resident"
     return replace(plan, **{name: -(-getattr(plan, name) // cores) for name in divided})

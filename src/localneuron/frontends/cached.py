@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import NamedTuple
 
-from localneuron import overlay, settings
+from localneuron import events, overlay, settings
 from localneuron.compiler.cache import log, lookup, maintenance
 from localneuron.compiler.cache.entry import DONE, FLAGS, VERSION_FOLDER, Entry, key_of
-from localneuron.compiler.cache.lookup import Found, Wanted
+from localneuron.compiler.cache.lookup import Query, Result
 from localneuron.compiler.cache.options import CacheOptions, separate
 from localneuron.compiler.cache.request import Request
 from localneuron.compiler.program import Program
@@ -23,35 +23,35 @@ from localneuron.host import executables
 from localneuron.host.executables import ExecutableCache
 from localneuron.observe import dumps
 from localneuron.runtime_log import printable
-from localneuron.simulations import current_simulation
+from localneuron.simulations import current_events
 
 _OTHER_CACHES_SEARCHED = 8
 
 
-class Obtained(NamedTuple):
+class CachedNeff(NamedTuple):
     artifact: Artifact
     positions: Mapping[Source, int]  # `Program.source_positions` of whoever compiled it.
     flags: Sequence[str]
     executables: ExecutableCache | None  # Where its host executables belong.
 
 
-def obtain(program: Program, fingerprint: str, reason: str) -> Obtained:
-    """`reason` says why the graph is new, if it resembles an earlier one."""
-    options, flags = _present_flags()
+def neff_for(
+    name: str, program: Program, fingerprint: str, reason: str, roles: Mapping[int, str] | None = None
+) -> CachedNeff | None:
+    """Fetch or compile a graph's NEFF. A trial run only stores the graph, and gets None.
+
+    `reason` says how the graph differs from an earlier one, if it resembles one.
+    """
+    options, words = separate(settings.CC_FLAGS.get())
+    flags = [f"--target={default_options().target}", *words]
+    if settings.EXTRACT_GRAPHS_ONLY.get():
+        store_uncompiled(program, fingerprint, flags, options)
+        return None
     found = fetch(program, fingerprint, flags, options, reason)
     host_cache = None if options.no_cache else ExecutableCache.of(options.location)
-    return Obtained(Artifact.of(found.neff), found.positions, flags, host_cache)
-
-
-def extract(program: Program, fingerprint: str) -> None:
-    """Leave the graph in the cache, for `neuron_parallel_compile` to compile."""
-    options, flags = _present_flags()
-    leave(program, fingerprint, flags, options)
-
-
-def _present_flags() -> tuple[CacheOptions, list[str]]:
-    options, words = separate(settings.CC_FLAGS.get())
-    return options, [f"--target={default_options().target}", *words]
+    artifact = Artifact.of(found.neff)
+    current_events().record(events.Built(name, artifact, program, found.positions, roles=roles))
+    return CachedNeff(artifact, found.positions, flags, host_cache)
 
 
 def fetch(
@@ -61,61 +61,61 @@ def fetch(
     options: CacheOptions,
     reason: str = "",
     label: str | None = None,
-) -> Found:
-    wanted = _wanted(program, fingerprint, flags, options, reason, label)
+) -> Result:
+    query = _query(program, fingerprint, flags, options, reason, label)
     if options.no_cache:
-        request = wanted.request()
-        found = Found(request.compile(wanted.entry.neff_name), request.positions)
+        request = query.request()
+        found = Result(request.compile(query.entry.neff_name), request.positions)
     else:
-        _announce(wanted.entry.location)
-        found = lookup.fetch(wanted)
+        _log_location(query.entry.location)
+        found = lookup.fetch(query)
         if options.limits:
-            maintenance.evict(wanted.entry.location, *options.limits, keep=[wanted.entry])
+            maintenance.evict(query.entry.location, *options.limits, keep=[query.entry])
     if options.dump:
-        dumps.dump_compile(options.dump, wanted.entry.key, program, found.neff)
+        dumps.dump_compile(options.dump, query.entry.key, program, found.neff)
     return found
 
 
-def leave(
+def store_uncompiled(
     program: Program, fingerprint: str, flags: Sequence[str], options: CacheOptions, label: str | None = None
 ) -> None:
     overlay.note_zeros()
     if folder := settings.ANALYSIS_FOLDER.get():
         options = CacheOptions(cache_dir=folder, log_level=logging.ERROR)
-    wanted = _wanted(program, fingerprint, flags, options, "", label)
+    query = _query(program, fingerprint, flags, options, "", label)
     if options.no_cache:
         log.wrapper_log.warning("[localneuron] Under --no_cache, a trial run keeps none of its graphs.")
         return
-    _announce(wanted.entry.location)
-    lookup.leave(wanted)
-    if not folder and (host_cache := ExecutableCache.of(wanted.entry.location)):
-        host_cache.request_build(wanted.entry.key, trial.present_variant())
-    trial.report(wanted.entry)
+    _log_location(query.entry.location)
+    lookup.store_uncompiled(query)
+    if not folder and (host_cache := ExecutableCache.of(query.entry.location)):
+        host_cache.request_build(query.entry.key, trial.current_variant())
+    trial.report(query.entry)
 
 
-def _wanted(
+def _query(
     program: Program,
     fingerprint: str,
     flags: Sequence[str],
     options: CacheOptions,
     reason: str,
     label: str | None,
-) -> Wanted:
+) -> Query:
     log.console.level = logging.ERROR if settings.EAGER_DEBUG_MODE.get() else options.log_level
     entry = Entry(options.location, key_of(fingerprint, flags, label))
-    return Wanted(
+    return Query(
         entry,
         fingerprint,
         partial(Request.of, program, fingerprint, flags),
         options.retry_failed_compilation,
         partial(_explain_absence, entry, flags, reason),
         lambda position: program.graph.nodes[position].source,
-        current_simulation().events.emit,
+        current_events().emit,
     )
 
 
 @cache
-def _announce(location: str) -> None:
+def _log_location(location: str) -> None:
     log.cache_log.info("Compile cache path: %s", location)
 
 

@@ -31,19 +31,19 @@ from localneuron.observe import dumps, journal, snapshots
 from localneuron.observe.recompiles import Recompiles
 
 # The device keeps every graph. For older ones the host keeps the booking alone, and goes back to the cache.
-_MOST_READY = 256
+_MAX_READY = 256
 _SEEDS_IN_ROUND = 2**32
 _EXECUTIONS_BEFORE_OVERLAP = 2  # A graph that is rarer would not repay the building of its `IndexPrecheck`.
 _SHORTEST_OVERLAPPED_SECONDS = 2e-3  # Changing threads would cost a shorter one more than it saves.
 
 
 @dataclass(eq=False)
-class _Ready:
+class _ReadyGraph:
     """What it takes to run a graph. A trial run has no model."""
 
     program: Program
     model: Model | None = None
-    obtained: cached.Obtained | None = None
+    neff: cached.CachedNeff | None = None
     request: Request | None = None  # Made for the first snapshot.
     weights: dict[bool, Weights] = field(default_factory=dict)  # By whether rounding is stochastic.
     signatures: list[Hashable] = field(default_factory=list)
@@ -67,7 +67,7 @@ class JitGraph:
 _numbers = itertools.count(1)  # Observers know a graph by its name, across simulations.
 
 
-class Found(NamedTuple):
+class GraphInfo(NamedTuple):
     fingerprint: str
     program: Program
     artifact: Artifact | None  # A trial run has none.
@@ -83,18 +83,21 @@ class GraphCache:
         self.keeps_one_loaded = False
         self._by_fingerprint: dict[Hashable, JitGraph] = {}
         self._by_signature: dict[Hashable, JitGraph] = {}
-        self._ready: OrderedDict[JitGraph, _Ready] = OrderedDict()  # The least recently used comes first.
-        self._loaded: OrderedDict[JitGraph, object] = (
+        self._ready: OrderedDict[JitGraph, _ReadyGraph] = (
             OrderedDict()
-        )  # Likewise. A value keeps its model loaded.
+        )  # The least recently used comes first.
+        # In the same order. A value keeps its model loaded.
+        self._loaded: OrderedDict[JitGraph, object] = OrderedDict()
         # One sequence for all graphs, so that neither a reload nor another graph repeats a step's noise.
         self._seeds: dict[tuple[int, bool], itertools.count[int]] = {}
 
-    def find(self, name: str) -> Found | None:
+    def find(self, name: str) -> GraphInfo | None:
         """The graph that an event of this moment names."""
         for graph, ready in reversed(self._ready.items()):
             if graph.name == name:
-                return Found(graph.fingerprint, ready.program, ready.model.artifact if ready.model else None)
+                return GraphInfo(
+                    graph.fingerprint, ready.program, ready.model.artifact if ready.model else None
+                )
         return None
 
     def graph_count(self) -> int:
@@ -119,13 +122,13 @@ class GraphCache:
         context = settings.compile_context()
         graph = self._by_signature.get((signature, context))
         if graph is None:
-            graph = self._recognise(build(), context, tags)
+            graph = self._find_or_compile(build(), context, tags)
             self._by_signature[signature, context] = graph
             self._ready[graph].signatures.append((signature, context))
         else:
             self._events.emit(events.Reuse(graph.name))
         self._ready.move_to_end(graph)
-        while len(self._ready) > _MOST_READY:
+        while len(self._ready) > _MAX_READY:
             for stale in self._ready.popitem(last=False)[1].signatures:
                 del self._by_signature[stale]
         ready = self._ready[graph]
@@ -138,36 +141,32 @@ class GraphCache:
         finally:
             executions.recording.reset(token)
 
-    def _recognise(self, program: Program, context: Hashable, tags: Callable[[], Tags]) -> JitGraph:
+    def _find_or_compile(self, program: Program, context: Hashable, tags: Callable[[], Tags]) -> JitGraph:
         started = time.perf_counter()
         program = _runnable(program)
         fingerprint = printer.fingerprint(program.graph, program.aliases)
         graph = self._by_fingerprint.get((fingerprint, context))
         if graph is not None:
             if graph not in self._ready:
-                self._ready[graph] = self._made_ready(graph, program, "", tags)
+                self._ready[graph] = self._prepare(graph, program, "", tags)
             self._events.emit(events.Reuse(graph.name))
             return graph
         graph = JitGraph(next(_numbers), fingerprint)
         reason = self._events.observer(Recompiles).explain(program, graph.name)
         dumped = dumps.dump_graph(graph.name, fingerprint, program)
-        ready = self._made_ready(graph, program, reason, tags)
+        ready = self._prepare(graph, program, reason, tags)
         if dumped and ready.model:
             dumps.dump_neff(dumped, ready.model.artifact)
         self._by_fingerprint[fingerprint, context], self._ready[graph] = graph, ready
         self._events.emit(events.Compile(graph.name, time.perf_counter() - started, reason))
         return graph
 
-    def _made_ready(self, graph: JitGraph, program: Program, reason: str, tags: Callable[[], Tags]) -> _Ready:
-        if settings.EXTRACT_GRAPHS_ONLY.get():
-            cached.extract(program, graph.fingerprint)
-            return _Ready(program)
-        obtained = cached.obtain(program, graph.fingerprint, reason)
+    def _prepare(
+        self, graph: JitGraph, program: Program, reason: str, tags: Callable[[], Tags]
+    ) -> _ReadyGraph:
         roles = tags().roles if self._events.journal else None
-        self._events.record(
-            events.Built(graph.name, obtained.artifact, program, obtained.positions, roles=roles)
-        )
-        return _Ready(program, Model(obtained.artifact), obtained, roles=roles)
+        neff = cached.neff_for(graph.name, program, graph.fingerprint, reason, roles)
+        return _ReadyGraph(program, Model(neff.artifact) if neff else None, neff, roles=roles)
 
     def _load(self, graph: JitGraph, model: Model) -> None:
         if not model.cores:
@@ -184,7 +183,7 @@ class GraphCache:
     def _execute(
         self,
         graph: JitGraph,
-        ready: _Ready,
+        ready: _ReadyGraph,
         build: Callable[[], Program],
         inputs: Sequence[DeviceBuffer],
         exchange: Exchange | None,
@@ -201,13 +200,13 @@ class GraphCache:
         ]
         if path := settings.SAVE_TENSORS_FILE.get():
             dumps.append_execution(path, graph.name, graph.fingerprint, program)
-        if ready.model and ready.obtained:
-            execution = _Execution(self, graph, ready, ready.model, ready.obtained, inputs, exchange)
+        if ready.model and ready.neff:
+            execution = _Execution(self, graph, ready, ready.model, ready.neff, inputs, exchange)
             if may_overlap and execution.can_overlap():
                 background = self.simulation.background
                 background.start(execution.in_background, awaited(background, outputs))
             else:
-                for output, array in zip(outputs, execution.at_once(build), strict=True):
+                for output, array in zip(outputs, execution.in_foreground(build), strict=True):
                     output.array = array
         else:  # A trial run.
             self._events.emit(events.Execute(graph.name, len(program.graph.nodes), 0.0, 0.0))
@@ -239,22 +238,19 @@ class _Execution:
         self,
         cache: GraphCache,
         graph: JitGraph,
-        ready: _Ready,
+        ready: _ReadyGraph,
         model: Model,
-        obtained: cached.Obtained,
+        neff: cached.CachedNeff,
         inputs: Sequence[DeviceBuffer],
         exchange: Exchange | None,
     ) -> None:
-        self._graph, self._ready, self._model, self._obtained = graph, ready, model, obtained
+        self._graph, self._ready, self._model, self._neff = graph, ready, model, neff
         self._simulation = cache.simulation
         stochastic = settings.rounds_stochastically()
         if stochastic not in ready.weights:
-            with xla.using_cache(obtained.executables):
+            with xla.using_cache(neff.executables):
                 ready.weights[stochastic] = Weights(
-                    self._simulation.executor,
-                    model.artifact,
-                    {},
-                    in_place=True,
+                    self._simulation.executor, model.artifact, {}, in_place=True
                 )
         self._weights, self._exchange = ready.weights[stochastic], exchange
         self._seed = (
@@ -276,14 +272,14 @@ class _Execution:
         ):
             return False
         if ready.index_precheck is None:
-            with xla.using_cache(self._obtained.executables):
+            with xla.using_cache(self._neff.executables):
                 ready.index_precheck = IndexPrecheck(self._model.artifact.compiled.program.graph)
         return ready.index_precheck.is_safe(self._arrays)
 
     def in_background(self, announce: Callable[[], None]) -> list[xla.Buffer]:
-        return self._execute(_Announced(self._weights, announce), lambda: self._ready.program)
+        return self._execute(_NotifyingWeights(self._weights, announce), lambda: self._ready.program)
 
-    def at_once(self, build: Callable[[], Program]) -> list[xla.Buffer]:
+    def in_foreground(self, build: Callable[[], Program]) -> list[xla.Buffer]:
         execute, graph = partial(self._execute, self._weights, build), self._graph
         if not snapshots.are_enabled():
             return execute()
@@ -294,13 +290,11 @@ class _Execution:
 
     def _request(self) -> Request:
         ready = self._ready
-        ready.request = ready.request or Request.of(
-            ready.program, self._graph.fingerprint, self._obtained.flags
-        )
+        ready.request = ready.request or Request.of(ready.program, self._graph.fingerprint, self._neff.flags)
         return ready.request
 
     def _execute(self, computation: Computation, build: Callable[[], Program]) -> list[xla.Buffer]:
-        ready, relocate = self._ready, partial(_present_source, self._obtained.positions, build)
+        ready, relocate = self._ready, partial(_current_source, self._neff.positions, build)
         started, seeds = time.perf_counter(), iter([self._seed or 0])
         results = self._model.execute(self._arrays, computation, seeds, relocate, self._exchange)
         ready.executions, ready.host_seconds = ready.executions + 1, time.perf_counter() - started
@@ -311,7 +305,7 @@ class _Execution:
         return results
 
 
-class _Announced:
+class _NotifyingWeights:
     """Says when the runtime has accepted the execution, and only the computing is left."""
 
     def __init__(self, weights: Weights, announce: Callable[[], None]) -> None:
@@ -325,7 +319,7 @@ class _Announced:
         return self._weights.run(arguments, exchange)
 
 
-def _present_source(
+def _current_source(
     positions: Mapping[Source, int], build: Callable[[], Program], compiled: Source | None
 ) -> Source | None:
     """An equal graph may have been compiled from other lines, or by another script."""

@@ -87,7 +87,7 @@ def neuron_xla_compile(
         _ALIASES.note("the module's input and output aliases")
     if not (lazy and settings.EXTRACT_GRAPHS_ONLY.get()):
         return cached.fetch(program, fingerprint, words, chosen, label=label).neff
-    cached.leave(program, fingerprint, words, chosen, label)
+    cached.store_uncompiled(program, fingerprint, words, chosen, label)
     zeros = Graph(program.graph.inputs, [ops.full(x.shape, 0, x.dtype) for x in program.graph.outputs])
     return Request.of(Program.of(zeros), fingerprint, words).compile("stub.neff")
 

@@ -12,7 +12,7 @@ from localneuron.host import cpu, xla
 _VARIANT = re.compile(r"stochastic([01])-bf16_([01])-threads([1-9]\d*)")
 
 
-def present_variant() -> str:
+def current_variant() -> str:
     """Names the settings that decide, beside a NEFF, what is built for the host."""
     stochastic, bf16 = settings.rounds_stochastically(), cpu.has_bf16_instructions()
     return f"stochastic{stochastic:d}-bf16_{bf16:d}-threads{xla.thread_count()}"

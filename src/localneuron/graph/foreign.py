@@ -33,7 +33,7 @@ def normalise(graph: Graph) -> Graph:
         if node.op in _SPECIAL_FUNCTIONS:
             types = tuple(x.type for x in node.operands)
             return apply(_special_function(node.op, types, node.type), node.operands)
-        if node.op in ("case", "if") and (branch := _decided(node)):
+        if node.op in ("case", "if") and (branch := _constant_branch(node)):
             return apply(normalise(branch), node.operands[1:])
         return None
 
@@ -47,7 +47,7 @@ def _special_function(op: str, operands: tuple[TensorType, ...], result: TensorT
     return reader.read(mlir.without_chlo(mlir.parse(text)))
 
 
-def _decided(node: Node) -> Graph | None:
+def _constant_branch(node: Node) -> Graph | None:
     index = 0 if len(node.regions) == 1 else ops.splat_value(node.operands[0])
     if index is None:
         return None

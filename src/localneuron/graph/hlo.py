@@ -20,13 +20,13 @@ def read(proto: bytes) -> Graph:
     """
     if not proto:
         raise mlir.UnreadableGraphError("the file is empty")
-    return reader.read(mlir.parse(isolation.converted(__name__, proto)))
+    return reader.read(mlir.parse(isolation.run_in_child(__name__, proto)))
 
 
 def read_trusted(proto: bytes, locate: reader.Locator | None = None) -> Graph:
     """Read an `HloModuleProto` that an XLA in this process has just written."""
     # XLA converts a copy to an operator that StableHLO does not have.
-    proto = wire.changed(proto, _OPCODES, lambda opcode: b"reshape" if opcode == b"copy" else opcode)
+    proto = wire.replace_strings(proto, _OPCODES, lambda opcode: b"reshape" if opcode == b"copy" else opcode)
     return reader.read(mlir.parse(mlir.from_hlo(proto)), locate)
 
 

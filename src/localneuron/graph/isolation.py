@@ -16,7 +16,7 @@ class UnreadableGraphError(ValueError):
     """The bytes or text are not a graph."""
 
 
-def converted(module: str, data: bytes) -> bytes:
+def run_in_child(module: str, data: bytes) -> bytes:
     """What `module` makes of `data`. As a script, it calls `serve`."""
     seconds = _LEAST_SECONDS + len(data) // _BYTES_PER_SECOND
     try:

@@ -81,7 +81,7 @@ def parse_portable(data: bytes) -> ir.Module:
     """
     if is_trusted(data):
         return deserialize(data)
-    answer = isolation.converted(__name__, data)
+    answer = isolation.run_in_child(__name__, data)
     if answer[0]:
         mark_trusted(data)
     return parse(answer[1:].decode(errors="replace"))

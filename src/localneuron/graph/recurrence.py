@@ -25,16 +25,16 @@ def _tanh(x: Node) -> Node:
 
 
 def lstm_cell(from_input: Node, from_hidden: Node, hidden: Node, memory: Node) -> list[Node]:
-    admit, keep, candidate, emit = _split(from_input + from_hidden, 4)
-    memory = _sigmoid(keep) * memory + _sigmoid(admit) * _tanh(candidate)
-    return [_sigmoid(emit) * _tanh(memory), memory]
+    input_gate, forget_gate, candidate, output_gate = _split(from_input + from_hidden, 4)
+    memory = _sigmoid(forget_gate) * memory + _sigmoid(input_gate) * _tanh(candidate)
+    return [_sigmoid(output_gate) * _tanh(memory), memory]
 
 
 def gru_cell(from_input: Node, from_hidden: Node, hidden: Node) -> list[Node]:
     fresh, old = _split(from_input, 3), _split(from_hidden, 3)
-    reset, keep = _sigmoid(fresh[0] + old[0]), _sigmoid(fresh[1] + old[1])
+    reset, update = _sigmoid(fresh[0] + old[0]), _sigmoid(fresh[1] + old[1])
     candidate = _tanh(fresh[2] + reset * old[2])
-    return [(hidden - candidate) * keep + candidate]
+    return [(hidden - candidate) * update + candidate]
 
 
 def tanh_cell(from_input: Node, from_hidden: Node, hidden: Node) -> list[Node]:
@@ -45,7 +45,7 @@ def relu_cell(from_input: Node, from_hidden: Node, hidden: Node) -> list[Node]:
     return [ops.maximum(from_input + from_hidden, 0)]
 
 
-def sweep(
+def run_layer(
     cell: Cell,
     gates: Node,
     states: Sequence[Node],

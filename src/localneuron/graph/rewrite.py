@@ -121,11 +121,11 @@ def fold_transposed_products(graph: Graph) -> Graph:
     """Turn the transpose of a matmul into a matmul of transposes, as for a linear layer's weight gradient."""
     outputs, new = set(graph.outputs), {x: x for x in graph.inputs}
 
-    def turned(node: Node) -> Node | None:
+    def transposed(node: Node) -> Node | None:
         if node in outputs or len(graph.users[node]) != 1:
             return None
         if node.op == "convert":
-            inner = turned(node.operands[0])
+            inner = transposed(node.operands[0])
             return None if inner is None else ops.convert(inner, node.dtype)
         if node.op != "dot_general" or node.attrs["dot_dimension_numbers"] != _MATMUL or node.rank != 2:
             return None
@@ -134,7 +134,7 @@ def fold_transposed_products(graph: Graph) -> Graph:
         return product
 
     for node in graph.nodes:
-        folded = turned(node.operands[0]) if node.op == "transpose" and node.rank == 2 else None
+        folded = transposed(node.operands[0]) if node.op == "transpose" and node.rank == 2 else None
         new[node] = node.clone([new[x] for x in node.operands]) if folded is None else folded
         attribute_to(node.source, [new[node]])
     return Graph(graph.inputs, [new[x] for x in graph.outputs])

@@ -64,13 +64,13 @@ def strings(data: bytes) -> dict[int, list[bytes]]:
     return found
 
 
-def changed(data: bytes, path: tuple[int, ...], change: Callable[[bytes], bytes]) -> bytes:
+def replace_strings(data: bytes, path: tuple[int, ...], change: Callable[[bytes], bytes]) -> bytes:
     """With `change` applied to each string that the field numbers of `path` lead to."""
     if not path:
         return change(data)
     parts, copied = [], 0
     for number, start, content, end in _string_places(data):
         if number == path[0]:
-            parts += [data[copied:start], field(number, changed(data[content:end], path[1:], change))]
+            parts += [data[copied:start], field(number, replace_strings(data[content:end], path[1:], change))]
             copied = end
     return b"".join([*parts, data[copied:]])

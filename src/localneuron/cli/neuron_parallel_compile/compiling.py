@@ -60,7 +60,7 @@ def _worker_main(job: Job, threads: int, parent: Connection) -> None:
 
 def _work(job: Job, threads: int) -> None:
     entry, request = job.entry, job.entry.manifest().request
-    wanted = lookup.Wanted(entry, request.fingerprint, lambda: request, job.retries_failure)
+    wanted = lookup.Query(entry, request.fingerprint, lambda: request, job.retries_failure)
     neff = lookup.fetch(wanted).neff
     if host_cache := ExecutableCache.of(entry.location):
         xla.start_for_building(threads)

@@ -57,8 +57,13 @@ class Manifest(NamedTuple):
     failure: Failure | None
 
 
-@cache
 def open_store(location: str) -> Store:
+    return _open_store(location, os.getpid())
+
+
+@cache
+def _open_store(location: str, pid: int) -> Store:
+    """One store for each process, because a forked child must not share its parent's sockets."""
     if location.startswith("s3://"):
         return S3Store(location)
     if not os.path.isabs(location):
@@ -73,14 +78,11 @@ def _is_private(location: str) -> bool:
     return not (chosen.is_named and chosen.location == location)
 
 
-os.register_at_fork(after_in_child=open_store.cache_clear)  # A child must not share its parent's sockets.
-
-
 @cache
 def compiler_build() -> str:
     """A digest of the compiler's own code, so that no change to it is hidden by an old entry."""
     package, digest = Path(version.__file__).parent, hashlib.sha256()
-    for part in ("compiler", "graph", "hardware"):
+    for part in ("compiler", "graph", "kernels", "targets"):
         for path in sorted((package / part).rglob("*.py")):
             digest.update(path.read_bytes())
     return f"{version.LOCALNEURON}+{digest.hexdigest()[:12]}"
@@ -92,7 +94,7 @@ def key_of(fingerprint: str, flags: Sequence[str], label: str | None = None) -> 
     return f"MODULE_{label or int(fingerprint[:16], 16)}+{flag_hash}"
 
 
-def _seal(table: dict[str, Any], graph: bytes) -> str:
+def _checksum(table: dict[str, Any], graph: bytes) -> str:
     return hashlib.sha256(json.dumps(table).encode() + graph).hexdigest()
 
 
@@ -133,7 +135,7 @@ class Entry:
                 raise UnusableEntryError(
                     f"its entry has format {table['format']}, and this release reads up to {FORMAT_VERSION}"
                 )
-            if table.pop("sha256") != _seal(table, graph):
+            if table.pop("sha256") != _checksum(table, graph):
                 raise ValueError
             failure = table["failure"] and Failure(**table["failure"])
             failure = failure and failure._replace(source=failure.source and Source(*failure.source))
@@ -180,5 +182,5 @@ class Entry:
             **request.table(),
             "failure": failure and failure._asdict(),
         }
-        sealed = {**table, "sha256": _seal(table, request.graph)}
+        sealed = {**table, "sha256": _checksum(table, request.graph)}
         self.store.write(self.name(MANIFEST), json.dumps(sealed).encode())

@@ -49,5 +49,5 @@ cache_log = tagged("NEURON_CACHE")
 wrapper_log = tagged("NEURON_CC_WRAPPER")
 
 
-def is_talkative() -> bool:
+def is_verbose() -> bool:
     return console.level <= logging.INFO and wrapper_log.isEnabledFor(logging.INFO)

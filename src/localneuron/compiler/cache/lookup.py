@@ -21,7 +21,7 @@ from localneuron.compiler.cache.entry import (
     UnusableEntryError,
     compiler_build,
 )
-from localneuron.compiler.cache.log import cache_log, is_talkative, wrapper_log
+from localneuron.compiler.cache.log import cache_log, is_verbose, wrapper_log
 from localneuron.compiler.cache.request import Request
 from localneuron.compiler.errors import BAD_GRAPH, CompileError
 from localneuron.errors import Source
@@ -44,7 +44,7 @@ _STALE_LOCK = differences.DeviceFault(
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Query:
     entry: Entry
     fingerprint: str
     request: Callable[[], Request]  # Called only on a miss.
@@ -54,7 +54,7 @@ class Wanted:
     on_lookup: Callable[[events.CacheLookup], None] = lambda _: None
 
 
-class Found(NamedTuple):
+class Result(NamedTuple):
     neff: bytes
     positions: Mapping[Source, int]
 
@@ -68,33 +68,33 @@ class CachedFailureError(CompileError):
     """The compiler refused this graph in an earlier run."""
 
 
-def fetch(wanted: Wanted) -> Found:
+def fetch(query: Query) -> Result:
     """The graph's NEFF, which is compiled and stored if the cache lacks it."""
-    entry = wanted.entry
-    while isinstance(found := _look(wanted), _Miss):
-        with _turn(entry) as is_ours:
-            if is_ours and isinstance(miss := _look(wanted), _Miss):
-                return _compile(wanted, miss)
+    entry = query.entry
+    while isinstance(found := _read_entry(query), _Miss):
+        with _lock_or_wait(entry) as has_lock:
+            if has_lock and isinstance(miss := _read_entry(query), _Miss):
+                return _compile(query, miss)
     entry.store.touch(entry.name(DONE))
     wrapper_log.info(
         "Using a cached neff at %s. Exiting with a successfully compiled graph.", entry.path(NEFF)
     )
-    wanted.on_lookup(events.CacheLookup(entry.key, True, ""))
+    query.on_lookup(events.CacheLookup(entry.key, True, ""))
     return found
 
 
-def leave(wanted: Wanted) -> None:
+def store_uncompiled(query: Query) -> None:
     """Store the graph uncompiled, unless the cache has it. A cached failure is logged, not raised."""
-    entry = wanted.entry
+    entry = query.entry
     try:
-        while isinstance(miss := _look(wanted), _Miss) and not miss.is_to_do:
-            with _turn(entry) as is_ours:
-                if is_ours and _look(wanted) == miss:
-                    entry.write_request(wanted.request())
+        while isinstance(miss := _read_entry(query), _Miss) and not miss.is_to_do:
+            with _lock_or_wait(entry) as has_lock:
+                if has_lock and _read_entry(query) == miss:
+                    entry.write_request(query.request())
                     break
     except CachedFailureError:
         return
-    if isinstance(miss, Found):
+    if isinstance(miss, Result):
         entry.store.touch(entry.name(DONE))
         wrapper_log.info("Using a cached neff at %s. No compilation was done.", entry.path(NEFF))
     else:
@@ -104,14 +104,14 @@ def leave(wanted: Wanted) -> None:
         )
 
 
-def _look(wanted: Wanted) -> Found | _Miss:
-    entry = wanted.entry
+def _read_entry(query: Query) -> Result | _Miss:
+    entry = query.entry
     is_done = entry.has(DONE)
     if not is_done and not entry.has(MANIFEST):
         return _Miss()
     try:
         manifest = entry.manifest()
-        if manifest.request.fingerprint != wanted.fingerprint:
+        if manifest.request.fingerprint != query.fingerprint:
             return _Miss("its entry holds another graph")
         has_failed = not is_done and manifest.failure and entry.has(LOG)
         if not is_done and not has_failed:
@@ -119,30 +119,30 @@ def _look(wanted: Wanted) -> Found | _Miss:
         if manifest.build != compiler_build():
             return _Miss(f"localneuron {manifest.build} compiled it, and this is {compiler_build()}")
         if has_failed and manifest.failure:
-            if wanted.retry_failure:
+            if query.retry_failure:
                 return _Miss("it failed before, and is to be tried again")
-            raise _replayed(wanted, manifest, manifest.failure)
-        return Found(entry.neff(), manifest.request.positions)
+            raise _cached_failure(query, manifest, manifest.failure)
+        return Result(entry.neff(), manifest.request.positions)
     except UnusableEntryError as error:
         return _Miss(str(error))
 
 
-def _replayed(wanted: Wanted, manifest: Manifest, failure: Failure) -> CachedFailureError:
+def _cached_failure(query: Query, manifest: Manifest, failure: Failure) -> CachedFailureError:
     text = (
-        f"Got a cached failed neff at {wanted.entry.path(NEFF)}. "
+        f"Got a cached failed neff at {query.entry.path(NEFF)}. "
         "Will skip compilation, please set --retry_failed_compilation for recompilation."
     )
     wrapper_log.error("%s", text)
     source, positions = failure.source, manifest.request.positions
-    if wanted.source_at and source and source in positions:
-        source = wanted.source_at(positions[source])
+    if query.source_at and source and source in positions:
+        source = query.source_at(positions[source])
     return CachedFailureError(
         failure.status, f"{text}\n{failure.diagnostic}", cause=failure.cause, fix=failure.fix, source=source
     )
 
 
 @contextmanager
-def _turn(entry: Entry) -> Iterator[bool]:
+def _lock_or_wait(entry: Entry) -> Iterator[bool]:
     """True with the entry's lock held. False once another process, which held it, has let go."""
     lock = entry.store.try_lock(entry.name(LOCK))
     if lock is None:
@@ -175,11 +175,11 @@ def _wait(entry: Entry) -> None:
         time.sleep(store.poll_seconds)
 
 
-def _compile(wanted: Wanted, miss: _Miss) -> Found:
-    entry, request = wanted.entry, wanted.request()
-    reason = miss.reason or (wanted.explain_absence() if is_talkative() else "")
+def _compile(query: Query, miss: _Miss) -> Result:
+    entry, request = query.entry, query.request()
+    reason = miss.reason or (query.explain_absence() if is_verbose() else "")
     cache_log.info("[localneuron] Compiling %s, because %s.", entry.key, reason)
-    wanted.on_lookup(events.CacheLookup(entry.key, False, reason))
+    query.on_lookup(events.CacheLookup(entry.key, False, reason))
     entry.write_request(request)
     command = ["neuronx-cc", "compile", "--framework=XLA", entry.path(HLO), "--output", entry.path(NEFF)]
     command_line = shlex.join([*command, *request.flags, "--verbose=35"])
@@ -194,4 +194,4 @@ def _compile(wanted: Wanted, miss: _Miss) -> Found:
         raise
     entry.write_neff(neff)
     wrapper_log.info("Compilation Successfully Completed for model.%s.hlo_module.pb", entry.key)
-    return Found(neff, request.positions)
+    return Result(neff, request.positions)

@@ -19,10 +19,10 @@ from localneuron.compiler.cache.entry import (
     open_store,
 )
 from localneuron.compiler.cache.log import cache_log
-from localneuron.compiler.cache.store import Stored
+from localneuron.compiler.cache.store import FileInfo
 
 _SECONDS_PER_DAY = 86400
-_ENTRIES_PER_EVICTION = 16  # A census serves one more eviction for each so many entries.
+_ENTRIES_PER_EVICTION = 16  # A index serves one more eviction for each so many entries.
 _OURS = re.compile(
     r"(neuronxcc-[\d.]+\+localneuron)/(MODULE_[^/]+\+[0-9a-f]{8})/"
     rf"((?:{'|'.join(map(re.escape, FILES))})(?:\.[0-9a-f]{{8}}\.partial)?)"
@@ -43,9 +43,9 @@ class State(StrEnum):
 
 def entries(
     location: str, prefix: str = "neuronxcc-", may_lag: bool = False
-) -> dict[Entry, dict[str, Stored]]:
+) -> dict[Entry, dict[str, FileInfo]]:
     """Our entries whose names start with `prefix`, each with its files."""
-    found: dict[Entry, dict[str, Stored]] = defaultdict(dict)
+    found: dict[Entry, dict[str, FileInfo]] = defaultdict(dict)
     for name, stored in sorted(open_store(location).files(prefix, may_lag).items()):
         if match := _OURS.fullmatch(name):
             found[Entry(location, match[2], match[1])][match[3]] = stored
@@ -92,11 +92,11 @@ def clear_neffs(location: str) -> None:
         _remove(entry, files.keys() & {DONE, NEFF})
 
 
-def _last_used(files: Mapping[str, Stored]) -> float:
+def _last_used(files: Mapping[str, FileInfo]) -> float:
     return max((file.modified for file in files.values()), default=0)
 
 
-class _Census:
+class _SizeIndex:
     """A cache's size and order of use. It takes long, so a large cache's serves several evictions."""
 
     def __init__(self, location: str) -> None:
@@ -107,7 +107,7 @@ class _Census:
         self.by_use = deque(sorted(uses, key=lambda use: use[0]))
         self.uses_left = len(found) // _ENTRIES_PER_EVICTION
 
-    def recount(self, entry: Entry) -> dict[str, Stored]:
+    def recount(self, entry: Entry) -> dict[str, FileInfo]:
         files = entries(entry.location, entry.name("")).get(entry, {})
         size = sum(file.nbytes for file in files.values())
         self.nbytes += size - self._sizes.get(entry, 0)
@@ -115,28 +115,28 @@ class _Census:
         return files
 
 
-_censuses: dict[str, _Census] = {}
+_size_indexes: dict[str, _SizeIndex] = {}
 
 
 def evict(location: str, most_bytes: int, safe_days: float, keep: Collection[Entry] = ()) -> None:
     """Remove the least recently used entries until the rest fit, but none that was used in `safe_days`.
 
-    `keep` are those that the caller has just used. What other processes add counts from the next census.
+    `keep` are those that the caller has just used. What other processes add counts from the next index.
     """
-    census, kept = _censuses.pop(location, None), {entry for entry in keep if entry.location == location}
-    if census and census.by_use and census.uses_left >= len(kept) > 0:
-        census.uses_left -= len(kept)
+    index, kept = _size_indexes.pop(location, None), {entry for entry in keep if entry.location == location}
+    if index and index.by_use and index.uses_left >= len(kept) > 0:
+        index.uses_left -= len(kept)
         for entry in kept:
-            census.recount(entry)
+            index.recount(entry)
     else:
-        census = _Census(location)
+        index = _SizeIndex(location)
     stale_before = time.time() - safe_days * _SECONDS_PER_DAY
-    while census.nbytes > most_bytes and census.by_use and census.by_use[0][0] <= stale_before:
-        used, entry = census.by_use.popleft()
-        files = census.recount(entry)
+    while index.nbytes > most_bytes and index.by_use and index.by_use[0][0] <= stale_before:
+        used, entry = index.by_use.popleft()
+        files = index.recount(entry)
         is_unused = entry not in kept and _last_used(files) <= used
         if files and is_unused and _state(entry, files) is not State.LOCKED:
             cache_log.info("[localneuron] Evicting %s to stay within %d bytes.", entry.key, most_bytes)
             _remove(entry, files)
-            census.recount(entry)
-    _censuses[location] = census
+            index.recount(entry)
+    _size_indexes[location] = index

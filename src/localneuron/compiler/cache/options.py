@@ -51,7 +51,7 @@ def _is_safe(shared: str) -> bool:
 
 
 @cache
-def _announce(shared: str, own: str) -> None:
+def _log_location(shared: str, own: str) -> None:
     text = "[localneuron] Other users control %s, so the cache is %s. To share the first, name it in %s."
     cache_log.warning(text, shared, own, settings.COMPILE_CACHE_URL.name)
 
@@ -60,7 +60,7 @@ def default_location() -> str:
     """Neuron's own default, or a folder in the user's home if others could write to that."""
     if _is_safe(shared := settings.COMPILE_CACHE_URL.default):
         return shared
-    _announce(shared, _own_location())
+    _log_location(shared, _own_location())
     return _own_location()
 
 

@@ -56,7 +56,7 @@ class Request:
     def compile(self, name: str) -> bytes:
         """The bytes of a NEFF."""
         options, stream = flags.parse_exactly(self.flags)[0], io.BytesIO()
-        console = log.console.stream if log.is_talkative() else io.StringIO()
+        console = log.console.stream if log.is_verbose() else io.StringIO()
         with reporting(options, always_dots=True, console=console):
             write.write(compile_program(self.program, options), stream, name)
         return stream.getvalue()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from localneuron import differences, settings
-from localneuron.compiler.cache.store import MAX_FILE_BYTES, Lock, Stored, unusable
+from localneuron.compiler.cache.store import MAX_FILE_BYTES, FileInfo, Lock, unusable
 from localneuron.errors import HostError
 
 RENEWAL_SECONDS = 5.0
@@ -46,14 +46,17 @@ class S3Store:
         except ImportError:
             raise error(location, "boto3 is not installed", "Install localneuron[s3]") from None
         # Without credentials, boto3 would ask the EC2 metadata service: a host that the user never named.
-        with self._explained(), settings.temporarily(_NO_METADATA, os.environ.get(_NO_METADATA) or "true"):
+        with (
+            self._translating_errors(),
+            settings.temporarily(_NO_METADATA, os.environ.get(_NO_METADATA) or "true"),
+        ):
             session = botocore.session.get_session()
             attempts = session.get_config_variable("max_attempts") or _ATTEMPTS
             config = Config(connect_timeout=5, read_timeout=30, retries={"total_max_attempts": attempts})
             self._client = boto3.session.Session(botocore_session=session).client("s3", config=config)
 
     @contextmanager
-    def _explained(self, *harmless: str) -> Iterator[None]:
+    def _translating_errors(self, *harmless: str) -> Iterator[None]:
         """An answer whose code is among `harmless` just ends the block."""
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
@@ -74,26 +77,26 @@ class S3Store:
         return {"Bucket": self._bucket, "Key": self._prefix + name}
 
     def read(self, name: str) -> bytes | None:
-        with self._explained(*_MISSING):
+        with self._translating_errors(*_MISSING):
             answer = self._client.get_object(**self._address(name))
             with answer["Body"]:
                 return answer["Body"].read() if answer["ContentLength"] <= MAX_FILE_BYTES else None
         return None
 
     def write(self, name: str, data: bytes) -> None:
-        with self._explained():
+        with self._translating_errors():
             self._client.put_object(**self._address(name), Body=data)
 
     def upload(self, path: Path, name: str) -> None:
-        with self._explained():
+        with self._translating_errors():
             self._client.upload_file(str(path), **self._address(name))
 
     def download(self, name: str, path: Path) -> None:
-        with self._explained():
+        with self._translating_errors():
             self._client.download_file(**self._address(name), Filename=str(path))
 
     def copy(self, source: str, target: str) -> None:
-        with self._explained():
+        with self._translating_errors():
             self._client.copy(self._address(source), **self._address(target))
 
     def touch(self, name: str) -> None:
@@ -101,21 +104,21 @@ class S3Store:
             self.write(name, b"")
 
     def remove(self, name: str) -> None:
-        with self._explained():
+        with self._translating_errors():
             self._client.delete_object(**self._address(name))
 
-    def files(self, prefix: str, may_lag: bool = False) -> dict[str, Stored]:
+    def files(self, prefix: str, may_lag: bool = False) -> dict[str, FileInfo]:
         paginator = self._client.get_paginator("list_objects_v2")
-        with self._explained():
+        with self._translating_errors():
             pages = list(paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix))
         return {
-            item["Key"].removeprefix(self._prefix): Stored(item["Size"], item["LastModified"].timestamp())
+            item["Key"].removeprefix(self._prefix): FileInfo(item["Size"], item["LastModified"].timestamp())
             for page in pages
             for item in page.get("Contents", ())
         }
 
     def _lease(self, name: str) -> _Lease | None:
-        with self._explained(*_MISSING):
+        with self._translating_errors(*_MISSING):
             answer: Any = self._client.head_object(**self._address(name))
             # By the server's clock alone, since ours may differ.
             now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
@@ -126,10 +129,10 @@ class S3Store:
         """Write a lock if its ETag is still that one, or if there is still none. Gives the new ETag."""
         condition = {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
         content = f"{os.getpid()} {secrets.token_hex(8)}\n".encode()  # An ETag is a hash of the content.
-        with self._explained(*_TAKEN, *_MISSING):
+        with self._translating_errors(*_TAKEN, *_MISSING):
             return self._client.put_object(**self._address(name), Body=content, **condition)["ETag"]
         # botocore sends a PUT again if its answer is lost, and the second then finds the first one's lock.
-        with self._explained(*_MISSING):
+        with self._translating_errors(*_MISSING):
             answer = self._client.get_object(**self._address(name))
             with answer["Body"]:
                 return answer["ETag"] if answer["Body"].read(len(content) + 1) == content else None

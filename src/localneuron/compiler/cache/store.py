@@ -20,7 +20,7 @@ from localneuron.files.update import try_lock
 MAX_FILE_BYTES = 2**31
 
 
-class Stored(NamedTuple):
+class FileInfo(NamedTuple):
     nbytes: int
     modified: float
 
@@ -48,7 +48,7 @@ class Store(Protocol):
     def remove(self, name: str) -> None:
         """A missing file is no error."""
 
-    def files(self, prefix: str, may_lag: bool = False) -> dict[str, Stored]:
+    def files(self, prefix: str, may_lag: bool = False) -> dict[str, FileInfo]:
         """The files, up to three parts deep, whose names start with `prefix`.
 
         With `may_lag` the cost does not grow with the cache, but a large one's newest files may be missing.
@@ -69,7 +69,7 @@ _ATTEMPTS = 5
 _DEPTH = 3
 _NAMES_PER_SEARCH = 128  # A listing serves one more search for each so many names.
 # Others may write to a shared cache: follow no link of theirs, and wait for no pipe.
-_WARY = os.O_NOFOLLOW | os.O_NONBLOCK
+_SAFE_OPEN = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def is_private(found: os.stat_result) -> bool:
@@ -79,13 +79,13 @@ def is_private(found: os.stat_result) -> bool:
 class FolderStore:
     poll_seconds = 0.05
 
-    def __init__(self, location: str, distrusts_others: Callable[[], bool] = bool) -> None:
-        self.location, self._distrusts_others = location, distrusts_others
+    def __init__(self, location: str, is_private_cache: Callable[[], bool] = bool) -> None:
+        self.location, self._is_private_cache = location, is_private_cache
         self._root = Path(location)
         self._listings: dict[Path, tuple[list[str], int]] = {}  # With the searches that each has left.
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -93,29 +93,29 @@ class FolderStore:
             raise unusable(self.location, cause, "Give it room and make it writable") from None
 
     def _create(self, path: Path, flags: int) -> int:
-        is_for_us_alone = self._distrusts_others()
-        mode = 0o644 if is_for_us_alone else 0o666
+        is_private_cache = self._is_private_cache()
+        mode = 0o644 if is_private_cache else 0o666
         for _ in range(_ATTEMPTS - 1):
             with suppress(FileNotFoundError):  # A clean-up may take the folder away between two steps.
-                for folder in (self._root, path.parent.parent, path.parent) if is_for_us_alone else ():
+                for folder in (self._root, path.parent.parent, path.parent) if is_private_cache else ():
                     folder.mkdir(0o755, parents=True, exist_ok=True)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                return os.open(path, flags | os.O_CREAT | _WARY, mode)
-        return os.open(path, flags | os.O_CREAT | _WARY, mode)
+                return os.open(path, flags | os.O_CREAT | _SAFE_OPEN, mode)
+        return os.open(path, flags | os.O_CREAT | _SAFE_OPEN, mode)
 
     def _open(self, name: str) -> BinaryIO | None:
         path = self._root / name
         with suppress(FileNotFoundError):
             found = path.lstat()
             if stat.S_ISREG(found.st_mode) and found.st_size <= MAX_FILE_BYTES:
-                fd = os.open(path, os.O_RDONLY | _WARY)
-                if is_private(os.fstat(fd)) or not self._distrusts_others():
+                fd = os.open(path, os.O_RDONLY | _SAFE_OPEN)
+                if is_private(os.fstat(fd)) or not self._is_private_cache():
                     return open(fd, "rb")
                 os.close(fd)
         return None
 
     def read(self, name: str) -> bytes | None:
-        with self._explained():
+        with self._translating_errors():
             if (file := self._open(name)) is None:
                 return None
             with file:
@@ -124,7 +124,7 @@ class FolderStore:
     def write(self, name: str, data: bytes) -> None:
         path = self._root / name
         unfinished = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
-        with self._explained():
+        with self._translating_errors():
             try:
                 with open(self._create(unfinished, os.O_WRONLY | os.O_EXCL), "wb") as file:
                     file.write(data)
@@ -140,16 +140,16 @@ class FolderStore:
             os.utime(self._root / name, follow_symlinks=False)
 
     def remove(self, name: str) -> None:
-        with self._explained():
+        with self._translating_errors():
             (self._root / name).unlink(missing_ok=True)
         with suppress(OSError):
             for folder in Path(name).parents[:-1]:
                 (self._root / folder).rmdir()
 
-    def files(self, prefix: str, may_lag: bool = False) -> dict[str, Stored]:
+    def files(self, prefix: str, may_lag: bool = False) -> dict[str, FileInfo]:
         parent, _, start = prefix.rpartition("/")
         folder = Path(parent)
-        with self._explained():
+        with self._translating_errors():
             names = self._recent_names(folder) if may_lag else self._names(folder)
             first, last = (bisect_left(names, start + end) for end in ("", chr(sys.maxunicode)))
             return dict(self._walk(folder, names[first:last]))
@@ -167,19 +167,19 @@ class FolderStore:
         self._listings[folder] = names, searches - 1
         return names
 
-    def _walk(self, folder: Path, children: Iterable[str]) -> Iterator[tuple[str, Stored]]:
+    def _walk(self, folder: Path, children: Iterable[str]) -> Iterator[tuple[str, FileInfo]]:
         for child in (folder / name for name in children):
             with suppress(FileNotFoundError):
                 found = (self._root / child).lstat()
                 if stat.S_ISREG(found.st_mode):
-                    yield str(child), Stored(found.st_size, found.st_mtime)
+                    yield str(child), FileInfo(found.st_size, found.st_mtime)
                 elif stat.S_ISDIR(found.st_mode) and len(child.parts) < _DEPTH:
                     yield from self._walk(child, self._names(child))
 
     def try_lock(self, name: str) -> Lock | None:
         """The holder writes its process id into the file, and removes the file before it lets go."""
         path = self._root / name
-        with self._explained():
+        with self._translating_errors():
             fd = self._create(path, os.O_RDWR)
             try:
                 if try_lock(fd, fcntl.LOCK_EX) and is_at(fd, path):
@@ -195,7 +195,7 @@ class FolderStore:
             return None
 
     def is_locked(self, name: str) -> bool:
-        with self._explained():
+        with self._translating_errors():
             if (file := self._open(name)) is None:
                 return False
             with file:

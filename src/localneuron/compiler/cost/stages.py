@@ -22,9 +22,9 @@ from localneuron.targets.chips import PARTITIONS, Engines
 
 _INSTRUCTION_CYCLES = 100
 _OPERATORS_IN_A_PASS = 3  # A multiply, an add, and a simple function such as a maximum.
-_MOST_GENERATING_PASSES = 2  # Masks and random bits have instructions of their own.
+_MAX_GENERATING_PASSES = 2  # Masks and random bits have instructions of their own.
 _TOP_K_IN_A_PASS = 8
-_RELABELS = frozenset(
+_FREE_OPS = frozenset(
     "bitcast_convert convert optimization_barrier reduce_precision reshape result slice".split()
 )
 
@@ -110,8 +110,8 @@ class _Fuser:
 
     def _computed(self, node: Node, operands: list[_Value], position: int) -> _Value:
         op, first = node.op, operands[0]
-        if op in _RELABELS:
-            return self._relabelled(node, first)
+        if op in _FREE_OPS:
+            return self._free_op(node, first)
         if op in ops.ELEMENTWISE:
             return self._elementwise(node, operands)
         if op == "broadcast_in_dim":
@@ -158,7 +158,7 @@ class _Fuser:
             value.storage.is_in_hbm = True
             self._move(value.storage.nbytes, source, is_spill)
 
-    def _made(self, node: Node, layout: Layout = Layout(), operators: int = 0) -> _Value:  # noqa: B008
+    def _new_value(self, node: Node, layout: Layout = Layout(), operators: int = 0) -> _Value:  # noqa: B008
         nbytes = sum(type.nbytes for type in node.result_types)
         users = self.graph.users[node]
         if users and all(user.op == "convert" and is_narrow_float(user.dtype) for user in users):
@@ -166,7 +166,7 @@ class _Fuser:
         storage = _Storage(nbytes, len(self.stages), self.clock, is_in_hbm=False, is_intermediate=True)
         return _Value(storage, nbytes, layout, is_immediate=nbytes <= 8, operators=operators)
 
-    def _relabelled(self, node: Node, value: _Value) -> _Value:
+    def _free_op(self, node: Node, value: _Value) -> _Value:
         """The engines cast on the way in and out, and read through any strides."""
         x = node.operands[0]
         if node.op in ("slice", "result"):
@@ -184,14 +184,14 @@ class _Fuser:
         # It takes a product with the identity, and a copy out of PSUM.
         self._read(value, node.source)
         self._charge("tensor", node.size / PARTITIONS, parts(node.size, PARTITIONS**2), node.source)
-        return self._made(node, operators=1)
+        return self._new_value(node, operators=1)
 
     def _gathered(self, node: Node) -> _Value:
         self.store(self.finish(node.operands[0]), node.source, is_spill=True)
         self._inputs(node, node.operands[1:])
         row = max(math.prod(node.attrs["slice_sizes"]), 1)
         self._move_rows(node.size // row, row * itemsize(node.dtype), node.source)
-        return self._made(node)
+        return self._new_value(node)
 
     def _updated(self, node: Node) -> _Value:
         """In place, so only the new elements move."""
@@ -238,17 +238,17 @@ class _Fuser:
         if not value.operators:
             return value
         # A cast or a reshape shares the pass of what it relabels, which others may read too.
-        if node.op in _RELABELS:
-            self.values[node] = self._relabelled(node, self.finish(node.operands[0]))
+        if node.op in _FREE_OPS:
+            self.values[node] = self._free_op(node, self.finish(node.operands[0]))
             return self.values[node]
         self._read(value, node.source)
         passes = value.functions or parts(value.operators, _OPERATORS_IN_A_PASS)
-        for _ in range(passes if value.storage else min(passes, _MOST_GENERATING_PASSES)):
+        for _ in range(passes if value.storage else min(passes, _MAX_GENERATING_PASSES)):
             # Either engine can do simple arithmetic on one tensor, so the less busy one does.
             stage, engines = self.stages[-1], self.engines
             on_scalar = value.functions or stage.scalar / engines.scalar_hz < stage.vector / engines.vector_hz
             self._pass("scalar" if on_scalar else "vector", node.size, value.layout, 1, node.source)
-        self.values[node] = self._made(node, value.layout)
+        self.values[node] = self._new_value(node, value.layout)
         return self.values[node]
 
     def _inputs(self, node: Node, operands: tuple[Node, ...]) -> list[_Value]:
@@ -278,7 +278,7 @@ class _Fuser:
             self._read(self.values[x], node.source)
         layout = max(value.layout for value in operands)
         self._pass("scalar" if is_function else "vector", node.size, layout, len(stored), node.source)
-        return self._made(node, layout)
+        return self._new_value(node, layout)
 
     def _streamed(self, node: Node) -> _Value:
         """Reductions, pooling, and copies such as a concatenation."""
@@ -289,7 +289,7 @@ class _Fuser:
         elif node.op == "top_k":
             passes = 2 * parts(node.attrs["k"], _TOP_K_IN_A_PASS)
         self._pass("vector", elements, layout, passes, node.source)
-        return self._made(node, layout if node.op == "reduce" else Layout())
+        return self._new_value(node, layout if node.op == "reduce" else Layout())
 
     def _begin(self, node: Node, position: int) -> list[_Value]:
         for x in node.operands:
@@ -304,7 +304,7 @@ class _Fuser:
         self._charge("tensor", tiling.cycles, tiling.instructions, node.source)
         self._move_rows(tiling.transfers, 0, node.source)
         self.stages[-1].flops = tiling.flops
-        return self._made(node, tiling.layout, operators=1)  # The copy out of PSUM.
+        return self._new_value(node, tiling.layout, operators=1)  # The copy out of PSUM.
 
     def _collective(self, node: Node, position: int) -> _Value:
         """Collectives read and write HBM."""
@@ -353,7 +353,7 @@ class _Fuser:
             stage.shares[node.source] += stage.shares.pop(None, 0)  # A body may have no lines of its own.
         self.stages += [replace(stage, position=position, runs=stage.runs * count) for stage in body.stages]
         self.stages.append(Stage(position))
-        return self._made(node)
+        return self._new_value(node)
 
 
 def _needs_a_pass(value: _Value) -> bool:

@@ -1,1 +1,3 @@
 """JAX on NeuronCores: the `neuron` platform."""
+
+PLATFORM = "neuron"

@@ -16,15 +16,17 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import simplify
 from localneuron.host import checks, xla
 from localneuron.host.checks import Check
+from localneuron.host.executors import Executor
 from localneuron.host.merge import merge
 from localneuron.host.program import HostProgram, Weight
-from localneuron.simulations import current_simulation
 
 differences.Harmless("A snapshot of a function on several cores holds the first core's tensors.")
 
 
 class Computation:
-    def __init__(self, artifact: Artifact, ranks: int, shared: Sequence[bool], takes_rank: bool) -> None:
+    def __init__(
+        self, executor: Executor, artifact: Artifact, ranks: int, shared: Sequence[bool], takes_rank: bool
+    ) -> None:
         """An input that is `shared` is the same on every core, and what follows from it is computed once."""
         self.takes_rank = takes_rank
         graph = artifact.compiled.program.graph
@@ -61,12 +63,9 @@ class Computation:
             checked = checks.with_checks(merged, nan, False, checks.Finding.DROPPED_WRITE)
             return HostProgram(checked, list(fixed), settings.rounds_stochastically(), aliases={})
 
-        executor = current_simulation().executor
         self.program = executor.program(merged, build)
-        self.prepared, self.stochastic = (
-            executor.prepare(self.program, lambda: fixed),
-            self.program.stochastic,
-        )
+        self.prepared = executor.prepare(self.program, lambda: fixed)
+        self.stochastic = self.program.stochastic
 
     @staticmethod
     def shared_inputs(shardings: Sequence[Any] | None, inputs: list[list[np.ndarray]]) -> tuple[bool, ...]:

@@ -16,6 +16,7 @@ from localneuron.compiler.program import Program
 from localneuron.device.cores import Core
 from localneuron.device.ledger import Booking
 from localneuron.device.model import Model, rounding_seeds
+from localneuron.device.simulation import Simulation
 from localneuron.errors import Source
 from localneuron.frontends import cached
 from localneuron.frontends.jax import memory, private, programs, rules
@@ -23,14 +24,25 @@ from localneuron.frontends.jax.computation import Computation, Execution
 from localneuron.graph import hlo, ops, printer
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.host import xla
+from localneuron.locks import fork_safe
 from localneuron.observe import dumps, journal, snapshots
 from localneuron.observe.recompiles import Recompiles
 from localneuron.settings import frameworks
 from localneuron.simulations import current_events, current_simulation
 
-_compiling = threading.RLock()
+_compiling = fork_safe(threading.RLock())
 _numbers = itertools.count(1)
-_seeds: dict[int, "itertools.count[int]"] = {}  # One sequence for all graphs, so that none repeats another.
+
+
+class _RoundingSeeds:
+    """The seeds for stochastic rounding. All graphs share one sequence, so none repeats another's noise."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._sequences: dict[int, itertools.count[int]] = {}
+
+    def next(self) -> int:
+        chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
+        return next(self._sequences.setdefault(chosen, rounding_seeds(chosen)))
 
 
 def _is_model(program: Program) -> bool:
@@ -54,18 +66,13 @@ def compile_request(
         # Outside jit each operator is a graph, and a line that meets many shapes is no mistake.
         reason = current_events().observer(Recompiles).explain(program, name) if _is_model(program) else ""
         dumped = dumps.dump_graph(name, fingerprint, program)
-        obtained = None
-        if settings.EXTRACT_GRAPHS_ONLY.get():
-            cached.extract(program, fingerprint)
-        else:
-            obtained = cached.obtain(program, fingerprint, reason)
-            current_events().record(events.Built(name, obtained.artifact, program, obtained.positions))
-            if dumped:
-                dumps.dump_neff(dumped, obtained.artifact)
+        neff = cached.neff_for(name, program, fingerprint, reason)
+        if dumped and neff:
+            dumps.dump_neff(dumped, neff.artifact)
         current_events().emit(events.Compile(name, time.perf_counter() - started, reason))
     used = [cores[device.id] for device in request.devices]
-    rules.check_mesh(used, program.graph)
-    return Executable(request, lowered._replace(program=program), fingerprint, obtained, used, arrays)
+    rules.check_mesh(current_simulation().instance.type, used, program.graph)
+    return Executable(request, lowered._replace(program=program), fingerprint, neff, used, arrays)
 
 
 class Executable(private.Loaded):
@@ -74,15 +81,15 @@ class Executable(private.Loaded):
         request: private.Request,
         lowered: programs.Lowered,
         fingerprint: str,
-        obtained: cached.Obtained | None,
+        neff: cached.CachedNeff | None,
         cores: Sequence[Core],
         arrays: memory.ArrayLedger,
     ) -> None:
-        """A trial run has nothing `obtained`, and gives zeros."""
+        """A trial run has nothing `neff`, and gives zeros."""
         super().__init__(request, lowered.partitioned)
-        self._name, self._lowered, self._obtained = request.name, lowered, obtained
+        self._name, self._lowered, self._neff = request.name, lowered, neff
         self._cores, self._arrays = cores, arrays
-        self._models = [Model(obtained.artifact) for _ in cores] if obtained else []
+        self._models = [Model(neff.artifact) for _ in cores] if neff else []
         self._computations: dict[tuple[bool, tuple[bool, ...]], Computation] = {}
         self._has_run, self._is_step = False, _is_model(lowered.program)
         self._fingerprint, self._number, self._snapshotted = fingerprint, next(_numbers), itertools.count()
@@ -112,31 +119,30 @@ class Executable(private.Loaded):
         for position in self._lowered.donated:
             memory.release(ledger.take(arrays[position]))
             arrays[position].delete()
-        predicted = self._obtained.artifact.compiled.schedule.seconds if self._obtained else 0.0
+        predicted = self._neff.artifact.compiled.schedule.seconds if self._neff else 0.0
         seconds = time.perf_counter() - started
         current_events().emit(events.Execute(self._name, len(program.graph.nodes), seconds, predicted))
         return results
 
     def _execute(self, inputs: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
         """Each input and each output is a list of shards, one for each core."""
-        if self._obtained is None:
+        if self._neff is None:
             zeros = (np.zeros(x.shape, NUMPY_TYPES[x.dtype]) for x in self._lowered.program.graph.outputs)
             return [[array] * len(self._cores) for array in zeros]
         with _compiling:
             for model, core in zip(self._models, self._cores, strict=True):
                 if not model.cores:
                     model.load(current_simulation(), among=[core])
-            computation = self._computation(self._obtained, inputs)
-        chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
+            computation = self._computation(self._neff, inputs)
         first, *others = self._models
         for model in others:
             model.execute([], None)
-        seed = next(_seeds.setdefault(chosen, rounding_seeds(chosen))) if computation.stochastic else None
-        relocate = partial(self._present_source, self._obtained)
+        seed = current_simulation().cache(_RoundingSeeds).next() if computation.stochastic else None
+        relocate = partial(self._current_source, self._neff)
         execution = Execution(computation, inputs)
         execute = partial(first.execute, execution.inputs, execution, iter([seed or 0]), relocate)
         if snapshots.are_enabled():
-            request = partial(Request.of, self._lowered.program, self._fingerprint, self._obtained.flags)
+            request = partial(Request.of, self._lowered.program, self._fingerprint, self._neff.flags)
             subject = snapshots.PendingExecution(
                 self._name, self._number, self._snapshotted, request, first, seed
             )
@@ -147,26 +153,29 @@ class Executable(private.Loaded):
             rules.warn_of_stray_write(relocate(source))
         return execution.shards()
 
-    def _computation(self, obtained: cached.Obtained, inputs: list[list[np.ndarray]]) -> Computation:
+    def _computation(self, neff: cached.CachedNeff, inputs: list[list[np.ndarray]]) -> Computation:
         partitioned = self._lowered.partitioned
         shared = Computation.shared_inputs(partitioned.inputs, inputs) if partitioned else ()
         key = settings.rounds_stochastically(), shared
         if key not in self._computations:
-            with xla.using_cache(obtained.executables):
-                made = Computation(obtained.artifact, len(self._cores), shared, self._lowered.takes_rank)
+            with xla.using_cache(neff.executables):
+                executor = current_simulation().executor
+                made = Computation(
+                    executor, neff.artifact, len(self._cores), shared, self._lowered.takes_rank
+                )
             self._computations[key] = made
         return self._computations[key]
 
-    def _present_source(self, obtained: cached.Obtained, compiled: Source | None) -> Source | None:
+    def _current_source(self, neff: cached.CachedNeff, compiled: Source | None) -> Source | None:
         """An equal graph may have been compiled from other lines, or by another script."""
-        position = obtained.positions.get(compiled) if compiled else None
+        position = neff.positions.get(compiled) if compiled else None
         return None if position is None else self._lowered.program.graph.nodes[position].source
 
     # What `jax.stages.Compiled` shows. The figures are one core's, and predicted.
 
     @property
     def _compiled(self) -> Program:
-        return self._obtained.artifact.compiled.program if self._obtained else self._lowered.program
+        return self._neff.artifact.compiled.program if self._neff else self._lowered.program
 
     def hlo_modules(self) -> list[Any]:
         return [private.hlo_module(hlo.write(self._compiled.graph))]
@@ -175,15 +184,15 @@ class Executable(private.Loaded):
         return self.hlo_modules()[0].to_string()
 
     def cost_analysis(self) -> dict[str, float] | None:
-        if self._obtained is None:
+        if self._neff is None:
             return None
-        schedule = self._obtained.artifact.compiled.schedule
+        schedule = self._neff.artifact.compiled.schedule
         return {"flops": float(schedule.flops), "predicted_seconds": schedule.seconds}
 
     def get_compiled_memory_stats(self) -> SimpleNamespace | None:
-        if self._obtained is None:
+        if self._neff is None:
             return None
-        plan, program = self._obtained.artifact.compiled.memory, self._lowered.program
+        plan, program = self._neff.artifact.compiled.memory, self._lowered.program
         return SimpleNamespace(
             argument_size_in_bytes=sum(x.type.nbytes for x in program.graph.inputs),
             output_size_in_bytes=sum(x.type.nbytes for x in program.graph.outputs),

@@ -25,7 +25,7 @@ class ArrayLedger:
         try:
             return self._book(nbytes, cores)
         except NrtError:
-            if not self._sweep():
+            if not self._forget_deleted():
                 raise
         return self._book(nbytes, cores)
 
@@ -39,7 +39,7 @@ class ArrayLedger:
             raise
         return bookings
 
-    def _sweep(self) -> bool:
+    def _forget_deleted(self) -> bool:
         """Nothing tells us of `Array.delete`."""
         alive = ((key, reference()) for key, (reference, _) in list(self._booked.items()))
         deleted = [key for key, array in alive if array is not None and array.is_deleted()]
@@ -64,7 +64,7 @@ class ArrayLedger:
         return self._booked.pop(id(array), (None, []))[1]
 
     def statistics(self, core: Core) -> dict[str, int]:
-        self._sweep()
+        self._forget_deleted()
         bookings = (booking for _, own in list(self._booked.values()) for booking in own)
         used = sum(sum(booking.sizes.values()) for booking in bookings if booking.core is core)
         return {"bytes_in_use": used, "bytes_limit": current_simulation().instance.chip.bank_bytes}

@@ -19,7 +19,8 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite
 from localneuron.graph.types import NUMPY_TYPES, itemsize
 from localneuron.observe import journal
-from localneuron.simulations import current_events, current_simulation
+from localneuron.simulations import current_events
+from localneuron.targets.instances import InstanceType
 
 _ABSENT_TYPES = re.compile(r"tensor<(?:\d+x)*(f8\w+(?:FNUZ|FNU)|f[46]E\w+|u?i[24])>")
 
@@ -134,13 +135,11 @@ def warn_of_stray_write(source: Source | None) -> None:
     _STRAY_WRITE.warn("A scatter writes out of range", cause=cause, source=source)
 
 
-def check_mesh(cores: Sequence[Core], graph: Graph) -> None:
+def check_mesh(instance: InstanceType, cores: Sequence[Core], graph: Graph) -> None:
     collective = next((node for node in graph.nodes if node.op in ops.COLLECTIVES), None)
     devices, reached = {core.device for core in cores}, [cores[0].device]
     for device in reached:
-        reached += devices.intersection(current_simulation().instance.type.connected_devices(device)) - set(
-            reached
-        )
+        reached += devices.intersection(instance.connected_devices(device)) - set(reached)
     if collective is not None and (apart := devices.difference(reached)):
         _UNCONNECTED.warn(
             "A mesh uses NeuronCores that are not connected",

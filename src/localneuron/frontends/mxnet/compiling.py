@@ -12,11 +12,9 @@ from localneuron import differences, events
 from localneuron.compiler import workdir
 from localneuron.compiler.flags import Options, split
 from localneuron.compiler.inf1 import flags
-from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program, Role
-from localneuron.compiler.reporting import reporting
-from localneuron.device.artifact import Artifact
 from localneuron.errors import user_source
+from localneuron.frontends.common import compile_neff
 from localneuron.frontends.mxnet import params
 from localneuron.frontends.mxnet.checkpoints import Arrays, Symbol, as_arrays, as_symbol
 from localneuron.frontends.mxnet.executor import as_input
@@ -124,12 +122,7 @@ def _check(graph: Symbol, examples: Arrays, excluded: Collection[str]) -> None:
 def _neff(
     name: str, program: Program, options: Options, words: list[str], folder: Path | None, examples: Arrays
 ) -> np.ndarray:
-    with reporting(options, always_dots=False):
-        if folder:
-            workdir.write_inputs(folder, program, options, words)
-        artifact = Artifact.from_compiled(compile_program(program, options), name)
-        if folder:
-            workdir.write_neff(folder, artifact.data, options)
+    artifact = compile_neff(program, options, words, folder, name)
 
     def example() -> list[np.ndarray]:
         """Known only if no other part of the model comes first."""

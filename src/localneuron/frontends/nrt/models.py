@@ -18,7 +18,7 @@ from localneuron.device.model import AUTOMATIC, Model, Weights
 from localneuron.errors import DeviceValueError
 from localneuron.files import atomic_write
 from localneuron.frontends.common import model_for
-from localneuron.frontends.nrt.session import owned_cores
+from localneuron.frontends.nrt.session import current_session, owned_cores
 from localneuron.frontends.nrt.tensors import TensorSet, invalid
 from localneuron.graph.types import NUMPY_TYPES, TensorType, is_float
 from localneuron.host import xla
@@ -43,8 +43,6 @@ differences.Matched(
     "A NaN in an output fails `nrt_execute` with status 1003, and is returned to PyTorch as it is.",
     "public log",
 )
-
-_met_nan: set[int] = set()  # The ids of the cores on which this process has had a numerical error.
 
 
 class TensorUsage(IntEnum):
@@ -176,20 +174,24 @@ def nrt_execute(model: ModelHandle, input_set: TensorSet, output_set: TensorSet)
     )
     for output, result in zip(outputs, results, strict=True):
         output[...] = xla.to_numpy(result)
+    _check_for_nan(loaded, inputs, outputs)
+
+
+def _check_for_nan(loaded: Model, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+    program, core = loaded.artifact.compiled.program, loaded.cores[0]
+    cores_with_nan = current_session().cores_with_nan
     for (name, type), output in zip(_outputs(program).items(), outputs, strict=True):
         if is_float(type.dtype) and np.isnan(output).any():
             if settings.RT_DUMP_INPUTS_ON_ERR.get() == Status.EXEC_COMPLETED_WITH_NUM_ERR:
                 dump_inputs(inputs, loaded.name, loaded.id)
-            loaded.cores[0].meter.failed(Status.EXEC_COMPLETED_WITH_NUM_ERR, was_counted=True)
+            core.meter.failed(Status.EXEC_COMPLETED_WITH_NUM_ERR, was_counted=True)
             current_events().observer(Profiler).note(
-                "numerical_err", time.time_ns(), loaded.cores[0].id, model_name=loaded.name
+                "numerical_err", time.time_ns(), core.id, model_name=loaded.name
             )
-            _met_nan.add(loaded.cores[0].id)
+            cores_with_nan.add(core.id)
             fix = "Check the inputs, or compile with --auto-cast=none or --enable-saturate-infinity."
-            raise faults.failure(
-                "numerical", loaded.cores[0], loaded.id, cause=f"{name} holds a NaN", fix=fix
-            )
-    if loaded.cores[0].id in _met_nan and loaded.artifact.compiled.chip.keeps_numerical_errors:
+            raise faults.failure("numerical", core, loaded.id, cause=f"{name} holds a NaN", fix=fix)
+    if core.id in cores_with_nan and loaded.artifact.compiled.chip.keeps_numerical_errors:
         STICKY_ERROR.report(
             "On the device this execution fails with status 1003, although its outputs are valid",
             cause="an earlier one on this core had a numerical error, and the hardware keeps that state",
@@ -215,22 +217,19 @@ def nrt_load_collectives(*_: Any, **__: Any) -> ModelHandle:
     )
 
 
-_profiled: dict[str, tuple[Model, float]] = {}  # By file: the model, and its cores' executions before.
-
-
 def _executions(model: Model) -> float:
     return sum(core.meter.totals()[COMPLETED] for core in model.cores)
 
 
 def nrt_profile_start(model: ModelHandle, filename: str) -> None:
     with atomic_write(filename):
-        _profiled[os.path.abspath(filename)] = model.model, _executions(model.model)
+        current_session().profiled[os.path.abspath(filename)] = model.model, _executions(model.model)
 
 
 def nrt_profile_stop(filename: str) -> None:
     """Writes the predicted profile of one execution, which is empty if there has been none."""
     owned_cores()
-    model, before = _profiled.pop(os.path.abspath(filename), (None, 0))
+    model, before = current_session().profiled.pop(os.path.abspath(filename), (None, 0))
     if model is None or not model.cores:
         raise invalid(f"no loaded model is being profiled to {filename}")
     profile = replace(

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from localneuron import differences, version
 from localneuron.device.cores import Core
+from localneuron.device.model import Model
+from localneuron.device.simulation import Simulation
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 from localneuron.targets import releases
@@ -32,29 +34,38 @@ class Version(NamedTuple):
     git_hash: str
 
 
-_was_closed = False
+class Session:
+    """What the C API remembers between calls. It ends with its simulation."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self.was_closed = False
+        self.cores_with_nan: set[int] = set()  # The ids of the cores that have had a numerical error.
+        self.profiled: dict[str, tuple[Model, float]] = {}  # By file: a model, and its executions so far.
+
+
+def current_session() -> Session:
+    return current_simulation().cache(Session)
 
 
 def nrt_init(framework: int = FrameworkType.NO_FW, fw_version: str = "", fal_version: str = "") -> None:
     """Take this process's cores. The arguments only label a process for the tools, and have no effect."""
-    global _was_closed
     current_simulation().acquire_cores()
-    _was_closed = False
+    current_session().was_closed = False
 
 
 def nrt_close() -> None:
     """Give the cores back, with every model and tensor on them."""
-    global _was_closed
     owned_cores()
     current_simulation().cores.release()
-    _was_closed = True
+    current_session().was_closed = True
 
 
 def owned_cores() -> tuple[Core, ...]:
     if owned := current_simulation().cores.held:
         return owned
-    status = Status.CLOSED if _was_closed else Status.UNINITIALIZED
-    cause = "nrt_close has been called" if _was_closed else "nrt_init has not been called in this process"
+    was_closed = current_session().was_closed
+    status = Status.CLOSED if was_closed else Status.UNINITIALIZED
+    cause = "nrt_close has been called" if was_closed else "nrt_init has not been called in this process"
     raise NrtError(status, f"NRT_{status.name}", cause=cause, fix="Call nrt_init first.")
 
 

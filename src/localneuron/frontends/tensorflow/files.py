@@ -14,7 +14,7 @@ from localneuron.errors import InputError
 from localneuron.files import atomic_update
 from localneuron.frontends.tensorflow import neuron_op, placement
 from localneuron.frontends.tensorflow.frozen import (
-    Frozen,
+    FrozenGraph,
     all_nodes,
     from_function,
     from_graph_def,
@@ -22,14 +22,14 @@ from localneuron.frontends.tensorflow.frozen import (
     node_of,
     unfed_placeholders,
 )
-from localneuron.frontends.tensorflow.lowering import Subgraph, UnloweredError, lower
+from localneuron.frontends.tensorflow.lowering import LoweringError, Subgraph, lower
 from localneuron.frontends.tensorflow.private import DecodeError, GraphDef, NodeDef, SavedModel, tf
 from localneuron.graph import hlo
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 
-MOST_UNSTORED_BYTES = 2**30  # A constant that repeats one value takes no room in its file.
+MAX_UNSTORED_BYTES = 2**30  # A constant that repeats one value takes no room in its file.
 _SAVED_MODEL = "saved_model.pb"
-_DAMAGE = DecodeError, ValueError, TypeError, LookupError, OverflowError, OSError, tf.errors.OpError
+_READ_ERRORS = DecodeError, ValueError, TypeError, LookupError, OverflowError, OSError, tf.errors.OpError
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise InputError(
             f"Cannot read {path}",
             cause=str(error).strip().partition("\n")[0][:500] or type(error).__name__,
@@ -67,7 +67,7 @@ def _check_constants(graph_def: GraphDef, stored: int) -> None:
         for tensor in (value.tensor for value in node.attr.values() if value.HasField("tensor")):
             declared += _nbytes(tensor.tensor_shape, tensor.dtype)
             if (
-                declared > stored + MOST_UNSTORED_BYTES
+                declared > stored + MAX_UNSTORED_BYTES
                 or not tf.TensorShape(tensor.tensor_shape).is_fully_defined()
             ):
                 raise ValueError(f"the constant {node.name!r} has a shape that the file cannot fill")
@@ -122,7 +122,7 @@ def replicate(folder: Path, count: int, destination: Path) -> None:
         (copy / _SAVED_MODEL).write_bytes(saved.SerializeToString())
 
 
-def _from_saved_model(folder: Path, specs: Mapping[str, Any], outputs: Sequence[str]) -> Frozen:
+def _from_saved_model(folder: Path, specs: Mapping[str, Any], outputs: Sequence[str]) -> FrozenGraph:
     """Tensors go by their own names, or by their keys in the serving signature."""
     definitions = read_saved_model(folder).meta_graphs[0].signature_def
     if (signature := definitions.get(tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY)) is None:
@@ -148,7 +148,7 @@ def _from_saved_model(folder: Path, specs: Mapping[str, Any], outputs: Sequence[
     return from_function(tf.function(call, autograph=False).get_concrete_function(*specs.values()))
 
 
-def _read(path: Path, specs: Mapping[str, Any], outputs: Sequence[str]) -> Frozen:
+def _read(path: Path, specs: Mapping[str, Any], outputs: Sequence[str]) -> FrozenGraph:
     with _reading(path):
         if path.is_dir():
             return _from_saved_model(path, specs, outputs)
@@ -168,12 +168,12 @@ def program_of(path: str, inputs: Mapping[str, TensorType], outputs: Sequence[st
     except InputError as error:
         raise CompileError(BAD_GRAPH, error.text, cause=error.cause, fix=error.fix).of_inf1() from None
     names = [name for name in frozen.nodes if f"{name}:0" not in frozen.inputs]
-    if not (unsupported := placement.obstacles(frozen, placement.INF1_OPERATORS)):
+    if not (unsupported := placement.unsupported_nodes(frozen, placement.INF1_OPERATORS)):
         try:
             return lower(frozen, Subgraph(names, frozen.inputs, frozen.outputs), flags.parse())
-        except UnloweredError as error:
+        except LoweringError as error:
             suspects = [name for name in names if placement.is_operation(frozen.nodes[name])]
-            unsupported = placement.culprits(frozen, suspects, flags.parse()) or dict.fromkeys(
+            unsupported = placement.find_unlowerable(frozen, suspects, flags.parse()) or dict.fromkeys(
                 names, str(error)
             )
     raise CompileError(

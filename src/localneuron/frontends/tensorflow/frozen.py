@@ -15,7 +15,7 @@ from localneuron.frontends.tensorflow.private import GraphDef, NodeDef, tf
 LOOKUP_TABLE = differences.NotBuilt("Tracing a TensorFlow model that holds a lookup table")
 
 _LARGEST_LITERAL = 8  # Elements. Sizes and ranges are computed from such floats, so XLA must see them.
-_MEASURES: dict[str, Callable[[list[int]], Any]] = {"Shape": list, "Rank": len, "Size": np.prod}
+_SHAPE_QUERIES: dict[str, Callable[[list[int]], Any]] = {"Shape": list, "Rank": len, "Size": np.prod}
 _EFFECTS = frozenset({"Assert", "If", "PrintV2"})  # These are kept although nothing reads their results.
 _WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceStridedSliceAssign")
 
@@ -54,7 +54,7 @@ def constant(name: str, value: Any, dtype: Any) -> NodeDef:
 
 
 @dataclass
-class Frozen:
+class FrozenGraph:
     """Edges are tensors' full names, such as `dense/MatMul:0`. A weight is a placeholder that has data."""
 
     nodes: dict[str, NodeDef]  # Each comes after its operands.
@@ -122,7 +122,7 @@ def _ordered(nodes: Mapping[str, NodeDef], roots: Sequence[str]) -> dict[str, No
     return done
 
 
-def from_graph_def(graph_def: GraphDef, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Frozen:
+def from_graph_def(graph_def: GraphDef, inputs: Mapping[str, Any], outputs: Sequence[str]) -> FrozenGraph:
     """`inputs` gives a spec for each of some nodes. Raises ValueError for a graph that is not sound."""
     nodes, weights = dict[str, NodeDef](), dict[str, np.ndarray]()
     for node in graph_def.node:
@@ -138,7 +138,7 @@ def from_graph_def(graph_def: GraphDef, inputs: Mapping[str, Any], outputs: Sequ
     # Copied, so that nothing keeps the weights' protobuf alive.
     rest = GraphDef(library=graph_def.library, versions=graph_def.versions)
     ends = list(map(tensor_named, inputs)), list(map(tensor_named, outputs))
-    frozen = Frozen(nodes, *ends, weights, rest.library, rest.versions)
+    frozen = FrozenGraph(nodes, *ends, weights, rest.library, rest.versions)
     frozen.prune()
     _infer_shapes(frozen)
     _simplify(frozen)
@@ -150,7 +150,7 @@ def _is_weight(tensor: Any) -> bool:
     return size > _LARGEST_LITERAL and (dtype.is_floating or dtype in (tf.int8, tf.uint8))
 
 
-def _infer_shapes(frozen: Frozen) -> None:
+def _infer_shapes(frozen: FrozenGraph) -> None:
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen.graph_def(), name="")
     results = (x for operation in graph.get_operations() for x in operation.outputs)
@@ -159,21 +159,21 @@ def _infer_shapes(frozen: Frozen) -> None:
         raise ValueError(f"it has no tensor named {missing[0]!r}")
 
 
-def _simplify(frozen: Frozen) -> None:
+def _simplify(frozen: FrozenGraph) -> None:
     """Bypass identities, and make constants of known shapes, which then need not cross to a core."""
     bypass: dict[str, str] = {}
     for name, node in frozen.nodes.items():
         if node.op in ("Identity", "IdentityN", "PlaceholderWithDefault"):
             bypass |= {f"{name}:{i}": bypass.get(x, x) for i, x in enumerate(node.input)}
-        elif node.op in _MEASURES and (shape := frozen.specs[node.input[0]].shape).is_fully_defined():
+        elif node.op in _SHAPE_QUERIES and (shape := frozen.specs[node.input[0]].shape).is_fully_defined():
             dtype = frozen.specs[f"{name}:0"].dtype
-            value = np.array(_MEASURES[node.op](shape.as_list()), dtype.as_numpy_dtype)
+            value = np.array(_SHAPE_QUERIES[node.op](shape.as_list()), dtype.as_numpy_dtype)
             frozen.nodes[name] = constant(name, value, dtype)
     frozen.rewire(bypass)
     frozen.prune()
 
 
-def from_function(function: Any) -> Frozen:
+def from_function(function: Any) -> FrozenGraph:
     """Of a concrete function."""
     inlined, graph = private.inlined(function), function.graph
     for node in inlined.graph_def.node:
@@ -202,6 +202,6 @@ def from_function(function: Any) -> Frozen:
     return frozen
 
 
-def unfed_placeholders(frozen: Frozen) -> list[str]:
+def unfed_placeholders(frozen: FrozenGraph) -> list[str]:
     fed = {*frozen.weights, *map(node_of, frozen.inputs)}
     return [name for name, node in frozen.nodes.items() if node.op == "Placeholder" and name not in fed]

@@ -10,7 +10,7 @@ from localneuron.compiler.flags import Options
 from localneuron.compiler.passes.expand import expand
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.errors import LocalNeuronError, NotBuiltError, Source, user_source, witnessing
-from localneuron.frontends.tensorflow.frozen import Frozen, node_of
+from localneuron.frontends.tensorflow.frozen import FrozenGraph, node_of
 from localneuron.frontends.tensorflow.private import GraphDef, NodeDef, tf
 from localneuron.graph import foreign, hlo
 from localneuron.graph.ir import Node
@@ -27,11 +27,11 @@ class Subgraph(NamedTuple):
     outputs: list[str]
 
 
-class UnloweredError(Exception):
+class LoweringError(Exception):
     """Says why."""
 
 
-def subgraph_of(frozen: Frozen, members: Collection[str], constants: Collection[str]) -> Subgraph:
+def subgraph_of(frozen: FrozenGraph, members: Collection[str], constants: Collection[str]) -> Subgraph:
     """Each subgraph has its own copy of what it needs of `constants`."""
     inside = set(members)
     for name, node in reversed(frozen.nodes.items()):
@@ -44,7 +44,7 @@ def subgraph_of(frozen: Frozen, members: Collection[str], constants: Collection[
     return Subgraph(names, list(dict.fromkeys(inputs)), list(dict.fromkeys(outputs)))
 
 
-def _hlo_of(frozen: Frozen, subgraph: Subgraph, parameters: Sequence[str]) -> bytes:
+def _hlo_of(frozen: FrozenGraph, subgraph: Subgraph, parameters: Sequence[str]) -> bytes:
     nodes = [frozen.nodes[name] for name in subgraph.names if name not in frozen.weights]
     fed = {tensor: f"{_SCOPE}_parameter_{i}" for i, tensor in enumerate(parameters)}
     graph_def = GraphDef(node=nodes, versions=frozen.versions)
@@ -64,7 +64,7 @@ def _hlo_of(frozen: Frozen, subgraph: Subgraph, parameters: Sequence[str]) -> by
     return compiled.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
 
 
-def _source(frozen: Frozen, location: str) -> Source | None:
+def _source(frozen: FrozenGraph, location: str) -> Source | None:
     """XLA's operators are named after their nodes."""
     named = re.search(f'"{_SCOPE}/([^"]+)"', location)
     return frozen.source_of(named[1]) if named and named[1] in frozen.nodes else user_source()
@@ -74,8 +74,8 @@ def _without_sorts(node: Node) -> list[Node] | None:
     return foreign.sort_as_top_k(node) if node.op == "sort" else None
 
 
-def lower(frozen: Frozen, subgraph: Subgraph, options: Options) -> Program:
-    """Raises UnloweredError if TensorFlow, or the compiler, cannot take one of the nodes."""
+def lower(frozen: FrozenGraph, subgraph: Subgraph, options: Options) -> Program:
+    """Raises LoweringError if TensorFlow, or the compiler, cannot take one of the nodes."""
     held = [name for name in subgraph.names if name in frozen.weights]
     tensors = [*subgraph.inputs, *(f"{name}:0" for name in held)]
     try:
@@ -85,14 +85,14 @@ def lower(frozen: Frozen, subgraph: Subgraph, options: Options) -> Program:
             refusals.check(expand(Program.of(graph), options).graph)
     except LocalNeuronError as error:
         is_unbuilt = isinstance(error, NotBuiltError)
-        raise UnloweredError(
+        raise LoweringError(
             f"localneuron cannot compute it yet ({error.text})" if is_unbuilt else error.cause
         ) from None
     except DynamicShapeError:
-        raise UnloweredError("its shape depends on data") from None
+        raise LoweringError("its shape depends on data") from None
     except (tf.errors.OpError, UnreadableGraphError, ValueError) as error:
         reason = "an operand must be constant" if "constant" in str(error) else "XLA cannot compile it"
-        raise UnloweredError(reason) from error
+        raise LoweringError(reason) from error
     count = len(subgraph.inputs)
     names = [f"input{i}" for i in range(count)] + [f"weight{i}" for i in range(len(held))]
     roles = [Role.INPUT] * count + [Role.WEIGHT] * len(held)

@@ -9,7 +9,7 @@ import numpy as np
 from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.tensorflow import private
-from localneuron.frontends.tensorflow.frozen import Frozen
+from localneuron.frontends.tensorflow.frozen import FrozenGraph
 from localneuron.frontends.tensorflow.private import keras, tf
 
 differences.Matched(
@@ -60,7 +60,9 @@ def _takes_dict(func: Any, names: Collection[str]) -> bool:
 class Forward:
     """Runs a graph. Keras does not look inside this class, and so saves none of it."""
 
-    def __init__(self, frozen: Frozen, inputs: Any, outputs: Any, batch: int | None, kept: object) -> None:
+    def __init__(
+        self, frozen: FrozenGraph, inputs: Any, outputs: Any, batch: int | None, kept: object
+    ) -> None:
         """`inputs` and `outputs` are structures. With a `batch`, any other size runs in pieces of that."""
         self.inputs, self._outputs, self._batch, self._kept = inputs, outputs, batch, kept
         self._graph_def, self._results = frozen.graph_def(), frozen.outputs
@@ -71,7 +73,7 @@ class Forward:
             self.variables = [tf.Variable(x, trainable=False, name="data") for x in frozen.weights.values()]
         specs = tf.nest.flatten(inputs)
         self.specs = [tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in specs] if batch else specs
-        function = tf.function(self._in_pieces if batch else self._once, autograph=False)
+        function = tf.function(self._in_batches if batch else self._once, autograph=False)
         self._function = function.get_concrete_function(*self.specs)
 
     def _once(self, *tensors: Any) -> list[Any]:
@@ -79,7 +81,7 @@ class Forward:
         given = dict(zip(self._fed, values, strict=True))
         return tf.import_graph_def(self._graph_def, given, self._results, "graph")
 
-    def _in_pieces(self, *tensors: Any) -> list[Any]:
+    def _in_batches(self, *tensors: Any) -> list[Any]:
         """The last piece is filled up with copies of the last row."""
         assert self._batch
         size = tf.shape(tensors[0])[0]
@@ -101,13 +103,13 @@ class Forward:
             wanted = sorted(self.inputs) if is_named else f"{len(self.specs)} tensors"
             got = sorted(inputs) if is_named else f"{len(flat)} tensors"
             raise DeviceValueError(f"Invalid inputs: {got}", cause=f"the model was traced with {wanted}")
-        results = iter(self._function(*map(_conformed, flat, self.specs)))
+        results = iter(self._function(*map(_as_traced, flat, self.specs)))
         return tf.nest.map_structure(
             lambda x: x if x is None else next(results), self._outputs, expand_composites=True
         )
 
 
-def _conformed(value: Any, spec: Any) -> Any:
+def _as_traced(value: Any, spec: Any) -> Any:
     x = tf.convert_to_tensor(value)
     is_same_kind = (x.dtype.is_floating, x.dtype.is_integer) == (
         spec.dtype.is_floating,

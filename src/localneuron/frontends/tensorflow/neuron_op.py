@@ -19,6 +19,7 @@ from localneuron.frontends.tensorflow.frozen import constant, placeholder
 from localneuron.frontends.tensorflow.private import NodeDef, tf
 from localneuron.graph.types import ELEMENT_TYPES, TensorType
 from localneuron.host import xla
+from localneuron.locks import fork_safe
 from localneuron.simulations import current_simulation
 
 differences.NotBuilt(
@@ -114,7 +115,7 @@ def replicate(nodes: Iterable[NodeDef], count: int) -> None:
         strings[0] = description._replace(replicas=int(count)).encode()
 
 
-class _Resident:
+class _LoadedNeff:
     def __init__(self, description: Description, neff: np.ndarray) -> None:
         self._description, self._artifact = description, Artifact.of(neff.data)
         self._model = model_for(self._artifact)
@@ -125,15 +126,12 @@ class _Resident:
     def load(self) -> None:
         if self._model.cores:
             return
-        self._model.check_instance(current_simulation().instance)
-        count = self._description.replicas or min(
-            _DEFAULT_REPLICAS, len(current_simulation().acquire_cores())
-        )
+        simulation = current_simulation()
+        self._model.check_instance(simulation.instance)
+        count = self._description.replicas or min(_DEFAULT_REPLICAS, len(simulation.acquire_cores()))
         is_pipeline = self._artifact.compiled.pipeline_cores > 1
-        self._weights = Weights(current_simulation().executor, self._artifact, {})
-        self._model.load(
-            current_simulation(), nc_count=AUTOMATIC if is_pipeline else count, with_tensors=True
-        )
+        self._weights = Weights(simulation.executor, self._artifact, {})
+        self._model.load(simulation, nc_count=AUTOMATIC if is_pipeline else count, with_tensors=True)
 
     def run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         given = [TensorType(x.shape, ELEMENT_TYPES.get(x.dtype, x.dtype.name)) for x in arrays]
@@ -146,8 +144,8 @@ class _Resident:
         return [xla.to_numpy(x) for x in outputs]
 
 
-_residents: dict[tuple[bytes, int], _Resident] = {}  # By the description, and the address of the NEFF.
-_loading = threading.Lock()
+_loaded: dict[tuple[bytes, int], _LoadedNeff] = {}  # By the description, and the address of the NEFF.
+_loading = fork_safe(threading.Lock())
 
 
 def execute(description: Any, neff: Any, *inputs: Any) -> list[Any]:
@@ -156,9 +154,9 @@ def execute(description: Any, neff: Any, *inputs: Any) -> list[Any]:
     key = text, data.ctypes.data
     with private.eager_mode():
         with _loading:
-            if (resident := _residents.get(key)) is None:
-                resident = _residents[key] = _Resident(Description.decode(text), data)
+            if (loaded := _loaded.get(key)) is None:
+                loaded = _loaded[key] = _LoadedNeff(Description.decode(text), data)
                 if (owner := private.variable_holding(data)) is not None:
-                    weakref.finalize(owner, _residents.pop, key, None).atexit = False
-            resident.load()
-        return [tf.constant(x) for x in resident.run([private.view_of(x) for x in inputs])]
+                    weakref.finalize(owner, _loaded.pop, key, None).atexit = False
+            loaded.load()
+        return [tf.constant(x) for x in loaded.run([private.view_of(x) for x in inputs])]

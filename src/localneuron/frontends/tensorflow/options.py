@@ -8,7 +8,7 @@ from localneuron.compiler.cache.options import separate
 from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import flags as inf1_flags
 from localneuron.errors import DeviceError, DeviceValueError
-from localneuron.frontends.common import default_options
+from localneuron.frontends.common import options_from
 from localneuron.targets.chips import GiB
 from localneuron.targets.instances import INSTANCE_TYPES
 
@@ -48,8 +48,7 @@ def current(for_inf1: bool) -> TraceOptions:
         compiler = inf1_flags.parse(words)
     else:
         target = given.extract_weights and INSTANCE_TYPES[given.extract_weights].target
-        with settings.temporarily(settings.CC_FLAGS.name, None):
-            compiler = default_options([f"--target={target}", *words] if target else words)
+        compiler = options_from([f"--target={target}", *words] if target else words)
     if given.extract_weights and (given.dynamic_batch_size or compiler.pipeline_cores > 1):
         raise _cannot_extract("it does not work with --dynamic-batch-size or --neuroncore-pipeline-cores")
     return TraceOptions(compiler, words, given.workdir, given.dynamic_batch_size, bool(given.extract_weights))

@@ -9,8 +9,8 @@ from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1.segments import segments
 from localneuron.compiler.program import Program
 from localneuron.frontends.tensorflow import private
-from localneuron.frontends.tensorflow.frozen import Frozen, functions_of, node_of
-from localneuron.frontends.tensorflow.lowering import Subgraph, UnloweredError, lower, subgraph_of
+from localneuron.frontends.tensorflow.frozen import FrozenGraph, functions_of, node_of
+from localneuron.frontends.tensorflow.lowering import LoweringError, Subgraph, lower, subgraph_of
 from localneuron.frontends.tensorflow.private import NodeDef, tf
 
 differences.Matched(
@@ -27,7 +27,7 @@ Chooser = Callable[[NodeDef], bool]
 
 INF1_OPERATORS = operators.INF1_TENSORFLOW | operators.INF1_TENSORFLOW_2
 _HEAVY = ("MatMul", "Conv", "Einsum")  # Parts of the names of the operators that are worth a transfer.
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 class Placement(NamedTuple):
@@ -39,7 +39,7 @@ def is_operation(node: NodeDef) -> bool:
     return node.op not in ("Const", "NoOp", "Placeholder")
 
 
-def _obstacle(node: NodeDef, specs: list[Any], listed: Collection[str] | None) -> str | None:
+def _why_unsupported(node: NodeDef, specs: list[Any], listed: Collection[str] | None) -> str | None:
     if functions_of(node):
         return (
             "it is a call with jit_compile=True" if node.op.endswith("Call") else "it is a loop or a branch"
@@ -54,74 +54,80 @@ def _obstacle(node: NodeDef, specs: list[Any], listed: Collection[str] | None) -
     return "neuron-cc does not list it" if listed and node.op not in listed else None
 
 
-def obstacles(frozen: Frozen, listed: Collection[str] | None) -> dict[str, str]:
+def unsupported_nodes(frozen: FrozenGraph, listed: Collection[str] | None) -> dict[str, str]:
     """The nodes that plainly cannot run on a core."""
     found, results = {}, frozen.used_results()
     for node in filter(is_operation, frozen.nodes.values()):
-        if why := _obstacle(node, [frozen.specs[x] for x in (*node.input, *results[node.name])], listed):
+        if why := _why_unsupported(
+            node, [frozen.specs[x] for x in (*node.input, *results[node.name])], listed
+        ):
             found[node.name] = why
     return found
 
 
-def constants_of(frozen: Frozen, barred: Collection[str]) -> set[str]:
+def constants_of(frozen: FrozenGraph, on_cpu: Collection[str]) -> set[str]:
     """The nodes that depend on no input."""
     found = set(frozen.weights)
     for name, node in frozen.nodes.items():
-        if node.op != "Placeholder" and name not in barred and found.issuperset(map(node_of, node.input)):
+        if node.op != "Placeholder" and name not in on_cpu and found.issuperset(map(node_of, node.input)):
             found.add(name)
     return found
 
 
-def _groups(frozen: Frozen, members: Collection[str]) -> list[list[str]]:
+def _groups(frozen: FrozenGraph, members: Collection[str]) -> list[list[str]]:
     runs = segments(list(frozen.nodes), lambda x: map(node_of, frozen.nodes[x].input), members.__contains__)
     return [names for on_device, names in runs if on_device]
 
 
-def culprits(frozen: Frozen, names: list[str], options: Options) -> dict[str, str]:
+def find_unlowerable(frozen: FrozenGraph, names: list[str], options: Options) -> dict[str, str]:
     """Those of `names` that cannot be lowered, found by halving."""
     literals = constants_of(frozen, ()) - set(names)
     subgraph, results = subgraph_of(frozen, set(names), literals), frozen.used_results()
     try:
         lower(frozen, subgraph._replace(outputs=[x for n in names for x in results[n]]), options)
-    except UnloweredError as error:
+    except LoweringError as error:
         if len(names) == 1:
             return {names[0]: str(error)}
         half = len(names) // 2
-        return culprits(frozen, names[:half], options) | culprits(frozen, names[half:], options)
+        return find_unlowerable(frozen, names[:half], options) | find_unlowerable(
+            frozen, names[half:], options
+        )
     return {}
 
 
 def place(
-    frozen: Frozen, options: Options, chooser: Chooser | None = None, keep_all: bool = False
+    frozen: FrozenGraph, options: Options, chooser: Chooser | None = None, keep_all: bool = False
 ) -> Placement:
     """Without a `chooser` or `keep_all`, subgraphs that are too light to pay for themselves are dropped."""
     operations = [node for node in frozen.nodes.values() if is_operation(node)]
     declined = {node.name for node in operations if chooser and not chooser(node)}
-    unsupported = obstacles(frozen, INF1_OPERATORS if options.uses_neuron_cc and not chooser else None)
+    unsupported = unsupported_nodes(
+        frozen, INF1_OPERATORS if options.uses_neuron_cc and not chooser else None
+    )
     while True:
-        barred = declined.union(unsupported)
-        constants = constants_of(frozen, barred)
-        groups = _groups(frozen, {node.name for node in operations} - barred - constants)
+        on_cpu = declined.union(unsupported)
+        constants = constants_of(frozen, on_cpu)
+        groups = _groups(frozen, {node.name for node in operations} - on_cpu - constants)
         heavy = [g for g in groups if any(part in frozen.nodes[name].op for name in g for part in _HEAVY)]
         subgraphs = []
         for group in groups if chooser or keep_all else heavy or groups:
             subgraph = subgraph_of(frozen, set(group), constants)
             try:
                 subgraphs.append((subgraph, lower(frozen, subgraph, options)))
-            except UnloweredError as error:
+            except LoweringError as error:
                 suspects = [name for name in subgraph.names if is_operation(frozen.nodes[name])]
-                unsupported |= culprits(frozen, suspects, options) or dict.fromkeys(group, str(error))
+                unsupported |= find_unlowerable(frozen, suspects, options) or dict.fromkeys(group, str(error))
                 break
         else:
             return Placement(subgraphs, {n: why for n, why in unsupported.items() if n not in declined})
 
 
-def listing(frozen: Frozen, unsupported: Mapping[str, str]) -> str:
+def listing(frozen: FrozenGraph, unsupported: Mapping[str, str]) -> str:
     """A line for each node."""
     lines = []
-    for name, why in list(unsupported.items())[:_MOST_LISTED]:
+    for name, why in list(unsupported.items())[:_MAX_LISTED]:
         source = frozen.sources.get(name)
         place = f" at {source.file}:{source.line}" if source else ""
         lines.append(f"{frozen.nodes[name].op} {name}{place}: {why}")
-    lines += [f"and {more} more"] if (more := len(unsupported) - _MOST_LISTED) > 0 else []
+    lines += [f"and {more} more"] if (more := len(unsupported) - _MAX_LISTED) > 0 else []
     return "".join(f"\n         {line}" for line in lines)

@@ -9,13 +9,12 @@ import numpy as np
 
 from localneuron import differences, events
 from localneuron.compiler import workdir
-from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program
-from localneuron.compiler.reporting import reporting
 from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceValueError, warn
+from localneuron.frontends.common import compile_neff
 from localneuron.frontends.tensorflow import neuron_op, options, placement
-from localneuron.frontends.tensorflow.frozen import Frozen, from_function
+from localneuron.frontends.tensorflow.frozen import FrozenGraph, from_function
 from localneuron.frontends.tensorflow.lowering import Subgraph
 from localneuron.frontends.tensorflow.model import AwsNeuronModel, Forward, concrete_function, tensors_in
 from localneuron.frontends.tensorflow.options import TraceOptions
@@ -57,7 +56,7 @@ def _trace(func: Function, example_inputs: Any, chooser: Chooser | None, for_inf
     return AwsNeuronModel(forward, len(on_device) / max(len(operations), 1))
 
 
-def _batch_size(frozen: Frozen) -> int:
+def _batch_size(frozen: FrozenGraph) -> int:
     shapes = [frozen.specs[x].shape for x in frozen.inputs + frozen.outputs]
     sizes = {shape[0] if shape.rank and shape.is_fully_defined() else 0 for shape in shapes}
     if len(sizes) > 1 or 0 in sizes:
@@ -69,7 +68,7 @@ def _batch_size(frozen: Frozen) -> int:
     return sizes.pop()
 
 
-def _report_cpu_nodes(frozen: Frozen, unsupported: Mapping[str, str]) -> None:
+def _report_cpu_nodes(frozen: FrozenGraph, unsupported: Mapping[str, str]) -> None:
     if not unsupported:
         return
     for name in unsupported:
@@ -91,13 +90,9 @@ def _compile(
     values: Mapping[str, Any],
 ) -> Artifact:
     folder = workdir.create(Path(chosen.workdir, f"neuron_op_{index}")) if chosen.workdir else None
-    with reporting(chosen.compiler, always_dots=False):
-        if folder:
-            workdir.write_inputs(folder, program, chosen.compiler, chosen.words)
-        compiled = compile_program(program, chosen.compiler)
-        artifact = Artifact.from_compiled(compiled, workdir.neff_name(chosen.compiler))
-        if folder:
-            workdir.write_neff(folder, artifact.data, chosen.compiler)
+    artifact = compile_neff(
+        program, chosen.compiler, chosen.words, folder, workdir.neff_name(chosen.compiler)
+    )
 
     def example() -> list[Any]:
         if not all(x in values for x in subgraph.inputs):
@@ -110,7 +105,7 @@ def _compile(
     return artifact
 
 
-def _replace(frozen: Frozen, subgraphs: list[Subgraph], artifacts: list[Artifact]) -> None:
+def _replace(frozen: FrozenGraph, subgraphs: list[Subgraph], artifacts: list[Artifact]) -> None:
     """Put a NeuronOp in the place of each subgraph."""
     replacement = {}
     for index, (subgraph, artifact) in enumerate(zip(subgraphs, artifacts, strict=True)):

@@ -70,7 +70,9 @@ def _rnn(attrs: Attributes, x: Node, flat: Node, *states: Node) -> list[Node]:
             from_input = contract(x, weights[2 * slot], 2, 1) + biases[2 * slot]
             start = [ops.reshape(ops.slice_dim(s, 0, slot, slot + 1), s.shape[1:]) for s in states]
             own = biases[2 * slot + 1], weights[2 * slot + 1]
-            output, final = recurrence.sweep(cell, from_input, start, own, backwards=bool(slot % directions))
+            output, final = recurrence.run_layer(
+                cell, from_input, start, own, backwards=bool(slot % directions)
+            )
             outputs.append(output)
             last.append(final)
         x = ops.concatenate(outputs, 2)

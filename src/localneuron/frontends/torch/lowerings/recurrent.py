@@ -44,7 +44,7 @@ def _sweep(
     bias = weights.hidden.new_zeros(gates.shape[2]) if weights.hidden_bias is None else weights.hidden_bias
     fixed = [read(t) for t in (bias, weights.hidden, weights.projection) if t is not None]
     limits = None if lengths is None else read(lengths)
-    outputs, last = recurrence.sweep(cell, gates, list(map(read, states)), fixed, backwards, limits)
+    outputs, last = recurrence.run_layer(cell, gates, list(map(read, states)), fixed, backwards, limits)
     return wrap(outputs), [wrap(state) for state in last]
 
 

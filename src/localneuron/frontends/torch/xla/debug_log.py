@@ -52,7 +52,7 @@ def _frames() -> list[str]:
     return lines[:most] + ["  .........."] * (len(lines) > most)
 
 
-def _explain(title: str, found: jit.Found) -> None:
+def _explain(title: str, found: jit.GraphInfo) -> None:
     graph = found.program.graph
     lines = [f"{title} Cause", f"  {_trigger.cause}", "Graph Info: "]
     lines += [f"  Graph Name: {_trigger.name}"] * bool(_trigger.name)
@@ -62,7 +62,7 @@ def _explain(title: str, found: jit.Found) -> None:
     _write(title, [*lines, "Python Frame Triggered Execution: ", *_frames()])
 
 
-def _sizes(found: jit.Found) -> list[str]:
+def _sizes(found: jit.GraphInfo) -> list[str]:
     graph, plan = found.program.graph, found.artifact.compiled.memory if found.artifact else None
     sizes = {
         "Graph input": sum(x.type.nbytes for x in graph.inputs),
