@@ -10,8 +10,7 @@ from localneuron.simulations import current_simulation
 
 FRONT = """
 import argparse, sys
-from localneuron.cli import run
-from localneuron.cli import command
+from localneuron.cli import command, run
 parser = argparse.ArgumentParser()
 run.add_arguments(parser)
 sys.exit(command.run_command(lambda: run.run(parser.parse_args())))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from localneuron.analysis import limits
 from localneuron.analysis.check import failures, numerics
 from localneuron.analysis.check.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding, located
-from localneuron.analysis.check.run import Run, place_of
+from localneuron.analysis.check.run import Run, graph_names, largest_tensors, place_of
 from localneuron.analysis.units import counted, in_bytes
 from localneuron.errors import is_library
 from localneuron.observe.journal.entries import Entry
@@ -155,14 +155,14 @@ def _recompiles(run: Run) -> Iterator[Finding]:
 def _sizes(run: Run) -> Iterator[Finding]:
     graph = max(run.graphs.values(), key=lambda graph: graph["instructions"], default=None)
     if graph and (concern := limits.size_concern(graph["instructions"])):
-        title = f"The graph {run.graph_names(run)[graph['id']]!r} may be too large to compile"
+        title = f"The graph {graph_names(run)[graph['id']]!r} may be too large to compile"
         yield Finding("graph-size", WARNING, title, concern.text, concern.fix, located(graph["source"]))
 
 
 def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
     name = rows[0]["instance"]
     graph = max(run.graphs.values(), key=lambda graph: graph["instances"][name]["hbm_bytes"], default=None)
-    tensors = run.largest_tensors(run, graph)[:_TENSORS_NAMED] if graph and graph["profile"] else []
+    tensors = largest_tensors(run, graph)[:_TENSORS_NAMED] if graph and graph["profile"] else []
     largest = ", ".join(f"{t['name'] or t['role']} {t['type']} ({in_bytes(t['bytes'])})" for t in tensors)
     failure = failures.shortage(run)
     for row in rows:

@@ -10,7 +10,7 @@ from localneuron.analysis.check import budgets, performance, verdict
 from localneuron.analysis.check.baseline import Baseline
 from localneuron.analysis.check.finding import Finding, located
 from localneuron.analysis.check.findings import findings_of
-from localneuron.analysis.check.run import Run
+from localneuron.analysis.check.run import Run, graph_names, largest_tensors
 from localneuron.analysis.prices import Prices
 from localneuron.observe.journal.entries import Entry, Plan
 
@@ -25,7 +25,7 @@ def _graph(run: Run, entry: Entry, name: str, drift: Entry | None) -> dict[str, 
     def with_lines(rows: list[Entry]) -> list[Entry]:
         return [row | {"source": located(row["source"])} for row in rows]
 
-    profile = entry["profile"] and entry["profile"] | {"largest": run.largest_tensors(run, entry)}
+    profile = entry["profile"] and entry["profile"] | {"largest": largest_tensors(run, entry)}
     return {
         "name": name,
         "label": entry["name"],
@@ -75,7 +75,7 @@ def summarise(
     rows = [performance.on_instance(run, name, plan.instances[0], prices) for name in plan.instances]
     findings = [replace(finding, **_masked(asdict(finding), secrets)) for finding in findings_of(run, rows)]
     findings, accepted = baseline.split(findings) if baseline else (findings, list[Finding]())
-    recompiles, roles = run.recompiles(), run.graph_names(run)
+    recompiles, roles = run.recompiles(), graph_names(run)
     by_label = {graph["name"]: roles[name] for name, graph in run.graphs.items()}
     drifts = {entry["graph"]: entry for entry in run.drifts()}
     errors = [entry["error"] for entry in run.entries("drift")]

@@ -59,13 +59,13 @@ class _Thread(threading.local):
 
 def _call_site() -> tuple[Hashable, bool]:
     """The program's stack, and whether this very call of a model has run a graph already."""
-    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    outside = next((i for i, f in enumerate(stack) if not is_internal(f.f_code.co_filename)), None)
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    outside = next((i for i, f in enumerate(frames) if not is_internal(f.f_code.co_filename)), None)
     if outside is None:
         return None, False
-    notes = stack.notes_of(stack[outside - 1])
+    notes = stack.notes_of(frames[outside - 1])
     has_run, notes["has_run"] = "has_run" in notes, True
-    return tuple((frame.f_code, frame.f_lasti) for frame in stack[outside:]), has_run
+    return tuple((frame.f_code, frame.f_lasti) for frame in frames[outside:]), has_run
 
 
 class Requests:
