@@ -1,6 +1,11 @@
-"""Gives TensorFlow what the real plugin adds to it, which scripts use without importing the plugin.
+"""Every patch that localneuron makes to TensorFlow. Scripts rely on these without importing a plugin.
 
-That is the operator that runs a saved model's NEFFs, and Keras 2 for a program that uses Neuron.
+| Patched | Why |
+|---|---|
+| `script_ops._py_funcs` gets the NeuronOp | A saved model calls it by name, and no public API names one. |
+| Keras 3's `load_model` | Keras 3 reads no SavedModel, so one that holds a NEFF goes to Keras 2. |
+| `TF_USE_LEGACY_KERAS` is set | A program that uses Neuron expects `tf.keras` to be Keras 2. |
+
 TensorFlow has no Python plugins, so a `.pth` file imports this into every process. It must stay this light.
 That happens before pytest starts, which would warn of it without this word: PYTEST_DONT_REWRITE
 """
@@ -32,7 +37,7 @@ def register_operator(script_ops: object) -> None:
 
 
 def _load_traced_models(saving_api: object) -> None:
-    """Keras 3 reads no SavedModel, so one that holds a NEFF goes to Keras 2."""
+    """Make Keras 3's `load_model` hand a traced model to Keras 2."""
     from functools import wraps
     from pathlib import Path
 
@@ -57,7 +62,11 @@ def _imports_plugin(code: object) -> bool:
 
 
 def _uses_neuron() -> bool:
-    """Scripts import TensorFlow before the plugin, and it chooses its Keras at once."""
+    """Whether the program that is importing TensorFlow uses Neuron.
+
+    TensorFlow chooses its Keras at once, and scripts import the plugin only afterwards. So this looks ahead,
+    at the names that the importing modules mention.
+    """
     import traceback
 
     if "LOCALNEURON_INSTANCE" in os.environ or any(name in sys.modules for name in _PLUGINS):

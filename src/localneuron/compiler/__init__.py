@@ -1,1 +1,4 @@
-"""From a graph and flags to a NEFF."""
+"""The compiler, which turns a graph and flags into a NEFF.
+
+`pipeline` lists its passes, `refusals` the operators that it refuses, and `limits` its limits on size.
+"""

@@ -24,6 +24,6 @@ class Compiled:
 
     @property
     def pipeline_cores(self) -> int:
-        """How many cores one copy of the model takes. `memory` is that of each."""
+        """The number of cores that one copy of the model spans. `memory` is the plan for each of them."""
         counts = (flag.removeprefix(f"{PIPELINE_CORES}=") for flag in self.flags)
         return next((max(int(count), 1) for count in counts if count.isdecimal() and len(count) < 4), 1)

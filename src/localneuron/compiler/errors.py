@@ -1,4 +1,4 @@
-"""How a compile fails."""
+"""The errors of a failed compile, with the real compiler's exit statuses."""
 
 from localneuron import differences
 from localneuron.errors import DeviceError, Source
@@ -26,7 +26,7 @@ class CompileError(DeviceError):
         )
 
     def of_inf1(self) -> "CompileError":
-        """The same failure, under the name of Inf1's compiler."""
+        """Reword this error as one from `neuron-cc`, Inf1's compiler, and return it."""
         self.text = self.text.replace("neuronx-cc failed", "neuron-cc failed", 1)
         self.args = (self.args[0].replace("neuronx-cc failed", "neuron-cc failed", 1),)
         return self

@@ -1,4 +1,4 @@
-"""The options of `neuronx-cc compile`, declared once."""
+"""The flags of `neuronx-cc compile`. One table drives the parser, the help and the compatibility page."""
 
 import argparse
 import difflib
@@ -65,7 +65,7 @@ class Options:
         return self.logical_nc_config if self.logical_nc_config in sizes else sizes[0]
 
     def code_flags(self) -> list[str]:
-        """The flags that decide the compiled code, in one fixed spelling."""
+        """The flags that affect the compiled code, in a canonical spelling."""
         if self.uses_neuron_cc:
             return self._inf1_flags()
         switches = ("enable_mixed_precision_accumulation", "enable_saturate_infinity")
@@ -259,7 +259,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def split(arguments: str | Sequence[str | os.PathLike[str] | int] | None) -> list[str]:
-    """`compiler_args` as words. Nothing here or later hands them to a shell."""
+    """Split `compiler_args` into words. They are never handed to a shell."""
     if not isinstance(arguments, str):
         return [word for item in arguments or () for word in _words(str(item))]
     try:
@@ -269,7 +269,7 @@ def split(arguments: str | Sequence[str | os.PathLike[str] | int] | None) -> lis
 
 
 def _words(item: str) -> list[str]:
-    """Lists often hold `--flag value` as one item. `--flag=a value` is one word, as it is for a process."""
+    """Split a list item such as `--flag value`. `--flag=a value` stays one word, as in a process's argv."""
     first, *rest = item.split(maxsplit=1) or [""]
     return split(item) if rest and first.startswith("-") and "=" not in first else [item] if first else []
 
@@ -289,7 +289,7 @@ def _is_value(word: str) -> bool:
 
 
 def _undocumented(words: Sequence[str]) -> tuple[list[list[str]], list[str]]:
-    """Each undocumented flag with its values, and the other words."""
+    """Separate the undocumented flags, each with its values, from the other words."""
     documented = {name for flag in FLAGS for name in flag.names}
     found: list[list[str]] = []
     others, takes_values = [], False
@@ -309,6 +309,10 @@ def _undocumented(words: Sequence[str]) -> tuple[list[list[str]], list[str]]:
 
 
 def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[str]]:
+    """Return the options that `words` give, and the words that are not flags.
+
+    This reads only `words`. A caller that honours `NEURON_CC_FLAGS` puts those first.
+    """
     undocumented, others = _undocumented(words)
     given, rest = _parser().parse_known_args(others)
     for word in (word for word in rest if word.startswith("-")):

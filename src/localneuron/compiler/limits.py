@@ -48,7 +48,7 @@ class LargeTensor(NamedTuple):
 
 
 def large_tensors(program: Program) -> Iterator[LargeTensor]:
-    """The tensors that a NEFF has to address whole, and cannot."""
+    """Yield the inputs, outputs and weights that are too large for a NEFF to address."""
     graph, unused = program.graph, program.unused_inputs()
     for position, (parameter, node) in enumerate(zip(program.parameters, graph.inputs, strict=True)):
         if node.type.nbytes >= TENSOR_LIMIT_BYTES and position not in unused:
@@ -62,7 +62,10 @@ def large_tensors(program: Program) -> Iterator[LargeTensor]:
 
 
 def check(program: Program, plan: memory.MemoryPlan, capacity: int) -> None:
-    """A model that is too large for the core is told so first, since splitting a tensor would not help it."""
+    """Raise or warn if the program exceeds a limit.
+
+    Running out of memory is reported first, because splitting one tensor would not fix that.
+    """
     if plan.total > capacity:
         _report_overflow(plan, capacity)
     elif large := list(large_tensors(program)):
@@ -88,7 +91,7 @@ def _report_overflow(plan: memory.MemoryPlan, capacity: int) -> None:
         if plan.scratchpad
     )
     cause = f"one core cannot hold the graph. Predicted: {summary}{largest}"
-    # Weights and state are the runtime's to refuse, when it allocates them.
+    # If only weights and state overflow, it is the runtime that fails, when it allocates them.
     if plan.total - plan.constants - plan.resident > capacity:
         raise OUT_OF_MEMORY.error(
             f"[XCG815]  Estimated peak HBM usage ({plan.total / GiB:f}) exceeds {capacity // GiB}GB. "
@@ -104,7 +107,7 @@ def _report_overflow(plan: memory.MemoryPlan, capacity: int) -> None:
 
 
 def warn_of_estimates(compiled: Compiled) -> None:
-    """Of the limits that the graph exceeds only by our estimate."""
+    """Warn of the limits that the graph exceeds only by our own estimate."""
     for tensor in compiled.memory.largest[:1]:
         if tensor.nbytes >= TENSOR_LIMIT_BYTES:
             LARGE_INTERMEDIATE.warn(

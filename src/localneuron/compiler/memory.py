@@ -25,7 +25,7 @@ class LiveTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes of one core's memory."""
+    """The predicted bytes of one core's memory, by use."""
 
     code: int
     constants: int
@@ -52,14 +52,14 @@ def _is_view(node: Node) -> bool:
 
 
 def _is_generated(node: Node, constant: set[Node]) -> bool:
-    """A mask that compares two ranges, say, which is made again for each tile that needs it."""
+    """Whether a value is recomputed for each tile that needs it, such as a mask made from two ranges."""
     return node.op in ops.ELEMENTWISE and all(
         x in constant or x.op == "broadcast_in_dim" for x in node.operands
     )
 
 
 def stored_type(weight: Node, graph: Graph) -> TensorType:
-    """A weight that is only ever read through one cast is stored already cast."""
+    """The type in which a weight is stored: if it is only read through one cast, the cast's type."""
     dtypes, pending = set(), [weight]
     while pending:
         node = pending.pop()
@@ -108,7 +108,7 @@ def weight_nodes(program: Program) -> set[Node]:
 
 
 def live_bytes(graph: Graph, live: list[Buffer]) -> list[int]:
-    """At each of the graph's steps."""
+    """The bytes that are live at each of the graph's steps."""
     changes = [0] * (len(graph.nodes) + 1)
     for buffer in live:
         changes[buffer.first] += buffer.nbytes

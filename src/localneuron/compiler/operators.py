@@ -10,7 +10,8 @@ SelectAndScatter ShiftRightLogical Sign Sin Slice Sqrt Sub Tanh Transpose Tuple
 """.split()
 
 
-# Of a TensorFlow 1 graph. `Log` was listed by mistake, and withdrawn.
+# Inf1's lists, as of its last release. This one is for TensorFlow 1 graphs.
+# `Log` was listed by mistake, and withdrawn.
 INF1_TENSORFLOW = frozenset(
     """
     Abs Add AddV2 AdjustContrastv2 AdjustSaturation All ArgMax ArgMin AvgPool BatchMatMul BatchMatMulV2

@@ -1,4 +1,4 @@
-"""The compiler: its passes, in order."""
+"""The compiler's pipeline: its passes in order, and `compile_program`, which runs them."""
 
 import itertools
 import logging
@@ -39,7 +39,7 @@ def simplify(program: Program, options: Options) -> Program:
 
 
 def saturate(program: Program, options: Options) -> Program:
-    """Inf1's compiler has the same flag, which acts as Inf2's does."""
+    """Run `cast.saturate`. On Inf1 the flag acts as it does on Inf2."""
     return cast.saturate(program, replace(options, target="inf2") if options.uses_neuron_cc else options)
 
 
@@ -48,6 +48,7 @@ def auto_cast(program: Program, options: Options) -> Program:
 
 
 def outline(program: Program, options: Options) -> Program:
+    """Turn large constants into weights, which a NEFF stores raw and the runtime maps into memory."""
     graph = program.graph
     large = [n for n in graph.nodes if n.op == "constant" and n.type.nbytes > _LARGEST_INLINE_BYTES]
     if not large:
@@ -103,7 +104,7 @@ def _compile(program: Program, options: Options) -> Compiled:
 
 
 def _per_pipeline_stage(plan: memory.MemoryPlan, cores: int) -> memory.MemoryPlan:
-    """What each stage of an evenly cut pipeline holds."""
+    """The memory of each core, when the model is divided evenly among a pipeline of `cores`."""
     divided = "code", "constants", "io", "resident"
     return replace(plan, **{name: -(-getattr(plan, name) // cores) for name in divided})
 

@@ -1,4 +1,4 @@
-"""What the compiler takes and gives: a graph, and what each of its parameters is."""
+"""A program, which the passes take and return: a graph, its weights, and the role of each parameter."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -45,7 +45,7 @@ class Program:
         return replace(self, graph=graph)
 
     def source_positions(self) -> dict[Source, int]:
-        """For each source, the first of the graph's operators that has it."""
+        """Map each source line to the position of its first operator in the graph."""
         return {node.source: i for i, node in reversed(list(enumerate(self.graph.nodes))) if node.source}
 
     def unused_inputs(self) -> list[int]:

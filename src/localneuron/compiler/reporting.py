@@ -72,7 +72,10 @@ def _dots(always: bool, console: TextIO) -> Iterator[None]:
 
 @contextmanager
 def reporting(options: Options, *, always_dots: bool, console: TextIO | None = None) -> Iterator[None]:
-    """Unless `always_dots`, a quick compile prints nothing. Errors are the caller's to show."""
+    """Show a compile's progress, and write its log. The caller shows any error.
+
+    A quick compile prints nothing, unless `always_dots` is set.
+    """
     console = console or sys.stdout
     with ExitStack() as stack:
         if options.logfile:

@@ -48,8 +48,8 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
 
 
 def write_inputs(folder: Path, program: Program, options: Options, arguments: Sequence[str]) -> None:
-    """Leave what `command.txt`, run in the folder, compiles into the same program."""
-    # If this compile fails, the last one's NEFF must not pass for its own.
+    """Write the program's files, and a `command.txt` that compiles them when run in the folder."""
+    # If this compile fails, the previous NEFF must not be mistaken for its result.
     with atomic_update(folder, lambda: named(folder, re.escape(neff_name(options)))) as new:
         _write_inputs(create(new), program, options, arguments)
 

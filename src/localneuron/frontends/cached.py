@@ -29,6 +29,8 @@ _OTHER_CACHES_SEARCHED = 8
 
 
 class CachedNeff(NamedTuple):
+    """A loaded NEFF that came through the compile cache."""
+
     artifact: Artifact
     positions: Mapping[Source, int]  # `Program.source_positions` of whoever compiled it.
     flags: Sequence[str]
@@ -62,6 +64,7 @@ def fetch(
     reason: str = "",
     label: str | None = None,
 ) -> Result:
+    """Return the graph's NEFF from the cache, after compiling it if need be."""
     query = _query(program, fingerprint, flags, options, reason, label)
     if options.no_cache:
         request = query.request()
@@ -79,6 +82,7 @@ def fetch(
 def store_uncompiled(
     program: Program, fingerprint: str, flags: Sequence[str], options: CacheOptions, label: str | None = None
 ) -> None:
+    """Store the graph for `neuron_parallel_compile` to compile later. A trial run does this."""
     overlay.note_zeros()
     if folder := settings.ANALYSIS_FOLDER.get():
         options = CacheOptions(cache_dir=folder, log_level=logging.ERROR)
@@ -120,6 +124,7 @@ def _log_location(location: str) -> None:
 
 
 def _explain_absence(entry: Entry, flags: Sequence[str], reason: str) -> str:
+    """Find the likeliest reason for a cache miss, for the log."""
     # Folders only: a bucket that this run has not named is not to be contacted.
     others = (other for other in executables.recent_locations() if other.startswith("/"))
     for other in itertools.islice(others, _OTHER_CACHES_SEARCHED):

@@ -61,6 +61,7 @@ def compile_neff(
 
 
 def evaluate(graph: Graph, arguments: list[xla.Buffer], options: Options) -> list[xla.Buffer]:
+    """Compute a graph once with the device's numerics, but without a core or a NEFF."""
     program = run_passes(Program.of(journal.runnable(graph)), options)
     named = enumerate(parameter.name for parameter in program.parameters)
     constants = {i: Weight(program.weights[name]) for i, name in named if name in program.weights}
@@ -75,6 +76,7 @@ def choose_instance() -> None:
 
 
 def model_for(artifact: Artifact) -> Model:
+    """Make the model that loads `artifact`: a pipeline, if its NEFF spans several cores."""
     if artifact.compiled.chip.uses_neuron_cc:
         choose_instance()
     return Pipeline(artifact) if artifact.compiled.pipeline_cores > 1 else Model(artifact)

@@ -1,6 +1,6 @@
-"""The graphs that a lazy framework has cut in this process: each is compiled once, and stays loaded.
+"""The in-memory cache of a lazy framework's graphs. Each is compiled once, and stays loaded.
 
-Callers take turns: nothing here locks.
+This module is not thread-safe: its callers hold a lock.
 """
 
 import itertools
@@ -30,16 +30,17 @@ from localneuron.host.segments import Exchange
 from localneuron.observe import dumps, journal, snapshots
 from localneuron.observe.recompiles import Recompiles
 
-# The device keeps every graph. For older ones the host keeps the booking alone, and goes back to the cache.
+# Every graph stays booked in device memory. The host keeps only this many ready, and fetches older ones
+# from the compile cache again.
 _MAX_READY = 256
 _SEEDS_IN_ROUND = 2**32
-_EXECUTIONS_BEFORE_OVERLAP = 2  # A graph that is rarer would not repay the building of its `IndexPrecheck`.
-_SHORTEST_OVERLAPPED_SECONDS = 2e-3  # Changing threads would cost a shorter one more than it saves.
+_EXECUTIONS_BEFORE_OVERLAP = 2  # A graph that runs less often is not worth an `IndexPrecheck`.
+_SHORTEST_OVERLAPPED_SECONDS = 2e-3  # For a shorter execution, changing threads costs more than it saves.
 
 
 @dataclass(eq=False)
 class _ReadyGraph:
-    """What it takes to run a graph. A trial run has no model."""
+    """A graph's compiled state on the host. In a trial run it has no model."""
 
     program: Program
     model: Model | None = None
@@ -78,6 +79,8 @@ def _runnable(program: Program) -> Program:
 
 
 class GraphCache:
+    """Compiles, loads and runs the graphs of one simulation."""
+
     def __init__(self, simulation: Simulation) -> None:
         self.simulation, self._events = simulation, simulation.events
         self.keeps_one_loaded = False
@@ -92,7 +95,7 @@ class GraphCache:
         self._seeds: dict[tuple[int, bool], itertools.count[int]] = {}
 
     def find(self, name: str) -> GraphInfo | None:
-        """The graph that an event of this moment names."""
+        """Look up a recent graph by the name that an event gives it."""
         for graph, ready in reversed(self._ready.items()):
             if graph.name == name:
                 return GraphInfo(
@@ -215,13 +218,17 @@ class GraphCache:
         return outputs
 
     def next_seed(self, is_collective: bool, updates_in_place: bool) -> int:
-        """Graphs that update in place count apart, so a value that one rank reads changes no weight."""
+        """The next seed for stochastic rounding.
+
+        Graphs that update in place have a sequence of their own. So reading a value on one rank does not
+        change how that rank rounds its weights.
+        """
         chosen = settings.RT_STOCHASTIC_ROUNDING_SEED.get()
         if (chosen, True) not in self._seeds:
             self._start_round(chosen, next(rounding_seeds(chosen)))
         seed = next(self._seeds[chosen, updates_in_place])
         if is_collective:
-            # The ranks' counts meet again here, whatever each has executed by itself.
+            # Bring the ranks' sequences back in step, whatever each has executed by itself.
             seed += _SEEDS_IN_ROUND - seed % _SEEDS_IN_ROUND
             self._start_round(chosen, seed + 1)
         return seed
@@ -232,7 +239,10 @@ class GraphCache:
 
 
 class _Execution:
-    """It holds no `DeviceBuffer`, so device memory is freed at the same points, however long it takes."""
+    """One execution of a graph.
+
+    It holds no `DeviceBuffer`, so device memory is freed at the same points however long it takes.
+    """
 
     def __init__(
         self,
@@ -259,7 +269,7 @@ class _Execution:
         self._arrays = [buffer.filled() for buffer in inputs]
 
     def can_overlap(self) -> bool:
-        """Only where no error and no observer could tell."""
+        """Whether this may run in the background: only if it cannot fail and no observer could tell."""
         ready = self._ready
         if ready.executions < _EXECUTIONS_BEFORE_OVERLAP or ready.host_seconds < _SHORTEST_OVERLAPPED_SECONDS:
             return False
@@ -306,7 +316,7 @@ class _Execution:
 
 
 class _NotifyingWeights:
-    """Says when the runtime has accepted the execution, and only the computing is left."""
+    """Calls `announce` once the runtime has accepted the execution and only the computing is left."""
 
     def __init__(self, weights: Weights, announce: Callable[[], None]) -> None:
         self.separated, self.stochastic = weights.separated, weights.stochastic
@@ -322,7 +332,7 @@ class _NotifyingWeights:
 def _current_source(
     positions: Mapping[Source, int], build: Callable[[], Program], compiled: Source | None
 ) -> Source | None:
-    """An equal graph may have been compiled from other lines, or by another script."""
+    """Map a line in a cached NEFF to this run's line. Another script may have compiled the same graph."""
     if not compiled or compiled not in positions:
         return None
     return journal.runnable(build().graph).nodes[positions[compiled]].source

@@ -60,7 +60,7 @@ def neuron_xla_compile(
     work_dir: Folder = None,
     create_subdir: bool = True,
 ) -> bytes:
-    """The bytes of a NEFF, through the cache.
+    """Compile a module through the cache, and return the bytes of its NEFF.
 
     If `lazy`, a trial run only stores the graph, and gets a NEFF whose outputs are zeros.
     """
@@ -93,7 +93,7 @@ def neuron_xla_compile(
 
 
 def neuron_xla_wlo_compile(*arguments: object, **keywords: object) -> tuple[bytes, bytes]:
-    """As `neuron_xla_compile`, with the graph that lays out the weights: empty, since ours keep theirs."""
+    """Like `neuron_xla_compile`, but also return the weight-layout graph, which is empty here."""
     return neuron_xla_compile(*arguments, **keywords), b""  # type: ignore[arg-type]
 
 
@@ -136,7 +136,10 @@ class CompileCache:
         self.cache_path = f"{self._location}/{VERSION_FOLDER}"
 
     def get_hlos(self, failed_ok: bool = False) -> tuple[set[str], ...]:
-        """The graphs that are to do, locked, done and failed. With `failed_ok`, failed ones are to do."""
+        """Return four sets of graphs: to do, locked, done and failed.
+
+        With `failed_ok`, the failed ones also count as to do.
+        """
         paths = {
             state: {entry.path(HLO) for entry in found}
             for state, found in maintenance.scan(self._location).items()

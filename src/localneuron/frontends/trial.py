@@ -1,4 +1,7 @@
-"""What a trial run tells `neuron_parallel_compile`. A script may choose its cache and settings itself."""
+"""How a trial run reports its graphs and settings to `neuron_parallel_compile`.
+
+The command cannot read them from its own environment, because a script may set them itself.
+"""
 
 import json
 import re
@@ -13,7 +16,7 @@ _VARIANT = re.compile(r"stochastic([01])-bf16_([01])-threads([1-9]\d*)")
 
 
 def current_variant() -> str:
-    """Names the settings that decide, beside a NEFF, what is built for the host."""
+    """A name for the settings that, together with a NEFF, decide which host executable is built."""
     stochastic, bf16 = settings.rounds_stochastically(), cpu.has_bf16_instructions()
     return f"stochastic{stochastic:d}-bf16_{bf16:d}-threads{xla.thread_count()}"
 
@@ -37,6 +40,6 @@ def report(entry: Entry) -> None:
 
 
 def reported(path: Path) -> list[Entry]:
-    """In the order of their first use. A line that a crash cut short is left out."""
+    """The reported entries, in order of first use. A line that a crash cut short is left out."""
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return list(dict.fromkeys(Entry(*json.loads(line)) for line in lines))

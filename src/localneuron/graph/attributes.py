@@ -1,4 +1,4 @@
-"""Operator attributes that plain Python values cannot stand for. All are hashable, and print as MLIR."""
+"""Structured operator attributes. All are hashable, and print as MLIR."""
 
 from dataclasses import dataclass, fields
 from typing import ClassVar

@@ -30,7 +30,7 @@ def _resized(type: TensorType, dim: int, times: int = 1, parts: int = 1) -> Tens
 
 
 def all_reduce(combiner: str, operands: Sequence[Node], groups: Groups) -> Node:
-    """The operands must have one element type."""
+    """Reduce each operand over its group. The operands must have one element type."""
     return _node("all_reduce", operands, [x.type for x in operands], groups, combiner=combiner)
 
 
@@ -52,12 +52,12 @@ def all_to_all(x: Node, split: int, concat: int, groups: Groups) -> Node:
 
 
 def broadcast(x: Node, groups: Groups) -> Node:
-    """From the first rank of each group."""
+    """Broadcast `x` from the first rank of each group."""
     return _node("collective_broadcast", [x], [x.type], groups)
 
 
 def permute(x: Node, pairs: Groups) -> Node:
-    """`pairs` are (source, target). A rank that is nobody's target gets zeros."""
+    """Send `x` along each (source, target) pair. A rank that is no pair's target gets zeros."""
     return Node("collective_permute", [x], x.type, {"source_target_pairs": _nested(pairs)})
 
 
@@ -68,6 +68,6 @@ def group_of(node: Node, rank: int, world_size: int) -> tuple[int, ...]:
 
 
 def in_types(node: Node, dtype: str, operands: Sequence[Node]) -> Node:
-    """The same collective on `operands`, whose elements are of `dtype`."""
+    """Copy a collective onto `operands`, whose element type is `dtype`."""
     types = tuple(type._replace(dtype=dtype) for type in node.result_types)
     return node.clone(operands, types if node.is_tuple else types[0])

@@ -1,4 +1,4 @@
-"""Bring a graph that another framework lowered into the forms that our own front ends record."""
+"""Normalise a graph from JAX or TensorFlow to the forms that our own front ends record."""
 
 from functools import lru_cache
 
@@ -17,7 +17,7 @@ _INT32_MIN = -(2**31)
 
 
 def normalise(graph: Graph) -> Graph:
-    """Drop annotations, take branches that are already decided, and spell out the special functions."""
+    """Drop annotations, inline branches whose condition is constant, and expand the special functions."""
 
     def rule(node: Node) -> Node | list[Node] | None:
         if (
@@ -57,7 +57,10 @@ def _constant_branch(node: Node) -> Graph | None:
 
 
 def sort_as_top_k(node: Node) -> list[Node] | None:
-    """The device's only way to sort. None unless the comparator orders one key, computed from one operand."""
+    """Rewrite a sort as `top_k`, which is the device's only way to sort.
+
+    Returns None unless the comparator orders one key that is computed from one operand.
+    """
     (comparator,), operands = node.regions, node.operands
     (test,) = comparator.outputs
     descending = _ORDERINGS.get(test.attrs.get("comparison_direction", ""))
@@ -94,7 +97,7 @@ def _on_each_element(scalar: Graph, x: Node) -> Node:
 
 
 def _ordered_bits(x: Node) -> Node:
-    """Signed integers that are ordered as `x` is."""
+    """Map `x` to signed integers that sort in the same order."""
     if is_float(x.dtype):
         bits = ops.bitcast(ops.convert(x, "f32"), "i32")
         return ops.select(bits < 0, bits ^ ~_INT32_MIN, bits)

@@ -1,4 +1,4 @@
-"""HLO protobufs, in and out."""
+"""Read and write HLO protobufs."""
 
 from contextlib import suppress
 
@@ -31,6 +31,7 @@ def read_trusted(proto: bytes, locate: reader.Locator | None = None) -> Graph:
 
 
 def module_in(proto: bytes) -> bytes:
+    """Return the `HloModuleProto` inside an `HloProto`, or `proto` itself if it already is one."""
     # Field 1 is the module in an HloProto, and the module's name in an HloModuleProto.
     with suppress(ValueError, IndexError):
         if (inner := wire.strings(proto)[1][0]).startswith(b"\n"):

@@ -35,7 +35,10 @@ _NO_ATTRS: Mapping[str, Any] = MappingProxyType({})
 
 
 class Node:
-    """Immutable once built, apart from `source`. `==` is identity: compare values with `ops.eq`."""
+    """One operator and its value. It is immutable once built, apart from `source`.
+
+    `==` tests identity. Use `ops.eq` to compare values.
+    """
 
     __slots__ = ("attrs", "op", "operands", "regions", "serial", "source", "type")
 
@@ -174,7 +177,7 @@ Operand = Node | Scalar
 
 
 def reachable(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """Every node that `outputs` need, themselves included, in program order. None behind a `stop` counts."""
+    """List `outputs` and every node that they need, in program order. The search ends at a `stop` node."""
     seen = set(outputs)
     pending = list(seen)
     while pending:
@@ -187,7 +190,7 @@ def reachable(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = Non
 
 
 class Graph:
-    """A function from parameters to outputs. Whatever the outputs do not need is not part of it."""
+    """A function from parameters to outputs. It contains only the nodes that the outputs need."""
 
     def __init__(self, inputs: Iterable[Node], outputs: Iterable[Node]) -> None:
         self.inputs = tuple(inputs)
@@ -211,7 +214,7 @@ class Graph:
         return users
 
     def walk(self) -> Iterable[Node]:
-        """The operators, and those inside their regions."""
+        """Yield the operators, including those inside regions."""
         for node in self.nodes:
             yield node
             for region in node.regions:
@@ -233,7 +236,7 @@ def full(shape: Ints, value: Scalar, dtype: str) -> Node:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """As NumPy's, which stops at 32 dimensions."""
+    """Broadcast shapes as NumPy does, but without its limit of 32 dimensions."""
     sizes = [set(each) - {1} for each in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
     if any(len(each) > 1 for each in sizes):
         raise ValueError(f"shape mismatch: {[list(shape) for shape in shapes]} cannot be broadcast together")
@@ -241,6 +244,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def aligned_operands(*operands: Operand, shape: Shape = ()) -> list[Node]:
+    """Broadcast the operands to one shape, and turn Python scalars into constants."""
     nodes = [x for x in operands if isinstance(x, Node)]
     dtype = nodes[0].dtype
     if any(node.dtype != dtype for node in nodes):
@@ -269,7 +273,7 @@ def compare(direction: str, x: Operand, y: Operand) -> Node:
 
 
 def reshape(x: Node, shape: Ints) -> Node:
-    """One dimension may be -1."""
+    """Reshape `x`. One dimension may be -1."""
     shape = tuple(shape)
     if -1 in shape:
         rest = -math.prod(shape)

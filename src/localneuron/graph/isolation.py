@@ -1,4 +1,4 @@
-"""Run one of XLA's or MLIR's readers in a process of its own. They trust their input, and may crash on it."""
+"""Run one of XLA's or MLIR's readers in a child process, because bad input can crash them."""
 
 import resource
 import subprocess
@@ -17,7 +17,7 @@ class UnreadableGraphError(ValueError):
 
 
 def run_in_child(module: str, data: bytes) -> bytes:
-    """What `module` makes of `data`. As a script, it calls `serve`."""
+    """Run `module` as a script on `data`, and return its output. The script must call `serve`."""
     seconds = _LEAST_SECONDS + len(data) // _BYTES_PER_SECOND
     try:
         child = subprocess.run(
@@ -38,6 +38,7 @@ def run_in_child(module: str, data: bytes) -> bytes:
 
 
 def serve(convert: Callable[[bytes], bytes]) -> None:
+    """In the child process, convert standard input to standard output under a memory limit."""
     import psutil  # Only the child pays for this import.
 
     data = sys.stdin.buffer.read()

@@ -5,7 +5,7 @@ from localneuron.graph.ir import Graph, Node
 
 
 def trip_count(loop: Node) -> int | None:
-    """How often a `while` runs, if it counts from a constant to a constant in constant steps."""
+    """The iterations of a `while` that counts between constants in constant steps, or else None."""
     condition, body = loop.regions
     (test,) = condition.outputs
     if test.op != "compare" or test.operands[0] not in condition.inputs:

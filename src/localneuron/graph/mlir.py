@@ -1,4 +1,4 @@
-"""jaxlib's MLIR bindings and converters. They are private API, so the graph layer reaches them only here."""
+"""jaxlib's MLIR bindings and converters. They are private API, so the graph layer uses them only here."""
 
 import hashlib
 import os
@@ -52,7 +52,7 @@ def parse(module: str | bytes) -> ir.Module:
 
 
 def without_chlo(module: ir.Module) -> ir.Module:
-    """Spell out the special functions of CHLO in StableHLO, in place."""
+    """Expand CHLO's special functions into StableHLO, in place."""
     _stablehlo.register_stablehlo_passes()
     passes = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
     passmanager.PassManager.parse(passes, module.context).run(module.operation)
@@ -60,13 +60,14 @@ def without_chlo(module: ir.Module) -> ir.Module:
 
 
 def to_portable(text: str) -> bytes:
-    """StableHLO in the form that later versions of it promise to read."""
+    """Serialise StableHLO as portable bytecode, which later versions promise to read."""
     data = _stablehlo.serialize_portable_artifact(parse(text), _PORTABLE_VERSION)
     mark_trusted(data)
     return data
 
 
 def mark_trusted(data: bytes | memoryview) -> None:
+    """Note that MLIR's writer made this bytecode, so that this process may read it directly."""
     _trusted.add(hashlib.sha256(data).digest())
 
 
@@ -75,9 +76,10 @@ def is_trusted(data: bytes | memoryview) -> bool:
 
 
 def parse_portable(data: bytes) -> ir.Module:
-    """MLIR's bytecode reader can crash on damaged input, so this process gives it only what is vouched for.
+    """Parse portable bytecode, which may be damaged.
 
-    A child process turns anything else into text, whose parser checks what it reads.
+    MLIR's bytecode reader can crash on bad input, so this process gives it only trusted bytecode. A child
+    process converts any other to text, whose parser checks what it reads.
     """
     if is_trusted(data):
         return deserialize(data)
@@ -103,7 +105,7 @@ def deserialize(data: bytes) -> ir.Module:
 
 
 def to_hlo(text: str) -> bytes:
-    """A serialised `HloModuleProto`."""
+    """Convert StableHLO text to a serialised `HloModuleProto`."""
     computation = _jax.mlir.mlir_module_to_xla_computation(text, use_tuple_args=False, return_tuple=True)
     return computation.as_serialized_hlo_module_proto()
 
@@ -119,7 +121,7 @@ def hlo_dot(proto: bytes) -> str:
 
 
 def from_hlo(proto: bytes) -> bytes:
-    """StableHLO bytecode. XLA aborts the process on some damaged protobufs: see `hlo.read`."""
+    """Convert HLO to StableHLO bytecode. Some damaged protobufs abort the process: see `hlo.read`."""
     try:
         return _jax.mlir.hlo_to_stablehlo(proto)
     except _jax.JaxRuntimeError as error:
@@ -127,7 +129,10 @@ def from_hlo(proto: bytes) -> bytes:
 
 
 def _bytecode_as_text(data: bytes) -> bytes:
-    """The first byte says whether MLIR's writer makes these very bytes of that text."""
+    """Convert bytecode to text, in the child process of `parse_portable`.
+
+    The first byte of the result says whether writing that text gives the same bytecode again.
+    """
     text = deserialize(data).operation.get_asm(enable_debug_info=True, binary=True)
     return bytes([to_portable(text.decode(errors="replace")) == data]) + text
 

@@ -83,7 +83,7 @@ def splat_value(x: Node) -> Scalar | None:
 
 
 def optimization_barrier(x: Node) -> Node:
-    """`x` itself, except that nothing computed from it is merged with the same computed from `x`."""
+    """Return `x`, but keep what is computed from the result from being merged with other nodes."""
     return Node("optimization_barrier", (x,), x.type)
 
 
@@ -135,7 +135,7 @@ def floor(x: Node) -> Node:
 
 
 def select(condition: Node, if_true: Operand, if_false: Operand) -> Node:
-    """One of the two branches must be a node."""
+    """Choose elementwise between two branches, of which at least one must be a node."""
     branches = aligned_operands(if_true, if_false, shape=condition.shape)
     return Node("select", (broadcast_to(condition, branches[0].shape), *branches), branches[0].type)
 
@@ -231,7 +231,7 @@ def stack(parts: Sequence[Node], dim: int) -> Node:
 
 
 def pad(x: Node, value: Operand, low: Ints, high: Ints, interior: Ints | None = None) -> Node:
-    """Edge padding may be negative, which crops."""
+    """Pad `x` with `value`. Negative edge padding crops."""
     interior = tuple(interior or (0,) * x.rank)
     if not any((*low, *high, *interior)):
         return x
@@ -321,7 +321,7 @@ def identity_of(combiner: str, dtype: str) -> Scalar:
 
 
 def reduce(combiner: str, x: Node, dims: Iterable[int], keepdim: bool = False) -> Node:
-    """`combiner` is one of add, multiply, maximum, minimum, and, or."""
+    """Reduce over `dims`. `combiner` is one of add, multiply, maximum, minimum, and, or."""
     dims = tuple(sorted(dims))
     shape = tuple(size for d, size in enumerate(x.shape) if d not in dims)
     if any(x.shape[d] != 1 for d in dims):
@@ -340,7 +340,7 @@ def _window_count(size: int, window: int, stride: int, padding: tuple[int, int],
 def reduce_window(
     combiner: str, x: Node, window: Ints, strides: Ints, padding: Padding, dilations: Ints | None = None
 ) -> Node:
-    """Every argument covers all dimensions of `x`. Padding holds the combiner's identity."""
+    """Reduce over sliding windows, padded with the combiner's identity. Arguments cover every dimension."""
     dilations = tuple(dilations or (1,) * x.rank)
     shape = tuple(map(_window_count, x.shape, window, strides, padding, dilations))
     attrs = {
@@ -361,7 +361,7 @@ def top_k(x: Node, k: int) -> list[Node]:
 
 
 def dot_general(x: Node, y: Node, dims: DotDims, dtype: str | None = None) -> Node:
-    """Runs on the tensor engine, so `--auto-cast` rounds its inputs."""
+    """A general matmul. It runs on the tensor engine, so `--auto-cast` rounds its inputs."""
     shape = (
         *(x.shape[d] for d in dims.batch(0)),
         *(x.shape[d] for d in dims.free(0, x.rank)),
@@ -387,7 +387,7 @@ def convolution(
     groups: int = 1,
     dtype: str | None = None,
 ) -> Node:
-    """Takes and gives PyTorch's layouts. Runs on the tensor engine."""
+    """A convolution in PyTorch's layouts. It runs on the tensor engine."""
     ones = (1,) * (x.rank - 2)
     input_dilation, kernel_dilation = tuple(input_dilation or ones), tuple(kernel_dilation or ones)
     dilated = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], input_dilation, strict=True)]
@@ -444,7 +444,7 @@ def custom_call(
 
 
 def is_kernel(node: Node) -> bool:
-    """A kernel or a custom operator that localneuron recorded. Those of the real SDK have other contents."""
+    """Whether `node` is a kernel or C++ operator that localneuron recorded, and not the real SDK."""
     return (
         node.op == "custom_call"
         and node.attrs["call_target_name"] in (KERNEL, CUSTOM_OPERATOR)
@@ -453,7 +453,7 @@ def is_kernel(node: Node) -> bool:
 
 
 def is_runtime_op(node: Node) -> bool:
-    """The runtime performs it, between two parts of the graph that XLA builds."""
+    """Whether `node` is a collective or a kernel, which the runtime runs between XLA's executables."""
     return node.op in COLLECTIVES or is_kernel(node)
 
 

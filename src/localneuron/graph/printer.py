@@ -17,7 +17,7 @@ RANK_TABLES = {"replica_groups": 0, "source_target_pairs": 2}
 
 
 def to_text(graph: Graph, *, sources: bool = True, aliases: Mapping[int, int] | None = None) -> str:
-    """`aliases` maps an output's index to that of the input whose memory it may take."""
+    """Print `graph` as a module. `aliases` maps an output's index to the input whose memory it may reuse."""
     printer = _Printer(sources)
     donated = {i: f" {{tf.aliasing_output = {output} : i32}}" for output, i in (aliases or {}).items()}
     parameters = ", ".join(printer.declare([x]) + donated.get(i, "") for i, x in enumerate(graph.inputs))
@@ -28,7 +28,7 @@ def to_text(graph: Graph, *, sources: bool = True, aliases: Mapping[int, int] | 
 
 
 def fingerprint(graph: Graph, aliases: Mapping[int, int] | None = None) -> str:
-    """Equal for equal programs, in any process and whatever their source lines."""
+    """A hash that is equal for equal programs, in any process and whatever their source lines."""
     return hashlib.sha256(to_text(graph, sources=False, aliases=aliases).encode()).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""Read a StableHLO module into a graph: calls inlined, tuples flattened, and each idiom spelt one way."""
+"""Read a StableHLO module into a graph, with calls inlined, tuples flattened and operators canonical."""
 
 import re
 from collections import ChainMap
@@ -33,7 +33,7 @@ class DynamicShapeError(ValueError):
 
 
 def read(module: ir.Module, locate: Locator | None = None) -> Graph:
-    """`locate` makes a source of each location's text, for a module whose locations are not lines."""
+    """Read `module`. `locate` converts a location's text to a source, where locations are not lines."""
     functions = {
         op.attributes["sym_name"].value: op for op in module.body if op.OPERATION_NAME == "func.func"
     }
@@ -159,7 +159,7 @@ def _combiner(region: Graph) -> str | None:
 
 
 class _Captures(dict):
-    """The values that an operator's regions use from around it, each behind a new parameter."""
+    """The outer values that an operator's regions use. Each becomes a new parameter of the regions."""
 
     def __init__(self, outer: Any) -> None:
         self.outer = outer
@@ -238,7 +238,7 @@ class _Reader:
 
 
 def canonical(node: Node) -> list[Node]:
-    """Spell `node` as `ops` would, so that passes meet one form of each operator."""
+    """Rebuild `node` as `ops` would build it, so that passes see only one form of each operator."""
     attrs = dict(node.attrs)
     match node.op:
         case "dot":

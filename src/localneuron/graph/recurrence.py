@@ -1,4 +1,4 @@
-"""One direction of one recurrent layer, as a loop: the graph is no larger for a longer sequence."""
+"""Recurrent layers (LSTM, GRU, RNN) as loops, so that a longer sequence does not enlarge the graph."""
 
 from collections.abc import Callable, Sequence
 
@@ -53,10 +53,10 @@ def run_layer(
     backwards: bool,
     lengths: Node | None = None,
 ) -> tuple[Node, list[Node]]:
-    """The hidden state after each step, and the last states.
+    """Run one direction of one layer. Return the hidden state after each step, and the final states.
 
-    `gates` are those from the input, by step and sample. `weights` are the hidden state's bias, its
-    weight, and any projection. Beyond its entry in `lengths`, a sample keeps its states.
+    `gates` holds the input's projections, by step and sample. `weights` are the hidden state's bias, its
+    weight, and an optional projection. A sample keeps its states once it is past its entry in `lengths`.
     """
     steps, count = gates.shape[0], len(states)
     wide = "f32" if is_narrow_float(gates.dtype) else gates.dtype

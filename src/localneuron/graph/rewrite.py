@@ -1,4 +1,4 @@
-"""Ways to turn one graph into another."""
+"""Graph rewriting: the traversals that passes are built on, and generic simplifications."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -58,7 +58,7 @@ def rewrite(graph: Graph, rule: Rule, *, deep: bool = True) -> Graph:
 
 
 def substitute(graph: Graph, inputs: Sequence[Node], replacements: Mapping[Node, Node]) -> Graph:
-    """A graph over `inputs` in which each key of `replacements` has given way to its value."""
+    """Copy `graph` over `inputs`, with each key of `replacements` replaced by its value."""
     new = {parameter: replacements.get(parameter, parameter) for parameter in graph.inputs}
     for node in graph.nodes:
         new[node] = (

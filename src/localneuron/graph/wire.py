@@ -1,4 +1,4 @@
-"""The protobuf wire format. The few messages that we exchange need neither its compiler nor its runtime."""
+"""A minimal protobuf encoder and decoder, so that our few messages need no protobuf dependency."""
 
 import struct
 from collections import defaultdict
@@ -18,7 +18,7 @@ def _varint(number: int) -> bytes:
 
 
 def field(number: int, value: Value) -> bytes:
-    """A message is its fields, joined. An int is a varint, a float a double, and None is left out."""
+    """Encode one field. An int is a varint, a float is a double, and None is left out."""
     if value is None:
         return b""
     if isinstance(value, int):
@@ -65,7 +65,7 @@ def strings(data: bytes) -> dict[int, list[bytes]]:
 
 
 def replace_strings(data: bytes, path: tuple[int, ...], change: Callable[[bytes], bytes]) -> bytes:
-    """With `change` applied to each string that the field numbers of `path` lead to."""
+    """Apply `change` to each string that the field numbers in `path` lead to."""
     if not path:
         return change(data)
     parts, copied = [], 0

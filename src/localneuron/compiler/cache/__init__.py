@@ -1,1 +1,1 @@
-"""The persistent cache of just-in-time compiles."""
+"""The persistent compile cache, which keeps the NEFFs of just-in-time graphs between runs."""

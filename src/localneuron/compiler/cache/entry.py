@@ -1,4 +1,4 @@
-"""One graph's folder in a cache: its name and its files. `docs/formats.md` describes both."""
+"""A cache entry: the folder that holds one graph. `docs/formats.md` describes its name and files."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 HLO, FLAGS, NEFF = "model.hlo_module.pb", "compile_flags.json", "model.neff"
 DONE, LOG, LOCK = "model.done", "model.log", f"{HLO}.lock"
 MANIFEST, GRAPH = "localneuron.json", "model.stablehlo"
-# In the order in which they are removed: those that vouch for others come first.
+# In the order in which they are removed: the markers of a finished entry come first.
 FILES = (DONE, LOG, MANIFEST, NEFF, GRAPH, HLO, FLAGS, LOCK)
 
 differences.Matched(
@@ -38,11 +38,11 @@ differences.Matched(
 
 
 class UnusableEntryError(Exception):
-    """The entry must be made again. The message says why."""
+    """The entry must be compiled again. The message says why."""
 
 
 class Failure(NamedTuple):
-    """A refusal by the device's compiler."""
+    """A stored refusal by the device's compiler."""
 
     status: int
     diagnostic: str
@@ -80,7 +80,7 @@ def _is_private(location: str) -> bool:
 
 @cache
 def compiler_build() -> str:
-    """A digest of the compiler's own code, so that no change to it is hidden by an old entry."""
+    """A digest of the compiler's source code, so that an old entry cannot hide a change to it."""
     package, digest = Path(version.__file__).parent, hashlib.sha256()
     for part in ("compiler", "graph", "kernels", "targets"):
         for path in sorted((package / part).rglob("*.py")):
@@ -89,7 +89,7 @@ def compiler_build() -> str:
 
 
 def key_of(fingerprint: str, flags: Sequence[str], label: str | None = None) -> str:
-    """`label` stands in for the graph's number."""
+    """The name of an entry's folder. A `label` replaces the number that comes from the fingerprint."""
     flag_hash = hashlib.md5(json.dumps(list(flags)).encode(), usedforsecurity=False).hexdigest()[:8]
     return f"MODULE_{label or int(fingerprint[:16], 16)}+{flag_hash}"
 
@@ -158,7 +158,7 @@ class Entry:
     # The caller of each method below holds the entry's lock.
 
     def write_request(self, request: Request) -> None:
-        """Leave the entry to do, whatever it was."""
+        """Store the graph as uncompiled, and discard any earlier result."""
         for file in (DONE, LOG, NEFF):
             self.store.remove(self.name(file))
         self.store.write(self.name(HLO), request.hlo)

@@ -1,4 +1,4 @@
-"""The cache's log, under the real loggers' names and in their line shape, which users filter and search."""
+"""The cache's loggers. They have the real names and line format, because users filter and search by them."""
 
 import logging
 import sys
@@ -14,7 +14,7 @@ differences.Harmless("A script logs the compile cache's lines to stderr, not std
 @dataclass
 class Console:
     level: int = logging.INFO
-    is_stdout: bool = False  # A script's standard output is its own; a command's is its log.
+    is_stdout: bool = False  # Commands log to stdout. Scripts keep theirs, and log to stderr.
 
     @property
     def stream(self) -> TextIO:

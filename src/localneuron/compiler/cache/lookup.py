@@ -1,4 +1,4 @@
-"""Find a graph in the cache, or put it there. Of the processes that want one graph, one compiles it."""
+"""Look a graph up in the cache, and compile it on a miss. A lock lets only one process compile it."""
 
 import shlex
 import time
@@ -45,6 +45,8 @@ _STALE_LOCK = differences.DeviceFault(
 
 @dataclass(frozen=True)
 class Query:
+    """A graph to look up, with the callbacks that a miss or a cached failure needs."""
+
     entry: Entry
     fingerprint: str
     request: Callable[[], Request]  # Called only on a miss.
@@ -69,7 +71,7 @@ class CachedFailureError(CompileError):
 
 
 def fetch(query: Query) -> Result:
-    """The graph's NEFF, which is compiled and stored if the cache lacks it."""
+    """Return the graph's NEFF, after compiling and storing it if the cache lacks it."""
     entry = query.entry
     while isinstance(found := _read_entry(query), _Miss):
         with _lock_or_wait(entry) as has_lock:
@@ -143,7 +145,7 @@ def _cached_failure(query: Query, manifest: Manifest, failure: Failure) -> Cache
 
 @contextmanager
 def _lock_or_wait(entry: Entry) -> Iterator[bool]:
-    """True with the entry's lock held. False once another process, which held it, has let go."""
+    """Yield True with the entry's lock held, or False after waiting for another process to release it."""
     lock = entry.store.try_lock(entry.name(LOCK))
     if lock is None:
         _wait(entry)
@@ -187,7 +189,7 @@ def _compile(query: Query, miss: _Miss) -> Result:
     try:
         neff = request.compile(entry.neff_name)
     except CompileError as error:
-        # Only the device's verdict on the graph is kept. Any other failure may not happen again.
+        # Only a refusal of the graph is cached. Any other failure may not happen again.
         if error.exit_status == BAD_GRAPH:
             wrapper_log.error("Failed compilation with %s: %s", command_line, error.diagnostic)
             entry.write_failure(request, error)

@@ -22,7 +22,7 @@ from localneuron.compiler.cache.log import cache_log
 from localneuron.compiler.cache.store import FileInfo
 
 _SECONDS_PER_DAY = 86400
-_ENTRIES_PER_EVICTION = 16  # A index serves one more eviction for each so many entries.
+_ENTRIES_PER_EVICTION = 16  # An index of N entries is reused for N / 16 evictions.
 _OURS = re.compile(
     r"(neuronxcc-[\d.]+\+localneuron)/(MODULE_[^/]+\+[0-9a-f]{8})/"
     rf"((?:{'|'.join(map(re.escape, FILES))})(?:\.[0-9a-f]{{8}}\.partial)?)"
@@ -44,7 +44,7 @@ class State(StrEnum):
 def entries(
     location: str, prefix: str = "neuronxcc-", may_lag: bool = False
 ) -> dict[Entry, dict[str, FileInfo]]:
-    """Our entries whose names start with `prefix`, each with its files."""
+    """Map each of localneuron's entries whose name starts with `prefix` to its files."""
     found: dict[Entry, dict[str, FileInfo]] = defaultdict(dict)
     for name, stored in sorted(open_store(location).files(prefix, may_lag).items()):
         if match := _OURS.fullmatch(name):
@@ -63,7 +63,7 @@ def _state(entry: Entry, files: Collection[str]) -> State | None:
 
 
 def scan(location: str) -> dict[State, list[Entry]]:
-    """This compiler version's entries."""
+    """Group the entries of this compiler version by their state."""
     states: dict[State, list[Entry]] = {state: [] for state in State}
     for entry, files in entries(location, f"{VERSION_FOLDER}/").items():
         if state := _state(entry, files):
@@ -87,7 +87,7 @@ def clear_locks(location: str) -> None:
 
 
 def clear_neffs(location: str) -> None:
-    """Each compiled entry becomes one to do."""
+    """Remove every NEFF, which leaves its entry to be compiled again."""
     for entry, files in entries(location).items():
         _remove(entry, files.keys() & {DONE, NEFF})
 
@@ -97,7 +97,7 @@ def _last_used(files: Mapping[str, FileInfo]) -> float:
 
 
 class _SizeIndex:
-    """A cache's size and order of use. It takes long, so a large cache's serves several evictions."""
+    """The size and last use of each entry. Listing a large cache is slow, so several evictions share one."""
 
     def __init__(self, location: str) -> None:
         found = entries(location)
@@ -119,9 +119,10 @@ _size_indexes: dict[str, _SizeIndex] = {}
 
 
 def evict(location: str, most_bytes: int, safe_days: float, keep: Collection[Entry] = ()) -> None:
-    """Remove the least recently used entries until the rest fit, but none that was used in `safe_days`.
+    """Remove the least recently used entries until the rest fit in `most_bytes`.
 
-    `keep` are those that the caller has just used. What other processes add counts from the next index.
+    Entries used within `safe_days` stay, as do those in `keep`, which the caller has just used. Entries that
+    other processes add are counted when the index is next rebuilt.
     """
     index, kept = _size_indexes.pop(location, None), {entry for entry in keep if entry.location == location}
     if index and index.by_use and index.uses_left >= len(kept) > 0:

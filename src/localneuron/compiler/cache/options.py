@@ -1,4 +1,10 @@
-"""The flags of `NEURON_CC_FLAGS` that steer the cache, and never reach the compiler or an entry's name."""
+"""The cache's location and options, from `NEURON_CC_FLAGS` and `NEURON_COMPILE_CACHE_URL`.
+
+The cache's flags never reach the compiler, and are no part of an entry's name.
+
+An entry decides what a graph computes, and every local user can write to the default location. So the default
+cache serves only this user's own entries. Naming a folder, even the default one, shares it.
+"""
 
 import argparse
 import logging
@@ -34,7 +40,7 @@ def is_default(location: str) -> bool:
 
 
 def _is_safe(shared: str) -> bool:
-    """Whether no other user can put entries there, or swap the folder that holds ours."""
+    """Whether no other user can add entries to `shared`, or swap the folder that holds ours."""
     try:
         found = os.lstat(shared)
         if found.st_uid not in (0, os.geteuid()):
@@ -91,7 +97,7 @@ class CacheOptions:
 
     @property
     def location(self) -> str:
-        """An absolute path, or a URL."""
+        """The cache's absolute path or URL."""
         if not self.is_named:
             return default_location()
         given = self.cache_dir or settings.COMPILE_CACHE_URL.get()
@@ -103,7 +109,7 @@ class CacheOptions:
 
     @property
     def limits(self) -> tuple[int, int] | None:
-        """The bytes to stay within, and the days for which a used entry is safe. None means no eviction."""
+        """The size limit in bytes and the days for which a used entry is kept, or None for no eviction."""
         size, days = self.cache_size, self.cache_ttl
         if size is None and days is None:
             return None
@@ -119,7 +125,7 @@ def _parser() -> flags.Parser:
 
 
 def separate(words: Sequence[str]) -> tuple[CacheOptions, list[str]]:
-    """The cache's options, and the words that are left for the compiler."""
+    """Split `words` into the cache's options and the words that are left for the compiler."""
     given, rest = _parser().parse_known_args(list(words))
     return CacheOptions(**vars(given)), rest
 

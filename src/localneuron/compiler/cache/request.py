@@ -1,5 +1,8 @@
-"""All that a compile needs, in a form that can be stored. Every cached compile starts from this form, so
-the process that recorded a graph and a worker that finds it later make the same NEFF."""
+"""A compile request: everything that a compile needs, in a form that can be stored.
+
+Every cached compile starts from this form. So the process that recorded a graph and a worker that finds it
+later make the same NEFF.
+"""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -27,7 +30,7 @@ class Request:
 
     @classmethod
     def of(cls, program: Program, fingerprint: str, flags: Sequence[str]) -> "Request":
-        """All of `program`'s parameters must be plain inputs."""
+        """Make the request for `program`, whose parameters must all be plain inputs."""
         graph = mlir.to_portable(printer.to_text(program.graph))
         return cls(fingerprint, tuple(flags), graph, program.aliases, program.source_positions())
 
@@ -37,7 +40,7 @@ class Request:
         return cls(table["fingerprint"], tuple(table["flags"]), graph, dict(table["aliases"]), positions)
 
     def table(self) -> dict[str, Any]:
-        """All but the graph, for JSON."""
+        """Every field but the graph, as data for JSON."""
         return {
             "fingerprint": self.fingerprint,
             "flags": self.flags,
@@ -54,7 +57,7 @@ class Request:
         return mlir.to_hlo(printer.to_text(self.program.graph, aliases=self.aliases))
 
     def compile(self, name: str) -> bytes:
-        """The bytes of a NEFF."""
+        """Compile the graph, and return the bytes of its NEFF."""
         options, stream = flags.parse_exactly(self.flags)[0], io.BytesIO()
         console = log.console.stream if log.is_verbose() else io.StringIO()
         with reporting(options, always_dots=True, console=console):

@@ -1,4 +1,4 @@
-"""A cache in an S3 bucket. A lock is a lease, which lapses when its holder stops renewing it."""
+"""A cache store in an S3 bucket. A lock is a lease, which expires when its holder stops renewing it."""
 
 import os
 import secrets
@@ -57,7 +57,7 @@ class S3Store:
 
     @contextmanager
     def _translating_errors(self, *harmless: str) -> Iterator[None]:
-        """An answer whose code is among `harmless` just ends the block."""
+        """Raise boto3's errors as `HostError`. An error whose code is in `harmless` just ends the block."""
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
         from urllib3.exceptions import HTTPError  # botocore lets a TLS failure within a body through.
@@ -69,7 +69,7 @@ class S3Store:
             raise self._error(self.location, str(error), fix) from None
         except (Boto3Error, BotoCoreError, ClientError, HTTPError, OSError, ValueError) as error:
             if not isinstance(error, ClientError) or error.response["Error"].get("Code") not in harmless:
-                # Without leave to list, S3 answers a missing key with 403, and not with 404.
+                # Without permission to list, S3 answers a missing key with 403, and not with 404.
                 fix = "Check that the bucket exists and that your credentials may list, read and write it"
                 raise self._error(self.location, str(error), fix) from None
 
@@ -126,7 +126,7 @@ class S3Store:
         return None
 
     def _claim(self, name: str, replacing: str | None) -> str | None:
-        """Write a lock if its ETag is still that one, or if there is still none. Gives the new ETag."""
+        """Write the lock if its ETag is still `replacing`, or if it is absent. Return the new ETag."""
         condition = {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
         content = f"{os.getpid()} {secrets.token_hex(8)}\n".encode()  # An ETag is a hash of the content.
         with self._translating_errors(*_TAKEN, *_MISSING):
@@ -150,7 +150,10 @@ class S3Store:
         return Lock(self._renewing(name, tag), was_abandoned=lease is not None) if tag else None
 
     def _renewing(self, name: str, tag: str | None) -> Callable[[], None]:
-        """Gives what ends the lease. A lock that was cleared or taken over meanwhile is left alone."""
+        """Renew the lease on a thread, and return the function that releases it.
+
+        A lock that was cleared or taken over in the meantime is left alone.
+        """
         released = threading.Event()
 
         def renew() -> None:
@@ -162,7 +165,7 @@ class S3Store:
         def release() -> None:
             released.set()
             renewer.join()
-            with suppress(HostError):  # It will lapse.
+            with suppress(HostError):  # The lease will expire anyway.
                 if (lease := self._lease(name)) and lease.tag == tag:
                     self.remove(name)
 

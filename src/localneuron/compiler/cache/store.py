@@ -1,4 +1,7 @@
-"""Where a cache's files are kept. Names are relative, with `/` between their parts."""
+"""The interface to a cache's storage, and the store for a local folder. `s3` has the other store.
+
+File names are relative, with `/` between their parts.
+"""
 
 import fcntl
 import os
@@ -31,22 +34,22 @@ class Lock(NamedTuple):
 
 
 class Store(Protocol):
-    """Every method raises `HostError`, naming the location, if the storage fails."""
+    """The files and locks of one cache. If the storage fails, a method raises `HostError`."""
 
     location: str
     poll_seconds: float
 
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """Return the file's bytes, or None if there is no such file."""
 
     def write(self, name: str, data: bytes) -> None:
-        """A reader sees all of the file or none of it."""
+        """Write atomically: a reader sees all of the file or none of it."""
 
     def touch(self, name: str) -> None:
         """Mark an empty file as used now, if the storage allows it."""
 
     def remove(self, name: str) -> None:
-        """A missing file is no error."""
+        """Remove the file, if it exists."""
 
     def files(self, prefix: str, may_lag: bool = False) -> dict[str, FileInfo]:
         """The files, up to three parts deep, whose names start with `prefix`.
@@ -55,7 +58,7 @@ class Store(Protocol):
         """
 
     def try_lock(self, name: str) -> Lock | None:
-        """None while a living process holds the lock."""
+        """Take the lock, or return None if a living process holds it."""
 
     def is_locked(self, name: str) -> bool: ...
 
@@ -67,16 +70,19 @@ def unusable(location: str, cause: str, fix: str) -> HostError:
 
 _ATTEMPTS = 5
 _DEPTH = 3
-_NAMES_PER_SEARCH = 128  # A listing serves one more search for each so many names.
-# Others may write to a shared cache: follow no link of theirs, and wait for no pipe.
+_NAMES_PER_SEARCH = 128  # A listing of N names is reused for N / 128 searches.
+# Others may write to a shared cache: so follow no symbolic link and block on no pipe.
 _SAFE_OPEN = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def is_private(found: os.stat_result) -> bool:
+    """Whether a file is this user's, and nobody else may write to it."""
     return found.st_uid == os.geteuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 class FolderStore:
+    """A cache in a folder. It uses file locks, which the kernel frees when their holder dies."""
+
     poll_seconds = 0.05
 
     def __init__(self, location: str, is_private_cache: Callable[[], bool] = bool) -> None:
@@ -177,7 +183,10 @@ class FolderStore:
                     yield from self._walk(child, self._names(child))
 
     def try_lock(self, name: str) -> Lock | None:
-        """The holder writes its process id into the file, and removes the file before it lets go."""
+        """Take the lock, and write our process id into its file.
+
+        A holder removes the file before it unlocks. So a file that already has content was abandoned.
+        """
         path = self._root / name
         with self._translating_errors():
             fd = self._create(path, os.O_RDWR)

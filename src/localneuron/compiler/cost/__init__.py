@@ -1,4 +1,4 @@
-"""The cost model: how long a graph takes on the device, from its shapes alone. It is linear in the graph."""
+"""The cost model, which predicts a graph's time on the device from its shapes, in linear time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ INSTRUCTION_BYTES = 64
 
 @dataclass(frozen=True)
 class Schedule:
-    """Predicted seconds in one execution. Each engine's are those that it is busy, at its published rate."""
+    """The predicted seconds of one execution. An engine's figure is its busy time at its published rate."""
 
     tensor: float
     vector: float
@@ -28,7 +28,7 @@ class Schedule:
 
     @property
     def seconds(self) -> float:
-        """On the device, without the launch and the host's transfers."""
+        """The time on the device, without the launch and the transfers to and from the host."""
         return max(self.elapsed, self.tensor, self.vector, self.scalar, self.dma)
 
 
@@ -55,6 +55,7 @@ def plan_of(
 
 
 def estimate(program: Program, machine: Machine) -> tuple[memory.MemoryPlan, Schedule]:
+    """Predict the memory and the time of a program that has been through the passes."""
     schedule = schedule_of(stages_of(program, machine), machine)
     live = memory.buffers(program.graph, memory.weight_nodes(program))
     return plan_of(program, live, schedule, machine), schedule

@@ -8,13 +8,13 @@ from localneuron.graph.types import itemsize
 from localneuron.targets.chips import PARTITIONS, Engines
 
 TILE_COLUMNS = 512  # One bank of PSUM, and so the most that one instruction streams.
-EFFICIENT_TRANSFER_BYTES = 4096  # A shorter transfer keeps a DMA engine as long as one of this size.
+EFFICIENT_TRANSFER_BYTES = 4096  # A shorter transfer occupies a DMA engine for as long as one of this size.
 _STATIONARY_LOAD_CYCLES = 64
 _FP32_SLOWDOWN = 4
 
 
 class Layout(NamedTuple):
-    """How a value lies in SBUF: each matrix of a batched product has tiles of its own, however small."""
+    """A value's layout in SBUF. Each matrix of a batched matmul has its own tiles, however small it is."""
 
     pieces: int = 1
     lanes: int = PARTITIONS  # The partitions that a piece fills.
@@ -29,11 +29,12 @@ class Tiling(NamedTuple):
 
 
 def parts(size: int, part: int) -> int:
+    """Divide, and round up."""
     return -(-size // part)
 
 
 def _products(count: int, rows: int, columns: int, depth: int) -> tuple[int, int]:
-    """Cycles and instructions. Either side may be the one that stays in the array."""
+    """The cycles and instructions of `count` matmuls, with the cheaper operand as the stationary one."""
     tiles = count * parts(depth, PARTITIONS)
     return min(
         (
@@ -54,7 +55,7 @@ def _dot(node: Node) -> Tiling:
 
 
 def _convolution(node: Node, engines: Engines) -> Tiling:
-    """One product over the channels for each tap of the kernel."""
+    """Tile a convolution as one matmul over the channels for each position of the kernel."""
     kernel = node.operands[1]
     features, channels, *window = (kernel.shape[d] for d in node.attrs["dimension_numbers"].kernel)
     groups = node.attrs["feature_group_count"] * node.attrs.get("batch_group_count", 1)

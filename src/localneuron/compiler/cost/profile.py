@@ -23,12 +23,12 @@ Locate = Callable[[Source | None], Source | None]
 
 @dataclass(frozen=True)
 class Layer:
-    """A module or, where modules have no names, a line."""
+    """The time of one module, or of one source line where modules have no names."""
 
     name: str
     source: Source | None  # Its slowest line.
     ms: float
-    bound: str  # One of `LANES`: the one that works longest on it.
+    bound: str  # The bottleneck, which is one of `LANES`.
     flops: int
     hbm_bytes: int  # Read and written.
 
@@ -43,8 +43,8 @@ class Profile:
     bound: str
     layers: list[Layer]  # The slowest first.
     largest: list[dict[str, Any]]  # The tensors that take most memory at the peak.
-    memory_curve: list[int]  # Through the execution, in equal steps of time, as is the next.
-    timeline: dict[str, list[float]]  # The share of each step for which a lane works.
+    memory_curve: list[int]  # This and `timeline` are sampled in equal steps of time.
+    timeline: dict[str, list[float]]  # Each lane's utilisation in each step.
 
     @property
     def hbm_bytes(self) -> int:
@@ -107,7 +107,7 @@ def _timeline(timing: Timing, lanes: np.ndarray) -> dict[str, list[float]]:
 
 
 def _memory_curve(live: np.ndarray, stages: Sequence[Stage], timing: Timing) -> np.ndarray:
-    """The most that is live in each step of time."""
+    """The peak of live bytes within each step of time."""
     starts = [stage.position for stage in stages]
     ends = np.concatenate([[0], timing.elapsed.cumsum()])
     reached = np.interp(np.linspace(0, ends[-1], _POINTS + 1), ends, [0, *starts[1:], len(live) - 1])
@@ -131,7 +131,7 @@ def _largest(program: Program, plan: memory.MemoryPlan, locate: Locate) -> list[
 
 
 def profile(program: Program, machine: Machine, locate: Locate = lambda source: source) -> Profile:
-    """`program` has been through the compiler's passes. `locate` corrects its source lines."""
+    """Profile a program that has been through the passes. `locate` corrects its source lines."""
     stages = cost.stages_of(program, machine) or [Stage(0)]
     schedule, timing = cost.schedule_of(stages, machine), time_stages(Workload.of(stages), machine)
     live = memory.buffers(program.graph, memory.weight_nodes(program))

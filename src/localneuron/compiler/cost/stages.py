@@ -1,7 +1,8 @@
-"""Fuse a graph into stages, and count each stage's cycles and bytes. Nothing here is fitted.
+"""Fuse a graph into stages, and count each stage's cycles and bytes. No constant here is fitted.
 
-A stage is one matmul, convolution or collective, with the streaming work that follows it. Its values pass
-to the next stage tile by tile. Any that are wanted later stay in SBUF only if little has come between.
+A stage is one matmul, convolution or collective, with the elementwise work that follows it. Its values pass
+to the next stage tile by tile. A value that is read later stays in SBUF only if little other data has passed
+through in between.
 """
 
 import math
@@ -38,7 +39,7 @@ class Collective(NamedTuple):
 
 @dataclass(eq=False)
 class Stage:
-    """Its amounts are those of one run, on one physical core."""
+    """One fused stage. The amounts are for one run on one physical core."""
 
     position: int  # Of its first operator in the graph.
     tensor: float = 0  # Cycles, as are the next two.
@@ -46,13 +47,13 @@ class Stage:
     scalar: float = 0
     dma: float = 0  # Bytes, of which `spilled` are intermediate values.
     spilled: float = 0
-    transfers: int = 0  # Short ones, which cost by their number and are not among those bytes.
+    transfers: int = 0  # Short DMA transfers. Each has a fixed cost, and is not counted in `dma`.
     flops: int = 0
     instructions: int = 0
     collective: Collective | None = None
     runs: int = 1
     seconds: float = 0  # Of a kernel, which is timed instruction by instruction.
-    # Seconds of work at the published rates, by which the stage's time is shared out among its lines.
+    # Each source line's seconds at the published rates. The stage's time is divided in these proportions.
     shares: dict[Source | None, float] = field(default_factory=lambda: defaultdict(float))
 
 
@@ -66,7 +67,7 @@ class _Storage:
 
 
 class _Value(NamedTuple):
-    """A view of some storage, and the elementwise operators on it that no pass has done yet."""
+    """A view of some storage, with the elementwise operators that are still pending on it."""
 
     storage: _Storage | None  # None for what is generated in place.
     nbytes: int  # That a reader takes from the storage.
@@ -95,7 +96,7 @@ class _Fuser:
                 self.values[node] = self._computed(node, operands, position)
 
     def _folded(self, node: Node, operands: list[_Value]) -> _Value:
-        """What depends on weights alone is worked out by the compiler, and loaded like a weight."""
+        """A value that depends only on weights is constant-folded, and then loaded like a weight."""
         nbytes = sum(type.nbytes for type in node.result_types)
         if node.op == "broadcast_in_dim":
             return operands[0]._replace(is_immediate=_is_immediate(node))
@@ -167,7 +168,7 @@ class _Fuser:
         return _Value(storage, nbytes, layout, is_immediate=nbytes <= 8, operators=operators)
 
     def _free_op(self, node: Node, value: _Value) -> _Value:
-        """The engines cast on the way in and out, and read through any strides."""
+        """Casts, reshapes and slices are free: the engines cast as they read and write, with any strides."""
         x = node.operands[0]
         if node.op in ("slice", "result"):
             value = self.finish(x)
@@ -194,7 +195,7 @@ class _Fuser:
         return self._new_value(node)
 
     def _updated(self, node: Node) -> _Value:
-        """In place, so only the new elements move."""
+        """A scatter or slice update happens in place, so only the new elements move."""
         target = self.finish(node.operands[0])
         self.store(target, node.source, is_spill=True)
         self._inputs(node, node.operands[1:])
@@ -233,11 +234,11 @@ class _Fuser:
         self._charge(engine, cycles, instructions, source)
 
     def finish(self, node: Node) -> _Value:
-        """Do what is pending on a value, in as few passes as the engines allow."""
+        """Charge for the operators that are pending on a value, in as few passes as the engines allow."""
         value = self.values[node]
         if not value.operators:
             return value
-        # A cast or a reshape shares the pass of what it relabels, which others may read too.
+        # A cast or a reshape shares the pass of its operand, which others may read too.
         if node.op in _FREE_OPS:
             self.values[node] = self._free_op(node, self.finish(node.operands[0]))
             return self.values[node]
@@ -281,7 +282,7 @@ class _Fuser:
         return self._new_value(node, layout)
 
     def _streamed(self, node: Node) -> _Value:
-        """Reductions, pooling, and copies such as a concatenation."""
+        """Charge a reduction, a pooling, or a copy such as a concatenation, to the vector engine."""
         layout = self._inputs(node, node.operands)[0].layout
         elements, passes = max(type.size for x in (node, *node.operands) for type in x.result_types), 1.0
         if node.op == "reduce_window":

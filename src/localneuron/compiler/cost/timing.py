@@ -1,4 +1,4 @@
-"""Turn stages into seconds, on one instance type. Every fitted constant enters here."""
+"""Convert stages to seconds on one instance type. This is the only module that uses fitted constants."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _SLOWEST_NETWORK_GBPS = 25  # Assumed where AWS gives no figure.
 class Machine:
     instance: InstanceType
     lnc_size: int
-    refitted: Calibration | None = None  # The fit's candidate, in place of the chip's own constants.
+    refitted: Calibration | None = None  # Replaces the chip's constants while they are being fitted.
 
     @classmethod
     def of(cls, instance: InstanceType) -> "Machine":
@@ -36,7 +36,7 @@ class Machine:
 
     @property
     def rates(self) -> np.ndarray:
-        """Published cycles or bytes a second of a logical core, in the order of `ENGINES`."""
+        """A logical core's published cycles or bytes per second, in the order of `ENGINES`."""
         engines = self.instance.chip.engines
         clocks = engines.tensor_hz, engines.vector_hz, engines.scalar_hz, engines.hbm_bytes_per_second
         return np.array(clocks) * self.lnc_size
@@ -66,7 +66,7 @@ class Workload(NamedTuple):
 class Timing(NamedTuple):
     """Seconds for each stage, over all its runs."""
 
-    engines: np.ndarray  # That each engine works, its stalls included.
+    engines: np.ndarray  # Each engine's busy time, including its stalls.
     collectives: np.ndarray
     elapsed: np.ndarray
 
@@ -95,25 +95,25 @@ def time_stages(workload: Workload, machine: Machine) -> Timing:
 
 
 def host_seconds(nbytes: float, machine: Machine, executions: float = 1) -> float:
-    """To launch executions, and to move bytes to and from the host."""
+    """The time to launch executions, and to move bytes to and from the host."""
     fit = machine.calibration
     return executions * fit.launch_seconds + nbytes / fit.host_bytes_per_second
 
 
 def queued_seconds(device: float, host: float) -> float:
-    """Between the results of one core when calls queue, so that the host's part overlaps the device's."""
+    """The time between one core's results when calls queue, so that host and device work overlap."""
     return max(device, host)
 
 
 def _links_in_use(instance: InstanceType, devices: int) -> int:
-    """A ring can run both ways only where it closes."""
+    """The links that a ring collective uses. It can run in both directions only if the ring is closed."""
     if instance.topology is Topology.TORUS:
         return 4 if devices > TORUS_SIDE else 2
     return 2 if instance.topology is Topology.RING and devices >= instance.devices else 1
 
 
 def collective_seconds(collective: Collective, machine: Machine) -> float:
-    """A ring inside each instance, and between instances a tree."""
+    """The time of a collective, as a ring inside each instance and a tree between instances."""
     op, nbytes, ranks, stride = collective
     if ranks < 2:
         return 0.0

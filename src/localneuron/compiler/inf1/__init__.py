@@ -1,1 +1,1 @@
-"""`neuron-cc`, the compiler of Inf1: its flags and its lists. The passes are those of every target."""
+"""What is particular to `neuron-cc`, Inf1's compiler. Its passes are the same as every other chip's."""

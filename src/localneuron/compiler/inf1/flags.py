@@ -130,7 +130,7 @@ def _options(given: argparse.Namespace) -> Options:
 
 
 def parse_command(words: Sequence[str]) -> tuple[Options, list[str], str | None]:
-    """The options, the words that are no flags, and the text of `--io-config`."""
+    """Return the options, the words that are not flags, and the value of `--io-config`."""
     parser = Parser(prog="neuron-cc compile", allow_abbrev=False, add_help=False)
     add_flags(parser)
     given, rest = parser.parse_known_args(list(words))
@@ -141,7 +141,7 @@ def parse_command(words: Sequence[str]) -> tuple[Options, list[str], str | None]
 
 
 def parse(words: Sequence[str] = ()) -> Options:
-    """The options of a framework's compile."""
+    """Parse the flags of a framework's compile, where every word must be a flag or its value."""
     options, stray, _ = parse_command(words)
     if stray:
         raise usage_error(f"unrecognized arguments: {' '.join(stray)}")

@@ -57,7 +57,7 @@ def _type(name: str, entry: Any) -> TensorType:
 
 
 def read(text: str) -> IoConfig:
-    """`text` is the JSON itself, or names a file of it."""
+    """Parse `--io-config`, whose value is JSON or the name of a JSON file."""
     contents = _contents(text)
     try:
         config = json.loads(contents)

@@ -1,4 +1,4 @@
-"""Cut a framework's graph into runs that alternate between the CPU and Inf1."""
+"""Partition a framework's graph into segments that alternate between the CPU and the device."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -12,9 +12,10 @@ def segments(
     needs: Callable[[Operator], Iterable[Operator]],
     on_device: Callable[[Operator], bool],
 ) -> list[tuple[bool, list[Operator]]]:
-    """The runs in order, each with whether it is the device's. `operators` come after those that they need.
+    """Return the segments in order, each with whether it runs on the device.
 
-    The CPU's join the first run that they can and the device's the last, so a side branch cuts no main one.
+    `operators` must be in topological order. A CPU operator joins the earliest segment that it can, and a
+    device operator the latest. That way a side branch does not split the main path.
     """
     levels: dict[Operator, int] = {}  # Odd on the device.
     for operator in operators:

@@ -1,4 +1,4 @@
-"""Read the tar archive of a NEFF that nobody has vouched for."""
+"""A NEFF's tar archive: the names of its members, and a reader that is safe on untrusted files."""
 
 import gzip
 import io
@@ -81,7 +81,7 @@ def is_compressed(data: memoryview) -> bool:
 
 @contextmanager
 def opened(data: memoryview) -> Iterator[tuple[tarfile.TarFile, list[tarfile.TarInfo]]]:
-    """The archive and its files. All members are checked before any is read."""
+    """Yield the archive and its files. Every member is checked before any is read."""
     raw: Any = _ViewStream(data)
     limit = len(data) * MAX_EXPANSION + _ALLOWANCE
     stream: Any = _Bounded(gzip.GzipFile(fileobj=raw) if is_compressed(data) else raw, limit)

@@ -66,5 +66,5 @@ class Header(NamedTuple):
 
 
 def text_of(field: bytes) -> str:
-    """A text field, with nothing in it that a terminal would act on."""
+    """Decode a text field, and replace any control character that a terminal would act on."""
     return "".join(c if c.isprintable() else "?" for c in field.rstrip(b"\0").decode(errors="replace"))

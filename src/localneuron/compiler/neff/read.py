@@ -1,4 +1,4 @@
-"""Read one of our NEFFs. Nothing in it is trusted, and nothing in it is code."""
+"""Read a NEFF that localneuron wrote. Its content is validated, and never executed as code."""
 
 import hashlib
 import json
@@ -43,7 +43,7 @@ class Neff:
 
 
 def is_ours(data: memoryview) -> bool:
-    """By either of two marks, so that damage to one does not make a NEFF look like AWS's."""
+    """Whether localneuron wrote this NEFF. Either of two marks counts, in case one is damaged."""
     first_member = bytes(data[SIZE : SIZE + len(archive.MANIFEST)])
     return (
         Header.unpack(data).neff_build_version.startswith(MARK) or first_member == archive.MANIFEST.encode()
@@ -84,7 +84,7 @@ def version_error(supported: str, received: str) -> NeffVersionError:
 def parse(data: memoryview, is_trusted: bool = False) -> Neff:
     """Read a NEFF that `verify` has passed. Its weights stay views of `data`.
 
-    `is_trusted` is what an earlier read of the same NEFF found. It spares this one a child process.
+    Pass `is_trusted` if an earlier read found the same NEFF trusted. That saves starting a child process.
     """
     header, body = Header.unpack(data), data[SIZE:]
     if archive.is_compressed(body):

@@ -1,6 +1,6 @@
-"""The device's rounding: `--auto-cast`, and `--enable-saturate-infinity` ahead of it.
+"""The passes that set precision: `--auto-cast`, `--enable-saturate-infinity` and the FP8 flag.
 
-A rounding point is a conversion to the narrow type, so the graph itself says where values are rounded.
+Rounding is expressed as a conversion to the narrow type, so the graph itself shows where it happens.
 """
 
 import math
@@ -27,7 +27,7 @@ _ARITHMETIC = ops.ELEMENTWISE | ops.MATRIX | {"reduce", "reduce_window"}
 
 
 def _narrowed(x: Node, format: Format) -> Node:
-    """`x` as the tensor engine reads it."""
+    """Convert `x` to the format in which the tensor engine reads it."""
     if x.dtype != "f32":
         return x
     if x.op == "convert" and x.operands[0].dtype == format.storage:
@@ -56,7 +56,7 @@ def _is_sum(node: Node) -> bool:
 
 
 def _accumulations(graph: Graph, variable: set[Node]) -> set[Node]:
-    """Sums, the elementwise step that feeds each, and what is computed from sums alone."""
+    """The nodes that stay in fp32: sums, their elementwise inputs, and values computed from sums alone."""
     sums = {node for node in graph.nodes if _is_sum(node)}
     statistics = set(sums)
     for node in graph.nodes:
@@ -99,7 +99,10 @@ def _cast_all(graph: Graph, format: Format, keep_sums: bool) -> Graph:
 
 
 def _cast_transposes(program: Program, format: Format) -> Graph:
-    """Inf1's fast relayout transposes on the tensor engine. Weights are laid out by the compiler."""
+    """Round the inputs of transposes, which Inf1's fast relayout runs on the tensor engine.
+
+    Weights are exempt, because the compiler lays them out ahead of time.
+    """
     graph = program.graph
     variable = {graph.inputs[i] for i in program.indices(Role.INPUT, Role.STATE)}
 
@@ -113,6 +116,7 @@ def _cast_transposes(program: Program, format: Format) -> Graph:
 
 
 def auto_cast(program: Program, options: Options) -> Program:
+    """Insert the roundings that `--auto-cast` asks for."""
     format = CAST_FORMATS[options.auto_cast_type]
     if options.auto_cast == "none":
         return program
@@ -131,6 +135,7 @@ def auto_cast(program: Program, options: Options) -> Program:
 
 
 def saturate(program: Program, options: Options) -> Program:
+    """Clamp the inputs of matmuls and convolutions to finite values, if the flag asks for that."""
     if not options.enable_saturate_infinity or not options.chip.infinities_become_nan:
         return program
 
@@ -156,6 +161,8 @@ _GIVEN, _NATIVE = "f8E4M3FN", "f8E4M3"
 
 
 def reinterpret_fp8(program: Program, options: Options) -> Program:
+    """Read `float8_e4m3fn` as the chip's own `e4m3`, if the flag asks for that."""
+
     def rule(node: Node) -> Node | None:
         if node.op != "convert" and node.op not in ops.MATRIX:
             return None

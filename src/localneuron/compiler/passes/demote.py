@@ -1,4 +1,4 @@
-"""No engine has 64-bit types. Integers lose their high bits and doubles become fp32, except in the I/O."""
+"""Demote int64 to int32 and fp64 to fp32, since no engine has 64 bits. Inputs and outputs keep theirs."""
 
 import numpy as np
 

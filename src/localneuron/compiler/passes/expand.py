@@ -1,4 +1,4 @@
-"""Spell out the vendor's custom calls, which HLO from a real torch-neuronx holds."""
+"""Expand the vendor's custom calls into plain operators. HLO from the real torch-neuronx has them."""
 
 import math
 import re

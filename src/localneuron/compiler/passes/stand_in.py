@@ -1,4 +1,4 @@
-"""Put something runnable where the device refuses an operator, so that one run can meet them all."""
+"""Replace refused operators with runnable stand-ins, so that one run of `check` finds every refusal."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -24,7 +24,7 @@ def _sorted(node: Node) -> list[Node]:
 
 
 def _real_values(nodes: Iterable[Node]) -> Iterator[Node]:
-    """These nodes or, for complex ones, the real values that they were made from."""
+    """Yield these nodes, but for a complex one the real values that it was made from."""
     pending, seen = list(nodes), set()
     while pending:
         if (node := pending.pop()) not in seen:
@@ -36,7 +36,7 @@ def _real_values(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def depending_on(value: Node, operands: Iterable[Node]) -> Node:
-    """`value`, in a graph that must still compute `operands`: the model before a refusal stays in it."""
+    """Return `value` with a false dependency on `operands`, so that the graph still computes those."""
     for x in _real_values(operands):
         never = ops.reduce("or", ops.compare("LT", x, x), range(x.rank))
         value = ops.select(never, ops.full_like(value, 0), value)
@@ -64,12 +64,15 @@ def _results(node: Node) -> list[Node]:
 
 
 def with_stand_ins(graph: Graph, report: Callable[[Node, Refusal], None]) -> Graph:
-    """A sort and a branch keep their values, and a loop runs once. Other refused operators give zeros."""
+    """Report each refused operator, and replace it.
+
+    A sort and a branch keep their values, and a loop runs once. Any other refused operator gives zeros.
+    """
     refused = {node: refusal for node in graph.walk() if (refusal := refusal_of(node))}
     if not refused:
         return graph
     for node, refusal in refused.items():
-        # What merely passes complex numbers on is not news.
+        # Do not report again an operator that only passes complex numbers on.
         if not any(is_complex(type.dtype) and x in refused for x in node.operands for type in x.result_types):
             report(node, refusal)
 

@@ -1,4 +1,4 @@
-"""How the host computes one NEFF on several cores: as one graph, in which each core's share is its own."""
+"""Compute a NEFF that runs on several cores, by merging all the cores' copies into one host graph."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,16 +24,18 @@ differences.Harmless("A snapshot of a function on several cores holds the first 
 
 
 class Computation:
+    """The host program for one NEFF on `ranks` cores."""
+
     def __init__(
         self, executor: Executor, artifact: Artifact, ranks: int, shared: Sequence[bool], takes_rank: bool
     ) -> None:
-        """An input that is `shared` is the same on every core, and what follows from it is computed once."""
+        """A `shared` input is the same on every core, so what depends only on those is computed once."""
         self.takes_rank = takes_rank
         graph = artifact.compiled.program.graph
         weights = artifact.weights({})  # Large constants, which the compiler has made into last parameters.
         self.shared = shared or [False] * (len(graph.inputs) - takes_rank - len(weights))
         constants = [graph.inputs[position] for position in weights]
-        # To write to a divided array, each core subtracts its offset, so that some writes miss on purpose.
+        # To write to a sharded array, each core subtracts its offset, so that some writes miss on purpose.
         varying = depending_on(graph.inputs[len(self.shared)], graph) if takes_rank else set()
         scatters = (node for node in graph.nodes if node.op == "scatter")
         self.may_miss = {x.source for x in scatters if x.operands[len(x.result_types)] in varying}
@@ -69,13 +71,19 @@ class Computation:
 
     @staticmethod
     def shared_inputs(shardings: Sequence[Any] | None, inputs: list[list[np.ndarray]]) -> tuple[bool, ...]:
-        """Under `check_vma=False`, the copies of an array that is said to be replicated may differ."""
+        """Which inputs are the same on every core.
+
+        The values are compared too, since under `check_vma=False` a replicated array's copies may differ.
+        """
         pairs = zip(shardings or (), inputs, strict=False)
         return tuple(private.is_replicated(each) and _are_equal(shards) for each, shards in pairs)
 
 
 class Execution:
-    """To the runtime, its checks and its snapshots, this is the first core's. The others' come with it."""
+    """One run on all the cores.
+
+    The runtime, its checks and its snapshots see only the first core's tensors.
+    """
 
     def __init__(self, computation: Computation, inputs: list[list[np.ndarray]]) -> None:
         self._computation, self.stochastic = computation, computation.stochastic
@@ -101,7 +109,7 @@ class Execution:
         return outputs, [check for check in fired if check not in stray]
 
     def merged(self, inputs: list[xla.Buffer], outputs: list[xla.Buffer]) -> Merged | None:
-        """None on one core, where the NEFF's own graph is all there is."""
+        """The merged graph and its tensors, for observers. None on one core, where nothing is merged."""
         computation = self._computation
         if all(len(places) == 1 for places in computation.places):
             return None

@@ -1,4 +1,4 @@
-"""A jitted function on its cores: one NEFF, from the persistent cache, loaded on each of them."""
+"""Compile a jitted function through the cache, and run its NEFF on each of its cores."""
 
 import itertools
 import threading
@@ -46,13 +46,14 @@ class _RoundingSeeds:
 
 
 def _is_model(program: Program) -> bool:
+    """Whether a graph looks like a model's step and not a lone operator: it has two or more matmuls."""
     return sum(node.op in ops.MATRIX for node in program.graph.walk()) > 1
 
 
 def compile_request(
     request: private.Request, cores: Sequence[Core], arrays: memory.ArrayLedger
 ) -> "Executable | None":
-    """None for what is to run on the CPU."""
+    """Compile what JAX asks for, or return None if it is to run on the CPU."""
     with _compiling:
         started = time.perf_counter()
         rules.check_types(request)
@@ -85,7 +86,7 @@ class Executable(private.Loaded):
         cores: Sequence[Core],
         arrays: memory.ArrayLedger,
     ) -> None:
-        """A trial run has nothing `neff`, and gives zeros."""
+        """In a trial run `neff` is None, and every result is zero."""
         super().__init__(request, lowered.partitioned)
         self._name, self._lowered, self._neff = request.name, lowered, neff
         self._cores, self._arrays = cores, arrays
@@ -125,7 +126,7 @@ class Executable(private.Loaded):
         return results
 
     def _execute(self, inputs: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
-        """Each input and each output is a list of shards, one for each core."""
+        """Run the NEFF. Each input and each output is a list of shards, one for each core."""
         if self._neff is None:
             zeros = (np.zeros(x.shape, NUMPY_TYPES[x.dtype]) for x in self._lowered.program.graph.outputs)
             return [[array] * len(self._cores) for array in zeros]
@@ -167,7 +168,7 @@ class Executable(private.Loaded):
         return self._computations[key]
 
     def _current_source(self, neff: cached.CachedNeff, compiled: Source | None) -> Source | None:
-        """An equal graph may have been compiled from other lines, or by another script."""
+        """Map a line in a cached NEFF to this run's line. Another script may have compiled the graph."""
         position = neff.positions.get(compiled) if compiled else None
         return None if position is None else self._lowered.program.graph.nodes[position].source
 

@@ -1,4 +1,4 @@
-"""Book JAX's arrays in device memory, from when they are copied there or computed."""
+"""Account for JAX's arrays in device memory, from when they are copied there or computed."""
 
 import weakref
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class ArrayLedger:
         self._booked: dict[int, tuple[weakref.ref, list[Booking]]] = {}  # By the array's id.
 
     def reserve(self, nbytes: int, cores: Sequence[Core]) -> list[Booking]:
-        """Room for one shard on each core."""
+        """Book `nbytes` on each of `cores`, for one shard of an array."""
         try:
             return self._book(nbytes, cores)
         except NrtError:
@@ -40,7 +40,7 @@ class ArrayLedger:
         return bookings
 
     def _forget_deleted(self) -> bool:
-        """Nothing tells us of `Array.delete`."""
+        """Free the arrays on which `Array.delete` was called, which JAX has no callback for."""
         alive = ((key, reference()) for key, (reference, _) in list(self._booked.items()))
         deleted = [key for key, array in alive if array is not None and array.is_deleted()]
         for key in deleted:
@@ -51,7 +51,7 @@ class ArrayLedger:
         release(self._booked.pop(key, (None, []))[1])
 
     def hold(self, array: Any, bookings: list[Booking]) -> None:
-        """They last as long as `array`."""
+        """Keep `bookings` for as long as `array` lives."""
         key = id(array)
         self._booked[key] = weakref.ref(array, lambda _: self._forget(key)), bookings
 
@@ -60,7 +60,7 @@ class ArrayLedger:
             self.hold(array, self.reserve(nbytes, cores))
 
     def take(self, array: Any) -> list[Booking]:
-        """The room of an array that has been donated."""
+        """Take over the bookings of an array that has been donated."""
         return self._booked.pop(id(array), (None, []))[1]
 
     def statistics(self, core: Core) -> dict[str, int]:

@@ -37,7 +37,7 @@ from localneuron.simulations import current_events
 
 
 def make_client(count: int, kind: str, memory_stats: Callable[[int], Mapping[str, int]]) -> Any:
-    """A client of XLA's CPU back end, which holds the arrays, under the device's names."""
+    """Make a client of XLA's CPU back end, which holds the arrays but reports the device's names."""
     client = xla_client.make_cpu_client(asynchronous=False, num_devices=count)
 
     def rename(owner: type, name: str, ours: Callable[[Any], Any]) -> None:
@@ -60,7 +60,7 @@ def make_client(count: int, kind: str, memory_stats: Callable[[int], Mapping[str
 
 
 def compile_with(client: Any, compile: Callable[[Request], Loaded | None]) -> None:
-    """Where `compile` gives None, XLA compiles the function for the CPU."""
+    """Send the compiles for `client` to `compile`. If that returns None, XLA compiles for the CPU."""
     their_compile, their_call = compiler.compile_or_get_cached, pxla.UnloadedMeshExecutable.build_unsafe_call
 
     def compile_or_get_cached(
@@ -80,7 +80,7 @@ def compile_with(client: Any, compile: Callable[[Request], Loaded | None]) -> No
 
 
 def _caller(unloaded: Any, theirs: Any) -> Callable[..., list[Any]]:
-    """Takes the place of `theirs`, JAX's own dispatch, which can only call XLA."""
+    """Make the function that calls one of our executables, in place of JAX's own dispatcher `theirs`."""
     loaded, avals, mutation = unloaded.xla_executable, unloaded.output_avals, unloaded.mut
     devices, kept = loaded.local_devices(), sorted(unloaded.kept_var_idx)
     pairs = zip(avals, unloaded.output_shardings, strict=True)
@@ -122,7 +122,7 @@ def _assembler(aval: Any, sharding: Any, devices: list[Any], committed: bool) ->
 
 
 def watch_transfers(client: Any, note: Callable[[Any, int, list[int]], None]) -> None:
-    """`note` gets each array that `device_put` copies to `client`, one shard's bytes, and its devices."""
+    """Call `note` with each array that `device_put` copies to `client`, a shard's bytes and its devices."""
     theirs = dispatch._batched_device_put_impl
 
     def put(*values: Any, **options: Any) -> list[Any]:
@@ -141,6 +141,7 @@ def watch_transfers(client: Any, note: Callable[[Any, int, list[int]], None]) ->
 
 
 def refuse_export(refuse: Callable[[], None]) -> None:
+    """Call `refuse` when an array on a NeuronCore is exported through DLPack."""
     theirs = dlpack.to_dlpack
 
     def to_dlpack(array: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,9 +153,10 @@ def refuse_export(refuse: Callable[[], None]) -> None:
 
 
 def follow_profiler(begin: Callable[[str], Callable[[], None]]) -> None:
-    """`begin` gets a trace's folder, and gives what ends it.
+    """Call `begin` with the folder when a JAX trace starts, and call its result when the trace stops.
 
-    In some scripts `start_trace` is what starts the platform, too late to wrap it. So its state is watched.
+    In some scripts `start_trace` is what starts the platform, which is too late to wrap that function. So
+    this watches the profiler's state instead.
     """
     state, endings = profiler._profile_state, list[Callable[[], None]]()
 

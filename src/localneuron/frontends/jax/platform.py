@@ -47,7 +47,7 @@ def _profile(folder: str) -> Callable[[], None]:
 
 
 def _device_count(cores: int) -> int:
-    """How many of this process's `cores` JAX lists."""
+    """How many of this process's `cores` JAX lists as devices."""
     counts, index = frameworks.PROCESSES_NUM_DEVICES, frameworks.PROCESS_INDEX
     if not (text := counts.get()):
         return cores

@@ -1,4 +1,4 @@
-"""What JAX calls when it looks for platforms. It does so in every process, so this module stays light."""
+"""The entry point that JAX calls to discover the platform. Every JAX process imports it, so keep it light."""
 
 import sys
 from typing import Any, NoReturn

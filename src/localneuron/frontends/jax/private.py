@@ -1,4 +1,4 @@
-"""JAX's private API, which this front end reaches only here. Each change applies to our own client alone."""
+"""The private API of JAX that this front end calls. What it changes in JAX is in `patches`."""
 
 import glob
 import os
@@ -46,7 +46,7 @@ def process_count() -> int:
 
 
 def zero_results(context: Any) -> list[Any]:
-    """The results of a primitive that is left out."""
+    """Zeros in place of the results of a primitive that is left out."""
     return [lowering.full_like_aval(context, 0, aval) for aval in context.avals_out]
 
 
@@ -84,7 +84,11 @@ class Partitioned(NamedTuple):
 
 
 def partition(request: Request) -> Partitioned:
-    """XLA offers its SPMD partitioner only inside a compile, so one is begun, dumped and abandoned."""
+    """Run XLA's SPMD partitioner on the module.
+
+    XLA offers it only inside a compile. So this starts a compile, has it dump the partitioned module, and
+    aborts it.
+    """
     from localneuron.graph import hlo  # Not before `read_xla_flags`, since this import has the same effect.
 
     def abandon(proto: bytes) -> None:
@@ -128,7 +132,7 @@ def _untupled(sharding: Any) -> list[Any]:
 
 
 class Loaded:
-    """What JAX expects of a loaded executable."""
+    """The interface that JAX expects of a loaded executable."""
 
     def __init__(self, request: Request, partitioned: Partitioned | None) -> None:
         self._devices, self._partitioned = list(request.devices), partitioned
@@ -143,7 +147,7 @@ class Loaded:
         return self._partitioned.outputs if self._partitioned else None
 
     def run(self, arrays: Sequence[Any], assemble: Sequence[Callable[[list[np.ndarray]], Any]]) -> list[Any]:
-        """The results for `arrays`. `assemble` makes each one from its shards, in the devices' order."""
+        """Run on `arrays`. `assemble` has a function for each result that builds it from its shards."""
         raise NotImplementedError
 
 

@@ -49,7 +49,7 @@ def _donated(main: Any) -> list[int]:
 
 
 def _aliases(graph: Graph, donated: list[int]) -> dict[int, int]:
-    """Each donated input makes room for the first output of its type."""
+    """Alias each donated input to the first output of the same type."""
     free: dict[TensorType, list[int]] = {}
     for position in reversed(donated):
         free.setdefault(graph.inputs[position].type, []).append(position)
@@ -57,7 +57,7 @@ def _aliases(graph: Graph, donated: list[int]) -> dict[int, int]:
 
 
 def _unrolled(graph: Graph) -> Graph:
-    """Without the loops that hold a collective or a kernel. The device's compiler unrolls every loop."""
+    """Unroll the loops that hold a collective or a kernel. The device's compiler unrolls every loop."""
 
     def rule(node: Node) -> list[Node] | None:
         body_nodes = node.regions[1].walk() if node.op == "while" else ()
@@ -75,6 +75,7 @@ def _unrolled(graph: Graph) -> Graph:
 
 
 def _for_any_core(graph: Graph, count: int) -> tuple[Graph, bool]:
+    """Make the rank a last parameter, so that one NEFF serves every core. Also say whether it is used."""
     rank = ops.parameter(RANK)
 
     def rule(node: Node) -> Node | None:
@@ -100,7 +101,7 @@ def depending_on(rank: Node, graph: Graph) -> set[Node]:
 
 
 def _with_local_reads_clamped(graph: Graph, rank: Node) -> Graph:
-    """To read a divided array, each core subtracts its offset and masks what misses."""
+    """Clamp the gathers from sharded arrays, where each core reads out of range and masks the result."""
     varying = depending_on(rank, graph)
 
     def build(node: Node, operands: list[Node]) -> Node:
@@ -118,7 +119,7 @@ def _with_local_reads_clamped(graph: Graph, rank: Node) -> Graph:
 
 
 def _plain_collective(node: Node, count: int) -> Node:
-    """With its groups as ranks, and without XLA's channels."""
+    """Copy a collective with its groups given as ranks, and without XLA's channels."""
     attrs = {name: value for name, value in node.attrs.items() if name not in _CHANNEL_ATTRIBUTES}
     groups = attrs.get("replica_groups")
     counts_replicas = node.op in ("all_gather", "all_reduce", "reduce_scatter")

@@ -1,4 +1,4 @@
-"""What the manual lists as not supported under JAX, beyond what the compiler refuses of any graph."""
+"""JAX's own refusals and known issues. Its refused operators are in `compiler.refusals.JAX_REFUSALS`."""
 
 import os
 import re
@@ -80,7 +80,7 @@ differences.Matched(
 
 
 def refuse_callback(context: Any, *args: Any, **kwargs: Any) -> Any:
-    """Under `check` the callback is left out, and its results are zeros."""
+    """The lowering rule of host callbacks. Under `check` it leaves the callback out, and gives zeros."""
     text, source = "Host callbacks are not supported on the neuron backend", private.source_being_lowered()
     cause = "jax.debug.print, jax.debug.callback, pure_callback and io_callback all call back to Python"
     fix = "Return the value from the jitted function, and use it outside."
@@ -99,7 +99,7 @@ def refuse_dlpack() -> None:
 
 
 def check_types(request: private.Request) -> None:
-    """The types that a graph of ours cannot even hold. The device has none of them either."""
+    """Refuse the element types that our graphs cannot represent. The device lacks them too."""
     if found := _ABSENT_TYPES.search(request.module.operation.get_asm(large_elements_limit=1)):
         raise _UNSUPPORTED.error(
             f"The data type {found[1]} is not supported on the neuron backend",
@@ -109,7 +109,7 @@ def check_types(request: private.Request) -> None:
 
 
 def warn_of_random_numbers(functions: list[str]) -> None:
-    """`functions` are the names of a module and of those in it."""
+    """Warn of threefry and `randint`, which are recognised by the names of a module's `functions`."""
     # The rbg generator splits its keys with threefry too, and is the manual's own advice.
     if (
         any("threefry" in name for name in functions)
@@ -123,7 +123,7 @@ def warn_of_random_numbers(functions: list[str]) -> None:
 
 @cache
 def _warn_of_threefry() -> None:
-    """Once, since one setting mends every line."""
+    """Warn once only, since one setting fixes every line."""
     _THREEFRY.warn(
         "The threefry generator is not completely supported",
         cause="it is JAX's default, and a known issue of the device. Here it gives the CPU's numbers",
@@ -157,18 +157,19 @@ def note_ignored_options() -> None:
 
 
 def _keeps_precision(node: Node) -> bool:
-    """As the ones do that jax.checkpoint puts around what it saves."""
+    """Whether a `reduce_precision` changes nothing, like those that `jax.checkpoint` inserts."""
     format = ml_dtypes.finfo(NUMPY_TYPES[node.dtype])
     return node.attrs["exponent_bits"] >= format.nexp and node.attrs["mantissa_bits"] >= format.nmant
 
 
 def _needs_64_bits(node: Node, has_generator: bool) -> bool:
-    """JAX packs the state of the rbg generator into ui64, which the device handles."""
+    """Whether a bitcast reads 64 bits. The rbg generator's ui64 state is exempt: the device handles it."""
     types = {node.dtype, node.operands[0].dtype}
     return 8 in map(itemsize, types) and not (has_generator and types == {"ui32", "ui64"})
 
 
 def apply(graph: Graph) -> Graph:
+    """Apply JAX's rules to `graph`, and return it with simple sorts rewritten as `top_k`."""
     has_generator = any(node.op == "rng_bit_generator" for node in graph.walk())
 
     def rule(node: Node) -> Node | list[Node] | None:

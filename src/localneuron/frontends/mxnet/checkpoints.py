@@ -1,4 +1,4 @@
-"""What scripts use MXNet itself for around `mx_neuron.compile`: loading, saving and binding a symbol."""
+"""Load, save and bind symbols, which scripts would otherwise need MXNet itself for."""
 
 import os
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ class Symbol(symbol.Graph):
 
 
 def as_symbol(given: Any) -> Symbol:
-    """From a file, or from anything that has `tojson`, as MXNet's own symbols do."""
+    """Make a `Symbol` from a file, or from any object with `tojson`, such as MXNet's own symbols."""
     if isinstance(given, str | os.PathLike):
         return Symbol(symbol.load(given).heads)
     if not hasattr(given, "tojson"):

@@ -1,4 +1,4 @@
-"""`mx_neuron.compile`."""
+"""`mx_neuron.compile`, which replaces a symbol's supported operators with compiled sub-graphs."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -125,7 +125,7 @@ def _neff(
     artifact = compile_neff(program, options, words, folder, name)
 
     def example() -> list[np.ndarray]:
-        """Known only if no other part of the model comes first."""
+        """The sub-graph's example inputs, which are known only if it comes first in the model."""
         labels = [program.parameters[i].label for i in program.indices(Role.INPUT)]
         return (
             [*map(examples.__getitem__, labels), *program.weights.values()]

@@ -40,19 +40,19 @@ _EXACT = Options(target=INF1, auto_cast="none")
 
 
 class Context(NamedTuple):
-    """Where a symbol's sub-graphs are loaded: from this one of the process's cores on."""
+    """Where a symbol's sub-graphs are loaded. `device_id` is the first of the process's cores to use."""
 
     device_id: int = AUTOMATIC
 
 
 class Array(np.ndarray):
-    """A NumPy array that also answers to what scripts ask of MXNet's."""
+    """A NumPy array with the methods that scripts call on MXNet's arrays."""
 
     def asnumpy(self) -> np.ndarray:
         return np.array(self)
 
     def wait_to_read(self) -> None:
-        """It is computed already."""
+        """Do nothing: the array is already computed."""
 
 
 def as_array(x: Any) -> np.ndarray:
@@ -60,7 +60,7 @@ def as_array(x: Any) -> np.ndarray:
 
 
 def as_input(x: Any) -> np.ndarray:
-    """As `mx.nd.array` takes it, for which NumPy's own float is float32."""
+    """Convert as `mx.nd.array` does, which turns float64 into float32."""
     array = as_array(x)
     return array.astype(np.float32) if array.dtype == np.float64 else array
 
@@ -94,7 +94,7 @@ class _Subgraph:
 
 
 class _OnCpu:
-    """In fp32. It is built again when its operands' shapes change."""
+    """The operators that stay on the CPU. They run uncast, and are rebuilt when their shapes change."""
 
     def __init__(self, part: Part) -> None:
         self._part = part
@@ -110,7 +110,7 @@ class _OnCpu:
         return built[1].run([self._buffer(*each) for each in enumerate(arrays)] + built[2])[0]
 
     def _buffer(self, position: int, array: np.ndarray) -> xla.Buffer:
-        """A file's arrays are not aligned as XLA wants, so they are copied, but only once."""
+        """Convert an operand. A file's arrays are misaligned for XLA, so they are copied once and kept."""
         if array.flags.writeable:
             return xla.from_numpy(array)
         if position not in self._constants or self._constants[position][0] is not array:
@@ -135,7 +135,7 @@ class Executor:
                 self._stages.append((_Subgraph(node, self.arg_dict, context), node.inputs[:-1], outputs))
 
     def forward(self, is_train: bool = False, **inputs: Any) -> list[Array]:
-        """`inputs` take the place of the bound arrays of their names, from now on."""
+        """Run the model. `inputs` replace the bound arrays of the same names, for later calls too."""
         if is_train:
             raise DeviceValueError("Inf1 cannot train", cause="forward was given is_train=True")
         if unknown := inputs.keys() - {node.name for node in self._graph.variables}:

@@ -1,4 +1,4 @@
-"""What `neuron-cc compile --framework MXNET` reads: a model that Inf1 can run all of."""
+"""Read the model for `neuron-cc compile --framework MXNET`, which leaves no operator to the CPU."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ UNLISTED = differences.Refusal(
 
 
 def program_of_files(paths: Sequence[Path], config: IoConfig) -> Program:
-    """`paths` are the symbol's and the parameters', in either order."""
+    """Read a program from the symbol file and the parameter file, given in either order."""
     symbol_path, params_path = sorted(paths, key=lambda path: path.suffix != ".json")
     graph = symbol.load(symbol_path)
     if any(node.op == SUBGRAPH for node in graph.nodes):
@@ -51,7 +51,7 @@ def _inputs_are(free: Mapping[str, Node]) -> str:
 
 
 def _declared(variable: Node, free: Mapping[str, Node]) -> TensorType:
-    """A symbol may say its input's shape itself. Its type is then taken to be float32."""
+    """The type of an input whose shape the symbol declares itself. It is taken to be float32."""
     try:
         shape = Attributes(variable.attrs).wholes("__shape__")
     except ValueError:
@@ -62,7 +62,7 @@ def _declared(variable: Node, free: Mapping[str, Node]) -> TensorType:
 
 
 def _output(name: str, nodes: Mapping[str, Node]) -> Entry:
-    """By a node's name, or as MXNet names its outputs: fc1_output, split0_output1."""
+    """Find an output by its node's name, or by MXNet's name for it, such as `split0_output1`."""
     parts = re.fullmatch(r"(.*?)(?:_output(\d{0,6}))?(?::(\d{1,6}))?", name, re.DOTALL)
     if name in nodes:
         return Entry(nodes[name])

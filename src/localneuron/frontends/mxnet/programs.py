@@ -1,4 +1,4 @@
-"""Turn a symbol and its arrays into a program for the compiler."""
+"""Partition a symbol between the CPU and the device, and lower it to a program for the compiler."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -41,7 +41,7 @@ def read_variables(graph: symbol.Graph) -> list[symbol.Node]:
 def lowered(
     graph: symbol.Graph, inputs: Mapping[str, TensorType], arrays: Mapping[str, np.ndarray]
 ) -> tuple[Program, dict[Entry, TensorType]]:
-    """The program, whose inputs are in the order of `inputs`, and the type of each of the symbol's values."""
+    """Return the program, with its inputs in the order of `inputs`, and the type of each symbol value."""
     if unbuilt := [f"{node.op}: {node.name}" for node in graph.operators if node.kind not in LOWERINGS]:
         raise NotBuiltError(
             "Some MXNet operators are not built",
@@ -108,6 +108,8 @@ def _results(node: symbol.Node, operands: Sequence[Node]) -> list[Node]:
 
 
 class Part(NamedTuple):
+    """A segment of a symbol whose operators are computed together."""
+
     on_device: bool
     nodes: list[symbol.Node]
     graph: symbol.Graph  # A copy of the nodes, with a variable for each value that they take from elsewhere.

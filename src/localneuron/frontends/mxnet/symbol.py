@@ -1,4 +1,4 @@
-"""A symbol: MXNet's graph, as its JSON has it."""
+"""Read and write a symbol, which is MXNet's graph in JSON."""
 
 import json
 import os
@@ -18,6 +18,7 @@ _MOST_NAMED = 20
 
 
 def invalid(what: str, cause: str, fix: str = _EXPORT_AGAIN) -> CompileError:
+    """The error for a model file that cannot be used."""
     return CompileError(BAD_GRAPH, f"Invalid MXNet {what}", cause=cause, fix=fix).of_inf1()
 
 
@@ -74,14 +75,14 @@ class Node:
 
 
 class Graph:
-    """Whatever its heads do not need is no part of it."""
+    """A symbol's graph. It contains only the nodes that its heads, or outputs, need."""
 
     def __init__(self, heads: Iterable[Entry]) -> None:
         self.heads = list(heads)
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Depth first, which is MXNet's own order."""
+        """The nodes in depth-first order, as MXNet lists them."""
         done: dict[Node, None] = {}
         pending = [(entry.node, False) for entry in reversed(self.heads)]
         while pending:
@@ -149,7 +150,7 @@ def _node(described: Any, earlier: list[Node], is_nested: bool) -> Node:
         node.attrs = {**node.attrs, **table}
     if op == VARIABLE and node.inputs:
         raise ValueError(f"the variable {name[:80]!r} has inputs")
-    if op == "BatchNorm" and len(node.inputs) == 3:  # Before MXNet 0.9, auxiliary states went unsaid.
+    if op == "BatchNorm" and len(node.inputs) == 3:  # Before MXNet 0.9, auxiliary states were implicit.
         node.inputs += [Entry(Node(VARIABLE, f"{name}_moving_{which}")) for which in ("mean", "var")]
     if op == SUBGRAPH:
         match described.get("subgraphs"):

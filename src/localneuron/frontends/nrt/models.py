@@ -90,7 +90,7 @@ class ModelHandle:
 
 
 def nrt_load(neff_bytes: Any, start_nc: int = AUTOMATIC, nc_count: int = AUTOMATIC) -> ModelHandle:
-    """With an `nc_count` above 1 the model is replicated, and executions take the replicas in turn."""
+    """Load a NEFF. With an `nc_count` above 1 it is replicated, and executions use the replicas in turn."""
     owned_cores()
     model = model_for(Artifact.of(neff_bytes))
     try:
@@ -154,7 +154,7 @@ def _arrays(tensors: TensorSet, expected: dict[str, TensorType], what: str) -> l
 
 
 def nrt_execute(model: ModelHandle, input_set: TensorSet, output_set: TensorSet) -> None:
-    """The outputs are written even when a NaN among them makes the call fail with status 1003."""
+    """Run the model once. The outputs are written even if a NaN makes the call fail with status 1003."""
     loaded = model.model
     program = loaded.artifact.compiled.program
     try:
@@ -201,7 +201,7 @@ def _check_for_nan(loaded: Model, inputs: list[np.ndarray], outputs: list[np.nda
 def nrt_execute_repeat(
     model: ModelHandle, input_set: TensorSet, output_set: TensorSet, repeat_count: int
 ) -> None:
-    """Each execution after the first reads the outputs of the one before, matched to the inputs in order."""
+    """Run the model several times. Each run reads the previous outputs as its inputs, in order."""
     program = model.model.artifact.compiled.program
     inputs, outputs = _inputs(program), _outputs(program)
     if repeat_count < 1 or (repeat_count > 1 and list(inputs.values()) != list(outputs.values())):
@@ -227,7 +227,7 @@ def nrt_profile_start(model: ModelHandle, filename: str) -> None:
 
 
 def nrt_profile_stop(filename: str) -> None:
-    """Writes the predicted profile of one execution, which is empty if there has been none."""
+    """Write the predicted profile of one execution. It is empty if the model has not run."""
     owned_cores()
     model, before = current_session().profiled.pop(os.path.abspath(filename), (None, 0))
     if model is None or not model.cores:

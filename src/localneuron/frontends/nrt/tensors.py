@@ -70,7 +70,7 @@ def _bytes_of(buffer: Any) -> np.ndarray:
 
 
 def nrt_tensor_allocate(tensor_placement: int, logical_nc_id: int, size: int, name: str) -> Tensor:
-    """Only the pages that are written take host memory."""
+    """Allocate a tensor of `size` bytes. Only the pages that are written take host memory."""
     owned = owned_cores()
     if tensor_placement not in _SIZE_LIMITS:
         raise invalid(f"{tensor_placement!r} is no TensorPlacement")

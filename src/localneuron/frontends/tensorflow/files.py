@@ -101,7 +101,7 @@ def inference_nodes(saved: SavedModel) -> list[NodeDef]:
             pending += (node_of(x.lstrip("^")) for x in named[name].input)
     nodes = [node for name, node in named.items() if name in needed or not needed]
     bodies = {body.signature.name: body for body in meta.graph_def.library.function}
-    for node in nodes:  # It grows.
+    for node in nodes:  # The list grows as the loop runs.
         for called in (function.name for function in functions_of(node)):
             nodes += bodies.pop(called).node_def if called in bodies else ()
     return nodes
@@ -123,7 +123,7 @@ def replicate(folder: Path, count: int, destination: Path) -> None:
 
 
 def _from_saved_model(folder: Path, specs: Mapping[str, Any], outputs: Sequence[str]) -> FrozenGraph:
-    """Tensors go by their own names, or by their keys in the serving signature."""
+    """Freeze the serving signature. A tensor is named by its own name or by its key in the signature."""
     definitions = read_saved_model(folder).meta_graphs[0].signature_def
     if (signature := definitions.get(tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY)) is None:
         raise ValueError("it has no serving_default signature")
@@ -161,7 +161,7 @@ def _read(path: Path, specs: Mapping[str, Any], outputs: Sequence[str]) -> Froze
 
 
 def program_of(path: str, inputs: Mapping[str, TensorType], outputs: Sequence[str]) -> Program:
-    """For `neuron-cc compile --framework TENSORFLOW`, which leaves nothing to the CPU."""
+    """Read the model for `neuron-cc compile --framework TENSORFLOW`, which leaves nothing to the CPU."""
     specs = {name: tf.TensorSpec(type.shape, NUMPY_TYPES[type.dtype]) for name, type in inputs.items()}
     try:
         frozen = _read(Path(path), specs, outputs)

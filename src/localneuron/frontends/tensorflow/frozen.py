@@ -1,4 +1,4 @@
-"""A TensorFlow graph with its variables as data: what is divided, compiled, and run again."""
+"""A frozen TensorFlow graph, whose variables have become data. Tracing partitions and compiles this."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +27,7 @@ def all_nodes(graph_def: GraphDef) -> list[NodeDef]:
 
 
 def functions_of(node: NodeDef) -> list[Any]:
-    """The references to the functions that it calls."""
+    """The references to the functions that `node` calls."""
     return [f for value in node.attr.values() for f in (value.func, *value.list.func) if f.name]
 
 
@@ -55,7 +55,7 @@ def constant(name: str, value: Any, dtype: Any) -> NodeDef:
 
 @dataclass
 class FrozenGraph:
-    """Edges are tensors' full names, such as `dense/MatMul:0`. A weight is a placeholder that has data."""
+    """A graph whose weights are placeholders with data. Edges are full names, such as `dense/MatMul:0`."""
 
     nodes: dict[str, NodeDef]  # Each comes after its operands.
     inputs: list[str]
@@ -67,7 +67,7 @@ class FrozenGraph:
     sources: dict[str, Source] = field(default_factory=dict)  # By node.
 
     def graph_def(self) -> GraphDef:
-        """Its functions get new names, since a process has one table of them for all its models."""
+        """Export the graph. Its functions get new names, because all models in a process share one table."""
         graph_def = GraphDef(node=self.nodes.values(), library=self.library, versions=self.versions)
         del graph_def.library.gradient[:]
         signatures = [function.signature for function in graph_def.library.function]
@@ -99,7 +99,7 @@ class FrozenGraph:
         self.outputs = [replacement.get(x, x) for x in self.outputs]
 
     def prune(self) -> None:
-        """Drop what nothing needs, and restore the order."""
+        """Drop the nodes that nothing needs, and restore topological order."""
         effects = (name for name, node in self.nodes.items() if node.op in _EFFECTS)
         self.nodes = _ordered(self.nodes, [*map(node_of, self.inputs + self.outputs), *effects])
         self.weights = {name: array for name, array in self.weights.items() if name in self.nodes}
@@ -123,7 +123,7 @@ def _ordered(nodes: Mapping[str, NodeDef], roots: Sequence[str]) -> dict[str, No
 
 
 def from_graph_def(graph_def: GraphDef, inputs: Mapping[str, Any], outputs: Sequence[str]) -> FrozenGraph:
-    """`inputs` gives a spec for each of some nodes. Raises ValueError for a graph that is not sound."""
+    """Freeze a GraphDef. `inputs` has each input node's spec. An invalid graph raises ValueError."""
     nodes, weights = dict[str, NodeDef](), dict[str, np.ndarray]()
     for node in graph_def.node:
         if node.name in inputs:
@@ -174,7 +174,7 @@ def _simplify(frozen: FrozenGraph) -> None:
 
 
 def from_function(function: Any) -> FrozenGraph:
-    """Of a concrete function."""
+    """Freeze a concrete function."""
     inlined, graph = private.inlined(function), function.graph
     for node in inlined.graph_def.node:
         if node.op.startswith(_WRITES):

@@ -28,11 +28,11 @@ class Subgraph(NamedTuple):
 
 
 class LoweringError(Exception):
-    """Says why."""
+    """A node cannot be lowered. The message says why."""
 
 
 def subgraph_of(frozen: FrozenGraph, members: Collection[str], constants: Collection[str]) -> Subgraph:
-    """Each subgraph has its own copy of what it needs of `constants`."""
+    """The subgraph of `members`, with its own copy of the `constants` that it reads."""
     inside = set(members)
     for name, node in reversed(frozen.nodes.items()):
         if name in inside:
@@ -65,7 +65,7 @@ def _hlo_of(frozen: FrozenGraph, subgraph: Subgraph, parameters: Sequence[str]) 
 
 
 def _source(frozen: FrozenGraph, location: str) -> Source | None:
-    """XLA's operators are named after their nodes."""
+    """The source of an XLA operator, which is named after its TensorFlow node."""
     named = re.search(f'"{_SCOPE}/([^"]+)"', location)
     return frozen.source_of(named[1]) if named and named[1] in frozen.nodes else user_source()
 
@@ -75,7 +75,7 @@ def _without_sorts(node: Node) -> list[Node] | None:
 
 
 def lower(frozen: FrozenGraph, subgraph: Subgraph, options: Options) -> Program:
-    """Raises LoweringError if TensorFlow, or the compiler, cannot take one of the nodes."""
+    """Lower a subgraph, or raise `LoweringError` if TensorFlow or the compiler refuses one of its nodes."""
     held = [name for name in subgraph.names if name in frozen.weights]
     tensors = [*subgraph.inputs, *(f"{name}:0" for name in held)]
     try:

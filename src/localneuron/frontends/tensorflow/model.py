@@ -29,12 +29,12 @@ def tensors_in(example_inputs: Any) -> Any:
 
 
 def _plain(inputs: Any) -> Any:
-    """A tokenizer's result is a mapping of a class of its own."""
+    """Convert a mapping, such as a tokenizer's result, to a plain dict."""
     return dict(inputs) if isinstance(inputs, Mapping) else inputs
 
 
 def concrete_function(func: Callable[..., Any], specs: Any) -> Any:
-    """It takes the flattened inputs. A tuple or a dict is unpacked for `func`."""
+    """Trace `func` as a function of the flattened inputs. A tuple or a dict is unpacked for `func`."""
     if isinstance(func, type) or not callable(func):
         raise TypeError(f"func must be a Keras model or a function, not {func!r}")
     func = private.without_jit(func)
@@ -50,7 +50,7 @@ def concrete_function(func: Callable[..., Any], specs: Any) -> Any:
 
 
 def _takes_dict(func: Any, names: Collection[str]) -> bool:
-    """A SavedModel does, and so does a Keras model that has no parameter of any of these names."""
+    """Whether `func` takes a dict whole, as a SavedModel or a Keras model with no such parameters does."""
     if not hasattr(func, "trainable_weights"):
         return hasattr(func, "signatures")
     is_custom = not type(func).__call__.__module__.startswith(("keras.", "tf_keras."))
@@ -58,12 +58,12 @@ def _takes_dict(func: Any, names: Collection[str]) -> bool:
 
 
 class Forward:
-    """Runs a graph. Keras does not look inside this class, and so saves none of it."""
+    """Runs a frozen graph. Keras does not look inside this class, and so saves none of it."""
 
     def __init__(
         self, frozen: FrozenGraph, inputs: Any, outputs: Any, batch: int | None, kept: object
     ) -> None:
-        """`inputs` and `outputs` are structures. With a `batch`, any other size runs in pieces of that."""
+        """`inputs` and `outputs` are nested structures. With `batch`, any size runs in batches of that."""
         self.inputs, self._outputs, self._batch, self._kept = inputs, outputs, batch, kept
         self._graph_def, self._results = frozen.graph_def(), frozen.outputs
         private.define_functions(self._graph_def, self)
@@ -82,7 +82,7 @@ class Forward:
         return tf.import_graph_def(self._graph_def, given, self._results, "graph")
 
     def _in_batches(self, *tensors: Any) -> list[Any]:
-        """The last piece is filled up with copies of the last row."""
+        """Run in batches of the traced size. The last is padded with copies of the last row."""
         assert self._batch
         size = tf.shape(tensors[0])[0]
         for x in tensors[1:]:
@@ -126,7 +126,7 @@ def _as_traced(value: Any, spec: Any) -> Any:
 
 
 class AwsNeuronModel(keras.Model):
-    """Takes what the traced function took, for inference only."""
+    """A traced model. It takes the same arguments as the original, and is for inference only."""
 
     def __init__(self, forward: Forward, on_neuron_ratio: float) -> None:
         super().__init__(trainable=False, autocast=False)
@@ -136,7 +136,7 @@ class AwsNeuronModel(keras.Model):
         private.set_call_signature(self, first, others)
 
     def get_config(self) -> dict[str, Any]:
-        """It is restored from its graph."""
+        """The model needs no configuration, because it is restored from its graph."""
         return {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

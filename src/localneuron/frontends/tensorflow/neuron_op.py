@@ -1,4 +1,7 @@
-"""The node that runs a NEFF: a Python callback, whose operands are a description, the NEFF and the inputs."""
+"""The NeuronOp, the node that runs a NEFF.
+
+It is a Python callback whose operands are a description, the NEFF's bytes and the inputs.
+"""
 
 import json
 import threading
@@ -72,7 +75,10 @@ class Description(NamedTuple):
 def nodes_for(
     description: Description, size: int, inputs: dict[str, Any], results: Sequence[Any]
 ) -> list[NodeDef]:
-    """The description, a placeholder for a NEFF of `size` bytes, and the operator. The rest are specs."""
+    """Make three nodes: the description, a placeholder for a NEFF of `size` bytes, and the operator.
+
+    `inputs` and `results` hold tensor specs.
+    """
     text = constant(f"{description.name}/description", description.encode(), tf.string)
     neff = placeholder(f"{description.name}/neff", tf.TensorSpec([size], tf.uint8))
     call = NodeDef(
@@ -91,7 +97,7 @@ def is_neuron_op(node: NodeDef) -> bool:
 
 
 def descriptions_in(nodes: Iterable[NodeDef]) -> Iterator[tuple[Any, Description]]:
-    """Each with the list of strings that holds it."""
+    """Yield each description, with the protobuf list of strings that holds it."""
     for strings in (node.attr["value"].tensor.string_val for node in nodes if node.op == "Const"):
         if len(strings) == 1 and strings[0].startswith(_MARK):
             yield strings, Description.decode(strings[0])
@@ -149,7 +155,7 @@ _loading = fork_safe(threading.Lock())
 
 
 def execute(description: Any, neff: Any, *inputs: Any) -> list[Any]:
-    """The first call loads the NEFF, which stays on its cores for as long as its variable lives."""
+    """Run a NeuronOp. The first call loads its NEFF, which stays loaded while its variable lives."""
     text, data = description.numpy(), private.view_of(neff)
     key = text, data.ctypes.data
     with private.eager_mode():

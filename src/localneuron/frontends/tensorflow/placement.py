@@ -1,4 +1,4 @@
-"""Decide which nodes run on a core, and gather those into as few subgraphs as their order allows."""
+"""Decide which nodes run on a core, and group those into as few subgraphs as their order allows."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -55,7 +55,7 @@ def _why_unsupported(node: NodeDef, specs: list[Any], listed: Collection[str] | 
 
 
 def unsupported_nodes(frozen: FrozenGraph, listed: Collection[str] | None) -> dict[str, str]:
-    """The nodes that plainly cannot run on a core."""
+    """The nodes that cannot run on a core, as far as can be told without lowering them, with reasons."""
     found, results = {}, frozen.used_results()
     for node in filter(is_operation, frozen.nodes.values()):
         if why := _why_unsupported(
@@ -80,7 +80,7 @@ def _groups(frozen: FrozenGraph, members: Collection[str]) -> list[list[str]]:
 
 
 def find_unlowerable(frozen: FrozenGraph, names: list[str], options: Options) -> dict[str, str]:
-    """Those of `names` that cannot be lowered, found by halving."""
+    """Find by bisection which of `names` cannot be lowered, and why."""
     literals = constants_of(frozen, ()) - set(names)
     subgraph, results = subgraph_of(frozen, set(names), literals), frozen.used_results()
     try:
@@ -98,7 +98,7 @@ def find_unlowerable(frozen: FrozenGraph, names: list[str], options: Options) ->
 def place(
     frozen: FrozenGraph, options: Options, chooser: Chooser | None = None, keep_all: bool = False
 ) -> Placement:
-    """Without a `chooser` or `keep_all`, subgraphs that are too light to pay for themselves are dropped."""
+    """Partition the graph. Without `chooser` or `keep_all`, subgraphs with little work stay on the CPU."""
     operations = [node for node in frozen.nodes.values() if is_operation(node)]
     declined = {node.name for node in operations if chooser and not chooser(node)}
     unsupported = unsupported_nodes(
@@ -123,7 +123,7 @@ def place(
 
 
 def listing(frozen: FrozenGraph, unsupported: Mapping[str, str]) -> str:
-    """A line for each node."""
+    """Format the unsupported nodes for a message, one on each line."""
     lines = []
     for name, why in list(unsupported.items())[:_MAX_LISTED]:
         source = frozen.sources.get(name)

@@ -1,4 +1,7 @@
-"""TensorFlow itself, and its private API, which this front end reaches only here."""
+"""Imports TensorFlow, and wraps the private API that this front end calls.
+
+Nothing here patches TensorFlow. The patches are listed in `_localneuron_tensorflow`.
+"""
 
 import gc
 import weakref
@@ -11,7 +14,7 @@ from localneuron.errors import InputError
 
 
 class MissingExtraError(InputError, ModuleNotFoundError):
-    """An import fails with it, and a command prints it."""
+    """TensorFlow is not installed. It is an import error to scripts, and an input error to commands."""
 
 
 try:
@@ -33,7 +36,7 @@ __all__ = ["TOKEN", "DecodeError", "GraphDef", "NodeDef", "SavedModel", "eager_m
 
 
 def without_jit(func: Any) -> Any:
-    """A function that asks for XLA is never inlined, and so could not be divided."""
+    """Remove `jit_compile=True`, because such a function is never inlined and so cannot be partitioned."""
     return (
         func.python_function
         if getattr(func, "_jit_compile", None) and hasattr(func, "python_function")
@@ -47,12 +50,12 @@ def inlined(function: Any) -> Any:
 
 
 def with_constants(inlined: Any) -> GraphDef:
-    """The public way would build a function around a further copy of the weights, and stops at 2 GiB."""
+    """The graph with its variables as constants. The public API copies the weights, and stops at 2 GiB."""
     return convert_to_constants._replace_variables_by_constants(inlined)[0]
 
 
 def define_functions(graph_def: GraphDef, owner: object) -> None:
-    """For as long as `owner` lives. Importing a graph into a function does not make its library callable."""
+    """Make a graph's functions callable while `owner` lives. Importing the graph does not do that."""
     for function in graph_def.library.function:
         context().add_function_def(function)
         weakref.finalize(owner, context().remove_function, function.signature.name).atexit = False
@@ -68,7 +71,10 @@ def view_of(tensor: Any) -> np.ndarray:
 
 
 def variable_holding(data: np.ndarray) -> Any:
-    """None if it is no variable's memory. An operator is given a variable's value, and never its object."""
+    """Find the variable whose memory is `data`, or None.
+
+    This searches the heap, because TensorFlow gives an operator only a variable's value, never its object.
+    """
     # Not gc.get_objects: a hold on a tuple that another thread is building makes that thread fail.
     kinds = ResourceVariable, UninitializedVariable  # A trace's, and a loaded model's.
     variables = [x for x in gc.get_referrers(*kinds) if type(x) in kinds]
@@ -81,6 +87,6 @@ def variable_holding(data: np.ndarray) -> Any:
 
 
 def set_call_signature(model: Any, first: Any, others: list[Any]) -> None:
-    """What Keras would learn from a first call, which a machine that only compiles cannot make."""
+    """Tell Keras what it would learn from a first call, which a machine that only compiles cannot make."""
     model._set_save_spec(first, others, {})
     model.built = True

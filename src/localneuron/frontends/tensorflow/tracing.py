@@ -106,7 +106,7 @@ def _compile(
 
 
 def _replace(frozen: FrozenGraph, subgraphs: list[Subgraph], artifacts: list[Artifact]) -> None:
-    """Put a NeuronOp in the place of each subgraph."""
+    """Replace each subgraph with a NeuronOp."""
     replacement = {}
     for index, (subgraph, artifact) in enumerate(zip(subgraphs, artifacts, strict=True)):
         uuid, nodes = artifact.neff.header.uuid.hex(), map(frozen.nodes.__getitem__, subgraph.names)

@@ -30,7 +30,7 @@ def softplus(x: Node) -> Node:
 
 
 def _modulo(x: Node, y: Node) -> Node:
-    """With the sign of the divisor, and 0 where that is 0."""
+    """The remainder with the sign of the divisor, or 0 where the divisor is 0."""
     rest = ops.binary("remainder", x, y)
     rest = ops.select(ops.ne(rest, 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
     return ops.select(ops.eq(y, 0), 0, rest)
@@ -150,7 +150,7 @@ def mean(x: Node, dims: list[int]) -> Node:
 
 
 def _without(x: Node, dims: list[int], attrs: Attributes) -> Node:
-    """MXNet has no scalars: it leaves one dimension."""
+    """Drop the reduced dimensions. MXNet has no scalars, so at least one dimension stays."""
     kept = [size for d, size in enumerate(x.shape) if d not in dims]
     return x if attrs.flag("keepdims") else ops.reshape(x, kept or [1])
 

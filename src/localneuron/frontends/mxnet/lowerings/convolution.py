@@ -24,7 +24,7 @@ def _spatial_rank(attrs: Attributes, x: Node) -> int:
 
 
 def along(vector: Node, x: Node, dim: int, what: str) -> Node:
-    """A value for each position of `x` in `dim`."""
+    """Broadcast `vector` to the shape of `x`, along `dim`."""
     require_shape(vector, [x.shape[dim]], what)
     return ops.broadcast_in_dim(ops.convert(vector, x.dtype), x.shape, [dim])
 

@@ -64,7 +64,7 @@ def _wholes(text: str) -> list[int | None]:
 
 
 class Attributes:
-    """A node's parameters, which the JSON holds as Python once printed them. "None" means the default."""
+    """A node's parameters, which the JSON holds as printed Python values. "None" means the default."""
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self._texts = texts
@@ -91,7 +91,7 @@ class Attributes:
         return choices[text]
 
     def one_of(self, name: str, words: str) -> str:
-        """The first word is the default."""
+        """The attribute, which must be one of `words`. The first word is the default."""
         return self.choice(name, {word: word for word in words.split()}, words.split()[0])
 
     def flag(self, name: str, default: bool = False) -> bool:
@@ -116,7 +116,7 @@ class Attributes:
         return [value or 0 for value in values]
 
     def sizes(self, name: str, rank: int, default: int) -> list[int]:
-        """One for each dimension, and none below `default`."""
+        """A list with one number for each dimension, none of them below `default`."""
         values = self.wholes(name) or [default] * rank
         require(len(values) == rank, f"its {name} needs {rank} numbers")
         require(min(values, default=default) >= default, f"its {name} cannot hold less than {default}")

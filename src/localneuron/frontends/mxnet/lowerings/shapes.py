@@ -38,7 +38,10 @@ def _arange_like(attrs: Attributes, x: Node) -> Node:
 
 
 def _decoded(codes: Sequence[int], sizes: Sequence[int]) -> list[int]:
-    """0 copies a size, -1 is inferred, -2 copies the rest, -3 joins two, and -4 splits one in two."""
+    """Decode the special sizes of MXNet's `Reshape`.
+
+    0 copies a size, -1 is inferred, -2 copies the rest, -3 joins two, and -4 splits one in two.
+    """
     shape: list[int] = []
     codes, sizes = list(codes), list(sizes)
     while codes:
@@ -193,7 +196,7 @@ def _broadcast_like(attrs: Attributes, x: Node, like: Node) -> Node:
 
 
 def repeated(x: Node, dim: int, times: int, *, whole: bool = False) -> Node:
-    """Each element along `dim` several times in a row, or else the `whole` of that dimension."""
+    """Repeat each element along `dim`. With `whole`, tile the whole dimension instead."""
     at = dim + (not whole)
     copies = _stretched(ops.unsqueeze(x, at), {at: times})
     return ops.reshape(copies, (*x.shape[:dim], x.shape[dim] * times, *x.shape[dim + 1 :]))
