@@ -1,1 +1,1 @@
-"""`torch_neuron`, the PyTorch front end of Inf1: what it does otherwise than `torch_neuronx`."""
+"""`torch_neuron`, the PyTorch front end of Inf1. It reuses `inference` wherever the two SDKs agree."""

@@ -18,7 +18,7 @@ differences.Matched(
 
 
 class Optimization(Enum):
-    """What `trace` takes in `optimizations`."""
+    """The values of the `optimizations` argument of `trace`."""
 
     FLOAT32_TO_FLOAT16 = 1
 
@@ -28,7 +28,7 @@ def _to_float16(x: Any) -> Any:
 
 
 class Float16Model:
-    """Takes the tensors of a model's arguments one by one. Those of float32 come and go as float16."""
+    """Wraps a model to take a flat list of tensors, with float16 for its float32 inputs and outputs."""
 
     def __init__(self, model: Callable[..., Any], inputs: tuple) -> None:
         vars(self).update(owners_of(model))  # Where the tracer looks for a callable's weights.
@@ -49,7 +49,7 @@ class NeuronHalfModule(nn.Module):
 
 
 def with_input_casts(traced: torch.jit.ScriptModule, inputs: tuple) -> torch.jit.ScriptModule:
-    """Around the trace of an `Float16Model`: takes arguments like `inputs`, as float32 or as float16."""
+    """Wrap a traced `Float16Model` to take arguments structured like `inputs`, in float32 or float16."""
     lines, names = script_module.forward_start(inputs)
     pairs = zip(names, structure.tensors_of(inputs), strict=True)
     passed = (f"{name}.half()" if x.dtype == torch.float32 else name for name, x in pairs)

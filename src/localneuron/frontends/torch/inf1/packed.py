@@ -1,8 +1,8 @@
-"""LSTMs over packed sequences, at a fixed size.
+"""Compile LSTMs over packed sequences with static shapes.
 
-A packed sequence's size depends on its lengths. Where only LSTMs and unpacking see it, it can stay padded:
-three operators of ours then take the place of PyTorch's, and pass the lengths where those pass batch sizes.
-Saved models name them, so they never change.
+A packed sequence's size depends on its lengths. If only LSTMs and unpacking use it, it can stay padded.
+Three custom operators then replace PyTorch's, and pass lengths where those pass batch sizes. Saved models
+refer to these operators, so their schemas must never change.
 """
 
 from collections.abc import Sequence
@@ -83,7 +83,7 @@ def install() -> torch.library.Library:
 
 
 def keep_padded(graph: Any) -> None:
-    """Put our operators in a TorchScript graph, wherever no packed sequence is seen as such."""
+    """Switch to the padded operators wherever only LSTMs and unpacking use a packed sequence."""
     for pack in graph.findAllNodes(PACK, recurse=False):
         group, other_users = [pack], []
         for node in group:
@@ -108,7 +108,7 @@ def keep_padded(graph: Any) -> None:
 
 
 def _queried_dimension(node: Node) -> int | None:
-    """The first batch size is the number of samples, and there is a batch size for each step."""
+    """Map a query of `batch_sizes` to a padded dimension: item 0 is the batch, and its length the steps."""
     dimension = {"aten::select": 1, "aten::size": 0}.get(node.kind())
     is_first = dimension is not None and all(x.toIValue() == 0 for x in list(node.inputs())[1:])
     return dimension if is_first else None

@@ -25,10 +25,10 @@ class Limits(NamedTuple):
 def split_graph(
     graph: OperatorGraph, variables: set[Value], reasons: dict[OpCall, str], limits: Limits
 ) -> list[Partition]:
-    """`reasons` say why operators are left to the CPU, and gain those that have to join them.
+    """Partition the graph. `reasons` says why operators stay on the CPU, and this adds to it.
 
-    An operator that gives the same on each call is in no partition, unless the CPU needs its result: the
-    device's sub-graphs hold that as a constant.
+    An operator with a constant result is folded into the device's sub-graphs. It is in a partition only if
+    the CPU needs its result.
     """
     needs = _dependencies(graph)
     varying = {op for op in graph.ops if graph.written[op] or not variables.isdisjoint(op.outputs)}
@@ -51,7 +51,7 @@ def split_graph(
 
 
 def _dependencies(graph: OperatorGraph) -> dict[OpCall, set[OpCall]]:
-    """The operators that must come first. Those that touch memory that is overwritten keep their order."""
+    """Map each operator to those that must run first. Accesses to overwritten memory keep their order."""
     producers = {x: op for op in graph.ops for x in op.outputs}
     overwritten = graph.overwritten_storages()
     last: dict[Any, OpCall] = {}
@@ -84,7 +84,7 @@ differences.Matched(
     "public log",
 )
 
-# The operators by which indices that no input changes can still get a row for each sample.
+# Operators that can give constant indices a row for each sample.
 _SIZED_BY_BATCH = frozenset(
     f"aten::{name}"
     for name in "broadcast_to expand expand_as full full_like new_full new_ones new_zeros ones ones_like "
@@ -93,7 +93,7 @@ _SIZED_BY_BATCH = frozenset(
 
 
 def fixed_embeddings(graph: OperatorGraph, variables: set[Value], on_cpu: Collection[OpCall]) -> set[Value]:
-    """The constants that come from an embedding on the CPU, and have the same rows whatever the batch."""
+    """Find the constants that come from a CPU embedding, and whose rows do not follow the batch size."""
     examples = (graph.examples[x] for x in graph.inputs)
     batches = {x.shape[0] for x in examples if isinstance(x, Tensor) and x.dim()}
     batched: set[Value] = set()
@@ -112,7 +112,7 @@ def fixed_embeddings(graph: OperatorGraph, variables: set[Value], on_cpu: Collec
 
 
 def enable_dynamic_batching(traced: nn.Module) -> None:
-    """As on the device, a sub-graph that cannot take another size fails only when it is given one."""
+    """Turn dynamic batching on. As on the device, an unsuitable sub-graph fails only at another size."""
     for binding in bindings_in(traced):
         binding.settings.dynamic_batching = True
         if obstacle := binding.batching.obstacle():

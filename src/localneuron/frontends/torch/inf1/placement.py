@@ -35,7 +35,7 @@ def is_available() -> bool:
 
 
 def keep_libraries_on_cpu() -> None:
-    """transformers and accelerate move to `xla` if they can find torch_xla, which Inf1's machines lack."""
+    """Stop transformers and accelerate from using torch_xla, which a real Inf1 machine does not have."""
     if is_available() and not {"torch_neuronx", "torch_xla"} & sys.modules.keys():
         os.environ.setdefault(USE_TORCH_XLA.name, "0")
 

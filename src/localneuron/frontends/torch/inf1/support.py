@@ -38,7 +38,7 @@ _NEWER_NAMES = frozenset(
 
 
 def get_supported_operations() -> list[str]:
-    """The operators that Inf1 takes, in all of their uses or in some."""
+    """Return the operators that Inf1 supports, fully or with limits."""
     return sorted(_LISTED)
 
 
@@ -51,7 +51,7 @@ def counts_of(ops: Iterable[OpCall]) -> dict[str, int]:
 
 
 def arguments_of(model: Callable[..., Any], example_inputs: Any) -> tuple:
-    """As for `torch.jit.trace`, a list holds the arguments just as a tuple does."""
+    """Return the arguments as a tuple. As in `torch.jit.trace`, a list is treated like a tuple."""
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise TypeError(f"The model must be a module or a function, not {given}")
@@ -77,7 +77,7 @@ def _is_listed(graph: OperatorGraph, op: OpCall) -> bool:
 
 
 def support_of(graph: OperatorGraph, options: Options, allowed: Collection[str] | None = None) -> Support:
-    """`allowed` narrows the list."""
+    """Check each operator against Inf1's list, narrowed to `allowed` if given, and then compile it."""
     listed = {op for op in graph.ops if _is_listed(graph, op) and (allowed is None or name_of(op) in allowed)}
     support = check_support(graph, (), (), None, options=options, among=listed)
     for op in graph.ops:
@@ -119,6 +119,7 @@ def analyze_model(model: Callable[..., Any], example_inputs: Any, **trace_keywor
 
 @contextmanager
 def info_logging() -> Iterator[None]:
+    """Show the `Neuron` logger's INFO lines, as Inf1's SDK does, unless the script has set a level."""
     level = log.level
     log.setLevel(level or logging.INFO)
     try:

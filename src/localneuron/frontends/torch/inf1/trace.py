@@ -85,12 +85,12 @@ _WITHOUT_EFFECT = frozenset({"check_inputs", "check_tolerance", "check_trace", "
 
 
 class UnsupportedOperatorError(DeviceError, AttributeError):
-    """The real SDK looks each operator's translation up as an attribute."""
+    """An unsupported operator. The real SDK raises AttributeError when it looks up the lowering."""
 
 
 @dataclass(frozen=True)
 class OperatorNode:
-    """What a `subgraph_builder_function` is asked about."""
+    """The argument of a `subgraph_builder_function`."""
 
     name: str  # As in "Net[]/Conv2d[stem.conv]/aten::_convolution_3": classes, paths, and the operator.
     type: str
@@ -201,7 +201,7 @@ def _check_arguments(limits: Limits, optimizations: Collection[Any]) -> None:
 
 
 def _check_dicts(outputs: Any, strict: bool) -> None:
-    """The real SDK runs `torch.jit.trace` on the model as it is, with the caller's `strict`."""
+    """Refuse dict outputs under `strict`, as the real SDK's call of `torch.jit.trace` does."""
     if strict and isinstance(outputs, dict):
         DICT_OUTPUT.refuse(
             "Encountering a dict at the output of the tracer might cause the trace to be incorrect",
@@ -254,9 +254,11 @@ def _nothing_compiled(reasons: Mapping[OpCall, str]) -> DeviceError:
 
 
 class _Compiler:
+    """Compiles the sub-graphs of one `trace` call."""
+
     def __init__(self, args: list[str], folder: Folder | None, timeout: float | None, is_large: bool) -> None:
         self.options = flags.parse(args)
-        self.latest: list[OpCall] = []  # The operators of the sub-graph that was last begun.
+        self.latest: list[OpCall] = []  # The operators of the sub-graph being compiled.
         self._args, self._folder, self._timeout, self._is_large = args, folder, timeout, is_large
 
     def module(

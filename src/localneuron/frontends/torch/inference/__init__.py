@@ -1,1 +1,1 @@
-"""The rest of `torch_neuronx`'s inference API, which builds on traced modules."""
+"""The inference API of `torch_neuronx` that builds on traced modules."""

@@ -18,7 +18,7 @@ from localneuron.frontends.torch.tracing.modules import Keys
 def _cpu_function(
     name: str, whole: OperatorGraph, ops: Sequence[OpCall], inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> Any:
-    """A ScriptFunction that runs `ops` on tensors of any size, and returns a tuple."""
+    """Make the ScriptFunction of a CPU partition: `ops`, with the glue that they need."""
     nodes: dict[Node, None] = {}
     for op in ops:
         nodes.update(dict.fromkeys([*whole.glue_behind(op.node.inputs()), *op.nodes]))
@@ -46,11 +46,11 @@ class _DevicePart(nn.Module):
 
 
 class NeuronPartitionedModule(nn.Module):
-    """Has an attribute for each partition: a traced module, or a TorchScript function for the CPU."""
+    """A partitioned model. Each partition is an attribute: a traced module, or a CPU ScriptFunction."""
 
 
 def _with_strides_of(example: Tensor, expression: str) -> str:
-    """The device's results are row-major, and a `view` on the CPU may rely on the example's order."""
+    """Give a row-major device result the example's strides, on which a `view` on the CPU may rely."""
     order = sorted(range(example.dim()), key=lambda dim: -example.stride()[dim])
     inverse = [order.index(dim) for dim in range(example.dim())]
     return f"{expression}.permute({order}).contiguous().permute({inverse})"
@@ -64,7 +64,7 @@ def assemble(
     keys: Mapping[str, Keys],
     trace_part: Callable[[int, nn.Module, tuple], torch.jit.ScriptModule],
 ) -> torch.jit.ScriptModule:
-    """`trace_part` compiles a partition, given its number, a module that computes it, and its examples."""
+    """Build the module. `trace_part(number, module, examples)` compiles one device partition."""
     module = NeuronPartitionedModule()
     overwritten = graph.overwritten_storages()
     calls: list[tuple[Any, list[Value], list[Value]]] = []

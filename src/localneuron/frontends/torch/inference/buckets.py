@@ -152,7 +152,7 @@ def _state_shapes(captures: list[Capture]) -> list[list[list[int]]]:
 
 
 def _check_alike(captures: list[Capture]) -> None:
-    """The buckets share one `forward`."""
+    """Check that the buckets have the same inputs and outputs, because they share one `forward`."""
     forms = [(script_module.forward_start(c.inputs), script_module.forward_end(c.outputs)) for c in captures]
     for index, form in enumerate(forms):
         if form != forms[0]:
@@ -185,7 +185,7 @@ def _check_shared(shared: Sequence[Tensor], preprocessor: Any, captures: list[Ca
 def _state(
     captures: list[Capture], shared: Sequence[Tensor] | None, preprocess: bool
 ) -> tuple[dict[str, Tensor], list[str]]:
-    """The tensors to hold, and the lines that add the chosen bucket's to `tensors`."""
+    """Return the state tensors, and the source lines that append the chosen bucket's to `tensors`."""
     if shared:
         states = {str(i): x.detach() for i, x in enumerate(shared)}
         chosen = tensor_list(members("states", states))

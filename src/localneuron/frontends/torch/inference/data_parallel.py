@@ -29,7 +29,7 @@ from localneuron.frontends.torch.tracing.structure import tensors_of
 from localneuron.host import xla
 from localneuron.simulations import current_simulation
 
-# A quicker execution is mostly Python's work, which threads can only slow down.
+# A shorter execution is mostly Python overhead, which threads only make worse.
 _SECONDS_WORTH_A_THREAD = 1e-3
 
 
@@ -82,7 +82,7 @@ class DataParallel(nn.Module):
         self._is_one_graph = getattr(model, "original_name", "") == NeuronModule.__name__
         self._host_threads = host_threads()
         # The seconds of an execution in the last call. In a list, because a module's `setattr` is slow.
-        self._pace = [_SECONDS_WORTH_A_THREAD]
+        self._last_seconds = [_SECONDS_WORTH_A_THREAD]
         if not set_dynamic_batching:
             self.disable_dynamic_batching()
         elif self.dim == 0 and not any(binding.batching.obstacle() for binding in bindings):
@@ -95,7 +95,7 @@ class DataParallel(nn.Module):
             each.dynamic_batching = False
 
     def _takes_any_size(self) -> bool:
-        """Whether the model may be left to cut a batch by itself, with the same result."""
+        """Whether the model's own dynamic batching can split the batch, with the same result."""
         return self.split_size is None and self.dim == 0 and all(s.dynamic_batching for s in self._settings)
 
     def _chunk_size(self, total: int) -> int:
@@ -118,7 +118,7 @@ class DataParallel(nn.Module):
         size = self._chunk_size(total)
         count = max(1, math.ceil(total / size))
         threads = min(self.num_workers, len(self.device_ids), self._host_threads, count)
-        if tracing or self._pace[0] < _SECONDS_WORTH_A_THREAD:
+        if tracing or self._last_seconds[0] < _SECONDS_WORTH_A_THREAD:
             threads = 1
         began = time.perf_counter()
         if threads == 1 and self._is_one_graph and self._takes_any_size():
@@ -127,7 +127,7 @@ class DataParallel(nn.Module):
             chunks = split_chunks((inputs, keywords), self.dim, size, count)
             outputs = join_chunks(run_all(self._run, chunks, threads), self.dim)
         executions = max(count, total // self._traced_size) if self._takes_any_size() else count
-        self._pace[0] = (time.perf_counter() - began) / executions
+        self._last_seconds[0] = (time.perf_counter() - began) / executions
         return outputs
 
     def _run(self, chunk: tuple[tuple, dict[str, Any]]) -> Any:
@@ -138,7 +138,7 @@ class DataParallel(nn.Module):
         return scriptable_scatter(module, self.dim, len(self.device_ids), self.split_size, whole=whole)
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        """For `torch.jit.save`. The file splits batches alike, and is placed like any other when loaded."""
+        """Save as TorchScript. The saved model splits batches the same way, but keeps no placement."""
         torch.jit.script(self).save(*args, **kwargs)
 
     def save_to_buffer(self, *args: Any, **kwargs: Any) -> bytes:
@@ -187,7 +187,7 @@ def _like(container: Any, items: list) -> Any:
 
 
 def split_chunks(value: Any, dim: int, size: int, count: int) -> list:
-    """Every chunk gets the whole of a scalar, and of what is no tensor."""
+    """Split the tensors in `value` into `count` chunks. Scalars and other values go to every chunk."""
     if isinstance(value, Tensor) and value.dim():
         return list(value.split(size, dim))
     if isinstance(value, list | tuple | dict):
@@ -198,7 +198,7 @@ def split_chunks(value: Any, dim: int, size: int, count: int) -> list:
 
 
 def join_chunks(parts: Sequence[Any], dim: int) -> Any:
-    """Scalars become a vector with an element for each chunk."""
+    """Concatenate the chunks' results. Scalars are stacked into a vector."""
     first = parts[0]
     if isinstance(first, Tensor):
         if first.dim() and not -first.dim() <= dim < first.dim():
@@ -226,7 +226,10 @@ def _thread_pool(_: Simulation) -> ThreadPoolExecutor:
 
 
 def run_all(call: Callable[[Any], Any], items: Sequence[Any], threads: int) -> list:
-    """The results in order. After a failure no further call starts, and the caller's own error wins."""
+    """Map `call` over `items` on this thread and the pool's, and return the results in order.
+
+    After a failure no further call starts. An error on this thread is raised in preference to others.
+    """
     results: list = [None] * len(items)
     # Helpers reach `call` through this queue alone, so an idle one keeps no dropped model loaded.
     waiting = deque((index, partial(call, item)) for index, item in enumerate(items))

@@ -23,7 +23,7 @@ COMPILED_PART = differences.NotBuilt("`analyze` or the partitioner on a model wi
 
 @contextmanager
 def without_fused_layers() -> Iterator[None]:
-    """On the CPU alone, `nn.TransformerEncoderLayer` and its kin would each be one operator."""
+    """Turn off the CPU fast path, under which a layer such as `nn.TransformerEncoderLayer` is one node."""
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -33,7 +33,7 @@ def without_fused_layers() -> Iterator[None]:
 
 
 def open_script_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
-    """The tracer refuses a ScriptModule that it does not own. `swapped_tensors` undoes this."""
+    """Replace each ScriptModule's `forward` by a function that can be traced. `swapped_tensors` undoes it."""
     scripted = [module for _, module in modules if isinstance(module, torch.jit.ScriptModule)]
     inner = {child for module in scripted for child in module.children()}
     for module in (module for module in scripted if module not in inner):
@@ -50,7 +50,7 @@ def open_script_modules(modules: Sequence[tuple[str, nn.Module]]) -> None:
 
 
 def flat_graph(traced: Any, arguments: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
-    """The traced function's graph, with no call in it."""
+    """Return the traced function's graph, with every call inlined."""
     graph = traced.inlined_graph
     _inline_autograd_functions(graph)
     calls = (traced.graph.findNode(f"prim::Call{kind}") for kind in ("Function", "Method"))
@@ -63,7 +63,7 @@ def _replace_uses(old: Sequence[Any], new: Sequence[Any]) -> None:
 
 
 def _inline_autograd_functions(graph: Any) -> None:
-    """The tracer keeps the operators of a custom function's `forward` in a graph within its node."""
+    """Inline each custom autograd function, whose `forward` the tracer keeps as a subgraph."""
     while node := next((x for x in graph.nodes() if x.kind() == "prim::PythonOp"), None):
         with graph.insert_point_guard(node):
             results = graph.insertGraph(node.g("Subgraph"), list(node.inputs()))
@@ -76,7 +76,7 @@ def _inline_autograd_functions(graph: Any) -> None:
             each.destroy()
 
 
-# What moves items about without looking at them. It is done here, on Python's containers.
+# Operators that only move a container's items. They are evaluated here, on Python's containers.
 _CONTAINER_OPS: dict[str, Callable[..., Any]] = {
     "aten::__getitem__": operator.getitem,
     "aten::_set_item": lambda items, key, item: items.__setitem__(key, item) or items,
@@ -122,7 +122,7 @@ def unsupported_script(what: str) -> NotBuiltError:
 
 @dataclass(eq=False)
 class _Symbol:
-    """A tensor or a number that the new graph computes. All else is a constant, or a container."""
+    """A tensor or a number that the new graph computes. Every other value is a constant or a container."""
 
     value: Any
     example: Any
@@ -190,10 +190,12 @@ def node_function(node: Any) -> Callable[..., tuple]:
 
 
 class _Specializer:
+    """Interprets a TorchScript graph on the example, and emits the operators that run into a new graph."""
+
     def __init__(self) -> None:
         self.graph: Any = torch.Graph()
         self.known: dict[Any, Any] = {}  # For each value of the old graph.
-        self._varying: dict[int, Tensor] = {}  # By address. Each is kept, so that no other takes that.
+        self._varying: dict[int, Tensor] = {}  # By address. Keeping each stops its address from being reused.
 
     def mark_varying(self, tensor: Tensor) -> None:
         self._varying[tensor.untyped_storage().data_ptr()] = tensor
@@ -211,7 +213,7 @@ class _Specializer:
         return [self.known[value] for value in block.outputs()]
 
     def emit(self, item: Any, kind: Any = None) -> Any:
-        """As a value of the new graph. `kind` is a list's type."""
+        """Return `item` as a value of the new graph. `kind` is the type of a list."""
         if isinstance(item, _Symbol):
             return item.value
         if not isinstance(item, list | tuple):
@@ -241,7 +243,7 @@ class _Specializer:
     def _results(self, node: Any, operands: list) -> Sequence:
         kind = node.kind()
         if kind == "prim::Constant" and isinstance(node.output().type(), torch.TensorType):
-            # Copied, since Python sees a plain number in a tensor that stands for one.
+            # Clone the node, because `toIValue` turns a wrapped scalar into a plain number.
             copy = self.graph.appendNode(self.graph.createClone(node, self.known.__getitem__)).output()
             return [_Symbol(copy, torch.as_tensor(copy.toIValue()).clone())]
         if kind == "prim::Constant":
@@ -317,7 +319,7 @@ class _Specializer:
 
 
 def _specialize(graph: Any, arguments: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
-    """`graph` takes the arguments and then the weights, and returns a tuple of tensors."""
+    """Specialize a graph that takes the arguments and then the weights, and returns a tuple of tensors."""
     specializer = _Specializer()
     for index, (value, tensor) in enumerate(zip(graph.inputs(), (*arguments, *weights), strict=True)):
         symbol = specializer.known[value] = _Symbol(

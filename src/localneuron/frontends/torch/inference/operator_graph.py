@@ -1,4 +1,4 @@
-"""A function as TorchScript sees it: a list of operators, under the names that users know them by."""
+"""Trace a function with TorchScript into a list of operator calls, under their `aten::` names."""
 
 import os
 import re
@@ -42,7 +42,7 @@ _INTERNAL = tuple(os.path.dirname(package.__file__ or "") + os.sep for package i
 
 @dataclass(eq=False)
 class OpCall:
-    """An operator that computes tensors."""
+    """One call of an operator that computes tensors."""
 
     nodes: list[Node]  # The operator, and the node that unpacks its result if that is a list.
     outputs: list[Value]
@@ -63,14 +63,18 @@ class OpCall:
 
     @property
     def call(self) -> str:
-        """The user's frames, innermost first."""
+        """The stack frames of the user's code that made this call, innermost first."""
         frames = self.node.sourceRange().splitlines(keepends=True)
         return "".join(frame for frame in frames if not frame.startswith(_INTERNAL))
 
 
 @dataclass
 class OperatorGraph:
-    """Every other node is glue: a constant, a list, or arithmetic on sizes. It goes wherever it is needed."""
+    """A traced function: its operator calls, and the example value of every node.
+
+    A node that is no operator call is "glue": a constant, a list, or arithmetic on sizes. Glue belongs to
+    no partition, and is copied into each one that needs it.
+    """
 
     graph: Any
     inputs: list[Value]
@@ -84,7 +88,7 @@ class OperatorGraph:
     written: dict[OpCall, list[Value]] = field(default_factory=dict)
 
     def glue_behind(self, values: Iterable[Value]) -> list[Node]:
-        """The nodes that give those of `values` that are glue, each after the ones that it needs."""
+        """Return the glue nodes that compute `values`, in topological order."""
         found: dict[Node, None] = {}
 
         def visit(value: Value) -> None:
@@ -106,23 +110,23 @@ class OperatorGraph:
         return {self.storage(x) for written in self.written.values() for x in written}
 
     def operands(self, op: OpCall) -> list[Value]:
-        """The tensors that the operator takes, alone or in lists."""
+        """Return the tensors that the operator takes, directly or in lists."""
         return [x for value in op.node.inputs() for x in _list_items(value) if x not in self.glue]
 
     def scalar_sources(self, op: OpCall) -> Iterator[tuple[Value, bool]]:
-        """The tensors that its other arguments come from, and whether only their sizes matter."""
+        """Yield the tensors that the scalar arguments come from, and whether only their size is read."""
         items = (x for value in op.node.inputs() for x in _list_items(value))
         for node in self.glue_behind(items):
             yield from ((x, node.kind() in _SIZE_QUERIES) for x in node.inputs() if x not in self.glue)
 
     def storage(self, value: Value) -> Any:
-        """Equal for tensors that share memory."""
+        """Return a key that is equal for tensors that share memory."""
         example = self.examples[value]
         is_dense = isinstance(example, Tensor) and example.layout == torch.strided
         return (is_dense and example.untyped_storage().data_ptr()) or value
 
     def run_on_device(self, op: OpCall, known: Mapping[Value, Tensor]) -> list[Tensor]:
-        """Record the operator. What is not `known` keeps the example's value."""
+        """Record the operator on the device. An operand that is not in `known` keeps its example value."""
 
         def argument(value: Value) -> Any:
             if value in known:
@@ -137,7 +141,7 @@ class OperatorGraph:
         return _results(op, _call(op.node, [argument(value) for value in op.node.inputs()]))
 
     def has_data_dependent_shape(self, op: OpCall) -> bool:
-        """Whether the shapes of its operands fail to settle those of its results."""
+        """Whether the operator's output shape depends on data, and not only on its input shapes."""
 
         def bare(x: Any) -> Any:
             return x.to("meta" if x.dim() else "cpu", copy=True) if isinstance(x, Tensor) else x
@@ -188,13 +192,12 @@ class _ParameterFinder(TorchFunctionMode):
 
 
 def _detached(tensor: Tensor) -> Tensor:
-    """A call may write to a buffer."""
+    """Detach a parameter, and copy a buffer, because the traced call may write to it."""
     return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
 
 
 def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor], list[str], Any]:
-    """The graph, its inputs (the arguments, then the weights), the weights' labels, and the results,
-    plain and as given."""
+    """Trace `func`. Returns the graph, its inputs, the weights' labels, and (plain, original) results."""
     modules = modules_of(func)
     weights: dict[int, tuple[str, Tensor]] = {}
     results: list[tuple[Any, Any]] = []
@@ -231,7 +234,7 @@ def _traced(func: Callable[..., Any], inputs: tuple) -> tuple[Any, list[Tensor],
 def operator_graph(
     func: Callable[..., Any], inputs: tuple, edit: Callable[[Any], None] = lambda graph: None
 ) -> OperatorGraph:
-    """`edit` may change the TorchScript graph before it is run on the example."""
+    """Trace `func` on `inputs`. `edit` may change the TorchScript graph before it is evaluated."""
     graph, tensors, labels, (results, as_given) = _traced(func, inputs)
     edit(graph)
     values = list(graph.inputs())
@@ -253,7 +256,7 @@ def operator_graph(
 
 
 def _add(found: OperatorGraph, node: Node) -> None:
-    """Run the node on the example, and file it as a op or as glue."""
+    """Run the node on the example, and classify it as an operator call or as glue."""
     kind, operands, outputs = node.kind(), list(node.inputs()), list(node.outputs())
     arguments = [found.examples[value] for value in operands]
     if kind == "prim::Constant":

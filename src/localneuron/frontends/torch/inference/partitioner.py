@@ -81,7 +81,7 @@ def _invalid(name: str, legal: str) -> DeviceValueError:
 def partition(
     func: Callable[..., Any], inputs: tuple, config: PartitionerConfig, keywords: Mapping[str, Any]
 ) -> torch.jit.ScriptModule:
-    """`keywords` are the others that `trace` was given."""
+    """Trace `func` in partitions. `keywords` are the other keyword arguments of `trace`."""
     if not isinstance(config, PartitionerConfig):
         raise TypeError(f"partitioner_config must be a PartitionerConfig, not {type(config).__name__}")
     keywords = {**keywords, **config.trace_kwargs}

@@ -1,4 +1,4 @@
-"""Cut a graph's operators into runs that alternate between the device and the CPU."""
+"""Split a graph's operators into partitions that alternate between the device and the CPU."""
 
 import itertools
 from collections.abc import Collection
@@ -22,7 +22,7 @@ class Partition:
 def split_graph(
     graph: OperatorGraph, support: Support, chosen: Collection[str]
 ) -> tuple[list[Partition], dict[OpCall, str]]:
-    """The partitions in the program's order, and the reason for each operator that is left to the CPU."""
+    """Return the partitions in program order, and the reason why each CPU operator is on the CPU."""
     reasons = {
         **data_dependent_ops(graph, support),
         **{op: "it is in ops_to_partition" for op in graph.ops if op.kind in chosen},
@@ -37,7 +37,7 @@ def split_graph(
 
 
 def data_dependent_ops(graph: OperatorGraph, support: Support) -> dict[OpCall, str]:
-    """The operators whose operands can change size from call to call. No compiled graph can take those."""
+    """Find the operators whose input shapes can change between calls, which cannot be compiled."""
     dynamic: set[Value] = set()
     found = {}
     for op in graph.ops:
@@ -60,7 +60,7 @@ def _is_scalar(example: Any) -> bool:
 
 
 def aliasing_ops(graph: OperatorGraph, partitions: list[Partition]) -> list[OpCall]:
-    """The views and writes whose effect would be lost, because the device works on row-major copies."""
+    """Find the views and writes whose effect would be lost, because the device gets contiguous copies."""
     partition_of = {op: partition for partition in partitions for op in partition.ops}
     producers = {graph.storage(x): op for op in reversed(graph.ops) for x in op.outputs}
     outside = {graph.storage(x) for op in graph.ops for x in graph.operands(op) if not _is_computed(x)}
@@ -85,7 +85,7 @@ def _is_computed(value: Value) -> bool:
 
 
 def connect(graph: OperatorGraph, partitions: list[Partition]) -> list[Partition]:
-    """Fill in what passes between the partitions."""
+    """Fill in each partition's inputs and outputs, and drop device partitions whose results are unused."""
     needed = set(graph.returned_values())
     for partition in reversed(partitions):
         own = {x: None for op in partition.ops for x in op.outputs}

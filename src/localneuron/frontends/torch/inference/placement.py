@@ -20,7 +20,7 @@ from localneuron.simulations import current_simulation
 
 
 def core_count() -> int:
-    """Takes this process's cores, if it has none yet."""
+    """Return how many cores this process has. It acquires them if it has none yet."""
     xla.check_process()
     loader.check_open()
     return len(current_simulation().acquire_cores())
@@ -99,7 +99,7 @@ Module = TypeVar("Module", bound=nn.Module)
 def dynamic_batch(neuron_script: Module) -> Module:
     """Let every traced model in `neuron_script` take any size in dimension 0, and return the same module.
 
-    A batch is cut into chunks of the traced size, and the last one is padded.
+    A batch is split into chunks of the traced size, and the last one is padded.
     """
     loaders = loaders_in(neuron_script)
     for binding in bindings_in(neuron_script):
@@ -111,19 +111,19 @@ def dynamic_batch(neuron_script: Module) -> Module:
 
 
 def lazy_load(trace: nn.Module, enable_lazy_load: bool = True) -> None:
-    """Once `trace` is saved, `torch.jit.load` takes no core for it. Its first call, or a move, does."""
+    """Make `torch.jit.load` of this model take no core. Its first call, or a move, then loads it."""
     for each in loaders_in(trace):
         each.settings.lazy_load = bool(enable_lazy_load)
 
 
 def async_load(trace: nn.Module, enable_async_load: bool = True) -> None:
-    """Once `trace` is saved, it loads in the background. A call waits for that, and raises if it failed."""
+    """Make `torch.jit.load` of this model load in the background. A call waits, and raises any error."""
     for each in loaders_in(trace):
         each.settings.async_load = bool(enable_async_load)
 
 
 class Runtime:
-    """The process's one runtime, however many of these are made."""
+    """`torch.classes.neuron.Runtime`. Every instance controls the process's one runtime."""
 
     def initialize(self) -> None:
         """Take this process's cores now, and not at the first load."""
@@ -145,5 +145,5 @@ def install() -> None:
 
 
 def get_platform_target() -> str:
-    """What `trace` passes as `--target` when it is given none, such as "trn1"."""
+    """Return the default `--target` of `trace`, such as "trn1"."""
     return default_options().target

@@ -15,7 +15,7 @@ _WITHOUT_TENSORS = "BoolType", "FloatType", "IntType", "NoneType", "StringType"
 
 
 def _scriptable(module: torch.jit.ScriptModule, lines: list[str]) -> nn.Module:
-    """A plain module with this `forward`. `torch.jit.script` takes no other kind, and reads its source."""
+    """Wrap `module` in a Python module with this `forward`, whose source `torch.jit.script` can read."""
     source = "".join(f"{line}\n" for line in lines)
     file = f"<localneuron data parallel {zlib.crc32(source.encode()):08x}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
@@ -27,7 +27,7 @@ def _scriptable(module: torch.jit.ScriptModule, lines: list[str]) -> nn.Module:
 
 
 def _mapped(kind: Any, value: str, leaf: Callable[[str], str], path: str = "") -> str:
-    """An expression like `value`, with `leaf` of the subscripts that lead to each tensor in its place."""
+    """Return source that rebuilds `value`, with each tensor replaced by `leaf` of its subscripts."""
     here, key = value + path, f"key_{path.count('[')}"
     if isinstance(kind, torch.TensorType):
         return leaf(path)
@@ -52,7 +52,7 @@ def _mapped(kind: Any, value: str, leaf: Callable[[str], str], path: str = "") -
 def scriptable_scatter(
     module: torch.jit.ScriptModule, dim: int, replicas: int, split_size: int | None, *, whole: bool
 ) -> nn.Module:
-    """With `whole`, the batch is passed on uncut."""
+    """Return a scriptable module that splits a batch. With `whole`, it passes the batch on unsplit."""
     schema = module.forward.schema  # type: ignore[attr-defined]
     arguments = {argument.name: argument.type for argument in schema.arguments[1:]}
 

@@ -26,6 +26,8 @@ log = logging.getLogger("Neuron")
 
 
 class _Console(logging.Handler):
+    """Prints the `Neuron` log if nothing else would. Scripts set only its level, and expect its lines."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if log.handlers == [self] and not (log.propagate and logging.root.handlers):
             print(f"{record.name}: {self.format(record)}", file=sys.stderr)
@@ -39,6 +41,8 @@ LOWERING, COMPILING = "Lowering to HLO", "neuronx-cc"
 
 @dataclass
 class Support:
+    """Which operators of a graph the device supports."""
+
     variables: set[Value]  # The tensors that can differ from call to call.
     supported: list[OpCall] = field(default_factory=list)
     refused: dict[OpCall, str] = field(default_factory=dict)  # With the stage that refuses it.
@@ -61,6 +65,7 @@ class Support:
 
 
 def variables_of(graph: OperatorGraph, weights_vary: bool) -> set[Value]:
+    """Return the values that can differ from call to call."""
     overwritten = graph.overwritten_storages()
     variables = {x for x in graph.examples if x not in graph.glue and graph.storage(x) in overwritten}
     variables.update(graph.inputs, graph.weights if weights_vary else ())
@@ -129,6 +134,7 @@ def _failing_stage(
     compiler_args: Sequence[str],
     folder: Path | None,
 ) -> str | None:
+    """Compile one operator. Returns the stage that refuses it, or None."""
     inputs = [x for x in dict.fromkeys(graph.operands(op)) if x in variables]
 
     def alone(*tensors: Tensor) -> list[Tensor]:

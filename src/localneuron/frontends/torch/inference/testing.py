@@ -26,7 +26,7 @@ def assert_close(
     msg: str | Callable[[str], str] | None = None,
     **checks: bool,
 ) -> None:
-    """As `torch.testing.assert_close`, but `rtol` scales the largest magnitude in each expected tensor.
+    """Like `torch.testing.assert_close`, but `rtol` scales the largest magnitude in each expected tensor.
 
     That is, |actual - expected| <= atol + rtol * max(|expected|), where the maximum is over finite values.
     """
@@ -88,11 +88,11 @@ _MOST_LISTED = 20
 
 
 def _compared(
-    expected: Tensor, actual: Tensor, tolerances: Mapping[Any, Any], most_apart: float
+    expected: Tensor, actual: Tensor, tolerances: Mapping[Any, Any], max_gap: float
 ) -> dict[str, Any]:
-    """Relative errors are of the largest expected magnitude, as in `assert_close`."""
+    """Compare one token's logits. Errors are relative to the largest expected one, as in `assert_close`."""
     gap = float(actual.max() - actual[expected.argmax()])
-    errors, passed = {}, gap <= most_apart
+    errors, passed = {}, gap <= max_gap
     for count, (absolute, relative) in tolerances.items():
         top = expected.topk(min(count or len(expected), int(expected.isfinite().sum())))
         error, peak = float((actual[top.indices] - top.values).abs().max()), float(top.values.abs().max())
@@ -109,7 +109,7 @@ def logit_validation(
     suppress_passing: bool = True,
     colorize: bool = True,
 ) -> tuple[bool, list[list[dict[str, Any]]], str]:
-    """Whether all passed, a result for each sequence and token, and a report.
+    """Compare generated logits with expected ones. Returns (passed, each token's result, a report).
 
     Logits are [tokens, batch, vocabulary]. Where a greedy token differs, generation starts again from the
     expected ones, so that one near tie does not spoil the rest.

@@ -21,7 +21,7 @@ def replace_weights(neuron_model: nn.Module, weights: nn.Module | Mapping[str, T
     """Give a model that was traced with `inline_weights_to_neff=False` a copy of other weights.
 
     `weights` is a module like the traced one, or its `state_dict`, in which one key is enough for tied
-    weights. Keys that the model does not use are passed over. On an error, nothing has changed.
+    weights. Keys that the model does not use are ignored. On an error, nothing has changed.
     """
     loaders = loaders_in(neuron_model)
     if isinstance(weights, nn.Module):
@@ -59,7 +59,7 @@ def replace_weights(neuron_model: nn.Module, weights: nn.Module | Mapping[str, T
 
 
 def _slots(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[tuple[Any, str, Keys, dict[str, Any]]]:
-    """Each separated weight: its holder, its name there, its keys, and what `weights` has under those."""
+    """Yield each separated weight's module, name and state dict keys, and its values in `weights`."""
     for path, child in named_modules(model):
         parts = path.split(".") if path else []
         # A traced part of a larger module takes that module's keys as well as its own.

@@ -34,7 +34,7 @@ class autocast(torch.autocast):
 
 
 class GradScaler(torch.amp.GradScaler):
-    """With an optimizer whose `step` takes `found_inf`, or with `use_zero_grad`, a step stays one graph."""
+    """A loss scaler. It needs no graph break with `use_zero_grad`, or if `step` takes `found_inf`."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class GradScaler(torch.amp.GradScaler):
         if "found_inf" in inspect.signature(optimizer.step).parameters:
             return optimizer.step(*args, **kwargs | {"found_inf": found_inf})
         if not self.use_zero_grad:
-            steps.mark_step()  # Else reading the verdict would compute the gradients, and the step again.
+            steps.mark_step()  # Otherwise reading found_inf would compute the gradients a second time.
             return super()._maybe_opt_step(optimizer, optimizer_state, *args, **kwargs)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
@@ -67,29 +67,31 @@ class GradScaler(torch.amp.GradScaler):
 Closure = Callable[[], Any] | None
 
 
-def _loss_of(closure: Closure) -> Any:
+def _call_closure(closure: Closure) -> Any:
     with torch.enable_grad():
         return closure and closure()
 
 
-def _skips(found_inf: Tensor) -> Tensor:
+def _should_skip(found_inf: Tensor) -> Tensor:
     if found_inf.dim():
         raise ValueError("The found_inf tensor has to be scalar type")
     return found_inf != 0
 
 
-def _trained(optimizer: torch.optim.Optimizer) -> Iterator[tuple[dict[str, Any], Tensor]]:
+def _parameters_with_grad(optimizer: torch.optim.Optimizer) -> Iterator[tuple[dict[str, Any], Tensor]]:
     for group in optimizer.param_groups:
         yield from ((group, parameter) for parameter in group["params"] if parameter.grad is not None)
 
 
 class SGD(torch.optim.SGD):
+    """SGD that skips its update on the device if `found_inf` is nonzero."""
+
     @torch.no_grad()
     def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:
         if found_inf is None:
             return super().step(closure)
-        loss, skips = _loss_of(closure), _skips(found_inf)
-        for group, parameter in _trained(self):
+        loss, skips = _call_closure(closure), _should_skip(found_inf)
+        for group, parameter in _parameters_with_grad(self):
             assert parameter.grad is not None
             change = -parameter.grad if group["maximize"] else parameter.grad
             if group["weight_decay"]:
@@ -101,7 +103,7 @@ class SGD(torch.optim.SGD):
         return loss
 
     def _velocity(self, group: dict[str, Any], parameter: Tensor, change: Tensor, skips: Tensor) -> Tensor:
-        """The first step that is taken starts it, and only the device knows which that is."""
+        """Update the momentum buffer. Only the device knows which step is the first that is not skipped."""
         state = self.state[parameter]
         is_new = state.get("momentum_buffer") is None
         if is_new:
@@ -113,14 +115,14 @@ class SGD(torch.optim.SGD):
 
 
 class _Adam(torch.optim.Optimizer):
-    """Its steps are counted on the device, since only the device knows which were taken."""
+    """Adam with its step count on the device, because only the device knows which steps were skipped."""
 
     @torch.no_grad()
     def step(self, closure: Closure = None, found_inf: Tensor | None = None) -> Any:
         if found_inf is None:
             return super().step(closure)
-        loss, skips = _loss_of(closure), _skips(found_inf)
-        for group, parameter in _trained(self):
+        loss, skips = _call_closure(closure), _should_skip(found_inf)
+        for group, parameter in _parameters_with_grad(self):
             state = self.state[parameter]
             state["step"] = state.get("step", torch.tensor(0.0)).to(parameter.device) + ~skips
             for name in ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]:
@@ -134,7 +136,7 @@ class _Adam(torch.optim.Optimizer):
 def _adam_updates(
     group: dict[str, Any], parameter: Tensor, state: dict[str, Tensor]
 ) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor that a step changes, with its new value."""
+    """Return each tensor that a step changes, paired with its new value."""
     assert parameter.grad is not None
     (beta1, beta2), rate, decay = group["betas"], group["lr"], group["weight_decay"]
     grad, weight = -parameter.grad if group["maximize"] else parameter.grad, parameter

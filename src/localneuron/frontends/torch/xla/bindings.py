@@ -26,11 +26,11 @@ differences.Matched("`_XLAC._xla_set_mat_mul_precision` has no effect: the compi
 
 
 @dataclass
-class _Remembered:
+class _DebugFlags:
     ir_debug: bool = False
 
 
-_remembered = _Remembered()
+_flags = _DebugFlags()
 
 
 def sync_multi(
@@ -40,7 +40,7 @@ def sync_multi(
 
 
 def tensor_id(tensor: Tensor) -> int:
-    """Equal for tensors that share their storage, which is how libraries find tied weights."""
+    """Return an ID that tensors with the same storage share. Libraries find tied weights by it."""
     return id(cell(tensor).base)
 
 
@@ -49,11 +49,11 @@ def default_device() -> str:
 
 
 def tensor_handles(tensors: Sequence[Tensor]) -> list[int]:
-    """Equal for tensors that share device memory."""
+    """Return a handle for each tensor. Tensors that share a device buffer get the same one."""
     values = [cell(tensor).base.value for tensor in tensors]
     for value in values:
         if isinstance(value, DeviceData):
-            value.buffer.filled()  # A donor that has lost its memory raises.
+            value.buffer.filled()  # It raises if the buffer was donated.
     return list(map(id, values))
 
 
@@ -74,7 +74,7 @@ def dot_general(
     precision_config: object = None,
     preferred_element_type: torch.dtype | None = None,
 ) -> Tensor:
-    """`dimension_numbers` has the contracting dimensions of each side, and then any batch dimensions."""
+    """Record XLA's `DotGeneral`. `dimension_numbers` is (contracting dimensions, batch dimensions)."""
     contracting, batch = (tuple(map(tuple, pair)) or ((), ()) for pair in dimension_numbers)
     dtype = element_type(preferred_element_type) if preferred_element_type else None
     product = ops.dot_general(read(lhs), read(rhs), DotDims(*batch, *contracting), dtype)
@@ -82,11 +82,11 @@ def dot_general(
 
 
 def set_ir_debug(enabled: bool) -> None:
-    _remembered.ir_debug = bool(enabled)
+    _flags.ir_debug = bool(enabled)
 
 
 def get_ir_debug() -> bool:
-    return _remembered.ir_debug
+    return _flags.ir_debug
 
 
 def set_mat_mul_precision(mat_mul_precision: str) -> None:
@@ -95,12 +95,12 @@ def set_mat_mul_precision(mat_mul_precision: str) -> None:
 
 
 def shape_type(tensor: Tensor) -> str:
-    """XLA's name for the element type, such as `bf16`."""
+    """Return XLA's name for the tensor's element type, such as `bf16`."""
     return text_of(read(tensor).type).partition("[")[0]
 
 
 def buffer_pointer(tensor: Tensor) -> int:
-    """The address of the tensor's buffer, which tells whether a step updated it in place."""
+    """Return the address of the tensor's buffer, which shows whether a step updated it in place."""
     step.compute([tensor])
     data = cell(tensor).base.value
     if not isinstance(data, DeviceData):

@@ -50,7 +50,7 @@ def save(name: str | None, tensor: Tensor, step: int | None = None) -> Tensor:
 def compare_tensors(
     tensor1: Tensor, tensor2: Tensor, rtol: float = 1e-05, atol: float = 1e-08, max_diffs: int = 25
 ) -> str:
-    """A line for each element that differs, the largest difference first. Empty if none does."""
+    """Return a line for each element that differs, with the largest difference first."""
     if tensor1.shape != tensor2.shape:
         return f"Tensors have different shape: {list(tensor1.shape)} vs. {list(tensor2.shape)}\n"
     first, second = tensor1.detach().cpu(), tensor2.detach().cpu()
@@ -80,7 +80,7 @@ def _saved_in(folder: str) -> set[str]:
 def compare(
     save_dir1: str, save_dir2: str, rtol: float = 1e-05, atol: float = 1e-08, max_diffs: int = 25
 ) -> str:
-    """The differences between two runs' folders. Empty if there are none."""
+    """Report the differences between two runs' folders. The text is empty if there are none."""
     first, second = _saved_in(save_dir1), _saved_in(save_dir2)
     lines = [f"Mismatch: {name} not in {save_dir2}\n" for name in sorted(first - second)]
     lines += [f"Mismatch: {name} not in {save_dir1}\n" for name in sorted(second - first)]

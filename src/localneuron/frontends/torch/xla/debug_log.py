@@ -45,7 +45,7 @@ def _write(title: str, lines: Sequence[str]) -> None:
 
 
 def _frames() -> list[str]:
-    """From the outermost of our own functions, which is the one that the script called."""
+    """Format the Python stack, starting at the localneuron function that the script called."""
     stack, most = traceback.extract_stack()[::-1], settings.DEBUG_MAX_FRAME.get()
     first = next((i for i, frame in enumerate(stack) if not frame.filename.startswith(_OURS)), 1)
     lines = [f"  {frame.name} ({frame.filename}:{frame.lineno})" for frame in stack[first - 1 :]]

@@ -32,38 +32,42 @@ _NOT_IMPORTED = differences.PossibleRefusal(
 )
 
 
-def _absence(module: str, name: str) -> str:
+def _missing_attribute(module: str, name: str) -> str:
     return f"module {module!r} has no attribute {name!r}"
 
 
-def _tolerated(name: str, heir: Callable[[], int]) -> int:
-    fix = f"Use torch_xla.runtime.{heir.__name__}()."
-    _REMOVED.tolerate(_absence(_XM, name), cause="torch-xla 2.7 has removed it, so this line fails", fix=fix)
-    return heir()
+def _call_removed(name: str, replacement: Callable[[], int]) -> int:
+    fix = f"Use torch_xla.runtime.{replacement.__name__}()."
+    _REMOVED.tolerate(
+        _missing_attribute(_XM, name), cause="torch-xla 2.7 has removed it, so this line fails", fix=fix
+    )
+    return replacement()
 
 
 def xrt_world_size(defval: int = 1) -> int:
-    return _tolerated("xrt_world_size", world.world_size)
+    return _call_removed("xrt_world_size", world.world_size)
 
 
 def get_ordinal(defval: int = 0) -> int:
-    return _tolerated("get_ordinal", world.global_ordinal)
+    return _call_removed("get_ordinal", world.global_ordinal)
 
 
 def get_local_ordinal() -> int:
-    _DISPUTED.warn(_absence(_XM, "get_local_ordinal"), cause="the release notes say that 2.7 has removed it")
+    _DISPUTED.warn(
+        _missing_attribute(_XM, "get_local_ordinal"), cause="the release notes say that 2.7 has removed it"
+    )
     return world.local_ordinal()
 
 
 def on_first_use(package: str, *modules: str) -> Callable[[str], Any]:
-    """The `__getattr__` of a package, for those of its modules that torch-xla does not import by itself."""
+    """Make a package's `__getattr__`, which warns and imports the `modules` that torch-xla leaves out."""
 
     def find(name: str) -> Any:
-        # `from package import name` asks too, and imports the module if it is refused.
+        # `from package import name` is legal. It calls this too, and imports the module on AttributeError.
         if name not in modules or sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
-            raise AttributeError(_absence(package, name))
+            raise AttributeError(_missing_attribute(package, name))
         cause, fix = "importing torch_xla does not import this module", f"Add `import {package}.{name}`."
-        _NOT_IMPORTED.warn(_absence(package, name), cause=cause, fix=fix)
+        _NOT_IMPORTED.warn(_missing_attribute(package, name), cause=cause, fix=fix)
         return importlib.import_module(f"{package}.{name}")
 
     return find
@@ -77,8 +81,10 @@ def deprecated(
 ) -> Function:
     @cache
     def log_once() -> None:
-        old, heir = f"{module.__name__}.{old_name or new.__name__}", f"{new.__module__}.{new.__name__}"
-        logging.warning(" ".join(filter(None, [f"{old} is deprecated. Use {heir} instead.", extra_msg])))
+        old, replacement = f"{module.__name__}.{old_name or new.__name__}", f"{new.__module__}.{new.__name__}"
+        logging.warning(
+            " ".join(filter(None, [f"{old} is deprecated. Use {replacement} instead.", extra_msg]))
+        )
 
     @wraps(new)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -89,5 +95,5 @@ def deprecated(
 
 
 def mark_deprecated(new: Function, extra_msg: str | None = None) -> Callable[[Function], Function]:
-    """A decorator that puts `new` in the place of a function."""
+    """Make a decorator that replaces a function by `new`, and logs the deprecation once."""
     return lambda old: deprecated(sys.modules[old.__module__], new, old.__name__, extra_msg)

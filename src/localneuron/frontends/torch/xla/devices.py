@@ -46,7 +46,7 @@ class MemoryInfo(TypedDict):
 
 
 def check(device: Device) -> None:
-    """`device` must be ours, or left open."""
+    """Raise unless `device` is `xla:0` or unspecified."""
     if device is None or device == "":
         return
     named = torch.device("xla", device) if isinstance(device, int) else torch.device(device)
@@ -57,10 +57,10 @@ def check(device: Device) -> None:
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
-    """Outside a trace this starts the runtime, which takes a core."""
+    """Return `xla:0`. Outside a trace this starts the runtime, which takes a NeuronCore."""
     check(n)
     if live.state.is_tracking and not device_count():
-        # The manual's way to run Trainer on the CPU, which asks for the XLA device even so.
+        # This is the manual's way to run Trainer on the CPU, and Trainer still asks for the XLA device.
         warn(
             "There is no XLA device, so xla_device() gives the CPU",
             cause=f"{settings.NUM_DEVICES.name} is 0",
@@ -133,7 +133,7 @@ def global_runtime_device_attributes() -> list[dict[str, object]]:
 
 
 def xla_replication_devices(local_devices: Sequence[Device] | None = None) -> list[str]:
-    """The devices of all ranks."""
+    """Return the device names of all ranks."""
     xla_real_devices(local_devices)
     return [f"{DEVICE_TYPE}:{rank}" for rank in range(world.world_size())]
 
@@ -146,14 +146,14 @@ def xla_device_hw(device: Device) -> str:
 
 
 def xla_device_kind(device: Device = None) -> str:
-    """`NC_v2`, `NC_v3`, or `NC_v3d` for a logical core made of two."""
+    """Return `NC_v2`, `NC_v3`, or `NC_v3d` for a logical core made of two physical ones."""
     check(device)
     suffix = "d" if current_simulation().instance.lnc_size == 2 else ""
     return f"NC_v{current_simulation().instance.chip.core_version}{suffix}"
 
 
 def set_replication(device: Device, devices: Sequence[Device] | None) -> None:
-    """Collectives always span the world, so this only checks its arguments."""
+    """Only check the arguments: collectives always span all ranks."""
     for each in (device, *(devices or ())):
         check(each)
 
@@ -175,7 +175,7 @@ def is_spmd() -> bool:
 
 
 def get_memory_info(device: Device = None) -> MemoryInfo:
-    """Predicted bytes of this core's memory. The limit leaves out what its neighbours on the bank hold."""
+    """Return the core's predicted memory use. The limit excludes what other cores hold in the same bank."""
     check(device)
     core = current_simulation().worker_core()
     used = sum(ledger.usage(core).values())
@@ -187,6 +187,7 @@ def get_memory_info(device: Device = None) -> MemoryInfo:
 
 
 def num_available_chips() -> int:
+    """Return the number of TPU chips, of which a Neuron instance has none."""
     return 0
 
 
@@ -203,7 +204,7 @@ differences.Harmless(
 
 
 def get_rng_state(device: Device = None) -> int:
-    """Signed, so that it fits a tensor: libraries broadcast it as one."""
+    """Return the device's RNG state as a signed integer, because libraries broadcast it in a tensor."""
     check(device)
     return (seeds.get_rng_state() + 2**63) % 2**64 - 2**63
 

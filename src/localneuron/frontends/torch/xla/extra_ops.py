@@ -13,7 +13,7 @@ from localneuron.simulations import current_simulation
 
 
 class _Operator:
-    """Called as an autograd function is. Its parts have gradients of their own."""
+    """Wraps a differentiable function so that it is called through `apply`, as an autograd function is."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.apply = function
@@ -33,19 +33,19 @@ Argmax, RmsNorm, TopK = _Operator(torch.argmax), _Operator(_rms_norm), _Operator
 
 
 def xla_hlo_call(func: Callable[..., Any]) -> Callable[..., Any]:
-    """Modules apply this as they are imported, so only a call of the result is refused."""
+    """Return a function that raises when called. Models apply this decorator at import, which must work."""
     return unbuilt(
         f"The xla_hlo_call {func.__name__}", "nothing here writes HLO by hand: use PyTorch's operators"
     )
 
 
 def set_unload_prior_neuron_models_mode(mode: bool) -> None:
-    """While it is on, loading a graph unloads the others. They are loaded again when needed."""
+    """Choose whether loading a graph unloads all the others. They are loaded again when needed."""
     current_simulation().cache(jit.GraphCache).keeps_one_loaded = bool(mode)
 
 
 def repeat_with_fixed_output_size(input: Tensor, repeats: Tensor, total_repeat_length: int) -> Tensor:
-    """Repeat each element of a vector. The result is cut short, or filled up with the last element."""
+    """Repeat each element of a vector. The result is truncated, or padded with the last element."""
     if input.dim() != 1 or repeats.shape != input.shape:
         raise ValueError("input and repeats must be vectors of one length")
     positions = torch.arange(total_repeat_length, device=input.device)

@@ -28,7 +28,7 @@ _saved = Counter[str]()
 
 
 def _graph(tensors: Sequence[Tensor] | None) -> Graph:
-    """Without tensors, the graph that a step would execute now."""
+    """Return the pending graph of `tensors`, or without them, the graph that a step would execute now."""
     if tensors:
         return graph_of([read(tensor) for tensor in tensors])[0]
     for each in (cells := live.take()):
@@ -67,7 +67,7 @@ def save_tensors_graph(save_dir: str, name: str, tensors: Sequence[Tensor]) -> N
 
 
 def tensor_debug_info(tensor: Tensor) -> str:
-    """Whether the tensor is pending or in device memory, in torch-xla's layout."""
+    """Describe whether the tensor is pending or in device memory, in torch-xla's layout."""
     if not devices.is_xla_tensor(tensor):
         return "Not a XLATensor\n"
     storage, device = cell(tensor).base, devices.real_devices()[0]

@@ -1,4 +1,4 @@
-"""What importing `torch_xla` does, beyond what `torch_neuronx` does."""
+"""The setup that importing `torch_xla` adds to that of `torch_neuronx`."""
 
 import os
 

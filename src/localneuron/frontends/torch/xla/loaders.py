@@ -26,7 +26,7 @@ _STEP_END = "mark_step in parallel loader at step end"
 
 
 class ParallelLoader:
-    """One pass over `cpu_loader`. Batches are read as they are asked for, never ahead."""
+    """One pass over `cpu_loader`. Batches are read on demand, with no prefetching."""
 
     def __init__(
         self,
@@ -70,9 +70,11 @@ class ParallelLoader:
 
 
 class PerDeviceLoader:
+    """The iterator of a `ParallelLoader`. It marks a step between batches."""
+
     def __init__(self, loader: ParallelLoader, device: Device) -> None:
         self._loader, self._device = loader, device
-        self._asked = 0
+        self._batches_since_step = 0
 
     def __iter__(self) -> "PerDeviceLoader":
         return self
@@ -81,11 +83,11 @@ class PerDeviceLoader:
         return self._loader.per_device_samples()
 
     def __next__(self) -> Any:
-        self._asked += 1
+        self._batches_since_step += 1
         if steps.get_tracer_marked_step():
             steps.set_tracer_marked_step(False)
-        elif self._asked >= self._loader.batches_per_execution:
-            self._asked = 0
+        elif self._batches_since_step >= self._loader.batches_per_execution:
+            self._batches_since_step = 0
             steps.step_for(_STEP_END)
         try:
             return self._loader.next_item(self._device)
@@ -97,7 +99,7 @@ class PerDeviceLoader:
 
 
 class MpDeviceLoader:
-    """As `ParallelLoader`, with a new pass for each loop over it. Keywords go to that class."""
+    """A loader that starts a new `ParallelLoader`, with the given keywords, for each epoch."""
 
     def __init__(self, loader: Iterable[Any], device: Device, **kwargs: Any) -> None:
         self._loader: Any = loader
@@ -112,27 +114,30 @@ class MpDeviceLoader:
 
     def __getattr__(self, name: str) -> Any:
         text = f"{type(self).__name__!r} object has no attribute {name!r}"
-        if name == "dataset":  # Libraries probe for it, so this is no finding in itself.
+        if name == "dataset":  # Libraries probe for it, so `check` does not report this.
             cause, fix = "torch-xla's loader has none", "Set loader.dataset = dataset on the prepared loader."
             text += "\n" + note("The device would refuse this.", cause, fix, user_source())
         raise AttributeError(text)
 
 
 class Context:
-    """What a loop keeps between calls, such as its optimizer."""
+    """State that a training loop keeps between calls, such as its optimizer."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def getattr_or(self, name: str, defval: Any) -> Any:
-        """The attribute, which is first set to `defval`, or to its result if that is a function."""
+        """Return an attribute. If it is unset, set it to `defval`, or to `defval()` for a function."""
         if getattr(self, name, None) is None:
             setattr(self, name, defval() if callable(defval) else defval)
         return getattr(self, name)
 
 
 class DataParallel:
-    """With an empty `device_ids`, the model stays where it is. Keywords go to `ParallelLoader`."""
+    """Runs a loop on a copy of a model for each device of the process. As under torchrun, there is one.
+
+    With an empty `device_ids`, the model stays where it is. Keywords go to `ParallelLoader`.
+    """
 
     def __init__(
         self,
@@ -162,7 +167,7 @@ class DataParallel:
     def __call__(
         self, loop_fn: Callable[..., Any], loader: Iterable[Any], batchdim: int = 0, **kwargs: Any
     ) -> list[Any]:
-        """For each device, the result of `loop_fn(model, batches, device, context)`."""
+        """Return, for each device, the result of `loop_fn(model, batches, device, context)`."""
         device = self._context.device
         if not self._chosen:
             return [loop_fn(self._model, enumerate(loader), device, self._context, self._options)]

@@ -25,7 +25,7 @@ _TIME_UNITS = ("d", 86_400 * 10**9), ("h", 3_600 * 10**9), ("m", 60 * 10**9), ("
 
 
 def time_text(nanoseconds: float) -> str:
-    """Such as `09s969ms486.408us`."""
+    """Format a duration as torch-xla does, such as `09s969ms486.408us`."""
     text, rest = "", round(nanoseconds)
     for unit, size in _TIME_UNITS:
         count, rest = divmod(rest, size)
@@ -51,11 +51,11 @@ def _shown(name: str, value: float) -> str:
 
 
 def metric_text(name: str, metric: Metric) -> str:
-    """The runtime's metrics, `Xrt*`, have a layout of their own."""
-    samples, is_runtimes = tuple(metric.samples), name.startswith("Xrt")
+    """Format one metric of the report. The runtime's metrics, `Xrt*`, have a different layout."""
+    samples, is_runtime_metric = tuple(metric.samples), name.startswith("Xrt")
     values, span = sorted(value for _, value in samples), samples[-1][0] - samples[0][0]
     rows = {"TotalSamples": str(metric.count), "Accumulator": _shown(name, metric.total)}
-    if is_runtimes:
+    if is_runtime_metric:
         rows["Mean"] = _shown(name, statistics.fmean(values))
         rows["StdDev"] = _shown(name, statistics.pstdev(values))
     elif span > 0:
@@ -64,7 +64,7 @@ def metric_text(name: str, metric: Metric) -> str:
         rows["Rate"] = f"{len(values) / span:g} / second"
     rows["Percentiles"] = "; ".join(
         f"{percent}%={_shown(name, values[len(values) * percent // 100])}"
-        for percent in (_RUNTIME_PERCENTILES if is_runtimes else _PERCENTILES)
+        for percent in (_RUNTIME_PERCENTILES if is_runtime_metric else _PERCENTILES)
     )
     return f"Metric: {name}\n" + "".join(f"  {label}: {text}\n" for label, text in rows.items())
 
@@ -84,13 +84,13 @@ _lock = threading.RLock()
 
 
 def _times(stage: str, seconds: float) -> dict[str, float]:
-    """Eager mode has metrics of its own."""
+    """Map the names of a stage's timers to a duration. Eager mode uses other names."""
     names = [f"EagerOp{stage}Time"] * step.mode.is_eager + [f"{stage}Time"] * (not eager.is_torch_xla_mode())
     return dict.fromkeys([*names, f"Xrt{stage}"], seconds * _NANOSECONDS)
 
 
 def _samples(event: events.Event) -> dict[str, float]:
-    """Under torch-xla's present names, and under the older ones that the Neuron manual shows."""
+    """Return an event's samples, under torch-xla's current names and the older ones in the manual."""
     match event:
         case events.Compile():
             aliases = (
@@ -148,8 +148,8 @@ def increment_counter(name: str, increment: int) -> None:
     _counters[name] += increment
 
 
-def _settled() -> AbstractContextManager[bool]:
-    """The lock, once every step that was marked has its samples."""
+def _lock_after_step() -> AbstractContextManager[bool]:
+    """Wait until the running step has added its samples, and return the lock."""
     current_simulation().background.wait()
     return _lock
 
@@ -176,13 +176,13 @@ def executed_fallback_ops() -> list[str]:
 
 
 def metric_names() -> list[str]:
-    with _settled():
+    with _lock_after_step():
         return sorted(_metrics)
 
 
 def metric_data(name: str) -> tuple[int, float, tuple[stats.Sample, ...]] | None:
-    """The count, the sum, and the latest (time, value) pairs. Durations are in nanoseconds."""
-    with _settled():
+    """Return the count, the sum, and the latest (time, value) pairs. Durations are in nanoseconds."""
+    with _lock_after_step():
         metric = _metrics.get(name)
         return (metric.count, metric.total, tuple(metric.samples)) if metric else None
 
@@ -194,7 +194,7 @@ def clear_counters() -> None:
 
 
 def clear_metrics() -> None:
-    with _settled():
+    with _lock_after_step():
         _metrics.clear()
 
 
@@ -205,7 +205,7 @@ def clear_all() -> None:
 
 def _report(metrics: Iterable[str], counters: Iterable[str], last: Iterable[str] = ()) -> str:
     def metrics_text(names: Iterable[str]) -> str:
-        with _settled():
+        with _lock_after_step():
             return "".join(metric_text(name, _metrics[name]) for name in names if name in _metrics)
 
     values = _all_counters()
@@ -222,7 +222,7 @@ def metrics_report() -> str:
 def short_metrics_report(
     counter_names: Iterable[str] | None = None, metric_names: Iterable[str] | None = None
 ) -> str:
-    """The main figures, or those named, and always the operators that ran on the CPU."""
+    """Report the main metrics or the named ones, and always the operators that fell back to the CPU."""
     counters = dict.fromkeys([*(counter_names or _SHORT_COUNTERS), *executed_fallback_ops()])
     return _report(metric_names or _SHORT_METRICS, counters)
 
@@ -240,7 +240,7 @@ _saves = itertools.count()
 
 
 def _number(text: str) -> tuple[float, str]:
-    """The value of a text such as `01s020ms` or `1.50KB`, and the suffix that names its unit."""
+    """Parse a text such as `01s020ms` or `1.50KB` into its value and the suffix for its unit."""
     parts = re.findall(r"([\d.]+)([A-Za-z]+)", text)
     for unit, factors in _UNITS.items():
         if parts and all(name in factors for _, name in parts):
@@ -249,7 +249,10 @@ def _number(text: str) -> tuple[float, str]:
 
 
 def parse_metrics_report(report: str, dehumanize: bool = True) -> dict[str, Any]:
-    """Keys are such as `CompileTime__Accumulator_sec`. Without `dehumanize`, values come with their text."""
+    """Parse a report into keys such as `CompileTime__Accumulator_sec`.
+
+    Without `dehumanize`, each value is paired with its text.
+    """
     points: dict[str, Any] = {}
     for name, rows in re.findall(r"(?s)Metric: (\S+)(.*?Percentiles: [^\n]*)", report):
         fields = re.findall(r"(TotalSamples|Accumulator): (\S+)", rows)
@@ -264,7 +267,7 @@ def parse_metrics_report(report: str, dehumanize: bool = True) -> dict[str, Any]
 
 
 def get_data_points_from_metrics_reports(metrics_reports: Sequence[str]) -> dict[str, list[Any]]:
-    """For each key, its value in each report, or None where a report lacks it."""
+    """Map each key to its value in each report, with None where a report lacks it."""
     points: dict[str, list[Any]] = defaultdict(lambda: [None] * len(metrics_reports))
     for index, report in enumerate(metrics_reports):
         for key, value in parse_metrics_report(report).items():

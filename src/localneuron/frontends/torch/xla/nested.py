@@ -12,7 +12,7 @@ _OPAQUE = (Tensor, type, types.ModuleType, types.FunctionType, types.MethodType,
 
 
 class DataWrapper:
-    """Base of a class that says itself which tensors it holds, and how to make a copy with others."""
+    """Base class for containers that list their own tensors, and can copy themselves with new ones."""
 
     def get_tensors(self) -> Sequence[Tensor]:
         raise NotImplementedError(f"{type(self).__name__} must define get_tensors")
@@ -37,7 +37,7 @@ def _children(value: Any) -> Iterable[Any]:
 
 
 def search(root: Any, select: Callable[[Any], bool]) -> tuple[list[Any], set[int]]:
-    """The selected values in order, each once, and the ids of whatever leads to one."""
+    """Return the selected values in order, each once, and the ids of the containers that hold them."""
     selected, seen, pending = [], {}, [root]
     parents: dict[int, list[int]] = defaultdict(list)
     while pending:
@@ -51,13 +51,13 @@ def search(root: Any, select: Callable[[Any], bool]) -> tuple[list[Any], set[int
         for child in reversed(tuple(_children(value))):
             parents[id(child)].append(id(value))
             pending.append(child)
-    leading: set[int] = set()
+    ancestors: set[int] = set()
     rising = [id(value) for value in selected]
     while rising:
-        fresh = set(parents[rising.pop()]) - leading
-        leading |= fresh
+        fresh = set(parents[rising.pop()]) - ancestors
+        ancestors |= fresh
         rising += fresh
-    return selected, leading
+    return selected, ancestors
 
 
 def replace(
@@ -66,11 +66,11 @@ def replace(
     convert: Callable[[list[Any]], Sequence[Any]],
     simplifies: bool = False,
 ) -> Any:
-    """`root` with its selected values converted, all in one call. Only what holds one of them is copied.
+    """Return `root` with its selected values converted in one call. Only their containers are copied.
 
     With `simplifies`, as in torch-xla, every tuple becomes a list and every dictionary a plain one.
     """
-    selected, leading = search(root, select)
+    selected, ancestors = search(root, select)
     done = dict(zip(map(id, selected), convert(selected) if selected else (), strict=True))
 
     def rebuilt(value: Any) -> Any:
@@ -82,14 +82,14 @@ def replace(
         if simplifies and isinstance(value, list | tuple):
             done.setdefault(id(value), []).extend(map(rebuilt, value))
             return done[id(value)]
-        if id(value) not in leading:
+        if id(value) not in ancestors:
             return value
         if isinstance(value, DataWrapper):
             return done.setdefault(id(value), value.from_tensors(list(map(rebuilt, value.get_tensors()))))
         if isinstance(value, tuple | frozenset):
             make = getattr(value, "_make", type(value))
             return done.setdefault(id(value), make([rebuilt(item) for item in value]))
-        new = done[id(value)] = copy.copy(value)  # Known before its items are, since one may lead back here.
+        new = done[id(value)] = copy.copy(value)  # Register it first, because an item may refer back to it.
         if isinstance(value, dict):
             for key, item in value.items():
                 if rebuilt(key) is not key:

@@ -32,7 +32,7 @@ _TYPES = ("operator", "trace", "system")
 
 
 class Trace(ContextDecorator):
-    """A named block, on the profile's framework row."""
+    """A named block of code, shown in the profile's framework row."""
 
     def __init__(self, name: str, **kwargs: Any) -> None:
         self.name, self._details = name, kwargs
@@ -54,7 +54,7 @@ class Trace(ContextDecorator):
 
 
 class StepTrace(Trace):
-    """Marks a step as its block ends, so that a loader need not mark the next one."""
+    """A `Trace` that marks a step when its block ends, so that a loader need not mark the next one."""
 
     def __enter__(self) -> Self:
         steps.set_tracer_marked_step(True)
@@ -70,7 +70,7 @@ def trace_me(scope: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 class profile:
-    """Profiles its block. A "system" profile is for `neuron-profile`; the other two are for TensorBoard."""
+    """Profiles a `with` block. A "system" profile is for `neuron-profile`, the others for TensorBoard."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class profile:
 
 
 class Recording:
-    """A capture that ends in an XSpace."""
+    """A running profile, which `finish` returns in TensorBoard's XSpace format."""
 
     def __init__(self) -> None:
         self._root = tempfile.TemporaryDirectory(prefix="localneuron-", ignore_cleanup_errors=True)
@@ -164,21 +164,21 @@ def stop_trace() -> None:
     tensorboard.write_xspace(plugins, recording.finish())
 
 
-_REQUEST, _MARK = struct.Struct("<8sI"), b"LNTRACE1"
-_LONGEST_MS = 3_600_000
-_PATIENCE_SECONDS = 60
+_REQUEST, _MAGIC = struct.Struct("<8sI"), b"LNTRACE1"
+_MAX_DURATION_MS = 3_600_000
+_TIMEOUT_SECONDS = 60
 
 
 class _Handler(socketserver.StreamRequestHandler):
-    timeout = _PATIENCE_SECONDS
+    timeout = _TIMEOUT_SECONDS
 
     def handle(self) -> None:
         with suppress(OSError, struct.error, LocalNeuronError):  # The client names the failure.
             mark, milliseconds = _REQUEST.unpack(self.rfile.read(_REQUEST.size))
-            if mark == _MARK:
+            if mark == _MAGIC:
                 recording = Recording()
-                time.sleep(min(milliseconds, _LONGEST_MS) / 1e3)
-                self.wfile.write(_MARK + recording.finish())
+                time.sleep(min(milliseconds, _MAX_DURATION_MS) / 1e3)
+                self.wfile.write(_MAGIC + recording.finish())
 
 
 class _Listener(socketserver.TCPServer):
@@ -186,7 +186,7 @@ class _Listener(socketserver.TCPServer):
 
 
 class Server:
-    """It listens until the process ends."""
+    """A profiler server, which listens until the process ends."""
 
     def __init__(self, port: int) -> None:
         self.port = port
@@ -221,11 +221,11 @@ def trace(
     timeout_s: int = 120,
     interval_s: int = 5,
 ) -> None:
-    """Waits up to `timeout_s` for the server to start."""
+    """Profile the process at `service_addr` into `logdir`. Wait up to `timeout_s` for its server."""
     try:
         place = address(service_addr.removeprefix("grpc://"))
-        if not 0 < duration_ms <= _LONGEST_MS:
-            raise ValueError(f"duration_ms must be from 1 to {_LONGEST_MS:,}")
+        if not 0 < duration_ms <= _MAX_DURATION_MS:
+            raise ValueError(f"duration_ms must be from 1 to {_MAX_DURATION_MS:,}")
     except ValueError as error:
         raise InputError(f"Cannot profile {service_addr}", cause=str(error)) from None
     time.sleep(delay_ms / 1e3)
@@ -233,7 +233,7 @@ def trace(
     while True:
         try:
             with socket.create_connection(place, timeout=timeout_s + duration_ms / 1e3) as connection:
-                connection.sendall(_REQUEST.pack(_MARK, round(duration_ms)))
+                connection.sendall(_REQUEST.pack(_MAGIC, round(duration_ms)))
                 answer = connection.makefile("rb").read()
             break
         except OSError as error:
@@ -241,10 +241,10 @@ def trace(
                 fix = "Call xp.start_server with that port in the script."
                 raise HostError(f"Cannot profile {service_addr}", cause=str(error), fix=fix) from None
             time.sleep(interval_s)
-    if not answer.startswith(_MARK):
+    if not answer.startswith(_MAGIC):
         cause = "its process has ended, or is already capturing a profile"
         raise HostError(f"Cannot profile {service_addr}", cause=cause)
-    tensorboard.write_xspace(Path(logdir, "plugins"), answer.removeprefix(_MARK))
+    tensorboard.write_xspace(Path(logdir, "plugins"), answer.removeprefix(_MAGIC))
 
 
 def trace_detached(*args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""The device's refusals that torch-xla raises as another of Python's errors, which scripts may catch."""
+"""Device errors that also have the built-in type that torch-xla raises, so that scripts can catch them."""
 
 import pickle
 

@@ -1,4 +1,4 @@
-"""Checkpoints. A save that is interrupted leaves the one before it whole."""
+"""`xm.save` and `xser`: save checkpoints atomically, so an interrupted save keeps the previous one."""
 
 import os
 from pathlib import Path
@@ -40,7 +40,7 @@ def _write(data: Any, path: FilePath) -> None:
 def save(
     data: Any, file_or_path: FilePath | IO[bytes], master_only: bool = True, global_master: bool = False
 ) -> None:
-    """`torch.save` of CPU copies. Every worker computes its tensors, and only a master writes."""
+    """Save CPU copies with `torch.save`. Every worker computes its tensors, and only a master writes."""
     is_writer = _is_writer(master_only, global_master)
     data = transfers.to_cpu(data, convert=is_writer)
     if not is_writer:
@@ -52,7 +52,7 @@ def save(
 
 
 class TensorReference:
-    """Stands for the tensor in the file `<path>.tensors/tensor_<tid>.pt`."""
+    """A placeholder for the tensor in the file `<path>.tensors/tensor_<tid>.pt`."""
 
     __module__ = "torch_xla.utils.serialization"  # Checkpoints name the class, and are shared with the SDK.
 
@@ -69,7 +69,7 @@ def tensor_file(folder: FilePath, tid: int) -> str:
 
 
 def save_in_parts(data: Any, path: FilePath, master_only: bool = True, global_master: bool = False) -> None:
-    """A file for each device tensor, so that the host holds only one of them at a time."""
+    """Save each device tensor to a file of its own, so that the host holds only one at a time."""
     require_local(path)
     if not _is_writer(master_only, global_master):
         transfers.to_cpu(data, convert=False)
@@ -89,7 +89,7 @@ def save_in_parts(data: Any, path: FilePath, master_only: bool = True, global_ma
 
 
 def load_from_parts(path: FilePath) -> Any:
-    """The value that `save_in_parts` stored, with CPU tensors."""
+    """Load what `save_in_parts` saved, with CPU tensors."""
 
     def fetch(references: list[TensorReference]) -> list[Tensor]:
         return [torch.load(tensor_file(tensors_folder(path), each.tid)) for each in references]

@@ -45,6 +45,7 @@ def step_for(cause: str, name: str = "", wait: bool = False) -> None:
 
 
 def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
+    """Execute all pending operators as one graph. Without `wait`, it may return before they finish."""
     if reset_scope and (names := scopes.get()):
         text = f"Expecting scope to be empty but it is {'/'.join(f'{name}.1' for name in names)}"
         _OPEN_SCOPE.refuse(text, cause=f"the step ends inside xp.Trace({names[-1]!r})")
@@ -65,12 +66,12 @@ def get_tracer_marked_step() -> bool:
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
-    """Until the last step has ended."""
+    """Wait until the last step has finished."""
     current_simulation().background.wait()
 
 
 def unlazy(tensors: Iterable[Tensor]) -> None:
-    """Compute these tensors, in one graph."""
+    """Compute these tensors in one graph."""
     if live.state.is_tracking:
         lazy_step.compute(tensors)
 
@@ -146,7 +147,7 @@ _PENDING = differences.Refusal(
 
 
 def on_ready_callback(tensor: Tensor, callback: Callable[[Tensor], object]) -> None:
-    """`callback(tensor)` runs at once if the tensor is ready, and else on another thread."""
+    """Call `callback(tensor)` once the tensor is computed: now if it is, and else on another thread."""
     data = cell(tensor).base.value
     if not isinstance(data, DeviceData):
         text = "Could not get the buffer pointer for XLATensor with IR that's not DeviceData"

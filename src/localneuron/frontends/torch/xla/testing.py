@@ -15,7 +15,7 @@ def now(format: str = "%H:%M:%S") -> str:
 
 
 def get_summary_writer(logdir: str | None) -> Any:
-    """None without a folder. With one, it needs the `tensorboard` package."""
+    """Return a TensorBoard writer, or None without a folder. It needs the `tensorboard` package."""
     if not logdir:
         return None
     from torch.utils.tensorboard import SummaryWriter
@@ -74,12 +74,12 @@ def print_test_update(
 
 
 def skipIfCUDA(reason: str) -> Callable[[Any], Any]:
-    """The device is never a GPU, so nothing is skipped."""
+    """Skip nothing, because the device is never a GPU."""
     return unittest.skipIf(False, reason)
 
 
 def mp_test(func: Callable[..., Any]) -> Callable[..., int | None]:
-    """Run `func` in a child process, and give its exit status. A test case fails unless that is 0."""
+    """Run `func` in a child process, and return its exit status. A test case fails unless that is 0."""
 
     @wraps(func)
     def in_child(*args: Any, **kwargs: Any) -> int | None:

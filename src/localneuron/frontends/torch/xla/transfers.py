@@ -16,7 +16,7 @@ differences.Matched(
 
 
 def moved(tensor: Tensor, device: devices.Device) -> Tensor:
-    """A copy on `device` that has no history. A parameter stays a parameter."""
+    """Return a copy on `device`, detached from autograd. A parameter stays a parameter."""
     data = tensor.detach().to(device)
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(data, tensor.requires_grad)
@@ -24,7 +24,7 @@ def moved(tensor: Tensor, device: devices.Device) -> Tensor:
 
 
 def to_cpu(data: Any, convert: bool = True, simplifies: bool = False) -> Any:
-    """Compute the device tensors in `data` as one graph, and if `convert`, give CPU copies for them."""
+    """Compute the device tensors in `data` as one graph, and with `convert`, replace them by CPU copies."""
 
     def fetch(tensors: list[Tensor]) -> list[Tensor]:
         steps.unlazy(tensors)
@@ -45,7 +45,7 @@ def to_device(data: Any, device: devices.Device) -> Any:
 
 
 def send_cpu_data_to_device(datas: Any, device: devices.Device, input_sharding: Any = None) -> Any:
-    """A bare tensor comes back in a list."""
+    """Move the CPU tensors in `datas` to the device. A bare tensor is returned in a list."""
     if input_sharding is not None:
         unbuilt.ShardingSpec()
     return nested.replace(

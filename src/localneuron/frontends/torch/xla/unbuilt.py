@@ -1,4 +1,4 @@
-"""The SDK's names for the parts that are not built. Importing one works, and using it says so."""
+"""The SDK's names that are not built. Each can be imported, and raises `NotBuiltError` when it is called."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -28,7 +28,7 @@ def is_unbuilt(found: object) -> bool:
 
 
 def unbuilt_class(name: str, cause: str) -> Any:
-    """Scripts subclass these, and test for them with `isinstance`."""
+    """Make a class whose constructor raises. Scripts can subclass it, and use it in `isinstance`."""
     return type(name.rpartition(".")[2], (), {"__init__": unbuilt(name, cause)})
 
 

@@ -23,7 +23,7 @@ Printer = Callable[..., Any]
 
 
 def getenv_as(name: str, type: Callable[[Any], Any], defval: Any = None) -> Any:
-    """A `bool` must be written as a number."""
+    """Read an environment variable as `type`. A `bool` must be written as a number."""
     text = os.environ.get(name)
     return defval if text is None else type(int(text) if type is bool else text)
 
@@ -54,7 +54,7 @@ def flatten_nested_tuple(inputs: Any) -> tuple[Any, ...]:
 
 
 def shape(inputs: Any) -> list[int]:
-    """The lengths of nested lists, which must not be ragged."""
+    """Return the shape of nested lists, which must not be ragged."""
     if not isinstance(inputs, list | tuple):
         return []
     inner = {tuple(shape(item)) for item in inputs}
@@ -112,7 +112,7 @@ class Cleaner:
 
 
 class TmpFolder:
-    """The folder `name` lasts as long as this object."""
+    """A temporary folder, `name`, that is removed when this object is freed."""
 
     def __init__(self) -> None:
         self.name = name = tempfile.mkdtemp()
@@ -159,14 +159,14 @@ class _Batches:
 
 
 class SampleGenerator(_Batches):
-    """The same batch, `sample_count` times."""
+    """A loader that yields the same batch `sample_count` times."""
 
     def __init__(self, data: Any, sample_count: int) -> None:
         super().__init__(lambda: data, sample_count)
 
 
 class FnDataGenerator(_Batches):
-    """`count` pairs of `gen_tensor(batch_size, *dims)` and `func` of that."""
+    """A loader that yields `count` pairs of `gen_tensor(batch_size, *dims)` and `func` of that."""
 
     def __init__(
         self,
@@ -180,7 +180,7 @@ class FnDataGenerator(_Batches):
 
 
 class RateTracker:
-    """Samples a second, by the host's clock."""
+    """Measures throughput in samples per second, by the host's clock."""
 
     def __init__(self, smooth_factor: float | None = None) -> None:
         self._smooth_factor = 0.4 if smooth_factor is None else smooth_factor
@@ -193,7 +193,7 @@ class RateTracker:
         self._unread += count
 
     def rate(self) -> float:
-        """Since the last call, blended with the rate before."""
+        """Return the rate since the last call, smoothed with the earlier rate."""
         now = time.perf_counter()
         latest = self._unread / max(now - self._last_read, 1e-9)
         before = latest if self._rate is None else self._rate
@@ -206,6 +206,8 @@ class RateTracker:
 
 
 class QueueBase:
+    """A bounded queue between threads, which can be closed."""
+
     def __init__(self, maxsize: int = 1024) -> None:
         self._maxsize, self._changed = maxsize, threading.Condition()
         self._items: dict[Hashable, Any] = {}
@@ -216,13 +218,13 @@ class QueueBase:
         return self._maxsize
 
     def close_write(self) -> None:
-        """From now on, `get` gives None where it would wait."""
+        """Make `get` return None where it would have waited."""
         with self._changed:
             self._may_grow = False
             self._changed.notify_all()
 
     def close(self) -> None:
-        """As `close_write`, and `put` drops its item."""
+        """Do as `close_write` does, and also make `put` drop its item."""
         with self._changed:
             self._takes_items = False
             self.close_write()
@@ -238,7 +240,7 @@ class QueueBase:
 
     def _get(self, key: Hashable) -> Any:
         with self._changed:
-            self._wanted[key] += 1  # Its writer may then pass a full queue.
+            self._wanted[key] += 1  # A put of this key may then exceed the bound.
             self._changed.notify_all()
             self._changed.wait_for(lambda: key in self._items or not self._may_grow)
             self._wanted -= Counter([key])
@@ -255,7 +257,7 @@ class KeydQueue(QueueBase):
 
 
 class Queue(QueueBase):
-    """First in, first out: an item's key is its number."""
+    """A first-in, first-out queue. An item's key is its sequence number."""
 
     def __init__(self, maxsize: int = 1024) -> None:
         super().__init__(maxsize)
@@ -272,6 +274,8 @@ Remover = Callable[[str], Any] | None
 
 
 class CheckpointTagger:
+    """Gives checkpoints tags such as "best" and "last", and removes those that lose their last tag."""
+
     def __init__(self, remover: Remover = None) -> None:
         self._remover = remover
         self._paths: dict[str, str] = {}

@@ -30,12 +30,12 @@ def host_index() -> int:
 
 
 def is_master_ordinal(local: bool = True) -> bool:
-    """By default each host has a master."""
+    """Whether this is rank 0 of its host, or with `local=False`, of the whole job."""
     return (local_ordinal() if local else global_ordinal()) == 0
 
 
 def mesh(groups: Groups = None) -> Sequence[Sequence[int]]:
-    """`groups`, checked. They must divide the world, and None leaves it whole."""
+    """Check and return `groups`, which must partition the ranks. None means one group of all ranks."""
     everyone = list(range(world_size()))
     if not groups:
         return [everyone]
@@ -46,7 +46,7 @@ def mesh(groups: Groups = None) -> Sequence[Sequence[int]]:
 
 
 def group(groups: Groups = None) -> list[int]:
-    """The ranks that this worker's collective spans."""
+    """Return the group that this rank is in."""
     return next((list(ranks) for ranks in mesh(groups) if global_ordinal() in ranks), [])
 
 
@@ -63,6 +63,7 @@ def get_visible_cores_list() -> list[int] | None:
 
 
 def remap_visible_cores(local_rank: int, local_world_size: int) -> None:
+    """Narrow `NEURON_RT_VISIBLE_CORES` to the one core of this worker."""
     cores = get_visible_cores_list() or []
     if not local_rank < len(cores) == local_world_size:
         raise ValueError(

@@ -1,1 +1,1 @@
-"""`xla_builder` and `xla_op_registry`: operators that a script writes in XLA's own terms."""
+"""`xla_builder` and `xla_op_registry`: custom operators that are built from XLA's operators."""

@@ -1,4 +1,4 @@
-"""A computation is a graph whose parameters and result may be nested tuples."""
+"""XLA computations: graphs whose parameters and result may be nested tuples."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -92,7 +92,7 @@ def get_computation_hlo(computation: Computation) -> str:
 
 
 def user_computation(name: str, tensors: Sequence[Tensor], computation: Computation) -> list[Tensor]:
-    """Record a call. Its results have no gradients."""
+    """Record a call of `computation` on device tensors. The results have no gradients."""
     for tensor in tensors:
         if not is_lazy(tensor):
             cause, fix = f"{name} runs on the device", "Move the tensor with .to(device)."

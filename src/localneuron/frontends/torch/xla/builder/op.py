@@ -28,7 +28,7 @@ _WINDOW = "window_dimensions window_strides"
 
 
 def mkop(name: str, ops: Sequence[Handle], **kwargs: Any) -> "Op":
-    """The operator of this name. An option that is None takes its default."""
+    """Build the XLA operator of this name. An option that is None takes its default."""
     builder = kwargs.pop("builder", None) or ops[0].builder
     if name not in OPERATORS:
         raise computations.invalid(name, "XLA's builder has no such operator")
@@ -48,7 +48,7 @@ def mkleaf(name: str, builder: Builder, **kwargs: Any) -> "Op":
 
 
 def _method(operator: str, operands: str = "", options: str = "", **defaults: Any) -> Any:
-    """A method of `Op`, which takes further operands, then options, and then options with defaults."""
+    """Make a method of `Op`. It takes more operands, then required options, then options with defaults."""
     kind, names = inspect.Parameter.POSITIONAL_OR_KEYWORD, ["self", *operands.split()]
     required = [inspect.Parameter(name, kind) for name in (*names, *options.split())]
     optional = [inspect.Parameter(name, kind, default=value) for name, value in defaults.items()]
@@ -290,7 +290,7 @@ class Op:
 
     @classmethod
     def to_torch_type(cls, dtype: str | None) -> torch.dtype:
-        """PyTorch's signed type stands in for a wide unsigned one, as in torch-xla."""
+        """Convert an XLA type. As in torch-xla, a wide unsigned type becomes the signed one."""
         name = shapes.ELEMENT_TYPES[dtype or shapes.Type.F32]
         return TORCH_DTYPES[name if name == "ui8" else name.removeprefix("u")]
 
@@ -317,7 +317,7 @@ def mkparam(builder: Builder, param_no: int, shape: Shape) -> Op:
 
 
 def tensor_shape(tensor: Any, device: str = "") -> Any:
-    """A list of shapes for a list of tensors."""
+    """Return a tensor's shape, or a list of shapes for a list of tensors."""
     if isinstance(tensor, list | tuple):
         return [tensor_shape(each) for each in tensor]
     return Shape(shapes.described(type_of(tensor)))
@@ -331,12 +331,12 @@ def create_computation(
 
 
 def create_placeholder_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A device tensor without data. Graphs can be recorded from it, and not executed."""
+    """Make a device tensor without data. Graphs that use it can be recorded but not executed."""
     return wrap(Leaf(torch.empty(shape, dtype=dtype, device="meta")))
 
 
 class RegisteredOp:
-    """It builds one computation for each set of shapes and keywords."""
+    """A custom operator on device tensors. It caches a computation for each set of shapes and keywords."""
 
     def __init__(self, name: str, opfn: Callable[..., Op]) -> None:
         self._name, self._function = name, opfn

@@ -1,4 +1,4 @@
-"""XLA's operators by their names in its builder, each as a function from values to a value."""
+"""The operators of XLA's builder, by name. Each is a function that builds graph nodes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -50,7 +50,7 @@ _BINARY = {
 
 
 def _aligned(*operands: Node) -> list[Node]:
-    """XLA broadcasts only scalars and dimensions of size 1, and never promotes."""
+    """Check the operands' ranks. XLA broadcasts only scalars and dimensions of size 1."""
     if len({x.rank for x in operands} - {0}) > 1:
         raise ValueError(f"the operands differ in rank: {[shapes.text_of(x.type) for x in operands]}")
     return list(operands)
@@ -61,7 +61,7 @@ def _elementwise(build: Callable[..., Node], *first: Any) -> Callable[..., Node]
 
 
 def _part(name: str, x: Node) -> Node:
-    """`Real`, `Imag` or `Conj`. The compiler refuses complex numbers, by these names."""
+    """Build `Real`, `Imag` or `Conj`. The compiler refuses complex numbers, by these names."""
     if not is_complex(x.dtype):
         return ops.full_like(x, 0) if name == "imag" else x
     type = x.type if name == "conj" else x.type._replace(dtype=x.dtype[len("complex<") : -1])
@@ -189,7 +189,7 @@ def _convolution(
     **layout: Any,
 ) -> Node:
     def order(tensor: str, first: str, second: str) -> Ints:
-        """Where the tensor keeps each dimension of PyTorch's layout."""
+        """Return the permutation from the tensor's layout to PyTorch's."""
         if not layout:
             return range(x.rank)
         leading = (layout[f"{tensor}_{name}_dimension"] for name in (first, second))

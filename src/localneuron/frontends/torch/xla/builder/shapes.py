@@ -1,4 +1,4 @@
-"""XLA's names for element types, and its shapes."""
+"""XLA's shapes, and its names for element types."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ XLA_NAMES = {ours: name for name, ours in ELEMENT_TYPES.items()}
 
 
 class Shape:
-    """Wraps a dictionary with `type` and `sizes`, or for a tuple a sequence of those."""
+    """An XLA shape. It wraps a dict with `type` and `sizes`, or for a tuple a sequence of such dicts."""
 
     def __init__(self, shape: Any) -> None:
         self._shape = shape
@@ -94,5 +94,5 @@ def tensor_type(description: dict[str, Any]) -> TensorType:
 
 
 def text_of(type: TensorType) -> str:
-    """Such as `f32[2,3]`."""
+    """Format a type as XLA does, such as `f32[2,3]`."""
     return f"{XLA_NAMES[type.dtype]}[{','.join(map(str, type.shape))}]"

@@ -44,7 +44,7 @@ def _combiner(reduce_type: str, tensors: Sequence[Tensor]) -> str:
 
 
 def _even_mesh(groups: Groups, name: str = "", count: int | None = None) -> nodes.Groups:
-    """Groups of one size, which must be `count` if that is given."""
+    """Return the mesh of `groups`, which must all have one size. That must be `count`, if given."""
     mesh = world.mesh(groups)
     sizes = {len(ranks) for ranks in mesh}
     if len(sizes) > 1:
@@ -54,7 +54,7 @@ def _even_mesh(groups: Groups, name: str = "", count: int | None = None) -> node
     return mesh
 
 
-def _listed(inputs: Tensors) -> list[Tensor]:
+def _device_tensors(inputs: Tensors) -> list[Tensor]:
     tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     for tensor in tensors:
         if not devices.is_xla_tensor(tensor) and (devices.device_count() or world.world_size() > 1):
@@ -66,7 +66,7 @@ def _listed(inputs: Tensors) -> list[Tensor]:
 
 
 def _dimension(tensor: Tensor, dim: int, parts: int = 1) -> int:
-    """Checked, and not negative."""
+    """Normalize `dim`, and check that its size divides into `parts`."""
     if (size := tensor.size(dim)) % parts:
         raise ValueError(f"Dimension {dim} has size {size}, which does not divide among {parts} ranks")
     return dim % tensor.dim()
@@ -81,25 +81,25 @@ def _record(build: Callable[..., Node], *tensors: Tensor) -> list[Tensor]:
     return [wrap(node) for node in recorded.record(build(*map(read, tensors)))]
 
 
-def _finished(results: list[Tensor]) -> list[Tensor]:
-    """In eager mode, one call is one graph."""
+def _execute_if_eager(results: list[Tensor]) -> list[Tensor]:
+    """Execute the results now in eager mode, where each call is one graph."""
     if step.mode.is_eager:
         step.compute(results)
     return results
 
 
-def _of_one(build: Callable[[Node], Node], tensor: Tensor) -> Tensor:
-    return _finished(_record(build, tensor))[0]
+def _record_one(build: Callable[[Node], Node], tensor: Tensor) -> Tensor:
+    return _execute_if_eager(_record(build, tensor))[0]
 
 
 def _scaled(tensor: Tensor, scale: float) -> Tensor:
     return tensor if scale == 1 else (tensor * scale).to(tensor.dtype)
 
 
-def _delivered(results: list[Tensor], inputs: Tensors, output: Any) -> Any:
-    """A tensor for a tensor and a list for a list, in `output` if there is one."""
+def _as_result(results: list[Tensor], inputs: Tensors, output: Any) -> Any:
+    """Return a tensor for a tensor and a list for a list, after copying them to any `output`."""
     if output is not None:
-        outputs = _listed(output)
+        outputs = _device_tensors(output)
         if len(outputs) != len(results):
             raise ValueError(
                 f"`output` length doesn't match `input` length: {len(outputs)} vs {len(results)}"
@@ -110,7 +110,7 @@ def _delivered(results: list[Tensor], inputs: Tensors, output: Any) -> Any:
 
 
 def buckets(tensors: Sequence[Tensor], megabytes: float = 0) -> Iterator[list[int]]:
-    """Positions of tensors of one type that fit in so many MiB, if that is not 0. A larger one goes alone."""
+    """Group tensor indices by dtype into buckets of at most `megabytes` MiB. 0 means no limit."""
     for dtype in dict.fromkeys(x.dtype for x in tensors):
         bucket, filled = list[int](), 0
         for position, tensor in enumerate(tensors):
@@ -127,18 +127,18 @@ def _in_buckets(build: Callable[..., Node], tensors: Sequence[Tensor], megabytes
     results: dict[int, Tensor] = {}
     for bucket in buckets(tensors, megabytes):
         results.update(zip(bucket, _record(build, *(tensors[i] for i in bucket)), strict=True))
-    return _finished([results[position] for position in range(len(tensors))])
+    return _execute_if_eager([results[position] for position in range(len(tensors))])
 
 
 def all_reduce(
     reduce_type: str, inputs: Tensors, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
 ) -> Any:
-    """A tensor gives a new tensor, and a list is reduced in place. A lone worker skips `scale`."""
+    """Reduce a tensor into a new one, or a list in place. A single worker ignores `scale`."""
     is_one, mesh = isinstance(inputs, Tensor), world.mesh(groups)
     combiner = _combiner(reduce_type, [inputs] if isinstance(inputs, Tensor) else inputs)
     if world.world_size() == 1:
         return inputs.clone() if isinstance(inputs, Tensor) else inputs
-    tensors = _listed(inputs)
+    tensors = _device_tensors(inputs)
     reduced = _in_buckets(lambda *values: nodes.all_reduce(combiner, values, mesh), tensors)
     results = [_scaled(x, scale) for x in reduced]
     if is_one:
@@ -151,7 +151,7 @@ def all_reduce(
 def all_gather(
     inputs: Tensors, dim: int = 0, groups: Groups = None, output: Any = None, bucket_cap_mb: float = 0
 ) -> Any:
-    mesh, tensors = _even_mesh(groups), [torch.atleast_1d(x) for x in _listed(inputs)]
+    mesh, tensors = _even_mesh(groups), [torch.atleast_1d(x) for x in _device_tensors(inputs)]
     dims = {_dimension(x, dim) for x in tensors}
     if world.world_size() == 1:
         results = [x.clone() for x in tensors]
@@ -161,7 +161,7 @@ def all_gather(
         results = _in_buckets(
             lambda *values: nodes.all_gather(values, min(dims), mesh), tensors, bucket_cap_mb
         )
-    return _delivered(results, inputs, output)
+    return _as_result(results, inputs, output)
 
 
 def reduce_scatter(
@@ -173,44 +173,44 @@ def reduce_scatter(
     groups: Groups = None,
     output: Any = None,
 ) -> Any:
-    tensors = [torch.atleast_1d(x) for x in _listed(input)]
+    tensors = [torch.atleast_1d(x) for x in _device_tensors(input)]
     combiner, mesh = _combiner(reduce_type, tensors), _even_mesh(groups, "shard_count", shard_count)
 
     def shard(tensor: Tensor) -> Tensor:
         dim = _dimension(tensor, scatter_dim, len(mesh[0]))
         if world.world_size() == 1:
             return tensor.clone()
-        return _of_one(lambda x: nodes.reduce_scatter(combiner, x, dim, mesh), tensor)
+        return _record_one(lambda x: nodes.reduce_scatter(combiner, x, dim, mesh), tensor)
 
-    return _delivered([_scaled(shard(x), scale) for x in tensors], input, output)
+    return _as_result([_scaled(shard(x), scale) for x in tensors], input, output)
 
 
 def all_to_all(
     value: Tensor, split_dimension: int, concat_dimension: int, split_count: int, groups: Groups = None
 ) -> Tensor:
-    tensor, mesh = torch.atleast_1d(*_listed(value)), _even_mesh(groups, "split_count", split_count)
+    tensor, mesh = torch.atleast_1d(*_device_tensors(value)), _even_mesh(groups, "split_count", split_count)
     split, concat = _dimension(tensor, split_dimension, len(mesh[0])), _dimension(tensor, concat_dimension)
     if world.world_size() == 1:
         return tensor.clone()
-    return _of_one(lambda x: nodes.all_to_all(x, split, concat, mesh), tensor)
+    return _record_one(lambda x: nodes.all_to_all(x, split, concat, mesh), tensor)
 
 
 def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
-    """`pairs` are (source, target). A worker that is nobody's target gets zeros."""
-    ranks, (tensor,) = world.group(), _listed(value)
+    """Send `value` along the (source, target) `pairs`. A rank that is no target gets zeros."""
+    ranks, (tensor,) = world.group(), _device_tensors(value)
     if any(len(pair) != 2 or not set(pair) <= set(ranks) for pair in pairs):
         raise ValueError(f"pairs must be (source, target) among the ranks {ranks}, got {pairs}")
     if any(len(set(side)) < len(side) for side in zip(*pairs, strict=True)):
         raise ValueError(f"No rank may be a source twice, nor a target twice, got {pairs}")
     if not pairs or len(ranks) == 1:
         return tensor.clone() if pairs else torch.zeros_like(tensor)
-    return _of_one(lambda x: nodes.permute(x, pairs), tensor)
+    return _record_one(lambda x: nodes.permute(x, pairs), tensor)
 
 
 def collective_broadcast(
     tensors: Sequence[Tensor], root_ordinal: int = 0, groups: Groups = None, pin_layout: bool = True
 ) -> None:
-    """In place."""
+    """Overwrite `tensors` with the root's values."""
     if root_ordinal not in (ranks := world.group(groups)):
         raise ValueError(f"root_ordinal must be one of the ranks {ranks}, got {root_ordinal}")
     if world.world_size() == 1:
@@ -218,12 +218,12 @@ def collective_broadcast(
     # Every group starts from the same place, so that all ranks record one graph.
     first = ranks.index(root_ordinal)
     mesh = [[*group[first:], *group[:first]] for group in world.mesh(groups)]
-    for tensor in _listed(tensors):
-        write(tensor, read(_of_one(lambda x: nodes.broadcast(x, mesh), tensor)))
+    for tensor in _device_tensors(tensors):
+        write(tensor, read(_record_one(lambda x: nodes.broadcast(x, mesh), tensor)))
 
 
 def own_part(tensor: Tensor, position: int, count: int) -> Tensor:
-    """One of `count` equal blocks of rows. The position is data, so that all ranks record one graph."""
+    """Select one of `count` equal row blocks. The index is an input, so all ranks record the same graph."""
     blocks = tensor.reshape(count, len(tensor) // count, *tensor.shape[1:])
     return blocks.index_select(0, torch.tensor([position], device="cpu").to(tensor.device))[0]
 

@@ -22,7 +22,7 @@ def plain_name(name: str) -> str:
 def consolidate_sharded_state_dicts(
     state_dict_list: Sequence[Mapping[str, Tensor]], shard_metadata: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-    """The states must be in rank order. Buffers are taken from the first."""
+    """Merge the ranks' state dicts, which must be in rank order. Buffers are taken from rank 0."""
     if shard_metadata.get("version") != VERSION:
         found = shard_metadata.get("version")
         raise ValueError(
@@ -45,7 +45,7 @@ def consolidate_sharded_state_dicts(
 def consolidate_sharded_model_checkpoints(
     ckpt_prefix: str, ckpt_suffix: str = "*.pth", save_path: str = "", save_model: bool = True
 ) -> tuple[dict[str, Tensor], str | None]:
-    """Each file holds a rank's `model` and `shard_metadata`. Gives the state, and where it was saved."""
+    """Merge files with a rank's `model` and `shard_metadata`. Returns the state dict and its path."""
     save_path = save_path or f"{ckpt_prefix}_consolidated.pth"
     paths = sorted(set(glob.glob(glob.escape(ckpt_prefix) + ckpt_suffix)) - {save_path})
     if not paths:

@@ -42,7 +42,10 @@ def size_based_auto_wrap_policy(
 
 
 def wrap_children(module: nn.Module, policy: Policy, wrap: Callable[[nn.Module], nn.Module]) -> int:
-    """Innermost first. Gives the number of elements that went into wrappers."""
+    """Wrap submodules, innermost first, and return the number of parameter elements that were wrapped.
+
+    The policy is asked twice for each: whether to descend into it, and whether to wrap it.
+    """
     wrapped = 0
     for name, child in list(module.named_children()):
         size = sum(parameter.numel() for parameter in child.parameters())
@@ -58,6 +61,8 @@ def wrap_children(module: nn.Module, policy: Policy, wrap: Callable[[nn.Module],
 
 
 class XLAPatchedLinear(torch.autograd.Function):
+    """A linear layer that saves the weight itself for the backward pass, and not a transposed copy."""
+
     @staticmethod
     @torch.amp.custom_fwd(device_type="xla")
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -53,7 +53,7 @@ def _gathered(part: Tensor, layout: Layout) -> Tensor:
 
 
 class Shard:
-    """Of one parameter, or of several laid end to end. Each parameter may sit in several places."""
+    """This rank's shard of one parameter, or of several that are flattened. A tied one has many places."""
 
     def __init__(
         self, members: Sequence[tuple[Tensor, list[Place]]], layout: Layout, keeps_rows: bool
@@ -71,7 +71,7 @@ class Shard:
         return _Gather.apply(self.parameter, self._layout)
 
     def gather_again(self, whole: Tensor) -> None:
-        """What the backward pass saved are views of `whole`, so nothing needs its first value any more."""
+        """Gather into `whole` again. Autograd saved views of it, so this frees the forward pass's copy."""
         write(whole, read(_gathered(self.parameter.detach(), self._layout)))
 
     def views(self, whole: Tensor) -> Iterator[tuple[Place, Tensor]]:
@@ -82,7 +82,7 @@ class Shard:
             yield from ((place, view) for place in places)
 
 
-_TAKEN = "_is_sharded"
+_SHARDED_FLAG = "_is_sharded"
 
 _NO_FORWARD = differences.Refusal(
     "FSDP refuses a module without a `forward`, such as `nn.ModuleList`.",
@@ -109,14 +109,14 @@ _DEBUGGING = differences.NotBuilt("FSDP's `_debug_*` options, and its `set_gradi
 
 
 def _own_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Those that no inner wrapper looks after."""
+    """Yield the submodules that are not inside a nested FSDP wrapper."""
     if not isinstance(module, XlaFullyShardedDataParallel):
         yield path, module
         for name, child in private.children(module):
             yield from _own_modules(child, f"{path}{name}.")
 
 
-class _Between(nn.Module):
+class _InnerWrapper(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -130,7 +130,7 @@ class _Between(nn.Module):
 
 
 class XlaFullyShardedDataParallel(nn.Module):
-    """Its gradients are averaged already, so use `optimizer.step()`, and not `xm.optimizer_step`."""
+    """The FSDP wrapper. It averages gradients itself, so use `optimizer.step()`, not `xm.optimizer_step`."""
 
     def __init__(
         self,
@@ -223,8 +223,8 @@ class XlaFullyShardedDataParallel(nn.Module):
 
     @property
     def module(self) -> nn.Module:
-        """Libraries reach the model as `module.module`, since torch-xla has a second wrapper in between."""
-        return _Between(self._wrapped)
+        """The inner wrapper. torch-xla has one, so libraries reach the model as `module.module`."""
+        return _InnerWrapper(self._wrapped)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -253,11 +253,11 @@ class XlaFullyShardedDataParallel(nn.Module):
                 )
 
     def _shard(self, layout: Layout, flattens: bool, keeps_rows: bool) -> list[Shard]:
-        """A shard takes its parameter's name, so that whatever goes by names still works."""
+        """Replace each parameter by its shard, under the same name, so that lookups by name still work."""
         places: dict[Tensor, list[Place]] = {}
         for path, owner in _own_modules(self._wrapped):
             for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
-                if getattr(parameter, _TAKEN, False):
+                if getattr(parameter, _SHARDED_FLAG, False):
                     raise ValueError(
                         f"{path}{name} is tied to a parameter in another FSDP wrapper: wrap them together"
                     )
@@ -268,7 +268,7 @@ class XlaFullyShardedDataParallel(nn.Module):
                 places.setdefault(parameter, []).append(Place(owner, name, f"{path}{name}"))
         units: dict[Any, list[tuple[Tensor, list[Place]]]] = {}
         for tensor, held in places.items():
-            setattr(tensor, _TAKEN, True)
+            setattr(tensor, _SHARDED_FLAG, True)
             units.setdefault((tensor.dtype, tensor.requires_grad) if flattens else tensor, []).append(
                 (tensor, held)
             )
@@ -287,18 +287,18 @@ class XlaFullyShardedDataParallel(nn.Module):
         views = [
             pair for shard, whole in zip(self._shards, wholes, strict=True) for pair in shard.views(whole)
         ]
-        _show(views)
+        _expose_full_parameters(views)
         try:
             outputs = self._wrapped(*args, **kwargs)
         finally:
-            self._hide()
+            self._drop_full_parameters()
 
         def before_backward(grad: Tensor) -> None:
             if views:
                 if self._reshards and not (self._is_root and self._keeps_root_whole):
                     for shard, whole in zip(self._shards, wholes, strict=True):
                         shard.gather_again(whole)
-                _show(views)  # A checkpointed module runs again.
+                _expose_full_parameters(views)  # A checkpointed module runs again.
                 private.after_backward(self._after_backward)
             # The hook lives as long as the loss, and must not keep whole parameters alive with it.
             views.clear()
@@ -312,18 +312,18 @@ class XlaFullyShardedDataParallel(nn.Module):
         nested.replace(outputs, lambda x: isinstance(x, Tensor) and x.grad_fn is not None, hooked)
         return outputs
 
-    def _hide(self) -> None:
+    def _drop_full_parameters(self) -> None:
         for place in (place for shard in self._shards for _, held in shard.members for place in held):
             vars(place.owner).pop(place.name, None)
 
     def _after_backward(self) -> None:
-        self._hide()
+        self._drop_full_parameters()
         if self._marks_step:
             steps.mark_step()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Gradients are averaged after each pass even so, which gives the same sum."""
+        """Has no effect: gradients are still averaged after each pass, which gives the same sum."""
         _SCHEDULING.note("no_sync")
         yield
 
@@ -341,7 +341,7 @@ class XlaFullyShardedDataParallel(nn.Module):
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0, groups: Groups = None) -> Tensor:
-        """By the norm of the whole model's gradient, which it returns."""
+        """Clip by the gradient norm of the whole model, and return that norm."""
         grads = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
         norm, groups = torch.nn.utils.get_total_norm(grads, norm_type), groups or self.sharding_groups
         if norm_type == math.inf:
@@ -352,7 +352,7 @@ class XlaFullyShardedDataParallel(nn.Module):
         return norm
 
     def get_shard_metadata(self) -> dict[str, Any]:
-        """To be saved beside `state_dict()`, for `consolidate_sharded_model_checkpoints`."""
+        """Return what to save beside `state_dict()` for `consolidate_sharded_model_checkpoints`."""
         members = {}
         for path, wrapper in self._wrappers():
             prefix = fsdp_checkpoints.plain_name(f"{path}.") if path else ""
@@ -383,7 +383,7 @@ def _check(module: nn.Module, debugging: dict[str, Any]) -> None:
 
 
 def _reset(module: nn.Module) -> None:
-    """Give a module from the meta device its first values. Inner wrappers have theirs already."""
+    """Initialize a module that is on the meta device. Nested wrappers are initialized already."""
     for _, owner in _own_modules(module):
         owner.to_empty(device="cpu", recurse=False)
     with torch.no_grad():
@@ -394,7 +394,7 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _show(views: list[tuple[Place, Tensor]]) -> None:
-    """An instance's own attribute is found before the parameter of that name."""
+def _expose_full_parameters(views: list[tuple[Place, Tensor]]) -> None:
+    """Shadow each shard with its full parameter: an instance attribute is found before a parameter."""
     for place, view in views:
         vars(place.owner)[place.name] = view

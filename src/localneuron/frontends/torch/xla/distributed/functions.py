@@ -48,7 +48,7 @@ class AllGather(torch.autograd.Function):
 
 
 class AllReduceSumLayer(torch.autograd.Function):
-    """A sum over the ranks, whose gradient is summed over them too."""
+    """An all-reduce sum whose gradient is all-reduced too."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -73,9 +73,9 @@ def all_gather(value: Tensor, dim: int = 0) -> Tensor:
 
 
 def distributed_mm(w: Tensor, x: Tensor, split: int = 1) -> Tensor:
-    """`W @ x`, where each rank has `w`, its columns of `W`, and an `x` of its own.
+    """Compute `W @ x`, where each rank holds its own `x` and some columns `w` of `W`.
 
-    `split` takes the columns of `x` in so many parts, to save memory.
+    `split` processes the columns of `x` in that many chunks, to save memory.
     """
     if x.size(0) != w.size(1) * world.world_size() or x.size(1) % split:
         raise AssertionError(

@@ -1,4 +1,4 @@
-"""The transport between processes: one gloo group for each set of ranks that has met."""
+"""The transport between processes: one gloo group for each set of ranks that runs a collective."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -13,8 +13,8 @@ import torch.distributed as dist
 from localneuron.device.collectives.job import Job, wait_until
 from localneuron.frontends.torch import private
 
-_NEVER = timedelta(days=24)  # The job decides when to give up.
-_GLANCE = timedelta(seconds=0.25)  # Signals are handled between two.
+_NO_TIMEOUT = timedelta(days=24)  # The job decides when to give up.
+_POLL_INTERVAL = timedelta(seconds=0.25)  # Python handles signals between polls.
 _COMBINERS = {
     "add": dist.ReduceOp.SUM,
     "multiply": dist.ReduceOp.PRODUCT,
@@ -25,8 +25,8 @@ _COMBINERS = {
 }
 
 
-class _Notes(dist.Store):
-    """Where a group's ranks find each other. Unlike a store on rank 0, it needs no rank outside it."""
+class _GroupStore(dist.Store):
+    """The store through which a group's ranks connect. Unlike one on rank 0, it needs no outside rank."""
 
     def __init__(self, job: Job, ranks: Sequence[int]) -> None:
         super().__init__()
@@ -45,10 +45,12 @@ class _Notes(dist.Store):
 
 class GlooChannel:
     def __init__(self, job: Job, host: str, ranks: tuple[int, ...]) -> None:
-        """`host` is the only address that it listens on."""
-        self._job, self._ranks, self._notes = job, ranks, _Notes(job, ranks)
+        """Connect to `ranks`, listening only on `host`."""
+        self._job, self._ranks, self._store = job, ranks, _GroupStore(job, ranks)
         try:
-            self._group = private.gloo_group(self._notes, ranks.index(job.rank), len(ranks), host, _NEVER)
+            self._group = private.gloo_group(
+                self._store, ranks.index(job.rank), len(ranks), host, _NO_TIMEOUT
+            )
         except (RuntimeError, ConnectionError) as error:
             job.fail_transfer(ranks, str(error))
 
@@ -58,7 +60,7 @@ class GlooChannel:
 
         def is_done() -> bool:
             with suppress(RuntimeError):
-                work.wait(_GLANCE)
+                work.wait(_POLL_INTERVAL)
             return work.is_completed()
 
         try:

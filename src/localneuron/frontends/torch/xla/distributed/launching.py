@@ -83,7 +83,7 @@ def _keep_result(index: int, call: Callable[[], Any], folder: str) -> None:
 def run_multiprocess(
     fn: Callable[..., Any], *args: Any, start_method: str = "spawn", **kwargs: Any
 ) -> dict[int, Any]:
-    """Each rank's result of `fn(*args, **kwargs)`, from a new process for each core."""
+    """Call `fn(*args, **kwargs)` in a new process for each core, and return each rank's result."""
     with tempfile.TemporaryDirectory(prefix="localneuron-") as folder:  # Only this user can write to it.
         _in_new_processes(_keep_result, (partial(fn, *args, **kwargs), folder), start_method)
         return {int(path.name): pickle.loads(path.read_bytes()) for path in sorted(Path(folder).iterdir())}
@@ -95,7 +95,7 @@ def launch(
     start_method: str = "spawn",
     debug_single_process: bool = False,
 ) -> None:
-    """As `spawn`, unless `torchrun` has started the workers already."""
+    """Start the workers as `spawn` does, unless `torchrun` has started them already."""
     if torch.distributed.is_torchelastic_launched():
         _work(fn, world.local_ordinal(), args)
     else:
@@ -130,7 +130,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 class WorkerTraceback(Exception):
-    """Where an error was raised in its worker."""
+    """The traceback of a worker's error, attached as its cause in the parent."""
 
 
 def _worker_main(
@@ -147,21 +147,21 @@ def _worker_main(
         closures.finish()
     except (Exception, KeyboardInterrupt) as error:
         failure = error
-        # Before the others hear of it, so that the parent gets the first error first.
-        parent.send((_portable(error), traceback.format_exc()))
+        # Report it before leaving the job, so that the parent sees this error before those it causes.
+        parent.send((_picklable(error), traceback.format_exc()))
         sys.exit(1)
     finally:
         membership.leave(failure)  # A forked worker runs no exit handlers.
 
 
-def _portable(error: BaseException) -> BaseException:
+def _picklable(error: BaseException) -> BaseException:
     with suppress(Exception):
         return pickle.loads(pickle.dumps(error))
     return RuntimeError(f"{type(error).__name__}: {error}")
 
 
 def _variables(count: int, master: int, root: int) -> dict[str, str]:
-    """A new secret and what torchrun would set, where the user has set nothing."""
+    """Return the workers' environment: a new secret and torchrun's variables, unless the user set them."""
     defaults = {
         settings.JOB_SECRET.name: secrets.token_hex(32),
         settings.MASTER_ADDR.name: LOOPBACK,
@@ -173,7 +173,7 @@ def _variables(count: int, master: int, root: int) -> dict[str, str]:
 
 
 def run_workers(fn: Callable[..., Any], args: Sequence[Any], count: int, start_method: str) -> None:
-    """Raises the first worker's error that comes."""
+    """Run `fn(rank, *args)` in `count` new processes, and raise the first error of any of them."""
     with reserved_port() as master, reserved_port() as root:
         _start_and_watch(
             fn, args, count, multiprocessing.get_context(start_method), _variables(count, master, root)

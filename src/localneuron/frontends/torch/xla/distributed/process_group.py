@@ -96,7 +96,7 @@ def _absent(name: str) -> Any:
 
 
 class ProcessGroupXla(dist.ProcessGroup):
-    """Each call only records its collective, so its work is done on return."""
+    """A process group whose calls only record collectives, so their `Work` is complete on return."""
 
     def __init__(self, prefix_store: Any, rank: int, size: int, timeout: Any) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
@@ -180,7 +180,7 @@ class ProcessGroupXla(dist.ProcessGroup):
     alltoall_base = all_to_all_single  # type: ignore[assignment]
 
     def barrier(self, options: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
-        """It waits for nobody, as in the SDK. `xm.rendezvous` does."""
+        """Return at once, as in the SDK. `xm.rendezvous` is the barrier that waits."""
         return private.finished_work([])
 
     allreduce_coalesced = _absent("all_reduce_coalesced")
@@ -265,7 +265,7 @@ _OPTION = differences.Refusal(
 
 
 def mesh_for(ranks: list[int], pg_options: Any) -> Mesh:
-    """The mesh that is named, or else groups of the same pattern, so that all ranks record one graph."""
+    """Return the mesh in the options, or infer one from `ranks`, so that all ranks record one graph."""
     options = pg_options.get("xla_pg_options", {}) if isinstance(pg_options, dict) else {}
     if named := options.get("mesh"):
         if sorted(ranks) not in map(sorted, named):

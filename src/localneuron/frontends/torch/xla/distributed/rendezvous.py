@@ -28,7 +28,7 @@ differences.Matched(
 
 
 def rendezvous(tag: str, payload: bytes = b"", replicas: Iterable[int] = ()) -> list[bytes]:
-    """Mark a step and wait for every worker. Gives their payloads in rank order."""
+    """Mark a step, wait for every worker, and return their payloads in rank order."""
     if (ranks := sorted(replicas)) and ranks != world.group():
         raise ValueError("Only global rendezvous is supported")
     if not isinstance(payload, bytes):
@@ -53,7 +53,7 @@ def _serialize(value: Any) -> bytes:
 
 
 def _deserialize(payload: bytes, allows_code: bool) -> Any:
-    """`allows_code`, or PyTorch's own variables, count only among ranks that have proved who they are."""
+    """Load a payload. `allows_code` and PyTorch's variables apply only among authenticated ranks."""
     if world.world_size() == 1 or membership.member().is_authenticated:
         return torch.load(io.BytesIO(payload), weights_only=False if allows_code else None)
     try:
@@ -72,12 +72,12 @@ def _rejected_class(error: pickle.UnpicklingError) -> str:
 
 
 def gather_objects(tag: str, value: Any, ranks: Sequence[int]) -> list[Any]:
-    """The values of `ranks`, which ascend. No step is marked."""
+    """Gather a Python value from `ranks`, which are in ascending order, without marking a step."""
     return [_deserialize(payload, allows_code=True) for payload in _gather(tag, _serialize(value), ranks)]
 
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
-    """`reduce_fn` of a list of every worker's `data`, whose tensors arrive on the CPU."""
+    """Apply `reduce_fn` to the list of every worker's `data`, whose tensors arrive on the CPU."""
     payloads = rendezvous(tag, _serialize(transfers.maybe_convert_to_cpu(data)))
     try:
         values = [_deserialize(payload, allows_code=False) for payload in payloads]

@@ -74,7 +74,7 @@ def all_gather(
     if not isinstance(value, Tensor):
         _check_unpinned(pin_layout, "xm.all_gather with list of tensors input")
     elif pin_layout and output is None and world.world_size() == 1 and value.is_cpu:
-        return torch.cat([torch.atleast_1d(value)], dim)  # A lone worker does not look at the device.
+        return torch.cat([torch.atleast_1d(value)], dim)  # A single worker accepts a CPU tensor.
     return collectives.all_gather(value, dim, groups, output)
 
 

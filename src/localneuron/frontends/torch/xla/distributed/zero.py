@@ -28,7 +28,7 @@ def _parameters(groups: ParameterGroups) -> Iterator[Tensor]:
 
 
 class ZeroRedundancyOptimizer(torch.optim.Optimizer):
-    """Unless told otherwise, it clips the gradients to a norm of 1."""
+    """An optimizer with sharded state. By default it clips the gradients to a norm of 1."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """Of the last step, before clipping."""
+        """The gradient norm of the last step, before clipping."""
         return self._grad_norm
 
     @property
@@ -143,7 +143,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         return [group | {"params": list(map(shard, group["params"]))} for group in self.param_groups]
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each parameter with its shard."""
+        """Pair each parameter with its shard."""
         return zip(_parameters(self.param_groups), _parameters(self.base_optimizer.param_groups), strict=True)
 
     def _levels(self, sharding_scheme: Scheme) -> Sequence[dict[str, Any]]:
@@ -226,7 +226,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Without master weights in it, they are taken from the model, so load that first."""
+        """Load this rank's state. Load the model first: it supplies the master weights if none were saved."""
         if not self.inited:
             self.init_zero()
         self._check_shards(state_dict["base_state"])
