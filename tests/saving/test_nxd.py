@@ -13,6 +13,8 @@ import pytest
 
 import neuronx_distributed as nxd
 from localneuron.compiler.cache import s3
+from localneuron.errors import InputError
+from localneuron.libraries.nxd.checkpoints import bucket as s3_checkpoints
 from localneuron.libraries.nxd.checkpoints import folder
 from localneuron.libraries.nxd_training import config
 from localneuron.libraries.nxd_training.experiment import Experiment
@@ -21,6 +23,18 @@ from saving.savers import load_nxd, save_nxd, weights
 from support import command
 
 pytestmark = pytest.mark.usefixtures("alone")
+
+
+def end_job():
+    """Give up the leases in S3, as a process does at its exit."""
+    while s3_checkpoints._leases:
+        s3_checkpoints._leases.popitem()[1][1]()
+
+
+@pytest.fixture(autouse=True)
+def job_ends(monkeypatch):
+    yield
+    end_job()
 
 
 def test_pruning_deletes_only_our_own_files_that_nothing_points_at(tmp_path):
@@ -73,6 +87,62 @@ def test_a_load_is_whole_though_another_job_saves_and_prunes_meanwhile(tmp_path,
     assert content == model.value == optimizer["w0"][0] == expected
 
 
+def test_a_link_in_a_folder_above_keeps_a_checkpoint(tmp_path):
+    save_nxd(tmp_path / "run/ck", 1, "a")
+    (tmp_path / "run/best").symlink_to("ck/a")
+    save_nxd(tmp_path / "run/ck", 2, "b")
+    (tmp_path / "weights").symlink_to("run/ck/b/model")
+    for value, tag in ((3, "c"), (4, "d")):
+        save_nxd(tmp_path / "run/ck", value, tag, num_kept_ckpts=1)
+    assert sorted(os.listdir(tmp_path / "run/ck")) == ["a", "b", "d"]
+
+
+@pytest.fixture(params=["folder", "s3"])
+def location(request, tmp_path):
+    return f"s3://{request.getfixturevalue('bucket').name}" if request.param == "s3" else str(tmp_path / "ck")
+
+
+def test_tags_with_slashes_are_found_and_pruned_but_another_runs_folder_is_not(location):
+    save_nxd(f"{location}/other", 9, "step")
+    assert not nxd.has_checkpoint(location)
+    for step in (1, 2):
+        save_nxd(location, step, f"epoch_{step}/step", num_kept_ckpts=1)
+    assert nxd.has_checkpoint(location) and load_nxd(location) == {2}
+    with pytest.raises(FileNotFoundError, match=r"whole checkpoints are epoch_2/step\b"):
+        load_nxd(location, "epoch_1/step")
+    assert load_nxd(f"{location}/other") == {9} and not Path(location, "epoch_1").exists()
+
+
+def test_a_model_is_never_loaded_with_an_earlier_saves_parts(location):
+    save_nxd(location, 1, "last")
+    nxd.save_checkpoint(location, "last", weights(2, 1))
+    with pytest.raises(InputError, match="mixes two saves"):
+        load_nxd(location)
+    with pytest.warns(match="user content .* is left out"):
+        assert nxd.load_checkpoint(location, "last", model := {}) is None
+    assert nxd.load_checkpoint(location, "last", optimizer=(optimizer := {})) == 1
+    assert (model["w0"][0], optimizer["w0"][0]) == (2, 1)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["model", "optimizer", "user_content"])))
+def test_one_state_may_be_saved_in_several_calls(tmp_path, order):
+    for step in (1, 2):
+        for part in order:
+            nxd.save_checkpoint(tmp_path, "last", **{part: step if part == "user_content" else weights(step)})
+        assert load_nxd(tmp_path) == {step}
+
+
+def test_in_s3_too_a_living_jobs_newest_checkpoint_is_kept(bucket, monkeypatch):
+    save_nxd(url := f"s3://{bucket.name}", 1, "job_a")
+    with monkeypatch.context() as patch:
+        patch.setattr(s3_checkpoints, "_leases", {})  # As in another process.
+        save_nxd(url, 2, "job_b", num_kept_ckpts=1)
+        end_job()
+    assert load_nxd(url, "job_a") == {1}
+    save_nxd(url, 3, "later", num_kept_ckpts=1)
+    assert {key.partition("/")[0] for key in keys(bucket)} == {"later"}
+
+
 LOSSES = [3.0, 1.0, math.nan, 2.0, 5.0, 4.0]
 
 
@@ -108,6 +178,7 @@ def test_checkpoints_in_s3_have_nxds_keys_and_are_pruned(bucket, tmp_path, monke
     for step in (1, 2):
         save_nxd(url, step, f"step_{step}", num_kept_ckpts=1, use_xser=step == 1)
         assert load_nxd(url) == {step}
+    end_job()
     rank = "dp_rank_00_tp_rank_00_pp_rank_00.pt"
     ours = [
         f"step_2/{name}"

@@ -185,3 +185,19 @@ def test_an_option_that_would_change_values_is_refused(checkpoint):
     }.items():
         with pytest.raises(NotImplementedError, match=name):
             make()
+
+
+def test_a_save_over_another_model_leaves_none_of_its_weights(checkpoint, tmp_path):
+    (_, first), (reference, second) = checkpoint(num_hidden_layers=1), checkpoint(seed=1, num_hidden_layers=1)
+    keywords = {"n_positions": 24, "tp_degree": 1}
+    old = tnx.LlamaForSampling.from_pretrained(
+        first, neuron_config=tnx.NeuronConfig(on_device_embedding=True), **keywords
+    )
+    old.cpu_compile()
+    old.save(tmp_path, sharded_weights=True)
+    with pytest.warns(DeviceWarning, match="were another model's"):
+        on_neuron(second, **keywords).save(tmp_path)
+    model = tnx.LlamaForSampling.from_pretrained(tmp_path, **keywords)
+    model.load(tmp_path)
+    model.to_neuron()
+    assert relative_error(model(PROMPT), reference(PROMPT).logits[:, -1]) < 1e-4

@@ -225,3 +225,16 @@ def test_a_setting_that_would_be_misread_is_named(tmp_path, keywords, changes, w
     (tmp_path / "config.json").write_text(json.dumps(table))
     with pytest.raises((ValueError, NotImplementedError), match=words):
         NeuronLlamaForCausalLM(tmp_path, config_of(tmp_path, **keywords))
+
+
+def test_compiling_over_another_model_replaces_its_shards_and_keeps_its_own(checkpoint, tmp_path):
+    (_, first), (reference, second) = checkpoint(num_hidden_layers=1), checkpoint(seed=1, num_hidden_layers=1)
+    NeuronLlamaForCausalLM(first, config_of(first, tp_degree=2)).shard_weights(tmp_path)
+    settings = {"save_sharded_checkpoint": True, "skip_sharding": True, "trace_tokengen_model": False}
+    with pytest.warns(match="were another model's"):
+        model = served(second, tmp_path, **settings)
+    assert relative_error(model(PROMPT).logits[:, -1], reference(PROMPT).logits[:, -1]) < 1e-4
+    (shard,) = (tmp_path / "weights").iterdir()
+    before = shard.stat().st_ino
+    NeuronLlamaForCausalLM(second, config_of(second, **settings)).compile(tmp_path)
+    assert shard.stat().st_ino == before

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.libraries.nxd import groups
-from localneuron.libraries.nxd.groups import CpuGroup, Group, Mesh, RecordedGroup
+from localneuron.libraries.nxd.groups import CpuGroup, Group, Mesh, RecordedGroup, job
 
 _PIPELINE, _DATA, _CONTEXT, _TENSOR = range(4)
 
@@ -64,13 +64,13 @@ class Grid:
 
     def connected(self, group: Group) -> Group:
         """Give `group` a process group. Every rank must ask for the same meshes in the same order."""
-        if self.kind is not RecordedGroup and group not in groups.process_groups:
+        if self.kind is not RecordedGroup and group not in job.process_groups:
             if self.kind is CpuGroup:
                 made = [dist.new_group(list(ranks), backend="gloo") for ranks in group.mesh]
-                groups.process_groups[group] = made[group.mesh.index(group.ranks)]
+                job.process_groups[group] = made[group.mesh.index(group.ranks)]
             else:
                 options = {"xla_pg_options": {"mesh": group.as_lists()}}
-                groups.process_groups[group] = dist.new_group(list(group.ranks), pg_options=options)
+                job.process_groups[group] = dist.new_group(list(group.ranks), pg_options=options)
         return group
 
     def sharing_shards(self, copies: int, are_adjacent: bool = False) -> Group:
@@ -91,12 +91,11 @@ class Grid:
         return self.connected(group) if self.kind is CpuGroup else group
 
 
-_of_job: Grid | None = None
 _recorded: ContextVar[Grid | None] = ContextVar("recorded", default=None)
 
 
 def find() -> Grid | None:
-    return _recorded.get() or _of_job
+    return _recorded.get() or job.grid
 
 
 def current() -> Grid:
@@ -110,9 +109,7 @@ def current() -> Grid:
 
 
 def establish(grid: Grid | None) -> None:
-    global _of_job
-    _of_job = grid
-    groups.process_groups.clear()
+    job.grid, job.process_groups = grid, {}
     if grid:
         for group in (grid.tensor, grid.data, grid.pipeline, grid.context, grid.replicas, grid.world):
             grid.connected(group)

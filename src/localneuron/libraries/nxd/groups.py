@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,9 +25,21 @@ _BUCKET_MB = 512
 _COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 _GLOO_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
-# Kept apart from the groups, so that a layer which holds one can be copied and pickled.
-process_groups: dict["Group", Any] = {}
 
+@dataclass
+class JobState:
+    """NxD's parallel state.
+
+    It lasts as long as the `torch.distributed` world that it describes, and so is no part of a `Simulation`:
+    CPU mode has no device, and a data loader's forked worker still asks for its rank.
+    """
+
+    grid: Any = None
+    # These are not fields of a `Group`, so that a layer which holds one can be copied and pickled.
+    process_groups: dict["Group", Any] = field(default_factory=dict)
+
+
+job = JobState()
 _is_graph_shared = ContextVar("is_graph_shared", default=False)
 
 
@@ -127,17 +139,17 @@ class CpuGroup(_UnbucketedGroup):
 
     def _gather_objects(self, tag: str, value: Any) -> list[Any]:
         values = [None] * self.size()
-        dist.all_gather_object(values, value, process_groups[self])
+        dist.all_gather_object(values, value, job.process_groups[self])
         return values
 
     def _all_reduce(self, x: Tensor, reduction: str) -> Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, _GLOO_REDUCTIONS[reduction], process_groups[self])
+        dist.all_reduce(total, _GLOO_REDUCTIONS[reduction], job.process_groups[self])
         return total
 
     def _all_gather(self, x: Tensor, dim: int) -> Tensor:
         parts = [x.new_empty(x.shape) for _ in self.ranks]
-        dist.all_gather(parts, x.contiguous(), process_groups[self])
+        dist.all_gather(parts, x.contiguous(), job.process_groups[self])
         return torch.cat(parts, dim)
 
     def _reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
@@ -187,5 +199,5 @@ def from_process_group(process_group: Any) -> Group:
     if dist.get_backend(process_group) == "xla":
         return Group(tuple(map(tuple, process_group._mesh)) or (ranks,), dist.get_rank())
     group = CpuGroup((ranks,), dist.get_rank())
-    process_groups[group] = process_group
+    job.process_groups[group] = process_group
     return group

@@ -11,13 +11,12 @@ from torch.nn import functional
 
 from localneuron import differences, overlay
 from localneuron.errors import DeviceError
-from localneuron.libraries import options
+from localneuron.libraries import dry_run, options
 from localneuron.libraries.nxd import mappings
 from localneuron.libraries.nxd.grid import tensor_group
 from localneuron.libraries.nxd.groups import Group, RecordedGroup
 from localneuron.libraries.nxd.random import get_xla_rng_tracker
 from localneuron.libraries.nxd.splits import Split, mark
-from localneuron.simulations import current_simulation
 
 Init = Callable[[Tensor], Any]
 Device = torch.device | str | None
@@ -77,7 +76,7 @@ class ParallelLayer(nn.Module):
         shard, split = getattr(self, name), self.splits.get(name)
         if shard is None or shard.is_meta:
             return None
-        if not current_simulation().executor.computes_values and shard.numel() > _MAX_INITIALIZED_IN_DRY_RUN:
+        if shard.numel() > _MAX_INITIALIZED_IN_DRY_RUN and dry_run.is_active():
             overlay.note_zeros()
             return None
         if name == "weight" and self.device and torch.device(self.device).type == "xla":

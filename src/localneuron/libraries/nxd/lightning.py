@@ -211,7 +211,7 @@ class NeuronXLAStrategy(pl.strategies.ParallelStrategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         path, model = Path(checkpoint_path), dict[str, Any]()
-        optimizer = dict[str, Any]() if (path / "optim").is_dir() else None
+        optimizer = dict[str, Any]() if saving.has_optimizer(path.parent, path.name) else None
         rest = saving.load_checkpoint(path.parent, path.name, model, optimizer) or {}
         return rest | {"state_dict": model} | ({"optimizer_states": [optimizer]} if optimizer else {})
 
@@ -250,7 +250,7 @@ class NeuronTensorBoardLogger(pl.loggers.TensorBoardLogger):
         return import_module("torch.utils.tensorboard").SummaryWriter(self.log_dir)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if self.print_step != -1 and _logs_here(self.log_rank0) and placement.computes_values():
+        if self.print_step != -1 and _logs_here(self.log_rank0) and not placement.is_trial_run():
             for name, value in metrics.items():
                 self._writer.add_scalar(
                     name, float(value), step if self.print_step is None else self.print_step

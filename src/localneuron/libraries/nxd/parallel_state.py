@@ -7,10 +7,10 @@ import torch.distributed as dist
 from localneuron import differences
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.frontends.torch.xla.distributed import membership
-from localneuron.libraries.nxd import grid, groups
+from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.grid import Grid, Refusal, current
 from localneuron.libraries.nxd.grid import recording_as as recording_as
-from localneuron.libraries.nxd.groups import CpuGroup, Group
+from localneuron.libraries.nxd.groups import CpuGroup, Group, job
 from localneuron.settings.large_training import CPU_MODE
 
 _EXPERTS = differences.NotBuilt("NxD's expert parallelism")
@@ -87,7 +87,7 @@ def destroy_model_parallel() -> None:
 
 def _shown(group: Group, as_list: bool) -> Any:
     """While recording there is no process group, and ours answers `size()` and `rank()` in its place."""
-    return group.as_lists() if as_list else groups.process_groups.get(group, group)
+    return group.as_lists() if as_list else job.process_groups.get(group, group)
 
 
 def get_tensor_model_parallel_group(as_list: bool = False) -> Any:

@@ -12,11 +12,11 @@ from localneuron import overlay, settings
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.xla import devices, steps
+from localneuron.libraries import dry_run
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.parallel_state import is_global_rank_zero
 from localneuron.observe import step_parts
 from localneuron.settings.large_training import CPU_MODE
-from localneuron.simulations import current_simulation
 
 
 def cpu_mode() -> bool:
@@ -48,10 +48,9 @@ def barrier(tag: str) -> None:
     grid.current().world.gather_objects(tag)
 
 
-def computes_values() -> bool:
-    return cpu_mode() or not (
-        not current_simulation().executor.computes_values or settings.EXTRACT_GRAPHS_ONLY.get()
-    )
+def is_trial_run() -> bool:
+    """Whether the device gives zeros for results, as it does in a dry run and while precompiling."""
+    return not cpu_mode() and (dry_run.is_active() or settings.EXTRACT_GRAPHS_ONLY.get())
 
 
 class Slot(NamedTuple):
@@ -96,7 +95,7 @@ def replace(slots: Iterable[Slot], convert: Callable[[Tensor], Tensor]) -> None:
 
 def materialize(slots: list[Slot], param_init_fn: Callable[..., Any]) -> None:
     """Give meta tensors room on the host, and have their modules fill it. A dry run needs neither."""
-    if not current_simulation().executor.computes_values and not cpu_mode():
+    if dry_run.is_active() and not cpu_mode():
         return
     empty = [slot for slot in slots if slot.tensor.is_meta]
     replace(empty, lambda x: torch.zeros_like(x, device="cpu"))
@@ -109,7 +108,7 @@ def materialize(slots: list[Slot], param_init_fn: Callable[..., Any]) -> None:
 def move(slots: list[Slot], device: torch.device | str) -> None:
     target = torch.device(device)
     elsewhere = [slot for slot in slots if slot.tensor.device.type != target.type]
-    if not current_simulation().executor.computes_values and target.type == "xla":
+    if dry_run.is_active() and target.type == "xla":
         overlay.note_zeros()
         replace(elsewhere, lambda x: torch.empty_like(x, device=target))
         mark_part("weights")

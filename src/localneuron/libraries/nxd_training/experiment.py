@@ -8,13 +8,12 @@ from typing import Any
 from localneuron import differences
 from localneuron.errors import warn
 from localneuron.files import is_url
-from localneuron.libraries import extras
+from localneuron.libraries import dry_run, extras
 from localneuron.libraries.nxd import grid, placement
 from localneuron.libraries.nxd.checkpoints import bucket, saving, untagged
 from localneuron.libraries.nxd.checkpoints.files import MissingCheckpointError
 from localneuron.libraries.nxd.checkpoints.folder import Record
 from localneuron.libraries.nxd_training.config import Config
-from localneuron.simulations import current_simulation
 
 _COUNTERS = ("step", "global_step", "consumed_samples")
 _FIGURES = ("reduced_train_loss", "val_loss", "gradient_norm", "parameter_norm", "lr")
@@ -58,7 +57,8 @@ class Experiment:
                 cause="only checkpoints go to S3",
                 fix="Set exp_manager.create_tensorboard_logger to false.",
             )
-        writes = manager.create_tensorboard_logger and place.rank == 0 and placement.computes_values()
+        self.is_trial = placement.is_trial_run()  # It takes a few steps, and writes nothing.
+        writes = manager.create_tensorboard_logger and place.rank == 0 and not self.is_trial
         self._board = (
             extras.require("torch.utils.tensorboard", "training").SummaryWriter(self.folder)
             if writes
@@ -76,9 +76,9 @@ class Experiment:
             self._board.flush()
 
     def load_pretrained(self, model: Any) -> None:
-        if (given := self._manager.resume_from_checkpoint) and current_simulation().executor.computes_values:
+        if given := self._manager.resume_from_checkpoint:
             source = _source(given)
-            saving.load_checkpoint(source.parent, source.name, model)
+            dry_run.load(lambda: saving.load_checkpoint(source.parent, source.name, model), None)
 
     def restore(self, model: Any, optimizer_factory: Any) -> tuple[Any, Any, int]:
         """The optimizer, the scheduler and the steps already taken. Master weights need the model loaded."""
@@ -90,7 +90,7 @@ class Experiment:
                 cause="exp_manager.resume_if_exists is set",
                 fix="Set exp_manager.resume_ignore_no_checkpoint to start afresh.",
             )
-        if not current_simulation().executor.computes_values:
+        if dry_run.is_active():
             optimizer, scheduler = optimizer_factory()
             return optimizer, scheduler, 0
         source = _source(given) if given else None
@@ -118,12 +118,7 @@ class Experiment:
         is_due = (options.every_n_train_steps and step % options.every_n_train_steps == 0) or (
             is_last and options.save_last
         )
-        if not (
-            is_due
-            and self._manager.create_checkpoint_callback
-            and options.save_top_k
-            and placement.computes_values()
-        ):
+        if self.is_trial or not (is_due and self._manager.create_checkpoint_callback and options.save_top_k):
             return
         samples = step * self._config.data.global_batch_size
         tag = (

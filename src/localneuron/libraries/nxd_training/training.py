@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from localneuron.libraries import dry_run
 from localneuron.libraries.nxd import gradients, grid, placement, trainer
 from localneuron.libraries.nxd.lora import LoraConfig
 from localneuron.libraries.nxd.pipeline import schedule
@@ -24,7 +25,6 @@ from localneuron.libraries.nxd_training.model import (
     initialise,
 )
 from localneuron.libraries.nxd_training.plan import Plan
-from localneuron.simulations import current_simulation
 
 _STEPS_WITH_NEW_GRAPHS = 3
 
@@ -129,13 +129,13 @@ class _Run:
 
     def _fill_reference(self, samples: Any) -> None:
         """With the log-probability that the model gives each answer now."""
-        size, found = self.config.data.global_batch_size, []
-        count = -(-samples.count // size) if placement.computes_values() else min(samples.count, 1)
+        size, found, is_trial = self.config.data.global_batch_size, [], self.experiment.is_trial
+        count = min(samples.count, 1) if is_trial else -(-samples.count // size)
         order = np.arange(count * size) % max(samples.count, 1)
         for number in range(count):
             with collecting_log_probs() as parts:
                 self._loss(samples, order, number, False)
-            if parts and placement.computes_values():
+            if parts and not is_trial:
                 found.append(
                     (self._own(order, number), torch.cat([x.cpu() for x in parts]).view(-1, 2).numpy())
                 )
@@ -174,7 +174,7 @@ class _Run:
         model_parallel_xla_manual_seed(
             zlib.crc32(f"{config.seed} {done} {grid.current().tensor.ranks}".encode()) // 2
         )
-        is_trial = not placement.computes_values()
+        is_trial = self.experiment.is_trial
         last = min(self.steps, done + _STEPS_WITH_NEW_GRAPHS) if is_trial else self.steps
         self._validate(done, config.trainer.num_sanity_val_steps)
         for step in range(done + 1, last + 1):
@@ -204,12 +204,8 @@ class _Run:
 
 
 def samples_of(plan: Plan) -> tuple[Samples, Samples | None]:
-    """A dry run needs no data."""
-    return (
-        (data.dummy_samples(plan), None)
-        if not current_simulation().executor.computes_values
-        else data.load(plan)
-    )
+    """Load the training and validation samples. A dry run needs no data."""
+    return dry_run.load(lambda: data.load(plan), (data.dummy_samples(plan), None))
 
 
 def fit(plan: Plan, train: Samples, validation: Samples | None) -> None:

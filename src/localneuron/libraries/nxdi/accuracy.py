@@ -8,9 +8,9 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.frontends.torch.inference.testing import logit_validation
+from localneuron.libraries import dry_run
 from localneuron.libraries.nxdi.adapter import HuggingFaceGenerationAdapter
 from localneuron.libraries.nxdi.neuron_config import invalid
-from localneuron.simulations import current_simulation
 
 TEST_PROMPT = "Hello, I am a language model, and I am here to help"
 
@@ -75,9 +75,9 @@ def _prompts(model: Any, prompt: str | Sequence[str] | None) -> list[str]:
 
 
 def _is_skipped() -> bool:
-    if not current_simulation().executor.computes_values:
+    if is_dry := dry_run.is_active():
         print("[localneuron] A dry run computes nothing, so its accuracy is not checked.")
-    return not current_simulation().executor.computes_values
+    return is_dry
 
 
 def check_accuracy(

@@ -2,15 +2,17 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from localneuron import files, overlay
+from localneuron import differences, files
 from localneuron.errors import InputError
-from localneuron.libraries import extras
+from localneuron.libraries import dry_run, extras
 from localneuron.libraries.nxdi import lora, quantization
 from localneuron.libraries.nxdi.eager import EagerModel
 from localneuron.libraries.nxdi.inference_config import FILE as CONFIG_FILE
@@ -18,13 +20,27 @@ from localneuron.libraries.nxdi.inference_config import Folder, InferenceConfig
 from localneuron.libraries.nxdi.neuron_config import QUANTIZED_DTYPES, NeuronConfig, invalid, log
 from localneuron.libraries.nxdi.wrapper import ModelWrapper
 from localneuron.libraries.sharded import checkpoints, file
-from localneuron.libraries.sharded.builder import ModelBuilder, State, shard_files, shard_path
+from localneuron.libraries.sharded.builder import (
+    ModelBuilder,
+    State,
+    holds_shards,
+    read_shards,
+    shard_files,
+    write_shards,
+)
 from localneuron.libraries.sharded.model import ShardedModel
 from localneuron.settings import serving
-from localneuron.simulations import current_simulation
 from localneuron.targets.chips import FIXED_CODE_BYTES, GiB
 
 COMPILED_MODEL_FILE_NAME, WEIGHTS = "model.pt", "weights"
+
+_STALE_SHARDS = differences.DeviceFault(
+    "A compiled model that is saved without its weights keeps any sharded weights that its folder holds, "
+    "even "
+    "another model's. We replace those with its own.",
+    "real library",
+    fix="Save each model in a folder of its own, or save its shards with it.",
+)
 
 
 class NeuronApplicationBase(nn.Module):
@@ -96,23 +112,59 @@ class NeuronApplicationBase(nn.Module):
             if not (folder / COMPILED_MODEL_FILE_NAME).exists():
                 self.config.save(folder)
             return
-        has_shards = self.neuron_config.save_sharded_checkpoint and not self.neuron_config.skip_sharding
-        with files.atomic_update(folder, lambda: shard_files(folder / WEIGHTS) if has_shards else ()) as new:
+        with_shards = self.neuron_config.save_sharded_checkpoint and not self.neuron_config.skip_sharding
+        with self.saving(traced, folder, with_shards, pre_shard_weights_hook) as new:
             self.config.save(new)
-            if has_shards:
-                self.shard_weights(new, debug, pre_shard_weights_hook)
-            file.save(traced, new / COMPILED_MODEL_FILE_NAME)
         self.is_compiled = True
+
+    @contextmanager
+    def saving(
+        self, traced: ShardedModel, folder: Path, with_shards: bool, hook: Any = None
+    ) -> Iterator[Path]:
+        """Save the graphs in one atomic update, to which the caller adds its config."""
+
+        def superseded() -> list[Path]:
+            return shard_files(folder / WEIGHTS) if shard_files(new / WEIGHTS) else []
+
+        with files.atomic_update(folder, superseded) as new:
+            if with_shards:
+                self.shard_weights(new, False, hook)
+            elif shard_files(folder / WEIGHTS):
+                dry_run.save(lambda: self._replace_stale_shards(folder / WEIGHTS, new / WEIGHTS, hook))
+            yield new
+            file.save(traced, new / COMPILED_MODEL_FILE_NAME)
+
+    def _replace_stale_shards(self, old: Path, new: Path, hook: Any) -> None:
+        """Write this model's shards to `new`, unless those in `old` are its own already."""
+        try:
+            shards = self._own_shards(hook)
+        except (OSError, InputError):  # Compiling needs no checkpoint, and these may be the only weights.
+            return
+        if holds_shards(old, shards):
+            return
+        write_shards(shards, new)
+        _STALE_SHARDS.report(
+            f"The sharded weights in {old} were another model's, and have been replaced",
+            cause="on the device they would stay, and a load of sharded weights would get the other model",
+        )
+
+    def _own_shards(self, hook: Any) -> list[State]:
+        """Shard the checkpoint. A model that was made from a folder of shards alone has only those."""
+        if hook:
+            hook(self)
+        try:
+            return self.get_builder().shard_checkpoint()
+        except extras.MissingFileError:
+            presharded, degree = Path(self.model_path, WEIGHTS), self.neuron_config.tp_degree
+            if len(shard_files(presharded)) != degree:
+                raise
+            return read_shards(presharded, degree)
 
     def shard_weights(
         self, compiled_model_path: Folder, debug: bool = False, pre_shard_weights_hook: Any = None
     ) -> None:
-        if pre_shard_weights_hook:
-            pre_shard_weights_hook(self)
-        if not current_simulation().executor.computes_values:
-            overlay.note_zeros()  # A model without its shards must not be left for a real run.
-        else:
-            self.get_builder(debug).shard_checkpoint(Path(compiled_model_path, WEIGHTS))
+        folder = Path(compiled_model_path, WEIGHTS)
+        dry_run.save(lambda: write_shards(self._own_shards(pre_shard_weights_hook), folder))
 
     def load(
         self,
@@ -153,16 +205,11 @@ class NeuronApplicationBase(nn.Module):
         if self.traced_model is None:
             raise invalid("the model is not loaded", "Call load(compiled_model_path) first.")
         self.neuron_config.check_ranks(start_rank_id, local_ranks_size)
-        self.traced_model.reserve()
-        folder, ranks = Path(compiled_model_path, WEIGHTS), range(self.neuron_config.tp_degree)
-        if not current_simulation().executor.computes_values:
-            shards = []
-        elif self.neuron_config.save_sharded_checkpoint or self.neuron_config.skip_sharding:
-            paths = [shard_path(folder, rank) for rank in ranks]
-            shards = files.read_consistently(lambda: paths, lambda: list(map(checkpoints.read_file, paths)))
-        else:
-            shards = self.get_builder().shard_checkpoint()
-        self.traced_model.consume(shards)
+        saved = partial(read_shards, Path(compiled_model_path, WEIGHTS), self.neuron_config.tp_degree)
+        is_presharded = self.neuron_config.save_sharded_checkpoint or self.neuron_config.skip_sharding
+        self.traced_model.load_weights(
+            saved if is_presharded else lambda: self.get_builder().shard_checkpoint()
+        )
         self.is_loaded_to_neuron = True
 
     def to_cpu(self) -> None:
@@ -243,8 +290,7 @@ class NeuronApplicationBase(nn.Module):
     def save_quantized_state_dict(cls, model_path: Folder, config: InferenceConfig) -> None:
         if not (path := config.neuron_config.quantized_checkpoints_path):
             raise invalid("there is no quantized_checkpoints_path to save to")
-        if current_simulation().executor.computes_values:
-            checkpoints.save(cls.generate_quantized_state_dict(model_path, config), path)
+        dry_run.save(lambda: checkpoints.save(cls.generate_quantized_state_dict(model_path, config), path))
 
     def reset(self) -> None:
         """For a subclass that keeps state between calls."""

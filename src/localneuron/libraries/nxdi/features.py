@@ -3,8 +3,7 @@
 from typing import Any
 
 from localneuron import differences
-from localneuron.libraries import options
-from localneuron.simulations import current_simulation
+from localneuron.libraries import dry_run, options
 
 # They tune the device's kernels and schedule, and change no result.
 TUNING: dict[str, Any] = {
@@ -70,7 +69,7 @@ def check_features(config: Any) -> None:
     if config.lora_config and config.enable_fused_speculation:
         raise NOT_BUILT.error("LoRA with fused speculation is not built", cause="NeuronConfig sets both")
     quantizing = options.changed(values, ACTIVATION_QUANTIZATION)
-    if quantizing and current_simulation().executor.computes_values:
+    if quantizing and not dry_run.is_active():
         raise _ACTIVATIONS.error(
             f"{quantizing[0]} is not built",
             cause="it rounds the MLP's activations to 8 bits, which changes the logits",

@@ -58,6 +58,30 @@ def shard_files(folder: pipeline.Folder) -> list[Path]:
     return files.named(folder, r"tp\d+_sharded_checkpoint\.safetensors")
 
 
+def read_shards(folder: Path, degree: int) -> list[State]:
+    paths = [shard_path(folder, rank) for rank in range(degree)]
+    return files.read_consistently(lambda: paths, lambda: list(map(checkpoints.read_file, paths)))
+
+
+def write_shards(shards: Sequence[State], folder: checkpoints.Folder) -> None:
+    with files.atomic_update(folder, lambda: shard_files(folder)) as new:
+        for rank, shard in enumerate(shards):
+            checkpoints.write_file(shard, shard_path(new, rank))
+
+
+def holds_shards(folder: Path, shards: Sequence[State]) -> bool:
+    """Whether the shard files in `folder` hold exactly these tensors."""
+    if set(shard_files(folder)) != {shard_path(folder, rank) for rank in range(len(shards))}:
+        return False
+    try:
+        for rank, shard in enumerate(shards):
+            saved = checkpoints.read_file(shard_path(folder, rank))
+            torch.testing.assert_close(saved, shard, rtol=0, atol=0, equal_nan=True)
+    except (AssertionError, InputError):
+        return False
+    return True
+
+
 class BaseModelInstance:
     """`module_cls` makes one rank's module. `input_output_aliases` maps its state to outputs."""
 
@@ -192,7 +216,7 @@ class ModelBuilder:
         model = ShardedModel(self.tp_degree, buckets)
         if initialize_model_weights:
             model.reserve()
-            model.consume(self.shard_checkpoint(), copy=True)
+            model.initialize(self.shard_checkpoint())
         return model
 
     def _bucket(self, entry: _Entry, number: int) -> Bucket:
@@ -223,9 +247,7 @@ class ModelBuilder:
                 fix="Check that the model's class and config are this checkpoint's.",
             )
         if serialize_path is not None:
-            with files.atomic_update(serialize_path, lambda: shard_files(serialize_path)) as new:
-                for rank, shard in enumerate(shards):
-                    checkpoints.write_file(shard, shard_path(new, rank))
+            write_shards(shards, serialize_path)
         return shards
 
     def _cut(self, module: nn.Module, wanted: State, state: State, shards: list[State]) -> set[str]:

@@ -27,6 +27,7 @@ from localneuron.host import xla
 from localneuron.host.executables import ExecutableCache
 from localneuron.host.program import Weight
 from localneuron.host.spill import Spill
+from localneuron.libraries import dry_run
 from localneuron.simulations import current_simulation
 from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import largest_of
@@ -89,6 +90,7 @@ class ShardedModel(nn.Module):
         self._models: dict[Bucket, list[Model]] = {}
         self._weights: list[dict[str, Weight]] | None = None
         self._state: list[dict[str, xla.Buffer]] = []
+        self._stored_state: dict[str, TensorType] = {}  # Empty until there are weights with values.
         self._spans: dict[Bucket, span.Span] = {}
         self._lock = threading.RLock()
         self._bookings: list[Booking] = []
@@ -152,21 +154,25 @@ class ShardedModel(nn.Module):
 
     def initialize(self, shards: Sequence[Shard], start_rank_tensor: Any = None) -> None:
         """Load each rank's weights, and zero the state. A dry run needs no weights."""
-        self.consume([dict(shard) for shard in shards], copy=True)
+        self.load_weights(lambda: [dict(shard) for shard in shards], copy=True)
 
-    def consume(self, shards: Sequence[Shard], copy: bool = False) -> None:
-        """As `initialize`, but empties `shards` as it goes, so that the host never holds a weight twice."""
+    def load_weights(self, read: Callable[[], Sequence[Shard]], copy: bool = False) -> None:
+        """Book the memory, then load what `read` returns. It is emptied, so that no weight is held twice."""
         with self._lock:
             self.reserve()
-            weights: list[dict[str, Weight]] = [{} for _ in range(self.degree)]
-            if current_simulation().executor.computes_values:
-                self._check(shards)
-                with Spill(self.degree * self.predicted_bytes()["weights"]) as spill:
-                    for label in self.weight_types:
-                        for own, weight in zip(weights, self._taken(shards, label, copy, spill), strict=True):
-                            own[label] = weight
-            self._weights, self._spans = weights, {}
+            weights = dry_run.load(lambda: self._host_weights(read(), copy), None)
+            self._weights, self._spans = weights or [{} for _ in range(self.degree)], {}
+            self._stored_state = {n: span.stored_type(t) for n, t in self.state_types.items() if weights}
             self.reset_state()
+
+    def _host_weights(self, shards: Sequence[Shard], copy: bool) -> list[dict[str, Weight]]:
+        self._check(shards)
+        weights: list[dict[str, Weight]] = [{} for _ in shards]
+        with Spill(self.degree * self.predicted_bytes()["weights"]) as spill:
+            for label in self.weight_types:
+                for own, weight in zip(weights, self._taken(shards, label, copy, spill), strict=True):
+                    own[label] = weight
+        return weights
 
     def _check(self, shards: Sequence[Shard]) -> None:
         subject, fix = "The weights do not fit the compiled model", "Shard or compile it again."
@@ -191,11 +197,7 @@ class ShardedModel(nn.Module):
 
     def reset_state(self) -> None:
         with self._lock:
-            types = (
-                {}
-                if not current_simulation().executor.computes_values
-                else {n: span.stored_type(t) for n, t in self.state_types.items()}
-            )
+            types = self._stored_state
             self._state = []  # So that the host never holds it twice.
             self._state = [
                 {label: xla.owned_copy(np.zeros(t.shape, NUMPY_TYPES[t.dtype])) for label, t in types.items()}

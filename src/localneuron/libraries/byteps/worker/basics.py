@@ -147,14 +147,6 @@ def _stop(failure: str | None) -> None:
         running.close(failure)
 
 
-def _after_fork() -> None:
-    if _state.engine is not None:
-        _state.engine.is_inherited = True
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
 @atexit.register
 def _at_exit() -> None:
     if _state.engine is None:

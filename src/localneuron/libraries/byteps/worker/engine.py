@@ -36,7 +36,7 @@ class Engine:
     def __init__(self, place: RankInfo, generation: int) -> None:
         logs.configure(f"rank {place.rank}")
         self.place, self.observer = place, Observer(place.local_rank)
-        self.is_inherited = False  # By a forked child, which has none of its threads.
+        self._pid = os.getpid()
         self._grace = byteps.PS_GRACE.get()
         self._least_compressed = byteps.BYTEPS_MIN_COMPRESS_BYTES.get()
         self.seeded: set[str] = set()  # The asynchronous totals to which this rank has sent its weights.
@@ -63,6 +63,11 @@ class Engine:
         log.info("Started as %s, of %d ranks", place.describe(place.local_rank), place.size)
         self._has_work.set()
         threading.Thread(target=self._run, name="byteps", daemon=True).start()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which has none of the engine's threads."""
+        return os.getpid() != self._pid
 
     def reserve(self, name: str) -> None:
         self._loop.call_soon(partial(self._route.reserve, name))

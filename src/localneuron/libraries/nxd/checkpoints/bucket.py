@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.util import Finalize
 from pathlib import Path
 
 from localneuron.compiler.cache.s3 import S3Store
@@ -21,7 +22,11 @@ from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.checkpoints import files, folder
 from localneuron.libraries.nxd.checkpoints.folder import BEGUN, DONE, OUR_FILES, Record
 
-_TURN, _STAGED = ".save.lock", "staged"
+_SAVE_LOCK, _STAGED, _IN_USE = ".save.lock", "staged", "in_use.lock"
+
+# For each URL, the tag that this process saved last and what ends its lease on it. The lease tells other jobs
+# that this one would resume from there.
+_leases: dict[str, tuple[str, Finalize]] = {}
 
 
 def url_of(path: str | os.PathLike[str]) -> str | None:
@@ -57,8 +62,10 @@ class Bucket:
     def records(self) -> dict[str, Record]:
         found = []
         for name, stored in self._store.files("").items():
-            tag, _, rest = name.partition("/")
-            if rest == DONE and ((record := self._record(tag)) or self._store.read(f"{tag}/{BEGUN}")):
+            tag, _, rest = name.rpartition("/")
+            if not tag or rest != DONE or not folder.belongs_here(tag, record := self._record(tag)):
+                continue
+            if record or self._store.read(f"{tag}/{BEGUN}"):
                 found.append((record.get("sequence", 0), stored.modified, tag, record))
         return {tag: record for *_, tag, record in sorted(found)}
 
@@ -126,22 +133,32 @@ class Bucket:
         prefix = temporary.new_name("save")
         with self._locked(f"{prefix}/lock"):
             yield prefix
-            with self._locked(_TURN):
-                self._end_killed_saves()
-                record = folder.next_record(self.records(), tag, notes) | {_STAGED: prefix}
+            with self._locked(_SAVE_LOCK):
+                self._finish_killed_saves()
+                old, new = ({x.partition("/")[0] for x in self._names(at)} for at in (tag, f"{prefix}/new"))
+                record = folder.next_record(self.records(), tag, notes, old, new) | {_STAGED: prefix}
                 self._store.write(f"{prefix}/tag", tag.encode())
                 self._store.write(f"{tag}/{DONE}", json.dumps(record).encode())
-                self._end(prefix)
+                self._finish(prefix)
+                self._lease(tag)
 
-    def _end_killed_saves(self) -> None:
+    def _lease(self, tag: str | None) -> None:
+        """Move this process's lease to `tag`, or end it."""
+        if self.path in _leases and _leases[self.path][0] != tag:
+            _leases.pop(self.path)[1]()
+        if tag and self.path not in _leases and (lock := self._store.try_lock(f"{tag}/{_IN_USE}")):
+            # Unlike `atexit`, this also runs when a spawned rank ends, and never in a forked child.
+            _leases[self.path] = tag, Finalize(None, lock.release, exitpriority=0)
+
+    def _finish_killed_saves(self) -> None:
         for prefix in {name.partition("/")[0] for name in self._store.files(".save.")}:
             # A save that has named its tag had the turn, which is now ours.
             if temporary.NAME.fullmatch(prefix) and (
                 self._store.read(f"{prefix}/tag") or not self._store.is_locked(f"{prefix}/lock")
             ):
-                self._end(prefix)
+                self._finish(prefix)
 
-    def _end(self, prefix: str) -> None:
+    def _finish(self, prefix: str) -> None:
         """Copy a committed save's objects to their own keys, and delete the hidden prefix."""
         tag = (self._store.read(f"{prefix}/tag") or b"").decode()
         if tag and (record := self._record(tag)).get(_STAGED) == prefix:
@@ -157,7 +174,11 @@ class Bucket:
             self._store.remove(f"{prefix}/{name}")
 
     def discard(self, tag: str) -> None:
-        with self._locked(_TURN):
-            if folder.is_ours(tag, self._record(tag)):
-                for name in sorted(self._keys(tag, {}), key=lambda name: (name != DONE, name == BEGUN)):
+        """Delete our objects of one of our checkpoints, unless it is another running job's newest."""
+        if self.path in _leases and _leases[self.path][0] == tag:
+            self._lease(None)
+        with self._locked(_SAVE_LOCK):
+            if folder.is_ours(tag, self._record(tag)) and not self._store.is_locked(f"{tag}/{_IN_USE}"):
+                names = sorted(self._keys(tag, {}), key=lambda name: (name != DONE, name == BEGUN))
+                for name in (*names, _IN_USE):
                     self._store.remove(f"{tag}/{name}")

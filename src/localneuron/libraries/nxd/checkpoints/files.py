@@ -49,7 +49,7 @@ def degrees_in(folder: Path) -> tuple[int, int, int]:
 
 def write(value: Any, path: Path, in_parts: bool = False) -> None:
     """`in_parts` is torch-xla's serialization, with a file for each tensor."""
-    if not placement.computes_values():
+    if placement.is_trial_run():
         value = nested.replace(value, torch.is_tensor, _zero_stride_zeros)
     folder = make_folder(saving.tensors_folder(path) if in_parts else path.parent)
 

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +16,8 @@ from localneuron.files.writing import explained
 from localneuron.libraries.nxd.checkpoints import files
 from localneuron.libraries.nxd.checkpoints.files import MissingCheckpointError
 
-VERSION = 1
+VERSION = 2
+_READABLE_VERSIONS = 1, 2
 BEGUN, DONE = "checkpoint", "done"  # NxD's markers.
 LORA_CONFIG = "lora_adapter/adapter_config.json"
 OUR_FILES = re.compile(
@@ -24,6 +25,8 @@ OUR_FILES = re.compile(
     r"(model|optim)/(dp_rank_\d+|full)_tp_rank_\d+_pp_rank_\d+\.pt(\.info\.pt|\.tensors/tensor_\d+\.pt)?"
 )
 
+_MAIN_PARTS = {"model", "optim"}
+_PARTS = _MAIN_PARTS | {"scheduler.pt", "user_content.pt"}
 Record = dict[str, Any]  # What the marker `done` holds.
 
 differences.Harmless(
@@ -51,14 +54,39 @@ def record_of(checkpoint: Path) -> Record:
     return {}
 
 
-def next_record(records: Mapping[str, Record], tag: str, notes: Record) -> Record:
+def generation_of(record: Record, part: str) -> int:
+    """Return the number that the parts of one training state share. Version 1 has none, so all are 0."""
+    generations = record.get("generations")
+    number = generations.get(part) if isinstance(generations, dict) else None
+    return number if type(number) is int else 0
+
+
+def _next_generations(earlier: Record, present: set[str], written: set[str]) -> dict[str, int]:
+    """Scripts may save one state in several calls, so only a part that repeats begins a new generation."""
+    generations = {part: generation_of(earlier, part) for part in sorted(present)}
+    latest = max(generations.values(), default=0)
+    repeats = any(generations.get(part) == latest for part in written & _MAIN_PARTS or written)
+    return generations | dict.fromkeys(sorted(written), latest + repeats)
+
+
+def next_record(
+    records: Mapping[str, Record], tag: str, notes: Record, present: Iterable[str], written: Iterable[str]
+) -> Record:
+    """Make the record of a save. `present` and `written` name the tag's old and new top-level entries."""
     sequence = 1 + max((record.get("sequence", 0) for record in records.values()), default=0)
-    return {"version": VERSION, "sequence": sequence, "tag": tag, **notes}
+    generations = _next_generations(records.get(tag, {}), _PARTS & {*present}, _PARTS & {*written})
+    return {"version": VERSION, "sequence": sequence, "tag": tag, "generations": generations, **notes}
 
 
 def is_ours(tag: str, record: Record) -> bool:
-    """A copy under another name is the user's."""
-    return record.get("version") == VERSION and "sequence" in record and record.get("tag", tag) == tag
+    """Whether localneuron saved this checkpoint under this tag. A copy under another name is the user's."""
+    is_known = record.get("version") in _READABLE_VERSIONS
+    return is_known and "sequence" in record and record.get("tag", tag) == tag
+
+
+def belongs_here(tag: str, record: Record) -> bool:
+    """A checkpoint in a subfolder may be another run's, so it counts only if its tag names that folder."""
+    return "/" not in tag or record.get("tag") == tag
 
 
 def missing(location: object, tag: str | None, tags: list[str]) -> MissingCheckpointError:
@@ -86,6 +114,25 @@ def _unlock(file: BinaryIO) -> None:
     file.close()
 
 
+def _candidates(folder: Path) -> Iterator[Path]:
+    """Yield the folders that may be checkpoints, at any depth, since a tag can hold slashes."""
+    for parent, names, held in os.walk(folder):
+        names[:] = [
+            n for n in names if not temporary.NAME.fullmatch(n) and not (BEGUN in held and n in _PARTS)
+        ]
+        yield from (Path(parent, name) for name in names)
+
+
+def _is_linked(checkpoint: Path) -> bool:
+    """Whether a link in a folder above the checkpoint, or in the working directory, points at or into it."""
+    target = checkpoint.resolve()
+    for folder in {*checkpoint.absolute().parents, *target.parents, Path()}:
+        with suppress(OSError), os.scandir(folder) as entries:
+            if any(Path(os.path.realpath(x)).is_relative_to(target) for x in entries if x.is_symlink()):
+                return True
+    return False
+
+
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -93,13 +140,12 @@ class Folder:
     def records(self) -> dict[str, Record]:
         """Of the whole checkpoints, by tag, oldest first."""
         found = []
-        for place in named(self.path, ".+"):
+        for place in _candidates(self.path):
             with suppress(OSError):
-                if any((place / part).exists() for part in (BEGUN, "model", "optim")):
-                    saved, record = (place / DONE).stat().st_mtime_ns, record_of(place)
-                    found.append(
-                        (record.get("sequence", 0), not place.is_symlink(), saved, place.name, record)
-                    )
+                saved, record = (place / DONE).stat().st_mtime_ns, record_of(place)
+                tag = place.relative_to(self.path).as_posix()
+                if belongs_here(tag, record) and any((place / x).exists() for x in (BEGUN, *_MAIN_PARTS)):
+                    found.append((record.get("sequence", 0), not place.is_symlink(), saved, tag, record))
         return {tag: record for *_, tag, record in sorted(found)}
 
     def own_records(self) -> dict[str, Record]:
@@ -126,8 +172,9 @@ class Folder:
 
     @contextmanager
     def _update(self, tag: str, notes: Record) -> Iterator[str]:
+        place = self.path / tag
+
         def superseded() -> list[Path]:
-            place = self.path / tag
             parts = os.listdir(place) if _is_unfinished(place) else os.listdir(new)
             return [path for part in parts for path in _our_files(place, part)]
 
@@ -135,7 +182,9 @@ class Folder:
             with atomic_update(self.path, superseded) as staging:
                 (new := staging / tag).mkdir(parents=True)
                 yield str(new.relative_to(self.path))
-                for name, content in ((BEGUN, 1), (DONE, next_record(self.records(), tag, notes))):
+                present = [] if _is_unfinished(place) else [path.name for path in named(place, ".+")]
+                record = next_record(self.records(), tag, notes, present, os.listdir(new))
+                for name, content in ((BEGUN, 1), (DONE, record)):
                     with atomic_write(new / name) as file:
                         file.write(json.dumps(content).encode())
                 stack.callback(_unlock, marker := _lock_shared(new / BEGUN))
@@ -147,8 +196,7 @@ class Folder:
     def discard(self, tag: str) -> None:
         """Delete our files of one of our checkpoints, unless it is in use."""
         place, key = self.path / tag, self.path.resolve()
-        links = [each.resolve() for each in named(self.path, ".+") if each.is_symlink()]
-        if place.is_symlink() or any(link.is_relative_to(place.resolve()) for link in links):
+        if place.is_symlink() or _is_linked(place):
             return
         if key in _newest and temporary.is_at(_newest[key].fileno(), place / BEGUN):
             _unlock(_newest.pop(key))
@@ -166,6 +214,9 @@ class Folder:
             with temporary.hidden_folder(self.path) as trash, update.turn(self.path):
                 if temporary.is_at(marker.fileno(), place / BEGUN):
                     place.rename(trash / "old")
+                    with suppress(OSError):  # The folders of a nested tag go once they are empty.
+                        for parent in Path(tag).parents[:-1]:
+                            (self.path / parent).rmdir()
 
 
 def replacing(checkpoint: Path, part: str) -> AbstractContextManager[Path]:
@@ -191,8 +242,8 @@ def check(checkpoint: Path) -> None:
             cause="its save began and never ended",
             fix="Load an earlier one. With no tag, the newest whole one is found.",
         )
-    if (version := record_of(checkpoint).get("version", VERSION)) != VERSION:
+    if (version := record_of(checkpoint).get("version", VERSION)) not in _READABLE_VERSIONS:
         raise InputError(
             f"The checkpoint {checkpoint} has version {version}",
-            cause=f"this localneuron reads version {VERSION}",
+            cause=f"this localneuron reads versions up to {VERSION}",
         )

@@ -12,7 +12,7 @@ from localneuron.errors import DeviceValueError, HostError, InputError, warn
 from localneuron.files import atomic_write, make_folder, parse_object, read_text, require_local
 from localneuron.libraries.nxd import grid, lora, placement
 from localneuron.libraries.nxd.checkpoints import bucket, files
-from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Record, record_of
+from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Record, generation_of, record_of
 
 _UNTAGGED = "untagged"
 _LOAD_ATTEMPTS = 3
@@ -29,19 +29,23 @@ _REDUNDANT_WEIGHTS = differences.IgnoredOption(
     "`avoid_saving_lower_precision_weights` of NxD's `save_checkpoint`",
     "The model's weights are saved beside the master weights.",
 )
+_MIXED_SAVES = differences.DeviceFault(
+    "A save of some parts under an existing tag leaves the others, and NxD loads the mixture. We refuse to "
+    "load an optimizer or a scheduler with another save's model, and leave out older user content.",
+    "real library",
+    fix="Save every part again, or save under a new tag.",
+)
 
 
-def _scratch_folder(url: str) -> Folder:
-    """Where a run that computes no values keeps what it saves to S3."""
-    return Folder(Path(overlay.scratch_folder(), url.removeprefix("s3://")))
-
-
-def storage_at(path: FilePath) -> Folder | bucket.Bucket:
+def storage_at(path: FilePath, for_saving: bool = False) -> Folder | bucket.Bucket:
     if not (url := bucket.url_of(path)):
         require_local(path)
         return Folder(path)
-    is_stood_in = not placement.computes_values() and _scratch_folder(url).path.exists()
-    return _scratch_folder(url) if is_stood_in else bucket.Bucket(url)
+    if placement.is_trial_run():  # Its zeros never go to S3. It finds them again in a scratch folder.
+        scratch = Folder(Path(overlay.scratch_folder(), url.removeprefix("s3://")))
+        if for_saving or scratch.path.exists():
+            return scratch
+    return bucket.Bucket(url)
 
 
 def _check_options(num_workers: int, use_zero1_dcp: bool) -> None:
@@ -61,7 +65,7 @@ def _state(value: Any) -> Any:
 
 def warn_of_zeros(path: FilePath) -> None:
     """If this run computes no values, its save goes to the overlay, from where it can load it again."""
-    if not placement.computes_values():
+    if placement.is_trial_run():
         overlay.note_zeros()
         warn(
             f"No checkpoint is written under {path}",
@@ -140,8 +144,7 @@ def save(
         )
     placement.mark_step()
     warn_of_zeros(path)
-    url, tag = bucket.url_of(path), Path(tag).as_posix()
-    storage = _scratch_folder(url) if url and not placement.computes_values() else storage_at(path)
+    storage, tag = storage_at(path, for_saving=True), Path(tag).as_posix()
     contents, adapter = parts.own_files(), getattr(parts.model, "lora_config", None)
     placement.mark_step()
     with storage.saving(tag, notes) as target:
@@ -215,7 +218,25 @@ def load_checkpoint(
     )
 
 
+def _outdated(source: Path, loaded: list[str]) -> list[str]:
+    """Return the parts that were saved for an earlier training state than the newest of `loaded`."""
+    record = record_of(source)
+    newest = max(generation_of(record, part) for part in loaded)
+    parts = dict.fromkeys([*loaded, "scheduler.pt", "user_content.pt"])
+    return [part for part in parts if generation_of(record, part) < newest and (source / part).exists()]
+
+
 def _load(source: Path, model: Any, optimizer: Any, scheduler: Any, strict: bool) -> Any:
+    main = [part for part, target in (("model", model), ("optim", optimizer)) if target is not None]
+    outdated = _outdated(source, main) if main else []
+    if mixed := [
+        part for part in outdated if part in main or (part == "scheduler.pt" and scheduler is not None)
+    ]:
+        raise InputError(
+            f"The checkpoint {source} mixes two saves",
+            cause=f"a later save under this tag replaced other parts, and left the earlier {mixed[0]}",
+            fix="Leave that part out. To combine them on purpose, load each part by a call of its own.",
+        )
     if model is not None:
         _restore(model, _own_file(source / "model"), strict=strict)
     if optimizer is not None:
@@ -231,6 +252,12 @@ def _load(source: Path, model: Any, optimizer: Any, scheduler: Any, strict: bool
     if scheduler is not None:
         _restore(scheduler, files.read(source / "scheduler.pt", holds_objects=True))
     content = source / "user_content.pt"
+    if content.name in outdated:
+        _MIXED_SAVES.report(
+            f"The user content of {source} is left out",
+            cause="it is from an earlier save under this tag, and NxD would return it",
+        )
+        return None
     return files.read(content, holds_objects=True) if content.exists() else None
 
 
@@ -239,8 +266,9 @@ def has_checkpoint(checkpoint_dir_str: FilePath) -> bool:
 
 
 def has_optimizer(path: FilePath, tag: str) -> bool:
+    """Whether the checkpoint has optimizer state that belongs with its model."""
     with storage_at(path).opened(tag) as source:
-        return (source / "optim").is_dir()
+        return (source / "optim").is_dir() and "optim" not in _outdated(source, ["model", "optim"])
 
 
 def finalize_checkpoint() -> None:
