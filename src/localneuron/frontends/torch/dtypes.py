@@ -1,4 +1,4 @@
-"""PyTorch's dtypes and tensors as the graph's types and NumPy's arrays."""
+"""Convert PyTorch's dtypes and tensors to the graph's types, NumPy arrays and XLA buffers."""
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ _QUANTIZED = torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quin
 
 
 def no_such_tensor(backend: str) -> Exception:
-    """`backend` is the first word of PyTorch's dispatch key: Sparse, NestedTensor or Quantized."""
+    """Return the error for a Sparse, NestedTensor or Quantized tensor, named as in PyTorch's dispatch key."""
     return _NO_SUCH_TENSOR.error(
         f"Could not run the operator with arguments from the '{backend}XLA' backend",
         cause="torch-xla holds only dense tensors of plain numbers",
@@ -72,14 +72,14 @@ def type_of(tensor: Tensor) -> TensorType:
 
 
 def compact(tensor: Tensor) -> Tensor:
-    """The tensor's values in row-major order, shared with it where they already are."""
+    """Return the tensor in row-major order, without a copy where it already is."""
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # A contiguous tensor may still have any stride in a dimension of size 1.
     return tensor.as_strided((tensor.numel(),), (1,)).view(tensor.shape)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
-    """Shares the tensor's memory, whatever its strides."""
+    """Return an array that shares the tensor's memory, whatever its strides."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     bits = tensor.view(_SAME_WIDTH.get(tensor.itemsize, tensor.dtype))
     return bits.numpy().view(NUMPY_TYPES[element_type(tensor.dtype)])

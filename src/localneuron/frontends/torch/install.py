@@ -1,4 +1,4 @@
-"""What importing `torch_neuronx` does to PyTorch."""
+"""Install the device and the patches, as importing `torch_neuronx` does."""
 
 import os
 

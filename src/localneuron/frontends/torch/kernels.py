@@ -1,4 +1,4 @@
-"""NKI kernels on the lazy device: each call is one node of the graph."""
+"""Call NKI kernels from PyTorch. Each call is one node of the graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from localneuron.graph.types import NUMPY_TYPES
 
 
 def tensors_of(values: Sequence[Node], operator: str) -> list[Tensor]:
-    """The results of a node that no ATen operator made."""
+    """Wrap the results of a node that no ATen operator made, such as an NKI kernel, as device tensors."""
     attribute_to(sources.source_of(operator), values)
     tensors = [wrap(value) for value in values]
     if live.state.is_tracking:

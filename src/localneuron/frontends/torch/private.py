@@ -61,7 +61,7 @@ def register_device() -> None:
 
 
 class _Seed(Tensor):
-    """The only way to a tensor on a device with no allocator. It never escapes `data_less_tensor`."""
+    """A wrapper subclass, which is the only way to make a tensor on a device that has no allocator."""
 
     __torch_function__ = _C._disabled_torch_function_impl
 
@@ -73,7 +73,7 @@ class _Seed(Tensor):
 def data_less_tensor(
     shape: tuple[int, ...], dtype: torch.dtype, strides: Any = None, offset: int | None = None
 ) -> Tensor:
-    """An `offset` needs `strides`."""
+    """Make a device tensor that has a shape and a dtype, and no memory. An `offset` needs `strides`."""
     with _C._DisableTorchDispatch():
         seed = Tensor._make_wrapper_subclass(_Seed, shape, strides, offset, dtype=dtype, device=DEVICE)
         return Tensor._make_subclass(Tensor, seed)
@@ -83,7 +83,7 @@ _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 
 
 def metadata_kernel(op: Op) -> Callable[..., Any]:
-    """The CPU's kernel for an operator that touches only sizes and strides, and so suits any device."""
+    """Return the CPU kernel of an operator that changes only sizes and strides, and so suits any device."""
     return lambda *args, **kwargs: op.redispatch(_CPU_KEYS, *args, **kwargs)
 
 
@@ -100,7 +100,7 @@ def viewed_tensor(tensor: Tensor) -> Tensor | None:
 
 
 def version(tensor: Tensor) -> int:
-    """Counts in-place writes. Inference tensors keep no count."""
+    """Return the tensor's count of in-place writes. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -113,13 +113,13 @@ def schema(op: Op) -> Any:
 
 @cache
 def base_name(op: Op) -> str:
-    """Without its namespace, its overload and the underscore of an in-place form."""
+    """Return the operator's name without its namespace, its overload or an in-place underscore."""
     name = op._schema.name.partition("::")[2]
     return name if name.endswith("__") else name.removesuffix("_")
 
 
 def by_name(op: Op, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that a call gave. The dispatcher leaves out those that have their default."""
+    """Map a call's arguments to their names. The dispatcher leaves out those that have their default."""
     return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
 
 
@@ -128,7 +128,7 @@ def packet(op: Op) -> OpPacket:
 
 
 def find_op(name: str) -> Op:
-    """By its qualified name, such as `aten::add.Tensor`."""
+    """Look an operator up by its qualified name, such as `aten::add.Tensor`."""
     namespace, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
@@ -139,7 +139,7 @@ def takes_numbers_as_tensors(op: Op) -> bool:
 
 
 def explicit_composites() -> list[str]:
-    """The operators with a kernel for every device that would win over a fallback, views left out."""
+    """List the operators, other than views, whose composite kernel would take priority over our fallback."""
     keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     names = {name for key in keys for name in _C._dispatch_get_registrations_for_dispatch_key(key)}
     return sorted(name for name in names if name.startswith("aten::") and not _is_view_or_implicit(name))
@@ -158,7 +158,7 @@ def has_kernel(name: str, key: str) -> bool:
 
 
 def composite_kernel(op: Op) -> Callable[..., Any] | None:
-    """PyTorch's own device-independent kernel, which is written in terms of other operators."""
+    """Return PyTorch's device-independent kernel, which is written in terms of other operators."""
     if not _C._dispatch_has_kernel(op.name()) or not has_kernel(op.name(), "CompositeExplicitAutograd"):
         return None
     # No kernel is registered for the IPU's key, so the composite is what it resolves to.
@@ -167,13 +167,13 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
 
 
 def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """Run a composite operator as PyTorch would on a device that has no kernel for it."""
+    """Run a composite operator as its parts, as PyTorch does on a device that has no kernel for it."""
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 @contextmanager
 def plain_dispatch() -> Iterator[None]:
-    """For tensor work of our own inside a kernel, whatever modes the user has on."""
+    """Turn off autograd, autocast and torch function modes, for our own tensor work inside a kernel."""
     with torch.no_grad(), _C.DisableTorchFunction(), _C._DisableAutocast():
         yield
 
@@ -182,7 +182,7 @@ without_autocast = _C._DisableAutocast
 
 
 def show_to_cuda_autocast(is_shown: bool) -> bool:
-    """Send this thread's operators through CUDA's autocast, while that is on. Gives the setting before."""
+    """Set whether CUDA's autocast sees this thread's operators, and return the previous setting."""
     key = _C.DispatchKey.AutocastCUDA
     before = _C._dispatch_tls_is_dispatch_key_included(key)
     _C._dispatch_tls_set_dispatch_key_included(key, is_shown)
@@ -197,31 +197,31 @@ def is_in_backward() -> bool:
 
 
 def newest_autograd_number() -> int:
-    """The sequence number of the autograd node that this thread made last."""
+    """Return the sequence number of the autograd node that this thread made last."""
     return _C._autograd._get_sequence_nr() - 1
 
 
 def running_autograd_number() -> int | None:
-    """That of the node that the backward pass is at. None in a `backward` that is written in Python."""
+    """Return the sequence number of the running autograd node, or None in a Python `backward`."""
     node = _C._current_autograd_node()
     is_own = node is None or isinstance(node, torch.autograd.function.BackwardCFunction)
     return None if is_own else node._sequence_nr()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass, to be called at its end."""
+    """Call `callback` at the end of the backward pass that is running."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def finished_work(tensors: list[Tensor]) -> Any:
-    """What a process group returns for a collective that needs no waiting."""
+    """Return the `Work` of a collective that has already finished."""
     future: Any = torch.futures.Future()
     future.set_result(tensors)
     return _C._distributed_c10d._create_work_from_future(future)
 
 
 def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
-    """Apart from `torch.distributed`'s own groups, and listening on `host` alone."""
+    """Make a Gloo group that `torch.distributed` does not know, and that listens on `host` alone."""
     gloo = _C._distributed_c10d.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._threads, options._timeout = [gloo.create_device(hostname=host)], 1, timeout
@@ -232,12 +232,12 @@ def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) 
 
 
 def module_tables(module: torch.nn.Module) -> tuple[Any, Any]:
-    """The module's own parameters and buffers, as mappings that can be written to."""
+    """Return the module's own parameters and buffers, as mappings that can be written to."""
     return module._parameters, module._buffers
 
 
 def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    """As `named_children`, but with each name of a child that has several."""
+    """Like `named_children`, but list a shared child under each of its names."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
@@ -245,12 +245,12 @@ def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
 
 
 def script_without_methods(module: torch.nn.Module) -> Any:
-    """A ScriptModule with the attributes of `module`, and a type of its own to `define` methods on."""
+    """Make a ScriptModule with the attributes of `module`, and a new type to `define` methods on."""
     return torch.jit._recursive.create_script_module(module, lambda _: [], share_types=False)
 
 
 def define(module: Any, source: str, names: Mapping[str, Any]) -> None:
-    """As `module.define`, which looks names up in its caller's frame, and keeps that until a collection."""
+    """Like `module.define`, which would look names up in its caller's frame and keep that frame alive."""
     scope: Any = SimpleNamespace(**names)
     resolve = torch._jit_internal.createResolutionCallbackFromEnv(scope)
     module._c._define(module._concrete_type, source, resolve)
@@ -262,7 +262,7 @@ def inline_calls(graph: Any) -> None:
 
 @contextmanager
 def named_scopes(names: Mapping[torch.nn.Module, str]) -> Iterator[None]:
-    """`torch.jit.trace` gives each operator a scope: the names of the modules that were being called."""
+    """Have `torch.jit.trace` label each operator with the names of the modules that are being called."""
     tracing: Any = torch.jit._trace
     outer, tracing._trace_module_map = tracing._trace_module_map, names
     try:
@@ -272,12 +272,12 @@ def named_scopes(names: Mapping[torch.nn.Module, str]) -> Iterator[None]:
 
 
 def unfrozen_view(module: Any) -> torch.jit.ScriptModule:
-    """A module that shares this native one's attributes, and lists its children even if it is frozen."""
+    """Wrap a native module so that it lists its children even if it is frozen."""
     return torch.jit._recursive.wrap_cpp_module(module)
 
 
 def hidden_children_of(module: torch.nn.Module) -> torch.jit.ScriptModule | None:
-    """For a frozen module that has children, a view of it that lists them."""
+    """Return a view that lists the children of a frozen module, or None if it hides none."""
     if isinstance(module, torch.jit.RecursiveScriptModule) and not any(True for _ in module.children()):
         return unfrozen_view(module._c) if _C.ModuleDict(module._c).items() else None
     return None
@@ -287,7 +287,10 @@ is_copy_on_write = _C._is_cow_tensor
 
 
 def make_copy_on_write(tensor: torch.Tensor) -> bool:
-    """The clone is dropped at once, so the next write copies nothing. False for foreign memory."""
+    """Mark a storage copy-on-write, or return False if PyTorch does not own its memory.
+
+    The clone is dropped at once, so the next write copies nothing.
+    """
     try:
         tensor._lazy_clone()
     except RuntimeError:
@@ -302,12 +305,12 @@ def is_only_view(tensor: Any) -> bool:
 
 
 def function_of_graph(name: str, graph: Any) -> Any:
-    """A ScriptFunction that runs a TorchScript graph. Inline calls to it: they do not keep it alive."""
+    """Make a ScriptFunction of a TorchScript graph. Inline calls to it, since they do not keep it alive."""
     return _C._create_function_from_graph(name, graph)
 
 
 def _without_attributes(module: Any) -> tuple[Any, list[torch.Tensor]]:
-    """The graph of `forward`, with further inputs in place of the module, and their tensors."""
+    """Return the graph of `forward` with the module's tensors as extra inputs, and those tensors."""
     graph, tensors = module.inlined_graph, []
     owners = {next(graph.inputs()): module._c}
     # A list, such as an LSTM's, may hold other tensors on the same data.
@@ -337,7 +340,7 @@ def _without_attributes(module: Any) -> tuple[Any, list[torch.Tensor]]:
 
 
 def as_function(module: Any) -> Callable[..., Any]:
-    """A ScriptModule's `forward` with its present tensors, for `torch.jit.trace` to call and inline."""
+    """Turn a ScriptModule's `forward` into a function that `torch.jit.trace` can call and inline."""
     graph, tensors = _without_attributes(module)
     function = function_of_graph("forward", graph)
     defaults = [x.default_value for x in module.forward.schema.arguments[1:]]

@@ -12,11 +12,13 @@ _OUR_MARK = "+localneuron"  # We ship metadata under these names too, since libr
 
 
 def real_sdk() -> list[str]:
+    """List the installed packages of the real Neuron SDK."""
     installed = (each for name in _DISTRIBUTIONS for each in metadata.distributions(name=name))
     return [f"{each.name} {each.version}" for each in installed if not str(each.version).endswith(_OUR_MARK)]
 
 
 def check_environment() -> None:
+    """Refuse to run beside the real SDK, which has the same import names and registers the same device."""
     if found := real_sdk():
         raise HostError(
             "localneuron cannot share a Python environment with the real AWS Neuron SDK",
@@ -27,6 +29,7 @@ def check_environment() -> None:
 
 @contextmanager
 def without_collections() -> Iterator[None]:
+    """Pause garbage collection for an import, where each full pass would visit all of PyTorch's objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

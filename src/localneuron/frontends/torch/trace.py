@@ -69,5 +69,6 @@ def record(
     aliases: Mapping[Tensor, int] | None = None,
     separate_weights: bool = False,
 ) -> Program:
+    """Trace a function and run the compiler's passes, for a prediction. It needs no core and no values."""
     install()
     return run_passes(capture(func, inputs, options, aliases, separate_weights).program, options)

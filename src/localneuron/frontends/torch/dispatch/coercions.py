@@ -1,4 +1,4 @@
-"""Arguments that torch-xla's lowerings take, and PyTorch's kernels do not. Each is converted first."""
+"""Convert the arguments that torch-xla's lowerings accept and PyTorch's kernels do not."""
 
 import functools
 from collections.abc import Callable
@@ -49,12 +49,12 @@ def _index(position: int, *also: torch.dtype) -> Coercion:
 
 
 def _convolution_gradients(args: tuple) -> dict[int, Any]:
-    """PyTorch's meta kernel needs the bias's sizes, which its real ones work out."""
+    """Also supply the bias's sizes, which PyTorch's meta kernel needs and its real kernels infer."""
     return _operands(0, 1, 2)(args) | {3: args[3] or [args[0].shape[1]]}
 
 
 def _class_numbers(first: int) -> Coercion:
-    """torch-xla compares each target with each class's number, where PyTorch indexes by it."""
+    """Ignore a target that is no class. torch-xla compares with each class, where PyTorch indexes."""
 
     def coerce(args: tuple) -> dict[int, Tensor]:
         scores, target, _, _, ignored = args[first : first + 5]
@@ -86,7 +86,7 @@ _LIKE = {
 
 
 def coerced(op: Op, args: tuple, run: Callable[[tuple], Any]) -> Any:
-    """What `run` gives for the converted arguments."""
+    """Call `run` with the converted arguments, and give its result the dtype that torch-xla would."""
     coerce = None if private.schema(op).is_mutable else _COERCIONS.get(op.overloadpacket)
     converted = coerce(args) if coerce else {}
     result = run(tuple(converted.get(position, x) for position, x in enumerate(args)))

@@ -1,4 +1,4 @@
-"""Which operators take a CPU tensor beside device tensors. torch-xla refuses it in all others."""
+"""Refuse a CPU tensor beside device tensors, except in the operators where torch-xla accepts one."""
 
 from typing import Any
 
@@ -18,8 +18,7 @@ _CPU_OPERAND = differences.Refusal(
 )
 _MAYBE_MOVED = differences.PossibleRefusal(
     "`trace` is taken to move the tensors that a model or a function holds. In one that holds some beside "
-    "its "
-    "parameters and buffers, another CPU tensor may have been computed from those.",
+    "its parameters and buffers, another CPU tensor may have been computed from those.",
     fix="Give tensors that the model makes a device=, such as that of its input.",
 )
 
@@ -62,7 +61,7 @@ _INDEXED_ON_CPU = (
 
 
 def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
-    """Under `localneuron check`, the tensor is then uploaded."""
+    """Refuse a call's first stray CPU tensor. Under `localneuron check`, the tensor is then uploaded."""
     name = private.base_name(op)
     if name in _ANY_CPU_OPERAND or op.namespace != "aten":
         return

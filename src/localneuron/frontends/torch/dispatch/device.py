@@ -19,6 +19,8 @@ from localneuron.frontends.torch.private import Op
 
 aten = torch.ops.aten
 
+# PyTorch would decompose these before any device sees them. Their parts would unroll a loop, read lengths
+# out of tensors, or copy slice by slice.
 _NOT_DECOMPOSED = (
     aten.lstm.input,
     aten.gru.input,
@@ -31,6 +33,8 @@ _NOT_DECOMPOSED = (
 
 
 def _undecomposed_kernel(op: Op) -> Callable[..., Any]:
+    """Make a kernel that records a composite operator as one, unless its parts are needed."""
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         tensors = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
@@ -79,7 +83,7 @@ def _can_assign_data(self: Tensor, data: Tensor) -> bool:
 
 @cache
 def install() -> tuple[torch.library.Library, ...]:
-    """The result keeps the registrations alive."""
+    """Register the device. The cached result keeps the registrations alive."""
     key = private.DISPATCH_KEY
     private.register_device()
     patches.keep_backward_on_calling_thread()

@@ -1,4 +1,4 @@
-"""The operators that torch-xla runs on the CPU. Each is a graph break, and is counted."""
+"""CPU fallback: the operators that torch-xla runs on the CPU. Each call is a graph break, and is counted."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -34,8 +34,7 @@ _ALWAYS = frozenset(
     """
     _fft_c2c _fft_c2r _fft_r2c _linalg_eigvals angle complex linalg_eig polar
     _dirichlet_grad _sample_dirichlet _standard_gamma _standard_gamma_grad binomial cauchy geometric
-    log_normal
-    poisson
+    log_normal poisson
     _ctc_loss _ctc_loss_backward huber_loss huber_loss_backward multi_margin_loss multi_margin_loss_backward
     multilabel_margin_loss_backward multilabel_margin_loss_forward
     _embedding_bag _embedding_bag_backward _embedding_bag_per_sample_weights_backward embedding_renorm
@@ -157,12 +156,14 @@ def _rule(op: Op) -> bool | Callable[[Arguments], bool]:
 
 
 def applies(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether torch-xla runs this call on the CPU."""
     rule = _rule(op)
     return rule if isinstance(rule, bool) else rule(private.by_name(op, args, kwargs))
 
 
 @cache
 def _counter(op: Op) -> str:
+    """Return the name under which torch-xla's metrics count this fallback."""
     namespace, _, name = op.name().partition("::")
     if namespace == "aten" and private.base_name(op) not in _COUNTED_IN_PLACE:
         name = name.replace("_.", ".").removesuffix("_")
@@ -187,6 +188,7 @@ def break_graph(counter: str, tensors: Iterable[Tensor]) -> None:
 
 
 def on_cpu(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Compute the operands, run the operator on the CPU, and upload its results."""
     if private.base_name(op) in _DECOMPOSED and (composite := private.composite_kernel(op)):
         return composite(*args, **kwargs)
     declared = private.schema(op)
@@ -213,5 +215,5 @@ def on_cpu(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def _written(declared: Any, given: Arguments) -> list[Tensor]:
-    names = (a.name for a in declared.arguments if a.alias_info is not None and a.alias_info.is_write)
+    names = (argument.name for argument in declared.arguments if argument.is_write)
     return [x for name in names for x in leaves(given.get(name)) if is_lazy(x)]

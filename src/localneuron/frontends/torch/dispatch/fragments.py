@@ -1,11 +1,11 @@
-"""Turn one call of an operator into a fragment: a small graph from its tensor arguments to its results.
+"""Lower one call of an operator to a fragment: a small graph from its tensor arguments to its results.
 
 A fragment is built once for each operator, shapes and options, while the user's line is still on the stack.
-It comes from the first of these that the operator has:
+It comes from the first of these implementations that accepts the arguments:
 
-1. a lowering, in `lowerings/`;
-2. for an in-place or `out=` operator, its functional variant;
-3. a decomposition into other operators: ours, then PyTorch's in Python, then PyTorch's in C++.
+1. our lowering, and then our decomposition, both in `lowerings/`;
+2. for an in-place or `out=` operator, its functional variant followed by a write;
+3. PyTorch's decomposition in Python, and then its composite kernel in C++.
 """
 
 from collections.abc import Callable
@@ -47,6 +47,8 @@ class Argument(NamedTuple):
 
 
 class Output(NamedTuple):
+    """A result that is the fragment's output at `position`."""
+
     position: int
 
 
@@ -60,7 +62,7 @@ class Fragment:
 
     @cached_property
     def type(self) -> Any:
-        """Of a node that calls it."""
+        """The type of a node that calls this fragment."""
         types = tuple(output.type for output in self.graph.outputs)
         return types[0] if len(types) == 1 else types
 
@@ -126,7 +128,7 @@ def _by_first_implementation(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any
 
 @cache
 def _implementations(op: Op) -> list[Callable[..., Any]]:
-    """The ways to compute `op`, best first. One may decline its arguments with `NotImplemented`."""
+    """List the ways to compute `op`, best first. Each may decline by returning `NotImplemented`."""
     found: list[Callable[..., Any] | None] = [
         (lambda *args, **kwargs: _lowered(op, args, kwargs)) if op in lowerings.LOWERINGS else None,
         lowerings.DECOMPOSITIONS.get(op),
@@ -144,7 +146,7 @@ def _call_variant(variant: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def _on_meta(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """The types of the results. This is also what checks the user's arguments."""
+    """Run the meta kernel, which checks the user's arguments and gives the types of the results."""
 
     def meta(x: Any) -> Any:
         if isinstance(x, Tensor):
@@ -190,6 +192,8 @@ def _lowered(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def is_refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether the compiler refuses this operator, or the complex numbers in its arguments."""
+
     def is_complex(x: Any) -> bool:
         if isinstance(x, Tensor):
             return x.is_complex()
@@ -215,16 +219,14 @@ def _refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     return map_leaves(lambda _: wrap(next(values)), types)
 
 
+# In-place and `out=` variants
+
 _TRUNCATE = frozenset({"div_", "mul_"})  # torch-xla converts their results to any dtype.
 _ACCUMULATE_IN_TARGET = frozenset({"cumprod", "cumsum", "nansum", "prod", "sum"})
 
 
 def _signature(arguments: list[Any]) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in arguments]
-
-
-def _is_written(argument: Any) -> bool:
-    return argument.alias_info is not None and argument.alias_info.is_write
 
 
 def _functional_variant(op: Op) -> Op | None:
@@ -254,12 +256,10 @@ def _store(target: Tensor, value: Tensor, may_resize: bool) -> None:
 
 
 def _through_functional_variant(op: Op, call: Callable[..., Any]) -> Callable[..., Any] | None:
-    """`call(variant, args, kwargs)` runs the functional operator."""
+    """Implement an in-place or `out=` operator by its functional variant, which `call` runs."""
     declared = private.schema(op).arguments
     outs = [argument.name for argument in declared if argument.is_out]
-    in_place = bool(declared) and [argument.name for argument in declared if _is_written(argument)] == [
-        declared[0].name
-    ]
+    in_place = [i for i, argument in enumerate(declared) if argument.is_write] == [0]
     variant = _functional_variant(op) if outs or in_place else None
     if variant is None:
         return None

@@ -1,4 +1,4 @@
-"""The operators that are no fragments: they make, copy or read tensors, or index by a mask."""
+"""Kernels for the operators that need more than a fragment: they allocate, copy or read tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -86,7 +86,7 @@ def _to_copy(
 
 
 def _with_masks_resolved(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """A mask that no call can change selects fixed positions. Outside a trace, the CPU finds them."""
+    """Replace masks by positions: on the CPU in training, and in a trace if the mask is a constant."""
     resolved: list[Tensor | None] = []
     for index in indices:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8) and index.dim() > 0
@@ -110,7 +110,7 @@ def _indexing(op: private.Op) -> Callable[..., Any]:
 
 
 def _determinant(op: private.Op) -> Callable[..., Any]:
-    """Autograd expects the factors of a contiguous matrix's transpose, and fragments see no strides."""
+    """Transpose a contiguous matrix, whose transpose's factors autograd expects. Fragments see no strides."""
 
     def kernel(a: Tensor) -> Any:
         is_on_cpu = live.state.is_tracking and fallback.applies(op, (a,), {})
@@ -162,12 +162,13 @@ def masked_select(self: Tensor, mask: Tensor) -> Tensor:
 
 
 def _nested_tensor_from_mask_left_aligned(t: Tensor, mask: Tensor) -> bool:
-    """`nn.TransformerEncoder` asks this, only to rule out its fast path anyway. So nothing is frozen."""
+    """Read the mask without a warning: `nn.TransformerEncoder` skips its fast path whatever the answer."""
     values = mask.cpu() if live.state.is_tracking else value_of(node_of(mask))
     return aten._nested_tensor_from_mask_left_aligned(torch.empty(*t.shape[:2], 0, device="cpu"), values)
 
 
 def _check_and_unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """`GradScaler`'s fused unscale, recorded as the operators that it fuses."""
     current_events().record(LossScaled())
     for grad in grads:
         found_inf.masked_fill_(~grad.isfinite().all(), 1)
@@ -177,6 +178,7 @@ def _check_and_unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale
 def _update_scale(
     scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
 ) -> Tensor:
+    """`GradScaler`'s fused update of the scale, recorded as the operators that it fuses."""
     has_failed, is_due = found_inf.reshape(()) != 0, streak + 1 == interval
     grown = scale * growth
     kept = torch.where(is_due.reshape(()) & grown.isfinite(), grown, scale)

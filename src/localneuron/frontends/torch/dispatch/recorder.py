@@ -1,4 +1,4 @@
-"""Record an operator: find its fragment, and add one `call` node to the graph."""
+"""Record an operator: find or build its fragment, and add one `call` node to the graph."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -33,10 +33,12 @@ _fragments: dict[Hashable, Fragment] = {}
 
 
 def node_of(tensor: Tensor) -> Node:
+    """Return the graph value of a device tensor or of a CPU tensor."""
     return read(tensor) if is_lazy(tensor) else recording.constant(tensor)
 
 
 def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
+    """Return an argument's part of the fragment's cache key, and collect its tensors and `Number`s."""
     kind = type(x)
     if kind is list or kind is tuple:
         return tuple([_key(item, tensors, numbers) for item in x])
@@ -52,6 +54,7 @@ def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
 
 @live.exclusive
 def record(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """The device's default kernel."""
     if op in refusals.OVERFLOW_CHECKED:
         refusals.check_numbers(args, kwargs)
     if not live.state.is_tracking:
@@ -113,13 +116,9 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node]
 
     def result(slot: Any) -> Any:
         kind = type(slot)
-        return (
-            wrap(values[slot.position])
-            if kind is Output
-            else tensors[slot.position]
-            if kind is Argument
-            else slot
-        )
+        if kind is Output:
+            return wrap(values[slot.position])
+        return tensors[slot.position] if kind is Argument else slot
 
     return map_leaves(result, fragment.results)
 
@@ -134,6 +133,7 @@ def _overwrite(tensor: Tensor, value: Node) -> None:
 
 
 def _handle_unlowered(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exception) -> Any:
+    """Handle a call that has no fragment: run it on the CPU, fold it to a constant, or raise."""
     name = private.schema(op).name
     source = sources.source_of(name)
     decides_shape = torch.Tag.dynamic_output_shape in op.tags or name in _DECIDE_SHAPES
@@ -141,7 +141,7 @@ def _handle_unlowered(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
     if live.state.is_tracking and (is_dynamic or op.namespace != "aten"):
         return fallback.on_cpu(op, args, kwargs)
     if not is_dynamic:
-        # If the device refuses what leads up to this operator, then that is the news.
+        # If the device refuses what leads up to this operator, report that instead.
         check(graph_of([read(x) for x in leaves((args, kwargs)) if is_lazy(x)])[0])
         cause = str(failure) or f"PyTorch's decomposition of {op.name()} reads the values of tensors"
         fix = "Express that step with other operators, or run it outside the traced function."
@@ -164,7 +164,7 @@ _DECIDE_SHAPES = frozenset({"aten::index_put", "aten::index_put_", "aten::_index
 
 
 def _example(tensor: Tensor) -> Tensor:
-    """With no values to go by, every element is taken to be selected."""
+    """Return a tensor's value in the example. If that is unknown, return ones, which select everything."""
     value = read(tensor)
     if any(leaf.data.is_meta for leaf in graph_of([value])[1]):
         return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -172,7 +172,11 @@ def _example(tensor: Tensor) -> Tensor:
 
 
 def _example_result(op: Any, args: tuple, kwargs: dict[str, Any], source: Source | None) -> Any:
-    """The example's result. It depends on the operands, so the layers that made them stay in the graph."""
+    """Under `check`, stand in for a refused operator whose shape depends on data.
+
+    The result is the example's, but it depends on the operands, so that the layers before it stay in the
+    graph.
+    """
     operands = [read(x) for x in leaves((args, kwargs)) if is_lazy(x)]
 
     def on_device(result: Tensor) -> Node:

@@ -1,7 +1,14 @@
-"""The arguments that torch-xla refuses or mishandles, and that PyTorch's meta kernels let through.
+"""The arguments that torch-xla refuses or miscomputes, and that PyTorch's meta kernels accept.
 
-A rule sees an operator's arguments by name, and gives a violation or None. It runs once for each fragment,
-so it may look at shapes, dtypes and options, but at no tensor's value.
+To add a refusal, add the operator's name to a `@_rule` that fits, or write a new rule:
+
+    @_rule("multinomial")
+    def _has_samples(call):
+        return _bad_shape(call, "Check failed: num_samples > 0") if call.num_samples < 1 else None
+
+A rule gets the arguments as attributes of `call`, and returns None or a `Violation`: a function that raises
+or reports. It runs once for each fragment, so it may look at shapes, dtypes and options, but not at values.
+The same rule applies in a trace, in training and in `check`.
 """
 
 import math
@@ -48,8 +55,8 @@ _UNBATCHED = differences.PossibleRefusal(
 )
 _NEEDS_FUNCTIONALIZATION = differences.PossibleRefusal(
     "Without functionalization, which Neuron turns off, torch-xla refuses `Tensor.view(dtype)`, "
-    "`affine_grid`, "
-    "`bilinear`, `block_diag`, `mvlgamma`, `narrow_copy`, `pinv`, `pixel_unshuffle` and a large `cdist`.",
+    "`affine_grid`, `bilinear`, `block_diag`, `mvlgamma`, `narrow_copy`, `pinv`, `pixel_unshuffle` and a "
+    "large `cdist`.",
     "public log",
     fix="Set XLA_DISABLE_FUNCTIONALIZATION=0, or express the step with other operators.",
 )
@@ -96,7 +103,7 @@ _RULES: dict[str, list[Rule]] = defaultdict(list)
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
-    """Each name stands for its in-place and `out=` forms too."""
+    """Register a rule for these operators, and for their in-place and `out=` variants."""
 
     def register(rule: Rule) -> Rule:
         for name in names.split():
@@ -107,7 +114,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 
 def find_violation(op: Op, args: tuple, kwargs: dict[str, Any]) -> Violation | None:
-    """What to raise or report whenever the program calls `op` with such arguments."""
+    """Return what to raise or report whenever the program calls `op` with such arguments."""
     declared = private.schema(op)
     name = declared.name.removeprefix("aten::")
     rules = _RULES.get(private.base_name(op))
@@ -228,7 +235,7 @@ def _matrix_like_vector(call: Any) -> Violation | None:
 
 @_rule("addmm")
 def _bias_like_product(call: Any) -> Violation | None:
-    """The device holds doubles as floats."""
+    """The bias must have the product's dtype, where the device counts fp64 as fp32."""
     product = torch.promote_types(call.mat1.dtype, call.mat2.dtype)
     if (call.beta, call.alpha) != (1, 1):  # It then runs on the CPU.
         is_taken = call.self.dtype == call.mat1.dtype == call.mat2.dtype != torch.bool
@@ -263,7 +270,7 @@ def _indices_of_one_dtype(call: Any) -> Violation | None:
 
 
 def _dims(call: Any) -> list[int]:
-    """Those in range. The lowering refuses the others."""
+    """Return the call's dimensions that are in range. The lowering refuses the others."""
     dims, rank = call.get("dim"), call.tensors[0].dim()
     return [d for d in ([dims] if isinstance(dims, int) else dims or range(rank)) if -rank <= d < rank]
 
@@ -280,7 +287,7 @@ def _axis_is_not_empty(call: Any) -> Violation | None:
 
 @_rule("_log_softmax _softmax flip sort")
 def _has_the_axes(call: Any) -> Violation | None:
-    """PyTorch raises an IndexError, or nothing."""
+    """The dimensions must exist. PyTorch raises an IndexError here, or nothing."""
     rank = call.self.dim() or 1
     for dim in call.dims if call.name == "flip" else [call.dim]:
         if not -rank <= dim < rank:
@@ -359,7 +366,7 @@ def _stays_dense(call: Any) -> Violation | None:
 
 
 @_rule("multinomial")
-def _draws_something(call: Any) -> Violation | None:
+def _has_samples(call: Any) -> Violation | None:
     return _bad_shape(call, "Check failed: num_samples > 0") if call.num_samples < 1 else None
 
 
@@ -399,14 +406,17 @@ def _repeats_at_least_once(call: Any) -> Violation | None:
     return _edge_case(call, text, "Make the empty tensor with new_empty.") if 0 in call.repeats else None
 
 
-@_rule("_euclidean_dist _trilinear affine_grid_generator block_diag linalg_pinv mvlgamma narrow_copy")
-@_rule("pixel_unshuffle")
+@_rule("_euclidean_dist _trilinear affine_grid_generator block_diag linalg_pinv")
+@_rule("mvlgamma narrow_copy pixel_unshuffle")
 def _lowers_through_functionalization(call: Any) -> Violation | None:
     return partial(warn_without_functionalization, call.name)
 
 
 def warn_without_functionalization(name: str) -> None:
-    """The log is from training, so a trace is silent unless it is checked."""
+    """Warn of an operator that needs functionalization. The evidence is a training log.
+
+    A trace is therefore warned of only under `check`.
+    """
     is_told = differences.is_checking() or not recording.current()
     if is_told and settings.DISABLE_FUNCTIONALIZATION.get() and sources.program_file():
         cause = "torch-xla lowers it only through functionalization, which is off by default on Neuron"
@@ -429,7 +439,7 @@ def _truncates_floats(call: Any) -> Violation | None:
 
 
 def _in_check(fault: differences.DeviceFault, text: str, cause: str) -> Violation:
-    """These calls are common and right here, so only `check` speaks of them, and only in the user's code."""
+    """Report a fault only under `check`, and only in the user's code. Such calls are common."""
 
     def report() -> None:
         if differences.is_checking() and "-packages" not in sources.program_file():
@@ -469,7 +479,7 @@ def _names_dimensions(call: Any) -> Violation | None:
     return _in_check(_NOT_REDUCED, text, "torch-xla reduces over the dimensions named, and none are")
 
 
-# What a fragment's key leaves out, and so is checked at each call
+# Checks of what a fragment's cache key leaves out. These run in every call.
 
 OVERFLOW_CHECKED = frozenset(
     getattr(getattr(aten, name), overload or "default")
@@ -481,6 +491,7 @@ OVERFLOW_CHECKED = frozenset(
 
 
 def check_numbers(args: tuple, kwargs: dict[str, Any]) -> None:
+    """Refuse a scalar that overflows the tensor's dtype."""
     for x in args:
         if type(x) in (int, float) and not 0 <= x <= 127:
             like = args[0].dtype if isinstance(args[0], Tensor) else None
@@ -497,7 +508,7 @@ def _check_fits(number: float, dtype: torch.dtype | None) -> None:
 
 
 def check_masks(tensor: Tensor, indices: Sequence[Tensor | None]) -> None:
-    """A mask becomes positions before it is recorded, and they do not show its shape."""
+    """Check the shapes of masks used as indices, before they are turned into positions."""
     dim = 0
     for index in indices:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)

@@ -1,7 +1,7 @@
-"""The operators that make views.
+"""Kernels for the operators that make views, and for `resize_` and `set_`.
 
-As in torch-xla, every tensor looks contiguous, so a view keeps its true strides in its cell. Only inside a
-fragment do tensors show them, because PyTorch's decompositions are written for strided memory.
+As in torch-xla, every tensor looks contiguous, so a view keeps its true strides in its cell. Tensors show
+their strides only inside a fragment, because PyTorch's decompositions are written for strided memory.
 """
 
 import math
@@ -66,7 +66,7 @@ _native = {
 
 
 def _steps_to(tensor: Tensor, view: View) -> tuple[ViewStep, ...]:
-    """`view` is in the terms of the tensor's own strides and offset."""
+    """Extend a tensor's chain of views by `view`, which is relative to its own strides and offset."""
     steps, dtype = cell(tensor).steps, element_type(tensor.dtype)
     if steps and steps[-1].view.is_dense:  # Its offset is true, so the view may reach beyond it.
         return *steps[:-1], ViewStep(view, dtype)
@@ -141,7 +141,7 @@ def view(self: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def _strided_reshape(self: Tensor, size: Sequence[int]) -> Tensor:
-    """A decomposition's results are row-major, where the CPU's follow their operands. So `view` can fail."""
+    """Reshape inside a decomposition, whose `view` may fail only because our results are row-major."""
     try:
         return _native[aten.view.default](self, size)
     except RuntimeError:
@@ -156,12 +156,12 @@ def _resolved(size: tuple[int, ...], count: int) -> tuple[int, ...]:
 
 
 def _unsafe_view(self: Tensor, size: Sequence[int]) -> Tensor:
-    """Of a temporary, so the result needs no base."""
+    """Reshape a temporary, whose result needs no base."""
     return wrap(views.read(read(self), views.row_major(_resolved(tuple(size), self.numel()))))
 
 
 def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
-    """torch-xla takes these views on the CPU."""
+    """Make the kernel of a view that torch-xla takes on the CPU."""
 
     def kernel(self: Tensor, *args: Any) -> Tensor:
         result = _native[op](self, *args)
@@ -225,6 +225,16 @@ _RESIZED_VIEW = differences.DeviceFault(
     fix="Give the view the shape that it needs when you make it.",
     is_certain=True,
 )
+_RESIZED_IN_VIEW_ORDER = differences.WrongResult(
+    "`resize_` of a transposed or sliced tensor takes its elements in the order that it shows them. PyTorch "
+    "takes them in the order of its memory.",
+    "real library",
+    fix="Use reshape, which gives the same elements on both.",
+)
+differences.Matched(
+    "`copy.copy` of a device tensor copies its values, and `copy.deepcopy` parts a view from its base.",
+    "real library",
+)
 _FOREIGN_STORAGE = differences.Refusal(
     "`set_` takes a whole tensor on the device, and no storage, offset or CPU tensor.",
     "real library",
@@ -250,6 +260,12 @@ def resize_(self: Tensor, size: Sequence[int], **_: Any) -> Tensor:
             _RESIZED_VIEW.report("On the device, the viewed tensor gets wrong values here", cause=cause)
         elif math.prod(sizes) > self.numel():
             _FUNCTIONALIZED_VIEW.refuse("Attempted to resize a view tensor to a larger size", cause=cause)
+    steps = cell(self).steps
+    if steps and not steps[-1].view.is_dense and math.prod(sizes) > 1 and sources.program_file():
+        _RESIZED_IN_VIEW_ORDER.report(
+            "This tensor has other elements on the device than on the CPU",
+            cause=f"a view that is not contiguous on the CPU is resized to {list(sizes)}",
+        )
     resize(self, sizes)
     return self
 

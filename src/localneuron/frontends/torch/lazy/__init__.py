@@ -1,1 +1,1 @@
-"""The lazy `xla` device: tensors that record a graph in place of computing."""
+"""Lazy tensors, which record a graph instead of computing, and the step that executes that graph."""

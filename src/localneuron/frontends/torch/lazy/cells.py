@@ -1,4 +1,8 @@
-"""Where a device tensor's value is kept: in a cell of its own, or in a view of another tensor's cell."""
+"""The storage of lazy tensors.
+
+A lazy tensor has no memory. Its storage carries a `Cell`, which holds the graph node of its current value. An
+in-place operator replaces that node. A view has a `ViewCell`, which reads and writes through its base.
+"""
 
 import math
 import weakref
@@ -18,7 +22,7 @@ from localneuron.graph.types import TensorType, is_complex, itemsize
 
 
 class Leaf(Node):
-    """A parameter whose value is known: a CPU tensor, or a meta tensor where only sizes matter."""
+    """A graph input whose value is known: a CPU tensor, or a meta tensor where only the shape matters."""
 
     __slots__ = ("__weakref__", "data")
 
@@ -27,8 +31,21 @@ class Leaf(Node):
         self.data = data
 
 
+class Number(Node):
+    """A Python scalar that is an input of the graph, so that a new value needs no recompile.
+
+    `scalars.py` lists the operators whose lowerings can get one.
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: float, dtype: str) -> None:
+        super().__init__("parameter", (), TensorType((), dtype))
+        self.value = value
+
+
 class ViewStep(NamedTuple):
-    """One strided view of a row-major value, whose elements are read as `dtype`."""
+    """One link in a chain of views: a strided view of a row-major value, read as `dtype`."""
 
     view: views.View
     dtype: str
@@ -39,7 +56,7 @@ class ViewStep(NamedTuple):
 
 
 class Cell:
-    """The elements of one storage, in row-major order."""
+    """The current value of one storage, with its elements in row-major order."""
 
     __slots__ = ("__weakref__", "copies", "counters", "previous", "value", "version")
 
@@ -49,7 +66,7 @@ class Cell:
     def __init__(self, value: Node) -> None:
         self.value, self.version = value, 0
         self.previous: weakref.ref[Any] | None = None  # The device data that it last held.
-        self.copies: Any = None  # An `AliasedCopies`, once a view stands where the CPU has a copy.
+        self.copies: Any = None  # An `AliasedCopies`, once a view exists that would be a copy on the CPU.
         self.counters = None
         if live.state.is_tracking:
             live.touch(self)
@@ -65,6 +82,7 @@ class Cell:
         return self
 
     def along(self, steps: tuple[ViewStep, ...]) -> Node:
+        """Return the value as seen through a chain of views."""
         value = self.value
         for view, dtype in steps:
             value = views.read(reinterpreted(value, dtype), view)
@@ -80,7 +98,7 @@ class Cell:
 
 
 class ViewCell:
-    """The storage of a view. It reads and writes through its base, and is computed apart from that."""
+    """The storage of a view. It reads and writes through its base, and caches its own computed value."""
 
     __slots__ = ("__weakref__", "_computed", "base", "lineage", "steps", "version")
 
@@ -99,7 +117,7 @@ class ViewCell:
 
     @property
     def is_stale(self) -> bool:
-        """Its base has been written since. A step then leaves it alone."""
+        """Whether the base was written after this view was last updated. A step skips such a view."""
         return self.version != self.base.version
 
     @property
@@ -128,7 +146,7 @@ class ViewCell:
 
 
 def reinterpreted(value: Node, dtype: str) -> Node:
-    """The same bytes as elements of another type, as `Tensor.view(dtype)` sees them."""
+    """Reinterpret the bytes of a value as another dtype, as `Tensor.view(dtype)` does."""
     if value.dtype == dtype:
         return value
     if is_complex(value.dtype) or is_complex(dtype):
@@ -145,19 +163,6 @@ def reinterpreted(value: Node, dtype: str) -> Node:
     return ops.bitcast(value, dtype)
 
 
-class Number(Node):
-    """A Python number that is an input of the graph, so that another value needs no other graph.
-
-    `lazy/scalars.py` lists the operators whose lowerings can get one.
-    """
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: float, dtype: str) -> None:
-        super().__init__("parameter", (), TensorType((), dtype))
-        self.value = value
-
-
 _SHARES_MEMORY = differences.WrongResult(
     "`contiguous`, `reshape` and `flatten` of a transposed or sliced tensor share its memory, so a write to "
     "either changes both.",
@@ -168,12 +173,14 @@ _SHARES_MEMORY = differences.WrongResult(
 
 @dataclass(eq=False)
 class AliasedCopy:
+    """A result of `contiguous` or `reshape` that is a copy on the CPU, and a view on the device."""
+
     steps: tuple[ViewStep, ...]
     is_overwritten: bool = False  # By a write to its source.
 
 
 class AliasedCopies:
-    """Those of one base, and the writes that reached the base through them."""
+    """The aliased copies of one base. It reports a read that gives other values than on the CPU."""
 
     def __init__(self) -> None:
         self.copies: weakref.WeakSet[AliasedCopy] = weakref.WeakSet()

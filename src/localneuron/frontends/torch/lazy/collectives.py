@@ -1,7 +1,7 @@
 """Record collectives, and keep them in order.
 
-As torch-xla's token does, a graph that holds a collective takes along all those recorded before it in the
-step. So a result that one rank drops and another keeps does not part the ranks.
+A graph that holds a collective also runs all those recorded before it in the step, as torch-xla's token makes
+it do. The ranks therefore stay in step even if one of them drops a result that another keeps.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,14 +35,14 @@ def exchange_for(nodes: Sequence[Node]) -> Exchange | None:
 
 
 def record(node: Node) -> list[Node]:
-    """The collective's results."""
+    """Add a collective to the current step, and return its results."""
     rewrite.attribute_to(sources.source_of(f"xla::{node.op}"), [node])
     _collectives.pending.append(node)
     return node.results()
 
 
 def take_earlier(included: Sequence[Node]) -> list[Node]:
-    """The collectives that must run before those that a graph has `included`, and are not among them."""
+    """Return the pending collectives that must run before a graph's own, and that it does not include."""
     if not included:
         return []
     earlier = [node for node in _collectives.pending if node.serial <= included[-1].serial]
@@ -52,7 +52,7 @@ def take_earlier(included: Sequence[Node]) -> list[Node]:
 
 
 def keep_alive(outputs: Sequence[Node], others: Sequence[Node]) -> list[Node]:
-    """Small outputs for the collectives behind `others` that come before the last one that `outputs` need."""
+    """Return tiny extra outputs, which keep the compiler from removing earlier collectives as dead code."""
     needed = {node for node in reachable(outputs) if node.op in ops.COLLECTIVES}
     last = max((node.serial for node in needed), default=0)
     earlier = (node for node in reachable(others) if node.op in ops.COLLECTIVES and node.serial < last)

@@ -1,4 +1,4 @@
-"""Values that lie in device memory, and the transfers to and from it."""
+"""Values in device memory, and the transfers between the host and the device."""
 
 import time
 import weakref
@@ -18,6 +18,8 @@ from localneuron.simulations import current_events, current_simulation
 
 
 class DeviceData(Leaf):
+    """A graph input that is already in device memory."""
+
     __slots__ = ("buffer", "holders", "is_pinned")
 
     def __init__(self, type: TensorType, buffer: DeviceBuffer) -> None:
@@ -25,11 +27,11 @@ class DeviceData(Leaf):
         Node.__init__(self, "parameter", (), type)
         self.buffer = buffer
         self.holders: list[weakref.ref[Cell | ViewCell]] = []  # The cells that had this value at some step.
-        self.is_pinned = False  # A graph that no step looks after still needs it.
+        self.is_pinned = False  # A failed graph still needs it.
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
-        """Not to be written to, nor kept: while it lives, the device tensor is not updated in place."""
+        """The value as a CPU tensor. Do not write to it, or keep it: that prevents in-place updates."""
         dtype = TORCH_DTYPES[self.dtype]
         if not self.size:
             return torch.empty(self.shape, dtype=dtype, device="cpu")
@@ -44,6 +46,7 @@ class DeviceData(Leaf):
 
     @property
     def is_wanted(self) -> bool:
+        """Whether a tensor or a failed graph still needs this buffer, so that no step may reuse it."""
         return self.is_pinned or any(map(self._is_in, self.holders))
 
 

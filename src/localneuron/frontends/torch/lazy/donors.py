@@ -24,7 +24,7 @@ _donation = _Donation()
 
 
 def set_buffer_donation(tensor: Tensor, should_donate: bool) -> bool:
-    """False if the tensor is pending, and so has no memory to give."""
+    """Mark or unmark a donor. Return False if the tensor is pending, and so has no buffer yet."""
     data = cell(tensor).base.value
     if isinstance(data, DeviceData):
         (_donation.donors.add if should_donate else _donation.donors.discard)(data)
@@ -37,7 +37,7 @@ def get_buffer_donation(tensor: Tensor) -> bool:
 
 
 def has_no_data(tensor: Tensor) -> bool:
-    """Whether it is a placeholder, or a donor whose memory has been taken."""
+    """Whether the tensor is a placeholder, or a donor whose buffer has been taken."""
     data = cell(tensor).base.value
     if isinstance(data, DeviceData):
         return data.buffer.array is not None and data.buffer.array.is_deleted()
@@ -63,7 +63,7 @@ def alias_with_buffer_donor_config(should_alias: bool = True) -> Iterator[bool]:
 
 
 def with_donors(aliases: dict[int, int], graph: StepGraph, is_step: bool) -> dict[int, int]:
-    """`aliases`, and for each donor among the inputs an output of its type that has none yet."""
+    """Extend `aliases`, giving each donated input's buffer to a free output of the same type."""
     if not _donation.donors or not (is_step or _donation.is_outside_steps):
         return aliases
     for position, leaf in enumerate(graph.leaves.values()):

@@ -1,4 +1,7 @@
-"""Eager mode. In torch-xla's, even making a tensor executes a graph, which fills its memory with zeros."""
+"""Eager mode, which executes a graph after each operator.
+
+In torch-xla's eager mode, even allocating a tensor executes a graph, which fills it with zeros.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +22,7 @@ ALLOCATORS = frozenset({aten.empty.memory_format, aten.empty_strided.default, at
 
 
 def is_torch_xla_mode() -> bool:
-    """Neuron's eager debug mode is its own, and by the manual compiles only for operators."""
+    """Whether this is torch-xla's eager mode. Neuron's eager debug mode compiles no allocations."""
     return step.mode.is_eager and not settings.EAGER_DEBUG_MODE.get()
 
 
@@ -36,6 +39,8 @@ def execute(result: Any, arguments: Any) -> None:
 
 
 def allocating(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wrap a kernel that allocates, so that it executes the graphs that torch-xla's eager mode does."""
+
     def allocate(*args: Any, **kwargs: Any) -> Tensor:
         result = kernel(*args, **kwargs)
         if is_torch_xla_mode() and live.state.is_tracking and is_lazy(result):

@@ -1,6 +1,6 @@
-"""The storages that the next step must look at: those made or written since the last one.
+"""Track the live tensors that the next step must compute: those made or written since the last step.
 
-Tensors inside a trace or a fragment belong to that graph alone, and are not watched.
+Tensors inside a trace or a fragment belong to that graph alone, and are not tracked.
 """
 
 import threading
@@ -41,7 +41,7 @@ lock = fork_safe(threading.RLock())
 
 
 def exclusive(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For what reads device tensors and records something from them."""
+    """Run a function that reads and writes device tensors under the lock, so that no step interrupts it."""
 
     @wraps(function)
     def locked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -53,6 +53,7 @@ def exclusive(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 @contextmanager
 def untracked() -> Iterator[None]:
+    """Keep the tensors that this thread makes in the block out of later steps."""
     outer, state.is_tracking = state.is_tracking, False
     try:
         yield

@@ -1,4 +1,4 @@
-"""Compute the value of a lazy tensor, for Python to look at. Inside a trace, that cuts no graph."""
+"""Compute a lazy tensor's value when Python reads it. In a trace, this causes no graph break."""
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from localneuron.simulations import current_events
 
 
 def graph_of(outputs: list[Node]) -> tuple[Graph, list[Leaf]]:
-    """The inlined graph behind `outputs`, whose inputs are the leaves that it turns out to need."""
+    """Return the inlined graph that computes `outputs`, and the leaves that are its inputs."""
     parameters = [node for node in reachable(outputs) if node.op == "parameter"]
     graph = inline_narrowed(Graph(parameters, outputs), held_types())
     # A tensor that was pending before the trace began may bring numbers with it.
@@ -32,7 +32,7 @@ def graph_of(outputs: list[Node]) -> tuple[Graph, list[Leaf]]:
 
 
 def value_of(value: Node) -> Tensor:
-    """As a CPU tensor, which the caller must not write to. The graph is left uncut."""
+    """Evaluate a node without a graph break. The caller must not write to the CPU tensor that it gets."""
     if recording.is_lowering():
         raise NeedsValuesError
     active = recording.current()
@@ -61,7 +61,7 @@ def _computed(value: Node, active: recording.Recording | None) -> Tensor:
 
 
 def to_cpu(tensor: Tensor) -> Tensor:
-    """The tensor's value, on the user's request. The caller must not write to it."""
+    """Read a tensor for the user, as `cpu` and `item` do. The caller must not write to the result."""
     if live.state.is_tracking:
         if copies := cell(tensor).base.copies:
             copies.check_read(cell(tensor))

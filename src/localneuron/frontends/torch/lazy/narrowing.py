@@ -1,4 +1,4 @@
-"""`XLA_USE_BF16` and `XLA_DOWNCAST_BF16`: tensors keep their dtype, and the device holds a narrower one."""
+"""`XLA_USE_BF16` and `XLA_DOWNCAST_BF16`: tensors keep their dtype, but the device stores a narrower one."""
 
 import warnings
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from localneuron.graph.ir import Graph, Node
 
 
 def held_types() -> dict[str, str]:
-    """For each element type that is held as another."""
+    """Map each dtype that the device stores as a narrower one to that dtype."""
     for setting, double in ((settings.USE_BF16, "bf16"), (settings.DOWNCAST_BF16, "f32")):
         if setting.get():
             _warn_of_deprecation(setting.name)
@@ -30,7 +30,7 @@ def _rounded(x: Node, held: Mapping[str, str]) -> Node:
 
 
 def inline_narrowed(recorded: Graph, held: Mapping[str, str]) -> Graph:
-    """Inline a recording, and round what enters it and what each operator gives."""
+    """Inline a recorded graph, and round its inputs and each operator's results to the `held` dtypes."""
     if not held:
         return rewrite.inline(recorded)
 

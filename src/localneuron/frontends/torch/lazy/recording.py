@@ -1,4 +1,4 @@
-"""What is known about the recording in progress on this thread, if a trace has begun one."""
+"""What this thread is recording: a trace, one operator's fragment, or neither."""
 
 import sys
 import threading
@@ -19,11 +19,13 @@ from localneuron.graph.ir import Node, reachable
 
 
 class NeedsValuesError(Exception):
-    """The graph would depend on the values of tensors, and not only on their types."""
+    """The graph would depend on the values of tensors, and not only on their shapes and dtypes."""
 
 
 @dataclass
 class Recording:
+    """The state of a trace in progress."""
+
     options: Options
     module_names: dict[int, str] = field(default_factory=dict)  # By `id`.
     variables: set[Node] = field(default_factory=set)  # The leaves that change from call to call.
@@ -50,7 +52,7 @@ def current() -> Recording | None:
 
 
 def is_tracing() -> bool:
-    """What `torch.jit.is_tracing()` tells its caller."""
+    """Answer `torch.jit.is_tracing()`, and note which function asked. `tracing.capture` says why."""
     recording = _state.recording
     if recording is None:
         return False
@@ -111,7 +113,7 @@ def identity(tensor: Tensor) -> Hashable:
 
 
 def constant(tensor: Tensor) -> Node:
-    """A CPU tensor as a value of the graph. A weight that is used twice is stored once."""
+    """Turn a CPU tensor into a graph value. A weight that is used twice is stored once."""
     if live.state.is_tracking:
         is_special = not tensor.dim() and tensor.is_cpu and scalars.is_constant(tensor.item())
         return snapshot(tensor) if is_special else upload(tensor)
@@ -128,6 +130,6 @@ def constant(tensor: Tensor) -> Node:
 
 
 def replay_from(source: Source | None) -> None:
-    """Credit the operators that the trace in progress records next to this line."""
+    """Attribute the next operators of the current trace to this source line."""
     if _state.recording:
         _state.recording.replayed = source

@@ -1,4 +1,4 @@
-"""Tell a step's weights, gradients, optimizer state and batch apart, while a journal is kept."""
+"""Label a step's tensors as weights, gradients, optimizer state or batch, for `localneuron check`."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ _numbers = itertools.count()
 
 @dataclass
 class _Steps:
-    """What is known of an optimizer's last step, for each of its groups."""
+    """The learning rate of each parameter group at an optimizer's last step."""
 
     number: int = field(default_factory=lambda: next(_numbers))
     rates: dict[int, Rate] = field(default_factory=dict)
@@ -47,7 +47,7 @@ def _note_module(module: nn.Module, name: str, member: Any) -> None:
 
 
 def _note_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """The rates are taken now, since a scheduler changes them before the step executes."""
+    """Note the learning rates now, since a scheduler changes them before the step executes."""
     if not current_events().journal:
         return
     steps = _optimizers[optimizer] = _optimizers.get(optimizer) or _Steps()
@@ -68,7 +68,7 @@ def note_computed(data: DeviceData) -> None:
 
 
 def _named() -> Iterator[tuple[str, Tensor]]:
-    """The parameters and buffers of each outermost module."""
+    """Yield the named parameters and buffers of each outermost module."""
     modules = [module for module in list(_modules) if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in module.children()}
     for module in modules:
@@ -77,7 +77,7 @@ def _named() -> Iterator[tuple[str, Tensor]]:
 
 
 def _tagged() -> Iterator[tuple[Any, Tag]]:
-    """Where a tensor comes twice, the later tag says more."""
+    """Yield each known tensor with a tag. If a tensor comes twice, the later tag has more detail."""
     names: dict[int, str] = {}
     for name, tensor in _named():
         names[id(tensor)] = name
@@ -94,7 +94,7 @@ def _tagged() -> Iterator[tuple[Any, Tag]]:
 
 
 def tags_of(leaves: Iterable[Node], outputs: Sequence[Node], cells: Mapping[Node, Sequence[Any]]) -> Tags:
-    """For a graph that is about to execute. `cells` are those that wait for each output."""
+    """Tag the inputs and outputs of a graph that is about to execute. `cells` wait for each output."""
     known: dict[Any, Tag] = {}  # By cell, and by the data that it holds or last held.
     for tensor, tag in _tagged():
         if isinstance(tensor, Tensor) and is_lazy(tensor) and not nn.parameter.is_lazy(tensor):

@@ -1,4 +1,4 @@
-"""Make an operator's Python numbers inputs of the graph, so that a new learning rate needs no compile."""
+"""Turn an operator's Python scalars into graph inputs, so that a new learning rate needs no recompile."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -18,8 +18,7 @@ from localneuron.graph.types import NUMPY_TYPES, is_narrow_float
 
 differences.Matched(
     "Python numbers in arithmetic, comparisons, fills and dropout are inputs of a graph, and equal ones "
-    "share "
-    "an input. 0, 1, -1, exponents, indices and sizes are constants.",
+    "share an input. 0, 1, -1, exponents, indices and sizes are constants.",
     "real library",
 )
 differences.Harmless(
@@ -51,7 +50,7 @@ def is_constant(value: Any) -> bool:
 
 
 def _number(value: Any, dtype: torch.dtype) -> Any:
-    """`value` itself, unless it can be an input."""
+    """Return a graph input for `value`, or `value` itself if it must be a constant."""
     kind = type(value)
     if kind not in (float, int) or is_constant(value):
         return value
@@ -75,7 +74,7 @@ def _probability(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _dtype_of(args: tuple, kwargs: dict[str, Any]) -> torch.dtype:
-    """That of the tensor which the numbers meet. Where there is none, the number itself decides."""
+    """Return the dtype of the tensor that the scalars meet, or their own if there is no tensor."""
     if dtype := kwargs.get("dtype"):
         return dtype
     if isinstance(args[0], Tensor):
@@ -96,6 +95,7 @@ def _plan(op: Op) -> tuple[Lift, list[int], list[str]] | None:
 
 
 def lifted(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """Return the arguments with a `Number` for each scalar that can be a graph input."""
     plan = _plan(op)
     if plan is None:
         return args, kwargs

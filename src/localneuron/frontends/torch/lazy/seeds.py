@@ -1,4 +1,4 @@
-"""Seeds for random operators. A seed is an operand, so one lowering serves every draw."""
+"""Seeds for random operators. A seed is an operand, so one fragment serves every call."""
 
 import operator
 import threading
@@ -16,7 +16,7 @@ from localneuron.graph.types import TensorType
 
 
 class Stream:
-    """The seeds of one fragment, all derived from one parameter."""
+    """The seeds of one fragment, which are all derived from one graph input."""
 
     def __init__(self) -> None:
         self.parameter = ops.parameter(TensorType((), "ui32"))
@@ -62,7 +62,7 @@ def derived() -> Iterator[Stream]:
 
 
 def draw(generator: torch.Generator | None = None) -> Node:
-    """A fresh ui32 scalar. A traced model keeps it for every call, and a training graph takes it as input."""
+    """Return a new ui32 seed. It is a constant in a trace, and an input of the graph in training."""
     stream = _state.stream
     if stream is None:
         if live.state.is_tracking and generator is None:

@@ -42,6 +42,7 @@ def program_file() -> str:
 
 
 def source_of(operator: str) -> Source | None:
+    """Return the line and the module that are calling `operator`."""
     if (active := recording.current()) and active.replayed:
         return active.replayed._replace(operator=operator)
     frame, module = user_frame(), _module_name()
@@ -54,7 +55,10 @@ def source_of(operator: str) -> Source | None:
 
 
 def _module_name() -> str:
-    """Outside a trace modules have no names, and only a journal is worth the search for their classes."""
+    """Return the running module's name in a trace, or its class while a journal is kept.
+
+    The stack is searched because a global forward hook would slow every module call in the process.
+    """
     active = recording.current()
     if not (active.module_names if active else current_events().journal):
         return ""
@@ -81,7 +85,7 @@ _state = _State()
 
 
 def forward_line(source: Source) -> Source:
-    """The source to record, for an operator whose stack gives this one."""
+    """Attribute an operator of the backward pass to the line of its forward operator."""
     lines = _state.lines
     # Grad mode is on while a checkpoint recomputes its forward pass, whose own lines are then on the stack.
     if source.module == BACKWARD and not torch.is_grad_enabled():

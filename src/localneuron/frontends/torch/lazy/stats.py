@@ -1,4 +1,4 @@
-"""The counters and metrics that the lazy device keeps of its own work, under torch-xla's names."""
+"""The counters and timings behind `torch_xla.debug.metrics`, under torch-xla's names."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -28,6 +28,6 @@ now = time.perf_counter_ns
 
 
 def lap(name: str, started: int) -> int:
-    """Add the nanoseconds since `started` to a metric, and give the present time."""
+    """Add the nanoseconds since `started` to a metric, and return the current time."""
     metrics[name].add(float((ended := now()) - started))
     return ended

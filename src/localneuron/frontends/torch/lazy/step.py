@@ -1,4 +1,4 @@
-"""Execute what is pending: everything at a step, or only what some tensors need."""
+"""Execute pending operators: all of them at `mark_step`, or only those that some tensors need."""
 
 import gc
 from collections.abc import Iterable, Sequence
@@ -39,6 +39,7 @@ _USUAL_FULL_THRESHOLD = 10
 
 
 def count_operator() -> None:
+    """Count a recorded operator, and warn if the program seems to have no `mark_step`."""
     live.pending.operators += 1
     if live.pending.operators == _MAX_PENDING:
         warn(
@@ -51,9 +52,10 @@ def count_operator() -> None:
 
 @cache
 def _raise_gc_threshold() -> None:
-    """Recorded nodes live for a step, so Python takes them for a growing heap and searches all of it.
+    """Make full garbage collections rarer, unless the script has set its own threshold.
 
-    That took a quarter of a deep model's time. A threshold that the script has set is left alone.
+    Recorded nodes live for a whole step, so Python keeps searching the entire heap. That took a quarter of a
+    deep model's time.
     """
     young, middle, old = gc.get_threshold()
     if old == _USUAL_FULL_THRESHOLD:
@@ -61,7 +63,7 @@ def _raise_gc_threshold() -> None:
 
 
 def mark_step(wait: bool = False) -> None:
-    """One graph for every live tensor that is pending. Inside a trace there is nothing to graph."""
+    """Execute one graph that computes every pending live tensor. It does nothing inside a trace."""
     if not live.state.is_tracking:
         return
     _raise_gc_threshold()
@@ -94,7 +96,7 @@ def _is_reshape_of_pending(each: Cell | ViewCell) -> bool:
 
 
 def compute(tensors: Iterable[Tensor]) -> None:
-    """One graph for these tensors. Others that share their operators will compute those again."""
+    """Execute one graph for these tensors. Other tensors that share operators will compute those again."""
     cells = [cell(tensor) for tensor in tensors if is_lazy(tensor)]
     with live.lock:
         try:
@@ -110,7 +112,7 @@ def compute(tensors: Iterable[Tensor]) -> None:
 
 
 def fetch(tensor: Tensor) -> Tensor:
-    """As a CPU tensor, which the caller must neither write to nor keep."""
+    """Compute a tensor, and return it on the CPU. The caller must neither write to the result nor keep it."""
     with live.lock, private.plain_dispatch():
         compute([tensor])
         return on_host(tensor, download(cell(tensor).value))
@@ -123,7 +125,7 @@ def _hold(cells: Sequence[Cell | ViewCell]) -> None:
 
 
 def _pin_inputs(cells: Sequence[Cell | ViewCell]) -> None:
-    """Later steps leave a graph that failed alone. Each of its tensors can still be asked for."""
+    """Keep the inputs of a failed graph. Later steps skip its tensors, but each can still be read."""
     for node in reachable(each.value for each in cells if not isinstance(each.value, Leaf)):
         if isinstance(node, DeviceData):
             node.is_pinned = True
@@ -170,7 +172,7 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
 
 
 def _aliases(graph: StepGraph, pending: dict[Node, list[Cell | ViewCell]]) -> dict[int, int]:
-    """A tensor that was written to takes the memory of its old value, unless another tensor wants that."""
+    """Map each output that updates a tensor in place to its old buffer, if no other tensor needs that."""
     positions, aliases = {leaf: i for i, leaf in enumerate(graph.leaves)}, {}
     for index, node in enumerate(graph.outputs):
         for each in pending.get(node, ()):

@@ -1,4 +1,4 @@
-"""StepGraph the graph behind some values out of the recording: its signature, its inputs and its program."""
+"""The graph that one step executes: its cache key, its inputs and its program."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
@@ -20,10 +20,11 @@ from localneuron.host import xla
 
 
 class StepGraph:
-    """Inputs are numbered by first use, so a step's graph does not depend on how its data came about.
+    """The part of the recording that computes some outputs.
 
-    Each Python number is an input of its own. Were they slices of one vector, every layer's kernels would
-    differ in an offset, and XLA would take twenty times as long to build them.
+    Inputs are numbered by first use, so the graph does not depend on how its data was made. Each Python
+    scalar is an input of its own. As slices of one vector they would give every layer's kernels another
+    offset, and XLA would take twenty times as long to compile them.
     """
 
     def __init__(self, outputs: Sequence[Node], also: Sequence[Node] = ()) -> None:
@@ -74,7 +75,7 @@ class StepGraph:
         return [*(leaf.buffer for leaf in self.leaves.values()), *numbers]
 
     def program(self, aliases: Mapping[int, int]) -> Program:
-        """Its collectives are the first so many of `collectives`. It may have outputs beyond `outputs`."""
+        """Build the program. It has extra outputs if it must keep earlier collectives alive."""
         roots = [*self.outputs, *(node.results()[0] for node in self.collectives)]
         recorded = inline_narrowed(Graph([*self.leaves, *self._numbers], roots), self.held)
         tensors = [ops.parameter(leaf.buffer.type) for leaf in self.leaves.values()]
@@ -99,7 +100,7 @@ def _scalar(value: float, text: str, dtype: str) -> DeviceBuffer:
 
 
 class _Signature:
-    """A long tuple that is hashed once."""
+    """A cache key whose hash is computed only once, because its tuple is long."""
 
     __slots__ = ("_hash", "_steps")
 

@@ -1,4 +1,4 @@
-"""Tensors on the `xla` device. They are plain tensors without data, whose value hangs on their storage."""
+"""Make, read and write lazy tensors. Each is a plain `Tensor` with no data, whose storage has a `Cell`."""
 
 import math
 from typing import Any
@@ -18,10 +18,12 @@ _MAX_LITERAL = 64  # Elements. A tensor this small is written into the graph its
 
 
 def is_lazy(value: Any) -> bool:
+    """Whether `value` is a tensor on the device."""
     return getattr(value, "is_xla", False)
 
 
 def cell(tensor: Tensor) -> Cell | ViewCell:
+    """Return the cell that holds a device tensor's value."""
     storage: Any = tensor.untyped_storage()
     return storage.cell
 
@@ -33,6 +35,7 @@ def with_cell(tensor: Tensor, content: Cell | ViewCell) -> Tensor:
 
 
 def wrap(value: Node) -> Tensor:
+    """Make a device tensor whose value is this graph node."""
     return with_cell(private.data_less_tensor(value.shape, TORCH_DTYPES[value.dtype]), Cell(value))
 
 
@@ -44,7 +47,7 @@ def zeros_strided(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: str) 
 
 
 def snapshot(data: Tensor) -> Node:
-    """A CPU tensor's present value, which later writes to it do not change."""
+    """Copy a CPU tensor into the graph, so that later writes to the tensor do not change it."""
     if data.numel() <= _MAX_LITERAL and not data.is_meta:
         return ops.literal(to_numpy(data))
     return Leaf(data.detach().clone())
@@ -55,20 +58,21 @@ def view_of(tensor: Tensor) -> views.View:
 
 
 def _within(tensor: Tensor, whole: Node) -> views.View:
-    """Only a decomposition's tensors can be less than all of their cell, or in another order."""
+    """Locate a tensor in its cell. Only inside a decomposition can it be a part, or in another order."""
     if tensor.is_contiguous() and tensor.numel() == whole.size:
         return views.row_major(tuple(tensor.shape))
     return view_of(tensor)
 
 
 def _with_flags_applied(tensor: Tensor, value: Node) -> Node:
-    """`conj` and `_neg_view` only set a flag on a view. Each is its own inverse."""
+    """Apply the flags that `conj` and `_neg_view` set on a view. Each is its own inverse."""
     if tensor.is_conj():
         value = ops.custom_call("aten::conj", [value], [value.type])[0]
     return ops.unary("negate", value) if tensor.is_neg() else value
 
 
 def read(tensor: Tensor) -> Node:
+    """Return the graph node of a device tensor's current value."""
     source, dtype = cell(tensor), element_type(tensor.dtype)
     if copies := source.base.copies:
         copies.check_read(source)
@@ -80,7 +84,7 @@ def read(tensor: Tensor) -> Node:
 
 
 def write(tensor: Tensor, value: Node) -> None:
-    """`value` must have the tensor's shape and type."""
+    """Overwrite a device tensor in place. `value` must have the tensor's shape and dtype."""
     target, value = cell(tensor), _with_flags_applied(tensor, value)
     is_plain = tensor.is_contiguous() and not target.steps
     view = None if is_plain else target.steps[-1].view if tensor.is_contiguous() else view_of(tensor)
@@ -97,7 +101,7 @@ def write(tensor: Tensor, value: Node) -> None:
 
 
 def with_steps(tensor: Tensor, content: ViewCell) -> Tensor:
-    """A contiguous tensor of this one's type for a view. One that lies in one piece shows its true offset."""
+    """Make the tensor of a view. It looks contiguous, and shows its true offset only if it really is."""
     view = content.steps[-1].view
     shown = views.row_major(view.sizes, view.offset if view.is_dense else 0)
     result = private.data_less_tensor(shown.sizes, tensor.dtype, shown.strides, shown.offset)
@@ -105,7 +109,7 @@ def with_steps(tensor: Tensor, content: ViewCell) -> Tensor:
 
 
 def resize(tensor: Tensor, sizes: tuple[int, ...]) -> None:
-    """Give the tensor these sizes, in row-major order. It goes on sharing its storage with its views."""
+    """Resize a tensor in row-major order. It goes on sharing its storage with its views."""
     source, dtype, count = cell(tensor), element_type(tensor.dtype), math.prod(sizes)
     base, steps, start = source.base, source.steps, int(tensor.storage_offset())
     if not tensor.is_contiguous():
@@ -129,7 +133,7 @@ def resize(tensor: Tensor, sizes: tuple[int, ...]) -> None:
 
 
 def on_host(tensor: Tensor, data: Tensor) -> Tensor:
-    """`data`, the CPU's copy of the tensor's cell, in the tensor's shape and type."""
+    """Give `data`, which is a CPU copy of the tensor's cell, the tensor's shape and dtype."""
     flat = data.contiguous().view(-1)
     if not tensor.numel():
         return flat.new_empty(tensor.shape, dtype=tensor.dtype)

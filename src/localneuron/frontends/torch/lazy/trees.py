@@ -1,4 +1,4 @@
-"""An operator's arguments and results: lists and tuples, nested."""
+"""Walk an operator's nested arguments and results. This is a faster subset of PyTorch's pytree."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,5 +23,5 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 
 def plain(results: Any) -> Any:
-    """Named tuples of results as plain ones."""
+    """Convert a named tuple of results to a plain tuple."""
     return tuple(results) if isinstance(results, tuple) else results

@@ -1,7 +1,7 @@
-"""Read and write a strided view of a value, as reshapes, slices, transposes and broadcasts.
+"""Read and write strided views as reshapes, slices, transposes and broadcasts.
 
-A view is PyTorch's sizes, strides and offset into the value's elements in row-major order. Only a view that
-no such chain expresses, an overlapping one for instance, becomes a gather.
+A view is PyTorch's sizes, strides and offset into a row-major value. Only a view that these operators cannot
+express, such as an overlapping one, becomes a gather.
 """
 
 import math
@@ -22,7 +22,7 @@ class View(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        """Its elements lie side by side, in order."""
+        """Whether the view is contiguous."""
         return _is_dense(self.sizes, self.strides)
 
     @property
@@ -46,7 +46,7 @@ def row_major(sizes: Shape, offset: int = 0) -> View:
 
 @lru_cache(maxsize=4096)
 def compose(outer: View, inner: View) -> View | None:
-    """One view that does both, if there is one. `inner` sees `outer`'s elements in row-major order."""
+    """Merge two views into one, if possible. `inner` sees `outer`'s elements in row-major order."""
     runs = _merged([(size, stride) for size, stride in zip(*outer[:2], strict=True) if size > 1]) or [(1, 1)]
     units = _row_major(tuple(count for count, _ in runs))
     reached = [inner.offset // unit % count for unit, (count, _) in zip(units, runs, strict=True)]
@@ -77,7 +77,7 @@ _FILL_OF_EXPANDED = differences.DeviceFault(
 
 
 def reaches_base_of_expanded(value: Node) -> bool:
-    """Only one value for all elements can, since they share their memory."""
+    """Whether writing `value` to an expanded tensor changes its base. Only a fill can, and is reported."""
     made = value.regions[0].outputs[0] if value.op == "call" else value
     is_fill = ops.splat_value(made) is not None or (
         made.op == "broadcast_in_dim" and not made.operands[0].rank
@@ -106,7 +106,7 @@ def _row_major(shape: Shape) -> list[int]:
 
 
 def _fit(shape: Shape, runs: Sequence[tuple[int, int]], offset: int) -> _Window | None:
-    """Give each run, a (count, stride), a dimension of `shape` to itself."""
+    """Express the runs, each a (count, stride), as a slice in which each has its own dimension of `shape`."""
     units = _row_major(shape)
     starts = [offset // unit % size for unit, size in zip(units, shape, strict=True)]
     steps, counts, free = [1] * len(shape), [1] * len(shape), 0
@@ -131,7 +131,7 @@ def _merged(runs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _factored(total: int, runs: Sequence[tuple[int, int]]) -> Shape:
-    """The finest shape of `total` elements that has a dimension at each stride that can have one."""
+    """Return the finest shape of `total` elements with a dimension at each stride that can have one."""
     shape, outer = [], total
     for _, stride in runs:
         unit = math.gcd(outer, stride)
@@ -142,7 +142,7 @@ def _factored(total: int, runs: Sequence[tuple[int, int]]) -> Shape:
 
 @lru_cache(maxsize=4096)
 def _plan(shape: Shape, view: View) -> tuple[list[int], _Window | None]:
-    """The view's dimensions that advance through memory, slowest first, and the window that they sweep."""
+    """Return the dimensions that advance through memory, slowest first, and the slice that they cover."""
     moving = [d for d, size in enumerate(view.sizes) if size > 1 and view.strides[d]]
     moving.sort(key=lambda d: -view.strides[d])
     runs = [(view.sizes[d], view.strides[d]) for d in moving]
@@ -175,7 +175,7 @@ def read(base: Node, view: View) -> Node:
 
 
 def write(base: Node, view: View, value: Node) -> Node:
-    """`base`, with the view's elements replaced by `value`."""
+    """Return `base` with the view's elements replaced by `value`."""
     if view.covers(base.size):
         return value
     if 0 in view.sizes:

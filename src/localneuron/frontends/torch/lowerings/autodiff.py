@@ -1,6 +1,7 @@
-"""Derive a backward operator from the lowering of its forward one, by reverse-mode differentiation.
+"""Derive a backward operator from its forward lowering, by reverse-mode differentiation.
 
-The two then agree on every window, table and border. There are rules only for what those lowerings use.
+The two then agree on every window, table and border. There are rules only for the nodes that such lowerings
+use.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ Rule = Callable[[Node, Node, int], Node]
 
 
 def pullback(result: Node, grad: Node, parameters: Sequence[Node]) -> list[Node]:
-    """The gradients of `parameters`, given that of `result`. Narrow floats are summed in fp32."""
+    """Return the gradients of `parameters`, given that of `result`. Narrow floats are summed in fp32."""
     nodes, active = reachable([result]), set(parameters)
     for node in nodes:
         if not active.isdisjoint(node.operands) and is_float(node.dtype) and node.op not in _STEPWISE:
@@ -31,7 +32,7 @@ def pullback(result: Node, grad: Node, parameters: Sequence[Node]) -> list[Node]
 
 
 def linear_backward(forward: Callable[..., Node], out: TensorType, grad: Node, *options: object) -> Node:
-    """The backward of a lowering that is linear in its one tensor. `out` is that tensor's type."""
+    """Return the gradient of a lowering that is linear in its one tensor, whose type is `out`."""
     if not grad.size:
         return ops.full(out.shape, 0, out.dtype)
     x = ops.parameter(out._replace(dtype=opmath(out.dtype)))

@@ -1,4 +1,4 @@
-"""The backward operators that a training step spends its time in. The rest come from decompositions."""
+"""The backward operators that dominate a training step. The others come from PyTorch's decompositions."""
 
 import itertools
 import math
@@ -30,7 +30,7 @@ _MAX_UNROLLED_TAPS = 64
 def _kernel_gradient(
     x: Node, grad: Node, shape: Shape, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Node:
-    """`grad` slides over `x` as a kernel, with the batch as the dimension that is summed."""
+    """Convolve `x` with `grad` as the kernel, summing over the batch."""
     if not grad.size or not x.size:
         return ops.full(shape, 0, x.dtype)
     spans = zip(grad.shape[2:], stride, shape[2:], dilation, strict=True)
@@ -65,7 +65,7 @@ def convolution_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> Gradients:
-    """A convolution and the transposed one are each other's backward."""
+    """The input's gradient is a transposed convolution, and the other way round."""
     stride, padding, dilation = (per_dimension(values, x.rank - 2) for values in (stride, padding, dilation))
     dense, strided = (grad, x) if transposed else (x, grad)
     spans = zip(dense.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
@@ -178,5 +178,5 @@ def gelu_backward(grad: Node, x: Node, *, approximate: str = "none") -> Node:
     aten.mse_loss_backward.default, aten.smooth_l1_loss_backward.default, aten.huber_loss_backward.default
 )
 def mean_loss_backward(grad: torch.Tensor, x: torch.Tensor, *rest: object) -> torch.Tensor:
-    """PyTorch's own decompositions divide by the number of elements."""
+    """Handle an empty input, for which PyTorch's decompositions would divide by zero."""
     return NotImplemented if x.numel() else torch.empty_like(x)

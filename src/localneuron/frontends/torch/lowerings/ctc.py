@@ -1,4 +1,4 @@
-"""The connectionist temporal classification loss, with lengths that may change from call to call."""
+"""The CTC loss, with sequence lengths that may change from call to call."""
 
 import math
 from collections.abc import Sequence

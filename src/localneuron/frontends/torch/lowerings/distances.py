@@ -1,4 +1,4 @@
-"""Distances between every two rows: `cdist` and `pdist`."""
+"""Pairwise distances: `cdist` and `pdist`."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Histograms and segments: values gathered into a fixed number of bins."""
+"""`histc`, `histogram`, `histogramdd` and `segment_reduce`."""
 
 import math
 from collections.abc import Sequence

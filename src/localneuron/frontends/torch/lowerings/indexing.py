@@ -1,4 +1,7 @@
-"""Gathers. An index out of range must reach the graph as it is, so that the execution fails."""
+"""Gathers: `embedding`, `index`, `index_select`, `gather` and `take`.
+
+An index that is out of range must reach the graph unchanged, so that the execution fails.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +22,7 @@ def at_least_1d(x: Node) -> Node:
 
 
 def from_end(index: Node, size: int) -> Node:
-    """Negative indices count from the end. One that is out of range stays so."""
+    """Wrap negative indices. One that is out of range stays out of range."""
     return ops.select(index < 0, index + size, index)
 
 

@@ -1,6 +1,6 @@
-"""What the linear algebra routines share. A matrix is the last two dimensions of a stack of them.
+"""Helpers for the linear algebra lowerings. A matrix is the last two dimensions of a tensor.
 
-The routines are loops of elementwise steps and sums, because `--auto-cast` would round a `dot_general`.
+The lowerings are loops of elementwise steps and sums, because `--auto-cast` would round a `dot_general`.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ Types = tuple[TensorType, ...]
 
 
 def loop(count: int, body: Callable[..., Sequence[Node]], *state: Node) -> list[Node]:
-    """With no steps the body is not built, since it could not take a row of an empty matrix."""
+    """Repeat `body`. It is not built for zero steps, since it could not take a row of an empty matrix."""
     return ops.repeat(count, body, state) if count else list(state)
 
 
@@ -72,7 +72,7 @@ def along_rows(combiner: str, x: Node) -> Node:
 
 
 def diagonal(x: Node) -> Node:
-    """As a row."""
+    """Return the diagonal as a row."""
     size = min(x.shape[-2:])
     x = corner(x, size, size)
     return down_columns("add", ops.select(ops.eq(row_numbers(x), column_numbers(x)), x, 0))

@@ -1,6 +1,6 @@
-"""Triangular systems, the Cholesky and LU factorisations, and the inverses and determinants that they give.
+"""`torch.linalg`: triangular solves, Cholesky, LU, inverses and determinants.
 
-A singular matrix shows in `info`, and as infinities or NaNs in the result. A graph cannot raise an error.
+A graph cannot raise an error, so a singular matrix shows in `info`, and as infinities or NaNs in the result.
 """
 
 from torch import Tensor

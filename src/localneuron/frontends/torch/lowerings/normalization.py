@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Layer, group, batch and weight normalization."""
 
 import math
 from collections.abc import Sequence

@@ -20,7 +20,7 @@ _EUCLID_STEPS = 47  # What the worst pair of 32-bit integers takes.
 
 
 def pointwise(*targets: Any, operands: int = 1) -> Callable[[Function], Function]:
-    """Register a function whose first `operands` arguments arrive as nodes of the result's opmath type."""
+    """Register an elementwise lowering. Its first `operands` arguments arrive promoted and upcast."""
 
     def register(function: Function) -> Function:
         @lowers(*targets)
@@ -251,6 +251,7 @@ def isinf(out: TensorType, x: Node) -> Node:
 
 
 def as_exact_operand(x: Operand, dtype: str) -> Node:
+    """Convert a tensor or a Python scalar to `dtype`, without upcasting it."""
     return ops.convert(x, dtype) if isinstance(x, Node) else ops.full((), x, dtype)
 
 

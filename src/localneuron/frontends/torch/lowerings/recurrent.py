@@ -1,6 +1,6 @@
-"""LSTM, GRU and plain recurrent layers, as loops: the graph is no larger for a longer sequence.
+"""LSTM, GRU and RNN layers as loops, so that a longer sequence does not make the graph larger.
 
-Single cells and packed sequences are left to PyTorch, which spells them out step by step.
+Single cells and packed sequences are left to PyTorch, which unrolls them.
 """
 
 import functools

@@ -1,12 +1,12 @@
-"""The tables of lowerings and decompositions, and what their entries share.
+"""The `@lowers` and `@decomposes` decorators, and the helpers that lowerings share.
 
 A lowering takes `out`, the type of the result (a tuple of types if there are several), and then ATen's own
-arguments with a `Node` for each tensor. Trailing arguments that have their default are left out, so it
-declares the defaults. PyTorch's meta kernel has checked the arguments, and empty results never reach it.
-It returns nodes of the right shapes, which are converted to the right element types for it.
+arguments with a `Node` for each tensor. PyTorch leaves out trailing arguments that have their default, so the
+lowering must declare the defaults. PyTorch's meta kernel has already checked the arguments, and an empty
+result never reaches a lowering. It returns nodes of the right shapes, and the caller converts their dtypes.
 
-A decomposition is ordinary PyTorch code on lazy tensors. Either may return `NotImplemented` to leave its
-arguments to the next implementation. In-place and `out=` variants need no entry.
+A decomposition is ordinary PyTorch code on lazy tensors. Either kind may return `NotImplemented` to pass the
+call on to the next implementation; `dispatch/fragments.py` gives their order.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ DECOMPOSITIONS: dict[Op, Callable[..., Any]] = {}
 
 
 class UnloweredError(Exception):
-    """No implementation computes this operator. The user sees it as not built."""
+    """The operator has no implementation. The user gets a `NotBuiltError`."""
 
 
 def _overloads(targets: Iterable[Op | OpPacket]) -> Iterator[Op]:
@@ -54,16 +54,17 @@ def _registrar(table: dict[Op, Callable[..., Any]], targets: Iterable[Any]) -> C
 
 
 def lowers(*targets: Op | OpPacket) -> Callable[[Function], Function]:
-    """A packet, such as `aten.add`, stands for all its functional overloads."""
+    """Register a lowering. A packet, such as `aten.add`, stands for all its functional overloads."""
     return _registrar(LOWERINGS, targets)
 
 
 def decomposes(*targets: Op | OpPacket) -> Callable[[Function], Function]:
+    """Register a decomposition into other PyTorch operators."""
     return _registrar(DECOMPOSITIONS, targets)
 
 
 def opmath(dtype: str) -> str:
-    """The type that arithmetic is done in. Like PyTorch, the engines widen narrow floats to fp32."""
+    """Return the dtype that arithmetic uses. Like PyTorch, the device upcasts narrow floats to fp32."""
     return "f32" if is_narrow_float(dtype) else dtype
 
 
@@ -72,7 +73,7 @@ def upcast(x: Node) -> Node:
 
 
 def as_operand(x: Operand, dtype: str) -> Node:
-    """A tensor or a Python scalar, promoted to `dtype` and then widened for arithmetic."""
+    """Promote a tensor or a Python scalar to `dtype`, and upcast it for arithmetic."""
     if not isinstance(x, Node):
         return ops.full((), x, opmath(dtype))
     return upcast(ops.convert(x, opmath(dtype) if isinstance(x, Number) else dtype))
@@ -88,7 +89,7 @@ def wrap_dim(dim: int, rank: int) -> int:
 
 
 def wrap_dims(dims: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    """The dimensions that a reduction covers. None or an empty list means all."""
+    """Return the dimensions that a reduction covers. None or an empty list means all of them."""
     chosen = [dims] if isinstance(dims, int) else dims
     wrapped = sorted(wrap_dim(d, rank) for d in chosen or ())
     return tuple(wrapped if wrapped and rank else range(rank))

@@ -1,4 +1,4 @@
-"""Writes by index, by mask or through a view. As in a gather, an index out of range fails the execution."""
+"""Scatters: `scatter`, `index_put`, `masked_scatter` and others. An index out of range fails the run."""
 
 import functools
 from collections.abc import Callable, Sequence

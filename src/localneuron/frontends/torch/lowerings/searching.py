@@ -53,13 +53,13 @@ lowers(aten.argmin)(functools.partial(_position, "minimum"))
 
 
 def _rows(x: Node, dim: int) -> Node:
-    """With `dim` last."""
+    """Move `dim` to the end."""
     x = at_least_1d(x)
     return ops.move_dim(x, wrap_dim(dim, x.rank), x.rank - 1)
 
 
 def ranked(rows: Node, k: int, largest: bool) -> tuple[Node, Node]:
-    """The first `k` of each row in order, and their positions. NaN is the largest, and ties keep theirs."""
+    """Return the top `k` of each row, and their positions. NaN is the largest, and ties keep their order."""
     if is_float(rows.dtype):
         keys = upcast(rows) if largest else -upcast(rows)
         # Top-k orders by bits, where PyTorch ignores the sign of a zero or a NaN.

@@ -1,1 +1,1 @@
-"""`torch_neuronx.trace`: record a function, compile it, and wrap the NEFF in a ScriptModule."""
+"""Tracing: record a function, compile it to a NEFF, and wrap the NEFF in a ScriptModule."""

@@ -1,4 +1,4 @@
-"""Run a batch of any size in chunks of the size that was compiled."""
+"""Dynamic batching: run a batch of any size in chunks of the size that was compiled."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -38,7 +38,7 @@ class Batching:
         self.size = _common_size(self.shapes.values()) or 0
 
     def obstacle(self) -> LocalNeuronError | None:
-        """Why no other batch size can be run, if none can."""
+        """Return the error that says why no other batch size can run, or None if any can."""
         if self._has_state:
             return WITH_STATE.error(
                 "Dynamic batching of a model with state is not built",

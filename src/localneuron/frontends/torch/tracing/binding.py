@@ -1,4 +1,4 @@
-"""The Python object behind a traced model: each call's checks, its state and its weights."""
+"""`Binding`, the Python object behind a traced model. It checks each call, and holds state and weights."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -22,7 +22,8 @@ from localneuron.host import xla
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
-_MAX_BYTES = 16 * 1024
+# Small inputs are copied into staging buffers. Wrapping a tensor for XLA takes longer than copying 16 KiB.
+_MAX_STAGED_BYTES = 16 * 1024
 
 # `ctypes.memmove` gives up the GIL, which costs more than the copy.
 _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
@@ -33,8 +34,8 @@ Slot = tuple[xla.Buffer, int, int]  # The buffer, its address and its size.
 
 
 def _staging_slots(types: Sequence[TensorType]) -> list[Slot | None]:
-    """For one call at a time. An input that is empty or large has none."""
-    return [_slot(type) if 0 < type.nbytes <= _MAX_BYTES else None for type in types]
+    """Allocate the staging buffers of one call. An empty or large input has none."""
+    return [_slot(type) if 0 < type.nbytes <= _MAX_STAGED_BYTES else None for type in types]
 
 
 def _slot(type: TensorType) -> Slot:
@@ -53,12 +54,14 @@ differences.Matched(
 
 
 def bind(artifacts: Sequence[Artifact], settings: Settings) -> list["Binding"]:
-    """Bindings that are always loaded together. They are not loaded yet."""
+    """Make bindings that are always loaded together. They are not loaded yet."""
     loader = Loader(artifacts, settings)
     return [Binding(model, loader) for model in loader.models]
 
 
 class Binding:
+    """One NEFF of a traced module, as the `neuron::forward_v2` operator calls it."""
+
     def __init__(self, model: Model, loader: Loader) -> None:
         self.model, self.loader, self.settings = model, loader, loader.settings
         program = model.artifact.compiled.program
@@ -71,22 +74,21 @@ class Binding:
         self._expected = [_layout(p) for p in self._parameters[: self._variable_count]]
         self._idle_slots: list[list[Slot | None]] = []
         self._weights: tuple[WeightWatch, Weights] | None = None
-        self.joint_call: Callable[[Binding, list[Tensor]], list[Tensor]] | None = (
-            None  # For one rank of several.
-        )
+        # Set for one rank of several, whose call runs them all.
+        self.joint_call: Callable[[Binding, list[Tensor]], list[Tensor]] | None = None
 
     @property
     def has_state(self) -> bool:
         return bool(self._aliases)
 
     def prepare(self) -> None:
-        """Do now what the first call would have to, unless the module was told not to wait for that."""
+        """Prepare the weights now and not in the first call, unless the module loads asynchronously."""
         is_whole = self.model.artifact.has_weight_data and len(self._parameters) == self._variable_count
         if is_whole and self.model.cores and not self.settings.async_load:
             self._current_weights([])
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
-        """`tensors` are the inputs, then the state, then the separated weights."""
+        """Run the model. `tensors` are the inputs, then the state, then the separated weights."""
         if not self.model.cores:
             self.loader.ensure_loaded()
         if self._unused:
@@ -102,8 +104,7 @@ class Binding:
         return self._execute(tensors)
 
     def _with_stand_ins(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Anything may be passed for an input that the graph never reads. What fits is kept, since another
-        rank may read it."""
+        """Replace unused inputs that do not fit by zeros. One that fits is kept for other ranks to read."""
         tensors = list(tensors)
         for position in self._unused:
             given, (shape, dtype) = tensors[position], self._parameters[position].type
@@ -201,6 +202,6 @@ def check_argument(parameter: Parameter, position: int, tensor: Tensor | None) -
 
 
 def _layout(parameter: Parameter) -> tuple | None:
-    """The shape, strides and dtype of a tensor that the executor can read as it is."""
+    """Return the shape, strides and dtype of a tensor that the executor can read without a copy."""
     model = torch.empty(parameter.type.shape, dtype=TORCH_DTYPES[parameter.type.dtype], device="meta")
     return (model.shape, model.stride(), model.dtype) if model.numel() else None

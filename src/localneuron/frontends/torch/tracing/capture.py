@@ -1,4 +1,4 @@
-"""Run a function once on the lazy device, and keep its graph."""
+"""Run a function once on the lazy device, and capture its graph."""
 
 import itertools
 import traceback
@@ -53,7 +53,7 @@ def _leaf(tensor: Tensor) -> Leaf:
 
 
 class _Leaves:
-    """The leaves that stand for the user's tensors. Tied tensors of a module share one."""
+    """The graph inputs that stand for the user's tensors. Tied weights share one."""
 
     def __init__(self) -> None:
         self.inputs: list[Leaf] = []
@@ -93,9 +93,11 @@ def capture(
     aliases: Mapping[Tensor, int] | None = None,
     separate_weights: bool = False,
 ) -> Capture:
-    """Code that is told that it is traced may refuse, or take sizes for tensors, as in `torch.jit.trace`.
+    """Run `func` on device copies of the inputs and weights, and return its program.
 
-    The real SDK tells nobody, so a function that fails for this reason is not told on the next attempt.
+    `torch.jit.is_tracing()` is true meanwhile, so that libraries skip shortcuts that depend on values. Some
+    code then refuses to run, or takes sizes for tensors. On the real SDK it is false, so such a failure is
+    ours: we try again, and answer False to the function that failed.
     """
     answers: dict[CodeType, bool] = {}
     while True:

@@ -26,6 +26,8 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Settings:
+    """The options that a module keeps when it is saved."""
+
     dynamic_batching: bool = False
     lazy_load: bool = False
     async_load: bool = False
@@ -43,6 +45,8 @@ class Settings:
 
 
 class Place(NamedTuple):
+    """The cores to load a model on."""
+
     start: int = AUTOMATIC
     size: int = AUTOMATIC
     among: tuple[int, ...] = ()  # The cores that `start` counts through, if not all of this process's.
@@ -71,6 +75,8 @@ def check_open() -> None:
 
 
 class Loader:
+    """Loads and unloads the models of one traced module."""
+
     def __init__(self, artifacts: Sequence[Artifact], settings: Settings) -> None:
         self.models = [model_for(artifact) for artifact in artifacts]
         self.settings = settings
@@ -83,11 +89,11 @@ class Loader:
 
     @property
     def needs_other_ranks(self) -> bool:
-        """Then it is placed with them, and the host builds their graphs as one."""
+        """Whether the model has collectives. It is then loaded and compiled together with the other ranks."""
         return any(model.artifact.ranks > 1 for model in self.models)
 
     def load_saved(self) -> None:
-        """Load as the settings say that `torch.jit.load` should."""
+        """Load for `torch.jit.load`: now, in the background, or not until the first call."""
         if self.settings.lazy_load or self.needs_other_ranks:
             return
         if not self.settings.async_load:
@@ -96,7 +102,7 @@ class Loader:
             self.load()
 
     def load(self, place: Place | None = None) -> None:
-        """Load in place of any earlier cores. If that fails, the next call goes back to the old place."""
+        """Load the models, or move them to other cores. If a move fails, the next call uses the old ones."""
         # Before the lock: a child that is forked while we hold it must fail, and not wait for it.
         xla.start()
         check_open()

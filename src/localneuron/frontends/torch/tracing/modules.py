@@ -22,7 +22,7 @@ _MAX_DEPTH, _MAX_ITEMS = 4, 1000  # A function may name a whole data set.
 
 
 def owners_of(func: Callable[..., Any]) -> dict[str, nn.Module]:
-    """The outermost ones, by the prefix of their tensors' names. That is empty if there is only one."""
+    """Return the outermost modules that `func` uses, by name. The name is empty if there is only one."""
     owner = getattr(func, "__self__", func)
     if isinstance(owner, nn.Module):
         return {"": owner}
@@ -38,7 +38,7 @@ def modules_of(func: Callable[..., Any]) -> list[tuple[str, nn.Module]]:
 
 
 def held_addresses(func: Callable[..., Any], modules: Sequence[nn.Module]) -> set[int] | None:
-    """Of the tensors that `func` holds beside parameters and buffers. None if TorchScript hides some."""
+    """Return the addresses of the unregistered tensors that `func` holds, or None for TorchScript code."""
     held: list[Any] = [*_referenced_by(func).values(), func, *modules]
     if any(isinstance(x, torch.jit.ScriptModule | torch.jit.ScriptFunction) for x in held):
         return None
@@ -63,7 +63,7 @@ def _items(holder: Any) -> Iterable[Any]:
 
 
 def _referenced_by(func: Any) -> dict[str, Any]:
-    """What a function names, what a partial was given, or what a callable object holds."""
+    """Return a function's variables, a partial's arguments, or a callable object's attributes."""
     if isinstance(owner := getattr(func, "__self__", func), nn.Module):
         return {"module": owner}
     if isinstance(func, functools.partial):
@@ -82,6 +82,8 @@ WEIGHT_KEYS = "neuron_weight_keys"
 
 
 class Keys(NamedTuple):
+    """The keys under which a checkpoint may hold one tensor."""
+
     names: list[str]  # Several for tied weights, of which safetensors keeps any one.
     saved: bool  # A `state_dict` leaves out buffers that are not persistent.
 
@@ -94,7 +96,7 @@ def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
 
 
 def checkpoint_keys(func: Callable[..., Any]) -> dict[str, Keys]:
-    """By each of the tensor's names."""
+    """Map each name of each of the model's tensors to that tensor's checkpoint keys."""
     held: dict[str, Tensor] = {}
     saved: dict[str, Tensor] = {}
     for prefix, owner in owners_of(func).items():
@@ -109,7 +111,7 @@ def checkpoint_keys(func: Callable[..., Any]) -> dict[str, Keys]:
 # A call may fill a cache with device tensors, or add hooks and note in an attribute that it has.
 _CONTAINERS = list, deque, set, dict, OrderedDict, defaultdict
 
-# Another thread would take the lent tensors for the module's own, and put them back for good.
+# Otherwise a second thread would take the swapped-in tensors for the module's own, and restore those.
 _swap_lock = fork_safe(threading.RLock())
 
 
@@ -119,7 +121,7 @@ def swapped_tensors(
     swap: Callable[[Tensor, str], Tensor],
     also: Iterable[Tensor] = (),
 ) -> Iterator[None]:
-    """Swap every parameter and buffer, and the plain attributes that are in `also`."""
+    """Swap every parameter and buffer, and the attributes in `also`. Restore the modules afterwards."""
     chosen = set(map(id, also))
     with _swap_lock:
         tables = [table for _, module in modules for table in (*private.module_tables(module), vars(module))]
@@ -154,7 +156,7 @@ def _restore(container: Any, content: Any) -> None:
 
 
 class Substitution(TorchFunctionMode):
-    """Stands in for some tensors, by `id`, wherever the code has kept them: in a list, say, or a closure."""
+    """Replace some tensors, by `id`, in every torch function, even if a list or a closure holds them."""
 
     def __init__(self, substitutes: Mapping[int, Tensor]) -> None:
         super().__init__()

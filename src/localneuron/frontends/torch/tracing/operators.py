@@ -1,7 +1,7 @@
-"""The TorchScript operators that a traced module's code calls. Saved models name them, so they never change.
+"""The TorchScript operators that a traced module calls. Saved models name them, so they never change.
 
 A module refers to its model by a handle: a tensor of the NEFF's bytes, whose storage carries the `Binding`.
-The model is unloaded when the last module that holds the handle goes.
+The model is unloaded when the last module that holds the handle is freed.
 """
 
 import threading
@@ -25,6 +25,7 @@ from localneuron.frontends.torch.tracing.modules import WEIGHT_KEYS
 from localneuron.host import xla
 from localneuron.simulations import current_events
 
+HANDLES = "neff", "neffs"  # The attributes under which a module holds its handles.
 FIRST_LINE = "The following operation failed in the TorchScript interpreter."
 
 # Not kept by thread, because `torch.jit.fork` raises on one thread what it reports on another.
@@ -32,12 +33,13 @@ _in_flight: deque[BaseException] = deque(maxlen=256)
 
 
 def _save_error(error: BaseException) -> None:
-    """Call this from an operator that is about to fail."""
+    """Keep an operator's error, of which TorchScript would pass on only the text."""
     if isinstance(error, LocalNeuronError | KeyboardInterrupt | SystemExit | Warning):
         _in_flight.append(error)
 
 
 def _original(reported: Exception) -> BaseException | None:
+    """Return the saved error that TorchScript has reported as a RuntimeError."""
     text = str(reported)
     for error in list(_in_flight):
         if f"{type(error).__name__}: {error}" in text:
@@ -50,6 +52,8 @@ def _original(reported: Exception) -> BaseException | None:
 
 
 def _reraising(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a call into TorchScript, so that it raises an operator's original error."""
+
     @wraps(run)
     def reraising(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -71,11 +75,8 @@ def _reraising(run: Callable[..., Any]) -> Callable[..., Any]:
     return reraising
 
 
-HANDLES = "neff", "neffs"
-
-
 def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """As `module.named_modules()`, with the children that a frozen module has and does not list."""
+    """Like `module.named_modules()`, but include the children that a frozen module does not list."""
     for path, child in module.named_modules(prefix=prefix):
         view = private.hidden_children_of(child)
         yield from view.named_modules(prefix=path) if view is not None else [(path, child)]
@@ -126,7 +127,7 @@ def binding_of(handle: Tensor) -> Binding:
 
 
 def bindings_in(module: torch.nn.Module) -> list[Binding]:
-    """Of every traced model in `module`, however deeply it is nested."""
+    """Return the binding of every traced model in `module`, however deeply it is nested."""
     scripted = (x for _, x in named_modules(module) if isinstance(x, torch.jit.ScriptModule))
     held = [getattr(child, name, None) for child in scripted for name in HANDLES]
     handles = (x for each in held for x in (each if isinstance(each, list) else [each]))
@@ -153,7 +154,7 @@ def _forward(tensors: list[Tensor], handle: Tensor) -> list[Tensor]:
 
 
 def _saving_errors(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """As in `_forward`, which spares itself this extra call."""
+    """Wrap a kernel to save its errors. `_forward` does the same inline, because it is a hot path."""
 
     @wraps(kernel)
     def saving(*args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Turn a whole function into one NEFF, and load that if a core can be had."""
+"""The steps of a trace: capture a whole function, compile it to one NEFF, and load that on a core."""
 
 import inspect
 import os
@@ -44,10 +44,11 @@ def trace_whole(
     name: str = "",
     is_checked: bool = False,
 ) -> torch.jit.ScriptModule:
-    """If `func` is only a part of a model, it has a `name`, and `keys` are those of that model.
+    """Trace `func` as one graph, with no CPU partitions.
 
-    `options` are what `compiler_args` say, if they are for another compiler than `neuronx-cc`.
-    `is_checked` says that the caller has applied the tracer's rules to the outputs.
+    If `func` is only a part of a model, it has a `name`, and `keys` are those of the whole model. `options`
+    replace `compiler_args` for a compiler other than `neuronx-cc`. `is_checked` says that the caller has
+    already applied the tracer's rules to the outputs.
     """
     words = flags.split(compiler_args)
     if cpu_backend and not flags.parse_exactly([*settings.CC_FLAGS.get(), *words])[0].target:
@@ -77,7 +78,7 @@ def compiled(
     options: Options | None = None,
     is_checked: bool = False,
 ) -> tuple[Capture, Artifact]:
-    """A library gives its graph a `name`, and answers for the inputs that the graph does not use."""
+    """Capture and compile `func`. A library passes a `name`, and gets no warning of unused inputs."""
     options = options or default_options(words)
     folder = workdir.create(compiler_workdir) if compiler_workdir is not None else None
     tracer_rules.check_inputs(inputs)
@@ -106,7 +107,7 @@ def _example(leaves: Sequence[Any]) -> list[Any]:
 
 
 def load_if_possible(bindings: Sequence[Binding]) -> None:
-    """Compiling needs no core. If none can be had, the first call tries again and raises."""
+    """Load the models if a core is free. Otherwise the first call tries again, and raises."""
     if (
         bindings[0].model.matches_instance(current_simulation().instance)
         and not bindings[0].loader.needs_other_ranks
@@ -120,7 +121,7 @@ def load_if_possible(bindings: Sequence[Binding]) -> None:
 
 
 def arguments_of(func: Callable[..., Any], example_inputs: Any) -> tuple:
-    """A tuple is the arguments. A list is one argument, unless `func` plainly wants its items."""
+    """Return the positional arguments. A list is one argument, unless `func` clearly wants its items."""
     if isinstance(func, type) or not callable(func):
         given = f"the class {func.__name__}" if isinstance(func, type) else f"a {type(func).__name__}"
         raise TypeError(f"func must be a module or a function, not {given}")

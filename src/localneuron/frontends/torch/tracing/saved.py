@@ -1,6 +1,6 @@
-"""Guard `torch.jit.load`: notice a damaged saved model, and name one that is AWS's own.
+"""Check what `torch.jit.load` reads: report a damaged file, or a model that the real SDK saved.
 
-PyTorch does not check its archives' CRCs, so a flipped bit in a weight would go unseen.
+PyTorch does not check its archives' CRCs, so a flipped bit in a weight would otherwise go unnoticed.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""The nesting of a traced function's arguments and results, and its spelling in TorchScript."""
+"""Flatten a traced function's nested arguments and results, and write their structure in TorchScript."""
 
 import dataclasses
 import itertools
@@ -44,7 +44,7 @@ def _check_keys(value: Mapping, what: str, *kinds: type) -> None:
 
 
 def map_inputs(function: Callable[[Tensor], Tensor], value: Any, depth: int = 0) -> Any:
-    """The arguments with each tensor mapped, in the order that `input_expressions` lists them."""
+    """Map each tensor of the arguments, in the order that `input_expressions` lists them."""
     if isinstance(value, Tensor):
         return function(value)
     if depth > MAX_DEPTH:
@@ -62,7 +62,7 @@ def map_inputs(function: Callable[[Tensor], Tensor], value: Any, depth: int = 0)
 
 
 def plain_outputs(value: Any, depth: int = 0) -> Any:
-    """The results as tensors and constants in tuples, lists and dicts, which TorchScript can return."""
+    """Convert results to tensors and constants in tuples, lists and dicts, which TorchScript can return."""
     if value is None or isinstance(value, Tensor | bool | int | float | str):
         return value
     if isinstance(value, np.number | np.bool_):
@@ -108,7 +108,7 @@ def _common_annotation(items: list) -> str:
 
 
 def literal(value: Any) -> str:
-    """The user's text is escaped byte by byte, so that it stays text."""
+    """Write a constant in TorchScript. Text is escaped byte by byte, so that it cannot become code."""
     if isinstance(value, str):
         return '"' + "".join(chr(b) if b in _UNESCAPED else f"\\{b:03o}" for b in value.encode()) + '"'
     if isinstance(value, float):
@@ -126,7 +126,7 @@ def input_expressions(value: Any, name: str) -> Iterator[str]:
 
 
 def input_containers(value: Any, name: str) -> Iterator[tuple[str, list | dict]]:
-    """Each list or dict of the argument, outermost first. Its type fixes neither its length nor its keys."""
+    """Yield the argument's lists and dicts, outermost first. A type fixes neither length nor keys."""
     if not isinstance(value, Tensor):
         if not isinstance(value, tuple):
             yield name, value
@@ -155,11 +155,12 @@ _MAX_CACHE_DEPTH = 6
 
 
 def is_cache(value: Any) -> bool:
+    """Whether `value` is a KV cache of transformers, which is never imported here."""
     return any(kind.__name__.endswith(("Cache", "CacheLayer")) for kind in type(value).__mro__)
 
 
 def cache_contents(cache: Any) -> tuple | dict[str, Any]:
-    """A tuple of tensors for each layer, keys and values first, as older versions returned.
+    """Return a KV cache as a tuple of tensors for each layer, with keys and values first.
 
     A cache that is not laid out by layer gives its attributes that hold tensors, by name.
     """
@@ -176,7 +177,7 @@ def cache_contents(cache: Any) -> tuple | dict[str, Any]:
 
 
 def _layer_contents(layer: Any) -> tuple[Tensor, ...]:
-    """Its counters are left out."""
+    """Return the float tensors of one layer's cache, without its counters."""
     states = {"keys": None, "values": None, **_attributes(layer)}
     return tuple(x for x in _held(states) if x.is_floating_point())
 

@@ -1,4 +1,4 @@
-"""What `torch.jit.trace` takes and returns. Both of the real `trace` functions end by calling it."""
+"""The inputs and outputs that `torch.jit.trace` accepts. Both real `trace` functions end by calling it."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -101,7 +101,7 @@ def check_inputs(inputs: tuple) -> None:
 
 
 def check_outputs(outputs: Any) -> None:
-    """`outputs` are as `structure.plain_outputs` gives them."""
+    """Refuse outputs that the tracer does not accept. They come from `structure.plain_outputs`."""
     if problem := _problem_of(outputs):
         UNTRACEABLE_OUTPUT.refuse(problem.text, cause=problem.cause)
 
@@ -114,7 +114,7 @@ def _objects_in(value: Any, name: str) -> Iterator[tuple[Any, str]]:
 
 
 def check_results(returned: Any, outputs: Any, func: Callable[..., Any]) -> None:
-    """As `check_outputs`, given also what `func` itself `returned`."""
+    """Like `check_outputs`, but also check the objects that `func` itself `returned`."""
     if any(kind.__name__ == "ModelOutput" for kind in type(returned).__mro__):
         configs = (getattr(module, "config", None) for module in owners_of(func).values())
         if any(getattr(config, "torchscript", False) for config in configs):

@@ -1,9 +1,9 @@
-"""Notice every change to separated weights since the host prepared them, without reading them each time.
+"""Detect changes to separated weights, without reading the weights in every call.
 
-PyTorch counts no write through `.data` or NumPy. But it ends a storage's copy-on-write state whenever it
-hands out a pointer that can be written through. So a weight is put in that state, and given a stamp that
-holds for as long as the state does. That is no help while something else may already hold such a pointer,
-as a NumPy view does. Such a weight is compared with a copy in each call.
+PyTorch's version counter misses writes through `.data` or NumPy. But a storage stops being copy-on-write
+whenever PyTorch hands out a writable pointer to it. So each weight is made copy-on-write, and gets a stamp
+that is valid while it stays so. This does not work if something, such as a NumPy view, may already hold a
+pointer. Such a weight is compared with a copy in each call.
 """
 
 import threading
@@ -29,7 +29,7 @@ _stamping = fork_safe(threading.Lock())
 
 
 class WeightWatch:
-    """`weights` are views of the tensors. Unlike those of `to_numpy`, they leave them their stamps."""
+    """Tells whether weights have changed. `weights` are views that, unlike `to_numpy`, keep the stamps."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._identities = _identities(tensors)
@@ -53,7 +53,7 @@ def _identities(tensors: Sequence[Any]) -> list[tuple]:
 
 
 def stamp_of(tensor: Tensor) -> object | None:
-    """An object that is the same until the tensor's memory may have been written, if that can be told."""
+    """Return an object that stays the same until the tensor may have been written, or None if unknown."""
     storage: Any = tensor.untyped_storage()
     if private.is_copy_on_write(tensor) and (stamp := getattr(storage, "stamp", None)):
         return stamp
@@ -65,7 +65,7 @@ def stamp_of(tensor: Tensor) -> object | None:
 
 
 def _bits_of(tensor: Any) -> np.ndarray:
-    """As bits, a NaN equals itself."""
+    """View a tensor as unsigned integers, so that a NaN equals itself."""
     size = tensor.itemsize
     interface = {
         "shape": tuple(tensor.shape),
