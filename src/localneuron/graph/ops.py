@@ -27,6 +27,7 @@ from localneuron.graph.ir import (
     reshape,
     unary,
 )
+from localneuron.graph.ir import broadcast_in_dim as broadcast_in_dim
 from localneuron.graph.ir import broadcast_shapes as broadcast_shapes
 from localneuron.graph.ir import literal as literal
 from localneuron.graph.types import (
