@@ -10,8 +10,8 @@ import pytest
 
 from localneuron.libraries.byteps.compressors import Compressor, ErrorFeedback
 from localneuron.libraries.byteps.net.wire import Kind, Packet
-from localneuron.libraries.byteps.placement import HASHES, Placement, key_of
 from localneuron.libraries.byteps.server import Rounds
+from localneuron.libraries.byteps.tensors import HASHES, Placement, key_of
 from localneuron.libraries.byteps.threads import ThreadPool
 from localneuron.libraries.byteps.worker.pipeline import CreditWindow
 

@@ -1,13 +1,17 @@
-"""What the libraries need beyond the base install."""
+"""The libraries' optional dependencies, and the errors that several of them share."""
 
 from importlib import import_module
 from typing import Any
 
-from localneuron.errors import InputError
+from localneuron.errors import InputError, NotBuiltError
 
 
 class MissingFileError(InputError, FileNotFoundError):
-    """The real libraries let Python's own error through."""
+    """An `InputError` that is also a `FileNotFoundError`, as the real libraries raise."""
+
+
+class UnbuiltImportError(NotBuiltError, ImportError):
+    """A package that is not built. It is an `ImportError` too, for scripts that try the import."""
 
 
 def require(name: str, extra: str = "llm") -> Any:

@@ -1,4 +1,4 @@
-"""Sums that repeat bit for bit: always in rank order, with half types accumulated in float32."""
+"""Deterministic sums: always in rank order, with half types accumulated in float32."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def add_into_first(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def divide(total: np.ndarray, divisor: int, out: np.ndarray) -> None:
-    """Integers round down. The sum of booleans is their `or`, and so is their average."""
+    """Divide a sum into `out`. Integers round down, and the average of booleans is their `or`."""
     kind = out.dtype.kind
     if divisor == 1 or kind == "b":
         out[:] = total

@@ -1,4 +1,4 @@
-"""The lossy compressors. A worker compresses a part; the server expands, adds and compresses again.
+"""Lossy gradient compressors. Workers compress; a server expands, sums and compresses again.
 
 A payload's length follows from the compressor and the number of values, so it can be checked on arrival.
 """
@@ -22,7 +22,7 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class Compressor:
-    """The fields have the names of BytePS's `compression_params`."""
+    """A compressor's options, named as in BytePS's `compression_params`."""
 
     compressor: str
     k: float | None = None
@@ -80,7 +80,7 @@ def parse(text: str) -> Compressor:
 
 
 class ErrorFeedback:
-    """What one sender's compression of one key has left out so far, which joins its next values."""
+    """Keeps what compression dropped from one sender's key, and adds it to the next values."""
 
     def __init__(self, key: int, sender: int) -> None:
         self._key, self._sender = key, sender
@@ -126,7 +126,7 @@ class _Method:
 
 
 class _OneBit(_Method):
-    """A scale, then each value's sign."""
+    """Sends a scale, and then each value's sign."""
 
     def payload_bytes(self, count: int) -> int:
         return 4 + math.ceil(count / 8)
@@ -141,7 +141,7 @@ class _OneBit(_Method):
 
 
 class _TopK(_Method):
-    """The positions of the largest magnitudes, then their values."""
+    """Sends the indices of the largest magnitudes, and then their values."""
 
     def payload_bytes(self, count: int) -> int:
         return 8 * self.kept(count)
@@ -162,7 +162,7 @@ class _TopK(_Method):
 
 
 class _RandomK(_Method):
-    """Values alone. Every sender draws the same positions, so the server's second pass loses nothing."""
+    """Sends only values. All senders draw the same indices, so the server's second pass loses nothing."""
 
     def payload_bytes(self, count: int) -> int:
         return 4 * self.kept(count)
@@ -180,7 +180,7 @@ class _RandomK(_Method):
 
 
 class _Dithering(_Method):
-    """A norm, then a plane of signs and a plane for each bit of the levels. Rounding is unbiased."""
+    """Sends a norm, the signs, and a bit plane for each bit of the levels. Rounding is unbiased."""
 
     def __init__(self, options: Compressor) -> None:
         super().__init__(options)

@@ -1,4 +1,4 @@
-"""A job as the environment describes it, and the error with which it ends."""
+"""A job's settings, read from the environment, and the error with which a job fails."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -63,7 +63,7 @@ class Job:
         )
 
     def terms(self, *others: Setting) -> dict[str, str]:
-        """What a role states as it joins. Any two roles that state a variable must agree on it."""
+        """Return the settings that a role states as it joins. Roles that state one must agree on it."""
         counts = {byteps.DMLC_NUM_WORKER.name: self.workers, byteps.DMLC_NUM_SERVER.name: self.servers}
         values = counts | {setting.name: setting.get() for setting in others}
         return {name: str(int(value) if isinstance(value, bool) else value) for name, value in values.items()}
@@ -71,7 +71,7 @@ class Job:
 
 @dataclass(frozen=True)
 class RankInfo:
-    """Where one of a worker's processes stands in the job."""
+    """The position of one of a worker's processes in the job."""
 
     job: Job
     worker: int

@@ -17,7 +17,7 @@ _INTERRUPTED = 130
 
 
 def serve() -> int:
-    """Play the role that `DMLC_ROLE` names, and give the exit status."""
+    """Run the role that `DMLC_ROLE` names, and return the exit status."""
     name = required(byteps.DMLC_ROLE)
     if name == "worker":
         raise invalid(byteps.DMLC_ROLE, "byteps.server plays the server or the scheduler")
@@ -34,7 +34,7 @@ def serve() -> int:
 
 
 def serve_or_exit() -> None:
-    """What `import byteps.server` does."""
+    """Run the role, and exit if it fails. `import byteps.server` calls this."""
     try:
         status = serve()
     except LocalNeuronError as error:

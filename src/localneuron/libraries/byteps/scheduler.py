@@ -1,4 +1,4 @@
-"""The scheduler: where roles meet, names get their keys, and a job's end is decided. It sees no tensor."""
+"""The scheduler, which connects the roles, gives tensors their keys and ends the job."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from localneuron.libraries.byteps.net import addresses, security
 from localneuron.libraries.byteps.net.loop import Loop
 from localneuron.libraries.byteps.net.membership import Hub, Member
 from localneuron.libraries.byteps.net.wire import MalformedError
-from localneuron.libraries.byteps.placement import MOST_PARTS
+from localneuron.libraries.byteps.tensors import MOST_PARTS
 from localneuron.settings import byteps
 
 differences.Harmless(
@@ -59,7 +59,7 @@ class Scheduler:
         self._hub.notify_late_joiners()
 
     def close(self) -> None:
-        """It holds nothing but sockets, which the loop closes."""
+        """Do nothing: it holds only sockets, which the loop closes."""
 
     def _number_servers(self) -> None:
         is_mixed = self._hub.agreed(byteps.BYTEPS_MIXED_MODE.name) == "1"

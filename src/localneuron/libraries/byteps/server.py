@@ -1,4 +1,4 @@
-"""A server's sockets and threads."""
+"""The parameter server, which sums what the workers push and sends the result back."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ Work = Callable[[], Answers]
 
 
 class MismatchError(Exception):
-    """The workers' pushes for a key do not belong together."""
+    """The workers pushed different operations for one key."""
 
 
 @dataclass
@@ -44,7 +44,7 @@ class _Key:
 
 
 class Rounds:
-    """A sum is made in a push's own memory, so between rounds a server holds no tensor at all."""
+    """Collects each key's pushes, with no I/O. It sums in place, and holds no tensor between rounds."""
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
@@ -52,7 +52,7 @@ class Rounds:
         self._open: dict[int, _Key] = {}  # Oldest first.
 
     def push(self, worker: int, packet: Packet) -> Work | None:
-        """The work that this push makes possible. A key's work must be done in order, on any one thread."""
+        """Accept a push, and return any work that it completes. A key's work must run in order."""
         if packet.kind not in IN_ROUNDS and packet.kind not in (Kind.SEED, Kind.ADD):
             raise MalformedError(f"{packet.kind.name} is no push")
         key = self._keys.get(packet.key)
@@ -83,7 +83,7 @@ class Rounds:
         return partial(_sum, key, pushes)
 
     def open_keys(self) -> list[int]:
-        """Oldest first."""
+        """Return the keys whose round is incomplete, oldest first."""
         return list(self._open)
 
     def round(self, key: int) -> int:
@@ -93,7 +93,7 @@ class Rounds:
         return self._open[key].opened
 
     def absent(self, key: int) -> list[int]:
-        """The workers for which a round of this key waits."""
+        """Return the workers that have not pushed this key's open round."""
         if key not in self._open:
             return []
         return [worker for worker in range(self._workers) if worker not in self._open[key].pushes]
@@ -121,7 +121,7 @@ def _broadcast(pushes: list[Packet]) -> Answers:
 
 @np.errstate(all="ignore")
 def _seed(key: _Key, worker: int, packet: Packet) -> Answers:
-    """The total starts from worker 0's weights. So that nobody waits for them, the first to come stand in."""
+    """Start an asynchronous total from worker 0's weights. Until they come, the first seed stands in."""
     if key.total is None:
         key.total = packet.values.astype(arithmetic.accumulator(key.dtype))
         key.stand_in = packet.values if worker else None
@@ -140,10 +140,7 @@ def _add(key: _Key, worker: int, packet: Packet) -> Answers:
     return [(packet.answer(Kind.RESULT, packet.values), [worker])]
 
 
-differences.Matched(
-    "A server's scheduling follows the tensors' priority.",
-    "manual",
-)
+differences.Matched("A server's scheduling follows the tensors' priority.", "manual")
 
 _SMALL_BYTES = 65536  # Adding this much takes less time than handing it to a thread.
 
@@ -241,7 +238,7 @@ class Server:
             self._threads.run(packet.key, nbytes, packet.priority, work, self._answer)
 
     def _request_missing_pushes(self, packet: Packet) -> None:
-        """Workers whose windows are full of different keys would otherwise wait for each other."""
+        """Ask for this key, since workers with their credit spent on different keys would deadlock."""
         absent = self._rounds.absent(packet.key)
         if len(absent) == self._job.workers - 1:
             self._send(packet.answer(Kind.WANTED), *self._windowed.intersection(absent))

@@ -1,4 +1,4 @@
-"""ThreadPool that work on parts for a loop. A key stays on one thread, so its state needs no lock."""
+"""A thread pool for an event loop. Each key stays on one thread, so its state needs no lock."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ class ThreadPool:
     def __init__(
         self, count: int, call_soon: Callable[[Callable[[], None]], None], by_priority: bool
     ) -> None:
-        """With a count of 0, work is done at once in the caller's thread."""
+        """With a count of 0, work runs at once in the caller's thread."""
         self._call_soon, self._by_priority = call_soon, by_priority
         self._queues: list[queue.PriorityQueue] = [queue.PriorityQueue() for _ in range(count)]
         self._loads = [0] * count
@@ -31,7 +31,7 @@ class ThreadPool:
     def run(
         self, key: int, nbytes: int, priority: int, work: Callable[[], T], then: Callable[[T], None]
     ) -> None:
-        """`then` gets the result, in the loop's thread."""
+        """Run `work` on the key's thread, and pass its result to `then` on the loop's thread."""
         if not self._queues:
             then(work())
             return

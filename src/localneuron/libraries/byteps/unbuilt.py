@@ -3,19 +3,14 @@
 from typing import NoReturn
 
 from localneuron import differences
-from localneuron.errors import NotBuiltError
+from localneuron.libraries.extras import UnbuiltImportError
 
 differences.NotBuilt(
-    "`byteps.tensorflow`, `byteps.keras`, `byteps.mxnet`",
-    "The import raises `NotImplementedError`.",
+    "`byteps.tensorflow`, `byteps.keras`, `byteps.mxnet`", "The import raises `NotImplementedError`."
 )
 
 
-class _UnbuiltBindingError(NotBuiltError, ImportError):
-    """Also an ImportError, for scripts that try each binding in turn."""
-
-
 def refuse(module: str) -> NoReturn:
-    raise _UnbuiltBindingError(
+    raise UnbuiltImportError(
         f"{module} is not built", cause="BytePS has a PyTorch binding only", fix="Use byteps.torch."
     )

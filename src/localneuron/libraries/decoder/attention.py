@@ -1,4 +1,4 @@
-"""One core's share of grouped-query attention."""
+"""Tensor-parallel grouped-query attention."""
 
 import dataclasses
 import math
@@ -24,7 +24,7 @@ _LONGEST_UNBLOCKED, _SMALLEST_BLOCK, _MOST_BLOCKS, _KEY_LENGTHS = 4096, 2048, 32
 
 
 def causal_mask(tokens: Tensor) -> Tensor:
-    """For a tensor whose first two dimensions are the batch and the sequence."""
+    """Make the causal mask for a tensor whose first two dimensions are the batch and the sequence."""
     places = torch.arange(tokens.shape[1], dtype=torch.int32, device=tokens.device)
     mask = (places <= places[:, None]).expand(len(tokens), 1, -1, -1)
     vars(mask)["is_causal"] = True
@@ -39,7 +39,7 @@ def _resplit(layer: Any, split: HeadSplit) -> None:
 
 
 class Attention(nn.Module):
-    """Set the attributes below and the sizes of the whole model, then call `make_projections`."""
+    """Self-attention. Call `configure`, or set the whole model's sizes and call `make_projections`."""
 
     hidden_size: int
     head_dim: int
@@ -63,10 +63,8 @@ class Attention(nn.Module):
         family = config.family
         self.hidden_size, self.head_dim, self.sliding_window = config.width, config.head_size, config.window
         self.num_attention_heads, self.num_key_value_heads = config.heads, config.kv_heads
-        self.qkv_bias, self.o_bias = (
-            config.has_attention_biases or family.has_qkv_biases,
-            config.has_attention_biases,
-        )
+        self.qkv_bias = config.has_attention_biases or family.has_qkv_biases
+        self.o_bias = config.has_attention_biases
         self.clip_qkv, self.context_parallel = config.clip_qkv, layout.context_parallel
         self.score_dropout.rate = config.attention_dropout
         self.make_projections(layout)
@@ -113,12 +111,12 @@ class Attention(nn.Module):
         return (x if norm is None else norm(x)).transpose(1, 2).to(self.attention_dtype or x.dtype)
 
     def _shared(self, weight: Tensor) -> Tensor:
-        """The copies of a head stay equal in training, because their gradients are summed."""
+        """Sum the gradients of a replicated key-value head, so that its copies stay equal in training."""
         is_copy = any(weight is own for layer in (self.k_proj, self.v_proj) for own in layer.parameters())
         return mappings.copy_to_tensor_model_parallel_region(weight, self._kv_replicas) if is_copy else weight
 
     def project(self, x: Tensor) -> Any:
-        """The queries, keys and values."""
+        """Return the queries, keys and values."""
         layers = self.q_proj, self.k_proj, self.v_proj
         return columns(x, *layers, through=self._shared if self._kv_replicas else None)
 
@@ -130,7 +128,7 @@ class Attention(nn.Module):
         past: LayerKVCache | None,
         rotation: tuple[Any, Any] = (None, None),
     ) -> tuple[Tensor, tuple[Tensor, Tensor], tuple[Any, Any]]:
-        """The result, this step's keys and values, and the rotation. `mask` is true where a token attends."""
+        """Return the output, the new keys and values, and RoPE's cos and sin. `mask` is true to attend."""
         q, k, v = self.project(x)
         q, k, v = self._heads(q, self.q_layernorm), self._heads(k, self.k_layernorm), self._heads(v)
         if self.rotary_emb is not None:
@@ -146,7 +144,7 @@ class Attention(nn.Module):
         return self.o_proj(mixed.flatten(1, 2).transpose(1, 2).flatten(2).to(x.dtype)), (k, v), rotation
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, places: Tensor) -> Tensor:
-        """`q` is [batch, key-value heads, queries of each, tokens, size], at these `places` among `k`."""
+        """Attend with `q` of [batch, KV heads, queries of each, tokens, size], at positions `places`."""
         divisor = self.score_divisor or math.sqrt(q.shape[-1])
         scores = (q.flatten(2, 3) @ k.mT).float().unflatten(2, q.shape[2:4]) / divisor
         keys = torch.arange(k.shape[2], dtype=torch.int32, device=q.device)
@@ -193,7 +191,7 @@ class Attention(nn.Module):
 
 
 def _kv_replica_group(group: Any, heads: int, kv_heads: int) -> Any:
-    """The ranks that hold the same key-value head."""
+    """Return the group of the ranks that hold the same key-value head."""
     if heads % group.size() or group.size() % kv_heads:
         legal = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
         raise grid.Refusal(

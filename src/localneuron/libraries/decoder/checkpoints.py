@@ -1,4 +1,4 @@
-"""Hugging Face's checkpoints, under the decoder's names."""
+"""Convert a Hugging Face state dict to the decoder's parameter names and layouts."""
 
 import math
 import re
@@ -65,7 +65,7 @@ def _gpt2(state: State, config: DecoderConfig) -> None:
 
 
 def _by_head(state: State, config: DecoderConfig) -> None:
-    """The fused projection has each head's query, key and value together."""
+    """Split a fused projection that keeps each head's query, key and value together."""
     _split_qkv(
         state, lambda x: tuple(y.flatten(0, 1) for y in x.unflatten(0, (config.heads, 3, -1)).unbind(1))
     )
@@ -81,7 +81,7 @@ def _bloom(state: State, config: DecoderConfig) -> None:
 
 
 def _gptj(state: State, config: DecoderConfig) -> None:
-    """It rotates neighbours. Reordering the queries and keys alike makes those the two halves."""
+    """GPT-J rotates adjacent pairs. Reorder its queries and keys for RoPE that rotates the two halves."""
     size = config.rotary_size or config.head_size
     order = [*range(0, size, 2), *range(1, size, 2), *range(size, config.head_size)]
     for key in [key for key in state if re.search(r"\.[qkvo]_proj\.weight$", key)]:
@@ -107,7 +107,7 @@ def _mixtral(state: State, config: DecoderConfig) -> None:
 
 
 def _dbrx(state: State, config: DecoderConfig) -> None:
-    """Its experts lie end to end, each as [inner, width]."""
+    """Unstack DBRX's experts, which are concatenated matrices of [inner, width]."""
     sizes = [heads * config.head_size for heads in (config.heads, config.kv_heads, config.kv_heads)]
     for key in [key for key in state if key.startswith("layers.")]:
         x, key = state.pop(key), key.replace(".norm_attn_norm.", ".").replace(".Wqkv.", ".qkv.")
@@ -131,7 +131,7 @@ _FAMILIES: dict[str, Callable[[State, DecoderConfig], None] | None] = {
 
 
 def check_exact(config: DecoderConfig) -> None:
-    """Refuse a model for which the decoder has the sizes, but not the values."""
+    """Refuse a model that the decoder can size, but whose logits it cannot compute."""
     for what, name, known in (
         ("model_type", config.kind, _FAMILIES),
         ("activation", config.activation, ACTIVATIONS),
@@ -144,7 +144,7 @@ def check_exact(config: DecoderConfig) -> None:
 
 
 def from_hugging_face(state: State, config: DecoderConfig) -> State:
-    """Empties `state`, so that a tensor which is rearranged is not held twice."""
+    """Return the converted state dict. It empties `state`, so that no tensor is held twice."""
     renamed = {_renamed(key): state.pop(key) for key in list(state)}
     if rearrange := _FAMILIES[config.kind]:
         rearrange(renamed, config)

@@ -19,7 +19,7 @@ _MOST_LAYERS, _MOST_HEADS, _LARGEST_SIZE = 4096, 4096, 2**24
 
 @dataclass(frozen=True)
 class Family:
-    """What a `model_type` implies, and its config need not say."""
+    """The architecture that a `model_type` implies, beyond what its config states."""
 
     is_gated: bool = True
     has_layer_norm: bool = False  # Else RMS normalisation.
@@ -162,7 +162,7 @@ def _family(fields: _Fields) -> Family:
 
 
 def _from_dbrx(fields: _Fields) -> _Fields:
-    """It has names of its own, and keeps some in two inner tables."""
+    """Translate DBRX's config, which has its own names and two nested tables, to the usual fields."""
     attention, mlp = fields.nested("attn_config"), fields.nested("ffn_config")
     # transformers 5 reads only the outer base, which it sets to 10,000 where a checkpoint has the inner one.
     outer = fields.real("rope_theta", fields.nested("rope_parameters").real("rope_theta", 1e4))
@@ -183,7 +183,7 @@ def _from_dbrx(fields: _Fields) -> _Fields:
 
 
 def _windows(fields: _Fields, family: Family, layers: int) -> tuple[int | None, frozenset[int]]:
-    """The window, and the layers that attend to every position even so."""
+    """Return the sliding window, and the layers that use full attention instead."""
     window, full = fields.optional("sliding_window", 2**31) if family.has_window else None, frozenset[int]()
     if not window or not family.windows_by_layer:
         return window, full
@@ -272,7 +272,7 @@ def _located(name: str) -> Path:
 
 
 def read_table(config: Any) -> tuple[Mapping[str, Any], str]:
-    """A config's fields, and how an error about them begins."""
+    """Return a config's fields, and the subject for errors about them."""
     subject = "Invalid config"
     if isinstance(config, str | os.PathLike):
         path = _located(os.fspath(config))
@@ -286,7 +286,7 @@ def read_table(config: Any) -> tuple[Mapping[str, Any], str]:
 
 
 def read_config(config: Any) -> DecoderConfig:
-    """From a file, a folder, a name on the Hugging Face hub, a dict or a `PretrainedConfig`."""
+    """Read a config from a file, a folder, a Hugging Face hub name, a dict or a `PretrainedConfig`."""
     if isinstance(config, DecoderConfig):
         return config
     table, subject = read_table(config)

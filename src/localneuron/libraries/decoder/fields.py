@@ -1,4 +1,4 @@
-"""Which fields of a Hugging Face config decide a family's logits. Each is followed or refused.
+"""The fields of a Hugging Face config that affect a family's logits. Each is applied or refused.
 
 The decoder sees only the fields that its family has, so it applies none that transformers ignores. Any other
 field is refused if the installed transformers reads it, so a field that is new to us is never ignored.
@@ -70,7 +70,7 @@ _READ = re.compile(r"""(?:config\.|config, ?["']|rope_parameters\w*(?:\.get\(|\[
 
 
 def followed(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The config without the fields that its family does not have."""
+    """Return the config without the fields that its family does not have."""
     kind = table.get("model_type")
     if not isinstance(kind, str) or kind not in _FOLLOWED:
         return dict(table)
@@ -83,7 +83,7 @@ def followed(table: Mapping[str, Any]) -> dict[str, Any]:
 
 @cache
 def _read_by_transformers(kind: str) -> set[str]:
-    """Found in its source, since a forward pass reads some fields and importing a model takes seconds."""
+    """Find the fields in transformers' source: a forward pass reads some, and an import takes seconds."""
     spec = importlib.util.find_spec("transformers") or extras.transformers().__spec__
     files = (
         Path(str(spec.origin)).parent / name for name in (*_SHARED_CODE, f"models/{kind}/modeling_{kind}.py")

@@ -1,4 +1,4 @@
-"""Record a decoder's graphs for one core, on meta tensors: a prompt, a further token, and a training step."""
+"""Record one rank's prefill, decode and training graphs on meta tensors, for sizing."""
 
 from collections.abc import Callable
 from functools import partial
@@ -62,7 +62,7 @@ class _Serving(nn.Module):
 def serving_step(
     config: DecoderConfig, degree: int, precision: Precision, options: Options, shape: tuple[int, int, int]
 ) -> Program:
-    """`shape` is the batch, the tokens of this step, and the length of the cache."""
+    """Record prefill or decode. `shape` is the batch, this step's tokens and the KV cache's length."""
     batch, tokens, length = shape
     with recording_as(0, degree):
         with torch.device("meta"):

@@ -1,4 +1,4 @@
-"""Which attention heads each core holds. Those that do not divide are repeated or padded, as NxD does."""
+"""Assign attention heads to ranks. Heads that do not divide are replicated or padded, as in NxD."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,19 +17,19 @@ differences.Matched(
 
 
 def share(size: int, degree: int) -> int:
-    """One core's part, padded."""
+    """Return one rank's part of `size`, rounded up."""
     return -(-size // degree)
 
 
 def heads_per_core(heads: int, kv_heads: int, degree: int) -> tuple[int, int]:
-    """Query heads and key-value heads."""
+    """Return the number of query heads and of key-value heads on each core."""
     if kv_heads % degree == 0:
         return heads // degree, kv_heads // degree
     return share(heads, degree), 1 if degree % kv_heads == 0 else share(heads, degree)
 
 
 def assigned(heads: int, kv_heads: int, degree: int) -> tuple[Heads, Heads]:
-    """The query heads, and the key-value heads that they read."""
+    """Return each rank's query heads, and the key-value heads that they read."""
     queries, keys = heads_per_core(heads, kv_heads, degree)
     group = heads // kv_heads
     if kv_heads % degree and degree % kv_heads == 0:

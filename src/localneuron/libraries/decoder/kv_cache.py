@@ -1,4 +1,4 @@
-"""Where one step's keys and values go in the KV cache, and what it reads there."""
+"""Reads and writes of the KV cache, in the contiguous and the paged (block) layout."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 @dataclass
 class Step:
-    """A cache is [rows or blocks, heads, positions, size]. A key's position is its index in its row."""
+    """One prefill or decode step's place in a cache of [rows or blocks, heads, positions, size]."""
 
     positions: Tensor  # [batch, tokens]
     is_real: Tensor | None  # Of the same shape. None if padding may be written like any token.
@@ -27,16 +27,16 @@ class Step:
 
     @cached_property
     def earlier(self) -> Tensor:
-        """[batch, 1, tokens, length]: the keys of the steps before."""
+        """The mask of the keys from earlier steps, as [batch, 1, tokens, length]."""
         return (self.keys < self.positions[:, None, :1, None]).expand(-1, -1, self.positions.shape[1], -1)
 
     @cached_property
     def own(self) -> Tensor:
-        """The keys of this step that each of its tokens sees."""
+        """The causal mask of the keys that this step writes."""
         return (self.keys <= self.positions[:, None, :, None]) & ~self.earlier
 
     def written(self, cache: Tensor, new: Tensor) -> Tensor:
-        """`new` is [batch, heads, tokens, size]. Padding writes back what it finds, at a place of its own."""
+        """Return `cache` updated with `new`, of [batch, heads, tokens, size]. Padding changes nothing."""
         new = new.transpose(1, 2)
         new = (new.clamp(-_LARGEST_FP8, _LARGEST_FP8) if cache.itemsize == 1 else new).to(cache.dtype)
         size = cache.shape[2]
@@ -60,7 +60,7 @@ class Step:
 
 
 class LayerKVCache:
-    """A layer's `past_key_value`: a pair of the keys and the values before this step.
+    """A layer's `past_key_value`, which unpacks to the cached keys and values.
 
     `extend` writes first and reads after, which lets the cache be updated in place.
     """

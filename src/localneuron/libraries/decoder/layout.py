@@ -1,4 +1,4 @@
-"""How a decoder is held on its cores."""
+"""A decoder's data types and parallelism, and the layers that follow from them."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -39,7 +39,7 @@ class RMSNorm(nn.Module):
 
 
 def mark_partial_gradients(module: nn.Module, is_partial: bool = True) -> Any:
-    """Mark weights that every rank holds, but of whose gradients each computes only a term."""
+    """Mark replicated weights whose gradients must be summed over the tensor parallel group."""
     for weight in module.parameters():
         vars(weight)["sequence_parallel_enabled"] = is_partial
     return module

@@ -1,4 +1,4 @@
-"""One core's share of an MLP, or of a mixture of them."""
+"""The decoder's tensor-parallel MLP and mixture of experts."""
 
 import math
 from collections.abc import Callable
@@ -26,7 +26,7 @@ differences.Harmless(
 
 
 def _activation(config: DecoderConfig) -> Callable[[Tensor], Tensor]:
-    """Sizes do not depend on it. Whoever needs values has called `check_exact`."""
+    """Look up the activation. Sizing accepts any, and callers that need values call `check_exact`."""
     return ACTIVATIONS.get(config.activation, functional.gelu)
 
 
@@ -47,7 +47,7 @@ class Mlp(nn.Module):
 
 
 class MoeMlp(nn.Module):
-    """Every core has a share of each expert."""
+    """A mixture of experts, in which every rank holds a shard of each expert."""
 
     def __init__(self, config: DecoderConfig, layout: Layout) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class MoeMlp(nn.Module):
         return self.down_proj(self.act_fn(self.gate_proj(x, chosen)) * self.up_proj(x, chosen), chosen)
 
     def _term(self, x: Tensor) -> Tensor:
-        """A step of one token for each sequence drops none."""
+        """Compute this rank's partial sum. A decode step never drops a token."""
         tokens, factor = x.flatten(0, 1), self.layout.capacity_factor
         if len(tokens) <= _MOST_TOKENS_FOR_ALL_EXPERTS if self.layout.is_blockwise else x.shape[1] == 1:
             factor = None

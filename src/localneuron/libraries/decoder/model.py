@@ -1,4 +1,4 @@
-"""One core's share of a decoder-only language model. Build it under `torch.device("meta")` for sizes alone.
+"""A decoder-only language model, sharded for one tensor-parallel rank.
 
 `checkpoints` lists the families whose values it has. For the others it has the right sizes and structure.
 """
@@ -23,7 +23,7 @@ IGNORED = -100  # The label of a token that has no loss.
 
 
 def select_token(x: Tensor, places: Tensor) -> Tensor:
-    """[batch, 1, width], from a place in each row."""
+    """Pick one token from each sequence, giving [batch, 1, width]."""
     return x[torch.arange(len(x), device=x.device), places][:, None]
 
 
@@ -45,7 +45,7 @@ class Layer(nn.Module):
         past_key_value: LayerKVCache | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """The new hidden states, and this step's keys and values."""
+        """Return the new hidden states, and this step's keys and values."""
         normed = self.input_layernorm(hidden_states)
         attended = self.self_attn(normed, attention_mask, position_ids, past_key_value, **kwargs)
         x = (normed if self.adds_to_normed else hidden_states) + self.dropout(attended[0])
@@ -57,7 +57,7 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
-    """Runs these parts, whoever has made them. Their names are those of Hugging Face's Llama."""
+    """The embedding, layers, final norm and LM head, named as in Hugging Face's Llama."""
 
     embed_tokens: Any
     layers: Any
@@ -102,7 +102,7 @@ class Stack(nn.Module):
     def run_layers(
         self, x: Tensor, step: Step, caches: Sequence[Tensor], is_prefill: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """The hidden states and the new caches. A prompt starts at position 0, and reads no cache."""
+        """Return the hidden states and the new KV caches. Prefill starts at position 0, and reads none."""
         causal = causal_mask(x)
         mask, own = (causal, None) if is_prefill else (step.earlier, causal)
         new: list[Tensor] = []
@@ -131,7 +131,7 @@ class Stack(nn.Module):
     def serve(
         self, ids: Tensor, step: Step, caches: Sequence[Tensor], is_prefill: bool, last: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        """The logits and the new caches. `last` picks the one token of each row that needs logits."""
+        """Return the logits and the new KV caches. `last` picks each sequence's token that needs logits."""
         x, new = self.run_layers(self.embed(ids, step.positions), step, caches, is_prefill)
         return self.gathered_logits(self.norm(x if last is None else select_token(x, last))), new
 
@@ -143,7 +143,7 @@ class Decoder(Stack):
         self.make_parts(config, layout)
 
     def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
-        """This rank's logits for each of [batch, tokens], with no cache."""
+        """Return this rank's logits for [batch, tokens] ids, without a KV cache."""
         if positions is None:
             positions = torch.arange(ids.shape[1], device=ids.device).expand(ids.shape)
         x, mask = self.embed(ids, positions), causal_mask(ids)
@@ -152,7 +152,7 @@ class Decoder(Stack):
         return self.lm_head(self.norm(x))
 
     def token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """0 for the labels that are ignored. No core gathers the whole vocabulary."""
+        """Return each token's loss, or 0 if its label is ignored. No rank gathers the whole vocabulary."""
         group, logits = grid.current().tensor, logits.to(self.layout.loss_dtype)
         if self.config.vocabulary % group.size():
             tokens = torch.arange(logits.shape[-1], device=logits.device) + group.rank() * logits.shape[-1]
@@ -160,7 +160,7 @@ class Decoder(Stack):
         return parallel_cross_entropy(logits, labels) * (labels != IGNORED)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The mean over the labels that are not ignored. Context-parallel ranks have it as their mean."""
+        """Return the mean loss. With context parallelism, the ranks' results average to it."""
         total, count = self.token_losses(logits, labels).sum(), (labels != IGNORED).sum()
         if self.layout.context_parallel:
             context = grid.current().context

@@ -1,4 +1,4 @@
-"""Linear layers as they are served: with narrow weights, with LoRA adapters, or one for each expert."""
+"""Linear layers for inference: quantised, with LoRA adapters, or stacked for experts."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ differences.Matched("A sum between cores is of their rounded terms, added in fp3
 
 @contextmanager
 def using_adapters(adapter_ids: Tensor | None) -> Iterator[None]:
-    """Each row of a batch takes its own LoRA adapter."""
+    """Choose the LoRA adapter of each sequence in the batch, for the length of a block."""
     token = _adapters.set(adapter_ids)
     try:
         yield
@@ -36,7 +36,7 @@ def using_adapters(adapter_ids: Tensor | None) -> Iterator[None]:
 
 
 def columns(x: Tensor, *layers: Any, through: Callable[[Tensor], Tensor] | None = None) -> list[Tensor]:
-    """The results of column layers, which share their collectives unless something wraps them.
+    """Apply several column-parallel layers to `x`, sharing their collectives unless one is wrapped.
 
     Their weights and biases are used `through` that function.
     """
@@ -55,7 +55,7 @@ def columns(x: Tensor, *layers: Any, through: Callable[[Tensor], Tensor] | None 
 
 
 class Projection(ParallelLayer):
-    """One rank's term of a product. Its weight is [experts if any, outputs, inputs]."""
+    """A sharded matmul with no collective. Its weight is [experts if any, outputs, inputs]."""
 
     weight: nn.Parameter
 
@@ -82,7 +82,7 @@ class Projection(ParallelLayer):
         self._declare_as("scale", shape, split if per_channel and self._is_column else None, torch.float32)
 
     def add_adapters(self, count: int, rank: int) -> None:
-        """The factor on the split side is split too."""
+        """Add LoRA factors. The factor on the weight's sharded side is sharded too."""
         split = dataclasses.replace(self.splits["weight"], dim=self.splits["weight"].dim + 1)
         self._declare_as(
             "lora_A", (count, rank, self._shape[1]), None if self._is_column else split, self.dtype
@@ -102,7 +102,7 @@ class Projection(ParallelLayer):
 
 
 class InferenceLinear(Projection):
-    """Stands in for a column or row layer, under the same names. It has no backward pass."""
+    """Replaces a column- or row-parallel layer, with the same parameter names and no backward pass."""
 
     def __init__(self, layer: Any) -> None:
         split, group = layer.splits["weight"], layer.tensor_model_parallel_group
@@ -132,7 +132,7 @@ def matches_any(name: str, parts: Sequence[str] | None) -> bool:
 
 
 def served(model: nn.Module, is_wanted: Callable[[str], bool]) -> Iterator[Projection]:
-    """The model's projections whose names are wanted, each put in the place of its parallel layer."""
+    """Replace the wanted parallel layers by `InferenceLinear`, and yield every wanted projection."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, ColumnParallelLinear | RowParallelLinear) and is_wanted(name):
             model.set_submodule(name, layer := InferenceLinear(layer))

@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling."""
 
 import math
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def _scaled(frequencies: Tensor, scaling: Mapping[str, Any]) -> Tensor:
 def _yarn(
     frequencies: Tensor, scaling: Mapping[str, Any], base: float, positions: int
 ) -> tuple[Tensor, float]:
-    """Frequencies that turned often in training stay, and slow ones are stretched. All get an amplitude."""
+    """Return YaRN's frequencies and amplitude. High frequencies stay, and low ones are interpolated."""
     trained, pairs = scaling.get("original_max_position_embeddings") or positions, len(frequencies)
     factor = scaling.get("factor") or positions / trained
     first, last = (
@@ -68,7 +68,7 @@ class RotaryEmbedding(nn.Module):
             )
 
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The cosines and sines, as [batch, tokens, dim] of `x`'s type."""
+        """Return the cosines and sines, as [batch, tokens, dim] in `x`'s type."""
         angles = position_ids[..., None].float() * self.inv_freq.repeat(2).to(x.device)
         cos, sin = (y if self.amplitude == 1 else y * self.amplitude for y in (angles.cos(), angles.sin()))
         return cos.to(x.dtype), sin.to(x.dtype)

@@ -16,12 +16,9 @@ from localneuron.libraries.neuronperf import copies, metrics, model_index, repor
 from localneuron.libraries.neuronperf.runner import Hook, Job
 from localneuron.simulations import current_simulation
 
-_GPU = differences.NotBuilt(
-    "NeuronPerf on a GPU",
-)
+_GPU = differences.NotBuilt("NeuronPerf on a GPU")
 differences.Harmless(
-    "NeuronPerf runs at most as many copies as the host has CPUs, or two, and predicts all.",
-    "inferred",
+    "NeuronPerf runs at most as many copies as the host has CPUs, or two, and predicts all.", "inferred"
 )
 _HELD_CORES = differences.PossibleRefusal(
     "NeuronPerf's processes cannot take cores that their caller holds. Here the copies then run as threads.",
@@ -52,7 +49,7 @@ def counts(name: str, given: Counts, default: Sequence[int], low: int = 1, high:
 
 
 def examples(inputs: Any, batch_sizes: Counts, known: Sequence[int] = ()) -> dict[int, Any]:
-    """By batch size. A list holds one for each, and anything else is a single one."""
+    """Map each batch size to its example. `inputs` is a list with one for each, or a single example."""
     each = inputs if isinstance(inputs, list) else [inputs]
     sizes = counts("batch_sizes", batch_sizes, known if len(known) == len(each) else [1])
     if len(sizes) != len(each):
@@ -65,7 +62,7 @@ def examples(inputs: Any, batch_sizes: Counts, known: Sequence[int] = ()) -> dic
 def _variants(
     filename: str, inputs: Any, batch_sizes: Counts, pipeline_sizes: Counts, levels: Counts
 ) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Each compiled model that was asked for, with its example."""
+    """Yield each compiled model that was asked for, with its example."""
     if filename.lower().endswith(model_index.MODEL_INDEX_SUFFIX):
         index = model_index.load(filename)
         by_size = examples(
@@ -91,7 +88,7 @@ def _variants(
 
 @contextmanager
 def _watching_host(interval: float) -> Iterator[list[tuple[float, float]]]:
-    """Samples of the CPUs' and the memory's use, in percent."""
+    """Sample the host's CPU and memory use, in percent."""
     samples, ended = [], threading.Event()
 
     def watch() -> None:
@@ -157,7 +154,7 @@ def benchmark(
     eval_target_col: int = -1,
     multiprocessing: bool | None = None,
 ) -> list[dict[str, Any]]:
-    """A report for each combination. One that fails is logged, and its report has the status "error".
+    """Return a report for each combination. One that fails is logged, and has the status "error".
 
     `max_duration` and `multiprocessing` are the manual's names for `duration` and `multiprocess`.
     """

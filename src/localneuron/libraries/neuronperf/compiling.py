@@ -16,8 +16,7 @@ from localneuron.libraries.neuronperf.benchmarking import Counts, counts, exampl
 from localneuron.simulations import current_simulation
 
 differences.Matched(
-    "Performance level 0 is `--auto-cast=none`, and the others are the compiler's default.",
-    "inferred",
+    "Performance level 0 is `--auto-cast=none`, and the others are the compiler's default.", "inferred"
 )
 
 
@@ -26,7 +25,7 @@ def is_inf1() -> bool:
 
 
 def flags_for(pipeline_size: int, performance_level: int, compiler_args: Any, for_inf1: bool) -> list[str]:
-    """The levels were made for Inf1's --fast-math. All but the first let the matmuls be cast."""
+    """Return the compiler flags. Every performance level but 0 lets the compiler cast matmuls."""
     if pipeline_size > 1 and not for_inf1:
         raise DeviceValueError("Only Inf1 has NeuronCore Pipeline", cause="the instance is of a later kind")
     words = ["--fast-math=none" if for_inf1 else "--auto-cast=none"] * (performance_level == 0)
@@ -34,7 +33,7 @@ def flags_for(pipeline_size: int, performance_level: int, compiler_args: Any, fo
 
 
 def check_exists(name: Any, suffix: str = "") -> None:
-    """`suffix` leads from a model's name to its file."""
+    """Refuse a model that is not there. `suffix` is what its file's name adds to the model's."""
     if not isinstance(name, str | os.PathLike) or not any(
         os.path.exists(os.fspath(name) + end) for end in ("", suffix)
     ):
@@ -56,7 +55,7 @@ def compile(
     verbosity: int = 1,
     **kwargs: Any,
 ) -> str:
-    """The index's file name. A variant that fails is logged and left out; if all do, the last one raises.
+    """Compile each variant, and return the index's path. Failures are logged, and raise if all fail.
 
     `compile_fn` takes the model, an example, the folder and a name, and returns the file that it wrote.
     """

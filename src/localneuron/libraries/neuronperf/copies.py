@@ -27,7 +27,7 @@ class CopyFailed(Exception):
 
 
 def _pinned(job: Job, first: int, count: int) -> str | None:
-    """The cores of `count` copies, among those that the caller may use."""
+    """Return `NEURON_RT_VISIBLE_CORES` for `count` copies, within the caller's cores."""
     if job.config["device_type"] != "neuron":
         return os.environ.get(_PINNING.name)
     size, offset = job.config["pipeline_size"], (_PINNING.get() or range(1))[0]
@@ -65,7 +65,7 @@ def _answer(line: Connection) -> Any:
 
 
 def in_processes(job: Job, count: int) -> list[Outcome]:
-    """New interpreters, since a forked one could not use the runtime. The user's script is not run again."""
+    """Run each copy in a new interpreter, since a forked child could not use the runtime."""
     pickled, lines = cloudpickle.dumps(job), []
     with ExitStack() as stack:
         for number in range(count):

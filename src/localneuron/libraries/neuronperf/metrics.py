@@ -1,4 +1,4 @@
-"""What `evaluate` can say of a model's outputs. Each metric digests a batch, and then all the digests."""
+"""The metrics of `evaluate`. Each processes one batch at a time, and then aggregates the results."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -18,7 +18,7 @@ class BaseEvalMetric:
 
 
 def _array(value: Any) -> np.ndarray:
-    """Of a model's several outputs, the first."""
+    """Convert a model's output to an array. Of several outputs, take the logits or the first."""
     if isinstance(value, dict):
         value = value.get("logits", next(iter(value.values())))
     if isinstance(value, list | tuple) and value and hasattr(value[0], "shape"):
@@ -32,7 +32,7 @@ def _mismatch(output: np.ndarray, target: np.ndarray) -> InputError:
 
 
 class _ClassificationMetric(BaseEvalMetric):
-    """The outputs are scores for each class, or one probability or label for each sample."""
+    """A metric on class scores, or on one probability or label for each sample."""
 
     def __init__(self, score: str) -> None:
         self._score = score
@@ -45,7 +45,7 @@ class _ClassificationMetric(BaseEvalMetric):
         return np.stack([rows.argmax(1) if rows.shape[1] > 1 else rows[:, 0].round(), labels])
 
     def aggregate(self, metrics: Iterable[np.ndarray]) -> float:
-        """With two classes, of class 1. With more, the mean over the classes."""
+        """Score class 1 if there are two classes, and else take the macro average."""
         said, true = np.concatenate(list(metrics), axis=1)
         if self._score == "accuracy":
             return float(np.mean(said == true))

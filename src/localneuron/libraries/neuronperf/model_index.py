@@ -48,7 +48,7 @@ def create(
 
 
 def save(model_index: Index, filename: str | None = None, root_dir: str | None = None) -> str:
-    """The models' paths are stored relative to the index, so that the two can be moved together."""
+    """Save an index. Models' paths are stored relative to it, so that they can be moved together."""
     path = os.path.join(root_dir or "", filename or f"model_index_{generate_id()}")
     path += "" if path.lower().endswith(MODEL_INDEX_SUFFIX) else MODEL_INDEX_SUFFIX
     folder = make_folder(os.path.dirname(path) or ".")
@@ -60,7 +60,7 @@ def save(model_index: Index, filename: str | None = None, root_dir: str | None =
 
 
 def _stored(model: str) -> list[str]:
-    """The model's file or folder, or the files of its checkpoint."""
+    """Return the model's file or folder, or the files of its MXNet checkpoint."""
     if os.path.exists(model):
         return [model]
     return [model + suffix for suffix in CHECKPOINT_SUFFIXES if os.path.exists(model + suffix)]
@@ -92,7 +92,7 @@ def _opened(index: str | Index) -> Index:
 
 
 def append(*model_indexes: str | Index) -> Index:
-    """The first one's name, with the models of them all. A file that is listed twice is kept once."""
+    """Join indexes under the first one's name. A file that is listed twice is kept once."""
     if not model_indexes:
         raise InputError("Nothing to append", cause="no model index was given")
     indexes = list(map(_opened, model_indexes))
@@ -101,7 +101,7 @@ def append(*model_indexes: str | Index) -> Index:
 
 
 def filter(index: str | Index, **criteria: Any) -> Index:
-    """A criterion is a value, or a list of those that pass. None lets every model pass."""
+    """Keep the models that match. A criterion is a value or a list of values, and None matches all."""
     criteria = {key: value for key, value in criteria.items() if value is not None}
 
     def passes(config: Index) -> bool:
@@ -139,7 +139,7 @@ def _files(filename: str) -> set[str]:
 
 
 def _remove(paths: set[str]) -> None:
-    """Never a folder, which an index from elsewhere could name."""
+    """Delete files, but never a folder, which an index from elsewhere could name."""
     for path in paths:
         if os.path.isfile(path):
             os.unlink(path)
@@ -152,6 +152,6 @@ def move(old_index: str, new_index: str, new_dir: str) -> str:
 
 
 def delete(filename: str) -> None:
-    """The index and its models."""
+    """Delete the index and its models."""
     if os.path.exists(filename):
         _remove(_files(filename))

@@ -28,7 +28,7 @@ def _compile(
 
 
 def compile(model: tuple, inputs: Any, *args: Any, **kwargs: Any) -> str:
-    """`model` is a symbol, its arguments and its auxiliary states."""
+    """Compile `model`, which is a symbol with its arguments and auxiliary states."""
     return compiling.compile(_compile, model, inputs, *args, **kwargs)
 
 
@@ -39,6 +39,6 @@ def _load(prefix: str) -> Callable[..., Any]:
 
 
 def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
-    """Of a checkpoint's epoch 0, or a model index."""
+    """Benchmark a checkpoint's epoch 0, or a model index."""
     compiling.check_exists(model_filename, model_index.CHECKPOINT_SUFFIXES[0])
     return benchmarking.benchmark(_load, model_filename, inputs, *args, **kwargs)

@@ -40,7 +40,7 @@ def _load(filename: str) -> Any:
 
 
 def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
-    """Of a saved model or a model index. A model's class runs on the CPU."""
+    """Benchmark a saved model or a model index. A model's class is run on the CPU."""
     if isinstance(model_filename, type):
         return benchmark_on_cpu(model_filename, inputs, *args, **kwargs)
     compiling.check_exists(model_filename)
@@ -48,7 +48,7 @@ def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> li
 
 
 def benchmark_on_cpu(model_class: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
-    """Each copy is `model_class()`."""
+    """Benchmark copies of `model_class()` on the CPU."""
     kwargs.setdefault("device_type", "cpu")
     if not callable(model_class):
         return benchmark(model_class, inputs, *args, **kwargs)
@@ -68,6 +68,6 @@ def evaluate(
     eval_target_col: int = -1,
     **kwargs: Any,
 ) -> list[dict[str, Any]]:
-    """Once through `dataset`, whose rows are the inputs and a target."""
+    """Compute metrics in one pass over `dataset`, whose rows are the inputs and a target."""
     settings = {"duration": 0, "eval_metrics": metrics, "eval_target_col": eval_target_col}
     return benchmark(model_filename, dataset, **settings | kwargs)

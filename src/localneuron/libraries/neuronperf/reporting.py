@@ -63,7 +63,7 @@ def _measured(outcomes: Sequence[Outcome], config: Report) -> Report:
 
 
 def _predicted(work: DeviceWork, config: Report) -> Report:
-    """With several workers, one call's launch and transfers overlap another's time on the device."""
+    """Predict the device's figures. With several workers, transfers overlap with execution."""
     workers, here = config["workers_per_model"], current_simulation().instance.type
     interval = max(work.device, work.host, (work.device + work.host) / workers)
     throughput = config["n_models"] * config["batch_size"] / interval
@@ -95,7 +95,7 @@ def _report(result: Report) -> Report:
 
 
 def get_reports(results: Iterable[Report]) -> list[Report]:
-    """From what `benchmark` returns with `return_timers=True`. Reports pass through."""
+    """Convert what `benchmark` returns with `return_timers=True`. Reports pass through unchanged."""
     listed = [results] if isinstance(results, dict) else results
     return [_report(each) if "outcomes" in each else each for each in listed]
 
@@ -134,7 +134,7 @@ def _write(reports: Sequence[Report], filename: str | None, suffix: str, text: s
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would take some names for formulas."""
+    """Quote text that a spreadsheet would take for a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 

@@ -16,18 +16,7 @@ from localneuron.device import counters
 from localneuron.simulations import current_simulation
 
 Hook = Callable[..., Any] | None
-PHASES = (
-    "env_setup",
-    "load",
-    "setup",
-    "warmup",
-    "input",
-    "preprocess",
-    "infer",
-    "postprocess",
-    "e2e",
-    "worker",
-)
+PHASES = "env_setup load setup warmup input preprocess infer postprocess e2e worker".split()
 
 
 @dataclass(frozen=True)
@@ -63,7 +52,7 @@ class Timer:
 
 
 class DeviceWork(NamedTuple):
-    """Predicted seconds of one inference, on the busiest of its cores."""
+    """The predicted seconds of one inference, on the busiest of its cores."""
 
     device: float
     host: float  # The launches and the transfers.
@@ -128,7 +117,7 @@ class Runner:
         self._work = None if sample is None else _work_since(before)
 
     def _loaders(self) -> list[Iterable[Any]]:
-        """One for each worker."""
+        """Return a data loader for each worker."""
         job, count = self.job, self.job.config["workers_per_model"]
         if job.dataset_loader_fn:
             return list(job.dataset_loader_fn(job.inputs, count))

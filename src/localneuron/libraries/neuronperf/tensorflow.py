@@ -44,6 +44,6 @@ def _load(folder: str) -> Callable[..., Any]:
 
 
 def benchmark(model_filename: Any, inputs: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
-    """Of a SavedModel or a model index."""
+    """Benchmark a SavedModel or a model index."""
     compiling.check_exists(model_filename)
     return benchmarking.benchmark(_load, model_filename, inputs, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""`nki_ring_attn_func`: attention over a sequence of which each context-parallel rank has one run."""
+"""Ring attention, and the input checks that it shares with flash attention."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ FLASH_TILE, RING_TILE = 2048, 1024  # In tokens.
 
 
 class _SequenceError(DeviceError, NotImplementedError):
-    """NxD's own type for it."""
+    """NxD raises `NotImplementedError` for an unsupported sequence length."""
 
 
 SEQUENCE = differences.Refusal(
@@ -33,7 +33,7 @@ _UNEQUAL = differences.NotBuilt(
 
 
 def with_all_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys and values, with a head for each of the queries'."""
+    """Check the shapes, and repeat the key-value heads to match the query heads."""
     shapes = f"q, k and v are {[list(x.shape) for x in (q, k, v)]}"
     if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or len(q) != len(k) or q.shape[1] % k.shape[1]:
         raise DeviceValueError(
@@ -61,7 +61,7 @@ differences.Harmless(
 
 
 def gather_context(x: Tensor, dim: int) -> Tensor:
-    """All the ranks' keys or values. Every rank adds a term to their gradient."""
+    """All-gather keys or values over the context parallel group. Their gradients are summed."""
     return mappings.gather_from_sequence_parallel_region(x, dim, True, grid.current().context)
 
 
@@ -78,7 +78,7 @@ def nki_ring_attn_func(
     mixed_precision: bool = True,
     seed: Tensor | int | None = None,
 ) -> Tensor:
-    """All are [batch, heads, tokens, size]. The keys and values are gathered, not passed round."""
+    """Attend over the whole context, on [batch, heads, tokens, size]. Keys and values are all-gathered."""
     k, v = with_all_heads(q, k, v)
     if q.shape[2] % RING_TILE:
         SEQUENCE.refuse(

@@ -1,4 +1,4 @@
-"""Convolutions whose channels are split among the tensor-parallel ranks."""
+"""Tensor-parallel convolutions, sharded by channels."""
 
 from typing import Any
 
@@ -75,7 +75,7 @@ class _ParallelConv2d(ParallelLayer):
 
 
 class OutputChannelParallelConv2d(_ParallelConv2d):
-    """Takes `nn.Conv2d`'s arguments. Each rank computes some of the output's channels."""
+    """An `nn.Conv2d` that is sharded by output channels."""
 
     def __init__(self, *args: Any, gather_output: bool = True, **kwargs: Any) -> None:
         super().__init__(0, not gather_output, *args, **kwargs)
@@ -91,7 +91,7 @@ class OutputChannelParallelConv2d(_ParallelConv2d):
 
 
 class InputChannelParallelConv2d(_ParallelConv2d):
-    """Takes `nn.Conv2d`'s arguments. Each rank has some of the input's channels, and all are summed."""
+    """An `nn.Conv2d` that is sharded by input channels. The partial results are summed."""
 
     def __init__(self, *args: Any, input_is_parallel: bool = False, **kwargs: Any) -> None:
         super().__init__(1, False, *args, **kwargs)

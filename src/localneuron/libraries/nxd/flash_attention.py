@@ -20,7 +20,7 @@ differences.Matched("By default, `nki_flash_attn_func` takes [batch, heads, size
 
 
 class _FlashAttention(torch.autograd.Function):
-    """Takes [batch, heads, size, tokens], and gives [batch, heads, tokens, size]."""
+    """Takes [batch, heads, size, tokens], and returns [batch, heads, tokens, size]."""
 
     @staticmethod
     def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, seed: Tensor, options: Any) -> Tensor:
@@ -51,7 +51,7 @@ def nki_flash_attn_func(
     hardware_type: Any = None,
     transpose_nki_inputs: bool = True,
 ) -> Tensor:
-    """All are [batch, heads, tokens, size], but transposed inputs have the last two swapped."""
+    """Attend on [batch, heads, tokens, size]. Transposed inputs have the last two dimensions swapped."""
     k, v = with_all_heads(q, k, v)
     if not transpose_nki_inputs:
         q, k, v = q.mT, k.mT, v.mT

@@ -1,4 +1,4 @@
-"""Sums, averages and norms of gradients whose parameters are spread over the ranks."""
+"""All-reduces, norms and clipping of gradients under model parallelism."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ _UNMARKED = differences.WrongResult(
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
-    """An optimizer that accumulates in fp32 keeps the gradient as `main_grad`."""
+    """Return a parameter's gradient, which is `main_grad` if the optimizer accumulates in fp32."""
     return getattr(parameter, "main_grad", parameter.grad)
 
 
@@ -46,7 +46,7 @@ def param_is_not_tensor_parallel_duplicate(param: Tensor) -> bool:
 
 
 def weight_of(parameter: Tensor) -> float:
-    """So that a sum over one replica's ranks counts a parameter that several of them hold once."""
+    """Return a parameter's weight in a norm, so that one which several ranks hold counts once."""
     if not param_is_not_shared(parameter):
         return 0.0
     return 1.0 if is_split(parameter) else 1 / grid.current().tensor.size()
@@ -55,7 +55,7 @@ def weight_of(parameter: Tensor) -> float:
 def norm_of(
     terms: Sequence[tuple[Tensor, float]], groups: Iterable[Group], device: torch.device, order: float = 2
 ) -> Tensor:
-    """A rank with no terms still takes part."""
+    """Compute a norm over `groups`. A rank with no terms still joins the collectives."""
     parts = [torch.zeros((), device=device)]
     for x, weight in terms:
         size = x.detach().abs().to(torch.promote_types(x.dtype, torch.float32))
@@ -96,7 +96,7 @@ def get_param_norm(parameters: Iterable[Tensor]) -> Tensor:
 def clip_grad_norm(
     parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float | str = 2
 ) -> Tensor:
-    """Returns the whole model's norm, from before clipping."""
+    """Clip the gradients, and return the whole model's norm from before clipping."""
     listed = _listed(parameters)
     norm = get_grad_norm(listed, norm_type)
     scale_down(gradients_of(listed), norm, max_norm)
@@ -104,7 +104,7 @@ def clip_grad_norm(
 
 
 def bucket_allreduce_gradients(grads_list: Sequence[Tensor]) -> None:
-    """Average over the model's replicas, in place."""
+    """Average gradients over the model's replicas, in place."""
     replicas = grid.current().replicas
     replicas.sum_in_place(grads_list[::-1], 1 / replicas.size())
 

@@ -1,4 +1,4 @@
-"""This process's place among the ranks: stages, then replicas, then context, then tensor shards."""
+"""The grid of ranks. From outermost to innermost: pipeline, data, context and tensor parallel."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _PIPELINE, _DATA, _CONTEXT, _TENSOR = range(4)
 
 
 class Refusal(DeviceError, AssertionError):
-    """What NxD checks with an `assert`."""
+    """The error for a condition that NxD checks with an `assert`."""
 
 
 @cache
@@ -63,7 +63,7 @@ class Grid:
         return self._along(_PIPELINE, _DATA, _CONTEXT, _TENSOR)
 
     def connected(self, group: Group) -> Group:
-        """Give `group` a process group. Every rank must ask for the same meshes in the same order."""
+        """Create the process group of `group`. Every rank must do so for the same meshes, in order."""
         if self.kind is not RecordedGroup and group not in job.process_groups:
             if self.kind is CpuGroup:
                 made = [dist.new_group(list(ranks), backend="gloo") for ranks in group.mesh]
@@ -74,7 +74,7 @@ class Grid:
         return group
 
     def sharing_shards(self, copies: int, are_adjacent: bool = False) -> Group:
-        """The tensor-parallel ranks that hold the same part of a tensor of which there are `copies`."""
+        """Return the tensor-parallel ranks that hold the same shard of a tensor with `copies` copies."""
         parts = self.tensor.size() // copies
         cuts = [
             slice(i * copies, (i + 1) * copies) if are_adjacent else slice(i, None, parts)
@@ -84,7 +84,7 @@ class Grid:
         return self.connected(replace(self.tensor, mesh=mesh))
 
     def among_stages(self, stages: Sequence[int]) -> Group:
-        """These stages of each pipeline, in ascending order. The other ranks are each alone."""
+        """Return a group of these stages in each pipeline. Every other rank is in a group of its own."""
         joined = [tuple(ranks[stage] for stage in sorted(stages)) for ranks in self.pipeline.mesh]
         alone = [(rank,) for ranks in self.pipeline.mesh for i, rank in enumerate(ranks) if i not in stages]
         group = replace(self.pipeline, mesh=(*joined, *alone))
@@ -121,7 +121,7 @@ def is_recording() -> bool:
 
 @contextmanager
 def recording_as(rank: int, degree: int) -> Iterator[None]:
-    """Be tensor-parallel rank `rank` of `degree`, alone and with no process group.
+    """Act as tensor-parallel rank `rank` of `degree`, without any other process.
 
     Layers build that rank's shard, and keep to that rank after the block. Collectives on lazy tensors
     become nodes over `range(degree)`.

@@ -1,4 +1,4 @@
-"""Ranks that act together, and their collectives. None of these has a gradient: `mappings` adds them."""
+"""Process groups and their collectives. These have no gradients: `mappings` adds them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,7 +45,7 @@ _is_graph_shared = ContextVar("is_graph_shared", default=False)
 
 @contextmanager
 def sharing_one_graph() -> Iterator[None]:
-    """What is recorded in this block will run on every rank, so it must not ask for its own."""
+    """Record a graph that will run on every rank. Asking for the rank in this block gives a warning."""
     token = _is_graph_shared.set(True)
     try:
         yield
@@ -55,7 +55,7 @@ def sharing_one_graph() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Group:
-    """Processes on the device. `mesh` holds all the groups that run a collective side by side."""
+    """A group of ranks on the device. `mesh` lists all the groups that run a collective together."""
 
     mesh: Mesh
     member: int  # This process's rank in the world.
@@ -98,7 +98,7 @@ class Group:
             self._sum_in_place([x.detach() for x in tensors], scale)
 
     def gather_objects(self, tag: str, value: Any = None) -> list[Any]:
-        """Every rank's value. They travel between hosts, so this works in a trial run too."""
+        """All-gather a Python object. It goes through the hosts, so it also works in a dry run."""
         return [value] if self.size() == 1 else self._gather_objects(tag, value)
 
     def _gather_objects(self, tag: str, value: Any) -> list[Any]:
@@ -135,7 +135,7 @@ class _UnbucketedGroup(Group):
 
 
 class CpuGroup(_UnbucketedGroup):
-    """Processes in CPU mode."""
+    """A group of ranks in CPU mode, on gloo."""
 
     def _gather_objects(self, tag: str, value: Any) -> list[Any]:
         values = [None] * self.size()
@@ -157,7 +157,7 @@ class CpuGroup(_UnbucketedGroup):
 
 
 class RecordedGroup(_UnbucketedGroup):
-    """The cores of a traced model. Collectives are nodes of the graph, and no other process exists."""
+    """The ranks of a traced model. Collectives become graph nodes, and there is no other process."""
 
     def rank(self) -> int:
         if _is_graph_shared.get() and self.size() > 1:
@@ -192,7 +192,7 @@ def _recorded(x: Tensor, build: Callable[[Node], Node]) -> Tensor:
 
 
 def from_process_group(process_group: Any) -> Group:
-    """Any group that a user may pass to a layer."""
+    """Convert any group that a user may pass to a layer."""
     if isinstance(process_group, Group):
         return process_group
     ranks = tuple(dist.get_process_group_ranks(process_group))

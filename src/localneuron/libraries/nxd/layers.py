@@ -1,4 +1,4 @@
-"""Linear layers and embeddings whose weights are split among the tensor-parallel ranks."""
+"""Tensor-parallel linear layers and embeddings."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -52,7 +52,7 @@ def bias_init(inputs: int) -> Init:
 
 
 class ParallelLayer(nn.Module):
-    """On the CPU, weights are drawn whole and then cut, so one seed gives one model at every degree."""
+    """A layer with sharded weights. On the CPU, one seed gives the same model at every degree."""
 
     pad: Pad = False
 
@@ -72,7 +72,7 @@ class ParallelLayer(nn.Module):
 
     @torch.no_grad()
     def _initialize(self, name: str, init: Init) -> Tensor | None:
-        """Returns the whole tensor. The meta device draws nothing, and a dry run nothing large."""
+        """Initialise a parameter, and return it unsharded. A dry run skips large ones."""
         shard, split = getattr(self, name), self.splits.get(name)
         if shard is None or shard.is_meta:
             return None
@@ -112,7 +112,7 @@ class ParallelLayer(nn.Module):
 
 
 class _Columns(torch.autograd.Function):
-    """Products with several split weights. Of a split sequence, only this rank's share is kept."""
+    """Column-parallel matmuls. Under sequence parallelism it saves only this rank's tokens."""
 
     @staticmethod
     def forward(
@@ -141,7 +141,7 @@ class _Columns(torch.autograd.Function):
 
 
 class ParallelLinear(ParallelLayer):
-    """What the linear layers share."""
+    """The base of the column-parallel, row-parallel and QKV layers."""
 
     def _configure(
         self, is_sequence_parallel: bool, dim: int | None, reduce_dtype: torch.dtype | None, init: Init | None
@@ -185,7 +185,7 @@ class _SingleLinear(ParallelLinear):
 
 
 class ColumnParallelLinear(_SingleLinear):
-    """Each rank computes some of the outputs. A gathered output has its whole bias on every rank."""
+    """A linear layer that is sharded by outputs. With `gather_output`, its bias is replicated."""
 
     def __init__(
         self,
@@ -230,7 +230,7 @@ class ColumnParallelLinear(_SingleLinear):
 
 
 class RowParallelLinear(_SingleLinear):
-    """Each rank has some of the inputs, and their results are summed in `reduce_dtype`."""
+    """A linear layer that is sharded by inputs. The partial results are summed in `reduce_dtype`."""
 
     def __init__(
         self,
@@ -295,7 +295,7 @@ def _added(term: Tensor, group: Group, sequence_parallel: bool, dim: int) -> Ten
 
 
 class ParallelEmbedding(ParallelLayer):
-    """Each rank has some of the rows, or with `shard_across_embedding` some of the columns."""
+    """An embedding that is sharded by vocabulary, or with `shard_across_embedding` by width."""
 
     weight: nn.Parameter
 
@@ -383,7 +383,7 @@ class ParallelEmbedding(ParallelLayer):
 
 
 class SPMDRank(ParallelLayer):
-    """The rank as a weight, so that all ranks can share one graph. Its whole value counts from 0."""
+    """Holds the rank as a sharded weight, so that all ranks can run one graph."""
 
     rank: nn.Parameter
 
@@ -403,7 +403,7 @@ class SPMDRank(ParallelLayer):
 
 
 class LayerNorm(nn.LayerNorm):
-    """Marks its weights, whose gradients must be summed when each rank sees a part of the sequence."""
+    """`nn.LayerNorm` whose gradients are marked for summing under sequence parallelism."""
 
     def __init__(
         self,

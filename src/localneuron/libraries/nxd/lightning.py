@@ -1,4 +1,4 @@
-"""NxD under Lightning. Jobs start with `torchrun`, and optimisation is manual."""
+"""NxD's PyTorch Lightning classes. Jobs start with `torchrun`, and optimisation is manual."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from localneuron.libraries.nxd.checkpoints import saving
 
 
 def _lightning() -> Any:
-    """It has two names whose classes do not mix, so follow the one that the script has imported."""
+    """Import Lightning under the name that the script uses, since the two packages do not mix."""
     names = ["lightning.pytorch", "pytorch_lightning"]
     for name in sorted(names, key=lambda name: name not in sys.modules):
         try:
@@ -32,7 +32,7 @@ pl: Any = _lightning()
 
 
 def _logs_here(on_rank_zero: bool) -> bool:
-    """Only the last pipeline stage has the loss."""
+    """Whether this rank logs. Only the last pipeline stage has the loss."""
     place = grid.current()
     return place.rank == (0 if on_rank_zero else place.pipeline.mesh[0][-1])
 
@@ -108,13 +108,13 @@ class NeuronLTModule(pl.LightningModule):
 
 
 class _Accelerator(pl.accelerators.Accelerator):
-    """Each process has one device."""
+    """An accelerator with one device for each process."""
 
     def setup_device(self, device: torch.device) -> None:
-        """Asking for the device has taken a core."""
+        """Do nothing: asking for the device has already taken a core."""
 
     def teardown(self) -> None:
-        """The core is free once the process ends."""
+        """Do nothing: the core is freed when the process ends."""
 
     @staticmethod
     def parse_devices(devices: Any) -> int:
@@ -171,7 +171,7 @@ class NeuronXLAStrategy(pl.strategies.ParallelStrategy):
         super().setup_environment()
 
     def model_to_device(self) -> None:
-        """`NeuronLTModule` has placed its own model."""
+        """Move the model, unless it is a `NeuronLTModule`, which moves its own."""
         if not isinstance(self.lightning_module, NeuronLTModule):
             placement.move_model_to_device(self.lightning_module, self.root_device)
 
@@ -220,12 +220,12 @@ class NeuronXLAStrategy(pl.strategies.ParallelStrategy):
             saving.storage_at(Path(filepath).parent).discard(Path(filepath).name)
 
     def teardown(self) -> None:
-        """The model stays on the device, where its shards' marks are."""
+        """Leave the model on the device, since moving it would drop its shards' attributes."""
         placement.mark_step()
 
 
 class NeuronXLAPrecisionPlugin(pl.plugins.precision.Precision):
-    """Types are the model's own."""
+    """A precision plugin that leaves the model's data types alone."""
 
     def __init__(self, mixed_precision_enabled: bool = False) -> None:
         super().__init__()
@@ -239,7 +239,7 @@ class NeuronTQDMProgressBar(pl.callbacks.TQDMProgressBar):
 
 
 class NeuronTensorBoardLogger(pl.loggers.TensorBoardLogger):
-    """A script sets `print_step` to the step that it logs, or to -1 for none."""
+    """Logs from one rank. A script sets `print_step` to the step to log, or to -1 for none."""
 
     def __init__(self, save_dir: Any, *args: Any, log_rank0: bool = False, **kwargs: Any) -> None:
         super().__init__(save_dir, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Low-rank adapters, on plain and on parallel layers."""
+"""LoRA for training, on plain and on tensor-parallel layers."""
 
 import math
 import re
@@ -65,7 +65,7 @@ class LoraConfig:
 
 
 def _factors(base: Any, rank: int, init: Any) -> tuple[nn.Module, nn.Module]:
-    """A and B. The one that meets the base's split dimension is split likewise, and the other is whole."""
+    """Create A and B. The one on the base's sharded side is sharded too, and the other is replicated."""
     weight = next(base.parameters())
     place: dict[str, Any] = {"dtype": weight.dtype, "device": "cpu"}
     sequence = {
@@ -128,7 +128,7 @@ class LoraLayer(nn.Module):
             self.add_module(name, factor)
 
     def __getattr__(self, name: str) -> Any:
-        """Models read a layer's weight and sizes."""
+        """Fall back to the base layer, since models read a layer's weight and sizes."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -186,7 +186,7 @@ def plain_key(key: str) -> str:
 
 
 def merged(state: Mapping[str, Any], scaling: float) -> dict[str, Any]:
-    """The base model's state with its adapters added in. One rank's shards serve as well as the whole."""
+    """Return the base model's state with its adapters merged in. It also works on one rank's shards."""
     result = {plain_key(key): value for key, value in state.items() if "lora_" not in key}
     for key, up in state.items():
         if match := re.fullmatch(r"(.*)\.lora_(embedding_)?B\.(weight\w*)", key):
@@ -199,7 +199,7 @@ def merged(state: Mapping[str, Any], scaling: float) -> dict[str, Any]:
 
 
 def saved_state(state: Mapping[str, Any], config: LoraConfig) -> dict[str, Any]:
-    """The adapter alone, the base beside it, or the two merged."""
+    """Return what the config saves: the adapter alone, the adapter and the base, or the two merged."""
     if config.merge_lora:
         return merged(state, config.scaling)
     kept = {plain_key(k): v for k, v in state.items() if config.save_lora_base or _is_trained(k, config)}
@@ -207,7 +207,7 @@ def saved_state(state: Mapping[str, Any], config: LoraConfig) -> dict[str, Any]:
 
 
 def completed(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """`saved` under the adapted model's keys. Where it lacks the whole base or adapter, those stay."""
+    """Rename `saved` to the adapted model's keys. A base or an adapter that it lacks comes from `own`."""
     keys = {plain_key(key): key for key in own}
     state = {keys.get(key, key): value for key, value in saved.items() if key != CONFIG_KEY}
     has_adapter = CONFIG_KEY in saved or any("lora_" in key for key in state)

@@ -1,4 +1,4 @@
-"""Moves between the whole, split and partial forms of a tensor, each with the move that is its gradient."""
+"""Differentiable collectives between replicated, sharded and partial tensors, as in Megatron."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def untraced(function: Function) -> Function:
-    """Make `function` one step of a symbolic trace, which would otherwise lose its gradient."""
+    """Make `function` a leaf for `torch.fx`, since tracing into it would lose its gradient."""
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -29,7 +29,7 @@ def untraced(function: Function) -> Function:
 
 
 class _Paired(torch.autograd.Function):
-    """One step on the way forward, and another on the way back."""
+    """Runs one function in the forward pass, and another on the gradient."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, forward: Step, backward: Step) -> Tensor:
@@ -63,7 +63,7 @@ def copy_to_tensor_model_parallel_region(input_: Tensor, process_group: Any = No
 
 @untraced
 def reduce_from_tensor_model_parallel_region(input_: Tensor, process_group: Any = None) -> Tensor:
-    """A tensor that needs no gradient is summed in place: scripts pass gradients and drop the result."""
+    """All-reduce. Without autograd it works in place, since scripts pass gradients and drop the result."""
     group = tensor_group(process_group)
     if input_.requires_grad:
         return summed(input_, group)
@@ -85,7 +85,7 @@ def scatter_to_sequence_parallel_region(
 def gather_from_sequence_parallel_region(
     input_: Tensor, sequence_dimension: int = 0, to_model_parallel: bool = True, process_group: Any = None
 ) -> Tensor:
-    """`to_model_parallel` says that each rank will have only a term of the gradient."""
+    """All-gather the sequence. With `to_model_parallel`, the backward pass is a reduce-scatter."""
     group, dim = tensor_group(process_group), sequence_dimension
     back = group.reduce_scatter if to_model_parallel else group.local_shard
     return _paired(group, input_, partial(group.all_gather, dim=dim), partial(back, dim=dim))
@@ -127,7 +127,7 @@ def reduce_scatter_to_tensor_model_parallel_region_with_dim(
 
 @untraced
 def _gather_along_dim(x: Tensor, partition_dim: int, process_group: Any = None) -> Tensor:
-    """NxD's own models import this, and the next, in spite of their names."""
+    """All-gather with no gradient. NxD's own models import this and the next, in spite of their names."""
     return tensor_group(process_group).all_gather(x, partition_dim)
 
 

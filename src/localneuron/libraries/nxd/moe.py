@@ -1,4 +1,4 @@
-"""A mixture of experts, of each of which every tensor-parallel rank holds a share."""
+"""Mixtures of experts: routers, tensor-parallel experts and the load-balancing loss."""
 
 import math
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def check_top_k(top_k: int, num_experts: int) -> None:
 
 
 class RouterBase(nn.Module):
-    """Every rank holds all of it. Under sequence parallelism it reads its own tokens, and answers for all."""
+    """A replicated router. Under sequence parallelism it scores its own tokens, and gathers the logits."""
 
     def __init__(
         self,
@@ -76,14 +76,14 @@ class RouterBase(nn.Module):
 
 class RouterTopK(RouterBase):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits and the affinities as [tokens, experts], and the choices as [tokens, top_k]."""
+        """Return the logits and affinities as [tokens, experts], and the choices as [tokens, top_k]."""
         logits = self.get_router_logits(hidden_states)
         affinities = self.apply_activation_fn(logits).to(hidden_states.dtype)
         return logits, affinities, logits.detach().topk(self.top_k).indices
 
 
 class RouterSinkhorn(RouterBase):
-    """In training, it first balances the tokens among the experts."""
+    """A top-1 router that balances the tokens among the experts in training."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class RouterSinkhorn(RouterBase):
         self.sinkhorn_tol = sinkhorn_tol
 
     def _balanced(self, logits: Tensor) -> Tensor:
-        """In logarithms, which cannot overflow. The count is fixed, so that a step stays one graph."""
+        """Run Sinkhorn in log space. The number of iterations is fixed, so a step has no graph break."""
         scores, (tokens, experts) = logits.float(), logits.shape
         scales = earlier = scores.new_zeros(experts)
         for _ in range(self.sinkhorn_iterations):
@@ -125,7 +125,7 @@ class RouterSinkhorn(RouterBase):
 
 
 def chosen_mask(expert_index: Tensor, num_experts: int) -> Tensor:
-    """[tokens, experts], true where a token takes an expert."""
+    """Return a mask of [tokens, experts] that is true where a token is routed to an expert."""
     return (expert_index[..., None] == torch.arange(num_experts, device=expert_index.device)).any(1)
 
 
@@ -154,7 +154,7 @@ differences.Matched("The weights of `ExpertMLPs` are stacked as [experts, inputs
 
 
 class _StackedLinear(ParallelLayer):
-    """Its weight is [experts, inputs, outputs]."""
+    """One linear layer for each expert. Its weight is [experts, inputs, outputs]."""
 
     weight: nn.Parameter
 
@@ -167,7 +167,7 @@ class _StackedLinear(ParallelLayer):
         self.init_weight_cpu()
 
     def init_weight_cpu(self) -> None:
-        """Each expert is drawn as an `nn.Linear` is."""
+        """Initialise each expert as an `nn.Linear`."""
 
         def draw(whole: Tensor) -> None:
             for matrix in whole:
@@ -184,14 +184,14 @@ class _StackedLinear(ParallelLayer):
 def run_with_capacity(
     experts: Callable[[Tensor], Tensor], x: Tensor, gates: Tensor, is_chosen: Tensor, capacity: int
 ) -> Tensor:
-    """Each expert takes the first tokens that chose it. `gates` and `is_chosen` are [experts, tokens]."""
+    """Run each expert on the first tokens routed to it. `gates` and `is_chosen` are [experts, tokens]."""
     rows = (is_chosen * torch.arange(len(x), 0, -1, device=x.device).float()).topk(capacity).indices
     results = experts(x[rows]) * gates.gather(1, rows)[..., None]
     return results.new_zeros(x.shape).index_add(0, rows.flatten(), results.flatten(0, 1))
 
 
 class ExpertMLPs(nn.Module):
-    """Gives this rank's term of the result, which `MoE` sums."""
+    """The experts. They return this rank's partial result, which `MoE` sums."""
 
     def __init__(
         self,
@@ -235,10 +235,8 @@ class ExpertMLPs(nn.Module):
         self.normalize_top_k_affinities = normalize_top_k_affinities
         self.tensor_parallel_group = group = tensor_group(tensor_model_parallel_group)
         parts, place = 2 if glu_mlp else 1, (group, dtype, device)
-        up, down = (
-            (num_experts, hidden_size, parts * intermediate_size),
-            (num_experts, intermediate_size, hidden_size),
-        )
+        up = (num_experts, hidden_size, parts * intermediate_size)
+        down = (num_experts, intermediate_size, hidden_size)
         self.mlp_op = nn.ModuleDict()
         self.mlp_op["gate_up_proj" if glu_mlp else "up_proj"] = _StackedLinear(
             up, Split.even(2, group.size(), up[2], parts), init_method, *place
@@ -257,7 +255,7 @@ class ExpertMLPs(nn.Module):
     def forward(
         self, hidden_states: Tensor, expert_affinities: Tensor, expert_index: Tensor, seq_len: int
     ) -> Tensor:
-        """On [tokens, hidden_size]. A served model drops no token while it generates."""
+        """Run on [tokens, hidden_size]. A decode step never drops a token."""
         is_chosen = chosen_mask(expert_index, self.num_experts)
         gates = expert_affinities * is_chosen
         if self.normalize_top_k_affinities:
@@ -304,15 +302,13 @@ class MoE(nn.Module):
         if token_shuffle_group_size != 1:
             raise _UNBUILT.error("Token shuffling is not built", cause="token_shuffle_group_size is not 1")
         self.router, self.expert_mlps = router, expert_mlps
-        self.sequence_parallel_enabled, self.sequence_dimension = (
-            sequence_parallel_enabled,
-            sequence_dimension,
-        )
+        self.sequence_parallel_enabled = sequence_parallel_enabled
+        self.sequence_dimension = sequence_dimension
         self.return_router_logits, self.return_expert_index = return_router_logits, return_expert_index
         self.tensor_parallel_group = tensor_group(tensor_model_parallel_group)
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
-        """The result, and then the router's logits and choices if they were asked for.
+        """Return the output, and then the router's logits and choices if they were asked for.
 
         Unless it is named, the sequence is dimension 0 in training and 1 in inference.
         """

@@ -1,4 +1,4 @@
-"""ZeRO-1 under model parallelism, the wrapper that reduces and clips, and AdamW with fp32 state."""
+"""NxD's optimizers: ZeRO-1, the wrapper that all-reduces and clips, and AdamW with fp32 state."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -31,14 +31,14 @@ differences.Harmless(
 
 
 def full_precision() -> torch.dtype:
-    """The type that the device holds as fp32."""
+    """Return the PyTorch type that the device holds as fp32."""
     return torch.float64 if settings.DOWNCAST_BF16.get() else torch.float32
 
 
 def get_param_groups_by_weight_decay(
     model: nn.Module, no_decay: Sequence[str], weight_decay: float = 0.01
 ) -> list[dict[str, Any]]:
-    """This rank's parameters that decay, and then those with any of `no_decay` in their names."""
+    """Return two groups: parameters that decay, and those with any of `no_decay` in their names."""
     groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (weight_decay, 0.0)]
     for name, parameter in model.named_parameters():
         groups[any(part in name for part in no_decay)]["params"].append(parameter)
@@ -46,7 +46,7 @@ def get_param_groups_by_weight_decay(
 
 
 class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
-    """It shards over the model's replicas, and clips by the norm of the whole model."""
+    """ZeRO-1 that shards over the model's replicas, and clips by the whole model's norm."""
 
     def __init__(self, params: Iterable[Any], optimizer_class: Any, *args: Any, **kwargs: Any) -> None:
         self._replicas = grid.current().replicas
@@ -60,9 +60,8 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
         super().__init__(params, optimizer_class, *args, **kwargs)
 
     def _accumulate(self, parameter: Tensor) -> None:
-        if (
-            parameter in self._accumulated and parameter.grad is not None
-        ):  # In place, so that the device holds one copy.
+        if parameter in self._accumulated and parameter.grad is not None:
+            # In place, so that the device holds one copy.
             self._accumulated[parameter] += parameter.grad
             parameter.grad = None
             return
@@ -132,14 +131,14 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
 
 
 class NxDOptimizer(torch.optim.Optimizer):
-    """Its step also sums the gradients of a split sequence, averages over the replicas, and clips."""
+    """Before a step, sums sequence-parallel gradients, averages over the replicas, and clips."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, nxd_config: dict[str, Any]) -> None:
         self.optimizer, self.nxd_config = optimizer, nxd_config
         self.grad_norm: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
-        """The groups, the state and the hooks are the wrapped optimizer's."""
+        """Take the parameter groups, the state and the hooks from the wrapped optimizer."""
         if name == "optimizer":
             raise AttributeError(name)
         return getattr(self.optimizer, name)
@@ -183,7 +182,7 @@ class NxDOptimizer(torch.optim.Optimizer):
 
 
 class AdamW_FP32OptimParams(torch.optim.Optimizer):
-    """Its moments stay in fp32 whatever the weights are held in. Decay follows the update."""
+    """AdamW with fp32 moments, whatever the weights' type. Weight decay comes after the update."""
 
     def __init__(
         self,
@@ -225,7 +224,7 @@ class AdamW_FP32OptimParams(torch.optim.Optimizer):
         parameter.copy_(moved - moved * (group["lr"] * group["weight_decay"]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """PyTorch would round the moments to their parameter's type."""
+        """Load the moments in fp32. PyTorch would round them to their parameter's type."""
         super().load_state_dict(state_dict | {"state": {}})
         for index, parameter in enumerate(gradients.parameters_of(self)):
             for name, value in state_dict["state"].get(index, {}).items():

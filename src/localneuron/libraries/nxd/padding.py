@@ -1,4 +1,4 @@
-"""Add attention heads of zeros, until their number divides by the tensor-parallel degree."""
+"""`pad_model`: add zero attention heads until their number divides by the tensor-parallel degree."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -52,7 +52,7 @@ def pad_model(
     wrapped_classes: Sequence[type] = (),
     pad_hook_fn: Callable[[Any, float], Any] | None = None,
 ) -> nn.Module:
-    """In place. With no `wrapped_classes`, every column and row layer whose size is of whole heads."""
+    """Pad in place. With no `wrapped_classes`, it pads every parallel layer that holds whole heads."""
     extra = get_number_of_extra_heads(n_heads, tp_degree)
 
     def visit(module: nn.Module, is_inside: bool) -> None:

@@ -25,7 +25,7 @@ def initialize_model_parallel(
     skip_collective_init: bool = False,
     lnc_size: int = 1,
 ) -> None:
-    """Tensor-parallel ranks are neighbours, and pipeline stages lie furthest apart."""
+    """Create the groups. Tensor-parallel ranks are adjacent, and pipeline stages are furthest apart."""
     if grid.is_recording():
         return
     degrees = {
@@ -86,7 +86,7 @@ def destroy_model_parallel() -> None:
 
 
 def _shown(group: Group, as_list: bool) -> Any:
-    """While recording there is no process group, and ours answers `size()` and `rank()` in its place."""
+    """Return a group as NxD does. A trace has no process group, so it gets our own `Group`."""
     return group.as_lists() if as_list else job.process_groups.get(group, group)
 
 
@@ -155,7 +155,7 @@ def get_context_model_parallel_rank() -> int:
 
 
 def get_context_model_parallel_src_tgt_pairs() -> list[tuple[int, int]]:
-    """Each rank of the world, with the next one on its ring."""
+    """Pair each rank with the next one in its context-parallel ring."""
     rings = current().context.mesh
     return [(rank, ring[(place + 1) % len(ring)]) for ring in rings for place, rank in enumerate(ring)]
 
@@ -200,7 +200,7 @@ def is_global_rank_zero() -> bool:
 
 
 def rmsg(msg: str) -> str:
-    """The message, after this process's ranks."""
+    """Prefix a message with this process's ranks."""
     if not (place := grid.find()):
         return f"[rank_{dist.get_rank() if dist.is_initialized() else 0}_pp-1_tp-1_dp-1] {msg}"
     return (

@@ -1,4 +1,4 @@
-"""Where a model's tensors lie: on the meta device, on the host, or on the device."""
+"""Move a model's tensors between the meta device, the host and the device."""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -33,7 +33,7 @@ def mark_step() -> None:
 
 
 def mark_part(*name: Hashable) -> None:
-    """Execute what is pending as one part of a step that goes on."""
+    """Execute the pending graph as one named part of a training step."""
     with step_parts.named(name):
         mark_step()
 
@@ -54,7 +54,7 @@ def is_trial_run() -> bool:
 
 
 class Slot(NamedTuple):
-    """A module's place for a parameter or a buffer. Tied parameters fill several."""
+    """Where a module holds a parameter or a buffer. A tied parameter has several slots."""
 
     key: str
     owner: nn.Module
@@ -83,7 +83,7 @@ def _like(old: Tensor, data: Tensor) -> Tensor:
 
 
 def replace(slots: Iterable[Slot], convert: Callable[[Tensor], Tensor]) -> None:
-    """Ties and attributes survive, which `Module.to` would lose."""
+    """Convert each slot's tensor, keeping the ties and attributes that `Module.to` would lose."""
     places: dict[int, list[Slot]] = {}
     for slot in slots:
         places.setdefault(id(slot.tensor), []).append(slot)
@@ -94,7 +94,7 @@ def replace(slots: Iterable[Slot], convert: Callable[[Tensor], Tensor]) -> None:
 
 
 def materialize(slots: list[Slot], param_init_fn: Callable[..., Any]) -> None:
-    """Give meta tensors room on the host, and have their modules fill it. A dry run needs neither."""
+    """Allocate meta tensors on the host, and initialise them. A dry run needs neither."""
     if dry_run.is_active() and not cpu_mode():
         return
     empty = [slot for slot in slots if slot.tensor.is_meta]
@@ -150,7 +150,7 @@ def get_model_sequential(
 def init_on_device(
     device: torch.device, include_buffers: bool = False, force_custom_init_on_device: bool = False
 ) -> Iterator[None]:
-    """Parameters go to `device` as modules register them. Buffers keep their values, unless included."""
+    """Move parameters to `device` as modules register them. Buffers stay, unless included."""
 
     def moved(module: nn.Module, name: str, tensor: Tensor | None) -> Any:
         if tensor is None or tensor.device.type == torch.device(device).type:

@@ -19,7 +19,7 @@ differences.Matched(
 
 
 class GQAQKVColumnParallelLinear(ParallelLinear):
-    """`output_sizes` are those of the query and of the key, which is also the value's.
+    """A column-parallel QKV projection. `output_sizes` are the query's size and the key's or value's.
 
     There are `kv_size_multiplier` copies of the keys and values, which stay equal because their gradients
     are summed. Ranks hold heads 0, 1, 0, 1 on Trn1, and 0, 0, 1, 1 on Trn2.
@@ -82,7 +82,7 @@ class GQAQKVColumnParallelLinear(ParallelLinear):
             self._initialize(f"bias_{name}", bias_init(self.input_size))
 
     def _pieces(self, kind: str) -> list[Tensor]:
-        """The weights or biases, in pieces whose results side by side are the query, key and value."""
+        """Split the weights or biases into pieces whose concatenated outputs are the query, key and value."""
         pieces = [getattr(self, f"{kind}_{name}") for name in self._sections]
         if self.kv_size_multiplier == 1 or not torch.is_grad_enabled():
             return pieces

@@ -1,4 +1,4 @@
-"""Random numbers that differ between tensor-parallel ranks, beside the stream that they share."""
+"""Per-rank random number streams, and dropout under tensor parallelism."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -23,7 +23,7 @@ differences.Harmless(
 
 
 def _generator() -> tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]:
-    """How to read, restore and seed the generator in use."""
+    """Return functions that read, restore and seed the generator in use."""
     if CPU_MODE.get():
         return torch.get_rng_state, torch.set_rng_state, torch.manual_seed
     return devices.get_rng_state, devices.set_rng_state, devices.set_rng_state
@@ -85,7 +85,7 @@ def model_parallel_xla_manual_seed(seed: int) -> None:
 
 
 class ParallelDropout(nn.Module):
-    """Ranks draw their own masks for a tensor that is split, and one mask for a tensor that they all hold."""
+    """Dropout with a mask for each rank if the tensor is sharded, and else one mask for all ranks."""
 
     def __init__(self, rate: float, is_split: bool) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Activation recomputation for chosen modules. Their names and state dicts stay as they are."""
+"""Activation checkpointing for chosen modules. Their names and state dicts do not change."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from localneuron.libraries.nxd.random import get_xla_rng_tracker
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The second pass also repeats the random numbers that differ between ranks."""
+    """Recompute `function` in the backward pass, with the same per-rank random numbers."""
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     tracker = get_xla_rng_tracker()

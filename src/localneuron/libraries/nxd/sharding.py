@@ -1,4 +1,4 @@
-"""Between a whole model's state dict and those of its tensor-parallel ranks."""
+"""Shard a whole model's state dict among its tensor-parallel ranks, and merge it again."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from localneuron.libraries.nxd.splits import Split, split_of
 
 
 def splits_of(module: nn.Module, degree: int) -> dict[str, Split]:
-    """By key of the state dict. A layer answers for a parameter whose marks `.to(device)` has dropped."""
+    """Return the split of each key. Layers keep theirs even after `.to(device)` drops the attributes."""
     found = {}
     for path, owner in module.named_modules(remove_duplicate=False):
         declared = owner.splits if isinstance(owner, ParallelLayer) else {}
@@ -23,7 +23,7 @@ def splits_of(module: nn.Module, degree: int) -> dict[str, Split]:
 
 
 def run_preshard_hooks(module: nn.Module, state: dict[str, Any], prefix: str = "") -> None:
-    """As in NxD, a module with a `preshard_hook` may rewrite the state, and answers for its children."""
+    """Let each `preshard_hook` rewrite the state. As in NxD, its module's children are not visited."""
     if hook := getattr(module, "preshard_hook", None):
         hook(state, f"{prefix}weight")
         return
@@ -43,7 +43,7 @@ def cut(key: str, whole: Tensor, split: Split, rank: int) -> Tensor:
 
 
 def shard_state_dict(module: nn.Module, state: Mapping[str, Any], rank: int, degree: int) -> dict[str, Any]:
-    """Rank `rank`'s part of a whole model's `state`, as views where possible.
+    """Return one rank's shard of a whole model's `state`, as views where possible.
 
     `module` may be any rank's, and on the meta device. Entries that it does not split pass through.
     """
@@ -53,7 +53,7 @@ def shard_state_dict(module: nn.Module, state: Mapping[str, Any], rank: int, deg
 
 
 def merge_state_dicts(module: nn.Module, shards: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The inverse of `shard_state_dict`, but for any `preshard_hook`. `shards` are in rank order."""
+    """Undo `shard_state_dict`, except for any `preshard_hook`. `shards` are in rank order."""
     splits = splits_of(module, len(shards))
     return {
         key: splits[key].join([shard[key] for shard in shards]) if key in splits else value

@@ -1,4 +1,4 @@
-"""How a whole tensor is divided among the tensor-parallel ranks."""
+"""How a tensor is sharded among the tensor-parallel ranks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ differences.Matched(
 
 
 class Section(NamedTuple):
-    """A run of rows of which every rank has a part. Zeros pad its end, and then it is copied."""
+    """A range of rows that is sharded over all ranks, after it is padded with zeros and replicated."""
 
     size: int
     padding: int = 0
@@ -35,7 +35,7 @@ class Split:
 
     @classmethod
     def even(cls, dim: int, degree: int, size: int, stride: int = 1, pad: bool = False) -> "Split":
-        """`stride` equal sections, as of a fused query, key and value."""
+        """Make a split of `stride` equal sections, as for a fused query, key and value."""
         each = divide(size, stride)
         if not pad:
             divide(each, degree)
@@ -47,14 +47,14 @@ class Split:
 
     @property
     def shares(self) -> list[int]:
-        """One rank's rows of each section."""
+        """The number of rows that one rank holds of each section."""
         return [(each.size + each.padding) * each.copies // self.degree for each in self.sections]
 
     def whole_shape(self, shard: Tensor) -> list[int]:
         return [self.whole_size if dim == self.dim else size for dim, size in enumerate(shard.shape)]
 
     def cut(self, whole: Tensor, rank: int) -> Tensor:
-        """A view, unless the shard has padding or several sections."""
+        """Return one rank's shard. It is a view, unless it has padding or several sections."""
         parts = list(self._parts(whole, self.order[rank] if self.order else rank))
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
 
@@ -71,7 +71,7 @@ class Split:
                 )
 
     def join(self, shards: Sequence[Tensor]) -> Tensor:
-        """The inverse of `cut`, which drops padding and copies."""
+        """Undo `cut`, dropping the padding and the copies."""
         if self.order:
             shards = [shards[self.order.index(part)] for part in range(self.degree)]
         by_section = zip(*(shard.split(self.shares, self.dim) for shard in shards), strict=True)
@@ -84,7 +84,7 @@ class Split:
         return blocks[0].contiguous() if len(blocks) == 1 else torch.cat(blocks, self.dim)
 
     def unpadded(self, gathered: Tensor, dim: int) -> Tensor:
-        """The ranks' results side by side, without those of the padding."""
+        """Remove the padding from an all-gathered result."""
         if not any(section.padding for section in self.sections):
             return gathered
         if len(self.sections) == 1:
@@ -141,15 +141,13 @@ def mark(shard: Tensor, split: Split) -> None:
 
 
 def split_of(shard: Tensor, degree: int) -> Split | None:
-    """What NxD's attributes say, which a program may change after its layer has set them."""
+    """Read a shard's split from NxD's attributes, which a program may change after the layer sets them."""
     if not is_split(shard):
         return None
     marks = vars(shard)
-    dim, stride, split = (
-        marks["partition_dim"] % shard.dim(),
-        marks["partition_stride"],
-        marks.get("partition"),
-    )
+    dim = marks["partition_dim"] % shard.dim()
+    stride = marks["partition_stride"]
+    split = marks.get("partition")
     degree = marks.get("num_partitions", degree)
     if "fused_qkv" in marks:
         queries, keys = (

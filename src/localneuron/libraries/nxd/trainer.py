@@ -1,4 +1,4 @@
-"""One config for a job, and the wrappers that apply it to a model and to an optimizer."""
+"""NxD's trainer API: a job's config, and the wrappers that apply it to a model and an optimizer."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
@@ -49,7 +49,7 @@ def neuronx_distributed_config(
     sequential_move_factor: int = 11,
     lnc_size: int = 1,
 ) -> Config:
-    """Also sets up the parallel state, if the process group exists."""
+    """Make a job's config, and set up the parallel state if the process group exists."""
     of_optimizer = {"zero_one_enabled": False, "grad_clipping": True, "max_grad_norm": 1.0}
     optimizer_config = _filled("optimizer_config", optimizer_config, of_optimizer)
     of_init = {
@@ -84,7 +84,7 @@ def neuronx_distributed_config(
 
 
 def join_job() -> None:
-    """Start the process group, unless the script has."""
+    """Initialise `torch.distributed`, unless the script has done so."""
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo" if placement.cpu_mode() else "xla", "xla://")
 
@@ -93,13 +93,10 @@ def ensure_parallel_state(config: Config) -> None:
     tensor, pipeline, expert, context = (
         config[f"{name}_parallel_size"] for name in ("tensor", "pipeline", "expert", "context")
     )
+    wanted = tensor, pipeline, context
     if not (place := grid.find()):
         parallel_state.initialize_model_parallel(tensor, pipeline, context, expert)
-    elif (present := (place.tensor.size(), place.pipeline.size(), place.context.size())) != (
-        tensor,
-        pipeline,
-        context,
-    ):
+    elif (present := (place.tensor.size(), place.pipeline.size(), place.context.size())) != wanted:
         _DISAGREEING.warn(
             "The config and the parallel state disagree",
             cause=f"the tensor, pipeline and context degrees are already {present}",
@@ -108,7 +105,7 @@ def ensure_parallel_state(config: Config) -> None:
 
 
 class NxDModel(nn.Module):
-    """Its parameters, modules and state dict are this rank's, under their names in the user's model."""
+    """Wraps a model, and exposes this rank's parameters and state dict under their own names."""
 
     def __init__(self, module: nn.Module, nxd_config: Config) -> None:
         super().__init__()

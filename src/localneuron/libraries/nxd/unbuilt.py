@@ -1,10 +1,10 @@
-"""Names that NxD's example models import at the top, and use only when an option asks for them."""
+"""The names of NxD Core, NxD Training and NeMo that are not built. Using one raises an error."""
 
 from typing import NoReturn
 
 from localneuron import differences
-from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
+from localneuron.libraries.extras import UnbuiltImportError
 
 differences.NotBuilt("NxD's `NeuronHooksCallback`, and a `tracer_cls` of your own")
 
@@ -21,12 +21,8 @@ differences.NotBuilt("NeMo Megatron", "The import raises, and names the YAML lau
 differences.NotBuilt("NxD Training's Lightning modules, such as `BaseModelModule` and `BaseDataModule`")
 
 
-class _UnbuiltImportError(NotBuiltError, ImportError):
-    """Also an ImportError, for scripts that try the import."""
-
-
 def refuse_nemo() -> NoReturn:
-    raise _UnbuiltImportError(
+    raise UnbuiltImportError(
         "NeMo Megatron for Neuron is not built",
         cause="NxD Training is its successor, and takes nearly the same settings",
         fix="Move them to its YAML file, and run: python -m neuronx_distributed_training FILE.",

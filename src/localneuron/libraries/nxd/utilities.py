@@ -29,7 +29,7 @@ def get_padding_length(numerator: int, denominator: int) -> int:
 
 
 def requires_init_pg_override() -> bool:
-    """Only PyTorch 2.0 needed one."""
+    """Return False, since only PyTorch 2.0 needed an override."""
     return False
 
 
@@ -67,7 +67,7 @@ class EmbeddingUtility:
 
 
 def get_batch_on_this_context_parallel_rank(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """This rank's tokens of each [batch, tokens] tensor."""
+    """Keep this rank's tokens of each [batch, tokens] tensor."""
     group = grid.current().context
     return {
         key: group.local_shard(x, 1) if torch.is_tensor(x) and x.dim() > 1 else x for key, x in batch.items()
@@ -88,6 +88,7 @@ def get_logger(name: str = "neuronx_distributed", rank0_only: bool = True) -> lo
 
 
 def exit_with(action: Callable[[], None]) -> None:
+    """Run a command's `action`. If it raises one of our errors, print that and exit."""
     try:
         action()
     except LocalNeuronError as error:

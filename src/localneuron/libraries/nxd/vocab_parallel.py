@@ -1,4 +1,4 @@
-"""Losses on logits whose vocabulary is split, for which no rank gathers the whole of it."""
+"""Cross-entropy, top-k and argmax on logits that are sharded by vocabulary, without gathering them."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ differences.Matched(
 def parallel_cross_entropy(
     parallel_logits: Tensor, labels: Tensor, label_smoothing: float = 0.0, process_group: Any = None
 ) -> Tensor:
-    """A loss for each label. As in NxD, a label of -100 is not ignored: mask its loss afterwards."""
+    """Return each label's loss. As in NxD, a label of -100 is not ignored: mask its loss afterwards."""
     if not 0 <= label_smoothing < 1:
         raise DeviceValueError(
             f"Invalid label_smoothing: {label_smoothing}", cause="it must be at least 0, and below 1"
@@ -58,7 +58,7 @@ def parallel_cross_entropy(
 def from_parallel_logits_to_logprobs(
     vocab_parallel_logits: Tensor, target: Tensor, inference: bool = True
 ) -> Tensor:
-    """The log-probability of each next token, so one fewer than there are tokens."""
+    """Return each next token's log-probability, so one fewer than there are tokens."""
     logits = vocab_parallel_logits.detach() if inference else vocab_parallel_logits
     return -parallel_cross_entropy(logits[:, :-1], target[:, 1:])
 
@@ -77,7 +77,7 @@ def topk(
     stages: int = 1,
     rank_id: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The values and their indices in the whole. No rank is asked for, so all can share one graph."""
+    """Return the top values and their global indices. It needs no rank, so all can share one graph."""
     options.note_set(_STAGES, stages=stages != 1)
     group, share = tensor_group(process_group), tensor.shape[dim]
     if (dim - gather_dim) % tensor.dim():
@@ -92,7 +92,7 @@ def topk(
 def argmax(
     tensor: Tensor, dim: int, gather_dim: int, keepdim: bool = False, process_group: Any = None
 ) -> Tensor:
-    """The first of equal values, as in PyTorch."""
+    """Return the global index of the maximum: the first of equal values, as in PyTorch."""
     group = tensor_group(process_group)
     values, indices = (group.all_gather(x, gather_dim) for x in tensor.max(dim, True))
     if (dim - gather_dim) % tensor.dim() == 0:

@@ -1,4 +1,4 @@
-"""`py`: shard a Hugging Face Llama for training, and join a trained one."""
+"""Shard a Hugging Face Llama checkpoint for NxD, or merge NxD's shards into one."""
 
 import argparse
 import json
@@ -21,6 +21,7 @@ from localneuron.libraries.nxd.checkpoints import files, folder
 from localneuron.libraries.nxd.pipeline.partition import even_cuts
 from localneuron.libraries.nxd.splits import Section, Split
 from localneuron.libraries.nxd.utilities import exit_with
+from localneuron.libraries.sharded.checkpoints import read_file
 from localneuron.settings.declare import boolean
 from localneuron.targets.chips import TARGETS
 
@@ -29,6 +30,8 @@ State = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Sharding:
+    """How NxD's Llama shards each of Hugging Face's weights."""
+
     degree: int
     heads: int
     kv_heads: int
@@ -51,7 +54,7 @@ class Sharding:
             )
 
     def split_of(self, key: str) -> Split | None:
-        """For a key of Hugging Face's."""
+        """Return the split of the weight that has this Hugging Face key."""
         *_, layer, name = ["", *key.split(".")]
         queries = self.heads * self.head_size
         if layer in ("k_proj", "v_proj"):
@@ -65,7 +68,7 @@ class Sharding:
         return Split.even(int(layer in rows), self.degree, size, pad=True) if size else None
 
     def position(self, key: str, rank: int) -> int:
-        """Which part of the whole `rank` holds. Query heads must lie with the key-value heads they read."""
+        """Return which shard `rank` holds. Query heads must be on the rank of their key-value heads."""
         if self.are_adjacent or not re.search(r"\.[qo]_proj\.", key):
             return rank
         copy, part = divmod(rank, self.degree // self.copies)
@@ -93,7 +96,7 @@ class Sharding:
         )
 
     def unfused(self, shard: Mapping[str, Tensor]) -> State:
-        """One rank's tensors under Hugging Face's names."""
+        """Return one rank's tensors under Hugging Face's names."""
         state = {}
         keys = self.kv_heads * self.copies // self.degree * self.head_size
         for key, x in shard.items():
@@ -119,7 +122,7 @@ def _mismatch(key: str, found: Tensor, wanted: int) -> InputError:
 
 
 def fused(shard: Mapping[str, Tensor], has_qkv_linear: bool, fuses_qkv: bool) -> State:
-    """One rank's tensors under NxD's names."""
+    """Return one rank's tensors under NxD's names, with its fused projections."""
     state = dict(shard)
     for key in shard:
         if ".gate_proj." in key:
@@ -145,7 +148,7 @@ _WRONG_SERIALIZATION = differences.PossibleRefusal(
 
 
 def read_whole(path: Path) -> State:
-    """A file, or a folder as `save_pretrained` writes it."""
+    """Read an unsharded checkpoint: a file, or a folder as `save_pretrained` writes it."""
     patterns = "*.safetensors", "pytorch_model*.bin", "checkpoint.pt"
     found = (
         next(filter(None, (sorted(path.glob(each)) for each in patterns)), []) if path.is_dir() else [path]
@@ -154,13 +157,7 @@ def read_whole(path: Path) -> State:
         raise files.MissingCheckpointError(f"No weights at {path}", cause=f"it needs {' or '.join(patterns)}")
     state = {}
     for file in found:
-        if file.suffix != ".safetensors":
-            state.update(files.read(file))
-            continue
-        try:
-            state.update(extras.safetensors().torch.load_file(file))
-        except extras.safetensors().SafetensorError as error:
-            raise InputError(f"Cannot read the checkpoint file {file}", cause=str(error)) from None
+        state.update(read_file(file) if file.suffix == ".safetensors" else files.read(file))
     return state
 
 
@@ -238,11 +235,9 @@ class CheckpointConverterBase:
         )
 
     def convert_from_full_state(self, args: argparse.Namespace) -> None:
-        config, sharding, ranks = (
-            read_config(args.config),
-            self._sharding(args, args.tp_size or 1),
-            args.pp_size or 1,
-        )
+        config = read_config(args.config)
+        sharding = self._sharding(args, args.tp_size or 1)
+        ranks = args.pp_size or 1
         source = args.input_dir or extras.hub().snapshot_download(
             args.hf_model_name, allow_patterns="*.safetensors"
         )
@@ -269,7 +264,7 @@ class CheckpointConverterBase:
                     files.write(shard, new / "model" / files.name_of(0, rank, stage), args.save_xser)
 
     def convert_to_full_state(self, args: argparse.Namespace) -> None:
-        """Writes NxD's `checkpoint.pt`, and beside it what `from_pretrained` reads."""
+        """Write NxD's `checkpoint.pt`, and beside it the files that `from_pretrained` reads."""
         source = Path(args.input_dir or "").expanduser()
         source = source / "model" if (source / "model").is_dir() else source
         folder.check(source.parent)

@@ -52,7 +52,7 @@ def unknown(key: str, name: Any, legal: Iterable[str]) -> InputError:
 
 
 def _converted(value: Any, kind: type) -> Any:
-    """None if it is not of that kind. Numbers and switches may be quoted."""
+    """Convert a value to `kind`, or return None. Numbers and booleans may be quoted."""
     if kind is str:
         return None if isinstance(value, list | dict) else str(value)
     with suppress(ValueError, TypeError, OverflowError):
@@ -112,7 +112,7 @@ def _section(table: Any, keys: Mapping[str, Any], path: str, notes: list[str]) -
 
 
 def _check_size(text: str, subject: str) -> None:
-    """Before anything is built, since a few aliases can stand for a huge document."""
+    """Limit a file's size before it is loaded, since a few YAML aliases can expand enormously."""
     yaml = extras.require("yaml", "training")
     pending, count = [(yaml.compose(text, yaml.SafeLoader), 0)], 0
     while pending:
@@ -128,12 +128,10 @@ def _check_size(text: str, subject: str) -> None:
 
 
 def read(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """`overrides` are like `trainer.max_steps=10`."""
-    omega, subject, text = (
-        extras.require("omegaconf", "training"),
-        f"Invalid config: {path}",
-        read_text(path, "config"),
-    )
+    """Read and check a config. `overrides` are like `trainer.max_steps=10`."""
+    omega = extras.require("omegaconf", "training")
+    subject = f"Invalid config: {path}"
+    text = read_text(path, "config")
     if malformed := [each for each in overrides if "=" not in each]:
         raise InputError(
             f"Invalid override: {malformed[0]}", cause="an override is like trainer.max_steps=10"

@@ -1,4 +1,4 @@
-"""Samples of one length, from a tokenised data set, Megatron's indexed files, or prompts and answers."""
+"""Training data: tokenised data sets, Megatron's indexed files, SFT records and preference pairs."""
 
 import json
 import struct
@@ -25,7 +25,7 @@ def bad_data(path: Any, cause: str) -> InputError:
 
 
 def _json_records(path: Path) -> Iterator[Any]:
-    """One to a line, or one array of them."""
+    """Read JSON lines, or one JSON array."""
     with open(path, "rb") as file:
         encoding = json.detect_encoding(file.read(4))
     with open(path, encoding=encoding) as file:
@@ -99,7 +99,7 @@ def _prompt_and_answer(tokenizer: Any, prompt: str, answer: str) -> tuple[list[i
 
 
 def _pairs(name: str, records: Any, count: int, plan: Plan) -> Samples:
-    """If either answer does not fit, the prompt is cut first."""
+    """Tokenise preference pairs. If either answer does not fit, the prompt is truncated first."""
     tokenizer, options, rows = tokenizer_of(plan.config), plan.dpo or plan.orpo, list[Sample]()
     most = options.max_prompt_length or max(plan.tokens // 2, 1)
     for index in range(count):
@@ -117,7 +117,7 @@ def _pairs(name: str, records: Any, count: int, plan: Plan) -> Samples:
 
 
 def _answers(name: str, records: Any, count: int, plan: Plan) -> Samples:
-    """Only the answers have a loss."""
+    """Tokenise prompts and answers for SFT. Only the answers have a loss."""
     tokenizer, rows = tokenizer_of(plan.config), list[tuple[list[int], list[int]]]()
     for index in range(count):
         record = records[index] if isinstance(records[index], Mapping) else {}
@@ -136,7 +136,7 @@ def _answers(name: str, records: Any, count: int, plan: Plan) -> Samples:
 
 
 def _indexed(plan: Plan) -> tuple[Samples, Samples]:
-    """Megatron's `.bin` holds its documents end to end, and samples run across them."""
+    """Read Megatron's `.bin` and `.idx` files. Samples run across the boundaries of documents."""
     data, length = plan.config.data, plan.tokens
     prefixes = (
         data.data_prefix[1::2] or data.data_prefix
@@ -176,15 +176,13 @@ def _of_file(name: str, plan: Plan) -> Samples:
 
 
 def load(plan: Plan) -> tuple[Samples, Samples | None]:
-    """For training and for validation."""
+    """Load the training and validation samples."""
     data = plan.config.data
     if not data.train_dir and not data.data_prefix:
         raise invalid("data.train_dir", "neither it nor data.data_prefix names the data")
     if data.train_dir:
-        train, validation = (
-            _of_file(data.train_dir, plan),
-            _of_file(data.val_dir, plan) if data.val_dir else None,
-        )
+        train = _of_file(data.train_dir, plan)
+        validation = _of_file(data.val_dir, plan) if data.val_dir else None
     else:
         train, validation = _indexed(plan)
     if train.count < data.global_batch_size:
@@ -202,7 +200,7 @@ def load(plan: Plan) -> tuple[Samples, Samples | None]:
 
 
 def dummy_samples(plan: Plan) -> Samples:
-    """For a run that computes no values."""
+    """Make one global batch of placeholders, for a dry run."""
     count = plan.config.data.global_batch_size
     reference = np.zeros((count, 2), np.float32) if plan.dpo or plan.orpo else None
     return Samples(count, lambda _: ([0], [0]), reference)
@@ -214,7 +212,7 @@ def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def batch(samples: Samples, indices: Any, plan: Plan) -> dict[str, Tensor]:
-    """Cut or padded to the sequence length. Padding comes last, where no real token attends to it."""
+    """Make a batch, truncated or padded on the right to the sequence length."""
     more, rows = {}, list(indices)
     if samples.reference is not None:
         more = {"reference": torch.from_numpy(samples.reference[rows].flatten())}

@@ -81,7 +81,7 @@ class Experiment:
             dry_run.load(lambda: saving.load_checkpoint(source.parent, source.name, model), None)
 
     def restore(self, model: Any, optimizer_factory: Any) -> tuple[Any, Any, int]:
-        """The optimizer, the scheduler and the steps already taken. Master weights need the model loaded."""
+        """Resume if asked, and return the optimizer, the scheduler and the steps already taken."""
         manager, given = self._manager, self._manager.resume_from_checkpoint
         resumes = manager.resume_if_exists and saving.has_checkpoint(self._checkpoints)
         if manager.resume_if_exists and not (resumes or given or manager.resume_ignore_no_checkpoint):
@@ -143,7 +143,7 @@ class Experiment:
         )
 
     def _outside_top_k(self, records: dict[str, Record]) -> list[str]:
-        """The checkpoints that `save_top_k` does not keep."""
+        """Return the tags of the checkpoints that `save_top_k` does not keep."""
         options, tags = self._saving, list(records)
         if not options.monitor or options.monitor in _COUNTERS:
             ranked = tags if options.monitor and options.mode == "min" else tags[::-1]

@@ -1,4 +1,4 @@
-"""Train as a YAML file of NxD Training says. Under torchrun this is one worker, and else it starts them."""
+"""Train from an NxD Training YAML file. It starts the workers, unless torchrun has done so."""
 
 import argparse
 import os

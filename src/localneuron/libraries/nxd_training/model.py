@@ -1,4 +1,4 @@
-"""The decoder as NxD Training has it: with its fused layers, and under its checkpoints' names."""
+"""NxD Training's models: the decoder with fused layers, and its DPO and ORPO losses."""
 
 import math
 import zlib
@@ -82,7 +82,7 @@ def _positions(ids: Tensor, is_split: bool = False) -> Tensor:
 
 
 class Block(Layer):
-    """It makes its own mask and positions, so that only the hidden states pass between pipeline stages."""
+    """A layer that makes its own mask and positions, so that only hidden states pass between stages."""
 
     def __init__(self, plan: Plan, layout: Layout) -> None:
         config, model = plan.decoder, plan.config.model
@@ -134,12 +134,12 @@ class CausalLM(nn.Module):
         return self.lm_head(model.norm(x))
 
     def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
-        """`labels` are already shifted."""
+        """Return the loss. `labels` are already shifted."""
         return untraced(self.model.cross_entropy)(self.logits(input_ids), labels)
 
 
 def initialise(plan: Plan, module: Any) -> None:
-    """Each module has a seed of its own, so the model is the same at any degree and on any stage."""
+    """Initialise a module from its own seed, so that the model is the same at any degree and stage."""
     config, deviation = plan.config, plan.config.model.init_method_std
     is_scaled = config.model_source == "megatron" and config.model.use_scaled_init_method
     if is_scaled and isinstance(module, RowParallelLinear):  # Each adds to the residual stream.
@@ -182,6 +182,8 @@ def _margins(scores: Tensor) -> Tensor:
 
 
 class PreferenceLM(CausalLM):
+    """The model for DPO and ORPO. In a batch, each chosen answer is followed by the rejected one."""
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.dpo, self.orpo = plan.dpo, plan.orpo
@@ -197,5 +199,5 @@ class PreferenceLM(CausalLM):
         return -(means[0::2] + self.orpo.beta * functional.logsigmoid(_margins(log_odds))).mean()
 
     def forward(self, input_ids: Tensor, labels: Tensor, reference: Tensor) -> Tensor:  # type: ignore[override]
-        """`reference` has the log-probability of each answer before training."""
+        """Return the loss. `reference` has each answer's log-probability under the reference model."""
         return untraced(self._loss)(self.logits(input_ids), labels, reference)

@@ -23,7 +23,7 @@ _OPTIMIZERS: dict[str, Any] = {
 
 
 def _warmed_up(decay: Callable[[float], float]) -> Callable[..., Any]:
-    """As in NeMo: a linear rise, any steps at the top, `decay` from 1 to 0, and any at `min_lr`."""
+    """Make a NeMo schedule: linear warm-up, a hold, `decay` from 1 to 0, and then `min_lr`."""
 
     def make(
         optimizer: optim.Optimizer,
@@ -34,10 +34,8 @@ def _warmed_up(decay: Callable[[float], float]) -> Callable[..., Any]:
         constant_steps: int = 0,
         min_lr: float = 0,
     ) -> Any:
-        warmup, floor = (
-            warmup_steps or int(warmup_ratio * max_steps),
-            min_lr / (optimizer.defaults["lr"] or 1),
-        )
+        warmup = warmup_steps or int(warmup_ratio * max_steps)
+        floor = min_lr / (optimizer.defaults["lr"] or 1)
         start, end = warmup + hold_steps, max_steps - constant_steps
 
         def factor(step: int) -> float:
@@ -83,7 +81,7 @@ def register_scheduler(name: str, scheduler: Any, scheduler_params: Any = None) 
 def _chosen(
     table: Mapping[str, Any], known: Mapping[str, Any], path: str, others: tuple[str, ...]
 ) -> tuple[Any, dict]:
-    """The class, and its keywords. It need not take those among `others`."""
+    """Return the class that `table` names, and its keywords. It need not accept those in `others`."""
     if (name := str(table.get("name"))) == "novograd":
         raise NOT_BUILT.error("The optimizer novograd is not built", cause="PyTorch has none")
     if name not in known:
@@ -106,7 +104,7 @@ def _chosen(
 
 
 def optimizer_of(table: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """`capturable` only keeps the real device from compiling at each step, which is not needed here."""
+    """Return the optimizer's class and keywords. `capturable` only avoids recompiles, and is dropped."""
     kind, keywords = _chosen(table, _OPTIMIZERS, "model.optim", ("sched", "capturable"))
     return kind, {key: value for key, value in keywords.items() if key != "capturable"}
 
@@ -121,7 +119,7 @@ def scheduler_of(table: Mapping[str, Any], optimizer: optim.Optimizer, steps: in
 
 
 def validate(table: Mapping[str, Any], steps: int) -> None:
-    """So that a wrong value is named at once, and once."""
+    """Build the optimizer and the schedule once, so that a bad value is reported before workers start."""
     try:
         kind, keywords = optimizer_of(table)
         scheduler_of(table, kind([torch.zeros(1, requires_grad=True)], **keywords), steps)

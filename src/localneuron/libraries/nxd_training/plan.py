@@ -1,4 +1,4 @@
-"""What a config implies, checked before any worker starts."""
+"""The model, precision and parallelism that a config implies, checked before any worker starts."""
 
 import math
 import shlex
@@ -253,10 +253,8 @@ def _check_sizes(plan: Plan) -> None:
 
 
 def make(config: Config, workers: int) -> Plan:
-    strategies, strategy = (
-        (config.model_alignment_strategy, config.data.alignment_strategy),
-        config.distributed_strategy,
-    )
+    strategies = (config.model_alignment_strategy, config.data.alignment_strategy)
+    strategy = config.distributed_strategy
     if config.trainer.max_steps < 0 and config.trainer.max_epochs < 0:
         raise invalid("trainer.max_steps", "neither it nor max_epochs ends the training")
     decoder = _from_hugging_face(config.model) if config.model_source == "hf" else _from_megatron(config)
@@ -266,22 +264,12 @@ def make(config: Config, workers: int) -> Plan:
     dtype = torch.bfloat16 if is_narrow else torch.float32
     plan = Plan(config, decoder, _replicas(config, workers), dtype, *switches, **chosen)
     _check_alignment(plan)
-    degree, copies = (
-        strategy.tensor_model_parallel_size,
-        strategy.kv_replicator if config.model.qkv_linear else 1,
-    )
-    Sharding(
-        degree,
-        decoder.heads,
-        decoder.kv_heads,
-        decoder.head_size,
-        decoder.mlp_width,
-        decoder.vocabulary,
-        copies,
-    )
-    if plan.tokens % (
-        parts := strategy.context_parallel_size * (degree if strategy.sequence_parallel else 1)
-    ):
+    degree = strategy.tensor_model_parallel_size
+    copies = strategy.kv_replicator if config.model.qkv_linear else 1
+    sizes = decoder.heads, decoder.kv_heads, decoder.head_size, decoder.mlp_width, decoder.vocabulary
+    Sharding(degree, *sizes, copies)  # It raises if the heads do not divide.
+    parts = strategy.context_parallel_size * (degree if strategy.sequence_parallel else 1)
+    if plan.tokens % parts:
         raise invalid(
             "model.encoder_seq_length", f"to be split among the ranks, it must be a multiple of {parts}"
         )

@@ -101,12 +101,12 @@ class _Run:
         return optimizer, optimization.scheduler_of(model.optim, optimizer, self.steps)
 
     def _own(self, order: Any, number: int) -> Any:
-        """This replica's samples of a global batch."""
+        """Return this replica's samples of a global batch."""
         group, size = grid.current().data, self.config.data.global_batch_size
         return order[number * size :][:size][group.rank() :: group.size()]
 
     def _loss(self, samples: Samples, order: Any, number: int, trains: bool) -> Tensor:
-        """Of one global batch: the mean over its microbatches."""
+        """Run one global batch, and return the mean loss of its microbatches."""
         replicas, count = grid.current().replicas, self.plan.microbatches
         batch = get_batch_on_this_context_parallel_rank(
             data.batch(samples, self._own(order, number), self.plan)
@@ -128,7 +128,7 @@ class _Run:
         return mean
 
     def _fill_reference(self, samples: Any) -> None:
-        """With the log-probability that the model gives each answer now."""
+        """Store the log-probability that the model gives each answer now, as DPO's reference."""
         size, found, is_trial = self.config.data.global_batch_size, [], self.experiment.is_trial
         count = min(samples.count, 1) if is_trial else -(-samples.count // size)
         order = np.arange(count * size) % max(samples.count, 1)
@@ -144,7 +144,7 @@ class _Run:
                 samples.reference[indices] = values
 
     def _validate(self, step: int, limit: float) -> None:
-        """A limit that is a float up to 1 is a share of the batches."""
+        """Log the validation loss. A `limit` that is a float up to 1 is a fraction of the batches."""
         available = self.validation.count // self.config.data.global_batch_size if self.validation else 0
         count = (
             int(available * limit) if isinstance(limit, float) and limit <= 1 else min(available, int(limit))
@@ -194,12 +194,8 @@ class _Run:
                 counts = {"lr": rate, "consumed_samples": step * config.data.global_batch_size}
                 self.experiment.log(step, {name: x.item() for name, x in figures.items()} | counts)
             if self._validates_after(step) or (is_trial and step == last):
-                self._validate(
-                    step,
-                    min(config.trainer.limit_val_batches, 1)
-                    if is_trial
-                    else config.trainer.limit_val_batches,
-                )
+                limit = config.trainer.limit_val_batches
+                self._validate(step, min(limit, 1) if is_trial else limit)
             self.experiment.save(step, step == last, self.model, optimizer, scheduler, figures | {"lr": rate})
 
 

@@ -42,7 +42,7 @@ def get_generate_outputs_from_token_ids(
     draft_model: Any = None,
     **generate_kwargs: Any,
 ) -> tuple[Any, list[str]]:
-    """What `generate` returns, and its text."""
+    """Return what `generate` returns, and its decoded text."""
     generator = model if is_hf else HuggingFaceGenerationAdapter(model)
     if draft_model is not None:
         generate_kwargs["assistant_model"] = draft_model

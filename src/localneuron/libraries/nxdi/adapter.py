@@ -1,4 +1,4 @@
-"""`HuggingFaceGenerationAdapter`: `generate`, as transformers has it, on a compiled model."""
+"""`HuggingFaceGenerationAdapter`: transformers' `generate` API on a compiled model."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -52,7 +52,7 @@ class HuggingFaceGenerationAdapter(nn.Module):
         return self.neuron_model(*args, **kwargs)
 
     def _resolve_config(self, given: Any, keywords: dict[str, Any]) -> Any:
-        """Keywords win over `given`, and that over the model's own. They are taken out of `keywords`."""
+        """Merge the model's generation config, `given` and `keywords`, removing the keywords that it uses."""
         config = copy.deepcopy(given or self.generation_config)
         for name in _TOKEN_IDS:
             if getattr(config, name) is None:
@@ -106,7 +106,7 @@ class HuggingFaceGenerationAdapter(nn.Module):
         tokenizer: Any = None,
         **keywords: Any,
     ) -> Any:
-        """The prompts as they were given, each followed by its new tokens."""
+        """Return the prompts as they were given, each followed by its new tokens."""
         keywords.pop("token_type_ids", None)
         config = self._resolve_config(generation_config, keywords)
         ids = checked_prompts(input_ids if inputs is None else inputs)

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from localneuron import differences, files
 from localneuron.errors import InputError
+from localneuron.files.writing import FilePath
 from localneuron.libraries import dry_run, extras
 from localneuron.libraries.nxdi import lora, quantization
 from localneuron.libraries.nxdi.eager import EagerModel
 from localneuron.libraries.nxdi.inference_config import FILE as CONFIG_FILE
-from localneuron.libraries.nxdi.inference_config import Folder, InferenceConfig
+from localneuron.libraries.nxdi.inference_config import InferenceConfig
 from localneuron.libraries.nxdi.neuron_config import QUANTIZED_DTYPES, NeuronConfig, invalid, log
 from localneuron.libraries.nxdi.wrapper import ModelWrapper
 from localneuron.libraries.sharded import checkpoints, file
@@ -44,13 +45,13 @@ _STALE_SHARDS = differences.DeviceFault(
 
 
 class NeuronApplicationBase(nn.Module):
-    """A subclass adds its `ModelWrapper`s to `models`, and defines `forward`."""
+    """A set of compiled models. A subclass adds `ModelWrapper`s to `models`, and defines `forward`."""
 
     _model_cls: Any = None
     _STATE_DICT_MODEL_PREFIX, _NEW_STATE_DICT_MODEL_PREFIX = "model.", ""
 
     def __init__(
-        self, model_path: Folder, config: Any = None, neuron_config: NeuronConfig | None = None
+        self, model_path: FilePath, config: Any = None, neuron_config: NeuronConfig | None = None
     ) -> None:
         super().__init__()
         self.model_path = os.fspath(model_path)
@@ -97,12 +98,12 @@ class NeuronApplicationBase(nn.Module):
 
     def compile(
         self,
-        compiled_model_path: Folder,
+        compiled_model_path: FilePath,
         debug: bool = False,
         pre_shard_weights_hook: Any = None,
         dry_run: bool = False,
     ) -> None:
-        """Needs no weights unless it saves their shards. A dry run prints predictions, and saves no model."""
+        """Compile into a folder, which needs no weights unless it shards them. A dry run only predicts."""
         self.validate_config(self.config)
         folder, began = files.make_folder(compiled_model_path), time.perf_counter()
         traced = self.get_builder(debug).trace(initialize_model_weights=False)
@@ -161,14 +162,14 @@ class NeuronApplicationBase(nn.Module):
             return read_shards(presharded, degree)
 
     def shard_weights(
-        self, compiled_model_path: Folder, debug: bool = False, pre_shard_weights_hook: Any = None
+        self, compiled_model_path: FilePath, debug: bool = False, pre_shard_weights_hook: Any = None
     ) -> None:
         folder = Path(compiled_model_path, WEIGHTS)
         dry_run.save(lambda: write_shards(self._own_shards(pre_shard_weights_hook), folder))
 
     def load(
         self,
-        compiled_model_path: Folder,
+        compiled_model_path: FilePath,
         start_rank_id: int | None = None,
         local_ranks_size: int | None = None,
         skip_warmup: bool = False,
@@ -177,8 +178,8 @@ class NeuronApplicationBase(nn.Module):
         self.attach(traced, compiled_model_path)
         self.load_weights(compiled_model_path, start_rank_id, local_ranks_size)
 
-    def attach(self, traced: ShardedModel, origin: Folder) -> None:
-        """Let `traced` run the models, in place of any earlier one."""
+    def attach(self, traced: ShardedModel, origin: FilePath) -> None:
+        """Make `traced` run the models, in place of any earlier compiled model."""
         compiled = sorted((bucket.key, bucket.shapes) for bucket in traced.buckets)
         wanted = sorted(
             (m.tag, tuple(tuple(x.shape) for x in xs)) for m in self.models for xs in m.input_generator()
@@ -198,7 +199,7 @@ class NeuronApplicationBase(nn.Module):
 
     def load_weights(
         self,
-        compiled_model_path: Folder,
+        compiled_model_path: FilePath,
         start_rank_id: int | None = None,
         local_ranks_size: int | None = None,
     ) -> None:
@@ -232,13 +233,13 @@ class NeuronApplicationBase(nn.Module):
         return {f"{prefix}.{name}": x for prefix, part in parts.items() for name, x in part.items()}
 
     @staticmethod
-    def checkpoint_source(model_path: Folder, config: InferenceConfig) -> Folder:
-        """A model that was made from its compiled folder finds its weights through its config."""
+    def checkpoint_source(model_path: FilePath, config: InferenceConfig) -> FilePath:
+        """Return where the weights are. A model made from its compiled folder finds them by its config."""
         is_compiled = Path(model_path, CONFIG_FILE).exists() and not checkpoints.has_weights(model_path)
         return (is_compiled and getattr(config, "_name_or_path", None)) or model_path
 
     @classmethod
-    def checkpoint_path(cls, model_path: Folder, config: InferenceConfig) -> Folder:
+    def checkpoint_path(cls, model_path: FilePath, config: InferenceConfig) -> FilePath:
         wanted = config.neuron_config
         return (
             wanted.quantized_checkpoints_path
@@ -247,7 +248,7 @@ class NeuronApplicationBase(nn.Module):
         )
 
     @classmethod
-    def get_state_dict(cls, model_path: Folder, config: InferenceConfig) -> State:
+    def get_state_dict(cls, model_path: FilePath, config: InferenceConfig) -> State:
         old, new = cls._STATE_DICT_MODEL_PREFIX, cls._NEW_STATE_DICT_MODEL_PREFIX
         state = {}
         for name, tensor in checkpoints.load_state_dict(model_path).items():
@@ -268,11 +269,11 @@ class NeuronApplicationBase(nn.Module):
             state_dict.setdefault("lm_head.weight", state_dict["embed_tokens.weight"])
 
     @staticmethod
-    def load_hf_model(model_path: Folder, **kwargs: Any) -> Any:
+    def load_hf_model(model_path: FilePath, **kwargs: Any) -> Any:
         return extras.transformers().AutoModelForCausalLM.from_pretrained(model_path, **kwargs)
 
     @classmethod
-    def generate_quantized_state_dict(cls, model_path: Folder, config: InferenceConfig) -> State:
+    def generate_quantized_state_dict(cls, model_path: FilePath, config: InferenceConfig) -> State:
         wanted = config.neuron_config
         quantized = quantization.quantize_model(
             cls.load_hf_model(model_path),
@@ -287,13 +288,13 @@ class NeuronApplicationBase(nn.Module):
         return hf_model_quant.state_dict()
 
     @classmethod
-    def save_quantized_state_dict(cls, model_path: Folder, config: InferenceConfig) -> None:
+    def save_quantized_state_dict(cls, model_path: FilePath, config: InferenceConfig) -> None:
         if not (path := config.neuron_config.quantized_checkpoints_path):
             raise invalid("there is no quantized_checkpoints_path to save to")
         dry_run.save(lambda: checkpoints.save(cls.generate_quantized_state_dict(model_path, config), path))
 
     def reset(self) -> None:
-        """For a subclass that keeps state between calls."""
+        """Do nothing. A subclass that keeps state between calls overrides this."""
 
 
 def _summary(graphs: list[tuple[str, tuple]]) -> list[str]:
@@ -301,6 +302,7 @@ def _summary(graphs: list[tuple[str, tuple]]) -> list[str]:
 
 
 def describe(model: ShardedModel) -> str:
+    """Say whether a compiled model is predicted to fit, and how long each of its graphs takes."""
     compiled, sizes = model.buckets[0].artifact.compiled, model.predicted_bytes()
     total = sum(sizes.values())
     fits = total - FIXED_CODE_BYTES * compiled.lnc_size <= compiled.chip.usable_bytes

@@ -1,4 +1,4 @@
-"""`NeuronAttentionBase`: the decoder's attention, as models that users onboard construct it."""
+"""`NeuronAttentionBase`: the attention layer that users build their own models from."""
 
 import dis
 import sys
@@ -27,7 +27,7 @@ def layout_of(neuron_config: Any) -> Layout:
 
 
 def fused_input(x: Tensor, norm: nn.Module | None, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """What a fused kernel does first: add the residual, and normalise. Gives the sum too."""
+    """Add the residual and normalise, as a fused kernel does first. Return the result and the sum."""
     if residual is not None:
         x = residual = x + residual
     return x if norm is None else norm(x), residual
@@ -50,14 +50,14 @@ class NeuronAttentionBaseOutput:
         return tuple(vars(self).values())[index]
 
     def __iter__(self) -> Iterator[Any]:
-        """The manual's layers unpack two values, and the published ones four."""
+        """Yield two values or four, as the caller unpacks: the manual takes two, and AWS's models four."""
         caller = sys._getframe(1)
         operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
         return iter(self[: 2 if (dis.opname[operation], count) == ("UNPACK_SEQUENCE", 2) else 4])
 
 
 class NeuronAttentionBase(Attention):
-    """Pass the config and the sizes. Or pass nothing, set them, and call `init_gqa_properties`."""
+    """Takes the config and the sizes. A subclass may instead set them, and call `init_gqa_properties`."""
 
     def __init__(
         self,
@@ -85,12 +85,10 @@ class NeuronAttentionBase(Attention):
         self.tensor_model_parallel_group = grid.current().tensor
         self.tp_degree = self.tensor_model_parallel_group.size()
         self.rotary_emb, self.q_layernorm, self.k_layernorm = rotary_emb, q_layernorm, k_layernorm
-        self.qkv_bias, self.o_bias, self.clip_qkv, self.sliding_window = (
-            qkv_bias,
-            o_bias,
-            clip_qkv,
-            sliding_window,
-        )
+        self.qkv_bias = qkv_bias
+        self.o_bias = o_bias
+        self.clip_qkv = clip_qkv
+        self.sliding_window = sliding_window
         self.bias = False
         if config is not None:
             self.config, self.neuron_config = config, config.neuron_config
@@ -110,7 +108,7 @@ class NeuronAttentionBase(Attention):
         self.num_key_value_groups = self.num_heads // self.num_key_value_heads
 
     def preshard_hook(self, model_state_dict: dict[str, Tensor], prefix: str) -> None:
-        """Take the real library's own names too, which converters give their keys."""
+        """Accept the real library's parameter names too, since converters use them."""
         prefix, state = prefix.removesuffix("weight"), model_state_dict
         for key in [key for key in state if key.startswith(prefix)]:
             name = key.removeprefix(prefix).removeprefix("qkv_proj.").replace("o_proj.o_proj.", "o_proj.")
@@ -140,7 +138,7 @@ class NeuronAttentionBase(Attention):
         residual: Tensor | None = None,
         **kwargs: Any,
     ) -> NeuronAttentionBaseOutput:
-        """`active_mask` and `adapter_ids` follow from the step. Only the QKV kernel applies `rmsnorm`."""
+        """Attend. `active_mask` and `adapter_ids` are implied. Only the QKV kernel applies `rmsnorm`."""
         polar = kwargs.get("use_polar_compatible_rope")
         options.refuse_set(_UNBUILT, "NeuronAttentionBase", use_polar_compatible_rope=polar)
         settings = getattr(self, "neuron_config", None)

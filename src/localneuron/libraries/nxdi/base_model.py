@@ -18,10 +18,10 @@ from localneuron.libraries.nxdi.sampling import Sampler
 
 
 class KVCacheManager(nn.Module):
-    """Holds each layer's keys, then its values."""
+    """Holds the KV cache: the keys and then the values of each layer."""
 
     def __init__(self, config: InferenceConfig, shapes: Sequence[tuple[int, int]]) -> None:
-        """`shapes` has each layer's heads on this core, and their size."""
+        """`shapes` has each layer's number of key-value heads on this core, and their size."""
         super().__init__()
         settings = config.neuron_config
         rows, length = settings.kv_cache_batch_size, settings.max_length
@@ -36,17 +36,15 @@ class KVCacheManager(nn.Module):
 
 
 class NeuronBaseModel(Stack):
-    """A subclass defines `setup_attr_for_model`, and makes the four parts in `init_model`."""
+    """A subclass defines `setup_attr_for_model`, and creates the parts of `Stack` in `init_model`."""
 
     sequence_dimension = 1
 
     def __init__(self, config: InferenceConfig, optimize_inference: bool = True) -> None:
         super().__init__()
         self.config, self.neuron_config = config, config.neuron_config
-        self.padding_side, self.vocab_size = (
-            self.neuron_config.padding_side,
-            getattr(config, "vocab_size", None),
-        )
+        self.padding_side = self.neuron_config.padding_side
+        self.vocab_size = getattr(config, "vocab_size", None)
         self.sampler: Any = None
         self.kv_mgr: Any = None
         self.setup_attr_for_model(config)
@@ -92,7 +90,7 @@ class NeuronBaseModel(Stack):
     def step_of(
         self, mask: Tensor, positions: Tensor, rows: Tensor, blocks: Tensor | None
     ) -> tuple[Step, bool, Tensor | None]:
-        """The step, whether it reads no cache, and in a prefill the place of each row's last token."""
+        """Return the step, whether it reads no cache, and for prefill each prompt's last token's index."""
         ends, is_prefill = mask.sum(1, keepdim=True, dtype=torch.int32), self.neuron_config.is_prefill_stage
         # Padding after a lone prompt is overwritten before it is ever read.
         is_real = None if is_prefill and len(positions) == 1 and blocks is None else positions < ends
@@ -109,7 +107,7 @@ class NeuronBaseModel(Stack):
         blocks: Tensor | None,
         caches: Sequence[Tensor],
     ) -> tuple[Tensor, list[Tensor]]:
-        """The logits and the new caches. `mask` has a 1 for each position of a sequence, these included."""
+        """Return the logits and new KV caches. `mask` has a 1 for each cached or new position."""
         step, is_prefill, last = self.step_of(mask, positions, rows, blocks)
         logits, caches = self.serve(ids, step, caches, is_prefill, last)
         return logits[..., : self.vocab_size], caches
@@ -124,7 +122,7 @@ class NeuronBaseModel(Stack):
         adapter_ids: Tensor | None = None,
         block_table: Tensor | None = None,
     ) -> list[Tensor]:
-        """The tokens, the logits or both, and then the caches."""
+        """Return the sampled tokens, the logits or both, and then the KV caches."""
         with projection.using_adapters(adapter_ids):
             logits, caches = self.advance(
                 input_ids, attention_mask, position_ids, seq_ids, block_table, self.caches

@@ -1,4 +1,4 @@
-"""`benchmark_sampling`: the predicted latencies of one whole generation, and of each of its models."""
+"""`benchmark_sampling`: the predicted latency of a whole generation, and of prefill and decode."""
 
 import json
 import time
@@ -40,7 +40,7 @@ def benchmark_sampling(
     num_runs: int = 20,
     benchmark_report_path: str | None = BENCHMARK_REPORT_PATH,
 ) -> dict[str, dict[str, Any]]:
-    """A random prompt is continued to the full length, once: a prediction does not vary between runs."""
+    """Generate from a random prompt to the full length. Once is enough, as predictions do not vary."""
     if draft_model is not None and not hasattr(draft_model, "neuron_config"):  # The manual's order.
         draft_model, generation_config = None, draft_model
     config, seconds = model.neuron_config, defaultdict[str, list[float]](list)

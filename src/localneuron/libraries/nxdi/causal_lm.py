@@ -1,4 +1,4 @@
-"""`NeuronBaseForCausalLM`: route each call to the model for prompts, tokens or speculation."""
+"""`NeuronBaseForCausalLM`: route each call to the prefill, decode or speculation model."""
 
 import copy
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def _bad_call(cause: str, fix: str = "") -> DeviceValueError:
 
 
 class NeuronBaseForCausalLM(NeuronApplicationBase):
-    """A subclass names its `NeuronBaseModel` as `_model_cls`."""
+    """A causal language model. A subclass names its `NeuronBaseModel` as `_model_cls`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -89,7 +89,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
     def _add(
         self, tag: str, batch: int, tokens: int | None, keywords: dict[str, Any] | None = None
     ) -> ModelWrapper:
-        """The model for so many tokens at a time, or with none for prompts."""
+        """Add the model that decodes `tokens` at a time, or with None the prefill model."""
         config = copy.deepcopy(self.config)
         settings, is_prefill = config.neuron_config, tokens is None
         longest = settings.max_context_length if is_prefill else settings.max_length
@@ -99,11 +99,9 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         if settings.enable_bucketing:
             settings.buckets = sorted(set(chosen or generate_buckets(smallest, longest)))
             settings.prefix_buckets = settings.prefix_buckets or generate_buckets(smallest, longest)
-        settings.batch_size, settings.n_active_tokens, settings.is_prefill_stage = (
-            batch,
-            tokens or longest,
-            is_prefill,
-        )
+        settings.batch_size = batch
+        settings.n_active_tokens = tokens or longest
+        settings.is_prefill_stage = is_prefill
         if batch > settings.kv_cache_batch_size:
             raise invalid(
                 f"{tag} has a batch of {batch}, and the KV cache holds {settings.kv_cache_batch_size}"
@@ -132,7 +130,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         computed_context_lens: Tensor | None = None,
         **others: Any,
     ) -> Any:
-        """A call whose lowest position is 0 encodes prompts. `seq_ids` are rows of the KV cache."""
+        """Run prefill if the lowest position is 0, and else decode. `seq_ids` are rows of the KV cache."""
         options.refuse_set(
             _UNBUILT, "forward", **{name: x for name, x in others.items() if name not in _IMPLIED}
         )
@@ -151,10 +149,8 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         if lowest < 0:
             raise _bad_call(f"position_ids holds {lowest}")
         if position_ids is None or lowest == 0:
-            model, (input_ids, ends) = (
-                self.context_encoding_model,
-                self._prompts(input_ids, attention_mask, position_ids),
-            )
+            model = self.context_encoding_model
+            input_ids, ends = self._prompts(input_ids, attention_mask, position_ids)
             starts = torch.zeros_like(ends)
             if self.neuron_config.is_prefix_caching and computed_context_lens is not None:
                 starts = torch.minimum(computed_context_lens.reshape(count), ends - 1)
@@ -167,22 +163,15 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         if lowest == 0:
             self._check_prompt_rows(rows.tolist())
         adapters = lora.indices_of(adapter_ids, count, self.neuron_config.lora_config)
-        batch = Requests(
-            input_ids,
-            starts,
-            ends,
-            rows,
-            self._sampling(sampling_params, count),
-            adapters,
-            self._blocks(block_table, rows, ends),
-        )
+        params, blocks = self._sampling(sampling_params, count), self._blocks(block_table, rows, ends)
+        batch = Requests(input_ids, starts, ends, rows, params, adapters, blocks)
         log.debug("%s: input_ids=%s, starts=%s, seq_ids=%s", model.tag, input_ids, starts, rows)
         outputs = wrapper.run(model, batch)
         self.kv_cache_populated = True
         return self._output(outputs, ends - 1 if lowest == 0 else starts)
 
     def _prompts(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The prompts with their padding on the right, and their lengths."""
+        """Return the prompts with their padding moved to the right, and their lengths."""
         if mask is not None:
             if (
                 mask.dim() != 2
@@ -237,7 +226,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             )
 
     def _blocks(self, table: Tensor | None, rows: Tensor, ends: Tensor) -> Tensor | None:
-        """Without a table, each row of the batch has a run of blocks to itself."""
+        """Check the block table. Without one, each sequence gets its own range of blocks."""
         settings = self.neuron_config
         if not settings.is_block_kv_layout:
             return None
@@ -266,7 +255,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         return given.expand(count, -1)
 
     def _output(self, outputs: list[Tensor], positions: Tensor) -> Any:
-        """`positions` are those of the tokens that the first results follow."""
+        """Build the output object. `positions` are those of the tokens that the first results follow."""
         settings = self.neuron_config
         is_sampled = self.on_device_sampling or settings.enable_fused_speculation
         logits = outputs[-1] if settings.output_logits or not is_sampled else None
@@ -284,7 +273,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         return output
 
     def reset(self) -> None:
-        """The next prompt overwrites its row of the cache, so nothing needs clearing."""
+        """Start a new generation. Prefill overwrites its rows of the KV cache, so nothing is cleared."""
         self.kv_cache_populated = False
 
     def reset_kv_cache(self) -> None:

@@ -35,7 +35,7 @@ def _token_output(output: Any, index: int = 0) -> TokenOutput:
 
 
 def _prefill(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> tuple[Any, Tensor]:
-    """The output, and the position that follows each prompt."""
+    """Run prefill. Return its output, and the position that follows each prompt."""
     positions = (mask.long().cumsum(1) - 1).clamp(min=0)
     output = model(input_ids=ids, attention_mask=mask, position_ids=positions, **keywords)
     return output, mask.long().sum(1, keepdim=True).clamp(max=model.neuron_config.max_context_length)
@@ -45,14 +45,12 @@ def autoregressive(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, An
     output, positions = _prefill(model, ids, mask, keywords)
     while True:
         tokens = yield _token_output(output)
-        output, positions = (
-            model(input_ids=tokens[:, None], position_ids=positions, **keywords),
-            positions + 1,
-        )
+        output = model(input_ids=tokens[:, None], position_ids=positions, **keywords)
+        positions = positions + 1
 
 
 def fused_speculative(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> TokenOutputs:
-    """Rows advance at their own pace, and wait with their tokens for the slowest."""
+    """Decode with a fused draft model. Sequences that accept more tokens queue them for the slowest."""
     output, positions = _prefill(model, ids, mask, keywords)
     waiting: list[list[tuple[int, Any]]] = [[] for _ in ids]
     before, last = positions - 1, model.neuron_config.max_length - 1
@@ -71,6 +69,7 @@ def fused_speculative(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str,
 def speculative(
     model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any], drafter: Drafter
 ) -> TokenOutputs:
+    """Decode with a separate drafter, whose tokens the target model verifies in one step."""
     length = model.neuron_config.speculation_length
     if len(ids) != 1 or not length:
         cause = f"the batch has {len(ids)} prompts, and the target's speculation_length is {length}"
@@ -91,7 +90,7 @@ def speculative(
 
 
 class ModelDrafter:
-    """Drafts with a smaller model, greedily."""
+    """Proposes tokens greedily with a draft model."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._cached = model, list[int]()
@@ -119,7 +118,7 @@ class ModelDrafter:
 
 
 def prompt_lookup(known: list[int], count: int, longest: int = 2) -> list[int]:
-    """What followed the last few tokens when they came before."""
+    """Propose the tokens that followed an earlier occurrence of the last n-gram."""
     for size in range(longest, 0, -1):
         for start in range(len(known) - size):
             if known[start : start + size] == known[-size:]:

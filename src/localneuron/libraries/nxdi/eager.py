@@ -1,4 +1,4 @@
-"""`to_cpu`: an application's models in eager PyTorch, which the user has asked for."""
+"""`to_cpu`: run an application's models in eager PyTorch, at the user's request."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext

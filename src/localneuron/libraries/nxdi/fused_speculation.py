@@ -1,4 +1,4 @@
-"""A draft and its target as one graph.
+"""Fused speculative decoding: the draft and the target model in one graph, with or without EAGLE.
 
 The target picks its own token at each position, and a drafted token is kept while it is that one. So the
 output is the target's, whether it is greedy or sampled.
@@ -24,7 +24,7 @@ _SHARED = """
 
 
 def accepted_counts(draft_tokens: Tensor, tokens: Tensor) -> Tensor:
-    """[batch, 1]: how many of the target's `tokens` follow only right `draft_tokens`."""
+    """Return [batch, 1] counts of the target's `tokens` that follow only accepted draft tokens."""
     return 1 + ((draft_tokens[:, 1:] != tokens[:, :-1]).cumsum(1) == 0).sum(1, keepdim=True).int()
 
 
@@ -51,7 +51,7 @@ class NeuronFusedSpecModel(nn.Module):
         adapter_ids: Tensor,
         block_table: Tensor | None = None,
     ) -> list[Tensor]:
-        """The target's tokens, how many of them count, any logits, and the caches."""
+        """Return the target's tokens, how many of them are accepted, any logits, and the KV caches."""
 
         def advance(model: Any, ids: Tensor, positions: Tensor, caches: list[Tensor]) -> Any:
             return model.advance(ids, attention_mask, positions, seq_ids, block_table, caches)
@@ -73,6 +73,8 @@ class NeuronFusedSpecModel(nn.Module):
 
 
 class NeuronEagleModel(NeuronFusedSpecModel):
+    """EAGLE's draft reads the target's last hidden state (its feature) and the following token."""
+
     def __init__(self, config: InferenceConfig) -> None:
         super().__init__(config)
         draft, settings, width = self.draft_model, self.neuron_config, config.hidden_size
@@ -103,7 +105,7 @@ class NeuronEagleModel(NeuronFusedSpecModel):
         adapter_ids: Tensor,
         block_table: Tensor | None = None,
     ) -> list[Tensor]:
-        """As its base class, and then the latest features."""
+        """Return what the base class does, and then the latest features."""
         draft, target, settings = self.draft_model, self.target_model, self.neuron_config
 
         def step_at(positions: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""What a Hugging Face `GenerationConfig` asks of the host: how logits become a token, and when to stop."""
+"""Turn a Hugging Face `GenerationConfig` into logits processors, warpers and stopping criteria."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -54,7 +54,7 @@ def end_tokens(config: Any) -> Tensor:
 
 
 def constraints(config: Any, prompts: Tensor, max_length: int, allowed: Any) -> Iterator[Processor]:
-    """In the order that transformers applies them."""
+    """Yield the logits processors, in the order in which transformers applies them."""
     hf, ends, prompt_length = extras.transformers(), end_tokens(config), prompts.shape[1]
     if config.sequence_bias:
         yield hf.SequenceBiasLogitsProcessor(config.sequence_bias)
@@ -118,7 +118,7 @@ def stopping(config: Any, tokenizer: Any) -> Iterator[Callable[..., Any]]:
 def choose(
     processors: Sequence[Processor], do_sample: bool, ids: Tensor, logits: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The tokens, and the scores that they were chosen by."""
+    """Return the next tokens, and the processed scores that they were chosen by."""
     for processor in processors:
         logits = processor(ids, logits)
     return torch.multinomial(logits.softmax(-1), 1)[:, 0] if do_sample else logits.argmax(-1), logits

@@ -28,7 +28,7 @@ def rotate_half(x: Tensor) -> Tensor:
 
 
 def repeat_kv(hidden_states: Tensor, n_rep: int) -> Tensor:
-    """Each head of [batch, heads, tokens, size], so many times in a row."""
+    """Repeat each head of [batch, heads, tokens, size] `n_rep` times."""
     return hidden_states[:, :, None].expand(-1, -1, n_rep, -1, -1).flatten(1, 2)
 
 
@@ -61,7 +61,7 @@ class Llama3RotaryEmbedding(RotaryEmbedding):
 
 
 def calculate_num_cores_per_group(num_attn_heads: int, num_kv_heads: int, tp_degree: int) -> int:
-    """The cores that hold copies of one key-value head."""
+    """Return how many cores hold copies of one key-value head."""
     per_core = -(-num_attn_heads // tp_degree)
     return -(-(num_attn_heads // num_kv_heads) // per_core)
 
@@ -69,13 +69,13 @@ def calculate_num_cores_per_group(num_attn_heads: int, num_kv_heads: int, tp_deg
 def manual_softmax(
     prior_scores: Tensor, active_scores: Tensor, is_speculation: bool
 ) -> tuple[Tensor, Tensor]:
-    """One softmax over the cached keys and this step's, in its two parts."""
+    """Take one softmax over the cached keys and the new ones, and return its two parts."""
     shares = torch.cat([prior_scores, active_scores], -1).softmax(-1)
     return shares[..., : prior_scores.shape[-1]], shares[..., prior_scores.shape[-1] :]
 
 
 def convert_state_dict_to_fused_qkv(llama_state_dict: dict[str, Tensor], cfg: Any) -> dict[str, Tensor]:
-    """In place, each layer's three projections become its `Wqkv`."""
+    """Fuse each layer's query, key and value projections into `Wqkv`, in place."""
     for key in [key for key in llama_state_dict if ".self_attn.q_proj." in key]:
         if llama_state_dict[key].numel() > 1:  # A scale for a whole tensor stays with it.
             parts = [llama_state_dict.pop(key.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
@@ -92,7 +92,7 @@ def initialize_moe_module(
     hidden_act: str,
     normalize_top_k_affinities: bool = True,
 ) -> MoE:
-    """The affinities of a token's experts add up to 1 if they are normalised and it has several."""
+    """Build a mixture of experts. If normalised, the affinities of a token's experts add up to 1."""
     settings, sizes = config.neuron_config, (num_experts, top_k, hidden_size)
     experts = ExpertMLPs(
         *sizes,

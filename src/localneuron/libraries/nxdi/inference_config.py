@@ -1,4 +1,4 @@
-"""`InferenceConfig`: a model's own attributes with its `NeuronConfig`, and their file."""
+"""`InferenceConfig`: a model's attributes and its `NeuronConfig`, saved as `neuron_config.json`."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import torch
 
 from localneuron import differences, files
 from localneuron.errors import InputError
+from localneuron.files.writing import FilePath
 from localneuron.libraries import extras
 from localneuron.libraries.nxdi.neuron_config import ConfigError, NeuronConfig, to_torch_dtype
 
@@ -19,7 +20,6 @@ FILE = "neuron_config.json"
 FORMAT_VERSION = 1
 _VERSION_KEY = "localneuron_format"
 
-Folder = str | os.PathLike[str]
 
 differences.Matched(
     "Without `torch_dtype`, `load_pretrained_config` sets the checkpoint's type.", "real library"
@@ -27,13 +27,13 @@ differences.Matched(
 
 
 class FusedSpecNeuronConfig:
-    """The draft that is compiled into one graph with the target. `worker_cls` is the model class of both."""
+    """Names the draft model for fused speculation. `worker_cls` is the class of draft and target."""
 
     def __init__(
         self,
         worker_cls: type,
         draft_config: "InferenceConfig | None" = None,
-        draft_model_path: Folder | None = None,
+        draft_model_path: FilePath | None = None,
     ) -> None:
         self.worker_cls, self.draft_config, self.draft_model_path = worker_cls, draft_config, draft_model_path
 
@@ -49,7 +49,7 @@ def _plain(value: Any) -> Any:
 
 
 def _class_named(table: Any) -> type:
-    """A file never makes us import a module that is not ours."""
+    """Find the class that a config file names, without importing any module that is not ours."""
     module, name = str(table["__module__"]), str(table["__name__"])
     is_ours = module.startswith("localneuron.libraries.nxdi.")
     found = getattr(import_module(module) if is_ours else sys.modules.get(module), name, None)
@@ -86,7 +86,7 @@ class InferenceConfig:
         return super().__getattribute__(self.attribute_map.get(name, name))
 
     def load_config(self) -> None:
-        """For a subclass that finds its attributes by itself."""
+        """Do nothing. A subclass that finds its own attributes overrides this."""
 
     def add_derived_config(self) -> None:
         self.num_cores_per_group = 1
@@ -116,19 +116,19 @@ class InferenceConfig:
         table = {**self.to_dict(), _VERSION_KEY: FORMAT_VERSION}
         return json.dumps(table, default=_plain, indent=2, sort_keys=True)
 
-    def to_json_file(self, json_file: Folder) -> None:
+    def to_json_file(self, json_file: FilePath) -> None:
         with files.atomic_write(json_file) as file:
             file.write(f"{self.to_json_string()}\n".encode())
 
-    def save(self, model_path: Folder) -> None:
+    def save(self, model_path: FilePath) -> None:
         self.to_json_file(files.make_folder(model_path) / FILE)
 
     @classmethod
-    def load(cls, model_path: Folder, **kwargs: Any) -> Self:
+    def load(cls, model_path: FilePath, **kwargs: Any) -> Self:
         return cls.from_json_file(Path(model_path, FILE), **kwargs)
 
     @classmethod
-    def from_json_file(cls, json_file: Folder, **kwargs: Any) -> Self:
+    def from_json_file(cls, json_file: FilePath, **kwargs: Any) -> Self:
         return cls._parse(files.read_text(json_file, "config"), f"Invalid config: {json_file}", kwargs)
 
     @classmethod
@@ -161,9 +161,9 @@ class InferenceConfig:
 
 
 def load_pretrained_config(
-    model_path_or_name: Folder | None = None, hf_config: Any = None
+    model_path_or_name: FilePath | None = None, hf_config: Any = None
 ) -> Callable[[InferenceConfig], None]:
-    """The `load_config` hook that copies the attributes of a Hugging Face config."""
+    """Return a `load_config` hook that copies the attributes of a Hugging Face config."""
     if (model_path_or_name is None) == (hf_config is None):
         raise ValueError("Give either model_path_or_name or hf_config")
 

@@ -1,4 +1,4 @@
-"""Multi-LoRA serving: several adapters beside one model, and one chosen for each sequence."""
+"""Multi-LoRA serving: one base model with several adapters, of which each sequence chooses one."""
 
 import math
 import re
@@ -36,7 +36,7 @@ class _Adapter(NamedTuple):
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
-    """Its settings, and its weights if they are in the same file, as NxD's are and PEFT's are not."""
+    """Read an adapter's config, and its weights if they are in the same file, as NxD's are."""
     if path.is_dir():
         file = path / "adapter_config.json"
         return files.parse_object(files.read_text(file, "LoRA config"), f"Invalid LoRA config: {file}"), None
@@ -46,11 +46,9 @@ def _read(path: Path) -> tuple[dict[str, Any], Mapping[str, Any] | None]:
 
 def _adapter(path: str) -> _Adapter:
     table, _ = _read(Path(path))
-    rank, alpha, targets = (
-        table.get("r", table.get("lora_rank")),
-        table.get("lora_alpha"),
-        table.get("target_modules"),
-    )
+    rank = table.get("r", table.get("lora_rank"))
+    alpha = table.get("lora_alpha")
+    targets = table.get("target_modules")
     if (
         type(rank) is not int
         or not 1 <= rank <= 2**16
@@ -102,7 +100,7 @@ def _factors(path: str) -> dict[str, Tensor]:
 
 
 def add_weights(state: dict[str, Tensor], config: LoraServingConfig) -> None:
-    """Stack the adapters, padded to one rank, with each one's scaling in its second factor."""
+    """Stack the adapters, padded to one rank, with each one's scaling folded into its B matrix."""
     complete(config)
     count, rank = config.max_loras, config.max_lora_rank or 0
     for layer in [key.removesuffix(".weight") for key in state if key.endswith(".weight")]:
@@ -128,7 +126,7 @@ def add_weights(state: dict[str, Tensor], config: LoraServingConfig) -> None:
 def indices_of(
     adapter_ids: Tensor | Sequence[str | int] | None, count: int, config: LoraServingConfig | None
 ) -> Tensor:
-    """A sequence that names none gets the first."""
+    """Convert adapter names to indices. With no `adapter_ids`, every sequence gets the first adapter."""
     if adapter_ids is None:
         return torch.zeros(count, dtype=torch.int32)
     names = list(_paths(config)) if config else []

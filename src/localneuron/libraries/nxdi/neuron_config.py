@@ -81,7 +81,7 @@ differences.Harmless(
 
 
 class ConfigError(DeviceError, AssertionError, ValueError):
-    """The real library asserts most of its rules."""
+    """An invalid config. It is an `AssertionError` too, as the real library asserts most of its rules."""
 
 
 _RULES = differences.Refusal(
@@ -152,7 +152,7 @@ class LoraServingConfig:
 
 
 class NeuronConfig:
-    """Takes any of its attributes as a keyword. docs/language-models.md lists those that have an effect."""
+    """The settings of a compiled model. docs/language-models.md lists those that have an effect."""
 
     on_device_sampling_config: Any
     lora_config: Any
@@ -205,7 +205,7 @@ class NeuronConfig:
         _check_whole("speculation_length", self.speculation_length, 0, self.max_length)
 
     def validate(self) -> None:
-        """Scripts change attributes later, so this runs again before a model is compiled."""
+        """Check the settings. This runs again before compiling, since scripts change attributes."""
         self._check_sizes()
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:

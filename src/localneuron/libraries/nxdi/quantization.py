@@ -1,4 +1,4 @@
-"""Quantise a Hugging Face model's linear layers: a narrow weight, and the scale that restores it."""
+"""Weight-only quantisation of a Hugging Face model's linear layers, to int8 or fp8."""
 
 import copy
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 240.0, torch.float8_e5m2: 57
 
 
 def quantized(weight: Tensor, dtype: torch.dtype, per_channel: bool) -> tuple[Tensor, Tensor]:
-    """The scale is [outputs, 1], or [1] for the whole tensor."""
+    """Return the quantised weight and its scale, which is [outputs, 1], or [1] for the whole tensor."""
     weight = weight.detach().float()
     peak = weight.abs().amax(-1, keepdim=True) if per_channel else weight.abs().max().reshape(1)
     scale = (peak / _LARGEST[dtype]).clamp(min=torch.finfo(torch.float32).tiny)
@@ -25,7 +25,7 @@ def quantized(weight: Tensor, dtype: torch.dtype, per_channel: bool) -> tuple[Te
 def quantize_model(
     model: nn.Module, dtype: torch.dtype, per_channel: bool, exempt: Sequence[str] | None
 ) -> nn.Module:
-    """In place. The result is good for its state dict alone."""
+    """Quantise in place. Only the result's state dict is of use: the model no longer runs."""
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear) and not matches_any(name, exempt):
             weight, scale = quantized(

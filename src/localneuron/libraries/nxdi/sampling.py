@@ -1,4 +1,4 @@
-"""Choose the next token on the device."""
+"""On-device sampling: greedy, or with top-k, top-p and temperature."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ PerRow = float | Sequence[float] | Tensor
 def prepare_sampling_params(
     batch_size: int, top_k: PerRow = 1, top_p: PerRow = 1.0, temperature: PerRow = 1.0
 ) -> Tensor:
-    """[batch, 3], from a value for all the rows or one for each."""
+    """Return [batch, 3] parameters, from one value for all the sequences or one for each."""
     columns = [torch.as_tensor(x, dtype=torch.float32).flatten() for x in (top_k, top_p, temperature)]
     if any(len(column) not in (1, batch_size) for column in columns):
         cause = f"top_k, top_p and temperature have {[len(x) for x in columns]} values for {batch_size} rows"
@@ -53,7 +53,7 @@ class Sampler(nn.Module):
         self.is_random = is_random(self.config) and do_sample is not False
 
     def forward(self, token_logits: Tensor, sampling_params: Tensor) -> Tensor:
-        """[batch, tokens] from [batch, tokens, vocabulary]."""
+        """Sample [batch, tokens] from logits of [batch, tokens, vocabulary]."""
         if not self.is_random:
             return token_logits.argmax(-1).int()
         count = min(self.config.global_topk or token_logits.shape[-1], token_logits.shape[-1])

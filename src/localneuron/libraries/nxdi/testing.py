@@ -29,7 +29,7 @@ def build_module(
     checkpoint_path: str | None = None,
     logical_nc_config: int | None = None,
 ) -> ShardedModel:
-    """Without a checkpoint its weights are those of seed 0, and are saved at any `checkpoint_path`."""
+    """Compile a module. Without a checkpoint it gets seed 0's weights, saved at any `checkpoint_path`."""
     if (
         not isinstance(example_inputs, list)
         or len(example_inputs) != 1
@@ -78,15 +78,9 @@ def build_function(
     logical_nc_config: int | None = None,
 ) -> ShardedModel:
     with torch.random.fork_rng(devices=[]):
+        compiling = tp_degree, compiler_args, compiler_workdir
         return build_module(
-            FunctionModule,
-            example_inputs,
-            {"func": func},
-            tp_degree,
-            compiler_args,
-            compiler_workdir,
-            None,
-            logical_nc_config,
+            FunctionModule, example_inputs, {"func": func}, *compiling, None, logical_nc_config
         )
 
 

@@ -1,4 +1,4 @@
-"""NxD Inference's names for what is not built. Importing one works, and using it says so."""
+"""The names of NxD Inference and transformers-neuronx that are not built. Using one raises an error."""
 
 from localneuron import differences
 from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class

@@ -1,4 +1,4 @@
-"""`ModelWrapper`: one of an application's models, with the inputs that its graphs are recorded on."""
+"""`ModelWrapper`: the prefill, decode or speculation model, and how requests are padded to its buckets."""
 
 import math
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ _EXECUTION = differences.IgnoredOption(
 
 
 def generate_buckets(min_length: int, max_length: int) -> list[int]:
-    """Powers of two, but not one that lies close below the last."""
+    """Return powers of two and then `max_length`, leaving out a power that is close below it."""
     return [2**power for power in range(int(math.log2(min_length)), round(math.log2(max_length)))] + [
         max_length
     ]
@@ -43,12 +43,10 @@ def _cast(module: nn.Module, dtype: torch.dtype) -> None:
 class DecoderModelInstance(BaseModelInstance):
     def __init__(self, model_cls: Any, config: InferenceConfig, **kwargs: Any) -> None:
         super().__init__(None, {})
-        self.model_cls, self.config, self.neuron_config, self.kwargs = (
-            model_cls,
-            config,
-            config.neuron_config,
-            kwargs,
-        )
+        self.model_cls = model_cls
+        self.config = config
+        self.neuron_config = config.neuron_config
+        self.kwargs = kwargs
 
     def load_module(self) -> None:
         self.module = self.model_cls(self.config, **self.kwargs)
@@ -64,7 +62,7 @@ class DecoderModelInstance(BaseModelInstance):
 
 
 class ModelWrapper(nn.Module):
-    """`model` is what runs its graphs, once the application is loaded."""
+    """One of an application's models. Once that is loaded, `model` runs the graphs."""
 
     def __init__(
         self,
@@ -87,7 +85,7 @@ class ModelWrapper(nn.Module):
         self.model: Any = None
 
     def extents(self) -> list[tuple[int, int]]:
-        """For each graph, its tokens and the positions that they attend to."""
+        """Return each graph's number of new tokens, and of positions that they attend to."""
         settings = self.neuron_config
         if not settings.is_prefill_stage:
             return [(settings.n_active_tokens, bucket) for bucket in settings.buckets]
@@ -95,7 +93,7 @@ class ModelWrapper(nn.Module):
         return [(bucket, bucket + prefix) for bucket in settings.buckets for prefix in prefixes]
 
     def blank_inputs(self, tokens: int, length: int) -> list[Tensor]:
-        """The ids, the mask, the positions, the cache's rows, the sampling, the adapters, and any blocks."""
+        """Make example ids, mask, positions, cache rows, sampling parameters, adapters and block table."""
         settings = self.neuron_config
         batch, draws = settings.batch_size, max(settings.speculation_length, 1)
         shapes = [(batch, tokens), (batch, length), (batch, tokens), (batch,), (batch,)]
@@ -128,7 +126,7 @@ class ModelWrapper(nn.Module):
 
 @dataclass(frozen=True)
 class Requests:
-    """Each tensor has a row for each sequence."""
+    """A batch of sequences to run. Each tensor has one row for each sequence."""
 
     ids: Tensor  # The new tokens, then padding.
     starts: Tensor  # The position of the first.
@@ -154,7 +152,7 @@ def _bucket(wrapper: ModelWrapper, needed: int, sizes: list[int]) -> int:
 
 
 def _fit_prefill(wrapper: ModelWrapper, requests: Requests) -> tuple[Requests, int, int]:
-    """`ids` are whole prompts, of which the cache holds the tokens before `starts`."""
+    """Choose a prefill bucket. `ids` are whole prompts, whose tokens before `starts` are cached."""
     extents = wrapper.extents()
     tokens = _bucket(wrapper, int((requests.ends - requests.starts).max()), [size for size, _ in extents])
     # Room that would be padding takes the end of the prefix.
@@ -165,7 +163,7 @@ def _fit_prefill(wrapper: ModelWrapper, requests: Requests) -> tuple[Requests, i
 
 
 def _fit_decode(wrapper: ModelWrapper, requests: Requests) -> tuple[Requests, int, int]:
-    """Speculation may run past the last bucket. Those tokens are not kept."""
+    """Choose a decode bucket. Speculation may run past the last one, and those tokens are dropped."""
     sizes = wrapper.neuron_config.buckets
     needed = max(int(requests.starts.max()) + 1, min(int(requests.ends.max()), max(sizes)))
     return requests, wrapper.neuron_config.n_active_tokens, _bucket(wrapper, needed, sizes)
@@ -198,7 +196,7 @@ def _run_batch(wrapper: ModelWrapper, requests: Requests) -> list[Tensor]:
 
 
 def run(wrapper: ModelWrapper, requests: Requests) -> list[Tensor]:
-    """More sequences than the graph's batch take several executions."""
+    """Run the requests, in several executions if they exceed the compiled batch size."""
     batch, count = wrapper.neuron_config.batch_size, len(requests.ids)
     if count <= batch:
         return _run_batch(wrapper, requests)

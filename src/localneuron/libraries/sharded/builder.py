@@ -1,8 +1,7 @@
-"""`ModelBuilder`: record rank 0's graphs with no weights, and cut a checkpoint into each rank's."""
+"""`ModelBuilder`: trace rank 0's graphs without weights, and shard a checkpoint for every rank."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from localneuron import differences, files
 from localneuron.compiler import flags
 from localneuron.device import span
 from localneuron.errors import InputError, warn
+from localneuron.files.writing import FilePath
 from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing import pipeline
@@ -21,6 +21,7 @@ from localneuron.libraries import options
 from localneuron.libraries.nxd.grid import recording_as
 from localneuron.libraries.nxd.groups import sharing_one_graph
 from localneuron.libraries.nxd.layers import SPMDRank
+from localneuron.libraries.nxd.placement import init_on_device
 from localneuron.libraries.nxd.sharding import run_preshard_hooks, splits_of
 from localneuron.libraries.sharded import checkpoints
 from localneuron.libraries.sharded.model import Bucket, ShardedModel
@@ -50,11 +51,11 @@ differences.Matched(
 )
 
 
-def shard_path(folder: pipeline.Folder, rank: int) -> Path:
+def shard_path(folder: FilePath, rank: int) -> Path:
     return Path(folder, f"tp{rank}_sharded_checkpoint.safetensors")
 
 
-def shard_files(folder: pipeline.Folder) -> list[Path]:
+def shard_files(folder: FilePath) -> list[Path]:
     return files.named(folder, r"tp\d+_sharded_checkpoint\.safetensors")
 
 
@@ -63,7 +64,7 @@ def read_shards(folder: Path, degree: int) -> list[State]:
     return files.read_consistently(lambda: paths, lambda: list(map(checkpoints.read_file, paths)))
 
 
-def write_shards(shards: Sequence[State], folder: checkpoints.Folder) -> None:
+def write_shards(shards: Sequence[State], folder: FilePath) -> None:
     with files.atomic_update(folder, lambda: shard_files(folder)) as new:
         for rank, shard in enumerate(shards):
             checkpoints.write_file(shard, shard_path(new, rank))
@@ -83,7 +84,7 @@ def holds_shards(folder: Path, shards: Sequence[State]) -> bool:
 
 
 class BaseModelInstance:
-    """`module_cls` makes one rank's module. `input_output_aliases` maps its state to outputs."""
+    """A model to trace. `module_cls` makes it, and `input_output_aliases` maps its state to outputs."""
 
     def __init__(self, module_cls: Callable[[], nn.Module] | None, input_output_aliases: Any) -> None:
         self.module: Any = None
@@ -97,23 +98,8 @@ class BaseModelInstance:
         return self.module, self.input_output_aliases[0]
 
 
-@contextmanager
-def _without_weights() -> Iterator[None]:
-    """Parameters move to the meta device as they are registered. Buffers keep their values."""
-
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
-        if weight is None or weight.is_meta:
-            return None
-        moved = nn.Parameter(weight.to("meta"), weight.requires_grad)
-        vars(moved).update(vars(weight))
-        return moved
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        yield
-
-
 def _skeleton(outputs: Any, aliased: set[int]) -> Any:
-    """The results without the state, with each tensor's number among those that are left."""
+    """Return the outputs' structure without the state, with each remaining tensor's index in its place."""
     seen, kept, dropped = itertools.count(), itertools.count(), object()
 
     def of(value: Any) -> Any:
@@ -146,7 +132,7 @@ class ModelBuilder:
         tp_degree: int,
         checkpoint_loader: Callable[[], State],
         *,
-        compiler_workdir: pipeline.Folder | None = None,
+        compiler_workdir: FilePath | None = None,
         logical_nc_config: int | None = None,
         start_rank_id: int = 0,
         pp_degree: int = 1,
@@ -187,7 +173,7 @@ class ModelBuilder:
         bucket_config: Any = None,
         priority_model_idx: int | None = None,
     ) -> "ModelBuilder":
-        """A graph for each of the examples."""
+        """Add a model, which gets one graph for each example."""
         options.note_set(_LAYOUTS, priority_model_idx=priority_model_idx is not None)
         words = flags.split(compiler_args)
         named = {word.partition("=")[0] for word in words}
@@ -202,7 +188,7 @@ class ModelBuilder:
         instance: BaseModelInstance, bucket: int = 0
     ) -> tuple[nn.Module, Mapping[Tensor, int]]:
         if instance.module is None:
-            with _without_weights():
+            with init_on_device(torch.device("meta")):
                 instance.load_module()
         module, aliases = instance.get(bucket)
         return module.eval(), aliases or {}
@@ -228,8 +214,8 @@ class ModelBuilder:
         captured, artifact = pipeline.compiled(module, inputs, aliases, entry.words, folder, True, name)
         return Bucket(entry.key, artifact, _skeleton(captured.outputs, set(aliases.values())))
 
-    def shard_checkpoint(self, serialize_path: pipeline.Folder | None = None) -> list[State]:
-        """Each rank's weights, as views of the checkpoint where they can be."""
+    def shard_checkpoint(self, serialize_path: FilePath | None = None) -> list[State]:
+        """Return each rank's weights, as views of the checkpoint where possible."""
         state = self.checkpoint_loader()
         shards: list[State] = [{} for _ in range(self.tp_degree)]
         spare: list[set[str]] = []
@@ -251,7 +237,7 @@ class ModelBuilder:
         return shards
 
     def _cut(self, module: nn.Module, wanted: State, state: State, shards: list[State]) -> set[str]:
-        """Returns the keys of the weights that `module` does not take."""
+        """Add the wanted weights to `shards`, and return the checkpoint's keys that `module` lacks."""
         run_preshard_hooks(module, state)
         for name, part in module.named_modules():
             if isinstance(part, SPMDRank):

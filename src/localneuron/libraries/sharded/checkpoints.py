@@ -1,4 +1,4 @@
-"""Read and write weights in Hugging Face's four layouts."""
+"""Read and write Hugging Face checkpoints: safetensors or `.bin`, in one file or in several."""
 
 import json
 import os
@@ -11,14 +11,13 @@ from torch import Tensor
 
 from localneuron import files
 from localneuron.errors import InputError
+from localneuron.files.writing import FilePath
 from localneuron.libraries import extras
 
 SAFETENSORS = "model.safetensors"
 _LAYOUTS = SAFETENSORS, f"{SAFETENSORS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
 _SAFETENSORS_FILES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
 _COPY_AGAIN = "Download or save it again."
-
-Folder = str | os.PathLike[str]
 
 
 def _invalid(path: Path, cause: str) -> InputError:
@@ -51,21 +50,21 @@ def read_file(path: Path) -> dict[str, Tensor]:
         raise _invalid(path, f"it is damaged or cut short ({error})") from None
 
 
-def has_weights(folder: Folder) -> bool:
+def has_weights(folder: FilePath) -> bool:
     return any(Path(folder, layout).exists() for layout in _LAYOUTS)
 
 
-def safetensors_in(folder: Folder) -> list[Path]:
-    """The files that an earlier save of weights left there, whole or in shards."""
+def safetensors_in(folder: FilePath) -> list[Path]:
+    """List the safetensors files and the index that an earlier save left in `folder`."""
     return files.named(folder, _SAFETENSORS_FILES)
 
 
-def exists(path: Folder) -> bool:
+def exists(path: FilePath) -> bool:
     return os.path.isfile(path) or has_weights(path)
 
 
-def _located(name: Folder) -> Path:
-    """A name that is no path is one on the Hugging Face hub."""
+def _located(name: FilePath) -> Path:
+    """Return a checkpoint's path, downloading it if `name` is a model on the Hugging Face hub."""
     text = os.fspath(name)
     if os.path.exists(text) or os.path.isabs(text) or text.startswith(".") or text.count("/") > 1:
         return Path(text)
@@ -76,8 +75,8 @@ def _located(name: Folder) -> Path:
     return folder
 
 
-def load_state_dict(state_dict_dir: Folder) -> dict[str, Tensor]:
-    """From a folder, a file or a name on the hub."""
+def load_state_dict(state_dict_dir: FilePath) -> dict[str, Tensor]:
+    """Load weights from a folder, a file or the Hugging Face hub."""
     folder = _located(state_dict_dir)
     keys = [folder] if folder.is_file() else [folder / layout for layout in _LAYOUTS]
     return files.read_consistently(lambda: keys, lambda: _read_layout(folder))
@@ -102,7 +101,7 @@ def _read_layout(folder: Path) -> dict[str, Tensor]:
 
 
 def write_file(state: Mapping[str, Tensor], path: Path, **metadata: str) -> None:
-    """Whole or not at all."""
+    """Write a safetensors file atomically."""
     # The format takes neither views nor tensors that share memory.
     owned = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in state.items()}
     data = extras.safetensors().torch.save(owned, {"format": "pt", **metadata})
@@ -111,7 +110,7 @@ def write_file(state: Mapping[str, Tensor], path: Path, **metadata: str) -> None
 
 
 def save_state_dict_safetensors(
-    state_dict: Mapping[str, Tensor], state_dict_dir: Folder, max_shard_size: int | str = "10GB"
+    state_dict: Mapping[str, Tensor], state_dict_dir: FilePath, max_shard_size: int | str = "10GB"
 ) -> None:
     split = extras.hub().split_torch_state_dict_into_shards(dict(state_dict), max_shard_size=max_shard_size)
     with files.atomic_update(state_dict_dir, lambda: safetensors_in(state_dict_dir)) as new:
@@ -123,8 +122,8 @@ def save_state_dict_safetensors(
                 file.write(json.dumps(index).encode())
 
 
-def save(state: Mapping[str, Tensor], path: Folder) -> None:
-    """Into a folder as safetensors, or with `torch.save` if `path` names such a file."""
+def save(state: Mapping[str, Tensor], path: FilePath) -> None:
+    """Save into a folder as safetensors, or with `torch.save` if `path` names such a file."""
     if Path(path).suffix not in (".pt", ".pth", ".bin") or os.path.isdir(path):
         return save_state_dict_safetensors(state, path)
     files.make_folder(Path(path).parent)

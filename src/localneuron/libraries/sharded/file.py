@@ -1,4 +1,4 @@
-"""A sharded model's graphs as one file: a zip of NEFFs, with a manifest. It holds no weights."""
+"""Save and load a `ShardedModel`'s graphs as a zip of NEFFs with a manifest. It holds no weights."""
 
 import json
 import zipfile
@@ -14,16 +14,7 @@ from localneuron.libraries.sharded.model import Bucket, ShardedModel
 
 FORMAT_VERSION = 1
 _MANIFEST = "localneuron.json"
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    LookupError,
-    TypeError,
-    ValueError,
-    RuntimeError,
-    OSError,
-)
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, RuntimeError, OSError
 
 
 def save(model: ShardedModel, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Graphs that every rank runs alike, on one set of weights and one state that stays on the device."""
+"""A compiled tensor-parallel model: its graphs, its weights, and state such as the KV cache."""
 
 import threading
 import weakref
@@ -42,7 +42,7 @@ _TORCHSCRIPT = differences.NotBuilt(
 
 @dataclass(frozen=True, eq=False)
 class Bucket:
-    """One graph. `results` is what a call returns, with the index of each tensor in its place."""
+    """One compiled graph. `results` is the structure that a call returns, with indices for tensors."""
 
     key: str
     artifact: Artifact
@@ -57,7 +57,7 @@ class Bucket:
 
     @property
     def predicted_seconds(self) -> float:
-        """Of a call, with its transfers."""
+        """The predicted time of one call, including its transfers."""
         compiled = self.artifact.compiled
         machine = Machine(largest_of(compiled.target), compiled.lnc_size)
         return compiled.schedule.seconds + host_seconds(compiled.memory.io, machine)
@@ -77,7 +77,7 @@ def _release(bookings: list[Booking]) -> None:
 
 
 class ShardedModel(nn.Module):
-    """A call runs the graph whose inputs have the shapes of the arguments."""
+    """Runs on every rank the graph whose input shapes match the arguments."""
 
     def __init__(self, degree: int, buckets: Sequence[Bucket]) -> None:
         super().__init__()
@@ -104,7 +104,7 @@ class ShardedModel(nn.Module):
         return self
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        """What `torch.jit.save` would call."""
+        """Refuse `torch.jit.save`, which calls this method."""
         cause = "it is no ScriptModule here"
         raise _TORCHSCRIPT.error(
             "Saving this model with TorchScript is not built",
@@ -113,7 +113,7 @@ class ShardedModel(nn.Module):
         )
 
     def predicted_bytes(self) -> dict[str, int]:
-        """Of each core."""
+        """Return the predicted memory use of each core, by category."""
         plans = [bucket.artifact.compiled.memory for bucket in self.buckets]
         fixed = FIXED_CODE_BYTES * self.buckets[0].artifact.compiled.lnc_size
         return {
@@ -186,7 +186,7 @@ class ShardedModel(nn.Module):
                     raise InputError(subject, cause=cause, fix=fix)
 
     def _taken(self, shards: Sequence[Shard], label: str, copy: bool, spill: Spill) -> Iterator[Weight]:
-        """Ranks that hold the same memory get the same weight."""
+        """Pop one weight from every shard. Ranks whose tensors share memory get the same `Weight`."""
         dtype, made = TORCH_DTYPES[self.weight_types[label].dtype], dict[Hashable, Weight]()
         for tensor in [shard.pop(label).detach() for shard in shards]:
             key = tensor.data_ptr(), tensor.stride()
@@ -205,7 +205,7 @@ class ShardedModel(nn.Module):
             ]
 
     def state_of(self, rank: int) -> dict[str, Tensor]:
-        """Views of a rank's state, which the next call overwrites."""
+        """Return views of a rank's state, which the next call overwrites."""
         own = self._state[rank].items()
         raw = {label: xla.memory_of(x, self.state_types[label]).view(np.uint8) for label, x in own}
         return {n: torch.from_numpy(x).view(TORCH_DTYPES[self.state_types[n].dtype]) for n, x in raw.items()}
@@ -238,7 +238,7 @@ class ShardedModel(nn.Module):
         return _filled(bucket.results, list(map(from_buffer, outputs)))
 
     def _build(self, bucket: Bucket) -> span.Span:
-        """Only a graph that is used is built for the host."""
+        """Build a graph's host executable. This happens at its first call, so unused buckets cost nothing."""
         if self._weights is None:
             raise DeviceError(
                 "This model is not initialized",

@@ -14,6 +14,7 @@ from localneuron.compiler import flags
 from localneuron.compiler.program import Role
 from localneuron.device import span
 from localneuron.errors import DeviceValueError, InputError
+from localneuron.files.writing import FilePath
 from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.dtypes import from_buffer, to_buffer
 from localneuron.frontends.torch.inference import buckets
@@ -21,7 +22,7 @@ from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing.binding import Binding, check_argument
 from localneuron.frontends.torch.tracing.loader import Place
 from localneuron.frontends.torch.tracing.operators import bindings_in
-from localneuron.frontends.torch.tracing.pipeline import Folder, arguments_of, trace_whole
+from localneuron.frontends.torch.tracing.pipeline import arguments_of, trace_whole
 from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
 from localneuron.libraries import extras
 from localneuron.libraries.nxd.grid import recording_as
@@ -46,7 +47,7 @@ _RankCall = tuple[Binding, list[Tensor]]
 
 
 class _RankCalls:
-    """The other ranks are called first, and only leave their tensors. Rank 0's call then runs them all."""
+    """Collects the other ranks' arguments, so that rank 0's call can run all the ranks together."""
 
     def __init__(self) -> None:
         self.calls: list[_RankCall] = []
@@ -93,7 +94,7 @@ def _program(binding: Binding) -> Any:
 
 
 class TensorParallelNeuronModel(nn.Module):
-    """`models` has a traced module for each rank. A call gives rank 0's results."""
+    """Calls the traced module of each rank in `models`, and returns rank 0's results."""
 
     def __init__(self, models: Sequence[torch.jit.ScriptModule]) -> None:
         super().__init__()
@@ -104,7 +105,7 @@ class TensorParallelNeuronModel(nn.Module):
                 binding.joint_call = self._rank_calls.leave if rank else self._rank_calls.lead
 
     def load(self) -> None:
-        """Rank r takes this process's core r."""
+        """Load rank r on this process's core r."""
         span.cores_for(current_simulation(), self.tp_degree)
         for rank, model in enumerate(self.models):
             bindings_in(model)[0].loader.load(Place(rank, 1))
@@ -126,14 +127,14 @@ class TensorParallelNeuronModel(nn.Module):
 def parallel_model_trace(
     func: Callable[..., Any],
     example_inputs: Any,
-    compiler_workdir: Folder | None = None,
+    compiler_workdir: FilePath | None = None,
     compiler_args: str | Sequence[str] | None = None,
     inline_weights_to_neff: bool = True,
     bucket_config: buckets.BucketModelConfig | None = None,
     tp_degree: int = 1,
     max_parallel_compilations: int | None = None,
 ) -> TensorParallelNeuronModel:
-    """`func` returns a model and its `input_output_aliases`, and is called once as each rank."""
+    """Trace each rank. `func` is called once for each, and returns a model and its aliases."""
     install()
     options = default_options(flags.split(compiler_args))
     span.check_degree(tp_degree, options.target, options.lnc_size)
@@ -165,7 +166,7 @@ def parallel_model_trace(
     return TensorParallelNeuronModel(models)
 
 
-def parallel_model_save(model: TensorParallelNeuronModel, save_dir: Folder) -> None:
+def parallel_model_save(model: TensorParallelNeuronModel, save_dir: FilePath) -> None:
     with files.atomic_update(save_dir, lambda: files.named(save_dir, r"tp_\d+\.pt")) as new:
         for rank, traced in enumerate(model.models):
             with files.atomic_write(new / f"tp_{rank}.pt") as file:
@@ -174,7 +175,7 @@ def parallel_model_save(model: TensorParallelNeuronModel, save_dir: Folder) -> N
             file.write(json.dumps({"format": FORMAT_VERSION, "tp_degree": model.tp_degree}).encode())
 
 
-def parallel_model_load(load_dir: Folder) -> TensorParallelNeuronModel:
+def parallel_model_load(load_dir: FilePath) -> TensorParallelNeuronModel:
     install()
     path = Path(load_dir, _MANIFEST)
     model = TensorParallelNeuronModel(files.read_consistently(lambda: [path], lambda: _read_ranks(path)))

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.files.writing import FilePath
 from localneuron.libraries import options
 from localneuron.libraries.decoder.config import DecoderConfig
 from localneuron.libraries.decoder.projection import matches_any
 from localneuron.libraries.decoder.rotary import scaling_kind
 from localneuron.libraries.nxdi import neuron_config as nxdi
-from localneuron.libraries.nxdi.inference_config import Folder, InferenceConfig, load_pretrained_config
+from localneuron.libraries.nxdi.inference_config import InferenceConfig, load_pretrained_config
 from localneuron.libraries.nxdi.models import DecoderInferenceConfig, NeuronDecoderForCausalLM
 from localneuron.libraries.nxdi.quantization import quantized
 from localneuron.libraries.sharded.builder import State
@@ -50,6 +51,7 @@ def _ignored(sizes: DecoderConfig) -> dict[str, bool]:
 
 
 def check_family(config: Any, sizes: DecoderConfig) -> None:
+    """Report where the real library ignores or refuses a config field, as its source of 2.21 does."""
     if sizes.family.is_gated:
         own = options.changed(vars(config), {"rotary_percentage": 1, "position_interpolation_factor": 1})
         options.refuse_set(_OWN_FIELDS, "The config", **dict.fromkeys(own, True))
@@ -80,24 +82,20 @@ def _token_buckets(sizes: Sizes) -> list[int]:
 
 
 def _context_buckets(estimate: Sizes | None, tokens: list[int]) -> list[int]:
-    sizes = (
-        [size // 2 for size in tokens]
-        if estimate is None
-        else [estimate]
-        if isinstance(estimate, int)
-        else estimate
-    )
+    if estimate is None:
+        estimate = [size // 2 for size in tokens]
+    sizes = [estimate] if isinstance(estimate, int) else estimate
     return sorted({min(max(size, 1), tokens[-1]) for size in sizes})
 
 
 class _Settings(nxdi.NeuronConfig):
     def check_special_scalars(self) -> None:
-        """This library builds its graphs without PyTorch, so fp8 needs no variable."""
+        """Skip the check: this library builds its graphs without PyTorch, so fp8 needs no variable."""
 
 
 def inference_config(
     hf_config: Any,
-    path: Folder,
+    path: FilePath,
     own: NeuronConfig,
     n_positions: Sizes,
     estimate: Sizes | None,
@@ -137,8 +135,8 @@ def inference_config(
 
 class Application(NeuronDecoderForCausalLM):
     @classmethod
-    def get_state_dict(cls, model_path: Folder, config: InferenceConfig) -> State:
-        """Weights are quantised as they are loaded."""
+    def get_state_dict(cls, model_path: FilePath, config: InferenceConfig) -> State:
+        """Load the checkpoint, and quantise it on the way."""
         state, settings = super().get_state_dict(model_path, config), config.neuron_config
         for name in [name for name in state if settings.quantized and name.endswith("_proj.weight")]:
             if not matches_any(layer := name.removesuffix(".weight"), settings.modules_to_not_convert):
@@ -147,7 +145,7 @@ class Application(NeuronDecoderForCausalLM):
         return state
 
     def forward(self, input_ids: Any = None, seq_ids: Tensor | None = None, **keywords: Any) -> Any:  # type: ignore[override]
-        """What a prompt has beyond the last context bucket is fed one token at a time."""
+        """Prefill up to the largest context bucket, and decode the rest of a prompt token by token."""
         positions, most = keywords.get("position_ids"), max(self.context_encoding_model.neuron_config.buckets)
         is_prefill = positions is None or positions.min() == 0
         if not is_prefill or input_ids.shape[1] <= most:
@@ -157,10 +155,8 @@ class Application(NeuronDecoderForCausalLM):
         )
         mask = torch.arange(most) < lengths[:, None]
         output = super().forward(ids[:, :most], seq_ids, attention_mask=mask, **keywords)
-        rows, sampling = (
-            torch.arange(len(ids)) if seq_ids is None else seq_ids,
-            keywords.get("sampling_params"),
-        )
+        rows = torch.arange(len(ids)) if seq_ids is None else seq_ids
+        sampling = keywords.get("sampling_params")
         for position in range(most, int(lengths.max())):
             left = lengths > position
             own = sampling if sampling is None or len(sampling) == 1 else sampling[left]
@@ -175,7 +171,7 @@ class Application(NeuronDecoderForCausalLM):
 
 
 class Continuation:
-    """Stands in for an application in `generate`, whose own positions would start from 0."""
+    """Wraps an application for `sample(cache_ids=...)`, so that `generate` starts at those positions."""
 
     def __init__(self, application: Any, step: Callable[[Tensor, Tensor], Any], cache_ids: Tensor) -> None:
         self._application, self._step, self._cache_ids = application, step, cache_ids

@@ -1,4 +1,4 @@
-"""The library's own configs, which are neither NxD Inference's nor Hugging Face's."""
+"""transformers-neuronx's configs and stopping criteria, which differ from Hugging Face's."""
 
 import enum
 from dataclasses import dataclass
@@ -101,7 +101,7 @@ class ContinuousBatchingConfig:
 
 @dataclass
 class GenerationConfig:
-    """With `per_batch_line`, the sampling parameters are lists."""
+    """The settings of on-device sampling. With `per_batch_line`, the sampling parameters are lists."""
 
     max_length: int | None = None
     do_sample: bool = False

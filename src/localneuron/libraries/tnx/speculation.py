@@ -1,4 +1,4 @@
-"""Speculation with a draft: in one graph with its target, or beside it. Both stop at the end token."""
+"""Speculative decoding in transformers-neuronx, with a fused or a separate draft model."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _UNBUILT = differences.NotBuilt("A proposer or an acceptor of your own in transf
 
 
 class FusedSpeculativeDecoder:
-    """The draft draft_tokens `k` tokens at a time."""
+    """Runs the draft and the target model in one graph. The draft proposes `k` tokens at a time."""
 
     def __init__(self, draft: NeuronModelBase, target: NeuronModelBase, k: int = 2) -> None:
         self.draft, self.target, self.k = draft, target, k
@@ -54,11 +54,11 @@ class DraftModelForSpeculation:
 
 
 class DefaultTokenAcceptor:
-    """Keeps the target's distribution."""
+    """Accepts draft tokens so that the output keeps the target model's distribution."""
 
 
 class SpeculativeGenerator:
-    """Samples from the target's whole distribution, which checks `k` tokens at a time."""
+    """Samples from the target model's whole distribution, verifying `k` tokens at a time."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class SpeculativeGenerator:
         eos_token_id: int | None = None,
         streamer: Any = None,
     ) -> Tensor:
-        """It takes one prompt, so nothing needs `pad_token_id`."""
+        """Generate from one prompt, which needs no `pad_token_id`."""
         application = self.target.application
         if application.neuron_config.speculation_length != self.k:
             raise DeviceValueError(

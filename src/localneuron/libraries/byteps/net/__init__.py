@@ -1,1 +1,1 @@
-"""What every role uses to talk: sockets, authentication, messages and membership."""
+"""The networking that all roles share: sockets, authentication, messages and membership."""

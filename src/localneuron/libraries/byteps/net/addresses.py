@@ -1,4 +1,4 @@
-"""Where roles listen. No wildcard is bound unless the user asks for one."""
+"""The addresses that roles listen on. No wildcard is bound unless the user asks for one."""
 
 import fcntl
 import hashlib
@@ -32,7 +32,7 @@ def scheduler_address(job: Job) -> str:
 
 
 def endpoint(address: str, port: int) -> str:
-    """Port 0 is any free one."""
+    """Make a ZeroMQ endpoint. Port 0 means any free port."""
     if byteps.DMLC_LOCAL.get():
         return f"ipc://@localneuron-ps-{os.geteuid()}-{port or os.urandom(8).hex()}"
     return f"tcp://{f'[{address}]' if ':' in address else address}:{port or '*'}"
@@ -62,7 +62,7 @@ def address_towards_scheduler(job: Job) -> str:
 
 
 def local_endpoint(place: RankInfo, secret: bytes, generation: int) -> str:
-    """Where a worker's ranks meet: private to the job and the worker, and new after each `resume`."""
+    """Return the endpoint for a worker's local ranks. It is private to them, and new after `resume`."""
     identity = (secret, place.job.host, place.job.port, place.worker, byteps.PS_LAUNCH.get(), generation)
     name = "byteps-" + hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
     folder = byteps.BYTEPS_SOCKET_PATH.get()

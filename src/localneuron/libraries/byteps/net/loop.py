@@ -1,4 +1,4 @@
-"""A role's event loop. Only the thread that is turning it may touch its sockets.
+"""A role's event loop. Only the thread that is running it may touch its sockets.
 
 A ZeroMQ socket's descriptor signals a change once, and any call on the socket may swallow that signal. So a
 socket that has been used counts as unsettled until it is found empty. `zmq.Poller` instead asks every socket
@@ -64,7 +64,7 @@ class Loop:
         self.socket(zmq.PAIR, lambda frames: reader(frames[0].buffer[:2].cast("H")[0])).connect(endpoint)
 
     def send(self, socket: zmq.Socket, frames: Sequence[Any]) -> bool:
-        """False if the peer has gone. Arrays are not copied, so must not change until it answers."""
+        """Send, and return False if the peer has gone. Arrays must not change until the peer answers."""
         self._maybe_readable[socket] = _POLLIN
         try:
             for frame in frames[:-1]:
@@ -75,7 +75,7 @@ class Loop:
         return True
 
     def call_soon(self, call: Callable[[], None], wake: bool = True) -> None:
-        """From any thread."""
+        """Schedule a call on the loop, from any thread."""
         self._calls.append(call)
         if wake:
             self.wake()
@@ -86,7 +86,7 @@ class Loop:
                 os.eventfd_write(self._wakeup_fd, 1)
 
     def turn(self, seconds: float = TICK_SECONDS) -> bool:
-        """Handle what is due, or wait up to that long for something. Tells whether anything came."""
+        """Handle what is due, waiting up to `seconds` for it. Return whether anything happened."""
         if self._calls:
             while self._calls:
                 self._calls.popleft()()
@@ -115,7 +115,7 @@ class Loop:
             pass
 
     def keep_only(self, *sockets: zmq.Socket) -> None:
-        """Stop all other work."""
+        """Stop all work except reading these sockets."""
         for socket in self._readers.keys() - sockets:
             self._readers[socket] = lambda frames: None
         self._calls = deque(maxlen=0)

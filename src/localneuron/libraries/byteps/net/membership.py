@@ -1,4 +1,4 @@
-"""A hub and the links to it: joining, agreeing, noticing a loss, and ending together.
+"""Job membership: joining a hub, agreeing on settings, detecting failures and ending together.
 
 The scheduler is the hub of the servers and workers. A worker's root is the hub of its other ranks.
 """
@@ -20,8 +20,7 @@ from localneuron.libraries.byteps.net.loop import Loop, flush_on_close
 from localneuron.settings import byteps
 
 differences.Harmless(
-    "Unlike in BytePS, a fault ends every role non-zero, and heartbeats are on by default.",
-    "real library",
+    "Unlike in BytePS, a fault ends every role non-zero, and heartbeats are on by default.", "real library"
 )
 
 Handlers = Mapping[str, Callable[..., None]]
@@ -55,7 +54,7 @@ def _lost(who: object) -> JobError:
 
 
 class JoinTimeout:
-    """Says from time to time who is awaited, and gives up at the join timeout."""
+    """Logs from time to time which roles are missing, and raises at the join timeout."""
 
     def __init__(self) -> None:
         self._limit = byteps.PS_JOIN_TIMEOUT.get()
@@ -66,7 +65,7 @@ class JoinTimeout:
         self._next_report = self._since + _FIRST_PROGRESS_SECONDS
 
     def wait_for(self, absent: str) -> str | None:
-        """Gives what it has logged, if anything."""
+        """Log that `absent` is awaited if a report is due, and return the text."""
         now = time.monotonic()
         if self._limit and now - self._since >= self._limit:
             raise JobError(
@@ -96,7 +95,7 @@ class Member:
 
 
 class Hub:
-    """Handlers take the sender and the message's fields. `complete` is called once everyone has joined."""
+    """The coordinator of its members. Handlers get the sender and the fields. `complete` runs once."""
 
     def __init__(
         self,
@@ -157,7 +156,7 @@ class Hub:
             self._send(peer, messages.encode("fail", text=text))
 
     def notify_late_joiners(self) -> None:
-        """After `fail`. They would otherwise wait for a hub that has been and gone."""
+        """After `fail`, stay to tell the roles that are still starting, which would otherwise wait."""
         self._loop.keep_only(self._socket, self._zap_handler)
         deadline = time.monotonic() + _LATE_JOINER_SECONDS
         while self._is_listening and len(self._heard) < sum(self._expected.values()):

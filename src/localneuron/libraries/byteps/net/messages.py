@@ -1,4 +1,4 @@
-"""The messages that run a job: one frame of JSON each, checked against a table. Nothing is unpickled."""
+"""Control messages: one JSON frame each, checked against a schema. Nothing is unpickled."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Who may connect. ZeroMQ checks a peer during the handshake, so a stranger's bytes never reach a role."""
+"""Authentication and encryption. ZeroMQ checks a peer in the handshake, before a role reads from it."""
 
 import hmac
 import os
@@ -27,7 +27,7 @@ def new_secret() -> str:
 
 
 def job_secret(*reachable_at: str) -> bytes:
-    """The secret of a job that listens on these addresses."""
+    """Return the secret of a job that listens on these addresses."""
     if (given := byteps.PS_SECRET.get()) is not None:
         if len(given) < _SHORTEST_SECRET:
             raise SettingError(
@@ -83,7 +83,7 @@ def _key_pair(secret: bytes, side: bytes) -> tuple[bytes, bytes]:
 
 
 def guard(loop: Loop, listener: zmq.Socket, secret: bytes, encrypted: bool = True) -> zmq.Socket:
-    """Admit only peers that know the secret. Gives the socket that decides, of which a loop has one."""
+    """Admit only peers that know the secret. Return the ZAP handler, of which a loop has one."""
     if encrypted:
         listener.curve_server, listener.curve_secretkey = True, _key_pair(secret, b"listener")[1]
         expected = z85.decode(_key_pair(secret, b"dialler")[0])

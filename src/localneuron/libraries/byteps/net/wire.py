@@ -1,4 +1,4 @@
-"""The frames between workers and servers: a header, the raw values, and a lossy compressor's options."""
+"""The data protocol between workers and servers: a header, raw values and a compressor's options."""
 
 import math
 import struct
@@ -25,7 +25,7 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 class MalformedError(ValueError):
-    """The message is dropped, and the job goes on."""
+    """An invalid message. It is dropped, and the job goes on."""
 
 
 class Kind(IntEnum):
@@ -65,7 +65,7 @@ class Packet(NamedTuple):
 
 
 def largest_frame(partition_bytes: int) -> int:
-    """Top-k can spend eight bytes on a value of two."""
+    """Return the largest valid frame's size. Top-k can spend eight bytes on a two-byte value."""
     return 4 * partition_bytes + _CIPHER_BYTES
 
 
@@ -77,7 +77,7 @@ def encode(packet: Packet) -> list[Any]:
 
 
 def decode(frames: Sequence[Any], partition_bytes: int) -> Packet:
-    """The values share the frame's memory."""
+    """Parse and check a packet. Its values share the frame's memory."""
     if not 2 <= len(frames) <= 3 or len(frames[0]) != _HEADER.size:
         raise MalformedError("it has no header")
     magic, version, kind_code, dtype_code, key, round, length, priority, rate = _HEADER.unpack(frames[0])

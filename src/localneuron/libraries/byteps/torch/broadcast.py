@@ -1,4 +1,4 @@
-"""Give every rank one rank's parameters, optimizer state or objects. The values travel as copies."""
+"""Broadcast one rank's parameters, optimizer state or objects to every rank."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ _FIRST_STEP = differences.DeviceFault(
 
 
 def broadcast_parameters(params: Any, root_rank: int, prefix: str = "Parameter.") -> None:
-    """In place. `params` is a dictionary such as a `state_dict()`, or a list of tensors or named pairs."""
+    """Broadcast in place a dict such as a `state_dict()`, or a list of tensors or named pairs."""
     if isinstance(params, Mapping):
         named = [(key, params[key]) for key in sorted(params)]
     elif isinstance(params, list):
@@ -44,7 +44,7 @@ def broadcast_tensors(named: Iterable[tuple[str, Tensor]], root_rank: int) -> No
 
 
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
-    """The root's object, by pickle: whoever knows the job's secret can run code here."""
+    """Return the root's object. It is pickled, so whoever knows the job's secret can run code here."""
     name = f"Object.{name}" if name else "Object"  # Not the type's name, since other ranks often pass None.
     data = cloudpickle.dumps(obj) if basics.rank() == root_rank else b""
     length = torch.tensor([len(data)], device="cpu")
@@ -68,7 +68,7 @@ class _TensorSpec(NamedTuple):
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter."
 ) -> None:
-    """The root's state and group options replace the others'. No step is taken, even if there is no state."""
+    """Copy the root's state and group options to all ranks. It takes no step, even with no state."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("cannot broadcast torch.optim.LBFGS state")
     groups, name = optimizer.param_groups, f"{prefix}optimizer"

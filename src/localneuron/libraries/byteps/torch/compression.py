@@ -1,4 +1,4 @@
-"""How gradients are made smaller for the journey."""
+"""Gradient compression for the PyTorch binding."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -18,7 +18,7 @@ _PARAMS = differences.PossibleRefusal(
 
 
 class NoneCompressor:
-    """Any object with these two methods will do as a compression."""
+    """No compression. Any object with these two methods can be used as a compression."""
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
@@ -43,7 +43,7 @@ class FP16Compressor:
 
 @dataclass(frozen=True)
 class Lossy:
-    """The engine compresses each part, after `first` has had the whole tensor."""
+    """A lossy compression, which the engine applies to each partition after `first`."""
 
     compressor: Compressor
     first: Any = NoneCompressor
@@ -56,19 +56,19 @@ class Lossy:
 
 
 class Compression:
-    """With `ef="vanilla"`, what a lossy compressor leaves out of one transfer joins the next."""
+    """The compressions. With `ef="vanilla"`, what one transfer drops is added to the next."""
 
     none = NoneCompressor
     fp16 = FP16Compressor
 
     @staticmethod
     def onebit(scaling: bool = False, ef: str | None = None) -> Lossy:
-        """Signs alone, times the mean magnitude if `scaling`."""
+        """Send only signs, times the mean magnitude if `scaling`."""
         return Lossy(Compressor("onebit", scaling=scaling, ef=ef))
 
     @staticmethod
     def topk(k: float, ef: str | None = None) -> Lossy:
-        """The `k` largest magnitudes of each part, or that fraction if `k` is below 1."""
+        """Send each partition's `k` largest magnitudes, or that fraction of it if `k` is below 1."""
         return Lossy(Compressor("topk", k, ef=ef))
 
     @staticmethod
@@ -79,12 +79,12 @@ class Compression:
     def dithering(
         k: int, partition: str = "linear", normalize: str = "max", seed: int = 0, ef: str | None = None
     ) -> Lossy:
-        """Stochastic rounding to `k` levels above zero, evenly spaced or `natural` powers of two."""
+        """Round stochastically to `k` levels above zero: evenly spaced, or `natural` powers of two."""
         return Lossy(Compressor("dithering", k, seed=seed, partition=partition, normalize=normalize, ef=ef))
 
 
 def from_params(params: Mapping[str, Any], compression: Any) -> tuple[Any, bool]:
-    """Read `compression_params`. Gives the compression, and whether Nesterov momentum comes before it."""
+    """Read `compression_params`. Return the compression, and whether Nesterov momentum precedes it."""
     options = dict(params)
     known = [*(field.name for field in fields(Compressor)), "momentum", "fp16"]
     if unknown := [name for name in options if name not in known]:

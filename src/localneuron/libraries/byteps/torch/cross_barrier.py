@@ -28,7 +28,7 @@ def CrossBarrier(
     backward_passes_per_step: int = 1,
     num_steps: int = 10**6,
 ) -> Any:
-    """Step `num_steps` waits for every update, as do `synchronize` and either `state_dict`."""
+    """Wrap an optimizer. Step `num_steps`, `synchronize` and `state_dict` wait for every update."""
     if not isinstance(optimizer, _OPTIMIZERS):
         raise ValueError("Invalid optimizer! Only support SGD, Adam and RMSprop.")
     named = model.named_parameters() if named_parameters is None else named_parameters
@@ -91,7 +91,7 @@ class _CrossBarrier(Distributed):
 
     @torch.no_grad()
     def _update(self, average: Average, group: dict[str, Any], state: dict[str, Any]) -> None:
-        """The optimizer's own step, for one parameter, with the options that its group had at `step`."""
+        """Run the optimizer's step for one parameter, with the options that its group had at `step`."""
         weights = average.parameter.data
         weights.grad = average.wait()
         single = object.__new__(type(self._original))

@@ -24,7 +24,7 @@ _hooks: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def unique_name(parameter: Tensor, wanted: str) -> str:
-    """A parameter keeps its first name, and another model's `0.weight` becomes `0.weight#2`."""
+    """Return a parameter's unique name. A second model's `0.weight` becomes `0.weight#2`."""
     if parameter not in _names:
         _name_uses[wanted] += 1
         _names[parameter] = wanted if _name_uses[wanted] == 1 else f"{wanted}#{_name_uses[wanted]}"
@@ -54,7 +54,7 @@ class _Slot:
 
 @dataclass(eq=False)
 class Average:
-    """One parameter's gradient, on its way."""
+    """One parameter's gradient while it is being averaged."""
 
     parameter: Tensor
     gradient: Tensor | None  # This rank's.
@@ -69,7 +69,7 @@ class Average:
         return now is not None and (now is not self.gradient or now._version != self.version)
 
     def wait(self) -> Tensor | None:
-        """None if no rank had a gradient, so that the optimizer skips it as it would in one process."""
+        """Return the average, or None if no rank had a gradient, so that the optimizer skips it."""
         average = self.restore(self.pending.wait())
         if self.gradient is None:
             return average if self.is_used_anywhere() else None
@@ -91,7 +91,7 @@ class Gradients:
         return any(slot.sent for slot in self._slots.values())
 
     def watch(self, named: Iterable[tuple[str, Tensor]]) -> None:
-        """Earlier parameters get the higher priority, since the next forward pass needs them first."""
+        """Hook the parameters. Earlier ones get priority, since the next forward pass needs them first."""
         for name, parameter in named:
             if parameter.requires_grad and parameter not in self._slots:
                 self._slots[parameter] = _Slot(parameter, f"Gradient.{name}", -len(self._slots))
@@ -102,7 +102,7 @@ class Gradients:
                 _hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
 
     def send_all(self) -> tuple[list[Average], PendingTensor | None]:
-        """Send what no hook has sent. Gives the averages, and the transfer that tells which are in use."""
+        """Send what no hook has sent. Return the averages, and the transfer that says which are used."""
         slots = [slot for slot in self._slots.values() if slot.sent or slot.parameter.requires_grad]
         if not slots or not has_peers():
             return [], None
@@ -133,7 +133,7 @@ class Gradients:
             used_flags.wait()
 
     def discard(self) -> None:
-        """Gradients that are not wanted, as in a GAN, must neither land later nor count as passes."""
+        """Drop unwanted gradients, as in a GAN, so that they neither arrive later nor count as passes."""
         if self.is_under_way:
             self.synchronize()
         for slot in self._slots.values():
@@ -179,7 +179,7 @@ class Gradients:
 
 
 def _shares_memory(tensor: Tensor) -> bool:
-    """Autograd may keep as `.grad` a view of a gradient that the rest of the pass has yet to read."""
+    """Whether `.grad` is a view of a gradient that the rest of the backward pass has yet to read."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor and `storage` are two.
 

@@ -24,7 +24,7 @@ def push_pull(
     priority: int = 0,
     compression: Any = Compression.none,
 ) -> Tensor:
-    """A new tensor. It is differentiable: the gradient goes through a `push_pull` of its own."""
+    """Return the average or the sum as a new tensor. Its gradient goes through a `push_pull` too."""
     if name is None:
         raise AssertionError("To manually call push_pull, you must specify a name by name=...")
     compressed, context = compression.compress(tensor)
@@ -38,7 +38,7 @@ def push_pull(
 def push_pull_async(
     tensor: Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: int = 0
 ) -> int:
-    """A handle for `poll` and `synchronize`. Leave the tensor as it is until then."""
+    """Return a handle for `poll` and `synchronize`. Leave the tensor unchanged until then."""
     return _handle(_start(tensor, False, average, name, priority))
 
 

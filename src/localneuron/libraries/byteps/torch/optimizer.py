@@ -21,15 +21,12 @@ from localneuron.libraries.byteps.torch.ops import push_pull
 from localneuron.libraries.byteps.torch.pending import PendingTensor, check
 from localneuron.libraries.byteps.worker import basics
 
-differences.Harmless(
-    "An asynchronous total starts from rank 0's weights.",
-    "real library",
-)
+differences.Harmless("An asynchronous total starts from rank 0's weights.", "real library")
 
 
 @contextmanager
 def exchanging_changes(named: Sequence[tuple[str, Tensor]]) -> Iterator[None]:
-    """Around an optimizer's step."""
+    """Make the step in this block asynchronous: push its change, and pull the servers' weights."""
     seeded = basics.engine().seeded
     named = [(f"AsyncParam.{name}", parameter) for name, parameter in named if parameter.requires_grad]
     before = [parameter.detach().clone() for _, parameter in named]
@@ -56,7 +53,7 @@ def DistributedOptimizer(
     backward_passes_per_step: int = 1,
     compression_params: Mapping[str, Any] | None = None,
 ) -> Any:
-    """An optimizer of a subclass of this one's class, which shares its groups and its state."""
+    """Return an instance of a subclass of the optimizer's class, which shares its groups and state."""
     return wrap(
         Distributed, optimizer, named_parameters, compression, backward_passes_per_step, compression_params
     )
@@ -87,7 +84,7 @@ def _checked_names(named_parameters: Iterable[tuple[str, Tensor]] | None) -> dic
 
 
 class Distributed(Optimizer):
-    """What the subclass adds. It comes before the optimizer's own class."""
+    """The mixin that `DistributedOptimizer` puts before the optimizer's own class."""
 
     def _distribute(
         self,
@@ -117,7 +114,7 @@ class Distributed(Optimizer):
         declare_in_order(name for name, _ in self._watch())
 
     def _watch(self) -> list[tuple[str, Tensor]]:
-        """Again at each step, since groups can be added and parameters unfrozen."""
+        """Hook the parameters. This runs at each step, as groups can be added and parameters unfrozen."""
         self._group_of = {p: index for index, group in enumerate(self.param_groups) for p in group["params"]}
         in_order = dict.fromkeys([*(p for p in self._given_names if p in self._group_of), *self._group_of])
         names = (self._given_names.get(p, f"push_pull.noname.{i}") for i, p in enumerate(in_order))
@@ -127,7 +124,7 @@ class Distributed(Optimizer):
         return named
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """The passes' gradients are summed, and sent after the last."""
+        """Accumulate gradients over this many backward passes, and send them after the last."""
         if not isinstance(passes, int) or passes < 1:
             raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes!r}.")
         self.backward_passes_per_step = self._gradients.passes_per_step = passes
@@ -139,7 +136,7 @@ class Distributed(Optimizer):
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """For a `step` after one's own `synchronize`, as when clipping."""
+        """Let `step` skip its `synchronize`, for a script that has called it to clip the gradients."""
         if self._is_async:
             raise AssertionError("skip_synchronize cannot be used in async training")
         self._synchronizes = False
@@ -199,7 +196,7 @@ class Distributed(Optimizer):
 
     @contextmanager
     def _without_momentum(self) -> Iterator[None]:
-        """Where momentum came before the compressor, the step must not add it again."""
+        """Turn the optimizer's momentum off if it was already applied before the compressor."""
         groups = self.param_groups if self._adds_momentum and has_peers() else []
         momenta = [group["momentum"] for group in groups]
         for group in groups:

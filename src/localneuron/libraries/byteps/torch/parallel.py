@@ -14,8 +14,7 @@ from localneuron.libraries.byteps.torch.compression import Compression
 from localneuron.libraries.byteps.torch.gradients import Gradients, declare_in_order, has_peers, unique_name
 
 differences.Harmless(
-    "`DistributedDataParallel` leaves the module where it is, whatever `device_ids` names.",
-    "real library",
+    "`DistributedDataParallel` leaves the module where it is, whatever `device_ids` names.", "real library"
 )
 
 
@@ -56,7 +55,7 @@ class DistributedDataParallel(torch.nn.Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in this block add up locally, until one outside it."""
+        """Accumulate gradients locally in this block. The next backward pass outside it averages them."""
         was_paused, self._gradients.is_paused = self._gradients.is_paused, True
         try:
             yield

@@ -1,4 +1,4 @@
-"""A tensor on its way through the engine.
+"""A PyTorch tensor's transfer in progress.
 
 A CPU tensor's own memory is sent at once. Reading an `xla` tensor would cut the graph, so all such transfers
 are held until one is waited for; then one graph computes them all.
@@ -55,7 +55,7 @@ def check(tensor: Tensor, kind: Kind) -> None:
 
 
 class PendingTensor:
-    """`tensor` has passed `check`. The result goes to `output`, which may be the same. Any strides do."""
+    """Transfers a tensor that has passed `check` into `output`, which may be the same tensor."""
 
     def __init__(
         self, tensor: Tensor, output: Tensor, name: str, kind: Kind, waits: bool = False, **options: Any

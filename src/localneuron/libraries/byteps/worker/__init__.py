@@ -1,1 +1,1 @@
-"""A worker: its ranks add up in shared memory, and the last of them talks to the servers."""
+"""A worker. Its ranks reduce in shared memory, and the last of them (the root) talks to the servers."""

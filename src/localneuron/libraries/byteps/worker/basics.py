@@ -1,4 +1,4 @@
-"""The calls that every framework's binding shares: start, stop, and who am I."""
+"""The calls that do not depend on a framework: `init`, `shutdown`, `rank` and their kin."""
 
 import atexit
 import os
@@ -14,12 +14,10 @@ from localneuron.libraries.byteps.worker.observer import NO_SPEED
 from localneuron.settings import byteps
 
 differences.Harmless(
-    "`init(lazy=True)` joins in the background, and not at the first transfer.",
-    "real library",
+    "`init(lazy=True)` joins in the background, and not at the first transfer.", "real library"
 )
 differences.Matched(
-    "`version` of `push_pull` and `context` of `bps.resume` have no effect, as in BytePS.",
-    "real library",
+    "`version` of `push_pull` and `context` of `bps.resume` have no effect, as in BytePS.", "real library"
 )
 
 _LONGEST_NAME = 4096
@@ -111,15 +109,15 @@ def checked(name: str) -> str:
 
 
 def get_pushpull_speed() -> tuple[int, float]:
-    """The oldest unread sample, as milliseconds since 1970 and MB/s over ten seconds; else `(0, -5.0)`."""
+    """Return the oldest unread (Unix time in ms, MB/s over ten seconds) sample, or `(0, -5.0)`."""
     return NO_SPEED if _state.engine is None else _state.engine.observer.take_speed()
 
 
 class BytePSBasics:
-    """The same calls, as `byteps.common` has them."""
+    """The same calls, as the class in `byteps.common`."""
 
     def __init__(self, *paths: str) -> None:
-        """The arguments locate BytePS's native library, and there is none here."""
+        """Ignore the arguments, which locate BytePS's native library."""
 
     init, shutdown = staticmethod(init), staticmethod(shutdown)
     suspend, resume = staticmethod(suspend), staticmethod(resume)

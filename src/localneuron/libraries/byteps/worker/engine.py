@@ -1,4 +1,4 @@
-"""A rank's engine: it takes transfers from any thread, and keeps them moving.
+"""A rank's communication engine, which accepts transfers from any thread and runs them.
 
 A thread that waits turns the loop itself, which spares a small transfer two changes of thread. A background
 thread turns it whenever nobody does: all the time while transfers are under way, and else once a tick.
@@ -21,7 +21,7 @@ from localneuron.libraries.byteps import arithmetic, logs
 from localneuron.libraries.byteps.job import JobError, RankInfo
 from localneuron.libraries.byteps.logs import log
 from localneuron.libraries.byteps.net.loop import TICK_SECONDS, Loop
-from localneuron.libraries.byteps.placement import MOST_PARTS
+from localneuron.libraries.byteps.tensors import MOST_PARTS
 from localneuron.libraries.byteps.worker.follower import Follower
 from localneuron.libraries.byteps.worker.observer import Observer
 from localneuron.libraries.byteps.worker.root import Root
@@ -74,14 +74,14 @@ class Engine:
         self._has_work.set()
 
     def variant(self, name: str, form: object) -> str:
-        """A name that is free to have this form: `name` for the first form, then `name#2`, and so on."""
+        """Return a name for this size and type: `name` for the first, then `name#2`, and so on."""
         forms = self._variants.setdefault(name, [])
         if form not in forms:
             forms.append(form)
         return f"{name}#{index + 1}" if (index := forms.index(form)) else name
 
     def submit(self, transfer: Transfer, waits: bool = False) -> None:
-        """With `waits`, the caller promises to call `wait` at once."""
+        """Start a transfer. With `waits`, the caller promises to call `wait` at once."""
         self._check(transfer)
         values = transfer.values
         if transfer.compressor and not (
@@ -144,7 +144,7 @@ class Engine:
             )
 
     def _check_finished_ranks(self, finished: Path) -> None:
-        """A rank that has joined stays until the job ends, so one that has finished will never come."""
+        """Fail if a rank exited without joining. One that has joined stays until the job ends."""
         if self._route.has_joined:
             return
         with suppress(OSError):

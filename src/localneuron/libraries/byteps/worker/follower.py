@@ -1,16 +1,70 @@
-"""Every rank of a worker but the last. It lays its values in shared memory, and the root does the rest."""
+"""A worker's other ranks, which pass their tensors to the root through shared memory."""
 
+import mmap
+import os
 import time
+from collections import defaultdict
 
-from localneuron.libraries.byteps.job import RankInfo
+import numpy as np
+
+from localneuron.libraries.byteps.job import JobError, RankInfo
 from localneuron.libraries.byteps.net import addresses, security, wire
 from localneuron.libraries.byteps.net.loop import Loop
 from localneuron.libraries.byteps.net.membership import Link
 from localneuron.libraries.byteps.net.wire import Kind
-from localneuron.libraries.byteps.placement import key_of
+from localneuron.libraries.byteps.tensors import key_of
 from localneuron.libraries.byteps.worker.observer import Observer
-from localneuron.libraries.byteps.worker.shared_memory import SharedMemory
 from localneuron.libraries.byteps.worker.transfer import Transfer
+
+_SMALLEST_SLOT = 64
+
+
+class SharedMemory:
+    """A growable anonymous file in memory. It ends with its processes, and unwritten pages are free."""
+
+    def __init__(self, path: str | None = None) -> None:
+        """Create a new one, or open another process's at `path`."""
+        try:
+            self._file = os.memfd_create("byteps") if path is None else os.open(path, os.O_RDWR)
+        except OSError as error:
+            raise JobError(
+                f"A worker's ranks cannot share memory: {error}. Run them as one user, in one container"
+            ) from None
+        self.path = f"/proc/{os.getpid()}/fd/{self._file}"
+        self._bytes = np.empty(0, np.uint8)
+        self._end = 0
+        self._free: dict[int, list[int]] = defaultdict(list)
+
+    def allocate(self, nbytes: int) -> int:
+        size = _slot_size(nbytes)
+        if self._free[size]:
+            return self._free[size].pop()
+        offset, self._end = self._end, self._end + size
+        if self._end > self._bytes.size:
+            os.ftruncate(self._file, 2 * self._end)
+            self._map()
+        return offset
+
+    def free(self, offset: int, nbytes: int) -> None:
+        self._free[_slot_size(nbytes)].append(offset)
+
+    def array(self, offset: int, dtype: np.dtype, length: int) -> np.ndarray:
+        end = offset + length * dtype.itemsize
+        if end > self._bytes.size:
+            self._map()
+        return self._bytes[offset:end].view(dtype)
+
+    def close(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+        os.close(self._file)
+
+    def _map(self) -> None:
+        """Map the file again. Arrays of an earlier mapping keep that alive, and see the same bytes."""
+        self._bytes = np.frombuffer(mmap.mmap(self._file, 0), np.uint8)
+
+
+def _slot_size(nbytes: int) -> int:
+    return max(_SMALLEST_SLOT, 1 << (nbytes - 1).bit_length())
 
 
 class Follower:
@@ -32,7 +86,7 @@ class Follower:
         return self._link.has_ended
 
     def reserve(self, name: str) -> None:
-        """The root's calls alone number the keys."""
+        """Do nothing: only the root's calls number the keys."""
 
     def start(self, transfer: Transfer) -> None:
         values, started = transfer.values, time.time()

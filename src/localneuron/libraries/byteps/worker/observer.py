@@ -1,4 +1,4 @@
-"""What a rank records of its transfers: the timeline, sampled values and speed."""
+"""Records a rank's transfers: the timeline, sampled values and throughput."""
 
 import json
 import time
@@ -48,7 +48,7 @@ class Observer:
     def stage(
         self, transfer: Transfer, key: int, stage: str, since: float, output: np.ndarray | None
     ) -> float:
-        """Note a stage that has just ended, and give the time."""
+        """Record a stage that has just ended, and return the time."""
         now = time.time()
         self.span(transfer, key, stage, since, now)
         if key == self._sampled:

@@ -1,4 +1,4 @@
-"""The stages of each part of a tensor at a worker's root: reduce, compress, push, pull, and hand out."""
+"""The stages of each partition at a worker's root: reduce, compress, push, pull and distribute."""
 
 import heapq
 import logging
@@ -17,7 +17,7 @@ from localneuron.libraries.byteps.job import RankInfo
 from localneuron.libraries.byteps.logs import log
 from localneuron.libraries.byteps.net.loop import Loop
 from localneuron.libraries.byteps.net.wire import IN_ROUNDS, Kind, MalformedError, Packet
-from localneuron.libraries.byteps.placement import Placement, key_of
+from localneuron.libraries.byteps.tensors import Placement, key_of
 from localneuron.libraries.byteps.threads import ThreadPool
 from localneuron.libraries.byteps.worker.connections import Connections
 from localneuron.libraries.byteps.worker.observer import Observer
@@ -25,15 +25,14 @@ from localneuron.libraries.byteps.worker.transfer import Transfer
 from localneuron.settings import byteps
 
 differences.Harmless(
-    "Credit returns with the pull, and a part that other workers wait for needs none.",
-    "real library",
+    "Credit returns with the pull, and a part that other workers wait for needs none.", "real library"
 )
 
 T = TypeVar("T")
 
 
 class CreditWindow(Generic[T]):
-    """Parts leave by priority, then by key, while the bytes in flight stay within the credit."""
+    """Credit-based scheduling: partitions go by priority, while the bytes in flight fit the credit."""
 
     def __init__(self, credit_bytes: int) -> None:
         self._credit = credit_bytes
@@ -49,7 +48,7 @@ class CreditWindow(Generic[T]):
             self._urgent.append(key)
 
     def want(self, key: int, round: int) -> None:
-        """Other workers wait for this part, so it goes as soon as it is here, whatever the credit."""
+        """Send this partition as soon as it is ready, whatever the credit, since other workers wait."""
         if self._holds(key, round):
             self._urgent.append(key)
         else:
@@ -90,7 +89,7 @@ class Exchange:
 
 @dataclass(slots=True)
 class Part:
-    """A stretch of a tensor, which has a key and a server for life."""
+    """A partition of a tensor. Its key and its server never change."""
 
     key: int
     span: slice
@@ -212,12 +211,8 @@ class Pipeline:
         exchange, part = self._in_flight[packet.key]
         own = exchange.transfers[-1]
         expected = Kind.RESULT if exchange.source is None else Kind.DONE
-        if (packet.kind, packet.round, packet.dtype, packet.length) != (
-            expected,
-            part.round,
-            own.values.dtype,
-            part.length,
-        ):
+        form = part.round, own.values.dtype, part.length
+        if packet.kind != expected or (packet.round, packet.dtype, packet.length) != form:
             raise MalformedError(f"it does not answer the push of key {packet.key}")
         del self._in_flight[packet.key]
         if self._window is not None:

@@ -1,4 +1,4 @@
-"""A worker's last rank, which gathers each tensor from the others and speaks for them all."""
+"""A worker's root: its last rank, which gathers each tensor and talks to the scheduler and servers."""
 
 import os
 import time
@@ -16,15 +16,15 @@ from localneuron.libraries.byteps.net import addresses, security, wire
 from localneuron.libraries.byteps.net.loop import Loop
 from localneuron.libraries.byteps.net.membership import Handlers, Hub, Link, Member
 from localneuron.libraries.byteps.net.wire import Kind
+from localneuron.libraries.byteps.worker.follower import SharedMemory
 from localneuron.libraries.byteps.worker.observer import Observer
 from localneuron.libraries.byteps.worker.pipeline import Exchange, Part, Pipeline
-from localneuron.libraries.byteps.worker.shared_memory import SharedMemory
 from localneuron.libraries.byteps.worker.transfer import Transfer
 
 
 @dataclass(slots=True)
 class _Tensor:
-    """Its exchanges happen one after another, in the order in which each rank asked for them."""
+    """A named tensor and each local rank's queue of transfers, which are exchanged in order."""
 
     name: str
     queues: list[deque[Transfer]]
@@ -107,7 +107,7 @@ class Root:
             self._hub.notify_late_joiners()
 
     def end_if_no_scheduler(self) -> None:
-        """End without the scheduler, which never came and was never needed."""
+        """End the job if nothing was sent and no scheduler ever answered."""
         if self._link is not None and not self._link.is_welcome and len(self._left) == self._place.local_size:
             log.warning("Nothing was sent, and no scheduler has answered")
             self._end()

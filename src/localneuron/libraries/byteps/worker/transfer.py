@@ -1,4 +1,4 @@
-"""One rank's share in one exchange of one tensor."""
+"""One rank's push and pull of one tensor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from localneuron.libraries.byteps.net.wire import Kind
 
 @dataclass(eq=False, slots=True)
 class Transfer:
-    """`values` and `result` are flat, and may be one array. Both are the engine's until it is done."""
+    """`values` and `result` are flat, and may be one array. The engine owns both until it is done."""
 
     name: str
     kind: Kind

@@ -30,7 +30,7 @@ _leases: dict[str, tuple[str, Finalize]] = {}
 
 
 def url_of(path: str | os.PathLike[str]) -> str | None:
-    """`Path` folds the URL's two slashes into one."""
+    """Return the S3 URL that `path` names, if any. `Path` folds its two slashes into one."""
     match = re.fullmatch(r"s3://?(.*?)/*", os.fspath(path))
     return f"s3://{match[1]}" if match else None
 
@@ -48,7 +48,7 @@ def _is_needed(name: str) -> bool:
 
 
 class Bucket:
-    """As `Folder`."""
+    """Checkpoints under an S3 prefix, with the interface of `Folder`."""
 
     def __init__(self, url: str) -> None:
         self.path, self._store = url, S3Store(url, _unusable)
@@ -73,7 +73,7 @@ class Bucket:
         return {tag: record for tag, record in self.records().items() if folder.is_ours(tag, record)}
 
     def _keys(self, tag: str, record: Record) -> dict[str, str]:
-        """Each of our files of a checkpoint, with the key that holds it now."""
+        """Map each of our files in a checkpoint to the key that holds it now."""
         keys = {name: f"{tag}/{name}" for name in self._names(tag) if OUR_FILES.fullmatch(name)}
         if not temporary.NAME.fullmatch(prefix := str(record.get(_STAGED))):
             return keys
@@ -85,7 +85,7 @@ class Bucket:
 
     @contextmanager
     def opened(self, tag: str | None) -> Iterator[Path]:
-        """A local copy. The other ranks' files are empty in it, and only show the job's degrees."""
+        """Download a checkpoint. Other ranks' files are left empty, and only show the job's degrees."""
         while True:
             tags = [] if tag else list(self.records())
             chosen = tag or "".join(tags[-1:])

@@ -1,4 +1,4 @@
-"""One rank's file of a checkpoint."""
+"""Read and write each rank's checkpoint files. A save succeeds or fails on all ranks together."""
 
 import os
 import pickle
@@ -20,7 +20,7 @@ _NAME = re.compile(r"dp_rank_(\d+)_tp_rank_(\d+)_pp_rank_(\d+)\.pt")
 
 
 class MissingCheckpointError(InputError, FileNotFoundError, RuntimeError):
-    """NxD raises either, depending on what is missing."""
+    """Has both of the types that NxD raises, depending on what is missing."""
 
 
 def name_of(data: int, tensor: int, pipeline: int) -> str:
@@ -33,7 +33,7 @@ def own_name(by_replica: bool = False) -> str:
 
 
 def degrees_in(folder: Path) -> tuple[int, int, int]:
-    """The data, tensor and pipeline degrees that its files show."""
+    """Return the data, tensor and pipeline degrees that the file names show."""
     ranks = [
         tuple(map(int, match.groups()))
         for path in folder.glob("*.pt")
@@ -48,7 +48,7 @@ def degrees_in(folder: Path) -> tuple[int, int, int]:
 
 
 def write(value: Any, path: Path, in_parts: bool = False) -> None:
-    """`in_parts` is torch-xla's serialization, with a file for each tensor."""
+    """Write one rank's file. `in_parts` chooses torch-xla's xser format, with a file for each tensor."""
     if placement.is_trial_run():
         value = nested.replace(value, torch.is_tensor, _zero_stride_zeros)
     folder = make_folder(saving.tensors_folder(path) if in_parts else path.parent)
@@ -64,7 +64,7 @@ def write(value: Any, path: Path, in_parts: bool = False) -> None:
 
 
 def link(source: Path, target: Path) -> None:
-    """A copy, which shares its data where it can. No file of a checkpoint is ever written in place."""
+    """Hard-link a file, or else copy it. That is safe, since no checkpoint file is written in place."""
     make_folder(target.parent)
     try:
         os.link(source.resolve(), target)
@@ -73,17 +73,17 @@ def link(source: Path, target: Path) -> None:
 
 
 def _zero_stride_zeros(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Zeros that take no room, for a run that computes no values and may be of a very large model."""
+    """Replace device tensors by zeros that take no space, since a trial run's model may be huge."""
     return [x if x.is_cpu else torch.zeros((), dtype=x.dtype).expand(x.shape) for x in tensors]
 
 
 def _compact(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A view would take its whole storage along."""
+    """Copy views, since saving one would save its whole storage."""
     return [x.clone() if x.is_cpu and x.untyped_storage().nbytes() > x.nbytes else x for x in tensors]
 
 
 def read(path: Path, holds_objects: bool = False) -> Any:
-    """In either serialization. Only a file that `holds_objects` of the user's may run a pickle's code."""
+    """Read a file of either format. Only one that `holds_objects` may run a pickle's code."""
     torch.serialization.add_safe_globals([saving.TensorReference])  # For good, as `torch_xla` needs it.
 
     def load(file: Path | str, weights_only: bool = True) -> Any:
@@ -107,7 +107,7 @@ def read(path: Path, holds_objects: bool = False) -> Any:
 
 @contextmanager
 def failing_together(stage: str, value: Callable[[], Any] = lambda: None) -> Iterator[list[Any]]:
-    """A barrier at the block's end, at which one rank's failure to write is raised on every rank.
+    """End the block with a barrier, at which one rank's failure is raised on every rank.
 
     The list then holds each rank's `value`.
     """
@@ -125,7 +125,7 @@ def failing_together(stage: str, value: Callable[[], Any] = lambda: None) -> Ite
 
 @contextmanager
 def sharing(begin: Callable[[], AbstractContextManager[str]]) -> Iterator[str]:
-    """Rank 0 enters `begin()`, and leaves it once all have ended the block. Each rank gets its result."""
+    """Enter `begin()` on rank 0, give all ranks its result, and exit it once all have finished."""
     with ExitStack() as stack:
         name = ""
         with failing_together("checkpoint begun", lambda: name) as names:
@@ -139,7 +139,7 @@ def sharing(begin: Callable[[], AbstractContextManager[str]]) -> Iterator[str]:
 
 @contextmanager
 def joint_update(folder: Path, superseded: Callable[[], list[Path]]) -> Iterator[Path]:
-    """`atomic_update`, for all the ranks together."""
+    """Run one `atomic_update` that all the ranks write into."""
 
     @contextmanager
     def begin() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A folder of tagged checkpoints. One gets its tag only when whole, and only our own are ever deleted."""
+"""Tagged checkpoints in a local folder. Saves are atomic, and only our own files are deleted."""
 
 import fcntl
 import json
@@ -41,7 +41,7 @@ _newest: dict[Path, BinaryIO] = {}
 
 
 def parse_record(data: bytes | None) -> Record:
-    """NxD's own marker holds no record."""
+    """Parse a `done` marker. The real NxD's holds no record."""
     with suppress(ValueError, RecursionError):
         if isinstance(record := json.loads(data or b""), dict) and type(record.get("sequence", 0)) is int:
             return record
@@ -103,7 +103,7 @@ def _our_files(checkpoint: Path, part: str) -> list[Path]:
 
 
 def _lock_shared(marker: Path) -> BinaryIO:
-    """While this file is open, no job deletes its checkpoint."""
+    """Lock a checkpoint against pruning by any job, until the returned file is closed."""
     file = open(marker, "rb")  # noqa: SIM115
     update.try_lock(file.fileno(), fcntl.LOCK_SH)
     return file
@@ -138,7 +138,7 @@ class Folder:
         self.path = Path(path).expanduser()
 
     def records(self) -> dict[str, Record]:
-        """Of the whole checkpoints, by tag, oldest first."""
+        """Return the record of each complete checkpoint by tag, oldest first."""
         found = []
         for place in _candidates(self.path):
             with suppress(OSError):
@@ -154,7 +154,7 @@ class Folder:
 
     @contextmanager
     def opened(self, tag: str | None) -> Iterator[Path]:
-        """The newest, if no tag is given. A converter's output needs no markers."""
+        """Lock and yield a checkpoint, by default the newest. A converter's output needs no markers."""
         tags = list(self.records())
         if not (tag or tags) or not (place := self.path / (tag or tags[-1])).is_dir():
             raise missing(self.path, tag, tags)
@@ -166,7 +166,7 @@ class Folder:
 
     @contextmanager
     def saving(self, tag: str, notes: Record) -> Iterator[Path]:
-        """Each rank writes its files there. The parts of an earlier save that none writes again stay."""
+        """Yield the folder that all ranks write into. Earlier parts that are not written again stay."""
         with files.sharing(lambda: self._update(tag, notes)) as name:
             yield self.path / name
 
@@ -220,7 +220,7 @@ class Folder:
 
 
 def replacing(checkpoint: Path, part: str) -> AbstractContextManager[Path]:
-    """For a converter: an update of `checkpoint` that takes the place of all its ranks' files in `part`."""
+    """Begin a converter's update of `checkpoint`, which replaces all the ranks' files in `part`."""
     shards = checkpoint / part
     if foreign := [each.name for each in shards.glob("*") if "_tp_rank_" not in each.name]:
         raise InputError(

@@ -1,7 +1,6 @@
-"""Save and load a job's state. Every rank makes the same call."""
+"""`save_checkpoint` and `load_checkpoint`. Every rank makes the same call."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from localneuron import differences, overlay
 from localneuron.errors import DeviceValueError, HostError, InputError, warn
 from localneuron.files import atomic_write, make_folder, parse_object, read_text, require_local
+from localneuron.files.writing import FilePath
 from localneuron.libraries.nxd import grid, lora, placement
 from localneuron.libraries.nxd.checkpoints import bucket, files
 from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Record, generation_of, record_of
@@ -17,7 +17,6 @@ from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Re
 _UNTAGGED = "untagged"
 _LOAD_ATTEMPTS = 3
 
-FilePath = str | os.PathLike[str]
 Pruning = Callable[[dict[str, Record]], Iterable[str]]  # Which to delete, of our checkpoints by age.
 
 PACING = differences.IgnoredOption(
@@ -64,7 +63,7 @@ def _state(value: Any) -> Any:
 
 
 def warn_of_zeros(path: FilePath) -> None:
-    """If this run computes no values, its save goes to the overlay, from where it can load it again."""
+    """Warn that a trial run's save is thrown away. The run itself can still load it."""
     if placement.is_trial_run():
         overlay.note_zeros()
         warn(
@@ -74,7 +73,7 @@ def warn_of_zeros(path: FilePath) -> None:
 
 
 def _path(path: FilePath | None, checkpoint_dir_str: FilePath | None) -> FilePath:
-    """The manual and the library name the first argument differently."""
+    """Accept the first argument under the manual's name or the library's."""
     if (chosen := path or checkpoint_dir_str) is None:
         raise TypeError("The checkpoint's folder is missing")
     return chosen
@@ -120,7 +119,7 @@ class Parts(NamedTuple):
     is_zero1: bool = False
 
     def own_files(self) -> dict[str, Any]:
-        """What this rank writes, by its name in the checkpoint."""
+        """Return what this rank writes, by its file name in the checkpoint."""
         place, contents = grid.current(), {}
         if self.model is not None and place.replicas.rank() == 0:
             contents[f"model/{files.own_name()}"] = _state(self.model)
@@ -136,7 +135,7 @@ class Parts(NamedTuple):
 def save(
     path: FilePath, tag: Any, parts: Parts, use_xser: bool, pruning: Pruning | None, **notes: Any
 ) -> None:
-    """`notes` go into the checkpoint's record, where a later `pruning` finds them."""
+    """Save a checkpoint, and prune old ones. `notes` go into its record, for a later `pruning`."""
     place, tag = grid.current(), str(tag) or _UNTAGGED
     if Path(tag).is_absolute() or ".." in Path(tag).parts or not Path(tag).name:
         raise DeviceValueError(
@@ -180,7 +179,7 @@ def _own_file(folder: Path) -> Any:
 
 
 def _restore(target: Any, state: Any, **options: Any) -> None:
-    """A dict is filled, for a caller that loads it later."""
+    """Load `state` into `target`. A dict is filled, for a caller that loads it later."""
     if isinstance(target, dict):
         target.update(state)
     else:
@@ -199,7 +198,7 @@ def load_checkpoint(
     *,
     checkpoint_dir_str: FilePath | None = None,
 ) -> Any:
-    """Returns the user's content, if any was saved. With no tag, the newest whole checkpoint is loaded."""
+    """Load a checkpoint, by default the newest complete one, and return its user content."""
     _check_options(num_workers, use_zero1_dcp)
     storage = storage_at(_path(path, checkpoint_dir_str))
     for _ in range(_LOAD_ATTEMPTS):
@@ -272,7 +271,7 @@ def has_optimizer(path: FilePath, tag: str) -> bool:
 
 
 def finalize_checkpoint() -> None:
-    """A save has ended when its call returns, so there is never anything to wait for."""
+    """Do nothing: saves are synchronous here."""
 
 
 def saved_lora_config(config: lora.LoraConfig) -> Mapping[str, Any]:

@@ -10,10 +10,11 @@ import torch
 from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.files import leaves, named, read_consistently, require_local
+from localneuron.files.writing import FilePath
 from localneuron.frontends.torch.xla import nested
 from localneuron.libraries.nxd import grid, placement, sharding
 from localneuron.libraries.nxd.checkpoints import files
-from localneuron.libraries.nxd.checkpoints.saving import FilePath, warn_of_zeros
+from localneuron.libraries.nxd.checkpoints.saving import warn_of_zeros
 
 _OUR_FILES = r"tp_rank_\d+_pp_rank_\d+(_dp_rank_\d+)?(/checkpoint\.pt|\.tensors/tensor_\d+\.pt)?"
 
@@ -21,7 +22,7 @@ SERIAL_SAVING = differences.IgnoredOption("NxD's `save_serially`", "All ranks sa
 
 
 def _saved_files(folder: Path, master_dp_only: bool) -> list[Path]:
-    """A script may keep its model and its ZeRO-1 state in one folder, and save each by a call of its own."""
+    """List the files that a save replaces. A model and ZeRO-1 state may share the folder."""
     found = (path for entry in named(folder, "tp_rank_.*") for path in leaves(entry))
     matches = ((path, re.fullmatch(_OUR_FILES, path.relative_to(folder).as_posix())) for path in found)
     return [path for path, match in matches if match and bool(match[1]) != master_dp_only]
@@ -41,7 +42,7 @@ def save(
     down_cast_bf16: bool = False,
     master_dp_only: bool = True,
 ) -> None:
-    """The ranks write beside the last checkpoint, which is replaced only once all have ended."""
+    """Save from all ranks. The earlier checkpoint is replaced only once all of them have finished."""
     require_local(output_dir)
     if not save_serially:
         SERIAL_SAVING.note("save_serially")
@@ -64,7 +65,7 @@ def load(
     master_dp_only: bool = True,
     weights_only: bool = False,
 ) -> Any:
-    """With `sharded=False`, the file holds the whole model and this rank cuts it."""
+    """Load this rank's file. With `sharded=False`, the file holds the whole model, which is sharded."""
     target, tensor = model if model is not None else model_or_optimizer, grid.current().tensor
     if not sharded and target is None:
         raise DeviceValueError(

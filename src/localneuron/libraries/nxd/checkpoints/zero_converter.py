@@ -19,7 +19,7 @@ State = dict[str, Any]
 
 
 def _mapped(states: Sequence[State], convert: Callable[[list[Tensor], int], Tensor]) -> State:
-    """`convert` takes each state's version of a tensor that has rows, and the number of rows in all."""
+    """Apply `convert` to each sharded tensor. It gets every state's shard, and the total rows."""
     first = states[0]
 
     def entry(values: list[Any], index: int) -> Any:
@@ -44,7 +44,7 @@ def _part(whole: State, rank: int, degree: int) -> State:
 
 
 def convert(source: Path, output: Path, degree: int | None) -> None:
-    """With no `degree`, the state is left whole."""
+    """Reshard the optimizer state for `degree` replicas, or with None merge it."""
     folder.check(source)
     names = [path.name for path in sorted((source / "optim").glob("*.pt"))]
     places = dict.fromkeys(

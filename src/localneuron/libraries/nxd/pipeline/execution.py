@@ -13,7 +13,7 @@ from localneuron.libraries.nxd.pipeline.schedule import Task
 
 
 class _TensorSpec(NamedTuple):
-    """Stands for a tensor, in the description of a value that goes ahead of its data."""
+    """Describes a tensor to the receiving stage, before its data is sent."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -21,7 +21,7 @@ class _TensorSpec(NamedTuple):
 
 
 def _execute(action: str, task: Task) -> None:
-    """A step's first backward pass makes the gradients, and the others add to them."""
+    """Run the pending graph. The first backward pass creates the gradients, and so has its own."""
     is_first = task.is_backward and task.microbatch == 0
     placement.mark_part(action, task.stage, task.is_backward, is_first, torch.is_grad_enabled())
 
@@ -31,7 +31,7 @@ def _transfer_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _send(value: Any, pair: Group, task: Task) -> list[Tensor]:
-    """Returns the tensors that expect a gradient. The device has no `send`, so the receiver adds zeros."""
+    """Send by all-reduce, since the device has no `send`. Return the tensors that need a gradient."""
     tensors: list[Tensor] = []
 
     def describe(found: list[Tensor]) -> list[_TensorSpec]:
@@ -46,7 +46,7 @@ def _send(value: Any, pair: Group, task: Task) -> list[Tensor]:
 
 
 def _receive(pair: Group, task: Task) -> tuple[Any, list[Tensor]]:
-    """The value, and those of its tensors whose gradients must go back."""
+    """Return the received value, and those of its tensors whose gradients must be sent back."""
     leaves: list[Tensor] = []
 
     def fill(expected: list[_TensorSpec]) -> list[Tensor]:
@@ -67,7 +67,7 @@ def _receive(pair: Group, task: Task) -> tuple[Any, list[Tensor]]:
 
 
 class Execution:
-    """`forward(task, received)` gives the values to pass on, or on the last stage the loss."""
+    """Runs a schedule. `forward(task, received)` returns the values to send on, or the loss."""
 
     def __init__(
         self,
@@ -127,10 +127,8 @@ class Execution:
         if receiver is None or receiver.stage == task.stage:
             return
         source, target = task.stage % self._ranks, receiver.stage % self._ranks
-        pair, keeps = (
-            self._pairs[frozenset((source, target))],
-            torch.is_grad_enabled() and not task.is_backward,
-        )
+        pair = self._pairs[frozenset((source, target))]
+        keeps = torch.is_grad_enabled() and not task.is_backward
         if self._rank == source:
             outputs = _send(result, pair, task)
             self._outputs.update({task: outputs} if keeps else {})

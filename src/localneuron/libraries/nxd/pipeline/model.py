@@ -1,4 +1,4 @@
-"""`NxDPPModel`: a user's module, of which this rank keeps and runs its own stages."""
+"""`NxDPPModel`: a pipeline-parallel model, of which each rank holds and runs its own stages."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,7 +45,7 @@ def _required_inputs(module: nn.Module) -> list[str]:
 
 
 class NxDPPModel(nn.Module):
-    """Its parameters, modules and state dict are this rank's, under their names in the whole model."""
+    """Exposes this rank's parameters, modules and state dict, under their names in the whole model."""
 
     original_torch_module: nn.Module
 
@@ -85,15 +85,11 @@ class NxDPPModel(nn.Module):
         if return_mb_loss and broadcast_and_average_loss:
             raise _invalid("return_mb_loss", "it cannot be combined with broadcast_and_average_loss")
         self._grid = grid.current()
-        self.pipeline_parallel_size, self.pipeline_parallel_rank = (
-            self._grid.pipeline.size(),
-            self._grid.pipeline.rank(),
-        )
+        self.pipeline_parallel_size = self._grid.pipeline.size()
+        self.pipeline_parallel_rank = self._grid.pipeline.rank()
         self.transformer_layer_cls, self.num_microbatches = transformer_layer_cls, num_microbatches
-        self.virtual_pipeline_size, self.output_loss_value_spec = (
-            virtual_pipeline_size,
-            output_loss_value_spec,
-        )
+        self.virtual_pipeline_size = virtual_pipeline_size
+        self.output_loss_value_spec = output_loss_value_spec
         self.return_mb_loss, self.broadcast_and_average_loss = return_mb_loss, broadcast_and_average_loss
         self.return_loss_on_cpu = return_loss_on_cpu
         self._averages_gradients = not (use_zero1_optimizer or use_optimizer_wrapper)
@@ -131,11 +127,9 @@ class NxDPPModel(nn.Module):
                 file.write("".join(lines).encode())
 
     def _check_schedule(self) -> None:
-        ranks, chunks, microbatches = (
-            self.pipeline_parallel_size,
-            self.virtual_pipeline_size,
-            self.num_microbatches,
-        )
+        ranks = self.pipeline_parallel_size
+        chunks = self.virtual_pipeline_size
+        microbatches = self.num_microbatches
         if min(chunks, microbatches) < 1:
             raise _invalid("schedule", "num_microbatches and virtual_pipeline_size must be above 0")
         if chunks > 1 and ranks == 1:
@@ -157,7 +151,7 @@ class NxDPPModel(nn.Module):
         return list(cuts or ())
 
     def _stages(self, names: Sequence[str], constants: Mapping[str, Any]) -> list[Stage]:
-        """A trace fixes which inputs are given, any that are no tensors, and whether the model trains."""
+        """Trace and partition the model, once for each set of inputs, constants and training mode."""
         module = self.original_torch_module
         key = frozenset(names), repr(sorted(constants.items())), module.training
         if key not in self._traces:
@@ -186,7 +180,7 @@ class NxDPPModel(nn.Module):
         )
 
     def run_train(self, *args: Any, **kwargs: Any) -> Any:
-        """Forward and backward over the microbatches. Only the last rank gets their mean loss."""
+        """Run the forward and backward passes of all microbatches. Only the last stage gets the loss."""
         self.move_model_to_device()
         with torch.enable_grad(), self._local.summing_tied_gradients():
             losses = self._run(args, kwargs)
@@ -195,7 +189,7 @@ class NxDPPModel(nn.Module):
         return self._reported(losses)
 
     def run_eval(self, *args: Any, **kwargs: Any) -> Any:
-        """A model that gives no loss has its outputs returned, one for each microbatch."""
+        """Run the forward passes. A model with no loss returns its output for each microbatch."""
         self.move_model_to_device()
         was_training = self.original_torch_module.training
         try:
@@ -277,7 +271,7 @@ class NxDPPModel(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Entries of the other stages are passed over."""
+        """Load this rank's entries, and ignore those of other stages."""
         whole = self.original_torch_module.state_dict()
         elsewhere = {key: value for key, value in whole.items() if not self._local.has(key)}
         return self.original_torch_module.load_state_dict({**state_dict, **elsewhere}, strict)

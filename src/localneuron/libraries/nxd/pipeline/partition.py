@@ -1,4 +1,4 @@
-"""The tensors of a model that one pipeline rank holds. The others move to the meta device."""
+"""Partition a traced model into pipeline stages, and keep only this rank's tensors."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ _EVERYWHERE = ("placeholder", "get_attr")  # Every stage has the inputs, and the
 
 
 def even_cuts(layers: Sequence[str], stages: int) -> list[str]:
-    """Layers that are left over go to the later stages."""
+    """Choose cuts that spread the layers evenly. Later stages get any that are left over."""
     each, rest = divmod(len(layers), stages)
     if not each:
         raise DeviceValueError(
@@ -42,7 +42,7 @@ class Stage:
 
     @property
     def paths(self) -> set[str]:
-        """Of the modules that it calls and the tensors that it reads."""
+        """The paths of the modules that this stage calls, and of the tensors that it reads."""
         read = (each for node in self.nodes for each in node.all_input_nodes if each.op == "get_attr")
         return {*self.modules, *(str(node.target) for node in read)}
 
@@ -54,7 +54,7 @@ class Stage:
         call_module: Callable[..., Any],
         place: Callable[[Tensor], Tensor],
     ) -> Any:
-        """The model's output on the last stage, and on another the values to pass on, by name."""
+        """Run the stage. Return the model's output on the last stage, and else the values to send on."""
         values = dict(received)
 
         def read(value: Any) -> Any:
@@ -72,7 +72,7 @@ class Stage:
 
 
 def split(graph: fx.Graph, cuts: Sequence[str]) -> list[Stage]:
-    """A stage ends with the call of each module in `cuts`."""
+    """Split the graph into stages, each of which ends with a module in `cuts`."""
     stages, home, remaining = [Stage()], {}, set(cuts)
     for node in graph.nodes:
         if node.op not in _EVERYWHERE:
@@ -99,6 +99,8 @@ def _is_under(key: str, paths: set[str]) -> bool:
 
 
 class LocalTensors:
+    """The parameters and buffers that this rank holds. The others move to the meta device."""
+
     def __init__(self, model: nn.Module, stages: Sequence[Stage], grid: Grid) -> None:
         rank, ranks, slots = grid.pipeline.rank(), grid.pipeline.size(), placement.slots_of(model)
         paths = [{path for stage in stages[each::ranks] for path in stage.paths} for each in range(ranks)]
@@ -141,7 +143,7 @@ class LocalTensors:
 
     @torch.no_grad()
     def move(self, device: torch.device) -> None:
-        """Copies of a tied weight all start from the first stage's."""
+        """Move the tensors to the device. A tied weight's copies all take the first stage's values."""
         if self._has_moved:
             return
         placement.move(self.slots, device)
@@ -155,7 +157,7 @@ class LocalTensors:
 
     @contextmanager
     def summing_tied_gradients(self) -> Iterator[None]:
-        """Only what the block adds is summed, since gradients may accumulate over several."""
+        """Sum tied weights' gradients across stages: only the block's own, since they may accumulate."""
         trained = [(slot.tensor, group) for slot, group in self._tied if slot.tensor.requires_grad]
         earlier = [None if (old := gradient_of(weight)) is None else old.clone() for weight, _ in trained]
         yield

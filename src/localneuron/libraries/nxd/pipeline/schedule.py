@@ -1,4 +1,4 @@
-"""The order of a pipeline's work. Stage `s` lies on rank `s % ranks`, so several stages interleave."""
+"""Microbatches, and their 1F1B or interleaved schedule. Stage `s` runs on rank `s % ranks`."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ def _picked(output: Any, spec: Any) -> Any:
 
 
 def loss_in(output: Any, spec: Any) -> Any:
-    """`spec` has the output's structure, with True for the loss. Evaluation may do without a loss."""
+    """Find the loss where `spec`, which has the output's structure, is True. Evaluation needs none."""
     loss = _picked(output, spec)
     if is_loss(loss):
         return loss
@@ -64,7 +64,7 @@ class Task(NamedTuple):
     is_backward: bool = False
 
     def after(self, stages: int) -> "Task | None":
-        """The task that takes this one's result."""
+        """Return the task that consumes this one's result."""
         if self.is_backward:
             return self._replace(stage=self.stage - 1) if self.stage else None
         return (
@@ -75,7 +75,7 @@ class Task(NamedTuple):
 
 
 def order_on(rank: int, ranks: int, chunks: int, microbatches: int, trains: bool) -> list[Task]:
-    """Enough forward passes to fill the pipeline, then one forward and one backward in turn."""
+    """List one rank's tasks: warm-up forward passes, then forward and backward passes in turn."""
 
     def task(index: int, is_backward: bool) -> Task:
         wave, within = divmod(index, ranks * chunks) if chunks > 1 else (0, index)
@@ -96,7 +96,7 @@ def order_on(rank: int, ranks: int, chunks: int, microbatches: int, trains: bool
 
 @cache
 def rounds(ranks: int, chunks: int, microbatches: int, trains: bool) -> list[list[Task]]:
-    """Tasks that can run side by side. Results are passed on after each round, in the order given.
+    """Group the tasks into rounds that run in parallel. Results are sent after each round, in order.
 
     Every rank derives the same list, so transfers that block cannot wait for each other in a cycle.
     """

@@ -1,4 +1,4 @@
-"""A model's structure, by symbolic tracing as in NxD. Its layers are single steps, whatever they do."""
+"""Trace a model with `torch.fx`, as NxD does. Its transformer layers are leaves."""
 
 import inspect
 import math
@@ -44,7 +44,7 @@ def is_hugging_face(model: nn.Module) -> bool:
 
 
 def evaluate(node: fx.Node, read: Callable[[Any], Any], call_module: Callable[..., Any]) -> Any:
-    """One call of the graph. `read` gives the value of each argument."""
+    """Run one node of the graph. `read` returns the value of each argument."""
     args: Any = fx.node.map_aggregate(node.args, read)
     kwargs: Any = fx.node.map_aggregate(node.kwargs, read)
     args, kwargs = _mutable(args), _mutable(kwargs)
@@ -56,7 +56,7 @@ def evaluate(node: fx.Node, read: Callable[[Any], Any], call_module: Callable[..
 
 
 def _mutable(value: Any) -> Any:
-    """FX hands back lists and dicts that cannot be changed."""
+    """Convert FX's immutable lists and dicts to plain ones."""
     if isinstance(value, fx.immutable_collections.immutable_list):
         return list(map(_mutable, value))
     if isinstance(value, fx.immutable_collections.immutable_dict):
@@ -69,7 +69,7 @@ def attribute(model: nn.Module, path: Any) -> Any:
 
 
 class _Call(nn.Module):
-    """FX takes its inputs from a signature, so they all come as one list."""
+    """Calls the model with one placeholder for each name, whatever its signature is."""
 
     def __init__(self, model: nn.Module, names: Sequence[str], constants: Mapping[str, Any]) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ class _Tracer(fx.Tracer):
         return any(f"model.{leaf}".startswith(f"{path}.") for leaf in self._options.leaf_paths)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A module that is made on the way, as a loss often is, belongs to no stage."""
+        """Record a module's call. One that `forward` creates, as a loss often is, belongs to no stage."""
         if self._is_paused:
             return forward(*args, **kwargs)
         if m not in (self.submodule_paths or {}):
@@ -120,7 +120,7 @@ class _Tracer(fx.Tracer):
         return attr_val if self._is_paused else super().getattr(attr, attr_val, parameter_proxy_cache)
 
     def create_arg(self, a: Any) -> Any:
-        """The graph is interpreted and never printed as code, so any object can be a constant."""
+        """Allow any object as a constant, since the graph is interpreted and never turned into code."""
         if isinstance(a, Mapping):
             return {key: self.create_arg(value) for key, value in a.items()}
         is_structure = isinstance(a, fx.Proxy | nn.Parameter | tuple | list | slice | range)
@@ -135,7 +135,7 @@ class _Tracer(fx.Tracer):
         return (obj[index] for index in range(len(self._example(obj))))
 
     def _example(self, proxy: fx.Proxy) -> Any:
-        """Hugging Face's tracer lets a model branch on shapes, by running it on made-up tokens."""
+        """Evaluate a proxy on dummy tokens, so that a Hugging Face model can branch on shapes."""
 
         def read(value: Any) -> Any:
             if not isinstance(value, fx.Node):
@@ -182,7 +182,7 @@ def _hugging_face_helpers_untraced(model: nn.Module) -> Iterator[None]:
 
 
 def trace(model: nn.Module, names: Sequence[str], constants: Mapping[str, Any], options: Options) -> fx.Graph:
-    """Of `model` called with tensors under `names`. Targets are paths within `model`."""
+    """Trace `model` with a tensor for each of `names`. The nodes' targets are paths within `model`."""
     if is_hugging_face(model) and "use_cache" in inspect.signature(model.forward).parameters:
         constants = {"use_cache": False, **constants}
     try:
