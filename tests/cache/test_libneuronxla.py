@@ -35,7 +35,7 @@ def test_the_arguments_choose_the_cache_its_key_and_the_chip(cache, tmp_path):
     assert entry.name.startswith("MODULE_mine+") and "inf2" in (entry / "compile_flags.json").read_text()
 
 
-def test_a_trial_run_gets_zeros_unless_it_insists(cache, monkeypatch):
+def test_a_trial_run_gets_zeros_unless_lazy_is_false(cache, monkeypatch):
     monkeypatch.setenv("NEURON_EXTRACT_GRAPHS_ONLY", "1")
     x = np.full(2, 3, np.float32)
     assert execute(neuron_xla_compile(module(2), [], "stablehlo"), x)[0].tolist() == [0, 0]

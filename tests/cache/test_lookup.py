@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import torch
 
 import torch_neuronx
 from cache.jobs import entries, files_in, refused, triple
+from localneuron import version
+from localneuron.compiler.cache.entry import compiler_build
 from localneuron.errors import DeviceError, HostError, NotBuiltError
 from localneuron.simulations import current_simulation
 from support import command, execute, neff_of, tar_of
@@ -53,7 +56,7 @@ def test_the_stored_hlo_compiles_by_hand(cache):
         np.testing.assert_allclose(execute(file.read(), x)[0], np.exp(x), rtol=1e-6)
 
 
-def test_compiler_flags_miss_and_say_so_but_the_caches_own_hit(cache, rerun, lookups):
+def test_new_compiler_flags_miss_but_new_cache_flags_hit(cache, rerun, lookups):
     triple()
     rerun("--retry_failed_compilation --log_level=INFO --cache_ttl 9")
     triple()
@@ -100,7 +103,7 @@ def test_no_cache_and_tracing_store_nothing(cache, tmp_path, rerun):
     assert not cache.exists() and not (tmp_path / "host").exists()
 
 
-def test_the_log_can_be_quietened_either_way(rerun, capfd):
+def test_the_log_can_be_silenced_by_flag_or_by_logger(rerun, capfd):
     rerun("--log_level=ERROR")
     triple()
     assert capfd.readouterr() == ("", "")
@@ -221,6 +224,20 @@ def test_entries_of_another_compiler_or_format_are_rebuilt(cache, rerun, lookups
     rerun()
     triple()
     assert "format 99, and this release reads up to 1" in lookups[2].reason
+
+
+@pytest.mark.parametrize(
+    "file", ["compiler/refusals.py", "graph/ops.py", "kernels/node.py", "targets/chips.py"]
+)
+def test_a_change_to_any_code_that_decides_a_neff_is_another_compiler_build(file, tmp_path, monkeypatch):
+    package = Path(version.__file__).parent
+    copy = tmp_path / "package" / file
+    copy.parent.mkdir(parents=True)
+    shutil.copy(package / file, copy)
+    monkeypatch.setattr(version, "__file__", str(tmp_path / "package" / "version.py"))
+    before = compiler_build.__wrapped__()
+    copy.write_text(copy.read_text() + "CHANGED = True\n")
+    assert compiler_build.__wrapped__() != before
 
 
 def test_eviction_takes_the_least_recently_used_of_the_stale_entries(cache, rerun):

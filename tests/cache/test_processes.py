@@ -51,7 +51,7 @@ def test_each_graph_is_compiled_once_however_many_want_it(cache, start, scale):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT], ids=lambda ending: ending.name)
-def test_a_waiter_goes_on_when_the_owner_ends(cache, start, ending):
+def test_a_waiting_process_continues_when_the_lock_holder_ends(cache, start, ending):
     owner = compiling(start(3))
     waiter = waiting(start(3))
     assert not list(cache.rglob("model.done"))
@@ -62,7 +62,7 @@ def test_a_waiter_goes_on_when_the_owner_ends(cache, start, ending):
     assert "model.done" in (names := os.listdir(entries(cache)[0])) and "model.log" not in names
 
 
-def test_a_stuck_owner_is_not_waited_for_for_ever(start, monkeypatch, capfd):
+def test_waiting_for_a_stuck_lock_holder_times_out(start, monkeypatch, capfd):
     compiling(start(3))
     monkeypatch.setattr("localneuron.compiler.cache.lookup.PATIENCE_SECONDS", 0.2)
     assert compile_here(3)

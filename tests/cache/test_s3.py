@@ -69,7 +69,7 @@ def test_a_lock_lasts_while_its_owner_lives(bucket, monkeypatch, capfd):
     assert square() and "has died; taking over" in capfd.readouterr().err
 
 
-def test_of_two_that_find_a_lock_lapsed_one_takes_it_and_its_old_owner_leaves_it(bucket, monkeypatch):
+def test_only_one_process_takes_over_an_expired_lock(bucket, monkeypatch):
     monkeypatch.setattr(s3, "LEASE_SECONDS", -math.inf)
     monkeypatch.setattr(s3, "RENEWAL_SECONDS", 3600)
     old, quick, slow = (s3.S3Store(f"s3://{bucket.name}") for _ in range(3))
@@ -113,7 +113,7 @@ def test_a_wrong_bucket_is_named(bucket, monkeypatch, url, cause):
         square()
 
 
-def test_a_lock_is_known_again_after_a_retried_put(bucket):
+def test_a_retried_put_recognises_its_own_lock(bucket):
     store = s3.S3Store(f"s3://{bucket.name}")
     store._client.meta.events.register_first(
         "needs-retry.s3.PutObject", lambda attempts, **_: 0 if attempts == 1 else None

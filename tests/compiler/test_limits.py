@@ -87,7 +87,7 @@ def test_what_later_releases_refuse_warns_at_its_line(code):
     assert (notice.kind, notice.source.file) == ("may-refuse", __file__) and code in notice.cause
 
 
-def test_their_legal_neighbours_are_silent():
+def test_similar_operators_that_later_releases_accept_do_not_warn():
     def function(x, ids):
         spread = F.conv_transpose1d(x, x.new_ones(1, 1, 2), stride=2)
         return (
@@ -132,7 +132,7 @@ def test_an_internal_flag_takes_its_values_and_nothing_else(text, tmp_path):
     assert (options.auto_cast, models, len(seen)) == ("none", [str(model)], 2)
 
 
-def test_tuning_is_noted_only_where_it_is_asked_for(monkeypatch):
+def test_only_tuning_flags_with_unusual_values_get_a_note(monkeypatch):
     def noted(action, *arguments):
         return [n.text.split()[-1] for n in notices_of(action, *arguments) if n.kind == "ignored-option"]
 

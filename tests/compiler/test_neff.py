@@ -68,7 +68,7 @@ def test_a_newer_neff_shows_both_versions(neff, capfd):
     assert load_failure(edited(neff, "localneuron.json", lambda table: table.update(format=99))).status == 10
 
 
-def test_a_real_neff_is_named_as_such():
+def test_a_neff_from_the_real_sdk_is_reported_as_not_built():
     nrt.nrt_init()
     with pytest.raises(NotImplementedError, match=r"build 2\.19\.8089\.0.*real AWS Neuron SDK"):
         nrt.nrt_load(REAL)
@@ -85,7 +85,7 @@ def test_a_real_neff_is_named_as_such():
         lambda table: table.update(var=7),
     ],
 )
-def test_a_false_tensor_table_is_invalid(neff, change):
+def test_a_tensor_table_that_contradicts_the_graph_is_invalid(neff, change):
     assert load_failure(edited(neff, "sg00/def.json", change)).status == 2
 
 

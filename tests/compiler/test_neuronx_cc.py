@@ -88,7 +88,7 @@ def test_a_wide_range_of_hlo_computes_what_xla_does(compile_hlo, tmp_path):
         np.testing.assert_allclose(actual.astype(np.float64), np.asarray(expected, np.float64), atol=1e-5)
 
 
-def test_hlo_in_the_manner_of_torch_neuronx(compile_hlo, tmp_path):
+def test_hlo_with_the_vendors_custom_calls_compiles(compile_hlo, tmp_path):
     """A tuple parameter and a vendor custom call, inside the wrapper that XLA's dumps add."""
     module = proto_of("""HloModule m
         ENTRY e {
@@ -134,7 +134,7 @@ def test_a_dynamic_shape_is_refused(compile_hlo):
     assert status == 70 and "shapes that depend on data" in output.err
 
 
-def test_an_unknown_custom_call_is_not_blamed_on_the_device(compile_hlo):
+def test_an_unknown_custom_call_is_not_built_rather_than_refused(compile_hlo):
     text = """HloModule m
         ENTRY e { a = f32[8] parameter(0)
                   ROOT c = f32[8] custom-call(a), custom_call_target="Mine" }"""

@@ -33,7 +33,7 @@ def test_matmul_weights_are_stored_in_the_cast_type(predict):
     assert (memory["constants"], memory["io"], memory["scratchpad"]) == (16 * MiB, 8 * 5120 * 4, 0)
 
 
-def test_dead_values_give_their_memory_back(predict):
+def test_the_memory_of_dead_values_is_reused(predict):
     def chain(length):
         def run(x):
             for _ in range(length):
@@ -59,7 +59,7 @@ def test_a_large_matmul_runs_at_the_published_peak(predict):
     assert fp32["tensor"] == pytest.approx(flops / 23e12, rel=0.01)
 
 
-def test_one_row_is_bound_by_reading_the_weights(predict):
+def test_a_matmul_of_one_row_is_memory_bound(predict):
     _, schedule = predict(nn.Linear(8192, 8192, bias=False, device="meta"), (1, 8192))
     assert schedule["dma"] == pytest.approx(128 / 1024 / 410, rel=0.01)
     assert schedule["dma"] > schedule["tensor"]

@@ -166,7 +166,7 @@ def test_collectives_under_shard_map_and_pmap():
     assert_close(jax.pmap(lambda x: lax.pmax(x, "i"), "i")(X), np.tile(X.max(0), (8, 1)))
 
 
-def test_jit_divides_a_function_by_its_arguments_shardings():
+def test_jit_partitions_a_function_by_its_arguments_shardings():
     def place(x, *axes):
         return jax.device_put(x, jax.NamedSharding(mesh_of(2, 4), jax.P(*axes)))
 

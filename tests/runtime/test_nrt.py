@@ -47,7 +47,7 @@ def attached(**arrays):
     return tensors
 
 
-def test_the_life_of_a_process():
+def test_calls_fail_before_init_and_after_close():
     code = """
         from localneuron import nrt
 
@@ -66,6 +66,13 @@ def test_the_life_of_a_process():
         print("torch" in sys.modules)
     """
     assert python(code, NEURON_RT_NUM_CORES="3").splitlines() == ["32 13", "3 t", "14 2 26 42", "False"]
+
+
+def test_a_new_simulation_has_not_been_closed(monkeypatch):
+    nrt.nrt_close()
+    assert status_of(nrt.nrt_tensor_allocate_empty, "t") == Status.CLOSED
+    monkeypatch.setenv("LOCALNEURON_INSTANCE", "inf2.xlarge")
+    assert status_of(nrt.nrt_tensor_allocate_empty, "t") == Status.UNINITIALIZED
 
 
 def test_tensor_info_and_replicas(neff_for):
@@ -159,7 +166,7 @@ def test_device_tensors_fill_a_core_without_filling_the_host():
     assert nrt.nrt_tensor_get_size(nrt.nrt_tensor_allocate(TensorPlacement.DEVICE, core, GiB, "more")) == GiB
 
 
-def test_tensors_keep_their_limits():
+def test_tensor_sizes_and_offsets_are_checked():
     tensor = nrt.nrt_tensor_allocate(TensorPlacement.VIRTUAL, 0, 8, "small")
     assert status_of(nrt.nrt_tensor_write, tensor, bytes(4), 5) == Status.INVALID
     assert status_of(nrt.nrt_tensor_read, tensor, -1, 2) == Status.INVALID
