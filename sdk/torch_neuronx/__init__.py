@@ -1,7 +1,6 @@
 from localneuron.frontends.torch.startup import without_collections as _without_collections
 
 with _without_collections():
-    from localneuron.frontends.torch.inference.analyze import analyze
     from localneuron.frontends.torch.inference.buckets import BucketModelConfig, bucket_model_trace
     from localneuron.frontends.torch.inference.data_parallel import DataParallel
     from localneuron.frontends.torch.inference.partitioner import PartitionerConfig
@@ -11,6 +10,7 @@ with _without_collections():
         lazy_load,
         move_trace_to_device,
     )
+    from localneuron.frontends.torch.inference.support import analyze
     from localneuron.frontends.torch.inference.weights import replace_weights
     from localneuron.frontends.torch.install import install as _install
     from localneuron.frontends.torch.kernels import nki_jit

@@ -1,5 +1,6 @@
 """A call sees every edit of a separated weight, and an unchanged weight is not read again."""
 
+import ctypes
 import io
 from unittest import mock
 
@@ -56,6 +57,16 @@ def test_a_view_that_is_kept_across_calls(model, view_of):
     for column in (1, 2, 3):
         view[1, column] += 50
         assert_current(model)
+
+
+@pytest.mark.parametrize("owner_of", [lambda x: x, lambda x: x.data, torch.Tensor.untyped_storage])
+def test_an_address_that_is_kept_across_calls(model, owner_of):
+    address = owner_of(next(model.parameters())).data_ptr()
+    for column in (1, 2, 3):
+        before = model(X)
+        ctypes.c_float.from_address(address + 4 * (16 + column)).value += 50
+        assert_current(model)
+        assert model(X)[0, 1] > before[0, 1] + 49
 
 
 def test_a_weight_that_two_models_share(model):

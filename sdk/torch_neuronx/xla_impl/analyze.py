@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.inference.analyze import analyze
+from localneuron.frontends.torch.inference.support import analyze
 
 __all__ = ["analyze"]

@@ -8,14 +8,7 @@ from localneuron.frontends.torch.dispatch import device
 from localneuron.frontends.torch.inference import placement
 from localneuron.frontends.torch.lazy import roles
 from localneuron.frontends.torch.tracing import operators, saved
-from localneuron.frontends.torch.xla import (
-    addresses,
-    autocast,
-    fused_optimizers,
-    loading,
-    moves,
-    recomputation,
-)
+from localneuron.frontends.torch.xla import autocast, moves, optimizers, recomputation, storages
 
 
 def install() -> None:
@@ -23,10 +16,9 @@ def install() -> None:
     os.environ.setdefault(settings.HUB_KERNELS.name, "0")
     device.install()
     roles.install()
-    addresses.install()
+    storages.install()
     autocast.install()
-    fused_optimizers.install()
-    loading.install()
+    optimizers.install()
     moves.install()
     recomputation.install()
     operators.install()

@@ -59,9 +59,15 @@ def stamp_of(tensor: Tensor) -> object | None:
         return stamp
     with _stamping:
         storage.stamp = None
-        if private.is_only_view(tensor) and private.make_copy_on_write(tensor):
+        may_be_written = hasattr(storage, "has_raw_address") or not private.is_only_view(tensor)
+        if not may_be_written and private.make_copy_on_write(tensor):
             storage.stamp = object()
         return storage.stamp
+
+
+def note_raw_address(storage: Any) -> None:
+    """Never stamp this storage again: the program has its address, and can write to it at any time."""
+    storage.has_raw_address = True
 
 
 def _bits_of(tensor: Any) -> np.ndarray:

@@ -54,8 +54,8 @@ def _kernel(name: str, choose: Callable[[Any], torch.dtype]) -> Callable[..., An
     return kernel
 
 
-def _heed_cuda() -> None:
-    """Scripts for PyTorch 1.13 ask for CUDA's autocast. Its kernels take our tensors, once they see them."""
+def _patch_cuda_autocast() -> None:
+    """Apply CUDA's autocast to device tensors, because scripts for PyTorch 1.13 use it."""
     enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
 
     @wraps(enter)
@@ -74,8 +74,8 @@ def _heed_cuda() -> None:
     torch.autocast.__exit__ = leave_and_hide  # type: ignore[method-assign]
 
 
-def under_present_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a later call. PyTorch's checkpoints restore only the CPU's autocast."""
+def with_current_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Bind `function` to the current autocast state. PyTorch's checkpoints restore only the CPU's."""
     for device in ("cuda", "xla"):
         is_enabled = torch.is_autocast_enabled(device)
         if is_enabled or device == "xla":
@@ -85,7 +85,7 @@ def under_present_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def install() -> tuple[torch.library.Library, ...]:
-    """The result keeps the registrations alive."""
+    """Register the autocast kernels. The cached result keeps the registrations alive."""
     key = f"Autocast{private.DISPATCH_KEY}"
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, key)
@@ -97,5 +97,5 @@ def install() -> tuple[torch.library.Library, ...]:
     for names, choose in policies:
         for name in names:
             aten.impl(name, _kernel(name, choose), key)
-    _heed_cuda()
+    _patch_cuda_autocast()
     return aten, everything

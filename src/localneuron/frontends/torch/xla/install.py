@@ -5,7 +5,7 @@ import os
 import torch
 
 from localneuron import settings
-from localneuron.frontends.torch.xla import clipping, devices, saving, steps
+from localneuron.frontends.torch.xla import devices, optimizers, saving, steps
 from localneuron.frontends.torch.xla.distributed import membership, process_group
 
 
@@ -13,7 +13,7 @@ def install() -> None:
     os.environ.setdefault(settings.PJRT_DEVICE.name, devices.DEVICE_TYPE)
     if settings.EAGER_MODE.get():
         steps.eager_mode(True)
-    clipping.install()
+    optimizers.install_clipping()
     membership.install()
     process_group.install()
     torch.serialization.add_safe_globals([saving.TensorReference])

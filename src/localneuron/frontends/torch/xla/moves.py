@@ -1,4 +1,4 @@
-"""`Module.to` between the CPU and the device makes new parameters. Notice when training suffers from that."""
+"""Make `Module.to(device)` replace parameters, and report the stale optimizers and untied weights."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,12 +17,12 @@ from localneuron.frontends.torch import patches, private
 from localneuron.frontends.torch.lazy.cells import Leaf
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy
 
-_LEFT_BEHIND = differences.WrongResult(
+_STALE_OPTIMIZER = differences.WrongResult(
     "`module.to(device)` makes new parameters, so an optimizer that was made earlier updates none of them.",
     "real library",
     fix="Make the optimizer after moving the model, and save with xm.save rather than moving the model back.",
 )
-_PARTED = differences.WrongResult(
+_UNTIED = differences.WrongResult(
     "`module.to(device)` parts tied weights, which then train apart.",
     "real library",
     fix="Tie them again after the move, as with model.tie_weights(), and then make the optimizer.",
@@ -36,7 +36,7 @@ _UNINITIALIZED = differences.Refusal(
 
 @dataclass(eq=False)
 class _Move:
-    """Of one parameter, which was replaced once for each module that had it."""
+    """The move of one parameter, which is replaced once for each module that holds it."""
 
     source: Source | None
     gradient: Callable[[], Tensor | None]  # That which the old parameter was left with, and its version then.
@@ -82,7 +82,7 @@ def _arrive(move: _Move, parameter: Tensor) -> None:
 
 def _report_parted(move: _Move, shape: Sequence[int]) -> None:
     _of_tied.discard(move)
-    _PARTED.report(
+    _UNTIED.report(
         "Weights that were tied are trained apart",
         cause=f"this move gave each module its own copy of a {list(shape)} weight",
         source=move.source,
@@ -90,7 +90,7 @@ def _report_parted(move: _Move, shape: Sequence[int]) -> None:
 
 
 def check_step() -> None:
-    """Find parted weights that are updated without a `torch.optim` optimizer."""
+    """Find untied weights that are updated without a `torch.optim` optimizer."""
     for move in list(_of_tied):
         pending = [copy.value for copy in move.copies if not isinstance(copy.value, Leaf)]
         move.updates += len(pending) > 1
@@ -107,7 +107,7 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         # A program may keep the old parameters as master weights, and then gives them new gradients.
         if left and left.has_no_new_gradient(parameter):
             del _replaced[parameter]
-            _LEFT_BEHIND.report(
+            _STALE_OPTIMIZER.report(
                 "This optimizer holds parameters that the model no longer has",
                 cause=f"the move at {left.source} replaced them, so the model's own are never updated",
             )

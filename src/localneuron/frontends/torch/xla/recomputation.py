@@ -35,7 +35,7 @@ _is_own: ContextVar[bool] = ContextVar("is_own_checkpoint", default=False)
 
 @live.exclusive
 def optimization_barrier_(tensors: Iterable[Tensor]) -> None:
-    """The values stay as they are, but the compiler forgets where they came from."""
+    """Keep the tensors' values, but stop the compiler from optimizing across this point."""
     for tensor in (tensors := list(tensors)):
         write(tensor, ops.optimization_barrier(read(tensor)))
     if steps.is_eager_mode():
@@ -48,9 +48,9 @@ def _behind_barrier(value: Any) -> Any:
     return wrap(ops.optimization_barrier(read(value))).requires_grad_(value.requires_grad)
 
 
-def _as_it_is_now(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a later call, with the present autocast and random numbers."""
-    state, function = seeds.get_rng_state(), autocast.under_present_autocast(function)
+def _with_current_state(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Bind `function` to the current autocast and RNG state, for its recomputation."""
+    state, function = seeds.get_rng_state(), autocast.with_current_autocast(function)
 
     def again(*args: Any, **kwargs: Any) -> Any:
         later = seeds.get_rng_state()
@@ -64,7 +64,7 @@ def _as_it_is_now(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _device_type(inferred: str) -> str:
-    """PyTorch is told that a checkpoint is on the CPU, since it cannot reach this device's state."""
+    """Tell PyTorch that a checkpoint is on the CPU, because it cannot save this device's RNG state."""
     if inferred != "xla" or hasattr(torch, "xla"):
         return inferred
     if not _is_own.get():
@@ -78,11 +78,11 @@ def _device_type(inferred: str) -> str:
 
 @cache
 def install() -> None:
-    patches.wrap_recomputation(_as_it_is_now, partial(map_leaves, _behind_barrier), _device_type)
+    patches.wrap_recomputation(_with_current_state, partial(map_leaves, _behind_barrier), _device_type)
 
 
 def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`torch.utils.checkpoint.checkpoint` for the libraries that have a checkpoint of their own."""
+    """Call `torch.utils.checkpoint.checkpoint` without its refusal, for libraries that have their own."""
 
     def outside(*given: Any, **named: Any) -> Any:
         _is_own.set(False)

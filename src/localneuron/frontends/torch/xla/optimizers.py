@@ -1,17 +1,20 @@
-"""PyTorch 2.7 has no fused optimizer for the device."""
+"""Refuse what the device lacks in an optimizer step: `fused=True`, and `foreach=True` when clipping."""
 
 import linecache
 import re
 import sys
 import traceback
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, wraps
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from localneuron import differences
 from localneuron.errors import is_internal
+from localneuron.frontends.torch.lazy.tensor import is_lazy
 
 _FUSED = differences.Refusal(
     "An optimizer with `fused=True`.",
@@ -27,7 +30,7 @@ _NAMES_FUSED = re.compile(r"""^[^#]*(["'=]|^|\.)adamw_torch_fused\b""", re.IGNOR
 
 
 def _is_default_of_transformers() -> bool:
-    """Whether Trainer is making this optimizer, and the program nowhere asks it for a fused one."""
+    """Whether Trainer is creating this optimizer, and the program never asks it for a fused one."""
     frames = [frame for frame, _ in traceback.walk_stack(None) if not is_internal(frame.f_code.co_filename)]
     packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
     if packages[:1] != ["transformers"]:
@@ -65,3 +68,31 @@ def install() -> None:
 
     torch.optim.Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
     register_optimizer_step_pre_hook(_check)
+
+
+_FOREACH = differences.Refusal(
+    "`nn.utils.clip_grad_norm_` refuses `foreach=True`.", "real library", fix="Leave foreach out."
+)
+
+
+@cache
+def install_clipping() -> None:
+    clip = torch.nn.utils.clip_grad_norm_
+
+    @wraps(clip)
+    def clip_grad_norm_(
+        parameters: Tensor | Iterable[Tensor],
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: Any = None,
+    ) -> Tensor:
+        if foreach:
+            cause = "importing torch_xla replaces this function, for tensors on any device"
+            _FOREACH.refuse("foreach=True is not supported with XLA", cause=cause)
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if parameters and all(is_lazy(x) and x.grad is None for x in parameters):
+            return torch.tensor(0.0).to(parameters[0].device)
+        return clip(parameters, max_norm, norm_type, error_if_nonfinite, None if foreach else foreach)
+
+    torch.nn.utils.clip_grad_norm_ = clip_grad_norm_
