@@ -350,15 +350,25 @@ def test_a_nan_reaches_only_its_own_row_and_column(host, on_device):
 
 
 def test_results_are_the_same_for_any_threads_and_from_the_host_cache(tmp_path):
+    """The graph has each kind of kernel that adds floats up, and its first matmul is summed in pieces."""
     code = """
         import hashlib, torch, torch_xla
         torch.manual_seed(0)
-        layer, x = torch.nn.TransformerEncoderLayer(96, 2, 700, dropout=0).to("xla"), torch.randn(130, 2, 96)
-        layer(x.to("xla")).square().sum().backward()
-        print(hashlib.md5(layer.linear1.weight.grad.cpu().numpy()).hexdigest())
+        x, weight = torch.randn(2, 130, 600).to("xla"), torch.randn(600, 512).to("xla")
+        hidden = torch.nn.functional.layer_norm(x @ weight, [512])
+        heads = hidden[..., :48]
+        results = (heads @ heads.mT / 48).softmax(-1) @ heads, hidden.sum((0, 1))
+        torch_xla.sync()
+        print(hashlib.md5(b"".join(y.cpu().numpy().tobytes() for y in results)).hexdigest())
     """
-    runs = [python(code, LOCALNEURON_THREADS=count, LOCALNEURON_HOST_CACHE=str(tmp_path)) for count in "155"]
-    assert len(set(runs)) == 1
+
+    def run(threads):
+        digest = python(code, LOCALNEURON_THREADS=threads, LOCALNEURON_HOST_CACHE=str(tmp_path))
+        return digest, {file: file.stat().st_ino for file in tmp_path.rglob("*.xla")}
+
+    alone, cold, warm = map(run, "133")
+    assert alone[0] == cold[0] and len(cold[1]) > len(alone[1]) > 1
+    assert warm == cold  # A build would have stored a new file.
 
 
 @pytest.mark.parametrize(

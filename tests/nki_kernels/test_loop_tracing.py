@@ -121,7 +121,7 @@ def test_what_an_index_can_do():
     close(both_ways(kernel, X), np.hstack([0 * X[:, :4], np.tile([2, 2, 3, 3], (4, 1)), 2 * X[:, 8:]]))
 
 
-def test_a_python_counter_starts_every_trip_afresh():
+def test_a_python_counter_is_reset_in_every_iteration():
     def kernel(x, loop):
         out, offset = output(x.shape), 0
         for i in loop(3):
@@ -135,7 +135,7 @@ def test_a_python_counter_starts_every_trip_afresh():
     np.testing.assert_equal(simulated(kernel, X, nl.static_range), (X, 12))
 
 
-def test_a_rebound_tile_starts_every_trip_afresh():
+def test_a_rebound_tile_is_reset_in_every_iteration():
     def kernel(x):
         out, total, kept = output((3, *x.shape)), nl.load(x), nl.load(x)
         for i in nl.sequential_range(3):
