@@ -3,6 +3,7 @@
 Inputs are small whole numbers where they can be, so every order of summing gives the same, exact result.
 """
 
+import contextlib
 import inspect
 import itertools
 import math
@@ -38,13 +39,13 @@ def host(request, monkeypatch):
     return request.param
 
 
-def closed_over(function):
-    """Yield the tensors that `function` closes over, directly or through other functions."""
-    for value in inspect.getclosurevars(function).nonlocals.values():
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif inspect.isfunction(value):
-            yield from closed_over(value)
+def tensor_cells(function):
+    """Yield the closure cells that hold a tensor, of `function` and of the functions that it closes over."""
+    for cell in function.__closure__ or ():
+        if isinstance(cell.cell_contents, torch.Tensor):
+            yield cell
+        elif inspect.isfunction(cell.cell_contents):
+            yield from tensor_cells(cell.cell_contents)
 
 
 class WithWeights(torch.nn.Module):
@@ -53,12 +54,17 @@ class WithWeights(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function, self.mark = function, next(_distinct)
-        for number, weight in enumerate(closed_over(function)):
-            self.register_buffer(f"weight{number}", weight)
+        for number, cell in enumerate(tensor_cells(function)):
+            self.register_buffer(f"weight{number}", cell.cell_contents)
 
     def forward(self, marked, *inputs):
-        # An equal model would share the code that was built for another host.
-        return self.function(*inputs), marked + self.mark
+        with contextlib.ExitStack() as stack:
+            # A trace moves only the module's own tensors to the device, so the function must read those.
+            for number, cell in enumerate(list(tensor_cells(self.function))):
+                stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                cell.cell_contents = self.get_buffer(f"weight{number}")
+            # An equal model would share the code that was built for another host.
+            return self.function(*inputs), marked + self.mark
 
 
 @pytest.fixture
@@ -350,23 +356,38 @@ def test_a_nan_reaches_only_its_own_row_and_column(host, on_device):
 
 
 def test_results_are_the_same_for_any_threads_and_from_the_host_cache(tmp_path):
-    """The graph has each kind of kernel that adds floats up, and its first matmul is summed in pieces."""
+    """The graph has each kind of kernel that sums floats. It needs no PyTorch, which is slow to import."""
     code = """
-        import hashlib, torch, torch_xla
-        torch.manual_seed(0)
-        x, weight = torch.randn(2, 130, 600).to("xla"), torch.randn(600, 512).to("xla")
-        hidden = torch.nn.functional.layer_norm(x @ weight, [512])
-        heads = hidden[..., :48]
-        results = (heads @ heads.mT / 48).softmax(-1) @ heads, hidden.sum((0, 1))
-        torch_xla.sync()
-        print(hashlib.md5(b"".join(y.cpu().numpy().tobytes() for y in results)).hexdigest())
+        import hashlib, numpy as np
+        from localneuron.graph import ops
+        from localneuron.graph.ir import Graph
+        from localneuron.graph.types import TensorType
+        from localneuron.host import checks, executables, program, xla
+
+        def shares(x):
+            return x / ops.broadcast_in_dim(ops.reduce("add", x, [2]), x.shape, [0, 1])
+
+        shapes = (2, 130, 600), (2, 600, 512), (2, 48, 130), (2, 130, 48)
+        x, weight, keys, values = inputs = [ops.parameter(TensorType(shape, "f32")) for shape in shapes]
+        hidden = shares(ops.matmul(x, weight, "f32"))  # So deep that it is summed in pieces.
+        scores = ops.matmul(ops.slice_dim(hidden, 2, 0, 48), keys, "f32")
+        outputs = ops.matmul(shares(scores), values, "f32"), ops.reduce("add", hidden, [0, 1])
+        with xla.using_cache(executables.ExecutableCache.of("a compile cache")):
+            built = program.HostProgram(checks.Checked(Graph(inputs, outputs), []), [], aliases={})
+        arrays = [np.random.default_rng(0).random(shape, np.float32) for shape in shapes]
+        results, _ = built.run(list(map(xla.from_numpy, arrays)))
+        print(hashlib.md5(b"".join(xla.to_numpy(y).tobytes() for y in results)).hexdigest())
+        print(*{type(kernel).__name__ for kernel in xla._registered})
     """
 
     def run(threads):
-        digest = python(code, LOCALNEURON_THREADS=threads, LOCALNEURON_HOST_CACHE=str(tmp_path))
+        digest, *kinds = python(
+            code, LOCALNEURON_THREADS=threads, LOCALNEURON_HOST_CACHE=str(tmp_path)
+        ).split()
+        assert set(kinds) >= {"ColumnSums", "FusedAttention", "Matmul", "RowReduction"}
         return digest, {file: file.stat().st_ino for file in tmp_path.rglob("*.xla")}
 
-    alone, cold, warm = map(run, "133")
+    alone, cold, warm = map(run, "155")
     assert alone[0] == cold[0] and len(cold[1]) > len(alone[1]) > 1
     assert warm == cold  # A build would have stored a new file.
 

@@ -13,7 +13,9 @@ import neuronxcc.nki.language as nl
 import neuronxcc.nki.typing as nt
 import torch_neuronx
 import torch_xla.core.xla_model as xm
+from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceError
+from localneuron.simulations import current_simulation, release_cores, using
 from neuronxcc import nki
 from nki_kernels import subjects
 from nki_kernels.tiles import close, normal
@@ -133,6 +135,22 @@ def test_a_kernel_is_traced_again_only_when_what_it_reads_has_changed(monkeypatc
     monkeypatch.setitem(globals(), "FACTOR", 5.0)
     assert [result[0, 0].item() for result in (*results, scaled(x, [1]))] == [2, 2, 3, 6]
     assert capsys.readouterr().out.count("traced") == 3
+
+
+def test_each_simulation_traces_a_kernel_for_itself(capsys):
+    @nki.jit
+    def doubled(x):
+        print("traced")
+        out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+        nl.store(out, nl.load(x) * 2)
+        return out
+
+    x, own = normal(2, 2), current_simulation()
+    release_cores()
+    for _ in range(2):
+        with using(Simulation(own.instance, own.release)):
+            close(doubled(doubled(x)), x * 4)
+        assert capsys.readouterr().out.count("traced") == 1
 
 
 def test_a_method_is_a_kernel_and_follows_its_object():

@@ -4,7 +4,8 @@ import json
 import re
 from typing import NamedTuple
 
-from localneuron.errors import InputError, NotBuiltError
+from localneuron.errors import InputError
+from localneuron.kernels.errors import stored_body
 from localneuron.stored import MALFORMED
 from localneuron.targets.scratchpads import GPSIMD_CORES
 
@@ -35,13 +36,7 @@ def encode(call: Call) -> str:
 
 
 def decode(text: str) -> Call:
-    version, _, body = text.removeprefix(PREFIX).partition(":")
-    if version != str(VERSION):
-        raise NotBuiltError(
-            f"A custom operator in format {version[:20]} cannot be read",
-            cause=f"this localneuron reads format {VERSION}",
-            fix="Upgrade localneuron, or compile the model again.",
-        )
+    body = stored_body(text, PREFIX, VERSION, "A custom operator")
     try:
         call = Call(*json.loads(body))
         if not re.fullmatch("[0-9a-f]{64}", call.digest) or call.accessor not in SECONDS_BY_ACCESSOR:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from types import CodeType
 
 from localneuron import differences
-from localneuron.errors import DeviceError, Source, code_at, user_frame
+from localneuron.errors import DeviceError, NotBuiltError, Source, code_at, user_frame
 
 
 class KernelError(DeviceError, SyntaxError):  # type: ignore[misc]
@@ -83,3 +83,15 @@ class Reporter:
         if self.is_simulated:
             cause = f"{cause}. The simulator runs this kernel, but the device's compiler would refuse it"
         self.once(rule.tolerate if self.is_simulated else rule.refuse, text, cause=cause, source=source)
+
+
+def stored_body(text: str, prefix: str, version: int, what: str) -> str:
+    """Return what follows the prefix and the version in a `backend_config`. Refuse any other version."""
+    found, _, body = text.removeprefix(prefix).partition(":")
+    if found != str(version):
+        raise NotBuiltError(
+            f"{what} in format {found[:20]} cannot be read",
+            cause=f"this localneuron reads format {version}",
+            fix="Upgrade localneuron, or compile the model again.",
+        )
+    return body

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from localneuron import stored
-from localneuron.errors import InputError, LocalNeuronError, NotBuiltError
+from localneuron.errors import InputError, LocalNeuronError
+from localneuron.kernels.errors import stored_body
 from localneuron.kernels.formats import ITEMSIZES
 from localneuron.kernels.ir import ENGINES, SPACES, Access, Buffer, Gather, Instance, Instruction, Kernel
 from localneuron.kernels.semantics import OPERATIONS
@@ -61,13 +62,7 @@ def encode(kernel: Kernel) -> str:
 
 
 def decode(text: str) -> Kernel:
-    version, _, body = text.removeprefix(PREFIX).partition(":")
-    if version != str(VERSION):
-        raise NotBuiltError(
-            f"A kernel in format {version[:20]} cannot be read",
-            cause=f"this localneuron reads format {VERSION}",
-            fix="Upgrade localneuron, or compile the model again.",
-        )
+    body = stored_body(text, PREFIX, VERSION, "A kernel")
     try:
         kernel = _kernel(json.loads(zlib.decompressobj().decompress(base64.b64decode(body), _LARGEST_BYTES)))
     except (zlib.error, *stored.MALFORMED) as error:
