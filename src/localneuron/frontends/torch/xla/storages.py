@@ -69,7 +69,7 @@ def _patch_addresses() -> None:
 
     torch.UntypedStorage.share_memory_ = share_on_cpu  # type: ignore[method-assign]
     torch.UntypedStorage.data_ptr = data_ptr  # type: ignore[method-assign, assignment]
-    torch.Tensor.data_ptr = tensor_data_ptr  # type: ignore[method-assign]
+    torch.Tensor.data_ptr = tensor_data_ptr  # type: ignore[method-assign, assignment]
 
 
 _ONTO_THE_DEVICE = differences.Refusal(
