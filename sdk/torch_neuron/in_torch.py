@@ -1,14 +1,16 @@
 """`torch.neuron`. transformers and accelerate take it for the module of a newer `neuron` device."""
 
+from localneuron.targets import releases as _releases
 from torch_neuron import (
     DataParallel,
     Optimization,
-    __version__,
     analyze_model,
     experimental,
     get_supported_operations,
     trace,
 )
+
+__version__ = _releases.selected().torch_neuron
 
 
 def is_available() -> bool:
