@@ -74,17 +74,17 @@ def _served(row: Row) -> Iterator[tuple[str, float, Model]]:
     )
     dtype = row["weight_dtype"] or "bf16"
     first, later = job(prompt, prompt, dtype), job(length, length, dtype)
-    prompt_graph, layers = first.prompt_graph(degree, machine), first.config.layers
+    prefill_graph, layers = first.prefill_graph(degree, machine), first.config.layers
     yield (
         f" first token of {prompt}",
         float(row["ttft_p50_ms"]) / 1e3,
-        lambda machine: prompt_graph.call_seconds(layers, machine) * first.prompt_turns,
+        lambda machine: prefill_graph.call_seconds(layers, machine) * first.prefill_calls,
     )
-    model = partial(later.token_graph(degree, machine).call_seconds, layers)
+    model = partial(later.decode_graph(degree, machine).call_seconds, layers)
     yield f" later token of {length}", float(row["tpot_p50_ms"]) / 1e3, model
 
 
-def _trained(row: Row) -> Iterator[tuple[str, float, Model]]:
+def _training_row(row: Row) -> Iterator[tuple[str, float, Model]]:
     """The seconds of one optimizer step."""
     family, batch, cores = row["family"], int(row["batch"]), int(row["cores"])
     degrees = {name: int(size) for name, size in re.findall(r"(TP|PP)=(\d+)", row["mode"])}
@@ -139,7 +139,7 @@ def rows() -> list[Row]:
 
 
 def cases_of(row: Row) -> Iterator[Case]:
-    figures = {"training": _trained, "collective": _exchanged}.get(
+    figures = {"training": _training_row, "collective": _exchanged}.get(
         row["kind"], _served if row["ttft_p50_ms"] else _traced
     )
     instance = row["instance"] or "trn1.32xlarge"

@@ -1,4 +1,4 @@
-"""Each planted fault gets its finding, line and cure. The clean version of each gets none."""
+"""Each planted fault gets its finding, line and fix. The clean version of each gets none."""
 
 import re
 import sys
@@ -25,17 +25,17 @@ def test_clean_jobs_get_no_finding(check):
     assert (clean.status, clean.report["verdict"]) == (0, "pass")
     assert clean.text.startswith("localneuron check: PASS.")
     assert 1e-4 < clean.report["totals"]["drift"] < 1e-2
-    # This job ran with the cure that its faulty version is given.
+    # This job ran with the fix that its faulty version is given.
     assert float(re.search(r"measured error (\S+)", clean.output)[1]) < 1e-3
 
 
 def test_every_refused_operator_is_found_in_one_run(traced):
     assert (traced.status, traced.report["command_status"], traced.report["verdict"]) == (1, 0, "refused")
     assert traced.text.startswith("localneuron check: FAIL. The device would refuse this job.")
-    cures = {"sort": "torch.topk", "lazy sort": "torch.topk", "fft": "DFT", "dynamic": "torch.where"}
-    for comment, cure in cures.items():
+    fixes = {"sort": "torch.topk", "lazy sort": "torch.topk", "fft": "DFT", "dynamic": "torch.where"}
+    for comment, fix in fixes.items():
         (finding,) = traced.at(comment)
-        assert (finding["kind"], finding["severity"]) == ("unsupported", "error") and cure in finding["fix"]
+        assert (finding["kind"], finding["severity"]) == ("unsupported", "error") and fix in finding["fix"]
 
 
 def test_a_model_too_large_is_refused_only_where_it_is(traced):
@@ -77,19 +77,19 @@ def test_nothing_else_is_reported(traced, trained):
 
 
 @pytest.mark.parametrize(
-    ("comment", "kind", "count", "cause", "cure"),
+    ("comment", "kind", "count", "cause", "fix"),
     [
         ("length", "recompile", 4, "dimension 1 of an input changed from 11 to 12", "Pad"),
         ("value", "recompile", 3, "aten::topk changed (k 5, then 6)", "as a tensor"),
         ("branch", "recompile", 1, "this line ran", "torch.where"),
         ("sync", "sync", 5, "print", "add_step_closure"),
-        ("fallback", "fallback", 5, "cuts the graph", "fixed shape"),
+        ("fallback", "fallback", 5, "graph break", "fixed shape"),
     ],
 )
-def test_a_training_fault_has_its_line_cause_and_cure(trained, comment, kind, count, cause, cure):
+def test_a_training_fault_has_its_line_cause_and_fix(trained, comment, kind, count, cause, fix):
     (finding,) = trained.at(comment)
     assert (finding["kind"], finding["count"]) == (kind, count)
-    assert cause in finding["cause"] and cure in finding["fix"] and finding["source"]["code"] in trained.text
+    assert cause in finding["cause"] and fix in finding["fix"] and finding["source"]["code"] in trained.text
 
 
 def test_a_broken_budget_fails_a_job_that_the_device_would_run(trained):

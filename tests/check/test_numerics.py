@@ -124,8 +124,8 @@ def test_a_nan_that_fp32_has_too_is_a_warning_where_it_is_born():
     assert list(map(brief, numerics_of(job))) == [("nan", "warning", "y = x.log()")]
 
 
-@pytest.mark.parametrize("is_cut", [False, True])
-def test_a_nan_of_the_backward_pass_is_blamed_on_its_forward_line(is_cut):
+@pytest.mark.parametrize("has_graph_break", [False, True])
+def test_a_nan_of_the_backward_pass_is_blamed_on_its_forward_line(has_graph_break):
     def job():
         model = nn.Sequential(nn.Linear(4, 4)).to("xla")
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -134,7 +134,7 @@ def test_a_nan_of_the_backward_pass_is_blamed_on_its_forward_line(is_cut):
             energy = (model(torch.ones(2, 4).to("xla")) * torch.tensor([2.0 - step]).to("xla")).square().sum()
             length = energy.sqrt()
             (length * 2).backward()
-            if is_cut:
+            if has_graph_break:
                 xm.mark_step()
             optimizer.step()
             xm.mark_step()

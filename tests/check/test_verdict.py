@@ -13,13 +13,15 @@ from support import command, python
 
 NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 PRELUDE = """
-import multiprocessing, subprocess, sys
+import multiprocessing, subprocess, sys, unittest
 from localneuron.errors import *
 def fail(kind): raise kind("No", cause="a test says so")
 def in_worker(*args): (worker := multiprocessing.Process(target=fail, args=args)).start(); worker.join()
 def catch(kind):
     try: fail(kind)
     except Exception: pass
+class Test(unittest.TestCase):
+    def test_it(self): self.assertRaises(DeviceError, fail, DeviceError)
 """
 
 
@@ -32,15 +34,19 @@ def test_a_refusal_fails_the_check_if_it_ended_any_process_thread_or_task(tmp_pa
     result, report = checked(tmp_path, "--", sys.executable, Path(__file__).with_name("endings.py"))
     assert (result.returncode, report["command_status"], report["outcome"]) == (1, 0, "FAIL")
     severities = {finding["title"]: finding["severity"] for finding in report["findings"]}
-    assert severities == {title: "error" if title.startswith("fatal") else "warning" for title in severities}
+    causes = {finding["title"]: finding["cause"] for finding in report["findings"]}
+    # The program never uses the device, so each refusal that it catches is still the end of its work.
+    assert set(severities.values()) == {"error"}
+    assert all(title.startswith("caught") == ("caught this error" in causes[title]) for title in causes)
     assert len(severities) == 24 and "Exception ignored" not in result.stderr
 
 
 @pytest.mark.parametrize(
     ("code", "options", "status", "verdict"),
     [
-        ("catch(DeviceError)", "", 0, "warnings"),
-        ("catch(DeviceError)", "--fail-on refused", 1, "flagged"),
+        ("catch(DeviceError)", "", 1, "refused"),
+        ("unittest.main(argv=[''], exit=False)", "", 0, "warnings"),
+        ("unittest.main(argv=[''], exit=False)", "--fail-on refused", 1, "flagged"),
         ("fail(NotBuiltError)", "", 3, "stopped"),
         ("catch(NotBuiltError)", "", 3, "stopped"),
         ("catch(NotBuiltError); fail(DeviceError)", "", 1, "refused"),

@@ -9,6 +9,7 @@ import localneuron
 from localneuron.analysis.prediction import options_for
 from localneuron.analysis.prices import read_prices
 from localneuron.analysis.sizing import Job, precision_named
+from localneuron.cli.main import main
 from localneuron.compiler.cost import Machine, estimate
 from localneuron.libraries.decoder import graphs
 from localneuron.libraries.decoder.config import read_config
@@ -55,6 +56,16 @@ def test_405b_is_sized_by_the_command_from_shapes_alone(tmp_path):
     )
 
 
+def test_a_tensor_of_4_gib_fits_only_once_it_is_sharded(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(
+        json.dumps(llama(2, 4096, 32, 8, 4096, 2**19))
+    )  # A 4 GiB embedding.
+    assert main(["size", str(tmp_path), "--seq-len", "128", "--instance", "inf2.xlarge"]) == 0
+    output = capsys.readouterr().out
+    assert "Refused on inf2.xlarge at TP 1: The compiler refuses a tensor of 4 GiB or more" in output
+    assert "Cheapest for each token: inf2.xlarge at TP 2" in output and "TTFT ms" in output
+
+
 @pytest.mark.exhaustive
 def test_tenfold_405b_fits_nowhere_and_is_still_counted():
     rows = localneuron.size(LLAMA_405B | {"num_hidden_layers": 1260}, 1, 40960, instances="trn2.48xlarge")
@@ -85,7 +96,7 @@ def test_training_fits_where_aws_trains_it():
 def test_two_shallow_models_give_the_figures_of_a_deep_one():
     config, precision = replace(read_config(LLAMA_7B), layers=9), precision_named("int8")
     machine = Machine.of(INSTANCE_TYPES["trn1.32xlarge"])
-    graph = Job(config, 2, 512, 512, precision).prompt_graph(8, machine)
+    graph = Job(config, 2, 512, 512, precision).prefill_graph(8, machine)
     plan, schedule = estimate(
         graphs.serving_step(config, 8, precision, options_for(machine.instance), (2, 512, 512)), machine
     )
@@ -124,6 +135,7 @@ def test_a_bad_argument_is_named(arguments):
         "instance,usd_per_hour\ninf2.xlarge,0.76",
         '\ufeffOur prices\r\n\r\nRegion;Price;Instance\r\neu;"0,76 $";INF2.xlarge \r\n;;\r\n',
         "instance\tusd per hour\ninf2.xlarge\t$0.76\n",
+        "Price, by instance\ninstance;region, zone;price\ninf2.xlarge;eu, a;0,76\n",
         '{"inf2.xlarge": 0.76}',
     ],
 )

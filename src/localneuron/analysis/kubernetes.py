@@ -21,8 +21,7 @@ _INSTANCE_LABELS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/inst
 _QUANTITY = re.compile(r"\+?(\d{1,20}(?:\.\d*)?(?:[eE]\d{1,2})?|\.\d+)(m|k|[MGTPE]|[KMGTPE]i|)")
 _MOST_CHARACTERS = 2**20
 differences.Matched(
-    "On Trn1 a container gets 1, 4, 8 or 16 devices, and elsewhere any contiguous ones.",
-    "manual",
+    "On Trn1 a container gets 1, 4, 8 or 16 devices, and elsewhere any contiguous ones.", "manual"
 )
 differences.Matched(
     "A container's sets of devices are aligned, more cores than a device's follow them, and so does Trn2.",
@@ -42,7 +41,7 @@ class Container(NamedTuple):
 class Pod(NamedTuple):
     name: str
     containers: list[Container]
-    instance_types: list[str]  # That it asks for, if any.
+    instance_types: list[str]  # The types that it selects, if any.
     scheduler: str | None = None  # None for a bare request, which has no such field.
 
 
@@ -134,7 +133,7 @@ def _pods(node: Any, name: str, seen: set[int]) -> Iterator[Pod]:
 
 
 def read_manifest(path: str) -> list[Pod]:
-    """YAML or JSON, with any number of documents."""
+    """Read the pods of a YAML or JSON manifest, which may hold any number of documents."""
     text, subject = read_text(path, "manifest"), f"Invalid manifest: {path}"
     try:
         if len(text) > _MOST_CHARACTERS:
@@ -173,7 +172,7 @@ def _device_sets(node: InstanceType, count: int) -> Iterator[list[int]]:
 
 
 def _allocate(node: InstanceType, container: Container, free: Collection[int]) -> list[int]:
-    """The cores that it gets, out of the free ones."""
+    """Choose a container's cores from the free ones."""
     per_device = node.cores // node.devices
     devices, cores = (int(container.resources.get(name, 0)) for name in (DEVICES, CORES))
     if devices and cores:
@@ -220,7 +219,7 @@ def _runtime_concerns(container: Container, count: int) -> Iterator[str]:
 
 
 def place(pod: Pod, node: InstanceType, busy: Collection[int] = ()) -> Placement:
-    """On a node whose `busy` devices belong to other pods."""
+    """Place a pod on a node whose `busy` devices belong to other pods."""
     verdict, per_device = Placement(pod.name, node.name), node.cores // node.devices
     free = {core for core in range(node.cores) if core // per_device not in busy}
     try:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from localneuron.analysis.units import in_bytes
 from localneuron.compiler.cost import Machine
-from localneuron.compiler.limits import MANY_INSTRUCTIONS
+from localneuron.compiler.limits import LARGE_TENSOR, MANY_INSTRUCTIONS, LargeTensor
 from localneuron.compiler.limits import MOST_INSTRUCTIONS as MOST_INSTRUCTIONS
 from localneuron.targets.chips import GiB
 
+LARGE_TENSOR_TEXT = "The compiler refuses a tensor of 4 GiB or more"
 _NEAR = 0.5  # Our count of instructions is no closer to the compiler's than this.
 _LARGEST_SAVED_BYTES = 4 * GiB
 _FEWEST_MEASUREMENTS = 10
@@ -28,7 +29,7 @@ def range_of(value: float, machine: Machine, is_training: bool = False) -> tuple
 
 
 def caveat(machine: Machine) -> str:
-    """Empty where a chip's constants rest on enough measurements."""
+    """Return a warning about the chip's predictions, or nothing if they rest on enough measurements."""
     chip, count = machine.instance.chip, machine.calibration.measurements
     if not chip.has_published_rates:
         return "Inf1's engines' rates are assumed, and operators that neuron-cc leaves to the CPU count too."
@@ -49,6 +50,10 @@ def size_concern(instructions: int) -> Concern | None:
         f"{where} the compiler's limit of {MOST_INSTRUCTIONS:,}.",
         MANY_INSTRUCTIONS.fix,
     )
+
+
+def large_tensor_concern(tensor: LargeTensor) -> Concern:
+    return Concern(f"{LARGE_TENSOR_TEXT}, and {tensor}.", LARGE_TENSOR.fix)
 
 
 def concerns_of_trace(weight_bytes: int, seconds: float, machine: Machine) -> Iterator[Concern]:

@@ -19,7 +19,7 @@ def _content(child: Any) -> str:
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
-    """Lists of children are flattened, and empty ones left out. `aria_label` becomes `aria-label`."""
+    """Build an element. Child lists are flattened, empty ones dropped, and `aria_label` is `aria-label`."""
     pairs = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items()
     )
@@ -29,7 +29,7 @@ def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
 
 
 def table(rows: Sequence[Sequence[str]], left: int) -> Markup:
-    """Columns after the first `left` hold numbers."""
+    """Build a table. The columns after the first `left` hold numbers."""
 
     def row(cells: Sequence[str], kind: str) -> Markup:
         return tag(
@@ -42,7 +42,7 @@ def table(rows: Sequence[Sequence[str]], left: int) -> Markup:
 
 
 def document(title: str, body: Any, style: str = "", script: str = "") -> str:
-    """A page that loads nothing, and runs no script but this one."""
+    """Build a whole page, whose security policy lets it load nothing and run only `script`."""
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     if script:
         policy += (

@@ -1,4 +1,4 @@
-"""`localneuron.predict`."""
+"""`localneuron.predict`: the memory, speed and cost of one traced model, from its shapes alone."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.profile import Layer, profile
 from localneuron.compiler.cost.timing import host_seconds, queued_seconds
 from localneuron.compiler.flags import Options
-from localneuron.compiler.limits import LARGE_TENSOR, large_tensors
+from localneuron.compiler.limits import large_tensors
 from localneuron.compiler.program import Role
 from localneuron.device.instance import Instance
 from localneuron.device.simulation import Simulation
@@ -30,7 +30,7 @@ _LAYERS_PRINTED = 5
 
 @dataclass(frozen=True)
 class Prediction:
-    """Every figure is predicted, for a model that runs on one core."""
+    """The predicted memory, speed and cost of a model that runs on one core."""
 
     instance: str
     latency_ms: float  # Of one call, as the host sees it.
@@ -52,7 +52,9 @@ class Prediction:
     def __str__(self) -> str:
         categories = ", ".join(f"{name} {in_bytes(n)}" for name, n in self.hbm_categories.items() if n)
         cost = (
-            f"${rounded(self.cost_per_million)} a million" if self.cost_per_million else "no price is known"
+            f"${rounded(self.cost_per_million)} per million samples"
+            if self.cost_per_million
+            else "no price is known"
         )
         slowest = [(x.name, x.bound, f"{rounded(x.ms)} ms") for x in self.layers[:_LAYERS_PRINTED]]
         latency = with_range(self.latency_ms, self.latency_range_ms)
@@ -134,7 +136,7 @@ def predict(
         notes.append(f"{needs} Use a smaller batch or a narrower type, or split it over several cores.")
     if large := next(large_tensors(program), None):
         fits = False
-        notes.append(f"The compiler refuses a tensor of 4 GiB or more, and {large}. {LARGE_TENSOR.fix}")
+        notes.append(str(limits.large_tensor_concern(large)))
     concerns = limits.size_concern(found.schedule.instructions), limits.caveat(machine)
     notes += map(
         str, [*filter(None, concerns), *limits.concerns_of_trace(found.plan.constants, device, machine)]

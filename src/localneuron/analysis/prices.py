@@ -16,6 +16,11 @@ Prices = Mapping[str, float]
 PriceSource = Prices | str | os.PathLike[str] | None
 
 _NAME_COLUMN, _PRICE_COLUMNS = "instance", ("usd_per_hour", "price")
+# The `instance` cell with the separators beside it, on a line that also has a price cell.
+_CELL = r"(?:^|[,;\t|])[ \"']*(?:{})[ \"']*(?:[,;\t|]|$)"
+_HEADER = re.compile(
+    f"(?=.*?{_CELL.format('usd[ _-]+per[ _-]+hour|price')}).*?({_CELL.format(_NAME_COLUMN)})"
+)
 _AMOUNT = re.compile(r"(?:US\$|USD|\$)? ?(\d*[.,]?\d+(?:e[-+]?\d+)?) ?(?:USD|\$)?", re.IGNORECASE)
 _EXAMPLE = "Write a header `instance,usd_per_hour`, and rows such as `inf2.xlarge,0.76`."
 
@@ -34,40 +39,41 @@ def _plain(cell: str) -> str:
 
 
 def _csv_rows(text: str, subject: str) -> Iterator[tuple[str, str, str]]:
-    """Each row's line, name and price. The header tells the separator, and titles may come before it."""
+    """Yield each row's place in the file, instance name and price. Titles may come before the header."""
     lines = text.split("\n")
-    for start, line in enumerate(lines):
-        for separator in ",;\t|":
-            header = [re.sub(r"[ -]+", "_", _plain(cell)) for cell in line.split(separator)]
-            prices = [i for i, name in enumerate(header) if name in _PRICE_COLUMNS]
-            if _NAME_COLUMN not in header or not prices:
-                continue
-            if len(prices) > 1 or header.count(_NAME_COLUMN) > 1:
-                raise InputError(subject, cause=f"line {start + 1} names a column twice", fix=_EXAMPLE)
-            rows = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
-            for row in rows:
-                cells, place = [_plain(cell) for cell in row], f"line {start + 1 + rows.line_num}"
-                if not any(cells) or cells[0].startswith("#"):
-                    continue
-                if any(cells[len(header) :]):
-                    raise InputError(subject, cause=f"{place} has more cells than the header", fix=_EXAMPLE)
-                cells += [""] * len(header)
-                yield place, cells[header.index(_NAME_COLUMN)], cells[prices[0]]
-            return
-    raise InputError(
-        subject, cause="it has no header with the columns instance and usd_per_hour", fix=_EXAMPLE
-    )
+    headers = ((i, match[1]) for i, line in enumerate(lines) if (match := _HEADER.match(_plain(line))))
+    start, sample = next(headers, (0, ""))
+    if not sample:
+        raise InputError(
+            subject, cause="it has no header with the columns instance and usd_per_hour", fix=_EXAMPLE
+        )
+    delimiter = csv.Sniffer().sniff(sample, delimiters=",;\t|").delimiter
+    rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    header = [re.sub(r"[ -]+", "_", _plain(cell)) for cell in next(rows)]
+    prices = [i for i, name in enumerate(header) if name in _PRICE_COLUMNS]
+    if len(prices) != 1 or header.count(_NAME_COLUMN) != 1:
+        raise InputError(
+            subject, cause=f"line {start + 1} must name each of the two columns once", fix=_EXAMPLE
+        )
+    for row in rows:
+        cells, place = [_plain(cell) for cell in row], f"line {start + rows.line_num}"
+        if not any(cells) or cells[0].startswith("#"):
+            continue
+        if any(cells[len(header) :]):
+            raise InputError(subject, cause=f"{place} has more cells than the header", fix=_EXAMPLE)
+        cells += [""] * len(header)
+        yield place, cells[header.index(_NAME_COLUMN)], cells[prices[0]]
 
 
 def _amount(value: object) -> float:
-    """No instance costs a thousand dollars an hour, so a comma can only be a decimal one."""
+    """Parse a price. No instance costs a thousand dollars an hour, so a comma is a decimal separator."""
     if isinstance(value, str) and (match := _AMOUNT.fullmatch(value.strip())):
         return float(match[1].replace(",", "."))
     return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
 
 
 def read_prices(source: PriceSource = None) -> dict[str, float]:
-    """US dollars an hour, by instance type. Those that `source` does not name keep the built-in rate."""
+    """Return US dollars per hour by instance type. Types that `source` omits keep the built-in rate."""
     source, subject = settings.PRICES.get() if source is None else source, "Invalid prices"
     text = ""
     if isinstance(source, str | os.PathLike):

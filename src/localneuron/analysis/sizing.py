@@ -1,7 +1,7 @@
 """`localneuron.size`: which instances hold a language model, how fast, and at what cost."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from localneuron.analysis.prices import Prices, PriceSource, instance_named, per
 from localneuron.compiler import cost, memory
 from localneuron.compiler.cost import INSTRUCTION_BYTES, Machine
 from localneuron.compiler.cost.timing import Workload, host_seconds, time_stages
+from localneuron.compiler.limits import LargeTensor, large_tensors
 from localneuron.compiler.program import Program, Role
 from localneuron.errors import InputError
 from localneuron.libraries.decoder import graphs
@@ -44,7 +45,7 @@ _PRECISIONS = {
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes, but for the last."""
+    """A decoder graph's memory in bytes, and its instruction count."""
 
     weights: int
     cache: int
@@ -57,13 +58,15 @@ class Footprint:
 class DecoderGraph:
     workloads: tuple[Workload, ...]  # At each of `_DEPTHS`.
     footprints: tuple[Footprint, ...]
+    large_tensor: LargeTensor | None  # One that the compiler refuses for its size, at any depth.
 
     @classmethod
     def of(
         cls, record: Callable[[DecoderConfig], Program], config: DecoderConfig, machine: Machine
     ) -> "DecoderGraph":
-        measured = [_measure(record(replace(config, layers=depth)), machine) for depth in _DEPTHS]
-        return cls(*zip(*measured, strict=True))
+        programs = [record(replace(config, layers=depth)) for depth in _DEPTHS]
+        workloads, footprints = zip(*(_measure(program, machine) for program in programs), strict=True)
+        return cls(workloads, footprints, next(large_tensors(programs[0]), None))
 
     def device_seconds(self, layers: int, machine: Machine) -> float:
         shallow, deep = (time_stages(workload, machine).seconds for workload in self.workloads)
@@ -117,7 +120,7 @@ class Sizing:
 
 @dataclass
 class Job:
-    """A model and a load. Graphs are recorded once for each core version and degree."""
+    """A model with its batch size and lengths. It records each graph once per chip generation and degree."""
 
     config: DecoderConfig
     batch: int
@@ -128,14 +131,14 @@ class Job:
     _programs: dict[tuple, Any] = field(default_factory=dict)
 
     @property
-    def prompt_turns(self) -> int:
+    def prefill_calls(self) -> int:
         return share(self.batch, max(_MOST_PROMPT_TOKENS // self.prompt, 1))
 
-    def prompt_graph(self, degree: int, machine: Machine) -> DecoderGraph:
-        shape = share(self.batch, self.prompt_turns), self.prompt, self.length
+    def prefill_graph(self, degree: int, machine: Machine) -> DecoderGraph:
+        shape = share(self.batch, self.prefill_calls), self.prompt, self.length
         return self._graph(graphs.serving_step, shape, degree, machine)
 
-    def token_graph(self, degree: int, machine: Machine) -> DecoderGraph:
+    def decode_graph(self, degree: int, machine: Machine) -> DecoderGraph:
         return self._graph(graphs.serving_step, (self.batch, 1, self.length), degree, machine)
 
     def training_graph(self, degree: int, machine: Machine) -> DecoderGraph:
@@ -157,11 +160,12 @@ class Job:
         return self._graphs[key]
 
 
-def _notes(job: Job, degree: int, graph: DecoderGraph, machine: Machine) -> list[str]:
+def _notes(job: Job, degree: int, used: Sequence[DecoderGraph], machine: Machine) -> list[str]:
     config = job.config
     heads, kv_heads = heads_per_core(config.heads, config.kv_heads, degree)
     # The libraries have a deep model compiled a few layers at a time.
-    notes = [limits.caveat(machine), limits.size_concern(graph.footprint(1).instructions)]
+    notes = [limits.caveat(machine), limits.size_concern(used[0].footprint(1).instructions)]
+    notes += [limits.large_tensor_concern(graph.large_tensor) for graph in used if graph.large_tensor][:1]
     if heads * degree != config.heads:
         notes.append(
             f"{config.heads} attention heads do not divide by {degree}, and are padded to {heads * degree}."
@@ -179,16 +183,18 @@ def _notes(job: Job, degree: int, graph: DecoderGraph, machine: Machine) -> list
     return [str(note) for note in notes if note]
 
 
-def _memory(categories: dict[str, int], graphs: Iterable[Footprint], machine: Machine) -> dict[str, Any]:
+def _memory(
+    categories: dict[str, int], used: Sequence[DecoderGraph], layers: int, machine: Machine
+) -> dict[str, Any]:
     chip = machine.instance.chip
     categories["activations"] = max(categories["activations"] - chip.engines.sbuf_bytes * machine.lnc_size, 0)
     fixed = chip.bank_bytes - chip.usable_bytes
     categories["code"] = fixed + INSTRUCTION_BYTES * sum(
-        min(g.instructions, limits.MOST_INSTRUCTIONS) for g in graphs
+        min(graph.footprint(layers).instructions, limits.MOST_INSTRUCTIONS) for graph in used
     )
     total = sum(categories.values())
     return {
-        "fits": total <= chip.bank_bytes,
+        "fits": total <= chip.bank_bytes and not any(graph.large_tensor for graph in used),
         "hbm_bytes": total,
         "hbm_categories": categories,
         "hbm_capacity_bytes": chip.bank_bytes,
@@ -198,22 +204,22 @@ def _memory(categories: dict[str, int], graphs: Iterable[Footprint], machine: Ma
 def _serving(job: Job, machine: Machine, prices: Prices) -> Iterator[Sizing]:
     layers, instance = job.config.layers, machine.instance
     for degree in instance.tensor_parallel_degrees:
-        prompt, token = job.prompt_graph(degree, machine), job.token_graph(degree, machine)
-        first, later = prompt.footprint(layers), token.footprint(layers)
+        prefill, decode = job.prefill_graph(degree, machine), job.decode_graph(degree, machine)
+        in_prefill, in_decode = prefill.footprint(layers), decode.footprint(layers)
         categories = {
-            "weights": later.weights,
-            "kv_cache": later.cache,
-            "activations": max(first.scratchpad, later.scratchpad),
-            "io": first.io + later.io,
+            "weights": in_decode.weights,
+            "kv_cache": in_decode.cache,
+            "activations": max(in_prefill.scratchpad, in_decode.scratchpad),
+            "io": in_prefill.io + in_decode.io,
         }
-        ttft_ms = prompt.call_seconds(layers, machine) * job.prompt_turns * 1e3
-        tpot_ms = token.call_seconds(layers, machine) * 1e3
+        ttft_ms = prefill.call_seconds(layers, machine) * job.prefill_calls * 1e3
+        tpot_ms = decode.call_seconds(layers, machine) * 1e3
         copies = machine.cores // degree
         tokens_per_second = copies * job.batch / tpot_ms * 1e3
         yield Sizing(
             instance.name,
             degree,
-            **_memory(categories, (first, later), machine),
+            **_memory(categories, (prefill, decode), layers, machine),
             copies=copies,
             tokens_per_second=tokens_per_second,
             cost_per_million=per_million(prices.get(instance.name), tokens_per_second),
@@ -221,11 +227,11 @@ def _serving(job: Job, machine: Machine, prices: Prices) -> Iterator[Sizing]:
             ttft_range_ms=limits.range_of(ttft_ms, machine),
             tpot_ms=tpot_ms,
             tpot_range_ms=limits.range_of(tpot_ms, machine),
-            warnings=_notes(job, degree, prompt, machine),
+            warnings=_notes(job, degree, (prefill, decode), machine),
         )
 
 
-def _trained(job: Job, machine: Machine, prices: Prices, degree: int, stages: int, nodes: int) -> Sizing:
+def _training_row(job: Job, machine: Machine, prices: Prices, degree: int, stages: int, nodes: int) -> Sizing:
     graph, layers = job.training_graph(degree, machine), share(job.config.layers, stages)
     stage, copies = graph.footprint(layers), nodes * machine.cores // (degree * stages)
     count = stage.weights // job.precision.dtype.itemsize
@@ -241,7 +247,7 @@ def _trained(job: Job, machine: Machine, prices: Prices, degree: int, stages: in
     return Sizing(
         machine.instance.name,
         degree,
-        **_memory(categories, [stage], machine),
+        **_memory(categories, [graph], layers, machine),
         copies=copies,
         tokens_per_second=tokens_per_second,
         cost_per_million=per_million(prices.get(machine.instance.name), tokens_per_second / nodes),
@@ -249,7 +255,7 @@ def _trained(job: Job, machine: Machine, prices: Prices, degree: int, stages: in
         step_range_ms=limits.range_of(step_ms, machine, is_training=True),
         pp_degree=stages,
         nodes=nodes,
-        warnings=_notes(job, degree, graph, machine),
+        warnings=_notes(job, degree, [graph], machine),
     )
 
 
@@ -258,7 +264,7 @@ def _powers_of_two(most: int) -> list[int]:
 
 
 def _training(job: Job, machine: Machine, prices: Prices) -> Iterator[Sizing]:
-    """For each degree, the fewest instances and then the fewest stages that fit."""
+    """Yield, for each tensor-parallel degree, the layout with the fewest instances and stages that fits."""
     instance = machine.instance
     most_nodes = _MOST_NODES if (instance.network_gbps or 0) >= _EFA_GBPS else 1
     for degree in instance.tensor_parallel_degrees:
@@ -268,7 +274,7 @@ def _training(job: Job, machine: Machine, prices: Prices) -> Iterator[Sizing]:
         )
         if not divides or degree not in instance.chip.training_degrees:
             continue
-        layout = partial(_trained, job, machine, prices, degree)
+        layout = partial(_training_row, job, machine, prices, degree)
         candidates = (
             layout(stages, nodes)
             for nodes in _powers_of_two(most_nodes)
@@ -315,14 +321,14 @@ def size(
     instances: str | Iterable[str] | None = None,
     prices: PriceSource = None,
 ) -> list[Sizing]:
-    """A row for each instance type and legal tensor-parallel degree: those that fit first, by their cost.
+    """Size a language model on each instance type and tensor-parallel degree, the cheapest that fits first.
 
     Args:
         config: A Hugging Face config: a folder, a file, a name on the hub, a dict or a config object.
         batch_size: Sequences at once on one copy of the model. In training, the micro-batch.
         seq_len: The longest sequence, prompt included, and so the length of the KV cache.
         dtype: bf16, fp16 or fp32; or int8 or fp8 for weights that are stored so and computed in bf16.
-        prompt_len: The prompt whose time to the first token is given. The default is `seq_len`.
+        prompt_len: The length of the prompt for which TTFT is given. The default is `seq_len`.
         training: Size for training with Adam and ZeRO-1, not for inference.
         instances: The instance types to consider. The default is all that can run the job.
         prices: US dollars an hour by instance type, or a CSV or JSON file of them.

@@ -1,4 +1,4 @@
-"""Amounts as people read and write them."""
+"""Format and parse sizes, percentages and tables."""
 
 import math
 import re
@@ -8,7 +8,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?)b?|b?)", re.IGNORECASE)
 
 
 def rounded(value: float | None) -> str:
-    """To three digits, with no exponent."""
+    """Format a number to three significant digits, with no exponent."""
     if value is None:
         return "-"
     if not value or not math.isfinite(value):
@@ -33,7 +33,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def parse_bytes(size: str | float) -> int:
-    """`12GiB` and `12G` are powers of two, `12GB` is a power of ten, and a bare number is bytes."""
+    """Parse a size. `12GiB` and `12G` are binary, `12GB` is decimal, and a bare number is bytes."""
     if isinstance(size, int | float) and 0 <= size < math.inf:
         return int(size)
     match = _SIZE.fullmatch(str(size).strip())
@@ -44,7 +44,7 @@ def parse_bytes(size: str | float) -> int:
 
 
 def columns(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """The lines of a table, whose first `left` columns are flush left."""
+    """Align rows into the lines of a table, whose first `left` columns are flush left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligned = (
         [f"{cell:{'<' if i < left else '>'}{widths[i]}}" for i, cell in enumerate(row)] for row in rows
@@ -53,7 +53,7 @@ def columns(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
 
 
 def percent(fraction: float | None) -> str:
-    """None is an overflow."""
+    """Format a fraction as a percentage. None stands for an overflow."""
     if fraction is None:
         return "infinite"
     return "under 0.001%" if 0 < fraction < 1e-5 else f"{rounded(fraction * 100)}%"

@@ -4,7 +4,6 @@ import argparse
 import importlib
 import json
 import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -32,7 +31,7 @@ def _argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def add_ci_options(add: Callable[..., Any], prefix: str = "") -> None:
-    """Those that the pytest plugin has too."""
+    """Add the options that `check` shares with the pytest plugin."""
     add(
         f"--{prefix}fail-on",
         type=_argument(finding.parse_kinds),
@@ -72,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check_writable(path: str) -> None:
-    """Before the run, which may be long."""
+    """Check that an output file can be written, before a run that may be long."""
     target = Path(os.path.realpath(path))
     is_device = target.exists() and not target.is_file()
     if target.is_dir() or not os.access(target if is_device else target.parent, os.W_OK):
@@ -99,7 +98,7 @@ def _as_json(report: dict[str, Any]) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    """The command's own status if it failed, else 0 for PASS, 1 for FAIL and 3 for UNKNOWN."""
+    """Return the command's own status if it failed, else 0 for PASS, 1 for FAIL and 3 for UNKNOWN."""
     from localneuron import overlay
     from localneuron.cli.descendants import Descendants
     from localneuron.observe.journal.entries import Plan
@@ -163,6 +162,5 @@ def run(args: argparse.Namespace) -> int:
             lines.append(f"  {baseline.unused:,} of the baseline's entries matched nothing in this run.")
     finally:
         lines += annotations.workflow_commands(annotated) if args.github else ()
-        encoding = sys.stdout.encoding
-        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+        print("\n".join(lines))
     return report["exit_status"]

@@ -42,7 +42,7 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str =
 
 
 def _operations(operations: Sequence[Operation], show_names: bool, indent: str = "") -> list[str]:
-    """Those of a sub-graph are indented, and need no verdict."""
+    """Tabulate operations. Those of a sub-graph are indented, and have no column for support."""
     heads = [*(["Op Name", "Op Type"] if show_names else ["Op Type", "Num Instances"]), "Neuron Supported ?"]
     counts = Counter((each.type, each.is_supported) for each in operations)
     rows = operations if show_names else [(type, count, ok) for (type, ok), count in counts.items()]
@@ -58,7 +58,7 @@ def report(
     show_names: bool,
     expand: bool,
 ) -> str:
-    """`excluded` are the types that compute nothing, which `operations` leaves out."""
+    """Build the report. `excluded` are the types that compute nothing, which `operations` leaves out."""
     found = f"* Found {len(subgraphs)} Neuron subgraph(s) ({subgraph_type}(s)) in this compiled model."
     lines = [
         found if subgraphs else "* This model is not compiled.",

@@ -14,8 +14,7 @@ from localneuron.network import LOOPBACK
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 differences.Harmless(
-    "The exporter and the profile's server listen on loopback unless given `--address`.",
-    "manual",
+    "The exporter and the profile's server listen on loopback unless given `--address`.", "manual"
 )
 
 
@@ -37,14 +36,21 @@ def run_command(action: Callable[[], int]) -> int:
         return _BROKEN_PIPE
 
 
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**16:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    """Return an argparse type for a whole number from `low` to `high`."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high:,}")
+        return int(text)
+
+    return parse
 
 
 def add_address_arguments(parser: argparse.ArgumentParser, port: int, *aliases: str) -> None:
-    parser.add_argument(*aliases, "--port", type=_port, default=port, help="default: %(default)s")
+    parser.add_argument(
+        *aliases, "--port", type=whole_number(0, 65535), default=port, help="default: %(default)s"
+    )
     parser.add_argument("--address", default=LOOPBACK, help="to listen on (default: %(default)s)")
 
 

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show_check(folder: Path, page: str | None) -> None:
-    """The script is copied out of the package, whose own lines no finding ever names."""
+    """Check the demo's script. It is copied out of the package, since findings never name our own lines."""
     (folder / "ranker.py").write_text(resources.files(__package__).joinpath("demo_script.txt").read_text())
     print("\nA script with two faults, under `localneuron check -- python ranker.py`:", flush=True)
     check = [sys.executable, "-m", "localneuron.cli.main", "check"]

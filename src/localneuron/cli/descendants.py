@@ -1,4 +1,4 @@
-"""Watch the processes of a checked command, for those of which its journals cannot tell."""
+"""Watch a checked command's processes, to find those that keep no journal or that outlive it."""
 
 import threading
 from contextlib import suppress
@@ -15,7 +15,7 @@ _FORKED = 0x40  # The kernel's PF_FORKNOEXEC.
 
 
 def _keeps_no_journal(process: psutil.Process) -> bool:
-    """As after `env -i`, or when a launcher gives its workers an environment of their own."""
+    """Return whether a process uses the simulator without the journal's variable, as after `env -i`."""
     flags = int(Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
     # A fork has its parent's journal. A process that sets its title blanks its variables.
     variables = Path(f"/proc/{process.pid}/environ").read_bytes()

@@ -1,4 +1,4 @@
-"""`localneuron doctor`: what a program started here would meet. It imports no framework."""
+"""`localneuron doctor`: describe the environment that a program would run in. It imports no framework."""
 
 import argparse
 import difflib

@@ -99,7 +99,7 @@ def _tolerances(text: str) -> dict[Any, Any]:
 
 
 def _exemptions(path: str | None) -> dict[str, Any]:
-    """The file has a list for the model, or one each for "model" and "draft_model"."""
+    """Read the modules that are not to be quantized: one list, or one each for the model and its draft."""
     if path is None:
         return {}
     subject = f"Invalid modules file: {path}"
@@ -118,7 +118,7 @@ def _exemptions(path: str | None) -> dict[str, Any]:
 
 
 def _models(args: argparse.Namespace) -> tuple[Any, Any]:
-    """The model, and any draft that is compiled apart from it."""
+    """Build the model, and any draft model that is compiled separately."""
     from localneuron.libraries.nxdi import inference_config, models, neuron_config
 
     if args.model_type not in models.MODEL_TYPES:
@@ -187,7 +187,7 @@ def _prepare(args: argparse.Namespace, model: Any, draft: Any) -> bool:
 
 
 def _generation_config(args: argparse.Namespace, config: Any, hf: Any) -> Any:
-    """The checkpoint's own, which often has more end tokens than its config, under the flags."""
+    """Apply the flags to the checkpoint's generation config, which often has extra end tokens."""
     path = Path(args.model_path, "generation_config.json")
     table = {"eos_token_id": getattr(config, "eos_token_id", None)}
     if path.is_file():

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from localneuron import differences, events
+from localneuron import differences
 from localneuron.cli.command import run_command
-from localneuron.cli.compiler_output import version_text
+from localneuron.cli.compiler_output import version_text, write_neff
 from localneuron.compiler import operators
 from localneuron.compiler.inf1 import flags
-from localneuron.simulations import current_events
 from localneuron.targets import releases
 
 REMOTE_FILE = differences.NotBuilt(
@@ -79,10 +78,8 @@ def _compile(arguments: Sequence[str]) -> int:
 
     # Imported late, so that a usage error or --version answers at once.
     from localneuron.compiler.errors import CompileError
-    from localneuron.compiler.neff.write import write
-    from localneuron.compiler.pipeline import compile_program, log
+    from localneuron.compiler.pipeline import compile_program
     from localneuron.compiler.reporting import reporting
-    from localneuron.files import atomic_write
 
     with reporting(options, always_dots=True):
         try:
@@ -90,16 +87,7 @@ def _compile(arguments: Sequence[str]) -> int:
         except CompileError as error:
             raise error.of_inf1() from None
         compiled = compile_program(program, options)
-        with atomic_write(options.output) as file:
-            write(compiled, file, Path(options.output).name)
-        log.info("Wrote %s", options.output)
-    if current_events().journal:
-        from localneuron.device.artifact import Artifact
-
-        name = Path(options.output).name
-        current_events().record(
-            events.Built(name, Artifact.from_compiled(compiled, name), compiled.program, example=list)
-        )
+        write_neff(compiled, options.output)
     return 0
 
 

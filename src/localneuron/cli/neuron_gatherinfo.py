@@ -19,8 +19,7 @@ from localneuron.files import atomic_write, make_folder, read_text
 from localneuron.masking import is_secret, mask_text
 
 differences.Matched(
-    "`neuron-gatherinfo.py --modeldata` takes every file, and `--filter` is a list of patterns.",
-    "inferred",
+    "`neuron-gatherinfo.py --modeldata` takes every file, and `--filter` is a list of patterns.", "inferred"
 )
 differences.Harmless(
     "Secrets are masked in the commands that `neuron-ls` shows, and in the logs of `neuron-gatherinfo.py`.",
@@ -39,7 +38,7 @@ _COMMANDS = {
 _LOGS = ("*.log", "log-neuron-cc*.txt", "all_metrics.csv", "command.txt")
 _SYSLOGS = ("/var/log/syslog", "/var/log/messages")
 _STAMP = re.compile(r"\d{4}-\S+|\w{3} [ \d]\d [\d:]{8}")
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,7 +61,7 @@ def _output_of(command: str) -> bytes:
     name, *arguments = command.split()
     program = shutil.which(name, path=sysconfig.get_path("scripts")) or name
     try:
-        done = subprocess.run([program, *arguments], capture_output=True, timeout=_PATIENCE_SECONDS)
+        done = subprocess.run([program, *arguments], capture_output=True, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"{command}: {error}\n".encode()
     return done.stdout + done.stderr
@@ -97,7 +96,7 @@ def _copy_masked(source: Path, target: Path) -> None:
 
 
 def _copy(source: Path, target: Path, wanted: Sequence[str], avoided: Path) -> None:
-    """Links are not followed, so nothing from outside the folder gets in."""
+    """Copy the matching files. Links are not followed, so nothing from outside the folder gets in."""
     for path in source.rglob("*") if source.is_dir() else [source.resolve()]:
         is_plain = path.is_file() and not path.is_symlink() and not path.resolve().is_relative_to(avoided)
         if is_plain and any(map(path.match, wanted)):

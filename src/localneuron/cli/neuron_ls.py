@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from localneuron.cli.command import run_command
 from localneuron.device import core_table
-from localneuron.errors import LocalNeuronError
 from localneuron.simulations import current_simulation
 from localneuron.targets import releases
 from localneuron.targets.chips import GiB
@@ -18,7 +18,7 @@ _COMMAND_WIDTH, _WIDE_COMMAND_WIDTH = 40, 80
 
 
 class _Process(NamedTuple):
-    """The field names are the JSON's keys."""
+    """A process that uses a device. The field names are the JSON's keys."""
 
     pid: int
     command: str
@@ -36,28 +36,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("-t", "--topology", action="store_true", help="draw the links between devices")
     parser.add_argument("-j", "--json-output", action="store_true", help="print JSON")
     args = parser.parse_args(argv)
-    try:
-        instance_type = current_simulation().instance.type
-        processes = _processes(_WIDE_COMMAND_WIDTH if args.wide else _COMMAND_WIDTH, args.show_all_procs)
-        if args.json_output:
-            lines = [_json(instance_type, processes)]
-        else:
-            lines = _heading(instance_type) + _table(instance_type, processes)
-            lines += _topology(instance_type, list(processes)) if args.topology else []
-    except LocalNeuronError as error:
-        print(error, file=sys.stderr)
-        return 1
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:
-        # The reader has seen enough. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return run_command(lambda: _run(args))
+
+
+def _run(args: argparse.Namespace) -> int:
+    instance_type = current_simulation().instance.type
+    processes = _processes(_WIDE_COMMAND_WIDTH if args.wide else _COMMAND_WIDTH, args.show_all_procs)
+    if args.json_output:
+        lines = [_json(instance_type, processes)]
+    else:
+        lines = _heading(instance_type) + _table(instance_type, processes)
+        lines += _topology(instance_type, list(processes)) if args.topology else []
+    print("\n".join(lines))
     return 0
 
 
 def _processes(width: int, include_self: bool) -> dict[int, list[_Process]]:
-    """The users of each visible device."""
+    """List the processes that use each visible device."""
 
     def process(pid: int, version: str) -> _Process:
         command = core_table.describe(pid).command
@@ -151,7 +146,7 @@ def _boxed(header: Sequence[Sequence[str]], groups: Sequence[Sequence[Sequence[s
 
 
 def _topology(instance_type: InstanceType, visible: Sequence[int]) -> list[str]:
-    """A drawing of the whole instance, in which the devices that are not visible are left blank."""
+    """Draw the whole instance, leaving the devices that are not visible blank."""
     boxes = [f"[{device:>2} ]" if device in visible else "[   ]" for device in range(instance_type.devices)]
     lines = ["", "Neuron Device Topology"]
     if instance_type.topology in (Topology.SINGLE, Topology.CHAIN):

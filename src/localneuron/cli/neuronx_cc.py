@@ -5,11 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from localneuron import events, settings
+from localneuron import settings
 from localneuron.cli.command import run_command
-from localneuron.cli.compiler_output import version_text
+from localneuron.cli.compiler_output import version_text, write_neff
 from localneuron.compiler import flags, operators
-from localneuron.simulations import current_events
 from localneuron.targets import releases
 
 _DEFAULT_LOG = "log-neuron-cc.txt"
@@ -41,25 +40,14 @@ def _compile(arguments: Sequence[str]) -> int:
 
     # Imported late, so that a usage error or --version answers at once.
     from localneuron.compiler import workdir
-    from localneuron.compiler.neff.write import write
-    from localneuron.compiler.pipeline import compile_program, log
+    from localneuron.compiler.pipeline import compile_program
     from localneuron.compiler.refusals import warn_of_possible_refusals
     from localneuron.compiler.reporting import reporting
-    from localneuron.files import atomic_write
 
     with reporting(options, always_dots=True):
         compiled = compile_program(workdir.read_program(Path(models[0])), options)
         warn_of_possible_refusals(compiled)
-        with atomic_write(options.output) as file:
-            write(compiled, file, Path(options.output).name)
-        log.info("Wrote %s", options.output)
-    if current_events().journal:
-        from localneuron.device.artifact import Artifact
-
-        name = Path(options.output).name
-        current_events().record(
-            events.Built(name, Artifact.from_compiled(compiled, name), compiled.program, example=list)
-        )
+        write_neff(compiled, options.output)
     return 0
 
 

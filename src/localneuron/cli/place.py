@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """The status is 1 unless every pod has a place on one of the types."""
+    """Return 0 if every pod can be placed on one of the instance types, and else 1."""
     from localneuron.analysis import kubernetes
     from localneuron.analysis.prices import instance_named
 

@@ -4,33 +4,24 @@ import argparse
 import os
 import secrets
 import sys
-from collections.abc import Callable
 
 from localneuron import network, settings
 from localneuron.cli.bpslaunch.cli import local_size, rank_processes
 from localneuron.cli.bpslaunch.supervisor import Process, supervise
+from localneuron.cli.command import whole_number
 from localneuron.libraries.byteps.job import MOST_LOCAL_RANKS, Job
 from localneuron.settings import byteps
 
 _JOIN_SECONDS = "1800"  # A role that dies is seen to, so a script may take its time before `init`.
 
 
-def _count(most: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if not text.isdecimal() or not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
-        return int(text)
-
-    return count
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    nodes = _count(byteps.MOST_PS_NODES)
+    nodes = whole_number(1, byteps.MOST_PS_NODES)
     parser.add_argument("--workers", type=nodes, default=2, metavar="W", help="(default: %(default)s)")
     parser.add_argument("--servers", type=nodes, default=1, metavar="S", help="(default: %(default)s)")
     parser.add_argument(
         "--local-size",
-        type=_count(MOST_LOCAL_RANKS),
+        type=whole_number(1, MOST_LOCAL_RANKS),
         metavar="L",
         help=f"ranks of each worker (default: the entries of ${byteps.NVIDIA_VISIBLE_DEVICES.name}, "
         f"else of ${settings.RT_VISIBLE_CORES.name}, else 1)",
@@ -53,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         return supervise(processes)
 
 
-def _describe_job(workers: int, servers: int, local_size: int, port: int) -> None:
+def _describe_job(workers: int, servers: int, ranks_per_worker: int, port: int) -> None:
     for setting in (byteps.DMLC_PORT, byteps.DMLC_KUBERNETES, byteps.BYTEPS_GLOBAL_RANK):
         os.environ.pop(setting.name, None)
     os.environ.update(
@@ -68,7 +59,7 @@ def _describe_job(workers: int, servers: int, local_size: int, port: int) -> Non
         }
     )
     os.environ.setdefault(byteps.PS_JOIN_TIMEOUT.name, _JOIN_SECONDS)
-    threads = max(1, len(os.sched_getaffinity(0)) // (workers * local_size))
+    threads = max(1, len(os.sched_getaffinity(0)) // (workers * ranks_per_worker))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
 
 

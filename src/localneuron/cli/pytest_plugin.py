@@ -37,7 +37,7 @@ def _option(config: pytest.Config, name: str) -> Any:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """This runs in each of xdist's workers too."""
+    """Give this process a private instance. This hook runs in each xdist worker too."""
     config.addinivalue_line("markers", f"{_MARKER}({', '.join(_PARSERS)}): fail the test above these")
     stack = ExitStack()
     config.add_cleanup(stack.close)
@@ -55,7 +55,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Outputs:
-    """The baseline and the annotations. Under xdist the controller hears of every worker's findings."""
+    """Write the baseline and annotations. Under xdist, the controller collects every worker's findings."""
 
     def __init__(self, config: pytest.Config) -> None:
         self.baseline = check.baseline_of(_option(config, "baseline"), _option(config, "update_baseline"))
@@ -90,7 +90,7 @@ class _Outputs:
 
 
 def _wanted(item: pytest.Item) -> dict[str, Any]:
-    """The nearest marker wins, and any marker over the command line."""
+    """Collect a test's budgets. The nearest marker wins, and any marker overrides the command line."""
     given = {name: _option(item.config, name) for name in _PARSERS}
     for marker in reversed(list(item.iter_markers(_MARKER))):
         if marker.args or marker.kwargs.keys() - given.keys():

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """1 if the execution fails, or its outputs differ from those recorded."""
+    """Return 1 if the execution fails, or if its outputs differ from the recorded ones."""
     from localneuron.compiler import flags
     from localneuron.compiler.cache.log import console
 

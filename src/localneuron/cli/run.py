@@ -45,11 +45,11 @@ def run(args: argparse.Namespace) -> int:
 
 @contextmanager
 def private_instance(name: str) -> Iterator[tuple[str, Launch]]:
-    """Its state folder, and a function that runs a command on it with some more variables.
+    """Yield a new instance's state folder, and a function that runs a command on it with extra variables.
 
     That returns the command's exit status as a shell reports it: 128 + N if signal N ended it.
     """
-    # Signals wait their turn from here on, so that none can come between the folder and its removal.
+    # Signals are blocked from here on, so that none can prevent the folder's removal.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_FORWARDED, signal.SIGCHLD])
 
     def launch(command: Sequence[str], variables: Mapping[str, str]) -> int:

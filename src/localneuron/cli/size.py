@@ -52,19 +52,19 @@ def _cells(row: "Sizing") -> dict[str, str]:
         "nodes": str(row.nodes) * is_training,
         "TP": str(row.tp_degree),
         "PP": str(row.pp_degree) * is_training,
-        "memory a core": in_bytes(row.hbm_bytes),
+        "memory per core": in_bytes(row.hbm_bytes),
         "KV cache": "" if is_training else in_bytes(row.hbm_categories["kv_cache"]),
-        "first token, ms": time(row.ttft_ms, row.ttft_range_ms),
-        "later tokens, ms": time(row.tpot_ms, row.tpot_range_ms),
-        "micro-batch, ms": time(row.step_ms, row.step_range_ms),
+        "TTFT ms": time(row.ttft_ms, row.ttft_range_ms),
+        "TPOT ms": time(row.tpot_ms, row.tpot_range_ms),
+        "micro-batch ms": time(row.step_ms, row.step_range_ms),
         "tokens/s": rounded(row.tokens_per_second),
-        "$ a million": rounded(row.cost_per_million),
+        "$ per million tokens": rounded(row.cost_per_million),
     }
     return {name: cell for name, cell in cells.items() if cell}
 
 
-def _twins(rows: Sequence["Sizing"]) -> dict[str, str]:
-    """Each instance type whose rows only repeat those of another, with that other."""
+def _duplicates(rows: Sequence["Sizing"]) -> dict[str, str]:
+    """Map each instance type whose rows only repeat another type's to that other type."""
     figures: dict[str, list[Sizing]] = {}
     for row in rows:
         figures.setdefault(row.instance, []).append(replace(row, instance=""))
@@ -75,8 +75,10 @@ def _twins(rows: Sequence["Sizing"]) -> dict[str, str]:
 
 
 def _lines(rows: Sequence["Sizing"], args: argparse.Namespace) -> Iterator[str]:
-    twins = _twins(rows)
-    rows = [row for row in rows if row.instance not in twins]
+    from localneuron.analysis.limits import LARGE_TENSOR_TEXT
+
+    duplicates = _duplicates(rows)
+    rows = [row for row in rows if row.instance not in duplicates]
     fitting = [row for row in rows if row.fits]
     job = f"{args.model} for {'training' if args.training else 'inference'}"
     yield f"{job}: batch {args.batch_size}, {args.seq_len:,} tokens, {args.dtype}"
@@ -88,14 +90,16 @@ def _lines(rows: Sequence["Sizing"], args: argparse.Namespace) -> Iterator[str]:
         yield from ("", *columns([list(table[0]), *(list(cells.values()) for cells in table)]), "")
     else:
         yield "It fits on no instance. Try a smaller batch, a shorter sequence or a narrower dtype."
-    for name in dict.fromkeys(row.instance for row in rows if not row.fits):
-        short = sorted(
-            (row for row in rows if row.instance == name and not row.fits), key=lambda row: row.tp_degree
-        )
+    too_large = [row for row in rows if row.hbm_bytes > row.hbm_capacity_bytes]
+    for name in dict.fromkeys(row.instance for row in too_large):
+        short = sorted((row for row in too_large if row.instance == name), key=lambda row: row.tp_degree)
         least = min(short, key=lambda row: row.hbm_bytes)
-        needs = f"{in_bytes(least.hbm_bytes)} a core at best, of {in_bytes(least.hbm_capacity_bytes)}"
+        needs = f"{in_bytes(least.hbm_bytes)} per core at best, of {in_bytes(least.hbm_capacity_bytes)}"
         yield f"Too large for {name} at TP {', '.join(str(row.tp_degree) for row in short)}: {needs}."
-    yield from (f"{twin} has the figures of {name}." for twin, name in twins.items())
+    for row in (row for row in rows if not row.fits and row not in too_large):
+        reason = next(note for note in row.warnings if note.startswith(LARGE_TENSOR_TEXT))
+        yield f"Refused on {row.instance} at TP {row.tp_degree}: {reason}"
+    yield from (f"{duplicate} has the figures of {name}." for duplicate, name in duplicates.items())
     notes: dict[str, set[int]] = {}
     for row in fitting:
         for warning in row.warnings:

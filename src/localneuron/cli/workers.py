@@ -1,4 +1,4 @@
-"""Cores for a tool that plays all of a node's workers in one process."""
+"""Take cores for a tool that runs all of a node's workers in one process."""
 
 from collections.abc import Sequence
 
@@ -10,8 +10,7 @@ from localneuron.settings.declare import temporarily
 from localneuron.simulations import current_simulation
 
 differences.Harmless(
-    "`nccom-test` and `capture` compute every node's ranks here, and contact no host.",
-    "manual",
+    "`nccom-test` and `capture` compute every node's ranks here, and contact no host.", "manual"
 )
 
 

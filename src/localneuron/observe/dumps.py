@@ -32,7 +32,7 @@ def _hlo(program: Program, name: str) -> bytes:
 
 
 def dump_graph(name: str, fingerprint: str, program: Program) -> str | None:
-    """Before the compile, which may fail. Gives the stem that `dump_neff` wants."""
+    """Dump a graph before its compile, which may fail. Return the file stem for `dump_neff`, if any."""
     flags, is_debugging = settings.XLA_FLAGS.get(), settings.FRAMEWORK_DEBUG.get()
     wants_text = flags.as_text or not (flags.as_proto or flags.snapshots)
     if not is_debugging and not (flags.dump_to and (wants_text or flags.as_proto)):
@@ -63,7 +63,7 @@ def dump_compile(folder: str, key: str, program: Program, neff: bytes) -> None:
 
 
 def append_execution(path: str, name: str, fingerprint: str, program: Program) -> None:
-    """The file's name ends in the device's ordinal."""
+    """Append an execution's graph to the file whose name is `path` plus the device's ordinal."""
     match settings.SAVE_TENSORS_FORMAT.get():
         case "hlo":
             graph = mlir.hlo_text(_hlo(program, name))

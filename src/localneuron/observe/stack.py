@@ -10,12 +10,11 @@ from typing import Any
 from localneuron.errors import Source, is_library, own_source, user_frame
 
 _NOTES = "<localneuron>"
-# A fix depends on what runs the model. The first that is on the stack counts.
-_DRIVERS = {"generate": "/transformers/generation/", "trainer": "/transformers/trainer.py"}
+GENERATE = "/transformers/generation/utils.py", "generate"
 
 
 def outermost_call(functions: Collection[tuple[str, str]]) -> FrameType | None:
-    """The outermost running call of any of these functions: the end of a file's path, and a name."""
+    """Find the outermost running call of any of these functions, each a path's ending and a name."""
     names = {name for _, name in functions}
     named = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name in names]
     return next((frame for frame in reversed(named) if function_of(frame, functions)), None)
@@ -27,7 +26,7 @@ def function_of(frame: FrameType, functions: Collection[tuple[str, str]]) -> tup
 
 
 def local_variable(frame: FrameType, name: str) -> Any:
-    """A variable of a function's frame, or None."""
+    """Read a local variable of a running function, or None if it has none of that name."""
     variables = frame.f_locals
     value = variables.get(name)
     if isinstance(variables, dict):  # Before Python 3.13 it is a copy, which would keep tensors alive.
@@ -37,25 +36,32 @@ def local_variable(frame: FrameType, name: str) -> Any:
 
 
 def notes_of(frame: FrameType) -> dict[str, Any]:
-    """A dictionary that lasts as long as this call. To hold the frame would be to hold its tensors."""
+    """Return a dictionary that lives as long as this call. Holding the frame would hold its tensors."""
     frame.f_locals.setdefault(_NOTES, {})
     return local_variable(frame, _NOTES)
 
 
 def current_own_line() -> Source | None:
-    """A library's thread has no line of the user's, so the main thread's stands for it."""
+    """Return the user's running line. On a thread that has none, the main thread's stands for it."""
     return own_source(sys._getframe()) or own_source(
         sys._current_frames().get(threading.main_thread().ident or 0)
     )
 
 
+def running_files() -> set[str]:
+    return {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
+
+
 def driver() -> str:
-    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
-    return next((name for name, path in _DRIVERS.items() if any(path in file for file in files)), "")
+    """Name the library loop that is running the model, on which a finding's fix depends. Empty if none is."""
+    if frame := outermost_call([GENERATE]):
+        cache = getattr(local_variable(frame, "generation_config"), "cache_implementation", None)
+        return "static generate" if "static" in str(cache) else "generate"
+    return "trainer" if any(file.endswith("/transformers/trainer.py") for file in running_files()) else ""
 
 
 class Callers:
-    """A graph is compiled long after it was recorded, so the caller of each library line is kept."""
+    """Remembers the user's line behind each library line, since graphs compile long after recording."""
 
     def __init__(self) -> None:
         self._latest: dict[tuple, Source | None] = {}
@@ -64,7 +70,7 @@ class Callers:
         self._latest[source[:2]] = current_own_line()
 
     def of(self, source: Source | None) -> Source | None:
-        """None if the line is the user's own."""
+        """Return the user's line that led to a library's line, or None if the line is the user's own."""
         if source is None or not is_library(source.file):
             return None
         frame = user_frame()
@@ -72,7 +78,7 @@ class Callers:
         return (None if is_running else self._latest.get(source[:2])) or current_own_line()
 
     def added_to(self, value: Any) -> Any:
-        """A copy of an entry, in which each library's source has its caller as a fifth item."""
+        """Copy an entry, adding to each library source its caller as a fifth item."""
         if isinstance(value, Source):
             return [*value, caller[:2]] if (caller := self.of(value)) else value
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Graphs that a library cuts out of one training step, such as a pipeline's passes and transfers.
+"""Mark the graphs into which a library splits one training step, such as a pipeline's passes.
 
 They come from one line of the user's, yet are neither steps of their own nor recompiles of each other.
 """

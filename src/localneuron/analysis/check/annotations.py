@@ -1,4 +1,4 @@
-"""The findings for a code host: GitHub's workflow commands, and SARIF 2.1.0."""
+"""Format findings for a code host, as GitHub workflow commands or SARIF 2.1.0."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _IN_PROPERTIES = _IN_MESSAGES | {ord(character): f"%{ord(character):02X}" for ch
 
 
 def of_report(report: Report, with_verdict: bool = True) -> list[Annotation]:
-    """The findings, the budgets that were not met, and a verdict other than PASS."""
+    """List the findings, the budgets that were not met, and any verdict other than PASS."""
     found = [
         finding | {"severity": "error"} if text.is_flagged(report, finding) else finding
         for finding in report["findings"]
@@ -33,7 +33,7 @@ def of_report(report: Report, with_verdict: bool = True) -> list[Annotation]:
 
 
 def _path(source: Mapping[str, Any]) -> Path:
-    """From the repository's root, if the file is inside it."""
+    """Return the file's path, relative to the repository's root if it is inside it."""
     path, root = Path(source["file"]).resolve(), Path(os.environ.get("GITHUB_WORKSPACE") or ".").resolve()
     return path.relative_to(root) if path.is_relative_to(root) else path
 
@@ -77,7 +77,7 @@ def _notification(annotation: Annotation) -> dict[str, Any]:
 
 
 def sarif(annotations: Iterable[Annotation]) -> str:
-    """What has no line is a notification, since GitHub takes no result without one."""
+    """Render SARIF. A finding without a line becomes a notification, since GitHub needs one for a result."""
     results, notifications = [], []
     for each in annotations:
         if source := _line(each):

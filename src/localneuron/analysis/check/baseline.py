@@ -27,7 +27,7 @@ def _in_package(file: str) -> str:
 
 
 def _comparable(field: str, text: str) -> str:
-    """Without what a formatter, a comment, another system or a longer run would change."""
+    """Normalise a field, so that formatting, comments, the OS and the run's length do not change it."""
     if field == "title":
         text = _COUNTS.sub("", text)
     elif field == "code":
@@ -69,10 +69,10 @@ def _read(path: str) -> list[Accepted]:
 
 
 class Baseline:
-    """An entry accepts one finding. One without `code` accepts all that have the fields which it gives."""
+    """The accepted findings. An entry matches one finding, or without `code` all that share its fields."""
 
     def __init__(self, path: str, is_updating: bool = False) -> None:
-        """If `is_updating`, it takes in the findings that it lacks, and the file need not exist yet."""
+        """Read the file. With `is_updating`, new findings are added, and the file need not exist yet."""
         self.path, self.is_updating = os.path.abspath(path), is_updating
         self.entries = [] if is_updating and not os.path.exists(path) else _read(path)
         self._used: set[int] = set()
@@ -94,7 +94,7 @@ class Baseline:
         return (i for i, entry in enumerate(self.entries) if all(map(agrees, entry, entry.values())))
 
     def split(self, findings: Iterable[Finding]) -> tuple[list[Finding], list[Finding]]:
-        """Those that are new, and those that are accepted."""
+        """Split findings into the new ones and the accepted ones."""
         new, accepted, self._used = list[Finding](), list[Finding](), set()
         for finding in findings:
             found = self._entry_of(finding)
@@ -110,7 +110,7 @@ class Baseline:
 
     @property
     def unused(self) -> int:
-        """How many entries accepted nothing in the last `split`."""
+        """The number of entries that matched no finding in the last `split`."""
         return len(self.entries) - len(self._used)
 
     def save(self, drops_unused: bool) -> None:

@@ -1,4 +1,4 @@
-"""The limits that a user sets on a run."""
+"""Budgets: the limits that a user sets on a run, such as `--max-graphs`."""
 
 import math
 import re
@@ -72,7 +72,7 @@ def option_of(name: str) -> str:
 
 
 def drift_limit(limits: Mapping[str, float]) -> float:
-    """The error above which a culprit and a cure are looked for."""
+    """Return the relative error above which the study looks for the responsible layer and a fix."""
     return min(limits.get("max_drift", math.inf), DRIFT_LIMIT)
 
 
@@ -86,7 +86,7 @@ def _is_measured(name: str, limit: float, totals: Mapping[str, Any]) -> bool:
 
 
 def judge(limits: Mapping[str, float], totals: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """`is_met` is None for a budget that had nothing to measure."""
+    """Compare each limit with its total. `is_met` is None for a budget that had nothing to measure."""
     rows = []
     for name, limit in limits.items():
         row = {"name": name, "limit": limit, "value": None, "is_met": None}

@@ -5,49 +5,59 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from localneuron.analysis.check.finding import ERROR, WARNING, Finding, located
-from localneuron.analysis.check.run import Run, place_of
+from localneuron.analysis.check.run import GAVE_UP, UNCLEAR, Run, place_of
 from localneuron.observe.journal.entries import Entry
-from localneuron.observe.journal.failures import CAUGHT, FATAL, INTERNAL
+from localneuron.observe.journal.failures import CAUGHT, FATAL, INTERNAL, PROBED
 
-CAUGHT_MARK = " (caught)"  # It ends the title of a refusal that ended nothing.
+CAUGHT_MARK = " (caught)"  # This ends the title of a refusal that the program survived.
+_AFTERMATHS = {
+    GAVE_UP: "\nThe program caught this error, and then ran nothing more on the device.",
+    UNCLEAR: "\nThe process caught this error, and then ran nothing more on the device. If that is intended, "
+    "accept this finding with --baseline.",
+}
 
 
-def _shortages(run: Run) -> list[Entry]:
-    return [entry for entry in run.errors() if entry["topic"] == "memory"]
+def _memory_errors(run: Run) -> list[Entry]:
+    return [entry for entry in run.errors if entry["topic"] == "memory"]
 
 
-def shortage(run: Run) -> Entry | None:
-    """The first lack of device memory that the program did not catch."""
+def out_of_memory(run: Run) -> Entry | None:
+    """Return the first out-of-memory error that the program did not recover from."""
     # A trace tries to load its model at once, and leaves the error to the first call.
-    fates = (FATAL,) if has_backed_off(run) else (FATAL, INTERNAL)
-    return next((entry for entry in _shortages(run) if entry["fate"] in fates), None)
+    fates = (FATAL,) if has_recovered_from_oom(run) else (FATAL, INTERNAL)
+    return next((entry for entry in _memory_errors(run) if entry["fate"] in fates), None)
 
 
-def has_backed_off(run: Run) -> bool:
-    """Whether the program ran out of memory, caught that, and then ran something that fits."""
+def has_recovered_from_oom(run: Run) -> bool:
+    """Return whether the program caught an out-of-memory error, and also ran something that fits."""
     has_run = any(graph["count"] for graph in run.graphs.values())
-    return has_run and any(entry["fate"] == CAUGHT for entry in _shortages(run))
+    return has_run and any(entry["fate"] in (CAUGHT, PROBED) for entry in _memory_errors(run))
 
 
 def stopped_at(run: Run) -> float:
-    """When localneuron first ended a process or a thread because it could not go on. Else infinity."""
-    stops = (entry for entry in run.errors() if (entry["nature"], entry["fate"]) == ("stop", FATAL))
+    """Return the time at which a limit of localneuron's first ended a process or thread, or infinity."""
+    stops = (entry for entry in run.errors if (entry["category"], entry["fate"]) == ("stop", FATAL))
     return min((entry["time"] for entry in stops), default=math.inf)
 
 
 def has_crashed(run: Run) -> bool:
-    """Whether a process ended in an error that is neither a refusal nor a stop."""
-    is_mistaken = any((entry["nature"], entry["fate"]) == ("mistake", FATAL) for entry in run.errors())
+    """Return whether a process died of an error that is not the device's or localneuron's."""
+    is_mistaken = any((entry["category"], entry["fate"]) == ("mistake", FATAL) for entry in run.errors)
     return is_mistaken or any(not entry["is_thread"] for entry in run.entries("crash"))
+
+
+def is_inconclusive(finding: Finding) -> bool:
+    """Return whether this is a caught refusal that may have been a probe, or the end of the job."""
+    return finding.kind == "refused" and finding.cause.endswith(_AFTERMATHS[UNCLEAR].strip())
 
 
 def _finding(entry: Entry, stop_time: float) -> Finding | None:
     title, is_fatal = entry["text"].splitlines()[-1], entry["fate"] == FATAL
-    kind, severity, cause = "refused", WARNING, entry["cause"]
-    if entry["nature"] == "stop":
+    kind, severity, cause = "refused", WARNING, entry["cause"] + _AFTERMATHS.get(entry["aftermath"], "")
+    if entry["category"] == "stop":
         kind, title = "stopped", f"localneuron could not go on, which says nothing of the device: {title}"
         cause += "" if is_fatal else "\nThe program caught this, and took a path that it may not take there."
-    elif entry["nature"] == "mistake":
+    elif entry["category"] == "mistake":
         if not is_fatal:
             return None
         kind = "crash"
@@ -64,8 +74,8 @@ def _finding(entry: Entry, stop_time: float) -> Finding | None:
 
 def findings_of(run: Run) -> Iterator[Finding]:
     stop_time, found = stopped_at(run), dict[tuple, Finding]()
-    for entry in run.errors():
-        if entry["fate"] == INTERNAL or (entry["topic"] == "memory" and entry["fate"] != CAUGHT):
+    for entry in sorted(run.errors, key=lambda entry: entry["aftermath"] != UNCLEAR):
+        if entry["fate"] == INTERNAL or (entry["topic"] == "memory" and entry["fate"] == FATAL):
             continue
         if finding := _finding(entry, stop_time):
             first = found.setdefault(key := (finding.title, place_of(entry["source"])), finding)

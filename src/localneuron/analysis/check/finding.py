@@ -33,7 +33,7 @@ def _line(place: Source) -> dict[str, Any]:
 
 
 def located(source: Sequence[Any] | None) -> dict[str, Any] | None:
-    """The user's own line. If that called a library, `library` is the line there."""
+    """Convert a journaled source to the user's own line. If that called a library, `library` is its line."""
     if not source or not (place := Source(*source[:4])).file:
         return None
     if not source[4:]:
@@ -42,7 +42,7 @@ def located(source: Sequence[Any] | None) -> dict[str, Any] | None:
 
 
 def parse_kinds(value: str | Collection[str]) -> list[str]:
-    """The words of `--fail-on`: kinds of finding, or severities."""
+    """Parse the value of `--fail-on`, which lists kinds of finding or severities."""
     text = value if isinstance(value, str) else ",".join(map(str, value))
     words, legal = text.lower().replace(",", " ").split(), dict.fromkeys((*SEVERITIES, *KINDS))
     if not words or (set(words) - set(legal)):

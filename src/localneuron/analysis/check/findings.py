@@ -1,4 +1,4 @@
-"""Turn a run into findings: one for each kind of trouble and line, however often it happened."""
+"""Turn a run into findings: one for each kind of problem and line, however often it happened."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,28 +12,26 @@ from localneuron.analysis.check.run import Run, graph_names, largest_tensors, pl
 from localneuron.analysis.units import counted, in_bytes
 from localneuron.errors import is_library
 from localneuron.observe.journal.entries import Entry
+from localneuron.observe.recompiles import GENERATE_FIXES
 
 _FIX_MEMORY = "Use a smaller batch or a 16-bit type, or split the model over several cores."
 _TENSORS_NAMED = 3
-_MOST_SLIGHT_RECOMPILES = 3  # Logging, a last batch and an evaluation each add one to a healthy job.
+_MOST_MINOR_RECOMPILES = 3  # Logging, a last batch and an evaluation each add one to a healthy job.
 
 
 class _LibraryFix(NamedTuple):
-    troubles: str  # Kinds of finding, or of recompile.
+    kinds: str  # Kinds of finding or of recompile, separated by spaces.
     driver: str  # What runs the model, or empty for anything.
     path: str  # A part of the path of the library's file, or empty for any.
     text: str
 
 
-_STATIC_CACHE = (
-    'Pass cache_implementation="static", prompts padded to one length, and a logits processor that calls '
-    "xm.mark_step(). Some shapes still grow with each token, so serve the model with NxD Inference."
-)
+_GENERATE_KINDS = "shape constant growth branch sync"
 _PADDING = (
     'Pad in the collator, with padding="max_length" or pad_to_multiple_of. Set dataloader_drop_last=True in '
     "TrainingArguments, and give evaluation the batch size of training."
 )
-# The first that matches counts.
+# The first fix that matches is used.
 _LIBRARY_FIXES = (
     _LibraryFix(
         "unsupported",
@@ -41,7 +39,8 @@ _LIBRARY_FIXES = (
         "logits_process.py",
         "Sample with top_k, and leave top_p and typical_p at 1.",
     ),
-    _LibraryFix("shape constant growth branch sync", "generate", "", _STATIC_CACHE),
+    _LibraryFix(_GENERATE_KINDS, "static generate", "", GENERATE_FIXES["static generate"]),
+    _LibraryFix(_GENERATE_KINDS, "generate", "", GENERATE_FIXES["generate"]),
     _LibraryFix(
         "fallback",
         "generate",
@@ -68,27 +67,25 @@ def _file(entry: Entry) -> str:
     return entry["source"][0] if entry["source"] else ""
 
 
-def _library_fix(trouble: str, entry: Entry) -> str:
-    """Empty if the line is the user's own, or if no fix is known."""
+def _library_fix(kind: str, entry: Entry) -> str:
+    """Look up the fix for a line inside a library. It is empty for the user's line, or if none is known."""
     known = (
         fix.text
         for fix in _LIBRARY_FIXES
-        if trouble in fix.troubles.split()
-        and fix.driver in ("", entry["driver"])
-        and fix.path in _file(entry)
+        if kind in fix.kinds.split() and entry["driver"].endswith(fix.driver) and fix.path in _file(entry)
     )
     # The shape of a batch is the collator's doing, whoever wrote the line that it reaches.
-    return next(known, "") if is_library(_file(entry)) or trouble == "shape" else ""
+    return next(known, "") if is_library(_file(entry)) or kind == "shape" else ""
 
 
-def _with_library_fix(finding: Finding, trouble: str, entry: Entry, is_slight: bool) -> Iterator[Finding]:
-    """The finding, with a fix that its reader can apply. A library's slight cost with no fix is left out."""
-    fix, is_theirs = _library_fix(trouble, entry), is_library(_file(entry)) and bool(entry["source"][4:])
-    if not is_theirs or trouble in ("shape", "growth"):
+def _with_library_fix(finding: Finding, kind: str, entry: Entry, is_minor: bool) -> Iterator[Finding]:
+    """Yield the finding with a fix that the user can apply, or drop a library's minor cost that has none."""
+    fix, is_in_library = _library_fix(kind, entry), is_library(_file(entry)) and bool(entry["source"][4:])
+    if not is_in_library or kind in ("shape", "growth"):
         yield replace(finding, fix=fix or finding.fix)
     elif fix:
-        yield replace(finding, fix=fix, severity=NOTE if is_slight else finding.severity)
-    elif not is_slight:
+        yield replace(finding, fix=fix, severity=NOTE if is_minor else finding.severity)
+    elif not is_minor:
         package = _file(entry).rpartition("-packages" + os.sep)[2].partition(os.sep)[0] or "the library"
         advice = f"Choose options of {package} that avoid this line, or override the method that holds it"
         yield replace(finding, fix=f"{advice}. There: {finding.fix[0].lower()}{finding.fix[1:]}")
@@ -112,17 +109,17 @@ def _differences(run: Run) -> Iterator[Finding]:
 def _fallbacks(run: Run) -> Iterator[Finding]:
     for entry in run.grouped("fallback", "operator"):
         title = f"{entry['operator']} runs on the CPU"
-        cause = "this graph break cuts the graph in two, and its tensors travel to the host and back"
+        cause = "this is a graph break, and its tensors travel to the host and back"
         fix = "Express it with operators of fixed shape that the device has, or move it out of the step."
         finding = Finding("fallback", WARNING, title, cause, fix, located(entry["source"]), entry["count"])
-        yield from _with_library_fix(finding, "fallback", entry, is_slight=entry["count"] == 1)
+        yield from _with_library_fix(finding, "fallback", entry, is_minor=entry["count"] == 1)
 
 
 def _syncs(run: Run) -> Iterator[Finding]:
     costly = {
-        place_of(cut["source"])
-        for cut in run.entries("cut")
-        if cut["graph"] in run.graphs and run.graphs[cut["graph"]]["flops"]
+        place_of(trigger["source"])
+        for trigger in run.entries("trigger")
+        if trigger["graph"] in run.graphs and run.graphs[trigger["graph"]]["flops"]
     }
     for entry in run.grouped("sync"):
         if entry["count"] > 1:
@@ -149,7 +146,7 @@ def _recompiles(run: Run) -> Iterator[Finding]:
         finding = Finding(
             "recompile", severity, title, last["cause"], last["fix"], located(last["source"]), count
         )
-        yield from _with_library_fix(finding, change, last, is_slight=count <= _MOST_SLIGHT_RECOMPILES)
+        yield from _with_library_fix(finding, change, last, is_minor=count <= _MOST_MINOR_RECOMPILES)
 
 
 def _sizes(run: Run) -> Iterator[Finding]:
@@ -164,7 +161,7 @@ def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
     graph = max(run.graphs.values(), key=lambda graph: graph["instances"][name]["hbm_bytes"], default=None)
     tensors = largest_tensors(run, graph)[:_TENSORS_NAMED] if graph and graph["profile"] else []
     largest = ", ".join(f"{t['name'] or t['role']} {t['type']} ({in_bytes(t['bytes'])})" for t in tensors)
-    failure = failures.shortage(run)
+    failure = failures.out_of_memory(run)
     for row in rows:
         if failure and row is rows[0]:
             title = f"The job does not fit in a core of {name}"
@@ -183,8 +180,12 @@ def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
             yield Finding("cores", ERROR, f"The job does not fit on {row['instance']}", cause, fix, None)
 
 
+def _own_line(finding: Finding) -> tuple[str, int] | None:
+    return (finding.source["file"], finding.source["line"]) if finding.source else None
+
+
 def findings_of(run: Run, rows: Sequence[dict[str, Any]]) -> list[Finding]:
-    """The gravest first."""
+    """List all of a run's findings, the most severe first."""
     found = [*_refused(run), *_capacity(run, rows), *failures.findings_of(run), *_differences(run)]
     found += numerics.findings_of(run)
     found += [*_recompiles(run), *_fallbacks(run), *_syncs(run), *_sizes(run)]
@@ -200,9 +201,14 @@ def findings_of(run: Run, rows: Sequence[dict[str, Any]]) -> list[Finding]:
     if dropped := sum(entry["count"] for entry in run.entries("dropped")):
         cause = f"{dropped:,} events came after a process's journal was full"
         found.append(Finding("incomplete", NOTE, "Some events are left out", cause, "", None))
+    errors = {(finding.title, _own_line(finding)) for finding in found if finding.severity == ERROR}
     unique: dict[tuple, Finding] = {}
     for finding in sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)):
         # Each graph of a model that is traced in several shapes drifts at the same line.
-        detail = finding.kind not in ("drift", "overflow", "nan") and finding.title
-        unique.setdefault((finding.kind, detail, str(finding.source)), finding)
+        detail = "" if finding.kind in ("drift", "overflow", "nan") else finding.title
+        # A library may try a call, catch its error, and then make it again in earnest.
+        detail = detail.removesuffix(failures.CAUGHT_MARK)
+        is_caught = finding.title.endswith(failures.CAUGHT_MARK)
+        if not (is_caught and (detail, _own_line(finding)) in errors):
+            unique.setdefault((finding.kind, is_caught, detail, str(finding.source)), finding)
     return list(unique.values())

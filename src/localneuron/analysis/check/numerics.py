@@ -19,7 +19,7 @@ _SMALLEST_LIMIT = 240  # Of any format. Below it, nothing can have been too larg
 
 
 def _advice(fix: Mapping[str, Any]) -> str:
-    """A sentence without its full stop."""
+    """Put a confirmed fix into words, as a sentence without its full stop."""
     steps = [f"compute in {fix['change']}"] * bool(fix["change"])
     steps += [f"compile with {fix['flags']}"] * bool(fix["flags"])
     text = " and ".join(steps)
@@ -64,7 +64,7 @@ def _update_fixes(entries: list[Entry], worst: Entry) -> str:
 
 
 def _lost_updates(entries: list[Entry]) -> Finding | None:
-    """For one optimizer. Each step counts by the size of its update, so a tiny rate counts for little."""
+    """Report one optimizer's lost updates. Each step is weighted by the size of its update."""
     warm = max((index for index, entry in enumerate(entries) if entry["is_rising"]), default=0)
     entries, is_rising = entries[warm:], entries[-1]["is_rising"]
     share = sum(entry["lost"] for entry in entries) / sum(entry["wanted"] for entry in entries)
@@ -84,7 +84,7 @@ def _lost_updates(entries: list[Entry]) -> Finding | None:
     )
 
 
-def _unmoved(run: Run) -> Finding | None:
+def _frozen_weights(run: Run) -> Finding | None:
     # A loss scaler skips its first steps, until its scale is low enough.
     is_excused = any(run.entries("moved")) or any(run.entries("loss scaled")) or any(run.entries("nonfinite"))
     entries = sorted(run.entries("unmoved"), key=lambda entry: (entry["has_no_rate"], -entry["count"]))
@@ -114,7 +114,7 @@ def _training_findings(run: Run) -> Iterator[Finding]:
             if entry["kind"] == "update":
                 groups.setdefault(entry["group"], []).append(entry)
         found += map(_lost_updates, groups.values())
-    yield from filter(None, found if any(found) else [_unmoved(run)])
+    yield from filter(None, found if any(found) else [_frozen_weights(run)])
 
 
 def _fix(fix: Mapping[str, Any] | None) -> str:
@@ -136,7 +136,7 @@ def _outcome(entry: Entry) -> str:
 
 
 def _severity(run: Run, entry: Entry) -> str:
-    """Of an overflow. The device never runs a trace's example, so real inputs count for more."""
+    """Return an overflow's severity. The device never runs a trace's example, so real inputs count more."""
     is_called = run.graphs.get(entry["graph"], {}).get("count")
     return WARNING if is_called and not entry["execution"] else ERROR
 
@@ -148,7 +148,9 @@ def _overflow(entry: Entry, severity: str) -> Finding:
     else:
         how = f"a value {_where(entry)} overflows on the way, or a divisor or the like rounds to zero"
     cause = f"{how}, and {_outcome(entry)} {_when(entry)}"
-    title = "Training makes the weights" if entry["spoils_weights"] else "A result that is finite in fp32 is"
+    title = (
+        "Training makes the weights" if entry["corrupts_weights"] else "A result that is finite in fp32 is"
+    )
     fix = _fix(entry["fix"])
     if entry["is_backward"] and not entry["fix"]:
         fix = "Let a GradScaler take the optimizer's step, so that it skips this one, or compute in bfloat16."
@@ -158,31 +160,31 @@ def _overflow(entry: Entry, severity: str) -> Finding:
 
 def _overflows(run: Run) -> Iterator[Finding]:
     # Gradients that overflow do no harm to a program that skips those steps.
-    copes = any(run.entries("loss scaled")) or any(run.entries("moved"))
+    skips_overflows = any(run.entries("loss scaled")) or any(run.entries("moved"))
     entries = [entry for entry in run.entries("nonfinite") if entry["cause"] == "rounding"]
-    for entry in sorted(entries, key=lambda entry: (not entry["spoils_weights"], not entry["execution"])):
-        if is_certain_overflow(entry) or not copes:
+    for entry in sorted(entries, key=lambda entry: (not entry["corrupts_weights"], not entry["execution"])):
+        if is_certain_overflow(entry) or not skips_overflows:
             yield _overflow(entry, _severity(run, entry))
 
 
 def _own_nans(run: Run) -> Iterator[Finding]:
-    """Those that fp32 has too. One that only arrives in a graph is left out if its birth is known."""
+    """Report the NaNs that fp32 has too. One that is only passed on is left out if its origin is known."""
     entries = list(run.entries("nonfinite"))
     skips_every_step = any(run.entries("loss scaled")) and not any(run.entries("moved"))
     causes = {entry["cause"] for entry in entries}
-    for entry in sorted(entries, key=lambda entry: not entry["spoils_weights"]):
-        if entry["cause"] == "rounding" or not (entry["has_nan"] or entry["spoils_weights"]):
+    for entry in sorted(entries, key=lambda entry: not entry["corrupts_weights"]):
+        if entry["cause"] == "rounding" or not (entry["has_nan"] or entry["corrupts_weights"]):
             continue
         if entry["cause"] == "program":
-            cause = f"it is born {_where(entry)} {_when(entry)}, in fp32 too, so no cast is to blame"
+            cause = f"it first appears {_where(entry)} {_when(entry)}, in fp32 too, so no cast is to blame"
             fix = "Check this line's inputs, as for a logarithm or a root of zero or less, or 0/0."
-            fix += " If the loss had been growing, lower the learning rate." * entry["spoils_weights"]
+            fix += " If the loss had been growing, lower the learning rate." * entry["corrupts_weights"]
         elif causes == {"input"}:
             cause = f"{entry['given_in']} brings it to this line {_when(entry)}"
             fix = "Check the data for NaNs and infinities before it goes to the device."
         else:
             continue
-        if entry["spoils_weights"]:
+        if entry["corrupts_weights"]:
             title, cause = "Training makes the weights NaN or infinite", f"{cause}. Then {_outcome(entry)}"
             yield Finding("nan", ERROR, title, cause, fix, located(entry["source"]))
         elif entry["is_backward"] and entry["count"] > 1 and skips_every_step:
@@ -202,21 +204,21 @@ def _drifts(run: Run) -> Iterator[Finding]:
         if entry["changes_integers"]:
             title = "An overflow changes the integers that a graph gives, such as tokens or classes"
             cause = f"a value that is finite in fp32 becomes infinite or NaN here {_when(entry)}"
-            yield Finding("overflow", _severity(run, entry), title, cause, _fix(entry["cure"]), source)
+            yield Finding("overflow", _severity(run, entry), title, cause, _fix(entry["fix"]), source)
         elif entry["error"] is None or error is None:
             title = "A value overflows inside a graph"
             cause = f"rounding gives infinity or NaN here {_when(entry)}, though in no output"
-            fix = _fix(entry["cure"]) if entry["cure"] else "Rescale the values, or compute in a wider type."
+            fix = _fix(entry["fix"]) if entry["fix"] else "Rescale the values, or compute in a wider type."
             yield Finding("overflow", WARNING, title, cause, fix, source)
         else:
             before = max((layer["error"] or 0 for layer in layers[:culprit]), default=0)
             title = f"Rounding moves the result by {percent(entry['error'])}"
             cause = f"the error against fp32 grows here from {percent(before)} to {percent(error)}"
-            yield Finding("drift", WARNING, title, f"{cause}, {_when(entry)}", _fix(entry["cure"]), source)
+            yield Finding("drift", WARNING, title, f"{cause}, {_when(entry)}", _fix(entry["fix"]), source)
 
 
 def not_checked(run: Run) -> list[str]:
-    """What the numerics left out, each as a phrase for the headline."""
+    """List what the numerics studies skipped, as phrases for the headline."""
     left_out: dict[str, set[str]] = {}
     for entry in (*run.entries("unmeasured"), *run.entries("skipped")):
         left_out.setdefault(entry.get("what", "numerics"), set()).add(entry["graph"])

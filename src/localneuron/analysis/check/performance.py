@@ -21,8 +21,10 @@ class Request(NamedTuple):
     times: float  # How often it was served.
     launches: Mapping[str, float]  # By graph: its executions in a mean request.
     batch: int | None
-    prefill: Mapping[str, float] | None = None  # A language model's: those up to the first token.
-    tokens: float = 0  # That it generates for each sequence.
+    prefill: Mapping[str, float] | None = (
+        None  # For a language model, the executions that count towards TTFT.
+    )
+    tokens: float = 0  # Generated for each sequence.
 
 
 def _mean(total: Mapping[str, float], times: float) -> dict[str, float]:
@@ -52,7 +54,7 @@ def _journaled(run: Run) -> Iterator[Request]:
 
 
 def _with_phases(run: Run, request: Request) -> Request:
-    """For a loop of the program's own that calls a language model token by token."""
+    """Find prefill and decode in a request that the program's own token loop made."""
     prefill, decode = (
         {
             graph: count
@@ -71,9 +73,9 @@ def _single_call(run: Run, graph: str, times: float) -> Request:
 
 
 def _unmarked_step(run: Run, main: str) -> Request:
-    """For a lazy program that marks no steps: the main graph, and those that run at least as often."""
+    """Guess the step of a lazy program that marks none: the main graph, and those that run as often."""
     times = run.graphs[main]["count"]
-    breaks = {entry["graph"] for entry in run.entries("cut")}
+    breaks = {entry["graph"] for entry in run.entries("trigger")}
     others = {
         name: graph["count"] // times
         for name, graph in run.graphs.items()
@@ -83,14 +85,14 @@ def _unmarked_step(run: Run, main: str) -> Request:
 
 
 def _requests_of(run: Run) -> list[Request]:
-    """Without those that ran once, such as a warm-up, whose graphs all ran in repeated ones too."""
+    """List the kinds of request, without a one-off such as a warm-up whose graphs all ran in others."""
     found = list(_journaled(run))
     steady = {graph for request in found if request.times > 1 for graph in request.launches}
     return [r for r in found if r.times > 1 or r.tokens or not steady.issuperset(r.launches)]
 
 
 def _mean_generation(generations: Sequence[Request]) -> Request:
-    """The mean of generations that have one batch size."""
+    """Average several generation requests that have the same batch size."""
     times = sum(request.times for request in generations)
     launches: dict[str, float] = defaultdict(float)
     prefill: dict[str, float] = defaultdict(float)
@@ -108,7 +110,7 @@ class _Timing(NamedTuple):
     per_second: float  # Units, on all the cores.
     batch: int | None
     cores: int
-    tokens: float = 0  # That a unit generates for each sequence.
+    tokens: float = 0  # Generated for each sequence in one unit.
 
 
 def _device_seconds(graph: Entry, machine: Machine) -> float:
@@ -116,14 +118,14 @@ def _device_seconds(graph: Entry, machine: Machine) -> float:
 
 
 def _steps_of(run: Run, process: list[Entry]) -> list[Entry]:
-    """If any of them trains, those of evaluation and logging are left out."""
+    """List a process's steps. If any of them trains, evaluation and logging steps are left out."""
     steps = [entry for entry in process if entry["kind"] == "step"]
     training = {name for name, graph in run.graphs.items() if graph["has_backward"]}
     return [step for step in steps if not training.isdisjoint(step["graphs"])] or steps
 
 
 def _step_timing(run: Run, machine: Machine) -> _Timing | None:
-    """The mean of the steps, without a first one that differs. Each worker is taken to have its own batch."""
+    """Time the mean step, without a first one that differs. Each worker is assumed to have its own batch."""
     workers = [steps for process in run.processes if (steps := _steps_of(run, process))]
     if not workers:
         return None
@@ -148,14 +150,14 @@ def _step_timing(run: Run, machine: Machine) -> _Timing | None:
 
 
 def main_graph(run: Run, machine: Machine) -> Entry | None:
-    """The one that takes most of the device's time."""
+    """Return the graph that takes most of the device's time."""
     return max(
         run.graphs.values(), key=lambda g: _device_seconds(g, machine) * (g["count"] or 1e-6), default=None
     )
 
 
 def _seconds(run: Run, launches: Mapping[str, float], machine: Machine) -> tuple[float, float]:
-    """The time that these executions take one after another, and the time for which they hold a core."""
+    """Return the latency of these executions in sequence, and the time for which they occupy a core."""
     latency = busy = 0.0
     for name, count in launches.items():
         graph = run.graphs[name]
@@ -165,7 +167,7 @@ def _seconds(run: Run, launches: Mapping[str, float], machine: Machine) -> tuple
 
 
 def _request_timing(run: Run, request: Request, machine: Machine) -> _Timing:
-    """A traced model has a copy on every core, or on every group of the cores that it spans."""
+    """Time a request. A traced model has a copy on every core, or on every group of cores that it spans."""
     graphs = [run.graphs[name] for name in request.launches]
     is_lazy = any(graph["is_lazy"] for graph in graphs)
     ranks = 1 if is_lazy else max(graph["ranks"] for graph in graphs)
@@ -176,7 +178,7 @@ def _request_timing(run: Run, request: Request, machine: Machine) -> _Timing:
 
 
 def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] | None:
-    """A language model's figures. If it was only compiled, they are those of its slowest buckets."""
+    """Compute TTFT, TPOT and tokens per second. A model that never ran is timed by its slowest buckets."""
     if request.prefill is not None:
         ttft, tokens, batch = _seconds(run, request.prefill, machine)[0], request.tokens, request.batch
         is_decoded = tokens > 1 and request.launches != request.prefill
@@ -202,28 +204,31 @@ def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] 
 
 
 def _speed(run: Run, main: Entry, machine: Machine, usd_per_hour: float | None) -> dict[str, Any]:
-    """Of the steps, or else of the kind of request that takes most of the device's time."""
+    """Predict the speed and cost of a step, or else of the request that takes most of the device's time."""
     served, steps = _requests_of(run), _step_timing(run, machine)
     candidates = [request for request in served if main["id"] in request.launches]
     alone = _unmarked_step(run, main["id"]) if main["is_lazy"] else _single_call(run, main["id"], 1)
     request = max(candidates, key=lambda r: r.times * _seconds(run, r.launches, machine)[0], default=alone)
     if request.tokens:
         request = _mean_generation([each for each in served if each.tokens and each.batch == request.batch])
-    pace = (
+    timing = (
         steps if steps and main["is_lazy"] and not request.tokens else _request_timing(run, request, machine)
     )
     others = [_seconds(run, each.launches, machine)[0] for each in served]
-    throughput, is_step = pace.per_second * (pace.batch or 1) * (pace.tokens or 1), pace.unit == "step"
+    throughput, is_step = (
+        timing.per_second * (timing.batch or 1) * (timing.tokens or 1),
+        timing.unit == "step",
+    )
     return {
-        "unit": pace.unit,
-        "ms": pace.seconds * 1e3,
-        "range_ms": limits.range_of(pace.seconds * 1e3, machine, is_step),
-        "slowest_ms": max([pace.seconds, *others]) * 1e3,
-        "cores": pace.cores,
-        "batch": pace.batch,
+        "unit": timing.unit,
+        "ms": timing.seconds * 1e3,
+        "range_ms": limits.range_of(timing.seconds * 1e3, machine, is_step),
+        "slowest_ms": max([timing.seconds, *others]) * 1e3,
+        "cores": timing.cores,
+        "batch": timing.batch,
         "throughput": throughput,
         "throughput_range": limits.range_of(throughput, machine, is_step),
-        "throughput_unit": "tokens" if pace.tokens else "samples" if pace.batch else f"{pace.unit}s",
+        "throughput_unit": "tokens" if timing.tokens else "samples" if timing.batch else f"{timing.unit}s",
         "cost_per_million": per_million(usd_per_hour, throughput),
         "generation": _generation(run, request, machine),
     }
@@ -235,19 +240,19 @@ def machine_of(run: Run, name: str) -> Machine:
 
 
 def peak_bytes(run: Run, name: str, ran_on: str) -> int:
-    """The most that a core held or was asked for, or that a graph which was never loaded would need."""
+    """Return the most memory that a core held or was asked for, or that an unloaded graph would need."""
     fixed = FIXED_CODE_BYTES * (machine_of(run, name).lnc_size - machine_of(run, ran_on).lnc_size)
-    is_tried_out = failures.has_backed_off(run)  # What did not fit is then no need of the program's.
-    kept = [graph for graph in run.graphs.values() if graph["count"] or not is_tried_out]
+    has_recovered = failures.has_recovered_from_oom(run)  # What did not fit is then no need of the program's.
+    kept = [graph for graph in run.graphs.values() if graph["count"] or not has_recovered]
     needs = [graph["instances"][name]["hbm_bytes"] for graph in kept]
-    needs += [] if is_tried_out else [entry["count"] for entry in run.entries("demand")]
+    needs += [] if has_recovered else [entry["count"] for entry in run.entries("demand")]
     return max([*needs, *(peak + fixed for peak in run.peaks().values())], default=0)
 
 
 def on_instance(run: Run, name: str, ran_on: str, prices: Prices) -> dict[str, Any]:
     machine, hbm_bytes = machine_of(run, name), peak_bytes(run, name, ran_on)
     chip, graph = machine.instance.chip, main_graph(run, machine)
-    is_short = name == ran_on and failures.shortage(run) is not None
+    is_short = name == ran_on and failures.out_of_memory(run) is not None
     return {
         "instance": name,
         "fits": hbm_bytes - FIXED_CODE_BYTES * machine.lnc_size <= chip.usable_bytes and not is_short,

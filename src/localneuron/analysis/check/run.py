@@ -3,19 +3,25 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from localneuron.errors import BACKWARD
 from localneuron.observe.journal import entries
 from localneuron.observe.journal.entries import Entry
-from localneuron.observe.journal.failures import CAUGHT, FATAL, TASK
+from localneuron.observe.journal.failures import CAUGHT, FATAL, PROBED, TASK
+
+# What followed a refusal that the program caught.
+WENT_ON = "went on"  # The process compiled or ran another graph, or a test expected the error.
+GAVE_UP = "gave up"  # Nothing more ran, so the refusal ended the job as surely as an uncaught one.
+UNCLEAR = "unclear"  # Nothing more ran, but the job's work may have been done already.
 
 _NUMBERED = "SyncTensorsGraph."  # The lazy device's names, which say nothing. Other front ends' are kept.
 
 
 def place_of(source: Any) -> Hashable:
-    """The line, and the user's own line that led to it."""
+    """Return a key for a source: its line, and the user's own line that led to it."""
     return source and (*source[:2], *map(tuple, source[4:]))
 
 
@@ -32,22 +38,39 @@ class Run:
     def entries(self, kind: str) -> Iterator[Entry]:
         return (entry for process in self.processes for entry in process if entry["kind"] == kind)
 
+    @cached_property
     def errors(self) -> list[Entry]:
-        """Each error of ours, with what became of it. One that was sent to another process ends there."""
-        happened = [entry for entry in self.entries("error") if entry["count"] > 0]
-        originals = [entry for entry in happened if not entry["is_copy"]]
-        copies = {(entry["note"], entry["fate"]) for entry in happened if entry["is_copy"]}
+        """Each error of ours, with its final `fate` and, if it was caught, its `aftermath`.
 
-        def final(entry: Entry) -> str:
-            if entry["fate"] in (FATAL, CAUGHT):
-                return entry["fate"]
-            elsewhere = (fate for fate in (FATAL, CAUGHT) if (entry["note"], fate) in copies)
-            return next(elsewhere, FATAL if entry["fate"] == TASK else entry["fate"])
+        An error that was sent to another process takes the fate that its copy had there.
+        """
+        raised = [(p, e) for p in self.processes for e in p if e["kind"] == "error" and e["count"] > 0]
+        copies = {(entry["note"], entry["fate"]): entry for _, entry in raised if entry["is_copy"]}
+        errors = []
+        for process, entry in (pair for pair in raised if not pair[1]["is_copy"]):
+            ending, raised_at = entry, process[entry["time_slot"]]["count"]
+            if entry["fate"] not in (FATAL, CAUGHT, PROBED):
+                found = (copies.get((entry["note"], fate)) for fate in (FATAL, CAUGHT, PROBED))
+                ending = next(filter(None, found), entry)
+            fate, aftermath = FATAL if ending["fate"] == TASK else ending["fate"], ""
+            if fate == CAUGHT and entry["category"] == "refusal":
+                aftermath = self._aftermath(ending, raised_at, None if ending["is_copy"] else process)
+            errors.append(entry | {"fate": FATAL if aftermath == GAVE_UP else fate, "aftermath": aftermath})
+        return errors
 
-        return [entry | {"fate": final(entry)} for entry in originals]
+    def _aftermath(self, entry: Entry, raised_at: int, process: list[Entry] | None) -> str:
+        """Say what followed a caught refusal. Without a `process`, the work of any process counts."""
+        uses = list(self.entries("device used"))
+        own = uses if process is None else [each for each in process if each["kind"] == "device used"]
+        if entry["handler"] == "test" or any(use["count"] > raised_at for use in own):
+            return WENT_ON
+        if any(use["count"] > raised_at for use in uses):  # It was a probe in a child, or one rank gave up.
+            return UNCLEAR
+        has_run = any(graph["count"] for graph in self.graphs.values())
+        return UNCLEAR if has_run and entry["handler"] != "catch-all" else GAVE_UP
 
     def most_graphs(self) -> int:
-        """In any one process: ranks that compile the same step do not count twice."""
+        """Count the graphs of the process that has most, so that ranks with the same step count once."""
         return max(
             (sum(entry["kind"] == "graph" for entry in process) for process in self.processes), default=0
         )
@@ -59,7 +82,7 @@ class Run:
         return dict(sorted(peaks.items()))
 
     def grouped(self, kind: str, *fields: str) -> list[Entry]:
-        """One entry for each line and value of `fields`, with the count of the process that had most."""
+        """Group entries by line and `fields`. A group's count is that of the process that had most."""
         groups: dict[Hashable, Entry] = {}
         for process in self.processes:
             counts: Counter[Hashable] = Counter()
@@ -71,7 +94,7 @@ class Run:
         return list(groups.values())
 
     def recompiles(self) -> list[Entry]:
-        """Those of the process that had most, without the one that follows any first step."""
+        """List the recompiles of the process that had most, without the normal one after a first step."""
 
         def of(process: list[Entry]) -> list[Entry]:
             runs = {entry["name"]: entry["count"] for entry in process if entry["kind"] == "graph"}
@@ -83,7 +106,7 @@ class Run:
         return max(map(of, self.processes), key=len, default=[])
 
     def drifts(self) -> list[Entry]:
-        """The worst measurement of each graph, the worst graph first."""
+        """List the worst drift measurement of each graph, the worst graph first."""
         worst: dict[str, Entry] = {}
         for entry in sorted(self.entries("drift"), key=severity_of_drift, reverse=True):
             worst.setdefault(entry["graph"], entry)
@@ -101,16 +124,18 @@ def _broken_at(source: list[Any]) -> str:
 
 def _graph_roles(process: list[Entry]) -> dict[str, str]:
     graphs = {e["id"]: e for e in process if e["kind"] == "graph" and e["name"].startswith(_NUMBERED)}
-    cuts: dict[str, Entry] = {}  # What most often made each graph run, in the order of their first runs.
-    for cut in (entry for entry in process if entry["kind"] == "cut" and entry["graph"] in graphs):
-        cuts[cut["graph"]] = max(cuts.get(cut["graph"], cut), cut, key=lambda entry: entry["count"])
-    steps = [graphs[name] for name, cut in cuts.items() if cut["by"] == "step"]
+    triggers: dict[str, Entry] = {}  # What most often made each graph run, in the order of their first runs.
+    for trigger in (entry for entry in process if entry["kind"] == "trigger" and entry["graph"] in graphs):
+        triggers[trigger["graph"]] = max(
+            triggers.get(trigger["graph"], trigger), trigger, key=lambda entry: entry["count"]
+        )
+    steps = [graphs[name] for name, trigger in triggers.items() if trigger["by"] == "step"]
     training = [graph for graph in steps if graph["has_backward"]] or steps
     names = {}
-    for name, cut in cuts.items():
+    for name, trigger in triggers.items():
         graph = graphs[name]
-        if cut["by"] != "step":
-            names[name] = "part of a step" if cut["by"] == "part" else _broken_at(cut["source"])
+        if trigger["by"] != "step":
+            names[name] = "part of a step" if trigger["by"] == "part" else _broken_at(trigger["source"])
         elif graph not in training:
             is_setup = graph["count"] == 1 and steps.index(graph) < steps.index(training[0])
             names[name] = "setup" if is_setup else "step without gradients"
@@ -122,7 +147,7 @@ def _graph_roles(process: list[Entry]) -> dict[str, str]:
 
 
 def graph_names(run: Run) -> dict[str, str]:
-    """By each graph's id. Graphs of one role are numbered from the second on."""
+    """Name each graph by its role, keyed by id. Graphs that share a role are numbered from the second on."""
     roles = {name: graph["name"] for name, graph in run.graphs.items()}
     for process in reversed(run.processes):
         roles |= _graph_roles(process)
@@ -134,7 +159,7 @@ def graph_names(run: Run) -> dict[str, str]:
 
 
 def largest_tensors(run: Run, graph: Entry) -> list[Entry]:
-    """Those of its profile, with a training step's own words for their roles and names."""
+    """List a graph's largest tensors, named as weight, gradient, optimizer state or batch where known."""
     roles, names = (_by_input_type(run, graph, kind) for kind in ("roles", "names"))
 
     def described(tensor: Entry) -> Entry:

@@ -1,4 +1,4 @@
-"""The report, as the plain data that `--json` writes. The text and the page are made from it alone."""
+"""Build the report as the plain data that `--json` writes. The text and the page use only that data."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -36,8 +36,8 @@ def _graph(run: Run, entry: Entry, name: str, drift: Entry | None) -> dict[str, 
         "instances": entry["instances"],
         "profile": profile and profile | {key: with_lines(profile[key]) for key in ("layers", "largest")},
         "drift": drift
-        and {key: drift[key] for key in ("error", "execution", "culprit", "cure")}
-        | {"layers": with_lines(drift["layers"])},
+        and {key: drift[key] for key in ("error", "execution", "culprit")}
+        | {"cure": drift["fix"], "layers": with_lines(drift["layers"])},
     }
 
 
@@ -64,7 +64,7 @@ def summarise(
     unwatched: Collection[int] = (),
     running: Collection[int] = (),
 ) -> Report:
-    """`folder` holds the journals of `command`, which ended with `status`.
+    """Build the report from the journals in `folder`, for a `command` that ended with `status`.
 
     `unwatched` are the processes that seemed to keep no journal, and `running` those that outlived it.
     """

@@ -1,4 +1,4 @@
-"""The report for a terminal: the verdict first, and short however long the run was."""
+"""Render the report for a terminal. The verdict comes first, and the text is short for any run."""
 
 import os
 from collections import Counter
@@ -27,13 +27,14 @@ _SENTENCES = {
     "flagged": "The job has findings that --fail-on names.",
     "stopped": "localneuron could not go on, so it cannot say whether the device would run this.",
     "unfinished": "A process crashed, although the command did not fail, so not all of the job ran.",
+    "inconclusive": "A process ran nothing after a refusal that it caught, so the job may not have finished.",
     "unwatched": "A process was started without the check's variables. Pass LOCALNEURON_* on to it.",
     "unmeasured": "A budget had nothing to measure.",
 }
 
 
 def headline(report: Report) -> tuple[str, str]:
-    """A word, and a sentence."""
+    """Return the outcome's word, such as PASS, and the sentence that explains it."""
     sentence = _SENTENCES[report["verdict"]].format(
         instances=", ".join(row["instance"] for row in report["instances"]),
         warnings=counted(sum(finding["severity"] == "warning" for finding in report["findings"]), "warning"),
@@ -47,7 +48,7 @@ def headline(report: Report) -> tuple[str, str]:
 
 
 def unchecked(report: Report) -> str:
-    """The rest of the headline."""
+    """Return the part of the headline that says what was not checked."""
     parts = (
         report.get("unchecked") if report["verdict"] != "idle" or report.get("unchecked", [])[1:] else None
     )
@@ -66,7 +67,7 @@ def place(source: dict[str, Any] | None) -> str:
 
 
 def innermost_place(source: dict[str, Any] | None) -> str:
-    """For layers and tensors, of which one line of the user's may stand for thousands."""
+    """Format the innermost line, since one line of the user's may stand for thousands of layers."""
     return place(source and source.get("library", source))
 
 
@@ -89,7 +90,7 @@ def instance_table(report: Report) -> list[list[str]]:
     rows = [["instance", "peak memory of a core"]]
     if speed:
         rows[0] += [
-            f"ms a {speed['unit']} (range)",
+            f"ms per {speed['unit']} (range)",
             f"{speed['throughput_unit']}/s",
             "on cores",
             f"$ per million {speed['throughput_unit']}",
@@ -109,7 +110,7 @@ def instance_table(report: Report) -> list[list[str]]:
 
 
 def generation_table(report: Report) -> list[list[str]]:
-    """Empty unless a language model ran. The figures are those of one copy of it."""
+    """Tabulate TTFT and TPOT for one copy of a language model. The table is empty if none ran."""
     rows = [
         [row["instance"], *(rounded(found[key]) for key in ("ttft_ms", "tpot_ms", "tokens_per_second"))]
         for row in report["instances"]

@@ -15,12 +15,12 @@ PASS, FAIL, UNKNOWN = "PASS", "FAIL", "UNKNOWN"
 _STATUSES = {PASS: 0, FAIL: 1, UNKNOWN: 3}
 _OUTCOMES = dict.fromkeys(("pass", "warnings", "accepted", "idle"), PASS)
 _OUTCOMES |= dict.fromkeys(("refused", "wrong", "crashed", "over-budget", "flagged"), FAIL)
-_OUTCOMES |= dict.fromkeys(("stopped", "unfinished", "unwatched", "unmeasured"), UNKNOWN)
+_OUTCOMES |= dict.fromkeys(("stopped", "unfinished", "inconclusive", "unwatched", "unmeasured"), UNKNOWN)
 
 
 @dataclass(frozen=True)
 class Ending:
-    """What only the caller knows about a run."""
+    """How the checked command ended, which the journals cannot tell."""
 
     status: int = 0  # The command's.
     is_dry: bool = False
@@ -29,7 +29,7 @@ class Ending:
 
 
 def is_flagged(kind: str, severity: str, fail_on: Collection[str]) -> bool:
-    """A severity covers the graver ones too."""
+    """Return whether `--fail-on` names this finding. A severity covers the more severe ones too."""
     is_named = kind in fail_on and kind not in SEVERITIES
     return is_named or not set(SEVERITIES[SEVERITIES.index(severity) :]).isdisjoint(fail_on)
 
@@ -46,7 +46,7 @@ def decide(
     budgets: Sequence[Mapping[str, Any]],
     fail_on: Collection[str],
 ) -> tuple[str, int]:
-    """The verdict, and the exit status. What is certain comes before what is not known."""
+    """Return the verdict and the exit status. A certain failure takes precedence over an unknown."""
     errors = {finding.kind for finding in findings if finding.severity == ERROR}
     was_stopped = failures.stopped_at(run) < math.inf
     reasons = {
@@ -57,6 +57,7 @@ def decide(
         "flagged": any(is_flagged(finding.kind, finding.severity, fail_on) for finding in findings),
         "stopped": any(finding.kind == "stopped" for finding in findings),
         "unfinished": failures.has_crashed(run) and any(finding.kind == "crash" for finding in findings),
+        "inconclusive": any(map(failures.is_inconclusive, findings)),
         "unwatched": ending.unwatched,
         "unmeasured": any(row["is_met"] is None for row in budgets),
         "accepted": any(finding.severity == ERROR for finding in accepted),

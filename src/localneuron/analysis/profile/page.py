@@ -25,7 +25,7 @@ def _duration(nanoseconds: float) -> str:
 
 
 def _data(tracks: Sequence[Track]) -> Markup:
-    """Columns of numbers, with each distinct name and set of details once."""
+    """Embed the timeline's data as JSON, storing each distinct name and set of details once."""
     origin = min((track.spans[0].start for track in tracks), default=0)
     kinds: dict[tuple[Any, ...], int] = {}
     rows = [
@@ -62,7 +62,7 @@ def _card(title: str, *content: Any, is_open: bool = False) -> Markup:
 
 
 def _code(source: Source | None, roots: Sequence[Path]) -> str:
-    """Only from the folders that the user named, since a profile can name any file."""
+    """Read a source line, only from folders that the user named, since a profile can name any file."""
     # No file has such a name, and the system refuses to look for one.
     parts = Path(source.file).parts if source and source.file.isprintable() else ()
     for root in roots:
@@ -118,7 +118,7 @@ def _page(title: str, lead: str, tracks: Sequence[Track], cards: Any) -> str:
 def of_devices(
     profiles: Sequence[DeviceProfile], roots: Sequence[Path] = (), title: str | None = None
 ) -> str:
-    """The ranks of a job share a timeline. The tables are of the first."""
+    """Render device profiles. The ranks of a job share one timeline, and the tables describe the first."""
     first, summaries = profiles[0], [summary.summarise(profile) for profile in profiles]
     busiest = ENGINES.get(summaries[0]["bottleneck"], "no engine")
     lead = f"Predicted for {first.target}: {_duration(first.duration)}, in which {busiest} works longest."
@@ -143,7 +143,7 @@ def _links(links: Mapping[str, str]) -> list[Markup]:
 
 
 def of_system(tracks: Sequence[Track], links: Mapping[str, str], title: str | None = None) -> str:
-    """`links` lead to the device profiles: a label for each path."""
+    """Render a system profile. `links` maps the path of each device profile to its label."""
     totals: dict[tuple[str, bool], list[int]] = {}
     for track in tracks:
         for span in track.spans:

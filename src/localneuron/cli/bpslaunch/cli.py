@@ -18,10 +18,7 @@ from localneuron.settings import byteps
 
 # Through `env`, so that the command may be a script.
 _GDB = shlex.split("gdb -q -batch -return-child-result -ex run -ex 'thread apply all bt' --args env")
-differences.NotBuilt(
-    "BytePS's `dist_launcher.py`",
-    "It is not shipped. Run `bpslaunch` on each host.",
-)
+differences.NotBuilt("BytePS's `dist_launcher.py`", "It is not shipped. Run `bpslaunch` on each host.")
 
 _USAGE = """\
 usage: bpslaunch [COMMAND ...]
@@ -92,7 +89,7 @@ def _cpus(size: int) -> Sequence[set[int] | None]:
 
 
 def _cores(cpus: set[int]) -> list[set[int]]:
-    """Each core's hyperthreads, with the cores of one socket together."""
+    """Group CPUs into physical cores, with the cores of one socket together."""
     cores: dict[tuple[int, ...], set[int]] = {}
     for cpu in sorted(cpus):
         folder = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
@@ -135,7 +132,7 @@ def _launch(command: list[str]) -> int:
 
 
 def _tell_scheduler(job: Job, cause: str) -> None:
-    """A rank that failed before it joined would leave the others waiting for the whole join timeout."""
+    """Report a failed rank to the scheduler, so that the others do not wait out the join timeout."""
     if job.servers:
         from localneuron.libraries.byteps import roles
 

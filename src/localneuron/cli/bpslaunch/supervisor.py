@@ -1,4 +1,4 @@
-"""Run processes that stand or fall together, and leave none behind."""
+"""Run a group of processes. If one fails the others are ended, and none is left behind."""
 
 import ctypes
 import os
@@ -29,7 +29,7 @@ class Process:
     arguments: Sequence[str]
     environment: Mapping[str, str]
     cpus: set[int] | None = None
-    is_service: bool = False  # Of no use once the others have ended.
+    is_service: bool = False  # A service is ended once the other processes have finished.
 
 
 def supervise(
@@ -37,14 +37,14 @@ def supervise(
     on_end: Callable[[Process], None] = lambda process: None,
     on_failure: Callable[[str], None] = lambda cause: None,
 ) -> int:
-    """The first failure's exit status as a shell reports it, or 0."""
+    """Run the processes, and return the first failure's exit status as a shell reports it, or 0."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans stay within reach.
     received: list[int] = []
     heeded = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # As by nohup.
     handlers = {number: signal.signal(number, lambda n, _: received.append(n)) for number in heeded}
     running: dict[subprocess.Popen, Process] = {}
     status, deadline, has_cause = 0, None, False
-    finished = os.memfd_create("byteps-finished")  # So that no rank waits for one that has been and gone.
+    finished = os.memfd_create("byteps-finished")  # So that no rank waits for one that has already ended.
 
     def fail(code: int, cause: str) -> None:
         nonlocal status, deadline

@@ -37,7 +37,7 @@ The evidence, strongest first, is a *public log* of a real instance, the *manual
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """The command has no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,13 +9,13 @@ BUILT, NO_EFFECT, NOT_BUILT, MISSING = "built", "no effect", "not built", "missi
 
 
 def names() -> list[list[str]]:
-    """Each one's kind, name and status."""
+    """Return the kind, name and status of each of the manual's names."""
     with TABLE.open() as file:
         return list(csv.reader(file))
 
 
 def summary() -> list[list[str]]:
-    """For each package and command: how many names, how many are built or idle, and the others."""
+    """Count the built and ineffective names of each package and command, and list the unbuilt ones."""
     parts: dict[str, dict[str, str]] = defaultdict(dict)
     for kind, name, status in names():
         words = name.split(" " if kind == "command" else ".")

@@ -5,13 +5,13 @@ import json
 import re
 import statistics
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from localneuron import differences, settings
 from localneuron.analysis.units import in_bytes
-from localneuron.cli.command import run_command
+from localneuron.cli.command import run_command, whole_number
 from localneuron.cli.workers import take_cores
 from localneuron.errors import DeviceError, InputError
 from localneuron.files import atomic_write, read_text
@@ -34,27 +34,22 @@ STATISTIC = re.compile(r"avg|min|max|p(100|\d\d?(\.\d+)?)")
 _LARGEST, _MOST_SIZES = 2**40, 10_000
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *([kmgt]?)i?b?", re.IGNORECASE)
 differences.Matched(
-    "`nccom-test` prints `time:avg(us)`, and a GB of 10^9 bytes, as the newer samples do.",
-    "manual",
+    "`nccom-test` prints `time:avg(us)`, and a GB of 10^9 bytes, as the newer samples do.", "manual"
 )
 differences.Matched(
-    "`nccom-test -s` names statistics, or else hosts. Every statistic is the one predicted time.",
-    "inferred",
+    "`nccom-test -s` names statistics, or else hosts. Every statistic is the one predicted time.", "inferred"
 )
 differences.Matched(
     "`nccom-test -r 2` runs on Trn2 with a warning, although a job of two workers is refused."
 )
-differences.Harmless(
-    "`nccom-test` has no animation for `--non-interactive` to turn off.",
-    "manual",
-)
+differences.Harmless("`nccom-test` has no animation for `--non-interactive` to turn off.", "manual")
 
 _SHOWN_SIZES = ("total_input_size(B)", "total_output_size(B)")
 _SPEEDS = ("algbw(GB/s)", "busbw(GB/s)")
 
 
 def _size(text: str) -> int:
-    """Every unit is a power of 1,024."""
+    """Parse a size, in which every unit is a power of 1,024."""
     if not (match := _SIZE.fullmatch(text.strip())):
         raise argparse.ArgumentTypeError(f"{text!r} is no size such as 8, 512kb or 1G")
     nbytes = int(float(match[1]) * 1024 ** " kmgt".index(match[2].lower() or " "))
@@ -112,28 +107,21 @@ def _check_nodes(args: argparse.Namespace) -> None:
         raise InputError("Too few hosts", cause=cause, fix="Name them with --hosts, or in ~/hosts.")
 
 
-def _count(low: int, high: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high:,}")
-        return int(text)
-
-    return whole_number
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nccom-test", description="Predict the speed of collectives.")
     add = parser.add_argument
     add("operations", nargs="+", choices=OPERATIONS, metavar="operation", help="%(choices)s")
-    add("-r", "--nworkers", type=_count(2, 2**16), required=True, help="the ranks of all nodes together")
-    add("-N", "--nnodes", type=_count(1, 2**16), default=1)
+    add(
+        "-r", "--nworkers", type=whole_number(2, 2**16), required=True, help="the ranks of all nodes together"
+    )
+    add("-N", "--nnodes", type=whole_number(1, 2**16), default=1)
     add("-b", "--minbytes", type=_size, default="32M", help="default: %(default)s")
     add("-e", "--maxbytes", type=_size, default="32M", help="default: %(default)s")
     steps = parser.add_mutually_exclusive_group()
     steps.add_argument("-i", "--stepbytes", type=_size, help="default: a tenth of the range")
     steps.add_argument("-f", "--stepfactor", type=_size)
-    add("-n", "--iters", type=_count(1, 10**6), default=20)
-    add("-w", "--warmup_iters", type=_count(0, 10**6), default=5)
+    add("-n", "--iters", type=whole_number(1, 10**6), default=20)
+    add("-w", "--warmup_iters", type=whole_number(0, 10**6), default=5)
     add("-d", "--datatype", choices=DATATYPES, default="uint8")
     add("-c", "--check", action="store_true", help="compare each rank's result with the right one")
     add("--hosts", nargs="+", help="default: those in ~/hosts. They are counted, and never contacted")

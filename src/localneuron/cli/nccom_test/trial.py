@@ -36,7 +36,7 @@ class Trial(NamedTuple):
 
     @classmethod
     def of(cls, op: str, nbytes: int, dtype: str, ranks: int) -> "Trial":
-        """The size is rounded to whole elements and, where the ranks share it out, to equal shares."""
+        """Make a trial, with its size rounded to whole elements and to equal shares for the ranks."""
         unit = 1 if op in ("all_reduce", "collective_permute") else ranks
         return cls(op, max(nbytes // itemsize(dtype) // unit, 1) * unit, dtype, ranks)
 
@@ -73,7 +73,7 @@ class Trial(NamedTuple):
         return collective_seconds(Collective(self.op, self.nbytes, self.ranks, stride), machine)
 
     def execute(self, cores: Sequence[Core], times: int) -> None:
-        """So that the device's memory rule applies, and the monitors and the profiler see the work."""
+        """Execute on the cores, so that memory limits apply and the monitors and profiler see the work."""
         node, here = self.node(), current_simulation().instance.type
         options = default_options(["-lnc", str(len(cores[0].physical))] * (len(here.chip.lnc_sizes) > 1))
         compiled = compile_program(Program.of(Graph(node.operands, [node])), options)
@@ -87,7 +87,7 @@ class Trial(NamedTuple):
         return np.tile(pattern.astype(NUMPY_TYPES[self.dtype]), count // _PERIOD + 1)[:count]
 
     def _given(self, rank: int, count: int) -> np.ndarray:
-        """Where ranks add, each element has one rank's number and the others' zeros, so any type is exact."""
+        """Make a rank's input. In a sum only one rank is non-zero at each element, so any dtype is exact."""
         places = np.arange(_PERIOD)
         pattern = (places + 7 * rank) % 100 + 1
         if self.op in ("all_reduce", "reduce_scatter"):

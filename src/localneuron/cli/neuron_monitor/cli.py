@@ -15,10 +15,7 @@ from localneuron.cli.neuron_monitor.groups import Moment, Period, Table
 from localneuron.observe.activity.records import Process
 from localneuron.simulations import current_simulation
 
-differences.Matched(
-    "A group that is not yet due is given again, with `repeated` set.",
-    "inferred",
-)
+differences.Matched("A group that is not yet due is given again, with `repeated` set.", "inferred")
 
 REPEATED = "repeated"  # Marks a group that has not been updated since the last report.
 _FIRST_SECONDS = 0.1
@@ -41,7 +38,7 @@ class _ScheduledGroup:
         return {"period": period.seconds, **body, "error": ""}
 
     def update(self, now: Moment) -> None:
-        """A process that has ended is reported once more if it did anything since the last time."""
+        """Measure the group. An ended process is reported once more if it worked since the last time."""
         period = Period(self.start, now)
         if self.metric.tags is None:
             self.latest = {"": self.measure(period)}
@@ -81,7 +78,7 @@ def _report(tracks: Sequence[_ScheduledGroup], now: Moment) -> Table:
 
 
 def _reports(metrics: Sequence[Metric]) -> Iterator[Table]:
-    """The first report comes at once, and has every group."""
+    """Yield reports for ever, each group at its own period. The first comes at once and has every group."""
     now = Moment.now()
     tracks = [_ScheduledGroup(metric, now, now.device.time + _FIRST_SECONDS) for metric in metrics]
     while True:

@@ -20,7 +20,7 @@ class Metric(NamedTuple):
     tags: re.Pattern[str] | None = None  # None for a group of the system's.
 
 
-class _Mistake(Exception):
+class _ConfigError(Exception):
     pass
 
 
@@ -34,8 +34,8 @@ def read(path: str) -> list[Metric]:
     table = parse_object(read_text(path, "configuration file"), subject)
     try:
         metrics = list(_metrics(table))
-    except _Mistake as mistake:
-        raise InputError(subject, cause=str(mistake)) from None
+    except _ConfigError as error:
+        raise InputError(subject, cause=str(error)) from None
     if not metrics:
         raise InputError(subject, cause="it enables no metric group", fix="List one under system_metrics.")
     return metrics
@@ -56,16 +56,16 @@ def _metrics(table: dict[str, Any]) -> Iterator[Metric]:
 
 def _check_keys(entry: Any, place: str, keys: Collection[str]) -> None:
     if not isinstance(entry, dict):
-        raise _Mistake(f"{place} is not an object")
+        raise _ConfigError(f"{place} is not an object")
     for key in entry:
         if key not in keys:
-            raise _Mistake(f"{place} has {key!r:.80}, which is none of {', '.join(keys)}")
+            raise _ConfigError(f"{place} has {key!r:.80}, which is none of {', '.join(keys)}")
 
 
 def _entries(table: dict[str, Any], place: str, key: str, keys: Collection[str]) -> Iterator[tuple[str, Any]]:
     entries = [] if table.get(key) is None else table[key]
     if not isinstance(entries, list):
-        raise _Mistake(f"{place}{key} is not a list")
+        raise _ConfigError(f"{place}{key} is not a list")
     for index, entry in enumerate(entries):
         _check_keys(entry, f"{place}{key}[{index}]", keys)
         yield f"{place}{key}[{index}].", entry
@@ -73,7 +73,7 @@ def _entries(table: dict[str, Any], place: str, key: str, keys: Collection[str])
 
 def _group(entry: dict[str, Any], place: str, groups: Collection[str]) -> str:
     if not isinstance(name := entry.get("type"), str) or name not in groups:
-        raise _Mistake(f"{place}type is {name!r:.80}, which is none of {', '.join(groups)}")
+        raise _ConfigError(f"{place}type is {name!r:.80}, which is none of {', '.join(groups)}")
     return name
 
 
@@ -81,7 +81,7 @@ def _pattern(text: Any, place: str) -> re.Pattern[str]:
     try:
         return re.compile("" if text is None else text)
     except (re.error, TypeError, OverflowError, RecursionError) as error:
-        raise _Mistake(f"{place}tag_filter, {text!r:.80}, is no regular expression: {error}") from None
+        raise _ConfigError(f"{place}tag_filter, {text!r:.80}, is no regular expression: {error}") from None
 
 
 def _period(entry: dict[str, Any], place: str, inherited: float) -> float:
@@ -89,10 +89,10 @@ def _period(entry: dict[str, Any], place: str, inherited: float) -> float:
         return inherited
     text = str(entry["period"]).strip().lower()
     if len(text) > 40 or not re.fullmatch(f"(?:{_AMOUNT})+", text):
-        raise _Mistake(
+        raise _ConfigError(
             f"{place}period is {entry['period']!r:.80}, which is no time such as 1s, 500ms or 1m30s"
         )
     seconds = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, text))
     if not _SHORTEST <= seconds <= _LONGEST:
-        raise _Mistake(f"{place}period is {text}, and must be from 10ms to 24h")
+        raise _ConfigError(f"{place}period is {text}, and must be from 10ms to 24h")
     return seconds

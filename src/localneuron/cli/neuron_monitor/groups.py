@@ -16,20 +16,12 @@ from localneuron.simulations import current_simulation
 from localneuron.status import Status
 
 differences.Harmless(
-    "Utilisation is predicted device time over the host's period, and at most 100%.",
-    "inferred",
+    "Utilisation is predicted device time over the host's period, and at most 100%.", "inferred"
 )
+differences.Matched("Latency percentiles are of each core's last 960 executions in the period.", "inferred")
+differences.Harmless("A process that has ended is reported once more, with its last executions.", "inferred")
 differences.Matched(
-    "Latency percentiles are of each core's last 960 executions in the period.",
-    "inferred",
-)
-differences.Harmless(
-    "A process that has ended is reported once more, with its last executions.",
-    "inferred",
-)
-differences.Matched(
-    "A process's host memory is its resident size here, all under `application_memory`.",
-    "inferred",
+    "A process's host memory is its resident size here, all under `application_memory`.", "inferred"
 )
 
 Table = dict[str, Any]
@@ -150,7 +142,7 @@ def _host_breakdown(application: int) -> dict[str, int]:
 
 
 def _loaded(model: LoadedModel, core: int, per_device: int) -> Table:
-    """Without the scratchpad, which is the core's."""
+    """Describe a loaded model. The scratchpad is left out, since it belongs to the core."""
     names = (name for name in _CATEGORIES if name != "model_shared_scratchpad")
     device = {name: sum(model.sizes.get(c.name, 0) for c in _CATEGORIES[name]) for name in names}
     breakdown = {"host": _host_breakdown(0), "neuron_device": device}
@@ -239,7 +231,7 @@ def memory_info(period: Period) -> Table:
 
 
 def instance_info() -> Table:
-    """Of the simulated instance, which is in no region. Nothing is asked of EC2."""
+    """Describe the simulated instance, which is in no region. EC2 is never contacted."""
     return {
         "instance_name": "localneuron",
         "instance_id": current_simulation().instance.id,

@@ -23,7 +23,7 @@ _RESOURCES = {
     b"aws.amazon.com/neuron": _DEVICES,
     b"aws.amazon.com/neurondevice": _DEVICES,
 }
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,14 +36,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run_command(lambda: _run(args))
 
 
-def _handed_back() -> Path:
-    """For an exporter that comes earlier in the pipe, as the manual has it."""
+def _shared_pods_file() -> Path:
+    """Return the file through which an exporter that comes earlier in the pipe learns of the pods."""
     return Path(current_simulation().core_table.folder, "pods.json")
 
 
 def pods_by_core(report: Table) -> Table:
     with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
-        pods = (report.get(KEY) or json.loads(_handed_back().read_text()))[_CORES]
+        pods = (report.get(KEY) or json.loads(_shared_pods_file().read_text()))[_CORES]
         return {
             core: {
                 **{key: pod[key] for key in ("pod_name", "namespace")},
@@ -59,7 +59,7 @@ def _text(values: list[bytes]) -> str:
 
 
 def _parse(response: bytes, cores_per_device: int) -> Table:
-    """A ListPodResourcesResponse of the kubelet's v1 API."""
+    """Parse a ListPodResourcesResponse of the kubelet's v1 API."""
     info: Table = {_CORES: {}, _DEVICES: {}}
     for pod in map(wire.strings, wire.strings(response)[1]):
         for container in map(wire.strings, pod[3]):
@@ -82,7 +82,7 @@ def _look_up(socket: str, cores_per_device: int) -> Table:
         raise HostError(f"{NAME} needs grpcio", cause="it is not installed", fix=fix) from None
     try:
         with grpc.insecure_channel(f"unix:{socket}", [("grpc.default_authority", "localhost")]) as channel:
-            response = channel.unary_unary("/v1.PodResourcesLister/List")(b"", timeout=_PATIENCE_SECONDS)
+            response = channel.unary_unary("/v1.PodResourcesLister/List")(b"", timeout=_TIMEOUT_SECONDS)
         return _parse(response, cores_per_device) | {"error": ""}
     except (grpc.RpcError, ValueError) as error:
         reason = error.code().name if isinstance(error, grpc.RpcError) else error
@@ -98,7 +98,7 @@ def _run(args: argparse.Namespace) -> int:
         if (now := time.monotonic()) - last >= args.period or not info:
             per_device = report["neuron_hardware_info"].get("neuroncore_per_device_count", 0)
             info, last = {"period": now - last, **_look_up(args.socket, per_device)}, now
-            with atomic_write(_handed_back()) as file:
+            with atomic_write(_shared_pods_file()) as file:
                 file.write(json.dumps(info).encode())
         print(json.dumps(report | {KEY: info}, separators=(",", ":")), flush=True)
     return 0

@@ -21,7 +21,7 @@ class _Latest(Collector):
         self._values: dict[tuple[str, Labels], float] = {}
 
     def update(self, values: dict[tuple[str, Labels], float]) -> None:
-        """Gauges go with their process. Counters stay, so that its last executions are still scraped."""
+        """Take a new report. Gauges end with their process, but counters stay so that they are scraped."""
         counts = {key: value for key, value in self._values.items() if samples.is_count(key[0])}
         fresh = {key: value + counts.pop(key, 0) for key, value in values.items()}
         self._values = dict(list(counts.items())[-_MOST_ENDED:]) | fresh

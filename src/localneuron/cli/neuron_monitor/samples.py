@@ -48,12 +48,12 @@ class Sample(NamedTuple):
 
 
 def is_count(name: str) -> bool:
-    """Its values are of one period alone, for the reader to add up."""
+    """Return whether a series is a counter, whose values cover one period and must be added up."""
     return name.endswith("_total")
 
 
 def read_reports(tool: str) -> Iterator[Table]:
-    """From standard input. A line that is no report is named and skipped."""
+    """Yield the reports on standard input. A line that is not a report is named and skipped."""
     number = 0
     while line := sys.stdin.buffer.readline(_LONGEST_LINE):
         number += 1
@@ -111,7 +111,7 @@ def _of_system(report: Table) -> Iterator[Sample]:
 
 
 def series(report: Table, pods: Table) -> dict[tuple[str, Labels], float]:
-    """`pods` are by core. Processes that share a tag add up, and their latency is that of the slowest."""
+    """Flatten a report into series. Processes that share a tag add up, with the latency of the slowest."""
     common = {label: report["instance_info"].get(key, "") for label, key in _ON_EVERY_SERIES.items()}
     tagged = [(sample, common) for sample in _of_system(report)]
     for runtime in report["neuron_runtime_data"]:

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line of `neuron_parallel_compile`."""
 
 import argparse
 import logging
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _take_assignments(words: list[str]) -> list[str]:
-    """Leading `NAME=VALUE` words are set here too, since they may name the cache."""
+    """Remove leading `NAME=VALUE` words and set them in this process, since they may name the cache."""
     words = words[1:] if words[:1] == ["--"] else words
     while words and (assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.DOTALL)):
         os.environ[assignment[1]] = assignment[2]

@@ -63,15 +63,15 @@ def _with_trial_run(args: Namespace) -> int:
 
 
 def _waiting(location: str) -> list[Entry]:
-    """Those to do, and those that are done but may lack a host executable that a trial run wished for."""
+    """List the entries to compile, and finished ones for which a trial run requested a host executable."""
     states, host_cache = maintenance.scan(location), ExecutableCache.of(location)
-    wishes = host_cache.build_requests() if host_cache else {}
+    requested = host_cache.build_requests() if host_cache else {}
     failed = states[State.FAILED] if options.current().retry_failed_compilation else []
-    return states[State.TODO] + failed + [entry for entry in states[State.DONE] if entry.key in wishes]
+    return states[State.TODO] + failed + [entry for entry in states[State.DONE] if entry.key in requested]
 
 
 def _scan(location: str, with_failed: bool) -> None:
-    """`with_failed` counts the failed entries among those to do."""
+    """Log the cache's entries by state. `with_failed` counts failed entries among those to do."""
     states = maintenance.scan(location)
     if with_failed:
         states[State.TODO] += states[State.FAILED]

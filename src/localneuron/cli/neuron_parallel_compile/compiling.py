@@ -44,7 +44,7 @@ class Job(NamedTuple):
 
 
 def _worker_main(job: Job, threads: int, parent: Connection) -> None:
-    """Sends the text of an error, or an empty one."""
+    """Run one job in a worker process, and send the parent an error's text or an empty string."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     warnings.showwarning = lambda message, *_: wrapper_log.warning("%s", message)
@@ -89,7 +89,7 @@ def _default_pool_size() -> int:
 
 
 def _run_pool(jobs: Sequence[Job], size: int, most_retries: int) -> Generator[Outcome, None, None]:
-    """Each job's last outcome, as it comes. `size` threads work in all: fewer jobs than that share them."""
+    """Run the jobs, and yield each one's final outcome. Fewer than `size` jobs share `size` threads."""
     # This process never starts XLA, so it can fork, and workers need import nothing.
     context = multiprocessing.get_context("fork")
     if jobs:
@@ -139,7 +139,7 @@ def _error_of(answer: Any, process: BaseProcess) -> str:
 
 
 def compile_all(entries: Sequence[Entry], args: Namespace) -> int:
-    """The exit status: how many graphs failed. Entries that are done get only their host executables."""
+    """Compile the entries, and return how many failed. Finished ones get only their host executables."""
     started, cache_options = time.time(), options.current()
     locations = {entry.location for entry in entries}
     files = {e: f for at in locations for e, f in maintenance.entries(at, f"{VERSION_FOLDER}/").items()}
@@ -165,11 +165,11 @@ def compile_all(entries: Sequence[Entry], args: Namespace) -> int:
     if cache_options.limits:
         for location in locations:
             maintenance.evict(location, *cache_options.limits, keep=entries)
-    return min(_sum_up(outcomes, started), _HIGHEST_STATUS) if outcomes else 0
+    return min(_print_summary(outcomes, started), _HIGHEST_STATUS) if outcomes else 0
 
 
 def _share(entries: Sequence[Entry], sizes: Mapping[Entry, int], args: Namespace) -> list[Entry]:
-    """This machine's own come first, and the largest first, so that the workers end together."""
+    """Order the work: this machine's share first, and the largest first so that the workers end together."""
     ordered = sorted(entries, key=lambda entry: (-sizes.get(entry, 0), entry.key))
     # By name, on which the machines agree even when they see different entries still to do.
     own = [e for e in ordered if sum(e.key.encode()) % args.world_size == args.node_id]
@@ -180,14 +180,14 @@ def _jobs(entries: Sequence[Entry], retries_failure: bool) -> list[Job]:
     host_caches = {
         location: ExecutableCache.of(location) for location in {entry.location for entry in entries}
     }
-    wishes = {
+    requested = {
         location: host_cache.build_requests() if host_cache else {}
         for location, host_cache in host_caches.items()
     }
     return [
         Job(entry, variant, retries_failure)
         for entry in entries
-        for variant in wishes[entry.location].get(entry.key, [""])
+        for variant in requested[entry.location].get(entry.key, [""])
     ]
 
 
@@ -202,7 +202,7 @@ def _show_progress(total: int, ended: Counter[bool], workers: int) -> None:
     cache_log.info(text, unfinished - locked, locked, ended[False], ended[True], total)
 
 
-def _sum_up(outcomes: Mapping[Entry, Sequence[Outcome]], started: float) -> int:
+def _print_summary(outcomes: Mapping[Entry, Sequence[Outcome]], started: float) -> int:
     with_times, counts = settings.DUMP_RESULTS.get(), Counter(map(_succeeded, outcomes.values()))
     report = {
         entry.path(HLO): {

@@ -17,7 +17,7 @@ _GRACE_SECONDS = 10
 
 
 def work_folder(parent: str | None) -> tempfile.TemporaryDirectory[str]:
-    """A new folder, so that whatever else `parent` holds is safe."""
+    """Make a temporary folder inside `parent`, so that whatever else `parent` holds is safe."""
     within = make_folder(os.path.abspath(parent)) if parent else None
     try:
         return tempfile.TemporaryDirectory(prefix="parallel-compile-", dir=within, ignore_cleanup_errors=True)
@@ -30,7 +30,7 @@ def work_folder(parent: str | None) -> tempfile.TemporaryDirectory[str]:
 
 
 def collect(command: Sequence[str], folder: Path, for_analysis: bool) -> list[Entry] | None:
-    """The entries of the script's graphs, or None if it failed."""
+    """Run the script, and return the cache entries of its graphs, or None if it failed."""
     report = folder / "graphs.jsonl"
     variables = {
         settings.EXTRACT_GRAPHS_ONLY.name: "1",

@@ -21,8 +21,7 @@ from localneuron.targets import releases
 
 _MOST_WORKERS, _MOST_EXECUTIONS = 1024, 100_000
 differences.Matched(
-    "`inspect --capture-system-profiles` and `--capture-device-profiles` turn those off.",
-    "manual",
+    "`inspect --capture-system-profiles` and `--capture-device-profiles` turn those off.", "manual"
 )
 
 

@@ -79,7 +79,7 @@ def _check_numbers(model: Model, outputs: list[xla.Buffer]) -> None:
 def profile_neff(
     artifact: Artifact, files: Mapping[str, str], ranks: range, count: int, times: int, ignores_errors: bool
 ) -> list[DeviceProfile]:
-    """For each of this node's `ranks`, out of `count`."""
+    """Execute the NEFF, and return a profile for each of this node's `ranks`, out of `count` in all."""
     program, is_joint = artifact.compiled.program, artifact.ranks > 1
     if is_joint and artifact.ranks != count:
         raise InputError(

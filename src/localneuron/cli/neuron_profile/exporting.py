@@ -78,7 +78,7 @@ def as_text(tables: dict[str, dict[str, Any]]) -> str:
 
 
 def _json(table: dict[str, Sequence[Any]]) -> Iterator[bytes]:
-    """A record on each line."""
+    """Encode a table as JSON, with one record on each line."""
     for index, (key, records) in enumerate(table.items()):
         lines = ",\n".join(f"    {json.dumps(record)}" for record in records)
         yield f'{"," if index else "{"}\n  "{key}": [\n{lines}\n  ]'.encode()

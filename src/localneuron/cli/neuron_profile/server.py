@@ -1,4 +1,4 @@
-"""Serve pages by name: the ones in hand, or else those that were stored. No path ever names a file."""
+"""Serve profile pages by name, from memory or from the stored ones. A URL never names a file."""
 
 import argparse
 import os
@@ -22,7 +22,7 @@ _ROUTE = re.compile(f"/profile(?:_cc)?/({BUCKET})/?")
 _LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
-def _shelf() -> Path:
+def _stored_pages_folder() -> Path:
     folder = os.path.join(instance.home_folder(), "profiles")
     os.close(state.open_file(folder, ".owned"))  # It makes the folder, and checks whose it is.
     return Path(folder)
@@ -30,7 +30,7 @@ def _shelf() -> Path:
 
 def store(pages: Mapping[str, bytes], replaces: bool) -> None:
     for name, content in pages.items():
-        path = _shelf() / f"{name}.html"
+        path = _stored_pages_folder() / f"{name}.html"
         if not replaces and path.exists() and path.read_bytes() != content:
             raise InputError(
                 f'The profile "{name}" exists', cause="another is stored under that name", fix="Add --force."
@@ -41,11 +41,17 @@ def store(pages: Mapping[str, bytes], replaces: bool) -> None:
 
 def _find(path: str, pages: Mapping[str, bytes] | None) -> bytes | None:
     if path == "/":
-        names = sorted(file.stem for file in _shelf().glob("*.html")) if pages is None else pages
+        names = (
+            sorted(file.stem for file in _stored_pages_folder().glob("*.html")) if pages is None else pages
+        )
         return page.of_list({f"/profile/{name}": name for name in names}).encode(errors="replace")
     if route := _ROUTE.fullmatch(path):
         with suppress(OSError):
-            return (_shelf() / f"{route[1]}.html").read_bytes() if pages is None else pages.get(route[1])
+            return (
+                (_stored_pages_folder() / f"{route[1]}.html").read_bytes()
+                if pages is None
+                else pages.get(route[1])
+            )
     return None
 
 

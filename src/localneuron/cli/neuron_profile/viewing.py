@@ -24,8 +24,7 @@ from localneuron.settings import observing
 from localneuron.settings.declare import index_ranges
 
 differences.Harmless(
-    "`neuron-profile view` has no InfluxDB, so it ignores `--db-endpoint` and `--db-org`.",
-    "manual",
+    "`neuron-profile view` has no InfluxDB, so it ignores `--db-endpoint` and `--db-org`.", "manual"
 )
 differences.Harmless(
     "A profile always shows DMA rows and the scratchpad, with or without `--enable-dge-notifs` and "
@@ -176,7 +175,7 @@ def _write(path: Path, chunks: Iterable[bytes]) -> None:
 
 
 def _models(loaded: Loaded) -> dict[int, DeviceProfile]:
-    """A NEFF's profile is the same on every core, so the first stands for them all."""
+    """Pick one profile for each model, since a NEFF's profile is the same on every core."""
     return {model_number(profile.neff): profile for profile in reversed(loaded.devices)}
 
 

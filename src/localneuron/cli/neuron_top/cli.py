@@ -1,4 +1,4 @@
-"""The terminal: keys in, and a frame out each second. Without a terminal it prints one frame."""
+"""The terminal loop of `neuron-top`, which draws once a second. Without a terminal it prints one frame."""
 
 import argparse
 import os

@@ -47,7 +47,7 @@ def _leaves(sizes: dict[str, int]) -> list[_Branch]:
 
 
 def _tree(memories: Sequence[groups.Table]) -> list[_Branch]:
-    """Devices, their cores, and on each its models and whatever belongs to none."""
+    """Build the memory tree: devices, their cores, and each core's models and other memory."""
     devices: dict[int, list[_Branch]] = {}
     per_device = current_simulation().instance.cores_per_device
     for memory in memories:

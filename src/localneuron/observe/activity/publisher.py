@@ -28,7 +28,7 @@ class SysfsUpdater:
         self._seen: dict[int, object] = {}
         atexit.register(self.stop)
         with suppress(RuntimeError):  # No thread can start, and the files are still right at the end.
-            threading.Thread(target=self._keep, daemon=True, name="sysfs").start()
+            threading.Thread(target=self._update_periodically, daemon=True, name="sysfs").start()
 
     def stop(self) -> None:
         """Write the last counts, with this process's memory as freed."""
@@ -37,7 +37,7 @@ class SysfsUpdater:
             self._stopped.set()
             self._update(is_leaving=True)
 
-    def _keep(self) -> None:
+    def _update_periodically(self) -> None:
         spent = 0.0
         while not self._stopped.wait(max(_SECONDS, spent / _MOST_SHARE)):
             start = time.thread_time()

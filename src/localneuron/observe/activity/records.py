@@ -1,4 +1,4 @@
-"""A file for each process that takes cores: its tag, its cores' counters as it found them, and its models.
+"""The monitors' record of each process that takes cores, and snapshots of the whole instance.
 
 The file outlives the process for a while, so that a monitor can still count its last executions.
 """
@@ -113,8 +113,8 @@ def _prune(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _standing(lines: Sequence[str]) -> list[str]:
-    """The lines of the models that are still loaded."""
+def _loaded_lines(lines: Sequence[str]) -> list[str]:
+    """Return the lines of the models that are still loaded."""
     if lines and not lines[-1].endswith("}]"):
         lines = lines[:-1]  # It is being appended.
     counts = Counter[str]()
@@ -125,7 +125,7 @@ def _standing(lines: Sequence[str]) -> list[str]:
 
 def _parse(key: str, text: str, table: CoreTable) -> Process:
     head, *lines = text.split("\n")
-    (pid, tag, lnc_size, found), *rows = map(json.loads, [head, *_standing(lines)])
+    (pid, tag, lnc_size, found), *rows = map(json.loads, [head, *_loaded_lines(lines)])
     totals = {int(core): [float(value) for value in values] for core, values in found}
     count = table.instance_type.physical_cores // lnc_size
     if not totals or any(core not in range(count) or len(row) != TOTALS for core, row in totals.items()):
@@ -141,7 +141,7 @@ def _model(id: int, name: str, uuid: str, cores: list[int], sizes: dict[str, Any
 
 
 def read(table: CoreTable, ended: Mapping[str, Process]) -> list[Process]:
-    """The oldest first, without any that is damaged. Those in `ended`, by key, are not read again."""
+    """Read the undamaged records, the oldest first. Those in `ended`, by key, are not read again."""
     folder, processes = Path(table.folder, _FOLDER), []
     taken: set[int] = set()
     with suppress(OSError):
@@ -179,7 +179,7 @@ class Snapshot:
         return cls(now, by_key, readings, ledger.published_usage(table), reached)
 
     def totals(self, process: Process, core: int) -> Sequence[float]:
-        """Where the core's counters stood after the process's work so far."""
+        """Return the core's counters as they stood after the process's latest work."""
         found = process.found[core]
         return list(map(max, found, self._reached.get((process.key, core), found)))
 
@@ -190,6 +190,6 @@ class Snapshot:
         )
 
     def usage(self, process: Process, core: int) -> dict[Category, int]:
-        """Predicted bytes on one of its logical cores."""
+        """Return the process's predicted bytes on one logical core, by category."""
         physical = range(core * process.lnc_size, (core + 1) * process.lnc_size) if process.is_alive else ()
         return {c: sum(self.memory.get(each, {}).get(c, 0) for each in physical) for c in Category}

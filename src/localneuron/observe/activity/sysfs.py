@@ -16,13 +16,9 @@ from localneuron.device.instance import Instance
 from localneuron.device.ledger import FIXED_CODE_BYTES, Category
 from localneuron.status import Status
 
-differences.NotBuilt(
-    "sysfs: power, host memory, `reset` and `poll()`",
-    "The files exist, and never change.",
-)
+differences.NotBuilt("sysfs: power, host memory, `reset` and `poll()`", "The files exist, and never change.")
 differences.Harmless(
-    "sysfs is in the state folder once `localneuron sysfs` has run, and lags a little.",
-    "manual",
+    "sysfs is in the state folder once `localneuron sysfs` has run, and lags a little.", "manual"
 )
 
 TREE = "sys/devices/virtual/neuron_device"  # In the state folder.
@@ -121,7 +117,7 @@ def _constants(instance: Instance, device: int) -> Files:
 
 
 def _put(path: str, value: int | str) -> None:
-    """Our files are dated 1970, which is how a user's write is told from them."""
+    """Write a file. Ours are dated 1970, which tells them from those that a user has written."""
     os.makedirs(folder := os.path.dirname(path), exist_ok=True)
     Path(partial := os.path.join(folder, f".{threading.get_native_id()}")).write_text(f"{value}\n")
     os.utime(partial, (0, 0))
@@ -129,8 +125,8 @@ def _put(path: str, value: int | str) -> None:
 
 
 @contextmanager
-def _turn(table: CoreTable, device: int) -> Iterator[tuple[dict[str, int | str], dict[str, int]]]:
-    """What each of a device's files shows, and where each counter stood when it was cleared."""
+def _locked_state(table: CoreTable, device: int) -> Iterator[tuple[dict[str, int | str], dict[str, int]]]:
+    """Lock a device's state, and yield what each file shows and where each counter was last cleared."""
     with open(state.open_file(table.folder, f"sysfs-{device}.json"), "r+") as file:
         try:
             state.wait_for_lock(lambda: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB))
@@ -149,8 +145,8 @@ def _turn(table: CoreTable, device: int) -> Iterator[tuple[dict[str, int | str],
 
 
 def _write(table: CoreTable, device: int, files: Files) -> None:
-    """`files` is lazy, so the counters are read in turn too, and no older value replaces a newer one."""
-    with _turn(table, device) as (shown, cleared):
+    """Update a device's files. `files` is read under the lock, so no older value replaces a newer one."""
+    with _locked_state(table, device) as (shown, cleared):
         for name, value in files:
             path = f"{table.folder}/{TREE}/neuron{device}/{name}"
             try:
@@ -171,19 +167,19 @@ def _write(table: CoreTable, device: int, files: Files) -> None:
 
 
 def fingerprint(table: CoreTable, device: int) -> object:
-    """It changes whenever a counter of the device does."""
+    """Return a value that changes whenever one of the device's counters does."""
     cores = _cores_of(table, device)
     totals = [list(reading.row[: counters.TOTALS]) for reading in counters.read(table, cores)]
     return totals, ledger.published_usage(table, cores)
 
 
 def update(table: CoreTable, device: int, gone: Collection[int] = ()) -> None:
-    """A device's counters. The memory of the physical cores in `gone` is shown as freed."""
+    """Write a device's counters. The memory of the physical cores in `gone` is shown as freed."""
     _write(table, device, _counters(table, device, gone))
 
 
 def refresh(instance: Instance) -> Path:
-    """Returns the folder that stands for /sys/devices/virtual/neuron_device."""
+    """Update the whole tree, and return the folder that stands for /sys/devices/virtual/neuron_device."""
     table = core_table.of(instance)
     for device in instance.visible_devices:
         _write(table, device, _constants(instance, device))

@@ -1,4 +1,4 @@
-"""Note what a process does on the device, for `localneuron check` and the pytest plugin to read."""
+"""The journal: a log of what a process does on the device, for `check` and the pytest plugin to read."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class _Journal:
-    """Errors arise where no simulation is at hand, so a process has one journal."""
+    """Holds the process's one recorder. It is not the simulation's, since errors arise outside any."""
 
     recorder: "Recorder | None" = None
 
@@ -30,10 +30,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _hear(event: object) -> None:
+def _on_event(event: object) -> None:
     if _Journal.recorder and not _thread.is_suspended:
         with suppress(FileNotFoundError):  # A process may outlive the check that started it.
-            _Journal.recorder.hear(event)
+            _Journal.recorder.on_event(event)
 
 
 def follow_setting(bus: EventBus, held: Sequence["Core"]) -> None:
@@ -50,15 +50,15 @@ def follow_setting(bus: EventBus, held: Sequence["Core"]) -> None:
         from localneuron.observe.journal.recorder import Recorder
 
         _Journal.recorder = Recorder(Path(folder), bus, held)
-        failures.watch_exits(_hear)
-    bus.journal = errors.witness = _hear if _Journal.recorder else None
+        failures.watch_exits(_on_event)
+    bus.journal = errors.witness = _on_event if _Journal.recorder else None
     errors.on_release = _Journal.recorder.released if _Journal.recorder else None
     differences.is_checking = _is_checking
 
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """For what only tries the compiler out, and expects to be refused."""
+    """Stop journaling on this thread, for code that only probes the compiler and expects refusals."""
     outer, _thread.is_suspended = _thread.is_suspended, True
     try:
         yield
@@ -71,7 +71,7 @@ def _is_checking() -> bool:
 
 
 def carries_on() -> bool:
-    """Whether a refused operator is to be noted and stood in for. A program that would catch it gets it."""
+    """Return whether to record a refusal and use a stand-in. A program that would catch the error gets it."""
     return _is_checking() and not handlers.would_catch(errors.DeviceError)
 
 
@@ -83,6 +83,6 @@ def runnable(graph: "Graph") -> "Graph":
 
     def report(node: "Node", refusal: "Refusal") -> None:
         name = refusals.label(node)
-        _hear(events.Refused(name, refusal.what, refusals.fix_for(refusal, node.source), node.source))
+        _on_event(events.Refused(name, refusal.what, refusals.fix_for(refusal, node.source), node.source))
 
     return stand_in.with_stand_ins(graph, report)

@@ -12,7 +12,7 @@ from localneuron import settings
 from localneuron.device.executions import WEIGHT, Tag, Tags, view_of
 from localneuron.observe.journal.entries import Entry, JournalWriter
 from localneuron.observe.numerics import nonfinite, training
-from localneuron.observe.numerics.nonfinite import Birth, Worst
+from localneuron.observe.numerics.nonfinite import NonFinite, Origin
 from localneuron.observe.numerics.step_structure import Update, is_backward
 from localneuron.observe.numerics.study import Arguments, Study
 from localneuron.observe.numerics.training import Weight
@@ -23,27 +23,27 @@ _FINGERPRINT_ELEMENTS = 32
 
 @dataclass(eq=False)
 class StudiedGraph:
-    """What one journal knows of a graph."""
+    """A graph whose numerics are studied, with its progress in one journal."""
 
     name: str
     study: Study
     executions: int = 0
     has_failed: bool = False  # The host cannot run it again.
-    admitted: dict["GraphQuota", bool] = field(default_factory=dict)
+    allowed: dict["GraphQuota", bool] = field(default_factory=dict)
 
 
 class GraphQuota:
-    """Each graph that a study takes up is built again, so a process has only so many studied."""
+    """Limits how many graphs a process studies, since each study compiles its graph again."""
 
     def __init__(self, most: int, most_alike: int) -> None:
         self._most, self._most_alike = most, most_alike
         self._taken: Counter[Hashable] = Counter()
 
-    def admits(self, subject: StudiedGraph) -> bool:
-        """Graphs are alike if they come from the same lines, and so differ only in their shapes."""
-        if self not in subject.admitted:
-            subject.admitted[self] = self._taken.total() < self._most and self._takes(subject.study)
-        return subject.admitted[self]
+    def allows(self, studied: StudiedGraph) -> bool:
+        """Return whether to study a graph. Graphs from the same lines share a smaller quota."""
+        if self not in studied.allowed:
+            studied.allowed[self] = self._taken.total() < self._most and self._takes(studied.study)
+        return studied.allowed[self]
 
     def _takes(self, study: Study) -> bool:
         kind = study.device, frozenset(node.source for node in study.graph.nodes)
@@ -54,9 +54,9 @@ class GraphQuota:
 
 @dataclass
 class StudiedExecution:
-    """One execution. Number 0 is a trace's example."""
+    """One execution of a studied graph. Number 0 is a trace's example."""
 
-    subject: StudiedGraph
+    studied: StudiedGraph
     number: int
     inputs: Callable[[], Arguments]
     outputs: list[np.ndarray]
@@ -66,11 +66,11 @@ class StudiedExecution:
 
     @property
     def study(self) -> Study:
-        return self.subject.study
+        return self.studied.study
 
     @property
     def is_due(self) -> bool:
-        """Values change as a job goes on, so executions 1, 2, 4, 8 and so on are measured."""
+        """Whether to measure this execution. Values change over a job, so 1, 2, 4, 8 and so on are."""
         return self.number.bit_count() == 1
 
     @cached_property
@@ -86,95 +86,101 @@ class StudiedExecution:
 
 
 class NonFiniteDetector:
-    def __init__(self, book: Callable[[], JournalWriter]) -> None:
-        self._book = book
+    def __init__(self, journal: Callable[[], JournalWriter]) -> None:
+        self._journal = journal
         # Masks are common, and must not use up the studies that a NaN needs.
-        self._for_masks, self._for_others = GraphQuota(16, 2), GraphQuota(64, 8)
-        self._latest: Entry | None = None  # The birth of what later graphs are given.
+        self._mask_quota, self._nan_quota = GraphQuota(16, 2), GraphQuota(64, 8)
+        self._latest: Entry | None = None  # The origin of the non-finite values that later graphs receive.
         self._settled: dict[StudiedGraph, Entry] = {}  # The graphs that no later execution can make worse.
         self.scales_loss = False
 
-    def hear(self, seen: StudiedExecution, worst: dict[int, Worst], weights: Collection[int]) -> Entry | None:
-        """`worst` is for the outputs that are not finite, and `weights` are the outputs that are trained."""
-        subject = seen.subject
-        if subject in self._settled:
-            return self._settled[subject]
-        is_mask = max(worst.values()) == Worst.MINUS_INFINITY
-        if not (self._for_masks if is_mask else self._for_others).admits(subject):
-            skipped = {"kind": "skipped", "graph": subject.name, "what": "infinities" if is_mask else "NaNs"}
-            self._book().add(("skipped", subject.name, is_mask), lambda: skipped)
+    def on_event(
+        self, run: StudiedExecution, worst: dict[int, NonFinite], weights: Collection[int]
+    ) -> Entry | None:
+        """Journal the non-finite outputs in `worst`. `weights` are the positions of trained outputs."""
+        studied = run.studied
+        if studied in self._settled:
+            return self._settled[studied]
+        is_mask = max(worst.values()) == NonFinite.MINUS_INFINITY
+        if not (self._mask_quota if is_mask else self._nan_quota).allows(studied):
+            skipped = {"kind": "skipped", "graph": studied.name, "what": "infinities" if is_mask else "NaNs"}
+            self._journal().add(("skipped", studied.name, is_mask), lambda: skipped)
             return None
-        entry = self._by_rounding(seen, worst, weights) or self._in_program(seen, worst, weights)
+        entry = self._by_rounding(run, worst, weights) or self._in_program(run, worst, weights)
         if entry is None:
             return None
         if entry["cause"] != "input":
             self._latest = entry
         elif self._latest:
-            if not entry["spoils_weights"]:
+            if not entry["corrupts_weights"]:
                 return None
-            entry = self._latest | {key: entry[key] for key in ("graph", "tensor", "spoils_weights")}
-        key = "nonfinite", subject.name, entry["cause"], entry["spoils_weights"], entry["is_backward"]
-        self._book().add((*key, bool(seen.number), entry["has_nan"]), lambda: entry)
-        if seen.number and (entry["spoils_weights"] or is_certain_overflow(entry)):
-            self._settled[subject] = entry
+            entry = self._latest | {key: entry[key] for key in ("graph", "tensor", "corrupts_weights")}
+        key = "nonfinite", studied.name, entry["cause"], entry["corrupts_weights"], entry["is_backward"]
+        self._journal().add((*key, bool(run.number), entry["has_nan"]), lambda: entry)
+        if run.number and (entry["corrupts_weights"] or is_certain_overflow(entry)):
+            self._settled[studied] = entry
         return entry
 
     def _by_rounding(
-        self, seen: StudiedExecution, worst: dict[int, Worst], weights: Collection[int]
+        self, run: StudiedExecution, worst: dict[int, NonFinite], weights: Collection[int]
     ) -> Entry | None:
-        study, arguments = seen.study, seen.arguments
-        if not (indices := nonfinite.overflowed(study, arguments, seen.outputs, worst)):
+        study, arguments = run.study, run.arguments
+        if not (indices := nonfinite.overflowed(study, arguments, run.outputs, worst)):
             return None
-        spoiled = [index for index in indices if index in weights]
+        corrupted = [index for index in indices if index in weights]
         entry = _nonfinite_entry(
-            seen, nonfinite.birth_by_rounding(study, arguments, indices), indices, spoiled, worst
+            run, nonfinite.rounding_origin(study, arguments, indices), indices, corrupted, worst
         )
-        is_expected = self.scales_loss and entry["is_backward"] and not spoiled
+        is_expected = self.scales_loss and entry["is_backward"] and not corrupted
         if entry["cause"] == "rounding" and not is_expected:
             fix = nonfinite.fix_for(study, arguments, indices)
             entry["fix"] = fix and fix._asdict()
         return entry
 
     def _in_program(
-        self, seen: StudiedExecution, worst: dict[int, Worst], weights: Collection[int]
+        self, run: StudiedExecution, worst: dict[int, NonFinite], weights: Collection[int]
     ) -> Entry | None:
-        """An infinity that fp32 has too matters only as a gradient or a weight."""
-        study = seen.study
-        spoiled = [index for index in worst if index in weights and worst[index] > Worst.MINUS_INFINITY]
-        indices = spoiled or [index for index in worst if worst[index] == Worst.NAN]
+        """Explain values that fp32 has too. Such an infinity matters only as a gradient or a weight."""
+        study = run.study
+        corrupted = [index for index in worst if index in weights and worst[index] > NonFinite.MINUS_INFINITY]
+        indices = corrupted or [index for index in worst if worst[index] == NonFinite.NAN]
         indices = indices or [
-            index for index in worst if study.graph.outputs[index] in study.anatomy.backward
+            index for index in worst if study.graph.outputs[index] in study.structure.backward
         ]
         if not indices:
             return None
         # An infinite input is taken for a mask, unless an earlier graph is known to have made one.
-        is_inherited = self._latest is not None and (bool(spoiled) or self._latest["cause"] == "rounding")
-        birth = nonfinite.birth_in_program(study, seen.arguments, indices, is_inherited)
-        return birth and _nonfinite_entry(seen, birth, indices, spoiled, worst)
+        is_inherited = self._latest is not None and (bool(corrupted) or self._latest["cause"] == "rounding")
+        origin = nonfinite.program_origin(study, run.arguments, indices, is_inherited)
+        return origin and _nonfinite_entry(run, origin, indices, corrupted, worst)
 
 
 def is_certain_overflow(entry: Entry) -> bool:
-    """A gradient's is not, since a loss scaler expects some, and then skips the step."""
-    return entry["cause"] == "rounding" and (entry["spoils_weights"] or not entry["is_backward"])
+    """Return whether an overflow surely does harm. A gradient's may not, if a loss scaler skips the step."""
+    return entry["cause"] == "rounding" and (entry["corrupts_weights"] or not entry["is_backward"])
 
 
 def _nonfinite_entry(
-    seen: StudiedExecution, birth: Birth, indices: list[int], spoiled: list[int], worst: dict[int, Worst]
+    run: StudiedExecution,
+    origin: Origin,
+    indices: list[int],
+    corrupted: list[int],
+    worst: dict[int, NonFinite],
 ) -> Entry:
-    tag = seen.tags.outputs.get((spoiled or indices)[0])
-    given = None if birth.position is None else seen.tags.inputs.get(birth.position)
+    tag = run.tags.outputs.get((corrupted or indices)[0])
+    given = None if origin.position is None else run.tags.inputs.get(origin.position)
     return {
         "kind": "nonfinite",
-        "graph": seen.subject.name,
-        "execution": seen.number,
-        "cause": birth.cause,
-        "source": birth.node.source,
-        "is_backward": is_backward(birth.node.source),
-        "peak": birth.peak if birth.peak < float("inf") else None,
-        "has_nan": any(worst[index] == Worst.NAN for index in indices),
-        "tensor": str(tag) if tag else "a weight" if spoiled else "a result",
+        "graph": run.studied.name,
+        "execution": run.number,
+        "cause": origin.cause,
+        "source": origin.node.source,
+        "is_backward": is_backward(origin.node.source),
+        "peak": origin.peak if origin.peak < float("inf") else None,
+        "has_nan": any(worst[index] == NonFinite.NAN for index in indices),
+        "tensor": str(tag) if tag else "a weight" if corrupted else "a result",
         "given_in": str(given) if given else "an input",
-        "spoils_weights": bool(spoiled),
+        "corrupts_weights": bool(corrupted),
         "fix": None,
     }
 
@@ -184,9 +190,9 @@ def _fingerprint(array: np.ndarray) -> Hashable:
 
 
 class TrainingDetector:
-    def __init__(self, book: Callable[[], JournalWriter]) -> None:
-        self._book = book
-        self._for_updates, self._for_gradients = GraphQuota(16, 4), GraphQuota(8, 2)
+    def __init__(self, journal: Callable[[], JournalWriter]) -> None:
+        self._journal = journal
+        self._update_quota, self._gradient_quota = GraphQuota(16, 4), GraphQuota(8, 2)
         # Where no optimizer names the weights, they are known again by their values.
         self._differentiated: deque[set[Hashable]] = deque(maxlen=_MOST_REMEMBERED_PASSES)
         self._has_moved = False
@@ -194,39 +200,41 @@ class TrainingDetector:
         self._fixes: dict[Hashable, Entry] = {}
         self._order = itertools.count()
 
-    def wants(self, seen: StudiedExecution) -> bool:
-        """Whether to look for updates. Once a weight has moved, only some executions are measured."""
-        return seen.is_due or not self._has_moved
+    def wants(self, run: StudiedExecution) -> bool:
+        """Return whether to look for updates. Once a weight has moved, only some executions are measured."""
+        return run.is_due or not self._has_moved
 
-    def weights_in(self, seen: StudiedExecution) -> list[Weight]:
-        """Those that this execution updates."""
-        anatomy, outputs = seen.study.anatomy, seen.study.graph.outputs
-        sums = [update for update in anatomy.sums if update.new < len(seen.outputs)]
-        tags = {u: seen.tags.outputs.get(u.new) or seen.tags.inputs.get(u.old) or Tag(WEIGHT) for u in sums}
+    def weights_in(self, run: StudiedExecution) -> list[Weight]:
+        """Find the weights that this execution updates."""
+        structure, outputs = run.study.structure, run.study.graph.outputs
+        sums = [update for update in structure.sums if update.new < len(run.outputs)]
+        tags = {u: run.tags.outputs.get(u.new) or run.tags.inputs.get(u.old) or Tag(WEIGHT) for u in sums}
         sums = [update for update in sums if tags[update].role == WEIGHT]
 
         def is_trained(update: Update) -> bool:
-            if tags[update].optimizer is not None and update.new in seen.tags.outputs:
+            if tags[update].optimizer is not None and update.new in run.tags.outputs:
                 return True
-            if anatomy.backward:
-                return outputs[update.new] in anatomy.from_backward and update.old in anatomy.differentiated
-            return any(_fingerprint(seen.input(update.old)) in marks for marks in self._differentiated)
+            if structure.backward:
+                return (
+                    outputs[update.new] in structure.from_backward and update.old in structure.differentiated
+                )
+            return any(_fingerprint(run.input(update.old)) in marks for marks in self._differentiated)
 
         # The gradient of a linear loss does not rest on the weights. But beside others, these are averages.
-        named = [u for u in sums if tags[u].name and outputs[u.new] in anatomy.from_backward]
+        named = [u for u in sums if tags[u].name and outputs[u.new] in structure.from_backward]
         found = list(filter(is_trained, sums)) or named
-        return [Weight(u, tags[u], seen.input(u.old), seen.outputs[u.new]) for u in found]
+        return [Weight(u, tags[u], run.input(u.old), run.outputs[u.new]) for u in found]
 
-    def hear(self, seen: StudiedExecution, weights: list[Weight], is_finite: bool) -> None:
-        study = seen.study
-        if study.anatomy.backward and not weights and not seen.is_stochastic:
-            self._differentiated.append({_fingerprint(seen.input(i)) for i in study.anatomy.differentiated})
-        if study.anatomy.backward and seen.is_due and is_finite and study.has_short_range:
-            self._measure_gradients(seen)
+    def on_event(self, run: StudiedExecution, weights: list[Weight], is_finite: bool) -> None:
+        study = run.study
+        if study.structure.backward and not weights and not run.is_stochastic:
+            self._differentiated.append({_fingerprint(run.input(i)) for i in study.structure.differentiated})
+        if study.structure.backward and run.is_due and is_finite and study.has_short_range:
+            self._measure_gradients(run)
         if not weights:
             return
-        self._note_movement(seen, weights)
-        if not seen.is_due or not is_finite or seen.is_stochastic:
+        self._note_movement(run, weights)
+        if not run.is_due or not is_finite or run.is_stochastic:
             return
         groups: dict[str, list[Weight]] = {}
         for weight in weights:
@@ -234,67 +242,67 @@ class TrainingDetector:
                 by_line = weight.tag.optimizer is None and weight.update.source
                 groups.setdefault(str(by_line[:2] if by_line else weight.tag.optimizer), []).append(weight)
         for group, members in groups.items():
-            if training.can_lose(study, members) and self._admits(self._for_updates, seen, "updates"):
-                self._measure_updates(seen, group, members)
+            if training.can_lose(study, members) and self._allows(self._update_quota, run, "updates"):
+                self._measure_updates(run, group, members)
 
-    def _admits(self, allowance: GraphQuota, seen: StudiedExecution, what: str) -> bool:
-        if not (is_admitted := allowance.admits(seen.subject)):
-            entry = {"kind": "skipped", "graph": seen.subject.name, "what": what}
-            self._book().add(("skipped", seen.subject.name, what), lambda: entry)
-        return is_admitted
+    def _allows(self, quota: GraphQuota, run: StudiedExecution, what: str) -> bool:
+        if not (is_allowed := quota.allows(run.studied)):
+            entry = {"kind": "skipped", "graph": run.studied.name, "what": what}
+            self._journal().add(("skipped", run.studied.name, what), lambda: entry)
+        return is_allowed
 
-    def _note_movement(self, seen: StudiedExecution, weights: list[Weight]) -> None:
+    def _note_movement(self, run: StudiedExecution, weights: list[Weight]) -> None:
         if self._has_moved:
             return
         rates = [weight.tag.rate for weight in weights]
         is_warming = any(rate and (rate.is_rising or rate.peak > rate.value > 0) for rate in rates)
         # These move a weight only now and then.
-        is_gradual = seen.is_stochastic or any(seen.study.anatomy.is_compensated(w.update) for w in weights)
+        is_gradual = run.is_stochastic or any(run.study.structure.is_compensated(w.update) for w in weights)
         self._has_moved = is_gradual or any(weight.has_moved for weight in weights)
         if self._has_moved:
-            self._book().add("moved", lambda: {"kind": "moved"})
+            self._journal().add("moved", lambda: {"kind": "moved"})
         elif not is_warming:
             is_idle = all(rate and not rate.value for rate in rates)
             entry = {"kind": "unmoved", "source": weights[0].update.source, "has_no_rate": is_idle}
-            self._book().add(("unmoved", seen.subject.name, is_idle), lambda: entry)
+            self._journal().add(("unmoved", run.studied.name, is_idle), lambda: entry)
 
-    def _measure_gradients(self, seen: StudiedExecution) -> None:
-        if not self._admits(self._for_gradients, seen, "gradients"):
+    def _measure_gradients(self, run: StudiedExecution) -> None:
+        if not self._allows(self._gradient_quota, run, "gradients"):
             return
-        if underflow := training.measure_underflow(seen.study, seen.arguments):
+        if underflow := training.measure_underflow(run.study, run.arguments):
             entry = underflow._asdict() | {"fix": underflow.fix and underflow.fix._asdict()}
-            entry |= {"kind": "underflow", "graph": seen.subject.name}
-            self._book().add(("underflow", next(self._order)), lambda: entry)
+            entry |= {"kind": "underflow", "graph": run.studied.name}
+            self._journal().add(("underflow", next(self._order)), lambda: entry)
 
-    def _measure_updates(self, seen: StudiedExecution, group: str, weights: list[Weight]) -> None:
-        loss = training.measure_updates(seen.study, seen.arguments, weights)
-        is_rising = self._is_rising(seen, group, weights)
+    def _measure_updates(self, run: StudiedExecution, group: str, weights: list[Weight]) -> None:
+        loss = training.measure_updates(run.study, run.arguments, weights)
+        is_rising = self._is_rising(run, group, weights)
         if not loss.wanted:
             return
         entry = asdict(loss) | {
             "kind": "update",
-            "graph": seen.subject.name,
+            "graph": run.studied.name,
             "group": group,
             "narrowed_by": next((s.name for s in (settings.USE_BF16, settings.DOWNCAST_BF16) if s.get()), ""),
             "source": weights[0].update.source,
             "is_rising": is_rising,
         }
         if loss.lost >= training.NOTABLE_SHARE * loss.wanted:
-            entry |= self._fixes_for(seen, group, weights)
-        self._book().add(("update", next(self._order)), lambda: entry)
+            entry |= self._fixes_for(run, group, weights)
+        self._journal().add(("update", next(self._order)), lambda: entry)
 
-    def _is_rising(self, seen: StudiedExecution, group: str, weights: list[Weight]) -> bool:
-        """Whether this step is part of a warm-up whose end is not known."""
+    def _is_rising(self, run: StudiedExecution, group: str, weights: list[Weight]) -> bool:
+        """Return whether this step is part of a learning-rate warm-up whose end is not known."""
         if rates := [weight.tag.rate for weight in weights if weight.tag.rate]:
             return any(rate.is_rising for rate in rates)
-        if (node := seen.study.anatomy.rate_of(weights[0].update)) is None:
+        if (node := run.study.structure.rate_of(weights[0].update)) is None:
             return False
-        rate = abs(float(seen.study.run(seen.study.exact, [node], seen.arguments)[0].item()))
+        rate = abs(float(run.study.run(run.study.exact, [node], run.arguments)[0].item()))
         before, self._rates[group] = self._rates.get(group, rate), rate
         return rate > before
 
-    def _fixes_for(self, seen: StudiedExecution, group: str, weights: list[Weight]) -> Entry:
-        study, arguments = seen.study, seen.arguments
+    def _fixes_for(self, run: StudiedExecution, group: str, weights: list[Weight]) -> Entry:
+        study, arguments = run.study, run.arguments
         fixes = self._fixes.setdefault(group, {"stochastic": None, "fix": None})
         if fixes["stochastic"] is None:
             fixes["stochastic"] = training.kept_by_stochastic_rounding(study, arguments, weights)

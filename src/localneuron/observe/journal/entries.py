@@ -1,4 +1,4 @@
-"""The files in which processes tell `localneuron check` what they did. They last for one run.
+"""The journal's files, through which processes report to `localneuron check`. They last for one run.
 
 An entry is a line of JSON, written when it first happens. Its count is a slot in a mapped file, so a
 million repeats add no byte, and a process that is killed loses nothing.
@@ -8,6 +8,7 @@ import json
 import mmap
 import os
 import secrets
+import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 
 Entry = dict[str, Any]
 
-MOST_ENTRIES = 2**16  # Of one process.
+MOST_ENTRIES = 2**16  # In one process's journal.
 _KEPT_FOR_VITAL = 2**12
 LONGEST_TEXT = 2000  # Characters of a message.
 _PLAN = "plan.json"
@@ -23,11 +24,11 @@ _PLAN = "plan.json"
 
 @dataclass(frozen=True)
 class Plan:
-    """What is wanted of the processes."""
+    """What `check` asks of the processes that it watches."""
 
     instances: list[str]
     drift_limit: float | None = None  # None to leave the numerics alone.
-    carries_on: bool = False  # Past the operators that the device refuses.
+    carries_on: bool = False  # Whether to continue past refused operators with stand-ins.
 
     def write(self, folder: Path) -> None:
         (folder / _PLAN).write_text(json.dumps(asdict(self)))
@@ -38,10 +39,10 @@ class Plan:
 
 
 class JournalWriter:
-    """One process's entries. Callers take turns."""
+    """Writes one process's entries. It is not thread-safe, so callers hold a lock."""
 
     def __init__(self, folder: Path, complete: Callable[[Entry], Entry] = dict) -> None:
-        """Each entry passes through `complete` before it is written."""
+        """Create the files in `folder`. Each entry passes through `complete` before it is written."""
         stem = folder / f"{os.getpid()}-{secrets.token_hex(4)}"
         with open(f"{stem}.counts", "x+b") as file:
             file.truncate(8 * MOST_ENTRIES)
@@ -51,7 +52,7 @@ class JournalWriter:
         self.slot("dropped", lambda: {"kind": "dropped", "pid": os.getpid()})
 
     def slot(self, key: Hashable, describe: Callable[[], Entry], is_vital: bool = False) -> int:
-        """The place of an entry's count. The last places are kept for what decides the verdict."""
+        """Write an entry if new, and return its count's slot. The last slots are kept for vital ones."""
         if key not in self._slots:
             if len(self._slots) >= MOST_ENTRIES - (0 if is_vital else _KEPT_FOR_VITAL):
                 return 0
@@ -70,13 +71,19 @@ class JournalWriter:
     def add_at(self, slot: int, amount: int = 1) -> None:
         self._counts[slot] += amount
 
+    def stamp(self, key: Hashable, kind: str) -> int:
+        """Store the current time as an entry's count, and return the entry's slot."""
+        if slot := self.slot(key, lambda: {"kind": kind}, is_vital=True):
+            self._counts[slot] = time.time_ns()
+        return slot
+
     def raise_to(self, key: Hashable, describe: Callable[[], Entry], value: int) -> None:
         if slot := self.slot(key, describe):
             self._counts[slot] = max(self._counts[slot], value)
 
 
 def read(folder: Path) -> Iterator[list[Entry]]:
-    """Each process's entries, in order, with their `count`. A line that a crash cut short is left out."""
+    """Yield each process's entries in order, with their `count`. A truncated last line is left out."""
     for path in sorted(folder.glob("*.jsonl")):
         counts = memoryview(path.with_suffix(".counts").read_bytes()).cast("q")
         entries = map(json.loads, path.read_text().split("\n")[:-1])

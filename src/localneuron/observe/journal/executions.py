@@ -12,7 +12,7 @@ from localneuron.events import EventBus
 from localneuron.observe import stack, step_parts
 from localneuron.observe.journal import graphs
 from localneuron.observe.journal.entries import Entry, JournalWriter, Plan
-from localneuron.observe.journal.graphs import Known
+from localneuron.observe.journal.graphs import GraphInfo
 from localneuron.observe.journal.requests import Requests
 from localneuron.observe.journal.studies import Studies
 from localneuron.observe.recompiles import Recompiles
@@ -23,8 +23,8 @@ _SHARDED_CALL = "/localneuron/libraries/sharded/model.py", "forward"
 
 
 class Steps:
-    def __init__(self, book: Callable[[], JournalWriter], known_callers: stack.Callers) -> None:
-        self._book, self._callers = book, known_callers
+    def __init__(self, journal: Callable[[], JournalWriter], known_callers: stack.Callers) -> None:
+        self._journal, self._callers = journal, known_callers
         self._is_marking = False  # The next execution ends a step.
         self._break: Source | None = None  # The line that asks for the next execution, if it is no step.
         self._begin_step()
@@ -36,9 +36,9 @@ class Steps:
         self._has_parts = False  # What it uploads is then no whole batch.
 
     def _note(self, kind: str, key: Hashable, amount: int = 1, **fields: Any) -> None:
-        self._book().add((kind, key), lambda: {"kind": kind, "driver": stack.driver(), **fields}, amount)
+        self._journal().add((kind, key), lambda: {"kind": kind, "driver": stack.driver(), **fields}, amount)
 
-    def hear(self, event: object) -> None:
+    def on_event(self, event: object) -> None:
         match event:
             case events.Step():
                 self._is_marking, self._break = True, None
@@ -56,7 +56,7 @@ class Steps:
                 self._is_marking, self._break = False, source
                 key = event, self._callers.of(source)
                 self._note("fallback", key, operator=operator, source=source)
-            # Graphs that reads cut out of one step differ in their lines, without any branch.
+            # Graphs that breaks split off from one step differ in their lines, without any branch.
             case events.Recompile() if self._is_marking or event.change != "branch":
                 self._note("recompile", event.graph, **event._asdict())
 
@@ -65,12 +65,12 @@ class Steps:
         source, self._break = self._break, None
         if step_parts.current.get() is not None:
             self._has_parts, self._is_marking = True, False
-            self._note("cut", (graph, "part"), graph=graph, by="part", source=None)
+            self._note("trigger", (graph, "part"), graph=graph, by="part", source=None)
         elif self._is_marking:
-            self._note("cut", (graph, "step"), graph=graph, by="step", source=None)
+            self._note("trigger", (graph, "step"), graph=graph, by="step", source=None)
             self._end_step()
         elif source:
-            self._note("cut", (graph, source), graph=graph, by="break", source=source)
+            self._note("trigger", (graph, source), graph=graph, by="break", source=source)
 
     def _end_step(self) -> None:
         launches = tuple(self._launches.items())
@@ -84,22 +84,26 @@ class Steps:
 
 
 def _name_of_loaded() -> str:
-    """A NEFF holds no name, but a model of several graphs has a key for each."""
+    """Name a loaded model. A NEFF holds no name, but a model of several graphs has a key for each."""
     frame = stack.outermost_call([_SHARDED_CALL])
     return stack.local_variable(frame, "bucket").key if frame else "loaded model"
 
 
 class Executions:
     def __init__(
-        self, plan: Plan, book: Callable[[], JournalWriter], callers: Callers, bus: EventBus
+        self, plan: Plan, journal: Callable[[], JournalWriter], callers: Callers, bus: EventBus
     ) -> None:
         self._recompiles = bus.observer(Recompiles)
-        self._plan, self._book = plan, book
+        self._plan, self._journal = plan, journal
         self._profiled = itertools.count()
-        self._studies, self._steps, self._requests = Studies(plan, book), Steps(book, callers), Requests(book)
+        self._studies, self._steps, self._requests = (
+            Studies(plan, journal),
+            Steps(journal, callers),
+            Requests(journal),
+        )
         self._reused = ""  # The graph that the next launch runs, if a lazy framework has said so.
 
-    def hear(self, event: object) -> None:
+    def on_event(self, event: object) -> None:
         match event:
             case events.Launch():
                 self._launched(event)
@@ -109,18 +113,18 @@ class Executions:
                 self._reused = name
                 self._recompiles.explain_again(name)
             case _:
-                self._steps.hear(event)
-                self._studies.hear(event)
+                self._steps.on_event(event)
+                self._studies.on_event(event)
 
     def _built(self, event: events.Built) -> None:
         artifact, is_lazy = event.artifact, event.example is None
-        about = graphs.known[artifact] = Known(
-            event.name, user_source(), is_lazy, graphs.present_lines(event)
+        about = graphs.known[artifact] = GraphInfo(
+            event.name, user_source(), is_lazy, graphs.current_lines(event)
         )
         self._count(event, about, executions=0)
         self._studies.built(event)
 
-    def _count(self, event: events.Built | events.Launch, about: Known, executions: int) -> str:
+    def _count(self, event: events.Built | events.Launch, about: GraphInfo, executions: int) -> str:
         artifact: Artifact = event.artifact
 
         def describe() -> Entry:
@@ -128,16 +132,18 @@ class Executions:
             return graphs.describe(artifact, about, self._plan.instances, in_detail)
 
         name = graphs.id_of(artifact)
-        self._book().add(name, describe, executions)
+        self._journal().add(name, describe, executions)
         if roles := event.roles:
-            self._book().add(("roles", name), lambda: graphs.describe_roles(artifact, roles))
+            self._journal().add(("roles", name), lambda: graphs.describe_roles(artifact, roles))
         return name
 
     def _launched(self, event: events.Launch) -> None:
         artifact, reused, self._reused = event.artifact, self._reused, ""
         about = graphs.known.get(artifact)
         if about is None:
-            about = graphs.known[artifact] = Known(reused or _name_of_loaded(), user_source(), bool(reused))
+            about = graphs.known[artifact] = GraphInfo(
+                reused or _name_of_loaded(), user_source(), bool(reused)
+            )
         name = self._count(event, about, executions=1)
         self._requests.launched(name, about.is_lazy, artifact.compiled.schedule.flops > 0)
         if about.is_lazy:

@@ -1,4 +1,4 @@
-"""Follow each of our errors, and journal what became of it.
+"""Track each of our errors and each exit, and journal whether the error was fatal or was caught.
 
 A traceback grows as its error rises, so its first frame is the one that caught the error. Until that is
 known, the handlers on the stack give a forecast, which is what a process that is killed leaves behind.
@@ -19,27 +19,31 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from types import TracebackType
 from typing import Any, NamedTuple
 
 from localneuron import errors, handlers
 from localneuron.errors import DeviceError, HostError, LocalNeuronError, NotBuiltError, Source
+from localneuron.observe import stack
 from localneuron.observe.journal.entries import LONGEST_TEXT, Entry, JournalWriter
 
 FATAL = "fatal"  # It ended a process or a thread.
 TASK = "task"  # It ended a request, or a task of a pool, whose owner may yet catch it.
-CAUGHT = "caught"  # The program, or a library of its, went on.
+CAUGHT = "caught"  # The program caught it. Whether it then went on with its work is judged later.
 INTERNAL = "internal"  # localneuron went on, and the program never saw it.
-FATES = FATAL, TASK, CAUGHT, INTERNAL
+PROBED = "probed"  # A library tried a call of its own, and caught the error to take another path.
+FATES = FATAL, TASK, CAUGHT, INTERNAL, PROBED
 
 _MARK = "[localneuron]"
 _MEMORY_FAILURES = ("XCG815", "Failed to alloc")
 _OURS, _STANDARD = os.path.dirname(errors.__file__), sysconfig.get_path("stdlib")
 _END_WORKERS = f"{_STANDARD}/threading.py", f"{_STANDARD}/multiprocessing/process.py"
 # These catch an error only to say that a command, or one of its workers, has failed.
-_REPORTERS = "cli/command.py cli/nccom_test/ cli/neuron_parallel_compile/ libraries/neuronperf/copies.py"
-_END_COMMANDS = tuple(f"{_OURS}/{path}" for path in _REPORTERS.split())
+_REPORTING_FILES = (
+    "cli/command.py cli/nccom_test/ cli/neuron_parallel_compile/ libraries/neuronperf/copies.py"
+)
+_END_COMMANDS = tuple(f"{_OURS}/{path}" for path in _REPORTING_FILES.split())
 _END_TASKS = f"{_STANDARD}/multiprocessing/pool.py", f"{_STANDARD}/concurrent/", f"{_STANDARD}/asyncio/"
 # These catch whatever the program's handler of a request or a job lets go, as a thread's end does.
 _SERVERS = re.compile(
@@ -47,18 +51,20 @@ _SERVERS = re.compile(
     r"|uvicorn|waitress|werkzeug)/|/wsgiref/handlers\.py|/socketserver\.py"
 )
 _DROPS_TRACEBACKS = f"{_STANDARD}/concurrent/futures/process.py"
+_TEST_RUNNERS = "/_pytest/python.py", "/unittest/case.py"
+_MOST_PROBE_FRAMES = 3  # A library that catches from further away is guarding a whole job.
 _KILLED = 128  # A status from here on stands for a signal.
 
 
 class Crash(NamedTuple):
-    """Nothing caught this exception."""
+    """An exception that nothing caught."""
 
     error: BaseException
     is_thread: bool
 
 
 class Exit(NamedTuple):
-    """The process is about to end."""
+    """The process's exit, which is about to happen."""
 
     status: int
     handled: BaseException | None  # What was being handled when it chose to.
@@ -66,7 +72,7 @@ class Exit(NamedTuple):
 
 
 def _passed_through(trace: TracebackType) -> bool:
-    """Whether an exception left the first frame of its traceback too, and no Python code caught it."""
+    """Return whether an exception also left the first frame of its traceback, uncaught by Python code."""
     frame = trace.tb_frame
     opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
     is_raised_again = dis.opname[opcode] == "RERAISE" or (dis.opname[opcode], argument) == (
@@ -137,32 +143,49 @@ def watch_exits(tell: Callable[[Crash | Exit], None]) -> None:
 class _TrackedError:
     error: "weakref.ref[LocalNeuronError]"
     slots: dict[str, int]  # By fate.
-    if_untraced: str  # Its fate if it has no traceback.
+    if_untraced: str  # Its fate if it never gets a traceback.
     fate: str
     is_final: bool = False
 
 
-def _nature(error: LocalNeuronError) -> str:
+def _category(error: LocalNeuronError) -> str:
     if isinstance(error, DeviceError):
         return "refusal"
     return "stop" if isinstance(error, NotBuiltError | HostError) else "mistake"
 
 
-def _describe(error: LocalNeuronError, fate: str) -> Entry:
+def _handler_kind(files: set[str]) -> str:
+    """Classify the code that would catch an error now, from the files on the stack.
+
+    A test asserts for itself whether an error is right. A catch-all outside any server or pool is the
+    mark of a program that logs its failure and gives up.
+    """
+    if any(file.endswith(_TEST_RUNNERS) for file in files):
+        return "test"
+    is_in_task = any(file.startswith(_END_TASKS) or _SERVERS.search(file) for file in files)
+    return "catch-all" if not is_in_task and handlers.would_catch(Exception) else "other"
+
+
+def _describe(error: LocalNeuronError) -> Entry:
     text, mark, _ = error.text.partition(_MARK)
     return {
         "kind": "error",
-        "fate": fate,
-        "nature": _nature(error),
+        "category": _category(error),
         "topic": "memory" if any(words in text for words in _MEMORY_FAILURES) else "",
         "text": text.strip()[:LONGEST_TEXT] or type(error).__name__,
         "cause": error.cause[:LONGEST_TEXT],
         "fix": error.fix,
-        "source": error.source,
         "note": str(error).rpartition(_MARK)[2][:LONGEST_TEXT],  # The same in a copy.
         "is_copy": bool(mark),  # Unpickled, from another process.
         "time": time.time(),
     }
+
+
+def _is_library_probe(trace: TracebackType) -> bool:
+    """Return whether a library caught the error near its source, with no line of the user's between."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(trace)]
+    outside = [file for file in files if not errors.is_internal(file)]
+    return len(outside) <= _MOST_PROBE_FRAMES and all(map(errors.is_library, outside))
 
 
 def _fate(trace: TracebackType | None, if_untraced: str) -> str:
@@ -178,11 +201,13 @@ def _fate(trace: TracebackType | None, if_untraced: str) -> str:
         return TASK if frame.f_code.co_flags & inspect.CO_COROUTINE else CAUGHT
     if file.startswith(_OURS + os.sep):
         return INTERNAL
-    return FATAL if "raise SystemExit" in linecache.getline(file, frame.f_lineno or 0) else CAUGHT
+    if "raise SystemExit" in linecache.getline(file, frame.f_lineno or 0):
+        return FATAL
+    return PROBED if _is_library_probe(trace) else CAUGHT
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and those that led to it."""
+    """Yield an error and the errors that led to it."""
     pending, seen = [error], set()
     while pending:
         if (each := pending.pop()) is not None and id(each) not in seen:
@@ -193,75 +218,87 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 class ErrorTracker:
-    def __init__(self, book: Callable[[], JournalWriter]) -> None:
-        self._book = book
+    def __init__(self, journal: Callable[[], JournalWriter]) -> None:
+        self._journal = journal
         self._alive: dict[int, _TrackedError] = {}  # By the error's `id`.
-        self._latest: _TrackedError | None = None  # Unless the program has used the device since.
+        self._latest: _TrackedError | None = None  # Reset when the program next uses the device.
         self._has_ended = False
+        self.trace_lines: set[Source] = set()  # Where the process has traced models.
+
+    def _fallback_source(self) -> Source | None:
+        """Choose a line for an error on a pool's thread, whose stack holds no line of the user's."""
+        return next(iter(self.trace_lines)) if len(self.trace_lines) == 1 else stack.current_own_line()
 
     def raised(self, error: LocalNeuronError) -> None:
-        book, key = (
-            self._book(),
-            (type(error).__name__, error.source, error.fix or error.text.rpartition(_MARK)[2]),
-        )
+        journal, files = self._journal(), stack.running_files()
+        handler = _handler_kind(files)
+        key = type(error).__name__, error.source, error.fix or error.text.rpartition(_MARK)[2], handler
+        time_slot = journal.stamp(("raised", key), "raised")
 
-        def slot(fate: str) -> int:
-            return book.slot((key, fate), lambda: _describe(error, fate), is_vital=True)
+        def describe(fate: str) -> Entry:
+            source = error.source or self._fallback_source()
+            return _describe(error) | {
+                "fate": fate,
+                "source": source,
+                "handler": handler,
+                "time_slot": time_slot,
+            }
 
-        files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
         # A copy from another process may never be raised here.
         if_untraced = INTERNAL if _MARK in error.text else TASK if _DROPS_TRACEBACKS in files else CAUGHT
         uncaught = TASK if any(file.startswith(_END_TASKS) for file in files) else FATAL
         forecast = CAUGHT if handlers.would_catch(type(error)) else uncaught
-        slots = {fate: slot(fate) for fate in FATES}
-        followed = _TrackedError(
+        slots = {fate: journal.slot((key, fate), partial(describe, fate), is_vital=True) for fate in FATES}
+        tracked = _TrackedError(
             weakref.ref(error), slots, if_untraced, INTERNAL if _MARK in error.text else forecast
         )
-        book.add_at(slots[followed.fate])
-        self._alive[id(error)] = self._latest = followed
+        journal.add_at(slots[tracked.fate])
+        self._alive[id(error)] = self._latest = tracked
 
-    def _move(self, followed: _TrackedError, fate: str, is_final: bool = False) -> None:
-        if not followed.is_final:
-            earlier, followed.fate, followed.is_final = followed.fate, fate, is_final
-            self._book().add_at(followed.slots[earlier], -1)
-            self._book().add_at(followed.slots[fate])
+    def _move(self, tracked: _TrackedError, fate: str, is_final: bool = False) -> None:
+        if not tracked.is_final:
+            earlier, tracked.fate, tracked.is_final = tracked.fate, fate, is_final
+            self._journal().add_at(tracked.slots[earlier], -1)
+            self._journal().add_at(tracked.slots[fate])
 
     def released(self, error: LocalNeuronError) -> None:
-        """The garbage collector may call this at any time, so it takes no lock and writes no entry."""
-        if followed := self._alive.pop(id(error), None):
-            self._move(followed, _fate(error.__traceback__, followed.if_untraced))
+        """Settle a freed error's fate. The garbage collector calls this, so it must not lock or write."""
+        if tracked := self._alive.pop(id(error), None):
+            self._move(tracked, _fate(error.__traceback__, tracked.if_untraced))
 
     def review(self) -> None:
-        """Look at the errors that the program, or a reference cycle, still holds."""
-        for followed in list(self._alive.values()):
-            if error := followed.error():
-                self._move(followed, _fate(error.__traceback__, followed.if_untraced))
+        """Update the fate of the errors that the program, or a reference cycle, still holds."""
+        for tracked in list(self._alive.values()):
+            if error := tracked.error():
+                self._move(tracked, _fate(error.__traceback__, tracked.if_untraced))
 
-    def went_on(self) -> None:
+    def device_used(self) -> None:
+        """Note that the program has compiled or run a graph, and so has survived every earlier error."""
+        self._journal().stamp("device used", "device used")
         self._latest = None
         self.review()
 
-    def _blame(self, error: BaseException | None) -> bool:
+    def _mark_fatal(self, error: BaseException | None) -> bool:
         """Mark as fatal the error of ours that is behind this one, if there is any."""
         for each in _chain(error):
             if isinstance(each, LocalNeuronError) and id(each) not in self._alive:
                 self.raised(each)  # It began where nothing was journaled.
             # A framework may have raised an error of its own, with the text of ours.
-            followed = self._alive.get(id(each)) or (self._latest if _MARK in str(each) else None)
-            if followed:
-                self._move(followed, FATAL, is_final=True)
+            tracked = self._alive.get(id(each)) or (self._latest if _MARK in str(each) else None)
+            if tracked:
+                self._move(tracked, FATAL, is_final=True)
                 return True
         return False
 
     def _note_crash(self, text: str, source: Source | None, is_thread: bool) -> None:
         entry = {"kind": "crash", "text": text[:LONGEST_TEXT], "source": source, "is_thread": is_thread}
-        book = self._book()
-        book.add_at(book.slot(("crash", source, is_thread), lambda: entry, is_vital=True))
+        journal = self._journal()
+        journal.add_at(journal.slot(("crash", source, is_thread), lambda: entry, is_vital=True))
 
     def crashed(self, crash: Crash) -> None:
         error = crash.error
         self._has_ended |= not crash.is_thread
-        if isinstance(error, Exception) and not self._blame(error):
+        if isinstance(error, Exception) and not self._mark_fatal(error):
             frames = [
                 f for f in traceback.extract_tb(error.__traceback__) if not errors.is_internal(f.filename)
             ]
@@ -271,11 +308,11 @@ class ErrorTracker:
 
     def exited(self, exit: Exit) -> None:
         self.review()
-        if not self._has_ended and 0 < exit.status % 256 < _KILLED and not self._blame(exit.handled):
-            self._gave_up(exit)
+        if not self._has_ended and 0 < exit.status % 256 < _KILLED and not self._mark_fatal(exit.handled):
+            self._mark_latest_fatal(exit)
         self._alive.clear()  # Python frees them after the modules that `released` needs.
 
-    def _gave_up(self, exit: Exit) -> None:
+    def _mark_latest_fatal(self, exit: Exit) -> None:
         if self._latest and self._latest.fate != INTERNAL:
             self._move(self._latest, FATAL, is_final=True)
         elif exit.is_worker and exit.status == 1:

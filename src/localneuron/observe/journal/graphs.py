@@ -19,28 +19,28 @@ _MOST_ROLES = 16  # Of one type.
 
 
 @dataclass
-class Known:
-    """What a NEFF does not say about itself."""
+class GraphInfo:
+    """What is known about a graph beyond its NEFF: its name, and its source lines in this program."""
 
     name: str
     source: Source | None
     is_lazy: bool = False
-    lines: Mapping[Source, Source | None] = field(default_factory=dict)  # Where they differ from the NEFF's.
+    lines: Mapping[Source, Source | None] = field(default_factory=dict)  # Only those that the NEFF has wrong.
 
     def locate(self, compiled: Source | None) -> Source | None:
         # MLIR gives an operator that has no line the place where it stood in its text.
         return self.lines.get(compiled, compiled) if compiled and compiled.file != "-" else None
 
 
-known: weakref.WeakKeyDictionary[Artifact, Known] = weakref.WeakKeyDictionary()
+known: weakref.WeakKeyDictionary[Artifact, GraphInfo] = weakref.WeakKeyDictionary()
 
 
 def id_of(artifact: Artifact) -> str:
     return artifact.neff.header.uuid.hex()[:16]
 
 
-def present_lines(built: events.Built) -> dict[Source, Source | None]:
-    """A cached graph may have been compiled from other lines, or by another script."""
+def current_lines(built: events.Built) -> dict[Source, Source | None]:
+    """Map a cached NEFF's lines to this program's, since another script may have compiled it."""
     nodes = built.program.graph.nodes
     return {old: nodes[at].source for old, at in (built.positions or {}).items() if nodes[at].source != old}
 
@@ -50,7 +50,7 @@ def _batch(program: Program) -> int | None:
     return next((shape[0] for shape in shapes if len(shape) > 1), None)
 
 
-def describe(artifact: Artifact, about: Known, instances: Sequence[str], in_detail: bool) -> Entry:
+def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_detail: bool) -> Entry:
     compiled = artifact.compiled
     sources = map(about.locate, {node.source for node in compiled.program.graph.nodes})
     entry: Entry = {
@@ -89,7 +89,7 @@ def describe(artifact: Artifact, about: Known, instances: Sequence[str], in_deta
 
 
 def describe_roles(artifact: Artifact, roles: Mapping[int, str]) -> Entry:
-    """For each type, the roles of the first inputs that have it: the order in which a profile lists them."""
+    """Describe the roles of a graph's inputs by tensor type, in the order in which a profile lists them."""
     program, by_type = artifact.compiled.program, dict[str, list[str | None]]()
     for position in program.indices(Role.INPUT):
         by_type.setdefault(str(program.graph.inputs[position].type), []).append(roles.get(position))

@@ -1,4 +1,4 @@
-"""Turn one process's events into the entries of its book.
+"""Turn one process's events into journal entries.
 
 Every process of a check loads this module, so what needs the compiler is in `executions`.
 """
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from localneuron import events
 from localneuron.device.cores import Core
-from localneuron.errors import LocalNeuronError, Notice
+from localneuron.errors import LocalNeuronError, Notice, user_source
 from localneuron.events import EventBus
 from localneuron.observe import stack
 from localneuron.observe.journal import failures
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from localneuron.observe.journal.executions import Executions
 
 
-def _set_past_aside(bus: EventBus, held: Sequence[Core]) -> dict[int, int]:
-    """A test's journal begins in a process that has run other tests. Gives the bytes that each core holds."""
+def _exclude_earlier_tests(bus: EventBus, held: Sequence[Core]) -> dict[int, int]:
+    """Forget the graphs of earlier tests in this process, and return the bytes that each core holds."""
     if not held:
         return {}
     from localneuron.device import ledger
@@ -38,44 +38,44 @@ def _set_past_aside(bus: EventBus, held: Sequence[Core]) -> dict[int, int]:
 class Recorder:
     def __init__(self, folder: Path, bus: EventBus, held: Sequence[Core]) -> None:
         self.plan, self.folder, self._bus = Plan.read(folder), folder, bus
-        self.forget()
-        self._booked = _set_past_aside(bus, held)
-        bus.subscribe(self.forget, events.Forked)
+        self.reset()
+        self._booked = _exclude_earlier_tests(bus, held)
+        bus.subscribe(self.reset, events.Forked)
 
-    def forget(self, _: object = None) -> None:
-        """Start afresh, as a forked child must. Its book is made when it has something to say."""
-        self._book: JournalWriter | None = None
+    def reset(self, _: object = None) -> None:
+        """Start afresh, as a forked child must. The files are created with the first entry."""
+        self._journal: JournalWriter | None = None
         self._lock = threading.RLock()
         self._booked = {}
-        self._callers, self._failures = stack.Callers(), ErrorTracker(lambda: self.book)
+        self._callers, self._failures = stack.Callers(), ErrorTracker(lambda: self.journal)
         self._executions: Executions | None = None
 
     @property
-    def book(self) -> JournalWriter:
-        if self._book is None:
-            self._book = JournalWriter(self.folder, self._callers.added_to)
-        return self._book
+    def journal(self) -> JournalWriter:
+        if self._journal is None:
+            self._journal = JournalWriter(self.folder, self._callers.added_to)
+        return self._journal
 
     @property
     def executions(self) -> "Executions":
         if self._executions is None:
             from localneuron.observe.journal.executions import Executions
 
-            self._executions = Executions(self.plan, lambda: self.book, self._callers, self._bus)
+            self._executions = Executions(self.plan, lambda: self.journal, self._callers, self._bus)
         return self._executions
 
     def close(self, is_moving: bool) -> None:
-        """If `is_moving`, what the process does next goes into another journal."""
-        self._bus.unsubscribe(self.forget)
+        """End the journal. With `is_moving`, what the process does next goes into another one."""
+        self._bus.unsubscribe(self.reset)
         with self._lock:
             self._failures.review()
             if is_moving:
-                self.book.add("left", lambda: {"kind": "left"})
+                self.journal.add("left", lambda: {"kind": "left"})
 
     def released(self, error: LocalNeuronError) -> None:
         self._failures.released(error)
 
-    def hear(self, event: Any) -> None:
+    def on_event(self, event: Any) -> None:
         if isinstance(event, failures.Exit):  # It must not wait for a thread that hangs with the lock.
             return self._failures.exited(event)
         with self._lock:
@@ -84,28 +84,30 @@ class Recorder:
                     self._callers.recorded(source)
                 case events.Usage(core, nbytes):
                     own = nbytes - self._booked.get(core, 0)
-                    self.book.raise_to(("peak", core), lambda: {"kind": "peak", "core": core}, own)
+                    self.journal.raise_to(("peak", core), lambda: {"kind": "peak", "core": core}, own)
                 case events.Demand(nbytes):
-                    self.book.raise_to("demand", lambda: {"kind": "demand"}, nbytes)
+                    self.journal.raise_to("demand", lambda: {"kind": "demand"}, nbytes)
                 case events.Refused():
                     self._note("refused", event, True, **event._asdict(), driver=stack.driver())
                 case Notice():
-                    self._noticed(event)
+                    self._record_notice(event)
                 case LocalNeuronError():
                     self._failures.raised(event)
                 case failures.Crash():
                     self._failures.crashed(event)
-                case events.Launch():
-                    self._failures.went_on()
-                    self.executions.hear(event)
+                case events.Launch() | events.Built():
+                    self._failures.device_used()
+                    if isinstance(event, events.Built) and event.example and (line := user_source()):
+                        self._failures.trace_lines.add(line)
+                    self.executions.on_event(event)
                 case _:
-                    self.executions.hear(event)
+                    self.executions.on_event(event)
 
     def _note(self, kind: str, key: Hashable, is_vital: bool, /, **fields: Any) -> None:
         key = kind, key, self._callers.of(fields["source"])
-        self.book.add_at(self.book.slot(key, lambda: {"kind": kind, **fields}, is_vital))
+        self.journal.add_at(self.journal.slot(key, lambda: {"kind": kind, **fields}, is_vital))
 
-    def _noticed(self, notice: Notice) -> None:
+    def _record_notice(self, notice: Notice) -> None:
         fields: dict[str, Any] = {"text": notice.text[:LONGEST_TEXT], "cause": notice.cause[:LONGEST_TEXT]}
         fields |= {"fix": notice.fix, "source": notice.source, "topic": notice.topic}
         key = notice.kind, notice.severity, notice.source, notice.fix or notice.text

@@ -18,7 +18,7 @@ from localneuron.observe import stack
 from localneuron.observe.journal.entries import JournalWriter
 
 _MOST_GRAPHS = 64  # Of one request.
-_TRANSFORMERS = "/transformers/generation/utils.py"
+_TRANSFORMERS = stack.GENERATE[0]
 _NXD_INFERENCE = "/localneuron/libraries/nxdi/adapter.py"  # transformers-neuronx generates through it too.
 # The variable that has the prompts' shape, and the one that has the sequences so far, or their length.
 _PROMPTS = {(_TRANSFORMERS, "generate"): "input_ids", (_NXD_INFERENCE, "generate"): "mask"}
@@ -58,7 +58,7 @@ class _Thread(threading.local):
 
 
 def _call_site() -> tuple[Hashable, bool]:
-    """The program's stack, and whether this very call of a model has run a graph already."""
+    """Return the program's stack, and whether this same call of a model has already run a graph."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     outside = next((i for i, f in enumerate(frames) if not is_internal(f.f_code.co_filename)), None)
     if outside is None:
@@ -69,10 +69,10 @@ def _call_site() -> tuple[Hashable, bool]:
 
 
 class Requests:
-    """Each entry is counted as the request goes, since nothing says when the last one has ended."""
+    """Journals requests. It counts as each one goes, since nothing says when the last has ended."""
 
-    def __init__(self, book: Callable[[], JournalWriter]) -> None:
-        self._book, self._thread = book, _Thread()
+    def __init__(self, journal: Callable[[], JournalWriter]) -> None:
+        self._journal, self._thread = journal, _Thread()
 
     def launched(self, graph: str, is_lazy: bool, has_matmuls: bool) -> None:
         thread = self._thread
@@ -85,7 +85,7 @@ class Requests:
             thread.unread = ""
 
     def _note(self, kind: str, amount: int, **fields: Any) -> None:
-        self._book().add((kind, *fields.values()), lambda: {"kind": kind, **fields}, amount)
+        self._journal().add((kind, *fields.values()), lambda: {"kind": kind, **fields}, amount)
 
     def _generated(self, frame: FrameType, graph: str, is_lazy: bool, has_matmuls: bool) -> None:
         state: _Generation = stack.notes_of(frame).setdefault("generation", _Generation())

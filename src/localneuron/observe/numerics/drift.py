@@ -37,13 +37,13 @@ class Reading(NamedTuple):
 
 
 def is_mask(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """The elements at which an infinity does what the large number that fp32 has there was meant to do."""
+    """Mark the elements whose infinity stands for a large mask value in fp32, and so does no harm."""
     is_low = (expected < _LOW_MASK) | np.any([np.isclose(expected, x, rtol=0.005) for x in _USUAL_MASKS], 0)
     return ((actual == -math.inf) & is_low) | ((actual == math.inf) & (expected >= MASK_VALUE))
 
 
 def _forward_values(study: Study) -> list[Node]:
-    """Gradients are often zero but for rounding, and a collective's result is the device's in every run."""
+    """List the forward values before any collective. Gradients are often zero but for rounding."""
     graph, exchanged = study.graph, set(study.exchanged)
     first_exchange = min((node.serial for node in exchanged), default=math.inf)
 
@@ -58,7 +58,7 @@ def _forward_values(study: Study) -> list[Node]:
 
 
 def probes_of(study: Study) -> list[Probe]:
-    """The last value of each line of each module, in order."""
+    """Choose the values to compare: the last of each line of each module, in order."""
     values = _forward_values(study)
     computed = [node for node in values if node.op not in ops.MOVEMENT or node.op == "gather"]
     runs = (list(run) for _, run in itertools.groupby(computed, lambda n: n.source and n.source[:3]))
@@ -87,7 +87,7 @@ def readings(outputs: list[np.ndarray]) -> list[Reading]:
 
 
 def error_of(actual: Reading, expected: Reading) -> float:
-    """The relative L2 error. It is infinite where rounding has made an infinity or a NaN."""
+    """Return the relative L2 error, which is infinite where rounding has made an infinity or a NaN."""
     if expected.is_ordinary and actual.peak == math.inf:
         return math.inf
     counts = (np.abs(expected.sample) < MASK_VALUE) & ~is_mask(actual.sample, expected.sample)
@@ -127,7 +127,7 @@ class _Comparison:
 
 
 def measure(study: Study, arguments: Arguments, limit: float) -> Drift | None:
-    """None if the graph's forward pass computes no floats."""
+    """Measure a graph's drift from fp32. Return None if its forward pass computes no floats."""
     if not (chosen := probes_of(study)):
         return None
     comparison = _Comparison(study, chosen, arguments)
@@ -143,12 +143,12 @@ def measure(study: Study, arguments: Arguments, limit: float) -> Drift | None:
 
 
 def fix_for(study: Study, arguments: Arguments, limit: float) -> Fix | None:
-    """For an overflow that `measure` found."""
+    """Look for a fix for an overflow that `measure` found."""
     return _Comparison(study, probes_of(study), arguments).fix(limit)
 
 
 def _culprit(errors: list[float], final: float, limit: float) -> int:
-    """The first layer whose error is out of line, or else the first that is over the limit."""
+    """Find the first layer whose error jumps, or else the first that is over the limit."""
     before = 0.0
     for position, error in enumerate(errors):
         if error > max(_JUMP * before, limit / 2, min(final, 1) / 100):

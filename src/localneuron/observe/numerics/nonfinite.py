@@ -1,4 +1,4 @@
-"""Find the NaNs and infinities in an execution's outputs, where they are born, and whether fp32 has them."""
+"""Find the NaNs and infinities in an execution's outputs, their origin, and whether fp32 has them too."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -20,7 +20,7 @@ _LARGEST_ERROR_OF_A_FIX = 0.05
 Peaks = dict[Node, float]  # The largest magnitude in each value, or NaN.
 
 
-class Worst(IntEnum):
+class NonFinite(IntEnum):
     """The worst element of a tensor."""
 
     FINITE = 0
@@ -29,25 +29,27 @@ class Worst(IntEnum):
     NAN = 3
 
 
-class Birth(NamedTuple):
+class Origin(NamedTuple):
     # "rounding" if fp32 is finite there, "program" if it is not, and "input" if the graph only passes it on.
     cause: Literal["rounding", "program", "input"]
     node: Node
-    peak: float = 0.0  # The largest true magnitude at a rounding's birth.
+    peak: float = 0.0  # The largest true magnitude at a rounding's origin.
     position: int | None = None  # Of the input that brought it.
 
 
-def worst_in(array: np.ndarray) -> Worst:
-    """As integers, the infinities come after all numbers and before the NaNs. Two maxima find them all."""
+def worst_in(array: np.ndarray) -> NonFinite:
+    """Classify a tensor's worst element. As integers, infinities sort between numbers and NaNs."""
     if not array.size or not is_float(ELEMENT_TYPES[array.dtype]):
-        return Worst.FINITE
+        return NonFinite.FINITE
     array = array.astype(np.float32) if array.itemsize == 1 else array
     signed, unsigned = f"i{array.itemsize}", f"u{array.itemsize}"
     high, low = array.view(signed).max(), array.view(unsigned).max()
     plus, minus = np.array([math.inf, -math.inf], array.dtype).view(unsigned).tolist()
     if high > plus or low > minus:
-        return Worst.NAN
-    return Worst.INFINITY if high == plus else Worst.MINUS_INFINITY if low == minus else Worst.FINITE
+        return NonFinite.NAN
+    return (
+        NonFinite.INFINITY if high == plus else NonFinite.MINUS_INFINITY if low == minus else NonFinite.FINITE
+    )
 
 
 def _overflows(actual: np.ndarray, expected: np.ndarray) -> bool:
@@ -58,7 +60,7 @@ def _overflows(actual: np.ndarray, expected: np.ndarray) -> bool:
 def overflowed(
     study: Study, arguments: Arguments, outputs: Sequence[np.ndarray], suspects: Collection[int]
 ) -> list[int]:
-    """Those of the outputs at `suspects` that have an element which is finite in fp32 alone."""
+    """List the outputs among `suspects` that have an element which is finite only in fp32."""
     if study.exact == study.device and not study.exchanged:
         return []
     expected = study.run(study.exact, study.graph.outputs, arguments)
@@ -66,16 +68,16 @@ def overflowed(
 
 
 def changes_integers(study: Study, arguments: Arguments, outputs: Sequence[np.ndarray]) -> bool:
-    """Whether a model's tokens or classes differ from fp32's. An overflow shows in those as no NaN."""
+    """Return whether integer outputs, such as tokens, differ from fp32's. They cannot show a NaN."""
     indices = [index for index, x in enumerate(outputs) if not is_float(ELEMENT_TYPES[x.dtype])]
-    if study.anatomy.backward or not indices:
+    if study.structure.backward or not indices:
         return False
     expected = study.run(study.exact, study.graph.outputs, arguments)
     return not all(np.array_equal(outputs[index], expected[index]) for index in indices)
 
 
 def fix_for(study: Study, arguments: Arguments, indices: Sequence[int]) -> Fix | None:
-    """For the outputs at `indices`, which overflow."""
+    """Look for a fix that keeps the outputs at `indices` from overflowing."""
 
     def joined(variant: Variant) -> np.ndarray:
         outputs = study.run(variant, study.graph.outputs, arguments)
@@ -93,12 +95,12 @@ def fix_for(study: Study, arguments: Arguments, indices: Sequence[int]) -> Fix |
 
 
 def _peak(x: Node) -> list[Node]:
-    """As the bits of a float, among which a NaN is the largest."""
+    """Reduce a value to its largest magnitude, as float bits, among which a NaN is the largest."""
     return [ops.reduce("maximum", ops.bitcast(ops.convert(x, "f32"), "i32") & (2**31 - 1), range(x.rank))]
 
 
 def peaks_of(study: Study, variant: Variant, arguments: Arguments) -> Peaks:
-    """For each input, and the result of each of the framework's operators, in order."""
+    """Measure the largest magnitude of each input and of each framework operator's result, in order."""
     graph = study.graph
 
     def is_result(node: Node) -> bool:
@@ -112,8 +114,8 @@ def peaks_of(study: Study, variant: Variant, arguments: Arguments) -> Peaks:
     return dict(zip(values, bits.view(np.float32).tolist(), strict=True))
 
 
-def _trail(study: Study, indices: Sequence[int], peaks: Peaks) -> list[Node]:
-    """The nodes through which a NaN or an infinity may have come to these outputs, in order."""
+def _nonfinite_path(study: Study, indices: Sequence[int], peaks: Peaks) -> list[Node]:
+    """List, in order, the nodes through which a NaN or an infinity may have reached these outputs."""
 
     def is_clean(node: Node) -> bool:
         is_other = not node.is_tuple and not is_float(node.dtype)
@@ -127,43 +129,46 @@ def _first(nodes: Sequence[Node], condition: Callable[[Node], bool]) -> Node | N
     return next(filter(condition, nodes), None)
 
 
-def birth_by_rounding(study: Study, arguments: Arguments, indices: Sequence[int]) -> Birth:
-    """For the outputs at `indices`, which overflow."""
+def rounding_origin(study: Study, arguments: Arguments, indices: Sequence[int]) -> Origin:
+    """Find where rounding first makes the outputs at `indices` overflow."""
     actual, expected = (peaks_of(study, variant, arguments) for variant in (study.device, study.exact))
 
     def is_worse(node: Node) -> bool:
         return math.isfinite(expected[node]) or (math.isnan(actual[node]) and math.isinf(expected[node]))
 
-    worse = [node for node in _trail(study, indices, actual) if node in actual and is_worse(node)]
+    worse = [node for node in _nonfinite_path(study, indices, actual) if node in actual and is_worse(node)]
     # A mask that rounds to infinity is to blame only if nothing else is.
     node = _first(worse, lambda x: expected[x] < MASK_VALUE and math.isinf(actual[x]))
     node = _first(worse, lambda x: True) if node is None else node
     if node is not None:
-        return Birth("rounding", node, expected[node])
+        return Origin("rounding", node, expected[node])
     # It does not come again, so it is another rank's, or the chance of stochastic rounding.
-    return Birth("input" if study.exchanged else "rounding", study.graph.outputs[indices[0]])
+    return Origin("input" if study.exchanged else "rounding", study.graph.outputs[indices[0]])
 
 
-def birth_in_program(
+def program_origin(
     study: Study, arguments: Arguments, indices: Sequence[int], blames_infinite_inputs: bool
-) -> Birth | None:
-    """For outputs that are not finite in fp32 either. None if the program wrote those values itself."""
+) -> Origin | None:
+    """Find the origin of values that are not finite in fp32 either, or None if they are deliberate."""
     peaks = peaks_of(study, study.exact, arguments)
-    trail, positions = _trail(study, indices, peaks), {x: i for i, x in enumerate(study.graph.inputs)}
-    variable = study.anatomy.computed_from(study.graph.inputs)
+    trail, positions = (
+        _nonfinite_path(study, indices, peaks),
+        {x: i for i, x in enumerate(study.graph.inputs)},
+    )
+    variable = study.structure.computed_from(study.graph.inputs)
     masked: set[Node] = set()  # Their infinities were put there on purpose.
     for node in trail:
         is_nan = math.isnan(peaks.get(node, 0))
         if node in positions and node in peaks:
             if is_nan or blames_infinite_inputs:
                 user = _first(trail, lambda x, given=node: given in x.operands)  # type: ignore[misc]
-                return Birth("input", node if user is None else user, position=positions[node])
+                return Origin("input", node if user is None else user, position=positions[node])
             masked.add(node)
         elif node.op == "constant":
-            masked.update([node] * (worst_in(node.attrs["value"].array) != Worst.FINITE))
+            masked.update([node] * (worst_in(node.attrs["value"].array) != NonFinite.FINITE))
         # A reduction's start value is no element of its result.
         elif not is_nan and not masked.isdisjoint(node.operands[: 1 if "reduce" in node.op else None]):
             masked.add(node)
         elif node in peaks and node in variable:
-            return Birth("program", node)
+            return Origin("program", node)
     return None

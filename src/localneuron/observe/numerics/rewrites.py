@@ -14,7 +14,7 @@ _KEEP_THEIR_TYPES = frozenset({"bitcast_convert", "constant", "custom_call", "rn
 
 
 def retyped(graph: Graph, dtypes: Mapping[str, str], kept: Container[Node] = ()) -> Graph:
-    """The same computation with other element types. Its parameters, and the nodes in `kept`, keep theirs."""
+    """Rewrite a graph to compute in other dtypes. Its parameters and the nodes in `kept` keep theirs."""
 
     def new_type(type: TensorType) -> TensorType:
         return type._replace(dtype=dtypes.get(type.dtype, type.dtype))
@@ -48,7 +48,7 @@ def _before_cast(x: Node, format: Format) -> Node:
 
 
 def without_casts(graph: Graph, options: Options) -> Graph:
-    """A compiled graph as it was before `--auto-cast`. The program's own narrow types stay."""
+    """Undo `--auto-cast` in a compiled graph. The program's own narrow types stay."""
     if options.auto_cast == "none":
         return graph
     format = CAST_FORMATS[options.auto_cast_type]
@@ -67,7 +67,7 @@ def without_casts(graph: Graph, options: Options) -> Graph:
 
 
 def _own_share(node: Node, x: Node, like: Node) -> Node:
-    """About what the collective would give if every rank brought `x`."""
+    """Approximate the collective's result, as if every rank had contributed `x`."""
     flat = ops.reshape(x, (-1,))
     if like.size > x.size:
         flat = ops.concatenate([flat] * (like.size // x.size), 0)
@@ -79,7 +79,7 @@ def _own_share(node: Node, x: Node, like: Node) -> Node:
 
 
 def _replayed(node: Node, x: Node, recorded: Node) -> Node:
-    """The device's infinities, and its sums that underflowed, must not pass for what fp32 gives too."""
+    """Use a collective's recorded result, except where it overflowed or underflowed on the device."""
     if not is_float(x.dtype) or not x.size:
         return recorded
     trusted = [ops.unary("is_finite", recorded)]
@@ -88,7 +88,7 @@ def _replayed(node: Node, x: Node, recorded: Node) -> Node:
 
 
 def with_recorded_collectives(graph: Graph) -> tuple[Graph, list[Node]]:
-    """The graph with a further parameter for each result of a collective, and those parameters."""
+    """Replace each collective's result with a new parameter. Return the graph and those parameters."""
     recorded: list[Node] = []
 
     def build(node: Node, operands: list[Node]) -> Node | list[Node]:

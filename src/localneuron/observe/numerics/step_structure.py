@@ -29,7 +29,7 @@ class Update(NamedTuple):
 
 
 def is_backward(source: Source | None) -> bool:
-    """PyTorch's front end marks the backward pass, and JAX names it in each operator's scope."""
+    """Return whether a source is in the backward pass, by PyTorch's mark or JAX's operator scope."""
     return source is not None and (source.module == BACKWARD or "transpose(jvp(" in source.operator)
 
 
@@ -37,24 +37,24 @@ def holds_floats(node: Node) -> bool:
     return not node.is_tuple and is_float(node.dtype) and node.size > 0
 
 
-def _origin(node: Node) -> Node:
+def _before_casts(node: Node) -> Node:
     while node.op in _SAME_VALUES:
         node = node.operands[0]
     return node
 
 
-def _unspread(node: Node) -> Node:
+def _before_broadcast(node: Node) -> Node:
     while node.op in _SAME_VALUES or node.op == "broadcast_in_dim":
         node = node.operands[0]
     return node
 
 
 def _is_scalar(node: Node) -> bool:
-    return _unspread(node).size == 1
+    return _before_broadcast(node).size == 1
 
 
-def _carriers(node: Node) -> Iterable[Node]:
-    """The operands whose values go on in `node`, at most scaled or shifted."""
+def _additive_operands(node: Node) -> Iterable[Node]:
+    """Return the operands whose values carry over into `node`, at most scaled or shifted."""
     match node.op:
         case "add":
             return node.operands
@@ -84,7 +84,7 @@ class StepStructure:
 
     @cached_property
     def gradients(self) -> list[Node]:
-        """What the backward pass leaves for the rest of the step."""
+        """The values that the backward pass hands to the rest of the step."""
         graph = self._graph
         return [
             node
@@ -96,7 +96,7 @@ class StepStructure:
 
     @cached_property
     def differentiated(self) -> set[int]:
-        """The inputs that the backward pass rests on, and that have the shape of something that it gives."""
+        """The positions of the inputs that the backward pass reads, and that have a gradient's shape."""
         shapes = {node.shape for node in self._graph.outputs if node in self.from_backward}
         return {
             position
@@ -106,13 +106,13 @@ class StepStructure:
 
     @cached_property
     def sums(self) -> list[Update]:
-        """What may be an update. Weight decay puts a weight into its momentum too, by a longer way."""
+        """Candidate weight updates. The shortest path wins, as weight decay also feeds the momentum."""
         positions = {node: position for position, node in enumerate(self._graph.inputs)}
         ways = [
             (length, Update(positions[old], index, addition))
             for index, new in enumerate(self._graph.outputs)
             if holds_floats(new)
-            for length, old, addition in self._ways_back(new)
+            for length, old, addition in self._paths_to_inputs(new)
             if old.shape == new.shape
         ]
         olds: set[int] = set()
@@ -125,8 +125,8 @@ class StepStructure:
                 found.append(update)
         return found
 
-    def _ways_back(self, new: Node) -> Iterator[tuple[tuple[int, int], Node, Node]]:
-        """Each input that `new` carries on: the scalings and steps on the way, it, and the last addition."""
+    def _paths_to_inputs(self, new: Node) -> Iterator[tuple[tuple[int, int], Node, Node]]:
+        """Yield each input that adds into `new`, as the path's length, the input and the last addition."""
         pending: list[tuple[tuple[int, int], int, Node, Node | None]] = [((0, 0), new.serial, new, None)]
         seen = {new}
         while pending:
@@ -138,42 +138,45 @@ class StepStructure:
             if addition is None and node.op in ("add", "subtract"):
                 addition = node
             length = scalings + (node.op == "multiply"), steps + (node.op not in _SAME_VALUES)
-            for operand in _carriers(node):
+            for operand in _additive_operands(node):
                 if operand not in seen:
                     seen.add(operand)
                     heapq.heappush(pending, (length, operand.serial, operand, addition))
 
     def roles(self) -> dict[int, str]:
-        """For the inputs of a training step, by position. Floats that are only read may be frozen weights."""
+        """Give a training step's inputs their roles. Floats that are only read get none."""
         inputs, outputs = self._graph.inputs, self._graph.outputs
         roles = {i: BATCH for i, x in enumerate(inputs) if x.rank and x.dtype in _TOKEN_TYPES}
         roles |= {u.old: OPTIMIZER_STATE for u in self.sums if outputs[u.new] in self.from_backward}
         return roles | dict.fromkeys(self.differentiated, WEIGHT)
 
     def rate_of(self, update: Update) -> Node | None:
-        """The learning rate: the outermost scalar that multiplies what is added, if it is no fixed number."""
+        """Find the learning rate: the outermost scalar that scales the update, unless it is a constant."""
         old, level = self._graph.inputs[update.old], [update.addition]
         for _ in range(_MOST_STEPS_BACK):
             for node in level:
-                if node.op == "multiply" and old not in map(_origin, node.operands):
-                    for x in map(_unspread, node.operands):
+                if node.op == "multiply" and old not in map(_before_casts, node.operands):
+                    for x in map(_before_broadcast, node.operands):
                         if x.size == 1 and x.op != "constant" and x not in self.from_backward:
                             return x
             terms = (x for node in level for x in node.operands[: 1 if node.op == "divide" else None])
-            behind = dict.fromkeys(map(_origin, terms))
+            behind = dict.fromkeys(map(_before_casts, terms))
             level = [node for node in behind if node.op in _ARITHMETIC and node not in self.backward]
         return None
 
     @cached_property
     def _subtracted(self) -> set[Node]:
-        """What the optimizer subtracts from something, to add the difference to something else."""
+        """The values that the optimizer subtracts from something, and whose difference it then adds."""
         added = {
-            _origin(x) for node in self._graph.nodes if node.op in ("add", "subtract") for x in node.operands
+            _before_casts(x)
+            for node in self._graph.nodes
+            if node.op in ("add", "subtract")
+            for x in node.operands
         }
         differences = (node for node in added if node.op == "subtract" and node not in self.up_to_backward)
-        return {_origin(node.operands[1]) for node in differences}
+        return {_before_casts(node.operands[1]) for node in differences}
 
     def is_compensated(self, update: Update) -> bool:
-        """Whether what rounding loses is carried over, by Kahan summation or from a master copy."""
-        ends = self._graph.inputs[update.old], _origin(self._graph.outputs[update.new])
+        """Return whether the rounding error is carried over, by Kahan summation or a master copy."""
+        ends = self._graph.inputs[update.old], _before_casts(self._graph.outputs[update.new])
         return not self._subtracted.isdisjoint(ends)

@@ -1,4 +1,4 @@
-"""One graph, which can be run again under any choice of casts, types and rounding."""
+"""A numerics study: one graph that can be run again under any choice of casts, dtypes and rounding."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -47,7 +47,7 @@ class Variant(NamedTuple):
 class Fix(NamedTuple):
     flags: str
     change: str  # To the program itself.
-    error: float  # That is left with it.
+    error: float  # The error that remains with this fix.
 
 
 def _options_of(compiled: Compiled) -> Options:
@@ -57,7 +57,7 @@ def _options_of(compiled: Compiled) -> Options:
 
 class Study:
     def __init__(self, graph: Graph, options: Options) -> None:
-        """`graph` has none of the compiler's casts."""
+        """Study `graph`, which has none of the compiler's casts."""
         self.parameters = len(graph.inputs)
         self.graph, self.exchanged = with_recorded_collectives(graph)
         has_matrices = any(node.op in ops.MATRIX for node in self.graph.walk())
@@ -80,7 +80,7 @@ class Study:
         return cls(rewrites.without_casts(graph, options), options)
 
     @cached_property
-    def anatomy(self) -> StepStructure:
+    def structure(self) -> StepStructure:
         return StepStructure(self.graph)
 
     @property
@@ -91,7 +91,7 @@ class Study:
         return is_cast or any(dtype != "bf16" for dtype in self._own_types)
 
     def replayed(self, arrays: Sequence[np.ndarray]) -> Arguments:
-        """The arguments that stand for the collectives, given what those gave."""
+        """Turn the collectives' recorded results into the arguments that replace them."""
         if [x.shape for x in arrays] != [node.shape for node in self.exchanged]:
             raise NotBuiltError("This graph cannot be run again", cause="its collectives were not recorded")
         with np.errstate(all="ignore"):
@@ -106,7 +106,7 @@ class Study:
         summary: Summary | None = None,
         seed: int = 0,
     ) -> list[np.ndarray]:
-        """`values`, which are nodes of `graph`, or else the summary of each."""
+        """Compute `values`, which are nodes of `graph`, or else the `summary` of each."""
         key = variant, tuple(values), summary
         if key not in self._hosts:
             host = HostProgram(Checked(self._varied(*key), []), [], variant.is_stochastic, aliases={})
@@ -116,7 +116,7 @@ class Study:
         return list(map(xla.to_numpy, host.run(arguments + seeds + salts)[0]))
 
     def _varied(self, variant: Variant, values: Sequence[Node], summary: Summary | None) -> Graph:
-        kept = self.anatomy.up_to_backward if variant.is_update_only else ()
+        kept = self.structure.up_to_backward if variant.is_update_only else ()
         program = Program.of(rewrites.retyped(Graph(self.graph.inputs, values), dict(variant.dtypes), kept))
         graph = auto_cast(saturate(program, variant.options), variant.options).graph
         return Graph(graph.inputs, [x for y in graph.outputs for x in summary(y)]) if summary else graph

@@ -29,8 +29,8 @@ class Underflow(NamedTuple):
 
 
 def measure_underflow(study: Study, arguments: Arguments) -> Underflow | None:
-    """Each gradient counts by its size and not by its magnitude, since Adam scales every one to about 1."""
-    gradients = study.anatomy.gradients
+    """Measure the share of gradients that underflows. Each counts by its size, as Adam normalises it."""
+    gradients = study.structure.gradients
     if not gradients:
         return None
     expected = [np.abs(x) for x in study.run(study.exact, gradients, arguments, drift.sample_of)]
@@ -57,14 +57,14 @@ def measure_underflow(study: Study, arguments: Arguments) -> Underflow | None:
 
 
 def _underflow_origin(study: Study, arguments: Arguments) -> tuple[Source | None, float]:
-    """The first value of the backward pass that is zero throughout, or else too small to keep its digits."""
+    """Find the first value of the backward pass that is all zero, or else is subnormal."""
     actual, expected = (
         nonfinite.peaks_of(study, variant, arguments) for variant in (study.device, study.exact)
     )
-    values = [node for node in expected if node in study.anatomy.backward and expected[node] > 0]
+    values = [node for node in expected if node in study.structure.backward and expected[node] > 0]
     vanished = [node for node in values if actual[node] == 0]
     small = [node for node in values if expected[node] < _SMALLEST_NORMAL_FP16]
-    node = [*vanished, *small, *values, *study.anatomy.gradients][0]
+    node = [*vanished, *small, *values, *study.structure.gradients][0]
     return node.source, expected.get(node, 0.0)
 
 
@@ -81,7 +81,7 @@ class Weight(NamedTuple):
 
 @dataclass
 class UpdateLoss:
-    """Sizes are sums of magnitudes."""
+    """How much of one step's weight update rounding loses. Sizes are sums of magnitudes."""
 
     wanted: float = 0.0  # The size of the update that the optimizer computes.
     lost: float = 0.0  # That of its part for the elements that stay where they were.
@@ -104,13 +104,13 @@ def can_lose(study: Study, weights: Sequence[Weight]) -> bool:
 
 
 def _new_values(study: Study, variant: Variant, arguments: Arguments, seed: int = 0) -> dict[int, np.ndarray]:
-    indices = [update.new for update in study.anatomy.sums]
+    indices = [update.new for update in study.structure.sums]
     values = study.run(variant, [study.graph.outputs[index] for index in indices], arguments, seed=seed)
     return dict(zip(indices, values, strict=True))
 
 
 def _in_fp32(study: Study) -> Variant:
-    """The device's own gradients, and an optimizer in fp32. A cast of everything leaves no such variant."""
+    """Return the variant with an fp32 optimizer. Under `--auto-cast=all`, everything is fp32."""
     if study.device.options.auto_cast == "all":
         return study.exact
     return Variant(study.device.options, study.exact.dtypes, is_update_only=True)
@@ -133,7 +133,7 @@ def measure_updates(study: Study, arguments: Arguments, weights: Sequence[Weight
         size = np.abs(change)
         lost = (
             0.0
-            if study.anatomy.is_compensated(weight.update)
+            if study.structure.is_compensated(weight.update)
             else float((size * stays).sum(dtype=np.float64))
         )
         loss.wanted += float(size.sum(dtype=np.float64))
@@ -150,7 +150,7 @@ def measure_updates(study: Study, arguments: Arguments, weights: Sequence[Weight
 def kept_by_stochastic_rounding(
     study: Study, arguments: Arguments, weights: Sequence[Weight]
 ) -> float | None:
-    """The share of the update that the weights move by on average. None if too few moved to tell."""
+    """Measure the mean share of the update that stochastic rounding keeps. None if too few weights moved."""
     exact, variant = _new_values(study, _in_fp32(study), arguments), study.device._replace(is_stochastic=True)
     changes = [_change(exact[weight.update.new], weight.old) for weight in weights]
     wanted = sum(float(np.abs(change).sum(dtype=np.float64)) for change in changes)
@@ -167,7 +167,7 @@ def kept_by_stochastic_rounding(
 
 @np.errstate(all="ignore")
 def fix_for_cast(study: Study, arguments: Arguments, weights: Sequence[Weight]) -> Fix | None:
-    """Where `--auto-cast=all` rounds the update, master weights are no help. The error is the share lost."""
+    """Look for flags that stop `--auto-cast=all` from losing the update. Master weights do not help."""
     exact = _new_values(study, study.exact, arguments)
     sizes = [np.abs(_change(exact[weight.update.new], weight.old)) for weight in weights]
 

@@ -45,7 +45,7 @@ class Wanted:
 
 
 def model_number(neff_id: str) -> int:
-    """What names a NEFF in a profile's files."""
+    """Return the number that names a NEFF in a profile's files."""
     return int(neff_id[:16], 16) if re.fullmatch("[0-9a-f]+", neff_id) else 0
 
 
@@ -124,7 +124,7 @@ class Session:
     def note(
         self, type: str, start: int, core: int | None, name: str = "", size: int = 0, **details: Any
     ) -> None:
-        """Something that began at `start` has just ended."""
+        """Record an event that began at `start` and has just ended."""
         end, writer, core = time.time_ns(), self._writer, trace.NO_CORE if core is None else core
         is_in_time = self._begins <= end and start <= self._ends
         if writer and is_in_time and type in self._types and self._follows(core):
@@ -135,7 +135,7 @@ class Session:
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        """A full disk is no reason to fail the program that is being profiled."""
+        """End the profile after a write error, which must not fail the program that is being profiled."""
         self._ends = 0
         print(f"[localneuron] The profile in {self.folder} ends here: {error}", file=sys.stderr)
 

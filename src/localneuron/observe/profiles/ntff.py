@@ -19,10 +19,7 @@ from localneuron.files import atomic_write
 from localneuron.stored import amount, count
 from localneuron.targets.chips import TARGETS
 
-differences.NotBuilt(
-    "Reading an NTFF or a system profile of the real SDK",
-    "An error that says so.",
-)
+differences.NotBuilt("Reading an NTFF or a system profile of the real SDK", "An error that says so.")
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**30  # Unpacked, which is some ten million instructions.
@@ -43,7 +40,7 @@ _HEADER = struct.Struct("<16sI")
 
 
 class Instruction(NamedTuple):
-    """Times are predicted nanoseconds from the start of the execution. Rows of one engine may overlap."""
+    """One row of the timeline, in predicted nanoseconds from the start. Rows of one engine may overlap."""
 
     engine: str  # One of `ENGINES`.
     start: float
@@ -66,7 +63,7 @@ class NeffTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceProfile:
-    """One execution on one core."""
+    """The profile of one execution on one core."""
 
     name: str
     target: str  # As `neuronx-cc --target` takes it.
@@ -81,7 +78,7 @@ class DeviceProfile:
     tensors: Sequence[NeffTensor] = ()
     memory: Mapping[str, int] = field(default_factory=dict)  # Bytes of HBM, by category.
     scratchpad: Sequence[int] = ()  # Bytes in use, in equal steps of time.
-    error: str = ""  # That the execution ended with.
+    error: str = ""  # The error that the execution ended with, if any.
 
     @property
     def duration(self) -> float:
@@ -89,7 +86,7 @@ class DeviceProfile:
 
 
 def neff_id(neff: bytes | memoryview) -> str:
-    """From a NEFF's bytes, of which the first 1,024 are enough."""
+    """Read a NEFF's id from its bytes, of which the first 1,024 are enough."""
     return Header.unpack(neff).uuid.hex()
 
 

@@ -31,7 +31,7 @@ class Profiler:
         bus.subscribe(self._on_life_event, events.Starting, events.CoresTaken, events.Loaded, events.Forked)
 
     def start(self, instance: Instance, root: str | os.PathLike[str], **wanted: Any) -> "Session":
-        """`wanted` are the fields of `capture.Wanted`."""
+        """Start a profile in `root`. `wanted` holds the fields of `capture.Wanted`."""
         from localneuron.observe.profiles.capture import Session, Wanted
 
         if self.session:
@@ -55,7 +55,7 @@ class Profiler:
         self._bus.unsubscribe(self._on_event)
 
     def note(self, type: str, start: int, core: int | None = None, **details: Any) -> None:
-        """Something that began at `start` has just ended."""
+        """Record an event that began at `start` and has just ended."""
         if session := self.session:
             session.note(type, start, core, **details)
 

@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 
 class Track(NamedTuple):
-    """Its spans are in order, and do not overlap."""
+    """One row of a timeline, whose spans are in order and do not overlap."""
 
     group: str
     name: str
@@ -27,7 +27,7 @@ class Track(NamedTuple):
 
 
 def _laid_out(group: str, name: str, kind: str, spans: Iterable[Span]) -> list[Track]:
-    """A span that overlaps another goes on a further track of the same name."""
+    """Lay spans out on tracks. A span that overlaps another goes on a further track of the same name."""
     lanes: list[list[Span]] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.duration)):
         lane = next((lane for lane in lanes if lane[-1].start + lane[-1].duration <= span.start), None)
@@ -57,7 +57,7 @@ def place_of(profile: DeviceProfile) -> str:
 
 
 def of_device(profile: DeviceProfile, starts: Sequence[int] = (0,), group: str = "") -> list[Track]:
-    """Once for each execution that begins at one of `starts`."""
+    """Make the tracks of a device profile, repeated for each execution that begins at one of `starts`."""
     by_engine: dict[str, list[Span]] = {engine: [] for engine in ENGINES}
     for row in profile.instructions:
         begin, details = round(row.start), details_of(row)
@@ -88,7 +88,7 @@ def _label(trace: Trace, event: Event, keys: Sequence[str]) -> Iterator[str]:
 def of_system(
     traces: Iterable[Trace], primary: Sequence[str] = PRIMARY, secondary: Sequence[str] = SECONDARY
 ) -> list[Track]:
-    """The processes share the wall clock, and so one timeline."""
+    """Make the tracks of system profiles. The processes share the wall clock, and so one timeline."""
     rows: dict[tuple[str, str, str], list[Span]] = {}
     for trace in traces:
         known: dict[tuple[str, int, int], list[Span]] = {}

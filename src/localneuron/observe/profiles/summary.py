@@ -10,8 +10,7 @@ from localneuron.observe.profiles.ntff import ENGINES, DeviceProfile, Instructio
 from localneuron.targets.chips import PARTITIONS, TARGETS
 
 differences.Matched(
-    "`summary-json` is an object of summaries by name, and percentages are fractions.",
-    "inferred",
+    "`summary-json` is an object of summaries by name, and percentages are fractions.", "inferred"
 )
 
 _PREFIXES = {engine: f"{engine}_engine" for engine in ENGINES} | {"dma": "dma", "collectives": "cc_op"}
@@ -40,7 +39,7 @@ class Line(NamedTuple):
 
     source: Source | None
     nanoseconds: float  # Summed over the engines.
-    engine: str  # That works longest on it.
+    engine: str  # The engine that works longest on it.
     rows: int
     flops: int
     hbm_bytes: int
@@ -98,7 +97,7 @@ def summarise(profile: DeviceProfile) -> dict[str, Any]:
 
 
 def lines(profile: DeviceProfile) -> list[Line]:
-    """The costliest first."""
+    """Total the cost of each source line, the costliest first."""
     grouped: dict[Source | None, list[Instruction]] = defaultdict(list)
     for row in profile.instructions:
         grouped[row.source and row.source._replace(operator="")].append(row)

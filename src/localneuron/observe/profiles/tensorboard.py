@@ -25,7 +25,7 @@ Executions = list[tuple[ntff.DeviceProfile, list[int]]]  # Each NEFF on each cor
 
 
 def load(folder: Path) -> tuple[list[Track], Executions]:
-    """Executions are drawn with their operators, while those number under a limit."""
+    """Load a captured profile. Executions are drawn with their operators, up to a limit on spans."""
     captured, starts = trace.read(folder), dict[str, list[int]]()
     for event in captured.events:
         if event.type == "nc_exec_running":
@@ -40,7 +40,7 @@ def load(folder: Path) -> tuple[list[Track], Executions]:
 
 
 def xspace(tracks: Sequence[Track]) -> bytes:
-    """The numbers are those of TensorFlow's `xplane.proto`."""
+    """Encode tracks as an XSpace. Field numbers are those of TensorFlow's `xplane.proto`."""
     origin = min((track.spans[0].start for track in tracks), default=0)
     names: dict[str, int] = {}
     keys: dict[str, int] = {}
@@ -70,14 +70,14 @@ def _run_folder(parent: str | os.PathLike[str]) -> Path:
 
 
 def write_xspace(plugins: str | os.PathLike[str], data: bytes) -> None:
-    """`plugins` is the folder of that name in a log folder."""
+    """Write an XSpace under `plugins`, which is the folder of that name in a log folder."""
     name = f"localneuron_{os.getpid()}_{time.time_ns() % 10**9}.xplane.pb"
     with atomic_write(_run_folder(Path(plugins, "profile")) / name) as file:
         file.write(data)
 
 
 def _trace_events(tracks: Sequence[Track]) -> list[dict[str, Any]]:
-    """Chrome's format, which Perfetto opens too."""
+    """Convert tracks to Chrome's trace format, which Perfetto opens too."""
     origin = min((track.spans[0].start for track in tracks), default=0)
     groups, events = {track.group: number for number, track in enumerate(tracks, 1)}, []
     for number, track in enumerate(tracks, 1):

@@ -20,8 +20,7 @@ from localneuron.observe.profiles.ntff import DeviceProfile, Instruction, NeffTe
 from localneuron.targets.instances import InstanceType
 
 differences.Harmless(
-    "A graph's profile has rows for each fused stage, and not for each instruction.",
-    "manual",
+    "A graph's profile has rows for each fused stage, and not for each instruction.", "manual"
 )
 
 _OPCODES = {"activation": "ACTIVATE", "reduce": "TENSOR_REDUCE", "scan": "TENSOR_TENSOR_SCAN"}
@@ -29,7 +28,7 @@ _STREAMS = (("vector", "TENSOR_TENSOR", 2 / 3), ("scalar", "ACTIVATE", 1.0))
 
 
 class _Slot(NamedTuple):
-    """A stage's nanoseconds."""
+    """A stage's start, duration and busy time per engine, in nanoseconds."""
 
     start: float
     elapsed: float
@@ -45,7 +44,7 @@ def _known(source: Source | None) -> Source | None:
 
 
 def _rows(stage: Stage, lead: Node | None, slot: _Slot, stored: int) -> Iterator[Instruction]:
-    """`lead` is the stage's matmul or collective, and `stored` the bytes of outputs that it writes."""
+    """Yield a stage's rows. `lead` is its matmul or collective, and `stored` the output bytes it writes."""
     name, shapes = "", ""
     source = max(stage.shares, key=stage.shares.__getitem__, default=None)
     if lead is not None:

@@ -58,7 +58,7 @@ class Trace(NamedTuple):
 
 
 def types_named(words: Sequence[str]) -> list[str]:
-    """Those that a filter such as `hardware,^cc_running` leaves."""
+    """List the event types that a filter such as `hardware,^cc_running` keeps."""
     groups = {"hardware": HARDWARE, "software": set(TYPES) - HARDWARE}
     chosen = set() if any(word[0] != "^" for word in words) else set(TYPES)
     for word in sorted(words, key=lambda word: word[0] == "^"):
@@ -89,7 +89,7 @@ class Writer:
             file.write(f"{json.dumps(entry)}\n")
 
     def subject(self, key: Hashable, type: str, name: str = "", **details: Any) -> int:
-        """Its number, or 0 once there are too many, which readers skip."""
+        """Register a kind of event, and return its number. Past the limit that is 0, which readers skip."""
         with self._lock:
             if key not in self._subjects and len(self._subjects) < _MOST_SUBJECTS:
                 self.append(SUBJECTS, [type, name or type, details])
@@ -114,12 +114,12 @@ class Writer:
 
 
 def _entries(path: Path) -> list[Any]:
-    """A last line that a crash cut short is left out."""
+    """Read JSON lines, leaving out a last line that a crash truncated."""
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
 
 
 def _on_the_device(executions: list[Event]) -> Iterator[Event]:
-    """Each execution's predicted time on its core, which cannot begin before the last one's has ended."""
+    """Yield each execution's predicted span on its core, which starts after the previous one ends."""
     free: dict[int, int] = {}
     for event in executions:
         start = max(event.timestamp, free.get(event.core, 0))
