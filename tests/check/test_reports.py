@@ -10,11 +10,12 @@ import transformers
 from torch import nn
 
 import torch_neuronx
+import torch_xla
 import torch_xla.core.xla_model as xm
 from localneuron.analysis.check import annotations, text
 from localneuron.analysis.check.baseline import Baseline
 from localneuron.analysis.check.finding import Finding
-from localneuron.errors import InputError
+from localneuron.errors import DeviceWarning, InputError
 from localneuron.simulations import current_simulation
 from serving import llm
 
@@ -169,6 +170,17 @@ def test_generate_on_the_lazy_device_gets_them_too(observed, end):
     speed = speed_of(report)
     assert (speed["throughput_unit"], speed["generation"]["tokens"]) == ("tokens", 2)
     assert (speed["generation"]["ttft_ms"] < speed["ms"]) == (end is not None)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_generate_is_not_told_to_use_the_static_cache_that_it_has(observed):
+    model, ids = tiny_llama().to("xla"), torch.tensor([[1, 2, 3]]).to("xla")
+    options = {"max_new_tokens": 4, "eos_token_id": None, "cache_implementation": "static"}
+    options["logits_processor"] = [lambda _, scores: torch_xla.sync() or scores]
+    with pytest.warns(DeviceWarning, match="The cache is static already"):
+        report = observed(lambda: model.generate(ids, **options).cpu())
+    assert text.render(report).count("The cache is static already") == 1
+    assert "cache_implementation" not in "".join(each["fix"] for each in report["findings"])
 
 
 def finding(line=3, code="y = x.sort()", severity="warning", title="A branch causes 1 recompile", **source):

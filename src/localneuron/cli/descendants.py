@@ -54,9 +54,6 @@ class Descendants:
         pids = set()
         for process in self._seen:
             with suppress(psutil.Error):
-                pids |= (
-                    {process.pid}
-                    if process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-                    else set()
-                )
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    pids.add(process.pid)
         return pids

@@ -53,13 +53,13 @@ def _versions() -> Iterator[Line]:
 
 
 def _instance() -> Iterator[Line]:
-    chosen, devices = current_simulation().instance.type, len(current_simulation().instance.visible_devices)
-    cores = devices * current_simulation().instance.cores_per_device
+    here = current_simulation().instance
+    chosen, devices = here.type, len(here.visible_devices)
+    cores = devices * here.cores_per_device
     yield Line(
-        f"{chosen.name}, node {current_simulation().instance.node}: {devices} visible {chosen.chip.name} "
-        f"devices, {cores} cores"
+        f"{chosen.name}, node {here.node}: {devices} visible {chosen.chip.name} devices, {cores} cores"
     )
-    table, size = current_simulation().core_table, current_simulation().instance.lnc_size
+    table, size = current_simulation().core_table, here.lnc_size
     held = [
         (pid, core)
         for core in range(chosen.physical_cores // size)

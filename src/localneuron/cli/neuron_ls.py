@@ -78,17 +78,14 @@ def _neighbours(instance_type: InstanceType, device: int, visible: Sequence[int]
 
 
 def _json(instance_type: InstanceType, processes: dict[int, list[_Process]]) -> str:
-    lnc = (
-        {"logical_neuroncore_config": current_simulation().instance.lnc_size}
-        if _has_logical_cores(instance_type)
-        else {}
-    )
+    instance = current_simulation().instance
+    lnc = {"logical_neuroncore_config": instance.lnc_size} if _has_logical_cores(instance_type) else {}
     devices = [
         {
             "neuron_device": device,
             "bdf": instance_type.pci_addresses[device],
             "connected_to": _neighbours(instance_type, device, list(processes)),
-            "nc_count": current_simulation().instance.cores_per_device,
+            "nc_count": instance.cores_per_device,
             **lnc,
             "memory_size": instance_type.chip.memory_bytes,
             "neuron_processes": [user._asdict() for user in users],

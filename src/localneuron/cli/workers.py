@@ -15,20 +15,16 @@ differences.Harmless(
 
 
 def take_cores(count: int, world_size: int, option: str, have_collectives: bool = True) -> Sequence[Core]:
-    is_pinned = settings.RT_VISIBLE_CORES.get() is not None
-    if count > (
-        most := current_simulation().cores.visible_count
-        if is_pinned
-        else len(current_simulation().instance.visible_cores)
-    ):
+    simulation, is_pinned = current_simulation(), settings.RT_VISIBLE_CORES.get() is not None
+    most = simulation.cores.visible_count if is_pinned else len(simulation.instance.visible_cores)
+    if count > most:
         raise DeviceError(
             f"NeuronCore(s) not available - Requested:{count} Available:{most}",
-            cause=f"each worker needs a core, and this {current_simulation().instance.type.name} shows "
-            f"{most}",
+            cause=f"each worker needs a core, and this {simulation.instance.type.name} shows {most}",
             fix=f"Use fewer workers, or choose a larger instance with {settings.INSTANCE.name}.",
         )
     with temporarily(settings.RT_NUM_CORES.name, str(count)):
-        taken = current_simulation().acquire_cores()[:count]
+        taken = simulation.acquire_cores()[:count]
     if have_collectives:
-        rules.check(current_simulation().instance, [core.id for core in taken], world_size, option)
+        rules.check(simulation.instance, [core.id for core in taken], world_size, option)
     return taken

@@ -139,7 +139,7 @@ class Recompiles:
     def __init__(self, bus: EventBus) -> None:
         self._bus, self._steps = bus, 0
         self._families: OrderedDict[int, _Family] = OrderedDict()
-        self._summaries: OrderedDict[str, tuple[_Summary, Hashable]] = OrderedDict()  # By name.
+        self._summaries = OrderedDict[str, tuple[_Summary, Hashable]]()  # With their step parts, by name.
         self._seen: set[str] = set()  # The names of the graphs that have come up since `start_afresh`.
         bus.subscribe(self._forget_growth, events.Step)
 

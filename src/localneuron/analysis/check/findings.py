@@ -83,7 +83,7 @@ def _with_library_fix(finding: Finding, kind: str, entry: Entry, is_minor: bool)
     fix, is_in_library = _library_fix(kind, entry), is_library(_file(entry)) and bool(entry["source"][4:])
     if not is_in_library or kind in ("shape", "growth"):
         yield replace(finding, fix=fix or finding.fix)
-    elif fix:
+    elif fix and not (is_minor and fix == GENERATE_FIXES["static generate"]):  # That one is no small step.
         yield replace(finding, fix=fix, severity=NOTE if is_minor else finding.severity)
     elif not is_minor:
         package = _file(entry).rpartition("-packages" + os.sep)[2].partition(os.sep)[0] or "the library"

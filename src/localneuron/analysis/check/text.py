@@ -139,6 +139,7 @@ def title_of(finding: dict[str, Any]) -> str:
 
 def finding_lines(report: Report) -> Iterator[str]:
     shown: Counter[str] = Counter()
+    previous = None
     for finding in report["findings"]:
         shown[finding["kind"]] += 1
         if shown[finding["kind"]] > _MOST_OF_A_KIND and finding["kind"] != "unsupported":
@@ -151,8 +152,10 @@ def finding_lines(report: Report) -> Iterator[str]:
             if source:
                 yield f"  {label:<7}{place(source)}"
                 yield from [f"         {source['code'][:_LONGEST_CODE]}"] * bool(source["code"])
-        for label in ("cause", "fix"):
-            for number, line in enumerate(finding[label].splitlines()):
+        is_repeat, previous = own and previous == (place(own), finding["fix"]), (place(own), finding["fix"])
+        fix = "The same as above." if is_repeat and finding["fix"] else finding["fix"]
+        for label, words in (("cause", finding["cause"]), ("fix", fix)):
+            for number, line in enumerate(words.splitlines()):
                 yield f"  {'' if number else label + ':':<7}{line.strip()}"
     listed = sum(
         count if kind == "unsupported" else min(count, _MOST_OF_A_KIND) for kind, count in shown.items()

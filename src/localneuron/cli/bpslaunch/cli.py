@@ -113,9 +113,7 @@ def _launch(command: list[str]) -> int:
     role = required(byteps.DMLC_ROLE)
     print(f"BytePS launching {role}", flush=True)
     if role != "worker":
-        from localneuron.libraries.byteps import (
-            roles,  # Here, since a worker's launcher has no use for NumPy.
-        )
+        from localneuron.libraries.byteps import roles  # Late, since a worker's launcher needs no NumPy.
 
         return roles.serve()
     job = Job.from_environment()

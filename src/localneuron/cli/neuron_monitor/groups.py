@@ -68,10 +68,8 @@ class Moment(NamedTuple):
 
     @classmethod
     def now(cls, earlier: "Moment | None" = None) -> "Moment":
-        device, processes = (
-            Snapshot.take(current_simulation().core_table, earlier.device if earlier else None),
-            {},
-        )
+        device = Snapshot.take(current_simulation().core_table, earlier.device if earlier else None)
+        processes = {}
         for process in device.processes.values():
             with suppress(psutil.Error, ValueError):  # It may die at any moment.
                 if process.is_alive:
@@ -246,14 +244,15 @@ def instance_info() -> Table:
 
 
 def neuron_hardware_info() -> Table:
-    chip, size = current_simulation().instance.chip, current_simulation().instance.lnc_size
+    instance = current_simulation().instance
+    chip, size = instance.chip, instance.lnc_size
     return {
         "neuron_device_type": chip.name.lower(),
         "neuron_device_version": f"v{chip.device_version}",
         "neuroncore_version": f"v{chip.core_version}{'d' * (size == 2)}",
-        "neuron_device_count": len(current_simulation().instance.visible_devices),
+        "neuron_device_count": len(instance.visible_devices),
         "neuron_device_memory_size": chip.memory_bytes,
-        "neuroncore_per_device_count": current_simulation().instance.cores_per_device,
+        "neuroncore_per_device_count": instance.cores_per_device,
         "logical_neuroncore_config": size,
         "error": "",
     }

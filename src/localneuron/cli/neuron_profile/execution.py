@@ -58,9 +58,8 @@ def open_neff(path: str) -> Artifact:
     except OSError as error:
         raise InputError(f"Cannot read the NEFF {path}", cause=str(error.strerror)) from None
     compiled = artifact.compiled
-    if not Model(artifact).matches_instance(
-        current_simulation().instance
-    ):  # Whatever the user has not set follows the NEFF.
+    # Whatever the user has not set follows the NEFF.
+    if not Model(artifact).matches_instance(current_simulation().instance):
         os.environ.setdefault(settings.INSTANCE.name, largest_of(compiled.target).name)
         os.environ.setdefault(settings.LOGICAL_NC_CONFIG.name, str(compiled.lnc_size))
     return artifact

@@ -51,9 +51,8 @@ def _tree(memories: Sequence[groups.Table]) -> list[_Branch]:
     devices: dict[int, list[_Branch]] = {}
     per_device = current_simulation().instance.cores_per_device
     for memory in memories:
-        for core, sizes in memory["neuron_runtime_used_bytes"]["usage_breakdown"][
-            "neuroncore_memory_usage"
-        ].items():
+        breakdown = memory["neuron_runtime_used_bytes"]["usage_breakdown"]
+        for core, sizes in breakdown["neuroncore_memory_usage"].items():
             (device, nc), models, rest = divmod(int(core), per_device), [], Counter(sizes)
             for model in memory["loaded_models"]:
                 place = model["subgraphs"]["sg_00"]
@@ -137,21 +136,14 @@ class Screen:
         )
 
     def _cores(self, shown: Sequence[Process], width: int) -> list[Text]:
-        used, cells, per_device = (
-            dict[str, groups.Table](),
-            [],
-            current_simulation().instance.cores_per_device,
-        )
+        instance, used, cells = current_simulation().instance, dict[str, groups.Table](), []
+        per_device = instance.cores_per_device
         for process in shown:
             used |= groups.neuroncore_counters(self.period, process)["neuroncores_in_use"]
-        count = len(current_simulation().instance.visible_devices) * per_device
+        count = len(instance.visible_devices) * per_device
         # Bars are left out where they would push the rest off the screen.
         bar_width = _BAR_WIDTH if count <= 8 * (width // _CELL_WIDTH) else 0
-        for core in (
-            d * per_device + nc
-            for d in current_simulation().instance.visible_devices
-            for nc in range(per_device)
-        ):
+        for core in (d * per_device + nc for d in instance.visible_devices for nc in range(per_device)):
             counters = used.get(str(core), {})
             share, flops = counters.get("neuroncore_utilization", 0), counters.get("flops", 0)
             figure = f"{flops / 1e12:5.2f} TF" if self.shows_flops else f"{share:6.2f}%"
