@@ -9,7 +9,7 @@ import torch
 import torch_neuronx
 from support import EXACT, ROOT, command, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted(page for pattern in ("*.md", "docs/**/*.md", "examples/*.md") for page in ROOT.glob(pattern))
 
 
 def test_the_demo_runs_anywhere_and_leaves_nothing(tmp_path):
@@ -32,7 +32,7 @@ def test_the_compatibility_page_is_the_generated_one():
     assert (ROOT / "docs" / "compatibility.md").read_text() == command("localneuron", "compatibility").stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_between_pages_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text(errors="replace"))
