@@ -12,7 +12,7 @@ import neuronxcc.nki.isa as nisa
 import neuronxcc.nki.language as nl
 import neuronxcc.nki.typing as nt
 from localneuron.errors import DeviceWarning
-from localneuron.kernels import blas
+from localneuron.kernels import replay
 from neuronxcc import nki
 from nki_kernels.tiles import ANYWHERE, both_ways, close, normal, on_tiles, output, simulated
 
@@ -181,9 +181,9 @@ def test_masked_writes_between_overlapping_views():
         np.testing.assert_equal(actual, expected)
 
 
-@pytest.mark.skipif(not blas._controls(), reason="NumPy has another BLAS")
+@pytest.mark.skipif(not replay._blas_controls(), reason="NumPy has another BLAS")
 def test_blas_has_one_thread_only_while_a_kernel_runs():
-    threads, seen = blas._controls()[0], []
+    threads, seen = replay._blas_controls()[0], []
     before = threads()
     with pytest.raises(ZeroDivisionError):
         simulated(lambda x: (seen.append(threads()), 1 / 0), X)

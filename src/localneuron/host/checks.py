@@ -153,10 +153,7 @@ def _conditions(
 
 def _with_flags(graph: Graph, outputs: tuple[Node, ...], found: list[tuple[Check, Node]]) -> Checked:
     flags = [ops.stack([condition for _, condition in found], 0)] if found else []
-    return Checked(
-        Graph(graph.inputs, [*outputs, *flags]),
-        [check for check, _ in found],
-    )
+    return Checked(Graph(graph.inputs, [*outputs, *flags]), [check for check, _ in found])
 
 
 def with_checks(

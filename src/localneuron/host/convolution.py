@@ -6,6 +6,7 @@ A tap is one position of the convolution's kernel, or of the pooling's window.
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 from localneuron.graph import ops
 from localneuron.graph.attributes import ConvDims, DotDims
@@ -25,6 +26,11 @@ def summing_images(rank: int) -> ConvDims:
     """Return the dimension numbers of a channels-last convolution's weight gradient."""
     last, spatial = rank - 1, tuple(range(1, rank - 1))
     return ConvDims((last, 0, *spatial), (last, 0, *spatial), (last - 1, last, *range(last - 1)))
+
+
+def _strided_slice(x: Node, starts: Sequence[int], counts: Sequence[int], steps: Sequence[int]) -> Node:
+    limits = [at + (count - 1) * step + 1 for at, count, step in zip(starts, counts, steps, strict=True)]
+    return ops.slice_(x, starts, limits, steps)
 
 
 def channels_last_convolution(node: Node) -> Node | None:
@@ -88,8 +94,7 @@ def matmul_for_each_tap(node: Node) -> Node:
 
     def under(position: tuple[int, ...]) -> Node:
         starts = (0, *(p * step for p, step in zip(position, node.attrs["window_strides"], strict=True)), 0)
-        limits = [at + (count - 1) * step + 1 for at, count, step in zip(starts, counts, steps, strict=True)]
-        return ops.slice_(x, starts, limits, steps)
+        return _strided_slice(x, starts, counts, steps)
 
     def summed(columns: Node) -> Node:
         if groups == 1:
@@ -116,12 +121,7 @@ def padded(node: Node, x: Node) -> Node:
 def _under_tap(node: Node, x: Node, tap: tuple[int, ...], shape: Shape) -> Node:
     """Return the elements of padded `x` that one tap multiplies, one for each output position."""
     starts = (0, *(t * step for t, step in zip(tap, node.attrs["rhs_dilation"], strict=True)), 0)
-    strides = (1, *node.attrs["window_strides"], 1)
-    counts = (*shape[:-1], x.shape[-1])
-    limits = [
-        start + (count - 1) * stride + 1 for start, count, stride in zip(starts, counts, strides, strict=True)
-    ]
-    return ops.slice_(x, starts, limits, strides)
+    return _strided_slice(x, starts, (*shape[:-1], x.shape[-1]), (1, *node.attrs["window_strides"], 1))
 
 
 def _pointwise(node: Node, x: Node, kernel: Node, shape: Shape) -> Node:
@@ -180,12 +180,8 @@ def is_small_pooling(node: Node) -> bool:
     if node.op != "reduce_window" or node.attrs.get("combiner") not in ("add", "maximum"):
         return False
     (x, start), window = node.operands, node.attrs["window_dimensions"]
-    if (
-        x.dtype != "f32"
-        or x.size < _FEWEST_ELEMENTS
-        or not node.size
-        or set(node.attrs.get("base_dilations", ())) - {1}
-    ):
+    is_dilated = set(node.attrs.get("base_dilations", ())) - {1}
+    if x.dtype != "f32" or x.size < _FEWEST_ELEMENTS or not node.size or is_dilated:
         return False
     is_plain = ops.splat_value(start) == ops.identity_of(node.attrs["combiner"], "f32")
     return (
@@ -206,8 +202,7 @@ def combined_taps(node: Node) -> Node:
 
     def under(tap: tuple[int, ...]) -> Node:
         starts = [at * step for at, step in zip(tap, dilations, strict=True)]
-        limits = [at + (n - 1) * step + 1 for at, n, step in zip(starts, node.shape, strides, strict=True)]
-        return ops.slice_(x, starts, limits, strides)
+        return _strided_slice(x, starts, node.shape, strides)
 
     taps = itertools.product(*map(range, attrs["window_dimensions"]))
     return functools.reduce(functools.partial(ops.binary, combiner), map(under, taps))

@@ -48,11 +48,8 @@ def hoist(graph: Graph, fixed: Collection[int]) -> Split:
     def is_worth_keeping(node: Node) -> bool:
         if node not in weight_bytes or node.is_tuple or node.op in _FREE_TO_RECOMPUTE:
             return False
-        if (
-            node.op == "reshape"
-            or ops.splat_value(node) is not None
-            or (node.size == 1 and not weight_bytes[node])
-        ):
+        is_constant_scalar = node.size == 1 and not weight_bytes[node]
+        if node.op == "reshape" or is_constant_scalar or ops.splat_value(node) is not None:
             return False
         return node.type.nbytes <= room_for(weight_bytes[node])
 

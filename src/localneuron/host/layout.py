@@ -101,10 +101,8 @@ def _respaced(node: Node) -> Node | None:
         return None
     if node.rank < 3 or node.shape[:2] != x.shape[:2]:
         return None
-    outer, shape = (
-        (0, node.rank - 1, *range(1, node.rank - 1)),
-        (node.shape[0], *node.shape[2:], node.shape[1]),
-    )
+    outer = (0, node.rank - 1, *range(1, node.rank - 1))
+    shape = (node.shape[0], *node.shape[2:], node.shape[1])
     if node.op == "reshape":
         return ops.transpose(ops.reshape(x.operands[0], shape), outer)
     dims = node.attrs["broadcast_dimensions"]

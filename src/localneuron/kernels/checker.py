@@ -62,22 +62,6 @@ differences.Matched(
 )
 
 
-def _check_limits(report: Reporter, instruction: Instruction, chip: Chip) -> None:
-    if instruction.engine in (DMA, FREE) or instruction.op == "seed":
-        return
-    elements = 0
-    for x in (*instruction.srcs, *instruction.dsts):
-        if type(x) is Access and (buffer := x.buffer).space != HBM:
-            row = buffer.row
-            elements += row
-            is_small = row <= (MOVING_COLUMNS if buffer.space == PSUM else _MOST_COLUMNS)
-            if not (is_small and x.offset < row and x.strides == (row, 1)) or buffer.address:
-                _check_partitions(report, instruction, x)
-                _check_free_axes(report, instruction, x)
-    if elements > _SURELY_FITTING:
-        _check_room(report, instruction, partition_bytes(chip.engines))
-
-
 def _check_partitions(report: Reporter, instruction: Instruction, x: Access) -> None:
     if x.gathers or not x.size:
         return
@@ -310,11 +294,23 @@ class Checker:
         self._overlaps: _Overlaps | None = None
 
     def check_limits(self, instruction: Instruction) -> None:
-        _check_limits(self._report, instruction, self._chip)
+        if instruction.engine in (DMA, FREE) or instruction.op == "seed":
+            return
+        elements = 0
+        for x in (*instruction.srcs, *instruction.dsts):
+            if type(x) is Access and (buffer := x.buffer).space != HBM:
+                row = buffer.row
+                elements += row
+                is_small = row <= (MOVING_COLUMNS if buffer.space == PSUM else _MOST_COLUMNS)
+                if not (is_small and x.offset < row and x.strides == (row, 1)) or buffer.address:
+                    _check_partitions(self._report, instruction, x)
+                    _check_free_axes(self._report, instruction, x)
+        if elements > _SURELY_FITTING:
+            _check_room(self._report, instruction, partition_bytes(self._chip.engines))
 
     def add(self, instruction: Instruction, allocates_directly: bool) -> list[Instruction]:
         """Return what must run: `instruction`, after any copies between tiles that share addresses."""
-        _check_limits(self._report, instruction, self._chip)
+        self.check_limits(instruction)
         instructions = [instruction]
         if allocates_directly:
             self._overlaps = self._overlaps or _Overlaps(self._chip.engines)

@@ -21,7 +21,7 @@ _OPERATOR_PASSES = {"divide": 8, "fmod": 8, "mod": 8, "power": 8, "reciprocal": 
 _PACKED = frozenset({"add", "multiply", "subtract"})
 
 
-def _tensor_cycles(instruction: Instruction, tiles: list[Access], engines: Engines) -> float:
+def _tensor_cycles(instruction: Instruction, tiles: list[Access]) -> float:
     first = tiles[0]
     if instruction.op == "transpose":
         return max(first.shape[0], min(_INTERVAL, first.columns))
@@ -58,7 +58,7 @@ def cycles(instruction: Instruction, engine: str, engines: Engines) -> float:
     """Return the cycles for which the instruction keeps `engine` busy."""
     tiles = [x for x in instruction.srcs if type(x) is Access]
     if engine == TENSOR:
-        return _tensor_cycles(instruction, tiles, engines)
+        return _tensor_cycles(instruction, tiles)
     written = instruction.dsts[0] if instruction.dsts else None
     every = [*tiles, written] if written else tiles
     columns = (

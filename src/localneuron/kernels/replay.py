@@ -1,27 +1,62 @@
 """Compute a kernel's values with one NumPy call for each instruction, and report problems in those values."""
 
+import ctypes
+import importlib
 import itertools
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from localneuron import differences
 from localneuron.errors import NotBuiltError, Source, warn
-from localneuron.kernels import blas, functions
+from localneuron.kernels import functions
 from localneuron.kernels.formats import INTEGERS, STORAGE, cast
-from localneuron.kernels.ir import (
-    HBM,
-    TENSOR,
-    Access,
-    Buffer,
-    Instruction,
-    Kernel,
-    in_order,
-    last_uses,
-)
+from localneuron.kernels.ir import HBM, TENSOR, Access, Buffer, Instruction, Kernel, in_order, last_uses
 from localneuron.kernels.memory import POISON, Memory, Refusal, holds, simulator_index_error
 from localneuron.kernels.semantics import OPERATIONS, Bits, EngineState, activation_input
+from localneuron.locks import fork_safe
+
+_blas_lock = fork_safe(threading.Lock())
+_earlier_threads: list[int] = []  # For each kernel that is running, the threads that it found.
+
+
+@cache
+def _blas_controls() -> tuple[Any, Any] | None:
+    """Return OpenBLAS's getter and setter of the thread count, or None if NumPy uses another BLAS."""
+    try:
+        library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+    except (ImportError, OSError):
+        return None
+    for name in ("scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads64_", "openblas_{}_num_threads"):
+        if hasattr(library, name.format("set")):
+            return getattr(library, name.format("get")), getattr(library, name.format("set"))
+    return None
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep NumPy's BLAS on one thread while a kernel runs.
+
+    A tile's product is too small to share. On a busy machine the threads wait a whole time slice for each
+    other, which made a replay forty times slower.
+    """
+    if (controls := _blas_controls()) is None:
+        yield
+        return
+    get_threads, set_threads = controls
+    with _blas_lock:
+        _earlier_threads.append(get_threads())
+        set_threads(1)
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            set_threads(_earlier_threads.pop())  # Whichever ends last gets what the first one found.
+
 
 _OUT_OF_RANGE = differences.WrongResult(
     "An activation whose input is outside its valid range gives an invalid result. The device's is not "
@@ -255,7 +290,7 @@ def replay(
     with np.errstate(all="ignore"):
         for access, array in zip(kernel.inputs, arrays, strict=True):
             interpreter.memory.lend(access.buffer, array.astype(STORAGE[access.dtype], copy=False))
-    with blas.one_thread():
+    with one_blas_thread():
         for position, (instance, instruction) in enumerate(in_order(kernel.instances)):
             interpreter.execute(instruction, instance)
             for buffer in dying.get(position, ()):

@@ -9,25 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from localneuron.errors import Source
-from localneuron.kernels import costs
-from localneuron.kernels.ir import (
-    DMA,
-    EITHER,
-    FREE,
-    GPSIMD,
-    HBM,
-    PSUM,
-    SBUF,
-    SCALAR,
-    TENSOR,
-    VECTOR,
-    Access,
-    Buffer,
-    Instruction,
-    Kernel,
-    in_order,
-    last_uses,
-)
+from localneuron.kernels import costs, ir
+from localneuron.kernels.ir import DMA, EITHER, FREE, GPSIMD, HBM, PSUM, SBUF, SCALAR, TENSOR, VECTOR
 from localneuron.targets.calibration import UNFITTED
 from localneuron.targets.chips import PARTITIONS, Chip
 from localneuron.targets.fitted import FITTED
@@ -149,19 +132,19 @@ class _TileAllocator:
     def __init__(self, capacity: int, unit: int) -> None:
         self.capacity, self.unit = capacity, unit
         self.free = deque([(capacity, 0.0)])  # With the time from which each piece is.
-        self.resident: OrderedDict[Buffer, int] = OrderedDict()  # The least recently used comes first.
+        self.resident: OrderedDict[ir.Buffer, int] = OrderedDict()  # The least recently used comes first.
         self.available = capacity
 
-    def size(self, buffer: Buffer) -> int:
+    def size(self, buffer: ir.Buffer) -> int:
         # The compiler splits a tile that is too large to keep whole.
         return min(-(-buffer.row_bytes // self.unit) * self.unit, self.capacity // 2)
 
-    def release(self, buffer: Buffer, time: float) -> None:
+    def release(self, buffer: ir.Buffer, time: float) -> None:
         if size := self.resident.pop(buffer, 0):
             self.free.append((size, time))
             self.available += size
 
-    def take(self, buffer: Buffer) -> float:
+    def take(self, buffer: ir.Buffer) -> float:
         wanted, ready = min(self.size(buffer), self.available), 0.0
         self.resident[buffer] = wanted
         self.available -= wanted
@@ -188,7 +171,7 @@ class _Core:
         self.placed = {SBUF: _AccessTimes(), PSUM: _AccessTimes()}
         self.recent: OrderedDict[tuple, float] = OrderedDict()  # When each result was ready.
 
-    def _spill(self, buffer: Buffer, ready: float, source: Source | None, is_store: bool) -> float:
+    def _spill(self, buffer: ir.Buffer, ready: float, source: Source | None, is_store: bool) -> float:
         """Schedule a spill or a reload, and return its end. PSUM spills to SBUF, and SBUF to HBM."""
         if buffer.space == PSUM:
             lane, seconds, nbytes = VECTOR, buffer.row / self.engines.vector_hz, 0
@@ -202,7 +185,7 @@ class _Core:
         self.timeline.spilled_bytes += nbytes
         return start + seconds
 
-    def _make_resident(self, buffer: Buffer, instruction: Instruction) -> None:
+    def _make_resident(self, buffer: ir.Buffer, instruction: ir.Instruction) -> None:
         pool = self.pools[buffer.space]
         if pool.available < pool.size(buffer):
             needed = {access.buffer for access in instruction.accesses()}
@@ -217,7 +200,7 @@ class _Core:
             ready = self._spill(buffer, max(ready, self.regions[buffer].last()), instruction.source, False)
         self.regions[buffer] = _AccessTimes(ready)
 
-    def _locate(self, access: Access, instruction: Instruction) -> tuple[_AccessTimes, tuple[int, int]]:
+    def _locate(self, access: ir.Access, instruction: ir.Instruction) -> tuple[_AccessTimes, tuple[int, int]]:
         buffer = access.buffer
         if buffer.space == HBM:
             if buffer not in self.regions:
@@ -233,7 +216,7 @@ class _Core:
             self._make_resident(buffer, instruction)
         return self.regions[buffer], (low, high)
 
-    def run(self, instruction: Instruction) -> None:
+    def run(self, instruction: ir.Instruction) -> None:
         ready, engine, source = 0.0, instruction.engine, instruction.source
         first = instruction.dsts[0] if instruction.dsts else None
         is_new = first and not first.buffer.address and first.buffer not in self.regions
@@ -266,7 +249,7 @@ class _Core:
             regions.note(span, end, True)
         self.timeline.seconds = max(self.timeline.seconds, end)
 
-    def _issue(self, instruction: Instruction, ready: float) -> float:
+    def _issue(self, instruction: ir.Instruction, ready: float) -> float:
         """Schedule the instruction on its engine, and return when its result can be used."""
         engine, nbytes, is_store = instruction.engine, 0, False
         if engine == DMA:
@@ -279,28 +262,18 @@ class _Core:
             seconds = costs.cycles(instruction, engine, self.engines) / self.clocks[engine]
             latency = _LATENCY_CYCLES / self.clocks[engine]
         start = self.lanes[engine].reserve(ready, seconds)
-        flops = costs.flops(instruction)
+        op, source, flops = instruction.op, instruction.source, costs.flops(instruction)
         self.timeline.slots.append(
-            Slot(
-                instruction.op,
-                engine,
-                self.number,
-                start,
-                seconds,
-                instruction.source,
-                nbytes,
-                flops,
-                is_store,
-            )
+            Slot(op, engine, self.number, start, seconds, source, nbytes, flops, is_store)
         )
         return start + seconds + latency
 
-    def release(self, buffer: Buffer) -> None:
+    def release(self, buffer: ir.Buffer) -> None:
         if (regions := self.regions.pop(buffer, None)) and buffer.space != HBM:
             self.pools[buffer.space].release(buffer, regions.last())
 
 
-def schedule(kernel: Kernel, chip: Chip, lnc_size: int = 1) -> Timeline:
+def schedule(kernel: ir.Kernel, chip: Chip, lnc_size: int = 1) -> Timeline:
     """Return the kernel's predicted timeline on `chip`."""
     key = "timeline", chip.core_version, lnc_size
     if key not in kernel.memo:
@@ -308,11 +281,11 @@ def schedule(kernel: Kernel, chip: Chip, lnc_size: int = 1) -> Timeline:
     return kernel.memo[key]
 
 
-def _schedule(kernel: Kernel, chip: Chip, lnc_size: int) -> Timeline:
-    timeline, dying = Timeline(), last_uses(kernel)
+def _schedule(kernel: ir.Kernel, chip: Chip, lnc_size: int) -> Timeline:
+    timeline, dying = Timeline(), ir.last_uses(kernel)
     regions: dict[Any, _AccessTimes] = {}
     cores = [_Core(number, chip, timeline, regions) for number in range(lnc_size)]
-    for position, (instance, instruction) in enumerate(in_order(kernel.instances)):
+    for position, (instance, instruction) in enumerate(ir.in_order(kernel.instances)):
         core = cores[kernel.instances[instance].core % lnc_size]
         core.run(instruction)
         for buffer in dying.get(position, ()):

@@ -19,9 +19,9 @@ from localneuron.frontends.nki.core.tensors import Tensor
 from localneuron.frontends.nki.core.trace import Storage, Trace, activate, refuse
 from localneuron.frontends.nki.language.loops import spmd_dim
 from localneuron.frontends.nki.signatures import note_hint
-from localneuron.kernels import blas, ir
+from localneuron.kernels import ir
 from localneuron.kernels.errors import KernelError, listed
-from localneuron.kernels.replay import Interpreter
+from localneuron.kernels.replay import Interpreter, one_blas_thread
 from localneuron.targets.chips import Chip
 
 differences.Matched("In simulation a kernel may return a tile in SBUF or PSUM.", "public client")
@@ -187,11 +187,8 @@ class _Recorder:
     def _check_outputs(self, outputs: list[Tensor]) -> None:
         given, returned = [x.storage for x in self.tensors], [x.storage for x in outputs]
         for position, storage in enumerate(given):
-            if (
-                self.parameters[position][1]
-                and storage not in returned
-                and self.call.options.get("kernel_return")
-            ):
+            _, is_mutable = self.parameters[position]
+            if is_mutable and storage not in returned and self.call.options.get("kernel_return"):
                 refuse(
                     f"Mutable kernel parameter not returned by `return` statement: `{storage.name}`",
                     cause="a framework learns of the new value only through the kernel's results",
@@ -249,7 +246,7 @@ def record(call: Call, most_instructions: float = math.inf) -> Recording:
         return recorder.finish(recorder.run(most_instructions))
 
 
-@blas.one_thread()
+@one_blas_thread()
 def simulate(
     call: Call, arrays: Sequence[np.ndarray], keeps_fp32: bool
 ) -> tuple[Recording, list[np.ndarray]]:

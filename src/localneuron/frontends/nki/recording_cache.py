@@ -16,19 +16,9 @@ import numpy as np
 from localneuron.errors import is_internal
 from localneuron.frontends.nki.recording import Call, Recording, record
 
-_PLAIN = (
-    type(None),
-    int,
-    float,
-    str,
-    bytes,
-    range,
-    enum.Enum,
-    np.dtype,
-    np.generic,
-    np.ufunc,
-    BuiltinFunctionType,
-)
+_PYTHON_VALUES = type(None), int, float, str, bytes, range, enum.Enum, BuiltinFunctionType
+_IMMUTABLE = *_PYTHON_VALUES, np.dtype, np.generic, np.ufunc
+_LIBRARIES = frozenset({"builtins", "localneuron", "math", "ml_dtypes", "neuronxcc", "numpy"})
 _MOST_VALUES = 5000
 _LARGEST_ARRAY_BYTES = 2**20
 _MOST_INSTRUCTIONS = 400_000
@@ -49,14 +39,7 @@ def _names(code: CodeType) -> tuple[str, ...]:
 
 def _is_library(value: Any) -> bool:
     module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    return str(module).partition(".")[0] in (
-        "builtins",
-        "localneuron",
-        "math",
-        "ml_dtypes",
-        "neuronxcc",
-        "numpy",
-    )
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 class _KeyBuilder:
@@ -69,7 +52,7 @@ class _KeyBuilder:
         self._left -= 1
         if self._left < 0:
             raise _Uncacheable
-        if isinstance(value, _PLAIN):
+        if isinstance(value, _IMMUTABLE):
             return type(value), repr(value)
         if isinstance(value, list | tuple | set | frozenset):
             return type(value), *(self.state(item, names) for item in value)

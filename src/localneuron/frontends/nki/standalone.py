@@ -106,10 +106,8 @@ def _save(simulation: Simulation, call: Call, kernel: Kernel) -> None:
         _write(folder / neff, artifact.data, keeps_old)
     if not trace:
         return
-    profile, nth = (
-        timeline.of_neff(artifact.neff, simulation.instance.type),
-        options.get("profile_nth", 1),
-    )
+    profile = timeline.of_neff(artifact.neff, simulation.instance.type)
+    nth = options.get("profile_nth", 1)
     data, path = ntff.encode(profile), folder / trace
     for execution in range(nth, max(options.get("num_execs") or nth, nth) + 1, nth):
         name = path.name if execution == 1 else f"{path.stem}_exec_{execution}{path.suffix}"

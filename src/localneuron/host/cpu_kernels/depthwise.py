@@ -37,10 +37,8 @@ class Depthwise(EpilogueKernel):
             row = task * block + index
             self.inputs.list_runs(table, buffers[0], code.constant(0), row, size)
             for column in code.range(columns, lanes):
-                total, place = (
-                    Variable(code.constant(0, self.processor.floats)),
-                    self.place(buffers, row, column),
-                )
+                total = Variable(code.constant(0, self.processor.floats))
+                place = self.place(buffers, row, column)
                 for first in code.range(taps, unrolled):
                     part = code.constant(0, self.processor.floats)
                     for tap in (first + number for number in range(unrolled)):
@@ -69,10 +67,8 @@ class DepthwiseGradient(CpuKernel):
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
         (blocks, taps, width), channels = self.type.shape, self.inputs.channels
         lanes, floats, unrolled = self.processor.lanes, self.processor.floats, _unrolled(taps)
-        table, sums = (
-            code.allocate(f"[{_PIECE_ROWS * taps} x ptr]"),
-            buffers[2] + task * (taps * width * WORD),
-        )
+        table = code.allocate(f"[{_PIECE_ROWS * taps} x ptr]")
+        sums = buffers[2] + task * (taps * width * WORD)
         for offset in code.range(taps * width, lanes):
             (sums + offset * WORD).store(code.constant(0, floats))
         for start in code.range((self.rows - task * _BLOCK_ROWS).at_most(_BLOCK_ROWS), _PIECE_ROWS):

@@ -223,11 +223,8 @@ def _attention_from(graph: Graph, scores: Node) -> Region | None:
         return None
     (mixed,) = graph.users[weights]
     is_matmul = is_stacked_matmul(mixed) and is_candidate(mixed) and mixed.operands[0] is weights
-    return (
-        region
-        if is_matmul and (weights.size, weights.shape[-2:]) == (scores.size, scores.shape[-2:])
-        else None
-    )
+    keeps_shape = (weights.size, weights.shape[-2:]) == (scores.size, scores.shape[-2:])
+    return region if is_matmul and keeps_shape else None
 
 
 def fuse_attention(graph: Graph, selector: KernelSelector) -> Graph:
@@ -240,14 +237,10 @@ def fuse_attention(graph: Graph, selector: KernelSelector) -> Graph:
     def build(region: Region, new: Mapping[Node, Node]) -> dict[Node, Node]:
         scores, (mixed,) = region.nodes[0], graph.users[region.nodes[-1]]
         first, second = selector.matmul(new[scores], None), selector.matmul(new[mixed], None)
-        scoring, mixing = (None if node is None else cpu_kernel_of(node) for node in (first, second))
-        if (
-            first is None
-            or second is None
-            or not isinstance(scoring, Matmul)
-            or not isinstance(mixing, Matmul)
-        ):
+        if first is None or second is None:
             return {}
+        scoring, mixing = cpu_kernel_of(first), cpu_kernel_of(second)
+        assert isinstance(scoring, Matmul) and isinstance(mixing, Matmul)
         formula, inputs, _ = region.formula(new, scores)
         # The weights are stored in the type that the second product reads.
         terms = (*formula.terms, Term("convert", mixing.input_dtype, (formula.results[0].term,)))

@@ -26,10 +26,8 @@ def _target_machine() -> Any:
 @cache
 def _compiler() -> tuple[Any, Any, Any]:
     """Return a target machine, a pass builder and an engine. The engine owns a second target machine."""
-    machine, engine = (
-        _target_machine(),
-        binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine()),
-    )
+    machine = _target_machine()
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine())
     return machine, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()), engine
 
 

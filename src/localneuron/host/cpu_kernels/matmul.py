@@ -58,11 +58,9 @@ class Pack(CpuKernel):
         )
         height = words if is_transposed else max(lanes, _TASK_WORDS // (width * lanes))
         across, down = ceil_div(strips, width), ceil_div(words, height)
-        batch, first_strip, first_word = (
-            task // (across * down),
-            task // down % across * width,
-            task % down * height,
-        )
+        batch = task // (across * down)
+        first_strip = task // down % across * width
+        first_word = task % down * height
         matrix = buffers[0] + offset_along(self.batch, batch) * itemsize(self.stored_dtype)
         for index in code.range((strips - first_strip).at_most(width)):
             strip = first_strip + index
@@ -187,10 +185,8 @@ class Matmul(EpilogueKernel):
 
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
         height = self._tile[0]
-        tiles, most = (
-            ceil_div(self.rows, height),
-            min(_MOST_BLOCK_ROWS, _MOST_RUNS // self.inputs.pointers) // height,
-        )
+        tiles = ceil_div(self.rows, height)
+        most = min(_MOST_BLOCK_ROWS, _MOST_RUNS // self.inputs.pointers) // height
         wanted = max(
             ceil_div(tiles, most), ceil_div(_TASKS_FOR_EACH_THREAD * threads, self.batches * self.panels)
         )

@@ -115,10 +115,8 @@ class RowReduction(CpuKernel):
     formula: Formula
 
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
-        writer, block = (
-            RowWriter(self.formula, self.processor),
-            ceil_div(_TASK_ELEMENTS, self.formula.columns),
-        )
+        writer = RowWriter(self.formula, self.processor)
+        block = ceil_div(_TASK_ELEMENTS, self.formula.columns)
         with scratch(code, writer.scratch_bytes) as spare:
             for row in code.range((self.rows - task * block).at_most(block)):
                 writer.write(buffers, task * block + row, spare)

@@ -108,10 +108,8 @@ class KernelSelector:
             return None
         if x.dtype != y.dtype and views.stride_of(_matrix_view(x, *sides[0], True)[3]) != 1:
             y = ops.convert(y, "f32")  # The rows are packed too, and must have as many words.
-        (stored, batch, rows, along), right = (
-            _matrix_view(x, *sides[0], True),
-            _matrix_view(y, *sides[1], False),
-        )
+        (stored, batch, rows, along) = _matrix_view(x, *sides[0], True)
+        right = _matrix_view(y, *sides[1], False)
         packed, packed_batch = _packed(processor, *right)
         counts = views.size_of(batch), views.size_of(rows), views.size_of(right[2])
         if counts[2] < _FEWEST_COLUMNS or not self._is_worth_packing(packed, counts[1], weight_bytes):
@@ -263,10 +261,8 @@ def is_candidate(node: Node) -> bool:
     elif sums_images(node):
         depth = y.size // node.shape[-1]
     else:
-        depth, is_plain = (
-            y.size // node.shape[-1],
-            node.attrs["dimension_numbers"] == channels_last(node.rank),
-        )
+        depth = y.size // node.shape[-1]
+        is_plain = node.attrs["dimension_numbers"] == channels_last(node.rank)
         is_plain = is_plain and node.attrs["batch_group_count"] == 1 and "window_reversal" not in node.attrs
         if not is_plain or math.prod(y.shape[:-2]) > _MOST_TAPS:
             return False

@@ -63,10 +63,8 @@ def store_part(address: Value, value: Value, count: Value | None) -> None:
     with code.when(is_part.equals(0)):  # Some processors are slow at any store with a mask.
         address.store(value)
     with code.when(is_part):
-        name, mask = (
-            f"llvm.masked.store.v{value.lanes}{value.element}.p0",
-            first_lanes(code, value.lanes, count),
-        )
+        name = f"llvm.masked.store.v{value.lanes}{value.element}.p0"
+        mask = first_lanes(code, value.lanes, count)
         code.call("void", name, value, address, code.constant(2, "i32"), mask)
 
 

@@ -25,8 +25,7 @@ from localneuron.frontends.torch.tracing.binding import check_argument
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.host import xla
 from localneuron.host.executables import ExecutableCache
-from localneuron.host.program import Weight
-from localneuron.host.spill import Spill
+from localneuron.host.program import Spill, Weight
 from localneuron.libraries import dry_run
 from localneuron.simulations import current_simulation
 from localneuron.targets.chips import FIXED_CODE_BYTES

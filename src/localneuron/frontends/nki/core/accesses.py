@@ -133,11 +133,7 @@ def read(trace: Trace, tensor: Tensor, region: Region | None = None) -> Access:
 
 
 def written(
-    trace: Trace,
-    tensor: Tensor,
-    region: Region | None = None,
-    how: str = STORE,
-    is_fill: bool = False,
+    trace: Trace, tensor: Tensor, region: Region | None = None, how: str = STORE, is_fill: bool = False
 ) -> Access:
     """Return an access that writes to `tensor`."""
     storage = tensor.storage

@@ -177,8 +177,7 @@ def transfer(
     dst: Tensor, src: Any, mask: Any, api: str, skips: bool = False, combine: str | None = None
 ) -> None:
     """Record a DMA to a known destination. The shapes may differ if the numbers of elements agree."""
-    trace = current()
-    dst = dst.reshape(dst.sizes + (1,) * (2 - len(dst.sizes))) if len(dst.sizes) < 2 else dst
+    trace, dst = current(), dst.at_least_2d()
     if type(src) is not Tensor:
         src = emit.tile_or_number(src, "value", api)
     if type(src) is Tensor and src.sizes != dst.sizes:

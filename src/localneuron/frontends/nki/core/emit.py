@@ -22,22 +22,10 @@ from localneuron.frontends.nki.core.masks import (
 from localneuron.frontends.nki.core.tensors import Tensor, too_many_partitions
 from localneuron.frontends.nki.core.trace import INDEX_TABLE, Storage, Trace, current, refuse
 from localneuron.graph.types import Shape
+from localneuron.kernels import ir
 from localneuron.kernels.errors import KernelError, KernelTypeError, listed
 from localneuron.kernels.formats import STORAGE
-from localneuron.kernels.ir import (
-    EITHER,
-    FREE,
-    GPSIMD,
-    HBM,
-    PSUM,
-    SBUF,
-    TENSOR,
-    VECTOR,
-    Access,
-    Buffer,
-    Instruction,
-    dense_strides,
-)
+from localneuron.kernels.ir import EITHER, FREE, GPSIMD, HBM, PSUM, SBUF, TENSOR, VECTOR
 from localneuron.targets.chips import PARTITIONS
 from localneuron.targets.scratchpads import MOVING_COLUMNS
 
@@ -49,11 +37,13 @@ class PendingInstruction:
 
     __slots__ = ("claim", "combine", "instruction", "is_typed", "region", "result", "space")
 
-    def __init__(self, instruction: Instruction, result: Storage, region: Region | None, space: str) -> None:
+    def __init__(
+        self, instruction: ir.Instruction, result: Storage, region: Region | None, space: str
+    ) -> None:
         self.instruction, self.result, self.region = instruction, weakref.ref(result), region
         self.space = space  # That its engine can write to.
         self.is_typed = False  # The kernel named the result's type.
-        self.claim: Access | None = None
+        self.claim: ir.Access | None = None
         self.combine: str | None = None
 
     def commit(self, trace: Trace) -> None:
@@ -64,19 +54,19 @@ class PendingInstruction:
         if self.result() is None and not (self.is_typed and own.dtype != claim.dtype):
             op, engine, dsts, srcs, params, source, keep, _ = instruction
             return trace.emit(
-                Instruction(op, engine, (claim, *dsts[1:]), srcs, params, source, keep, self.combine)
+                ir.Instruction(op, engine, (claim, *dsts[1:]), srcs, params, source, keep, self.combine)
             )
         # The result has a name of its own too, or is rounded on its way.
         trace.checker.check_limits(instruction._replace(dsts=(claim,), srcs=()))
         trace.emit(instruction)
         keep = self.region.keep if self.region else None
-        trace.emit(Instruction("copy", FREE, (claim,), (own,), (), instruction.source, keep, self.combine))
+        trace.emit(ir.Instruction("copy", FREE, (claim,), (own,), (), instruction.source, keep, self.combine))
 
 
 def new_tile(trace: Trace, shape: Shape, dtype: str, space: str, source: Source | None) -> Tensor:
     if shape[0] > PARTITIONS:
         raise too_many_partitions(shape[0])
-    return Tensor(Storage(trace, space, dtype, shape, source), dtype, 0, shape, dense_strides(shape))
+    return Tensor(Storage(trace, space, dtype, shape, source), dtype, 0, shape, ir.dense_strides(shape))
 
 
 def produce(
@@ -90,7 +80,7 @@ def produce(
     *,
     dtype: Any = None,
     space: str = ANYWHERE,
-    also: Sequence[Access | None] = (),
+    also: Sequence[ir.Access | None] = (),
     keep: Any = None,
 ) -> Tensor:
     """Emit an instruction whose result is a new tile, of `dtype` if it is given and else of `format`.
@@ -109,23 +99,23 @@ def produce(
             return tile
         offset = shifted((0, tile.strides), region.box)[0]
         shape, keep = tuple([end - first for first, end in region.box]), keep or region.keep
-    own = Access(storage.buffer(trace), format, offset, shape, tile.strides)
+    own = ir.Access(storage.buffer(trace), format, offset, shape, tile.strides)
     if storage.row > MOVING_COLUMNS:
         accesses.check_size(trace, own)
     trace.pending = PendingInstruction(
-        Instruction(op, engine, (own, *also), tuple(srcs), params, source, keep), storage, region, space
+        ir.Instruction(op, engine, (own, *also), tuple(srcs), params, source, keep), storage, region, space
     )
     trace.pending.is_typed = dtype is not None
     return tile
 
 
 def perform(
-    op: str, engine: str, dsts: Sequence[Access], srcs: Sequence[Any], params: tuple = (), **more: Any
+    op: str, engine: str, dsts: Sequence[ir.Access], srcs: Sequence[Any], params: tuple = (), **more: Any
 ) -> None:
     """Emit an instruction whose destinations are known."""
     trace = current()
     trace.flush()
-    trace.emit(Instruction(op, engine, tuple(dsts), tuple(srcs), params, trace.source(), **more))
+    trace.emit(ir.Instruction(op, engine, tuple(dsts), tuple(srcs), params, trace.source(), **more))
 
 
 def on_chip(value: Any, name: str, api: str, is_dynamic: bool = False) -> Tensor:
@@ -252,7 +242,7 @@ def fit_to_shape(tile: Tensor, shape: Shape) -> Tensor | None:
 
 def engine_operand(
     trace: Trace, tile: Tensor, shape: Shape, region: Region | None, may_use_psum: bool = True
-) -> Access:
+) -> ir.Access:
     """Return a tile as an engine's operand. A single row is first broadcast on the tensor engine."""
     view: Any = tile if tile.sizes == shape else fit_to_shape(tile, shape)
     access = accesses.read(trace, view, region)
@@ -266,12 +256,12 @@ def engine_operand(
         return access._replace(shape=shape)
     columns = math.prod(shape[1:])
     space = PSUM if may_use_psum and columns <= MOVING_COLUMNS else SBUF
-    rows = Access(
-        Buffer(space, access.dtype, shape[0], columns, trace.source()),
+    rows = ir.Access(
+        ir.Buffer(space, access.dtype, shape[0], columns, trace.source()),
         access.dtype,
         0,
         shape,
-        dense_strides(shape),
+        ir.dense_strides(shape),
     )
     perform("broadcast", TENSOR, [rows], [access._replace(shape=free)])
     return rows
@@ -297,7 +287,7 @@ def elementwise(
         engine_operand(trace, x, shape, region, engine != GPSIMD) if type(x) is Tensor else x
         for x in operands
     ]
-    if srcs and type(first := srcs[0]) is Access:
+    if srcs and type(first := srcs[0]) is ir.Access:
         cut = tuple([end - start for start, end in region.box]) if region else shape
         if first.shape != cut:
             steps = tuple(
@@ -350,7 +340,7 @@ def constant(array: np.ndarray, format: str, space: str = HBM) -> Tensor:
     storage = Storage(trace, space, format, array.shape, trace.source())
     storage.is_immutable = storage.is_written = True
     storage.buffer(trace).data = array.astype(STORAGE[format]).tobytes()
-    return Tensor(storage, format, 0, array.shape, dense_strides(array.shape))
+    return Tensor(storage, format, 0, array.shape, ir.dense_strides(array.shape))
 
 
 def is_static(view: Tensor) -> bool:

@@ -101,17 +101,8 @@ class Tensor:
     """A tensor in HBM or on chip. On chip, `blocks` leading axes choose a tile, then partitions follow."""
 
     __slots__ = (
-        "blocks",
-        "format",
-        "gathers",
-        "limits",
-        "loops",
-        "mask",
-        "offset",
-        "sizes",
-        "storage",
-        "strides",
-    )
+        "blocks", "format", "gathers", "limits", "loops", "mask", "offset", "sizes", "storage", "strides",
+    )  # fmt: skip
 
     def __init__(
         self, storage: Storage, format: str, offset: int, sizes: Shape, strides: Strides, blocks: int = 0
@@ -295,6 +286,9 @@ class Tensor:
             if rank <= len(shape) and all(a is None or self.sizes[a] in (1, size) for a, size in pairs):
                 return self.with_axes(shape, axes)
         return None
+
+    def at_least_2d(self) -> "Tensor":
+        return self if len(self.sizes) > 1 else self.reshape((*self.sizes, 1, 1)[:2])
 
     def expand_dims(self, axis: int | Sequence[int]) -> "Tensor":
         return self.reshape(np.expand_dims(np.broadcast_to(0, self.sizes), sizes_of(axis)).shape)

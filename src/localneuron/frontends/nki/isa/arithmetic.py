@@ -53,11 +53,7 @@ def result_column(value: Any, data: Tensor, api: str) -> Tensor | None:
 
 def _not_both_in_psum(api: str, **tiles: Tensor) -> list[Tensor]:
     first, second = tiles.values()
-    if (
-        first.storage.space == second.storage.space == PSUM
-        and first.storage.is_written
-        and second.storage.is_written
-    ):
+    if all(x.storage.space == PSUM and x.storage.is_written for x in (first, second)):
         refuse(
             f"Parameters ({emit.described(**tiles)}) of '{api}' cannot both reside in PSUM",
             cause="the vector engine has one port to PSUM",

@@ -231,11 +231,9 @@ def range_select(
 def nc_stream_shuffle(src: Any, dst: Any, shuffle_mask: Any, *, dtype: Any = None, mask: Any = None) -> None:
     """Within each 32 partitions, copy partition `shuffle_mask[i]` to partition `i`. 255 leaves one alone."""
     api, trace = "nc_stream_shuffle", current()
-    src, dst, order = (
-        emit.on_chip(src, "src", api),
-        emit.on_chip(dst, "dst", api),
-        sizes_of(map(concrete, shuffle_mask)),
-    )
+    src = emit.on_chip(src, "src", api)
+    dst = emit.on_chip(dst, "dst", api)
+    order = sizes_of(map(concrete, shuffle_mask))
     active = -(-max(src.sizes[0], dst.sizes[0]) // QUADRANT) * QUADRANT
     starts = [x.offset // x.storage.row % x.storage.partitions for x in (src, dst)]
     rules = {

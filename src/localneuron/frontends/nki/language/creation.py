@@ -199,29 +199,21 @@ def ones(shape: Any, dtype: Any = None, *, buffer: Any = None, lazy_initializati
     return full(shape, 1, dtype, buffer=buffer, lazy_initialization=lazy_initialization)
 
 
-def _shape_like(a: Any) -> list[int]:
+def _like(a: Any, dtype: Any) -> tuple[list[int], Any]:
+    """Return the shape and the dtype for a tensor like `a`."""
     blocks = getattr(a, "blocks", 0)
-    return [par_dim(size) if dim == blocks else size for dim, size in enumerate(a.shape)]
+    shape = [par_dim(size) if dim == blocks else size for dim, size in enumerate(a.shape)]
+    return shape, a.dtype if dtype is None else dtype
 
 
 @signatures.api
 def empty_like(a: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
-    return ndarray(
-        _shape_like(a),
-        a.dtype if dtype is None else dtype,
-        buffer=buffer,
-        lazy_initialization=lazy_initialization,
-    )
+    return ndarray(*_like(a, dtype), buffer=buffer)
 
 
 @signatures.api
 def zeros_like(a: Any, dtype: Any = None, *, buffer: Any = None, lazy_initialization: bool = False) -> Tensor:
-    return zeros(
-        _shape_like(a),
-        a.dtype if dtype is None else dtype,
-        buffer=buffer,
-        lazy_initialization=lazy_initialization,
-    )
+    return zeros(*_like(a, dtype), buffer=buffer, lazy_initialization=lazy_initialization)
 
 
 @signatures.api

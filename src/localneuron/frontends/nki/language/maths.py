@@ -92,20 +92,17 @@ def require_bias(api: str) -> None:
 
 def unary(op: str, x: Any, dtype: Any = None, mask: Any = None) -> Tensor:
     x = emit.on_chip(x, "x", op)
-    if op in ("invert", "logical_not"):
-        check_bitvec(op, op, x)
-        if op == "invert" and x.format == "i1":
-            current().once(
-                _INVERTED_BOOL.report,
-                "nl.invert gives wrong results for bool tiles",
-                cause="the device inverts all eight bits, so that True stays true",
-                fix="Use nl.logical_not.",
-            )
+    check_bitvec(op, op, x)
+    if op == "invert" and x.format == "i1":
+        current().once(
+            _INVERTED_BOOL.report,
+            "nl.invert gives wrong results for bool tiles",
+            cause="the device inverts all eight bits, so that True stays true",
+            fix="Use nl.logical_not.",
+        )
+    if op in ("invert", "logical_not", "reciprocal"):
         format, params = "i1" if op == "logical_not" else x.format, (op, False, None, False, False)
         return emit.elementwise("tensor_scalar", VECTOR, [x, 0, None], params, x.sizes, format, mask, dtype)
-    if op == "reciprocal":
-        params = op, False, None, False, False
-        return emit.elementwise("tensor_scalar", VECTOR, [x, 0, None], params, x.sizes, x.format, mask, dtype)
     if op not in _ON_VECTOR:
         require_bias(op)
     return emit.elementwise("activation", SCALAR, [x, 1, None], (op, None, 0), x.sizes, x.format, mask, dtype)

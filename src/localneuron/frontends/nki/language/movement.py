@@ -15,10 +15,6 @@ from localneuron.targets.chips import PARTITIONS
 SKIP = 1  # `oob_mode.skip`.
 
 
-def _as_tile(src: Tensor) -> Tensor:
-    return src if len(src.sizes) > 1 else src.reshape(src.sizes + (1,) * (2 - len(src.sizes)))
-
-
 def loaded(src: Tensor, region: Region | None, dtype: Any, skips: bool = False) -> Tensor:
     if src.sizes[0] > PARTITIONS:
         raise KernelError(
@@ -34,10 +30,8 @@ def loaded(src: Tensor, region: Region | None, dtype: Any, skips: bool = False) 
 def permuted(src: Tensor, order: tuple[int, ...], mask: Any, dtype: Any) -> Tensor:
     """Emit a transposing DMA. The mask is in the axes of `src`."""
     if src.gathers:
-        cause, fix = (
-            "the device may take them only in a plain load",
-            "Load the rows, then transpose them.",
-        )
+        cause = "the device may take them only in a plain load"
+        fix = "Load the rows, then transpose them."
         current().warn_may_refuse("A transposing load has indirect indices", cause=cause, fix=fix)
     region = region_of(mask, src.sizes)
     if region and region is not NOTHING:
@@ -51,7 +45,7 @@ def permuted(src: Tensor, order: tuple[int, ...], mask: Any, dtype: Any) -> Tens
 @signatures.api
 def load(src: Any, *, mask: Any = None, dtype: Any = None, mode: Any = None) -> Tensor:
     """A tile in SBUF with the values of a tensor in HBM."""
-    src = _as_tile(emit.in_hbm(src, "src", "load"))
+    src = emit.in_hbm(src, "src", "load").at_least_2d()
     return loaded(src, region_of(mask, src.sizes), dtype, mode == SKIP)
 
 
@@ -68,7 +62,7 @@ def check_rank(api: str, name: str, tile: Tensor, most: int) -> None:
 @signatures.api
 def load_transpose2d(src: Any, *, mask: Any = None, dtype: Any = None) -> Tensor:
     """A tile in SBUF with the transpose of a matrix in HBM."""
-    src = _as_tile(emit.in_hbm(src, "src", "load_transpose2d"))
+    src = emit.in_hbm(src, "src", "load_transpose2d").at_least_2d()
     if len(src.sizes) > 2 and len(kept := [size for size in src.sizes if size > 1]) == 2:
         src = src.reshape(kept)
     check_rank("load_transpose2d", "src", src, 2)

@@ -188,12 +188,8 @@ def flash_fwd(
         _TILE_SIZE.note("attn_core_tile_size")
     (batch, heads, features, length), key_heads = q.shape, k.shape[1]
     expected = k.shape if config.should_transpose_v else (*k.shape[:2], k.shape[3], features)
-    _require(
-        features <= _ROWS and k.shape[::2] == (batch, features),
-        "q and k must be (b, h, d <= 128, s)",
-        q=q,
-        k=k,
-    )
+    has_heads = features <= _ROWS and k.shape[::2] == (batch, features)
+    _require(has_heads, "q and k must be (b, h, d <= 128, s)", q=q, k=k)
     _require(v.shape == expected and heads % key_heads == 0, f"v must be {listed(expected)}", q=q, k=k, v=v)
     _require(
         k.shape[3] % config.seq_tile_size == 0, f"the keys must be a multiple of {config.seq_tile_size}", k=k
@@ -205,20 +201,13 @@ def flash_fwd(
         lse = creation.ndarray((batch, heads, _ROWS, math.ceil(length / _ROWS)), lse_dtype, buffer=shared_hbm)
     bias, group = None if logit_bias is None else logit_bias[0, 0], heads // key_heads
     for b, key_head in _instances(batch, key_heads):
-        keys, values = (
-            _columns_of(k[b, key_head], True, dtype),
-            _rows_of(v[b, key_head], config.should_transpose_v, dtype),
-        )
+        keys = _columns_of(k[b, key_head], True, dtype)
+        values = _rows_of(v[b, key_head], config.should_transpose_v, dtype)
         for h in range(key_head * group, (key_head + 1) * group):
             scale, seeded = softmax_scale or features**-0.5, _seed_tile(seed, dropout_p)
             head = _Head(keys, scale, use_causal_mask, dtype, bias, dropout_p, seeded, b * heads + h)
-            _attend(
-                head,
-                _columns_of(q[b, h], True, dtype),
-                values,
-                out[b, h],
-                None if lse is None else lse[b, h],
-            )
+            queries = _columns_of(q[b, h], True, dtype)
+            _attend(head, queries, values, out[b, h], None if lse is None else lse[b, h])
     return out if lse is None else (out, lse)
 
 
@@ -283,29 +272,14 @@ def flash_attn_bwd(
     """The gradients of `flash_fwd` for q, k and v, over a grid of [batch, heads]. All are (b, h, d, s)."""
     batch, heads, features, _ = q_ref.shape
     is_alike = q_ref.shape == o_ref.shape == dy_ref.shape and k_ref.shape == v_ref.shape
-    _require(
-        is_alike and k_ref.shape[:3] == q_ref.shape[:3],
-        "all must be (b, h, d, s)",
-        q=q_ref,
-        k=k_ref,
-        v=v_ref,
-        o=o_ref,
-    )
+    has_same_heads = k_ref.shape[:3] == q_ref.shape[:3]
+    _require(is_alike and has_same_heads, "all must be (b, h, d, s)", q=q_ref, k=k_ref, v=v_ref, o=o_ref)
     outs = tuple(creation.ndarray(x.shape, x.dtype, buffer=shared_hbm) for x in (q_ref, k_ref, v_ref))
     bias = None if logit_bias_ref is None else logit_bias_ref[0, 0]
     for b, h in _instances(batch, heads):
         scale, seeded = softmax_scale or features**-0.5, _seed_tile(seed_ref, dropout_p)
-        head = _Head(
-            _columns_of(k_ref[b, h], True, k_ref.dtype),
-            scale,
-            use_causal_mask,
-            q_ref.dtype,
-            bias,
-            dropout_p,
-            seeded,
-            b * heads + h,
-            _F32 if mixed_precision else q_ref.dtype,
-        )
+        keys, sums = _columns_of(k_ref[b, h], True, k_ref.dtype), _F32 if mixed_precision else q_ref.dtype
+        head = _Head(keys, scale, use_causal_mask, q_ref.dtype, bias, dropout_p, seeded, b * heads + h, sums)
         q, k, v, o, dy, lse = (x[b, h] for x in (q_ref, k_ref, v_ref, o_ref, dy_ref, lse_ref))
         _backward(head, q, k, v, o, dy, lse, [out[b, h] for out in outs])
     return outs
@@ -323,12 +297,8 @@ def _small_heads(
     for (b,) in _instances(batch):
         keys = _columns_of(k[b], is_k_transposed, dtype)
         # The scale is that of Stable Diffusion's heads of 64, whatever the size of these.
-        _attend(
-            _Head(keys, 0.125, is_causal, dtype),
-            _columns_of(q[b], True, dtype),
-            _rows_of(v[b], False, dtype),
-            out[b],
-        )
+        head = _Head(keys, 0.125, is_causal, dtype)
+        _attend(head, _columns_of(q[b], True, dtype), _rows_of(v[b], False, dtype), out[b])
     return out
 
 
