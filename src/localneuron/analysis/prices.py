@@ -17,7 +17,7 @@ PriceSource = Prices | str | os.PathLike[str] | None
 
 _NAME_COLUMN, _PRICE_COLUMNS = "instance", ("usd_per_hour", "price")
 # The `instance` cell with the separators beside it, on a line that also has a price cell.
-_CELL = r"(?:^|[,;\t|])[ \"']*(?:{})[ \"']*(?:[,;\t|]|$)"
+_CELL = r"(?:^|[,;\t|])[ \t\"']*(?:{})[ \t\"']*(?:[,;\t|]|$)"
 _HEADER = re.compile(
     f"(?=.*?{_CELL.format('usd[ _-]+per[ _-]+hour|price')}).*?({_CELL.format(_NAME_COLUMN)})"
 )

@@ -84,7 +84,7 @@ def read(path: Path) -> Snapshot:
         raise invalid(path, "there is no such file", "Name a file from the folder of --xla_dump_to.")
     try:
         with path.open("rb") as file:
-            if (start := read(2)) and start != b"PK":
+            if (start := file.read(2)) and start != b"PK":
                 raise NotBuiltError(
                     f"{path} is not a snapshot that localneuron wrote",
                     cause="it is damaged, or is some other file; the real SDK's snapshots cannot be read",
