@@ -29,3 +29,10 @@ sys.meta_path.append(_Aliases())
 # Every Python process of a dry run or a trial run must leave the user's files alone, Neuron or not.
 if os.environ.get("LOCALNEURON_OVERLAY"):
     import_module("localneuron.overlay").join()
+
+if os.environ.get("LOCALNEURON_INSTANCE"):
+    _machine, _launched = import_module("_localneuron_machine"), os.environ.get("LOCALNEURON_LAUNCHED")
+    # A program that compiles for Inf1 still runs where its user has named no instance.
+    _machine.hide_inf1_package(from_imports_too=_launched != "default")
+    if _launched:
+        _machine.show_driver_files()

@@ -40,7 +40,7 @@ BACKWARD = "(backward)"  # The module of what autograd records, while a journal 
 def is_internal(file: str) -> bool:
     if file.startswith(("<frozen", "<localneuron")):
         return True
-    if file.startswith(_framework_folders()) or file.endswith("_localneuron_tensorflow.py"):
+    if file.startswith(_framework_folders()) or os.path.basename(file).startswith("_localneuron_"):
         return True
     if os.path.dirname(file) == sysconfig.get_path("scripts"):  # A command's launcher.
         return True

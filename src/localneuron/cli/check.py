@@ -122,7 +122,7 @@ def run(args: argparse.Namespace) -> int:
         check_writable(path)
 
     files_kept: AbstractContextManager[dict[str, str]] = overlay.protecting() if args.dry else nullcontext({})
-    with private_instance(names[0]) as (home, launch), files_kept as protection:
+    with private_instance(names[0], bool(args.instance)) as (home, launch), files_kept as protection:
         (folder := Path(home, "journal")).mkdir()
         Plan(names, budgets.drift_limit(limits) if measures else None, carries_on=True).write(folder)
         # The report's modules load while the command runs.

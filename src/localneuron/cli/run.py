@@ -39,21 +39,29 @@ def command_of(args: argparse.Namespace, tool: str) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     command = command_of(args, "run")
-    with private_instance(args.instance or current_simulation().instance.type.name) as (_, launch):
+    with private_instance(args.instance or current_simulation().instance.type.name, bool(args.instance)) as (
+        _,
+        launch,
+    ):
         return launch(command, {})
 
 
 @contextmanager
-def private_instance(name: str) -> Iterator[tuple[str, Launch]]:
+def private_instance(name: str, is_named: bool) -> Iterator[tuple[str, Launch]]:
     """Yield a new instance's state folder, and a function that runs a command on it with extra variables.
 
     That returns the command's exit status as a shell reports it: 128 + N if signal N ended it.
     """
     # Signals are blocked from here on, so that none can prevent the folder's removal.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_FORWARDED, signal.SIGCHLD])
+    was_named = os.environ.get(settings.INSTANCE.name) and settings.LAUNCHED.get() != "default"
+    chosen = {
+        settings.INSTANCE.name: name,
+        settings.LAUNCHED.name: "named" if is_named or was_named else "default",
+    }
 
     def launch(command: Sequence[str], variables: Mapping[str, str]) -> int:
-        environment = {**os.environ, settings.HOME.name: home, settings.INSTANCE.name: name, **variables}
+        environment = {**os.environ, settings.HOME.name: home, **chosen, **variables}
         return _spawn_and_wait(command, environment, [int(number) for number in mask])
 
     try:

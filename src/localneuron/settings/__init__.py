@@ -103,6 +103,14 @@ JOURNAL = Setting[str | None](
     None,
     "Set by `localneuron check` and the pytest plugin. Each process notes there what it does on the device.",
 )
+LAUNCHED = Setting[str | None](
+    "LOCALNEURON_LAUNCHED",
+    one_of("named", "default"),
+    "named or default",
+    None,
+    "Set by `localneuron run` and `check`, to say whether the user named the instance. Python programs then "
+    "see the driver's files.",
+)
 DRY = switch("LOCALNEURON_DRY", "Set by `localneuron check --dry`. Every execution gives zeros.")
 OVERLAY = Setting[str | None](
     "LOCALNEURON_OVERLAY",

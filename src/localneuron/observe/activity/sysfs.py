@@ -185,3 +185,9 @@ def refresh(instance: Instance) -> Path:
         _write(table, device, _constants(instance, device))
         update(table, device)
     return Path(table.folder, TREE)
+
+
+def publish(instance: Instance, name: str, text: str) -> str:
+    """Write one more of the kernel's files into the state folder, and return its path."""
+    _put(path := os.path.join(core_table.of(instance).folder, "kernel", name), text)
+    return path
