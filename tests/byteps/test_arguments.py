@@ -73,14 +73,14 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("text", REFUSALS)
-def test_a_refusal_leaves_the_job_running(alone, text):
+def test_an_invalid_call_leaves_the_job_running(alone, text):
     error, call = REFUSALS[text]
     with pytest.raises(error, match=text):
         call()
     assert torch.equal(bps.push_pull(X, name="after"), X)
 
 
-def test_the_optimizer_is_still_its_own_kind(alone):
+def test_a_wrapped_optimizer_keeps_its_class(alone):
     inner, steps = sgd(), []
     optimizer = bps.DistributedOptimizer(inner, MODEL.named_parameters())
     assert isinstance(optimizer, torch.optim.SGD) and type(optimizer).__name__ == "SGD"
@@ -98,7 +98,7 @@ def test_a_wrapped_module_can_be_copied(alone):
         assert torch.equal(other(X), MODEL(X)) and other.module is not MODEL
 
 
-def test_small_answers(alone):
+def test_trivial_calls_and_their_results(alone):
     assert bps.declare("x") == 0 and bps.synchronize(-1) is None
     assert BytePSBasics().get_pushpull_speed() == (0, -5.0) and BytePSBasics().size() == 1
 

@@ -50,7 +50,7 @@ SUMS = """
         ("--workers 2 --local-size 3", 6, {"BYTEPS_SERVER_ENGINE_BLOCKING": 1, "LOCALNEURON_PS_ENCRYPT": 1}),
     ],
 )
-def test_sums_are_those_in_rank_order_to_the_bit(cluster, options, ranks, variables):
+def test_sums_match_rank_order_bit_for_bit(cluster, options, ranks, variables):
     output = cluster.ps(options, SUMS, BYTEPS_PARTITION_BYTES=70_000, **variables).succeeds()
     assert output.count("checked") == ranks
 
@@ -69,7 +69,7 @@ def test_credit_sends_the_highest_priority_first(cluster):
     assert events == [(event, str(n * 65536)) for n in (0, 2, 3, 1) for event in ("Push", "Pull")]
 
 
-def test_a_part_that_others_wait_for_passes_a_full_window():
+def test_a_partition_that_others_wait_for_needs_no_credit():
     window = CreditWindow(credit_bytes=10)
     for key in range(3):
         window.add(key, 0, 0, 10, f"part {key}")
@@ -84,7 +84,7 @@ def test_a_part_that_others_wait_for_passes_a_full_window():
 
 
 @pytest.mark.parametrize(("by_priority", "order"), [(False, [1, 3, 2]), (True, [3, 2, 1])])
-def test_a_servers_thread_schedules_on_request(by_priority, order):
+def test_server_threads_can_schedule_by_priority(by_priority, order):
     busy, free, finished, done = threading.Event(), threading.Event(), threading.Event(), []
     threads = ThreadPool(1, lambda call: call(), by_priority)
     threads.run(0, 1, 0, lambda: (busy.set(), free.wait()), lambda _: None)

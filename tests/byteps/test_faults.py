@@ -131,7 +131,7 @@ def test_settings_that_disagree(cluster, name, value):
     ],
     ids=["size", "dtype", "roots", "operation", "early end", "exception"],
 )
-def test_ranks_that_do_different_things(cluster, code, texts):
+def test_ranks_that_push_different_operations_fail(cluster, code, texts):
     cluster.whole(code)
     cluster.all_fail(*texts)
 
@@ -210,7 +210,7 @@ def test_a_command_that_fails_before_it_joins(cluster):
     assert launcher.returncode == 7
 
 
-def test_a_killed_launcher_takes_its_job_along(cluster):
+def test_killing_the_launcher_ends_its_job(cluster):
     job = cluster.start([BIN / "localneuron", "ps", "--", *without_torch("forever()")])
     job.says("training")
     job.kill()

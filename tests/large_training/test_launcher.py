@@ -84,7 +84,7 @@ def train_resume_and_convert(tensor, pipeline, data, copies=1, more=(), **variab
         pytest.param((2, 2, 2), {}, id="2x2x2-device", marks=pytest.mark.exhaustive),
     ],
 )
-def test_a_llama_follows_one_process_resumes_and_converts(workplace, degrees, variables):
+def test_a_llama_matches_single_process_training_resumes_and_converts(workplace, degrees, variables):
     output, (model, ids) = train_resume_and_convert(*degrees, **variables), workplace
     losses, norms = trained_on_cpu(model, ids, copies=degrees[3] if len(degrees) > 3 else 1)
     assert logged("reduced_train_loss", output) == pytest.approx(losses, rel=1e-4)
@@ -160,7 +160,7 @@ def preference_losses(model, kind, rows):
         pytest.param("orpo", (2, 1, 1), ON_CPU, marks=pytest.mark.exhaustive),
     ],
 )
-def test_preferences_are_learnt_across_a_resume(workplace, kind, degrees, variables):
+def test_dpo_and_orpo_learn_across_a_resume(workplace, kind, degrees, variables):
     model, ids = workplace
     save_tokenizer()
     rows = [(row[: 2 + i // 2], row[5 : 6 + i % 3], row[4:5]) for i, row in enumerate((ids % 30).tolist())]
@@ -182,7 +182,7 @@ def test_preferences_are_learnt_across_a_resume(workplace, kind, degrees, variab
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("variables", [ON_CPU, {}])
-def test_a_split_context_follows_one_process(workplace, variables):
+def test_context_parallelism_matches_single_process_training(workplace, variables):
     convert("from", "start", "sharded")
     split = "trainer.devices=2", "distributed_strategy.context_parallel_size=2"
     output = train(PRETRAINED, *split, "model.fusions.ring_attention=True", **variables)
@@ -320,7 +320,7 @@ def test_a_wrong_setting_is_named(workplace, capsys, monkeypatch, override, word
     assert words in capsys.readouterr().err
 
 
-def test_nemo_points_here():
+def test_importing_nemo_names_the_yaml_launcher():
     with pytest.raises(ImportError, match="python -m neuronx_distributed_training"):
         import nemo.collections.nlp  # noqa: F401
 

@@ -56,7 +56,7 @@ def test_one_seed_gives_one_model_at_any_degree():
 @pytest.mark.parametrize(
     ("instance", "heads"), [("trn1.32xlarge", [0, 1, 0, 1]), ("trn2.48xlarge", [0, 0, 1, 1])]
 )
-def test_copied_heads_lie_as_on_the_chip(monkeypatch, instance, heads):
+def test_replicated_kv_heads_have_the_chips_order(monkeypatch, instance, heads):
     monkeypatch.setenv("LOCALNEURON_INSTANCE", instance)
     with recording_as(0, 4):
         layer = GQAQKVColumnParallelLinear(1, [4, 2], bias=False, kv_size_multiplier=2)
@@ -216,7 +216,7 @@ def convert(direction, source, target, options):
         "--tp_size 4 --kv_size_multiplier 2 --qkv_linear True --hw_backend trn2 --virtual_pp_size 2",
     ],
 )
-def test_conversion_there_and_back_changes_nothing(workplace, options):
+def test_a_conversion_round_trip_changes_nothing(workplace, options):
     convert("from", "start", "sharded", options)
     convert("to", "sharded", "whole", options)
     assert_close(torch.load("whole/checkpoint.pt"), workplace[0].state_dict(), rtol=0, atol=0)

@@ -120,7 +120,8 @@ def test_a_model_is_never_loaded_with_an_earlier_saves_parts(location):
         load_nxd(location)
     with pytest.warns(match="user content .* is left out"):
         assert nxd.load_checkpoint(location, "last", model := {}) is None
-    assert nxd.load_checkpoint(location, "last", optimizer=(optimizer := {})) == 1
+    with pytest.warns(match="optim is from an earlier save"):
+        assert nxd.load_checkpoint(location, "last", optimizer=(optimizer := {})) == 1
     assert (model["w0"][0], optimizer["w0"][0]) == (2, 1)
 
 

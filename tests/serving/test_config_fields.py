@@ -69,7 +69,7 @@ def with_changes(make, kind, changes):
         ("gptj", {"rope_theta": 20.0, "num_key_value_heads": 1}, None),
     ],
 )
-def test_a_switch_is_followed_and_the_devices_own_fault_is_named(checkpoint, kind, changes, warning):
+def test_a_config_field_is_applied_and_the_devices_fault_is_reported(checkpoint, kind, changes, warning):
     reference, folder = with_changes(checkpoint, kind, changes)
     with pytest.warns(DeviceWarning, match=warning) if warning else warnings.catch_warnings(action="error"):
         actual = logits_of(kind, folder)

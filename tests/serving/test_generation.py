@@ -59,7 +59,7 @@ def test_the_rarer_options_choose_what_transformers_chooses(pair):
         generate(pair[1], PROMPT[0])
 
 
-def test_the_cache_is_updated_in_place(pair):
+def test_the_kv_cache_is_updated_in_place(pair):
     def addresses():
         return [x.data_ptr() for rank in range(2) for x in pair[1].traced_model.state_of(rank).values()]
 
@@ -121,7 +121,7 @@ def test_scaled_rope_on_the_cpu(checkpoint, tmp_path, rope):
 
 
 @pytest.mark.parametrize("decoded_together", [3, pytest.param(2, marks=pytest.mark.exhaustive)])
-def test_requests_join_and_leave_a_batch_as_vllm_calls_it(checkpoint, tmp_path, decoded_together):
+def test_continuous_batching_as_vllm_calls_it(checkpoint, tmp_path, decoded_together):
     reference, folder = checkpoint()
     keywords = {
         "batch_size": 3,
@@ -188,7 +188,7 @@ def executions(model):
     return keys
 
 
-def test_a_draft_saves_executions_and_changes_no_token(checkpoint, draft, tmp_path):
+def test_speculative_decoding_saves_executions_and_changes_no_token(checkpoint, draft, tmp_path):
     reference, folder = checkpoint()
     model = served(folder, tmp_path / "target", speculation_length=4, trace_tokengen_model=False)
     keys = executions(model)
@@ -227,7 +227,7 @@ def eagle_rounds(reference, draft, fc, ids):
     return rounds
 
 
-def test_an_eagle_draft_guesses_from_the_targets_features(checkpoint, tmp_path):
+def test_an_eagle_draft_reads_the_target_models_features(checkpoint, tmp_path):
     reference, folder = checkpoint(num_hidden_layers=1, initializer_range=0.1)
     draft, fc = copy.deepcopy(reference), torch.cat([torch.eye(48), torch.randn(48, 48) * 0.005], 1)
     draft.model.norm = torch.nn.Identity()
@@ -244,7 +244,7 @@ def test_an_eagle_draft_guesses_from_the_targets_features(checkpoint, tmp_path):
     assert 6 < keys.count("fused_speculation_model") == eagle_rounds(reference, draft, fc, expected) < 18
 
 
-def test_a_cached_prefix_is_read_from_its_blocks(checkpoint, tmp_path):
+def test_prefix_caching_reads_the_paged_kv_cache(checkpoint, tmp_path):
     reference, folder = checkpoint()
     blocks = {"is_prefix_caching": True, "is_block_kv_layout": True, "pa_num_blocks": 12, "pa_block_size": 4}
     buckets = {"enable_bucketing": True, "context_encoding_buckets": [4, 12], "prefix_buckets": [8]}

@@ -102,7 +102,7 @@ def test_an_expert_at_its_capacity_keeps_the_first_tokens_of_a_short_prompt(chec
         ({"rank_ordering": [1, 0]}, "4567 0123"),
     ],
 )
-def test_a_checkpoint_is_cut_as_a_weights_attributes_say(marks, expected):
+def test_a_checkpoint_is_sharded_as_a_weights_attributes_say(marks, expected):
     def make():
         layer = ColumnParallelLinear(1, 8, gather_output=False)
         for weight in layer.parameters():

@@ -65,7 +65,7 @@ def test_a_streamer_gets_each_new_token_until_a_criterion_stops_it(gpt2):
 
 
 @pytest.mark.parametrize("kind", ["bloom", "gpt_neox", "gptj", "mistral", "opt"])
-def test_each_family_has_its_own_values(checkpoint, kind):
+def test_each_family_gives_transformers_logits(checkpoint, kind):
     reference, folder = checkpoint(kind)
     model = tnx.NeuronAutoModelForCausalLM.from_pretrained(folder, n_positions=24, tp_degree=1)
     model._application.to_cpu()
@@ -122,7 +122,7 @@ def test_int8_storage_and_fused_speculation(checkpoint):
 
 
 @pytest.mark.exhaustive
-def test_a_draft_beside_its_target_changes_no_sample(checkpoint):
+def test_a_separate_draft_model_changes_no_sample(checkpoint):
     reference, folder = checkpoint()
     target = tnx.LlamaForSampling.from_pretrained(folder, n_positions=24, tp_degree=1)
     target.enable_speculative_decoder(3)
@@ -150,7 +150,7 @@ def test_a_misspelt_argument_is_named(checkpoint):
         tnx.LlamaForSampling.from_pretrained(checkpoint()[1], n_positions="128")
 
 
-def test_sample_goes_on_from_the_places_that_cache_ids_name(checkpoint):
+def test_sample_continues_from_the_positions_in_cache_ids(checkpoint):
     reference, folder = checkpoint()
     model, expected = on_neuron(folder, tp_degree=1, context_length_estimate=8), greedy(reference, length=12)
     model(PROMPT[:, :2])

@@ -47,7 +47,7 @@ def test_bf16_shows_in_the_logits_and_is_updated_in_place(checkpoint, tmp_path):
         pytest.param("f8e5m2", "per_channel_symmetric", 57344, marks=pytest.mark.exhaustive),
     ],
 )
-def test_a_quantised_model_computes_with_its_narrow_weights(
+def test_a_quantised_model_computes_with_its_quantised_weights(
     checkpoint, tmp_path, monkeypatch, dtype, kind, largest
 ):
     monkeypatch.setenv("XLA_HANDLE_SPECIAL_SCALAR", "1")

@@ -93,11 +93,11 @@ class ErrorFeedback:
             return compressor.pack(values, self._key, round, self._sender)
         values = values.astype(np.float32)
         if self._residual is not None:
-            # The residual was owed at the old learning rate.
+            # Rescale the residual, which dates from the previous learning rate.
             values += self._residual * np.float32(self._rate / rate if rate and self._rate else 1)
         payload = compressor.pack(values, self._key, round, self._sender)
         values -= compressor.expand(payload, values.size, self._key, round)
-        values[~np.isfinite(values)] = 0  # One overflow, whose step a loss scaler skips, must not stay.
+        values[~np.isfinite(values)] = 0  # A loss scaler skips an overflowed step, so forget it here too.
         self._residual, self._rate = values, rate
         return payload
 

@@ -12,7 +12,7 @@ _LEVEL_NAMES = {TRACE: "TRACE", logging.FATAL: "FATAL"}
 _MOST_LISTED = 8
 
 log = logging.getLogger("byteps")
-requested = log.getChild("requested")  # What a variable of its own asks for shows at any level.
+requested = log.getChild("requested")  # For output that its own variable turns on, at any log level.
 
 
 class _Format(logging.Formatter):

@@ -110,7 +110,7 @@ class Attention(nn.Module):
         x = x.unflatten(-1, (-1, self.head_dim))
         return (x if norm is None else norm(x)).transpose(1, 2).to(self.attention_dtype or x.dtype)
 
-    def _shared(self, weight: Tensor) -> Tensor:
+    def _sum_replica_gradients(self, weight: Tensor) -> Tensor:
         """Sum the gradients of a replicated key-value head, so that its copies stay equal in training."""
         is_copy = any(weight is own for layer in (self.k_proj, self.v_proj) for own in layer.parameters())
         return mappings.copy_to_tensor_model_parallel_region(weight, self._kv_replicas) if is_copy else weight
@@ -118,7 +118,7 @@ class Attention(nn.Module):
     def project(self, x: Tensor) -> Any:
         """Return the queries, keys and values."""
         layers = self.q_proj, self.k_proj, self.v_proj
-        return columns(x, *layers, through=self._shared if self._kv_replicas else None)
+        return columns(x, *layers, through=self._sum_replica_gradients if self._kv_replicas else None)
 
     def attend(
         self,

@@ -19,8 +19,8 @@ _UNKNOWN = differences.NotBuilt(
 )
 
 _PREFIX = re.compile(r"^((model|transformer|gpt_neox|decoder)\.)+")
-# Each family's words for ours. A word is one or more whole parts of a key.
-_WORDS = {
+# The decoder's name for each dot-separated part of the families' keys.
+_KEY_PARTS = {
     **dict.fromkeys("h blocks".split(), "layers"),
     **dict.fromkeys("wte word_embeddings embed_in".split(), "embed_tokens"),
     "wpe": "embed_positions",
@@ -45,7 +45,7 @@ _WORDS = {
 
 
 def _renamed(key: str) -> str:
-    key = ".".join(_WORDS.get(part, part) for part in _PREFIX.sub("", key).split("."))
+    key = ".".join(_KEY_PARTS.get(part, part) for part in _PREFIX.sub("", key).split("."))
     key = key.replace("self_attn.c_proj", "self_attn.o_proj").replace("mlp.c_proj", "mlp.down_proj")
     return key.replace(
         "final_layer_norm", "post_attention_layernorm" if key.startswith("layers.") else "norm"
@@ -64,7 +64,7 @@ def _gpt2(state: State, config: DecoderConfig) -> None:
     _split_qkv(state, lambda x: x.chunk(3))
 
 
-def _by_head(state: State, config: DecoderConfig) -> None:
+def _split_qkv_by_head(state: State, config: DecoderConfig) -> None:
     """Split a fused projection that keeps each head's query, key and value together."""
     _split_qkv(
         state, lambda x: tuple(y.flatten(0, 1) for y in x.unflatten(0, (config.heads, 3, -1)).unbind(1))
@@ -72,7 +72,7 @@ def _by_head(state: State, config: DecoderConfig) -> None:
 
 
 def _bloom(state: State, config: DecoderConfig) -> None:
-    _by_head(state, config)
+    _split_qkv_by_head(state, config)
     even = 2 ** int(math.log2(config.heads))
     powers = torch.tensor([*range(2, 2 * even + 1, 2), *range(1, 2 * (config.heads - even), 2)])
     state.update(
@@ -123,7 +123,7 @@ _FAMILIES: dict[str, Callable[[State, DecoderConfig], None] | None] = {
     "bloom": _bloom,
     "dbrx": _dbrx,
     "gpt2": _gpt2,
-    "gpt_neox": _by_head,
+    "gpt_neox": _split_qkv_by_head,
     "gptj": _gptj,
     "mixtral": _mixtral,
     "opt": _opt,

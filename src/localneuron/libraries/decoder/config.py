@@ -23,15 +23,15 @@ class Family:
 
     is_gated: bool = True
     has_layer_norm: bool = False  # Else RMS normalisation.
-    has_norm_biases: bool = True  # If they are layer norms.
+    has_norm_biases: bool = True  # Only layer norms can have biases.
     has_biases: bool = False
     has_qkv_biases: bool = False  # Whatever the other projections have.
-    norms_queries: bool = False  # And keys, each head by itself.
+    norms_queries: bool = False  # RMSNorm on each head's queries and keys.
     activation: str = "silu"
     learns_positions: bool = False  # Else they are rotary, or ALiBi's.
     has_alibi: bool = False
     is_parallel: bool = False  # Attention and the MLP read one input.
-    shares_norm: bool = False  # And one normalisation of it.
+    shares_norm: bool = False  # Attention and the MLP also share one norm.
     has_window: bool = False
     windows_by_layer: bool = False  # Its config says which layers have the window.
     is_tied: bool = False

@@ -31,7 +31,7 @@ class Gradients(nn.Module):
     def forward(self, *inputs: Any) -> list[Tensor]:
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         gradients: list[Tensor] = []
-        # Widened as each arrives, so that no narrow one waits for the end.
+        # Cast each gradient to fp32 as it arrives, so that its narrow form is freed.
         for weight in trained:
             weight.register_hook(lambda gradient: gradients.append(gradient.float()))
         with torch.enable_grad():

@@ -43,8 +43,8 @@ def assigned(heads: int, kv_heads: int, degree: int) -> tuple[Heads, Heads]:
 @dataclass(frozen=True)
 class HeadSplit(Split):
     held: Heads
-    slots: int  # For heads, on each rank.
-    size: int  # Of a head.
+    slots: int  # The number of heads on each rank, with padding.
+    size: int  # The size of one head.
 
     @classmethod
     def of(cls, dim: int, count: int, held: Heads, slots: int, size: int) -> "HeadSplit":

@@ -16,10 +16,10 @@ class Step:
     """One prefill or decode step's place in a cache of [rows or blocks, heads, positions, size]."""
 
     positions: Tensor  # [batch, tokens]
-    is_real: Tensor | None  # Of the same shape. None if padding may be written like any token.
+    is_real: Tensor | None  # False for padding. None if padding may be written like any token.
     length: int  # The positions that are attended to.
-    rows: Tensor  # Each sequence's. In a batch as large as the cache, they count from 0.
-    blocks: Tensor | None = None  # [batch, blocks of each], if the cache is made of blocks.
+    rows: Tensor  # Each sequence's cache row. A batch that fills the cache has them in order.
+    blocks: Tensor | None = None  # The block table, if the cache is paged.
 
     @cached_property
     def keys(self) -> Tensor:

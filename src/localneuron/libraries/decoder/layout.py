@@ -21,7 +21,7 @@ SEQUENCE = 1  # The dimension of [batch, tokens, width].
 
 class Precision(NamedTuple):
     dtype: torch.dtype
-    weights: torch.dtype  # Of the layers' matrices. If it is narrower, each output channel has a scale.
+    weights: torch.dtype  # The matrices' type. If it is narrower, they are quantised per channel.
 
 
 class RMSNorm(nn.Module):
@@ -48,13 +48,13 @@ def mark_partial_gradients(module: nn.Module, is_partial: bool = True) -> Any:
 @dataclass(frozen=True)
 class Layout:
     dtype: torch.dtype = torch.float32
-    reduce_dtype: torch.dtype | None = None  # Of the sums between cores, if not `dtype`.
+    reduce_dtype: torch.dtype | None = None  # The type of all-reduces, if it is not `dtype`.
     for_inference: bool = False  # All ranks then share one graph, and the logits are gathered.
     sequence_parallel: bool = False  # Between its layers, each core holds only its share of the tokens.
-    capacity_factor: float | None = None  # Of an expert. None drops no token.
-    is_blockwise: bool = False  # For sizes alone: the capacity stands for the blocks' padding.
+    capacity_factor: float | None = None  # It limits each expert's tokens. None drops no token.
+    is_blockwise: bool = False  # For sizing: the capacity models the blockwise kernel's padding.
     loss_dtype: torch.dtype = torch.float32
-    context_parallel: bool = False  # Each context-parallel rank has one run of the sequence throughout.
+    context_parallel: bool = False  # Each rank holds one contiguous part of the sequence throughout.
 
     def _keywords(self) -> dict[str, Any]:
         return {

@@ -67,7 +67,7 @@ class MoeMlp(nn.Module):
     def _experts(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
         return self.down_proj(self.act_fn(self.gate_proj(x, chosen)) * self.up_proj(x, chosen), chosen)
 
-    def _term(self, x: Tensor) -> Tensor:
+    def _partial_sum(self, x: Tensor) -> Tensor:
         """Compute this rank's partial sum. A decode step never drops a token."""
         tokens, factor = x.flatten(0, 1), self.layout.capacity_factor
         if len(tokens) <= _MOST_TOKENS_FOR_ALL_EXPERTS if self.layout.is_blockwise else x.shape[1] == 1:
@@ -86,7 +86,7 @@ class MoeMlp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.layout.sequence_parallel:
             x = mappings.copy_to_tensor_model_parallel_region(x, self.group)
-            return mappings.summed(self._term(x).view(x.shape), self.group)
+            return mappings.summed(self._partial_sum(x).view(x.shape), self.group)
         x = mappings.gather_from_sequence_parallel_region(x, SEQUENCE, process_group=self.group)
-        term = self._term(x).view(x.shape)
+        term = self._partial_sum(x).view(x.shape)
         return mappings.reduce_scatter_to_sequence_parallel_region(term, SEQUENCE, self.group)

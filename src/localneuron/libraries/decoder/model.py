@@ -70,7 +70,7 @@ class Stack(nn.Module):
             config.vocabulary,
             config.width,
             dtype=layout.dtype,
-            shard_across_embedding=layout.for_inference,  # Which needs no rank in the graph.
+            shard_across_embedding=layout.for_inference,  # The graph then needs no rank.
             pad=ALSO_IN_TRAINING,
             sequence_parallel_enabled=layout.sequence_parallel,
             sequence_dimension=SEQUENCE,

@@ -15,7 +15,7 @@ def scaling_kind(scaling: Mapping[str, Any]) -> str:
     return scaling.get("rope_type") or scaling.get("type") or "default"
 
 
-def _scaled(frequencies: Tensor, scaling: Mapping[str, Any]) -> Tensor:
+def _scale_frequencies(frequencies: Tensor, scaling: Mapping[str, Any]) -> Tensor:
     if scaling_kind(scaling) == "linear":
         return frequencies / scaling["factor"]
     if scaling_kind(scaling) != "llama3":
@@ -57,8 +57,8 @@ class RotaryEmbedding(nn.Module):
     ) -> None:
         super().__init__()
         self.dim, self.max_position_embeddings, self.base = dim, max_position_embeddings, base
-        # No buffer, so that it keeps its values and its type wherever the weights go.
-        self.inv_freq = _scaled(
+        # It is not a buffer, so that moving or casting the model leaves it alone.
+        self.inv_freq = _scale_frequencies(
             1 / base ** (torch.arange(0, dim, 2, device="cpu").float() / dim), scaling or {}
         )
         self.amplitude = 1.0
@@ -74,7 +74,7 @@ class RotaryEmbedding(nn.Module):
         return cos.to(x.dtype), sin.to(x.dtype)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     size = cos.shape[-1]
     first, second = x[..., : size // 2], x[..., size // 2 : size]
     turned = x[..., :size] * cos + torch.cat([-second, first], -1) * sin
@@ -85,4 +85,4 @@ def apply_rotary_pos_emb(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: Any = None, unsqueeze_dim: int = 1
 ) -> tuple[Tensor, Tensor]:
     cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    return _rotated(q, cos, sin), _rotated(k, cos, sin)
+    return _rotate(q, cos, sin), _rotate(k, cos, sin)

@@ -49,7 +49,7 @@ def with_all_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
 
 
-_BLOCK = 2048  # Of queries, whose scores are held at once.
+_BLOCK = 2048  # The number of queries whose scores are in memory at once.
 
 _UNBUILT_RING = differences.NotBuilt(
     "`nki_ring_attn_func` without `mixed_precision`, or with another rank's `rank_id`"

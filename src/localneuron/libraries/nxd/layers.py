@@ -284,11 +284,11 @@ class RowParallelLinear(_SingleLinear):
         y = functional.linear(input_, self.weight)
         if self.reduce_output and group.size() > 1:
             term = y.to(self.reduce_dtype or y.dtype)
-            y = _added(term, group, self.sequence_parallel_enabled, self.sequence_dimension).to(y.dtype)
+            y = _reduce(term, group, self.sequence_parallel_enabled, self.sequence_dimension).to(y.dtype)
         return self._with_bias(y)
 
 
-def _added(term: Tensor, group: Group, sequence_parallel: bool, dim: int) -> Tensor:
+def _reduce(term: Tensor, group: Group, sequence_parallel: bool, dim: int) -> Tensor:
     if sequence_parallel:
         return mappings.reduce_scatter_to_sequence_parallel_region(term, dim, group)
     return mappings.summed(term, group)
@@ -374,7 +374,7 @@ class ParallelEmbedding(ParallelLayer):
         y = functional.embedding(rows.masked_fill(is_foreign, 0), self.weight)
         if padding is not None and y.requires_grad:
             y = torch.where((input_ == padding)[..., None], y.detach(), y)
-        return _added(y.masked_fill(is_foreign[..., None], 0), group, self.sequence_parallel_enabled, dim)
+        return _reduce(y.masked_fill(is_foreign[..., None], 0), group, self.sequence_parallel_enabled, dim)
 
     def extra_repr(self) -> str:
         return (

@@ -101,7 +101,7 @@ class RouterSinkhorn(RouterBase):
         self.sinkhorn_iterations = 30 if sinkhorn_iterations is None else sinkhorn_iterations
         self.sinkhorn_tol = sinkhorn_tol
 
-    def _balanced(self, logits: Tensor) -> Tensor:
+    def _sinkhorn(self, logits: Tensor) -> Tensor:
         """Run Sinkhorn in log space. The number of iterations is fixed, so a step has no graph break."""
         scores, (tokens, experts) = logits.float(), logits.shape
         scales = earlier = scores.new_zeros(experts)
@@ -120,7 +120,7 @@ class RouterSinkhorn(RouterBase):
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.get_router_logits(hidden_states)
-        scores = self._balanced(logits.detach()) if self.training else logits.detach()
+        scores = self._sinkhorn(logits.detach()) if self.training else logits.detach()
         return logits, self.apply_activation_fn(logits).to(hidden_states.dtype), scores.argmax(1, True)
 
 
@@ -245,7 +245,7 @@ class ExpertMLPs(nn.Module):
             down, Split.even(1, group.size(), down[1]), output_layer_init_method, *place
         )
 
-    def _through(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
+    def _run_experts(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
         up, down = self.mlp_op.values()
         if not self.glu_mlp:
             return down(self.act_fn(up(x, experts)), experts)
@@ -266,13 +266,13 @@ class ExpertMLPs(nn.Module):
         )
         is_generating = not self.training and seq_len == 1
         if is_generating and expert_index.numel() < self.num_experts:  # Load only the chosen experts.
-            results = self._through(x.repeat_interleave(self.top_k, 0)[:, None], expert_index.flatten())
+            results = self._run_experts(x.repeat_interleave(self.top_k, 0)[:, None], expert_index.flatten())
             return (results.view(len(x), self.top_k, -1) * gates.gather(1, expert_index)[..., None]).sum(1)
         if self.capacity_factor and not is_generating:
             capacity = math.ceil(expert_index.numel() * self.capacity_factor / self.num_experts)
             if capacity < len(x):
-                return run_with_capacity(self._through, x, gates.T, is_chosen.T, capacity)
-        return (self._through(x.expand(self.num_experts, -1, -1)) * gates.T[..., None]).sum(0)
+                return run_with_capacity(self._run_experts, x, gates.T, is_chosen.T, capacity)
+        return (self._run_experts(x.expand(self.num_experts, -1, -1)) * gates.T[..., None]).sum(0)
 
 
 class MoE(nn.Module):

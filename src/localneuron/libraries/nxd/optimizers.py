@@ -15,7 +15,7 @@ from localneuron.libraries.nxd import gradients, grid, placement
 from localneuron.libraries.nxd.checkpoints import files, untagged
 from localneuron.libraries.nxd.checkpoints.saving import PACING
 
-_UNSUMMED = differences.WrongResult(
+_UNSUMMED_GRADIENTS = differences.WrongResult(
     "The optimizer wrapper sums the gradients of a split sequence only if the config has "
     "`sequence_parallel`.",
     "real library",
@@ -164,7 +164,7 @@ class NxDOptimizer(torch.optim.Optimizer):
         if self.nxd_config["sequence_parallel"]:
             gradients.allreduce_sequence_parallel_gradients(self.optimizer)
         elif grid.current().tensor.size() > 1 and gradients.sequence_parallel_gradients(self.optimizer):
-            _UNSUMMED.report(
+            _UNSUMMED_GRADIENTS.report(
                 "The gradients of sequence-parallel parameters are not summed",
                 cause="the config lacks sequence_parallel=True, so each rank learns from its "
                 "own tokens alone",

@@ -85,13 +85,13 @@ def destroy_model_parallel() -> None:
         grid.establish(None)
 
 
-def _shown(group: Group, as_list: bool) -> Any:
+def _public_group(group: Group, as_list: bool) -> Any:
     """Return a group as NxD does. A trace has no process group, so it gets our own `Group`."""
     return group.as_lists() if as_list else job.process_groups.get(group, group)
 
 
 def get_tensor_model_parallel_group(as_list: bool = False) -> Any:
-    return _shown(current().tensor, as_list)
+    return _public_group(current().tensor, as_list)
 
 
 def get_tensor_model_parallel_replica_groups() -> list[list[int]]:
@@ -107,7 +107,7 @@ def get_tensor_model_parallel_rank() -> int:
 
 
 def get_pipeline_model_parallel_group(as_list: bool = False) -> Any:
-    return _shown(current().pipeline, as_list)
+    return _public_group(current().pipeline, as_list)
 
 
 def get_pipeline_model_parallel_replica_groups() -> list[list[int]]:
@@ -123,7 +123,7 @@ def get_pipeline_model_parallel_rank() -> int:
 
 
 def get_data_parallel_group(as_list: bool = False) -> Any:
-    return _shown(current().data, as_list)
+    return _public_group(current().data, as_list)
 
 
 def get_data_parallel_replica_groups() -> list[list[int]]:
@@ -139,7 +139,7 @@ def get_data_parallel_rank() -> int:
 
 
 def get_context_model_parallel_group(as_list: bool = False) -> Any:
-    return _shown(current().context, as_list)
+    return _public_group(current().context, as_list)
 
 
 def get_context_model_parallel_replica_groups() -> list[list[int]]:
@@ -187,11 +187,11 @@ def get_expert_model_parallel_rank() -> int:
 
 
 def get_zero1_sharding_groups(as_list: bool = False) -> Any:
-    return _shown(current().replicas, as_list)
+    return _public_group(current().replicas, as_list)
 
 
 def get_world_group(as_list: bool = False) -> Any:
-    return _shown(current().world, as_list)
+    return _public_group(current().world, as_list)
 
 
 def is_global_rank_zero() -> bool:

@@ -99,7 +99,7 @@ def materialize(slots: list[Slot], param_init_fn: Callable[..., Any]) -> None:
         return
     empty = [slot for slot in slots if slot.tensor.is_meta]
     replace(empty, lambda x: torch.zeros_like(x, device="cpu"))
-    takes_device = len(inspect.signature(param_init_fn).parameters) > 1  # NxD has had both forms.
+    takes_device = len(inspect.signature(param_init_fn).parameters) > 1  # NxD accepts either signature.
     with torch.no_grad():
         for owner in dict.fromkeys(slot.owner for slot in empty):
             param_init_fn(owner, *[torch.device("cpu")] * takes_device)

@@ -17,7 +17,7 @@ from localneuron.libraries.nxd.pipeline.model import NxDPPModel
 
 Config = dict[str, Any]
 
-_DISAGREEING = differences.PossibleRefusal(
+_DEGREE_MISMATCH = differences.PossibleRefusal(
     "NxD keeps a parallel state that exists, and may fail later if the config's degrees are others.",
     "real library",
 )
@@ -27,7 +27,7 @@ differences.Harmless(
 )
 
 
-def _filled(name: str, given: Mapping[str, Any] | None, defaults: Config) -> Config:
+def _with_defaults(name: str, given: Mapping[str, Any] | None, defaults: Config) -> Config:
     if unknown := sorted(set(given or ()) - set(defaults)):
         warn(f"{name} has keys with no effect: {', '.join(unknown)}", cause=f"it takes {', '.join(defaults)}")
     return defaults | dict(given or {})
@@ -51,7 +51,7 @@ def neuronx_distributed_config(
 ) -> Config:
     """Make a job's config, and set up the parallel state if the process group exists."""
     of_optimizer = {"zero_one_enabled": False, "grad_clipping": True, "max_grad_norm": 1.0}
-    optimizer_config = _filled("optimizer_config", optimizer_config, of_optimizer)
+    optimizer_config = _with_defaults("optimizer_config", optimizer_config, of_optimizer)
     of_init = {
         "sequential_move_factor": sequential_move_factor,
         "meta_device_init": False,
@@ -70,9 +70,9 @@ def neuronx_distributed_config(
         "activation_checkpoint_config": activation_checkpoint_config,
         "pad_model": pad_model,
         "sequence_parallel": sequence_parallel,
-        "model_init_config": _filled("model_init_config", model_init_config, of_init),
+        "model_init_config": _with_defaults("model_init_config", model_init_config, of_init),
         "lora_config": lora_config,
-        "mixed_precision_config": _filled(
+        "mixed_precision_config": _with_defaults(
             "mixed_precision_config",
             mixed_precision_config,
             of_precision | {"use_master_weights_in_ckpt": False},
@@ -97,7 +97,7 @@ def ensure_parallel_state(config: Config) -> None:
     if not (place := grid.find()):
         parallel_state.initialize_model_parallel(tensor, pipeline, context, expert)
     elif (present := (place.tensor.size(), place.pipeline.size(), place.context.size())) != wanted:
-        _DISAGREEING.warn(
+        _DEGREE_MISMATCH.warn(
             "The config and the parallel state disagree",
             cause=f"the tensor, pipeline and context degrees are already {present}",
             fix="Leave out initialize_model_parallel: the config calls it.",

@@ -38,7 +38,7 @@ class Sharding:
     head_size: int
     mlp_width: int
     vocabulary: int
-    copies: int = 1  # Of the keys and values.
+    copies: int = 1  # How often the key-value heads are replicated.
     are_adjacent: bool = False
 
     def __post_init__(self) -> None:

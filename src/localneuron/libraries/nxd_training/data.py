@@ -75,7 +75,7 @@ differences.Harmless("NxD Training shuffles in a random order of its own.")
 class Samples:
     count: int
     get: Callable[[int], Sample]  # By row.
-    reference: np.ndarray | None = None  # Only for pairs, which take two rows: their first log-probabilities.
+    reference: np.ndarray | None = None  # Reference log-probabilities, if samples are pairs of rows.
 
 
 def _shifted(tokens: Sequence[int], labels: Sequence[int]) -> Sample:
@@ -98,7 +98,7 @@ def _prompt_and_answer(tokenizer: Any, prompt: str, answer: str) -> tuple[list[i
     return tokenizer.encode(prompt), tokenizer.encode(answer, add_special_tokens=False) + end
 
 
-def _pairs(name: str, records: Any, count: int, plan: Plan) -> Samples:
+def _preference_samples(name: str, records: Any, count: int, plan: Plan) -> Samples:
     """Tokenise preference pairs. If either answer does not fit, the prompt is truncated first."""
     tokenizer, options, rows = tokenizer_of(plan.config), plan.dpo or plan.orpo, list[Sample]()
     most = options.max_prompt_length or max(plan.tokens // 2, 1)
@@ -116,7 +116,7 @@ def _pairs(name: str, records: Any, count: int, plan: Plan) -> Samples:
     return Samples(count, rows.__getitem__, np.zeros((count, 2), np.float32))
 
 
-def _answers(name: str, records: Any, count: int, plan: Plan) -> Samples:
+def _sft_samples(name: str, records: Any, count: int, plan: Plan) -> Samples:
     """Tokenise prompts and answers for SFT. Only the answers have a loss."""
     tokenizer, rows = tokenizer_of(plan.config), list[tuple[list[int], list[int]]]()
     for index in range(count):
@@ -135,7 +135,7 @@ def _answers(name: str, records: Any, count: int, plan: Plan) -> Samples:
     return Samples(len(rows), lambda index: _shifted(*rows[index]))
 
 
-def _indexed(plan: Plan) -> tuple[Samples, Samples]:
+def _megatron_samples(plan: Plan) -> tuple[Samples, Samples]:
     """Read Megatron's `.bin` and `.idx` files. Samples run across the boundaries of documents."""
     data, length = plan.config.data, plan.tokens
     prefixes = (
@@ -171,8 +171,8 @@ def _of_file(name: str, plan: Plan) -> Samples:
     records = read_records(name)
     count = min(len(records), plan.config.data.dev_choose_samples or len(records))
     if plan.dpo or plan.orpo:
-        return _pairs(name, records, count, plan)
-    return _answers(name, records, count, plan) if plan.sft else _tokenised(name, records, count)
+        return _preference_samples(name, records, count, plan)
+    return _sft_samples(name, records, count, plan) if plan.sft else _tokenised(name, records, count)
 
 
 def load(plan: Plan) -> tuple[Samples, Samples | None]:
@@ -184,7 +184,7 @@ def load(plan: Plan) -> tuple[Samples, Samples | None]:
         train = _of_file(data.train_dir, plan)
         validation = _of_file(data.val_dir, plan) if data.val_dir else None
     else:
-        train, validation = _indexed(plan)
+        train, validation = _megatron_samples(plan)
     if train.count < data.global_batch_size:
         raise invalid(
             "data.global_batch_size",

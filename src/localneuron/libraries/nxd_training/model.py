@@ -195,7 +195,7 @@ class PreferenceLM(CausalLM):
                 found.append(totals.detach())
             return -functional.logsigmoid(self.dpo.kl_beta * _margins(totals - reference)).mean()
         means = totals / (labels != IGNORED).sum(1).clamp(min=1)
-        log_odds = means - torch.log1p(-means.clamp(max=-1e-6).exp())  # Certainty would have endless odds.
+        log_odds = means - torch.log1p(-means.clamp(max=-1e-6).exp())  # A probability of 1 has infinite odds.
         return -(means[0::2] + self.orpo.beta * functional.logsigmoid(_margins(log_odds))).mean()
 
     def forward(self, input_ids: Tensor, labels: Tensor, reference: Tensor) -> Tensor:  # type: ignore[override]

@@ -22,7 +22,7 @@ _OPTIMIZERS: dict[str, Any] = {
 }
 
 
-def _warmed_up(decay: Callable[[float], float]) -> Callable[..., Any]:
+def _with_warmup(decay: Callable[[float], float]) -> Callable[..., Any]:
     """Make a NeMo schedule: linear warm-up, a hold, `decay` from 1 to 0, and then `min_lr`."""
 
     def make(
@@ -60,10 +60,10 @@ def _noam(optimizer: optim.Optimizer, d_model: int, warmup_steps: int = 1) -> An
 
 
 _SCHEDULERS: dict[str, Any] = {
-    **dict.fromkeys(("LinearAnnealingWithWarmUp", "WarmupAnnealing"), _warmed_up(lambda done: 1 - done)),
-    **dict.fromkeys(("WarmupPolicy", "WarmupHoldPolicy"), _warmed_up(lambda done: 1)),
-    "CosineAnnealing": _warmed_up(lambda done: (1 + math.cos(math.pi * done)) / 2),
-    "SquareAnnealing": _warmed_up(lambda done: (1 - done) ** 2),
+    **dict.fromkeys(("LinearAnnealingWithWarmUp", "WarmupAnnealing"), _with_warmup(lambda done: 1 - done)),
+    **dict.fromkeys(("WarmupPolicy", "WarmupHoldPolicy"), _with_warmup(lambda done: 1)),
+    "CosineAnnealing": _with_warmup(lambda done: (1 + math.cos(math.pi * done)) / 2),
+    "SquareAnnealing": _with_warmup(lambda done: (1 - done) ** 2),
     "NoamAnnealing": _noam,
     "StepLR": optim.lr_scheduler.StepLR,
     "ExponentialLR": optim.lr_scheduler.ExponentialLR,
@@ -78,7 +78,7 @@ def register_scheduler(name: str, scheduler: Any, scheduler_params: Any = None) 
     _SCHEDULERS[name] = scheduler
 
 
-def _chosen(
+def _class_and_keywords(
     table: Mapping[str, Any], known: Mapping[str, Any], path: str, others: tuple[str, ...]
 ) -> tuple[Any, dict]:
     """Return the class that `table` names, and its keywords. It need not accept those in `others`."""
@@ -105,7 +105,7 @@ def _chosen(
 
 def optimizer_of(table: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the optimizer's class and keywords. `capturable` only avoids recompiles, and is dropped."""
-    kind, keywords = _chosen(table, _OPTIMIZERS, "model.optim", ("sched", "capturable"))
+    kind, keywords = _class_and_keywords(table, _OPTIMIZERS, "model.optim", ("sched", "capturable"))
     return kind, {key: value for key, value in keywords.items() if key != "capturable"}
 
 
@@ -114,7 +114,7 @@ def scheduler_of(table: Mapping[str, Any], optimizer: optim.Optimizer, steps: in
         return optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
     limit = checked(given.get("max_steps"), Key(int, -1), "model.optim.sched.max_steps")
     given = given | {"max_steps": limit if limit > 0 else steps}
-    kind, keywords = _chosen(given, _SCHEDULERS, "model.optim.sched", ("max_steps",))
+    kind, keywords = _class_and_keywords(given, _SCHEDULERS, "model.optim.sched", ("max_steps",))
     return kind(optimizer, **keywords)
 
 

@@ -37,7 +37,7 @@ differences.Harmless(
     "`apply_query_key_layer_scaling`, which divides scores by a number and multiplies them again.",
     "real library",
 )
-# Those of them that change the device's speed.
+# The keys without effect here that change the device's speed.
 TUNING = """
     async_exec_max_inflight_requests aync_exec_max_inflight_requests neuron_experimental_compress_rg
     exp_manager.async_checkpointing
@@ -74,7 +74,7 @@ _ALIGNMENT = {
         "target_modules": Key(list, ["qkv_proj"]),
     },
 }
-OPTIONAL_SECTIONS = ("sft", "peft")  # Being there turns them on.
+OPTIONAL_SECTIONS = ("sft", "peft")  # These are on if they are present.
 NULLABLE_SECTIONS = ("dpo", "orpo")  # These are on only if they have a key.
 OPEN_SECTIONS = ("trainer", "exp_manager", "data", "data.tokenizer", "model")  # Users add keys of their own.
 

@@ -100,7 +100,7 @@ class _Run:
         optimizer = trainer.initialize_parallel_optimizer(self.nxd_config, kind, parameters, **keywords)
         return optimizer, optimization.scheduler_of(model.optim, optimizer, self.steps)
 
-    def _own(self, order: Any, number: int) -> Any:
+    def _local_indices(self, order: Any, number: int) -> Any:
         """Return this replica's samples of a global batch."""
         group, size = grid.current().data, self.config.data.global_batch_size
         return order[number * size :][:size][group.rank() :: group.size()]
@@ -109,7 +109,7 @@ class _Run:
         """Run one global batch, and return the mean loss of its microbatches."""
         replicas, count = grid.current().replicas, self.plan.microbatches
         batch = get_batch_on_this_context_parallel_rank(
-            data.batch(samples, self._own(order, number), self.plan)
+            data.batch(samples, self._local_indices(order, number), self.plan)
         )
         if self.model.pp_enabled:
             return (self.model.run_train if trains else self.model.run_eval)(**batch)
@@ -137,7 +137,10 @@ class _Run:
                 self._loss(samples, order, number, False)
             if parts and not is_trial:
                 found.append(
-                    (self._own(order, number), torch.cat([x.cpu() for x in parts]).view(-1, 2).numpy())
+                    (
+                        self._local_indices(order, number),
+                        torch.cat([x.cpu() for x in parts]).view(-1, 2).numpy(),
+                    )
                 )
         for of_rank in grid.current().world.gather_objects("reference", found):
             for indices, values in of_rank:

@@ -138,7 +138,7 @@ def check_accuracy_logits(
             known,
             attention_mask=torch.nn.functional.pad(mask, (0, count - wanted), value=1),
             max_new_tokens=wanted,
-            eos_token_id=neuron_model.vocab_size,  # No token ends it.
+            eos_token_id=neuron_model.vocab_size,  # No token has this id, so generation never stops early.
             pad_token_id=tokenizer.pad_token_id,
             repetition_penalty=1.0,
             do_sample=False,

@@ -21,7 +21,7 @@ differences.Harmless(
 )
 
 
-def _figures(seconds: Sequence[float], tokens: int) -> dict[str, Any]:
+def _latency_report(seconds: Sequence[float], tokens: int) -> dict[str, Any]:
     ms = np.array(seconds) * 1e3
     report = {f"latency_ms_p{rank}": float(np.percentile(ms, rank)) for rank in (50, 90, 95, 99, 100)}
     return report | {
@@ -80,12 +80,16 @@ def benchmark_sampling(
         for each in running:
             each.listeners.remove(note)
     report = {
-        END_TO_END_MODEL: _figures([sum(map(sum, seconds.values()))], config.batch_size * config.max_length)
+        END_TO_END_MODEL: _latency_report(
+            [sum(map(sum, seconds.values()))], config.batch_size * config.max_length
+        )
     }
     report[END_TO_END_MODEL]["host_latency_ms"] = (time.perf_counter() - began) * 1e3
     for key, times in seconds.items():
         tokens = length * config.ctx_batch_size if "context" in key else config.tkg_batch_size
-        report[key] = _figures(times, tokens * (config.speculation_length if "speculation" in key else 1))
+        report[key] = _latency_report(
+            times, tokens * (config.speculation_length if "speculation" in key else 1)
+        )
     text = json.dumps(report, indent=4)
     print("[localneuron] The device's figures are predicted.")
     print(f"Benchmark completed and its result is as following\n{text}")

@@ -36,7 +36,7 @@ differences.Harmless(
 )
 
 
-def _bad_call(cause: str, fix: str = "") -> DeviceValueError:
+def _invalid_inputs(cause: str, fix: str = "") -> DeviceValueError:
     return DeviceValueError("Invalid inputs for the model", cause=cause, fix=fix)
 
 
@@ -58,7 +58,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             raise invalid("an EAGLE draft runs only fused with its target", "Pass it in a fused_spec_config.")
         self.enable_context_encoding()
         if settings.enable_fused_speculation:
-            self.fused_spec_model = self._add(
+            self.fused_spec_model = self._add_model(
                 wrapper.FUSED_SPECULATION_MODEL_TAG, settings.spec_batch_size, 1
             )
             return
@@ -72,21 +72,21 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
 
     def enable_context_encoding(self, **model_init_kwargs: Any) -> None:
         batch = self.neuron_config.ctx_batch_size
-        self.context_encoding_model = self._add(
+        self.context_encoding_model = self._add_model(
             wrapper.CONTEXT_ENCODING_MODEL_TAG, batch, None, model_init_kwargs
         )
 
     def enable_token_generation(self, **model_init_kwargs: Any) -> None:
         batch = self.neuron_config.tkg_batch_size
-        self.token_generation_model = self._add(
+        self.token_generation_model = self._add_model(
             wrapper.TOKEN_GENERATION_MODEL_TAG, batch, 1, model_init_kwargs
         )
 
     def enable_speculation(self) -> None:
         batch, tokens = self.neuron_config.spec_batch_size, self.neuron_config.speculation_length
-        self.speculation_model = self._add(wrapper.SPECULATION_MODEL_TAG, batch, tokens)
+        self.speculation_model = self._add_model(wrapper.SPECULATION_MODEL_TAG, batch, tokens)
 
-    def _add(
+    def _add_model(
         self, tag: str, batch: int, tokens: int | None, keywords: dict[str, Any] | None = None
     ) -> ModelWrapper:
         """Add the model that decodes `tokens` at a time, or with None the prefill model."""
@@ -140,14 +140,14 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             or not input_ids.numel()
             or input_ids.is_floating_point()
         ):
-            raise _bad_call("input_ids must be a tensor of integers, [batch, tokens], and not empty")
+            raise _invalid_inputs("input_ids must be a tensor of integers, [batch, tokens], and not empty")
         if position_ids is not None and position_ids.shape != input_ids.shape:
-            raise _bad_call(
+            raise _invalid_inputs(
                 f"position_ids is {list(position_ids.shape)}, and input_ids {list(input_ids.shape)}"
             )
         count, lowest = len(input_ids), 0 if position_ids is None else int(position_ids.min())
         if lowest < 0:
-            raise _bad_call(f"position_ids holds {lowest}")
+            raise _invalid_inputs(f"position_ids holds {lowest}")
         if position_ids is None or lowest == 0:
             model = self.context_encoding_model
             input_ids, ends = self._prompts(input_ids, attention_mask, position_ids)
@@ -179,7 +179,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
                 or mask.shape[1] < ids.shape[1]
                 or not mask.any(1).all()
             ):
-                raise _bad_call(f"attention_mask must be {list(ids.shape)}, with a token in each row")
+                raise _invalid_inputs(f"attention_mask must be {list(ids.shape)}, with a token in each row")
             is_padding = mask[:, : ids.shape[1]] == 0
             ids = ids.masked_fill(is_padding, 0).gather(1, is_padding.int().argsort(dim=1, stable=True))
             lengths = (~is_padding).sum(1)
@@ -199,7 +199,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         if not found:
             compiled = [model.neuron_config.n_active_tokens for model in self.models[1:]]
             cause = f"they continue each sequence by {tokens} tokens, and it was compiled for {compiled}"
-            raise _bad_call(
+            raise _invalid_inputs(
                 cause, "A prompt starts at position 0. See trace_tokengen_model and speculation_length."
             )
         return found[0]
@@ -212,7 +212,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             is_by_row and (len(set(given)) < count or not 0 <= min(given) <= max(given) < most)
         ):
             cause = f"each of {count} sequences needs its own row below {most}, and they have {given}"
-            raise _bad_call(cause, "Compile with a larger batch_size, or correct seq_ids.")
+            raise _invalid_inputs(cause, "Compile with a larger batch_size, or correct seq_ids.")
         return rows
 
     def _check_prompt_rows(self, rows: list[int]) -> None:
@@ -240,7 +240,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             or table.max() >= settings.pa_num_blocks
         ):
             cause = f"each row of block_table needs {needed} blocks, all below {settings.pa_num_blocks}"
-            raise _bad_call(cause)
+            raise _invalid_inputs(cause)
         return table
 
     def _sampling(self, given: Tensor | None, count: int) -> Tensor:
@@ -251,7 +251,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             given = sampling.prepare_sampling_params(count, config.top_k, config.top_p, config.temperature)
         sampling.validate_sampling_params(given, config)
         if len(given) not in (1, count):
-            raise _bad_call(f"sampling_params has {len(given)} rows for {count} sequences")
+            raise _invalid_inputs(f"sampling_params has {len(given)} rows for {count} sequences")
         return given.expand(count, -1)
 
     def _output(self, outputs: list[Tensor], positions: Tensor) -> Any:

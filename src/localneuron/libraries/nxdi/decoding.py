@@ -26,7 +26,7 @@ class TokenOutput(NamedTuple):
 
 
 TokenOutputs = Generator[TokenOutput, Tensor, None]
-Drafter = Callable[[list[int], int], list[int]]  # Guesses so many tokens to follow those.
+Drafter = Callable[[list[int], int], list[int]]  # Proposes a number of tokens to follow the given ones.
 
 
 def _token_output(output: Any, index: int = 0) -> TokenOutput:

@@ -58,7 +58,7 @@ class NeuronFusedSpecModel(nn.Module):
 
         drafts, is_prefill = self.draft_model.caches, self.neuron_config.is_prefill_stage
         candidates, positions = [input_ids], [position_ids]
-        # The last turn only fills the draft's cache, in case every token is kept.
+        # The last draft step only fills the draft's KV cache, in case every token is accepted.
         for _ in range(1 if is_prefill else self.neuron_config.speculation_length):
             logits, drafts = advance(self.draft_model, candidates[-1], positions[-1], drafts)
             candidates.append(logits.argmax(-1).int())
@@ -118,7 +118,7 @@ class NeuronEagleModel(NeuronFusedSpecModel):
                 draft.fc(torch.cat([x, features.to(x.dtype)], -1)), step, caches, is_prefill
             )
 
-        rows, drafts = seq_ids % len(self.latest_features), draft.caches  # Blocks leave the rows unbounded.
+        rows, drafts = seq_ids % len(self.latest_features), draft.caches  # Paged rows are unbounded.
         earlier = feature = self.latest_features[rows]
         draft_tokens, places = [input_ids], [position_ids]
         for _ in range(0 if settings.is_prefill_stage else settings.speculation_length - 1):

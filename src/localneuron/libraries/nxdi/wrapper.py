@@ -155,7 +155,7 @@ def _fit_prefill(wrapper: ModelWrapper, requests: Requests) -> tuple[Requests, i
     """Choose a prefill bucket. `ids` are whole prompts, whose tokens before `starts` are cached."""
     extents = wrapper.extents()
     tokens = _bucket(wrapper, int((requests.ends - requests.starts).max()), [size for size, _ in extents])
-    # Room that would be padding takes the end of the prefix.
+    # Fill what would be padding with the end of the cached prefix.
     starts = (requests.ends - tokens).clamp(min=0)
     prefix = _bucket(wrapper, int(starts.max()), [length - size for size, length in extents])
     columns = (starts[:, None] + torch.arange(tokens)).clamp(max=requests.ids.shape[1] - 1)

@@ -98,7 +98,7 @@ class BaseModelInstance:
         return self.module, self.input_output_aliases[0]
 
 
-def _skeleton(outputs: Any, aliased: set[int]) -> Any:
+def _output_structure(outputs: Any, aliased: set[int]) -> Any:
     """Return the outputs' structure without the state, with each remaining tensor's index in its place."""
     seen, kept, dropped = itertools.count(), itertools.count(), object()
 
@@ -212,21 +212,21 @@ class ModelBuilder:
         inputs = (example,) if isinstance(example, Tensor) else tuple(example)
         name = f"{entry.key}[{number}]" if len(entry.examples) > 1 else entry.key
         captured, artifact = pipeline.compiled(module, inputs, aliases, entry.words, folder, True, name)
-        return Bucket(entry.key, artifact, _skeleton(captured.outputs, set(aliases.values())))
+        return Bucket(entry.key, artifact, _output_structure(captured.outputs, set(aliases.values())))
 
     def shard_checkpoint(self, serialize_path: FilePath | None = None) -> list[State]:
         """Return each rank's weights, as views of the checkpoint where possible."""
         state = self.checkpoint_loader()
         shards: list[State] = [{} for _ in range(self.tp_degree)]
-        spare: list[set[str]] = []
+        unused_keys: list[set[str]] = []
         with recording_as(0, self.tp_degree):
             for entry in self._entries:
                 module, aliases = self.on_meta_device(entry.instance)
                 held = [*module.named_parameters(), *module.named_buffers()]
                 skipped = set(map(id, aliases))
                 if wanted := {name: x for name, x in held if id(x) not in skipped and name not in shards[0]}:
-                    spare.append(self._cut(module, wanted, dict(state), shards))
-        if unused := sorted(set.intersection(*spare) if spare else ()):
+                    unused_keys.append(self._shard_module(module, wanted, dict(state), shards))
+        if unused := sorted(set.intersection(*unused_keys) if unused_keys else ()):
             warn(
                 f"Removing redundant keys from checkpoint: {unused[:_NAMED]}",
                 cause=f"the model has no place for {len(unused)} of its weights, and computes without them",
@@ -236,7 +236,7 @@ class ModelBuilder:
             write_shards(shards, serialize_path)
         return shards
 
-    def _cut(self, module: nn.Module, wanted: State, state: State, shards: list[State]) -> set[str]:
+    def _shard_module(self, module: nn.Module, wanted: State, state: State, shards: list[State]) -> set[str]:
         """Add the wanted weights to `shards`, and return the checkpoint's keys that `module` lacks."""
         run_preshard_hooks(module, state)
         for name, part in module.named_modules():
@@ -244,11 +244,11 @@ class ModelBuilder:
                 state.setdefault(f"{name}.rank", torch.arange(part.world_size, dtype=torch.int32))
         missing = [name for name, x in wanted.items() if name not in state and x.is_meta]
         if missing:
-            spare = [name for name in state if name not in wanted]
+            unused_keys = [name for name in state if name not in wanted]
             raise InputError(
                 f"Missing weight tensor with key {missing[0]}",
                 cause=f"the checkpoint lacks {len(missing)} of the model's {len(wanted)} weights: "
-                f"{missing[:_NAMED]}. Its unused keys begin with {spare[:_NAMED]}",
+                f"{missing[:_NAMED]}. Its unused keys begin with {unused_keys[:_NAMED]}",
                 fix="Check that it is this model's, or rename its keys in convert_hf_to_neuron_state_dict.",
             )
         splits = splits_of(module, self.tp_degree)
@@ -257,7 +257,7 @@ class ModelBuilder:
             _check_fit(name, given, own, split.whole_shape(own) if split else list(own.shape))
             for rank, shard in enumerate(shards):
                 shard[name] = split.cut(given, rank) if split else given
-        # GPT-2 and its kin keep their causal mask, of 4 dimensions, under the name of a bias.
+        # GPT-2 and similar models store their 4-dimensional causal mask as a "bias".
         weights = {name for name, x in state.items() if isinstance(x, Tensor) and x.dim() < 4}
         return {name for name in weights if name.endswith((".weight", ".bias"))} - module.state_dict().keys()
 

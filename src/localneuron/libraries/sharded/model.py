@@ -62,12 +62,12 @@ class Bucket:
         return compiled.schedule.seconds + host_seconds(compiled.memory.io, machine)
 
 
-def _filled(skeleton: Any, tensors: Sequence[Tensor]) -> Any:
-    if isinstance(skeleton, dict):
-        return {name: _filled(part, tensors) for name, part in skeleton.items()}
-    if isinstance(skeleton, list):
-        return [_filled(part, tensors) for part in skeleton]
-    return None if skeleton is None else tensors[skeleton]
+def _fill_structure(structure: Any, tensors: Sequence[Tensor]) -> Any:
+    if isinstance(structure, dict):
+        return {name: _fill_structure(part, tensors) for name, part in structure.items()}
+    if isinstance(structure, list):
+        return [_fill_structure(part, tensors) for part in structure]
+    return None if structure is None else tensors[structure]
 
 
 def _release(bookings: list[Booking]) -> None:
@@ -82,7 +82,7 @@ class ShardedModel(nn.Module):
         super().__init__()
         self.degree, self.buckets = degree, list(buckets)
         self.weight_types, self.state_types = (self._types(role) for role in (Role.SEPARATED, Role.STATE))
-        self.listeners: list[Callable[[Bucket], None]] = []  # Each hears of every execution.
+        self.listeners: list[Callable[[Bucket], None]] = []  # They are called after every execution.
         self._by_shapes = {(key, b.shapes): b for b in reversed(buckets) for key in (b.key, None)}
         self._inputs = {bucket: bucket.parameters(Role.INPUT) for bucket in buckets}
         self._labels = {b: [p.label for p in b.parameters(Role.STATE).values()] for b in buckets}
@@ -169,7 +169,7 @@ class ShardedModel(nn.Module):
         weights: list[dict[str, Weight]] = [{} for _ in shards]
         with Spill(self.degree * self.predicted_bytes()["weights"]) as spill:
             for label in self.weight_types:
-                for own, weight in zip(weights, self._taken(shards, label, copy, spill), strict=True):
+                for own, weight in zip(weights, self._pop_weights(shards, label, copy, spill), strict=True):
                     own[label] = weight
         return weights
 
@@ -184,7 +184,7 @@ class ShardedModel(nn.Module):
                     cause = f"{label} {found}, and the model takes {list(type.shape)}"
                     raise InputError(subject, cause=cause, fix=fix)
 
-    def _taken(self, shards: Sequence[Shard], label: str, copy: bool, spill: Spill) -> Iterator[Weight]:
+    def _pop_weights(self, shards: Sequence[Shard], label: str, copy: bool, spill: Spill) -> Iterator[Weight]:
         """Pop one weight from every shard. Ranks whose tensors share memory get the same `Weight`."""
         dtype, made = TORCH_DTYPES[self.weight_types[label].dtype], dict[Hashable, Weight]()
         for tensor in [shard.pop(label).detach() for shard in shards]:
@@ -234,7 +234,7 @@ class ShardedModel(nn.Module):
                     self.reset_state()
         for listener in self.listeners:
             listener(bucket)
-        return _filled(bucket.results, list(map(from_buffer, outputs)))
+        return _fill_structure(bucket.results, list(map(from_buffer, outputs)))
 
     def _build(self, bucket: Bucket) -> span.Span:
         """Build a graph's host executable. This happens at its first call, so unused buckets cost nothing."""

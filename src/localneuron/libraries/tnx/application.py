@@ -122,7 +122,7 @@ def inference_config(
         seq_len=tokens[-1],
         enable_bucketing=True,
         token_generation_buckets=tokens,
-        # A fused model has no graph for single tokens, so its prompts must fit a bucket.
+        # A fused model has no single-token decode graph, so its prompts must fit a prefill bucket.
         context_encoding_buckets=_context_buckets(estimate, tokens)
         + tokens[-1:] * ("speculation_length" in keywords),
         kv_cache_quant=own.kv_cache_quant is not None,

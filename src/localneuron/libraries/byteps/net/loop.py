@@ -22,7 +22,7 @@ Reader = Callable[[list[zmq.Frame]], None]
 
 TICK_SECONDS = 0.25
 _LINGER_MILLISECONDS = 1000  # For a last message to leave.
-_LONGEST_STREAK = 8  # Turns in which a busy socket may keep the others from being looked at.
+_LONGEST_STREAK = 8  # Iterations for which a busy socket may starve the others.
 # Plain integers and the compiled method, since pyzmq's enumerations and wrapper take longer than a send.
 _POLLIN, _NO_WAIT, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _send_frame = zmq.backend.Socket.send

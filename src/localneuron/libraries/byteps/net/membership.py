@@ -27,7 +27,7 @@ Handlers = Mapping[str, Callable[..., None]]
 
 _FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 3.0, 10.0
 _LATE_JOINER_SECONDS = 10.0  # How long a failed job's hub stays, to tell the roles that are still starting.
-_MOST_REFUSALS = 5  # One can be a hub that was just closing.
+_MOST_REFUSALS = 5  # A single refusal may come from a hub that was closing.
 _PROTOCOL = {"the protocol": str(wire.VERSION)}
 _REFUSED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -221,7 +221,7 @@ class Hub:
     def _tick(self) -> None:
         for member in self._members.values():
             self.send(member, "probe")  # Sending is how a router learns that a peer has gone.
-        self._loop.drain(self._socket)  # Its last words come first.
+        self._loop.drain(self._socket)  # Read any final message before reporting a lost peer.
         if self._has_ended:
             return
         for member in self._members.values():
@@ -234,7 +234,7 @@ class Hub:
             try:
                 progress = self._join_timeout.wait_for(absent)
             except JobError:
-                self._is_listening = False  # They have had their time.
+                self._is_listening = False  # After a join timeout, nobody waits for late joiners.
                 raise
             if progress:
                 for member in self._members.values():
@@ -325,7 +325,7 @@ class Link:
 
     def _tick(self) -> None:
         if self._is_down:
-            self._loop.drain(self._socket)  # Its last words come first.
+            self._loop.drain(self._socket)  # Read any final message before reporting a lost peer.
             if not self.has_ended:
                 raise _lost(self._hub)
         elif not self.is_welcome:

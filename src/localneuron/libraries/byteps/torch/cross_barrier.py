@@ -42,7 +42,7 @@ class _CrossBarrier(Distributed):
         self._steps_left = num_steps
         self._updater = ThreadPoolExecutor(1, "byteps-update")
         self._updates: dict[Tensor, Future] = {}
-        self._guarded: set[Tensor] = set()  # Those whose own module is called.
+        self._guarded: set[Tensor] = set()  # The parameters whose module waits for their update.
         for module in model.modules():
             if next(module.parameters(recurse=False), None) is not None:
                 module.register_forward_pre_hook(self._before_forward, prepend=True)
@@ -78,7 +78,7 @@ class _CrossBarrier(Distributed):
         ]
         for average in self._gradients.send_all()[0]:
             parameter = average.parameter
-            parameter.grad = None  # The update has it now, and `zero_grad` must not touch it.
+            parameter.grad = None  # The update owns the gradient now, so `zero_grad` must not reach it.
             group, state = options[self._group_of[parameter]], self.state[parameter]
             self._updates[parameter] = self._updater.submit(self._update, average, group, state)
         # Attention, for one, reads its projection's weights without calling that module.

@@ -57,10 +57,10 @@ class Average:
     """One parameter's gradient while it is being averaged."""
 
     parameter: Tensor
-    gradient: Tensor | None  # This rank's.
+    gradient: Tensor | None  # This rank's own gradient.
     pending: PendingTensor
     restore: Callable[[Tensor], Tensor]
-    version: int  # The gradient's, as it was sent.
+    version: int  # The gradient's version counter when it was sent.
     is_used_anywhere: Callable[[], bool] = lambda: True
 
     @property
@@ -181,7 +181,7 @@ class Gradients:
 def _shares_memory(tensor: Tensor) -> bool:
     """Whether `.grad` is a view of a gradient that the rest of the backward pass has yet to read."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor and `storage` are two.
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor and `storage` hold two references.
 
 
 def _on_gradient(gradients: "weakref.ref[Gradients]", parameter: Tensor) -> None:

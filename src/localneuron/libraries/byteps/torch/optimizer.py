@@ -179,7 +179,7 @@ class Distributed(Optimizer):
     def _synchronized(self, closure: Closure) -> Any:
         loss = closure()
         self.synchronize()
-        if isinstance(self, torch.optim.LBFGS):  # Its line search must take the same turns on every rank.
+        if isinstance(self, torch.optim.LBFGS):  # Its line search must branch alike on every rank.
             return push_pull(torch.as_tensor(loss).detach().double(), name="LBFGS.loss")
         return loss
 

@@ -108,7 +108,7 @@ class PendingTensor:
         copy = torch.empty(like.shape, dtype=like.dtype, device="cpu") if snapshot is None else snapshot.cpu()
         try:
             self._stage(copy.contiguous())
-        except ValueError as error:  # It belongs to whoever waits for this one.
+        except ValueError as error:  # Raise it later, in the caller that waits for this tensor.
             self._error = error
 
 

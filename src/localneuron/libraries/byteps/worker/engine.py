@@ -28,8 +28,8 @@ from localneuron.libraries.byteps.worker.root import Root
 from localneuron.libraries.byteps.worker.transfer import Transfer
 from localneuron.settings import byteps
 
-_NO_SCHEDULER_SECONDS = 5.0  # How long a worker that sent nothing looks for a scheduler to say goodbye to.
-_STRAGGLER_SECONDS = 1.0  # In which a job that was complete after all makes itself known.
+_NO_SCHEDULER_SECONDS = 5.0  # How long a worker that sent nothing waits for a scheduler at exit.
+_STRAGGLER_SECONDS = 1.0  # How long to wait for news that all ranks did join after all.
 
 
 class Engine:

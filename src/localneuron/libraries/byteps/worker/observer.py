@@ -88,7 +88,7 @@ class Observer:
         try:
             with files.atomic_write(self._path) as file:
                 file.write(json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}).encode())
-        except HostError as error:  # A job is worth more than its timeline.
+        except HostError as error:  # A failure to write the timeline must not end the job.
             log.error("%s", error)
 
     def _record(self, name: str, suffix: str, thread: str, start: float, end: float) -> None:

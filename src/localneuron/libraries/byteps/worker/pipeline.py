@@ -62,7 +62,7 @@ class CreditWindow(Generic[T]):
             if (key := self._urgent.pop()) in self._waiting:
                 return self._admit(key)
         while self._order and not self._holds(*self._order[0][1:]):
-            heapq.heappop(self._order)  # It went out of turn.
+            heapq.heappop(self._order)  # It was already sent, ahead of its priority.
         if self._order and self._waiting[self._order[0][1]][1] <= self._credit:
             return self._admit(heapq.heappop(self._order)[1])
         return None

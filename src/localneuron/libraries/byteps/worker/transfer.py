@@ -21,10 +21,10 @@ class Transfer:
     priority: int = 0
     compressor: Compressor | None = None
     rate: float = 0.0
-    # The engine's own:
+    # The engine sets these:
     on_done: Callable[["Transfer"], None] | None = None
     is_done: bool = False
-    number: int = 0  # The tensor's, from which its keys follow.
+    number: int = 0  # The tensor's number, which determines its keys.
     traced_from: float | None = None
 
     @property

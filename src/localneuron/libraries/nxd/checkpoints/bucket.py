@@ -152,7 +152,7 @@ class Bucket:
 
     def _finish_killed_saves(self) -> None:
         for prefix in {name.partition("/")[0] for name in self._store.files(".save.")}:
-            # A save that has named its tag had the turn, which is now ours.
+            # A save that has written its tag held the save lock, which we hold now, so it has died.
             if temporary.NAME.fullmatch(prefix) and (
                 self._store.read(f"{prefix}/tag") or not self._store.is_locked(f"{prefix}/lock")
             ):

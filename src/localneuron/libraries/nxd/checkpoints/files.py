@@ -84,7 +84,7 @@ def _compact(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def read(path: Path, holds_objects: bool = False) -> Any:
     """Read a file of either format. Only one that `holds_objects` may run a pickle's code."""
-    torch.serialization.add_safe_globals([saving.TensorReference])  # For good, as `torch_xla` needs it.
+    torch.serialization.add_safe_globals([saving.TensorReference])  # `torch_xla` needs it to stay.
 
     def load(file: Path | str, weights_only: bool = True) -> Any:
         try:

@@ -17,7 +17,7 @@ from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Re
 _UNTAGGED = "untagged"
 _LOAD_ATTEMPTS = 3
 
-Pruning = Callable[[dict[str, Record]], Iterable[str]]  # Which to delete, of our checkpoints by age.
+Pruning = Callable[[dict[str, Record]], Iterable[str]]  # Picks the tags to delete, from oldest first.
 
 PACING = differences.IgnoredOption(
     "NxD's `async_save`, `num_workers` and `num_workers_per_step`",
@@ -227,15 +227,17 @@ def _outdated(source: Path, loaded: list[str]) -> list[str]:
 
 def _load(source: Path, model: Any, optimizer: Any, scheduler: Any, strict: bool) -> Any:
     main = [part for part, target in (("model", model), ("optim", optimizer)) if target is not None]
-    outdated = _outdated(source, main) if main else []
-    if mixed := [
-        part for part in outdated if part in main or (part == "scheduler.pt" and scheduler is not None)
-    ]:
+    outdated = _outdated(source, main or ["model"])
+    wanted = [*main, "scheduler.pt"] if scheduler is not None else main
+    if main and (mixed := [part for part in wanted if part in outdated]):
         raise InputError(
             f"The checkpoint {source} mixes two saves",
             cause=f"a later save under this tag replaced other parts, and left the earlier {mixed[0]}",
             fix="Leave that part out. To combine them on purpose, load each part by a call of its own.",
         )
+    if older := [part for part in wanted if part in _outdated(source, ["model", "optim"])]:
+        cause = "a later save under this tag replaced other parts, and left this one"
+        _MIXED_SAVES.report(f"{source / older[0]} is from an earlier save", cause=cause)
     if model is not None:
         _restore(model, _own_file(source / "model"), strict=strict)
     if optimizer is not None:

@@ -80,7 +80,7 @@ class Execution:
         self._forward, self._pairs, self._stages, self._microbatches = forward, pairs, stages, microbatches
         self._rank, self._ranks = pipeline.rank(), pipeline.size()
         self._arrived: dict[Task, Any] = {}
-        self._inputs: dict[Task, list[Tensor]] = {}  # These two by forward task, until its backward pass.
+        self._inputs: dict[Task, list[Tensor]] = {}  # Inputs and outputs are kept until the backward pass.
         self._outputs: dict[Task, list[Tensor]] = {}
         self.losses: list[Any] = []
 

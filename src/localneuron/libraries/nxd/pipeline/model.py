@@ -94,7 +94,7 @@ class NxDPPModel(nn.Module):
         self.return_loss_on_cpu = return_loss_on_cpu
         self._averages_gradients = not (use_zero1_optimizer or use_optimizer_wrapper)
         self.input_names = list(input_names or _required_inputs(module))
-        vars(self)["original_torch_module"] = module  # Not a child, since most of it is elsewhere.
+        vars(self)["original_torch_module"] = module  # It is no submodule, since other ranks hold most of it.
         self._check_schedule()
         layers = [
             path for path, each in module.named_modules() if isinstance(each, transformer_layer_cls or ())
@@ -112,7 +112,7 @@ class NxDPPModel(nn.Module):
         self._local = LocalTensors(module, traced, self._grid)
         # Stages call their modules through this one, so that a script can put wrappers in their place.
         self.local_module = nn.Module()
-        for path in (path for stage in self._own(traced) for path in stage.modules):
+        for path in (path for stage in self._local_stages(traced) for path in stage.modules):
             self.local_module.add_module(_flat(path), module.get_submodule(path))
         ranks = self.pipeline_parallel_size
         neighbours = dict.fromkeys(frozenset((rank, (rank + 1) % ranks)) for rank in range(ranks))
@@ -160,7 +160,7 @@ class NxDPPModel(nn.Module):
             )
         return self._traces[key]
 
-    def _own(self, traced: list[Stage]) -> list[Stage]:
+    def _local_stages(self, traced: list[Stage]) -> list[Stage]:
         return traced[self.pipeline_parallel_rank :: self.pipeline_parallel_size]
 
     def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -186,7 +186,7 @@ class NxDPPModel(nn.Module):
             losses = self._run(args, kwargs)
         if self._averages_gradients:
             gradients.bucket_allreduce_gradients(gradients.gradients_of(self.parameters()))
-        return self._reported(losses)
+        return self._reduce_losses(losses)
 
     def run_eval(self, *args: Any, **kwargs: Any) -> Any:
         """Run the forward passes. A model with no loss returns its output for each microbatch."""
@@ -194,7 +194,7 @@ class NxDPPModel(nn.Module):
         was_training = self.original_torch_module.training
         try:
             with torch.no_grad():
-                return self._reported(self.eval()._run(args, kwargs))
+                return self._reduce_losses(self.eval()._run(args, kwargs))
         finally:
             self.train(was_training)
 
@@ -202,7 +202,7 @@ class NxDPPModel(nn.Module):
         given = dict(zip(self.input_names, args, strict=False)) | kwargs
         tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
         traced = self._stages(list(tensors), {name: given[name] for name in given if name not in tensors})
-        self._local.check(self._own(traced))
+        self._local.check(self._local_stages(traced))
         parts, device = schedule.split(tensors, self.num_microbatches), placement.get_device()
         fetch = partial(tracing.attribute, self.original_torch_module)
         placement.mark_step()
@@ -231,7 +231,7 @@ class NxDPPModel(nn.Module):
                     f"{list(first)}",
                 )
 
-    def _reported(self, losses: list[Any]) -> Any:
+    def _reduce_losses(self, losses: list[Any]) -> Any:
         if not all(map(schedule.is_loss, losses)):
             return losses
         results = losses if self.return_mb_loss or not losses else [torch.stack(losses).mean()]

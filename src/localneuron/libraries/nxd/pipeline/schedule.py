@@ -28,7 +28,7 @@ def is_loss(value: Any) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1
 
 
-def _picked(output: Any, spec: Any) -> Any:
+def _select_loss(output: Any, spec: Any) -> Any:
     if spec is None:
         if isinstance(output, Mapping):
             return output.get("loss")
@@ -40,12 +40,12 @@ def _picked(output: Any, spec: Any) -> Any:
     else:
         items = output.values() if isinstance(output, Mapping) else output
         pairs = [] if isinstance(output, Tensor) else list(zip(items, spec, strict=False))
-    return next((found for pair in pairs if (found := _picked(*pair)) is not None), None)
+    return next((found for pair in pairs if (found := _select_loss(*pair)) is not None), None)
 
 
 def loss_in(output: Any, spec: Any) -> Any:
     """Find the loss where `spec`, which has the output's structure, is True. Evaluation needs none."""
-    loss = _picked(output, spec)
+    loss = _select_loss(output, spec)
     if is_loss(loss):
         return loss
     if not torch.is_grad_enabled():

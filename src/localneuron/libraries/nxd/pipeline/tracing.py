@@ -198,7 +198,7 @@ def trace(model: nn.Module, names: Sequence[str], constants: Mapping[str, Any], 
             fix="Check input_names, and put code that needs values in leaf_module_cls or autowrap_functions.",
         ) from error
     graph.erase_node(next(iter(graph.nodes)))
-    for node in reversed(graph.nodes):  # Libraries probe a value for methods, and a symbol has them all.
+    for node in reversed(graph.nodes):  # Drop unused attribute probes, which a proxy always answers.
         is_probe = node.target is getattr or (node.op == "call_method" and not node.target.endswith("_"))
         if is_probe and not node.users:
             graph.erase_node(node)
