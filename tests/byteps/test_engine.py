@@ -59,7 +59,7 @@ def test_credit_sends_the_highest_priority_first(cluster):
     code = """
         for name in "abcd":
             push_pull(name, np.ones(512))
-        with bps.engine()._turning:  # So that all four wait together.
+        with bps.engine()._loop_lock:  # So that all four wait together.
             started = [start(name, np.ones(512), priority=p) for name, p in zip("abcd", (0, 1, 5, 3))]
         [wait(each) for each in started]
     """

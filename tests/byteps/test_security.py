@@ -95,7 +95,7 @@ def test_bad_frames_from_an_admitted_peer_are_dropped(cluster):
 
     push_pull('a', [0])
     real = bps.engine()._route._pipeline._connections._sockets[0]
-    with bps.engine()._turning:
+    with bps.engine()._loop_lock:
         server = real.last_endpoint, real.plain_password, False
     scheduler = "tcp://127.0.0.1:" + os.environ["DMLC_PS_ROOT_PORT"], security.job_secret(), True
     junk = [[bytes.fromhex(frame) for frame in message] for message in json.load(open("junk"))]
