@@ -8,7 +8,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def resolve(host: str) -> str:
-    """Its IP address, and of several an IPv4 one."""
+    """The host's IP address. An IPv4 one is preferred."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
@@ -18,7 +18,7 @@ def family_of(address: str) -> socket.AddressFamily:
 
 
 def address_towards(address: str, port: int) -> str:
-    """The address by which this host would reach that one."""
+    """The local address that a connection to `address` would come from."""
     with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
         probe.connect((address, port))  # This only picks a route, and sends nothing.
         return probe.getsockname()[0]
@@ -26,7 +26,7 @@ def address_towards(address: str, port: int) -> str:
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """A free port on loopback, which the kernel gives to nobody else while a server starts up.
+    """Reserve a free port on loopback, so that no other process takes it while a server starts up.
 
     It is bound but not listening, so a server that sets SO_REUSEADDR, as all of ours do, can take it.
     """

@@ -1,4 +1,4 @@
-"""Check what a stored file claims. JSON admits NaN, and integers that no float or 64-bit field can hold."""
+"""Validate the values of a stored JSON file, which may hold NaN or integers that overflow 64 bits."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _LIMIT = 2**63
 
 
 def amount(value: Any, limit: float = _LIMIT) -> Any:
-    """A number of 0 or more, whole or not."""
+    """Return the value if it is a number from 0 up to `limit`, and else raise ValueError."""
     if not 0 <= value < limit:
         raise ValueError(f"{value!r:.40} is out of range")
     return value

@@ -6,7 +6,7 @@ import json
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -121,16 +121,16 @@ def run(args: argparse.Namespace) -> int:
     for path in filter(None, (args.json, args.html, args.sarif)):
         check_writable(path)
 
-    files_kept: AbstractContextManager[dict[str, str]] = overlay.protecting() if args.dry else nullcontext({})
-    with private_instance(names[0], bool(args.instance)) as (home, launch), files_kept as protection:
+    with private_instance(names[0], bool(args.instance)) as (home, launch):
         (folder := Path(home, "journal")).mkdir()
         Plan(names, budgets.drift_limit(limits) if measures else None, carries_on=True).write(folder)
         # The report's modules load while the command runs.
         loading = threading.Thread(target=importlib.import_module, args=["localneuron.analysis.check.page"])
         loading.start()
         variables = {settings.JOURNAL.name: str(folder), settings.DRY.name: str(int(args.dry))}
-        with Descendants() as descendants:
-            status = launch(command, variables | protection)
+        protection = overlay.protect(command, [home]) if args.dry else nullcontext(overlay.Protected(command))
+        with protection as protected, Descendants() as descendants:
+            status = launch(protected.command, variables)
         loading.join()
         from localneuron.analysis.check import annotations, page, summary, text
 
@@ -145,6 +145,7 @@ def run(args: argparse.Namespace) -> int:
             baseline=baseline,
             unwatched=descendants.unwatched,
             running=descendants.running(),
+            skipped=protected.skipped,
         )
     lines, annotated = ["", text.render(report)], annotations.of_report(report)
     # The files come first, since whoever reads the text may close the pipe.

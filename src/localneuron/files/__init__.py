@@ -1,4 +1,4 @@
-"""The one safe way to save a file, or several, and readers for the files that users write."""
+"""Atomic saves of one file or several, and readers for the small files that users write."""
 
 from localneuron.files.reading import parse_object, read_text
 from localneuron.files.update import atomic_update, leaves, named, read_consistently

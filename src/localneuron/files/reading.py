@@ -1,4 +1,4 @@
-"""Reading the small text files that users write."""
+"""Read the small text and JSON files that users write, with clear errors."""
 
 import codecs
 import json
@@ -11,7 +11,7 @@ MAX_TEXT_BYTES = 16 * 2**20
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """A small file as any program saves it, with plain line ends. `what` names it in errors."""
+    """Read a text file in any common encoding, with newlines normalised. `what` names it in errors."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -27,7 +27,7 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
 
 
 def parse_object(text: str, subject: str) -> dict[str, Any]:
-    """A JSON object. `subject` is the first line of any error."""
+    """Parse a JSON object, and refuse conflicting keys. `subject` is the first line of any error."""
 
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table = dict(pairs)

@@ -30,7 +30,7 @@ def is_at(fd: int, path: Path) -> bool:
         return False
 
 
-def _locked(path: Path, mode: int) -> int | None:
+def _create_locked(path: Path, mode: int) -> int | None:
     """Create and lock a file. None if another save cleared it away before it was locked."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
     with suppress(OSError):  # Where there are no locks, nothing is cleared either.
@@ -43,8 +43,8 @@ def _locked(path: Path, mode: int) -> int | None:
 
 @contextmanager
 def hidden_file(target: Path, mode: int) -> Iterator[tuple[Path, int]]:
-    """A new file beside `target`, and its descriptor."""
-    while (fd := _locked(path := target.with_name(new_name(target.name)), mode)) is None:
+    """Create a locked temporary file beside `target`. Yields its path and descriptor."""
+    while (fd := _create_locked(path := target.with_name(new_name(target.name)), mode)) is None:
         pass
     try:
         yield path, fd
@@ -60,7 +60,7 @@ def hidden_folder(parent: Path) -> Iterator[Path]:
     while fd is None:
         (path := parent / new_name("save")).mkdir(0o700)
         with suppress(FileNotFoundError, FileExistsError):  # Another save is clearing it away.
-            fd = _locked(path / _LOCK, 0o600)
+            fd = _create_locked(path / _LOCK, 0o600)
     try:
         yield path
     finally:
@@ -69,19 +69,19 @@ def hidden_folder(parent: Path) -> Iterator[Path]:
 
 
 def abandoned(folder: Path) -> Iterator[Path]:
-    """What this user's killed saves left in `folder`. Each is locked until the caller asks for the next."""
+    """Yield the leftovers of this user's killed saves. Each is locked until the caller asks for the next."""
     names: list[str] = []
     with suppress(OSError):
         names = os.listdir(folder)
     for path in [folder / name for name in names if name.endswith(".partial") and NAME.fullmatch(name)]:
-        if (fd := _seize(path)) is not None:
+        if (fd := _lock_if_abandoned(path)) is not None:
             try:
                 yield path
             finally:
                 os.close(fd)
 
 
-def _seize(path: Path) -> int | None:
+def _lock_if_abandoned(path: Path) -> int | None:
     fd = None
     with suppress(OSError):
         if path.lstat().st_uid == os.geteuid() and not path.is_symlink():

@@ -26,12 +26,12 @@ T = TypeVar("T")
 
 _OLD, _NEW, _NAMES = "old", "new", "names.json"
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
-_PATIENCE_SECONDS = 60  # A turn is only renames.
+_LOCK_TIMEOUT_SECONDS = 60  # The lock is held only for renames.
 
 
 @contextmanager
 def atomic_update(folder: FilePath, superseded: Callable[[], Iterable[Path]] = tuple) -> Iterator[Path]:
-    """Give an empty folder, whose files move into `folder` together once the block has ended well.
+    """Yield an empty staging folder. If the block succeeds, its files move into `folder` in one step.
 
     `superseded` lists the files of the earlier save. Those that were not written again go in the same step.
     """
@@ -85,8 +85,8 @@ def read_consistently(paths: Callable[[], Iterable[Path]], read: Callable[[], T]
 
 @contextmanager
 def turn(root: Path) -> Iterator[None]:
-    """Wait until no other save is moving files in this folder, and tidy up after any that was killed."""
-    fd, deadline = os.open(root, os.O_RDONLY), time.monotonic() + _PATIENCE_SECONDS
+    """Lock a folder against other saves, and first finish or roll back any save that was killed."""
+    fd, deadline = os.open(root, os.O_RDONLY), time.monotonic() + _LOCK_TIMEOUT_SECONDS
     try:
         while not try_lock(fd, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
@@ -94,7 +94,7 @@ def turn(root: Path) -> Iterator[None]:
             time.sleep(0.005)
         for work in temporary.abandoned(root):
             if (work / SWITCH).is_symlink():
-                _settle(root, work)
+                _resolve_links(root, work)
             temporary.remove(work)
         yield
     finally:
@@ -103,7 +103,7 @@ def turn(root: Path) -> Iterator[None]:
 
 
 def try_lock(fd: int, kind: int) -> bool:
-    """False if another holds the lock. Some network file systems have no locks, and so never refuse."""
+    """Take a lock, or return False if it is held. It succeeds on a file system that has no locks."""
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -159,7 +159,7 @@ def _commit(root: Path, work: Path, superseded: Collection[Path]) -> None:
             _redirect(root, work, name)
         _point(work / SWITCH, _NEW, work)
     finally:
-        _settle(root, work)
+        _resolve_links(root, work)
 
 
 def _link_old_files(root: Path, work: Path, names: Iterable[Path]) -> None:
@@ -172,7 +172,7 @@ def _link_old_files(root: Path, work: Path, names: Iterable[Path]) -> None:
     (work / SWITCH).symlink_to(_OLD)
 
 
-def _way_through_switch(root: Path, work: Path, name: Path) -> str:
+def _link_destination(root: Path, work: Path, name: Path) -> str:
     return os.path.relpath(work.resolve() / SWITCH / name, (root / name).parent.resolve())
 
 
@@ -185,14 +185,14 @@ def _redirect(root: Path, work: Path, name: Path) -> None:
     (root / name).parent.mkdir(parents=True, exist_ok=True)
     if _is_folder(root / name):
         (root / name).rename(work / _OLD / name)
-    _point(root / name, _way_through_switch(root, work, name), work)
+    _point(root / name, _link_destination(root, work, name), work)
 
 
-def _settle(root: Path, work: Path) -> None:
-    """Make plain files of whichever save the shared link points at."""
+def _resolve_links(root: Path, work: Path) -> None:
+    """Replace the links with the files of the save that the shared link points at, old or new."""
     for name in map(Path, json.loads((work / _NAMES).read_text())):
         source, target = work / SWITCH / name, root / name
-        is_ours = target.is_symlink() and os.readlink(target) == _way_through_switch(root, work, name)
+        is_ours = target.is_symlink() and os.readlink(target) == _link_destination(root, work, name)
         if os.path.lexists(target) and not is_ours:
             continue
         if not os.path.lexists(source):
@@ -212,7 +212,7 @@ def _delete(root: Path, name: Path) -> None:
 
 
 def _move_one_by_one(root: Path, work: Path, written: list[Path], dropped: list[Path]) -> None:
-    """For a file system without links. The old files go first, so a kill leaves a gap, and never a mix."""
+    """Commit without links. The old files are deleted first, so a kill leaves a gap and never a mix."""
     for name in (*written, *dropped):
         for path in leaves(root / name):
             _delete(root, path.relative_to(root))

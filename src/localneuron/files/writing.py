@@ -1,4 +1,4 @@
-"""Write one file, so that the old one stays whole until the new one is."""
+"""Write one file atomically: the old one stays in place until the new one is complete."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ _ACL = "system.posix_acl_access"
 
 
 class UrlError(InputError, OSError, RuntimeError):
-    """`open` raises an OSError for a URL, and `torch.save` a RuntimeError."""
+    """A URL was given for a local path. `open` raises an OSError for that, `torch.save` a RuntimeError."""
 
 
 def is_url(path: FilePath) -> bool:
@@ -68,13 +68,13 @@ def explained(path: FilePath) -> Iterator[None]:
 
 
 def require_writable(path: Path) -> None:
-    """A rename would replace a read-only file, which `open` refuses to do."""
+    """Refuse a read-only file as `open` does, since a rename would replace it."""
     if path.exists() and not os.access(path, os.W_OK, effective_ids=True):
         raise PermissionError(errno.EACCES, f"{os.strerror(errno.EACCES)}: {path.name} is read-only")
 
 
 def copy_permissions(old: Path, new: Path) -> None:
-    """The owner, the group, the access list and the mode, as far as this user and file system allow."""
+    """Copy the owner, group, access list and mode, as far as this user and file system allow."""
     found = old.stat()
     for owner in (-1, found.st_uid):
         with suppress(OSError):

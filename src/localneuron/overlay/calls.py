@@ -1,4 +1,7 @@
-"""Send Python's file functions through a view. `pathlib`, `shutil`, NumPy and `pickle` all end in these."""
+"""Replace Python's file functions, in which `pathlib`, `shutil`, NumPy and `pickle` all end.
+
+Under the Python overlay they go through a `View`. Under either overlay they note who writes each file.
+"""
 
 import _io
 import builtins
@@ -8,28 +11,29 @@ import io
 import os
 import pkgutil
 import posix
+import shutil
 import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial, wraps
+from importlib import _bootstrap_external
 from types import ModuleType
 from typing import Any
 
-from localneuron.overlay.view import Node, View, is_bookkeeping, real_open
+from localneuron.overlay import writers
+from localneuron.overlay.store import Store
+from localneuron.overlay.view import WRITING, Node, View
+from localneuron.overlay.writers import is_path
 
 Function = Callable[..., Any]
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _UNTOUCHED = ("posix", "_io", "importlib", "_frozen_importlib", __package__)
 
 
-def is_path(value: object) -> bool:
-    return isinstance(value, str | bytes | os.PathLike)
-
-
 class _Entry:
-    """As `os.DirEntry`, which cannot be constructed."""
+    """A stand-in for `os.DirEntry`, which Python code cannot construct."""
 
     def __init__(self, name: Any, path: Any, place: str) -> None:
         self.name, self.path, self._place = name, path, place
@@ -57,7 +61,7 @@ class _Entry:
 
 
 class _Listing(Iterator[_Entry]):
-    """As what `os.scandir` returns."""
+    """A stand-in for the iterator that `os.scandir` returns."""
 
     def __init__(self, entries: Iterable[_Entry]) -> None:
         self._entries = iter(entries)
@@ -76,7 +80,7 @@ class _Listing(Iterator[_Entry]):
 
 
 class _Calls:
-    """Each method takes the real function, and then the caller's arguments."""
+    """The file functions on a view. Each takes the real function, and then the caller's arguments."""
 
     def __init__(self, view: View) -> None:
         self._view = view
@@ -85,7 +89,7 @@ class _Calls:
         return self._view.find(os.fsdecode(path), follow, dir_fd)
 
     def read(self, real: Function, path: Any, *args: Any, follow: bool = True, **options: Any) -> Any:
-        if not is_path(path) or not self._view.has_diverged():
+        if not is_path(path) or not self._view.store.has_diverged():
             return real(path, *args, **options)
         node = self._find(path, options.get("dir_fd"), options.get("follow_symlinks", follow))
         place = self._view.physical(node)
@@ -111,36 +115,16 @@ class _Calls:
             path = self._view.for_writing(node, keeps_content=True)
         real(path, length)
 
-    def _role(self, node: Node, is_private: bool) -> str:
-        """`tempfile` makes private files and folders, which compilers and sockets need to be real."""
-        folder = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
-        homes = self._find(folder).path, "/dev/shm"
-        return "temporary" if is_private and os.path.dirname(node.path) in homes else ""
-
     def open(
-        self,
-        real: Function,
-        path: Any,
-        flags: int,
-        mode: int = 0o777,
-        *,
-        dir_fd: int | None = None,
-        is_text: bool = False,
+        self, real: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> int:
-        if not flags & _WRITING or flags & os.O_TMPFILE == os.O_TMPFILE:
+        if not flags & WRITING or flags & os.O_TMPFILE == os.O_TMPFILE:
             return self.read(real, path, flags, mode, dir_fd=dir_fd, follow=not flags & os.O_NOFOLLOW)
-        node = self._find(path, dir_fd, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
-        is_link = node.status and stat.S_ISLNK(node.status.st_mode)
-        will_fail = flags & os.O_EXCL or is_link if node.status else not flags & os.O_CREAT
-        if will_fail:
-            return real(self._view.physical(node), flags, mode)
-        role = self._role(node, bool(flags & os.O_EXCL) and mode == 0o600)
-        role = "log" if is_text and flags & os.O_APPEND else role
-        return real(self._view.for_writing(node, not flags & os.O_TRUNC, role), flags, mode)
+        return real(self._view.for_opening(os.fsdecode(path), flags, mode, dir_fd), flags, mode)
 
     def open_file(self, real: Function, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         if is_path(file) and len(args) < 6 and not options.get("opener"):
-            options["opener"] = partial(self.open, posix.open, mode=0o666, is_text="b" not in mode)
+            options["opener"] = partial(self.open, posix.open, mode=0o666)
         return real(file, mode, *args, **options)
 
     def open_raw(
@@ -148,13 +132,8 @@ class _Calls:
     ) -> Any:
         return real(file, mode, closefd, opener or partial(self.open, posix.open, mode=0o666))
 
-    def _new(self, path: Any, dir_fd: int | None, is_private: bool = False) -> str:
-        if (node := self._view.find(os.fsdecode(path).rstrip("/") or "/", False, dir_fd)).status:
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), node.path)
-        return self._view.for_writing(node, role=self._role(node, is_private))
-
     def mkdir(self, real: Function, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
-        real(self._new(path, dir_fd, is_private=mode == 0o700), mode)
+        real(self._view.for_creating(os.fsdecode(path), stat.S_IFDIR | mode, dir_fd), mode)
 
     def symlink(
         self,
@@ -165,7 +144,7 @@ class _Calls:
         *,
         dir_fd: int | None = None,
     ) -> None:
-        real(src, self._new(dst, dir_fd))
+        real(src, self._view.for_creating(os.fsdecode(dst), stat.S_IFLNK, dir_fd))
 
     def remove(self, real: Function, path: Any, *, dir_fd: int | None = None) -> None:
         self._view.remove(self._find(path, dir_fd, follow=False), as_folder=real.__name__ == "rmdir")
@@ -186,7 +165,7 @@ class _Calls:
         self._view.link(source, self._find(dst, options.get("dst_dir_fd"), follow=False))
 
     def listing(self, real: Function, path: Any = None) -> Any:
-        if not self._view.has_diverged():
+        if not self._view.store.has_diverged():
             return real(path)
         folder = self._find(".", path) if isinstance(path, int) else self._find("." if path is None else path)
         # The real listing is far faster, if the path leads to the same folder without the view.
@@ -206,17 +185,43 @@ class _Calls:
         return self._view.visible(real())
 
 
-def _through(view: View, call: Function, real: Function) -> Function:
+def _call_directly(real: Function, *args: Any, **options: Any) -> Any:
+    return real(*args, **options)
+
+
+def _rename_by_copying(real: Function, src: Any, dst: Any, **options: Any) -> None:
+    """Overlayfs cannot rename a real folder, or move anything from one of its mounts to another."""
+    try:
+        real(src, dst, **options)
+    except OSError as error:
+        if error.errno != errno.EXDEV or any(fd is not None for fd in options.values()):
+            raise
+        source, target = (os.fsdecode(path).rstrip("/") for path in (src, dst))
+        is_folder = os.path.isdir(source) and not os.path.islink(source)
+        with suppress(FileNotFoundError):  # This fails where the rename would.
+            (posix.rmdir if is_folder else posix.unlink)(target)
+        if is_folder:
+            shutil.copytree(source, target, symlinks=True)
+            shutil.rmtree(source)
+        else:
+            shutil.copy2(source, target, follow_symlinks=False)
+            posix.unlink(source)
+
+
+def _through(store: Store, call: Function, real: Function, ours: Function = _call_directly) -> Function:
+    """A replacement for `real`, which uses `call` for the user's code and `ours` for localneuron's."""
+
     @wraps(real, updated=())
     def function(*args: Any, **options: Any) -> Any:
-        if not view.is_active() or is_bookkeeping():
-            return real(*args, **options)
-        try:
-            return call(real, *args, **options)
-        except OSError as error:
-            if error.filename is not None and args and is_path(args[0]):
-                error.filename = os.fspath(args[0])
-            raise
+        if not store.is_active():
+            return ours(real, *args, **options)
+        with writers.noting(store, real, args, options) as is_ours:
+            try:
+                return (ours if is_ours else call)(real, *args, **options)
+            except OSError as error:
+                if error.filename is not None and args and is_path(args[0]):
+                    error.filename = os.fspath(args[0])
+                raise
 
     return _Unbound(function)
 
@@ -231,7 +236,7 @@ class _Unbound(partial):
         return getattr(self.func, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        module = "io" if self.func.__wrapped__ is real_open else "os"  # type: ignore[attr-defined]
+        module = "io" if self.func.__wrapped__ is _io.open else "os"  # type: ignore[attr-defined]
         return pkgutil.resolve_name, (f"{module}:{self.__name__}",)
 
 
@@ -269,9 +274,33 @@ class StandIn(type):
         return isinstance(instance, cls.real) if "make" in vars(cls) else super().__instancecheck__(instance)
 
 
-def install(view: View) -> None:
+def _patch_imports(view: View) -> None:
+    """Let `import` find the modules that the run has written."""
     calls = _Calls(view)
-    table: dict[str, Function] = {
+
+    class Files:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(os if name in ("stat", "listdir") and view.store.has_diverged() else posix, name)
+
+    def get_data(loader: Any, path: str) -> bytes:
+        return calls.read(partial(read, loader), path) if view.store.is_active() else read(loader, path)
+
+    read = _bootstrap_external.FileLoader.get_data
+    vars(_bootstrap_external)["_os"] = Files()
+    _bootstrap_external.FileLoader.get_data = get_data  # type: ignore[method-assign, assignment]
+
+
+def run_overlaid_script(view: View) -> None:
+    """If this Python was started on a script that the run has written, start again on the overlay's copy."""
+    if view.store.has_diverged() and (script := sys.argv[0]) not in ("", "-", "-c", "-m"):
+        node = view.find(script)
+        if not node.is_real and script != view.physical(node):
+            start = sys.orig_argv[: -len(sys.argv)]
+            os.execv(sys.executable, [*start, view.physical(node), *sys.argv[1:]])
+
+
+def _table(calls: _Calls) -> dict[str, Function]:
+    return {
         **dict.fromkeys("stat chdir statvfs getxattr listxattr".split(), calls.read),
         **dict.fromkeys("lstat readlink".split(), partial(calls.read, follow=False)),
         **dict.fromkeys("chmod chown utime setxattr removexattr".split(), calls.change_attributes),
@@ -280,15 +309,31 @@ def install(view: View) -> None:
         **dict.fromkeys("listdir scandir".split(), calls.listing),
         **{name: getattr(calls, name) for name in "access getcwd link mkdir open symlink truncate".split()},
     }
-    replacements = {id(io.open): _through(view, calls.open_file, builtins.open)}
-    for name, call in table.items():
-        real = getattr(os, name)
-        replacements[id(real)] = function = _through(view, call, real)
-        for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            abilities.update([function] * (real in abilities))
-    os.supports_effective_ids.add(replacements[id(os.access)])
+
+
+def install(store: Store, view: View | None) -> None:
+    """Replace the file functions of this process. There is no view under the kernel's overlay."""
+    if view:
+        calls = _Calls(view)
+        replacements = {id(io.open): _through(store, calls.open_file, builtins.open)}
+        replacements |= {
+            id(real := getattr(os, n)): _through(store, c, real) for n, c in _table(calls).items()
+        }
+        make = _through(store, calls.open_raw, _io.FileIO)
+        replacements[id(_io.FileIO)] = StandIn("FileIO", (_io.FileIO,), {"real": _io.FileIO, "make": make})
+        _patch_imports(view)
+    else:
+        replacements = {}
+        for real in writers.CHANGING:
+            call = _rename_by_copying if real in writers.RENAMING else _call_directly
+            replacements[id(real)] = _through(store, call, real, ours=call)
+    for abilities in (
+        os.supports_dir_fd,
+        os.supports_fd,
+        os.supports_follow_symlinks,
+        os.supports_effective_ids,
+    ):
+        abilities.update([replacements[id(real)] for real in abilities if id(real) in replacements])
     for module in (glob, tempfile):
         _rebind_within_classes(replacements, module)
-    make = _through(view, calls.open_raw, _io.FileIO)
-    replacements[id(_io.FileIO)] = StandIn("FileIO", (_io.FileIO,), {"real": _io.FileIO, "make": make})
     rebind(replacements, [name for name in list(sys.modules) if not name.startswith(_UNTOUCHED)])

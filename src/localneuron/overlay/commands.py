@@ -1,6 +1,6 @@
 """Stand-ins for `rm`, `mv`, `cp`, `ln` and `mkdir`, with which scripts rotate their checkpoints.
 
-They are Python programs, so they see the overlay as the run's other processes do.
+They are Python programs, so they can read the Python overlay's files, which the real commands cannot.
 """
 
 import argparse
@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from localneuron import settings
-from localneuron.overlay.view import View, computes_no_values
+from localneuron.overlay.store import Store, computes_no_values
+from localneuron.overlay.view import View
 
 _NAMES = ("cp", "ln", "mkdir", "mv", "rm")
 _SWITCHES = {
@@ -27,7 +28,7 @@ _SWITCHES = {
 
 
 def create(store: str) -> str:
-    """Write them into the overlay's folder. Gives the `PATH` that finds them first."""
+    """Write the stand-ins into the store. Returns the `PATH` that finds them first."""
     (folder := Path(store, "bin")).mkdir()
     for name in _NAMES:
         words = shlex.join([sys.executable, "-Pc", f"from {__name__} import main; main()", name])
@@ -66,7 +67,7 @@ def _run(name: str, paths: Sequence[str], options: argparse.Namespace) -> None:
             _remove(path, options)
         return
     if name == "mkdir":
-        view = View(settings.OVERLAY.get() or "")
+        view = View(Store(settings.OVERLAY.get() or ""))
         for path in paths:
             Path(path).mkdir(parents=options.parents, exist_ok=options.parents)
             view.make_real_folder(view.find(path).path)

@@ -119,6 +119,9 @@ OVERLAY = Setting[str | None](
     None,
     "Set in a dry run and a trial run. Their changes to your files go there, and are then thrown away.",
 )
+OVERLAY_GUARD = switch(
+    "LOCALNEURON_OVERLAY_GUARD", "Set in such a run if a seccomp filter sends its changes to that folder."
+)
 DUMP_PASSES = Setting[str | None](
     "LOCALNEURON_DUMP_PASSES", str, "a folder", None, "Write the graph there after each compiler pass."
 )

@@ -219,6 +219,7 @@ def _body(report: Report) -> list[Any]:
     (word, sentence), instance = text.headline(report), report["instances"][0]
     graphs = [graph for graph in report["graphs"] if graph["profile"]][:_MOST_GRAPHS]
     recompiles = [[each["graph"], each["cause"], text.place(each["source"])] for each in report["recompiles"]]
+    skipped = [[each["path"], f"not {each['change']}"] for each in report.get("skipped_changes", ())]
     cores = ", ".join(f"core {each['core']} {in_bytes(each['peak_bytes'])}" for each in report["cores"])
     notes = [f"Peak memory in this run: {cores}."] * (len(report["cores"]) > 1) + text.caveats(report)
     header = tag(
@@ -253,6 +254,11 @@ def _body(report: Report) -> list[Any]:
         recompiles
         and _section(
             "Recompiles", tag("div", table([["graph", "cause", "at"], *recompiles], left=3), class_="card")
+        ),
+        skipped
+        and _section(
+            "File changes that this dry run skipped",
+            tag("div", table([["path", "change"], *skipped], left=2), class_="card"),
         ),
         tag(
             "p",

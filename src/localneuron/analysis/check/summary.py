@@ -18,7 +18,9 @@ Report = dict[str, Any]
 
 FORMAT_VERSION = 2
 _MOST_LISTED = 200  # Of findings, graphs and recompiles. `totals` counts them all.
-_USERS_TEXT = frozenset({"title", "cause", "fix", "code", "name", "label", "module", "graph", "earlier"})
+_USERS_TEXT = frozenset(
+    {"title", "cause", "fix", "code", "name", "label", "module", "graph", "earlier", "path"}
+)
 
 
 def _graph(run: Run, entry: Entry, name: str, drift: Entry | None) -> dict[str, Any]:
@@ -63,10 +65,12 @@ def summarise(
     baseline: Baseline | None = None,
     unwatched: Collection[int] = (),
     running: Collection[int] = (),
+    skipped: Sequence[tuple[str, str]] = (),
 ) -> Report:
     """Build the report from the journals in `folder`, for a `command` that ended with `status`.
 
     `unwatched` are the processes that seemed to keep no journal, and `running` those that outlived it.
+    `skipped` has the path and the kind of each file change that a dry run did not make.
     """
     plan, run, secrets = Plan.read(folder), Run(folder), masking.secrets_of(command)
     ending = verdict.Ending(
@@ -93,6 +97,7 @@ def summarise(
         "graphs_measured": len(drifts),
         "findings": len(findings),
         "accepted": len(accepted),
+        "skipped_changes": len(skipped),
     }
     judged = budgets.judge(limits, totals)
     decided, exit_status = verdict.decide(run, ending, findings, accepted, judged, fail_on)
@@ -102,6 +107,7 @@ def summarise(
 
     graphs = sorted(run.graphs.values(), key=lambda graph: (graph["profile"] is None, -weight(graph)))
     listed = {
+        "skipped_changes": [{"path": path, "change": change} for path, change in skipped[:_MOST_LISTED]],
         "recompiles": [
             {key: by_label.get(entry[key], entry[key]) for key in ("graph", "earlier")}
             | {"change": entry["change"], "cause": entry["cause"], "source": located(entry["source"])}

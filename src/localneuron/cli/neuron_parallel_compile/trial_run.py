@@ -9,6 +9,7 @@ from pathlib import Path
 from localneuron import overlay, settings
 from localneuron.cli.neuron_parallel_compile.compiling import log
 from localneuron.compiler.cache.entry import HLO, Entry
+from localneuron.device.instance import home_folder
 from localneuron.errors import HostError
 from localneuron.files import make_folder
 from localneuron.frontends import trial
@@ -44,8 +45,8 @@ def collect(command: Sequence[str], folder: Path, for_analysis: bool) -> list[En
         "Running trial run (add option to terminate trial run early; its outputs are zeros, so ignore them)"
     )
     log.info("Running cmd: %s", list(command))
-    with overlay.protecting() as protection:
-        status = _run(command, variables | protection)
+    with overlay.protect(command, [folder, home_folder()]) as protected:
+        status = _run(protected.command, variables)
     if status:
         log.error("There was an error in the training script.")
         if not settings.IGNORE_SCRIPT_ERROR.get():

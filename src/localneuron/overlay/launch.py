@@ -1,0 +1,108 @@
+"""Start a command on an overlay, and remove an overlay that outlives its command. Each runs as a process."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from localneuron import settings
+from localneuron.overlay import commands, guard, namespace
+from localneuron.overlay.store import Store
+
+_POLL_SECONDS = 1
+
+
+def _python(function: str) -> list[str]:
+    return [sys.executable, "-Pc", f"import sys, {__name__} as m; m.{function}(*sys.argv[1:])"]
+
+
+def wrapped(store: Store, command: Sequence[str], program: str | None = None) -> list[str]:
+    """The command that runs `command` on the overlay. `program` is the file to run, if not its first word."""
+    return [*_python("main"), store.folder, program or command[0], *command]
+
+
+def _is_python(program: str) -> bool:
+    """Whether it is this installation's Python or one of its scripts, which load the Python overlay."""
+    path = os.path.abspath(shutil.which(program) or program)
+    with suppress(OSError), open(path, "rb") as file:
+        if (line := file.readline(4096)).startswith(b"#!") and line[2:].split():
+            path = os.fsdecode(line[2:].split()[0])
+    folder, name = os.path.split(path)
+    return folder == os.path.dirname(sys.executable) and name.startswith("python")
+
+
+def main(folder: str, program: str, *command: str) -> None:
+    """Become the command, under the best protection that this host allows."""
+    store, is_outermost = Store(folder), not os.path.isdir(f"{folder}/bin")  # See `commands`.
+    if is_outermost and namespace.enter(store, command):
+        store.set_flag("kernel")
+    else:
+        if is_outermost:
+            _remove(store.upper)
+            os.mkdir(store.upper)
+            os.environ["PATH"] = commands.create(folder)
+        if guard.enter(store):
+            os.environ[settings.OVERLAY_GUARD.name] = "1"
+        elif (is_outermost or store.has_diverged()) and not _is_python(program):
+            print(
+                f"localneuron: cannot run {program!r} in a run that computes no values: this host allows "
+                "neither user namespaces nor seccomp notifications, so it could destroy your files. "
+                "Run Python programs only, or use Linux 5.9 or later.",
+                file=sys.stderr,
+            )
+            sys.exit(126)
+    os.environ[settings.OVERLAY.name] = folder
+    for number in (
+        signal.SIGPIPE,
+        signal.SIGXFSZ,
+    ):  # Python ignores these, and the command would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(program, command)
+    except OSError as error:
+        print(f"localneuron: cannot run {program!r}: {error.strerror}", file=sys.stderr)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def is_in_use(store: Store) -> bool:
+    """Whether another process of the run is still alive."""
+    variable = os.fsencode(f"{settings.OVERLAY.name}={store.folder}\0")
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):
+            if int(pid) != os.getpid() and variable in Path("/proc", pid, "environ").read_bytes():
+                return True
+    return False
+
+
+def _remove(folder: str) -> None:
+    for parent, names, _ in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names):
+            with suppress(OSError):
+                if not os.path.islink(path):
+                    os.chmod(path, 0o700)  # Overlayfs leaves folders that even their owner cannot read.
+    with suppress(OSError):
+        os.chmod(folder, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_when_unused(folder: str) -> None:
+    if os.fork():  # The caller waits for the parent, and nobody for the child.
+        return
+    while is_in_use(Store(folder)):
+        time.sleep(_POLL_SECONDS)
+    _remove(folder)
+
+
+def discard(store: Store, is_in_use: bool) -> None:
+    """Delete the store: now, or in the background once the run's last process has ended."""
+    if not is_in_use:
+        _remove(store.folder)
+        return
+    variables = {name: value for name, value in os.environ.items() if name != settings.OVERLAY.name}
+    null, command = subprocess.DEVNULL, [*_python("remove_when_unused"), store.folder]
+    subprocess.run(command, stdin=null, stdout=null, stderr=null, env=variables, start_new_session=True)
