@@ -34,6 +34,7 @@ from localneuron.libraries.nxd.parallel_state import get_data_parallel_size as g
 from localneuron.libraries.nxd.parallel_state import (
     get_tensor_model_parallel_size as get_tensor_parallel_size,
 )
+from localneuron.libraries.nxd.unbuilt import get_kv_shared_group, initialize_speculative_draft_group
 
 __all__ = [
     "destroy_model_parallel",
@@ -50,6 +51,7 @@ __all__ = [
     "get_data_parallel_world_size",
     "get_expert_model_parallel_rank",
     "get_expert_model_parallel_size",
+    "get_kv_shared_group",
     "get_pipeline_model_parallel_group",
     "get_pipeline_model_parallel_next_rank",
     "get_pipeline_model_parallel_prev_rank",
@@ -65,6 +67,7 @@ __all__ = [
     "get_world_group",
     "get_zero1_sharding_groups",
     "initialize_model_parallel",
+    "initialize_speculative_draft_group",
     "is_global_rank_zero",
     "model_parallel_is_initialized",
     "rmsg",

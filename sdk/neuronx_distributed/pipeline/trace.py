@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.unbuilt import HFTracerWrapper, NxDTracer
+from localneuron.libraries.nxd.unbuilt import HFTracerWrapper, NxDTracer, trace_model
 
-__all__ = ["HFTracerWrapper", "NxDTracer"]
+__all__ = ["HFTracerWrapper", "NxDTracer", "trace_model"]

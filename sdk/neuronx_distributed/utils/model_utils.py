@@ -5,9 +5,12 @@ from localneuron.libraries.nxd.placement import (
     move_model_to_device,
     reinit_model,
 )
+from localneuron.libraries.nxd.platform import LogicalNCConfig, get_platform_lnc
 
 __all__ = [
+    "LogicalNCConfig",
     "get_model_sequential",
+    "get_platform_lnc",
     "init_on_device",
     "is_hf_pretrained_model",
     "move_model_to_device",

@@ -5,9 +5,10 @@ from localneuron.libraries.nxdi.neuron_config import (
     OnDeviceSamplingConfig,
     to_torch_dtype,
 )
-from localneuron.libraries.nxdi.unbuilt import MultimodalVisionNeuronConfig
+from localneuron.libraries.nxdi.unbuilt import ChunkedPrefillConfig, MultimodalVisionNeuronConfig
 
 __all__ = [
+    "ChunkedPrefillConfig",
     "FusedSpecNeuronConfig",
     "InferenceConfig",
     "MoENeuronConfig",

@@ -157,3 +157,10 @@ class CompileCache:
 
 def create_compile_cache(cache_url: CacheUrl) -> CompileCache:
     return CompileCache(cache_url)
+
+
+_WRAPPER = differences.NotBuilt("The `neuron_cc_wrapper` command")
+
+
+def wrapper_main() -> None:
+    raise _WRAPPER.error("neuron_cc_wrapper is not built", cause="graphs compile inside the process")

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from localneuron.cli.command import run_command
 from localneuron.compiler import flags
 
+LOGGER = logging.getLogger("NEURON_PARALLEL_COMPILE")  # For programs that wrap this command.
+
 _BOTH = "collect-and-compile"
 _WITH_SCRIPT = (_BOTH, "collect", "analyze")
 _WITHOUT_SCRIPT = ("compile", "scan", "scan-with-failed", "clean", "clear-locks", "clear-neffs")

@@ -18,6 +18,9 @@ NeuronMllamaForCausalLM = unbuilt_class("NeuronMllamaForCausalLM", _MODELS)
 MultimodalVisionNeuronConfig = unbuilt_class("MultimodalVisionNeuronConfig", _MODELS)
 add_instruct = unbuilt("add_instruct", _MODELS)
 convert_mllama_weights = unbuilt("convert_mllama_weights_to_neuron", _MODELS)
+pad_tensor = unbuilt("pad_tensor", _MODELS)
+
+ChunkedPrefillConfig = unbuilt_class("ChunkedPrefillConfig", "a prompt is encoded in one call")
 
 
 differences.NotBuilt("The HLO `compiler` of transformers-neuronx")

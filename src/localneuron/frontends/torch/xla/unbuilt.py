@@ -87,3 +87,17 @@ _NO_CHANNELS = "only collectives move data between ranks: use xm.collective_perm
 
 send = unbuilt("torch_xla.core.xla_model.send", _NO_CHANNELS)
 recv = unbuilt("torch_xla.core.xla_model.recv", _NO_CHANNELS)
+
+differences.NotBuilt("The steps of `torch_neuronx.trace` as separate functions, such as `generate_neff`")
+
+_TRACE, _ONE_STEP = "torch_neuronx.xla_impl.trace", "torch_neuronx.trace records and compiles in one step"
+
+HloArtifacts = unbuilt_class(f"{_TRACE}.HloArtifacts", _ONE_STEP)
+NeffArtifacts = unbuilt_class(f"{_TRACE}.NeffArtifacts", _ONE_STEP)
+generate_neff = unbuilt(f"{_TRACE}.generate_neff", _ONE_STEP)
+hlo_compile = unbuilt(f"{_TRACE}.hlo_compile", _ONE_STEP)
+setup_compiler_dirs = unbuilt(f"{_TRACE}.setup_compiler_dirs", _ONE_STEP)
+
+cumsum, matmul_o_proj, mlp_isa_kernel, mlp_fused_add_isa_kernel, rmsnorm_qkv_isa_kernel, all_reduce = (
+    unbuilt("This private kernel", "only attention_isa_kernel is") for _ in range(6)
+)

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.unbuilt import RoutedExpertsMLPOpsConfig
+
+__all__ = ["RoutedExpertsMLPOpsConfig"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxd.unbuilt import SharedExperts
+
+__all__ = ["SharedExperts"]

@@ -1,0 +1,3 @@
+from localneuron.libraries.nxdi.unbuilt import pad_tensor
+
+__all__ = ["pad_tensor"]

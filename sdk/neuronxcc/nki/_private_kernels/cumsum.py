@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.xla.unbuilt import cumsum
+
+__all__ = ["cumsum"]

@@ -1,0 +1,3 @@
+from localneuron.frontends.torch.xla.unbuilt import mlp_fused_add_isa_kernel, mlp_isa_kernel
+
+__all__ = ["mlp_fused_add_isa_kernel", "mlp_isa_kernel"]

@@ -1,0 +1,3 @@
+from localneuron.cli.neuron_parallel_compile.cli import LOGGER, main
+
+__all__ = ["LOGGER", "main"]
