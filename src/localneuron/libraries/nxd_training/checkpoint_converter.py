@@ -155,7 +155,7 @@ def read_whole(path: Path) -> State:
     )
     if not found or not found[0].exists():
         raise files.MissingCheckpointError(f"No weights at {path}", cause=f"it needs {' or '.join(patterns)}")
-    state = {}
+    state: State = {}
     for file in found:
         state.update(read_file(file) if file.suffix == ".safetensors" else files.read(file))
     return state

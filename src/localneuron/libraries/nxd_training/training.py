@@ -204,7 +204,8 @@ class _Run:
 
 def samples_of(plan: Plan) -> tuple[Samples, Samples | None]:
     """Load the training and validation samples. A dry run needs no data."""
-    return dry_run.load(lambda: data.load(plan), (data.dummy_samples(plan), None))
+    dummy: tuple[Samples, Samples | None] = data.dummy_samples(plan), None
+    return dry_run.load(lambda: data.load(plan), dummy)
 
 
 def fit(plan: Plan, train: Samples, validation: Samples | None) -> None:
