@@ -54,11 +54,10 @@ def _paths(framework: str, names: list[str]) -> list[Path]:
 
 def _read(framework: str, paths: list[Path], config_text: str | None) -> "Program":
     from localneuron.compiler import workdir
-    from localneuron.compiler.inf1 import io_config
 
-    config = io_config.IoConfig({}, []) if config_text is None else io_config.read(config_text)
+    config = flags.IoConfig({}, []) if config_text is None else flags.read_io_config(config_text)
     if framework == "MXNET":
-        from localneuron.frontends.mxnet.neuron_cc import program_of_files
+        from localneuron.frontends.mxnet.compiling import program_of_files
 
         return program_of_files(paths, config)
     if framework == "TENSORFLOW":
@@ -78,8 +77,7 @@ def _compile(arguments: Sequence[str]) -> int:
 
     # Imported late, so that a usage error or --version answers at once.
     from localneuron.compiler.errors import CompileError
-    from localneuron.compiler.pipeline import compile_program
-    from localneuron.compiler.reporting import reporting
+    from localneuron.compiler.pipeline import compile_program, reporting
 
     with reporting(options, always_dots=True):
         try:

@@ -40,9 +40,8 @@ def _compile(arguments: Sequence[str]) -> int:
 
     # Imported late, so that a usage error or --version answers at once.
     from localneuron.compiler import workdir
-    from localneuron.compiler.pipeline import compile_program
+    from localneuron.compiler.pipeline import compile_program, reporting
     from localneuron.compiler.refusals import warn_of_possible_refusals
-    from localneuron.compiler.reporting import reporting
 
     with reporting(options, always_dots=True):
         compiled = compile_program(workdir.read_program(Path(models[0])), options)

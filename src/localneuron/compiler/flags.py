@@ -23,8 +23,7 @@ TUNING_FLAG = differences.IgnoredOption(
     "They change the device's speed and memory, and the predictions do not model that.",
 )
 UNDOCUMENTED_FLAG = differences.PossibleRefusal(
-    "A flag of the compiler's `internal` and `experimental` families, which we cannot check.",
-    "public log",
+    "A flag of the compiler's `internal` and `experimental` families, which we cannot check.", "public log"
 )
 LNC_WITHOUT_TRN2 = differences.PossibleRefusal(
     "`--logical-nc-config=2` for another target than trn2. Later releases refuse it.",
@@ -107,12 +106,7 @@ def make_flag(names: str, effect: str, evidence: str = "manual", usual: Any = No
     return Flag(tuple(names.split()), effect, evidence, keywords, usual)
 
 
-def suggestion(word: str, known: Sequence[Flag]) -> str:
-    near = difflib.get_close_matches(word.partition("=")[0], [name for f in known for name in f.names], n=1)
-    return f"Did you mean {near[0]}?" if near else ""
-
-
-def _switch(names: str, effect: str, evidence: str = "manual") -> Flag:
+def make_switch(names: str, effect: str, evidence: str = "manual") -> Flag:
     return make_flag(names, effect, evidence, action="store_true")
 
 
@@ -140,12 +134,6 @@ def _amount(text: str) -> int:
 TUNING = "No effect: it tunes the vendor's optimiser, and changes no value."
 
 
-def note_tuning(given: argparse.Namespace, known: Sequence[Flag]) -> None:
-    for flag in known:
-        if flag.effect is TUNING and getattr(given, flag.destination, None) not in (None, False, flag.usual):
-            TUNING_FLAG.note(flag.names[0])
-
-
 # These steer the compile cache. `trace` and the `neuronx-cc` command accept them, and use no cache.
 CACHE_FLAGS = (
     make_flag("--cache_dir", "The compile cache: a folder, or `s3://bucket/prefix`.", metavar="URL"),
@@ -153,8 +141,8 @@ CACHE_FLAGS = (
         "--cache_size", "Evict stale cache entries above this many bytes (default: 100 GB).", type=_amount
     ),
     make_flag("--cache_ttl", "Days without use after which an entry is stale (default: 30).", type=_amount),
-    _switch("--no_cache", "Compile each lazy graph, and store nothing."),
-    _switch("--retry_failed_compilation", "Compile a graph again although its failure is cached."),
+    make_switch("--no_cache", "Compile each lazy graph, and store nothing."),
+    make_switch("--retry_failed_compilation", "Compile a graph again although its failure is cached."),
     make_flag("--log_level", "What the cache logs: info (the default), warning or error.", type=verbosity),
     make_flag(
         "--dump --compile_workdir",
@@ -190,11 +178,11 @@ FLAGS = (
         type=int,
         choices=[1, 2],
     ),
-    _switch(
+    make_switch(
         "--enable-mixed-precision-accumulation",
         "Under `--auto-cast=all`, sums and the statistics made from them stay in fp32.",
     ),
-    _switch(
+    make_switch(
         "--enable-saturate-infinity",
         "Infinities that enter the tensor engine become the largest finite value. No effect on trn2.",
     ),
@@ -217,11 +205,11 @@ FLAGS = (
         usual="generic",
     ),
     make_flag("--optlevel -O", TUNING, type=int, choices=[1, 2, 3], usual=2),
-    _switch("--enable-experimental-O1", TUNING),
-    _switch("--enable-fast-context-switch", TUNING),
-    _switch("--disable-dge", TUNING),
+    make_switch("--enable-experimental-O1", TUNING),
+    make_switch("--enable-fast-context-switch", TUNING),
+    make_switch("--disable-dge", TUNING),
     make_flag("--num-parallel-jobs", "No effect: a compile is one job.", type=int),
-    _switch("--enable-fast-loading-neuron-binaries", "No effect: NEFFs are always uncompressed."),
+    make_switch("--enable-fast-loading-neuron-binaries", "No effect: NEFFs are always uncompressed."),
     make_flag("--tensorizer-options", TUNING, "public log"),
     make_flag("--layer-unroll-factor", TUNING, "public log", type=int),
     make_flag("--hbm-scratchpad-page-size", TUNING, "public log", type=int),
@@ -249,8 +237,30 @@ def usage_error(message: str, fix: str = "") -> CompileError:
 
 
 class Parser(argparse.ArgumentParser):
+    usage_error = staticmethod(usage_error)
+
     def error(self, message: str) -> NoReturn:
-        raise usage_error(message)
+        raise self.usage_error(message)
+
+    def parse_flags(
+        self, words: Sequence[str], known: Sequence[Flag]
+    ) -> tuple[argparse.Namespace, list[str]]:
+        """Parse `words`, refuse unknown flags, and note those that only tune the real optimiser."""
+        given, rest = self.parse_known_args(list(words))
+        for word in (word for word in rest if word.startswith("-")):
+            names = [name for flag in known for name in flag.names]
+            near = difflib.get_close_matches(word.partition("=")[0], names, n=1)
+            raise self.usage_error(
+                f"unrecognized arguments: {word}", f"Did you mean {near[0]}?" if near else ""
+            )
+        for flag in known:
+            if flag.effect is TUNING and getattr(given, flag.destination, None) not in (
+                None,
+                False,
+                flag.usual,
+            ):
+                TUNING_FLAG.note(flag.names[0])
+        return given, rest
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -314,10 +324,7 @@ def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[
     This reads only `words`. A caller that honours `NEURON_CC_FLAGS` puts those first.
     """
     undocumented, others = _undocumented(words)
-    given, rest = _parser().parse_known_args(others)
-    for word in (word for word in rest if word.startswith("-")):
-        raise usage_error(f"unrecognized arguments: {word}", suggestion(word, FLAGS))
-    note_tuning(given, FLAGS)
+    given, rest = _parser().parse_flags(others, FLAGS)
     known = {field.name: getattr(given, field.name) for field in fields(Options) if field.name in given}
     for text in map(" ".join, undocumented):
         if FP8_FLAG in text:

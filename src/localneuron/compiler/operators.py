@@ -97,7 +97,7 @@ INF1_PYTORCH_LIMITED = frozenset(
     """.split()
 )
 
-# The manual has no list of its own for INF1_XLA on Inf1, which has no collectives.
+# The manual has no list of its own for XLA on Inf1, which has no collectives.
 INF1_XLA = frozenset(LISTED) - {"Allgather", "Allreduce"}
 
 INF1_BY_FRAMEWORK = {"TENSORFLOW": INF1_TENSORFLOW, "MXNET": INF1_MXNET, "XLA": INF1_XLA}

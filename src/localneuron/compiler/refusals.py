@@ -15,13 +15,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from localneuron import differences
 from localneuron.compiler import limits
 from localneuron.compiler.compiled import Compiled
-from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError, GraphError
+from localneuron.compiler.errors import IMPORT_FAILED, CompileError, GraphError
 from localneuron.compiler.flags import FP8_FLAG
 from localneuron.compiler.program import Role
 from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.loops import trip_count
+from localneuron.graph.rewrite import trip_count
 from localneuron.graph.types import is_complex, is_float, itemsize
 from localneuron.kernels import cpp_call
 
@@ -170,7 +170,7 @@ differences.Matched("A refused operator whose result is never used does no harm.
 
 # Fixes for refused lines inside libraries, which the user cannot rewrite. The key ends the file's path.
 LIBRARY_FIXES = {
-    "transformers/integrations/moe.py": 'Load the model with experts_implementation="batched_mm".',
+    "transformers/integrations/moe.py": 'Load the model with experts_implementation="batched_mm".'
 }
 
 # The operators that localneuron can compute. Any other that is not refused is reported as not built.
@@ -240,7 +240,7 @@ def fix_for(refusal: Refusal, source: Source | None) -> str:
 def refuse(name: str, refusal: Refusal, source: Source | None, also: str = "") -> CompileError:
     """The error to raise for the operator `name`."""
     cause = f"{name} is not supported: the device has no {refusal.what}{also}"
-    return CompileError(BAD_GRAPH, IMPORT_FAILED, cause=cause, fix=fix_for(refusal, source), source=source)
+    return GraphError(IMPORT_FAILED, cause=cause, fix=fix_for(refusal, source), source=source)
 
 
 def check(graph: Graph) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from localneuron.compiler import refusals
-from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError
+from localneuron.compiler.errors import IMPORT_FAILED, CompileError, GraphError
 from localneuron.compiler.flags import Options, usage_error
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.compiler.refusals import refuse
@@ -85,7 +85,7 @@ def write_neff(folder: Path, neff: mmap.mmap, options: Options) -> None:
 
 def _damaged(path: Path, why: str) -> CompileError:
     fix = "Give an HLO protobuf, such as model/graph.hlo from a trace's compiler_workdir."
-    return CompileError(BAD_GRAPH, IMPORT_FAILED, cause=f"{path} is not valid: {why}", fix=fix)
+    return GraphError(IMPORT_FAILED, cause=f"{path} is not valid: {why}", fix=fix)
 
 
 def _read(path: Path) -> bytes:

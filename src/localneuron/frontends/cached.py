@@ -3,22 +3,22 @@
 import itertools
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import NamedTuple
 
 from localneuron import events, overlay, settings
 from localneuron.compiler.cache import log, lookup, maintenance
-from localneuron.compiler.cache.entry import DONE, FLAGS, VERSION_FOLDER, Entry, key_of
+from localneuron.compiler.cache.entry import DONE, FLAGS, VERSION_FOLDER, Entry, Request, key_of
 from localneuron.compiler.cache.lookup import Query, Result
 from localneuron.compiler.cache.options import CacheOptions, separate
-from localneuron.compiler.cache.request import Request
 from localneuron.compiler.program import Program
 from localneuron.device.artifact import Artifact
 from localneuron.errors import HostError, Source
 from localneuron.frontends import trial
 from localneuron.frontends.common import default_options
+from localneuron.graph.ir import Graph
 from localneuron.host import executables
 from localneuron.host.executables import ExecutableCache
 from localneuron.observe import dumps
@@ -35,6 +35,14 @@ class CachedNeff(NamedTuple):
     positions: Mapping[Source, int]  # `Program.source_positions` of whoever compiled it.
     flags: Sequence[str]
     executables: ExecutableCache | None  # Where its host executables belong.
+
+    def current_source(self, graph: Callable[[], Graph], compiled: Source | None) -> Source | None:
+        """Map a line in the NEFF to this run's line in `graph`. Another script may have compiled the NEFF."""
+        return (
+            graph().nodes[self.positions[compiled]].source
+            if compiled and compiled in self.positions
+            else None
+        )
 
 
 def neff_for(

@@ -7,9 +7,8 @@ from pathlib import Path
 from localneuron import differences, settings
 from localneuron.compiler import flags, workdir
 from localneuron.compiler.flags import Options
-from localneuron.compiler.pipeline import compile_program, run_passes
+from localneuron.compiler.pipeline import compile_program, reporting, run_passes
 from localneuron.compiler.program import Program
-from localneuron.compiler.reporting import reporting
 from localneuron.device.artifact import Artifact
 from localneuron.device.model import Model
 from localneuron.device.pipeline import Pipeline

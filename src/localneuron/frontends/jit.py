@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from localneuron import events, settings
-from localneuron.compiler.cache.request import Request
+from localneuron.compiler.cache.entry import Request
 from localneuron.compiler.program import Program
 from localneuron.device import executions
 from localneuron.device.artifact import Artifact
@@ -20,7 +20,6 @@ from localneuron.device.buffers import DeviceBuffer, awaited
 from localneuron.device.executions import Tags
 from localneuron.device.model import Computation, Model, Weights, rounding_seeds
 from localneuron.device.simulation import Simulation
-from localneuron.errors import Source
 from localneuron.frontends import cached
 from localneuron.graph import printer
 from localneuron.host import xla
@@ -304,7 +303,10 @@ class _Execution:
         return ready.request
 
     def _execute(self, computation: Computation, build: Callable[[], Program]) -> list[xla.Buffer]:
-        ready, relocate = self._ready, partial(_current_source, self._neff.positions, build)
+        ready, relocate = (
+            self._ready,
+            partial(self._neff.current_source, lambda: journal.runnable(build().graph)),
+        )
         started, seeds = time.perf_counter(), iter([self._seed or 0])
         results = self._model.execute(self._arrays, computation, seeds, relocate, self._exchange)
         ready.executions, ready.host_seconds = ready.executions + 1, time.perf_counter() - started
@@ -327,12 +329,3 @@ class _NotifyingWeights:
     ) -> tuple[list[xla.Buffer], Sequence[Check]]:
         self._announce()
         return self._weights.run(arguments, exchange)
-
-
-def _current_source(
-    positions: Mapping[Source, int], build: Callable[[], Program], compiled: Source | None
-) -> Source | None:
-    """Map a line in a cached NEFF to this run's line. Another script may have compiled the same graph."""
-    if not compiled or compiled not in positions:
-        return None
-    return journal.runnable(build().graph).nodes[positions[compiled]].source

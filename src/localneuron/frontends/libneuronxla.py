@@ -10,10 +10,9 @@ from importlib import metadata
 from localneuron import differences, settings
 from localneuron.compiler import flags
 from localneuron.compiler.cache import maintenance, options
-from localneuron.compiler.cache.entry import HLO, VERSION_FOLDER
+from localneuron.compiler.cache.entry import HLO, VERSION_FOLDER, Request
 from localneuron.compiler.cache.maintenance import State
-from localneuron.compiler.cache.request import Request
-from localneuron.compiler.errors import BAD_GRAPH, IMPORT_FAILED, CompileError
+from localneuron.compiler.errors import IMPORT_FAILED, GraphError
 from localneuron.compiler.program import Program
 from localneuron.frontends import cached
 from localneuron.graph import hlo, mlir, ops, reader
@@ -79,10 +78,8 @@ def neuron_xla_compile(
     words = [f"--target={platform_target}", *words]
     if stray := flags.parse_exactly(words)[1]:
         raise flags.usage_error(f"unrecognized arguments: {' '.join(stray)}")
-    program, fingerprint = (
-        Program.of(_read(module_bytes, input_format)),
-        hashlib.sha256(module_bytes).hexdigest(),
-    )
+    program = Program.of(_read(module_bytes, input_format))
+    fingerprint = hashlib.sha256(module_bytes).hexdigest()
     if _has_aliases(module_bytes, input_format):
         _ALIASES.note("the module's input and output aliases")
     if not (lazy and settings.EXTRACT_GRAPHS_ONLY.get()):
@@ -112,7 +109,7 @@ def _read(module: bytes, input_format: str) -> Graph:
         return reader.read(mlir.parse_portable(module) if b"vhlo" in module else mlir.parse(module))
     except (mlir.UnreadableGraphError, reader.DynamicShapeError) as error:
         cause = f"module_bytes is no {input_format} module with fixed shapes ({error})"
-        raise CompileError(BAD_GRAPH, IMPORT_FAILED, cause=cause) from None
+        raise GraphError(IMPORT_FAILED, cause=cause) from None
 
 
 @dataclass(frozen=True)

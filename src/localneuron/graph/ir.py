@@ -34,6 +34,14 @@ _serials = itertools.count()
 _NO_ATTRS: Mapping[str, Any] = MappingProxyType({})
 
 
+def _operator(op: str, is_reversed: bool = False) -> Callable[[Node, Operand], Node]:
+    return (lambda x, y: binary(op, y, x)) if is_reversed else lambda x, y: binary(op, x, y)
+
+
+def _comparison(direction: str) -> Callable[[Node, Operand], Node]:
+    return lambda x, y: compare(direction, x, y)
+
+
 class Node:
     """One operator and its value. It is immutable once built, apart from `source`.
 
@@ -120,57 +128,25 @@ class Node:
     def __bool__(self) -> bool:
         raise TypeError("A node has no truth value: use ops.select, or test `is None`")
 
-    def __add__(self, other: Operand) -> Node:
-        return binary("add", self, other)
-
-    def __radd__(self, other: Scalar) -> Node:
-        return binary("add", other, self)
-
-    def __sub__(self, other: Operand) -> Node:
-        return binary("subtract", self, other)
-
-    def __rsub__(self, other: Scalar) -> Node:
-        return binary("subtract", other, self)
-
-    def __mul__(self, other: Operand) -> Node:
-        return binary("multiply", self, other)
-
-    def __rmul__(self, other: Scalar) -> Node:
-        return binary("multiply", other, self)
-
-    def __truediv__(self, other: Operand) -> Node:
-        """On integers this truncates, as StableHLO's `divide` does."""
-        return binary("divide", self, other)
-
-    def __rtruediv__(self, other: Scalar) -> Node:
-        return binary("divide", other, self)
-
-    def __and__(self, other: Operand) -> Node:
-        return binary("and", self, other)
-
-    def __or__(self, other: Operand) -> Node:
-        return binary("or", self, other)
-
-    def __xor__(self, other: Operand) -> Node:
-        return binary("xor", self, other)
+    __add__ = _operator("add")
+    __radd__ = _operator("add", is_reversed=True)
+    __sub__ = _operator("subtract")
+    __rsub__ = _operator("subtract", is_reversed=True)
+    __mul__ = _operator("multiply")
+    __rmul__ = _operator("multiply", is_reversed=True)
+    __truediv__ = _operator("divide")  # On integers this truncates, as StableHLO's does.
+    __rtruediv__ = _operator("divide", is_reversed=True)
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
+    __lt__, __le__ = _comparison("LT"), _comparison("LE")
+    __gt__, __ge__ = _comparison("GT"), _comparison("GE")
 
     def __neg__(self) -> Node:
         return unary("negate", self)
 
     def __invert__(self) -> Node:
         return unary("not", self)
-
-    def __lt__(self, other: Operand) -> Node:
-        return compare("LT", self, other)
-
-    def __le__(self, other: Operand) -> Node:
-        return compare("LE", self, other)
-
-    def __gt__(self, other: Operand) -> Node:
-        return compare("GT", self, other)
-
-    def __ge__(self, other: Operand) -> Node:
-        return compare("GE", self, other)
 
 
 Operand = Node | Scalar
@@ -212,6 +188,14 @@ class Graph:
             for operand in node.operands:
                 users[operand].append(node)
         return users
+
+    def dependents(self, roots: Iterable[Node]) -> set[Node]:
+        """`roots`, and every node that is computed from one of them."""
+        found = set(roots)
+        for node in self.nodes:
+            if not found.isdisjoint(node.operands):
+                found.add(node)
+        return found
 
     def walk(self) -> Iterable[Node]:
         """Yield the operators, including those inside regions."""

@@ -30,13 +30,7 @@ from localneuron.graph.ir import (
 from localneuron.graph.ir import broadcast_in_dim as broadcast_in_dim
 from localneuron.graph.ir import broadcast_shapes as broadcast_shapes
 from localneuron.graph.ir import literal as literal
-from localneuron.graph.types import (
-    TensorType,
-    finite_range,
-    is_float,
-    is_integer,
-    itemsize,
-)
+from localneuron.graph.types import TensorType, finite_range, is_float, is_integer, itemsize
 
 Padding = Sequence[tuple[int, int]]
 
@@ -418,9 +412,8 @@ def repeat(count: int, body: Callable[..., Sequence[Node]], state: Sequence[Node
     tested = [parameter(node.type) for node in step.inputs]
     attrs = {"captures": len(captured)} if captured else {}
     regions = Graph(tested, [tested[0] < count]), step
-    return Node("while", [*start, *captured], tuple(node.type for node in start), attrs, regions).results()[
-        1:
-    ]
+    loop = Node("while", [*start, *captured], tuple(node.type for node in start), attrs, regions)
+    return loop.results()[1:]
 
 
 def _closed(region: Graph) -> tuple[Graph, list[Node]]:

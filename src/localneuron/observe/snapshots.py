@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from localneuron import differences, settings
-from localneuron.compiler.cache.request import Request
+from localneuron.compiler.cache.entry import Request
 from localneuron.device import faults
 from localneuron.device.cores import Core
 from localneuron.device.model import Model

@@ -1,24 +1,80 @@
 """A cache entry: the folder that holds one graph. `docs/formats.md` describes its name and files."""
 
 import hashlib
+import io
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from localneuron import differences, version
-from localneuron.compiler.cache import options
+from localneuron.compiler import flags
+from localneuron.compiler.cache import log, options
 from localneuron.compiler.cache.options import VERSION_FOLDER
-from localneuron.compiler.cache.request import Request
 from localneuron.compiler.cache.s3 import S3Store
 from localneuron.compiler.cache.store import FolderStore, Store, unusable
 from localneuron.compiler.errors import CompileError
-from localneuron.compiler.neff import header, read
+from localneuron.compiler.neff import header, read, write
+from localneuron.compiler.pipeline import compile_program, reporting
+from localneuron.compiler.program import Program
 from localneuron.errors import LocalNeuronError, Source
+from localneuron.graph import mlir, printer, reader
 from localneuron.stored import MALFORMED
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything that a compile needs, in a form that can be stored.
+
+    Every cached compile starts from this, so the process that recorded a graph and a later worker make the
+    same NEFF.
+    """
+
+    fingerprint: str
+    flags: tuple[str, ...]
+    graph: bytes  # Portable StableHLO, with source lines.
+    aliases: Mapping[int, int]
+    positions: Mapping[Source, int]  # `Program.source_positions` of the graph as it was recorded.
+
+    @classmethod
+    def of(cls, program: Program, fingerprint: str, flags: Sequence[str]) -> "Request":
+        """Make the request for `program`, whose parameters must all be plain inputs."""
+        graph = mlir.to_portable(printer.to_text(program.graph))
+        return cls(fingerprint, tuple(flags), graph, program.aliases, program.source_positions())
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any], graph: bytes) -> "Request":
+        positions = {Source(*source): position for *source, position in table["positions"]}
+        return cls(table["fingerprint"], tuple(table["flags"]), graph, dict(table["aliases"]), positions)
+
+    def table(self) -> dict[str, Any]:
+        """Every field but the graph, as data for JSON."""
+        return {
+            "fingerprint": self.fingerprint,
+            "flags": self.flags,
+            "aliases": sorted(self.aliases.items()),
+            "positions": [[*source, position] for source, position in self.positions.items()],
+        }
+
+    @cached_property
+    def program(self) -> Program:
+        return Program.of(reader.read(mlir.parse_portable(self.graph)), self.aliases)
+
+    @cached_property
+    def hlo(self) -> bytes:
+        return mlir.to_hlo(printer.to_text(self.program.graph, aliases=self.aliases))
+
+    def compile(self, name: str) -> bytes:
+        """Compile the graph, and return the bytes of its NEFF."""
+        options, stream = flags.parse_exactly(self.flags)[0], io.BytesIO()
+        console = log.console.stream if log.is_verbose() else io.StringIO()
+        with reporting(options, always_dots=True, console=console):
+            write.write(compile_program(self.program, options), stream, name)
+        return stream.getvalue()
+
 
 # Raise this with any change to what an entry holds, and keep reading the older ones.
 FORMAT_VERSION = 1

@@ -18,11 +18,11 @@ from localneuron.compiler.cache.entry import (
     Entry,
     Failure,
     Manifest,
+    Request,
     UnusableEntryError,
     compiler_build,
 )
 from localneuron.compiler.cache.log import cache_log, is_verbose, wrapper_log
-from localneuron.compiler.cache.request import Request
 from localneuron.compiler.errors import BAD_GRAPH, CompileError
 from localneuron.errors import Source
 

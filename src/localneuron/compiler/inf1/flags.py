@@ -1,20 +1,18 @@
-"""The options of `neuron-cc compile`."""
+"""The flags of `neuron-cc compile`, and the JSON of its `--io-config`."""
 
 import argparse
+import json
+import math
+import reprlib
 from collections.abc import Sequence
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from localneuron import differences
+from localneuron.compiler import flags
 from localneuron.compiler.errors import BAD_USAGE, CompileError
-from localneuron.compiler.flags import (
-    PIPELINE_CORES,
-    TUNING,
-    Options,
-    make_flag,
-    note_tuning,
-    suggestion,
-    verbosity,
-)
+from localneuron.compiler.flags import PIPELINE_CORES, TUNING, Options, make_flag, make_switch, verbosity
+from localneuron.graph.types import ELEMENT_TYPES, TensorType
 from localneuron.targets.chips import INF1
 from localneuron.targets.instances import largest_of
 
@@ -35,6 +33,8 @@ _CASTS = {
 _PRESETS = {"all": ("fp32-cast-all", "fast-relayout"), "none": ("fp32-cast-matmult-bf16", "no-fast-relayout")}
 _CAST_WORDS = tuple(f"fp32-cast-{name}" for name in _CASTS)
 _RELAYOUTS = ("fast-relayout", "no-fast-relayout")
+_TUNING_SWITCHES = ("--batching_en", "--rematerialization_en", "--spill_dis", "--static-weights")
+_TUNING_VALUES = ("--sb_size", "--enable-replication", "--tensor-layout-heuristics")
 
 
 def _cores(text: str) -> int:
@@ -63,24 +63,14 @@ FLAGS = (
     ),
     make_flag("--verbose", "What to print: DEBUG, INFO, WARN or ERROR.", type=verbosity),
     make_flag("--logfile", "A log to write.", "public log", metavar="FILE"),
-    make_flag(
-        "--enable-saturate-infinity",
-        "Infinities that enter a matmul become the largest finite value.",
-        action="store_true",
+    make_switch(
+        "--enable-saturate-infinity", "Infinities that enter a matmul become the largest finite value."
     ),
-    make_flag(
-        "--enable-fast-loading-neuron-binaries", "No effect: NEFFs are uncompressed.", action="store_true"
-    ),
-    make_flag("--enable-fast-context-switch", TUNING, action="store_true"),
+    make_switch("--enable-fast-loading-neuron-binaries", "No effect: NEFFs are uncompressed."),
+    make_switch("--enable-fast-context-switch", TUNING),
     make_flag("--optlevel -O", TUNING, type=int, usual=2),
-    *(
-        make_flag(name, TUNING, action="store_true")
-        for name in ("--batching_en", "--rematerialization_en", "--spill_dis", "--static-weights")
-    ),
-    *(
-        make_flag(name, TUNING, metavar="VALUE")
-        for name in ("--sb_size", "--enable-replication", "--tensor-layout-heuristics")
-    ),
+    *(make_switch(name, TUNING) for name in _TUNING_SWITCHES),
+    *(make_flag(name, TUNING, metavar="VALUE") for name in _TUNING_VALUES),
     make_flag(
         "--pipeline", "No effect: it chooses the stages whose files are kept.", "public log", nargs="+"
     ),
@@ -93,9 +83,8 @@ def usage_error(message: str, fix: str = "") -> CompileError:
     return CompileError(BAD_USAGE, f"neuron-cc: error: {message}", cause=cause, fix=fix).of_inf1()
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise usage_error(message)
+class Parser(flags.Parser):
+    usage_error = staticmethod(usage_error)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -133,10 +122,7 @@ def parse_command(words: Sequence[str]) -> tuple[Options, list[str], str | None]
     """Return the options, the words that are not flags, and the value of `--io-config`."""
     parser = Parser(prog="neuron-cc compile", allow_abbrev=False, add_help=False)
     add_flags(parser)
-    given, rest = parser.parse_known_args(list(words))
-    for word in (word for word in rest if word.startswith("-")):
-        raise usage_error(f"unrecognized arguments: {word}", suggestion(word, FLAGS))
-    note_tuning(given, FLAGS)
+    given, rest = parser.parse_flags(words, FLAGS)
     return _options(given), rest, given.io_config
 
 
@@ -146,3 +132,61 @@ def parse(words: Sequence[str] = ()) -> Options:
     if stray:
         raise usage_error(f"unrecognized arguments: {' '.join(stray)}")
     return options
+
+
+differences.Harmless(
+    "A NEFF's tensors are `input0` and `output0` onwards, in the order of `--io-config`.", "manual"
+)
+
+MAX_BYTES = 2**22
+MAX_RANK = 32
+MAX_ELEMENTS = 2**40
+_TYPES = {numpy.name: name for numpy, name in ELEMENT_TYPES.items()}
+_EXAMPLE = 'Write it as {"inputs": {"data": [[1, 3, 224, 224], "float32"]}, "outputs": ["name"]}.'
+
+
+class IoConfig(NamedTuple):
+    inputs: dict[str, TensorType]
+    outputs: list[str]
+
+
+def _invalid_config(why: str) -> CompileError:
+    return usage_error(f"argument --io-config: {why}", _EXAMPLE)
+
+
+def _config_text(text: str) -> str | bytes:
+    if text.lstrip().startswith("{"):
+        return text
+    path = Path(text.removeprefix("file://"))
+    try:
+        if not path.is_file():
+            raise _invalid_config(f"{reprlib.repr(text)} is neither a JSON object nor a local file")
+        if path.stat().st_size > MAX_BYTES:
+            raise _invalid_config(f"{path} has over {MAX_BYTES} bytes")
+        return path.read_bytes()
+    except OSError as error:
+        raise _invalid_config(f"cannot read {reprlib.repr(text)}: {error.strerror}") from None
+
+
+def _input_type(name: str, entry: Any) -> TensorType:
+    match entry:
+        case [list(shape), str(dtype)] if all(type(size) is int and size > 0 for size in shape):
+            if len(shape) > MAX_RANK or math.prod(shape) > MAX_ELEMENTS:
+                raise _invalid_config(f"the input {name!r} has over {MAX_RANK} dimensions or 2**40 elements")
+            if dtype not in _TYPES:
+                raise _invalid_config(f"the input {name!r} has the unknown type {reprlib.repr(dtype)}")
+            return TensorType(tuple(shape), _TYPES[dtype])
+    raise _invalid_config(f"the input {name!r} needs sizes above 0 and a type, and has {reprlib.repr(entry)}")
+
+
+def read_io_config(text: str) -> IoConfig:
+    """Parse `--io-config`, whose value is JSON or the name of a JSON file."""
+    contents = _config_text(text)
+    try:
+        config = json.loads(contents)
+    except (ValueError, RecursionError) as error:
+        raise _invalid_config(f"it is not JSON ({error})") from None
+    match config:
+        case {"inputs": dict(inputs), "outputs": list(outputs)} if all(isinstance(x, str) for x in outputs):
+            return IoConfig({name: _input_type(name, entry) for name, entry in inputs.items()}, outputs)
+    raise _invalid_config('it needs an object "inputs" and a list of names "outputs"')

@@ -68,10 +68,7 @@ def _accumulations(graph: Graph, variable: set[Node]) -> set[Node]:
 
 def _cast_all(graph: Graph, format: Format, keep_sums: bool) -> Graph:
     # What depends on no parameter is folded before any cast, and scalars are fp32 immediates.
-    variable = set(graph.inputs)
-    for node in graph.nodes:
-        if not variable.isdisjoint(node.operands):
-            variable.add(node)
+    variable = graph.dependents(graph.inputs)
     exact = _accumulations(graph, variable) if keep_sums else set()
     settled: set[Node] = set()  # New nodes that need no further rounding.
 
@@ -104,13 +101,11 @@ def _cast_transposes(program: Program, format: Format) -> Graph:
     Weights are exempt, because the compiler lays them out ahead of time.
     """
     graph = program.graph
-    variable = {graph.inputs[i] for i in program.indices(Role.INPUT, Role.STATE)}
+    variable = graph.dependents(graph.inputs[i] for i in program.indices(Role.INPUT, Role.STATE))
 
     def build(node: Node, operands: list[Node]) -> Node:
-        if variable.isdisjoint(node.operands):
-            return node.clone(operands)
-        variable.add(node)
-        return node.clone([_rounded(operands[0], format)] if node.op == "transpose" else operands)
+        is_rounded = node.op == "transpose" and node in variable
+        return node.clone([_rounded(operands[0], format)] if is_rounded else operands)
 
     return Graph(graph.inputs, rebuild(graph, graph.inputs, build))
 

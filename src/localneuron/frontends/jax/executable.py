@@ -1,34 +1,220 @@
-"""Compile a jitted function through the cache, and run its NEFF on each of its cores."""
+"""Compile a jitted function through the cache, run its NEFF on its cores, and book its arrays there."""
 
 import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from localneuron import events, settings
-from localneuron.compiler.cache.request import Request
+from localneuron import differences, events, settings
+from localneuron.compiler.cache.entry import Request
 from localneuron.compiler.program import Program
+from localneuron.device import ledger
+from localneuron.device.artifact import Artifact
 from localneuron.device.cores import Core
-from localneuron.device.ledger import Booking
+from localneuron.device.executions import Merged
+from localneuron.device.ledger import Booking, Category
 from localneuron.device.model import Model, rounding_seeds
 from localneuron.device.simulation import Simulation
 from localneuron.errors import Source
 from localneuron.frontends import cached
-from localneuron.frontends.jax import memory, private, programs, rules
-from localneuron.frontends.jax.computation import Computation, Execution
+from localneuron.frontends.jax import private, programs, rules
+from localneuron.frontends.jax.programs import RANK
 from localneuron.graph import hlo, ops, printer
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import simplify
 from localneuron.graph.types import NUMPY_TYPES
-from localneuron.host import xla
+from localneuron.host import checks, xla
+from localneuron.host.checks import Check
+from localneuron.host.executors import Executor
+from localneuron.host.merge import merge
+from localneuron.host.program import HostProgram, Weight
 from localneuron.locks import fork_safe
 from localneuron.observe import dumps, journal, snapshots
 from localneuron.observe.recompiles import Recompiles
 from localneuron.settings import frameworks
 from localneuron.simulations import current_events, current_simulation
+from localneuron.status import NrtError
+
+differences.Matched(
+    "An array takes device memory from when it is put on a core or computed, until it is dropped."
+)
+
+
+class ArrayLedger:
+    """Accounts for JAX's arrays in device memory, from when they are copied there or computed."""
+
+    def __init__(self) -> None:
+        self._booked: dict[int, tuple[weakref.ref, list[Booking]]] = {}  # By the array's id.
+
+    def reserve(self, nbytes: int, cores: Sequence[Core]) -> list[Booking]:
+        """Book `nbytes` on each of `cores`, for one shard of an array."""
+        try:
+            return self._book(nbytes, cores)
+        except NrtError:
+            if not self._forget_deleted():
+                raise
+        return self._book(nbytes, cores)
+
+    def _book(self, nbytes: int, cores: Sequence[Core]) -> list[Booking]:
+        bookings: list[Booking] = []
+        try:
+            for core in cores:
+                bookings.append(ledger.book(core, "Device tensors", {Category.TENSORS: nbytes}))
+        except BaseException:
+            release(bookings)
+            raise
+        return bookings
+
+    def _forget_deleted(self) -> bool:
+        """Free the arrays on which `Array.delete` was called, which JAX has no callback for."""
+        alive = ((key, reference()) for key, (reference, _) in list(self._booked.items()))
+        deleted = [key for key, array in alive if array is not None and array.is_deleted()]
+        for key in deleted:
+            self._forget(key)
+        return bool(deleted)
+
+    def _forget(self, key: int) -> None:
+        release(self._booked.pop(key, (None, []))[1])
+
+    def hold(self, array: Any, bookings: list[Booking]) -> None:
+        """Keep `bookings` for as long as `array` lives."""
+        key = id(array)
+        self._booked[key] = weakref.ref(array, lambda _: self._forget(key)), bookings
+
+    def note(self, array: Any, nbytes: int, cores: Sequence[Core]) -> None:
+        if id(array) not in self._booked:
+            self.hold(array, self.reserve(nbytes, cores))
+
+    def take(self, array: Any) -> list[Booking]:
+        """Take over the bookings of an array that has been donated."""
+        return self._booked.pop(id(array), (None, []))[1]
+
+    def statistics(self, core: Core) -> dict[str, int]:
+        self._forget_deleted()
+        bookings = (booking for _, own in list(self._booked.values()) for booking in own)
+        used = sum(sum(booking.sizes.values()) for booking in bookings if booking.core is core)
+        return {"bytes_in_use": used, "bytes_limit": current_simulation().instance.chip.bank_bytes}
+
+
+def release(bookings: Sequence[Booking]) -> None:
+    for booking in bookings:
+        booking.release()
+
+
+differences.Harmless("A snapshot of a function on several cores holds the first core's tensors.")
+
+
+class Computation:
+    """The host program for one NEFF on `ranks` cores. All the cores' copies are merged into one graph."""
+
+    def __init__(
+        self, executor: Executor, artifact: Artifact, ranks: int, shared: Sequence[bool], takes_rank: bool
+    ) -> None:
+        """A `shared` input is the same on every core, so what depends only on those is computed once."""
+        self.takes_rank = takes_rank
+        graph = artifact.compiled.program.graph
+        weights = artifact.weights({})  # Large constants, which the compiler has made into last parameters.
+        self.shared = shared or [False] * (len(graph.inputs) - takes_rank - len(weights))
+        constants = [graph.inputs[position] for position in weights]
+        # To write to a sharded array, each core subtracts its offset, so that some writes miss on purpose.
+        varying = graph.dependents([graph.inputs[len(self.shared)]]) if takes_rank else set()
+        scatters = (node for node in graph.nodes if node.op == "scatter")
+        self.may_miss = {x.source for x in scatters if x.operands[len(x.result_types)] in varying}
+        copies = [
+            [ops.parameter(x.type) for _ in range(1 if is_shared else ranks)]
+            for x, is_shared in zip(graph.inputs, self.shared, strict=False)
+        ]
+        arguments = [
+            [own[rank % len(own)] for own in copies]
+            + [ops.full((), rank, RANK.dtype)] * takes_rank
+            + constants
+            for rank in range(ranks)
+        ]
+        outputs = [x for shards in zip(*merge([graph] * ranks, arguments), strict=True) for x in shards]
+        inputs = [own[0] for own in copies] + [x for own in copies for x in own[1:]]
+        merged = simplify(Graph(inputs + constants, outputs))
+        distinct: dict[Node, int] = {}
+        places = [distinct.setdefault(x, len(distinct)) for x in merged.outputs]
+        self.places = [places[start : start + ranks] for start in range(0, len(places), ranks)]
+        merged = self.graph = Graph(merged.inputs, distinct)
+        self.constants = list(weights.values())
+        fixed = dict(enumerate(weights.values(), len(inputs)))
+
+        def build() -> HostProgram:
+            # JAX's own functions count on writes out of range being dropped.
+            nan = artifact.compiled.chip.infinities_become_nan
+            checked = checks.with_checks(merged, nan, False, checks.Finding.DROPPED_WRITE)
+            return HostProgram(checked, list(fixed), settings.rounds_stochastically(), aliases={})
+
+        self.program = executor.program(merged, build)
+        self.prepared = executor.prepare(self.program, lambda: fixed)
+        self.stochastic = self.program.stochastic
+
+    @staticmethod
+    def shared_inputs(shardings: Sequence[Any] | None, inputs: list[list[np.ndarray]]) -> tuple[bool, ...]:
+        """Which inputs are the same on every core.
+
+        The values are compared too, since under `check_vma=False` a replicated array's copies may differ.
+        """
+        pairs = zip(shardings or (), inputs, strict=False)
+        return tuple(private.is_replicated(each) and _are_equal(shards) for each, shards in pairs)
+
+
+class Execution:
+    """One run on all the cores.
+
+    The runtime, its checks and its snapshots see only the first core's tensors.
+    """
+
+    def __init__(self, computation: Computation, inputs: list[list[np.ndarray]]) -> None:
+        self._computation, self.stochastic = computation, computation.stochastic
+        self.separated: Mapping[int, Weight] = {}
+        self.inputs = [xla.from_numpy(shards[0]) for shards in inputs]
+        if computation.takes_rank:
+            self.inputs.append(xla.from_numpy(np.zeros((), np.uint32)))
+        apart = (
+            shards for shards, is_shared in zip(inputs, computation.shared, strict=True) if not is_shared
+        )
+        self._others = [xla.from_numpy(x) for shards in apart for x in shards[1:]]
+        self._outputs: list[xla.Buffer] = []
+        self.stray_writes: set[Source | None] = set()
+
+    def run(self, arguments: list[xla.Buffer], exchange: Any) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        computation, seed = self._computation, arguments[len(self.inputs) :]
+        given = [*arguments[: len(computation.shared)], *self._others, *seed, *computation.prepared]
+        self._outputs, fired = computation.program.run(given)
+        stray = [check for check in fired if check.finding is checks.Finding.DROPPED_WRITE]
+        self.stray_writes = {check.source for check in stray} - computation.may_miss
+        computation.may_miss |= self.stray_writes  # One warning is enough.
+        outputs = [self._outputs[places[0]] for places in computation.places]
+        return outputs, [check for check in fired if check not in stray]
+
+    def merged(self, inputs: list[xla.Buffer], outputs: list[xla.Buffer]) -> Merged | None:
+        """The merged graph and its tensors, for observers. None on one core, where nothing is merged."""
+        computation = self._computation
+        if all(len(places) == 1 for places in computation.places):
+            return None
+        given = [*inputs[: len(computation.shared)], *self._others]
+        constants = (xla.from_numpy(x.array) for x in computation.constants)
+        return Merged(computation.graph, lambda: [*given, *constants], self._outputs)
+
+    def shards(self) -> list[list[np.ndarray]]:
+        """For each of the NEFF's outputs, its value on each core."""
+        arrays = [private.view_of(buffer) for buffer in self._outputs]
+        return [[arrays[place] for place in places] for places in self._computation.places]
+
+
+def _are_equal(shards: list[np.ndarray]) -> bool:
+    first, *others = shards
+    apart = (x for x in others if x.__array_interface__["data"] != first.__array_interface__["data"])
+    return all(x.tobytes() == first.tobytes() for x in apart)
+
 
 _compiling = fork_safe(threading.RLock())
 _numbers = itertools.count(1)
@@ -51,7 +237,7 @@ def _is_model(program: Program) -> bool:
 
 
 def compile_request(
-    request: private.Request, cores: Sequence[Core], arrays: memory.ArrayLedger
+    request: private.Request, cores: Sequence[Core], arrays: ArrayLedger
 ) -> "Executable | None":
     """Compile what JAX asks for, or return None if it is to run on the CPU."""
     with _compiling:
@@ -84,7 +270,7 @@ class Executable(private.Loaded):
         fingerprint: str,
         neff: cached.CachedNeff | None,
         cores: Sequence[Core],
-        arrays: memory.ArrayLedger,
+        arrays: ArrayLedger,
     ) -> None:
         """In a trial run `neff` is None, and every result is zero."""
         super().__init__(request, lowered.partitioned)
@@ -112,13 +298,13 @@ class Executable(private.Loaded):
                     rooms[index] = ledger.reserve(output.type.nbytes, self._cores)
             shards = self._execute([private.shards_of(array) for array in arrays])
         except BaseException:
-            memory.release([booking for room in rooms.values() for booking in room])
+            release([booking for room in rooms.values() for booking in room])
             raise
         results = [make(own) for make, own in zip(assemble, shards, strict=True)]
         for index, result in enumerate(results):
             ledger.hold(result, rooms.get(index) or ledger.take(arrays[program.aliases[index]]))
         for position in self._lowered.donated:
-            memory.release(ledger.take(arrays[position]))
+            release(ledger.take(arrays[position]))
             arrays[position].delete()
         predicted = self._neff.artifact.compiled.schedule.seconds if self._neff else 0.0
         seconds = time.perf_counter() - started
@@ -139,7 +325,7 @@ class Executable(private.Loaded):
         for model in others:
             model.execute([], None)
         seed = current_simulation().cache(_RoundingSeeds).next() if computation.stochastic else None
-        relocate = partial(self._current_source, self._neff)
+        relocate = partial(self._neff.current_source, lambda: self._lowered.program.graph)
         execution = Execution(computation, inputs)
         execute = partial(first.execute, execution.inputs, execution, iter([seed or 0]), relocate)
         if snapshots.are_enabled():
@@ -166,11 +352,6 @@ class Executable(private.Loaded):
                 )
             self._computations[key] = made
         return self._computations[key]
-
-    def _current_source(self, neff: cached.CachedNeff, compiled: Source | None) -> Source | None:
-        """Map a line in a cached NEFF to this run's line. Another script may have compiled the graph."""
-        position = neff.positions.get(compiled) if compiled else None
-        return None if position is None else self._lowered.program.graph.nodes[position].source
 
     # What `jax.stages.Compiled` shows. The figures are one core's, and predicted.
 

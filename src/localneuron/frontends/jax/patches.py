@@ -20,13 +20,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from jax._src import (
-    compiler,
-    config,
-    dispatch,
-    dlpack,
-    profiler,
-)
+from jax._src import compiler, config, dispatch, dlpack, profiler
 from jax._src.interpreters import pxla
 from jaxlib import _jax, xla_client
 

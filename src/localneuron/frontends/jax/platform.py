@@ -1,15 +1,20 @@
 """Start the `neuron` platform: take the cores, and send JAX's compiles to our compiler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
+import jax
+import jax.numpy as jnp
 from jax.interpreters.mlir import register_lowering
 
 from localneuron import differences, settings
 from localneuron.errors import SettingError
-from localneuron.frontends.jax import PLATFORM, executable, kernels, patches, private, rules
-from localneuron.frontends.jax.memory import ArrayLedger
+from localneuron.frontends.jax import PLATFORM, executable, patches, private, rules
+from localneuron.frontends.jax.executable import ArrayLedger
+from localneuron.frontends.nki.frameworks import register as register_kernel_framework
+from localneuron.graph import ops
+from localneuron.graph.types import NUMPY_TYPES
 from localneuron.observe.profiles.profiler import Profiler
 from localneuron.settings import frameworks
 from localneuron.simulations import current_events, current_simulation
@@ -33,7 +38,7 @@ def start() -> Any:
         register_lowering(primitive, rules.refuse_callback, platform=PLATFORM)
     patches.watch_transfers(client, lambda x, nbytes, on: arrays.note(x, nbytes, [held[i] for i in on]))
     patches.refuse_export(rules.refuse_dlpack)
-    kernels.install()
+    register_kernel_framework(_KernelFramework())
     patches.follow_profiler(_profile)
     return client
 
@@ -79,3 +84,38 @@ def _refuse_processes(count: int) -> NoReturn:
         cause=f"this one has {count}",
         fix=f"Run one process on all the cores of a larger instance, chosen with {settings.INSTANCE.name}.",
     )
+
+
+_STATUS_RETURNING = 2  # The version of XLA's custom calls whose configuration is a plain string.
+
+
+class _KernelFramework:
+    """Lets NKI kernels take JAX arrays. A call is one custom call, which JAX can batch and shard."""
+
+    mode = "jax"
+
+    def describe(self, value: Any) -> tuple[tuple[int, ...], Any] | None:
+        return (value.shape, value.dtype) if isinstance(value, jax.Array) else None
+
+    def call(self, found: Any, tensors: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        from localneuron.kernels import node
+
+        kernel = found.kernel
+        types = (NUMPY_TYPES[node.type_of(access).dtype] for access in kernel.inputs)
+        operands = [jnp.asarray(x, dtype) for x, dtype in zip(tensors, types, strict=True)]
+        # Under shard_map, the results vary along every axis that an operand does.
+        varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in operands))
+        results = [jax.ShapeDtypeStruct(x.shape, NUMPY_TYPES[x.dtype]) for x in node.result_types(kernel)]
+        outputs = jax.ffi.ffi_call(
+            ops.KERNEL,
+            results,
+            vmap_method="sequential",
+            custom_call_api_version=_STATUS_RETURNING,
+            legacy_backend_config=node.config_of(kernel),
+        )(*(_varied(x, varying) for x in operands))
+        return [_varied(x, varying) for x in outputs]
+
+
+def _varied(x: jax.Array, axes: frozenset[str]) -> jax.Array:
+    missing = axes - jax.typeof(x).manual_axis_type.varying
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x

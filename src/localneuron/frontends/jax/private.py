@@ -10,13 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax._src import (
-    callback,
-    config,
-    debugging,
-    distributed,
-    source_info_util,
-)
+from jax._src import callback, config, debugging, distributed, source_info_util
 from jax._src.interpreters import mlir as lowering
 from jaxlib import _hlo, _jax, _xla, xla_client
 

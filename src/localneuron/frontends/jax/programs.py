@@ -8,8 +8,7 @@ from localneuron.compiler.program import Program
 from localneuron.frontends.jax import private
 from localneuron.graph import foreign, hlo, ops, reader
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.loops import trip_count
-from localneuron.graph.rewrite import apply, rebuild, rewrite
+from localneuron.graph.rewrite import apply, rebuild, rewrite, trip_count
 from localneuron.graph.types import TensorType
 
 RANK = TensorType((), "ui32")
@@ -92,17 +91,9 @@ def _for_any_core(graph: Graph, count: int) -> tuple[Graph, bool]:
     return _with_local_reads_clamped(Graph([*graph.inputs, rank], graph.outputs), rank), True
 
 
-def depending_on(rank: Node, graph: Graph) -> set[Node]:
-    varying = {rank}
-    for node in graph.nodes:
-        if not varying.isdisjoint(node.operands):
-            varying.add(node)
-    return varying
-
-
 def _with_local_reads_clamped(graph: Graph, rank: Node) -> Graph:
     """Clamp the gathers from sharded arrays, where each core reads out of range and masks the result."""
-    varying = depending_on(rank, graph)
+    varying = graph.dependents([rank])
 
     def build(node: Node, operands: list[Node]) -> Node:
         if node.op != "gather" or node.operands[1] not in varying:

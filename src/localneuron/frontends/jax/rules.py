@@ -139,7 +139,7 @@ def check_mesh(instance: InstanceType, cores: Sequence[Core], graph: Graph) -> N
     collective = next((node for node in graph.nodes if node.op in ops.COLLECTIVES), None)
     devices, reached = {core.device for core in cores}, [cores[0].device]
     for device in reached:
-        reached += devices.intersection(instance.connected_devices(device)) - set(reached)
+        reached += devices.intersection(instance.connected_devices(device)).difference(reached)
     if collective is not None and (apart := devices.difference(reached)):
         _UNCONNECTED.warn(
             "A mesh uses NeuronCores that are not connected",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from localneuron.compiler.inf1.io_config import MAX_ELEMENTS, MAX_RANK
+from localneuron.compiler.inf1.flags import MAX_ELEMENTS, MAX_RANK
 from localneuron.compiler.inf1.segments import segments
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.errors import NotBuiltError, Source

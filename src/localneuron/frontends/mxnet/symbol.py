@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from localneuron.compiler.errors import BAD_GRAPH, CompileError
+from localneuron.compiler.errors import CompileError, GraphError
 from localneuron.compiler.operators import INF1_MXNET
 from localneuron.errors import InputError
 from localneuron.files import parse_object, read_text
@@ -19,7 +19,7 @@ _MOST_NAMED = 20
 
 def invalid(what: str, cause: str, fix: str = _EXPORT_AGAIN) -> CompileError:
     """The error for a model file that cannot be used."""
-    return CompileError(BAD_GRAPH, f"Invalid MXNet {what}", cause=cause, fix=fix).of_inf1()
+    return GraphError(f"Invalid MXNet {what}", cause=cause, fix=fix).of_inf1()
 
 
 def listing(lines: list[str]) -> str:

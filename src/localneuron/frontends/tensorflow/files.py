@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from localneuron.compiler.errors import BAD_GRAPH, CompileError
+from localneuron.compiler.errors import GraphError
 from localneuron.compiler.inf1 import flags
 from localneuron.compiler.program import Program
 from localneuron.errors import InputError
@@ -22,7 +22,7 @@ from localneuron.frontends.tensorflow.frozen import (
     node_of,
     unfed_placeholders,
 )
-from localneuron.frontends.tensorflow.lowering import LoweringError, Subgraph, lower
+from localneuron.frontends.tensorflow.placement import LoweringError, Subgraph, lower
 from localneuron.frontends.tensorflow.private import DecodeError, GraphDef, NodeDef, SavedModel, tf
 from localneuron.graph import hlo
 from localneuron.graph.types import NUMPY_TYPES, TensorType
@@ -134,10 +134,8 @@ def _from_saved_model(folder: Path, specs: Mapping[str, Any], outputs: Sequence[
                 return key
         raise ValueError(f"its signature has no {name!r}, but {', '.join(sorted(tensors))}")
 
-    fed, wanted = (
-        [key_of(x, signature.inputs) for x in specs],
-        [key_of(x, signature.outputs) for x in outputs],
-    )
+    fed = [key_of(x, signature.inputs) for x in specs]
+    wanted = [key_of(x, signature.outputs) for x in outputs]
     loaded = tf.saved_model.load(str(folder))
 
     def call(*tensors: Any) -> list[Any]:
@@ -166,7 +164,7 @@ def program_of(path: str, inputs: Mapping[str, TensorType], outputs: Sequence[st
     try:
         frozen = _read(Path(path), specs, outputs)
     except InputError as error:
-        raise CompileError(BAD_GRAPH, error.text, cause=error.cause, fix=error.fix).of_inf1() from None
+        raise GraphError(error.text, cause=error.cause, fix=error.fix).of_inf1() from None
     names = [name for name in frozen.nodes if f"{name}:0" not in frozen.inputs]
     if not (unsupported := placement.unsupported_nodes(frozen, placement.INF1_OPERATORS)):
         try:
@@ -176,8 +174,7 @@ def program_of(path: str, inputs: Mapping[str, TensorType], outputs: Sequence[st
             unsupported = placement.find_unlowerable(frozen, suspects, flags.parse()) or dict.fromkeys(
                 names, str(error)
             )
-    raise CompileError(
-        BAD_GRAPH,
+    raise GraphError(
         f"Unsupported operators: {', '.join(sorted({frozen.nodes[name].op for name in unsupported}))}",
         cause=f"these nodes cannot be compiled:{placement.listing(frozen, unsupported)}",
         fix="Cut them off with --io-config, or let tensorflow.neuron.trace leave them on the CPU.",

@@ -111,9 +111,8 @@ class Forward:
 
 def _as_traced(value: Any, spec: Any) -> Any:
     x = tf.convert_to_tensor(value)
-    is_same_kind = (x.dtype.is_floating, x.dtype.is_integer) == (
-        spec.dtype.is_floating,
-        spec.dtype.is_integer,
+    is_same_kind = (
+        x.dtype.is_floating == spec.dtype.is_floating and x.dtype.is_integer == spec.dtype.is_integer
     )
     if not spec.shape.is_compatible_with(x.shape) or not is_same_kind:
         raise DeviceValueError(

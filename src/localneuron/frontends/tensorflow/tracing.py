@@ -1,26 +1,90 @@
-"""`trace`, `analyze_model` and `auto_multicore`."""
+"""`trace`, `analyze_model` and `auto_multicore`, whose options all come from `NEURON_CC_FLAGS`."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from localneuron import differences, events
-from localneuron.compiler import workdir
+from localneuron import differences, events, settings
+from localneuron.compiler import flags, workdir
+from localneuron.compiler.cache.options import separate
+from localneuron.compiler.flags import Options
+from localneuron.compiler.inf1 import flags as inf1_flags
 from localneuron.compiler.program import Program
 from localneuron.device.artifact import Artifact
-from localneuron.errors import DeviceValueError, warn
-from localneuron.frontends.common import compile_neff
-from localneuron.frontends.tensorflow import neuron_op, options, placement
+from localneuron.errors import DeviceError, DeviceValueError, warn
+from localneuron.frontends.common import compile_neff, options_from
+from localneuron.frontends.tensorflow import neuron_op, placement
 from localneuron.frontends.tensorflow.frozen import FrozenGraph, from_function
-from localneuron.frontends.tensorflow.lowering import Subgraph
 from localneuron.frontends.tensorflow.model import AwsNeuronModel, Forward, concrete_function, tensors_in
-from localneuron.frontends.tensorflow.options import TraceOptions
-from localneuron.frontends.tensorflow.placement import Chooser, is_operation
+from localneuron.frontends.tensorflow.placement import Chooser, Subgraph, is_operation
 from localneuron.frontends.tensorflow.private import tf
 from localneuron.simulations import current_events
+from localneuron.targets.chips import GiB
+from localneuron.targets.instances import INSTANCE_TYPES
+
+LARGE_GRAPH = differences.Refusal(
+    "Without `--extract-weights`, a model's weights must take less than 2 GiB.",
+    "manual",
+    raises=DeviceValueError,
+)
+CANNOT_EXTRACT = differences.Refusal(
+    "`--extract-weights` needs one NEFF of a fixed batch size on one core, with less than 16 GiB of weights "
+    "(4 GiB on Inf1).",
+    "manual",
+    raises=DeviceValueError,
+)
+
+
+class TraceOptions(NamedTuple):
+    compiler: Options
+    words: list[str]  # The compiler's.
+    workdir: str | None
+    dynamic_batch_size: bool
+    extracts_weights: bool
+
+
+def _current_options(for_inf1: bool) -> TraceOptions:
+    parser = (inf1_flags if for_inf1 else flags).Parser(allow_abbrev=False, add_help=False)
+    parser.add_argument("--workdir")
+    parser.add_argument("--dynamic-batch-size", action="store_true")
+    names = [
+        name
+        for name, row in INSTANCE_TYPES.items()
+        if row.chip.uses_neuron_cc == for_inf1 and row.target in (None, row.chip.targets[0])
+    ]
+    parser.add_argument("--extract-weights", choices=names)
+    given, words = parser.parse_known_args(separate(settings.CC_FLAGS.get())[1])
+    if for_inf1:
+        compiler = inf1_flags.parse(words)
+    else:
+        target = given.extract_weights and INSTANCE_TYPES[given.extract_weights].target
+        compiler = options_from([f"--target={target}", *words] if target else words)
+    if given.extract_weights and (given.dynamic_batch_size or compiler.pipeline_cores > 1):
+        raise _cannot_extract("it does not work with --dynamic-batch-size or --neuroncore-pipeline-cores")
+    return TraceOptions(compiler, words, given.workdir, given.dynamic_batch_size, bool(given.extract_weights))
+
+
+def _cannot_extract(cause: str) -> DeviceError:
+    return CANNOT_EXTRACT.error("--extract-weights cannot be used here", cause=cause)
+
+
+def _check_size(options: TraceOptions, weight_bytes: int, subgraphs: int = 1) -> None:
+    size = f"the weights take {weight_bytes / GiB:.2f} GiB"
+    if not options.extracts_weights and weight_bytes >= 2 * GiB:
+        raise LARGE_GRAPH.error(
+            "Message tensorflow.GraphDef exceeds maximum protobuf size of 2GB",
+            cause=f"{size}, and a traced model holds them in its graph",
+            fix="Add --extract-weights INSTANCE_TYPE to NEURON_CC_FLAGS.",
+        )
+    limit = 4 if options.compiler.uses_neuron_cc else 16
+    if options.extracts_weights and weight_bytes >= limit * GiB:
+        raise _cannot_extract(f"{size}, and its limit is {limit}")
+    if options.extracts_weights and subgraphs > 1:
+        raise _cannot_extract(f"it needs a model of one NEFF, and this one has {subgraphs}")
+
 
 differences.Matched(
     "`trace` leaves on the CPU what cannot be compiled, and `on_neuron_ratio` tells the rest.", "manual"
@@ -38,13 +102,13 @@ def _specs(examples: Any) -> Any:
 
 
 def _trace(func: Function, example_inputs: Any, chooser: Chooser | None, for_inf1: bool) -> AwsNeuronModel:
-    chosen, examples = options.current(for_inf1), tensors_in(example_inputs)
+    chosen, examples = _current_options(for_inf1), tensors_in(example_inputs)
     function = concrete_function(func, _specs(examples))
-    options.check_size(chosen, sum(x.shape.num_elements() * x.dtype.size for x in function.variables))
+    _check_size(chosen, sum(x.shape.num_elements() * x.dtype.size for x in function.variables))
     frozen = from_function(function)
     batch = _batch_size(frozen) if chosen.dynamic_batch_size else None
     subgraphs, unsupported = placement.place(frozen, chosen.compiler, chooser)
-    options.check_size(chosen, 0, len(subgraphs))
+    _check_size(chosen, 0, len(subgraphs))
     _report_cpu_nodes(frozen, unsupported)
     operations = {name for name, node in frozen.nodes.items() if is_operation(node)}
     on_device = operations.intersection(name for subgraph, _ in subgraphs for name in subgraph.names)
@@ -113,10 +177,8 @@ def _replace(frozen: FrozenGraph, subgraphs: list[Subgraph], artifacts: list[Art
         types = {node.name: node.op for node in nodes if is_operation(node)}
         name = f"neuron_op_{index}_{uuid[:16]}"
         description = neuron_op.Description(name, uuid, artifact.compiled.pipeline_cores, types)
-        inputs, results = (
-            {x: frozen.specs[x] for x in subgraph.inputs},
-            [frozen.specs[x] for x in subgraph.outputs],
-        )
+        inputs = {x: frozen.specs[x] for x in subgraph.inputs}
+        results = [frozen.specs[x] for x in subgraph.outputs]
         _, neff, _ = added = neuron_op.nodes_for(description, len(artifact.data), inputs, results)
         frozen.nodes |= {node.name: node for node in added}
         frozen.weights[neff.name] = np.frombuffer(artifact.data, np.uint8)
@@ -150,7 +212,7 @@ def trace_for_inf1(
 
 def _analyze(func: Function, example_inputs: Any, for_inf1: bool) -> dict[str, Any]:
     frozen = from_function(concrete_function(func, _specs(tensors_in(example_inputs))))
-    unsupported = placement.place(frozen, options.current(for_inf1).compiler, keep_all=True).unsupported
+    unsupported = placement.place(frozen, _current_options(for_inf1).compiler, keep_all=True).unsupported
     operations = [node for node in frozen.nodes.values() if is_operation(node)]
     supported = {node.op for node in operations if node.name not in unsupported}
     total, count = len(operations), len(operations) - len(unsupported)

@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from localneuron.frontends.mxnet import checkpoints
 from localneuron.frontends.mxnet.compiling import compile as compile_symbol
-from localneuron.frontends.mxnet.executor import Context
+from localneuron.frontends.mxnet.executor import Context, load_checkpoint, save_checkpoint
 from localneuron.libraries.neuronperf import benchmarking, compiling, model_index
 
 
@@ -23,7 +22,7 @@ def _compile(
     words = compiling.flags_for(pipeline_size, performance_level, compiler_args, for_inf1=True)
     symbol, args, aux = model
     compiled = compile_symbol(symbol, args, aux, example, flags=words, **kwargs)
-    checkpoints.save_checkpoint(prefix := os.path.join(models_dir, name), 0, *compiled)
+    save_checkpoint(prefix := os.path.join(models_dir, name), 0, *compiled)
     return prefix
 
 
@@ -33,7 +32,7 @@ def compile(model: tuple, inputs: Any, *args: Any, **kwargs: Any) -> str:
 
 
 def _load(prefix: str) -> Callable[..., Any]:
-    symbol, args, aux = checkpoints.load_checkpoint(prefix, 0)
+    symbol, args, aux = load_checkpoint(prefix, 0)
     executor = symbol.bind(Context(), args, aux_states=aux)
     return lambda example: executor.forward(**example)
 

@@ -196,9 +196,7 @@ def _batch_dot(attrs: Attributes, x: Node, y: Node) -> Node:
 
 @lowers("dot")
 def _dot(attrs: Attributes, x: Node, y: Node) -> Node:
-    left, right = (
-        0 if attrs.flag("transpose_a") else x.rank - 1,
-        y.rank - 1 if attrs.flag("transpose_b") else 0,
-    )
+    left = 0 if attrs.flag("transpose_a") else x.rank - 1
+    right = y.rank - 1 if attrs.flag("transpose_b") else 0
     product = contract(x, y, left, right)
     return ops.reshape(product, product.shape or [1])

@@ -12,8 +12,7 @@ from torch import Tensor
 from localneuron import events, settings
 from localneuron.compiler import flags, workdir
 from localneuron.compiler.flags import Options
-from localneuron.compiler.pipeline import compile_program
-from localneuron.compiler.reporting import reporting
+from localneuron.compiler.pipeline import compile_program, reporting
 from localneuron.device.artifact import Artifact
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.common import default_options
