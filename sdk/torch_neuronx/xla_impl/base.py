@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.extra_ops import xla_hlo_call
+from localneuron.frontends.torch.xla.scribe.handles import xla_hlo_call
 
 __all__ = ["xla_hlo_call"]

@@ -1,13 +1,33 @@
 from localneuron.frontends.torch.xla.scribe.targets import (
+    AwsNeuronArgMax,
+    AwsNeuronArgMin,
+    AwsNeuronErf,
+    AwsNeuronGelu,
+    AwsNeuronGeluApprxTanh,
     AwsNeuronModuleMarkerEndBackward,
     AwsNeuronModuleMarkerEndForward,
     AwsNeuronModuleMarkerStartBackward,
     AwsNeuronModuleMarkerStartForward,
+    AwsNeuronRmsNorm,
+    AwsNeuronSilu,
+    AwsNeuronSoftmax,
+    AwsNeuronTopK,
+    AwsNeuronTransferWithStaticRing,
 )
 
 __all__ = [
+    "AwsNeuronArgMax",
+    "AwsNeuronArgMin",
+    "AwsNeuronErf",
+    "AwsNeuronGelu",
+    "AwsNeuronGeluApprxTanh",
     "AwsNeuronModuleMarkerEndBackward",
     "AwsNeuronModuleMarkerEndForward",
     "AwsNeuronModuleMarkerStartBackward",
     "AwsNeuronModuleMarkerStartForward",
+    "AwsNeuronRmsNorm",
+    "AwsNeuronSilu",
+    "AwsNeuronSoftmax",
+    "AwsNeuronTopK",
+    "AwsNeuronTransferWithStaticRing",
 ]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.unbuilt import cumsum
+from localneuron.frontends.nki.library.scans import cumsum
 
 __all__ = ["cumsum"]

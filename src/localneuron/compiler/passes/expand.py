@@ -27,24 +27,59 @@ def _top_k(call: Node, x: Node) -> list[Node]:
     return ops.top_k(x, call.result_types[0].shape[-1])
 
 
-# Each gets the call and its one operand, in fp32.
-EXPANSIONS: dict[str, Callable[[Node, Node], Node | Sequence[Node]]] = {
+def _rms_norm(call: Node, x: Node, weight: Node, epsilon: Node) -> Node:
+    dim = _dimension(call)
+    mean = ops.reduce("add", x * x, [dim], keepdim=True) / x.shape[dim]
+    gains = ops.broadcast_in_dim(weight, x.shape, [dim]) if weight.rank == 1 else weight
+    return x * ops.rsqrt(mean + epsilon) * gains
+
+
+def _position(combiner: str, call: Node, x: Node) -> Node:
+    """The first position of the largest or smallest value. A NaN beats every number."""
+    dim = _dimension(call)
+    is_best = ops.eq(x, ops.reduce(combiner, x, [dim], keepdim=True)) | ops.ne(x, x)
+    first = ops.reduce("minimum", ops.select(is_best, ops.iota(x.shape, dim), x.shape[dim]), [dim])
+    return ops.reshape(first, call.shape)
+
+
+def _gelu_tanh(_: Node, x: Node) -> Node:
+    return x * 0.5 * (ops.unary("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
+# Each gets the call and its operands, in fp32.
+EXPANSIONS: dict[str, Callable[..., Node | Sequence[Node]]] = {
+    "AwsNeuronArgMax": lambda call, x: _position("maximum", call, x),
+    "AwsNeuronArgMin": lambda call, x: _position("minimum", call, x),
     "AwsNeuronErf": lambda _, x: ops.unary("erf", x),
     "AwsNeuronGelu": lambda _, x: x * 0.5 * (ops.unary("erf", x * math.sqrt(0.5)) + 1),
+    "AwsNeuronGeluApprxTanh": _gelu_tanh,
+    "AwsNeuronRmsNorm": _rms_norm,
     "AwsNeuronSilu": lambda _, x: x * ops.unary("logistic", x),
     "AwsNeuronSoftmax": _softmax,
     "AwsNeuronTopK": _top_k,
     "TopK": _top_k,
 }
+# Hints to the real compiler, which give their operands back.
+_MARKERS = (
+    "AwsNeuronLNCShardingConstraint",
+    "AwsNeuronModuleMarker",
+    "AwsNeuronTransferWithStaticRing",
+    "NeuronBoundaryMarker",
+)
+
+
+def expanded(call: Node) -> list[Node] | None:
+    """The results of a custom call as plain operators, or None if it is not one that we know."""
+    target = call.attrs.get("call_target_name", "")
+    if target.startswith(_MARKERS):
+        return list(call.operands) if call.result_types == tuple(x.type for x in call.operands) else None
+    expansion = EXPANSIONS.get(target)
+    if expansion is None or len(call.operands) != expansion.__code__.co_argcount - 1:
+        return None
+    built = expansion(call, *(ops.convert(x, "f32") for x in call.operands))
+    results = [built] if isinstance(built, Node) else built
+    return [ops.convert(x, type.dtype) for x, type in zip(results, call.result_types, strict=True)]
 
 
 def expand(program: Program, options: Options) -> Program:
-    def rule(node: Node) -> list[Node] | None:
-        expansion = EXPANSIONS.get(node.attrs.get("call_target_name", ""))
-        if expansion is None or len(node.operands) != 1:
-            return None
-        built = expansion(node, ops.convert(node.operands[0], "f32"))
-        results = [built] if isinstance(built, Node) else built
-        return [ops.convert(x, type.dtype) for x, type in zip(results, node.result_types, strict=True)]
-
-    return program.with_graph(rewrite(program.graph, rule))
+    return program.with_graph(rewrite(program.graph, expanded))

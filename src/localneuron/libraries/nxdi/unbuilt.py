@@ -7,9 +7,6 @@ differences.NotBuilt(
     "vLLM and Optimum Neuron", "They are not shipped. The `forward` that vLLM calls is built."
 )
 differences.NotBuilt("NxD Inference's Mllama")
-differences.NotBuilt(
-    "Hand-written HLO under `xla_hlo_call`", "`NotImplementedError`, when the function is called."
-)
 
 _MODELS = "DBRX, Llama, Mistral, Mixtral, Qwen2 and Qwen3 are the built-in models"
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from localneuron.frontends import jit
-from localneuron.frontends.torch.xla.unbuilt import unbuilt
 from localneuron.simulations import current_simulation
 
 
@@ -29,14 +28,14 @@ def _topk(input: Tensor, k: int, dim: int = -1) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
-Argmax, RmsNorm, TopK = _Operator(torch.argmax), _Operator(_rms_norm), _Operator(_topk)
+def _concatenate(*tensors: Tensor, dim: int = 0) -> Tensor:
+    return torch.cat(tensors, dim)
 
 
-def xla_hlo_call(func: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that raises when called. Models apply this decorator at import, which must work."""
-    return unbuilt(
-        f"The xla_hlo_call {func.__name__}", "nothing here writes HLO by hand: use PyTorch's operators"
-    )
+Argmax, Argmin, RmsNorm, TopK = map(_Operator, (torch.argmax, torch.argmin, _rms_norm, _topk))
+ConcatenateOp, Gelu, SiLU, Softmax = map(
+    _Operator, (_concatenate, functional.gelu, functional.silu, torch.softmax)
+)
 
 
 def set_unload_prior_neuron_models_mode(mode: bool) -> None:

@@ -16,14 +16,24 @@ from localneuron.graph.ir import Graph, Node
 Value = Any  # A node, or a tuple of values.
 
 _INVALID = differences.Refusal(
-    "`xla_builder` refuses what XLA does: operands of different ranks or types, and shapes that do not fit.",
+    "`xla_builder` and `xla_hlo_call` refuse what XLA does: operands of different ranks or types, and shapes "
+    "that do not fit.",
     "real library",
     fix="XLA broadcasts only scalars and dimensions of size 1. Use broadcast_in_dim and cast for the rest.",
 )
 
 
-def invalid(name: str, cause: object) -> DeviceError:
-    return _INVALID.error(f"INVALID_ARGUMENT: {name} cannot be built", cause=str(cause))
+def invalid(name: str, cause: object, fix: str = "") -> DeviceError:
+    return _INVALID.error(f"INVALID_ARGUMENT: {name} cannot be built", cause=str(cause), fix=fix)
+
+
+def not_on_device(name: str, tensor: Tensor) -> DeviceError:
+    cause, fix = f"{name} runs on the device", "Move the tensor with .to(device)."
+    return _INVALID.error(f"Input tensor is not an XLA tensor: {tensor.type()}", cause=cause, fix=fix)
+
+
+def first_complaint(error: mlir.UnreadableGraphError) -> str:
+    return str(error).partition("error: ")[2].partition("\n")[0] or str(error)
 
 
 def flattened(value: Value) -> Iterator[Node]:
@@ -78,7 +88,7 @@ def built(name: str, root: Handle) -> Computation:
         graph = foreign.normalise(rewrite.inline(Graph(inputs, flattened(root.value))))
         mlir.parse(printer.to_text(graph, sources=False))
     except mlir.UnreadableGraphError as error:
-        raise invalid(name, str(error).partition("error: ")[2].partition("\n")[0] or error) from None
+        raise invalid(name, first_complaint(error)) from None
     return Computation(name, graph, root.value)
 
 
@@ -95,8 +105,7 @@ def user_computation(name: str, tensors: Sequence[Tensor], computation: Computat
     """Record a call of `computation` on device tensors. The results have no gradients."""
     for tensor in tensors:
         if not is_lazy(tensor):
-            cause, fix = f"{name} runs on the device", "Move the tensor with .to(device)."
-            raise _INVALID.error(f"Input tensor is not an XLA tensor: {tensor.type()}", cause=cause, fix=fix)
+            raise not_on_device(name, tensor)
     computation.check(operands := [read(tensor) for tensor in tensors])
     types = tuple(output.type for output in computation.graph.outputs)
     call = Node("call", operands, types[0] if len(types) == 1 else types, {}, (computation.graph,))

@@ -24,7 +24,7 @@ from localneuron.graph.types import TensorType, is_complex
 
 Ints = Sequence[int]
 
-_UNARY = {
+UNARY = {
     **{name: name.lower() for name in "Abs Acos Asin Atan Ceil Cosh Erf Erfc Floor Log Not Rsqrt".split()},
     **{name: name.lower() for name in "Sinh Sqrt Tan Tanh".split()},
     "Clz": "count_leading_zeros",
@@ -36,7 +36,7 @@ _UNARY = {
     "Neg": "negate",
     "Sin": "sine",
 }
-_BINARY = {
+BINARY = {
     **{name: name.lower() for name in "Add And Atan2 Or Xor".split()},
     "Div": "divide",
     "Max": "maximum",
@@ -235,14 +235,19 @@ def _results(op: str, operands: Sequence[Node], like: Value, attrs: Any, *region
 def _conditional(
     test: Node, if_true: Value, if_false: Value, true_computation: Computation, false_computation: Computation
 ) -> Value:
-    captured = list(flattened((if_true, if_false)))
+    return branching("if", test, (if_true, if_false), (true_computation, false_computation))
 
-    def branch(side: int, computation: Computation) -> Graph:
+
+def branching(op: str, which: Node, operands: Sequence[Value], branches: Sequence[Any]) -> Value:
+    """Build an `if` or a `case`, where each branch is a computation of its own operand."""
+    captured = list(flattened(operands))
+
+    def graph(side: int, computation: Computation) -> Graph:
         inputs = [ops.parameter(x.type) for x in captured]
-        return Graph(inputs, flattened(computation.on(arranged(inputs, (if_true, if_false))[side])))
+        return Graph(inputs, flattened(computation.on(arranged(inputs, operands)[side])))
 
-    branches = branch(0, true_computation), branch(1, false_computation)
-    return _results("if", [test, *captured], true_computation.result, {"captures": len(captured)}, *branches)
+    graphs = [graph(*numbered) for numbered in enumerate(branches)]
+    return _results(op, [which, *captured], branches[0].result, {"captures": len(captured)}, *graphs)
 
 
 def _while(state: Value, condition_computation: Computation, body_computation: Computation) -> Value:
@@ -281,8 +286,8 @@ def _set_dimension_size(x: Node, size: Node, dimension: int) -> Node:
 
 
 OPERATORS: dict[str, Callable[..., Value]] = {
-    **{name: partial(ops.unary, op) for name, op in _UNARY.items()},
-    **{name: _elementwise(ops.binary, op) for name, op in _BINARY.items()},
+    **{name: partial(ops.unary, op) for name, op in UNARY.items()},
+    **{name: _elementwise(ops.binary, op) for name, op in BINARY.items()},
     **{name: _elementwise(ops.compare, name.upper()) for name in "Eq Ge Gt Le Lt Ne".split()},
     **{name: partial(_part, name.lower()) for name in ("Conj", "Imag", "Real")},
     **{f"Conv{form}": _convolution for form in ("", "General", "GeneralDilated")},

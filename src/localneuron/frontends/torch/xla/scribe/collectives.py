@@ -1,0 +1,3 @@
+"""Collectives in hand-written HLO."""
+
+INSTRUCTIONS: dict = {}
