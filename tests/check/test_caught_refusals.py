@@ -10,6 +10,7 @@ import torch_neuronx
 from localneuron.observe.journal import failures
 
 RIGHT, WRONG = torch.zeros(1, 4), torch.zeros(2, 4)
+TEST_RUNNERS = failures._TEST_RUNNERS
 
 
 @pytest.fixture(autouse=True)
@@ -88,3 +89,12 @@ def test_a_refusal_on_a_pools_thread_names_the_trace(observed):
 
     (finding,) = observed(job)["findings"]
     assert finding["severity"] == "error" and finding["source"]["code"].startswith("traced = ")
+
+
+def test_a_refusal_that_a_test_expects_is_only_a_warning(observed, model, monkeypatch):
+    def job():
+        with pytest.raises(RuntimeError, match="Incorrect tensor shape"):
+            model(WRONG)
+
+    monkeypatch.setattr(failures, "_TEST_RUNNERS", TEST_RUNNERS)
+    assert observed(job)["verdict"] == "warnings"

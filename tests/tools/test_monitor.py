@@ -17,8 +17,9 @@ import torch
 import localneuron
 import torch_neuronx
 from localneuron import nrt
-from localneuron.device import counters, faults, ledger
+from localneuron.device import counters, ledger
 from localneuron.observe.activity import records
+from localneuron.runtime import faults
 from localneuron.simulations import current_simulation
 
 X = torch.ones(8, 256)

@@ -51,7 +51,7 @@ _SERVERS = re.compile(
     r"|uvicorn|waitress|werkzeug)/|/wsgiref/handlers\.py|/socketserver\.py"
 )
 _DROPS_TRACEBACKS = f"{_STANDARD}/concurrent/futures/process.py"
-_TEST_RUNNERS = "/_pytest/python.py", "/unittest/case.py"
+_TEST_RUNNERS = "/_pytest/runner.py", "/unittest/case.py"
 _MOST_PROBE_FRAMES = 3  # A library that catches from further away is guarding a whole job.
 _KILLED = 128  # A status from here on stands for a signal.
 
