@@ -30,19 +30,18 @@ def without_figures(text):
     return re.sub(r" +", " ", re.sub(r"\d+[.,][\d.,]*\d|\b\d{3}\b", "#", text))
 
 
-def run_console(folder, block):
-    variables = {
-        **os.environ,
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-    }
+def lines_not_printed(folder, block):
+    """Run a console block's commands. In their shown output, "..." stands for any text."""
+    variables = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for line, shown in re.findall(r"(?m)^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block):
         result = subprocess.run(line, shell=True, cwd=folder, env=variables, capture_output=True, text=True)
         printed = result.stdout + result.stderr
         print(f"$ {line}\n{printed}")
         assert result.returncode == bool(re.search(r"FAIL|(?m:^error: )", shown))
-        for expected in without_figures(shown).splitlines():
-            pattern = ".*".join(map(re.escape, expected.split("...")))
-            assert re.search(pattern, without_figures(printed)), expected
+        for expected in shown.splitlines():
+            pattern = ".*".join(map(re.escape, without_figures(expected).split("...")))
+            if not re.search(pattern, without_figures(printed)):
+                yield expected
 
 
 @pytest.mark.exhaustive
@@ -51,6 +50,7 @@ def test_a_guides_commands_print_what_it_shows(guide, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     blocks = re.findall(r"(?s)```(python|diff|console)\n(.*?)```", guide.read_text())
     assert "console" in dict(blocks)
+    outdated = []
     for language, block in blocks:
         first_line, _, rest = block.partition("\n")
         if language == "python":
@@ -58,4 +58,5 @@ def test_a_guides_commands_print_what_it_shows(guide, tmp_path):
         elif language == "diff":
             apply_diff(tmp_path / first_line.removeprefix("--- "), rest)
         else:
-            run_console(tmp_path, block)
+            outdated += lines_not_printed(tmp_path, block)
+    assert outdated == []
