@@ -6,7 +6,7 @@ import transformers
 
 import torch_neuronx
 from against_eager import relative_error, tensors_in, trace_silently
-from localneuron.errors import DeviceError
+from localneuron.errors import DeviceError, DeviceWarning
 from localneuron.frontends.torch.tracing.structure import plain_outputs
 from models.tiny import ByKeyword, inputs_for, tiny_model
 
@@ -19,11 +19,13 @@ AlbertModel BertForQuestionAnswering ConvBertModel DebertaV2Model DistilBertForM
 MobileBertModel ModernBertModel MPNetModel RoFormerModel RobertaForSequenceClassification XLNetModel
 """
 DECODERS = """
-BloomForCausalLM CodeGenForCausalLM CohereForCausalLM FalconForCausalLM Gemma2ForCausalLM Gemma3ForCausalLM
-GPT2LMHeadModel GPTBigCodeForCausalLM GPTJForCausalLM GPTNeoXForCausalLM LlamaForCausalLM MambaForCausalLM
+BloomForCausalLM CodeGenForCausalLM CohereForCausalLM Gemma2ForCausalLM Gemma3ForCausalLM
+GPT2LMHeadModel GPTJForCausalLM GPTNeoXForCausalLM LlamaForCausalLM
 MistralForCausalLM MptForCausalLM OPTForCausalLM Phi3ForCausalLM Qwen2ForSequenceClassification
 Qwen3ForCausalLM
 """
+# These split a fused projection into parts of different sizes, which torch-xla gets wrong by default.
+UNEVEN_SPLITS = "FalconForCausalLM GPTBigCodeForCausalLM MambaForCausalLM"
 ENCODER_DECODERS = """
 BartForConditionalGeneration LongT5Model M2M100Model MarianMTModel PegasusModel T5ForConditionalGeneration
 """
@@ -90,6 +92,7 @@ SETTINGS = {
     "Wav2Vec2ForCTC": _WAVEFORM,
     "WavLMModel": _WAVEFORM,
     "WhisperForConditionalGeneration": {"max_source_positions": 15},
+    "XLNetModel": {"mem_len": None},
     "YolosForObjectDetection": {"image_size": [32, 48], "num_detection_tokens": 5},
 }
 SHAPES = {
@@ -108,7 +111,7 @@ def cases(*groups):
 
 def prepared(name, dtype=torch.float32, **settings):
     """The model, and a function that makes fresh inputs for it."""
-    model = tiny_model(name, **SETTINGS.get(name, {}), **settings).to(dtype)
+    model = tiny_model(name, **SETTINGS.get(name, {}) | settings).to(dtype)
 
     def make_inputs(padded):
         inputs = inputs_for(model, padded, **SHAPES.get(name, {})).values()
@@ -133,8 +136,21 @@ def test_architecture(name):
     assert_traces(*prepared(name))
 
 
+@pytest.mark.parametrize("name", cases(UNEVEN_SPLITS))
+def test_an_uneven_split_is_reported_unless_functionalization_is_on(name, monkeypatch):
+    with pytest.raises(DeviceWarning, match="parts of this split hold the wrong elements"):
+        assert_traces(*prepared(name))
+    monkeypatch.setenv("XLA_DISABLE_FUNCTIONALIZATION", "0")
+    assert_traces(*prepared(name))
+
+
+def test_xlnet_with_a_memory_longer_than_its_input_is_refused_as_by_torch_xla():
+    with pytest.raises(DeviceError, match=r"Value out of range .* but got -512"):
+        assert_traces(*prepared("XLNetModel", mem_len=512))
+
+
 def test_a_model_that_ignores_its_mask_is_warned_of():
-    model, make_inputs = prepared("RwkvForCausalLM")
+    model, make_inputs = prepared("RwkvForCausalLM", use_cache=False)
     with pytest.warns(UserWarning, match=r"unused .* \(index=1,"):
         torch_neuronx.trace(model, make_inputs(padded=False))
     assert_traces(ByKeyword(model.model, ["input_ids"]), lambda padded: make_inputs(padded)[:1])
@@ -154,7 +170,7 @@ def test_mixture_of_experts(name):
 def test_experts_that_sort_are_refused_with_the_way_out():
     model, make_inputs = prepared("MixtralForCausalLM", experts_implementation="grouped_mm")
     with pytest.raises(DeviceError, match=r'(?s)aten::sort .*experts_implementation="batched_mm"'):
-        torch_neuronx.trace(model, make_inputs(padded=False))
+        trace_silently(model, make_inputs(padded=False))
 
 
 @pytest.mark.parametrize(("name", "cause"), [("FNetModel", "Fourier transforms"), ("ViTMAEModel", "sorting")])

@@ -4,6 +4,7 @@ Each outcome and value here is that of the real torch-xla 2.7.0 on its CPU devic
 as Neuron has it.
 """
 
+import copy
 import math
 import warnings
 
@@ -19,7 +20,8 @@ from localneuron.errors import DeviceError, DeviceWarning
 from torch_xla import _XLAC
 from torch_xla.experimental.custom_kernel import repeat_with_fixed_output_size
 
-pytestmark = pytest.mark.filterwarnings("ignore:The same lines keep being compiled")
+RECOMPILES = "The same lines keep being compiled"  # Every program here runs from one line.
+pytestmark = pytest.mark.filterwarnings(f"ignore:{RECOMPILES}")
 
 NUMBERS = torch.arange(1.0, 25.0)
 
@@ -29,6 +31,7 @@ def run(program, numbers):
     names = {
         "torch": torch,
         "F": F,
+        "copy": copy,
         "t": lambda *shape: numbers[: math.prod(shape)].view(shape).clone(),
         "i": lambda *values: torch.tensor(values, device=numbers.device),
     }
@@ -133,7 +136,7 @@ TAKEN = {
     "x = t(4); v = x.view(2, 2); x.resize_(1, 4).add_(1); r = x, v": [[[2, 3, 4, 5]], [[2, 3], [4, 5]]],
     "x = t(3); v = x[:2]; x.resize_(4).add_(1); r = x[:3], v": [[2, 3, 4], [2, 3]],
     "x = t(5); v = x[:4]; v.resize_(2, 2).add_(10); r = x, v": [[11, 12, 13, 14, 5], [[11, 12], [13, 14]]],
-    "t(2, 3).t().resize_(6)": [[1, 4, 2, 5, 3, 6]],
+    "x = t(2, 2); x, v = copy.deepcopy([x, x[0]]); v.add_(1); r = x, v": [[[1, 2], [3, 4]], [2, 3]],
     "x = t(6); torch.stack([t(2), t(2)], out=x[:4]); r = x": [[1, 2, 1, 2, 5, 6]],
     "x = t(2, 2); torch.sum(t(4), 0, out=x[0, :1]); r = x": [[[10, 2], [3, 4]]],
     "x = t(4); v = x[:2]; torch.add(t(2, 2), 1, out=x); r = x, v": [[[2, 3], [4, 5]], [2, 3]],
@@ -170,6 +173,19 @@ def test_integers_truncate_a_product_with_a_warning(execute):
     assert (divided.tolist(), product.tolist(), len(caught)) == ([0, 1, 1, 2], [[1, 2], [3, 5]], 2)
 
 
+@both_ways
+def test_resizing_a_transpose_keeps_its_visible_order_with_a_warning(execute):
+    with pytest.warns(DeviceWarning, match="other elements on the device") as caught:
+        warnings.filterwarnings("ignore", RECOMPILES)
+        [[view, base]] = execute(["x = t(2, 3); v = x.t().resize_(6); v[:2] += 10; r = v, x"])
+    assert (view.tolist(), base.tolist(), len(caught)) == ([11, 14, 2, 5, 3, 6], [[11, 2, 3], [14, 5, 6]], 1)
+
+
+def test_a_shallow_copy_shares_no_memory():
+    x = torch.tensor([1.0, 2.0]).to("xla")
+    assert (copy.copy(x).add_(1).tolist(), x.tolist()) == ([2, 3], [1, 2])
+
+
 # Here torch-xla raises or garbles, and the values are PyTorch's.
 WARNED = {
     "x = t(8); torch.add(t(4), 1, out=x[:6]); r = x": "viewed tensor gets wrong values",
@@ -186,6 +202,7 @@ WARNED = {
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 def test_where_only_pytorch_is_right_its_values_come_with_a_warning(execute):
     with pytest.warns(DeviceWarning) as caught:
+        warnings.filterwarnings("ignore", RECOMPILES)
         results = execute(WARNED)
     torch.testing.assert_close(list(map(tuple, results)), [run(program, NUMBERS) for program in WARNED])
     texts = [str(each.message).splitlines()[0] for each in caught if each.category is DeviceWarning]

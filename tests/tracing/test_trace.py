@@ -178,7 +178,7 @@ def test_libraries_see_that_they_are_traced():
     assert not torch.jit.is_tracing()
 
 
-def test_code_that_takes_sizes_for_tensors_when_traced_is_not_told():
+def test_is_tracing_is_false_for_code_that_takes_sizes_for_tensors():
     def half(x):
         return torch.ceil(x.shape[0] / 2).int() if torch.jit.is_tracing() else (x.shape[0] + 1) // 2
 
@@ -190,7 +190,7 @@ def test_code_that_takes_sizes_for_tensors_when_traced_is_not_told():
         trace(lambda x: (torch.jit.is_tracing(), x.no_such_method()), torch.zeros(3))
 
 
-def test_code_that_refuses_to_be_traced_is_not_told():
+def test_is_tracing_is_false_for_code_that_refuses_to_be_traced():
     layer = torch.nn.Linear(3, 2, bias=False)
 
     def is_tracing():
@@ -199,7 +199,7 @@ def test_code_that_refuses_to_be_traced_is_not_told():
     def function(x):
         if is_tracing():
             raise ValueError("This cannot be traced without a mask")
-        return torch.func.functional_call(layer, {"weight": torch.ones(2, 3)}, x)
+        return torch.func.functional_call(layer, {"weight": x.new_ones(2, 3)}, x)
 
     assert trace(function, torch.zeros(3))(torch.arange(3.0)).tolist() == [3, 3]
 
