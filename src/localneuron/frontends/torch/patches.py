@@ -36,6 +36,7 @@ PATCHES = {
     # torch-xla's behaviour: xla/
     "torch._has_compatible_shallow_copy_type": "`Module.to` must replace each parameter, as with torch-xla. "
     "The public switch in `torch.__future__` would do so for moves within the CPU too.",
+    "torch.Tensor.data_ptr": "Refuse the address of a device tensor.",
     "torch.UntypedStorage.data_ptr": "Refuse the address of a device storage.",
     "torch.UntypedStorage.share_memory_": "Refuse to share a device storage with another process.",
     "torch.autocast.__enter__": 'Apply `autocast("cuda")` to device tensors, as scripts for PyTorch 1.13 do.',
