@@ -25,9 +25,11 @@ _NAME = r"(?<![\w-])(?P<name>[\w-]+)"
 _OPTION = r"(?<![\w-])(?P<name>--?[A-Za-z][\w.-]*)"
 _QUOTED = r"""(?P<quote>["'])(?P<value>(?:\\.|(?!(?P=quote))[^\\\n])+)"""
 _WORD = r"""(?P<value>[^\s"'&;|]+)"""
-_SEPARATOR = r"[ \t]*[:=][ \t]*"
 # The value of a setting in YAML, an INI file or a header, unless it is plainly no secret.
-_SETTING = r"""(?!(?:None|null|[Tt]rue|[Ff]alse|-?[\d.]{1,3})(?![^\s,)}]))(?P<value>[^\s"']*[^\s"',}])"""
+_SETTING_VALUE = (
+    r"""(?!(?:None|null|[Tt]rue|[Ff]alse|-?[\d.]{1,3})(?![^\s,)}]))"""
+    r"""(?P<value>(?:(?!&\w+=)[^\s"'])*[^\s"',}&])"""
+)
 _SCHEMES = "(?:basic|bearer|token|digest|negotiate|apikey)"
 # In code only a string can be a secret, since `key = self.k_proj(x)` is none.
 _IN_CODE = [
@@ -37,14 +39,12 @@ _IN_CODE = [
     re.compile(rf"""{_OPTION}(?:\s+|["']\s*,\s*(?:default=)?){_QUOTED}"""),
     re.compile(rf"{_OPTION}(?:=| +(?!-)){_WORD}"),
     re.compile(rf"""[?&"']{_NAME}={_WORD}"""),
-    re.compile(rf"""["']\{{?(?P<name>{_PLAIN_NAME}){_SEPARATOR}{_SETTING}"""),
 ]
-_IN_TEXT = [
-    *_IN_CODE,
-    re.compile(rf"{_NAME}={_WORD}"),
-    re.compile(rf"""(?<![\w.-])(?P<name>{_PLAIN_NAME})["']?\s*(?::|=|=>)\s*{_QUOTED}"""),
-    re.compile(rf"""(?<![\w.-])(?P<name>{_PLAIN_NAME})["']?{_SEPARATOR}{_SETTING}"""),
+_SETTINGS = [
+    re.compile(rf"""(?<![\w.-])(?P<name>{_PLAIN_NAME})["']?[ \t]*[:=][ \t]*{value}""")
+    for value in (_QUOTED, _SETTING_VALUE)
 ]
+_IN_TEXT = [*_IN_CODE, *_SETTINGS, re.compile(rf"{_NAME}={_WORD}")]
 # These need no name: a URL's password, an HTTP credential, and the tokens of Hugging Face, GitHub and AWS.
 _UNNAMED = [
     re.compile(r"""://(?P<value>[^\s/@:]*:(?!\d+/)[^\s"']*|[^\s/"']+)@"""),
@@ -88,7 +88,12 @@ def _masked(text: str, patterns: Iterable[re.Pattern[str]], known: Iterable[str]
 
 def mask_code(line: str, known: Iterable[str] = ()) -> str:
     """Mask a line of source: its own secrets, those of the environment, and the `known` ones."""
-    return _masked(line, _IN_CODE, known)
+    spans = [
+        (string.start("value") + start, string.start("value") + end)
+        for string in re.finditer(rf"{_QUOTED}(?P=quote)?", line)
+        for start, end in _find(string["value"], _SETTINGS)
+    ]
+    return _masked(_replace(line, spans), _IN_CODE, known)
 
 
 def mask_text(text: str, known: Iterable[str] = ()) -> str:

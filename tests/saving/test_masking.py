@@ -38,6 +38,8 @@ def test_a_secret_argument_is_masked_in_the_command_and_in_messages(arguments):
 )
 def test_a_setting_in_a_message_is_masked(text):
     assert masking.mask_text(text.format("s3cr3t")) == text.format("...")
+    line = f'load("config", "debug: 1, {text}")'
+    assert masking.mask_code(line.format("s3cr3t")) == line.format("...")
 
 
 def test_text_that_only_resembles_a_secret_is_kept():
