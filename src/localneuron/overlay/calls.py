@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, wraps
 from importlib import _bootstrap_external
+from inspect import unwrap
 from types import ModuleType
 from typing import Any
 
@@ -210,12 +211,13 @@ def _rename_by_copying(real: Function, src: Any, dst: Any, **options: Any) -> No
 
 def _through(store: Store, call: Function, real: Function, ours: Function = _call_directly) -> Function:
     """A replacement for `real`, which uses `call` for the user's code and `ours` for localneuron's."""
+    built_in = unwrap(real)
 
     @wraps(real, updated=())
     def function(*args: Any, **options: Any) -> Any:
         if not store.is_active():
             return ours(real, *args, **options)
-        with writers.noting(store, real, args, options) as is_ours:
+        with writers.noting(store, built_in, args, options) as is_ours:
             try:
                 return (ours if is_ours else call)(real, *args, **options)
             except OSError as error:
@@ -236,7 +238,7 @@ class _Unbound(partial):
         return getattr(self.func, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        module = "io" if self.func.__wrapped__ is _io.open else "os"  # type: ignore[attr-defined]
+        module = "io" if unwrap(self.func) is _io.open else "os"
         return pkgutil.resolve_name, (f"{module}:{self.__name__}",)
 
 
@@ -315,7 +317,9 @@ def install(store: Store, view: View | None) -> None:
     """Replace the file functions of this process. There is no view under the kernel's overlay."""
     if view:
         calls = _Calls(view)
-        replacements = {id(io.open): _through(store, calls.open_file, builtins.open)}
+        replacements = dict.fromkeys(
+            [id(io.open), id(_io.open)], _through(store, calls.open_file, builtins.open)
+        )
         replacements |= {
             id(real := getattr(os, n)): _through(store, c, real) for n, c in _table(calls).items()
         }

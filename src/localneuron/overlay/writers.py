@@ -17,7 +17,12 @@ RENAMING = (posix.rename, posix.replace)
 CHANGING = (_io.open, posix.open, posix.remove, posix.unlink, *RENAMING)
 
 _PACKAGE = os.path.dirname(settings.__path__[0]) + os.sep
-_PLUMBING = tuple(_PACKAGE + part for part in ("files/", "overlay/"))
+# These only pass a call on. The last, beside the package, wraps `open` to show the driver's files.
+_PLUMBING = (
+    f"{_PACKAGE}files/",
+    f"{_PACKAGE}overlay/",
+    f"{os.path.dirname(_PACKAGE[:-1])}/_localneuron_machine",
+)
 _BOOKKEEPERS = tuple(
     _PACKAGE + part
     for part in "compiler/ device/ frontends/trial.py host/ libraries/byteps/ observe/ runtime_log.py".split()
