@@ -46,7 +46,9 @@ def _caught(block: ast.Try | ast.With) -> Iterator[str]:
                 yield from _names(handler.type) if handler.type else ["BaseException"]
         return
     for call in (item.context_expr for item in block.items):
-        if isinstance(call, ast.Call) and {"suppress", "raises", "assertRaises"} & set(_names(call.func)):
+        if isinstance(call, ast.Call) and {"suppress", "raises", "assertRaises", "assertRaisesRegex"} & set(
+            _names(call.func)
+        ):
             yield from _names(call)
 
 

@@ -151,3 +151,17 @@ def test_the_tools_show_commands_and_logs_without_their_secrets(tmp_path):
     (log := tmp_path / "log.txt").write_bytes(b"\xff HF_TOKEN=hidden_2 train\n")
     assert command("neuron-gatherinfo.py", "-o", tmp_path, "-s", log).returncode == 0
     assert (tmp_path / "neuron-gatherinfo/stdout/log.txt").read_bytes() == b"\xff HF_TOKEN=... train\n"
+
+
+def test_a_frozen_branch_fails_only_once_a_call_would_take_the_other(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch, torch_neuronx\n"
+        "def steady(x): print(x.mean().item()); return x * 2 if x.abs().sum() > 0 else x\n"
+        "def varying(x): return x * 2 if x.sum() > 0 else x - 5\n"
+        "for function in steady, varying:\n"
+        "    torch_neuronx.trace(function, torch.ones(4))(-torch.ones(4))\n"
+    )
+    result, report = checked(tmp_path, "--", sys.executable, "job.py")
+    errors = [finding for finding in report["findings"] if finding["severity"] == "error"]
+    assert (result.returncode, [finding["kind"] for finding in errors]) == (1, ["wrong-result"])
+    assert "def varying" in json.dumps(errors[0]["source"])

@@ -1,4 +1,4 @@
-"""These tests drive the real clients, so they run only in the environment that `scripts/test-clients` makes."""
+"""These tests drive the real clients, and run only in the environment of `scripts/test-clients`."""
 
 import http.server
 import importlib.util

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from localneuron import events, overlay, settings
 from localneuron.compiler.cache import log, lookup, maintenance
-from localneuron.compiler.cache.entry import DONE, FLAGS, VERSION_FOLDER, Entry, Request, key_of
+from localneuron.compiler.cache.entry import DONE, FLAGS, Entry, Request, key_of, release_folder
 from localneuron.compiler.cache.lookup import Query, Result
 from localneuron.compiler.cache.options import CacheOptions, separate
 from localneuron.compiler.program import Program
@@ -141,7 +141,7 @@ def _explain_absence(entry: Entry, flags: Sequence[str], reason: str) -> str:
                 return f"this run's cache is {entry.location}, and the graph was compiled into {other}"
     if reason:
         return reason
-    same_graph = f"{VERSION_FOLDER}/{entry.key.rpartition('+')[0]}+"
+    same_graph = f"{release_folder()}/{entry.key.rpartition('+')[0]}+"
     for sibling in maintenance.entries(entry.location, same_graph, may_lag=True):
         if sibling != entry and (stored := entry.store.read(sibling.name(FLAGS))):
             earlier = printable(stored[:1000].decode(errors="replace"))

@@ -10,7 +10,7 @@ from importlib import metadata
 from localneuron import differences, settings
 from localneuron.compiler import flags
 from localneuron.compiler.cache import maintenance, options
-from localneuron.compiler.cache.entry import HLO, VERSION_FOLDER, Request
+from localneuron.compiler.cache.entry import HLO, Request, release_folder
 from localneuron.compiler.cache.maintenance import State
 from localneuron.compiler.errors import IMPORT_FAILED, GraphError
 from localneuron.compiler.program import Program
@@ -130,7 +130,7 @@ class CompileCache:
     def __init__(self, cache_url: CacheUrl) -> None:
         self.cache_url = cache_url
         self._location = options.CacheOptions(cache_dir=cache_url.url).location
-        self.cache_path = f"{self._location}/{VERSION_FOLDER}"
+        self.cache_path = f"{self._location}/{release_folder()}"
 
     def get_hlos(self, failed_ok: bool = False) -> tuple[set[str], ...]:
         """Return four sets of graphs: to do, locked, done and failed.

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from localneuron import settings
 from localneuron.compiler.cache import lookup, maintenance, options
-from localneuron.compiler.cache.entry import DONE, GRAPH, HLO, VERSION_FOLDER, Entry, UnusableEntryError
+from localneuron.compiler.cache.entry import DONE, GRAPH, HLO, Entry, UnusableEntryError, release_folder
 from localneuron.compiler.cache.log import cache_log, tagged, wrapper_log
 from localneuron.device.artifact import Artifact
 from localneuron.device.model import Weights
@@ -142,7 +142,7 @@ def compile_all(entries: Sequence[Entry], args: Namespace) -> int:
     """Compile the entries, and return how many failed. Finished ones get only their host executables."""
     started, cache_options = time.time(), options.current()
     locations = {entry.location for entry in entries}
-    files = {e: f for at in locations for e, f in maintenance.entries(at, f"{VERSION_FOLDER}/").items()}
+    files = {e: f for at in locations for e, f in maintenance.entries(at, f"{release_folder()}/").items()}
     sizes = {entry: found[GRAPH].nbytes for entry, found in files.items() if GRAPH in found}
     entries = _share(entries, sizes, args)
     outcomes: dict[Entry, list[Outcome]] = {e: [] for e in entries if DONE not in files.get(e, ())}

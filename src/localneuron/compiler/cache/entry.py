@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from localneuron import differences, version
 from localneuron.compiler import flags
 from localneuron.compiler.cache import log, options
-from localneuron.compiler.cache.options import VERSION_FOLDER
+from localneuron.compiler.cache.options import release_folder
 from localneuron.compiler.cache.s3 import S3Store
 from localneuron.compiler.cache.store import FolderStore, Store, unusable
 from localneuron.compiler.errors import CompileError
@@ -158,7 +158,7 @@ def _checksum(table: dict[str, Any], graph: bytes) -> str:
 class Entry:
     location: str
     key: str
-    version_folder: str = VERSION_FOLDER
+    version_folder: str = field(default_factory=release_folder)
 
     @property
     def store(self) -> Store:

@@ -14,9 +14,9 @@ from localneuron.compiler.cache.entry import (
     LOG,
     MANIFEST,
     NEFF,
-    VERSION_FOLDER,
     Entry,
     open_store,
+    release_folder,
 )
 from localneuron.compiler.cache.log import cache_log
 from localneuron.compiler.cache.store import FileInfo
@@ -65,7 +65,7 @@ def _state(entry: Entry, files: Collection[str]) -> State | None:
 def scan(location: str) -> dict[State, list[Entry]]:
     """Group the entries of this compiler version by their state."""
     states: dict[State, list[Entry]] = {state: [] for state in State}
-    for entry, files in entries(location, f"{VERSION_FOLDER}/").items():
+    for entry, files in entries(location, f"{release_folder()}/").items():
         if state := _state(entry, files):
             states[state].append(entry)
     return states

@@ -20,8 +20,11 @@ from localneuron.compiler.cache.log import cache_log
 from localneuron.compiler.cache.store import is_private
 from localneuron.targets import releases
 
+
 # No real compiler has this version, so neither kind of cache entry is ever taken for the other.
-VERSION_FOLDER = f"neuronxcc-{releases.selected().neuronx_cc}"
+def release_folder() -> str:
+    return f"neuronxcc-{releases.selected().neuronx_cc}"
+
 
 differences.Harmless(
     "The default compile cache serves only the user's own entries. In a folder that a setting names, new "
@@ -49,7 +52,7 @@ def _is_safe(shared: str) -> bool:
         is_guarded = found.st_mode & stat.S_ISVTX and found.st_uid in (0, os.geteuid())
         if not is_private(found) and not (is_guarded and os.access(shared, os.W_OK)):
             return False
-        return is_private(os.lstat(os.path.join(shared, VERSION_FOLDER)))
+        return is_private(os.lstat(os.path.join(shared, release_folder())))
     except FileNotFoundError:
         return True
     except OSError:

@@ -71,6 +71,8 @@ def to_cpu(tensor: Tensor) -> Tensor:
     value = read(tensor)
     data = value_of(value)
     if recording.is_variable(value):
+        if (active := recording.current()) and current_events().journal:
+            active.frozen[value] = sources.source_of("")
         warn(
             "A tensor's value was read during tracing, so the traced model keeps the example's",
             cause="whatever is decided or computed in Python from that value will not follow later inputs",

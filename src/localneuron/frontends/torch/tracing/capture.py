@@ -2,7 +2,7 @@
 
 import itertools
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral
@@ -23,6 +23,7 @@ from localneuron.frontends.torch.lazy.cells import Leaf
 from localneuron.frontends.torch.lazy.materialize import graph_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy, wrap
 from localneuron.frontends.torch.tracing import structure
+from localneuron.frontends.torch.tracing.frozen_reads import FrozenRead, frozen_reads
 from localneuron.frontends.torch.tracing.modules import (
     Substitution,
     held_addresses,
@@ -34,9 +35,6 @@ from localneuron.graph.ir import Graph
 differences.Matched(
     "A shape that depends only on constants, such as `x[buffer > 0]`, is fixed and so compiles.", "inferred"
 )
-differences.Matched(
-    "Reading a value while tracing (`item`, `bool`, `cpu`) freezes it, with a warning.", "manual"
-)
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,7 @@ class Capture:
     outputs: Any  # Likewise.
     tensors: dict[int, Tensor]  # The state and the separated weights, by parameter position.
     returned: Any  # The outputs as the function gave them.
+    frozen_reads: Sequence[FrozenRead] = ()
 
 
 def _leaf(tensor: Tensor) -> Leaf:
@@ -146,7 +145,8 @@ def _capture(
     }
     kept = {i: leaf.data for i, leaf in enumerate(roles) if roles[leaf] in (Role.STATE, Role.SEPARATED)}
     program = _program(Graph(roles, graph.outputs), roles, leaves.labels, overwritten)
-    return Capture(program, structure.map_inputs(lambda x: x, example_inputs), outputs, kept, returned)
+    inputs = structure.map_inputs(lambda x: x, example_inputs)
+    return Capture(program, inputs, outputs, kept, returned, frozen_reads(active, leaves.inputs))
 
 
 def _program(

@@ -61,6 +61,8 @@ def trace_whole(
         func, inputs, input_output_aliases, words, compiler_workdir, separate, name, options, is_checked
     )
     [binding] = bind([artifact], Settings())
+    if not current_simulation().shapes_only:
+        binding.frozen_reads = captured.frozen_reads
     if not cpu_backend:
         load_if_possible([binding])
     return script_module.build(captured, binding, keys or (checkpoint_keys(func) if separate else {}))

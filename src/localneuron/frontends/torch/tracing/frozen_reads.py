@@ -1,0 +1,70 @@
+"""Under `localneuron check`, notice a call for which a value that the trace froze would be another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from localneuron import differences
+from localneuron.compiler.flags import Options
+from localneuron.errors import Source
+from localneuron.frontends.common import evaluate
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
+from localneuron.frontends.torch.lazy.cells import Leaf
+from localneuron.frontends.torch.lazy.materialize import graph_of
+from localneuron.frontends.torch.lazy.recording import Recording
+from localneuron.graph.ir import Graph, Node
+
+_STALE_READ = differences.WrongResult(
+    "Reading a value while tracing (`item`, `bool`, `cpu`) freezes it, with a warning. `check` fails if a "
+    "bool "
+    "or an integer that was read would differ in one of the traced model's first 32 calls.",
+    "manual",
+    fix="Stay with tensors: use torch.where for a branch, and a 1-d tensor for an index.",
+)
+_CALLS_CHECKED = 32  # Each costs as much as the part of the model that leads to the value.
+
+
+@dataclass
+class FrozenRead:
+    graph: Graph
+    arguments: list[int | Tensor]  # For each input of the graph, a position in the call or a fixed tensor.
+    example: Tensor
+    source: Source | None
+    options: Options
+    calls_left: int = _CALLS_CHECKED
+
+    def check(self, inputs: Sequence[Tensor]) -> None:
+        if not self.calls_left:
+            return
+        self.calls_left -= 1
+        tensors = [inputs[x] if isinstance(x, int) else x for x in self.arguments]
+        # An input that no output depends on may be anything.
+        if not all(map(_fits, tensors, self.graph.inputs)):
+            return
+        [result] = evaluate(self.graph, [to_buffer(x.detach()) for x in tensors], self.options)
+        if not torch.equal(from_buffer(result), self.example):
+            self.calls_left = 0
+            _STALE_READ.report(
+                "The traced model keeps the example's value here, and this call's is different",
+                cause="a branch or a number that Python took from a tensor is fixed in the graph",
+                source=self.source,
+            )
+
+
+def _fits(tensor: Tensor | None, node: Node) -> bool:
+    wanted = node.shape, TORCH_DTYPES[node.dtype]
+    return tensor is not None and tensor.is_cpu and (tensor.shape, tensor.dtype) == wanted
+
+
+def frozen_reads(active: Recording, inputs: Sequence[Leaf]) -> list[FrozenRead]:
+    """Floats are left out: they are often read only to be logged, and nearly always differ."""
+    reads, positions = [], {leaf: position for position, leaf in enumerate(inputs)}
+    for value, source in active.frozen.items():
+        graph, leaves = graph_of([value])
+        example, variables = active.evaluated[value], active.variables.intersection(leaves)
+        if not example.is_floating_point() and variables <= positions.keys():
+            arguments: list[int | Tensor] = [positions.get(leaf, leaf.data) for leaf in leaves]
+            reads.append(FrozenRead(graph, arguments, example.clone(), source, active.options))
+    return reads
