@@ -25,3 +25,14 @@ def test_it_finds_every_problem_at_once(tmp_path):
     causes = ["install jaxlib==", "torch-neuronx 2.7.0", "LOCALNEURON_INSTANCE", "NEURON_RT_NUM_CORES"]
     assert result.returncode == 1 and all(any(cause in line for line in problems) for cause in causes)
     assert "hunter2" not in result.stdout and "\x1b" not in result.stdout
+
+
+def test_it_explains_a_client_that_cannot_work(tmp_path):
+    (folder := tmp_path / "vllm-0.11.0.dist-info").mkdir()
+    lines = "Name: vllm", "Version: 0.11.0", "Requires-Dist: xformers", "Requires-Dist: rich<1"
+    (folder / "METADATA").write_text("\n".join(lines))
+    result = command("localneuron", "doctor", PYTHONPATH=str(tmp_path))
+    problems = [line for line in result.stdout.splitlines() if "PROBLEM" in line]
+    assert result.returncode == 1 and "xformers" not in result.stdout
+    assert any("needs rich<1" in line and "localneuron install vllm" in line for line in problems)
+    assert any("no Neuron plugin" in line for line in problems)

@@ -7,11 +7,14 @@ import itertools
 import os
 import platform
 import re
+import sysconfig
 from collections.abc import Callable, Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
 from localneuron import masking, settings, version
+from localneuron.cli import install
 from localneuron.compiler.cache import options
 from localneuron.device import core_table, instance
 from localneuron.errors import LocalNeuronError
@@ -50,6 +53,51 @@ def _versions() -> Iterator[Line]:
     yield from (Line(f"{name} {found}") for name in _OPTIONAL if (found := _version_of(name)))
     for clash in real_sdk():
         yield Line(f"{clash} is the real SDK's: give localneuron a virtual environment of its own", True)
+
+
+def _clients() -> Iterator[Line]:
+    pins = {name: client.package.partition("==") for name, client in install.CLIENTS.items()}
+    installed = {package: found for package, _, _ in pins.values() if (found := _version_of(package))}
+    for package, found in installed.items():
+        names = [name for name, pin in pins.items() if pin[0] == package]
+        name = next((name for name in names if pins[name][2] == found), names[0])
+        tested, client = pins[name][2], install.CLIENTS[name]
+        matching = tested == found
+        again = f"run `localneuron install {name}`"
+        yield Line(f"{package} {found}" + f" is not tested here: {again} for {tested}" * (not matching))
+        for needed in install.needs(client).values() if matching else ():
+            has = _version_of(needed.name)
+            if has is None and needed.name not in {each.name for each in install.requirements_of(package)}:
+                yield Line(f"{needed.name} is missing, and some of {package} needs it: {again}")
+            elif has is None or not needed.specifier.contains(has, prereleases=True):
+                yield Line(f"{package} needs {needed}, and finds {has or 'none'}: {again}", True)
+    plugins = [entry.name for entry in metadata.entry_points(group="vllm.platform_plugins")]
+    if "vllm" in installed and not plugins:
+        yield Line(
+            "vLLM has no Neuron plugin: run `localneuron install optimum-neuron`, or add vllm-neuron", True
+        )
+    elif len(plugins) > 1 and "VLLM_PLUGINS" not in os.environ:
+        yield Line(f"vLLM takes one platform plugin: set VLLM_PLUGINS to {' or '.join(plugins)}", True)
+    yield from _replaced_commands()
+    if not installed:
+        yield Line("neither optimum-neuron nor vLLM is installed")
+
+
+def _replaced_commands() -> Iterator[Line]:
+    """A package that is installed later overwrites a command of the same name."""
+    for entry in metadata.distribution("localneuron").entry_points.select(group="console_scripts"):
+        script = Path(sysconfig.get_path("scripts"), entry.name)
+        if not script.exists():
+            if script.with_name("localneuron").exists():
+                yield Line(
+                    f"{entry.name} is gone, as after uninstalling optimum-neuron: reinstall localneuron", True
+                )
+        elif entry.module.encode() not in script.read_bytes():
+            is_optimums = b"optimum.neuron" in script.read_bytes()
+            whose = (
+                "optimum-neuron's, which calls ours" if is_optimums else "another's: reinstall localneuron"
+            )
+            yield Line(f"{entry.name} has been replaced by {whose}", not is_optimums)
 
 
 def _instance() -> Iterator[Line]:
@@ -110,6 +158,7 @@ def _folders() -> Iterator[Line]:
 
 _SECTIONS: dict[str, Callable[[], Iterator[Line]]] = {
     "Versions": _versions,
+    "Clients": _clients,
     "Instance": _instance,
     "Host": _host,
     "Variables": _variables,
