@@ -61,11 +61,11 @@ def test_a_caller_without_the_password_does_not_take_a_ranks_place():
 
 def test_a_listener_without_the_password_is_not_taken_for_a_rank():
     with socket.create_server((LOOPBACK, 0)) as listener, ThreadPoolExecutor() as pool:
-        joining = pool.submit(mesh.connect, 1, listener, [listener.getsockname()] * 2, PASSWORD)
+        connecting = pool.submit(mesh.connect, 1, listener, [listener.getsockname()] * 2, PASSWORD)
         with listener.accept()[0] as caller:
             caller.sendall(caller.recv(joining.PROOF_BYTES))  # All that it knows.
             with pytest.raises(HostError, match="answered in its place"):
-                joining.result()
+                connecting.result()
 
 
 def test_a_payload_that_the_transport_changed_is_refused():
