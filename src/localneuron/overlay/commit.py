@@ -125,6 +125,9 @@ def commit(store: Store, is_in_use: bool) -> list[Skipped]:
 
     dropped = dict.fromkeys(_remove_late_files(store, cutoff_ns), "written")
     for change in changes:
+        package, is_bytecode, _ = change.path.partition("/__pycache__")
+        if is_bytecode and not status_of(package or "/"):  # It must not bring a skipped folder into being.
+            continue
         with suppress(OSError):  # A change that cannot be applied is listed as skipped.
             if is_kept(change):
                 _apply(store.upper, change, is_in_use)
@@ -136,9 +139,9 @@ def commit(store: Store, is_in_use: bool) -> list[Skipped]:
     for path, _ in store.marked(Mark.DELETED):
         if status_of(path) and not store.has_mark(Mark.DELETED, os.path.dirname(path)):
             dropped.setdefault(path, "deleted")
-    for path in (Path(each) for each in dropped if each.endswith(".py")):
+    for module in (Path(each) for each in dropped if each.endswith(".py")):
         # Python would take this for the real module's bytecode if the size and the second are the same.
-        for bytecode in path.with_name("__pycache__").glob(f"{glob.escape(path.stem)}.*.pyc"):
+        for bytecode in module.with_name("__pycache__").glob(f"{glob.escape(module.stem)}.*.pyc"):
             with suppress(OSError):
                 bytecode.unlink()
     skipped = {Skipped(_outermost_missing(path), kind) for path, kind in dropped.items()}
