@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.unbuilt import all_reduce
+from localneuron.frontends.nki.collectives import all_reduce
 
 __all__ = ["all_reduce"]

@@ -149,7 +149,7 @@ def _source(location: str) -> Source | None:
     return Source(_unquoted(place[1]), int(place[2]), module, operator)
 
 
-def _combiner(region: Graph) -> str | None:
+def combiner_of(region: Graph) -> str | None:
     if len(region.inputs) != 2 or len(region.outputs) != 1:
         return None
     (result,) = region.outputs
@@ -270,6 +270,6 @@ def canonical(node: Node) -> list[Node]:
             if set(attrs.get("base_dilations", ())) <= {1}:
                 attrs.pop("base_dilations", None)
     regions = node.regions
-    if node.op in _COMBINING and (combiner := _combiner(regions[0])):
+    if node.op in _COMBINING and (combiner := combiner_of(regions[0])):
         attrs["combiner"], regions = combiner, ()
     return Node(node.op, node.operands, node.type, attrs, regions).results()

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.unbuilt import matmul_o_proj
+from localneuron.frontends.nki.library.layers import matmul_o_proj
 
 __all__ = ["matmul_o_proj"]

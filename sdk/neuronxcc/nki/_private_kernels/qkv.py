@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.unbuilt import rmsnorm_qkv_isa_kernel
+from localneuron.frontends.torch.xla.fused_kernels import rmsnorm_qkv_isa_kernel
 
 __all__ = ["rmsnorm_qkv_isa_kernel"]

@@ -14,7 +14,7 @@ import numpy as np
 
 from localneuron import differences, settings
 from localneuron.errors import DeviceError
-from localneuron.frontends.nki import ast_rewrite, recording
+from localneuron.frontends.nki import ast_rewrite, collectives, recording
 from localneuron.frontends.nki.core import dtypes, trace
 from localneuron.frontends.nki.frameworks import FRAMEWORKS
 from localneuron.frontends.nki.language.loops import spmd_dim
@@ -55,8 +55,8 @@ differences.Matched(
     "manual",
 )
 differences.NotBuilt(
-    "The newer top-level `nki` language; `neuronxcc.nki`'s `nccl`, `compiler.backends` and private modules, "
-    "but for `attention_isa_kernel`; its `docs`, but for LayerNorm; `FrameworkKernel`",
+    "The newer top-level `nki` language; `neuronxcc.nki`'s `compiler.backends`, and the private kernels "
+    "that optimum-neuron does not call; its `docs`, but for LayerNorm; `FrameworkKernel`",
     "The import fails.",
 )
 
@@ -149,6 +149,8 @@ class Kernel:
         _check_cores(call, call.lnc_size(simulation.instance))
         if mode in FRAMEWORKS:
             found = simulation.cache(RecordingCache).get(call)
+            if mode != "torchxla":
+                _check_alone(found)
             return found.result(FRAMEWORKS[mode].call(found, tensors))
         from localneuron.frontends.nki import standalone  # It brings the compiler and the executor with it.
 
@@ -283,7 +285,15 @@ def _arrays(tensors: list[np.ndarray]) -> list[np.ndarray]:
     return [dtypes.stored(np.asarray(tensor)) for tensor in tensors]
 
 
+def _check_alone(found: Recording) -> None:
+    if found.reductions:
+        raise collectives.UNBUILT.error(
+            "nccl is not built here", cause="only PyTorch's kernels have other ranks"
+        )
+
+
 def _on_host(found: Recording, outputs: list[np.ndarray], tensors: list[np.ndarray]) -> Any:
+    _check_alone(found)
     pairs = zip(outputs, found.kernel.outputs, strict=True)
     arrays = [np.array(x, order="C").view(dtypes.SHOWN[access.dtype]) for x, access in pairs]
     for position, output in found.updates.items():

@@ -13,7 +13,7 @@ import numpy as np
 from localneuron import differences
 from localneuron.device.instance import Instance
 from localneuron.errors import Source, is_internal
-from localneuron.frontends.nki import ast_rewrite, overloads
+from localneuron.frontends.nki import ast_rewrite, collectives, overloads
 from localneuron.frontends.nki.core import accesses
 from localneuron.frontends.nki.core.tensors import Tensor
 from localneuron.frontends.nki.core.trace import Storage, Trace, activate, refuse
@@ -73,6 +73,7 @@ class Recording:
     kernel: ir.Kernel
     returned: Any  # With an `Output` in place of each tensor.
     updates: dict[int, int]  # For each argument that the kernel writes to, the output that is its new value.
+    reductions: dict[int, collectives.Reduction]  # By output.
 
     def result(self, outputs: Sequence[Any]) -> Any:
         return map_tree(lambda x: outputs[x.position] if type(x) is Output else x, self.returned)
@@ -137,6 +138,7 @@ class _Recorder:
             )
             returned = self.function(*args, **kwargs)
             trace.flush()
+            collectives.check_ended(trace)
             cores = math.prod(dim.cores for dim in call.grid)
             if trace.count > most_instructions and cores == 1 and "all_reduce" not in trace.private:
                 break
@@ -178,7 +180,8 @@ class _Recorder:
             )
         sampling = math.prod(trace.grid) / len(trace.instances)
         inputs, results = ([accesses.untracked(trace, x) for x in each] for each in (self.tensors, outputs))
-        return Recording(ir.Kernel(self.name, inputs, results, trace.instances, sampling), structure, updates)
+        kernel = ir.Kernel(self.name, inputs, results, trace.instances, sampling)
+        return Recording(kernel, structure, updates, collectives.reductions(trace, outputs))
 
     @property
     def name(self) -> str:

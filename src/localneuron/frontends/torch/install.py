@@ -9,6 +9,7 @@ from localneuron.frontends.torch.inference import placement
 from localneuron.frontends.torch.lazy import roles
 from localneuron.frontends.torch.tracing import operators, saved
 from localneuron.frontends.torch.xla import autocast, moves, optimizers, recomputation, storages
+from localneuron.frontends.torch.xla.distributed import collectives
 
 
 def install() -> None:
@@ -22,7 +23,7 @@ def install() -> None:
     moves.install()
     recomputation.install()
     operators.install()
-    kernels.install()
+    kernels.install(collectives.exchanged)
     saved.install()
     placement.install()
     overlay.start()

@@ -129,13 +129,19 @@ def _accumulate(total: Tensor, weights: Tensor, values: list[Tensor], keys: slic
 
 
 def _attend(
-    head: _Head, q: list[Tensor], values: list[Tensor], out: Tensor, lse: Tensor | None = None
+    head: _Head,
+    q: list[Tensor],
+    values: list[Tensor],
+    out: Tensor,
+    lse: Tensor | None = None,
+    is_transposed: bool = False,
 ) -> None:
     """Compute one head's attention with an online softmax. `q` comes from `_columns_of`."""
-    for number, queries in enumerate(spans(out.shape[0], _ROWS)):
+    length, features = out.shape[::-1] if is_transposed else out.shape
+    for number, queries in enumerate(spans(length, _ROWS)):
         rows, (block, first) = _length(queries), divmod(queries.start, _KEYS)
         peak, total = creation.full((rows, 1), _MASKED, _F32), creation.zeros((rows, 1), _F32)
-        result = creation.zeros((rows, out.shape[1]), _F32)
+        result = creation.zeros((rows, features), _F32)
         for keys in head.seen_by(queries):
             scores = head.scores(q[block][:, first : first + rows], queries, keys)
             earlier, peak = peak, maths.maximum(peak, maths.max(scores, 1))
@@ -147,7 +153,11 @@ def _attend(
             _accumulate(product, head.dropped(weights, queries, keys), values, keys)
             fade = arithmetic.activation(np.exp, earlier, bias=lowered)
             total, result = total * fade + added, result * fade + product
-        movement.store(out[queries, :], maths.divide(result, total, dtype=out.dtype))
+        result = maths.divide(result, total, dtype=out.dtype)
+        if is_transposed:
+            movement.store(out[:, queries], maths.copy(matrices.nc_transpose(result), dtype=out.dtype))
+        else:
+            movement.store(out[queries, :], result)
         if lse is not None:
             movement.store(lse[:rows, number], maths.log(total) + peak)
 
@@ -157,6 +167,13 @@ def _instances(*sizes: int) -> Iterator[tuple[int, ...]]:
     rank = min(loops.program_ndim(), len(sizes))
     own = tuple(concrete(loops.program_id(axis)) for axis in range(rank))
     return (own + rest for rest in np.ndindex(*sizes[rank:]))
+
+
+def own_share() -> slice:
+    """The items of a list that this instance computes, where the grid's instances take them in turn."""
+    if not loops.program_ndim():
+        return slice(None)
+    return slice(concrete(loops.program_id(0)), None, loops.num_programs(0))
 
 
 def _seed_tile(seed: Any, dropout_p: float) -> Tensor | None:
@@ -327,13 +344,21 @@ def attention_isa_kernel(
     out: Tensor,
     kernel_name: str = "AttentionMMSoftmaxMMWithoutSwap",
 ) -> None:
-    """Attention that writes to `out`. `q` and `k` are (b, d, s), and `v` and `out` are (b, s, d)."""
+    """Attention that writes to `out`. `q` and `k` are (b, d, s), and `v` is (b, s, d).
+
+    `out` is (b, s, d) or (b, d, s). If it is square, only the causal kernel takes it for the second.
+    """
     if kernel_name not in ("AttentionMMSoftmaxMMWithoutSwap", "CausalAttentionMMSoftmaxMMWithoutSwap"):
         raise _OTHER_KERNELS.error(
             f"The kernel {kernel_name!r} is not built",
             cause="only [Causal]AttentionMMSoftmaxMMWithoutSwap is",
         )
-    first, step = (concrete(loops.program_id(0)), loops.num_programs(0)) if loops.program_ndim() else (0, 1)
-    for b in range(first, q.shape[0], step):
-        head = _Head(_columns_of(k[b], True, k.dtype), scale, kernel_name.startswith("Causal"), q.dtype)
-        _attend(head, _columns_of(q[b], True, q.dtype), _rows_of(v[b], False, q.dtype), out[b])
+    (batch, features, length), is_causal = q.shape, kernel_name.startswith("Causal")
+    agree = k.shape[:2] == q.shape[:2] and v.shape == (batch, k.shape[2], features)
+    _require(agree and features <= _ROWS, "q and k must be (b, d <= 128, s), and v (b, s, d)", q=q, k=k, v=v)
+    _require(out.shape in (q.shape, (batch, length, features)), "out must have q's sizes", q=q, out=out)
+    is_transposed = out.shape == q.shape and (is_causal or length != features)
+    for b in range(batch)[own_share()]:
+        head = _Head(_columns_of(k[b], True, k.dtype), scale, is_causal, q.dtype)
+        queries, values = _columns_of(q[b], True, q.dtype), _rows_of(v[b], False, q.dtype)
+        _attend(head, queries, values, out[b], is_transposed=is_transposed)

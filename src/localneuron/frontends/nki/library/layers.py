@@ -1,4 +1,4 @@
-"""Resizing, the gradient of max pooling, and normalizations."""
+"""Resizing, the gradient of max pooling, projections and normalizations."""
 
 import itertools
 import math
@@ -10,10 +10,10 @@ import numpy as np
 from localneuron.frontends.nki.core.tensors import Tensor
 from localneuron.frontends.nki.core.trace import psum, shared_hbm
 from localneuron.frontends.nki.isa import arithmetic, copies, matrices
-from localneuron.frontends.nki.kernel import jit
+from localneuron.frontends.nki.kernel import jit, traced
 from localneuron.frontends.nki.language import creation, maths, movement
 from localneuron.frontends.nki.language.creation import fp32, tile_size
-from localneuron.frontends.nki.library.attention import spans
+from localneuron.frontends.nki.library.attention import own_share, spans
 from localneuron.kernels.errors import KernelError, listed
 
 _ROWS, _COLUMNS = tile_size.pmax, tile_size.gemm_moving_fmax
@@ -65,6 +65,15 @@ def select_and_scatter_kernel(operand_tensor: Tensor, source_tensor: Tensor) -> 
     return out
 
 
+def _project(turned: list[Tensor], weights: list[Tensor], out: Tensor) -> None:
+    """Store a product whose two sides are in tiles of `_ROWS` features."""
+    for columns in spans(out.shape[1], _COLUMNS):
+        product = creation.zeros((len(out), columns.stop - columns.start), np.float32, buffer=psum)
+        for left, right in zip(turned, weights, strict=True):
+            product += matrices.nc_matmul(left, right[:, columns])
+        movement.store(out[:, columns], maths.copy(product, dtype=out.dtype))
+
+
 @jit
 def allocated_fused_rms_norm_qkv(
     hidden: Tensor, weights: Tensor, norm_dtype: Any = np.float32, eps: float = 1e-6
@@ -81,12 +90,23 @@ def allocated_fused_rms_norm_qkv(
         scale = arithmetic.activation(maths.rsqrt, squares, scale=1 / features, bias=epsilons[: len(x)])
         normed = maths.multiply(x, scale, dtype=weights.dtype)
         turned = [maths.copy(matrices.nc_transpose(normed[:, part])) for part in spans(features, _ROWS)]
-        for columns in spans(weights.shape[1], _COLUMNS):
-            product = creation.zeros((len(x), columns.stop - columns.start), np.float32, buffer=psum)
-            for left, right in zip(turned, loaded, strict=True):
-                product += matrices.nc_matmul(left, right[:, columns])
-            movement.store(out[b, rows, columns], maths.copy(product, dtype=out.dtype))
+        _project(turned, loaded, out[b, rows])
     return out
+
+
+@traced
+def matmul_o_proj(self_attn_out: Tensor, W_o: Tensor, o_proj: Tensor) -> None:
+    """Write the product of (b, d, s) and (d, n) to (b, s, n). A grid's instances share out the sequence."""
+    batch, features, length = self_attn_out.shape
+    if W_o.shape[0] != features or o_proj.shape != (batch, length, W_o.shape[1]):
+        raise KernelError(
+            "Invalid arguments for matmul_o_proj: they must be (b, d, s), (d, n) and (b, s, n)",
+            cause=f"they are {', '.join(listed(x.shape) for x in (self_attn_out, W_o, o_proj))}",
+        )
+    weights = [movement.load(W_o[part]) for part in spans(features, _ROWS)]
+    for b, rows in list(itertools.product(range(batch), spans(length, _ROWS)))[own_share()]:
+        turned = [movement.load(self_attn_out[b, part, rows]) for part in spans(features, _ROWS)]
+        _project(turned, weights, o_proj[b, rows])
 
 
 def _layer_norm(x: Tensor, gain: Tensor, shift: Tensor, normalize: Callable[[Tensor], Tensor]) -> Tensor:

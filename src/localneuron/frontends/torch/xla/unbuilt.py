@@ -97,7 +97,3 @@ NeffArtifacts = unbuilt_class(f"{_TRACE}.NeffArtifacts", _ONE_STEP)
 generate_neff = unbuilt(f"{_TRACE}.generate_neff", _ONE_STEP)
 hlo_compile = unbuilt(f"{_TRACE}.hlo_compile", _ONE_STEP)
 setup_compiler_dirs = unbuilt(f"{_TRACE}.setup_compiler_dirs", _ONE_STEP)
-
-matmul_o_proj, mlp_isa_kernel, mlp_fused_add_isa_kernel, rmsnorm_qkv_isa_kernel, all_reduce = (
-    unbuilt("This private kernel", "only attention_isa_kernel is") for _ in range(5)
-)

@@ -92,6 +92,13 @@ def _record_one(build: Callable[[Node], Node], tensor: Tensor) -> Tensor:
     return _execute_if_eager(_record(build, tensor))[0]
 
 
+def exchanged(build: Callable[[Node], Node], value: Node) -> Node:
+    """Apply a collective: among the job's processes, or in a trace among the model's ranks."""
+    if not live.state.is_tracking:
+        return build(value)
+    return read(_record_one(build, wrap(value)))
+
+
 def _scaled(tensor: Tensor, scale: float) -> Tensor:
     return tensor if scale == 1 else (tensor * scale).to(tensor.dtype)
 

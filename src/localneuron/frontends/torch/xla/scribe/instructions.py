@@ -386,11 +386,11 @@ def _verify_text(text: str) -> None:
 
 
 def _pure(name: str, out: Type, operands: Value, options: Fields) -> Value:
-    parameters = mapped(lambda x: ops.parameter(x.type), operands)
-    result = _PURE[name](out, *parameters, **options)
-    graph = foreign.normalise(Graph(flattened(parameters), flattened(result)))
+    stand_ins = {x: ops.parameter(x.type) for x in flattened(operands) if x.op != "constant"}
+    result = _PURE[name](out, *mapped(lambda x: stand_ins.get(x, x), operands), **options)
+    graph = foreign.normalise(Graph(stand_ins.values(), flattened(result)))
     _verify(graph.outputs)
-    return computations.arranged(rewrite.apply(graph, list(flattened(operands))), result)
+    return computations.arranged(rewrite.apply(graph, list(stand_ins)), result)
 
 
 def build(name: str, out: Type, operands: Value, options: Fields) -> Value:
