@@ -15,6 +15,7 @@ REASONS = {
     "Recorded with functionalization, which Neuron turns off. Without it, torch-xla does as we do.": [
         "prod, backward",
         "cumprod, backward",
+        "tensor: an address",
         "tensor: gradients of sums",
         "tensor: gradients of transposes",
     ],
