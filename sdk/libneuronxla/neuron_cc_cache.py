@@ -1,5 +1,9 @@
-from localneuron.frontends.libneuronxla import CacheUrl, CompileCache, create_compile_cache
-from localneuron.frontends.libneuronxla import CompileCache as CompileCacheFs
-from localneuron.frontends.libneuronxla import CompileCache as CompileCacheS3
+from localneuron.frontends.compile_cache import (
+    CacheUrl,
+    CompileCache,
+    CompileCacheFs,
+    CompileCacheS3,
+    create_compile_cache,
+)
 
 __all__ = ["CacheUrl", "CompileCache", "CompileCacheFs", "CompileCacheS3", "create_compile_cache"]

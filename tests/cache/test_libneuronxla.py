@@ -10,6 +10,7 @@ import pytest
 import libneuronxla
 from cache.jobs import entries, module
 from libneuronxla import neuron_xla_compile
+from libneuronxla.neuron_cc_cache import CacheUrl, CompileCacheFs, CompileCacheS3, create_compile_cache
 from localneuron.errors import DeviceError
 from support import execute, hlo_of
 
@@ -66,3 +67,35 @@ def test_the_versions_agree_with_the_packages_metadata():
     _, client = libneuronxla.supported_clients()
     version = re.fullmatch(r"torch_xla (\S+) \(PJRT C-API [\d.]+\)", client)[1]
     assert metadata.version("torch_xla").startswith(version)
+
+
+def test_a_library_keeps_files_and_locks_in_the_cache(cache, tmp_path):
+    files, other = (create_compile_cache(CacheUrl.get_cache_url()) for _ in range(2))
+    assert isinstance(files, CompileCacheFs) and not isinstance(files, CompileCacheS3)
+    assert isinstance(create_compile_cache(CacheUrl("s3://bucket/prefix")), CompileCacheS3)
+    assert files.cache_path == str(cache)
+    neff = neuron_xla_compile(module(2), [], "stablehlo", cache_key="mine")
+    folder = files.get_cache_dir("mine", '["--target=trn1"]')
+    assert [Path(folder)] == entries(cache) and files.exists(folder)
+    files.download_file(f"{folder}/model.neff", tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == neff
+
+    note = files.get_cache_dir_with_cache_key("registry/1.0") + "/deep/note.json"
+    assert not files.exists(note)
+    files.upload_string_to_file(note, "some text")
+    assert files.exists(note) and files.download_file_to_string(note, 4) == "some"
+    files.upload_file(note, tmp_path / "copy")
+    assert Path(note).read_bytes() == neff
+    files.remove(note)
+    with pytest.raises(FileNotFoundError):
+        files.download_file_to_string(note)
+
+    graph = f"{folder}/model.hlo_module.pb"
+    assert files.hlo_acquire_lock(graph) and not other.hlo_acquire_lock(graph)
+    files.hlo_release_lock(graph)
+    assert other.hlo_acquire_lock(graph)
+    other.hlo_release_lock(graph)
+
+    for outside in tmp_path / "copy", f"{cache}/../copy", f"{cache}-other/file":
+        with pytest.raises(ValueError, match="not a path inside"):
+            files.remove(outside)

@@ -4,20 +4,18 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import metadata
 
 from localneuron import differences, settings
 from localneuron.compiler import flags
-from localneuron.compiler.cache import maintenance, options
-from localneuron.compiler.cache.entry import HLO, Request, release_folder
-from localneuron.compiler.cache.maintenance import State
+from localneuron.compiler.cache import options
+from localneuron.compiler.cache.entry import Request
 from localneuron.compiler.errors import IMPORT_FAILED, GraphError
 from localneuron.compiler.program import Program
 from localneuron.frontends import cached
 from localneuron.graph import hlo, mlir, ops, reader
 from localneuron.graph.ir import Graph
-from localneuron.host import executables
 from localneuron.targets import releases
 
 Folder = str | os.PathLike[str] | None
@@ -110,50 +108,6 @@ def _read(module: bytes, input_format: str) -> Graph:
     except (mlir.UnreadableGraphError, reader.DynamicShapeError) as error:
         cause = f"module_bytes is no {input_format} module with fixed shapes ({error})"
         raise GraphError(IMPORT_FAILED, cause=cause) from None
-
-
-@dataclass(frozen=True)
-class CacheUrl:
-    url: str
-    url_type: str | None = None  # Callers may state it, and the URL decides.
-
-    @classmethod
-    def get_cache_url(cls, cache_dir: Folder = None) -> "CacheUrl":
-        chosen = options.current()
-        return cls((replace(chosen, cache_dir=os.fspath(cache_dir)) if cache_dir else chosen).location)
-
-    def is_s3(self) -> bool:
-        return self.url.startswith("s3://")
-
-
-class CompileCache:
-    def __init__(self, cache_url: CacheUrl) -> None:
-        self.cache_url = cache_url
-        self._location = options.CacheOptions(cache_dir=cache_url.url).location
-        self.cache_path = f"{self._location}/{release_folder()}"
-
-    def get_hlos(self, failed_ok: bool = False) -> tuple[set[str], ...]:
-        """Return four sets of graphs: to do, locked, done and failed.
-
-        With `failed_ok`, the failed ones also count as to do.
-        """
-        paths = {
-            state: {entry.path(HLO) for entry in found}
-            for state, found in maintenance.scan(self._location).items()
-        }
-        paths[State.TODO] |= paths[State.FAILED] if failed_ok else set()
-        return tuple(paths.values())
-
-    def clean(self) -> None:
-        maintenance.clean(self._location)
-        executables.clear(self._location)
-
-    def clear_locks(self) -> None:
-        maintenance.clear_locks(self._location)
-
-
-def create_compile_cache(cache_url: CacheUrl) -> CompileCache:
-    return CompileCache(cache_url)
 
 
 _WRAPPER = differences.NotBuilt("The `neuron_cc_wrapper` command")

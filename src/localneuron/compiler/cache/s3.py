@@ -83,6 +83,9 @@ class S3Store:
                 return answer["Body"].read() if answer["ContentLength"] <= MAX_FILE_BYTES else None
         return None
 
+    def exists(self, name: str) -> bool:
+        return any(found == name or found.startswith(f"{name}/") for found in self.files(name))
+
     def write(self, name: str, data: bytes) -> None:
         with self._translating_errors():
             self._client.put_object(**self._address(name), Body=data)

@@ -42,6 +42,9 @@ class Store(Protocol):
     def read(self, name: str) -> bytes | None:
         """Return the file's bytes, or None if there is no such file."""
 
+    def exists(self, name: str) -> bool:
+        """Whether there is such a file or folder."""
+
     def write(self, name: str, data: bytes) -> None:
         """Write atomically: a reader sees all of the file or none of it."""
 
@@ -98,14 +101,20 @@ class FolderStore:
             cause = f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror)
             raise unusable(self.location, cause, "Give it room and make it writable") from None
 
+    def _make_folder(self, folder: Path) -> None:
+        mode = 0o755 if self._is_private_cache() else 0o777
+        for each in (*reversed(folder.relative_to(self._root).parents), folder):
+            (self._root / each).mkdir(mode, parents=True, exist_ok=True)
+
+    def make_folder(self, name: str) -> None:
+        with self._translating_errors():
+            self._make_folder(self._root / name)
+
     def _create(self, path: Path, flags: int) -> int:
-        is_private_cache = self._is_private_cache()
-        mode = 0o644 if is_private_cache else 0o666
+        mode = 0o644 if self._is_private_cache() else 0o666
         for _ in range(_ATTEMPTS - 1):
             with suppress(FileNotFoundError):  # A clean-up may take the folder away between two steps.
-                for folder in (self._root, path.parent.parent, path.parent) if is_private_cache else ():
-                    folder.mkdir(0o755, parents=True, exist_ok=True)
-                path.parent.mkdir(parents=True, exist_ok=True)
+                self._make_folder(path.parent)
                 return os.open(path, flags | os.O_CREAT | _SAFE_OPEN, mode)
         return os.open(path, flags | os.O_CREAT | _SAFE_OPEN, mode)
 
@@ -126,6 +135,13 @@ class FolderStore:
                 return None
             with file:
                 return file.read()
+
+    def exists(self, name: str) -> bool:
+        with self._translating_errors(), suppress(FileNotFoundError, NotADirectoryError):
+            found = (self._root / name).lstat()
+            is_plain = stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)
+            return is_plain and (is_private(found) or not self._is_private_cache())
+        return False
 
     def write(self, name: str, data: bytes) -> None:
         path = self._root / name
