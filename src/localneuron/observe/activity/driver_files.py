@@ -37,7 +37,8 @@ class _Node:
         return self.path
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        fields, named = posix.stat(os.devnull).__reduce__()[1]  # type: ignore[misc]
+        reduced: Any = posix.stat(os.devnull).__reduce__()
+        fields, named = reduced[1]
         return os.stat_result(fields, named | {"st_rdev": os.makedev(_MAJOR, self._device)})
 
     def inode(self) -> int:

@@ -8,6 +8,9 @@ It comes from the first of these implementations that accepts the arguments:
 3. PyTorch's decomposition in Python, and then its composite kernel in C++.
 """
 
+import gc
+import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -29,6 +32,7 @@ from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings.registry import UnloweredError
 from localneuron.frontends.torch.private import Op
+from localneuron.frontends.torch.startup import without_collections
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
@@ -145,6 +149,18 @@ def _call_variant(variant: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     return _run(variant, args, kwargs) if has_numbers else variant(*args, **kwargs)
 
 
+@cache
+def _import_dynamo() -> None:
+    """Meta kernels import it on first use, which leaves the whole stack in a reference cycle.
+
+    Without a collection, the first model would keep its device memory after its user had dropped it.
+    """
+    if "torch._dynamo" not in sys.modules:
+        with without_collections(), private.plain_dispatch():
+            importlib.import_module("torch._dynamo")
+            gc.collect(0)
+
+
 def _on_meta(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Run the meta kernel, which checks the user's arguments and gives the types of the results."""
 
@@ -155,6 +171,7 @@ def _on_meta(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
             return x.value
         return torch.device("meta") if isinstance(x, torch.device) else x
 
+    _import_dynamo()
     args, kwargs = map_leaves(meta, (args, kwargs))
     if not private.takes_numbers_as_tensors(op):
         declared = private.schema(op).arguments
