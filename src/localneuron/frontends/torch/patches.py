@@ -32,6 +32,8 @@ PATCHES = {
     "torch._C.import_ir_module": "The same for `torch.jit.load`, which also checks the file for damage. "
     "Patching its helper works under whatever name a program imported the function.",
     "torch._C.import_ir_module_from_buffer": "The same, for a file object.",
+    "torch.jit._serialization.wrap_cpp_module": "Let `torch.jit.load` return a `ModelBuilder`'s model, which "
+    "is no TorchScript.",
     "torch._C._freeze_module": "Keep a traced model's methods and weights through `torch.jit.freeze`.",
     # torch-xla's behaviour: xla/
     "torch._has_compatible_shallow_copy_type": "`Module.to` must replace each parameter, as with torch-xla. "

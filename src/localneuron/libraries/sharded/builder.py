@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from localneuron import differences, files
+from localneuron import differences, files, overlay
 from localneuron.compiler import flags
 from localneuron.device import span
 from localneuron.errors import InputError, warn
@@ -17,13 +18,14 @@ from localneuron.files.writing import FilePath
 from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing import pipeline
-from localneuron.libraries import options
+from localneuron.libraries import dry_run, options
 from localneuron.libraries.nxd.grid import recording_as
 from localneuron.libraries.nxd.groups import sharing_one_graph
 from localneuron.libraries.nxd.layers import SPMDRank
 from localneuron.libraries.nxd.placement import init_on_device
 from localneuron.libraries.nxd.sharding import run_preshard_hooks, splits_of
 from localneuron.libraries.sharded import checkpoints
+from localneuron.libraries.sharded.file import SavableModel
 from localneuron.libraries.sharded.model import Bucket, ShardedModel
 
 DEFAULT_FLAGS = ("--auto-cast=none",)
@@ -199,10 +201,9 @@ class ModelBuilder:
             span.check_degree(self.tp_degree, chosen.target, chosen.lnc_size)
         with recording_as(0, self.tp_degree), sharing_one_graph():
             buckets = [self._bucket(each, n) for each in self._entries for n in range(len(each.examples))]
-        model = ShardedModel(self.tp_degree, buckets)
+        model = SavableModel(self.tp_degree, buckets)
         if initialize_model_weights:
-            model.reserve()
-            model.initialize(self.shard_checkpoint())
+            model.load_weights(self.shard_checkpoint, copy=True)
         return model
 
     def _bucket(self, entry: _Entry, number: int) -> Bucket:
@@ -215,17 +216,18 @@ class ModelBuilder:
         return Bucket(entry.key, artifact, _output_structure(captured.outputs, set(aliases.values())))
 
     def shard_checkpoint(self, serialize_path: FilePath | None = None) -> list[State]:
-        """Return each rank's weights, as views of the checkpoint where possible."""
+        """Return each rank's weights, as views of the checkpoint where possible.
+
+        A dry run reads no checkpoint and writes no shards. It gets zeros.
+        """
+        if dry_run.is_active():
+            overlay.note_zeros()
+            zeros = {name: _zeros_like(x) for _, wanted in self._weights() for name, x in wanted.items()}
+            return [dict(zeros) for _ in range(self.tp_degree)]
         state = self.checkpoint_loader()
         shards: list[State] = [{} for _ in range(self.tp_degree)]
-        unused_keys: list[set[str]] = []
         with recording_as(0, self.tp_degree):
-            for entry in self._entries:
-                module, aliases = self.on_meta_device(entry.instance)
-                held = [*module.named_parameters(), *module.named_buffers()]
-                skipped = set(map(id, aliases))
-                if wanted := {name: x for name, x in held if id(x) not in skipped and name not in shards[0]}:
-                    unused_keys.append(self._shard_module(module, wanted, dict(state), shards))
+            unused_keys = [self._shard_module(*each, dict(state), shards) for each in self._weights()]
         if unused := sorted(set.intersection(*unused_keys) if unused_keys else ()):
             warn(
                 f"Removing redundant keys from checkpoint: {unused[:_NAMED]}",
@@ -235,6 +237,19 @@ class ModelBuilder:
         if serialize_path is not None:
             write_shards(shards, serialize_path)
         return shards
+
+    def _weights(self) -> list[tuple[nn.Module, State]]:
+        """List the models, each with those of rank 0's weights that no earlier model has."""
+        found, seen = [], set[str]()
+        with recording_as(0, self.tp_degree):
+            for entry in self._entries:
+                module, aliases = self.on_meta_device(entry.instance)
+                held = [*module.named_parameters(), *module.named_buffers()]
+                skipped = set(map(id, aliases))
+                if wanted := {name: x for name, x in held if id(x) not in skipped and name not in seen}:
+                    found.append((module, wanted))
+                    seen.update(wanted)
+        return found
 
     def _shard_module(self, module: nn.Module, wanted: State, state: State, shards: list[State]) -> set[str]:
         """Add the wanted weights to `shards`, and return the checkpoint's keys that `module` lacks."""
@@ -260,6 +275,12 @@ class ModelBuilder:
         # GPT-2 and similar models store their 4-dimensional causal mask as a "bias".
         weights = {name for name, x in state.items() if isinstance(x, Tensor) and x.dim() < 4}
         return {name for name in weights if name.endswith((".weight", ".bias"))} - module.state_dict().keys()
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    """Make zeros that take no memory until they are written. NumPy's do not, unlike PyTorch's."""
+    raw = torch.from_numpy(np.zeros(max(tensor.numel(), 1) * tensor.itemsize, np.uint8))
+    return raw.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
 
 
 def _check_fit(name: str, given: Tensor, own: Tensor, shape: list[int]) -> None:

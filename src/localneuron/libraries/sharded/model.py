@@ -33,9 +33,9 @@ from localneuron.targets.instances import largest_of
 
 Shard = MutableMapping[str, Tensor]  # One rank's weights.
 
-_TORCHSCRIPT = differences.NotBuilt(
-    "`torch.jit.save` of a `ModelBuilder`'s model",
-    "`NotImplementedError`. An application's `compile` saves one.",
+_SAVED_WEIGHTS = differences.NotBuilt(
+    "`initialize_with_saved_weights` of a `ModelBuilder`'s model",
+    "`NotImplementedError`. `torch.jit.save` leaves the weights out, and `initialize` loads them.",
 )
 
 
@@ -102,15 +102,6 @@ class ShardedModel(nn.Module):
     def nxd_model(self) -> "ShardedModel":
         return self
 
-    def save(self, *args: Any, **kwargs: Any) -> None:
-        """Refuse `torch.jit.save`, which calls this method."""
-        cause = "it is no ScriptModule here"
-        raise _TORCHSCRIPT.error(
-            "Saving this model with TorchScript is not built",
-            cause=cause,
-            fix="Use an application's compile.",
-        )
-
     def predicted_bytes(self) -> dict[str, int]:
         """Return the predicted memory use of each core, by category."""
         plans = [bucket.artifact.compiled.memory for bucket in self.buckets]
@@ -154,6 +145,13 @@ class ShardedModel(nn.Module):
     def initialize(self, shards: Sequence[Shard], start_rank_tensor: Any = None) -> None:
         """Load each rank's weights, and zero the state. A dry run needs no weights."""
         self.load_weights(lambda: [dict(shard) for shard in shards], copy=True)
+
+    def initialize_with_saved_weights(self, start_rank_tensor: Any = None) -> None:
+        raise _SAVED_WEIGHTS.error(
+            "initialize_with_saved_weights is not built",
+            cause="a saved model holds its graphs, but no weights",
+            fix="Call nxd_model.initialize(sharded_checkpoint, start_rank_tensor).",
+        )
 
     def load_weights(self, read: Callable[[], Sequence[Shard]], copy: bool = False) -> None:
         """Book the memory, then load what `read` returns. It is emptied, so that no weight is held twice."""

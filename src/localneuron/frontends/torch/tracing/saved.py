@@ -4,11 +4,14 @@ PyTorch does not check its archives' CRCs, so a flipped bit in a weight would ot
 """
 
 import io
+import pkgutil
 import zipfile
 import zlib
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
+
+from torch import nn
 
 from localneuron.compiler.neff import header
 from localneuron.compiler.neff.archive import MAX_EXPANSION
@@ -21,6 +24,8 @@ MAX_MEMBERS = 200_000
 _ALLOWANCE = 256 * 2**20
 _CHUNK = 2**20
 _OUR_FOLDER = "/code/__torch__/localneuron/"
+# A `ModelBuilder`'s model loads in a program that has imported only `torch_neuronx`, so its reader is named.
+_SHARDED_MEMBERS, _SHARDED_READER = {"localneuron.json", "0.neff"}, "localneuron.libraries.sharded.file:read"
 _REAL_CLASSES = "__torch__.torch.classes.neuron"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OSError)
 
@@ -58,17 +63,21 @@ def _check(archive: zipfile.ZipFile, name: str) -> None:
 
 def _guarded(read: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(read)
-    def guarded(unit: Any, source: str | bytes, *args: Any, **kwargs: Any) -> Any:
+    def guarded(
+        unit: Any, source: str | bytes, device: Any, extra_files: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         name = "the buffer" if isinstance(source, bytes) else source
         is_ours = is_archive = False
         if archive := _opened(source):
             with archive:
+                if _SHARDED_MEMBERS.issubset(archive.namelist()):
+                    return pkgutil.resolve_name(_SHARDED_READER)(archive.fp, name, extra_files)
                 is_archive, is_ours = True, any(_OUR_FOLDER in member for member in archive.namelist())
                 if is_ours:
                     _check(archive, name)
         try:
             with watching_loads() as bindings:
-                module = read(unit, source, *args, **kwargs)
+                module = read(unit, source, device, extra_files, *args, **kwargs)
         except LocalNeuronError:
             raise
         except (RuntimeError, UnicodeDecodeError) as error:
@@ -86,6 +95,11 @@ def _guarded(read: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _passing_modules(wrap: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(wrap)(lambda loaded: loaded if isinstance(loaded, nn.Module) else wrap(loaded))
+
+
 @cache
 def install() -> None:
     patches.wrap(_guarded, *patches.JIT_LOADERS)
+    patches.wrap(_passing_modules, "torch.jit._serialization.wrap_cpp_module")
