@@ -45,6 +45,12 @@ def test_a_refusal_fails_the_check_if_it_ended_any_process_thread_or_task(tmp_pa
     ("code", "options", "status", "verdict"),
     [
         ("catch(DeviceError)", "", 1, "refused"),
+        (
+            "import localneuron.simulations as s; del s.releases.selected; s.current_simulation()",
+            "",
+            1,
+            "stopped",
+        ),
         ("unittest.main(argv=[''], exit=False)", "", 0, "warnings"),
         ("unittest.main(argv=[''], exit=False)", "--fail-on refused", 1, "flagged"),
         ("fail(NotBuiltError)", "", 3, "stopped"),

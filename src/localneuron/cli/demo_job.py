@@ -16,7 +16,7 @@ from localneuron.simulations import current_simulation
 
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS, _LENGTH = 8192, 512, 8, 4, 128
 _CASTS = {"default (bf16 matmuls)": "--auto-cast=matmult", "--auto-cast=none": "--auto-cast=none"}
-_TIMED_ROUNDS = 15
+_TIMED_ROUNDS = 5
 
 
 class Encoder(nn.Module):

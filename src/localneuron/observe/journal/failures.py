@@ -217,6 +217,21 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
             pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
 
 
+def _is_our_bug(error: Exception) -> bool:
+    """Return whether our code failed in a way that no argument of the user's explains."""
+    last = traceback.extract_tb(error.__traceback__)[-1:]
+    if (
+        not last
+        or not last[0].filename.startswith(_OURS + os.sep)
+        or (last[0].line or "").startswith("raise")
+    ):
+        return False
+    if isinstance(error, AttributeError):
+        owner = error.obj.__name__ if inspect.ismodule(error.obj) else type(error.obj).__module__
+        return owner.startswith("localneuron.") and f".{error.name}" in (last[0].line or "")
+    return isinstance(error, AssertionError | NameError)
+
+
 class ErrorTracker:
     def __init__(self, journal: Callable[[], JournalWriter]) -> None:
         self._journal = journal
@@ -304,7 +319,11 @@ class ErrorTracker:
             ]
             own = [frame for frame in frames if not errors.is_library(frame.filename)] or frames
             source = Source(own[-1].filename, own[-1].lineno or 0) if own else None
-            self._note_crash(f"{type(error).__name__}: {str(error).strip()}", source, crash.is_thread)
+            text = f"{type(error).__name__}: {str(error).strip()}"
+            if _is_our_bug(error):
+                self._mark_fatal(NotBuiltError(text, cause="this is a bug in localneuron", source=source))
+            else:
+                self._note_crash(text, source, crash.is_thread)
 
     def exited(self, exit: Exit) -> None:
         self.review()
