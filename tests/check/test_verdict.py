@@ -48,7 +48,7 @@ def test_a_refusal_fails_the_check_if_it_ended_any_process_thread_or_task(tmp_pa
         (
             "import localneuron.simulations as s; del s.releases.selected; s.current_simulation()",
             "",
-            1,
+            3,
             "stopped",
         ),
         ("unittest.main(argv=[''], exit=False)", "", 0, "warnings"),

@@ -6,9 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from localneuron import differences, settings
 from localneuron.device.cores import Core
@@ -143,7 +141,7 @@ def failure(
     return NrtError(status, f"{text}\n{outcome}", cause=cause, fix=fix)
 
 
-def dump_inputs(inputs: Sequence[np.ndarray], model_name: str, model_id: int) -> None:
+def dump_inputs(inputs: Sequence[Any], model_name: str, model_id: int) -> None:
     """Save the inputs of a failed execution, as `NEURON_RT_DBG_DUMP_INPUTS_ON_ERR` asks."""
     # The model's name comes last: it marks the dump as complete.
     files = {f"input{i}.bin": array.tobytes() for i, array in enumerate(inputs)}
