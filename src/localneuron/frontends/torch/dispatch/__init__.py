@@ -2,9 +2,9 @@
 
 | Module | Job |
 |---|---|
-| `device` | Registers the kernels |
+| `device` | Registers the kernels, and has those that allocate, copy or read tensors |
 | `recorder`, `fragments` | Record most operators, by way of `lowerings/` |
-| `kernels`, `view_kernels` | Handle the operators that allocate, copy, read or alias tensors |
+| `view_kernels` | Handles the operators that alias tensors |
 | `refusals`, `cpu_operands` | The arguments that torch-xla refuses or miscomputes |
 | `coercions` | The arguments that torch-xla accepts and PyTorch does not |
 | `fallback` | The operators that torch-xla runs on the CPU |

@@ -1,23 +1,215 @@
-"""Register the `xla` device and its kernels with PyTorch."""
+"""Register the `xla` device, with the kernels of the operators that allocate, copy or read tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from localneuron import differences, settings
+from localneuron import differences, events, settings
+from localneuron.device.executions import LossScaled
 from localneuron.frontends.torch import patches, private
-from localneuron.frontends.torch.dispatch import view_kernels
-from localneuron.frontends.torch.dispatch.kernels import KERNELS
-from localneuron.frontends.torch.dispatch.recorder import record
-from localneuron.frontends.torch.lazy import eager, live, recording, step
-from localneuron.frontends.torch.lazy.tensor import is_lazy
+from localneuron.frontends.torch.dispatch import fallback, refusals, view_kernels
+from localneuron.frontends.torch.dispatch.recorder import node_of, record
+from localneuron.frontends.torch.dtypes import element_type
+from localneuron.frontends.torch.lazy import eager, live, recording, sources, step
+from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
+from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write, zeros_strided
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.private import Op
+from localneuron.graph import ops, rewrite
+from localneuron.graph.ir import Node
+from localneuron.simulations import current_events
 
 aten = torch.ops.aten
+
+_ELU_GRADIENT = differences.DeviceFault(
+    "torch-xla gives `elu`, `selu` and `celu` a wrong gradient for negative inputs, unless they work in "
+    "place.",
+    "real library",
+    fix="Pass inplace=True.",
+)
+
+
+def _converted(value: Node, dtype: torch.dtype) -> Node:
+    converted = ops.convert(value, element_type(dtype))
+    if converted is not value and not recording.is_lowering():
+        rewrite.attribute_to(sources.source_of("aten::to"), [converted])
+    return converted
+
+
+def empty(size: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    shape = torch.empty(size, device="meta").shape  # Checks the sizes.
+    return wrap(ops.full(shape, 0, element_type(dtype or torch.get_default_dtype())))
+
+
+def empty_strided(
+    size: Sequence[int], stride: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any
+) -> Tensor:
+    if not recording.is_lowering():
+        return empty(size, dtype=dtype)
+    return zeros_strided(tuple(size), tuple(stride), element_type(dtype or torch.get_default_dtype()))
+
+
+def copy_(self: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tensor:
+    source = src if isinstance(src, Tensor) else torch.tensor(src, dtype=self.dtype, device="cpu")
+    if not is_lazy(self):
+        return self.copy_(to_cpu(source))
+    if source.shape != self.shape and torch.broadcast_shapes(source.shape, self.shape) != self.shape:
+        raise RuntimeError(
+            f"output with shape {list(self.shape)} doesn't match the shape {list(source.shape)}"
+        )
+    if source.is_cpu and live.state.is_tracking:
+        source = source.detach().to(self.dtype)
+    write(self, ops.broadcast_to(_converted(node_of(source), self.dtype), self.shape))
+    return self
+
+
+def _to_copy(
+    self: Tensor | float, *, dtype: torch.dtype | None = None, device: Any = None, **_: Any
+) -> Tensor:
+    source = self if isinstance(self, Tensor) else torch.tensor(self, device="cpu")
+    dtype = dtype or source.dtype
+    if torch.nn.parameter.is_lazy(source):  # Of a module such as `nn.LazyLinear`, which has no shape yet.
+        return torch.empty(0, dtype=dtype, device=device or source.device)
+    if device is None or device.type == "xla":
+        if source.is_cpu and live.state.is_tracking:
+            source = source.detach().to(dtype)  # torch-xla converts on the host.
+        return wrap(_converted(node_of(source), dtype))
+    if device.type == "meta":
+        return torch.empty(source.shape, dtype=dtype, device=device)
+    return to_cpu(source).to(device, dtype, copy=True)
+
+
+def _with_masks_resolved(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Replace masks by positions: on the CPU in training, and in a trace if the mask is a constant."""
+    resolved: list[Tensor | None] = []
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8) and index.dim() > 0
+        if index is None or not is_mask:
+            resolved.append(index)
+        elif live.state.is_tracking:
+            resolved += index.nonzero().unbind(1)
+        elif recording.is_lowering() or recording.is_variable(node_of(index)):
+            resolved.append(index)
+        else:
+            resolved += value_of(node_of(index)).nonzero().unbind(1)
+    return resolved
+
+
+def _indexing(op: private.Op) -> Callable[..., Any]:
+    def kernel(self: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Any:
+        refusals.check_masks(self, indices)
+        return record(op, self, _with_masks_resolved(indices), *rest)
+
+    return kernel
+
+
+def _determinant(op: private.Op) -> Callable[..., Any]:
+    """Transpose a contiguous matrix, whose transpose's factors autograd expects. Fragments see no strides."""
+
+    def kernel(a: Tensor) -> Any:
+        is_on_cpu = live.state.is_tracking and fallback.applies(op, (a,), {})
+        return record(op, a.mT if a.dim() >= 2 and a.is_contiguous() and not is_on_cpu else a)
+
+    return kernel
+
+
+def _embedding_bag_backward(*args: Any) -> Tensor:
+    """torch-xla gives a dense gradient, whatever the argument `sparse` says."""
+    return record(aten._embedding_bag_backward.default, *args[:9], False, *args[10:])
+
+
+def elu_backward(
+    grad: Tensor, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Tensor
+) -> Tensor:
+    if not is_result and not recording.is_lowering():
+        _ELU_GRADIENT.report(
+            "The gradient of this activation may be wrong on the device",
+            cause="torch-xla applies the formula for ELU's result to its input",
+        )
+    return record(aten.elu_backward.default, grad, alpha, scale, input_scale, is_result, x)
+
+
+def item(self: Tensor) -> Any:
+    value = to_cpu(self).item()
+    if live.state.is_tracking:
+        current_events().emit(events.Fallback(events.SCALAR_READ, None))
+    return value
+
+
+def equal(self: Tensor, other: Tensor) -> bool:
+    if live.state.is_tracking:
+        return fallback.on_cpu(aten.equal.default, (self, other), {})
+    return self.shape == other.shape and bool(torch.eq(self, other).all())
+
+
+def allclose(self: Tensor, other: Tensor, *tolerances: Any) -> bool:
+    return bool(torch.isclose(self, other, *tolerances).all())
+
+
+def masked_select(self: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        raise RuntimeError("masked_select: expected BoolTensor for mask")
+    if live.state.is_tracking or recording.is_lowering() or recording.is_variable(node_of(mask)):
+        return record(aten.masked_select.default, self, mask)
+    self, mask = torch.broadcast_tensors(self, mask)
+    return aten.index(self.flatten(), [mask.flatten()])
+
+
+def _nested_tensor_from_mask_left_aligned(t: Tensor, mask: Tensor) -> bool:
+    """Read the mask without a warning: `nn.TransformerEncoder` skips its fast path whatever the answer."""
+    values = mask.cpu() if live.state.is_tracking else value_of(node_of(mask))
+    return aten._nested_tensor_from_mask_left_aligned(torch.empty(*t.shape[:2], 0, device="cpu"), values)
+
+
+def _check_and_unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """`GradScaler`'s fused unscale, recorded as the operators that it fuses."""
+    current_events().record(LossScaled())
+    for grad in grads:
+        found_inf.masked_fill_(~grad.isfinite().all(), 1)
+        grad.mul_(inverse_scale.reshape(()))
+
+
+def _update_scale(
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    """`GradScaler`'s fused update of the scale, recorded as the operators that it fuses."""
+    has_failed, is_due = found_inf.reshape(()) != 0, streak + 1 == interval
+    grown = scale * growth
+    kept = torch.where(is_due.reshape(()) & grown.isfinite(), grown, scale)
+    streak.copy_(torch.where(has_failed | is_due, 0, streak + 1))
+    return scale.copy_(torch.where(has_failed, scale * backoff, kept))
+
+
+_METADATA_ONLY = "view_as_complex", "view_as_real"
+
+
+_INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default
+
+
+KERNELS: dict[private.Op, Callable[..., Any]] = {
+    aten.empty.memory_format: empty,
+    aten.empty_strided.default: empty_strided,
+    aten.copy_.default: copy_,
+    aten._to_copy.default: _to_copy,
+    aten.clone.default: lambda self, **_: wrap(read(self)),
+    aten._local_scalar_dense.default: item,
+    aten._embedding_bag_backward.default: _embedding_bag_backward,
+    aten.elu_backward.default: elu_backward,
+    aten.equal.default: equal,
+    aten.allclose.default: allclose,
+    aten.masked_select.default: masked_select,
+    aten._nested_tensor_from_mask_left_aligned.default: _nested_tensor_from_mask_left_aligned,
+    **view_kernels.KERNELS,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _check_and_unscale,
+    aten._amp_update_scale_.default: _update_scale,
+    **{op: _indexing(op) for op in _INDEXING},
+    **{op: _determinant(op) for op in (aten._linalg_det.default, aten._linalg_slogdet.default)},
+    **{op: private.metadata_kernel(op) for op in (getattr(aten, name).default for name in _METADATA_ONLY)},
+}
+
 
 # PyTorch would decompose these before any device sees them. Their parts would unroll a loop, read lengths
 # out of tensors, or copy slice by slice.

@@ -1,18 +1,24 @@
-"""Values in device memory, and the transfers between the host and the device."""
+"""Values in device memory, and the transfers between the host and the device.
+
+Under `XLA_USE_BF16` or `XLA_DOWNCAST_BF16`, tensors keep their dtype, but the device stores a narrower one.
+"""
 
 import time
+import warnings
 import weakref
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from localneuron import events
+from localneuron import events, settings
 from localneuron.device.buffers import DeviceBuffer
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_numpy, type_of
-from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
-from localneuron.frontends.torch.lazy.narrowing import held_types
-from localneuron.graph.ir import Node
+from localneuron.frontends.torch.lazy.cells import Cell, Leaf, Number, ViewCell
+from localneuron.graph import collectives, ops, rewrite
+from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
 from localneuron.simulations import current_events, current_simulation
 
@@ -67,3 +73,49 @@ def download(leaf: Any) -> Tensor:
     data = leaf.data
     current_events().emit(events.Transfer(False, leaf.type.nbytes, time.perf_counter() - started))
     return data
+
+
+def held_types() -> dict[str, str]:
+    """Map each dtype that the device stores as a narrower one to that dtype."""
+    for setting, double in ((settings.USE_BF16, "bf16"), (settings.DOWNCAST_BF16, "f32")):
+        if setting.get():
+            _warn_of_deprecation(setting.name)
+            return {"f32": "bf16", "f64": double}
+    return {}
+
+
+@cache
+def _warn_of_deprecation(name: str) -> None:
+    text = f"{name} will be deprecated after the 2.5 release, please convert your model to bf16 directly"
+    warnings.warn(text, stacklevel=1)
+
+
+def _rounded(x: Node, held: Mapping[str, str]) -> Node:
+    return ops.convert(ops.convert(x, held.get(x.dtype, x.dtype)), x.dtype)
+
+
+def inline_narrowed(recorded: Graph, held: Mapping[str, str]) -> Graph:
+    """Inline a recorded graph, and round its inputs and each operator's results to the `held` dtypes."""
+    if not held:
+        return rewrite.inline(recorded)
+
+    def build(node: Node, operands: list[Node]) -> list[Node]:
+        if node.op != "call":
+            results = node.clone(operands).results()
+            return results if node.op in ops.MOVEMENT else [_rounded(x, held) for x in results]
+        return [_rounded(x, held) for x in rewrite.apply(node.regions[0], operands, node.source)]
+
+    def on_narrow_operands(node: Node) -> Node | list[Node] | None:
+        if node.op in ops.COLLECTIVES and (dtype := node.operands[0].dtype) in held:
+            narrow = collectives.in_types(
+                node, held[dtype], [ops.convert(x, held[dtype]) for x in node.operands]
+            )
+            return [ops.convert(x, dtype) for x in narrow.results()]
+        if node.op not in ops.MATRIX or node.dtype not in held:
+            return None
+        return node.clone([ops.convert(x, held.get(x.dtype, x.dtype)) for x in node.operands])
+
+    # Python's numbers stay fp32 immediates, as they do beside a real bf16 tensor.
+    inputs = [x if isinstance(x, Number) else _rounded(x, held) for x in recorded.inputs]
+    graph = Graph(recorded.inputs, rewrite.rebuild(recorded, inputs, build))
+    return rewrite.rewrite(graph, on_narrow_operands)

@@ -10,7 +10,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
 from localneuron.frontends.torch.lazy import live, recording, sources, step
 from localneuron.frontends.torch.lazy.cells import Leaf, Number
-from localneuron.frontends.torch.lazy.narrowing import held_types, inline_narrowed
+from localneuron.frontends.torch.lazy.data import held_types, inline_narrowed
 from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.tensor import cell, read
 from localneuron.graph import ops, rewrite

@@ -12,7 +12,7 @@ from localneuron import differences
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy.cells import Number
-from localneuron.frontends.torch.lazy.narrowing import held_types
+from localneuron.frontends.torch.lazy.data import held_types
 from localneuron.frontends.torch.private import Op
 from localneuron.graph.types import NUMPY_TYPES, is_narrow_float
 

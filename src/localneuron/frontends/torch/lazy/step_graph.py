@@ -11,8 +11,7 @@ from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch.lazy import stats
 from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.frontends.torch.lazy.collectives import keep_alive
-from localneuron.frontends.torch.lazy.data import DeviceData, upload
-from localneuron.frontends.torch.lazy.narrowing import held_types, inline_narrowed
+from localneuron.frontends.torch.lazy.data import DeviceData, held_types, inline_narrowed, upload
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.types import NUMPY_TYPES, TensorType

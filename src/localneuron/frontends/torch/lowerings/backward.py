@@ -9,14 +9,7 @@ import torch
 from localneuron.frontends.torch.lowerings.convolution import Ints, convolution, per_dimension
 from localneuron.frontends.torch.lowerings.pointwise import pointwise
 from localneuron.frontends.torch.lowerings.reductions import average
-from localneuron.frontends.torch.lowerings.registry import (
-    aten,
-    decomposes,
-    lowers,
-    opmath,
-    upcast,
-    wrap_dims,
-)
+from localneuron.frontends.torch.lowerings.registry import aten, decomposes, lowers, opmath, upcast, wrap_dims
 from localneuron.graph import ops
 from localneuron.graph.attributes import ConvDims
 from localneuron.graph.ir import Node

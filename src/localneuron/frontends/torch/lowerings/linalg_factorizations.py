@@ -8,7 +8,7 @@ from torch import Tensor
 from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.tensor import read, wrap
 from localneuron.frontends.torch.lowerings.elementary import copysign, split_exponent, times_power_of_two
-from localneuron.frontends.torch.lowerings.linalg_common import (
+from localneuron.frontends.torch.lowerings.linalg_solve import (
     Types,
     along_rows,
     as_results,
