@@ -123,10 +123,6 @@ def by_name(op: Op, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
 
 
-def packet(op: Op) -> OpPacket:
-    return op.overloadpacket
-
-
 def find_op(name: str) -> Op:
     """Look an operator up by its qualified name, such as `aten::add.Tensor`."""
     namespace, _, rest = name.partition("::")

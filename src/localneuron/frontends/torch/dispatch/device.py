@@ -231,7 +231,7 @@ def _undecomposed_kernel(op: Op) -> Callable[..., Any]:
         tensors = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             return private.decompose(op, *args, **kwargs)  # Only the parts have derivatives.
-        if live.state.is_tracking and private.packet(op) is aten.ctc_loss:
+        if live.state.is_tracking and op.overloadpacket is aten.ctc_loss:
             return private.decompose(op, *args, **kwargs)  # One of them runs on the CPU.
         return record(op, *args, **kwargs)
 
