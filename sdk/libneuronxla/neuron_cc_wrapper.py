@@ -1,4 +1,4 @@
+from localneuron.cli.neuron_cc_wrapper import main
 from localneuron.frontends.libneuronxla import neuron_xla_compile, neuron_xla_wlo_compile
-from localneuron.frontends.libneuronxla import wrapper_main as main
 
 __all__ = ["main", "neuron_xla_compile", "neuron_xla_wlo_compile"]

@@ -99,3 +99,13 @@ def test_a_library_keeps_files_and_locks_in_the_cache(cache, tmp_path):
     for outside in tmp_path / "copy", f"{cache}/../copy", f"{cache}-other/file":
         with pytest.raises(ValueError, match="not a path inside"):
             files.remove(outside)
+
+
+def test_the_wrappers_main_compiles_a_file_through_the_cache(cache, lookups):
+    Path("graph.pb").write_bytes(hlo_of(lambda x: x @ x, X))
+    words = ["compile", "--framework=XLA", "graph.pb", "--target", "inf2", "--auto-cast", "none"]
+    for name in "first.neff", "second.neff":
+        assert libneuronxla.neuron_cc_wrapper.main([*words, "--output", name]) == 0
+        np.testing.assert_allclose(execute(Path(name).read_bytes(), X)[0], X @ X, rtol=1e-6)
+    assert [lookup.is_hit for lookup in lookups] == [False, True]
+    assert libneuronxla.neuron_cc_wrapper.main(["absent.pb", "--target=inf2"]) != 0

@@ -15,6 +15,7 @@ import pytest
 import libneuronxla
 from cache.jobs import TRAINING, entries, files_in, module, refused, triple
 from support import command, python
+from torch_neuronx.parallel_compile.neuron_parallel_compile import get_hlos_from_run_log
 
 
 def tool(*arguments, **variables):
@@ -55,6 +56,8 @@ def test_after_a_precompile_the_real_run_compiles_nothing(cache, tmp_path):
     trial = json.loads(re.search(r'(?m)^\{"losses.*', result.stdout)[0])
     assert trial == {"losses": [0, 0, 0], "hits": 0, "misses": [], "builds": 0, "is_trial": True}
     hlos = [str(entry / "model.hlo_module.pb") for entry in entries(Path("chosen").absolute())]
+    Path("trial.log").write_text(result.stdout)
+    assert sorted(get_hlos_from_run_log("trial.log")) == sorted(hlos)
     assert summary_in(result.stdout) == {
         "compilation_summary": {"true": 2},
         "compilation_report": {hlo: {"status": True, "retry": 0} for hlo in hlos},
@@ -247,3 +250,18 @@ def test_the_command_line(arguments, status, message):
 
 def test_workers_need_no_pytorch():
     python("import sys, localneuron.cli.neuron_parallel_compile.commands; assert 'torch' not in sys.modules")
+
+
+def test_a_trial_run_leaves_no_model_of_a_library_in_the_cache(cache):
+    """optimum-neuron keeps exported models there, and a later export would be given the zeros."""
+    script = f"""
+import pathlib, libneuronxla
+libneuronxla.neuron_xla_compile({module(2)!r}, [], "stablehlo")
+files = libneuronxla.create_compile_cache(libneuronxla.CacheUrl.get_cache_url())
+folder = files.get_cache_dir_with_cache_key("MODULE_0123abcd")
+files.upload_string_to_file(folder + "/config.json", "zeros")
+pathlib.Path(folder, "model.neuron").write_text("zeros")
+"""
+    result = tool("--command", "collect", sys.executable, "-c", script)
+    assert result.returncode == 0, result.stdout
+    assert counts()["todo"] == 1 and not list(cache.glob("*/MODULE_0123abcd"))

@@ -1,3 +1,3 @@
-from localneuron.cli.neuron_parallel_compile.cli import LOGGER, main
+from localneuron.cli.neuron_parallel_compile.cli import LOGGER, get_hlos_from_run_log, main
 
-__all__ = ["LOGGER", "main"]
+__all__ = ["LOGGER", "get_hlos_from_run_log", "main"]

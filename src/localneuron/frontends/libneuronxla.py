@@ -1,4 +1,4 @@
-"""The Python API of `libneuronxla`, through which libraries compile HLO and reach the cache."""
+"""The Python API of `libneuronxla`, through which libraries compile HLO."""
 
 import hashlib
 import os
@@ -108,10 +108,3 @@ def _read(module: bytes, input_format: str) -> Graph:
     except (mlir.UnreadableGraphError, reader.DynamicShapeError) as error:
         cause = f"module_bytes is no {input_format} module with fixed shapes ({error})"
         raise GraphError(IMPORT_FAILED, cause=cause) from None
-
-
-_WRAPPER = differences.NotBuilt("The `neuron_cc_wrapper` command")
-
-
-def wrapper_main() -> None:
-    raise _WRAPPER.error("neuron_cc_wrapper is not built", cause="graphs compile inside the process")

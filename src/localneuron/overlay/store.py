@@ -25,9 +25,11 @@ from localneuron import settings
 SHARED_MEMORY = "/dev/shm"
 IPC_OBJECT = re.compile(rf"{SHARED_MEMORY}/(sem\.[^/]+|[^/.]+)$")
 
-# These hold compiled code and no results, so zeros cannot get into them.
+# These hold compiled code and no results, so zeros cannot get into them. In the compile cache that is true
+# only of the graphs' entries: libraries keep whole models, with their weights, beside those.
 _CODE_CACHES = re.compile(
-    r"/(__pycache__|\.pytest_cache|torch_extensions|torchinductor_[^/]+|neuronxcc-[^/]+\+localneuron"
+    r"/(__pycache__|\.pytest_cache|torch_extensions|torchinductor_[^/]+"
+    r"|neuronxcc-[^/]+\+localneuron($|/MODULE_[^/]+\+[0-9a-f]{8})"
     r"|localneuron/executables|modules/(transformers|datasets)_modules)(/|$)"
 )
 _HUB_REPOSITORY = r"/(models|datasets|spaces)--[^/]+/"

@@ -19,6 +19,7 @@ CHANGING = (_io.open, posix.open, posix.remove, posix.unlink, *RENAMING)
 _PACKAGE = os.path.dirname(settings.__path__[0]) + os.sep
 # These only pass a call on. The last, beside the package, wraps `open` to show the driver's files.
 _PLUMBING = (
+    f"{_PACKAGE}compiler/cache/store.py",
     f"{_PACKAGE}files/",
     f"{_PACKAGE}overlay/",
     f"{os.path.dirname(_PACKAGE[:-1])}/_localneuron_machine",

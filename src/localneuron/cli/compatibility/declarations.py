@@ -22,6 +22,7 @@ AREAS = {
     "frontends/torch/xla/distributed/": "Distributed training",
     "device/collectives/": "Distributed training",
     "compiler/cache/": "The compile cache",
+    "cli/neuron_cc_wrapper": "The compile cache",
     "frontends/compile_cache": "The compile cache",
     "frontends/libneuronxla": "The compile cache",
     "frontends/cached": "The compile cache",

@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from localneuron.cli.command import run_command
 from localneuron.compiler import flags
@@ -16,6 +17,12 @@ LOGGER = logging.getLogger("NEURON_PARALLEL_COMPILE")  # For programs that wrap 
 _BOTH = "collect-and-compile"
 _WITH_SCRIPT = (_BOTH, "collect", "analyze")
 _WITHOUT_SCRIPT = ("compile", "scan", "scan-with-failed", "clean", "clear-locks", "clear-neffs")
+
+
+def get_hlos_from_run_log(trial_run_log: str | os.PathLike[str]) -> list[str]:
+    """List the graphs that a trial run collected, from its log. The command itself needs no log."""
+    text = Path(trial_run_log).read_text(errors="replace")
+    return list(dict.fromkeys(re.findall(r"Extracting graphs \((.+)\) for ahead-of-time", text)))
 
 
 def _count(text: str) -> int:
