@@ -24,7 +24,6 @@ class _ParallelConv2d(ParallelLayer):
     def __init__(
         self,
         split_dim: int,
-        splits_bias: bool,
         in_channels: int,
         out_channels: int,
         kernel_size: Pair,
@@ -56,7 +55,7 @@ class _ParallelConv2d(ParallelLayer):
         self._declare("weight", shape, split)
         self.register_parameter("bias", None)
         if bias:
-            self._declare("bias", (out_channels,), split if splits_bias else None)
+            self._declare("bias", (out_channels,), None if split_dim else split)
         self.initialize_weight_and_bias()
 
     def init_weight_cpu(self) -> None:
@@ -75,26 +74,33 @@ class _ParallelConv2d(ParallelLayer):
 
 
 class OutputChannelParallelConv2d(_ParallelConv2d):
-    """An `nn.Conv2d` that is sharded by output channels."""
+    """An `nn.Conv2d` that is sharded by output channels. So is its bias, even with `gather_output`."""
 
     def __init__(self, *args: Any, gather_output: bool = True, **kwargs: Any) -> None:
-        super().__init__(0, not gather_output, *args, **kwargs)
+        super().__init__(0, *args, **kwargs)
         self.gather_output = gather_output
 
     def forward(self, input: Tensor) -> Tensor:
         group = self.tensor_parallel_group
-        y = self._convolved(mappings.copy_to_tensor_model_parallel_region(input, group))
+        y = self._with_bias(self._convolved(mappings.copy_to_tensor_model_parallel_region(input, group)))
         if self.gather_output:
             y = mappings.gather_from_tensor_model_parallel_region_with_dim(y, -3, group)
             y = self.splits["weight"].unpadded(y, -3)
-        return self._with_bias(y)
+        return y
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Also take a whole bias, as the checkpoints of earlier versions hold."""
+        bias = state_dict.get(f"{prefix}bias")
+        if self.bias is not None and bias is not None and len(bias) == self.out_channels != len(self.bias):
+            state_dict[f"{prefix}bias"] = self.splits["bias"].cut(bias, self.tensor_parallel_group.rank())
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 class InputChannelParallelConv2d(_ParallelConv2d):
     """An `nn.Conv2d` that is sharded by input channels. The partial results are summed."""
 
     def __init__(self, *args: Any, input_is_parallel: bool = False, **kwargs: Any) -> None:
-        super().__init__(1, False, *args, **kwargs)
+        super().__init__(1, *args, **kwargs)
         self.input_is_parallel = input_is_parallel
 
     def forward(self, input: Tensor) -> Tensor:
