@@ -210,14 +210,15 @@ def whole_gradients(parallel, plain):
 def mixed_token_by_token(x, router, up, down, capacity):
     shares, chosen = (x @ router.T).softmax(-1).topk(2)
     rows, taken = [], [0] * 4
-    for token, its_shares, its_experts in zip(x, shares / shares.sum(1, True), chosen.tolist(), strict=True):
+    for token, its_shares, its_experts in zip(x, shares, chosen.tolist(), strict=True):
         rows.append(0 * token)
-        for share, expert in zip(its_shares, its_experts, strict=True):
+        for expert in its_experts:
             taken[expert] += 1
+        kept = [pair for pair in zip(its_shares, its_experts, strict=True) if taken[pair[1]] <= capacity]
+        total = sum(share for share, _ in kept)  # NxD normalizes after it has dropped tokens.
+        for share, expert in kept:
             gate, value = (token @ up[expert]).chunk(2)
-            rows[-1] = rows[-1] + share * (functional.silu(gate) * value) @ down[expert] * (
-                taken[expert] <= capacity
-            )
+            rows[-1] = rows[-1] + share / total * (functional.silu(gate) * value) @ down[expert]
     return torch.stack(rows)
 
 
@@ -270,6 +271,8 @@ def convolutions(folder):
         OutputChannelParallelConv2d(2, 2, 1),
         InputChannelParallelConv2d(2, 3, 1),
     )
+    assert parallel[2].bias.shape == (1,)  # As in NxD's checkpoints, although the layer gathers.
+    parallel.load_state_dict(parallel.state_dict() | {"2.bias": plain[2].bias})
     parallel_layers.move_model_to_device(parallel, get_device())
     x = torch.randn(2, 2, 5, 5)
     expected, result = plain(x), parallel(x.to(get_device()))

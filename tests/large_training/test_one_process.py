@@ -281,6 +281,32 @@ def test_each_replica_may_save_its_own_state(alone, tmp_path):
     assert nxd.parallel_layers.load(tmp_path, master_dp_only=False) == {"step": 3}
 
 
+def test_a_checkpoint_in_parts_describes_its_tensors_as_nxd_needs(alone, tmp_path):
+    nxd.save_checkpoint(str(tmp_path), "one", nn.Linear(3, 2, bias=False), use_xser=True)
+    described = torch.load(tmp_path / "one/model/dp_rank_00_tp_rank_00_pp_rank_00.pt.info.pt")
+    assert described == {0: {"dtype": torch.float32, "shape": (2, 3), "expert_model_parallel": False}}
+
+
+def test_zero_one_warns_that_the_device_clips_at_one(alone, recwarn):
+    config = nxd.neuronx_distributed_config(optimizer_config={"zero_one_enabled": True, "max_grad_norm": 0.5})
+    model = nn.Linear(3, 2)
+    optimizer = nxd.initialize_parallel_optimizer(
+        config, torch.optim.SGD, model.parameters(), lr=1, max_norm=2
+    )
+    assert optimizer.max_norm == 2 and not recwarn
+    with pytest.warns(UserWarning, match="clipped at 1 and not at 0.5"):
+        nxd.initialize_parallel_optimizer(config, torch.optim.SGD, model.parameters(), lr=1)
+
+
+def test_a_narrow_column_layer_warns_that_the_device_does_not_sum_its_gradient(recwarn):
+    x = torch.ones(2, 4, dtype=torch.bfloat16, requires_grad=True)
+    with recording_as(0, 2):
+        ColumnParallelLinear(4, 4, gather_output=False, dtype=x.dtype, reduce_dtype=x.dtype)(x)
+        assert not recwarn
+        with pytest.warns(UserWarning, match="only one rank's gradient"):
+            ColumnParallelLinear(4, 4, gather_output=False, dtype=x.dtype)(x)
+
+
 def test_routers_and_their_loss_balance_the_experts():
     torch.manual_seed(0)
     router, x = moe.RouterSinkhorn(4, 1, 4), torch.randn(400, 4) * 3 + torch.tensor([9.0, 0, 0, 0])

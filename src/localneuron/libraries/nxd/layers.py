@@ -33,6 +33,13 @@ _PADDED_IN_TRAINING = differences.Refusal(
     "real library",
     fix="Call model.eval() for inference. For training, make the size a multiple of the degree.",
 )
+_UNSUMMED_GRADIENT = differences.DeviceFault(
+    "Without sequence parallelism, `ColumnParallelLinear` does not sum its input's gradient over the ranks "
+    "if "
+    "`reduce_dtype` is not the layer's own type. Here it does.",
+    "real library",
+    fix="Pass the layer's own type as reduce_dtype.",
+)
 _TILED = differences.IgnoredOption("`tile_cc` of NxD's layers", "A collective is predicted as one transfer.")
 _UNBUILT = differences.NotBuilt("`max_norm`, `scale_grad_by_freq` and `sparse` of `ParallelEmbedding`")
 differences.Matched("A layer's size must divide by the degree, unless it is padded.", "manual")
@@ -223,10 +230,19 @@ class ColumnParallelLinear(_SingleLinear):
     def forward(self, input: Tensor) -> Any:
         self._check_padding()
         (y,) = self._columns(input, self.weight)
+        if input.requires_grad and y.requires_grad and self.reduce_dtype not in (None, y.dtype):
+            self._report_unsummed_gradient(y.dtype)
         if self.gather_output:
             y = mappings.gather_from_tensor_model_parallel_region(y, self.tensor_model_parallel_group)
             y = self.splits["weight"].unpadded(y, y.dim() - 1)
         return self._with_bias(y)
+
+    def _report_unsummed_gradient(self, dtype: torch.dtype) -> None:
+        if self.tensor_model_parallel_group.size() > 1 and not self.sequence_parallel_enabled:
+            _UNSUMMED_GRADIENT.report(
+                "On the device, the layers before this ColumnParallelLinear get only one rank's gradient",
+                cause=f"NxD sums a {self.reduce_dtype} copy of the {dtype} gradient, and then drops the copy",
+            )
 
 
 class RowParallelLinear(_SingleLinear):

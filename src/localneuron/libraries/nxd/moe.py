@@ -149,8 +149,8 @@ _BLOCKWISE = differences.IgnoredOption(
 _UNBUILT = differences.NotBuilt(
     "Token shuffling in `MoE`; biases and `early_expert_affinity_modulation` in `ExpertMLPs`"
 )
-differences.Matched("An expert at its capacity keeps the first tokens.", "inferred")
-differences.Matched("The weights of `ExpertMLPs` are stacked as [experts, inputs, outputs].", "inferred")
+differences.Matched("An expert at its capacity keeps the first tokens.", "real library")
+differences.Matched("The weights of `ExpertMLPs` are stacked as [experts, inputs, outputs].", "real library")
 
 
 class _StackedLinear(ParallelLayer):
@@ -271,6 +271,8 @@ class ExpertMLPs(nn.Module):
         if self.capacity_factor and not is_generating:
             capacity = math.ceil(expert_index.numel() * self.capacity_factor / self.num_experts)
             if capacity < len(x):
+                if self.normalize_top_k_affinities:  # Again, over the experts that have room for the token.
+                    gates = functional.normalize(gates * (is_chosen.float().cumsum(0) <= capacity), 1, 1)
                 return run_with_capacity(self._run_experts, x, gates.T, is_chosen.T, capacity)
         return (self._run_experts(x.expand(self.num_experts, -1, -1)) * gates.T[..., None]).sum(0)
 

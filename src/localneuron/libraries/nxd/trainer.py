@@ -17,9 +17,16 @@ from localneuron.libraries.nxd.pipeline.model import NxDPPModel
 
 Config = dict[str, Any]
 
+UNLIMITED_NORM = 1e30  # As `max_grad_norm`, it measures the gradients and leaves them alone.
+
 _DEGREE_MISMATCH = differences.PossibleRefusal(
     "NxD keeps a parallel state that exists, and may fail later if the config's degrees are others.",
     "real library",
+)
+_ZERO_CLIPS_AT_ONE = differences.DeviceFault(
+    "With ZeRO-1, NxD ignores the config's `max_grad_norm`, and clips at 1. Here it applies.",
+    "real library",
+    fix="Pass max_norm to initialize_parallel_optimizer too.",
 )
 differences.Harmless(
     "All ranks move their weights to the device at once, whatever `sequential_move_factor` says. "
@@ -245,12 +252,18 @@ def initialize_parallel_optimizer(
     for group in groups:  # A frozen weight needs no master copy.
         group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
     narrow = next((parameter.dtype for group in groups for parameter in group["params"]), None)
+    limit = config["max_grad_norm"]
+    if config["grad_clipping"] and limit not in (1, UNLIMITED_NORM) and "max_norm" not in defaults:
+        _ZERO_CLIPS_AT_ONE.report(
+            f"On the device, gradients are clipped at 1 and not at {limit}",
+            cause="NxD does not pass max_grad_norm on to its ZeRO-1 optimizer",
+        )
     inner = optimizers.NeuronZero1Optimizer(
         groups,
         optimizer_class,
         optimizer_dtype=optimizers.full_precision() if precision["use_master_weights"] else narrow,
         grad_clipping=config["grad_clipping"],
-        max_norm=config["max_grad_norm"],
+        max_norm=defaults.pop("max_norm", limit),
         use_grad_acc_hook=precision["use_fp32_grad_acc"],
         higher_cc_precision=precision["use_fp32_grad_acc"],
         save_master_weights=precision["use_master_weights_in_ckpt"],

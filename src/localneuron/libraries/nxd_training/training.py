@@ -55,7 +55,7 @@ def _nxd_config(plan: Plan) -> dict[str, Any]:
         optimizer_config={
             "zero_one_enabled": is_sharded,
             "grad_clipping": bool(config.trainer.gradient_clip_val) or config.exp_manager.log_gradient_norm,
-            "max_grad_norm": config.trainer.gradient_clip_val or 1e30,
+            "max_grad_norm": config.trainer.gradient_clip_val or trainer.UNLIMITED_NORM,
         },
         # The decoder always recomputes its attention scores, which is what "selective" asks for.
         activation_checkpoint_config=Block

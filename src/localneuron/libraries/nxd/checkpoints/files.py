@@ -53,14 +53,19 @@ def write(value: Any, path: Path, in_parts: bool = False) -> None:
         value = nested.replace(value, torch.is_tensor, _zero_stride_zeros)
     folder = make_folder(saving.tensors_folder(path) if in_parts else path.parent)
 
+    described: dict[int, dict[str, Any]] = {}
+
     def store(tensors: list[torch.Tensor]) -> list[saving.TensorReference]:
         for index, tensor in enumerate(tensors):
+            described[index] = {"dtype": tensor.dtype, "shape": tensor.shape, "expert_model_parallel": False}
             saving.save(_compact([tensor])[0], saving.tensor_file(folder, index), master_only=False)
         return list(map(saving.TensorReference, range(len(tensors))))
 
     saving.save(
         nested.replace(value, torch.is_tensor, store if in_parts else _compact), path, master_only=False
     )
+    if in_parts and _NAME.fullmatch(path.name):  # NxD's own `load_checkpoint` fails without this file.
+        saving.save(described, f"{path}.info.pt", master_only=False)
 
 
 def link(source: Path, target: Path) -> None:
