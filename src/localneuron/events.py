@@ -126,7 +126,7 @@ class Usage(NamedTuple):
 
 
 class Demand(NamedTuple):
-    """A core was asked for more memory than it has."""
+    """A core was asked for more memory than it has, or will be asked for this much by a compiled model."""
 
     nbytes: int  # In all.
 

@@ -230,7 +230,7 @@ def experts(folder):
         state.initialize_model_parallel(degree)
         torch.manual_seed(0)
         mlps = moe.ExpertMLPs(4, 2, 3, 6, "silu", True, factor, normalize_top_k_affinities=True)
-        return moe.MoE(moe.RouterTopK(4, 2, 3, is_split), mlps, is_split, return_router_logits=True)
+        return moe.MoE(moe.RouterTopK(4, 2, 3, is_split), mlps, None, is_split, return_router_logits=True)
 
     for is_split, factor, capacity in ((False, None, 8), (True, 0.75, 3)):
         weights, layer = list(made(1, False, factor).parameters()), made(2, is_split, factor)

@@ -4,6 +4,7 @@ Each argument is a case, `family:degree:batch:sampler`, whose sampler is `device
 left in the folder `<family>`, and the exported model in `<family>-neuron`.
 """
 
+import logging
 import sys
 
 import tokenizers
@@ -79,6 +80,7 @@ def check_pipeline(model, reference, family):
 
 
 def check(case):
+    logging.disable(logging.WARNING)
     family, degree, batch, sampler = case.split(":")
     reference = save_checkpoint(family)
     model, prompts = export(family, int(degree), int(batch), sampler == "device"), PROMPTS[: int(batch)]

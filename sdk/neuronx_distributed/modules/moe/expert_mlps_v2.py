@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.unbuilt import ExpertMLPsV2
+from localneuron.libraries.nxd.experts import ExpertMLPsV2
 
 __all__ = ["ExpertMLPsV2"]

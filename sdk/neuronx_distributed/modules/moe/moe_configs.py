@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.unbuilt import RoutedExpertsMLPOpsConfig
+from localneuron.libraries.nxd.experts import RoutedExpertsMLPOpsConfig
 
 __all__ = ["RoutedExpertsMLPOpsConfig"]

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.unbuilt import SharedExperts
+from localneuron.libraries.nxd.experts import SharedExperts
 
 __all__ = ["SharedExperts"]

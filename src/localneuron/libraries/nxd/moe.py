@@ -138,7 +138,8 @@ def load_balancing_loss_func(router_logits: Tensor, num_experts: int, top_k: int
 
 
 _TUNING = """
-    always_augment_inputs_for_blockwise_matmul block_sharding_strategy blockwise_nki_autograd_cls
+    always_augment_inputs_for_blockwise_matmul block_sharding_strategy blockwise_matmul_config
+    blockwise_nki_autograd_cls
     enable_spmd_rank optimized_block_to_token_mapping parallelize_token_to_block_mapping skip_dma_token
     skip_dma_weight use_block_parallel use_torch_block_wise
 """.split()
@@ -147,10 +148,19 @@ _BLOCKWISE = differences.IgnoredOption(
     "Without a capacity, every expert computes every token.",
 )
 _UNBUILT = differences.NotBuilt(
-    "Token shuffling in `MoE`; biases and `early_expert_affinity_modulation` in `ExpertMLPs`"
+    "Token shuffling in `MoE`; in `ExpertMLPs`, biases, and `early_expert_affinity_modulation` with a "
+    "`top_k` "
+    "above 1 or a `capacity_factor`"
 )
 differences.Matched("An expert at its capacity keeps the first tokens.", "real library")
 differences.Matched("The weights of `ExpertMLPs` are stacked as [experts, inputs, outputs].", "real library")
+
+
+def activation(name: str) -> Callable[[Tensor], Tensor]:
+    if name not in ACTIVATIONS:
+        cause = f"experts take one of {', '.join(ACTIVATIONS)}"
+        raise _UNBUILT.error(f"Experts with the activation {name!r} are not built", cause=cause)
+    return ACTIVATIONS[name]
 
 
 class _StackedLinear(ParallelLayer):
@@ -212,17 +222,16 @@ class ExpertMLPs(nn.Module):
         tensor_model_parallel_group: Any = None,
         *,
         logical_nc_config: int | None = None,
+        early_expert_affinity_modulation: bool = False,
         **others: Any,
     ) -> None:
         super().__init__()
         tuning = {name: others.pop(name) for name in _TUNING if name in others}
         options.note_set(_BLOCKWISE, block_size=block_size, logical_nc_config=logical_nc_config, **tuning)
-        options.refuse_set(_UNBUILT, "ExpertMLPs", **others)
+        self.scales_inputs = early_expert_affinity_modulation
+        others["early_expert_affinity_modulation"] = self.scales_inputs and (top_k > 1 or capacity_factor)
+        options.refuse_set(_UNBUILT, "ExpertMLPs", return_bias=return_bias, **others)
         check_top_k(top_k, num_experts)
-        if return_bias or hidden_act not in ACTIVATIONS:
-            raise _UNBUILT.error(
-                "These experts are not built", cause=f"they have no bias, and one of {', '.join(ACTIVATIONS)}"
-            )
         if normalize_top_k_affinities and top_k == 1:
             raise DeviceValueError(
                 "top_k must be greater than 1 for normalizing top-k expert affinities",
@@ -231,7 +240,7 @@ class ExpertMLPs(nn.Module):
         if capacity_factor is not None and not capacity_factor > 0:
             raise DeviceValueError(f"Invalid capacity_factor: {capacity_factor}", cause="it must be above 0")
         self.num_experts, self.top_k, self.hidden_size = num_experts, top_k, hidden_size
-        self.glu_mlp, self.capacity_factor, self.act_fn = glu_mlp, capacity_factor, ACTIVATIONS[hidden_act]
+        self.glu_mlp, self.capacity_factor, self.act_fn = glu_mlp, capacity_factor, activation(hidden_act)
         self.normalize_top_k_affinities = normalize_top_k_affinities
         self.tensor_parallel_group = group = tensor_group(tensor_model_parallel_group)
         parts, place = 2 if glu_mlp else 1, (group, dtype, device)
@@ -264,6 +273,8 @@ class ExpertMLPs(nn.Module):
             mappings.copy_to_tensor_model_parallel_region(each, self.tensor_parallel_group)
             for each in (hidden_states, gates)
         )
+        if self.scales_inputs:  # The token's one affinity scales its expert's input, instead of the output.
+            x, gates = x * gates.sum(1, True), is_chosen.to(gates.dtype)
         is_generating = not self.training and seq_len == 1
         if is_generating and expert_index.numel() < self.num_experts:  # Load only the chosen experts.
             results = self._run_experts(x.repeat_interleave(self.top_k, 0)[:, None], expert_index.flatten())
@@ -282,6 +293,7 @@ class MoE(nn.Module):
         self,
         router: RouterBase,
         expert_mlps: ExpertMLPs,
+        shared_experts: nn.Module | None = None,
         sequence_parallel_enabled: bool = False,
         sequence_dimension: int | None = None,
         return_router_logits: bool = False,
@@ -303,7 +315,7 @@ class MoE(nn.Module):
             )
         if token_shuffle_group_size != 1:
             raise _UNBUILT.error("Token shuffling is not built", cause="token_shuffle_group_size is not 1")
-        self.router, self.expert_mlps = router, expert_mlps
+        self.router, self.expert_mlps, self.shared_experts = router, expert_mlps, shared_experts
         self.sequence_parallel_enabled = sequence_parallel_enabled
         self.sequence_dimension = sequence_dimension
         self.return_router_logits, self.return_expert_index = return_router_logits, return_expert_index
@@ -323,6 +335,14 @@ class MoE(nn.Module):
         routed = hidden_states if self.router.sequence_parallel_enabled else whole
         logits, affinities, chosen = self.router(routed)
         term = self.expert_mlps(whole.flatten(0, -2), affinities, chosen, whole.shape[dim]).view(whole.shape)
+        if self.shared_experts:
+            if self.training:
+                raise Refusal(
+                    "Shared + Routed experts are not yet supported in MoE module for training",
+                    cause="NxD has shared experts only for inference",
+                    fix="Call eval() on the model.",
+                )
+            term = term + self.shared_experts(whole)
         if self.sequence_parallel_enabled:
             result = mappings.reduce_scatter_to_sequence_parallel_region(term, dim, group)
         else:

@@ -17,12 +17,6 @@ NxDTracer = unbuilt_class("NxDTracer", _TRACER)
 analyze_shared_weights_across_stages = unbuilt("analyze_shared_weights_across_stages", _TRACER)
 trace_model = unbuilt("trace_model", _TRACER)
 
-differences.NotBuilt("NxD's `ExpertMLPsV2` and `SharedExperts`")
-
-ExpertMLPsV2 = unbuilt_class("ExpertMLPsV2", "only ExpertMLPs is")
-RoutedExpertsMLPOpsConfig = unbuilt_class("RoutedExpertsMLPOpsConfig", "only ExpertMLPs is")
-SharedExperts = unbuilt_class("SharedExperts", "only ExpertMLPs is")
-
 differences.NotBuilt("NxD's groups for shared KV heads and for a draft model")
 
 get_kv_shared_group = unbuilt("get_kv_shared_group", "flash decoding is not built")

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from localneuron import differences, files, overlay
+from localneuron import differences, events, files, overlay
 from localneuron.compiler import flags
 from localneuron.device import span
 from localneuron.errors import InputError, warn
@@ -27,6 +26,8 @@ from localneuron.libraries.nxd.sharding import run_preshard_hooks, splits_of
 from localneuron.libraries.sharded import checkpoints
 from localneuron.libraries.sharded.file import SavableModel
 from localneuron.libraries.sharded.model import Bucket, ShardedModel
+from localneuron.libraries.sharded.zeros import UntouchedZeros, untouched_like
+from localneuron.simulations import current_events
 
 DEFAULT_FLAGS = ("--auto-cast=none",)
 _NAMED = 5
@@ -190,7 +191,7 @@ class ModelBuilder:
         instance: BaseModelInstance, bucket: int = 0
     ) -> tuple[nn.Module, Mapping[Tensor, int]]:
         if instance.module is None:
-            with init_on_device(torch.device("meta")):
+            with init_on_device(torch.device("meta")), UntouchedZeros():
                 instance.load_module()
         module, aliases = instance.get(bucket)
         return module.eval(), aliases or {}
@@ -202,6 +203,8 @@ class ModelBuilder:
         with recording_as(0, self.tp_degree), sharing_one_graph():
             buckets = [self._bucket(each, n) for each in self._entries for n in range(len(each.examples))]
         model = SavableModel(self.tp_degree, buckets)
+        # The graphs are loaded together, so one that is only exported needs more than any one of them.
+        current_events().record(events.Demand(sum(model.predicted_bytes().values())))
         if initialize_model_weights:
             model.load_weights(self.shard_checkpoint, copy=True)
         return model
@@ -222,7 +225,7 @@ class ModelBuilder:
         """
         if dry_run.is_active():
             overlay.note_zeros()
-            zeros = {name: _zeros_like(x) for _, wanted in self._weights() for name, x in wanted.items()}
+            zeros = {name: untouched_like(x) for _, wanted in self._weights() for name, x in wanted.items()}
             return [dict(zeros) for _ in range(self.tp_degree)]
         state = self.checkpoint_loader()
         shards: list[State] = [{} for _ in range(self.tp_degree)]
@@ -275,12 +278,6 @@ class ModelBuilder:
         # GPT-2 and similar models store their 4-dimensional causal mask as a "bias".
         weights = {name for name, x in state.items() if isinstance(x, Tensor) and x.dim() < 4}
         return {name for name in weights if name.endswith((".weight", ".bias"))} - module.state_dict().keys()
-
-
-def _zeros_like(tensor: Tensor) -> Tensor:
-    """Make zeros that take no memory until they are written. NumPy's do not, unlike PyTorch's."""
-    raw = torch.from_numpy(np.zeros(max(tensor.numel(), 1) * tensor.itemsize, np.uint8))
-    return raw.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
 
 
 def _check_fit(name: str, given: Tensor, own: Tensor, shape: list[int]) -> None:
