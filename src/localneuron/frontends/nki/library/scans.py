@@ -23,7 +23,7 @@ def cumsum(x: Tensor, y: Tensor, axis: int = -1) -> None:
         )
     x, y = (each.reshape(-1, each.shape[-1]) for each in (x, y))
     for rows in spans(len(x), tile_size.pmax):
-        total = 0
+        total: Tensor | float = 0
         for columns in spans(x.shape[1], _COLUMNS):
             tile = movement.load(x[rows, columns])
             ones = creation.full(tile.shape, 1, np.float32)

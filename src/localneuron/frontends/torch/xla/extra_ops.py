@@ -32,10 +32,9 @@ def _concatenate(*tensors: Tensor, dim: int = 0) -> Tensor:
     return torch.cat(tensors, dim)
 
 
-Argmax, Argmin, RmsNorm, TopK = map(_Operator, (torch.argmax, torch.argmin, _rms_norm, _topk))
-ConcatenateOp, Gelu, SiLU, Softmax = map(
-    _Operator, (_concatenate, functional.gelu, functional.silu, torch.softmax)
-)
+Argmax, Argmin, TopK = _Operator(torch.argmax), _Operator(torch.argmin), _Operator(_topk)
+Gelu, SiLU, Softmax = _Operator(functional.gelu), _Operator(functional.silu), _Operator(torch.softmax)
+ConcatenateOp, RmsNorm = _Operator(_concatenate), _Operator(_rms_norm)
 
 
 def set_unload_prior_neuron_models_mode(mode: bool) -> None:
