@@ -85,7 +85,7 @@ def loop(x):
         return pair.Tuple(s32.Add(count, number(s32, 1)), x.Add(value, value))
 
     state = pair.While(pair.Tuple(number(s32, 0), x), condition=condition, body=body)
-    return x.GetTupleElement(state, tuple_index=1)
+    return state.get_tuple_element(1)
 
 
 def pooled_back(x):

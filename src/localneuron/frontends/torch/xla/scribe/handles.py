@@ -124,6 +124,11 @@ class Shape:
         builder.parameters[parameter_number] = _parameter(self.type)
         return Shape(self.scribe, self.type, builder.parameters[parameter_number], builder)
 
+    def get_tuple_element(self, index: int) -> "Shape":
+        if isinstance(self.type, TensorType):
+            raise invalid("GetTupleElement", f"{self!r} is no tuple")
+        return Shape(self.scribe, self.type[index]).GetTupleElement(self, tuple_index=index)
+
     def _instruction(self, name: str, *operands: "Shape", **options: Any) -> "Shape":
         scribe = self.scribe
         values = tuple(scribe.value_of(name, operand) for operand in operands)
