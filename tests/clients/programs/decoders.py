@@ -26,7 +26,7 @@ OWN_SETTINGS = {
         "moe_intermediate_size": 16,
         "norm_topk_prob": True,
     },
-    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 48, "no_rope_layer_interval": 2},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 48},
 }
 PROMPTS = [[5, 17, 54, 3, 99], [200, 31, 7], [9, 300, 41, 8]]
 

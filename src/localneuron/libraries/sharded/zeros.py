@@ -25,7 +25,7 @@ class UntouchedZeros(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         named = {name: value for name, value in (kwargs or {}).items() if value is not None}
-        if func is torch.zeros and named.keys() <= {"size", "dtype", "device"}:
-            if torch.device(named.get("device", torch.get_default_device())).type == "cpu":
-                return untouched_like(torch.empty(*args, **named | {"device": "meta"}))
+        is_plain = func is torch.zeros and named.keys() <= {"size", "dtype", "device"}
+        if is_plain and torch.device(named.get("device", torch.get_default_device())).type == "cpu":
+            return untouched_like(torch.empty(*args, **named | {"device": "meta"}))
         return func(*args, **kwargs or {})
