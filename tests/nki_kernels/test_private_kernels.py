@@ -67,6 +67,25 @@ def test_the_mlp_and_qkv_kernels():
         written(mlp_isa_kernel, x.shape, x, gains, gate, up, down)
 
 
+class Transposed(torch.nn.Module):
+    """Holds its weight as (inputs, outputs), as the kernels take it. It is square, so no shape would tell."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(4, 4))
+        self.weight.get_tensor_from_state_dict = lambda prefix, state: state[f"{prefix}weight"].T
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+def test_a_weight_may_fetch_itself_from_the_checkpoint():
+    x, weight = torch.randn(2, 4, 4)
+    builder = ModelBuilder(None, 1, lambda: {"0.weight": weight})
+    instance = BaseModelInstance(lambda: torch.nn.Sequential(Transposed()), {})
+    torch.testing.assert_close(builder.add("main", instance, [(x,)]).trace()(x), F.linear(x, weight))
+
+
 @nki.jit
 def projection(x, weight, goes_on=False):
     shape = 1, x.shape[2], weight.shape[1]

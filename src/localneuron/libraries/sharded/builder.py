@@ -260,6 +260,9 @@ class ModelBuilder:
         for name, part in module.named_modules():
             if isinstance(part, SPMDRank):
                 state.setdefault(f"{name}.rank", torch.arange(part.world_size, dtype=torch.int32))
+        for name, own in wanted.items():
+            if fetch := getattr(own, "get_tensor_from_state_dict", None):  # As for a transposed weight.
+                state[name] = fetch(name.removesuffix(name.rpartition(".")[2]), state)
         missing = [name for name, x in wanted.items() if name not in state and x.is_meta]
         if missing:
             unused_keys = [name for name in state if name not in wanted]
