@@ -33,7 +33,6 @@ def on_cpu(folder, cls=NeuronLlamaForCausalLM, **keywords):
         {"quantized_mlp_kernel_enabled": True, "mlp_kernel_enabled": True},
         {"activation_quantization_type": "dynamic"},
         {"token_tree_config": {"0": ["1"]}},
-        {"chunked_prefill_config": {"max_num_seqs": 2}},
         {"disable_normalize_top_k_affinities": True},
         {"glu_mlp": False},
     ],

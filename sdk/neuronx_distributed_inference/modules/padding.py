@@ -1,3 +1,3 @@
-from localneuron.libraries.nxdi.unbuilt import pad_tensor
+from localneuron.libraries.nxdi.helpers import pad_tensor, unpad_tensor
 
-__all__ = ["pad_tensor"]
+__all__ = ["pad_tensor", "unpad_tensor"]

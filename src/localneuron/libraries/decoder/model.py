@@ -92,7 +92,8 @@ class Stack(nn.Module):
             self.lm_head.weight = self.embed_tokens.weight
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        x = self.embed_tokens(ids)
+        """Embed the tokens at their positions. Floating-point `ids` are the tokens' embeddings already."""
+        x = ids if ids.is_floating_point() else self.embed_tokens(ids)
         if hasattr(self, "embed_positions"):
             if self.layout.sequence_parallel:
                 positions = self.embed_tokens.tensor_model_parallel_group.local_shard(positions, SEQUENCE)

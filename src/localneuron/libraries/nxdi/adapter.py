@@ -20,6 +20,7 @@ _FOR_THE_MODEL = "sampling_params", "adapter_ids", "seq_ids", "block_table", "co
 _DEFAULT_NEW_TOKENS = 20
 
 _OFFSETS = differences.NotBuilt("`input_start_offsets` of `HuggingFaceGenerationAdapter`")
+_DRAFTS = differences.NotBuilt("Speculation from `inputs_embeds` in `HuggingFaceGenerationAdapter`")
 differences.Harmless("`generate` runs in one process, and so needs no `synced_gpus`.")
 
 
@@ -98,6 +99,7 @@ class HuggingFaceGenerationAdapter(nn.Module):
         stopping_criteria: Sequence[Any] | None = None,
         *,
         input_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         attention_mask: Tensor | None = None,
         assistant_model: Any = None,
         streamer: Any = None,
@@ -106,22 +108,33 @@ class HuggingFaceGenerationAdapter(nn.Module):
         tokenizer: Any = None,
         **keywords: Any,
     ) -> Any:
-        """Return the prompts as they were given, each followed by its new tokens."""
+        """Return the prompts as they were given, each followed by its new tokens. Embeddings are left out."""
         keywords.pop("token_type_ids", None)
         config = self._resolve_config(generation_config, keywords)
-        ids = checked_prompts(input_ids if inputs is None else inputs)
-        ends = generation.end_tokens(config)
+        given, ends = input_ids if inputs is None else inputs, generation.end_tokens(config)
+        if inputs_embeds is not None:
+            is_speculating = assistant_model is not None or config.prompt_lookup_num_tokens
+            options.refuse_set(_DRAFTS, "generate with inputs_embeds", speculation=bool(is_speculating))
+            if given is None:
+                given = torch.zeros(len(inputs_embeds), 0, dtype=torch.long)
+            if attention_mask is None:
+                attention_mask = torch.ones(inputs_embeds.shape[:2], dtype=torch.long)
+        ids = checked_prompts(given)
         if attention_mask is None:
             is_padded = config.pad_token_id is not None and config.pad_token_id not in ends
             attention_mask = ids != config.pad_token_id if is_padded else torch.ones_like(ids)
-        ids, mask = (x.repeat_interleave(config.num_return_sequences or 1, 0) for x in (ids, attention_mask))
-        longest = _longest(config, ids.shape[1], self.neuron_config.max_length)
+        ids, prompts, mask = (
+            x.repeat_interleave(config.num_return_sequences or 1, 0)
+            for x in (ids, ids if inputs_embeds is None else inputs_embeds, attention_mask)
+        )
+        left_out = prompts.shape[1] - ids.shape[1]
+        longest = _longest(config, prompts.shape[1], self.neuron_config.max_length) - left_out
         processors = list(generation.constraints(config, ids, longest, prefix_allowed_tokens_fn))
         processors += logits_processor or ()
         criteria = [*generation.stopping(config, tokenizer), *(stopping_criteria or ())]
         self.neuron_model.reset()
         steps = self._token_outputs(
-            config, ids, mask, {k: v for k, v in keywords.items() if v is not None}, assistant_model
+            config, prompts, mask, {k: v for k, v in keywords.items() if v is not None}, assistant_model
         )
         step, shortest = next(steps), generation.shortest_length(config, ids.shape[1])
         if step.tokens is not None and len(processors) > bool(shortest):

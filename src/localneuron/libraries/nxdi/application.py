@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,26 @@ _STALE_SHARDS = differences.DeviceFault(
 )
 
 
+@dataclass(frozen=True)
+class KeyedGraphs:
+    """The graphs that have one key, of a model whose weights and state all keys share."""
+
+    traced: ShardedModel
+    key: str
+
+    @property
+    def nxd_model(self) -> "KeyedGraphs":
+        return self
+
+    @property
+    def state(self) -> list[State]:
+        """Views of each rank's KV cache. They stay valid, since the graphs update it in place."""
+        return [self.traced.state_of(rank) for rank in range(self.traced.degree)]
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        return self.traced(*inputs, key=self.key)
+
+
 class NeuronApplicationBase(nn.Module):
     """A set of compiled models. A subclass adds `ModelWrapper`s to `models`, and defines `forward`."""
 
@@ -64,6 +85,7 @@ class NeuronApplicationBase(nn.Module):
         self.models: list[ModelWrapper] = []
         self.traced_model: Any = None
         self.is_compiled = self.is_loaded_to_neuron = False
+        self._loaded_from: FilePath = ""
 
     @classmethod
     def get_config_cls(cls) -> type[InferenceConfig]:
@@ -175,6 +197,8 @@ class NeuronApplicationBase(nn.Module):
         skip_warmup: bool = False,
     ) -> None:
         traced = file.load(Path(compiled_model_path, COMPILED_MODEL_FILE_NAME))
+        for model in self.models:
+            model.takes_embeddings = False
         self.attach(traced, compiled_model_path)
         self.load_weights(compiled_model_path, start_rank_id, local_ranks_size)
 
@@ -195,7 +219,7 @@ class NeuronApplicationBase(nn.Module):
             self.traced_model.unload()
         self.traced_model, self.is_loaded_to_neuron = traced, False
         for model in self.models:
-            model.model = partial(traced, key=model.tag)
+            model.model = KeyedGraphs(traced, model.tag)
 
     def load_weights(
         self,
@@ -211,7 +235,25 @@ class NeuronApplicationBase(nn.Module):
         self.traced_model.load_weights(
             saved if is_presharded else lambda: self.get_builder().shard_checkpoint()
         )
-        self.is_loaded_to_neuron = True
+        self.is_loaded_to_neuron, self._loaded_from = True, compiled_model_path
+
+    def add_embedding_graphs(self) -> None:
+        """Give the loaded model graphs that take embeddings for ids. The KV cache keeps its contents."""
+        for model in self.models:
+            model.takes_embeddings = True
+        try:
+            traced = self.get_builder().trace(initialize_model_weights=False)
+        except BaseException:
+            for model in self.models:
+                model.takes_embeddings = False
+            raise
+        kept = [{name: x.clone() for name, x in own.items()} for own in self.models[0].model.state]
+        traced.listeners = self.traced_model.listeners
+        self.attach(traced, self._loaded_from)
+        self.load_weights(self._loaded_from)
+        for own, earlier in zip(self.models[0].model.state, kept, strict=True):
+            for name, x in own.items():
+                x.copy_(earlier[name])
 
     def to_cpu(self) -> None:
         """Run the models in eager PyTorch, with none of the device's rules."""

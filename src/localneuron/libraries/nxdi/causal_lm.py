@@ -11,19 +11,26 @@ from localneuron import differences
 from localneuron.errors import DeviceValueError, warn
 from localneuron.libraries import extras, options
 from localneuron.libraries.decoder.heads import share
-from localneuron.libraries.nxdi import lora, sampling, wrapper
+from localneuron.libraries.nxdi import chunked_prefill, lora, sampling, wrapper
 from localneuron.libraries.nxdi.application import NeuronApplicationBase
 from localneuron.libraries.nxdi.fused_speculation import NeuronEagleModel, NeuronFusedSpecModel
 from localneuron.libraries.nxdi.neuron_config import invalid, log
-from localneuron.libraries.nxdi.wrapper import ModelWrapper, Requests, generate_buckets
+from localneuron.libraries.nxdi.wrapper import ModelWrapper, Requests, generate_buckets, invalid_inputs
 
 _SMALLEST_BUCKET, _SMALLEST_AFTER_PREFIX = 128, 512
 # The arguments of `forward` that follow from the positions and the block table, or choose no value.
-_IMPLIED = "full_context_lens past_key_values return_dict slot_mapping use_cache".split()
+_IMPLIED = "past_key_values return_dict slot_mapping use_cache".split()
 
 _UNBUILT = differences.NotBuilt(
-    "`inputs_embeds`, `labels`, `output_attentions` and the other arguments of NxD Inference's `forward` "
-    "that need more than token ids"
+    "`labels`, `output_attentions` and the other arguments of NxD Inference's `forward` that need more than "
+    "the tokens, and `inputs_embeds` with fused speculation"
+)
+_EMBEDDINGS_IGNORED = differences.DeviceFault(
+    "NxD Inference's `forward` accepts `inputs_embeds`, and passes only `input_ids` to its graphs. We "
+    "compile "
+    "graphs that take the embeddings, at their first use.",
+    "real library",
+    fix="Pass input_ids, or onboard a model whose graphs take embeddings.",
 )
 _ROWS_IGNORED = differences.DeviceFault(
     "Without `is_continuous_batching`, a prompt's keys and values go in the first rows of the KV cache, "
@@ -31,13 +38,7 @@ _ROWS_IGNORED = differences.DeviceFault(
     "real library",
     fix="Set is_continuous_batching=True.",
 )
-differences.Harmless(
-    "`slot_mapping` and `full_context_lens` of `forward` follow from the positions and `block_table`."
-)
-
-
-def _invalid_inputs(cause: str, fix: str = "") -> DeviceValueError:
-    return DeviceValueError("Invalid inputs for the model", cause=cause, fix=fix)
+differences.Harmless("`slot_mapping` of `forward` follows from the positions and `block_table`.")
 
 
 class NeuronBaseForCausalLM(NeuronApplicationBase):
@@ -62,7 +63,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
                 wrapper.FUSED_SPECULATION_MODEL_TAG, settings.spec_batch_size, 1
             )
             return
-        if settings.trace_tokengen_model:
+        if settings.trace_tokengen_model or settings.is_chunked_prefill:
             self.enable_token_generation()
         if settings.speculation_length:
             self.enable_speculation()
@@ -71,13 +72,14 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         return ModelWrapper
 
     def enable_context_encoding(self, **model_init_kwargs: Any) -> None:
-        batch = self.neuron_config.ctx_batch_size
+        batch = 1 if self.neuron_config.is_chunked_prefill else self.neuron_config.ctx_batch_size
         self.context_encoding_model = self._add_model(
             wrapper.CONTEXT_ENCODING_MODEL_TAG, batch, None, model_init_kwargs
         )
 
     def enable_token_generation(self, **model_init_kwargs: Any) -> None:
-        batch = self.neuron_config.tkg_batch_size
+        chunked = self.neuron_config.chunked_prefill_config
+        batch = chunked.max_num_seqs if chunked else self.neuron_config.tkg_batch_size
         self.token_generation_model = self._add_model(
             wrapper.TOKEN_GENERATION_MODEL_TAG, batch, 1, model_init_kwargs
         )
@@ -92,17 +94,22 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         """Add the model that decodes `tokens` at a time, or with None the prefill model."""
         config = copy.deepcopy(self.config)
         settings, is_prefill = config.neuron_config, tokens is None
-        longest = settings.max_context_length if is_prefill else settings.max_length
-        chosen = settings.context_encoding_buckets if is_prefill else settings.token_generation_buckets
+        longest = min(settings.max_context_length, settings.max_length) if is_prefill else settings.max_length
+        chosen = settings.prefill_buckets() if is_prefill else settings.token_generation_buckets
         smallest = _SMALLEST_AFTER_PREFIX if is_prefill and settings.is_prefix_caching else _SMALLEST_BUCKET
         settings.buckets = [longest]
+        if settings.is_chunked_prefill:  # A chunk may follow a prefix of any length.
+            between = (
+                generate_buckets(_SMALLEST_AFTER_PREFIX, settings.max_length) * settings.enable_bucketing
+            )
+            settings.prefix_buckets = [*(settings.prefix_buckets or between), settings.max_length]
         if settings.enable_bucketing:
             settings.buckets = sorted(set(chosen or generate_buckets(smallest, longest)))
             settings.prefix_buckets = settings.prefix_buckets or generate_buckets(smallest, longest)
         settings.batch_size = batch
         settings.n_active_tokens = tokens or longest
         settings.is_prefill_stage = is_prefill
-        if batch > settings.kv_cache_batch_size:
+        if batch > settings.kv_cache_batch_size and not settings.is_chunked_prefill:
             raise invalid(
                 f"{tag} has a batch of {batch}, and the KV cache holds {settings.kv_cache_batch_size}"
             )
@@ -128,26 +135,36 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         adapter_ids: Tensor | Sequence[str] | None = None,
         block_table: Tensor | None = None,
         computed_context_lens: Tensor | None = None,
+        full_context_lens: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         **others: Any,
     ) -> Any:
         """Run prefill if the lowest position is 0, and else decode. `seq_ids` are rows of the KV cache."""
         options.refuse_set(
             _UNBUILT, "forward", **{name: x for name, x in others.items() if name not in _IMPLIED}
         )
-        if (
+        if inputs_embeds is not None:
+            input_ids = self._embeddings(inputs_embeds)
+        elif (
             not isinstance(input_ids, Tensor)
             or input_ids.dim() != 2
             or not input_ids.numel()
             or input_ids.is_floating_point()
         ):
-            raise _invalid_inputs("input_ids must be a tensor of integers, [batch, tokens], and not empty")
-        if position_ids is not None and position_ids.shape != input_ids.shape:
-            raise _invalid_inputs(
+            raise invalid_inputs("input_ids must be a tensor of integers, [batch, tokens], and not empty")
+        if position_ids is not None and position_ids.shape != input_ids.shape[:2]:
+            raise invalid_inputs(
                 f"position_ids is {list(position_ids.shape)}, and input_ids {list(input_ids.shape)}"
             )
+        if self.neuron_config.is_chunked_prefill:
+            most = self.neuron_config.max_context_length
+            chunks = chunked_prefill.unpack(
+                input_ids, position_ids, computed_context_lens, full_context_lens, most
+            )
+            return self._forward_chunks(*chunks, sampling_params, adapter_ids, block_table)
         count, lowest = len(input_ids), 0 if position_ids is None else int(position_ids.min())
         if lowest < 0:
-            raise _invalid_inputs(f"position_ids holds {lowest}")
+            raise invalid_inputs(f"position_ids holds {lowest}")
         if position_ids is None or lowest == 0:
             model = self.context_encoding_model
             input_ids, ends = self._prompts(input_ids, attention_mask, position_ids)
@@ -170,6 +187,50 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         self.kv_cache_populated = True
         return self._output(outputs, ends - 1 if lowest == 0 else starts)
 
+    def _forward_chunks(
+        self,
+        ids: Tensor,
+        starts: Tensor,
+        ends: Tensor,
+        params: Tensor | None,
+        adapter_ids: Any,
+        table: Tensor | None,
+    ) -> Any:
+        """Run a call of chunked prefill. Its logits are [1, sequences, vocabulary]."""
+        settings, count = self.neuron_config, len(ids)
+        most = settings.chunked_prefill_config.max_num_seqs
+        if count > most or ends.max() > settings.max_length:
+            raise invalid_inputs(
+                f"the sequences have the lengths {ends.tolist()}, with max_num_seqs={most} and "
+                f"max_length={settings.max_length}"
+            )
+        rows, adapters = torch.arange(count), lora.indices_of(adapter_ids, count, settings.lora_config)
+        params = self._sampling(None if params is None else params[:count], count)
+        batch = Requests(ids, starts, ends, rows, params, adapters, self._blocks(table, rows, ends))
+        outputs = chunked_prefill.run(self.context_encoding_model, self.token_generation_model, batch)
+        self.kv_cache_populated = True
+        output = self._output(outputs, ends - 1)
+        if output.logits is not None:
+            output.logits = output.logits.transpose(0, 1)
+        return output
+
+    def _embeddings(self, given: Any) -> Tensor:
+        """Check `inputs_embeds`, and make sure that there are graphs which take them."""
+        width = self.config.hidden_size
+        is_float = isinstance(given, Tensor) and given.is_floating_point()
+        if not (is_float and given.dim() == 3 and given.numel() and given.shape[2] == width):
+            raise invalid_inputs(f"inputs_embeds must be a tensor of floats, [batch, tokens, {width}]")
+        if self.neuron_config.enable_fused_speculation:
+            cause = "the draft model has embeddings of its own"
+            raise _UNBUILT.error("inputs_embeds with fused speculation is not built", cause=cause)
+        if self.is_loaded_to_neuron and not self.neuron_config.on_cpu and not self.models[0].takes_embeddings:
+            _EMBEDDINGS_IGNORED.report(
+                "On the device, inputs_embeds does not reach the model",
+                cause="the real library's graphs take only input_ids",
+            )
+            self.add_embedding_graphs()
+        return given.detach()
+
     def _prompts(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the prompts with their padding moved to the right, and their lengths."""
         if mask is not None:
@@ -179,9 +240,11 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
                 or mask.shape[1] < ids.shape[1]
                 or not mask.any(1).all()
             ):
-                raise _invalid_inputs(f"attention_mask must be {list(ids.shape)}, with a token in each row")
+                raise invalid_inputs(f"attention_mask must be {list(ids.shape)}, with a token in each row")
             is_padding = mask[:, : ids.shape[1]] == 0
-            ids = ids.masked_fill(is_padding, 0).gather(1, is_padding.int().argsort(dim=1, stable=True))
+            ids, order = ids.clone(), is_padding.int().argsort(dim=1, stable=True)
+            ids[is_padding] = 0
+            ids = ids[torch.arange(len(ids))[:, None], order]
             lengths = (~is_padding).sum(1)
         else:
             lengths = torch.full((len(ids),), ids.shape[1]) if positions is None else positions.amax(1) + 1
@@ -199,7 +262,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         if not found:
             compiled = [model.neuron_config.n_active_tokens for model in self.models[1:]]
             cause = f"they continue each sequence by {tokens} tokens, and it was compiled for {compiled}"
-            raise _invalid_inputs(
+            raise invalid_inputs(
                 cause, "A prompt starts at position 0. See trace_tokengen_model and speculation_length."
             )
         return found[0]
@@ -212,7 +275,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             is_by_row and (len(set(given)) < count or not 0 <= min(given) <= max(given) < most)
         ):
             cause = f"each of {count} sequences needs its own row below {most}, and they have {given}"
-            raise _invalid_inputs(cause, "Compile with a larger batch_size, or correct seq_ids.")
+            raise invalid_inputs(cause, "Compile with a larger batch_size, or correct seq_ids.")
         return rows
 
     def _check_prompt_rows(self, rows: list[int]) -> None:
@@ -231,7 +294,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         if not settings.is_block_kv_layout:
             return None
         each = share(settings.max_length, settings.pa_block_size)
-        table = rows[:, None] * each + torch.arange(each) if table is None else table
+        table = rows[:, None] * each + torch.arange(each) if table is None or not table.numel() else table
         needed = share(min(int(ends.max()), settings.max_length), settings.pa_block_size)
         if (
             table.dim() != 2
@@ -240,7 +303,8 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             or table.max() >= settings.pa_num_blocks
         ):
             cause = f"each row of block_table needs {needed} blocks, all below {settings.pa_num_blocks}"
-            raise _invalid_inputs(cause)
+            fix = "Compile with a larger pa_num_blocks. With vLLM, set --num-gpu-blocks-override."
+            raise invalid_inputs(cause, fix)
         return table
 
     def _sampling(self, given: Tensor | None, count: int) -> Tensor:
@@ -251,7 +315,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             given = sampling.prepare_sampling_params(count, config.top_k, config.top_p, config.temperature)
         sampling.validate_sampling_params(given, config)
         if len(given) not in (1, count):
-            raise _invalid_inputs(f"sampling_params has {len(given)} rows for {count} sequences")
+            raise invalid_inputs(f"sampling_params has {len(given)} rows for {count} sequences")
         return given.expand(count, -1)
 
     def _output(self, outputs: list[Tensor], positions: Tensor) -> Any:
@@ -270,6 +334,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             after = positions[:, None] + counts
             mask = (torch.arange(settings.max_length) < after).int()
             output.fused_outputs = [kept, tokens.gather(1, counts.long() - 1), mask, after]
+            output.hidden_states = output.fused_outputs
         return output
 
     def reset(self) -> None:

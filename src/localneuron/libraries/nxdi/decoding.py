@@ -35,9 +35,10 @@ def _token_output(output: Any, index: int = 0) -> TokenOutput:
 
 
 def _prefill(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> tuple[Any, Tensor]:
-    """Run prefill. Return its output, and the position that follows each prompt."""
+    """Run prefill on ids or embeddings. Return its output, and the position that follows each prompt."""
     positions = (mask.long().cumsum(1) - 1).clamp(min=0)
-    output = model(input_ids=ids, attention_mask=mask, position_ids=positions, **keywords)
+    prompts = {"inputs_embeds" if ids.is_floating_point() else "input_ids": ids}
+    output = model(**prompts, attention_mask=mask, position_ids=positions, **keywords)
     return output, mask.long().sum(1, keepdim=True).clamp(max=model.neuron_config.max_context_length)
 
 

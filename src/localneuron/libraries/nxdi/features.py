@@ -33,8 +33,6 @@ ACTIVATION_QUANTIZATION: dict[str, Any] = {
 UNBUILT: dict[str, tuple[Any, str]] = {
     "is_medusa": (False, "Medusa decoding"),
     "token_tree_config": (None, "Speculation with a tree of tokens"),
-    "is_chunked_prefill": (False, "Chunked prefill"),
-    "chunked_prefill_config": (None, "Chunked prefill"),
     "qk_layernorm": (False, "Layer normalisation of queries and keys"),
     "attn_cls": ("NeuronLlamaAttention", "Another attention class"),
     "cp_degree": (1, "Context parallelism for inference"),
@@ -50,8 +48,8 @@ TUNED = differences.IgnoredOption(
     "They tune the device's kernels and layouts. Results and predictions are those of the plain graph.",
 )
 NOT_BUILT = differences.NotBuilt(
-    "NxD Inference: Medusa, token trees, chunked prefill, `qk_layernorm`, `attn_cls`, LoRA with fused "
-    "speculation, a router's or an expert's options, and context, pipeline, expert or "
+    "NxD Inference: Medusa, token trees, `qk_layernorm`, `attn_cls`, LoRA with fused speculation, chunked "
+    "prefill with speculation, a router's or an expert's options, and context, pipeline, expert or "
     "multi-instance parallelism"
 )
 _ACTIVATIONS = differences.NotBuilt(
@@ -68,6 +66,9 @@ def check_features(config: Any) -> None:
         raise NOT_BUILT.error(f"{UNBUILT[name][1]} is not built", cause=f"NeuronConfig sets {name}")
     if config.lora_config and config.enable_fused_speculation:
         raise NOT_BUILT.error("LoRA with fused speculation is not built", cause="NeuronConfig sets both")
+    if config.is_chunked_prefill and config.speculation_length:
+        cause = "NeuronConfig sets chunked_prefill_config and speculation_length"
+        raise NOT_BUILT.error("Chunked prefill with speculation is not built", cause=cause)
     quantizing = options.changed(values, ACTIVATION_QUANTIZATION)
     if quantizing and not dry_run.is_active():
         raise _ACTIVATIONS.error(

@@ -1,6 +1,7 @@
 """Small functions that NxD Inference's published models and tests import."""
 
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,25 @@ def set_random_seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def pad_tensor(
+    unpadded_tensor: Tensor, target_shape: Sequence[int], pad_value: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Pad the end of each dimension, by default with the largest value. Return that, and the data's mask."""
+    shape = list(unpadded_tensor.shape)
+    if len(shape) != len(target_shape):
+        raise AssertionError(f"Cannot pad the shape {shape} to {list(target_shape)}, which has another rank")
+    ends = [max(wanted - size, 0) for size, wanted in zip(shape, target_shape, strict=True)]
+    value = unpadded_tensor.max().item() if pad_value is None else pad_value
+    padded = nn.functional.pad(unpadded_tensor, [x for end in reversed(ends) for x in (0, end)], value=value)
+    mask = torch.zeros(list(target_shape), dtype=torch.int32, device=padded.device)
+    mask[tuple(map(slice, shape))] = 1
+    return padded, mask
+
+
+def unpad_tensor(padded_tensor: Tensor, mask: Tensor) -> Tensor:
+    return padded_tensor[tuple(slice(int(x.min()), int(x.max()) + 1) for x in mask.nonzero(as_tuple=True))]
 
 
 def rotate_half(x: Tensor) -> Tensor:

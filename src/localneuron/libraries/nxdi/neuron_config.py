@@ -42,6 +42,7 @@ _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(
         """
         attention_dtype context_encoding_buckets draft_model_modules_to_not_convert is_prefill_stage
+        chunked_prefill_config
         lora_config medusa_tree modules_to_not_convert on_device_sampling_config prefix_buckets
         quantized_checkpoints_path rpl_reduce_dtype target token_generation_buckets
         quantize_clamp_bound
@@ -129,6 +130,17 @@ class OnDeviceSamplingConfig:
         _check_whole("global_topk", self.global_topk, 0, 2**31)
 
 
+@dataclass(init=False)
+class ChunkedPrefillConfig:
+    max_num_seqs: int = 0  # In one call.
+    tkg_model_enabled: bool = True
+    kernel_q_tile_size: int = 128
+    kernel_kv_tile_size: int = 1024
+
+    def __init__(self, **kwargs: Any) -> None:
+        vars(self).update({each.name: kwargs.get(each.name, each.default) for each in fields(self)})
+
+
 @dataclass
 class LoraServingConfig:
     max_loras: int = 1
@@ -156,6 +168,7 @@ class NeuronConfig:
 
     on_device_sampling_config: Any
     lora_config: Any
+    chunked_prefill_config: Any
 
     def __init__(self, **kwargs: Any) -> None:
         self.overrides_torch_dtype = kwargs.pop("overrides_torch_dtype", "torch_dtype" in kwargs)
@@ -183,6 +196,10 @@ class NeuronConfig:
             self.on_device_sampling_config = OnDeviceSamplingConfig(**self.on_device_sampling_config)
         if isinstance(self.lora_config, Mapping):
             self.lora_config = LoraServingConfig(**self.lora_config)
+        if isinstance(self.chunked_prefill_config, Mapping):
+            self.chunked_prefill_config = ChunkedPrefillConfig(**self.chunked_prefill_config)
+        if kwargs.get("is_chunked_prefill") == self.is_chunked_prefill:  # A saved config may have it.
+            del kwargs["is_chunked_prefill"]
         if self.attention_dtype not in (None, self.torch_dtype) and self.cast_type != "as-declared":
             cause = "attention_dtype differs from torch_dtype, to which every weight is cast"
             _RULES.refuse("Invalid NeuronConfig", cause=cause, fix='Set cast_type="as-declared".')
@@ -195,6 +212,17 @@ class NeuronConfig:
         def __getattr__(self, name: str) -> Any: ...
 
         def __setattr__(self, name: str, value: Any) -> None: ...
+
+    @property
+    def is_chunked_prefill(self) -> bool:
+        return self.chunked_prefill_config is not None
+
+    def prefill_buckets(self) -> Any:
+        """Return `context_encoding_buckets`. For chunked prefill, each may come with a count of tiles."""
+        buckets = self.context_encoding_buckets
+        if not (self.is_chunked_prefill and isinstance(buckets, list | tuple)):
+            return buckets
+        return [each[0] if isinstance(each, list | tuple) and each else each for each in buckets]
 
     def _check_sizes(self) -> None:
         for name in ("seq_len", "max_context_length", "max_length", "pa_block_size", "pa_num_blocks"):
@@ -216,11 +244,14 @@ class NeuronConfig:
         for name, kind in (
             ("on_device_sampling_config", OnDeviceSamplingConfig),
             ("lora_config", LoraServingConfig),
+            ("chunked_prefill_config", ChunkedPrefillConfig),
         ):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise invalid(f"{name} is {value!r:.80}", f"Pass an instance of {kind.__name__}.")
         _check_names("modules_to_not_convert", self.modules_to_not_convert)
-        if self.max_context_length > self.max_length:
+        if self.is_chunked_prefill:  # `max_context_length` is then for all of a call's sequences together.
+            _check_whole("max_num_seqs", self.chunked_prefill_config.max_num_seqs, 1, LARGEST_BATCH)
+        elif self.max_context_length > self.max_length:
             raise invalid(
                 f"max_context_length, {self.max_context_length}, is above max_length={self.max_length}"
             )
@@ -228,8 +259,9 @@ class NeuronConfig:
             ("context_encoding_buckets", "max_context_length"),
             ("token_generation_buckets", "max_length"),
         )
-        for name, limit in (*limits, ("prefix_buckets", "max_context_length")):
-            buckets = getattr(self, name)
+        longest_prefix = "max_length" if self.is_chunked_prefill else "max_context_length"
+        for name, limit in (*limits, ("prefix_buckets", longest_prefix)):
+            buckets = self.prefill_buckets() if name == "context_encoding_buckets" else getattr(self, name)
             if buckets is not None and not (isinstance(buckets, list | tuple) and buckets):
                 raise invalid(f"{name} is {buckets!r:.80}, which is not a list of sizes")
             for size in buckets or ():
@@ -242,7 +274,7 @@ class NeuronConfig:
 
     def _rules(self) -> list[tuple[Any, str]]:
         is_speculating, is_sampling = self.speculation_length > 0, self.on_device_sampling_config is not None
-        whole_block = self.attn_block_tkg_nki_kernel_enabled
+        whole_block, chunked = self.attn_block_tkg_nki_kernel_enabled, self.chunked_prefill_config
         decoding_kernels = self.attn_tkg_nki_kernel_enabled, self.attn_tkg_builtin_kernel_enabled, whole_block
         return [
             (sum(map(bool, decoding_kernels)) > 1, "only one attn_*tkg_*_kernel_enabled may be set"),
@@ -292,6 +324,12 @@ class NeuronConfig:
                 self.is_prefix_caching and not self.is_block_kv_layout,
                 "is_prefix_caching needs is_block_kv_layout",
             ),
+            (chunked and not self.is_block_kv_layout, "chunked_prefill_config needs is_block_kv_layout"),
+            (
+                chunked and not chunked.tkg_model_enabled and self.batch_size != 1,
+                "chunked_prefill_config without tkg_model_enabled needs batch_size=1",
+            ),
+            (chunked and any(decoding_kernels), "chunked_prefill_config takes no attn_*tkg_* kernel"),
         ]
 
     def check_ranks(self, start_rank_id: int | None, local_ranks_size: int | None) -> None:

@@ -3,9 +3,6 @@
 from localneuron import differences
 from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
 
-differences.NotBuilt(
-    "vLLM and Optimum Neuron", "They are not shipped. The `forward` that vLLM calls is built."
-)
 differences.NotBuilt("NxD Inference's Mllama")
 
 _MODELS = "DBRX, Llama, Mistral, Mixtral, Qwen2 and Qwen3 are the built-in models"
@@ -15,9 +12,6 @@ NeuronMllamaForCausalLM = unbuilt_class("NeuronMllamaForCausalLM", _MODELS)
 MultimodalVisionNeuronConfig = unbuilt_class("MultimodalVisionNeuronConfig", _MODELS)
 add_instruct = unbuilt("add_instruct", _MODELS)
 convert_mllama_weights = unbuilt("convert_mllama_weights_to_neuron", _MODELS)
-pad_tensor = unbuilt("pad_tensor", _MODELS)
-
-ChunkedPrefillConfig = unbuilt_class("ChunkedPrefillConfig", "a prompt is encoded in one call")
 
 
 differences.NotBuilt("The HLO `compiler` of transformers-neuronx")

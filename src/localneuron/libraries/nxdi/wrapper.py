@@ -27,6 +27,10 @@ _EXECUTION = differences.IgnoredOption(
 )
 
 
+def invalid_inputs(cause: str, fix: str = "") -> DeviceValueError:
+    return DeviceValueError("Invalid inputs for the model", cause=cause, fix=fix)
+
+
 def generate_buckets(min_length: int, max_length: int) -> list[int]:
     """Return powers of two and then `max_length`, leaving out a power that is close below it."""
     return [2**power for power in range(int(math.log2(min_length)), round(math.log2(max_length)))] + [
@@ -83,16 +87,18 @@ class ModelWrapper(nn.Module):
         self.tag, self.compiler_args, self.priority_model_idx = tag, compiler_args, priority_model_idx
         self.model_init_kwargs = dict(model_init_kwargs or {})
         self.model: Any = None
+        self.takes_embeddings = False  # If so, each bucket has a second graph that takes them for the ids.
 
     def extents(self) -> list[tuple[int, int]]:
         """Return each graph's number of new tokens, and of positions that they attend to."""
         settings = self.neuron_config
         if not settings.is_prefill_stage:
             return [(settings.n_active_tokens, bucket) for bucket in settings.buckets]
-        prefixes = sorted({0, *(settings.prefix_buckets or ())}) if settings.is_prefix_caching else [0]
+        has_prefix = settings.is_prefix_caching or settings.is_chunked_prefill
+        prefixes = sorted({0, *(settings.prefix_buckets or ())}) if has_prefix else [0]
         return [(bucket, bucket + prefix) for bucket in settings.buckets for prefix in prefixes]
 
-    def blank_inputs(self, tokens: int, length: int) -> list[Tensor]:
+    def blank_inputs(self, tokens: int, length: int, is_embedded: bool = False) -> list[Tensor]:
         """Make example ids, mask, positions, cache rows, sampling parameters, adapters and block table."""
         settings = self.neuron_config
         batch, draws = settings.batch_size, max(settings.speculation_length, 1)
@@ -100,10 +106,13 @@ class ModelWrapper(nn.Module):
         shapes += [(batch, share(length, settings.pa_block_size))] if settings.is_block_kv_layout else []
         inputs = [torch.zeros(shape, dtype=torch.int32) for shape in shapes]
         inputs.insert(4, torch.ones(batch, PARAMETERS + draws, dtype=torch.float32))
+        if is_embedded:
+            inputs[0] = torch.zeros(batch, tokens, self.config.hidden_size, dtype=settings.torch_dtype)
         return inputs
 
     def input_generator(self) -> list[tuple[Tensor, ...]]:
-        return [tuple(self.blank_inputs(*extent)) for extent in self.extents()]
+        kinds = (False, True) if self.takes_embeddings else (False,)
+        return [tuple(self.blank_inputs(*extent, kind)) for kind in kinds for extent in self.extents()]
 
     def get_model_instance(self) -> BaseModelInstance:
         return DecoderModelInstance(self.model_cls, self.config, **self.model_init_kwargs)
@@ -128,7 +137,7 @@ class ModelWrapper(nn.Module):
 class Requests:
     """A batch of sequences to run. Each tensor has one row for each sequence."""
 
-    ids: Tensor  # The new tokens, then padding.
+    ids: Tensor  # The new tokens or their embeddings, then padding.
     starts: Tensor  # The position of the first.
     ends: Tensor  # The position after the last that the graph will write.
     rows: Tensor  # In the KV cache.
@@ -136,7 +145,7 @@ class Requests:
     adapters: Tensor
     blocks: Tensor | None = None
 
-    def part(self, rows: slice) -> "Requests":
+    def part(self, rows: slice | Tensor) -> "Requests":
         tensors = (getattr(self, each.name) for each in fields(self))
         return Requests(*(None if x is None else x[rows] for x in tensors))  # type: ignore[arg-type]
 
@@ -152,14 +161,15 @@ def _bucket(wrapper: ModelWrapper, needed: int, sizes: list[int]) -> int:
 
 
 def _fit_prefill(wrapper: ModelWrapper, requests: Requests) -> tuple[Requests, int, int]:
-    """Choose a prefill bucket. `ids` are whole prompts, whose tokens before `starts` are cached."""
-    extents = wrapper.extents()
+    """Choose a prefill bucket. `ids` are chunks, or whole prompts that are cached up to `starts`."""
+    extents, is_chunk = wrapper.extents(), wrapper.neuron_config.is_chunked_prefill
     tokens = _bucket(wrapper, int((requests.ends - requests.starts).max()), [size for size, _ in extents])
     # Fill what would be padding with the end of the cached prefix.
-    starts = (requests.ends - tokens).clamp(min=0)
+    starts = requests.starts if is_chunk else (requests.ends - tokens).clamp(min=0)
     prefix = _bucket(wrapper, int(starts.max()), [length - size for size, length in extents])
-    columns = (starts[:, None] + torch.arange(tokens)).clamp(max=requests.ids.shape[1] - 1)
-    return replace(requests, ids=requests.ids.gather(1, columns), starts=starts), tokens, tokens + prefix
+    columns = (starts[:, None] * (not is_chunk) + torch.arange(tokens)).clamp(max=requests.ids.shape[1] - 1)
+    ids = requests.ids[torch.arange(len(starts))[:, None], columns]
+    return replace(requests, ids=ids, starts=starts), tokens, tokens + prefix
 
 
 def _fit_decode(wrapper: ModelWrapper, requests: Requests) -> tuple[Requests, int, int]:
@@ -172,7 +182,7 @@ def _fit_decode(wrapper: ModelWrapper, requests: Requests) -> tuple[Requests, in
 def _run_batch(wrapper: ModelWrapper, requests: Requests) -> list[Tensor]:
     settings: Any = wrapper.neuron_config
     requests, tokens, length = (_fit_prefill if settings.is_prefill_stage else _fit_decode)(wrapper, requests)
-    inputs, count = wrapper.blank_inputs(tokens, length), len(requests.ids)
+    inputs, count = wrapper.blank_inputs(tokens, length, requests.ids.is_floating_point()), len(requests.ids)
     ids, mask, positions, rows, sampling, adapters, *blocks = inputs
     if settings.batch_size == settings.kv_cache_batch_size and not blocks:
         # Each sequence goes in its own row of the cache, which the graph then reads without a gather.
@@ -182,7 +192,7 @@ def _run_batch(wrapper: ModelWrapper, requests: Requests) -> list[Tensor]:
         rows[:] = torch.tensor(
             [*taken, *(row for row in range(len(rows) + count) if row not in taken)][: len(rows)]
         )
-    ids[places] = requests.ids.int()
+    ids[places] = requests.ids.to(ids.dtype)
     mask[places] = (torch.arange(length) < requests.ends[:, None]).int()
     positions[places] = (requests.starts[:, None] + torch.arange(tokens)).int()
     adapters[places], sampling[places, :PARAMETERS] = requests.adapters.int(), requests.sampling.float()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from localneuron import settings
+from localneuron.device import ledger
 from localneuron.device.model import AUTOMATIC
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.common import default_options
@@ -133,6 +134,12 @@ class Runtime:
     def set_default_neuron_cores(self, start_nc: int, nc_count: int) -> None:
         """Place the models that are loaded from now on. (-1, -1) goes back to round-robin."""
         runtime_state().default_place = checked_place(start_nc, nc_count)
+
+    def get_vnc_memory_stats(self) -> tuple[int, int]:
+        """Return the predicted bytes that are in use and free on this process's first core."""
+        core_count()
+        core = current_simulation().acquire_cores()[0]
+        return sum(ledger.usage(core).values()), ledger.free_bytes(core)
 
     def unsafe_close(self) -> None:
         """Give the cores back. No model loads or runs until `initialize` is called."""
