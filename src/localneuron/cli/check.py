@@ -121,7 +121,8 @@ def run(args: argparse.Namespace) -> int:
     for path in filter(None, (args.json, args.html, args.sarif)):
         check_writable(path)
 
-    with private_instance(names[0], bool(args.instance)) as (home, launch):
+    descendants = Descendants()
+    with private_instance(names[0], bool(args.instance), descendants.on_signal) as (home, launch):
         (folder := Path(home, "journal")).mkdir()
         Plan(names, budgets.drift_limit(limits) if measures else None, carries_on=True).write(folder)
         # The report's modules load while the command runs.
@@ -129,7 +130,7 @@ def run(args: argparse.Namespace) -> int:
         loading.start()
         variables = {settings.JOURNAL.name: str(folder), settings.DRY.name: str(int(args.dry))}
         protection = overlay.protect(command, [home]) if args.dry else nullcontext(overlay.Protected(command))
-        with protection as protected, Descendants() as descendants:
+        with protection as protected, descendants:
             status = launch(protected.command, variables)
         loading.join()
         from localneuron.analysis.check import annotations, page, summary, text
@@ -146,6 +147,8 @@ def run(args: argparse.Namespace) -> int:
             unwatched=descendants.unwatched,
             running=descendants.running(),
             skipped=protected.skipped,
+            has_listened=descendants.has_listened,
+            stopped_at=descendants.stopped_at,
         )
     lines, annotated = ["", text.render(report)], annotations.of_report(report)
     # The files come first, since whoever reads the text may close the pipe.

@@ -1,6 +1,8 @@
-"""Watch a checked command's processes, to find those that keep no journal or that outlive it."""
+"""Watch a checked command's processes, to find those that serve, keep no journal or outlive it."""
 
+import signal
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -12,6 +14,14 @@ from localneuron import settings
 _PERIOD_SECONDS = 0.25  # Less than it takes to load the simulator and to compile a graph.
 _SIMULATOR = b"/jaxlib/"  # Every front end loads it.
 _FORKED = 0x40  # The kernel's PF_FORKNOEXEC.
+_TORCH_LISTENERS = "pt_tcpstore", "gloo_tcp_loop"  # Each thread of these names has a port of its own.
+
+
+def _listens(process: psutil.Process) -> bool:
+    """Return whether a process listens on a TCP port, other than those of `torch.distributed`."""
+    ports = sum(each.status == psutil.CONN_LISTEN for each in process.net_connections("tcp"))
+    names = (path.read_text(errors="replace") for path in Path(f"/proc/{process.pid}/task").glob("*/comm"))
+    return ports > 0 and ports > sum(name.startswith(_TORCH_LISTENERS) for name in names)
 
 
 def _keeps_no_journal(process: psutil.Process) -> bool:
@@ -27,6 +37,8 @@ def _keeps_no_journal(process: psutil.Process) -> bool:
 class Descendants:
     def __init__(self) -> None:
         self.unwatched: set[int] = set()  # Their pids.
+        self.has_listened = False
+        self.stopped_at: float | None = None  # When the command was first asked to stop.
         self._seen: set[psutil.Process] = set()
         self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -49,6 +61,18 @@ class Descendants:
                 with suppress(psutil.Error, OSError):  # It may end at any moment.
                     if _keeps_no_journal(process):
                         self.unwatched.add(process.pid)
+            self._look_for_listener(children)
+
+    def _look_for_listener(self, processes: list[psutil.Process]) -> None:
+        for process in processes:
+            with suppress(psutil.Error, OSError):
+                if not self.has_listened and _listens(process):
+                    self.has_listened = True
+
+    def on_signal(self, number: int) -> None:
+        if number in (signal.SIGINT, signal.SIGTERM) and self.stopped_at is None:
+            self.stopped_at = time.time()
+            self._look_for_listener(psutil.Process().children(recursive=True))
 
     def running(self) -> set[int]:
         pids = set()

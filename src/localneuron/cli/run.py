@@ -47,10 +47,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 @contextmanager
-def private_instance(name: str, is_named: bool) -> Iterator[tuple[str, Launch]]:
+def private_instance(
+    name: str, is_named: bool, on_signal: Callable[[int], None] = lambda _: None
+) -> Iterator[tuple[str, Launch]]:
     """Yield a new instance's state folder, and a function that runs a command on it with extra variables.
 
     That returns the command's exit status as a shell reports it: 128 + N if signal N ended it.
+    `on_signal` is called with each signal for the command, before that is passed on.
     """
     # Signals are blocked from here on, so that none can prevent the folder's removal.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_FORWARDED, signal.SIGCHLD])
@@ -62,7 +65,7 @@ def private_instance(name: str, is_named: bool) -> Iterator[tuple[str, Launch]]:
 
     def launch(command: Sequence[str], variables: Mapping[str, str]) -> int:
         environment = {**os.environ, settings.HOME.name: home, **chosen, **variables}
-        return _spawn_and_wait(command, environment, [int(number) for number in mask])
+        return _spawn_and_wait(command, environment, [int(number) for number in mask], on_signal)
 
     try:
         with _private_home() as home:
@@ -82,7 +85,12 @@ def _private_home() -> tempfile.TemporaryDirectory[str]:
         ) from None
 
 
-def _spawn_and_wait(command: Sequence[str], environment: Mapping[str, str], mask: Sequence[int]) -> int:
+def _spawn_and_wait(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    mask: Sequence[int],
+    on_signal: Callable[[int], None],
+) -> int:
     try:
         # Python ignores these two signals, and the command would inherit that.
         defaults = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -92,6 +100,7 @@ def _spawn_and_wait(command: Sequence[str], environment: Mapping[str, str], mask
         return 127 if isinstance(error, FileNotFoundError) else 126
 
     def forward(number: int, _frame: object = None) -> None:
+        on_signal(number)
         with suppress(ProcessLookupError):
             os.kill(pid, number)
 
@@ -103,7 +112,9 @@ def _spawn_and_wait(command: Sequence[str], environment: Mapping[str, str], mask
             if received is None or received.si_signo == signal.SIGCHLD:
                 continue
             # The terminal has sent its Ctrl-C to the command too, and a second would cut its clean-up short.
-            if not (received.si_signo in _KEYBOARD and received.si_code == _SI_KERNEL):
+            if received.si_signo in _KEYBOARD and received.si_code == _SI_KERNEL:
+                on_signal(received.si_signo)
+            else:
                 forward(received.si_signo)
     finally:
         for number, handler in handlers.items():

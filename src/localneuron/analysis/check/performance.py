@@ -25,6 +25,7 @@ class Request(NamedTuple):
         None  # For a language model, the executions that count towards TTFT.
     )
     tokens: float = 0  # Generated for each sequence.
+    decode: Mapping[str, float] | None = None  # Those of one token, if other prompts' prefill comes between.
 
 
 def _mean(total: Mapping[str, float], times: float) -> dict[str, float]:
@@ -51,6 +52,22 @@ def _journaled(run: Run) -> Iterator[Request]:
             yield from (_single_call(run, graph, total) for graph, total in (+launches[name]).items())
         elif mean:
             yield _with_phases(run, Request(count, mean, run.graphs[next(iter(mean))]["batch"]))
+
+
+def _served(run: Run) -> Request | None:
+    """Return a full batch of a server's mean request. Each has its own prefill, and they decode together."""
+    prompts, decoded = (sum(e["count"] for e in run.entries(f"served {x}")) for x in ("prompts", "tokens"))
+    prefill, decode = Counter[str](), Counter[str]()
+    for entry in (entry for entry in run.entries("served launch") if entry["graph"] in run.graphs):
+        phase = prefill if run.graphs[entry["graph"]]["name"].startswith(PREFILL) else decode
+        phase[entry["graph"]] += entry["count"]
+    if not prompts or not prefill:
+        return None
+    batch = max((run.graphs[graph]["batch"] or 1 for graph in decode), default=1)
+    first, step, steps = _mean(prefill, prompts), _mean(decode, decode.total()), decoded / prompts
+    launches = {graph: count * batch for graph, count in first.items()}
+    launches |= {graph: count * steps for graph, count in step.items()}
+    return Request(prompts / batch, launches, batch, first, 1 + steps, step)
 
 
 def _with_phases(run: Run, request: Request) -> Request:
@@ -173,13 +190,19 @@ def _request_timing(run: Run, request: Request, machine: Machine) -> _Timing:
     ranks = 1 if is_lazy else max(graph["ranks"] for graph in graphs)
     copies = 1 if is_lazy else max(machine.cores // ranks, 1)
     latency, busy = _seconds(run, request.launches, machine)
+    if request.decode:  # A server's steps do not overlap, since each needs the tokens of the one before.
+        busy = latency
     unit = "request" if len(graphs) > 1 or request.tokens else "call"
     return _Timing(unit, latency, copies / busy, request.batch, copies * ranks, request.tokens)
 
 
 def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] | None:
     """Compute TTFT, TPOT and tokens per second. A model that never ran is timed by its slowest buckets."""
-    if request.prefill is not None:
+    tpot: float | None
+    if request.prefill is not None and request.decode:
+        ttft, tpot = (_seconds(run, launches, machine)[0] for launches in (request.prefill, request.decode))
+        tokens, batch = request.tokens, request.batch
+    elif request.prefill is not None:
         ttft, tokens, batch = _seconds(run, request.prefill, machine)[0], request.tokens, request.batch
         is_decoded = tokens > 1 and request.launches != request.prefill
         tpot = (_seconds(run, request.launches, machine)[0] - ttft) / (tokens - 1) if is_decoded else None
@@ -209,7 +232,9 @@ def _speed(run: Run, main: Entry, machine: Machine, usd_per_hour: float | None) 
     candidates = [request for request in served if main["id"] in request.launches]
     alone = _unmarked_step(run, main["id"]) if main["is_lazy"] else _single_call(run, main["id"], 1)
     request = max(candidates, key=lambda r: r.times * _seconds(run, r.launches, machine)[0], default=alone)
-    if request.tokens:
+    if batched := _served(run):
+        request = batched
+    elif request.tokens:
         request = _mean_generation([each for each in served if each.tokens and each.batch == request.batch])
     timing = (
         steps if steps and main["is_lazy"] and not request.tokens else _request_timing(run, request, machine)

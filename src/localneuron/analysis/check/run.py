@@ -38,6 +38,20 @@ class Run:
     def entries(self, kind: str) -> Iterator[Entry]:
         return (entry for process in self.processes for entry in process if entry["kind"] == kind)
 
+    def could_be_server(self) -> bool:
+        """Return whether graphs ran, and not for training or in a job with a process for each rank."""
+        ran = [graph for graph in self.graphs.values() if graph["count"]]
+        ranks = sum(
+            any(e["kind"] == "graph" and e["is_lazy"] and e["ranks"] > 1 for e in p) for p in self.processes
+        )
+        return bool(ran) and ranks < 2 and not any(graph["has_backward"] for graph in ran)
+
+    def forget_crashes(self, since: float) -> None:
+        # An entry's place in its process is its slot, so it must stay there.
+        for entry in self.entries("crash"):
+            if entry["time"] >= since:
+                entry["kind"] = "shutdown"
+
     @cached_property
     def errors(self) -> list[Entry]:
         """Each error of ours, with its final `fate` and, if it was caught, its `aftermath`.

@@ -1,5 +1,6 @@
 """Build the report as the plain data that `--json` writes. The text and the page use only that data."""
 
+import signal
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ Report = dict[str, Any]
 
 FORMAT_VERSION = 2
 _MOST_LISTED = 200  # Of findings, graphs and recompiles. `totals` counts them all.
+_SHUTDOWN_STATUSES = 128 + signal.SIGINT, 128 + signal.SIGTERM
 _USERS_TEXT = frozenset(
     {"title", "cause", "fix", "code", "name", "label", "module", "graph", "earlier", "path"}
 )
@@ -66,15 +68,26 @@ def summarise(
     unwatched: Collection[int] = (),
     running: Collection[int] = (),
     skipped: Sequence[tuple[str, str]] = (),
+    has_listened: bool = False,
+    stopped_at: float | None = None,
 ) -> Report:
     """Build the report from the journals in `folder`, for a `command` that ended with `status`.
 
     `unwatched` are the processes that seemed to keep no journal, and `running` those that outlived it.
     `skipped` has the path and the kind of each file change that a dry run did not make.
+    `has_listened` says that it had a TCP port open, and `stopped_at` when it got Ctrl-C or SIGTERM.
     """
     plan, run, secrets = Plan.read(folder), Run(folder), masking.secrets_of(command)
+    # A signal is the only way to end a server, and its workers may not take it gracefully.
+    is_server = has_listened and run.could_be_server()
+    if is_server and stopped_at is not None:
+        run.forget_crashes(since=stopped_at)
+    is_shut_down = is_server and status in _SHUTDOWN_STATUSES
     ending = verdict.Ending(
-        status, is_dry, len(set(unwatched) - run.pids), len(run.pids.intersection(running))
+        0 if is_shut_down else status,
+        is_dry,
+        len(set(unwatched) - run.pids),
+        len(run.pids.intersection(running)),
     )
     rows = [performance.on_instance(run, name, plan.instances[0], prices) for name in plan.instances]
     findings = [replace(finding, **_masked(asdict(finding), secrets)) for finding in findings_of(run, rows)]

@@ -306,7 +306,13 @@ class ErrorTracker:
         return False
 
     def _note_crash(self, text: str, source: Source | None, is_thread: bool) -> None:
-        entry = {"kind": "crash", "text": text[:LONGEST_TEXT], "source": source, "is_thread": is_thread}
+        entry: Entry = {
+            "kind": "crash",
+            "text": text[:LONGEST_TEXT],
+            "source": source,
+            "is_thread": is_thread,
+        }
+        entry["time"] = time.time()
         journal = self._journal()
         journal.add_at(journal.slot(("crash", source, is_thread), lambda: entry, is_vital=True))
 

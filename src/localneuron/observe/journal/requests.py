@@ -1,7 +1,7 @@
 """Group executions into requests, which are timed and priced as a whole.
 
-A call of `generate` is one request. Other executions of traced models belong to one request until the
-program comes round to its start again.
+A call of `generate` is one request, and so is each prompt that vLLM schedules. Other executions of
+traced models belong to one request until the program comes round to its start again.
 """
 
 import sys
@@ -20,6 +20,7 @@ from localneuron.observe.journal.entries import JournalWriter
 _MOST_GRAPHS = 64  # Of one request.
 _TRANSFORMERS = stack.GENERATE[0]
 _NXD_INFERENCE = "/localneuron/libraries/nxdi/adapter.py"  # transformers-neuronx generates through it too.
+_VLLM_STEP = "/vllm/v1/engine/core.py", "execute_model_with_error_logging"
 # The variable that has the prompts' shape, and the one that has the sequences so far, or their length.
 _PROMPTS = {(_TRANSFORMERS, "generate"): "input_ids", (_NXD_INFERENCE, "generate"): "mask"}
 _SEQUENCES = {
@@ -78,6 +79,8 @@ class Requests:
         thread = self._thread
         if frame := stack.outermost_call(_PROMPTS):
             self._generated(frame, graph, is_lazy, has_matmuls)
+        elif frame := stack.outermost_call([_VLLM_STEP]):
+            self._scheduled(frame, graph)
         elif not is_lazy:
             self._called(graph)
         elif thread.unread and has_matmuls:
@@ -86,6 +89,16 @@ class Requests:
 
     def _note(self, kind: str, amount: int, **fields: Any) -> None:
         self._journal().add((kind, *fields.values()), lambda: {"kind": kind, **fields}, amount)
+
+    def _scheduled(self, frame: FrameType, graph: str) -> None:
+        """Count a step of a server that batches continuously, in which requests come and go."""
+        self._note("served launch", 1, graph=graph)
+        notes = stack.notes_of(frame)
+        if "is_counted" not in notes:
+            notes["is_counted"], step = True, stack.local_variable(frame, "scheduler_output")
+            running = step.scheduled_cached_reqs.req_ids
+            self._note("served prompts", len(step.scheduled_new_reqs))
+            self._note("served tokens", sum(step.num_scheduled_tokens[name] == 1 for name in running))
 
     def _generated(self, frame: FrameType, graph: str, is_lazy: bool, has_matmuls: bool) -> None:
         state: _Generation = stack.notes_of(frame).setdefault("generation", _Generation())
