@@ -226,6 +226,19 @@ def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] 
     }
 
 
+def _decode_timing_if_unused(run: Run, main: Entry, machine: Machine) -> _Timing | None:
+    """Time one token of a language model that was compiled and never ran, by its slowest bucket."""
+    if main["count"] or not main["name"].startswith((PREFILL, DECODE)):
+        return None
+    steps = (
+        Request(1, {n: 1}, g["batch"], tokens=1)
+        for n, g in run.graphs.items()
+        if g["name"].startswith(DECODE)
+    )
+    timings = (_request_timing(run, step, machine)._replace(unit="token") for step in steps)
+    return max(timings, key=lambda timing: timing.seconds, default=None)
+
+
 def _speed(run: Run, main: Entry, machine: Machine, usd_per_hour: float | None) -> dict[str, Any]:
     """Predict the speed and cost of a step, or else of the request that takes most of the device's time."""
     served, steps = _requests_of(run), _step_timing(run, machine)
@@ -240,6 +253,8 @@ def _speed(run: Run, main: Entry, machine: Machine, usd_per_hour: float | None) 
         steps if steps and main["is_lazy"] and not request.tokens else _request_timing(run, request, machine)
     )
     others = [_seconds(run, each.launches, machine)[0] for each in served]
+    if decoding := _decode_timing_if_unused(run, main, machine):
+        timing, others = decoding, [*others, timing.seconds]
     throughput, is_step = (
         timing.per_second * (timing.batch or 1) * (timing.tokens or 1),
         timing.unit == "step",

@@ -28,6 +28,8 @@ _SEQUENCES = {
     (_TRANSFORMERS, "_assisted_decoding"): "input_ids",
     (_TRANSFORMERS, "_beam_search"): "cur_len",
     (_NXD_INFERENCE, "generate"): "ids",
+    # optimum-neuron's decoders replace the token loops of transformers.
+    **{("/generation/generation_utils.py", name): "input_ids" for name in ("_sample", "_assisted_decoding")},
 }
 
 

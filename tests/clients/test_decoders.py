@@ -1,0 +1,48 @@
+"""optimum-neuron's decoders: by its classes, its command line and its vLLM plugin."""
+
+import json
+from pathlib import Path
+
+import pytest
+import transformers as hf
+
+PROGRAMS = Path(__file__).with_name("programs")
+OTHER_FAMILIES = """
+    qwen2:1:1:host qwen3:2:2:host granite:2:1:device phi3:2:2:device smollm3:1:2:device mixtral:2:2:host
+    qwen3_moe:2:1:host llama4_text:2:2:host
+""".split()
+
+
+@pytest.fixture
+def client_environment(client_environment, tmp_path):
+    return client_environment | {"BASE_COMPILE_WORK_DIR": str(tmp_path / "work")}
+
+
+def speed_in(path):
+    report = json.loads(path.read_text())
+    assert report["outcome"] == "PASS" and report["instances"][0]["fits"]
+    return report["instances"][0]["speed"]
+
+
+def test_an_exported_llama_gives_the_tokens_of_transformers_by_generate_and_by_vllm(launch, tmp_path):
+    assert "same tokens" in launch(PROGRAMS / "decoders.py", "llama:2:3:device").stdout
+    assert "same tokens" in launch(PROGRAMS / "vllm_optimum.py", VLLM_PLUGINS="optimum_neuron").stdout
+
+
+@pytest.mark.exhaustive
+def test_other_families_give_them_too(launch):
+    assert launch(PROGRAMS / "decoders.py", *OTHER_FAMILIES).stdout.count("same tokens") == len(
+        OTHER_FAMILIES
+    )
+
+
+def test_a_dry_export_needs_only_a_config_and_is_priced_by_the_token(launch, tmp_path):
+    config = hf.LlamaConfig(num_hidden_layers=1, dtype="bfloat16", architectures=["LlamaForCausalLM"])
+    config.save_pretrained(tmp_path / "llama")
+    shapes = "--batch_size 4 --sequence_length 256 --tensor_parallel_size 2"
+    command = f"optimum-cli export neuron -m llama --task text-generation {shapes} exported"
+    launch(*command.split(), tool=("check", "--dry", "--json", "report.json"))
+    speed = speed_in(tmp_path / "report.json")
+    assert (speed["throughput_unit"], speed["batch"], speed["cores"]) == ("tokens", 4, 2)
+    assert speed["generation"]["ttft_ms"] > speed["generation"]["tpot_ms"] == pytest.approx(speed["ms"])
+    assert speed["cost_per_million"] > 0 and not (tmp_path / "exported").exists()
