@@ -130,3 +130,11 @@ def test_weights_that_are_overwritten_in_place_take_effect(through):
     for held, weight in zip(trace.parameters(), new.parameters(), strict=True):
         through(held).copy_(weight.detach())
     close(trace(X), torch_neuronx.trace(new, X)(X))
+
+
+def test_each_weight_name_without_a_number_is_a_key_of_the_state_dict():
+    """optimum-neuron replaces weights by this rule."""
+    model = Tied()
+    names = [name.replace("->", ".") for name, _ in separated(model).weights.named_parameters()]
+    plain = {name for name in names if not name[-1].isdigit()}
+    assert "scale" in plain and plain <= model.state_dict().keys() and len(names) == len(plain) + 1
