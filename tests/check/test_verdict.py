@@ -164,7 +164,8 @@ def test_a_frozen_branch_fails_only_once_a_call_would_take_the_other(tmp_path):
         "import torch, torch_neuronx\n"
         "def steady(x): print(x.mean().item()); return x * 2 if x.abs().sum() > 0 else x\n"
         "def varying(x): return x * 2 if x.sum() > 0 else x - 5\n"
-        "for function in steady, varying:\n"
+        "def guarded(x):\n    assert x.long().max().item() < 9\n    return x + 1\n"
+        "for function in steady, guarded, varying:\n"
         "    torch_neuronx.trace(function, torch.ones(4))(-torch.ones(4))\n"
     )
     result, report = checked(tmp_path, "--", sys.executable, "job.py")

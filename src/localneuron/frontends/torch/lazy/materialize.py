@@ -1,10 +1,12 @@
 """Compute a lazy tensor's value when Python reads it. In a trace, this causes no graph break."""
 
+import linecache
+
 import torch
 from torch import Tensor
 
 from localneuron import events
-from localneuron.errors import NotBuiltError, user_source, warn
+from localneuron.errors import NotBuiltError, Source, user_source, warn
 from localneuron.frontends.common import default_options, evaluate
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
@@ -60,6 +62,12 @@ def _computed(value: Node, active: recording.Recording | None) -> Tensor:
     return from_buffer(evaluate(graph, buffers, active.options if active else default_options())[0])
 
 
+def _only_asserts(source: Source | None) -> bool:
+    """Whether the line is an `assert` that keeps nothing, so that what it reads cannot shape the graph."""
+    line = linecache.getline(source.file, source.line) if source else ""
+    return line.split()[:1] == ["assert"] and ":=" not in line and ";" not in line
+
+
 def to_cpu(tensor: Tensor) -> Tensor:
     """Read a tensor for the user, as `cpu` and `item` do. The caller must not write to the result."""
     if live.state.is_tracking:
@@ -71,12 +79,13 @@ def to_cpu(tensor: Tensor) -> Tensor:
     value = read(tensor)
     data = value_of(value)
     if recording.is_variable(value):
-        if (active := recording.current()) and current_events().journal:
-            active.frozen[value] = sources.source_of("")
+        source = sources.source_of("")
+        if (active := recording.current()) and current_events().journal and not _only_asserts(source):
+            active.frozen[value] = source
         warn(
             "A tensor's value was read during tracing, so the traced model keeps the example's",
             cause="whatever is decided or computed in Python from that value will not follow later inputs",
             fix="Stay with tensors: use torch.where for a branch, and a 1-d tensor for an index.",
-            source=sources.source_of(""),
+            source=source,
         )
     return data

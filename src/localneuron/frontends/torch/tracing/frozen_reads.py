@@ -18,8 +18,8 @@ from localneuron.graph.ir import Graph, Node
 
 _STALE_READ = differences.WrongResult(
     "Reading a value while tracing (`item`, `bool`, `cpu`) freezes it, with a warning. `check` fails if a "
-    "bool "
-    "or an integer that was read would differ in one of the traced model's first 32 calls.",
+    "bool or an integer that was read outside an `assert` would differ in one of the traced model's first 32 "
+    "calls.",
     "manual",
     fix="Stay with tensors: use torch.where for a branch, and a 1-d tensor for an index.",
 )
