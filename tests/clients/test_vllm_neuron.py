@@ -33,7 +33,7 @@ def llama(tmp_path_factory):
 
 
 def test_generate_gives_the_tokens_of_transformers(launch, llama):
-    modes = "contiguous", "prefix", "chunked"
+    modes = "contiguous", "prefix", "chunked", "host-sampling", "eagle"
     program = Path(__file__).with_name("programs") / "vllm_neuron_generate.py"
     assert launch(program, llama[1], *modes, **PLUGIN).stdout.count("matched") == len(modes)
 

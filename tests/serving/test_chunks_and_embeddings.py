@@ -33,6 +33,11 @@ def test_chunks_of_several_sequences_give_the_logits_of_whole_prompts(checkpoint
     for spans in ([(0, 7)], [(7, 12), (0, 1)], [(12, 13), (1, 8)], [(13, 14), (8, 9)]):
         wanted = torch.stack([expected[row, end - 1] for row, (_, end) in enumerate(spans)])
         torch.testing.assert_close(step(*spans), wanted[None], atol=1e-3, rtol=1e-3)
+    # The first sequence reads a shared block, whose last token the second one writes in the same call.
+    ids[:], table[1, 0] = ids[0] + 40, table[0, 0]
+    expected = reference(ids).logits
+    step((0, 3))
+    torch.testing.assert_close(step((4, 7), (3, 4))[0], expected[0, [6, 3]], atol=1e-3, rtol=1e-3)
     with pytest.raises(ValueError, match="the chunk has 9 tokens"):
         step((0, 5), (0, 4))
     with pytest.raises(AssertionError, match="needs is_block_kv_layout"):
@@ -42,8 +47,8 @@ def test_chunks_of_several_sequences_give_the_logits_of_whole_prompts(checkpoint
 def test_embeddings_stand_for_tokens_and_keep_the_kv_cache(checkpoint, tmp_path):
     reference, folder = checkpoint()
     model, embed = served(folder, tmp_path, tp_degree=2), reference.get_input_embeddings()
+    state = model.context_encoding_model.model.nxd_model.state  # Views, which later calls fill.
     model(PROMPT[:, :4])
-    state = model.context_encoding_model.model.nxd_model.state
     assert [len(own) for own in state] == [4, 4] and all(x[:, :, :4].any() for x in state[0].values())
     with pytest.warns(DeviceWarning, match="inputs_embeds does not reach"):
         logits = model(inputs_embeds=embed(PROMPT[:, 4:]), position_ids=torch.tensor([[4]])).logits

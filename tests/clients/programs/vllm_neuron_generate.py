@@ -22,6 +22,10 @@ MODES = {
     "contiguous": {"enable_prefix_caching": False},
     "host-sampling": {"enable_prefix_caching": False, **overriding(on_device_sampling_config=None)},
     "prefix": {**PAGED, **overriding(context_encoding_buckets=[8, 64])},
+    "eagle": {
+        "enable_prefix_caching": False,
+        "speculative_config": {"model": "draft", "num_speculative_tokens": 3, "method": "eagle"},
+    },
     "chunked": {
         **PAGED,
         **overriding(chunked_prefill_config={"max_num_seqs": 2}),
@@ -37,6 +41,9 @@ expected = [
     reference.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
     for ids, count in zip(PROMPTS, LENGTHS, strict=True)
 ]
+draft = hf.AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=1)
+draft.model.fc = torch.nn.Linear(2 * draft.config.hidden_size, draft.config.hidden_size, bias=False)
+draft.save_pretrained("draft")
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 for mode in modes:
     os.environ["DISABLE_NEURON_CUSTOM_SCHEDULER"] = str(int(mode == "chunked"))
@@ -51,7 +58,8 @@ for mode in modes:
 
     worker = llm.llm_engine.model_executor.driver_worker
     caches = worker.model_runner.model.get_kv_caches()
-    assert len(caches) == 2 * 2 * reference.config.num_hidden_layers and all(x.any() for x in caches)
+    assert len(caches) == 2 * 2 * reference.config.num_hidden_layers or mode == "eagle"
+    assert all(x.any() for x in caches)
     assert 15 * 2**30 < worker.determine_available_memory() < 16 * 2**30
     if mode == "contiguous":
         drawn = llm.generate(prompts[:1] * 4, SamplingParams(temperature=5, top_k=50, max_tokens=6))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,9 +43,13 @@ def unpack(
 
 def run(prefill: ModelWrapper, decode: ModelWrapper, requests: Requests) -> list[Tensor]:
     """Return the outputs for each sequence's last token."""
-    counts = requests.ends - requests.starts
-    # Prompts keep their order, since one may read the blocks that an earlier one writes in this same call.
-    chunks, singles = (counts > 1).nonzero()[:, 0], (counts == 1).nonzero()[:, 0]
+    blocks: Any = requests.blocks
+    starts, is_chunk = requests.starts, requests.ends - requests.starts > 1
+    # A sequence may share a block that another fills in this same call. The one that starts earlier fills it.
+    written = blocks.gather(1, starts[:, None] // prefill.neuron_config.pa_block_size)[:, 0]
+    is_chunk = is_chunk | torch.isin(written, blocks[is_chunk])
+    by_start = starts.argsort(stable=True)
+    chunks, singles = by_start[is_chunk[by_start]], (~is_chunk).nonzero()[:, 0]
 
     def outputs() -> Iterator[list[Tensor]]:
         if len(chunks):
