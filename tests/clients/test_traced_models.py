@@ -78,7 +78,7 @@ def client_environment(client_environment, tmp_path):
 
 
 def test_each_kind_of_model_gives_the_cpus_answer(launch, tmp_path):
-    cases = ["cache", "encoder", "sentences", "t5", "t5_beams", "whisper", "stable_diffusion"]
+    cases = ["cache", "encoder", "sentences", "t5", "t5_beams", "t5_two_ranks", "whisper", "stable_diffusion"]
     launch(PROGRAM, *cases)
     assert json.loads((tmp_path / "outcomes.json").read_text()) == dict.fromkeys(cases, "ok")
 

@@ -86,12 +86,12 @@ def sentences():
     close(model(**inputs).sentence_embedding, cpu.encode(TEXTS))
 
 
-def t5(beams=1):
+def t5(beams=1, ranks=1):
     config = hf.T5Config(31, 16, 8, 32, 2, num_heads=2, decoder_start_token_id=0, initializer_factor=3.0)
     words = tokenizer(model_input_names=["input_ids", "attention_mask"])
     cpu = saved("t5", hf.T5ForConditionalGeneration(config), words)
     model = neuron.NeuronModelForSeq2SeqLM.from_pretrained(
-        "t5", export=True, batch_size=1, sequence_length=16, num_beams=beams
+        "t5", export=True, batch_size=1, sequence_length=16, num_beams=beams, tensor_parallel_size=ranks
     )
     inputs = words(TEXTS[0], return_tensors="pt", padding="max_length")
     options = {"num_beams": beams, "num_return_sequences": beams, "max_length": 16}
@@ -101,6 +101,10 @@ def t5(beams=1):
 
 def t5_beams():
     t5(beams=2)
+
+
+def t5_two_ranks():
+    t5(beams=2, ranks=2)
 
 
 def whisper():
@@ -166,13 +170,14 @@ def stable_diffusion():
     close(draw(model), expected, atol=1e-3)
 
 
-outcomes = {}
-for case in sys.argv[1:]:
-    torch.manual_seed(0)
-    try:
-        with torch.no_grad():
-            globals()[case]()
-        outcomes[case] = "ok"
-    except Exception:
-        outcomes[case] = traceback.format_exc()
-Path("outcomes.json").write_text(json.dumps(outcomes))
+if __name__ == "__main__":  # Tracing for several ranks starts processes that import this file.
+    outcomes = {}
+    for case in sys.argv[1:]:
+        torch.manual_seed(0)
+        try:
+            with torch.no_grad():
+                globals()[case]()
+            outcomes[case] = "ok"
+        except Exception:
+            outcomes[case] = traceback.format_exc()
+    Path("outcomes.json").write_text(json.dumps(outcomes))
