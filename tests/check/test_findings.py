@@ -48,7 +48,7 @@ def test_a_model_too_large_is_refused_only_where_it_is(traced):
         key=lambda t: t["bytes"],
     )
     assert (largest["bytes"], largest["name"]) == (2 * GiB, "0.weight")
-    assert "Trainium2 has no published measurements" in traced.text
+    assert "Trainium2 has only" in traced.text
 
 
 def test_an_overflow_under_a_flag_is_found_on_real_inputs(traced):

@@ -84,7 +84,7 @@ def test_documented_limits_give_warnings():
     wide = nn.Linear(65536, 65536, device="meta")
     warnings = " ".join(localneuron.predict(wide, meta(20000, 65536), "trn2.48xlarge").warnings)
     assert "inline_weights_to_neff=False" in warnings and "limit of 5,000,000" in warnings
-    assert "Trainium2 has no published measurements" in warnings
+    assert "Trainium2 has only" in warnings
     assert "neuron-cc" in localneuron.predict(mlp(), meta(1, 1024), "inf1.xlarge").warnings[0]
 
 

@@ -35,8 +35,10 @@ def caveat(machine: Machine) -> str:
         return "Inf1's engines' rates are assumed, and operators that neuron-cc leaves to the CPU count too."
     if count >= _FEWEST_MEASUREMENTS:
         return ""
+    if not count:
+        return f"{chip.name} has no published measurements. Its predictions use untested constants."
     return (
-        f"{chip.name} has no published measurements but {count} of large language models. Most of its "
+        f"{chip.name} has only {count} published measurements, all of large language models. Most of its "
         "constants are the previous generation's, so its range is wider, and untested."
     )
 

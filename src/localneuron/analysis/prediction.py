@@ -23,6 +23,7 @@ from localneuron.frontends.torch.trace import record
 from localneuron.frontends.torch.tracing.pipeline import arguments_of
 from localneuron.simulations import current_simulation, using
 from localneuron.targets import releases
+from localneuron.targets.chips import INF1_STAND_IN
 from localneuron.targets.instances import InstanceType, largest_of
 
 _LAYERS_PRINTED = 5
@@ -76,7 +77,7 @@ def options_for(instance: InstanceType, words: Sequence[str] = ()) -> Options:
     )
     if stray:
         raise flags.usage_error(f"unrecognized arguments: {' '.join(stray)}")
-    return replace(options, target=instance.target or "inf2")
+    return replace(options, target=instance.target or INF1_STAND_IN)
 
 
 def _chosen(name: str | None, words: Sequence[str]) -> InstanceType:

@@ -24,6 +24,7 @@ from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.errors import HostError, LocalNeuronError
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph import ops, printer, rewrite
+from localneuron.targets.chips import INF1_STAND_IN
 from localneuron.targets.instances import largest_of
 
 Pass = Callable[[Program, Options], Program]
@@ -46,7 +47,9 @@ def simplify(program: Program, options: Options) -> Program:
 
 def saturate(program: Program, options: Options) -> Program:
     """Run `cast.saturate`. On Inf1 the flag acts as it does on Inf2."""
-    return cast.saturate(program, replace(options, target="inf2") if options.uses_neuron_cc else options)
+    return cast.saturate(
+        program, replace(options, target=INF1_STAND_IN) if options.uses_neuron_cc else options
+    )
 
 
 def auto_cast(program: Program, options: Options) -> Program:

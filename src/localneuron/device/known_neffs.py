@@ -1,4 +1,4 @@
-"""Remember, between one user's processes, which NEFFs have a graph that is safe to read in-process.
+"""A per-user record of the NEFFs that are known to be safe to parse in-process.
 
 The record is a fixed table of hashes. It needs no lock and never grows: a hash that is lost or torn costs
 its NEFF's next load a child process, and nothing else.

@@ -19,7 +19,7 @@ from localneuron.kernels.formats import in_graph
 from localneuron.kernels.ir import GPSIMD, Access, Kernel
 from localneuron.kernels.schedule import Slot, Timeline, schedule
 from localneuron.locks import fork_safe
-from localneuron.targets.chips import TARGETS, TRAINIUM, Engines
+from localneuron.targets.chips import Chip
 
 _MOST_KEPT_INSTRUCTIONS = 400_000
 
@@ -74,10 +74,9 @@ def kernel_runner(node: Node, **rules: Any) -> Callable[[list[np.ndarray]], list
     return compute
 
 
-def timeline_of(node: Node, engines: Engines, lnc_size: int) -> Timeline:
+def timeline_of(node: Node, chip: Chip, lnc_size: int) -> Timeline:
     """Return the predicted timeline of a kernel's node or a custom operator's."""
     if node.attrs["call_target_name"] == ops.KERNEL:
-        chip = next((chip for chip in TARGETS.values() if chip.engines is engines), TRAINIUM)
         with stored.reporting_damage(kernel := kernel_of(node)):
             return schedule(kernel, chip, lnc_size)
     types = [node.type, *(x.type for x in node.operands)]

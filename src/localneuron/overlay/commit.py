@@ -1,4 +1,4 @@
-"""End a run: move the changes that cannot hold zeros to the disk, and list the others."""
+"""End a dry run: save the files that cannot hold placeholder values, and list the rest."""
 
 import glob
 import os

@@ -1,4 +1,4 @@
-"""Send through a view the libraries that open files in C++ or Rust, where Python does not see it.
+"""Redirect the file access of C++ and Rust libraries to the overlay.
 
 A process that is not under the `guard` also starts its subprocesses under it.
 """

@@ -1,4 +1,4 @@
-"""Tell who writes a file: localneuron itself, a logger or a downloader. The files of all three are kept."""
+"""Identify the writes of localneuron, loggers and downloaders, which a dry run keeps."""
 
 import _io
 import os

@@ -26,4 +26,4 @@ class Calibration:
     measurements: int = 0  # The published figures that these constants were fitted to.
 
 
-UNFITTED = Calibration()  # For a chip without published measurements.
+UNFITTED = Calibration(spread=3.0, training_spread=4.0)  # For a chip without published measurements.

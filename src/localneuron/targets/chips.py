@@ -49,6 +49,7 @@ class Chip:
     keeps_numerical_errors: bool = False  # After one NaN, a core's later executions fail too.
     runs_custom_operators: bool = False  # Those written in C++.
     replicates_kv_heads_adjacently: bool = False  # In NxD: K0 K0 K1 K1, not K0 K1 K0 K1.
+    has_gen3_instructions: bool = False  # Those that NKI allows from `nc_version.gen3` on.
     has_documented_layouts: bool = True  # The manual gives the worker counts and device sets of every size.
     has_published_rates: bool = True  # Of its engines.
 
@@ -122,9 +123,11 @@ TRAINIUM2 = Chip(
     serving_degrees=(1, 2, 4, 8, 16, 32, 64),
     training_degrees=(1, 2, 4, 8, 16, 32, 64),
     replicates_kv_heads_adjacently=True,
+    has_gen3_instructions=True,
     has_documented_layouts=False,
 )
 
 CHIPS = (INFERENTIA, INFERENTIA2, TRAINIUM, TRAINIUM2)
 TARGETS = {target: chip for chip in CHIPS for target in chip.targets}
 INF1 = INFERENTIA.targets[0]  # The one target of `neuron-cc`.
+INF1_STAND_IN = INFERENTIA2.targets[0]  # Where `neuronx-cc`'s code serves Inf1, it takes this target.

@@ -7,7 +7,7 @@ from localneuron.targets.chips import INF1, TARGETS, Chip
 
 TORUS_SIDE = 4
 
-_EFA_INTERFACES = {100: 1, 800: 8, 1600: 16, 3200: 16}  # By the network's Gbps.
+_EFA_INTERFACES = {0: 0, 100: 1, 800: 8, 1600: 16}  # From this many Gbps of network on.
 
 
 class Topology(Enum):
@@ -54,7 +54,7 @@ class InstanceType:
 
     @property
     def efa_interfaces(self) -> int:
-        return _EFA_INTERFACES.get(self.network_gbps or 0, 0)
+        return max(count for gbps, count in _EFA_INTERFACES.items() if gbps <= (self.network_gbps or 0))
 
     def connected_devices(self, device: int) -> tuple[int, ...]:
         """The neighbours of a device, in the order that `neuron-ls` prints."""

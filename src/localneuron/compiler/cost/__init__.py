@@ -33,7 +33,7 @@ class Schedule:
 
 
 def stages_of(program: Program, machine: Machine) -> list[Stage]:
-    return fuse(program, machine.instance.chip.engines, machine.lnc_size)
+    return fuse(program, machine.instance.chip, machine.lnc_size)
 
 
 def schedule_of(stages: Sequence[Stage], machine: Machine) -> Schedule:

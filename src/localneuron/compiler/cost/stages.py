@@ -17,7 +17,7 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import trip_count
 from localneuron.graph.types import is_narrow_float, itemsize
-from localneuron.targets.chips import PARTITIONS, Engines
+from localneuron.targets.chips import PARTITIONS, Chip, Engines
 
 TILE_COLUMNS = 512  # One bank of PSUM, and so the most that one instruction streams.
 EFFICIENT_TRANSFER_BYTES = 4096  # A shorter transfer occupies a DMA engine for as long as one of this size.
@@ -164,8 +164,8 @@ class _Value(NamedTuple):
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, engines: Engines, sbuf_bytes: int) -> None:
-        self.graph, self.engines, self.sbuf_bytes = graph, engines, sbuf_bytes
+    def __init__(self, graph: Graph, chip: Chip, sbuf_bytes: int) -> None:
+        self.graph, self.chip, self.engines, self.sbuf_bytes = graph, chip, chip.engines, sbuf_bytes
         self.values: dict[Node, _Value] = {}
         self.stages = [Stage(0)]
         self.clock = 0  # The bytes that have passed through SBUF.
@@ -412,7 +412,7 @@ class _Fuser:
         for x in node.operands:
             self.store(self.finish(x), node.source)
         engines, cores = self.engines, self.sbuf_bytes // self.engines.sbuf_bytes
-        timeline = timeline_of(node, engines, cores)
+        timeline = timeline_of(node, self.chip, cores)
         stage = Stage(position, dma=timeline.hbm_bytes, spilled=timeline.spilled_bytes, flops=timeline.flops)
         for engine in ("tensor", "vector", "scalar"):
             setattr(stage, engine, timeline.busy[engine] * getattr(engines, f"{engine}_hz") * cores)
@@ -424,7 +424,7 @@ class _Fuser:
 
     def _loop(self, node: Node, position: int) -> _Value:
         values = self._begin(node, position)
-        body = _Fuser(node.regions[1], self.engines, self.sbuf_bytes)
+        body = _Fuser(node.regions[1], self.chip, self.sbuf_bytes)
         for parameter, value in zip(body.graph.inputs, values, strict=True):
             stays = value.nbytes <= self.sbuf_bytes // 2
             if stays:
@@ -452,9 +452,9 @@ def _is_immediate(broadcast: Node) -> bool:
     return not varying.issuperset([dim for dim, size in enumerate(broadcast.shape) if size > 1][-2:])
 
 
-def fuse(program: Program, engines: Engines, lnc_size: int) -> list[Stage]:
+def fuse(program: Program, chip: Chip, lnc_size: int) -> list[Stage]:
     graph, weights = program.graph, memory.weight_nodes(program)
-    fuser = _Fuser(graph, engines, engines.sbuf_bytes * lnc_size)
+    fuser = _Fuser(graph, chip, chip.engines.sbuf_bytes * lnc_size)
     for node in graph.inputs:
         nbytes = (memory.stored_type(node, graph) if node in weights else node.type).nbytes
         fuser.values[node] = _Value(

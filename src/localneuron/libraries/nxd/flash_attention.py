@@ -12,6 +12,7 @@ from localneuron.libraries.nxd.grid import Refusal
 from localneuron.libraries.nxd.mappings import untraced
 from localneuron.libraries.nxd.utilities import hardware
 from localneuron.simulations import current_simulation
+from localneuron.targets.chips import TARGETS
 
 _GRID = differences.IgnoredOption(
     "`lnc` of `nki_flash_attn_func`", "Its grid is always the batch by the heads."
@@ -62,7 +63,8 @@ def nki_flash_attn_func(
             fix="Pad the sequence. If the inputs are [batch, heads, tokens, size], pass "
             "transpose_nki_inputs=False.",
         )
-    if lnc != 1 and hardware(hardware_type or current_simulation().instance.type.target) is hardware.TRN1:
+    chip = TARGETS[hardware(hardware_type).value] if hardware_type else current_simulation().instance.chip
+    if lnc != 1 and chip.lnc_sizes == (1,):
         raise Refusal("ERROR: lnc > 1 is not supported on trn1 architecture", cause=f"lnc is {lnc}")
     if lnc != 1:
         _GRID.note("lnc")

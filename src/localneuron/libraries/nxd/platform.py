@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 from localneuron.frontends.torch.inference.placement import get_platform_target
+from localneuron.targets.chips import TARGETS
 
 # The name of a variable. Clients set it aside while they compile, since it asks for weights in a new layout.
 NXD_LAYOUT_TRANSFORMATION_OPTIONS = "NXD_LAYOUT_TRANSFORMATION_OPTIONS"
@@ -16,4 +17,4 @@ class LogicalNCConfig(IntEnum):
 
 
 def get_platform_lnc() -> LogicalNCConfig:
-    return LogicalNCConfig(2 if get_platform_target() == "trn2" else 1)
+    return LogicalNCConfig(TARGETS[get_platform_target()].lnc_sizes[0])

@@ -23,7 +23,7 @@ from localneuron.libraries.nxd.splits import Section, Split
 from localneuron.libraries.nxd.utilities import exit_with
 from localneuron.libraries.sharded.checkpoints import read_file
 from localneuron.settings.declare import boolean
-from localneuron.targets.chips import TARGETS
+from localneuron.targets.chips import CHIPS, TARGETS
 
 State = dict[str, Tensor]
 
@@ -190,7 +190,7 @@ class CheckpointConverterBase:
         add("--model_style", choices=("hf", "megatron"), default="hf")
         add(
             "--hw_backend",
-            choices=("trn1", "trn2"),
+            choices=[chip.targets[0] for chip in CHIPS if chip.training_degrees],
             default="trn1",
             help="They order copied heads differently.",
         )

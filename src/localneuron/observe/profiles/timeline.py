@@ -89,7 +89,7 @@ def _rows(stage: Stage, lead: Node | None, slot: _Slot, stored: int) -> Iterator
 def _kernel_rows(node: Node, start: float, machine: Machine) -> Iterator[Instruction]:
     from localneuron.kernels.node import timeline_of
 
-    for slot in timeline_of(node, machine.instance.chip.engines, machine.lnc_size).slots:
+    for slot in timeline_of(node, machine.instance.chip, machine.lnc_size).slots:
         opcode, core = _OPCODES.get(slot.op, slot.op.upper()), f"core {slot.core}" * (machine.lnc_size > 1)
         moved = (0, slot.nbytes) if slot.is_store else (slot.nbytes, 0)
         begin, source = start + slot.start * 1e9, slot.source or _known(node.source)

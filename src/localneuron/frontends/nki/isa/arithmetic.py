@@ -118,7 +118,7 @@ def activation(
         enums.require_gen3("A bias for the activation 'reciprocal'")
     reduction = None
     if reduce_cmd or reduce_res is not None:
-        legal = _ACCUMULATIONS if enums.get_nc_version() > 2 else ["add"]
+        legal = _ACCUMULATIONS if enums.has_gen3_instructions() else ["add"]
         reduction = "add" if reduce_op is None else operator_name(reduce_op, legal, "reduce_op", api)
     params, reduced = (name, reduction, int(reduce_cmd or 0)), result_column(reduce_res, x, api)
     return emit.elementwise(api, SCALAR, [x, scale, bias], params, x.sizes, x.format, mask, dtype, reduced)
@@ -232,7 +232,7 @@ def tensor_scalar(
     exact = _is_exact((first, second), engine, x.format, dtype, x, a, b)
     is_affine = (first, second) in (("multiply", "add"), ("multiply", None), ("add", None))
     _check_bitvec_result(first, api, dtype)
-    on_scalar = first in ("abs", "reciprocal", "rsqrt") or (is_affine and enums.get_nc_version() > 2)
+    on_scalar = first in ("abs", "reciprocal", "rsqrt") or (is_affine and enums.has_gen3_instructions())
     legal = [VECTOR] + [SCALAR] * on_scalar + [GPSIMD] * (first == "rsqrt" or exact)
     default = GPSIMD if first == "rsqrt" else EITHER if is_affine and not exact else VECTOR
     chosen = enums.engine_of(engine, api, default, *legal)

@@ -47,10 +47,14 @@ gpsimd_engine, dma_engine, vector_engine = engine.gpsimd, engine.dma, engine.vec
 _NAMES = {engine.tensor: TENSOR, engine.scalar: SCALAR, engine.gpsimd: GPSIMD, engine.vector: VECTOR}
 
 
-def get_nc_version() -> nc_version:
-    """Return the NeuronCore version of the kernel's target, or outside a kernel of the instance."""
+def has_gen3_instructions() -> bool:
+    """Ask the kernel's target, or outside a kernel the instance."""
     trace = active()
-    return nc_version(max((trace.chip if trace else current_simulation().instance.chip).core_version, 2))
+    return (trace.chip if trace else current_simulation().instance.chip).has_gen3_instructions
+
+
+def get_nc_version() -> nc_version:
+    return nc_version.gen3 if has_gen3_instructions() else nc_version.gen2
 
 
 def engine_of(chosen: Any, api: str, default: str, *legal: str) -> str:
@@ -67,7 +71,7 @@ def engine_of(chosen: Any, api: str, default: str, *legal: str) -> str:
 
 
 def require_gen3(what: str) -> None:
-    if get_nc_version() < nc_version.gen3:
+    if not has_gen3_instructions():
         refuse(
             f"{what} is only supported on NeuronCore-v3 and later",
             cause="the target is a Trn1 or an Inf2",

@@ -91,7 +91,7 @@ def _share_of_array(stationary: Tensor, position: Any, size: Any) -> float:
         and all(a >= b for a, b in zip(size, (stationary.sizes[0], _columns(stationary)), strict=False)),
         "must lie within the array": all(a + b <= PARTITIONS for a, b in zip(position, size, strict=False)),
         "cannot make a 32 by 32 tile on NeuronCore-v2": size != (QUADRANT, QUADRANT)
-        or enums.get_nc_version() > 2,
+        or enums.has_gen3_instructions(),
     }
     for rule, holds in rules.items():
         if not holds:
@@ -123,7 +123,7 @@ def nc_matmul(
     if perf_mode:
         return _double_row(x, y, mask)
     params = is_one_zero, _share_of_array(x, tile_position, tile_size)
-    format = x.format if is_transpose and enums.get_nc_version() > 2 else "f32"
+    format = x.format if is_transpose and enums.has_gen3_instructions() else "f32"
     return _product(api, names, x, y, mask, params, format)
 
 

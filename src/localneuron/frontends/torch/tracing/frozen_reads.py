@@ -1,4 +1,4 @@
-"""Under `localneuron check`, notice a call for which a value that the trace froze would be another."""
+"""Under `check`, detect calls whose inputs would change a value that tracing made a constant."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

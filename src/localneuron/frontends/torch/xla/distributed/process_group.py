@@ -24,6 +24,7 @@ from localneuron.frontends.torch.xla.refusals import (
     DeviceNotImplementedError,
     DeviceTypeError,
 )
+from localneuron.simulations import current_simulation
 
 _REDUCTIONS = (
     (dist.ReduceOp.SUM, collectives.REDUCE_SUM),
@@ -225,7 +226,11 @@ def _rendezvous(url: str, **kwargs: Any) -> Iterator[tuple[dist.Store, int, int]
 
 def warn_of_wrapper(name: str, instead: str) -> None:
     cause = "it runs here, but the release notes list it as unsupported on the device"
-    _WRAPPER.warn(f"Neuron 2.24 does not support {name}", cause=cause, fix=f"Use {instead}.")
+    _WRAPPER.warn(
+        f"Neuron {current_simulation().release.name} does not support {name}",
+        cause=cause,
+        fix=f"Use {instead}.",
+    )
 
 
 def _with_warning(construct: Callable[..., None]) -> Callable[..., None]:
