@@ -1,6 +1,10 @@
 """optimum-neuron's decoders: by its classes, its command line and its vLLM plugin."""
 
+import contextlib
 import json
+import socket
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -46,3 +50,33 @@ def test_a_dry_export_needs_only_a_config_and_is_priced_by_the_token(launch, tmp
     assert (speed["throughput_unit"], speed["batch"], speed["cores"]) == ("tokens", 4, 2)
     assert speed["generation"]["ttft_ms"] > speed["generation"]["tpot_ms"] == pytest.approx(speed["ms"])
     assert speed["cost_per_million"] > 0 and not (tmp_path / "exported").exists()
+
+
+@pytest.mark.exhaustive
+def test_a_vllm_server_streams_and_gets_a_verdict(launch, client_environment, tmp_path):
+    import openai
+
+    launch(PROGRAMS / "decoders.py", "llama:2:2:device")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    check = "localneuron check --instance inf2.xlarge --json report.json"
+    sizes = "--max-model-len 32 --max-num-seqs 2 --tensor-parallel-size 2"
+    command = f"{check} -- vllm serve llama-neuron --host 127.0.0.1 --port {port} {sizes}".split()
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    request = {"model": "llama-neuron", "prompt": "w5 w17 w54", "max_tokens": 6, "temperature": 0}
+    variables = client_environment | {"VLLM_PLUGINS": "optimum_neuron"}
+    with subprocess.Popen(command, cwd=tmp_path, env=variables) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(openai.APIConnectionError):
+                    whole = client.completions.create(**request).choices[0].text
+                    break
+                time.sleep(0.5)
+            pieces = [each.choices[0].text for each in client.completions.create(**request, stream=True)]
+        finally:
+            server.terminate()
+    reference = hf.pipeline("text-generation", str(tmp_path / "llama"), device="cpu")
+    wanted = reference(request["prompt"], max_new_tokens=6, do_sample=False)[0]["generated_text"].split()[3:]
+    assert whole.split() == "".join(pieces).split() == wanted and len(pieces) > 1
+    speed = speed_in(tmp_path / "report.json")
+    assert (server.returncode, speed["batch"], speed["generation"]["tokens"]) == (0, 2, 6)

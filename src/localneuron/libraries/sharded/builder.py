@@ -287,7 +287,8 @@ def _check_fit(name: str, given: Tensor, own: Tensor, shape: list[int]) -> None:
     subject = f"The checkpoint does not fit the model at {name}"
     if list(given.shape) != shape:
         cause = f"it has the shape {list(given.shape)}, and the model takes {shape}"
-        raise InputError(subject, cause=cause, fix="Check that the config is this checkpoint's.")
+        fix = "Check that the config is this checkpoint's. If the model pads its heads, try another degree."
+        raise InputError(subject, cause=cause, fix=fix)
     if given.dtype != own.dtype and 1 in (given.itemsize, own.itemsize):
         raise InputError(
             subject,
