@@ -27,5 +27,6 @@ class UntouchedZeros(TorchFunctionMode):
         named = {name: value for name, value in (kwargs or {}).items() if value is not None}
         is_plain = func is torch.zeros and named.keys() <= {"size", "dtype", "device"}
         if is_plain and torch.device(named.get("device", torch.get_default_device())).type == "cpu":
-            return untouched_like(torch.empty(*args, **named | {"device": "meta"}))
+            named["device"] = "meta"
+            return untouched_like(torch.empty(*args, **named))
         return func(*args, **kwargs or {})
