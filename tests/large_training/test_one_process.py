@@ -24,6 +24,7 @@ from neuronx_distributed.modules.lora import LoraConfig, get_lora_model
 from neuronx_distributed.modules.qkv_linear import GQAQKVColumnParallelLinear
 from neuronx_distributed.parallel_layers import ColumnParallelLinear, parallel_state, random
 from neuronx_distributed.pipeline import NxDPPModel
+from neuronx_distributed.pipeline.trace import TorchTracerWrapper
 from neuronx_distributed.scripts import checkpoint_converter
 from neuronx_distributed.utils.activation_checkpoint import apply_activation_checkpointing
 from neuronx_distributed.utils.adamw_fp32_optim_params import AdamW_FP32OptimParams
@@ -97,6 +98,27 @@ def test_a_model_that_branches_on_values_cannot_be_traced(alone):
         NxDPPModel(Branching(), Block)
     with pytest.raises(ValueError, match="1 stages need 0 different cuts"):
         NxDPPModel(Network(), Block, pipeline_cuts=["layers.1"])
+
+
+def test_a_tracer_of_ones_own_chooses_leaves(alone):
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x.sum() if x.sum() > 0 else -x.sum()
+
+    class Choosing(TorchTracerWrapper):
+        def is_leaf_module(self, m, module_qualified_name):
+            return isinstance(m, Branching) or super().is_leaf_module(m, module_qualified_name)
+
+    class Rewriting(Choosing):
+        def create_proxy(self): ...
+
+    model, x = nn.Sequential(nn.Linear(2, 2), Branching()).eval(), torch.ones(1, 2)
+    model.config = "the whole model's"
+    pipeline = NxDPPModel(model, nn.Linear, tracer_cls=Choosing)
+    assert_close(pipeline.run_train(input=x), model(x))
+    assert model.training and pipeline.config == model.config
+    with pytest.raises(NotImplementedError, match="overrides create_proxy"):
+        NxDPPModel(model, nn.Linear, tracer_cls=Rewriting)
 
 
 def test_recomputation_repeats_a_ranks_own_dropout(alone):

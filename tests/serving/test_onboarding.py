@@ -313,7 +313,7 @@ def test_the_helpers_of_published_models_match_transformers():
 @pytest.mark.parametrize(
     "path",
     [
-        "neuronx_distributed.pipeline.trace.NxDTracer",
+        "neuronx_distributed.pipeline.trace.trace_model",
         "neuronx_distributed_training.lightning_modules.data.base.BaseDataModule",
         "neuronx_distributed_training.lightning_modules.model.base.BaseModelModule",
         "transformers_neuronx.compiler.compile_py_func",

@@ -1,5 +1,5 @@
 from localneuron.frontends.torch.xla.closures import add_step_closure
-from localneuron.frontends.torch.xla.deprecation import get_local_ordinal, get_ordinal, xrt_world_size
+from localneuron.frontends.torch.xla.deprecation import get_ordinal, xrt_world_size
 from localneuron.frontends.torch.xla.devices import (
     MemoryInfo,
     fork_rng,
@@ -55,6 +55,7 @@ from localneuron.frontends.torch.xla.transfers import maybe_convert_to_cpu as _m
 from localneuron.frontends.torch.xla.unbuilt import ShardingSpec, recv, send
 from localneuron.frontends.torch.xla.utilities import RateTracker
 from localneuron.frontends.torch.xla.world import is_master_ordinal
+from localneuron.frontends.torch.xla.world import local_ordinal as get_local_ordinal
 
 __all__ = [
     "REDUCE_AND",

@@ -6,16 +6,11 @@ from localneuron import differences
 from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
 from localneuron.libraries.extras import UnbuiltImportError
 
-differences.NotBuilt("NxD's `NeuronHooksCallback`, and a `tracer_cls` of your own")
+differences.NotBuilt("NxD's `NeuronHooksCallback`, and a direct call of `pipeline.trace.trace_model`")
 
 NeuronHooksCallback = unbuilt_class("NeuronHooksCallback", "turn the script's dump of activations off")
 
-_TRACER = 'NxDPPModel has a tracer of its own, and its tracer_cls takes only "hf" or "torch"'
-
-HFTracerWrapper = unbuilt_class("HFTracerWrapper", _TRACER)
-NxDTracer = unbuilt_class("NxDTracer", _TRACER)
-analyze_shared_weights_across_stages = unbuilt("analyze_shared_weights_across_stages", _TRACER)
-trace_model = unbuilt("trace_model", _TRACER)
+trace_model = unbuilt("trace_model", "NxDPPModel traces the model by itself")
 
 differences.NotBuilt("NxD's groups for shared KV heads and for a draft model")
 

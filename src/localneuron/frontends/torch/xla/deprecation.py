@@ -21,10 +21,10 @@ _REMOVED = differences.Refusal(
     "a plain run only warns.",
     "manual",
 )
-_DISPUTED = differences.PossibleRefusal(
-    "The release notes list `xm.get_local_ordinal` as removed, but torch-xla 2.7.0 has it.",
-    "manual",
-    fix="Use torch_xla.runtime.local_ordinal().",
+differences.Matched(
+    "`xm.get_local_ordinal` works. The release notes list it as removed, but torch-xla 2.7.0 has it and "
+    "optimum-neuron's trainer calls it.",
+    "real library",
 )
 _NOT_IMPORTED = differences.PossibleRefusal(
     "`import torch_xla` leaves out modules such as `torch_xla.amp`, unless `torch_neuronx` imports them.",
@@ -50,13 +50,6 @@ def xrt_world_size(defval: int = 1) -> int:
 
 def get_ordinal(defval: int = 0) -> int:
     return _call_removed("get_ordinal", world.global_ordinal)
-
-
-def get_local_ordinal() -> int:
-    _DISPUTED.warn(
-        _missing_attribute(_XM, "get_local_ordinal"), cause="the release notes say that 2.7 has removed it"
-    )
-    return world.local_ordinal()
 
 
 def on_first_use(package: str, *modules: str) -> Callable[[str], Any]:

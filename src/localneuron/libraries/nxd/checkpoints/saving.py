@@ -17,6 +17,8 @@ from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Re
 _UNTAGGED = "untagged"
 _LOAD_ATTEMPTS = 3
 
+g_iostate = None  # NxD's save in progress, for which clients wait. Here none outlasts its call.
+
 Pruning = Callable[[dict[str, Record]], Iterable[str]]  # Picks the tags to delete, from oldest first.
 
 PACING = differences.IgnoredOption(

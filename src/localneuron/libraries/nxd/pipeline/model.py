@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from localneuron import differences
-from localneuron.errors import DeviceError, DeviceValueError, NotBuiltError
+from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.files import atomic_write, make_folder
 from localneuron.libraries import options
 from localneuron.libraries.nxd import gradients, grid, placement
-from localneuron.libraries.nxd.pipeline import partition, schedule, tracing
+from localneuron.libraries.nxd.pipeline import partition, schedule, tracers, tracing
 from localneuron.libraries.nxd.pipeline.execution import Execution
 from localneuron.libraries.nxd.pipeline.partition import LocalTensors, Stage
 
@@ -75,8 +75,7 @@ class NxDPPModel(nn.Module):
         fuse_microbatches: bool = False,
     ) -> None:
         super().__init__()
-        if tracer_cls not in (None, "hf", "torch"):
-            raise NotBuiltError("A tracer of your own is not built", cause='tracer_cls takes "hf" or "torch"')
+        chooser = tracers.leaf_chooser(tracer_cls, leaf_module_cls or ())
         options.note_set(
             _SCHEDULING,
             deallocate_pipeline_outputs=deallocate_pipeline_outputs,
@@ -105,10 +104,11 @@ class NxDPPModel(nn.Module):
             [*layers, *self.pipeline_cuts],
             autowrap_functions or (),
             autowrap_modules or (),
+            chooser,
         )
         self._sent_shapes: dict[tuple[int, str], torch.Size] = {}
         self._traces: dict[Any, list[Stage]] = {}
-        traced = self._stages(self.input_names, {})
+        self.partitions = traced = self._stages(self.input_names, {})
         self._local = LocalTensors(module, traced, self._grid)
         # Stages call their modules through this one, so that a script can put wrappers in their place.
         self.local_module = nn.Module()
@@ -125,6 +125,20 @@ class NxDPPModel(nn.Module):
             )
             with atomic_write(make_folder(trace_file_path) / "stages.txt") as file:
                 file.write("".join(lines).encode())
+
+    def __getattr__(self, name: str) -> Any:
+        """Take what a pipeline lacks, such as `config` and `save_pretrained`, from the whole model."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__") or "original_torch_module" not in vars(self):
+                raise
+            return getattr(self.original_torch_module, name)
+
+    @property
+    def traced_model(self) -> nn.Module:
+        """The module in which the paths of `partitions` lie."""
+        return self.original_torch_module
 
     def _check_schedule(self) -> None:
         ranks = self.pipeline_parallel_size
@@ -182,6 +196,7 @@ class NxDPPModel(nn.Module):
     def run_train(self, *args: Any, **kwargs: Any) -> Any:
         """Run the forward and backward passes of all microbatches. Only the last stage gets the loss."""
         self.move_model_to_device()
+        self.train()
         with torch.enable_grad(), self._local.summing_tied_gradients():
             losses = self._run(args, kwargs)
         if self._averages_gradients:

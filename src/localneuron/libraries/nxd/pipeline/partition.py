@@ -98,6 +98,18 @@ def _is_under(key: str, paths: set[str]) -> bool:
     return any(".".join(parts[:end]) in paths for end in range(1, len(parts) + 1))
 
 
+def analyze_shared_weights_across_stages(
+    top_module: nn.Module, partitions: Sequence[Stage]
+) -> list[list[tuple[str, int]]]:
+    """For each parameter that several stages use, return each stage's name for it and the stage's index."""
+    uses: dict[int, dict[int, str]] = {}
+    for index, paths in enumerate(stage.paths for stage in partitions):
+        for name, parameter in top_module.named_parameters(remove_duplicate=False):
+            if _is_under(name, paths):
+                uses.setdefault(id(parameter), {}).setdefault(index, name)
+    return [[(name, index) for index, name in names.items()] for names in uses.values() if len(names) > 1]
+
+
 class LocalTensors:
     """The parameters and buffers that this rank holds. The others move to the meta device."""
 

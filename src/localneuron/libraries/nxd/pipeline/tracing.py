@@ -37,10 +37,11 @@ class Options:
     leaf_paths: Sequence[str]
     functions: Sequence[Callable[..., Any]]
     modules: Sequence[ModuleType]
+    chooser: fx.Tracer | None = None  # The script's own tracer, which may name more leaves.
 
 
 def is_hugging_face(model: nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+    return any(kind.__name__ in ("PreTrainedModel", "PeftModel") for kind in type(model).__mro__)
 
 
 def evaluate(node: fx.Node, read: Callable[[Any], Any], call_module: Callable[..., Any]) -> Any:
@@ -94,7 +95,10 @@ class _Tracer(fx.Tracer):
         kinds, leaves = type(m).__mro__, (*self._options.leaves, ParallelLayer, LoraLayer)
         if any(kind in leaves or kind.__name__ in leaves for kind in kinds):
             return True
-        if module_qualified_name.removeprefix("model.") in self._options.leaf_paths:
+        path, chooser = module_qualified_name.removeprefix("model."), self._options.chooser
+        if path in self._options.leaf_paths:
+            return True
+        if chooser and m is not self._model and chooser.is_leaf_module(m, path):
             return True
         if is_hugging_face(self._model) and m is not self._model and not any(m.children()):
             return True
