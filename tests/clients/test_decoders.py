@@ -49,7 +49,7 @@ def test_a_dry_export_needs_only_a_config_and_is_priced_by_the_token(launch, tmp
     speed = speed_in(tmp_path / "report.json")
     assert (speed["throughput_unit"], speed["batch"], speed["cores"]) == ("tokens", 4, 2)
     assert speed["generation"]["ttft_ms"] > speed["generation"]["tpot_ms"] == pytest.approx(speed["ms"])
-    assert speed["cost_per_million"] > 0 and not (tmp_path / "exported").exists()
+    assert speed["cost_per_million"] > 0 and not list(tmp_path.rglob("*.safetensors"))
 
 
 @pytest.mark.exhaustive
