@@ -1,6 +1,7 @@
 """Tensor-parallel linear layers and embeddings."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from localneuron import differences, overlay
-from localneuron.errors import DeviceError
+from localneuron.errors import DeviceError, is_internal
 from localneuron.libraries import dry_run, options
 from localneuron.libraries.nxd import mappings
 from localneuron.libraries.nxd.grid import tensor_group
@@ -39,6 +40,16 @@ _UNSUMMED_GRADIENT = differences.DeviceFault(
     "`reduce_dtype` is not the layer's own type. Here it does.",
     "real library",
     fix="Pass the layer's own type as reduce_dtype.",
+)
+_UNREDUCED_EMBEDDING = differences.DeviceFault(
+    "A sequence-parallel `ParallelEmbedding` with a `sequence_dimension` above 0 returns each rank's partial "
+    "result. Here it is reduced and scattered.",
+    "real library",
+    fix="Make the embedding without sequence parallelism, and call scatter_to_sequence_parallel_region on "
+    "it.",
+)
+differences.Matched(
+    "`ParallelEmbedding` takes `padding_idx=0` for none, and trains that row.", "real library"
 )
 _TILED = differences.IgnoredOption("`tile_cc` of NxD's layers", "A collective is predicted as one transfer.")
 _UNBUILT = differences.NotBuilt("`max_norm`, `scale_grad_by_freq` and `sparse` of `ParallelEmbedding`")
@@ -343,12 +354,18 @@ class ParallelEmbedding(ParallelLayer):
                 "This ParallelEmbedding is not built", cause="it has max_norm, scale_grad_by_freq or sparse"
             )
         self.num_embeddings, self.embedding_dim, self.init_method = num_embeddings, embedding_dim, init_method
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.padding_idx = padding_idx % num_embeddings if padding_idx else None
         self.shard_across_embedding, self.pad = shard_across_embedding, pad
         self.sequence_parallel_enabled = sequence_parallel_enabled
         self.sequence_dimension = sequence_dimension or 0
         self._puts_sequence_first = sequence_parallel_enabled and sequence_dimension is None
         group, shape = self.tensor_model_parallel_group, (num_embeddings, embedding_dim)
+        is_partial = sequence_parallel_enabled and sequence_dimension and not shard_across_embedding
+        if is_partial and group.size() > 1 and not is_internal(sys._getframe(1).f_code.co_filename):
+            _UNREDUCED_EMBEDDING.report(
+                "On the device, this embedding's result is neither summed over the ranks nor scattered",
+                cause="NxD leaves that to the caller when sequence_dimension is above 0",
+            )
         dim = int(shard_across_embedding)
         self._declare("weight", shape, Split.even(dim, group.size(), shape[dim], pad=bool(pad)))
         self.num_embeddings_per_partition, self.embedding_dim_per_partition = self.weight.shape
