@@ -9,6 +9,7 @@ import pytest
 
 from localneuron import masking
 from localneuron.device import core_table
+from localneuron.network import LOOPBACK, reserved_port
 from support import command, python
 
 NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -172,3 +173,17 @@ def test_a_frozen_branch_fails_only_once_a_call_would_take_the_other(tmp_path):
     errors = [finding for finding in report["findings"] if finding["severity"] == "error"]
     assert (result.returncode, [finding["kind"] for finding in errors]) == (1, ["wrong-result"])
     assert "def varying" in json.dumps(errors[0]["source"])
+
+
+def test_a_rank_that_crashes_is_not_taken_for_a_refusal(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch_xla.core.xla_model as xm, torch_xla.runtime as xr\n"
+        "xm.rendezvous('start')\n"
+        "{0: 0}[xr.global_ordinal()]\n"
+        "xm.rendezvous('end')\n"
+    )
+    with reserved_port() as port:
+        options = f"--nproc_per_node 2 --master_addr {LOOPBACK} --master_port {port} --monitor-interval 3"
+        _, report = checked(tmp_path, "--", "torchrun", *options.split(), "job.py")
+    assert (report["outcome"], report["verdict"]) == ("FAIL", "crashed")
+    assert any("after another rank had crashed" in finding["title"] for finding in report["findings"])

@@ -51,7 +51,7 @@ def is_inconclusive(finding: Finding) -> bool:
     return finding.kind == "refused" and finding.cause.endswith(_AFTERMATHS[UNCLEAR].strip())
 
 
-def _finding(entry: Entry, stop_time: float) -> Finding | None:
+def _finding(entry: Entry, stop_time: float, has_crash: bool) -> Finding | None:
     title, is_fatal = entry["text"].splitlines()[-1], entry["fate"] == FATAL
     kind, severity, cause = "refused", WARNING, entry["cause"] + _AFTERMATHS.get(entry["aftermath"], "")
     if entry["category"] == "stop":
@@ -65,6 +65,8 @@ def _finding(entry: Entry, stop_time: float) -> Finding | None:
         title += CAUGHT_MARK
     elif entry["time"] > stop_time:  # As when the other ranks lose the one that stopped.
         title += " (after localneuron had stopped)"
+    elif has_crash and entry["follows_lost_rank"]:  # The crash is the cause, and not the device.
+        title += " (after another rank had crashed)"
     else:
         severity = ERROR
     return Finding(
@@ -77,7 +79,7 @@ def findings_of(run: Run) -> Iterator[Finding]:
     for entry in sorted(run.errors, key=lambda entry: entry["aftermath"] != UNCLEAR):
         if entry["fate"] == INTERNAL or (entry["topic"] == "memory" and entry["fate"] == FATAL):
             continue
-        if finding := _finding(entry, stop_time):
+        if finding := _finding(entry, stop_time, has_crashed(run)):
             first = found.setdefault(key := (finding.title, place_of(entry["source"])), finding)
             found[key] = replace(first, count=max(first.count, finding.count))
     yield from found.values()

@@ -80,7 +80,7 @@ def unchecked(run: Run, ending: Ending, plan: Plan) -> Iterator[str]:
     if not run.graphs:
         yield "graphs, since nothing ran on the device"
     elif ending.is_dry:
-        yield "values and numerics, since this was a dry run"
+        yield "values, numerics and checkpoints, since this was a dry run"
     elif plan.drift_limit is None:
         yield "numerics, which were turned off"
     elif not measured:

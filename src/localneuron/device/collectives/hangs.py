@@ -21,8 +21,15 @@ differences.Harmless(
 )
 
 
+_FIND_OUT = "Find out why"
+
+
 class HangError(DeviceError):
     verdict = "The job cannot go on, and the device might wait for ever."
+
+    @property
+    def follows_lost_rank(self) -> bool:
+        return self.fix.startswith(_FIND_OUT)
 
 
 class Phase(StrEnum):
@@ -116,14 +123,14 @@ _SAME_EVERYWHERE = (
 
 def of_absence(absent: Collection[int], call: Call, standings: Mapping[int, Standing]) -> Verdict:
     lost = [rank for rank in absent if standings[rank].phase in (Phase.FAILED, Phase.DIED, Phase.STOPPED)]
-    fix = f"Find out why {named(lost)} ended; if it left no error, the host may be out of memory."
+    fix = f"{_FIND_OUT} {named(lost)} ended; if it left no error, the host may be out of memory."
     cause = f"{named(absent)} never arrived at {call.what}{table(standings)}"
     return Verdict(WAITING_TEXT, cause, fix if lost else _SAME_EVERYWHERE)
 
 
 def of_loss(lost: Collection[int], call: Call, standings: Mapping[int, Standing]) -> Verdict:
     cause = f"{named(lost)} left in the middle of {call.what}{table(standings)}"
-    return Verdict(WAITING_TEXT, cause, f"Find out why {named(lost)} ended.")
+    return Verdict(WAITING_TEXT, cause, f"{_FIND_OUT} {named(lost)} ended.")
 
 
 def of_break(rank: int, call: Call | None, error: BaseException) -> Verdict:

@@ -24,6 +24,7 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from localneuron import errors, handlers
+from localneuron.device.collectives.hangs import HangError
 from localneuron.errors import DeviceError, HostError, LocalNeuronError, NotBuiltError, Source
 from localneuron.observe import stack
 from localneuron.observe.journal.entries import LONGEST_TEXT, Entry, JournalWriter
@@ -172,6 +173,7 @@ def _describe(error: LocalNeuronError) -> Entry:
         "kind": "error",
         "category": _category(error),
         "topic": "memory" if any(words in text for words in _MEMORY_FAILURES) else "",
+        "follows_lost_rank": isinstance(error, HangError) and error.follows_lost_rank,
         "text": text.strip()[:LONGEST_TEXT] or type(error).__name__,
         "cause": error.cause[:LONGEST_TEXT],
         "fix": error.fix,
