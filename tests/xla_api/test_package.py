@@ -136,7 +136,7 @@ def test_progress_is_printed_and_summarised(capsys):
 
 
 def test_the_reference_pages_example_learns_in_one_graph(tmp_path, monkeypatch, capsys):
-    (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "torch-xla.md").read_text())
+    code, *_ = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "torch-xla.md").read_text())
     monkeypatch.chdir(tmp_path)
     exec(code, {})
     printed = capsys.readouterr().out
