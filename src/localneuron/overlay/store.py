@@ -52,7 +52,12 @@ class Mark(StrEnum):
 
 
 def computes_no_values() -> bool:
-    return settings.DRY.get() or settings.EXTRACT_GRAPHS_ONLY.get()
+    # File functions call this, and describing a bad value reads a file. Others report such a value.
+    switches = settings.DRY, settings.EXTRACT_GRAPHS_ONLY
+    try:
+        return any(switch.parse(os.environ.get(switch.name, "").strip() or "0") for switch in switches)
+    except ValueError:
+        return True
 
 
 def status_of(path: str) -> os.stat_result | None:
