@@ -65,9 +65,10 @@ def _clients() -> Iterator[Line]:
         matching = tested == found
         again = f"run `localneuron install {name}`"
         yield Line(f"{package} {found}" + f" is not tested here: {again} for {tested}" * (not matching))
+        required = {each.name for each in install.requirements_of(package)} if matching else ()
         for needed in install.needs(client).values() if matching else ():
             has = _version_of(needed.name)
-            if has is None and needed.name not in {each.name for each in install.requirements_of(package)}:
+            if has is None and needed.name not in required:
                 yield Line(f"{needed.name} is missing, and some of {package} needs it: {again}")
             elif has is None or not needed.specifier.contains(has, prereleases=True):
                 yield Line(f"{package} needs {needed}, and finds {has or 'none'}: {again}", True)
@@ -92,8 +93,8 @@ def _replaced_commands() -> Iterator[Line]:
                 yield Line(
                     f"{entry.name} is gone, as after uninstalling optimum-neuron: reinstall localneuron", True
                 )
-        elif entry.module.encode() not in script.read_bytes():
-            is_optimums = b"optimum.neuron" in script.read_bytes()
+        elif entry.module.encode() not in (code := script.read_bytes()):
+            is_optimums = b"optimum.neuron" in code
             whose = (
                 "optimum-neuron's, which calls ours" if is_optimums else "another's: reinstall localneuron"
             )

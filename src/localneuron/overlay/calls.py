@@ -61,16 +61,16 @@ class _Entry:
         return os.path.isfile(self._place) and (follow_symlinks or not self.is_symlink())
 
 
-class _Listing(Iterator[_Entry]):
+class Listing(Iterator[Any]):
     """A stand-in for the iterator that `os.scandir` returns."""
 
-    def __init__(self, entries: Iterable[_Entry]) -> None:
+    def __init__(self, entries: Iterable[Any]) -> None:
         self._entries = iter(entries)
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> Any:
         return next(self._entries)
 
-    def __enter__(self) -> "_Listing":
+    def __enter__(self) -> "Listing":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -177,7 +177,7 @@ class _Calls:
         children = {encode(name): node for name, node in self._view.children(folder).items()}
         if real.__name__ == "listdir":
             return list(children)
-        return _Listing(_Entry(name, os.path.join(start, name), x.path) for name, x in children.items())
+        return Listing(_Entry(name, os.path.join(start, name), x.path) for name, x in children.items())
 
     def _is_at(self, path: Any, found: os.stat_result) -> bool:
         return posix.access(path, os.F_OK) and os.path.samestat(posix.stat(path), found)

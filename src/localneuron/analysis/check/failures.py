@@ -75,11 +75,11 @@ def _finding(entry: Entry, stop_time: float, has_crash: bool) -> Finding | None:
 
 
 def findings_of(run: Run) -> Iterator[Finding]:
-    stop_time, found = stopped_at(run), dict[tuple, Finding]()
+    stop_time, has_crash, found = stopped_at(run), has_crashed(run), dict[tuple, Finding]()
     for entry in sorted(run.errors, key=lambda entry: entry["aftermath"] != UNCLEAR):
         if entry["fate"] == INTERNAL or (entry["topic"] == "memory" and entry["fate"] == FATAL):
             continue
-        if finding := _finding(entry, stop_time, has_crashed(run)):
+        if finding := _finding(entry, stop_time, has_crash):
             first = found.setdefault(key := (finding.title, place_of(entry["source"])), finding)
             found[key] = replace(first, count=max(first.count, finding.count))
     yield from found.values()

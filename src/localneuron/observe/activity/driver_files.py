@@ -6,7 +6,7 @@
 import os
 import posix
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ from typing import Any
 from localneuron import differences
 from localneuron.device.instance import Instance
 from localneuron.observe.activity import sysfs
+from localneuron.overlay.calls import Listing
 
 differences.Harmless(
     "Under `localneuron run` and `check`, Python programs see `/dev/neuron*`, `/proc/devices`, the DMI "
-    "product "
-    "name and sysfs. Other programs do not, and a device node takes no `ioctl`."
+    "product name and sysfs. Other programs do not, and a device node takes no `ioctl`."
 )
 
 _MAJOR = 4000  # Linux gives drivers numbers below 512, so no real device has this one.
@@ -50,24 +50,6 @@ class _Node:
     is_file = is_symlink = is_junction = is_dir
 
 
-class _Entries(Iterator[Any]):
-    """What `os.scandir` returns."""
-
-    def __init__(self, entries: Iterable[Any]) -> None:
-        self._entries = iter(entries)
-
-    def __next__(self) -> Any:
-        return next(self._entries)
-
-    def __enter__(self) -> "_Entries":
-        return self
-
-    def close(self, *_: object) -> None:
-        self._entries = iter(())
-
-    __exit__ = close
-
-
 def call(real: Callable[..., Any], path: str, /, *args: Any, **options: Any) -> Any:
     """Call a file function such as `open` or `os.stat` as it would go on the instance."""
     instance, function = Instance.from_settings(), real.__name__
@@ -75,7 +57,7 @@ def call(real: Callable[..., Any], path: str, /, *args: Any, **options: Any) -> 
         nodes = list(map(_Node, instance.visible_devices))
         if function == "listdir":
             return [*real(path), *(node.name for node in nodes)]
-        return _Entries([*real(path), *nodes])
+        return Listing([*real(path), *nodes])
     if (node := _NODE.fullmatch(path)) and int(node[1]) in instance.visible_devices:
         if function in ("stat", "lstat"):
             return _Node(int(node[1])).stat()
