@@ -78,7 +78,13 @@ def _dump_flags(text: str) -> DumpFlags:
 INSTANCE = Setting(
     "LOCALNEURON_INSTANCE", str, "an instance type", "trn1.32xlarge", "The simulated instance."
 )
-RELEASE = Setting("LOCALNEURON_RELEASE", str, "a release of the Neuron SDK", "2.24", "The simulated release.")
+RELEASE = Setting[str | None](
+    "LOCALNEURON_RELEASE",
+    str,
+    "a release of the Neuron SDK, or latest",
+    None,
+    "The simulated release; unset, 2.24.",
+)
 HOME = Setting[str | None](
     "LOCALNEURON_HOME",
     str,

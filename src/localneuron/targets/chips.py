@@ -50,6 +50,8 @@ class Chip:
     runs_custom_operators: bool = False  # Those written in C++.
     replicates_kv_heads_adjacently: bool = False  # In NxD: K0 K0 K1 K1, not K0 K1 K0 K1.
     has_gen3_instructions: bool = False  # Those that NKI allows from `nc_version.gen3` on.
+    has_mx: bool = False  # The microscaling formats, and the rest that NKI allows from `nc_version.gen4` on.
+    runs_native_torch: bool = False  # In the releases that have that stack.
     has_documented_layouts: bool = True  # The manual gives the worker counts and device sets of every size.
     has_published_rates: bool = True  # Of its engines.
 
@@ -124,10 +126,23 @@ TRAINIUM2 = Chip(
     training_degrees=(1, 2, 4, 8, 16, 32, 64),
     replicates_kv_heads_adjacently=True,
     has_gen3_instructions=True,
+    runs_native_torch=True,
     has_documented_layouts=False,
 )
+TRAINIUM3 = replace(
+    TRAINIUM2,
+    name="Trainium3",
+    targets=("trn3",),
+    core_version=4,
+    device_version=5,
+    driver_name="Trainium3",
+    memory_bytes=144 * GiB,
+    engines=Engines(32 * MiB, 2.4e9, 1.2e9, 1.2e9, 612.5e9, fp8_speedup=2, vector_width=2),
+    link_bytes_per_second=512e9,
+    has_mx=True,
+)
 
-CHIPS = (INFERENTIA, INFERENTIA2, TRAINIUM, TRAINIUM2)
+CHIPS = (INFERENTIA, INFERENTIA2, TRAINIUM, TRAINIUM2, TRAINIUM3)
 TARGETS = {target: chip for chip in CHIPS for target in chip.targets}
 INF1 = INFERENTIA.targets[0]  # The one target of `neuron-cc`.
 INF1_STAND_IN = INFERENTIA2.targets[0]  # Where `neuronx-cc`'s code serves Inf1, it takes this target.

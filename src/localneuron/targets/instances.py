@@ -99,6 +99,7 @@ INSTANCE_TYPES = {
         InstanceType("trn2.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
         InstanceType("trn2n.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
         InstanceType("trn2u.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
+        InstanceType("trn3.48xlarge", "trn3", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
     )
 }
 

@@ -1,66 +1,218 @@
-"""The releases of the Neuron SDK, with what differs between them. A new one is one more row of `RELEASES`."""
+"""The releases of the Neuron SDK, with what differs between them. A new one is one more row of `_CHANGES`.
 
-from dataclasses import dataclass
+Code elsewhere asks a release for a field, and never compares its name or its versions.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
 
 from localneuron import settings
-from localneuron.errors import NotBuiltError
+from localneuron.errors import SettingError
+
+MARK = "+localneuron"  # Ends the version of each package that stands in for one of AWS's.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Release:
-    name: str
-    default_cast: str  # What `--auto-cast` is when it is not given.
+    """One release. The defaults are those of the first, which the specification describes."""
+
+    name: str = "2.24"
+    date: str = "2025-06-24"
+    default_instance: str = "trn1.32xlarge"
+    targets: tuple[str, ...] = ("inf1", "inf2", "trn1", "trn1n", "trn2")
+    unconfirmed: frozenset[str] = frozenset()  # Fields that AWS announced a change of, and we could not read.
+
     # The versions that its packages and tools report.
-    neuronx_cc: str
-    runtime: str
-    tools: str
-    torch_neuronx: str
-    torch_xla: str
-    libneuronxla: str
-    neuron_cc: str
-    torch_neuron: str
-    mx_neuron: str
-    byteps: str
-    nxd_inference: str
-    transformers_neuronx: str
-    jax_neuronx: str
-    tensorflow_neuron: str
-    tensorflow_neuronx: str
+    neuronx_cc: str = "2.19.8089.0" + MARK
+    runtime: str = "2.26.42.0"
+    driver: str = "2.22.2.0"
+    tools: str = "2.24.54.0"
+    torch_neuronx: str = "2.7.0.2.8.6734" + MARK
+    native_torch_neuronx: str | None = None
+    torch_xla: str = "2.7.0" + MARK
+    libneuronxla: str = "2.2.4410.0" + MARK
+    nki: str | None = None  # Of the top-level package.
+    neuron_cc: str = "1.21.0.0" + MARK
+    torch_neuron: str = "1.13.1.2.11.6.0" + MARK
+    mx_neuron: str = "1.8.0.2.4.40.0" + MARK
+    byteps: str = "0.2.5"
+    nxd: str = "0.13.14393" + MARK
+    nxd_inference: str = "0.4.7422" + MARK
+    transformers_neuronx: str = "0.13.985" + MARK
+    jax_neuronx: str = "0.6.0.1.0" + MARK
+    tensorflow_neuron: str = "2.10.1.2.12.2.0" + MARK
+    tensorflow_neuronx: str = "2.10.1.2.1.0" + MARK
+
+    # The compiler.
+    default_cast: str = "matmult"  # What `--auto-cast` is when it is not given.
+    mixed_precision_accumulation: bool = False  # By default.
+    new_flags: frozenset[str] = frozenset()  # Those that the first release lacks.
+    has_error_codes: bool = False  # Its errors start with `[NCC_...]`, and each code has a page.
+    new_error_codes: frozenset[str] = frozenset()  # Those that came after the first pages.
+    refuses_outputs_over_4_gib: bool = True
+    adds_booleans_as_or: bool = False
+    divides_integers_exactly: bool = False
+    compiles_complex64: bool = False
+    wraps_narrowed_integers: bool = False  # Otherwise they saturate.
+    masked_softmax_is_nan: bool = True  # Over a row that is masked in full.
+    infinite_sum_is_nan: bool = True  # Of float32 values, one of which is infinite.
+    native_int64: bool = False  # What `--native-int64=default` means.
+    downcasts_integers: bool = True  # What `--implicit-integer-downcast=default` means.
+    checks_kernel_lnc: bool = False
+
+    # The runtime.
+    nan_fails_execution: bool = True
+    loads_tensors_over_4_gib: bool = False
+    checks_chip_revision: bool = False
+    has_oom_log_switch: bool = False
+    chooses_scratchpad_page_size: bool = False
+    has_async_execution: bool = True  # `NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS` acts.
+    most_replica_groups: int = 12
+    has_variable_size_collectives: bool = False
+    socket_timeout_seconds: int = 120
+
+    # The tools.
+    lists_core_placement: bool = False  # `neuron-ls` has core ids, CPU affinity and the NUMA node.
+    has_neuron_explorer: bool = False
+    has_neuron_profile: bool = True
+    has_profile_analyze: bool = True
+    has_tensorboard_plugin: bool = True
+    tests_alltoallv: bool = False  # In `nccom-test`.
+    prints_fractional_latencies: bool = False  # Likewise.
+    has_moved_sysfs_nodes: bool = False
+
+    # The frameworks.
+    warns_of_xm_calls: bool = False  # `xm.xla_device` and `xm.mark_step`.
+    nxd_layers_need_parallel_state: bool = True
+    refuses_old_nki_in_kernels: bool = False  # A `neuronxcc.nki` name, inside a kernel of `nki`.
+    partitions_with_shardy: bool = False
 
 
-RELEASES = {
-    row.name: row
-    for row in (
-        Release(
-            name="2.24",
-            default_cast="matmult",
-            neuronx_cc="2.19.8089.0+localneuron",
-            runtime="2.26.42.0",
-            tools="2.24.54.0",
-            torch_neuronx="2.7.0.2.8.6734+localneuron",
-            torch_xla="2.7.0+localneuron",
-            libneuronxla="2.2.4410.0+localneuron",
-            neuron_cc="1.21.0.0+localneuron",
-            torch_neuron="1.13.1.2.11.6.0+localneuron",
-            mx_neuron="1.8.0.2.4.40.0+localneuron",
-            byteps="0.2.5",
-            nxd_inference="0.4.7422+localneuron",
-            transformers_neuronx="0.13.985+localneuron",
-            jax_neuronx="0.6.0.1.0+localneuron",
-            tensorflow_neuron="2.10.1.2.12.2.0+localneuron",
-            tensorflow_neuronx="2.10.1.2.1.0+localneuron",
+def _versions(**versions: str) -> dict[str, Any]:
+    return {package: version + MARK for package, version in versions.items()}
+
+
+# Each row has what differs from the row before it. A set adds to the earlier one.
+_CHANGES: tuple[dict[str, Any], ...] = (
+    dict(
+        name="2.25", date="2025-07-31", runtime="2.27.23.0", driver="2.23.9.0", tools="2.25.145.0",
+        **_versions(
+            neuronx_cc="2.20.9961.0", torch_neuronx="2.7.0.2.9.9357", libneuronxla="2.2.8201.0",
+            nxd="0.14.18461", nxd_inference="0.5.9230", transformers_neuronx="0.13.1216",
+            jax_neuronx="0.6.1.1.0",
         ),
-    )
-}
+        nan_fails_execution=False, lists_core_placement=True,
+    ),
+    dict(
+        name="2.26", date="2025-09-18", runtime="2.28.23.0", driver="2.24.7.0", tools="2.26.14.0",
+        **_versions(
+            neuronx_cc="2.21.18209.0", torch_neuronx="2.8.0.2.10.13553", torch_xla="2.8.1",
+            libneuronxla="2.2.12677.0", nxd="0.15.22404", nxd_inference="0.6.10598",
+            transformers_neuronx="0.13.1315", jax_neuronx="0.6.2.1.0",
+        ),
+        warns_of_xm_calls=True, nxd_layers_need_parallel_state=False,
+    ),
+    dict(
+        name="2.27", date="2025-12-19", runtime="2.29.40.0", driver="2.25.4.0", tools="2.27.33.0",
+        **_versions(
+            neuronx_cc="2.22.12471.0", torch_neuronx="2.9.0.2.11.19912", torch_xla="2.9.0", nki="0.1.0",
+            libneuronxla="2.2.14584.0", nxd="0.16.25997", nxd_inference="0.7.14366", jax_neuronx="0.7.0.1.0",
+        ),
+        targets=("inf1", "inf2", "trn1", "trn1n", "trn2", "trn3"),
+        default_cast="none", mixed_precision_accumulation=True,
+        new_flags=frozenset({"--disable-mixed-precision-accumulation"}),
+        has_error_codes=True, has_neuron_explorer=True,
+    ),
+    dict(
+        name="2.28", date="2026-02-26", runtime="2.30.51.0", driver="2.26.5.0", tools="2.28.23.0",
+        **_versions(
+            neuronx_cc="2.23.6484.0", torch_neuronx="2.9.0.2.12.22436", nki="0.2.0",
+            libneuronxla="2.2.15515.0", nxd="0.17.26814", nxd_inference="0.8.16251",
+        ),
+        loads_tensors_over_4_gib=True,
+        tests_alltoallv=True, has_profile_analyze=False, has_tensorboard_plugin=False,
+    ),
+    dict(
+        name="2.29", date="2026-04-09", runtime="2.31.24.0", driver="2.27.4.0", tools="2.29.18.0",
+        **_versions(
+            neuronx_cc="2.24.5133.0", torch_neuronx="2.9.0.2.13.24727", nki="0.3.0",
+            libneuronxla="2.2.16408.0", nxd="0.18.27753", nxd_inference="0.9.17334",
+        ),
+        new_error_codes=frozenset({"EVRF056", "ESMP002"}), refuses_outputs_over_4_gib=False,
+    ),
+    dict(
+        name="2.30", date="2026-05-21", runtime="2.32.31.0", driver="2.28.0.0", tools="2.30.10.0",
+        **_versions(
+            neuronx_cc="2.25.3371.0", torch_neuronx="2.9.0.2.14.27725", nki="0.4.0",
+            libneuronxla="3.0.2891.0", nxd="0.19.28093", nxd_inference="0.10.17970", jax_neuronx="0.10.0.1.0",
+        ),
+        adds_booleans_as_or=True, divides_integers_exactly=True, checks_chip_revision=True,
+        has_neuron_profile=False, refuses_old_nki_in_kernels=True, partitions_with_shardy=True,
+    ),
+    dict(
+        name="2.31", date="2026-07-07", runtime="2.33.10.0", driver="2.29.0.0", tools="2.31.13.0",
+        **_versions(
+            neuronx_cc="2.26.6360.0", torch_neuronx="2.9.0.2.15.32035", nki="0.5.0",
+            libneuronxla="3.0.3854.0", nxd="0.19.28492", nxd_inference="0.10.18399",
+        ),
+        has_oom_log_switch=True, chooses_scratchpad_page_size=True, prints_fractional_latencies=True,
+    ),
+    dict(
+        name="2.32", date="2026-08-17", runtime="2.34.10.0", driver="2.30.2.0", tools="2.32.28.0",
+        **_versions(neuronx_cc="2.27.5334.0", nki="0.6.0", libneuronxla="3.0.5356.0"),
+        new_flags=frozenset({"--native-int64", "--implicit-integer-downcast"}),
+        new_error_codes=frozenset({"EVRF035", "EVRF060", "EVRF061", "EVRF062", "EVRF063"}),
+        compiles_complex64=True,
+        has_async_execution=False, most_replica_groups=16, has_variable_size_collectives=True,
+    ),
+    dict(
+        name="2.33", date="2026-10-19", runtime="2.35.30.0", tools="2.33.38.0",
+        **_versions(neuronx_cc="2.28.7631.0", native_torch_neuronx="2.13.3.0", nki="0.7.0"),
+        default_instance="trn2.48xlarge",
+        new_error_codes=frozenset({"EVRF066", "ENKI003"}), checks_kernel_lnc=True,
+        wraps_narrowed_integers=True, masked_softmax_is_nan=False, infinite_sum_is_nan=False,
+        socket_timeout_seconds=240, has_moved_sysfs_nodes=True,
+    ),
+    dict(
+        name="2.34", date="2026-11-30", runtime="2.36.47.0", tools="2.34.58.0",
+        **_versions(
+            neuronx_cc="2.29.40821.0", native_torch_neuronx="2.13.3.1", nki="0.8.1", jax_neuronx="0.11.2.1.0"
+        ),
+        new_flags=frozenset({"--activation-funcs-on-gpsimd"}),
+        unconfirmed=frozenset({"native_int64", "downcasts_integers"}),
+    ),
+)  # fmt: skip
+
+
+def _after(earlier: Release, changes: dict[str, Any]) -> Release:
+    grown = {
+        name: getattr(earlier, name) | more for name, more in changes.items() if isinstance(more, frozenset)
+    }
+    return replace(earlier, **{**changes, **grown})
+
+
+RELEASES = {row.name: row for row in accumulate(_CHANGES, _after, initial=Release())}
+FIRST, *_, LATEST = RELEASES.values()
+
+
+def find(name: str) -> Release:
+    """Return the release of a name such as `2.31`, `2.31.1` or `latest`."""
+    release = LATEST if name == "latest" else RELEASES.get(".".join(name.split(".")[:2]))
+    if release is None:
+        raise SettingError(
+            f"Unknown Neuron release {name!r}",
+            cause=f"localneuron follows {FIRST.name} to {LATEST.name}",
+            fix=f"Name one of those, or latest, in --release or {settings.RELEASE.name}.",
+        )
+    return release
+
+
+def named() -> Release | None:
+    """The release that the user named, if any. Only such a one hides packages."""
+    return find(name) if (name := settings.RELEASE.get()) else None
 
 
 def selected() -> Release:
-    """The release that `LOCALNEURON_RELEASE` names."""
-    name = settings.RELEASE.get()
-    if name not in RELEASES:
-        raise NotBuiltError(
-            f"Neuron {name} is not built",
-            cause=f"{settings.RELEASE.name} names it, and localneuron follows only {', '.join(RELEASES)}",
-            fix=f"Unset {settings.RELEASE.name}.",
-        )
-    return RELEASES[name]
+    """The release that `LOCALNEURON_RELEASE` names, or else the first."""
+    return named() or FIRST

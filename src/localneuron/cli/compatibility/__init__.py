@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from localneuron import differences, settings
 from localneuron.cli.compatibility import declarations, manual
 from localneuron.cli.compatibility.declarations import Declaration
+from localneuron.targets import releases
 
 _LABELS: dict[type, str] = {
     differences.Refusal: "refused",
@@ -17,7 +18,7 @@ _LABELS: dict[type, str] = {
 }
 
 _INTRODUCTION = f"""\
-# Compatibility with Neuron {settings.RELEASE.default}
+# Compatibility with Neuron {releases.FIRST.name}
 
 `localneuron compatibility` prints this page from declarations in the code; do not edit it by hand. Each
 behaviour is of one kind:
