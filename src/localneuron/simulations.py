@@ -21,7 +21,7 @@ from localneuron.observe.activity.publisher import Publisher
 from localneuron.observe.profiles.profiler import Profiler
 from localneuron.targets import releases
 
-_NAMES = tuple(setting.name for setting in (*Instance.SETTINGS, settings.RELEASE, settings.DRY))
+_NAMES = tuple(setting.name for setting in (*Instance.SETTINGS, settings.DRY))
 
 
 class _Process:

@@ -12,7 +12,7 @@ from localneuron import settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--instance", help=f"The instance type (default: {settings.INSTANCE.default}).")
+    parser.add_argument("--instance", help="The instance type (default: the release's).")
     parser.add_argument("--html", metavar="FILE", help="Also write the page of the check that ends the demo.")
 
 

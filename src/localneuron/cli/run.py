@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--instance",
         choices=list(INSTANCE_TYPES),
         metavar="TYPE",
-        help=f"one of %(choices)s (default: ${settings.INSTANCE.name}, else {settings.INSTANCE.default})",
+        help=f"one of %(choices)s (default: ${settings.INSTANCE.name}, else the release's default)",
     )
     parser.add_argument("command_line", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what to run")
 

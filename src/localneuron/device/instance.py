@@ -7,7 +7,8 @@ from functools import cached_property
 
 from localneuron import differences, settings
 from localneuron.errors import SettingError
-from localneuron.targets.chips import Chip
+from localneuron.targets import releases
+from localneuron.targets.chips import INF1, Chip
 from localneuron.targets.instances import INSTANCE_TYPES, InstanceType
 
 differences.Matched(
@@ -34,6 +35,8 @@ class Instance:
     # What `from_settings` reads.
     SETTINGS = (
         settings.INSTANCE,
+        settings.RELEASE,
+        settings.IMPLIED_RELEASE,
         settings.LOGICAL_NC_CONFIG,
         settings.RT_VIRTUAL_CORE_SIZE,
         settings.VISIBLE_DEVICES,
@@ -44,7 +47,7 @@ class Instance:
 
     @classmethod
     def from_settings(cls) -> "Instance":
-        name, rank = settings.INSTANCE.get(), settings.GROUP_RANK.get()
+        name, rank = releases.instance_name(), settings.GROUP_RANK.get()
         if name not in INSTANCE_TYPES:
             raise SettingError(
                 f"Invalid value for {settings.INSTANCE.name}: {name!r}",
@@ -52,6 +55,7 @@ class Instance:
                 fix=f"Set {settings.INSTANCE.name} to one of {', '.join(INSTANCE_TYPES)}, or unset it.",
             )
         type, size = INSTANCE_TYPES[name], None
+        releases.require_target(releases.selected(), type.target or INF1, name)
         if len(type.chip.lnc_sizes) > 1:
             size = settings.LOGICAL_NC_CONFIG.get() or settings.RT_VIRTUAL_CORE_SIZE.get()
         node = rank if rank is not None else settings.DMLC_WORKER_ID.get() or 0

@@ -75,8 +75,12 @@ def _dump_flags(text: str) -> DumpFlags:
 
 
 # localneuron's own
-INSTANCE = Setting(
-    "LOCALNEURON_INSTANCE", str, "an instance type", "trn1.32xlarge", "The simulated instance."
+INSTANCE = Setting[str | None](
+    "LOCALNEURON_INSTANCE",
+    str,
+    "an instance type",
+    None,
+    "The simulated instance; unset, trn1.32xlarge, and from release 2.33 trn2.48xlarge.",
 )
 RELEASE = Setting[str | None](
     "LOCALNEURON_RELEASE",
@@ -84,6 +88,13 @@ RELEASE = Setting[str | None](
     "a release of the Neuron SDK, or latest",
     None,
     "The simulated release; unset, 2.24.",
+)
+IMPLIED_RELEASE = Setting[str | None](
+    "LOCALNEURON_IMPLIED_RELEASE",
+    str,
+    "a release of the Neuron SDK",
+    None,
+    "Set by `import nki` where no release is named. Unlike a named release, it hides no package.",
 )
 HOME = Setting[str | None](
     "LOCALNEURON_HOME",

@@ -3,14 +3,38 @@
 Code elsewhere asks a release for a field, and never compares its name or its versions.
 """
 
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 from localneuron import settings
 from localneuron.errors import SettingError
 
 MARK = "+localneuron"  # Ends the version of each package that stands in for one of AWS's.
+
+# "unconfirmed" is where AWS's pages disagree. "absent" is a stack that the chip has not had so far.
+State = Literal["supported", "beta", "maintenance", "unconfirmed", "ended", "absent"]
+
+_INF1, _GEN2, _GEN3 = ("inf1",), ("inf2", "trn1", "trn1n"), ("trn2", "trn3")
+_TRAINIUM = ("trn1", "trn1n", *_GEN3)
+
+
+def _on(targets: tuple[str, ...], state: State, stacks: str) -> dict[tuple[str, str], State]:
+    """Give a state to some of `stacks.STACKS`, on some targets."""
+    return {(stack, target): state for stack in stacks.split() for target in targets}
+
+
+_FIRST_SUPPORT = (
+    _on(_INF1, "supported", "torch-neuron tensorflow-neuron")
+    | _on(_INF1, "maintenance", "mxnet-neuron")
+    | _on(_GEN2 + _GEN3, "supported", "xla-inference nxd-inference")
+    | _on(_GEN2 + _GEN3, "beta", "jax")
+    | _on(_TRAINIUM, "supported", "xla-training nxd-training")
+    | _on(_GEN2, "supported", "tensorflow-neuronx")
+    | _on((*_GEN2, "trn2"), "maintenance", "transformers-neuronx")
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +43,10 @@ class Release:
 
     name: str = "2.24"
     date: str = "2025-06-24"
+    patch: int | None = None  # The third number, where the user named one.
+    support: Mapping[tuple[str, str], State] = field(  # By stack and target. Ask `stacks.support`.
+        default_factory=lambda: _FIRST_SUPPORT, compare=False, repr=False
+    )
     default_instance: str = "trn1.32xlarge"
     targets: tuple[str, ...] = ("inf1", "inf2", "trn1", "trn1n", "trn2")
     unconfirmed: frozenset[str] = frozenset()  # Fields that AWS announced a change of, and we could not read.
@@ -39,6 +67,7 @@ class Release:
     byteps: str = "0.2.5"
     nxd: str = "0.13.14393" + MARK
     nxd_inference: str = "0.4.7422" + MARK
+    nxd_training: str = "1.4.0" + MARK
     transformers_neuronx: str = "0.13.985" + MARK
     jax_neuronx: str = "0.6.0.1.0" + MARK
     tensorflow_neuron: str = "2.10.1.2.12.2.0" + MARK
@@ -88,19 +117,24 @@ class Release:
     refuses_old_nki_in_kernels: bool = False  # A `neuronxcc.nki` name, inside a kernel of `nki`.
     partitions_with_shardy: bool = False
 
+    @property
+    def full_name(self) -> str:
+        """The name for reports and for child processes, such as `2.26` or `2.26.1`."""
+        return self.name if self.patch is None else f"{self.name}.{self.patch}"
+
 
 def _versions(**versions: str) -> dict[str, Any]:
     return {package: version + MARK for package, version in versions.items()}
 
 
-# Each row has what differs from the row before it. A set adds to the earlier one.
+# Each row has what differs from the row before it. A set or a mapping adds to the earlier one.
 _CHANGES: tuple[dict[str, Any], ...] = (
     dict(
         name="2.25", date="2025-07-31", runtime="2.27.23.0", driver="2.23.9.0", tools="2.25.145.0",
         **_versions(
             neuronx_cc="2.20.9961.0", torch_neuronx="2.7.0.2.9.9357", libneuronxla="2.2.8201.0",
             nxd="0.14.18461", nxd_inference="0.5.9230", transformers_neuronx="0.13.1216",
-            jax_neuronx="0.6.1.1.0",
+            jax_neuronx="0.6.1.1.0", nxd_training="1.5.0",
         ),
         nan_fails_execution=False, lists_core_placement=True,
     ),
@@ -109,8 +143,9 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         **_versions(
             neuronx_cc="2.21.18209.0", torch_neuronx="2.8.0.2.10.13553", torch_xla="2.8.1",
             libneuronxla="2.2.12677.0", nxd="0.15.22404", nxd_inference="0.6.10598",
-            transformers_neuronx="0.13.1315", jax_neuronx="0.6.2.1.0",
+            transformers_neuronx="0.13.1315", jax_neuronx="0.6.2.1.0", nxd_training="1.6.0",
         ),
+        support=_on((*_GEN2, "trn2"), "ended", "transformers-neuronx"),
         warns_of_xm_calls=True, nxd_layers_need_parallel_state=False,
     ),
     dict(
@@ -118,8 +153,11 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         **_versions(
             neuronx_cc="2.22.12471.0", torch_neuronx="2.9.0.2.11.19912", torch_xla="2.9.0", nki="0.1.0",
             libneuronxla="2.2.14584.0", nxd="0.16.25997", nxd_inference="0.7.14366", jax_neuronx="0.7.0.1.0",
+            nxd_training="1.7.0",
         ),
         targets=("inf1", "inf2", "trn1", "trn1n", "trn2", "trn3"),
+        support=_on(_INF1, "ended", "torch-neuron tensorflow-neuron mxnet-neuron")
+        | _on(_GEN2 + _GEN3, "beta", "nki"),
         default_cast="none", mixed_precision_accumulation=True,
         new_flags=frozenset({"--disable-mixed-precision-accumulation"}),
         has_error_codes=True, has_neuron_explorer=True,
@@ -139,6 +177,8 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             neuronx_cc="2.24.5133.0", torch_neuronx="2.9.0.2.13.24727", nki="0.3.0",
             libneuronxla="2.2.16408.0", nxd="0.18.27753", nxd_inference="0.9.17334",
         ),
+        support=_on(_GEN2, "ended", "tensorflow-neuronx nki") | _on(_GEN2, "unconfirmed", "nxd-inference")
+        | _on(_GEN3, "supported", "nki"),
         new_error_codes=frozenset({"EVRF056", "ESMP002"}), refuses_outputs_over_4_gib=False,
     ),
     dict(
@@ -147,6 +187,8 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             neuronx_cc="2.25.3371.0", torch_neuronx="2.9.0.2.14.27725", nki="0.4.0",
             libneuronxla="3.0.2891.0", nxd="0.19.28093", nxd_inference="0.10.17970", jax_neuronx="0.10.0.1.0",
         ),
+        support=_on(_TRAINIUM, "ended", "xla-training") | _on(_TRAINIUM, "maintenance", "nxd-training")
+        | _on(_GEN3, "maintenance", "nxd-inference"),
         adds_booleans_as_or=True, divides_integers_exactly=True, checks_chip_revision=True,
         has_neuron_profile=False, refuses_old_nki_in_kernels=True, partitions_with_shardy=True,
     ),
@@ -156,11 +198,13 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             neuronx_cc="2.26.6360.0", torch_neuronx="2.9.0.2.15.32035", nki="0.5.0",
             libneuronxla="3.0.3854.0", nxd="0.19.28492", nxd_inference="0.10.18399",
         ),
+        support=_on(_GEN2, "maintenance", "xla-inference nxd-inference"),
         has_oom_log_switch=True, chooses_scratchpad_page_size=True, prints_fractional_latencies=True,
     ),
     dict(
         name="2.32", date="2026-08-17", runtime="2.34.10.0", driver="2.30.2.0", tools="2.32.28.0",
         **_versions(neuronx_cc="2.27.5334.0", nki="0.6.0", libneuronxla="3.0.5356.0"),
+        support=_on(_TRAINIUM, "ended", "nxd-training") | _on(_GEN3, "maintenance", "xla-inference"),
         new_flags=frozenset({"--native-int64", "--implicit-integer-downcast"}),
         new_error_codes=frozenset({"EVRF035", "EVRF060", "EVRF061", "EVRF062", "EVRF063"}),
         compiles_complex64=True,
@@ -169,7 +213,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
     dict(
         name="2.33", date="2026-10-19", runtime="2.35.30.0", tools="2.33.38.0",
         **_versions(neuronx_cc="2.28.7631.0", native_torch_neuronx="2.13.3.0", nki="0.7.0"),
-        default_instance="trn2.48xlarge",
+        support=_on(_GEN3, "beta", "native-torch"), default_instance="trn2.48xlarge",
         new_error_codes=frozenset({"EVRF066", "ENKI003"}), checks_kernel_lnc=True,
         wraps_narrowed_integers=True, masked_softmax_is_nan=False, infinite_sum_is_nan=False,
         socket_timeout_seconds=240, has_moved_sysfs_nodes=True,
@@ -179,33 +223,55 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         **_versions(
             neuronx_cc="2.29.40821.0", native_torch_neuronx="2.13.3.1", nki="0.8.1", jax_neuronx="0.11.2.1.0"
         ),
+        support=_on(_GEN3, "ended", "xla-inference nxd-inference"),
         new_flags=frozenset({"--activation-funcs-on-gpsimd"}),
         unconfirmed=frozenset({"native_int64", "downcasts_integers"}),
     ),
 )  # fmt: skip
 
+# A patch release behaves as its release does, and some of its packages have other versions.
+_PATCHES: dict[str, dict[str, Any]] = {
+    "2.24.1": _versions(nxd_training="1.4.1"),
+    "2.26.1": _versions(neuronx_cc="2.21.33363.0", torch_neuronx="2.8.0.2.10.16998"),
+    "2.27.1": _versions(nxd_inference="0.7.15063"),
+    "2.28.1": {"driver": "2.26.10.0"},
+    "2.29.1": _versions(neuronx_cc="2.24.8799.0", torch_neuronx="2.9.0.2.13.26312"),
+    "2.31.1": {},
+    "2.33.1": {},
+    "2.34.0": _versions(nki="0.8.0"),  # The row has the versions of 2.34.1, which are the published ones.
+    "2.34.1": {},
+}
+
 
 def _after(earlier: Release, changes: dict[str, Any]) -> Release:
     grown = {
-        name: getattr(earlier, name) | more for name, more in changes.items() if isinstance(more, frozenset)
+        name: getattr(earlier, name) | more
+        for name, more in changes.items()
+        if isinstance(more, frozenset | dict)
     }
     return replace(earlier, **{**changes, **grown})
 
 
 RELEASES = {row.name: row for row in accumulate(_CHANGES, _after, initial=Release())}
 FIRST, *_, LATEST = RELEASES.values()
+# Every name that a user may give.
+BY_NAME = {**RELEASES, "latest": LATEST} | {
+    name: replace(RELEASES[name.rpartition(".")[0]], patch=int(name.rpartition(".")[2]), **changes)
+    for name, changes in ({f"{name}.0": {} for name in RELEASES} | _PATCHES).items()
+}
 
 
 def find(name: str) -> Release:
     """Return the release of a name such as `2.31`, `2.31.1` or `latest`."""
-    release = LATEST if name == "latest" else RELEASES.get(".".join(name.split(".")[:2]))
-    if release is None:
+    if name not in BY_NAME:
+        series = ".".join(name.split(".")[:2]) + "."
+        near = " and ".join(known for known in BY_NAME if known.startswith(series))
         raise SettingError(
-            f"Unknown Neuron release {name!r}",
-            cause=f"localneuron follows {FIRST.name} to {LATEST.name}",
+            f"Unknown Neuron release {name[:100]!r}",
+            cause=f"localneuron follows {FIRST.name} to {LATEST.name}" + f", with {near}" * bool(near),
             fix=f"Name one of those, or latest, in --release or {settings.RELEASE.name}.",
         )
-    return release
+    return BY_NAME[name]
 
 
 def named() -> Release | None:
@@ -214,5 +280,32 @@ def named() -> Release | None:
 
 
 def selected() -> Release:
-    """The release that `LOCALNEURON_RELEASE` names, or else the first."""
-    return named() or FIRST
+    """The release that `LOCALNEURON_RELEASE` names, or else the one that an import implied, or the first."""
+    name = settings.RELEASE.get() or settings.IMPLIED_RELEASE.get()
+    return find(name) if name else FIRST
+
+
+def take_newest() -> None:
+    """Put this process and its children on the newest release and its instance, where none is named."""
+    if not settings.RELEASE.get():
+        if settings.LAUNCHED.get() == "default" and instance_name() == FIRST.default_instance:
+            os.environ[settings.INSTANCE.name] = LATEST.default_instance
+        os.environ[settings.IMPLIED_RELEASE.name] = LATEST.name
+
+
+def instance_name() -> str:
+    """The instance type that `LOCALNEURON_INSTANCE` names, or else the selected release's default."""
+    return settings.INSTANCE.get() or selected().default_instance
+
+
+def require_target(release: Release, target: str, instance: str) -> None:
+    """Raise unless the release has the chip of this instance type."""
+    if target not in release.targets:
+        first = next(row for row in RELEASES.values() if target in row.targets)
+        default = "" if settings.RELEASE.get() else ", the default,"
+        raise SettingError(
+            f"Neuron {release.name}{default} does not run on {instance}",
+            cause=f"the first release for {target} is {first.name}",
+            fix=f"Name {first.name} or a later one, as in --release latest or "
+            f"{settings.RELEASE.name}=latest.",
+        )

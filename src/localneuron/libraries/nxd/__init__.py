@@ -1,3 +1,5 @@
 """NxD Core: tensor, pipeline and data parallelism for PyTorch modules."""
 
-__version__ = "0.13.14393+localneuron"
+from localneuron.targets import releases
+
+__version__ = releases.selected().nxd
