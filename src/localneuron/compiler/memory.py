@@ -33,10 +33,17 @@ class MemoryPlan:
     resident: int  # Separated weights and state, which are the caller's tensors.
     scratchpad: int  # The peak of intermediate values that SBUF cannot hold.
     largest: tuple[LiveTensor, ...]  # The largest intermediate values at that peak.
+    dma_rings: int = 0  # The descriptors of its transfers. Earlier NEFFs lack this and the next.
+    collectives: int = 0  # The buffers through which its collectives pass.
+
+    @property
+    def overhead(self) -> int:
+        """What a loaded graph takes besides tensors. Graphs on one core share none of it."""
+        return self.code + self.dma_rings + self.collectives
 
     @property
     def total(self) -> int:
-        return self.code + self.constants + self.io + self.resident + self.scratchpad
+        return self.overhead + self.constants + self.io + self.resident + self.scratchpad
 
 
 class Buffer(NamedTuple):

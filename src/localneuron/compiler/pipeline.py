@@ -114,7 +114,7 @@ def _compile(program: Program, options: Options) -> Compiled:
 
 def _per_pipeline_stage(plan: memory.MemoryPlan, cores: int) -> memory.MemoryPlan:
     """The memory of each core, when the model is divided evenly among a pipeline of `cores`."""
-    divided = "code", "constants", "io", "resident"
+    divided = "code", "constants", "io", "resident", "dma_rings"
     return replace(plan, **{name: -(-getattr(plan, name) // cores) for name in divided})
 
 

@@ -227,6 +227,7 @@ class Model:
     def _book(self, replicas: Sequence[Core], with_tensors: bool) -> list[Booking]:
         plan = self.artifact.compiled.memory
         own = {Category.MODEL_CODE: plan.code, Category.SCRATCHPAD: plan.scratchpad}
+        own |= {Category.DMA_RINGS: plan.dma_rings, Category.COLLECTIVES: plan.collectives}
         own[Category.TENSORS] = plan.io + plan.resident if with_tensors else 0
         shared_key = (
             self.artifact.neff.header.hash if settings.RT_MULTI_INSTANCE_SHARED_WEIGHTS.get() else None

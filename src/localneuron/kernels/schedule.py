@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from localneuron.errors import Source
 from localneuron.kernels import costs, ir
 from localneuron.kernels.ir import DMA, EITHER, FREE, GPSIMD, HBM, PSUM, SBUF, SCALAR, TENSOR, VECTOR
-from localneuron.targets.calibration import UNFITTED
+from localneuron.targets.calibrations import calibration_of
 from localneuron.targets.chips import PARTITIONS, Chip
-from localneuron.targets.fitted import FITTED
 from localneuron.targets.scratchpads import PSUM_BANK_BYTES, PSUM_BYTES, RESERVED_SBUF_BYTES, partition_bytes
 
 LANES = TENSOR, VECTOR, SCALAR, GPSIMD, DMA
@@ -158,7 +157,7 @@ class _TileAllocator:
 
 class _Core:
     def __init__(self, number: int, chip: Chip, timeline: Timeline, regions: dict[Any, _AccessTimes]) -> None:
-        self.number, self.engines, self.fit = number, chip.engines, FITTED.get(chip.core_version, UNFITTED)
+        self.number, self.engines, self.fit = number, chip.engines, calibration_of(chip)
         self.timeline, self.regions = timeline, regions
         self.lanes = {lane: _EngineQueue() for lane in LANES}
         engines = chip.engines

@@ -1,6 +1,8 @@
 """The cost model's fitted constants: how close real programs come to a chip's peak rates, and overheads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+TIME_SPREADS = "spread", "ttft_spread", "tpot_spread", "training_spread"
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,18 @@ class Calibration:
     network_hop_seconds: float = 200e-6  # For each doubling of its instances.
     pair_bytes_per_second: float = 50e9  # Bus bandwidth between the cores of one device.
     link_efficiency: float = 0.2  # Bus bandwidth, as a share of that of the NeuronLinks in use.
-    spread: float = 2.0  # A prediction's range reaches from it divided by this, to it multiplied by this.
-    training_spread: float = 2.0  # Likewise for a training step, which no constant is fitted to.
+    step_seconds: float = 1e-3  # A server's work on the host for each step: scheduling and streaming.
+    sequence_seconds: float = 20e-6  # Likewise, for each sequence in the step.
+    prompt_seconds: float = 5e-3  # To receive and tokenise a request, and prepare its inputs.
+    rank_seconds: float = 20e-6  # To launch an execution on one more core.
+    # A range reaches from the prediction divided by its spread, to the prediction multiplied by it.
+    spread: float = 2.0  # Of one call of a traced model.
+    ttft_spread: float = 2.0
+    tpot_spread: float = 2.0
+    training_spread: float = 2.0
+    memory_spread: float = 1.3
     measurements: int = 0  # The published figures that these constants were fitted to.
 
-
-UNFITTED = Calibration(spread=3.0, training_spread=4.0)  # For a chip without published measurements.
+    def widened(self, factor: float) -> "Calibration":
+        """These constants, with the range of every time wider by a factor."""
+        return replace(self, **{name: getattr(self, name) * factor for name in TIME_SPREADS})

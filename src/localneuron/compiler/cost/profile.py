@@ -59,6 +59,8 @@ class Profile:
             "io": plan.io,
             "scratchpad": plan.scratchpad,
             "code": plan.code + self.fixed_bytes,
+            "dma_rings": plan.dma_rings,
+            "collectives": plan.collectives,
         }
 
     def table(self, most_layers: int) -> dict[str, Any]:
@@ -135,7 +137,7 @@ def profile(program: Program, machine: Machine, locate: Locate = lambda source: 
     stages = cost.stages_of(program, machine) or [Stage(0)]
     schedule, timing = cost.schedule_of(stages, machine), time_stages(Workload.of(stages), machine)
     live = memory.buffers(program.graph, memory.weight_nodes(program))
-    plan = cost.plan_of(program, live, schedule, machine)
+    plan = cost.plan_of(program, live, stages, machine)
     lanes = np.column_stack([timing.engines, timing.collectives])
     curve = _memory_curve(np.array(memory.live_bytes(program.graph, live), float), stages, timing)
     fixed_bytes = FIXED_CODE_BYTES * machine.lnc_size

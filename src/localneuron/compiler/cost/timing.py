@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from localneuron.compiler.cost.stages import Collective, Stage
-from localneuron.targets.calibration import UNFITTED, Calibration
-from localneuron.targets.fitted import FITTED
+from localneuron.targets.calibration import Calibration
+from localneuron.targets.calibrations import calibration_of
 from localneuron.targets.instances import TORUS_SIDE, InstanceType, Topology
 
 ENGINES = ("tensor", "vector", "scalar", "dma")
@@ -28,7 +28,7 @@ class Machine:
 
     @property
     def calibration(self) -> Calibration:
-        return self.refitted or FITTED.get(self.instance.chip.core_version, UNFITTED)
+        return self.refitted or calibration_of(self.instance.chip)
 
     @property
     def cores(self) -> int:
@@ -98,6 +98,15 @@ def host_seconds(nbytes: float, machine: Machine, executions: float = 1) -> floa
     """The time to launch executions, and to move bytes to and from the host."""
     fit = machine.calibration
     return executions * fit.launch_seconds + nbytes / fit.host_bytes_per_second
+
+
+def served_seconds(
+    device: float, io_bytes: float, machine: Machine, *, ranks: int, prompts: int = 0, sequences: int = 0
+) -> float:
+    """The time of a server's step, which encodes `prompts` prompts or extends `sequences` sequences."""
+    fit = machine.calibration
+    serving = fit.step_seconds + prompts * fit.prompt_seconds + sequences * fit.sequence_seconds
+    return device + host_seconds(io_bytes, machine) + (ranks - 1) * fit.rank_seconds + serving
 
 
 def queued_seconds(device: float, host: float) -> float:

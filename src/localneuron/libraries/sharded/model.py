@@ -110,7 +110,7 @@ class ShardedModel(nn.Module):
             "weights": sum(type.nbytes for type in self.weight_types.values()),
             "state": sum(type.nbytes for type in self.state_types.values()),
             "io": sum(plan.io for plan in plans),
-            "code and constants": fixed + sum(plan.code + plan.constants for plan in plans),
+            "code and constants": fixed + sum(plan.overhead + plan.constants for plan in plans),
             "scratchpad": max(plan.scratchpad for plan in plans),
         }
 
