@@ -25,10 +25,13 @@ from localneuron.targets.instances import INSTANCE_TYPES
         ("trn1n.32xlarge", "trn1n", 16, 32, 512),
         ("trn2.48xlarge", "trn2", 16, 64, 1536),
         ("trn2u.48xlarge", "trn2", 16, 64, 1536),
+        ("trn3.3xlarge", "trn3", 1, 4, 144),
+        ("trn3.48xlarge", "trn3", 16, 64, 2304),
+        ("trn3e.24xlarge", "trn3", 4, 16, 576),
     ],
 )
 def test_published_sizes(env, home, name, target, devices, core_count, device_gib):
-    env(LOCALNEURON_INSTANCE=name)
+    env(LOCALNEURON_INSTANCE=name, LOCALNEURON_RELEASE="latest" if target == "trn3" else "")
     found = current_simulation().instance.type
     assert (found.target, found.devices, len(current_simulation().instance.visible_cores)) == (
         target,
@@ -44,6 +47,28 @@ def test_links_run_both_ways_and_addresses_differ(row):
     links = {(device, other) for device in range(row.devices) for other in row.connected_devices(device)}
     assert links == {(other, device) for device, other in links if other != device}
     assert len(set(row.pci_addresses)) == row.devices
+
+
+@pytest.mark.parametrize(
+    ("name", "chips", "vcpus", "host_gib", "device_gib", "hbm_tb"),
+    [
+        ("trn2u.48xlarge", 64, 768, 8192, 6144, 185.6),
+        ("trn3.48xlarge", 64, 768, 8192, 9216, 313.6),
+        ("trn3e.24xlarge", 144, 2304, 27648, 20736, 705.6),
+    ],
+)
+def test_instances_add_up_to_the_published_ultraservers(name, chips, vcpus, host_gib, device_gib, hbm_tb):
+    row = INSTANCE_TYPES[name]
+    count, chip = row.ultraserver.instances, row.chip
+    assert (count * row.devices, count * row.vcpus, count * row.host_memory_gib) == (chips, vcpus, host_gib)
+    assert chips * chip.memory_bytes == device_gib * 2**30
+    assert count * row.physical_cores * chip.engines.hbm_bytes_per_second == pytest.approx(hbm_tb * 1e12)
+
+
+def test_a_core_has_the_published_peaks():
+    v3, v4 = (INSTANCE_TYPES[name].chip.engines for name in ("trn2.48xlarge", "trn3.48xlarge"))
+    peaks = v3.flops, v3.flops * v3.fp8_speedup, v3.flops * v3.sparse_speedup, v4.flops * v4.mx_speedup
+    assert peaks == pytest.approx((79e12, 158e12, 316e12, 315e12), rel=0.01)
 
 
 def test_the_ends_of_a_ring_meet_and_those_of_a_chain_do_not():

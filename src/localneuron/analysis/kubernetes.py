@@ -239,7 +239,11 @@ def place(pod: Pod, node: InstanceType, busy: Collection[int] = ()) -> Placement
         verdict.warnings.append(f"It asks for no {DEVICES} or {CORES}, so it will see no device.")
     if per_device < most < node.cores and pod.scheduler in ("", "default-scheduler"):
         verdict.warnings.append("Its devices are contiguous only if the scheduler has the Neuron extension.")
-    if node.topology is Topology.TORUS and not node.chip.has_documented_layouts:
+    if node.topology is Topology.SWITCH:
+        verdict.warnings.append(
+            "The manual gives no rules for switched devices, so any run of them is taken."
+        )
+    elif node.topology is Topology.TORUS and not node.chip.has_documented_layouts:
         verdict.warnings.append(
             f"The manual gives no rules for {node.chip.targets[0].title()}, so those of Trn1 are assumed."
         )

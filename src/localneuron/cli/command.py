@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from localneuron import differences
 from localneuron.errors import HostError, LocalNeuronError
 from localneuron.network import LOOPBACK
+from localneuron.targets import releases
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 differences.Harmless(
@@ -45,6 +46,22 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+class _ToolsVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        def show() -> int:
+            print(f"{parser.prog} {releases.selected().tools}{releases.MARK}")
+            return 0
+
+        parser.exit(run_command(show))
+
+
+def add_version_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--version` to a command of the SDK's tools package."""
+    parser.add_argument(
+        "-v", "--version", action=_ToolsVersion, nargs=0, default=argparse.SUPPRESS, help="show the version"
+    )
 
 
 def add_address_arguments(parser: argparse.ArgumentParser, port: int, *aliases: str) -> None:

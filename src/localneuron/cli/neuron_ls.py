@@ -5,9 +5,9 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from localneuron.cli.command import run_command
+from localneuron.cli.command import add_version_argument, run_command
 from localneuron.device import core_table
 from localneuron.simulations import current_simulation
 from localneuron.targets import releases
@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("-t", "--topology", action="store_true", help="draw the links between devices")
     parser.add_argument("-j", "--json-output", action="store_true", help="print JSON")
+    add_version_argument(parser)
     args = parser.parse_args(argv)
     return run_command(lambda: _run(args))
 
@@ -77,17 +78,38 @@ def _neighbours(instance_type: InstanceType, device: int, visible: Sequence[int]
     return [other for other in instance_type.connected_devices(device) if other in visible]
 
 
+def _core_ids(device: int) -> range:
+    """A device's cores as `NEURON_RT_VISIBLE_CORES` counts them, which is from the first visible one."""
+    instance = current_simulation().instance
+    first = instance.visible_devices.index(device) * instance.cores_per_device
+    return range(first, first + instance.cores_per_device)
+
+
+def _placement(instance_type: InstanceType, device: int) -> dict[str, Any]:
+    """The PCI address, and in the releases that list them the CPUs and the NUMA node."""
+    address = instance_type.pci_addresses[device]
+    if not current_simulation().release.lists_core_placement:
+        return {"bdf": address}
+    return {
+        "bdf": f"0000:{address}",
+        "cpu_affinity": instance_type.cpu_affinity(device),
+        "numa_node": str(instance_type.numa_node(device)),
+    }
+
+
 def _json(instance_type: InstanceType, processes: dict[int, list[_Process]]) -> str:
     instance = current_simulation().instance
     lnc = {"logical_neuroncore_config": instance.lnc_size} if _has_logical_cores(instance_type) else {}
+    has_ids = current_simulation().release.lists_core_placement
     devices = [
         {
             "neuron_device": device,
-            "bdf": instance_type.pci_addresses[device],
+            **_placement(instance_type, device),
             "connected_to": _neighbours(instance_type, device, list(processes)),
             "nc_count": instance.cores_per_device,
             **lnc,
             "memory_size": instance_type.chip.memory_bytes,
+            **({"neuroncore_ids": list(_core_ids(device))} if has_ids else {}),
             "neuron_processes": [user._asdict() for user in users],
         }
         for device, users in processes.items()
@@ -104,21 +126,27 @@ def _heading(instance_type: InstanceType) -> list[str]:
 
 def _table(instance_type: InstanceType, processes: dict[int, list[_Process]]) -> list[str]:
     linked, in_use = len(processes) > 1, any(processes.values())
-    headings = [("NEURON", "DEVICE"), ("NEURON", "CORES"), ("NEURON", "MEMORY")]
+    has_ids = current_simulation().release.lists_core_placement
+    headings = [("NEURON", "DEVICE"), ("NEURON", "CORES")]
+    headings += [("NEURON", "CORE IDS")] if has_ids else []
+    headings += [("NEURON", "MEMORY")]
     headings += [("CONNECTED", "DEVICES")] if linked else []
     headings += [("PCI", "BDF")]
+    headings += [("CPU", "AFFINITY"), ("NUMA", "NODE")] if has_ids else []
     headings += [("PID", ""), ("COMMAND", ""), ("RUNTIME", "VERSION")] if in_use else []
 
     groups = []
     for device, users in processes.items():
+        ids = _core_ids(device)
         cells = [
             str(device),
             str(current_simulation().instance.cores_per_device),
+            *([f"{ids[0]}-{ids[-1]}"] if has_ids else []),
             f"{instance_type.chip.memory_bytes // GiB} GB",
         ]
         if linked:
             cells.append(", ".join(map(str, _neighbours(instance_type, device, list(processes)))))
-        cells.append(instance_type.pci_addresses[device])
+        cells += _placement(instance_type, device).values()
         tails = [[str(value) for value in user] for user in users] or [[""] * (len(headings) - len(cells))]
         groups.append([cells + tails[0], *([""] * len(cells) + tail for tail in tails[1:])])
     return _boxed(list(zip(*headings, strict=True)), groups)
@@ -148,6 +176,14 @@ def _topology(instance_type: InstanceType, visible: Sequence[int]) -> list[str]:
     lines = ["", "Neuron Device Topology"]
     if instance_type.topology in (Topology.SINGLE, Topology.CHAIN):
         return [*lines, "--".join(boxes)]
+    if instance_type.topology is Topology.SWITCH:
+        row = "  ".join(boxes)
+        return [
+            *lines,
+            row,
+            "  ".join("  |  " for _ in boxes).rstrip(),
+            f"[{' NeuronSwitch ':=^{len(row) - 2}}]",
+        ]
     if instance_type.topology is Topology.RING:
         lines.append(f"*--{'--'.join(boxes)}--*")
     else:

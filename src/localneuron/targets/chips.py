@@ -25,6 +25,13 @@ class Engines:
     hbm_bytes_per_second: float
     fp8_speedup: int = 1  # Over bf16, on the tensor engine.
     vector_width: int = 1  # Elements of each partition that the vector engine takes in a cycle.
+    mx_speedup: int = 1  # Of MXFP8 and MXFP4 over bf16, on a chip that has them.
+    sparse_speedup: int = 1  # At best, with structured sparsity.
+
+    @property
+    def flops(self) -> float:
+        """The tensor engine's peak for dense bf16, in operations per second."""
+        return 2 * PARTITIONS**2 * self.tensor_hz
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +57,7 @@ class Chip:
     runs_custom_operators: bool = False  # Those written in C++.
     replicates_kv_heads_adjacently: bool = False  # In NxD: K0 K0 K1 K1, not K0 K1 K0 K1.
     has_gen3_instructions: bool = False  # Those that NKI allows from `nc_version.gen3` on.
+    has_variable_size_collectives: bool = False  # In the releases that have them.
     has_mx: bool = False  # The microscaling formats, and the rest that NKI allows from `nc_version.gen4` on.
     runs_native_torch: bool = False  # In the releases that have that stack.
     has_documented_layouts: bool = True  # The manual gives the worker counts and device sets of every size.
@@ -119,13 +127,14 @@ TRAINIUM2 = Chip(
     physical_cores=8,
     memory_bytes=96 * GiB,
     memory_banks=4,
-    engines=Engines(28 * MiB, 2.4e9, 0.96e9, 1.2e9, 362.5e9, fp8_speedup=2, vector_width=2),
+    engines=Engines(28 * MiB, 2.4e9, 0.96e9, 1.2e9, 362.5e9, fp8_speedup=2, vector_width=2, sparse_speedup=4),
     link_bytes_per_second=256e9,
     lnc_sizes=(2, 1),
     serving_degrees=(1, 2, 4, 8, 16, 32, 64),
     training_degrees=(1, 2, 4, 8, 16, 32, 64),
     replicates_kv_heads_adjacently=True,
     has_gen3_instructions=True,
+    has_variable_size_collectives=True,
     runs_native_torch=True,
     has_documented_layouts=False,
 )
@@ -134,11 +143,13 @@ TRAINIUM3 = replace(
     name="Trainium3",
     targets=("trn3",),
     core_version=4,
-    device_version=5,
+    device_version=5,  # Inferred: no page shows what the tools print for it.
     driver_name="Trainium3",
     memory_bytes=144 * GiB,
-    engines=Engines(32 * MiB, 2.4e9, 1.2e9, 1.2e9, 612.5e9, fp8_speedup=2, vector_width=2),
-    link_bytes_per_second=512e9,
+    engines=replace(
+        TRAINIUM2.engines, sbuf_bytes=32 * MiB, vector_hz=1.2e9, hbm_bytes_per_second=612.5e9, mx_speedup=4
+    ),
+    link_bytes_per_second=512 * GiB,  # A quarter of what a chip has to its switch.
     has_mx=True,
 )
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from localneuron.targets.chips import INF1, TARGETS, Chip
+from localneuron.targets.chips import INF1, TARGETS, Chip, GiB
 
 TORUS_SIDE = 4
+_VCPUS_OF_TWO_SOCKETS = 96
 
 _EFA_INTERFACES = {0: 0, 100: 1, 800: 8, 1600: 16}  # From this many Gbps of network on.
 
@@ -17,6 +18,21 @@ class Topology(Enum):
     CHAIN = "chain"
     RING = "ring"
     TORUS = "torus"
+    SWITCH = "switch"  # Each device reaches every other in one step.
+
+
+@dataclass(frozen=True)
+class UltraServer:
+    """Instances whose devices NeuronLink joins too, so that collectives among them need no EFA."""
+
+    name: str  # As the driver's `platform/family` gives it.
+    instances: int
+    link_bytes_per_second: float  # Of each device, to the other instances.
+
+
+TRN2_ULTRASERVER = UltraServer("trn2_ultraserver", 4, 256e9)
+TRN3_GEN1 = UltraServer("trn3_gen1_ultraserver", 4, 2048 * GiB)
+TRN3_GEN2 = UltraServer("trn3_gen2_ultraserver", 36, 2048 * GiB)
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,8 @@ class InstanceType:
     host_memory_gib: int
     network_gbps: int | None  # None, here and below, where AWS's Neuron pages give no figure.
     usd_per_hour: float | None  # The reserved rate in US East (N. Virginia).
+    ultraserver: UltraServer | None = None  # That it can be a part of.
+    is_inferred: bool = False  # Its host's figures are a share of a larger system's.
 
     @property
     def chip(self) -> Chip:
@@ -56,8 +74,32 @@ class InstanceType:
     def efa_interfaces(self) -> int:
         return max(count for gbps, count in _EFA_INTERFACES.items() if gbps <= (self.network_gbps or 0))
 
+    @property
+    def joins_other_instances(self) -> bool:
+        """Whether collectives can span several instances of this type."""
+        return self.topology in (Topology.TORUS, Topology.SWITCH)
+
+    @property
+    def _numa_nodes(self) -> int:
+        return 2 if self.devices > 1 and self.vcpus >= _VCPUS_OF_TWO_SOCKETS else 1
+
+    def numa_node(self, device: int) -> int:
+        """The NUMA node of a device. The first node has the lower half of the PCI addresses."""
+        place = sorted(self.pci_addresses).index(self.pci_addresses[device])
+        return place * self._numa_nodes // self.devices
+
+    def cpu_affinity(self, device: int) -> str:
+        """The CPUs of a device's NUMA node. Linux numbers every core's first thread before any second one."""
+        if self._numa_nodes == 1:
+            return f"0-{self.vcpus - 1}"
+        count = self.vcpus // 4
+        firsts = (count * (self.numa_node(device) + offset) for offset in (0, 2))
+        return ",".join(f"{first}-{first + count - 1}" for first in firsts)
+
     def connected_devices(self, device: int) -> tuple[int, ...]:
         """The neighbours of a device, in the order that `neuron-ls` prints."""
+        if self.topology is Topology.SWITCH:
+            return tuple(other for other in range(self.devices) if other != device)
         if self.topology is Topology.TORUS:
             row, column = divmod(device, TORUS_SIDE)
             places = ((row - 1, column), (row, column - 1), (row + 1, column), (row, column + 1))
@@ -79,6 +121,7 @@ _TRN1_PCI = (
 _TRN2_PCI = tuple(
     f"{bus:02x}:00.0" for bus in bytes.fromhex("cc b5 b6 cb 6f 58 59 6e 9b 84 85 9a f8 e1 e2 f7")
 )
+_3XLARGE_PCI = ("33:00.0",)
 
 INSTANCE_TYPES = {
     row.name: row
@@ -94,12 +137,30 @@ INSTANCE_TYPES = {
         InstanceType("trn1.2xlarge", "trn1", Topology.SINGLE, _slots(1), 8, 32, 25, 0.512),
         InstanceType("trn1.32xlarge", "trn1", Topology.TORUS, _TRN1_PCI, 128, 512, 800, 8.197),
         InstanceType("trn1n.32xlarge", "trn1n", Topology.TORUS, _TRN1_PCI, 128, 512, 1600, None),
-        # The manual only names this size. Its figures are a sixteenth of the next one's.
-        InstanceType("trn2.3xlarge", "trn2", Topology.SINGLE, _slots(1), 12, 128, None, None),
+        InstanceType(
+            "trn2.3xlarge", "trn2", Topology.SINGLE, _3XLARGE_PCI, 12, 128, None, None, is_inferred=True
+        ),
         InstanceType("trn2.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
         InstanceType("trn2n.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
-        InstanceType("trn2u.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
-        InstanceType("trn3.48xlarge", "trn3", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
+        InstanceType(
+            "trn2u.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None, TRN2_ULTRASERVER
+        ),
+        # The driver gives the names and devices of these. AWS publishes only whole UltraServers' figures.
+        InstanceType(
+            "trn3.3xlarge", "trn3", Topology.SINGLE, _3XLARGE_PCI, 12, 128, None, None, is_inferred=True
+        ),
+        InstanceType(
+            "trn3.48xlarge", "trn3", Topology.SWITCH, _TRN2_PCI, 192, 2048, 3200, None, TRN3_GEN1, True
+        ),
+        InstanceType(
+            "trn3n.48xlarge", "trn3", Topology.SWITCH, _TRN2_PCI, 192, 2048, 3200, None, TRN3_GEN1, True
+        ),
+        InstanceType(
+            "trn3e.24xlarge", "trn3", Topology.SWITCH, _slots(4), 64, 768, 800, None, TRN3_GEN2, True
+        ),
+        InstanceType(
+            "trn3en.24xlarge", "trn3", Topology.SWITCH, _slots(4), 64, 768, 800, None, TRN3_GEN2, True
+        ),
     )
 }
 

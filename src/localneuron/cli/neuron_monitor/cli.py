@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from localneuron import differences, version
-from localneuron.cli.command import run_command
+from localneuron.cli.command import add_version_argument, run_command
 from localneuron.cli.neuron_monitor import config, groups
 from localneuron.cli.neuron_monitor.config import Metric
 from localneuron.cli.neuron_monitor.groups import Moment, Period, Table
@@ -97,6 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("-c", "--config-file", help="the groups and periods (default: all, every 5 s)")
     parser.add_argument("--verbose", type=int, choices=range(5), default=0, help="what to log on stderr")
+    add_version_argument(parser)
     args = parser.parse_args(argv)
     return run_command(lambda: _run(args))
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.live import Live
 
-from localneuron.cli.command import run_command
+from localneuron.cli.command import add_version_argument, run_command
 from localneuron.cli.neuron_monitor.groups import Moment, Period
 from localneuron.cli.neuron_top.screen import Screen
 
@@ -25,7 +25,9 @@ _KEY = re.compile(r"\x1b[\[O][\d;]*(.)|(.)", re.DOTALL)
 
 def main(argv: Sequence[str] | None = None) -> int:
     keys = "Keys: f percent or TFLOPS; arrows and x the tree; 1-9, a and d the tabs; q quits."
-    argparse.ArgumentParser(prog="neuron-top", description=keys).parse_args(argv)
+    parser = argparse.ArgumentParser(prog="neuron-top", description=keys)
+    add_version_argument(parser)
+    parser.parse_args(argv)
     return run_command(_run)
 
 

@@ -15,8 +15,8 @@ _REFUSED = differences.Refusal(
     "manual",
 )
 _DOUBTED = differences.PossibleRefusal(
-    "The manual gives no numbers of workers for `trn2.3xlarge`, for Trn2 with a logical core size of 1, or "
-    "for a node that is not full in a job of several.",
+    "The manual gives no numbers of workers for Trn3, for `trn2.3xlarge`, for Trn2 with a logical core size "
+    "of 1, or for a node that is not full in a job of several.",
     "manual",
 )
 
@@ -51,7 +51,7 @@ def check(
             cause=f"{len(cores)} workers need consecutive cores, from a multiple of {step}",
             fix=f"Set {settings.RT_VISIBLE_CORES.name} to a range such as 0-{len(cores) - 1}.",
         )
-    if len(cores) < world_size and here.topology is not Topology.TORUS:
+    if len(cores) < world_size and not here.joins_other_instances:
         cause = "it has no EFA, so its ranks cannot reach those of another instance"
         _refuse(
             instance,
@@ -71,7 +71,7 @@ def _refuse(instance: Instance, text: str, cause: str, fix: str, is_sure: bool =
     here = instance.type
     # The manual gives Trn2's counts only for the full size with its default logical cores.
     is_documented = here.chip.has_documented_layouts or (
-        here.devices > 1 and instance.lnc_size == here.chip.lnc_sizes[0]
+        here.topology is Topology.TORUS and instance.lnc_size == here.chip.lnc_sizes[0]
     )
     if not (is_sure and is_documented):
         _DOUBTED.warn(text, cause=cause, fix=fix)
