@@ -150,7 +150,7 @@ def config_of(table: Mapping[str, Any], subject: str) -> tuple[Any, list[str]]:
 
 def _class_for(config: Any, task: str) -> Any:
     mapping = getattr(extras.transformers(), f"MODEL_FOR_{task}_MAPPING", {})
-    return mapping[type(config)] if type(config) in mapping else None
+    return mapping.get(type(config), None)
 
 
 def generator_class(config: Any) -> Any:

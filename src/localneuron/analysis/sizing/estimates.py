@@ -9,7 +9,7 @@ from localneuron.analysis.sizing.graphs import Graph, Graphs, Step
 from localneuron.analysis.sizing.quantization import Precision
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.stages import Collective
-from localneuron.compiler.cost.timing import collective_seconds, host_seconds
+from localneuron.compiler.cost.timing import collective_seconds, served_seconds
 from localneuron.compiler.limits import LargeTensor
 from localneuron.compiler.memory import MemoryPlan
 
@@ -70,13 +70,19 @@ class Serving(NamedTuple):
 
     def ttft_seconds(self, graphs: Graphs, machine: Machine) -> float:
         """One request's first token on an idle server."""
-        sent = 8 * min(self.prefill_batch, self.batch) * self.bucket(self.prompt_len)
-        return self.prefill(graphs, machine).device_seconds(machine) + host_seconds(sent, machine)
+        prompts, device = (
+            min(self.prefill_batch, self.batch),
+            self.prefill(graphs, machine).device_seconds(machine),
+        )
+        sent = 8 * prompts * self.bucket(self.prompt_len)
+        return served_seconds(device, sent, machine, ranks=self.degree, prompts=prompts)
 
     def tpot_seconds(self, graphs: Graphs, machine: Machine) -> float:
         """One decode step of the whole batch, in the bucket of an answer's middle token."""
         graph = self.decode(graphs, machine, self.prompt_len + -(-self.output_len // 2))
-        return graph.device_seconds(machine) + host_seconds(12 * self.batch, machine)
+        return served_seconds(
+            graph.device_seconds(machine), 12 * self.batch, machine, ranks=self.degree, sequences=self.batch
+        )
 
 
 class Training(NamedTuple):

@@ -128,7 +128,7 @@ class Graph:
         if self._keeps_activations:
             more = (self.peak_bytes if saved_bytes is None else saved_bytes) - fullest.peak_bytes
             live = [*live, memory.Buffer(nodes[0], more, 0, len(nodes) - 1)]
-        plan = cost.plan_of(fullest.program, live, cost.schedule_of(self.stages, machine), machine)
+        plan = cost.plan_of(fullest.program, live, self.stages, machine)
         return replace(plan, code=round(plan.code), resident=self.weight_bytes + self.cache_bytes)
 
     @property
