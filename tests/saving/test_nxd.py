@@ -57,6 +57,20 @@ def test_pruning_deletes_only_our_own_files_that_nothing_points_at(tmp_path):
     assert [load_nxd(tmp_path, tag) for tag in (None, "latest", "best", "copy")] == [{5}, {5}, {2}, {0}]
 
 
+def test_a_save_replaces_a_link_to_another_checkpoint_and_follows_one_to_another_disk(tmp_path):
+    save_nxd(root := tmp_path / "ck", 1, "first")
+    for folder_ in ("disk", "resumed", "ck/second"):
+        (tmp_path / folder_).mkdir()
+    links = {"ck/latest": "first", "resumed/first": "../ck/first", "ck/second/model": "../first/model"}
+    for link, target in (links | {"ck/big": "../disk"}).items():
+        (tmp_path / link).symlink_to(target)
+    for value, tag in enumerate(("latest", "second", "big", "big"), 2):
+        save_nxd(root, value, tag)
+    save_nxd(tmp_path / "resumed", 6, "first")
+    assert [load_nxd(root, tag) for tag in ("first", "latest", "second", "big")] == [{1}, {2}, {3}, {5}]
+    assert (load_nxd(tmp_path, "disk"), load_nxd(tmp_path / "resumed", "first")) == ({5}, {6})
+
+
 def test_a_folder_with_only_a_file_named_done_is_no_checkpoint(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/done").touch()

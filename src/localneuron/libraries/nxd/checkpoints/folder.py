@@ -133,6 +133,17 @@ def _is_linked(checkpoint: Path) -> bool:
     return False
 
 
+def _aliases(place: Path, tag: str, parts: list[str]) -> list[Path]:
+    """List the links, such as `latest`, through which a save would overwrite another checkpoint."""
+    if place.is_symlink():
+        record = record_of(place)
+        was_saved_through_it = record.get("is_linked") and record.get("tag") == tag
+        if not was_saved_through_it and any((place / x).exists() for x in (BEGUN, *_PARTS)):
+            return [place]
+    links = filter(Path.is_symlink, (place / part for part in parts))
+    return [link for link in links if link.is_dir() and (link.resolve().parent / BEGUN).exists()]
+
+
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -182,8 +193,11 @@ class Folder:
             with atomic_update(self.path, superseded) as staging:
                 (new := staging / tag).mkdir(parents=True)
                 yield str(new.relative_to(self.path))
+                for link in _aliases(place, tag, os.listdir(new)):  # The save takes their place.
+                    link.unlink()
                 present = [] if _is_unfinished(place) else [path.name for path in named(place, ".+")]
                 record = next_record(self.records(), tag, notes, present, os.listdir(new))
+                record |= {"is_linked": True} if place.is_symlink() else {}
                 for name, content in ((BEGUN, 1), (DONE, record)):
                     with atomic_write(new / name) as file:
                         file.write(json.dumps(content).encode())
