@@ -31,10 +31,23 @@ def test_a_loaded_model_takes_its_weights_and_can_be_saved_again(path):
     assert extra == {"note": b"tp 2", "absent": ""}
     with pytest.raises(DeviceError, match="not initialized"):
         model(X)
-    with pytest.raises(NotImplementedError, match="no weights"):
+    with pytest.raises(DeviceError, match="no saved weights"):
         model.nxd_model.initialize_with_saved_weights(FIRST_RANK)
     model.nxd_model.initialize(builder().shard_checkpoint(), FIRST_RANK)
     assert torch.equal(model(X), X @ WEIGHT.T)
+
+
+def test_a_model_that_was_traced_with_its_weights_is_saved_with_them(tmp_path):
+    model = builder().trace()
+    for _ in range(2):  # The second time, they are still on the host.
+        torch.jit.save(model, tmp_path / "model.pt")
+        model = torch.jit.load(tmp_path / "model.pt")
+    with pytest.raises(DeviceError, match="not initialized"):
+        model(X)
+    for _ in range(2):
+        model.nxd_model.initialize_with_saved_weights(FIRST_RANK)
+        assert torch.equal(model(X), X @ WEIGHT.T)
+    assert builder().trace(dry_run=True) is None
 
 
 def test_a_process_that_imports_only_torch_neuronx_loads_it(path):

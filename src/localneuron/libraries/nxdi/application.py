@@ -21,7 +21,7 @@ from localneuron.libraries.nxdi.inference_config import FILE as CONFIG_FILE
 from localneuron.libraries.nxdi.inference_config import InferenceConfig
 from localneuron.libraries.nxdi.neuron_config import QUANTIZED_DTYPES, NeuronConfig, invalid, log
 from localneuron.libraries.nxdi.wrapper import ModelWrapper
-from localneuron.libraries.sharded import checkpoints, file
+from localneuron.libraries.sharded import checkpoints, file, shapes
 from localneuron.libraries.sharded.builder import (
     ModelBuilder,
     State,
@@ -187,6 +187,8 @@ class NeuronApplicationBase(nn.Module):
         self, compiled_model_path: FilePath, debug: bool = False, pre_shard_weights_hook: Any = None
     ) -> None:
         folder = Path(compiled_model_path, WEIGHTS)
+        if dry_run.is_active() and not pre_shard_weights_hook:
+            self.get_builder().check_checkpoint_if_dry()
         dry_run.save(lambda: write_shards(self._own_shards(pre_shard_weights_hook), folder))
 
     def load(
@@ -235,6 +237,10 @@ class NeuronApplicationBase(nn.Module):
         self.traced_model.load_weights(
             saved if is_presharded else lambda: self.get_builder().shard_checkpoint()
         )
+        if dry_run.is_active() and is_presharded:
+            shapes.check(saved, self.traced_model.check_weights)
+        elif dry_run.is_active():
+            self.get_builder().check_checkpoint_if_dry()
         self.is_loaded_to_neuron, self._loaded_from = True, compiled_model_path
 
     def add_embedding_graphs(self) -> None:

@@ -23,9 +23,9 @@ from localneuron.libraries.nxd.groups import sharing_one_graph
 from localneuron.libraries.nxd.layers import SPMDRank
 from localneuron.libraries.nxd.placement import init_on_device
 from localneuron.libraries.nxd.sharding import run_preshard_hooks, splits_of
-from localneuron.libraries.sharded import checkpoints
+from localneuron.libraries.sharded import checkpoints, shapes
 from localneuron.libraries.sharded.file import SavableModel
-from localneuron.libraries.sharded.model import Bucket, ShardedModel
+from localneuron.libraries.sharded.model import Bucket
 from localneuron.libraries.sharded.zeros import UntouchedZeros, untouched_like
 from localneuron.simulations import current_events
 
@@ -196,7 +196,8 @@ class ModelBuilder:
         module, aliases = instance.get(bucket)
         return module.eval(), aliases or {}
 
-    def trace(self, initialize_model_weights: bool = True) -> ShardedModel:
+    def trace(self, initialize_model_weights: bool = True, dry_run: bool = False) -> Any:
+        """Compile every graph, and return the model. With `dry_run`, return None."""
         for entry in self._entries:
             chosen = default_options(entry.words)
             span.check_degree(self.tp_degree, chosen.target, chosen.lnc_size)
@@ -205,8 +206,12 @@ class ModelBuilder:
         model = SavableModel(self.tp_degree, buckets)
         # The graphs are loaded together, so one that is only exported needs more than any one of them.
         current_events().record(events.Demand(sum(model.predicted_bytes().values())))
+        if dry_run:
+            return None
         if initialize_model_weights:
+            model.saves_weights = True
             model.load_weights(self.shard_checkpoint, copy=True)
+            self.check_checkpoint_if_dry()
         return model
 
     def _bucket(self, entry: _Entry, number: int) -> Bucket:
@@ -221,24 +226,37 @@ class ModelBuilder:
     def shard_checkpoint(self, serialize_path: FilePath | None = None) -> list[State]:
         """Return each rank's weights, as views of the checkpoint where possible.
 
-        A dry run reads no checkpoint and writes no shards. It gets zeros.
+        A dry run reads only the checkpoint's shapes, and writes no shards. It gets zeros.
         """
         if dry_run.is_active():
+            self.check_checkpoint_if_dry()
             overlay.note_zeros()
             zeros = {name: untouched_like(x) for _, wanted in self._weights() for name, x in wanted.items()}
             return [dict(zeros) for _ in range(self.tp_degree)]
-        state = self.checkpoint_loader()
-        shards: list[State] = [{} for _ in range(self.tp_degree)]
+        shards = self._shards(self._weights(), self.checkpoint_loader(), self.tp_degree)
+        if serialize_path is not None:
+            write_shards(shards, serialize_path)
+        return shards
+
+    def check_checkpoint_if_dry(self) -> None:
+        """In a dry run, shard the checkpoint's shapes, if its files are there to tell them."""
+        loader = getattr(self.checkpoint_loader, "func", self.checkpoint_loader)
+        # A loader of any other name than NxD Inference's might download the weights, or make them.
+        if dry_run.is_active() and getattr(loader, "__name__", "") == "checkpoint_loader_fn":
+            models = self._weights()
+            shapes.check(self.checkpoint_loader, lambda state: self._shards(models, state, 1))
+
+    def _shards(self, models: list[tuple[nn.Module, State]], state: State, count: int) -> list[State]:
+        """Return the weights of the first `count` ranks."""
+        shards: list[State] = [{} for _ in range(count)]
         with recording_as(0, self.tp_degree):
-            unused_keys = [self._shard_module(*each, dict(state), shards) for each in self._weights()]
+            unused_keys = [self._shard_module(*each, dict(state), shards) for each in models]
         if unused := sorted(set.intersection(*unused_keys) if unused_keys else ()):
             warn(
                 f"Removing redundant keys from checkpoint: {unused[:_NAMED]}",
                 cause=f"the model has no place for {len(unused)} of its weights, and computes without them",
                 fix="Check that the model's class and config are this checkpoint's.",
             )
-        if serialize_path is not None:
-            write_shards(shards, serialize_path)
         return shards
 
     def _weights(self) -> list[tuple[nn.Module, State]]:

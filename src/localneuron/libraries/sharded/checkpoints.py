@@ -12,7 +12,7 @@ from torch import Tensor
 from localneuron import files
 from localneuron.errors import InputError
 from localneuron.files.writing import FilePath
-from localneuron.libraries import extras
+from localneuron.libraries import dry_run, extras
 
 SAFETENSORS = "model.safetensors"
 _LAYOUTS = SAFETENSORS, f"{SAFETENSORS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
@@ -64,12 +64,13 @@ def exists(path: FilePath) -> bool:
 
 
 def _located(name: FilePath) -> Path:
-    """Return a checkpoint's path, downloading it if `name` is a model on the Hugging Face hub."""
+    """Return a checkpoint's path. A model on the Hugging Face hub is downloaded, except in a dry run."""
     text = os.fspath(name)
     if os.path.exists(text) or os.path.isabs(text) or text.startswith(".") or text.count("/") > 1:
         return Path(text)
     for patterns in (["model*.safetensors*"], ["pytorch_model*.bin*"]):
-        folder = Path(extras.hub().snapshot_download(text, allow_patterns=["config.json", *patterns]))
+        options = {"allow_patterns": ["config.json", *patterns], "local_files_only": dry_run.is_active()}
+        folder = Path(extras.hub().snapshot_download(text, **options))
         if has_weights(folder):
             break
     return folder

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from localneuron import differences, settings
+from localneuron import settings
 from localneuron.compiler.cache.options import separate
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import host_seconds
@@ -32,11 +32,6 @@ from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import largest_of
 
 Shard = MutableMapping[str, Tensor]  # One rank's weights.
-
-_SAVED_WEIGHTS = differences.NotBuilt(
-    "`initialize_with_saved_weights` of a `ModelBuilder`'s model",
-    "`NotImplementedError`. `torch.jit.save` leaves the weights out, and `initialize` loads them.",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,14 +139,9 @@ class ShardedModel(nn.Module):
 
     def initialize(self, shards: Sequence[Shard], start_rank_tensor: Any = None) -> None:
         """Load each rank's weights, and zero the state. A dry run needs no weights."""
+        if dry_run.is_active() and any(shards):
+            self.check_weights(shards)
         self.load_weights(lambda: [dict(shard) for shard in shards], copy=True)
-
-    def initialize_with_saved_weights(self, start_rank_tensor: Any = None) -> None:
-        raise _SAVED_WEIGHTS.error(
-            "initialize_with_saved_weights is not built",
-            cause="a saved model holds its graphs, but no weights",
-            fix="Call nxd_model.initialize(sharded_checkpoint, start_rank_tensor).",
-        )
 
     def load_weights(self, read: Callable[[], Sequence[Shard]], copy: bool = False) -> None:
         """Book the memory, then load what `read` returns. It is emptied, so that no weight is held twice."""
@@ -163,7 +153,7 @@ class ShardedModel(nn.Module):
             self.reset_state()
 
     def _host_weights(self, shards: Sequence[Shard], copy: bool) -> list[dict[str, Weight]]:
-        self._check(shards)
+        self.check_weights(shards)
         weights: list[dict[str, Weight]] = [{} for _ in shards]
         with Spill(self.degree * self.predicted_bytes()["weights"]) as spill:
             for label in self.weight_types:
@@ -171,7 +161,7 @@ class ShardedModel(nn.Module):
                     own[label] = weight
         return weights
 
-    def _check(self, shards: Sequence[Shard]) -> None:
+    def check_weights(self, shards: Sequence[Shard]) -> None:
         subject, fix = "The weights do not fit the compiled model", "Shard or compile it again."
         if len(shards) != self.degree:
             raise InputError(subject, cause=f"they are for {len(shards)} ranks, not {self.degree}", fix=fix)
