@@ -2,6 +2,10 @@ from localneuron.frontends.torch.xla.transfers import to_cpu as move_all_tensor_
 from localneuron.frontends.torch.xla.world import local_process_count as get_local_world_size
 from localneuron.libraries.nxd.checkpoints.untagged import cast_all
 from localneuron.libraries.nxd.gradients import param_is_not_tensor_parallel_duplicate
+from localneuron.libraries.nxd.parallel_state import (
+    get_tensor_model_parallel_rank,
+    get_tensor_model_parallel_size,
+)
 from localneuron.libraries.nxd.placement import move_model_to_device
 from localneuron.libraries.nxd.splits import (
     copy_tensor_model_parallel_attributes,
@@ -25,6 +29,8 @@ __all__ = [
     "divide",
     "get_local_world_size",
     "get_padding_length",
+    "get_tensor_model_parallel_rank",
+    "get_tensor_model_parallel_size",
     "is_pjrt_device",
     "is_torch_version_greater_than_2",
     "move_all_tensor_to_cpu",

@@ -73,7 +73,33 @@ def _in_new_processes(fn: Callable[..., Any], args: Sequence[Any], start_method:
             cause="this process holds a core, which its workers would need",
             fix="Call xm.xla_device() only inside the function that is spawned.",
         )
-    run_workers(fn, args, settings.CORE_NUM_DEVICES.get() or settings.NUM_DEVICES.get() or 1, start_method)
+    run_workers(fn, args, num_local_processes(), start_method)
+
+
+def num_local_processes() -> int:
+    return settings.CORE_NUM_DEVICES.get() or settings.NUM_DEVICES.get() or 1
+
+
+def initialize_multiprocess(local_rank: int, local_world_size: int) -> None:
+    """Make this process a worker, for a program that starts its workers itself."""
+    if not torch.distributed.is_torchelastic_launched():
+        os.environ.update(dict.fromkeys((settings.RANK.name, settings.LOCAL_RANK.name), str(local_rank)))
+        os.environ.update(_sizes(local_world_size))
+    devices.xla_device()
+
+
+def run_thread_per_device(
+    local_rank: int, local_world_size: int, fn: Callable[[], Any], initializer_fn: Callable[[int, int], None]
+) -> dict[int, Any]:
+    """Initialize a worker, and return the result of `fn` by rank. It has one core, so needs no thread."""
+    initializer_fn(local_rank, local_world_size)
+    return {world.global_ordinal(): fn()}
+
+
+def merge_replica_results(replica_results: Sequence[tuple[int, Any]]) -> dict[int, Any]:
+    if len(merged := dict(replica_results)) < len(replica_results):
+        raise AssertionError(f"Several results for one replica: {[rank for rank, _ in replica_results]}")
+    return merged
 
 
 def _keep_result(index: int, call: Callable[[], Any], folder: str) -> None:
@@ -160,6 +186,10 @@ def _picklable(error: BaseException) -> BaseException:
     return RuntimeError(f"{type(error).__name__}: {error}")
 
 
+def _sizes(count: int) -> dict[str, str]:
+    return dict.fromkeys((settings.WORLD_SIZE.name, settings.LOCAL_WORLD_SIZE.name), str(count))
+
+
 def _variables(count: int, master: int, root: int) -> dict[str, str]:
     """Return the workers' environment: a new secret and torchrun's variables, unless the user set them."""
     defaults = {
@@ -168,8 +198,7 @@ def _variables(count: int, master: int, root: int) -> dict[str, str]:
         settings.MASTER_PORT.name: str(master),
         settings.RT_ROOT_COMM_ID.name: f"{LOOPBACK}:{root}",
     }
-    sizes = dict.fromkeys((settings.WORLD_SIZE.name, settings.LOCAL_WORLD_SIZE.name), str(count))
-    return {name: value for name, value in defaults.items() if name not in os.environ} | sizes
+    return {name: value for name, value in defaults.items() if name not in os.environ} | _sizes(count)
 
 
 def run_workers(fn: Callable[..., Any], args: Sequence[Any], count: int, start_method: str) -> None:
