@@ -76,6 +76,7 @@ class Requests:
 
     def __init__(self, journal: Callable[[], JournalWriter]) -> None:
         self._journal, self._thread = journal, _Thread()
+        self._decoded: list[tuple[Any, int]] = []  # vLLM's requests of the last step, with their tokens then.
 
     def launched(self, graph: str, is_lazy: bool, has_matmuls: bool) -> None:
         thread = self._thread
@@ -96,11 +97,19 @@ class Requests:
         """Count a step of a server that batches continuously, in which requests come and go."""
         self._note("served launch", 1, graph=graph)
         notes = stack.notes_of(frame)
-        if "is_counted" not in notes:
-            notes["is_counted"], step = True, stack.local_variable(frame, "scheduler_output")
-            running = step.scheduled_cached_reqs.req_ids
-            self._note("served prompts", len(step.scheduled_new_reqs))
-            self._note("served tokens", sum(step.num_scheduled_tokens[name] == 1 for name in running))
+        if "is_counted" in notes:
+            return
+        notes["is_counted"], step = True, stack.local_variable(frame, "scheduler_output")
+        known = stack.local_variable(frame, "self").scheduler.requests
+        decoding = [known[name] for name in step.num_scheduled_tokens if known[name].num_output_tokens]
+        self._note("served prompts", len(step.scheduled_new_reqs))
+        self._note("served tokens", len(decoding))
+        if decoding and len(decoding) < len(step.num_scheduled_tokens):
+            self._note("served riders", len(decoding))  # The device packs them into a prompt's chunk.
+        # How many draft tokens a round of speculation accepted shows only at the next step.
+        if extra := sum(max(each.num_output_tokens - had - 1, 0) for each, had in self._decoded):
+            self._note("served extra tokens", extra)
+        self._decoded = [(each, each.num_output_tokens) for each in decoding]
 
     def _generated(self, frame: FrameType, graph: str, is_lazy: bool, has_matmuls: bool) -> None:
         state: _Generation = stack.notes_of(frame).setdefault("generation", _Generation())
