@@ -6,7 +6,6 @@ import fnmatch
 import itertools
 import os
 import platform
-import re
 import sysconfig
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -45,11 +44,11 @@ def _versions() -> Iterator[Line]:
         f"localneuron {version.LOCALNEURON}, as Neuron {releases.selected().name}, on Python "
         f"{platform.python_version()}"
     )
-    for requirement in metadata.requires("localneuron") or ():
-        if pin := re.fullmatch(r"([\w-]+)==([\w.]+)", requirement):
-            found = _version_of(pin[1])
-            is_wrong = (found or "").partition("+")[0] != pin[2]
-            yield Line(f"{pin[1]} {found or 'is missing'}" + f": install {requirement}" * is_wrong, is_wrong)
+    for needed in install.requirements_of("localneuron"):
+        found = _version_of(needed.name)
+        is_wrong = not (found and needed.specifier.contains(found, prereleases=True))
+        if is_wrong or any(each.operator == "==" for each in needed.specifier):
+            yield Line(f"{needed.name} {found or 'is missing'}" + f": install {needed}" * is_wrong, is_wrong)
     yield from (Line(f"{name} {found}") for name in _OPTIONAL if (found := _version_of(name)))
     for clash in real_sdk():
         yield Line(f"{clash} is the real SDK's: give localneuron a virtual environment of its own", True)

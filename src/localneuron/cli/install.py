@@ -10,10 +10,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from importlib import metadata
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 
 class Client(NamedTuple):
@@ -59,16 +59,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It runs pip, and may replace the environment's transformers with an older one."
 
 
-def requirements_of(package: str) -> Iterator[Requirement]:
+def _parse(text: str) -> "Requirement":
+    from packaging.requirements import Requirement  # Here, since every command imports this module.
+
+    return Requirement(text)
+
+
+def requirements_of(package: str) -> Iterator["Requirement"]:
     """Yield what an installed package needs on this machine, without its extras."""
-    for requirement in map(Requirement, metadata.requires(package) or ()):
+    for requirement in map(_parse, metadata.requires(package) or ()):
         if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
             yield requirement
 
 
-def needs(client: Client) -> dict[str, Requirement]:
+def needs(client: Client) -> dict[str, "Requirement"]:
     """Return what an installed client needs here, by package name."""
-    listed = [*requirements_of(Requirement(client.package).name), *map(Requirement, client.requirements)]
+    from packaging.utils import canonicalize_name
+
+    listed = [*requirements_of(_parse(client.package).name), *map(_parse, client.requirements)]
     named = {str(canonicalize_name(each.name)): each for each in listed}
     return {name: each for name, each in named.items() if name not in client.left_out}
 
