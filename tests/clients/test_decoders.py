@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 import socket
 import subprocess
 import time
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import transformers as hf
+from huggingface_hub import snapshot_download
 
 PROGRAMS = Path(__file__).with_name("programs")
 OTHER_FAMILIES = """
@@ -52,31 +55,57 @@ def test_a_dry_export_needs_only_a_config_and_is_priced_by_the_token(launch, tmp
     assert speed["cost_per_million"] > 0 and not list(tmp_path.rglob("*.safetensors"))
 
 
-@pytest.mark.exhaustive
-def test_a_vllm_server_streams_and_gets_a_verdict(launch, client_environment, tmp_path):
+@pytest.fixture
+def complete(client_environment, tmp_path):
+    """Serve an exported folder under `check`, and return one greedy completion, whole and as streamed."""
     import openai
 
+    def complete(folder, degree, prompt, ending):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        check = "localneuron check --instance inf2.xlarge --json report.json"
+        sizes = f"--max-model-len 32 --max-num-seqs 2 --tensor-parallel-size {degree}"
+        command = f"{check} -- vllm serve {folder} --host 127.0.0.1 --port {port} {sizes}".split()
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+        request = {"model": folder, "prompt": prompt, "max_tokens": 6, "temperature": 0}
+        variables = client_environment | {"VLLM_PLUGINS": "optimum_neuron"}
+        with subprocess.Popen(command, cwd=tmp_path, env=variables, start_new_session=True) as server:
+            try:
+                while server.poll() is None:
+                    with contextlib.suppress(openai.APIConnectionError):
+                        whole = client.completions.create(**request).choices[0].text
+                        break
+                    time.sleep(0.5)
+                pieces = [each.choices[0].text for each in client.completions.create(**request, stream=True)]
+            finally:  # A terminal sends Ctrl-C to every process.
+                (os.killpg if ending == signal.SIGINT else os.kill)(server.pid, ending)
+        speed = speed_in(tmp_path / "report.json")
+        assert (server.returncode, speed["batch"], speed["generation"]["tokens"]) == (0, 2, 6)
+        assert whole.split() == "".join(pieces).split() and len(pieces) > 1
+        return whole
+
+    return complete
+
+
+def completed_on_cpu(folder, prompt):
+    reference = hf.pipeline("text-generation", str(folder), device="cpu", dtype="float32")
+    return reference(prompt, max_new_tokens=6, do_sample=False, return_full_text=False)[0]["generated_text"]
+
+
+@pytest.mark.exhaustive
+def test_a_vllm_server_streams_and_gets_a_verdict(launch, complete, tmp_path):
     launch(PROGRAMS / "decoders.py", "llama:2:2:device")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    check = "localneuron check --instance inf2.xlarge --json report.json"
-    sizes = "--max-model-len 32 --max-num-seqs 2 --tensor-parallel-size 2"
-    command = f"{check} -- vllm serve llama-neuron --host 127.0.0.1 --port {port} {sizes}".split()
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    request = {"model": "llama-neuron", "prompt": "w5 w17 w54", "max_tokens": 6, "temperature": 0}
-    variables = client_environment | {"VLLM_PLUGINS": "optimum_neuron"}
-    with subprocess.Popen(command, cwd=tmp_path, env=variables) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(openai.APIConnectionError):
-                    whole = client.completions.create(**request).choices[0].text
-                    break
-                time.sleep(0.5)
-            pieces = [each.choices[0].text for each in client.completions.create(**request, stream=True)]
-        finally:
-            server.terminate()
-    reference = hf.pipeline("text-generation", str(tmp_path / "llama"), device="cpu")
-    wanted = reference(request["prompt"], max_new_tokens=6, do_sample=False)[0]["generated_text"].split()[3:]
-    assert whole.split() == "".join(pieces).split() == wanted and len(pieces) > 1
-    speed = speed_in(tmp_path / "report.json")
-    assert (server.returncode, speed["batch"], speed["generation"]["tokens"]) == (0, 2, 6)
+    found = complete("llama-neuron", 2, prompt := "w5 w17 w54", signal.SIGTERM)
+    assert found.split() == completed_on_cpu(tmp_path / "llama", prompt).split()
+
+
+@pytest.mark.hub
+@pytest.mark.exhaustive
+def test_smollm2_is_exported_and_served_until_ctrl_c(launch, complete):
+    folder = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]
+    )
+    sizes = "--batch_size 2 --sequence_length 32 --tensor_parallel_size 1"
+    launch(*f"optimum-cli export neuron -m {folder} --task text-generation {sizes} exported".split())
+    prompt = "The capital of France is"
+    assert complete("exported", 1, prompt, signal.SIGINT) == completed_on_cpu(folder, prompt)

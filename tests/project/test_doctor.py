@@ -31,8 +31,12 @@ def test_it_explains_a_client_that_cannot_work(tmp_path):
     (folder := tmp_path / "vllm-0.11.0.dist-info").mkdir()
     lines = "Name: vllm", "Version: 0.11.0", "Requires-Dist: xformers", "Requires-Dist: rich<1"
     (folder / "METADATA").write_text("\n".join(lines))
+    (folder := tmp_path / "optimum_neuron-0.3.0.dist-info").mkdir()
+    lines = "Name: optimum-neuron", "Version: 0.3.0", 'Requires-Dist: vllm==0.9.2; extra == "vllm"'
+    (folder / "METADATA").write_text("\n".join(lines))
     result = command("localneuron", "doctor", PYTHONPATH=str(tmp_path))
     problems = [line for line in result.stdout.splitlines() if "PROBLEM" in line]
     assert result.returncode == 1 and "xformers" not in result.stdout
     assert any("needs rich<1" in line and "localneuron install vllm" in line for line in problems)
+    assert any("optimum-neuron 0.3.0 needs vllm==0.9.2" in line for line in problems)
     assert any("no Neuron plugin" in line for line in problems)

@@ -71,6 +71,11 @@ def _clients() -> Iterator[Line]:
                 yield Line(f"{needed.name} is missing, and some of {package} needs it: {again}")
             elif has is None or not needed.specifier.contains(has, prereleases=True):
                 yield Line(f"{package} needs {needed}, and finds {has or 'none'}: {again}", True)
+    if installed.keys() >= {"optimum-neuron", "vllm"}:
+        for needed in install.requirements_of("optimum-neuron", extra="vllm"):
+            if needed.name == "vllm" and installed["vllm"] not in needed.specifier:
+                found = f"the plugin of optimum-neuron {installed['optimum-neuron']} needs {needed.name}"
+                yield Line(f"{found}{needed.specifier}: run `localneuron install optimum-neuron vllm`", True)
     plugins = [entry.name for entry in metadata.entry_points(group="vllm.platform_plugins")]
     if "vllm" in installed and not plugins:
         yield Line(

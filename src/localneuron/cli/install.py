@@ -65,10 +65,10 @@ def _parse(text: str) -> "Requirement":
     return Requirement(text)
 
 
-def requirements_of(package: str) -> Iterator["Requirement"]:
-    """Yield what an installed package needs on this machine, without its extras."""
+def requirements_of(package: str, extra: str = "") -> Iterator["Requirement"]:
+    """Yield what an installed package needs on this machine, with at most one of its extras."""
     for requirement in map(_parse, metadata.requires(package) or ()):
-        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
             yield requirement
 
 
