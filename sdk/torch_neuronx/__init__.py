@@ -1,43 +1,53 @@
 from localneuron.frontends.torch.startup import without_collections as _without_collections
+from localneuron.targets import releases as _releases
+from localneuron.targets import stacks as _stacks
 
-with _without_collections():
-    from localneuron.frontends.torch.inference.buckets import BucketModelConfig, bucket_model_trace
-    from localneuron.frontends.torch.inference.data_parallel import DataParallel
-    from localneuron.frontends.torch.inference.partitioner import PartitionerConfig
-    from localneuron.frontends.torch.inference.placement import (
-        async_load,
-        dynamic_batch,
-        lazy_load,
-        move_trace_to_device,
-    )
-    from localneuron.frontends.torch.inference.support import analyze
-    from localneuron.frontends.torch.inference.weights import replace_weights
-    from localneuron.frontends.torch.install import install as _install
-    from localneuron.frontends.torch.kernels import nki_jit
-    from localneuron.frontends.torch.trace import trace
-    from localneuron.targets import releases as _releases
-    from torch_neuronx import experimental, testing, utils, xla_impl
+if _stacks.uses_native_torch():
+    with _without_collections():
+        from localneuron.frontends.torch.native.install import install as _install_native
+        from localneuron.frontends.torch.native.package import *  # noqa: F403
 
-    _install()
+        _install_native()
 
-__all__ = [
-    "BucketModelConfig",
-    "DataParallel",
-    "PartitionerConfig",
-    "__version__",
-    "analyze",
-    "async_load",
-    "bucket_model_trace",
-    "dynamic_batch",
-    "experimental",
-    "lazy_load",
-    "move_trace_to_device",
-    "nki_jit",
-    "replace_weights",
-    "testing",
-    "trace",
-    "utils",
-    "xla_impl",
-]
+    __version__ = _releases.selected().native_torch_neuronx
+else:
+    with _without_collections():
+        from localneuron.frontends.torch.inference.buckets import BucketModelConfig, bucket_model_trace
+        from localneuron.frontends.torch.inference.data_parallel import DataParallel
+        from localneuron.frontends.torch.inference.partitioner import PartitionerConfig
+        from localneuron.frontends.torch.inference.placement import (
+            async_load,
+            dynamic_batch,
+            lazy_load,
+            move_trace_to_device,
+        )
+        from localneuron.frontends.torch.inference.support import analyze
+        from localneuron.frontends.torch.inference.weights import replace_weights
+        from localneuron.frontends.torch.install import install as _install
+        from localneuron.frontends.torch.kernels import nki_jit
+        from localneuron.frontends.torch.trace import trace
+        from torch_neuronx import experimental, testing, utils, xla_impl
 
-__version__ = _releases.selected().torch_neuronx
+        _install()
+
+    __all__ = [
+        "BucketModelConfig",
+        "DataParallel",
+        "PartitionerConfig",
+        "__version__",
+        "analyze",
+        "async_load",
+        "bucket_model_trace",
+        "dynamic_batch",
+        "experimental",
+        "lazy_load",
+        "move_trace_to_device",
+        "nki_jit",
+        "replace_weights",
+        "testing",
+        "trace",
+        "utils",
+        "xla_impl",
+    ]
+
+    __version__ = _releases.selected().torch_neuronx

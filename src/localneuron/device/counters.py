@@ -57,6 +57,15 @@ class Meter:
         row[FLOPS] = self._flops = self._flops + flops
         row[COMPLETED] = self._count = self._count + 1
 
+    def executed_many(self, cost: Cost, count: int) -> None:
+        """Count equal executions. Only as many as the ring of latencies holds are written one by one."""
+        skipped = max(count - LATENCIES, 0)
+        self._count += skipped
+        self._seconds += skipped * cost.device_seconds
+        self._flops += skipped * cost.flops
+        for _ in range(count - skipped):
+            self.executed(cost)
+
     def failed(self, status: Status, was_counted: bool = False) -> None:
         self._row[FAILURES[status]] += 1
         if was_counted and self._count:

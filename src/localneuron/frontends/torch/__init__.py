@@ -7,6 +7,7 @@
 | `dispatch/` | Core: the device's kernels. **Refuse an operator's arguments** in `refusals.py` |
 | `tracing/` | Compile a function to a NEFF, and wrap that in a ScriptModule |
 | `xla/`, `inference/`, `inf1/` | The APIs of `torch_xla`, `torch_neuronx` and `torch_neuron` |
+| `native/` | The `neuron` device of native PyTorch, which uses the core only to lower operators |
 | `private.py`, `patches.py` | What we read from PyTorch's private API, and what we replace in PyTorch |
 
 To refuse an operator whatever its arguments, add a row in `compiler/refusals.py`.

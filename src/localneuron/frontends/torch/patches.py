@@ -56,13 +56,18 @@ PATCHES = {
     "torch.distributed.new_group": "torch-xla replaces it too.",
     "torch.nn.parallel.DistributedDataParallel.__init__": "Warn that the device may refuse this wrapper.",
 }
+# Only under native PyTorch, which also keeps the backward pass on the calling thread.
+NATIVE_PATCHES = {
+    "torch._tensor_str._tensor_str": "Format a copy on the CPU. PyTorch would run float64 operators on the "
+    "device to choose the number of digits.",
+}
 JIT_LOADERS = "torch._C.import_ir_module", "torch._C.import_ir_module_from_buffer"
 
 
 def wrap(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]], *names: str) -> None:
     """Replace each named function of PyTorch by `wrapper(function)`."""
     for name in names:
-        if name not in PATCHES:
+        if name not in PATCHES and name not in NATIVE_PATCHES:
             raise KeyError(f"Add {name} to PATCHES, with its reason")
         path, _, attribute = name.rpartition(".")
         owner = functools.reduce(getattr, path.split(".")[1:], torch)
@@ -72,6 +77,7 @@ def wrap(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]], *names: st
 _kept: ContextVar[list[Tensor] | None] = ContextVar("kept_from_autograd", default=None)
 
 
+@functools.cache
 def keep_backward_on_calling_thread() -> None:
     """Run backward passes on the caller's thread. Another would know neither the trace nor the line."""
     run = torch.autograd._engine_run_backward

@@ -123,6 +123,15 @@ def by_name(op: Op, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
 
 
+def written(op: Op, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    """List the tensors that a call writes to."""
+    if not op._schema.is_mutable:
+        return []
+    given = by_name(op, args, kwargs)
+    values = (given.get(argument.name) for argument in op._schema.arguments if argument.is_write)
+    return [x for value in values for x in (value if isinstance(value, list) else [value]) if x is not None]
+
+
 def find_op(name: str) -> Op:
     """Look an operator up by its qualified name, such as `aten::add.Tensor`."""
     namespace, _, rest = name.partition("::")
@@ -171,6 +180,13 @@ def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
 def plain_dispatch() -> Iterator[None]:
     """Turn off autograd, autocast and torch function modes, for our own tensor work inside a kernel."""
     with torch.no_grad(), _C.DisableTorchFunction(), _C._DisableAutocast():
+        yield
+
+
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """Like `plain_dispatch`, for a kernel that calls its own operator again, which must count one write."""
+    with _C._AutoDispatchBelowADInplaceOrView(), _C.DisableTorchFunction(), _C._DisableAutocast():
         yield
 
 

@@ -274,14 +274,20 @@ def _can_assign_data(self: Tensor, data: Tensor) -> bool:
 
 
 @cache
-def install() -> tuple[torch.library.Library, ...]:
-    """Register the device. The cached result keeps the registrations alive."""
-    key = private.DISPATCH_KEY
-    private.register_device()
+def install() -> None:
+    """Register the device for programs to use, as torch-xla does."""
+    install_kernels()
     patches.keep_backward_on_calling_thread()
     patches.wrap(view_kernels.watching_contiguous, "torch.Tensor.contiguous")
     step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
     patches.wrap(lambda original: lambda: recording.is_tracing() or original(), "torch._C._is_tracing")
+
+
+@cache
+def install_kernels() -> tuple[torch.library.Library, ...]:
+    """Register the kernels that record lazy tensors. The cached result keeps the registrations alive."""
+    key = private.DISPATCH_KEY
+    private.register_device()
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)
     for op, kernel in KERNELS.items():

@@ -204,7 +204,7 @@ def on_cpu(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
         host_args, host_kwargs = map_leaves(to_host, (args, kwargs))
         results = plain(op(*host_args, **host_kwargs))
-        for x in _written(declared, private.by_name(op, args, kwargs)):
+        for x in filter(is_lazy, private.written(op, args, kwargs)):
             (x if x.shape == copies[id(x)].shape else x.resize_(copies[id(x)].shape)).copy_(copies[id(x)])
     originals = {id(copy): tensors[key] for key, copy in copies.items()} if declared.is_mutable else {}
 
@@ -212,8 +212,3 @@ def on_cpu(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         return originals[id(x)] if id(x) in originals else wrap(upload(x)) if isinstance(x, Tensor) else x
 
     return map_leaves(to_device, results)
-
-
-def _written(declared: Any, given: Arguments) -> list[Tensor]:
-    names = (argument.name for argument in declared.arguments if argument.is_write)
-    return [x for name in names for x in leaves(given.get(name)) if is_lazy(x)]

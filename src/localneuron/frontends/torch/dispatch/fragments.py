@@ -13,7 +13,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -78,10 +78,24 @@ def build(op: Op, args: tuple, kwargs: dict[str, Any], key: Any) -> Fragment:
     if violation:
         violation()
     with recording.fragment(key), private.plain_dispatch(), seeds.derived() as stream:
-        return replace(_recorded(op, args, kwargs, stream), violation=violation)
+        fragment = _recorded(partial(_returned, op), args, kwargs, stream, private.schema(op).is_mutable)
+    return replace(fragment, violation=violation)
 
 
-def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream) -> Fragment:
+def _returned(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    results = _run(op, args, kwargs)
+    return results if private.schema(op).returns else None
+
+
+def of_function(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Fragment:
+    """Record a function of tensors as one fragment, inside which PyTorch's rules hold and not torch-xla's."""
+    with recording.fragment(object()), private.plain_dispatch(), seeds.derived() as stream:
+        return _recorded(lambda args, kwargs: function(*args, **kwargs), args, kwargs, stream, True)
+
+
+def _recorded(
+    run: Callable[..., Any], args: tuple, kwargs: dict[str, Any], stream: seeds.Stream, may_alias: bool
+) -> Fragment:
     def placeholder(x: Any) -> Any:
         if isinstance(x, Number):
             return Number(x.value, x.dtype)
@@ -91,13 +105,13 @@ def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream)
     numbers = [x for x in leaves((args, kwargs)) if isinstance(x, Number)]
     tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
     inputs = [cell(x).value for x in tensors]
-    returned = plain(_run(op, args, kwargs))
+    returned = plain(run(args, kwargs))
     written = tuple(
         i for i, x in enumerate(tensors) if cell(x).value is not inputs[i] or x.shape != inputs[i].shape
     )
     outputs = [read(tensors[i]) for i in written]
     # A decomposition may hand back an argument where the operator promises a new tensor.
-    aliased = {id(x): i for i, x in enumerate(tensors)} if private.schema(op).is_mutable else {}
+    aliased = {id(x): i for i, x in enumerate(tensors)} if may_alias else {}
 
     def slot(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -107,7 +121,7 @@ def _recorded(op: Op, args: tuple, kwargs: dict[str, Any], stream: seeds.Stream)
         outputs.append(read(x) if is_lazy(x) else ops.literal(to_numpy(x)))
         return Output(len(outputs) - 1)
 
-    results = map_leaves(slot, returned if private.schema(op).returns else None)
+    results = map_leaves(slot, returned)
     graph = Graph([*inputs, *numbers, *([stream.parameter] if stream.drawn else [])], outputs)
     return Fragment(rewrite.inline(graph), results, written, bool(stream.drawn))
 

@@ -1,0 +1,19 @@
+"""PyTorch's `torch.backends` entry point, which every `import torch` calls, so it must stay light."""
+
+import os
+import warnings
+from importlib import import_module
+
+
+def autoload() -> None:
+    """Register the `neuron` device, if the named release and instance have it."""
+    if not os.environ.get("LOCALNEURON_RELEASE"):
+        return
+    from localneuron.errors import HostError, SettingError
+    from localneuron.targets import stacks
+
+    try:
+        if stacks.uses_native_torch():
+            import_module("localneuron.frontends.torch.native.install").install()
+    except (HostError, SettingError) as error:  # PyTorch works without the device.
+        warnings.warn(f"There is no neuron device. {error}", stacklevel=1)

@@ -1,0 +1,101 @@
+"""The calls of `torch.neuron` that count, choose and describe devices."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from localneuron.errors import LocalNeuronError
+from localneuron.frontends.torch.native import backend, runtime
+
+Device = torch.device | str | int | None
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str  # The instance type.
+    total_memory: int  # Of the whole HBM stack, even where two cores share it.
+
+
+def device_count() -> int:
+    return runtime.current().device_count()
+
+
+def is_available() -> bool:
+    try:
+        return device_count() > 0
+    except LocalNeuronError:
+        return False
+
+
+def init() -> None:
+    runtime.current().start()
+
+
+def is_initialized() -> bool:
+    return runtime.current().is_started
+
+
+def current_device() -> int:
+    return backend.call("get_device")
+
+
+def index_of(device: Device) -> int:
+    """Return the index of a device. None, and a device without an index, mean the current one."""
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != backend.NAME:
+            raise ValueError(f"Expected a neuron device, but got: {device}")
+        device = device.index
+    if device is None:
+        return current_device()
+    if not isinstance(device, int):
+        raise TypeError(f"Expected an int or a torch.device, but got: {type(device).__name__}")
+    runtime.check_index(device, device_count())
+    return device
+
+
+def set_device(device: Device) -> None:
+    torch.accelerator.set_device_index(index_of(device))
+
+
+class device:
+    """Make a device the current one for a block. None and a negative index change nothing."""
+
+    def __init__(self, device: Device) -> None:
+        self.idx = None if device is None or (isinstance(device, int) and device < 0) else index_of(device)
+
+    def __enter__(self) -> None:
+        self.prev_idx = current_device()
+        if self.idx is not None:
+            set_device(self.idx)
+
+    def __exit__(self, *_: Any) -> None:
+        if self.idx is not None:
+            set_device(self.prev_idx)
+
+
+def get_device_name(device: torch.device | int | None = 0) -> str:
+    if isinstance(device, str):
+        raise ValueError(f"Expected an int or a torch.device, but got: {device!r}")
+    return f"{backend.NAME}:{index_of(device)}"
+
+
+def get_device_properties(device: Device = None) -> DeviceProperties:
+    index_of(device)
+    instance = runtime.current().simulation.instance
+    return DeviceProperties(instance.type.name, instance.chip.bank_bytes)
+
+
+def synchronize(device: Device = None) -> None:
+    index_of(device)
+    runtime.current().settle()
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float32, torch.float16, torch.bfloat16]

@@ -1,0 +1,85 @@
+"""`torch.neuron`, the device module of the native stack."""
+
+from localneuron.frontends.torch.native import memory, runtime
+from localneuron.frontends.torch.native.devices import (
+    current_device,
+    device,
+    device_count,
+    get_amp_supported_dtype,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from localneuron.frontends.torch.native.generators import (
+    default_generators,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+)
+from localneuron.frontends.torch.native.memory import *  # noqa: F403
+from localneuron.frontends.torch.native.streams import (
+    Event,
+    Stream,
+    current_stream,
+    default_stream,
+    query,
+    record_event,
+    set_stream,
+    stream,
+    wait_event,
+    wait_stream,
+)
+
+__all__ = [
+    "Event",
+    "Stream",
+    "current_device",
+    "current_stream",
+    "default_generators",
+    "default_stream",
+    "device",
+    "device_count",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_rng_state",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "memory",
+    "query",
+    "record_event",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_rng_state",
+    "set_stream",
+    "stream",
+    "synchronize",
+    "wait_event",
+    "wait_stream",
+]
+
+
+def _lazy_init() -> None:
+    """PyTorch calls this before it first uses the device. The runtime starts only with the first tensor."""
+    from localneuron.frontends.torch.native import kernels
+
+    kernels.install()
+
+
+def _is_in_bad_fork() -> bool:
+    return runtime.process.is_in_bad_fork

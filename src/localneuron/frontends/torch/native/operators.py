@@ -1,0 +1,118 @@
+"""Compile one operator for its shapes, which gives its refusals and its predicted time and memory."""
+
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from localneuron import differences, settings
+from localneuron.compiler import cost, pipeline
+from localneuron.compiler.cost.timing import host_seconds, queued_seconds
+from localneuron.compiler.flags import Options
+from localneuron.compiler.passes.expand import expand
+from localneuron.compiler.program import Program
+from localneuron.device.counters import Cost
+from localneuron.device.instance import Instance
+from localneuron.device.ledger import Category
+from localneuron.errors import LocalNeuronError
+from localneuron.frontends.common import default_options
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.dispatch import fragments
+from localneuron.frontends.torch.dtypes import TORCH_DTYPES
+from localneuron.frontends.torch.lazy import sources
+from localneuron.frontends.torch.lazy.recording import NeedsValuesError
+from localneuron.frontends.torch.lazy.trees import leaves
+from localneuron.frontends.torch.lowerings.registry import UnloweredError
+from localneuron.frontends.torch.native import lowering
+from localneuron.frontends.torch.private import Op
+from localneuron.observe import journal
+
+differences.Harmless(
+    "Eager operators of the `neuron` device are compiled in memory, and leave nothing in "
+    "`TORCH_NEURONX_NEFF_CACHE_DIR`."
+)
+
+_TYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+_MOST_DESCRIBED = 4
+
+
+class Compiled(NamedTuple):
+    cost: Cost
+    memory: dict[Category, int]  # Beside its operands and results.
+    results: list[torch.dtype]
+
+
+def signature(x: Any) -> Hashable:
+    """Return what one compile of an operator depends on. Floats are inputs of its graph."""
+    if isinstance(x, Tensor):
+        return x.shape, x.dtype
+    if isinstance(x, list | tuple):
+        return tuple(map(signature, x))
+    return type(x) if isinstance(x, float | complex | torch.Generator) else x
+
+
+def describe(tensors: list[Tensor]) -> str:
+    shown = [f"{_TYPE_NAMES.get(x.dtype, x.dtype)}{list(x.shape)}" for x in tensors[:_MOST_DESCRIBED]]
+    return ", ".join(shown) + (f" and {len(tensors) - len(shown)} more" if len(tensors) > len(shown) else "")
+
+
+def machine_of(instance: Instance) -> cost.Machine:
+    return cost.Machine(instance.type, instance.lnc_size)
+
+
+def _launched(seconds: float, flops: float, machine: cost.Machine) -> Cost:
+    return Cost(seconds, queued_seconds(seconds, host_seconds(0, machine)), flops)
+
+
+def transfers(nbytes: int, count: int, instance: Instance) -> Cost:
+    """The cost of moving bytes between the host and the device, in `count` trips."""
+    return Cost(0.0, host_seconds(nbytes, machine_of(instance), count), 0.0)
+
+
+def _by_traffic(tensors: Iterable[Tensor], machine: cost.Machine) -> Compiled:
+    """Time an operator that has no graph as reading its operands, and writing as much."""
+    rate = float(machine.rates[-1]) * machine.calibration.dma_efficiency
+    return Compiled(_launched(2 * sum(x.nbytes for x in tensors) / rate, 0.0, machine), {}, [])
+
+
+@lru_cache(maxsize=8)
+def _options(instance: Instance, release: str, flags: tuple[str, ...]) -> Options:
+    return default_options()
+
+
+def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], instance: Instance, release: str) -> Compiled:
+    """Compile an operator that the device has. Raise `CompileError` if these arguments are refused."""
+    machine, fragment = machine_of(instance), None
+    try:
+        # A shape that depends on values has no graph. Nor have bad arguments, of which the kernel will tell.
+        with journal.suspended(), suppress(NeedsValuesError):
+            fragment = lowering.lower(op, args, kwargs)
+    except UnloweredError as failure:
+        name = private.schema(op).name
+        raise fragments.UNLOWERED.error(
+            f"The operator {name} is not built",
+            cause=str(failure),
+            fix="Express that step with other operators, or run it on the CPU.",
+            source=sources.source_of(name),
+        ) from None
+    except LocalNeuronError:
+        raise
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+        pass
+    # The device has complex numbers and Fourier transforms, which our graphs hold only by name.
+    if fragment is None or any(node.op == "custom_call" for node in fragment.graph.nodes):
+        return _by_traffic((x for x in leaves((args, kwargs)) if isinstance(x, Tensor)), machine)
+    program, options = Program.of(fragment.graph), _options(instance, release, tuple(settings.CC_FLAGS.get()))
+    with journal.suspended():
+        # `wide_types` stands for the pass that narrows 64-bit types.
+        for step in (expand, pipeline.legality, pipeline.auto_cast, pipeline.simplify):
+            program = step(program, options)
+    plan, schedule = cost.estimate(program, machine)
+    return Compiled(
+        _launched(schedule.seconds, float(schedule.flops), machine),
+        {Category.MODEL_CODE: plan.code, Category.SCRATCHPAD: plan.scratchpad},
+        [TORCH_DTYPES[node.dtype] for node in fragment.graph.outputs],
+    )

@@ -1,0 +1,100 @@
+"""What fails on the `neuron` device in eager mode."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from localneuron import differences
+from localneuron.frontends.torch import private
+from localneuron.frontends.torch.dtypes import DeviceNotImplementedError
+from localneuron.frontends.torch.lazy.trees import leaves
+from localneuron.frontends.torch.native import backend, generators
+from localneuron.frontends.torch.private import Op
+
+_NO_KERNEL = differences.Refusal(
+    "`nn.GRU`, `nn.GRUCell` and eager `kaiser_window` on the `neuron` device.",
+    "manual",
+    raises=DeviceNotImplementedError,
+)
+_OWN_GENERATOR = differences.Refusal(
+    "`rand`, `randn` and `randint` take no `neuron` generator but the device's own. The wording is ours.",
+    "manual",
+    fix="Seed the device with torch.manual_seed, or draw on the CPU with a CPU generator and move the "
+    "result.",
+)
+_CPU_GENERATOR = differences.Refusal(
+    "A CPU generator for a random operator on the `neuron` device.",
+    fix="Draw on the CPU and move the result, or seed the device with torch.manual_seed.",
+)
+_MIXED_DEVICES = differences.Refusal(
+    "An operator on the `neuron` device with an operand elsewhere, other than a 0-d CPU tensor or an index.",
+    fix='Move the tensor with .to("neuron"), or make it there with device="neuron".',
+)
+
+# The arguments that PyTorch's accelerators take from the CPU.
+_FROM_CPU = frozenset({"indices", "lengths", "batch_sizes", "scalars", "tensor_indices_or_sections"})
+_ANY_DEVICE = frozenset(
+    {"aten::copy_", "aten::_foreach_copy_", "aten::_ctc_loss", "aten::_ctc_loss_backward"}
+)
+
+
+def _no_kernel(name: str, what: str, fix: str) -> Callable[..., Any]:
+    def kernel(*_: Any, **__: Any) -> NoReturn:
+        text = f"Could not run 'aten::{name}' with arguments from the 'neuron' backend"
+        raise _NO_KERNEL.error(text, cause=f"the device has no {what}", fix=fix)
+
+    return kernel
+
+
+def _without_own_generator(name: str) -> Callable[..., Any]:
+    def kernel(*args: Any, generator: torch.Generator | None, **options: Any) -> Tensor:
+        if generator and generator.device.type == backend.NAME and not generators.is_default(generator):
+            text = f"aten::{name} does not support a custom generator on Neuron"
+            _OWN_GENERATOR.refuse(text, cause="the device draws only from its default generator")
+        composite = private.composite_kernel(private.find_op(f"aten::{name}"))
+        assert composite
+        return composite(*args, generator=generator, **options)
+
+    return kernel
+
+
+KERNELS = {
+    "_thnn_fused_gru_cell": _no_kernel(
+        "_thnn_fused_gru_cell", "GRU cell", "Use nn.LSTM, or write the cell's gates with nn.Linear."
+    ),
+    **dict.fromkeys(
+        ("kaiser_window", "kaiser_window.periodic", "kaiser_window.beta"),
+        _no_kernel("kaiser_window", "eager Kaiser window", "Make the window on the CPU, and move it."),
+    ),
+    **{
+        name: _without_own_generator(name)
+        for name in ("rand.generator", "randn.generator", "randint.generator", "randint.low_generator")
+    },
+}
+
+
+def check_generator(generator: torch.Generator) -> None:
+    if generator.device.type != backend.NAME:
+        _CPU_GENERATOR.refuse(
+            f"Expected a 'neuron' device type for generator but found '{generator.device.type}'",
+            cause="the tensor is on the device, and its generator is not",
+        )
+
+
+def misplaced(op: Op, args: tuple, kwargs: dict[str, Any], device: torch.device) -> Callable[[], None] | None:
+    """Return what refuses the call, if an operand is not on `device`."""
+    declared = private.schema(op)
+    if declared.name in _ANY_DEVICE:
+        return None
+    written = {argument.name for argument in declared.arguments if argument.is_write}
+    for name, value in private.by_name(op, args, kwargs).items():
+        for x in (x for x in leaves(value) if isinstance(x, Tensor) and x.device != device):
+            is_index = name in _FROM_CPU and (name != "indices" or isinstance(value, list))
+            if not x.is_cpu or name in written or (x.dim() and not is_index):
+                text = "Expected all tensors to be on the same device, but found at least two devices, "
+                text += f"{device} and {x.device}!"
+                cause = f"the argument {name!r} of {op.name()} is on {x.device}"
+                return lambda: _MIXED_DEVICES.refuse(text, cause=cause)
+    return None
