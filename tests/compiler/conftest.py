@@ -17,3 +17,16 @@ def traced_folder(tmp_path_factory):
 @pytest.fixture
 def neff(traced_folder):
     return (traced_folder / "graph.neff").read_bytes()
+
+
+@pytest.fixture
+def on(monkeypatch):
+    """Choose the release and the instance."""
+
+    def choose(release, instance="trn1.2xlarge"):
+        monkeypatch.setenv("LOCALNEURON_INSTANCE", instance)
+        monkeypatch.setenv("LOCALNEURON_RELEASE", release) if release else monkeypatch.delenv(
+            "LOCALNEURON_RELEASE", False
+        )
+
+    return choose

@@ -7,6 +7,7 @@ from localneuron.compiler.flags import PIPELINE_CORES
 from localneuron.compiler.memory import MemoryPlan
 from localneuron.compiler.program import Program
 from localneuron.targets.chips import TARGETS, Chip
+from localneuron.targets.releases import Release
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Compiled:
     flags: tuple[str, ...]
     memory: MemoryPlan
     schedule: Schedule
+    release: Release  # The one that compiled it.
 
     @property
     def chip(self) -> Chip:

@@ -6,14 +6,15 @@ import logging
 import os
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from functools import cache
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
 from typing import Any, NoReturn
 
-from localneuron import differences
-from localneuron.compiler.errors import BAD_USAGE, CompileError
+from localneuron import differences, settings
+from localneuron.compiler.errors import BAD_GRAPH, BAD_USAGE, CompileError
 from localneuron.targets import releases
 from localneuron.targets.chips import TARGETS, Chip
+from localneuron.targets.releases import Release
 
 PIPELINE_CORES = "--neuroncore-pipeline-cores"
 FP8_FLAG = "--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"
@@ -26,10 +27,46 @@ UNDOCUMENTED_FLAG = differences.PossibleRefusal(
     "A flag of the compiler's `internal` and `experimental` families, which we cannot check.", "public log"
 )
 LNC_WITHOUT_TRN2 = differences.PossibleRefusal(
-    "`--logical-nc-config=2` for another target than trn2. Later releases refuse it.",
+    "`--logical-nc-config=2` for Trn1 or Inf2. From 2.27 it is refused, with `NCC_EARG001`.",
     "manual",
     fix="Leave the flag out, or compile for trn2.",
 )
+ONE_SUBGRAPH_FLAG = differences.PossibleRefusal(
+    "Two internal flags that fail, with `NCC_EDVR003` and `NCC_EDVR004`, if the compiler splits the graph.",
+    "manual",
+    fix="Leave the flag out.",
+)
+_NEED_ONE_SUBGRAPH = {
+    "--disable-internal-call-graph": "EDVR003",
+    "--internal-disable-dram-allocation": "EDVR004",
+}
+DOWNCASTS = ("dot", "scatter", "all_reduce", "reduce_scatter", "pow")
+
+differences.Harmless(
+    "With no release named, integers wrap when narrowed and are never computed in fp32, and the faults that "
+    "only later release notes reveal are not reported. Name 2.24 to get those."
+)
+UNNAMED = replace(
+    releases.FIRST,
+    wraps_narrowed_integers=True,
+    adds_booleans_as_or=True,
+    divides_integers_exactly=True,
+    masked_softmax_is_nan=False,
+    infinite_sum_is_nan=False,
+)
+
+
+def current_release() -> Release:
+    """The release that new options are for. The passes know only that of their options."""
+    return releases.named() or UNNAMED
+
+
+def release_of_compiler(version: object) -> Release:
+    return next(
+        (each for each in (UNNAMED, *releases.RELEASES.values()) if each.neuronx_cc == version), UNNAMED
+    )
+
+
 differences.Matched("`trace` reads `NEURON_CC_FLAGS` too, ahead of `compiler_args`.", "inferred")
 
 
@@ -43,6 +80,10 @@ class Options:
     enable_mixed_precision_accumulation: bool = False
     enable_saturate_infinity: bool = False
     reinterprets_fp8: bool = False
+    native_int64: str = "default"
+    implicit_integer_downcast: str = "default"
+    disable_hlo_operand_type_check: str = ""
+    release: Release = field(default_factory=current_release, repr=False)
     output: str = "file.neff"
     logfile: str | None = None
     verbose: int = logging.WARNING
@@ -63,17 +104,58 @@ class Options:
         sizes = self.chip.lnc_sizes
         return self.logical_nc_config if self.logical_nc_config in sizes else sizes[0]
 
+    @property
+    def has_integer_flags(self) -> bool:
+        return "--native-int64" in self.release.new_flags
+
+    @property
+    def keeps_int64(self) -> bool:
+        """Whether int64 is computed exactly, and not as int32."""
+        is_wanted = {"default": self.release.native_int64, "enabled": True}.get(self.native_int64, False)
+        return is_wanted and bool(self.target) and self.chip.has_gen3_instructions
+
+    @property
+    def may_keep_int64(self) -> bool:
+        """Whether an unconfirmed default would compute int64 exactly."""
+        is_open = self.native_int64 == "default" and "native_int64" in self.release.unconfirmed
+        return is_open and bool(self.target) and self.chip.has_gen3_instructions
+
+    @property
+    def downcasts(self) -> Sequence[str]:
+        """The operators that may compute their integers in a narrower type."""
+        default = DOWNCASTS if self.release.downcasts_integers else ()
+        words = {"default": default, "all": DOWNCASTS, "none": ()}
+        return words.get(self.implicit_integer_downcast, self.implicit_integer_downcast.split(","))
+
+    @property
+    def may_refuse_downcasts(self) -> bool:
+        """Whether an unconfirmed default would permit none."""
+        return (
+            self.implicit_integer_downcast == "default" and "downcasts_integers" in self.release.unconfirmed
+        )
+
+    @property
+    def loses_integers(self) -> bool:
+        """Whether the downcasts change values here, as they do on the device."""
+        return self.release is not UNNAMED and not self.uses_neuron_cc
+
     def code_flags(self) -> list[str]:
         """The flags that affect the compiled code, in a canonical spelling."""
         if self.uses_neuron_cc:
             return self._inf1_flags()
         switches = ("enable_mixed_precision_accumulation", "enable_saturate_infinity")
+        choices = {name: getattr(self, name) for name in ("native_int64", "implicit_integer_downcast")}
+        is_turned_off = (
+            self.release.mixed_precision_accumulation and not self.enable_mixed_precision_accumulation
+        )
         return [
             f"--target={self.target}",
             f"--logical-nc-config={self.lnc_size}",
             f"--auto-cast={self.auto_cast}",
             f"--auto-cast-type={self.auto_cast_type}",
             *(f"--{name.replace('_', '-')}" for name in switches if getattr(self, name)),
+            *["--disable-mixed-precision-accumulation"] * is_turned_off,
+            *(f"--{name.replace('_', '-')}={value}" for name, value in choices.items() if value != "default"),
             *[f"--internal-hlo2tensorizer-options={FP8_FLAG}"] * self.reinterprets_fp8,
         ]
 
@@ -131,6 +213,15 @@ def _amount(text: str) -> int:
     return int(text)
 
 
+def _downcasts(text: str) -> str:
+    names = [name.strip() for name in text.lower().split(",")]
+    if names not in (["default"], ["all"], ["none"]) and not set(names) <= set(DOWNCASTS):
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {text!r} (choose from default, all, none, or a list of {', '.join(DOWNCASTS)})"
+        )
+    return ",".join(sorted(set(names)))
+
+
 TUNING = "No effect: it tunes the vendor's optimiser, and changes no value."
 
 
@@ -162,7 +253,7 @@ FLAGS = (
     ),
     make_flag(
         "--auto-cast",
-        "Which fp32 operators are rounded: those on the tensor engine (the default), all, or none.",
+        "Which fp32 operators are rounded: those on the tensor engine, all, or none (the default from 2.27).",
         type=_with_synonyms(matmul="matmult"),
         choices=["matmult", "all", "none"],
     ),
@@ -174,13 +265,45 @@ FLAGS = (
     ),
     make_flag(
         "--logical-nc-config -lnc --lnc",
-        "Physical cores in a logical one, on trn2 (default: 2).",
+        "Physical cores in a logical one, on trn2 and trn3 (default: 2).",
         type=int,
         choices=[1, 2],
     ),
     make_switch(
         "--enable-mixed-precision-accumulation",
-        "Under `--auto-cast=all`, sums and the statistics made from them stay in fp32.",
+        "Under `--auto-cast=all`, sums and the statistics made from them stay in fp32. The default from "
+        "2.27.",
+    ),
+    make_flag(
+        "--disable-mixed-precision-accumulation",
+        "From 2.27. Turns that off.",
+        action="store_false",
+        dest="enable_mixed_precision_accumulation",
+    ),
+    make_flag(
+        "--native-int64",
+        "From 2.32. `enabled` computes int64 exactly, on trn2 and trn3. Otherwise it is int32.",
+        type=_with_synonyms(),
+        choices=["default", "enabled", "disabled"],
+    ),
+    make_flag(
+        "--implicit-integer-downcast",
+        "From 2.32. The operators that may lose integers' precision: all, none, or a list of "
+        f"{', '.join(DOWNCASTS)}.",
+        type=_downcasts,
+        metavar="LIST",
+    ),
+    make_flag(
+        "--disable-hlo-operand-type-check",
+        "From 2.27. With `evrf_035`, a matmul of int64 gives no warning of that code.",
+        "public client",
+        type=_with_synonyms(),
+        metavar="CODE",
+    ),
+    make_flag(
+        "--activation-funcs-on-gpsimd",
+        "From 2.34. No effect: activation functions are the host's, whichever engine computes them.",
+        metavar="LIST",
     ),
     make_switch(
         "--enable-saturate-infinity",
@@ -318,26 +441,70 @@ def _undocumented(words: Sequence[str]) -> tuple[list[list[str]], list[str]]:
     return found, others
 
 
-def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[str]]:
-    """Return the options that `words` give, and the words that are not flags.
+def _has_flag(release: Release, name: str) -> bool:
+    if name == "--disable-hlo-operand-type-check":  # No page dates it, but its values are error codes.
+        return release.has_error_codes
+    return name in release.new_flags or name not in releases.LATEST.new_flags
+
+
+def _require(release: Release, has: Callable[[Release], bool], what: str, message: str) -> None:
+    """Refuse what only a later release has."""
+    if not has(release):
+        first = next(each.name for each in releases.RELEASES.values() if has(each))
+        raise CompileError(
+            BAD_USAGE,
+            f"neuronx-cc: error: {message}",
+            cause=f"{what} came with Neuron {first}, and this is {release.name}",
+            fix=f"Leave it out, or name release {first} or later, with --release or {settings.RELEASE.name}.",
+        )
+
+
+def _check_target(options: Options) -> None:
+    target, size = options.target, options.logical_nc_config
+    message = f"argument --target: invalid choice: {target!r}"
+    _require(options.release, lambda each: target in each.targets, f"the target {target}", message)
+    if size in (None, *options.chip.lnc_sizes):
+        return
+    cause = f"{target} has no logical cores of that size"
+    if options.release.has_error_codes:
+        text = f"[NCC_EARG001] Illegal argument(s): lnc={size} is not supported on {target}, only lnc=1 is."
+        raise CompileError(BAD_GRAPH, text, cause=cause, fix=LNC_WITHOUT_TRN2.fix)
+    cause += ", and later releases refuse it with NCC_EARG001"
+    LNC_WITHOUT_TRN2.warn(f"The compiler may refuse --logical-nc-config={size}", cause=cause)
+
+
+def parse_exactly(
+    words: Sequence[str], release: Release | None = None, **defaults: Any
+) -> tuple[Options, list[str]]:
+    """Return the options that `words` give under a release, and the words that are not flags.
 
     This reads only `words`. A caller that honours `NEURON_CC_FLAGS` puts those first.
     """
+    release = release or current_release()
     undocumented, others = _undocumented(words)
+    names = [word.partition("=")[0] for word in others]
+    for name in names:
+        _require(release, partial(_has_flag, name=name), name, f"unrecognized arguments: {name}")
     given, rest = _parser().parse_flags(others, FLAGS)
-    known = {field.name: getattr(given, field.name) for field in fields(Options) if field.name in given}
+    if "--activation-funcs-on-gpsimd" in names:
+        TUNING_FLAG.note("--activation-funcs-on-gpsimd")
+    known = {each.name: getattr(given, each.name) for each in fields(Options) if each.name in given}
     for text in map(" ".join, undocumented):
         if FP8_FLAG in text:
             known["reinterprets_fp8"] = True
+        elif code := _NEED_ONE_SUBGRAPH.get(text):
+            cause = f"it fails with NCC_{code} if the compiler splits the graph, as it does a large one"
+            ONE_SUBGRAPH_FLAG.warn(f"The compiler may refuse {text}", cause=cause)
         else:
             UNDOCUMENTED_FLAG.warn(
                 f"The compiler flag {text} has no effect here",
                 cause="it is one of the vendor's internal flags, and its name and values are not checked",
             )
-    options = Options(**{"auto_cast": releases.selected().default_cast, **defaults, **known})
-    if options.target and known.get("logical_nc_config") not in (None, *options.chip.lnc_sizes):
-        LNC_WITHOUT_TRN2.warn(
-            f"The compiler may refuse --logical-nc-config={options.logical_nc_config}",
-            cause=f"{options.target} has no logical cores of that size",
-        )
+    usual = {
+        "auto_cast": release.default_cast,
+        "enable_mixed_precision_accumulation": release.mixed_precision_accumulation,
+    }
+    options = Options(release=release, **{**usual, **defaults, **known})
+    if options.target:
+        _check_target(options)
     return options, rest

@@ -19,7 +19,9 @@ from localneuron.compiler.errors import CompileError
 from localneuron.compiler.flags import Options
 from localneuron.compiler.passes import cast
 from localneuron.compiler.passes.demote import demote
-from localneuron.compiler.passes.expand import expand
+from localneuron.compiler.passes.expand import expand, expand_complex_views
+from localneuron.compiler.passes.hazards import mark_faults
+from localneuron.compiler.passes.integers import downcast, mark_downcasts, saturate_narrowing
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.errors import HostError, LocalNeuronError
 from localneuron.files import atomic_write, make_folder
@@ -37,7 +39,13 @@ _compiles = itertools.count()
 def legality(program: Program, options: Options) -> Program:
     if options.uses_neuron_cc:
         refusals.check_for_inf1(program.graph)
-    refusals.check(program.graph)
+    return refusals.checked(program, options)
+
+
+def types(program: Program, options: Options) -> Program:
+    """Give values the types that the chip holds them in."""
+    for step in (expand_complex_views, mark_downcasts, demote, saturate_narrowing):
+        program = step(program, options)
     return program
 
 
@@ -75,7 +83,17 @@ def outline(program: Program, options: Options) -> Program:
     )
 
 
-PASSES: tuple[Pass, ...] = (expand, legality, demote, saturate, auto_cast, simplify, outline)
+PASSES: tuple[Pass, ...] = (
+    expand,
+    legality,
+    types,
+    saturate,
+    auto_cast,
+    downcast,
+    simplify,
+    mark_faults,
+    outline,
+)
 
 
 def run_passes(program: Program, options: Options) -> Program:
@@ -108,8 +126,16 @@ def _compile(program: Program, options: Options) -> Compiled:
     log.info("Predicted device memory: %d bytes; predicted device time: %.6f s", plan.total, schedule.seconds)
     # Neighbouring stages of a pipeline draw on one device's memory.
     capacity = options.chip.bank_bytes // min(options.pipeline_cores, options.chip.physical_cores)
-    limits.check(program, plan, capacity)
-    return Compiled(program, options.target, options.lnc_size, tuple(options.code_flags()), plan, schedule)
+    limits.check(program, plan, capacity, options)
+    return Compiled(
+        program,
+        options.target,
+        options.lnc_size,
+        tuple(options.code_flags()),
+        plan,
+        schedule,
+        options.release,
+    )
 
 
 def _per_pipeline_stage(plan: memory.MemoryPlan, cores: int) -> memory.MemoryPlan:

@@ -26,6 +26,22 @@ class Parameter(NamedTuple):
     label: str = ""  # The user's: a checkpoint key.
 
 
+class Outcome(StrEnum):
+    REFUSED = "refused"
+    MAY_REFUSE = "may-refuse"
+    WARNS = "warns"
+
+
+class Remark(NamedTuple):
+    """What the compiler says about an operator. A NEFF keeps it, so that loading one says it again."""
+
+    outcome: Outcome
+    text: str
+    cause: str
+    fix: str
+    source: Source | None
+
+
 @dataclass(frozen=True)
 class Program:
     graph: Graph
@@ -34,6 +50,7 @@ class Program:
     weights: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Output index to the index of the parameter that it overwrites.
     aliases: Mapping[int, int] = field(default_factory=dict)
+    remarks: tuple[Remark, ...] = ()
 
     @classmethod
     def of(cls, graph: Graph, aliases: Mapping[int, int] | None = None) -> "Program":

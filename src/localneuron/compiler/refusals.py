@@ -4,26 +4,29 @@
 |---|---|
 | `REFUSALS` | fails to compile, from any framework |
 | `JAX_REFUSALS` | fails to compile, if JAX made it |
-| `LATER_REFUSALS` | compiles with a warning, because only later releases are known to refuse it |
 
-A row is all that the error, `localneuron check` and `analyze` need. Limits on size are in `limits`.
+A row is all that the error, `localneuron check` and `analyze` need. What only some releases refuse is in
+`codes.rules`, and limits on size are in `limits`.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 
 from localneuron import differences
-from localneuron.compiler import limits
+from localneuron.compiler import codes, limits
+from localneuron.compiler.codes import Code, rules
+from localneuron.compiler.codes.rules import dtypes, label
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.errors import IMPORT_FAILED, CompileError, GraphError
-from localneuron.compiler.flags import FP8_FLAG
-from localneuron.compiler.program import Role
+from localneuron.compiler.flags import Options, current_release
+from localneuron.compiler.program import Outcome, Program, Remark, Role
 from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import trip_count
-from localneuron.graph.types import is_complex, is_float, itemsize
+from localneuron.graph.types import is_complex, is_float
 from localneuron.kernels import cpp_call
+from localneuron.targets.releases import Release
 
 
 @dataclass(frozen=True)
@@ -38,24 +41,46 @@ class Refusal:
     operators: tuple[str, ...] = ()
     matches: Callable[[Node], bool] = lambda node: False
     examples: tuple[str, ...] = ()  # Further names for the compatibility page.
+    code: Code | None = None  # In the releases that have codes.
+    is_lifted: Callable[[Node, Release], bool] = lambda node, release: False
+
+
+# From the release notes. They leave out constants and conversions, without which none could be used.
+_ON_COMPLEX64 = frozenset(
+    """
+    abs add broadcast_in_dim compare complex concatenate constant convert cosine divide dot_general
+    dynamic_slice dynamic_update_slice exponential exponential_minus_one imag iota log log_plus_one logistic
+    multiply negate optimization_barrier pad parameter power real reshape result reverse rsqrt select sign
+    sine slice sqrt subtract tan tanh transpose while
+    """.split()
+)
+
+
+def _compiles_complex(node: Node, release: Release) -> bool:
+    is_listed = node.op in _ON_COMPLEX64 or _name(node) in ops.COMPLEX_VIEWS
+    return release.compiles_complex64 and is_listed and "complex<f64>" not in dtypes(node)
 
 
 SORT = Refusal(
     "sorting",
     "Use torch.topk, which compiles, or sort on the CPU outside the graph.",
     operators=("sort", "aten::sort"),
+    code=codes.SORT,
 )
 COMPLEX = Refusal(
     "complex numbers",
     "Keep the real and imaginary parts in two real tensors.",
-    matches=lambda node: any(map(is_complex, _dtypes(node))),
+    matches=lambda node: any(map(is_complex, dtypes(node))),
     examples=("complex64", "complex128"),
+    code=codes.COMPLEX,
+    is_lifted=_compiles_complex,
 )
 # A graph cannot hold such a shape, so the front ends raise this one themselves, with `refuse`.
 DYNAMIC_SHAPE = Refusal(
     "shapes that depend on data",
     "Keep the shape fixed and mask the values instead, with torch.where.",
     examples=("nonzero", "masked_select", "unique", "x[mask]"),
+    code=codes.DYNAMIC_SHAPE,
 )
 
 # The first row that matches is the one that is reported. Each is also a row of the compatibility page.
@@ -66,6 +91,7 @@ REFUSALS = (
         "Multiply by a real DFT matrix, or transform on the CPU.",
         "public log",
         operators=("fft", "aten::_fft_c2c", "aten::_fft_c2r", "aten::_fft_r2c"),
+        code=codes.OPERATOR,
     ),
     Refusal(
         "branches, or loops whose length depends on data",
@@ -73,6 +99,7 @@ REFUSALS = (
         operators=("case", "if"),
         matches=lambda node: node.op == "while" and trip_count(node) is None,
         examples=("while",),
+        code=codes.CONTROL_FLOW,
     ),
     COMPLEX,
     DYNAMIC_SHAPE,
@@ -87,6 +114,8 @@ JAX_REFUSALS = (
             node.op == "dot_general"
             and not any(is_float(x.dtype) or is_complex(x.dtype) for x in node.operands)
         ),
+        code=rules.INTEGER_DOT,
+        is_lifted=lambda node, release: rules.INTEGER_DOT.is_in(release),
     ),
     Refusal(
         "reductions of several operands at once",
@@ -95,65 +124,20 @@ JAX_REFUSALS = (
     ),
     Refusal("reduce_precision", "Convert to the narrow type and back.", operators=("reduce_precision",)),
     replace(COMPLEX, matches=lambda node: node.op == "sort" and is_complex(node.operands[0].dtype)),
-    Refusal("sorting by several keys", "Sort by each key in turn, the last one first.", operators=("sort",)),
+    Refusal(
+        "sorting by several keys",
+        "Sort by each key in turn, the last one first.",
+        operators=("sort",),
+        code=codes.SORT,
+    ),
     Refusal(
         "FP8 types but float8_e4m3 and float8_e5m2",
         "Use one of those two.",
-        matches=lambda node: not {"f8E3M4", "f8E4M3FN"}.isdisjoint(_dtypes(node)),
+        matches=lambda node: not {"f8E3M4", "f8E4M3FN"}.isdisjoint(dtypes(node)),
+        is_lifted=lambda node, release: release.has_error_codes,  # By `codes.rules`, which knows the chip.
     ),
 )
 
-_FP8_CODE = "EVRF051"
-# By the error code of the later releases.
-LATER_REFUSALS = {
-    _FP8_CODE: Refusal(
-        "float8_e4m3fn, which the chip lacks",
-        f"Keep the values within 240, and compile with --internal-hlo2tensorizer-options={FP8_FLAG}.",
-        matches=lambda node: "f8E4M3FN" in _dtypes(node),
-    ),
-    "EVRF010": Refusal(
-        "a convolution whose input and kernel are both dilated",
-        "Use a stride or a dilation.",
-        matches=lambda node: _exceeds_one(node, "lhs_dilation") and _exceeds_one(node, "rhs_dilation"),
-    ),
-    "EVRF011": Refusal(
-        "a strided convolution of a dilated input",
-        "Use a stride or a dilation.",
-        matches=lambda node: _exceeds_one(node, "lhs_dilation") and _exceeds_one(node, "window_strides"),
-    ),
-    "EVRF013": Refusal(
-        "topk of integers",
-        "Convert the input with .float().",
-        matches=lambda node: (
-            _comes_from(node, "top_k", "aten::topk") and not is_float(_topk_input(node).dtype)
-        ),
-    ),
-    "EVRF016": Refusal(
-        "scatter_reduce of integers or booleans",
-        "Convert the tensors with .float().",
-        matches=lambda node: (
-            _comes_from(node, "scatter", "aten::scatter_reduce")
-            and not is_float(node.operands[0].dtype)
-            and node.attrs.get("combiner") != "replace"
-        ),
-    ),
-    "EVRF018": Refusal(
-        "pooling with a dilation",
-        "Pool strided slices of the input.",
-        matches=lambda node: node.op == "reduce_window" and _exceeds_one(node, "window_dilations"),
-    ),
-    "EVRF022": Refusal(
-        "a right shift of signed integers under 32 bits",
-        "Convert the input to int32.",
-        matches=lambda node: node.op == "shift_right_arithmetic" and itemsize(node.dtype) < 4,
-    ),
-}
-LATER_ERROR_CODE = differences.PossibleRefusal(
-    "What later releases of the compiler refuse with an error code: a convolution with a dilated input and "
-    "also a stride or a dilated kernel, dilated pooling, `topk` or `scatter_reduce` of integers, a right "
-    "shift of signed integers under 32 bits, and `float8_e4m3fn` without its flag.",
-    "manual",
-)
 EMPTY_INPUT = differences.PossibleRefusal(
     "A graph that reads an input with no elements.",
     "public log",
@@ -188,76 +172,91 @@ RUNNABLE = (
 _OTHERS_LISTED = 8
 
 
-def _dtypes(node: Node) -> list[str]:
-    return [type.dtype for value in (node, *node.operands) for type in value.result_types]
-
-
-def _exceeds_one(node: Node, attribute: str) -> bool:
-    return any(factor > 1 for factor in node.attrs.get(attribute, ()))
-
-
 def _is_arg_reduction(node: Node) -> bool:
     """Whether this is an argmax or argmin, which the compiler recognises by the index paired with a value."""
     return len(node.result_types) == 2 and node.result_types[1].dtype in ("i32", "i64", "ui32")
-
-
-def _comes_from(node: Node, op: str, torch_operator: str) -> bool:
-    """Whether `node` is an `op` that the user asked for. Lowerings of other operators use the same ops."""
-    return node.op == op and node.source is not None and node.source.operator.rstrip("_") == torch_operator
-
-
-def _topk_input(node: Node) -> Node:
-    """The user's own operand of a `topk`, before its lowering converted it."""
-    x = node.operands[0]
-    source = x.source
-    while x.operands and x.source == source and source and source.operator == "aten::topk":
-        x = x.operands[0]
-    return x
 
 
 def _name(node: Node) -> str:
     return node.attrs.get("call_target_name", node.op)
 
 
-def label(node: Node) -> str:
-    """The operator's name in messages: PyTorch's if it has one, else StableHLO's."""
-    return node.source.operator if node.source and node.source.operator.startswith("aten::") else _name(node)
-
-
-def _applies(refusal: Refusal, node: Node) -> bool:
-    return _name(node) in refusal.operators or refusal.matches(node)
-
-
-def refusal_of(node: Node, table: Iterable[Refusal] = REFUSALS) -> Refusal | None:
-    return next((refusal for refusal in table if _applies(refusal, node)), None)
+def refusal_of(
+    node: Node, table: Iterable[Refusal] = REFUSALS, release: Release | None = None
+) -> Refusal | None:
+    found = (row for row in table if _name(node) in row.operators or row.matches(node))
+    return next((row for row in found if not row.is_lifted(node, release or current_release())), None)
 
 
 def fix_for(refusal: Refusal, source: Source | None) -> str:
     known = (fix for path, fix in LIBRARY_FIXES.items() if source and source.file.endswith(path))
-    return next(known, refusal.fix)
+    in_jax = (
+        refusal.code.jax_fix if refusal.code and refusal in REFUSALS and codes.is_from_jax(source) else ""
+    )
+    return next(known, in_jax or refusal.fix)
 
 
-def refuse(name: str, refusal: Refusal, source: Source | None, also: str = "") -> CompileError:
+def lack_of(refusal: Refusal, release: Release | None = None) -> str:
+    """What the device does not have, with the release's code for it."""
+    has_code = refusal.code and (release or current_release()).has_error_codes
+    return f"{refusal.what} (NCC_{refusal.code.name})" if refusal.code and has_code else refusal.what
+
+
+def refuse(
+    name: str, refusal: Refusal, source: Source | None, also: str = "", options: Options | None = None
+) -> CompileError:
     """The error to raise for the operator `name`."""
+    options, text = options or Options(), IMPORT_FAILED
+    if refusal.code and options.release.has_error_codes:
+        text = refusal.code.message(op=name.removeprefix("aten::"), target=options.target or "this target")
     cause = f"{name} is not supported: the device has no {refusal.what}{also}"
-    return GraphError(IMPORT_FAILED, cause=cause, fix=fix_for(refusal, source), source=source)
+    if refusal is COMPLEX and options.release.compiles_complex64:
+        cause = f"{name} is not among the operators that take complex64, and none takes complex128{also}"
+    return GraphError(text, cause=cause, fix=fix_for(refusal, source), source=source)
 
 
-def check(graph: Graph) -> None:
+def check(graph: Graph, options: Options | None = None) -> None:
     """Raise for an operator that the device refuses, or else for one that localneuron has not built."""
+    _check_operators(graph, options or Options())
+    _check_built(graph)
+
+
+def checked(program: Program, options: Options) -> Program:
+    """Raise as `check` does, and for a broken rule. Return the program with the compiler's remarks."""
+    _check_operators(program.graph, options)
+    found: dict[object, Remark] = {}
+    for node, remark in () if options.uses_neuron_cc else rules.remarks(program, options):
+        is_refused = remark.outcome is Outcome.REFUSED
+        if is_refused and (node.op not in RUNNABLE or not codes.carries_on()):
+            raise codes.error_of(remark)
+        line = remark.source and remark.source[:2]
+        if is_refused or node.op in RUNNABLE or ops.is_runtime_op(node):
+            found.setdefault((remark.text, line if is_refused else None), remark)
+    _check_built(program.graph)
+    return replace(program, remarks=tuple(found.values()))
+
+
+def _check_operators(graph: Graph, options: Options) -> None:
     refused: dict[tuple[Refusal, object], Node] = {}
     for node in (*graph.walk(), *graph.outputs):
-        if refusal := refusal_of(node):
+        if refusal := refusal_of(node, REFUSALS, options.release):
             refused.setdefault((refusal, node.source and node.source[:2]), node)
     if refused:
         # Fourier transforms bring complex numbers with them; lead with the operator that the user wrote.
         first, *others = sorted(refused.items(), key=lambda entry: entry[0][0] is COMPLEX)
         lines = [f"\n  also:  {label(node)} at {node.source or 'an unknown line'}" for _, node in others]
-        raise refuse(label(first[1]), first[0][0], first[1].source, "".join(lines[:_OTHERS_LISTED]))
+        raise refuse(label(first[1]), first[0][0], first[1].source, "".join(lines[:_OTHERS_LISTED]), options)
     _check_one_library(graph)
+
+
+def _check_built(graph: Graph) -> None:
     nested = {inner for node in graph.nodes for region in node.regions for inner in region.walk()}
     for node in graph.walk():
-        if node in nested if ops.is_runtime_op(node) else node.op not in RUNNABLE:
+        if (
+            node in nested
+            if ops.is_runtime_op(node)
+            else node.op not in RUNNABLE and _name(node) not in ops.COMPLEX_VIEWS
+        ):
             raise UNBUILT_OPERATOR.error(
                 f"The operator {_name(node)} is not built",
                 cause="the graph holds it, and localneuron has no way to compute it",
@@ -298,16 +297,9 @@ def warn_of_possible_refusals(compiled: Compiled) -> None:
     limits.warn_of_estimates(compiled)
     if compiled.chip.uses_neuron_cc:
         return
-    program, found = compiled.program, dict[str, Node]()
-    takes_fp8 = any(FP8_FLAG in flag for flag in compiled.flags)
-    rows = [(code, row) for code, row in LATER_REFUSALS.items() if not (takes_fp8 and code == _FP8_CODE)]
-    for node in program.graph.walk():
-        if code := next((code for code, row in rows if _applies(row, node)), None):
-            found.setdefault(code, node)
-    for code, node in found.items():
-        what, fix = LATER_REFUSALS[code].what, LATER_REFUSALS[code].fix
-        cause = f"later releases refuse it with NCC_{code}, and this one's manual does not say"
-        LATER_ERROR_CODE.warn(f"The compiler may refuse {what}", cause=cause, fix=fix, source=node.source)
+    program = compiled.program
+    for remark in program.remarks:
+        codes.report(remark)
     for position in program.indices(Role.INPUT):
         if not (node := program.graph.inputs[position]).size and (users := program.graph.users[node]):
             EMPTY_INPUT.warn(

@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from localneuron.compiler import refusals
+from localneuron.compiler import codes, refusals
 from localneuron.compiler.errors import IMPORT_FAILED, CompileError, GraphError
-from localneuron.compiler.flags import Options, usage_error
+from localneuron.compiler.flags import Options, current_release, usage_error
 from localneuron.compiler.program import Parameter, Program, Role
 from localneuron.compiler.refusals import refuse
 from localneuron.files import atomic_update, atomic_write, make_folder, named
 from localneuron.graph import hlo
 from localneuron.graph.ir import Graph
 from localneuron.graph.mlir import UnreadableGraphError
-from localneuron.graph.reader import DynamicShapeError
+from localneuron.graph.reader import DynamicShapeError, UnknownTypeError
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.stored import MALFORMED
 
@@ -121,7 +121,13 @@ def read_program(path: Path) -> Program:
 def _graph(path: Path, proto: bytes) -> Graph:
     try:
         return hlo.read(proto)
+    except UnknownTypeError as error:
+        if re.fullmatch(r"f\dE\w+|u?i[24]", error.dtype) and current_release().has_error_codes:
+            raise codes.of_absent_type(error.dtype).error(None, str(path), type=error.dtype.upper()) from None
+        raise
     except UnreadableGraphError as error:
+        if codes.ILLEGAL_HLO.is_in(current_release()) and re.search(r"(?i)shape|dimension|type", str(error)):
+            raise codes.ILLEGAL_HLO.error(None, f"{path} ({error})") from None
         raise _damaged(path, f"it is no HLO protobuf, or a damaged one ({error})") from None
     except DynamicShapeError as error:
         raise refuse(f"The type {error}", refusals.DYNAMIC_SHAPE, None) from None

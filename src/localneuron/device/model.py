@@ -11,6 +11,7 @@ import numpy as np
 from localneuron import differences, events, settings
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import host_seconds
+from localneuron.compiler.passes import hazards
 from localneuron.compiler.passes.demote import warn_of_truncation
 from localneuron.device import faults, ledger
 from localneuron.device.artifact import Artifact
@@ -320,6 +321,9 @@ class Model:
                 case Finding.TRUNCATED:
                     self._warned.add(check)
                     warn_of_truncation("An int64 value", locate(check.source))
+                case hazards.Hazard() as hazard:
+                    self._warned.add(check)
+                    hazards.report(hazard, locate(check.source))
                 case Finding.INFINITY_IN_MATMUL:
                     self._warned.update(c for c in fired if c.finding is check.finding)
                     self._searches_left = 0

@@ -30,7 +30,7 @@ from localneuron.graph.ir import (
 from localneuron.graph.ir import broadcast_in_dim as broadcast_in_dim
 from localneuron.graph.ir import broadcast_shapes as broadcast_shapes
 from localneuron.graph.ir import literal as literal
-from localneuron.graph.types import TensorType, finite_range, is_float, is_integer, itemsize
+from localneuron.graph.types import TensorType, finite_range, is_complex, is_float, is_integer, itemsize
 
 Padding = Sequence[tuple[int, int]]
 
@@ -39,6 +39,7 @@ TRANSCENDENTAL = frozenset(
     "sqrt tan tanh".split()
 )
 ELEMENTWISE = TRANSCENDENTAL | frozenset(
+    "complex imag real "
     "abs add and ceil clamp compare convert count_leading_zeros divide floor is_finite maximum minimum "
     "multiply negate not or popcnt reduce_precision remainder round_nearest_afz round_nearest_even "
     "select shift_left shift_right_arithmetic shift_right_logical sign subtract xor".split()
@@ -48,6 +49,7 @@ COLLECTIVES = frozenset(
     "all_gather all_reduce all_to_all collective_broadcast collective_permute reduce_scatter".split()
 )
 KERNEL, CUSTOM_OPERATOR = "AwsNeuronCustomNativeKernel", "AwsNeuronCustomOp"  # Targets of custom calls.
+COMPLEX_VIEWS = frozenset({"aten::conj", "aten::view_as_complex"})  # Likewise, of PyTorch's views.
 # Operators that only move, repeat or pick elements.
 MOVEMENT = frozenset(
     "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather optimization_barrier pad "
@@ -106,7 +108,19 @@ def clamp(x: Node, low: Operand, high: Operand) -> Node:
 
 
 def absolute(x: Node) -> Node:
+    if is_complex(x.dtype):
+        return real_valued("abs", x)
     return x if x.dtype == "i1" or x.dtype.startswith("u") else unary("abs", x)
+
+
+def real_valued(op: str, x: Node) -> Node:
+    """The `real`, `imag` or `abs` of complex numbers."""
+    return Node(op, (x,), x.type._replace(dtype=x.dtype.removeprefix("complex<")[:-1]))
+
+
+def complex_of(real: Node, imaginary: Node) -> Node:
+    parts = aligned_operands(real, imaginary)
+    return Node("complex", parts, parts[0].type._replace(dtype=f"complex<{real.dtype}>"))
 
 
 def exp(x: Node) -> Node:
@@ -297,6 +311,21 @@ def scatter(
     )
     attrs = {"scatter_dimension_numbers": numbers, "combiner": _combiner_for(combiner, x.dtype)}
     return Node("scatter", (x, vectors, updates), x.type, attrs)
+
+
+def index_bounds(node: Node) -> tuple[Node, int, list[int]]:
+    """The indices of a gather or scatter, their vectors' dimension, and the largest that each part may be."""
+    x, indices = node.operands[0], node.operands[len(node.result_types)]
+    if node.op == "gather":
+        numbers = node.attrs["dimension_numbers"]
+        dims, window = numbers.start_index_map, node.attrs["slice_sizes"]
+    else:
+        numbers = node.attrs["scatter_dimension_numbers"]
+        dims = numbers.scatter_dims_to_operand_dims
+        sizes = iter(node.operands[-1].shape[d] for d in numbers.update_window_dims)
+        single = numbers.inserted_window_dims + numbers.input_batching_dims
+        window = [1 if d in single else next(sizes) for d in range(x.rank)]
+    return indices, numbers.index_vector_dim, [x.shape[d] - window[d] for d in dims]
 
 
 # Reductions and contractions

@@ -32,6 +32,12 @@ class DynamicShapeError(ValueError):
     """The module has a tensor whose shape is not fixed."""
 
 
+class UnknownTypeError(NotBuiltError):
+    """The module has a type that a graph cannot hold."""
+
+    dtype = ""  # Of the elements, if it is a tensor.
+
+
 def read(module: ir.Module, locate: Locator | None = None) -> Graph:
     """Read `module`. `locate` converts a location's text to a source, where locations are not lines."""
     functions = {
@@ -61,7 +67,9 @@ def _tensor_type(text: str) -> TensorType:
         raise DynamicShapeError(text)
     match = re.fullmatch(r"tensor<((?:\d+x)*)(.+)>", text)
     if not match or match[2] not in NUMPY_TYPES:
-        raise NotBuiltError(f"Values of type {text} are not built", cause="the graph has such a value")
+        error = UnknownTypeError(f"Values of type {text} are not built", cause="the graph has such a value")
+        error.dtype = match[2] if match else ""
+        raise error
     return TensorType(tuple(int(size) for size in match[1].split("x")[:-1]), match[2])
 
 

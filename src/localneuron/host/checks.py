@@ -6,7 +6,7 @@ Each check is one boolean, computed with the graph. They come back together, as 
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from localneuron import differences
 from localneuron.compiler.passes.demote import WAS_64_BIT
+from localneuron.compiler.passes.hazards import HAZARD, Hazard
 from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
@@ -33,7 +34,7 @@ class Finding(Enum):
 class Check(NamedTuple):
     """One kind of problem, at the source line of the operator that is checked."""
 
-    finding: Finding
+    finding: Finding | Hazard
     source: Source | None
 
 
@@ -72,21 +73,12 @@ def _anywhere(condition: Node) -> Node:
 
 
 def _out_of_bounds(node: Node) -> Node | None:
-    x, indices = node.operands[0], node.operands[len(node.result_types)]
-    if node.op == "gather":
-        numbers = node.attrs["dimension_numbers"]
-        dims, window = numbers.start_index_map, node.attrs["slice_sizes"]
-    else:
-        numbers = node.attrs["scatter_dimension_numbers"]
-        dims = numbers.scatter_dims_to_operand_dims
-        sizes = iter(node.operands[-1].shape[d] for d in numbers.update_window_dims)
-        single = numbers.inserted_window_dims + numbers.input_batching_dims
-        window = [1 if d in single else next(sizes) for d in range(x.rank)]
-    if not dims or not indices.size:
+    indices, vector_dim, last = ops.index_bounds(node)
+    if not last or not indices.size:
         return None
-    limits = ops.literal(np.array([x.shape[d] - window[d] for d in dims], np.uint32))
-    if numbers.index_vector_dim < indices.rank:
-        limits = ops.broadcast_in_dim(limits, indices.shape, [numbers.index_vector_dim])
+    limits = ops.literal(np.array(last, np.uint32))
+    if vector_dim < indices.rank:
+        limits = ops.broadcast_in_dim(limits, indices.shape, [vector_dim])
     # As unsigned numbers, negative indices are out of range too.
     return _anywhere(ops.convert(ops.convert(indices, "i32"), "ui32") > limits)
 
@@ -113,6 +105,64 @@ def _is_infinite(x: Node) -> Node:
     return _anywhere(ops.eq(ops.absolute(ops.convert(x, "f32")), math.inf))
 
 
+_EXACT_IN_FP32 = 2**24
+_MASKED = -1e38  # A type's lowest value, or minus infinity.
+
+
+def _is_mask_value(x: Node) -> Node:
+    return ops.convert(x, "f32") < _MASKED
+
+
+def _has_masked_row(largest: Node, products: set[Node]) -> Node | None:
+    """Return whether a softmax has a row that is masked in full.
+
+    This reads the mask where it can, since a second use of the scores would keep attention from being tiled.
+    """
+    x = largest.operands[0]
+    while x.op == "convert":
+        x = x.operands[0]
+    masked = None
+    if x.op == "add" and (masks := [each for each in x.operands if each not in products]) and x in products:
+        masked = _is_mask_value(masks[0])
+    elif x.op == "select" and x in products and x.operands[0] not in products:
+        choice, first, second = x.operands
+        if first not in products:
+            masked = choice & _is_mask_value(first)
+        elif second not in products:
+            masked = ~choice & _is_mask_value(second)
+    elif x not in products:
+        return _anywhere(_is_mask_value(largest))
+    return None if masked is None else _anywhere(ops.reduce("and", masked, largest.attrs["dimensions"]))
+
+
+def _scores(graph: Graph) -> set[Node]:
+    """The results of matmuls, and what is computed from them with no reduction between."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.op in ops.MATRIX or (node.op != "reduce" and not found.isdisjoint(node.operands)):
+            found.add(node)
+    return found
+
+
+def _occurs(hazard: Hazard, node: Node, scores: Callable[[], set[Node]]) -> Node | None:
+    """Return whether the values of a marked node are among those that the release treats differently."""
+    x = node.operands[0]
+    match hazard:
+        case Hazard.SATURATED:
+            return _anywhere(x)
+        case Hazard.PERHAPS_TRUNCATED:
+            return _truncated(node)
+        case Hazard.ROUNDED | Hazard.LARGE_QUOTIENT:
+            size = ops.absolute(ops.convert(x, "f32"))
+            return _anywhere(size > _EXACT_IN_FP32)
+        case Hazard.BOOLEAN_SUM:
+            return _anywhere(x & node.operands[1])
+        case Hazard.MASKED_ROW:
+            return _has_masked_row(node, scores())
+        case Hazard.INFINITE_SUM:
+            return _is_infinite(node)
+
+
 def _reached_by_infinite_constants(graph: Graph) -> set[Node]:
     reached = set()
     for node in graph.nodes:
@@ -131,7 +181,11 @@ def _conditions(
 ) -> Iterator[tuple[Check, Node | None]]:
     suspects = _reached_by_infinite_constants(graph) if watch_infinities else set()
     matrices = [node for node in graph.nodes if node.op in ops.MATRIX] if watch_infinities else []
+    scores = functools.cache(functools.partial(_scores, graph))
     for node in graph.nodes:
+        if HAZARD in node.attrs:
+            hazard = Hazard(node.attrs[HAZARD])
+            yield Check(hazard, node.source), _occurs(hazard, node, scores)
         if node.op in ("gather", "scatter"):
             if finding := (Finding.OUT_OF_BOUNDS if node.op == "gather" else stray_writes):
                 yield Check(finding, node.source), _out_of_bounds(node)

@@ -299,7 +299,7 @@ ignored("XLA_USE_DUMMY_STORE", "the init method `xla://` opens no store of its o
 
 def compile_context() -> tuple[str | None, ...]:
     """The settings that decide, beside the graph itself, what a just-in-time compile gives."""
-    return tuple(os.environ.get(s.name) for s in (CC_FLAGS, COMPILE_CACHE_URL, EXTRACT_GRAPHS_ONLY))
+    return tuple(os.environ.get(s.name) for s in (CC_FLAGS, COMPILE_CACHE_URL, EXTRACT_GRAPHS_ONLY, RELEASE))
 
 
 # neuron_parallel_compile's

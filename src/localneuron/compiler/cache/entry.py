@@ -23,6 +23,7 @@ from localneuron.compiler.program import Program
 from localneuron.errors import LocalNeuronError, Source
 from localneuron.graph import mlir, printer, reader
 from localneuron.stored import MALFORMED
+from localneuron.targets import releases
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,9 @@ def compiler_build() -> str:
 
 def key_of(fingerprint: str, flags: Sequence[str], label: str | None = None) -> str:
     """The name of an entry's folder. A `label` replaces the number that comes from the fingerprint."""
-    flag_hash = hashlib.md5(json.dumps(list(flags)).encode(), usedforsecurity=False).hexdigest()[:8]
+    # The first release shares its folder with runs that name none, whose integers differ.
+    words = [*flags, releases.FIRST.name] if releases.named() is releases.FIRST else list(flags)
+    flag_hash = hashlib.md5(json.dumps(words).encode(), usedforsecurity=False).hexdigest()[:8]
     return f"MODULE_{label or int(fingerprint[:16], 16)}+{flag_hash}"
 
 

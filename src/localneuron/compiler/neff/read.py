@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ import numpy as np
 from localneuron import differences, stored
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.cost import Schedule
+from localneuron.compiler.flags import release_of_compiler
 from localneuron.compiler.memory import LiveTensor, MemoryPlan
 from localneuron.compiler.neff import archive
 from localneuron.compiler.neff.header import MARK, SIZE, VERSION, Header, NeffVersionError, invalid, text_of
-from localneuron.compiler.program import Parameter, Program, Role
+from localneuron.compiler.program import Outcome, Parameter, Program, Remark, Role
 from localneuron.compiler.refusals import RUNNABLE
 from localneuron.errors import NotBuiltError
 from localneuron.graph import mlir, ops, reader
@@ -111,13 +112,19 @@ def _parse(header: Header, members: dict[str, memoryview]) -> Neff:
     if header.lnc_size not in TARGETS[manifest["target"]].lnc_sizes:
         raise invalid(f"{manifest['target']} has no logical cores of size {header.lnc_size}")
     variables = table(archive.TENSORS)["var"]
+    program = _program(_graph(members[archive.GRAPH]), variables, members[archive.WEIGHTS])
+    remarks = (
+        Remark(Outcome(outcome), str(text), str(cause), str(fix), stored.source(at))
+        for outcome, text, cause, fix, at in manifest.get("remarks", ())
+    )
     compiled = Compiled(
-        _program(_graph(members[archive.GRAPH]), variables, members[archive.WEIGHTS]),
+        replace(program, remarks=tuple(remarks)),
         manifest["target"],
         header.lnc_size,
         tuple(map(str, manifest["flags"])),
         _memory(table(archive.MEMORY)),
         _schedule(table(archive.SCHEDULE)),
+        release_of_compiler(manifest.get("compiler")),
     )
     digests = {name: str(v["sha256"]) for name, v in variables.items() if "offset" in v}
     return Neff(header, compiled, digests, mlir.is_trusted(members[archive.GRAPH]))

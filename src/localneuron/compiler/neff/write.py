@@ -15,7 +15,6 @@ from localneuron.compiler.neff import archive, header
 from localneuron.compiler.program import Program, Role
 from localneuron.graph import mlir, printer
 from localneuron.graph.types import TensorType
-from localneuron.targets import releases
 
 Chunk = bytes | memoryview
 
@@ -58,9 +57,10 @@ def _json(value: Any) -> list[bytes]:
 def _members(compiled: Compiled) -> dict[str, Sequence[Chunk]]:
     manifest = {
         "format": archive.FORMAT_VERSION,
-        "compiler": releases.selected().neuronx_cc,
+        "compiler": compiled.release.neuronx_cc,
         "target": compiled.target,
         "flags": compiled.flags,
+        **({"remarks": compiled.program.remarks} if compiled.program.remarks else {}),
     }
     table, weights = _tensors(compiled.program)
     return {

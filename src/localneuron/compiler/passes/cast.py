@@ -15,7 +15,8 @@ from localneuron.graph.types import finite_range, is_float
 from localneuron.targets.formats import CAST_FORMATS, Format
 
 differences.Matched(
-    "By default, fp32 inputs of matmuls and convolutions are rounded to bf16; sums are fp32.", "manual"
+    "Until 2.27, by default fp32 inputs of matmuls and convolutions are rounded to bf16; sums are fp32.",
+    "manual",
 )
 differences.Matched("Inputs and outputs keep their types under every cast.", "manual")
 differences.Matched(

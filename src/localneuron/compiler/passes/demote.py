@@ -1,9 +1,13 @@
-"""Demote int64 to int32 and fp64 to fp32, since no engine has 64 bits. Inputs and outputs keep theirs."""
+"""Demote int64 to int32 and fp64 to fp32, but for `--native-int64`. Inputs and outputs keep theirs."""
+
+from typing import Any
 
 import numpy as np
 
 from localneuron import differences
 from localneuron.compiler.flags import Options
+from localneuron.compiler.passes import hazards
+from localneuron.compiler.passes.hazards import HAZARD, Hazard
 from localneuron.compiler.program import Program
 from localneuron.errors import Source
 from localneuron.graph import ops
@@ -17,7 +21,9 @@ differences.Matched(
     "manual lists no such issue.",
     "inferred",
 )
-differences.Matched("Inside a graph, int64 is int32 and fp64 is fp32.", "manual")
+differences.Matched(
+    "Inside a graph, fp64 is fp32, and int64 is int32 unless `--native-int64=enabled`.", "manual"
+)
 _TRUNCATED = differences.WrongResult(
     "An int64 value that does not fit in 32 bits loses its high bits.",
     "manual",
@@ -41,12 +47,8 @@ def warn_of_truncation(what: str, source: Source | None) -> None:
     )
 
 
-def _narrow(type: TensorType) -> TensorType:
-    return TensorType(type.shape, DEMOTED.get(type.dtype, type.dtype))
-
-
-def _constant(node: Node) -> Node:
-    values, dtype = node.attrs["value"].array, DEMOTED[node.dtype]
+def _constant(node: Node, dtype: str, is_unconfirmed: bool) -> Node:
+    values = node.attrs["value"].array
     with np.errstate(over="ignore"):
         narrowed = values.astype(NUMPY_TYPES[dtype])
     if is_integer(dtype):
@@ -54,47 +56,57 @@ def _constant(node: Node) -> Node:
         (low, high), (new_low, new_high) = finite_range(node.dtype), finite_range(dtype)
         limits = (values == low) | (values == high)
         if np.any((narrowed != values) & ~limits):
-            warn_of_truncation("An int64 constant", node.source)
+            if is_unconfirmed:
+                hazards.report(Hazard.PERHAPS_TRUNCATED, node.source)
+            else:
+                warn_of_truncation("An int64 constant", node.source)
         narrowed = np.where(limits, np.clip(values, new_low, new_high).astype(narrowed.dtype), narrowed)
     return ops.literal(narrowed)
 
 
-def _is_wide(node: Node) -> bool:
-    return any(type.dtype in DEMOTED for type in node.result_types)
+class _Demotion:
+    def __init__(self, options: Options) -> None:
+        self._types = {"f64": "f32"} if options.keeps_int64 else DEMOTED
+        self._is_unconfirmed = options.may_keep_int64
+        mark = {HAZARD: Hazard.PERHAPS_TRUNCATED.value} if self._is_unconfirmed else {WAS_64_BIT: True}
+        self._marks: dict[str, Any] = {} if options.keeps_int64 else mark
 
+    def _narrow(self, type: TensorType) -> TensorType:
+        return TensorType(type.shape, self._types.get(type.dtype, type.dtype))
 
-def _narrowed(x: Node) -> Node:
-    if x.dtype != "i64":
-        return ops.convert(x, _narrow(x.type).dtype)
-    return Node("convert", (x,), _narrow(x.type), {WAS_64_BIT: True})
+    def is_wide(self, node: Node) -> bool:
+        return any(type.dtype in self._types for type in node.result_types)
 
+    def narrowed(self, x: Node) -> Node:
+        if x.dtype != "i64" or not self._marks:
+            return ops.convert(x, self._narrow(x.type).dtype)
+        return Node("convert", (x,), self._narrow(x.type), self._marks)
 
-def _demote(node: Node, operands: list[Node]) -> Node | list[Node]:
-    types = tuple(map(_narrow, node.result_types))
-    if node.op == "constant" and _is_wide(node):
-        return _constant(node)
-    if node.op == "convert" and operands[0].dtype == types[0].dtype:
-        return operands[0]
-    if node.op in _READS_BITS:
-        wide = [ops.convert(new, old.dtype) for new, old in zip(operands, node.operands, strict=True)]
-        return [ops.convert(x, _narrow(x.type).dtype) for x in node.clone(wide).results()]
-    marks = {WAS_64_BIT: True} if node.op in _CAN_OVERFLOW and node.result_types[0].dtype == "i64" else {}
-    regions = tuple(map(_demoted_region, node.regions))
-    return node.clone(operands, types if node.is_tuple else types[0], regions, **marks)
+    def build(self, node: Node, operands: list[Node]) -> Node | list[Node]:
+        types = tuple(map(self._narrow, node.result_types))
+        if node.op == "constant" and self.is_wide(node):
+            return _constant(node, types[0].dtype, self._is_unconfirmed)
+        if node.op == "convert" and operands[0].dtype == types[0].dtype:
+            return operands[0]
+        if node.op in _READS_BITS:
+            wide = [ops.convert(new, old.dtype) for new, old in zip(operands, node.operands, strict=True)]
+            return [ops.convert(x, self._narrow(x.type).dtype) for x in node.clone(wide).results()]
+        marks = self._marks if node.op in _CAN_OVERFLOW and node.result_types[0].dtype == "i64" else {}
+        regions = tuple(map(self._region, node.regions))
+        return node.clone(operands, types if node.is_tuple else types[0], regions, **marks)
 
-
-def _demoted_region(region: Graph) -> Graph:
-    inputs = [ops.parameter(_narrow(parameter.type)) for parameter in region.inputs]
-    return Graph(inputs, rebuild(region, inputs, _demote))
+    def _region(self, region: Graph) -> Graph:
+        inputs = [ops.parameter(self._narrow(parameter.type)) for parameter in region.inputs]
+        return Graph(inputs, rebuild(region, inputs, self.build))
 
 
 def demote(program: Program, options: Options) -> Program:
-    graph = program.graph
-    if not any(map(_is_wide, (*graph.inputs, *graph.walk()))):
+    graph, demotion = program.graph, _Demotion(options)
+    if not any(map(demotion.is_wide, (*graph.inputs, *graph.walk()))):
         return program
-    inputs = [_narrowed(parameter) for parameter in graph.inputs]
+    inputs = [demotion.narrowed(parameter) for parameter in graph.inputs]
     for parameter, narrowed in zip(graph.inputs, inputs, strict=True):
         attribute_to(next((user.source for user in graph.users[parameter]), None), [narrowed])
-    results = rebuild(graph, inputs, _demote)
+    results = rebuild(graph, inputs, demotion.build)
     outputs = [ops.convert(new, old.dtype) for new, old in zip(results, graph.outputs, strict=True)]
     return program.with_graph(Graph(graph.inputs, outputs))

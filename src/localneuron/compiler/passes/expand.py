@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable, Sequence
 
 from localneuron.compiler.flags import Options
+from localneuron.compiler.passes import mx
 from localneuron.compiler.program import Program
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.rewrite import rewrite
+from localneuron.graph.types import is_complex
 
 
 def _dimension(call: Node) -> int:
@@ -81,5 +83,39 @@ def expanded(call: Node) -> list[Node] | None:
     return [ops.convert(x, type.dtype) for x, type in zip(results, call.result_types, strict=True)]
 
 
+def is_expanded(target: str) -> bool:
+    return target in EXPANSIONS or target in mx.EXPANSIONS or target.startswith(_MARKERS)
+
+
 def expand(program: Program, options: Options) -> Program:
-    return program.with_graph(rewrite(program.graph, expanded))
+    def rule(node: Node) -> list[Node] | None:
+        of_mx = mx.EXPANSIONS.get(node.attrs.get("call_target_name", ""))
+        return (
+            of_mx(node, options)
+            if of_mx and options.target and options.release.has_error_codes
+            else expanded(node)
+        )
+
+    return program.with_graph(rewrite(program.graph, rule))
+
+
+def _complex_view(call: Node) -> Node | None:
+    if call.attrs.get("call_target_name") not in ops.COMPLEX_VIEWS:
+        return None
+    (x,) = call.operands
+    if not is_complex(x.dtype):
+        pairs = ops.reshape(ops.bitcast(x, "f32") if x.dtype != "f32" else x, (-1, 2))
+        return ops.reshape(ops.complex_of(*(ops.slice_dim(pairs, 1, i, i + 1) for i in (0, 1))), call.shape)
+    real, imaginary = (ops.real_valued(part, x) for part in ("real", "imag"))
+    if is_complex(call.dtype):
+        return ops.complex_of(real, -imaginary)
+    pairs = ops.stack([real, imaginary], x.rank)
+    return ops.reshape(ops.bitcast(pairs, call.dtype), call.shape)
+
+
+def expand_complex_views(program: Program, options: Options) -> Program:
+    """Expand PyTorch's `conj`, `view_as_real` and `view_as_complex`, once they are known to be legal."""
+    has_views = options.release.compiles_complex64 and any(
+        node.op == "custom_call" for node in program.graph.walk()
+    )
+    return program.with_graph(rewrite(program.graph, _complex_view)) if has_views else program

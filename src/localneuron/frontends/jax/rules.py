@@ -10,7 +10,10 @@ import jax
 import ml_dtypes
 
 from localneuron import differences, events, settings
-from localneuron.compiler import refusals
+from localneuron.compiler import codes, refusals
+from localneuron.compiler.codes.rules import XLA_CALLS
+from localneuron.compiler.flags import current_release
+from localneuron.compiler.passes.expand import is_expanded
 from localneuron.device.cores import Core
 from localneuron.errors import Source
 from localneuron.frontends.jax import private
@@ -101,6 +104,10 @@ def refuse_dlpack() -> None:
 def check_types(request: private.Request) -> None:
     """Refuse the element types that our graphs cannot represent. The device lacks them too."""
     if found := _ABSENT_TYPES.search(request.module.operation.get_asm(large_elements_limit=1)):
+        if current_release().has_error_codes:
+            if all(name == "f8E8M0FNU" for name in _ABSENT_TYPES.findall(found.string)):
+                return  # The scales of MX, which depend on the chip.
+            raise codes.of_absent_type(found[1]).error(None, f"the type {found[1]}", type=found[1].upper())
         raise _UNSUPPORTED.error(
             f"The data type {found[1]} is not supported on the neuron backend",
             cause="its narrowest types are 8-bit integers, and of FP8 only float8_e4m3 and float8_e5m2",
@@ -168,6 +175,12 @@ def _needs_64_bits(node: Node, has_generator: bool) -> bool:
     return 8 in map(itemsize, types) and not (has_generator and types == {"ui32", "ui64"})
 
 
+def _is_for_compiler(call: Node) -> bool:
+    """Whether the compiler expands this custom call, or has an error code for it."""
+    target = call.attrs["call_target_name"]
+    return is_expanded(target) or (current_release().has_error_codes and not target.startswith(XLA_CALLS))
+
+
 def apply(graph: Graph) -> Graph:
     """Apply JAX's rules to `graph`, and return it with simple sorts rewritten as `top_k`."""
     has_generator = any(node.op == "rng_bit_generator" for node in graph.walk())
@@ -185,7 +198,7 @@ def apply(graph: Graph) -> Graph:
             _WIDE_BITS.report(
                 "The bits of a 64-bit number are reinterpreted", cause=cause, source=node.source
             )
-        if node.op == "custom_call" and not ops.is_kernel(node):
+        if node.op == "custom_call" and not ops.is_kernel(node) and not _is_for_compiler(node):
             raise _CUSTOM_CALLS.error(
                 f"The operator {node.attrs['call_target_name']} is not built",
                 cause="JAX lowers it to a custom call, and localneuron has no way to compute that",
@@ -196,7 +209,9 @@ def apply(graph: Graph) -> Graph:
             if not journal.carries_on():
                 raise refusals.refuse(node.op, refusal, node.source)
             if node.op != "sort":  # The compiler's own check notes that one, and stands in for it.
-                current_events().record(events.Refused(node.op, refusal.what, refusal.fix, node.source))
+                current_events().record(
+                    events.Refused(node.op, refusals.lack_of(refusal), refusal.fix, node.source)
+                )
         return None
 
     return rewrite(graph, rule)

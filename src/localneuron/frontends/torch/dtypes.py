@@ -27,6 +27,9 @@ _ELEMENT_TYPES = {
     torch.uint64: "ui64",
     torch.float8_e4m3fn: "f8E4M3FN",
     torch.float8_e5m2: "f8E5M2",
+    torch.float8_e4m3fnuz: "f8E4M3FNUZ",
+    torch.float8_e5m2fnuz: "f8E5M2FNUZ",
+    torch.float8_e8m0fnu: "f8E8M0FNU",
     torch.bfloat16: "bf16",
     torch.float16: "f16",
     torch.float32: "f32",
@@ -42,7 +45,7 @@ _NO_SUCH_TENSOR = differences.Refusal(
     "real library",
     raises=DeviceNotImplementedError,
 )
-_NO_SUCH_TYPE = differences.NotBuilt("Tensors of the fp8 types but `e4m3fn` and `e5m2`, and of packed types")
+_NO_SUCH_TYPE = differences.NotBuilt("Tensors of packed types, such as `float4_e2m1fn_x2`")
 _QUANTIZED = torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4
 
 

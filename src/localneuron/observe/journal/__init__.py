@@ -83,6 +83,10 @@ def runnable(graph: "Graph") -> "Graph":
 
     def report(node: "Node", refusal: "Refusal") -> None:
         name = refusals.label(node)
-        _on_event(events.Refused(name, refusal.what, refusals.fix_for(refusal, node.source), node.source))
+        _on_event(
+            events.Refused(
+                name, refusals.lack_of(refusal), refusals.fix_for(refusal, node.source), node.source
+            )
+        )
 
     return stand_in.with_stand_ins(graph, report)

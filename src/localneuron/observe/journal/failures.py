@@ -37,7 +37,7 @@ PROBED = "probed"  # A library tried a call of its own, and caught the error to 
 FATES = FATAL, TASK, CAUGHT, INTERNAL, PROBED
 
 _MARK = "[localneuron]"
-_MEMORY_FAILURES = ("XCG815", "Failed to alloc")
+_MEMORY_FAILURES = ("XCG815", "exceeds HBM limit", "Failed to alloc")
 _OURS, _STANDARD = os.path.dirname(errors.__file__), sysconfig.get_path("stdlib")
 _END_WORKERS = f"{_STANDARD}/threading.py", f"{_STANDARD}/multiprocessing/process.py"
 # These catch an error only to say that a command, or one of its workers, has failed.

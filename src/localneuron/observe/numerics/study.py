@@ -12,8 +12,8 @@ from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import flags as inf1_flags
 from localneuron.compiler.passes.cast import auto_cast, saturate
-from localneuron.compiler.passes.demote import demote
 from localneuron.compiler.passes.expand import expand
+from localneuron.compiler.pipeline import types
 from localneuron.compiler.program import Program
 from localneuron.errors import NotBuiltError
 from localneuron.graph import ops
@@ -52,7 +52,11 @@ class Fix(NamedTuple):
 
 def _options_of(compiled: Compiled) -> Options:
     words = compiled.flags
-    return inf1_flags.parse(words) if compiled.chip.uses_neuron_cc else flags.parse_exactly(words)[0]
+    return (
+        inf1_flags.parse(words)
+        if compiled.chip.uses_neuron_cc
+        else flags.parse_exactly(words, compiled.release)[0]
+    )
 
 
 class Study:
@@ -72,7 +76,7 @@ class Study:
     @classmethod
     def of_recording(cls, program: Program, compiled: Compiled) -> "Study":
         options = _options_of(compiled)
-        return cls(demote(expand(program, options), options).graph, options)
+        return cls(types(expand(program, options), options).graph, options)
 
     @classmethod
     def of_neff(cls, graph: Graph, compiled: Compiled) -> "Study":

@@ -30,6 +30,7 @@ from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
+from localneuron.frontends.torch.lowerings import complex_numbers
 from localneuron.frontends.torch.lowerings.registry import UnloweredError
 from localneuron.frontends.torch.private import Op
 from localneuron.frontends.torch.startup import without_collections
@@ -231,10 +232,12 @@ def is_refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
         return isinstance(x, complex) or (isinstance(x, torch.dtype) and x.is_complex)
 
     name = private.schema(op).name
+    if name in complex_numbers.LOWERED:  # Whether these compile depends on the release.
+        return False
     return name in REFUSED_OPERATORS or name in _MAKE_COMPLEX or any(map(is_complex, leaves((args, kwargs))))
 
 
-_MAKE_COMPLEX = frozenset({"aten::complex", "aten::polar", "aten::linalg_eig", "aten::_linalg_eigvals"})
+_MAKE_COMPLEX = frozenset({"aten::linalg_eig", "aten::_linalg_eigvals"})
 
 
 def _refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:

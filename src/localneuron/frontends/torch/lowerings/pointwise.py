@@ -10,10 +10,17 @@ import torch
 
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type
 from localneuron.frontends.torch.lazy.cells import Number
-from localneuron.frontends.torch.lowerings.registry import Function, as_operand, aten, decomposes, lowers
+from localneuron.frontends.torch.lowerings.registry import (
+    Function,
+    as_operand,
+    aten,
+    decomposes,
+    lowers,
+    upcast,
+)
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
-from localneuron.graph.types import TensorType, is_float
+from localneuron.graph.types import TensorType, is_complex, is_float
 
 _LARGEST_UNROLLED_POWER = 64
 _EUCLID_STEPS = 47  # What the worst pair of 32-bit integers takes.
@@ -77,7 +84,10 @@ for _op, _name in {
 }.items():
     pointwise(_op, operands=2)(functools.partial(ops.binary, _name))
 
-pointwise(aten.abs)(ops.absolute)
+
+@lowers(aten.abs)
+def absolute(out: TensorType, x: Node) -> Node:
+    return ops.absolute(upcast(x))
 
 
 def _rounding(name: str, x: Node) -> Node:
@@ -95,6 +105,8 @@ def trunc(x: Node) -> Node:
 
 @pointwise(aten.sign, aten.sgn)
 def sign(x: Node) -> Node:
+    if is_complex(x.dtype):
+        return ops.unary("sign", x)
     return x if x.dtype == "i1" else ops.convert(x > 0, x.dtype) - ops.convert(x < 0, x.dtype)
 
 
@@ -167,7 +179,9 @@ def _whole_power(x: Node, exponent: int) -> Node:
 
 @pointwise(aten.pow, operands=2)
 def power(x: Node, y: Node) -> Node:
-    exponent = ops.splat_value(y)
+    exponent: Any = ops.splat_value(y)
+    if isinstance(exponent, complex):
+        exponent = None if exponent.imag else exponent.real
     if exponent is None or not abs(exponent) <= _LARGEST_UNROLLED_POWER:
         return ops.binary("power", x, y)
     if abs(exponent) == 0.5:

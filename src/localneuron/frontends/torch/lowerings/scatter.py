@@ -44,7 +44,7 @@ def _reduced(write: Scatter, x: Node, updates: Node, reduction: str | None, incl
     result = write(x, updates, combiner)
     if reduction != "mean":
         return result
-    counts = write(ops.full(x.shape, include_self, "i32"), ops.full(updates.shape, 1, "i32"), "add")
+    counts = write(ops.full(x.shape, include_self, "f32"), ops.full(updates.shape, 1, "f32"), "add")
     divisor = ops.convert(ops.maximum(counts, 1), x.dtype)
     return result / divisor if is_float(x.dtype) else floor_divide(result, divisor)
 
