@@ -1,6 +1,7 @@
 """Each `NCC_` code, with a program that gets it and a mended twin that compiles."""
 
 import json
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -115,12 +116,16 @@ def pooled(**keywords):
 
 def pooled_twice(x):
     both = lambda a, b: (jnp.maximum(a[0], b[0]), jnp.minimum(a[1], b[1]))  # noqa: E731
-    return lax.reduce_window((x, x), (-jnp.inf, jnp.inf), both, (1, 1, 2, 2), (1, 1, 1, 1), "VALID")
+    return lax.reduce_window(
+        (x, x), (np.float32(-np.inf), np.float32(np.inf)), both, (1, 1, 2, 2), (1, 1, 1, 1), "VALID"
+    )
 
 
 def scattered(count):
     numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
-    return lambda x: lax.scatter(x[0, 0], lax.iota(jnp.int32, count)[:, None], jnp.ones((count, 4)), numbers)
+    return lambda x: lax.scatter(
+        x[0, 0], lax.iota(jnp.int32, count)[:, None], jnp.ones((count, 4), x.dtype), numbers
+    )
 
 
 def called(target):
@@ -177,7 +182,7 @@ def test_a_jax_program_is_refused_and_its_twin_compiles(code, refused, twin):
 def test_a_code_only_warns_before_its_release():
     program = program_of(lambda x: x[0, 0][jnp.arange(10)])
     assert run_passes(program, options("2.28")).remarks[0].outcome == "may-refuse"
-    with pytest.raises(DeviceError, match="NCC_EVRF056.*range .0, 10.*in .0, 4."):
+    with pytest.raises(DeviceError, match=r"NCC_EVRF056.*range .0, 10.*in .0, 4."):
         run_passes(program, options("2.29"))
 
 
@@ -223,7 +228,7 @@ def test_limits_on_size_by_release():
         with pytest.raises(DeviceError, match="NCC_EVRF024"):
             compile_program(doubled(5), options(release))
     assert compile_program(doubled(5), options("2.29")).memory.io == 10 * 2**30
-    with pytest.raises(DeviceError, match="NCC_EVRF009.* Trainium2. Needed 27,917,287,424 bytes"):
+    with pytest.raises(DeviceError, match=r"NCC_EVRF009.* Trainium2. Needed 27,917,287,424 bytes"):
         compile_program(doubled(13), options("2.29", "trn2"))
     assert compile_program(doubled(13), options("2.29", "trn3")).memory.io == 26 * 2**30
     x = ops.parameter(TensorType((2**17, 8), "f32"))
@@ -235,7 +240,8 @@ def test_limits_on_size_by_release():
 def test_the_command_gives_codes_for_what_a_graph_cannot_hold(tmp_path):
     vector = np.ones(3, np.float32)
     sound = hlo_of(lambda x, y: x + y[:3], vector, np.ones(77, np.float32))
-    dynamic = "func.func @main(%x: tensor<?xf32, #stablehlo.bounds<4>>) -> tensor<?xf32, #stablehlo.bounds<4>> { return %x : tensor<?xf32, #stablehlo.bounds<4>> }"
+    bounded = "tensor<?xf32, #stablehlo.bounds<4>>"
+    dynamic = f"func.func @main(%x: {bounded}) -> {bounded} {{ return %x : {bounded} }}"
     protos = {
         "ESPP004": hlo_of(lambda x: x.astype(jnp.float4_e2m1fn), vector),
         "EMOD025": mlir.to_hlo(dynamic),
@@ -259,7 +265,9 @@ def test_check_goes_on_past_a_code_and_leaves_the_graph_refused(tmp_path):
         "print(x.scatter_add(0, x, x).cpu())\n"
     )
     settings = {"LOCALNEURON_RELEASE": "2.27", "NEURON_COMPILE_CACHE_URL": str(tmp_path / "cache")}
-    checked = command("localneuron", "check", "--no-numerics", "job.py", cwd=tmp_path, **settings)
+    checked = command(
+        "localneuron", "check", "--no-numerics", "--", sys.executable, "job.py", cwd=tmp_path, **settings
+    )
     said = checked.stdout + checked.stderr
     assert checked.returncode == 1 and "NCC_EVRF013" in said and "NCC_EVRF016" in said, said
     assert "[NCC_EVRF013]" in command("python", "job.py", cwd=tmp_path, **settings).stderr

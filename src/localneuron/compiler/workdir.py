@@ -126,7 +126,9 @@ def _graph(path: Path, proto: bytes) -> Graph:
             raise codes.of_absent_type(error.dtype).error(None, str(path), type=error.dtype.upper()) from None
         raise
     except UnreadableGraphError as error:
-        if codes.ILLEGAL_HLO.is_in(current_release()) and re.search(r"(?i)shape|dimension|type", str(error)):
+        # XLA read the protobuf, and then its own verifier or MLIR's found fault with an instruction.
+        is_illegal = re.search(r"(?i)module assembly|shape|dimension", str(error))
+        if is_illegal and codes.ILLEGAL_HLO.is_in(current_release()):
             raise codes.ILLEGAL_HLO.error(None, f"{path} ({error})") from None
         raise _damaged(path, f"it is no HLO protobuf, or a damaged one ({error})") from None
     except DynamicShapeError as error:

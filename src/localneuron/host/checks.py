@@ -149,7 +149,7 @@ def _occurs(hazard: Hazard, node: Node, scores: Callable[[], set[Node]]) -> Node
     x = node.operands[0]
     match hazard:
         case Hazard.SATURATED:
-            return _anywhere(x)
+            return _anywhere(node)
         case Hazard.PERHAPS_TRUNCATED:
             return _truncated(node)
         case Hazard.ROUNDED | Hazard.LARGE_QUOTIENT:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild
-from localneuron.graph.types import TensorType, itemsize
+from localneuron.graph.types import TensorType, is_complex, itemsize
 
 _FUSED = ops.ELEMENTWISE | {"bitcast_convert", "pad", "reshape", "reverse", "slice", "transpose"}
 _NEVER_COPIED = ops.TRANSCENDENTAL - {"cosine", "sine", "tan"}
@@ -70,6 +70,12 @@ def _repeats_under_broadcasts(graph: Graph) -> set[Node]:
     return {x for x in repeats if x.operands[0].operands[0].size > 1 and x.dtype != "i1"}
 
 
+def _same_bits(x: Node) -> Node:
+    if is_complex(x.dtype):
+        return ops.complex_of(*(_same_bits(ops.real_valued(part, x)) for part in ("real", "imag")))
+    return ops.bitcast(ops.bitcast(x, f"ui{8 * itemsize(x.dtype)}") ^ 1 ^ 1, x.dtype)
+
+
 def _only_widens(node: Node) -> bool:
     """Whether `node` is a reshape or a widening cast, whose operand is the better value to store."""
     return node.op in ("convert", "reshape") and node.type.nbytes >= node.operands[0].type.nbytes
@@ -78,7 +84,7 @@ def _only_widens(node: Node) -> bool:
 def _barrier(x: Node) -> Node:
     """Wrap `x` in an identity `map`. XLA never duplicates a `map`, and LLVM later removes its body."""
     element = ops.parameter(TensorType((), x.dtype))
-    same = ops.bitcast(ops.bitcast(element, f"ui{8 * itemsize(x.dtype)}") ^ 1 ^ 1, x.dtype)
+    same = _same_bits(element)
     return Node("map", (x,), x.type, {"dimensions": tuple(range(x.rank))}, (Graph([element], [same]),))
 
 

@@ -13,6 +13,7 @@ from localneuron.compiler import codes
 from localneuron.compiler.codes import Code, indices, is_from_torch
 from localneuron.compiler.flags import FP8_FLAG, Options
 from localneuron.compiler.program import Outcome, Program, Remark, Role
+from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import finite_range, is_float, is_integer, itemsize
 
@@ -58,7 +59,7 @@ def _exceeds_one(node: Node, *attributes: str) -> bool:
 
 def _is_jax_sort(node: Node) -> bool:
     """Whether this `top_k` is our stand-in for a sort."""
-    return not is_from_torch(node.source) and operator_of(node).startswith("sort")
+    return not is_from_torch(node.source) and operator_of(node) == "sort"
 
 
 def _is_wide_integer(dtype: str) -> bool:

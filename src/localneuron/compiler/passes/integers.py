@@ -77,8 +77,8 @@ def saturate_narrowing(program: Program, options: Options) -> Program:
             return None
         x, (low, high) = node.operands[0], finite_range(node.dtype)
         clamped = ops.clamp(x, max(low, finite_range(x.dtype)[0]), high)
-        chosen = Node("select", [ops.ne(clamped, x), clamped, x], x.type, {HAZARD: Hazard.SATURATED.value})
-        return ops.convert(chosen, node.dtype)
+        is_out = ops.ne(clamped, x).clone([clamped, x], None, None, **{HAZARD: Hazard.SATURATED.value})
+        return ops.convert(ops.select(is_out, clamped, x), node.dtype)
 
     if options.uses_neuron_cc or options.release.wraps_narrowed_integers:
         return program

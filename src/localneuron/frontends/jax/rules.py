@@ -19,7 +19,7 @@ from localneuron.errors import Source
 from localneuron.frontends.jax import private
 from localneuron.graph import foreign, ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.rewrite import rewrite
+from localneuron.graph.rewrite import attribute_to, rewrite
 from localneuron.graph.types import NUMPY_TYPES, itemsize
 from localneuron.observe import journal
 from localneuron.simulations import current_events
@@ -189,6 +189,8 @@ def apply(graph: Graph) -> Graph:
         if node.op == "reduce_precision" and _keeps_precision(node):
             return node.operands[0]
         if node.op == "sort" and (results := foreign.sort_as_top_k(node)):
+            # By this name the compiler tells it from a `top_k` that the program asked for.
+            attribute_to((node.source or Source("", 0))._replace(operator="sort"), results)
             return results
         if node.source and ("bcoo_" in node.source.operator or "bcsr_" in node.source.operator):
             cause = "the manual lists it as a known issue. Here it gives the CPU's results"

@@ -128,7 +128,8 @@ def _recorded(
 
 
 def _run(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if not private.schema(op).is_mutable and is_refused(op, args, kwargs):
+    is_lowered = private.schema(op).name in complex_numbers.LOWERED  # The release decides if these compile.
+    if not private.schema(op).is_mutable and not is_lowered and is_refused(op, args, kwargs):
         return _refused(op, args, kwargs)
     return coercions.coerced(op, args, lambda converted: _by_first_implementation(op, converted, kwargs))
 
@@ -232,12 +233,10 @@ def is_refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
         return isinstance(x, complex) or (isinstance(x, torch.dtype) and x.is_complex)
 
     name = private.schema(op).name
-    if name in complex_numbers.LOWERED:  # Whether these compile depends on the release.
-        return False
     return name in REFUSED_OPERATORS or name in _MAKE_COMPLEX or any(map(is_complex, leaves((args, kwargs))))
 
 
-_MAKE_COMPLEX = frozenset({"aten::linalg_eig", "aten::_linalg_eigvals"})
+_MAKE_COMPLEX = frozenset({"aten::complex", "aten::polar", "aten::linalg_eig", "aten::_linalg_eigvals"})
 
 
 def _refused(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
