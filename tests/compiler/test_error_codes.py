@@ -31,7 +31,7 @@ KERNEL, TABLE = torch.ones(1, 1, 2, 2), torch.ones(3, 2)
 
 
 def options(release="2.32", target="trn1", *words):
-    return flags.parse_exactly([f"--target={target}", *words], releases.find(release))[0]
+    return flags.parse_exactly([f"--target={target}", *words], release=releases.find(release))[0]
 
 
 # The code, the flags, the example, the refused function and its twin.

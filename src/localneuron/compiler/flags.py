@@ -473,14 +473,12 @@ def _check_target(options: Options) -> None:
     LNC_WITHOUT_TRN2.warn(f"The compiler may refuse --logical-nc-config={size}", cause=cause)
 
 
-def parse_exactly(
-    words: Sequence[str], release: Release | None = None, **defaults: Any
-) -> tuple[Options, list[str]]:
-    """Return the options that `words` give under a release, and the words that are not flags.
+def parse_exactly(words: Sequence[str], **defaults: Any) -> tuple[Options, list[str]]:
+    """Return the options that `words` give, and the words that are not flags. `defaults` may name a release.
 
     This reads only `words`. A caller that honours `NEURON_CC_FLAGS` puts those first.
     """
-    release = release or current_release()
+    release = defaults.pop("release", None) or current_release()
     undocumented, others = _undocumented(words)
     names = [word.partition("=")[0] for word in others]
     for name in names:

@@ -18,7 +18,7 @@ from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.errors import CompileError
 from localneuron.compiler.flags import Options
 from localneuron.compiler.passes import cast
-from localneuron.compiler.passes.demote import demote
+from localneuron.compiler.passes.demote import without_64_bits
 from localneuron.compiler.passes.expand import expand, expand_complex_views
 from localneuron.compiler.passes.hazards import mark_faults
 from localneuron.compiler.passes.integers import downcast, mark_downcasts, saturate_narrowing
@@ -42,9 +42,9 @@ def legality(program: Program, options: Options) -> Program:
     return refusals.checked(program, options)
 
 
-def types(program: Program, options: Options) -> Program:
+def demote(program: Program, options: Options) -> Program:
     """Give values the types that the chip holds them in."""
-    for step in (expand_complex_views, mark_downcasts, demote, saturate_narrowing):
+    for step in (expand_complex_views, mark_downcasts, without_64_bits, saturate_narrowing):
         program = step(program, options)
     return program
 
@@ -86,7 +86,7 @@ def outline(program: Program, options: Options) -> Program:
 PASSES: tuple[Pass, ...] = (
     expand,
     legality,
-    types,
+    demote,
     saturate,
     auto_cast,
     downcast,

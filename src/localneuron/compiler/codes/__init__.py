@@ -81,7 +81,7 @@ def carries_on() -> bool:
 def report(remark: Remark) -> None:
     """Raise or warn. A NEFF holds a refusal only if `check` compiled it."""
     say = {Outcome.REFUSED: _REFUSED.refuse, Outcome.MAY_REFUSE: _MAY_REFUSE.warn, Outcome.WARNS: warn}
-    say[remark.outcome](remark.text, cause=remark.cause, fix=remark.fix, source=remark.source)  # type: ignore[operator]
+    say[remark.outcome](remark.text, cause=remark.cause, fix=remark.fix, source=remark.source)
 
 
 # The codes that more than one module gives.

@@ -100,7 +100,7 @@ class _Demotion:
         return Graph(inputs, rebuild(region, inputs, self.build))
 
 
-def demote(program: Program, options: Options) -> Program:
+def without_64_bits(program: Program, options: Options) -> Program:
     graph, demotion = program.graph, _Demotion(options)
     if not any(map(demotion.is_wide, (*graph.inputs, *graph.walk()))):
         return program

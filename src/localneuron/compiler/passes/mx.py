@@ -85,7 +85,10 @@ def _dequantized(call: Node, words: Node, scales: Node, dim: int, dtype: str | N
 
 def _scaled_dot(call: Node, options: Options) -> list[Node]:
     dims, dtype = mx.scaled_dot(call, options)
-    x, y = (_dequantized(call, *call.operands[side::2], dims.contracting(side)[0], dtype) for side in (0, 1))
+    x, y = (
+        _dequantized(call, call.operands[side], call.operands[side + 2], dims.contracting(side)[0], dtype)
+        for side in (0, 1)
+    )
     if [x.shape[d] for d in dims.batch(0)] != [y.shape[d] for d in dims.batch(1)]:
         raise _not_built(call)
     if (product := ops.dot_general(x, y, dims, "f32")).size != call.size:

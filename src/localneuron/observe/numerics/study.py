@@ -13,7 +13,7 @@ from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1 import flags as inf1_flags
 from localneuron.compiler.passes.cast import auto_cast, saturate
 from localneuron.compiler.passes.expand import expand
-from localneuron.compiler.pipeline import types
+from localneuron.compiler.pipeline import demote
 from localneuron.compiler.program import Program
 from localneuron.errors import NotBuiltError
 from localneuron.graph import ops
@@ -55,7 +55,7 @@ def _options_of(compiled: Compiled) -> Options:
     return (
         inf1_flags.parse(words)
         if compiled.chip.uses_neuron_cc
-        else flags.parse_exactly(words, compiled.release)[0]
+        else flags.parse_exactly(words, release=compiled.release)[0]
     )
 
 
@@ -76,7 +76,7 @@ class Study:
     @classmethod
     def of_recording(cls, program: Program, compiled: Compiled) -> "Study":
         options = _options_of(compiled)
-        return cls(types(expand(program, options), options).graph, options)
+        return cls(demote(expand(program, options), options).graph, options)
 
     @classmethod
     def of_neff(cls, graph: Graph, compiled: Compiled) -> "Study":
