@@ -18,7 +18,16 @@ if TYPE_CHECKING:
 
 _FOLDER = os.path.dirname(__file__)
 # How the names in `targets.stacks.PACKAGES` start.
-_PREFIXES = ("jax_neuron", "mx_neuron", "neuronx_", "nki", "tensorflow_neuron", "torch_", "transformers_")
+_PREFIXES = (
+    "jax_neuron",
+    "mx_neuron",
+    "neuronx_",
+    "nki",
+    "nrtpy",
+    "tensorflow_neuron",
+    "torch_",
+    "transformers_",
+)
 _REAL_NAMES = {"tensorflow.neuron": "tensorflow_neuron", "torch.neuron": "torch_neuron.in_torch"}
 
 

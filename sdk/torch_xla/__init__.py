@@ -1,4 +1,5 @@
 import torch_neuronx as _torch_neuronx  # noqa: F401
+from localneuron.frontends import names as _names
 from localneuron.frontends.torch.xla import deprecation as _deprecation
 from localneuron.frontends.torch.xla.devices import device, device_count, devices, manual_seed, real_devices
 from localneuron.frontends.torch.xla.distributed.launching import launch
@@ -37,3 +38,5 @@ __all__ = [
 ]
 
 __version__ = _releases.selected().torch_xla
+
+_names.follow_release(globals())

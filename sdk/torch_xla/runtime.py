@@ -1,3 +1,4 @@
+from localneuron.frontends import names as _names
 from localneuron.frontends.torch.xla.devices import device_count as addressable_device_count
 from localneuron.frontends.torch.xla.devices import device_count as addressable_runtime_device_count
 from localneuron.frontends.torch.xla.devices import (
@@ -51,3 +52,5 @@ __all__ = [
     "world_size",
     "xla_device",
 ]
+
+_names.follow_release(globals())

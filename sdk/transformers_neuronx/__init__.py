@@ -1,3 +1,4 @@
+from localneuron.frontends import support as _support
 from localneuron.libraries.tnx.config import (
     GQA,
     ContinuousBatchingConfig,
@@ -45,3 +46,5 @@ __all__ = [
 ]
 
 __version__ = _releases.selected().transformers_neuronx
+
+_support.note_use("transformers-neuronx")

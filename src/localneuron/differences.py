@@ -95,6 +95,35 @@ class PossibleRefusal(Difference):
 
 
 @dataclass(frozen=True)
+class Removed(Refusal):
+    """The release lacks a name or an argument that another release has."""
+
+    kind = "removed"
+
+
+@dataclass(frozen=True)
+class Ended(Difference):
+    """AWS has ended its support of a stack or a call, which may or may not still work. Here it does."""
+
+    kind = "ended"
+
+    def report(self, text: str, *, cause: str, fix: str = "", is_certain: bool = True) -> None:
+        """Warn. `check` reports an error if it is certain."""
+        errors.warn_of(self._notice("error" if is_certain else "warning", text, cause, fix, None))
+
+
+@dataclass(frozen=True)
+class Deprecated(Difference):
+    """It works in this release, and AWS or the library has said that it is on its way out."""
+
+    kind = "deprecated"
+
+    def note(self, text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
+        """`check` gives a note."""
+        errors.tell(self._notice("note", text, cause, fix, source))
+
+
+@dataclass(frozen=True)
 class IgnoredOption:
     """An option that changes only the device's speed or memory, and that we do not emulate."""
 

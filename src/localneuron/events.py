@@ -90,7 +90,7 @@ class Launch(NamedTuple):
 
 
 class Recorded(NamedTuple):
-    """An operator is being recorded at this line of a library's."""
+    """An operator is being recorded at this line."""
 
     source: Source
 

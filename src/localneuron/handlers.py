@@ -1,11 +1,13 @@
-"""Whether the running program would catch an error that was raised now."""
+"""Whether the running program would catch an error that was raised now, and how it would clean up."""
 
 import ast
 import linecache
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from types import FrameType
+from typing import NamedTuple
 
 from localneuron.errors import is_internal, is_library
 
@@ -22,21 +24,50 @@ def would_catch(error: type[BaseException]) -> bool:
             has_left_own |= not is_library(file) and not file.startswith("<")
             names = {kind.__name__ for kind in error.__mro__}
             first, line = frame.f_code.co_firstlineno, frame.f_lineno
-            if any(first <= start <= line <= end and names & caught for start, end, caught in _guards(file)):
+            if any(first <= x.body.start and line in x.body and names & x.caught for x in _guards(file)):
                 return True
         frame = frame.f_back
     return False
 
 
+def _running_lines() -> Iterator[tuple[str, int]]:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not is_internal(file := frame.f_code.co_filename):
+            yield file, line
+
+
+def pending_clean_ups() -> set[tuple[str, range]]:
+    """The file and the lines of each `finally` block of the program's that has yet to run."""
+    return {
+        (file, block.clean_up)
+        for file, line in _running_lines()
+        for block in _guards(file)
+        if block.clean_up and line in block.body
+    }
+
+
+def is_running(blocks: Collection[tuple[str, range]]) -> bool:
+    return any(file == own and line in lines for file, line in _running_lines() for own, lines in blocks)
+
+
+class _Guard(NamedTuple):
+    body: range  # Of lines.
+    caught: set[str]  # The names of the errors that it swallows.
+    clean_up: range  # Its `finally` block.
+
+
+def _lines(statements: Sequence[ast.stmt]) -> range:
+    return range(statements[0].lineno, (statements[-1].end_lineno or 0) + 1) if statements else range(0)
+
+
 @lru_cache(maxsize=256)
-def _guards(file: str) -> list[tuple[int, int, set[str]]]:
-    """The first and last line of each guarded block, and the names of the errors that it swallows."""
+def _guards(file: str) -> list[_Guard]:
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # The file has changed since it was imported.
         return []
     blocks = (node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.With))
-    return [(node.body[0].lineno, node.body[-1].end_lineno or 0, set(_caught(node))) for node in blocks]
+    return [_Guard(_lines(x.body), set(_caught(x)), _lines(getattr(x, "finalbody", ()))) for x in blocks]
 
 
 def _caught(block: ast.Try | ast.With) -> Iterator[str]:

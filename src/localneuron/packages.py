@@ -3,6 +3,7 @@
 `localneuron_submodules` asks this on behalf of Python's import system and `importlib.metadata`.
 """
 
+import builtins
 import re
 import sys
 from collections.abc import Iterator
@@ -21,6 +22,12 @@ differences.Matched(
 )
 
 _INF1_PACKAGE = "torch_neuron"  # Clients take a machine on which they find it for an Inf1.
+
+
+class ModuleNotFoundError(errors.DeviceError, builtins.ModuleNotFoundError):
+    """The release lacks a package. It has Python's name for that, which people search logs for."""
+
+    finding = "ended"
 
 
 def _named() -> tuple[releases.Release | None, InstanceType | None]:
@@ -47,8 +54,9 @@ def is_hidden(module: str) -> bool:
     if release and (absence := stacks.absence_of(module, release, instance.target)):
         if _is_importing():
             cause = f"{absence.text}: {absence.cause}"
-            note = errors.note(errors.DeviceError.verdict, cause, absence.fix)
-            raise ModuleNotFoundError(f"No module named '{module}'\n{note}", name=module)
+            error = ModuleNotFoundError(f"No module named '{module}'", cause=cause, fix=absence.fix)
+            error.name = module
+            raise error
         return True
     if module != _INF1_PACKAGE or not settings.INSTANCE.get() or instance.chip.uses_neuron_cc:
         return False
@@ -57,7 +65,7 @@ def is_hidden(module: str) -> bool:
     # A program that compiles for Inf1 still runs where its user has named no instance.
     if settings.LAUNCHED.get() == "default":
         return False
-    raise ModuleNotFoundError(
+    raise builtins.ModuleNotFoundError(
         f"No module named '{module}'\n[localneuron] It is Inf1's package, and the instance is a "
         f"{instance.name}. Import torch_neuronx, or set {settings.INSTANCE.name} to an Inf1 type.",
         name=module,

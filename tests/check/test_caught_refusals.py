@@ -1,5 +1,6 @@
 """A refusal that the program catches is harmless only if the program then goes on with its work."""
 
+import contextlib
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import torch_neuronx
+import torch_xla
 from localneuron.observe.journal import failures
 
 RIGHT, WRONG = torch.zeros(1, 4), torch.zeros(2, 4)
@@ -98,3 +100,59 @@ def test_a_refusal_that_a_test_expects_is_only_a_warning(observed, model, monkey
 
     monkeypatch.setattr(failures, "_TEST_RUNNERS", TEST_RUNNERS)
     assert observed(job)["verdict"] == "warnings"
+
+
+def _lazy_step(is_refused):
+    x = torch.ones(2, device="xla") * 2
+    return x + (torch.ones(2) if is_refused else x)
+
+
+def flushes_in_finally():
+    kept = torch.ones(3, device="xla") + 1
+    try:
+        _lazy_step(True)
+    except Exception as error:
+        print(error)
+    finally:
+        kept.sum().item()
+        torch_xla.sync()
+
+
+def flushes_afterwards():
+    kept = torch.ones(3, device="xla") + 1
+    with contextlib.suppress(Exception):
+        _lazy_step(True)
+    torch_xla.sync()
+    return kept.cpu()
+
+
+def skips_one_batch():
+    for is_refused in True, False:
+        try:
+            kept = _lazy_step(is_refused)
+        except Exception as error:
+            print(error)
+        finally:
+            torch_xla.sync()
+    return kept
+
+
+@pytest.mark.parametrize(
+    ("job", "outcome"),
+    [(flushes_in_finally, "FAIL"), (flushes_afterwards, "FAIL"), (skips_one_batch, "PASS")],
+)
+def test_a_clean_up_graph_is_not_going_on(observed, job, outcome):
+    report = observed(job)
+    assert report["outcome"] == outcome and report["totals"]["executions"]
+
+
+def test_nor_is_a_traced_model_in_a_finally_block(observed, model):
+    def job():
+        try:
+            model(WRONG)
+        except Exception as error:
+            print(error)
+        finally:
+            model(RIGHT)
+
+    assert observed(job)["outcome"] == "FAIL"

@@ -1,3 +1,4 @@
+from localneuron.frontends import names as _names
 from localneuron.libraries.sharded.builder import ModelBuilder
 from localneuron.libraries.sharded.parallel_trace import (
     TensorParallelNeuronModel,
@@ -13,3 +14,5 @@ __all__ = [
     "parallel_model_save",
     "parallel_model_trace",
 ]
+
+_names.follow_release(globals())

@@ -1,3 +1,4 @@
+from localneuron.frontends import names as _names
 from localneuron.libraries.sharded.parallel_trace import (
     TensorParallelNeuronModel,
     parallel_model_load,
@@ -6,3 +7,5 @@ from localneuron.libraries.sharded.parallel_trace import (
 )
 
 __all__ = ["TensorParallelNeuronModel", "parallel_model_load", "parallel_model_save", "parallel_model_trace"]
+
+_names.follow_release(globals())

@@ -1,3 +1,4 @@
+from localneuron.frontends import names as _names
 from localneuron.frontends.torch.inference.placement import (
     multicore_context,
     neuron_cores_context,
@@ -14,3 +15,5 @@ __all__ = [
     "set_multicore",
     "set_neuron_cores",
 ]
+
+_names.follow_release(globals())

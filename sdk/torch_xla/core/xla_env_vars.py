@@ -1,3 +1,5 @@
+from localneuron.frontends import names as _names
+
 ACCELERATOR_TYPE = "ACCELERATOR_TYPE"
 CLOUD_TPU_TASK_ID = "CLOUD_TPU_TASK_ID"
 CPU_NUM_DEVICES = "CPU_NUM_DEVICES"
@@ -29,3 +31,5 @@ TPU_WORKER_ID = "TPU_WORKER_ID"
 WORKER_ID = "WORKER_ID"
 WORLD_SIZE = "WORLD_SIZE"
 ZERO_COPY_ENABLED = "ZERO_COPY_ENABLED"
+
+_names.follow_release(globals())

@@ -1,5 +1,6 @@
+from localneuron.frontends import names as _names
 from localneuron.frontends.torch.xla.closures import add_step_closure
-from localneuron.frontends.torch.xla.deprecation import get_ordinal, xrt_world_size
+from localneuron.frontends.torch.xla.deprecation import get_ordinal, mark_step, xla_device, xrt_world_size
 from localneuron.frontends.torch.xla.devices import (
     MemoryInfo,
     fork_rng,
@@ -9,7 +10,6 @@ from localneuron.frontends.torch.xla.devices import (
     is_xla_tensor,
     set_replication,
     set_rng_state,
-    xla_device,
     xla_device_hw,
     xla_device_kind,
     xla_real_devices,
@@ -49,7 +49,7 @@ from localneuron.frontends.torch.xla.graph_dumps import get_stablehlo, get_stabl
 from localneuron.frontends.torch.xla.nested import ToXlaTensorArena
 from localneuron.frontends.torch.xla.recomputation import optimization_barrier_
 from localneuron.frontends.torch.xla.saving import save
-from localneuron.frontends.torch.xla.steps import mark_step, unlazy, wait_device_ops
+from localneuron.frontends.torch.xla.steps import unlazy, wait_device_ops
 from localneuron.frontends.torch.xla.transfers import check_view_sharing, send_cpu_data_to_device
 from localneuron.frontends.torch.xla.transfers import maybe_convert_to_cpu as _maybe_convert_to_cpu
 from localneuron.frontends.torch.xla.unbuilt import ShardingSpec, recv, send
@@ -116,3 +116,5 @@ __all__ = [
     "xla_replication_devices",
     "xrt_world_size",
 ]
+
+_names.follow_release(globals())

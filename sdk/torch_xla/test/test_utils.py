@@ -1,3 +1,4 @@
+from localneuron.frontends import names as _names
 from localneuron.frontends.torch.xla.testing import (
     close_summary_writer,
     get_summary_writer,
@@ -19,3 +20,5 @@ __all__ = [
     "skipIfCUDA",
     "write_to_summary",
 ]
+
+_names.follow_release(globals())

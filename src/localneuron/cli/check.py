@@ -4,20 +4,33 @@ import argparse
 import importlib
 import json
 import os
+import signal
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from localneuron import settings
 from localneuron.analysis.check import budgets, finding
 from localneuron.analysis.check.baseline import Baseline
-from localneuron.analysis.prices import instance_named, read_prices
-from localneuron.cli.run import command_of, private_instance
+from localneuron.analysis.prices import read_prices
+from localneuron.cli.run import (
+    RELEASE_HELP,
+    command_of,
+    instance_names,
+    private_instance,
+    release_name,
+    under_release,
+)
 from localneuron.errors import InputError
 from localneuron.files import atomic_write
-from localneuron.simulations import current_simulation
+from localneuron.targets import releases
+
+Protect = Callable[[Sequence[str], Sequence[str]], AbstractContextManager[Any]]
+
+_INTERRUPTED = 128 + signal.SIGINT, 128 + signal.SIGTERM
 
 
 def _argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -61,6 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TYPE",
         help="predict for this type; repeatable. The command runs on the first",
     )
+    add(
+        "--release",
+        action="append",
+        type=release_name,
+        metavar="X.Y",
+        help=f"{RELEASE_HELP}. Give it twice to see what an upgrade from the first to the second changes",
+    )
     add("--dry", action="store_true", help="compute no values: every execution gives zeros")
     add("--no-numerics", action="store_true", help="do not compare with fp32")
     add("--json", metavar="FILE", help="write the report as JSON")
@@ -97,74 +117,170 @@ def _as_json(report: dict[str, Any]) -> str:
     return json.dumps(report, indent=1) + "\n"
 
 
-def run(args: argparse.Namespace) -> int:
-    """Return the command's own status if it failed, else 0 for PASS, 1 for FAIL and 3 for UNKNOWN."""
-    from localneuron import overlay
-    from localneuron.cli.descendants import Descendants
-    from localneuron.observe.journal.entries import Plan
+class _Checker:
+    """Runs the command under one release, after a check of the options that need no release."""
 
-    command = command_of(args, "check")
-    names = [
-        instance_named(name).name
-        for name in dict.fromkeys(args.instance or [current_simulation().instance.type.name])
-    ]
-    limits = {name: limit for name in budgets.BUDGETS if (limit := getattr(args, name)) is not None}
-    measures = not (args.dry or args.no_numerics)
-    fail_on = args.fail_on or []
-    numerical = ["--max-drift"] * ("max_drift" in limits)
-    numerical += [f"--fail-on {kind}" for kind in fail_on if kind in finding.NUMERICS]
-    if numerical and not measures:
-        raise InputError(
-            f"{numerical[0]} needs values", cause="--dry and --no-numerics leave the numerics out"
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.command = args, command_of(args, "check")
+        self.limits = {name: limit for name in budgets.BUDGETS if (limit := getattr(args, name)) is not None}
+        self.measures, self.fail_on = not (args.dry or args.no_numerics), args.fail_on or []
+        numerical = ["--max-drift"] * ("max_drift" in self.limits)
+        numerical += [f"--fail-on {kind}" for kind in self.fail_on if kind in finding.NUMERICS]
+        if numerical and not self.measures:
+            raise InputError(
+                f"{numerical[0]} needs values", cause="--dry and --no-numerics leave the numerics out"
+            )
+        self.prices, self.baseline = (
+            read_prices(args.prices),
+            baseline_of(args.baseline, args.update_baseline),
         )
-    prices, baseline = read_prices(args.prices), baseline_of(args.baseline, args.update_baseline)
-    for path in filter(None, (args.json, args.html, args.sarif)):
-        check_writable(path)
+        for path in filter(None, (args.json, args.html, args.sarif)):
+            check_writable(path)
 
-    descendants = Descendants()
-    with private_instance(names[0], bool(args.instance), descendants.on_signal) as (home, launch):
-        (folder := Path(home, "journal")).mkdir()
-        Plan(names, budgets.drift_limit(limits) if measures else None, carries_on=True).write(folder)
-        # The report's modules load while the command runs.
-        loading = threading.Thread(target=importlib.import_module, args=["localneuron.analysis.check.page"])
-        loading.start()
-        variables = {settings.JOURNAL.name: str(folder), settings.DRY.name: str(int(args.dry))}
-        protection = overlay.protect(command, [home]) if args.dry else nullcontext(overlay.Protected(command))
-        with protection as protected, descendants:
-            status = launch(protected.command, variables)
-        loading.join()
-        from localneuron.analysis.check import annotations, page, summary, text
+    def instances(self, release: str | None) -> list[str]:
+        with under_release(release):
+            return instance_names(self.args.instance or [])
 
-        report = summary.summarise(
-            folder,
-            command,
-            status,
-            limits,
-            prices,
-            args.dry,
-            fail_on=fail_on,
-            baseline=baseline,
-            unwatched=descendants.unwatched,
-            running=descendants.running(),
-            skipped=protected.skipped,
-            has_listened=descendants.has_listened,
-            stopped_at=descendants.stopped_at,
-        )
-    lines, annotated = ["", text.render(report)], annotations.of_report(report)
-    # The files come first, since whoever reads the text may close the pipe.
-    try:
-        for path, render in ((args.json, _as_json), (args.html, page.render)):
-            if path:
-                write(path, render(report))
-        if args.sarif:
-            write(args.sarif, annotations.sarif(annotated))
+    def report(self, release: str | None, protect: Protect | None = None) -> dict[str, Any]:
+        """Run the command. `protect` gives the overlay for its files, in place of a dry run's own."""
+        from localneuron import overlay
+        from localneuron.cli.descendants import Descendants
+        from localneuron.observe.journal.entries import Plan
+
+        args, command, names, descendants = self.args, self.command, self.instances(release), Descendants()
+        protect = protect or (overlay.protect if args.dry else _unprotected)
+        with (
+            under_release(release),
+            private_instance(names[0], bool(args.instance), descendants.on_signal) as (home, launch),
+        ):
+            (folder := Path(home, "journal")).mkdir()
+            drift_limit = budgets.drift_limit(self.limits) if self.measures else None
+            Plan(names, drift_limit, carries_on=True, release=releases.selected().full_name).write(folder)
+            # The report's modules load while the command runs.
+            loading = threading.Thread(
+                target=importlib.import_module, args=["localneuron.analysis.check.page"]
+            )
+            loading.start()
+            variables = {settings.JOURNAL.name: str(folder), settings.DRY.name: str(int(args.dry))}
+            with protect(command, [home]) as protected, descendants:
+                status = launch(protected.command, variables)
+            loading.join()
+            from localneuron.analysis.check import summary
+
+            return summary.summarise(
+                folder,
+                command,
+                status,
+                self.limits,
+                self.prices,
+                args.dry,
+                fail_on=self.fail_on,
+                baseline=self.baseline,
+                unwatched=descendants.unwatched,
+                running=descendants.running(),
+                skipped=protected.skipped,
+                has_listened=descendants.has_listened,
+                stopped_at=descendants.stopped_at,
+            )
+
+    @contextmanager
+    def publishing(
+        self, report: dict[str, Any], text: str, page: Callable[[Any], str], annotated: list[dict[str, Any]]
+    ) -> Iterator[list[str]]:
+        """Write the report's files, yield its lines for more to be added, and then print them."""
+        from localneuron.analysis.check import annotations
+
+        args, lines = self.args, ["", text]
+        # The files come first, since whoever reads the text may close the pipe.
+        try:
+            for path, render in ((args.json, _as_json), (args.html, page)):
+                if path:
+                    write(path, render(report))
+            if args.sarif:
+                write(args.sarif, annotations.sarif(annotated))
+            yield lines
+        finally:
+            lines += annotations.workflow_commands(annotated) if args.github else ()
+            print("\n".join(lines))
+
+
+def _unprotected(command: Sequence[str], _shared: object) -> AbstractContextManager[Any]:
+    from localneuron.overlay import Protected
+
+    return nullcontext(Protected(command))
+
+
+def _check(checker: _Checker, release: str | None) -> int:
+    report, baseline = checker.report(release), checker.baseline
+    from localneuron.analysis.check import annotations, page, text
+
+    with checker.publishing(report, text.render(report), page.render, annotations.of_report(report)) as lines:
         if baseline and baseline.is_updating:
             # A run that saw less than a whole one would must not drop what the others need.
-            is_whole = measures and report["outcome"] == "PASS" and bool(report["graphs"])
+            is_whole = checker.measures and report["outcome"] == "PASS" and bool(report["graphs"])
             baseline.save(drops_unused=is_whole)
         elif baseline and baseline.unused:
             lines.append(f"  {baseline.unused:,} of the baseline's entries matched nothing in this run.")
-    finally:
-        lines += annotations.workflow_commands(annotated) if args.github else ()
-        print("\n".join(lines))
     return report["exit_status"]
+
+
+@contextmanager
+def _same_input() -> Iterator[None]:
+    """Rewind the standard input after a run, if it is a file."""
+    position = None
+    with suppress(OSError):
+        position = os.lseek(0, 0, os.SEEK_CUR)
+    yield
+    if position is not None:
+        os.lseek(0, position, os.SEEK_SET)
+
+
+def _was_interrupted(report: dict[str, Any]) -> bool:
+    """A signal is how a server's run ends. Any other run that it ends is too short to compare."""
+    if is_cut := report["exit_status"] in _INTERRUPTED:
+        print(f"localneuron check: the run under Neuron {report['release']} was interrupted", file=sys.stderr)
+    return is_cut
+
+
+def _compare(checker: _Checker, old: str, new: str) -> int:
+    """Run under `new` first, with its changes to files held back, so that both runs start from the same."""
+    from localneuron import overlay
+
+    checker.instances(old), checker.instances(new)  # A chip that one lacks is refused before any run.
+    with ExitStack() as until_the_end:
+        held: list[overlay.Protected] = []
+
+        def set_aside(command: Sequence[str], shared: Sequence[str]) -> AbstractContextManager[Any]:
+            held.append(until_the_end.enter_context(overlay.set_aside(command, shared)))
+            return nullcontext(held[0])
+
+        print(f"[localneuron] Running under Neuron {new}, and then under {old}.", flush=True)
+        with _same_input():
+            after = checker.report(new, set_aside)
+        if _was_interrupted(after):
+            return after["exit_status"]
+        print(f"\n[localneuron] Running under Neuron {old}.", flush=True)
+        before = checker.report(old)
+        if _was_interrupted(before):
+            return before["exit_status"]
+    from localneuron.analysis.check import upgrade, upgrade_page, upgrade_text
+
+    report = upgrade.compare(before, after, held[0].skipped)
+    with checker.publishing(
+        report, upgrade_text.render(report), upgrade_page.render, upgrade_text.annotated(report)
+    ):
+        return report["exit_status"]
+
+
+def run(args: argparse.Namespace) -> int:
+    """Return the command's own status if it failed, else 0 for PASS, 1 for FAIL and 3 for UNKNOWN."""
+    names = list(dict.fromkeys(args.release or [None]))
+    if len(names) > 2:
+        raise InputError(
+            f"--release names {len(names)} releases",
+            cause="an upgrade report compares two: the one that you use, and the one to move to",
+        )
+    if len(names) == 2 and args.update_baseline:
+        raise InputError("--update-baseline needs one release", cause="a baseline holds one run's findings")
+    checker = _Checker(args)
+    return _compare(checker, *names) if len(names) == 2 else _check(checker, names[0])

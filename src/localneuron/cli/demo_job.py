@@ -15,7 +15,7 @@ from localneuron.frontends.torch.trace import trace
 from localneuron.simulations import current_simulation
 
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS, _LENGTH = 8192, 512, 8, 4, 128
-_CASTS = {"default (bf16 matmuls)": "--auto-cast=matmult", "--auto-cast=none": "--auto-cast=none"}
+_CASTS = {"bf16 matmuls": "--auto-cast=matmult", "--auto-cast=none": "--auto-cast=none"}
 _TIMED_ROUNDS = 5
 
 
@@ -67,7 +67,8 @@ def show(folder: Path) -> None:
     model = Encoder().eval()
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"A {_LAYERS}-layer transformer of {size / 1e6:.0f}M weights, on a simulated", end=" ")
-    print(current_simulation().instance.type.name, flush=True)
+    simulation = current_simulation()
+    print(f"{simulation.instance.type.name} under Neuron {simulation.release.full_name}", flush=True)
     traced = {name: _through_a_file(model, flags, folder / "model.pt") for name, flags in _CASTS.items()}
 
     ids = _sentence(90)

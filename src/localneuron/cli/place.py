@@ -4,10 +4,10 @@ import argparse
 import json
 from dataclasses import asdict
 
+from localneuron.cli.run import add_release_option, instance_names, under_release
 from localneuron.errors import InputError
 from localneuron.runtime_log import printable
 from localneuron.settings.declare import index_ranges, positive
-from localneuron.simulations import current_simulation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--instance", action="append", metavar="TYPE", help="default: what the pod selects, else the current"
     )
+    add_release_option(parser)
     parser.add_argument("--busy", type=index_ranges, default=(), help="other pods' devices, such as 0-3,8")
     parser.add_argument("--json", action="store_true")
 
@@ -35,9 +36,9 @@ def run(args: argparse.Namespace) -> int:
     verdicts, status = [], 0
     for pod in pods:
         found = []
-        for node in map(
-            instance_named, args.instance or pod.instance_types or [current_simulation().instance.type.name]
-        ):
+        with under_release(args.release):
+            names = instance_names(args.instance or pod.instance_types)
+        for node in map(instance_named, names):
             if any(devices.stop > node.devices for devices in args.busy):
                 raise InputError("Invalid --busy", cause=f"{node.name} has devices 0 to {node.devices - 1}")
             found.append(kubernetes.place(pod, node, {device for devices in args.busy for device in devices}))

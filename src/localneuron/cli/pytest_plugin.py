@@ -12,9 +12,11 @@ import pytest
 from localneuron import settings
 from localneuron.analysis.check import budgets, finding
 from localneuron.cli import check
-from localneuron.errors import InputError
+from localneuron.cli.run import RELEASE_HELP, instance_names, release_name, under_release
+from localneuron.errors import InputError, SettingError
 from localneuron.runtime_log import printable
 from localneuron.simulations import current_simulation, follow_journal_setting
+from localneuron.targets import releases
 from localneuron.targets.instances import INSTANCE_TYPES
 
 _MARKER = "localneuron"
@@ -28,6 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "localneuron", "simulated Neuron devices; each budget holds for each test"
     ).addoption
     add("--localneuron-instance", choices=list(INSTANCE_TYPES), metavar="TYPE", help="the instance type")
+    add("--localneuron-release", type=release_name, metavar="X.Y", help=RELEASE_HELP)
     add("--localneuron-shared", action="store_true", help="contend for cores with other workers and programs")
     check.add_ci_options(add, prefix="localneuron-")
 
@@ -43,15 +46,24 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(stack.close)
     if name := _option(config, "instance"):
         stack.enter_context(settings.temporarily(settings.INSTANCE.name, name))
+    stack.enter_context(under_release(_option(config, "release")))
     if not _option(config, "shared"):
         home = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="localneuron-pytest-", ignore_cleanup_errors=True)
         )
         stack.enter_context(settings.temporarily(settings.HOME.name, home))
     try:
+        if name or _option(config, "release"):
+            instance_names([name] if name else [])
         config.pluginmanager.register(_Outputs(config), "localneuron-outputs")
-    except InputError as error:
+    except (InputError, SettingError) as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def pytest_report_header() -> list[str]:
+    if release := releases.BY_NAME.get(settings.RELEASE.get() or ""):
+        return [f"localneuron: Neuron {release.full_name} on {releases.instance_name()}"]
+    return []
 
 
 class _Outputs:
@@ -138,7 +150,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         gc.collect()  # What earlier tests have dropped must not be freed to this one's credit.
     with tempfile.TemporaryDirectory(prefix="localneuron-journal-", ignore_cleanup_errors=True) as folder:
         Plan(
-            [current_simulation().instance.type.name], budgets.drift_limit(limits) if measures else None
+            [current_simulation().instance.type.name],
+            budgets.drift_limit(limits) if measures else None,
+            release=releases.selected().full_name,
         ).write(Path(folder))
         try:
             with settings.temporarily(settings.JOURNAL.name, folder):
@@ -151,7 +165,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     if any(text.is_flagged(report, each) for each in report["findings"]):
         broken.append(f"fail-on: the test has findings of {' or '.join(fail_on)}")
     if broken:
-        lines = [*(f"[localneuron] {line}" for line in broken), *text.finding_lines(report)]
+        lines = [*(f"[localneuron] {line}" for line in broken), f"  {text.setting(report)}"]
+        lines += text.finding_lines(report)
         pytest.fail("\n".join(map(printable, lines)), pytrace=False)
     return result
 

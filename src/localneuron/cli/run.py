@@ -6,21 +6,54 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from localneuron import settings
-from localneuron.errors import HostError, InputError
+from localneuron.analysis.prices import instance_named
+from localneuron.errors import HostError, InputError, SettingError
 from localneuron.simulations import current_simulation
+from localneuron.targets import releases
+from localneuron.targets.chips import INF1
 from localneuron.targets.instances import INSTANCE_TYPES
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _SI_KERNEL = 0x80
+RELEASE_HELP = (
+    f"the release of the Neuron SDK: {releases.FIRST.name} to {releases.LATEST.name}, or latest "
+    f"(default: ${settings.RELEASE.name}, else {releases.FIRST.name})"
+)
 
 Launch = Callable[[Sequence[str], Mapping[str, str]], int]
 
 
+def release_name(text: str) -> str:
+    """Parse the value of `--release`."""
+    try:
+        return releases.find(text.strip()).full_name
+    except SettingError as error:
+        raise argparse.ArgumentTypeError(f"{error.text}: {error.cause}, and latest") from None
+
+
+def add_release_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--release", type=release_name, metavar="X.Y", help=RELEASE_HELP)
+
+
+def under_release(name: str | None) -> AbstractContextManager[None]:
+    """Name a release for a block and for the commands that it starts. None leaves the setting as it is."""
+    return settings.temporarily(settings.RELEASE.name, name) if name else nullcontext()
+
+
+def instance_names(named: Sequence[str]) -> list[str]:
+    """Check the named instance types against the release, or else give the current one."""
+    rows = [instance_named(name) for name in dict.fromkeys(named)]
+    for row in rows:
+        releases.require_target(releases.selected(), row.target or INF1, row.name)
+    return [row.name for row in rows] or [current_simulation().instance.type.name]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_release_option(parser)
     parser.add_argument(
         "--instance",
         choices=list(INSTANCE_TYPES),
@@ -39,11 +72,10 @@ def command_of(args: argparse.Namespace, tool: str) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     command = command_of(args, "run")
-    with private_instance(args.instance or current_simulation().instance.type.name, bool(args.instance)) as (
-        _,
-        launch,
-    ):
-        return launch(command, {})
+    with under_release(args.release):
+        (name,) = instance_names([args.instance] if args.instance else [])
+        with private_instance(name, bool(args.instance)) as (_, launch):
+            return launch(command, {})
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from localneuron.targets.chips import INF1, Chip
 from localneuron.targets.instances import INSTANCE_TYPES, InstanceType
 
 differences.Matched(
-    "The figures of `trn2.3xlarge`, and most PCI addresses outside the 16-device sizes.", "inferred"
+    "The hosts of `trn2.3xlarge` and of every Trn3 size, most PCI addresses, and NUMA nodes outside Trn2.",
+    "inferred",
 )
 
 

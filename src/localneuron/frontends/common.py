@@ -40,7 +40,7 @@ def options_from(words: Sequence[str]) -> Options:
         raise DeviceError(
             "torch-neuronx and neuronx-cc do not support Inf1 instances",
             cause=f"the instance is a {instance.name}, and no --target was given",
-            fix=f"Use torch_neuron, or set {settings.INSTANCE.name} to an Inf2, Trn1 or Trn2 type, or name "
+            fix=f"Use torch_neuron, or set {settings.INSTANCE.name} to an Inf2 or Trn type, or name "
             "one with --target.",
         )
     return options

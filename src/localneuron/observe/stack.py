@@ -67,7 +67,8 @@ class Callers:
         self._latest: dict[tuple, Source | None] = {}
 
     def recorded(self, source: Source) -> None:
-        self._latest[source[:2]] = current_own_line()
+        if is_library(source.file):
+            self._latest[source[:2]] = current_own_line()
 
     def of(self, source: Source | None) -> Source | None:
         """Return the user's line that led to a library's line, or None if the line is the user's own."""

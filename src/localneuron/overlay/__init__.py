@@ -58,6 +58,25 @@ def protect(command: Sequence[str], shared: Sequence[str | os.PathLike[str]]) ->
         print(_describe(protected.skipped), end="", flush=True)
 
 
+@contextmanager
+def set_aside(command: Sequence[str], shared: Sequence[str | os.PathLike[str]]) -> Iterator[Protected]:
+    """Hold back a command's changes to files until the block ends, and then only add the files that are new.
+
+    So another command in the block neither sees this one's files nor loses its own.
+    """
+    if not shutil.which(command[0]):
+        yield Protected(command)
+        return
+    store = _create(shared)
+    store.set_flag("aside")
+    store.diverge()
+    protected = Protected(launch.wrapped(store, command))
+    try:
+        yield protected
+    finally:
+        protected.skipped = _end(store)
+
+
 def _create(shared: Sequence[str | os.PathLike[str]] = ()) -> Store:
     # A state folder that holds the user's project must not open the project to changes.
     folders = [path for path in map(os.path.realpath, shared) if not is_within(os.getcwd(), path)]

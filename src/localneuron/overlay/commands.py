@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from localneuron import settings
-from localneuron.overlay.store import Store, computes_no_values
+from localneuron.overlay.store import Store
 from localneuron.overlay.view import View
 
 _NAMES = ("cp", "ln", "mkdir", "mv", "rm")
@@ -82,7 +82,8 @@ def _run(name: str, paths: Sequence[str], options: argparse.Namespace) -> None:
 
 def main() -> None:
     name, *words = sys.argv[1:]
-    if not computes_no_values():  # A wrapper script has turned the trial run off for this command.
+    # A wrapper script may have turned the trial run off for this command.
+    if not Store(settings.OVERLAY.get() or "").is_active():
         folders = [each for each in os.get_exec_path() if "localneuron-overlay-" not in each]
         os.execv(shutil.which(name, path=os.pathsep.join(folders)) or f"/bin/{name}", [name, *words])
     parser = argparse.ArgumentParser(

@@ -121,7 +121,8 @@ def commit(store: Store, is_in_use: bool) -> list[Skipped]:
             return change.path in exempt
         is_early = change.time_ns < cutoff_ns and not store.has_mark(Mark.MAPPED, change.path)
         is_scratch = not scratch.isdisjoint(ancestry(change.path))
-        return is_early or is_scratch or store.keeps_new(change.path, change.status)
+        is_sound = store.is_set_aside and not store.flag("zeros")
+        return is_early or is_sound or is_scratch or store.keeps_new(change.path, change.status)
 
     dropped = dict.fromkeys(_remove_late_files(store, cutoff_ns), "written")
     for change in changes:

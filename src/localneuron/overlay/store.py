@@ -6,6 +6,8 @@ Everything in it is a plain file, so all the run's processes share it:
     marks/      notes about paths, one folder for each `Mark`
     shared      the folders that the run changes directly, such as the simulator's state folder
     diverged    exists once the run has seen zeros, or has had a change skipped
+    zeros       exists once the run has seen zeros
+    aside       exists if the run is on the overlay although it computes values
     kernel      exists if the run is on the kernel's overlayfs
 """
 
@@ -107,7 +109,11 @@ class Store:
             return os.fsdecode(file.read()).split("\0")
 
     def is_active(self) -> bool:
-        return not self.is_closed and computes_no_values()
+        return not self.is_closed and (computes_no_values() or self.is_set_aside)
+
+    @cached_property
+    def is_set_aside(self) -> bool:
+        return self.flag("aside") is not None
 
     # Flags and marks
 
@@ -131,6 +137,7 @@ class Store:
         if self._has_seen_zeros:
             return
         self._has_seen_zeros = True
+        self.set_flag("zeros")
         self.diverge()
         with suppress(FileNotFoundError), real_open("/proc/self/maps", "rb") as maps:
             for path in set(re.findall(rb" rw-s [^/\n]*(/.*)", maps.read())):

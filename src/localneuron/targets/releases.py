@@ -93,7 +93,10 @@ class Release:
     # The runtime.
     nan_fails_execution: bool = True
     loads_tensors_over_4_gib: bool = False
-    checks_chip_revision: bool = False
+    has_memory_stats: bool = False  # `nrt_get_vnc_memory_stats`.
+    has_virtual_tensors: bool = True
+    has_nrtpy: bool = False
+    warns_of_async_execution: bool = False
     has_oom_log_switch: bool = False
     chooses_scratchpad_page_size: bool = False
     has_async_execution: bool = True  # `NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS` acts.
@@ -109,13 +112,23 @@ class Release:
     has_tensorboard_plugin: bool = True
     tests_alltoallv: bool = False  # In `nccom-test`.
     prints_fractional_latencies: bool = False  # Likewise.
+    has_health_nodes: bool = False  # In sysfs.
     has_moved_sysfs_nodes: bool = False
 
     # The frameworks.
+    # Names and arguments, as `module.name` and `module.name(argument)`, each with what to write instead.
+    new_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    removed_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    # These are still in their package, but AWS has ended its support of them.
+    unsupported_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     warns_of_xm_calls: bool = False  # `xm.xla_device` and `xm.mark_step`.
     nxd_layers_need_parallel_state: bool = True
     refuses_old_nki_in_kernels: bool = False  # A `neuronxcc.nki` name, inside a kernel of `nki`.
     partitions_with_shardy: bool = False
+
+    @property
+    def nrtpy(self) -> str | None:
+        return self.runtime + MARK if self.has_nrtpy else None
 
     @property
     def full_name(self) -> str:
@@ -127,6 +140,11 @@ def _versions(**versions: str) -> dict[str, Any]:
     return {package: version + MARK for package, version in versions.items()}
 
 
+_XM = "torch_xla.core.xla_model"
+_PLACEMENT_CALLS = "multicore_context", "neuron_cores_context", "set_multicore", "set_neuron_cores"
+_NO_GPU = "Remove it: torch-xla no longer has a CUDA device."
+_NO_SCALER = "Train in bf16, which needs no loss scaling."
+
 # Each row has what differs from the row before it. A set or a mapping adds to the earlier one.
 _CHANGES: tuple[dict[str, Any], ...] = (
     dict(
@@ -136,7 +154,8 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             nxd="0.14.18461", nxd_inference="0.5.9230", transformers_neuronx="0.13.1216",
             jax_neuronx="0.6.1.1.0", nxd_training="1.5.0",
         ),
-        nan_fails_execution=False, lists_core_placement=True,
+        new_names={f"torch_neuronx.{x}": f"Use torch_neuronx.experimental.{x}." for x in _PLACEMENT_CALLS},
+        nan_fails_execution=False, lists_core_placement=True, has_memory_stats=True,
     ),
     dict(
         name="2.26", date="2025-09-18", runtime="2.28.23.0", driver="2.24.7.0", tools="2.26.14.0",
@@ -146,6 +165,21 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             transformers_neuronx="0.13.1315", jax_neuronx="0.6.2.1.0", nxd_training="1.6.0",
         ),
         support=_on((*_GEN2, "trn2"), "ended", "transformers-neuronx"),
+        new_names={
+            "torch_xla.sync(reset_scope)": "Use xm.mark_step(reset_scope=...).",
+            "torch_xla.compile(max_different_graphs)": "Leave it out.",
+        },
+        removed_names={
+            f"{_XM}.get_ordinal": "Use torch_xla.runtime.global_ordinal().",
+            f"{_XM}.xrt_world_size": "Use torch_xla.runtime.world_size().",
+            f"{_XM}.get_xla_supported_devices(devkind)": "Leave it out.",
+            "torch_xla.runtime.xla_device": "Use torch_xla.device().",
+            "torch_xla.compile(num_different_graphs_allowed)": "Leave it out.",
+        },
+        unsupported_names={
+            f"torch_neuronx.experimental.{module}{x}": f"Use torch_neuronx.{x}."
+            for x in _PLACEMENT_CALLS for module in ("", "placement.")
+        },
         warns_of_xm_calls=True, nxd_layers_need_parallel_state=False,
     ),
     dict(
@@ -158,6 +192,18 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         targets=("inf1", "inf2", "trn1", "trn1n", "trn2", "trn3"),
         support=_on(_INF1, "ended", "torch-neuron tensorflow-neuron mxnet-neuron")
         | _on(_GEN2 + _GEN3, "beta", "nki"),
+        removed_names={
+            "torch_xla.amp.GradScaler": _NO_SCALER,
+            "torch_xla.amp.grad_scaler": _NO_SCALER,
+            "torch_xla.test.test_utils.skipIfCUDA": _NO_GPU,
+            "torch_xla.core.xla_env_vars.GPU_NUM_DEVICES": _NO_GPU,
+            "torch_xla.core.xla_env_vars.PJRT_GPU_ASYNC_CLIENT": _NO_GPU,
+            "torch_xla.core.xla_env_vars.ZERO_COPY_ENABLED": _NO_GPU,
+        },
+        unsupported_names={
+            f"neuronx_distributed.trace.{module}parallel_model_trace": "Use NxD's ModelBuilder."
+            for module in ("", "trace.")
+        },
         default_cast="none", mixed_precision_accumulation=True,
         new_flags=frozenset({"--disable-mixed-precision-accumulation"}),
         has_error_codes=True, has_neuron_explorer=True,
@@ -189,7 +235,8 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         ),
         support=_on(_TRAINIUM, "ended", "xla-training") | _on(_TRAINIUM, "maintenance", "nxd-training")
         | _on(_GEN3, "maintenance", "nxd-inference"),
-        adds_booleans_as_or=True, divides_integers_exactly=True, checks_chip_revision=True,
+        adds_booleans_as_or=True, divides_integers_exactly=True, has_virtual_tensors=False,
+        warns_of_async_execution=True,
         has_neuron_profile=False, refuses_old_nki_in_kernels=True, partitions_with_shardy=True,
     ),
     dict(
@@ -209,9 +256,10 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         new_error_codes=frozenset({"EVRF035", "EVRF060", "EVRF061", "EVRF062", "EVRF063"}),
         compiles_complex64=True,
         has_async_execution=False, most_replica_groups=16, has_variable_size_collectives=True,
+        has_nrtpy=True, has_health_nodes=True,
     ),
     dict(
-        name="2.33", date="2026-10-19", runtime="2.35.30.0", tools="2.33.38.0",
+        name="2.33", date="2026-10-19", runtime="2.35.30.0", driver="2.31.7.0", tools="2.33.38.0",
         **_versions(neuronx_cc="2.28.7631.0", native_torch_neuronx="2.13.3.0", nki="0.7.0"),
         support=_on(_GEN3, "beta", "native-torch"), default_instance="trn2.48xlarge",
         new_error_codes=frozenset({"EVRF066", "ENKI003"}), checks_kernel_lnc=True,

@@ -102,6 +102,7 @@ PACKAGES = {
     ),
     "neuronxcc": Package("neuronx-cc", "neuronx_cc"),
     "nki": Package("nki", "nki"),
+    "nrtpy": Package("nrtpy", "nrtpy"),
     "tensorflow_neuron": Package(
         "tensorflow-neuron", "tensorflow_neuron", "tensorflow-neuron", is_for_inf1=True
     ),
@@ -128,14 +129,23 @@ def _name(release: Release) -> str:
 
 
 def end_of(stack: str, release: Release, target: str | None) -> Absence | None:
-    """Say that AWS has ended the stack on this chip by this release, if it has."""
+    """Say that AWS has ended the stack on this chip by this release, if it has.
+
+    A stack that the chip never had can still compile for another, until it ends on its first chip.
+    """
+    if (stack, target or INF1) not in release.support:
+        target = next((chip for name, chip in release.support if name == stack), target)
     found = support(stack, release, target)
     if found.state != "ended" or not found.last:
         return None
+    # Beside native PyTorch, AWS only kept the packages of an earlier release.
+    stay = [
+        row for row in RELEASES.values() if support(stack, row, target).runs and not is_native(row, target)
+    ][-1]
     return Absence(
         f"Neuron {release.name} does not support {found.stack.title} on {(target or INF1).title()}",
         f"AWS has ended it there, and the last release that has it is {found.last.name}",
-        f"Stay on {found.last.name} ({_name(found.last)}), or {found.stack.way_forward}.",
+        f"Stay on {stay.name} ({_name(stay)}), or {found.stack.way_forward}.",
     )
 
 
@@ -149,12 +159,8 @@ def absence_of(module: str, release: Release, target: str | None) -> Absence | N
             f"the first release that has it is {first.name}",
             f"Name that or a later one, as in {_name(first)}.",
         )
-    if package.stack:
-        # A package that never ran on this chip can still compile for another, until it ends there too.
-        has_run = any((package.stack, target or INF1) == key for key in release.support)
-        home = target if has_run else next(chip for name, chip in release.support if name == package.stack)
-        if ended := end_of(package.stack, release, home):
-            return ended
+    if package.stack and (ended := end_of(package.stack, release, target)):
+        return ended
     if package.needs_xla and is_native(release, target):
         last = [row for row in RELEASES.values() if not is_native(row, target)][-1]
         return Absence(

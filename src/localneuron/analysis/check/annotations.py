@@ -27,9 +27,20 @@ def of_report(report: Report, with_verdict: bool = True) -> list[Annotation]:
     ]
     rest = [("budget", budgets.describe(row)) for row in report["budgets"] if not row["is_met"]]
     if with_verdict and report["outcome"] != verdict.PASS:
-        rest.append(("verdict", "{}. {}".format(*text.headline(report))))
-    blank = {"severity": "error", "cause": "", "fix": "", "source": None, "count": 1}
-    return found + [blank | {"kind": kind, "title": title} for kind, title in rest]
+        rest.append(("verdict", "{}. {} ({})".format(*text.headline(report), text.setting(report))))
+    return found + [without_line(kind, title) for kind, title in rest]
+
+
+def without_line(kind: str, title: str) -> Annotation:
+    return {
+        "kind": kind,
+        "severity": "error",
+        "title": title,
+        "cause": "",
+        "fix": "",
+        "source": None,
+        "count": 1,
+    }
 
 
 def _path(source: Mapping[str, Any]) -> Path:

@@ -26,7 +26,7 @@ def _in_package(file: str) -> str:
     return file.rpartition("-packages" + os.sep)[2]
 
 
-def _comparable(field: str, text: str) -> str:
+def comparable(field: str, text: str) -> str:
     """Normalise a field, so that formatting, comments, the OS and the run's length do not change it."""
     if field == "title":
         text = _COUNTS.sub("", text)
@@ -89,7 +89,7 @@ class Baseline:
         def agrees(field: str, text: str) -> bool:
             if field == "severity":
                 return SEVERITIES.index(text) <= SEVERITIES.index(found[field])
-            return field == "reason" or _comparable(field, text) == _comparable(field, found.get(field, ""))
+            return field == "reason" or comparable(field, text) == comparable(field, found.get(field, ""))
 
         return (i for i, entry in enumerate(self.entries) if all(map(agrees, entry, entry.values())))
 

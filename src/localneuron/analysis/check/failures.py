@@ -48,12 +48,18 @@ def has_crashed(run: Run) -> bool:
 
 def is_inconclusive(finding: Finding) -> bool:
     """Return whether this is a caught refusal that may have been a probe, or the end of the job."""
-    return finding.kind == "refused" and finding.cause.endswith(_AFTERMATHS[UNCLEAR].strip())
+    return finding.cause.endswith(_AFTERMATHS[UNCLEAR].strip())
 
 
 def _finding(entry: Entry, stop_time: float, has_crash: bool) -> Finding | None:
     title, is_fatal = entry["text"].splitlines()[-1], entry["fate"] == FATAL
-    kind, severity, cause = "refused", WARNING, entry["cause"] + _AFTERMATHS.get(entry["aftermath"], "")
+    kind, severity, cause = (
+        entry["finding"],
+        WARNING,
+        entry["cause"] + _AFTERMATHS.get(entry["aftermath"], ""),
+    )
+    if kind != "refused" and entry["fate"] == PROBED:  # Libraries try imports to learn what is installed.
+        return None
     if entry["category"] == "stop":
         kind, title = "stopped", f"localneuron could not go on, which says nothing of the device: {title}"
         cause += "" if is_fatal else "\nThe program caught this, and took a path that it may not take there."

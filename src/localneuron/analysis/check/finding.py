@@ -7,13 +7,14 @@ from typing import Any
 from localneuron.errors import Source, code_at
 
 ERROR, WARNING, NOTE = SEVERITIES = "error", "warning", "note"
-REFUSALS = "unsupported", "refused", "memory", "cores"  # As errors, these say that the device refuses.
+# As errors, these say that the device refuses.
+REFUSALS = "unsupported", "refused", "removed", "memory", "cores"
 NUMERICS = "drift", "overflow", "nan", "underflow", "lost-updates"  # Only values show these.
 KINDS = (
     *REFUSALS,
     *NUMERICS,
     *"wrong-result device-fault may-refuse ignored-option recompile fallback sync graph-size".split(),
-    *"warning unmeasured crash stopped incomplete".split(),
+    *"ended deprecated warning unmeasured crash stopped incomplete".split(),
 )
 
 

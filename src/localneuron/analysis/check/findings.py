@@ -13,6 +13,8 @@ from localneuron.analysis.units import counted, in_bytes
 from localneuron.errors import is_library
 from localneuron.observe.journal.entries import Entry
 from localneuron.observe.recompiles import GENERATE_FIXES
+from localneuron.targets import releases, stacks
+from localneuron.targets.instances import INSTANCE_TYPES
 
 _FIX_MEMORY = "Use a smaller batch or a 16-bit type, or split the model over several cores."
 _TENSORS_NAMED = 3
@@ -106,6 +108,19 @@ def _differences(run: Run) -> Iterator[Finding]:
         )
 
 
+def _ended_training(run: Run, instance: str) -> Iterator[Finding]:
+    """Training has no package of its own, so only a graph with a backward pass shows it."""
+    target = INSTANCE_TYPES[instance].target
+    for graph in run.graphs.values():
+        if graph["has_backward"] and graph["is_lazy"] and graph["is_release_named"]:
+            release = releases.find(graph["release"])
+            if not stacks.is_native(release, target) and (
+                end := stacks.end_of("xla-training", release, target)
+            ):
+                yield Finding("ended", ERROR, *end, located(graph["source"]))
+            return
+
+
 def _fallbacks(run: Run) -> Iterator[Finding]:
     for entry in run.grouped("fallback", "operator"):
         title = f"{entry['operator']} runs on the CPU"
@@ -187,6 +202,7 @@ def _own_line(finding: Finding) -> tuple[str, int] | None:
 def findings_of(run: Run, rows: Sequence[dict[str, Any]]) -> list[Finding]:
     """List all of a run's findings, the most severe first."""
     found = [*_refused(run), *_capacity(run, rows), *failures.findings_of(run), *_differences(run)]
+    found += _ended_training(run, rows[0]["instance"])
     found += numerics.findings_of(run)
     found += [*_recompiles(run), *_fallbacks(run), *_syncs(run), *_sizes(run)]
     covered = {"recompile" if run.recompiles() else None, *(finding.kind for finding in found)}

@@ -128,7 +128,7 @@ def _drift_chart(measured: dict[str, Any]) -> Markup:
     return _chart("Drift by layer", "layers, in the order that they run", x_ticks, y_ticks, bars)
 
 
-def _finding(finding: dict[str, Any]) -> Markup:
+def finding_card(finding: dict[str, Any]) -> Markup:
     source = finding["source"]
     return tag(
         "article",
@@ -211,7 +211,7 @@ def _graph(graph: dict[str, Any], instance: dict[str, Any], is_open: bool) -> Ma
     )
 
 
-def _section(title: str, *content: Any) -> Markup:
+def section(title: str, *content: Any) -> Markup:
     return tag("section", tag("h2", title), content)
 
 
@@ -227,7 +227,7 @@ def _body(report: Report) -> list[Any]:
         tag("code", f"localneuron check -- {shlex.join(report['command'])}", class_="soft"),
         tag("h1", tag("span", word, class_="tone"), " ", sentence),
         tag("p", text.unchecked(report)),
-        tag("p", " · ".join(text.facts(report)), class_="soft"),
+        tag("p", " · ".join([text.setting(report), *text.facts(report)]), class_="soft"),
         [
             tag("p", budgets.describe(row), class_=f"tone {'pass' if row['is_met'] else 'error'}")
             for row in report["budgets"]
@@ -239,24 +239,24 @@ def _body(report: Report) -> list[Any]:
     ]
     return [
         header,
-        report["findings"] and _section("Findings", [_finding(finding) for finding in report["findings"]]),
+        report["findings"] and section("Findings", [finding_card(finding) for finding in report["findings"]]),
         report.get("accepted")
-        and _section("Accepted by the baseline", [_finding(finding) for finding in report["accepted"]]),
-        _section(
+        and section("Accepted by the baseline", [finding_card(finding) for finding in report["accepted"]]),
+        section(
             "Predicted on each instance",
             tag("div", instances, [tag("p", n, class_="soft") for n in notes], class_="card"),
         ),
         graphs
-        and _section(
+        and section(
             f"Graphs, as predicted for {instance['instance']}",
             [_graph(g, instance, g is graphs[0]) for g in graphs],
         ),
         recompiles
-        and _section(
+        and section(
             "Recompiles", tag("div", table([["graph", "cause", "at"], *recompiles], left=3), class_="card")
         ),
         skipped
-        and _section(
+        and section(
             "File changes that this dry run skipped",
             tag("div", table([["path", "change"], *skipped], left=2), class_="card"),
         ),

@@ -17,6 +17,7 @@ WENT_ON = "went on"  # The process compiled or ran another graph, or a test expe
 GAVE_UP = "gave up"  # Nothing more ran, so the refusal ended the job as surely as an uncaught one.
 UNCLEAR = "unclear"  # Nothing more ran, but the job's work may have been done already.
 
+_MOST_KERNELS = 3  # In a graph's name.
 _NUMBERED = "SyncTensorsGraph."  # The lazy device's names, which say nothing. Other front ends' are kept.
 
 
@@ -148,7 +149,9 @@ def _graph_roles(process: list[Entry]) -> dict[str, str]:
     names = {}
     for name, trigger in triggers.items():
         graph = graphs[name]
-        if trigger["by"] != "step":
+        if trigger["by"] == "break" and graph["kernels"] and not steps:  # There is no step to break.
+            names[name] = f"kernel {', '.join(graph['kernels'][:_MOST_KERNELS])}"
+        elif trigger["by"] != "step":
             names[name] = "part of a step" if trigger["by"] == "part" else _broken_at(trigger["source"])
         elif graph not in training:
             is_setup = graph["count"] == 1 and steps.index(graph) < steps.index(training[0])

@@ -14,11 +14,12 @@ from localneuron.analysis.check.findings import findings_of
 from localneuron.analysis.check.run import Run, graph_names, largest_tensors
 from localneuron.analysis.prices import Prices
 from localneuron.observe.journal.entries import Entry, Plan
+from localneuron.targets import releases
 
 Report = dict[str, Any]
 
 FORMAT_VERSION = 2
-_MOST_LISTED = 200  # Of findings, graphs and recompiles. `totals` counts them all.
+MOST_LISTED = 200  # Of findings, graphs and recompiles. `totals` counts them all.
 _SHUTDOWN_STATUSES = 128 + signal.SIGINT, 128 + signal.SIGTERM
 _USERS_TEXT = frozenset(
     {"title", "cause", "fix", "code", "name", "label", "module", "graph", "earlier", "path"}
@@ -34,6 +35,7 @@ def _graph(run: Run, entry: Entry, name: str, drift: Entry | None) -> dict[str, 
         "name": name,
         "label": entry["name"],
         "source": located(entry["source"]),
+        "flags": entry["flags"],
         "executions": entry["count"],
         "operators": entry["operators"],
         "instructions": entry["instructions"],
@@ -89,6 +91,8 @@ def summarise(
         len(set(unwatched) - run.pids),
         len(run.pids.intersection(running)),
     )
+    # The program may have named its release itself, or implied one by an import.
+    release = next((graph["release"] for graph in run.graphs.values()), plan.release or releases.FIRST.name)
     rows = [performance.on_instance(run, name, plan.instances[0], prices) for name in plan.instances]
     findings = [replace(finding, **_masked(asdict(finding), secrets)) for finding in findings_of(run, rows)]
     findings, accepted = baseline.split(findings) if baseline else (findings, list[Finding]())
@@ -120,19 +124,20 @@ def summarise(
 
     graphs = sorted(run.graphs.values(), key=lambda graph: (graph["profile"] is None, -weight(graph)))
     listed = {
-        "skipped_changes": [{"path": path, "change": change} for path, change in skipped[:_MOST_LISTED]],
+        "skipped_changes": [{"path": path, "change": change} for path, change in skipped[:MOST_LISTED]],
         "recompiles": [
             {key: by_label.get(entry[key], entry[key]) for key in ("graph", "earlier")}
             | {"change": entry["change"], "cause": entry["cause"], "source": located(entry["source"])}
-            for entry in recompiles[:_MOST_LISTED]
+            for entry in recompiles[:MOST_LISTED]
         ],
         "graphs": [
-            _graph(run, each, roles[each["id"]], drifts.get(each["id"])) for each in graphs[:_MOST_LISTED]
+            _graph(run, each, roles[each["id"]], drifts.get(each["id"])) for each in graphs[:MOST_LISTED]
         ],
     }
     return {
         "format": FORMAT_VERSION,
         "localneuron": version.LOCALNEURON,
+        "release": release,
         "command": masking.mask_command(command),
         "is_dry": is_dry,
         "outcome": verdict.outcome_of(decided),
@@ -143,8 +148,8 @@ def summarise(
         "fail_on": list(fail_on),
         "totals": totals,
         "budgets": judged,
-        "findings": [asdict(finding) for finding in findings[:_MOST_LISTED]],
-        "accepted": [asdict(finding) for finding in accepted[:_MOST_LISTED]],
+        "findings": [asdict(finding) for finding in findings[:MOST_LISTED]],
+        "accepted": [asdict(finding) for finding in accepted[:MOST_LISTED]],
         "instances": rows,
         "cores": [{"core": core, "peak_bytes": peak} for core, peak in run.peaks().items()],
         **_masked(listed, secrets),

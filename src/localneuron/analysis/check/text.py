@@ -10,6 +10,7 @@ from localneuron.analysis.check.failures import CAUGHT_MARK
 from localneuron.analysis.check.summary import Report
 from localneuron.analysis.units import columns, counted, in_bytes, percent, rounded, with_range
 from localneuron.runtime_log import printable
+from localneuron.targets import releases
 
 _MOST_OF_A_KIND, _MOST_GRAPHS, _MOST_TENSORS = 8, 4, 3
 _LONGEST_CODE = 160
@@ -21,6 +22,7 @@ _SENTENCES = {
     "accepted": "Nothing is new, but the baseline accepts errors that would still happen on the device.",
     "idle": "The command compiled no graph for a Neuron device.",
     "refused": "The device would refuse this job.",
+    "ended": "The job needs something that this release does not support.",
     "wrong": "The device would run this, but not rightly.",
     "crashed": "The command ended with status {status}. This is what ran until then.",
     "over-budget": "The job is over its budget.",
@@ -53,6 +55,11 @@ def unchecked(report: Report) -> str:
         report.get("unchecked") if report["verdict"] != "idle" or report.get("unchecked", [])[1:] else None
     )
     return f"Not checked: {'; '.join(parts)}." if parts else ""
+
+
+def setting(report: Report) -> str:
+    """Name the release and the instance on which the command ran."""
+    return f"Neuron {report.get('release', releases.FIRST.name)} on {report['instances'][0]['instance']}"
 
 
 def is_flagged(report: Report, finding: dict[str, Any]) -> bool:
@@ -166,8 +173,7 @@ def finding_lines(report: Report) -> Iterator[str]:
 
 def _lines(report: Report) -> Iterator[str]:
     yield "localneuron check: {}. {} {}".format(*headline(report), unchecked(report)).rstrip()
-    if report["graphs"]:
-        yield f"  {', '.join(facts(report))}"
+    yield f"  {setting(report)}" + f": {', '.join(facts(report))}" * bool(report["graphs"])
     yield from (f"  {budgets.describe(row)}" for row in report["budgets"])
     yield from finding_lines(report)
     if report["totals"]["hbm_bytes"]:

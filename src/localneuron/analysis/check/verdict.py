@@ -14,7 +14,7 @@ from localneuron.observe.journal.entries import Plan
 PASS, FAIL, UNKNOWN = "PASS", "FAIL", "UNKNOWN"
 _STATUSES = {PASS: 0, FAIL: 1, UNKNOWN: 3}
 _OUTCOMES = dict.fromkeys(("pass", "warnings", "accepted", "idle"), PASS)
-_OUTCOMES |= dict.fromkeys(("refused", "wrong", "crashed", "over-budget", "flagged"), FAIL)
+_OUTCOMES |= dict.fromkeys(("refused", "ended", "wrong", "crashed", "over-budget", "flagged"), FAIL)
 _OUTCOMES |= dict.fromkeys(("stopped", "unfinished", "inconclusive", "unwatched", "unmeasured"), UNKNOWN)
 
 
@@ -51,6 +51,7 @@ def decide(
     was_stopped = failures.stopped_at(run) < math.inf
     reasons = {
         "refused": not errors.isdisjoint(REFUSALS),
+        "ended": "ended" in errors,
         "wrong": bool(errors),
         "crashed": ending.status and not was_stopped,
         "over-budget": any(row["is_met"] is False for row in budgets),

@@ -4,12 +4,15 @@ import argparse
 from collections.abc import Iterable, Iterator, Sequence
 
 from localneuron import differences, settings
-from localneuron.cli.compatibility import declarations, manual
+from localneuron.cli.compatibility import declarations, manual, release_tables
 from localneuron.cli.compatibility.declarations import Declaration
 from localneuron.targets import releases
 
 _LABELS: dict[type, str] = {
     differences.Refusal: "refused",
+    differences.Removed: "refused",
+    differences.Ended: "ended",
+    differences.Deprecated: "deprecated",
     differences.WrongResult: "wrong result",
     differences.DeviceFault: "device fault",
     differences.PossibleRefusal: "may be refused",
@@ -18,7 +21,7 @@ _LABELS: dict[type, str] = {
 }
 
 _INTRODUCTION = f"""\
-# Compatibility with Neuron {releases.FIRST.name}
+# Compatibility with Neuron {releases.FIRST.name} to {releases.LATEST.name}
 
 `localneuron compatibility` prints this page from declarations in the code; do not edit it by hand. Each
 behaviour is of one kind:
@@ -29,6 +32,8 @@ behaviour is of one kind:
 | wrong result | silently differs from PyTorch on a CPU | does the same, and warns | an error |
 | device fault | hangs, garbles values or loses data | does not, and warns | an error if it is certain |
 | may be refused | perhaps refuses | runs, and warns | a warning |
+| ended | is no longer supported by AWS | runs if the package is there, and warns | an error |
+| deprecated | works, for now | gives the library's own warning, if it has one | a note |
 | harmless | differs in nothing that a result depends on | keeps our way | nothing |
 | same | does what the row says | does the same | nothing |
 
@@ -76,6 +81,7 @@ def page() -> str:
     internal = _code(f"{prefix}*" for prefix in flags.UNDOCUMENTED_PREFIXES)
     return _INTRODUCTION + "".join(
         [
+            *(_section(*table) for table in release_tables.tables()),
             _section("Not built", ["Part", "What happens"], pairs(differences.NotBuilt)),
             _section(
                 "The manual's names",

@@ -10,6 +10,9 @@ from localneuron import differences
 
 # The page's sections, in order, by where a declaration stands. The longest prefix decides.
 AREAS = {
+    "frontends/names": "Differences between releases",
+    "frontends/support": "Differences between releases",
+    "packages": "Differences between releases",
     "compiler/passes/": "Numerics and operators",
     "frontends/torch/lowerings/": "Numerics and operators",
     "host/": "Numerics and operators",

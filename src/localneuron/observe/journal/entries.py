@@ -29,6 +29,7 @@ class Plan:
     instances: list[str]
     drift_limit: float | None = None  # None to leave the numerics alone.
     carries_on: bool = False  # Whether to continue past refused operators with stand-ins.
+    release: str | None = None  # That of the check. The program may name another.
 
     def write(self, folder: Path) -> None:
         (folder / _PLAN).write_text(json.dumps(asdict(self)))
@@ -71,10 +72,10 @@ class JournalWriter:
     def add_at(self, slot: int, amount: int = 1) -> None:
         self._counts[slot] += amount
 
-    def stamp(self, key: Hashable, kind: str) -> int:
-        """Store the current time as an entry's count, and return the entry's slot."""
+    def stamp(self, key: Hashable, kind: str, time_ns: int | None = None) -> int:
+        """Store a time, by default the current one, as an entry's count, and return the entry's slot."""
         if slot := self.slot(key, lambda: {"kind": kind}, is_vital=True):
-            self._counts[slot] = time.time_ns()
+            self._counts[slot] = max(self._counts[slot], time.time_ns() if time_ns is None else time_ns)
         return slot
 
     def raise_to(self, key: Hashable, describe: Callable[[], Entry], value: int) -> None:

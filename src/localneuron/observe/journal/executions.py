@@ -116,6 +116,11 @@ class Executions:
                 self._steps.on_event(event)
                 self._studies.on_event(event)
 
+    def is_lazy(self, event: events.Built | events.Launch) -> bool:
+        if isinstance(event, events.Built):
+            return event.example is None
+        return about.is_lazy if (about := graphs.known.get(event.artifact)) else bool(self._reused)
+
     def _built(self, event: events.Built) -> None:
         artifact, is_lazy = event.artifact, event.example is None
         about = graphs.known[artifact] = GraphInfo(

@@ -173,6 +173,7 @@ def _describe(error: LocalNeuronError) -> Entry:
         "kind": "error",
         "category": _category(error),
         "topic": "memory" if any(words in text for words in _MEMORY_FAILURES) else "",
+        "finding": getattr(error, "finding", "refused"),
         "follows_lost_rank": isinstance(error, HangError) and error.follows_lost_rank,
         "text": text.strip()[:LONGEST_TEXT] or type(error).__name__,
         "cause": error.cause[:LONGEST_TEXT],
@@ -240,6 +241,8 @@ class ErrorTracker:
         self._alive: dict[int, _TrackedError] = {}  # By the error's `id`.
         self._latest: _TrackedError | None = None  # Reset when the program next uses the device.
         self._has_ended = False
+        self._clean_ups: set[tuple[str, range]] = set()  # The `finally` blocks around the latest error.
+        self._recorded_ns = 0  # When PyTorch last recorded an operator outside those.
         self.trace_lines: set[Source] = set()  # Where the process has traced models.
 
     def _fallback_source(self) -> Source | None:
@@ -248,7 +251,7 @@ class ErrorTracker:
 
     def raised(self, error: LocalNeuronError) -> None:
         journal, files = self._journal(), stack.running_files()
-        handler = _handler_kind(files)
+        handler, self._clean_ups = _handler_kind(files), handlers.pending_clean_ups()
         key = type(error).__name__, error.source, error.fix or error.text.rpartition(_MARK)[2], handler
         time_slot = journal.stamp(("raised", key), "raised")
 
@@ -289,9 +292,23 @@ class ErrorTracker:
             if error := tracked.error():
                 self._move(tracked, _fate(error.__traceback__, tracked.if_untraced))
 
-    def device_used(self) -> None:
-        """Note that the program has compiled or run a graph, and so has survived every earlier error."""
-        self._journal().stamp("device used", "device used")
+    def _is_cleaning_up(self) -> bool:
+        if self._clean_ups and not handlers.is_running(self._clean_ups):
+            self._clean_ups = set()
+        return bool(self._clean_ups)
+
+    def recorded(self) -> None:
+        if not self._is_cleaning_up():
+            self._recorded_ns = time.time_ns()
+
+    def device_used(self, is_flush: bool) -> None:
+        """Note that the program has compiled or run a graph, and so has gone on after every earlier error.
+
+        A clean-up does not count. A flush of PyTorch's lazy graph counts from when its last operator was
+        recorded, since what was pending before an error is no new work.
+        """
+        if is_flush or not self._is_cleaning_up():
+            self._journal().stamp("device used", "device used", self._recorded_ns if is_flush else None)
         self._latest = None
         self.review()
 

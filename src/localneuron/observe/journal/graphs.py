@@ -11,9 +11,11 @@ from localneuron.compiler.program import Program, Role
 from localneuron.device.artifact import Artifact
 from localneuron.errors import BACKWARD, Source
 from localneuron.observe.journal.entries import Entry
+from localneuron.targets import releases
 from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import INSTANCE_TYPES
 
+_KERNEL = "nki::"  # Starts the operator's name of a call of a kernel.
 _MOST_LAYERS = 200
 _MOST_ROLES = 16  # Of one type.
 
@@ -50,6 +52,11 @@ def _batch(program: Program) -> int | None:
     return next((shape[0] for shape in shapes if len(shape) > 1), None)
 
 
+def _kernel_names(program: Program) -> list[str]:
+    operators = (node.source.operator for node in program.graph.nodes if node.source)
+    return list(dict.fromkeys(x.removeprefix(_KERNEL) for x in operators if x.startswith(_KERNEL)))
+
+
 def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_detail: bool) -> Entry:
     compiled = artifact.compiled
     sources = map(about.locate, {node.source for node in compiled.program.graph.nodes})
@@ -62,6 +69,10 @@ def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_
         "batch": None if about.is_lazy else _batch(compiled.program),
         "ranks": artifact.ranks,
         "has_backward": any(source and source.module == BACKWARD for source in sources),
+        "is_release_named": bool(releases.named()),
+        "release": releases.selected().full_name,
+        "kernels": _kernel_names(compiled.program),
+        "flags": list(compiled.flags),
         "flops": compiled.schedule.flops,
         "operators": len(compiled.program.graph.nodes),
         "instructions": compiled.schedule.instructions,

@@ -47,6 +47,7 @@ class Recorder:
         self._journal: JournalWriter | None = None
         self._lock = threading.RLock()
         self._booked = {}
+        self._is_flushing = False  # PyTorch has been asked to run what is pending, and has not yet.
         self._callers, self._failures = stack.Callers(), ErrorTracker(lambda: self.journal)
         self._executions: Executions | None = None
 
@@ -82,6 +83,10 @@ class Recorder:
             match event:
                 case events.Recorded(source):
                     self._callers.recorded(source)
+                    self._failures.recorded()
+                case events.Step() | events.Sync():
+                    self._is_flushing = True
+                    self.executions.on_event(event)
                 case events.Usage(core, nbytes):
                     own = nbytes - self._booked.get(core, 0)
                     self.journal.raise_to(("peak", core), lambda: {"kind": "peak", "core": core}, own)
@@ -96,7 +101,8 @@ class Recorder:
                 case failures.Crash():
                     self._failures.crashed(event)
                 case events.Launch() | events.Built():
-                    self._failures.device_used()
+                    self._failures.device_used(self._is_flushing and self.executions.is_lazy(event))
+                    self._is_flushing &= isinstance(event, events.Built)
                     if isinstance(event, events.Built) and event.example and (line := user_source()):
                         self._failures.trace_lines.add(line)
                     self.executions.on_event(event)

@@ -8,7 +8,7 @@ from types import FrameType
 import torch
 
 from localneuron import errors, events
-from localneuron.errors import BACKWARD, Source, is_library, user_frame
+from localneuron.errors import BACKWARD, Source, user_frame
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import recording
 from localneuron.simulations import current_events
@@ -49,7 +49,7 @@ def source_of(operator: str) -> Source | None:
     if frame is None:
         return Source("", 0, module, operator) if module else None
     source = Source(frame.f_code.co_filename, frame.f_lineno, module, operator)
-    if current_events().journal and is_library(source.file):
+    if current_events().journal:
         current_events().record(events.Recorded(source))
     return source
 

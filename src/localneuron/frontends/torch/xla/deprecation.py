@@ -6,25 +6,31 @@ The Neuron manual's examples use some names that torch-xla 2.7 lacks, so those w
 import importlib
 import logging
 import sys
+import warnings
 from collections.abc import Callable
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any
 
 from localneuron import differences
-from localneuron.frontends.torch.xla import world
+from localneuron.errors import Source, is_internal, is_library
+from localneuron.frontends.torch.xla import devices, steps, world
+from localneuron.targets import releases
 
 _XM = "torch_xla.core.xla_model"
 
 _REMOVED = differences.Refusal(
     "torch-xla 2.7 has removed `xm.xrt_world_size` and `xm.get_ordinal`. The manual's examples call them, so "
-    "a plain run only warns.",
+    "a plain run only warns before release 2.26.",
     "manual",
 )
 differences.Matched(
     "`xm.get_local_ordinal` works. The release notes list it as removed, but torch-xla 2.7.0 has it and "
     "optimum-neuron's trainer calls it.",
     "real library",
+)
+_DEPRECATED = differences.Deprecated(
+    "From release 2.26, `xm.xla_device` and `xm.mark_step` give a `DeprecationWarning`.", "real library"
 )
 _NOT_IMPORTED = differences.PossibleRefusal(
     "`import torch_xla` leaves out modules such as `torch_xla.amp`, unless `torch_neuronx` imports them.",
@@ -50,6 +56,29 @@ def xrt_world_size(defval: int = 1) -> int:
 
 def get_ordinal(defval: int = 0) -> int:
     return _call_removed("get_ordinal", world.global_ordinal)
+
+
+def _warn_of(name: str, replacement: str) -> None:
+    if releases.selected().warns_of_xm_calls:
+        warnings.warn(f"Use {replacement} instead", DeprecationWarning, stacklevel=3)
+        caller = sys._getframe(2)
+        if not is_library(file := caller.f_code.co_filename) and not is_internal(file):
+            cause, source = "torch-xla warns of it since 2.8", Source(file, caller.f_lineno)
+            _DEPRECATED.note(
+                f"xm.{name} is deprecated", cause=cause, fix=f"Use {replacement}().", source=source
+            )
+
+
+@wraps(devices.xla_device)
+def xla_device(*args: Any, **kwargs: Any) -> Any:
+    _warn_of("xla_device", "torch_xla.device")
+    return devices.xla_device(*args, **kwargs)
+
+
+@wraps(steps.mark_step)
+def mark_step(*args: Any, **kwargs: Any) -> None:
+    _warn_of("mark_step", "torch_xla.sync")
+    steps.mark_step(*args, **kwargs)
 
 
 def on_first_use(package: str, *modules: str) -> Callable[[str], Any]:

@@ -21,6 +21,7 @@ _GRAPH_LIMIT = differences.Refusal(
     "real library",
     fix="Leave it out. localneuron check reports each recompile.",
 )
+_GRAPH_COUNT = differences.NotBuilt("`max_different_graphs` of `torch_xla.compile`, from release 2.26")
 _OPEN_SCOPE = differences.Refusal(
     "`xm.mark_step` inside an `xp.Trace` block, unless `reset_scope=False`.",
     "real library",
@@ -53,8 +54,8 @@ def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
     step_for("user mark_step", wait=wait)
 
 
-def sync(wait: bool = False) -> None:
-    mark_step(wait)
+def sync(wait: bool = False, reset_scope: bool = True) -> None:
+    mark_step(wait, reset_scope)
 
 
 def set_tracer_marked_step(value: bool) -> None:
@@ -125,11 +126,18 @@ def compile(
     full_graph: bool = False,
     name: str | None = None,
     num_different_graphs_allowed: int | None = None,
+    max_different_graphs: int | None = None,
 ) -> Any:
     """Mark a step before and after each call of `f`, or around a `with` block.
 
     With `full_graph`, a graph break in between raises.
     """
+    if max_different_graphs is not None:
+        raise _GRAPH_COUNT.error(
+            "torch_xla.compile cannot limit the number of graphs",
+            cause="max_different_graphs is not built",
+            fix="Leave it out, and use localneuron check --max-graphs.",
+        )
     name = name or getattr(f, "__name__", "")
     block = _own_graph(full_graph, str(name), num_different_graphs_allowed is not None)
     return block if f is None else block(f)

@@ -1,0 +1,137 @@
+"""Give a module of the SDK the names and the arguments that it has in the selected release.
+
+The releases' records list what came and went. `sdk/` exports all of it, and then calls `follow_release`.
+"""
+
+import builtins
+import dis
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from localneuron import differences, errors
+from localneuron.targets import releases
+from localneuron.targets.releases import LATEST, RELEASES
+
+_READS = "LOAD_ATTR", "LOAD_METHOD"
+
+
+# Each has Python's name, which people search logs for.
+class AttributeError(errors.DeviceError, builtins.AttributeError):
+    finding = "removed"
+
+
+class ImportError(errors.DeviceError, builtins.ImportError):
+    finding = "removed"
+
+
+class ModuleNotFoundError(ImportError, builtins.ModuleNotFoundError):
+    pass
+
+
+class TypeError(errors.DeviceError, builtins.TypeError):
+    finding = "removed"
+
+
+_NO_NAME = differences.Removed(
+    "A name that the release's package does not have yet, or no longer has. `hasattr` does not find it.",
+    "real library",
+    raises=AttributeError,
+)
+_NO_IMPORT = differences.Removed("An import of such a name.", "real library", raises=ImportError)
+_NO_MODULE = differences.Removed("An import of such a module.", "real library", raises=ModuleNotFoundError)
+_NO_ARGUMENT = differences.Removed("Such a keyword argument.", "real library", raises=TypeError)
+_UNSUPPORTED = differences.Ended(
+    "A call that AWS no longer supports, though its package still has it. In an installed library, which was "
+    "tested against that package, it is a warning.",
+    "manual",
+)
+
+_COMING_OR_GOING = {*LATEST.new_names, *LATEST.removed_names}
+
+
+def _first(table: str, name: str) -> str:
+    return next(row.name for row in RELEASES.values() if name in getattr(row, table))
+
+
+def _absence(name: str) -> dict[str, Any] | None:
+    """The cause and the fix, if the selected release lacks this name."""
+    release = releases.selected()
+    if name in release.removed_names:
+        cause = f"{name} is gone since Neuron {_first('removed_names', name)}"
+        return {"cause": cause, "fix": release.removed_names[name]}
+    if name in LATEST.new_names and name not in release.new_names:
+        cause = f"{name} is new in Neuron {_first('new_names', name)}, and this is {release.name}"
+        return {"cause": cause, "fix": f"{LATEST.new_names[name]} Or name a later release with --release."}
+    return None
+
+
+def exists(name: str) -> bool:
+    return _absence(name) is None
+
+
+def require_module(name: str) -> None:
+    if absence := _absence(name):
+        _NO_MODULE.refuse(f"No module named {name!r}", **absence)
+
+
+def _checked(name: str, function: Callable[..., Any], arguments: list[str]) -> Callable[..., Any]:
+    @wraps(function)
+    def checking(*args: Any, **kwargs: Any) -> Any:
+        for argument in arguments:
+            if argument in kwargs and (absence := _absence(f"{name}({argument})")):
+                text = f"{function.__name__}() got an unexpected keyword argument {argument!r}"
+                _NO_ARGUMENT.refuse(text, **absence)
+        if name in LATEST.unsupported_names and name in (release := releases.selected()).unsupported_names:
+            source = errors.user_source()
+            _UNSUPPORTED.report(
+                f"Neuron {release.name} does not support {name}",
+                cause=f"AWS ended its support in {_first('unsupported_names', name)}",
+                fix=release.unsupported_names[name],
+                is_certain=not (source and errors.is_library(source.file)),
+            )
+        return function(*args, **kwargs)
+
+    return checking
+
+
+def follow_release(namespace: dict[str, Any]) -> None:
+    """Make a module's names follow the release. Call it last in the module, with its `globals()`."""
+    module, earlier = namespace["__name__"], namespace.get("__getattr__")
+    varying = {}  # These are looked up at each use, since a script may name its release after its imports.
+    for short in list(namespace):
+        name = f"{module}.{short}"
+        arguments = [x[len(name) + 1 : -1] for x in _COMING_OR_GOING if x.startswith(f"{name}(")]
+        if arguments or name in LATEST.unsupported_names:
+            namespace[short] = _checked(name, namespace[short], arguments)
+        if name in _COMING_OR_GOING:
+            varying[short] = namespace.pop(short)
+    if not varying:
+        return
+
+    def find(short: str) -> Any:
+        if short not in varying and earlier:
+            return earlier(short)
+        text = f"module {module!r} has no attribute {short!r}"
+        if short not in varying:
+            raise builtins.AttributeError(text, name=short, obj=sys.modules.get(module))
+        if absence := _absence(f"{module}.{short}"):
+            caller = sys._getframe(1)
+            instruction = dis.opname[caller.f_code.co_code[caller.f_lasti]]
+            if instruction == "IMPORT_FROM":
+                _NO_IMPORT.refuse(f"cannot import name {short!r} from {module!r}", **absence)
+            elif instruction in _READS:
+                _NO_NAME.refuse(text, **absence)
+            else:  # A probe, such as `hasattr`, is no finding.
+                raise builtins.AttributeError(f"{text}: {absence['cause']}")
+        return varying[short]
+
+    def present() -> list[str]:
+        return sorted({*namespace, *(short for short in varying if exists(f"{module}.{short}"))})
+
+    namespace |= {"__getattr__": find, "__dir__": present}
+    if "__all__" in namespace:
+        namespace["__all__"] = [
+            x for x in namespace["__all__"] if x not in varying or exists(f"{module}.{x}")
+        ]
