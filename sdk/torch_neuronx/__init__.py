@@ -1,3 +1,4 @@
+from localneuron.frontends import names as _names
 from localneuron.frontends.torch.startup import without_collections as _without_collections
 from localneuron.targets import releases as _releases
 from localneuron.targets import stacks as _stacks
@@ -10,6 +11,7 @@ if _stacks.uses_native_torch():
         _install_native()
 
     __version__ = _releases.selected().native_torch_neuronx
+    __getattr__ = _names.missing_from_native_build
 else:
     with _without_collections():
         from localneuron.frontends.torch.inference.buckets import BucketModelConfig, bucket_model_trace
@@ -20,6 +22,10 @@ else:
             dynamic_batch,
             lazy_load,
             move_trace_to_device,
+            multicore_context,
+            neuron_cores_context,
+            set_multicore,
+            set_neuron_cores,
         )
         from localneuron.frontends.torch.inference.support import analyze
         from localneuron.frontends.torch.inference.weights import replace_weights
@@ -42,8 +48,12 @@ else:
         "experimental",
         "lazy_load",
         "move_trace_to_device",
+        "multicore_context",
+        "neuron_cores_context",
         "nki_jit",
         "replace_weights",
+        "set_multicore",
+        "set_neuron_cores",
         "testing",
         "trace",
         "utils",
@@ -51,3 +61,4 @@ else:
     ]
 
     __version__ = _releases.selected().torch_neuronx
+    _names.follow_release(globals())

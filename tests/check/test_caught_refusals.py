@@ -104,7 +104,7 @@ def test_a_refusal_that_a_test_expects_is_only_a_warning(observed, model, monkey
 
 def _lazy_step(is_refused):
     x = torch.ones(2, device="xla") * 2
-    return x + (torch.ones(2) if is_refused else x)
+    return torch.cat([x, torch.ones(2) if is_refused else x])
 
 
 def flushes_in_finally():

@@ -1,6 +1,8 @@
 """`localneuron check` under one named release, and under two."""
 
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -35,8 +37,19 @@ xm.mark_step()
 def check(folder, script, options, stdin=""):
     (folder / "job.py").write_text(script)
     files = "--json", "report.json", "--html", "report.html"
-    words = "localneuron", "check", *options.split(), *files, "--", sys.executable, "job.py"
-    done = command("sh", "-c", f'"$@" {stdin}', "sh", *words, cwd=folder)
+    words = (
+        sys.executable,
+        "-m",
+        "localneuron.cli.main",
+        "check",
+        *options.split(),
+        *files,
+        "--",
+        sys.executable,
+        "job.py",
+    )
+    with open(folder / stdin if stdin else os.devnull) as file:
+        done = subprocess.run(words, cwd=folder, stdin=file, capture_output=True, text=True)
     assert (folder / "report.json").exists(), done.stderr
     return done, json.loads((folder / "report.json").read_text())
 
@@ -44,7 +57,7 @@ def check(folder, script, options, stdin=""):
 def test_a_changed_default_shows_its_effect_and_each_run_has_the_same_files(tmp_path):
     for name in "queue.txt", "input.txt":
         (tmp_path / name).write_text("job")
-    done, report = check(tmp_path, SERVE, "--release 2.24 --release 2.31", "< input.txt")
+    done, report = check(tmp_path, SERVE, "--release 2.24 --release 2.31", "input.txt")
     assert (done.returncode, report["verdict"]) == (0, "passes"), done.stdout + done.stderr
     assert (tmp_path / "out/release.txt").read_text() == "2.24" and (tmp_path / "only-2.31.txt").exists()
     assert "out/release.txt" in [each["path"] for each in report["skipped_changes"]]
@@ -66,7 +79,12 @@ def test_an_upgrade_that_breaks_a_job_says_what_is_gone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "script", ["import torch_xla\n", "try: import torch_xla\nexcept ImportError: print('on the CPU')\n"]
+    "script",
+    [
+        "import torch_neuronx\nhasattr(torch_neuronx, 'analyze')\ntorch_neuronx.trace\n",
+        "import torch_xla\n",
+        "try: import torch_xla\nexcept ImportError: print('on the CPU')\n",
+    ],
 )
 def test_a_missing_package_is_an_ended_stack(tmp_path, script):
     done, report = check(tmp_path, script, "--release latest")

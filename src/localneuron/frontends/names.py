@@ -8,30 +8,42 @@ import dis
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 from localneuron import differences, errors
-from localneuron.targets import releases
+from localneuron.simulations import current_simulation
+from localneuron.targets import releases, stacks
 from localneuron.targets.releases import LATEST, RELEASES
 
 _READS = "LOAD_ATTR", "LOAD_METHOD"
+_XLA_BUILD = frozenset(
+    "BucketModelConfig DataParallel PartitionerConfig analyze async_load bucket_model_trace dynamic_batch "
+    "experimental lazy_load move_trace_to_device multicore_context neuron_cores_context replace_weights "
+    "set_multicore set_neuron_cores trace xla_impl".split()
+)
+
+
+class _Missing(errors.DeviceError):
+    def __init__(self, text: str, *, finding: str = "removed", **details: Any) -> None:
+        self.finding = finding  # Its kind in `check`.
+        super().__init__(text, **details)
 
 
 # Each has Python's name, which people search logs for.
-class AttributeError(errors.DeviceError, builtins.AttributeError):
-    finding = "removed"
+class AttributeError(_Missing, builtins.AttributeError):
+    pass
 
 
-class ImportError(errors.DeviceError, builtins.ImportError):
-    finding = "removed"
+class ImportError(_Missing, builtins.ImportError):
+    pass
 
 
 class ModuleNotFoundError(ImportError, builtins.ModuleNotFoundError):
     pass
 
 
-class TypeError(errors.DeviceError, builtins.TypeError):
-    finding = "removed"
+class TypeError(_Missing, builtins.TypeError):
+    pass
 
 
 _NO_NAME = differences.Removed(
@@ -96,6 +108,25 @@ def _checked(name: str, function: Callable[..., Any], arguments: list[str]) -> C
     return checking
 
 
+def _asking_instruction() -> str:
+    """The bytecode instruction for which a module's `__getattr__`, the caller, is running."""
+    frame = sys._getframe(2)
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def missing_from_native_build(name: str) -> NoReturn:
+    """The native `torch_neuronx`'s `__getattr__`. It explains the loss of the XLA build's names."""
+    text, instruction = f"module 'torch_neuronx' has no attribute {name!r}", _asking_instruction()
+    target = current_simulation().instance.type.target if name in _XLA_BUILD else None
+    absence = target and stacks.absence_of("torch_xla", releases.selected(), target)
+    if not absence or instruction not in ("IMPORT_FROM", *_READS):
+        raise builtins.AttributeError(text)
+    kind: Any = AttributeError
+    if instruction == "IMPORT_FROM":
+        kind, text = ImportError, f"cannot import name {name!r} from 'torch_neuronx'"
+    raise kind(text, cause=f"{absence.text}: {absence.cause}", fix=absence.fix, finding="ended")
+
+
 def follow_release(namespace: dict[str, Any]) -> None:
     """Make a module's names follow the release. Call it last in the module, with its `globals()`."""
     module, earlier = namespace["__name__"], namespace.get("__getattr__")
@@ -117,8 +148,7 @@ def follow_release(namespace: dict[str, Any]) -> None:
         if short not in varying:
             raise builtins.AttributeError(text, name=short, obj=sys.modules.get(module))
         if absence := _absence(f"{module}.{short}"):
-            caller = sys._getframe(1)
-            instruction = dis.opname[caller.f_code.co_code[caller.f_lasti]]
+            instruction = _asking_instruction()
             if instruction == "IMPORT_FROM":
                 _NO_IMPORT.refuse(f"cannot import name {short!r} from {module!r}", **absence)
             elif instruction in _READS:

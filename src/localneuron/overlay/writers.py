@@ -80,7 +80,8 @@ def noting(
         ):
             with suppress(OSError):
                 path = _absolute(path, options.get(option), follow=is_opening)
-                if not store.is_exempt(path):
+                # A nameless temporary file is opened by its folder, whose other files are the user's.
+                if not store.is_exempt(path) and not (is_opening and os.path.isdir(path)):
                     store.mark(mark, path)
     yield mark == Mark.OURS
     if len(paths) == 2 and _UNFINISHED_DOWNLOAD.search(os.fsdecode(paths[0])):

@@ -31,7 +31,7 @@ def start() -> Any:
     count = _device_count(simulation.cores.visible_count)
     held = simulation.acquire_cores()[:count]
     arrays = ArrayLedger()
-    kind = f"NC_v{simulation.instance.chip.core_version}"
+    kind = f"NC_v{simulation.instance.chip.core_version}" + "d" * (simulation.instance.lnc_size > 1)
     client = patches.make_client(count, kind, lambda index: arrays.statistics(held[index]))
     patches.compile_with(client, lambda request: executable.compile_request(request, held, arrays))
     for primitive in private.HOST_CALLBACKS:

@@ -12,6 +12,10 @@ from localneuron.simulations import current_simulation
 _PRIORITY = 400  # As for any PJRT plugin: above that of the CPU.
 
 _NKI_CALL = differences.Refusal("`jax_neuronx.nki_call` was removed.", "manual")
+differences.Harmless(
+    "JAX is one version in every release, and partitions with Shardy. Before 2.30 the device's took GSPMD.",
+    "manual",
+)
 differences.Matched("JAX's default devices are the visible NeuronCores, except on Inf1.", "manual")
 differences.Matched(
     "In a process that has imported `torch_xla` or `torch_neuronx`, JAX stays on the CPU, as it does in a "
