@@ -29,6 +29,7 @@ builder = ModelBuilder(None, 2, lambda: print("loader called")).add("main", inst
 model = builder.trace().nxd_model
 attempt("own shards", lambda: model.initialize(builder.shard_checkpoint()))
 attempt("other shards", lambda: model.initialize([{"weight": torch.ones(2, 4)}] * 3))
+attempt("resharded", lambda: served(sys.argv[2], "old", tp_degree=2, save_sharded_checkpoint=True))
 """
 MISFIT = "The checkpoint does not fit the model at layers.0.mlp"
 CASES = {
@@ -49,9 +50,13 @@ def test_a_checkpoint_that_is_there_must_fit(checkpoint, tmp_path):
     replaced = tmp_path / "pickled/model.safetensors"
     torch.save(safetensors.torch.load_file(replaced), replaced.with_name("pytorch_model.bin"))
     replaced.unlink()
+    (tmp_path / "old/weights").mkdir(parents=True)  # A real run would replace these shards.
+    for rank in range(2):
+        shard = tmp_path / f"old/weights/tp{rank}_sharded_checkpoint.safetensors"
+        safetensors.torch.save_file({"weight": torch.ones(1)}, shard)
     folders = [tmp_path / name for name in CASES]
-    done = command("python", "-c", PROGRAM, ROOT / "tests", *folders, LOCALNEURON_DRY="1")
+    done = command("python", "-c", PROGRAM, ROOT / "tests", *folders, cwd=tmp_path, LOCALNEURON_DRY="1")
     for name, (_, outcome) in CASES.items():
         assert f"{name}: {outcome}" in done.stdout, done.stdout + done.stderr
     assert "own shards: passes" in done.stdout and "for 3 ranks, not 2" in done.stdout
-    assert "loader called" not in done.stdout
+    assert "resharded: passes" in done.stdout and "loader called" not in done.stdout

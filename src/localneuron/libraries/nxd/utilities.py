@@ -42,6 +42,7 @@ class hardware(Enum):
 
     TRN1 = "trn1"
     TRN2 = "trn2"
+    TRN3 = "trn3"
 
     @classmethod
     def _missing_(cls, value: object) -> "hardware | None":

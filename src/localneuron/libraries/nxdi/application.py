@@ -187,7 +187,7 @@ class NeuronApplicationBase(nn.Module):
         self, compiled_model_path: FilePath, debug: bool = False, pre_shard_weights_hook: Any = None
     ) -> None:
         folder = Path(compiled_model_path, WEIGHTS)
-        if dry_run.is_active() and not pre_shard_weights_hook:
+        if dry_run.may_check_weights() and not pre_shard_weights_hook:
             self.get_builder().check_checkpoint_if_dry()
         dry_run.save(lambda: write_shards(self._own_shards(pre_shard_weights_hook), folder))
 
@@ -237,9 +237,9 @@ class NeuronApplicationBase(nn.Module):
         self.traced_model.load_weights(
             saved if is_presharded else lambda: self.get_builder().shard_checkpoint()
         )
-        if dry_run.is_active() and is_presharded:
+        if dry_run.may_check_weights() and is_presharded:
             shapes.check(saved, self.traced_model.check_weights)
-        elif dry_run.is_active():
+        elif dry_run.may_check_weights():
             self.get_builder().check_checkpoint_if_dry()
         self.is_loaded_to_neuron, self._loaded_from = True, compiled_model_path
 

@@ -231,6 +231,8 @@ class ModelBuilder:
         if dry_run.is_active():
             self.check_checkpoint_if_dry()
             overlay.note_zeros()
+            if serialize_path is not None:
+                dry_run.skip_save()
             zeros = {name: untouched_like(x) for _, wanted in self._weights() for name, x in wanted.items()}
             return [dict(zeros) for _ in range(self.tp_degree)]
         shards = self._shards(self._weights(), self.checkpoint_loader(), self.tp_degree)
@@ -242,7 +244,7 @@ class ModelBuilder:
         """In a dry run, shard the checkpoint's shapes, if its files are there to tell them."""
         loader = getattr(self.checkpoint_loader, "func", self.checkpoint_loader)
         # A loader of any other name than NxD Inference's might download the weights, or make them.
-        if dry_run.is_active() and getattr(loader, "__name__", "") == "checkpoint_loader_fn":
+        if dry_run.may_check_weights() and getattr(loader, "__name__", "") == "checkpoint_loader_fn":
             models = self._weights()
             shapes.check(self.checkpoint_loader, lambda state: self._shards(models, state, 1))
 

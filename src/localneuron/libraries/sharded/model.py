@@ -139,7 +139,7 @@ class ShardedModel(nn.Module):
 
     def initialize(self, shards: Sequence[Shard], start_rank_tensor: Any = None) -> None:
         """Load each rank's weights, and zero the state. A dry run needs no weights."""
-        if dry_run.is_active() and any(shards):
+        if dry_run.may_check_weights() and any(shards):
             self.check_weights(shards)
         self.load_weights(lambda: [dict(shard) for shard in shards], copy=True)
 
