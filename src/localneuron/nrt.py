@@ -20,11 +20,14 @@ from localneuron.frontends.nrt.models import nrt_profile_start as nrt_profile_st
 from localneuron.frontends.nrt.models import nrt_profile_stop as nrt_profile_stop
 from localneuron.frontends.nrt.models import nrt_unload as nrt_unload
 from localneuron.frontends.nrt.session import FrameworkType as FrameworkType
+from localneuron.frontends.nrt.session import MemoryStats as MemoryStats
 from localneuron.frontends.nrt.session import Version as Version
 from localneuron.frontends.nrt.session import nrt_close as nrt_close
+from localneuron.frontends.nrt.session import nrt_debug_log_oom_report as nrt_debug_log_oom_report
 from localneuron.frontends.nrt.session import nrt_get_total_nc_count as nrt_get_total_nc_count
 from localneuron.frontends.nrt.session import nrt_get_version as nrt_get_version
 from localneuron.frontends.nrt.session import nrt_get_visible_nc_count as nrt_get_visible_nc_count
+from localneuron.frontends.nrt.session import nrt_get_vnc_memory_stats as nrt_get_vnc_memory_stats
 from localneuron.frontends.nrt.session import nrt_init as nrt_init
 from localneuron.frontends.nrt.tensors import Tensor as Tensor
 from localneuron.frontends.nrt.tensors import TensorPlacement as TensorPlacement

@@ -130,6 +130,12 @@ class Artifact:
         named = (node.attrs.get("replica_groups") or node.attrs.get("source_target_pairs") for node in nodes)
         return 1 + max((max(map(max, groups)) for groups in named if groups), default=0)
 
+    @cached_property
+    def replica_groups(self) -> int:
+        """The number of different groupings of the ranks that its collectives use."""
+        named = (node.attrs.get("replica_groups") for node in self.compiled.program.graph.nodes)
+        return len({frozenset(map(tuple, groups)) for groups in named if groups})
+
     @property
     def has_weight_data(self) -> bool:
         program = self.compiled.program

@@ -66,10 +66,8 @@ class Meter:
         for _ in range(count - skipped):
             self.executed(cost)
 
-    def failed(self, status: Status, was_counted: bool = False) -> None:
+    def failed(self, status: Status) -> None:
         self._row[FAILURES[status]] += 1
-        if was_counted and self._count:
-            self._row[COMPLETED] = self._count = self._count - 1
 
     def loaded(self) -> None:
         self._row[LOADS] += 1

@@ -13,7 +13,9 @@ from localneuron import differences
 from localneuron.errors import HostError
 from localneuron.files import atomic_write
 from localneuron.runtime_log import log
+from localneuron.settings import runtime
 from localneuron.status import NrtError, Status
+from localneuron.targets import releases
 
 differences.Harmless("The layout of the out-of-memory table and of the allocation log is ours.")
 
@@ -69,9 +71,10 @@ def out_of_memory(shortage: Shortage) -> NrtError:
         f"(alignment: none, usage: {shortage.category.value.lower()}) on {place}"
     )
     log("ERROR", "TDRV", "dmem_alloc_internal", text)
-    log("ERROR", "TDRV", "log_dev_mem", f"{detail}\nPredicted use of this memory:\n{_table(shortage.rows)}")
-    if shortage.csv_path:
-        log("ERROR", "TDRV", "dml_dump", f"Wrote nrt memory alloc debug info to {shortage.csv_path}")
+    if not releases.selected().has_oom_log_switch or runtime.OOM_LOG.get():
+        log_usage(detail, shortage.rows)
+        if shortage.csv_path:
+            log("ERROR", "TDRV", "dml_dump", f"Wrote nrt memory alloc debug info to {shortage.csv_path}")
 
     in_use = sorted(shortage.rows[0].sizes.items(), key=lambda item: -item[1])
     uses = ", ".join(f"{category.value.lower()} {format_bytes(size)}" for category, size in in_use if size)
@@ -83,6 +86,10 @@ def out_of_memory(shortage: Shortage) -> NrtError:
         fix="Drop models or tensors that are no longer needed, use a smaller batch or a 16-bit type, "
         "or spread the work over more cores.",
     )
+
+
+def log_usage(heading: str, rows: Sequence[Row]) -> None:
+    log("ERROR", "TDRV", "log_dev_mem", f"{heading}\nPredicted use of this memory:\n{_table(rows)}")
 
 
 def _table(rows: Sequence[Row]) -> str:

@@ -13,7 +13,7 @@ from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import host_seconds
 from localneuron.compiler.passes import hazards
 from localneuron.compiler.passes.demote import warn_of_truncation
-from localneuron.device import faults, ledger
+from localneuron.device import faults, ledger, nans
 from localneuron.device.artifact import Artifact
 from localneuron.device.cores import Core
 from localneuron.device.counters import Cost
@@ -31,6 +31,7 @@ from localneuron.host.rounding import scrambled
 from localneuron.host.segments import Exchange
 from localneuron.runtime_log import log
 from localneuron.status import NrtError, Status
+from localneuron.targets import releases
 
 NEAR_TIMEOUT = differences.PossibleRefusal(
     "An execution whose predicted time is within the prediction's error of the timeout. It runs.",
@@ -46,6 +47,18 @@ differences.Matched("Inf2 and Trn1 run each other's NEFFs.", "inferred")
 differences.Matched("A NEFF for another logical core size is refused. The wording is ours.", "manual")
 differences.Matched(
     "A NEFF for another core version is refused: it holds that core's machine code.", "inferred"
+)
+differences.NotBuilt(
+    "The check of a NEFF's chip revision at load, from 2.30",
+    "Each chip has one revision here, so every NEFF for it loads.",
+)
+_TOO_MANY_GROUPS = differences.Refusal(
+    "A NEFF with more than 12 different replica groups, or 16 from 2.32, fails to load. The wording is ours.",
+    "manual",
+    fix="Split the graph with a graph break, or use fewer process groups in one step.",
+)
+_MANY_GROUPS = differences.PossibleRefusal(
+    "A NEFF with more than 12 different replica groups, with no release named.", fix=_TOO_MANY_GROUPS.fix
 )
 differences.Harmless(
     "On a later chip, a call of an Inf1 model raises, where it would return a constant.", "manual"
@@ -125,6 +138,7 @@ class Model:
         self._seeds = itertools.count()
         self._warned: set[Check] = set()
         self._searches_left = _INFINITY_SEARCHES
+        self._nan_watch: nans.NanWatch | None = None
 
     @property
     def cores(self) -> tuple[Core, ...]:
@@ -153,6 +167,7 @@ class Model:
         """
         xla.check_process()
         self.check_instance(instance := simulation.instance)
+        self._check_replica_groups(simulation.release)
         began = time.time_ns()
         with simulation.cores.lock:
             chosen = _choose(among or simulation.acquire_cores(), start_nc, nc_count, leaving=self.cores)
@@ -166,13 +181,26 @@ class Model:
         self._seeds = rounding_seeds(settings.RT_STOCHASTIC_ROUNDING_SEED.get())
         self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.chip.exec_timeout_seconds
         self._judge_time(instance)
-        note_tuning()
+        self._nan_watch = None
+        if nans.are_asked_for(simulation.release):
+            self.fail_on_nan(simulation)
+        note_tuning(simulation)
         log(
             "INFO",
             "NMGR",
             "kmgr_load_nn_post_metrics",
             f"Loaded NN: {self.name}, h_nn={self.id}, on {_span(chosen)}",
         )
+
+    def fail_on_nan(self, simulation: Simulation) -> None:
+        """Make executions of the loaded model fail with status 1003 if an output holds a NaN."""
+        self._nan_watch = None if simulation.shapes_only else simulation.cache(nans.NanWatch)
+
+    def _check_replica_groups(self, release: releases.Release) -> None:
+        if (count := self.artifact.replica_groups) > (most := release.most_replica_groups):
+            text = f"Failed to load NN: {self.name}. It has too many replica groups"
+            cause = f"its collectives use {count} different ones, and Neuron {release.name} allows {most}"
+            (_TOO_MANY_GROUPS.refuse if releases.named() else _MANY_GROUPS.warn)(text, cause=cause)
 
     def _cost_on(self, instance: Instance) -> Cost:
         """What each execution adds to a core's counters."""
@@ -253,12 +281,13 @@ class Model:
         seeds: Iterator[int] | None = None,
         relocate: Callable[[Source | None], Source | None] | None = None,
         exchange: Exchange | None = None,
+        deliver: Callable[[list[xla.Buffer]], None] | None = None,
     ) -> list[xla.Buffer]:
         """Run on the next replica. `inputs` are the inputs and the state, in the order of the parameters.
 
         `seeds` replace the model's own, and `relocate` corrects the NEFF's source lines. A graph with
         collectives needs an `exchange`. Without `weights` the core only spends its time, as it does for
-        a rank whose share is computed with another's.
+        a rank whose share is computed with another's. `deliver` gets the outputs, even if a NaN fails the call.
         """
         placement = self._placement
         if placement is None or (core := next(placement.rotation)).claim.has_ended:
@@ -284,6 +313,10 @@ class Model:
                         outputs, fired = weights.run(inputs + seed, exchange)
             if weights and fired:
                 self._report(fired, core, inputs, weights, relocate or (lambda source: source))
+            if deliver:
+                deliver(outputs)
+            if self._nan_watch and weights and (nan := self._nan_watch.error_in(outputs, core, self.id)):
+                raise nan
         except NrtError as error:
             core.meter.failed(error.status)
             if began:

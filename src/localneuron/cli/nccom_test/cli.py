@@ -11,19 +11,22 @@ from typing import Any
 
 from localneuron import differences, settings
 from localneuron.analysis.units import in_bytes
-from localneuron.cli.command import run_command, whole_number
+from localneuron.cli.command import add_version_argument, run_command, whole_number
 from localneuron.cli.workers import take_cores
 from localneuron.errors import DeviceError, InputError
 from localneuron.files import atomic_write, read_text
 from localneuron.simulations import current_simulation
+from localneuron.targets import releases
 
 OPERATIONS = {
     **dict.fromkeys(("all_reduce", "allr"), "all_reduce"),
     **dict.fromkeys(("all_gather", "allg"), "all_gather"),
     **dict.fromkeys(("reduce_scatter", "redsct"), "reduce_scatter"),
     "sendrecv": "collective_permute",
-    "alltoall": "all_to_all",
+    **dict.fromkeys(("alltoall", "alltoallv"), "all_to_all"),
+    **dict.fromkeys(("all_gatherv", "allgv"), "all_gather"),
 }
+_VARIABLE_SIZE = ("alltoallv", "all_gatherv", "allgv")
 DATATYPES = {
     **{f"{sign}int{bits}": f"{sign}i{bits}" for bits in (8, 16, 32) for sign in ("u", "")},
     "fp16": "f16",
@@ -41,6 +44,13 @@ differences.Matched(
 )
 differences.Matched(
     "`nccom-test -r 2` runs on Trn2 with a warning, although a job of two workers is refused."
+)
+differences.Matched(
+    "With a release before 2.31 named, `nccom-test` cuts its times to whole microseconds.", "manual"
+)
+differences.NotBuilt(
+    "`nccom-test`: `permute`, fp8, Slurm, SBUF, streams, coalescing and custom replica groups",
+    "A usage error.",
 )
 differences.Harmless("`nccom-test` has no animation for `--non-interactive` to turn off.", "manual")
 
@@ -87,7 +97,7 @@ def _check_nodes(args: argparse.Namespace) -> None:
     if here.chip.uses_neuron_cc or (not here.chip.training_degrees and args.nnodes > 1):
         raise DeviceError(
             f"nccom-test does not support {'several nodes of ' * bool(here.target)}{here.name}",
-            cause="it runs on one Inf2 instance, or on any number of Trn1 or Trn2",
+            cause="it runs on one Inf2 instance, or on any number of Trn1, Trn2 or Trn3",
             fix=f"Choose another instance type with {settings.INSTANCE.name}.",
         )
     if args.nworkers % args.nnodes:
@@ -107,6 +117,30 @@ def _check_nodes(args: argparse.Namespace) -> None:
         raise InputError("Too few hosts", cause=cause, fix="Name them with --hosts, or in ~/hosts.")
 
 
+def _check_operations(args: argparse.Namespace) -> None:
+    release, instance = current_simulation().release, current_simulation().instance
+    for name in filter(_VARIABLE_SIZE.__contains__, args.operations):
+        is_gather = OPERATIONS[name] == "all_gather"
+        if not (release.has_variable_size_collectives if is_gather else release.tests_alltoallv):
+            raise DeviceError(
+                f"nccom-test: invalid choice: {name!r}",
+                cause=f"Neuron {release.name} does not have that operation yet",
+                fix=f"Name a later release in {settings.RELEASE.name}.",
+            )
+        is_on_one_device = args.nnodes == 1 and args.nworkers <= instance.cores_per_device
+        if is_gather and not (instance.chip.has_variable_size_collectives and is_on_one_device):
+            raise DeviceError(
+                f"{name} is not supported among {args.nworkers} workers on {instance.type.name}",
+                cause="it runs only on Trn2 and Trn3, among the cores of one device",
+            )
+
+
+def _time(seconds: float) -> float:
+    release = releases.named()
+    is_whole = release and not release.prints_fractional_latencies
+    return int(seconds * 1e6) if is_whole else round(seconds * 1e6, 2)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nccom-test", description="Predict the speed of collectives.")
     add = parser.add_argument
@@ -124,13 +158,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("-w", "--warmup_iters", type=whole_number(0, 10**6), default=5)
     add("-d", "--datatype", choices=DATATYPES, default="uint8")
     add("-c", "--check", action="store_true", help="compare each rank's result with the right one")
+    add("--variable-size-op-metadata", metavar="PATH", help="JSON: the counts of alltoallv or all_gatherv")
     add("--hosts", nargs="+", help="default: those in ~/hosts. They are counted, and never contacted")
-    add("--stats", nargs="+", type=_statistic, default=["avg"], help="time columns: avg, p50, p99 ...")
+    add("-t", "--stats", nargs="+", type=_statistic, default=["avg"], help="time columns: avg, p50, p99 ...")
     add("-s", nargs="+", dest="stats_or_hosts", metavar="WORD", help="--stats, or else --hosts")
     add("--non-interactive", action="store_true", help="no effect: there is no animation")
     add("--report-to-json-file", metavar="PATH")
     add("--show-input-output-size", action="store_true", help="add each rank's sizes")
     add("--debug", action="store_true", help="say what is done at each size")
+    add_version_argument(parser)
     args = parser.parse_intermixed_args(argv)
     if words := vars(args).pop("stats_or_hosts"):  # The manual gives -s both meanings.
         setattr(args, "stats" if all(map(STATISTIC.fullmatch, words)) else "hosts", words)
@@ -146,9 +182,11 @@ def _line(names: Sequence[str], cells: Iterable[Any]) -> str:
 def _run(args: argparse.Namespace) -> int:
     sizes = _sizes(args)
     _check_nodes(args)
+    _check_operations(args)
     cores = take_cores(args.nworkers // args.nnodes, args.nworkers, "--nworkers")
 
     from localneuron.cli.nccom_test.trial import MOST_BYTES, MOST_RANKS, Trial
+    from localneuron.cli.nccom_test.variable import Plan
 
     print(
         f"[localneuron] Times are predicted for {current_simulation().instance.type.name}.", file=sys.stderr
@@ -158,8 +196,13 @@ def _run(args: argparse.Namespace) -> int:
     results: list[dict[str, Any]] = []
     errors = 0
     for name in args.operations:
-        print(_line(names, names), flush=True)
         op, dtype, first = OPERATIONS[name], DATATYPES[args.datatype], len(results)
+        path = args.variable_size_op_metadata if name in _VARIABLE_SIZE else None
+        plan = Plan.read(path, args.nworkers, op == "all_gather") if path else None
+        if plan and plan.end > (room := Trial.of(op, sizes[0], dtype, args.nworkers).elements):
+            cause = f"the metadata reaches element {plan.end}, and {sizes[0]} bytes hold {room}"
+            raise InputError("Invalid sizes", cause=cause, fix="Raise --minbytes.")
+        print(_line(names, names), flush=True)
         for trial in dict.fromkeys(Trial.of(op, size, dtype, args.nworkers) for size in sizes):
             try:
                 trial.execute(cores, args.warmup_iters + args.iters)
@@ -169,13 +212,13 @@ def _run(args: argparse.Namespace) -> int:
                 errors += 1
                 continue
             if trial.can_move:
-                trial.move(args.check)
+                trial.move(args.check, plan)
             if args.debug:
                 print(f"{trial}: {'moved' if trial.can_move else 'predicted only'}", file=sys.stderr)
-            seconds, node = trial.seconds(args.nnodes), trial.node()
-            speed = trial.nbytes / seconds / 1e9
+            seconds, node = trial.seconds(args.nnodes, plan), trial.node()
+            speed = trial.moved_bytes(plan) / seconds / 1e9
             shown = (node.operands[0].type.nbytes, node.type.nbytes) * args.show_input_output_size
-            times = *[round(seconds * 1e6, 2)] * len(stats), speed, speed * trial.bus_factor
+            times = *[_time(seconds)] * len(stats), speed, speed * trial.bus_factor
             print(
                 _line(names, cells := (trial.nbytes, trial.elements, *shown, args.datatype, *times)),
                 flush=True,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from localneuron.cli.nccom_test.variable import Plan
 from localneuron.compiler.cost.stages import Collective
 from localneuron.compiler.cost.timing import Machine, collective_seconds
 from localneuron.compiler.pipeline import compile_program
@@ -67,10 +68,14 @@ class Trial(NamedTuple):
                 return collectives.all_to_all(x, 0, 0, groups)
         return collectives.permute(x, [(rank, (rank + 1) % self.ranks) for rank in range(self.ranks)])
 
-    def seconds(self, nodes: int) -> float:
+    def moved_bytes(self, plan: Plan | None) -> int:
+        return plan.busiest * itemsize(self.dtype) if plan else self.nbytes
+
+    def seconds(self, nodes: int, plan: Plan | None) -> float:
         machine = Machine(current_simulation().instance.type, current_simulation().instance.lnc_size)
         stride = max(machine.cores * nodes // self.ranks, 1) if nodes > 1 else 1
-        return collective_seconds(Collective(self.op, self.nbytes, self.ranks, stride), machine)
+        nbytes = self.moved_bytes(plan)
+        return collective_seconds(Collective(self.op, nbytes, self.ranks, stride), machine)
 
     def execute(self, cores: Sequence[Core], times: int) -> None:
         """Execute on the cores, so that memory limits apply and the monitors and profiler see the work."""
@@ -108,13 +113,13 @@ class Trial(NamedTuple):
         total = (places + 7 * (places % self.ranks)) % 100 + 1
         return self._repeated(total, self.elements)[own if self.op == "reduce_scatter" else slice(None)]
 
-    def move(self, checks: bool) -> None:
+    def move(self, checks: bool, plan: Plan | None) -> None:
         node = self.node()
 
         def work(exchange: ThreadExchange) -> bool:
             (got,) = exchange.perform(node, [self._given(exchange.rank, node.operands[0].size)])
             return not checks or np.array_equal(got, self._expected(exchange.rank))
 
-        if not all(results := run_ranks(self.ranks, work)):
+        if not all(results := plan.move(self.dtype) if plan else run_ranks(self.ranks, work)):
             cause = f"rank {results.index(False)} got wrong data from localneuron's own {self.op}"
             raise HostError("The correctness check failed", cause=cause)

@@ -17,10 +17,19 @@ from localneuron.device.collectives.calls import Call, line_of, named
 from localneuron.device.collectives.hangs import Phase, Standing, Verdict
 from localneuron.device.collectives.mesh import Mesh, Message
 from localneuron.errors import HostError, user_source, warn
+from localneuron.settings import runtime
+from localneuron.targets import releases
 
 _QUIET_SECONDS = 0.5  # A rank that waits longer tells the others, who may be waiting for it.
 _ANSWER_SECONDS = 3.0  # Bounds only how complete a report is.
-NOTICE_SECONDS = 120  # As on the device.
+_SHORTEST_SOCKET_TIMEOUT = 10
+
+
+def notice_seconds() -> int:
+    """How long a rank waits for the others between its warnings: the device's socket timeout."""
+    chosen = runtime.SOCKET_TIMEOUT.get()
+    usual = releases.selected().socket_timeout_seconds
+    return usual if chosen is None else max(chosen, _SHORTEST_SOCKET_TIMEOUT)
 
 
 class Arrival(NamedTuple):
@@ -41,6 +50,7 @@ class Job:
         self._unanswered: set[int] = set()
         self._notes: dict[str, bytes] = {}
         self._verdict: Verdict | None = None
+        self._notice_seconds = notice_seconds()
         mesh.listen(self._receive)
 
     def meet(
@@ -91,7 +101,7 @@ class Job:
 
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: all(queues.values()) or is_hopeless(), NOTICE_SECONDS)
+                self._changed.wait_for(lambda: all(queues.values()) or is_hopeless(), self._notice_seconds)
                 absent, has_failed = [rank for rank, queue in queues.items() if not queue], is_hopeless()
             if has_failed:
                 self._fail(lambda standings: _explain(call, total, queues, standings))
@@ -99,7 +109,7 @@ class Job:
                 return
             if self.rank < min(set(queues) - set(absent), default=self.size):
                 warn(
-                    f"{hangs.WAITING_TEXT} (waited {NOTICE_SECONDS} sec) - retrying",
+                    f"{hangs.WAITING_TEXT} (waited {self._notice_seconds} sec) - retrying",
                     cause=f"{named(absent)} may just be slow, so we wait on{hangs.table(self._survey())}",
                 )
 

@@ -85,9 +85,11 @@ class ThreadExchange:
 
     def perform(self, node: Node, arrays: list[np.ndarray]) -> list[np.ndarray]:
         group = group_of(node, self.rank, self._world.size)
+        return perform(node, arrays, self.channel(group), group, self.rank)
+
+    def channel(self, group: Sequence[int]) -> _Channel:
         ranks = tuple(sorted(group))
-        channel = _Channel(self._world.meeting(ranks), ranks.index(self.rank))
-        return perform(node, arrays, channel, group, self.rank)
+        return _Channel(self._world.meeting(ranks), ranks.index(self.rank))
 
 
 def run_ranks(size: int, work: Callable[[ThreadExchange], T]) -> list[T]:

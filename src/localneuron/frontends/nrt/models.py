@@ -1,47 +1,36 @@
 """Loading and executing NEFFs."""
 
 import os
-import time
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from localneuron import differences, settings
+from localneuron import differences
 from localneuron.compiler.program import Program, Role
-from localneuron.device import faults
 from localneuron.device.artifact import Artifact
 from localneuron.device.counters import COMPLETED
-from localneuron.device.faults import dump_inputs
 from localneuron.device.model import AUTOMATIC, Model, Weights
 from localneuron.errors import DeviceValueError
 from localneuron.files import atomic_write
 from localneuron.frontends.common import model_for
 from localneuron.frontends.nrt.session import current_session, owned_cores
 from localneuron.frontends.nrt.tensors import TensorSet, invalid
-from localneuron.graph.types import NUMPY_TYPES, TensorType, is_float
+from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.host import xla
 from localneuron.host.program import Weight
 from localneuron.observe.profiles import ntff, timeline
-from localneuron.observe.profiles.profiler import Profiler
 from localneuron.runtime_log import log
-from localneuron.simulations import current_events, current_simulation
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
-STICKY_ERROR = differences.DeviceFault(
-    "On Trn1 and Inf2, once `nrt_execute` has failed with a numerical error, every later execution on that "
-    "core reports one too. Ours report only their own.",
-    "manual",
-    fix="Restart the process after a numerical error.",
-    is_certain=True,
-)
 COLLECTIVES = differences.NotBuilt(
     "Collectives in `torch_neuronx.trace`, in `nrt_execute`, in a replayed snapshot or in a loop"
 )
-differences.Matched(
-    "A NaN in an output fails `nrt_execute` with status 1003, and is returned to PyTorch as it is.",
-    "public log",
+differences.NotBuilt(
+    "The explicit asynchronous calls (`nrta_*`), and variable-size collectives outside `nccom-test`",
+    "Absent.",
 )
 
 
@@ -102,6 +91,8 @@ def nrt_load(neff_bytes: Any, start_nc: int = AUTOMATIC, nc_count: int = AUTOMAT
         text = f"Failed to load NN: {model.name}, err: {status}"
         log("ERROR", "NMGR", "kmgr_load_nn_post_metrics", text)
         raise NrtError(status, text, cause=error.cause, fix=error.fix) from None
+    if current_simulation().release.nan_fails_execution:
+        model.fail_on_nan(current_simulation())
     return ModelHandle(model)
 
 
@@ -169,33 +160,13 @@ def nrt_execute(model: ModelHandle, input_set: TensorSet, output_set: TensorSet)
         loaded.artifact,
         {i: Weight(arrays[i]) for i in program.indices(Role.SEPARATED)},
     )
-    results = loaded.execute(
-        [xla.from_numpy(arrays[i]) for i in program.indices(Role.INPUT, Role.STATE)], weights
-    )
-    for output, result in zip(outputs, results, strict=True):
-        output[...] = xla.to_numpy(result)
-    _check_for_nan(loaded, inputs, outputs)
 
+    def deliver(results: list[xla.Buffer]) -> None:
+        for output, result in zip(outputs, results, strict=True):
+            output[...] = xla.to_numpy(result)
 
-def _check_for_nan(loaded: Model, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
-    program, core = loaded.artifact.compiled.program, loaded.cores[0]
-    cores_with_nan = current_session().cores_with_nan
-    for (name, type), output in zip(_outputs(program).items(), outputs, strict=True):
-        if is_float(type.dtype) and np.isnan(output).any():
-            if settings.RT_DUMP_INPUTS_ON_ERR.get() == Status.EXEC_COMPLETED_WITH_NUM_ERR:
-                dump_inputs(inputs, loaded.name, loaded.id)
-            core.meter.failed(Status.EXEC_COMPLETED_WITH_NUM_ERR, was_counted=True)
-            current_events().observer(Profiler).note(
-                "numerical_err", time.time_ns(), core.id, model_name=loaded.name
-            )
-            cores_with_nan.add(core.id)
-            fix = "Check the inputs, or compile with --auto-cast=none or --enable-saturate-infinity."
-            raise faults.failure("numerical", core, loaded.id, cause=f"{name} holds a NaN", fix=fix)
-    if core.id in cores_with_nan and loaded.artifact.compiled.chip.keeps_numerical_errors:
-        STICKY_ERROR.report(
-            "On the device this execution fails with status 1003, although its outputs are valid",
-            cause="an earlier one on this core had a numerical error, and the hardware keeps that state",
-        )
+    given = [xla.from_numpy(arrays[i]) for i in program.indices(Role.INPUT, Role.STATE)]
+    loaded.execute(given, weights, deliver=deliver)
 
 
 def nrt_execute_repeat(
@@ -221,6 +192,11 @@ def _executions(model: Model) -> float:
     return sum(core.meter.totals()[COMPLETED] for core in model.cores)
 
 
+def profile_of(model: Model) -> ntff.DeviceProfile:
+    core = model.cores[0]
+    return replace(timeline.of_neff(model.artifact.neff, core.instance.type), device=core.device, nc=core.nc)
+
+
 def nrt_profile_start(model: ModelHandle, filename: str) -> None:
     with atomic_write(filename):
         current_session().profiled[os.path.abspath(filename)] = model.model, _executions(model.model)
@@ -232,10 +208,6 @@ def nrt_profile_stop(filename: str) -> None:
     model, before = current_session().profiled.pop(os.path.abspath(filename), (None, 0))
     if model is None or not model.cores:
         raise invalid(f"no loaded model is being profiled to {filename}")
-    profile = replace(
-        timeline.of_neff(model.artifact.neff, current_simulation().instance.type),
-        device=model.cores[0].device,
-        nc=model.cores[0].nc,
-    )
+    profile = profile_of(model)
     has_run = _executions(model) > before
     ntff.write(filename, profile if has_run else replace(profile, instructions=[], total_ns=0))

@@ -4,9 +4,11 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from localneuron import differences, version
+from localneuron.device import ledger, memory_report
 from localneuron.device.cores import Core
 from localneuron.device.model import Model
 from localneuron.device.simulation import Simulation
+from localneuron.errors import DeviceError
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 from localneuron.targets import releases
@@ -34,12 +36,16 @@ class Version(NamedTuple):
     git_hash: str
 
 
+class MemoryStats(NamedTuple):
+    bytes_used: int
+    bytes_limit: int
+
+
 class Session:
     """What the C API remembers between calls. It ends with its simulation."""
 
     def __init__(self, simulation: Simulation) -> None:
         self.was_closed = False
-        self.cores_with_nan: set[int] = set()  # The ids of the cores that have had a numerical error.
         self.profiled: dict[str, tuple[Model, float]] = {}  # By file: a model, and its executions so far.
 
 
@@ -67,6 +73,37 @@ def owned_cores() -> tuple[Core, ...]:
     status = Status.CLOSED if was_closed else Status.UNINITIALIZED
     cause = "nrt_close has been called" if was_closed else "nrt_init has not been called in this process"
     raise NrtError(status, f"NRT_{status.name}", cause=cause, fix="Call nrt_init first.")
+
+
+def owned_core(index: int) -> Core:
+    if not 0 <= index < len(owned := owned_cores()):
+        cause = f"this process has no NeuronCore {index}: it has {len(owned)}, numbered from 0"
+        raise NrtError(Status.INVALID, "NRT_INVALID", cause=cause)
+    return owned[index]
+
+
+def _require(is_there: bool, function: str) -> None:
+    if not is_there:
+        raise DeviceError(
+            f"undefined symbol: {function}",
+            cause=f"the runtime of Neuron {releases.selected().name} does not have it yet",
+            fix="Name a later release with --release.",
+        )
+
+
+def nrt_get_vnc_memory_stats(vnc: int) -> MemoryStats:
+    """The predicted bytes in use on one of this process's cores, and the size of its memory."""
+    _require(releases.selected().has_memory_stats, "nrt_get_vnc_memory_stats")
+    core = owned_core(vnc)
+    return MemoryStats(sum(ledger.usage(core).values()), core.instance.chip.bank_bytes)
+
+
+def nrt_debug_log_oom_report(lnc_idx: int) -> None:
+    """Log the table of one core's memory use, as a failed allocation does."""
+    _require(releases.selected().has_oom_log_switch, "nrt_debug_log_oom_report")
+    core = owned_core(lnc_idx)
+    row = memory_report.Row(f"NC {core.nc}", ledger.usage(core))
+    memory_report.log_usage(f"ND {core.device}:NC {core.nc}", [row])
 
 
 def nrt_get_version() -> Version:

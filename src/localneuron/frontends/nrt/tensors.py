@@ -10,12 +10,13 @@ import numpy as np
 from localneuron import differences
 from localneuron.device import ledger
 from localneuron.errors import HostError
-from localneuron.frontends.nrt.session import owned_cores
+from localneuron.frontends.nrt.session import owned_core, owned_cores
+from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 from localneuron.targets.chips import GiB, MiB
 
 differences.Matched(
-    "`nrt_tensor_allocate` refuses 4 GiB or more, where the real one's size overflows.", "manual"
+    "Before 2.28, `nrt_tensor_allocate` refuses 4 GiB or more, where the real one's size overflows.", "manual"
 )
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -27,11 +28,10 @@ class TensorPlacement(IntEnum):
     VIRTUAL = 2
 
 
-_SIZE_LIMITS = {
-    TensorPlacement.DEVICE: 4 * GiB,
-    TensorPlacement.HOST: 4 * MiB,
-    TensorPlacement.VIRTUAL: 4 * GiB,
-}
+def _size_limit(placement: TensorPlacement) -> int:
+    if placement is TensorPlacement.HOST:
+        return 4 * MiB
+    return 2**63 if current_simulation().release.loads_tensors_over_4_gib else 4 * GiB
 
 
 def invalid(cause: str, fix: str = "") -> NrtError:
@@ -42,6 +42,10 @@ class Tensor:
     def __init__(self, name: str, data: np.ndarray | None) -> None:
         self.name = name
         self._data = data
+
+    @property
+    def is_freed(self) -> bool:
+        return self._data is None
 
     @property
     def data(self) -> np.ndarray:
@@ -71,21 +75,22 @@ def _bytes_of(buffer: Any) -> np.ndarray:
 
 def nrt_tensor_allocate(tensor_placement: int, logical_nc_id: int, size: int, name: str) -> Tensor:
     """Allocate a tensor of `size` bytes. Only the pages that are written take host memory."""
-    owned = owned_cores()
-    if tensor_placement not in _SIZE_LIMITS:
+    core, release = owned_core(logical_nc_id), current_simulation().release
+    if tensor_placement not in list(TensorPlacement):
         raise invalid(f"{tensor_placement!r} is no TensorPlacement")
     placement = TensorPlacement(tensor_placement)
-    if not 0 <= logical_nc_id < len(owned):
-        raise invalid(f"this process has no NeuronCore {logical_nc_id}: it has {len(owned)}, numbered from 0")
-    if not 0 <= size < _SIZE_LIMITS[placement]:
-        raise invalid(f"a {placement.name} tensor must be under {_SIZE_LIMITS[placement]} bytes, not {size}")
+    if placement is TensorPlacement.VIRTUAL and not release.has_virtual_tensors:
+        raise invalid(f"Neuron {release.name} no longer has VIRTUAL tensors", "Allocate a DEVICE tensor.")
+    if not 0 <= size < (limit := _size_limit(placement)):
+        raise invalid(f"a {placement.name} tensor must be under {limit} bytes, not {size}")
+    on_device = {ledger.Category.TENSORS: size} if placement is TensorPlacement.DEVICE else {}
+    booking = ledger.book(core, name, on_device)
     try:
         pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     except OSError as error:
+        booking.release()
         raise HostError(f"Cannot reserve {size} bytes of addresses", cause=str(error.strerror)) from None
-    if placement is TensorPlacement.DEVICE:
-        booking = ledger.book(owned[logical_nc_id], name, {ledger.Category.TENSORS: size})
-        weakref.finalize(pages, booking.release).atexit = False  # Slices keep the pages, and so the booking.
+    weakref.finalize(pages, booking.release).atexit = False  # Slices keep the pages, and so the booking.
     return Tensor(name, np.frombuffer(pages, np.uint8, size))
 
 

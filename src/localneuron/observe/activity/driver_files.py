@@ -8,7 +8,6 @@ import posix
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from localneuron import differences
@@ -63,7 +62,7 @@ def call(real: Callable[..., Any], path: str, /, *args: Any, **options: Any) -> 
             return _Node(int(node[1])).stat()
         path = os.devnull
     elif inside := _SYSFS.fullmatch(path):
-        tree = Path(instance.state_folder, sysfs.TREE)
+        tree = sysfs.tree_of(instance.state_folder)
         # Once the tree exists, the processes that own cores keep it up to date.
         if not (inside[1] or "").strip("/") or not tree.exists():
             sysfs.refresh(instance)

@@ -23,7 +23,7 @@ _MOST_SHARE = 0.005  # Of a CPU. With many busy devices the files are written mo
 class SysfsUpdater:
     def __init__(self, claim: Claim, devices: Sequence[int]) -> None:
         self._claim, self._devices = claim, devices
-        self._root = os.path.join(claim.table.folder, sysfs.TREE)
+        self._root = sysfs.tree_of(claim.table.folder)
         self._stopped, self._lock = threading.Event(), threading.RLock()
         self._seen: dict[int, object] = {}
         atexit.register(self.stop)

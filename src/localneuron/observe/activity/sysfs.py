@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from localneuron import differences
@@ -15,8 +16,15 @@ from localneuron.device.core_table import CoreTable
 from localneuron.device.instance import Instance
 from localneuron.device.ledger import FIXED_CODE_BYTES, Category
 from localneuron.status import Status
+from localneuron.targets import releases
+from localneuron.targets.chips import GiB
+from localneuron.targets.instances import InstanceType, Topology
 
 differences.NotBuilt("sysfs: power, host memory, `reset` and `poll()`", "The files exist, and never change.")
+differences.NotBuilt(
+    "sysfs: firmware versions, the heartbeat, engine counters, throttling, EFA, sleds and the links of racks",
+    "Absent.",
+)
 differences.Harmless(
     "sysfs is in the state folder once `localneuron sysfs` has run, and lags a little.", "manual"
 )
@@ -48,6 +56,17 @@ _DEVICE_MEMORY = {
     "model_shared_scratchpad": Category.SCRATCHPAD,
     "runtime_memory": Category.RUNTIME,
     "tensors": Category.TENSORS,
+}
+# The nodes that a later driver moved or renamed, as parts of their paths below a device's folder.
+_MOVES = {
+    "^connected_devices": "info/connected_devices",
+    "^reset": "ctrl/reset",
+    "^info/notify_delay": "ctrl/notify_delay",
+    "^stats/power/": "stats/hardware/power/",
+    "^stats/hardware/health_status/": "health_status/",
+    "/stats/status/infer_": "/stats/status/execute_",
+    "/stats/status/": "/stats/application/status/",
+    "/stats/other_info/": "/stats/application/other_info/",
 }
 _UNUSED = "driver_memory notifications uncategorized".split()
 _HOST_MEMORY = "application_memory constants dma_buffers dma_rings tensors".split() + _UNUSED
@@ -116,6 +135,43 @@ def _constants(instance: Instance, device: int) -> Files:
         yield from ((f"{core}/stats/other_info/reset_{name}_count", 0) for name in ("req", "fail"))
 
 
+def _health() -> Files:
+    yield from ((f"stats/hardware/{name}_ecc_corrected", 0) for name in ("mem", "sram"))
+    yield "stats/hardware/health_status/unhealthy_components", ""
+
+
+@cache
+def _moved(name: str) -> tuple[str, ...]:
+    """The paths of a node under the later driver, which has the ECC counters in two places."""
+    marked = f"^{name}"
+    for old, new in _MOVES.items():
+        marked = marked.replace(old, new)
+    name = marked.removeprefix("^")
+    return (name, f"health_status/ecc_counters/{os.path.basename(name)}") if "_ecc_" in name else (name,)
+
+
+def _platform(here: InstanceType) -> Files:
+    """The nodes that describe the whole instance."""
+    is_linked = here.topology not in (Topology.SINGLE, Topology.CHAIN)
+    yield "neuron_soc/version", here.chip.core_version
+    yield "neuron_soc/hbm_capacity", here.chip.memory_bytes // GiB
+    yield "platform/family", here.ultraserver.name if here.ultraserver else "none"
+    yield "platform/num_chips", here.devices
+    yield "platform/num_cores_per_chip", here.chip.physical_cores
+    yield "platform/supported_lnc_degrees", " ".join(map(str, sorted(here.chip.lnc_sizes)))
+    yield "platform/intra_rack_topology", here.topology.value if is_linked else "none"
+
+
+def tree_of(folder: str) -> Path:
+    """The tree in a state folder. Each layout has its own, since releases can share an instance."""
+    return Path(folder, _layout(), TREE)
+
+
+def _layout() -> str:
+    release = releases.selected()
+    return "moved" if release.has_moved_sysfs_nodes else "health" if release.has_health_nodes else ""
+
+
 def _put(path: str, value: int | str) -> None:
     """Write a file. Ours are dated 1970, which tells them from those that a user has written."""
     os.makedirs(folder := os.path.dirname(path), exist_ok=True)
@@ -127,7 +183,7 @@ def _put(path: str, value: int | str) -> None:
 @contextmanager
 def _locked_state(table: CoreTable, device: int) -> Iterator[tuple[dict[str, int | str], dict[str, int]]]:
     """Lock a device's state, and yield what each file shows and where each counter was last cleared."""
-    with open(state.open_file(table.folder, f"sysfs-{device}.json"), "r+") as file:
+    with open(state.open_file(table.folder, f"sysfs-{_layout()}{device}.json"), "r+") as file:
         try:
             state.wait_for_lock(lambda: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB))
             shown, cleared = {}, {}
@@ -146,9 +202,12 @@ def _locked_state(table: CoreTable, device: int) -> Iterator[tuple[dict[str, int
 
 def _write(table: CoreTable, device: int, files: Files) -> None:
     """Update a device's files. `files` is read under the lock, so no older value replaces a newer one."""
+    if releases.selected().has_moved_sysfs_nodes:
+        files = ((path, value) for name, value in files for path in _moved(name))
+    root = tree_of(table.folder)
     with _locked_state(table, device) as (shown, cleared):
         for name, value in files:
-            path = f"{table.folder}/{TREE}/neuron{device}/{name}"
+            path = f"{root}/neuron{device}/{name}"
             try:
                 was_written = os.lstat(path).st_mtime != 0
             except FileNotFoundError:
@@ -180,11 +239,17 @@ def update(table: CoreTable, device: int, gone: Collection[int] = ()) -> None:
 
 def refresh(instance: Instance) -> Path:
     """Update the whole tree, and return the folder that stands for /sys/devices/virtual/neuron_device."""
-    table = core_table.of(instance)
+    table, release = core_table.of(instance), releases.selected()
+    root = tree_of(table.folder)
     for device in instance.visible_devices:
         _write(table, device, _constants(instance, device))
+        if release.has_health_nodes:
+            _write(table, device, _health())
         update(table, device)
-    return Path(table.folder, TREE)
+    if release.has_moved_sysfs_nodes:
+        for name, value in _platform(instance.type):
+            _put(f"{root}/{name}", value)
+    return root
 
 
 def publish(instance: Instance, name: str, text: str) -> str:

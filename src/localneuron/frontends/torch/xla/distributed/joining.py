@@ -24,7 +24,7 @@ from localneuron.device import instance, state
 from localneuron.device.collectives import mesh
 from localneuron.device.collectives.calls import named
 from localneuron.device.collectives.hangs import WAITING_TEXT, HangError
-from localneuron.device.collectives.job import NOTICE_SECONDS
+from localneuron.device.collectives.job import notice_seconds
 from localneuron.errors import DeviceError, HostError, SettingError, warn
 from localneuron.frontends.torch.xla.distributed import liveness
 from localneuron.network import LOOPBACK
@@ -133,9 +133,9 @@ class _Waiter:
         fix = f"Check that every rank was started, with the same {settings.WORLD_SIZE.name} and address."
         if self._checked - self._began > _LONGEST_WAIT_SECONDS:
             raise HangError(WAITING_TEXT, cause=cause, fix=fix)
-        if self._checked - self._warned > NOTICE_SECONDS:
+        if self._checked - self._warned > notice_seconds():
             self._warned = self._checked
-            warn(f"{WAITING_TEXT} (waited {NOTICE_SECONDS} sec) - retrying", cause=cause, fix=fix)
+            warn(f"{WAITING_TEXT} (waited {notice_seconds()} sec) - retrying", cause=cause, fix=fix)
 
 
 def _resolved(address: Address) -> Address:
