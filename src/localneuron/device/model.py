@@ -287,7 +287,7 @@ class Model:
 
         `seeds` replace the model's own, and `relocate` corrects the NEFF's source lines. A graph with
         collectives needs an `exchange`. Without `weights` the core only spends its time, as it does for
-        a rank whose share is computed with another's. `deliver` gets the outputs, even if a NaN fails the call.
+        a rank whose share is computed with another's. `deliver` gets the outputs, even those with a NaN.
         """
         placement = self._placement
         if placement is None or (core := next(placement.rotation)).claim.has_ended:

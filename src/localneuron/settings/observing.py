@@ -7,6 +7,7 @@ from localneuron.settings.declare import (
     free_text,
     ignored,
     index_ranges,
+    optional,
     switch,
     whole,
 )
@@ -34,6 +35,12 @@ def event_names(text: str) -> tuple[str, ...]:
     return words
 
 
+def _device_mode(text: str) -> str:
+    if text.lower() in ("model", "session"):
+        return text.lower()
+    return "model" if boolean(text) else ""
+
+
 _INSPECT = "NEURON_RT_INSPECT_"
 
 PROCESS_TAG = free_text(
@@ -44,7 +51,22 @@ RT_INSPECT_OUTPUT_DIR = Setting(f"{_INSPECT}OUTPUT_DIR", str, "a folder", "./out
 RT_INSPECT_SYSTEM = Setting(
     f"{_INSPECT}SYSTEM_PROFILE", boolean, "0 or 1", True, "Capture the calls to the runtime. Unset, 1."
 )
-RT_INSPECT_DEVICE = switch(f"{_INSPECT}DEVICE_PROFILE", "Keep each NEFF, and an NTFF for each of its cores.")
+RT_INSPECT_DEVICE = Setting(
+    f"{_INSPECT}DEVICE_PROFILE",
+    _device_mode,
+    "0, 1, model or session",
+    "",
+    "Keep each NEFF, and an NTFF for each of its cores. With `session`, a core has one NTFF of all its work.",
+)
+RT_INSPECT_CPU = Setting(f"{_INSPECT}CPU_UTIL", boolean, "0 or 1", True, "Sample the host's CPUs. Unset, 1.")
+RT_INSPECT_MEMORY = Setting(f"{_INSPECT}HOST_MEMORY", boolean, "0 or 1", True, "Sample its memory. Unset, 1.")
+RT_INSPECT_EVENTS_PER_CORE = optional(
+    f"{_INSPECT}SYS_TRACE_MAX_EVENTS_PER_NC",
+    1,
+    2**31,
+    "Keep so many of each core's latest events, in place of a process's first `LOCALNEURON_TRACE_EVENTS`.",
+)
+ignored(f"{_INSPECT}PRECACHE_ENABLE", "a model's first execution is always captured")
 RT_INSPECT_CORES: Setting[tuple[range, ...] | None] = Setting(
     f"{_INSPECT}EVENT_FILTER_NC", index_ranges, "a list such as 0,2 or 0-3", None, "Profile only these cores."
 )

@@ -1,1 +1,1 @@
-"""`neuron-profile`: capture a NEFF's profile or a command's, and view either."""
+"""`neuron-explorer` and `neuron-profile`: capture a NEFF's profile or a command's, and view either."""

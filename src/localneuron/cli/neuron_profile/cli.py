@@ -1,88 +1,37 @@
-"""The command line of `neuron-profile`, with its `capture` and `inspect` commands."""
+"""The command line of `neuron-explorer` and of `neuron-profile`, which it replaced, and `inspect`."""
 
 import argparse
 import os
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 
 from localneuron import differences
-from localneuron.cli.command import run_command
-from localneuron.cli.neuron_profile import viewing
-from localneuron.errors import InputError
-from localneuron.files import make_folder
+from localneuron.cli.command import add_version_argument, run_command
+from localneuron.cli.neuron_profile import capturing, viewing
+from localneuron.errors import DeviceError, InputError
 from localneuron.masking import mask_command
-from localneuron.observe.profiles import ntff
 from localneuron.settings import observing
-from localneuron.simulations import current_simulation
 from localneuron.targets import releases
 
-_MOST_WORKERS, _MOST_EXECUTIONS = 1024, 100_000
+_NO_SUCH_COMMAND = 127  # A shell's status.
+_ANALYZE = differences.NotBuilt("`neuron-profile analyze`, which ended in 2.28")
+differences.Matched(
+    "`neuron-explorer` exists from 2.27, and `neuron-profile` up to 2.29. With no release named, both do.",
+    "manual",
+)
 differences.Matched(
     "`inspect --capture-system-profiles` and `--capture-device-profiles` turn those off.", "manual"
 )
 
 
-def _add_capture_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("-n", "--neff", required=True)
-    add("-s", "--session-file", default="profile.ntff", help="default: %(default)s")
-    add("--ignore-exec-errors", action="store_true", help="write the profile even if the execution fails")
-    add("--num-exec", type=int, help="how often to execute")
-    add("--profile-nth-exec", type=int, metavar="N", help="write NAME_exec_N.ntff")
-    add("--enable-dge-notifs", action="store_true", help="no effect: every profile has its DMA rows")
-    add("-r", "--collectives-workers-per-node", type=int, help="write NAME_rank_I.ntff for each")
-    add("-i", "--collectives-profile-id", default="all", help="the one worker to profile (default: all)")
-    add("--collectives-worker-count", type=int, help="on all nodes together")
-    add("--collectives-worker-start-id", type=int, default=0, help="the rank of this node's first")
-    add("inputs", nargs="*", metavar="NAME FILE", help="an input and its .npy or raw file (default: zeros)")
-
-
-def _within(option: str, value: int | None, default: int, low: int, high: int) -> int:
-    if not low <= (value := default if value is None else value) <= high:
-        raise InputError(f"Invalid {option}", cause=f"it is {value}, and must be from {low} to {high:,}")
-    return value
-
-
-def _capture(args: argparse.Namespace) -> int:
-    from localneuron.cli.neuron_profile.execution import open_neff, profile_neff
-
-    artifact, per_node = open_neff(args.neff), args.collectives_workers_per_node
-    # What is not given follows from the number of ranks that the NEFF's collectives join.
-    usual = min(
-        args.collectives_worker_count or artifact.ranks, len(current_simulation().instance.visible_cores)
-    )
-    local = _within("--collectives-workers-per-node", per_node, max(usual, 1), 1, _MOST_WORKERS)
-    everyone = max(local, artifact.ranks)
-    count = _within(
-        "--collectives-worker-count", args.collectives_worker_count, everyone, local, _MOST_WORKERS
-    )
-    first = _within("--collectives-worker-start-id", args.collectives_worker_start_id, 0, 0, count - local)
-    nth = _within("--profile-nth-exec", args.profile_nth_exec, 1, 1, _MOST_EXECUTIONS)
-    times = _within("--num-exec", args.num_exec, nth, nth, _MOST_EXECUTIONS)
-    ranks, wanted = range(first, first + local), args.collectives_profile_id
-    if wanted != "all" and not (wanted.isdecimal() and int(wanted) < count):
-        raise InputError("Invalid --collectives-profile-id", cause=f"the workers are 0 to {count - 1}")
-    if len(args.inputs) % 2:
-        raise InputError("Invalid inputs", cause="they come in pairs, as in: input0 x.npy input1 y.npy")
-    inputs = dict(zip(args.inputs[::2], args.inputs[1::2], strict=True))
-    profiles = profile_neff(artifact, inputs, ranks, count, times, args.ignore_exec_errors)
-    path, is_job = Path(args.session_file), per_node is not None or count > 1
-    make_folder(path.parent)
-    for rank, profile in zip(ranks, profiles, strict=True):
-        if wanted == "all" or int(wanted) == rank:
-            marks = f"_rank_{rank}" * is_job + f"_exec_{nth}" * (args.profile_nth_exec is not None)
-            target = path.parent / f"{path.stem}{marks}{path.suffix}"
-            ntff.write(target, replace(profile, rank=rank if is_job else None))
-            print(f"Wrote the predicted profile {target}")
-    return 0
-
-
 def _add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output-dir", default="./output", help="default: %(default)s")
-    parser.add_argument("-n", "--num-trace-events", help="the most events of each process")
+    is_explorer = parser.get_default("is_explorer")
+    parser.add_argument(
+        "-o", "--output-dir", default="." if is_explorer else "./output", help="default: %(default)s"
+    )
+    kept = "the latest events of each core" if is_explorer else "the first events of each process"
+    parser.add_argument("-n", "--num-trace-events", help=f"keep so many of {kept}")
     # These two do turn the profiles off, whatever their names say.
     parser.add_argument("--capture-system-profiles", action="store_true", help="leave out the system profile")
     parser.add_argument("--capture-device-profiles", action="store_true", help="leave out device profiles")
@@ -95,16 +44,18 @@ def _inspect(args: argparse.Namespace) -> int:
         if len(command) == 1 and not os.path.exists(command[0]):
             command = shlex.split(command[0])
         if not command or not command[0]:
-            raise ValueError("there is none, as in: neuron-profile inspect python app.py")
+            raise ValueError("there is none, as in: inspect python app.py")
     except ValueError as error:
         raise InputError("Invalid command", cause=str(error)) from None
     os.environ[observing.RT_INSPECT_ENABLE.name] = "1"
     os.environ[observing.RT_INSPECT_OUTPUT_DIR.name] = os.path.abspath(args.output_dir)
     os.environ[observing.RT_INSPECT_SYSTEM.name] = f"{not args.capture_system_profiles:d}"
-    os.environ[observing.RT_INSPECT_DEVICE.name] = f"{not args.capture_device_profiles:d}"
+    mode = "0" if args.capture_device_profiles else observing.RT_INSPECT_DEVICE.get() or "1"
+    os.environ[observing.RT_INSPECT_DEVICE.name] = mode
     if args.num_trace_events is not None:
-        os.environ[observing.RT_INSPECT_MAX_EVENTS.name] = args.num_trace_events
-        observing.RT_INSPECT_MAX_EVENTS.get()
+        limit = observing.RT_INSPECT_EVENTS_PER_CORE if args.is_explorer else observing.RT_INSPECT_MAX_EVENTS
+        os.environ[limit.name] = args.num_trace_events
+        limit.get()
     print(
         f'INFO[0000] Running command "{shlex.join(mask_command(command))}" with profiling enabled',
         file=sys.stderr,
@@ -115,19 +66,70 @@ def _inspect(args: argparse.Namespace) -> int:
         raise InputError(f"Cannot run {command[0]}", cause=str(error.strerror)) from None
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="neuron-profile", description="The device's times are predicted.")
-    parser.add_argument(
-        "-v", "--version", action="version", version=f"%(prog)s {releases.selected().tools}+localneuron"
-    )
-    commands = parser.add_subparsers(required=True, metavar="<command>")
-    for name, summary, add_arguments, action in (
-        ("capture", "Execute a NEFF, and write its profile.", _add_capture_arguments, _capture),
+def _refuse_analyze() -> None:
+    fix = "Use view --output-format summary-text."
+    if (release := releases.selected()).has_profile_analyze:
+        raise _ANALYZE.error(
+            "neuron-profile analyze is not built", cause="nor is the plugin that it serves", fix=fix
+        )
+    raise DeviceError("Unknown command `analyze'", cause=f"Neuron {release.name} no longer has it", fix=fix)
+
+
+def _show_schema() -> int:
+    import yaml
+
+    from localneuron.observe.profiles import tables
+
+    print(yaml.safe_dump(tables.schema(), sort_keys=False), end="")
+    return 0
+
+
+def _run(name: str, argv: Sequence[str] | None) -> int:
+    is_explorer, release = name == "neuron-explorer", releases.named()
+    if release and not (release.has_neuron_explorer if is_explorer else release.has_neuron_profile):
+        other = "neuron-profile" if is_explorer else "neuron-explorer"
+        cause, fix = (
+            f"Neuron {release.name} does not ship it",
+            f"Use {other}, which takes the same arguments.",
+        )
+        print(DeviceError(f"{name}: command not found", cause=cause, fix=fix), file=sys.stderr)
+        return _NO_SUCH_COMMAND
+    parser = argparse.ArgumentParser(prog=name, description="The device's times are predicted.")
+    add_version_argument(parser)
+    rows = [
+        ("capture", "Execute a NEFF, and write its profile.", capturing.add_arguments, capturing.run),
         ("view", "Show a profile, or write it in another format.", viewing.add_arguments, viewing.run),
         ("inspect", "Run a command with profiling on.", _add_inspect_arguments, _inspect),
-    ):
-        command = commands.add_parser(name, help=summary, description=summary)
+    ]
+    if is_explorer:
+        parser.add_argument("--show-profile-schema", action="store_true", help="describe the Parquet tables")
+        rows += [
+            (
+                "recommend",
+                "Say what would make a NEFF faster.",
+                viewing.add_recommend_arguments,
+                viewing.recommend,
+            )
+        ]
+    commands = parser.add_subparsers(metavar="<command>")
+    for word, summary, add_arguments, action in rows:
+        command = commands.add_parser(word, help=summary, description=summary)
+        command.set_defaults(action=action, is_explorer=is_explorer)
         add_arguments(command)
-        command.set_defaults(action=action)
-    args = parser.parse_args(argv)
-    return run_command(lambda: args.action(args))
+    words = sys.argv[1:] if argv is None else list(argv)
+    if words[:1] == ["analyze"] and not is_explorer:
+        _refuse_analyze()
+    args = parser.parse_args(words)
+    if is_explorer and args.show_profile_schema:
+        return _show_schema()
+    if "action" not in args:
+        parser.error("the following arguments are required: <command>")
+    return args.action(args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(lambda: _run("neuron-profile", argv))
+
+
+def explorer_main(argv: Sequence[str] | None = None) -> int:
+    return run_command(lambda: _run("neuron-explorer", argv))

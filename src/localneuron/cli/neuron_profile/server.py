@@ -15,22 +15,25 @@ from localneuron.analysis.profile import page
 from localneuron.cli.command import LOOPBACK, listening
 from localneuron.device import instance, state
 from localneuron.errors import InputError
-from localneuron.files import atomic_write
+from localneuron.files import atomic_write, make_folder
 
 BUCKET = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
 _ROUTE = re.compile(f"/profile(?:_cc)?/({BUCKET})/?")
 _LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
-def _stored_pages_folder() -> Path:
+def profiles_folder(data_path: str | None) -> Path:
+    """The folder of the stored profiles: under `--data-path`, or else in the state folder."""
+    if data_path:
+        return make_folder(Path(data_path, "profiles"))
     folder = os.path.join(instance.home_folder(), "profiles")
     os.close(state.open_file(folder, ".owned"))  # It makes the folder, and checks whose it is.
     return Path(folder)
 
 
-def store(pages: Mapping[str, bytes], replaces: bool) -> None:
+def store(folder: Path, pages: Mapping[str, bytes], replaces: bool) -> None:
     for name, content in pages.items():
-        path = _stored_pages_folder() / f"{name}.html"
+        path = folder / f"{name}.html"
         if not replaces and path.exists() and path.read_bytes() != content:
             raise InputError(
                 f'The profile "{name}" exists', cause="another is stored under that name", fix="Add --force."
@@ -39,16 +42,18 @@ def store(pages: Mapping[str, bytes], replaces: bool) -> None:
             file.write(content)
 
 
-def _find(path: str, pages: Mapping[str, bytes] | None) -> bytes | None:
+def _find(data_path: str | None, path: str, pages: Mapping[str, bytes] | None) -> bytes | None:
     if path == "/":
         names = (
-            sorted(file.stem for file in _stored_pages_folder().glob("*.html")) if pages is None else pages
+            sorted(file.stem for file in profiles_folder(data_path).glob("*.html"))
+            if pages is None
+            else pages
         )
         return page.of_list({f"/profile/{name}": name for name in names}).encode(errors="replace")
     if route := _ROUTE.fullmatch(path):
         with suppress(OSError):
             return (
-                (_stored_pages_folder() / f"{route[1]}.html").read_bytes()
+                (profiles_folder(data_path) / f"{route[1]}.html").read_bytes()
                 if pages is None
                 else pages.get(route[1])
             )
@@ -63,7 +68,7 @@ def serve(args: argparse.Namespace, pages: Mapping[str, bytes] | None, invitatio
             # Or a web page could read the profile, through a name of its own that leads to loopback.
             if args.address == LOOPBACK and not _LOCAL_HOST.fullmatch(self.headers.get("Host", "localhost")):
                 return self.send_error(HTTPStatus.FORBIDDEN, "Ask for localhost, or start with --address")
-            if (content := _find(urlsplit(self.path).path, pages)) is None:
+            if (content := _find(args.data_path, urlsplit(self.path).path, pages)) is None:
                 return self.send_error(HTTPStatus.NOT_FOUND, "No such profile")
             self.send_response(HTTPStatus.OK)
             self.send_header("Content-Type", "text/html; charset=utf-8")

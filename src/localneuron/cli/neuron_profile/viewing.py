@@ -1,15 +1,16 @@
-"""`neuron-profile view`: read the profiles, and then serve, print or export them."""
+"""`view` and `recommend`: read the profiles, and then serve, print or export them."""
 
 import argparse
 import json
 import re
 import sys
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from localneuron import differences
-from localneuron.analysis.profile import page
+from localneuron.analysis.profile import advice, page
 from localneuron.analysis.units import columns
 from localneuron.cli.command import add_address_arguments
 from localneuron.cli.neuron_profile import exporting, server
@@ -20,6 +21,7 @@ from localneuron.files import atomic_write
 from localneuron.observe.profiles import ntff, spans, summary, trace
 from localneuron.observe.profiles.capture import model_number
 from localneuron.observe.profiles.ntff import DeviceProfile
+from localneuron.runtime_log import printable
 from localneuron.settings import observing
 from localneuron.settings.declare import index_ranges
 
@@ -32,7 +34,12 @@ differences.Harmless(
     "manual",
 )
 
-_FORMATS = ("db", "summary-text", "summary-json", "json", "perfetto", "html")
+differences.Harmless(
+    "`neuron-explorer recommend` applies rules of its own to the profile, and sends nothing to Bedrock.",
+    "manual",
+)
+
+_FORMATS = ("db", "summary-text", "summary-json", "json", "parquet", "perfetto", "html")
 _SUFFIXES = {"json": "json", "perfetto": "pftrace", "html": "html"}
 
 
@@ -93,13 +100,16 @@ def _load(args: argparse.Namespace) -> Loaded:
     if not paths and not folders:
         cause = "it holds no NTFF and no system profile" if root.is_dir() else "there is no such folder"
         raise InputError(f"No profile in {root}", cause=cause)
-    is_inspection = bool(folders) or any("_instid_" in path.name for path in paths)
+    is_inspection = bool(folders) or any(re.search("_instid_|_session_", path.name) for path in paths)
     devices = [] if args.ignore_device_profile else paths
     traces = [] if args.ignore_system_profile else list(map(trace.read, folders))
     for each in traces:
         if each.is_full:
             name = observing.RT_INSPECT_MAX_EVENTS.name
             print(f"Warning: PID {each.pid} reached {name}, and dropped later events.", file=sys.stderr)
+        if each.has_wrapped:
+            name = observing.RT_INSPECT_EVENTS_PER_CORE.name
+            print(f"Warning: PID {each.pid} reached {name}, and dropped earlier events.", file=sys.stderr)
     neff = None if is_inspection else args.neff_path
     loaded = Loaded([_device(path, neff) for path in devices], _filtered(traces, args), is_inspection)
     if not loaded.devices and not loaded.traces:
@@ -119,20 +129,38 @@ def _bucket_name(text: str) -> str:
     return text
 
 
+def _add_source_roots(parser: argparse.ArgumentParser) -> None:
+    names = "--framework-source-root", "--nki-source-root"
+    parser.add_argument(*names, action="append", type=Path, default=[], dest="roots")
+
+
+def add_recommend_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-n", "--neff-path", help="the NEFF that the profile must be of")
+    parser.add_argument("-s", "--session-file", type=Path, required=True, help="an NTFF")
+    _add_source_roots(parser)
+
+
+def recommend(args: argparse.Namespace) -> int:
+    lines = advice.as_markdown(_device(args.session_file, args.neff_path), args.roots)
+    print("\n".join(map(printable, lines)))
+    return 0
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, source = parser.add_argument, parser.add_mutually_exclusive_group()
     add("-n", "--neff-path", help="the NEFF that the profile must be of")
     source.add_argument("-s", "--session-file", help="an NTFF")
     source.add_argument("-d", "--session-dir", help="a folder of workers' NTFFs, or one that inspect wrote")
     add("--output-format", type=str.lower, choices=_FORMATS, default="db", help="db serves the web view")
-    add("--output-file")
+    add("--output-file", help="for parquet, a folder")
+    add("--data-path", help="where profiles are stored (default: the state folder)")
     add("--ingest-only", action="store_true", help="store the page, for a server that was given no profile")
     add("--db-bucket", type=_bucket_name, help="the profile's name in its address")
     add("--display-name", help="the page's title (default: the NEFF's name)")
     add("--force", action="store_true", help="replace a stored profile of that name")
     add_address_arguments(parser, 3001)
     add("--terminology", action="store_true", help="explain the summary's metrics")
-    add("--framework-source-root", "--nki-source-root", action="append", type=Path, default=[], dest="roots")
+    _add_source_roots(parser)
     for kind in ("device", "system"):
         add(f"--ignore-{kind}-profile", action="store_true")
     for what in ("neuron-core", "event-type", "instance-id"):
@@ -154,6 +182,11 @@ def run(args: argparse.Namespace) -> int:
             raise InputError("No profile was given", cause="neither -s nor -d names one")
         return server.serve(args, None, "View a list of profiles", "/")
     loaded = _load(args)
+    if args.output_format == "parquet" or (
+        args.output_format == "db" and args.is_explorer and args.output_file
+    ):
+        _write_tables(args, loaded)
+        return 0
     if args.output_format == "db":
         return _show(args, loaded)
     if args.output_format in _SUFFIXES:
@@ -176,7 +209,26 @@ def _write(path: Path, chunks: Iterable[bytes]) -> None:
 
 def _models(loaded: Loaded) -> dict[int, DeviceProfile]:
     """Pick one profile for each model, since a NEFF's profile is the same on every core."""
-    return {model_number(profile.neff): profile for profile in reversed(loaded.devices)}
+
+    def number(profile: DeviceProfile) -> int:
+        """A session's profile is of no one NEFF, and has a name of its own."""
+        return model_number(profile.neff) or zlib.crc32(_encoded(profile.name))
+
+    return {number(profile): profile for profile in reversed(loaded.devices)}
+
+
+def _write_tables(args: argparse.Namespace, loaded: Loaded) -> None:
+    from localneuron.cli.neuron_profile import parquet
+
+    if loaded.is_inspection:
+        devices = {f"device_profile_model_{number}": each for number, each in _models(loaded).items()}
+    else:
+        devices = {f"device_profile_{index}": each for index, each in enumerate(loaded.devices)}
+    name = args.display_name or Path(args.session_file or args.session_dir).resolve().stem
+    stored = f"global/{name.replace('/', '_')}@latest"
+    folder = Path(args.output_file or server.profiles_folder(args.data_path) / stored)
+    parquet.write(folder, devices, loaded.traces)
+    print(f"Wrote {printable(str(folder))}")
 
 
 def _tracks(args: argparse.Namespace, loaded: Loaded) -> list[spans.Track]:
@@ -221,9 +273,12 @@ def _show(args: argparse.Namespace, loaded: Loaded) -> int:
         html = page.of_devices(loaded.devices, args.roots, args.display_name)
     name = args.db_bucket or bucket("p" if args.session_dir else "n", html)
     pages[name] = _encoded(html)
+    if args.is_explorer and (args.ingest_only or args.data_path):
+        _write_tables(args, loaded)
     if args.ingest_only:
-        server.store(pages, args.force)
-        print(f'Profile "{name}" is ready to view')
+        server.store(server.profiles_folder(args.data_path), pages, args.force)
+        link = f" at http://localhost:{args.port}/profile/{name}" * args.is_explorer
+        print(f'Profile "{name}" is ready to view{link}')
         return 0
     route = "profile_cc" if args.session_dir and not loaded.is_inspection else "profile"
     return server.serve(args, pages, "View profile", f"/{route}/{name}")

@@ -1,5 +1,6 @@
 """Capture this process's system profile, and a device profile of each NEFF on each core that runs it."""
 
+import atexit
 import math
 import os
 import re
@@ -16,6 +17,7 @@ from localneuron.device.instance import Instance
 from localneuron.errors import HostError
 from localneuron.files import atomic_write, make_folder
 from localneuron.observe.profiles import ntff, trace
+from localneuron.observe.profiles.joined import JoinedProfile
 from localneuron.settings import observing
 from localneuron.status import Status
 
@@ -42,6 +44,7 @@ class Wanted:
     device: bool = True
     duration_ns: float = math.inf
     offset_ns: int = 0
+    joins_executions: bool = False  # A core has one device profile, and not one for each NEFF.
 
 
 def model_number(neff_id: str) -> int:
@@ -53,9 +56,18 @@ class Session:
     def __init__(self, instance: Instance, root: str | os.PathLike[str], wanted: Wanted) -> None:
         self._types = [*trace.types_named(observing.RT_INSPECT_TYPES.get()), "framework"]
         self._cores = observing.RT_INSPECT_CORES.get()
-        most = observing.RT_INSPECT_MAX_EVENTS.get()
+        most, per_core = observing.RT_INSPECT_MAX_EVENTS.get(), observing.RT_INSPECT_EVENTS_PER_CORE.get()
         self.folder = make_folder(Path(root, f"{instance.id}_pid_{os.getpid()}").absolute())
-        self._wants_device = wanted.device
+        self._wants_device, self._joins = wanted.device, wanted.joins_executions
+        self._samples_cpu, self._samples_memory = (
+            observing.RT_INSPECT_CPU.get(),
+            observing.RT_INSPECT_MEMORY.get(),
+        )
+        self._joined: dict[int, JoinedProfile] = {}  # By core.
+        self._profiles: dict[tuple[int, int], ntff.DeviceProfile] = {}  # To join, by model and core.
+        self._pid = os.getpid()
+        if self._joins:
+            atexit.register(self.close)
         self._begins = time.time_ns() + wanted.offset_ns
         self._ends = self._begins + int(min(wanted.duration_ns, 2**62))
         self._seen: dict[tuple[int, int], int] = {}  # For a model on a core, its subject, or 0 for none.
@@ -66,10 +78,20 @@ class Session:
             rank = os.environ.get("RANK", "")
             about = {"instance_id": instance.id, "rank": int(rank) if rank.isdecimal() else None}
             try:
-                self._writer = trace.Writer(self.folder, most, types=self._types, **about)
+                self._writer = trace.Writer(self.folder, most, per_core, types=self._types, **about)
             except OSError as error:
                 raise HostError(f"Cannot write in {self.folder}", cause=str(error.strerror)) from None
             threading.Thread(target=self._sample, args=(self._writer,), daemon=True, name="profile").start()
+
+    def close(self) -> None:
+        self.stopped.set()
+        atexit.unregister(self.close)
+        try:
+            with self._lock:
+                for joined in self._joined.values() if self._pid == os.getpid() else ():
+                    joined.write()
+        except HostError as error:
+            self._give_up(error)
 
     def _follows(self, core: int) -> bool:
         return self._cores is None or core == trace.NO_CORE or any(core in ids for ids in self._cores)
@@ -84,6 +106,9 @@ class Session:
                 subject = self._first_execution(model, core, status)
             if subject and self._writer:
                 self._writer.add(subject, core.id, start, end - start)
+            if self._joins and not status and (profile := self._profiles.get((model.id, core.id))):
+                with self._lock:
+                    self._joined[core.id].add(profile)
         except (OSError, HostError) as error:
             self._give_up(error)
         if status and status is Status.EXEC_COMPLETED_WITH_NUM_ERR:
@@ -119,6 +144,11 @@ class Session:
                     file.write(model.artifact.data)
                 self._timelines = {key: timeline.of_neff(model.artifact.neff, core.instance.type)}
             profile = replace(self._timelines[key], device=core.device, nc=core.nc)
+            if self._joins:
+                path = self.folder / f"profile_nc_{core.id}_session_0.ntff"
+                self._joined.setdefault(core.id, JoinedProfile(path, f"PID {self._pid}, NC {core.id}"))
+                self._profiles[model.id, core.id] = profile
+                return
         ntff.write(self.folder / f"{number}_instid_0_vnc_{core.id}.ntff", profile)
 
     def note(
@@ -146,11 +176,11 @@ class Session:
         psutil.cpu_percent(percpu=True)
         with suppress(OSError):
             while (now := time.time_ns()) <= self._ends:
-                if now >= self._begins:
+                if now >= self._begins and self._samples_memory:
                     memory = psutil.virtual_memory()
                     writer.append(trace.MEMORY, [now, memory.total - memory.available, memory.percent])
                 if self.stopped.wait(_SAMPLE_SECONDS * 2 ** (samples // _SAMPLES_AT_ONE_RATE)):
                     return
                 samples, shares = samples + 1, psutil.cpu_percent(percpu=True)
-                if now >= self._begins:
+                if now >= self._begins and self._samples_cpu:
                     writer.append(trace.CPU, [now, shares])

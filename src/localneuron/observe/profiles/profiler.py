@@ -46,7 +46,7 @@ class Profiler:
         return self.session
 
     def stop(self, session: "Session") -> None:
-        session.stopped.set()
+        session.close()
         if self.session is session:
             self._forget_session()
 
@@ -65,7 +65,8 @@ class Profiler:
                 instance,
                 observing.RT_INSPECT_OUTPUT_DIR.get(),
                 system=observing.RT_INSPECT_SYSTEM.get(),
-                device=observing.RT_INSPECT_DEVICE.get(),
+                device=bool(mode := observing.RT_INSPECT_DEVICE.get()),
+                joins_executions=mode == "session",
                 duration_ns=observing.RT_INSPECT_DURATION.get() or math.inf,
                 offset_ns=observing.RT_INSPECT_OFFSET.get(),
             )

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from localneuron.observe.profiles.ntff import ENGINES, DeviceProfile, Instruction
 from localneuron.observe.profiles.trace import HARDWARE, NO_CORE, Event, Trace
 
-GROUPINGS = ("instance_id", "process_id", "lnc_idx", "thread_id")
-PRIMARY, SECONDARY = GROUPINGS[:2], GROUPINGS[2:]
+GROUPINGS = ("instance_id", "process_id", "lnc_idx", "thread_id", "worker_gid")
+PRIMARY, SECONDARY = GROUPINGS[:2], GROUPINGS[2:4]
 
 
 class Span(NamedTuple):
@@ -79,6 +79,7 @@ def _label(trace: Trace, event: Event, keys: Sequence[str]) -> Iterator[str]:
     labels = {
         "instance_id": trace.instance_id,
         "process_id": f"pid {trace.pid}{rank}",
+        "worker_gid": "" if trace.rank is None else f"rank {trace.rank}",
         "lnc_idx": "" if event.core == NO_CORE else f"NC {event.core}",
         "thread_id": "" if event.type in HARDWARE else f"thread {event.thread}",
     }

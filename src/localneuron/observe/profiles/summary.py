@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from fnmatch import fnmatch
 from typing import Any, NamedTuple
 
 from localneuron import differences
 from localneuron.errors import Source
 from localneuron.observe.profiles.ntff import ENGINES, DeviceProfile, Instruction
-from localneuron.targets.chips import PARTITIONS, TARGETS
+from localneuron.targets.chips import TARGETS
 
 differences.Matched(
     "`summary-json` is an object of summaries by name, and percentages are fractions.", "inferred"
@@ -20,7 +21,7 @@ TERMS = {
     "event_count": "Rows in the timeline: a few for each stage of a graph, or a kernel's instructions.",
     "bottleneck": "The engine that is active for longest.",
     "nd_idx, nc_idx": "The device, and the core within it.",
-    "*_active_time": "Seconds in which the engine works on at least one row.",
+    "*_active_time": "Seconds in which the engine, or for total any engine, works on at least one row.",
     "*_active_time_percent": "That time as a share of total_time, from 0 to 1.",
     "*_instruction_count": "The engine's rows.",
     "model_flops": "Floating-point operations in matmuls and convolutions.",
@@ -45,24 +46,35 @@ class Line(NamedTuple):
     hbm_bytes: int
 
 
-def _active_ns(rows: Iterable[Instruction]) -> float:
-    total = reached = 0.0
+def meaning_of(metric: str) -> str:
+    return next(text for names, text in TERMS.items() if any(fnmatch(metric, x) for x in names.split(", ")))
+
+
+def active_spans(rows: Iterable[Instruction]) -> list[list[float]]:
+    """Merge rows into the spans, as start and end, in which at least one of them runs."""
+    spans: list[list[float]] = []
     for start, end in sorted((row.start, row.start + row.duration) for row in rows):
-        if end > reached:
-            total, reached = total + end - max(start, reached), end
-    return total
+        if spans and start <= spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], end)
+        else:
+            spans.append([start, end])
+    return spans
+
+
+def active_ns(rows: Iterable[Instruction]) -> float:
+    return sum(end - start for start, end in active_spans(rows))
 
 
 def summarise(profile: DeviceProfile) -> dict[str, Any]:
     by_engine: dict[str, list[Instruction]] = {engine: [] for engine in reversed(ENGINES)}
     for row in profile.instructions:
         by_engine[row.engine].append(row)
-    active = {engine: _active_ns(rows) / 1e9 for engine, rows in by_engine.items()}
+    active = {engine: active_ns(rows) / 1e9 for engine, rows in by_engine.items()}
     seconds, engines = profile.duration / 1e9, TARGETS[profile.target].engines
     flops = sum(row.flops for row in profile.instructions)
     read = sum(row.read_bytes for row in profile.instructions)
     written = sum(row.write_bytes for row in profile.instructions)
-    peak = 2 * PARTITIONS**2 * engines.tensor_hz * profile.lnc_size
+    peak = engines.flops * profile.lnc_size
     bandwidth = engines.hbm_bytes_per_second * profile.lnc_size
 
     def share(amount: float) -> float:
@@ -82,6 +94,8 @@ def summarise(profile: DeviceProfile) -> dict[str, Any]:
         summary[f"{_PREFIXES[engine]}_active_time_percent"] = share(active[engine])
         summary[f"{_PREFIXES[engine]}_instruction_count"] = len(rows)
     summary |= {
+        "total_active_time": (busy := active_ns(profile.instructions) / 1e9),
+        "total_active_time_percent": share(busy),
         "model_flops": flops,
         "mfu_estimated_percent": share(flops / peak),
         "hfu_estimated_percent": share(flops / peak),

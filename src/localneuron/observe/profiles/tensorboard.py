@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from localneuron import differences
+from localneuron.errors import warn
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph.wire import field, message
 from localneuron.observe.profiles import ntff, spans, trace
 from localneuron.observe.profiles.spans import Track
+from localneuron.targets import releases
 
 differences.NotBuilt(
     "Neuron's TensorBoard plugin, TensorBoard's capture button, and `nrt_sys_trace_*`",
@@ -103,6 +105,12 @@ def _operators(executions: Executions, by_framework: bool) -> list[dict[str, Any
 
 
 def write_tables(plugin: str | os.PathLike[str], tracks: Sequence[Track], executions: Executions) -> None:
+    if not (release := releases.selected()).has_tensorboard_plugin:
+        warn(
+            f"Neuron {release.name} has no TensorBoard plugin to show this profile",
+            cause="AWS has ended the plugin",
+            fix='Pass profile_type="system", and open the folder with neuron-explorer view -d.',
+        )
     tables: dict[str, Any] = {"neuron_trace": {"traceEvents": _trace_events(tracks)}}
     if executions:
         tables["neuron_framework_op"] = _operators(executions, by_framework=True)

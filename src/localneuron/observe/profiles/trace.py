@@ -10,6 +10,7 @@ import mmap
 import os
 import struct
 import threading
+from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,6 +56,7 @@ class Trace(NamedTuple):
     is_full: bool
     cpu: list[tuple[int, list[float]]]  # A time, and the percentage for each CPU.
     memory: list[tuple[int, int, float]]  # A time, bytes and a percentage.
+    has_wrapped: bool = False  # A core's later events may have replaced its first.
 
 
 def types_named(words: Sequence[str]) -> list[str]:
@@ -73,8 +75,11 @@ class _Thread(threading.local):
 
 
 class Writer:
-    def __init__(self, folder: Path, most_events: int, **about: Any) -> None:
-        self._folder, self._most = folder, most_events
+    def __init__(self, folder: Path, most_events: int, per_core: int | None = None, **about: Any) -> None:
+        """Keep the first `most_events` of the process or, with `per_core`, so many of each core's last."""
+        self._folder, self._most, self._per_core = folder, 2**62 if per_core else most_events, per_core
+        self._rings: dict[int, deque[int]] = {}  # The places of each core's events, oldest first.
+        about |= {"per_core": per_core} if per_core else {}
         self._chunks: list[mmap.mmap] = []
         self._places = itertools.count()
         self._lock, self._thread = threading.RLock(), _Thread()
@@ -82,7 +87,7 @@ class Writer:
         for name in (EVENTS, SUBJECTS, CPU, MEMORY):
             (folder / name).unlink(missing_ok=True)  # An earlier writer may still have it mapped.
             (folder / name).touch()
-        self.append(SUBJECTS, {"format": FORMAT_VERSION, "pid": os.getpid(), "most": most_events, **about})
+        self.append(SUBJECTS, {"format": FORMAT_VERSION, "pid": os.getpid(), "most": self._most, **about})
 
     def append(self, name: str, entry: Any) -> None:
         with open(self._folder / name, "a") as file:
@@ -97,13 +102,19 @@ class Writer:
             return self._subjects.get(key, 0)
 
     def add(self, subject: int, core: int, start: int, duration: int, size: int = 0) -> None:
-        if (place := next(self._places)) < self._most:
+        if (place := self._in_ring(core) if self._per_core else next(self._places)) < self._most:
             chunk, row = divmod(place, _IN_CHUNK)
             if chunk >= len(self._chunks):
                 self._grow(chunk)
             _RECORD.pack_into(
                 self._chunks[chunk], row * _RECORD.size, subject, core, start, duration, self._thread.id, size
             )
+
+    def _in_ring(self, core: int) -> int:
+        with self._lock:
+            ring = self._rings.setdefault(core, deque())
+            ring.append(ring.popleft() if len(ring) == self._per_core else next(self._places))
+            return ring[-1]
 
     def _grow(self, chunk: int) -> None:
         with self._lock, open(self._folder / EVENTS, "r+b") as file:
@@ -148,6 +159,7 @@ def read(folder: Path) -> Trace:
         if any(event.timestamp < 0 or event.duration < 0 for event in events):
             raise ValueError("an event has a negative time")
         is_full = len(events) >= about["most"]
+        has_wrapped = about.get("per_core") in Counter(event.core for event in events).values()
         events.sort(key=lambda event: event.timestamp)
         events += _on_the_device([event for event in events if event.type == "nrt_execute"])
         return Trace(
@@ -159,6 +171,7 @@ def read(folder: Path) -> Trace:
             is_full,
             [(count(time), list(map(amount, shares))) for time, shares in _entries(folder / CPU)],
             [(count(time), count(used), amount(share)) for time, used, share in _entries(folder / MEMORY)],
+            has_wrapped,
         )
     except OSError as error:
         raise damaged(folder, f"{error.filename}: {error.strerror}") from None
