@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from localneuron.analysis.profile.page import code_at
+from localneuron.analysis.profile.page import code_under
 from localneuron.analysis.units import in_bytes
 from localneuron.observe.profiles import summary
 from localneuron.observe.profiles.ntff import DeviceProfile, Instruction
@@ -106,5 +106,5 @@ def as_markdown(profile: DeviceProfile, roots: Sequence[Path]) -> list[str]:
         costliest = summary.lines(replace(profile, instructions=advice.rows))
         if source := next((line.source for line in costliest if line.source), None):
             lines.append(f"- Start at {source.file}:{source.line}")
-            lines += ["", f"      {code}"] if (code := code_at(source, roots)) else []
+            lines += ["", f"      {code}"] if (code := code_under(source, roots)) else []
     return lines if ranked else [*lines, "", "No change that the rules know would save a tenth of that."]

@@ -61,7 +61,7 @@ def _card(title: str, *content: Any, is_open: bool = False) -> Markup:
     return tag("details", heading, content, class_="card", **({"open": ""} if is_open else {}))
 
 
-def code_at(source: Source | None, roots: Sequence[Path]) -> str:
+def code_under(source: Source | None, roots: Sequence[Path]) -> str:
     """Read a source line, only from folders that the user named, since a profile can name any file."""
     # No file has such a name, and the system refuses to look for one.
     parts = Path(source.file).parts if source and source.file.isprintable() else ()
@@ -77,7 +77,7 @@ def _lines(profile: DeviceProfile, roots: Sequence[Path]) -> Markup:
     rows = [
         [
             str(line.source or "inputs and outputs"),
-            *([code_at(line.source, roots)] if roots else []),
+            *([code_under(line.source, roots)] if roots else []),
             ENGINES[line.engine],
             _duration(line.nanoseconds),
             f"{line.flops:,}",
