@@ -21,6 +21,7 @@ from localneuron.graph import collectives, ops
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import TensorType
 from localneuron.observe.profiles import ntff
+from localneuron.simulations import release_cores
 from support import execute
 
 GiB = 2**30
@@ -36,6 +37,7 @@ def on(monkeypatch, tmp_path):
         chosen = {"LOCALNEURON_RELEASE": release, "LOCALNEURON_INSTANCE": instance}
         for name, value in (chosen | variables | {"LOCALNEURON_HOME": tmp_path / "home"}).items():
             monkeypatch.setenv(name, str(value))
+        release_cores()
 
     return choose
 
@@ -153,9 +155,8 @@ def test_the_scratchpad_page_size_matters_only_without_a_contiguous_one(
 ):
     variables = {"NEURON_SCRATCHPAD_PAGE_SIZE": 2048, "NEURON_RT_CONTIGUOUS_SCRATCHPAD": contiguous}
     on(release, "trn2.3xlarge", NEURON_LOGICAL_NC_CONFIG=lnc, **variables)
-    model, notices = torch_neuronx.trace(torch.sqrt, torch.ones(2), compiler_args=f"--lnc {lnc}"), []
-    monkeypatch.setattr("localneuron.errors.tell", notices.append)
-    model(torch.ones(2))
+    monkeypatch.setattr("localneuron.errors.tell", (notices := []).append)
+    torch_neuronx.trace(torch.sqrt, torch.ones(2), compiler_args=f"--lnc {lnc}")(torch.ones(2))
     assert any("NEURON_SCRATCHPAD_PAGE_SIZE" in notice.text for notice in notices) == matters
 
 

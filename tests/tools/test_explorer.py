@@ -15,7 +15,7 @@ from localneuron.cli.nccom_test import cli as nccom_test
 from localneuron.cli.neuron_monitor import cli as neuron_monitor
 from localneuron.cli.neuron_profile import cli
 from localneuron.cli.neuron_top import cli as neuron_top
-from localneuron.errors import Source
+from localneuron.errors import DeviceWarning, Source
 from localneuron.observe.activity import sysfs
 from localneuron.observe.profiles import ntff, trace
 from localneuron.observe.profiles.profiler import Profiler
@@ -112,7 +112,7 @@ def test_capture_saves_outputs_for_each_worker(run, traced):
         np.testing.assert_array_equal(np.load(f"output0_rank_{rank}.npy"), traced(x))
         assert Path(f"output0_rank_{rank}").read_bytes() == traced(x).numpy().tobytes()
     assert not list(Path().glob("*.ntff"))
-    assert "2 lines, and there are 1 workers" in run("neuron-explorer capture -m inputs.txt", status=1)
+    assert "2 lines, and there are 1 workers" in run("neuron-explorer capture -m inputs.txt", status=2)
 
 
 def test_capture_fails_on_a_nan_only_where_the_runtime_does(run):
@@ -207,7 +207,15 @@ def test_nccom_test_gains_alltoallv_and_fractions(run):
     Path("m.json").write_text(
         json.dumps({"metadata": [entry | {"recv_counts": [1, 1], "recv_displs": [0, 1]}]})
     )
-    assert "rank 0 is sent [512, 512]" in run(line, "2.28", status=1)
+    assert "rank 0 is sent [512, 512]" in run(line, "2.28", status=2)
+
+
+def test_later_releases_take_any_power_of_two_of_workers_on_trn2(run, recwarn):
+    line = "nccom-test -r 8 -b 1kb -e 1kb -n 1 allr"
+    assert "1, 4, 16, 64" in run(line, "2.29", "trn2.48xlarge", status=1)
+    run(line, "2.30", "trn2.48xlarge")
+    run(line, "2.27", "trn3.48xlarge")
+    assert not [each for each in recwarn if each.category is DeviceWarning]
 
 
 def test_all_gatherv_runs_on_one_later_device(run):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from localneuron import differences, settings
 from localneuron.device.collectives.calls import spans
 from localneuron.device.instance import Instance
+from localneuron.targets import releases, stacks
 from localneuron.targets.instances import Topology
 
 _DEVICES_IN_TORUS = (1, 4, 16)
@@ -19,11 +20,24 @@ _DOUBTED = differences.PossibleRefusal(
     "of 1, or for a node that is not full in a job of several.",
     "manual",
 )
+differences.Matched(
+    "From 2.30, Trn2 and Trn3 take any power of two of workers, as vLLM starts them, and another number only "
+    "warns. The manual's shorter list is that of PyTorch/XLA's training.",
+    "public client",
+)
+
+
+def _follows_manual(instance: Instance) -> bool:
+    """Whether the manual's numbers of workers still hold for this chip, in the selected release."""
+    training = stacks.support("xla-training", releases.selected(), instance.chip.targets[0])
+    return instance.chip.has_documented_layouts or training.runs
 
 
 def legal_counts(instance: Instance) -> list[int]:
     """Return the numbers of workers that one instance supports."""
     here, per_device = instance.type, instance.cores_per_device
+    if not _follows_manual(instance):
+        return [2**power for power in range((here.devices * per_device).bit_length())]
     devices = _DEVICES_IN_TORUS if here.topology is Topology.TORUS else range(1, here.devices + 1)
     return [1, *(count * per_device for count in devices)]
 
@@ -73,7 +87,7 @@ def _refuse(instance: Instance, text: str, cause: str, fix: str, is_sure: bool =
     is_documented = here.chip.has_documented_layouts or (
         here.topology is Topology.TORUS and instance.lnc_size == here.chip.lnc_sizes[0]
     )
-    if not (is_sure and is_documented):
+    if not (is_sure and is_documented and _follows_manual(instance)):
         _DOUBTED.warn(text, cause=cause, fix=fix)
     elif settings.ANY_WORLD_SIZE.get():
         _REFUSED.tolerate(text, cause=cause, fix=fix)
