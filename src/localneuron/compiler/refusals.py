@@ -207,7 +207,7 @@ def refuse(
 ) -> CompileError:
     """The error to raise for the operator `name`."""
     options, text = options or Options(), IMPORT_FAILED
-    if refusal.code and options.release.has_error_codes:
+    if refusal.code and options.release.has_error_codes and not options.uses_neuron_cc:
         text = refusal.code.message(op=name.removeprefix("aten::"), target=options.target or "this target")
     cause = f"{name} is not supported: the device has no {refusal.what}{also}"
     if refusal is COMPLEX and options.release.compiles_complex64:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from localneuron.compiler.flags import current_release
 from localneuron.compiler.refusals import Refusal, refusal_of
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
@@ -76,8 +77,11 @@ def with_stand_ins(graph: Graph, report: Callable[[Node, Refusal], None]) -> Gra
         if not any(is_complex(type.dtype) and x in refused for x in node.operands for type in x.result_types):
             report(node, refusal)
 
+    # A complex result that the compiler cannot hold goes away with the operator that makes it real again.
+    absent = {"complex<f64>"} if current_release().compiles_complex64 else {"complex<f32>", "complex<f64>"}
+
     def rule(node: Node) -> list[Node] | None:
-        if not refusal_of(node) or any(is_complex(type.dtype) for type in node.result_types):
+        if not refusal_of(node) or any(type.dtype in absent for type in node.result_types):
             return None
         return _results(node)
 
