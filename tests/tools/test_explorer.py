@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -216,6 +217,21 @@ def test_later_releases_take_any_power_of_two_of_workers_on_trn2(run, recwarn):
     run(line, "2.30", "trn2.48xlarge")
     run(line, "2.27", "trn3.48xlarge")
     assert not [each for each in recwarn if each.category is DeviceWarning]
+
+
+def test_nccom_test_takes_the_later_spellings(run, monkeypatch):
+    monkeypatch.setenv("NEURON_RT_ROOT_COMM_ID", "127.0.0.1:44444")
+    Path("hosts").write_text("localhost\nlocalhost\n")
+    line = "nccom-test -r 64 -N 2 -b 1kb -e 1kb -n 1 -w 0 --hosts-file hosts --check all_ones permute -t p50"
+    assert "time:p50(us)" in run(line, "2.32", "trn1.32xlarge")
+
+
+def test_stored_profiles_are_listed_by_their_display_names(run, start):
+    run("neuron-explorer capture")
+    run("neuron-explorer view -s profile.ntff --ingest-only --data-path data --display-name a<b")
+    address = start("neuron-explorer view --data-path data --port 0").stdout.readline().split()[-1]
+    with urllib.request.urlopen(address) as page:
+        assert b"a&lt;b" in page.read()
 
 
 def test_all_gatherv_runs_on_one_later_device(run):

@@ -6,6 +6,7 @@ import re
 import statistics
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ OPERATIONS = {
     **dict.fromkeys(("all_reduce", "allr"), "all_reduce"),
     **dict.fromkeys(("all_gather", "allg"), "all_gather"),
     **dict.fromkeys(("reduce_scatter", "redsct"), "reduce_scatter"),
-    "sendrecv": "collective_permute",
+    **dict.fromkeys(("sendrecv", "permute"), "collective_permute"),
     **dict.fromkeys(("alltoall", "alltoallv"), "all_to_all"),
     **dict.fromkeys(("all_gatherv", "allgv"), "all_gather"),
 }
@@ -49,7 +50,7 @@ differences.Matched(
     "With a release before 2.31 named, `nccom-test` cuts its times to whole microseconds.", "manual"
 )
 differences.NotBuilt(
-    "`nccom-test`: `permute`, fp8, Slurm, SBUF, streams, coalescing and custom replica groups",
+    "`nccom-test`: fp8, Slurm, SBUF, streams, coalescing and custom replica groups",
     "A usage error.",
 )
 differences.Harmless("`nccom-test` has no animation for `--non-interactive` to turn off.", "manual")
@@ -110,7 +111,8 @@ def _check_nodes(args: argparse.Namespace) -> None:
         fix = "Set it to this host and a free port, such as 127.0.0.1:44444."
         raise InputError(f"Several nodes need {root.name}", cause="it is not set", fix=fix)
     listed = Path.home() / "hosts"
-    lines = read_text(listed, "hosts file").splitlines() if not args.hosts and listed.exists() else []
+    is_read = not args.hosts and (args.hosts_file or listed.exists())
+    lines = read_text(args.hosts_file or listed, "hosts file").splitlines() if is_read else []
     hosts = args.hosts or [line for line in lines if line.partition("#")[0].strip()]
     if len(hosts) < args.nnodes:
         cause = f"{args.nnodes} nodes need as many hosts, and {len(hosts)} are named"
@@ -160,6 +162,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("-c", "--check", action="store_true", help="compare each rank's result with the right one")
     add("--variable-size-op-metadata", metavar="PATH", help="JSON: the counts of alltoallv or all_gatherv")
     add("--hosts", nargs="+", help="default: those in ~/hosts. They are counted, and never contacted")
+    add("--hosts-file", metavar="PATH", help="a host on each line")
+    add("--seed", type=int, help="no effect: the data is one fixed pattern")
     add("-t", "--stats", nargs="+", type=_statistic, default=["avg"], help="time columns: avg, p50, p99 ...")
     add("-s", nargs="+", dest="stats_or_hosts", metavar="WORD", help="--stats, or else --hosts")
     add("--non-interactive", action="store_true", help="no effect: there is no animation")
@@ -167,7 +171,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--show-input-output-size", action="store_true", help="add each rank's sizes")
     add("--debug", action="store_true", help="say what is done at each size")
     add_version_argument(parser)
-    args = parser.parse_intermixed_args(argv)
+    # --check may name a kind of data. Ours is one pattern, and an operation may follow the flag too.
+    pairs = pairwise(["", *(sys.argv[1:] if argv is None else argv)])
+    args = parser.parse_intermixed_args(
+        [
+            word
+            for before, word in pairs
+            if not (before in ("-c", "--check") and word in ("random", "all_ones"))
+        ]
+    )
     if words := vars(args).pop("stats_or_hosts"):  # The manual gives -s both meanings.
         setattr(args, "stats" if all(map(STATISTIC.fullmatch, words)) else "hosts", words)
     return run_command(lambda: _run(args))

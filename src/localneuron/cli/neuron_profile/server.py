@@ -1,6 +1,7 @@
 """Serve profile pages by name, from memory or from the stored ones. A URL never names a file."""
 
 import argparse
+import html
 import os
 import re
 from collections.abc import Mapping
@@ -42,14 +43,20 @@ def store(folder: Path, pages: Mapping[str, bytes], replaces: bool) -> None:
             file.write(content)
 
 
+def _label(file: Path) -> str:
+    """A stored page's title, which is its `--display-name`, with the name in its address."""
+    with suppress(OSError), file.open(errors="replace") as text:
+        if title := re.search("<title>(.*?)</title>", text.read(4096)):
+            return f"{html.unescape(title[1])} ({file.stem})"
+    return file.stem
+
+
 def _find(data_path: str | None, path: str, pages: Mapping[str, bytes] | None) -> bytes | None:
     if path == "/":
-        names = (
-            sorted(file.stem for file in profiles_folder(data_path).glob("*.html"))
-            if pages is None
-            else pages
-        )
-        return page.of_list({f"/profile/{name}": name for name in names}).encode(errors="replace")
+        stored = sorted(profiles_folder(data_path).glob("*.html")) if pages is None else []
+        names = {name: name for name in pages or ()} | {file.stem: _label(file) for file in stored}
+        links = {f"/profile/{name}": label for name, label in names.items()}
+        return page.of_list(links).encode(errors="replace")
     if route := _ROUTE.fullmatch(path):
         with suppress(OSError):
             return (
