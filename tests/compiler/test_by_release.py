@@ -205,3 +205,27 @@ def test_float8_e4m3fn_is_trn3s_own_and_needs_a_flag_before(on):
     on("2.31", TRN2)
     result = traced(function, x, flags="--experimental-unsafe-fp8e4m3fn-as-fp8e4m3")
     assert torch.equal(result[:4], function(x)[:4]) and result[4].isinf()
+
+
+def test_torch_xla_hands_a_shift_to_the_compiler_from_2_26(on):
+    x = torch.tensor([16, -32], dtype=torch.int16)
+    on("2.25")
+    assert lazy(torch.bitwise_right_shift, x, x * 0 + 2).tolist() == [4, -8]
+    on("2.27")
+    with pytest.raises(DeviceError, match="NCC_EVRF022"):
+        lazy(torch.bitwise_right_shift, x, x * 0 + 2)
+
+
+def test_a_strided_and_dilated_convolution_runs_but_cannot_train(on):
+    def gradient(x, weight):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(convolved(x, weight).sum(), x)[0]
+
+    def convolved(x, weight):
+        return torch.nn.functional.conv2d(x, weight, stride=2, dilation=2)
+
+    on("2.29")
+    inputs = X[None, None], X[None, None, :2, :2]
+    torch.testing.assert_close(lazy(convolved, *inputs), convolved(*inputs))
+    with pytest.raises(DeviceError, match="NCC_EVRF010"):
+        lazy(gradient, *inputs)

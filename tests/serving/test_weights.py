@@ -76,7 +76,9 @@ def test_a_quantised_model_computes_with_its_quantised_weights(
     )
 
 
-def test_an_fp8_cache_needs_its_variable_and_takes_a_quarter(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("release", ["2.24", "2.28"])
+def test_an_fp8_cache_needs_its_variable_and_takes_a_quarter(checkpoint, tmp_path, monkeypatch, release):
+    monkeypatch.setenv("LOCALNEURON_RELEASE", release)
     reference, folder = checkpoint()
     with pytest.raises(ValueError, match="XLA_HANDLE_SPECIAL_SCALAR=1"):
         served(folder, tmp_path, kv_cache_quant=True)

@@ -122,6 +122,9 @@ class Release:
     # These are still in their package, but AWS has ended its support of them.
     unsupported_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     warns_of_xm_calls: bool = False  # `xm.xla_device` and `xm.mark_step`.
+    lowers_bitwise_shifts: bool = (
+        False  # Otherwise torch-xla runs `bitwise_left_shift` and its twin on the CPU.
+    )
     nxd_layers_need_parallel_state: bool = True
     refuses_old_nki_in_kernels: bool = False  # A `neuronxcc.nki` name, inside a kernel of `nki`.
     partitions_with_shardy: bool = False
@@ -180,7 +183,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             f"torch_neuronx.experimental.{module}{x}": f"Use torch_neuronx.{x}."
             for x in _PLACEMENT_CALLS for module in ("", "placement.")
         },
-        warns_of_xm_calls=True, nxd_layers_need_parallel_state=False,
+        warns_of_xm_calls=True, lowers_bitwise_shifts=True, nxd_layers_need_parallel_state=False,
     ),
     dict(
         name="2.27", date="2025-12-19", runtime="2.29.40.0", driver="2.25.4.0", tools="2.27.33.0",

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from localneuron import differences, files
+from localneuron.compiler.flags import FP8_FLAG
 from localneuron.errors import InputError
 from localneuron.files.writing import FilePath
 from localneuron.libraries import dry_run, extras
@@ -32,6 +33,7 @@ from localneuron.libraries.sharded.builder import (
 )
 from localneuron.libraries.sharded.model import ShardedModel
 from localneuron.settings import serving
+from localneuron.simulations import current_simulation
 from localneuron.targets.chips import FIXED_CODE_BYTES, GiB
 
 COMPILED_MODEL_FILE_NAME, WEIGHTS = "model.pt", "weights"
@@ -113,8 +115,15 @@ class NeuronApplicationBase(nn.Module):
             compiler_workdir=serving.COMPILE_WORK_DIR.get(),
             logical_nc_config=self.neuron_config.logical_nc_config,
         )
+        # The real library asks for this, and the releases with error codes refuse the type without it.
+        has_codes = current_simulation().release.has_error_codes
+        fp8 = (
+            f"--internal-hlo2tensorizer-options={FP8_FLAG}"
+            if has_codes and self.neuron_config.needs_e4m3
+            else ""
+        )
         for model in self.models:
-            words = f"{model.compiler_args or ''} {f'--target={target}' if target else ''}"
+            words = f"{model.compiler_args or ''} {fp8} {f'--target={target}' if target else ''}"
             builder.add(model.tag, model.get_model_instance(), model.input_generator(), words)
         return builder
 

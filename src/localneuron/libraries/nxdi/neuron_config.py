@@ -348,9 +348,12 @@ class NeuronConfig:
                 cause = f"the kernel takes no other type, and torch_dtype is {self.torch_dtype}"
                 _KERNEL_TYPE.warn(f"{name} needs bfloat16", cause=cause)
 
+    @property
+    def needs_e4m3(self) -> bool:
+        return bool(self.kv_cache_quant or (self.quantized and self.quantization_dtype == "f8e4m3"))
+
     def check_special_scalars(self) -> None:
-        needs_e4m3 = self.kv_cache_quant or (self.quantized and self.quantization_dtype == "f8e4m3")
-        if needs_e4m3 and not serving.HANDLE_SPECIAL_SCALAR.get():
+        if self.needs_e4m3 and not serving.HANDLE_SPECIAL_SCALAR.get():
             raise DeviceValueError(
                 f"f8e4m3 needs {serving.HANDLE_SPECIAL_SCALAR.name}=1",
                 cause="without it, the framework cannot hand the device's fp8 type to the compiler",

@@ -15,7 +15,7 @@ from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.private import Op
-from localneuron.simulations import current_events
+from localneuron.simulations import current_events, current_simulation
 
 differences.Matched(
     "The operators that run on the CPU are torch-xla 2.7's, under its counters' names. `item` counts as one.",
@@ -55,7 +55,7 @@ _ALWAYS = frozenset(
     _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors bucketize histc histogram
     isin median mode nanmedian nonzero_static searchsorted tril_indices triu_indices
     _aminmax aminmax cummin logcumsumexp nansum renorm
-    bitwise_left_shift bitwise_right_shift copysign exp2 fmax fmin frexp gcd heaviside hypot isposinf lcm
+    copysign exp2 fmax fmin frexp gcd heaviside hypot isposinf lcm
     logaddexp logaddexp2 logspace nextafter signbit sinc
     digamma i0 igamma igammac lgamma mvlgamma polygamma
     _int_mm _linalg_det _linalg_solve_ex addbmm addmv cholesky_inverse cholesky_solve geqrf linalg_cholesky_ex
@@ -118,6 +118,10 @@ _SOMETIMES: dict[str, Callable[[Arguments], bool]] = {
         "bernoulli exponential normal rand rand_like randint randint_like".split(), _has_generator
     ),
     **dict.fromkeys("randn randn_like random randperm uniform".split(), _has_generator),
+    **dict.fromkeys(
+        ("bitwise_left_shift", "bitwise_right_shift"),
+        lambda _: not current_simulation().release.lowers_bitwise_shifts,
+    ),
     "_embedding_bag_forward_only": _has_unsupported_bag_options,
     "_linalg_eigh": lambda given: not given.get("compute_v", True),
     "addmm": lambda given: given.get("alpha", 1) != 1 or given.get("beta", 1) != 1,
