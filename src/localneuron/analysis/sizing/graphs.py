@@ -20,6 +20,7 @@ from localneuron.compiler import cost, memory
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.stages import Stage
 from localneuron.compiler.cost.timing import Workload, time_stages
+from localneuron.compiler.flags import FP8_FLAG
 from localneuron.compiler.limits import LargeTensor, large_tensors
 from localneuron.compiler.memory import MemoryPlan
 from localneuron.compiler.program import Program
@@ -70,7 +71,7 @@ def _core(machine: Machine) -> tuple[int, int]:
 
 
 def _record(model: Structure, layers: Sequence[Layer], step: Step, machine: Machine) -> _Shallow:
-    options, dtype = options_for(machine.instance), step.precision.dtype
+    options, dtype = options_for(machine.instance, [FP8_FLAG]), step.precision.dtype
     inputs = tuple(torch.empty(step.batch, step.tokens, dtype=torch.int32, device="meta") for _ in range(3))
     if step.cache_length:
         layout = Layout(dtype, for_inference=True)
