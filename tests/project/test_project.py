@@ -59,13 +59,16 @@ def test_the_predictions_example_runs(capsys):
     assert "Predicted for inf2.xlarge: it fits" in capsys.readouterr().out
 
 
-def test_the_runtime_example_runs(tmp_path):
+def test_the_runtime_examples_run(tmp_path):
     layer = torch.nn.Linear(5, 3)
     torch_neuronx.trace(layer, torch.zeros(5), compiler_args=EXACT, compiler_workdir=tmp_path)
-    printed = python(example_in(ROOT / "docs" / "runtime-api.md"), cwd=tmp_path)
-    np.testing.assert_allclose(
-        np.array(printed.strip("[]\n").split(), float), layer(torch.ones(5)).detach(), atol=1e-5
-    )
+    page = (ROOT / "docs" / "runtime-api.md").read_text()
+    with_c_names, with_nrtpy = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    for example in with_c_names, with_nrtpy:
+        printed = python(example, cwd=tmp_path).splitlines()[0]
+        np.testing.assert_allclose(
+            np.array(printed.strip("[]").split(), float), layer(torch.ones(5)).detach(), atol=1e-5
+        )
 
 
 def test_an_import_beside_the_real_sdk_stops(tmp_path):

@@ -21,7 +21,7 @@ _DOUBTED = differences.PossibleRefusal(
     "manual",
 )
 differences.Matched(
-    "From 2.30, Trn2 and Trn3 take any power of two of workers, as vLLM starts them, and another number only "
+    "Trn3, and Trn2 from 2.30, take any power of two of workers, as vLLM starts them. Another number only "
     "warns. The manual's shorter list is that of PyTorch/XLA's training.",
     "public client",
 )
@@ -30,7 +30,8 @@ differences.Matched(
 def _follows_manual(instance: Instance) -> bool:
     """Whether the manual's numbers of workers still hold for this chip, in the selected release."""
     training = stacks.support("xla-training", releases.selected(), instance.chip.targets[0])
-    return instance.chip.has_documented_layouts or training.runs
+    is_switched = instance.type.topology is Topology.SWITCH
+    return instance.chip.has_documented_layouts or (training.runs and not is_switched)
 
 
 def legal_counts(instance: Instance) -> list[int]:
