@@ -13,8 +13,8 @@ from localneuron.libraries.nxdi.wrapper import ModelWrapper, Requests, invalid_i
 
 differences.Harmless(
     "Chunked prefill runs each prompt's chunk in one graph, and all single tokens in the decode graph, "
-    "whatever `tkg_model_enabled` and the tile sizes say. The device packs them into one graph, so a call "
-    "that mixes them is predicted to be slower than it is there.",
+    "whatever `tkg_model_enabled` and the tile sizes say. The device packs them into one graph, so outside "
+    "vLLM a call that mixes them is predicted to be slower than it is there.",
     "real library",
 )
 
