@@ -1,4 +1,4 @@
-"""Fit the constants, and score each group of models with constants that were fitted without it."""
+"""Fit the constants, and score each family of models with constants that were fitted without it."""
 
 import argparse
 import math
@@ -12,31 +12,46 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from calibration import cases, subjects
-from calibration.cases import COLLECTIVES, HELD_OUT, INF1, TRAINING, TRN2, Case
+from calibration import decoders, saved, traced
+from calibration.cases import Case, Kind
+from calibration.decoders import Verdict
 from localneuron.targets import fitted
 from localneuron.targets.calibration import Calibration
 
-ALL = tuple(
-    field.name
-    for field in fields(Calibration)
-    if field.name not in ("spread", "training_spread", "measurements")
+_SPREADS = {
+    Kind.SERVING_MEMORY: "memory_spread",
+    Kind.TRAINING_MEMORY: "memory_spread",
+    Kind.TTFT: "ttft_spread",
+    Kind.TPOT: "tpot_spread",
+    Kind.CALL: "spread",
+    Kind.TRAINING: "training_spread",
+}
+_MEMORY = Kind.SERVING_MEMORY, Kind.TRAINING_MEMORY
+_ALL = tuple(
+    field.name for field in fields(Calibration) if field.name not in (*_SPREADS.values(), "measurements")
 )
-# The other generations have few measurements, which can settle only these.
-_OF_INF1 = ("tensor_efficiency", "vector_efficiency", "dma_efficiency", "launch_seconds")
-_OF_TRN2 = ("collective_seconds", "link_efficiency")
-_SHARES = tuple(name for name in ALL if name.endswith(("_efficiency", "_wait")))
-_NOISE = 0.15  # Of a logarithm. A figure that is much further off counts less and less.
-_PRIOR_WIDTH = 0.7  # Likewise, of a constant.
-_FIGURES_IN_A_GROUP = 12  # A group with more weighs no more than this many.
+_FIRST = 2  # The generation with most measurements. Its constants are the priors of the others.
+_FREE = {
+    _FIRST: _ALL,
+    1: ("tensor_efficiency", "vector_efficiency", "dma_efficiency", "launch_seconds"),
+    3: tuple(name for name in _ALL if name not in ("execution_seconds", "network_hop_seconds")),
+}
+_NAMES = {1: "Inf1", 2: "Inf2, Trn1", 3: "Trn2"}
+_SHARES = tuple(name for name in _ALL if name.endswith(("_efficiency", "_wait")))
+# How far the logarithms of like measurements scatter. A figure that is much further off counts less and less.
+_NOISE = {Kind.CALL: 0.05, Kind.TPOT: 0.08, Kind.TTFT: 0.15, Kind.TRAINING: 0.15, Kind.COLLECTIVE: 0.15}
+_PRIOR_WIDTH = 0.7  # Of the logarithm of a constant.
+_FIGURES_IN_A_FAMILY = 12  # A family with more figures of one kind weighs no more than this many.
 _COVERAGE = 0.9
-_UNTESTED = 1.5  # Widens the range of a generation for which nothing can be held out.
+_FEWEST_FOR_A_RANGE = 9
+_UNTESTED = 1.5  # Widens the first generation's range, for one with too few figures to have its own.
+_STEP = 1e-4
 
 
 class Score(NamedTuple):
     case: Case
     predicted: float
-    spread: float
+    spread: float = math.nan
 
     @property
     def error(self) -> float:
@@ -47,83 +62,122 @@ class Score(NamedTuple):
         return math.exp(abs(math.log(self.predicted / self.case.measured)))
 
 
-def fit(known: Sequence[Case], prior: Calibration, free: Sequence[str] = ALL) -> Calibration:
-    sizes = Counter(case.group for case in known)
-    weights = np.array([min(_FIGURES_IN_A_GROUP / sizes[case.group], 1) for case in known])
-    start = np.log([getattr(prior, name) for name in free])
+class _Problem:
+    """The constants of one generation, as logarithms, against its figures."""
 
-    def candidate(logs: np.ndarray) -> Calibration:
-        return replace(prior, **dict(zip(free, np.exp(logs).tolist(), strict=True)))
+    def __init__(self, known: Sequence[Case], prior: Calibration, free: Sequence[str]) -> None:
+        self.known, self.prior, self.free = known, prior, free
+        self.start = np.log([getattr(prior, name) for name in free])
+        self.highest = np.array([0 if name in _SHARES else np.inf for name in free])
+        self.noise = np.array([_NOISE[case.kind] for case in known])
+        sizes = Counter((case.kind, case.family) for case in known)
+        self.weights = np.array([min(_FIGURES_IN_A_FAMILY / sizes[x.kind, x.family], 1) for x in known])
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        constants = candidate(logs)
-        misses = np.log([case.predicted(constants) / case.measured for case in known]) / _NOISE
-        robust = np.sign(misses) * np.sqrt(weights * np.log1p(misses**2))  # Cauchy's loss.
-        return np.concatenate([robust, (logs - start) / _PRIOR_WIDTH])
+    def constants(self, logs: np.ndarray) -> Calibration:
+        values = dict(zip(self.free, np.exp(logs).tolist(), strict=True))
+        return replace(self.prior, **values, measurements=len(self.known))
 
-    highest = np.array([0 if name in _SHARES else np.inf for name in free])
-    return replace(
-        candidate(
-            least_squares(
-                residuals, np.minimum(start, highest - 0.01), bounds=(-np.inf, highest), ftol=1e-5
-            ).x
-        ),
-        measurements=len(known),
-    )
+    def misses(self, logs: np.ndarray) -> np.ndarray:
+        constants = self.constants(logs)
+        return np.log([case.predicted(constants) / case.measured for case in self.known])
 
-
-def _scored(group: str, every: Sequence[Case], constants: Calibration) -> list[Score]:
-    spread = constants.training_spread if group == TRAINING else constants.spread
-    return [Score(case, case.predicted(constants), spread) for case in every if case.group == group]
-
-
-def _spread(scores: Sequence[Score]) -> float:
-    return float(np.quantile([score.factor for score in scores], _COVERAGE))
-
-
-def calibrate(every: Sequence[Case]) -> tuple[dict[int, Calibration], dict[str, list[Score]]]:
-    """The constants by core version, and each group's scores."""
-
-    def of(*groups: str) -> list[Case]:
-        return [case for case in every if case.group in groups]
-
-    held = {
-        group: _scored(
-            group, every, fit(of(COLLECTIVES, *(g for g in HELD_OUT if g != group)), Calibration())
+    def slopes(self, logs: np.ndarray) -> np.ndarray:
+        here = self.misses(logs)
+        return np.column_stack(
+            [(self.misses(logs + step) - here) / _STEP for step in np.eye(len(logs)) * _STEP]
         )
-        for group in HELD_OUT
-    }
-    scores = {}
-    for group in HELD_OUT:
-        spread = _spread([score for other in HELD_OUT if other != group for score in held[other]])
-        scores[group] = [score._replace(spread=spread) for score in held[group]]
-    second = fit(of(COLLECTIVES, *HELD_OUT), Calibration())
-    second = replace(second, spread=_spread([score for group in held.values() for score in group]))
-    second = replace(second, training_spread=_spread(_scored(TRAINING, every, second)))
-    wider = replace(
-        second, spread=second.spread * _UNTESTED, training_spread=second.training_spread * _UNTESTED
-    )
-    first, third = fit(of(INF1), wider, _OF_INF1), fit(of(TRN2), wider, _OF_TRN2)
-    for group, constants in ((TRAINING, second), (COLLECTIVES, second), (INF1, first), (TRN2, third)):
-        scores[group] = _scored(group, every, constants)
-    return {1: first, 2: second, 3: third}, scores
+
+    def improved(self, logs: np.ndarray, slopes: np.ndarray, without: str = "") -> np.ndarray:
+        """One Gauss-Newton step: the best constants if each miss were linear in them."""
+        misses, weights = self.misses(logs), self.weights * [case.family != without for case in self.known]
+
+        def residuals(new: np.ndarray) -> np.ndarray:
+            scaled = (misses + slopes @ (new - logs)) / self.noise
+            robust = np.sign(scaled) * np.sqrt(weights * np.log1p(scaled**2))  # Cauchy's loss.
+            # The last term keeps the step short enough for the slopes to hold.
+            return np.concatenate([robust, (new - self.start) / _PRIOR_WIDTH, new - logs])
+
+        first = np.minimum(logs, self.highest - _STEP)
+        return least_squares(residuals, first, bounds=(-np.inf, self.highest), ftol=1e-6).x
 
 
-def median_error(scores: Sequence[Score]) -> float:
-    return statistics.median(score.error for score in scores)
+def _is_fitted(case: Case) -> bool:
+    # Trn2's traced models come from one report, at batch 1. They set its range, and no constant.
+    return case.kind in _NOISE and (case.kind, case.version) != (Kind.CALL, 3)
 
 
-def coverage(scores: Sequence[Score]) -> float:
-    return statistics.mean(score.factor <= score.spread for score in scores)
+def _fit(every: Sequence[Case], prior: Calibration, free: Sequence[str]) -> tuple[Calibration, list[Score]]:
+    """Return one generation's constants, and each case's score with its family left out."""
+    problem = _Problem(list(filter(_is_fitted, every)), prior, free)
+    logs = problem.start
+    for _ in range(6):
+        slopes = problem.slopes(logs)
+        logs = problem.improved(logs, slopes)
+    scores = []
+    for family in dict.fromkeys(case.family for case in every):
+        held = logs
+        for _ in range(3):
+            held = problem.improved(held, slopes, without=family)
+        constants = problem.constants(held)
+        scores += [Score(case, case.predicted(constants)) for case in every if case.family == family]
+    return problem.constants(logs), scores
 
 
-def table(scores: dict[str, list[Score]]) -> str:
-    lines = ["| Group | Figures | Median error | Worst error | In range |", "|---|---|---|---|---|"]
-    for group, each in scores.items():
-        worst = max(score.error for score in each)
-        lines.append(
-            f"| {group} | {len(each)} | {median_error(each):.0%} | {worst:.0%} | {coverage(each):.0%} |"
-        )
+def _spread(scores: Sequence[Score], name: str, version: int, without: str = "") -> float:
+    """The factor within which a new figure falls nine times in ten, by conformal prediction."""
+    alike = [x for x in scores if _SPREADS.get(x.case.kind) == name and x.case.family != without]
+    if name != "memory_spread":  # No fitted constant enters memory, so the generations share its range.
+        alike = [x for x in alike if x.case.version == version]
+        if len(alike) < _FEWEST_FOR_A_RANGE and version != _FIRST:
+            own = sorted(score.factor for score in alike)[-2:-1]  # All but the worst.
+            return max([_spread(scores, name, _FIRST, without) * _UNTESTED, *own])
+    factors = sorted(score.factor for score in alike)
+    return factors[min(math.ceil(_COVERAGE * (len(factors) + 1)), len(factors)) - 1]
+
+
+def calibrate(every: Sequence[Case]) -> tuple[dict[int, Calibration], list[Score]]:
+    """Return the constants by core version, and the held-out scores."""
+    constants: dict[int, Calibration] = {}
+    scores: list[Score] = []
+    for version, free in _FREE.items():
+        own = [case for case in every if case.version == version]
+        constants[version], held = _fit(own, constants.get(_FIRST, Calibration()), free)
+        scores += held
+    for version, each in constants.items():
+        constants[version] = replace(each, **{x: _spread(scores, x, version) for x in _SPREADS.values()})
+    ranged = [
+        x._replace(spread=_spread(scores, name, x.case.version, x.case.family))
+        if (name := _SPREADS.get(x.case.kind))
+        else x
+        for x in scores
+    ]
+    return dict(sorted(constants.items())), ranged
+
+
+def table(constants: dict[int, Calibration], scores: Sequence[Score], verdicts: Sequence[Verdict]) -> str:
+    lines = [
+        "| Figure | Chips | Rows | Families | Median error | Worst error | Range | In range |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for kind in Kind:
+        for version in (None,) if kind in _MEMORY else _FREE:
+            if not (each := [x for x in scores if x.case.kind is kind and version in (None, x.case.version)]):
+                continue
+            errors, ranged = [score.error for score in each], "| none | "
+            if kind in _SPREADS:
+                spread = getattr(constants[version or _FIRST], _SPREADS[kind])
+                ranged = f"| {spread:.2f} | {statistics.mean(x.factor <= x.spread for x in each):.0%} "
+            counts = f"{len(each)} | {len({score.case.family for score in each})}"
+            lines.append(
+                f"| {kind} | {_NAMES.get(version, 'all')} | {counts} | {statistics.median(errors):.0%} "
+                f"| {max(errors):.0%} {ranged}|"
+            )
+    wrong = [verdict for verdict in verdicts if verdict.fitted != (verdict.share <= 1)]
+    lines += [
+        "",
+        f"Of {len(verdicts)} runs that are known to fit or not to fit, {len(wrong)} are predicted wrongly.",
+    ]
+    lines += [f"- {x.label}: {x.share:.0%} of the memory is predicted." for x in wrong]
     return "\n".join(lines)
 
 
@@ -141,8 +195,10 @@ def _module(constants: dict[int, Calibration]) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def every_case() -> list[Case]:
-    return [case for row in cases.rows() for case in cases.cases_of(row)]
+def published() -> tuple[list[Case], list[Verdict]]:
+    figures = list(decoders.figures())
+    cases = [*traced.cases(), *(case for each in figures for case in each.cases)]
+    return cases, [verdict for each in figures for verdict in each.verdicts]
 
 
 def main() -> None:
@@ -153,14 +209,19 @@ def main() -> None:
     args = parser.parse_args()
     if args.graphs:
         args.graphs.mkdir(parents=True, exist_ok=True)
-        subjects.saved_in = args.graphs
-    constants, scores = calibrate(every_case())
-    for score in (score for each in scores.values() for score in each) if args.rows else ():
-        case = score.case
-        miss = score.predicted / case.measured - 1
-        times = f"{case.measured * 1e3:10.3f} {score.predicted * 1e3:10.3f} ms {miss:+5.0%}"
-        print(f"{case.group:<12}{case.instance:<15}{case.label:<60}{times}")
-    print(table(scores))
+        saved.folder = args.graphs
+    cases, verdicts = published()
+    constants, scores = calibrate(cases)
+    for case, predicted, _ in (
+        sorted(scores, key=lambda x: (x.case.kind, x.case.version)) if args.rows else ()
+    ):
+        scale, unit = (2**-30, "GiB") if case.kind in _MEMORY else (1e3, "ms")
+        figures = f"{case.measured * scale:10.3f} {predicted * scale:10.3f} {unit}"
+        print(
+            f"{case.kind:<21}{case.instance:<15}{case.label:<75}{figures} "
+            f"{predicted / case.measured - 1:+5.0%}"
+        )
+    print(table(constants, scores, verdicts))
     if args.write:
         Path(fitted.__file__).write_text(_module(constants))
 

@@ -1,25 +1,20 @@
-"""The models that AWS measured, on meta tensors, as the workloads of the cost model."""
+"""The traced models that were measured, on meta tensors, as the workloads of the cost model."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers as hf
 from torch import Tensor, nn
 
+from calibration import saved
 from localneuron.analysis.prediction import options_for
-from localneuron.analysis.sizing import Job, precision_named
 from localneuron.compiler import cost
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import Workload
 from localneuron.compiler.program import Program, Role
 from localneuron.frontends.torch.trace import record
-from localneuron.graph import mlir, printer, reader
-from localneuron.libraries.decoder.config import read_config
 from localneuron.libraries.decoder.graphs import Gradients
 from localneuron.libraries.nxd.groups import RecordedGroup
 from localneuron.targets.instances import INSTANCE_TYPES
@@ -27,7 +22,9 @@ from localneuron.targets.instances import INSTANCE_TYPES
 _LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
 _RESNETS = {
     "resnet18": {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"},
+    "resnet34": {"depths": [3, 4, 6, 3], "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"},
     "resnet50": {"depths": [3, 4, 6, 3]},
+    "resnet101": {"depths": [3, 4, 23, 3]},
     "resnet152": {"depths": [3, 8, 36, 3]},
 }
 _VISION_PERCEIVER = {
@@ -44,25 +41,26 @@ _PERCEIVERS = {
     "fourier": hf.PerceiverForImageClassificationFourier,
     "conv": hf.PerceiverForImageClassificationConvProcessing,
 }
+_CLIP_LARGE_TEXT = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
 _PROMPTS = 100, 8  # CLIP's class prompts. Their length is not published.
 PERCEIVER_CHUNKS = 128  # In which the multimodal model's published recipe decodes a video.
-_DECODER_KEYS = (
-    "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size vocab_size"
-)
-_DECODERS = {
-    "Llama-2-7b": (32, 4096, 32, 32, 11008, 32000),
-    "Llama-2-70b": (80, 8192, 64, 8, 28672, 32000),
-    "8B": (32, 4096, 32, 8, 14336, 128256),
-    "70B": (80, 8192, 64, 8, 28672, 128256),
-    "405B": (126, 16384, 128, 8, 53248, 128256),
+_VGGS = {"vgg11": (1, 1, 2, 2, 2), "vgg16": (2, 2, 3, 3, 3)}
+_DINOS = {  # Width, depth and heads.
+    "dinov3-vits16": (384, 12, 6),
+    "dinov3-vitb16": (768, 12, 12),
+    "dinov3-vitl16": (1024, 24, 16),
+    "dinov3-vith16plus": (1280, 32, 20),
 }
-
-saved_in: Path | None = None  # A folder of one's own that keeps recorded graphs between runs.
+_CONVNEXTS = {
+    "convnext-tiny": {},
+    "convnext-base": {"depths": [3, 3, 27, 3], "hidden_sizes": [128, 256, 512, 1024]},
+}
 
 
 class Call(NamedTuple):
     workload: Workload
     host_bytes: int
+    trained_bytes: int
 
 
 def _ids(*shape: int) -> Tensor:
@@ -82,16 +80,85 @@ class _Calling(nn.Module):
         return self.call(self.model, *inputs)
 
 
-def _encoder(family: str) -> nn.Module:
+def _encoder(family: str, task: str) -> nn.Module:
     base = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
     config = {
         "bert-base": hf.BertConfig,
         "bert-large": lambda: hf.BertConfig(**_LARGE),
         "albert": lambda: hf.AlbertConfig(**base),
+        "distilbert": hf.DistilBertConfig,
         "electra": lambda: hf.ElectraConfig(embedding_size=768, **base),
         "roberta-base": hf.RobertaConfig,
+        "roberta-large": lambda: hf.RobertaConfig(**_LARGE),
+        "xlm-roberta": lambda: hf.XLMRobertaConfig(vocab_size=250002),
     }[family]()
-    return hf.AutoModelForSequenceClassification.from_config(config)
+    return getattr(hf, task or "AutoModelForSequenceClassification").from_config(config)
+
+
+def _vgg(depths: tuple[int, ...]) -> nn.Module:
+    layers: list[nn.Module] = []
+    channels = 3
+    for depth, width in zip(depths, (64, 128, 256, 512, 512), strict=True):
+        for _ in range(depth):
+            layers += nn.Conv2d(channels, width, 3, padding=1), nn.ReLU()
+            channels = width
+        layers.append(nn.MaxPool2d(2))
+    head = nn.Linear(512 * 7 * 7, 4096), nn.ReLU(), nn.Linear(4096, 4096), nn.ReLU(), nn.Linear(4096, 1000)
+    return nn.Sequential(*layers, nn.Flatten(), *head)
+
+
+class _UNet(nn.Module):
+    """Ronneberger's U-Net, with padding and batch normalisation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+        def convolution(inputs: int, outputs: int) -> tuple[nn.Module, ...]:
+            return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
+
+        def block(inputs: int, outputs: int) -> nn.Module:
+            return nn.Sequential(*convolution(inputs, outputs), *convolution(outputs, outputs))
+
+        widths = 64, 128, 256, 512
+        self.first, self.last = block(3, 64), nn.Conv2d(64, 2, 1)
+        self.down = nn.ModuleList(nn.Sequential(nn.MaxPool2d(2), block(n, 2 * n)) for n in widths)
+        self.widen = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, 2) for n in reversed(widths))
+        self.up = nn.ModuleList(block(2 * n, n) for n in reversed(widths))
+
+    def forward(self, images: Tensor) -> Tensor:
+        levels = [self.first(images)]
+        for down in self.down:
+            levels.append(down(levels[-1]))
+        x = levels.pop()
+        for widen, up in zip(self.widen, self.up, strict=True):
+            x = up(torch.cat([levels.pop(), widen(x)], 1))
+        return self.last(x)
+
+
+def _vision(family: str) -> nn.Module | None:
+    if family in _VGGS:
+        return _vgg(_VGGS[family])
+    if family == "unet":
+        return _UNet()
+    if family in _RESNETS:
+        config = hf.ResNetConfig(num_labels=1000, **_RESNETS[family])
+        return _Calling(hf.ResNetForImageClassification(config), _logits)
+    if family == "vit-base":
+        return _Calling(hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000)), _logits)
+    if family in _CONVNEXTS:
+        return _Calling(hf.ConvNextModel(hf.ConvNextConfig(**_CONVNEXTS[family])), _pooled)
+    if family in _DINOS:
+        width, depth, heads = _DINOS[family]
+        config = hf.DINOv3ViTConfig(
+            hidden_size=width,
+            intermediate_size=4 * width,
+            num_hidden_layers=depth,
+            num_attention_heads=heads,
+            num_register_tokens=4,
+            use_gated_mlp=family.endswith("plus"),
+        )
+        return _Calling(hf.DINOv3ViTModel(config), _pooled)
+    return None
 
 
 def _multimodal(part: str) -> tuple[nn.Module, tuple]:
@@ -160,21 +227,31 @@ def _logits(model: nn.Module, *inputs: Tensor) -> Tensor:
     return model(*inputs)[0]
 
 
+def _pooled(model: nn.Module, *inputs: Tensor) -> Tensor:
+    return model(*inputs).pooler_output
+
+
 def _inference(family: str, variant: str, batch: int, length: int) -> tuple[nn.Module, tuple]:
     images = _floats(batch, 3, 224, 224)
-    if family in _RESNETS:
-        config = hf.ResNetConfig(num_labels=1000, **_RESNETS[family])
-        return _Calling(hf.ResNetForImageClassification(config), _logits), (images,)
-    if family == "clip-base":
+    if model := _vision(family):
+        return model, (images,)
+    if family == "wav2vec2-large":
+        config = hf.Wav2Vec2Config(feat_extract_norm="layer", do_stable_layer_norm=True, **_LARGE)
+        model = hf.Wav2Vec2ForAudioFrameClassification(config)
+        nn.utils.parametrize.remove_parametrizations(model.wav2vec2.encoder.pos_conv_embed.conv, "weight")
+        return _Calling(model, _logits), (_floats(batch, length),)
+    if family.startswith("clip"):
+        large = {"text_config": _CLIP_LARGE_TEXT, "vision_config": _LARGE | {"patch_size": 14}}
+        config = hf.CLIPConfig(**large if family == "clip-large" else {})
         prompts = (batch, length) if length else _PROMPTS
-        return _Calling(hf.CLIPModel(hf.CLIPConfig()), _clip), (images, _ids(*prompts), _ids(*prompts))
+        return _Calling(hf.CLIPModel(config), _clip), (images, _ids(*prompts), _ids(*prompts))
     if family == "perceiver" and variant in _PERCEIVERS:
         return _Calling(_PERCEIVERS[variant](hf.PerceiverConfig(**_VISION_PERCEIVER)), _logits), (images,)
     if family == "perceiver":
         return _multimodal(variant)
     if family == "t5":
         return _t5(variant, 8, length)
-    return _Calling(_encoder(family), _logits), (_ids(batch, length), _ids(batch, length))
+    return _Calling(_encoder(family, variant), _logits), (_ids(batch, length), _ids(batch, length))
 
 
 def _training(
@@ -191,22 +268,6 @@ def _training(
     return Gradients(model.to(dtype).train(), loss), inputs
 
 
-def _program(key: tuple, make: Callable[[], Program]) -> Program:
-    if saved_in is None:
-        return make()
-    path = saved_in / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}.mlirbc"
-    if not path.exists():
-        program = make()
-        graph = mlir.to_portable(printer.to_text(program.graph, sources=False))
-        path.write_bytes(json.dumps([p.role for p in program.parameters]).encode() + b"\n" + graph)
-    roles, graph = path.read_bytes().split(b"\n", 1)
-    program = Program.of(reader.read(mlir.parse_portable(graph)))
-    parameters = (
-        p._replace(role=Role(role)) for p, role in zip(program.parameters, json.loads(roles), strict=True)
-    )
-    return Program(program.graph, tuple(parameters))
-
-
 @cache
 def call(
     family: str, variant: str, batch: int, length: int, instance: str, flags: str = "", trained_in: str = ""
@@ -215,22 +276,20 @@ def call(
     machine = Machine.of(INSTANCE_TYPES[instance])
     options = options_for(machine.instance, flags.split())
 
-    def make() -> Program:
+    def program() -> Program:
         with torch.device("meta"):
             if trained_in:
-                model, inputs = _training(family, variant, batch, length, precision_named(trained_in).dtype)
+                model, inputs = _training(family, variant, batch, length, getattr(torch, trained_in))
             else:
                 model, inputs = _inference(family, variant, batch, length)
                 model.eval()
         return record(model, inputs, options, separate_weights=bool(trained_in))
 
-    program = _program((family, variant, batch, length, options.auto_cast, trained_in), make)
-    nodes = *(program.graph.inputs[i] for i in program.indices(Role.INPUT)), *program.graph.outputs
-    return Call(Workload.of(cost.stages_of(program, machine)), sum(node.type.nbytes for node in nodes))
+    def fused() -> Call:
+        found = saved.recorded(key, program)
+        nodes = *(found.graph.inputs[i] for i in found.indices(Role.INPUT)), *found.graph.outputs
+        weights = sum(found.parameters[i].type.nbytes for i in found.indices(Role.SEPARATED))
+        return Call(Workload.of(cost.stages_of(found, machine)), sum(x.type.nbytes for x in nodes), weights)
 
-
-@cache
-def decoder_job(model: str, batch: int, length: int, prompt: int, dtype: str) -> Job:
-    sizes = _DECODERS.get(model) or _DECODERS[model.rpartition("-")[2]]
-    config = read_config({"model_type": "llama", **dict(zip(_DECODER_KEYS.split(), sizes, strict=True))})
-    return Job(config, batch, length, prompt, precision_named(dtype))
+    key = family, variant, batch, length, options.auto_cast, trained_in
+    return saved.fused((*key, machine.instance.chip.core_version), fused)

@@ -11,14 +11,18 @@ class Calibration:
 
     tensor_efficiency: float = 0.8  # The share of the published rate that a stream of instructions reaches.
     vector_efficiency: float = 0.8  # Likewise, for the vector and scalar engines.
-    dma_efficiency: float = 0.8
+    dma_efficiency: float = 0.8  # Of contiguous transfers, such as those of a NEFF's own constants.
+    strided_efficiency: float = 0.65  # Of tiles that are cut from a tensor in its ordinary layout.
+    row_seconds: float = 1e-9  # To start the transfer of one row of such a tile.
+    indexed_bytes_per_second: float = 27e9  # Of rows that a gather or a scatter picks: one DMA engine's rate.
     transfer_seconds: float = 9e-9  # For a short transfer: that of 4 KiB, from which DMA is efficient.
     engine_wait: float = 0.6  # The share of the less busy engines' work that the busiest waits for.
     dma_wait: float = 0.3  # The share of the shorter of loading and computing that the longer cannot hide.
     stage_seconds: float = 1e-6  # To fill and drain the engines' pipeline, once for each stage.
     launch_seconds: float = 150e-6  # The framework, the runtime and the driver, once for each execution.
+    execution_seconds: float = 40e-6  # The runtime's and the driver's part of that.
     host_bytes_per_second: float = 8e9  # Over PCIe, with the runtime's copies.
-    collective_seconds: float = 50e-6  # To start a collective and bring its ranks into step.
+    collective_seconds: float = 20e-6  # To start a collective and bring its ranks into step.
     hop_seconds: float = 0.3e-6  # For each step of its ring inside an instance.
     network_hop_seconds: float = 200e-6  # For each doubling of its instances.
     pair_bytes_per_second: float = 50e9  # Bus bandwidth between the cores of one device.

@@ -9,7 +9,7 @@ from localneuron.analysis.sizing.graphs import Graph, Graphs, Step
 from localneuron.analysis.sizing.quantization import Precision
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.stages import Collective
-from localneuron.compiler.cost.timing import collective_seconds, served_seconds
+from localneuron.compiler.cost.timing import collective_seconds, served_seconds, streamed_seconds
 from localneuron.compiler.limits import LargeTensor
 from localneuron.compiler.memory import MemoryPlan
 
@@ -115,7 +115,7 @@ class Training(NamedTuple):
     def micro_batch_seconds(self, graphs: Graphs, machine: Machine) -> float:
         """One micro-batch forward and backward through one stage, with adding up its gradients."""
         graph = self.graph(graphs, machine)
-        return graph.device_seconds(machine) + _streamed(graph.trained * 2 * _GRADIENT_BYTES, machine)
+        return graph.device_seconds(machine) + streamed_seconds(graph.trained * 2 * _GRADIENT_BYTES, machine)
 
     def update_seconds(self, graphs: Graphs, machine: Machine) -> float:
         """Reducing the gradients, Adam's step on this rank's shard, and gathering the new weights."""
@@ -125,13 +125,11 @@ class Training(NamedTuple):
             collective_seconds(Collective(op, trained * size, self.copies, self.degree), machine)
             for op, size in sent
         )
-        return exchange + _streamed(trained * (2 * _OPTIMIZER_BYTES + _GRADIENT_BYTES) / self.copies, machine)
+        return exchange + streamed_seconds(
+            trained * (2 * _OPTIMIZER_BYTES + _GRADIENT_BYTES) / self.copies, machine
+        )
 
     def step_seconds(self, graphs: Graphs, machine: Machine, micro_batches: int) -> float:
         """One optimizer step, with `micro_batches` for each copy, and the pipeline's filling and draining."""
         passes = micro_batches + self.stages - 1
         return passes * self.micro_batch_seconds(graphs, machine) + self.update_seconds(graphs, machine)
-
-
-def _streamed(nbytes: float, machine: Machine) -> float:
-    return nbytes / float(machine.rates[-1] * machine.calibration.dma_efficiency)

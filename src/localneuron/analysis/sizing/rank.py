@@ -333,7 +333,7 @@ class Rank(nn.Module):
         return [self.ends.gathered_logits(self.ends.norm(x)).argmax(-1), *run.states]
 
     def loss(self, recompute: str, ids: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
-        run = _Pass(positions, is_prefill=True, keeps_scores=recompute != "selective")
+        run = _Pass(positions, is_prefill=True, keeps_scores=recompute == "none")
         x = self.ends.embed(ids, positions)
         for layer in self.layers:
             x = checkpoint(layer, x, run) if recompute == "full" else layer(x, run)

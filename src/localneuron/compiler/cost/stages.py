@@ -23,6 +23,8 @@ TILE_COLUMNS = 512  # One bank of PSUM, and so the most that one instruction str
 EFFICIENT_TRANSFER_BYTES = 4096  # A shorter transfer occupies a DMA engine for as long as one of this size.
 _STATIONARY_LOAD_CYCLES = 64
 _FP32_SLOWDOWN = 4
+_TILES_IN_A_BLOCK = 16
+_SHARED_ROW_BYTES = 32768  # A gathered row of this size is itself divided among the DMA engines.
 
 
 class Layout(NamedTuple):
@@ -62,7 +64,8 @@ def _dot(node: Node) -> Tiling:
     dims = node.attrs["dot_dimension_numbers"]
     sides = (x, dims.batch(0)), (x, dims.free(0, x.rank)), (y, dims.free(1, y.rank)), (x, dims.contracting(0))
     count, rows, columns, depth = (math.prod(side.shape[d] for d in picked) for side, picked in sides)
-    layout = Layout(count, min(max(rows, columns), PARTITIONS)) if count > 1 else Layout()
+    longer = max(rows, columns)
+    layout = Layout(count, parts(longer, parts(longer, PARTITIONS))) if count > 1 else Layout()
     return Tiling(*_products(count, rows, columns, depth), 2 * node.size * depth, layout)
 
 
@@ -110,6 +113,7 @@ _INSTRUCTION_CYCLES = 100
 _OPERATORS_IN_A_PASS = 3  # A multiply, an add, and a simple function such as a maximum.
 _MAX_GENERATING_PASSES = 2  # Masks and random bits have instructions of their own.
 _TOP_K_IN_A_PASS = 8
+_AFFINE_OPS = frozenset("add divide multiply subtract".split())
 _FREE_OPS = frozenset(
     "bitcast_convert convert optimization_barrier reduce_precision reshape result slice".split()
 )
@@ -132,6 +136,9 @@ class Stage:
     scalar: float = 0
     dma: float = 0  # Bytes, of which `spilled` are intermediate values.
     spilled: float = 0
+    packed: float = 0  # The bytes of `dma` that are constants, which the compiler stores tile by tile.
+    rows: float = 0  # In which the rest of a matmul's weights are loaded. Each row is a transfer of its own.
+    indexed: float = 0  # The bytes of `dma` in rows whose addresses are computed as the graph runs.
     transfers: int = 0  # Short DMA transfers. Each has a fixed cost, and is not counted in `dma`.
     flops: int = 0
     instructions: int = 0
@@ -149,6 +156,7 @@ class _Storage:
     touched: int = 0  # The clock at that time.
     is_in_hbm: bool = True
     is_intermediate: bool = False
+    is_packed: bool = False
 
 
 class _Value(NamedTuple):
@@ -161,11 +169,13 @@ class _Value(NamedTuple):
     is_immediate: bool = False  # At most one number for each row or column, which costs a pass nothing.
     operators: int = 0
     functions: int = 0  # The transcendental ones among them.
+    is_in_psum: bool = False  # A matmul's result, at most scaled and shifted by constants.
 
 
 class _Fuser:
     def __init__(self, graph: Graph, chip: Chip, sbuf_bytes: int) -> None:
         self.graph, self.chip, self.engines, self.sbuf_bytes = graph, chip, chip.engines, sbuf_bytes
+        self.cores = sbuf_bytes // chip.engines.sbuf_bytes  # Physical ones, which share the work.
         self.values: dict[Node, _Value] = {}
         self.stages = [Stage(0)]
         self.clock = 0  # The bytes that have passed through SBUF.
@@ -188,11 +198,11 @@ class _Fuser:
         stored = [value for value in operands if value.storage]
         if not stored:
             is_generated = node.op != "constant" or node.size == 1
-            storage = None if is_generated else _Storage(nbytes)
+            storage = None if is_generated else _Storage(nbytes, is_packed=True)
             return _Value(storage, nbytes, is_constant=True, is_immediate=nbytes <= 8)
         nbytes = min(nbytes, sum(value.nbytes for value in stored))
         is_immediate = all(value.is_immediate for value in operands)
-        return _Value(_Storage(nbytes), nbytes, is_constant=True, is_immediate=is_immediate)
+        return _Value(_Storage(nbytes, is_packed=True), nbytes, is_constant=True, is_immediate=is_immediate)
 
     def _computed(self, node: Node, operands: list[_Value], position: int) -> _Value:
         op, first = node.op, operands[0]
@@ -233,6 +243,7 @@ class _Fuser:
         if not is_handed_on and not is_kept:
             self.store(value, source, is_spill=True)
             self._move(value.nbytes, source, storage.is_intermediate)
+            self.stages[-1].packed += value.nbytes * storage.is_packed
         if storage.stage != now:
             self.clock += value.nbytes
         # Reading a part of a tensor in HBM does not bring in the rest.
@@ -298,6 +309,8 @@ class _Fuser:
     def _move_rows(self, rows: int, row_bytes: int, source: Source | None) -> None:
         stage = self.stages[-1]
         stage.instructions += parts(rows, PARTITIONS)
+        if rows > 1 and row_bytes < _SHARED_ROW_BYTES:
+            stage.indexed += rows * row_bytes
         if row_bytes >= EFFICIENT_TRANSFER_BYTES:
             return self._move(rows * row_bytes, source)
         stage.transfers += rows
@@ -352,8 +365,13 @@ class _Fuser:
             for value in operands:
                 if value.is_immediate:
                     self._read(value, node.source)
-            return (stored or streams)[0]._replace(
+            stream = (stored or streams)[0]
+            is_affine = node.op in _AFFINE_OPS and sum(not value.is_constant for value in operands) == 1
+            if stream.is_in_psum and is_affine:  # It is folded into the weights and the bias.
+                return stream
+            return stream._replace(
                 is_constant=False,
+                is_in_psum=False,
                 operators=max(value.operators for value in streams) + 1,
                 functions=max(value.functions for value in streams) + is_function,
             )
@@ -363,19 +381,27 @@ class _Fuser:
         for x in node.operands:
             self._read(self.values[x], node.source)
         layout = max(value.layout for value in operands)
-        self._pass("scalar" if is_function else "vector", node.size, layout, len(stored), node.source)
+        # The vector engine reads PSUM and SBUF at once, or two 16-bit tensors from SBUF.
+        at_once = any(value.is_in_psum for value in stored) or is_narrow_float(node.dtype)
+        passes = max(len(stored) - at_once, 1)
+        self._pass("scalar" if is_function else "vector", node.size, layout, passes, node.source)
         return self._new_value(node, layout)
 
     def _streamed(self, node: Node) -> _Value:
         """Charge a reduction, a pooling, or a copy such as a concatenation, to the vector engine."""
+        is_function = self.values[node.operands[0]].functions > 0
         layout = self._inputs(node, node.operands)[0].layout
+        if node.op == "reduce":
+            if not is_function:  # The scalar engine adds up a function's results as it computes them.
+                self._pass("vector", node.operands[0].size, layout, 1, node.source)
+            return self._new_value(node, layout)
         elements, passes = max(type.size for x in (node, *node.operands) for type in x.result_types), 1.0
         if node.op == "reduce_window":
             elements, passes = node.result_types[0].size, math.prod(node.attrs["window_dimensions"])
         elif node.op == "top_k":
             passes = 2 * parts(node.attrs["k"], _TOP_K_IN_A_PASS)
         self._pass("vector", elements, layout, passes, node.source)
-        return self._new_value(node, layout if node.op == "reduce" else Layout())
+        return self._new_value(node)
 
     def _begin(self, node: Node, position: int) -> list[_Value]:
         for x in node.operands:
@@ -384,13 +410,22 @@ class _Fuser:
         return [self.values[x] for x in node.operands]
 
     def _matrix(self, node: Node, position: int) -> _Value:
-        for value in self._begin(node, position):
+        values = self._begin(node, position)
+        for x, value in zip(node.operands, values, strict=True):
             self._read(value, node.source)
+            if value.storage and not (value.storage.is_packed or value.storage.is_intermediate):
+                self.stages[-1].rows += x.size / _row_length(x.shape, self.cores)
+        if node.op == "dot_general" and not node.attrs["dot_dimension_numbers"].batch(0):
+            # SBUF holds one block of the smaller operand at a time, and the larger streams past each.
+            smaller, larger = sorted(value.nbytes for value in values)
+            self._move(larger * max(parts(smaller, self.sbuf_bytes // 2) - 1, 0), node.source)
         tiling = tile(node, self.engines)
         self._charge("tensor", tiling.cycles, tiling.instructions, node.source)
         self._move_rows(tiling.transfers, 0, node.source)
         self.stages[-1].flops = tiling.flops
-        return self._new_value(node, tiling.layout, operators=1)  # The copy out of PSUM.
+        return self._new_value(node, tiling.layout, operators=1)._replace(
+            is_in_psum=True
+        )  # The copy out of PSUM.
 
     def _collective(self, node: Node, position: int) -> _Value:
         """Collectives read and write HBM."""
@@ -411,7 +446,7 @@ class _Fuser:
 
         for x in node.operands:
             self.store(self.finish(x), node.source)
-        engines, cores = self.engines, self.sbuf_bytes // self.engines.sbuf_bytes
+        engines, cores = self.engines, self.cores
         timeline = timeline_of(node, self.chip, cores)
         stage = Stage(position, dma=timeline.hbm_bytes, spilled=timeline.spilled_bytes, flops=timeline.flops)
         for engine in ("tensor", "vector", "scalar"):
@@ -442,6 +477,20 @@ class _Fuser:
         return self._new_value(node)
 
 
+def _row_length(shape: tuple[int, ...], cores: int) -> int:
+    """The elements of a matrix that one transfer loads.
+
+    The compiler cuts a whole number of tiles into equal blocks, so 43 tiles are loaded one by one.
+    """
+    counts = [size // (PARTITIONS * cores) for size in shape[-2:] if size % (PARTITIONS * cores) == 0]
+    blocks = (
+        max(n for n in range(1, _TILES_IN_A_BLOCK + 1) if count % n == 0)
+        for count in counts
+        if count > _TILES_IN_A_BLOCK
+    )
+    return PARTITIONS * min(blocks, default=_TILES_IN_A_BLOCK)
+
+
 def _needs_a_pass(value: _Value) -> bool:
     return value.operators > 1 or value.functions > 0
 
@@ -452,15 +501,29 @@ def _is_immediate(broadcast: Node) -> bool:
     return not varying.issuperset([dim for dim, size in enumerate(broadcast.shape) if size > 1][-2:])
 
 
+def _prefetch(stages: list[Stage], engines: Engines, room: int) -> None:
+    """Move the loading of constants to earlier stages whose DMA is idle, as far as SBUF has `room`."""
+    waiting = 0.0
+    for stage in reversed(stages):
+        if stage.runs != 1 or stage.seconds or stage.collective:
+            continue
+        busy = max(stage.tensor / engines.tensor_hz, stage.vector / engines.vector_hz)
+        idle = busy * engines.hbm_bytes_per_second - stage.dma
+        moved = min(idle, waiting) if idle > 0 else -min(-idle, stage.packed, room - waiting)
+        stage.dma, stage.packed, waiting = stage.dma + moved, stage.packed + moved, waiting - moved
+    stages[0].dma += waiting
+    stages[0].packed += waiting
+
+
 def fuse(program: Program, chip: Chip, lnc_size: int) -> list[Stage]:
     graph, weights = program.graph, memory.weight_nodes(program)
     fuser = _Fuser(graph, chip, chip.engines.sbuf_bytes * lnc_size)
     for node in graph.inputs:
         nbytes = (memory.stored_type(node, graph) if node in weights else node.type).nbytes
-        fuser.values[node] = _Value(
-            _Storage(nbytes), nbytes, is_constant=node in weights, is_immediate=node.size <= 1
-        )
+        storage = _Storage(nbytes, is_packed=node in weights)
+        fuser.values[node] = _Value(storage, nbytes, is_constant=node in weights, is_immediate=node.size <= 1)
     fuser.run()
     for node in graph.outputs:
         fuser.store(fuser.finish(node), node.source)
+    _prefetch(fuser.stages, chip.engines, fuser.sbuf_bytes // 2)
     return [stage for stage in fuser.stages if stage.instructions or stage.dma or stage.collective]

@@ -46,7 +46,7 @@ class Workload(NamedTuple):
     """A graph's stages as arrays, with one row for each."""
 
     amounts: np.ndarray  # In the order of `ENGINES`.
-    transfers: np.ndarray
+    loads: np.ndarray  # Each stage's packed bytes, rows, short transfers and indexed bytes.
     runs: np.ndarray
     collectives: dict[Collective, list[int]]  # The rows of each.
     kernels: dict[int, float]  # The seconds of the rows that are timed already.
@@ -58,9 +58,10 @@ class Workload(NamedTuple):
             if stage.collective:
                 collectives.setdefault(stage.collective, []).append(row)
         amounts = np.array([(s.tensor, s.vector, s.scalar, s.dma) for s in stages], float)
-        transfers, runs = np.array([(s.transfers, s.runs) for s in stages], float).reshape(-1, 2).T
+        loads = np.array([(s.packed, s.rows, s.transfers, s.indexed) for s in stages], float).reshape(-1, 4)
+        runs = np.array([stage.runs for stage in stages], float)
         kernels = {row: stage.seconds for row, stage in enumerate(stages) if stage.seconds}
-        return cls(amounts.reshape(-1, len(ENGINES)), transfers, runs, collectives, kernels)
+        return cls(amounts.reshape(-1, len(ENGINES)), loads, runs, collectives, kernels)
 
 
 class Timing(NamedTuple):
@@ -77,14 +78,19 @@ class Timing(NamedTuple):
 
 def time_stages(workload: Workload, machine: Machine) -> Timing:
     fit = machine.calibration
-    efficiencies = fit.tensor_efficiency, fit.vector_efficiency, fit.vector_efficiency, fit.dma_efficiency
-    engines = workload.amounts / (machine.rates * efficiencies)
-    engines[:, 3] += workload.transfers * fit.transfer_seconds / machine.lnc_size
+    efficiencies = fit.tensor_efficiency, fit.vector_efficiency, fit.vector_efficiency, fit.strided_efficiency
+    rates = machine.rates
+    engines = workload.amounts / (rates * efficiencies)
+    saved = (1 / fit.strided_efficiency - 1 / fit.dma_efficiency) / rates[3]  # On each packed byte.
+    row, transfer = fit.row_seconds / machine.lnc_size, fit.transfer_seconds / machine.lnc_size
+    engines[:, 3] += workload.loads @ (-saved, row, transfer, 1 / fit.indexed_bytes_per_second)
     busiest, loading = engines[:, :3].max(axis=1), engines[:, 3]
     computing = busiest + fit.engine_wait * (engines[:, :3].sum(axis=1) - busiest)
-    elapsed = np.maximum(computing, loading) + fit.dma_wait * np.minimum(computing, loading)
-    for row, seconds in workload.kernels.items():
-        engines[row], elapsed[row] = workload.amounts[row] / machine.rates, seconds
+    # Constants depend on nothing, so no engine waits for them while DMA keeps up.
+    dependent = loading - workload.loads[:, 0] / (rates[3] * fit.dma_efficiency)
+    elapsed = np.maximum(computing + fit.dma_wait * dependent, loading + fit.dma_wait * computing)
+    for index, seconds in workload.kernels.items():
+        engines[index], elapsed[index] = workload.amounts[index] / rates, seconds
     collectives = np.zeros_like(elapsed)
     for collective, rows in workload.collectives.items():
         collectives[rows] = collective_seconds(collective, machine)
@@ -92,6 +98,11 @@ def time_stages(workload: Workload, machine: Machine) -> Timing:
     return Timing(
         engines * runs[:, None], collectives * runs, (elapsed + fit.stage_seconds + collectives) * runs
     )
+
+
+def streamed_seconds(nbytes: float, machine: Machine) -> float:
+    """The time of elementwise work that is bound by this many bytes to and from HBM, such as Adam's step."""
+    return nbytes / float(machine.rates[-1] * machine.calibration.strided_efficiency)
 
 
 def host_seconds(nbytes: float, machine: Machine, executions: float = 1) -> float:
@@ -116,6 +127,8 @@ def queued_seconds(device: float, host: float) -> float:
 
 def _links_in_use(instance: InstanceType, devices: int) -> int:
     """The links that a ring collective uses. It can run in both directions only if the ring is closed."""
+    if instance.topology is Topology.SWITCH:
+        return 4
     if instance.topology is Topology.TORUS:
         return 4 if devices > TORUS_SIDE else 2
     return 2 if instance.topology is Topology.RING and devices >= instance.devices else 1
@@ -137,10 +150,13 @@ def collective_seconds(collective: Collective, machine: Machine) -> float:
         )
     # Interleaved groups run at the same time, over the same wires.
     bandwidth /= min(stride, machine.cores // instance.devices)
-    if nodes > 1:
+    network_hop = fit.network_hop_seconds
+    if nodes > 1 and (server := instance.ultraserver) and nodes <= server.instances:
+        bandwidth, network_hop = min(bandwidth, server.link_bytes_per_second), fit.hop_seconds
+    elif nodes > 1:
         network = (instance.network_gbps or _SLOWEST_NETWORK_GBPS) * 1e9 / 8
         bandwidth = min(bandwidth, network / min(stride, machine.cores))
     rounds = 2 if op == "all_reduce" else 1
     share = 1 if op in ("collective_permute", "collective_broadcast") else (ranks - 1) / ranks
-    hops = (ranks / nodes - 1) * fit.hop_seconds + math.log2(nodes) * fit.network_hop_seconds
+    hops = (ranks / nodes - 1) * fit.hop_seconds + math.log2(nodes) * network_hop
     return fit.collective_seconds + rounds * (hops + share * nbytes / bandwidth)

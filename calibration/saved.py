@@ -1,0 +1,47 @@
+"""Keep recorded graphs and their stages between runs, in a folder of the user's own."""
+
+import copyreg
+import hashlib
+import pickle
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import MappingProxyType
+from typing import TypeVar
+
+from localneuron.analysis import sizing
+from localneuron.compiler.cost import stages, timing
+
+T = TypeVar("T")
+
+folder: Path | None = None
+
+
+def _read_only(table: dict) -> MappingProxyType:
+    return MappingProxyType(table)
+
+
+copyreg.pickle(MappingProxyType, lambda table: (_read_only, (dict(table),)))  # A node's attributes.
+
+
+def recorded(key: tuple, make: Callable[[], T]) -> T:
+    """Return what `make` gave for this key in an earlier run, or call it."""
+    if folder is None:
+        return make()
+    path = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}.pickle"
+    if path.exists():
+        return pickle.loads(path.read_bytes())
+    made = make()
+    path.write_bytes(pickle.dumps(made))
+    return made
+
+
+@cache
+def _version() -> tuple:
+    sources = Path(stages.__file__), *sorted(Path(sizing.__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(), timing.Workload._fields
+
+
+def fused(key: tuple, make: Callable[[], T]) -> T:
+    """Likewise, but only while the code that sizes decoders and fuses graphs stays the same."""
+    return recorded((*key, _version()), make)
