@@ -27,13 +27,12 @@ _SPREADS = {
     Kind.TRAINING: "training_spread",
 }
 _MEMORY = Kind.SERVING_MEMORY, Kind.TRAINING_MEMORY
-_ALL = tuple(
-    field.name for field in fields(Calibration) if field.name not in (*_SPREADS.values(), "measurements")
-)
+_SET = "dma_efficiency", "transfer_seconds", "measurements", "served_measurements", *_SPREADS.values()
+_ALL = tuple(field.name for field in fields(Calibration) if field.name not in _SET)
 _FIRST = 2  # The generation with most measurements. Its constants are the priors of the others.
 _FREE = {
     _FIRST: _ALL,
-    1: ("tensor_efficiency", "vector_efficiency", "dma_efficiency", "launch_seconds"),
+    1: ("tensor_efficiency", "vector_efficiency", "packed_efficiency", "launch_seconds"),
     3: tuple(name for name in _ALL if name not in ("execution_seconds", "network_hop_seconds")),
 }
 _NAMES = {1: "Inf1", 2: "Inf2, Trn1", 3: "Trn2"}
@@ -75,7 +74,7 @@ class _Problem:
 
     def constants(self, logs: np.ndarray) -> Calibration:
         values = dict(zip(self.free, np.exp(logs).tolist(), strict=True))
-        return replace(self.prior, **values, measurements=len(self.known))
+        return replace(self.prior, **values)
 
     def misses(self, logs: np.ndarray) -> np.ndarray:
         constants = self.constants(logs)
@@ -144,7 +143,13 @@ def calibrate(every: Sequence[Case]) -> tuple[dict[int, Calibration], list[Score
         constants[version], held = _fit(own, constants.get(_FIRST, Calibration()), free)
         scores += held
     for version, each in constants.items():
-        constants[version] = replace(each, **{x: _spread(scores, x, version) for x in _SPREADS.values()})
+        counts = Counter(case.kind for case in every if case.version == version)
+        constants[version] = replace(
+            each,
+            **{name: _spread(scores, name, version) for name in _SPREADS.values()},
+            measurements=counts[Kind.CALL],
+            served_measurements=counts[Kind.TTFT] + counts[Kind.TPOT],
+        )
     ranged = [
         x._replace(spread=_spread(scores, name, x.case.version, x.case.family))
         if (name := _SPREADS.get(x.case.kind))

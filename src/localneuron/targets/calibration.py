@@ -11,11 +11,12 @@ class Calibration:
 
     tensor_efficiency: float = 0.8  # The share of the published rate that a stream of instructions reaches.
     vector_efficiency: float = 0.8  # Likewise, for the vector and scalar engines.
-    dma_efficiency: float = 0.8  # Of contiguous transfers, such as those of a NEFF's own constants.
+    dma_efficiency: float = 0.875  # Of an NKI kernel's transfers. It is not fitted, nor is the next.
+    transfer_seconds: float = 8e-9  # For a short transfer: about that of 4 KiB, from which DMA is efficient.
+    packed_efficiency: float = 0.8  # Of loading a NEFF's own constants, which are stored tile by tile.
     strided_efficiency: float = 0.65  # Of tiles that are cut from a tensor in its ordinary layout.
     row_seconds: float = 1e-9  # To start the transfer of one row of such a tile.
     indexed_bytes_per_second: float = 27e9  # Of rows that a gather or a scatter picks: one DMA engine's rate.
-    transfer_seconds: float = 9e-9  # For a short transfer: that of 4 KiB, from which DMA is efficient.
     engine_wait: float = 0.6  # The share of the less busy engines' work that the busiest waits for.
     dma_wait: float = 0.3  # The share of the shorter of loading and computing that the longer cannot hide.
     stage_seconds: float = 1e-6  # To fill and drain the engines' pipeline, once for each stage.
@@ -37,7 +38,8 @@ class Calibration:
     tpot_spread: float = 2.0
     training_spread: float = 2.0
     memory_spread: float = 1.3
-    measurements: int = 0  # The published figures that these constants were fitted to.
+    measurements: int = 0  # The published times of traced models on this generation.
+    served_measurements: int = 0  # Likewise, of language models.
 
     def widened(self, factor: float) -> "Calibration":
         """These constants, with the range of every time wider by a factor."""

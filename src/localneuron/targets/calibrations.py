@@ -13,4 +13,4 @@ def calibration_of(chip: Chip) -> Calibration:
     """The chip's fitted constants. A chip without any gets the newest generation's, with wider ranges."""
     if chip.core_version in FITTED:
         return FITTED[chip.core_version]
-    return replace(FITTED[max(FITTED)].widened(_UNMEASURED), measurements=0)
+    return replace(FITTED[max(FITTED)].widened(_UNMEASURED), measurements=0, served_measurements=0)

@@ -503,7 +503,7 @@ def _is_immediate(broadcast: Node) -> bool:
 
 def _prefetch(stages: list[Stage], engines: Engines, room: int) -> None:
     """Move the loading of constants to earlier stages whose DMA is idle, as far as SBUF has `room`."""
-    waiting = 0.0
+    waiting, earliest = 0.0, stages[0]
     for stage in reversed(stages):
         if stage.runs != 1 or stage.seconds or stage.collective:
             continue
@@ -511,8 +511,9 @@ def _prefetch(stages: list[Stage], engines: Engines, room: int) -> None:
         idle = busy * engines.hbm_bytes_per_second - stage.dma
         moved = min(idle, waiting) if idle > 0 else -min(-idle, stage.packed, room - waiting)
         stage.dma, stage.packed, waiting = stage.dma + moved, stage.packed + moved, waiting - moved
-    stages[0].dma += waiting
-    stages[0].packed += waiting
+        earliest = stage if moved else earliest
+    earliest.dma += waiting  # Nothing comes before these loads, to hide them behind.
+    earliest.packed += waiting
 
 
 def fuse(program: Program, chip: Chip, lnc_size: int) -> list[Stage]:

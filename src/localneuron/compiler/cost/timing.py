@@ -81,13 +81,13 @@ def time_stages(workload: Workload, machine: Machine) -> Timing:
     efficiencies = fit.tensor_efficiency, fit.vector_efficiency, fit.vector_efficiency, fit.strided_efficiency
     rates = machine.rates
     engines = workload.amounts / (rates * efficiencies)
-    saved = (1 / fit.strided_efficiency - 1 / fit.dma_efficiency) / rates[3]  # On each packed byte.
+    saved = (1 / fit.strided_efficiency - 1 / fit.packed_efficiency) / rates[3]  # On each packed byte.
     row, transfer = fit.row_seconds / machine.lnc_size, fit.transfer_seconds / machine.lnc_size
     engines[:, 3] += workload.loads @ (-saved, row, transfer, 1 / fit.indexed_bytes_per_second)
     busiest, loading = engines[:, :3].max(axis=1), engines[:, 3]
     computing = busiest + fit.engine_wait * (engines[:, :3].sum(axis=1) - busiest)
     # Constants depend on nothing, so no engine waits for them while DMA keeps up.
-    dependent = loading - workload.loads[:, 0] / (rates[3] * fit.dma_efficiency)
+    dependent = loading - workload.loads[:, 0] / (rates[3] * fit.packed_efficiency)
     elapsed = np.maximum(computing + fit.dma_wait * dependent, loading + fit.dma_wait * computing)
     for index, seconds in workload.kernels.items():
         engines[index], elapsed[index] = workload.amounts[index] / rates, seconds
