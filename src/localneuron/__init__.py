@@ -11,11 +11,17 @@ from localneuron.version import LOCALNEURON as __version__
 
 if TYPE_CHECKING:
     from localneuron.analysis.prediction import Prediction, predict
-    from localneuron.analysis.sizing import Sizing, size
+    from localneuron.analysis.sizing.planning import size
+    from localneuron.analysis.sizing.rows import Sizing
 
 __all__ = ["Prediction", "Sizing", "__version__", "predict", "size"]
 
-_HOMES = {"Prediction": "prediction", "predict": "prediction", "Sizing": "sizing", "size": "sizing"}
+_HOMES = {
+    "Prediction": "prediction",
+    "predict": "prediction",
+    "Sizing": "sizing.rows",
+    "size": "sizing.planning",
+}
 
 # Under `localneuron check` every process keeps a journal, whichever front end or command it uses.
 if os.environ.get("LOCALNEURON_JOURNAL"):

@@ -3,11 +3,11 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from localneuron import errors, settings
 from localneuron.analysis import limits
-from localneuron.analysis.prices import PriceSource, instance_named, per_million, read_prices
+from localneuron.analysis.prices import PriceList, PriceSource, instance_named, per_million, read_prices
 from localneuron.analysis.units import columns, in_bytes, rounded, with_range
 from localneuron.compiler import flags
 from localneuron.compiler.cost import Machine
@@ -15,7 +15,7 @@ from localneuron.compiler.cost.profile import Layer, profile
 from localneuron.compiler.cost.timing import host_seconds, queued_seconds
 from localneuron.compiler.flags import Options
 from localneuron.compiler.limits import large_tensors
-from localneuron.compiler.program import Role
+from localneuron.compiler.program import Program, Role
 from localneuron.device.instance import Instance
 from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceWarning, InputError
@@ -49,11 +49,13 @@ class Prediction:
     flops: int
     instructions: int
     warnings: list[str]
+    usd_per_hour: float | None = None
+    price_source: str | None = None
 
     def __str__(self) -> str:
         categories = ", ".join(f"{name} {in_bytes(n)}" for name, n in self.hbm_categories.items() if n)
         cost = (
-            f"${rounded(self.cost_per_million)} per million samples"
+            f"${rounded(self.cost_per_million)} per million samples at ${rounded(self.usd_per_hour)} an hour"
             if self.cost_per_million
             else "no price is known"
         )
@@ -63,6 +65,7 @@ class Prediction:
             f"Predicted for {self.instance}: it {'fits' if self.fits else 'does not fit'} on one core",
             f"  latency     {latency} ms, bound by {self.bottleneck}",
             f"  throughput  {with_range(self.throughput, self.throughput_range)} samples/s; {cost}",
+            *([f"  price       {self.price_source}"] if self.price_source else []),
             f"  memory      {in_bytes(self.hbm_bytes)} of {in_bytes(self.hbm_capacity_bytes)} ({categories})",
             *(f"  {'' if i else 'slowest':<12}{line}" for i, line in enumerate(columns(slowest, left=2))),
             *(f"  warning     {warning}" for warning in self.warnings),
@@ -110,18 +113,41 @@ def predict(
         instance: An instance type. The default is `LOCALNEURON_INSTANCE`, else trn1.32xlarge.
         compiler_args: Flags for `neuronx-cc`.
         batch_size: The samples in one call. The default is the first dimension of the first input.
-        prices: US dollars an hour by instance type, or a CSV or JSON file of them.
+        prices: "on-demand" or "reserved"; or US dollars an hour by instance type, or a file of them.
     """
     if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
         raise InputError("Invalid batch_size", cause=f"{batch_size!r} is not a whole number above 0")
     words, rates = flags.split(compiler_args), read_prices(prices)
-    with warnings.catch_warnings(), errors.witnessing() as notices:
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeviceWarning)
         chosen = _chosen(instance, words)
+    return prediction_of(record_for(chosen, model, example_inputs, words), chosen, batch_size, rates)
+
+
+class Recorded(NamedTuple):
+    """A model's graph, which serves for every instance with the same kind of core."""
+
+    program: Program
+    lnc_size: int
+    notes: list[str]
+
+
+def record_for(
+    chosen: InstanceType, model: Callable[..., Any], example_inputs: Any, words: Sequence[str] = ()
+) -> Recorded:
+    with warnings.catch_warnings(), errors.witnessing() as notices:
+        warnings.simplefilter("ignore", DeviceWarning)
         options = options_for(chosen, words)
         with using(Simulation(Instance(chosen, options.lnc_size), releases.selected())):
             program = record(model, arguments_of(model, example_inputs), options)
-    machine = Machine(chosen, options.lnc_size)
+    notes = [f"{n.text} (at {n.source}). {n.fix}" if n.source else n.text for n in notices if n.error is None]
+    return Recorded(program, options.lnc_size, notes)
+
+
+def prediction_of(
+    recorded: Recorded, chosen: InstanceType, batch_size: int | None, rates: PriceList
+) -> Prediction:
+    program, machine, notes = recorded.program, Machine(chosen, recorded.lnc_size), [*recorded.notes]
     found = profile(program, machine)
     device, host = found.schedule.seconds, host_seconds(found.host_bytes, machine)
     shapes = (program.parameters[i].type.shape for i in program.indices(Role.INPUT))
@@ -129,7 +155,6 @@ def predict(
     throughput = machine.cores * samples / queued_seconds(device, host)
     fits = found.plan.total <= chosen.chip.usable_bytes
 
-    notes = [f"{n.text} (at {n.source}). {n.fix}" if n.source else n.text for n in notices if n.error is None]
     if not fits:
         needs = (
             f"The model needs {in_bytes(found.hbm_bytes)}, and a core has {in_bytes(chosen.chip.bank_bytes)}."
@@ -159,4 +184,6 @@ def predict(
         flops=found.schedule.flops,
         instructions=found.schedule.instructions,
         warnings=list(dict.fromkeys(notes)),
+        usd_per_hour=rates.get(chosen.name),
+        price_source=rates.sources.get(chosen.name),
     )

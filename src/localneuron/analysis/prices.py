@@ -1,4 +1,4 @@
-"""What an instance costs for an hour. Users replace the built-in rates with a CSV or JSON file."""
+"""What an instance costs for an hour. Users choose a built-in list, or give a CSV or JSON file."""
 
 import csv
 import difflib
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from localneuron import files, settings
 from localneuron.errors import InputError
 from localneuron.targets.instances import INSTANCE_TYPES, InstanceType
+from localneuron.targets.prices import ON_DEMAND, PRICE_LISTS, Price
 
 Prices = Mapping[str, float]
 PriceSource = Prices | str | os.PathLike[str] | None
@@ -23,6 +24,14 @@ _HEADER = re.compile(
 )
 _AMOUNT = re.compile(r"(?:US\$|USD|\$)? ?(\d*[.,]?\d+(?:e[-+]?\d+)?) ?(?:USD|\$)?", re.IGNORECASE)
 _EXAMPLE = "Write a header `instance,usd_per_hour`, and rows such as `inf2.xlarge,0.76`."
+
+
+class PriceList(dict[str, float]):
+    """US dollars an hour by instance type, with the source of each."""
+
+    def __init__(self, prices: Mapping[str, Price]) -> None:
+        super().__init__({name: price.usd_per_hour for name, price in prices.items()})
+        self.sources = {name: price.source for name, price in prices.items()}
 
 
 def instance_named(name: object, subject: str = "Unknown instance type") -> InstanceType:
@@ -72,9 +81,13 @@ def _amount(value: object) -> float:
     return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
 
 
-def read_prices(source: PriceSource = None) -> dict[str, float]:
-    """Return US dollars per hour by instance type. Types that `source` omits keep the built-in rate."""
+def read_prices(source: PriceSource = None) -> PriceList:
+    """Read `on-demand`, `reserved`, a file or a dict. Types that the last two omit keep the on-demand rate."""
     source, subject = settings.PRICES.get() if source is None else source, "Invalid prices"
+    if isinstance(source, PriceList):
+        return source
+    if isinstance(source, str) and source in PRICE_LISTS:
+        return PriceList(PRICE_LISTS[source])
     text = ""
     if isinstance(source, str | os.PathLike):
         subject, text = f"Invalid prices: {os.fspath(source)}", files.read_text(source, "prices")
@@ -98,7 +111,7 @@ def read_prices(source: PriceSource = None) -> dict[str, float]:
         raise InputError(subject, cause=str(error), fix=_EXAMPLE) from None
     if text and not given:
         raise InputError(subject, cause="it gives no price", fix=_EXAMPLE)
-    return {name: row.usd_per_hour for name, row in INSTANCE_TYPES.items() if row.usd_per_hour} | given
+    return PriceList(ON_DEMAND | {name: Price(rate, "your own price") for name, rate in given.items()})
 
 
 def per_million(usd_per_hour: float | None, per_second: float) -> float | None:

@@ -1,126 +1,169 @@
-"""`localneuron size`: which instances hold a language model, how fast, and at what cost."""
+"""`localneuron size`: which instance to choose for a model, how fast it is there, and at what cost."""
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+import re
+from dataclasses import asdict, fields
 
+from localneuron import settings
 from localneuron.analysis.prices import read_prices
-from localneuron.analysis.units import columns, in_bytes, rounded, with_range
+from localneuron.analysis.sizing import page, report, sources
+from localneuron.analysis.sizing.job import RECOMPUTE, Job
+from localneuron.cli.run import add_release_option
 from localneuron.files import atomic_write
-from localneuron.libraries.decoder.config import read_config
 from localneuron.runtime_log import printable
 
-if TYPE_CHECKING:
-    from localneuron.analysis.sizing import Sizing
+FORMAT_VERSION = 2
 
-FORMAT_VERSION = 1
+
+def _scaled(text: str, units: dict[str, float], example: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+) *([a-z]*)", text.strip().lower().replace("_", ""))
+    if not match or match[2] not in units:
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is no amount such as {example}")
+    return float(match[1]) * units[match[2]]
+
+
+def _milliseconds(text: str) -> float:
+    return _scaled(text, {"": 1, "ms": 1, "s": 1e3}, "200, 200ms or 0.2s")
+
+
+def _count(text: str) -> float:
+    return _scaled(text, {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}, "50000000, 5e7 or 50M")
+
+
+def _sizes(text: str) -> int | list[int]:
+    if not re.fullmatch(r"-?\d{1,12}(, ?\d{1,12})*", text):
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is neither a whole number nor a list such as 1,8,32")
+    return [int(part) for part in text.split(",")] if "," in text else int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face config: a folder, a file or a name on the hub")
-    add("--batch-size", "--batch", type=int, default=1, metavar="N", help="sequences at once (default: 1)")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a Hugging Face config or pipeline: a folder, a file or a name on the hub",
+    )
+    add(
+        "--batch-size",
+        "--batch",
+        type=_sizes,
+        metavar="N[,N]",
+        help="sequences at once (default: a sweep from 1 to 256; in training, 1)",
+    )
     add(
         "--seq-len",
         "--length",
         type=int,
-        default=2048,
         metavar="N",
-        help="the longest sequence (default: 2048)",
+        help="the longest sequence (default: the prompt and the output, or 2048)",
     )
-    add("--prompt-len", type=int, metavar="N", help="the prompt's tokens (default: --seq-len)")
     add(
         "--dtype",
-        default="bf16",
-        help="bf16 (the default), fp16 or fp32; or int8 or fp8 for the weights alone",
+        help="bf16, fp16 or fp32; or int8, fp8 or mxfp4 for the weights (default: a quantised checkpoint's, "
+        "or bf16)",
     )
-    add("--training", action="store_true", help="size for training, not for inference")
     add("--instance", action="append", metavar="TYPE", help="consider only this type; repeatable")
-    add("--prices", metavar="FILE", help="hourly prices, as CSV or JSON")
+    add_release_option(parser)
+
+    add = parser.add_argument_group("serving").add_argument
+    add(
+        "--prompt-len",
+        type=int,
+        metavar="N",
+        help="a request's input tokens (default: the rest of --seq-len)",
+    )
+    add(
+        "--output-len",
+        type=int,
+        metavar="N",
+        help="its output tokens (default: the rest, or an eighth of --seq-len)",
+    )
+    add("--prefill-batch", type=int, metavar="N", help="prompts encoded at once (default: 1)")
+    add(
+        "--buckets",
+        type=_sizes,
+        metavar="N[,N]",
+        help="the compiled lengths (default: the powers of two from 128)",
+    )
+    add(
+        "--max-ttft",
+        type=_milliseconds,
+        metavar="MS",
+        help="the longest TTFT, or latency of an encoder or a pipeline",
+    )
+    add("--max-tpot", type=_milliseconds, metavar="MS", help="the longest TPOT at full load")
+    add("--requests-per-second", type=float, metavar="N", help="the load to serve")
+    add("--image-size", type=int, metavar="N", help="an image's side in pixels (default: the config's)")
+    add("--steps", type=int, metavar="N", help="a diffusion pipeline's steps (default: 50)")
+
+    add = parser.add_argument_group("training", "Each of these sizes for training.").add_argument
+    add("--training", action="store_true", help="train all weights, with Adam and ZeRO-1")
+    add("--lora-rank", type=int, metavar="N", help="train only LoRA adapters of this rank")
+    add("--recompute", choices=RECOMPUTE, help="what the backward pass computes again (default: selective)")
+    add(
+        "--global-batch",
+        "--global-batch-size",
+        type=int,
+        metavar="N",
+        help="the sequences of one optimizer step",
+    )
+    add(
+        "--nodes",
+        type=int,
+        metavar="N",
+        help="instances that train together (default: the fewest that hold it)",
+    )
+    add("--tokens", type=_count, metavar="N", help="give hours and dollars for this many tokens, such as 50M")
+
+    add = parser.add_argument_group("prices and output").add_argument
+    add(
+        "--prices",
+        metavar="LIST",
+        help="on-demand (the default), reserved, or a CSV or JSON file of hourly prices",
+    )
+    add(
+        "--compare",
+        action="append",
+        default=[],
+        metavar="NAME:TOKENS/S:$/HOUR",
+        help="add a row for your own hardware; repeatable",
+    )
+    add("--all", action="store_true", help="print every row that fits")
     add("--json", metavar="FILE", help="write every row as JSON")
+    add("--html", metavar="FILE", help="write a page with throughput and cost against latency")
 
 
-def _cells(row: "Sizing") -> dict[str, str]:
-    def time(value: float | None, bounds: Sequence[float] | None) -> str:
-        return with_range(value, bounds) if value and bounds else ""
-
-    is_training = row.step_ms is not None
-    cells = {
-        "instance": row.instance,
-        "nodes": str(row.nodes) * is_training,
-        "TP": str(row.tp_degree),
-        "PP": str(row.pp_degree) * is_training,
-        "memory per core": in_bytes(row.hbm_bytes),
-        "KV cache": "" if is_training else in_bytes(row.hbm_categories["kv_cache"]),
-        "TTFT ms": time(row.ttft_ms, row.ttft_range_ms),
-        "TPOT ms": time(row.tpot_ms, row.tpot_range_ms),
-        "micro-batch ms": time(row.step_ms, row.step_range_ms),
-        "tokens/s": rounded(row.tokens_per_second),
-        "$ per million tokens": rounded(row.cost_per_million),
-    }
-    return {name: cell for name, cell in cells.items() if cell}
-
-
-def _duplicates(rows: Sequence["Sizing"]) -> dict[str, str]:
-    """Map each instance type whose rows only repeat another type's to that other type."""
-    figures: dict[str, list[Sizing]] = {}
-    for row in rows:
-        figures.setdefault(row.instance, []).append(replace(row, instance=""))
-    firsts = {
-        name: next(other for other in figures if figures[other] == own) for name, own in figures.items()
-    }
-    return {name: first for name, first in firsts.items() if name != first}
-
-
-def _lines(rows: Sequence["Sizing"], args: argparse.Namespace) -> Iterator[str]:
-    from localneuron.analysis.limits import LARGE_TENSOR_TEXT
-
-    duplicates = _duplicates(rows)
-    rows = [row for row in rows if row.instance not in duplicates]
-    fitting = [row for row in rows if row.fits]
-    job = f"{args.model} for {'training' if args.training else 'inference'}"
-    yield f"{job}: batch {args.batch_size}, {args.seq_len:,} tokens, {args.dtype}"
-    if fitting:
-        best = fitting[0]
-        claim = "Cheapest" if best.cost_per_million else "Fastest"
-        yield f"{claim} for each token: {best.instance} at TP {best.tp_degree}. Predicted, with ranges:"
-        table = [_cells(row) for row in fitting]
-        yield from ("", *columns([list(table[0]), *(list(cells.values()) for cells in table)]), "")
-    else:
-        yield "It fits on no instance. Try a smaller batch, a shorter sequence or a narrower dtype."
-    too_large = [row for row in rows if row.hbm_bytes > row.hbm_capacity_bytes]
-    for name in dict.fromkeys(row.instance for row in too_large):
-        short = sorted((row for row in too_large if row.instance == name), key=lambda row: row.tp_degree)
-        least = min(short, key=lambda row: row.hbm_bytes)
-        needs = f"{in_bytes(least.hbm_bytes)} per core at best, of {in_bytes(least.hbm_capacity_bytes)}"
-        yield f"Too large for {name} at TP {', '.join(str(row.tp_degree) for row in short)}: {needs}."
-    for row in (row for row in rows if not row.fits and row not in too_large):
-        reason = next(note for note in row.warnings if note.startswith(LARGE_TENSOR_TEXT))
-        yield f"Refused on {row.instance} at TP {row.tp_degree}: {reason}"
-    yield from (f"{duplicate} has the figures of {name}." for duplicate, name in duplicates.items())
-    notes: dict[str, set[int]] = {}
-    for row in fitting:
-        for warning in row.warnings:
-            notes.setdefault(warning, set()).add(row.tp_degree)
-    yield from (f"TP {', '.join(map(str, sorted(degrees)))}: {note}" for note, degrees in notes.items())
-    if any(row.cost_per_million is None for row in fitting):
-        yield "Instances without a known price come last. Give prices with --prices."
+def _write(path: str, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def run(args: argparse.Namespace) -> int:
-    # Bad files are refused before PyTorch is imported.
-    config, prices = read_config(args.model), read_prices(args.prices)
-    from localneuron.analysis.sizing import size
+    # Bad arguments and files are refused before PyTorch is imported.
+    given = {field.name: getattr(args, field.name) for field in fields(Job)}
+    job = Job(**given | {"batch_size": "sweep" if args.batch_size is None else args.batch_size})
+    rivals, prices = [report.Rival.parse(text) for text in args.compare], read_prices(args.prices)
+    sources.read(args.model)
+    from localneuron.analysis.sizing import planning
 
-    load = {
-        name: getattr(args, name) for name in ("batch_size", "seq_len", "dtype", "prompt_len", "training")
-    }
-    rows = size(config, **load, instances=args.instance, prices=prices)
+    with settings.temporarily(settings.RELEASE.name, args.release or settings.RELEASE.get()):
+        plan = planning.plan(args.model, job, args.dtype, args.instance, prices)
     if args.json:
-        table = {"format": FORMAT_VERSION, "model": args.model, **load, "rows": [asdict(row) for row in rows]}
-        with atomic_write(args.json) as file:
-            file.write(f"{json.dumps(table, indent=1)}\n".encode())
-    print("\n".join(map(printable, _lines(rows, args))))
+        stored = {
+            "format": FORMAT_VERSION,
+            "model": args.model,
+            **job.arguments(),
+            **{
+                name: getattr(plan, name)
+                for name in ("dtype", "release", "model_type", "parameters", "active_parameters")
+            },
+            "recommendation": list(report.recommendation(plan, rivals)),
+            "compare": [{**rival._asdict(), "cost_per_million": rival.cost_per_million} for rival in rivals],
+            "rows": [asdict(row) for row in plan.rows],
+        }
+        _write(args.json, f"{json.dumps(stored, indent=1)}\n")
+    if args.html:
+        _write(args.html, page.page(plan, args.model, rivals))
+    print("\n".join(map(printable, report.lines(plan, args.model, rivals, args.all))))
     return 0

@@ -43,8 +43,7 @@ class InstanceType:
     pci_addresses: tuple[str, ...]  # One for each device.
     vcpus: int
     host_memory_gib: int
-    network_gbps: int | None  # None, here and below, where AWS's Neuron pages give no figure.
-    usd_per_hour: float | None  # The reserved rate in US East (N. Virginia).
+    network_gbps: int | None  # None where AWS's Neuron pages give no figure.
     ultraserver: UltraServer | None = None  # That it can be a part of.
     is_inferred: bool = False  # Its host's figures are a share of a larger system's.
 
@@ -126,41 +125,27 @@ _3XLARGE_PCI = ("33:00.0",)
 INSTANCE_TYPES = {
     row.name: row
     for row in (
-        InstanceType("inf1.xlarge", None, Topology.SINGLE, _slots(1), 4, 8, 25, 0.110),
-        InstanceType("inf1.2xlarge", None, Topology.SINGLE, _slots(1), 8, 16, 25, 0.174),
-        InstanceType("inf1.6xlarge", None, Topology.RING, _slots(4), 24, 48, 25, 0.567),
-        InstanceType("inf1.24xlarge", None, Topology.RING, _slots(16), 96, 192, 100, 2.269),
-        InstanceType("inf2.xlarge", "inf2", Topology.SINGLE, _slots(1), 4, 16, None, 0.328),
-        InstanceType("inf2.8xlarge", "inf2", Topology.SINGLE, _slots(1), 32, 128, None, 0.850),
-        InstanceType("inf2.24xlarge", "inf2", Topology.CHAIN, _slots(6), 96, 384, None, 2.804),
-        InstanceType("inf2.48xlarge", "inf2", Topology.RING, _slots(12), 192, 768, None, 5.608),
-        InstanceType("trn1.2xlarge", "trn1", Topology.SINGLE, _slots(1), 8, 32, 25, 0.512),
-        InstanceType("trn1.32xlarge", "trn1", Topology.TORUS, _TRN1_PCI, 128, 512, 800, 8.197),
-        InstanceType("trn1n.32xlarge", "trn1n", Topology.TORUS, _TRN1_PCI, 128, 512, 1600, None),
-        InstanceType(
-            "trn2.3xlarge", "trn2", Topology.SINGLE, _3XLARGE_PCI, 12, 128, None, None, is_inferred=True
-        ),
-        InstanceType("trn2.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
-        InstanceType("trn2n.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None),
-        InstanceType(
-            "trn2u.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, None, TRN2_ULTRASERVER
-        ),
+        InstanceType("inf1.xlarge", None, Topology.SINGLE, _slots(1), 4, 8, 25),
+        InstanceType("inf1.2xlarge", None, Topology.SINGLE, _slots(1), 8, 16, 25),
+        InstanceType("inf1.6xlarge", None, Topology.RING, _slots(4), 24, 48, 25),
+        InstanceType("inf1.24xlarge", None, Topology.RING, _slots(16), 96, 192, 100),
+        InstanceType("inf2.xlarge", "inf2", Topology.SINGLE, _slots(1), 4, 16, None),
+        InstanceType("inf2.8xlarge", "inf2", Topology.SINGLE, _slots(1), 32, 128, None),
+        InstanceType("inf2.24xlarge", "inf2", Topology.CHAIN, _slots(6), 96, 384, None),
+        InstanceType("inf2.48xlarge", "inf2", Topology.RING, _slots(12), 192, 768, None),
+        InstanceType("trn1.2xlarge", "trn1", Topology.SINGLE, _slots(1), 8, 32, 25),
+        InstanceType("trn1.32xlarge", "trn1", Topology.TORUS, _TRN1_PCI, 128, 512, 800),
+        InstanceType("trn1n.32xlarge", "trn1n", Topology.TORUS, _TRN1_PCI, 128, 512, 1600),
+        InstanceType("trn2.3xlarge", "trn2", Topology.SINGLE, _3XLARGE_PCI, 12, 128, None, is_inferred=True),
+        InstanceType("trn2.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200),
+        InstanceType("trn2n.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200),
+        InstanceType("trn2u.48xlarge", "trn2", Topology.TORUS, _TRN2_PCI, 192, 2048, 3200, TRN2_ULTRASERVER),
         # The driver gives the names and devices of these. AWS publishes only whole UltraServers' figures.
-        InstanceType(
-            "trn3.3xlarge", "trn3", Topology.SINGLE, _3XLARGE_PCI, 12, 128, None, None, is_inferred=True
-        ),
-        InstanceType(
-            "trn3.48xlarge", "trn3", Topology.SWITCH, _TRN2_PCI, 192, 2048, 3200, None, TRN3_GEN1, True
-        ),
-        InstanceType(
-            "trn3n.48xlarge", "trn3", Topology.SWITCH, _TRN2_PCI, 192, 2048, 3200, None, TRN3_GEN1, True
-        ),
-        InstanceType(
-            "trn3e.24xlarge", "trn3", Topology.SWITCH, _slots(4), 64, 768, 800, None, TRN3_GEN2, True
-        ),
-        InstanceType(
-            "trn3en.24xlarge", "trn3", Topology.SWITCH, _slots(4), 64, 768, 800, None, TRN3_GEN2, True
-        ),
+        InstanceType("trn3.3xlarge", "trn3", Topology.SINGLE, _3XLARGE_PCI, 12, 128, None, is_inferred=True),
+        InstanceType("trn3.48xlarge", "trn3", Topology.SWITCH, _TRN2_PCI, 192, 2048, 3200, TRN3_GEN1, True),
+        InstanceType("trn3n.48xlarge", "trn3", Topology.SWITCH, _TRN2_PCI, 192, 2048, 3200, TRN3_GEN1, True),
+        InstanceType("trn3e.24xlarge", "trn3", Topology.SWITCH, _slots(4), 64, 768, 800, TRN3_GEN2, True),
+        InstanceType("trn3en.24xlarge", "trn3", Topology.SWITCH, _slots(4), 64, 768, 800, TRN3_GEN2, True),
     )
 }
 

@@ -46,11 +46,11 @@ def asking_transformers(
         logging.set_verbosity(level)
 
 
-def _checked(table: Mapping[str, Any], subject: str, path: str = "") -> dict[str, Any]:
+def checked(table: Mapping[str, Any], subject: str, path: str = "") -> dict[str, Any]:
     """Copy a config, and refuse sizes that would hang transformers or fail far from their cause."""
     if path.count(".") > _DEEPEST:
         raise InputError(subject, cause=f"its tables are nested more than {_DEEPEST} deep")
-    checked = {}
+    copied = {}
     for name, value in table.items():
         limits = (
             (_LAYERS, _MOST_LAYERS),
@@ -60,20 +60,20 @@ def _checked(table: Mapping[str, Any], subject: str, path: str = "") -> dict[str
         )
         most = next((most for names, most in limits if names.fullmatch(str(name))), None)
         if isinstance(value, Mapping):
-            value = _checked(value, subject, f"{path}{name}.")
+            value = checked(value, subject, f"{path}{name}.")
         elif most and value is not None and not isinstance(value, list | tuple):
             least = 0 if _EXPERTS.fullmatch(name) else 1
             if type(value) not in (int, float) or not least <= value <= most or value % 1:
                 cause = f"{path}{name} is {value!r:.80}, which is not a whole number from {least} to {most:,}"
                 raise InputError(subject, cause=cause)
             value = int(value)
-        checked[name] = copy.deepcopy(value)
-    heads, kv_heads = checked.get("num_attention_heads"), checked.get("num_key_value_heads")
+        copied[name] = copy.deepcopy(value)
+    heads, kv_heads = copied.get("num_attention_heads"), copied.get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
         raise InputError(
             subject, cause=f"its {heads} attention heads do not divide among {kv_heads} key-value heads"
         )
-    return checked
+    return copied
 
 
 def named_class(table: Mapping[str, Any]) -> Any:
@@ -114,7 +114,7 @@ def _unknown(table: Mapping[str, Any], subject: str) -> InputError:
 
 def config_of(table: Mapping[str, Any], subject: str) -> tuple[Any, list[str]]:
     """Return transformers' config for a table of fields, and notes on what had to be assumed."""
-    fields, notes = _checked(table, subject), []
+    fields, notes = checked(table, subject), []
     fields.pop("quantization_config", None)  # `quantization.py` reads it, and needs no quantiser installed.
     if "model_type" not in fields and "n_embd" in fields:  # The form in the Neuron manual's sizing guide.
         renamed = {"n_vocab": "vocab_size", "n_ctx": "n_positions"}

@@ -14,6 +14,7 @@ from localneuron.files import atomic_write
 from localneuron.libraries.neuronperf.runner import PHASES, DeviceWork, Outcome
 from localneuron.runtime_log import printable
 from localneuron.simulations import current_simulation
+from localneuron.targets.prices import ON_DEMAND
 
 Report = dict[str, Any]
 
@@ -71,7 +72,9 @@ def _predicted(work: DeviceWork, config: Report) -> Report:
         "predicted_throughput": throughput,
         "predicted_latency_ms": 1e3 * workers * interval,
         "predicted_device_ms": 1e3 * work.device,
-        "predicted_cost_per_1m_inf": _cost(config["cost_per_hour"] or here.usd_per_hour, throughput),
+        "predicted_cost_per_1m_inf": _cost(
+            config["cost_per_hour"] or ON_DEMAND.get(here.name, [None])[0], throughput
+        ),
     }
 
 

@@ -1,0 +1,73 @@
+"""Which libraries have a port of which models, from their documentation. No figure depends on this table."""
+
+from typing import NamedTuple
+
+from localneuron.targets import stacks
+from localneuron.targets.chips import TARGETS
+from localneuron.targets.releases import RELEASES, Release
+
+NEEDS_A_PORT = "needs a port"
+
+
+class Ports(NamedTuple):
+    library: str
+    stack: str  # Of `stacks.STACKS`. The library runs on the chips on which this does.
+    model_types: str  # Empty for any model.
+    first: str = ""  # The first and the last release that have these ports, if others do not.
+    last: str = ""
+    reads: tuple[str, ...] = ("", "int8", "fp8")  # The formats of checkpoint.
+
+    def runs(self, release: Release, target: str | None) -> bool:
+        names = list(RELEASES)
+        span = names[names.index(self.first or names[0]) : names.index(self.last or names[-1]) + 1]
+        if not self.stack:  # vLLM Neuron brings its own build of native PyTorch.
+            return (
+                release.name in span and target in release.targets and TARGETS[str(target)].runs_native_torch
+            )
+        return release.name in span and stacks.support(self.stack, release, target).runs
+
+
+_NXDI = "NxD Inference", "nxd-inference"
+SERVING = (
+    Ports("vLLM Neuron", "", "llama gpt_oss qwen3_vl", "2.32", reads=("", "fp8", "mxfp4")),
+    Ports(*_NXDI, "llama mistral mixtral dbrx qwen2"),
+    Ports(*_NXDI, "mllama", last="2.27"),
+    Ports(*_NXDI, "qwen3", "2.25"),
+    Ports(*_NXDI, "llama4 llama4_text", "2.26"),
+    Ports(*_NXDI, "qwen3_moe llava/mistral", "2.27"),
+    Ports(*_NXDI, "qwen2_vl qwen3_vl", "2.28"),
+    Ports("optimum-neuron", "nxd-inference", "granite phi3 qwen3", reads=("",)),
+    Ports("optimum-neuron", "nxd-inference", "qwen3_moe smollm3", "2.26", reads=("",)),
+    Ports(
+        "transformers-neuronx",
+        "transformers-neuronx",
+        "llama mistral mixtral gpt2 gptj gpt_neox opt bloom",
+        reads=("",),
+    ),
+)
+TRAINING = (
+    Ports("NxD Training", "nxd-training", "llama mistral mixtral"),
+    Ports("optimum-neuron", "xla-training", "llama granite qwen3"),
+    Ports("Native PyTorch", "native-torch", ""),
+)
+TRACING = (
+    Ports("Native PyTorch", "native-torch", ""),
+    Ports("torch-neuronx", "xla-inference", ""),
+    Ports("torch-neuron", "torch-neuron", ""),
+)
+
+
+def library_for(
+    table: tuple[Ports, ...], model_types: set[str], quantization: str, release: Release, target: str | None
+) -> str:
+    """Name the library that runs a model on a chip. If none does, name the nearest release in which one does."""
+    ports = [
+        x
+        for x in table
+        if quantization in x.reads and (not x.model_types or model_types & {*x.model_types.split()})
+    ]
+    names = list(RELEASES)
+    for name in sorted(names, key=lambda name: abs(names.index(name) - names.index(release.name))):
+        if found := next((x.library for x in ports if x.runs(RELEASES[name], target)), None):
+            return found if name == release.name else f"{NEEDS_A_PORT}, or {found} in {name}"
+    return NEEDS_A_PORT
