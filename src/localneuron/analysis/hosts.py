@@ -1,4 +1,4 @@
-"""What compiling and loading a model ask of the host. Both are rough: docs/sizing.md lists the public figures."""
+"""What compiling and loading a model ask of the host. docs/sizing.md lists the public figures."""
 
 import math
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ def memory_concern(checkpoint_bytes: int, instance: InstanceType) -> str:
     """Warn if the host lacks RAM. Loading holds the checkpoint, and compiling holds it and its shards."""
     loading = checkpoint_bytes + _FRAMEWORK_BYTES
     compiling, has = loading + checkpoint_bytes + _COMPILER_BYTES, instance.host_memory_gib * GiB
-    start = f"The host has {instance.host_memory_gib:,} GiB of RAM, and compiling needs about {in_bytes(compiling)}"
+    start = f"The host has {instance.host_memory_gib:,} GiB of RAM. Compiling needs {in_bytes(compiling)}"
     if loading > has:
-        return f"{start} and loading {in_bytes(loading)}. Compile on a larger host, and add swap to load."
-    return f"{start}. Compile on a larger host, or add swap." if compiling > has else ""
+        return f"{start} and loading {in_bytes(loading)}, roughly: compile elsewhere, and add swap."
+    return f"{start}, roughly: compile elsewhere, or add swap." if compiling > has else ""

@@ -82,7 +82,7 @@ def _amount(value: object) -> float:
 
 
 def read_prices(source: PriceSource = None) -> PriceList:
-    """Read `on-demand`, `reserved`, a file or a dict. Types that the last two omit keep the on-demand rate."""
+    """Read `on-demand`, `reserved`, a file or a dict. A type that is left out costs its on-demand rate."""
     source, subject = settings.PRICES.get() if source is None else source, "Invalid prices"
     if isinstance(source, PriceList):
         return source

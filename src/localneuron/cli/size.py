@@ -7,9 +7,7 @@ from dataclasses import asdict, fields
 
 from localneuron import settings
 from localneuron.analysis.prices import read_prices
-from localneuron.analysis.sizing import page, report, sources
 from localneuron.analysis.sizing.job import RECOMPUTE, Job
-from localneuron.cli.run import add_release_option
 from localneuron.files import atomic_write
 from localneuron.runtime_log import printable
 
@@ -64,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "or bf16)",
     )
     add("--instance", action="append", metavar="TYPE", help="consider only this type; repeatable")
-    add_release_option(parser)
+    add("--release", metavar="X.Y", help="the Neuron release, which decides the chips and the stacks")
 
     add = parser.add_argument_group("serving").add_argument
     add(
@@ -141,6 +139,8 @@ def _write(path: str, text: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Bad arguments and files are refused before PyTorch is imported.
+    from localneuron.analysis.sizing import page, report, sources
+
     given = {field.name: getattr(args, field.name) for field in fields(Job)}
     job = Job(**given | {"batch_size": "sweep" if args.batch_size is None else args.batch_size})
     rivals, prices = [report.Rival.parse(text) for text in args.compare], read_prices(args.prices)

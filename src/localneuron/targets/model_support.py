@@ -60,7 +60,7 @@ TRACING = (
 def library_for(
     table: tuple[Ports, ...], model_types: set[str], quantization: str, release: Release, target: str | None
 ) -> str:
-    """Name the library that runs a model on a chip. If none does, name the nearest release in which one does."""
+    """Name the library that runs a model on a chip. If none does, name the nearest release with one."""
     ports = [
         x
         for x in table

@@ -1,4 +1,4 @@
-"""The parts of a diffusers pipeline on meta tensors, with example inputs from their signatures and configs."""
+"""The parts of a diffusers pipeline on meta tensors, with inputs from their signatures and configs."""
 
 import inspect
 from collections.abc import Callable, Mapping

@@ -17,9 +17,13 @@ if TYPE_CHECKING:
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 540, 330, 52, 38, 12
 _MOST_TICKS = 8
 _COLOURS = "#2f6fd0 #e08a1e #1f9a86 #cf4f86 #8659c9 #7a9a1f #1aa6d0 #a0643c #c22f2f #808890".split()
-_STYLE = """main { max-width: 1320px; } table { font-size: 13px; } td:first-child { white-space: nowrap; }
-.curve { fill: none; stroke-width: 1.6; } .rule { stroke: var(--ink); stroke-dasharray: 4 4; }
-.chosen { fill: none; stroke: var(--ink); stroke-width: 2; } .key { display: inline-block; margin-right: 16px; }
+_STYLE = """main { max-width: 1320px; }
+table { font-size: 13px; }
+td:first-child { white-space: nowrap; }
+.curve { fill: none; stroke-width: 1.6; }
+.rule { stroke: var(--ink); stroke-dasharray: 4 4; }
+.chosen { fill: none; stroke: var(--ink); stroke-width: 2; }
+.key { display: inline-block; margin-right: 16px; }
 .answer { margin-top: 16px; } .answer h2 { margin-top: 0; }
 """
 
@@ -166,7 +170,7 @@ def _charts(plan: "Plan", rivals: Sequence[Rival]) -> list[Any]:
         tag("span", tag("span", "● ", style=f"color: {colour}"), name, class_="key")
         for colour, name in names.items()
     ]
-    how = "Each point is a degree and a batch size that no other beats on that instance. The ring is the recommendation."
+    how = "Each point is a degree and a batch size that no other beats. The ring marks the recommended one."
     card = tag(
         "div",
         tag("p", keys),

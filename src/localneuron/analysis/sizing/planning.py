@@ -71,6 +71,7 @@ def _ranked(rows: Iterable[Sizing], job: Job) -> list[Sizing]:
             *bill,
             *latency,
             row.cost_per_million or math.inf,
+            row.total_usd_per_hour or 0,
             -row.throughput / row.nodes,
         )
 

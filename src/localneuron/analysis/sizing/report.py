@@ -85,7 +85,7 @@ def _unmet(plan: "Plan") -> Iterator[str]:
     for name, (most, of) in measures.items():
         if most:
             best = min(fitting, key=of)
-            yield f"The least {name} is {rounded(of(best))} ms, on {name_of(best)}. The target is {most:g} ms."
+            yield f"The target for {name} is {most:g} ms. {name_of(best)} has the least: {rounded(of(best))}."
 
 
 def _reason(plan: "Plan", best: Sizing) -> str:
@@ -98,10 +98,11 @@ def _reason(plan: "Plan", best: Sizing) -> str:
     rate = f"${rounded(best.total_usd_per_hour)} an hour"
     if job.requests_per_second and best.requests_per_second:
         load = job.requests_per_second / (best.requests_per_second * best.instances_needed)
-        served = f"serves {job.requests_per_second:g} requests a second for the least: {rate}, at {load:.0%} of its capacity"
-        return f"Of the rows that {among}, it {served}."
+        served = f"serves {job.requests_per_second:g} requests a second for the least"
+        return f"Of the rows that {among}, it {served}: {rate}, at {load:.0%} of its capacity."
     unit = "output tokens" if best.ttft_ms else best.unit
-    return f"Of the rows that {among}, it costs least: ${_ranged(best.cost_per_million, best.cost_range)} per million {unit}, at {rate}."
+    cost = _ranged(best.cost_per_million, best.cost_range)
+    return f"Of the rows that {among}, it costs least: ${cost} per million {unit}, at {rate}."
 
 
 def recommendation(plan: "Plan", rivals: Sequence[Rival]) -> Iterator[str]:
@@ -114,10 +115,12 @@ def recommendation(plan: "Plan", rivals: Sequence[Rival]) -> Iterator[str]:
     )
     yield _reason(plan, best)
     if best.ttft_ms:
-        yield f"TTFT is {rounded(best.ttft_ms)} ms. TPOT is {rounded(best.tpot_ms)} ms, and {rounded(best.loaded_tpot_ms)} ms at full load."
+        ttft, tpot, loaded = map(rounded, (best.ttft_ms, best.tpot_ms, best.loaded_tpot_ms))
+        yield f"TTFT is {ttft} ms. TPOT is {tpot} ms, and {loaded} ms at full load."
     if best.hours:
         cost = f" and costs ${_ranged(best.usd, best.usd_range)}" if best.usd else ""
-        yield f"Training on {plan.job.tokens:,.0f} tokens takes {_ranged(best.hours, best.hours_range)} hours{cost}."
+        hours = _ranged(best.hours, best.hours_range)
+        yield f"Training on {plan.job.tokens:,.0f} tokens takes {hours} hours{cost}."
     yield f"The first compile takes {hosts.roughly(best.compile_seconds or 0)}, to an order of magnitude."
     for rival in rivals if best.cost_range else ():
         least, most = best.cost_range or (0, 0)
@@ -128,7 +131,8 @@ def recommendation(plan: "Plan", rivals: Sequence[Rival]) -> Iterator[str]:
             if rival.cost_per_million > most
             else "the same, within the range"
         )
-        yield f"By your figures {rival.name} costs {verdict}: ${rounded(rival.cost_per_million)} per million, at ${rounded(rival.usd_per_hour)} an hour."
+        cost, rate = rounded(rival.cost_per_million), rounded(rival.usd_per_hour)
+        yield f"By your figures {rival.name} costs {verdict}: ${cost} per million, at ${rate} an hour."
 
 
 def firsts(rows: Iterable[Sizing], key: Callable[[Sizing], Hashable]) -> list[Sizing]:
@@ -153,14 +157,13 @@ def twins(plan: "Plan") -> dict[str, str]:
 def shown(plan: "Plan", everything: bool = False) -> list[Sizing]:
     """Choose the table's rows: the best of each instance type, or of each degree if the types are few."""
     repeated = twins(plan)
-    rows = [row for row in plan.rows if row.fits and row.instance not in repeated]
+    rows = [row for row in plan.rows if row.fits and (row.instance not in repeated or row.recommended)]
+    rows.sort(key=lambda row: not row.recommended)
     if everything:
         return rows
     is_few = len({row.instance for row in rows}) <= _MOST_DETAILED
     is_listed = is_few and not plan.job.is_sweep
-    return firsts(
-        rows, lambda row: (row.instance, row.tp_degree * is_few, row.batch_size * is_listed, row.recommended)
-    )
+    return firsts(rows, lambda row: (row.instance, row.tp_degree * is_few, row.batch_size * is_listed))
 
 
 def _cells(row: Sizing, plan: "Plan") -> dict[str, str]:
@@ -219,16 +222,15 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 def notes(plan: "Plan", rows: Sequence[Sizing]) -> Iterator[str]:
-    """Yield what there is to say of the model, of the rows shown, and of the instance types that have none."""
+    """Yield the notes on the model, on the rows shown, and on the instance types that have none."""
     yield from plan.notes
-    own = [(row, note) for row in rows for note in row.warnings if note not in plan.notes]
-    partial = {
-        (row.instance, note)
-        for row, note in own
-        for other in rows
-        if other.instance == row.instance and note not in other.warnings
-    }
-    named = ((name_of(row) if (row.instance, note) in partial else row.instance, note) for row, note in own)
+    named = []
+    for row in rows:
+        for note in (note for note in row.warnings if note not in plan.notes):
+            if all(note in other.warnings for other in plan.rows if other.instance == row.instance):
+                named.append((row.instance, note))
+            elif row.recommended:  # The notes on other single rows are in the JSON.
+                named.append((name_of(row), note))
     yield from (f"{names}: {note}" for note, names in _grouped(named).items())
     repeated, fitting = twins(plan), {(row.instance, row.tp_degree) for row in plan.rows if row.fits}
     is_few = len({row.instance for row in plan.rows}) <= _MOST_DETAILED
@@ -240,10 +242,15 @@ def notes(plan: "Plan", rows: Sequence[Sizing]) -> Iterator[str]:
     ]
     failed = [row for row in failed if is_few or row.instance not in served]
     too_large = [row for row in failed if row.hbm_bytes > row.hbm_capacity_bytes]
-    for least in firsts(sorted(too_large, key=lambda row: row.hbm_bytes), lambda row: row.instance):
+    nearest = firsts(
+        sorted(too_large, key=lambda row: row.hbm_bytes / row.hbm_capacity_bytes), lambda row: row.instance
+    )
+    for least in nearest[:_MOST_DETAILED]:
         degrees = sorted({row.tp_degree for row in too_large if row.instance == least.instance})
         needs = f"{in_bytes(least.hbm_bytes)} per core at best, of {in_bytes(least.hbm_capacity_bytes)}"
         yield f"Too large for {least.instance} at TP {', '.join(map(str, degrees))}: {needs}."
+    if others := nearest[_MOST_DETAILED:]:
+        yield f"Also too large for {', '.join(row.instance for row in others)}."
     for row in firsts(
         (row for row in failed if row.hbm_bytes <= row.hbm_capacity_bytes), lambda row: row.instance
     ):

@@ -71,7 +71,8 @@ def priced(row: Sizing, prices: PriceList, requests_per_second: float | None, to
     rate, (least, most) = prices.get(row.instance), row.throughput_range or (row.throughput,) * 2
     more: dict[str, Any] = {"usd_per_hour": rate, "price_source": prices.sources.get(row.instance)}
     if rate:
-        cost, *bounds = (per_million(rate * row.nodes, each) for each in (row.throughput, most, least))
+        costs = (per_million(rate * row.nodes, each) for each in (row.throughput, most, least))
+        cost, *bounds = (float(f"{each:.12g}") for each in costs)  # Sizes of one family then tie exactly.
         more |= {"cost_per_million": cost, "cost_range": tuple(bounds)}
     if requests_per_second and row.requests_per_second:
         more["instances_needed"] = math.ceil(requests_per_second / row.requests_per_second)

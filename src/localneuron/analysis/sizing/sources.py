@@ -21,7 +21,7 @@ def _from_hub(name: str, file: str) -> str | None:
 
 
 def read(source: Any) -> tuple[Mapping[str, Any], str]:
-    """Return the fields of a model's config or of a pipeline's index, and the subject for errors about them."""
+    """Return the fields of a config or of a pipeline's index, and the subject for errors about them."""
     if not isinstance(source, str | os.PathLike):
         return read_table(source)
     path = Path(source).expanduser()
