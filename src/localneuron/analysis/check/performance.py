@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from localneuron.analysis import limits
+from localneuron.analysis import hosts, limits
 from localneuron.analysis.check import failures
 from localneuron.analysis.check.run import Run
 from localneuron.analysis.prices import Prices, per_million
 from localneuron.compiler.cost import Machine
-from localneuron.compiler.cost.timing import host_seconds, queued_seconds
+from localneuron.compiler.cost.timing import host_seconds, queued_seconds, served_seconds
 from localneuron.observe.journal.entries import Entry
 from localneuron.targets.chips import FIXED_CODE_BYTES, PARTITIONS
 from localneuron.targets.instances import INSTANCE_TYPES
@@ -56,7 +56,11 @@ def _journaled(run: Run) -> Iterator[Request]:
 
 def _served(run: Run) -> Request | None:
     """Return a full batch of a server's mean request. Each has its own prefill, and they decode together."""
-    prompts, decoded = (sum(e["count"] for e in run.entries(f"served {x}")) for x in ("prompts", "tokens"))
+    # Extra tokens are accepted drafts. Riders are decode rounds that share a step with a prompt's chunk.
+    prompts, rounds, extra, riders = (
+        sum(e["count"] for e in run.entries(f"served {x}"))
+        for x in ("prompts", "tokens", "extra tokens", "riders")
+    )
     prefill, decode = Counter[str](), Counter[str]()
     for entry in (entry for entry in run.entries("served launch") if entry["graph"] in run.graphs):
         phase = prefill if run.graphs[entry["graph"]]["name"].startswith(PREFILL) else decode
@@ -64,10 +68,11 @@ def _served(run: Run) -> Request | None:
     if not prompts or not prefill:
         return None
     batch = max((run.graphs[graph]["batch"] or 1 for graph in decode), default=1)
-    first, step, steps = _mean(prefill, prompts), _mean(decode, decode.total()), decoded / prompts
+    first, step = _mean(prefill, prompts), _mean(decode, decode.total())
     launches = {graph: count * batch for graph, count in first.items()}
-    launches |= {graph: count * steps for graph, count in step.items()}
-    return Request(prompts / batch, launches, batch, first, 1 + steps, step)
+    launches |= {graph: count * (rounds - riders) / prompts for graph, count in step.items()}
+    token = _mean(step, 1 + extra / max(rounds, 1))
+    return Request(prompts / batch, launches, batch, first, 1 + (rounds + extra) / prompts, token)
 
 
 def _with_phases(run: Run, request: Request) -> Request:
@@ -179,6 +184,9 @@ def _seconds(run: Run, launches: Mapping[str, float], machine: Machine) -> tuple
     for name, count in launches.items():
         graph = run.graphs[name]
         device, host = _device_seconds(graph, machine), host_seconds(graph["host_bytes"], machine)
+        if graph["name"].startswith((PREFILL, DECODE)):  # As in `size`.
+            work = {"prompts" if graph["name"].startswith(PREFILL) else "sequences": graph["batch"] or 1}
+            host = served_seconds(0, graph["host_bytes"], machine, ranks=graph["ranks"], **work)
         latency, busy = latency + count * (device + host), busy + count * queued_seconds(device, host)
     return latency, busy
 
@@ -270,8 +278,17 @@ def _speed(run: Run, main: Entry, machine: Machine, usd_per_hour: float | None) 
         "throughput_range": limits.range_of(throughput, machine, is_step),
         "throughput_unit": "tokens" if timing.tokens else "samples" if timing.batch else f"{timing.unit}s",
         "cost_per_million": per_million(usd_per_hour, throughput),
+        "cost_range": usd_per_hour
+        and limits.range_of(per_million(usd_per_hour, throughput) or 0, machine, is_step),
         "generation": _generation(run, request, machine),
     }
+
+
+def recompile_cost(run: Run, recompiles: Sequence[Entry]) -> str:
+    """Say how long the real compiler would take over these recompiles."""
+    sizes = {graph["name"]: graph["instructions"] for graph in run.graphs.values()}
+    seconds = hosts.compile_seconds(sizes.get(entry["graph"], 0) for entry in recompiles)
+    return f"On the device that costs {hosts.roughly(seconds)} of compiling, to an order of magnitude"
 
 
 def machine_of(run: Run, name: str) -> Machine:
@@ -302,5 +319,7 @@ def on_instance(run: Run, name: str, ran_on: str, prices: Prices) -> dict[str, A
         "peak_flops": float(2 * PARTITIONS**2 * machine.rates[0]),
         "peak_hbm_bytes_per_second": float(machine.rates[3]),
         "caveat": limits.caveat(machine),
+        "usd_per_hour": prices.get(name),
+        "price_source": getattr(prices, "sources", {}).get(name),
         "speed": graph and _speed(run, graph, machine, prices.get(name)),
     }

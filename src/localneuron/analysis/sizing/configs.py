@@ -130,18 +130,10 @@ def config_of(table: Mapping[str, Any], subject: str) -> tuple[Any, list[str]]:
             fields.pop(name, None)
         config = kind(**fields)
     if config.get_text_config(decoder=True) is config:
-        given = {*fields, *(config.attribute_map.get(name) for name in fields)}
         main = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-        values = {
-            name: getattr(config, name, None)
-            for name in main
-            if {name, config.attribute_map.get(name, name)}.isdisjoint(given)
-        }
-        if assumed := [
-            f"{name} {value:,}"
-            for name, value in values.items()
-            if isinstance(value, int) and name in vars(config)
-        ]:
+        own = {name: config.attribute_map.get(name, name) for name in main}
+        values = {key: vars(config).get(key) for name, key in own.items() if not {name, key} & {*fields}}
+        if assumed := [f"{name} {value:,}" for name, value in values.items() if isinstance(value, int)]:
             notes.append(
                 f"The config leaves out sizes, so transformers' defaults apply: {', '.join(assumed)}."
             )

@@ -71,6 +71,7 @@ class _Trace:
     events: list[_Matrix | _Scores] = field(default_factory=list)
     cached: list[_Cached] = field(default_factory=list)
     result: Any = None
+    has_failed: bool = False
 
 
 def _count(module: nn.Module) -> int:
@@ -131,7 +132,9 @@ def _layers(model: Any) -> list[tuple[str, nn.Module]]:
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
     lists = [x for x in decoder.modules() if isinstance(x, nn.ModuleList)]
     lists = lists or [x for x in model.modules() if isinstance(x, nn.ModuleList)]
-    largest = max(lists, key=_count)
+    # An encoder's layers may be among them.
+    depth = _first([model.config.get_text_config(decoder=True)], "num_hidden_layers")
+    largest = max(lists, key=lambda layers: (len(layers) == depth, _count(layers)))
     name = next(name for name, module in model.named_modules() if module is largest)
     return [(f"{name}.{number}", layer) for number, layer in enumerate(largest)]
 
@@ -154,14 +157,19 @@ def _expert_modules(layer: nn.Module, width: int) -> Iterator[tuple[str, nn.Modu
             for x in child.parameters(recurse=False)
             if x.dim() == 3 and width in x.shape[1:] and min(x.shape) > 1
         )
-        if name == "experts" or (not isinstance(child, nn.Conv1d) and next(stacks, None) is not None):
+        if name == "experts" or (next(stacks, None) is not None and _first([child], "num_experts")):
             yield name, child
         else:
             yield from ((f"{name}.{inner}", x) for inner, x in _expert_modules(child, width))
 
 
+def _setting(owner: Any, name: str) -> Any:
+    # Not `getattr`, which raises for a config's field that some layers override.
+    return vars(owner).get(getattr(owner, "attribute_map", {}).get(name, name))
+
+
 def _first(owners: list[Any], names: str) -> Any:
-    found = (getattr(owner, name, None) for name in names.split() for owner in owners)
+    found = (_setting(owner, name) for name in names.split() for owner in owners)
     return next((value for value in found if type(value) is int and value > 0), None)
 
 
@@ -253,13 +261,17 @@ def _layer(trace: _Trace, model: _Model) -> Layer:
         else:
             shape = Mlp(inner, projected >= 2 * inner)
         blocks.append(Block(shape, model.checkpoint.quantizes(matrices[-1].name)))
+    if trace.has_failed and (heads := _first([model.config], "num_attention_heads")):
+        kv_heads = _first([model.config], "num_key_value_heads") or heads
+        size = _first([model.config], "head_dim") or width // heads
+        blocks.append(Block(Attention(heads, kv_heads if heads % kv_heads == 0 else heads, size)))
     if experts:
         blocks.append(Block(experts, model.checkpoint.quantizes(f"{trace.name}.{next(iter(found))}")))
     matrices_held = sum(x.numel() for x in trace.module.parameters() if x.dim() > 1)
     return Layer(tuple(blocks), matrices_held - sum(block.shape.weights(width) for block in blocks))
 
 
-def _run(model: Any, config: Any, width: int) -> list[_Trace]:
+def _run(model: Any, config: Any, width: int, notes: list[str]) -> list[_Trace]:
     watcher, traces = _Watcher(), dict[tuple, _Trace]()
     kinds = getattr(config, "layer_types", None) or ()
     for number, (name, layer) in enumerate(_layers(model)):
@@ -278,27 +290,50 @@ def _run(model: Any, config: Any, width: int) -> list[_Trace]:
             weight = module._parameters.get("weight")
             if weight is not None and weight.dim() == 2 and not isinstance(module, nn.Embedding):
                 module.register_forward_hook(partial(watcher.matrix, f"{name}.{inner}"))
-    with torch.no_grad(), torch.device("meta"), watcher:
-        model(input_ids=torch.zeros(1, _TOKENS, dtype=torch.long), use_cache=True)
+    try:
+        with torch.no_grad(), torch.device("meta"), watcher:
+            model(input_ids=torch.zeros(1, _TOKENS, dtype=torch.long), use_cache=True)
+        if all(trace.result is None for trace in traces.values()):
+            raise LookupError("text does not pass through its largest stack of layers")
+    except Exception as error:  # Some code needs values. Its weights still tell most of what matters.
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:120]
+        notes.append(
+            f"transformers cannot run it on shapes alone ({reason}), so its attention is read from the "
+            "config."
+        )
+        for trace in (trace for trace in traces.values() if trace.result is None):
+            trace.events, trace.has_failed = [], True
     return list(traces.values())
 
 
+def _built(kind: Any, config: Any, subject: str, notes: list[str]) -> Any:
+    text = config.get_text_config(decoder=True)
+    try:
+        return configs.build(kind, config, subject)
+    except InputError as error:
+        if (
+            text is config
+            or not isinstance(error.__cause__, ImportError)
+            or not (decoder := configs.generator_class(text))
+        ):
+            raise
+    notes.append("Its image or audio encoder needs a package that is not installed, and is not counted.")
+    return configs.build(decoder, text, subject)
+
+
 def structure_of(kind: Any, config: Any, checkpoint: Checkpoint, subject: str, notes: list[str]) -> Structure:
-    model, text = configs.build(kind, config, subject), config.get_text_config(decoder=True)
-    failure = f"transformers cannot run a {config.model_type} on shapes alone"
+    model, text = _built(kind, config, subject, notes), config.get_text_config(decoder=True)
     with configs.asking_transformers(
-        subject.replace("Invalid config", "Cannot size the model"), failure, NotBuiltError
+        f"Cannot size a {config.model_type}", "its layers are of an unknown form", NotBuiltError
     ):
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         width, vocabulary = _first([text], "hidden_size") or embedding.weight.shape[1], len(embedding.weight)
-        traces = _run(model, text, width)
+        traces = _run(model, text, width, notes)
         has_rotary = any("inv_freq" in name for name, _ in model.named_buffers())
         caches = any(x.grows for trace in traces for x in trace.cached)
         layers = Counter[Layer]()
         for trace in traces:
             layers[_layer(trace, _Model(text, width, has_rotary, caches, checkpoint))] += trace.count
-    if not any(layer.blocks for layer in layers):
-        raise InputError(subject, cause="its layers have no attention, recurrence or MLP")
     is_tied = head is None or getattr(head, "weight", None) is embedding.weight
     tables = (x for x in model.get_decoder().modules() if isinstance(x, nn.Embedding) and x is not embedding)
     learned = 0 if has_rotary else next((len(x.weight) for x in tables if x.weight.shape[1] == width), 0)
@@ -308,7 +343,7 @@ def structure_of(kind: Any, config: Any, checkpoint: Checkpoint, subject: str, n
         + ((2 - is_tied) * vocabulary + learned) * width
     )
     positions = _first([text], "max_position_embeddings")
-    if text is not config and parameters - counted > math.prod(embedding.weight.shape) // 100:
+    if text is not model.config and parameters - counted > math.prod(embedding.weight.shape) // 100:
         notes = [
             *notes,
             "Image and audio encoders count for memory but not for TTFT. Count their tokens in the prompt.",
