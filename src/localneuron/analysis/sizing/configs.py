@@ -140,7 +140,7 @@ def config_of(table: Mapping[str, Any], subject: str) -> tuple[Any, list[str]]:
     return config, notes
 
 
-def _class_for(config: Any, task: str) -> Any:
+def class_for(config: Any, task: str) -> Any:
     mapping = getattr(extras.transformers(), f"MODEL_FOR_{task}_MAPPING", {})
     return mapping.get(type(config), None)
 
@@ -149,11 +149,11 @@ def generator_class(config: Any) -> Any:
     """Return the class that generates text with a decoder alone, or None for any other kind of model."""
     text = config.get_text_config(decoder=True)
     if config.is_encoder_decoder or (
-        _class_for(config, "MASKED_LM") and text is config and not getattr(config, "is_decoder", False)
+        class_for(config, "MASKED_LM") and text is config and not getattr(config, "is_decoder", False)
     ):
         return None
     tasks = ("CAUSAL_LM",) if text is config else _GENERATORS
-    return next(filter(None, (_class_for(config, task) for task in tasks)), None)
+    return next(filter(None, (class_for(config, task) for task in tasks)), None)
 
 
 def build(kind: Any, config: Any, subject: str, dtype: torch.dtype = torch.bfloat16) -> Any:

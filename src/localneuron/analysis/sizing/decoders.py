@@ -47,14 +47,14 @@ class Decoders:
                     break
 
     def _common(
-        self, machine: Machine, degree: int, memory: dict[str, int], large: LargeTensor | None
+        self, machine: Machine, degree: int, memory: dict[str, int], large: LargeTensor | None, nodes: int = 1
     ) -> dict[str, Any]:
         model, instance, total = self.model, machine.instance, sum(memory.values())
         capacity, precision = instance.chip.bank_bytes, self.precision.on(instance.chip)
         notes = [large and limits.large_tensor_concern(large), limits.caveat(machine)]
         if capacity / machine.calibration.memory_spread < total <= capacity:
             notes.append("Its memory is within the prediction's error of the core's.")
-        notes.append(hosts.memory_concern(round(model.parameters * precision.bits / 8), instance))
+        notes.append(hosts.memory_concern(round(model.parameters * precision.bits / 8 / nodes), instance))
         if precision != self.precision:
             notes.append(f"{instance.chip.name} has no MX formats, so the weights are expanded to bf16.")
         for heads, kv_heads, *_ in self.attentions[:1]:
@@ -166,7 +166,7 @@ class Decoders:
         graph, factor = trainer.graph(*asked), machine.calibration.training_spread
         rate = (job.global_batch or copies * batch) * length / step
         return Sizing(
-            **self._common(machine, degree, trainer.memory(*asked), graph.large_tensor),
+            **self._common(machine, degree, trainer.memory(*asked), graph.large_tensor, nodes),
             batch_size=batch,
             copies=copies,
             pp_degree=stages,

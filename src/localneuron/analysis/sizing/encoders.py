@@ -19,7 +19,10 @@ _SWEEP = 1, 4, 16
 def encoder(
     table: Mapping[str, Any], config: Any, subject: str, job: Job, dtype: torch.dtype, notes: list[str]
 ) -> Traced:
-    kind = configs.named_class(table) or extras.transformers().MODEL_MAPPING.get(type(config), None)
+    kind = configs.named_class(table)
+    # A checkpoint with a pre-training head is served for its embeddings, without that head.
+    if kind is None or kind in (configs.class_for(config, task) for task in ("MASKED_LM", "PRETRAINING")):
+        kind = extras.transformers().MODEL_MAPPING.get(type(config), kind)
     if kind is None:
         raise NotBuiltError(
             f"Cannot size a {config.model_type}", cause="transformers has no model for this config alone"

@@ -52,10 +52,8 @@ def _instances(named: Sequence[InstanceType], job: Job, is_decoder: bool) -> lis
 
     for instance in filter(obstacle, named):
         raise InputError(f"Cannot size for {instance.name}", cause=obstacle(instance))
-    targets = releases.selected().targets
-    return list(named) or [
-        x for x in INSTANCE_TYPES.values() if (x.target or INF1) in targets and not obstacle(x)
-    ]
+    targets = releases.selected().targets  # Inf1, whose rates are only assumed, has rows when it is named.
+    return list(named) or [x for x in INSTANCE_TYPES.values() if x.target in targets and not obstacle(x)]
 
 
 def _ranked(rows: Iterable[Sizing], job: Job) -> list[Sizing]:
