@@ -113,5 +113,5 @@ def test_ranks_share_their_findings_and_pay_for_their_collectives(check):
     speed = checked.report["instances"][0]["speed"]
     assert (speed["unit"], speed["batch"], speed["cores"]) == ("step", 4, 2)
     assert speed["throughput"] == pytest.approx(8 / speed["ms"] * 1e3)
-    assert speed["cost_per_million"] == pytest.approx(0.512 / 3600 / speed["throughput"] * 1e6)
+    assert speed["cost_per_million"] == pytest.approx(1.34375 / 3600 / speed["throughput"] * 1e6)
     assert checked.report["graphs"][0]["profile"]["bound"] == "collectives"

@@ -40,7 +40,7 @@ def test_the_figures_agree_with_each_other():
     )
     assert found.hbm_bytes == sum(found.hbm_categories.values())
     assert 2 * 16 / found.latency_ms * 1e3 < found.throughput <= 2 * 16 / found.device_ms * 1e3
-    assert found.cost_per_million == pytest.approx(1e6 / found.throughput * 0.328 / 3600)
+    assert found.cost_per_million == pytest.approx(1e6 / found.throughput * 0.7582 / 3600)
     assert sum(layer.ms for layer in found.layers) == pytest.approx(found.device_ms)
     assert (found.layers[0].name, found.layers[0].bound) == ("0", "dma")
 

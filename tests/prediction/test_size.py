@@ -233,7 +233,8 @@ def test_an_encoder_gets_the_figures_of_predict():
     with torch.device("meta"):
         model, ids = transformers.BertModel(config).bfloat16().eval(), torch.ones(4, 64, dtype=torch.long)
     row = row_at(1, config, 4, 64)
-    expected = localneuron.predict(lambda x, mask: model(x, mask)[0], (ids, ids.clone()), "inf2.xlarge")
+    model.pooler = None  # Only the first result is kept.
+    expected = localneuron.predict(model, (ids, ids.clone()), "inf2.xlarge")
     assert (row.latency_ms, row.throughput) == pytest.approx(
         (expected.latency_ms, expected.throughput), rel=0.02
     )

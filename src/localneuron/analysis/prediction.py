@@ -51,6 +51,7 @@ class Prediction:
     warnings: list[str]
     usd_per_hour: float | None = None
     price_source: str | None = None
+    release: str = ""
 
     def __str__(self) -> str:
         categories = ", ".join(f"{name} {in_bytes(n)}" for name, n in self.hbm_categories.items() if n)
@@ -66,6 +67,7 @@ class Prediction:
             f"  latency     {latency} ms, bound by {self.bottleneck}",
             f"  throughput  {with_range(self.throughput, self.throughput_range)} samples/s; {cost}",
             *([f"  price       {self.price_source}"] if self.price_source else []),
+            f"  release     Neuron {self.release}",
             f"  memory      {in_bytes(self.hbm_bytes)} of {in_bytes(self.hbm_capacity_bytes)} ({categories})",
             *(f"  {'' if i else 'slowest':<12}{line}" for i, line in enumerate(columns(slowest, left=2))),
             *(f"  warning     {warning}" for warning in self.warnings),
@@ -186,4 +188,5 @@ def prediction_of(
         warnings=list(dict.fromkeys(notes)),
         usd_per_hour=rates.get(chosen.name),
         price_source=rates.sources.get(chosen.name),
+        release=releases.selected().full_name,
     )

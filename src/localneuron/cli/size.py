@@ -5,9 +5,9 @@ import json
 import re
 from dataclasses import asdict, fields
 
-from localneuron import settings
 from localneuron.analysis.prices import read_prices
 from localneuron.analysis.sizing.job import RECOMPUTE, Job
+from localneuron.cli.run import add_release_option, under_release
 from localneuron.files import atomic_write
 from localneuron.runtime_log import printable
 
@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "or bf16)",
     )
     add("--instance", action="append", metavar="TYPE", help="consider only this type; repeatable")
-    add("--release", metavar="X.Y", help="the Neuron release, which decides the chips and the stacks")
+    add_release_option(parser)
 
     add = parser.add_argument_group("serving").add_argument
     add(
@@ -147,7 +147,7 @@ def run(args: argparse.Namespace) -> int:
     sources.read(args.model)
     from localneuron.analysis.sizing import planning
 
-    with settings.temporarily(settings.RELEASE.name, args.release or settings.RELEASE.get()):
+    with under_release(args.release):
         plan = planning.plan(args.model, job, args.dtype, args.instance, prices)
     if args.json:
         stored = {

@@ -10,6 +10,7 @@ import torch
 from localneuron.analysis.prices import PriceSource, instance_named, read_prices
 from localneuron.analysis.sizing import models, sources
 from localneuron.analysis.sizing.decoders import Decoders
+from localneuron.analysis.sizing.estimates import SMALLEST_BUCKET
 from localneuron.analysis.sizing.job import Job
 from localneuron.analysis.sizing.quantization import precision_named, stored_precision
 from localneuron.analysis.sizing.rows import Sizing, priced
@@ -79,6 +80,10 @@ def _ranked(rows: Iterable[Sizing], job: Job) -> list[Sizing]:
     return [replace(row, recommended=True) if row is best else row for row in ranked]
 
 
+def _is_bucket(tokens: int, buckets: Sequence[int] | None) -> bool:
+    return tokens in buckets if buckets else tokens >= SMALLEST_BUCKET and tokens.bit_count() == 1
+
+
 def _decoder_work(job: Job) -> str:
     if not job.training:
         return f"{job.prompt_len:,} tokens in and {job.output_len:,} out, of at most {job.seq_len:,}"
@@ -122,6 +127,15 @@ def plan(
         work = _decoder_work(job)
         if model.positions and (job.seq_len or 0) > model.positions:
             notes.append(f"The model's config allows only {model.positions:,} positions.")
+        if (
+            not job.training
+            and (prompt := job.prompt_len or 0) < (job.seq_len or 0)
+            and _is_bucket(prompt, job.buckets)
+        ):
+            notes.append(
+                f"NxD Inference pads a prompt of exactly {prompt:,} tokens to the next bucket. TTFT is for a "
+                "shorter one."
+            )
         if model.quantization and model.quantization != precision.name:
             notes.append(f"The checkpoint's {model.quantization} weights are counted as {precision.name}.")
     else:
