@@ -17,14 +17,18 @@ class Ports(NamedTuple):
     last: str = ""
     reads: tuple[str, ...] = ("", "int8", "fp8")  # The formats of checkpoint.
 
-    def runs(self, release: Release, target: str | None) -> bool:
+    def title(self, release: Release, target: str | None) -> str:
+        """The library's name, with its state unless that is full support. Empty where it does not run."""
         names = list(RELEASES)
-        span = names[names.index(self.first or names[0]) : names.index(self.last or names[-1]) + 1]
+        if (
+            release.name
+            not in names[names.index(self.first or names[0]) : names.index(self.last or names[-1]) + 1]
+        ):
+            return ""
         if not self.stack:  # vLLM Neuron brings its own build of native PyTorch.
-            return (
-                release.name in span and target in release.targets and TARGETS[str(target)].runs_native_torch
-            )
-        return release.name in span and stacks.support(self.stack, release, target).runs
+            return self.library * (target in release.targets and TARGETS[str(target)].runs_native_torch)
+        found = stacks.support(self.stack, release, target)
+        return (self.library + f" ({found.state})" * (found.state != "supported")) * found.runs
 
 
 _NXDI = "NxD Inference", "nxd-inference"
@@ -68,6 +72,7 @@ def library_for(
     ]
     names = list(RELEASES)
     for name in sorted(names, key=lambda name: abs(names.index(name) - names.index(release.name))):
-        if found := next((x.library for x in ports if x.runs(RELEASES[name], target)), None):
-            return found if name == release.name else f"{NEEDS_A_PORT}, or {found} in {name}"
+        for each in ports:
+            if title := each.title(RELEASES[name], target):
+                return title if name == release.name else f"{NEEDS_A_PORT}, or {each.library} in {name}"
     return NEEDS_A_PORT

@@ -156,6 +156,6 @@ def generator_class(config: Any) -> Any:
     return next(filter(None, (class_for(config, task) for task in tasks)), None)
 
 
-def build(kind: Any, config: Any, subject: str, dtype: torch.dtype = torch.bfloat16) -> Any:
+def build(kind: Any, config: Any, subject: str, dtype: torch.dtype = torch.bfloat16, **options: Any) -> Any:
     with asking_transformers(subject, "transformers cannot build it"), torch.device("meta"):
-        return kind._from_config(config, attn_implementation="eager", dtype=dtype).eval()
+        return kind._from_config(config, dtype=dtype, **options).eval()

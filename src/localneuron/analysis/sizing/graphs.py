@@ -157,8 +157,8 @@ class Graphs:
                 self._shallow[key] = _record(self.model, layers, step, machine)
             return self._shallow[key]
 
-        # In training only a second layer shows what a layer keeps, since the peak lies inside the last.
-        base = 0 if step.cache_length else 1
+        # Only a second layer shows what one layer leaves in memory for the next. In decode that is little.
+        base = 0 if step.cache_length and step.tokens == 1 else 1
         fraction = -(-self.model.depth // stages) / self.model.depth
         first = max(self.model.layers, key=lambda pair: pair[1])[0]
         terms: Any = Counter({shallow(*[first] * base): 1})

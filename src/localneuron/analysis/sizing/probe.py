@@ -309,7 +309,7 @@ def _run(model: Any, config: Any, width: int, notes: list[str]) -> list[_Trace]:
 def _built(kind: Any, config: Any, subject: str, notes: list[str]) -> Any:
     text = config.get_text_config(decoder=True)
     try:
-        return configs.build(kind, config, subject)
+        return configs.build(kind, config, subject, attn_implementation="eager")
     except InputError as error:
         if (
             text is config
@@ -318,7 +318,7 @@ def _built(kind: Any, config: Any, subject: str, notes: list[str]) -> Any:
         ):
             raise
     notes.append("Its image or audio encoder needs a package that is not installed, and is not counted.")
-    return configs.build(decoder, text, subject)
+    return configs.build(decoder, text, subject, attn_implementation="eager")
 
 
 def structure_of(kind: Any, config: Any, checkpoint: Checkpoint, subject: str, notes: list[str]) -> Structure:
