@@ -27,8 +27,8 @@ def _built(table: Mapping[str, Any], name: Any, subject: str, dtype: torch.dtype
     except ImportError as error:
         raise InputError("Cannot size a diffusers model", cause=str(error)) from None
     with configs.asking_transformers(subject, "diffusers cannot build it"), torch.device("meta"):
-        kind = getattr(diffusers, str(name), None)
-        if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+        kind: Any = getattr(diffusers, str(name), None)
+        if diffusers.ModelMixin not in getattr(kind, "__mro__", ()):
             raise InputError(
                 subject, cause=f"diffusers has no model {name!r:.80}, and a model's own code is never run"
             )
@@ -96,8 +96,8 @@ def pipeline(index: Mapping[str, Any], subject: str, read: Reader, job: Job, dty
             tokens = max(tokens, length)
     if not listed:
         models["unet"] = _built(index, index["_class_name"], subject, dtype)
-    name = next((name for name in _DENOISERS if name in models), None)
-    if name is None or "timestep" not in inspect.signature(models[name].forward).parameters:
+    name = next((name for name in _DENOISERS if name in models), "")
+    if not name or "timestep" not in inspect.signature(models[name].forward).parameters:
         raise InputError(
             subject, cause="it has no UNet or transformer that denoises", fix="Name the whole pipeline."
         )

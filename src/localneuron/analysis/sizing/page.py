@@ -185,7 +185,7 @@ def page(plan: "Plan", model: str, rivals: Sequence[Rival]) -> str:
     rows, (headline, *reasons) = report.shown(plan), report.recommendation(plan, rivals)
     best, every = (report.table(plan, own, rivals) for own in (rows, report.shown(plan, everything=True)))
     notes = [tag("p", note, class_="soft") for note in (*report.notes(plan, rows), *report.price_notes(rows))]
-    body = [
+    body: list[Any] = [
         tag("h1", report.title(plan, model)),
         tag("p", report.subtitle(plan), class_="soft"),
         tag("div", tag("h2", headline), [tag("p", reason) for reason in reasons], class_="card answer"),

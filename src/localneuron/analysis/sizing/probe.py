@@ -240,7 +240,7 @@ class _Model(NamedTuple):
 def _layer(trace: _Trace, model: _Model) -> Layer:
     width, found = model.width, dict(_expert_modules(trace.module, model.width))
     experts = _experts(trace.module, list(found.values()), model.config, width) if found else None
-    routers = (1, experts.count) if experts else ()
+    routers = (1, experts.total) if experts else ()
     writers = {x.owner for x in trace.events if isinstance(x, _Matrix) and x.outputs == width}
     events = [
         x for x in trace.events if isinstance(x, _Scores) or x.outputs not in routers or x.owner in writers

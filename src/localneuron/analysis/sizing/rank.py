@@ -29,7 +29,13 @@ _EXPERT_BLOCK = 512  # Tokens.
 
 
 def _config(model: Structure, family: Family, **sizes: Any) -> DecoderConfig:
-    usual = {"heads": 1, "kv_heads": 1, "head_size": 1, "mlp_width": 1, "positions": model.learned_positions}
+    usual: dict[str, Any] = {
+        "heads": 1,
+        "kv_heads": 1,
+        "head_size": 1,
+        "mlp_width": 1,
+        "positions": model.learned_positions,
+    }
     family = replace(family, has_layer_norm=model.has_layer_norm)
     return DecoderConfig(
         family, 0, model.width, vocabulary=model.vocabulary, is_tied=model.is_tied, **usual | sizes
@@ -218,7 +224,7 @@ class _Experts(_Branch):
     def __init__(self, shape: structure.Experts, model: Structure, layout: Layout) -> None:
         super().__init__()
         self.mlp = MoeMlp(
-            _config(model, Family(), mlp_width=shape.inner, experts=shape.count, active_experts=shape.active),
+            _config(model, Family(), mlp_width=shape.inner, experts=shape.total, active_experts=shape.active),
             layout,
         )
 
@@ -245,7 +251,7 @@ class _Adapted(nn.Module):
         super().__init__()
         self.base, (outputs, inputs) = base, base.weight.shape
         self.down, self.up = (
-            nn.Linear(*sizes, False, dtype=base.weight.dtype) for sizes in ((inputs, rank), (rank, outputs))
+            nn.Linear(i, o, False, dtype=base.weight.dtype) for i, o in ((inputs, rank), (rank, outputs))
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -262,7 +268,9 @@ class _Layer(nn.Module):
         self, layer: structure.Layer, model: Structure, layout: Layout, precision: Precision
     ) -> None:
         super().__init__()
-        self.branches = nn.ModuleList(_BRANCHES[type(x.shape)](x.shape, model, layout) for x in layer.blocks)
+        self.branches: Any = nn.ModuleList(
+            _BRANCHES[type(x.shape)](x.shape, model, layout) for x in layer.blocks
+        )
         self.norms = nn.ModuleList(layout.norm(_config(model, Family())) for _ in layer.blocks)
         # Weights that no block accounts for are read like one more projection.
         outputs = layer.other_weights // model.width

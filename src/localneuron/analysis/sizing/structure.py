@@ -58,12 +58,12 @@ class Mlp(NamedTuple):
 
 
 class Experts(NamedTuple):
-    count: int
+    total: int
     active: int
     inner: int  # That of a gated MLP with as many weights.
 
     def weights(self, width: int) -> int:
-        return self.count * (3 * self.inner + 1) * width
+        return self.total * (3 * self.inner + 1) * width
 
 
 Shape = Attention | LatentAttention | Recurrence | Mlp | Experts
@@ -116,5 +116,5 @@ class Structure:
             (x, count) for layer, count in self.layers for x, _ in layer.blocks if isinstance(x, Experts)
         ]
         return self.parameters - sum(
-            count * (x.count - x.active) * 3 * x.inner * self.width for x, count in experts
+            count * (x.total - x.active) * 3 * x.inner * self.width for x, count in experts
         )
