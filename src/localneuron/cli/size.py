@@ -142,7 +142,8 @@ def run(args: argparse.Namespace) -> int:
     from localneuron.analysis.sizing import page, report, sources
 
     given = {field.name: getattr(args, field.name) for field in fields(Job)}
-    job = Job(**given | {"batch_size": "sweep" if args.batch_size is None else args.batch_size})
+    given["batch_size"] = "sweep" if args.batch_size is None else args.batch_size
+    job = Job(**given)
     rivals, prices = [report.Rival.parse(text) for text in args.compare], read_prices(args.prices)
     sources.read(args.model)
     from localneuron.analysis.sizing import planning

@@ -178,13 +178,15 @@ def main_graph(run: Run, machine: Machine) -> Entry | None:
     )
 
 
-def _seconds(run: Run, launches: Mapping[str, float], machine: Machine) -> tuple[float, float]:
+def _seconds(
+    run: Run, launches: Mapping[str, float], machine: Machine, by_server: bool = False
+) -> tuple[float, float]:
     """Return the latency of these executions in sequence, and the time for which they occupy a core."""
     latency = busy = 0.0
     for name, count in launches.items():
         graph = run.graphs[name]
         device, host = _device_seconds(graph, machine), host_seconds(graph["host_bytes"], machine)
-        if graph["name"].startswith((PREFILL, DECODE)):  # As in `size`.
+        if by_server:  # Its work on the host counts too, as in `size`.
             work = {"prompts" if graph["name"].startswith(PREFILL) else "sequences": graph["batch"] or 1}
             host = served_seconds(0, graph["host_bytes"], machine, ranks=graph["ranks"], **work)
         latency, busy = latency + count * (device + host), busy + count * queued_seconds(device, host)
@@ -197,7 +199,7 @@ def _request_timing(run: Run, request: Request, machine: Machine) -> _Timing:
     is_lazy = any(graph["is_lazy"] for graph in graphs)
     ranks = 1 if is_lazy else max(graph["ranks"] for graph in graphs)
     copies = 1 if is_lazy else max(machine.cores // ranks, 1)
-    latency, busy = _seconds(run, request.launches, machine)
+    latency, busy = _seconds(run, request.launches, machine, by_server=bool(request.decode))
     if request.decode:  # A server's steps do not overlap, since each needs the tokens of the one before.
         busy = latency
     unit = "request" if len(graphs) > 1 or request.tokens else "call"
@@ -208,7 +210,9 @@ def _generation(run: Run, request: Request, machine: Machine) -> dict[str, Any] 
     """Compute TTFT, TPOT and tokens per second. A model that never ran is timed by its slowest buckets."""
     tpot: float | None
     if request.prefill is not None and request.decode:
-        ttft, tpot = (_seconds(run, launches, machine)[0] for launches in (request.prefill, request.decode))
+        ttft, tpot = (
+            _seconds(run, launches, machine, True)[0] for launches in (request.prefill, request.decode)
+        )
         tokens, batch = request.tokens, request.batch
     elif request.prefill is not None:
         ttft, tokens, batch = _seconds(run, request.prefill, machine)[0], request.tokens, request.batch

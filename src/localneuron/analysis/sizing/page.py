@@ -190,7 +190,7 @@ def page(plan: "Plan", model: str, rivals: Sequence[Rival]) -> str:
         tag("p", report.subtitle(plan), class_="soft"),
         tag("div", tag("h2", headline), [tag("p", reason) for reason in reasons], class_="card answer"),
         _charts(plan, rivals),
-        best
+        bool(best)
         and [tag("h2", "The best rows"), tag("div", markup.table(best, report.TEXT_COLUMNS), class_="card")],
         notes,
         len(every) > len(best)
