@@ -198,8 +198,13 @@ def fix_for(refusal: Refusal, source: Source | None) -> str:
 
 def lack_of(refusal: Refusal, release: Release | None = None) -> str:
     """What the device does not have, with the release's code for it."""
-    has_code = refusal.code and (release or current_release()).has_error_codes
-    return f"{refusal.what} (NCC_{refusal.code.name})" if refusal.code and has_code else refusal.what
+    release = release or current_release()
+    what = (
+        f"such operator for {refusal.what}"
+        if refusal is COMPLEX and release.compiles_complex64
+        else refusal.what
+    )
+    return f"{what} (NCC_{refusal.code.name})" if refusal.code and release.has_error_codes else what
 
 
 def refuse(
