@@ -62,7 +62,7 @@ def sizing(targets: Targets, folder: Path) -> None:
         config = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}
         (folder / "config.json").write_text(json.dumps(config | dict(zip(_KEYS, sizes, strict=True))))
         seconds, gigabytes = _cost_of(_LOCALNEURON, "size", str(folder), "--seq-len", "8192")
-        targets.at_most(f"sizing Llama {name} on every instance", seconds, 30, " s")
+        targets.at_most(f"sizing Llama {name} on every instance", seconds, 10, " s")
         targets.at_most(f"sizing Llama {name}, peak memory", gigabytes, 1.5, " GB")
 
 

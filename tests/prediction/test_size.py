@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from localneuron.analysis.sizing.quantization import precision_named
 from localneuron.cli.main import main
 from localneuron.compiler.cost import Machine, estimate
 from localneuron.targets.instances import INSTANCE_TYPES
+from support import command
 
 GiB = 2**30
 KEYS = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size vocab_size"
@@ -103,6 +105,24 @@ def test_shallow_models_give_the_figures_of_a_deep_one():
     plan, schedule = estimate(deep.program, machine)
     assert graph.device_seconds(machine) == pytest.approx(schedule.seconds, rel=0.03)
     assert graph.plan(machine).total == pytest.approx(plan.total, rel=0.03)
+
+
+def test_a_dry_run_of_nxd_inference_gives_the_same_figures(tmp_path):
+    config = llama(4, 2048, 16, 4, 8192, 32000)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = (
+        "--tp-degree 2 --batch-size 1 --max-context-length 1024 --seq-len 1024 --compile-dry-run --prompt Hi"
+    )
+    paths = "--model-path", ".", "--compiled-model-path", "out", "--on-device-sampling"
+    arguments = "--model-type llama --task-type causal-lm run".split()
+    result = command("inference_demo", *arguments, *paths, *options.split(), cwd=tmp_path)
+    printed = result.stdout + result.stderr
+    gib, *times = map(float, re.findall(r"([\d.]+) (?:GiB of|ms predicted)", printed))
+    graphs, machine = Graphs(read_model(config)), Machine.of(INSTANCE_TYPES["trn1.32xlarge"])
+    server = Serving(2, precision_named("bf16"), 1, 1024, 1000, 24)
+    own = [each(graphs, machine).device_seconds(machine) * 1e3 for each in (server.prefill, server.decode)]
+    assert own == pytest.approx(times, rel=0.1)
+    assert sum(server.memory(graphs, machine).values()) / GiB == pytest.approx(gib, rel=0.05)
 
 
 def test_one_prompt_is_encoded_at_a_time_in_its_bucket():

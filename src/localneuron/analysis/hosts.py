@@ -7,7 +7,7 @@ from localneuron.analysis.units import in_bytes
 from localneuron.targets.chips import GiB
 from localneuron.targets.instances import InstanceType
 
-_SECONDS_PER_ROOT_INSTRUCTION, _LEAST_SECONDS = 0.5, 5
+_SECONDS_PER_ROOT_INSTRUCTION, _LEAST_SECONDS = 0.4, 5
 _FRAMEWORK_BYTES, _COMPILER_BYTES = 2 * GiB, 2 * GiB
 
 

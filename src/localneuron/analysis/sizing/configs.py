@@ -158,4 +158,4 @@ def generator_class(config: Any) -> Any:
 
 def build(kind: Any, config: Any, subject: str, dtype: torch.dtype = torch.bfloat16, **options: Any) -> Any:
     with asking_transformers(subject, "transformers cannot build it"), torch.device("meta"):
-        return kind._from_config(config, dtype=dtype, **options).eval()
+        return nn.Module.to(kind._from_config(config, **options), dtype).eval()
