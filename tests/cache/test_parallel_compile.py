@@ -204,6 +204,16 @@ def test_maintenance_touches_only_our_own_files(cache, tmp_path):
     assert files_in(cache) == others and not files_in(tmp_path / "host")
 
 
+def test_analyze_follows_the_error_codes_of_the_release(cache, monkeypatch):
+    monkeypatch.setenv("LOCALNEURON_RELEASE", "2.28")
+    Path("train.py").write_text(
+        "import torch, torch_xla\ny = torch.arange(4).to('xla').topk(2)\ntorch_xla.sync()\n"
+    )
+    tool("--command", "analyze", sys.executable, "train.py")
+    refused = json.loads(Path("model_analysis_result/result.json").read_text())["unsupported_operators"]
+    assert refused["aten"] == [{"kind": "aten::topk", "failureAt": "neuronx-cc", "call": "train.py 2"}]
+
+
 def test_analyze_lists_what_the_compiler_refuses_with_its_line(cache):
     Path("train.py").write_text(
         "import torch, torch_xla\n"

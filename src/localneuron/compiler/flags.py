@@ -58,7 +58,7 @@ UNNAMED = replace(
 
 def current_release() -> Release:
     """The release that new options are for. The passes know only that of their options."""
-    return releases.named() or UNNAMED
+    return releases.selected() if settings.RELEASE.get() or settings.IMPLIED_RELEASE.get() else UNNAMED
 
 
 def release_of_compiler(version: object) -> Release:

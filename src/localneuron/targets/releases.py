@@ -256,7 +256,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         **_versions(neuronx_cc="2.27.5334.0", nki="0.6.0", libneuronxla="3.0.5356.0"),
         support=_on(_TRAINIUM, "ended", "nxd-training") | _on(_GEN3, "maintenance", "xla-inference"),
         new_flags=frozenset({"--native-int64", "--implicit-integer-downcast"}),
-        new_error_codes=frozenset({"EVRF035", "EVRF060", "EVRF061", "EVRF062", "EVRF063"}),
+        new_error_codes=frozenset({"EVRF035", "EVRF060", "EVRF061", "EVRF062", "EVRF063", "EVRF064"}),
         compiles_complex64=True,
         has_async_execution=False, most_replica_groups=16, has_variable_size_collectives=True,
         has_nrtpy=True, has_health_nodes=True,

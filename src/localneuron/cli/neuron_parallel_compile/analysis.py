@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from localneuron.compiler import refusals
+from localneuron.compiler import flags, refusals
 from localneuron.compiler.cache.entry import Entry
 from localneuron.compiler.cache.log import tagged
-from localneuron.compiler.flags import Options
+from localneuron.compiler.codes import rules
 from localneuron.compiler.passes.expand import expand
+from localneuron.compiler.program import Outcome
 from localneuron.files import atomic_write, make_folder
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
@@ -23,15 +24,22 @@ _HLO_TYPES = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128"}
 _HLO_NAMES = {"broadcast_in_dim": "broadcast", "dot_general": "dot", "top_k": "topk"}
 
 
-def _instructions(entries: Sequence[Entry]) -> Iterator[Node]:
+def _verdicts(entries: Sequence[Entry]) -> Iterator[tuple[Node, str | None]]:
+    """Yield each instruction, with the tool that fails on it."""
     for entry in entries:
-        graph = expand(entry.manifest().request.program, Options()).graph
-        yield from (node for node in graph.nodes if node.op not in ("constant", "result"))
+        request = entry.manifest().request
+        options = flags.parse_exactly(request.flags)[0]
+        program = expand(request.program, options)
+        broken = {
+            node for node, remark in rules.remarks(program, options) if remark.outcome is Outcome.REFUSED
+        }
+        nodes = (node for node in program.graph.nodes if node.op not in ("constant", "result"))
+        yield from ((node, _failure_at(node, broken)) for node in nodes)
 
 
-def _failure_at(node: Node) -> str | None:
+def _failure_at(node: Node, broken: set[Node]) -> str | None:
     parts = [node, *(inner for region in node.regions for inner in region.walk())]
-    if any(map(refusals.refusal_of, parts)):
+    if any(map(refusals.refusal_of, parts)) or not broken.isdisjoint(parts):
         return "neuronx-cc"
     return None if all(part.op in refusals.RUNNABLE for part in parts) else "localneuron"
 
@@ -64,7 +72,7 @@ def _distinct(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _report(entries: Sequence[Entry], with_hlo: bool) -> dict[str, Any]:
-    verdicts = {node: _failure_at(node) for node in _instructions(entries)}
+    verdicts = dict(_verdicts(entries))
     good = [node for node, failure in verdicts.items() if not failure]
     bad = [node for node, failure in verdicts.items() if failure]
     supported: dict[str, Any] = {"aten": Counter(map(_kind, good))}
