@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import harness
 import torch
-from harness import THREADS
 from torch import Tensor, nn
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # Else importing OpenVINO reports home.
 
+_THREADS = int(os.environ.get("LOCALNEURON_THREADS", harness.THREADS))
 CASTS = {"none": "--auto-cast=none", "default": ""}
 
 
@@ -93,7 +94,7 @@ def onnx_runtime(path: Path, inputs: tuple[Tensor, ...]) -> Callable[[], object]
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
+    options.intra_op_num_threads = _THREADS
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = {given.name: x.numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: session.run(None, feed)
@@ -103,7 +104,7 @@ def openvino(path: Path, inputs: tuple[Tensor, ...]) -> Callable[[], object]:
     import openvino
 
     config = {
-        "INFERENCE_NUM_THREADS": THREADS,
+        "INFERENCE_NUM_THREADS": _THREADS,
         "INFERENCE_PRECISION_HINT": "f32",
         "ENABLE_CPU_PINNING": False,
     }
