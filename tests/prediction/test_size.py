@@ -211,6 +211,19 @@ def test_weights_and_caches_are_those_of_transformers(config, cache_bytes):
     assert memory["weights"] == pytest.approx(2 * count, rel=0.005) and memory["kv_cache"] == cache_bytes
 
 
+def test_images_add_the_vision_encoders_time_to_ttft():
+    config = {"model_type": "llava", "text_config": TINY}  # With CLIP ViT-L, at 336 pixels.
+    text, one, four = (row_at(1, config, 1, 8, images=count) for count in (None, 1, 4))
+    with torch.device("meta"):
+        tower = transformers.CLIPVisionModel(transformers.LlavaConfig().vision_config).bfloat16().eval()
+        pixels = torch.empty(1, 3, 336, 336, dtype=torch.bfloat16)
+    expected = localneuron.predict(tower, pixels, "inf2.xlarge").device_ms
+    assert (
+        one.ttft_ms - text.ttft_ms == pytest.approx(expected, rel=0.3)
+        and four.ttft_ms > one.ttft_ms + 2 * expected
+    )
+
+
 def test_a_mixture_reads_only_the_experts_that_it_needs():
     dense = llama(32, 4096, 32, 8, 14336, 32000)
     mixture = dense | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
@@ -239,6 +252,10 @@ def test_a_quantized_checkpoint_is_sized_as_it_is_held(quantization, attention_b
     row = row_at(1, llama(2, 4096, 32, 32, 8192, 64) | {"quantization_config": quantization}, 1, 8)
     bits = 2 * 4096 * (4 * 4096 * attention_bits + 3 * 8192 * mlp_bits)
     assert row.hbm_categories["weights"] == pytest.approx(bits / 8, rel=0.03) and row.stack == stack
+
+
+def test_whole_numbers_may_have_a_decimal_point():
+    assert read_model(TINY | {"hidden_size": 64.0, "max_position_embeddings": 2048.0}) == read_model(TINY)
 
 
 def test_a_models_own_code_is_never_run(tmp_path):
@@ -331,6 +348,7 @@ def test_a_bad_argument_is_named(arguments):
         ({"num_key_value_heads": 3}, "do not divide among 3"),
         ({"num_key_value_heads": None, "num_attention_heads": 5}, "attention heads"),
         ({"hidden_act": "none"}, "none"),
+        ({"head_dims": 8}, "Did you mean head_dim"),
         ({"quantization_config": {"quant_method": "new"}}, "no number of bits"),
     ],
 )

@@ -28,18 +28,18 @@ def range_of(value: float, machine: Machine, is_training: bool = False) -> tuple
     return value / spread, value * spread
 
 
-def caveat(machine: Machine) -> str:
+def caveat(machine: Machine, is_language_model: bool = False) -> str:
     """Return a warning about the chip's predictions, or nothing if they rest on enough measurements."""
-    chip, count = machine.instance.chip, machine.calibration.measurements
+    chip, fit = machine.instance.chip, machine.calibration
     if not chip.has_published_rates:
         return "Inf1's engines' rates are assumed, and operators that neuron-cc leaves to the CPU count too."
-    if count >= _FEWEST_MEASUREMENTS:
+    if (fit.served_measurements if is_language_model else fit.measurements) >= _FEWEST_MEASUREMENTS:
         return ""
-    if not count:
-        return f"{chip.name} has no published measurements. Its predictions use untested constants."
+    if not fit.measurements:
+        return f"{chip.name} has no published measurements, so it gets the previous generation's constants."
     return (
-        f"{chip.name} has only {count} published measurements, all of large language models. Most of its "
-        "constants are the previous generation's, so its range is wider, and untested."
+        f"{chip.name} has only {fit.measurements} published measurements of traced models, and they ran "
+        "several times slower than predicted, so the range is wide."
     )
 
 

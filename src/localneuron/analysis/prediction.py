@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from localneuron import errors, settings
 from localneuron.analysis import limits
 from localneuron.analysis.prices import PriceList, PriceSource, instance_named, per_million, read_prices
-from localneuron.analysis.units import columns, in_bytes, rounded, with_range
+from localneuron.analysis.units import columns, hourly, in_bytes, rounded, with_range
 from localneuron.compiler import flags
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.profile import Layer, profile
@@ -56,7 +56,7 @@ class Prediction:
     def __str__(self) -> str:
         categories = ", ".join(f"{name} {in_bytes(n)}" for name, n in self.hbm_categories.items() if n)
         cost = (
-            f"${rounded(self.cost_per_million)} per million samples at ${rounded(self.usd_per_hour)} an hour"
+            f"${rounded(self.cost_per_million)} per million samples at ${hourly(self.usd_per_hour)} an hour"
             if self.cost_per_million
             else "no price is known"
         )

@@ -17,6 +17,17 @@ def rounded(value: float | None) -> str:
     return f"{round(value, digits):,.{max(digits, 0)}f}"
 
 
+def hourly(usd_per_hour: float | None) -> str:
+    """Format an hourly price, with one digit more than a prediction gets."""
+    return (
+        "-"
+        if usd_per_hour is None
+        else f"{usd_per_hour:.4g}"
+        if usd_per_hour < 1e3
+        else f"{usd_per_hour:,.0f}"
+    )
+
+
 def in_bytes(nbytes: float) -> str:
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if nbytes >= 2**power:

@@ -92,6 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-tpot", type=_milliseconds, metavar="MS", help="the longest TPOT at full load")
     add("--requests-per-second", type=float, metavar="N", help="the load to serve")
+    add("--images", type=int, metavar="N", help="images in each prompt; count their tokens in --prompt-len")
     add("--image-size", type=int, metavar="N", help="an image's side in pixels (default: the config's)")
     add("--steps", type=int, metavar="N", help="a diffusion pipeline's steps (default: 50)")
 

@@ -322,7 +322,7 @@ def on_instance(run: Run, name: str, ran_on: str, prices: Prices) -> dict[str, A
         "cores": machine.cores,
         "peak_flops": float(2 * PARTITIONS**2 * machine.rates[0]),
         "peak_hbm_bytes_per_second": float(machine.rates[3]),
-        "caveat": limits.caveat(machine),
+        "caveat": limits.caveat(machine, bool(graph and graph["name"].startswith((PREFILL, DECODE)))),
         "usd_per_hour": prices.get(name),
         "price_source": getattr(prices, "sources", {}).get(name),
         "speed": graph and _speed(run, graph, machine, prices.get(name)),

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import inspect
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ _LAYERS = re.compile(r"num_hidden_layers|n_layers?|num_layers")
 _HEADS = re.compile(r"(num|n)_(attention_|key_value_|kv_)?heads?")
 _SIZES = re.compile(r"(hidden|intermediate|vocab)_size|head_dim|d_model|ffn_dim|n_(embd|inner|vocab)")
 _EXPERTS = re.compile(r"(num|n)_(local_|routed_)?experts(_per_tok)?")
+_COUNTS = re.compile(r"n_ctx|.*_(size|dim|rank|window|positions|embeddings)")
 _DECODER_KEYS = "text_config", "llm_config", "language_config"
 _GENERATORS = "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM"
 
@@ -67,6 +69,8 @@ def checked(table: Mapping[str, Any], subject: str, path: str = "") -> dict[str,
                 cause = f"{path}{name} is {value!r:.80}, which is not a whole number from {least} to {most:,}"
                 raise InputError(subject, cause=cause)
             value = int(value)
+        elif isinstance(value, float) and value.is_integer() and _COUNTS.fullmatch(str(name)):
+            value = int(value)
         copied[name] = copy.deepcopy(value)
     heads, kv_heads = copied.get("num_attention_heads"), copied.get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
@@ -96,7 +100,7 @@ def _config_class(table: Mapping[str, Any]) -> Any:
 
 def _unknown(table: Mapping[str, Any], subject: str) -> InputError:
     transformers, kind = extras.transformers(), table.get("model_type")
-    if kind is None:
+    if not kind:
         return InputError(
             subject, cause="it has no model_type", fix='Add one, such as "model_type": "llama".'
         )
@@ -110,6 +114,19 @@ def _unknown(table: Mapping[str, Any], subject: str) -> InputError:
     return InputError(
         subject, cause=cause, fix=f"Did you mean {near[0]}?" if near else "Upgrade transformers."
     )
+
+
+def _refuse_misspelt(fields: Mapping[str, Any], kind: Any, subject: str) -> None:
+    """transformers ignores a misspelt size, and gives the real field its default."""
+    known = {*inspect.signature(kind.__init__).parameters, *dir(kind), *kind.attribute_map}
+    given = {kind.attribute_map.get(name, name) for name in fields}
+    sizes = [name for name in known if any(x.fullmatch(name) for x in (_LAYERS, _HEADS, _SIZES, _EXPERTS))]
+    missing = [name for name in sizes if kind.attribute_map.get(name, name) not in given]
+    for name in (name for name in fields if name not in known):
+        for near in difflib.get_close_matches(str(name).strip().lower(), missing, n=1, cutoff=0.92):
+            raise InputError(
+                subject, cause=f"a {kind.model_type} has no field {name!r:.80}", fix=f"Did you mean {near}?"
+            )
 
 
 def config_of(table: Mapping[str, Any], subject: str) -> tuple[Any, list[str]]:
@@ -129,8 +146,14 @@ def config_of(table: Mapping[str, Any], subject: str) -> tuple[Any, list[str]]:
         for name in ("model_type", "auto_map", "attn_implementation", "_attn_implementation"):
             fields.pop(name, None)
         config = kind(**fields)
+    for own_fields, own_config in (
+        (fields, config),
+        (fields.get("text_config"), getattr(config, "text_config", None)),
+    ):
+        if isinstance(own_fields, Mapping) and hasattr(own_config, "attribute_map"):
+            _refuse_misspelt(own_fields, type(own_config), subject)
     if config.get_text_config(decoder=True) is config:
-        main = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+        main = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
         own = {name: config.attribute_map.get(name, name) for name in main}
         values = {key: vars(config).get(key) for name, key in own.items() if not {name, key} & {*fields}}
         if assumed := [f"{name} {value:,}" for name, value in values.items() if isinstance(value, int)]:

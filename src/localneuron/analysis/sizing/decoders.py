@@ -5,12 +5,13 @@ from typing import Any
 
 from localneuron.analysis import hosts, limits
 from localneuron.analysis.sizing.estimates import Serving, Training
-from localneuron.analysis.sizing.graphs import Graphs
+from localneuron.analysis.sizing.graphs import Graph, Graphs, Step
 from localneuron.analysis.sizing.job import Job
-from localneuron.analysis.sizing.quantization import Precision
+from localneuron.analysis.sizing.quantization import Precision, stored_precision
 from localneuron.analysis.sizing.rows import Sizing, spread
 from localneuron.analysis.sizing.structure import Attention, LatentAttention, Structure
 from localneuron.compiler.cost import Machine
+from localneuron.compiler.cost.timing import host_seconds
 from localneuron.compiler.limits import LargeTensor
 from localneuron.libraries.decoder.heads import heads_per_core, share
 from localneuron.targets import model_support
@@ -29,6 +30,8 @@ class Decoders:
     def __init__(self, model: Structure, job: Job, precision: Precision, release: Release) -> None:
         self.model, self.job, self.precision, self.release = model, job, precision, release
         self.graphs, self.lengths = Graphs(model), job.fill_lengths()
+        self.images = job.images or int(bool(job.image_size))
+        self.vision = Graphs(model.vision.layers) if model.vision and self.images else None
         self.attentions = [x for x in model.shapes if isinstance(x, Attention)]
 
     def rows(self, machine: Machine) -> Iterator[Sizing]:
@@ -51,7 +54,7 @@ class Decoders:
     ) -> dict[str, Any]:
         model, instance, total = self.model, machine.instance, sum(memory.values())
         capacity, precision = instance.chip.bank_bytes, self.precision.on(instance.chip)
-        notes = [large and limits.large_tensor_concern(large), limits.caveat(machine)]
+        notes = [large and limits.large_tensor_concern(large), limits.caveat(machine, is_language_model=True)]
         if capacity / machine.calibration.memory_spread < total <= capacity:
             notes.append("Its memory is within the prediction's error of the core's.")
         notes.append(hosts.memory_concern(round(model.parameters * precision.bits / 8 / nodes), instance))
@@ -85,6 +88,11 @@ class Decoders:
         server = Serving(degree, self.precision, batch, *self.lengths, together, job.buckets or ())
         ttft, tpot, copies = server.ttft_seconds(*asked), server.tpot_seconds(*asked), machine.cores // degree
 
+        memory = server.memory(*asked)
+        if encoder := self._vision_graph(machine, degree, together):
+            ttft += encoder.device_seconds(machine) + host_seconds(0, machine)
+            memory["activations"] = max(memory["activations"], encoder.plan(machine).scratchpad)
+
         def requests_per_second(ttft: float, tpot: float) -> float:
             """Decoding waits while a prompt is encoded. Prefill gives each answer's first token."""
             return copies * batch / (batch / together * ttft + (output - 1) * tpot)
@@ -108,7 +116,7 @@ class Decoders:
             decode.instructions
         ] * len(buckets)
         return Sizing(
-            **self._common(machine, degree, server.memory(*asked), server.large_tensor(*asked)),
+            **self._common(machine, degree, memory, server.large_tensor(*asked)),
             batch_size=batch,
             copies=copies,
             tokens_per_second=rate * output,
@@ -124,6 +132,14 @@ class Decoders:
             missed_targets=[
                 name for name, (most, seconds) in targets.items() if most and seconds * 1e3 > most
             ],
+        )
+
+    def _vision_graph(self, machine: Machine, degree: int, prompts: int) -> Graph | None:
+        if not (self.vision and (vision := self.model.vision)):
+            return None
+        patches = max(share(self.job.image_size or vision.image_size, vision.patch_size) ** 2, 2)
+        return self.vision.of(
+            Step(degree, stored_precision(""), prompts * self.images, patches, patches), machine
         )
 
     def _divides(self, degree: int) -> bool:

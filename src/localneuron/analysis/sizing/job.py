@@ -19,10 +19,19 @@ _WHOLE = {
     "nodes": 4096,
     "image_size": 8192,
     "steps": 1000,
+    "images": 256,
 }
 _AMOUNTS = "max_ttft", "max_tpot", "requests_per_second", "tokens"
 _FOR_TRAINING = "lora_rank", "recompute", "global_batch", "nodes", "tokens"
-_FOR_SERVING = "output_len", "prefill_batch", "buckets", "max_ttft", "max_tpot", "requests_per_second"
+_FOR_SERVING = (
+    "images",
+    "output_len",
+    "prefill_batch",
+    "buckets",
+    "max_ttft",
+    "max_tpot",
+    "requests_per_second",
+)
 
 
 def _whole(name: str, value: Any, most: int) -> int:
@@ -59,6 +68,7 @@ class Job:
     tokens: float | None = None
     image_size: int | None = None
     steps: int | None = None
+    images: int | None = None
 
     def __post_init__(self) -> None:
         for name in self.given(*_WHOLE):

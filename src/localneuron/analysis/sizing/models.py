@@ -21,14 +21,19 @@ def model_for(
     if not is_diffusion:
         config, notes = configs.config_of(table, subject)
         if kind := configs.generator_class(config):
-            job.refuse(["image_size", "steps"], "it is for image models, and this is a language model")
-            return probe.structure_of(kind, config, checkpoint_of(table, subject), subject, notes)
+            job.refuse(["steps"], "it is for diffusion models")
+            model = probe.structure_of(kind, config, checkpoint_of(table, subject), subject, notes)
+            if not model.vision:
+                job.refuse(["images", "image_size"], "the config describes no vision transformer")
+            return model
     if job.training:
         fix = "Run the training script under `localneuron check --dry`."
         raise NotBuiltError(
             "Cannot size this model's training", cause="`size` trains only language models", fix=fix
         )
-    job.refuse(["max_tpot", "prefill_batch", "buckets"], "this model does not generate text token by token")
+    job.refuse(
+        ["images", "max_tpot", "prefill_batch", "buckets"], "this model does not generate text token by token"
+    )
     if is_diffusion:
         return diffusion.pipeline(table, subject, partial(sources.read_part, source), job, dtype)
     job.refuse(["steps"], "it is for diffusion models")

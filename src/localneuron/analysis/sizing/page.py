@@ -107,7 +107,7 @@ def _chart(
     parts += [horizontal(tick, "grid", _label(tick), x=_LEFT - 6, dy=4) for tick in up.ticks()]
     parts += [horizontal(value, "rule", name, x=right, dy=-4) for name, value in levels.items()]
     parts += vertical(target, "rule", "target", y=_MARGIN - 3) if target else []
-    for colour, own in points.items():
+    for colour, own in reversed(points.items()):  # The best is drawn on top.
         parts.append(
             tag(
                 "polyline",

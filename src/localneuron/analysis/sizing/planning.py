@@ -136,6 +136,10 @@ def plan(
                 f"NxD Inference pads a prompt of exactly {prompt:,} tokens to the next bucket. TTFT is for a "
                 "shorter one."
             )
+        if model.vision and not (maker.images or job.training):
+            notes.append(
+                "TTFT is for a prompt without images. Give --images to add the vision encoder's time."
+            )
         if model.quantization and model.quantization != precision.name:
             notes.append(f"The checkpoint's {model.quantization} weights are counted as {precision.name}.")
     else:
@@ -186,6 +190,7 @@ def size(
     tokens: float | None = None,
     image_size: int | None = None,
     steps: int | None = None,
+    images: int | None = None,
     instances: str | Iterable[str] | None = None,
     prices: PriceSource = None,
 ) -> list[Sizing]:
@@ -215,6 +220,7 @@ def size(
         tokens: The tokens to train on, for which rows give hours and dollars.
         image_size: The side of an image, in pixels. The default is the config's.
         steps: The denoising steps of a diffusion pipeline. The default is 50.
+        images: The images in each prompt of a vision-language model. Count their tokens in `prompt_len`.
         instances: The instance types to consider. The default is all of the release that can run the job.
         prices: "on-demand" or "reserved"; or US dollars an hour by instance type, or a file of them.
     """
@@ -231,5 +237,6 @@ def size(
         tokens,
         image_size,
         steps,
+        images,
     )
     return plan(config, job, dtype, instances, prices).rows

@@ -4,7 +4,6 @@ Each kind of layer runs once. What it multiplies and what it caches tell its blo
 knows a model by name.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,10 +26,12 @@ from localneuron.analysis.sizing.structure import (
     Recurrence,
     Shape,
     Structure,
+    Vision,
 )
 from localneuron.errors import InputError, NotBuiltError
 
 _TOKENS = 13  # No model has a dimension of this size, so a shape shows which dimensions count tokens.
+_DEFAULT_PIXELS = 896  # For an encoder that takes any size.
 _PRODUCTS = frozenset("matmul __matmul__ bmm baddbmm".split())
 _READS = {"item": 0, "__bool__": False, "__int__": 0, "__index__": 0, "__float__": 0.0}
 
@@ -321,6 +322,26 @@ def _built(kind: Any, config: Any, subject: str, notes: list[str]) -> Any:
     return configs.build(decoder, text, subject, attn_implementation="eager")
 
 
+def _vision(config: Any) -> Vision | None:
+    """Read a vision transformer from its config, since every family's code takes images in its own form."""
+    own = [config.vision_config] if getattr(config, "vision_config", None) else []
+    names = (
+        "embed_dim hidden_size",
+        "num_attention_heads num_heads attention_heads",
+        "num_hidden_layers depth",
+        "patch_size",
+    )
+    width, heads, depth, patch = sizes = [_first(own, each) for each in names]
+    if not all(sizes):
+        return None
+    attention = Attention(heads, heads, max(width // heads, 1), has_rotary=False)
+    layer = Layer(
+        (Block(attention, False), Block(Mlp(_first(own, "intermediate_size") or 4 * width, False), False))
+    )
+    layers = Structure("", width, 1, ((layer, depth),), 0, has_layer_norm=True)
+    return Vision(layers, patch, _first(own, "image_size") or _DEFAULT_PIXELS)
+
+
 def structure_of(kind: Any, config: Any, checkpoint: Checkpoint, subject: str, notes: list[str]) -> Structure:
     model, text = _built(kind, config, subject, notes), config.get_text_config(decoder=True)
     with configs.asking_transformers(
@@ -343,11 +364,6 @@ def structure_of(kind: Any, config: Any, checkpoint: Checkpoint, subject: str, n
         + ((2 - is_tied) * vocabulary + learned) * width
     )
     positions = _first([text], "max_position_embeddings")
-    if text is not model.config and parameters - counted > math.prod(embedding.weight.shape) // 100:
-        notes = [
-            *notes,
-            "Image and audio encoders count for memory but not for TTFT. Count their tokens in the prompt.",
-        ]
     return Structure(
         config.model_type,
         width,
@@ -361,5 +377,6 @@ def structure_of(kind: Any, config: Any, checkpoint: Checkpoint, subject: str, n
         positions=positions,
         text_model_type=text.model_type,
         quantization=checkpoint.format,
+        vision=_vision(config),
         notes=tuple(notes),
     )

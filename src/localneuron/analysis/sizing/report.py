@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from localneuron.analysis import hosts
 from localneuron.analysis.prices import per_million
 from localneuron.analysis.sizing.rows import Range, Sizing
-from localneuron.analysis.units import columns, in_bytes, rounded, with_range
+from localneuron.analysis.units import columns, hourly, in_bytes, rounded, with_range
 from localneuron.errors import InputError
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def _reason(plan: "Plan", best: Sizing) -> str:
     if not best.usd_per_hour:
         claim = "needs the fewest instances" if job.requests_per_second else "has the most throughput"
         return f"No price is known. Of the rows that {among}, it {claim}."
-    rate = f"${rounded(best.total_usd_per_hour)} an hour"
+    rate = f"${hourly(best.total_usd_per_hour)} an hour"
     if job.requests_per_second and best.requests_per_second:
         load = job.requests_per_second / (best.requests_per_second * best.instances_needed)
         served = f"serves {job.requests_per_second:g} requests a second for the least"
@@ -131,7 +131,7 @@ def recommendation(plan: "Plan", rivals: Sequence[Rival]) -> Iterator[str]:
             if rival.cost_per_million > most
             else "the same, within the range"
         )
-        cost, rate = rounded(rival.cost_per_million), rounded(rival.usd_per_hour)
+        cost, rate = rounded(rival.cost_per_million), hourly(rival.usd_per_hour)
         yield f"By your figures {rival.name} costs {verdict}: ${cost} per million, at ${rate} an hour."
 
 
@@ -183,7 +183,7 @@ def _cells(row: Sizing, plan: "Plan") -> dict[str, str]:
         "latency ms": _ranged(row.latency_ms, row.latency_range_ms),
         "step ms" if job.global_batch else "micro-batch ms": _ranged(row.step_ms, row.step_range_ms),
         f"{row.unit}/s": rounded(row.throughput),
-        "$/hour": rounded(row.total_usd_per_hour),
+        "$/hour": hourly(row.total_usd_per_hour),
         f"$ per million {row.unit}": _ranged(row.cost_per_million, row.cost_range) or "-",
         "hours": rounded(row.hours) if row.hours else "",
         "$ in all": (_ranged(row.usd, row.usd_range) or "-") * bool(row.hours),
@@ -199,7 +199,7 @@ def _rival_cells(rival: Rival, unit: str, plan: "Plan") -> dict[str, str]:
         "stack": "your figures",
         "instances": f"{count:,}" * bool(job.requests_per_second),
         f"{unit}/s": rounded(rival.throughput),
-        "$/hour": rounded(rival.usd_per_hour * count),
+        "$/hour": hourly(rival.usd_per_hour * count),
         f"$ per million {unit}": rounded(rival.cost_per_million),
         **({"hours": rounded(hours), "$ in all": rounded(hours * rival.usd_per_hour)} if hours else {}),
     }

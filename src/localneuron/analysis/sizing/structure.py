@@ -99,6 +99,7 @@ class Structure:
     positions: int | None = None  # The longest sequence that it was trained for.
     text_model_type: str = ""
     quantization: str = ""  # The checkpoint's format: fp8, int8, int4 or mxfp4.
+    vision: "Vision | None" = None
     notes: tuple[str, ...] = field(default=(), compare=False)
 
     @property
@@ -118,3 +119,11 @@ class Structure:
         return self.parameters - sum(
             count * (x.total - x.active) * 3 * x.inner * self.width for x, count in experts
         )
+
+
+class Vision(NamedTuple):
+    """A vision encoder. Its weights are among the language model's `other_weights`."""
+
+    layers: Structure
+    patch_size: int
+    image_size: int
