@@ -1,6 +1,7 @@
 import importlib as _importlib
 
 import torch_xla as _torch_xla  # noqa: F401
+from localneuron.frontends import names as _names
 from localneuron.libraries.nxd import __version__
 from localneuron.libraries.nxd.checkpoints.saving import (
     finalize_checkpoint,
@@ -13,10 +14,19 @@ from localneuron.libraries.nxd.trainer import (
     initialize_parallel_optimizer,
     neuronx_distributed_config,
 )
+from localneuron.libraries.sharded.builder_v2 import (
+    ModelBuilder,
+    NxDModel,
+    NxDParallelState,
+    shard_checkpoint,
+)
 from neuronx_distributed import modules, optimizer, parallel_layers, pipeline, trainer, utils
 from neuronx_distributed.parallel_layers import parallel_state
 
 __all__ = [
+    "ModelBuilder",
+    "NxDModel",
+    "NxDParallelState",
     "__version__",
     "finalize_checkpoint",
     "has_checkpoint",
@@ -30,6 +40,7 @@ __all__ = [
     "parallel_state",
     "pipeline",
     "save_checkpoint",
+    "shard_checkpoint",
     "trainer",
     "utils",
 ]
@@ -41,3 +52,6 @@ def __getattr__(name: str) -> object:
     if name == "parallel_model_trace":
         return _importlib.import_module(f"{__name__}.trace").parallel_model_trace
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_names.follow_release(globals())

@@ -1,3 +1,7 @@
+from localneuron.frontends import names as _names
 from localneuron.libraries.sharded.builder import BaseModelInstance, ModelBuilder
+from localneuron.libraries.sharded.builder_v2 import compile, trace
 
-__all__ = ["BaseModelInstance", "ModelBuilder"]
+__all__ = ["BaseModelInstance", "ModelBuilder", "compile", "trace"]
+
+_names.follow_release(globals())

@@ -88,13 +88,20 @@ def require_module(name: str) -> None:
         _NO_MODULE.refuse(f"No module named {name!r}", **absence)
 
 
+def require_argument(name: str, argument: str) -> None:
+    """Call when a program passes this argument. A class does so itself, since it cannot be wrapped."""
+    if absence := _absence(f"{name}({argument})"):
+        _NO_ARGUMENT.refuse(
+            f"{name.rpartition('.')[2]}() got an unexpected keyword argument {argument!r}", **absence
+        )
+
+
 def _checked(name: str, function: Callable[..., Any], arguments: list[str]) -> Callable[..., Any]:
     @wraps(function)
     def checking(*args: Any, **kwargs: Any) -> Any:
         for argument in arguments:
-            if argument in kwargs and (absence := _absence(f"{name}({argument})")):
-                text = f"{function.__name__}() got an unexpected keyword argument {argument!r}"
-                _NO_ARGUMENT.refuse(text, **absence)
+            if argument in kwargs:
+                require_argument(name, argument)
         if name in LATEST.unsupported_names and name in (release := releases.selected()).unsupported_names:
             source = errors.user_source()
             _UNSUPPORTED.report(
@@ -134,7 +141,7 @@ def follow_release(namespace: dict[str, Any]) -> None:
     for short in list(namespace):
         name = f"{module}.{short}"
         arguments = [x[len(name) + 1 : -1] for x in _COMING_OR_GOING if x.startswith(f"{name}(")]
-        if arguments or name in LATEST.unsupported_names:
+        if (arguments or name in LATEST.unsupported_names) and not isinstance(namespace[short], type):
             namespace[short] = _checked(name, namespace[short], arguments)
         if name in _COMING_OR_GOING:
             varying[short] = namespace.pop(short)

@@ -145,6 +145,10 @@ def _versions(**versions: str) -> dict[str, Any]:
 
 _XM = "torch_xla.core.xla_model"
 _PLACEMENT_CALLS = "multicore_context", "neuron_cores_context", "set_multicore", "set_neuron_cores"
+_BUILDER_V2 = (
+    *("ModelBuilder", "NxDModel", "NxDParallelState", "shard_checkpoint"),
+    *("trace.model_builder.trace", "trace.model_builder.compile"),
+)
 _NO_GPU = "Remove it: torch-xla no longer has a CUDA device."
 _NO_SCALER = "Train in bf16, which needs no loss scaling."
 
@@ -157,7 +161,9 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             nxd="0.14.18461", nxd_inference="0.5.9230", transformers_neuronx="0.13.1216",
             jax_neuronx="0.6.1.1.0", nxd_training="1.5.0",
         ),
-        new_names={f"torch_neuronx.{x}": f"Use torch_neuronx.experimental.{x}." for x in _PLACEMENT_CALLS},
+        new_names={f"torch_neuronx.{x}": f"Use torch_neuronx.experimental.{x}." for x in _PLACEMENT_CALLS}
+        | {f"neuronx_distributed.{x}": "Use neuronx_distributed.trace.ModelBuilder." for x in _BUILDER_V2}
+        | {"neuronx_distributed_inference.models.config.NeuronConfig(scratchpad_page_size)": "Leave it out."},
         nan_fails_execution=False, lists_core_placement=True, has_memory_stats=True,
     ),
     dict(
@@ -169,6 +175,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         ),
         support=_on((*_GEN2, "trn2"), "ended", "transformers-neuronx"),
         new_names={
+            "neuronx_distributed.trace.ModelBuilder(compiler_flag_hook)": "Give the flags to `add`.",
             "torch_xla.sync(reset_scope)": "Use xm.mark_step(reset_scope=...).",
             "torch_xla.compile(max_different_graphs)": "Leave it out.",
         },
@@ -204,7 +211,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             "torch_xla.core.xla_env_vars.ZERO_COPY_ENABLED": _NO_GPU,
         },
         unsupported_names={
-            f"neuronx_distributed.trace.{module}parallel_model_trace": "Use NxD's ModelBuilder."
+            f"neuronx_distributed.trace.{module}parallel_model_trace": "Use neuronx_distributed.ModelBuilder."
             for module in ("", "trace.")
         },
         default_cast="none", mixed_precision_accumulation=True,

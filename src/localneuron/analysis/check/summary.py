@@ -91,8 +91,10 @@ def summarise(
         len(set(unwatched) - run.pids),
         len(run.pids.intersection(running)),
     )
-    # The program may have named its release itself, or implied one by an import.
+    # The program may have named its release itself, or implied one and its instance by an import.
     release = next((graph["release"] for graph in run.graphs.values()), plan.release or releases.FIRST.name)
+    if len(ran_on := {next(iter(graph["instances"])) for graph in run.graphs.values()}) == 1:
+        plan = replace(plan, instances=[*ran_on, *plan.instances[1:]])
     rows = [performance.on_instance(run, name, plan.instances[0], prices) for name in plan.instances]
     findings = [replace(finding, **_masked(asdict(finding), secrets)) for finding in findings_of(run, rows)]
     findings, accepted = baseline.split(findings) if baseline else (findings, list[Finding]())

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.libraries.nxd import groups
 from localneuron.libraries.nxd.groups import CpuGroup, Group, Mesh, RecordedGroup, job
+from localneuron.targets import releases
 
 _PIPELINE, _DATA, _CONTEXT, _TENSOR = range(4)
 
@@ -136,4 +137,6 @@ def recording_as(rank: int, degree: int) -> Iterator[None]:
 
 
 def tensor_group(process_group: Any = None) -> Group:
+    if process_group is None and not find() and not releases.selected().nxd_layers_need_parallel_state:
+        return Grid((1, 1, 1, 1), 0, RecordedGroup).tensor
     return current().tensor if process_group is None else groups.from_process_group(process_group)

@@ -44,7 +44,8 @@ DEFAULTS = TUNING | ACTIVATION_QUANTIZATION | {name: default for name, (default,
 TUNED = differences.IgnoredOption(
     "NxD Inference's `*_kernel_*` switches, `fused_qkv`, `sequence_parallel_enabled`, "
     "`flash_decoding_enabled`, `vocab_parallel`, `async_mode`, `k_cache_transposed`, its options for tiling "
-    "and layouts, `blockwise_matmul_config`, and `lora_memory_transpose` and `lora_shard_linear_layer`",
+    "and layouts, `scratchpad_page_size`, `blockwise_matmul_config`, and `lora_memory_transpose` and "
+    "`lora_shard_linear_layer`",
     "They tune the device's kernels and layouts. Results and predictions are those of the plain graph.",
 )
 NOT_BUILT = differences.NotBuilt(

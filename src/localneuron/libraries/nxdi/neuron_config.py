@@ -9,6 +9,7 @@ import torch
 
 from localneuron import differences
 from localneuron.errors import DeviceError, DeviceValueError
+from localneuron.frontends import names
 from localneuron.libraries import options
 from localneuron.libraries.nxdi import features
 from localneuron.settings import serving
@@ -180,6 +181,9 @@ class NeuronConfig:
             setattr(self, name, getattr(self, leader) if value is None else value)
         if self.enable_eagle_speculation and not self.is_eagle_draft:
             self.enable_fused_speculation = True
+        if names.exists("neuronx_distributed_inference.models.config.NeuronConfig(scratchpad_page_size)"):
+            self.scratchpad_page_size = kwargs.pop("scratchpad_page_size", None)
+            options.note_set(features.TUNED, scratchpad_page_size=self.scratchpad_page_size)
         legacy = kwargs.pop("logical_neuron_cores", None)
         self.logical_nc_config = (
             kwargs.pop("logical_nc_config", None) or legacy or current_simulation().instance.lnc_size

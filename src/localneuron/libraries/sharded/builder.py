@@ -1,9 +1,11 @@
 """`ModelBuilder`: trace rank 0's graphs without weights, and shard a checkpoint for every rank."""
 
 import itertools
+import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from localneuron.compiler import flags
 from localneuron.device import span
 from localneuron.errors import InputError, warn
 from localneuron.files.writing import FilePath
+from localneuron.frontends import names
 from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing import pipeline
@@ -35,7 +38,7 @@ _NAMED = 5
 State = dict[str, Tensor]
 
 _UNBUILT = differences.NotBuilt("Pipeline, expert and multi-instance parallelism in `ModelBuilder`")
-_LAYOUTS = differences.IgnoredOption(
+LAYOUTS = differences.IgnoredOption(
     "`priority_model_idx`, `num_cores_per_group` and `weights_to_skip_layout_optimization` of `ModelBuilder`",
     "Weights and the KV cache have one layout for all graphs.",
 )
@@ -101,7 +104,7 @@ class BaseModelInstance:
         return self.module, self.input_output_aliases[0]
 
 
-def _output_structure(outputs: Any, aliased: set[int]) -> Any:
+def output_structure(outputs: Any, aliased: set[int]) -> Any:
     """Return the outputs' structure without the state, with each remaining tensor's index in its place."""
     seen, kept, dropped = itertools.count(), itertools.count(), object()
 
@@ -147,7 +150,11 @@ class ModelBuilder:
         init_custom_process_group_fn: Callable[[], Any] | None = None,
         master_proc_env_vars: Mapping[str, str] | None = None,
         debug: bool = False,
+        compiler_flag_hook: Callable[[str, Any, int, str], str] | None = None,
     ) -> None:
+        if compiler_flag_hook:
+            names.require_argument("neuronx_distributed.trace.ModelBuilder", "compiler_flag_hook")
+        self.compiler_flag_hook = compiler_flag_hook
         options.refuse_set(
             _UNBUILT,
             "ModelBuilder",
@@ -158,7 +165,7 @@ class ModelBuilder:
             world_size=world_size not in (None, tp_degree),
         )
         options.note_set(
-            _LAYOUTS,
+            LAYOUTS,
             num_cores_per_group=num_cores_per_group != 1,
             weights_to_skip_layout_optimization=weights_to_skip_layout_optimization,
         )
@@ -177,7 +184,7 @@ class ModelBuilder:
         priority_model_idx: int | None = None,
     ) -> "ModelBuilder":
         """Add a model, which gets one graph for each example."""
-        options.note_set(_LAYOUTS, priority_model_idx=priority_model_idx is not None)
+        options.note_set(LAYOUTS, priority_model_idx=priority_model_idx is not None)
         words = flags.split(compiler_args)
         named = {word.partition("=")[0] for word in words}
         words += [flag for flag in DEFAULT_FLAGS if flag.partition("=")[0] not in named]
@@ -220,8 +227,12 @@ class ModelBuilder:
         example = entry.examples[number]
         inputs = (example,) if isinstance(example, Tensor) else tuple(example)
         name = f"{entry.key}[{number}]" if len(entry.examples) > 1 else entry.key
-        captured, artifact = pipeline.compiled(module, inputs, aliases, entry.words, folder, True, name)
-        return Bucket(entry.key, artifact, _output_structure(captured.outputs, set(aliases.values())))
+        words = entry.words
+        if self.compiler_flag_hook:
+            added = SimpleNamespace(model_instance=entry.instance, example_inputs=entry.examples)
+            words = flags.split(self.compiler_flag_hook(entry.key, added, number, shlex.join(words)))
+        captured, artifact = pipeline.compiled(module, inputs, aliases, words, folder, True, name)
+        return Bucket(entry.key, artifact, output_structure(captured.outputs, set(aliases.values())))
 
     def shard_checkpoint(self, serialize_path: FilePath | None = None) -> list[State]:
         """Return each rank's weights, as views of the checkpoint where possible.

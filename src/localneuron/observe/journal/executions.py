@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from localneuron import events
+from localneuron import events, settings
 from localneuron.device.artifact import Artifact
 from localneuron.errors import Source, user_source
 from localneuron.events import EventBus
@@ -17,6 +17,7 @@ from localneuron.observe.journal.requests import Requests
 from localneuron.observe.journal.studies import Studies
 from localneuron.observe.recompiles import Recompiles
 from localneuron.observe.stack import Callers
+from localneuron.targets import releases
 
 _MOST_PROFILED = 32  # Graphs.
 _SHARDED_CALL = "/localneuron/libraries/sharded/model.py", "forward"
@@ -134,7 +135,10 @@ class Executions:
 
         def describe() -> Entry:
             in_detail = next(self._profiled) < _MOST_PROFILED
-            return graphs.describe(artifact, about, self._plan.instances, in_detail)
+            instances = self._plan.instances
+            if settings.IMPLIED_RELEASE.get() and settings.LAUNCHED.get() == "default":
+                instances = list(dict.fromkeys([releases.instance_name(), *instances]))  # An import chose it.
+            return graphs.describe(artifact, about, instances, in_detail)
 
         name = graphs.id_of(artifact)
         self._journal().add(name, describe, executions)

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -89,6 +90,14 @@ def compiled(
     if not name and not is_checked:
         tracer_rules.check_results(captured.returned, captured.outputs, func)
         tracer_rules.warn_of_repeats(inputs)
+    name = name or getattr(func, "__name__", type(func).__name__)
+    return captured, compile_captured(captured, options, words, folder, name)
+
+
+def compile_captured(
+    captured: Capture, options: Options, words: Sequence[str], folder: Path | None, name: str
+) -> Artifact:
+    """Compile what was captured. Its inputs and its NEFF are also kept in `folder`, which must exist."""
     program = captured.program.with_graph(journal.runnable(captured.program.graph))
     with reporting(options, always_dots=False):
         if folder:
@@ -96,11 +105,10 @@ def compiled(
         artifact = Artifact.from_compiled(compile_program(program, options), workdir.neff_name(options))
         if folder:
             workdir.write_neff(folder, artifact.data, options)
-    name = name or getattr(func, "__name__", type(func).__name__)
     current_events().record(
         events.Built(name, artifact, program, example=partial(_example, program.graph.inputs))
     )
-    return captured, artifact
+    return artifact
 
 
 def _example(leaves: Sequence[Any]) -> list[Any]:
