@@ -21,6 +21,20 @@ differences.Matched(
     "manual",
 )
 
+differences.NotBuilt(
+    "A release's own versions of Python, PyTorch and JAX, and its choice of several PyTorch versions",
+    "The installed ones run. `torch_xla` has the names of the release's newest.",
+)
+differences.NotBuilt(
+    "PyTorch/XLA on Trn2 and Trn3 in release 2.33, where AWS keeps the packages of 2.31 in a second "
+    "environment",
+    "`torch_xla` is not found. Name 2.32.",
+)
+differences.NotBuilt(
+    "The packages `torchao` of release 2.34, `torch_xla.backends` and `torch_xla.experimental.assume_pure`",
+    "`ModuleNotFoundError`.",
+)
+
 _INF1_PACKAGE = "torch_neuron"  # Clients take a machine on which they find it for an Inf1.
 
 

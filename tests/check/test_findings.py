@@ -115,3 +115,20 @@ def test_ranks_share_their_findings_and_pay_for_their_collectives(check):
     assert speed["throughput"] == pytest.approx(8 / speed["ms"] * 1e3)
     assert speed["cost_per_million"] == pytest.approx(1.34375 / 3600 / speed["throughput"] * 1e6)
     assert checked.report["graphs"][0]["profile"]["bound"] == "collectives"
+
+
+def test_a_kernels_result_is_named_after_the_kernel(observed):
+    import torch
+
+    import neuronxcc.nki.language as nl
+    import torch_xla
+    from neuronxcc import nki
+
+    @nki.jit
+    def doubled(x):
+        result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+        nl.store(result, nl.load(x) * 2)
+        return result
+
+    report = observed(lambda: doubled(torch.ones(4, 4).to(torch_xla.device())).cpu())
+    assert [graph["name"] for graph in report["graphs"]] == ["kernel doubled"]

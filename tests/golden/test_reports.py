@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import localneuron
-from localneuron.analysis.check import annotations, page, text
+from localneuron.analysis.check import annotations, page, text, upgrade, upgrade_page, upgrade_text
 from localneuron.analysis.check.baseline import Baseline
 from localneuron.analysis.check.finding import Finding
 
@@ -41,3 +41,12 @@ def test_a_baseline_of_format_1_still_accepts_its_finding():
     source = {"file": str(FOLDER.with_name("job.py")), "line": 60, "code": "return (x @ x.T).sort().values"}
     known = Finding("unsupported", "error", "aten::sort is not supported", "", "", source)
     assert Baseline(str(FOLDER.with_name("baseline_1.json"))).split([known, known]) == ([known], [known])
+
+
+def test_an_upgrade_report_of_format_1_keeps_its_fields_and_still_renders():
+    report = json.loads(FOLDER.with_name("upgrade_1.json").read_text())
+    again = upgrade.compare(report["before"], report["after"])
+    assert report.keys() <= again.keys() and again["new_findings"] == report["new_findings"]
+    assert (report["format"], report["verdict"]) == (1, again["verdict"])
+    for rendered in (upgrade_text.render(report), upgrade_page.render(report)):
+        assert "NCC_EVRF013" in rendered and "--auto-cast=matmult" in rendered

@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import torch_neuronx
 from support import command
 
 SERVE = """\
@@ -92,6 +94,15 @@ def test_a_missing_package_is_an_ended_stack(tmp_path, script):
     assert (done.returncode, report["release"], finding["kind"]) == (1, "2.34", "ended")
     assert finding["severity"] == "error" and "native PyTorch" in finding["fix"]
     assert "Neuron 2.34 on trn2.48xlarge" in done.stdout
+
+
+def test_a_model_that_is_only_loaded_says_that_the_compiler_was_not_tried(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCALNEURON_RELEASE", "2.24")
+    torch.jit.save(torch_neuronx.trace(torch.nn.Linear(2, 2).eval(), torch.ones(2)), tmp_path / "model.pt")
+    script = "import torch, torch_neuronx; torch.jit.load('model.pt')(torch.ones(2))"
+    done, report = check(tmp_path, script, "--release 2.24 --release 2.28 --dry")
+    assert (done.returncode, report["verdict"]) == (0, "loads") and "as 2.24 had compiled it" in done.stdout
+    assert {row["applies"] for row in report["changed_defaults"]} == {None}
 
 
 def test_an_announced_default_is_marked_as_unconfirmed(tmp_path):

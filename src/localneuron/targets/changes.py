@@ -56,6 +56,7 @@ CHANGES = (
         },
         "--enable-mixed-precision-accumulation",
     ),
+    Change("pythons", "The Python versions of the compiler", {}, "the environment on the instance", {}),
     Change(
         "nan_fails_execution",
         "A NaN in a result",

@@ -74,6 +74,7 @@ class Release:
     tensorflow_neuronx: str = "2.10.1.2.1.0" + MARK
 
     # The compiler.
+    pythons: str = "3.9 to 3.11"  # Those that it runs on.
     default_cast: str = "matmult"  # What `--auto-cast` is when it is not given.
     mixed_precision_accumulation: bool = False  # By default.
     new_flags: frozenset[str] = frozenset()  # Those that the first release lacks.
@@ -214,7 +215,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             f"neuronx_distributed.trace.{module}parallel_model_trace": "Use neuronx_distributed.ModelBuilder."
             for module in ("", "trace.")
         },
-        default_cast="none", mixed_precision_accumulation=True,
+        pythons="3.10 to 3.12", default_cast="none", mixed_precision_accumulation=True,
         new_flags=frozenset({"--disable-mixed-precision-accumulation"}),
         has_error_codes=True, has_neuron_explorer=True,
     ),
@@ -245,6 +246,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         ),
         support=_on(_TRAINIUM, "ended", "xla-training") | _on(_TRAINIUM, "maintenance", "nxd-training")
         | _on(_GEN3, "maintenance", "nxd-inference"),
+        pythons="3.11 to 3.13",
         adds_booleans_as_or=True, divides_integers_exactly=True, has_virtual_tensors=False,
         warns_of_async_execution=True,
         has_neuron_profile=False, refuses_old_nki_in_kernels=True, partitions_with_shardy=True,

@@ -8,7 +8,8 @@ from localneuron.analysis.check import verdict
 from localneuron.analysis.check.baseline import comparable
 from localneuron.analysis.check.finding import ERROR
 from localneuron.analysis.check.summary import MOST_LISTED, Report
-from localneuron.targets import changes, releases
+from localneuron.targets import changes, releases, stacks
+from localneuron.targets.instances import INSTANCE_TYPES
 
 Upgrade = dict[str, Any]
 
@@ -30,9 +31,29 @@ def _is_whole(report: Report) -> bool:
     return report["verdict"] not in _UNFINISHED and not (report["command_status"] and report["exit_status"])
 
 
+def _own_graphs(report: Report) -> list[dict[str, Any]]:
+    """The graphs that the run's release compiled. A program may load others from a file."""
+    return [
+        graph for graph in report["graphs"] if graph["compiled_by"] == releases.find(report["release"]).name
+    ]
+
+
+def _versions(report: Report) -> dict[str, str | None]:
+    release, target = (
+        releases.find(report["release"]),
+        INSTANCE_TYPES[report["instances"][0]["instance"]].target,
+    )
+    return {
+        stacks.PACKAGES[module].distribution: None
+        if stacks.absence_of(module, release, target)
+        else stacks.version_of(module, release, target).removesuffix(releases.MARK)
+        for module in ("neuronxcc", "torch_neuronx", "torch_xla")
+    }
+
+
 def _flags(report: Report, start: str) -> set[str] | None:
-    """What the graphs got of one compiler flag, or None if there are no graphs."""
-    found = {next((x for x in graph["flags"] if x.startswith(start)), "") for graph in report["graphs"]}
+    """What the graphs that this release compiled got of one compiler flag, or None if there are none."""
+    found = {next((x for x in graph["flags"] if x.startswith(start)), "") for graph in _own_graphs(report)}
     return found or None
 
 
@@ -81,6 +102,8 @@ def _verdict(before: Report, after: Report, new: Sequence[dict[str, Any]]) -> tu
         return "leaves-device", verdict.FAIL
     if not after["graphs"]:
         return "idle", verdict.PASS
+    if before["graphs"] and not _own_graphs(after):
+        return "loads", verdict.PASS
     return "mends" if before["outcome"] == verdict.FAIL else "passes", verdict.PASS
 
 
@@ -89,7 +112,12 @@ def compare(before: Report, after: Report, skipped: Sequence[tuple[str, str]] = 
     old, new = ({_key(finding) for finding in report["findings"]} for report in (before, after))
     added = [finding for finding in after["findings"] if _key(finding) not in old]
     decided, outcome = _verdict(before, after, added)
-    figures = _figures(before), _figures(after)
+    figures, versions = (_figures(before), _figures(after)), (_versions(before), _versions(after))
+    # A run that ended early may just not have reached a finding's line, and a warning may be an error now.
+    worse = {_key(finding)[2] for finding in added if finding["severity"] == ERROR and finding["source"]}
+    gone = [
+        x for x in before["findings"] if _key(x) not in new and _key(x)[2] not in worse and _is_whole(after)
+    ]
     secrets = masking.secrets_of(after["command"])
     return {
         "format": FORMAT_VERSION,
@@ -97,14 +125,14 @@ def compare(before: Report, after: Report, skipped: Sequence[tuple[str, str]] = 
         "localneuron": after["localneuron"],
         "command": after["command"],
         "releases": [before["release"], after["release"]],
+        "versions": {name: [each[name] for each in versions] for name in versions[0]},
         "outcome": outcome,
         "verdict": decided,
         "exit_status": after["exit_status"] or int(outcome == verdict.FAIL),
         "cut_short": [report["release"] for report in (before, after) if not _is_whole(report)],
         "new_findings": added,
         "kept_findings": [finding for finding in after["findings"] if _key(finding) in old],
-        # A run that ended early may just not have reached a finding's line.
-        "gone_findings": [x for x in before["findings"] if _key(x) not in new and _is_whole(after)],
+        "gone_findings": gone,
         "changed_defaults": list(_defaults(before, after)),
         "effects": {name: [each[name] for each in figures] for name in figures[0]},
         "skipped_changes": [

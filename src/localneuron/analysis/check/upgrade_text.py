@@ -16,6 +16,7 @@ _SENTENCES = {
     "leaves-device": "The job uses the device under Neuron {0}, and runs nothing on it under {1}.",
     "unknown": "localneuron cannot say whether this job survives the move from Neuron {0} to {1}.",
     "idle": "The command compiled no graph under Neuron {0} or {1}.",
+    "loads": "The job's saved models run under Neuron {1}. It compiled none, so that compiler is untried.",
     "mends": "This job fails under Neuron {0}, and runs under {1}.",
     "passes": "Nothing stands in the way of moving from Neuron {0} to {1}.",
 }
@@ -62,6 +63,9 @@ def run_lines(report: Upgrade) -> Iterator[str]:
     for each in (report["before"], report["after"]):
         yield "{}: {}. {} {}".format(text.setting(each), *text.headline(each), text.unchecked(each)).rstrip()
         yield from (f"  {budgets.describe(row)}" for row in each["budgets"] if not row["is_met"])
+    yield ", ".join(
+        f"{name} {old or 'none'} -> {new or 'none'}" for name, (old, new) in report["versions"].items()
+    )
 
 
 def new_findings(report: Upgrade) -> dict[str, list[dict[str, Any]]]:
@@ -126,9 +130,13 @@ def notes(report: Upgrade) -> Iterator[str]:
 
 
 def command_line(report: Upgrade) -> str:
-    return "localneuron check --release {} --release {} -- {}".format(
-        *report["releases"], shlex.join(report["command"])
-    )
+    """The command that makes this report again."""
+    old, new = ([row["instance"] for row in report[run]["instances"]] for run in ("before", "after"))
+    options = [f"--release {name}" for name in report["releases"]] + [
+        f"--instance {x}" for x in old if old == new
+    ]
+    options += ["--dry"] * report["after"]["is_dry"]
+    return f"localneuron check {' '.join(options)} -- {shlex.join(report['command'])}"
 
 
 def annotated(report: Upgrade) -> list[annotations.Annotation]:

@@ -10,6 +10,7 @@ from localneuron.analysis.check.finding import ERROR, REFUSALS, SEVERITIES, WARN
 from localneuron.analysis.check.run import Run
 from localneuron.analysis.units import counted
 from localneuron.observe.journal.entries import Plan
+from localneuron.targets import releases
 
 PASS, FAIL, UNKNOWN = "PASS", "FAIL", "UNKNOWN"
 _STATUSES = {PASS: 0, FAIL: 1, UNKNOWN: 3}
@@ -93,6 +94,9 @@ def unchecked(run: Run, ending: Ending, plan: Plan) -> Iterator[str]:
             yield f"the drift of {counted(left, 'other graph')}"
     if idle := len(run.graphs) - len(executed):
         yield f"running {counted(idle, 'graph')} that the program only compiled"
+    named = (graph for graph in run.graphs.values() if graph["is_release_named"])
+    if older := [x["compiled_by"] for x in named if x["compiled_by"] != releases.find(x["release"]).name]:
+        yield f"compiling {counted(len(older), 'graph')} that the job loaded, as {older[0]} had compiled it"
     if run.graphs and (others := plan.instances[1:]):
         yield f"{', '.join(others)}, beyond memory and speed"
     if any(entry["is_thread"] for entry in run.entries("crash")):

@@ -51,6 +51,8 @@ def _names() -> Iterator[list[str]]:
 
 
 def tables() -> Iterator[Table]:
+    from localneuron.compiler.codes import mx, rules
+
     yield (
         "Releases",
         ["Release", "Date", *_VERSIONS, "Default instance"],
@@ -62,4 +64,10 @@ def tables() -> Iterator[Table]:
         [[x.title, *(_history(key, chip.targets[0]) for chip in CHIPS)] for key, x in stacks.STACKS.items()],
     )
     yield "Changed defaults", ["Release", "What", "Before", "Now", "Restored by"], list(_changes())
+    codes = {rule.code.name: rule.code for rule in rules.RULES} | mx.CODES
+    yield (
+        "Error codes",
+        ["Code", "The compiler refuses"],
+        [[f"`NCC_{x}`", codes[x].what] for x in sorted(codes)],
+    )
     yield "Names by release", ["Name", "Change", "Without it"], list(_names())

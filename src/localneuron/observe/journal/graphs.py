@@ -71,6 +71,7 @@ def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_
         "has_backward": any(source and source.module == BACKWARD for source in sources),
         "is_release_named": bool(releases.named()),
         "release": releases.selected().full_name,
+        "compiled_by": compiled.release.name,
         "kernels": _kernel_names(compiled.program),
         "flags": list(compiled.flags),
         "flops": compiled.schedule.flops,
