@@ -346,3 +346,17 @@ def test_trainers_rotate_checkpoints_only_in_the_overlay(tmp_path, host):
     result = run(*host, *DRY, "-c", TRAINERS, cwd=tmp_path)
     assert "ran to its end" in result.stdout, result.stderr
     assert contents(tmp_path) == before
+
+
+def test_the_runs_of_an_upgrade_report_do_not_meet_each_others_files(host, tmp_path):
+    (tmp_path / "queue").touch()
+    script = (
+        'mkdir out && rm queue && echo $LOCALNEURON_RELEASE | tee out/release > "only-$LOCALNEURON_RELEASE"'
+    )
+    check = [sys.executable, "-m", "localneuron.cli.main", "check", "--release", "2.24", "--release", "2.25"]
+    done = subprocess.run(
+        [*host, *check, "--", "sh", "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "did not finish" not in done.stdout, done.stderr
+    assert (tmp_path / "out/release").read_text() == "2.24\n"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["only-2.24", "only-2.25", "out"]

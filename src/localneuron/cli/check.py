@@ -250,9 +250,11 @@ def _compare(checker: _Checker, old: str, new: str) -> int:
     with ExitStack() as until_the_end:
         held: list[overlay.Protected] = []
 
-        def set_aside(command: Sequence[str], shared: Sequence[str]) -> AbstractContextManager[Any]:
-            held.append(until_the_end.enter_context(overlay.set_aside(command, shared)))
-            return nullcontext(held[0])
+        @contextmanager
+        def set_aside(command: Sequence[str], shared: Sequence[str]) -> Iterator[overlay.Protected]:
+            with overlay.set_aside(command, shared, until_the_end) as protected:
+                held.append(protected)
+                yield protected
 
         print(f"[localneuron] Running under Neuron {new}, and then under {old}.", flush=True)
         with _same_input():

@@ -13,14 +13,14 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 
 from localneuron import differences, settings
 from localneuron.files.writing import explained
 from localneuron.overlay import calls, commands, guard, launch, native
-from localneuron.overlay.commit import Skipped, commit
+from localneuron.overlay.commit import Skipped, commit, withdraw_folders
 from localneuron.overlay.store import Store, computes_no_values, is_within
 from localneuron.overlay.view import View
 
@@ -59,10 +59,12 @@ def protect(command: Sequence[str], shared: Sequence[str | os.PathLike[str]]) ->
 
 
 @contextmanager
-def set_aside(command: Sequence[str], shared: Sequence[str | os.PathLike[str]]) -> Iterator[Protected]:
-    """Hold back a command's changes to files until the block ends, and then only add the files that are new.
+def set_aside(
+    command: Sequence[str], shared: Sequence[str | os.PathLike[str]], until: ExitStack
+) -> Iterator[Protected]:
+    """Hold back the file changes of a command that runs in the block. When `until` ends, add its new files.
 
-    So another command in the block neither sees this one's files nor loses its own.
+    So a command that runs in between neither sees this one's files nor loses its own.
     """
     if not shutil.which(command[0]):
         yield Protected(command)
@@ -71,10 +73,9 @@ def set_aside(command: Sequence[str], shared: Sequence[str | os.PathLike[str]]) 
     store.set_flag("aside")
     store.diverge()
     protected = Protected(launch.wrapped(store, command))
-    try:
-        yield protected
-    finally:
-        protected.skipped = _end(store)
+    until.callback(lambda: protected.skipped.extend(_end(store)))
+    yield protected
+    withdraw_folders(store)
 
 
 def _create(shared: Sequence[str | os.PathLike[str]] = ()) -> Store:

@@ -104,6 +104,16 @@ def _remove_late_files(store: Store, cutoff_ns: int) -> Iterator[str]:
             yield from [path] * (not is_folder(found))
 
 
+def withdraw_folders(store: Store) -> None:
+    """Move into the store the empty real folders that the Python overlay let other programs create."""
+    for path, role in sorted(store.marked(Mark.CREATED), reverse=True):
+        if not role and not store.is_exempt(path):
+            with suppress(OSError):
+                os.rmdir(path)
+                os.makedirs(store.upper + path, exist_ok=True)
+            store.unmark(Mark.CREATED, path)
+
+
 def commit(store: Store, is_in_use: bool) -> list[Skipped]:
     """Apply the changes that are kept, and return the rest. `is_in_use` leaves the store's files in place."""
     store.diverge()  # Whatever a background process writes from now on is too late.
