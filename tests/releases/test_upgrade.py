@@ -130,8 +130,9 @@ def test_run_and_pytest_pass_the_release_on(tmp_path):
     assert (
         command("localneuron", "run", "--release", "2.33.1", "--", *show).stdout == "2.33.1 trn2.48xlarge\n"
     )
-    (tmp_path / "test_it.py").write_text(
-        "import importlib.util\ndef test(): assert not importlib.util.find_spec('torch_xla')\n"
+    (tmp_path / "conftest.py").write_text(
+        "from importlib import util; assert not util.find_spec('torch_xla')"
     )
+    (tmp_path / "test_it.py").write_text("def test(): pass")
     done = command("pytest", "--localneuron-release", "latest", cwd=tmp_path)
     assert done.returncode == 0 and "Neuron 2.34 on trn2.48xlarge" in done.stdout

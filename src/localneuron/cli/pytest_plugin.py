@@ -39,14 +39,25 @@ def _option(config: pytest.Config, name: str) -> Any:
     return config.getoption(f"localneuron_{name}")
 
 
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Name the release and the instance before a conftest.py can import a package that depends on them."""
+    stack, known = ExitStack(), early_config.known_args_namespace
+    early_config.add_cleanup(stack.close)
+    _choose(stack, known.localneuron_release, known.localneuron_instance)
+
+
+def _choose(stack: ExitStack, release: str | None, instance: str | None) -> None:
+    stack.enter_context(under_release(release))
+    if instance:
+        stack.enter_context(settings.temporarily(settings.INSTANCE.name, instance))
+
+
 def pytest_configure(config: pytest.Config) -> None:
     """Give this process a private instance. This hook runs in each xdist worker too."""
     config.addinivalue_line("markers", f"{_MARKER}({', '.join(_PARSERS)}): fail the test above these")
     stack = ExitStack()
     config.add_cleanup(stack.close)
-    if name := _option(config, "instance"):
-        stack.enter_context(settings.temporarily(settings.INSTANCE.name, name))
-    stack.enter_context(under_release(_option(config, "release")))
+    _choose(stack, _option(config, "release"), name := _option(config, "instance"))
     if not _option(config, "shared"):
         home = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="localneuron-pytest-", ignore_cleanup_errors=True)
