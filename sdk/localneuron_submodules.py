@@ -39,7 +39,12 @@ class _Aliases:
         """Python makes an empty one, which `exec_module` replaces."""
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = import_module(_REAL_NAMES[module.__name__])
+        name = module.__name__
+        if name == "torch.neuron" and import_module("localneuron.targets.stacks").uses_native_torch():
+            import_module("torch_neuronx")
+            sys.modules[name] = import_module("torch").neuron
+        else:
+            sys.modules[name] = import_module(_REAL_NAMES[name])
 
 
 def _hiding(find_spec: "Callable[..., ModuleSpec | None]") -> "Callable[..., ModuleSpec | None]":

@@ -34,13 +34,14 @@ class Source(NamedTuple):
 
 
 BACKWARD = "(backward)"  # The module of what autograd records, while a journal is kept.
+_BESIDE_THE_PACKAGE = "_localneuron_", "localneuron_submodules.py"
 
 
 @cache
 def is_internal(file: str) -> bool:
     if file.startswith(("<frozen", "<localneuron")):
         return True
-    if file.startswith(_framework_folders()) or os.path.basename(file).startswith("_localneuron_"):
+    if file.startswith(_framework_folders()) or os.path.basename(file).startswith(_BESIDE_THE_PACKAGE):
         return True
     if os.path.dirname(file) == sysconfig.get_path("scripts"):  # A command's launcher.
         return True

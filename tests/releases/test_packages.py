@@ -61,6 +61,13 @@ def test_an_import_says_why_the_package_is_missing():
     assert "the last release that has it is" in said and "torch.compile" in said
 
 
+def test_torch_neuron_is_the_native_devices_module_where_that_is_the_stack():
+    assert (
+        python("import torch.neuron; print(torch.neuron.device_count() > 0)", release="2.33").stdout
+        == "True\n"
+    )
+
+
 def test_starting_python_loads_nothing_of_ours():
     assert python("import sys; print('localneuron' in sys.modules)", release="latest").stdout == "False\n"
 

@@ -93,7 +93,7 @@ def test_a_missing_package_is_an_ended_stack(tmp_path, script):
     (finding,) = report["findings"]
     assert (done.returncode, report["release"], finding["kind"]) == (1, "2.34", "ended")
     assert finding["severity"] == "error" and "native PyTorch" in finding["fix"]
-    assert "Neuron 2.34 on trn2.48xlarge" in done.stdout
+    assert "Neuron 2.34 on trn2.48xlarge" in done.stdout and finding["source"]["file"].endswith("job.py")
 
 
 def test_a_model_that_is_only_loaded_says_that_the_compiler_was_not_tried(tmp_path, monkeypatch):

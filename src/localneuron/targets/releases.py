@@ -317,7 +317,7 @@ FIRST, *_, LATEST = RELEASES.values()
 # Every name that a user may give.
 BY_NAME = {**RELEASES, "latest": LATEST} | {
     name: replace(RELEASES[name.rpartition(".")[0]], patch=int(name.rpartition(".")[2]), **changes)
-    for name, changes in ({f"{name}.0": {} for name in RELEASES} | _PATCHES).items()
+    for name, changes in ({f"{name}.0": dict[str, Any]() for name in RELEASES} | _PATCHES).items()
 }
 
 

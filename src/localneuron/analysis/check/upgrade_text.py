@@ -93,7 +93,7 @@ def effect_table(report: Upgrade) -> list[list[str]]:
     runs = report["before"], report["after"]
     if not all(run["graphs"] for run in runs):
         return []
-    speed = next(filter(None, (run["instances"][0]["speed"] for run in runs)), {})
+    speed: dict[str, Any] = next(filter(None, (run["instances"][0]["speed"] for run in runs)), {})
     rows = [["", *report["releases"], "change"]]
     for name, (label, show) in _FIGURES.items():
         values = report["effects"][name]

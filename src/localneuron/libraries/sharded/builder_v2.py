@@ -314,7 +314,7 @@ class NxDModel(nn.Module):
     ) -> "NxDModel":
         extra: file.ExtraFiles = {_ARGUMENTS: ""}
         graphs = file.read(path_to_model, str(path_to_model), extra)
-        if not extra[_ARGUMENTS]:
+        if not extra[_ARGUMENTS] or not isinstance(graphs, file.SavableModel):
             raise InputError(f"Cannot load {path_to_model}", cause="NxDModel.save did not write it")
         is_part = bool(start_rank) or local_ranks_size not in (None, graphs.degree)
         options.refuse_set(_UNBUILT, "NxDModel.load", local_ranks_size=is_part)
