@@ -34,6 +34,11 @@ differences.NotBuilt(
     "The packages `torchao` of release 2.34, `torch_xla.backends` and `torch_xla.experimental.assume_pure`",
     "`ModuleNotFoundError`.",
 )
+differences.NotBuilt(
+    "A release's choice of vLLM: the V1 plugin from 2.27, the end of V0 in 2.28, and vLLM Neuron on native "
+    "PyTorch",
+    "The installed vLLM and plugin run, if the release has the packages that they import.",
+)
 
 _INF1_PACKAGE = "torch_neuron"  # Clients take a machine on which they find it for an Inf1.
 

@@ -1,5 +1,6 @@
 """What NxD gained in releases 2.25 and 2.26, against eager PyTorch."""
 
+import importlib
 from pathlib import Path
 
 import pytest
@@ -101,3 +102,18 @@ def test_the_scratchpad_page_size_is_a_field_from_2_25(release):
     assert NeuronConfig(scratchpad_page_size=1024).scratchpad_page_size == 1024
     release("2.24")
     assert not hasattr(NeuronConfig(scratchpad_page_size=1024), "scratchpad_page_size")
+
+
+@pytest.mark.parametrize(
+    ("module", "has", "lacks"),
+    [
+        ("neuronx_distributed_inference.models.qwen3", "2.25", "2.24"),
+        ("torch_xla.amp.grad_scaler", "2.26", "2.27"),
+    ],
+)
+def test_a_module_on_both_sides(release, module, has, lacks):
+    release(has)
+    module = importlib.import_module(module)
+    release(lacks)
+    with pytest.raises(ModuleNotFoundError, match=module.__name__):
+        importlib.reload(module)

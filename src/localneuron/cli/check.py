@@ -85,7 +85,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-numerics", action="store_true", help="do not compare with fp32")
     add("--json", metavar="FILE", help="write the report as JSON")
     add("--html", metavar="FILE", help="write the report as one page")
-    add("--prices", metavar="FILE", help="hourly prices, as CSV or JSON")
+    add(
+        "--prices",
+        metavar="FILE",
+        help="on-demand (the default), reserved, or a CSV or JSON file of hourly prices",
+    )
     add_ci_options(add)
     add("command_line", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what to check")
 

@@ -164,6 +164,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         ),
         new_names={f"torch_neuronx.{x}": f"Use torch_neuronx.experimental.{x}." for x in _PLACEMENT_CALLS}
         | {f"neuronx_distributed.{x}": "Use neuronx_distributed.trace.ModelBuilder." for x in _BUILDER_V2}
+        | {"neuronx_distributed_inference.models.qwen3": "Port the model with NxD Inference's own classes."}
         | {"neuronx_distributed_inference.models.config.NeuronConfig(scratchpad_page_size)": "Leave it out."},
         nan_fails_execution=False, lists_core_placement=True, has_memory_stats=True,
     ),

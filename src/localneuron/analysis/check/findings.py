@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from localneuron.analysis import limits
-from localneuron.analysis.check import failures, numerics
+from localneuron.analysis.check import failures, numerics, performance
 from localneuron.analysis.check.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding, located
 from localneuron.analysis.check.run import Run, graph_names, largest_tensors, place_of
 from localneuron.analysis.units import counted, in_bytes
@@ -158,9 +158,8 @@ def _recompiles(run: Run) -> Iterator[Finding]:
         last, count = entries[-1], len(entries)
         title = f"{what.get(change, 'A growing graph')} causes {counted(count, 'recompile')}"
         severity = WARNING if count > 1 else NOTE
-        finding = Finding(
-            "recompile", severity, title, last["cause"], last["fix"], located(last["source"]), count
-        )
+        cause = f"{last['cause'].rstrip('.')}. {performance.recompile_cost(run, entries)}"
+        finding = Finding("recompile", severity, title, cause, last["fix"], located(last["source"]), count)
         yield from _with_library_fix(finding, change, last, is_minor=count <= _MOST_MINOR_RECOMPILES)
 
 

@@ -100,18 +100,20 @@ def instance_table(report: Report) -> list[list[str]]:
             f"ms per {speed['unit']} (range)",
             f"{speed['throughput_unit']}/s",
             "on cores",
+            "$/hour",
             f"$ per million {speed['throughput_unit']}",
         ]
     for row in report["instances"]:
         memory = f"{in_bytes(row['hbm_bytes'])} of {in_bytes(row['hbm_capacity_bytes'])}"
         rows.append([row["instance"], memory if row["fits"] else f"too large: {memory}"])
         if speed := row["speed"]:
-            time = with_range(speed["ms"], speed["range_ms"])
+            time, cost = with_range(speed["ms"], speed["range_ms"]), speed["cost_per_million"]
             rows[-1] += [
                 time,
                 rounded(speed["throughput"]),
                 str(speed["cores"]),
-                rounded(speed["cost_per_million"]),
+                rounded(row.get("usd_per_hour")),
+                with_range(cost, bounds) if (bounds := speed.get("cost_range")) else rounded(cost),
             ]
     return rows
 
@@ -128,6 +130,8 @@ def generation_table(report: Report) -> list[list[str]]:
 
 def caveats(report: Report) -> list[str]:
     notes = list(dict.fromkeys(row["caveat"] for row in report["instances"] if row["caveat"]))
+    priced = (row.get("price_source") for row in report["instances"] if row["speed"])
+    notes += [f"Prices: {source}." for source in dict.fromkeys(priced) if source]
     if any(
         finding["kind"] == "unsupported" for finding in (*report["findings"], *report.get("accepted", ()))
     ):

@@ -11,6 +11,7 @@ from torch import Tensor
 from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import run_passes
 from localneuron.compiler.program import Program
+from localneuron.frontends.support import note_use
 from localneuron.frontends.torch.inference.partitioner import PartitionerConfig, partition
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing.capture import capture
@@ -56,6 +57,7 @@ def trace(
         text = f"Positional arguments to trace() are deprecated; taking them as {list(given)}"
         warnings.warn(text, stacklevel=2)
         keywords |= given
+    note_use("xla-inference")
     inputs = arguments_of(func, example_inputs)
     if (config := keywords.pop("partitioner_config")) is not None:
         return partition(func, inputs, config, keywords)
