@@ -105,6 +105,13 @@ def test_a_model_that_is_only_loaded_says_that_the_compiler_was_not_tried(tmp_pa
     assert {row["applies"] for row in report["changed_defaults"]} == {None}
 
 
+def test_a_report_follows_the_release_that_an_import_implies(tmp_path):
+    script = "from localneuron.targets import releases; releases.take_newest()\n"
+    script += "import torch, torch_xla; (torch.ones(2, device='xla') + 1).cpu()"
+    done, report = check(tmp_path, script, "--no-numerics")
+    assert done.returncode == 0 and "Neuron 2.34 on trn2.48xlarge" in done.stdout and not report["findings"]
+
+
 def test_an_announced_default_is_marked_as_unconfirmed(tmp_path):
     done, report = check(tmp_path, "", "--release 2.33 --release 2.34")
     assert done.returncode == 0 and "--native-int64 (2.34): disabled -> unconfirmed" in done.stdout
