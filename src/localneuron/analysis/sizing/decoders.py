@@ -18,6 +18,7 @@ from localneuron.targets import model_support
 from localneuron.targets.releases import Release
 
 _MOST_NODES = 64
+_FULLEST = 0.95  # A training layout leaves some memory spare, if more stages or instances allow it.
 
 
 def _powers_of_two(most: int) -> list[int]:
@@ -66,7 +67,7 @@ class Decoders:
                 notes.append(f"Its {heads} attention heads are padded to {own * degree}.")
             elif own_kv * degree != kv_heads:
                 notes.append(
-                    f"Its {kv_heads} KV heads are repeated to {own_kv * degree}, which enlarges the cache."
+                    f"Its {kv_heads} KV heads are repeated to {own_kv * degree}, which takes more memory."
                 )
         table = model_support.TRAINING if self.job.training else model_support.SERVING
         kinds = {model.model_type, f"{model.model_type}/{model.text_model_type}"}
@@ -158,9 +159,9 @@ class Decoders:
         ):
             for stages in _powers_of_two(min(nodes * machine.cores // degree, self.model.depth)):
                 tried.append(self._layout(machine, degree, batch, stages, nodes))
-                if tried[-1].fits:
+                if tried[-1].fits and tried[-1].hbm_bytes <= _FULLEST * tried[-1].hbm_capacity_bytes:
                     return tried[-1]
-        return min(tried, key=lambda row: row.hbm_bytes)
+        return min(tried, key=lambda row: (not row.fits, row.nodes * row.fits, row.hbm_bytes))
 
     def _layout(self, machine: Machine, degree: int, batch: int, stages: int, nodes: int) -> Sizing:
         job, asked, length = self.job, (self.graphs, machine), self.lengths[0]

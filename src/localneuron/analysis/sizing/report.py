@@ -71,8 +71,14 @@ def name_of(row: Sizing) -> str:
 def _unmet(plan: "Plan") -> Iterator[str]:
     fitting = [row for row in plan.rows if row.fits]
     if not fitting:
-        cheaper = "LoRA, --recompute full" if plan.job.training else "a narrower dtype"
-        yield f"It fits on no instance. Try a smaller batch, a shorter sequence or {cheaper}."
+        untried = {"--lora-rank": plan.job.lora_rank, "--recompute full": plan.job.recompute == "full"}
+        more = (
+            [name for name, is_used in untried.items() if not is_used]
+            if plan.job.training
+            else ["a narrower dtype"]
+        )
+        *ways, last = "a smaller batch", "a shorter sequence", *more
+        yield f"It fits on no instance. Try {', '.join(ways)} or {last}."
         return
     yield "No row meets the targets."
     measures: dict[str, tuple[float | None, Callable[[Sizing], float]]] = {
@@ -85,7 +91,8 @@ def _unmet(plan: "Plan") -> Iterator[str]:
     for name, (most, of) in measures.items():
         if most:
             best = min(fitting, key=of)
-            yield f"The target for {name} is {most:g} ms. {name_of(best)} has the least: {rounded(of(best))}."
+            least = rounded(of(best))
+            yield f"The target for {name} is {most:g} ms. The least is {least} ms, on {name_of(best)}."
 
 
 def _reason(plan: "Plan", best: Sizing) -> str:
@@ -166,6 +173,10 @@ def shown(plan: "Plan", everything: bool = False) -> list[Sizing]:
     return firsts(rows, lambda row: (row.instance, row.tp_degree * is_few, row.batch_size * is_listed))
 
 
+def _speed_column(unit: str, plan: "Plan") -> str:
+    return f"{unit}/s" + " each" * bool(plan.job.requests_per_second)
+
+
 def _cells(row: Sizing, plan: "Plan") -> dict[str, str]:
     job = plan.job
     return {
@@ -182,7 +193,7 @@ def _cells(row: Sizing, plan: "Plan") -> dict[str, str]:
         "at full load": rounded(row.loaded_tpot_ms) if row.loaded_tpot_ms else "",
         "latency ms": _ranged(row.latency_ms, row.latency_range_ms),
         "step ms" if job.global_batch else "micro-batch ms": _ranged(row.step_ms, row.step_range_ms),
-        f"{row.unit}/s": rounded(row.throughput),
+        _speed_column(row.unit, plan): rounded(row.throughput),
         "$/hour": hourly(row.total_usd_per_hour),
         f"$ per million {row.unit}": _ranged(row.cost_per_million, row.cost_range) or "-",
         "hours": rounded(row.hours) if row.hours else "",
@@ -198,7 +209,7 @@ def _rival_cells(rival: Rival, unit: str, plan: "Plan") -> dict[str, str]:
         "instance": rival.name,
         "stack": "your figures",
         "instances": f"{count:,}" * bool(job.requests_per_second),
-        f"{unit}/s": rounded(rival.throughput),
+        _speed_column(unit, plan): rounded(rival.throughput),
         "$/hour": hourly(rival.usd_per_hour * count),
         f"$ per million {unit}": rounded(rival.cost_per_million),
         **({"hours": rounded(hours), "$ in all": rounded(hours * rival.usd_per_hour)} if hours else {}),
