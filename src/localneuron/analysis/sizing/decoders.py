@@ -30,7 +30,7 @@ class Decoders:
 
     def __init__(self, model: Structure, job: Job, precision: Precision, release: Release) -> None:
         self.model, self.job, self.precision, self.release = model, job, precision, release
-        self.graphs, self.lengths = Graphs(model), job.fill_lengths()
+        self.graphs, self.lengths = Graphs(model), job.fill_lengths(model.positions)
         self.images = job.images or int(bool(job.image_size))
         self.vision = Graphs(model.vision.layers) if model.vision and self.images else None
         self.attentions = [x for x in model.shapes if isinstance(x, Attention)]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from localneuron.analysis.sizing import configs
-from localneuron.analysis.sizing.job import Job
+from localneuron.analysis.sizing.job import MAX_LENGTH, Job
 from localneuron.analysis.sizing.traced import Part, Traced
-from localneuron.errors import NotBuiltError
+from localneuron.errors import InputError, NotBuiltError
 from localneuron.libraries import extras
 
 _DEFAULT_TOKENS, _DEFAULT_PIXELS, _AUDIO_SAMPLES = 128, 224, 160_000
@@ -29,12 +29,13 @@ def encoder(
         )
     model = configs.build(kind[0] if isinstance(kind, tuple) else kind, config, subject, dtype)
     takes, text = inspect.signature(model.forward).parameters, config.get_text_config()
-    vision = getattr(config, "vision_config", None) or config
-    tokens = (
-        job.seq_len
-        or job.prompt_len
-        or min(_DEFAULT_TOKENS, getattr(text, "max_position_embeddings", None) or _DEFAULT_TOKENS)
-    )
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+    positions = getattr(text, "max_position_embeddings", None) or MAX_LENGTH
+    tokens = job.seq_len or job.prompt_len or min(_DEFAULT_TOKENS, positions)
+    if tokens > positions and "input_ids" in takes:
+        raise InputError(
+            "Invalid seq_len", cause=f"the model has only {positions:,} positions, not {tokens:,}"
+        )
     side = job.image_size or getattr(vision, "image_size", None) or _DEFAULT_PIXELS
     pixels = tuple(side) if isinstance(side, list | tuple) else (side, side)
     shapes: dict[str, tuple[int, ...]] = {

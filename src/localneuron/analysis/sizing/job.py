@@ -112,13 +112,12 @@ class Job:
         for name in self.given(*names):
             raise InputError(f"Invalid {name}", cause=cause, fix="Leave it out.")
 
-    def fill_lengths(self) -> tuple[int, int, int]:
+    def fill_lengths(self, positions: int | None) -> tuple[int, int, int]:
         """Give the sequence, the prompt and the output their defaults, and return them."""
         prompt, output = self.prompt_len, self.output_len
         least = (prompt or 1) + (output or 0)
-        length = self.seq_len or (
-            least if prompt and output else max(_DEFAULT_LENGTH, 1 << least.bit_length())
-        )
+        usual = min(_DEFAULT_LENGTH, positions or _DEFAULT_LENGTH)
+        length = self.seq_len or (least if prompt and output else max(usual, 1 << least.bit_length()))
         if least > min(length, MAX_LENGTH):
             cause = (
                 f"the prompt and the output are {least:,} tokens, and seq_len is {min(length, MAX_LENGTH):,}"
