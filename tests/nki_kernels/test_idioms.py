@@ -12,7 +12,7 @@ import neuronxcc.nki.isa as nisa
 import neuronxcc.nki.language as nl
 import neuronxcc.nki.typing as nt
 from localneuron.errors import DeviceWarning
-from localneuron.kernels import replay
+from localneuron.kernels import interpreter as replay
 from neuronxcc import nki
 from nki_kernels.tiles import ANYWHERE, both_ways, close, normal, on_tiles, output, simulated
 

@@ -12,9 +12,12 @@ import numpy as np
 
 from localneuron import differences
 from localneuron.errors import Source
-from localneuron.kernels.errors import KernelError, Reporter, assigned_at
+from localneuron.kernels.accumulation import Accumulation
+from localneuron.kernels.errors import KernelError, NkiValidationError, Reporter, assigned_at
 from localneuron.kernels.formats import ITEMSIZES
-from localneuron.kernels.ir import DMA, FREE, HBM, PSUM, SBUF, Access, Buffer, Instruction
+from localneuron.kernels.ir import DMA, FREE, HBM, LOOP, PSUM, REPEAT, SBUF, Access, Buffer, Instruction
+from localneuron.kernels.placement import SharedMemory
+from localneuron.settings.kernels import NKI_STRICT
 from localneuron.targets.chips import PARTITIONS, Chip, Engines, KiB
 from localneuron.targets.scratchpads import (
     MOVING_COLUMNS,
@@ -34,13 +37,13 @@ _FIRST_PARTITION = differences.Refusal(
     "has up to 32. DMA may start anywhere.",
     "public log",
     fix="Keep those rows in a tile of their own, or move them with nisa.dma_copy, which can start anywhere.",
-    raises=KernelError,
+    raises=NkiValidationError,
 )
 _PARTITION_STRIDE = differences.Refusal(
     "An engine's operand lies in consecutive partitions, in rising order.",
     "manual",
     fix="Rearrange the rows in the load from HBM, or use nisa.nc_transpose.",
-    raises=KernelError,
+    raises=NkiValidationError,
 )
 _OPERANDS_FIT = differences.Refusal(
     "The whole SBUF tiles that one instruction touches must fit a partition together, and one that is both "
@@ -130,7 +133,7 @@ def _check_room(report: Reporter, instruction: Instruction, capacity: int) -> No
 
 
 _OVERWRITTEN = "A directly allocated tile is read after another tile has overwritten it"
-_OVERLAP_FIX = "Give tiles that are live together addresses of their own, as with more tiles in mod_alloc."
+_OVERLAP_FIX = "Give tiles that are live together addresses of their own."
 _IN_SBUF = differences.WrongResult(
     "Directly allocated SBUF tiles that overlap overwrite each other.", "manual", fix=_OVERLAP_FIX
 )
@@ -156,7 +159,12 @@ class _Overlaps:
     copied in, so that the kernel reads what the device would. A tile's id is the time of its first write.
     """
 
-    def __init__(self, engines: Engines) -> None:
+    def __init__(self, engines: Engines, shares_memory: bool = False) -> None:
+        """With `shares_memory` the tiles are moved into one buffer afterwards, and need no copies."""
+        self._shares_memory = shares_memory
+        self._aliases: weakref.WeakSet[Buffer] = (
+            weakref.WeakSet()
+        )  # Read first, so meant to show another tile.
         capacities = {SBUF: partition_bytes(engines), PSUM: PSUM_BYTES}
         self._maps = {
             space: np.zeros((2, PARTITIONS // QUADRANT, nbytes), np.int32)
@@ -184,10 +192,13 @@ class _Overlaps:
             if access.buffer.address and (first_write := self._first_write.get(access.buffer)):
                 (owners, times), quadrant, low = self._under(access)
                 if (is_lost := (owners != first_write) & (times > first_write)).any():
-                    _report_overlap(report, access.buffer, instruction)
-                    copies += self._copies(access.buffer, owners * is_lost, quadrant, low, instruction)
+                    _report_overlap(report, access.buffer, instruction, self._shares_memory)
+                    if not self._shares_memory:
+                        copies += self._copies(access.buffer, owners * is_lost, quadrant, low, instruction)
+            elif access.buffer.address and self._shares_memory:
+                self._aliases.add(access.buffer)
         for written in instruction.dsts:
-            if written and (buffer := written.buffer).address:
+            if written and (buffer := written.buffer).address and buffer not in self._aliases:
                 now, under = next(self._clock), self._under(written)[0]
                 under[0], under[1] = self._first_write.setdefault(buffer, now), now
                 self._latest[buffer.space, buffer.address, buffer.partitions, buffer.row_bytes] = buffer
@@ -208,14 +219,14 @@ class _Overlaps:
         return copies
 
 
-def _report_overlap(report: Reporter, buffer: Buffer, reader: Instruction) -> None:
+def _report_overlap(report: Reporter, buffer: Buffer, reader: Instruction, shares_memory: bool) -> None:
     assert buffer.address
     partition, byte = buffer.address
     cause = (
         f"the tile from {buffer.source} lies at partition {partition}, byte {byte} of "
         f"{buffer.space.upper()}, which another one used meanwhile"
     )
-    if buffer.space == PSUM:
+    if buffer.space == PSUM and not shares_memory:
         text = f"[SCH713] Violation of accumulation group interleaving. {_OVERWRITTEN}"
         report.refuse_in_compiler(_IN_PSUM, text, cause=cause, source=reader.source)
     else:
@@ -231,31 +242,39 @@ _SPILLS = differences.PossibleRefusal(
     "Live tiles that do not fit in SBUF or PSUM. The compiler spills them, or fails with `GCA046`.", "manual"
 )
 
+_CAPACITY = differences.Refusal(
+    "The tiles of an `nki` kernel that are live together must fit in SBUF and PSUM. A tile is live from its "
+    "first use to its last, in the order of the program.",
+    raises=NkiValidationError,
+)
 _MOST_STEPS = 2**16  # Of history. Beyond it the older half is judged and dropped.
 
 
 class _Occupancy:
     """Tracks the peak of live bytes in SBUF and PSUM. A tile is live from its first access to its last."""
 
-    def __init__(self, engines: Engines) -> None:
-        self._capacities = {SBUF: partition_bytes(engines), PSUM: PSUM_BYTES}
+    def __init__(self, engines: Engines, psum_bytes: int = PSUM_BYTES, is_strict: bool = False) -> None:
+        self._capacities = {SBUF: partition_bytes(engines), PSUM: psum_bytes}
+        self._is_strict = is_strict
         self._changes = {space: array("q") for space in self._capacities}  # In live bytes, at each step.
         self._sources: list[Source | None] = []
         self._dropped = 0
         self._peaks: dict[str, tuple[int, Source | None]] = dict.fromkeys(self._capacities, (0, None))
 
-    def add(self, instruction: Instruction) -> None:
+    def add(self, instruction: Instruction, accesses: list[Access]) -> None:
         if len(self._sources) == _MOST_STEPS:
             self._find_peaks(_MOST_STEPS // 2)
         step = len(self._sources)
         self._sources.append(instruction.source)
         for changes in self._changes.values():
             changes.append(0)
-        for access in instruction.accesses():
+        for access in accesses:
             buffer = access.buffer
             if buffer.space != HBM and not buffer.address:
                 if buffer.touched >= 0:
                     changes, nbytes = self._changes[buffer.space], buffer.row * ITEMSIZES[buffer.dtype]
+                    if self._is_strict:  # Tiles of few partitions can lie above each other.
+                        nbytes //= len(first_partitions(buffer.partitions))
                     changes[max(buffer.touched - self._dropped, 0)] += nbytes
                     changes[step] -= nbytes
                 buffer.touched = step + self._dropped
@@ -271,10 +290,22 @@ class _Occupancy:
         del self._sources[:count]
         self._dropped += count
 
+    @property
+    def step(self) -> int:
+        return len(self._sources) + self._dropped
+
     def finish(self) -> None:
         self._find_peaks(len(self._sources))
         for space, (peak, source) in self._peaks.items():
-            if peak > self._capacities[space]:
+            if peak > self._capacities[space] and self._is_strict:
+                (_CAPACITY.refuse if NKI_STRICT.get() else _CAPACITY.tolerate)(
+                    f"A kernel's live tiles exceed the capacity of {space.upper()}",
+                    cause=f"here they take {peak:,} bytes of each partition, which has "
+                    f"{self._capacities[space]:,}",
+                    fix="Use smaller tiles, or finish with each tile before the next ones are written.",
+                    source=source,
+                )
+            elif peak > self._capacities[space]:
                 _SPILLS.warn(
                     f"A kernel's live tiles do not fit in {space.upper()}",
                     cause=f"here they take {peak / KiB:.0f} KiB of each partition, which has "
@@ -316,9 +347,54 @@ class Checker:
             self._overlaps = self._overlaps or _Overlaps(self._chip.engines)
             instructions[:0] = self._overlaps.add(self._report, instruction)
         for each in instructions:
-            self._occupancy.add(each)
+            self._occupancy.add(each, each.accesses())
         return instructions
 
     def finish(self) -> None:
         """Warn if the kernel's live tiles ever exceeded SBUF or PSUM."""
+        self._occupancy.finish()
+
+
+class StrictChecker:
+    """Checks one core's instructions of a strict kernel, whose placed tiles really share their memory."""
+
+    def __init__(self, report: Reporter, chip: Chip, psum_bytes: int) -> None:
+        self._report, self._engines = report, chip.engines
+        self._occupancy = _Occupancy(chip.engines, psum_bytes, is_strict=True)
+        self._accumulation = Accumulation(report, chip)
+        self._placed: tuple[_Overlaps, SharedMemory] | None = None
+        self._loops: list[tuple[int, dict[Buffer, Access]]] = []  # Their first steps, and the older tiles.
+
+    def add(self, instruction: Instruction) -> list[Instruction]:
+        """Return what must run for `instruction`."""
+        accesses, is_placed, uses_psum = instruction.accesses(), False, False
+        is_computed = instruction.engine not in (DMA, FREE)
+        for x in accesses:
+            buffer = x.buffer
+            if buffer.space != HBM:
+                uses_psum |= buffer.space == PSUM
+                is_placed |= buffer.address is not None
+                if is_computed and (x.offset >= buffer.row or x.strides[0] != buffer.row or buffer.address):
+                    _check_partitions(self._report, instruction, x)
+        if self._loops or instruction.op == LOOP:
+            self._follow_loops(instruction, accesses)
+        self._occupancy.add(instruction, accesses)
+        instructions = self._accumulation.add(instruction) if uses_psum else [instruction]
+        if not is_placed:
+            return instructions
+        self._placed = self._placed or (_Overlaps(self._engines, True), SharedMemory(self._engines))
+        overlaps, memory = self._placed
+        overlaps.add(self._report, instructions[-1])
+        return [memory.moved(each) for each in instructions]
+
+    def _follow_loops(self, instruction: Instruction, accesses: list[Access]) -> None:
+        """Keep a tile that a run-time loop finds and uses alive until the loop ends."""
+        if instruction.op == LOOP:
+            self._loops.append((self._occupancy.step, {}))
+        elif instruction.op == REPEAT:
+            accesses += self._loops.pop()[1].values()
+        for start, older in self._loops:
+            older.update({x.buffer: x for x in accesses if 0 <= x.buffer.touched < start})
+
+    def finish(self) -> None:
         self._occupancy.finish()

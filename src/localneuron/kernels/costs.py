@@ -16,7 +16,7 @@ _WIDEST_FULL_SPEED_STRIDE = 16  # Bytes.
 _FP32_MATMUL = 4
 _TRANSPOSING_DMA = 3  # Times a plain one. Inferred: the manual says only that it is slower.
 _RUNS_IN_A_TRANSFER = 4  # Within one partition, short runs share descriptors. Inferred.
-_PASSES = {"bn_aggr": 13 / 3, "gather": 4, "local_gather": 4, "scan": 2}
+_PASSES = {"bn_aggr": 13 / 3, "gather": 4, "local_gather": 4, "quantize_mx": 0.5, "scan": 2, "topk": 64}
 _OPERATOR_PASSES = {"divide": 8, "fmod": 8, "mod": 8, "power": 8, "reciprocal": 8, "rsqrt": 4}
 _PACKED = frozenset({"add", "multiply", "subtract"})
 

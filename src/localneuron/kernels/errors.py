@@ -6,6 +6,7 @@ from types import CodeType
 
 from localneuron import differences
 from localneuron.errors import DeviceError, NotBuiltError, Source, code_at, user_frame
+from localneuron.settings.kernels import NKI_STRICT
 
 
 class KernelError(DeviceError, SyntaxError):  # type: ignore[misc]
@@ -22,6 +23,30 @@ class KernelTypeError(KernelError, TypeError):  # type: ignore[misc]
 
 class KernelValueError(KernelError, ValueError):  # type: ignore[misc]
     """A refusal that NumPy would raise as a ValueError."""
+
+
+class NkiValidationError(KernelError, AssertionError):  # type: ignore[misc]
+    """A kernel of the top-level `nki` breaks a constraint. The SDK's simulator raises an AssertionError."""
+
+
+class KernelHazard(NkiValidationError):
+    """The device would run this kernel, but its results would be undefined."""
+
+    verdict = "The device would give undefined results."
+
+
+_HAZARD = differences.Refusal(
+    "A kernel of `nki` whose results the device leaves undefined raises, where the device runs on: an output "
+    "that depends on unwritten memory or on an activation out of range, a matmul that adds to PSUM which no "
+    "matmul wrote, and a race between two cores.",
+    "manual",
+    raises=KernelHazard,
+)
+
+
+def report_hazard(text: str, *, cause: str, fix: str = "", source: Source | None = None) -> None:
+    """Raise for undefined behaviour, or only warn if the user has asked for that."""
+    (_HAZARD.refuse if NKI_STRICT.get() else _HAZARD.tolerate)(text, cause=cause, fix=fix, source=source)
 
 
 def listed(shape: Sequence[int]) -> str:

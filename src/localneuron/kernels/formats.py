@@ -9,8 +9,10 @@ from localneuron.graph.types import NUMPY_TYPES
 
 differences.Matched("A kernel's casts to integers round to nearest even, and saturate.")
 
-_NAMES = "i1 i8 ui8 i16 ui16 i32 ui32 f8E4M3 f8E5M2 f16 bf16 f32".split()
-STORAGE = {name: NUMPY_TYPES[name] for name in _NAMES} | {"tf32": NUMPY_TYPES["f32"]}
+COMMON = "i1 i8 ui8 i16 ui16 i32 ui32 f8E4M3 f8E5M2 f16 bf16 f32".split()  # To every core and every language.
+# The types that a graph lacks, and those that hold their bits. The last four are MX's scale and elements.
+_HELD_AS = {"tf32": "f32", "f8E8M0": "ui8", "f8E4M3FNx4": "ui32", "f8E5M2x4": "ui32", "f4E2M1FNx4": "ui16"}
+STORAGE = {name: NUMPY_TYPES[_HELD_AS.get(name, name)] for name in (*COMMON, "i64", "f8E4M3FN", *_HELD_AS)}
 ITEMSIZES = {name: dtype.itemsize for name, dtype in STORAGE.items()}
 # The bits of exponent and of mantissa, from the narrowest type up. The wider range wins a tie.
 FLOATS = {"f8E4M3": (4, 3), "f8E5M2": (5, 2), "bf16": (8, 7), "f16": (5, 10), "tf32": (8, 10), "f32": (8, 23)}
@@ -22,7 +24,7 @@ _TF32_DROPPED = 13
 
 
 def in_graph(dtype: str) -> str:
-    return "f32" if dtype == "tf32" else dtype
+    return _HELD_AS.get(dtype, dtype)
 
 
 @cache

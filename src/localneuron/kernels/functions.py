@@ -10,6 +10,7 @@ import numpy as np
 Array = np.ndarray
 _ERF_STEPS = 256  # In each unit.
 _ERF_END = 6
+_GELU_SLOPE = 1.702
 
 
 @cache
@@ -72,12 +73,19 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "square": np.square,
     "tanh": np.tanh,
 }
+# Only the top-level `nki` has these.
+LATER_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu_apprx_sigmoid": lambda x: x * _sigmoid(_GELU_SLOPE * x),
+    "gelu_apprx_sigmoid_dx": lambda x: ACTIVATIONS["silu_dx"](_GELU_SLOPE * x),
+    "log1p": np.log1p,
+}
 # The compiler builds these from several instructions.
 DERIVED: dict[str, Callable[[Array], Array]] = {
     "ceil": np.ceil,
     "cos": np.cos,
     "floor": np.floor,
     "negative": np.negative,
+    (REDUCED_SINE := "reduced_sin"): np.sin,
     "tan": np.tan,
     "trunc": np.trunc,
 }
@@ -112,6 +120,16 @@ ARITHMETIC: dict[str, Callable[..., Array]] = {name: getattr(np, name) for name 
 }
 UNARY = frozenset("abs invert logical_not reciprocal rsqrt".split())
 OPERATORS = ARITHMETIC | BITVEC
+# Only the top-level `nki` has these.
+LATER_OPERATORS: dict[str, Callable[..., Any]] = {
+    "abs_max": lambda x, y: np.where(np.abs(x) > np.abs(y), x, y),
+    "abs_min": lambda x, y: np.where(np.abs(x) < np.abs(y), x, y),
+    "bypass": lambda x, _: x,
+    "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "relu": lambda x, _: np.maximum(x, 0),
+    "square": lambda x, _: np.square(x),
+}
+EVERY_ARITHMETIC = ARITHMETIC | LATER_OPERATORS
 # The legal reductions.
 IDENTITIES: dict[str, Any] = {
     "add": 0,
@@ -142,7 +160,7 @@ def bits(x: Any) -> Array:
 def apply(name: str, x: Any, y: Any) -> Array:
     if name in BITVEC:
         return BITVEC[name](bits(x), bits(y))
-    return ARITHMETIC[name](fp32(x), fp32(0 if y is None else y))
+    return EVERY_ARITHMETIC[name](fp32(x), fp32(0 if y is None else y))
 
 
 def reduce(name: str, x: Array, axes: tuple[int, ...], keep: Array | None = None) -> Array:
@@ -153,5 +171,9 @@ def reduce(name: str, x: Array, axes: tuple[int, ...], keep: Array | None = None
     if name == "subtract":
         first = x[tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))]
         return 2 * first - x.sum(axes, keepdims=True)
+    if name in ("abs_max", "abs_min"):
+        rows = x.reshape(*x.shape[: axes[0]], -1)
+        places = (np.argmax if name == "abs_max" else np.argmin)(np.abs(rows), -1, keepdims=True)
+        return np.take_along_axis(rows, places, -1).reshape(x.shape[: axes[0]] + (1,) * len(axes))
     ufunc: Any = OPERATORS[name]
     return ufunc.reduce(x, axes, keepdims=True)

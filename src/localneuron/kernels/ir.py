@@ -126,6 +126,7 @@ class Instruction(NamedTuple):
     source: Source | None
     keep: Condition | None = None  # The elements that take part, where they do not form a box.
     combine: str | None = None  # An operator that folds the result into what the destination holds.
+    by_rows: bool = False  # Each source counts as [partitions, elements], whatever its shape.
 
     def reads(self) -> list[Access]:
         found = [x for x in self.srcs if type(x) is Access]
@@ -136,6 +137,11 @@ class Instruction(NamedTuple):
 
     def accesses(self) -> list[Access]:
         return self.reads() + [x for x in self.dsts if x]
+
+
+# The instructions that steer an instance. Those between a `LOOP` and its `REPEAT` run while the loop's source
+# is not zero. A loop's parameter is the number of trips that the timer assumes.
+BARRIER, COLLECTIVE, LOOP, REPEAT = CONTROL = "barrier", "collective", "loop", "repeat"
 
 
 class Instance(NamedTuple):
@@ -155,20 +161,37 @@ class Kernel:
     instances: list[Instance]
     # The instances in the grid for each one here. Above 1, the kernel is a sample that can only be timed.
     sampling: float = 1.0
+    # Of the top-level `nki`: its instances are the cores of one logical core, and a hazard is an error.
+    is_strict: bool = False
     memo: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return sum(len(instance.instructions) for instance in self.instances)
 
 
+def _unrolled(instructions: Iterator[Instruction]) -> list[Instruction]:
+    found: list[Instruction] = []
+    for instruction in instructions:
+        if instruction.op == REPEAT:
+            break
+        if instruction.op == LOOP:
+            found += _unrolled(instructions) * instruction.params[0]
+        else:
+            found.append(instruction)
+    return found
+
+
 def in_order(instances: list[Instance]) -> Iterator[tuple[int, Instruction]]:
-    """Yield each instruction with its instance's number. Instances take turns up to each barrier."""
-    running = [(number, iter(instance.instructions)) for number, instance in enumerate(instances)]
+    """Yield each instruction with its instance's number. Instances take turns up to each barrier.
+
+    A run-time loop makes the trips that the timer assumes.
+    """
+    running = [(number, iter(_unrolled(iter(x.instructions)))) for number, x in enumerate(instances)]
     while running:
         waiting = []
         for number, instructions in running:
             for instruction in instructions:
-                if instruction.op == "barrier":
+                if instruction.op == BARRIER:
                     waiting.append((number, instructions))
                     break
                 yield number, instruction

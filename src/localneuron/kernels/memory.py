@@ -15,6 +15,7 @@ from localneuron.kernels.ir import HBM, Access, Affine, Buffer, Condition, dense
 POISON = 0x42
 
 
+UNSIGNED = {name: np.dtype(f"u{size}") for name, size in ITEMSIZES.items()}  # The type of the same width.
 Refusal = Callable[..., Exception]  # Takes what `DeviceError` does.
 _SIMULATED_IN_FP32 = frozenset({"bf16", "f8E4M3", "f8E5M2", "tf32"})
 
@@ -33,6 +34,7 @@ class _Contents:
     is_borrowed: bool = False
     is_wide: bool = False  # A narrow float, held in fp32.
     writes: int = 0
+    is_bytewise: bool = False  # Types of several sizes use it, so `undefined` has a flag for each byte.
 
 
 def evaluate(form: Affine, shape: tuple[int, ...]) -> np.ndarray:
@@ -55,7 +57,10 @@ def holds(condition: Condition, shape: tuple[int, ...]) -> np.ndarray:
     return result
 
 
-def _is_whole(access: Access) -> bool:
+def is_whole(access: Access) -> bool:
+    if len(access.shape) == 2 and access.strides == (access.shape[1], 1):
+        nbytes = access.shape[0] * access.shape[1] * ITEMSIZES[access.dtype]
+        return nbytes == access.buffer.nbytes and not access.gathers
     return (
         not access.offset
         and not access.gathers
@@ -69,7 +74,7 @@ def _is_whole(access: Access) -> bool:
     )
 
 
-def _strided(flat: np.ndarray, dtype: np.dtype, access: Access) -> np.ndarray:
+def strided(flat: np.ndarray, dtype: np.dtype, access: Access) -> np.ndarray:
     size = dtype.itemsize
     return np.ndarray(access.shape, dtype, flat, access.offset * size, [s * size for s in access.strides])
 
@@ -95,7 +100,7 @@ class Memory:
 
     def format_of(self, access: Access) -> str:
         """Return the type in which the access's elements are held."""
-        if not self._starts_wide(access.buffer):
+        if not self._keeps_fp32 or not self._starts_wide(access.buffer):
             return access.dtype
         contents = (
             self._contents.get(access.buffer) if access.dtype == access.buffer.dtype else self._of(access)
@@ -112,7 +117,7 @@ class Memory:
             nbytes = count * (4 if is_wide else ITEMSIZES[buffer.dtype])
             if buffer.data is not None:
                 contents = _Contents(np.frombuffer(buffer.data, np.uint8), None, is_borrowed=True)
-            elif overwrites and _is_whole(access):
+            elif overwrites and is_whole(access):
                 contents = _Contents(np.empty(nbytes, np.uint8), None)
             else:
                 contents = _Contents(np.full(nbytes, POISON, np.uint8), np.ones(count, bool))
@@ -120,7 +125,23 @@ class Memory:
         if contents.is_wide and access.dtype != buffer.dtype:  # A view as another type needs the real bits.
             narrow = cast(contents.data.view(np.float32), buffer.dtype)
             contents.data, contents.is_wide = narrow.view(np.uint8), False
+        if not contents.is_bytewise and ITEMSIZES[access.dtype] != ITEMSIZES[buffer.dtype]:
+            contents.is_bytewise = True
+            if contents.undefined is not None:
+                contents.undefined = contents.undefined.repeat(ITEMSIZES[buffer.dtype])
         return contents
+
+    def bytes_of(self, access: Access) -> np.ndarray:
+        """Return all the bytes of the access's buffer."""
+        return self._of(access).data
+
+    def resolved(self, access: Access) -> Access:
+        """Fold an indirect index into the offset, if it is one number and in range."""
+        if len(access.gathers) == 1 and (gather := access.gathers[0]).indices.size == 1:
+            index = int(self.read(gather.indices).item())
+            if gather.low <= index <= gather.high:
+                return access._replace(offset=access.offset + index * gather.step, gathers=())
+        return access
 
     def addresses(
         self, access: Access, keep: np.ndarray | None, skips: bool, source: Source | None
@@ -147,16 +168,20 @@ class Memory:
         )
 
     def read(self, access: Access, places: np.ndarray | None = None) -> np.ndarray:
-        dtype, data = STORAGE[self.format_of(access)], self._of(access).data
-        return _strided(data, dtype, access) if places is None else data.view(dtype).take(places, mode="clip")
+        contents = self._of(access)
+        dtype, data = STORAGE["f32" if contents.is_wide else access.dtype], contents.data
+        return strided(data, dtype, access) if places is None else data.view(dtype).take(places, mode="clip")
 
     def undefined(self, access: Access, places: np.ndarray | None = None) -> np.ndarray | None:
         """Return which elements of the access are undefined, or None if none is."""
-        flags = self._of(access).undefined
-        if flags is None or ITEMSIZES[access.dtype] != ITEMSIZES[access.buffer.dtype]:
+        contents = self._of(access)
+        if (flags := contents.undefined) is None:
             return None
-        flags = _strided(flags, flags.dtype, access) if places is None else flags.take(places, mode="clip")
-        return flags if flags.any() else None
+        dtype = UNSIGNED[access.dtype] if contents.is_bytewise else flags.dtype
+        flags = (
+            strided(flags, dtype, access) if places is None else flags.view(dtype).take(places, mode="clip")
+        )
+        return flags.astype(bool, copy=False) if flags.max(initial=0) else None
 
     def write(
         self,
@@ -170,16 +195,19 @@ class Memory:
         contents = self._of(access, overwrites=places is None)
         if contents.is_borrowed:
             contents.data, contents.is_borrowed = contents.data.copy(), False
-        if ITEMSIZES[access.dtype] != ITEMSIZES[access.buffer.dtype]:
-            contents.undefined = undefined = None  # The flags are of other elements, so they are given up.
-        elif undefined is not None and contents.undefined is None:
-            contents.undefined = np.zeros(access.buffer.partitions * access.buffer.row, bool)
+        if undefined is not None and contents.undefined is None:
+            buffer = access.buffer
+            count = buffer.nbytes if contents.is_bytewise else buffer.partitions * buffer.row
+            contents.undefined = np.zeros(count, bool)
+        if contents.is_bytewise and contents.undefined is not None:
+            ones = np.ones(ITEMSIZES[access.dtype], bool).view(UNSIGNED[access.dtype])
+            undefined = ones * (False if undefined is None else undefined)
         for flat, new in ((contents.data, values), (contents.undefined, undefined)):
             if flat is None:
                 continue
             new = np.zeros((), bool) if new is None else new
             if places is None:
-                _strided(flat, new.dtype, access)[...] = new
+                strided(flat, new.dtype, access)[...] = new
             elif keep is None:
                 flat.view(new.dtype)[places] = new
             else:

@@ -1,276 +1,149 @@
-"""Compute a kernel's values with one NumPy call for each instruction, and report problems in those values."""
+"""Run a recorded kernel: its loops, the turns of its instances, and the collectives between its ranks."""
 
-import ctypes
-import importlib
-import itertools
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from localneuron import differences
-from localneuron.errors import NotBuiltError, Source, warn
-from localneuron.kernels import functions
-from localneuron.kernels.formats import INTEGERS, STORAGE, cast
-from localneuron.kernels.ir import HBM, TENSOR, Access, Buffer, Instruction, Kernel, in_order, last_uses
-from localneuron.kernels.memory import POISON, Memory, Refusal, holds, simulator_index_error
-from localneuron.kernels.semantics import OPERATIONS, Bits, EngineState, activation_input
-from localneuron.locks import fork_safe
+from localneuron.errors import HostError, NotBuiltError
+from localneuron.kernels import collectives
+from localneuron.kernels.errors import KernelHazard
+from localneuron.kernels.formats import STORAGE, cast
+from localneuron.kernels.interpreter import Interpreter, one_blas_thread
+from localneuron.kernels.ir import COLLECTIVE, CONTROL, LOOP, REPEAT, Access, Buffer, Instruction, Kernel
+from localneuron.kernels.memory import Refusal, simulator_index_error
+from localneuron.kernels.races import Races
 
-_blas_lock = fork_safe(threading.Lock())
-_earlier_threads: list[int] = []  # For each kernel that is running, the threads that it found.
-
-
-@cache
-def _blas_controls() -> tuple[Any, Any] | None:
-    """Return OpenBLAS's getter and setter of the thread count, or None if NumPy uses another BLAS."""
-    try:
-        library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
-    except (ImportError, OSError):
-        return None
-    for name in ("scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads64_", "openblas_{}_num_threads"):
-        if hasattr(library, name.format("set")):
-            return getattr(library, name.format("get")), getattr(library, name.format("set"))
-    return None
+_MOST_TRIPS = 2**20  # Of one run-time loop.
+_Plan = tuple[dict[int, int], dict[int, list[Buffer]]]
+# A rank's execution. It yields what its cores bring to a collective, and is sent what every rank brought.
+Execution = Generator[collectives.Offer, Sequence[collectives.Offer | None], list[np.ndarray]]
 
 
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Keep NumPy's BLAS on one thread while a kernel runs.
+def _plans(kernel: Kernel) -> list[_Plan]:
+    """For each instance, map each end of a loop to the other, and each position to the buffers that die."""
+    if "plans" not in kernel.memo:
+        found, users = [], Counter(x.buffer for x in kernel.outputs)
+        for _, instructions in kernel.instances:
+            ends, starts, last, used = {}, [], {}, []
+            for position, instruction in enumerate(instructions):
+                used += instruction.accesses()
+                if instruction.op == LOOP:
+                    starts.append(position)
+                elif instruction.op == REPEAT:
+                    ends[position], ends[starts[-1]] = starts[-1], position
+                    starts.pop()
+                elif not starts:
+                    for access in used:
+                        last[access.buffer] = position
+                    used = []
+            for access in used:  # In a loop that ends the kernel.
+                last[access.buffer] = len(instructions)
+            users.update(last.keys())
+            found.append((ends, last))
+        kernel.memo["plans"] = plans = [(ends, dict[int, list[Buffer]]()) for ends, _ in found]
+        for (_, last), (_, dying) in zip(found, plans, strict=True):
+            for buffer, position in last.items():
+                if users[buffer] == 1:
+                    dying.setdefault(position, []).append(buffer)
+    return kernel.memo["plans"]
 
-    A tile's product is too small to share. On a busy machine the threads wait a whole time slice for each
-    other, which made a replay forty times slower.
+
+def _instance(interpreter: Interpreter, kernel: Kernel, number: int) -> Iterator[Instruction]:
+    """Run one instance, and yield each instruction at which it must wait for others."""
+    instructions, (ends, dying) = kernel.instances[number].instructions, _plans(kernel)[number]
+    state, memory, trips, position = interpreter.state(number), interpreter.memory, Counter[int](), 0
+    while position < len(instructions):
+        instruction = instructions[position]
+        if instruction.op not in CONTROL:
+            interpreter.step(state, instruction)
+        elif instruction.op == REPEAT:
+            position = ends[position] - 1
+        elif instruction.op != LOOP:
+            yield instruction
+        elif not memory.read(instruction.reads()[0]).item():
+            position, trips[position] = ends[position], 0
+        elif trips[position] < _MOST_TRIPS:
+            trips[position] += 1
+        else:
+            raise HostError(
+                f"A kernel's run-time loop has not ended after {_MOST_TRIPS:,} trips",
+                cause="that is the most that localneuron runs. If it never ends, the device times out",
+                fix="Check the loop's bound, or that its body updates the condition.",
+                source=instruction.source,
+            )
+        for buffer in dying.get(position, ()):
+            memory.release(buffer)
+        position += 1
+
+
+def _check_meeting(waiting: list[Instruction | None]) -> None:
+    if len({x and x.op for x in waiting}) > 1:
+        core, instruction = next((core, x) for core, x in enumerate(waiting) if x)
+        raise KernelHazard(
+            "The two cores of a kernel deadlock",
+            cause=f"core {core} waits here, and the other core never comes",
+            fix="Make both cores reach the same barriers, exchanges and collectives, in the same order.",
+            source=instruction.source,
+        )
+
+
+def execution(kernel: Kernel, arrays: Sequence[np.ndarray], interpreter: Interpreter) -> Execution:
+    """Run one rank of a kernel on `arrays`, which are not changed."""
+    memory = interpreter.memory
+    for access, array in zip(kernel.inputs, arrays, strict=True):
+        memory.lend(access.buffer, array.astype(STORAGE[access.dtype], copy=False))
+    running = [_instance(interpreter, kernel, number) for number in range(len(kernel.instances))]
+    races = interpreter.races = Races(kernel, memory) if kernel.is_strict and len(running) > 1 else None
+    while running:
+        waiting = []
+        for core, instance in enumerate(running):
+            if races:
+                races.core = core
+            waiting.append(next(instance, None))
+        if races:
+            _check_meeting(waiting)
+            races.synchronize()
+        running = [instance for instance, met in zip(running, waiting, strict=True) if met]
+        if met := [x for x in waiting if x and x.op == COLLECTIVE]:
+            operands = [[memory.resolved(x) for x in each.srcs if type(x) is Access] for each in met]
+            values = [[memory.read(x).copy() for x in each] for each in operands]
+            offers = yield collectives.Offer(met[0].params, met[0].source, values)
+            for core, instruction in enumerate(met):
+                results = collectives.results(offers, interpreter.rank, core)
+                for dst, result in zip(instruction.dsts, results, strict=False):
+                    assert dst
+                    memory.write(memory.resolved(dst), cast(result, dst.dtype).reshape(dst.shape), None)
+    return interpreter.results(kernel.outputs)
+
+
+def run_ranks(
+    executions: Sequence[Execution],
+    gather: Callable[[list[Any]], list[Any]] = list,
+    failed: Callable[[int, Exception], Exception] | None = None,
+) -> list[list[np.ndarray]]:
+    """Run ranks in step, and return their outputs.
+
+    `gather` adds the offers of the ranks that other processes run, and `failed` may wrap a rank's error.
     """
-    if (controls := _blas_controls()) is None:
-        yield
-        return
-    get_threads, set_threads = controls
-    with _blas_lock:
-        _earlier_threads.append(get_threads())
-        set_threads(1)
-    try:
-        yield
-    finally:
-        with _blas_lock:
-            set_threads(_earlier_threads.pop())  # Whichever ends last gets what the first one found.
-
-
-_OUT_OF_RANGE = differences.WrongResult(
-    "An activation whose input is outside its valid range gives an invalid result. The device's is not "
-    "published: ours is the function at the nearest valid input, and in simulation the exact one.",
-    "manual",
-)
-_TRANSPOSED_INFINITY = differences.DeviceFault(
-    "On Trn1 and Inf2, a transpose on the tensor engine spoils the neighbours of an infinity or a NaN.",
-    "manual",
-)
-differences.Matched(
-    "Memory that nothing wrote, and a gather or a search that misses, give garbage. We warn if it reaches an "
-    "output.",
-    "manual",
-)
-
-_DEFINED = np.zeros((), bool)
-_SLACK = 1 + 2**-7  # A bound that was rounded to bf16 is still in range.
-# The device's generator runs on from one execution to the next.
-_executions = itertools.count()
-
-
-def _shaped(values: np.ndarray, access: Access) -> np.ndarray:
-    return values.reshape(access.shape) if values.size == access.size else values
-
-
-def _either(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
-    return a if b is None or not b.any() else b if a is None else a | b
-
-
-class Interpreter:
-    """Executes instructions one at a time, and tracks which values are undefined."""
-
-    def __init__(
-        self,
-        transposes_spread_nan: bool = False,
-        keeps_fp32: bool = False,
-        out_of_bounds: Refusal = simulator_index_error,
-        is_simulator: bool = False,
-    ) -> None:
-        self._is_simulator = is_simulator
-        self._invalid: dict[tuple[str, Source | None], str] = {}  # Activations out of range.
-        self.memory = Memory(keeps_fp32, out_of_bounds)
-        self._transposes_spread_nan = transposes_spread_nan
-        self._execution = next(_executions)
-        self._states: dict[int, EngineState] = {}
-        self._undefined_stores: dict[Buffer, Source | None] = {}
-        self._warned: set[Source | None] = set()
-
-    def execute(self, instruction: Instruction, instance: int) -> None:
-        state = self._states.get(instance)
-        if state is None:
-            state = self._states[instance] = EngineState(np.random.default_rng((self._execution, instance)))
-        with np.errstate(all="ignore"):
-            self._execute(state, instruction)
-
-    def _execute(self, state: EngineState, instruction: Instruction) -> None:
-        memory, op, keep = self.memory, instruction.op, None
-        if instruction.keep is not None:
-            space: Any = instruction.srcs[0] if op == "reduce" else instruction.dsts[0]
-            keep = holds(instruction.keep, space.shape)
-        skips = op == "dma" and instruction.params[0]
-        values: list[Any] = []
-        flags: list[np.ndarray | None] = []
-        for operand in instruction.srcs:
-            if type(operand) is not Access:
-                values.append(operand)
-                flags.append(None)
-                continue
-            places = None
-            if operand.gathers or keep is not None:
-                places, keep = memory.addresses(operand, keep, skips, instruction.source)
-            values.append(memory.read(operand, places))
-            flags.append(memory.undefined(operand, places))
-        state.instruction, state.keep = instruction, keep
-        operation, undefined = OPERATIONS[op], None
-        if any(flag is not None for flag in flags):
-            filled = [
-                np.broadcast_to(_DEFINED, np.shape(value)) if flag is None else flag
-                for value, flag in zip(values, flags, strict=True)
-            ]
-            undefined = operation.spread(state, values, filled)
-            undefined = np.array(undefined) if undefined is not None and undefined.any() else None
-        if op == "activation" and instruction.params[0] in functions.VALID_RANGES:
-            undefined = _either(undefined, self._out_of_range(state, values, undefined))
-        elif operation.garbage:
-            undefined = _either(undefined, operation.garbage(state, values))
-        elif op == "transpose" and instruction.engine == TENSOR and undefined is None:
-            self._check_transposed(values[0], instruction.source)
-        results = operation.compute(state, *values, *instruction.params)
-        results = results if type(results) is tuple else (results,)
-        for position, (access, result) in enumerate(zip(instruction.dsts, results, strict=False)):
-            if access and position:
-                rows: Any = None if undefined is None else undefined.reshape(len(undefined), -1).any(1)
-                shape = (-1, *[1] * (len(access.shape) - 1))
-                self._write(instruction, access, result, None if rows is None else rows.reshape(shape), None)
-            elif access:
-                self._write(instruction, access, result, undefined, None if op == "reduce" else keep)
-
-    def _write(
-        self,
-        instruction: Instruction,
-        access: Access,
-        result: np.ndarray | Bits,
-        undefined: np.ndarray | None,
-        keep: np.ndarray | None,
-    ) -> None:
-        memory, places = self.memory, None
-        dtype = memory.format_of(access)
-        if isinstance(result, Bits):
-            result = result.values.astype(STORAGE[dtype] if dtype in INTEGERS else np.float32)
-        result = _shaped(np.asarray(result), access)
-        undefined = None if undefined is None else _shaped(undefined, access)
-        keep = None if keep is None else _shaped(keep, access)
-        if access.gathers or keep is not None:
-            skips = instruction.op == "dma" and instruction.params[0]
-            places, keep = memory.addresses(access, keep, skips, instruction.source)
-        if instruction.combine:
-            result, tainted = self._combined(instruction.combine, access, result, places, keep)
-            undefined = _either(undefined, tainted)
-        is_stored = undefined is not None and access.buffer.space == HBM
-        if is_stored and (keep is None or (keep & undefined).any()):
-            self._undefined_stores.setdefault(access.buffer, instruction.source)
-        memory.write(access, cast(result, dtype), undefined, places, keep)
-
-    def _combined(
-        self, op: str, access: Access, new: np.ndarray, places: np.ndarray | None, keep: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Accumulate `new` into the destination. Return the result, and where it is undefined.
-
-        What was never written counts for nothing, as PSUM does for a group's first matmul.
-        """
-        old, flags = self.memory.read(access, places), self.memory.undefined(access, places)
-        if access.gathers and places is not None:
-            # Every element that has one address gets the total of all of them.
-            added = np.where(True if keep is None else keep, np.broadcast_to(new, access.shape), 0)
-            _, groups = np.unique(places, return_inverse=True)
-            new = np.bincount(groups.ravel(), added.ravel().astype(np.float64))[groups].reshape(access.shape)
-        result = functions.apply(op, old, new)
-        result = result.astype(old.dtype) if op in functions.BITVEC else result
-        if flags is None:
-            return result, None
-        unwritten = flags & (old == np.full(old.itemsize, POISON, np.uint8).view(old.dtype))
-        return np.where(unwritten, new.astype(result.dtype), result), flags & ~unwritten
-
-    def _check_transposed(self, x: np.ndarray, source: Source | None) -> None:
-        if self._transposes_spread_nan and source not in self._warned and not np.isfinite(x).all():
-            self._warned.add(source)
-            _TRANSPOSED_INFINITY.report(
-                "An infinity or a NaN is transposed on the tensor engine",
-                cause="Trn1 and Inf2 multiply by an identity matrix, which turns its neighbours into NaN",
-                fix="Replace it with a large finite value first.",
-                source=source,
-            )
-
-    def _out_of_range(
-        self, state: EngineState, values: list, undefined: np.ndarray | None
-    ) -> np.ndarray | None:
-        """Return where an activation's input is out of range. On a core, clamp it in `values` too."""
-        name = state.instruction.params[0]
-        low, high = functions.VALID_RANGES[name]
-        x = activation_input(*values)
-        size = np.abs(x) if name == "reciprocal" else x
-        outside = (size < min(low * _SLACK, low)) | (size > high * _SLACK)
-        outside &= (x != 0) if name == "sqrt" else True
-        outside &= True if undefined is None else ~undefined
-        outside &= True if state.keep is None else state.keep
-        if not outside.any():
-            return None
-        found = x[outside][0]
-        cause = f"the device gives invalid results outside [{low:.4g}, {high:.4g}], and this has {found:.4g}"
-        self._invalid.setdefault((name, state.instruction.source), cause)
-        if not self._is_simulator:
-            nearest = np.clip(size, low, high) * (np.sign(x) if name == "reciprocal" else 1)
-            is_moved = outside & np.isfinite(x) & np.isfinite(functions.ACTIVATIONS[name](x))
-            values[:] = np.where(is_moved, nearest, x), 1, None
-        return outside
-
-    def _report_invalid(self, is_stored: bool) -> None:
-        for (name, source), cause in self._invalid.items():
-            (_OUT_OF_RANGE.report if is_stored else warn)(
-                f"The input of {name} is outside the scalar engine's valid range",
-                cause=cause if is_stored else f"{cause}. No output seems to depend on those results",
-                fix="Scale, shift or clamp the input into the range.",
-                source=source,
-            )
-
-    def results(self, outputs: Sequence[Access]) -> list[np.ndarray]:
-        """Return the outputs, after reporting any undefined or invalid data in them."""
-        tainted = {x.buffer for x in outputs if self.memory.undefined(x) is not None}
-        stored = {x for x in tainted if x in self._undefined_stores or x.space != HBM}
-        self._report_invalid(bool(stored))
-        for number, output in enumerate(outputs):
-            if (flags := self.memory.undefined(output)) is None or (
-                self._invalid and output.buffer in stored
-            ):
-                continue
-            share = f"{np.count_nonzero(flags):,} of its {flags.size:,} elements"
-            if output.buffer in self._undefined_stores:
-                warn(
-                    f"Undefined data reaches output {number} of a kernel",
-                    cause=f"{share} come from memory that nothing wrote, that a mask left out, or that "
-                    "a gather or a search missed",
-                    fix="Initialize the tile, or give this store and any reduction the mask of the load.",
-                    source=self._undefined_stores[output.buffer],
-                )
-            else:
-                warn(
-                    f"Output {number} of a kernel is only partly written",
-                    cause=f"{share} are never stored to, and hold garbage on the device",
-                    fix="Check the loops' bounds, or store a default value first.",
-                    source=output.buffer.source,
-                )
-        return [cast(self.memory.read(output), output.dtype) for output in outputs]
+    outputs: dict[int, list[np.ndarray]] = {}
+    offers: Any = None
+    with one_blas_thread(), np.errstate(all="ignore"):
+        while True:
+            made: list[collectives.Offer | None] = [None] * len(executions)
+            for rank, each in enumerate(executions):
+                try:
+                    made[rank] = None if rank in outputs else each.send(offers)
+                except StopIteration as end:
+                    outputs[rank] = end.value
+                except Exception as error:
+                    if failed is None:
+                        raise
+                    raise failed(rank, error) from error
+            if len(outputs) == len(executions):
+                return [outputs[rank] for rank in range(len(executions))]
+            offers = gather(made)
 
 
 def replay(
@@ -286,13 +159,5 @@ def replay(
             cause="nki.benchmark or nki.profile recorded only a sample of its large grid",
             fix="Save the NEFF with nki.baremetal.",
         )
-    interpreter, dying = Interpreter(transposes_spread_nan, False, out_of_bounds), last_uses(kernel)
-    with np.errstate(all="ignore"):
-        for access, array in zip(kernel.inputs, arrays, strict=True):
-            interpreter.memory.lend(access.buffer, array.astype(STORAGE[access.dtype], copy=False))
-    with one_blas_thread():
-        for position, (instance, instruction) in enumerate(in_order(kernel.instances)):
-            interpreter.execute(instruction, instance)
-            for buffer in dying.get(position, ()):
-                interpreter.memory.release(buffer)
-    return interpreter.results(kernel.outputs)
+    interpreter = Interpreter(transposes_spread_nan, False, out_of_bounds, is_strict=kernel.is_strict)
+    return run_ranks([execution(kernel, arrays, interpreter)])[0]

@@ -167,6 +167,7 @@ class _Core:
             SBUF: _TileAllocator(partition_bytes(engines) - RESERVED_SBUF_BYTES, 1),
             PSUM: _TileAllocator(PSUM_BYTES, PSUM_BANK_BYTES),
         }
+        self.hoists = True  # The compiler leaves a strict kernel's instructions as they are.
         self.placed = {SBUF: _AccessTimes(), PSUM: _AccessTimes()}
         self.recent: OrderedDict[tuple, float] = OrderedDict()  # When each result was ready.
 
@@ -218,7 +219,7 @@ class _Core:
     def run(self, instruction: ir.Instruction) -> None:
         ready, engine, source = 0.0, instruction.engine, instruction.source
         first = instruction.dsts[0] if instruction.dsts else None
-        is_new = first and not first.buffer.address and first.buffer not in self.regions
+        is_new = self.hoists and first and not first.buffer.address and first.buffer not in self.regions
         reads = [self._locate(access, instruction) for access in instruction.reads()]
         for regions, span in reads:
             ready = max(ready, regions.ready(span, False))
@@ -284,6 +285,8 @@ def _schedule(kernel: ir.Kernel, chip: Chip, lnc_size: int) -> Timeline:
     timeline, dying = Timeline(), ir.last_uses(kernel)
     regions: dict[Any, _AccessTimes] = {}
     cores = [_Core(number, chip, timeline, regions) for number in range(lnc_size)]
+    for core in cores:
+        core.hoists = not kernel.is_strict
     for position, (instance, instruction) in enumerate(ir.in_order(kernel.instances)):
         core = cores[kernel.instances[instance].core % lnc_size]
         core.run(instruction)

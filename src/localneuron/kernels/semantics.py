@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from localneuron.kernels import functions
+from localneuron.kernels import functions, microscaling
 from localneuron.kernels.functions import BITVEC, IDENTITIES, fp32
 from localneuron.kernels.ir import SCALAR, Affine, Condition, Instruction
 from localneuron.kernels.memory import evaluate, holds
@@ -22,7 +22,8 @@ RESET, REDUCE = 1, 2  # The bits of a command to an engine's accumulators.
 UNCHANGED = 255  # In a shuffle's mask.
 _GROUP = PARTITIONS // GPSIMD_CORES
 _WIDEST_GATHER = 32  # Elements for one index.
-_FUNCTIONS = functions.ACTIVATIONS | functions.DERIVED
+_FUNCTIONS = functions.ACTIVATIONS | functions.DERIVED | functions.LATER_ACTIVATIONS
+_IDENTITIES = IDENTITIES | {"abs_max": 0, "abs_min": np.inf}
 
 
 class Bits(NamedTuple):
@@ -39,6 +40,8 @@ class EngineState:
     accumulators: dict[str, Array] = field(default_factory=dict)
     instruction: Instruction = field(init=False)
     keep: Array | None = None
+    rank: int = 0
+    seeds: Array | None = None  # What the generator was last started from, until it is used.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,7 +62,7 @@ def _accumulated(state: EngineState, result: Array, op: str | None, command: int
         return None
     engine, rows = state.instruction.engine, len(result)
     if command & RESET or engine not in state.accumulators:
-        state.accumulators[engine] = np.full(PARTITIONS, IDENTITIES[op], np.float32)
+        state.accumulators[engine] = np.full(PARTITIONS, _IDENTITIES[op], np.float32)
     registers = state.accumulators[engine]
     if command & REDUCE:
         reduced = functions.reduce(op, result, _free_axes(result), state.keep).reshape(rows)
@@ -68,8 +71,8 @@ def _accumulated(state: EngineState, result: Array, op: str | None, command: int
     return registers[:rows, None].copy()
 
 
-def _copy(state: EngineState, x: Array, *_: Any) -> Array:
-    return fp32(x) if state.instruction.engine == SCALAR else x
+def _copy(state: EngineState, x: Array, is_exact: bool = False, *_: Any) -> Array:
+    return fp32(x) if state.instruction.engine == SCALAR and not is_exact else x
 
 
 def _fill(state: EngineState, value: Any) -> Array | Bits:
@@ -79,7 +82,7 @@ def _fill(state: EngineState, value: Any) -> Array | Bits:
 def _step(op: str, x: Any, y: Any, reverse: bool, is_exact: bool) -> Array:
     x, y = (y, x) if reverse and op not in functions.UNARY else (x, y)
     if is_exact:
-        return functions.ARITHMETIC[op](np.asarray(x, np.int64), np.asarray(y, np.int64))
+        return functions.EVERY_ARITHMETIC[op](np.asarray(x, np.int64), np.asarray(y, np.int64))
     return functions.apply(op, x, y)
 
 
@@ -100,9 +103,39 @@ def _arithmetic(
     return Bits(result) if is_exact or op0 in BITVEC else result
 
 
-def _arithmetic_reduce(state: EngineState, x: Array, a: Any, op: str, swap: bool, reduction: str) -> tuple:
+def _arithmetic_reduce(
+    state: EngineState, x: Array, a: Any, op: str, swap: bool, reduction: str, command: int = RESET | REDUCE
+) -> tuple:
     result = _step(op, x, a, swap, False)
-    return result, _accumulated(state, result, reduction, RESET | REDUCE)
+    return result, _accumulated(state, result, reduction, command)
+
+
+def _load_accumulators(state: EngineState, x: Any) -> tuple:
+    x = fp32(x).reshape(-1)
+    state.accumulators[state.instruction.engine] = np.resize(x, PARTITIONS)
+    return ()
+
+
+def _cumulative(state: EngineState, x: Array, a: Any, op0: str, op1: str, command: int) -> Array:
+    _accumulated(state, x, op1, command & RESET)
+    registers, terms = state.accumulators[state.instruction.engine], fp32(functions.apply(op0, x, a))
+    if op1 == "subtract":  # Each element less the result before it, so the signs alternate.
+        signs = fp32(-1) ** np.arange(1, x.shape[1] + 1, dtype=np.float32)
+        result = np.cumsum(np.hstack([registers[: len(x), None], terms * signs]), 1)[:, 1:] * signs
+    else:
+        result = getattr(np, op1).accumulate(np.hstack([registers[: len(x), None], terms]), 1)[:, 1:]
+    registers[: len(x)] = result[:, -1]
+    return result
+
+
+def _scalar(state: EngineState, x: Any, y: Any, op: str) -> Bits:
+    """Compute on a sequencer's integers, which wrap. Division rounds towards zero."""
+    x, y = (np.asarray(v).astype(np.int64).reshape(-1) for v in (x, y))
+    if op == "divide":
+        return Bits((x - np.fmod(x, y)) // y)
+    if op == "right_shift":
+        x = x & 2**32 - 1
+    return Bits(x if op == "bypass" else getattr(np, op)(x, y))
 
 
 def activation_input(x: Any, scale: Any, bias: Any) -> Array:
@@ -127,7 +160,7 @@ def _reduce(state: EngineState, x: Array, op: str, axes: tuple[int, ...], factor
 def _scan(
     state: EngineState, a: Array, b: Array, start: Any, op0: str, swap0: bool, op1: str, swap1: bool
 ) -> Array:
-    first, second = functions.ARITHMETIC[op0], functions.ARITHMETIC[op1]
+    first, second = functions.EVERY_ARITHMETIC[op0], functions.EVERY_ARITHMETIC[op1]
     xs, ys = np.ascontiguousarray(fp32(_rows(a)).T), np.ascontiguousarray(fp32(_rows(b)).T)
     carry, result = fp32(start).reshape(-1), np.empty_like(xs)
     for column, (x, y) in enumerate(zip(xs, ys, strict=True)):
@@ -139,6 +172,20 @@ def _scan(
 
 def _matmul(state: EngineState, stationary: Array, moving: Array, *_: Any) -> Array:
     return _rows(fp32(stationary)).T @ _rows(fp32(moving))
+
+
+def _transpose(state: EngineState, x: Array, identity: Array | None = None) -> Array:
+    """Transpose bit for bit. Each column of `identity` picks the row that has its one."""
+    return _rows(x).T if identity is None else _rows(x).T[:, fp32(_rows(identity)).argmax(0)]
+
+
+def _pattern(state: EngineState, offset: Any, steps: tuple[int, ...], shape: tuple[int, ...]) -> Bits:
+    values = evaluate((int(np.asarray(offset).item()), steps), shape)
+    return Bits(_rows(np.broadcast_to(values, shape)).astype(np.int32))
+
+
+def _pattern_select(state: EngineState, x: Array, other: Any, offset: Any, op: str, *pattern: Any) -> Array:
+    return np.where(functions.ARITHMETIC[op](_pattern(state, offset, *pattern).values, 0), x, fp32(other))
 
 
 def _iota(state: EngineState, form: Affine) -> Array | Bits:
@@ -171,6 +218,28 @@ def _select(state: EngineState, predicate: Array, x: Any, y: Any) -> Array:
 def _seed(state: EngineState, seed: Any) -> tuple:
     state.random = np.random.default_rng(int(np.asarray(seed).flat[0]) % 2**32)
     return ()
+
+
+def _random_bits(state: EngineState) -> Bits:
+    state.seeds = None
+    return Bits(state.random.integers(2**32, size=state.shape))
+
+
+def _uniform(state: EngineState, low: Any, high: Any) -> Array:
+    state.seeds = None
+    return fp32(low) + _rows(state.random.random(state.shape, np.float32)) * (fp32(high) - fp32(low))
+
+
+def _set_random_state(state: EngineState, seeds: Array) -> tuple:
+    state.seeds, state.random = seeds.copy(), np.random.default_rng(seeds.ravel().tolist())
+    return ()
+
+
+def _random_state(state: EngineState) -> Array | None:
+    """Return words from which the generator goes on, both now and after `_set_random_state`."""
+    if state.seeds is None or state.seeds.size != np.prod(state.shape):
+        _set_random_state(state, _random_bits(state).values.astype(np.uint32))
+    return state.seeds
 
 
 def _dropout(state: EngineState, x: Array, probability: Any) -> Array:
@@ -208,13 +277,14 @@ def _max8(state: EngineState, x: Array) -> Array:
     return np.sort(np.pad(x, ((0, 0), (0, max(8 - x.shape[1], 0))), constant_values=-np.inf))[:, :-9:-1]
 
 
-def _match8(x: Array, wanted: Array) -> tuple[Array, Array]:
+def _match8(x: Array, wanted: Array, missing: int = 0) -> tuple[Array, Array]:
     """Return the matched elements and their positions. A repeated value matches its next occurrence."""
     x, wanted, rows = fp32(_rows(x)), fp32(_rows(wanted)), np.arange(len(x))
     taken, places = np.zeros(x.shape, bool), np.zeros(wanted.shape, np.int64)
     for column in range(wanted.shape[1]):
         matches = (x == wanted[:, column, None]) & ~taken
-        places[:, column] = first = matches.argmax(1)
+        first = matches.argmax(1)
+        places[:, column] = np.where(matches[rows, first], first, missing)
         taken[rows, first] |= matches[rows, first]
     return taken, places
 
@@ -226,6 +296,39 @@ def _find_index8(state: EngineState, x: Array, wanted: Array) -> Bits:
 def _match_replace8(state: EngineState, x: Array, wanted: Array, replacement: float) -> tuple:
     taken, places = _match8(x, wanted)
     return np.where(taken, fp32(replacement), fp32(_rows(x))), Bits(places)
+
+
+def _replace8(state: EngineState, x: Array, wanted: Array, replacement: float) -> tuple:
+    """Match the values from the last to the first. One that is not found gets all ones."""
+    taken, places = _match8(x, wanted[:, ::-1], -1)
+    return np.where(taken, fp32(replacement), fp32(x)), Bits(places[:, ::-1])
+
+
+def _snake(x: Array, group: int = _GROUP) -> Array:
+    """Read each `group` partitions column by column, into one row."""
+    return _rows(x.reshape(-1, min(group, len(x)), x.shape[1]).transpose(0, 2, 1))
+
+
+def _shared_indices(state: EngineState, indices: Array, group: int) -> Bits:
+    return Bits(_snake(indices, group).repeat(group, 0)[: state.shape[0], : state.shape[1]])
+
+
+def _topk(state: EngineState, x: Array, count: int, descends: bool) -> tuple:
+    values = fp32(_snake(x)[:, :count])
+    places = np.argsort(-values, 1, kind="stable")[:, : np.prod(state.shape[1:])][:, :: 1 if descends else -1]
+    return np.take_along_axis(values, places, 1).repeat(_GROUP, 0), Bits(places.repeat(_GROUP, 0))
+
+
+def _nonzero(state: EngineState, x: Array, offset: int, padding: int) -> Bits:
+    places = np.flatnonzero(x)
+    return Bits(np.concatenate([places + offset, np.full(x.size - len(places), padding), [len(places)]]))
+
+
+def _sequence_bounds(state: EngineState, ids: Array) -> Bits:
+    ids = ids.ravel()
+    is_first = np.concatenate([[True], ids[1:] != ids[:-1]])
+    edges, segment = np.append(np.flatnonzero(is_first), len(ids)), np.cumsum(is_first) - 1
+    return Bits(np.where(ids == 0, [[len(ids)], [-1]], [edges[segment], edges[segment + 1]]))
 
 
 def _shuffle(state: EngineState, x: Array, old: Array, order: tuple[int, ...]) -> Array:
@@ -287,6 +390,18 @@ def _multiplied(state: EngineState, values: list, flags: Flags) -> Array:
     return (_matmul(state, flags[0], counts[1]) + _matmul(state, counts[0], flags[1])) > 0
 
 
+def _pattern_selected(state: EngineState, values: list, flags: Flags) -> Array:
+    return _pattern_select(state, flags[0], 0, values[2], *state.instruction.params) != 0
+
+
+def _transposed(state: EngineState, values: list, flags: Flags) -> Array:
+    return _transpose(state, flags[0], *values[1:])
+
+
+def _everywhere(state: EngineState, values: list, flags: Flags) -> Array:
+    return np.ones((1,) * len(state.shape), bool)
+
+
 def _nowhere(state: EngineState, values: list, flags: Flags) -> None:
     return None
 
@@ -340,5 +455,31 @@ OPERATIONS = {
     "tensor_scalar": Operation(_arithmetic),
     "tensor_scalar_reduce": Operation(_arithmetic_reduce),
     "tensor_tensor": Operation(_arithmetic),
-    "transpose": Operation(lambda state, x: _rows(x).T, _moved),
+    "transpose": Operation(_transpose, _transposed),
+    # Since format 2.
+    "cumulative": Operation(_cumulative, lambda state, _, flags: _scanned(state, [], [flags[0], *flags])),
+    "define": Operation(_copy, _nowhere),
+    "dequantize_mx": Operation(
+        lambda state, *operands: microscaling.dequantize(*operands),
+        lambda state, _, flags: microscaling.undefined_elements(*flags),
+    ),
+    "load_accumulators": Operation(_load_accumulators, _nowhere),
+    "match8": Operation(lambda state, x, wanted: Bits(_match8(x, wanted, -1)[1]), _by_row),
+    "nonzero": Operation(_nonzero, _by_row),
+    "pattern": Operation(_pattern, _everywhere),
+    "pattern_select": Operation(_pattern_select, _pattern_selected),
+    "quantize_mx": Operation(
+        lambda state, *operands: microscaling.quantize(*operands),
+        lambda state, _, flags: microscaling.undefined_groups(flags[0]),
+    ),
+    "random_bits": Operation(_random_bits),
+    "random_state": Operation(_random_state),
+    "rank": Operation(lambda state, answers: Bits(np.asarray(dict(answers).get(state.rank, state.rank)))),
+    "replace8": Operation(_replace8, lambda state, values, flags: flags[0]),
+    "scalar": Operation(_scalar, _everywhere),
+    "sequence_bounds": Operation(_sequence_bounds, _everywhere),
+    "set_random_state": Operation(_set_random_state, _nowhere),
+    "shared_indices": Operation(_shared_indices, _nowhere),
+    "topk": Operation(_topk, _nowhere),
+    "uniform": Operation(_uniform, _by_row),
 }

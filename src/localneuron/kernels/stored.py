@@ -12,11 +12,22 @@ from localneuron import stored
 from localneuron.errors import InputError, LocalNeuronError
 from localneuron.kernels.errors import stored_body
 from localneuron.kernels.formats import ITEMSIZES
-from localneuron.kernels.ir import ENGINES, SPACES, Access, Buffer, Gather, Instance, Instruction, Kernel
+from localneuron.kernels.ir import (
+    CONTROL,
+    ENGINES,
+    SPACES,
+    Access,
+    Buffer,
+    Gather,
+    Instance,
+    Instruction,
+    Kernel,
+)
 from localneuron.kernels.semantics import OPERATIONS
 
 PREFIX = "localneuron-kernel:"
-VERSION = 1
+VERSION = 2
+_FIRST_VERSION = 1  # It lacks loops, collectives, `by_rows` and `is_strict`.
 _LARGEST_BYTES = 2**31  # Of the tables. Ten million instructions take a fifth of this.
 _LARGEST_BUFFER = 2**40  # Bytes. Far more than any core has.
 
@@ -39,7 +50,8 @@ def encode(kernel: Kernel) -> str:
         return [buffers[x.buffer], patterns[x.dtype, x.shape, x.strides], x.offset, *gathers]
 
     def row(x: Instruction) -> list:
-        form = forms[x.op, x.engine, len(x.dsts), x.params, sources[x.source], x.keep, x.combine]
+        form = (x.op, x.engine, len(x.dsts), x.params, sources[x.source], x.keep, x.combine)
+        form = forms[(*form, x.by_rows) if kernel.is_strict else form]
         return [form, *map(operand, x.dsts), *map(operand, x.srcs)]
 
     def described(x: Buffer) -> list:
@@ -57,17 +69,20 @@ def encode(kernel: Kernel) -> str:
         "forms": list(forms),
         "sources": list(sources),
     }
+    # A kernel that needs nothing newer keeps the first format, and with that its place in compile caches.
+    version = VERSION if kernel.is_strict else _FIRST_VERSION
     packed = zlib.compress(json.dumps(tables, separators=(",", ":")).encode(), 1)
-    return f"{PREFIX}{VERSION}:{base64.b64encode(packed).decode()}"
+    return f"{PREFIX}{version}:{base64.b64encode(packed).decode()}"
 
 
 def decode(text: str) -> Kernel:
-    body = stored_body(text, PREFIX, VERSION, "A kernel")
+    is_first = text.startswith(f"{PREFIX}{_FIRST_VERSION}:")
+    body = stored_body(text, PREFIX, _FIRST_VERSION if is_first else VERSION, "A kernel")
     try:
         kernel = _kernel(json.loads(zlib.decompressobj().decompress(base64.b64decode(body), _LARGEST_BYTES)))
     except (zlib.error, *stored.MALFORMED) as error:
         raise _damaged(error) from None
-    kernel.memo["was_read"] = True
+    kernel.memo["was_read"], kernel.is_strict = True, not is_first
     return kernel
 
 
@@ -109,7 +124,7 @@ def _kernel(tables: dict[str, Any]) -> Kernel:
         dtype in ITEMSIZES and len(a) == len(b) and stored.count(math.prod(a)) for dtype, a, b in patterns
     ):
         raise ValueError("an access pattern is malformed")
-    if not all((op in OPERATIONS or op == "barrier") and engine in ENGINES for op, engine, *_ in forms):
+    if not all((op in OPERATIONS or op in CONTROL) and engine in ENGINES for op, engine, *_ in forms):
         raise ValueError("an instruction is unknown")
 
     def operand(x: Any) -> Any:
@@ -120,11 +135,9 @@ def _kernel(tables: dict[str, Any]) -> Kernel:
         return Access(buffers[x[0]], dtype, x[2], shape, strides, gathers)
 
     def instruction(row: list) -> Instruction:
-        op, engine, count, params, source, keep, combine = forms[row[0]]
+        op, engine, count, params, source, *rest = forms[row[0]]
         operands = tuple(map(operand, row[1:]))
-        return Instruction(
-            op, engine, operands[:count], operands[count:], params, sources[source], keep, combine
-        )
+        return Instruction(op, engine, operands[:count], operands[count:], params, sources[source], *rest)
 
     return Kernel(
         tables["name"],

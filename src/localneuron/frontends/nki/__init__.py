@@ -1,5 +1,6 @@
-"""The `neuronxcc.nki` front end. A kernel runs as ordinary Python, and records instructions as it goes.
+"""The NKI front ends. A kernel runs as ordinary Python, and records instructions as it goes.
 
-`core` is the tracer. `language`, `isa`, `allocation` and `kernel` are the SDK's surface on top of it. The
-instruction list, checker, replay and timing are in `localneuron.kernels`.
+`toplevel` is the `nki` package. The rest is `neuronxcc.nki`: `core` is its tracer, and `language`, `isa`,
+`allocation` and `kernel` are its surface. The instruction list, checker, replay and timing are in
+`localneuron.kernels`.
 """

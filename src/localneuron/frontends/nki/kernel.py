@@ -55,7 +55,7 @@ differences.Matched(
     "manual",
 )
 differences.NotBuilt(
-    "The newer top-level `nki` language; `neuronxcc.nki`'s `compiler.backends`, and the private kernels "
+    "`neuronxcc.nki`'s `compiler.backends`, and the private kernels "
     "that optimum-neuron does not call; its `docs`, but for LayerNorm; `FrameworkKernel`",
     "The import fails.",
 )
@@ -107,7 +107,7 @@ class Kernel:
         """Pickle by name. The function itself cannot be, since its name now refers to the kernel."""
         name = getattr(self, "__qualname__", "")
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_named else super().__reduce_ex__(protocol)
+        return name if is_named else object.__reduce_ex__(self, protocol)
 
     def __repr__(self) -> str:
         grid = listed([dim.size for dim in self.grid]) if self.grid else ""
@@ -168,9 +168,9 @@ class Kernel:
         tensors, kinds, arguments = list[Any](), set[str](), list[Argument]()
 
         def argument(value: Any) -> Any:
-            if (described := _described(value)) is None:
+            if (found := described(value)) is None:
                 return value
-            kind, shape, dtype = described
+            kind, shape, dtype = found
             if np.dtype(dtype) in dtypes.NARROWED:
                 _NARROWED.warn(
                     f"A kernel's argument of type {np.dtype(dtype)} is converted to "
@@ -236,7 +236,8 @@ def _start_jax() -> None:
         )
 
 
-def _described(value: Any) -> tuple[str, Any, Any] | None:
+def described(value: Any) -> tuple[str, Any, Any] | None:
+    """Return a tensor's kind, shape and dtype, and None for any other argument."""
     if isinstance(value, np.ndarray):
         return _NUMPY, value.shape, value.dtype
     if isinstance(value, TensorSpec):
@@ -244,8 +245,8 @@ def _described(value: Any) -> tuple[str, Any, Any] | None:
     if hasattr(value, "aval"):
         _start_jax()
     for mode, framework in FRAMEWORKS.items():
-        if described := framework.describe(value):
-            return mode, *described
+        if found := framework.describe(value):
+            return mode, *found
     if hasattr(value, "is_xla"):
         raise DeviceError(
             f"Input tensor is not an XLA tensor: {value.type()}",

@@ -21,7 +21,7 @@ from localneuron.frontends.nki.language.loops import spmd_dim
 from localneuron.frontends.nki.signatures import note_hint
 from localneuron.kernels import ir
 from localneuron.kernels.errors import KernelError, listed
-from localneuron.kernels.replay import Interpreter, one_blas_thread
+from localneuron.kernels.interpreter import Interpreter, one_blas_thread
 from localneuron.targets.chips import Chip
 
 differences.Matched("In simulation a kernel may return a tile in SBUF or PSUM.", "public client")
@@ -63,6 +63,8 @@ class Call:
 
     def lnc_size(self, instance: Instance) -> int:
         """The physical cores in a logical one: the instance's, or the default of another target."""
+        if "lnc_size" in self.options:
+            return self.options["lnc_size"]
         return instance.lnc_size if self.chip is instance.chip else self.chip.lnc_sizes[0]
 
 

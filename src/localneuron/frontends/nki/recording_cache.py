@@ -7,7 +7,7 @@ import enum
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,7 +18,7 @@ from localneuron.frontends.nki.recording import Call, Recording, record
 
 _PYTHON_VALUES = type(None), int, float, str, bytes, range, enum.Enum, BuiltinFunctionType
 _IMMUTABLE = *_PYTHON_VALUES, np.dtype, np.generic, np.ufunc
-_LIBRARIES = frozenset({"builtins", "localneuron", "math", "ml_dtypes", "neuronxcc", "numpy"})
+_LIBRARIES = frozenset({"builtins", "localneuron", "math", "ml_dtypes", "neuronxcc", "nki", "numpy"})
 _MOST_VALUES = 5000
 _LARGEST_ARRAY_BYTES = 2**20
 _MOST_INSTRUCTIONS = 400_000
@@ -98,6 +98,15 @@ class _KeyBuilder:
         return self.state([type(value), vars(value)], names)
 
 
+def snapshot(values: list[Any]) -> Hashable | None:
+    """Return a key that holds the state of `values`, or None if that cannot be read."""
+    try:
+        hash(key := _KeyBuilder().state(values))
+    except (_Uncacheable, RecursionError, TypeError, ValueError):
+        return None
+    return key
+
+
 class RecordingCache:
     """A simulation's most recently used recordings."""
 
@@ -107,20 +116,19 @@ class RecordingCache:
 
     def get(self, call: Call) -> Recording:
         """Return the recording of `call`. A kernel whose state cannot be read is traced every time."""
-        try:
-            key = (
-                call.chip,
-                _KeyBuilder().state([call.function, call.args, call.kwargs, call.grid, call.options]),
-            )
-            hash(key)
-        except (_Uncacheable, RecursionError, TypeError, ValueError):
-            return record(call)
+        key = snapshot([call.function, call.args, call.kwargs, call.grid, call.options])
+        return self.kept(key and (call.chip, key), lambda: record(call))
+
+    def kept(self, key: Hashable | None, make: Callable[[], Recording]) -> Recording:
+        """Return the recording under `key`, and make it if there is none. With no key, nothing is kept."""
+        if key is None:
+            return make()
         kept = self._recordings
         with self._lock:
             if key in kept:
                 kept.move_to_end(key)
                 return kept[key]
-        recording = record(call)
+        recording = make()
         with self._lock:
             kept[key] = recording
             while len(kept) > _MOST_RECORDINGS or (

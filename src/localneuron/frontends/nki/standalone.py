@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import differences, events
-from localneuron.compiler.flags import Options
+from localneuron import differences, events, settings
+from localneuron.compiler.flags import FP8_FLAG, Options
 from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program
 from localneuron.device.artifact import Artifact
@@ -65,9 +65,14 @@ class BenchmarkResult:
     timeline: Timeline
 
 
-def _compiled(simulation: Simulation, call: Call, kernel: Kernel) -> Artifact:
-    options = Options(target=call.options["target"], logical_nc_config=call.lnc_size(simulation.instance))
-    key = "artifact", options.target, options.lnc_size
+def compiled(simulation: Simulation, call: Call, kernel: Kernel) -> Artifact:
+    options = Options(
+        target=call.options["target"],
+        logical_nc_config=call.lnc_size(simulation.instance),
+        reinterprets_fp8=any(FP8_FLAG in word for word in settings.CC_FLAGS.get()),
+        release=call.options.get("release", simulation.release),
+    )
+    key = "artifact", options.target, options.lnc_size, options.reinterprets_fp8, options.release.name
     if key not in kernel.memo:
         inputs = [ops.parameter(node.type_of(x)) for x in kernel.inputs]
         attribute_to(user_source(), outputs := node.call(kernel, inputs))
@@ -96,7 +101,7 @@ def _save(simulation: Simulation, call: Call, kernel: Kernel) -> None:
             cause="the compiler writes its files only to an empty one",
             fix="Empty it, or name another.",
         )
-    artifact, is_profile = _compiled(simulation, call, kernel), options["mode"] == "profile"
+    artifact, is_profile = compiled(simulation, call, kernel), options["mode"] == "profile"
     folder = make_folder(options["working_directory"]) if is_profile else Path()
     keeps_old = is_profile and not options.get("overwrite")
     if artifacts:
@@ -124,7 +129,7 @@ def execute(
 ) -> list[np.ndarray]:
     """Run the kernel on a core. A process that holds no core takes one until the call ends."""
     _save(simulation, call, kernel)
-    artifact = _compiled(simulation, call, kernel)
+    artifact = compiled(simulation, call, kernel)
     with _running:
         is_borrowed, model = not simulation.cores.held, Model(artifact)
         try:

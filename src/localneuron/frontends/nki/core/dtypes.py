@@ -7,11 +7,11 @@ import numpy as np
 
 from localneuron.frontends.nki.core.loop_index import LoopIndex, Predicate, concrete
 from localneuron.kernels.errors import KernelTypeError
-from localneuron.kernels.formats import STORAGE, cast
+from localneuron.kernels.formats import COMMON, STORAGE, cast
 
 bfloat16, float8_e4m3, float8_e5m2 = STORAGE["bf16"], STORAGE["f8E4M3"], STORAGE["f8E5M2"]
 tfloat32 = np.dtype("V4")  # NumPy cannot compute with it. Its bits are those of an fp32 number.
-SHOWN = STORAGE | {"tf32": tfloat32}
+SHOWN = {name: STORAGE[name] for name in COMMON} | {"tf32": tfloat32}
 # No engine has these, so the nearest type stands in.
 NARROWED = {
     np.dtype(np.float64): "f32",

@@ -52,7 +52,7 @@ class PendingInstruction:
             return trace.emit(instruction)
         own: Any = instruction.dsts[0]
         if self.result() is None and not (self.is_typed and own.dtype != claim.dtype):
-            op, engine, dsts, srcs, params, source, keep, _ = instruction
+            op, engine, dsts, srcs, params, source, keep, *_ = instruction
             return trace.emit(
                 ir.Instruction(op, engine, (claim, *dsts[1:]), srcs, params, source, keep, self.combine)
             )

@@ -13,8 +13,8 @@ from localneuron.errors import Source
 from localneuron.graph.types import Shape
 from localneuron.kernels.checker import Checker
 from localneuron.kernels.errors import KernelError, Reporter, assigned_at
+from localneuron.kernels.interpreter import Interpreter
 from localneuron.kernels.ir import FREE, HBM, PSUM, VECTOR, Access, Buffer, Instance, Instruction
-from localneuron.kernels.replay import Interpreter
 from localneuron.targets.chips import Chip
 
 _DOCUMENTED = differences.Refusal(
@@ -158,6 +158,9 @@ class Trace(Reporter):
 
 class _Thread(threading.local):
     trace: Trace | None = None
+    intruded: Callable[[], None] | None = (
+        None  # While a kernel of the top-level `nki` is traced, this raises.
+    )
 
 
 _thread = _Thread()
@@ -165,13 +168,15 @@ _thread = _Thread()
 
 def active() -> Trace | None:
     """Return this thread's trace, or None outside a kernel."""
+    if _thread.intruded:
+        _thread.intruded()
     return _thread.trace
 
 
 def current() -> Trace:
     """Return this thread's trace, and raise outside a kernel."""
     trace = _thread.trace
-    if trace is None:
+    if trace is None and (trace := active()) is None:
         raise KernelError(
             "Calling NKI API outside of NKI kernels is not supported.",
             cause="no kernel is being traced on this thread",
@@ -192,6 +197,16 @@ def activate(trace: Trace) -> Iterator[None]:
         yield
     finally:
         _thread.trace = None
+
+
+@contextmanager
+def forbidden(intruded: Callable[[], None]) -> Iterator[None]:
+    """Call `intruded` if this thread uses `neuronxcc.nki` within the block."""
+    _thread.intruded = intruded
+    try:
+        yield
+    finally:
+        _thread.intruded = None
 
 
 def inlined(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,1 @@
+"""`nki.isa`: the instructions, each with the constraints of its reference page."""

@@ -1,0 +1,1 @@
+"""`nki.language`: tensors, grids, loops, and functions that wrap instructions."""

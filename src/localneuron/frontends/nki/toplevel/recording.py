@@ -1,0 +1,162 @@
+"""Trace a call of a kernel on each of its cores, and keep the result for the next such call."""
+
+import copy
+import dataclasses
+import dis
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from types import CodeType
+from typing import Any, NamedTuple
+
+from localneuron.errors import Source
+from localneuron.frontends.nki.recording import Argument, Output, Recording, map_tree
+from localneuron.frontends.nki.recording_cache import RecordingCache, snapshot
+from localneuron.frontends.nki.toplevel import dtypes, tracing, versions
+from localneuron.frontends.nki.toplevel.dtypes import NAMES, shared_hbm
+from localneuron.frontends.nki.toplevel.objects import NKIObject
+from localneuron.frontends.nki.toplevel.tensors import NkiTensor, Storage
+from localneuron.frontends.nki.toplevel.tracing import Trace
+from localneuron.kernels import ir
+from localneuron.kernels.errors import NkiValidationError
+from localneuron.settings import kernels as kernel_settings
+from localneuron.targets.chips import CHIPS, TARGETS
+
+USES_RANKS, TARGET = "uses ranks", "target"  # Keys of a kernel's memo.
+
+
+class Launch(NamedTuple):
+    """One call of a kernel, with all that determines its recording."""
+
+    function: Callable[..., Any]
+    args: tuple
+    kwargs: dict[str, Any]
+    arguments: list[Argument]
+    target: str
+    version: versions.Version
+    cores: int
+    has_grid: bool
+    may_need_newest: bool = False  # No target is named, and the call is a simulation.
+
+
+def map_arguments(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Like `map_tree`, and also through the fields of dataclasses and of `NKIObject`s."""
+
+    def leaf(value: Any) -> Any:
+        is_record = isinstance(value, NKIObject) or dataclasses.is_dataclass(value)
+        if not is_record or isinstance(value, type) or not hasattr(value, "__dict__"):
+            return function(value)
+        changed = copy.copy(value)
+        vars(changed).update(map_tree(leaf, vars(value)))
+        return changed
+
+    return map_tree(leaf, tree)
+
+
+def _refuse(text: str, cause: str, fix: str, source: Source | None) -> None:
+    raise NkiValidationError(text, cause=cause, fix=fix, source=source)
+
+
+def _input(trace: Trace, argument: Argument, source: Source | None) -> NkiTensor:
+    shape = argument.shape or (1,)
+    if 0 in shape:
+        _refuse(
+            f"A kernel's argument of shape {shape} is empty", "a tensor has elements", "Pass None.", source
+        )
+    tensor = tracing.scratch(argument.format, shape)
+    return NkiTensor(
+        Storage(tensor.buffer, shared_hbm, "", trace.top), NAMES[argument.format], shape, tensor.strides
+    )
+
+
+def _outputs(trace: Trace, returned: Any) -> tuple[Any, list[ir.Access]]:
+    outputs: list[ir.Access] = []
+
+    def output(value: Any) -> Any:
+        if type(value) is not NkiTensor:
+            return value
+        is_private = value.buffer is dtypes.private_hbm and not trace.version.returns_only_shared_hbm
+        if (value.buffer is not shared_hbm and not is_private) or value.is_indirect():
+            _refuse(
+                "A kernel's output must be in nl.shared_hbm",
+                f"it returns {value}",
+                "Copy the result to a tensor allocated with buffer=nl.shared_hbm, and return that.",
+                value.access().buffer.source,
+            )
+        outputs.append(value.access())
+        return Output(len(outputs) - 1)
+
+    return map_tree(output, returned), outputs
+
+
+def record(launch: Launch) -> Recording:
+    try:
+        return _record(launch)
+    except tracing.NeedsNewestChip:
+        pass
+    return _record(launch._replace(target=CHIPS[-1].targets[0], may_need_newest=False))
+
+
+def _record(launch: Launch) -> Recording:
+    trace = Trace(TARGETS[launch.target], launch.version, launch.cores, launch.has_grid)
+    trace.may_need_newest = launch.may_need_newest
+    code = getattr(inspect.unwrap(launch.function), "__code__", None)
+    source = code and Source(code.co_filename, code.co_firstlineno)
+    tensors = [_input(trace, argument, source) for argument in launch.arguments]
+    results = []
+    with tracing.activate(trace):
+        for core in range(launch.cores):
+            trace.begin(core)
+            args, kwargs = map_arguments(
+                lambda x: tensors[x.position] if type(x) is Argument else x, (launch.args, launch.kwargs)
+            )
+            results.append(_outputs(trace, launch.function(*args, **kwargs)))
+            trace.end()
+        inputs = [tensor.access() for tensor in tensors]
+    trace.top.is_open = False
+    structure, outputs = results[0]
+    written = {x.buffer for _, each in trace.instances for instruction in each for x in instruction.dsts if x}
+    updates = {}
+    for position, access in enumerate(inputs):
+        if access.buffer in written:
+            outputs += [] if access in outputs else [access]
+            updates[position] = outputs.index(access)
+    visible = {x.buffer for x in (*inputs, *outputs)}
+    for buffer, line in trace.scalar_tensors:
+        if buffer in visible:
+            cause = "scalars are loaded from and stored to a kernel's own tiles"
+            _refuse("A kernel's input or output is used as a scalar", cause, "Copy it through SBUF.", line)
+    kernel = ir.Kernel(getattr(launch.function, "__name__", "kernel"), inputs, outputs, trace.instances)
+    kernel.is_strict = True
+    kernel.memo |= {USES_RANKS: trace.uses_ranks, TARGET: launch.target}
+    return Recording(kernel, structure, updates, {})
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_read(code: CodeType) -> frozenset[str]:
+    """Return the globals and closed-over variables that the code reads and never assigns."""
+    used = {
+        (x.opname, x.argval) for x in dis.get_instructions(code) if x.opname.endswith(("GLOBAL", "DEREF"))
+    }
+    return frozenset(name for _, name in used) - {name for op, name in used if op.startswith("STORE")}
+
+
+def _constants(function: Any) -> Hashable:
+    """Return the numbers and strings that a kernel reads from outside, such as a tile size."""
+    if not inspect.isfunction(function := inspect.unwrap(function)):
+        return ()
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    values = (
+        cells[name].cell_contents if name in cells else function.__globals__.get(name)
+        for name in _only_read(function.__code__)
+    )
+    return tuple(repr(value) for value in values if isinstance(value, int | float | str))
+
+
+def recorded(cache: RecordingCache, launch: Launch) -> Recording:
+    """Return the recording of `launch`. A kernel is traced once for each set of arguments."""
+    key = snapshot([launch.args, launch.kwargs])
+    if key is not None:
+        switches = kernel_settings.NKI_STRICT, kernel_settings.NKI_FRONTEND, kernel_settings.NKI_PE_TRANSPOSE
+        key = key, launch.function, _constants(launch.function), *launch[4:], *(x.get() for x in switches)
+    return cache.kept(key, lambda: record(launch))

@@ -1,0 +1,5 @@
+"""`nki.typing`: annotations for a kernel's parameters."""
+
+from localneuron.frontends.nki.toplevel.tensors import NkiTensor
+
+tensor = mutable_tensor = NkiTensor
