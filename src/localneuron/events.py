@@ -169,6 +169,10 @@ class Finished(NamedTuple):
     status: Any
 
 
+class JournalMoved(NamedTuple):
+    """The process has started, moved or ended its journal."""
+
+
 class Forked(NamedTuple):
     """This process is a newly forked child, and has none of its parent's threads or cores."""
 

@@ -5,6 +5,7 @@ may be inexact. `python tests/fuzzing/programs.py FIRST LAST` lists the seeds th
 """
 
 import gc
+import importlib
 import os
 import random
 import re
@@ -16,7 +17,6 @@ import torch
 import torch.nn.functional as F
 
 import torch_neuronx
-import torch_xla
 from localneuron.host import xla
 
 sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -97,7 +97,7 @@ class Program(NamedTuple):
                 **values,
                 "i": torch.tensor(values["i"], device=device),
             }
-            sync = torch_xla.sync if device.type == "xla" else int
+            sync = _sync if device.type == "xla" else int
             result = eval(code, {"torch": torch, "F": F, "sync": sync, **names})
             if kind in ("exact", "inexact"):
                 tensors.append(result.clone(memory_format=torch.contiguous_format))
@@ -166,6 +166,10 @@ def _step(rng, tensors, is_last, is_traced):
     return Step(kind, code, a, b, values)
 
 
+def _sync():
+    importlib.import_module("torch_xla").sync()  # The native stack has no such package.
+
+
 def generate(seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     shape = [rng.randint(1, 5) for _ in range(rng.randint(1, 4))]
@@ -189,18 +193,20 @@ def generate(seed):
     return program
 
 
-def check(seed):
+def check(seed, device="xla"):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = generate(seed)
         expected, gradients = program.run(program.inputs)
-        if program.is_traced:
+        if device != "xla":
+            actual = program.run([x.to(device) for x in program.inputs])
+        elif program.is_traced:
             example = tuple(map(torch.zeros_like, program.inputs))
             traced = torch_neuronx.trace(lambda *x: tuple(program.run(x)[0]), example)
             actual = list(traced(*program.inputs)), []
         else:
             actual = program.run([x.to("xla") for x in program.inputs])
-            torch_xla.sync()
+            _sync()
     if any(step.values.get("leaves_its_base") for step in program.steps):
         actual, gradients = (actual[0], []), []  # Autograd defines no gradient for what lies outside a view.
     is_narrow = any(x.dtype in (torch.bfloat16, torch.float16) for x in expected)

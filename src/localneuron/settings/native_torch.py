@@ -46,10 +46,8 @@ ENABLE_HOST_CC = Setting(
     False,
     "Lets collectives overlap on other streams. It needs streams.",
 )
-CONCATENATION = switch(
-    "TORCH_NEURONX_ENABLE_CONCATENATION", "Fuses eager operators, which changes their rounding. Not built."
-)
+CONCATENATION = switch("TORCH_NEURONX_ENABLE_CONCATENATION", "Fuses eager operators. It is ignored.")
 MODULE_AUTO_COMPILE = switch(
     "TORCH_NEURONX_MODULE_AUTO_COMPILE",
-    "Compiles modules by itself, which changes their rounding. Not built.",
+    "Compiles modules by itself. It is ignored.",
 )

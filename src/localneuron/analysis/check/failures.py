@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from localneuron.analysis.check import eager
 from localneuron.analysis.check.finding import ERROR, WARNING, Finding, located
 from localneuron.analysis.check.run import GAVE_UP, UNCLEAR, Run, place_of
 from localneuron.observe.journal.entries import Entry
@@ -91,4 +92,5 @@ def findings_of(run: Run) -> Iterator[Finding]:
     yield from found.values()
     for entry in run.grouped("crash", "is_thread"):
         title = "A thread crashed" if entry["is_thread"] else "The script crashed"
-        yield Finding("crash", WARNING, title, entry["text"], "", located(entry["source"]))
+        crash = Finding("crash", WARNING, title, entry["text"], "", located(entry["source"]))
+        yield eager.without_device(entry) or crash

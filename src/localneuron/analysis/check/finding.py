@@ -14,7 +14,7 @@ KINDS = (
     *REFUSALS,
     *NUMERICS,
     *"wrong-result device-fault may-refuse ignored-option recompile fallback sync graph-size".split(),
-    *"ended deprecated warning unmeasured crash stopped incomplete".split(),
+    *"launch-bound ended deprecated warning unmeasured crash stopped incomplete".split(),
 )
 
 

@@ -56,7 +56,8 @@ PATCHES = {
     "torch.distributed.new_group": "torch-xla replaces it too.",
     "torch.nn.parallel.DistributedDataParallel.__init__": "Warn that the device may refuse this wrapper.",
 }
-# Only under native PyTorch, which also keeps the backward pass on the calling thread.
+# Only under native PyTorch, which also keeps the backward pass on the calling thread. `native/stand_ins.py`
+# has those that it needs at `import torch`.
 NATIVE_PATCHES = {
     "torch._tensor_str._tensor_str": "Format a copy on the CPU. PyTorch would run float64 operators on the "
     "device to choose the number of digits.",

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -84,7 +84,7 @@ _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 
 def metadata_kernel(op: Op) -> Callable[..., Any]:
     """Return the CPU kernel of an operator that changes only sizes and strides, and so suits any device."""
-    return lambda *args, **kwargs: op.redispatch(_CPU_KEYS, *args, **kwargs)
+    return partial(op._handle.redispatch_boxed, _CPU_KEYS)
 
 
 def with_flags_of(model: Tensor, tensor: Tensor) -> Tensor:
@@ -93,6 +93,11 @@ def with_flags_of(model: Tensor, tensor: Tensor) -> Tensor:
         _C._set_conj(tensor, model.is_conj())
         _C._set_neg(tensor, model.is_neg())
     return tensor
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def viewed_tensor(tensor: Tensor) -> Tensor | None:
@@ -137,6 +142,11 @@ def find_op(name: str) -> Op:
     namespace, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+
+
+def callable_of(op: Op) -> Callable[..., Any]:
+    """Return what calling the operator calls, which saves a frame of Python."""
+    return op._op
 
 
 def takes_numbers_as_tensors(op: Op) -> bool:
@@ -202,6 +212,11 @@ def show_to_cuda_autocast(is_shown: bool) -> bool:
 
 
 can_share_variable: Callable[[Tensor, Tensor], bool] = torch._has_compatible_shallow_copy_type
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo from tracing a hook of ours, without importing Dynamo now."""
+    return torch._disable_dynamo(function)
 
 
 def is_in_backward() -> bool:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from localneuron.compiler.refusals import Refusal
     from localneuron.device.cores import Core
     from localneuron.graph.ir import Graph, Node
+    from localneuron.observe.journal.entries import Plan
     from localneuron.observe.journal.recorder import Recorder
 
 
@@ -54,6 +55,12 @@ def follow_setting(bus: EventBus, held: Sequence["Core"]) -> None:
     bus.journal = errors.witness = _on_event if _Journal.recorder else None
     errors.on_release = _Journal.recorder.released if _Journal.recorder else None
     differences.is_checking = _is_checking
+    bus.announce(events.JournalMoved())
+
+
+def current_plan() -> "Plan | None":
+    """Return what `check` asks of this process, if it keeps a journal."""
+    return _Journal.recorder.plan if _Journal.recorder else None
 
 
 @contextmanager

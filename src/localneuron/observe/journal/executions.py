@@ -7,10 +7,12 @@ from typing import Any
 
 from localneuron import events, settings
 from localneuron.device.artifact import Artifact
+from localneuron.device.eager import Measured, Operated, Paused
 from localneuron.errors import Source, user_source
 from localneuron.events import EventBus
 from localneuron.observe import stack, step_parts
 from localneuron.observe.journal import graphs
+from localneuron.observe.journal.eager import Eager, Stretch
 from localneuron.observe.journal.entries import Entry, JournalWriter, Plan
 from localneuron.observe.journal.graphs import GraphInfo
 from localneuron.observe.journal.requests import Requests
@@ -69,11 +71,13 @@ class Steps:
             self._note("trigger", (graph, "part"), graph=graph, by="part", source=None)
         elif self._is_marking:
             self._note("trigger", (graph, "step"), graph=graph, by="step", source=None)
-            self._end_step()
+            self.end_step()
         elif source:
             self._note("trigger", (graph, source), graph=graph, by="break", source=source)
 
-    def _end_step(self) -> None:
+    def end_step(self) -> None:
+        if not self._launches:  # An optimizer that wraps another ends each step twice.
+            return
         launches = tuple(self._launches.items())
         batch = 0 if self._has_parts else self._batch
         key = launches, self._moved, batch
@@ -103,11 +107,28 @@ class Executions:
             Requests(journal),
         )
         self._reused = ""  # The graph that the next launch runs, if a lazy framework has said so.
+        self._eager = Eager(plan, journal, callers, self._stretch_ended)
+
+    def close(self) -> None:
+        self._eager.close()
+
+    def _stretch_ended(self, stretch: Stretch) -> None:
+        if stack.outermost_call([stack.GENERATE]):
+            self._requests.launched(stretch.graph, False, stretch.has_matmuls)
+        self._steps.launched(stretch.graph)
 
     def on_event(self, event: object) -> None:
         match event:
             case events.Launch():
                 self._launched(event)
+            case Operated():
+                self._eager.operated(event)
+            case Measured(entry):
+                self._eager.add_finding(entry)
+            case Paused(is_step):
+                self._eager.paused(event)
+                if is_step:
+                    self._steps.end_step()
             case events.Built():
                 self._built(event)
             case events.Reuse(name):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from localneuron import events
 from localneuron.device.cores import Core
+from localneuron.device.eager import Operated
 from localneuron.errors import LocalNeuronError, Notice, user_source
 from localneuron.events import EventBus
 from localneuron.observe import stack
@@ -69,6 +70,8 @@ class Recorder:
         """End the journal. With `is_moving`, what the process does next goes into another one."""
         self._bus.unsubscribe(self.reset)
         with self._lock:
+            if self._executions:
+                self._executions.close()
             self._failures.review()
             if is_moving:
                 self.journal.add("left", lambda: {"kind": "left"})
@@ -78,6 +81,9 @@ class Recorder:
 
     def on_event(self, event: Any) -> None:
         if isinstance(event, failures.Exit):  # It must not wait for a thread that hangs with the lock.
+            if self._executions and self._lock.acquire(blocking=False):
+                self._executions.close()
+                self._lock.release()
             return self._failures.exited(event)
         with self._lock:
             match event:
@@ -100,6 +106,9 @@ class Recorder:
                     self._failures.raised(event)
                 case failures.Crash():
                     self._failures.crashed(event)
+                case Operated():
+                    self._failures.device_used(is_flush=False)
+                    self.executions.on_event(event)
                 case events.Launch() | events.Built():
                     self._failures.device_used(self._is_flushing and self.executions.is_lazy(event))
                     self._is_flushing &= isinstance(event, events.Built)

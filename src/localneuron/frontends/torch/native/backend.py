@@ -1,80 +1,163 @@
-"""The calls into `csrc/`. All its functions take and return 64-bit integers."""
+"""Device tensors and their memory. A device storage points at the bytes of a CPU storage, which it keeps."""
 
 import ctypes
-from collections.abc import Callable
-from enum import IntEnum
-from functools import cache
+import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from localneuron.frontends.torch.native import build
+from localneuron.frontends.torch.native import allocator, runtime
 
 NAME = "neuron"
 DISPATCH_KEY = "PrivateUse1"
-PYTHON_KEY = "TESTING_ONLY_GenericWrapper"  # `csrc/operators.h` says why.
 
-# The operators through which C++ and Python call each other.
-operators = torch.library.Library("localneuron_device", "DEF")
-operators.define("host_view(Tensor tensor) -> Tensor")
-operators.define("adopt(Tensor tensor, int device) -> Tensor")
-
+_C: Any = torch._C
+_CPU = -1  # In place of a device's index.
 _CPU_KEYS = torch.DispatchKeySet(torch.DispatchKey.CPU)
-_HOST_VIEW, _ADOPT = (
-    torch.ops.localneuron_device.host_view.default,
-    torch.ops.localneuron_device.adopt.default,
-)
+_SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+_storage_at = _C._construct_storage_from_data_pointer
+_SMALLEST_MAPPING = 2**16
+_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13.
 
 
-class Kernel(IntEnum):
-    COMPUTE = 0
-    CHANGE_METADATA = 1
-    CAST_TO_LOWER = 2
-    CAST_TO_FLOAT32 = 3
-    GIVE_FLOAT32 = 4
-    CAST_TO_WIDEST = 5
+class _Devices(dict[int, torch.device]):
+    def __missing__(self, index: int) -> torch.device:
+        return self.setdefault(index, torch.device("cpu") if index == _CPU else torch.device(NAME, index))
 
 
-@cache
-def _library() -> ctypes.PyDLL:
-    return ctypes.PyDLL(str(build.library()))
+class _Seed(Tensor):
+    """A wrapper subclass, which is the only way to make a tensor on a device that has no allocator."""
+
+    __torch_function__ = _C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, *_: Any) -> Any:  # type: ignore[override]
+        raise AssertionError(op)
 
 
-@cache
-def _function(name: str, count: int) -> Callable[..., int]:
-    function = _library()[name]
-    function.argtypes, function.restype = [ctypes.c_void_p] * count, ctypes.c_int64
-    return function
+class _Blanks(dict[tuple[int, torch.dtype], Tensor]):
+    """An empty tensor for each device and dtype. Its `.data` is the quickest way to another."""
+
+    def __missing__(self, key: tuple[int, torch.dtype]) -> Tensor:
+        with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), torch.inference_mode(False):
+            if key[0] == _CPU:
+                return self.setdefault(key, torch.empty(0, dtype=key[1], device="cpu"))
+            seed = Tensor._make_wrapper_subclass(_Seed, (0,), dtype=key[1], device=_devices[key[0]])
+            return self.setdefault(key, Tensor._make_subclass(Tensor, seed))
 
 
-def call(name: str, *arguments: Any) -> int:
-    """Call an exported function, with integers, byte strings or ctypes arrays."""
-    return _function(name, len(arguments))(*arguments)
+_devices, _blanks = _Devices(), _Blanks()
 
 
-def rows(name: str, width: int, *arguments: int) -> list[list[int]]:
-    """Call an exported function that lists rows of `width` integers."""
-    room = 0
-    while (count := call(name, found := (ctypes.c_int64 * (room * width))(), room, *arguments)) > room:
-        room = count
-    return [found[row * width : (row + 1) * width] for row in range(count)]
+class Memory:
+    """What a device storage holds: its bytes on the host, and its block of the allocator."""
+
+    __slots__ = ("block", "device", "host", "released")
+
+    def __init__(self, device: int, nbytes: int, host: UntypedStorage | None = None) -> None:
+        """The block comes first, so that a tensor too large for the device fails with the device's error."""
+        self.block = None
+        blocks = runtime.process.allocator or _start()
+        self.device, self.released = device, blocks.released
+        if nbytes:
+            self.block = blocks.take(device, nbytes)
+        self.host = _host_storage(nbytes) if host is None else host
+
+    def __del__(self) -> None:
+        if self.block:
+            self.released.append((self.device, self.block))
 
 
-def register(name: str, kernel: Kernel) -> None:
-    """Give an ATen operator, named as in `add.Tensor`, one of the C++ kernels."""
-    call("register_kernel", name.encode(), kernel.value)
+def _start() -> allocator.Allocator:
+    runtime.current().start()
+    runtime.process.allocator = allocator.current()
+    return runtime.process.allocator
+
+
+def _host_storage(nbytes: int) -> UntypedStorage:
+    if not runtime.process.shapes_only:
+        return _C.StorageBase.__new__(UntypedStorage, nbytes)
+    if nbytes < _SMALLEST_MAPPING:
+        storage = _C.StorageBase.__new__(UntypedStorage, nbytes)
+        ctypes.memset(storage.data_ptr(), 0, nbytes)
+        return storage
+    # Zeros, whose pages take no room because nothing touches them.
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+
+
+def storage_of(memory: Memory) -> UntypedStorage:
+    host = memory.host
+    storage = _storage_at(host.data_ptr(), _devices[memory.device], host.nbytes())
+    storage.memory = memory
+    return storage
+
+
+def rebind(storage: Any, memory: Memory) -> None:
+    """Give a storage other memory, in place, so that all its tensors follow."""
+    storage._swap_data_ptr_(_storage_at(0, storage.device, 0))  # A swap needs one side to be empty.
+    storage._swap_data_ptr_(storage_of(memory))
+    storage.memory = memory
+
+
+def host_of(storage: Any) -> UntypedStorage:
+    """Return the CPU storage behind a device storage. A slice of a storage only points into one."""
+    memory = getattr(storage, "memory", None)
+    return memory.host if memory else _storage_at(storage.data_ptr(), _devices[_CPU], storage.nbytes())
+
+
+def resize(storage: UntypedStorage, nbytes: int) -> None:
+    memory = Memory(storage.device.index, nbytes)
+    if (kept := min(nbytes, storage.nbytes())) and not runtime.process.shapes_only:
+        ctypes.memmove(memory.host.data_ptr(), storage.data_ptr(), kept)
+    rebind(storage, memory)
+
+
+def lay_out(tensor: Tensor, storage: UntypedStorage, model: Tensor) -> Tensor:
+    """Put a tensor on a storage, with the offset, sizes and strides of `model`."""
+    _SET(_CPU_KEYS, tensor, storage, model.storage_offset(), model.shape, model.stride())
+    return tensor
+
+
+def _flagged_like(model: Tensor, tensor: Tensor) -> Tensor:
+    _C._set_conj(tensor, model.is_conj())
+    _C._set_neg(tensor, model.is_neg())
+    return tensor
 
 
 def is_on_device(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.device.type == NAME
+    return isinstance(value, Tensor) and not value.is_cpu and value.device.type == NAME
 
 
 def host_view(tensor: Tensor) -> Tensor:
     """Return a CPU tensor on a device tensor's own memory. It is no transfer, and has no gradient."""
-    return _HOST_VIEW.redispatch(_CPU_KEYS, tensor)
+    return host_view_as(tensor, tensor.dtype, tensor.shape, tensor.stride())
+
+
+def host_view_as(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """Do `host_view`, for a caller that has read the tensor's metadata already."""
+    host, view = host_of(tensor.untyped_storage()), _blanks[_CPU, dtype].data
+    if not host.nbytes() and tensor.numel():
+        raise RuntimeError(
+            "The tensor has a non-zero number of elements, but its data is not allocated: its storage has "
+            "been resized to 0"
+        )
+    _SET(_CPU_KEYS, view, host, tensor.storage_offset(), shape, strides)
+    return _flagged_like(tensor, view) if tensor.is_conj() or tensor.is_neg() else view
 
 
 def adopt(tensor: Tensor, device: int = -1) -> Tensor:
     """Make a CPU tensor's storage device memory, without a copy. Nothing else may go on using it."""
-    return _ADOPT.redispatch(_CPU_KEYS, tensor, device)
+    host, device = tensor.untyped_storage(), runtime.process.index() if device < 0 else device
+    made = lay_out(
+        _blanks[device, tensor.dtype].data, storage_of(Memory(device, host.nbytes(), host)), tensor
+    )
+    return _flagged_like(tensor, made) if tensor.is_conj() or tensor.is_neg() else made
+
+
+def allocate_like(model: Tensor, device: int) -> Tensor:
+    """Make an uninitialized device tensor with the layout of `model`, which is a meta tensor."""
+    memory = Memory(device, model.untyped_storage().nbytes())
+    return lay_out(_blanks[device, model.dtype].data, storage_of(memory), model)

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from localneuron import settings
+from localneuron.device.eager import Paused
 from localneuron.errors import LocalNeuronError
 from localneuron.frontends.torch.native import backend, runtime
 
@@ -37,7 +40,7 @@ def is_initialized() -> bool:
 
 
 def current_device() -> int:
-    return backend.call("get_device")
+    return runtime.process.index()
 
 
 def index_of(device: Device) -> int:
@@ -56,8 +59,40 @@ def index_of(device: Device) -> int:
     return device
 
 
+class _OnCurrentDevice(TorchFunctionMode):
+    """Give `.to("neuron")` the current index. PyTorch asks the device guard, which here says 0."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        def indexed(x: Any) -> Any:
+            is_bare = isinstance(x, str | torch.device) and str(x) == backend.NAME
+            return torch.device(backend.NAME, current_device()) if is_bare else x
+
+        if function in _ASK_THE_GUARD:
+            args, kwargs = tuple(map(indexed, args)), {name: indexed(x) for name, x in (kwargs or {}).items()}
+        return function(*args, **kwargs or {})
+
+
+_ASK_THE_GUARD = {torch.Tensor.to, torch.Tensor.new_tensor, torch.tensor, torch.as_tensor, torch.asarray}
+
+
+def _is_worker() -> bool:
+    """A worker needs no mode, since any index means its one core. Its group may not exist yet."""
+    return bool(runtime.process.worker) or settings.local_worker().size > 1
+
+
+def _set_mode(mode: _OnCurrentDevice | None) -> None:
+    """Put the mode under the program's own, which are still to be left. The default device's stays lowest."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    stack = [each for each in stack if not isinstance(each, _OnCurrentDevice)]
+    if mode:
+        stack.insert(sum(type(each).__name__ == "DeviceContext" for each in stack[:1]), mode)
+    for each in stack:
+        torch.overrides._push_mode(each)
+
+
 def set_device(device: Device) -> None:
-    torch.accelerator.set_device_index(index_of(device))
+    runtime.process.thread.device = index_of(device)
+    _set_mode(_OnCurrentDevice() if current_device() and not _is_worker() else None)
 
 
 class device:
@@ -90,7 +125,10 @@ def get_device_properties(device: Device = None) -> DeviceProperties:
 
 def synchronize(device: Device = None) -> None:
     index_of(device)
-    runtime.current().settle()
+    state = runtime.current()
+    state.settle()
+    if state.is_started:
+        state.simulation.events.record(Paused(is_step=False))
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

@@ -1,6 +1,8 @@
-"""Decide what the calls with one signature do, and make those calls that need Python."""
+"""Decide what the calls with one signature do, and make them."""
 
 import time
+from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,16 +12,17 @@ from localneuron import events
 from localneuron.compiler.errors import CompileError
 from localneuron.errors import user_source
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy.trees import leaves
+from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.native import (
     allocator,
     backend,
-    devices,
     dry,
     fallbacks,
     host,
+    observing,
     operators,
     refusals,
+    rounding,
     runtime,
     wide_types,
 )
@@ -31,22 +34,89 @@ from localneuron.settings import native_torch as settings
 aten = torch.ops.aten
 
 _MAX_PLANS = 100_000
+_LARGE_RESULT_BYTES = 2**30
 
 
-def call(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """The kernel for a signature that is new, that is being watched, or whose plan has a `run`."""
-    number, device = backend.call("pending_signature"), runtime.current()
+@cache
+def kernel_of(op: Op) -> Callable[..., Any]:
+    """Make an operator's kernel. A call whose plan needs only the CPU kernel takes the quick way."""
+    quick, called, view_as, adopt = (
+        runtime.process.quick,
+        runtime.process.called,
+        backend.host_view_as,
+        backend.adopt,
+    )
+    declared, compute, name = private.schema(op), private.callable_of(op), op.name()
+    inputs = operators.number_inputs(op)
+    is_input = [argument.name in inputs for argument in declared.arguments]
+    is_in_place = declared.is_mutable and len(declared.returns) == 1
+
+    def operand(x: Any, key: list[Any], is_number: bool) -> Any:
+        """Add an argument to the signature, and return it as the CPU kernel takes it."""
+        if isinstance(x, Tensor):
+            dtype, shape, strides = x.dtype, x.shape, x.stride()
+            key += x.get_device(), dtype, shape, strides
+            return x if x.is_cpu else view_as(x, dtype, shape, strides)
+        kind = type(x)
+        if kind is list or kind is tuple:
+            key.append(len(x))
+            return [operand(item, key, is_number) for item in x]
+        key.append(kind if is_number or isinstance(x, torch._C.Generator) else x)
+        return x
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        parts: list[Any] = [name, torch.get_default_dtype(), *kwargs]
+        given = [operand(x, parts, is_number) for x, is_number in zip(args, is_input, strict=False)]
+        named = kwargs and {name: operand(x, parts, name in inputs) for name, x in kwargs.items()}
+        plan = quick.get(key := tuple(parts))
+        if plan is None or torch.is_autocast_enabled("cpu"):
+            return _call(op, key, args, kwargs)
+        if not plan.calls:
+            called.append(plan)
+        plan.calls += 1
+        results = compute(*given, **named)
+        if is_in_place:
+            return args[0]
+        if type(results) is Tensor:
+            return adopt(results, plan.device)
+        return map_leaves(lambda x: adopt(x, plan.device) if isinstance(x, Tensor) else x, plain(results))
+
+    return kernel
+
+
+def _call(op: Op, key: Hashable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Make a call that is the first of its signature, that is being watched, or whose plan has a `run`."""
+    state = runtime.current()
     with private.below_autograd():
         args = _with_tensors(op, args)
-        if (plan := device.plans.get(number)) is None:
-            plan = _plan(device, op, args, kwargs)
-            if len(device.plans) >= _MAX_PLANS:
-                device.forget_plans()
-            device.plans[number] = plan
-            if plan.run is None:
-                backend.call("run_on_host_from_now", number)
-        device.launch(plan)
-        return (plan.run or host.run)(op, args, kwargs)
+        if (plan := state.plans.get(key)) is None:
+            if len(state.plans) >= _MAX_PLANS:
+                state.forget_plans()
+            plan = _plan(state, op, args, kwargs)
+            if any(map(backend.is_on_device, leaves((args, kwargs)))):  # Else the current device may decide.
+                state.plans[key] = plan
+        if plan.work.kind == "download":
+            state.settle()  # The monitors' counters catch up whenever the program waits.
+        elif (
+            key in state.plans
+            and not (plan.run or state.watchers or runtime.process.watcher)
+            and _is_plain(op)
+        ):
+            runtime.process.quick[key] = plan
+        state.launch(plan)
+        return observing.run(plan, op, args, kwargs)
+
+
+@cache
+def _is_plain(op: Op) -> bool:
+    """Whether an operator resizes no argument, takes no device, and returns new tensors or else its first."""
+    declared = private.schema(op)
+    if any(argument.is_out or "Device" in str(argument.type) for argument in declared.arguments):
+        return op is aten._to_copy.default
+    returns_first = (
+        len(declared.returns) == 1 and declared.name.endswith("_") and declared.returns[0].alias_info
+    )
+    return not declared.is_mutable or not declared.returns or bool(returns_first)
 
 
 def _with_tensors(op: Op, args: tuple) -> tuple:
@@ -56,17 +126,9 @@ def _with_tensors(op: Op, args: tuple) -> tuple:
     return args
 
 
-def _device_of(given: list[Any]) -> torch.device:
-    for x in given:
-        if backend.is_on_device(x):
-            return x.device
-    named = (x for x in given if isinstance(x, torch.device) and x.type == backend.NAME)
-    return torch.device(backend.NAME, devices.index_of(next(named, None)))
-
-
 def _plan(state: Runtime, op: Op, args: tuple, kwargs: dict[str, Any]) -> Plan:
     given = list(leaves((args, kwargs)))
-    device, tensors = _device_of(given), [x for x in given if isinstance(x, Tensor)]
+    device, tensors = host.device_of(given), [x for x in given if isinstance(x, Tensor)]
     core, simulation = state.core(device.index), state.simulation
     if refuse := refusals.misplaced(op, args, kwargs, device):
         refuse()
@@ -77,9 +139,13 @@ def _plan(state: Runtime, op: Op, args: tuple, kwargs: dict[str, Any]) -> Plan:
         run = dry.on_shapes(run, op, args, kwargs, device)
     if work.kind == "fallback":
         run = _announced(run, work, simulation.events)
+    if work.kind == "execution" and simulation.faults.are_armed():
+        run = _after(lambda: simulation.faults.check(core, work.name, 0), run)
     if refuse:
         run = _after(refuse, run)
-    return Plan(work, core, None if run is host.run else run)
+    return Plan(
+        work, core, None if run is host.run else run, tuple(tensors[0].shape) if tensors else (), device.index
+    )
 
 
 def _transfer(state: Runtime, op: Op, args: tuple) -> Work | None:
@@ -101,9 +167,11 @@ def _computation(
     if not fallbacks.applies(op, args, kwargs) and wide_types.int64_route(op, args, kwargs) != "cpu":
         try:
             work, results = _compiled(state, op, args, kwargs, tensors, device)
-            return work, wide_types.narrowed(
-                host.with_generator(op, device, False), op, args, kwargs, results
+            run, dtypes = host.runner(op, args, device, False), {x.dtype for x in tensors}.union(results)
+            run = rounding.as_set(
+                run, op, dtypes, operators.options_of(state.simulation), bool(work.cost.flops)
             )
+            return work, wide_types.narrowed(run, op, args, kwargs, results)
         except CompileError:
             if settings.FALLBACK_ONLY_FOR_UNIMPLEMENTED.get():
                 raise
@@ -112,8 +180,8 @@ def _computation(
     nbytes = sum(x.nbytes for x in (*tensors, *written) if not x.is_cpu)
     cost = operators.transfers(nbytes, 2, state.simulation.instance)
     name = "aten::_to_copy" if op is aten.copy_.default else op.name()
-    return Work("fallback", name, operators.describe(tensors), cost, nbytes), host.with_generator(
-        op, device, True
+    return Work("fallback", name, operators.describe(tensors), cost, nbytes), host.runner(
+        op, args, device, True
     )
 
 
@@ -121,13 +189,15 @@ def _compiled(
     state: Runtime, op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor], device: int
 ) -> tuple[Work, list[torch.dtype]]:
     """Compile the operator and load it on the device's core, unless that has been done for these shapes."""
-    key, simulation = (op, device, operators.signature([args, *kwargs.items()])), state.simulation
+    key, simulation = (op, device, operators.signature(op, args, kwargs)), state.simulation
     if key not in state.compiled:
         started = time.perf_counter()
-        compiled = operators.compile_call(op, args, kwargs, simulation.instance, simulation.release.name)
+        compiled = operators.compile_call(op, args, kwargs, simulation)
+        if compiled.result_bytes > _LARGE_RESULT_BYTES:  # The device must fail before the host does.
+            torch.empty(compiled.result_bytes, dtype=torch.uint8, device=f"{backend.NAME}:{device}")
         size = sum(compiled.memory.values())
         allocator.book(device, state.core(device), "Eager operators", compiled.memory, size)
-        work = Work("execution", op.name(), operators.describe(tensors), compiled.cost)
+        work = Work("execution", op.name(), operators.describe(tensors), compiled.cost, 0, compiled.elsewhere)
         state.compiled[key] = work, compiled.results
         name = f"{work.name}({work.operands})"
         simulation.events.announce(events.Compile(name, time.perf_counter() - started, ""))

@@ -63,6 +63,9 @@ def applies(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
         return not private.schema(op).name.endswith("_")
     if name == "conj_physical":
         return args[0].is_complex()
+    if name == "_to_copy":
+        dtypes = {args[0].dtype, kwargs.get("dtype") or args[0].dtype}
+        return len(dtypes) == 2 and torch.float64 in dtypes
     if name == "copy":
         dtypes = {x.dtype for x in args[:2] if isinstance(x, torch.Tensor) and not x.is_cpu}
         return len(dtypes) == 2 and torch.float64 in dtypes

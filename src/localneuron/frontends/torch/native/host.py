@@ -8,19 +8,53 @@ import torch
 from torch import Tensor
 
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy.trees import plain
-from localneuron.frontends.torch.native import backend, generators, refusals
+from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
+from localneuron.frontends.torch.native import backend, generators, refusals, runtime
 from localneuron.frontends.torch.private import Op
 
 Run = Callable[[Op, tuple, dict[str, Any]], Any]  # One way to get the results of a call.
 
 
+def device_of(given: list[Any]) -> torch.device:
+    """Return the device of a call, from its arguments."""
+    for x in given:
+        if backend.is_on_device(x):
+            return x.device
+    named = (x.index for x in given if isinstance(x, torch.device) and x.type == backend.NAME)
+    return torch.device(backend.NAME, runtime.process.index(next(named, None)))
+
+
 def run(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-    backend.call("send_next_call_to_host", True)
-    try:
-        return plain(op(*args, **kwargs))
-    finally:
-        backend.call("send_next_call_to_host", False)
+    given = list(leaves((args, kwargs)))
+    device, views = (
+        device_of(given).index,
+        {id(x): backend.host_view(x) for x in given if backend.is_on_device(x)},
+    )
+
+    def on_host(x: Any) -> Any:
+        return torch.device("cpu") if isinstance(x, torch.device) else views.get(id(x), x)
+
+    results, written = plain(op(*map_leaves(on_host, args), **map_leaves(on_host, kwargs))), {}
+    for x in private.written(op, args, kwargs):
+        written[id(view := views.get(id(x), x))] = x
+        if view is not x:
+            _follow_resize(x, view)
+
+    def on_device(x: Any) -> Any:
+        if not isinstance(x, Tensor) or id(x) in written:
+            return written.get(id(x), x)
+        return backend.adopt(x, device)
+
+    return map_leaves(on_device, results)
+
+
+def _follow_resize(tensor: Tensor, view: Tensor) -> None:
+    """Give an `out=` argument the memory and the shape that the CPU kernel has given its view."""
+    storage, host = tensor.untyped_storage(), view.untyped_storage()
+    if storage.nbytes() != host.nbytes():
+        backend.rebind(storage, backend.Memory(tensor.device.index, host.nbytes(), host))
+    if (tensor.shape, tensor.stride()) != (view.shape, view.stride()):
+        backend.lay_out(tensor, storage, view)
 
 
 @cache
@@ -29,7 +63,7 @@ def _generator_position(op: Op) -> int | None:
     return names.index("generator") if "generator" in names else None
 
 
-def _seeded(device: int, generator: torch.Generator | None = None) -> torch.Generator:
+def _seeded(device: int, generator: Any = None) -> torch.Generator:
     return torch.Generator().manual_seed(generators.draw_seed(device, generator))
 
 
@@ -44,18 +78,30 @@ def _dropout(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[Tensor, Tenso
     return backend.adopt(result, device), backend.adopt(kept, device)
 
 
-def with_generator(op: Op, device: int, is_fallback: bool) -> Run:
+def is_random(op: Op) -> bool:
+    return op is torch.ops.aten.native_dropout.default or _generator_position(op) is not None
+
+
+def _integer_histogram(op: Op, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    """`histc` of integers, which accelerators have and the CPU lacks."""
+    x = args[0]
+    return backend.adopt(op(backend.host_view(x).double(), *args[1:]).to(x.dtype), x.device.index)
+
+
+def runner(op: Op, args: tuple, device: int, is_fallback: bool) -> Run:
     """Return `run`, or for a random operator what draws from the right generator.
 
     That is the device's, except that a fallback draws from the CPU's unless it is given another.
     """
     if op is torch.ops.aten.native_dropout.default:
         return _dropout
+    if op is torch.ops.aten.histc.default and not args[0].is_floating_point():
+        return _integer_histogram
     if (position := _generator_position(op)) is None:
         return run
 
     def draw(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-        given = args[position] if position < len(args) else kwargs.get("generator")
+        given = generators.resolved(args[position] if position < len(args) else kwargs.get("generator"))
         if given is not None and not is_fallback:
             refusals.check_generator(given)
         if given.device.type == "cpu" if given is not None else is_fallback:

@@ -1,33 +1,18 @@
 """Register the `neuron` device. This runs inside `import torch`, so the kernels wait for their first use."""
 
 import os
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 
 from localneuron import differences, overlay, settings
 from localneuron.frontends.torch import startup
-from localneuron.frontends.torch.native import allocator, autocast, backend, module, runtime, snapshots
+from localneuron.frontends.torch.native import autocast, backend, module, runtime, stand_ins
 from localneuron.settings import native_torch
 
 _HOST_CC_NEEDS_STREAMS = differences.Refusal(
     "`TORCH_NEURONX_ENABLE_HOST_CC=1` with `TORCH_NEURONX_ENABLE_STREAMS=0`.", "real library"
 )
-
-
-def _reserve(device: int, requested: int, size: int) -> None:
-    module._lazy_init()
-    allocator.reserve(device, requested, size)
-
-
-_CALLBACKS: dict[str, Callable[..., Any]] = {
-    "reserve(int device, int requested, int size)": _reserve,
-    "allocated()": snapshots.catch_up,
-    "empty_cache()": allocator.empty_cache,
-    "synchronize()": module.synchronize,
-}
 
 
 def _check_settings() -> None:
@@ -48,10 +33,7 @@ def install() -> None:
         return
     startup.check_environment()
     _check_settings()
-    backend.call("register_device")
-    allocator.configure()
-    for schema, function in _CALLBACKS.items():
-        backend.operators.impl(backend.operators.define(f"{schema} -> ()"), function, "CPU")
+    stand_ins.install()
     autocast.install()
     torch.utils.rename_privateuse1_backend(backend.NAME)
     torch._register_device_module(backend.NAME, module)

@@ -4,10 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from localneuron.device.memory_report import format_bytes
-from localneuron.frontends.torch.native import devices, snapshots
+from localneuron.frontends.torch.native import allocator, devices, snapshots
 from localneuron.frontends.torch.native.allocator import empty_cache
 from localneuron.frontends.torch.native.devices import Device
 from localneuron.frontends.torch.native.snapshots import dump_snapshot as _dump_snapshot
@@ -42,7 +40,8 @@ _SUMMARY = {
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
-    return torch._C._accelerator_getDeviceStats(devices.index_of(device))
+    with allocator.current().opened(devices.index_of(device)) as heap:
+        return heap.report()
 
 
 def _flattened(stats: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
@@ -78,11 +77,16 @@ def max_memory_reserved(device: Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_peak_memory_stats(devices.index_of(device))
+    with allocator.current().opened(devices.index_of(device)) as heap:
+        for stat in heap.every_stat():
+            stat.peak = stat.current
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_accumulated_memory_stats(devices.index_of(device))
+    with allocator.current().opened(devices.index_of(device)) as heap:
+        heap.retries = heap.failures = 0
+        for stat in heap.every_stat():
+            stat.risen, stat.start = 0, stat.current
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:

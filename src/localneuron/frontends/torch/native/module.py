@@ -18,12 +18,14 @@ from localneuron.frontends.torch.native.devices import (
 from localneuron.frontends.torch.native.generators import (
     default_generators,
     get_rng_state,
+    get_rng_state_all,
     initial_seed,
     manual_seed,
     manual_seed_all,
     seed,
     seed_all,
     set_rng_state,
+    set_rng_state_all,
 )
 from localneuron.frontends.torch.native.memory import *  # noqa: F403
 from localneuron.frontends.torch.native.streams import (
@@ -52,6 +54,7 @@ __all__ = [
     "get_device_name",
     "get_device_properties",
     "get_rng_state",
+    "get_rng_state_all",
     "init",
     "initial_seed",
     "is_available",
@@ -66,12 +69,16 @@ __all__ = [
     "seed_all",
     "set_device",
     "set_rng_state",
+    "set_rng_state_all",
     "set_stream",
     "stream",
     "synchronize",
     "wait_event",
     "wait_stream",
 ]
+
+
+_initialized = True  # Without it, `torch.utils.checkpoint` would not restore the generator.
 
 
 def _lazy_init() -> None:

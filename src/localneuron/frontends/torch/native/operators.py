@@ -1,8 +1,9 @@
 """Compile one operator for its shapes, which gives its refusals and its predicted time and memory."""
 
-from collections.abc import Hashable, Iterable
+import re
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from localneuron.compiler.program import Program
 from localneuron.device.counters import Cost
 from localneuron.device.instance import Instance
 from localneuron.device.ledger import Category
-from localneuron.errors import LocalNeuronError
+from localneuron.device.simulation import Simulation
+from localneuron.errors import LocalNeuronError, Source
 from localneuron.frontends.common import default_options
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dispatch import fragments
@@ -28,6 +30,8 @@ from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.lowerings.registry import UnloweredError
 from localneuron.frontends.torch.native import lowering
 from localneuron.frontends.torch.private import Op
+from localneuron.graph import rewrite
+from localneuron.graph.ir import Graph
 from localneuron.observe import journal
 
 differences.Harmless(
@@ -43,15 +47,31 @@ class Compiled(NamedTuple):
     cost: Cost
     memory: dict[Category, int]  # Beside its operands and results.
     results: list[torch.dtype]
+    elsewhere: Callable[[cost.Machine], Cost] | None = None
+    result_bytes: int = 0
 
 
-def signature(x: Any) -> Hashable:
-    """Return what one compile of an operator depends on. Floats are inputs of its graph."""
-    if isinstance(x, Tensor):
-        return x.shape, x.dtype
-    if isinstance(x, list | tuple):
-        return tuple(map(signature, x))
-    return type(x) if isinstance(x, float | complex | torch.Generator) else x
+@cache
+def number_inputs(op: Op) -> frozenset[str]:
+    """Name the arguments whose Python numbers are inputs of the graph, and so cause no recompile."""
+    if private.base_name(op) in ("arange", "range"):  # Their shape comes from them.
+        return frozenset()
+    arguments = private.schema(op).arguments
+    return frozenset(x.name for x in arguments if re.search("number|float|Tensor", str(x.type)))
+
+
+def signature(op: Op, args: tuple, kwargs: dict[str, Any]) -> Hashable:
+    """Return what one compile of an operator depends on."""
+
+    def of(x: Any, is_input: bool) -> Hashable:
+        if isinstance(x, Tensor):
+            return x.shape, x.dtype
+        if isinstance(x, list | tuple):
+            return tuple(of(item, is_input) for item in x)
+        return type(x) if is_input or isinstance(x, torch.Generator) else x
+
+    given = private.by_name(op, args, kwargs)
+    return tuple((name, of(x, name in number_inputs(op))) for name, x in given.items())
 
 
 def describe(tensors: list[Tensor]) -> str:
@@ -78,14 +98,23 @@ def _by_traffic(tensors: Iterable[Tensor], machine: cost.Machine) -> Compiled:
     return Compiled(_launched(2 * sum(x.nbytes for x in tensors) / rate, 0.0, machine), {}, [])
 
 
+def _cost_on(program: Program, machine: cost.Machine) -> Cost:
+    schedule = cost.estimate(program, machine)[1]
+    return _launched(schedule.seconds, float(schedule.flops), machine)
+
+
 @lru_cache(maxsize=8)
 def _options(instance: Instance, release: str, flags: tuple[str, ...]) -> Options:
     return default_options()
 
 
-def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], instance: Instance, release: str) -> Compiled:
+def options_of(simulation: Simulation) -> Options:
+    return _options(simulation.instance, simulation.release.name, tuple(settings.CC_FLAGS.get()))
+
+
+def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], simulation: Simulation) -> Compiled:
     """Compile an operator that the device has. Raise `CompileError` if these arguments are refused."""
-    machine, fragment = machine_of(instance), None
+    machine, fragment = machine_of(simulation.instance), None
     try:
         # A shape that depends on values has no graph. Nor have bad arguments, of which the kernel will tell.
         with journal.suspended(), suppress(NeedsValuesError):
@@ -105,7 +134,12 @@ def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], instance: Instance
     # The device has complex numbers and Fourier transforms, which our graphs hold only by name.
     if fragment is None or any(node.op == "custom_call" for node in fragment.graph.nodes):
         return _by_traffic((x for x in leaves((args, kwargs)) if isinstance(x, Tensor)), machine)
-    program, options = Program.of(fragment.graph), _options(instance, release, tuple(settings.CC_FLAGS.get()))
+    # The compiler's rules tell the program's own operator from a part of its lowering by the source.
+    graph, source = fragment.graph, Source("", 0, "", private.schema(op).name)
+    program, options = (
+        Program.of(Graph(graph.inputs, rewrite.apply(graph, graph.inputs, source))),
+        options_of(simulation),
+    )
     with journal.suspended():
         # `wide_types` stands for the pass that narrows 64-bit types.
         for step in (expand, pipeline.legality, pipeline.auto_cast, pipeline.simplify):
@@ -115,4 +149,6 @@ def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], instance: Instance
         _launched(schedule.seconds, float(schedule.flops), machine),
         {Category.MODEL_CODE: plan.code, Category.SCRATCHPAD: plan.scratchpad},
         [TORCH_DTYPES[node.dtype] for node in fragment.graph.outputs],
+        partial(_cost_on, program) if simulation.events.journal else None,
+        sum(node.type.nbytes for node in fragment.graph.outputs[len(fragment.written) :]),
     )

@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.device import nans
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import DeviceNotImplementedError
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.native import backend, generators
 from localneuron.frontends.torch.private import Op
+from localneuron.settings import native_torch as settings
+from localneuron.targets.releases import Release
 
 _NO_KERNEL = differences.Refusal(
-    "`nn.GRU`, `nn.GRUCell` and eager `kaiser_window` on the `neuron` device.",
+    "`nn.GRU`, `nn.GRUCell`, eager `kaiser_window`, and sparse, quantized or nested tensors on the `neuron` "
+    "device.",
     "manual",
     raises=DeviceNotImplementedError,
 )
@@ -32,7 +36,20 @@ _MIXED_DEVICES = differences.Refusal(
     "An operator on the `neuron` device with an operand elsewhere, other than a 0-d CPU tensor or an index.",
     fix='Move the tensor with .to("neuron"), or make it there with device="neuron".',
 )
+_FUSION = differences.IgnoredOption(
+    "`TORCH_NEURONX_ENABLE_CONCATENATION`, `TORCH_NEURONX_MODULE_AUTO_COMPILE`",
+    "They fuse eager operators for speed. Here each is launched, and rounded, by itself.",
+)
+_FAIL_ON_NAN = differences.IgnoredOption(
+    "`NEURON_FAIL_ON_NAN`, for the `neuron` device's eager operators",
+    "Only compiled graphs fail. `localneuron check` reports where an eager operator makes a NaN.",
+)
 
+_OTHER_LAYOUTS = """
+    _to_sparse _to_sparse.sparse_dim _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc to_mkldnn
+    quantize_per_tensor quantize_per_tensor.tensor_qparams quantize_per_tensor_dynamic quantize_per_channel
+    _nested_tensor_from_mask _nested_tensor_from_tensor_list
+""".split()
 # The arguments that PyTorch's accelerators take from the CPU.
 _FROM_CPU = frozenset({"indices", "lengths", "batch_sizes", "scalars", "tensor_indices_or_sections"})
 _ANY_DEVICE = frozenset(
@@ -50,7 +67,8 @@ def _no_kernel(name: str, what: str, fix: str) -> Callable[..., Any]:
 
 def _without_own_generator(name: str) -> Callable[..., Any]:
     def kernel(*args: Any, generator: torch.Generator | None, **options: Any) -> Tensor:
-        if generator and generator.device.type == backend.NAME and not generators.is_default(generator):
+        own = generators.resolved(generator)
+        if own and own.device.type == backend.NAME and not generators.is_default(own):
             text = f"aten::{name} does not support a custom generator on Neuron"
             _OWN_GENERATOR.refuse(text, cause="the device draws only from its default generator")
         composite = private.composite_kernel(private.find_op(f"aten::{name}"))
@@ -61,6 +79,10 @@ def _without_own_generator(name: str) -> Callable[..., Any]:
 
 
 KERNELS = {
+    **{
+        name: _no_kernel(name, "sparse, quantized or nested tensors", "Use a dense tensor of plain numbers.")
+        for name in _OTHER_LAYOUTS
+    },
     "_thnn_fused_gru_cell": _no_kernel(
         "_thnn_fused_gru_cell", "GRU cell", "Use nn.LSTM, or write the cell's gates with nn.Linear."
     ),
@@ -73,6 +95,14 @@ KERNELS = {
         for name in ("rand.generator", "randn.generator", "randint.generator", "randint.low_generator")
     },
 }
+
+
+def check_settings(release: Release) -> None:
+    for setting in (settings.CONCATENATION, settings.MODULE_AUTO_COMPILE):
+        if setting.get():
+            _FUSION.note(setting.name)
+    if nans.are_asked_for(release):
+        _FAIL_ON_NAN.note("NEURON_FAIL_ON_NAN")
 
 
 def check_generator(generator: torch.Generator) -> None:

@@ -5,15 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from localneuron import differences, events, settings
 from localneuron.device.cores import Core
-from localneuron.device.counters import Cost
+from localneuron.device.eager import Work as Work
 from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceValueError, Source, user_source
-from localneuron.frontends.torch.native import backend
-from localneuron.locks import fork_safe
 from localneuron.simulations import current_events, current_simulation
 
 _FORKED = differences.Refusal(
@@ -23,41 +21,56 @@ _FORKED = differences.Refusal(
 )
 differences.Harmless(
     "An operator on the `neuron` device has finished when it returns, as under `NEURON_LAUNCH_BLOCKING=1`. "
-    "So "
-    "its error comes at its own line, and streams keep the program's order.",
+    "So its error comes at its own line, and streams keep the program's order.",
     "manual",
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Work:
-    """What one call of an operator costs, by prediction."""
-
-    kind: Literal["execution", "fallback", "upload", "download", "graph", "kernel", "collective"]
-    name: str  # Such as `aten::add.Tensor`.
-    operands: str  # Such as `f32[8, 128], f32[128]`.
-    cost: Cost  # Its `total_seconds` are what it adds to a queue of calls.
-    nbytes: int = 0  # Moved between the host and the device.
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Plan:
     """What the calls with one signature do."""
 
     work: Work
     core: Core
-    run: Callable[..., Any] | None = None  # Without one, the CPU kernel needs no help from Python.
+    run: Callable[..., Any] | None = None  # Without one, the CPU kernel is all that a call needs.
+    shape: tuple[int, ...] = ()  # Of its first tensor.
+    device: int = 0
+    calls: int = 0  # Those that took the quick way since the last `settle`.
 
 
 Watcher = Callable[[Plan, Source | None], None]
 
 
+class _Thread(threading.local):
+    device: int | None = None  # The one that it has chosen.
+
+
 class _Process:
-    has_started = is_in_bad_fork = False
+    """What each operator needs at once. It is that of the runtime that was last used."""
+
+    def __init__(self) -> None:
+        self.has_started = self.is_in_bad_fork = self.shapes_only = False
+        self.watcher: Watcher | None = None  # Beside those of the runtime.
+        self.thread = _Thread()
+        self.worker: settings.LocalWorker | None = None
+        self.allocator: Any = None
+        self.quick: dict[Hashable, Plan] = {}  # The plans whose calls nobody watches, by signature.
+        self.called: list[Plan] = []  # Those that have `calls`.
+
+    def index(self, named: int | None = None) -> int:
+        """Return the index of a device, or of the current one. A worker has one, whichever index names it."""
+        if self.worker:
+            return self.worker.rank
+        return self.thread.device or 0 if named is None else named
+
+    def forget(self) -> None:
+        self.quick.clear()
+        self.allocator = None
 
     def on_fork(self, _: events.Forked) -> None:
         self.is_in_bad_fork = self.has_started
-        backend.call("forget_signatures")
+        self.called.clear()
+        self.forget()
 
 
 process = _Process()
@@ -68,8 +81,7 @@ class Runtime:
 
     def __init__(self, simulation: Simulation) -> None:
         self.simulation = simulation
-        self.lock = fork_safe(threading.RLock())
-        self.plans: dict[int, Plan] = {}  # By the number that the backend gives a signature.
+        self.plans: dict[Hashable, Plan] = {}  # By operator, layouts and options.
         self.compiled: dict[Hashable, Any] = {}  # By operator, shapes, dtypes and options.
         self.watchers: list[Watcher] = []
         self.calls: Counter[Work] = Counter()  # Up to the last `settle`, as is `seconds`.
@@ -78,39 +90,34 @@ class Runtime:
         self.is_started = False
 
     def device_count(self) -> int:
-        count = self.worker.size if self.worker else self.simulation.cores.visible_count
-        backend.call("set_devices", count, self.worker.rank if self.worker else 0)
-        return count
+        return self.worker.size if self.worker else self.simulation.cores.visible_count
 
     def start(self, as_worker: bool = False) -> None:
         """Take the visible cores. A worker takes only that of its local rank, which becomes its default."""
-        if self.is_started:
-            return
         if process.is_in_bad_fork:
             raise _FORKED.error(
                 "Cannot re-initialize Neuron runtime in forked subprocess. To use Neuron with "
-                "multiprocessing, "
-                "you must use the 'spawn' start method",
+                "multiprocessing, you must use the 'spawn' start method",
                 cause="the parent process had used the device before it forked",
             )
-        with self.lock:
-            self.simulation.acquire_cores(as_worker)
-            self.worker = settings.local_worker() if as_worker else None
-            self.device_count()
-            backend.call("forget_signatures")
-            backend.call("set_shapes_only", self.simulation.shapes_only)
-            self.simulation.events.subscribe(self._stop, events.CoresReleased)
-            self.is_started = process.has_started = True
+        with self.simulation.cores.lock:
+            if not self.is_started:
+                self.simulation.acquire_cores(as_worker)
+                self.worker = settings.local_worker() if as_worker else None
+                self.simulation.events.subscribe(self._stop, events.CoresReleased)
+                self.is_started = process.has_started = True
+                process.forget()
+        process.worker, process.shapes_only = self.worker, self.simulation.shapes_only
 
     def _stop(self, _: events.CoresReleased) -> None:
         self.simulation.events.unsubscribe(self._stop)
         self.forget_plans()
         self.compiled.clear()
-        self.is_started = False
+        self.is_started, process.worker = False, None
 
     def forget_plans(self) -> None:
         self.settle()
-        backend.call("forget_signatures")
+        process.forget()
         self.plans.clear()
 
     def core(self, index: int) -> Core:
@@ -122,9 +129,9 @@ class Runtime:
 
     def launch(self, plan: Plan) -> None:
         """Count one call, and show it to the watchers."""
-        if self.watchers:
+        if self.watchers or process.watcher:
             source = user_source()
-            for watcher in self.watchers:
+            for watcher in filter(None, (*self.watchers, process.watcher)):
                 watcher(plan, source)
         self._count(plan, 1)
 
@@ -137,10 +144,11 @@ class Runtime:
             plan.core.meter.executed_many(work.cost, calls)
 
     def settle(self) -> None:
-        """Count the calls that the backend has made without Python."""
-        for number, calls in backend.rows("take_calls", 2):
-            if plan := self.plans.get(number):
-                self._count(plan, calls)
+        """Count the calls that took the quick way."""
+        while process.called:
+            plan = process.called.pop()
+            calls, plan.calls = plan.calls, 0
+            self._count(plan, calls)
 
     def clock(self) -> float:
         """The predicted seconds of all the eager operators so far."""
@@ -151,12 +159,11 @@ class Runtime:
     def watching(self, watcher: Watcher) -> Iterator[None]:
         """Call `watcher` before each operator in the block, with its line. That slows each call."""
         self.watchers.append(watcher)
-        backend.call("watch_calls", True)
+        process.quick.clear()
         try:
             yield
         finally:
             self.watchers.remove(watcher)
-            backend.call("watch_calls", bool(self.watchers))
 
 
 def check_index(index: int, count: int) -> None:
@@ -170,6 +177,12 @@ def check_index(index: int, count: int) -> None:
 
 def current() -> Runtime:
     return current_simulation().cache(Runtime)
+
+
+def set_standing_watcher(watcher: Watcher | None) -> None:
+    """Set the watcher that outlasts a simulation, which is the journal's."""
+    process.watcher = watcher
+    process.quick.clear()
 
 
 def follow_forks() -> None:

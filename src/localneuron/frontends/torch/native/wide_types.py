@@ -39,10 +39,11 @@ _EXACT = frozenset(
     bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift __lshift__ __rshift__
     __ilshift__
     __irshift__ prod amax amin where fill zero eye cat stack clone copy
+    _to_copy
     """.split()
 )
 _NO_INT64 = frozenset({"mm", "bmm", "addmm", "random"})
-_MOVES = frozenset({"copy", "clone"})
+_MOVES = frozenset({"copy", "clone", "_to_copy"})
 _NARROW = {torch.int64: torch.int32, torch.float64: torch.float32, torch.complex128: torch.complex64}
 _INT32 = torch.iinfo(torch.int32)
 
