@@ -305,7 +305,8 @@ class Rank(nn.Module):
         self.precision = precision
         self.ends = Decoder(_config(model, Family(learns_positions=bool(model.learned_positions))), layout)
         self.layers: Any = nn.ModuleList(_Layer(layer, model, layout, precision) for layer in layers)
-        self.uncounted = model.other_weights / _degree() + sum(layer.uncounted for layer in self.layers)
+        uncounted: list[Any] = [layer.uncounted for layer in self.layers]
+        self.uncounted = model.other_weights / _degree() + sum(uncounted)
 
     def weight_bytes(self) -> int:
         states = set(self.states())
