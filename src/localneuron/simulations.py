@@ -88,6 +88,11 @@ def using(simulation: Simulation) -> Iterator[Simulation]:
         simulation.close()
 
 
+def holds_cores() -> bool:
+    """Whether the process holds cores, whatever the settings say now."""
+    return bool(_process.simulation and _process.simulation.cores.held)
+
+
 def release_cores() -> None:
     """Give back the cores that the process holds, whatever the settings say now."""
     if _process.simulation:

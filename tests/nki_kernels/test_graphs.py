@@ -214,10 +214,13 @@ def test_check_reports_a_kernels_hazards(tmp_path):
     ]
 
 
-def test_the_guides_examples_run(tmp_path):
-    page = (ROOT / "docs" / "kernels.md").read_text()
-    for name, source in re.findall(r"(?s)```cpp\n// (\S+)\n(.*?)```", page):
-        (tmp_path / name).write_text(source)
-    (tmp_path / "guide.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)))
-    result = command("python", "-W", "error::UserWarning", "guide.py", cwd=tmp_path)
-    assert result.returncode == 0 and "Bottleneck" in result.stdout, result.stderr
+@pytest.mark.parametrize("name", ["kernels.md", "neuronxcc-nki.md"])
+def test_the_pages_examples_run(name, tmp_path):
+    page = (ROOT / "docs" / name).read_text()
+    for file, source in re.findall(r"(?s)```cpp\n// (\S+)\n(.*?)```", page):
+        (tmp_path / file).write_text(source)
+    for example in re.findall(r"(?s)```python\n(.*?)```", page):
+        (tmp_path / "guide.py").write_text(example)
+        result = command("python", "-W", "error::UserWarning", "guide.py", cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        assert ("Bottleneck" in result.stdout) == ("nki.benchmark" in example)

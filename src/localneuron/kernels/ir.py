@@ -86,6 +86,8 @@ class Access(NamedTuple):
         """Return the bytes that the free axes span, counted from the start of the first partition."""
         itemsize = ITEMSIZES[self.dtype]
         low = high = self.offset * itemsize % self.buffer.row_bytes
+        if len(self.shape) == 2 and self.strides[1] == 1:
+            return low, low + self.shape[1] * itemsize
         for size, stride in zip(self.shape[1:], self.strides[1:], strict=True):
             if stride > 0:
                 high += (size - 1) * stride * itemsize

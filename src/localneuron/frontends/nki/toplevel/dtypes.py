@@ -70,6 +70,28 @@ sbuf, psum, private_hbm, shared_hbm = MemoryRegion
 hbm = private_hbm
 
 
+class _InputRegion:
+    """Where a kernel's inputs lie. It is shared HBM, but AWS's kernels also compare it with `nl.hbm`."""
+
+    name = value = shared_hbm.name
+
+    def __eq__(self, other: object) -> bool:
+        return is_hbm(other)
+
+    def __hash__(self) -> int:
+        return hash(shared_hbm)
+
+    def __repr__(self) -> str:
+        return str(shared_hbm)
+
+
+INPUT: Any = _InputRegion()
+
+
+def is_shared(buffer: Any) -> bool:
+    return buffer is shared_hbm or buffer is INPUT
+
+
 def is_sbuf(buffer: Any) -> bool:
     return buffer is sbuf
 
@@ -79,7 +101,7 @@ def is_psum(buffer: Any) -> bool:
 
 
 def is_hbm(buffer: Any) -> bool:
-    return buffer is private_hbm or buffer is shared_hbm
+    return buffer is private_hbm or is_shared(buffer)
 
 
 def is_on_chip(buffer: Any) -> bool:

@@ -108,7 +108,7 @@ def isa_sendrecv_compute(
 def _barrier(call: Call, data: Any, cores: Any, engine: Any) -> NkiInstruction:
     call.member("engine", engine, enums.engine)
     x = call.tensor("data", data)
-    if data.buffer is not dtypes.shared_hbm or tuple(cores) != (0, 1):
+    if not dtypes.is_shared(data.buffer) or tuple(cores) != (0, 1):
         rule = "data must be in shared HBM, and cores must be (0, 1)"
         call.fail(rule, "Allocate it with buffer=nl.shared_hbm.", data=x, cores=cores)
     return call.trace.emit(BARRIER, FREE, ())

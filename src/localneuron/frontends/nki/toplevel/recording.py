@@ -13,7 +13,7 @@ from localneuron.errors import Source
 from localneuron.frontends.nki.recording import Argument, Output, Recording, map_tree
 from localneuron.frontends.nki.recording_cache import RecordingCache, snapshot
 from localneuron.frontends.nki.toplevel import dtypes, tracing, versions
-from localneuron.frontends.nki.toplevel.dtypes import NAMES, shared_hbm
+from localneuron.frontends.nki.toplevel.dtypes import NAMES
 from localneuron.frontends.nki.toplevel.objects import NKIObject
 from localneuron.frontends.nki.toplevel.tensors import NkiTensor, Storage
 from localneuron.frontends.nki.toplevel.tracing import Trace
@@ -65,7 +65,7 @@ def _input(trace: Trace, argument: Argument, source: Source | None) -> NkiTensor
         )
     tensor = tracing.scratch(argument.format, shape)
     return NkiTensor(
-        Storage(tensor.buffer, shared_hbm, "", trace.top), NAMES[argument.format], shape, tensor.strides
+        Storage(tensor.buffer, dtypes.INPUT, "", trace.top), NAMES[argument.format], shape, tensor.strides
     )
 
 
@@ -76,7 +76,7 @@ def _outputs(trace: Trace, returned: Any) -> tuple[Any, list[ir.Access]]:
         if type(value) is not NkiTensor:
             return value
         is_private = value.buffer is dtypes.private_hbm and not trace.version.returns_only_shared_hbm
-        if (value.buffer is not shared_hbm and not is_private) or value.is_indirect():
+        if (not dtypes.is_shared(value.buffer) and not is_private) or value.is_indirect():
             _refuse(
                 "A kernel's output must be in nl.shared_hbm",
                 f"it returns {value}",

@@ -86,7 +86,9 @@ def ndarray(shape: Any, dtype: Any, buffer: Any = sbuf, name: str = "", address:
     """Allocate an uninitialized tensor. `address` is its first partition, and its first byte in each."""
     trace, dtype = current(), dtypes.name_of(dtype)
     shape = tuple(map(operator.index, shape)) if hasattr(shape, "__iter__") else (operator.index(shape),)
-    if type(buffer) is not MemoryRegion:
+    if buffer is dtypes.INPUT:
+        buffer = shared_hbm
+    elif type(buffer) is not MemoryRegion:
         fail(
             f"Invalid buffer {buffer!r}",
             "it must be a memory region",
@@ -113,7 +115,7 @@ def full(shape: Any, fill_value: Any, dtype: Any, buffer: Any = sbuf, name: str 
     value = int(value) if FORMATS[x.dtype] in dtypes.INTEGERS else value
     if dtypes.is_on_chip(buffer):
         arithmetic.memset(x, value)
-    elif buffer is not shared_hbm or current().cores == 1:
+    elif x.buffer is not shared_hbm or current().cores == 1:
         current().emit("memset", DMA, (x.access(),), (value,))
     else:  # It is filled before either core starts, so that neither undoes the other's stores.
         x.access().buffer.data = np.full(x.size, value, dtypes.ON_HOST[FORMATS[x.dtype]]).tobytes()
