@@ -1,5 +1,5 @@
 from localneuron.frontends import names as _names
-from localneuron.frontends.torch.startup import without_collections as _without_collections
+from localneuron.frontends.garbage import without_collections as _without_collections
 from localneuron.targets import releases as _releases
 from localneuron.targets import stacks as _stacks
 

@@ -59,7 +59,7 @@ TWINS = {
     "partition dimension 129": lambda x, bad: ones(128 + bad, 4),
     "no free dimension": lambda x, bad: ones(8) if bad else ones(8, 1),
     "out of bounds": lambda x, bad: x[:, 64 : 128 + bad],
-    "pattern .* is out of bounds": lambda x, bad: x.ap([[128, 128], [1, 128]], int(bad)),
+    "pattern .* is out of bounds": lambda x, bad: nl.copy(x.ap([[128, 128], [1, 128]], int(bad))),
     "first step must be 128": lambda x, bad: x.ap([[128 << bad, 8], [1, 4]]),
     "partition dimension cannot change": lambda x, bad: x.reshape((64, 256) if bad else (128, 2, 64)),
     "starting at partition 16": lambda x, bad: nl.exp(x[32 - 16 * bad :][:32]),

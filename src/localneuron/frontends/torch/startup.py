@@ -1,8 +1,5 @@
 """The steps of `import torch_neuronx` that come before PyTorch is loaded."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import metadata
 
 from localneuron.errors import HostError
@@ -25,15 +22,3 @@ def check_environment() -> None:
             cause=f"this one also has {', '.join(found)}",
             fix="Install localneuron in a virtual environment of its own.",
         )
-
-
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """Pause garbage collection for an import, where each full pass would visit all of PyTorch's objects."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

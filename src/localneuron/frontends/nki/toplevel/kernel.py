@@ -14,6 +14,7 @@ from localneuron import differences, settings
 from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceError, DeviceValueError, InputError
 from localneuron.frontends import support
+from localneuron.frontends.garbage import without_collections
 from localneuron.frontends.nki import kernel as older
 from localneuron.frontends.nki.frameworks import FRAMEWORKS
 from localneuron.frontends.nki.recording import Argument, Call, Recording
@@ -290,6 +291,7 @@ def _in_words(kernel: ir.Kernel) -> ir.Kernel:
     return kernel.memo.setdefault("in words", replace(kernel, inputs=inputs, outputs=outputs, memo={}))
 
 
+@without_collections()
 def _execute(call: _Invocation) -> Any:
     from localneuron.frontends.nki import standalone  # It brings the compiler and the executor with it.
 

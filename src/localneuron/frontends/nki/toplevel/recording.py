@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from localneuron.errors import Source
+from localneuron.frontends.garbage import without_collections
 from localneuron.frontends.nki.recording import Argument, Output, Recording, map_tree
 from localneuron.frontends.nki.recording_cache import RecordingCache, snapshot
 from localneuron.frontends.nki.toplevel import dtypes, tracing, versions
@@ -97,6 +98,7 @@ def record(launch: Launch) -> Recording:
     return _record(launch._replace(target=CHIPS[-1].targets[0], may_need_newest=False))
 
 
+@without_collections()
 def _record(launch: Launch) -> Recording:
     trace = Trace(TARGETS[launch.target], launch.version, launch.cores, launch.has_grid)
     trace.may_need_newest = launch.may_need_newest

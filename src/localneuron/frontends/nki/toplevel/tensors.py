@@ -36,6 +36,7 @@ class Storage(NamedTuple):
     region: MemoryRegion
     name: str
     scope: Scope
+    is_unchecked: bool = False  # The view comes from `ap`, whose bounds count only once it is used.
 
 
 class _Indirection(NamedTuple):
@@ -419,11 +420,7 @@ class NkiTensor:
                 self._fail("ap", cause, "Read consecutive partitions.")
             if len(shape) == 1:
                 shape, strides = (*shape, 1), (*strides, 1)
-        view = NkiTensor(self._storage, dtype, shape, strides, start, indirection)
-        if min(view._room()) < 0:
-            cause = f"the pattern {view.get_pattern()} from offset {start} is out of bounds"
-            self._fail("ap", cause, "Lower a count, a step or the offset.")
-        return view
+        return NkiTensor(self._storage._replace(is_unchecked=True), dtype, shape, strides, start, indirection)
 
     def _room(self) -> tuple[int, int, int]:
         """Return the elements before and after the view, on chip in one partition, and the rows after."""
@@ -460,6 +457,9 @@ class NkiTensor:
                 f"it was allocated at {storage.buffer.source}",
                 "Allocate it before the loop.",
             )
+        if storage.is_unchecked and min(self._room()) < 0:
+            cause = f"the pattern {self.get_pattern()} from offset {self.offset} is out of bounds"
+            self._fail("ap", cause, "Lower a count, a step or the offset.")
         if self._indirection is None:
             return Access(storage.buffer, FORMATS[self.dtype], self.offset, self.shape, self.strides)
         (kind, index, step, count), shape, strides = self._indirection, self.shape, self.strides

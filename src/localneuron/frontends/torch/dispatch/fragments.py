@@ -22,6 +22,7 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.compiler.passes.stand_in import SORT_ORDER
 from localneuron.compiler.refusals import REFUSED_OPERATORS
+from localneuron.frontends.garbage import without_collections
 from localneuron.frontends.torch import lowerings, private
 from localneuron.frontends.torch.dispatch import coercions, refusals
 from localneuron.frontends.torch.dtypes import to_numpy, type_of
@@ -33,7 +34,6 @@ from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings import complex_numbers
 from localneuron.frontends.torch.lowerings.registry import UnloweredError
 from localneuron.frontends.torch.private import Op
-from localneuron.frontends.torch.startup import without_collections
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
