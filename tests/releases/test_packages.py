@@ -35,7 +35,7 @@ def python(code, *arguments, release="", instance=""):
 @pytest.mark.parametrize(
     ("release", "instance", "versions"),
     [
-        ("", "", {"torch_xla": "2.7.0", "transformers_neuronx": "0.13.985"}),
+        ("", "", {"torch_xla": "2.7.0", "transformers_neuronx": "0.13.985", "nki": "0.8.1"}),
         ("2.25", "", {"transformers_neuronx": "0.13.1216", "nki": None}),
         ("2.26.1", "", {"transformers_neuronx": None, "torch_neuronx": "2.8.0.2.10.16998"}),
         ("2.26", "inf1.xlarge", {"torch_neuron": "1.13.1.2.11.6.0"}),

@@ -29,7 +29,7 @@ STACKS = {
     "nxd-training": Stack("NxD Training", f"move to FSDP, DTensor or TorchTitan on {_NATIVE}"),
     "transformers-neuronx": Stack("transformers-neuronx", "move to NxD Inference or vLLM Neuron"),
     "native-torch": Stack("Native PyTorch"),
-    "nki": Stack("NKI, as `import nki`", "run the kernel on Trn2 or Trn3"),
+    "nki": Stack("Top-level NKI", "run the kernel on Trn2 or Trn3"),
     "jax": Stack("JAX"),
     "tensorflow-neuronx": Stack("tensorflow-neuronx", "port the model to PyTorch"),
     "torch-neuron": Stack("torch-neuron", _LEAVE_INF1),
