@@ -18,6 +18,7 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import trip_count
 from localneuron.graph.types import is_narrow_float, itemsize
 from localneuron.targets.chips import PARTITIONS, Chip, Engines
+from localneuron.targets.scratchpads import DMA_ENGINES
 
 TILE_COLUMNS = 512  # One bank of PSUM, and so the most that one instruction streams.
 EFFICIENT_TRANSFER_BYTES = 4096  # A shorter transfer occupies a DMA engine for as long as one of this size.
@@ -311,6 +312,7 @@ class _Fuser:
         stage.instructions += parts(rows, PARTITIONS)
         if rows > 1 and row_bytes < _SHARED_ROW_BYTES:
             stage.indexed += rows * row_bytes
+            stage.shares[source] += rows * row_bytes * DMA_ENGINES / self.engines.hbm_bytes_per_second
         if row_bytes >= EFFICIENT_TRANSFER_BYTES:
             return self._move(rows * row_bytes, source)
         stage.transfers += rows
