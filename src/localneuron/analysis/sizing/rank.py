@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from localneuron.analysis.sizing import structure
+from localneuron.analysis.sizing.flash import FlashAttention
 from localneuron.analysis.sizing.quantization import Precision
 from localneuron.analysis.sizing.structure import Structure
-from localneuron.libraries.decoder.attention import Attention, causal_mask
+from localneuron.libraries.decoder.attention import causal_mask
 from localneuron.libraries.decoder.config import DecoderConfig, Family
 from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.decoder.kv_cache import LayerKVCache, Step
@@ -92,7 +93,8 @@ class _Attention(_Branch):
             kv_heads=shape.kv_heads,
             head_size=shape.head_size + shape.head_size % 2,
         )
-        self.shape, self.attention = shape, Attention().configure(config, layout)
+        self.shape, self.attention = shape, FlashAttention().configure(config, layout)
+        self.attention.window = shape.window
 
     def state_shapes(self, length: int) -> list[tuple[int, ...]]:
         return [
@@ -124,7 +126,7 @@ class _LatentAttention(_Branch):
 
     def __init__(self, shape: structure.LatentAttention, model: Structure, layout: Layout) -> None:
         super().__init__()
-        self.shape, self.heads, self.core = shape, share(shape.heads, _degree()), Attention()
+        self.shape, self.heads, self.core = shape, share(shape.heads, _degree()), FlashAttention()
         heads, self.is_sequence_parallel = self.heads * _degree(), layout.sequence_parallel
         self.down = nn.Linear(model.width, shape.query_rank + shape.latent_size, False, dtype=layout.dtype)
         self.queries = layout.column(shape.query_rank or model.width, heads * shape.key_size, False)
