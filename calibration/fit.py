@@ -38,7 +38,7 @@ _FREE = {
 _NAMES = {1: "Inf1", 2: "Inf2, Trn1", 3: "Trn2"}
 _SHARES = tuple(name for name in _ALL if name.endswith(("_efficiency", "_wait")))
 # How far the logarithms of like measurements scatter. A figure that is much further off counts less and less.
-_NOISE = {Kind.CALL: 0.05, Kind.TPOT: 0.08, Kind.TTFT: 0.15, Kind.TRAINING: 0.15, Kind.COLLECTIVE: 0.15}
+_NOISE = {Kind.TRAINING_MEMORY: 0.08, Kind.CALL: 0.05, Kind.TPOT: 0.08, Kind.TTFT: 0.15, Kind.TRAINING: 0.15, Kind.COLLECTIVE: 0.15}
 _PRIOR_WIDTH = 0.7  # Of the logarithm of a constant.
 _FIGURES_IN_A_FAMILY = 12  # A family with more figures of one kind weighs no more than this many.
 _COVERAGE = 0.9
@@ -125,7 +125,7 @@ def _fit(every: Sequence[Case], prior: Calibration, free: Sequence[str]) -> tupl
 def _spread(scores: Sequence[Score], name: str, version: int, without: str = "") -> float:
     """The factor within which a new figure falls nine times in ten, by conformal prediction."""
     alike = [x for x in scores if _SPREADS.get(x.case.kind) == name and x.case.family != without]
-    if name != "memory_spread":  # No fitted constant enters memory, so the generations share its range.
+    if name != "memory_spread":  # Memory has few figures, so the generations share its range.
         alike = [x for x in alike if x.case.version == version]
         if len(alike) < _FEWEST_FOR_A_RANGE and version != _FIRST:
             own = sorted(score.factor for score in alike)[-2:-1]  # All but the worst.

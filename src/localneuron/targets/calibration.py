@@ -32,6 +32,7 @@ class Calibration:
     sequence_seconds: float = 20e-6  # Likewise, for each sequence in the step.
     prompt_seconds: float = 5e-3  # To receive and tokenise a request, and prepare its inputs.
     rank_seconds: float = 20e-6  # To launch an execution on one more core.
+    activation_copies: float = 1.25  # In training, with those in other layouts and the gaps between them.
     # A range reaches from the prediction divided by its spread, to the prediction multiplied by it.
     spread: float = 2.0  # Of one call of a traced model.
     ttft_spread: float = 2.0

@@ -61,7 +61,9 @@ class Serving(NamedTuple):
 
     def memory(self, graphs: Graphs, machine: Machine) -> dict[str, int]:
         """The bytes on each core, by use."""
-        prefill, decode = self.prefill(graphs, machine), self.decode(graphs, machine)
+        # A server loads every bucket, whatever the prompts are.
+        longest = self._replace(prompt_len=max(self.prompt_len, max(self.buckets, default=self.seq_len)))
+        prefill, decode = longest.prefill(graphs, machine), self.decode(graphs, machine)
         held = {"weights": decode.weight_bytes, "kv_cache": decode.cache_bytes}
         return _memory([prefill.plan(machine), decode.plan(machine)], held, machine)
 
@@ -110,7 +112,11 @@ class Training(NamedTuple):
         }
         # The first stage has a micro-batch in flight for each stage, so it keeps as much as the whole model.
         plan = graph.plan(machine, self.graph(graphs, machine, stages=1).peak_bytes)
-        return _memory([dataclasses.replace(plan, io=0)], held, machine)  # Its outputs are the gradients.
+        # Only the micro-batch that is running has copies of its activations.
+        copies = (machine.calibration.activation_copies - 1) * min(graph.peak_bytes, plan.scratchpad)
+        # Its outputs are one micro-batch's gradients, which lie beside their sum.
+        plan = dataclasses.replace(plan, io=held["gradients"], scratchpad=plan.scratchpad + round(copies))
+        return _memory([plan], held, machine)
 
     def micro_batch_seconds(self, graphs: Graphs, machine: Machine) -> float:
         """One micro-batch forward and backward through one stage, with adding up its gradients."""

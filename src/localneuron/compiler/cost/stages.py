@@ -5,9 +5,11 @@ to the next stage tile by tile. A value that is read later stays in SBUF only if
 through in between.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from localneuron.compiler import memory
@@ -144,6 +146,7 @@ class Stage:
     flops: int = 0
     instructions: int = 0
     collective: Collective | None = None
+    overlaps: bool = False  # The collective can run beside a matmul that is independent of it.
     runs: int = 1
     seconds: float = 0  # Of a kernel, which is timed instruction by instruction.
     # Each source line's seconds at the published rates. The stage's time is divided in these proportions.
@@ -415,9 +418,15 @@ class _Fuser:
         values = self._begin(node, position)
         for x, value in zip(node.operands, values, strict=True):
             self._read(value, node.source)
-            if value.storage and not (value.storage.is_packed or value.storage.is_intermediate):
+            if _is_callers(value):
                 self.stages[-1].rows += x.size / _row_length(x.shape, self.cores)
-        if node.op == "dot_general" and not node.attrs["dot_dimension_numbers"].batch(0):
+        dims = node.attrs.get("dot_dimension_numbers")
+        if dims and dims.batch(0) and _is_callers(values[1]) and _contracts_rows(node):
+            # A cache of keys lies token by token, so each of its tiles is transposed on the way in.
+            size = node.operands[1].size
+            self._charge("tensor", size / PARTITIONS, parts(size, PARTITIONS**2), node.source)
+            self._pass("vector", size, Layout(), 1, node.source)
+        if dims and not dims.batch(0):
             # SBUF holds one block of the smaller operand at a time, and the larger streams past each.
             smaller, larger = sorted(value.nbytes for value in values)
             self._move(larger * max(parts(smaller, self.sbuf_bytes // 2) - 1, 0), node.source)
@@ -438,9 +447,33 @@ class _Fuser:
         group = (node.attrs.get("replica_groups") or node.attrs.get("source_target_pairs") or [(0, 1)])[0]
         stride = abs(group[1] - group[0]) if len(group) > 1 else 1
         self.stages[-1].collective = Collective(node.op, max(given, got), len(group), max(stride, 1))
+        self.stages[-1].overlaps = self._has_slack(node)
         self.stages[-1].shares[node.source] = 1
         self.stages.append(Stage(position))
         return _Value(_Storage(got), got)
+
+    @cached_property
+    def _matmuls_before(self) -> dict[Node, int]:
+        counts = itertools.accumulate(node.op in ops.MATRIX for node in self.graph.nodes)
+        return dict(zip(self.graph.nodes, counts, strict=True))
+
+    def _has_slack(self, collective: Node) -> bool:
+        """Whether a matmul comes between a collective's operands and the first use of its result."""
+
+        def made(node: Node) -> int:
+            is_view = node.op in _FREE_OPS or node.op == "transpose"
+            return made(node.operands[0]) if is_view and node.operands else self._matmuls_before.get(node, 0)
+
+        def used(node: Node) -> float:
+            readers = (
+                used(user)
+                if user.op in _FREE_OPS or user.op == "transpose"
+                else self._matmuls_before[user] - (user.op in ops.MATRIX)
+                for user in self.graph.users[node]
+            )
+            return min(readers, default=self._matmuls_before[self.graph.nodes[-1]])
+
+        return used(collective) > max(map(made, collective.operands))
 
     def _kernel(self, node: Node, position: int) -> _Value:
         """Kernels read and write HBM too."""
@@ -477,6 +510,21 @@ class _Fuser:
         self.stages += [replace(stage, position=position, runs=stage.runs * count) for stage in body.stages]
         self.stages.append(Stage(position))
         return self._new_value(node)
+
+
+def _is_callers(value: _Value) -> bool:
+    """Whether a value lies in HBM as the program laid it out, and not as the compiler would."""
+    return value.storage is not None and not (value.storage.is_packed or value.storage.is_intermediate)
+
+
+def _contracts_rows(dot: Node) -> bool:
+    """Whether a matmul contracts the axis along which its second operand lies in memory."""
+    y, axes = dot.operands[1], dot.attrs["dot_dimension_numbers"].contracting(1)
+    while y.op in ("broadcast_in_dim", "reshape", "convert"):
+        axes, y = [axis - y.rank + y.operands[0].rank for axis in axes], y.operands[0]
+    if y.op == "transpose":
+        axes = [y.attrs["permutation"][axis] for axis in axes]
+    return y.rank - 1 in axes
 
 
 def _row_length(shape: tuple[int, ...], cores: int) -> int:

@@ -50,6 +50,7 @@ class Workload(NamedTuple):
     runs: np.ndarray
     collectives: dict[Collective, list[int]]  # The rows of each.
     kernels: dict[int, float]  # The seconds of the rows that are timed already.
+    overlaps: np.ndarray  # The rows of collectives, and those of the matmuls that they run beside.
 
     @classmethod
     def of(cls, stages: Sequence[Stage]) -> "Workload":
@@ -61,7 +62,14 @@ class Workload(NamedTuple):
         loads = np.array([(s.packed, s.rows, s.transfers, s.indexed) for s in stages], float).reshape(-1, 4)
         runs = np.array([stage.runs for stage in stages], float)
         kernels = {row: stage.seconds for row, stage in enumerate(stages) if stage.seconds}
-        return cls(amounts.reshape(-1, len(ENGINES)), loads, runs, collectives, kernels)
+        overlaps, matmuls = [], []
+        for row, stage in enumerate(stages):
+            if stage.flops:
+                matmuls.append(row)
+            elif stage.overlaps and matmuls:
+                overlaps.append((row, matmuls.pop()))
+        pairs = np.array(overlaps, int).reshape(-1, 2).T
+        return cls(amounts.reshape(-1, len(ENGINES)), loads, runs, collectives, kernels, pairs)
 
 
 class Timing(NamedTuple):
@@ -94,6 +102,8 @@ def time_stages(workload: Workload, machine: Machine) -> Timing:
     collectives = np.zeros_like(elapsed)
     for collective, rows in workload.collectives.items():
         collectives[rows] = collective_seconds(collective, machine)
+    hidden, beside = workload.overlaps
+    collectives[hidden] -= np.minimum(collectives[hidden], elapsed[beside]) * (1 - fit.dma_wait)
     runs = workload.runs
     return Timing(
         engines * runs[:, None], collectives * runs, (elapsed + fit.stage_seconds + collectives) * runs
