@@ -23,6 +23,7 @@ class Calibration:
     launch_seconds: float = 150e-6  # The framework, the runtime and the driver, once for each execution.
     execution_seconds: float = 40e-6  # The runtime's and the driver's part of that.
     host_bytes_per_second: float = 8e9  # Over PCIe, with the runtime's copies.
+    fresh_bytes_per_second: float = 4e9  # At which the host faults in new pages: one in a microsecond.
     collective_seconds: float = 20e-6  # To start a collective and bring its ranks into step.
     hop_seconds: float = 0.3e-6  # For each step of its ring inside an instance.
     network_hop_seconds: float = 200e-6  # For each doubling of its instances.

@@ -13,6 +13,7 @@ from localneuron.targets.calibrations import calibration_of
 from localneuron.targets.instances import TORUS_SIDE, InstanceType, Topology
 
 ENGINES = ("tensor", "vector", "scalar", "dma")
+_REUSED_HOST_BYTES = 32 * 2**20  # The most that malloc reuses. A larger tensor gets new pages on each call.
 _SLOWEST_NETWORK_GBPS = 25  # Assumed where AWS gives no figure.
 
 
@@ -118,7 +119,8 @@ def streamed_seconds(nbytes: float, machine: Machine) -> float:
 def host_seconds(nbytes: float, machine: Machine, executions: float = 1) -> float:
     """The time to launch executions, and to move bytes to and from the host."""
     fit = machine.calibration
-    return executions * fit.launch_seconds + nbytes / fit.host_bytes_per_second
+    faulting = max(nbytes - executions * _REUSED_HOST_BYTES, 0) / fit.fresh_bytes_per_second
+    return executions * fit.launch_seconds + nbytes / fit.host_bytes_per_second + faulting
 
 
 def served_seconds(
