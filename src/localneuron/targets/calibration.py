@@ -16,7 +16,7 @@ class Calibration:
     packed_efficiency: float = 0.8  # Of loading a NEFF's own constants, which are stored tile by tile.
     strided_efficiency: float = 0.65  # Of tiles that are cut from a tensor in its ordinary layout.
     row_seconds: float = 1e-9  # To start the transfer of one row of such a tile.
-    indexed_bytes_per_second: float = 27e9  # Of rows that a gather or a scatter picks: one DMA engine's rate.
+    scatter_bytes_per_second: float = 27e9  # Of the rows that a scatter writes: one DMA engine's rate.
     engine_wait: float = 0.6  # The share of the less busy engines' work that the busiest waits for.
     dma_wait: float = 0.3  # The share of the shorter of loading and computing that the longer cannot hide.
     stage_seconds: float = 1e-6  # To fill and drain the engines' pipeline, once for each stage.

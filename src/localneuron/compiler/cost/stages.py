@@ -27,7 +27,7 @@ EFFICIENT_TRANSFER_BYTES = 4096  # A shorter transfer occupies a DMA engine for 
 _STATIONARY_LOAD_CYCLES = 64
 _FP32_SLOWDOWN = 4
 _TILES_IN_A_BLOCK = 16
-_SHARED_ROW_BYTES = 32768  # A gathered row of this size is itself divided among the DMA engines.
+_SHARED_ROW_BYTES = 32768  # A scattered row of this size is itself divided among the DMA engines.
 
 
 class Layout(NamedTuple):
@@ -141,7 +141,7 @@ class Stage:
     spilled: float = 0
     packed: float = 0  # The bytes of `dma` that are constants, which the compiler stores tile by tile.
     rows: float = 0  # In which the rest of a matmul's weights are loaded. Each row is a transfer of its own.
-    indexed: float = 0  # The bytes of `dma` in rows whose addresses are computed as the graph runs.
+    scattered: float = 0  # The bytes that are written to addresses that are computed as the graph runs.
     transfers: int = 0  # Short DMA transfers. Each has a fixed cost, and is not counted in `dma`.
     flops: int = 0
     instructions: int = 0
@@ -305,6 +305,11 @@ class _Fuser:
             math.prod(update.shape[d] for d in numbers.update_window_dims) if numbers else update.size, 1
         )
         self._move_rows(update.size // row, row * itemsize(update.dtype), node.source)
+        if row < update.size and row * itemsize(update.dtype) < _SHARED_ROW_BYTES:
+            # Two rows may land on one address, so one DMA engine writes them in order.
+            stage, scattered = self.stages[-1], update.type.nbytes
+            stage.scattered += scattered
+            stage.shares[node.source] += scattered * DMA_ENGINES / self.engines.hbm_bytes_per_second
         nbytes = sum(type.nbytes for type in node.result_types)
         if target.storage is None:
             self._move(nbytes, node.source)
@@ -313,9 +318,6 @@ class _Fuser:
     def _move_rows(self, rows: int, row_bytes: int, source: Source | None) -> None:
         stage = self.stages[-1]
         stage.instructions += parts(rows, PARTITIONS)
-        if rows > 1 and row_bytes < _SHARED_ROW_BYTES:
-            stage.indexed += rows * row_bytes
-            stage.shares[source] += rows * row_bytes * DMA_ENGINES / self.engines.hbm_bytes_per_second
         if row_bytes >= EFFICIENT_TRANSFER_BYTES:
             return self._move(rows * row_bytes, source)
         stage.transfers += rows

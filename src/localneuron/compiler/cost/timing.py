@@ -47,7 +47,7 @@ class Workload(NamedTuple):
     """A graph's stages as arrays, with one row for each."""
 
     amounts: np.ndarray  # In the order of `ENGINES`.
-    loads: np.ndarray  # Each stage's packed bytes, rows, short transfers and indexed bytes.
+    loads: np.ndarray  # Each stage's packed bytes, rows, short transfers and scattered bytes.
     runs: np.ndarray
     collectives: dict[Collective, list[int]]  # The rows of each.
     kernels: dict[int, float]  # The seconds of the rows that are timed already.
@@ -60,7 +60,7 @@ class Workload(NamedTuple):
             if stage.collective:
                 collectives.setdefault(stage.collective, []).append(row)
         amounts = np.array([(s.tensor, s.vector, s.scalar, s.dma) for s in stages], float)
-        loads = np.array([(s.packed, s.rows, s.transfers, s.indexed) for s in stages], float).reshape(-1, 4)
+        loads = np.array([(s.packed, s.rows, s.transfers, s.scattered) for s in stages], float).reshape(-1, 4)
         runs = np.array([stage.runs for stage in stages], float)
         kernels = {row: stage.seconds for row, stage in enumerate(stages) if stage.seconds}
         overlaps, matmuls = [], []
@@ -92,7 +92,7 @@ def time_stages(workload: Workload, machine: Machine) -> Timing:
     engines = workload.amounts / (rates * efficiencies)
     saved = (1 / fit.strided_efficiency - 1 / fit.packed_efficiency) / rates[3]  # On each packed byte.
     row, transfer = fit.row_seconds / machine.lnc_size, fit.transfer_seconds / machine.lnc_size
-    engines[:, 3] += workload.loads @ (-saved, row, transfer, 1 / fit.indexed_bytes_per_second)
+    engines[:, 3] += workload.loads @ (-saved, row, transfer, 1 / fit.scatter_bytes_per_second)
     busiest, loading = engines[:, :3].max(axis=1), engines[:, 3]
     computing = busiest + fit.engine_wait * (engines[:, :3].sum(axis=1) - busiest)
     # Constants depend on nothing, so no engine waits for them while DMA keeps up.
