@@ -41,7 +41,7 @@ _SHARES = tuple(name for name in _ALL if name.endswith(("_efficiency", "_wait"))
 _NOISE = {Kind.TRAINING_MEMORY: 0.08, Kind.CALL: 0.05, Kind.TPOT: 0.08, Kind.TTFT: 0.15, Kind.TRAINING: 0.15, Kind.COLLECTIVE: 0.15}
 _PRIOR_WIDTH = 0.7  # Of the logarithm of a constant.
 _FIGURES_IN_A_FAMILY = 12  # A family with more figures of one kind weighs no more than this many.
-_COVERAGE = 0.9
+_COVERAGE = 0.92  # A little over nine in ten, since the figures of a family err together.
 _FEWEST_FOR_A_RANGE = 9
 _UNTESTED = 1.5  # Widens the first generation's range, for one with too few figures to have its own.
 _STEP = 1e-4
@@ -66,6 +66,7 @@ class _Problem:
 
     def __init__(self, known: Sequence[Case], prior: Calibration, free: Sequence[str]) -> None:
         self.known, self.prior, self.free = known, prior, free
+        self.width = _PRIOR_WIDTH / (1 if free == _ALL else 2)  # Another generation starts from measurements.
         self.start = np.log([getattr(prior, name) for name in free])
         self.highest = np.array([0 if name in _SHARES else np.inf for name in free])
         self.noise = np.array([_NOISE[case.kind] for case in known])
@@ -94,7 +95,7 @@ class _Problem:
             scaled = (misses + slopes @ (new - logs)) / self.noise
             robust = np.sign(scaled) * np.sqrt(weights * np.log1p(scaled**2))  # Cauchy's loss.
             # The last term keeps the step short enough for the slopes to hold.
-            return np.concatenate([robust, (new - self.start) / _PRIOR_WIDTH, new - logs])
+            return np.concatenate([robust, (new - self.start) / self.width, new - logs])
 
         first = np.minimum(logs, self.highest - _STEP)
         return least_squares(residuals, first, bounds=(-np.inf, self.highest), ftol=1e-6).x
@@ -123,7 +124,7 @@ def _fit(every: Sequence[Case], prior: Calibration, free: Sequence[str]) -> tupl
 
 
 def _spread(scores: Sequence[Score], name: str, version: int, without: str = "") -> float:
-    """The factor within which a new figure falls nine times in ten, by conformal prediction."""
+    """The factor that covers the held-out errors, as in conformal prediction."""
     alike = [x for x in scores if _SPREADS.get(x.case.kind) == name and x.case.family != without]
     if name != "memory_spread":  # Memory has few figures, so the generations share its range.
         alike = [x for x in alike if x.case.version == version]
@@ -178,8 +179,10 @@ def table(constants: dict[int, Calibration], scores: Sequence[Score], verdicts: 
                 f"| {max(errors):.0%} {ranged}|"
             )
     wrong = [verdict for verdict in verdicts if verdict.fitted != (verdict.share <= 1)]
+    inside = statistics.mean(x.factor <= x.spread for x in scores if x.case.kind in _SPREADS)
     lines += [
         "",
+        f"In all, {inside:.0%} of the figures lie in their range.",
         f"Of {len(verdicts)} runs that are known to fit or not to fit, {len(wrong)} are predicted wrongly.",
     ]
     lines += [f"- {x.label}: {x.share:.0%} of the memory is predicted." for x in wrong]
