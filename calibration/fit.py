@@ -36,12 +36,23 @@ _FREE = {
     3: tuple(name for name in _ALL if name not in ("execution_seconds", "network_hop_seconds")),
 }
 _NAMES = {1: "Inf1", 2: "Inf2, Trn1", 3: "Trn2"}
-_SHARES = tuple(name for name in _ALL if name.endswith(("_efficiency", "_wait")))
+# Shares cannot pass 1, and even the best matmul kernels leave the array idle for a tenth of the time.
+_HIGHEST = {name: 1.0 for name in _ALL if name.endswith(("_efficiency", "_wait"))} | {
+    "tensor_efficiency": 0.9
+}
 # How far the logarithms of like measurements scatter. A figure that is much further off counts less and less.
-_NOISE = {Kind.TRAINING_MEMORY: 0.08, Kind.CALL: 0.05, Kind.TPOT: 0.08, Kind.TTFT: 0.15, Kind.TRAINING: 0.15, Kind.COLLECTIVE: 0.15}
+_NOISE = {
+    Kind.TRAINING_MEMORY: 0.08,
+    Kind.CALL: 0.05,
+    Kind.TPOT: 0.08,
+    Kind.TTFT: 0.15,
+    Kind.TRAINING: 0.15,
+    Kind.COLLECTIVE: 0.15,
+}
 _PRIOR_WIDTH = 0.7  # Of the logarithm of a constant.
 _FIGURES_IN_A_FAMILY = 12  # A family with more figures of one kind weighs no more than this many.
-_COVERAGE = 0.92  # A little over nine in ten, since the figures of a family err together.
+_COVERAGE = 0.91  # A little over nine in ten, since the figures of a family err together.
+_FEW_FAMILIES, _COVERAGE_OF_FEW = 4, 0.96  # So few say less about the next family.
 _FEWEST_FOR_A_RANGE = 9
 _UNTESTED = 1.5  # Widens the first generation's range, for one with too few figures to have its own.
 _STEP = 1e-4
@@ -66,9 +77,8 @@ class _Problem:
 
     def __init__(self, known: Sequence[Case], prior: Calibration, free: Sequence[str]) -> None:
         self.known, self.prior, self.free = known, prior, free
-        self.width = _PRIOR_WIDTH / (1 if free == _ALL else 2)  # Another generation starts from measurements.
         self.start = np.log([getattr(prior, name) for name in free])
-        self.highest = np.array([0 if name in _SHARES else np.inf for name in free])
+        self.highest = np.log([_HIGHEST.get(name, np.inf) for name in free])
         self.noise = np.array([_NOISE[case.kind] for case in known])
         sizes = Counter((case.kind, case.family) for case in known)
         self.weights = np.array([min(_FIGURES_IN_A_FAMILY / sizes[x.kind, x.family], 1) for x in known])
@@ -95,7 +105,7 @@ class _Problem:
             scaled = (misses + slopes @ (new - logs)) / self.noise
             robust = np.sign(scaled) * np.sqrt(weights * np.log1p(scaled**2))  # Cauchy's loss.
             # The last term keeps the step short enough for the slopes to hold.
-            return np.concatenate([robust, (new - self.start) / self.width, new - logs])
+            return np.concatenate([robust, (new - self.start) / _PRIOR_WIDTH, new - logs])
 
         first = np.minimum(logs, self.highest - _STEP)
         return least_squares(residuals, first, bounds=(-np.inf, self.highest), ftol=1e-6).x
@@ -131,8 +141,8 @@ def _spread(scores: Sequence[Score], name: str, version: int, without: str = "")
         if len(alike) < _FEWEST_FOR_A_RANGE and version != _FIRST:
             own = sorted(score.factor for score in alike)[-2:-1]  # All but the worst.
             return max([_spread(scores, name, _FIRST, without) * _UNTESTED, *own])
-    factors = sorted(score.factor for score in alike)
-    return factors[min(math.ceil(_COVERAGE * (len(factors) + 1)), len(factors)) - 1]
+    coverage = _COVERAGE if len({x.case.family for x in alike}) > _FEW_FAMILIES else _COVERAGE_OF_FEW
+    return float(np.quantile([score.factor for score in alike], coverage, method="weibull"))
 
 
 def calibrate(every: Sequence[Case]) -> tuple[dict[int, Calibration], list[Score]]:
