@@ -108,7 +108,7 @@ def test_shallow_models_give_the_figures_of_a_deep_one():
 
 
 def test_a_dry_run_of_nxd_inference_gives_the_same_figures(tmp_path):
-    config = llama(4, 2048, 16, 4, 8192, 32000)
+    config = llama(12, 2048, 16, 4, 8192, 32000)
     (tmp_path / "config.json").write_text(json.dumps(config))
     options = (
         "--tp-degree 2 --batch-size 1 --max-context-length 1024 --seq-len 1024 --compile-dry-run --prompt Hi"

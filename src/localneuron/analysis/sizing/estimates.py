@@ -114,8 +114,9 @@ class Training(NamedTuple):
         plan = graph.plan(machine, self.graph(graphs, machine, stages=1).peak_bytes)
         # Only the micro-batch that is running has copies of its activations.
         copies = (machine.calibration.activation_copies - 1) * min(graph.peak_bytes, plan.scratchpad)
-        # Its outputs are one micro-batch's gradients, which lie beside their sum.
-        plan = dataclasses.replace(plan, io=held["gradients"], scratchpad=plan.scratchpad + round(copies))
+        # Outputs lie beside what they replace: one micro-batch's gradients, and the updated fp32 shard.
+        io = graph.trained * self.precision.dtype.itemsize + held["gradients"] // self.copies
+        plan = dataclasses.replace(plan, io=io, scratchpad=plan.scratchpad + round(copies))
         return _memory([plan], held, machine)
 
     def micro_batch_seconds(self, graphs: Graphs, machine: Machine) -> float:

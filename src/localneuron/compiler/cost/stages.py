@@ -430,8 +430,10 @@ class _Fuser:
             self._pass("vector", size, Layout(), 1, node.source)
         if dims and not dims.batch(0):
             # SBUF holds one block of the smaller operand at a time, and the larger streams past each.
-            smaller, larger = sorted(value.nbytes for value in values)
-            self._move(larger * max(parts(smaller, self.sbuf_bytes // 2) - 1, 0), node.source)
+            smaller, larger = sorted(
+                min(value.nbytes, x.type.nbytes) for x, value in zip(node.operands, values, strict=True)
+            )
+            self._move(larger * max(parts(smaller, self.sbuf_bytes * 3 // 4) - 1, 0), node.source)
         tiling = tile(node, self.engines)
         self._charge("tensor", tiling.cycles, tiling.instructions, node.source)
         self._move_rows(tiling.transfers, 0, node.source)
