@@ -1,5 +1,6 @@
 """The traced models that were measured, on meta tensors, as the workloads of the cost model."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from localneuron.compiler import cost
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import Workload
 from localneuron.compiler.program import Program, Role
+from localneuron.errors import DeviceWarning
 from localneuron.frontends.torch.trace import record
 from localneuron.libraries.decoder.graphs import Gradients
 from localneuron.libraries.nxd.groups import RecordedGroup
@@ -283,7 +285,8 @@ def call(
             else:
                 model, inputs = _inference(family, variant, batch, length)
                 model.eval()
-        return record(model, inputs, options, separate_weights=bool(trained_in))
+        with warnings.catch_warnings(action="ignore", category=DeviceWarning):  # They are about values.
+            return record(model, inputs, options, separate_weights=bool(trained_in))
 
     def fused() -> Call:
         found = saved.recorded(key, program)

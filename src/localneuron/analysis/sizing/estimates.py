@@ -114,8 +114,8 @@ class Training(NamedTuple):
         plan = graph.plan(machine, self.graph(graphs, machine, stages=1).peak_bytes)
         # Only the micro-batch that is running has copies of its activations.
         copies = (machine.calibration.activation_copies - 1) * min(graph.peak_bytes, plan.scratchpad)
-        # Outputs lie beside what they replace: one micro-batch's gradients, and the updated fp32 shard.
-        io = graph.trained * self.precision.dtype.itemsize + held["gradients"] // self.copies
+        # Gradients are added up in place, but the update writes its fp32 shard beside the old one.
+        io = held["gradients"] // self.copies
         plan = dataclasses.replace(plan, io=io, scratchpad=plan.scratchpad + round(copies))
         return _memory([plan], held, machine)
 

@@ -25,7 +25,9 @@ def _block(q: Tensor, k: Tensor, v: Tensor, places: Tensor) -> Tensor:
 class FlashAttention(Attention):
     """Each block of queries reads only the keys before its end, and within the window."""
 
-    window: int | None = None
+    def __init__(self, window: int | None = None) -> None:
+        super().__init__()
+        self.window = window
 
     def _prefill_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         tokens, shortest = k.shape[2], _SHORTEST_TRAINED if q.requires_grad else _SHORTEST_SERVED

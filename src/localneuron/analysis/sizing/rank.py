@@ -93,8 +93,7 @@ class _Attention(_Branch):
             kv_heads=shape.kv_heads,
             head_size=shape.head_size + shape.head_size % 2,
         )
-        self.shape, self.attention = shape, FlashAttention().configure(config, layout)
-        self.attention.window = shape.window
+        self.shape, self.attention = shape, FlashAttention(shape.window).configure(config, layout)
 
     def state_shapes(self, length: int) -> list[tuple[int, ...]]:
         return [
