@@ -7,6 +7,7 @@ if _stacks.uses_native_torch():
     with _without_collections():
         from localneuron.frontends.torch.native.install import install as _install_native
         from localneuron.frontends.torch.native.package import *  # noqa: F403
+        from torch_neuronx import memory as memory
 
         _install_native()
 

@@ -9,7 +9,7 @@ from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 
 import torch_xla.debug.metrics as met
 from against_eager import assert_matches_eager
-from localneuron.frontends.torch.dispatch import fallback
+from localneuron.frontends.torch.xla.rules import fallback
 
 # Every case compiles another graph from the same lines.
 pytestmark = pytest.mark.filterwarnings("ignore:The same lines keep being compiled")

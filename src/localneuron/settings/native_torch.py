@@ -51,3 +51,5 @@ MODULE_AUTO_COMPILE = switch(
     "TORCH_NEURONX_MODULE_AUTO_COMPILE",
     "Compiles modules by itself. It is ignored.",
 )
+METRICS_ENABLED = switch("TORCH_NEURONX_METRICS_ENABLED", "Collect `torch_neuronx.metrics` from the start.")
+NUMA_PIN = Setting("NEURON_NUMA_PIN", boolean, "0 or 1", True, "Only reported: no thread is pinned here.")

@@ -19,7 +19,17 @@ EXPECTED = {
     **dict.fromkeys("sparse.mm.reduce sparse.sampled_addmm to_sparse".split(), "the device is dense"),
     "as_strided.partial_views": "it reads storage that a device copy does not have",
     "hash_tensor": "it is not built",
+    "chalf": "the graph has no complex32",
+    "_native_batch_norm_legit float32 out": "it is not built",
+    "masked.logsumexp int64 functional": "it fills with the least int64, of which the low 32 bits are kept",
 }
+
+
+def case(name, dtype, form):
+    reason = EXPECTED.get(name) or EXPECTED.get(f"{name} {dtype} {form}", "")
+    return pytest.param(name, dtype, form, marks=pytest.mark.xfail(bool(reason), reason=reason))
+
+
 # Each with how many times rarer its entries are.
 SWEEPS = {
     ("float32", "functional"): 1,
@@ -28,7 +38,7 @@ SWEEPS = {
     ("int64", "functional"): 4,
 }
 CASES = [
-    pytest.param(name, dtype, form, marks=pytest.mark.xfail(name in EXPECTED, reason=EXPECTED.get(name, "")))
+    case(name, dtype, form)
     for (dtype, form), rarity in SWEEPS.items()
     for name in opinfo.entries_for(opinfo.DTYPES[dtype], form)
     if zlib.crc32(f"{name}{dtype}{form}".encode()) % (STRIDE * rarity) == 0 and "empty" not in name

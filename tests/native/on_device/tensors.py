@@ -12,8 +12,10 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+import localneuron
 import torch_neuronx
 from localneuron.errors import DeviceError, DeviceWarning, NotBuiltError
+from torch_neuronx import metrics
 
 N, MiB = "neuron", 2**20
 
@@ -244,6 +246,24 @@ def test_autocast_and_the_loss_scaler():
     scaler.step(optimizer)
     scaler.update()
     assert layer.weight.equal(before) and scaler.get_scale() == 2.0**19
+
+
+def test_numbers_stand_for_tensors_and_cause_no_recompile():
+    x = torch.tensor([-3, 4], dtype=torch.int32)
+    metrics.set_enabled(True)
+    for number in (2, 3, 4):
+        metrics.clear_all()
+        for function in (torch.copysign, torch.fmod, torch.bitwise_and, torch.xlogy, torch.add, torch.rsub):
+            same(function(x.to(N), number), function(x, number))
+    assert metrics.get_counter_value("CompilationCache.TotalCompilations") == 0
+    x.to(N)[:1] + 2
+    assert metrics.get_counter_value("CompilationCache.TotalCompilations") == 1
+
+
+def test_predict_takes_a_model_on_the_device():
+    model = nn.Linear(64, 64)
+    flops = localneuron.predict(model.to(N), torch.ones(8, 64, device=N)).flops
+    assert flops == pytest.approx(2 * 8 * 64 * 64, rel=0.05)
 
 
 def test_wide_types(monkeypatch):

@@ -4,7 +4,7 @@
 |---|---|
 | `lazy/` | Core: lazy tensors, their views, and the step that executes what is pending |
 | `lowerings/` | Core: each ATen operator as graph nodes. **Add an operator here**; see its `__init__.py` |
-| `dispatch/` | Core: the device's kernels. **Refuse an operator's arguments** in `refusals.py` |
+| `dispatch/` | Core: the device's kernels. **Refuse an operator's arguments** in `xla/rules/refusals.py` |
 | `tracing/` | Compile a function to a NEFF, and wrap that in a ScriptModule |
 | `xla/`, `inference/`, `inf1/` | The APIs of `torch_xla`, `torch_neuronx` and `torch_neuron` |
 | `native/` | The `neuron` device of native PyTorch, which uses the core only to lower operators |

@@ -82,8 +82,10 @@ def compact(tensor: Tensor) -> Tensor:
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
-    """Return an array that shares the tensor's memory, whatever its strides."""
-    tensor = tensor.detach().resolve_conj().resolve_neg()
+    """Return an array that shares the tensor's memory, whatever its strides, or a copy of a `neuron` one."""
+    tensor = (
+        (tensor if tensor.is_cpu or tensor.is_meta else tensor.cpu()).detach().resolve_conj().resolve_neg()
+    )
     bits = tensor.view(_SAME_WIDTH.get(tensor.itemsize, tensor.dtype))
     return bits.numpy().view(NUMPY_TYPES[element_type(tensor.dtype)])
 

@@ -10,12 +10,14 @@ from localneuron.frontends.torch.lazy import roles
 from localneuron.frontends.torch.tracing import operators, saved
 from localneuron.frontends.torch.xla import autocast, moves, optimizers, recomputation, storages
 from localneuron.frontends.torch.xla.distributed import collectives
+from localneuron.frontends.torch.xla.rules import stack
 
 
 def install() -> None:
     startup.check_environment()
     os.environ.setdefault(settings.HUB_KERNELS.name, "0")
     device.install()
+    stack.install()
     roles.install()
     storages.install()
     autocast.install()

@@ -12,6 +12,7 @@ from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import run_passes
 from localneuron.compiler.program import Program
 from localneuron.frontends.support import note_use
+from localneuron.frontends.torch.dispatch import device
 from localneuron.frontends.torch.inference.partitioner import PartitionerConfig, partition
 from localneuron.frontends.torch.install import install
 from localneuron.frontends.torch.tracing.capture import capture
@@ -72,5 +73,8 @@ def record(
     separate_weights: bool = False,
 ) -> Program:
     """Trace a function and run the compiler's passes, for a prediction. It needs no core and no values."""
-    install()
+    if torch._C._get_privateuse1_backend_name() == "neuron":  # Native PyTorch has none of torch-xla's rules.
+        device.install()
+    else:
+        install()
     return run_passes(capture(func, inputs, options, aliases, separate_weights).program, options)

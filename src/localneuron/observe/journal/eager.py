@@ -89,7 +89,9 @@ class Eager:
 
     def _begin(self, event: Operated) -> None:
         self._first, self._source, self._has_backward = event, stack.current_own_line(), False
-        self._end_pass(event.call and event.call.model)
+        if event.call:
+            self._passes[None] += bool(self._passes[event.call.model])  # The program has come round again.
+            self._end_pass(event.call.model)
 
     def _end_pass(self, model: Hashable) -> None:
         self._passes[model] += 1

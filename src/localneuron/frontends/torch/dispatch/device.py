@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localneuron import differences, events, settings
+from localneuron import differences, events
 from localneuron.device.executions import LossScaled
 from localneuron.frontends.torch import patches, private
-from localneuron.frontends.torch.dispatch import fallback, refusals, view_kernels
+from localneuron.frontends.torch.dispatch import view_kernels
 from localneuron.frontends.torch.dispatch.recorder import node_of, record
+from localneuron.frontends.torch.dispatch.rules import Stack
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import eager, live, recording, sources, step
+from localneuron.frontends.torch.lazy import eager, live, recording, sources
 from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write, zeros_strided
 from localneuron.frontends.torch.lazy.trees import leaves
@@ -100,7 +101,7 @@ def _with_masks_resolved(indices: Sequence[Tensor | None]) -> list[Tensor | None
 
 def _indexing(op: private.Op) -> Callable[..., Any]:
     def kernel(self: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Any:
-        refusals.check_masks(self, indices)
+        Stack.rules.check_masks(self, indices)
         return record(op, self, _with_masks_resolved(indices), *rest)
 
     return kernel
@@ -110,7 +111,7 @@ def _determinant(op: private.Op) -> Callable[..., Any]:
     """Transpose a contiguous matrix, whose transpose's factors autograd expects. Fragments see no strides."""
 
     def kernel(a: Tensor) -> Any:
-        is_on_cpu = live.state.is_tracking and fallback.applies(op, (a,), {})
+        is_on_cpu = live.state.is_tracking and Stack.rules.falls_back(op, (a,), {})
         return record(op, a.mT if a.dim() >= 2 and a.is_contiguous() and not is_on_cpu else a)
 
     return kernel
@@ -141,7 +142,7 @@ def item(self: Tensor) -> Any:
 
 def equal(self: Tensor, other: Tensor) -> bool:
     if live.state.is_tracking:
-        return fallback.on_cpu(aten.equal.default, (self, other), {})
+        return Stack.rules.on_cpu(aten.equal.default, (self, other), {})
     return self.shape == other.shape and bool(torch.eq(self, other).all())
 
 
@@ -275,11 +276,9 @@ def _can_assign_data(self: Tensor, data: Tensor) -> bool:
 
 @cache
 def install() -> None:
-    """Register the device for programs to use, as torch-xla does."""
+    """Register the device, so that a program's own code can be recorded on it."""
     install_kernels()
     patches.keep_backward_on_calling_thread()
-    patches.wrap(view_kernels.watching_contiguous, "torch.Tensor.contiguous")
-    step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
     patches.wrap(lambda original: lambda: recording.is_tracing() or original(), "torch._C._is_tracing")
 
 

@@ -24,7 +24,7 @@ from localneuron.compiler.passes.stand_in import SORT_ORDER
 from localneuron.compiler.refusals import REFUSED_OPERATORS
 from localneuron.frontends.garbage import without_collections
 from localneuron.frontends.torch import lowerings, private
-from localneuron.frontends.torch.dispatch import coercions, refusals
+from localneuron.frontends.torch.dispatch.rules import Stack
 from localneuron.frontends.torch.dtypes import to_numpy, type_of
 from localneuron.frontends.torch.lazy import recording, seeds
 from localneuron.frontends.torch.lazy.cells import Number
@@ -75,7 +75,7 @@ class Fragment:
 def build(op: Op, args: tuple, kwargs: dict[str, Any], key: Any) -> Fragment:
     if recording.is_in_fragment(key):
         raise UnloweredError(f"{op.name()} is only ever decomposed into itself")
-    violation = refusals.find_violation(op, args, kwargs)
+    violation = Stack.rules.find_violation(op, args, kwargs)
     if violation:
         violation()
     with recording.fragment(key), private.plain_dispatch(), seeds.derived() as stream:
@@ -131,7 +131,7 @@ def _run(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     is_lowered = private.schema(op).name in complex_numbers.LOWERED  # The release decides if these compile.
     if not private.schema(op).is_mutable and not is_lowered and is_refused(op, args, kwargs):
         return _refused(op, args, kwargs)
-    return coercions.coerced(op, args, lambda converted: _by_first_implementation(op, converted, kwargs))
+    return Stack.rules.coerced(op, args, lambda converted: _by_first_implementation(op, converted, kwargs))
 
 
 def _by_first_implementation(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:

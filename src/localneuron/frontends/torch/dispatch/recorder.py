@@ -11,8 +11,9 @@ from localneuron.compiler.passes.stand_in import depending_on
 from localneuron.compiler.refusals import DYNAMIC_SHAPE, check, refuse
 from localneuron.errors import Source
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.dispatch import cpu_operands, fallback, fragments, refusals, view_kernels
+from localneuron.frontends.torch.dispatch import fragments, view_kernels
 from localneuron.frontends.torch.dispatch.fragments import Argument, Fragment, Output
+from localneuron.frontends.torch.dispatch.rules import Stack
 from localneuron.frontends.torch.lazy import eager, live, recording, scalars, seeds, sources, stats, step
 from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.frontends.torch.lazy.materialize import graph_of, value_of
@@ -55,14 +56,11 @@ def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
 @live.exclusive
 def record(op: Op, *args: Any, **kwargs: Any) -> Any:
     """The device's default kernel."""
-    if op in refusals.OVERFLOW_CHECKED:
-        refusals.check_numbers(args, kwargs)
+    Stack.rules.check_call(op, args, kwargs)
     if not live.state.is_tracking:
-        if recording.current() and not recording.is_lowering():
-            fallback.warn_in_trace(op, args, kwargs)
         return _record(op, args, kwargs)
-    if fallback.applies(op, args, kwargs):
-        return fallback.on_cpu(op, args, kwargs)
+    if Stack.rules.falls_back(op, args, kwargs):
+        return Stack.rules.on_cpu(op, args, kwargs)
     if op is aten.bernoulli_.float:  # A decomposition cannot take the rate as an input.
         return args[0].copy_(record(aten.bernoulli.p, args[0], *(args[1:] or [0.5])))
     if op is aten.fill_.Tensor and not args[1].dim():  # torch-xla reads the value.
@@ -78,9 +76,15 @@ def record(op: Op, *args: Any, **kwargs: Any) -> Any:
 def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     tensors: list[Tensor] = []
     numbers: list[Node] = []
-    key = op, _key((args, *kwargs.values()), tensors, numbers), *kwargs, torch.get_default_dtype()
+    key = (
+        op,
+        _key((args, *kwargs.values()), tensors, numbers),
+        *kwargs,
+        torch.get_default_dtype(),
+        Stack.rules,
+    )
     if any(tensor.is_cpu for tensor in tensors) and not recording.is_lowering():
-        cpu_operands.check(op, args, kwargs)
+        Stack.rules.check_cpu_operands(op, args, kwargs)
     fragment = _fragments.get(key)
     if fragment is not None:
         if fragment.violation:
@@ -139,7 +143,7 @@ def _handle_unlowered(op: Op, args: tuple, kwargs: dict[str, Any], failure: Exce
     decides_shape = torch.Tag.dynamic_output_shape in op.tags or name in _DECIDE_SHAPES
     is_dynamic = isinstance(failure, NeedsValuesError) and decides_shape
     if live.state.is_tracking and (is_dynamic or op.namespace != "aten"):
-        return fallback.on_cpu(op, args, kwargs)
+        return Stack.rules.on_cpu(op, args, kwargs)
     if not is_dynamic:
         # If the device refuses what leads up to this operator, report that instead.
         check(graph_of([read(x) for x in leaves((args, kwargs)) if is_lazy(x)])[0])

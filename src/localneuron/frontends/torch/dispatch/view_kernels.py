@@ -14,7 +14,7 @@ from torch import Tensor
 
 from localneuron import differences, settings
 from localneuron.frontends.torch import patches, private
-from localneuron.frontends.torch.dispatch import fallback, refusals
+from localneuron.frontends.torch.dispatch.rules import Stack
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy import live, recording, sources, step, views
 from localneuron.frontends.torch.lazy.cells import ViewCell, ViewStep, register_aliased_copy
@@ -166,14 +166,14 @@ def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
     def kernel(self: Tensor, *args: Any) -> Tensor:
         result = _native[op](self, *args)
         if op is not aten.unfold.default:
-            refusals.warn_without_functionalization("Tensor.view(dtype)")
+            Stack.rules.check_view("Tensor.view(dtype)")
         elif not live.state.is_tracking:
-            refusals.warn_without_functionalization("Tensor.unfold")
+            Stack.rules.check_view("Tensor.unfold")
         elif settings.DISABLE_FUNCTIONALIZATION.get() and sources.program_file():
             cause = "torch-xla lowers it only through functionalization, which is off by default on Neuron"
             _VIEW_NEEDS_FUNCTIONALIZATION.tolerate("The device refuses Tensor.unfold", cause=cause)
         if live.state.is_tracking:
-            fallback.break_graph(counter, [self])
+            Stack.rules.break_graph(counter, [self])
             if isinstance(content := cell(result), ViewCell) and content is not cell(self):
                 content.value = upload(op(step.fetch(self), *args))
         return result

@@ -20,7 +20,7 @@ _PASSING_THROUGH = (
     os.path.dirname(torch.__file__) + os.sep,
     *(
         os.path.join(os.path.dirname(private.__file__), part)
-        for part in ("dispatch/", "lazy/", "tracing/", "private.py", "trace.py")
+        for part in ("dispatch/", "lazy/", "tracing/", "xla/rules/", "private.py", "trace.py")
     ),
 )
 

@@ -18,7 +18,7 @@ computes the values, and so rounds after each operator as the device does. Later
 | `fallbacks`, `refusals` | AWS's table: what runs on the CPU, and what fails |
 | `allocator`, `blocks`, `memory`, `snapshots` | The caching allocator, its statistics and its history |
 | `module`, `devices`, `streams`, `generators` | `torch.neuron` |
-| `package` | The names of `torch_neuronx` |
+| `package`, `tracking`, `metrics`, `environment` | The names of `torch_neuronx` |
 
 `install` runs inside `import torch`, which any module of the core may be in the middle of. So what it imports
 must not import `private` or `patches`, or what imports those, at its top.

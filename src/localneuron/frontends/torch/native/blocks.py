@@ -1,5 +1,6 @@
 """The caching allocator's blocks on one device. They only count memory: a tensor's bytes are the host's."""
 
+import time
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -85,6 +86,9 @@ class Pool:
             "reserved_bytes": self.reserved,
         }
 
+    def report(self) -> dict[str, dict[str, int]]:
+        return {key: stat.report() for key, stat in self.stats().items()}
+
     def unlist(self, block: Block) -> None:
         del self.free[bisect_left(self.free, (block.size, block.address))]
 
@@ -97,6 +101,8 @@ class Heap:
         self.small, self.large, self.all = Pool(), Pool(), Pool()
         self.segments: dict[int, Block] = {}  # The first block of each, by its address.
         self.retries = self.failures = 0
+        self.highest = 0  # Of the allocated bytes. No reset changes it.
+        self.at_highest = 0, self.all.report()  # With the time.
         self._end = _FIRST_ADDRESS
         self._classes: dict[int, tuple[Pool, int]] = {}
 
@@ -129,6 +135,11 @@ class Heap:
             each.count.rise(1)
             each.allocated.rise(size)
             each.requested.rise(requested)
+        if self.all.allocated.current > self.highest:
+            self.highest, self.at_highest = (
+                self.all.allocated.current,
+                (time.monotonic_ns(), self.all.report()),
+            )
         return block
 
     def give_back(self, block: Block) -> None:
@@ -176,11 +187,17 @@ class Heap:
 
     def report(self) -> dict[str, Any]:
         """The statistics, nested as PyTorch's allocators give them."""
-        pools = {"all": self.all.stats(), "small_pool": self.small.stats(), "large_pool": self.large.stats()}
+        pools = {
+            "all": self.all.report(),
+            "small_pool": self.small.report(),
+            "large_pool": self.large.report(),
+        }
         segments = self.all.segments.report()
-        return {key: {name: pool[key].report() for name, pool in pools.items()} for key in pools["all"]} | {
+        return {key: {name: pool[key] for name, pool in pools.items()} for key in pools["all"]} | {
             "num_alloc_retries": self.retries,
             "num_ooms": self.failures,
+            "allocation_requests": self.all.count.risen,
+            "num_tensor_frees": self.all.count.report()["freed"],
             "num_device_alloc": segments["allocated"],
             "num_device_free": segments["freed"],
         }

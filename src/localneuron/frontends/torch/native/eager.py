@@ -88,7 +88,7 @@ def _call(op: Op, key: Hashable, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Make a call that is the first of its signature, that is being watched, or whose plan has a `run`."""
     state = runtime.current()
     with private.below_autograd():
-        args = _with_tensors(op, args)
+        given, args = args, _with_tensors(op, args)
         if (plan := state.plans.get(key)) is None:
             if len(state.plans) >= _MAX_PLANS:
                 state.forget_plans()
@@ -101,6 +101,7 @@ def _call(op: Op, key: Hashable, args: tuple, kwargs: dict[str, Any]) -> Any:
             key in state.plans
             and not (plan.run or state.watchers or runtime.process.watcher)
             and _is_plain(op)
+            and args is given
         ):
             runtime.process.quick[key] = plan
         state.launch(plan)
@@ -120,10 +121,24 @@ def _is_plain(op: Op) -> bool:
 
 
 def _with_tensors(op: Op, args: tuple) -> tuple:
-    """Python gets a wrapped number as a number, which `copy_` would not take back."""
-    if op is aten.copy_.default and not isinstance(args[1], Tensor):
-        return args[0], torch.tensor(args[1], dtype=args[0].dtype, device="cpu"), *args[2:]
-    return args
+    """Python gets a wrapped number as a number, which only some operators would take back."""
+    if private.takes_numbers_as_tensors(op) and op is not aten.copy_.default:
+        return args
+    numbers = [
+        i for i in _tensor_positions(op) if i < len(args) and isinstance(args[i], int | float | complex)
+    ]
+    if not numbers:
+        return args
+    other = next(x for x in leaves(args) if isinstance(x, Tensor))
+    return tuple(
+        torch.tensor(x, dtype=torch.result_type(other, x), device="cpu") if i in numbers else x
+        for i, x in enumerate(args)
+    )
+
+
+@cache
+def _tensor_positions(op: Op) -> list[int]:
+    return [i for i, argument in enumerate(private.schema(op).arguments) if str(argument.type) == "Tensor"]
 
 
 def _plan(state: Runtime, op: Op, args: tuple, kwargs: dict[str, Any]) -> Plan:

@@ -33,6 +33,7 @@ def install() -> None:
         return
     startup.check_environment()
     _check_settings()
+    lnc_size = runtime.current().simulation.instance.lnc_size
     stand_ins.install()
     autocast.install()
     torch.utils.rename_privateuse1_backend(backend.NAME)
@@ -40,4 +41,5 @@ def install() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     runtime.follow_forks()
     os.environ.setdefault(settings.HUB_KERNELS.name, "0")
+    os.environ.setdefault(settings.LOGICAL_NC_CONFIG.name, str(lnc_size))
     overlay.start()

@@ -15,6 +15,7 @@ from localneuron.frontends.torch.native import (
     eager,
     fallbacks,
     layers,
+    metrics,
     observing,
     refusals,
     runtime,
@@ -83,4 +84,5 @@ def install() -> tuple[torch.library.Library, ...]:
     torch.backends.mha.set_fastpath_enabled(False)
     refusals.check_settings(runtime.current().simulation.release)
     observing.install()
+    metrics.start()
     return own, everything

@@ -30,10 +30,15 @@ __all__ = [
     "segment_pool_analysis_summary",
 ]
 
+# No allocation here waits for pending work, and Python's numbers take no device memory.
+_NEVER_COUNTED = """
+    num_alloc_deferred num_alloc_drain_retry_ok num_alloc_drain_retry_fail num_scalar_cache_hits
+    num_scalar_cache_misses scalar_cache_size
+""".split()
 _SUMMARY = {
-    "Allocated memory": "allocated_bytes",
-    "Active memory": "active_bytes",
-    "Reserved memory": "reserved_bytes",
+    "Allocated Memory": "allocated_bytes",
+    "Active Memory": "active_bytes",
+    "Reserved Memory": "reserved_bytes",
     "Allocations": "allocation",
     "Segments": "segment",
 }
@@ -41,7 +46,7 @@ _SUMMARY = {
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
     with allocator.current().opened(devices.index_of(device)) as heap:
-        return heap.report()
+        return heap.report() | dict.fromkeys(_NEVER_COUNTED, 0)
 
 
 def _flattened(stats: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
@@ -56,8 +61,19 @@ def memory_stats(device: Device = None) -> dict[str, int]:
     return OrderedDict(sorted(_flattened(memory_stats_as_nested_dict(device))))
 
 
-def peak_memory_stats(device: Device = None) -> dict[str, int]:
-    return {key: value for key, value in memory_stats(device).items() if key.endswith(".peak")}
+def peak_memory_stats(device: Device = None) -> dict[str, Any]:
+    """Return the statistics as they were when the most bytes were allocated."""
+    with allocator.current().opened(devices.index_of(device)) as heap:
+        timestamp, then = heap.at_highest
+        return {key: then[key] for key in ("allocated_bytes", "reserved_bytes", "active_bytes")} | {
+            "valid": heap.highest > 0,
+            "timestamp_ns": timestamp,
+            "internal_fragmentation": heap.highest - then["active_bytes"]["current"],
+            "allocation_requests": then["allocation"]["allocated"],
+            "num_tensor_frees": then["allocation"]["freed"],
+            "num_alloc_retries": heap.retries,
+            "num_ooms": heap.failures,
+        }
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -92,7 +108,7 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     """Return the statistics as a table. Unless it is `abbreviated`, each pool has a row of its own."""
     stats, columns = memory_stats_as_nested_dict(device), ("current", "peak", "allocated", "freed")
-    lines = [f"Neuron memory summary, neuron:{devices.index_of(device)} (predicted)"]
+    lines = [f"Neuron Memory Summary, Device {devices.index_of(device)} (predicted)"]
     lines.append(" " * 20 + "".join(f"{column.capitalize():>14}" for column in columns))
     for title, key in _SUMMARY.items():
         show = format_bytes if key.endswith("_bytes") else str
@@ -103,26 +119,29 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     return "\n".join(lines) + "\n"
 
 
-def segment_pool_analysis(device: Device = None) -> dict[str, dict[str, float]]:
-    """Return how full and how fragmented each pool is."""
-    found, pools = snapshots.segments(devices.index_of(device)), {}
-    for kind in ("small", "large"):
-        segments = [each for each in found if each["segment_type"] == kind]
-        free = [x["size"] for each in segments for x in each["blocks"] if x["state"] == "inactive"]
-        pools[f"{kind}_pool"] = {
-            "segments": len(segments),
-            "reserved_bytes": sum(each["total_size"] for each in segments),
-            "allocated_bytes": sum(each["allocated_size"] for each in segments),
-            "free_bytes": sum(free),
-            "largest_free_block": max(free, default=0),
-            "fragmentation": 1 - max(free) / sum(free) if free else 0.0,
-        }
-    return pools
+def segment_pool_analysis(device: Device = None) -> dict[str, Any]:
+    """Return how much memory is free, and how scattered. What no segment holds counts as one piece."""
+    segments, stats = snapshots.segments(devices.index_of(device)), memory_stats(device)
+    used = {key: stats[f"{key}.all.current"] for key in ("allocated_bytes", "reserved_bytes", "active_bytes")}
+    cached = [x["size"] for each in segments for x in each["blocks"] if x["state"] == "inactive"]
+    total = devices.get_device_properties(device).total_memory
+    free = [*cached, unreserved := total - used["reserved_bytes"]]
+    return used | {
+        "num_segments": len(segments),
+        "free_chunks": len(free),
+        "largest_free": max(free),
+        "total_free": sum(free),
+        "nrt_free": unreserved,
+        "cached_free": sum(cached),
+        "total_hbm": total,
+        "internal_fragmentation": used["allocated_bytes"] - used["active_bytes"],
+        "external_fragmentation": sum(free) - max(free),
+        "address_span": used["reserved_bytes"],
+        "fragmentation_index": 1 - max(free) / max(sum(free), 1),
+        "memory_density": float(bool(segments)),
+    }
 
 
 def segment_pool_analysis_summary(device: Device = None) -> str:
-    return "".join(
-        f"{name}: {pool['segments']} segments, {format_bytes(int(pool['allocated_bytes']))} allocated of "
-        f"{format_bytes(int(pool['reserved_bytes']))} reserved, {pool['fragmentation']:.0%} fragmented\n"
-        for name, pool in segment_pool_analysis(device).items()
-    )
+    rows = (f"  {key:<24}{value:>20,}\n" for key, value in segment_pool_analysis(device).items())
+    return f"Segment pool of neuron:{devices.index_of(device)} (predicted)\n{''.join(rows)}"

@@ -1,6 +1,7 @@
 """The names of the native `torch_neuronx` package."""
 
 from localneuron.frontends.torch.native import devices, memory
+from localneuron.frontends.torch.native import module as neuron
 from localneuron.frontends.torch.native.devices import (
     current_device,
     device,
@@ -21,7 +22,15 @@ from localneuron.frontends.torch.native.streams import (
     set_stream,
     stream,
 )
-from localneuron.frontends.torch.native.tracking import clear_op_tracking, get_executed_ops, get_fallback_ops
+from localneuron.frontends.torch.native.tracking import (
+    clear_op_tracking,
+    get_concatenated_op_execution_counts,
+    get_concatenated_ops,
+    get_concatenation_profiles,
+    get_concatenation_status,
+    get_executed_ops,
+    get_fallback_ops,
+)
 
 __all__ = [
     "Event",
@@ -33,12 +42,17 @@ __all__ = [
     "default_stream",
     "device",
     "device_count",
+    "get_concatenated_op_execution_counts",
+    "get_concatenated_ops",
+    "get_concatenation_profiles",
+    "get_concatenation_status",
     "get_device_name",
     "get_device_properties",
     "get_executed_ops",
     "get_fallback_ops",
     "is_neuron_runtime_initialized",
     "memory_stats_as_nested_dict",
+    "neuron",
     "set_device",
     "set_stream",
     "stream",

@@ -85,7 +85,7 @@ class Runtime:
         self.compiled: dict[Hashable, Any] = {}  # By operator, shapes, dtypes and options.
         self.watchers: list[Watcher] = []
         self.calls: Counter[Work] = Counter()  # Up to the last `settle`, as is `seconds`.
-        self.seconds = 0.0
+        self.seconds, self._executions = 0.0, 0
         self.worker: settings.LocalWorker | None = None
         self.is_started = False
 
@@ -139,6 +139,7 @@ class Runtime:
         """Add calls to the clock, and to the counters that the monitors read."""
         work = plan.work
         self.calls[work] += calls
+        self._executions += calls * (work.kind == "execution")
         self.seconds += calls * work.cost.total_seconds
         if work.cost.device_seconds:
             plan.core.meter.executed_many(work.cost, calls)
@@ -149,6 +150,11 @@ class Runtime:
             plan = process.called.pop()
             calls, plan.calls = plan.calls, 0
             self._count(plan, calls)
+
+    def executions(self) -> int:
+        """The number of eager operators that have been launched."""
+        self.settle()
+        return self._executions
 
     def clock(self) -> float:
         """The predicted seconds of all the eager operators so far."""

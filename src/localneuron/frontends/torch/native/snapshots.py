@@ -42,7 +42,7 @@ class _History:
             "time_us": time.time_ns() // 1000,
         }
         for each in ("free_requested", "free_completed") if action == "free" else [action]:
-            self.trace.append((device, entry | {"action": each}))
+            self.trace.append((device, entry | {"action": each, "device": device}))
 
 
 _history = _History()
@@ -57,15 +57,16 @@ def record_memory_history(
     clear_history: bool = False,
 ) -> None:
     """Start recording allocations with their Python stacks, or with `enabled=None` stop."""
-    if enabled not in ("all", "state", True, False, None):
-        raise ValueError(f"enabled must be 'all', 'state' or None, not {enabled!r}")
+    if context not in ("all", "alloc", "state", "never", None) or stacks not in ("all", "python"):
+        raise ValueError(f"Invalid context {context!r} or stacks {stacks!r}")
+    enabled = None if enabled == "none" else enabled
     with (blocks := allocator.current()).opened(devices.current_device()):
         blocks.history = _history.add if enabled else None
-    _history.has_stacks = context is not None
-    kept = _history.trace if enabled and not clear_history else ()
-    _history.trace = deque(kept, 0 if enabled == "state" else max_entries)
-    if not enabled:
-        _history.stacks.clear()
+    _history.has_stacks = context not in (None, "never")
+    if enabled:
+        _history.trace = deque(
+            () if clear_history else _history.trace, 0 if enabled == "state" else max_entries
+        )
 
 
 def _segment(device: int, first: Block, is_small: bool) -> Entry:
@@ -79,6 +80,7 @@ def _segment(device: int, first: Block, is_small: bool) -> Entry:
         "active_size": allocated,
         "requested_size": sum(block.requested for block in blocks),
         "stream": 0,
+        "is_small": is_small,
         "segment_type": "small" if is_small else "large",
         "segment_pool_id": (0, 0),
         "frames": [],

@@ -1,6 +1,9 @@
 """Which eager operators have run on the device, and which on the CPU."""
 
+from typing import Any
+
 from localneuron.frontends.torch.native import runtime
+from localneuron.settings import native_torch as settings
 
 
 def _names(kind: str) -> list[str]:
@@ -21,3 +24,22 @@ def clear_op_tracking() -> None:
     state = runtime.current()
     state.settle()
     state.calls.clear()
+
+
+def get_concatenated_ops() -> dict[str, Any]:
+    """Return the groups of eager operators that were fused. Here none is, so all three tables are empty."""
+    return {}
+
+
+get_concatenated_op_execution_counts = get_concatenation_profiles = get_concatenated_ops
+
+
+def get_concatenation_status() -> dict[str, Any]:
+    return {
+        "enabled": settings.CONCATENATION.get(),
+        "concatenated_ops_in_executed": [],
+        "individual_ops_in_executed": get_executed_ops(),
+        "concatenated_groups_tracked": 0,
+        "is_active": False,
+        "diagnosis": "localneuron launches each eager operator by itself.",
+    }

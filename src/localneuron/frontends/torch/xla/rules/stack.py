@@ -1,0 +1,36 @@
+"""Have the core record by torch-xla's rules."""
+
+from functools import cache
+from typing import Any
+
+from localneuron import settings
+from localneuron.frontends.torch import patches
+from localneuron.frontends.torch.dispatch import view_kernels
+from localneuron.frontends.torch.dispatch.rules import Rules, Stack
+from localneuron.frontends.torch.lazy import live, recording, step
+from localneuron.frontends.torch.private import Op
+from localneuron.frontends.torch.xla.rules import coercions, cpu_operands, fallback, refusals
+
+
+class _TorchXla(Rules):
+    find_violation = staticmethod(refusals.find_violation)
+    check_cpu_operands = staticmethod(cpu_operands.check)
+    check_masks = staticmethod(refusals.check_masks)
+    check_view = staticmethod(refusals.warn_without_functionalization)
+    coerced = staticmethod(coercions.coerced)
+    falls_back = staticmethod(fallback.applies)
+    on_cpu = staticmethod(fallback.on_cpu)
+    break_graph = staticmethod(fallback.break_graph)
+
+    def check_call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
+        if op in refusals.OVERFLOW_CHECKED:
+            refusals.check_numbers(args, kwargs)
+        if not live.state.is_tracking and recording.current() and not recording.is_lowering():
+            fallback.warn_in_trace(op, args, kwargs)
+
+
+@cache
+def install() -> None:
+    Stack.rules = _TorchXla()
+    patches.wrap(view_kernels.watching_contiguous, "torch.Tensor.contiguous")
+    step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
