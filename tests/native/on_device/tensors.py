@@ -77,6 +77,10 @@ def test_a_move_keeps_parameters_and_their_ties():
     assert model.cpu()[0].weight is weight and weight.is_cpu
 
 
+def test_a_lazy_module_takes_its_shape_on_the_device():
+    assert nn.LazyLinear(3).to(N)(torch.ones(2, 5, device=N)).shape == (2, 3)
+
+
 def test_copies_and_files_keep_values_and_sharing():
     x = torch.arange(6.0, device=N)
     torch.save([x, x[2:]], file := io.BytesIO())
@@ -117,6 +121,8 @@ def test_the_current_device():
             nn.Linear(1, 1).to(N).bias,
         )
         assert {x.device.index for x in made} == {3} == {torch.accelerator.current_device_index()}
+        with torch.device(N):
+            assert torch.tensor([1]).device.index == 3
         assert torch.ones(1).to("neuron:0").device.index == 0
     assert torch.ones(1).to(N).device.index == 0
     with pytest.raises(ValueError, match=r"Invalid device id: 64\. Valid range is 0 to 63"):
@@ -302,6 +308,10 @@ def test_what_fails():
         nn.GRU(2, 2).to(N)(torch.ones(1, 1, 2, device=N))
     with pytest.raises(NotImplementedError):
         torch.ones(2, device=N).to_sparse()
+    with pytest.raises(DeviceError, match="DataParallel"):
+        nn.DataParallel(nn.Linear(2, 2).to(N))(torch.ones(2, 2, device=N))
+    with pytest.raises(RuntimeError, match="xla"):
+        torch.ones(2).to("xla")
     with pytest.raises(NotBuiltError):
         torch.hash_tensor(torch.ones(2, device=N))
 

@@ -25,7 +25,9 @@ def without_device(crash: Entry) -> Finding | None:
     if not _NO_DEVICE.search(crash["text"]):
         return None
     first = next(release for release in releases.RELEASES.values() if release.native_torch_neuronx)
-    targets = sorted({each.target.title() for each in INSTANCE_TYPES.values() if each.chip.runs_native_torch})
+    targets = sorted(
+        {str(each.target).title() for each in INSTANCE_TYPES.values() if each.chip.runs_native_torch}
+    )
     return Finding(
         "refused",
         ERROR,

@@ -59,6 +59,7 @@ PATCHES = {
 # Only under native PyTorch, which also keeps the backward pass on the calling thread. `native/stand_ins.py`
 # has those that it needs at `import torch`.
 NATIVE_PATCHES = {
+    "torch.nn.parallel.comm.scatter": "Refuse `nn.DataParallel`, which would fail for want of CUDA.",
     "torch._tensor_str._tensor_str": "Format a copy on the CPU. PyTorch would run float64 operators on the "
     "device to choose the number of digits.",
 }

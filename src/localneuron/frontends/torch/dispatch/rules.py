@@ -14,6 +14,10 @@ from localneuron.frontends.torch.private import Op
 class Rules:
     """PyTorch's own rules, which add nothing. The CPU is used only by a stack that has a lazy step."""
 
+    def check_placement(self) -> None:
+        """Refuse a program's own tensor on the device, which without torch-xla serves only to record."""
+        raise RuntimeError("PyTorch is not linked with support for xla devices")
+
     def check_call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
         """Refuse or warn of a call, by what its signature does not show."""
 
@@ -38,7 +42,7 @@ class Rules:
         return False
 
     def on_cpu(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
-        raise RuntimeError(f"{op.name()} got a tensor on the xla device, which needs torch_xla")
+        raise AssertionError(f"{op.name()} has no CPU fallback without a lazy step")
 
     def break_graph(self, counter: str, tensors: Iterable[Tensor]) -> None:
         """Compute tensors whose values the CPU needs."""

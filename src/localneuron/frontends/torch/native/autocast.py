@@ -18,7 +18,7 @@ differences.Matched(
     "manual",
 )
 
-_KEY = torch.DispatchKey.AutocastPrivateUse1
+_KEY = torch.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 Policy = Callable[[tuple, dict[str, Any]], tuple[tuple, dict[str, Any]]]
 
 

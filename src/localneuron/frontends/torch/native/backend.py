@@ -33,7 +33,7 @@ class _Seed(Tensor):
     __torch_function__ = _C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, *_: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, *_: Any) -> Any:
         raise AssertionError(op)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.utils._device
 from torch.overrides import TorchFunctionMode
 
 from localneuron import settings
@@ -68,11 +69,16 @@ class _OnCurrentDevice(TorchFunctionMode):
             return torch.device(backend.NAME, current_device()) if is_bare else x
 
         if function in _ASK_THE_GUARD:
+            # The default device's mode lies below this one, and so would name its device too late.
+            default = torch.utils._device.CURRENT_DEVICE
+            if default and function in _FACTORIES and (kwargs or {}).get("device") is None:
+                kwargs = (kwargs or {}) | {"device": default}
             args, kwargs = tuple(map(indexed, args)), {name: indexed(x) for name, x in (kwargs or {}).items()}
         return function(*args, **kwargs or {})
 
 
-_ASK_THE_GUARD = {torch.Tensor.to, torch.Tensor.new_tensor, torch.tensor, torch.as_tensor, torch.asarray}
+_FACTORIES = torch.tensor, torch.as_tensor, torch.asarray
+_ASK_THE_GUARD = {torch.Tensor.to, torch.Tensor.new_tensor, *_FACTORIES}
 
 
 def _is_worker() -> bool:

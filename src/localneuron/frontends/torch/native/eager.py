@@ -147,7 +147,8 @@ def _plan(state: Runtime, op: Op, args: tuple, kwargs: dict[str, Any]) -> Plan:
     core, simulation = state.core(device.index), state.simulation
     if refuse := refusals.misplaced(op, args, kwargs, device):
         refuse()
-    work, run = _transfer(state, op, args), host.run
+    run: Run = host.run
+    work = _transfer(state, op, args)
     if work is None:
         work, run = _computation(state, op, args, kwargs, tensors, device.index)
     if simulation.shapes_only:

@@ -33,6 +33,7 @@ _FIRST_SEED = 67280421310721  # As of PyTorch's other devices.
 class Generator(torch._C.Generator):
     """A seed and an offset, as a Philox generator has. To PyTorch's C++ it is a CPU generator."""
 
+    _cdata: int
     _index: int
     _seed: int
     _offset: int
@@ -87,7 +88,8 @@ class Generator(torch._C.Generator):
     def clone_state(self) -> "Generator":
         return Generator(self.device).set_state(self.get_state())
 
-    __setstate__ = set_state
+    def __setstate__(self, state: Any) -> None:
+        self.set_state(state)
 
 
 _alive = weakref.WeakValueDictionary[int, Generator]()

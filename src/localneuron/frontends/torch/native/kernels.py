@@ -80,6 +80,7 @@ def install() -> tuple[torch.library.Library, ...]:
             own.impl(name, _claimed(qualified), key)
     patches.keep_backward_on_calling_thread()
     patches.wrap(_formatting_on_cpu, "torch._tensor_str._tensor_str")
+    patches.wrap(refusals.refusing_scatter, "torch.nn.parallel.comm.scatter")
     # Its fused layers need nested tensors, and PyTorch takes that path on any PrivateUse1 device.
     torch.backends.mha.set_fastpath_enabled(False)
     refusals.check_settings(runtime.current().simulation.release)

@@ -63,7 +63,7 @@ def number_inputs(op: Op) -> frozenset[str]:
 def signature(op: Op, args: tuple, kwargs: dict[str, Any]) -> Hashable:
     """Return what one compile of an operator depends on."""
 
-    def of(x: Any, is_input: bool) -> Hashable:
+    def of(x: Any, is_input: bool) -> Any:
         if isinstance(x, Tensor):
             return x.shape, x.dtype
         if isinstance(x, list | tuple):

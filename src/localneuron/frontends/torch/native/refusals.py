@@ -36,6 +36,11 @@ _MIXED_DEVICES = differences.Refusal(
     "An operator on the `neuron` device with an operand elsewhere, other than a 0-d CPU tensor or an index.",
     fix='Move the tensor with .to("neuron"), or make it there with device="neuron".',
 )
+_DATA_PARALLEL = differences.Refusal(
+    "`nn.DataParallel` on the `neuron` device. The wording is ours.",
+    "manual",
+    fix="Use DistributedDataParallel, with one process for each core.",
+)
 _FUSION = differences.IgnoredOption(
     "`TORCH_NEURONX_ENABLE_CONCATENATION`, `TORCH_NEURONX_MODULE_AUTO_COMPILE`",
     "They fuse eager operators for speed. Here each is launched, and rounded, by itself.",
@@ -95,6 +100,15 @@ KERNELS = {
         for name in ("rand.generator", "randn.generator", "randint.generator", "randint.low_generator")
     },
 }
+
+
+def refusing_scatter(scatter: Callable[..., Any]) -> Callable[..., Any]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise _DATA_PARALLEL.error(
+            "nn.DataParallel is not supported on Neuron", cause="it works only with CUDA"
+        )
+
+    return refuse
 
 
 def check_settings(release: Release) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import UntypedStorage
 
 from localneuron import differences
+from localneuron.device import ledger
 from localneuron.frontends.torch.native import (
     allocator,
     autocast,
@@ -56,6 +57,11 @@ def _exchange_device(index: int) -> int:
     return before
 
 
+def _memory_info(index: int) -> tuple[int, int]:
+    free = ledger.free_bytes(runtime.current().core(index))
+    return free, devices.get_device_properties(index).total_memory
+
+
 # What `torch.accelerator` calls in `torch._C`. A guard that is written in Python has one device and one
 # stream.
 _ACCELERATOR: dict[str, Callable[..., Any]] = {
@@ -70,6 +76,7 @@ _ACCELERATOR: dict[str, Callable[..., Any]] = {
     "emptyCache": allocator.empty_cache,
     "emptyHostCache": lambda: None,
     "getDeviceStats": memory.memory_stats_as_nested_dict,
+    "getMemoryInfo": _memory_info,
     "resetPeakStats": memory.reset_peak_memory_stats,
     "resetAccumulatedStats": memory.reset_accumulated_memory_stats,
 }

@@ -10,7 +10,7 @@ import torch
 from localneuron.frontends.torch.native import backend, devices
 from localneuron.frontends.torch.native.devices import Device
 
-_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 _numbers = itertools.count(1)  # The default stream is 0.
 
 
@@ -23,8 +23,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class Event(torch._C.Event):  # type: ignore[name-defined, misc]
+class Event(torch._C.Event):
     """A point in a stream. `elapsed_time` is in milliseconds by the host's clock, as on the device."""
+
+    _is_timed: bool
+    _recorded_at: float | None
 
     def __new__(
         cls,
@@ -50,7 +53,7 @@ class Event(torch._C.Event):  # type: ignore[name-defined, misc]
     def synchronize(self) -> None:
         """Likewise."""
 
-    def elapsed_time(self, end_event: "Event") -> float:
+    def elapsed_time(self, end_event: Any) -> float:
         if not (self._is_timed and end_event._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._recorded_at is None or end_event._recorded_at is None:
@@ -63,7 +66,7 @@ class Stream(torch.Stream):
         number = next(_numbers) if stream_id is None else stream_id
         return super().__new__(
             cls, stream_id=number, device_index=devices.index_of(device), device_type=_TYPE
-        )  # type: ignore[call-arg]
+        )
 
     def record_event(self, event: Any = None) -> Event:
         event = Event() if event is None else event

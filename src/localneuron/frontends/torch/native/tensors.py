@@ -66,6 +66,8 @@ def _set_tensor(self: Tensor, source: Tensor) -> Tensor:
 
 def _to_copy(self: Any, *, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
     """A cast is one operator. A move is a new tensor and a transfer, which has finished when it returns."""
+    if torch.nn.parameter.is_lazy(self):  # Of a module such as `nn.LazyLinear`, which has no shape yet.
+        return torch.empty(0, dtype=options.get("dtype") or self.dtype, device=device or self.device)
     if (
         backend.is_on_device(self)
         and device in (None, self.device)
@@ -100,7 +102,7 @@ def can_assign_data(self: Tensor, data: Tensor) -> bool:
             return all(
                 x.layout == torch.strided and not (x.is_quantized or x.is_nested) for x in (self, data)
             )
-    return private.decompose(aten._has_compatible_shallow_copy_type.default, self, data)
+        return private.decompose(aten._has_compatible_shallow_copy_type.default, self, data)
 
 
 def _pin(self: Tensor, device: Any = None) -> Tensor:

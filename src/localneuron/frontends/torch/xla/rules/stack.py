@@ -22,6 +22,9 @@ class _TorchXla(Rules):
     on_cpu = staticmethod(fallback.on_cpu)
     break_graph = staticmethod(fallback.break_graph)
 
+    def check_placement(self) -> None:
+        """The device is the program's to use."""
+
     def check_call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
         if op in refusals.OVERFLOW_CHECKED:
             refusals.check_numbers(args, kwargs)
