@@ -47,7 +47,8 @@ def flash_attention(qt, kt, v):
                 nisa.nc_matmul(part, nl.transpose(weights[:, at : at + P]), values[:, (start + at) // P])
             nisa.scalar_tensor_tensor(total, total, nl.multiply, decay, nl.add, added)
             nisa.scalar_tensor_tensor(result, result, nl.multiply, decay, nl.add, part)
-        nl.store(out[row : row + P], nl.multiply(result, nl.reciprocal(total)))
+        nisa.tensor_scalar(result, result, nl.multiply, nl.reciprocal(total))
+        nl.store(out[row : row + P], result)
     return out
 
 

@@ -45,6 +45,11 @@ def from_a_loop(x, leaks):
     return made[0] if leaks else x
 
 
+def looped(x, bound):
+    nl.fori_loop(0, nisa.scalar_load(bound), lambda i: None)
+    return x
+
+
 def placed(shape, buffer, address):
     nisa.memset(tile := nl.ndarray(shape, F32, buffer, address=address), 0)
     return tile
@@ -108,6 +113,10 @@ TWINS = {
     "exceed the capacity of SBUF": lambda x, bad: all_live(6 + bad, 8192, nl.sbuf),
     "exceed the capacity of PSUM": lambda x, bad: all_live(8 + bad, 512, nl.psum),
     "reads uninitialized memory": lambda x, bad: half_written(x, 128 - bad),
+    "loop depends on uninitialized": lambda x, bad: looped(
+        x, nl.ndarray((1, 1), I32) if bad else ones(1, 1, dtype=I32)
+    ),
+    "y and the result must have": lambda x, bad: nl.add(x, x[:, :1] if bad else x),
     "onto uninitialized PSUM": lambda x, bad: product(x, x, accumulate=bad),
     "another instruction wrote": lambda x, bad: onto(
         x, lambda t: nisa.memset(t, 0) if bad else nisa.nc_matmul(t, x, x)
@@ -131,6 +140,11 @@ def test_an_unwritten_read_is_blamed_on_the_reader_and_can_be_a_warning(monkeypa
     with pytest.warns(DeviceWarning, match=r"return nl.exp\(tile\)"):
         found = run(lambda x: half_written(x, 64), X)
     np.testing.assert_allclose(found[:, :64], np.exp(X[:, :64]), rtol=1e-6)
+
+
+def test_an_output_is_written():
+    with pytest.raises(DeviceError, match="Output 0 of a kernel is uninitialized"):
+        nki.simulate(lambda: nl.ndarray((4, 4), F32, nl.shared_hbm))()
 
 
 def test_tiles_that_are_not_live_together_fit():
@@ -173,6 +187,21 @@ def test_cores_race_without_a_barrier_and_deadlock_with_half_of_one():
         kernel(X, ())
     with pytest.raises(DeviceError, match="deadlock"):
         kernel(X, (1,))
+
+
+def test_a_racing_read_is_an_error_only_if_its_value_counts():
+    @nki.jit
+    def kernel(cache, out, writer, rows):
+        if nl.program_id(0) == writer:
+            nl.store(cache[127:], nl.zeros((1, 128), F32))
+        else:
+            nl.store(out[:rows], nl.load(cache)[:rows])
+
+    for writer in (0, 1):
+        nki.simulate(kernel[2])(X.copy(), out := np.zeros_like(X), writer, 127)
+        np.testing.assert_array_equal(out[:127], X[:127])
+        with pytest.raises(DeviceError, match="race"):
+            nki.simulate(kernel[2])(X.copy(), out, writer, 128)
 
 
 def test_cores_may_write_one_place_only_with_one_value():

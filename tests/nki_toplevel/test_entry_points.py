@@ -118,6 +118,11 @@ def test_ranks_exchange_counts_that_are_known_at_run_time():
     assert tables[:, 2].tolist() == [[1, 2], [3, 0]]
 
 
+def test_unwritten_memory_is_followed_through_a_collective():
+    with pytest.raises(nki.MultiRankExecutionError, match="uninitialized"):
+        on_ranks(lambda x, y: ncc.all_reduce([nl.empty_like(x[0])], y, ALL, nl.add), (8, 4))
+
+
 def test_a_failed_or_missing_rank_is_named():
     def kernel(x, takes_part=True):
         if takes_part:

@@ -338,3 +338,8 @@ def test_scalars_wrap_at_their_width(dtype, expected):
 
     assert nki.simulate(kernel)(np.full((1, 1), 100000, dtype)).item() == expected
     assert nki.jit(kernel)(np.full((1, 1), 100000, dtype)).item() == expected
+
+
+def test_dropout_zeroes_its_share_and_keeps_the_rest():
+    found = run(lambda x: nl.dropout(x, 0.25), x := normal(128, 512))
+    assert abs((found == 0).mean() - 0.25) < 0.02 and (found == x)[found != 0].all()

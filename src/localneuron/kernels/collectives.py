@@ -25,9 +25,12 @@ class Offer(NamedTuple):
     params: tuple[Any, ...]
     source: Source | None
     values: list[list[np.ndarray]]  # For each core, the sources.
+    flags: list[list[np.ndarray]]  # Likewise, which of their elements are undefined.
 
 
-def _operands(offers: Sequence[Offer | None], own: Offer, ranks: Sequence[int], core: int) -> list[Any]:
+def _operands(
+    offers: Sequence[Offer | None], own: Offer, ranks: Sequence[int], core: int, of_flags: bool
+) -> list[Any]:
     kind, found = own.params[0], []
     for rank in ranks:
         if rank >= len(offers):
@@ -47,22 +50,25 @@ def _operands(offers: Sequence[Offer | None], own: Offer, ranks: Sequence[int], 
                 fix="Make all ranks of a group call the same collectives, on the same shapes, in one order.",
                 source=own.source,
             )
-        found.append(other.values[core])
+        found.append(other.flags[core] if of_flags else other.values[core])
     return found
 
 
 def _reduced(op: str, parts: list[np.ndarray]) -> np.ndarray:
-    return reduce(getattr(np, op), [x if x.dtype.kind in "iu" else fp32(x) for x in parts])
+    op = "logical_or" if parts[0].dtype == bool else op
+    return reduce(getattr(np, op), [x if x.dtype.kind in "iub" else fp32(x) for x in parts])
 
 
-def _variable(own: Offer, operands: list[Any], place: int) -> list[np.ndarray]:
+def _variable(own: Offer, operands: list[Any], values: list[Any], place: int) -> list[np.ndarray]:
+    """Move the `operands`, which are values or flags, as the metadata among the `values` says."""
     kind, _, (knows_counts, has_offsets) = own.params
+    tables = [theirs.reshape(-1, len(values)) for _, theirs, _ in values]
     _, metadata, received = (x.copy() for x in operands[place])
     metadata, received = metadata.reshape(-1, len(operands)), received.reshape(-1)
-    for sender, (data, theirs, _) in enumerate(operands):
-        count, start = map(int, theirs.reshape(-1, len(operands))[:2, place * (kind == "all_to_all_v")])
+    for sender, (data, _, _) in enumerate(operands):
+        count, start = map(int, tables[sender][:2, place * (kind == "all_to_all_v")])
         room = received.size // len(operands)
-        at = int(metadata[3, sender]) if has_offsets else room * sender
+        at = int(tables[place][3, sender]) if has_offsets else room * sender
         if start + count > data.size or count > (received.size - at if has_offsets else room):
             raise NkiValidationError(
                 f"The metadata of {kind} runs past a tensor",
@@ -73,18 +79,22 @@ def _variable(own: Offer, operands: list[Any], place: int) -> list[np.ndarray]:
             )
         received[at : at + count] = data.reshape(-1)[start : start + count]
         if not knows_counts:
-            metadata[2, sender] = count
+            metadata[2, sender] = count * (metadata.dtype != bool)
     return [received, metadata]
 
 
-def results(offers: Sequence[Offer | None], rank: int, core: int) -> list[np.ndarray]:
-    """Return the values of the destinations on one core of `rank`. It pairs with that core of the others."""
+def results(offers: Sequence[Offer | None], rank: int, core: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return each destination's values and flags on one core of `rank`, paired with that of the others."""
+    return list(zip(_results(offers, rank, core, False), _results(offers, rank, core, True), strict=True))
+
+
+def _results(offers: Sequence[Offer | None], rank: int, core: int, of_flags: bool) -> list[np.ndarray]:
     own = offers[rank]
     assert own
     kind, groups, detail = own.params
     if kind == "collective_permute":
         senders = [source for source, target in groups if target == rank]
-        return [x[0] for x in _operands(offers, own, senders, core)]
+        return [x[0] for x in _operands(offers, own, senders, core, of_flags)]
     group = next((group for group in groups if rank in group), None)
     if group is None:
         raise NkiValidationError(
@@ -93,10 +103,10 @@ def results(offers: Sequence[Offer | None], rank: int, core: int) -> list[np.nda
             fix="List every rank that runs the kernel.",
             source=own.source,
         )
-    operands, place = _operands(offers, own, group, core), group.index(rank)
+    operands, place = _operands(offers, own, group, core, of_flags), group.index(rank)
     parts = [x[0] for x in operands]
     if kind.endswith("_v"):
-        return _variable(own, operands, place)
+        return _variable(own, operands, _operands(offers, own, group, core, False), place)
     if kind == "all_gather":
         return [np.concatenate(parts, detail)]
     if kind == "all_reduce":

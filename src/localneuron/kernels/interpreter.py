@@ -108,6 +108,7 @@ class Interpreter:
         is_strict: bool = False,
         rank: int = 0,
     ) -> None:
+        self._rules = transposes_spread_nan, keeps_fp32, out_of_bounds, is_simulator, is_strict, rank
         self._is_strict, self.rank = is_strict, rank
         self._origins: dict[Buffer, _Origin] = {}  # Of the undefined values last written to each buffer.
         self.races: Races | None = None
@@ -119,6 +120,12 @@ class Interpreter:
         self._states: dict[int, EngineState] = {}
         self._undefined_stores: dict[Buffer, Source | None] = {}
         self._warned: set[Source | None] = set()
+
+    def restarted(self) -> "Interpreter":
+        """Return an interpreter with empty memory, which draws the same random numbers."""
+        other = Interpreter(*self._rules)
+        other._execution = self._execution
+        return other
 
     def state(self, instance: int) -> EngineState:
         if instance not in self._states:
@@ -191,6 +198,16 @@ class Interpreter:
                 self._write(instruction, access, result, None if rows is None else rows.reshape(shape), None)
             elif access:
                 self._write(instruction, access, result, undefined, None if op == "reduce" else keep)
+
+    def receive(self, access: Access, values: np.ndarray, flags: np.ndarray, source: Source | None) -> None:
+        """Write what a collective gave, which `flags` says is undefined in places."""
+        undefined = flags.reshape(access.shape) if flags.any() else None
+        if undefined is not None:
+            self._origins[access.buffer] = _Origin(source)
+            self._undefined_stores.setdefault(access.buffer, source)
+        self.memory.write(
+            access, cast(values, self.memory.format_of(access)).reshape(access.shape), undefined
+        )
 
     def _resolved(self, access: Access, instruction: Instruction) -> Access:
         return self.memory.resolved(access) if self._is_strict else access
@@ -344,6 +361,13 @@ class Interpreter:
                     fix="Initialize the tile, or give this store and any reduction the mask of the load.",
                     source=self._undefined_stores[output.buffer],
                 )
+            elif self._is_strict and flags.all():
+                report_hazard(
+                    f"Output {number} of a kernel is uninitialized",
+                    cause="no instruction has written any of it",
+                    fix="Store the result with nisa.dma_copy, and check that the loops make a trip.",
+                    source=output.buffer.source,
+                )
             else:
                 warn(
                     f"Output {number} of a kernel is only partly written",
@@ -351,4 +375,6 @@ class Interpreter:
                     fix="Check the loops' bounds, or store a default value first.",
                     source=output.buffer.source,
                 )
+                if self._is_strict:  # AWS's own tests expect zeros there, as a fresh buffer has.
+                    self.memory.read(output)[flags] = 0
         return [cast(self.memory.read(output), output.dtype) for output in outputs]

@@ -2,6 +2,7 @@
 
 Between two barriers the first core runs before the second. The order matters, and so is a race, if the second
 reads what only the first wrote, or changes what the first read or wrote. Writing one value twice is none.
+Where only one core writes, the other may not care what it reads, so such a race is only a suspicion at first.
 """
 
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ class _Marks:
     first: dict[bool, Source | None] = field(default_factory=dict)  # The line of its last write, and read.
     # Once the second core writes over the first's marks: the bytes before that, the access and its line.
     conflict: tuple[np.ndarray, Access, Source | None] | None = None
-    touched: np.ndarray | None = None  # By the first core, as they were then.
+    overwritten: np.ndarray | None = None  # `written`, as it was then.
 
 
 def _shared(kernel: Kernel) -> set[Buffer]:
@@ -59,7 +60,7 @@ class Races:
         self.core = 0
         self._shared, self._memory = _shared(kernel), memory
         self._marks: dict[Buffer, _Marks] = {}
-        self._told: set[Source | None] = set()
+        self.suspicions: dict[Source | None, tuple[Buffer, str]] = {}
 
     def _note(
         self, access: Access, places: _Places, keep: _Places, source: Source | None, writes: bool
@@ -75,7 +76,8 @@ class Races:
         if self.core == 0:
             self._note(access, places, keep, source, False)
         elif (marks := self._marks.get(access.buffer)) and _is_marked(marks.written, access, places, keep):
-            self._report(access.buffer, f"reads here what core 0 writes, at {marks.first[True]}", source)
+            what = f"reads here what core 0 writes, at {marks.first[True]}"
+            self.suspicions.setdefault(source, (access.buffer, what))
 
     def write(self, access: Access, places: _Places, keep: _Places, source: Source | None) -> None:
         if access.buffer not in self._shared:
@@ -87,27 +89,28 @@ class Races:
         ):
             if marks.conflict is None:
                 marks.conflict = self._memory.bytes_of(access).copy(), access, source
-                marks.touched = marks.read | marks.written
+                marks.overwritten = marks.written.copy()
             _mark(marks.written, access, places, keep, False)
 
     def synchronize(self) -> None:
         """End a stretch between barriers."""
         for buffer, marks in self._marks.items():
-            if marks.conflict and marks.touched is not None:
+            if marks.conflict and marks.overwritten is not None:
                 before, access, source = marks.conflict
-                if marks.touched[before != self._memory.bytes_of(access)].any():
-                    writes = True in marks.first
-                    other = f"core 0 {'writes' if writes else 'reads'}, at {marks.first[writes]}"
-                    self._report(buffer, f"overwrites here what {other}", source)
+                changed = before != self._memory.bytes_of(access)
+                if marks.overwritten[changed].any():
+                    report_race(source, buffer, f"overwrites here what core 0 writes, at {marks.first[True]}")
+                elif marks.read[changed].any():
+                    what = f"overwrites here what core 0 reads, at {marks.first[False]}"
+                    self.suspicions.setdefault(source, (buffer, what))
         self._marks.clear()
 
-    def _report(self, buffer: Buffer, what: str, source: Source | None) -> None:
-        if source not in self._told:
-            self._told.add(source)
-            name = assigned_at(buffer.source)
-            report_hazard(
-                f"The two cores race on {f'`{name}`' if name else 'a tensor'} in shared HBM",
-                cause=f"core 1 {what}, and no barrier lies between them",
-                fix="Give each core its own part by nl.program_id(0), or put nki.lnc.core_barrier between.",
-                source=source,
-            )
+
+def report_race(source: Source | None, buffer: Buffer, what: str) -> None:
+    name = assigned_at(buffer.source)
+    report_hazard(
+        f"The two cores race on {f'`{name}`' if name else 'a tensor'} in shared HBM",
+        cause=f"core 1 {what}, and no barrier lies between them",
+        fix="Give each core its own part by nl.program_id(0), or put nki.lnc.core_barrier between.",
+        source=source,
+    )

@@ -1,5 +1,6 @@
 """Run a recorded kernel: its loops, the turns of its instances, and the collectives between its ranks."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
@@ -9,11 +10,11 @@ import numpy as np
 from localneuron.errors import HostError, NotBuiltError
 from localneuron.kernels import collectives
 from localneuron.kernels.errors import KernelHazard
-from localneuron.kernels.formats import STORAGE, cast
+from localneuron.kernels.formats import STORAGE
 from localneuron.kernels.interpreter import Interpreter, one_blas_thread
 from localneuron.kernels.ir import COLLECTIVE, CONTROL, LOOP, REPEAT, Access, Buffer, Instruction, Kernel
-from localneuron.kernels.memory import Refusal, simulator_index_error
-from localneuron.kernels.races import Races
+from localneuron.kernels.memory import Memory, Refusal, simulator_index_error
+from localneuron.kernels.races import Races, report_race
 
 _MOST_TRIPS = 2**20  # Of one run-time loop.
 _Plan = tuple[dict[int, int], dict[int, list[Buffer]]]
@@ -62,6 +63,13 @@ def _instance(interpreter: Interpreter, kernel: Kernel, number: int) -> Iterator
             position = ends[position] - 1
         elif instruction.op != LOOP:
             yield instruction
+        elif memory.undefined(instruction.reads()[0]) is not None:
+            raise KernelHazard(
+                "A run-time loop depends on uninitialized memory",
+                cause="its bound or its condition comes from an element that nothing has written",
+                fix="Write the tile before a scalar is loaded from it.",
+                source=instruction.source,
+            )
         elif not memory.read(instruction.reads()[0]).item():
             position, trips[position] = ends[position], 0
         elif trips[position] < _MOST_TRIPS:
@@ -89,11 +97,31 @@ def _check_meeting(waiting: list[Instruction | None]) -> None:
         )
 
 
-def execution(kernel: Kernel, arrays: Sequence[np.ndarray], interpreter: Interpreter) -> Execution:
-    """Run one rank of a kernel on `arrays`, which are not changed."""
-    memory = interpreter.memory
+def _flags(memory: Memory, access: Access) -> np.ndarray:
+    found = memory.undefined(access)
+    return np.zeros(access.shape, bool) if found is None else found.copy()
+
+
+def _lend(kernel: Kernel, arrays: Sequence[np.ndarray], memory: Memory) -> None:
     for access, array in zip(kernel.inputs, arrays, strict=True):
         memory.lend(access.buffer, array.astype(STORAGE[access.dtype], copy=False))
+
+
+def _order_matters(kernel: Kernel, arrays: Sequence[np.ndarray], first: Interpreter) -> bool:
+    """Run a kernel again with the other core ahead, and return whether its outputs change."""
+    second = first.restarted()
+    _lend(kernel, arrays, second.memory)
+    running = [_instance(second, kernel, number) for number in reversed(range(len(kernel.instances)))]
+    with contextlib.redirect_stdout(None):  # The first run has printed.
+        while any(waiting := [next(instance, None) for instance in running]):
+            if any(x and x.op == COLLECTIVE for x in waiting):
+                return True  # The other ranks have moved on, so the suspicion stands.
+    return any(first.memory.read(x).tobytes() != second.memory.read(x).tobytes() for x in kernel.outputs)
+
+
+def execution(kernel: Kernel, arrays: Sequence[np.ndarray], interpreter: Interpreter) -> Execution:
+    """Run one rank of a kernel on `arrays`, which are not changed."""
+    _lend(kernel, arrays, memory := interpreter.memory)
     running = [_instance(interpreter, kernel, number) for number in range(len(kernel.instances))]
     races = interpreter.races = Races(kernel, memory) if kernel.is_strict and len(running) > 1 else None
     while running:
@@ -109,12 +137,16 @@ def execution(kernel: Kernel, arrays: Sequence[np.ndarray], interpreter: Interpr
         if met := [x for x in waiting if x and x.op == COLLECTIVE]:
             operands = [[memory.resolved(x) for x in each.srcs if type(x) is Access] for each in met]
             values = [[memory.read(x).copy() for x in each] for each in operands]
-            offers = yield collectives.Offer(met[0].params, met[0].source, values)
+            flags = [[_flags(memory, x) for x in each] for each in operands]
+            offers = yield collectives.Offer(met[0].params, met[0].source, values, flags)
             for core, instruction in enumerate(met):
                 results = collectives.results(offers, interpreter.rank, core)
-                for dst, result in zip(instruction.dsts, results, strict=False):
+                for dst, (result, undefined) in zip(instruction.dsts, results, strict=False):
                     assert dst
-                    memory.write(memory.resolved(dst), cast(result, dst.dtype).reshape(dst.shape), None)
+                    interpreter.receive(memory.resolved(dst), result, undefined, instruction.source)
+    if races and races.suspicions and _order_matters(kernel, arrays, interpreter):
+        for source, suspicion in races.suspicions.items():
+            report_race(source, *suspicion)
     return interpreter.results(kernel.outputs)
 
 

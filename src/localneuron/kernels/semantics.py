@@ -394,6 +394,16 @@ def _pattern_selected(state: EngineState, values: list, flags: Flags) -> Array:
     return _pattern_select(state, flags[0], 0, values[2], *state.instruction.params) != 0
 
 
+def _range_selected(state: EngineState, values: list, flags: Flags) -> Array:
+    params = *state.instruction.params[:3], 0
+    return _range_select(state, flags[0], *values[1:], *params)[0] > 0
+
+
+def _searched(state: EngineState, values: list, flags: Flags) -> Array:
+    groups = _snake(flags[0])[:, : state.instruction.params[0]].any(1).repeat(_GROUP)
+    return groups.reshape(-1, *[1] * (len(state.shape) - 1))
+
+
 def _transposed(state: EngineState, values: list, flags: Flags) -> Array:
     return _transpose(state, flags[0], *values[1:])
 
@@ -446,7 +456,7 @@ OPERATIONS = {
     "memset": Operation(_fill),
     "print": Operation(_print, _nowhere),
     "rand": Operation(lambda state: state.random.random(state.shape, np.float32)),
-    "range_select": Operation(_range_select, _nowhere),
+    "range_select": Operation(_range_select, _range_selected),
     "reduce": Operation(_reduce, _reduced),
     "scan": Operation(_scan, _scanned),
     "seed": Operation(_seed, _nowhere),
@@ -480,6 +490,6 @@ OPERATIONS = {
     "sequence_bounds": Operation(_sequence_bounds, _everywhere),
     "set_random_state": Operation(_set_random_state, _nowhere),
     "shared_indices": Operation(_shared_indices, _nowhere),
-    "topk": Operation(_topk, _nowhere),
+    "topk": Operation(_topk, _searched),
     "uniform": Operation(_uniform, _by_row),
 }

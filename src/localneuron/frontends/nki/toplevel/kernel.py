@@ -199,6 +199,7 @@ class _Invocation:
                 cause="the graph runs each rank's kernel by itself",
                 fix="Try the kernel with nki.multi_rank_simulate, or call the framework's collective.",
             )
+        support.note_use("nki")  # A graph runs on the instance's chip, whatever the kernel's target.
         simulation, cores = current_simulation(), self.launch.cores
         if simulation.instance.chip is not TARGETS[self.launch.target]:
             return

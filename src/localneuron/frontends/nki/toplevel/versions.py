@@ -30,6 +30,7 @@ class Version:
     doubles_mx_scale: bool = False
     parses_dynamic_loops: bool = True  # `nl.dynamic_range` and `while register:`, by default.
     reads_lnc_setting: bool = False
+    transposes_in_matmul: bool = False
     has_known_default_lnc: bool = True  # Of 1. A change to 2 is announced.
     deprecated: frozenset[str] = frozenset()
 
@@ -59,7 +60,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
     dict(
         name="0.8",
         added="execute multi_rank_execute multi_rank_simulate nki.lnc self_index_in_replica_group",
-        has_known_default_lnc=False,
+        has_known_default_lnc=False, transposes_in_matmul=True,
         deprecated=frozenset(
             "dynamic_range sendrecv sendrecv_compute core_barrier register_alloc register_move register_load "
             "register_store".split()

@@ -65,7 +65,7 @@ class Call:
         found = self.tile(name, x, space)
         if found.shape != dst.shape and (found.shape[0], found.columns) != (dst.shape[0], dst.columns):
             self.fail(
-                f"{name} and dst must have the same partitions, and the same elements per partition",
+                f"{name} and the result must have the same partitions, and the same elements per partition",
                 "Slice them alike. To broadcast a (P, 1) tile, use nisa.tensor_scalar or .broadcast().",
                 **{name: found, "dst": dst},
             )

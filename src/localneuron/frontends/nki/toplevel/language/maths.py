@@ -1,13 +1,12 @@
 """The functions that allocate a tile and compute into it. They are also the operators of instructions."""
 
-import builtins
 from collections.abc import Callable
 from typing import Any
 
 from localneuron.frontends.nki.toplevel import dtypes
 from localneuron.frontends.nki.toplevel.dtypes import FORMATS, NAMES, psum
 from localneuron.frontends.nki.toplevel.isa import arithmetic, dma, enums, matrices, randomness, selection
-from localneuron.frontends.nki.toplevel.isa.operands import BITWISE, NO_INSTRUCTION, Call
+from localneuron.frontends.nki.toplevel.isa.operands import NO_INSTRUCTION, Call
 from localneuron.frontends.nki.toplevel.language.creation import ndarray
 from localneuron.frontends.nki.toplevel.tensors import NkiTensor
 from localneuron.kernels import formats, functions
@@ -38,17 +37,13 @@ def _binary(name: str) -> Function:
         if name in NO_INSTRUCTION or not tiles or (name == "power" and len(tiles) < 2):
             fix = "To divide, multiply by nl.reciprocal. Make a constant a tile with nl.full."
             call.fail("the engines have no instruction for these operands", fix, x=x, y=y)
-        data = builtins.max(tiles, key=lambda tile: tile.size)
-        result = _like(call, data, dtype or _result_type(x, y))
-        if len(tiles) == 2 and x.size == y.size:
+        result = _like(call, tiles[0], dtype or _result_type(x, y))
+        # The reference shows a (P, 1) operand for these two, and its release notes rule it out for the rest.
+        if len(tiles) == 2 and not (name in ("abs_max", "abs_min") and y.size == y.shape[0] < x.size):
+            call.like("y", y, call.tile("x", x))
             arithmetic.tensor_tensor(result, x, y, function)
-            return result
-        other = y if data is x else x
-        if len(tiles) == 2:
-            if other.shape[0] != data.shape[0] or other.size != other.shape[0]:
-                call.fail("it broadcasts only a (P, 1) tile", "Expand one with nl.broadcast_to.", x=x, y=y)
-            other = other if name in BITWISE or other.dtype == dtypes.float32 else copy(other, dtypes.float32)
-        arithmetic.tensor_scalar(result, data, function, other, reverse0=data is not x)
+        else:
+            arithmetic.tensor_scalar(result, tiles[0], function, y if tiles[0] is x else x, tiles[0] is not x)
         return result
 
     return _named(name, function)
@@ -209,7 +204,10 @@ def transpose(x: Any, dtype: Any = None) -> NkiTensor:
 
 def matmul(x: Any, y: Any, transpose_x: bool = False) -> NkiTensor:
     """`x @ y` in PSUM, or with `transpose_x` `x.T @ y`, which saves a transpose."""
-    call, x = Call("nl.matmul"), x if transpose_x else transpose(x)
+    call = Call("nl.matmul")
+    if not transpose_x and not call.trace.version.transposes_in_matmul:
+        call.fail("this version needs transpose_x=True", "Pass nl.transpose(x).", transpose_x=transpose_x)
+    x = x if transpose_x else transpose(x)
     result = ndarray((call.tile("x", x).columns, call.tile("y", y).columns), dtypes.float32, psum)
     matrices.nc_matmul(result, x, y, accumulate=False)
     return result
