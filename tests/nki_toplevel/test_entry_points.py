@@ -183,7 +183,7 @@ def test_jax_calls_a_kernel_and_one_core_cannot_hold_two(tmp_path):
 def test_check_passes_a_kernel_and_fails_a_hazard(tmp_path):
     check = str(Path(sys.executable).with_name("localneuron")), "check", "--"
     status, output = run_script(tmp_path, "double(np.ones((4, 4), np.float32))", *check)
-    assert status == 0 and "Neuron 2.34" in output and "double" in output, output
+    assert status == 0 and "Neuron 2.34" in output and "trn2.48xlarge" in output, output
     status, output = run_script(
         tmp_path, "nki.simulate(lambda: double(nl.ndarray((4, 4), 'float32', nl.hbm)))()", *check
     )
