@@ -118,6 +118,18 @@ class Recompile(NamedTuple):
     may_be_warm_up: bool  # It is no news if `earlier` was a first step, which ran once.
 
 
+class GraphBreak(NamedTuple):
+    """Dynamo has left a line out of its graphs. The amounts add to those of earlier events."""
+
+    source: Source | None
+    effect: str  # The graph is "split", or the function is "skipped", or has reached the recompile "limit".
+    reason: str
+    fix: str
+    calls: int = 0  # Of the compiled function.
+    seconds: float = 0.0  # Predicted, of further launches and of eager operators.
+    operators: int = 0
+
+
 class Usage(NamedTuple):
     """Memory has been allocated on a core."""
 
@@ -131,7 +143,7 @@ class Demand(NamedTuple):
     nbytes: int  # In all.
 
 
-Detail = Built | Launch | Recorded | Sync | Refused | Recompile | Usage | Demand
+Detail = Built | Launch | Recorded | Sync | Refused | Recompile | GraphBreak | Usage | Demand
 
 # The life of a simulation. Only those who subscribe to these types get them.
 

@@ -40,6 +40,9 @@ differences.NotBuilt(
     "The installed vLLM and plugin run, if the release has the packages that they import.",
 )
 
+_NATIVE_ENTRY_POINTS = (
+    "[torch_dynamo_backends]\nneuron = torch_neuronx.neuron_dynamo_backend:neuron_backend\n"
+)
 _INF1_PACKAGE = "torch_neuron"  # Clients take a machine on which they find it for an Inf1.
 
 
@@ -106,12 +109,13 @@ def distributions(context: Any, folder: str) -> Iterator[Any]:
     metadata = sys.modules[type(context).__module__]  # The standard library's, or its backport.
 
     class StandIn(metadata.PathDistribution):  # type: ignore[name-defined]
-        def __init__(self, name: str, version: str) -> None:
+        def __init__(self, name: str, version: str, entry_points: str | None) -> None:
             super().__init__(Path(folder, f"{name.replace('-', '_')}.egg-info"))
-            self._text = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            about = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            self._files = {"PKG-INFO": about, "entry_points.txt": entry_points}
 
         def read_text(self, filename: str) -> str | None:
-            return self._text if filename == "PKG-INFO" else None
+            return self._files.get(filename)
 
     ours = {Path(folder, f"{x.distribution.replace('-', '_')}.egg-info") for x in stacks.PACKAGES.values()}
     for found in metadata.MetadataPathFinder().find_distributions(context):
@@ -121,5 +125,7 @@ def distributions(context: Any, folder: str) -> Iterator[Any]:
         is_wanted = not context.name or _normal(context.name) == package.distribution
         is_for_chip = instance.chip.uses_neuron_cc or not package.is_for_inf1
         if is_wanted and is_for_chip and not stacks.absence_of(module, release, instance.target):
-            yield StandIn(package.distribution, stacks.version_of(module, release, instance.target))
+            is_native = module == "torch_neuronx" and stacks.is_native(release, instance.target)
+            version = stacks.version_of(module, release, instance.target)
+            yield StandIn(package.distribution, version, _NATIVE_ENTRY_POINTS if is_native else None)
     vars(context)["path"] = []

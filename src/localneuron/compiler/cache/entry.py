@@ -22,6 +22,7 @@ from localneuron.compiler.pipeline import compile_program, reporting
 from localneuron.compiler.program import Program
 from localneuron.errors import LocalNeuronError, Source
 from localneuron.graph import mlir, printer, reader
+from localneuron.settings.torch_compile import NEFF_CACHE_DIR
 from localneuron.stored import MALFORMED
 from localneuron.targets import releases
 
@@ -131,8 +132,8 @@ def _open_store(location: str, pid: int) -> Store:
 def _is_private(location: str) -> bool:
     if not options.is_default(location):
         return False
-    chosen = options.current()
-    return not (chosen.is_named and chosen.location == location)
+    native = options.CacheOptions(NEFF_CACHE_DIR.get(), is_native=True)
+    return not any(chosen.is_named and chosen.location == location for chosen in (options.current(), native))
 
 
 @cache

@@ -18,6 +18,7 @@ from localneuron import differences, settings
 from localneuron.compiler import flags
 from localneuron.compiler.cache.log import cache_log
 from localneuron.compiler.cache.store import is_private
+from localneuron.settings.torch_compile import NEFF_CACHE_DIR
 from localneuron.targets import releases
 
 
@@ -33,13 +34,16 @@ differences.Harmless(
 )
 
 
+_NATIVE_DEFAULT = "/tmp/neff_cache"  # Of native PyTorch, which reads neither the flags nor the variable.
+
+
 def _own_location() -> str:
     folder = os.path.join(settings.XDG_CACHE_HOME.get(), "localneuron", "neuron-compile-cache")
     return os.path.abspath(os.path.expanduser(folder))
 
 
 def is_default(location: str) -> bool:
-    return location in (settings.COMPILE_CACHE_URL.default, _own_location())
+    return location in (settings.COMPILE_CACHE_URL.default, _NATIVE_DEFAULT, _own_location())
 
 
 def _is_safe(shared: str) -> bool:
@@ -60,16 +64,16 @@ def _is_safe(shared: str) -> bool:
 
 
 @cache
-def _log_location(shared: str, own: str) -> None:
+def _log_location(shared: str, own: str, variable: str) -> None:
     text = "[localneuron] Other users control %s, so the cache is %s. To share the first, name it in %s."
-    cache_log.warning(text, shared, own, settings.COMPILE_CACHE_URL.name)
+    cache_log.warning(text, shared, own, variable)
 
 
-def default_location() -> str:
+def default_location(is_native: bool = False) -> str:
     """Neuron's own default, or a folder in the user's home if others could write to that."""
-    if _is_safe(shared := settings.COMPILE_CACHE_URL.default):
+    if _is_safe(shared := _NATIVE_DEFAULT if is_native else settings.COMPILE_CACHE_URL.default):
         return shared
-    _log_location(shared, _own_location())
+    _log_location(shared, _own_location(), (NEFF_CACHE_DIR if is_native else settings.COMPILE_CACHE_URL).name)
     return _own_location()
 
 
@@ -93,16 +97,18 @@ class CacheOptions:
     retry_failed_compilation: bool = False
     log_level: int = logging.INFO
     dump: str | None = None
+    is_native: bool = False
 
     @property
     def is_named(self) -> bool:
-        return bool(self.cache_dir or os.environ.get(settings.COMPILE_CACHE_URL.name, "").strip())
+        variable = "" if self.is_native else os.environ.get(settings.COMPILE_CACHE_URL.name, "")
+        return bool(self.cache_dir or variable.strip())
 
     @property
     def location(self) -> str:
         """The cache's absolute path or URL."""
         if not self.is_named:
-            return default_location()
+            return default_location(self.is_native)
         given = self.cache_dir or settings.COMPILE_CACHE_URL.get()
         if "://" in given and not given.startswith("file://"):
             return given.rstrip("/")

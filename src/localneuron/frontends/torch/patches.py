@@ -59,6 +59,21 @@ PATCHES = {
 # Only under native PyTorch, which also keeps the backward pass on the calling thread. `native/stand_ins.py`
 # has those that it needs at `import torch`.
 NATIVE_PATCHES = {
+    # torch.compile: native/compile/
+    "torch._TorchCompileWrapper.__init__": "Adapt Dynamo when a program first uses it, whatever its backend.",
+    "torch._TorchCompileInductorWrapper.__init__": "The same, for the default backend.",
+    "torch._TorchCompileInductorWrapper.__call__": "Give a graph of device tensors to the `neuron` backend.",
+    "torch._dynamo.convert_frame.CatchErrorsWrapper.__call__": "Keep shapes static for that backend alone, "
+    "and keep Dynamo out of the device's kernels, which are written in Python.",
+    "torch._dynamo.variables.TorchInGraphFunctionVariable.call_function": "Force graph breaks, as AWS does.",
+    "torch._dynamo.variables.TensorVariable.call_method": "The same, for a tensor's methods.",
+    "torch._dynamo.variables.UserDefinedObjectVariable.call_function": "Put a call of an NKI kernel into the "
+    "graph. `allow_in_graph` takes only tensors and numbers as arguments.",
+    "torch._dynamo.variables.UserDefinedObjectVariable.mp_subscript_impl": "The same, for `kernel[2]`.",
+    "torch._dynamo.variables.SkipFunctionVariable.call_function": "The same, for `wrap_nki`.",
+    "torch._dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break": "Tell `check` of each break.",
+    "torch._dynamo.convert_frame.get_and_maybe_log_recompilation_reasons": "Tell it why Dynamo traces again.",
+    # The eager device: native/
     "torch.nn.parallel.comm.scatter": "Refuse `nn.DataParallel`, which would fail for want of CUDA.",
     "torch._tensor_str._tensor_str": "Format a copy on the CPU. PyTorch would run float64 operators on the "
     "device to choose the number of digits.",

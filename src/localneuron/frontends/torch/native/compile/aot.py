@@ -1,0 +1,55 @@
+"""The backend that Dynamo calls. It checks the arguments of `torch.compile`, and runs AOTAutograd."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch._aot_autograd.logging_utils import get_aot_compilation_context
+
+from localneuron import differences
+from localneuron.frontends.torch.native import module
+from localneuron.frontends.torch.native.compile import metrics, observing
+from localneuron.frontends.torch.native.compile.graphs import CompiledGraph, Region
+from localneuron.settings import torch_compile
+
+differences.NotBuilt(
+    "`TORCH_CACHING_PRECOMPILE`, `aot_compile` and `torch.compiler.save_cache_artifacts` with the `neuron` "
+    "backend",
+    "Each process traces its graphs again, and finds their NEFFs in `TORCH_NEURONX_NEFF_CACHE_DIR`. "
+    "`aot_compile` raises.",
+)
+
+log = logging.getLogger("torch_neuronx.neuron_dynamo_backend")
+
+
+def _compiler(region: Region, kind: str, graph: fx.GraphModule, examples: Sequence[Any]) -> CompiledGraph:
+    (context, *_), _, nth = get_aot_compilation_context()
+    name = f"{region.model_name}_{context.partition('_')[0]}_{kind}_{nth}"
+    return CompiledGraph(graph, name, kind == "backward", region)
+
+
+def compile_graph(
+    graph: fx.GraphModule, examples: Sequence[Any], mode: str | None, options: dict[str, Any] | None
+) -> Callable[..., Any]:
+    options = options or {}
+    if mode not in (None, "default"):
+        log.warning("torch.compile's mode %r has no effect on Neuron, which uses 'default'.", mode)
+    module._lazy_init()
+    region = Region(
+        options.get("model_name") or metrics.get_model_name(),
+        bool(options.get("fallback_execution", not torch_compile.DISABLE_FALLBACK.get())),
+        observing.origin_of(graph),
+    )
+    backend = aot_autograd(
+        fw_compiler=partial(_compiler, region, "forward"),
+        bw_compiler=partial(_compiler, region, "backward"),
+        inference_compiler=partial(_compiler, region, "inference"),
+        keep_inference_input_mutations=True,
+    )
+    # No graph overwrites an activation, so `retain_graph=True` always works.
+    with config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+        return backend(graph, examples)
