@@ -13,7 +13,7 @@ NUMERICS = "drift", "overflow", "nan", "underflow", "lost-updates"  # Only value
 KINDS = (
     *REFUSALS,
     *NUMERICS,
-    *"wrong-result device-fault may-refuse ignored-option recompile fallback sync graph-size".split(),
+    *"wrong-result device-fault may-refuse ignored-option recompile graph-break fallback sync graph-size".split(),
     *"launch-bound ended deprecated warning unmeasured crash stopped incomplete".split(),
 )
 

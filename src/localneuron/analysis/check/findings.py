@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from localneuron.analysis import limits
-from localneuron.analysis.check import eager, failures, numerics, performance
+from localneuron.analysis.check import eager, failures, graph_breaks, numerics, performance
 from localneuron.analysis.check.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding, located
 from localneuron.analysis.check.run import Run, graph_names, largest_tensors, place_of
 from localneuron.analysis.units import counted, in_bytes
@@ -203,7 +203,14 @@ def findings_of(run: Run, rows: Sequence[dict[str, Any]]) -> list[Finding]:
     found = [*_refused(run), *_capacity(run, rows), *failures.findings_of(run), *_differences(run)]
     found += _ended_training(run, rows[0]["instance"])
     found += numerics.findings_of(run)
-    found += [*_recompiles(run), *_fallbacks(run), *eager.findings_of(run), *_syncs(run), *_sizes(run)]
+    found += [
+        *_recompiles(run),
+        *_fallbacks(run),
+        *graph_breaks.findings_of(run),
+        *eager.findings_of(run),
+        *_syncs(run),
+        *_sizes(run),
+    ]
     covered = {"recompile" if run.recompiles() else None, *(finding.kind for finding in found)}
     for entry in run.grouped("warning", "fix"):
         if entry["topic"] not in covered:

@@ -95,8 +95,12 @@ def _load(args: argparse.Namespace) -> Loaded:
     if args.session_file:
         return Loaded([_device(Path(args.session_file), args.neff_path)], [], False)
     root = Path(args.session_dir)
-    paths = sorted([*root.glob("*.ntff"), *root.glob("*_pid_*/*.ntff")], key=_in_order)
-    folders = [path.parent for path in sorted([*root.glob(trace.EVENTS), *root.glob(f"*/{trace.EVENTS}")])]
+    # A process has a folder, in which each session of `torch.profiler` has one more.
+    is_process = "_pid_" in root.absolute().name
+    places = "", "*/" if is_process else "*_pid_*/", "*_pid_*/*/"
+    paths = sorted((path for place in places for path in root.glob(f"{place}*.ntff")), key=_in_order)
+    found = (path for place in ("", "*/", places[-1]) for path in root.glob(f"{place}{trace.EVENTS}"))
+    folders = [path.parent for path in sorted(found)]
     if not paths and not folders:
         cause = "it holds no NTFF and no system profile" if root.is_dir() else "there is no such folder"
         raise InputError(f"No profile in {root}", cause=cause)

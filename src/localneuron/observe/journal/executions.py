@@ -11,7 +11,7 @@ from localneuron.device.eager import Measured, Operated, Paused
 from localneuron.errors import Source, user_source
 from localneuron.events import EventBus
 from localneuron.observe import stack, step_parts
-from localneuron.observe.journal import graphs
+from localneuron.observe.journal import breaks, graphs
 from localneuron.observe.journal.eager import Eager, Stretch
 from localneuron.observe.journal.entries import Entry, JournalWriter, Plan
 from localneuron.observe.journal.graphs import GraphInfo
@@ -99,7 +99,7 @@ class Executions:
         self, plan: Plan, journal: Callable[[], JournalWriter], callers: Callers, bus: EventBus
     ) -> None:
         self._recompiles = bus.observer(Recompiles)
-        self._plan, self._journal = plan, journal
+        self._plan, self._journal, self._callers = plan, journal, callers
         self._profiled = itertools.count()
         self._studies, self._steps, self._requests = (
             Studies(plan, journal),
@@ -129,6 +129,8 @@ class Executions:
                 self._eager.paused(event)
                 if is_step:
                     self._steps.end_step()
+            case events.GraphBreak():
+                breaks.note(self._journal(), self._callers, event)
             case events.Built():
                 self._built(event)
             case events.Reuse(name):

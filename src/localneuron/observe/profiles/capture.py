@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,6 +46,12 @@ class Wanted:
     duration_ns: float = math.inf
     offset_ns: int = 0
     joins_executions: bool = False  # A core has one device profile, and not one for each NEFF.
+    subfolder: str = ""  # Of the process's folder, so that each session has its own.
+    # Each of these replaces a setting of the runtime, unless it is None.
+    cores: Sequence[range] | None = None
+    events_per_core: int | None = None
+    samples_cpu: bool | None = None
+    samples_memory: bool | None = None
 
 
 def model_number(neff_id: str) -> int:
@@ -55,13 +62,14 @@ def model_number(neff_id: str) -> int:
 class Session:
     def __init__(self, instance: Instance, root: str | os.PathLike[str], wanted: Wanted) -> None:
         self._types = [*trace.types_named(observing.RT_INSPECT_TYPES.get()), "framework"]
-        self._cores = observing.RT_INSPECT_CORES.get()
-        most, per_core = observing.RT_INSPECT_MAX_EVENTS.get(), observing.RT_INSPECT_EVENTS_PER_CORE.get()
-        self.folder = make_folder(Path(root, f"{instance.id}_pid_{os.getpid()}").absolute())
+        self._cores = wanted.cores or observing.RT_INSPECT_CORES.get()
+        most = observing.RT_INSPECT_MAX_EVENTS.get()
+        per_core = wanted.events_per_core or observing.RT_INSPECT_EVENTS_PER_CORE.get()
+        self.folder = make_folder(Path(root, f"{instance.id}_pid_{os.getpid()}", wanted.subfolder).absolute())
         self._wants_device, self._joins = wanted.device, wanted.joins_executions
         self._samples_cpu, self._samples_memory = (
-            observing.RT_INSPECT_CPU.get(),
-            observing.RT_INSPECT_MEMORY.get(),
+            observing.RT_INSPECT_CPU.get() if wanted.samples_cpu is None else wanted.samples_cpu,
+            observing.RT_INSPECT_MEMORY.get() if wanted.samples_memory is None else wanted.samples_memory,
         )
         self._joined: dict[int, JoinedProfile] = {}  # By core.
         self._profiles: dict[tuple[int, int], ntff.DeviceProfile] = {}  # To join, by model and core.

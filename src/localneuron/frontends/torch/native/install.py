@@ -7,7 +7,7 @@ import torch
 
 from localneuron import differences, overlay, settings
 from localneuron.frontends.torch import startup
-from localneuron.frontends.torch.native import autocast, backend, module, runtime, stand_ins
+from localneuron.frontends.torch.native import autocast, backend, module, profiling, runtime, stand_ins
 from localneuron.settings import native_torch
 
 _HOST_CC_NEEDS_STREAMS = differences.Refusal(
@@ -36,6 +36,7 @@ def install() -> None:
     lnc_size = runtime.current().simulation.instance.lnc_size
     stand_ins.install()
     autocast.install()
+    profiling.install()
     torch.utils.rename_privateuse1_backend(backend.NAME)
     torch._register_device_module(backend.NAME, module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -21,6 +21,7 @@ from localneuron.frontends.torch.native import (
     runtime,
     tensors,
 )
+from localneuron.frontends.torch.native.compile import install as compiling
 
 # These composites make views, change metadata, or fill a new tensor with an operator that has a kernel.
 _LEFT_TO_PYTORCH = re.compile(
@@ -86,4 +87,5 @@ def install() -> tuple[torch.library.Library, ...]:
     refusals.check_settings(runtime.current().simulation.release)
     observing.install()
     metrics.start()
+    compiling.install()
     return own, everything

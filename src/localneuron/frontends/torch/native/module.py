@@ -1,6 +1,7 @@
 """`torch.neuron`, the device module of the native stack."""
 
 from localneuron.frontends.torch.native import memory, runtime
+from localneuron.frontends.torch.native.compile.metrics import get_dynamo_metrics, reset_dynamo_metrics
 from localneuron.frontends.torch.native.devices import (
     current_device,
     device,
@@ -53,6 +54,7 @@ __all__ = [
     "get_amp_supported_dtype",
     "get_device_name",
     "get_device_properties",
+    "get_dynamo_metrics",
     "get_rng_state",
     "get_rng_state_all",
     "init",
@@ -65,6 +67,7 @@ __all__ = [
     "memory",
     "query",
     "record_event",
+    "reset_dynamo_metrics",
     "seed",
     "seed_all",
     "set_device",

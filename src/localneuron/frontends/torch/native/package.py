@@ -2,6 +2,7 @@
 
 from localneuron.frontends.torch.native import devices, memory
 from localneuron.frontends.torch.native import module as neuron
+from localneuron.frontends.torch.native.compile.nki_kernels import nki_op, wrap_nki
 from localneuron.frontends.torch.native.devices import (
     current_device,
     device,
@@ -13,6 +14,7 @@ from localneuron.frontends.torch.native.devices import (
 from localneuron.frontends.torch.native.devices import is_initialized as is_neuron_runtime_initialized
 from localneuron.frontends.torch.native.memory import *  # noqa: F403
 from localneuron.frontends.torch.native.memory import memory_stats_as_nested_dict
+from localneuron.frontends.torch.native.profiling import NeuronConfig, NeuronProfiler, ProfileMode
 from localneuron.frontends.torch.native.streams import (
     Event,
     Stream,
@@ -34,6 +36,9 @@ from localneuron.frontends.torch.native.tracking import (
 
 __all__ = [
     "Event",
+    "NeuronConfig",
+    "NeuronProfiler",
+    "ProfileMode",
     "Stream",
     "StreamContext",
     "clear_op_tracking",
@@ -53,10 +58,12 @@ __all__ = [
     "is_neuron_runtime_initialized",
     "memory_stats_as_nested_dict",
     "neuron",
+    "nki_op",
     "set_device",
     "set_stream",
     "stream",
     "synchronize",
+    "wrap_nki",
 ]
 __all__ += memory.__all__
 

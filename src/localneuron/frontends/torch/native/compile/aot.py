@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd.logging_utils import get_aot_compilation_context
 
 from localneuron import differences
-from localneuron.frontends.torch.native import module
+from localneuron.frontends.torch.native.backend import NAME
 from localneuron.frontends.torch.native.compile import metrics, observing
 from localneuron.frontends.torch.native.compile.graphs import CompiledGraph, Region
 from localneuron.settings import torch_compile
@@ -38,7 +39,7 @@ def compile_graph(
     options = options or {}
     if mode not in (None, "default"):
         log.warning("torch.compile's mode %r has no effect on Neuron, which uses 'default'.", mode)
-    module._lazy_init()
+    torch.get_device_module(NAME)._lazy_init()
     region = Region(
         options.get("model_name") or metrics.get_model_name(),
         bool(options.get("fallback_execution", not torch_compile.DISABLE_FALLBACK.get())),

@@ -58,7 +58,7 @@ class CompilationArtifact:
 
 
 def get_neuron_decompositions() -> dict[Any, Any]:
-    """Return the decompositions to trace with. There are none: operators are decomposed as they are lowered."""
+    """Return the decompositions to trace with. None are needed, since lowering decomposes operators."""
     return {}
 
 
@@ -86,7 +86,7 @@ def _with_examples(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphMod
 def fx_to_stablehlo(
     gm: fx.GraphModule, example_inputs: Sequence[Any], options: CompileOptions | None = None
 ) -> CompilationArtifact:
-    """Lower a graph. Its tensor inputs and outputs keep their order, and updated inputs follow the outputs."""
+    """Lower a graph. Inputs and outputs keep their order, and updated inputs follow the outputs."""
     module = _with_examples(gm, example_inputs)
     if (symbolic := fx_lowering.first_symbolic(module.graph)) is not None:
         cause = f"{symbolic.name} has a size or a value that is symbolic"

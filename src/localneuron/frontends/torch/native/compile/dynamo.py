@@ -1,4 +1,4 @@
-"""Importing this adapts Dynamo to the `neuron` device. `patches.NATIVE_PATCHES` has the reason for each change."""
+"""Importing this adapts Dynamo to the `neuron` device. `patches.NATIVE_PATCHES` gives the reasons."""
 
 import os
 from collections.abc import Callable, Sequence

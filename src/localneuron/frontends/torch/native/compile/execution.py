@@ -16,7 +16,7 @@ from localneuron.device.model import Model, Weights
 from localneuron.device.simulation import Simulation
 from localneuron.frontends.torch import dtypes
 from localneuron.frontends.torch.lazy import collectives
-from localneuron.frontends.torch.native import backend, generators, memory, operators, runtime
+from localneuron.frontends.torch.native import backend, generators, memory, operators, profile_events, runtime
 from localneuron.frontends.torch.native.compile.errors import NEFFExecutionError
 from localneuron.frontends.torch.native.compile.fx_lowering import Lowered
 from localneuron.frontends.torch.native.compile.neffs import Neff
@@ -59,7 +59,7 @@ class Executable:
         self.launch_seconds = host_seconds(0, operators.machine_of(state.simulation.instance))
         # `Model.execute` counts the device's time for the monitors, and journals the execution.
         cost = Cost(0.0, queued_seconds(schedule.seconds, self.launch_seconds), float(schedule.flops))
-        self._plan = runtime.Plan(runtime.Work("graph", name, "", cost), state.core(index))
+        self._plan = runtime.Plan(runtime.Work("graph", name, "", cost), state.core(index), device=index)
 
     @property
     def is_loaded(self) -> bool:
@@ -70,6 +70,10 @@ class Executable:
 
         `tensors` are the program's inputs. A dry run has no outputs, and gets None.
         """
+        with profile_events.scope(self.name):
+            return self._call(tensors)
+
+    def _call(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         lowered, simulation = self._lowered, self._state.simulation
         seed = [generators.draw_seed(self.index)] if lowered.is_random else []
         self._state.launch(self._plan)

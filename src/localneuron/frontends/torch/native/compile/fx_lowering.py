@@ -100,7 +100,7 @@ def source_of(node: fx.Node, is_backward: bool = False) -> Source | None:
 
 
 def first_symbolic(graph: fx.Graph) -> fx.Node | None:
-    """Find a node whose size or value is not known before the graph runs. An operator comes before an input."""
+    """Find a node whose size or value is unknown before the graph runs. Operators come before inputs."""
 
     def is_symbolic(x: Any) -> bool:
         sizes = (*x.shape, *x.stride()) if isinstance(x, Tensor) else (x,)
@@ -241,7 +241,7 @@ def lower(
 
 
 def lower_as_written(module: fx.GraphModule) -> Program:
-    """Lower a graph to a program with all its tensor inputs and outputs, in order, and then those it updates."""
+    """Lower a graph with all its tensor inputs and outputs in order, and then the inputs it updates."""
     interpreter, placeholders = _Interpreter(module, False), module.graph.find_nodes(op="placeholder")
     interpreter.values = {node: _constant(example_of(node)) for node in placeholders if not _is_tensor(node)}
     given = list(filter(_is_tensor, placeholders))

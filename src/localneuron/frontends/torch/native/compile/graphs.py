@@ -52,10 +52,9 @@ class Region:
 
 
 class CompiledGraph:
-    _boxed_call = True  # AOTAutograd passes one list, and lets go of the activations in it.
-
     def __init__(self, module: fx.GraphModule, name: str, is_backward: bool, region: Region) -> None:
         self._module, self._name, self._is_backward, self._region = module, name, is_backward, region
+        self._boxed_call = True  # AOTAutograd passes one list, and lets go of the activations in it.
         self._lowered: Lowered | None = None
         self._layout: Layout
         self._record: metrics.NeuronCompilationMetrics | None = None  # Until its first compile.

@@ -1,4 +1,4 @@
-"""Adapt Dynamo to the device as soon as a program has both. Importing Dynamo takes a second, so this waits."""
+"""Adapt Dynamo to the device as soon as a program has both. Importing it takes a second, so this waits."""
 
 import sys
 from collections.abc import Callable

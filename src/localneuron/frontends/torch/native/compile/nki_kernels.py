@@ -16,7 +16,7 @@ from localneuron.frontends.nki import frameworks
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, element_type
 from localneuron.frontends.torch.lazy.tensor import read, wrap
-from localneuron.frontends.torch.native import backend, module, runtime
+from localneuron.frontends.torch.native import backend, runtime
 from localneuron.frontends.torch.native.compile import forced_breaks, fx_lowering, neffs
 from localneuron.frontends.torch.native.compile.execution import Executable
 from localneuron.frontends.torch.native.compile.layouts import Input
@@ -183,7 +183,7 @@ class WrappedKernel:
 
 def wrap_nki(kernel: Any) -> WrappedKernel:
     """Return a kernel that also takes `meta` tensors."""
-    module._lazy_init()
+    install()
     return WrappedKernel(kernel)
 
 
@@ -199,7 +199,7 @@ def nki_op(
     """
     if fn is None:
         return partial(nki_op, name, mutates_args=mutates_args, fake_fn=fake_fn)
-    module._lazy_init()
+    install()
     operator = torch.library.custom_op(name, fn, mutates_args=mutates_args)
     operator.register_fake(fake_fn or fn)
 

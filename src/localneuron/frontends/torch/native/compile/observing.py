@@ -61,7 +61,7 @@ def _call_site() -> Source | None:
 
 
 def _charge(found: events.GraphBreak, seconds: float, operators: int) -> None:
-    """Journal a cost of a break. It counts as one more call of it, once in each call of a compiled function."""
+    """Journal a cost of a break. The first in each call of a compiled function also counts that call."""
     frame = _compiled_call()
     seen = stack.notes_of(frame).setdefault("breaks", set()) if frame else {found}
     calls = int(found not in seen)
