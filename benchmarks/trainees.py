@@ -30,7 +30,9 @@ def _cnn() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
     return model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,))
 
 
-def trainee(name: str, device: str, is_parallel: bool = False) -> Callable[[], float]:
+def trainee(
+    name: str, device: str, is_parallel: bool = False, is_compiled: bool = False
+) -> Callable[[], float]:
     """A function that takes a step, as a training loop writes it, and gives the loss."""
     torch.manual_seed(0)
     model, inputs, labels = {"bert": _bert, "cnn": _cnn}[name]()
@@ -38,6 +40,8 @@ def trainee(name: str, device: str, is_parallel: bool = False) -> Callable[[], f
     if is_parallel and device == "cpu":
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    if is_compiled:
+        model.compile(backend="neuron")
 
     def step() -> float:
         loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))

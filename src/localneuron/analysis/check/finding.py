@@ -13,8 +13,8 @@ NUMERICS = "drift", "overflow", "nan", "underflow", "lost-updates"  # Only value
 KINDS = (
     *REFUSALS,
     *NUMERICS,
-    *"wrong-result device-fault may-refuse ignored-option recompile graph-break fallback sync graph-size".split(),
-    *"launch-bound ended deprecated warning unmeasured crash stopped incomplete".split(),
+    *"wrong-result device-fault may-refuse ignored-option recompile fallback sync graph-size".split(),
+    *"graph-break launch-bound ended deprecated warning unmeasured crash stopped incomplete".split(),
 )
 
 

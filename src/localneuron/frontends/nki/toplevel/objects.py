@@ -29,6 +29,7 @@ def _as_parsed(init: Callable[..., None]) -> Callable[..., None]:
         init(self, *args, **kwargs)
 
     lenient.is_lenient = True  # type: ignore[attr-defined]
+    vars(lenient)["_torchdynamo_inline"] = init  # What `torch.compile` traces in its place.
     return lenient
 
 
@@ -40,6 +41,8 @@ class NKIObject:
         if dataclasses.is_dataclass(cls) and not hasattr(cls.__init__, "is_lenient"):
             cls.__init__ = _as_parsed(cls.__init__)
         return super().__new__(cls)
+
+    vars(__new__)["_torchdynamo_inline"] = lambda cls, *args, **kwargs: object.__new__(cls)
 
     def __init__(self, **kwargs: Any) -> None:
         vars(self).update(kwargs)

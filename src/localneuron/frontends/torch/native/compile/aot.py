@@ -13,7 +13,7 @@ from torch._functorch._aot_autograd.logging_utils import get_aot_compilation_con
 
 from localneuron import differences
 from localneuron.frontends.torch.native.backend import NAME
-from localneuron.frontends.torch.native.compile import metrics, observing
+from localneuron.frontends.torch.native.compile import fx_lowering, metrics, observing
 from localneuron.frontends.torch.native.compile.graphs import CompiledGraph, Region
 from localneuron.settings import torch_compile
 
@@ -30,6 +30,10 @@ log = logging.getLogger("torch_neuronx.neuron_dynamo_backend")
 def _compiler(region: Region, kind: str, graph: fx.GraphModule, examples: Sequence[Any]) -> CompiledGraph:
     (context, *_), _, nth = get_aot_compilation_context()
     name = f"{region.model_name}_{context.partition('_')[0]}_{kind}_{nth}"
+    # No graph overwrites an activation, so `retain_graph=True` always works.
+    if kind == "backward":
+        torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []  # type: ignore[union-attr]
+    fx_lowering.use_seeds_as_rng_states(graph.graph)
     return CompiledGraph(graph, name, kind == "backward", region)
 
 
@@ -51,6 +55,5 @@ def compile_graph(
         inference_compiler=partial(_compiler, region, "inference"),
         keep_inference_input_mutations=True,
     )
-    # No graph overwrites an activation, so `retain_graph=True` always works.
-    with config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+    with config.patch(force_non_lazy_backward_lowering=True):
         return backend(graph, examples)

@@ -147,7 +147,7 @@ def _noting_recompiles(explain: Callable[..., list[str]]) -> Callable[..., list[
 
 
 def _install() -> None:
-    trace_rules.add("localneuron")
+    trace_rules.add("localneuron.frontends.torch")
     variables = "torch._dynamo.variables"
     patches.wrap(_compiling_frames, "torch._dynamo.convert_frame.CatchErrorsWrapper.__call__")
     patches.wrap(_choosing_backend, "torch._TorchCompileInductorWrapper.__call__")

@@ -65,6 +65,12 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | 
     return values.to(x.dtype), positions
 
 
+def _attention(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """The second result is there for the gradient's CPU kernel, and its lowering does not read it."""
+    fused = aten._scaled_dot_product_flash_attention_for_cpu
+    return fused(query, *args, **kwargs)[0], query.new_zeros(query.shape[:-1])
+
+
 def _with_seed(seed: Node, op: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     with seeds.derived() as stream:
         stream.parameter = seed
@@ -74,6 +80,7 @@ def _with_seed(seed: Node, op: Callable[..., Any], args: tuple, kwargs: dict[str
 # Operators that eager mode lacks or lowers otherwise, by name. Others add theirs.
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "aten::sort": _sort,
+    "aten::_scaled_dot_product_flash_attention_for_cpu": _attention,
     # A lazy tensor may have other strides than the traced one had. No view of it is written to.
     "aten::_unsafe_view": aten.reshape,
     "aten::view": lambda x, how: x.contiguous().view(how) if isinstance(how, torch.dtype) else x.reshape(how),
@@ -108,6 +115,17 @@ def first_symbolic(graph: fx.Graph) -> fx.Node | None:
 
     found = [node for node in graph.nodes if node.users and any(map(is_symbolic, leaves(example_of(node))))]
     return next((node for node in found if node.op != "placeholder"), found[0] if found else None)
+
+
+def use_seeds_as_rng_states(graph: fx.Graph) -> None:
+    """Retype the generator's states that a checkpoint saves. They were traced as the CPU's."""
+    seed = torch.empty((), dtype=torch.uint32, device="meta")
+    for node in graph.nodes:
+        if name_of(node) == "run_with_rng_state":
+            node.all_input_nodes[0].meta["val"] = seed
+        elif name_of(node) == "run_and_save_rng_state":
+            for state in (user for user in node.users if user.args[1] == 0):
+                state.meta["val"] = seed
 
 
 def _on_lazy_device(x: Any) -> Any:
@@ -173,11 +191,9 @@ class _Interpreter:
         if name.startswith("aten::as_strided"):
             return self._addressed(node, name, private.by_name(target, args, kwargs))
         if name == "run_and_save_rng_state":  # With the next, a checkpoint draws the same numbers twice.
-            seed, words = seeds.draw(), example_of(node)[0].nbytes // 4
-            state = wrap(ops.broadcast_to(seed, (words,))).view(torch.uint8)
-            return state, _with_seed(seed, args[0], args[1:], kwargs)
+            return wrap(seed := seeds.draw()), _with_seed(seed, args[0], args[1:], kwargs)
         if name == "run_with_rng_state":
-            return _with_seed(read(args[0].view(torch.uint32)[0]), args[1], args[2:], kwargs)
+            return _with_seed(read(args[0]), args[1], args[2:], kwargs)
         if node.op != "call_function" or isinstance(target, torch._ops.HigherOrderOperator):
             raise UnloweredError(f"{name or target} is no ATen operator")
         return target(*args, **kwargs)
