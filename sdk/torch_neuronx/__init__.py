@@ -7,7 +7,10 @@ if _stacks.uses_native_torch():
     with _without_collections():
         from localneuron.frontends.torch.native.install import install as _install_native
         from localneuron.frontends.torch.native.package import *  # noqa: F403
+        from torch_neuronx import compiler as compiler
         from torch_neuronx import memory as memory
+        from torch_neuronx import neuron_dynamo_backend as neuron_dynamo_backend
+        from torch_neuronx import profiling as profiling
 
         _install_native()
 

@@ -1,3 +1,8 @@
+# ruff: noqa: E402
+from localneuron.frontends import names as _names
+
+_names.require_native_build(__name__)
+
 from localneuron.frontends.torch.native.compile.api import (
     CompilationArtifact,
     InputOutputAlias,

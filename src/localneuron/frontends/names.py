@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NoReturn
 
-from localneuron import differences, errors
+from localneuron import differences, errors, settings
 from localneuron.simulations import current_simulation
 from localneuron.targets import releases, stacks
 from localneuron.targets.releases import LATEST, RELEASES
@@ -132,6 +132,16 @@ def missing_from_native_build(name: str) -> NoReturn:
     if instruction == "IMPORT_FROM":
         kind, text = ImportError, f"cannot import name {name!r} from 'torch_neuronx'"
     raise kind(text, cause=f"{absence.text}: {absence.cause}", fix=absence.fix, finding="ended")
+
+
+def require_native_build(module: str) -> None:
+    """Call first in a submodule that only the native `torch_neuronx` has."""
+    if not stacks.uses_native_torch():
+        raise builtins.ModuleNotFoundError(
+            f"No module named {module!r}\n[localneuron] It is part of native PyTorch, which needs a later "
+            f"release in {settings.RELEASE.name}, and Trn2 or Trn3.",
+            name=module,
+        )
 
 
 def follow_release(namespace: dict[str, Any]) -> None:

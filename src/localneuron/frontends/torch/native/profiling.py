@@ -39,7 +39,7 @@ class ProfileMode(Enum):
     HOST_MEMORY = "host_memory"
 
 
-class NeuronConfig(_C._profiler._ExperimentalConfig):  # type: ignore[misc]
+class NeuronConfig(_C._profiler._ExperimentalConfig):
     """What to capture of the device, as the `experimental_config` of `torch.profiler.profile`.
 
     Device times are always matched to their operators here, and NEFFs come from memory. So the last
@@ -155,7 +155,7 @@ class profile(torch.autograd.profiler.profile):
 
     def __init__(self, enabled: bool = True, **options: Any) -> None:
         is_for_device = options.get("use_device") == backend.NAME
-        on_cpu = {"use_device": None, "use_cpu": True} if is_for_device else {}
+        on_cpu: dict[str, Any] = {"use_device": None, "use_cpu": True} if is_for_device else {}
         super().__init__(enabled, **options | on_cpu)
         self.use_device = backend.NAME if is_for_device else getattr(self, "use_device", None)
 

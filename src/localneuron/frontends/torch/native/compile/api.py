@@ -100,7 +100,7 @@ def fx_to_stablehlo(
     aliases = [InputOutputAlias(position, output) for output, position in program.aliases.items()]
     return CompilationArtifact(
         IOSpec(_specs(graph.inputs), _specs(graph.outputs), aliases),
-        target=options and options.target,
+        target=options.target if options else None,
         stablehlo=mlir.to_portable(printer.to_text(graph)),
         has_collectives=any(node.op in ops.COLLECTIVES for node in graph.nodes),
     )

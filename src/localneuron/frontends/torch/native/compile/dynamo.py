@@ -13,8 +13,7 @@ from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
-import localneuron
-from localneuron import differences
+from localneuron import differences, errors
 from localneuron.frontends.torch import patches
 from localneuron.frontends.torch.native import backend, runtime
 from localneuron.frontends.torch.native.compile import aot, forced_breaks, nki_tracing, observing
@@ -30,7 +29,7 @@ differences.Matched(
     "manual",
 )
 
-_OURS = os.path.dirname(localneuron.__file__) + os.sep
+_OURS = os.path.dirname(errors.__file__) + os.sep
 _NEVER_TRACED = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 
 

@@ -103,6 +103,7 @@ def source_of(node: fx.Node, is_backward: bool = False) -> Source | None:
     kind = modules[-1][1] if modules else ""
     module = BACKWARD if is_backward else getattr(kind, "__name__", kind).rpartition(".")[2]
     name = name_of(node)
+    name = name if "::" in name else f"torch::{name}"
     return Source(file, int(line), module, f"nki::{node.args[0]}" if name == KERNEL else name)
 
 

@@ -131,7 +131,7 @@ class CompiledGraph:
             metrics.add(record)
             current_events().emit(events.Compile(self._name, seconds, ""))
             if not self._is_backward:
-                self._region.origin.compiled(self._name, neff.compiled.artifact)
+                self._region.origin.compiled(self._name)
         return neff
 
     def _compile_region(self) -> None:

@@ -56,7 +56,7 @@ def example_of(node: fx.Node) -> Any:
 def order_of(tensor: Tensor) -> Order:
     if tensor.is_contiguous():
         return None
-    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
     size = 1
     for dim in reversed(order):
         if tensor.shape[dim] != 1 and tensor.stride(dim) != size:

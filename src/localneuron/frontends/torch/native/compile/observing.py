@@ -11,8 +11,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 from localneuron import events
-from localneuron.device.artifact import Artifact
-from localneuron.device.memory_report import format_bytes
 from localneuron.device.simulation import Simulation
 from localneuron.errors import Source, is_internal, own_source, user_source
 from localneuron.frontends.torch.native import runtime
@@ -29,7 +27,11 @@ _FIX_VALUE = (
 )
 # The first fix whose pattern is in Dynamo's reason is used.
 _FIXES = (
-    ("Neuron backend", "Move this call out of the compiled region, or keep it under the limit."),
+    (
+        "Neuron backend.*(more than|or more)",
+        "Keep it under that limit, or move it out of the compiled region.",
+    ),
+    ("Neuron backend", "Use operators that compile, or move this call out of the compiled region."),
     (r"Data-dependent|\.item\(\)|tolist|Data dependent", _FIX_READ),
     ("Dynamic shape", "Keep the shape fixed and mask the values instead, with torch.where."),
     ("print|[Ll]ogg", "Print or log outside the compiled region."),
@@ -161,16 +163,11 @@ class Origin:
         if self.ended_by and current_events().journal:
             _charge(self.ended_by, seconds, 0)
 
-    def compiled(self, name: str, artifact: Artifact) -> None:
+    def compiled(self, name: str) -> None:
         # Training and evaluation need a graph each, whatever the program does.
         if not self.failed_guard or re.search(r"grad_mode|\.training\b", self.failed_guard):
             return
         change, cause = _changed(self.failed_guard)
-        compiled = artifact.compiled
-        cause += (
-            f". The latest graph has a predicted {compiled.schedule.instructions:,} instructions to compile, "
-            f"and its code stays in {format_bytes(compiled.memory.code)} of device memory"
-        )
         fix = _FIX_SHAPES if change == "shape" else _FIX_VALUE
         current_events().record(events.Recompile(name, "", change, cause, fix, self.call_site, False))
 
