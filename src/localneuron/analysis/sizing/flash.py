@@ -3,13 +3,37 @@
 import torch
 from torch import Tensor
 
+from localneuron.compiler.memory import Buffer
+from localneuron.graph.ir import Graph
 from localneuron.libraries.decoder.attention import Attention
 from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.nxd.recomputation import checkpoint
 
 # The lengths from which NxD Inference on Trn1 and Inf2, and NxD Training, use their kernels.
 _SHORTEST_SERVED, _SHORTEST_TRAINED = 4096, 2048
-_SMALLEST_BLOCK, _MOST_BLOCKS = 1024, 32  # More blocks would take longer to record.
+_SMALLEST_BLOCK = 1024
+_MOST_BLOCKS, _MOST_IN_A_WINDOW = 8, 32  # More blocks would take longer to record.
+
+
+def is_used(tokens: int, is_training: bool) -> bool:
+    return tokens >= (_SHORTEST_TRAINED if is_training else _SHORTEST_SERVED)
+
+
+def holds_scores(buffer: Buffer, graph: Graph) -> bool:
+    """Whether a buffer has a block's scores or their mask, which a kernel keeps on the chip."""
+    node = buffer.node
+    shape = node.result_types[0].shape
+    if len(shape) < 2 or shape[-1] < _SMALLEST_BLOCK:  # No head is that wide.
+        return False
+    if node.result_types[0].dtype == "i1":
+        return True
+    # A matmul takes and gives them with the heads folded into the rows.
+    while node.op in ("convert", "reshape", "transpose") and node.rank < 4:
+        node = node.operands[0]
+    readers = [node]
+    for _ in range(2):
+        readers += [user for x in readers for user in graph.users[x] if user.op in ("convert", "reshape")]
+    return any(len(x.result_types[0].shape) > 3 and x.shape[-1] == shape[-1] for x in readers)
 
 
 def _block(q: Tensor, k: Tensor, v: Tensor, places: Tensor) -> Tensor:
@@ -30,10 +54,10 @@ class FlashAttention(Attention):
         self.window = window
 
     def _prefill_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        tokens, shortest = k.shape[2], _SHORTEST_TRAINED if q.requires_grad else _SHORTEST_SERVED
-        if tokens < shortest or not getattr(mask, "is_causal", False):
+        tokens = k.shape[2]
+        if not is_used(tokens, q.requires_grad) or not getattr(mask, "is_causal", False):
             return super()._prefill_attention(q, k, v, mask)
-        block = max(share(tokens, _MOST_BLOCKS), _SMALLEST_BLOCK)
+        block = max(share(tokens, _MOST_IN_A_WINDOW if self.window else _MOST_BLOCKS), _SMALLEST_BLOCK)
         places, results = torch.arange(tokens, dtype=torch.int32, device=q.device), []
         for start in range(0, tokens, block):
             end, first = start + block, max(start - (self.window or tokens), 0)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from localneuron.analysis.prediction import options_for
+from localneuron.analysis.sizing import flash
 from localneuron.analysis.sizing.quantization import Precision
 from localneuron.analysis.sizing.rank import Rank
 from localneuron.analysis.sizing.structure import Layer, Structure
@@ -21,7 +22,7 @@ from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.stages import Stage
 from localneuron.compiler.cost.timing import Workload, time_stages
 from localneuron.compiler.flags import FP8_FLAG
-from localneuron.compiler.limits import LargeTensor, large_tensors
+from localneuron.compiler.limits import MOST_INSTRUCTIONS, LargeTensor, large_tensors
 from localneuron.compiler.memory import MemoryPlan
 from localneuron.compiler.program import Program
 from localneuron.frontends.torch.trace import record
@@ -50,11 +51,14 @@ class _Shallow:
     weight_bytes: int
     cache_bytes: int
     trained: int  # Parameters.
+    has_flash_attention: bool
     _stages: dict[Any, list[Stage]] = field(default_factory=dict)
 
     @cached_property
     def live(self) -> list[memory.Buffer]:
-        return memory.buffers(self.program.graph, memory.weight_nodes(self.program))
+        graph = self.program.graph
+        live = memory.buffers(graph, memory.weight_nodes(self.program))
+        return [x for x in live if not (self.has_flash_attention and flash.holds_scores(x, graph))]
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -91,7 +95,8 @@ def _record(model: Structure, layers: Sequence[Layer], step: Step, machine: Mach
                 Gradients(rank, partial(rank.loss, step.recompute)), inputs, options, separate_weights=True
             )
     trained = sum(x.numel() for x in rank.parameters() if x.requires_grad)
-    return _Shallow(program, rank.weight_bytes(), cache_bytes, trained)
+    is_flash = step.recompute != "none" and flash.is_used(step.tokens, is_training=not step.cache_length)
+    return _Shallow(program, rank.weight_bytes(), cache_bytes, trained, is_flash)
 
 
 class Graph:
@@ -130,7 +135,9 @@ class Graph:
             more = (self.peak_bytes if saved_bytes is None else saved_bytes) - fullest.peak_bytes
             live = [*live, memory.Buffer(nodes[0], more, 0, len(nodes) - 1)]
         plan = cost.plan_of(fullest.program, live, self.stages, machine)
-        return replace(plan, code=round(plan.code), resident=self.weight_bytes + self.cache_bytes)
+        # Kernels have loops, and the libraries have a deep model compiled a few layers at a time.
+        code = min(round(plan.code), MOST_INSTRUCTIONS * cost.INSTRUCTION_BYTES)
+        return replace(plan, code=code, resident=self.weight_bytes + self.cache_bytes)
 
     @property
     def peak_bytes(self) -> int:

@@ -13,7 +13,8 @@ __all__ = ["INSTRUCTION_BYTES", "Machine", "Schedule", "estimate", "stages_of"]
 
 INSTRUCTION_BYTES = 64
 _DESCRIPTOR_BYTES = 32  # Of one transfer: 16 that say where to read, and 16 that say where to write.
-# The next two are read off the runtime's memory tables that users have published.
+# The next three are read off the runtime's memory tables that users have published.
+_MOST_RING_BYTES = 1536 * MiB  # Larger tensors move in longer transfers.
 _COLLECTIVE_COPIES = 4  # It sends and receives through two buffers each.
 _MOST_COLLECTIVE_BYTES = 128 * MiB  # A larger tensor passes through them in parts.
 
@@ -60,7 +61,7 @@ def _dma_ring_bytes(stages: Sequence[Stage]) -> int:
     Those of weights, inputs and outputs are generated as the graph runs, and take no memory.
     """
     moved = sum((s.spilled + (s.collective.nbytes if s.collective else 0)) * s.runs for s in stages)
-    return int(moved // EFFICIENT_TRANSFER_BYTES) * _DESCRIPTOR_BYTES
+    return min(int(moved // EFFICIENT_TRANSFER_BYTES) * _DESCRIPTOR_BYTES, _MOST_RING_BYTES)
 
 
 def _collective_bytes(stages: Sequence[Stage]) -> int:
