@@ -357,10 +357,10 @@ def test_a_bad_config_is_named(change, cause):
         localneuron.size(TINY | change)
 
 
-def test_flash_attention_keeps_no_scores_in_memory():
+def test_flash_attention_takes_memory_that_is_linear_in_the_length():
     def activations(length):
         server = Serving(8, precision_named("bf16"), 1, length, 1000, 24)
         return server.memory(graphs, Machine.of(INSTANCE_TYPES["trn1.32xlarge"]))["activations"]
 
     graphs = Graphs(read_model(LLAMA_8B))
-    assert activations(65536) == pytest.approx(4 * activations(16384), rel=0.1)
+    assert activations(65536) == pytest.approx(2 * activations(32768), rel=0.1)

@@ -11,7 +11,7 @@ from localneuron.libraries.nxd.recomputation import checkpoint
 
 # The lengths from which NxD Inference on Trn1 and Inf2, and NxD Training, use their kernels.
 _SHORTEST_SERVED, _SHORTEST_TRAINED = 4096, 2048
-_SMALLEST_BLOCK = 1024
+_SMALLEST_BLOCK, _WORKING_BYTES = 1024, 256 * 2**20
 _MOST_BLOCKS, _MOST_IN_A_WINDOW = 8, 32  # More blocks would take longer to record.
 
 
@@ -19,11 +19,11 @@ def is_used(tokens: int, is_training: bool) -> bool:
     return tokens >= (_SHORTEST_TRAINED if is_training else _SHORTEST_SERVED)
 
 
-def holds_scores(buffer: Buffer, graph: Graph) -> bool:
-    """Whether a buffer has a block's scores or their mask, which a kernel keeps on the chip."""
+def _holds_scores(buffer: Buffer, graph: Graph, tokens: int) -> bool:
+    """Whether a buffer has a block's scores or their mask."""
     node = buffer.node
     shape = node.result_types[0].shape
-    if len(shape) < 2 or shape[-1] < _SMALLEST_BLOCK:  # No head is that wide.
+    if len(shape) < 2 or not _SMALLEST_BLOCK <= shape[-1] <= tokens:  # The keys. No head is that wide.
         return False
     if node.result_types[0].dtype == "i1":
         return True
@@ -34,6 +34,12 @@ def holds_scores(buffer: Buffer, graph: Graph) -> bool:
     for _ in range(2):
         readers += [user for x in readers for user in graph.users[x] if user.op in ("convert", "reshape")]
     return any(len(x.result_types[0].shape) > 3 and x.shape[-1] == shape[-1] for x in readers)
+
+
+def as_kept(buffer: Buffer, graph: Graph, tokens: int) -> Buffer:
+    """A kernel's working memory does not grow with the square of the sequence, as our blocks' scores do."""
+    is_capped = buffer.nbytes > _WORKING_BYTES and _holds_scores(buffer, graph, tokens)
+    return buffer._replace(nbytes=_WORKING_BYTES) if is_capped else buffer
 
 
 def _block(q: Tensor, k: Tensor, v: Tensor, places: Tensor) -> Tensor:

@@ -51,14 +51,14 @@ class _Shallow:
     weight_bytes: int
     cache_bytes: int
     trained: int  # Parameters.
-    has_flash_attention: bool
+    flash_tokens: int  # The sequence's length if attention is a kernel's, else 0.
     _stages: dict[Any, list[Stage]] = field(default_factory=dict)
 
     @cached_property
     def live(self) -> list[memory.Buffer]:
         graph = self.program.graph
         live = memory.buffers(graph, memory.weight_nodes(self.program))
-        return [x for x in live if not (self.has_flash_attention and flash.holds_scores(x, graph))]
+        return [flash.as_kept(buffer, graph, self.flash_tokens) for buffer in live]
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -96,7 +96,7 @@ def _record(model: Structure, layers: Sequence[Layer], step: Step, machine: Mach
             )
     trained = sum(x.numel() for x in rank.parameters() if x.requires_grad)
     is_flash = step.recompute != "none" and flash.is_used(step.tokens, is_training=not step.cache_length)
-    return _Shallow(program, rank.weight_bytes(), cache_bytes, trained, is_flash)
+    return _Shallow(program, rank.weight_bytes(), cache_bytes, trained, step.tokens * is_flash)
 
 
 class Graph:
