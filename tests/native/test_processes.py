@@ -75,6 +75,24 @@ def test_check_finds_the_line_of_each_fault(tmp_path):
     assert 0 < report["totals"]["drift"] < 2**-8 and report["instances"][0]["speed"]["unit"] == "step"
 
 
+@pytest.mark.parametrize("is_scaled", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_check_finds_gradients_that_underflow(tmp_path, is_scaled):
+    code = f"""
+        import torch
+        model = torch.nn.Linear(32, 32).to("neuron")
+        optimizer = torch.optim.Adam(model.parameters())
+        scaler = torch.amp.GradScaler("neuron", enabled={is_scaled})
+        with torch.autocast("neuron", torch.float16):
+            loss = model(torch.randn(8, 32).to("neuron")).sum() * 1e-9
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+    """
+    report, findings = checked(tmp_path, code, "--release", "2.33")
+    assert (("underflow", 8) in findings, report["outcome"]) == (
+        (False, "PASS") if is_scaled else (True, "FAIL")
+    )
+
+
 def test_a_dry_run_counts_memory_that_the_host_lacks(tmp_path):
     code = """
         import resource, torch

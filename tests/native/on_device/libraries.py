@@ -51,3 +51,15 @@ def test_accelerate_trains_an_adapter_as_the_cpu_does():
             optimizer.step()
         results[loss.device.type] = loss.item()
     assert results["neuron"] == pytest.approx(results["cpu"], rel=1e-5)
+
+
+def test_a_diffusers_pipeline_gives_the_cpus_image():
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"]}
+    unet = diffusers.UNet2DModel(8, block_out_channels=[8], norm_num_groups=4, layers_per_block=1, **blocks)
+    pipeline = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler())
+    theirs, ours = (
+        pipeline.to(device)(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images
+        for device in ("cpu", "neuron")
+    )
+    assert pipeline.device.type == "neuron" and ours == pytest.approx(theirs, abs=1e-5)

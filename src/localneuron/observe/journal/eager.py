@@ -21,6 +21,7 @@ from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import INSTANCE_TYPES
 
 _FIX_SHAPES = "Pad the inputs to one shape, or to a few, and drop or pad the last batch."
+_FIX_GENERATE = 'Pass cache_implementation="static", and pad the prompts to one length, or to a few.'
 
 
 class Stretch(NamedTuple):
@@ -28,6 +29,7 @@ class Stretch(NamedTuple):
 
     graph: str
     has_matmuls: bool
+    generates: bool  # It began inside a call of `generate`.
 
 
 @dataclass
@@ -53,7 +55,7 @@ class Eager:
         self._calls: Counter[Work] = Counter()
         self._first: Operated | None = None  # Of the stretch that is running.
         self._source: Source | None = None
-        self._has_backward = False
+        self._has_backward = self._generates = False
         self._passes: Counter[Hashable] = Counter()  # By model, and under None for the code between calls.
         self._places: dict[Hashable, tuple[int, Work]] = {}  # The pass that first ran an operator at a line.
         self._known: set[Work] = set()
@@ -64,7 +66,13 @@ class Eager:
     def operated(self, event: Operated) -> None:
         work, first = event.work, self._first
         if first and first.call is not event.call:
-            self.end_stretch()
+            # What prepares a model for its first call, such as moving its weights, is no part of the job's
+            # speed.
+            is_new = event.call and not self._passes[event.call.model]
+            if is_new and not first.call and not any(each.cost.flops for each in self._calls):
+                self._first, self._calls = None, Counter()
+            else:
+                self.end_stretch()
         if self._first is None:
             self._begin(event)
         self._has_backward |= bool(event.source and event.source.module == BACKWARD)
@@ -89,6 +97,7 @@ class Eager:
 
     def _begin(self, event: Operated) -> None:
         self._first, self._source, self._has_backward = event, stack.current_own_line(), False
+        self._generates = bool(stack.outermost_call([stack.GENERATE]))
         if event.call:
             self._passes[None] += bool(self._passes[event.call.model])  # The program has come round again.
             self._end_pass(event.call.model)
@@ -99,8 +108,10 @@ class Eager:
             self._recompile, self._recompiles = None, self._recompiles + 1
             name, earlier = f"eager operators {self._recompiles + 1}", f"eager operators {self._recompiles}"
             cause = f"{found.cause}, so the device compiles {found.operators:,} more of its operators"
-            event = events.Recompile(name, earlier, "shape", cause, _FIX_SHAPES, found.source, False)
-            entry = {"kind": "recompile", "driver": found.driver, **event._asdict()}
+            # The fixes that `check` knows for `generate` are torch-xla's.
+            fix, driver = (_FIX_GENERATE, "") if "generate" in found.driver else (_FIX_SHAPES, found.driver)
+            event = events.Recompile(name, earlier, "shape", cause, fix, found.source, False)
+            entry = {"kind": "recompile", "driver": driver, **event._asdict()}
             self._journal().add(("recompile", name), lambda: entry)
 
     def _look_for_recompile(self, event: Operated) -> None:
@@ -135,7 +146,7 @@ class Eager:
         self._journal().add(name, lambda: self._describe(name, first, calls))
         for entry in findings:
             self._journal().add(object(), lambda: entry | {"graph": name})  # noqa: B023
-        self._ended(Stretch(name, any(work.cost.flops for work in calls)))
+        self._ended(Stretch(name, any(work.cost.flops for work in calls), self._generates))
 
     def _describe(self, name: str, first: Operated, calls: Counter[Work]) -> Entry:
         rest = "backward pass and update" if self._has_backward else "operators"

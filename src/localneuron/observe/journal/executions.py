@@ -113,7 +113,7 @@ class Executions:
         self._eager.close()
 
     def _stretch_ended(self, stretch: Stretch) -> None:
-        if stack.outermost_call([stack.GENERATE]):
+        if stretch.generates and stack.outermost_call([stack.GENERATE]):
             self._requests.launched(stretch.graph, False, stretch.has_matmuls)
         self._steps.launched(stretch.graph)
 

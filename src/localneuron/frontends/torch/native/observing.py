@@ -67,7 +67,7 @@ class _Observer:
         self._shadows: shadows.Shadows | None = None
         self._drift: shadows.Drift | None = None
         self._old: list[tuple[str, Tensor, Tensor]] = []
-        self._rates: dict[int, list[float]] = {}  # By optimizer: its first rate at the last two steps.
+        self._rates: dict[int, list[float]] = {}  # By optimizer: its rate at each step that was measured.
         self._steps: dict[int, int] = {}
 
     def launched(self, plan: Plan, source: Source | None) -> None:
@@ -79,7 +79,9 @@ class _Observer:
         if work.kind == "upload" and len(plan.shape) > 1:  # It tells the size of the batch.
             bus.record(events.Transfer(True, 0, 0.0, plan.shape))
         if call is not self._call:
-            self._call, self._shadows, self._drift = call, self._shadows if self._old else None, None
+            # Gradients can underflow only in float16, so only then does the backward pass have shadows.
+            goes_on = self._old or (call is None and self._shadows and self._shadows.has_float16)
+            self._call, self._shadows, self._drift = call, self._shadows if goes_on else None, None
             if (
                 call
                 and self._limit is not None
@@ -114,6 +116,11 @@ class _Observer:
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Shadow steps 1, 2, 4 and so on. Another library's optimizer may make up for rounding by itself."""
+        if self._shadows and self._shadows.has_float16:
+            gradients = [x.grad for _, x in _weights_of(optimizer) if x.grad is not None]
+            entry = shadows.underflow(gradients, self._shadows)
+            current_events().record(Measured(entry | {"source": user_source()}))
+        self._shadows = None
         number = self._steps[id(optimizer)] = self._steps.get(id(optimizer), 0) + 1
         is_plain = (
             type(optimizer).__module__.startswith("torch.optim") and not settings.rounds_stochastically()

@@ -27,6 +27,7 @@ class Shadows:
     def __init__(self, shadows_all: bool) -> None:
         self._values = weakref.WeakKeyDictionary[Any, Tensor]()
         self._shadows_all = shadows_all  # The compiler casts float32 operators too.
+        self.has_float16 = False
 
     def clear(self) -> None:
         self._values.clear()
@@ -47,11 +48,11 @@ class Shadows:
     def before(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> list[Any] | None:
         """Run an operator on the shadows, unless its own results will be as exact."""
         floats = [x for x in leaves((args, kwargs)) if _is_float(x)]
-        if not any(
-            self._shadows_all or x.dtype != torch.float32 or x.untyped_storage() in self._values
-            for x in floats
-        ):
+        dtypes = {kwargs.get("dtype"), *(x.dtype for x in floats)}
+        is_exact = dtypes.isdisjoint(rounding.NARROW) and not self._shadows_all
+        if not floats or (is_exact and not any(x.untyped_storage() in self._values for x in floats)):
             return None
+        self.has_float16 |= torch.float16 in dtypes
         if op is torch.ops.aten.native_dropout.default:
             return [self.of(args[0]) / max(1 - args[1], 1e-30) if args[2] is not False else self.of(args[0])]
         written = private.written(op, args, kwargs)
@@ -108,6 +109,23 @@ class Drift:
             else None
         )
         self.entry |= {"error": error, "culprit": culprit, "fix": FLOAT32_FIX if is_over else None}
+
+
+def underflow(gradients: list[Tensor], shadows: Shadows) -> dict[str, Any]:
+    """Measure the share of the gradients that is zero only through rounding. Each counts by its size."""
+    elements, lost, peak = 0, 0.0, 0.0
+    for gradient in gradients:
+        exact = shadows.of(gradient).abs()
+        if 0 < (total := float(exact.sum())) < float("inf"):
+            elements, peak = elements + exact.numel(), max(peak, float(exact.max()))
+            lost += exact.numel() * float(exact[backend.host_view(gradient) == 0].sum()) / total
+    return {
+        "kind": "underflow",
+        "share": lost / max(elements, 1),
+        "elements": elements,
+        "peak": peak,
+        "fix": None,
+    }
 
 
 def lost_updates(weights: list[tuple[str, Tensor, Tensor]], shadows: Shadows) -> dict[str, Any]:
