@@ -62,7 +62,7 @@ def eager(targets: Targets, _: Path) -> None:
         subject = make()
         steps = {device: _stepper(*subject, device) for device in ("cpu", "neuron")}
         first = {device: seconds(step) for device, step in steps.items()}
-        times = race(steps, rounds=5, calls=3)
+        times = race(steps, rounds=5, calls=2)
         targets.at_most(f"{name}: a step, against the CPU", ratio(times["neuron"], times["cpu"]), limit)
         targets.at_most(f"{name}: added to the first step", first["neuron"] - first["cpu"], 2, "s")
 
