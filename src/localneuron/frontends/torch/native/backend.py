@@ -102,12 +102,6 @@ def rebind(storage: Any, memory: Memory) -> None:
     storage.memory = memory
 
 
-def host_of(storage: Any) -> UntypedStorage:
-    """Return the CPU storage behind a device storage. A slice of a storage only points into one."""
-    memory = getattr(storage, "memory", None)
-    return memory.host if memory else _storage_at(storage.data_ptr(), _devices[_CPU], storage.nbytes())
-
-
 def resize(storage: UntypedStorage, nbytes: int) -> None:
     memory = Memory(storage.device.index, nbytes)
     if (kept := min(nbytes, storage.nbytes())) and not runtime.process.shapes_only:
@@ -138,7 +132,9 @@ def host_view(tensor: Tensor) -> Tensor:
 
 def host_view_as(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     """Do `host_view`, for a caller that has read the tensor's metadata already."""
-    host, view = host_of(tensor.untyped_storage()), _blanks[_CPU, dtype].data
+    storage, view = tensor.untyped_storage(), _blanks[_CPU, dtype].data
+    memory = getattr(storage, "memory", None)  # A slice of a storage has none, and only points into one.
+    host = memory.host if memory else _storage_at(storage.data_ptr(), _devices[_CPU], storage.nbytes())
     if not host.nbytes() and tensor.numel():
         raise RuntimeError(
             "The tensor has a non-zero number of elements, but its data is not allocated: its storage has "

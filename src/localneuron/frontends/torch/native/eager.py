@@ -1,5 +1,6 @@
 """Decide what the calls with one signature do, and make them."""
 
+import itertools
 import time
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -66,7 +67,7 @@ def kernel_of(op: Op) -> Callable[..., Any]:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         parts: list[Any] = [name, torch.get_default_dtype(), *kwargs]
-        given = [operand(x, parts, is_number) for x, is_number in zip(args, is_input, strict=False)]
+        given = [*map(operand, args, itertools.repeat(parts), is_input)]
         named = kwargs and {name: operand(x, parts, name in inputs) for name, x in kwargs.items()}
         plan = quick.get(key := tuple(parts))
         if plan is None or torch.is_autocast_enabled("cpu"):
