@@ -134,7 +134,7 @@ def test_matmuls_of_any_size_and_layout(seed, host, on_device):
 
     actual, kinds = on_device(function, x, y, flags=pick.choice([EXACT, ""]))
     torch.testing.assert_close(actual, function(x, y), rtol=0, atol=0)
-    assert "Matmul" in kinds or cpu.has_matrix_unit()
+    assert "Matmul" in kinds
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -191,6 +191,53 @@ def test_weight_gradients_of_convolutions(seed, host, on_device):
     actual, kinds = on_device(function, x, grad, flags=pick.choice([EXACT, ""]))
     torch.testing.assert_close(actual, function(x, grad), rtol=0, atol=0)
     assert ("Matmul" if groups == 1 else "DepthwiseGradient") in kinds
+
+
+@pytest.mark.parametrize("seed", SEEDS[1:])
+def test_grouped_and_transposed_convolutions_with_their_gradients(seed, host, on_device):
+    pick = seeded(seed, host)
+    rank, groups, is_transposed = pick.choice([1, 2, 2, 3]), pick.choice([1, 2, 3, 7]), seed % 2
+    inputs, outputs = pick.choice([1, 2, 8, 9, 34]), pick.choice([1, 3, 8, 16, 70])
+    kernel = [pick.choice([2, 3, 4, 70] if rank == 1 else [2, 3, 7]), *pick.choices([1, 2, 3], k=rank - 1)]
+    stride, padding, dilation = (pick.choices(n, k=rank) for n in ([1, 2, 2, 3], [0, 1, 2], [1, 1, 2]))
+    extra = [pick.randrange(step) * is_transposed for step in stride]
+    options = stride, padding, dilation, bool(is_transposed), extra, groups
+    weight = whole(*((groups * inputs, outputs) if is_transposed else (groups * outputs, inputs)), *kernel)
+    x = whole(pick.choice([1, 2, 3]), groups * inputs, *[[300], [14, 17], [13, 6, 7]][rank - 1])
+    while (y := torch.convolution(x, weight, None, *options))[:, 0].numel() * weight.numel() < 2**20:
+        x = torch.cat([x, whole(*x.shape)])
+    grad, end = whole(*y.shape), epilogue(pick, y.shape, 1)
+
+    def function(x, weight, grad):
+        both = torch.ops.aten.convolution_backward(grad, x, weight, None, *options, [True, True, False])
+        return end(torch.convolution(x, weight, None, *options)), *both[:2]
+
+    actual, kinds = on_device(function, x, weight, grad, flags=pick.choice([EXACT, ""]))
+    torch.testing.assert_close(actual, function(x, weight, grad), rtol=0, atol=0)
+    assert kinds & {"Matmul", "Depthwise"}
+
+
+def test_an_infinity_reaches_only_the_windows_of_a_transposed_convolution_that_hold_it(host, on_device):
+    x, weight = whole(2, 32, 9, 9), whole(32, 24, 3, 3).abs() + 1
+    x[0, 0, 4, 4] = math.inf
+    actual, kinds = on_device(lambda x: F.conv_transpose2d(x, weight, stride=2, groups=2), x)
+    assert torch.equal(actual, F.conv_transpose2d(x, weight, stride=2, groups=2)) and "Matmul" in kinds
+
+
+def test_a_sum_of_shallow_matmuls_is_one_deep_matmul(host, on_device):
+    def function(x, y):
+        products = [x[n].T @ y[n] for n in range(5)]
+        return products[0] + products[1] + products[2] + products[3], products[4] + products[4]
+
+    x, y = whole(5, 7, 400), whole(5, 7, 390)
+    torch.testing.assert_close(on_device(function, x, y, flags="")[0], function(x, y), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_packs_its_weights_outside_its_loop(kind, host):
+    torch.manual_seed(0)
+    layer, x = kind(8, 150, bidirectional=True), torch.randn(5, 3, 8)
+    torch.testing.assert_close(torch_neuronx.trace(layer, x, compiler_args=EXACT)(x), layer(x))
 
 
 @pytest.mark.parametrize("seed", SEEDS[2:])
@@ -267,7 +314,7 @@ def test_attention_with_any_mask(seed, host, on_device):
     function, (flags, tolerance) = pick.choice([fused, spelt_out]), pick.choice([(EXACT, 1e-5), ("", 3e-2)])
     actual, kinds = on_device(function, q, k, v, mask, flags=flags)
     torch.testing.assert_close(actual, function(q, k, v, mask), rtol=tolerance, atol=tolerance)
-    assert "FusedAttention" in kinds or cpu.has_matrix_unit()
+    assert "FusedAttention" in kinds
 
 
 def test_the_heads_of_a_batch_of_one_are_scaled_and_read_without_a_copy(host, on_device):
@@ -345,6 +392,18 @@ def test_gradients_of_a_network_that_keeps_its_channels_last(monkeypatch):
     expected, actual = gradients(model, x), gradients(model.to("xla"), x.to("xla"))
     torch_xla.sync()
     torch.testing.assert_close([y.cpu() for y in actual], list(expected), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mode", "size"), [("bilinear", (23, 31)), ("bicubic", (5, 40)), ("nearest", (13, 17))]
+)
+def test_interpolations_after_a_convolution(mode, size, on_device):
+    x, weight = whole(2, 4, 9, 11), whole(16, 4, 3, 3)
+
+    def function(x):
+        return F.interpolate(F.conv2d(x, weight), size, mode=mode)
+
+    torch.testing.assert_close(on_device(function, x)[0], function(x), rtol=1e-5, atol=1e-4)
 
 
 def test_a_nan_reaches_only_its_own_row_and_column(host, on_device):

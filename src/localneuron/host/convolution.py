@@ -6,6 +6,7 @@ A tap is one position of the convolution's kernel, or of the pooling's window.
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 from localneuron.graph import ops
@@ -13,6 +14,7 @@ from localneuron.graph.attributes import ConvDims, DotDims
 from localneuron.graph.ir import Node
 from localneuron.graph.types import Shape, is_float
 
+MOST_TAPS = 512  # Of a convolution that a CPU kernel takes.
 _MOST_UNROLLED_TAPS = 64
 _FEWEST_COLUMNS = 16  # That keep a matmul busy.
 
@@ -62,7 +64,7 @@ def _is_kernel_gradient(node: Node, dims: ConvDims) -> bool:
     """Whether this is a weight gradient: its window is image-sized, and its result kernel-sized."""
     positions = math.prod(node.shape[d] for d in dims.output[2:])
     is_swapped = dims.input[0] > dims.input[1] and dims.kernel[0] > dims.kernel[1]
-    return is_swapped and node.attrs["feature_group_count"] == 1 and positions <= _MOST_UNROLLED_TAPS
+    return is_swapped and node.attrs["feature_group_count"] == 1 and positions <= MOST_TAPS
 
 
 def _kernel_gradient(node: Node, dims: ConvDims) -> Node:
@@ -72,8 +74,14 @@ def _kernel_gradient(node: Node, dims: ConvDims) -> Node:
     order = (*dims.output[2:], *dims.output[:2])
     type = node.type._replace(shape=tuple(node.shape[d] for d in order))
     result = node.clone((x, grad), type, dimension_numbers=summing_images(node.rank))
-    groups = node.attrs["batch_group_count"]
-    if not (groups == 1 or groups == x.shape[-1] == grad.shape[-1]) or math.prod(type.shape[:-2]) == 1:
+    if math.prod(type.shape[:-2]) == node.attrs["batch_group_count"] == 1:
+        # With the outputs first it needs no transpose, if it is in PyTorch's layout.
+        (rows,) = _under_weights(result)
+        left, right = (ops.reshape(m, (-1, m.shape[-1])) for m in (grad, rows))
+        product = ops.dot_general(left, right, DotDims((), (), (0,), (0,)), node.dtype)
+        order = (dims.output[1], dims.output[0], *dims.output[2:])
+        result = ops.reshape(product, [node.shape[d] for d in order])
+    elif math.prod(type.shape[:-2]) == 1:
         result = matmul_for_each_tap(result)
     return ops.transpose(result, ops.inverse_permutation(order))
 
@@ -85,16 +93,22 @@ def sums_images(node: Node) -> bool:
     return dims == summing_images(node.rank) and _is_kernel_gradient(node, dims)
 
 
+def sums_images_for_few_taps(node: Node) -> bool:
+    return sums_images(node) and math.prod(node.shape[:-2]) <= _MOST_UNROLLED_TAPS
+
+
+def _under_weights(node: Node) -> list[Node]:
+    """For each tap of a weight gradient, return the inputs that meet it, one for each output position."""
+    x, grad = padded(node, node.operands[0]), node.operands[1]
+    counts, steps = (*grad.shape[:-1], x.shape[-1]), (1, *node.attrs["rhs_dilation"], 1)
+    taps = itertools.product(*map(range, node.shape[:-2]))
+    starts = ((0, *map(operator.mul, tap, node.attrs["window_strides"]), 0) for tap in taps)
+    return [_strided_slice(x, start, counts, steps) for start in starts]
+
+
 def matmul_for_each_tap(node: Node) -> Node:
     """Compute a weight gradient as one matmul for each tap. XLA's convolution is slower here."""
-    x, grad, groups = padded(node, node.operands[0]), node.operands[1], node.attrs["batch_group_count"]
-    *positions, inputs, outputs = node.shape
-    steps = (1, *node.attrs["rhs_dilation"], 1)
-    counts = (*grad.shape[:-1], x.shape[-1])
-
-    def under(position: tuple[int, ...]) -> Node:
-        starts = (0, *(p * step for p, step in zip(position, node.attrs["window_strides"], strict=True)), 0)
-        return _strided_slice(x, starts, counts, steps)
+    grad, groups, (inputs, outputs) = node.operands[1], node.attrs["batch_group_count"], node.shape[-2:]
 
     def summed(columns: Node) -> Node:
         if groups == 1:
@@ -102,14 +116,14 @@ def matmul_for_each_tap(node: Node) -> Node:
             return ops.dot_general(left, right, DotDims((), (), (0,), (0,)), node.dtype)
         if inputs == 1 and outputs == groups:
             products = ops.convert(columns, node.dtype) * ops.convert(grad, node.dtype)
-            return ops.unsqueeze(ops.reduce("add", products, range(x.rank - 1)), 0)
+            return ops.unsqueeze(ops.reduce("add", products, range(grad.rank - 1)), 0)
         left, right = (ops.reshape(m, (-1, groups, m.shape[-1] // groups)) for m in (columns, grad))
         blocks = ops.dot_general(left, right, DotDims((1,), (1,), (0,), (0,)), node.dtype)
         return ops.reshape(ops.move_dim(blocks, 0, 1), (inputs, outputs))
 
-    parts = [under(position) for position in itertools.product(*map(range, positions))]
+    parts = _under_weights(node)
     if groups == 1 and inputs < _FEWEST_COLUMNS:
-        parts = [ops.concatenate(parts, x.rank - 1)]
+        parts = [ops.concatenate(parts, grad.rank - 1)]
     return ops.reshape(ops.concatenate([summed(part) for part in parts], 0), node.shape)
 
 

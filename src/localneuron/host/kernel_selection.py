@@ -1,6 +1,6 @@
 """Give each matmul, convolution and large reduction to the faster of our CPU kernels and XLA's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
@@ -13,13 +13,15 @@ from localneuron.host.convolution import (
     is_small_pooling,
     matmul_for_each_tap,
     shifted_sum,
-    sums_images,
+    sums_images_for_few_taps,
 )
 from localneuron.host.cpu_kernels.column_sums import fuse_column_sums, is_column_sum
 from localneuron.host.cpu_kernels.fusion import fuse_attention, fuse_formulas, is_large_reduction
-from localneuron.host.cpu_kernels.selection import KernelSelector, is_candidate, select_kernels
+from localneuron.host.cpu_kernels.selection import KernelSelector, is_candidate
 from localneuron.host.cpu_kernels.transpose import is_slow_transpose, select_transposes
+from localneuron.host.cpu_kernels.updates import fuse_updates
 from localneuron.host.cpu_kernels.vectors import Processor
+from localneuron.host.matmul_sums import merge_summed_matmuls
 from localneuron.host.precision import is_narrow_matmul
 
 
@@ -40,7 +42,7 @@ def _with_two_rows(dot: Node) -> Node:
 # What XLA runs slowly, with an equivalent form that it runs fast.
 _XLA_REWRITES = (
     (is_depthwise, shifted_sum),
-    (sums_images, matmul_for_each_tap),
+    (sums_images_for_few_taps, matmul_for_each_tap),
     (is_small_pooling, combined_taps),
     (_is_single_bf16_row, _with_two_rows),
 )
@@ -68,17 +70,19 @@ def _fused(graph: Graph, fixed: Sequence[int], processor: Processor) -> Graph:
     return select_transposes(graph, processor, hoist.fixed_values(graph, fixed) if fixed else ())
 
 
-def assign_cpu_kernels(graph: Graph, fixed: Sequence[int], may_loop: bool) -> Graph:
+def assign_cpu_kernels(
+    graph: Graph, fixed: Sequence[int], may_loop: bool, aliases: Mapping[int, int] | None = None
+) -> Graph:
     """Replace operators with CPU kernels, and rewrite the rest into forms that XLA runs fast.
 
-    With `may_loop`, an attention that no kernel takes is computed in a loop over blocks of rows.
+    With `may_loop`, an attention that no kernel takes is computed in a loop over blocks of rows. `aliases`
+    maps each output that overwrites an input to that input.
     """
     processor = cpu.processor()
     if processor and any(map(_may_get_cpu_kernel, graph.walk())):
-        leaves_bf16 = cpu.has_matrix_unit()
-        graph = fuse_attention(graph, KernelSelector(processor, {}, leaves_bf16))
-        graph = select_kernels(tile_attention(graph) if may_loop else graph, fixed, processor, leaves_bf16)
-        graph = _fused(graph, fixed, processor)
+        graph = fuse_attention(merge_summed_matmuls(graph), processor)
+        graph = KernelSelector(processor, tile_attention(graph) if may_loop else graph, fixed).selected()
+        graph = fuse_updates(_fused(graph, fixed, processor), processor, aliases or {})
     elif may_loop:
         graph = tile_attention(graph)
     has_slow = any(is_slow(node) for node in graph.walk() for is_slow, _ in _XLA_REWRITES)

@@ -43,6 +43,12 @@ def _is_channels_first(permutation: Permutation) -> bool:
     return rank > 2 and permutation == (0, rank - 1, *range(1, rank - 1))
 
 
+def _is_taps_last(permutation: Permutation) -> bool:
+    """Whether this gives a convolution's weight gradient, which is best transposed once for all its users."""
+    rank = len(permutation)
+    return rank > 2 and permutation == (rank - 1, rank - 2, *range(rank - 2))
+
+
 def _pushed_through(node: Node) -> Node | None:
     """Move the transposes of `node`'s operands to its result, if that is possible."""
     tensors = [x for x in node.operands if x.rank and x.op != "broadcast_in_dim"]
@@ -52,7 +58,7 @@ def _pushed_through(node: Node) -> Node | None:
     agreed = len(permutations) == len(tensors) and len(set(permutations)) == 1
     outer = next(filter(_is_channels_first, permutations), None)
     if outer is None:
-        if not agreed or node.op not in ops.ELEMENTWISE:
+        if not agreed or node.op not in ops.ELEMENTWISE or _is_taps_last(permutations[0]):
             return None
         outer = permutations[0]
     inner = ops.inverse_permutation(outer)
@@ -112,6 +118,19 @@ def _respaced(node: Node) -> Node | None:
     return ops.transpose(ops.broadcast_in_dim(x.operands[0], shape, inner), outer)
 
 
+def _gathered(node: Node) -> Node | None:
+    """Push a transpose through a pick of whole rows or columns of images, as in an interpolation."""
+    (x, indices), numbers = node.operands, node.attrs["dimension_numbers"]
+    if x.op != "transpose" or not _is_channels_first(outer := x.attrs["permutation"]):
+        return None
+    if indices.shape[1:] != (1,) or node.rank != x.rank or (dim := numbers.start_index_map[0]) < 2:
+        return None
+    positions = ops.reshape(indices, indices.shape[:1])
+    if ops.take(x, dim, positions).attrs != node.attrs:
+        return None
+    return ops.transpose(ops.take(x.operands[0], outer[dim], positions), outer)
+
+
 def _folded_into(dot: Node) -> Node:
     """Fold transposes of matrices into the matmul's dimension numbers, so that no weight is copied."""
     operands, dims = list(dot.operands), dot.attrs["dot_dimension_numbers"]
@@ -131,6 +150,8 @@ def lay_out(graph: Graph) -> Graph:
             return _folded_into(node)
         if node.op == "transpose":
             return _transposed(node.operands[0], node.attrs["permutation"])
+        if node.op == "gather":
+            return _gathered(node)
         if node.op in ("broadcast_in_dim", "reshape"):
             return _respaced(node)
         if node.op in ops.ELEMENTWISE and (pushed := _before_reshape(node)) is not None:

@@ -38,7 +38,7 @@ class Depthwise(EpilogueKernel):
             self.inputs.list_runs(table, buffers[0], code.constant(0), row, size)
             for column in code.range(columns, lanes):
                 total = Variable(code.constant(0, self.processor.floats))
-                place = self.place(buffers, row, column)
+                place = self.place(buffers, row, column, columns - column if columns % lanes else None)
                 for first in code.range(taps, unrolled):
                     part = code.constant(0, self.processor.floats)
                     for tap in (first + number for number in range(unrolled)):

@@ -50,11 +50,10 @@ class EpilogueKernel(CpuKernel):
 
     formula: Formula
 
-    def place(self, buffers: Sequence[Value], row: Value, column: Value) -> "VectorWriter":
-        columns, lanes = self.formula.columns, self.processor.lanes
-        return VectorWriter(
-            self.formula, buffers[2:], lanes, row, column, columns - column if columns % lanes else None
-        )
+    def place(
+        self, buffers: Sequence[Value], row: Value, column: Value, count: Value | None
+    ) -> "VectorWriter":
+        return VectorWriter(self.formula, buffers[2:], self.processor.lanes, row, column, count)
 
 
 def vectors_of_row(code: Function, columns: int, lanes: int) -> Iterator[tuple[Value, Value | None]]:

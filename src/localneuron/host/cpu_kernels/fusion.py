@@ -227,7 +227,8 @@ def _attention_from(graph: Graph, scores: Node) -> Region | None:
     return region if is_matmul and keeps_shape else None
 
 
-def fuse_attention(graph: Graph, selector: KernelSelector) -> Graph:
+def fuse_attention(graph: Graph, processor: Processor) -> Graph:
+    selector = KernelSelector(processor, graph)
     regions: dict[Node, Region] = {}
     for node in graph.nodes:
         may_score = is_stacked_matmul(node) and node.rank > 2 and node not in regions and is_candidate(node)
@@ -236,7 +237,7 @@ def fuse_attention(graph: Graph, selector: KernelSelector) -> Graph:
 
     def build(region: Region, new: Mapping[Node, Node]) -> dict[Node, Node]:
         scores, (mixed,) = region.nodes[0], graph.users[region.nodes[-1]]
-        first, second = selector.matmul(new[scores], None), selector.matmul(new[mixed], None)
+        first, second = selector.matmul(new[scores]), selector.matmul(new[mixed])
         if first is None or second is None:
             return {}
         scoring, mixing = cpu_kernel_of(first), cpu_kernel_of(second)

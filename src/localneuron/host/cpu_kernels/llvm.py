@@ -64,6 +64,9 @@ class Value:
     def __mod__(self, other: Index) -> Value:
         return self.apply("urem", other)
 
+    def __divmod__(self, other: Index) -> tuple[Value, Value]:
+        return self // other, self % other
+
     def __and__(self, other: Index) -> Value:
         return self.apply("and", other)
 

@@ -1,132 +1,26 @@
-"""The CPU kernels that pack a matrix and multiply rows by it, for matmuls and ungrouped convolutions.
+"""The CPU kernel that multiplies rows by a packed matrix, for matmuls and convolutions.
 
-A packed matrix consists of strips that are one vector wide, each contiguous along the depth. A task takes a
-block of rows and a panel of strips. It keeps a piece of the panel in the L2 cache, and a tile of sums in
-registers. The order of each sum depends only on the depth, so the thread count changes no result.
+A task takes a block of rows and a few panels, each of a few strips of the matrix. It keeps a piece of a panel
+in the L2 cache, and a tile of sums in registers. The order of each sum depends only on the depth, so the
+thread count changes no result.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from localneuron.graph.types import TensorType, itemsize
+from localneuron.graph.types import itemsize
 from localneuron.host.cpu_kernels import vectors
-from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
+from localneuron.host.cpu_kernels.base import ceil_div
 from localneuron.host.cpu_kernels.formula import EpilogueKernel
-from localneuron.host.cpu_kernels.llvm import Function, Value, Variable, vector
+from localneuron.host.cpu_kernels.llvm import Function, Index, Value, Variable
 from localneuron.host.cpu_kernels.vectors import (
     HIGH_HALF,
     WORD,
-    as_floats,
-    load_part,
-    rounded_to_bf16,
-    transposed,
 )
-from localneuron.host.cpu_kernels.views import Axis, Strided, Windows, offset_along, size_of
-
-_TASK_WORDS = 2**14
-
-
-@dataclass(frozen=True)
-class Pack(CpuKernel):
-    """Packs a matrix, one of whose strides is 1. The last strip is padded with zeros or the last column."""
-
-    stored_dtype: str  # If it is wider, the elements are rounded.
-    dtype: str
-    batch: Axis
-    columns: int
-    column_stride: int
-    depth: int
-    depth_stride: int
-
-    @property
-    def words(self) -> int:
-        return self.depth * itemsize(self.dtype) // WORD
-
-    @property
-    def type(self) -> TensorType:
-        lanes = self.processor.lanes
-        return TensorType((size_of(self.batch), ceil_div(self.columns, lanes), self.words, lanes), "ui32")
-
-    def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
-        batches, strips, words, lanes = self.type.shape
-        # A task reads along the stored rows, as far as it can.
-        is_transposed = self.depth_stride == 1
-        width = (
-            max(1, _TASK_WORDS // (words * lanes)) if is_transposed else min(strips, _TASK_WORDS // lanes**2)
-        )
-        height = words if is_transposed else max(lanes, _TASK_WORDS // (width * lanes))
-        across, down = ceil_div(strips, width), ceil_div(words, height)
-        batch = task // (across * down)
-        first_strip = task // down % across * width
-        first_word = task % down * height
-        matrix = buffers[0] + offset_along(self.batch, batch) * itemsize(self.stored_dtype)
-        for index in code.range((strips - first_strip).at_most(width)):
-            strip = first_strip + index
-            place = buffers[1] + ((batch * strips + strip) * words + first_word) * (lanes * WORD)
-            if is_transposed:
-                self._transpose_strip(matrix, strip * lanes, place)
-            else:
-                for word in code.range((words - first_word).at_most(height)):
-                    (place + word * (lanes * WORD)).store(
-                        self._across(matrix, strip * lanes, first_word + word)
-                    )
-        return batches * across * down
-
-    def _halves(self, address: Value, lanes: int, count: Value | None = None) -> Value:
-        """Load elements as bf16, each in the low half of a word."""
-        bits = load_part(address, vector(lanes, f"i{8 * itemsize(self.stored_dtype)}"), count)
-        if self.stored_dtype == "bf16":
-            return bits.cast("zext", "i32")
-        return rounded_to_bf16(as_floats(bits)).cast("bitcast", "i32") >> 16
-
-    def _across(self, matrix: Value, column: Value, word: Value) -> Value:
-        """Load one word from each column of a strip."""
-        lanes, size = self.processor.lanes, itemsize(self.stored_dtype)
-        count = self.columns - column if self.columns % lanes else None
-        start = matrix + (word * (WORD // itemsize(self.dtype) * self.depth_stride) + column) * size
-        if self.dtype == "f32":
-            return load_part(start, self.processor.words, count)
-        return (
-            self._halves(start, lanes, count)
-            | self._halves(start + self.depth_stride * size, lanes, count) << 16
-        )
-
-    def _along(self, line: Value, word: Value, count: int) -> Value:
-        """Load `count` words of one column."""
-        if self.stored_dtype == self.dtype:
-            return (line + word * WORD).load(vector(count, "i32"))
-        return (
-            self._halves(line + word * (2 * WORD), 2 * count)
-            .cast("trunc", "i16")
-            .bitcast(vector(count, "i32"))
-        )
-
-    def _transpose_strip(self, matrix: Value, column: Value, place: Value) -> None:
-        """Pack a strip whose depth is contiguous: transpose whole squares, then copy the rest by words."""
-        code, lanes = matrix.code, self.processor.lanes
-        whole, row_bytes = self.words // lanes * lanes, lanes * WORD
-
-        def line(lane: Value) -> Value:
-            return matrix + (column + lane).at_most(self.columns - 1) * (
-                self.column_stride * itemsize(self.stored_dtype)
-            )
-
-        for word in code.range(whole, lanes) if whole else ():
-            for lane in code.range(lanes):
-                (place + (word + lane) * row_bytes).store(self._along(line(lane), word, lanes))
-            square = [place + (word + lane) * row_bytes for lane in range(lanes)]
-            for address, row in zip(
-                square, transposed([x.load(self.processor.words) for x in square]), strict=True
-            ):
-                address.store(row)
-        for lane in code.range(lanes) if whole < self.words else ():
-            for rest in code.range(self.words - whole):
-                (place + (rest + whole) * row_bytes + lane * WORD).store(
-                    self._along(line(lane), rest + whole, 1)
-                )
-
+from localneuron.host.cpu_kernels.views import Axis, PhasedWindows, Strided, Windows, offset_along
 
 _PIECE_WORDS = 512
 _MOST_BLOCK_ROWS = 208
@@ -134,6 +28,7 @@ _MOST_RUNS = 4096  # In a block's table, which is on the stack.
 _TASKS_FOR_EACH_THREAD = 4
 _MOST_TILE_ROWS, _MOST_TILE_STRIPS = 8, 4  # Each takes a general register.
 _SUMS_IN_FLIGHT = 8
+_PRODUCTS_FOR_EACH_POINTER = 256  # Of vectors, beside which listing the pointer is cheap.
 
 
 class Block(NamedTuple):
@@ -148,7 +43,7 @@ class Block(NamedTuple):
 class Matmul(EpilogueKernel):
     """Multiplies rows of inputs by a packed matrix, and applies the epilogue."""
 
-    batches: int
+    batches: int  # A transposed convolution has one for each phase.
     rows: int
     inputs: Strided | Windows
     input_dtype: str
@@ -156,6 +51,7 @@ class Matmul(EpilogueKernel):
     packed_dtype: str
     packed_batch: Axis  # Counts matrices.
     words_apart: int = 1  # Along a run of inputs.
+    groups: int = 1  # Each has a matrix, a run of each tap's channels and columns of its own.
 
     @property
     def word_stride(self) -> int:
@@ -164,7 +60,8 @@ class Matmul(EpilogueKernel):
 
     @cached_property
     def _strips(self) -> int:
-        return ceil_div(self.formula.columns, self.processor.lanes)
+        """Of one group."""
+        return ceil_div(self.formula.columns // self.groups, self.processor.lanes)
 
     @cached_property
     def _tile(self) -> tuple[int, int]:
@@ -181,32 +78,44 @@ class Matmul(EpilogueKernel):
 
     @property
     def panels(self) -> int:
-        return ceil_div(self._strips, self._tile[1])
+        return ceil_div(self._strips, self._tile[1]) * self.groups
 
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
-        height = self._tile[0]
+        height, width = self._tile
         tiles = ceil_div(self.rows, height)
+        span = ceil_div(_PRODUCTS_FOR_EACH_POINTER, self.run * width) if self.inputs.pointers > 1 else 1
+        spans = ceil_div(self.panels, span)
         most = min(_MOST_BLOCK_ROWS, _MOST_RUNS // self.inputs.pointers) // height
-        wanted = max(
-            ceil_div(tiles, most), ceil_div(_TASKS_FOR_EACH_THREAD * threads, self.batches * self.panels)
-        )
+        wanted = max(ceil_div(tiles, most), ceil_div(_TASKS_FOR_EACH_THREAD * threads, self.batches * spans))
         size = ceil_div(tiles, wanted) * height
         blocks = ceil_div(self.rows, size)
-        batch, first = task // (blocks * self.panels), task // self.panels % blocks * size
+        batch, first = task // (blocks * spans), task // spans % blocks * size
         block = Block(batch, first, (self.rows - first).at_most(size), size, batch * self.rows + first)
-        self.write_block(buffers, block, task % self.panels)
-        return self.batches * blocks * self.panels
+        first_panel = task % spans * span
+        count = 1 if span == 1 else (self.panels - first_panel).at_most(span)
+        self.write_panels(buffers, block, first_panel, count)
+        return self.batches * blocks * spans
 
-    def write_block(self, buffers: Sequence[Value], block: Block, panel: Value) -> None:
+    def write_panels(self, buffers: Sequence[Value], block: Block, first: Index, count: Index) -> None:
+        table, in_group = self._list_runs(buffers[0], block), self.panels // self.groups
+        for index in table.code.range(count):
+            panel = index + first
+            group, panel = divmod(panel, in_group) if self.groups > 1 else (table.code.constant(0), panel)
+            self._write_panel(buffers, block, table, group, panel)
+
+    def _write_panel(
+        self, buffers: Sequence[Value], block: Block, table: Value, group: Value, panel: Value
+    ) -> None:
         code, (height, width), taps = panel.code, self._tile, self.inputs.taps
         tiles, row_bytes = ceil_div(block.most_rows, height), self.processor.lanes * WORD
-        table = self._list_runs(buffers[0], block)
 
         # A piece is some whole runs, or a part of a long one.
         parts, piece_taps = ceil_div(self.run, _PIECE_WORDS), min(taps, max(1, _PIECE_WORDS // self.run))
         part_words, pieces = ceil_div(self.run, parts), ceil_div(taps, piece_taps) * parts
         strip_bytes = taps * self.run * row_bytes
-        matrix = buffers[1] + offset_along(self.packed_batch, block.batch) * (self._strips * strip_bytes)
+        matrix = buffers[1] + (offset_along(self.packed_batch, block.batch) + group) * (
+            self._strips * strip_bytes
+        )
         sums = code.allocate(f"[{(tiles if pieces > 1 else 1) * height * width} x {self.processor.floats}]")
 
         def locate(panel: Value, piece: Value, strip: Value | int) -> Value:
@@ -215,7 +124,7 @@ class Matmul(EpilogueKernel):
 
         def share_to_fetch(piece: Value, tile: Value) -> tuple[Value, int] | None:
             """Return the start and step of this tile's share of prefetching the next piece."""
-            if not (shares := tiles // width) or self.panels * pieces == 1:
+            if not (shares := tiles // width) or self.panels * pieces == 1 or self.groups > 1:
                 return None
             following = piece.equals(pieces - 1).select((panel + 1) % self.panels, panel)
             start, step = locate(following, (piece + 1) % pieces, tile % width), ceil_div(row_bytes, shares)
@@ -227,12 +136,12 @@ class Matmul(EpilogueKernel):
             strips = [locate(panel, piece, strip) for strip in range(width)]
             for row in code.range(block.rows, height):
                 runs, ahead = table + row * (self.inputs.pointers * 8), share_to_fetch(piece, row // height)
-                tile = self._sum_tile(runs, (first_tap, first_word), strips, counts, ahead)
+                firsts = first_tap, group * self.run + first_word
+                tile = self._sum_tile(runs, block.batch, firsts, strips, counts, ahead)
                 kept = sums + (row * (width * row_bytes) if pieces > 1 else 0)
                 self._keep(tile, kept, piece if pieces > 1 else None)
                 with code.when(piece.equals(pieces - 1)):
-                    rows = (block.rows - row).at_most(height)
-                    self._finish_tile(buffers, kept, block.first_result + row, rows, panel)
+                    self._finish_tile(buffers, kept, block, row, group, panel)
 
     def _list_runs(self, data: Value, block: Block) -> Value:
         """Build the table of each row's input pointers. A partial last tile repeats the last row."""
@@ -248,6 +157,7 @@ class Matmul(EpilogueKernel):
     def _sum_tile(
         self,
         table: Value,
+        batch: Value,
         firsts: tuple[Value, Value],
         strips: Sequence[Value],
         counts: tuple[Value, Value],
@@ -257,14 +167,16 @@ class Matmul(EpilogueKernel):
         tile = [Variable(code.constant(0, self.processor.floats)) for _ in range(height * width)]
         row_bytes, (first_tap, first_word) = self.processor.lanes * WORD, firsts
         for tap in code.range(taps):
-            runs = self.inputs.find_runs(table, height, first_tap + tap, itemsize(self.input_dtype))
-            runs = [run + first_word * self.word_stride for run in runs]
-            starts = [strip + tap * (self.run * row_bytes) for strip in strips]
-            for word in code.range(words):
-                if ahead:
-                    vectors.prefetch(ahead[0] + (tap * self.run + word) * ahead[1])
-                inputs = [run + word * self.word_stride for run in runs]
-                self._add_word(tile, inputs, [start + word * row_bytes for start in starts])
+            meets = self.inputs.meets(batch, first_tap + tap)
+            with nullcontext() if meets is None else code.when(meets):
+                runs = self.inputs.find_runs(table, height, first_tap + tap, itemsize(self.input_dtype))
+                runs = [run + first_word * self.word_stride for run in runs]
+                starts = [strip + tap * (self.run * row_bytes) for strip in strips]
+                for word in code.range(words):
+                    if ahead:
+                        vectors.prefetch(ahead[0] + (tap * self.run + word) * ahead[1])
+                    inputs = [run + word * self.word_stride for run in runs]
+                    self._add_word(tile, inputs, [start + word * row_bytes for start in starts])
         return tile
 
     def _add_word(self, tile: Sequence[Variable], inputs: Sequence[Value], packed: Sequence[Value]) -> None:
@@ -295,12 +207,18 @@ class Matmul(EpilogueKernel):
             place.store(total.get())
 
     def _finish_tile(
-        self, buffers: Sequence[Value], sums: Value, first: Value, rows: Value, panel: Value
+        self, buffers: Sequence[Value], sums: Value, block: Block, first: Value, group: Value, panel: Value
     ) -> None:
         code, (height, width), lanes = sums.code, self._tile, self.processor.lanes
-        for row in code.range(rows):
-            for strip in code.range((self._strips - panel * width).at_most(width)):
-                column = (panel * width + strip) * lanes
-                self.place(buffers, first + row + 2 * height, column).prefetch()
-                x = (sums + (row * width + strip) * (lanes * WORD)).load(self.processor.floats)
-                self.place(buffers, first + row, column).finish(x)
+        columns = self.formula.columns // self.groups
+        for index in code.range((block.rows - first).at_most(height)):
+            row, exists = block.first_result + first + index, None
+            if isinstance(self.inputs, PhasedWindows):
+                row, exists = self.inputs.result_row(block.batch, block.first_row + first + index)
+            with nullcontext() if exists is None else code.when(exists):
+                for strip in code.range((self._strips - panel * width).at_most(width)):
+                    column = (panel * width + strip) * lanes
+                    where = group * columns + column, columns - column if columns % lanes else None
+                    self.place(buffers, row + 2 * height, *where).prefetch()
+                    x = (sums + (index * width + strip) * (lanes * WORD)).load(self.processor.floats)
+                    self.place(buffers, row, *where).finish(x)

@@ -151,12 +151,12 @@ class FusedAttention(CpuKernel):
         mixing = replace(self.mixing, rows=most, inputs=in_scores, words_apart=1)
         with scratch(code, writer.scratch_bytes + most * row_bytes) as spare:
             scores = spare + writer.scratch_bytes
-            for panel in code.range(scoring.panels):
-                scoring.write_block([queries, keys, scores], Block(batch, first, rows, most, zero), panel)
+            scoring.write_panels(
+                [queries, keys, scores], Block(batch, first, rows, most, zero), 0, scoring.panels
+            )
             for row in code.range(rows):
                 writer.write(inputs, first_result + row, spare, scores + row * row_bytes)
-            for panel in code.range(mixing.panels):
-                mixing.write_block(
-                    [scores, values, result], Block(batch, zero, rows, most, first_result), panel
-                )
+            mixing.write_panels(
+                [scores, values, result], Block(batch, zero, rows, most, first_result), 0, mixing.panels
+            )
         return self.scoring.batches * blocks

@@ -1,30 +1,31 @@
 """Choose the matmuls and convolutions that our CPU kernels compute. Small or unusual ones stay with XLA."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import astuple, replace
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.rewrite import rebuild
+from localneuron.graph.rewrite import apply, rebuild, substitute
 from localneuron.graph.types import Shape, TensorType, itemsize
 from localneuron.host import hoist
-from localneuron.host.convolution import channels_last, padded, sums_images
+from localneuron.host.convolution import MOST_TAPS, channels_last, padded, sums_images
 from localneuron.host.cpu_kernels import views
-from localneuron.host.cpu_kernels.base import ceil_div
+from localneuron.host.cpu_kernels.base import ceil_div, cpu_kernel_of
 from localneuron.host.cpu_kernels.depthwise import Depthwise, DepthwiseGradient
 from localneuron.host.cpu_kernels.formula import Formula
-from localneuron.host.cpu_kernels.matmul import Matmul, Pack
+from localneuron.host.cpu_kernels.matmul import Matmul
+from localneuron.host.cpu_kernels.packing import Pack, PackTaps
 from localneuron.host.cpu_kernels.vectors import WORD, Processor
-from localneuron.host.cpu_kernels.views import Axis, Strided, View, Windows
+from localneuron.host.cpu_kernels.views import Axis, PhasedWindows, Strided, View, Windows
 
 # Below these, building a kernel takes longer than thousands of calls would save.
 _FEWEST_PRODUCTS = 2**20
-_FEWEST_DEPTHWISE_PRODUCTS = 2**16
+_FEWEST_GROUPED_PRODUCTS = 2**16
 _FEWEST_WEIGHTS = 2**16
 _FEWEST_COLUMNS = 8
 _FEWEST_ROWS_TO_PACK_FOR = 24  # Where a matrix must be packed in every call.
-_MOST_TAPS = 512
 _FEWEST_WORDS_IN_RUN = 8
 
 Dims = Sequence[int]
@@ -51,15 +52,17 @@ def _matrix_view(
     return view.stored, view.along(batch), view.along(lines), view.along(depth)
 
 
+def _unrounded(stored: Node) -> Node:
+    """Return the fp32 weight that packing can round. Any other matrix is rounded for free by its maker."""
+    source = stored.operands[0] if stored.op == "convert" else stored
+    return source if (source.op, source.dtype) == ("parameter", "f32") else stored
+
+
 def _packed(processor: Processor, stored: Node, batch: Axis, lines: Axis, depth: Axis) -> tuple[Node, Axis]:
     """Pack the matrices, and return them with their batch axis. A broadcast matrix is packed only once."""
     distinct = tuple(part for part in batch if part[1])
     sizes = (n for axis in (lines, depth) for n in (views.size_of(axis), views.stride_of(axis) or 0))
-    # Any other matrix is rounded for free by the operator that makes it.
-    is_weight = (
-        stored.op == "convert" and stored.operands[0].op == "parameter" and stored.operands[0].dtype == "f32"
-    )
-    source = stored.operands[0] if is_weight else stored
+    source = _unrounded(stored)
     pack = Pack(processor, source.dtype, stored.dtype, distinct, *sizes)
     counts = [size if stride else 1 for size, stride in batch]
     axis = tuple(
@@ -68,26 +71,91 @@ def _packed(processor: Processor, stored: Node, batch: Axis, lines: Axis, depth:
     return pack.node([source], pack.type), axis
 
 
+def _unreversed(x: Node) -> tuple[Node, set[int]]:
+    """Take a reversal out from under the casts and transposes of `x`. Return the reversed dimensions too."""
+    if x.op == "reverse":
+        return x.operands[0], set(x.attrs["dimensions"])
+    if x.op not in ("convert", "transpose"):
+        return x, set()
+    inner, dims = _unreversed(x.operands[0])
+    order = x.attrs.get("permutation", range(x.rank))
+    return (x.clone([inner]), {order.index(d) for d in dims}) if dims else (x, dims)
+
+
+def _packed_weights(processor: Processor, kernel: Node, groups: int) -> Node:
+    """Pack a convolution's weights, from where they are stored if their taps are contiguous there."""
+    (forwards, reversed_dims), spatial = _unreversed(kernel), range(kernel.rank - 2)
+    view, columns = views.view_of(forwards), kernel.shape[-1] // groups
+    taps, axes = view.along(spatial), views.split(view.axes[-1], (groups, columns))
+    is_in_order = reversed_dims in (set(), {d for d in spatial if kernel.shape[d] > 1})
+    has_whole_words = kernel.shape[-2] * itemsize(kernel.dtype) % WORD == 0
+    if taps and views.stride_of(taps) == 1 and axes and is_in_order and has_whole_words:
+        source = _unrounded(view.stored)
+        sizes = axes[0], axes[1], view.axes[-2], views.size_of(taps)
+        pack = PackTaps(processor, source.dtype, kernel.dtype, *sizes, bool(reversed_dims))
+        return pack.node([source], pack.type)
+    matrices = ops.reshape(kernel, (-1, groups, columns))
+    stored, batch, lines, depth = _matrix_view(matrices, [1], [2], [0], False)
+    if any(not stride for _, stride in batch):  # Each group needs a matrix of its own.
+        stored, (depth, batch, lines) = views.plain(matrices)
+    return _packed(processor, stored, batch, lines, depth)[0]
+
+
+def _right_side(dot: Node) -> tuple[Node, Dims, Dims]:
+    dims = dot.attrs["dot_dimension_numbers"]
+    return dot.operands[1], dims.batch(1), dims.contracting(1)
+
+
+def _rows(dot: Node) -> int:
+    x = dot.operands[0]
+    return math.prod(x.shape[d] for d in dot.attrs["dot_dimension_numbers"].free(0, x.rank))
+
+
 class KernelSelector:
-    """Replaces each suitable matmul or convolution with a call of a CPU kernel."""
+    """Replaces each suitable matmul or convolution of a graph with a call of a CPU kernel."""
 
-    def __init__(self, processor: Processor, weight_bytes: Mapping[Node, int], leaves_bf16: bool) -> None:
-        self._processor, self._weight_bytes, self._leaves_bf16 = processor, weight_bytes, leaves_bf16
+    def __init__(self, processor: Processor, graph: Graph, fixed: Sequence[int] = ()) -> None:
+        self._processor, self._graph = processor, graph
+        self._weight_bytes = hoist.fixed_values(graph, fixed) if fixed else {}
+        # The steps of an unrolled recurrent layer have few rows each, and share a packed matrix.
+        self._rows_by_matrix = Counter[tuple[Node, Dims, Dims]]()
+        for dot in (node for node in graph.nodes if node.op == "dot_general"):
+            self._rows_by_matrix[_right_side(dot)] += _rows(dot)
 
-    def build(self, node: Node, operands: list[Node]) -> Node:
-        regions = None
+    def selected(self) -> Graph:
+        return Graph(self._graph.inputs, rebuild(self._graph, self._graph.inputs, self._build))
+
+    def _build(self, node: Node, operands: list[Node]) -> Node:
+        copy = node.clone(operands)
         if node.op == "while":
-            inner = KernelSelector(self._processor, {}, self._leaves_bf16)
-            regions = tuple(Graph(r.inputs, rebuild(r, r.inputs, inner.build)) for r in node.regions)
-        copy = node.clone(operands, regions=regions)
+            return self._loop(copy)
         if not is_candidate(node):
             return copy
         if sums_images(node):
-            is_dense = node.attrs["batch_group_count"] == 1
-            return self._kernel_gradient(copy) if is_dense else self._depthwise_gradient(copy)
-        method = self.matmul if node.op == "dot_general" else self._convolution
-        chosen = method(copy, self._weight_bytes.get(node.operands[1]))
+            is_depthwise = 1 < node.attrs["batch_group_count"] == operands[0].shape[-1] == node.shape[-1]
+            return self._depthwise_gradient(copy) if is_depthwise else self._kernel_gradient(copy)
+        if node.op == "convolution":
+            chosen = self._convolution(copy)
+        else:
+            weight_bytes = self._weight_bytes.get(node.operands[1])
+            chosen = self.matmul(copy, weight_bytes, self._rows_by_matrix[_right_side(node)])
         return copy if chosen is None else chosen
+
+    def _loop(self, loop: Node) -> Node:
+        """Select kernels in a loop. A matrix that no iteration changes is packed before the loop."""
+        condition, body = loop.regions
+        changed = {n for n, x in enumerate(body.outputs) if x is not body.inputs[n]}
+        constant = [n for n in range(len(body.inputs)) if n not in changed]
+        body = KernelSelector(self._processor, body, constant).selected()
+        invariant = hoist.fixed_values(body, constant)
+        packed = [x for x in body.nodes if x in invariant and isinstance(cpu_kernel_of(x), Pack | PackTaps)]
+        given = {x: ops.parameter(x.type) for x in packed}
+        regions = (
+            Graph([*condition.inputs, *(ops.parameter(x.type) for x in packed)], condition.outputs),
+            substitute(body, [*body.inputs, *given.values()], given),
+        )
+        operands = [*loop.operands, *apply(Graph(body.inputs, packed), loop.operands)]
+        return loop.clone(operands, regions=regions, captures=loop.attrs.get("captures", 0) + len(packed))
 
     def _in_best_types(self, x: Node, y: Node, run: int) -> tuple[Node, Node]:
         """Convert the operands to the fastest types. bf16 is read in pairs, so `run` must be even for it."""
@@ -95,24 +163,21 @@ class KernelSelector:
         is_paired = self._processor.multiplies_bf16 and y.dtype == _narrow(x).dtype == "bf16"
         return _narrow(x) if is_paired else ops.convert(x, "f32"), y
 
-    def _is_worth_packing(self, packed: Node, rows: int, weight_bytes: int | None) -> bool:
-        is_packed_once = weight_bytes is not None and packed.type.nbytes <= hoist.room_for(weight_bytes)
-        return is_packed_once or rows >= _FEWEST_ROWS_TO_PACK_FOR
-
-    def matmul(self, node: Node, weight_bytes: int | None) -> Node | None:
+    def matmul(self, node: Node, weight_bytes: int | None = None, all_rows: int = 0) -> Node | None:
+        """`all_rows` counts the rows of every matmul that has the same right side."""
         dims, processor = node.attrs["dot_dimension_numbers"], self._processor
         depth = math.prod(node.operands[0].shape[d] for d in dims.contracting(0))
         x, y = self._in_best_types(node.operands[0], node.operands[1], depth)
         sides = [(dims.batch(n), dims.free(n, z.rank), dims.contracting(n)) for n, z in enumerate((x, y))]
-        if self._leaves_bf16 and x.dtype == "bf16":
-            return None
         if x.dtype != y.dtype and views.stride_of(_matrix_view(x, *sides[0], True)[3]) != 1:
             y = ops.convert(y, "f32")  # The rows are packed too, and must have as many words.
         (stored, batch, rows, along) = _matrix_view(x, *sides[0], True)
         right = _matrix_view(y, *sides[1], False)
         packed, packed_batch = _packed(processor, *right)
         counts = views.size_of(batch), views.size_of(rows), views.size_of(right[2])
-        if counts[2] < _FEWEST_COLUMNS or not self._is_worth_packing(packed, counts[1], weight_bytes):
+        is_packed_once = weight_bytes is not None and packed.type.nbytes <= hoist.room_for(weight_bytes)
+        is_worth_packing = is_packed_once or max(counts[1], all_rows) >= _FEWEST_ROWS_TO_PACK_FOR
+        if counts[2] < _FEWEST_COLUMNS or not is_worth_packing:
             return None
         if has_packed_inputs := views.stride_of(along) != 1:
             stored, batch = _packed(processor, stored, batch, rows, along)
@@ -134,7 +199,7 @@ class KernelSelector:
         )
         return product.node([stored, packed], node.type)
 
-    def _convolution(self, node: Node, weight_bytes: int | None) -> Node | None:
+    def _convolution(self, node: Node) -> Node | None:
         x, kernel = node.operands
         groups, channels, columns = node.attrs["feature_group_count"], x.shape[-1], node.shape[-1]
         rows, weights = node.size // columns, ops.reshape(kernel, (-1, columns))
@@ -144,19 +209,19 @@ class KernelSelector:
                 self._processor, rows=rows, formula=Formula(columns), inputs=windows, input_dtype=x.dtype
             )
             return depthwise.node([x, weights], node.type)
-        if groups > 1 or columns < _FEWEST_COLUMNS:
+        if 1 < groups == channels:
             return None
-        is_thin = channels < _FEWEST_WORDS_IN_RUN and node.attrs["rhs_dilation"][-1] == 1
-        x, kernel = self._in_best_types(x, kernel, channels * (kernel.shape[-3] if is_thin else 1))
-        packed, _ = _packed(
-            self._processor, *_matrix_view(ops.reshape(kernel, weights.shape), [], [1], [0], False)
-        )
-        if not self._is_worth_packing(packed, rows, weight_bytes):
-            return None
+        is_spread = set(node.attrs["lhs_dilation"]) != {1}
+        is_thin = channels < _FEWEST_WORDS_IN_RUN and node.attrs["rhs_dilation"][-1] == groups == 1
+        x, kernel = self._in_best_types(x, kernel, kernel.shape[-2] * (kernel.shape[-3] if is_thin else 1))
+        packed, phases = _packed_weights(self._processor, kernel, groups), 1
         x, windows = _lines(node, x) if is_thin else _windows(node, x)
+        if is_spread and not is_thin:
+            windows = PhasedWindows(*astuple(windows))
+            phases, rows = math.prod(windows.spreads), node.shape[0] * math.prod(windows.positions_in_phase)
         product = Matmul(
             self._processor,
-            batches=1,
+            batches=phases,
             rows=rows,
             formula=Formula(columns),
             inputs=windows,
@@ -164,6 +229,7 @@ class KernelSelector:
             run=packed.shape[2] // windows.taps,
             packed_dtype=kernel.dtype,
             packed_batch=(),
+            groups=groups,
         )
         return product.node([x, packed], node.type)
 
@@ -183,11 +249,12 @@ class KernelSelector:
         return ops.reshape(ops.reduce("add", blocks, [0]), node.shape)
 
     def _kernel_gradient(self, node: Node) -> Node:
-        """Compute a weight gradient as a matmul that has a row for each tap and input channel."""
+        """Compute a weight gradient as a matmul for each group, with a row for each tap and input channel."""
         x, grad = map(_narrow, node.operands)
         is_paired = self._processor.multiplies_bf16 and x.dtype == grad.dtype == "bf16" and x.shape[0] > 1
         x, grad = (_paired_images(y) if is_paired else ops.convert(y, "f32") for y in (padded(node, x), grad))
-        dtype, columns = "bf16" if is_paired else "f32", node.shape[-1]
+        dtype, groups = "bf16" if is_paired else "f32", node.attrs["batch_group_count"]
+        channels, columns = node.shape[-2], node.shape[-1] // groups
         # An element is a word here.
         word, strides = WORD // itemsize(dtype), [math.prod(x.shape[d + 1 :]) for d in range(x.rank)]
 
@@ -198,20 +265,23 @@ class KernelSelector:
 
         rows = axis((1, *node.shape[:-1]), (0, *node.attrs["window_strides"], 1))
         *runs, (run, apart) = axis(grad.shape[:-1], (1, *node.attrs["rhs_dilation"]))
-        pack = Pack(self._processor, "f32", "f32", (), columns, 1, grad.size // columns, columns)
+        depth = grad.size // grad.shape[-1], grad.shape[-1]
+        pack = Pack(self._processor, "f32", "f32", ((groups, columns),), columns, 1, *depth)
         product = Matmul(
             self._processor,
-            batches=1,
-            rows=node.size // columns,
+            batches=groups,
+            rows=node.size // node.shape[-1],
             formula=Formula(columns),
-            inputs=Strided((), views.joined([rows]), views.joined([tuple(runs)])),
+            inputs=Strided(((groups, channels * word),), views.joined([rows]), views.joined([tuple(runs)])),
             input_dtype=dtype,
             words_apart=apart // word,
             run=run,
             packed_dtype=dtype,
-            packed_batch=(),
+            packed_batch=((groups, 1),),
         )
-        return product.node([x, pack.node([grad], pack.type)], node.type)
+        by_group = TensorType((groups, *node.shape[:-1], columns), "f32")
+        blocks = product.node([x, pack.node([grad], pack.type)], by_group)
+        return ops.reshape(ops.move_dim(blocks, 0, node.rank - 1), node.shape)
 
 
 def _paired_images(x: Node) -> Node:
@@ -227,7 +297,8 @@ def _lines(node: Node, x: Node) -> tuple[Node, Windows]:
     *image, width, channels = x.shape[1:]
     *strides, stride = attrs["window_strides"]
     sizes = (*image, width * channels), 1, node.shape[1:-1], (*node.operands[1].shape[:-3], 1)
-    return x, Windows(*sizes, (*strides, stride * channels), attrs["rhs_dilation"], (0,) * (x.rank - 2))
+    zeros, ones = (0,) * (x.rank - 2), (1,) * (x.rank - 2)
+    return x, Windows(*sizes, (*strides, stride * channels), attrs["rhs_dilation"], zeros, ones)
 
 
 def _unpadded(x: Node) -> tuple[Node, Sequence[int]]:
@@ -243,11 +314,13 @@ def _unpadded(x: Node) -> tuple[Node, Sequence[int]]:
 
 
 def _windows(node: Node, x: Node) -> tuple[Node, Windows]:
-    attrs, zeros = node.attrs, [0] * node.rank
-    x, border = _unpadded(ops.pad(x, 0, zeros, zeros, (0, *(step - 1 for step in attrs["lhs_dilation"]), 0)))
-    padding = tuple(low + more for (low, _), more in zip(attrs["padding"], border, strict=True))
+    attrs, spreads = node.attrs, node.attrs["lhs_dilation"]
+    x, border = _unpadded(x)
+    padding = tuple(
+        low + more * spread for (low, _), more, spread in zip(attrs["padding"], border, spreads, strict=True)
+    )
     sizes = x.shape[1:-1], x.shape[-1], node.shape[1:-1], node.operands[1].shape[:-2]
-    return x, Windows(*sizes, attrs["window_strides"], attrs["rhs_dilation"], padding)
+    return x, Windows(*sizes, attrs["window_strides"], attrs["rhs_dilation"], padding, spreads)
 
 
 def is_candidate(node: Node) -> bool:
@@ -264,14 +337,8 @@ def is_candidate(node: Node) -> bool:
         depth = y.size // node.shape[-1]
         is_plain = node.attrs["dimension_numbers"] == channels_last(node.rank)
         is_plain = is_plain and node.attrs["batch_group_count"] == 1 and "window_reversal" not in node.attrs
-        if not is_plain or math.prod(y.shape[:-2]) > _MOST_TAPS:
+        if not is_plain or math.prod(y.shape[:-2]) > MOST_TAPS:
             return False
     groups = node.attrs.get("feature_group_count", 1) * node.attrs.get("batch_group_count", 1)
-    fewest = _FEWEST_DEPTHWISE_PRODUCTS if groups > 1 else _FEWEST_PRODUCTS
+    fewest = _FEWEST_GROUPED_PRODUCTS if groups > 1 else _FEWEST_PRODUCTS
     return depth > 1 and (node.size * depth >= fewest or y.size >= _FEWEST_WEIGHTS)
-
-
-def select_kernels(graph: Graph, fixed: Sequence[int], processor: Processor, leaves_bf16: bool) -> Graph:
-    """Replace matmuls and convolutions with CPU kernels. With `leaves_bf16`, XLA keeps bf16 matmuls."""
-    selector = KernelSelector(processor, hoist.fixed_values(graph, fixed) if fixed else {}, leaves_bf16)
-    return Graph(graph.inputs, rebuild(graph, graph.inputs, selector.build))

@@ -13,7 +13,7 @@ from localneuron.host.cpu_kernels.llvm import Function, Value
 from localneuron.host.cpu_kernels.vectors import WORD, Processor
 from localneuron.host.cpu_kernels.views import Axis, offset_along, size_of
 
-_FEWEST_ELEMENTS, _SHORTEST_SIDE = 2**17, 8
+_FEWEST_ELEMENTS, _SHORTEST_SIDE = 2**14, 8
 _TASK_SIDE = 128
 
 

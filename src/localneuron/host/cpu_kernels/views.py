@@ -1,13 +1,17 @@
 """Strided addressing, by which a CPU kernel reads a transposed, broadcast or windowed tensor with no copy."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import Shape
+from localneuron.host.cpu_kernels.base import ceil_div
 from localneuron.host.cpu_kernels.llvm import Value
 
 # A dimension, as the sizes and strides of the stored dimensions that it runs through, outermost first.
@@ -108,6 +112,9 @@ class Strided:
     def taps(self) -> int:
         return size_of(self.runs)
 
+    def meets(self, batch: Value, tap: Value) -> Value | None:
+        return None
+
     def list_runs(self, table: Value, data: Value, batch: Value, row: Value, itemsize: int) -> None:
         table.store(data + (offset_along(self.batch, batch) + offset_along(self.rows, row)) * itemsize)
 
@@ -120,7 +127,7 @@ class Strided:
 class Windows:
     """Locates a convolution's inputs in channels-last images: a row is an output position.
 
-    It has one run of channels for each tap, and a tap in the padding reads zeros.
+    It has one run of channels for each tap. A tap in the padding, or between spread pixels, reads zeros.
     """
 
     image: Shape
@@ -130,6 +137,7 @@ class Windows:
     strides: Shape
     dilations: Shape
     padding: Shape  # Before the image.
+    spreads: Shape  # From one pixel to the next, in a transposed convolution.
 
     @property
     def taps(self) -> int:
@@ -137,25 +145,79 @@ class Windows:
 
     pointers = taps
 
+    def meets(self, batch: Value, tap: Value) -> Value | None:
+        """Whether any row of this batch needs the tap, or None if every batch needs all."""
+        return None
+
+    def _meets_along(self, batch: Value, d: int, step: Value) -> Value | None:
+        return None
+
+    def _position(self, batch: Value, row: Value) -> list[Value]:
+        """Return the number of a row's image, and then its position in the result."""
+        return _digits(row, self.positions)
+
     def find_runs(self, table: Value, rows: int, tap: Value, itemsize: int) -> list[Value]:
         return [(table + (tap + row * self.taps) * 8).load("ptr") for row in range(rows)]
 
     def list_runs(self, table: Value, data: Value, batch: Value, row: Value, itemsize: int) -> None:
         """Store a pointer for each tap in `table`."""
         code, run = table.code, self.channels * itemsize
-        corner: list[Value] = []
-        for count, stride, padding in reversed(
-            list(zip(self.positions, self.strides, self.padding, strict=True))
-        ):
-            corner.insert(0, row % count * stride - padding)
-            row //= count
+        image, *position = self._position(batch, row)
 
         def visit(d: int, tap: Value, pixel: Value, is_inside: Value) -> None:
-            if d == len(corner):
+            if d == len(position):
                 return (table + tap * 8).store(is_inside.select(data + pixel * run, code.zeros(run)))
+            corner = position[d] * self.strides[d] - self.padding[d]
             for step in code.range(self.kernel[d]):
-                at = corner[d] + step * self.dilations[d]
-                inside = is_inside & at.compare("icmp ult", self.image[d])
-                visit(d + 1, tap * self.kernel[d] + step, pixel * self.image[d] + at, inside)
+                meets = self._meets_along(batch, d, step)
+                with nullcontext() if meets is None else code.when(meets):
+                    at, between = divmod(corner + step * self.dilations[d], self.spreads[d])
+                    inside = is_inside & at.compare("icmp ult", self.image[d]) & between.equals(0)
+                    visit(d + 1, tap * self.kernel[d] + step, pixel * self.image[d] + at, inside)
 
-        visit(0, code.constant(0), row, code.constant(1, "i1"))
+        visit(0, code.constant(0), image, code.constant(1, "i1"))
+
+
+def _digits(number: Value, bases: Shape) -> list[Value]:
+    """Split a row-major index. The first digit is what is left over."""
+    digits: list[Value] = []
+    for base in reversed(bases):
+        number, digit = divmod(number, base)
+        digits.insert(0, digit)
+    return [number, *digits]
+
+
+@dataclass(frozen=True)
+class PhasedWindows(Windows):
+    """The windows of a transposed convolution, with a batch of rows for each phase.
+
+    A phase is the positions that leave one remainder when divided by the spreads. They all meet pixels with
+    the same few taps, so the other taps are skipped.
+    """
+
+    @property
+    def positions_in_phase(self) -> Shape:
+        return tuple(map(ceil_div, self.positions, self.spreads))
+
+    def meets(self, batch: Value, tap: Value) -> Value:
+        steps = _digits(tap, self.kernel)[1:]
+        return functools.reduce(operator.and_, (self._meets_along(batch, *pair) for pair in enumerate(steps)))
+
+    def _meets_along(self, batch: Value, d: int, step: Value) -> Value:
+        phase, spread = _digits(batch, self.spreads)[d + 1], self.spreads[d]
+        at = phase * self.strides[d] + step * self.dilations[d]
+        return (at % spread).equals(self.padding[d] % spread)
+
+    def _position(self, batch: Value, row: Value) -> list[Value]:
+        (image, *within), (_, *phase) = _digits(row, self.positions_in_phase), _digits(batch, self.spreads)
+        return [
+            image,
+            *(at * spread + rest for at, spread, rest in zip(within, self.spreads, phase, strict=True)),
+        ]
+
+    def result_row(self, batch: Value, row: Value) -> tuple[Value, Value]:
+        """Return the result's row, and whether it exists: a later phase may have fewer positions."""
+        (row, *position), exists = self._position(batch, row), row.code.constant(1, "i1")
+        for at, count in zip(position, self.positions, strict=True):
+            row, exists = row * count + at, exists & (at < count)
+        return row, exists
