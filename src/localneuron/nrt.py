@@ -40,9 +40,11 @@ from localneuron.frontends.nrt.tensors import nrt_tensor_allocate as nrt_tensor_
 from localneuron.frontends.nrt.tensors import nrt_tensor_allocate_empty as nrt_tensor_allocate_empty
 from localneuron.frontends.nrt.tensors import nrt_tensor_allocate_slice as nrt_tensor_allocate_slice
 from localneuron.frontends.nrt.tensors import nrt_tensor_attach_buffer as nrt_tensor_attach_buffer
+from localneuron.frontends.nrt.tensors import nrt_tensor_copy as nrt_tensor_copy
 from localneuron.frontends.nrt.tensors import nrt_tensor_free as nrt_tensor_free
 from localneuron.frontends.nrt.tensors import nrt_tensor_get_size as nrt_tensor_get_size
 from localneuron.frontends.nrt.tensors import nrt_tensor_get_va as nrt_tensor_get_va
+from localneuron.frontends.nrt.tensors import nrt_tensor_memset as nrt_tensor_memset
 from localneuron.frontends.nrt.tensors import nrt_tensor_read as nrt_tensor_read
 from localneuron.frontends.nrt.tensors import nrt_tensor_write as nrt_tensor_write
 from localneuron.status import NrtError as NrtError

@@ -40,6 +40,11 @@ class Status(IntEnum):
     EXEC_HW_ERR_REPAIRABLE_HBM_UE = 1205
     NETWORK_PROXY_FAILURE = 1206
 
+    @property
+    def c_name(self) -> str:
+        """The name in the C headers."""
+        return "NRT_EXEC_OOB" if self is Status.OOB else f"NRT_{self.name}"
+
 
 class NrtError(DeviceError):
     """A call that the Neuron runtime would fail with `status`."""

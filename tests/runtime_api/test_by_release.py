@@ -15,7 +15,7 @@ from localneuron.compiler.pipeline import compile_program
 from localneuron.compiler.program import Program
 from localneuron.device.artifact import Artifact
 from localneuron.device.collectives.job import notice_seconds
-from localneuron.errors import DeviceError, DeviceWarning, NotBuiltError
+from localneuron.errors import DeviceError, DeviceWarning
 from localneuron.frontends.common import default_options
 from localneuron.graph import collectives, ops
 from localneuron.graph.ir import Graph
@@ -217,8 +217,6 @@ def test_nrtpy_has_the_documented_errors(on, neff):
         nrtpy.NrtpyModel.load_from_neff("absent.neff")
     with pytest.raises(nrtpy.NrtError, match="no NeuronCore 1"):
         nrtpy.NrtpyTensor.from_numpy(GOOD, core_id=1)
-    with pytest.raises(NotBuiltError):
-        nrtpy.NrtpyModel.load_from_neff(neff, cc_enabled=True, world_size=2)
     model, x = nrtpy.NrtpyModel.load_from_neff(neff), nrtpy.NrtpyTensor.from_numpy(GOOD)
     with pytest.raises(nrtpy.NrtError, match="input0"):
         model({"x": x})

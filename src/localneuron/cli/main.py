@@ -5,7 +5,20 @@ import sys
 from collections.abc import Sequence
 
 from localneuron import version
-from localneuron.cli import check, compatibility, demo, doctor, install, place, ps, replay, run, size, sysfs
+from localneuron.cli import (
+    check,
+    compatibility,
+    demo,
+    doctor,
+    install,
+    libnrt,
+    place,
+    ps,
+    replay,
+    run,
+    size,
+    sysfs,
+)
 from localneuron.cli.command import run_command
 
 # Each has `add_arguments` and `run`, and imports no framework until it runs.
@@ -18,6 +31,7 @@ _COMMANDS = {
     "replay": (replay, "Execute an HLO snapshot again, and compare with its recorded outputs."),
     "place": (place, "Say whether Kubernetes' Neuron scheduler would place a pod on an instance type."),
     "sysfs": (sysfs, "Bring the driver's sysfs tree up to date, and print its folder."),
+    "libnrt": (libnrt, "Write the runtime's headers and libraries, for C, C++ and LibTorch programs."),
     "install": (install, "Install optimum-neuron or vLLM beside localneuron, with no CUDA download."),
     "doctor": (doctor, "Explain the environment: instance, versions, clashes, held cores and folders."),
     "compatibility": (compatibility, "Print what is built, what has no effect and what is not built."),

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from localneuron import settings
+from localneuron import differences, settings
 from localneuron.device.model import Weights
 from localneuron.simulations import current_simulation
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from localneuron.observe.snapshots import Snapshot
+
+differences.NotBuilt("Replaying a snapshot that has collectives")
 
 _INPUTS, _OUTPUTS = ".inputs.decomposed_hlo_snapshot", ".outputs.decomposed_hlo_snapshot"
 

@@ -17,6 +17,8 @@ from localneuron.compiler.program import Role
 from localneuron.compiler.refusals import warn_of_possible_refusals
 from localneuron.device import known_neffs
 from localneuron.errors import HostError, NotBuiltError
+from localneuron.graph import ops
+from localneuron.graph.ir import Node
 from localneuron.host import checks, xla
 from localneuron.host.executors import Executor
 from localneuron.host.program import HostProgram, Weight
@@ -122,6 +124,10 @@ class Artifact:
             if host not in self._inlined:
                 self._inlined[host] = executor.prepare(host, partial(self.weights, {}))
             return self._inlined[host]
+
+    @cached_property
+    def collectives(self) -> list[Node]:
+        return [node for node in self.compiled.program.graph.nodes if node.op in ops.COLLECTIVES]
 
     @cached_property
     def ranks(self) -> int:

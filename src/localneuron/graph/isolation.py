@@ -1,5 +1,6 @@
 """Run one of XLA's or MLIR's readers in a child process, because bad input can crash them."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -16,12 +17,24 @@ class UnreadableGraphError(ValueError):
     """The bytes or text are not a graph."""
 
 
+def _environment() -> dict[str, str] | None:
+    """If this interpreter ignores the `PYTHON*` variables, as it does in a C program, so must the child."""
+    if not sys.flags.ignore_environment:
+        return None
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    return kept | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
 def run_in_child(module: str, data: bytes) -> bytes:
     """Run `module` as a script on `data`, and return its output. The script must call `serve`."""
     seconds = _LEAST_SECONDS + len(data) // _BYTES_PER_SECOND
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-m", module], input=data, capture_output=True, timeout=seconds
+            [sys.executable, "-P", "-m", module],
+            input=data,
+            capture_output=True,
+            timeout=seconds,
+            env=_environment(),
         )
     except subprocess.TimeoutExpired:
         raise HostError("Reading the graph took too long", cause=f"over {seconds} s") from None

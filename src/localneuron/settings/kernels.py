@@ -73,6 +73,7 @@ GPSIMD_STDOUT_BYTES = Setting(
     0,
     "How much of a custom operator's `printf` output is kept and logged, at the level INFO. Unset, none.",
 )
+CC = free_text("CC", "a command", "The C compiler for `localneuron libnrt`. Unset, `cc`, `gcc` or `clang`.")
 CXX = free_text(
     "CXX", "a command", "The C++ compiler for custom operators. Unset, `c++`, `g++` or `clang++`."
 )

@@ -1,6 +1,7 @@
 """Loading and executing NEFFs."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from localneuron.device.model import AUTOMATIC, Model, Weights
 from localneuron.errors import DeviceValueError
 from localneuron.files import atomic_write
 from localneuron.frontends.common import model_for
+from localneuron.frontends.nrt.ranks import Rank, Ranks, load_error
 from localneuron.frontends.nrt.session import current_session, owned_cores
 from localneuron.frontends.nrt.tensors import TensorSet, invalid
 from localneuron.graph.types import NUMPY_TYPES, TensorType
@@ -25,9 +27,6 @@ from localneuron.runtime_log import log
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 
-COLLECTIVES = differences.NotBuilt(
-    "Collectives in `torch_neuronx.trace`, in `nrt_execute`, in a replayed snapshot or in a loop"
-)
 differences.NotBuilt(
     "The explicit asynchronous calls (`nrta_*`), and variable-size collectives outside `nccom-test`",
     "Absent.",
@@ -69,6 +68,7 @@ class TensorInfo(NamedTuple):
 class ModelHandle:
     def __init__(self, model: Model) -> None:
         self._model: Model | None = model
+        self.rank: Rank | None = None  # If it has collectives.
 
     @property
     def model(self) -> Model:
@@ -82,6 +82,31 @@ def nrt_load(neff_bytes: Any, start_nc: int = AUTOMATIC, nc_count: int = AUTOMAT
     """Load a NEFF. With an `nc_count` above 1 it is replicated, and executions use the replicas in turn."""
     owned_cores()
     model = model_for(Artifact.of(neff_bytes))
+    if model.artifact.collectives:
+        raise load_error(model, "it has collectives, which need a rank", "Use nrt_load_collectives.")
+    return _load(model, start_nc, nc_count)
+
+
+def nrt_load_collectives(
+    neff_bytes: Any, start_nc: int, nc_count: int, g_device_id: int, g_device_count: int
+) -> ModelHandle:
+    """Load a NEFF as rank `g_device_id` of `g_device_count`. All the ranks must then execute it together."""
+    owned_cores()
+    model, ranks = model_for(Artifact.of(neff_bytes)), current_simulation().cache(Ranks)
+    with ranks.lock:
+        if start_nc == AUTOMATIC and (core := ranks.core_of(g_device_id)):
+            start_nc = core.index
+        handle = _load(model, start_nc, nc_count)
+        try:
+            rank = ranks.add(model, g_device_id, g_device_count) if model.artifact.collectives else None
+        except BaseException:
+            model.unload()
+            raise
+    handle.rank = rank
+    return handle
+
+
+def _load(model: Model, start_nc: int, nc_count: int) -> ModelHandle:
     try:
         model.load(current_simulation(), start_nc, nc_count)
     except DeviceValueError as error:
@@ -166,7 +191,8 @@ def nrt_execute(model: ModelHandle, input_set: TensorSet, output_set: TensorSet)
             output[...] = xla.to_numpy(result)
 
     given = [xla.from_numpy(arrays[i]) for i in program.indices(Role.INPUT, Role.STATE)]
-    loaded.execute(given, weights, deliver=deliver)
+    with model.rank.exchange(loaded) if model.rank else nullcontext() as exchange:
+        loaded.execute(given, weights, exchange=exchange, deliver=deliver)
 
 
 def nrt_execute_repeat(
@@ -180,12 +206,6 @@ def nrt_execute_repeat(
     nrt_execute(model, input_set, output_set)
     for _ in range(repeat_count - 1):
         nrt_execute(model, {i: output_set[o] for i, o in zip(inputs, outputs, strict=True)}, output_set)
-
-
-def nrt_load_collectives(*_: Any, **__: Any) -> ModelHandle:
-    raise COLLECTIVES.error(
-        "nrt_load_collectives is not built", cause="collectives are not", fix="Use nrt_load."
-    )
 
 
 def _executions(model: Model) -> float:

@@ -45,8 +45,7 @@ def _calling_runtime() -> Iterator[None]:
         session.nrt_init()
         yield
     except status.NrtError as error:
-        name = "EXEC_OOB" if error.status is Status.OOB else error.status.name
-        text = f"NRT Error NRT_{name}({error.status.value}): {error.text}"
+        text = f"NRT Error {error.status.c_name}({error.status.value}): {error.text}"
         raise NrtError(error.status, text, cause=error.cause, fix=error.fix, source=error.source) from None
 
 
@@ -174,15 +173,16 @@ class NrtpyModel:
         world_size: int = 1,
     ) -> Self:
         path = Path(neff_path)
-        if cc_enabled and (rank_id, world_size) != (0, 1):
-            models.nrt_load_collectives()
         with _calling_runtime():
             try:
                 neff = path.read_bytes()
             except OSError as error:
                 cause = f"{path}: {error.strerror}"
                 raise status.NrtError(Status.FAILURE, "Failed to load model", cause=cause) from None
-            return cls(models.nrt_load(neff, session.owned_core(core_id).index, 1), path, name or path.stem)
+            place = neff, session.owned_core(core_id).index, 1
+            if cc_enabled:
+                return cls(models.nrt_load_collectives(*place, rank_id, world_size), path, name or path.stem)
+            return cls(models.nrt_load(*place), path, name or path.stem)
 
     def _new_outputs(self, inputs: Tensors) -> dict[str, NrtpyTensor]:
         """Allocate the outputs. One that must overwrite an input is that input."""

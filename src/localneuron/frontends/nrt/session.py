@@ -9,6 +9,7 @@ from localneuron.device.cores import Core
 from localneuron.device.model import Model
 from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceError
+from localneuron.frontends.nrt.ranks import Ranks
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
 from localneuron.targets import releases
@@ -62,6 +63,7 @@ def nrt_init(framework: int = FrameworkType.NO_FW, fw_version: str = "", fal_ver
 def nrt_close() -> None:
     """Give the cores back, with every model and tensor on them."""
     owned_cores()
+    current_simulation().cache(Ranks).leave()
     current_simulation().cores.release()
     current_session().was_closed = True
 

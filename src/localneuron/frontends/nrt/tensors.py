@@ -135,6 +135,16 @@ def nrt_tensor_write(tensor: Tensor, buf: Any, offset: int = 0, size: int | None
     tensor.part(offset, size)[:] = Tensor("the buffer", data).part(0, size)
 
 
+def nrt_tensor_copy(src: Tensor, src_offset: int, dst: Tensor, dst_offset: int, size: int) -> None:
+    owned_cores()
+    dst.part(dst_offset, size)[:] = src.part(src_offset, size)
+
+
+def nrt_tensor_memset(tensor: Tensor, offset: int, value: int, size: int) -> None:
+    owned_cores()
+    tensor.part(offset, size)[:] = value & 0xFF
+
+
 def nrt_allocate_tensor_set() -> TensorSet:
     return {}
 

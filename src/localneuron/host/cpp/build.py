@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from localneuron import differences
-from localneuron.errors import DeviceError, DeviceValueError, HostError
+from localneuron.errors import DeviceError, DeviceValueError
+from localneuron.host.cpp.compilers import find_compiler
 from localneuron.host.cpp.library import MARK, VERSION
 from localneuron.settings import kernels as settings
 
@@ -33,15 +33,7 @@ Paths = Sequence[str | os.PathLike[str]]
 
 
 def _compiler() -> list[str]:
-    named = settings.CXX.get()
-    for command in [shlex.split(named)] if named else [["c++"], ["g++"], ["clang++"]]:
-        if command and shutil.which(command[0]):
-            return command
-    raise HostError(
-        "Custom operators need a C++ compiler, and none was found",
-        cause=f"{settings.CXX.name} is {named!r}, which is no program" if named else "c++ is not on the PATH",
-        fix=f"Install one, as with `apt-get install g++`, or name it in {settings.CXX.name}.",
-    )
+    return find_compiler(settings.CXX, ("c++", "g++", "clang++"), "Custom operators need a C++ compiler")
 
 
 def _code(path: Path) -> str:

@@ -63,6 +63,14 @@ def current_plan() -> "Plan | None":
     return _Journal.recorder.plan if _Journal.recorder else None
 
 
+def note_exit(status: int) -> None:
+    """Record an exit that Python's own hooks do not see: that of a C program which embeds it."""
+    if _Journal.recorder:
+        from localneuron.observe.journal.failures import Exit
+
+        _on_event(Exit(status, None, is_worker=False))
+
+
 @contextmanager
 def suspended() -> Iterator[None]:
     """Stop journaling on this thread, for code that only probes the compiler and expects refusals."""

@@ -52,6 +52,20 @@ differences.Matched(
     "An input that the graph never reads is not checked: any tensor, or `None`, may be passed for it.",
     "real library",
 )
+_NO_RANKS = differences.Refusal(
+    "`torch_neuronx.trace` compiles collectives, but its module cannot be called: only NxD and "
+    "`nrt_load_collectives` load a NEFF as a rank. The wording is ours.",
+    "manual",
+    fix="Trace with NxD's parallel_model_trace or ModelBuilder, or load the NEFF with nrt_load_collectives.",
+)
+
+
+def _refuse_alone(binding: "Binding", _: list[Tensor]) -> list[Tensor]:
+    raise _NO_RANKS.error(
+        f"Failed to load NN: {binding.model.name}, err: {Status.INVALID}",
+        cause=f"it has collectives among {binding.model.artifact.ranks} ranks, and was loaded with no other "
+        "ranks",
+    )
 
 
 def bind(artifacts: Sequence[Artifact], settings: Settings) -> list["Binding"]:
@@ -78,6 +92,8 @@ class Binding:
         self._weights: tuple[WeightWatch, Weights] | None = None
         # Set for one rank of several, whose call runs them all.
         self.joint_call: Callable[[Binding, list[Tensor]], list[Tensor]] | None = None
+        if model.artifact.ranks > 1:
+            self.joint_call = _refuse_alone
 
     @property
     def has_state(self) -> bool:

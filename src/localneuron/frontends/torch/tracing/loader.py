@@ -15,6 +15,7 @@ from localneuron.device.ledger import Booking, Category
 from localneuron.device.model import AUTOMATIC
 from localneuron.device.simulation import Simulation
 from localneuron.errors import LocalNeuronError
+from localneuron.frontends import embedding
 from localneuron.frontends.common import model_for
 from localneuron.host import xla
 from localneuron.simulations import current_simulation
@@ -78,6 +79,7 @@ class Loader:
     """Loads and unloads the models of one traced module."""
 
     def __init__(self, artifacts: Sequence[Artifact], settings: Settings) -> None:
+        embedding.follow_environment()
         self.models = [model_for(artifact) for artifact in artifacts]
         self.settings = settings
         self.place = runtime_state().default_place
@@ -105,6 +107,8 @@ class Loader:
         """Load the models, or move them to other cores. If a move fails, the next call uses the old ones."""
         # Before the lock: a child that is forked while we hold it must fail, and not wait for it.
         xla.start()
+        embedding.follow_environment()
+        embedding.watch_exit()
         check_open()
         with self.lock:
             self._unload()

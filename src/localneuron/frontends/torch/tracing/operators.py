@@ -98,7 +98,8 @@ def _preserving_models(freeze: Callable[..., Any]) -> Callable[..., Any]:
 
 
 differences.NotBuilt(
-    "Loading a saved model from C++ (LibTorch); the C runtime library", "There is no native library to link."
+    "Loading a model of several ranks from C++ (LibTorch)",
+    "The file of a `ModelBuilder` is no TorchScript archive here, so `torch::jit::load` fails.",
 )
 
 

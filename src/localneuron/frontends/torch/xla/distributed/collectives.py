@@ -26,9 +26,6 @@ _ON_THE_CPU = differences.Refusal(
     "real library",
     fix="Move the tensor with .to(device), or use xm.mesh_reduce for values on the host.",
 )
-_IN_TRACE = differences.NotBuilt(
-    "Collectives in `torch_neuronx.trace`, in `nrt_execute`, in a replayed snapshot or in a loop"
-)
 differences.Matched("With one worker, `xm.all_reduce` leaves out its `scale`.", "real library")
 differences.Matched("Narrow floats are reduced in fp32 and rounded once; the device may round at each hop.")
 
@@ -74,16 +71,14 @@ def _dimension(tensor: Tensor, dim: int, parts: int = 1) -> int:
 
 def _record(build: Callable[..., Node], *tensors: Tensor) -> list[Tensor]:
     if not live.state.is_tracking:
-        raise _IN_TRACE.error(
-            "Collectives inside torch_neuronx.trace are not built", cause="a traced model runs on one core"
-        )
+        return list(map(wrap, build(*map(read, tensors)).results()))  # A trace only compiles them.
     membership.member().check_rules()
     return [wrap(node) for node in recorded.record(build(*map(read, tensors)))]
 
 
 def _execute_if_eager(results: list[Tensor]) -> list[Tensor]:
     """Execute the results now in eager mode, where each call is one graph."""
-    if step.mode.is_eager:
+    if step.mode.is_eager and live.state.is_tracking:
         step.compute(results)
     return results
 

@@ -6,6 +6,7 @@ authenticate each other with the job's secret.
 
 import fcntl
 import hmac
+import ipaddress
 import json
 import os
 import secrets
@@ -25,6 +26,7 @@ from localneuron.device.collectives import mesh
 from localneuron.device.collectives.calls import named
 from localneuron.device.collectives.hangs import WAITING_TEXT, HangError
 from localneuron.device.collectives.job import notice_seconds
+from localneuron.device.cores import Core
 from localneuron.errors import DeviceError, HostError, SettingError, warn
 from localneuron.frontends.torch.xla.distributed import liveness
 from localneuron.network import LOOPBACK
@@ -78,6 +80,7 @@ class RankInfo(NamedTuple):
 
 
 class Joined(NamedTuple):
+    rank: int
     store: dist.Store
     infos: list[RankInfo]
     mesh: mesh.Mesh
@@ -109,8 +112,8 @@ def open_beacon() -> None:
 class _Waiter:
     """Waits for other ranks to join, until they have exited or the time is up."""
 
-    def __init__(self) -> None:
-        address = _launcher_address()
+    def __init__(self, rank: int) -> None:
+        self._rank, address = rank, _launcher_address()
         self.launcher = _client(address) if address else None
         self._began = self._warned = self._checked = time.monotonic()
 
@@ -122,7 +125,7 @@ class _Waiter:
                 self._check_absent(ranks, place)
 
     def _check_absent(self, absent: list[int], place: str) -> None:
-        waits = f"rank {settings.RANK.get()} waits at its first collective"
+        waits = f"rank {self._rank} waits at its first collective"
         if gone := self.launcher and liveness.exited_ranks(self.launcher, absent):
             raise HangError(
                 WAITING_TEXT,
@@ -233,18 +236,29 @@ def _exchange_infos(
     return infos
 
 
-def join() -> Joined:
-    """Find the other ranks, authenticate them, and connect to each."""
+def join_as_worker() -> Joined:
+    """Join as the rank that the launcher's variables name."""
     rank, size, core = settings.RANK.get(), settings.WORLD_SIZE.get(), current_simulation().worker_core()
     if rank >= size:
         cause, fix = f"{settings.WORLD_SIZE.name} is {size}", f"Number the ranks from 0 to {size - 1}."
         raise SettingError(f"Invalid value for {settings.RANK.name}: '{rank}'", cause=cause, fix=fix)
-    is_local, launcher = settings.local_worker().size == size, _launcher_address()
+    return join(rank, size, core, is_local=settings.local_worker().size == size)
+
+
+def is_root_local() -> bool:
+    """Whether rank 0 listens on loopback, where only this host's ranks can reach it."""
+    root = settings.RT_ROOT_COMM_ID.get()
+    return root is None or ipaddress.ip_address(_resolved(root)[0]).is_loopback
+
+
+def join(rank: int, size: int, core: Core, is_local: bool) -> Joined:
+    """Find the other ranks, authenticate them, and connect to each. If `is_local`, all are on this host."""
+    launcher = _launcher_address()
     default_host = LOOPBACK if is_local else settings.MASTER_ADDR.get() or LOOPBACK
     root = settings.RT_ROOT_COMM_ID.get() or launcher or (default_host, _ROOT_PORT)
     place, secret = f"{root[0]}:{root[1]}", job_secret()
     try:
-        wait = _Waiter()
+        wait = _Waiter(rank)
         store = wait.launcher if wait.launcher and root is launcher else _root_store(root, rank, size, wait)
         host = LOOPBACK if is_local else _own_host(root)
         with _listener((host, 0), size) as listener:
@@ -266,4 +280,4 @@ def join() -> Joined:
             cause=f"rank 0 has ended, or another program has that port: {str(error).splitlines()[0]}",
             fix=f"See rank 0's output, or set {settings.RT_ROOT_COMM_ID.name} to a free port.",
         ) from None
-    return Joined(store, infos, mesh.Mesh(peers), is_authenticated)
+    return Joined(rank, store, infos, mesh.Mesh(peers), is_authenticated)

@@ -16,6 +16,7 @@ from localneuron.device.collectives.calls import line_of
 from localneuron.device.collectives.divergence import Divergence
 from localneuron.device.collectives.hangs import Phase
 from localneuron.device.collectives.job import Job
+from localneuron.device.cores import Core
 from localneuron.errors import HostError, user_source
 from localneuron.frontends.jit import GraphCache
 from localneuron.frontends.torch.lazy import collectives as recorded
@@ -23,7 +24,6 @@ from localneuron.frontends.torch.xla.distributed import joining
 from localneuron.frontends.torch.xla.distributed.gloo import GlooChannel
 from localneuron.graph.ir import Node
 from localneuron.locks import fork_safe
-from localneuron.settings import RANK
 from localneuron.simulations import current_events, current_simulation
 
 _LONGEST_REASON = 200
@@ -37,12 +37,16 @@ def _fingerprint_of(graph: str) -> str:
 class Member:
     """A rank that has joined its job, with its channels to the other ranks."""
 
-    def __init__(self) -> None:
-        joined = joining.join()
+    def __init__(self, joined: joining.Joined) -> None:
         self.store, self._infos, self.is_authenticated = joined.store, joined.infos, joined.is_authenticated
-        self.job = Job(RANK.get(), len(joined.infos), joined.mesh)
+        self.job = Job(joined.rank, len(joined.infos), joined.mesh)
         self._channels: dict[tuple[int, ...], GlooChannel] = {}
         self._is_legal, self._divergence = False, Divergence(current_events(), _fingerprint_of)
+
+    @classmethod
+    def of_runtime(cls, rank: int, size: int, core: Core) -> "Member":
+        """Join as a rank of `nrt_load_collectives`, which has no launcher."""
+        return cls(joining.join(rank, size, core, joining.is_root_local()))
 
     def check_rules(self) -> None:
         """Check the world size at the first collective. Workers that exchange nothing may be any number."""
@@ -99,7 +103,7 @@ class _Process:
                     fix="Keep collectives out of DataLoader workers and other children.",
                 )
             if self._member is None:
-                self._member = Member()
+                self._member = Member(joining.join_as_worker())
                 recorded.serve_with(self._member.exchange_for)
                 sys.excepthook = partial(self._on_error, sys.excepthook)
                 is_main = threading.current_thread() is threading.main_thread()

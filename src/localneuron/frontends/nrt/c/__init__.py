@@ -1,0 +1,1 @@
+"""The C libraries: headers and shims that are generated from one declaration, and the calls behind them."""
