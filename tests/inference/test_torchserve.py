@@ -78,13 +78,14 @@ def torchserve(folder, variables):
     options = "--start --foreground --ncs --enable-model-api --model-store . --ts-config torchserve.config"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def request(api, path, body=None):
+    def request(api, path, body=None, method=None):
         headers = {
             "Authorization": f"Bearer {json.loads((folder / 'key_file.json').read_text())[api]['key']}"
         }
         url = f"http://127.0.0.1:{ports[api == 'management']}/{path}"
         data = None if body is None else json.dumps(body).encode()
-        sent = urllib.request.Request(url, data, headers | {"Content-Type": "application/json"})
+        headers |= {"Content-Type": "application/json"} if data else {}
+        sent = urllib.request.Request(url, data, headers, method=method)
         with opener.open(sent, timeout=200) as response:
             return json.load(response)
 
@@ -121,8 +122,8 @@ def test_workers_take_a_core_each_and_give_eager_results(tmp_path_factory):
 
     instance = {"LOCALNEURON_HOME": str(folder / "home"), "LOCALNEURON_INSTANCE": "inf2.xlarge"}
     with torchserve(folder, instance) as request:
-        options = {"batchSize": BATCH, "initialWorkers": WORKERS, "maxBatchDelay": 100, "synchronous": True}
-        request("management", "models", {"url": "mlp.mar", **options})
+        query = f"url=mlp.mar&batch_size={BATCH}&initial_workers={WORKERS}&max_batch_delay=100"
+        request("management", f"models?{query}", method="POST")
         with ThreadPoolExecutor(len(rows)) as pool:
             answers = list(pool.map(lambda row: request("inference", "predictions/mlp", row.tolist()), rows))
         [description] = request("management", "models/mlp")

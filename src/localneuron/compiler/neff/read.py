@@ -16,7 +16,7 @@ from localneuron.compiler.neff import archive
 from localneuron.compiler.neff.header import MARK, SIZE, VERSION, Header, NeffVersionError, invalid, text_of
 from localneuron.compiler.program import Outcome, Parameter, Program, Remark, Role
 from localneuron.compiler.refusals import RUNNABLE
-from localneuron.errors import NotBuiltError
+from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, ops, reader
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, TensorType
@@ -133,7 +133,7 @@ def _parse(header: Header, members: dict[str, memoryview]) -> Neff:
 def _graph(data: memoryview) -> Graph:
     try:
         graph = reader.read(mlir.parse_portable(bytes(data)))
-    except NotBuiltError:
+    except (HostError, NotBuiltError):
         raise
     except RuntimeError as error:  # How MLIR's bindings refuse a name that is not UTF-8.
         raise mlir.UnreadableGraphError(str(error)) from None
