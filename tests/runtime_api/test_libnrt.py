@@ -114,6 +114,7 @@ def test_a_c_program_gets_the_documented_statuses(build, tmp_path):
         "size of a stale tensor": 0,
         "NULL model": 3,
         "stale model": 3,
+        "Ctrl-C still ends it": 1,
         "after close": 14,
     }
     assert "model is NULL" in result.stderr and (tmp_path / "profile.ntff").stat().st_size

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import itertools
 import os
+import signal
 import threading
 from collections.abc import Callable
 
@@ -21,6 +22,9 @@ def attach(watch_exit: int) -> None:
     """Serve a C program. `watch_exit` is a function's address, or 0 if Python is the program after all."""
     if watch_exit:
         _Program.watch_exit = ctypes.CFUNCTYPE(None)(watch_exit)
+        # Importing `signal` installs Python's handler, and Ctrl-C would then no longer end the program.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def follow_environment() -> None:

@@ -1,6 +1,7 @@
 /* Usage: statuses NEFF, for a model that looks up two int32 indices among 5 rows of 3. Prints each answer. */
 #include <nrt/nrt_profile.h>
 #include <nrt/nrt_version.h>
+#include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -84,6 +85,7 @@ int main(int argc, char **argv) {
     SHOW("NULL model", nrt_execute(NULL, inputs, outputs));
     OK(nrt_unload(model));
     SHOW("stale model", nrt_execute(model, inputs, outputs));
+    SHOW("Ctrl-C still ends it", signal(SIGINT, SIG_DFL) == SIG_DFL);
     nrt_close();
     SHOW("after close", nrt_load(neff, size, -1, -1, &model));
     return 0;

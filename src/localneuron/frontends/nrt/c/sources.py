@@ -23,7 +23,10 @@ static pid_t watcher;
 
 static int call_python(const char *function, long long first, long long second, long long third) {
     PyGILState_STATE state = PyGILState_Ensure();
-    if (!names) Py_XDECREF(PyRun_String($python, Py_file_input, names = PyDict_New(), NULL));
+    if (!names) {
+        names = PyDict_New();
+        Py_XDECREF(PyEval_EvalCode(Py_CompileString($python, "<localneuron>", Py_file_input), names, names));
+    }
     PyObject *result = PyErr_Occurred() ? NULL
         : PyObject_CallFunction(PyDict_GetItemString(names, function), "LLL", first, second, third);
     if (!result) PyErr_Print();
