@@ -18,7 +18,7 @@ import torch_xla.core.xla_model as xm
 from localneuron import nrt
 from localneuron.cli.main import main
 from localneuron.errors import DeviceError
-from support import EXACT, command
+from support import EXACT, command, execute
 
 pytestmark = pytest.mark.skipif(not (shutil.which("cc") and shutil.which("c++")), reason="no compiler")
 
@@ -150,7 +150,7 @@ def test_ranks_exchange_data(build, joint, tmp_path, processes):
     np.testing.assert_array_equal(rows[:, 2:], np.tile(expected, (2, 1)))
 
 
-def test_a_neff_with_collectives_loads_only_as_a_rank(joint, tmp_path, monkeypatch):
+def test_a_neff_with_collectives_runs_only_as_a_rank(joint, tmp_path, monkeypatch):
     neff = (tmp_path / "graph.neff").read_bytes()
     with pytest.raises(DeviceError, match="collectives among 2 ranks"):
         joint(torch.ones(4))
@@ -162,7 +162,7 @@ def test_a_neff_with_collectives_loads_only_as_a_rank(joint, tmp_path, monkeypat
         return str(caught.value)
 
     nrt.nrt_init()
-    assert "nrt_load_collectives" in refusal(nrt.nrt_load)
+    assert "nrt_load_collectives" in refusal(execute, np.ones(4, np.float32))
     assert "NEURON_RT_ROOT_COMM_ID" in refusal(nrt.nrt_load_collectives, 0, 1, 0, 2)
     monkeypatch.setenv("NEURON_RT_ROOT_COMM_ID", free_address())
     assert "rank 0 of 1" in refusal(nrt.nrt_load_collectives, 0, 1, 0, 1)

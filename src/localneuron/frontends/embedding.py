@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from localneuron.observe import journal
 
@@ -32,7 +33,7 @@ def follow_environment() -> None:
     if not _Program.watch_exit:
         return
     with _lock:
-        block = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+        block: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
         entries = itertools.takewhile(lambda entry: entry is not None, block if block else ())
         current = {name: value for name, _, value in (entry.partition(b"=") for entry in entries) if name}
         for name in os.environb.keys() - current.keys():

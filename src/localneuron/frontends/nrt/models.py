@@ -16,7 +16,7 @@ from localneuron.device.model import AUTOMATIC, Model, Weights
 from localneuron.errors import DeviceValueError
 from localneuron.files import atomic_write
 from localneuron.frontends.common import model_for
-from localneuron.frontends.nrt.ranks import Rank, Ranks, load_error
+from localneuron.frontends.nrt.ranks import Rank, Ranks
 from localneuron.frontends.nrt.session import current_session, owned_cores
 from localneuron.frontends.nrt.tensors import TensorSet, invalid
 from localneuron.graph.types import NUMPY_TYPES, TensorType
@@ -81,10 +81,7 @@ class ModelHandle:
 def nrt_load(neff_bytes: Any, start_nc: int = AUTOMATIC, nc_count: int = AUTOMATIC) -> ModelHandle:
     """Load a NEFF. With an `nc_count` above 1 it is replicated, and executions use the replicas in turn."""
     owned_cores()
-    model = model_for(Artifact.of(neff_bytes))
-    if model.artifact.collectives:
-        raise load_error(model, "it has collectives, which need a rank", "Use nrt_load_collectives.")
-    return _load(model, start_nc, nc_count)
+    return _load(model_for(Artifact.of(neff_bytes)), start_nc, nc_count)
 
 
 def nrt_load_collectives(
@@ -174,6 +171,8 @@ def nrt_execute(model: ModelHandle, input_set: TensorSet, output_set: TensorSet)
     loaded = model.model
     program = loaded.artifact.compiled.program
     try:
+        if loaded.artifact.collectives and not model.rank:
+            raise invalid("the model has collectives, and no rank", "Load it with nrt_load_collectives.")
         inputs = _arrays(input_set, _inputs(program), "inputs")
         outputs = _arrays(output_set, _outputs(program), "outputs")
     except NrtError as error:

@@ -16,8 +16,8 @@ from localneuron.host.segments import Exchange
 from localneuron.status import NrtError, Status
 
 differences.Matched(
-    "`nrt_load` refuses a NEFF with collectives, and `nrt_load_collectives` needs `NEURON_RT_ROOT_COMM_ID`. "
-    "Both give status 2. The status and the wording are ours.",
+    "A NEFF with collectives executes only if `nrt_load_collectives` has loaded it, and that needs "
+    "`NEURON_RT_ROOT_COMM_ID`. Both failures give status 2, which is our choice, as is the wording.",
     "manual",
 )
 differences.Harmless("The ranks of `nrt_load_collectives` first meet when they execute, not when they load.")
@@ -26,7 +26,7 @@ differences.Harmless("The ranks of `nrt_load_collectives` first meet when they e
 _MEMBER = "localneuron.frontends.torch.xla.distributed.membership:Member.of_runtime"
 
 
-def load_error(model: Model, cause: str, fix: str) -> NrtError:
+def _load_error(model: Model, cause: str, fix: str) -> NrtError:
     text = f"Failed to load NN: {model.name}, err: {Status.INVALID}"
     return NrtError(Status.INVALID, text, cause=cause, fix=fix)
 
@@ -72,18 +72,18 @@ class Ranks:
             cause = (
                 f"it was loaded as rank {number} of {size}, and its collectives name {model.artifact.ranks}"
             )
-            raise load_error(model, cause, "Pass the job's size as g_device_count, and number ranks from 0.")
+            raise _load_error(model, cause, "Pass the job's size as g_device_count, and number ranks from 0.")
         if size > 1 and settings.RT_ROOT_COMM_ID.get() is None:
             name = settings.RT_ROOT_COMM_ID.name
             fix = "Set it to one address of rank 0's host in every process, such as 127.0.0.1:46820."
-            raise load_error(model, f"collectives need {name}, which is not set", fix)
+            raise _load_error(model, f"collectives need {name}, which is not set", fix)
         if len(model.cores) > 1:
-            raise load_error(model, "one rank cannot have replicas", "Load the NEFF once for each rank.")
+            raise _load_error(model, "one rank cannot have replicas", "Load the NEFF once for each rank.")
         [core] = model.cores
         for rank in self._ranks.values():
             if rank.size != size or (rank.number == number) != (rank.core is core):
                 cause = f"NeuronCore {rank.core.index} is already rank {rank.number} of {rank.size}"
-                raise load_error(model, cause, "Give each rank a core of its own, in one job.")
+                raise _load_error(model, cause, "Give each rank a core of its own, in one job.")
         return self._ranks.setdefault(number, Rank(number, size, core))
 
     def leave(self) -> None:

@@ -43,9 +43,12 @@ class Function(NamedTuple):
         return f"{self.result}{name or self.name}({self.parameters})"
 
 
+Items = tuple[Definition | Function, ...]
+
+
 class Header(NamedTuple):
     includes: tuple[str, ...]
-    items: tuple[Definition | Function, ...]
+    items: Items
 
 
 def _function(prototype: str, comment: str) -> Function:
@@ -65,7 +68,7 @@ def _struct(name: str, fields: Iterable[str], comment: str) -> Definition:
     return Definition(f"typedef struct {name} {{\n{rows}}} {name}_t;", comment)
 
 
-_STATUS = (
+_STATUS: Items = (
     _enum("NRT_STATUS", "NRT_", {**Status.__members__, "EXEC_OOB": Status.OOB}, "What a call returns."),
     _function(
         "const char *nrt_get_status_as_str(NRT_STATUS status)", "The name of a status. Do not free it."
@@ -74,7 +77,7 @@ _STATUS = (
 
 _LOAD = "const void *neff_bytes, size_t size, int32_t start_nc, int32_t nc_count"
 _EXECUTE = "nrt_model_t *model, const nrt_tensor_set_t *input_set, nrt_tensor_set_t *output_set"
-_CORE = (
+_CORE: Items = (
     Definition("#define NRT_MAJOR_VERSION 2\n#define NRT_MINOR_VERSION 0", "The version of this interface."),
     Definition("typedef struct nrt_model nrt_model_t;", "A loaded NEFF."),
     Definition("typedef struct nrt_tensor nrt_tensor_t;", "A run of bytes, on a NeuronCore or on the host."),
@@ -180,7 +183,7 @@ _CORE = (
     ),
 )
 
-_EXPERIMENTAL = (
+_EXPERIMENTAL: Items = (
     Definition("#define NRT_TENSOR_NAME_MAX 256", "The room for a name, with its final zero."),
     _enum(
         "nrt_tensor_usage_t", "NRT_TENSOR_USAGE_", TensorUsage.__members__, "What a model uses a tensor as."
@@ -226,7 +229,7 @@ _PROFILE = (
     ),
 )
 
-_VERSION = (
+_VERSION: Items = (
     Definition("#define RT_VERSION_DETAIL_LEN 128\n#define GIT_HASH_LEN 64", "The room for each text."),
     _struct(
         "nrt_version",
