@@ -13,7 +13,7 @@ from distributed.launch import PROGRAMS, succeeded
 from localneuron.device.collectives import exchange, mesh
 from localneuron.device.collectives.job import Arrival
 from localneuron.errors import HostError
-from localneuron.frontends.torch.xla.distributed import joining
+from localneuron.frontends.torch.distributed import joining
 from localneuron.network import LOOPBACK
 from support import command
 
@@ -51,7 +51,7 @@ def test_nodes_without_a_secret_exchange_values_and_no_code(outcomes):
 
 def test_a_caller_without_the_password_does_not_take_a_ranks_place():
     with socket.create_server((LOOPBACK, 0)) as listener, ThreadPoolExecutor() as pool:
-        addresses = [listener.getsockname()] * 2
+        addresses = dict.fromkeys((0, 1), listener.getsockname())
         with socket.create_connection(addresses[0]) as stranger:
             stranger.sendall(joining.proof(b"another key", 1, 0))
             first = pool.submit(mesh.connect, 0, listener, addresses, PASSWORD)
@@ -61,7 +61,9 @@ def test_a_caller_without_the_password_does_not_take_a_ranks_place():
 
 def test_a_listener_without_the_password_is_not_taken_for_a_rank():
     with socket.create_server((LOOPBACK, 0)) as listener, ThreadPoolExecutor() as pool:
-        connecting = pool.submit(mesh.connect, 1, listener, [listener.getsockname()] * 2, PASSWORD)
+        connecting = pool.submit(
+            mesh.connect, 1, listener, dict.fromkeys((0, 1), listener.getsockname()), PASSWORD
+        )
         with listener.accept()[0] as caller:
             caller.sendall(caller.recv(joining.PROOF_BYTES))  # All that it knows.
             with pytest.raises(HostError, match="answered in its place"):

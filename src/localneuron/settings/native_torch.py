@@ -1,6 +1,6 @@
 """The variables of native PyTorch's `neuron` device."""
 
-from localneuron.settings.declare import Setting, boolean, one_of, switch
+from localneuron.settings.declare import Setting, boolean, one_of, positive, switch
 
 _INT64_MODES = "native", "native_strict", "packed", "cpu_bounce", "cpu_fallback"
 
@@ -46,6 +46,16 @@ ENABLE_HOST_CC = Setting(
     False,
     "Lets collectives overlap on other streams. It needs streams.",
 )
+DRY_WORKERS = Setting(
+    "LOCALNEURON_DRY_WORKERS",
+    positive,
+    "a number of workers",
+    4,
+    "The most workers that `torchrun` starts on a node under `check --dry` with native PyTorch. Of more, "
+    "only "
+    "the first and the last run.",
+)
+DRY_SAMPLED = switch("LOCALNEURON_DRY_SAMPLED", "Set in those two workers.")
 CONCATENATION = switch("TORCH_NEURONX_ENABLE_CONCATENATION", "Fuses eager operators. It is ignored.")
 MODULE_AUTO_COMPILE = switch(
     "TORCH_NEURONX_MODULE_AUTO_COMPILE",

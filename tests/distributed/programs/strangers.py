@@ -9,7 +9,8 @@ import os
 from pathlib import Path
 
 import torch_xla.core.xla_model as xm
-from localneuron.frontends.torch.xla.distributed import joining, rendezvous
+from localneuron.frontends.torch.distributed import joining
+from localneuron.frontends.torch.xla.distributed import rendezvous
 from localneuron.network import LOOPBACK, reserved_port
 from torch_xla._internal import pjrt
 

@@ -166,6 +166,7 @@ def _step_timing(run: Run, machine: Machine) -> _Timing | None:
         means.append(total / sum(step["count"] for step in steady))
     batch, seconds = max(workers[0], key=lambda step: step["count"])["batch"], max(means)
     cores = min(len(workers), max(len(run.peaks()), 1))  # Jobs that ran in turn took the same cores.
+    cores = max([cores, *(entry["workers"] for entry in run.entries("workers"))])  # A dry run starts fewer.
     # A lone process, as JAX's is, spreads its one batch over the cores that its graphs span.
     spanned = max(graph["ranks"] for graph in run.graphs.values()) if len(workers) == 1 else cores
     return _Timing("step", seconds, (cores if batch else 1) / seconds, batch, spanned)

@@ -17,8 +17,13 @@ class Call(NamedTuple):
     digest: str  # Of all that the ranks must agree on, which `what` may abridge.
     line: str
 
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.what.startswith(("send ", "recv "))
+
     def __str__(self) -> str:
-        return f"{self.what} among ranks {self.group}, at {self.line}"
+        among = "" if self.is_point_to_point else f" among ranks {self.group}"
+        return f"{self.what}{among}, at {self.line}"
 
 
 def spans(ranks: Iterable[int]) -> str:

@@ -40,7 +40,8 @@ def _bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _all_reduce(channel: Channel, combiner: str, arrays: list[np.ndarray]) -> None:
+def all_reduce(channel: Channel, combiner: str, arrays: list[np.ndarray]) -> None:
+    """Reduce contiguous arrays of one type in place."""
     if combiner in ("maximum", "minimum") and arrays[0].dtype.kind == "f":
         # A transport's own comparison may drop a NaN, depending on the rank that holds it.
         marks = [np.array(np.isnan(x), x.dtype) for x in arrays]
@@ -82,14 +83,14 @@ def perform(
         return [np.empty(type.shape, x.dtype) for type in node.result_types]
     match node.op:
         case "all_reduce":
-            _all_reduce(channel, attrs["combiner"], arrays)
+            all_reduce(channel, attrs["combiner"], arrays)
             return arrays
         case "collective_broadcast":
             channel.broadcast(_bytes(x), places[0])
             return arrays
         case "reduce_scatter":
             # As gloo's own does it, and so with the bits that an all-reduce gives.
-            _all_reduce(channel, attrs["combiner"], arrays)
+            all_reduce(channel, attrs["combiner"], arrays)
             return [np.split(x, len(group), attrs["scatter_dimension"])[group.index(rank)]]
         case "all_gather":
             stacks = _gathered(channel, arrays, len(group))

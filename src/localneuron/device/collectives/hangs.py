@@ -117,7 +117,12 @@ def table(standings: Mapping[int, Standing], with_graphs: bool = False) -> str:
 
 _SAME_EVERYWHERE = (
     "Every rank must run the same collectives in the same order. Take this call, and any print or save "
-    "of a pending tensor, out of conditions that differ by rank, and give all ranks as many batches."
+    "that runs one, out of conditions that differ by rank, and give all ranks as many batches."
+)
+_IN_PAIRS = (
+    "Give each send a receive, in the same order. For an exchange, post both with dist.batch_isend_irecv, or "
+    "let "
+    "one rank send first and the other receive."
 )
 
 
@@ -125,7 +130,9 @@ def of_absence(absent: Collection[int], call: Call, standings: Mapping[int, Stan
     lost = [rank for rank in absent if standings[rank].phase in (Phase.FAILED, Phase.DIED, Phase.STOPPED)]
     fix = f"{_FIND_OUT} {named(lost)} ended; if it left no error, the host may be out of memory."
     cause = f"{named(absent)} never arrived at {call.what}{table(standings)}"
-    return Verdict(WAITING_TEXT, cause, fix if lost else _SAME_EVERYWHERE)
+    return Verdict(
+        WAITING_TEXT, cause, fix if lost else _IN_PAIRS if call.is_point_to_point else _SAME_EVERYWHERE
+    )
 
 
 def of_loss(lost: Collection[int], call: Call, standings: Mapping[int, Standing]) -> Verdict:
@@ -145,7 +152,15 @@ def of_counts(expected: int, received: int, other: int, standings: Mapping[int, 
     return Verdict(text, cause, _SAME_EVERYWHERE)
 
 
-def of_mismatch(standings: Mapping[int, Standing]) -> Verdict:
-    cause = f"the ranks meet in collectives that differ in kind, shape or type{table(standings)}"
+def of_order(call: Call, pair: Sequence[int], standings: Mapping[int, Standing]) -> Verdict:
+    cause = (
+        f"{call.what} at {call.line} cannot start: the device takes two ranks' sends and receives in order, "
+        f"and {named(pair)} each wait for one that the other has posted later{table(standings)}"
+    )
+    return Verdict(WAITING_TEXT, cause, _IN_PAIRS)
+
+
+def of_mismatch(standings: Mapping[int, Standing], detail: str = "") -> Verdict:
+    cause = (detail or "the ranks meet in collectives that differ in kind, shape or type") + table(standings)
     fix = f"Pad the tensors to one shape. {_SAME_EVERYWHERE}"
     return Verdict("mismatched collectives between peers", cause, fix)

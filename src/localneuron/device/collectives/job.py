@@ -10,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from localneuron.device.collectives import hangs
@@ -38,13 +39,15 @@ class Arrival(NamedTuple):
     size: int = 0  # Of the payload that it brings to a rendezvous.
     content: str = ""  # That payload's digest, or else its graph's.
     is_new: bool = False  # Its graph runs for the first time.
+    counts: Sequence[int] = ()  # What the other ranks need to check an uneven exchange, or a send.
+    payload: bytes = b""  # Of a send. A collective's data takes the transport.
 
 
 class Job:
     def __init__(self, rank: int, size: int, mesh: Mesh) -> None:
         self.rank, self.size, self.mesh = rank, size, mesh
         self._changed = threading.Condition()
-        self._standings = {each: Standing() for each in range(size)}
+        self._standings = {each: Standing() for each in sorted((rank, *mesh.others))}
         self._arrivals: dict[tuple[str, int], deque[Arrival]] = {}
         self._meetings = Counter[str]()
         self._unanswered: set[int] = set()
@@ -58,18 +61,43 @@ class Job:
     ) -> list[Arrival]:
         """Wait until all of `ranks` have come to the same call. `graph` has this graph's calls among them."""
         own = Arrival(call.digest, len(graph), **brought)
-        others = [rank for rank in ranks if rank != self.rank]
-        here = line_of(user_source())
-        detail = "" if here == call.line else f", in a graph run at {here}"
+        return self.wait_for(call, ranks, own, self.arrive(call, ranks, own, graph), graph)
+
+    def arrive(
+        self, call: Call, ranks: Sequence[int], own: Arrival, graph: Sequence[Call] | None = None
+    ) -> int:
+        """Tell `ranks` of a call, and return its number in its group. With a `graph`, the wait comes next."""
         with self._changed:
             if self._verdict:
                 raise self._verdict.error()
-            self._meetings[call.group] += 1
-            self._standings[self.rank] = Standing(
-                Phase.WAITING, call, detail, ranks, dict(self._meetings), graph
+            number = self._meetings[call.group] = self._meetings[call.group] + 1
+            self._standings[self.rank] = (
+                Standing(Phase.RUNNING, call) if graph is None else self._waiting(call, ranks, number, graph)
             )
+        others = [rank for rank in ranks if rank != self.rank]
+        self.mesh.send({"arrival": own[:-1], "call": call}, others, own.payload)
+        return number
+
+    def _waiting(self, call: Call, ranks: Sequence[int], number: int, graph: Sequence[Call]) -> Standing:
+        here = line_of(user_source())
+        detail = "" if here == call.line else f", {'in a graph run' if graph else 'awaited'} at {here}"
+        return Standing(Phase.WAITING, call, detail, ranks, {**self._meetings, call.group: number}, graph)
+
+    def has_arrived(self, call: Call, rank: int) -> bool:
+        """Whether waiting for `rank` would end at once."""
+        with self._changed:
+            is_over = self._verdict or self._standings[rank].has_ended
+            return bool(is_over or self._arrivals.get((call.group, rank)))
+
+    def wait_for(
+        self, call: Call, ranks: Sequence[int], own: Arrival, number: int, graph: Sequence[Call] = ()
+    ) -> list[Arrival]:
+        """Wait until `ranks` have come to the group's oldest call that nobody has waited for."""
+        with self._changed:
+            if self._standings[self.rank].phase is not Phase.WAITING:
+                self._standings[self.rank] = self._waiting(call, ranks, number, graph)
+            others = (rank for rank in ranks if rank != self.rank)
             queues = {rank: self._arrivals.setdefault((call.group, rank), deque()) for rank in others}
-        self.mesh.send({"arrival": own, "call": call}, others)
 
         def trouble() -> bool:
             """Whether this collective can never complete."""
@@ -104,7 +132,7 @@ class Job:
                 self._changed.wait_for(lambda: all(queues.values()) or is_hopeless(), self._notice_seconds)
                 absent, has_failed = [rank for rank, queue in queues.items() if not queue], is_hopeless()
             if has_failed:
-                self._fail(lambda standings: _explain(call, total, queues, standings))
+                self.fail(lambda standings: _explain(call, total, queues, standings))
             if not absent:
                 return
             if self.rank < min(set(queues) - set(absent), default=self.size):
@@ -143,9 +171,9 @@ class Job:
             self._standings[self.rank].phase = Phase.WAITING if lost else Phase.RUNNING
         if not lost and not self._verdict:
             raise HostError(f"The transfer for {call.what} failed", cause=why)
-        self._fail(lambda standings: hangs.of_loss(lost, call, standings))
+        self.fail(lambda standings: hangs.of_loss(lost, call, standings))
 
-    def _fail(self, explain: Callable[[dict[int, Standing]], Verdict]) -> NoReturn:
+    def fail(self, explain: Callable[[dict[int, Standing]], Verdict]) -> NoReturn:
         """Fail the job. Every rank gets the first cause, in its current collective or its next."""
         standings = {} if self._verdict else self._survey()
         with self._changed:
@@ -206,15 +234,18 @@ class Job:
 
     def _receive(self, rank: int, message: Message | None) -> None:
         if message and "question" in message:
-            return self._report([rank], answer=True)
+            # This thread must go on reading, or two ranks that send each other large payloads would stall.
+            return threading.Thread(target=partial(self._report, [rank], answer=True), daemon=True).start()
         with self._changed:
             known = self._standings[rank]
             match message:
                 case None if not known.has_ended:
                     self._standings[rank] = Standing(Phase.DIED, known.call)
-                case {"arrival": arrival, "call": fields}:
+                case {"arrival": arrival, "call": fields, "payload": payload}:
                     self._standings[rank] = Standing(Phase.RUNNING, call := Call(*fields))
-                    self._arrivals.setdefault((call.group, rank), deque()).append(Arrival(*arrival))
+                    self._arrivals.setdefault((call.group, rank), deque()).append(
+                        Arrival._make([*arrival, payload])
+                    )
                 case {"standing": fields} if not known.has_ended:
                     self._standings[rank] = Standing.from_json(fields)
                 case {"verdict": fields}:

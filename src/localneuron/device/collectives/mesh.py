@@ -1,11 +1,11 @@
-"""Control messages between every pair of ranks. There is no hub, and a connection ends only with its rank."""
+"""Messages between every pair of ranks. There is no hub, and a connection ends only with its rank."""
 
 import json
 import selectors
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -23,11 +23,12 @@ Password = Callable[[int, int], bytes]  # That one rank gives another. No outsid
 
 
 def connect(
-    rank: int, listener: socket.socket, addresses: Sequence[tuple[str, int]], password: Password
+    rank: int, listener: socket.socket, addresses: Mapping[int, tuple[str, int]], password: Password
 ) -> dict[int, socket.socket]:
     """Connect to each lower rank, and accept each higher one. A peer without the job's secret is ignored."""
     peers, deadline = {}, time.monotonic() + _CONNECT_SECONDS
-    for other, (host, port) in enumerate(addresses[:rank]):
+    lower = {other: address for other, address in addresses.items() if other < rank}
+    for other, (host, port) in lower.items():
         try:
             peers[other] = socket.create_connection((host, port), _CONNECT_SECONDS)
             peers[other].sendall(password(rank, other))
@@ -37,7 +38,7 @@ def connect(
                 cause=str(error.strerror or error),
                 fix="Let the nodes reach each other on every port, and give --master_addr as an IP address.",
             ) from None
-    awaited = {password(other, rank): other for other in range(rank + 1, len(addresses))}
+    awaited = {password(other, rank): other for other in addresses if other > rank}
     while awaited:
         listener.settimeout(max(deadline - time.monotonic(), 0.001))
         try:
@@ -52,7 +53,7 @@ def connect(
             caller.sendall(password(rank, other))
         else:
             caller.close()
-    for other in range(rank):
+    for other in lower:
         if _received(peers[other], len(expected := password(other, rank)), _CONNECT_SECONDS) != expected:
             cause = f"rank {other} has ended, or another process answered in its place"
             raise HostError(f"Rank {rank} cannot join the job", cause=cause)
@@ -68,9 +69,20 @@ def _received(peer: socket.socket, count: int, seconds: float) -> bytes:
     return data
 
 
+def _take_messages(unread: bytearray) -> Iterator[Message]:
+    """Take the whole messages from a buffer. Each is a line of JSON, and then the bytes of its payload."""
+    while start := unread.find(b"\n") + 1:
+        message = json.loads(unread[:start])
+        if len(unread) < (end := start + message["payload"]):
+            return
+        message["payload"] = unread[start:end]
+        del unread[:end]
+        yield message
+
+
 class Mesh:
     def __init__(self, peers: dict[int, socket.socket]) -> None:
-        self._peers = peers
+        self._peers, self.others = peers, tuple(peers)
         self._sending = threading.RLock()
         for peer in peers.values():
             peer.settimeout(None)
@@ -84,7 +96,7 @@ class Mesh:
         threading.Thread(target=self._listen, args=(receive,), name="neuron-ranks", daemon=True).start()
 
     def _listen(self, receive: Callable[[int, Message | None], None]) -> None:
-        selector, unread = selectors.DefaultSelector(), dict.fromkeys(self._peers, b"")
+        selector, unread = selectors.DefaultSelector(), {rank: bytearray() for rank in self._peers}
         for rank, peer in self._peers.items():
             selector.register(peer, selectors.EVENT_READ, rank)
         while selector.get_map():
@@ -92,16 +104,16 @@ class Mesh:
                 rank, data = key.data, b""
                 with suppress(OSError):
                     data = self._peers[rank].recv(2**16)
-                *lines, unread[rank] = (unread[rank] + data).split(b"\n")
-                for line in lines:
-                    receive(rank, json.loads(line))
+                unread[rank] += data
+                for message in _take_messages(unread[rank]):
+                    receive(rank, message)
                 if not data:
                     selector.unregister(key.fileobj)
                     receive(rank, None)
 
-    def send(self, message: Message, ranks: Iterable[int] | None = None) -> None:
+    def send(self, message: Message, ranks: Iterable[int] | None = None, payload: bytes = b"") -> None:
         """Send to `ranks`, or to all other ranks. A rank that is gone is skipped."""
-        data = f"{json.dumps(message)}\n".encode()
+        data = f"{json.dumps(message | {'payload': len(payload)})}\n".encode() + payload
         with self._sending:
             for rank in self._peers if ranks is None else ranks:
                 with suppress(OSError):

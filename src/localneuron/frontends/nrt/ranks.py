@@ -23,7 +23,7 @@ differences.Matched(
 differences.Harmless("The ranks of `nrt_load_collectives` first meet when they execute, not when they load.")
 
 # The transport between ranks is PyTorch's gloo. Only a program with collectives pays for that import.
-_MEMBER = "localneuron.frontends.torch.xla.distributed.membership:Member.of_runtime"
+_MEMBER = "localneuron.frontends.torch.distributed.membership:Member.of_runtime"
 
 
 def _load_error(model: Model, cause: str, fix: str) -> NrtError:

@@ -56,6 +56,15 @@ PATCHES = {
     "torch.distributed.new_group": "torch-xla replaces it too.",
     "torch.nn.parallel.DistributedDataParallel.__init__": "Warn that the device may refuse this wrapper.",
 }
+REDUCTIONS = [
+    f"torch.distributed.ProcessGroup.{method}"
+    for method in "allreduce allreduce_coalesced reduce reduce_scatter reduce_scatter_single "
+    "reduce_scatter_single_coalesced".split()
+]
+OBJECT_COLLECTIVES = [
+    f"torch.distributed.{name}"
+    for name in ("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list")
+]
 # Only under native PyTorch, which also keeps the backward pass on the calling thread. `native/stand_ins.py`
 # has those that it needs at `import torch`.
 NATIVE_PATCHES = {
@@ -74,6 +83,8 @@ NATIVE_PATCHES = {
     "torch._dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break": "Tell `check` of each break.",
     "torch._dynamo.convert_frame.get_and_maybe_log_recompilation_reasons": "Tell it why Dynamo traces again.",
     # The eager device: native/
+    **dict.fromkeys(OBJECT_COLLECTIVES, "Break the graph there, as AWS does. Dynamo would fail inside."),
+    **dict.fromkeys(REDUCTIONS, "Note the factor of `PREMUL_SUM`, which a kernel in Python cannot read."),
     "torch.nn.parallel.comm.scatter": "Refuse `nn.DataParallel`, which would fail for want of CUDA.",
     "torch._tensor_str._tensor_str": "Format a copy on the CPU. PyTorch would run float64 operators on the "
     "device to choose the number of digits.",

@@ -247,6 +247,30 @@ def finished_work(tensors: list[Tensor]) -> Any:
     return _C._distributed_c10d._create_work_from_future(future)
 
 
+def inert_backend(rank: int, size: int) -> Any:
+    """Make a C++ backend for a process group to hold. It connects to nothing."""
+    return _C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
+def backend_of(boxed_group: Any, device: torch.device) -> Any:
+    """Return the backend for a device, of a process group as an operator's kernel gets it."""
+    return _C._distributed_c10d.ProcessGroup.unbox(boxed_group)._get_backend(device)
+
+
+def make_plugin_default(group: Any) -> None:
+    group._set_default_backend(group.BackendType.CUSTOM)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def kernel_for(op: Op, key: str) -> Callable[..., Any]:
+    """Return an operator's present kernel, which stays callable when another replaces it."""
+    kernel, keys = torch.library.get_kernel(op, key), _C.DispatchKeySet(getattr(_C.DispatchKey, key))
+    return lambda *args, **kwargs: kernel.call_boxed(keys, *args, **kwargs)
+
+
 def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
     """Make a Gloo group that `torch.distributed` does not know, and that listens on `host` alone."""
     gloo = _C._distributed_c10d.ProcessGroupGloo

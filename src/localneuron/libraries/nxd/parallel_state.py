@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from localneuron import differences
 from localneuron.errors import DeviceError, DeviceValueError
-from localneuron.frontends.torch.xla.distributed import membership
+from localneuron.frontends.torch.distributed import membership
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.grid import Grid, Refusal, current
 from localneuron.libraries.nxd.grid import recording_as as recording_as

@@ -8,6 +8,7 @@ import torch
 from localneuron import differences, overlay, settings
 from localneuron.frontends.torch import startup
 from localneuron.frontends.torch.native import autocast, backend, module, profiling, runtime, stand_ins
+from localneuron.frontends.torch.native.distributed import registration
 from localneuron.settings import native_torch
 
 _HOST_CC_NEEDS_STREAMS = differences.Refusal(
@@ -40,6 +41,7 @@ def install() -> None:
     torch.utils.rename_privateuse1_backend(backend.NAME)
     torch._register_device_module(backend.NAME, module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    registration.install()
     runtime.follow_forks()
     os.environ.setdefault(settings.HUB_KERNELS.name, "0")
     os.environ.setdefault(settings.LOGICAL_NC_CONFIG.name, str(lnc_size))

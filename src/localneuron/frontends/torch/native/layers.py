@@ -24,6 +24,11 @@ def attention(
 ) -> Tensor:
     """Where the CPU's fused kernel applies, attention is one operator, which keeps no matrix of scores."""
     given, options = (query, key, value, mask, dropout, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
+    if private.local_part(query) is not query:
+        from localneuron.frontends.torch.native import sharded_attention as sharded  # It imports DTensor.
+
+        if sharded.applies(*given[:4]):
+            return sharded.attention(attention, *given, **options)
     # DTensor has no rule for the fused operator, and PyTorch's own kernel has the errors for bad arguments.
     is_plain = private.local_part(query) is query and query.dtype == key.dtype == value.dtype
     has_usual_mask = mask is None or (mask.dtype in (torch.bool, query.dtype) and not is_causal)

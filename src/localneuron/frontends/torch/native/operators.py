@@ -98,7 +98,7 @@ def _by_traffic(tensors: Iterable[Tensor], machine: cost.Machine) -> Compiled:
     return Compiled(_launched(2 * sum(x.nbytes for x in tensors) / rate, 0.0, machine), {}, [])
 
 
-def _cost_on(program: Program, machine: cost.Machine) -> Cost:
+def cost_on(program: Program, machine: cost.Machine) -> Cost:
     schedule = cost.estimate(program, machine)[1]
     return _launched(schedule.seconds, float(schedule.flops), machine)
 
@@ -149,6 +149,6 @@ def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], simulation: Simula
         _launched(schedule.seconds, float(schedule.flops), machine),
         {Category.MODEL_CODE: plan.code, Category.SCRATCHPAD: plan.scratchpad},
         [TORCH_DTYPES[node.dtype] for node in fragment.graph.outputs],
-        partial(_cost_on, program) if simulation.events.journal else None,
+        partial(cost_on, program) if simulation.events.journal else None,
         sum(node.type.nbytes for node in fragment.graph.outputs[len(fragment.written) :]),
     )

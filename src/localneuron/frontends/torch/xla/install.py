@@ -5,8 +5,9 @@ import os
 import torch
 
 from localneuron import settings
+from localneuron.frontends.torch.distributed import membership
 from localneuron.frontends.torch.xla import devices, optimizers, saving, steps
-from localneuron.frontends.torch.xla.distributed import membership, process_group
+from localneuron.frontends.torch.xla.distributed import process_group
 
 
 def install() -> None:

@@ -155,6 +155,7 @@ def _install() -> None:
     callables = "UserDefinedObjectVariable", "SkipFunctionVariable"
     patches.wrap(nki_tracing.tracing_calls, *(f"{variables}.{name}.call_function" for name in callables))
     patches.wrap(nki_tracing.tracing_grids, f"{variables}.UserDefinedObjectVariable.mp_subscript_impl")
+    patches.wrap(torch.compiler.disable, *patches.OBJECT_COLLECTIVES)
     patches.wrap(_noting_breaks, "torch._dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break")
     patches.wrap(_noting_recompiles, "torch._dynamo.convert_frame.get_and_maybe_log_recompilation_reasons")
 

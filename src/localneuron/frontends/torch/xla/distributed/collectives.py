@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.frontends.torch.distributed import membership
 from localneuron.frontends.torch.lazy import collectives as recorded
 from localneuron.frontends.torch.lazy import live, step
 from localneuron.frontends.torch.lazy.tensor import read, wrap, write
 from localneuron.frontends.torch.xla import devices, steps, world
-from localneuron.frontends.torch.xla.distributed import membership
 from localneuron.frontends.torch.xla.world import Groups
 from localneuron.graph import collectives as nodes
 from localneuron.graph.ir import Node

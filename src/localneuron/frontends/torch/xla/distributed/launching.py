@@ -22,8 +22,8 @@ import torch
 from localneuron import differences, settings
 from localneuron.device import state
 from localneuron.errors import DeviceValueError, HostError
+from localneuron.frontends.torch.distributed import membership
 from localneuron.frontends.torch.xla import closures, devices, world
-from localneuron.frontends.torch.xla.distributed import membership
 from localneuron.network import LOOPBACK, reserved_port
 from localneuron.simulations import current_simulation
 

@@ -17,8 +17,9 @@ from torch.distributed.distributed_c10d import new_group
 from localneuron import differences, settings
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.distributed import membership
 from localneuron.frontends.torch.xla import world
-from localneuron.frontends.torch.xla.distributed import collectives, membership
+from localneuron.frontends.torch.xla.distributed import collectives
 from localneuron.frontends.torch.xla.refusals import (
     DeviceAssertionError,
     DeviceNotImplementedError,

@@ -11,8 +11,8 @@ import torch
 
 from localneuron import differences, settings
 from localneuron.errors import HostError
+from localneuron.frontends.torch.distributed import membership
 from localneuron.frontends.torch.xla import steps, transfers, world
-from localneuron.frontends.torch.xla.distributed import membership
 from localneuron.frontends.torch.xla.refusals import DeviceUnpicklingError
 
 _NO_WEIGHTS = differences.Refusal(

@@ -20,6 +20,7 @@ _COMBINERS = {
     "multiply": dist.ReduceOp.PRODUCT,
     "and": dist.ReduceOp.BAND,
     "or": dist.ReduceOp.BOR,
+    "xor": dist.ReduceOp.BXOR,
     "minimum": dist.ReduceOp.MIN,
     "maximum": dist.ReduceOp.MAX,
 }

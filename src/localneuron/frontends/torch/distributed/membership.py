@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from multiprocessing.util import Finalize
 from types import FrameType
 
 from localneuron import events
@@ -19,9 +20,9 @@ from localneuron.device.collectives.job import Job
 from localneuron.device.cores import Core
 from localneuron.errors import HostError, user_source
 from localneuron.frontends.jit import GraphCache
+from localneuron.frontends.torch.distributed import joining
+from localneuron.frontends.torch.distributed.gloo import GlooChannel
 from localneuron.frontends.torch.lazy import collectives as recorded
-from localneuron.frontends.torch.xla.distributed import joining
-from localneuron.frontends.torch.xla.distributed.gloo import GlooChannel
 from localneuron.graph.ir import Node
 from localneuron.locks import fork_safe
 from localneuron.simulations import current_events, current_simulation
@@ -39,7 +40,7 @@ class Member:
 
     def __init__(self, joined: joining.Joined) -> None:
         self.store, self._infos, self.is_authenticated = joined.store, joined.infos, joined.is_authenticated
-        self.job = Job(joined.rank, len(joined.infos), joined.mesh)
+        self.job = Job(joined.rank, joined.infos[joined.rank].world_size, joined.mesh)
         self._channels: dict[tuple[int, ...], GlooChannel] = {}
         self._is_legal, self._divergence = False, Divergence(current_events(), _fingerprint_of)
 
@@ -54,25 +55,23 @@ class Member:
             here = self._infos[self.job.rank].instance
             rules.check(
                 current_simulation().instance,
-                [info.core for info in self._infos if info.instance == here],
+                [info.core for info in self._infos.values() if info.instance == here],
                 self.job.size,
             )
             self._is_legal = True
 
-    def _channel(self, ranks: tuple[int, ...]) -> GlooChannel:
+    def channel(self, ranks: tuple[int, ...]) -> GlooChannel:
         if ranks not in self._channels:
             self._channels[ranks] = GlooChannel(self.job, self._infos[self.job.rank].host, ranks)
         return self._channels[ranks]
 
     def exchange_for(self, collectives: Sequence[Node]) -> exchange.GraphExchange:
-        return exchange.GraphExchange(
-            self.job, self._channel, collectives, self._divergence, current_events()
-        )
+        return exchange.GraphExchange(self.job, self.channel, collectives, self._divergence, current_events())
 
     def gather(self, tag: str, payload: bytes, ranks: tuple[int, ...]) -> list[bytes]:
         """Wait for `ranks`, which are in ascending order, and return their payloads."""
         self.check_rules()
-        return exchange.gather(self.job, self._channel, tag, payload, ranks)
+        return exchange.gather(self.job, self.channel, tag, payload, ranks)
 
     def leave(self, error: BaseException | None) -> None:
         if error is None:
@@ -93,7 +92,7 @@ class _Process:
         self._is_forked = False
         self._lock = fork_safe(threading.Lock())
 
-    def member(self) -> Member:
+    def member(self, join: Callable[[], joining.Joined] = joining.join_as_worker) -> Member:
         """This process's rank in its job. The first call waits for the other ranks."""
         with self._lock:
             if self._is_forked:
@@ -103,8 +102,9 @@ class _Process:
                     fix="Keep collectives out of DataLoader workers and other children.",
                 )
             if self._member is None:
-                self._member = Member(joining.join_as_worker())
+                self._member = Member(join())
                 recorded.serve_with(self._member.exchange_for)
+                Finalize(None, self.leave, exitpriority=-100)  # A forked worker skips `atexit`.
                 sys.excepthook = partial(self._on_error, sys.excepthook)
                 is_main = threading.current_thread() is threading.main_thread()
                 if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -114,6 +114,11 @@ class _Process:
     def leave(self, error: BaseException | None = None) -> None:
         if self._member and not self._is_forked:
             self._member.leave(error or getattr(sys, "last_value", None))
+
+    def forget(self) -> None:
+        """Leave the job, so that the process can join another."""
+        self.leave()
+        self._member = None
 
     def _on_error(self, hook: Callable[..., object], kind: type, error: BaseException, trace: object) -> None:
         """Leave now and not at exit, which another thread may block for ever."""
@@ -142,7 +147,7 @@ class _Process:
 
 
 _process = _Process()
-member, leave = _process.member, _process.leave
+member, leave, forget = _process.member, _process.leave, _process.forget
 
 
 @cache

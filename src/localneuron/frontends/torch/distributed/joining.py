@@ -12,7 +12,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -28,7 +28,7 @@ from localneuron.device.collectives.hangs import WAITING_TEXT, HangError
 from localneuron.device.collectives.job import notice_seconds
 from localneuron.device.cores import Core
 from localneuron.errors import DeviceError, HostError, SettingError, warn
-from localneuron.frontends.torch.xla.distributed import liveness
+from localneuron.frontends.torch.distributed import liveness
 from localneuron.network import LOOPBACK
 from localneuron.simulations import current_simulation
 
@@ -82,7 +82,7 @@ class RankInfo(NamedTuple):
 class Joined(NamedTuple):
     rank: int
     store: dist.Store
-    infos: list[RankInfo]
+    infos: dict[int, RankInfo]
     mesh: mesh.Mesh
     is_authenticated: bool  # Every rank has the same secret.
 
@@ -200,13 +200,20 @@ def _unauthenticated(rank: int, place: str) -> HostError:
 
 
 def _exchange_infos(
-    store: dist.Store, rank: int, own: RankInfo, wait: _Waiter, place: str, required: bytes | None
-) -> list[RankInfo]:
+    store: dist.Store,
+    rank: int,
+    ranks: Sequence[int],
+    own: RankInfo,
+    wait: _Waiter,
+    place: str,
+    required: bytes | None,
+    is_reused: bool,
+) -> dict[int, RankInfo]:
     """Publish this rank's info and read all the others'. Each must be signed with `required`, if given."""
     size = own.world_size
     # One launch may run several scripts in turn, and each publishes under keys of its own.
     turn = store.add(f"joins/{rank}", 1)
-    if turn > 1 and store is not wait.launcher:
+    if turn > 1 and not is_reused:
         cause = f"two processes have come to {place} as rank {rank}"
         fix = f"Give each process a {settings.RANK.name}, and each job a {settings.RT_ROOT_COMM_ID.name}."
         raise DeviceError(f"Rank {rank} is taken", cause=cause, fix=fix)
@@ -214,7 +221,7 @@ def _exchange_infos(
     def read(other: int) -> RankInfo:
         wait.until(
             lambda: store.check([f"card/{turn}/{other}"]),
-            lambda: [r for r in range(other, size) if r != rank and not store.check([f"card/{turn}/{r}"])],
+            lambda: [r for r in ranks if other <= r != rank and not store.check([f"card/{turn}/{r}"])],
             place,
         )
         try:
@@ -228,21 +235,21 @@ def _exchange_infos(
     # Read rank 0's first: if it rejects this rank's info, it exits and its store goes with it.
     first = own if rank == 0 else read(0)
     store.set(f"card/{turn}/{rank}", json.dumps(own))
-    infos = []
-    for other in range(size):
-        infos.append(info := own if other == rank else first if other == 0 else read(other))
+    infos = {}
+    for other in ranks:
+        info = infos[other] = own if other == rank else first if other == 0 else read(other)
         if info.world_size != size:
             raise _world_size_mismatch(rank, size, other, info)
     return infos
 
 
-def join_as_worker() -> Joined:
+def join_as_worker(given: dist.Store | None = None, ranks: Sequence[int] = ()) -> Joined:
     """Join as the rank that the launcher's variables name."""
     rank, size, core = settings.RANK.get(), settings.WORLD_SIZE.get(), current_simulation().worker_core()
     if rank >= size:
         cause, fix = f"{settings.WORLD_SIZE.name} is {size}", f"Number the ranks from 0 to {size - 1}."
         raise SettingError(f"Invalid value for {settings.RANK.name}: '{rank}'", cause=cause, fix=fix)
-    return join(rank, size, core, is_local=settings.local_worker().size == size)
+    return join(rank, size, core, settings.local_worker().size == size, given, ranks)
 
 
 def is_root_local() -> bool:
@@ -251,15 +258,19 @@ def is_root_local() -> bool:
     return root is None or ipaddress.ip_address(_resolved(root)[0]).is_loopback
 
 
-def join(rank: int, size: int, core: Core, is_local: bool) -> Joined:
-    """Find the other ranks, authenticate them, and connect to each. If `is_local`, all are on this host."""
+def join(rank: int, size: int, core: Core, is_local: bool, given: dist.Store | None = None, ranks: Sequence[int] = ()) -> Joined:
+    """Find the other ranks, authenticate them, and connect to each. If `is_local`, all are on this host.
+
+    They meet in the `given` store, if there is one. `ranks` are those that run, if not all do.
+    """
     launcher = _launcher_address()
     default_host = LOOPBACK if is_local else settings.MASTER_ADDR.get() or LOOPBACK
     root = settings.RT_ROOT_COMM_ID.get() or launcher or (default_host, _ROOT_PORT)
-    place, secret = f"{root[0]}:{root[1]}", job_secret()
+    place, secret = "the process group's store" if given else f"{root[0]}:{root[1]}", job_secret()
     try:
         wait = _Waiter(rank)
-        store = wait.launcher if wait.launcher and root is launcher else _root_store(root, rank, size, wait)
+        reused = _prefixed(given) if given else wait.launcher if root is launcher else None
+        store = reused or _root_store(root, rank, size, wait)
         host = LOOPBACK if is_local else _own_host(root)
         with _listener((host, 0), size) as listener:
             node, port = (
@@ -269,10 +280,10 @@ def join(rank: int, size: int, core: Core, is_local: bool) -> Joined:
             own = RankInfo(size, host, port, node, core.id, secrets.token_hex(16)).signed(rank, secret)
             # Several nodes have a common secret only if the user gives them one, or one state folder.
             required = secret if is_local or settings.JOB_SECRET.get() else None
-            infos = _exchange_infos(store, rank, own, wait, place, required)
-            is_authenticated = all(info.is_signed(other, secret) for other, info in enumerate(infos))
-            key = proof(secret if is_authenticated else b"", *infos)
-            addresses = [(info.host, info.port) for info in infos]
+            infos = _exchange_infos(store, rank, ranks or range(size), own, wait, place, required, bool(reused))
+            is_authenticated = all(info.is_signed(other, secret) for other, info in infos.items())
+            key = proof(secret if is_authenticated else b"", *infos.values())
+            addresses = {other: (info.host, info.port) for other, info in infos.items()}
             peers = mesh.connect(rank, listener, addresses, partial(proof, key))
     except (dist.DistError, OSError) as error:
         raise HostError(

@@ -1,0 +1,1 @@
+"""What the `xla` and `neuron` process groups share: joining a job, and moving bytes between its ranks."""
