@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -81,3 +82,22 @@ def test_a_dry_run_of_64_ranks_starts_two(tmp_path):
 def test_a_dry_run_of_64_ranks_fails(tmp_path, arguments, words):
     result, report = checked(tmp_path, 64, "large.py", *arguments, dry=True)
     assert report["outcome"] == "FAIL" and words in result.stdout.partition("localneuron check: ")[2]
+
+
+@cache
+def on_the_cpu(library, folder):
+    return trained(library, "ddp", folder / library)[2]
+
+
+def trained(library, sharding, folder, **variables):
+    result = succeeded(torchrun(2, JOBS / "hugging_face.py", library, sharding, folder, **variables))
+    return json.loads(re.search(r"RESULT (.*)", result.stdout)[1])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("library", ["trainer", "accelerate"])
+def test_hugging_face_follows_the_cpu(library, sharding, tmp_path, tmp_path_factory):
+    device, kind, losses = trained(library, sharding, tmp_path, **NATIVE)
+    assert (device, kind) == ("neuron", "MULTI_NEURON" if sharding == "ddp" else "FSDP")
+    assert losses == pytest.approx(on_the_cpu(library, tmp_path_factory.getbasetemp()), abs=1e-3)

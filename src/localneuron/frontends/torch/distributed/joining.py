@@ -258,7 +258,14 @@ def is_root_local() -> bool:
     return root is None or ipaddress.ip_address(_resolved(root)[0]).is_loopback
 
 
-def join(rank: int, size: int, core: Core, is_local: bool, given: dist.Store | None = None, ranks: Sequence[int] = ()) -> Joined:
+def join(
+    rank: int,
+    size: int,
+    core: Core,
+    is_local: bool,
+    given: dist.Store | None = None,
+    ranks: Sequence[int] = (),
+) -> Joined:
     """Find the other ranks, authenticate them, and connect to each. If `is_local`, all are on this host.
 
     They meet in the `given` store, if there is one. `ranks` are those that run, if not all do.
@@ -280,7 +287,9 @@ def join(rank: int, size: int, core: Core, is_local: bool, given: dist.Store | N
             own = RankInfo(size, host, port, node, core.id, secrets.token_hex(16)).signed(rank, secret)
             # Several nodes have a common secret only if the user gives them one, or one state folder.
             required = secret if is_local or settings.JOB_SECRET.get() else None
-            infos = _exchange_infos(store, rank, ranks or range(size), own, wait, place, required, bool(reused))
+            infos = _exchange_infos(
+                store, rank, ranks or range(size), own, wait, place, required, bool(reused)
+            )
             is_authenticated = all(info.is_signed(other, secret) for other, info in infos.items())
             key = proof(secret if is_authenticated else b"", *infos.values())
             addresses = {other: (info.host, info.port) for other, info in infos.items()}
