@@ -7,6 +7,8 @@ import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
+SHARDING = {"fsdp1": {"fsdp_version": 1, "use_orig_params": True}, "fsdp2": {"fsdp_version": 2}}
+
 library, sharding, folder = sys.argv[1:]
 torch.manual_seed(0)
 config = LlamaConfig(
@@ -39,7 +41,7 @@ if library == "trainer":
     trainer.save_model()
     accelerator = trainer.accelerator
 else:
-    plugin = None if sharding == "ddp" else FullyShardedDataParallelPlugin(fsdp_version=int(sharding[-1]))
+    plugin = None if sharding == "ddp" else FullyShardedDataParallelPlugin(**SHARDING[sharding])
     accelerator, losses = Accelerator(cpu=on_cpu, fsdp_plugin=plugin), []
     loader = torch.utils.data.DataLoader(rows, batch_size=2)
     model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-2), loader)

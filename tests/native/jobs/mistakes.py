@@ -12,6 +12,8 @@ import torch.multiprocessing as mp
 
 import localneuron.frontends.torch.native.distributed.groups  # noqa: F401  # Spares each fork the import.
 
+torch.neuron._lazy_init()  # And the kernels' registration. It takes no core.
+
 
 def ones(count=4):
     return torch.ones(count, device="neuron")

@@ -28,7 +28,7 @@ def attention(
         from localneuron.frontends.torch.native import sharded_attention as sharded  # It imports DTensor.
 
         if sharded.applies(*given[:4]):
-            return sharded.attention(attention, *given, **options)
+            return sharded.attention(attention, *given, scale=scale, enable_gqa=enable_gqa)
     # DTensor has no rule for the fused operator, and PyTorch's own kernel has the errors for bad arguments.
     is_plain = private.local_part(query) is query and query.dtype == key.dtype == value.dtype
     has_usual_mask = mask is None or (mask.dtype in (torch.bool, query.dtype) and not is_causal)

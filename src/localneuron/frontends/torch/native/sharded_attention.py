@@ -38,7 +38,7 @@ class _Ring(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         fused = aten._scaled_dot_product_flash_attention_for_cpu_backward
         return *ctx.ring(fused, gradient, "grad_out", *ctx.saved_tensors), None, None
 

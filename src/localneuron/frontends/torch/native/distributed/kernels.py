@@ -74,7 +74,7 @@ _options: ContextVar[Any] = ContextVar("options", default=None)  # Of the reduct
 
 
 def _reduction(boxed: Any, dtype: torch.dtype) -> Reduction:
-    name = dist.ReduceOp.RedOpType(boxed.op()).name  # type: ignore[call-arg]
+    name = dist.ReduceOp.RedOpType(boxed.op()).name
     if name in ("BAND", "BOR", "BXOR") and (dtype.is_floating_point or dtype.is_complex):
         raise ValueError(f"Cannot use ReduceOp.{name} with {dtype}")
     if name != "PREMUL_SUM":
