@@ -2,7 +2,8 @@
 
 python benchmarks/compiled.py [training]
 
-A process has one of the two devices, so each round starts one for each. The times are CPU seconds.
+A process has one of the two devices, so each round starts one for each. The times are CPU seconds. Both
+compute in float32, which is the native stack's default, and both compile the optimizer's step.
 """
 
 import os
@@ -17,6 +18,7 @@ ROUNDS, STEPS = 3, 7
 
 
 def steady_seconds(name: str, device: str) -> float:
+    os.environ["NEURON_CC_FLAGS"] = "--auto-cast=none --log_level=ERROR"
     if device == "neuron":
         os.environ["LOCALNEURON_RELEASE"] = "2.33"
     else:

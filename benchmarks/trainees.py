@@ -40,11 +40,12 @@ def trainee(
     if is_parallel and device == "cpu":
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    forward, update = model, optimizer.step
     if is_compiled:
-        model.compile(backend="neuron")
+        forward, update = (torch.compile(part, backend="neuron") for part in (forward, update))
 
     def step() -> float:
-        loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
+        loss = nn.functional.cross_entropy(forward(inputs.to(device)), labels.to(device))
         loss.backward()
         if device == "xla":
             import torch_xla.core.xla_model as xm
@@ -53,7 +54,7 @@ def trainee(
             optimizer.zero_grad()
             xm.mark_step()
         else:
-            optimizer.step()
+            update()
             optimizer.zero_grad()
         return loss.item()
 

@@ -17,6 +17,7 @@ from localneuron.host.checks import Check, Finding
 from localneuron.host.segments import Exchange
 
 WEIGHT, GRADIENT, OPTIMIZER_STATE, BATCH = "weight", "gradient", "optimizer state", "batch"
+ACTIVATION = "activation"  # An output that only the backward pass reads, and so no result of the program.
 
 
 class Rate(NamedTuple):

@@ -79,6 +79,21 @@ def test_views_mutation_and_strides_are_those_of_eager_mode():
     assert [x.stride() for x in found[:5]] == [x.stride() for x in expected[:5]]
 
 
+def test_a_large_tensor_is_updated_where_it_lies_and_its_views_follow():
+    function = compiled(lambda cache, at, row: cache.index_copy_(0, at, row).sum(0))
+    cache, addresses = torch.zeros(512, 256, device="neuron"), []
+    view = cache[:4, 0]
+    for step in range(4):
+        total = function(cache, torch.tensor([step]).neuron(), torch.full((1, 256), step + 1.0).neuron())
+        addresses.append(cache.data_ptr())
+        cache[-1] += 100
+    assert view.tolist() == [1, 2, 3, 4] and total[0] == 310 and len(set(addresses)) == 1
+    with pytest.raises(neuron.NEFFExecutionError, match="status=1006"):
+        function(cache, torch.tensor([512]).neuron(), torch.ones(1, 256).neuron())
+    del cache
+    assert view.tolist() == [1, 2, 3, 4]
+
+
 def test_a_weight_is_not_copied_for_the_backward_pass():
     layer = nn.Linear(1024, 1024, bias=False).neuron()
     x = torch.randn(2, 1024, device="neuron", requires_grad=True)

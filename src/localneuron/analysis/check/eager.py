@@ -62,21 +62,44 @@ def _fallbacks(run: Run) -> Iterator[Finding]:
         )
 
 
+def _compile_gains(run: Run) -> Iterator[Finding]:
+    """Say what `torch.compile` would gain on each model that is called more than once."""
+    passes: dict[tuple, list[Entry]] = {}
+    for entry in run.grouped("compile gain", "model", "is_backward"):
+        passes.setdefault((place_of(entry["source"]), entry["model"]), []).append(entry)
+    for (_, model), entries in passes.items():
+        eager, compiled, launches = (
+            sum(x[key] for x in entries) for key in ("eager_ms", "compiled_ms", "launches")
+        )
+        if compiled <= eager * (1 - _NOTABLE_IDLE_SHARE):
+            what = "a call and its backward pass take" if len(entries) > 1 else "a call takes"
+            yield Finding(
+                "launch-bound",
+                NOTE,
+                f"torch.compile would make {model} a predicted {rounded(eager / compiled)} times as fast",
+                f"{what} {rounded(eager)} ms as {counted(launches, 'eager operator')}, and "
+                f"{rounded(compiled)} ms compiled without graph breaks",
+                'Compile it with torch.compile(backend="neuron"), and keep its shapes fixed.',
+                located(entries[0]["source"]),
+            )
+
+
 def _launch_costs(run: Run) -> Iterator[Finding]:
-    """Say what `torch.compile` would gain, where the device spends much of the repeated work waiting."""
+    """Say how much of the repeated work outside any model the device spends waiting."""
     repeated = [graph for graph in run.graphs.values() if graph["count"] > 1]
     eager = [graph for graph in repeated if "idle_ms" in graph]
     total = sum(next(iter(graph["instances"].values()))["device_ms"] * graph["count"] for graph in repeated)
     idle = sum(graph["idle_ms"] * graph["count"] for graph in eager)
     if total and idle / total >= _NOTABLE_IDLE_SHARE:
-        worst = max(eager, key=lambda graph: (not graph["has_backward"], graph["idle_ms"] * graph["count"]))
+        worst = max(eager, key=lambda graph: graph["idle_ms"] * graph["count"])
         yield Finding(
             "launch-bound",
             NOTE,
             f"Launches take a predicted {percent(idle / total)} of the repeated work",
             "eager mode launches each operator by itself, and this call has "
             f"{counted(worst['launches'], 'operator')}",
-            'Compile it with torch.compile(backend="neuron"), which launches a whole graph at once and so '
+            'Compile it, or optimizer.step, with torch.compile(backend="neuron"). That '
+            "launches a whole graph at once and so "
             "saves up to that share, besides what it gains by fusion.",
             located(worst["source"]),
         )
@@ -84,4 +107,4 @@ def _launch_costs(run: Run) -> Iterator[Finding]:
 
 def findings_of(run: Run) -> Iterator[Finding]:
     yield from _fallbacks(run)
-    yield from _launch_costs(run)
+    yield from list(_compile_gains(run)) or _launch_costs(run)

@@ -9,7 +9,7 @@ from functools import partial
 
 from localneuron import errors, events, settings
 from localneuron.device.artifact import Artifact
-from localneuron.device.executions import Execution, LossScaled, Merged, view_of
+from localneuron.device.executions import ACTIVATION, Execution, LossScaled, Merged, view_of
 from localneuron.errors import LocalNeuronError
 from localneuron.graph.ir import Graph
 from localneuron.host import xla
@@ -180,7 +180,7 @@ class Studies:
         if not self._drift_quota.allows(run.studied):
             journal.add(("skipped", name), lambda: {"kind": "skipped", "graph": name, "what": "drift"})
             return None
-        return drift.measure(run.study, run.arguments, self._limit)
+        return drift.measure(run.study, run.arguments, self._limit, _activations(run))
 
     def _note_drift(self, run: StudiedExecution, found: Drift | None, overflow: Entry | None) -> None:
         """Journal the drift. An overflow anywhere in the step counts as infinite drift."""
@@ -200,6 +200,11 @@ class Studies:
         self._journal().add(("drift", run.studied.name, stage), lambda: entry)
 
 
+def _activations(run: StudiedExecution) -> set[int]:
+    return {index for index, tag in run.tags.outputs.items() if tag.role == ACTIVATION}
+
+
 def _worst_of(run: StudiedExecution) -> dict[int, NonFinite]:
     """Classify each output that is not finite, by its position."""
-    return {index: worst for index, worst in enumerate(map(worst_in, run.outputs)) if worst}
+    found = {index: worst for index, worst in enumerate(map(worst_in, run.outputs)) if worst}
+    return {index: found[index] for index in sorted(found.keys() - _activations(run))} if found else found

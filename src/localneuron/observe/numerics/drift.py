@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -57,14 +58,15 @@ def _forward_values(study: Study) -> list[Node]:
     return [node for node in graph.nodes if node in variable and holds_floats(node)]
 
 
-def probes_of(study: Study) -> list[Probe]:
+def probes_of(study: Study, activations: Collection[int] = ()) -> list[Probe]:
     """Choose the values to compare: the last of each line of each module, in order."""
     values = _forward_values(study)
     computed = [node for node in values if node.op not in ops.MOVEMENT or node.op == "gather"]
     runs = (list(run) for _, run in itertools.groupby(computed, lambda n: n.source and n.source[:3]))
     ends = [next((node for node in reversed(run) if node.size >= _FEWEST_ELEMENTS), run[-1]) for run in runs]
     results = {*[node for node in ends if node.size >= _FEWEST_ELEMENTS][-1:], *ends[-1:]}
-    results.update(list(filter(study.graph.output_set.__contains__, values))[-_MOST_PROBES // 8 :])
+    outputs = {x for index, x in enumerate(study.graph.outputs) if index not in activations}
+    results.update(list(filter(outputs.__contains__, values))[-_MOST_PROBES // 8 :])
     chosen = sorted({*ends[:: math.ceil(len(ends) / _MOST_PROBES) or 1], *results}, key=lambda n: n.serial)
     return [Probe(node, node in results) for node in chosen]
 
@@ -126,9 +128,14 @@ class _Comparison:
         return self._study.first_fix(lambda each: self.largest_in_results(self.errors_of(each)), limit / 2)
 
 
-def measure(study: Study, arguments: Arguments, limit: float) -> Drift | None:
-    """Measure a graph's drift from fp32. Return None if its forward pass computes no floats."""
-    if not (chosen := probes_of(study)):
+def measure(
+    study: Study, arguments: Arguments, limit: float, activations: Collection[int] = ()
+) -> Drift | None:
+    """Measure a graph's drift from fp32. Return None if its forward pass computes no floats.
+
+    The outputs at `activations` are saved for a backward pass, and do not count as results.
+    """
+    if not (chosen := probes_of(study, activations)):
         return None
     comparison = _Comparison(study, chosen, arguments)
     errors = comparison.errors_of(study.device)

@@ -18,6 +18,7 @@ from localneuron.frontends.common import default_options
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import sources
 from localneuron.frontends.torch.native import backend, host, operators, rounding, runtime, shadows
+from localneuron.frontends.torch.native.compile_gain import Gains
 from localneuron.frontends.torch.native.nonfinite import NonFinite
 from localneuron.frontends.torch.native.runtime import Plan
 from localneuron.frontends.torch.private import Op
@@ -63,7 +64,7 @@ class _Observer:
         self._source: Source | None = None
         self._call: ModelCall | None = None
         self._models: set[Any] = set()
-        self._nonfinite = NonFinite()
+        self._nonfinite, self.gains = NonFinite(), Gains()
         self._shadows: shadows.Shadows | None = None
         self._drift: shadows.Drift | None = None
         self._old: list[tuple[str, Tensor, Tensor]] = []
@@ -76,6 +77,7 @@ class _Observer:
             source = source._replace(module=BACKWARD)
         self._source = source and sources.forward_line(source)
         bus.record(Operated(work, operators.machine_of(plan.core.instance), self._source, call))
+        self.gains.launched(plan, call)
         if work.kind == "upload" and len(plan.shape) > 1:  # It tells the size of the batch.
             bus.record(events.Transfer(True, 0, 0.0, plan.shape))
         if call is not self._call:
@@ -160,8 +162,10 @@ class _Current:
 
 def run(plan: Plan, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Make the call that has just been launched."""
-    if _Current.observer:
-        return _Current.observer.run(plan, op, args, kwargs)
+    if observer := _Current.observer:
+        results = observer.run(plan, op, args, kwargs)
+        observer.gains.ran(plan, op, args, kwargs, results)
+        return results
     return (plan.run or host.run)(op, args, kwargs)
 
 

@@ -112,6 +112,18 @@ def options_of(simulation: Simulation) -> Options:
     return _options(simulation.instance, simulation.release.name, tuple(settings.CC_FLAGS.get()))
 
 
+def _after_passes(program: Program, simulation: Simulation) -> Program:
+    with journal.suspended():
+        # `wide_types` stands for the pass that narrows 64-bit types.
+        for step in (expand, pipeline.legality, pipeline.auto_cast, pipeline.simplify):
+            program = step(program, options_of(simulation))
+    return program
+
+
+def cost_of_graph(program: Program, simulation: Simulation) -> Cost:
+    return _cost_on(_after_passes(program, simulation), machine_of(simulation.instance))
+
+
 def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], simulation: Simulation) -> Compiled:
     """Compile an operator that the device has. Raise `CompileError` if these arguments are refused."""
     machine, fragment = machine_of(simulation.instance), None
@@ -136,14 +148,9 @@ def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], simulation: Simula
         return _by_traffic((x for x in leaves((args, kwargs)) if isinstance(x, Tensor)), machine)
     # The compiler's rules tell the program's own operator from a part of its lowering by the source.
     graph, source = fragment.graph, Source("", 0, "", private.schema(op).name)
-    program, options = (
-        Program.of(Graph(graph.inputs, rewrite.apply(graph, graph.inputs, source))),
-        options_of(simulation),
+    program = _after_passes(
+        Program.of(Graph(graph.inputs, rewrite.apply(graph, graph.inputs, source))), simulation
     )
-    with journal.suspended():
-        # `wide_types` stands for the pass that narrows 64-bit types.
-        for step in (expand, pipeline.legality, pipeline.auto_cast, pipeline.simplify):
-            program = step(program, options)
     plan, schedule = cost.estimate(program, machine)
     return Compiled(
         _launched(schedule.seconds, float(schedule.flops), machine),

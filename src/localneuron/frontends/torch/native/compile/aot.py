@@ -10,6 +10,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd.logging_utils import get_aot_compilation_context
+from torch._functorch.partitioners import default_partition
 
 from localneuron import differences
 from localneuron.frontends.torch.native.backend import NAME
@@ -25,6 +26,15 @@ differences.NotBuilt(
 )
 
 log = logging.getLogger("torch_neuronx.neuron_dynamo_backend")
+
+
+def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Split as AOTAutograd does by default. Autograd detaches what it saves, which would save it twice."""
+    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        if all(user.op != "output" for user in node.users):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            joint.graph.erase_node(node)
+    return default_partition(joint, *args, **kwargs)
 
 
 def _compiler(region: Region, kind: str, graph: fx.GraphModule, examples: Sequence[Any]) -> CompiledGraph:
@@ -53,6 +63,7 @@ def compile_graph(
         fw_compiler=partial(_compiler, region, "forward"),
         bw_compiler=partial(_compiler, region, "backward"),
         inference_compiler=partial(_compiler, region, "inference"),
+        partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
     with config.patch(force_non_lazy_backward_lowering=True):

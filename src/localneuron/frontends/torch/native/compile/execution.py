@@ -11,14 +11,15 @@ from localneuron import events, overlay, settings
 from localneuron.compiler.cost.timing import host_seconds, queued_seconds
 from localneuron.device import executions, ledger
 from localneuron.device.counters import Cost
-from localneuron.device.executions import WEIGHT, Tag, Tags
-from localneuron.device.model import Model, Weights
+from localneuron.device.executions import ACTIVATION, WEIGHT, Tag, Tags
+from localneuron.device.model import Computation, Model, Weights
 from localneuron.device.simulation import Simulation
 from localneuron.frontends.torch import dtypes
 from localneuron.frontends.torch.lazy import collectives
 from localneuron.frontends.torch.native import backend, generators, memory, operators, profile_events, runtime
 from localneuron.frontends.torch.native.compile.errors import NEFFExecutionError
 from localneuron.frontends.torch.native.compile.fx_lowering import Lowered
+from localneuron.frontends.torch.native.compile.in_place import Update
 from localneuron.frontends.torch.native.compile.neffs import Neff
 from localneuron.graph import ops
 from localneuron.host import xla
@@ -55,6 +56,7 @@ class Executable:
             raise NEFFExecutionError.of(error) from None
         self._weights: dict[bool, Weights] = {}  # By whether rounding is stochastic.
         self._collectives = [node for node in lowered.program.graph.nodes if node.op in ops.COLLECTIVES]
+        self._has_runtime_operators = any(map(ops.is_runtime_op, lowered.program.graph.nodes))
         schedule = self._model.artifact.compiled.schedule
         self.launch_seconds = host_seconds(0, operators.machine_of(state.simulation.instance))
         # `Model.execute` counts the device's time for the monitors, and journals the execution.
@@ -78,7 +80,7 @@ class Executable:
         seed = [generators.draw_seed(self.index)] if lowered.is_random else []
         self._state.launch(self._plan)
         if simulation.shapes_only:
-            self._execute([], tensors)
+            self._execute([], tensors, ())
             overlay.note_zeros()
             return None
         views = [
@@ -86,26 +88,31 @@ class Executable:
             for x, (_, order) in zip(tensors, lowered.inputs, strict=True)
         ]
         buffers = [*map(dtypes.to_buffer, views), *(xla.from_numpy(np.array(x, np.uint32)) for x in seed)]
-        outputs = list(map(dtypes.from_buffer, self._execute(buffers, tensors)))
-        for output, position in lowered.program.aliases.items():
-            views[position].copy_(outputs[output])
-        return outputs[len(lowered.program.aliases) :]
+        outputs = self._execute(buffers, tensors, views)
+        return list(map(dtypes.from_buffer, outputs[len(lowered.program.aliases) :]))
 
-    def _execute(self, buffers: list[xla.Buffer], tensors: Sequence[Tensor]) -> list[xla.Buffer]:
+    def _execute(
+        self, buffers: list[xla.Buffer], tensors: Sequence[Tensor], views: Sequence[Tensor]
+    ) -> list[xla.Buffer]:
         simulation, model, program = self._state.simulation, self._model, self._lowered.program
         if (stochastic := settings.rounds_stochastically()) not in self._weights:
             with xla.using_cache(self._neff.executables):
                 self._weights[stochastic] = Weights(simulation.executor, model.artifact, {}, in_place=True)
+        computation: Computation = self._weights[stochastic]
+        if views and program.aliases:
+            # The studies of `check` go on reading an execution's inputs.
+            must_copy = self._has_runtime_operators or simulation.events.journal is not None
+            computation = Update(self._weights[stochastic], program.aliases, tensors, views, must_copy)
         recording = None
         if simulation.events.journal:
             weights = {i: Tag(WEIGHT) for i, x in enumerate(tensors) if isinstance(x, nn.Parameter)}
-            tags = Tags(weights, {})
+            tags = Tags(weights, dict.fromkeys(self._lowered.activations, Tag(ACTIVATION)))
             recording = executions.Recording(lambda: program, lambda: tags, tags.roles)
         token, started = executions.recording.set(recording), time.perf_counter()
         try:
             relocate = partial(self._neff.current_source, lambda: program.graph)
             exchange = collectives.exchange_for(self._collectives)
-            outputs = model.execute(buffers, self._weights[stochastic], None, relocate, exchange)
+            outputs = model.execute(buffers, computation, None, relocate, exchange)
         except NrtError as error:
             raise NEFFExecutionError.of(error) from None
         finally:

@@ -55,6 +55,7 @@ class Lowered(NamedTuple):
     program: Program
     inputs: list[Input]
     is_random: bool
+    activations: Sequence[int] = ()  # The outputs that only a backward graph reads.
 
 
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Any:
@@ -232,7 +233,7 @@ def lower(
         if not isinstance(example := example_of(node), Tensor):
             interpreter.values[node] = arguments[position] if arguments else example
         elif node.users and example.numel():
-            inputs.append(Input(position, layouts.order_of(example)))
+            inputs.append(Input(position, layouts.order_of(layout.stored(node))))
             shape = [example.shape[dim] for dim in inputs[-1].order or range(example.dim())]
             examples.append(torch.empty(shape, dtype=example.dtype, device="meta"))
 
@@ -248,8 +249,8 @@ def lower(
             )
         interpreter.run()
         outputs = []
-        for node, (example, _) in zip(layout.computed, layout.outputs, strict=True):
-            if example.numel():
+        for node, (example, _, is_computed) in zip(layout.computed, layout.outputs, strict=True):
+            if is_computed:
                 value = interpreter.values[node].to(example.dtype).reshape(example.shape)
                 outputs.append(_in_memory_order(value, layouts.order_of(example)).clone())
         return outputs + [x.clone() for x in interpreter.exchanged]

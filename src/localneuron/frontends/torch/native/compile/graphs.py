@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -10,12 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from localneuron import differences, events
+from localneuron import differences, errors, events
 from localneuron.compiler.errors import CompileError
-from localneuron.errors import warn
+from localneuron.errors import LocalNeuronError, warn
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.native import backend, devices, runtime
-from localneuron.frontends.torch.native.compile import artifacts, fx_lowering, metrics, neffs, observing
+from localneuron.frontends.torch.native.compile import (
+    activations,
+    artifacts,
+    fx_lowering,
+    metrics,
+    neffs,
+    observing,
+)
+from localneuron.frontends.torch.native.compile.activations import Activations
 from localneuron.frontends.torch.native.compile.errors import NEFFCompilationError, NEFFExecutionError
 from localneuron.frontends.torch.native.compile.execution import Executable
 from localneuron.frontends.torch.native.compile.fx_lowering import Lowered
@@ -49,6 +57,7 @@ class Region:
     falls_back: bool  # To eager mode, after a failure.
     origin: observing.Origin
     graphs: list["CompiledGraph"] = field(default_factory=list)
+    activations: Activations = field(default_factory=Activations)
 
 
 class CompiledGraph:
@@ -56,12 +65,17 @@ class CompiledGraph:
         self._module, self._name, self._is_backward, self._region = module, name, is_backward, region
         self._boxed_call = True  # AOTAutograd passes one list, and lets go of the activations in it.
         self._lowered: Lowered | None = None
+        self._early: Lowered | None = None  # A backward graph, as its forward graph had it lowered.
         self._layout: Layout
         self._record: metrics.NeuronCompilationMetrics | None = None  # Until its first compile.
         self._executables: dict[int, Executable] = {}
         self._is_eager = False
         named = (x for node in module.graph.nodes if isinstance(x := example_of(node), Tensor))
         self._device = next((x.device for x in named if x.device.type == backend.NAME), None)
+        if is_backward:
+            found = activations.of(region.graphs[0]._module.graph)
+            # The device would not transpose them, so a prediction must not count that.
+            region.activations = found._replace(images=frozenset()) if _is_journaled() else found
         region.graphs.append(self)
 
     def __call__(self, args: list[Any]) -> list[Any]:
@@ -85,9 +99,30 @@ class CompiledGraph:
                 )
         return fx.Interpreter(self._module).boxed_run(given)
 
+    def _unread_activations(self) -> Set[str]:
+        """Lower a forward graph's backward graph, and name the saved tensors that it does not read."""
+        backward = self._region.graphs[-1]
+        if backward is self:
+            return set()
+        try:
+            # Its errors wait for its own call, which may never come.
+            with errors.witnessing():
+                if fx_lowering.first_symbolic(backward._module.graph):
+                    return set()
+                backward._layout = Layout(backward._module.graph, self._region.activations.images)
+                backward._early = fx_lowering.lower(backward._module, backward._layout, (), _is_journaled())
+        except LocalNeuronError:
+            return set()
+        placeholders, lowered = backward._layout.placeholders, backward._early
+        passed_on = {x.position for x in backward._layout.results if type(x) is Result and x.is_input}
+        unread = {
+            lowered.inputs[i].position for i in lowered.program.unused_inputs() if i < len(lowered.inputs)
+        }
+        return self._region.activations.private & {placeholders[i].name for i in unread - passed_on}
+
     def _lower(self, args: Sequence[Any]) -> Lowered | None:
         """Return None if `check` goes on in eager mode, past a refusal that leaves no graph."""
-        graph, started = self._module.graph, time.perf_counter_ns()
+        graph, unread, started = self._module.graph, self._unread_activations(), time.perf_counter_ns()
         if (symbolic := fx_lowering.first_symbolic(graph)) is not None:
             fx_lowering.SYMBOLIC.refuse(
                 "Unbounded dynamism is disabled",
@@ -96,10 +131,13 @@ class CompiledGraph:
             )
             self._is_eager = True
             return None
-        self._layout, analysed = Layout(graph), time.perf_counter_ns()
-        is_marked = self._is_backward and bool(current_events().journal)
+        self._layout, analysed = (
+            Layout(graph, self._region.activations.images, unread),
+            time.perf_counter_ns(),
+        )
+        is_marked = self._is_backward and _is_journaled()
         try:
-            lowered = fx_lowering.lower(self._module, self._layout, args, is_marked)
+            lowered = self._early or fx_lowering.lower(self._module, self._layout, args, is_marked)
         except CompileError as error:
             raise NEFFCompilationError.of(error) from None
         artifacts.keep_graph(self._name, self._module, lowered.program)
@@ -114,7 +152,9 @@ class CompiledGraph:
             (time.perf_counter_ns() - analysed) // 1000,
             0,
         )
-        return lowered._replace(program=lowered.program.with_graph(journal.runnable(lowered.program.graph)))
+        program = lowered.program.with_graph(journal.runnable(lowered.program.graph))
+        saved = activations.among_outputs(graph, self._layout)
+        return lowered._replace(program=program, activations=[len(program.aliases) + i for i in saved])
 
     def _ready(self, args: Sequence[Any]) -> Lowered | None:
         if self._lowered is None:
@@ -173,13 +213,13 @@ class CompiledGraph:
 
     def _results(self, args: list[Any], outputs: list[Tensor] | None, device: torch.device) -> list[Any]:
         remaining, tensors = iter(outputs or ()), []
-        for example, _ in self._layout.outputs:
+        for example, _, is_computed in self._layout.outputs:
             shape, strides = example.shape, example.stride()
-            if outputs is not None and example.numel():
+            if outputs is not None and is_computed:
                 tensors.append(backend.adopt(next(remaining).as_strided(shape, strides), device.index))
             else:
                 tensors.append(torch.empty_strided(shape, strides, dtype=example.dtype, device=device))
-                if not runtime.current().simulation.shapes_only:
+                if outputs is None and not runtime.current().simulation.shapes_only:
                     backend.host_view(tensors[-1]).zero_()
         if self._device or self._is_backward or torch_compile.RETAIN_DEVICE.get():
             on_cpu = (output.is_on_cpu for output in self._layout.outputs)
@@ -188,6 +228,10 @@ class CompiledGraph:
             each.value if type(each) is Constant else _result(each, args if each.is_input else tensors)  # type: ignore[arg-type, union-attr]
             for each in self._layout.results
         ]
+
+
+def _is_journaled() -> bool:
+    return current_events().journal is not None
 
 
 def _result(result: Result, among: list[Any]) -> Any:

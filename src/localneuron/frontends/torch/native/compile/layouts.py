@@ -6,6 +6,7 @@ made outside the graph, and a permuted tensor crosses the boundary in the order 
 
 import operator
 from collections import Counter
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ class Output(NamedTuple):
 
     example: Tensor  # On the meta device, with the strides that it has in memory.
     is_on_cpu: bool  # As the graph was traced.
+    is_computed: bool  # Else it is empty, or nothing reads it.
 
 
 class Result(NamedTuple):
@@ -94,15 +96,12 @@ def within(node: fx.Node, base: fx.Node) -> Strided:
     return Strided(tuple(own.shape), own.stride(), own.storage_offset() - example_of(base).storage_offset())
 
 
-def _compacted(tensor: Tensor) -> Tensor:
-    strides = tensor.stride() if order_of(tensor) else torch.empty(tensor.shape, device="meta").stride()
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="meta")
-
-
 class Layout:
     """What crosses the boundary of one FX graph."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, images: Container[str] = (), unread: Container[str] = ()) -> None:
+        """The nodes named in `images` cross it channels-last, and those in `unread` need no values."""
+        self._images = images
         self.placeholders = graph.find_nodes(op="placeholder")
         self.computed: dict[fx.Node, int] = {}  # The position of each among the NEFF's outputs.
         returned = graph.output_node().args[0]
@@ -111,7 +110,18 @@ class Layout:
         self._bases = {node: base_of(node) for node in tensors}
         self._sharers = Counter(self._bases.values())
         self.results = [self._result(x) for x in self.returned]
-        self.outputs = [Output(_compacted(example_of(x)), example_of(x).is_cpu) for x in self.computed]
+        self.outputs = [
+            Output(self.stored(x), example_of(x).is_cpu, example_of(x).numel() > 0 and x.name not in unread)
+            for x in self.computed
+        ]
+
+    def stored(self, node: fx.Node) -> Tensor:
+        """Return a meta tensor with the dense layout in which a node's value crosses the boundary."""
+        traced = example_of(node)
+        if node.name not in self._images and order_of(traced):
+            return torch.empty_strided(traced.shape, traced.stride(), dtype=traced.dtype, device="meta")
+        order = torch.channels_last if node.name in self._images else torch.contiguous_format
+        return torch.empty(traced.shape, dtype=traced.dtype, device="meta", memory_format=order)
 
     def _result(self, node: Any) -> Result | Constant:
         if not isinstance(node, fx.Node):
