@@ -29,9 +29,9 @@ torch.compile(lambda x: x.long().topk(2), backend="neuron")(x)
 
 TOO_LARGE = """\
 import torch
-layers = [torch.nn.Linear(2**15, 2**15, bias=False, device="neuron") for _ in range(4)]
+layers = [torch.nn.Linear(2**14, 2**14, bias=False, device="neuron") for _ in range(16)]
 model = torch.compile(torch.nn.Sequential(*layers), backend="neuron")
-loss = model(torch.ones(8, 2**15, device="neuron")).sum()
+loss = model(torch.ones(8, 2**14, device="neuron")).sum()
 loss.backward()
 """
 
