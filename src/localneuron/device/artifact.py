@@ -21,6 +21,7 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.host import checks, xla
 from localneuron.host.executors import Executor
+from localneuron.host.interpreter import Library
 from localneuron.host.program import HostProgram, Weight
 from localneuron.runtime_log import log
 from localneuron.status import NrtError, Status
@@ -44,7 +45,7 @@ class Artifact:
         self.compiled = self.neff.compiled
         warn_of_possible_refusals(self.compiled)
         self._lock = threading.RLock()
-        self._hosts: dict[tuple[type, bool, bool], HostProgram] = {}
+        self._hosts: dict[tuple[type, bool, bool, Library | None], HostProgram] = {}
         self._search: HostProgram | None = None
         self._inlined: dict[HostProgram, list[xla.Buffer]] = {}
 
@@ -85,8 +86,11 @@ class Artifact:
                 ) from None
         return _held.setdefault(artifact.neff.header.uuid, artifact)
 
-    def host(self, executor: Executor, in_place: bool = False) -> HostProgram:
-        """Return the CPU program for the current rounding mode. If `in_place`, it overwrites inputs."""
+    def host(self, executor: Executor, in_place: bool = False, library: Library | None = None) -> HostProgram:
+        """Return the CPU program for the current rounding mode.
+
+        If `in_place`, it overwrites inputs. With a `library`, it is interpreted.
+        """
         stochastic, program = settings.rounds_stochastically(), self.compiled.program
 
         def build() -> HostProgram:
@@ -98,10 +102,11 @@ class Artifact:
                 )
             nan = self.compiled.chip.infinities_become_nan
             checked = checks.with_checks(program.graph, nan, repeatable=not in_place)
-            return HostProgram(checked, self._fixed(), stochastic, program.aliases if in_place else None)
+            aliases = program.aliases if in_place else None
+            return HostProgram(checked, self._fixed(), stochastic, aliases, library)
 
         with self._lock:
-            if (key := (type(executor), stochastic, in_place)) not in self._hosts:
+            if (key := (type(executor), stochastic, in_place, library)) not in self._hosts:
                 self._hosts[key] = executor.program(program.graph, build, is_shareable=in_place)
             return self._hosts[key]
 

@@ -26,6 +26,7 @@ from localneuron.errors import DeviceValueError, Source
 from localneuron.host import xla
 from localneuron.host.checks import Check, Finding, report_infinity
 from localneuron.host.executors import Executor
+from localneuron.host.interpreter import Library
 from localneuron.host.program import Weight
 from localneuron.host.rounding import scrambled
 from localneuron.host.segments import Exchange
@@ -95,10 +96,15 @@ class Weights:
     """A model's separated weights, by parameter position, and the host's prepared form of all its weights."""
 
     def __init__(
-        self, executor: Executor, artifact: Artifact, separated: Mapping[int, Weight], in_place: bool = False
+        self,
+        executor: Executor,
+        artifact: Artifact,
+        separated: Mapping[int, Weight],
+        in_place: bool = False,
+        library: Library | None = None,
     ) -> None:
         self.separated = separated
-        self.host = artifact.host(executor, in_place)
+        self.host = artifact.host(executor, in_place, library)
         self.stochastic = self.host.stochastic
         self.prepared = artifact.prepared(executor, self.host, separated)
 

@@ -24,6 +24,7 @@ from localneuron.frontends import cached
 from localneuron.graph import printer
 from localneuron.host import xla
 from localneuron.host.checks import Check
+from localneuron.host.interpreter import Library
 from localneuron.host.program import IndexPrecheck
 from localneuron.host.segments import Exchange
 from localneuron.observe import dumps, journal, snapshots
@@ -45,7 +46,8 @@ class _ReadyGraph:
     model: Model | None = None
     neff: cached.CachedNeff | None = None
     request: Request | None = None  # Made for the first snapshot.
-    weights: dict[bool, Weights] = field(default_factory=dict)  # By whether rounding is stochastic.
+    # By whether rounding is stochastic, and the library that interprets it.
+    weights: dict[tuple[bool, Library | None], Weights] = field(default_factory=dict)
     signatures: list[Hashable] = field(default_factory=list)
     executions: int = 0
     host_seconds: float = 0.0  # Of the last one.
@@ -113,12 +115,13 @@ class GraphCache:
         exchange: Exchange | None = None,
         may_overlap: bool = False,
         tags: Callable[[], Tags] = lambda: Tags({}, {}),
+        library: Library | None = None,
     ) -> list[DeviceBuffer]:
         """Execute the program that `build` makes. Its aliased inputs are overwritten.
 
         Equal signatures must mean equal programs, so `build` is called only for a new one. With
         `may_overlap`, the execution may go on after the return, until a result is read. `tags` says what
-        the tensors are, if an observer asks.
+        the tensors are, if an observer asks. With a `library`, the graph is interpreted.
         """
         self.simulation.background.wait()
         context = settings.compile_context()
@@ -134,12 +137,15 @@ class GraphCache:
             for stale in self._ready.popitem(last=False)[1].signatures:
                 del self._by_signature[stale]
         ready = self._ready[graph]
+        # A snapshot is replayed on built code, and must give the same bits there.
+        library = None if library and snapshots.are_enabled() else library
+        execute = partial(self._execute, graph, ready, build, inputs, exchange, may_overlap, library)
         if not self._events.journal:
-            return self._execute(graph, ready, build, inputs, exchange, may_overlap)
+            return execute()
         ready.roles = tags().roles if ready.roles is None else ready.roles
         token = executions.recording.set(executions.Recording(lambda: _runnable(build()), tags, ready.roles))
         try:
-            return self._execute(graph, ready, build, inputs, exchange, may_overlap)
+            return execute()
         finally:
             executions.recording.reset(token)
 
@@ -190,6 +196,7 @@ class GraphCache:
         inputs: Sequence[DeviceBuffer],
         exchange: Exchange | None,
         may_overlap: bool,
+        library: Library | None,
     ) -> list[DeviceBuffer]:
         program = ready.program
         if ready.model:
@@ -203,8 +210,8 @@ class GraphCache:
         if path := settings.SAVE_TENSORS_FILE.get():
             dumps.append_execution(path, graph.name, graph.fingerprint, program)
         if ready.model and ready.neff:
-            execution = _Execution(self, graph, ready, ready.model, ready.neff, inputs, exchange)
-            if may_overlap and execution.can_overlap():
+            execution = _Execution(self, graph, ready, ready.model, ready.neff, inputs, exchange, library)
+            if may_overlap and library is None and execution.can_overlap():
                 background = self.simulation.background
                 background.start(execution.in_background, awaited(background, outputs))
             else:
@@ -252,16 +259,17 @@ class _Execution:
         neff: cached.CachedNeff,
         inputs: Sequence[DeviceBuffer],
         exchange: Exchange | None,
+        library: Library | None,
     ) -> None:
         self._graph, self._ready, self._model, self._neff = graph, ready, model, neff
         self._simulation = cache.simulation
         stochastic = settings.rounds_stochastically()
-        if stochastic not in ready.weights:
+        if (stochastic, library) not in ready.weights:
             with xla.using_cache(neff.executables):
-                ready.weights[stochastic] = Weights(
-                    self._simulation.executor, model.artifact, {}, in_place=True
+                ready.weights[stochastic, library] = Weights(
+                    self._simulation.executor, model.artifact, {}, in_place=True, library=library
                 )
-        self._weights, self._exchange = ready.weights[stochastic], exchange
+        self._weights, self._exchange = ready.weights[stochastic, library], exchange
         self._seed = (
             cache.next_seed(exchange is not None, bool(ready.program.aliases)) if stochastic else None
         )

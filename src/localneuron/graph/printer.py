@@ -67,6 +67,7 @@ class _Printer:
         self._names: dict[Node, str] = {}
         self._numbers = itertools.count()
         self._locations: dict[Source, str] = {}
+        self._forms: dict[tuple, tuple[str, str]] = {}  # The text before and after the operands.
 
     def _name(self, node: Node) -> str:
         self._names[node] = name = f"%v{next(self._numbers)}"
@@ -82,9 +83,24 @@ class _Printer:
         for node in graph.nodes:
             if node.op == "result":
                 self._names[node] = f"{self._names[node.operands[0]]}#{node.attrs['index']}"
-            else:
+            elif node.regions or node.is_tuple or "combiner" in node.attrs:
                 self._operator(node)
+            else:
+                self._plain_operator(node)
         self.lines.append('  "{}"({}) : ({}) -> ()'.format(terminator, *self._uses(graph.outputs)))
+
+    def _plain_operator(self, node: Node) -> None:
+        """Print as `_operator` does. Layers repeat, so most operators differ only in their names."""
+        key = node.op, node.type, *[x.type for x in node.operands], *node.attrs.items()
+        if (around := self._forms.get(key)) is None:
+            self._operator(node)
+            head, _, rest = self.lines[-1].removesuffix(self._location(node.source)).partition("(")
+            self._forms[key] = head[head.index(" = ") :], rest[rest.index(")") :]
+            return
+        operands = ", ".join([self._names[x] for x in node.operands])
+        self.lines.append(
+            f"  {self._name(node)}{around[0]}({operands}{around[1]}{self._location(node.source)}"
+        )
 
     def _operator(self, node: Node) -> None:
         op, attrs = node.op, dict(node.attrs)

@@ -150,7 +150,7 @@ def _unescape(match: re.Match[bytes]) -> bytes:
 
 def _source(location: str) -> Source | None:
     place = re.search(r'"([^"]*)":(\d+):', location)
-    if not place:
+    if not place or place[1] == "-":  # MLIR gives an operator with no location its place in the text.
         return None
     name = re.match(r'loc\("([^"]*)"\(', location)
     module, _, operator = _unquoted(name[1] if name else "").rpartition(SCOPE_SEPARATOR)
@@ -212,10 +212,7 @@ class _Reader:
             case "optimization_barrier":
                 return [ops.optimization_barrier(x) if isinstance(x, Node) else x for x in operands]
             case "constant":
-                elements, type = _dense(_value_text(op))
-                if elements.size == 1:
-                    return [ops.broadcast_in_dim(ops.literal(elements.reshape(())), type.shape, ())]
-                return [Node("constant", (), type, {"value": Literal(type, elements.tobytes())})]
+                return [constant(*_dense(_value_text(op)))]
         attrs = {
             key: _attribute(key, op.attributes[key])
             for key in op.attributes
@@ -243,6 +240,19 @@ class _Reader:
             bodies.append((arguments, self.block(region.blocks[0], arguments, captures)))
         graphs = (Graph([*_flatten(ins), *captures.values()], _flatten(outs)) for ins, outs in bodies)
         return tuple(graphs), captures.operands
+
+
+def constant(elements: np.ndarray, type: TensorType) -> Node:
+    """Make a constant from its flat elements. If all are the same, it is a broadcast of the first."""
+    data, first = elements.tobytes(), elements[:1]
+    if data and data == first.tobytes() * elements.size:
+        return ops.broadcast_in_dim(ops.literal(first.reshape(())), type.shape, ())
+    return Node("constant", (), type, {"value": Literal(type, data)})
+
+
+NORMALIZED = frozenset(
+    "broadcast clamp convolution dot reduce_window select top_k".split()
+)  # By `canonical`.
 
 
 def canonical(node: Node) -> list[Node]:
@@ -278,6 +288,6 @@ def canonical(node: Node) -> list[Node]:
             if set(attrs.get("base_dilations", ())) <= {1}:
                 attrs.pop("base_dilations", None)
     regions = node.regions
-    if node.op in _COMBINING and (combiner := combiner_of(regions[0])):
+    if node.op in _COMBINING and regions and (combiner := combiner_of(regions[0])):
         attrs["combiner"], regions = combiner, ()
     return Node(node.op, node.operands, node.type, attrs, regions).results()

@@ -7,7 +7,7 @@ from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.attributes import DotDims
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.types import is_narrow_float
+from localneuron.graph.types import TensorType, is_narrow_float
 
 # Gets a node, already attached to its rewritten operands. Returns what replaces it: a node, a node for each
 # of its results, or None to keep it.
@@ -39,6 +39,11 @@ def rebuild(
             new[node] = new[node.operands[0]][node.attrs["index"]]
             continue
         built = build(node, [new[operand] for operand in node.operands])
+        if isinstance(built, Node) and type(built.type) is type(node.type) is TensorType:
+            new[node] = built
+            if built.source is None:
+                attribute_to(node.source, (built,))
+            continue
         results = built.results() if isinstance(built, Node) else built
         attribute_to(node.source, results)
         new[node] = results if node.is_tuple else results[0]

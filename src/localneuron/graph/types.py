@@ -1,6 +1,7 @@
 """Tensor types. An element type is its StableHLO name, such as `f32`."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import ml_dtypes
@@ -81,4 +82,9 @@ class TensorType(NamedTuple):
         return self.size * itemsize(self.dtype)
 
     def __str__(self) -> str:
-        return f"tensor<{''.join(f'{size}x' for size in self.shape)}{self.dtype}>"
+        return _text(self)
+
+
+@lru_cache(maxsize=4096)
+def _text(type: TensorType) -> str:
+    return f"tensor<{''.join(f'{size}x' for size in type.shape)}{type.dtype}>"

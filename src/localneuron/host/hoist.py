@@ -74,3 +74,11 @@ def hoist(graph: Graph, fixed: Collection[int]) -> Split:
     prepared = {node: ops.parameter(node.type) for outputs in groups for node in outputs}
     variable = [node for node in graph.inputs if node not in weight_bytes]
     return Split(substitute(graph, [*variable, *prepared.values()], prepared), precomputations)
+
+
+def weights_last(graph: Graph, fixed: Collection[int]) -> Split:
+    """Split `graph` as `hoist` does, but pass the weights as they are."""
+    weights = {graph.inputs[position]: position for position in fixed}
+    variable = [node for node in graph.inputs if node not in weights]
+    main = Graph([*variable, *weights], graph.outputs) if weights else graph
+    return Split(main, [Precomputation(Graph([x], [x]), [position]) for x, position in weights.items()])

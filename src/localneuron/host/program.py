@@ -17,7 +17,8 @@ from localneuron.graph.ir import Graph, reachable
 from localneuron.graph.rewrite import simplify
 from localneuron.host import checks, cpu, xla
 from localneuron.host.checks import Check, Checked
-from localneuron.host.hoist import SMALL_BYTES, Precomputation, Split, hoist
+from localneuron.host.hoist import SMALL_BYTES, Precomputation, Split, hoist, weights_last
+from localneuron.host.interpreter import Interpreted, Library, Run
 from localneuron.host.kernel_selection import assign_cpu_kernels
 from localneuron.host.layout import lay_out
 from localneuron.host.precision import widen
@@ -47,22 +48,33 @@ class HostProgram:
         fixed: Sequence[int],
         stochastic: bool = False,
         aliases: Mapping[int, int] | None = None,
+        library: Library | None = None,
     ) -> None:
         """Run the host's passes, and build the executable.
 
         `fixed` are the positions of the weights. If `stochastic`, a ui32 seed follows the inputs. The inputs
-        that `aliases` names are overwritten, and must come before any weight.
+        that `aliases` names are overwritten, and must come before any weight. With a `library`, the graph is
+        interpreted on its kernels.
         """
-        graph = simplify(widen(lay_out(checked.graph), cpu.has_bf16_instructions()))
+        graph, self.stochastic = checked.graph, stochastic
+        is_segmented = any(map(ops.is_runtime_op, graph.nodes))
+        if library is None or stochastic or is_segmented:
+            graph = simplify(widen(graph if library else lay_out(graph), cpu.has_bf16_instructions()))
         graph, self._salts = round_stochastically(graph, set(fixed)) if stochastic else (graph, [])
-        graph, self.stochastic = assign_cpu_kernels(graph, fixed, may_loop=not stochastic), stochastic
-        # A training step has constants alone to prepare, which is not worth a build of its own.
-        main, self._precomputations = hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
-        is_segmented = any(map(ops.is_runtime_op, main.nodes))
-        self._executable = (
-            SegmentedExecutable(main, aliases or {}, checked.infinities_become_nan)
-            if is_segmented
-            else build_executable(main, aliases)
+        build: Callable[[Graph, Mapping[int, int] | None], Run] = build_executable
+        if library:
+            build = partial(Interpreted, library=library, build=_build_region)
+            main, self._precomputations = weights_last(graph, fixed)
+        else:
+            graph = assign_cpu_kernels(graph, fixed, may_loop=not stochastic)
+            # A training step has constants alone to prepare, which is not worth a build of its own.
+            main, self._precomputations = (
+                hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])
+            )
+        self._executable: SegmentedExecutable | Run = (
+            SegmentedExecutable(main, aliases or {}, checked.infinities_become_nan, build)
+            if is_segmented and any(map(ops.is_runtime_op, main.nodes))
+            else build(main, aliases)
         )
         self._outputs = len(main.outputs)
         self._checks = checked.checks
@@ -113,6 +125,11 @@ class HostProgram:
             return outputs, ()
         flags = bytes(memoryview(outputs.pop()))
         return outputs, [c for c, flag in zip(self._checks, flags, strict=True) if flag] if 1 in flags else ()
+
+
+def _build_region(graph: Graph) -> Run:
+    program = HostProgram(Checked(graph, []), [], aliases={})
+    return lambda arguments: program.run(list(arguments))[0]
 
 
 _MOST_SHARE = 1 / 20  # Of the elements that the graph computes, that may be computed twice.

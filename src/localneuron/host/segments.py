@@ -16,6 +16,7 @@ from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.host import xla
 from localneuron.host.fusion_barriers import add_fusion_barriers
+from localneuron.host.interpreter import Run
 from localneuron.host.precision import with_fast_roundings
 from localneuron.status import NrtError, Status
 
@@ -71,7 +72,7 @@ class _Step:
     outputs: list[Node]
     runtime_op: Node | None = None  # A collective or a kernel. Any other step has an executable.
     aliases: dict[int, int] = field(default_factory=dict)
-    executable: xla.Executable | None = None
+    executable: Run | None = None
     spent: set[Node] = field(default_factory=set)  # The inputs that no later step needs.
 
 
@@ -150,7 +151,13 @@ def build_executable(graph: Graph, aliases: Mapping[int, int] | None) -> xla.Exe
 class SegmentedExecutable:
     """Runs a graph that has runtime operators, as an `xla.Executable` runs one that has none."""
 
-    def __init__(self, graph: Graph, aliases: Mapping[int, int], infinities_become_nan: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        aliases: Mapping[int, int],
+        infinities_become_nan: bool,
+        build: Callable[[Graph, Mapping[int, int]], Run],
+    ) -> None:
         self._graph, self._steps = graph, _plan(graph)
         self._collectives = sum(node.op in ops.COLLECTIVES for node in graph.nodes)
         self._kernels = {
@@ -171,7 +178,7 @@ class SegmentedExecutable:
         for number, step in enumerate(self._steps):
             step.spent = {node for node in step.inputs if last_use[node] == number}
             if step.runtime_op is None:
-                step.executable = build_executable(_graph_of(step), step.aliases)
+                step.executable = build(_graph_of(step), step.aliases)
 
     def __call__(self, arguments: Sequence[xla.Buffer], exchange: Exchange | None) -> list[xla.Buffer]:
         if exchange is None and self._collectives:

@@ -242,6 +242,14 @@ def _set_arena_size(nbytes: int) -> None:
     jit.arena_words()[:] = [nbytes, 0]
 
 
+def compute_error(error: Exception) -> HostError:
+    return HostError(
+        "The host could not compute this graph",
+        cause=str(error)[:1000],
+        fix="If it ran out of memory, use a larger machine or a smaller batch.",
+    )
+
+
 class Executable:
     """A graph that XLA has compiled for this host."""
 
@@ -267,11 +275,7 @@ class Executable:
             if results:
                 results[0].block_until_ready()
         except _jax.JaxRuntimeError as error:
-            raise HostError(
-                "The host could not compute this graph",
-                cause=str(error)[:1000],
-                fix="If it ran out of memory, use a larger machine or a smaller batch.",
-            ) from None
+            raise compute_error(error) from None
         finally:
             if has_large_arena:
                 _set_arena_size(0)

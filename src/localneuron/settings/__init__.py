@@ -157,6 +157,13 @@ HOST_BF16 = Setting[bool | None](
     None,
     "Hand bf16 matrices to the host as they are. Unset, it is on where the CPU has bf16 instructions.",
 )
+INTERPRETED_STEPS = Setting(
+    "LOCALNEURON_INTERPRETED_STEPS",
+    whole,
+    "a number of steps",
+    5,
+    "The first steps of a training run, which run from prebuilt kernels and wait for no build; unset, 5.",
+)
 HOST_ROUTINES = Setting[str | None](
     "LOCALNEURON_HOST_ROUTINES",
     one_of("avx2", "off"),

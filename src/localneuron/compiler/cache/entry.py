@@ -21,7 +21,7 @@ from localneuron.compiler.neff import header, read, write
 from localneuron.compiler.pipeline import compile_program, reporting
 from localneuron.compiler.program import Program
 from localneuron.errors import LocalNeuronError, Source
-from localneuron.graph import mlir, printer, reader
+from localneuron.graph import mlir, portable, printer
 from localneuron.settings.torch_compile import NEFF_CACHE_DIR
 from localneuron.stored import MALFORMED
 from localneuron.targets import releases
@@ -44,7 +44,7 @@ class Request:
     @classmethod
     def of(cls, program: Program, fingerprint: str, flags: Sequence[str]) -> "Request":
         """Make the request for `program`, whose parameters must all be plain inputs."""
-        graph = mlir.to_portable(printer.to_text(program.graph))
+        graph = portable.write(program.graph)
         return cls(fingerprint, tuple(flags), graph, program.aliases, program.source_positions())
 
     @classmethod
@@ -63,7 +63,7 @@ class Request:
 
     @cached_property
     def program(self) -> Program:
-        return Program.of(reader.read(mlir.parse_portable(self.graph)), self.aliases)
+        return Program.of(portable.read(self.graph), self.aliases)
 
     @cached_property
     def hlo(self) -> bytes:

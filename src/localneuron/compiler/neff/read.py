@@ -17,7 +17,7 @@ from localneuron.compiler.neff.header import MARK, SIZE, VERSION, Header, NeffVe
 from localneuron.compiler.program import Outcome, Parameter, Program, Remark, Role
 from localneuron.compiler.refusals import RUNNABLE
 from localneuron.errors import HostError, NotBuiltError
-from localneuron.graph import mlir, ops, reader
+from localneuron.graph import mlir, ops, portable
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.targets.chips import TARGETS
@@ -132,7 +132,7 @@ def _parse(header: Header, members: dict[str, memoryview]) -> Neff:
 
 def _graph(data: memoryview) -> Graph:
     try:
-        graph = reader.read(mlir.parse_portable(bytes(data)))
+        graph = portable.read(bytes(data))
     except (HostError, NotBuiltError):
         raise
     except RuntimeError as error:  # How MLIR's bindings refuse a name that is not UTF-8.

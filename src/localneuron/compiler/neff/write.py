@@ -13,7 +13,7 @@ from localneuron import version
 from localneuron.compiler.compiled import Compiled
 from localneuron.compiler.neff import archive, header
 from localneuron.compiler.program import Program, Role
-from localneuron.graph import mlir, printer
+from localneuron.graph import portable
 from localneuron.graph.types import TensorType
 
 Chunk = bytes | memoryview
@@ -67,7 +67,7 @@ def _members(compiled: Compiled) -> dict[str, Sequence[Chunk]]:
         archive.MANIFEST: _json(manifest),
         archive.GRAPHS: _json({"graphs": [{"name": "sg00", "definition": archive.TENSORS}]}),
         archive.TENSORS: _json({"var": table}),
-        archive.GRAPH: [mlir.to_portable(printer.to_text(compiled.program.graph))],
+        archive.GRAPH: [portable.write(compiled.program.graph)],
         archive.MEMORY: _json(asdict(compiled.memory)),
         archive.SCHEDULE: _json(asdict(compiled.schedule)),
         archive.WEIGHTS: weights,

@@ -10,8 +10,9 @@ from torch import Tensor
 from localneuron import differences, events, settings
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends import jit
+from localneuron.frontends.garbage import without_collections
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.lazy import collectives, donors, live, roles, stats
+from localneuron.frontends.torch.lazy import collectives, donors, live, roles, stats, warm_up
 from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
 from localneuron.frontends.torch.lazy.data import DeviceData, download
 from localneuron.frontends.torch.lazy.step_graph import StepGraph
@@ -41,6 +42,9 @@ _USUAL_FULL_THRESHOLD = 10
 def count_operator() -> None:
     """Count a recorded operator, and warn if the program seems to have no `mark_step`."""
     live.pending.operators += 1
+    _raise_gc_threshold()
+    if private.is_in_backward():
+        warm_up.run.has_backward = True
     if live.pending.operators == _MAX_PENDING:
         warn(
             f"{_MAX_PENDING:,} operators have been recorded since the device last executed anything",
@@ -66,7 +70,6 @@ def mark_step(wait: bool = False) -> None:
     """Execute one graph that computes every pending live tensor. It does nothing inside a trace."""
     if not live.state.is_tracking:
         return
-    _raise_gc_threshold()
     current_events().emit(events.Step())
     with live.lock:
         cells = [each for each in live.take() if not (isinstance(each, ViewCell) and each.is_stale)]
@@ -86,6 +89,7 @@ def mark_step(wait: bool = False) -> None:
             raise
         finally:
             collectives.end_step()
+            warm_up.end_step()
         for each in reshapes:
             if isinstance(each.base.value, Leaf):
                 each.value = each.base.value
@@ -155,10 +159,10 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
     current_simulation().background.wait()
     stats.lap("DeviceLockWait", started)
     tags = partial(roles.tags_of, graph.leaves, outputs, pending)
-    results, started = (
-        current_simulation().cache(jit.GraphCache).run(signature, build, inputs, exchange, may_overlap, tags),
-        stats.now(),
-    )
+    graphs = current_simulation().cache(jit.GraphCache)
+    with without_collections():  # A compile makes many nodes, and no cycles.
+        results = graphs.run(signature, build, inputs, exchange, may_overlap, tags, warm_up.library())
+    started = stats.now()
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)
         if current_events().journal:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from localneuron import differences
 from localneuron.errors import is_internal
+from localneuron.frontends.torch.lazy import warm_up
 from localneuron.frontends.torch.lazy.tensor import is_lazy
 
 _FUSED = differences.Refusal(
@@ -58,6 +59,7 @@ def install() -> None:
 
     def add_param_group(self: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
         add(self, param_group)
+        warm_up.note_optimizer(self)
         group = self.param_groups[-1]
         if (
             group.get("fused")
@@ -68,6 +70,7 @@ def install() -> None:
 
     torch.optim.Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
     register_optimizer_step_pre_hook(_check)
+    warm_up.install()
 
 
 _FOREACH = differences.Refusal(

@@ -1,0 +1,48 @@
+"""Store a graph as portable StableHLO bytecode, and read it back.
+
+A compile reads twice what it has only just written, to start from the same graph as any other process.
+For plain operators that graph is known without MLIR, whose bindings take ten times as long.
+"""
+
+import threading
+
+from localneuron.graph import mlir, ops, printer, reader
+from localneuron.graph.attributes import Raw
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import rebuild
+
+# Those whose attributes come back from bytecode as they were.
+_PLAIN = (ops.ELEMENTWISE | ops.MATRIX | ops.MOVEMENT) - {"clamp"} | frozenset(
+    "bitcast_convert constant iota reduce reduce_window result scatter".split()
+)
+
+
+class _Written(threading.local):
+    last: tuple[bytes, Graph] | None = None
+
+
+_written = _Written()
+
+
+def _is_plain(node: Node) -> bool:
+    return node.op in _PLAIN and not node.regions and Raw not in map(type, node.attrs.values())
+
+
+def _read_back(node: Node, operands: list[Node]) -> Node | list[Node]:
+    if node.op == "constant":
+        return reader.constant(node.attrs["value"].array.reshape(-1), node.type)
+    copy = Node(node.op, operands, node.type, node.attrs)
+    return reader.canonical(copy) if node.op in reader.NORMALIZED else copy
+
+
+def write(graph: Graph) -> bytes:
+    data, _written.last = mlir.to_portable(printer.to_text(graph)), None
+    if all(map(_is_plain, graph.nodes)):
+        inputs = [ops.parameter(node.type) for node in graph.inputs]
+        _written.last = data, Graph(inputs, rebuild(graph, inputs, _read_back))
+    return data
+
+
+def read(data: bytes) -> Graph:
+    last, _written.last = _written.last, None
+    return last[1] if last and last[0] == data else reader.read(mlir.parse_portable(data))
