@@ -19,7 +19,7 @@ from localneuron.device import known_neffs
 from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
-from localneuron.host import checks, xla
+from localneuron.host import checks, progress, xla
 from localneuron.host.executors import Executor
 from localneuron.host.interpreter import Library
 from localneuron.host.program import HostProgram, Weight
@@ -103,7 +103,8 @@ class Artifact:
             nan = self.compiled.chip.infinities_become_nan
             checked = checks.with_checks(program.graph, nan, repeatable=not in_place)
             aliases = program.aliases if in_place else None
-            return HostProgram(checked, self._fixed(), stochastic, aliases, library)
+            with progress.shown(f"Building this CPU's code for {len(program.graph.nodes):,} operators"):
+                return HostProgram(checked, self._fixed(), stochastic, aliases, library)
 
         with self._lock:
             if (key := (type(executor), stochastic, in_place, library)) not in self._hosts:

@@ -134,7 +134,12 @@ def run_observed(
         *program.aliases.values(),
         *range(len(program.indices(Role.INPUT, Role.STATE)), len(inputs)),
     }
-    execution.inputs = [xla.owned_copy(view_of(x)) if i in overwritten else x for i, x in enumerate(inputs)]
+    if program.aliases and hasattr(computation, "host") and (spared := computation.host.hand_over(inputs)):
+        execution.inputs = inputs = spared
+    else:
+        execution.inputs = [
+            xla.owned_copy(view_of(x)) if i in overwritten else x for i, x in enumerate(inputs)
+        ]
     execution.outputs, fired = computation.run(
         inputs + seed, exchange and _Tap(exchange, execution.exchanged)
     )

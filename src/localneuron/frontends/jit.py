@@ -211,7 +211,7 @@ class GraphCache:
             dumps.append_execution(path, graph.name, graph.fingerprint, program)
         if ready.model and ready.neff:
             execution = _Execution(self, graph, ready, ready.model, ready.neff, inputs, exchange, library)
-            if may_overlap and library is None and execution.can_overlap():
+            if may_overlap and execution.can_overlap():
                 background = self.simulation.background
                 background.start(execution.in_background, awaited(background, outputs))
             else:
@@ -262,7 +262,7 @@ class _Execution:
         library: Library | None,
     ) -> None:
         self._graph, self._ready, self._model, self._neff = graph, ready, model, neff
-        self._simulation = cache.simulation
+        self._simulation, self._library = cache.simulation, library
         stochastic = settings.rounds_stochastically()
         if (stochastic, library) not in ready.weights:
             with xla.using_cache(neff.executables):
@@ -290,7 +290,9 @@ class _Execution:
             return False
         if ready.index_precheck is None:
             with xla.using_cache(self._neff.executables):
-                ready.index_precheck = IndexPrecheck(self._model.artifact.compiled.program.graph)
+                ready.index_precheck = IndexPrecheck(
+                    self._model.artifact.compiled.program.graph, self._library
+                )
         return ready.index_precheck.is_safe(self._arrays)
 
     def in_background(self, announce: Callable[[], None]) -> list[xla.Buffer]:

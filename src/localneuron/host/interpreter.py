@@ -3,10 +3,9 @@
 XLA builds only what the library has no kernel for, and the regions that are large enough to repay it.
 """
 
-import contextvars
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from operator import itemgetter
 from typing import Any, Protocol, TypeVar
 
@@ -16,6 +15,7 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
 from localneuron.host import cpu, regions, xla
 from localneuron.host.regions import Region
+from localneuron.host.workers import Workers
 
 Value = Any  # One of the library's tensors.
 Kernel = Callable[..., Value]  # From an operator's operands to its result, or to a list of several.
@@ -57,17 +57,15 @@ def _build_all(wanted: Collection[Region], build: Callable[[Graph], Run]) -> dic
     host = cpu.processor(), cpu.has_bf16_instructions()
     distinct = {region.signature: region for region in wanted}
     found = {signature: run for signature in distinct if (run := _built.get((signature, host)))}
-    with ThreadPoolExecutor(xla.thread_count(), "localneuron-build") as pool:
-        builds = {
-            signature: pool.submit(contextvars.copy_context().run, build, region.graph())
-            for signature, region in distinct.items()
-            if signature not in found
-        }
-        try:
-            for signature, future in builds.items():
-                found[signature] = _built[signature, host] = future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    missing = [region for signature, region in distinct.items() if signature not in found]
+    workers = Workers(min(xla.thread_count(), len(missing)), "localneuron-build")
+    builds = {region.signature: workers.submit(build, region.graph()) for region in missing}
+    workers.close()
+    try:
+        for signature, future in builds.items():
+            found[signature] = _built[signature, host] = future.result()
+    finally:
+        wait([future for future in builds.values() if not future.cancel()])
     return found
 
 
@@ -172,7 +170,7 @@ class Interpreted:
         """A call consumes the inputs in `aliases`. `build` makes machine code for a region."""
         self._library, self._consumed = library, sorted((aliases or {}).values())
         self._inputs, self._outputs = ([x.type for x in nodes] for nodes in (graph.inputs, graph.outputs))
-        self._plan = _Plan(graph, library, build)
+        self._plan, self._is_handed_over = _Plan(graph, library, build), False
         # A graph with no operators, by which XLA takes those buffers from the caller as built code would.
         same = [ops.parameter(self._inputs[position]) for position in self._consumed]
         self._take = xla.Executable(Graph(same, same), {i: i for i in range(len(same))}) if same else list
@@ -187,7 +185,10 @@ class Interpreted:
 
     def _compute(self, arguments: Sequence[xla.Buffer]) -> list[xla.Buffer]:
         library = self._library
-        values = self._plan(self._values_of(arguments))
+        spares, self._is_handed_over = self._is_handed_over, False
+        values = self._plan(
+            list(map(library.from_buffer, arguments if spares else self._taken(arguments), self._inputs))
+        )
         # A later step may overwrite an output, so each has memory of its own, which XLA owns.
         outputs, shared = [], set(map(id, arguments))
         for index, type in enumerate(self._outputs):
@@ -200,8 +201,12 @@ class Interpreted:
             outputs.append(buffer)
         return outputs
 
-    def _values_of(self, arguments: Sequence[xla.Buffer]) -> list[Value]:
+    def _taken(self, arguments: Sequence[xla.Buffer]) -> list[xla.Buffer]:
         """Nothing else refers to a consumed input, so its memory goes after its last use."""
         taken = dict(zip(self._consumed, self._take([arguments[i] for i in self._consumed]), strict=True))
-        buffers = (taken.get(position, buffer) for position, buffer in enumerate(arguments))
-        return list(map(self._library.from_buffer, buffers, self._inputs))
+        return [taken.get(position, buffer) for position, buffer in enumerate(arguments)]
+
+    def hand_over(self, inputs: Sequence[xla.Buffer]) -> list[xla.Buffer]:
+        """Consume `inputs` now, and return the buffers to give to the next call, which will spare them."""
+        spared, self._is_handed_over = self._taken(inputs), True
+        return spared

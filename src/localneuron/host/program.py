@@ -24,6 +24,7 @@ from localneuron.host.layout import lay_out
 from localneuron.host.precision import widen
 from localneuron.host.rounding import round_stochastically
 from localneuron.host.segments import Exchange, SegmentedExecutable, build_executable
+from localneuron.host.slice_writes import merge_slice_writes
 from localneuron.locks import fork_safe
 
 
@@ -59,7 +60,9 @@ class HostProgram:
         graph, self.stochastic = checked.graph, stochastic
         is_segmented = any(map(ops.is_runtime_op, graph.nodes))
         if library is None or stochastic or is_segmented:
-            graph = simplify(widen(graph if library else lay_out(graph), cpu.has_bf16_instructions()))
+            graph = simplify(
+                widen(graph if library else lay_out(merge_slice_writes(graph)), cpu.has_bf16_instructions())
+            )
         graph, self._salts = round_stochastically(graph, set(fixed)) if stochastic else (graph, [])
         build: Callable[[Graph, Mapping[int, int] | None], Run] = build_executable
         if library:
@@ -113,6 +116,13 @@ class HostProgram:
             _prepared[key] = buffers[0]
         return buffers
 
+    def hand_over(self, inputs: list[xla.Buffer]) -> list[xla.Buffer] | None:
+        """Consume `inputs` as a run would, and return buffers that a run then leaves as they are.
+
+        Only the interpreter, which overwrites nothing, can do so without a copy. Built code gives None.
+        """
+        return self._executable.hand_over(inputs) if isinstance(self._executable, Interpreted) else None
+
     def run(
         self, arguments: list[xla.Buffer], exchange: Exchange | None = None
     ) -> tuple[list[xla.Buffer], Sequence[Check]]:
@@ -142,7 +152,7 @@ class IndexPrecheck:
     token ids and labels, and are cheap to check in advance.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, library: Library | None = None) -> None:
         search, self._program = checks.bounds_search(graph), None
         needed = set(reachable(search.graph.outputs))
         self._positions = [position for position, x in enumerate(graph.inputs) if x in needed]
@@ -153,7 +163,7 @@ class IndexPrecheck:
         self._is_possible = is_cheap and not any(map(ops.is_runtime_op, graph.nodes))
         if self._is_possible and search.checks:
             short = Graph([graph.inputs[position] for position in self._positions], search.graph.outputs)
-            self._program = HostProgram(search._replace(graph=short), [], aliases={})
+            self._program = HostProgram(search._replace(graph=short), [], aliases={}, library=library)
 
     def is_safe(self, inputs: Sequence[xla.Buffer]) -> bool:
         """Whether the step is certain not to fail on these inputs."""

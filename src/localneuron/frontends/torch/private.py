@@ -4,10 +4,10 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -212,6 +212,33 @@ def show_to_cuda_autocast(is_shown: bool) -> bool:
 
 
 can_share_variable: Callable[[Tensor, Tensor], bool] = torch._has_compatible_shallow_copy_type
+
+
+def spare_meta_kernels_dynamo() -> None:
+    """Keep meta kernels from importing Dynamo, which takes over a second, only to switch it off."""
+
+    def spare(wrapper: Any) -> None:
+        function = wrapper.__wrapped__
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if "torch._dynamo" not in sys.modules:
+                return function(*args, **kwargs)
+            vars(function).pop("__dynamo_disable", None)
+            return wrapper(*args, **kwargs)
+
+        vars(function).setdefault("__dynamo_disable", call)  # Where the wrapper keeps what it calls.
+
+    disabling = torch._disable_dynamo(print).__code__  # type: ignore[attr-defined]
+    tables = torch._decomp.global_decomposition_table.values()
+    modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("torch._refs")]
+    pending, seen = [value for table in (*tables, *modules) for value in table.values()], set()
+    while pending:
+        if type(each := pending.pop()) is FunctionType and each not in seen:
+            seen.add(each)
+            if each.__code__ is disabling:
+                spare(each)
+            with suppress(ValueError):  # A cell may be empty.
+                pending += [cell.cell_contents for cell in each.__closure__ or ()]
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,11 @@ from localneuron.compiler.program import Program
 from localneuron.errors import NotBuiltError
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import rebuild
 from localneuron.graph.types import NUMPY_TYPES, is_narrow_float
-from localneuron.host import xla
+from localneuron.host import progress, xla
 from localneuron.host.checks import Checked
+from localneuron.host.interpreter import Library
 from localneuron.host.program import HostProgram
 from localneuron.host.rounding import scrambled
 from localneuron.observe.numerics import rewrites
@@ -31,6 +33,7 @@ from localneuron.targets.formats import CAST_FORMATS
 Arguments = list[xla.Buffer]
 Summary = Callable[[Node], list[Node]]  # What is kept of one value.
 
+_MOST_INTERPRETED_ELEMENTS = 2**26
 _INF1_CASTS: list[Mapping] = [
     {"auto_cast": operators, "auto_cast_type": name, "relayout_type": None}
     for operators, name in (("all", "fp16"), ("matmult", "bf16"), ("matmult", "fp16"))
@@ -59,7 +62,24 @@ def _options_of(compiled: Compiled) -> Options:
     )
 
 
+def _summarized(graph: Graph, summary: Summary) -> Graph:
+    """Replace each output by its summary, which comes right after it, so that the value need not be kept."""
+    summaries: dict[Node, list[Node]] = {}
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        copy = node.clone(operands)
+        if node in graph.output_set:
+            summaries[copy] = summary(copy)
+        return copy
+
+    outputs = rebuild(graph, graph.inputs, build)
+    return Graph(graph.inputs, [x for y in outputs for x in summaries.get(y) or summary(y)])
+
+
 class Study:
+    # A front end's prebuilt kernels. Most variants run once or twice, which would not repay a build.
+    library: ClassVar[Library | None] = None
+
     def __init__(self, graph: Graph, options: Options) -> None:
         """Study `graph`, which has none of the compiler's casts."""
         self.parameters = len(graph.inputs)
@@ -111,9 +131,24 @@ class Study:
         seed: int = 0,
     ) -> list[np.ndarray]:
         """Compute `values`, which are nodes of `graph`, or else the `summary` of each."""
+        with progress.shown(f"Comparing the numerics of {len(self.graph.nodes):,} operators with fp32"):
+            return self._run(variant, values, arguments, summary, seed)
+
+    def _run(
+        self,
+        variant: Variant,
+        values: Sequence[Node],
+        arguments: Arguments,
+        summary: Summary | None,
+        seed: int,
+    ) -> list[np.ndarray]:
         key = variant, tuple(values), summary
         if key not in self._hosts:
-            host = HostProgram(Checked(self._varied(*key), []), [], variant.is_stochastic, aliases={})
+            graph = self._varied(*key)
+            # Built code computes a long attention in tiles. Stochastic rounding takes many trials.
+            is_large = any(x.size > _MOST_INTERPRETED_ELEMENTS for x in graph.nodes if x.op in ops.MATRIX)
+            library = None if is_large or variant.is_stochastic else self.library
+            host = HostProgram(Checked(graph, []), [], variant.is_stochastic, {}, library)
             self._hosts[key] = host, host.prepare({})
         host, salts = self._hosts[key]
         seeds = [xla.from_numpy(np.array(scrambled(seed), np.uint32))] if variant.is_stochastic else []
@@ -123,7 +158,7 @@ class Study:
         kept = self.structure.up_to_backward if variant.is_update_only else ()
         program = Program.of(rewrites.retyped(Graph(self.graph.inputs, values), dict(variant.dtypes), kept))
         graph = auto_cast(saturate(program, variant.options), variant.options).graph
-        return Graph(graph.inputs, [x for y in graph.outputs for x in summary(y)]) if summary else graph
+        return _summarized(graph, summary) if summary else graph
 
     def first_fix(self, error_of: Callable[[Variant], float], limit: float) -> Fix | None:
         """Run the candidates, those that cost the least speed first, until one keeps within `limit`."""

@@ -7,7 +7,7 @@ there are.
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from functools import cache
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from localneuron.graph.ir import Node
 from localneuron.graph.types import NUMPY_TYPES, TensorType, is_complex
 from localneuron.host import xla
 from localneuron.host.interpreter import Kernel
+from localneuron.host.workers import Workers
 
 _T = TypeVar("_T")
 
@@ -38,19 +39,21 @@ def _set_up_thread() -> None:
 
 
 @cache
-def _worker(pid: int) -> ThreadPoolExecutor:
-    threads, pool = torch.get_num_threads(), ThreadPoolExecutor(1, "localneuron-interpreter")
+def _worker(pid: int) -> Workers:
+    threads, pool = torch.get_num_threads(), Workers(1, "localneuron-interpreter")
     pool.submit(_set_up_thread).result()
     torch.set_num_threads(threads)  # For the threads that start later.
     return pool
 
 
-def _isolated(compute: Callable[[], _T]) -> _T:
-    # Unlike the modes, these belong to the process. `set_float32_matmul_precision` can lower the first.
+def lowered_precisions() -> list[tuple[Any, str]]:
+    """List what the program has set, as by `set_float32_matmul_precision`, for the whole process."""
     backends = torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv  # type: ignore[attr-defined]
-    lowered = [
-        (each, each.fp32_precision) for each in backends if each.fp32_precision not in ("none", "ieee")
-    ]
+    return [(each, each.fp32_precision) for each in backends if each.fp32_precision not in ("none", "ieee")]
+
+
+def _isolated(compute: Callable[[], _T]) -> _T:
+    lowered = lowered_precisions()
     try:
         for backend, _ in lowered:
             backend.fp32_precision = "ieee"
@@ -95,7 +98,11 @@ class AtenLibrary:
         return getattr(value, "origin", None)
 
     def run(self, compute: Callable[[], _T]) -> _T:
-        return _worker(os.getpid()).submit(_isolated, compute).result()
+        future = _worker(os.getpid()).submit(_isolated, compute)
+        try:
+            return future.result()
+        finally:
+            wait([future])  # After Ctrl-C too, as built code does.
 
 
 ATEN = AtenLibrary()

@@ -166,14 +166,15 @@ def _call_variant(variant: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 @cache
-def _import_dynamo() -> None:
-    """Meta kernels import it on first use, which leaves the whole stack in a reference cycle.
+def _prepare_meta_kernels() -> None:
+    """They import SymPy on first use, which leaves the whole stack in a reference cycle.
 
     Without a collection, the first model would keep its device memory after its user had dropped it.
     """
     if "torch._dynamo" not in sys.modules:
         with without_collections(), private.plain_dispatch():
-            importlib.import_module("torch._dynamo")
+            private.spare_meta_kernels_dynamo()
+            importlib.import_module("torch.fx.experimental.symbolic_shapes")
             gc.collect(0)
 
 
@@ -187,7 +188,7 @@ def _on_meta(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
             return x.value
         return torch.device("meta") if isinstance(x, torch.device) else x
 
-    _import_dynamo()
+    _prepare_meta_kernels()
     args, kwargs = map_leaves(meta, (args, kwargs))
     if not private.takes_numbers_as_tensors(op):
         declared = private.schema(op).arguments

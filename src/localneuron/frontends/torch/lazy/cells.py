@@ -187,10 +187,10 @@ class AliasedCopies:
         self._leaks: set[tuple[AliasedCopy, tuple[ViewStep, ...]]] = set()
 
     def note_write(self, target: Cell | ViewCell) -> None:
-        for copy in self.copies:
-            copy.is_overwritten |= copy not in target.lineage and _overlap(
-                target.base, copy.steps, target.steps
-            )
+        for copy in list(self.copies):
+            if copy not in target.lineage and _overlap(target.base, copy.steps, target.steps):
+                copy.is_overwritten = True
+                self.copies.remove(copy)  # Later writes need not look at it.
         if target.lineage:
             self._leaks.add((target.lineage[-1], target.steps))
         elif not target.steps:
@@ -206,6 +206,7 @@ class AliasedCopies:
             self._leaks -= leaks
             for copy in source.lineage:
                 copy.is_overwritten = False
+                self.copies.add(copy)
             _SHARES_MEMORY.report(
                 "This tensor has other values on the device than on the CPU",
                 cause="on the device, contiguous() and reshape() never copy, so an earlier in-place write "

@@ -22,17 +22,20 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
 from localneuron.simulations import current_events, current_simulation
 
+_MIN_PRUNING_LIMIT = 8
+
 
 class DeviceData(Leaf):
     """A graph input that is already in device memory."""
 
-    __slots__ = ("buffer", "holders", "is_pinned")
+    __slots__ = ("_pruning_limit", "buffer", "holders", "is_pinned")
 
     def __init__(self, type: TensorType, buffer: DeviceBuffer) -> None:
         """The buffer's element type may be narrower than `type`'s."""
         Node.__init__(self, "parameter", (), type)
         self.buffer = buffer
-        self.holders: list[weakref.ref[Cell | ViewCell]] = []  # The cells that had this value at some step.
+        self.holders: dict[weakref.ref[Cell | ViewCell], None] = {}  # Had this value at some step.
+        self._pruning_limit = _MIN_PRUNING_LIMIT
         self.is_pinned = False  # A failed graph still needs it.
 
     @property
@@ -44,8 +47,11 @@ class DeviceData(Leaf):
         return from_buffer(self.buffer.filled()).to(dtype)
 
     def hold(self, cell: Cell | ViewCell) -> None:
-        self.holders = [held for held in self.holders if self._is_in(held) and held() is not cell]
-        self.holders.append(weakref.ref(cell))
+        if (reference := weakref.ref(cell)) not in self.holders:
+            if len(self.holders) >= self._pruning_limit:
+                self.holders = dict.fromkeys(filter(self._is_in, self.holders))
+                self._pruning_limit = _MIN_PRUNING_LIMIT + 2 * len(self.holders)
+            self.holders[reference] = None
 
     def _is_in(self, held: "weakref.ref[Cell | ViewCell]") -> bool:
         return (cell := held()) is not None and cell.value is self

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from localneuron import settings
 from localneuron.frontends.torch.aten_library import ATEN
 from localneuron.host.interpreter import Library
+from localneuron.observe.numerics.study import Study
 
 _MOST_ACCUMULATIONS = 8  # So many backward passes without an update make a graph hot.
 
@@ -35,6 +36,7 @@ _counts = WeakIdKeyDictionary()
 
 
 def install() -> None:
+    Study.library = ATEN
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 

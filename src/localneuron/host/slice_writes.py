@@ -1,0 +1,68 @@
+"""Merge the writes that fill a buffer slice by slice. XLA would build a kernel for each offset."""
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import rebuild
+
+_FEWEST_WRITES = 8
+_MOST_OPERANDS = 8  # Of one concatenation. Equal small ones share their code.
+
+
+def _starts(node: Node) -> list[int] | None:
+    """Return where a `dynamic_update_slice` writes, if that is constant and within the buffer."""
+    if node.op != "dynamic_update_slice":
+        return None
+    starts = [ops.splat_value(x) for x in node.operands[2:]]
+    room = [whole - part for whole, part in zip(node.shape, node.operands[1].shape, strict=True)]
+    known = [x for x, most in zip(starts, room, strict=True) if isinstance(x, int) and 0 <= x <= most]
+    return known if len(known) == node.rank else None
+
+
+def _side(before: Node, after: Node) -> tuple[int, bool] | None:
+    """Return the dimension in which two writes adjoin, and whether the later one comes first there."""
+    old, new = _starts(before), _starts(after)
+    if old is None or new is None:
+        return None
+    spans = zip(old, before.operands[1].shape, new, after.operands[1].shape, strict=True)
+    differing = [(dim, span) for dim, span in enumerate(spans) if span[:2] != span[2:]]
+    if len(differing) != 1:
+        return None
+    dim, (a, a_size, b, b_size) = differing[0]
+    return (dim, b < a) if a + a_size == b or b + b_size == a else None
+
+
+def _runs(graph: Graph) -> dict[Node, tuple[list[Node], tuple[int, bool]]]:
+    """Find the runs of adjoining writes of which only the last is read, by that last one."""
+    runs: dict[Node, tuple[list[Node], tuple[int, bool]]] = {}
+    for node in graph.nodes:
+        if node.op != "dynamic_update_slice":
+            continue
+        before = node.operands[0]
+        if len(graph.users[before]) == 1 and before not in graph.output_set and (side := _side(before, node)):
+            if before not in runs:
+                runs[node] = [before, node], side
+            elif runs[before][1] == side:
+                runs[node] = runs.pop(before)
+                runs[node][0].append(node)
+    return {last: run for last, run in runs.items() if len(run[0]) >= _FEWEST_WRITES}
+
+
+def merge_slice_writes(graph: Graph) -> Graph:
+    """Replace each long run of adjoining writes by one write of a concatenation."""
+    if not (runs := _runs(graph)):
+        return graph
+    new_operands: dict[Node, list[Node]] = {}
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        new_operands[node] = operands
+        if node not in runs:
+            return node.clone(operands)
+        writes, (dim, is_descending) = runs[node]
+        ordered = writes[::-1] if is_descending else writes
+        parts = [new_operands[write][1] for write in ordered]
+        while len(parts) > 1:
+            groups = range(0, len(parts), _MOST_OPERANDS)
+            parts = [ops.concatenate(parts[at : at + _MOST_OPERANDS], dim) for at in groups]
+        return ops.update_slice(new_operands[writes[0]][0], parts[0], new_operands[ordered[0]][2:])
+
+    return Graph(graph.inputs, rebuild(graph, graph.inputs, build))
