@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import localneuron
 import torch_neuronx
 from localneuron.errors import DeviceWarning
 from torch_neuronx import compiler
@@ -208,6 +209,21 @@ def test_errors_name_the_line_and_fall_back_only_if_asked():
         same(compiled(function, options={"fallback_execution": True})(x), torch.ones(3).sin())
     with pytest.raises(neuron.NEFFExecutionError, match=r"(?s)status=1006.*F.embedding"):
         compiled(lambda at, table: F.embedding(at, table))(torch.tensor([9]).neuron(), x[:, None])
+
+
+def test_predict_and_meta_tensors_see_through_a_compiled_module():
+    model, x = nn.Linear(8, 4).neuron(), torch.ones(2, 8).neuron()
+    assert localneuron.predict(compiled(model), x).flops == localneuron.predict(model, x).flops > 0
+    assert compiled(lambda x: x.sum(0))(x.to("meta")).shape == (8,)
+    assert not kinds()
+
+
+def test_an_lstm_cell_trains():
+    reference, x = nn.LSTMCell(4, 4), torch.randn(2, 4)
+    cell = copy.deepcopy(reference).neuron()
+    for result in (reference(x), compiled(lambda x: cell(x), fullgraph=True)(x.neuron())):
+        result[0].sum().backward()
+    same(cell.weight_ih.grad, reference.weight_ih.grad)
 
 
 def test_a_graph_of_views_is_not_compiled():

@@ -1,8 +1,10 @@
 """`torch_neuronx.trace`, and `record`, which stops before the NEFF is written."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -77,4 +79,8 @@ def record(
         device.install()
     else:
         install()
-    return run_passes(capture(func, inputs, options, aliases, separate_weights).program, options)
+    # A function under `torch.compile` is recorded whole, like any other.
+    is_compiling = "torch._dynamo" in sys.modules
+    with torch.compiler.set_stance("force_eager") if is_compiling else nullcontext():
+        program = capture(func, inputs, options, aliases, separate_weights).program
+    return run_passes(program, options)

@@ -18,6 +18,8 @@ computes the values, and so rounds after each operator as the device does. Later
 | `fallbacks`, `refusals` | AWS's table: what runs on the CPU, and what fails |
 | `allocator`, `blocks`, `memory`, `snapshots` | The caching allocator, its statistics and its history |
 | `module`, `devices`, `streams`, `generators` | `torch.neuron` |
+| `compile/`, `compile_gain` | `torch.compile` and NKI kernels, and what compiling would gain |
+| `profiling`, `profile_events` | `torch.profiler` |
 | `package`, `tracking`, `metrics`, `environment` | The names of `torch_neuronx` |
 
 `install` runs inside `import torch`, which any module of the core may be in the middle of. So what it imports

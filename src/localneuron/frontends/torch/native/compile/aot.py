@@ -18,7 +18,7 @@ from localneuron.frontends.torch.native.compile import fx_lowering, metrics, obs
 from localneuron.frontends.torch.native.compile.graphs import CompiledGraph, Region
 from localneuron.settings import torch_compile
 
-differences.NotBuilt(
+_SAVED_FUNCTIONS = differences.NotBuilt(
     "`TORCH_CACHING_PRECOMPILE`, `aot_compile` and `torch.compiler.save_cache_artifacts` with the `neuron` "
     "backend",
     "Each process traces its graphs again, and finds their NEFFs in `TORCH_NEURONX_NEFF_CACHE_DIR`. "
@@ -51,6 +51,12 @@ def compile_graph(
     graph: fx.GraphModule, examples: Sequence[Any], mode: str | None, options: dict[str, Any] | None
 ) -> Callable[..., Any]:
     options = options or {}
+    if config.force_autograd_cache and not torch._dynamo.config.caching_precompile:
+        raise _SAVED_FUNCTIONS.error(
+            "aot_compile is not built for the neuron backend",
+            cause="its compiled functions cannot be saved",
+            fix="Fill the NEFF cache under torch_neuronx.compiler.compile_only().",
+        )
     if mode not in (None, "default"):
         log.warning("torch.compile's mode %r has no effect on Neuron, which uses 'default'.", mode)
     torch.get_device_module(NAME)._lazy_init()

@@ -19,7 +19,7 @@ from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
 from localneuron.frontends.torch.lowerings.registry import UnloweredError
-from localneuron.frontends.torch.native import backend, lowering
+from localneuron.frontends.torch.native import backend, layers, lowering
 from localneuron.frontends.torch.native.compile import collectives, layouts
 from localneuron.frontends.torch.native.compile.errors import NEFFCompilationError
 from localneuron.frontends.torch.native.compile.layouts import Input, Layout, example_of
@@ -81,6 +81,8 @@ def _with_seed(seed: Node, op: Callable[..., Any], args: tuple, kwargs: dict[str
 # Operators that eager mode lacks or lowers otherwise, by name. Others add theirs.
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "aten::sort": _sort,
+    "aten::_thnn_fused_lstm_cell": layers.lstm_cell,
+    "aten::_thnn_fused_lstm_cell_backward_impl": layers.lstm_cell_backward,
     "aten::_scaled_dot_product_flash_attention_for_cpu": _attention,
     # A lazy tensor may have other strides than the traced one had. No view of it is written to.
     "aten::_unsafe_view": aten.reshape,

@@ -69,8 +69,8 @@ class CompiledGraph:
         self._layout: Layout
         self._record: metrics.NeuronCompilationMetrics | None = None  # Until its first compile.
         self._executables: dict[int, Executable] = {}
-        self._is_eager = False
         named = (x for node in module.graph.nodes if isinstance(x := example_of(node), Tensor))
+        self._is_eager = False
         self._device = next((x.device for x in named if x.device.type == backend.NAME), None)
         if is_backward:
             found = activations.of(region.graphs[0]._module.graph)
@@ -81,7 +81,8 @@ class CompiledGraph:
     def __call__(self, args: list[Any]) -> list[Any]:
         given = list(args)
         args.clear()
-        if not self._is_eager:
+        # Tensors on `meta` need only their shapes worked out.
+        if not self._is_eager and not any(getattr(x, "is_meta", False) for x in given):
             try:
                 with private.plain_dispatch():
                     if (results := self._run(given)) is not None:
