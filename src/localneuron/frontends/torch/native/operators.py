@@ -121,7 +121,7 @@ def _after_passes(program: Program, simulation: Simulation) -> Program:
 
 
 def cost_of_graph(program: Program, simulation: Simulation) -> Cost:
-    return _cost_on(_after_passes(program, simulation), machine_of(simulation.instance))
+    return cost_on(_after_passes(program, simulation), machine_of(simulation.instance))
 
 
 def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], simulation: Simulation) -> Compiled:
