@@ -4,6 +4,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from localneuron import system
+
 LOOPBACK = "127.0.0.1"
 
 
@@ -33,4 +35,7 @@ def reserved_port() -> Iterator[int]:
     with socket.socket() as reservation:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind((LOOPBACK, 0))
-        yield reservation.getsockname()[1]
+        port = reservation.getsockname()[1]
+        if not system.IS_LINUX:  # There a second socket cannot take the address, so the port is only chosen.
+            reservation.close()
+        yield port

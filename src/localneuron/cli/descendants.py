@@ -1,5 +1,6 @@
 """Watch a checked command's processes, to find those that serve, keep no journal or outlive it."""
 
+import os
 import signal
 import threading
 import time
@@ -10,22 +11,35 @@ from typing import Self
 import psutil
 
 from localneuron import settings
+from localneuron.device import core_table
 
 _PERIOD_SECONDS = 0.25  # Less than it takes to load the simulator and to compile a graph.
 _SIMULATOR = b"/jaxlib/"  # Every front end loads it.
 _FORKED = 0x40  # The kernel's PF_FORKNOEXEC.
 _TORCH_LISTENERS = "pt_tcpstore", "gloo_tcp_loop"  # Each thread of these names has a port of its own.
+_TORCH_PORTS = "29400", "29500"
+_FIRST_PICKED_PORT = 32768
 
 
 def _listens(process: psutil.Process) -> bool:
     """Return whether a process listens on a TCP port, other than those of `torch.distributed`."""
-    ports = sum(each.status == psutil.CONN_LISTEN for each in process.net_connections("tcp"))
-    names = (path.read_text(errors="replace") for path in Path(f"/proc/{process.pid}/task").glob("*/comm"))
-    return ports > 0 and ports > sum(name.startswith(_TORCH_LISTENERS) for name in names)
+    ports = [each.laddr.port for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+    if not ports:
+        return False
+    if not os.path.isdir(threads := f"/proc/{process.pid}/task"):
+        # Ranks listen on their master's port, and on ports that the system picks.
+        masters = {*_TORCH_PORTS, process.environ().get("MASTER_PORT")}
+        return any(port < _FIRST_PICKED_PORT and str(port) not in masters for port in ports)
+    names = (path.read_text(errors="replace") for path in Path(threads).glob("*/comm"))
+    return len(ports) > sum(name.startswith(_TORCH_LISTENERS) for name in names)
 
 
 def _keeps_no_journal(process: psutil.Process) -> bool:
     """Return whether a process uses the simulator without the journal's variable, as after `env -i`."""
+    if not os.path.isdir(f"/proc/{process.pid}"):
+        if settings.JOURNAL.name in process.environ():
+            return False
+        return any(Path(file.path).name == core_table.FILE_NAME for file in process.open_files())
     flags = int(Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
     # A fork has its parent's journal. A process that sets its title blanks its variables.
     variables = Path(f"/proc/{process.pid}/environ").read_bytes()

@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from localneuron import masking, settings, version
+from localneuron import masking, settings, system, version
 from localneuron.cli import install
 from localneuron.compiler.cache import options
 from localneuron.device import core_table, instance
@@ -130,7 +130,7 @@ def _host() -> Iterator[Line]:
     processor = cpu.processor()
     code = "XLA's own code" if processor is None else "AVX-512" if processor.lanes == 16 else "AVX2"
     bf16 = "with" if cpu.has_bf16_instructions() else "without"
-    yield Line(f"{len(os.sched_getaffinity(0))} CPUs; matmuls use {code}, {bf16} bf16 instructions")
+    yield Line(f"{len(system.cpus())} CPUs; matmuls use {code}, {bf16} bf16 instructions")
 
 
 def _variables() -> Iterator[Line]:

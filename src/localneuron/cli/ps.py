@@ -5,7 +5,7 @@ import os
 import secrets
 import sys
 
-from localneuron import network, settings
+from localneuron import network, settings, system
 from localneuron.cli.bpslaunch.cli import local_size, rank_processes
 from localneuron.cli.bpslaunch.supervisor import Process, supervise
 from localneuron.cli.command import whole_number
@@ -59,7 +59,7 @@ def _describe_job(workers: int, servers: int, ranks_per_worker: int, port: int) 
         }
     )
     os.environ.setdefault(byteps.PS_JOIN_TIMEOUT.name, _JOIN_SECONDS)
-    threads = max(1, len(os.sched_getaffinity(0)) // (workers * ranks_per_worker))
+    threads = max(1, len(system.cpus()) // (workers * ranks_per_worker))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
 
 

@@ -5,10 +5,11 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
-from localneuron import settings
+from localneuron import settings, system
 from localneuron.analysis.prices import instance_named
 from localneuron.errors import HostError, InputError, SettingError
 from localneuron.simulations import current_simulation
@@ -131,25 +132,34 @@ def _spawn_and_wait(
         print(f"localneuron: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
 
-    def forward(number: int, _frame: object = None) -> None:
+    def receive(number: int, is_from_terminal: bool) -> None:
         on_signal(number)
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)
+        # The terminal has sent its Ctrl-C to the command too, and a second would cut its clean-up short.
+        if not (is_from_terminal and number in _KEYBOARD):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     # The handlers catch what the kernel delivers to some library's thread, where signals are not blocked.
-    handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
+    handlers = {number: signal.signal(number, lambda n, _: receive(n, False)) for number in _FORWARDED}
     try:
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            received = signal.sigtimedwait([*_FORWARDED, signal.SIGCHLD], 0.2)
-            if received is None or received.si_signo == signal.SIGCHLD:
-                continue
-            # The terminal has sent its Ctrl-C to the command too, and a second would cut its clean-up short.
-            if received.si_signo in _KEYBOARD and received.si_code == _SI_KERNEL:
-                on_signal(received.si_signo)
-            else:
-                forward(received.si_signo)
+            if received := _next_signal():
+                receive(*received)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
+
+
+def _next_signal() -> tuple[int, bool] | None:
+    """Wait briefly for a signal to forward. Return its number, and whether the terminal sent it."""
+    if hasattr(signal, "sigtimedwait"):
+        found = signal.sigtimedwait([*_FORWARDED, signal.SIGCHLD], 0.2)
+        if found is None or found.si_signo == signal.SIGCHLD:
+            return None
+        return found.si_signo, found.si_code == _SI_KERNEL
+    if pending := signal.sigpending().intersection(_FORWARDED):  # macOS does not name the sender.
+        return signal.sigwait(pending), system.is_in_foreground()
+    time.sleep(0.02)
+    return None

@@ -15,9 +15,9 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from localneuron import system
 from localneuron.device import state
 from localneuron.device.instance import Instance
 from localneuron.locks import fork_safe
@@ -32,7 +32,6 @@ _OWNED, _PUBLISHED, _BANKS = 0, 4096, 8192
 _VERSION = b"LNC1"
 _BODY = struct.Struct(f"<4s{COUNTERS}Q")
 _RECORD_BYTES = 128  # The body, its CRC-32, and room to spare.
-_FLOCK = struct.Struct("hhqqi4x")  # Linux's: type, whence, start, length, pid.
 
 
 class Holder(NamedTuple):
@@ -41,11 +40,13 @@ class Holder(NamedTuple):
 
 
 def describe(pid: int) -> Holder:
+    import psutil  # Only an error or a tool pays for this import.
+
     try:
-        words = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0")
-    except OSError:
-        words = b""
-    command = mask_command(words.decode(errors="backslashreplace").split("\0"))
+        words = psutil.Process(pid).cmdline() if pid else []
+    except (psutil.Error, OSError):
+        words = []
+    command = mask_command([os.fsencode(word).decode(errors="backslashreplace") for word in words])
     return Holder(pid, printable(" ".join(command)) or "unknown")
 
 
@@ -124,13 +125,9 @@ class CoreTable:
 
     def _locker(self, offset: int) -> int | None:
         try:
-            answer = fcntl.fcntl(
-                self._fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)
-            )
+            return system.lock_holder(self._fd, offset)
         except OSError as error:
             raise state.unusable(self.folder, f"its file system cannot lock: {error.strerror}") from None
-        kind, *_, pid = _FLOCK.unpack(answer)
-        return None if kind == fcntl.F_UNLCK else max(pid, 0)
 
 
 class Claim:

@@ -1,11 +1,11 @@
 """Each core's counters, in one mapped file. Only a core's owner writes its row, which outlives the owner."""
 
 import mmap
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from localneuron import system
 from localneuron.device import state
 from localneuron.device.core_table import CoreTable
 from localneuron.errors import HostError
@@ -90,7 +90,7 @@ def meters(table: CoreTable, cores: Sequence[int]) -> list[Meter]:
     size = table.instance_type.physical_cores * _ROW_BYTES
     memory = mmap.mmap(-1, size)
     with suppress(OSError, HostError), open(state.open_file(table.folder, FILE_NAME), "r+b") as file:
-        os.posix_fallocate(file.fileno(), 0, size)
+        system.extend(file.fileno(), size)
         memory = mmap.mmap(file.fileno(), size)
     return [Meter(memoryview(memory)[core * _ROW_BYTES :][:_ROW_BYTES]) for core in cores]
 

@@ -79,8 +79,9 @@ def copy_permissions(old: Path, new: Path) -> None:
     for owner in (-1, found.st_uid):
         with suppress(OSError):
             os.chown(new, owner, found.st_gid)
-    with suppress(OSError):
-        os.setxattr(new, _ACL, os.getxattr(old, _ACL))
+    if hasattr(os, "getxattr"):
+        with suppress(OSError):
+            os.setxattr(new, _ACL, os.getxattr(old, _ACL))
     mode = stat.S_IMODE(found.st_mode)
     if new.stat().st_gid != found.st_gid:  # Another group must not gain what the old one was given.
         mode &= ~0o070 | (mode & 0o007) << 3

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from localneuron import settings
+from localneuron import settings, system
 from localneuron.errors import HostError, NotBuiltError
 from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens jaxlib, so it comes first)
 from localneuron.graph.ir import Graph, Node
@@ -78,7 +78,7 @@ def thread_count() -> int:
     # torchrun sets 1 wherever the user has set nothing.
     is_chosen = inherited.isdecimal() and (workers == 1 or int(inherited) > 1)
     named = settings.THREADS.get() or (int(inherited) if is_chosen else None)
-    return named or max(len(os.sched_getaffinity(0)) // workers, 1)
+    return named or max(len(system.cpus()) // workers, 1)
 
 
 def _started() -> _Client:
@@ -101,16 +101,16 @@ def start_for_building(build_threads: int) -> None:
     XLA has no option for it: its pool takes the size of the CPU set that it is made under. The set is
     restored afterwards, since XLA also reads it to decide how far to spread a loop.
     """
-    cpus = os.sched_getaffinity(0)
+    cpus = system.cpus()
     with settings.temporarily(settings.THREADS.name, str(thread_count())):
-        os.sched_setaffinity(0, sorted(cpus)[:build_threads])
+        system.pin(sorted(cpus)[:build_threads])
         try:
             x = ops.parameter(TensorType((), "f32"))
             Executable(Graph([x], [-x]))
         finally:
-            for thread in os.listdir("/proc/self/task"):
+            for thread in system.threads():
                 with suppress(ProcessLookupError):
-                    os.sched_setaffinity(int(thread), cpus)
+                    system.pin(cpus, thread)
 
 
 def is_forked() -> bool:

@@ -119,7 +119,7 @@ class _Calls:
     def open(
         self, real: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> int:
-        if not flags & WRITING or flags & os.O_TMPFILE == os.O_TMPFILE:
+        if not flags & WRITING or flags & os.O_DIRECTORY:  # Linux's O_TMPFILE has that bit.
             return self.read(real, path, flags, mode, dir_fd=dir_fd, follow=not flags & os.O_NOFOLLOW)
         return real(self._view.for_opening(os.fsdecode(path), flags, mode, dir_fd), flags, mode)
 
@@ -305,7 +305,7 @@ def _table(calls: _Calls) -> dict[str, Function]:
     return {
         **dict.fromkeys("stat chdir statvfs getxattr listxattr".split(), calls.read),
         **dict.fromkeys("lstat readlink".split(), partial(calls.read, follow=False)),
-        **dict.fromkeys("chmod chown utime setxattr removexattr".split(), calls.change_attributes),
+        **dict.fromkeys("chflags chmod chown utime setxattr removexattr".split(), calls.change_attributes),
         **dict.fromkeys("remove unlink rmdir".split(), calls.remove),
         **dict.fromkeys("rename replace".split(), calls.rename),
         **dict.fromkeys("listdir scandir".split(), calls.listing),
@@ -321,7 +321,9 @@ def install(store: Store, view: View | None) -> None:
             [id(io.open), id(_io.open)], _through(store, calls.open_file, builtins.open)
         )
         replacements |= {
-            id(real := getattr(os, n)): _through(store, c, real) for n, c in _table(calls).items()
+            id(real): _through(store, call, real)
+            for name, call in _table(calls).items()
+            if (real := getattr(os, name, None))  # Linux has no flags, and macOS no extended attributes.
         }
         make = _through(store, calls.open_raw, _io.FileIO)
         replacements[id(_io.FileIO)] = StandIn("FileIO", (_io.FileIO,), {"real": _io.FileIO, "make": make})

@@ -29,7 +29,7 @@ class _Change(NamedTuple):
 def _is_opaque(folder: str) -> bool:
     """Whether the kernel's overlayfs hides the real folder behind this one, which was made in its place."""
     with suppress(OSError):
-        return os.getxattr(folder, "user.overlay.opaque") == b"y"
+        return hasattr(os, "getxattr") and os.getxattr(folder, "user.overlay.opaque") == b"y"
     return False
 
 

@@ -19,7 +19,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from localneuron.overlay.namespace import libc
+from localneuron.overlay.namespace import has_linux_files, libc
 from localneuron.overlay.store import Mark, Store, is_within, status_of
 from localneuron.overlay.view import WRITING, Node, View
 
@@ -84,9 +84,14 @@ def _address(store: Store) -> Iterator[str]:
         posix.close(fd)
 
 
+def _is_possible() -> bool:
+    is_new_enough = [*map(int, re.findall(r"\d+", platform.release()))] >= [5, 9]
+    return has_linux_files() and is_new_enough and platform.machine() in _MACHINES
+
+
 def enter(store: Store) -> bool:
     """Put this process and its children under the store's guard. False if this kernel cannot."""
-    if platform.machine() not in _MACHINES or [*map(int, re.findall(r"\d+", platform.release()))] < [5, 9]:
+    if not _is_possible():
         return False
     _, architecture, seccomp = _MACHINES[platform.machine()]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *row) for row in _filter(architecture)))
@@ -233,6 +238,8 @@ def _answer_all(view: View, listener: int) -> None:
 
 def serve(store: Store) -> None:
     """Decide the calls of each process that enters the guard, for as long as this process lives."""
+    if not _is_possible():
+        return
     server, view = socket.socket(socket.AF_UNIX), View(store)
     with _address(store) as address:
         server.bind(address)

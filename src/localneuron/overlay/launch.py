@@ -8,9 +8,8 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from localneuron import settings
+from localneuron import settings, system
 from localneuron.overlay import commands, guard, namespace
 from localneuron.overlay.store import Store
 
@@ -52,7 +51,7 @@ def main(folder: str, program: str, *command: str) -> None:
             print(
                 f"localneuron: cannot run {program!r} in a run that computes no values: this host allows "
                 "neither user namespaces nor seccomp notifications, so it could destroy your files. "
-                "Run Python programs only, or use Linux 5.9 or later.",
+                "Run this environment's Python programs only, or use Linux 5.9 or later.",
                 file=sys.stderr,
             )
             sys.exit(126)
@@ -71,12 +70,7 @@ def main(folder: str, program: str, *command: str) -> None:
 
 def is_in_use(store: Store) -> bool:
     """Whether another process of the run is still alive."""
-    variable = os.fsencode(f"{settings.OVERLAY.name}={store.folder}\0")
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with suppress(OSError):
-            if int(pid) != os.getpid() and variable in Path("/proc", pid, "environ").read_bytes():
-                return True
-    return False
+    return any(each.get(settings.OVERLAY.name) == store.folder for each in system.other_environments())
 
 
 def _remove(folder: str) -> None:

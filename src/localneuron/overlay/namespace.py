@@ -35,6 +35,11 @@ def libc(name: str, *args: int | str | bytes | ctypes.Array[ctypes.c_char] | Non
     return result
 
 
+def has_linux_files() -> bool:
+    """Whether this host has `/proc` and `O_PATH`, which both of the kernel's protections work through."""
+    return hasattr(os, "O_PATH") and os.path.isdir("/proc/self/fd")
+
+
 def _mounts() -> dict[str, tuple[str, bool]]:
     """Each mount point's file system type, and whether it is read-only."""
     found = {}
@@ -175,6 +180,8 @@ def _build(store: Store, command: Sequence[str]) -> None:
 
 def enter(store: Store, command: Sequence[str]) -> bool:
     """Whether it worked. A namespace cannot be left, so a child builds it, and we join only a whole one."""
+    if not has_linux_files():
+        return False
     folder, (report, reporter), (release, releaser) = os.getcwd(), os.pipe(), os.pipe()
     if not (child := os.fork()):
         try:

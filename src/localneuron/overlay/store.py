@@ -11,6 +11,7 @@ Everything in it is a plain file, so all the run's processes share it:
     kernel      exists if the run is on the kernel's overlayfs
 """
 
+import fcntl
 import hashlib
 import os
 import posix  # The functions of `os` as they were before `calls` replaced them.
@@ -22,7 +23,7 @@ from contextlib import suppress
 from enum import StrEnum
 from functools import cached_property
 
-from localneuron import settings
+from localneuron import settings, system
 
 SHARED_MEMORY = "/dev/shm"
 IPC_OBJECT = re.compile(rf"{SHARED_MEMORY}/(sem\.[^/]+|[^/.]+)$")
@@ -92,6 +93,18 @@ def version(found: os.stat_result) -> str:
     return f"{found.st_size} {found.st_mtime_ns}"
 
 
+def _mapped_for_writing() -> set[str]:
+    """The files that this process may be changing through memory."""
+    with suppress(FileNotFoundError), real_open("/proc/self/maps", "rb") as maps:
+        return set(map(os.fsdecode, re.findall(rb" rw-s [^/\n]*(/.*)", maps.read())))
+    paths = set()
+    for fd in map(int, posix.listdir("/dev/fd")):  # Python keeps a mapped file open, for reading and writing.
+        with suppress(OSError):
+            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR:
+                paths.add(system.path_of(fd))
+    return paths
+
+
 class Store:
     def __init__(self, folder: str) -> None:
         self.folder, self.upper = folder, f"{folder}/upper"
@@ -139,9 +152,8 @@ class Store:
         self._has_seen_zeros = True
         self.set_flag("zeros")
         self.diverge()
-        with suppress(FileNotFoundError), real_open("/proc/self/maps", "rb") as maps:
-            for path in set(re.findall(rb" rw-s [^/\n]*(/.*)", maps.read())):
-                self.mark(Mark.MAPPED, os.fsdecode(path))
+        for path in _mapped_for_writing():
+            self.mark(Mark.MAPPED, path)
 
     def _marker(self, kind: Mark, path: str) -> str:
         return f"{self.folder}/marks/{kind}/{hashlib.sha256(os.fsencode(path)).hexdigest()}"

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from localneuron import system
 from localneuron.overlay.store import (
     IPC_OBJECT,
     Mark,
@@ -84,7 +85,7 @@ class View:
         if not path:
             raise _error(errno.ENOENT, path)
         if not path.startswith("/"):
-            start = posix.getcwd() if folder_fd is None else posix.readlink(f"/proc/self/fd/{folder_fd}")
+            start = posix.getcwd() if folder_fd is None else system.path_of(folder_fd)
             path = f"{start}/{path}"
         pending, trail, links = self.visible(path).split("/")[::-1], [self._node("", False)], 0
         while pending:

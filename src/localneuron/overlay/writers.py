@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from localneuron import settings
+from localneuron import settings, system
 from localneuron.overlay.store import Mark, Store, is_folder, version
 from localneuron.overlay.view import WRITING
 
@@ -59,7 +59,7 @@ def current(is_appending: bool = False) -> Mark | None:
 
 
 def _absolute(path: Any, folder_fd: int | None, follow: bool) -> str:
-    start = "" if folder_fd is None else posix.readlink(f"/proc/self/fd/{folder_fd}")
+    start = "" if folder_fd is None else system.path_of(folder_fd)
     folder, name = os.path.split(full := os.path.join(start, os.fsdecode(path)))
     return os.path.realpath(full) if follow else os.path.join(os.path.realpath(folder), name)
 

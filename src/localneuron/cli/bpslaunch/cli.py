@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from localneuron import differences, settings
+from localneuron import differences, settings, system
 from localneuron.cli.bpslaunch.supervisor import Process, supervise
 from localneuron.cli.command import run_command
 from localneuron.errors import LocalNeuronError
@@ -46,7 +46,7 @@ def rank_processes(
         byteps.PS_LAUNCH.name: secrets.token_hex(8),
         settings.BYTEPS_LOCAL_SIZE.name: str(size),
     }
-    arguments, threads = _arguments(command), max(1, len(os.sched_getaffinity(0)) // size)
+    arguments, threads = _arguments(command), max(1, len(system.cpus()) // size)
     processes = []
     for rank, cpus in enumerate(_cpus(size) if pins and byteps.BYTEPS_NUMA.get() else [None] * size):
         variables = {**shared, settings.BYTEPS_LOCAL_RANK.name: str(rank)}
@@ -66,7 +66,7 @@ def _arguments(command: Sequence[str]) -> list[str]:
 
 
 def _cpus(size: int) -> Sequence[set[int] | None]:
-    allowed = os.sched_getaffinity(0)
+    allowed = system.cpus()
     if (chosen := byteps.BYTEPS_CPUS.get()) is not None:
         sets = [{cpu for cpu in allowed if any(cpu in span for span in spans)} for spans in chosen[:size]]
         if len(sets) < size or not all(sets):

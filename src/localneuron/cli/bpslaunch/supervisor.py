@@ -1,6 +1,5 @@
 """Run a group of processes. If one fails the others are ended, and none is left behind."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -10,8 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
+import psutil
+
+from localneuron import system
 from localneuron.settings import byteps
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -19,8 +20,6 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.05
 _OWN_EXIT_SECONDS = 3.0  # After a failure the others usually end by themselves, and say why.
 _TERMINATE_SECONDS = 5.0
-
-_prctl = ctypes.CDLL(None).prctl
 
 
 @dataclass(eq=False)
@@ -38,13 +37,13 @@ def supervise(
     on_failure: Callable[[str], None] = lambda cause: None,
 ) -> int:
     """Run the processes, and return the first failure's exit status as a shell reports it, or 0."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans stay within reach.
+    system.process_control(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans stay within reach.
     received: list[int] = []
     heeded = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # As by nohup.
     handlers = {number: signal.signal(number, lambda n, _: received.append(n)) for number in heeded}
     running: dict[subprocess.Popen, Process] = {}
     status, deadline, has_cause = 0, None, False
-    finished = os.memfd_create("byteps-finished")  # So that no rank waits for one that has already ended.
+    finished = system.SharedFile("byteps-finished")  # So that no rank waits for one that has ended.
 
     def fail(code: int, cause: str) -> None:
         nonlocal status, deadline
@@ -55,7 +54,7 @@ def supervise(
     try:
         try:
             for process in processes:
-                running[_start(process, finished)] = process
+                running[_start(process, finished.path)] = process
         except OSError as error:
             has_cause, code = True, 127 if isinstance(error, FileNotFoundError) else 126
             fail(code, f"{process.name} cannot run {process.arguments[0]!r}: {error.strerror}")
@@ -69,7 +68,7 @@ def supervise(
                 process, code = running.pop(child), child.returncode
                 on_end(process)
                 if not code and not process.is_service:
-                    os.write(finished, f"{process.name}\n".encode())
+                    os.write(finished.fd, f"{process.name}\n".encode())
                 if code and not has_cause:
                     has_cause = not process.is_service  # A service often fails first, at a rank's word.
                     how = f"exited with status {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
@@ -77,7 +76,7 @@ def supervise(
             if deadline is None and all(process.is_service for process in running.values()):
                 deadline = time.monotonic() + _OWN_EXIT_SECONDS
     finally:
-        os.close(finished)
+        finished.close()
         if running or status:
             _end_descendants()
         for number, handler in handlers.items():
@@ -85,18 +84,19 @@ def supervise(
     return status
 
 
-def _start(process: Process, finished: int) -> subprocess.Popen:
+def _start(process: Process, finished: str) -> subprocess.Popen:
     prepare = partial(_prepare, os.getpid(), process.cpus)
-    environment = {**process.environment, byteps.PS_FINISHED.name: f"/proc/{os.getpid()}/fd/{finished}"}
+    environment = {**process.environment, byteps.PS_FINISHED.name: finished}
     return subprocess.Popen(process.arguments, env=environment, preexec_fn=prepare)
 
 
 def _prepare(parent: int, cpus: set[int] | None) -> None:
-    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # Even a launcher that is killed takes its children along.
+    # Even a launcher that is killed takes its children along.
+    system.process_control(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
     if cpus:
-        os.sched_setaffinity(0, cpus)
+        system.pin(cpus)
 
 
 def _signal_name(number: int) -> str:
@@ -105,36 +105,18 @@ def _signal_name(number: int) -> str:
 
 def _forward(number: int, running: Mapping[subprocess.Popen, Process]) -> None:
     # The terminal has sent its Ctrl-C to the children too, and a second would cut their clean-up short.
-    if number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground():
+    if number in (signal.SIGINT, signal.SIGQUIT) and system.is_in_foreground():
         return
     for child, process in running.items():
         if not process.is_service:  # They end with the workers, which may want to save first.
             child.send_signal(number)
 
 
-def _is_in_foreground() -> bool:
-    with suppress(OSError), open("/dev/tty") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
-
-
-def _descendants() -> list[int]:
-    children: dict[int, list[int]] = {}
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with suppress(OSError, IndexError):
-            parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1]
-            children.setdefault(int(parent), []).append(int(pid))
-    found = [os.getpid()]
-    for parent_pid in found:
-        found += children.pop(parent_pid, [])
-    return found[1:]
-
-
 def _end_descendants() -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
-        for pid in _descendants():
-            with suppress(OSError):
-                os.kill(pid, number)
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                process.send_signal(number)
         deadline = time.monotonic() + _TERMINATE_SECONDS
         try:
             while time.monotonic() < deadline:

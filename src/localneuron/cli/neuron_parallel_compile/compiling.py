@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from localneuron import settings
+from localneuron import settings, system
 from localneuron.compiler.cache import lookup, maintenance, options
 from localneuron.compiler.cache.entry import DONE, GRAPH, HLO, Entry, UnusableEntryError, release_folder
 from localneuron.compiler.cache.log import cache_log, tagged, wrapper_log
@@ -85,7 +85,7 @@ class _Attempt(NamedTuple):
 
 def _default_pool_size() -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_WORKER))
+    return max(1, min(len(system.cpus()), memory // _BYTES_PER_WORKER))
 
 
 def _run_pool(jobs: Sequence[Job], size: int, most_retries: int) -> Generator[Outcome, None, None]:

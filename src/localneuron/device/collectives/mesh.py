@@ -16,8 +16,15 @@ Message = dict[str, Any]
 _CONNECT_SECONDS = 120  # Every rank is listening by then, so only a fault takes this long.
 _GREETING_SECONDS = 10
 # A host that loses power closes nothing. The kernel notices within about 20 s.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 5}
-_UNANSWERED_MILLISECONDS = 20_000
+_TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": 5,
+    "TCP_KEEPALIVE": 5,  # The same, on macOS.
+    "TCP_KEEPINTVL": 3,
+    "TCP_KEEPCNT": 5,
+    "TCP_USER_TIMEOUT": 20_000,  # Milliseconds for which data may go unanswered.
+}
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 Password = Callable[[int, int], bytes]  # That one rank gives another. No outsider can compute it.
 
@@ -87,9 +94,9 @@ class Mesh:
         for peer in peers.values():
             peer.settimeout(None)
             peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            options = {socket.TCP_NODELAY: 1, socket.TCP_USER_TIMEOUT: _UNANSWERED_MILLISECONDS, **_KEEPALIVE}
-            for option, value in options.items():
-                peer.setsockopt(socket.IPPROTO_TCP, option, value)
+            for name, value in _TCP_OPTIONS.items():
+                if hasattr(socket, name):
+                    peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def listen(self, receive: Callable[[int, Message | None], None]) -> None:
         """Start a thread that calls `receive` with each message, and with None once a rank is gone."""
@@ -117,7 +124,7 @@ class Mesh:
         with self._sending:
             for rank in self._peers if ranks is None else ranks:
                 with suppress(OSError):
-                    self._peers[rank].sendall(data, socket.MSG_NOSIGNAL)
+                    self._peers[rank].sendall(data, _NO_SIGNAL)
 
     def forget(self) -> None:
         """Close the sockets in a forked child, whose copies would hide the death of its parent."""

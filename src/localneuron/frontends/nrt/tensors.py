@@ -1,13 +1,12 @@
 """Tensors, which are plain bytes, and named sets of them."""
 
-import mmap
 import weakref
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
-from localneuron import differences
+from localneuron import differences, system
 from localneuron.device import ledger
 from localneuron.errors import HostError
 from localneuron.frontends.nrt.session import owned_core, owned_cores
@@ -18,8 +17,6 @@ from localneuron.targets.chips import GiB, MiB
 differences.Matched(
     "Before 2.28, `nrt_tensor_allocate` refuses 4 GiB or more, where the real one's size overflows.", "manual"
 )
-
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
 class TensorPlacement(IntEnum):
@@ -86,7 +83,7 @@ def nrt_tensor_allocate(tensor_placement: int, logical_nc_id: int, size: int, na
     on_device = {ledger.Category.TENSORS: size} if placement is TensorPlacement.DEVICE else {}
     booking = ledger.book(core, name, on_device)
     try:
-        pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        pages = system.zero_pages(max(size, 1))
     except OSError as error:
         booking.release()
         raise HostError(f"Cannot reserve {size} bytes of addresses", cause=str(error.strerror)) from None

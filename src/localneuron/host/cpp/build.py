@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from localneuron import differences
-from localneuron.errors import DeviceError, DeviceValueError
+from localneuron import differences, system
+from localneuron.errors import DeviceError, DeviceValueError, HostError
 from localneuron.host.cpp.compilers import find_compiler
 from localneuron.host.cpp.library import MARK, VERSION
 from localneuron.settings import kernels as settings
@@ -33,6 +33,8 @@ Paths = Sequence[str | os.PathLike[str]]
 
 
 def _compiler() -> list[str]:
+    if not system.IS_LINUX:
+        raise HostError("C++ custom operators need Linux", fix="Run this program in a Linux container.")
     return find_compiler(settings.CXX, ("c++", "g++", "clang++"), "Custom operators need a C++ compiler")
 
 
@@ -140,7 +142,7 @@ def build(
             chosen = ["-O1"] if source in own else ["-O2" if source in units else "-O0", *flags]
             run(*_FLAGS, "-I", _HERE / "include", *chosen, "-c", source, "-o", target)
 
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with ThreadPoolExecutor(len(system.cpus())) as pool:
             list(pool.map(compile_one, sources, objects))
         _check_stack([path.with_suffix(".su") for path in objects[len(own) :][: len(units)]], stack)
         run(

@@ -137,7 +137,8 @@ def _launch(threads: int) -> Function:
     code = Function(LAUNCH, "ptr", ["ptr", "ptr", "i64", "i64"])
     frame, task, tasks, result_bytes = code.parameters
     _answer_metadata(frame)
-    _ask_for_huge_pages(frame, result_bytes)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _ask_for_huge_pages(frame, result_bytes)
     buffers, helpers = _gather_buffers(frame), tasks.at_most(threads) - 1
     job = code.call("ptr", "calloc", code.constant(threads + 1), code.constant(_CACHE_LINE))
     _fail_if(frame, job.equals(0))

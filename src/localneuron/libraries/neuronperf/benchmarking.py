@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from localneuron import differences
+from localneuron import differences, system
 from localneuron.errors import InputError
 from localneuron.libraries.neuronperf import copies, metrics, model_index, reporting
 from localneuron.libraries.neuronperf.runner import Hook, Job
@@ -112,7 +112,7 @@ def _run(job: Job, in_processes: bool, stats_interval: float) -> dict[str, Any]:
     # A laptop cannot hold a process for each of 32 cores. The prediction is still for them all.
     count = config["n_models"]
     if config["device_type"] == "neuron":
-        count = min(count, max(len(os.sched_getaffinity(0)), 2))
+        count = min(count, max(len(system.cpus()), 2))
     result = {"config": config, "host_models": count, "metrics": job.metrics, "outcomes": [], "error": ""}
     log.info("Benchmarking %s", ", ".join(f"{key}={value}" for key, value in config.items() if value))
     with _watching_host(stats_interval) as result["host"]:

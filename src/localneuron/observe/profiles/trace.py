@@ -15,6 +15,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from localneuron import system
 from localneuron.observe.profiles.ntff import damaged
 from localneuron.settings.observing import EVENT_ALIASES
 from localneuron.stored import MALFORMED, amount, count
@@ -120,7 +121,7 @@ class Writer:
         with self._lock, open(self._folder / EVENTS, "r+b") as file:
             while chunk >= len(self._chunks):
                 offset = len(self._chunks) * _CHUNK_BYTES
-                os.posix_fallocate(file.fileno(), offset, _CHUNK_BYTES)  # Or a full disk would be a SIGBUS.
+                system.extend(file.fileno(), offset + _CHUNK_BYTES)
                 self._chunks.append(mmap.mmap(file.fileno(), _CHUNK_BYTES, offset=offset))
 
 

@@ -8,6 +8,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from localneuron import system
 from localneuron.errors import HostError, InputError
 from localneuron.files import atomic_write, make_folder
 from localneuron.frontends.nrt.c import declarations, sources
@@ -21,6 +22,8 @@ _LONGEST_DIAGNOSTICS = 3000
 
 def _python_flags() -> list[str]:
     """The flags that embed this Python, and find its library again when the program runs."""
+    if not system.IS_LINUX:
+        raise HostError(f"{_CANNOT}: it needs Linux", fix="Run this command in a Linux container.")
     variable = sysconfig.get_config_var
     include = Path(sysconfig.get_path("include"))
     if not (include / "Python.h").is_file():

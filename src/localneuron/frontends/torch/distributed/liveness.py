@@ -1,6 +1,6 @@
 """Detect torchrun workers that exited before they joined the job, and so never had a connection to lose.
 
-Workers on this node are looked up in `/proc`. A worker on another node opens a beacon when it imports
+Workers on this node are found by their variables. One on another node opens a beacon when it imports
 `torch_xla`: a socket that only listens, and that the kernel closes when the process ends.
 """
 
@@ -9,35 +9,29 @@ import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 
-from localneuron import events, settings
+from localneuron import events, settings, system
 from localneuron.simulations import current_events
 
-_JOB_VARIABLES = (b"TORCHELASTIC_RUN_ID=", b"MASTER_PORT=")
+_JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_PORT")
 _PROBE_SECONDS = 0.2
 
 
-def _initial_environment(pid: int | str) -> set[bytes]:
-    with suppress(OSError):
-        return set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
-    return set()
-
-
-def _job_variables() -> set[bytes]:
-    return {entry for entry in _initial_environment("self") if entry.startswith(_JOB_VARIABLES)}
+def _job_variables() -> set[tuple[str, str]]:
+    return {entry for entry in system.initial_environment(os.getpid()).items() if entry[0] in _JOB_VARIABLES}
 
 
 def _depth_below_launcher() -> int | None:
     """Return 1 in a worker, more in its descendants, and None if the launcher is not visible."""
     variables, pid, depth = _job_variables(), os.getppid(), 1
-    with suppress(OSError):
+    with suppress(psutil.Error, OSError):
         while pid and len(variables) == len(_JOB_VARIABLES):
-            if not variables <= _initial_environment(pid):
+            if not variables <= system.initial_environment(pid).items():
                 return depth
-            pid, depth = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]), depth + 1
+            pid, depth = psutil.Process(pid).ppid(), depth + 1
     return None
 
 
@@ -66,6 +60,6 @@ def exited_ranks(store: dist.Store, ranks: Sequence[int]) -> list[int]:
     worker, variables = settings.local_worker(), _job_variables()
     first = settings.RANK.get() - worker.rank
     local = range(first, first + worker.size) if _depth_below_launcher() else range(0)
-    environments = map(_initial_environment, filter(str.isdecimal, os.listdir("/proc")))
-    living = set().union(*(each for each in environments if variables <= each))
-    return [r for r in ranks if (b"RANK=%d" % r not in living if r in local else _beacon_is_closed(store, r))]
+    living = {each.get("RANK") for each in system.other_environments() if variables <= each.items()}
+    living.add(str(settings.RANK.get()))
+    return [r for r in ranks if (str(r) not in living if r in local else _beacon_is_closed(store, r))]

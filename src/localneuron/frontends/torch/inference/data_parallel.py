@@ -3,7 +3,6 @@
 import copy
 import math
 import operator
-import os
 import re
 import time
 from collections import deque
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from localneuron import settings
+from localneuron import settings, system
 from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceValueError
 from localneuron.frontends.torch.inference import placement
@@ -218,7 +217,7 @@ _Task = tuple[int, Callable[[], Any]]
 
 
 def host_threads() -> int:
-    return settings.THREADS.get() or len(os.sched_getaffinity(0))
+    return settings.THREADS.get() or len(system.cpus())
 
 
 def _thread_pool(_: Simulation) -> ThreadPoolExecutor:

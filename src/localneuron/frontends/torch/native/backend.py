@@ -1,13 +1,13 @@
 """Device tensors and their memory. A device storage points at the bytes of a CPU storage, which it keeps."""
 
 import ctypes
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from localneuron import system
 from localneuron.frontends.torch.native import allocator, runtime
 
 NAME = "neuron"
@@ -19,7 +19,6 @@ _CPU_KEYS = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _storage_at = _C._construct_storage_from_data_pointer
 _SMALLEST_MAPPING = 2**16
-_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13.
 
 
 class _Devices(dict[int, torch.device]):
@@ -83,9 +82,7 @@ def _host_storage(nbytes: int) -> UntypedStorage:
         storage = _C.StorageBase.__new__(UntypedStorage, nbytes)
         ctypes.memset(storage.data_ptr(), 0, nbytes)
         return storage
-    # Zeros, whose pages take no room because nothing touches them.
-    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+    return torch.frombuffer(system.zero_pages(nbytes), dtype=torch.uint8).untyped_storage()
 
 
 def storage_of(memory: Memory) -> UntypedStorage:

@@ -1,12 +1,11 @@
 """What `torch_neuronx.numa` and `torch_neuronx.collect_env` tell of the machine."""
 
-import os
 import platform
 from typing import Any
 
 import torch
 
-from localneuron import differences
+from localneuron import differences, system
 from localneuron.frontends.torch.native import runtime
 from localneuron.settings import native_torch as settings
 
@@ -17,7 +16,7 @@ def get_numa_status() -> dict[str, Any]:
     return {
         "numa_pin_enabled": settings.NUMA_PIN.get(),
         "numa_pinned": False,
-        "current_affinity": sorted(os.sched_getaffinity(0)),
+        "current_affinity": sorted(system.cpus()),
         "topology_available": True,
         "num_devices": len(runtime.current().simulation.instance.visible_devices),
     }

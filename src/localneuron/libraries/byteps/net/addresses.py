@@ -1,19 +1,18 @@
 """The addresses that roles listen on. No wildcard is bound unless the user asks for one."""
 
-import fcntl
 import hashlib
 import ipaddress
 import os
 import socket
-import struct
 
+import psutil
 import zmq
 
-from localneuron import network
+from localneuron import network, system
 from localneuron.libraries.byteps.job import Job, JobError, RankInfo, invalid
 from localneuron.settings import Setting, byteps
 
-_SIOCGIFADDR = 0x8915
+_LOCAL = "@" if system.IS_LINUX else "/tmp/"  # Only Linux has sockets that are no files.
 
 
 def resolve(host: str, setting: Setting) -> str:
@@ -34,7 +33,7 @@ def scheduler_address(job: Job) -> str:
 def endpoint(address: str, port: int) -> str:
     """Make a ZeroMQ endpoint. Port 0 means any free port."""
     if byteps.DMLC_LOCAL.get():
-        return f"ipc://@localneuron-ps-{os.geteuid()}-{port or os.urandom(8).hex()}"
+        return f"ipc://{_LOCAL}localneuron-ps-{os.geteuid()}-{port or os.urandom(8).hex()}"
     return f"tcp://{f'[{address}]' if ':' in address else address}:{port or '*'}"
 
 
@@ -44,12 +43,10 @@ def own_address(job: Job) -> str:
     if host := byteps.DMLC_NODE_HOST.get():
         return resolve(host, byteps.DMLC_NODE_HOST)
     if interface := byteps.DMLC_INTERFACE.get():
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            try:
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", os.fsencode(interface)))
-            except OSError as error:
-                raise invalid(byteps.DMLC_INTERFACE, f"it has no IPv4 address: {error.strerror}") from None
-        return socket.inet_ntoa(answer[20:24])
+        found = [x.address for x in psutil.net_if_addrs().get(interface, ()) if x.family == socket.AF_INET]
+        if not found:
+            raise invalid(byteps.DMLC_INTERFACE, "it has no IPv4 address")
+        return found[0]
     return address_towards_scheduler(job)
 
 
@@ -67,7 +64,7 @@ def local_endpoint(place: RankInfo, secret: bytes, generation: int) -> str:
     name = "byteps-" + hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
     folder = byteps.BYTEPS_SOCKET_PATH.get()
     if folder is None:
-        return f"ipc://@{name}"
+        return f"ipc://{_LOCAL}{name}"
     path = os.path.join(os.path.abspath(folder), name)
     if not os.path.isdir(folder) or len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
         longest = zmq.IPC_PATH_MAX_LEN - len(name) - 1

@@ -6,11 +6,12 @@ three times for each message, which takes longer than the rest of a small transf
 """
 
 import os
-import select
+import selectors
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import zmq
@@ -36,10 +37,12 @@ class Loop:
         self._readers: dict[zmq.Socket, Reader] = {}
         self._maybe_readable: dict[zmq.Socket, int] = {}  # As `zmq_poll` takes them.
         self._calls: deque[Callable[[], None]] = deque()
-        self._wakeup_fd: int | None = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._woken_fd, wakeup_fd = os.pipe()
+        os.set_blocking(wakeup_fd, False)
+        self._wakeup_fd: int | None = wakeup_fd
         self._wakeup_lock = threading.Lock()
-        self._poller = select.epoll()
-        self._poller.register(self._wakeup_fd, select.EPOLLIN)
+        self._poller = selectors.DefaultSelector()
+        self._poller.register(self._woken_fd, selectors.EVENT_READ)
         self._next_tick, self._streak = 0.0, 0
         self.tickers: list[Callable[[], None]] = []
 
@@ -51,7 +54,7 @@ class Loop:
         # No limit on a queue: a full one would block or drop, and what is in flight is bounded anyway.
         socket.sndhwm = socket.rcvhwm = socket.linger = 0
         self._sockets[socket.fileno()], self._readers[socket] = socket, reader
-        self._poller.register(socket.fileno(), select.EPOLLIN)
+        self._poller.register(socket.fileno(), selectors.EVENT_READ)
         self._maybe_readable[socket] = _POLLIN
         return socket
 
@@ -83,7 +86,8 @@ class Loop:
     def wake(self) -> None:
         with self._wakeup_lock:
             if self._wakeup_fd is not None:
-                os.eventfd_write(self._wakeup_fd, 1)
+                with suppress(BlockingIOError):  # A full pipe wakes the loop too.
+                    os.write(self._wakeup_fd, b"1")
 
     def turn(self, seconds: float = TICK_SECONDS) -> bool:
         """Handle what is due, waiting up to `seconds` for it. Return whether anything happened."""
@@ -96,11 +100,11 @@ class Loop:
         self._streak += 1
         if not ready or self._streak >= _LONGEST_STREAK:
             self._streak = 0
-            for descriptor, _ in self._poller.poll(0 if ready else seconds):
-                if descriptor in self._sockets:
-                    self._maybe_readable[self._sockets[descriptor]] = _POLLIN
+            for key, _ in self._poller.select(0 if ready else seconds):
+                if key.fd in self._sockets:
+                    self._maybe_readable[self._sockets[key.fd]] = _POLLIN
                 else:
-                    os.eventfd_read(descriptor)
+                    os.read(key.fd, 2**16)
         came = bool(self._maybe_readable or self._calls)
         for socket in tuple(self._maybe_readable):
             self._read(socket)
@@ -125,6 +129,7 @@ class Loop:
         with self._wakeup_lock:
             if self._wakeup_fd is not None:
                 os.close(self._wakeup_fd)
+                os.close(self._woken_fd)
             self._wakeup_fd = None
         self._poller.close()
         for socket in self._readers:

@@ -4,9 +4,11 @@ import mmap
 import os
 import time
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
+from localneuron import system
 from localneuron.libraries.byteps.job import JobError, RankInfo
 from localneuron.libraries.byteps.net import addresses, security, wire
 from localneuron.libraries.byteps.net.loop import Loop
@@ -20,17 +22,21 @@ _SMALLEST_SLOT = 64
 
 
 class SharedMemory:
-    """A growable anonymous file in memory. It ends with its processes, and unwritten pages are free."""
+    """A growable file that ranks map. It ends with its processes, and unwritten pages are free."""
 
     def __init__(self, path: str | None = None) -> None:
         """Create a new one, or open another process's at `path`."""
         try:
-            self._file = os.memfd_create("byteps") if path is None else os.open(path, os.O_RDWR)
+            if path is None:
+                created = system.SharedFile("byteps")
+                self._file, self.path, self._close = created.fd, created.path, created.close
+            else:
+                self._file, self.path = os.open(path, os.O_RDWR), path
+                self._close = partial(os.close, self._file)
         except OSError as error:
             raise JobError(
                 f"A worker's ranks cannot share memory: {error}. Run them as one user, in one container"
             ) from None
-        self.path = f"/proc/{os.getpid()}/fd/{self._file}"
         self._bytes = np.empty(0, np.uint8)
         self._end = 0
         self._free: dict[int, list[int]] = defaultdict(list)
@@ -56,7 +62,7 @@ class SharedMemory:
 
     def close(self) -> None:
         self._bytes = np.empty(0, np.uint8)
-        os.close(self._file)
+        self._close()
 
     def _map(self) -> None:
         """Map the file again. Arrays of an earlier mapping keep that alive, and see the same bytes."""

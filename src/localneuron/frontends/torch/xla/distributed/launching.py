@@ -1,6 +1,5 @@
 """`xmp.spawn` and `torch_xla.launch`: start a process for each worker, and stop them all when one fails."""
 
-import ctypes
 import fcntl
 import multiprocessing
 import os
@@ -9,6 +8,8 @@ import secrets
 import signal
 import sys
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -152,17 +153,24 @@ class MpSerialExecutor:
 
 
 _GRACE_SECONDS = 10
-_SET_PARENT_DEATH_SIGNAL = 1
+_PARENT_POLL_SECONDS = 0.25
 
 
 class WorkerTraceback(Exception):
     """The traceback of a worker's error, attached as its cause in the parent."""
 
 
+def _end_with_parent(parent: int) -> None:
+    """Give the cores back even if the parent is killed. An orphan gets a new parent."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_POLL_SECONDS)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def _worker_main(
     fn: Callable[..., Any], index: int, args: Sequence[Any], variables: Mapping[str, str], parent: Connection
 ) -> None:
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     os.environ.update(variables, RANK=str(index), LOCAL_RANK=str(index))
     failure = None
     try:
