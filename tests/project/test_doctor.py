@@ -22,7 +22,7 @@ def test_it_finds_every_problem_at_once(tmp_path):
     variables = {"LOCALNEURON_INSTANCE": "p5", "NEURON_RT_NUM_CORES": "\x1b[2J", "NEURON_API_KEY": "hunter2"}
     result = command("localneuron", "doctor", PYTHONPATH=str(tmp_path), **variables)
     problems = [line for line in result.stdout.splitlines() if "PROBLEM" in line]
-    causes = ["install jaxlib==", "torch-neuronx 2.7.0", "LOCALNEURON_INSTANCE", "NEURON_RT_NUM_CORES"]
+    causes = ["0.4.1: install jaxlib", "torch-neuronx 2.7.0", "LOCALNEURON_INSTANCE", "NEURON_RT_NUM_CORES"]
     assert result.returncode == 1 and all(any(cause in line for line in problems) for cause in causes)
     assert "hunter2" not in result.stdout and "\x1b" not in result.stdout
 

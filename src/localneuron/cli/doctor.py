@@ -23,6 +23,7 @@ from localneuron.runtime_log import printable
 from localneuron.simulations import current_simulation
 from localneuron.targets import releases
 
+_FRAMEWORKS = ("torch", "jax", "jaxlib")
 _OPTIONAL = ("transformers", "tensorflow-cpu", "lightning", "boto3")
 
 
@@ -47,8 +48,12 @@ def _versions() -> Iterator[Line]:
     for needed in install.requirements_of("localneuron"):
         found = _version_of(needed.name)
         is_wrong = not (found and needed.specifier.contains(found, prereleases=True))
-        if is_wrong or any(each.operator == "==" for each in needed.specifier):
-            yield Line(f"{needed.name} {found or 'is missing'}" + f": install {needed}" * is_wrong, is_wrong)
+        if is_wrong:
+            yield Line(
+                f"{needed.name} {found or 'is missing'}: install {needed.name}{needed.specifier}", True
+            )
+        elif needed.name in _FRAMEWORKS:
+            yield Line(f"{needed.name} {found} (supported: {needed.specifier})")
     yield from (Line(f"{name} {found}") for name in _OPTIONAL if (found := _version_of(name)))
     for clash in real_sdk():
         yield Line(f"{clash} is the real SDK's: give localneuron a virtual environment of its own", True)

@@ -14,6 +14,7 @@ The real platform is a PJRT plugin, written in C. Ours is XLA's CPU client, with
 The platform itself and its lowering rules are registered through JAX's public API.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -24,10 +25,31 @@ from jax._src import compiler, config, dispatch, dlpack, profiler
 from jax._src.interpreters import pxla
 from jaxlib import _jax, xla_client
 
-from localneuron import events
+from localneuron import events, interfaces
 from localneuron.frontends.jax import PLATFORM
 from localneuron.frontends.jax.private import Loaded, Request
+from localneuron.interfaces import Use
 from localneuron.simulations import current_events
+
+_COMPILE_PARAMETERS = "computation", "executable_devices", "compile_options", "host_callbacks"
+_USES = {
+    "compiler.compile_or_get_cached": Use("backend", "jax._src.interpreters.pxla._cached_compilation"),
+    "compiler.backend_compile_and_load": Use("backend module executable_devices options host_callbacks"),
+    "interpreters.pxla.UnloadedMeshExecutable.build_unsafe_call": Use(
+        "self", "jax._src.interpreters.pxla.UnloadedMeshExecutable.load"
+    ),
+    "dispatch._batched_device_put_impl": Use(caller="jax.device_put"),
+    "dlpack.to_dlpack": Use("x", "jax._src.array.ArrayImpl.__dlpack__"),
+    "profiler._profile_state.log_dir": Use(caller="jax._src.profiler.start_trace"),
+}
+
+
+def check() -> None:
+    """Raise unless this JAX is still what the patches take it for."""
+    for name, use in _USES.items():
+        interfaces.check(f"jax._src.{name}", use)
+    if lost := set(_COMPILE_PARAMETERS) - inspect.signature(compiler.compile_or_get_cached).parameters.keys():
+        raise interfaces.unsupported("jax._src.compiler.compile_or_get_cached", f"does not take {min(lost)}")
 
 
 def make_client(count: int, kind: str, memory_stats: Callable[[int], Mapping[str, int]]) -> Any:
@@ -57,11 +79,13 @@ def compile_with(client: Any, compile: Callable[[Request], Loaded | None]) -> No
     """Send the compiles for `client` to `compile`. If that returns None, XLA compiles for the CPU."""
     their_compile, their_call = compiler.compile_or_get_cached, pxla.UnloadedMeshExecutable.build_unsafe_call
 
-    def compile_or_get_cached(
-        backend: Any, module: Any, grid: Any, options: Any, callbacks: Any, devices: Any, *rest: Any
-    ) -> Any:
+    signature = inspect.signature(their_compile)
+
+    def compile_or_get_cached(backend: Any, *args: Any, **kwargs: Any) -> Any:
         if backend is not client:
-            return their_compile(backend, module, grid, options, callbacks, devices, *rest)
+            return their_compile(backend, *args, **kwargs)
+        given = signature.bind(backend, *args, **kwargs).arguments
+        module, devices, options, callbacks = (given[name] for name in _COMPILE_PARAMETERS)
         loaded = compile(Request(module, devices, options))
         return loaded or compiler.backend_compile_and_load(backend, module, devices, options, callbacks)
 

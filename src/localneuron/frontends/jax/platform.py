@@ -25,6 +25,7 @@ _PROCESSES = differences.NotBuilt(
 
 
 def start() -> Any:
+    patches.check()
     if private.process_count() > 1:
         _refuse_processes(private.process_count())
     simulation = current_simulation()

@@ -16,7 +16,13 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from localneuron import interfaces
 from localneuron.frontends.torch.private import can_share_variable
+from localneuron.interfaces import Use
+
+# PyTorch 2.14 keeps the older function, but no longer calls it.
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+_GENERATOR += "_impl" * hasattr(torch.utils.checkpoint, f"{_GENERATOR}_impl")
 
 PATCHES = {
     # The device: dispatch/
@@ -49,7 +55,7 @@ PATCHES = {
     "A public deserializer can return only a storage, which the device does not have.",
     "torch.serialization._legacy_load": "The same for the unzipped format, whose fault it also reports.",
     "torch.utils.checkpoint.CheckpointFunction.forward": "Recompute with the device's seed and autocast.",
-    "torch.utils.checkpoint._checkpoint_without_reentrant_generator": "The same, for the other form.",
+    f"torch.utils.checkpoint.{_GENERATOR}": "The same, for the other form.",
     "torch.utils.checkpoint.detach_variable": "Keep the compiler from merging a recomputation away.",
     "torch.utils.checkpoint._infer_device_type": "Refuse PyTorch's own checkpoint, and allow torch-xla's.",
     "torch.nn.utils.clip_grad_norm_": "torch-xla replaces it too, with a version that has no `foreach`.",
@@ -91,12 +97,51 @@ NATIVE_PATCHES = {
 }
 JIT_LOADERS = "torch._C.import_ir_module", "torch._C.import_ir_module_from_buffer"
 
+_CHECKPOINT, _DYNAMO = "torch.utils.checkpoint", "torch._dynamo"
+# What each patch of a private function relies on. Any other only has to exist.
+_USES = {
+    "torch.autograd._engine_run_backward": Use(caller="torch.autograd.backward"),
+    "torch._C._is_tracing": Use(caller="torch.jit.is_tracing"),
+    "torch._C.import_ir_module": Use(caller="torch.jit.load"),
+    "torch._C.import_ir_module_from_buffer": Use(caller="torch.jit.load"),
+    "torch.jit._serialization.wrap_cpp_module": Use("cpp_module", "torch.jit.load"),
+    "torch._C._freeze_module": Use(caller="torch.jit.freeze"),
+    "torch._has_compatible_shallow_copy_type": Use(caller="torch.nn.Module._apply"),
+    "torch.optim.adam._single_tensor_adam": Use(caller="torch.optim.adam.adam"),
+    "torch.optim.sgd._single_tensor_sgd": Use(caller="torch.optim.sgd.sgd"),
+    "torch.serialization._load": Use("zip_file map_location", "torch.load"),
+    "torch.serialization._legacy_load": Use("f map_location", "torch.load"),
+    f"{_CHECKPOINT}.CheckpointFunction.forward": Use("ctx run_function"),
+    f"{_CHECKPOINT}.{_GENERATOR}": Use("fn", f"{_CHECKPOINT}.checkpoint"),
+    f"{_CHECKPOINT}.detach_variable": Use("inputs", f"{_CHECKPOINT}.CheckpointFunction.backward"),
+    f"{_CHECKPOINT}._infer_device_type": Use(caller=f"{_CHECKPOINT}.checkpoint"),
+    "torch._TorchCompileWrapper.__init__": Use("self backend"),
+    "torch._TorchCompileInductorWrapper.__call__": Use("self model_ inputs_"),
+    f"{_DYNAMO}.convert_frame.CatchErrorsWrapper.__call__": Use("self frame"),
+    f"{_DYNAMO}.variables.TorchInGraphFunctionVariable.call_function": Use("self tx args kwargs"),
+    f"{_DYNAMO}.variables.TensorVariable.call_method": Use("self tx name args kwargs"),
+    f"{_DYNAMO}.variables.UserDefinedObjectVariable.call_function": Use("self tx args kwargs"),
+    f"{_DYNAMO}.variables.UserDefinedObjectVariable.mp_subscript_impl": Use("self tx key"),
+    f"{_DYNAMO}.variables.SkipFunctionVariable.call_function": Use("self tx args kwargs"),
+    f"{_DYNAMO}.symbolic_convert.InstructionTranslatorBase.log_graph_break": Use(
+        "self code_options reason exc"
+    ),
+    f"{_DYNAMO}.convert_frame.get_and_maybe_log_recompilation_reasons": Use(
+        caller=f"{_DYNAMO}.convert_frame._compile"
+    ),
+    "torch._tensor_str._tensor_str": Use("self indent", "torch._tensor_str._str"),
+}
+for _name in PATCHES:  # Some are installed without `wrap`.
+    interfaces.check(_name, _USES.get(_name, Use()))
+
 
 def wrap(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]], *names: str) -> None:
     """Replace each named function of PyTorch by `wrapper(function)`."""
     for name in names:
         if name not in PATCHES and name not in NATIVE_PATCHES:
             raise KeyError(f"Add {name} to PATCHES, with its reason")
+        if name in NATIVE_PATCHES:
+            interfaces.check(name, _USES.get(name, Use()))
         path, _, attribute = name.rpartition(".")
         owner = functools.reduce(getattr, path.split(".")[1:], torch)
         setattr(owner, attribute, wrapper(getattr(owner, attribute)))
@@ -163,7 +208,7 @@ def wrap_recomputation(
     `device_type` can replace the device type that PyTorch infers.
     """
     module: Any = torch.utils.checkpoint
-    detach, prepare = module.detach_variable, module._checkpoint_without_reentrant_generator
+    detach, prepare = module.detach_variable, getattr(module, _GENERATOR)
     forward, infer = module.CheckpointFunction.forward, module._infer_device_type
 
     def forward_wrapped(context: Any, function: Callable[..., Any], *args: Any) -> Any:
@@ -181,4 +226,4 @@ def wrap_recomputation(
     )
     module._infer_device_type = lambda *args: device_type(infer(*args))
     module.CheckpointFunction.forward = staticmethod(forward_wrapped)
-    module._checkpoint_without_reentrant_generator = prepare_wrapped
+    setattr(module, _GENERATOR, prepare_wrapped)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch._decomp
@@ -16,6 +16,32 @@ import torch._refs.linalg
 import torch._refs.nn.functional
 import torch._refs.special
 from torch import Tensor
+
+from localneuron import interfaces
+from localneuron.errors import NotBuiltError
+
+# What is looked up only when a function is called, here and under `native/`. The rest fails by itself.
+_NATIVE_NAMES = """
+    DisableTorchFunction ListType ModuleDict ScriptModule TensorType.get _AutoDispatchBelowADInplaceOrView
+    _DisableTorchDispatch _ExcludeDispatchKeyGuard _acc.register_python_privateuseone_device_guard
+    _autograd._get_sequence_nr _create_function_from_graph _current_autograd_node _current_graph_task_id
+    _dispatch_get_registrations_for_dispatch_key _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key
+    _dispatch_tls_is_dispatch_key_included _dispatch_tls_set_dispatch_key_included
+    _distributed_c10d._create_work_from_future _get_schema _jit_pass_inline _len_torch_function_stack
+    _profiler._ExperimentalConfig _profiler._RecordFunctionFast _set_conj _set_neg
+    _should_allow_numbers_as_tensors _storage_Use_Count
+    _are_functorch_transforms_active _autograd._top_saved_tensors_default_hooks
+    _is_torch_function_mode_enabled _len_torch_dispatch_stack
+"""
+_PYTHON_NAMES = """
+    Tensor._base Tensor._lazy_clone Tensor._make_subclass Tensor._make_wrapper_subclass Tensor._use_count
+    Tensor._version UntypedStorage._cdata UntypedStorage._swap_data_ptr_ _disable_dynamo
+    _jit_internal.createResolutionCallbackFromEnv autograd.Variable._execution_engine.queue_callback
+    autograd.forward_ad._current_level jit._recursive.create_script_module jit._recursive.wrap_cpp_module
+    jit._trace._trace_module_map serialization._serialization_tls.map_location
+"""
+interfaces.require(f"torch._C.{name}" for name in _NATIVE_NAMES.split())
+interfaces.require(f"torch.{name}" for name in _PYTHON_NAMES.split())
 
 _C: Any = torch._C
 
@@ -110,6 +136,36 @@ def version(tensor: Tensor) -> int:
 
 
 # Operators
+
+
+class MissingOp:
+    """An ATen operator that this PyTorch lacks. No program can call it, so a table may as well name it."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __getattr__(self, overload: str) -> "MissingOp":
+        if overload.startswith("__"):
+            raise AttributeError(overload)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotBuiltError(f"This needs aten::{self.__name__}, which PyTorch {torch.__version__} lacks")
+
+    def overloads(self) -> list[str]:
+        return []
+
+
+class _Aten:
+    """`torch.ops.aten`, but an operator that PyTorch has removed does not break the import that names it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and not hasattr(torch.ops.aten, name):
+            raise AttributeError(name)
+        return vars(self).setdefault(name, getattr(torch.ops.aten, name, None) or MissingOp(name))
+
+
+aten: Any = _Aten()
 
 
 def schema(op: Op) -> Any:

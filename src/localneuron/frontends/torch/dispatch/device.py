@@ -18,12 +18,10 @@ from localneuron.frontends.torch.lazy import eager, live, recording, sources
 from localneuron.frontends.torch.lazy.materialize import to_cpu, value_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap, write, zeros_strided
 from localneuron.frontends.torch.lazy.trees import leaves
-from localneuron.frontends.torch.private import Op
+from localneuron.frontends.torch.private import Op, aten
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node
 from localneuron.simulations import current_events
-
-aten = torch.ops.aten
 
 _ELU_GRADIENT = differences.DeviceFault(
     "torch-xla gives `elu`, `selu` and `celu` a wrong gradient for negative inputs, unless they work in "
@@ -290,18 +288,19 @@ def install_kernels() -> tuple[torch.library.Library, ...]:
     """Register the kernels that record lazy tensors. The cached result keeps the registrations alive."""
     key = private.DISPATCH_KEY
     private.register_device()
-    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    library, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     everything.fallback(record, key)
-    for op, kernel in KERNELS.items():
-        aten.impl(op, live.exclusive(eager.allocating(kernel) if op in eager.ALLOCATORS else kernel), key)
+    kernels = {op: kernel for op, kernel in KERNELS.items() if isinstance(op, Op)}
+    for op, kernel in kernels.items():
+        library.impl(op, live.exclusive(eager.allocating(kernel) if op in eager.ALLOCATORS else kernel), key)
     # A fallback loses to a composite kernel, so those operators are claimed by name.
-    own = {op.name() for op in KERNELS}
+    own = {op.name() for op in kernels}
     for name in private.explicit_composites():
         short = name.removeprefix("aten::")
         if name not in own and short.partition(".")[0] not in _LEFT_TO_PYTORCH and "_foreach" not in name:
-            aten.impl(short, _recorder(name), key)
+            library.impl(short, _recorder(name), key)
     for prefix in ("", "Autograd"):
-        aten.impl("_has_compatible_shallow_copy_type", _can_assign_data, prefix + key)
-        for op in _NOT_DECOMPOSED:
-            aten.impl(op, _undecomposed_kernel(op), prefix + key)
-    return aten, everything
+        library.impl("_has_compatible_shallow_copy_type", _can_assign_data, prefix + key)
+        for op in (op for op in _NOT_DECOMPOSED if isinstance(op, Op)):
+            library.impl(op, _undecomposed_kernel(op), prefix + key)
+    return library, everything

@@ -21,13 +21,11 @@ from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, snapshot, wrap, write
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings.registry import UnloweredError
-from localneuron.frontends.torch.private import Op
+from localneuron.frontends.torch.private import Op, aten
 from localneuron.graph.ir import Node
 from localneuron.graph.rewrite import attribute_to
 from localneuron.observe import journal
 from localneuron.simulations import current_events
-
-aten = torch.ops.aten
 
 _MAX_FRAGMENTS = 20_000
 _fragments: dict[Hashable, Fragment] = {}

@@ -30,8 +30,7 @@ from localneuron.frontends.torch.lazy.tensor import (
     wrap,
 )
 from localneuron.frontends.torch.lazy.views import View
-
-aten = torch.ops.aten
+from localneuron.frontends.torch.private import aten
 
 differences.Matched(
     "Every device tensor is contiguous, so `view` takes any tensor and `contiguous` copies none.",

@@ -6,7 +6,6 @@ In torch-xla's eager mode, even allocating a tensor executes a graph, which fill
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from localneuron import settings
@@ -14,9 +13,8 @@ from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy import live, step
 from localneuron.frontends.torch.lazy.tensor import is_lazy, wrap
 from localneuron.frontends.torch.lazy.trees import leaves
+from localneuron.frontends.torch.private import aten
 from localneuron.graph import ops
-
-aten = torch.ops.aten
 
 ALLOCATORS = frozenset({aten.empty.memory_format, aten.empty_strided.default, aten._to_copy.default})
 

@@ -12,16 +12,13 @@ call on to the next implementation; `dispatch/fragments.py` gives their order.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import torch
-
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.cells import Number
 from localneuron.frontends.torch.private import Op, OpPacket
+from localneuron.frontends.torch.private import aten as aten
 from localneuron.graph import ops
 from localneuron.graph.ir import Node, Operand
 from localneuron.graph.types import is_narrow_float
-
-aten: Any = torch.ops.aten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

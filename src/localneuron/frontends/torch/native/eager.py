@@ -29,10 +29,8 @@ from localneuron.frontends.torch.native import (
 )
 from localneuron.frontends.torch.native.host import Run
 from localneuron.frontends.torch.native.runtime import Plan, Runtime, Work
-from localneuron.frontends.torch.private import Op
+from localneuron.frontends.torch.private import Op, aten
 from localneuron.settings import native_torch as settings
-
-aten = torch.ops.aten
 
 _MAX_PLANS = 100_000
 _LARGE_RESULT_BYTES = 2**30

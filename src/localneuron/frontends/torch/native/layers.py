@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from localneuron.frontends.torch import private
-
-aten = torch.ops.aten
+from localneuron.frontends.torch.private import aten
 
 _choose_attention = private.metadata_kernel(aten._fused_sdp_choice.default)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from localneuron import differences, settings
+from localneuron import differences, interfaces, settings
 from localneuron.errors import DeviceValueError, InputError, Source
 from localneuron.frontends.torch.native import backend, memory, profile_events, runtime
 from localneuron.frontends.torch.native.profile_events import Launch
@@ -182,6 +182,7 @@ class profile(torch.autograd.profiler.profile):
 
 
 def install() -> None:
+    interfaces.require(["torch.autograd.profiler.profile._parse_kineto_results"])
     supported = torch.autograd._supported_activities
     vars(torch.autograd.profiler)["profile"] = profile
     vars(torch.autograd)["_supported_activities"] = lambda: supported() | {ProfilerActivity.PrivateUse1}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-aten = torch.ops.aten
+from localneuron.frontends.torch.private import aten
 
 _BATCH, _HEADS, _SEQUENCE = 0, 1, 2
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from localneuron import differences
+from localneuron import differences, interfaces
 from localneuron.device import ledger
 from localneuron.frontends.torch.native import (
     allocator,
@@ -137,6 +137,8 @@ _STORAGE: dict[str, Any] = {
 
 
 def install() -> None:
+    interfaces.require(f"torch._C._accelerator_{name}" for name in _ACCELERATOR)
+    interfaces.require(f"torch.UntypedStorage.{name}" for name in _STORAGE)
     _C._acc.register_python_privateuseone_hook(_hooks)
     _C._acc.register_python_privateuseone_device_guard(_guard)
     for name, function in _ACCELERATOR.items():

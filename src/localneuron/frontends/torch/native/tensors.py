@@ -8,8 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.native import backend, eager, runtime
-
-aten = torch.ops.aten
+from localneuron.frontends.torch.private import aten
 
 _VIEWS = "_reshape_alias as_strided is_set_to unfold view view_as_complex view_as_real".split()
 _on_metadata = {name: private.metadata_kernel(private.find_op(f"aten::{name}")) for name in _VIEWS}

@@ -23,10 +23,9 @@ from localneuron.frontends.torch.native import backend, layers, lowering
 from localneuron.frontends.torch.native.compile import collectives, layouts
 from localneuron.frontends.torch.native.compile.errors import NEFFCompilationError
 from localneuron.frontends.torch.native.compile.layouts import Input, Layout, example_of
+from localneuron.frontends.torch.private import aten
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Graph, Node, reachable
-
-aten = torch.ops.aten
 
 SYMBOLIC = differences.Refusal(
     "A graph of `torch.compile` with a symbolic size or number, as from `mark_dynamic`, or from `.item()` or "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-aten = torch.ops.aten
+from localneuron.frontends.torch.private import aten
 
 Order = tuple[int, ...] | None  # The dimensions from the outermost in memory. None for row-major.
 
