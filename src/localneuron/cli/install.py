@@ -92,8 +92,9 @@ def _install(client: Client) -> None:
     importlib.invalidate_caches()
     wanted = needs(client)
     bare = [str(wanted.pop(name)) for name in client.bare]
-    # Our own requirements keep pip from replacing torch or NumPy.
-    _pip("--no-warn-conflicts", *map(str, [*requirements_of("localneuron"), *wanted.values()]))
+    # These keep pip from replacing NumPy, or a CPU build of torch with a newer one for CUDA.
+    kept = [*requirements_of("localneuron"), f"torch=={metadata.version('torch')}"]
+    _pip("--no-warn-conflicts", *map(str, [*kept, *wanted.values()]))
     if bare:
         _pip("--no-deps", *bare)
 

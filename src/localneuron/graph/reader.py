@@ -1,5 +1,6 @@
 """Read a StableHLO module into a graph, with calls inlined, tuples flattened and operators canonical."""
 
+import math
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.mlir import UnreadableGraphError, ir
 from localneuron.graph.printer import MARK_PREFIX, RANK_TABLES, SCOPE_SEPARATOR
 from localneuron.graph.rewrite import attribute_to
-from localneuron.graph.types import NUMPY_TYPES, TensorType, is_complex, is_float
+from localneuron.graph.types import NUMPY_TYPES, TensorType, is_complex, is_float, is_narrow_float
 
 _COMBINERS = frozenset({"add", "and", "maximum", "minimum", "multiply", "or"})
 _COMBINING = frozenset({"all_reduce", "reduce", "reduce_scatter", "reduce_window", "scatter"})
@@ -250,9 +251,17 @@ def constant(elements: np.ndarray, type: TensorType) -> Node:
     return Node("constant", (), type, {"value": Literal(type, data)})
 
 
-NORMALIZED = frozenset(
-    "broadcast clamp convolution dot reduce_window select top_k".split()
-)  # By `canonical`.
+# What `canonical` rebuilds.
+NORMALIZED = frozenset("broadcast clamp convolution dot exp2 fma log2 reduce_window select top_k".split())
+
+
+def _expanded(node: Node) -> Node:
+    """Write one of StableHLO's newest operators in terms of those that the device's compiler takes."""
+    x, *others = (ops.convert(x, "f32") if is_narrow_float(x.dtype) else x for x in node.operands)
+    if node.op == "fma":
+        return ops.convert(x * others[0] + others[1], node.dtype)
+    result = ops.exp(x * math.log(2)) if node.op == "exp2" else ops.log(x) / math.log(2)
+    return ops.convert(result, node.dtype)
 
 
 def canonical(node: Node) -> list[Node]:
@@ -262,6 +271,8 @@ def canonical(node: Node) -> list[Node]:
         case "dot":
             x, y = node.operands
             return [ops.dot_general(x, y, DotDims((), (), (x.rank - 1,), (0,)), node.dtype)]
+        case "fma" | "exp2" | "log2":
+            return [_expanded(node)]
         case "broadcast":
             return [ops.broadcast_to(node.operands[0], node.shape)]
         case "clamp":

@@ -1,6 +1,7 @@
 """Detect the instruction sets of this machine's CPU."""
 
 import itertools
+import subprocess
 from functools import cache
 
 from localneuron import settings
@@ -16,8 +17,17 @@ def description() -> dict[str, str]:
         with open("/proc/cpuinfo") as info:
             fields = [line.partition(":") for line in itertools.takewhile(str.strip, info)]
     except OSError:
-        return {}
+        return _named_by_sysctl()
     return {name.strip(): value.strip() for name, _, value in fields if name.strip() in _FIELDS}
+
+
+def _named_by_sysctl() -> dict[str, str]:
+    """Return the model as macOS names it, such as "Apple M3", which settles its features."""
+    try:
+        words = "/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"
+        return {"model": subprocess.check_output(words, text=True, stderr=subprocess.DEVNULL).strip()}
+    except (OSError, subprocess.CalledProcessError):
+        return {}
 
 
 def _has(*features: str) -> bool:

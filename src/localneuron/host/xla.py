@@ -45,6 +45,8 @@ _OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
 }
 _FEWEST_BYTES_FOR_HUGE_PAGES = 2**23  # The C library keeps smaller blocks for the next call.
+# Later versions of jaxlib have no such argument.
+_SKIP_CHECKS = (True,) * ("_skip_checks" in str(_jax.array_result_handler.__doc__))
 
 
 class _Client:
@@ -262,7 +264,7 @@ class Executable:
         # Made once: without them, each call describes each of its results anew in Python.
         self._handlers = [
             _jax.array_result_handler(
-                started.describe(x.shape, NUMPY_TYPES[x.dtype]), started.sharding, True, True
+                started.describe(x.shape, NUMPY_TYPES[x.dtype]), started.sharding, True, *_SKIP_CHECKS
             )
             for x in graph.outputs
         ]

@@ -32,6 +32,8 @@ from localneuron.interfaces import Use
 from localneuron.simulations import current_events
 
 _COMPILE_PARAMETERS = "computation", "executable_devices", "compile_options", "host_callbacks"
+# Set while a trace runs: to its folder, or in later versions of JAX to a session that has the folder.
+_TRACE_STATE = "log_dir" if hasattr(profiler._profile_state, "log_dir") else "session"
 _USES = {
     "compiler.compile_or_get_cached": Use("backend", "jax._src.interpreters.pxla._cached_compilation"),
     "compiler.backend_compile_and_load": Use("backend module executable_devices options host_callbacks"),
@@ -40,7 +42,7 @@ _USES = {
     ),
     "dispatch._batched_device_put_impl": Use(caller="jax.device_put"),
     "dlpack.to_dlpack": Use("x", "jax._src.array.ArrayImpl.__dlpack__"),
-    "profiler._profile_state.log_dir": Use(caller="jax._src.profiler.start_trace"),
+    f"profiler._profile_state.{_TRACE_STATE}": Use(caller="jax._src.profiler.stop_trace"),
 }
 
 
@@ -181,9 +183,9 @@ def follow_profiler(begin: Callable[[str], Callable[[], None]]) -> None:
     class Watched(type(state)):  # type: ignore[misc]
         def __setattr__(self, name: str, value: Any) -> None:
             super().__setattr__(name, value)
-            if name == "log_dir" and value is not None:
-                endings.append(begin(value))
-            elif name == "log_dir" and endings:
+            if name == _TRACE_STATE and (folder := getattr(value, "log_dir", value)) is not None:
+                endings.append(begin(folder))
+            elif name == _TRACE_STATE and endings:
                 endings.pop()()
 
     state.__class__ = Watched
