@@ -187,3 +187,20 @@ def test_every_rank_is_studied_through_its_collectives(tmp_path):
         1,
         [("averaged", "lost-updates", "error"), ("second rank", "overflow", "error")],
     )
+
+
+def test_the_gradients_drift_is_what_rounding_the_matmuls_inputs_gives(observed):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(32, 16, bias=False), torch.randn(8, 32)
+    weight = layer.weight.detach().clone()
+
+    def gradient(rounded):
+        return rounded(2 * rounded(x) @ rounded(weight).T).T @ rounded(x)
+
+    def job():
+        layer.to("xla")(x.to("xla")).square().sum().backward()
+        xm.mark_step()
+
+    exact, narrow = gradient(lambda y: y), gradient(lambda y: y.bfloat16().float())
+    expected = ((narrow - exact).norm() / exact.norm()).item()
+    assert observed(job, 0.05)["totals"]["gradient_drift"] == pytest.approx(expected, rel=0.02)

@@ -103,6 +103,7 @@ def summarise(
     by_label = {graph["name"]: roles[name] for name, graph in run.graphs.items()}
     drifts = {entry["graph"]: entry for entry in run.drifts()}
     errors = [entry["error"] for entry in run.entries("drift")]
+    gradient_errors = [x for entry in run.entries("drift") if (x := entry.get("gradient_error")) is not None]
     totals = {
         "processes": len(run.processes),
         "graphs": run.most_graphs(),
@@ -114,6 +115,7 @@ def summarise(
         "hbm_bytes": max(row["hbm_bytes"] for row in rows),
         "latency_ms": max((row["speed"]["slowest_ms"] for row in rows if row["speed"]), default=None),
         "drift": None if None in errors else max(errors, default=0.0),
+        "gradient_drift": max(gradient_errors, default=None),
         "graphs_measured": len(drifts),
         "findings": len(findings),
         "accepted": len(accepted),

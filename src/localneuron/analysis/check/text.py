@@ -87,6 +87,8 @@ def facts(report: Report) -> list[str]:
     )
     if 0 < totals["graphs_measured"] < totals["graphs"]:
         drift += f" in the {totals['graphs_measured']} measured"
+    if totals.get("gradient_drift") is not None:
+        drift += f" (gradients {percent(totals['gradient_drift'])})"
     counts = (counted(totals[f"{noun}s"], noun) for noun in ("graph", "recompile", "execution", "fallback"))
     accepted = [f"{counted(count, 'finding')} accepted"] if (count := totals.get("accepted")) else []
     return [*counts, "no values computed" if report["is_dry"] else drift, *accepted]

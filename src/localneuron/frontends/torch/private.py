@@ -293,8 +293,9 @@ def spare_meta_kernels_dynamo() -> None:
             seen.add(each)
             if each.__code__ is disabling:
                 spare(each)
-            with suppress(ValueError):  # A cell may be empty.
-                pending += [cell.cell_contents for cell in each.__closure__ or ()]
+            for cell in each.__closure__ or ():
+                with suppress(ValueError):  # It is empty.
+                    pending.append(cell.cell_contents)
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -27,9 +27,15 @@ class StudiedGraph:
 
     name: str
     study: Study
+    flops: int = 0
     executions: int = 0
     has_failed: bool = False  # The host cannot run it again.
     allowed: dict["GraphQuota", bool] = field(default_factory=dict)
+
+    @cached_property
+    def training_lines(self) -> frozenset[Hashable]:
+        """The lines that it differentiates, which a first step shares with the steady ones."""
+        return frozenset(node.source[:2] for node in self.study.structure.backward if node.source)
 
 
 class GraphQuota:

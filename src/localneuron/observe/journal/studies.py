@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -29,6 +30,9 @@ from localneuron.observe.numerics.nonfinite import NonFinite, worst_in
 from localneuron.observe.numerics.study import Study
 
 _LONGEST_CAUSE = 2000
+# A training step with more operations takes seconds to run again, so fewer of its executions are measured.
+_MOST_FLOPS_OF_A_QUICK_STEP = 10**11
+_DUE_SLOW_STEPS = frozenset(16**power for power in range(8))
 
 # A model's study outlives a journal, so that each test of a pytest run need not build it again.
 _studies = weakref.WeakKeyDictionary[Artifact | Graph, Study]()
@@ -52,6 +56,7 @@ def _describe(run: StudiedExecution, found: Drift) -> Entry:
         "execution": run.number,
         "error": _finite(found.error),
         "layers": [{"source": source, "error": _finite(error)} for source, error in found.layers],
+        "gradient_error": found.gradient_error,
         "culprit": found.culprit,
         "fix": found.fix and found.fix._asdict(),
         "changes_integers": False,
@@ -63,6 +68,7 @@ class Studies:
         self._limit, self._journal = plan.drift_limit, journal
         self._studied = weakref.WeakKeyDictionary[Artifact | Graph, StudiedGraph]()
         self._drift_quota = GraphQuota(32, 2)
+        self._steps: Counter[Hashable] = Counter()  # Executions, by the lines that they differentiate.
         self._nonfinite, self._training = NonFiniteDetector(journal), TrainingDetector(journal)
 
     def _is_wanted(self, artifact: Artifact) -> bool:
@@ -73,7 +79,9 @@ class Studies:
         if not self._is_wanted(artifact):
             return
         study = Study.of_recording(event.program, artifact.compiled)
-        studied = self._studied[artifact] = StudiedGraph(graphs.id_of(artifact), study)
+        studied = self._studied[artifact] = StudiedGraph(
+            graphs.id_of(artifact), study, artifact.compiled.schedule.flops
+        )
         if event.example:
             _studies[artifact] = study
             if not study.exchanged and (arrays := event.example()):
@@ -111,7 +119,7 @@ class Studies:
             else:
                 graph = merged.graph if merged else compiled.program.graph
                 study = _studies[owner] = _studies.get(owner) or Study.of_neff(graph, compiled)
-            self._studied[owner] = StudiedGraph(graphs.id_of(artifact), study)
+            self._studied[owner] = StudiedGraph(graphs.id_of(artifact), study, compiled.schedule.flops)
         return self._studied[owner]
 
     def _executed(self, execution: Execution) -> None:
@@ -163,8 +171,14 @@ class Studies:
         if is_first_rank:
             self._training.on_event(run, weights, max(worst.values(), default=0) <= NonFinite.MINUS_INFINITY)
         is_new = overflow is not None and overflow["execution"] == run.number
-        is_due = is_first_rank and (run.is_due or is_new)
-        self._note_drift(run, self._drift_of(run) if is_due else None, overflow)
+        is_due, is_first_step = run.is_due, False
+        if lines := run.studied.training_lines:
+            self._steps[lines] += 1
+            is_first_step = self._steps[lines] == 1
+            if run.studied.flops > _MOST_FLOPS_OF_A_QUICK_STEP:
+                is_due = self._steps[lines] in _DUE_SLOW_STEPS
+        found = self._drift_of(run, is_first_step) if is_first_rank and (is_due or is_new) else None
+        self._note_drift(run, found, overflow)
         return overflow is not None
 
     def _overflow_in(
@@ -173,14 +187,14 @@ class Studies:
         entry = self._nonfinite.on_event(run, worst, trained) if worst else None
         return entry if entry and is_certain_overflow(entry) else None
 
-    def _drift_of(self, run: StudiedExecution) -> Drift | None:
+    def _drift_of(self, run: StudiedExecution, with_gradients: bool = False) -> Drift | None:
         name, journal = run.studied.name, self._journal()
         if self._limit is None or any(("drift", name, stage) in journal for stage in ("found", "overflow")):
             return None
         if not self._drift_quota.allows(run.studied):
             journal.add(("skipped", name), lambda: {"kind": "skipped", "graph": name, "what": "drift"})
             return None
-        return drift.measure(run.study, run.arguments, self._limit, _activations(run))
+        return drift.measure(run.study, run.arguments, self._limit, _activations(run), with_gradients)
 
     def _note_drift(self, run: StudiedExecution, found: Drift | None, overflow: Entry | None) -> None:
         """Journal the drift. An overflow anywhere in the step counts as infinite drift."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -107,19 +107,37 @@ class Drift:
     culprit: int | None = None  # A position in `layers`, if the error is over the limit.
     fix: Fix | None = None  # None is looked for after an overflow, which has a study of its own.
     has_nan: bool = False  # In a result, even in fp32.
+    gradient_error: float | None = None  # Of all gradients as one vector, if compared and finite.
 
 
 class _Comparison:
-    def __init__(self, study: Study, chosen: list[Probe], arguments: Arguments) -> None:
-        self._study, self._probes, self._arguments = study, chosen, arguments
-        self.expected = self._read(study.exact)
+    def __init__(
+        self, study: Study, chosen: list[Probe], arguments: Arguments, gradients: Sequence[Node] = ()
+    ) -> None:
+        self._study, self._probes, self._arguments, self._gradients = study, chosen, arguments, gradients
+        found = self._read(study.exact, gradients)
+        self.expected, self._expected_gradients = found[: len(chosen)], found[len(chosen) :]
 
-    def _read(self, variant: Variant) -> list[Reading]:
-        values = [probe.value for probe in self._probes]
+    def _read(self, variant: Variant, gradients: Sequence[Node] = ()) -> list[Reading]:
+        values = [*(probe.value for probe in self._probes), *gradients]
         return readings(self._study.run(variant, values, self._arguments, sample_and_peak))
 
     def errors_of(self, variant: Variant) -> list[float]:
         return list(map(error_of, self._read(variant), self.expected))
+
+    def device_errors(self) -> tuple[list[float], float | None]:
+        """Return the error of each probe on the device, and that of the gradients."""
+        found = [*self.expected, *self._expected_gradients]
+        if self._study.device != self._study.exact:
+            found = self._read(self._study.device, self._gradients)
+        errors, squares = list(map(error_of, found, self.expected)), np.zeros(2)
+        gradients = zip(self._gradients, found[len(errors) :], self._expected_gradients, strict=True)
+        with np.errstate(all="ignore"):
+            for node, got, true in gradients:
+                wanted = true.sample.astype(np.float64)
+                squares += node.size * np.square([got.sample - wanted, wanted]).mean(1)
+            error = math.sqrt(squares[0] / squares[1])
+        return errors, error if math.isfinite(error) else None
 
     def largest_in_results(self, figures: list[float]) -> float:
         return max(figure for figure, probe in zip(figures, self._probes, strict=True) if probe.is_result)
@@ -128,8 +146,17 @@ class _Comparison:
         return self._study.first_fix(lambda each: self.largest_in_results(self.errors_of(each)), limit / 2)
 
 
+def _own_gradients(study: Study) -> list[Node]:
+    """List the gradients, unless they rest on a collective, which one rank cannot repeat in fp32."""
+    return study.structure.gradients if study.structure.up_to_backward.isdisjoint(study.exchanged) else []
+
+
 def measure(
-    study: Study, arguments: Arguments, limit: float, activations: Collection[int] = ()
+    study: Study,
+    arguments: Arguments,
+    limit: float,
+    activations: Collection[int] = (),
+    with_gradients: bool = False,
 ) -> Drift | None:
     """Measure a graph's drift from fp32. Return None if its forward pass computes no floats.
 
@@ -137,11 +164,13 @@ def measure(
     """
     if not (chosen := probes_of(study, activations)):
         return None
-    comparison = _Comparison(study, chosen, arguments)
-    errors = comparison.errors_of(study.device)
+    comparison = _Comparison(study, chosen, arguments, _own_gradients(study) if with_gradients else ())
+    errors, gradient_error = comparison.device_errors()
     layers = [(probe.value.source, error) for probe, error in zip(chosen, errors, strict=True)]
     has_nan = comparison.largest_in_results([reading.peak for reading in comparison.expected]) == math.inf
-    drift = Drift(layers, comparison.largest_in_results(errors), has_nan=has_nan)
+    drift = Drift(
+        layers, comparison.largest_in_results(errors), has_nan=has_nan, gradient_error=gradient_error
+    )
     if drift.error <= limit:
         return drift
     if drift.error == math.inf:
