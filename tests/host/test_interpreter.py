@@ -247,3 +247,22 @@ def test_the_programs_settings_for_pytorch_do_not_reach_the_interpreter():
     assert python(script, 1, "highest", NEURON_CC_FLAGS=flags) == python(
         script, 3, "medium", NEURON_CC_FLAGS=flags
     )
+
+
+def test_training_goes_on_after_the_main_thread_has_ended():
+    script = """
+        import threading, torch, torch_xla
+        model = torch.nn.Linear(3, 1).to("xla")
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        before = model.bias.item()
+
+        def train():
+            threading.main_thread().join()
+            model(torch.ones(2, 3).to("xla")).sum().backward()
+            optimizer.step()
+            torch_xla.sync()
+            print(round(before - model.bias.item(), 3))
+
+        threading.Thread(target=train).start()
+    """
+    assert python(script).split()[-1] == "1.0"

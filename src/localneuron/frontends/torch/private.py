@@ -274,7 +274,7 @@ def spare_meta_kernels_dynamo() -> None:
     """Keep meta kernels from importing Dynamo, which takes over a second, only to switch it off."""
 
     def spare(wrapper: Any) -> None:
-        function = wrapper.__wrapped__
+        function = wrapper.__closure__[wrapper.__code__.co_freevars.index("fn")].cell_contents
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if "torch._dynamo" not in sys.modules:

@@ -1,0 +1,82 @@
+"""What keeps the wait for a first result short, and its growth linear."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import torch_xla
+from localneuron.graph import mlir, ops, portable, printer, reader
+from localneuron.graph.ir import Graph
+from localneuron.graph.types import TensorType
+from localneuron.host import progress, xla
+from support import python
+
+
+def test_a_first_trace_does_not_import_dynamo():
+    script = """
+        import sys, torch, torch_neuronx
+        model, x = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), torch.randn(1, 3, 8)
+        torch_neuronx.trace(model, x)(x)
+        print("torch._dynamo" in sys.modules)
+    """
+    assert python(script).split()[-1] == "False"
+
+
+@pytest.mark.parametrize(
+    ("dim", "order", "most_writes"),
+    [
+        (0, range(40), 0),
+        (1, range(35, 2, -1), 1),
+        (0, [*range(10, 25), *range(20, 5, -1)], 2),
+        (1, [*range(12), 30, *range(0, 24, 2)], 14),
+    ],
+)
+def test_a_buffer_that_is_filled_slice_by_slice_takes_few_writes(dim, order, most_writes, monkeypatch):
+    built, build = [], xla._load_or_build
+    monkeypatch.setattr(xla, "_load_or_build", lambda *args: built.extend(args[1].nodes) or build(*args))
+
+    def filled(device):
+        buffer, state = torch.full((40, 40), -1.0).to(device), torch.arange(40.0).to(device)
+        for position in order:
+            state = state + 1
+            buffer.select(dim, position).copy_(state)
+        torch_xla.sync()
+        return buffer.cpu()
+
+    assert torch.equal(filled("xla"), filled("cpu"))
+    assert built
+    assert sum(node.op == "dynamic_update_slice" for node in built) <= most_writes
+
+
+def test_many_aliases_keep_their_value_when_the_tensor_is_updated_in_place():
+    x = torch.ones(4).to("xla")
+    aliases = [x.clone() for _ in range(100)]
+    for expected in 2, 3:
+        torch_xla.sync()
+        del aliases[:45]
+        x += 1
+        torch_xla.sync()
+        assert (x.cpu()[0], aliases[-1].cpu()[0]) == (expected, 1)
+
+
+def test_a_graph_that_was_just_written_reads_as_it_does_in_another_process():
+    x, index = ops.parameter(TensorType((1, 2, 4), "f32")), ops.parameter(TensorType((3,), "i32"))
+    same, other = ops.literal(np.full((2, 2, 1), 0.5, np.float32)), ops.literal(np.array([1, 0, 2], np.int32))
+    y = ops.convolution(ops.select(x > 0, x, -x), same, [1], [(0, 1)])
+    y = ops.reduce_window("maximum", y, (1, 1, 2), (1, 1, 1), [(0, 0)] * 3)
+    y = ops.scatter(y, (2,), (other,), ops.take(y, 2, index), "add", at=2)
+    data = portable.write(Graph([x, index], [ops.reduce("add", y, [1]), x, ops.iota((2,), 0)]))
+    assert printer.to_text(portable.read(data)) == printer.to_text(reader.read(mlir.parse_portable(data)))
+
+
+def test_only_long_work_shows_progress(monkeypatch, capsys):
+    with progress.shown("Quick work"):
+        pass
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
+    with progress.shown("Long work"):
+        while not (shown := capsys.readouterr().err):
+            threading.Event().wait(0.05)
+    assert shown.startswith("[localneuron] Long work: 0.01 s so far.")
