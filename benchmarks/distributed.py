@@ -41,14 +41,13 @@ def summary(times: dict[str, list[float]]) -> list[float]:
 
 
 def race_steps() -> list[float]:
-    from trainees import trainee
+    from trainees import trainee, under
 
     contenders = {
         "ours": trainee("bert", "xla", is_parallel=True),
         "peer": trainee("bert", "cpu", is_parallel=True),
     }
-    for each in contenders.values():
-        each(), each()
+    contenders = {name: under(step) for name, step in contenders.items()}
     return summary(race(contenders, 5, 1))
 
 

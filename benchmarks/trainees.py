@@ -62,11 +62,11 @@ def trainee(
 
 
 def under(step: Callable[[], float], **variables: str) -> Callable[[], float]:
-    """The step, with these variables set, and past the two graphs that it starts with."""
+    """The step, with these variables set, and on built code, and past the two graphs that it starts with."""
 
     def steady() -> float:
         outer = dict(os.environ)
-        os.environ.update(variables)
+        os.environ.update(variables, LOCALNEURON_INTERPRETED_STEPS="0")
         try:
             return step()
         finally:

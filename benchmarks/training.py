@@ -25,7 +25,7 @@ def report(name: str, times: dict[str, list[float]]) -> None:
 def peak_memory(device: str) -> list[float]:
     """Of the whole process, through its compiles and some steady steps."""
     step = trainee("bert", device)
-    for _ in range(5):
+    for _ in range(8):
         step()
     return [status_bytes("VmHWM")]
 
@@ -84,7 +84,8 @@ def deep_steps(layers: int) -> tuple[float, float]:
         optimizer.zero_grad()
         torch_xla.sync(wait=True)
 
-    return seconds(step), statistics.median(seconds(step) for _ in range(9))
+    first, *later = (seconds(step) for _ in range(15))
+    return first, statistics.median(later[-9:])
 
 
 def scaling(targets: Targets, folder: Path) -> None:

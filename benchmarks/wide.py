@@ -108,6 +108,8 @@ def _row(times: dict[str, Any], real: dict[str, Any]) -> Row:
     row = {"eager, ms": eager * 1e3}
     if "cold" in times:
         row |= {"cold, s": times["cold"], "cold, in eager calls": times["cold"] / eager}
+    if "warm-up" in times:
+        row["next five steps, s"] = times["warm-up"]
     for peer, title in {"eager": "eager", **PEERS}.items():
         if peer in times:
             row[f"over {title}"] = ratio(times["ours"], times[peer])

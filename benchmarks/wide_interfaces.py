@@ -33,8 +33,8 @@ Times = dict[str, Any]
 IS_CPU_TIME = os.environ.get("WIDE_CPU_TIME") == "1"
 PEERS = os.environ.get("WIDE_PEERS", "").split()
 ROUNDS = int(os.environ.get("WIDE_ROUNDS", "3"))
-# A training graph may change its code once, when it has proved hot. A steady step comes after that.
-WARM_UP_STEPS = 2
+# The first five steps of training are interpreted, and the sixth builds code. A steady step comes after that.
+WARM_UP_STEPS = 5
 DECODERS = {"llama": "Llama", "qwen3": "Qwen3"}
 JAX_MODELS = {"jax-small": (4096, 256, 4), "jax-large": (16384, 512, 8)}
 
@@ -88,8 +88,8 @@ def trace(name: str, folder: Path, flags: str = "--auto-cast=none") -> Times:
 def training(name: str, folder: Path, device: str = "xla", compiler: str | None = None) -> Times:
     step = wide_models.trainer(name, device, compiler)
     cold, eager = _seconds(step, 2), wide_models.trainer(name, "cpu")
-    _seconds(step, WARM_UP_STEPS if ROUNDS > 1 else 0), eager()
-    return {"cold": cold, **_race({"ours": step, "eager": eager})}
+    warm_up, _ = _seconds(step, WARM_UP_STEPS), eager()
+    return {"cold": cold, "warm-up": warm_up, **_race({"ours": step, "eager": eager})}
 
 
 def nxdi(name: str, folder: Path) -> Times:
