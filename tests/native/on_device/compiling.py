@@ -226,6 +226,12 @@ def test_an_lstm_cell_trains():
     same(cell.weight_ih.grad, reference.weight_ih.grad)
 
 
+def test_compiler_flags_apply(monkeypatch):
+    monkeypatch.setenv("NEURON_CC_FLAGS", "-O1 --auto-cast=matmult")
+    x = torch.full((8, 8), 1 + 2**-10)
+    assert compiled(lambda x: x @ x)(x.neuron())[0, 0] == 8 < (x @ x)[0, 0]
+
+
 def test_a_graph_of_views_is_not_compiled():
     x = torch.arange(6.0).neuron()
     assert compiled(lambda x: x.view(2, 3).t())(x).data_ptr() == x.data_ptr()
