@@ -35,6 +35,14 @@ loss = model(torch.ones(8, 2**14, device="neuron")).sum()
 loss.backward()
 """
 
+LONG_ATTENTION = """\
+import torch
+x = torch.empty(1, 32, 16384, 128, device="neuron", dtype=torch.bfloat16, requires_grad=True)
+attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x * 2, x + 1, x - 1, is_causal=True)
+for function in (attend, torch.compile(attend, backend="neuron")):
+    function(x).sum().backward()
+"""
+
 
 def findings(folder, script, *options):
     (folder / "job.py").write_text(script)
@@ -61,3 +69,8 @@ def test_a_dry_run_finds_that_the_gradients_do_not_fit(tmp_path):
     """The weights take 16 GiB of the core's 24."""
     status, found = findings(tmp_path, TOO_LARGE, "--dry")
     assert status == 1 and list(found) == [("memory", 5)]
+
+
+def test_long_attention_fits_although_its_scores_would_take_32_gib(tmp_path):
+    status, found = findings(tmp_path, LONG_ATTENTION, "--dry")
+    assert status == 0, found

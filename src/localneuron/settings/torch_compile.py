@@ -40,7 +40,9 @@ ignored("TORCH_NEURONX_HLO_CACHE", "a graph's HLO is kept with its NEFF")
 ignored("TORCH_NEURONX_NEFF_LOCAL_CACHE_DIR", "a graph's lock is kept with its NEFF")
 ignored("TORCH_NEURONX_NEFF_CACHE_LOCK_TIMEOUT", "a lock ends with its holder, or after ten minutes")
 ignored("TORCH_NEURONX_NEFF_KEY_FROM_HLO", "an entry of another localneuron is always compiled again")
-ignored("TORCH_NEURONX_ENABLE_NKI_SDPA", "attention is compiled from its operators")
+ENABLE_NKI_SDPA = Setting(
+    "TORCH_NEURONX_ENABLE_NKI_SDPA", boolean, "0 or 1", True, "With 0, attention always holds all its scores."
+)
 
 PRESERVE_ARTIFACTS = switch(
     "TORCH_NEURONX_PRESERVE_COMPILATION_ARTIFACTS", "Keep each graph's FX text, StableHLO, NEFF and log."
@@ -48,7 +50,8 @@ PRESERVE_ARTIFACTS = switch(
 DEBUG_DIR = Setting(
     "TORCH_NEURONX_DEBUG_DIR", str, "a folder", "/tmp/neuron_backend", "Where those are kept."
 )
-METRIC_TABLES = Setting(
+ignored("TORCH_NEURONX_DYNAMO_TENSOR_DUMPS", "a graph's inputs and outputs are not dumped")
+METRIC_TABLES = Setting[tuple[str, ...]](
     "TORCH_NEURONX_ENABLED_METRIC_TABLES",
     _words,
     "a list of tables",
@@ -65,17 +68,17 @@ PROFILE_BY_DEFAULT = Setting(
     True,
     "With 0, `torch.profiler` records the device only if it is given a `NeuronConfig`.",
 )
-PROFILE_MODES = Setting(
+PROFILE_MODES = Setting[tuple[str, ...]](
     "TORCH_NEURONX_PROFILE_MODES",
     lambda text: tuple(map(one_of(*PROFILE_MODE_NAMES), _words(text))),
     f"a list of {', '.join(PROFILE_MODE_NAMES)}",
     PROFILE_MODE_NAMES[1:],
     "What that default session captures.",
 )
-PROFILE_RANKS = Setting(
+PROFILE_RANKS = Setting[tuple[range, ...]](
     "TORCH_NEURONX_PROFILE_RANKS", index_ranges, "a list of ranks", (range(1),), "The ranks that start it."
 )
-PROFILE_CORES = Setting(
+PROFILE_CORES = Setting[tuple[range, ...]](
     "TORCH_NEURONX_PROFILE_CAPTURE_NC", index_ranges, "a list of cores", (range(2),), "The cores it follows."
 )
 PROFILE_MAX_EVENTS = Setting(

@@ -185,6 +185,21 @@ def test_autocast_and_attention():
     same(*grads, atol=0.2, rtol=0.05)
 
 
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_long_attention_in_blocks(is_causal, monkeypatch):
+    def function(query, key, mask):
+        mask = None if is_causal else mask
+        return F.scaled_dot_product_attention(query, key, key * 2, mask, is_causal=is_causal, enable_gqa=True)
+
+    monkeypatch.setattr("localneuron.frontends.torch.native.flash._BLOCK_BYTES", 2**23)
+    given = [torch.randn(1, heads, length, 4, requires_grad=True) for heads, length in ((2, 2048), (1, 1100))]
+    given.append(torch.rand(2048, 1100) > 0.5)
+    moved = on_device(*given)
+    found, expected = compiled(function)(*moved), function(*given)
+    same(found, expected)
+    same(*(torch.autograd.grad(y.sum(), xs[:2]) for y, xs in ((found, moved), (expected, given))), atol=1e-3)
+
+
 def test_cpu_inputs(monkeypatch):
     function, x = compiled(lambda x: x * 2), torch.ones(3, requires_grad=True)
     y = function(x)

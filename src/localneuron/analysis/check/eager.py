@@ -92,15 +92,15 @@ def _launch_costs(run: Run) -> Iterator[Finding]:
     idle = sum(graph["idle_ms"] * graph["count"] for graph in eager)
     if total and idle / total >= _NOTABLE_IDLE_SHARE:
         worst = max(eager, key=lambda graph: graph["idle_ms"] * graph["count"])
+        what = "the loss and optimizer.step" if worst["has_backward"] else "its operators"
         yield Finding(
             "launch-bound",
             NOTE,
             f"Launches take a predicted {percent(idle / total)} of the repeated work",
             "eager mode launches each operator by itself, and this call has "
             f"{counted(worst['launches'], 'operator')}",
-            'Compile it, or optimizer.step, with torch.compile(backend="neuron"). That '
-            "launches a whole graph at once and so "
-            "saves up to that share, besides what it gains by fusion.",
+            f'Compile {what} with torch.compile(backend="neuron"), which launches a whole graph at once and '
+            "so saves up to that share, besides what it gains by fusion.",
             located(worst["source"]),
         )
 

@@ -21,7 +21,11 @@ from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import INSTANCE_TYPES
 
 _FIX_SHAPES = "Pad the inputs to one shape, or to a few, and drop or pad the last batch."
-_FIX_GENERATE = 'Pass cache_implementation="static", and pad the prompts to one length, or to a few.'
+_GENERATE_FIXES = {
+    "generate": 'Pass cache_implementation="static", and pad the prompts to one length, or to a few.',
+    "static generate": "The tokens so far grow in eager mode even with a static cache. Pad the prompts to one "
+    "length, and warm up with the longest output.",
+}
 
 
 class Stretch(NamedTuple):
@@ -109,7 +113,8 @@ class Eager:
             name, earlier = f"eager operators {self._recompiles + 1}", f"eager operators {self._recompiles}"
             cause = f"{found.cause}, so the device compiles {found.operators:,} more of its operators"
             # The fixes that `check` knows for `generate` are torch-xla's.
-            fix, driver = (_FIX_GENERATE, "") if "generate" in found.driver else (_FIX_SHAPES, found.driver)
+            fix = _GENERATE_FIXES.get(found.driver, _FIX_SHAPES)
+            driver = "" if found.driver in _GENERATE_FIXES else found.driver
             event = events.Recompile(name, earlier, "shape", cause, fix, found.source, False)
             entry = {"kind": "recompile", "driver": driver, **event._asdict()}
             self._journal().add(("recompile", name), lambda: entry)

@@ -12,6 +12,7 @@ computes the values, and so rounds after each operator as the device does. Later
 | `backend` | Device tensors on host memory: `host_view` and `adopt` |
 | `runtime` | The cores behind the device indices, and the predicted clock |
 | `eager` | Each operator's kernel, and what a new signature does: execute, transfer, fall back or fail |
+| `flash` | Attention's lowering, in blocks where the device has a flash kernel |
 | `lowering`, `operators` | An ATen function as a graph, and an operator's predicted time and memory |
 | `host`, `wide_types`, `rounding`, `dry` | Values: plain, in 32 bits, as flags say, or none |
 | `observing`, `nonfinite`, `shadows` | What `localneuron check` learns of launches, NaNs and rounding |

@@ -28,7 +28,7 @@ from localneuron.frontends.torch.lazy import sources
 from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.lowerings.registry import UnloweredError
-from localneuron.frontends.torch.native import lowering
+from localneuron.frontends.torch.native import flash, lowering
 from localneuron.frontends.torch.private import Op
 from localneuron.graph import rewrite
 from localneuron.graph.ir import Graph
@@ -130,7 +130,7 @@ def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], simulation: Simula
     try:
         # A shape that depends on values has no graph. Nor have bad arguments, of which the kernel will tell.
         with journal.suspended(), suppress(NeedsValuesError):
-            fragment = lowering.lower(op, args, kwargs)
+            fragment = lowering.lower(flash.LOWERINGS.get(op, op), args, kwargs)
     except UnloweredError as failure:
         name = private.schema(op).name
         raise fragments.UNLOWERED.error(

@@ -52,6 +52,6 @@ def among_outputs(graph: fx.Graph, layout: Layout) -> list[int]:
     """List the positions, among those that a NEFF computes, of the outputs that are only saved."""
     described = zip(layout.results, graph.output_node().meta.get("desc", ()), strict=False)
     given = ((x, about) for x, about in described if type(x) is Result and not x.is_input)
-    results = {x.position for x, about in given if not isinstance(about, _SAVED)}  # type: ignore[union-attr]
+    results = {x.position for x, about in given if not isinstance(about, _SAVED)}
     computed = (position for position, output in enumerate(layout.outputs) if output.is_computed)
     return [index for index, position in enumerate(computed) if position not in results]

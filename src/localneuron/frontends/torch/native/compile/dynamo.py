@@ -77,7 +77,9 @@ def _choosing_backend(inductor: Callable[..., Any]) -> Callable[..., Any]:
     def compiled(self: Any, graph: fx.GraphModule, examples: Sequence[Any], **kwargs: Any) -> Any:
         if not _is_on_device(node.meta.get("example_value") for node in graph.graph.nodes):
             return inductor(self, graph, examples, **kwargs)
-        return aot.compile_graph(graph, examples, "another than default" if self.config else None, None)
+        if self.config:
+            aot.log.warning("torch.compile's mode and options for Inductor have no effect on Neuron.")
+        return aot.compile_graph(graph, examples, None, None)
 
     return compiled
 

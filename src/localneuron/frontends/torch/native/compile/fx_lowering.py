@@ -19,7 +19,7 @@ from localneuron.frontends.torch.lazy.recording import NeedsValuesError
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves
 from localneuron.frontends.torch.lowerings.registry import UnloweredError
-from localneuron.frontends.torch.native import backend, layers, lowering
+from localneuron.frontends.torch.native import backend, flash, layers, lowering
 from localneuron.frontends.torch.native.compile import collectives, layouts
 from localneuron.frontends.torch.native.compile.errors import NEFFCompilationError
 from localneuron.frontends.torch.native.compile.layouts import Input, Layout, example_of
@@ -65,12 +65,6 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | 
     return values.to(x.dtype), positions
 
 
-def _attention(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """The second result is there for the gradient's CPU kernel, and its lowering does not read it."""
-    fused = aten._scaled_dot_product_flash_attention_for_cpu
-    return fused(query, *args, **kwargs)[0], query.new_zeros(query.shape[:-1])
-
-
 def _with_seed(seed: Node, op: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     with seeds.derived() as stream:
         stream.parameter = seed
@@ -82,7 +76,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "aten::sort": _sort,
     "aten::_thnn_fused_lstm_cell": layers.lstm_cell,
     "aten::_thnn_fused_lstm_cell_backward_impl": layers.lstm_cell_backward,
-    "aten::_scaled_dot_product_flash_attention_for_cpu": _attention,
+    **{private.schema(op).name: function for op, function in flash.LOWERINGS.items()},
     # A lazy tensor may have other strides than the traced one had. No view of it is written to.
     "aten::_unsafe_view": aten.reshape,
     "aten::view": lambda x, how: x.contiguous().view(how) if isinstance(how, torch.dtype) else x.reshape(how),
@@ -129,6 +123,18 @@ def use_seeds_as_rng_states(graph: fx.Graph) -> None:
         elif name_of(node) == "run_and_save_rng_state":
             for state in (user for user in node.users if user.args[1] == 0):
                 state.meta["val"] = seed
+
+
+def _reads_logsumexp(attention: fx.Node) -> bool:
+    """Whether any operator but attention's own gradient reads the second result of its forward operator."""
+    is_forward = len(example_of(attention)) == 2
+    readers = [x for user in attention.users if is_forward and user.args[1] == 1 for x in user.users]
+    while readers:
+        if layouts.is_view(reader := readers.pop()):
+            readers += reader.users
+        elif reader.op != "output" and reader.target not in flash.LOWERINGS:
+            return True
+    return False
 
 
 def _on_lazy_device(x: Any) -> Any:
@@ -189,6 +195,8 @@ class _Interpreter:
 
     def _compute(self, node: fx.Node, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         target: Any = node.target
+        if target in flash.LOWERINGS and _reads_logsumexp(node):
+            raise UnloweredError("its second result, the logsumexp, is not computed in a compiled graph")
         if name in LOWERINGS:
             return LOWERINGS[name](*args, **kwargs)
         if name.startswith("aten::as_strided"):

@@ -7,7 +7,7 @@ becomes the tensor's memory, and later executions are handed that same buffer.
 import signal
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ class Update:
     ) -> tuple[list[xla.Buffer], Sequence[Check]]:
         own = {at: _own_buffer(self._views[at], storage) for at, storage in self._moved.items()}
         arguments = [x if own.get(at) is None else own[at] for at, x in enumerate(arguments)]
-        with _uninterrupted():
+        with _uninterrupted() if self._moved else nullcontext():
             try:
                 outputs, fired = self._weights.run(arguments, exchange)
             except BaseException:
