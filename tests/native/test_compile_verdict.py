@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from support import command
 
 BREAKING = """\
@@ -65,6 +67,7 @@ def test_breaks_recompiles_drift_refusals_and_the_gain_have_their_lines(tmp_path
     assert 0 < 2 * compiled < eager
 
 
+@pytest.mark.exhaustive
 def test_a_dry_run_finds_that_the_gradients_do_not_fit(tmp_path):
     """The weights take 16 GiB of the core's 24."""
     status, found = findings(tmp_path, TOO_LARGE, "--dry")

@@ -23,8 +23,8 @@ from localneuron.targets.instances import INSTANCE_TYPES
 _FIX_SHAPES = "Pad the inputs to one shape, or to a few, and drop or pad the last batch."
 _GENERATE_FIXES = {
     "generate": 'Pass cache_implementation="static", and pad the prompts to one length, or to a few.',
-    "static generate": "The tokens so far grow in eager mode even with a static cache. Pad the prompts to one "
-    "length, and warm up with the longest output.",
+    "static generate": "The tokens so far grow in eager mode even with a static cache. Pad the prompts to "
+    "one length, and warm up with the longest output.",
 }
 
 
