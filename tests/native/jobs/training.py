@@ -19,6 +19,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, parallel
 from torch.distributed.tensor.experimental import context_parallel
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from localneuron.device import ledger
 from localneuron.errors import DeviceWarning
@@ -203,6 +204,18 @@ def check_collectives_in_compiled_code():
 
     x = torch.arange(4.0, device=N) + RANK
     same(torch.compile(program, backend=N)(x), program(x).cpu())
+
+
+def check_a_compiled_recomputation_of_dtensors():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x).sin()
+
+    whole = torch.randn(1, 2, 8, 4, requires_grad=True)
+    heads = distribute_tensor(whole.detach().to(N), MESH, [Shard(1)]).requires_grad_()
+    compiled = torch.compile(lambda x: checkpoint(attend, x, use_reentrant=False), backend=N, fullgraph=True)
+    compiled(heads).sum().backward()
+    attend(whole).sum().backward()
+    same(heads.grad, whole.grad)
 
 
 def check_context_parallelism():

@@ -9,8 +9,10 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd.graph_compile import is_opaque_node
 from torch._functorch._aot_autograd.logging_utils import get_aot_compilation_context
 from torch._functorch.partitioners import default_partition
+from torch.fx.experimental.proxy_tensor import is_sym_node
 
 from localneuron import differences
 from localneuron.frontends.torch.native.backend import NAME
@@ -34,7 +36,24 @@ def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if all(user.op != "output" for user in node.users):
             node.replace_all_uses_with(node.all_input_nodes[0])
             joint.graph.erase_node(node)
-    return default_partition(joint, *args, **kwargs)
+    forward, backward = default_partition(joint, *args, **kwargs)
+    _save_objects_last(forward, backward, kwargs["num_fwd_outputs"])
+    return forward, backward
+
+
+def _save_objects_last(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
+    """PyTorch saves a recomputation's random states after objects such as a mesh, and reads them before."""
+    output = forward.graph.output_node()
+    values: Any = output.args[0]
+    if not any(map(is_opaque_node, values[results:])):
+        return
+    saved = sorted(values[results:], key=lambda node: (is_sym_node(node), is_opaque_node(node)))
+    output.args = ((*values[:results], *saved),)
+    inputs = backward.graph.find_nodes(op="placeholder")[: len(saved)]
+    for node in sorted(inputs, key=is_opaque_node)[::-1]:
+        next(iter(backward.graph.nodes)).prepend(node)
+    forward.recompile()
+    backward.recompile()
 
 
 def _compiler(region: Region, kind: str, graph: fx.GraphModule, examples: Sequence[Any]) -> CompiledGraph:
