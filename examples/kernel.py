@@ -1,11 +1,10 @@
 """Write RMSNorm as an NKI kernel, run it on a NeuronCore, and compare it with NumPy."""
 
-import math
-
 import numpy as np
 
-import neuronxcc.nki.language as nl
-from neuronxcc import nki
+import nki
+import nki.isa as nisa
+import nki.language as nl
 
 EPSILON = 1e-6
 
@@ -15,15 +14,16 @@ def rms_norm(x, gain):
     rows, width = x.shape
     out = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
     height = nl.tile_size.pmax  # A tile has at most 128 rows, one in each partition of SBUF.
-    row, column = nl.mgrid[0:height, 0:width]
-    gains = nl.load(gain).broadcast_to((height, width))
+    gains = nl.broadcast_to(nl.load(gain), (height, width))
 
-    for i in nl.affine_range(math.ceil(rows / height)):
-        inside = i * height + row < rows  # The last tile may reach past the end.
-        tile = nl.load(x[i * height + row, column], mask=inside)
-        mean_square = nl.mean(nl.square(tile), axis=1, keepdims=True)
-        normed = tile * nl.rsqrt(mean_square + EPSILON)
-        nl.store(out[i * height + row, column], normed * gains, mask=inside)
+    for start in range(0, rows, height):
+        count = min(height, rows - start)  # The last tile may be shorter.
+        tile = nl.load(x[start : start + count])
+        squares, total = nl.empty_like(tile), nl.ndarray((count, 1), nl.float32)
+        nisa.activation_reduce(squares, nl.square, tile, nl.add, total)
+        nisa.activation(total, nl.rsqrt, total, scale=1 / width, bias=EPSILON)
+        nisa.scalar_tensor_tensor(tile, tile, nl.multiply, total, nl.multiply, gains[:count])
+        nisa.dma_copy(out[start : start + count], tile)
     return out
 
 

@@ -25,7 +25,7 @@ def microseconds(kernel, *arguments, **keywords):
 
 
 def assert_near(predicted, published):
-    assert all(1 / 2 < ours / theirs < 2 for ours, theirs in zip(predicted, published, strict=True)), (
+    assert all(0.7 < ours / theirs < 1.4 for ours, theirs in zip(predicted, published, strict=True)), (
         predicted
     )
     assert np.argsort(predicted).tolist() == np.argsort(published).tolist()
@@ -51,17 +51,37 @@ def scan_microseconds(channels, length, **options):
 
 
 def test_mamba():
-    predicted = [scan_microseconds(256, 512, reloads=True), scan_microseconds(5120, 512, reloads=True)]
-    predicted += [scan_microseconds(5120, 512), scan_microseconds(5120, 2048)]
-    predicted += [scan_microseconds(5120, 2048, chunk=512)]
+    """The published kernels have 4,096 channels, and repeat their work for each 128 of them."""
+    versions = [(512, {"reloads": True}), (512, {}), (2048, {}), (2048, {"chunk": 512})]
+    predicted = [scan_microseconds(512, length, **options) for length, options in versions]
     with pytest.warns(DeviceWarning, match="do not fit in SBUF"):
-        predicted.append(scan_microseconds(5120, 8192))
-    assert_near(predicted, [172.93, 2340, 1610, 8900, 6600, 53330])
+        predicted.append(scan_microseconds(512, 8192))
+    assert_near([8 * time for time in predicted], [2340, 1610, 8900, 6600, 52200])
 
 
 def test_layer_norm():
     arguments = [nt.tensor[shape, np.float32] for shape in ([4096, 8192], [8192], [8192])]
     assert_near([microseconds(subjects.layer_norm, *arguments, fast) for fast in (False, True)], [2311, 1969])
+
+
+@nki.jit
+def window_sums(x, side):
+    """Load each window into one tile, so that the time is that of many small transfers."""
+    channels, height, width = x.shape
+    out = nl.ndarray((channels, height // side, width // side), x.dtype, buffer=nl.shared_hbm)
+    for c in nl.affine_range(0, channels, 128):
+        window, sums = nl.ndarray((128, side, side), x.dtype), nl.ndarray((128, *out.shape[1:]), x.dtype)
+        for i, j in np.ndindex(*out.shape[1:]):
+            window[...] = nl.load(x[c : c + 128, nl.ds(i * side, side), nl.ds(j * side, side)])
+            sums[:, i, j] = nl.sum(window, axis=[1, 2])
+        nl.store(out[c : c + 128], sums)
+    return out
+
+
+def test_pooling_is_bound_by_the_number_of_transfers_or_of_their_runs():
+    cases = (28, 4), (56, 8), (28, 2)
+    predicted = [microseconds(window_sums, nt.tensor[[256, n, n], np.float32], side) for n, side in cases]
+    assert_near(predicted, [109, 152, 327])
 
 
 @nki.jit

@@ -301,8 +301,10 @@ class _Occupancy:
                 (_CAPACITY.refuse if NKI_STRICT.get() else _CAPACITY.tolerate)(
                     f"A kernel's live tiles exceed the capacity of {space.upper()}",
                     cause=f"here they take {peak:,} bytes of each partition, which has "
-                    f"{self._capacities[space]:,}",
-                    fix="Use smaller tiles, or finish with each tile before the next ones are written.",
+                    f"{self._capacities[space]:,}. At best the compiler spills them, which is slow",
+                    fix="Use smaller tiles, or finish with each tile before the next ones are written. To "
+                    "time "
+                    f"the kernel with its spills, set {NKI_STRICT.name}=0.",
                     source=source,
                 )
             elif peak > self._capacities[space]:

@@ -1,6 +1,7 @@
 """The instruction list of a kernel: buffers, strided accesses to them, and instructions."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -113,6 +114,13 @@ class Access(NamedTuple):
         low, high = self._reach()
         return max(low, 0), min(high, self.buffer.row_bytes)
 
+    def flat_range(self) -> tuple[int, int]:
+        """Return the range of bytes that an access spans in HBM."""
+        if self.gathers or min(self.strides, default=0) < 0:
+            return 0, self.buffer.nbytes
+        last = self.offset + sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
+        return self.offset * ITEMSIZES[self.dtype], (last + 1) * ITEMSIZES[self.dtype]
+
 
 Operand = Access | bool | int | float | None
 
@@ -193,28 +201,11 @@ def in_order(instances: list[Instance]) -> Iterator[tuple[int, Instruction]]:
         waiting = []
         for number, instructions in running:
             for instruction in instructions:
+                yield number, instruction
                 if instruction.op == BARRIER:
                     waiting.append((number, instructions))
                     break
-                yield number, instruction
         running = waiting
-
-
-def last_uses(kernel: Kernel) -> dict[int, list[Buffer]]:
-    """Map each position in `in_order` to the buffers that are dead after it."""
-    if "last uses" not in kernel.memo:
-        last = {
-            access.buffer: position
-            for position, (_, instruction) in enumerate(in_order(kernel.instances))
-            for access in instruction.accesses()
-        }
-        for output in kernel.outputs:
-            last.pop(output.buffer, None)
-        dying: dict[int, list[Buffer]] = {}
-        for buffer, position in last.items():
-            dying.setdefault(position, []).append(buffer)
-        kernel.memo["last uses"] = dying
-    return kernel.memo["last uses"]
 
 
 def dense_strides(shape: Shape) -> tuple[int, ...]:

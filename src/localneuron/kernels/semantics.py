@@ -163,6 +163,10 @@ def _scan(
     first, second = functions.EVERY_ARITHMETIC[op0], functions.EVERY_ARITHMETIC[op1]
     xs, ys = np.ascontiguousarray(fp32(_rows(a)).T), np.ascontiguousarray(fp32(_rows(b)).T)
     carry, result = fp32(start).reshape(-1), np.empty_like(xs)
+    if (op0, op1) == ("multiply", "add"):  # The usual recurrence, with the fewest calls for each column.
+        for x, y, out in zip(xs, ys, result, strict=True):
+            carry = np.add(np.multiply(x, carry, out), y, out)
+        return result.T
     for column, (x, y) in enumerate(zip(xs, ys, strict=True)):
         partial = first(carry, x) if swap0 else first(x, carry)
         result[column] = second(y, partial) if swap1 else second(partial, y)

@@ -46,9 +46,9 @@ def _chart(
     )
 
 
-def _time_ticks(profile: dict[str, Any]) -> Ticks:
+def _time_ticks(ms: float) -> Ticks:
     x = _linear(0, 4, _LEFT, _RIGHT)
-    return [(x(i), rounded(profile["device_ms"] * i / 4)) for i in range(5)]
+    return [(x(i), rounded(ms * i / 4)) for i in range(5)]
 
 
 def _area(values: Sequence[float], y: Scale, kind: str) -> Markup:
@@ -64,21 +64,24 @@ def _memory_chart(profile: dict[str, Any]) -> Markup:
     ticks = [(y(i * step), in_bytes(i * step)) for i in range(5)]
     held = profile["hbm_bytes"] - profile["hbm_categories"]["scratchpad"]
     marks = _area(curve, y, "scalar"), _area([held], y, "tensor")
-    return _chart("Memory curve", "ms into one execution", _time_ticks(profile), ticks, *marks)
+    return _chart("Memory curve", "ms into one execution", _time_ticks(profile["device_ms"]), ticks, *marks)
+
+
+def _lanes_chart(label: str, lanes: Sequence[tuple[str, str, Sequence[float]]], ms: float) -> Markup:
+    """Draw a row for each lane's name, engine and busy shares."""
+    height = (_BOTTOM - _TOP) / len(lanes)
+    marks, ticks = [], []
+    for row, (name, engine, shares) in enumerate(lanes, 1):
+        base = _TOP + row * height
+        y = _linear(0, 1, base, base - height + 6)
+        marks += [_area([1], y, "track"), _area(shares, y, engine)]
+        ticks.append((base - height / 2 + 3, name))
+    return _chart(label, "ms into one execution", _time_ticks(ms), ticks, marks, grid=False)
 
 
 def _timeline_chart(profile: dict[str, Any]) -> Markup:
-    lanes = {
-        name: shares for name, shares in profile["timeline"].items() if name != "collectives" or any(shares)
-    }
-    height = (_BOTTOM - _TOP) / len(lanes)
-    marks, ticks = [], []
-    for row, (name, shares) in enumerate(lanes.items(), 1):
-        base = _TOP + row * height
-        y = _linear(0, 1, base, base - height + 6)
-        marks += [_area([1], y, "track"), _area(shares, y, name)]
-        ticks.append((base - height / 2 + 3, name))
-    return _chart("Engine timeline", "ms into one execution", _time_ticks(profile), ticks, marks, grid=False)
+    lanes = [(x, x, shares) for x, shares in profile["timeline"].items() if x != "collectives" or any(shares)]
+    return _lanes_chart("Engine timeline", lanes, profile["device_ms"])
 
 
 def _roofline_chart(profile: dict[str, Any], instance: dict[str, Any]) -> Markup:
@@ -211,6 +214,35 @@ def _graph(graph: dict[str, Any], instance: dict[str, Any], is_open: bool) -> Ma
     )
 
 
+def _kernel(kernel: dict[str, Any], is_open: bool) -> Markup:
+    (time, *facts), lines = text.kernel_facts(kernel), text.busiest_lines(kernel, _MOST_ROWS)
+    lanes = [(f"line {(x['source'] or {}).get('line', '?')}", engine, x["timeline"]) for engine, x in lines]
+    rows = [
+        [
+            engine,
+            text.place(x["source"]),
+            (x["source"] or {}).get("code", ""),
+            f"{x['instructions']:,}",
+            rounded(x["ms"]),
+            f"{x['ms'] / kernel['ms']:.0%}",
+        ]
+        for engine, x in lines
+    ]
+    caption = "When each source line keeps an engine busy, coloured by that engine."
+    chart = lanes and _figure(
+        "Timeline by line", _lanes_chart("Kernel timeline", lanes, kernel["ms"]), caption
+    )
+    return tag(
+        "details",
+        tag("summary", tag("b", kernel["name"]), tag("span", f" {time}", class_="soft")),
+        [tag("p", fact) for fact in (f"inputs: {', '.join(kernel['inputs'])}", *facts)],
+        tag("div", chart, class_="charts"),
+        table([["engine", "line", "code", "instructions", "ms", "share"], *rows], left=3),
+        class_="card",
+        **({"open": ""} if is_open else {}),
+    )
+
+
 def section(title: str, *content: Any) -> Markup:
     return tag("section", tag("h2", title), content)
 
@@ -218,6 +250,7 @@ def section(title: str, *content: Any) -> Markup:
 def _body(report: Report) -> list[Any]:
     (word, sentence), instance = text.headline(report), report["instances"][0]
     graphs = [graph for graph in report["graphs"] if graph["profile"]][:_MOST_GRAPHS]
+    kernels = report.get("kernels", [])[:_MOST_GRAPHS]
     recompiles = [[each["graph"], each["cause"], text.place(each["source"])] for each in report["recompiles"]]
     skipped = [[each["path"], f"not {each['change']}"] for each in report.get("skipped_changes", ())]
     cores = ", ".join(f"core {each['core']} {in_bytes(each['peak_bytes'])}" for each in report["cores"])
@@ -245,6 +278,11 @@ def _body(report: Report) -> list[Any]:
         section(
             "Predicted on each instance",
             tag("div", instances, [tag("p", n, class_="soft") for n in notes], class_="card"),
+        ),
+        kernels
+        and section(
+            f"Kernels, as predicted for {instance['instance']}",
+            [_kernel(x, x is kernels[0]) for x in kernels],
         ),
         graphs
         and section(

@@ -11,6 +11,7 @@ from localneuron.analysis.check import budgets, performance, verdict
 from localneuron.analysis.check.baseline import Baseline
 from localneuron.analysis.check.finding import Finding, located
 from localneuron.analysis.check.findings import findings_of
+from localneuron.analysis.check.kernels import kernels_of
 from localneuron.analysis.check.run import Run, graph_names, largest_tensors
 from localneuron.analysis.prices import Prices
 from localneuron.observe.journal.entries import Entry, Plan
@@ -19,7 +20,7 @@ from localneuron.targets import releases
 Report = dict[str, Any]
 
 FORMAT_VERSION = 2
-MOST_LISTED = 200  # Of findings, graphs and recompiles. `totals` counts them all.
+MOST_LISTED = 200  # Of findings, graphs, kernels and recompiles.
 _SHUTDOWN_STATUSES = 128 + signal.SIGINT, 128 + signal.SIGTERM
 _USERS_TEXT = frozenset(
     {"title", "cause", "fix", "code", "name", "label", "module", "graph", "earlier", "path"}
@@ -135,6 +136,7 @@ def summarise(
             | {"change": entry["change"], "cause": entry["cause"], "source": located(entry["source"])}
             for entry in recompiles[:MOST_LISTED]
         ],
+        "kernels": kernels_of(run)[:MOST_LISTED],
         "graphs": [
             _graph(run, each, roles[each["id"]], drifts.get(each["id"])) for each in graphs[:MOST_LISTED]
         ],

@@ -1,5 +1,6 @@
 """Render the report for a terminal. The verdict comes first, and the text is short for any run."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +14,9 @@ from localneuron.runtime_log import printable
 from localneuron.targets import releases
 
 _MOST_OF_A_KIND, _MOST_GRAPHS, _MOST_TENSORS = 8, 4, 3
+_MOST_KERNELS, _MOST_KERNEL_LINES, _BAR_WIDTH = 4, 6, 16
 _LONGEST_CODE = 160
+_BAR = " .-=#"  # From idle to busy.
 
 
 _SENTENCES = {
@@ -177,6 +180,46 @@ def finding_lines(report: Report) -> Iterator[str]:
         yield from ("", f"... and {rest:,} more. --json and --html list more of them.")
 
 
+def kernel_facts(kernel: dict[str, Any]) -> list[str]:
+    busy = ", ".join(f"{name} {engine['utilization']:.0%}" for name, engine in kernel["engines"].items())
+    spills = in_bytes(kernel["spilled_bytes"]) + " spilled" if kernel["spilled_bytes"] else "no spills"
+    spills += f", most at {place(kernel['spilled_at'])}" if kernel["spilled_at"] else ""
+    calls = counted(kernel["calls"], "call") + " of " if kernel["calls"] else ""
+    return [
+        f"{calls}{rounded(kernel['ms'])} ms, bound by {kernel['bottleneck']}",
+        f"busy: {busy}; {in_bytes(kernel['hbm_bytes'])} moved, {spills}",
+        kernel["advice"],
+    ]
+
+
+def busiest_lines(kernel: dict[str, Any], count: int) -> list[tuple[str, dict[str, Any]]]:
+    """Return a kernel's lines that keep an engine busy for longest, each with that engine."""
+    lines = [(name, line) for name, engine in kernel["engines"].items() for line in engine["lines"]]
+    return sorted(lines, key=lambda pair: -pair[1]["ms"])[:count]
+
+
+def _bar(shares: list[float]) -> str:
+    step = len(shares) // _BAR_WIDTH
+    means = (sum(shares[at : at + step]) / step for at in range(0, len(shares), step))
+    return f"|{''.join(_BAR[math.ceil(mean * (len(_BAR) - 1))] for mean in means)}|"
+
+
+def _kernel_lines(kernel: dict[str, Any]) -> Iterator[str]:
+    time, *rest = kernel_facts(kernel)
+    rows = [
+        [
+            name,
+            _bar(line["timeline"]),
+            f"{line['ms'] / kernel['ms']:4.0%}",
+            place(line["source"]),
+            (line["source"] or {}).get("code", "")[: _LONGEST_CODE // 2],
+        ]
+        for name, line in busiest_lines(kernel, _MOST_KERNEL_LINES)
+    ]
+    yield from ("", f"Kernel {kernel['name']}, as predicted: {time}")
+    yield from (f"  {line}" for line in (*rest, *columns(rows, left=5)))
+
+
 def _lines(report: Report) -> Iterator[str]:
     yield "localneuron check: {}. {} {}".format(*headline(report), unchecked(report)).rstrip()
     yield f"  {setting(report)}" + f": {', '.join(facts(report))}" * bool(report["graphs"])
@@ -199,6 +242,8 @@ def _lines(report: Report) -> Iterator[str]:
                 f" at {innermost_place(tensor['source'])}" if tensor["source"] else ""
             )
     yield from (f"  {caveat}" for caveat in caveats(report))
+    for kernel in report.get("kernels", [])[:_MOST_KERNELS]:
+        yield from _kernel_lines(kernel)
 
 
 def render(report: Report) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from localneuron import differences
 from localneuron.device.instance import Instance
 from localneuron.errors import Source, is_internal
+from localneuron.frontends.garbage import without_collections
 from localneuron.frontends.nki import ast_rewrite, collectives, overloads
 from localneuron.frontends.nki.core import accesses
 from localneuron.frontends.nki.core.tensors import Tensor
@@ -244,6 +245,7 @@ class _Recorder:
             )
 
 
+@without_collections()
 def record(call: Call, most_instructions: float = math.inf) -> Recording:
     """Trace a call. After `most_instructions`, the instances so far are a sample of the whole grid."""
     recorder = _Recorder(call, None)
@@ -263,5 +265,6 @@ def simulate(
             interpreter.memory.lend(tensor.storage.buffer(recorder.trace), array)
         recording = recorder.finish(recorder.run(math.inf))
     for instance, instruction in ir.in_order(recording.kernel.instances):
-        interpreter.execute(instruction, instance)
+        if instruction.op != ir.BARRIER:
+            interpreter.execute(instruction, instance)
     return recording, interpreter.results(recording.kernel.outputs)

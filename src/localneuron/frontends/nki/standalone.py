@@ -21,6 +21,7 @@ from localneuron.device.model import Model, Weights
 from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceError, DeviceValueError, code_at, user_source
 from localneuron.files import atomic_write, make_folder
+from localneuron.frontends.garbage import without_collections
 from localneuron.frontends.nki.recording import Call, Recording, record
 from localneuron.graph import ops, printer
 from localneuron.graph.ir import Graph
@@ -28,10 +29,11 @@ from localneuron.graph.rewrite import attribute_to
 from localneuron.host import xla
 from localneuron.kernels import node
 from localneuron.kernels.ir import Kernel
-from localneuron.kernels.schedule import LAUNCH_SECONDS, Timeline, schedule
+from localneuron.kernels.schedule import Timeline, schedule
 from localneuron.locks import fork_safe
 from localneuron.observe.profiles import ntff, summary, timeline
 from localneuron.runtime_log import printable
+from localneuron.targets.kernel_rates import rates_of
 
 differences.Harmless(
     "`nki.benchmark` gives one predicted latency for every percentile, whatever `warmup` and `iters` are. "
@@ -124,6 +126,7 @@ def _save(simulation: Simulation, call: Call, kernel: Kernel) -> None:
             )
 
 
+@without_collections()
 def execute(
     simulation: Simulation, call: Call, kernel: Kernel, arrays: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
@@ -159,13 +162,16 @@ def _check_profile_options(options: dict[str, Any]) -> None:
         raise DeviceValueError(f"Invalid profile_nth: {nth!r}", cause="executions are counted from 1")
 
 
+@without_collections()
 def measure(simulation: Simulation, call: Call, prints: bool) -> tuple[Recording, BenchmarkResult]:
     if call.options["mode"] == "profile":
         _check_profile_options(call.options)
     found = record(call, _MOST_TIMED)
     times = schedule(found.kernel, call.chip, call.lnc_size(simulation.instance))
-    result = BenchmarkResult(Latency(times.seconds + LAUNCH_SECONDS), times)
+    result = BenchmarkResult(Latency(times.seconds + rates_of(call.chip).launch_seconds), times)
     _save(simulation, call, found.kernel)
+    if differences.is_checking():  # The report has the time of what is compiled.
+        compiled(simulation, call, found.kernel)
     if prints:
         print(_report(call, found.kernel, result))
     return found, result
@@ -190,4 +196,4 @@ def _report(call: Call, kernel: Kernel, result: BenchmarkResult) -> str:
     for source, share in times.lines(times.bottleneck)[:_LINES_SHOWN]:
         place = f"{source}  {code_at(source)}" if source else "an unknown line"
         lines.append(f"  {share:5.0%}  {printable(place)}")
-    return "\n".join(lines)
+    return "\n".join([*lines, f"  fix:   {times.advice}"])

@@ -10,6 +10,7 @@ from localneuron.compiler.cost.profile import profile
 from localneuron.compiler.program import Program, Role
 from localneuron.device.artifact import Artifact
 from localneuron.errors import BACKWARD, Source
+from localneuron.graph import ops
 from localneuron.observe.journal.entries import Entry
 from localneuron.targets import releases
 from localneuron.targets.chips import FIXED_CODE_BYTES
@@ -57,6 +58,15 @@ def _kernel_names(program: Program) -> list[str]:
     return list(dict.fromkeys(x.removeprefix(_KERNEL) for x in operators if x.startswith(_KERNEL)))
 
 
+def kernel_times(program: Program, machine: cost.Machine) -> list[Entry]:
+    nodes = [node for node in program.graph.walk() if node.attrs.get("call_target_name") == ops.KERNEL]
+    if not nodes:
+        return []
+    from localneuron.observe.journal import kernels  # Most processes never need the kernels' tables.
+
+    return kernels.describe(nodes, machine.instance.chip, machine.lnc_size)
+
+
 def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_detail: bool) -> Entry:
     compiled = artifact.compiled
     sources = map(about.locate, {node.source for node in compiled.program.graph.nodes})
@@ -97,6 +107,8 @@ def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_
             "hbm_bytes": plan.total + FIXED_CODE_BYTES * machine.lnc_size,
             "lnc_size": machine.lnc_size,
         }
+        if name == instances[0]:
+            entry["kernel_times"] = kernel_times(compiled.program, machine)
     return entry
 
 

@@ -14,7 +14,7 @@ from localneuron.frontends.nki.core.tensors import Tensor
 from localneuron.frontends.nki.core.trace import Trace, current
 from localneuron.kernels.errors import KernelError, listed
 from localneuron.kernels.functions import BITVEC
-from localneuron.kernels.ir import DMA, EITHER, HBM, PSUM, VECTOR
+from localneuron.kernels.ir import DMA, EITHER, FREE, HBM, PSUM, VECTOR
 
 
 def _is_same_view(a: Tensor, b: Any) -> bool:
@@ -109,7 +109,9 @@ def _write(dst: Tensor, value: Tensor, combine: str | None, how: str, mask: Any 
     finally:
         value.storage.label = label
     written, keep = accesses.written(trace, dst, region, how), region.keep if region else None
-    emit.perform("copy", VECTOR if combine else EITHER, [written], [src], keep=keep, combine=combine)
+    is_accumulated = combine == "add" and src.buffer.space == written.buffer.space == PSUM  # By the matmul.
+    engine = FREE if is_accumulated else VECTOR if combine else EITHER
+    emit.perform("copy", engine, [written], [src], keep=keep, combine=combine)
 
 
 def _across_memories(dst: Tensor, value: Any) -> None:

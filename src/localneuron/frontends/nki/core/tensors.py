@@ -175,7 +175,12 @@ class Tensor:
             terms = chosen.dims[self.blocks][1]
             if terms and (terms[0][1] != 1 or math.prod(chosen.shape[blocks : terms[-1][0]]) > 1):
                 _warn_of_partition_stride()
-        view = self.mapped(chosen.shape, chosen.apply)
+        if self.limits or self.gathers:
+            view = self.mapped(chosen.shape, chosen.apply)
+        else:
+            offset, strides = chosen.apply(self.offset, self.strides)
+            view = Tensor(self.storage, self.format, offset, chosen.shape, strides)
+            view.loops = self.loops
         view.loops |= chosen.loops
         view.blocks = blocks if is_on_chip else 0
         for dim in chosen.overrun:

@@ -6,7 +6,7 @@ from localneuron.frontends.nki.toplevel import dtypes
 from localneuron.frontends.nki.toplevel.isa import enums
 from localneuron.frontends.nki.toplevel.isa.operands import Call
 from localneuron.frontends.nki.toplevel.tracing import NkiInstruction, scratch
-from localneuron.kernels.ir import BARRIER, DMA, FREE, SBUF, Access
+from localneuron.kernels.ir import BARRIER, DMA, FREE, GPSIMD, SBUF, Access
 
 _MOST_GPSIMD_COLUMNS = 256
 
@@ -34,8 +34,8 @@ def _exchange(call: Call, src: Any, dst: Any, send_to: int, recv_from: int, op: 
     if (mailboxes[0].dtype, mailboxes[0].shape) != (x.dtype, shape):
         fix = "Make both cores exchange the same shapes, in the same order."
         call.fail("the two cores send different tiles", fix, src=x, theirs=mailboxes[0].shape)
-    trace.emit("dma", DMA, (mailboxes[send_to],), (x,), (False,))
-    trace.emit(BARRIER, FREE, ())
+    trace.emit("dma", DMA, (mailboxes[send_to],), (x,), (False, None))
+    trace.emit(BARRIER, GPSIMD, ())
     received = mailboxes[trace.core]
     if op is None:
         trace.emit("copy", FREE, (to,), (received,))
@@ -111,7 +111,7 @@ def _barrier(call: Call, data: Any, cores: Any, engine: Any) -> NkiInstruction:
     if not dtypes.is_shared(data.buffer) or tuple(cores) != (0, 1):
         rule = "data must be in shared HBM, and cores must be (0, 1)"
         call.fail(rule, "Allocate it with buffer=nl.shared_hbm.", data=x, cores=cores)
-    return call.trace.emit(BARRIER, FREE, ())
+    return call.trace.emit(BARRIER, GPSIMD, ())
 
 
 def core_barrier(data: Any, cores: Any, engine: Any = enums.engine.gpsimd, name: str | None = None) -> Any:

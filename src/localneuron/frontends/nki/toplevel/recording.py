@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any, NamedTuple
 
+from localneuron import differences
 from localneuron.errors import Source
 from localneuron.frontends.garbage import without_collections
 from localneuron.frontends.nki.recording import Argument, Output, Recording, map_tree
@@ -24,6 +25,12 @@ from localneuron.settings import kernels as kernel_settings
 from localneuron.targets.chips import CHIPS, TARGETS
 
 USES_RANKS, TARGET = "uses ranks", "target"  # Keys of a kernel's memo.
+_PRIVATE_OUTPUT = differences.PossibleRefusal(
+    "A kernel of one core that returns a tensor in `nl.hbm` or `nl.private_hbm`. The reference forbids it "
+    "from "
+    "NKI 0.3, and the guides to optimization and scheduling do it.",
+    "manual",
+)
 
 
 class Launch(NamedTuple):
@@ -76,14 +83,16 @@ def _outputs(trace: Trace, returned: Any) -> tuple[Any, list[ir.Access]]:
     def output(value: Any) -> Any:
         if type(value) is not NkiTensor:
             return value
-        is_private = value.buffer is dtypes.private_hbm and not trace.version.returns_only_shared_hbm
-        if (not dtypes.is_shared(value.buffer) and not is_private) or value.is_indirect():
-            _refuse(
-                "A kernel's output must be in nl.shared_hbm",
-                f"it returns {value}",
-                "Copy the result to a tensor allocated with buffer=nl.shared_hbm, and return that.",
-                value.access().buffer.source,
-            )
+        fix = "Copy the result to a tensor allocated with buffer=nl.shared_hbm, and return that."
+        text, source = "A kernel's output must be in nl.shared_hbm", value.access().buffer.source
+        if not dtypes.is_hbm(value.buffer) or value.is_indirect():
+            _refuse(text, f"it returns {value}", fix, source)
+        if not dtypes.is_shared(value.buffer) and trace.version.returns_only_shared_hbm:
+            if trace.cores > 1:
+                _refuse(text, f"it returns {value}, of which each of the two cores has its own", fix, source)
+            cause = f"it returns {value}. AWS's reference forbids that, although some of its tutorials do it"
+            fix = "Allocate it with buffer=nl.shared_hbm."
+            trace.once(_PRIVATE_OUTPUT.warn, text, cause=cause, fix=fix, source=source)
         outputs.append(value.access())
         return Output(len(outputs) - 1)
 

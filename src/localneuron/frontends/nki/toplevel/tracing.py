@@ -33,7 +33,7 @@ _TIGHTENED = differences.PossibleRefusal(
 )
 _OLDER_NKI = differences.NotBuilt("`neuronxcc.nki` inside a kernel of `nki`, in the releases that allow it")
 _SCHEDULING = differences.IgnoredOption(
-    "In `nki`: `depends_on`, `with_schedule`, `no_reorder`, `dge_mode`, `priority` and profiler regions",
+    "In `nki`: `depends_on`, `with_schedule`, `no_reorder`, `priority`, `dma_engines` and profiler regions",
     "They steer or label the compiler's schedule, and the predicted one is the same without them.",
 )
 

@@ -31,6 +31,7 @@ class Version:
     parses_dynamic_loops: bool = True  # `nl.dynamic_range` and `while register:`, by default.
     reads_lnc_setting: bool = False
     transposes_in_matmul: bool = False
+    needs_index_count: bool = False  # In `local_gather`.
     has_known_default_lnc: bool = True  # Of 1. A change to 2 is announced.
     deprecated: frozenset[str] = frozenset()
 
@@ -60,7 +61,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
     dict(
         name="0.8",
         added="execute multi_rank_execute multi_rank_simulate nki.lnc self_index_in_replica_group",
-        has_known_default_lnc=False, transposes_in_matmul=True,
+        has_known_default_lnc=False, transposes_in_matmul=True, needs_index_count=True,
         deprecated=frozenset(
             "dynamic_range sendrecv sendrecv_compute core_barrier register_alloc register_move register_load "
             "register_store".split()

@@ -67,6 +67,8 @@ def tensor_tensor(
         _check_bits(call, dst=to, data1=x, data2=y)
     is_whole = op not in BITWISE and all(v.dtype in _WORDS and v.buffer.space == SBUF for v in (to, x, y))
     chosen = call.engine(engine, GPSIMD if is_whole or op == "power" else VECTOR, (VECTOR, GPSIMD), to, x, y)
+    if op == "power":
+        call.engine(engine, GPSIMD, (GPSIMD,))
     params = op, False, None, False, is_whole and chosen == GPSIMD and op != "power"
     return call.trace.emit("tensor_tensor", chosen, (to,), (x, y, None), params)
 

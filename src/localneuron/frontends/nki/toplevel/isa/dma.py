@@ -7,11 +7,13 @@ from localneuron.frontends.nki.toplevel.isa import enums
 from localneuron.frontends.nki.toplevel.isa.operands import Call
 from localneuron.frontends.nki.toplevel.tracing import NkiInstruction, scratch
 from localneuron.kernels.formats import ITEMSIZES
-from localneuron.kernels.ir import DMA, FREE, HBM, PSUM, SBUF, Access
+from localneuron.kernels.ir import DMA, FREE, GPSIMD, HBM, PSUM, SBUF, Access
 from localneuron.targets.chips import PARTITIONS
+from localneuron.targets.scratchpads import DMA_ENGINES
 
 _AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 _MOST_SOURCES = 16
+_GENERATORS = {"unknown": (), "none": (None,), "swdge": (GPSIMD,), "hwdge": ("sync",)}  # Of descriptors.
 
 
 def _ends(
@@ -30,7 +32,6 @@ def _descriptors(call: Call, dge_mode: Any, to: Access, of: Access) -> str:
     if dge_mode is enums.dge_mode.unknown:
         return "unknown"
     mode = call.member("dge_mode", dge_mode, enums.dge_mode)
-    call.trace.note_scheduling("dge_mode")
     if mode == "hwdge":
         call.trace.require_gen3("dge_mode.hwdge")
         if to.dtype != of.dtype:
@@ -47,17 +48,26 @@ def dma_copy(
     dge_mode: Any = enums.dge_mode.unknown,
     engine: Any = enums.engine.unknown,
     name: str | None = None,
+    *,
+    dma_engines: int | None = None,
 ) -> NkiInstruction:
     """Copy between HBM and SBUF, or within either. Another type is reached through float32."""
     call = Call("dma_copy")
     to, of, skips = _ends(call, dst, src, oob_mode)
     call.priority(priority)
+    if dma_engines is not None:
+        call.trace.note_scheduling("dma_engines")
+        if dma_engines not in range(1, DMA_ENGINES + 1):
+            call.fail(
+                f"a core has {DMA_ENGINES} DMA engines", "Leave dma_engines out.", dma_engines=dma_engines
+            )
     mode = _descriptors(call, dge_mode, to, of)
+    generator = _GENERATORS[mode]
     if engine is not enums.unknown_engine:
-        call.member("engine", engine, enums.engine, ("sync", "scalar"))
+        generator = (call.member("engine", engine, enums.engine, ("sync", "scalar")),)
         if mode != "hwdge":
             call.fail("engine can be set only with hwdge", "Leave engine out.", dge_mode=dge_mode)
-    return call.trace.emit("dma", DMA, (to,), (of,), (skips,), by_rows=False)
+    return call.trace.emit("dma", DMA, (to,), (of,), (skips, *generator), by_rows=False)
 
 
 def _permuted(x: Access, axes: tuple[int, ...]) -> Access:
@@ -99,7 +109,7 @@ def dma_transpose(
         enums.dge_mode,
         ("unknown", "swdge") if indices else ("unknown", "hwdge", "none"),
     )
-    is_hardware = _descriptors(call, dge_mode, to, of) == "hwdge"
+    is_hardware = (mode := _descriptors(call, dge_mode, to, of)) == "hwdge"
     if (is_hardware or indices) and (ITEMSIZES[of.dtype] != 2 or of.shape[-1] > PARTITIONS):
         rule = "with hwdge or indices, src needs a 2-byte type and at most 128 columns"
         call.fail(rule, "Use nisa.nc_transpose.", src=of)
@@ -114,7 +124,8 @@ def dma_transpose(
     if of.buffer.space != HBM:  # An operand on chip keeps its partitions first.
         plain, of = of, scratch(of.dtype, of.shape)
         call.trace.emit("dma", FREE, (of,), (plain,), (skips,), by_rows=False)
-    return call.trace.emit("dma", DMA, (to,), (_permuted(of, order),), (skips,), by_rows=False)
+    params = skips, *_GENERATORS[mode]
+    return call.trace.emit("dma", DMA, (to,), (_permuted(of, order),), params, by_rows=False)
 
 
 def dma_compute(

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from localneuron import differences
 from localneuron.frontends.nki.toplevel import dtypes
 from localneuron.frontends.nki.toplevel.isa import enums
 from localneuron.frontends.nki.toplevel.tensors import NkiTensor
@@ -22,6 +23,11 @@ ARITHMETIC = frozenset(functions.EVERY_ARITHMETIC) - NO_INSTRUCTION - {"prelu"}
 _GEN4_OPERATORS = frozenset({"abs_max", "abs_min", "log1p"})
 # What a reduction's name stands for, when it is passed as an operator.
 _ALIASES = {"max": "maximum", "min": "minimum", "sum": "add", "prod": "multiply", "mean": "average"}
+UNDEFINED = differences.PossibleRefusal(
+    "An engine's accumulators that are used before a reset, and from NKI 0.8 a `local_gather` without "
+    "`num_valid_indices`. The device's results are undefined.",
+    "manual",
+)
 OWN_MODULES = "localneuron.frontends.nki.toplevel"
 
 
@@ -152,6 +158,18 @@ class Call:
             if priority not in range(4):
                 self.fail("priority must be from 0 to 3", "Pass 0 for the highest.", priority=priority)
 
+    def _check_started(self, command: Any) -> None:
+        started = "accumulators", self.api in ("activation", "activate2")  # Those are the scalar engine's.
+        if command not in (enums.reduce_cmd.reduce, enums.reduce_cmd.idle):
+            self.trace.counts[started] = 1
+        elif not self.trace.counts[started]:
+            self.trace.once(
+                UNDEFINED.warn,
+                f"{self.api} uses accumulators that no instruction has reset",
+                cause="they hold what an earlier kernel left in them",
+                fix="Pass reduce_cmd=nisa.reduce_cmd.reset_reduce to the first instruction of a reduction.",
+            )
+
     def reduction(
         self, dst: Access, op: Any, legal: Collection[str], result: Any, command: Any, start: Any = None
     ) -> tuple[Access | None, str | None, int]:
@@ -161,6 +179,7 @@ class Call:
         command = enums.reduce_cmd[self.member("reduce_cmd", command, enums.reduce_cmd)]
         name = "add" if op is None else self.operator("reduce_op", op, legal)
         result = None if result is None else self.sized("reduce_res", result, dst.shape[0], 1)
+        self._check_started(command)
         if command is not enums.reduce_cmd.load_reduce:
             return result, name, command.value
         if start is None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from localneuron.frontends.nki.toplevel import dtypes, scalars
 from localneuron.frontends.nki.toplevel.isa import enums
-from localneuron.frontends.nki.toplevel.isa.operands import Call
+from localneuron.frontends.nki.toplevel.isa.operands import UNDEFINED, Call
 from localneuron.frontends.nki.toplevel.tensors import NkiTensor
 from localneuron.frontends.nki.toplevel.tracing import NkiInstruction
 from localneuron.kernels.functions import COMPARISONS
@@ -169,6 +169,14 @@ def local_gather(
     x = call.tile("src_buffer", src_buffer, SBUF)
     places = call.typed("index", call.tile("index", index, SBUF), ("ui16",))
     _same_partitions(call, _GROUP, src_buffer=x, index=places)
+    if num_valid_indices is None and call.trace.version.needs_index_count:
+        text, fix = (
+            "local_gather needs num_valid_indices",
+            f"Pass {places.columns * _GROUP} to use every index.",
+        )
+        call.trace.once(
+            UNDEFINED.warn, text, cause="without it, NKI 0.8 leaves the result undefined", fix=fix
+        )
     count = operator.index(num_valid_indices or places.columns * _GROUP)
     if width not in (1, 2, 4, 8, 16, 32) or not 0 < count <= min(places.columns * _GROUP, _MOST_INDICES):
         rule = f"it gathers 1, 2, 4, 8, 16 or 32 elements for each of at most {_MOST_INDICES} indices"

@@ -18,7 +18,9 @@ differences.Matched(
     "A grid's `.data` has the rows of one tile first, then the rows of tiles, then the columns. An on-chip "
     "grid keeps its rows of tiles side by side."
 )
-_UNBUILT = differences.NotBuilt("A strided slice of a grid, and several run-time indices into one")
+_UNBUILT = differences.NotBuilt(
+    "Several run-time indices into a grid, and `.data` or a new tiling of several tiles of a strided slice"
+)
 
 
 def _sizes(name: str, shape: Any, rank: int | None = None) -> Shape:
@@ -37,13 +39,15 @@ class NkiGrid:
 
     _tensor: NkiTensor
     tile_shape: Shape
-    _starts: tuple[Any, ...]  # Of the region, in elements. One may be a scalar.
+    _starts: tuple[Any, ...]  # Of the region, in elements. One may be a scalar, or a tile of rows.
     _extents: Shape
     _open: tuple[int, ...]  # The dimensions whose coordinates an integer has not consumed.
     block_shape: Shape = ()
     _folded: int = (
         0  # If rows of tiles lie side by side on chip: the rows of one. `_tensor` is [P, tiles, ...].
     )
+
+    _skips: tuple[tuple[int, int], ...] = ()  # Each dimension that a slice strides over, and its stride.
 
     @property
     def dtype(self) -> str:
@@ -66,21 +70,38 @@ class NkiGrid:
     def _kept(self) -> list[int]:
         return [dim for dim in range(len(self._extents)) if dim >= self._leading or dim in self._open]
 
+    def _pitch(self, dim: int) -> int:
+        """Return the elements from one coordinate to the next."""
+        return self._steps[dim] * dict(self._skips).get(dim, 1)
+
+    def _size(self, dim: int) -> int:
+        """Return the selected elements along a dimension."""
+        whole, rest = divmod(self._extents[dim], self._pitch(dim))
+        return whole * self._steps[dim] + rest
+
     @property
     def index_step_elements(self) -> Shape:
-        return tuple(self._steps[dim] for dim in self._open)
+        return tuple(map(self._pitch, self._open))
 
     @property
     def shape(self) -> Shape:
-        return tuple(-(-self._extents[dim] // self._steps[dim]) for dim in self._open)
+        return tuple(-(-self._extents[dim] // self._pitch(dim)) for dim in self._open)
 
     @property
     def element_shape(self) -> Shape:
-        return tuple(self._extents[dim] for dim in self._kept)
+        return tuple(map(self._size, self._kept))
 
     @property
     def is_remainder(self) -> bool:
         return any(extent % step for extent, step in zip(self._extents, self._steps, strict=True))
+
+    def _require_dense(self) -> None:
+        if self._skips:
+            raise _UNBUILT.error(
+                "Several tiles of a strided slice cannot be used at once",
+                cause="their layout in one operand is not published",
+                fix="Index the slice down to one tile.",
+            )
 
     @property
     def is_data_representable(self) -> bool:
@@ -94,39 +115,49 @@ class NkiGrid:
                 f"A grid of shape {self.shape} has too many indices", f"it got {len(keys)}", "Leave some out."
             )
         starts, extents, still_open = list(self._starts), list(self._extents), list(self._open)
+        skips = dict(self._skips)
         for item, dim, count in zip(keys, self._open, self.shape, strict=False):
-            step = self._steps[dim]
-            if isinstance(item, slice):
-                first, stop, stride = item.indices(count)
-                if stride != 1:
-                    raise _UNBUILT.error(
-                        "A strided slice of a grid is not built", cause=f"its step is {stride}"
-                    )
-            else:
+            step, pitch, skip = self._steps[dim], self._pitch(dim), skips.pop(dim, 1)
+            if not isinstance(item, slice):
                 still_open.remove(dim)
-                if isinstance(item, Scalar | NkiTensor):
-                    if isinstance(item, NkiTensor):
-                        (loaded := holding(0)).assign(item.access())
-                    starts[dim] += (loaded if isinstance(item, NkiTensor) else item) * step
-                    extents[dim] = min(step, extents[dim])
-                    continue
-                first = item + count * (item < 0)
-                stop = first + 1
-            if not 0 <= first < stop <= count:
+            if isinstance(item, Scalar | NkiTensor):
+                starts[dim], extents[dim] = self._at_run_time(item, dim)
+                continue
+            first = item if isinstance(item, slice) else item + count * (item < 0)
+            chosen = range(*item.indices(count)) if isinstance(item, slice) else range(first, first + 1)
+            if not chosen or chosen.step < 0 or not 0 <= chosen[0] < count:
                 fail(
                     f"Invalid index {item} into a grid",
                     f"that coordinate has {count} values",
                     "Check the range.",
                 )
-            starts[dim], extents[dim] = (
-                starts[dim] + first * step,
-                min(stop * step, extents[dim]) - first * step,
-            )
-        return replace(self, _starts=tuple(starts), _extents=tuple(extents), _open=tuple(still_open))
+            if len(chosen) > 1 and chosen.step * skip > 1:
+                skips[dim] = chosen.step * skip
+            starts[dim] += chosen[0] * pitch
+            extents[dim] = min(chosen[-1] * pitch + step, extents[dim]) - chosen[0] * pitch
+        changed = {"_starts": starts, "_extents": extents, "_open": still_open, "_skips": skips.items()}
+        return replace(self, **{name: tuple(value) for name, value in changed.items()})  # type: ignore[arg-type]
+
+    def _at_run_time(self, index: Any, dim: int) -> tuple[Any, int]:
+        """Return the start and the extent that an index selects. A tile of several indices gathers rows."""
+        if isinstance(index, NkiTensor):
+            if index.size > 1:
+                if dim or self._leading or self._starts[0] or self._skips:
+                    raise _UNBUILT.error("This gather from a grid is not built", cause="it needs whole rows")
+                return index, index.shape[0]
+            tile, index = index, holding(0)
+            index.assign(tile.access())
+        return self._starts[dim] + index * self._pitch(dim), min(self._steps[dim], self._extents[dim])
 
     @property
     def data(self) -> NkiTensor:
         """The selection as one operand of an instruction."""
+        self._require_dense()
+        if isinstance(gathered := self._starts[0], NkiTensor):
+            columns = (
+                slice(x, x + size) for x, size in zip(self._starts[1:], self._extents[1:], strict=True)
+            )
+            return self._tensor[(slice(None), *columns)].vector_select(0, gathered)
         if not self.is_data_representable:
             cause = f"its last row of tiles has fewer than {self.tile_shape[0]} rows"
             fail("A grid's selection is not one access pattern", cause, "Select that row of tiles by itself.")
@@ -169,6 +200,7 @@ class NkiBlockGrid(NkiGrid):
 
 def _grid(kind: type, source: Any, tile_shape: Any) -> Any:
     if isinstance(source, NkiGrid):
+        source._require_dense()
         shape = (
             source.tile_shape
             if tile_shape is None
