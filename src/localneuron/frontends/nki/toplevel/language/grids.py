@@ -123,8 +123,10 @@ class NkiGrid:
             if isinstance(item, Scalar | NkiTensor):
                 starts[dim], extents[dim] = self._at_run_time(item, dim)
                 continue
-            first = item if isinstance(item, slice) else item + count * (item < 0)
-            chosen = range(*item.indices(count)) if isinstance(item, slice) else range(first, first + 1)
+            if isinstance(item, slice):
+                chosen = range(*item.indices(count))
+            else:
+                chosen = range(first := item + count * (item < 0), first + 1)
             if not chosen or chosen.step < 0 or not 0 <= chosen[0] < count:
                 fail(
                     f"Invalid index {item} into a grid",
