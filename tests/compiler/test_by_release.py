@@ -60,6 +60,16 @@ def test_saturation_is_reported_only_when_it_happens(on):
     assert result.tolist() == [255, 0, 3] and "saturates" in text and __file__ in text
 
 
+def test_with_no_release_named_the_cpus_integers_are_kept_and_the_devices_reported(on):
+    on(None)
+    assert said(lambda x: x.to(torch.uint8), torch.tensor([255, 0]))[1] == ""
+    result, text = said(lambda x: x.to(torch.uint8), torch.tensor([256, -1, 3]))
+    assert result.tolist() == [0, 255, 3] and "saturates on the device" in text and __file__ in text
+    assert said(lambda x: x @ x, torch.tensor([[4095]]))[1] == ""
+    result, text = said(lambda x: x @ x, torch.tensor([[4097]]))
+    assert result.item() == 4097**2 and "rounds it to float32" in text
+
+
 def test_a_saved_model_keeps_the_numerics_of_its_release(on):
     on("2.26")
     torch.jit.save(torch_neuronx.trace(lambda x: x @ x, X), saved := io.BytesIO())
@@ -147,9 +157,9 @@ FAULTS = {
     "fully masked": (
         "2.32",
         "2.33",
-        lambda mask: (mask.sign() @ X + mask).softmax(-1),
+        lambda mask: torch.nn.functional.scaled_dot_product_attention(*[X + mask.sign()] * 3, mask),
+        torch.full((16, 16), -torch.inf).tril(),
         torch.full((16, 16), LOWEST).tril(),
-        torch.full((16, 16), LOWEST).triu(1),
     ),
     "holds an infinity": ("2.32", "2.33", lambda x: x.sum(), torch.tensor([1, torch.inf]), torch.ones(2)),
 }

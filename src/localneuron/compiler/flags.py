@@ -43,12 +43,12 @@ _NEED_ONE_SUBGRAPH = {
 DOWNCASTS = ("dot", "scatter", "all_reduce", "reduce_scatter", "pow")
 
 differences.Harmless(
-    "With no release named, integers wrap when narrowed and are never computed in fp32, and the faults that "
-    "only later release notes reveal are not reported. Name 2.24 to get those."
+    "With no release named, integers wrap when narrowed and are never computed in fp32. A value that the "
+    "device would change in either way is reported. The faults that only later release notes reveal are not. "
+    "Name 2.24 to get the device's values, and those reports."
 )
 UNNAMED = replace(
     releases.FIRST,
-    wraps_narrowed_integers=True,
     adds_booleans_as_or=True,
     divides_integers_exactly=True,
     masked_softmax_is_nan=False,
@@ -136,8 +136,8 @@ class Options:
 
     @property
     def loses_integers(self) -> bool:
-        """Whether the downcasts change values here, as they do on the device."""
-        return self.release is not UNNAMED and not self.uses_neuron_cc
+        """Whether downcasts and saturation give the device's values, or are only reported."""
+        return self.release is not UNNAMED
 
     def code_flags(self) -> list[str]:
         """The flags that affect the compiled code, in a canonical spelling."""

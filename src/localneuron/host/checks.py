@@ -106,11 +106,11 @@ def _is_infinite(x: Node) -> Node:
 
 
 _EXACT_IN_FP32 = 2**24
-_MASKED = -1e38  # A type's lowest value, or minus infinity.
 
 
 def _is_mask_value(x: Node) -> Node:
-    return ops.convert(x, "f32") < _MASKED
+    """A finite mask is safe: the fault is a maximum's start value, which only minus infinity is below."""
+    return ops.eq(ops.convert(x, "f32"), -math.inf)
 
 
 def _has_masked_row(largest: Node, products: set[Node]) -> Node | None:
@@ -152,8 +152,10 @@ def _occurs(hazard: Hazard, node: Node, scores: Callable[[], set[Node]]) -> Node
             return _anywhere(node)
         case Hazard.PERHAPS_TRUNCATED:
             return _truncated(node)
-        case Hazard.ROUNDED | Hazard.LARGE_QUOTIENT:
-            size = ops.absolute(ops.convert(x, "f32"))
+        case Hazard.WOULD_SATURATE:
+            return _anywhere(ops.ne(ops.convert(node, x.dtype), x))
+        case Hazard.ROUNDED | Hazard.WOULD_ROUND | Hazard.LARGE_QUOTIENT:
+            size = ops.absolute(ops.convert(node if hazard is Hazard.WOULD_ROUND else x, "f32"))
             return _anywhere(size > _EXACT_IN_FP32)
         case Hazard.BOOLEAN_SUM:
             return _anywhere(x & node.operands[1])

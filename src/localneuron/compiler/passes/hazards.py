@@ -22,6 +22,8 @@ HAZARD = f"{MARK_PREFIX}hazard"
 class Hazard(StrEnum):
     SATURATED = "saturated"
     ROUNDED = "rounded"
+    WOULD_SATURATE = "would_saturate"  # With no release named, these two keep the CPU's values.
+    WOULD_ROUND = "would_round"
     PERHAPS_TRUNCATED = "perhaps_truncated"
     BOOLEAN_SUM = "boolean_sum"
     LARGE_QUOTIENT = "large_quotient"
@@ -30,8 +32,8 @@ class Hazard(StrEnum):
 
 
 _SATURATED = differences.WrongResult(
-    "Under a named release before 2.33, an integer that is converted to a narrower type saturates: 300 as "
-    "int8 is 127. PyTorch and JAX wrap it to 44.",
+    "Before 2.33, an integer that is converted to a narrower type saturates: 300 as int8 is 127. PyTorch and "
+    "JAX wrap it to 44.",
     "manual",
     fix="Bring the value into range first, with a clamp or a remainder, or use release 2.33 or later.",
 )
@@ -46,9 +48,11 @@ _LARGE_QUOTIENT = differences.DeviceFault(
     fix="Keep the dividend within 2^24, or use release 2.30 or later.",
 )
 _MASKED_ROW = differences.DeviceFault(
-    "Before 2.33, a softmax over a row that is masked in full can give NaN. Here it gives the CPU's values.",
+    "Before 2.33, a softmax over a row of minus infinities can give NaN, even in attention that guards "
+    "against it. Here it gives the CPU's values.",
     "manual",
-    fix="Leave one position of each row unmasked, or mask with -30000, or use release 2.33 or later.",
+    fix="Leave one position of each row unmasked, or mask with a finite number, as transformers does with "
+    'attn_implementation="eager", or use release 2.33 or later.',
 )
 _INFINITE_SUM = differences.DeviceFault(
     "Before 2.33, a float32 sum that holds an infinity gives NaN. Here it gives the infinity. Sums inside a "
@@ -58,7 +62,13 @@ _INFINITE_SUM = differences.DeviceFault(
 )
 
 _FAULT = "that is a fault of the release that compiled this. Here the result is right"
+_NAME_IT = "Here it has the CPU's value, since no release is named"
 _REPORTS = {
+    Hazard.WOULD_SATURATE: (
+        _SATURATED.report,
+        "An integer does not fit the type that it is converted to, and saturates on the device",
+        f"the device clamps the value, where the CPU wraps it. {_NAME_IT}",
+    ),
     Hazard.SATURATED: (
         _SATURATED.report,
         "An integer does not fit the type that it is converted to, and saturates",
@@ -84,10 +94,11 @@ _REPORTS = {
 
 
 def report(hazard: Hazard, source: Source | None) -> None:
-    if hazard is Hazard.ROUNDED:
+    if hazard in (Hazard.ROUNDED, Hazard.WOULD_ROUND):
         warn(
-            "An integer result is above 2^24, and is rounded to float32",
-            cause="the chip computes this operator in float32",
+            "An integer result is above 2^24, and the device rounds it to float32",
+            cause="the chip computes this operator in float32"
+            + f". {_NAME_IT}" * (hazard is Hazard.WOULD_ROUND),
             fix="Keep the values within 2^24, or do this on the CPU.",
             source=source,
         )

@@ -23,12 +23,16 @@ _DOWNCAST = f"{MARK_PREFIX}downcast"
 
 def mark_downcasts(program: Program, options: Options) -> Program:
     """Mark the operators that have no datapath for their integers, while those still have their own width."""
-    if not options.loses_integers or not any(downcast_kind(node, options) for node in program.graph.walk()):
+    if options.uses_neuron_cc or not any(downcast_kind(node, options) for node in program.graph.walk()):
         return program
 
     def rule(node: Node) -> Node | None:
         kind = downcast_kind(node, options)
-        return node.clone(node.operands, None, None, **{_DOWNCAST: kind}) if kind else None
+        if kind and options.loses_integers:
+            return node.clone(node.operands, None, None, **{_DOWNCAST: kind})
+        if kind in (None, "pow") or node.is_tuple:  # `demote` watches a power's 32 bits.
+            return None
+        return node.clone(node.operands, None, None, **{HAZARD: Hazard.WOULD_ROUND.value})
 
     return program.with_graph(rewrite(program.graph, rule))
 
@@ -75,6 +79,8 @@ def saturate_narrowing(program: Program, options: Options) -> Program:
     def rule(node: Node) -> Node | None:
         if not narrows(node):
             return None
+        if not options.loses_integers:
+            return node.clone(node.operands, None, None, **{HAZARD: Hazard.WOULD_SATURATE.value})
         x, (low, high) = node.operands[0], finite_range(node.dtype)
         clamped = ops.clamp(x, max(low, finite_range(x.dtype)[0]), high)
         is_out = ops.ne(clamped, x).clone([clamped, x], None, None, **{HAZARD: Hazard.SATURATED.value})
