@@ -234,6 +234,13 @@ def test_the_profiler_and_the_snapshots(tmp_path):
     assert len(list(tmp_path.glob("dump/*.inputs.decomposed_hlo_snapshot"))) == 1
 
 
+def test_the_profiler_joins_a_cores_executions_on_request(tmp_path, monkeypatch):
+    monkeypatch.setenv("NEURON_RT_INSPECT_DEVICE_PROFILE", "session")
+    with jax.profiler.trace(str(tmp_path)):
+        jax.jit(jnp.sin)(X), jax.jit(jnp.cos)(X)
+    assert len(list(tmp_path.glob("*/*.ntff"))) == 1
+
+
 def test_a_transformer_trains_on_two_cores(tmp_path):
     def run(*launcher):
         script = Path(transformer.train.__code__.co_filename)

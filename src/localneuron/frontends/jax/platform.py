@@ -16,7 +16,7 @@ from localneuron.frontends.nki.frameworks import register as register_kernel_fra
 from localneuron.graph import ops
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.observe.profiles.profiler import Profiler
-from localneuron.settings import frameworks
+from localneuron.settings import frameworks, observing
 from localneuron.simulations import current_events, current_simulation
 
 _PROCESSES = differences.NotBuilt(
@@ -49,7 +49,9 @@ def _profile(folder: str) -> Callable[[], None]:
     profiler = current_events().observer(Profiler)
     if profiler.session:  # Environment variables have started one, and JAX's own trace does not disturb it.
         return lambda: None
-    return partial(profiler.stop, profiler.start(current_simulation().instance, folder))
+    joins = observing.RT_INSPECT_DEVICE.get() == "session"
+    session = profiler.start(current_simulation().instance, folder, joins_executions=joins)
+    return partial(profiler.stop, session)
 
 
 def _device_count(cores: int) -> int:
