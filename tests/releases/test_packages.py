@@ -97,3 +97,8 @@ def test_a_chip_that_the_release_lacks_is_refused(monkeypatch, release):
 
 def test_the_records_name_only_known_stacks():
     assert {stack for stack, _ in releases.LATEST.support} == stacks.STACKS.keys()
+
+
+def test_a_later_row_settles_what_was_unconfirmed():
+    later = releases._after(releases.RELEASES["2.34"], {"name": "2.99", "native_int64": True})
+    assert later.native_int64 and later.unconfirmed == {"downcasts_integers"}

@@ -9,6 +9,8 @@ from support import EXACT, command
 
 HERE = Path(__file__).parent
 ANSWERS = json.loads((HERE / "answers.json").read_text())
+# Of the same programs on later versions, the answers that differ from those.
+LATER = json.loads((HERE / "later_answers.json").read_text())
 
 # Why programs differ, and which.
 REASONS = {
@@ -60,3 +62,13 @@ def test_programs_do_as_on_torch_xla():
     assert {name: pair for name, pair in differ.items() if name not in explained} == {}
     assert differ.keys() == explained
     assert len(ANSWERS) >= 500 and len(differ) <= 0.05 * len(ANSWERS)
+
+
+@pytest.mark.parametrize(("release", "version"), [("2.26", "2.8.1"), ("2.27", "2.9.0")])
+def test_a_later_release_does_as_its_torch_xla(release, version):
+    changed = {name for answers in LATER.values() for name in answers}
+    done = command(
+        "python", "record.py", *changed, cwd=HERE, NEURON_CC_FLAGS=EXACT, LOCALNEURON_RELEASE=release
+    )
+    ours, real = json.loads(done.stdout), ANSWERS | LATER[version]
+    assert {name: ours[name] for name in changed if not agrees(ours[name], real[name])} == {}

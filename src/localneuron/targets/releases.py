@@ -123,9 +123,9 @@ class Release:
     # These are still in their package, but AWS has ended its support of them.
     unsupported_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     warns_of_xm_calls: bool = False  # `xm.xla_device` and `xm.mark_step`.
-    lowers_bitwise_shifts: bool = (
-        False  # Otherwise torch-xla runs `bitwise_left_shift` and its twin on the CPU.
-    )
+    lowers_bitwise_shifts: bool = False  # Otherwise `bitwise_left_shift` and its twin run on the CPU.
+    scatter_fallback_takes_cpu_operands: bool = True  # Where `scatter_reduce` runs on the CPU.
+    masked_select_takes_cpu_input: bool = False
     nxd_layers_need_parallel_state: bool = True
     refuses_old_nki_in_kernels: bool = False  # A `neuronxcc.nki` name, inside a kernel of `nki`.
     partitions_with_shardy: bool = False
@@ -219,6 +219,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         pythons="3.10 to 3.12", default_cast="none", mixed_precision_accumulation=True,
         new_flags=frozenset({"--disable-mixed-precision-accumulation"}),
         has_error_codes=True, has_neuron_explorer=True,
+        scatter_fallback_takes_cpu_operands=False, masked_select_takes_cpu_input=True,
     ),
     dict(
         name="2.28", date="2026-02-26", runtime="2.30.51.0", driver="2.26.5.0", tools="2.28.23.0",
@@ -310,6 +311,8 @@ def _after(earlier: Release, changes: dict[str, Any]) -> Release:
         for name, more in changes.items()
         if isinstance(more, frozenset | dict)
     }
+    # A row settles an unconfirmed field by stating it.
+    grown["unconfirmed"] = earlier.unconfirmed.difference(changes) | changes.get("unconfirmed", frozenset())
     return replace(earlier, **{**changes, **grown})
 
 

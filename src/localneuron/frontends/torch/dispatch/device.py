@@ -23,13 +23,6 @@ from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node
 from localneuron.simulations import current_events
 
-_ELU_GRADIENT = differences.DeviceFault(
-    "torch-xla gives `elu`, `selu` and `celu` a wrong gradient for negative inputs, unless they work in "
-    "place.",
-    "real library",
-    fix="Pass inplace=True.",
-)
-
 
 def _converted(value: Node, dtype: torch.dtype) -> Node:
     converted = ops.convert(value, element_type(dtype))
@@ -123,17 +116,6 @@ def _embedding_bag_backward(*args: Any) -> Tensor:
     return record(aten._embedding_bag_backward.default, *args[:9], False, *args[10:])
 
 
-def elu_backward(
-    grad: Tensor, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Tensor
-) -> Tensor:
-    if not is_result and not recording.is_lowering():
-        _ELU_GRADIENT.report(
-            "The gradient of this activation may be wrong on the device",
-            cause="torch-xla applies the formula for ELU's result to its input",
-        )
-    return record(aten.elu_backward.default, grad, alpha, scale, input_scale, is_result, x)
-
-
 def item(self: Tensor) -> Any:
     value = to_cpu(self).item()
     if live.state.is_tracking:
@@ -199,7 +181,6 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
     aten.clone.default: lambda self, **_: wrap(read(self)),
     aten._local_scalar_dense.default: item,
     aten._embedding_bag_backward.default: _embedding_bag_backward,
-    aten.elu_backward.default: elu_backward,
     aten.equal.default: equal,
     aten.allclose.default: allclose,
     aten.masked_select.default: masked_select,

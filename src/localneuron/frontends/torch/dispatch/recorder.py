@@ -11,7 +11,7 @@ from localneuron.compiler.passes.stand_in import depending_on
 from localneuron.compiler.refusals import DYNAMIC_SHAPE, check, refuse
 from localneuron.errors import Source
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.dispatch import fragments, view_kernels
+from localneuron.frontends.torch.dispatch import fragments
 from localneuron.frontends.torch.dispatch.fragments import Argument, Fragment, Output
 from localneuron.frontends.torch.dispatch.rules import Stack
 from localneuron.frontends.torch.lazy import eager, live, recording, scalars, seeds, sources, stats, step
@@ -127,7 +127,8 @@ def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node]
 
 def _overwrite(tensor: Tensor, value: Node) -> None:
     if tensor.shape != value.shape:
-        view_kernels.resize_output(tensor, value.shape)
+        Stack.rules.check_output(tensor, value.shape)
+        tensor.resize_(value.shape)
     if is_lazy(tensor):
         write(tensor, value)
     else:

@@ -31,8 +31,14 @@ class Rules:
     def check_masks(self, tensor: Tensor, indices: Sequence[Tensor | None]) -> None:
         """Refuse the masks among an operator's indices."""
 
-    def check_view(self, name: str) -> None:
-        """Warn of a view that needs functionalization."""
+    def check_view(self, op: Op, *args: Any) -> None:
+        """Refuse or warn of a slice, a split, a resize, an `unfold` or a view as another type."""
+
+    def check_view_in_inference_mode(self) -> None:
+        """Refuse a view of a tensor that was made outside that mode."""
+
+    def check_output(self, out: Tensor, sizes: tuple[int, ...]) -> None:
+        """Refuse to give an `out=` argument another shape."""
 
     def coerced(self, op: Op, args: tuple, run: Callable[[tuple], Any]) -> Any:
         """Call `run` with the arguments as PyTorch's kernel takes them."""

@@ -4,19 +4,18 @@ As in torch-xla, every tensor looks contiguous, so a view keeps its true strides
 their strides only inside a fragment, because PyTorch's decompositions are written for strided memory.
 """
 
-import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from localneuron import differences, settings
+from localneuron import differences
 from localneuron.frontends.torch import patches, private
 from localneuron.frontends.torch.dispatch.rules import Stack
 from localneuron.frontends.torch.dtypes import element_type
-from localneuron.frontends.torch.lazy import live, recording, sources, step, views
+from localneuron.frontends.torch.lazy import live, recording, step, views
 from localneuron.frontends.torch.lazy.cells import ViewCell, ViewStep, register_aliased_copy
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import (
@@ -31,29 +30,6 @@ from localneuron.frontends.torch.lazy.tensor import (
 )
 from localneuron.frontends.torch.lazy.views import View
 from localneuron.frontends.torch.private import aten
-
-differences.Matched(
-    "Every device tensor is contiguous, so `view` takes any tensor and `contiguous` copies none.",
-    "real library",
-)
-_VIEW_IN_INFERENCE_MODE = differences.Refusal(
-    "Under `torch.inference_mode`, a view of a tensor that was made outside it. `nn.Linear` takes one.",
-    "real library",
-    fix="Use torch.no_grad() in place of torch.inference_mode().",
-)
-_UNEVEN_SPLIT = differences.DeviceFault(
-    "`split` by a list of sizes, along another dimension than the first, gives the wrong elements unless "
-    "`XLA_DISABLE_FUNCTIONALIZATION=0`.",
-    "manual",
-    fix="Use torch.tensor_split or slices, or set XLA_DISABLE_FUNCTIONALIZATION=0.",
-    is_certain=True,
-)
-_VIEW_NEEDS_FUNCTIONALIZATION = differences.Refusal(
-    "`Tensor.unfold` outside a trace, unless `XLA_DISABLE_FUNCTIONALIZATION=0`. A plain run warns and goes "
-    "on.",
-    "public log",
-    fix="Set XLA_DISABLE_FUNCTIONALIZATION=0, or take the windows with slices and torch.stack.",
-)
 
 _native = {
     op: private.metadata_kernel(op)
@@ -76,10 +52,7 @@ def _steps_to(tensor: Tensor, view: View) -> tuple[ViewStep, ...]:
 
 def _view(tensor: Tensor, steps: tuple[ViewStep, ...], is_copy_on_cpu: bool = False) -> Tensor:
     if torch.is_inference_mode_enabled() and not tensor.is_inference():
-        _VIEW_IN_INFERENCE_MODE.refuse(
-            "Cannot set version_counter for inference tensor",
-            cause="under inference mode, torch-xla cannot take a view of a tensor that was made outside it",
-        )
+        Stack.rules.check_view_in_inference_mode()
         with torch.inference_mode(False):
             return _view(tensor, steps, is_copy_on_cpu)
     source = cell(tensor)
@@ -164,13 +137,7 @@ def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
 
     def kernel(self: Tensor, *args: Any) -> Tensor:
         result = _native[op](self, *args)
-        if op is not aten.unfold.default:
-            Stack.rules.check_view("Tensor.view(dtype)")
-        elif not live.state.is_tracking:
-            Stack.rules.check_view("Tensor.unfold")
-        elif settings.DISABLE_FUNCTIONALIZATION.get() and sources.program_file():
-            cause = "torch-xla lowers it only through functionalization, which is off by default on Neuron"
-            _VIEW_NEEDS_FUNCTIONALIZATION.tolerate("The device refuses Tensor.unfold", cause=cause)
+        Stack.rules.check_view(op, self, *args)
         if live.state.is_tracking:
             Stack.rules.break_graph(counter, [self])
             if isinstance(content := cell(result), ViewCell) and content is not cell(self):
@@ -182,68 +149,14 @@ def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:
 
 def split_with_sizes(self: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     parts = _native[aten.split_with_sizes.default](self, sizes, dim)
-    is_scattered = len(parts) > 1 and math.prod(self.shape[:dim]) > 1
-    if is_scattered and settings.DISABLE_FUNCTIONALIZATION.get() and sources.program_file():
-        _UNEVEN_SPLIT.report(
-            "The parts of this split hold the wrong elements on the device",
-            cause="torch-xla takes each part as if it lay in one piece, which is a known issue of Neuron "
-            "2.24",
-        )
+    Stack.rules.check_view(aten.split_with_sizes.default, self, sizes, dim)
     return parts
 
 
-def watching_contiguous(contiguous: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Wrap `Tensor.contiguous`, to notice when it returns a view where the CPU would make a copy."""
-
-    @wraps(contiguous)
-    def watched(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result = contiguous(self, *args, **kwargs)
-        if not is_lazy(self) or result is not self or recording.is_lowering():
-            return result
-        steps = cell(self).steps
-        if not steps or steps[-1].view.is_dense:
-            return result
-        if steps[-1].view.is_expanded:
-            return self.clone()
-        result = self.view(self.shape)
-        register_aliased_copy(cell(result))
-        return result
-
-    return watched
-
-
-_FUNCTIONALIZED_VIEW = differences.Refusal(
-    "Under `XLA_DISABLE_FUNCTIONALIZATION=0`, a view cannot grow, and `out=` cannot change a slice's rank.",
-    "real library",
-    fix="Give the view the shape that it needs when you make it.",
-)
-_RESIZED_VIEW = differences.DeviceFault(
-    "When `out=` or `resize_` changes how many elements a view has, torch-xla loses the write or zeroes "
-    "elements of the viewed tensor. Here the view is resized as in PyTorch.",
-    "real library",
-    fix="Give the view the shape that it needs when you make it.",
-    is_certain=True,
-)
-_RESIZED_IN_VIEW_ORDER = differences.WrongResult(
-    "`resize_` of a transposed or sliced tensor takes its elements in the order that it shows them. PyTorch "
-    "takes them in the order of its memory.",
-    "real library",
-    fix="Use reshape, which gives the same elements on both.",
-)
-differences.Matched(
-    "`copy.copy` of a device tensor copies its values, and `copy.deepcopy` parts a view from its base.",
-    "real library",
-)
 _FOREIGN_STORAGE = differences.Refusal(
     "`set_` takes a whole tensor on the device, and no storage, offset or CPU tensor.",
     "real library",
     fix="Use x.set_(y) or x.data = y, where y is on the device.",
-)
-_SLICE_BEFORE_START = differences.Refusal(
-    "A slice cannot count back past the start of a dimension, as in `x[-9:]` on five elements. Where "
-    "transformers' sliding-window cache does so, a plain run warns and goes on.",
-    "real library",
-    fix="Limit the bound, as in x[-min(n, len(x)):].",
 )
 
 _native_slice = private.metadata_kernel(aten.slice.Tensor)
@@ -253,31 +166,9 @@ def resize_(self: Tensor, size: Sequence[int], **_: Any) -> Tensor:
     sizes = tuple(torch.empty(size, device="meta").shape)  # Checks the sizes.
     if self.shape == sizes:
         return self
-    if private.viewed_tensor(self) is not None and math.prod(sizes) != self.numel():
-        cause = f"a view of shape {list(self.shape)} is resized to {list(sizes)}"
-        if settings.DISABLE_FUNCTIONALIZATION.get():
-            _RESIZED_VIEW.report("On the device, the viewed tensor gets wrong values here", cause=cause)
-        elif math.prod(sizes) > self.numel():
-            _FUNCTIONALIZED_VIEW.refuse("Attempted to resize a view tensor to a larger size", cause=cause)
-    steps = cell(self).steps
-    if steps and not steps[-1].view.is_dense and math.prod(sizes) > 1 and sources.program_file():
-        _RESIZED_IN_VIEW_ORDER.report(
-            "This tensor has other elements on the device than on the CPU",
-            cause=f"a view that is not contiguous on the CPU is resized to {list(sizes)}",
-        )
+    Stack.rules.check_view(aten.resize_.default, self, sizes)
     resize(self, sizes)
     return self
-
-
-def resize_output(out: Tensor, sizes: tuple[int, ...]) -> None:
-    """Give an `out=` argument the shape of its result."""
-    viewed = private.viewed_tensor(out) if is_lazy(out) else None
-    is_slice = viewed is not None and viewed.dim() == out.dim() and viewed.shape != out.shape
-    if is_slice and out.dim() != len(sizes) and not settings.DISABLE_FUNCTIONALIZATION.get():
-        text = "Error while lowering: xla::unselect: The rank of the operand and the update must match"
-        cause = f"out= is a slice of shape {list(out.shape)}, and the result has shape {list(sizes)}"
-        _FUNCTIONALIZED_VIEW.refuse(text, cause=cause)
-    out.resize_(sizes)
 
 
 def set_(self: Tensor, source: Tensor | None = None) -> Tensor:
@@ -297,16 +188,7 @@ def slice_(
     self: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
     sliced = _native_slice(self, dim, start, end, step)
-    bound = min(start or 0, end or 0)
-    if bound < 0 and 0 < (size := self.shape[dim]) < -bound and (file := sources.program_file()):
-        text = f"Value out of range (expected to be in range of [{-size}, {size - 1}], but got {bound})"
-        cause = f"a slice counts back {-bound} elements in a dimension of {size}, which only PyTorch allows"
-        if file.endswith("transformers/cache_utils.py"):
-            # The versions of transformers that the manual's examples use have no such slice.
-            fix = "The sequence is shorter than the sliding window. Pass use_cache=False, or a static cache."
-            _SLICE_BEFORE_START.tolerate(text, cause=cause, fix=fix)
-        else:
-            _SLICE_BEFORE_START.refuse(text, cause=cause)
+    Stack.rules.check_view(aten.slice.Tensor, self, dim, start, end)
     return sliced
 
 

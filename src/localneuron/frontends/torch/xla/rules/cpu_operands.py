@@ -9,6 +9,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import recording, sources
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.private import Op
+from localneuron.simulations import current_simulation
 
 _CPU_OPERAND = differences.Refusal(
     "A CPU tensor in a device operator, in a trace too. Arithmetic, bitwise operators and indices take one, "
@@ -64,6 +65,8 @@ def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     """Refuse a call's first stray CPU tensor. Under `localneuron check`, the tensor is then uploaded."""
     name = private.base_name(op)
     if name in _ANY_CPU_OPERAND or op.namespace != "aten":
+        return
+    if name == "masked_select" and current_simulation().release.masked_select_takes_cpu_input:
         return
     for argument, value in private.by_name(op, args, kwargs).items():
         for x in leaves(value) if argument not in _CPU_ARGUMENTS.get(name, ()) else ():

@@ -15,6 +15,7 @@ from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import is_lazy, read, wrap
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.private import Op
+from localneuron.frontends.torch.xla.rules import cpu_operands
 from localneuron.simulations import current_events, current_simulation
 
 differences.Matched(
@@ -195,6 +196,9 @@ def on_cpu(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Compute the operands, run the operator on the CPU, and upload its results."""
     if private.base_name(op) in _DECOMPOSED and (composite := private.composite_kernel(op)):
         return composite(*args, **kwargs)
+    is_scatter = private.base_name(op) == "scatter_reduce"
+    if is_scatter and not current_simulation().release.scatter_fallback_takes_cpu_operands:
+        cpu_operands.check(op, args, kwargs)
     declared = private.schema(op)
     tensors = {id(x): x for x in leaves((args, kwargs)) if is_lazy(x)}
     break_graph(_counter(op), tensors.values())

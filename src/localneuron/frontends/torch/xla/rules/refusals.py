@@ -425,6 +425,21 @@ def warn_without_functionalization(name: str) -> None:
 
 # Results
 
+_ELU_GRADIENT = differences.DeviceFault(
+    "torch-xla gives `elu`, `selu` and `celu` a wrong gradient for negative inputs, unless they work in "
+    "place.",
+    "real library",
+    fix="Pass inplace=True.",
+)
+
+
+def check_elu_gradient(is_result: bool) -> None:
+    if not is_result:
+        _ELU_GRADIENT.report(
+            "The gradient of this activation may be wrong on the device",
+            cause="torch-xla applies the formula for ELU's result to its input",
+        )
+
 
 @_rule("addmm bmm convolution div dot mm mul mv")
 def _truncates_floats(call: Any) -> Violation | None:

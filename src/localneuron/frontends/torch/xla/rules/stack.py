@@ -3,20 +3,25 @@
 from functools import cache
 from typing import Any
 
+import torch
+
 from localneuron import settings
 from localneuron.frontends.torch import patches
-from localneuron.frontends.torch.dispatch import view_kernels
 from localneuron.frontends.torch.dispatch.rules import Rules, Stack
 from localneuron.frontends.torch.lazy import live, recording, step
 from localneuron.frontends.torch.private import Op
-from localneuron.frontends.torch.xla.rules import coercions, cpu_operands, fallback, refusals
+from localneuron.frontends.torch.xla.rules import coercions, cpu_operands, fallback, refusals, views
+
+_ELU_BACKWARD = torch.ops.aten.elu_backward.default
 
 
 class _TorchXla(Rules):
     find_violation = staticmethod(refusals.find_violation)
     check_cpu_operands = staticmethod(cpu_operands.check)
     check_masks = staticmethod(refusals.check_masks)
-    check_view = staticmethod(refusals.warn_without_functionalization)
+    check_view = staticmethod(views.check)
+    check_view_in_inference_mode = staticmethod(views.refuse_in_inference_mode)
+    check_output = staticmethod(views.check_output)
     coerced = staticmethod(coercions.coerced)
     falls_back = staticmethod(fallback.applies)
     on_cpu = staticmethod(fallback.on_cpu)
@@ -28,6 +33,8 @@ class _TorchXla(Rules):
     def check_call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
         if op in refusals.OVERFLOW_CHECKED:
             refusals.check_numbers(args, kwargs)
+        if op is _ELU_BACKWARD and not recording.is_lowering():
+            refusals.check_elu_gradient(is_result=args[4])
         if not live.state.is_tracking and recording.current() and not recording.is_lowering():
             fallback.warn_in_trace(op, args, kwargs)
 
@@ -35,5 +42,5 @@ class _TorchXla(Rules):
 @cache
 def install() -> None:
     Stack.rules = _TorchXla()
-    patches.wrap(view_kernels.watching_contiguous, "torch.Tensor.contiguous")
+    patches.wrap(views.watching_contiguous, "torch.Tensor.contiguous")
     step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
