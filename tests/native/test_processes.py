@@ -33,6 +33,19 @@ def test_any_first_import_will_do_and_a_forked_child_is_refused():
     assert "Cannot re-initialize Neuron runtime in forked subprocess" in python(code, **NATIVE)
 
 
+def test_threads_may_be_the_first_to_use_the_device():
+    code = """
+        import threading, torch
+        from concurrent.futures import ThreadPoolExecutor
+        together = threading.Barrier(4)
+        def work(size):
+            together.wait()
+            return torch.ones(size).to("neuron").sum().item()
+        print(*ThreadPoolExecutor(4).map(work, range(1, 5)))
+    """
+    assert python(code, **NATIVE) == "1.0 2.0 3.0 4.0\n"
+
+
 def checked(tmp_path, code, *options):
     (tmp_path / "job.py").write_text(textwrap.dedent(code).lstrip())
     done = command(

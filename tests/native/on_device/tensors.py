@@ -284,6 +284,59 @@ def test_wide_types(monkeypatch):
     assert torch.full((5,), 2**30, device=N).sum().item() == 5 * 2**30 and torch_neuronx.get_fallback_ops()
 
 
+def test_no_form_of_an_operator_escapes_32_bits():
+    large = torch.tensor([2**31 - 1, 5], dtype=torch.int32, device=N)
+    with pytest.warns(DeviceWarning, match="low 32 bits"):
+        assert large.sum().item() == large.cumsum(0)[1].item() == 4 - 2**31
+    with pytest.warns(DeviceWarning, match="low 32 bits"):
+        assert torch.arange(2**33, 2**33 + 2, device=N).tolist() == [0, 1]
+    with pytest.warns(DeviceWarning, match="low 32 bits"):
+        assert torch.tensor([2**33 + 4], device=N).clamp_(max=10).item() == 4
+    with pytest.warns(DeviceWarning, match="float64"):
+        assert torch.tensor([[1 + 1e-10]], dtype=torch.float64, device=N).sub_(1).item() == 0
+    torch_neuronx.clear_op_tracking()
+    assert (torch.tensor([2**40], device=N) >> 1).item() == 2**39 and not torch_neuronx.get_fallback_ops()
+
+
+def test_integer_matmuls_and_scatters_compute_in_float32():
+    x, at = torch.tensor([[4097]], dtype=torch.int32, device=N), torch.tensor([0], device=N)
+    with pytest.warns(DeviceWarning, match="float32"):
+        assert (x @ x).item() == 4097**2 - 1
+    with pytest.warns(DeviceWarning, match="float32"):
+        assert (at + 2**24).index_add(0, at, at + 1).item() == 2**24
+    assert (x @ (x - 9)).item() == 4097 * 4088 and (x.long() @ x.long()).item() == 4097**2
+
+
+def test_a_nan_fails_its_operator_on_request(monkeypatch):
+    assert torch.full((11,), -1.0, device=N).sqrt().isnan().all()
+    monkeypatch.setenv("NEURON_FAIL_ON_NAN", "1")
+    assert torch.full((13,), 4.0, device=N).sqrt().tolist() == [2] * 13
+    with pytest.raises(RuntimeError, match=r"(?s)1003.*aten::sqrt"):
+        torch.full((13,), -1.0, device=N).sqrt()
+
+
+def test_factories_pin_memory_and_stay_pytorchs_own():
+    made = [
+        torch.empty(2, pin_memory=True),
+        torch.tensor([1], pin_memory=True),
+        torch.zeros_like(torch.ones(1, device=N), device="cpu", pin_memory=True),
+        torch.ones(2, pin_memory=True, requires_grad=True),
+    ]
+    assert all(x.is_pinned() and x.is_leaf for x in made) and made[1].item() == 1 and made[3].requires_grad
+    assert not torch.empty(2, pin_memory=False).is_pinned()
+    with pytest.raises(RuntimeError, match="pinned"):
+        torch.empty(2, device=N, pin_memory=True)
+
+    def shifted(x):
+        return x + torch.ones(2, device=x.device) + torch.tensor([1.0, 2.0], device=x.device)
+
+    with torch.device("meta"):
+        assert torch.zeros(2).is_meta and torch.ones(size=(2,)).is_meta and torch.tensor([1]).is_meta
+    assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
+    for form in (torch.jit.script(shifted), torch.compile(shifted, backend="neuron", fullgraph=True)):
+        assert form(torch.zeros(2, device=N)).tolist() == [2, 3]
+
+
 def test_flags_change_the_rounding(monkeypatch):
     x = torch.randn(7, 9)
     monkeypatch.setenv("NEURON_CC_FLAGS", "--auto-cast=matmult")
@@ -297,6 +350,7 @@ def test_fallbacks_follow_the_table():
     x = torch.randn(4, 4, device=N)
     torch_neuronx.clear_op_tracking()
     x.std(), x.cumsum(0), x.topk(2), x.nonzero()
+    same(x.clone().requires_grad_().argsort(dim=0, stable=True), x.cpu().argsort(dim=0, stable=True))
     assert not torch_neuronx.get_fallback_ops() and "aten::topk" in torch_neuronx.get_executed_ops()
     same(x.sort().values, x.cpu().sort().values)
     x.var()

@@ -7,7 +7,7 @@ computes the values, and so rounds after each operator as the device does. Later
 
 | Module | Job |
 |---|---|
-| `install`, `stand_ins`, `autocast` | Register the device at `import torch` |
+| `install`, `stand_ins`, `autocast`, `pinning` | Register the device at `import torch` |
 | `kernels`, `tensors`, `layers` | Register its kernels on first use: views, allocation, attention |
 | `backend` | Device tensors on host memory: `host_view` and `adopt` |
 | `runtime` | The cores behind the device indices, and the predicted clock |

@@ -68,17 +68,17 @@ class _OnCurrentDevice(TorchFunctionMode):
             is_bare = isinstance(x, str | torch.device) and str(x) == backend.NAME
             return torch.device(backend.NAME, current_device()) if is_bare else x
 
-        if function in _ASK_THE_GUARD:
+        if (name := getattr(function, "__name__", "")) in _ASK_THE_GUARD:
             # The default device's mode lies below this one, and so would name its device too late.
             default = torch.utils._device.CURRENT_DEVICE
-            if default and function in _FACTORIES and (kwargs or {}).get("device") is None:
+            if default and name in _FACTORIES and (kwargs or {}).get("device") is None:
                 kwargs = (kwargs or {}) | {"device": default}
-            args, kwargs = tuple(map(indexed, args)), {name: indexed(x) for name, x in (kwargs or {}).items()}
+            args, kwargs = tuple(map(indexed, args)), {key: indexed(x) for key, x in (kwargs or {}).items()}
         return function(*args, **kwargs or {})
 
 
-_FACTORIES = torch.tensor, torch.as_tensor, torch.asarray
-_ASK_THE_GUARD = {torch.Tensor.to, torch.Tensor.new_tensor, *_FACTORIES}
+_FACTORIES = "tensor", "as_tensor", "asarray"
+_ASK_THE_GUARD = {"to", "new_tensor", *_FACTORIES}
 
 
 def _is_worker() -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from localneuron import events
 from localneuron.compiler.errors import CompileError
+from localneuron.device import nans
 from localneuron.errors import user_source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
@@ -156,6 +157,8 @@ def _plan(state: Runtime, op: Op, args: tuple, kwargs: dict[str, Any]) -> Plan:
         run = _announced(run, work, simulation.events)
     if work.kind == "execution" and simulation.faults.are_armed():
         run = _after(lambda: simulation.faults.check(core, work.name, 0), run)
+    if work.kind == "execution" and nans.are_asked_for(simulation.release) and not simulation.shapes_only:
+        run = refusals.failing_on_nan(run, core)
     if refuse:
         run = _after(refuse, run)
     return Plan(
@@ -181,8 +184,10 @@ def _computation(
 ) -> tuple[Work, Run]:
     if not fallbacks.applies(op, args, kwargs) and wide_types.int64_route(op, args, kwargs) != "cpu":
         try:
-            work, results = _compiled(state, op, args, kwargs, tensors, device)
+            work, results, rounds_integers = _compiled(state, op, args, kwargs, tensors, device)
             run, dtypes = host.runner(op, args, device, False), {x.dtype for x in tensors}.union(results)
+            if rounds_integers:
+                run = rounding.integers_in_float32(run)
             run = rounding.as_set(
                 run, op, dtypes, operators.options_of(state.simulation), bool(work.cost.flops)
             )
@@ -202,7 +207,7 @@ def _computation(
 
 def _compiled(
     state: Runtime, op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor], device: int
-) -> tuple[Work, list[torch.dtype]]:
+) -> tuple[Work, list[torch.dtype], bool]:
     """Compile the operator and load it on the device's core, unless that has been done for these shapes."""
     key, simulation = (op, device, operators.signature(op, args, kwargs)), state.simulation
     if key not in state.compiled:
@@ -213,7 +218,7 @@ def _compiled(
         size = sum(compiled.memory.values())
         allocator.book(device, state.core(device), "Eager operators", compiled.memory, size)
         work = Work("execution", op.name(), operators.describe(tensors), compiled.cost, 0, compiled.elsewhere)
-        state.compiled[key] = work, compiled.results
+        state.compiled[key] = work, compiled.results, compiled.rounds_integers
         name = f"{work.name}({work.operands})"
         simulation.events.announce(events.Compile(name, time.perf_counter() - started, ""))
     return state.compiled[key]

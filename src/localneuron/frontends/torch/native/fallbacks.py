@@ -10,7 +10,8 @@ from localneuron.frontends.torch.private import Op
 
 differences.Matched(
     "The operators that the `neuron` device runs on the CPU are those of AWS's table for 2.33, with their "
-    "gradients, and those outside ATen. The table's further cases for strided operands are left out.",
+    "gradients, and those outside ATen. The table's further cases for strided operands are left out, as are "
+    "`stft` and the Gaussian and hinge losses, of which it does not say which part falls back.",
     "manual",
 )
 

@@ -7,7 +7,15 @@ import torch
 
 from localneuron import differences, overlay, settings
 from localneuron.frontends.torch import startup
-from localneuron.frontends.torch.native import autocast, backend, module, profiling, runtime, stand_ins
+from localneuron.frontends.torch.native import (
+    autocast,
+    backend,
+    module,
+    pinning,
+    profiling,
+    runtime,
+    stand_ins,
+)
 from localneuron.frontends.torch.native.distributed import registration
 from localneuron.settings import native_torch
 
@@ -37,6 +45,7 @@ def install() -> None:
     lnc_size = runtime.current().simulation.instance.lnc_size
     stand_ins.install()
     autocast.install()
+    pinning.install()
     profiling.install()
     torch.utils.rename_privateuse1_backend(backend.NAME)
     torch._register_device_module(backend.NAME, module)

@@ -17,8 +17,8 @@ from localneuron.frontends.torch.native import (
     layers,
     metrics,
     observing,
+    pinning,
     refusals,
-    runtime,
     tensors,
 )
 from localneuron.frontends.torch.native.compile import install as compiling
@@ -43,6 +43,13 @@ def _formatting_on_cpu(format: Callable[[Tensor, int], str]) -> Callable[[Tensor
     return lambda self, indent: format(self.cpu() if backend.is_on_device(self) else self, indent)
 
 
+def _argsort(self: Tensor, *, stable: bool, **options: Any) -> Tensor:
+    """The device has the stable order itself, although `sort` runs on the CPU."""
+    if not stable or type(self) is not Tensor:  # A subclass, as in `torch.compile`, expects PyTorch's parts.
+        return self.sort(stable=stable, **options).indices
+    return eager.kernel_of(torch.ops.aten.argsort.stable)(self, stable=True, **options)
+
+
 _KERNELS: dict[str, Callable[..., Any]] = {
     **tensors.KERNELS,
     **refusals.KERNELS,
@@ -52,6 +59,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
 # PyTorch would decompose these before autograd, and so before any device sees them.
 _ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     "_has_compatible_shallow_copy_type": tensors.can_assign_data,
+    "argsort.stable": _argsort,
     "scaled_dot_product_attention": layers.attention,
 }
 
@@ -70,7 +78,7 @@ def install() -> tuple[torch.library.Library, ...]:
     for keys, kernels in (
         ([key], _KERNELS),
         ([key, f"Autograd{key}"], _ABOVE_AUTOGRAD),
-        (["CPU"], tensors.PINNING),
+        (["CPU"], pinning.KERNELS),
     ):
         for (name, kernel), each in itertools.product(kernels.items(), keys):
             own.impl(name, kernel, each)
@@ -84,7 +92,7 @@ def install() -> tuple[torch.library.Library, ...]:
     patches.wrap(refusals.refusing_scatter, "torch.nn.parallel.comm.scatter")
     # Its fused layers need nested tensors, and PyTorch takes that path on any PrivateUse1 device.
     torch.backends.mha.set_fastpath_enabled(False)
-    refusals.check_settings(runtime.current().simulation.release)
+    refusals.check_settings()
     observing.install()
     metrics.start()
     compiling.install()

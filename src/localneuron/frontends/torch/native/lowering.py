@@ -8,8 +8,11 @@ import torch
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dispatch import device, fragments
 from localneuron.frontends.torch.dispatch.fragments import Fragment
+from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.trees import map_leaves
 from localneuron.frontends.torch.native import backend
+
+_install_kernels = live.exclusive(device.install_kernels)  # Two threads must not both register them.
 
 
 def for_recording(x: Any) -> Any:
@@ -24,5 +27,5 @@ def lower(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any] | No
 
     Only the tensors' shapes and dtypes count. None of torch-xla's rules apply.
     """
-    device.install_kernels()
+    _install_kernels()
     return fragments.of_function(function, *map_leaves(for_recording, (args, kwargs or {})))

@@ -1,5 +1,7 @@
 """`torch.neuron`, the device module of the native stack."""
 
+import threading
+
 from localneuron.frontends.torch.native import memory, runtime
 from localneuron.frontends.torch.native.compile.metrics import get_dynamo_metrics, reset_dynamo_metrics
 from localneuron.frontends.torch.native.devices import (
@@ -41,6 +43,7 @@ from localneuron.frontends.torch.native.streams import (
     wait_event,
     wait_stream,
 )
+from localneuron.locks import fork_safe
 
 __all__ = [
     "Event",
@@ -81,6 +84,7 @@ __all__ = [
 ]
 
 
+_installing = fork_safe(threading.RLock())
 _initialized = True  # Without it, `torch.utils.checkpoint` would not restore the generator.
 
 
@@ -88,7 +92,8 @@ def _lazy_init() -> None:
     """PyTorch calls this before it first uses the device. The runtime starts only with the first tensor."""
     from localneuron.frontends.torch.native import kernels
 
-    kernels.install()
+    with _installing:  # Threads may come at once, as those that load a checkpoint do.
+        kernels.install()
 
 
 def _is_in_bad_fork() -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from localneuron import differences, settings
 from localneuron.compiler import cost, pipeline
+from localneuron.compiler.codes.rules import downcast_kind
 from localneuron.compiler.cost.timing import host_seconds, queued_seconds
 from localneuron.compiler.flags import Options
 from localneuron.compiler.passes.expand import expand
@@ -49,6 +51,7 @@ class Compiled(NamedTuple):
     results: list[torch.dtype]
     elsewhere: Callable[[cost.Machine], Cost] | None = None
     result_bytes: int = 0
+    rounds_integers: bool = False  # The chip has no datapath for them, and computes in float32.
 
 
 @cache
@@ -105,7 +108,8 @@ def cost_on(program: Program, machine: cost.Machine) -> Cost:
 
 @lru_cache(maxsize=8)
 def _options(instance: Instance, release: str, flags: tuple[str, ...]) -> Options:
-    return default_options()
+    """The compiler gets int64 only from the operators that are exact, and those ask it to keep all bits."""
+    return replace(default_options(), native_int64="enabled")
 
 
 def options_of(simulation: Simulation) -> Options:
@@ -127,6 +131,8 @@ def cost_of_graph(program: Program, simulation: Simulation) -> Cost:
 def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], simulation: Simulation) -> Compiled:
     """Compile an operator that the device has. Raise `CompileError` if these arguments are refused."""
     machine, fragment = machine_of(simulation.instance), None
+    if op is torch.ops.aten.argsort.stable:  # The compiler would refuse the sort in our graph of it.
+        return _by_traffic(args[:1], machine)
     try:
         # A shape that depends on values has no graph. Nor have bad arguments, of which the kernel will tell.
         with journal.suspended(), suppress(NeedsValuesError):
@@ -158,4 +164,5 @@ def compile_call(op: Op, args: tuple, kwargs: dict[str, Any], simulation: Simula
         [TORCH_DTYPES[node.dtype] for node in fragment.graph.outputs],
         partial(cost_on, program) if simulation.events.journal else None,
         sum(node.type.nbytes for node in fragment.graph.outputs[len(fragment.written) :]),
+        any(downcast_kind(x, options_of(simulation)) not in (None, "pow") for x in program.graph.walk()),
     )

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.device import nans
+from localneuron.device import faults
+from localneuron.device.cores import Core
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import DeviceNotImplementedError
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.native import backend, generators
 from localneuron.frontends.torch.private import Op
 from localneuron.settings import native_torch as settings
-from localneuron.targets.releases import Release
 
 _NO_KERNEL = differences.Refusal(
     "`nn.GRU`, `nn.GRUCell`, eager `kaiser_window`, and sparse, quantized or nested tensors on the `neuron` "
@@ -44,10 +44,6 @@ _DATA_PARALLEL = differences.Refusal(
 _FUSION = differences.IgnoredOption(
     "`TORCH_NEURONX_ENABLE_CONCATENATION`, `TORCH_NEURONX_MODULE_AUTO_COMPILE`",
     "They fuse eager operators for speed. Here each is launched, and rounded, by itself.",
-)
-_FAIL_ON_NAN = differences.IgnoredOption(
-    "`NEURON_FAIL_ON_NAN`, for the `neuron` device's eager operators",
-    "Only compiled graphs fail. `localneuron check` reports where an eager operator makes a NaN.",
 )
 
 _OTHER_LAYOUTS = """
@@ -111,12 +107,24 @@ def refusing_scatter(scatter: Callable[..., Any]) -> Callable[..., Any]:
     return refuse
 
 
-def check_settings(release: Release) -> None:
+def check_settings() -> None:
     for setting in (settings.CONCATENATION, settings.MODULE_AUTO_COMPILE):
         if setting.get():
             _FUSION.note(setting.name)
-    if nans.are_asked_for(release):
-        _FAIL_ON_NAN.note("NEURON_FAIL_ON_NAN")
+
+
+def failing_on_nan(run: Callable[..., Any], core: Core) -> Callable[..., Any]:
+    """Make an operator fail if it writes a NaN, as any execution does under `NEURON_FAIL_ON_NAN=1`."""
+
+    def checked(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+        results = run(op, args, kwargs)
+        outputs = filter(backend.is_on_device, private.written(op, args, kwargs) or leaves(results))
+        if any(backend.host_view(x).isnan().any() for x in outputs):
+            cause, fix = f"a result of {op.name()} holds a NaN", "Check the operator's inputs."
+            raise faults.failure("numerical", core, 0, cause=cause, fix=fix)
+        return results
+
+    return checked
 
 
 def check_generator(generator: torch.Generator) -> None:

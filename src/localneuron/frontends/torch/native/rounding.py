@@ -1,4 +1,4 @@
-"""The settings that change how an eager operator rounds: `--auto-cast`, and stochastic rounding."""
+"""How an eager operator rounds unlike the CPU: `--auto-cast`, stochastic rounding, integers in float32."""
 
 import itertools
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from localneuron import differences, settings
 from localneuron.compiler.flags import Options
+from localneuron.compiler.passes import hazards
+from localneuron.errors import user_source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.native import backend, host
@@ -91,6 +93,21 @@ def _casting(run: Run, dtype: torch.dtype, casts_results: bool) -> Run:
         return results
 
     return cast
+
+
+def integers_in_float32(run: Run) -> Run:
+    """Round the results of an integer matmul or reducing scatter, as a result in float32 is."""
+
+    def rounded(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+        results = run(op, args, kwargs)
+        for x in filter(backend.is_on_device, outputs_of(op, args, kwargs, results)):
+            values = backend.host_view(x)
+            if x.dtype in (torch.int32, torch.int64) and (values.double().abs() > 2**24).any():
+                hazards.report(hazards.Hazard.ROUNDED, user_source())
+                values.copy_(values.float().double().clamp(max=torch.iinfo(x.dtype).max))
+        return results
+
+    return rounded
 
 
 def as_set(run: Run, op: Op, dtypes: set[torch.dtype], options: Options, has_matmul: bool) -> Run:

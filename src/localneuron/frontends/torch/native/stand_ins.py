@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from localneuron import differences, interfaces
+from localneuron import interfaces
 from localneuron.device import ledger
 from localneuron.frontends.torch.native import (
     allocator,
@@ -20,11 +20,6 @@ from localneuron.frontends.torch.native import (
     memory,
     runtime,
     streams,
-)
-
-differences.NotBuilt(
-    "`pin_memory=True` in a factory such as `torch.empty`, under native PyTorch",
-    "PyTorch raises `NotImplementedError`. `Tensor.pin_memory()` and the `DataLoader`'s option work.",
 )
 
 _C: Any = torch._C

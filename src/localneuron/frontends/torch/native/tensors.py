@@ -102,17 +102,3 @@ def can_assign_data(self: Tensor, data: Tensor) -> bool:
                 x.layout == torch.strided and not (x.is_quantized or x.is_nested) for x in (self, data)
             )
         return private.decompose(aten._has_compatible_shallow_copy_type.default, self, data)
-
-
-def _pin(self: Tensor, device: Any = None) -> Tensor:
-    """Pinned memory is ordinary memory that is marked as such."""
-    copy = self.clone()
-    vars(copy.untyped_storage())["is_marked_pinned"] = True
-    return copy
-
-
-# For CPU tensors. PyTorch's own kernels would ask the backend's C++ for pinned memory.
-PINNING: dict[str, Callable[..., Any]] = {
-    "_pin_memory": _pin,
-    "is_pinned": lambda self, device=None: hasattr(self.untyped_storage(), "is_marked_pinned"),
-}

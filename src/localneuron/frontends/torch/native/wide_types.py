@@ -43,6 +43,7 @@ _EXACT = frozenset(
     """.split()
 )
 _NO_INT64 = frozenset({"mm", "bmm", "addmm", "random"})
+_GROWS = frozenset({"sum", "cumsum", "arange"})  # Their int64 results can leave 32 bits with no such operand.
 _MOVES = frozenset({"copy", "clone", "_to_copy"})
 _NARROW = {torch.int64: torch.int32, torch.float64: torch.float32, torch.complex128: torch.complex64}
 _INT32 = torch.iinfo(torch.int32)
@@ -97,6 +98,11 @@ def narrowed(run: Run, op: Op, args: tuple, kwargs: dict[str, Any], results: lis
         wide.add(torch.int64)
         if settings.INT64_MODE.get() == "native":
             _log_downcast(private.schema(op).name)
+    elif private.base_name(op) in _GROWS and settings.INT64_MODE.get() not in (
+        "native_strict",
+        "cpu_fallback",
+    ):
+        wide |= dtypes & {torch.int64}
     return _Narrowing(run, wide) if wide else run
 
 
@@ -109,9 +115,15 @@ class _Narrowing:
         written = private.written(op, args, kwargs)
 
         def operand(x: Any) -> Any:
-            # What is overwritten may be uninitialized, so it is narrowed afterwards.
-            values = None if any(x is each for each in written) else self._narrow(op, x, is_operand=True)
-            return x if values is None else backend.adopt(values, x.device.index)
+            is_written = any(x is each for each in written)
+            # What is overwritten unread may be uninitialized, so it is only narrowed afterwards.
+            is_read = not is_written or (torch.Tag.pointwise in op.tags and x is args[0])
+            if not is_read or (values := self._narrow(op, x, is_operand=True)) is None:
+                return x
+            if not is_written:
+                return backend.adopt(values, x.device.index)
+            backend.host_view(x).copy_(values)
+            return x
 
         results = self._run(op, *map_leaves(operand, (args, kwargs)))
         for x in written or leaves(results):
