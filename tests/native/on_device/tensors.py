@@ -298,6 +298,17 @@ def test_no_form_of_an_operator_escapes_32_bits():
     assert (torch.tensor([2**40], device=N) >> 1).item() == 2**39 and not torch_neuronx.get_fallback_ops()
 
 
+@pytest.mark.filterwarnings("error::localneuron.errors.DeviceWarning")
+def test_an_empty_int64_tensor_may_be_filled_in_parts():
+    is_even = torch.arange(64, device=N) % 2 == 0
+    for _ in range(8):
+        torch.full((64,), 2**40, device=N)  # Its freed memory is what comes next.
+        x = torch.empty(64, dtype=torch.int64, device=N)
+        x[is_even] = 1
+        x[~is_even] = 2
+        assert x.tolist() == [1, 2] * 32
+
+
 def test_integer_matmuls_and_scatters_compute_in_float32():
     x, at = torch.tensor([[4097]], dtype=torch.int32, device=N), torch.tensor([0], device=N)
     with pytest.warns(DeviceWarning, match="float32"):

@@ -153,4 +153,7 @@ def adopt(tensor: Tensor, device: int = -1) -> Tensor:
 def allocate_like(model: Tensor, device: int) -> Tensor:
     """Make an uninitialized device tensor with the layout of `model`, which is a meta tensor."""
     memory = Memory(device, model.untyped_storage().nbytes())
+    if model.dtype is torch.int64 and not runtime.process.shapes_only:
+        # Stale bytes would be reported as values beyond 32 bits when the tensor is written in part.
+        ctypes.memset(memory.host.data_ptr(), 0, memory.host.nbytes())
     return lay_out(_blanks[device, model.dtype].data, storage_of(memory), model)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from localneuron import differences, settings
@@ -13,10 +12,9 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import live, recording, sources
 from localneuron.frontends.torch.lazy.cells import register_aliased_copy
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy
+from localneuron.frontends.torch.lowerings.registry import aten
 from localneuron.frontends.torch.private import Op
 from localneuron.frontends.torch.xla.rules.refusals import warn_without_functionalization
-
-aten = torch.ops.aten
 
 differences.Matched(
     "Every device tensor is contiguous, so `view` takes any tensor and `contiguous` copies none.",
