@@ -65,7 +65,12 @@ def _work(job: Job, threads: int) -> None:
     if host_cache := ExecutableCache.of(entry.location):
         xla.start_for_building(threads)
         with xla.using_cache(host_cache):
-            Weights(current_simulation().executor, Artifact.of(neff), {}, in_place=True)
+            artifact, executor = Artifact.of(neff), current_simulation().executor
+            Weights(executor, artifact, {}, in_place=True)
+            if artifact.compiled.program.aliases and settings.INTERPRETED_STEPS.get():
+                from localneuron.frontends.torch.aten_library import ATEN  # Only training needs PyTorch.
+
+                Weights(executor, artifact, {}, in_place=True, library=ATEN)
         host_cache.drop_request(entry.key, job.variant)
 
 

@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -68,7 +67,7 @@ class Studies:
         self._limit, self._journal = plan.drift_limit, journal
         self._studied = weakref.WeakKeyDictionary[Artifact | Graph, StudiedGraph]()
         self._drift_quota = GraphQuota(32, 2)
-        self._steps: Counter[Hashable] = Counter()  # Executions, by the lines that they differentiate.
+        self._differentiated: set[Hashable] = set()  # The `training_lines` whose first step has been.
         self._nonfinite, self._training = NonFiniteDetector(journal), TrainingDetector(journal)
 
     def _is_wanted(self, artifact: Artifact) -> bool:
@@ -173,10 +172,10 @@ class Studies:
         is_new = overflow is not None and overflow["execution"] == run.number
         is_due, is_first_step = run.is_due, False
         if lines := run.studied.training_lines:
-            self._steps[lines] += 1
-            is_first_step = self._steps[lines] == 1
+            is_first_step = lines not in self._differentiated
+            self._differentiated.add(lines)
             if run.studied.flops > _MOST_FLOPS_OF_A_QUICK_STEP:
-                is_due = self._steps[lines] in _DUE_SLOW_STEPS
+                is_due = run.number in _DUE_SLOW_STEPS
         found = self._drift_of(run, is_first_step) if is_first_rank and (is_due or is_new) else None
         self._note_drift(run, found, overflow)
         return overflow is not None
