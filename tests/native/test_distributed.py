@@ -86,7 +86,7 @@ def test_a_dry_run_of_64_ranks_fails(tmp_path, arguments, words):
 
 @cache
 def on_the_cpu(library, folder):
-    return trained(library, "ddp", folder / library)[2]
+    return trained(library, "ddp", folder / library, USE_TORCH_XLA="0", GLOO_SOCKET_IFNAME="lo")[2]
 
 
 def trained(library, sharding, folder, **variables):

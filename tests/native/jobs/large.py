@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 layers, width, tokens = map(int, sys.argv[1:4])
-dist.init_process_group("cpu:gloo,neuron:neuron")
+dist.init_process_group("neuron")
 dist.all_gather_object(names := [None] * dist.get_world_size(), "worker")
 dist.all_reduce(count := torch.ones(1, dtype=torch.int64, device="neuron"))
 print(f"rank {dist.get_rank()} counts {count.item()} and {names.count('worker')}\n", end="")
@@ -35,6 +35,9 @@ for _ in range(3):
     optimizer.step()
     optimizer.zero_grad()
 if "save" in sys.argv:
+    dist.all_gather_object(texts := [None] * len(names), "x" * 2**15 * dist.get_rank())
+    assert len(texts[-1]) == 2**15 * (len(texts) - 1)
+    dist.barrier(dist.new_group(backend="gloo"))
     dcp.save({"norm": model.model.norm.state_dict()}, checkpoint_id="checkpoint")
 if "hang" in sys.argv and dist.get_rank() == 0:
     dist.all_reduce(count)

@@ -9,6 +9,7 @@ computes the values, and so rounds after each operator as the device does. Later
 |---|---|
 | `install`, `stand_ins`, `autocast`, `pinning` | Register the device at `import torch` |
 | `kernels`, `tensors`, `layers` | Register its kernels on first use: views, allocation, attention |
+| `sharded_attention` | Attention on DTensors. `distributed/` has the process group |
 | `backend` | Device tensors on host memory: `host_view` and `adopt` |
 | `runtime` | The cores behind the device indices, and the predicted clock |
 | `eager` | Each operator's kernel, and what a new signature does: execute, transfer, fall back or fail |

@@ -12,6 +12,7 @@ from localneuron.frontends.torch.native import allocator, runtime
 
 NAME = "neuron"
 DISPATCH_KEY = "PrivateUse1"
+LARGEST_PICKLE = 2**26  # A dry run keeps this many bytes of a tensor in which ranks may exchange objects.
 
 _C: Any = torch._C
 _CPU = -1  # In place of a device's index.
@@ -101,7 +102,8 @@ def rebind(storage: Any, memory: Memory) -> None:
 
 def resize(storage: UntypedStorage, nbytes: int) -> None:
     memory = Memory(storage.device.index, nbytes)
-    if (kept := min(nbytes, storage.nbytes())) and not runtime.process.shapes_only:
+    kept = min(nbytes, storage.nbytes())
+    if kept and (kept <= LARGEST_PICKLE or not runtime.process.shapes_only):
         ctypes.memmove(memory.host.data_ptr(), storage.data_ptr(), kept)
     rebind(storage, memory)
 

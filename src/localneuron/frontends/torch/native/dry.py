@@ -8,6 +8,7 @@ from torch import Tensor
 from localneuron import overlay
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
+from localneuron.frontends.torch.native.backend import LARGEST_PICKLE
 from localneuron.frontends.torch.native.host import Run
 from localneuron.frontends.torch.private import Op
 
@@ -30,6 +31,7 @@ def on_shapes(compute: Run, op: Op, args: tuple, kwargs: dict[str, Any], device:
         is_copied = args[0].is_cpu or args[0].numel() <= (
             _MOST_COPIED if args[0].is_floating_point() else _MOST_INTEGERS
         )
+        is_copied |= args[0].dtype == torch.uint8 and args[0].dim() == 1 and len(args[0]) <= LARGEST_PICKLE
         return compute if is_copied else lambda op, args, kwargs: args[0]
     given = map_leaves(_meta, (args, kwargs))
     try:

@@ -26,7 +26,7 @@ from localneuron.simulations import current_events
 Parts = Sequence[Tensor | None]  # One for each rank of the group, in its order.
 
 # A dry run moves only what may steer a program: counts, pickled objects and a few numbers.
-_MOST_DRY_INTEGERS, _MOST_DRY_FLOATS = 2**26, 2**10
+_MOST_DRY_INTEGERS, _MOST_DRY_FLOATS = backend.LARGEST_PICKLE, 2**10
 _BITWISE = "and", "or", "xor"
 _OF_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 
