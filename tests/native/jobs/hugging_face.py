@@ -53,6 +53,6 @@ else:
         losses.append(accelerator.gather_for_metrics(loss.detach().repeat(2)).mean().item())
         accelerator.save_state(folder)
         accelerator.wait_for_everyone()
-        accelerator.load_state(folder)
+        accelerator.load_state(folder, map_location="cpu")  # safetensors does not know the device.
 accelerator.print("RESULT", json.dumps([accelerator.device.type, accelerator.distributed_type.value, losses]))
 accelerator.end_training()
