@@ -3,7 +3,7 @@
 from support import command
 
 PROGRAM = """
-import functools, sys, torch, torch.distributed, torch.optim, torch.utils.checkpoint
+import pkgutil, sys, torch, torch.distributed, torch.optim, torch.utils.checkpoint
 
 modules = [x for name, x in sys.modules.items() if name.partition(".")[0] == "torch"]
 members = (x for module in modules for x in vars(module).values() if issubclass(type(x), type))
@@ -20,8 +20,8 @@ from localneuron.frontends.torch.patches import PATCHES
 
 changed = {place for place, x in functions().items() if before.get(place) is not x}
 for patch in PATCHES:
-    _, *path, name = patch.split(".")
-    place = id(functools.reduce(getattr, path, torch)), name
+    path, _, name = patch.rpartition(".")
+    place = id(pkgutil.resolve_name(path)), name
     changed.remove(place) if place in changed else print("Listed, and not patched:", patch)
 for key, name in changed:
     print("Patched, and not listed:", owners[key].__name__, name)

@@ -43,11 +43,6 @@ def has_bf16_instructions() -> bool:
     return _has_avx512() and _has("avx512_bf16") if chosen is None else chosen
 
 
-def has_matrix_unit() -> bool:
-    """Whether the CPU has AMX. XLA's bf16 matmul uses it, and beats any vector code."""
-    return _has("amx_bf16")
-
-
 def processor() -> Processor | None:
     """Return the target of our CPU kernels, or None if they are off or this CPU lacks AVX2."""
     if settings.HOST_ROUTINES.get() == "off" or not _has("avx2", "fma", "bmi2"):

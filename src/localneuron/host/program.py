@@ -69,7 +69,7 @@ class HostProgram:
             build = partial(Interpreted, library=library, build=_build_region)
             main, self._precomputations = weights_last(graph, fixed)
         else:
-            graph = assign_cpu_kernels(graph, fixed, may_loop=not stochastic)
+            graph = assign_cpu_kernels(graph, fixed, may_loop=not stochastic, aliases=aliases)
             # A training step has constants alone to prepare, which is not worth a build of its own.
             main, self._precomputations = (
                 hoist(graph, fixed) if fixed or aliases is None else Split(graph, [])

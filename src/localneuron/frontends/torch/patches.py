@@ -8,6 +8,7 @@ the length of a block.
 """
 
 import functools
+import pkgutil
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -51,6 +52,8 @@ PATCHES = {
     "torch.autocast.__exit__": "Undo that.",
     "torch.optim.Optimizer.add_param_group": "Unfuse the optimizer that transformers fuses only because our "
     "PyTorch is newer. The public step hook runs too late to see who made it.",
+    "torch.optim.adam._single_tensor_adam": "Record each weight's update as one node, which is much faster.",
+    "torch.optim.sgd._single_tensor_sgd": "The same.",
     "torch.serialization._load": 'Refuse `map_location="xla"`, and under `check` go on with device tensors. '
     "A public deserializer can return only a storage, which the device does not have.",
     "torch.serialization._legacy_load": "The same for the unzipped format, whose fault it also reports.",
@@ -143,7 +146,7 @@ def wrap(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]], *names: st
         if name in NATIVE_PATCHES:
             interfaces.check(name, _USES.get(name, Use()))
         path, _, attribute = name.rpartition(".")
-        owner = functools.reduce(getattr, path.split(".")[1:], torch)
+        owner = pkgutil.resolve_name(path)
         setattr(owner, attribute, wrapper(getattr(owner, attribute)))
 
 

@@ -303,6 +303,18 @@ def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
+def is_intercepted() -> bool:
+    """Whether a mode, a transform, a hook or anomaly detection must see each operator of this thread."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._autograd._top_saved_tensors_default_hooks(True)
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.is_anomaly_enabled()
+    )
+
+
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 

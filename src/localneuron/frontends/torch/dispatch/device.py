@@ -10,8 +10,8 @@ from torch import Tensor
 from localneuron import differences, events
 from localneuron.device.executions import LossScaled
 from localneuron.frontends.torch import patches, private
-from localneuron.frontends.torch.dispatch import view_kernels
-from localneuron.frontends.torch.dispatch.recorder import node_of, record
+from localneuron.frontends.torch.dispatch import recurrent, view_kernels
+from localneuron.frontends.torch.dispatch.recorder import kernel_for, node_of, record
 from localneuron.frontends.torch.dispatch.rules import Stack
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy import eager, live, recording, sources
@@ -194,13 +194,11 @@ KERNELS: dict[private.Op, Callable[..., Any]] = {
 }
 
 
+_RECURRENT = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input
 # PyTorch would decompose these before any device sees them. Their parts would unroll a loop, read lengths
 # out of tensors, or copy slice by slice.
 _NOT_DECOMPOSED = (
-    aten.lstm.input,
-    aten.gru.input,
-    aten.rnn_tanh.input,
-    aten.rnn_relu.input,
+    *_RECURRENT,
     aten.ctc_loss.Tensor,
     aten.ctc_loss.IntList,
     aten._pad_circular.default,
@@ -213,7 +211,8 @@ def _undecomposed_kernel(op: Op) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         tensors = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return private.decompose(op, *args, **kwargs)  # Only the parts have derivatives.
+            parts = recurrent.unroll if op in _RECURRENT else private.decompose
+            return parts(op, *args, **kwargs)  # Only the parts have derivatives.
         if live.state.is_tracking and op.overloadpacket is aten.ctc_loss:
             return private.decompose(op, *args, **kwargs)  # One of them runs on the CPU.
         return record(op, *args, **kwargs)
@@ -239,11 +238,6 @@ _DATA_ACROSS_DEVICES = differences.Refusal(
     "real library",
     fix="Move the whole module with .to(device), or make a new nn.Parameter from the moved tensor.",
 )
-
-
-def _recorder(name: str) -> Callable[..., Any]:
-    find = cache(lambda: private.find_op(name))  # Finding them all up front would slow the import.
-    return lambda *args, **kwargs: record(find(), *args, **kwargs)
 
 
 def _can_assign_data(self: Tensor, data: Tensor) -> bool:
@@ -279,7 +273,7 @@ def install_kernels() -> tuple[torch.library.Library, ...]:
     for name in private.explicit_composites():
         short = name.removeprefix("aten::")
         if name not in own and short.partition(".")[0] not in _LEFT_TO_PYTORCH and "_foreach" not in name:
-            library.impl(short, _recorder(name), key)
+            library.impl(short, kernel_for(name), key)
     for prefix in ("", "Autograd"):
         library.impl("_has_compatible_shallow_copy_type", _can_assign_data, prefix + key)
         for op in (op for op in _NOT_DECOMPOSED if isinstance(op, Op)):

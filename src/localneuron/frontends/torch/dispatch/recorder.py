@@ -1,6 +1,8 @@
 """Record an operator: find or build its fragment, and add one `call` node to the graph."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -36,83 +38,125 @@ def node_of(tensor: Tensor) -> Node:
     return read(tensor) if is_lazy(tensor) else recording.constant(tensor)
 
 
+class _Operator:
+    """What is looked up once for an operator. An `Op` itself is slow to hash."""
+
+    __slots__ = ("is_watched", "name", "op", "plan", "rules")
+
+    def __init__(self, op: Op) -> None:
+        self.op, self.name, self.plan, self.rules = (
+            op,
+            private.schema(op).name,
+            scalars.plan_for(op),
+            Stack.rules,
+        )
+        self.is_watched = self.rules.watches(op) or op in (aten.bernoulli_.float, aten.fill_.Tensor)
+
+
+_operators: dict[int, _Operator] = {}  # By `id`.
+_ONLY_INTEGERS = frozenset({int})
+
+
 def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
     """Return an argument's part of the fragment's cache key, and collect its tensors and `Number`s."""
     kind = type(x)
+    if kind is int or x is None:
+        return x
     if kind is list or kind is tuple:
-        return tuple([_key(item, tensors, numbers) for item in x])
-    if isinstance(x, Tensor):
-        tensors.append(x)
-        return x.shape, x.dtype
+        is_flat = _ONLY_INTEGERS.issuperset(map(type, x))
+        return tuple(x if is_flat else [_key(item, tensors, numbers) for item in x])
     if kind is Number:
         numbers.append(x)
         return kind, x.type
+    if isinstance(x, Tensor):
+        tensors.append(x)
+        return x.shape, x.dtype
     # 1, 1.0 and True are equal, as are the two zeros, and a NaN is not equal to itself.
     return x.hex() if kind is float else kind if kind is torch.Generator else (kind, x)
 
 
-@live.exclusive
-def record(op: Op, *args: Any, **kwargs: Any) -> Any:
+def record(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     """The device's default kernel."""
-    Stack.rules.check_call(op, args, kwargs)
-    if not live.state.is_tracking:
-        return _record(op, args, kwargs)
-    if Stack.rules.falls_back(op, args, kwargs):
-        return Stack.rules.on_cpu(op, args, kwargs)
-    if op is aten.bernoulli_.float:  # A decomposition cannot take the rate as an input.
-        return args[0].copy_(record(aten.bernoulli.p, args[0], *(args[1:] or [0.5])))
-    if op is aten.fill_.Tensor and not args[1].dim():  # torch-xla reads the value.
-        return record(aten.fill_.Scalar, args[0], args[1].item())
-    started = stats.now()
-    result = _record(op, *scalars.lifted(op, args, kwargs))
-    stats.lap("LazyTracing", started)
-    if step.mode.is_eager:
-        eager.execute(result, (args, kwargs))
-    return result
+    return _record(op, args, kwargs)
+
+
+def kernel_for(name: str) -> Callable[..., Any]:
+    """Return `record` for one operator. It is found at its first call, which keeps the import fast."""
+    find = cache(partial(private.find_op, name))
+    return lambda *args, **kwargs: _record(find(), args, kwargs)
 
 
 def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    operator = _operators.get(id(op))
+    if operator is None or operator.rules is not Stack.rules:
+        operator = _operators[id(op)] = _Operator(op)
+    with live.lock:
+        if not live.state.is_tracking:
+            Stack.rules.check_call(op, args, kwargs)
+            return _call(operator, args, kwargs, False)
+        if operator.is_watched:
+            Stack.rules.check_call(op, args, kwargs)
+            if Stack.rules.falls_back(op, args, kwargs):
+                return Stack.rules.on_cpu(op, args, kwargs)
+            if op is aten.bernoulli_.float:  # A decomposition cannot take the rate as an input.
+                return args[0].copy_(record(aten.bernoulli.p, args[0], *(args[1:] or [0.5])))
+            if op is aten.fill_.Tensor and not args[1].dim():  # torch-xla reads the value.
+                return record(aten.fill_.Scalar, args[0], args[1].item())
+        started = stats.now()
+        if operator.plan:
+            args, kwargs = scalars.lifted(operator.plan, args, kwargs)
+        result = _call(operator, args, kwargs, True)
+        stats.lap("LazyTracing", started)
+        if step.mode.is_eager:
+            eager.execute(result, (args, kwargs))
+        return result
+
+
+def _call(operator: _Operator, args: tuple, kwargs: dict[str, Any], is_tracking: bool) -> Any:
     tensors: list[Tensor] = []
     numbers: list[Node] = []
-    key = (
-        op,
-        _key((args, *kwargs.values()), tensors, numbers),
-        *kwargs,
-        torch.get_default_dtype(),
-        Stack.rules,
-    )
-    if any(tensor.is_cpu for tensor in tensors) and not recording.is_lowering():
+    parts: list[Hashable] = [operator, torch.get_default_dtype(), tuple(kwargs)]
+    for x in (*args, *kwargs.values()) if kwargs else args:
+        parts.append(_key(x, tensors, numbers))
+    key, op, is_lowering = tuple(parts), operator.op, not is_tracking and recording.is_lowering()
+    if not is_lowering and any(map(_is_on_cpu, tensors)):
         Stack.rules.check_cpu_operands(op, args, kwargs)
-    fragment = _fragments.get(key)
-    if fragment is not None:
-        if fragment.violation:
-            fragment.violation()
-    else:
+    if (fragment := _fragments.get(key)) is None:
         try:
             fragment = fragments.build(op, args, kwargs, key)
         except (NeedsValuesError, UnloweredError) as failure:
-            if recording.is_lowering():
+            if is_lowering:
                 raise
             return _handle_unlowered(op, args, kwargs, failure)
         if len(_fragments) >= _MAX_FRAGMENTS:
             _fragments.clear()
         _fragments[key] = fragment
-    if live.state.is_tracking:
-        live.operator_counts[op] += 1
+    elif fragment.violation:
+        fragment.violation()
+    if is_tracking:
+        live.operator_counts[operator.name] += 1
         step.count_operator()
-    return _call(op, fragment, tensors, numbers, (args, kwargs))
 
-
-def _call(op: Op, fragment: Fragment, tensors: list[Tensor], numbers: list[Node], given: tuple) -> Any:
-    operands = [node_of(tensor) for tensor in tensors] + numbers
+    operands = [*map(read if all(map(_is_on_device, tensors)) else node_of, tensors), *numbers]
     if fragment.is_random:
-        generators = (x for x in leaves(given) if isinstance(x, torch.Generator))
+        generators = (x for x in leaves((args, kwargs)) if isinstance(x, torch.Generator))
         operands.append(seeds.draw(next(generators, None)))
-    source = None if recording.is_lowering() else sources.source_of(private.schema(op).name)
-    if source and current_events().journal and live.state.is_tracking:
+    source = None if is_lowering else sources.source_of(operator.name)
+    if source and is_tracking and current_events().journal:
         source = sources.forward_line(source)
-    attribute_to(source, operands)  # A view has no line of its own, and takes that of its first use.
-    values = Node("call", operands, fragment.type, {}, (fragment.graph,), source).results()
+    for x in operands:
+        if x.source is None and x.op != "parameter":
+            attribute_to(source, [x])  # A view has no line of its own, and takes that of its first use.
+    call = Node("call", operands, fragment.type, regions=(fragment.graph,), source=source)
+    if type(fragment.results) is Output and not fragment.written:
+        return wrap(call)
+    return _returned(fragment, call.results(), tensors)
+
+
+_is_on_cpu, _is_on_device = attrgetter("is_cpu"), attrgetter("is_xla")
+
+
+def _returned(fragment: Fragment, values: list[Node], tensors: list[Tensor]) -> Any:
     for index, value in zip(fragment.written, values, strict=False):
         _overwrite(tensors[index], value)
 

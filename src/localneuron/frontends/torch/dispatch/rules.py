@@ -18,6 +18,10 @@ class Rules:
         """Refuse a program's own tensor on the device, which without torch-xla serves only to record."""
         raise RuntimeError("PyTorch is not linked with support for xla devices")
 
+    def watches(self, op: Op) -> bool:
+        """Whether `check_call` or `falls_back` may act on a step's call of this operator."""
+        return False
+
     def check_call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
         """Refuse or warn of a call, by what its signature does not show."""
 

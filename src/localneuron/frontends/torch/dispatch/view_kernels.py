@@ -30,6 +30,7 @@ from localneuron.frontends.torch.lazy.tensor import (
 )
 from localneuron.frontends.torch.lazy.views import View
 from localneuron.frontends.torch.private import aten
+from localneuron.graph.types import TensorType
 
 _native = {
     op: private.metadata_kernel(op)
@@ -40,9 +41,8 @@ _native = {
 }
 
 
-def _steps_to(tensor: Tensor, view: View) -> tuple[ViewStep, ...]:
+def _steps_to(steps: tuple[ViewStep, ...], dtype: str, view: View) -> tuple[ViewStep, ...]:
     """Extend a tensor's chain of views by `view`, which is relative to its own strides and offset."""
-    steps, dtype = cell(tensor).steps, element_type(tensor.dtype)
     if steps and steps[-1].view.is_dense:  # Its offset is true, so the view may reach beyond it.
         return *steps[:-1], ViewStep(view, dtype)
     if steps and steps[-1].dtype == dtype and (whole := views.compose(steps[-1].view, view)):
@@ -67,18 +67,21 @@ def _view(tensor: Tensor, steps: tuple[ViewStep, ...], is_copy_on_cpu: bool = Fa
 def as_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Tensor:
     if recording.is_lowering():
         return _native[aten.as_strided.default](self, size, stride, offset)
-    view = View(tuple(size), tuple(stride), int(self.storage_offset()) if offset is None else offset)
-    _check_bounds(view, _reachable_bytes(self) // self.itemsize)
-    return _view(self, _steps_to(self, view))
-
-
-def _reachable_bytes(tensor: Tensor) -> int:
-    source = cell(tensor)
-    steps = source.steps[:-1] if source.steps and source.steps[-1].view.is_dense else source.steps
-    return steps[-1].nbytes if steps else source.base.value.type.nbytes
+    source, start = cell(self), self.storage_offset() if offset is None else offset
+    return _view(
+        self, _strided(source.base.value.type, source.steps, self.dtype, tuple(size), tuple(stride), start)
+    )
 
 
 @lru_cache(maxsize=4096)
+def _strided(
+    stored: TensorType, steps: tuple[ViewStep, ...], dtype: torch.dtype, *layout: Any
+) -> tuple[ViewStep, ...]:
+    view, outer = View(*layout), steps[:-1] if steps and steps[-1].view.is_dense else steps
+    _check_bounds(view, (outer[-1] if outer else stored).nbytes // dtype.itemsize)
+    return _steps_to(steps, element_type(dtype), view)
+
+
 def _check_bounds(view: View, total: int) -> None:
     torch.empty(0, device="meta").as_strided(*view)  # Checks the arguments.
     last = view.offset + sum((size - 1) * stride for size, stride in zip(*view[:2], strict=True))
@@ -102,14 +105,20 @@ def view(self: Tensor, size: Sequence[int]) -> Tensor:
         if self.is_contiguous():
             return _native[aten.view.default](self, size)
         return _strided_reshape(self, size)
-    sizes = _resolved(tuple(size), self.numel())
-    steps = _steps_to(self, views.row_major(sizes, int(self.storage_offset())))
     before = cell(self).steps
+    steps = _reshaped(before, self.dtype, tuple(size), self.numel(), self.storage_offset())
     if len(steps) == max(len(before), 1) or before[-1].dtype != steps[-1].dtype:
         return _view(self, steps)
     return (
         _unsafe_view(self, size) if before[-1].view.is_expanded else _view(self, steps, is_copy_on_cpu=True)
     )
+
+
+@lru_cache(maxsize=4096)
+def _reshaped(
+    steps: tuple[ViewStep, ...], dtype: torch.dtype, size: tuple[int, ...], count: int, offset: int
+) -> tuple[ViewStep, ...]:
+    return _steps_to(steps, element_type(dtype), views.row_major(_resolved(size, count), offset))
 
 
 def _strided_reshape(self: Tensor, size: Sequence[int]) -> Tensor:

@@ -17,7 +17,7 @@ from localneuron import differences
 from localneuron.frontends.torch.dtypes import type_of
 from localneuron.frontends.torch.lazy import live, stats, views
 from localneuron.graph import ops
-from localneuron.graph.ir import Node
+from localneuron.graph.ir import Node, reachable
 from localneuron.graph.types import TensorType, is_complex, itemsize
 
 
@@ -55,6 +55,25 @@ class ViewStep(NamedTuple):
         return math.prod(self.view.sizes) * itemsize(self.dtype)
 
 
+def _along(value: Node, steps: tuple[ViewStep, ...]) -> Node:
+    for view, dtype in steps:
+        value = views.read(reinterpreted(value, dtype), view)
+    return value
+
+
+_MERGED = frozenset({"broadcast_in_dim", "reshape", "transpose"})  # With another of their kind.
+
+
+@lru_cache(maxsize=4096)
+def _chain(
+    root: TensorType, reshaped: TensorType, steps: tuple[ViewStep, ...]
+) -> list[tuple[str, TensorType, Any]] | None:
+    """Return the operators that read views of a reshaped value, if each takes only the one before it."""
+    nodes = reachable([_along(ops.reshape(ops.parameter(root), reshaped.shape), steps)])
+    is_chain = nodes[0].op == "parameter" and all(len(node.operands) == 1 for node in nodes[1:])
+    return [(node.op, node.type, node.attrs) for node in nodes[1:]] if is_chain else None
+
+
 class Cell:
     """The current value of one storage, with its elements in row-major order."""
 
@@ -84,9 +103,12 @@ class Cell:
     def along(self, steps: tuple[ViewStep, ...]) -> Node:
         """Return the value as seen through a chain of views."""
         value = self.value
-        for view, dtype in steps:
-            value = views.read(reinterpreted(value, dtype), view)
-        return value
+        root = value.operands[0] if value.op == "reshape" else value
+        if not steps or root.op in _MERGED or (chain := _chain(root.type, value.type, steps)) is None:
+            return _along(value, steps)
+        for op, type, attrs in chain:
+            root = Node(op, (root,), type, attrs)
+        return root
 
     def overwrite(self, value: Node) -> None:
         if live.state.is_tracking:
@@ -127,7 +149,7 @@ class ViewCell:
 
     @property
     def value(self) -> Node:
-        if self._computed is not None and not self.is_stale:
+        if self._computed is not None and self.version == self.base.version:
             return self._computed
         self._computed = None
         return self.base.along(self.steps)

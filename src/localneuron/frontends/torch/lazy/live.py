@@ -19,7 +19,7 @@ _R = TypeVar("_R")
 
 _MIN_PRUNING_LIMIT = 10_000
 
-operator_counts: Counter[Any] = Counter()  # Of the operators recorded on tracked tensors.
+operator_counts = Counter[str]()  # Of the operators recorded on tracked tensors, by their names in ATen.
 
 
 class _State(threading.local):
@@ -63,8 +63,8 @@ def untracked() -> Iterator[None]:
 
 def touch(cell: Any) -> None:
     """Have the next step look at this cell."""
-    pending.cells.append(weakref.ref(cell))
-    if len(pending.cells) > pending.pruning_limit:
+    (touched := pending.cells).append(weakref.ref(cell))
+    if len(touched) > pending.pruning_limit:
         cells = take()
         pending.cells.extend(map(weakref.ref, cells))
         pending.pruning_limit = _MIN_PRUNING_LIMIT + 2 * len(cells)
@@ -75,4 +75,4 @@ def take() -> list[Any]:
     with lock:
         references = pending.cells[:]
         del pending.cells[: len(references)]  # Another thread may have added more.
-    return [cell for cell in dict.fromkeys(reference() for reference in references) if cell is not None]
+    return [cell for cell in dict.fromkeys([reference() for reference in references]) if cell is not None]

@@ -1,7 +1,7 @@
 """Turn an operator's Python scalars into graph inputs, so that a new learning rate needs no recompile."""
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ _MAX_INTEGER = 2**31 - 1
 _MAX_SHARED = 128  # As in torch-xla's cache of scalars.
 
 Lift = Callable[[Any, torch.dtype], Any]
+Plan = tuple[Lift, list[int], list[str]]  # With the positions and the keywords that may hold a scalar.
 
 _shared = lru_cache(maxsize=_MAX_SHARED, typed=True)(Number)
 
@@ -82,8 +83,8 @@ def _dtype_of(args: tuple, kwargs: dict[str, Any]) -> torch.dtype:
     return torch.get_default_dtype() if any(type(x) is float for x in args) else torch.int64
 
 
-@cache
-def _plan(op: Op) -> tuple[Lift, list[int], list[str]] | None:
+def plan_for(op: Op) -> Plan | None:
+    """Return how an operator's scalars become inputs, or None if they stay constants."""
     declared = private.schema(op)
     name = private.base_name(op)
     lift = _number if name in _ARITHMETIC else _exact if name in _EXACT else None
@@ -94,15 +95,14 @@ def _plan(op: Op) -> tuple[Lift, list[int], list[str]] | None:
     return lift and (lift, positions, [argument.name for _, argument in numeric if argument.kwarg_only])
 
 
-def lifted(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+def lifted(plan: Plan, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     """Return the arguments with a `Number` for each scalar that can be a graph input."""
-    plan = _plan(op)
-    if plan is None:
-        return args, kwargs
     lift, positions, names = plan
-    new, dtype = list(args), _dtype_of(args, kwargs)
-    for position in positions:
-        if position < len(args) and not isinstance(args[position], Tensor):
-            new[position] = lift(args[position], dtype)
-    named = {n: lift(kwargs[n], dtype) for n in names if n in kwargs and not torch.is_tensor(kwargs[n])}
-    return tuple(new), kwargs | named
+    given = args, kwargs
+    for n in positions:
+        if n < len(args) and not isinstance(args[n], Tensor):
+            args = *args[:n], lift(args[n], _dtype_of(*given)), *args[n + 1 :]
+    for name in names if kwargs else ():
+        if name in kwargs and not isinstance(kwargs[name], Tensor):
+            kwargs = kwargs | {name: lift(kwargs[name], _dtype_of(*given))}
+    return args, kwargs

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from functools import lru_cache
 from types import FrameType
 
 import torch
@@ -45,13 +46,17 @@ def source_of(operator: str) -> Source | None:
     """Return the line and the module that are calling `operator`."""
     if (active := recording.current()) and active.replayed:
         return active.replayed._replace(operator=operator)
-    frame, module = user_frame(), _module_name()
+    frame, bus = user_frame(sys._getframe(1)), current_events()
+    module = _module_name() if active or bus.journal else ""
     if frame is None:
         return Source("", 0, module, operator) if module else None
-    source = Source(frame.f_code.co_filename, frame.f_lineno, module, operator)
-    if current_events().journal:
-        current_events().record(events.Recorded(source))
+    source = _shared(frame.f_code.co_filename, frame.f_lineno, module, operator)
+    if bus.journal:
+        bus.record(events.Recorded(source))
     return source
+
+
+_shared = lru_cache(maxsize=8192)(Source)  # Faster than making one.
 
 
 def _module_name() -> str:

@@ -34,21 +34,21 @@ class StepGraph:
         self.collectives: list[Node] = []
         self._numbers: list[Number] = []
         self._steps: list[Hashable] = []
-        names: dict[Node, int] = {}
+        names, steps = dict[Node, int](), self._steps
         for node in reachable([*outputs, *also]):
-            if node.op == "parameter":
+            if (op := node.op) == "parameter":
                 continue
-            if node.op in ops.COLLECTIVES:
+            if op in ops.COLLECTIVES:
                 self.collectives.append(node)
+            step: list[Hashable] = [node.regions or (op, node.type, *node.attrs.values())]
             for operand in node.operands:
-                if operand not in names:
-                    names[operand] = len(self._steps)
-                    self._steps.append(self._enter(operand))
-            names[node] = len(self._steps)
-            operands = tuple([names[operand] for operand in node.operands])
-            what: Hashable = node.regions if node.regions else (node.op, node.type, *node.attrs.values())
-            self._steps.append((what, operands))
-        self._steps.append(tuple([names[output] for output in outputs]))
+                if (name := names.get(operand)) is None:
+                    name = names[operand] = len(steps)
+                    steps.append(self._enter(operand))
+                step.append(name)
+            names[node] = len(steps)
+            steps.append(tuple(step))
+        steps.append(tuple([names[output] for output in outputs]))
 
     def _enter(self, node: Node) -> Hashable:
         if isinstance(node, Number):

@@ -1,6 +1,7 @@
 """Make, read and write lazy tensors. Each is a plain `Tensor` with no data, whose storage has a `Cell`."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ def with_cell(tensor: Tensor, content: Cell | ViewCell) -> Tensor:
 
 def wrap(value: Node) -> Tensor:
     """Make a device tensor whose value is this graph node."""
-    return with_cell(private.data_less_tensor(value.shape, TORCH_DTYPES[value.dtype]), Cell(value))
+    shape, dtype = value.type
+    return with_cell(private.data_less_tensor(shape, TORCH_DTYPES[dtype]), Cell(value))
 
 
 def zeros_strided(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
@@ -73,14 +75,17 @@ def _with_flags_applied(tensor: Tensor, value: Node) -> Node:
 
 def read(tensor: Tensor) -> Node:
     """Return the graph node of a device tensor's current value."""
-    source, dtype = cell(tensor), element_type(tensor.dtype)
-    if copies := source.base.copies:
+    source = tensor.untyped_storage().cell  # type: ignore[attr-defined]
+    is_view = type(source) is ViewCell
+    if copies := (source.base if is_view else source).copies:
         copies.check_read(source)
     value = source.value
-    if value.type != (tensor.shape, dtype) or value.op == "reshape" or not tensor.is_contiguous():
-        whole = reinterpreted(value, dtype)
+    shape, dtype = value.type
+    is_whole = shape == tensor.shape and TORCH_DTYPES[dtype] is tensor.dtype and tensor.is_contiguous()
+    if not is_whole or (value.op == "reshape" and not is_view):  # Each use of a reshape gets its own line.
+        whole = reinterpreted(value, element_type(tensor.dtype))
         value = views.read(whole, _within(tensor, whole))
-    return _with_flags_applied(tensor, value)
+    return _with_flags_applied(tensor, value) if tensor.is_conj() or tensor.is_neg() else value
 
 
 def write(tensor: Tensor, value: Node) -> None:
@@ -100,11 +105,15 @@ def write(tensor: Tensor, value: Node) -> None:
     target.overwrite(value)
 
 
+@lru_cache(maxsize=4096)
+def _shown(view: views.View) -> views.View:
+    return views.row_major(view.sizes, view.offset if view.is_dense else 0)
+
+
 def with_steps(tensor: Tensor, content: ViewCell) -> Tensor:
     """Make the tensor of a view. It looks contiguous, and shows its true offset only if it really is."""
-    view = content.steps[-1].view
-    shown = views.row_major(view.sizes, view.offset if view.is_dense else 0)
-    result = private.data_less_tensor(shown.sizes, tensor.dtype, shown.strides, shown.offset)
+    sizes, strides, offset = _shown(content.steps[-1].view)
+    result = private.data_less_tensor(sizes, tensor.dtype, strides, offset)
     return private.with_flags_of(tensor, with_cell(result, content))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     kind = type(tree)
     if kind is list or kind is tuple:
-        return kind(map_leaves(function, item) for item in tree)
+        return kind([map_leaves(function, item) for item in tree])
     if kind is dict:
         return {name: map_leaves(function, item) for name, item in tree.items()}
     return function(tree)

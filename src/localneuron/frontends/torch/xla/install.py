@@ -6,7 +6,7 @@ import torch
 
 from localneuron import settings
 from localneuron.frontends.torch.distributed import membership
-from localneuron.frontends.torch.xla import devices, optimizers, saving, steps
+from localneuron.frontends.torch.xla import devices, optimizers, saving, steps, updates
 from localneuron.frontends.torch.xla.distributed import process_group
 
 
@@ -15,6 +15,7 @@ def install() -> None:
     if settings.EAGER_MODE.get():
         steps.eager_mode(True)
     optimizers.install_clipping()
+    updates.install()
     membership.install()
     process_group.install()
     torch.serialization.add_safe_globals([saving.TensorReference])

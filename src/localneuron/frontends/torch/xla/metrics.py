@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from localneuron import differences, events, settings
 from localneuron.frontends import jit
-from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import eager, live, stats, step
 from localneuron.frontends.torch.lazy.stats import Metric
 from localneuron.frontends.torch.xla import world
@@ -157,8 +156,8 @@ def _lock_after_step() -> AbstractContextManager[bool]:
 def _all_counters() -> Counter[str]:
     with _lock:
         counters = _counters.copy()
-    for op, count in list(live.operator_counts.items()):
-        name = private.schema(op).name.partition("::")[2]
+    for qualified, count in list(live.operator_counts.items()):
+        name = qualified.partition("::")[2]
         counters[f"xla::{name if name.endswith('__') else name.removesuffix('_')}"] += count
     return counters
 

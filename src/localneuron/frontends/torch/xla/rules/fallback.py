@@ -160,6 +160,10 @@ def _rule(op: Op) -> bool | Callable[[Arguments], bool]:
     return is_special or name in _ALWAYS or _SOMETIMES.get(name, False)
 
 
+def may_apply(op: Op) -> bool:
+    return bool(_rule(op))
+
+
 def applies(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
     """Whether torch-xla runs this call on the CPU."""
     rule = _rule(op)

@@ -30,6 +30,9 @@ class _TorchXla(Rules):
     def check_placement(self) -> None:
         """The device is the program's to use."""
 
+    def watches(self, op: Op) -> bool:
+        return op in refusals.OVERFLOW_CHECKED or fallback.may_apply(op)
+
     def check_call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
         if op in refusals.OVERFLOW_CHECKED:
             refusals.check_numbers(args, kwargs)
