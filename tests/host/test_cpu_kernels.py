@@ -406,6 +406,34 @@ def test_interpolations_after_a_convolution(mode, size, on_device):
     torch.testing.assert_close(on_device(function, x)[0], function(x), rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_an_optimizer_updates_large_weights_in_place(name, host, monkeypatch):
+    monkeypatch.setenv("NEURON_CC_FLAGS", EXACT)
+    monkeypatch.setenv("LOCALNEURON_INTERPRETED_STEPS", "0")
+    kernels, register = [], xla._register_cpu_kernels
+    monkeypatch.setattr(xla, "_register_cpu_kernels", lambda s, g: kernels.extend(g.walk()) or register(s, g))
+    torch.manual_seed(0)
+    rows, dtype = 40 + next(_distinct), torch.bfloat16 if name == "SGD" else torch.float32
+    start, x, options = whole(257, 131), whole(rows, 257), {"momentum": 0.5} if name == "SGD" else {}
+
+    def train(device):
+        weight = torch.nn.Parameter(start.to(device, dtype, copy=True))
+        optimizer, given = getattr(torch.optim, name)([weight], 2**-4, **options), x.to(device, dtype)
+        for _ in range(3):
+            given = given.detach().requires_grad_()
+            (given @ weight).sum().backward()  # The input's gradient reads the weight before its update.
+            if name == "SGD":
+                torch_xla.sync()  # Else so short an update is the matmul's epilogue.
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_xla.sync()
+        return weight, given.grad, optimizer.state_dict()["state"]
+
+    tolerance = {"rtol": 1e-5, "atol": 1e-4} if dtype == torch.float32 else {"rtol": 2**-7, "atol": 0}
+    torch.testing.assert_close(train("xla"), train("cpu"), check_device=False, **tolerance)
+    assert "Update" in {type(node.attrs.get("call_target_name")).__name__ for node in kernels}
+
+
 def test_a_nan_reaches_only_its_own_row_and_column(host, on_device):
     x, y = whole(101, 301), whole(301, 45)
     x[100, 300] = y[300, 44] = math.nan

@@ -82,8 +82,10 @@ def assign_cpu_kernels(
     if processor and any(map(_may_get_cpu_kernel, graph.walk())):
         graph = fuse_attention(merge_summed_matmuls(graph), processor)
         graph = KernelSelector(processor, tile_attention(graph) if may_loop else graph, fixed).selected()
-        graph = fuse_updates(_fused(graph, fixed, processor), processor, aliases or {})
+        graph = _fused(graph, fixed, processor)
     elif may_loop:
         graph = tile_attention(graph)
+    if processor and aliases:
+        graph = fuse_updates(graph, processor, aliases)
     has_slow = any(is_slow(node) for node in graph.walk() for is_slow, _ in _XLA_REWRITES)
     return rewrite(graph, _rewritten_for_xla) if has_slow else graph

@@ -17,6 +17,7 @@ from localneuron.host.cpu_kernels.vectors import Processor
 
 _TASK_ELEMENTS = 2**14
 _FEWEST_ELEMENTS = 2**14
+_FEWEST_NODES = 2
 _MOST_NODES = 40  # With two operands each, they stay within a kernel's number of buffers.
 
 
@@ -86,7 +87,8 @@ def fuse_updates(graph: Graph, processor: Processor, aliases: Mapping[int, int])
     regions = {}
     for nodes in _last_operators(graph):
         region = Region(graph, nodes, 1, nodes[0].size)
-        if any(x in old for x in nodes) and all(x.dtype in FLOATS for x in region.exits):
+        is_update = len(nodes) >= _FEWEST_NODES and any(x in old for x in nodes)
+        if is_update and all(x.dtype in FLOATS for x in region.exits):
             regions[nodes[-1]] = region
 
     def build(region: Region, new: Mapping[Node, Node]) -> dict[Node, Node]:
