@@ -414,7 +414,7 @@ def test_an_optimizer_updates_large_weights_in_place(name, host, monkeypatch):
     monkeypatch.setattr(xla, "_register_cpu_kernels", lambda s, g: kernels.extend(g.walk()) or register(s, g))
     torch.manual_seed(0)
     rows, dtype = 40 + next(_distinct), torch.bfloat16 if name == "SGD" else torch.float32
-    start, x, options = whole(257, 131), whole(rows, 257), {"momentum": 0.5} if name == "SGD" else {}
+    start, x, options = whole(257, 90 + rows), whole(rows, 257), {"momentum": 0.5} if name == "SGD" else {}
 
     def train(device):
         weight = torch.nn.Parameter(start.to(device, dtype, copy=True))
