@@ -27,9 +27,9 @@ _UNNAMED = differences.PossibleRefusal(
 )
 
 
-def _name_backend() -> None:
-    group: Any = dist.group.WORLD
-    if group and group.name() == "gloo" and dist.get_backend_config() == f"{backend.NAME}:{backend.NAME}":
+@cache
+def _name_backend(group: Any) -> None:
+    if group and dist.get_backend(group) == "undefined":
         text = "Could not find backend type 1 for Process Group with name gloo"
         _UNNAMED.warn(
             text, cause="the default group names no backend, so DDP may fail with this on the device"
@@ -56,7 +56,7 @@ def _allow_pinned_copies() -> torch.library.Library:
 def _with_checks(construct: Callable[..., None]) -> Callable[..., None]:
     @wraps(construct)
     def checked(self: Any, *args: Any, **kwargs: Any) -> None:
-        _name_backend()
+        _name_backend(dist.group.WORLD)
         construct(self, *args, **kwargs)
         if self.device_type != backend.NAME:
             return
