@@ -11,7 +11,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.frontends.torch import patches, private
-from localneuron.frontends.torch.native import backend, tensors
+from localneuron.frontends.torch.native import backend, pinning
 
 _KNOWN_FAILURES = differences.PossibleRefusal(
     "DDP's `find_unused_parameters`, `static_graph` and `bucket_cap_mb` run, though AWS's tests of them on "
@@ -44,7 +44,7 @@ def _allow_pinned_copies() -> torch.library.Library:
 
     def kernel(*args: Any, pin_memory: bool | None = None, **options: Any) -> Tensor:
         made = allocate(*args, **options)
-        return tensors.PINNING["_pin_memory"](made) if pin_memory else made
+        return pinning.mark(made) if pin_memory else made
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():

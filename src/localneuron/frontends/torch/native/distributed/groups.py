@@ -33,7 +33,7 @@ _FEW_CORES = differences.Refusal(
 )
 _LEFT_OUT = differences.IgnoredOption(
     "The workers between a node's first and last, in a dry run of a large job",
-    f"They are taken to do as the last does. {collectives.START_ALL}",
+    "They are taken to do as the last does. To start all, set LOCALNEURON_DRY_WORKERS to their number.",
 )
 differences.Harmless(
     "A process group's `timeout` has no effect on the `neuron` backend: a job ends by its ranks' states."
