@@ -282,3 +282,14 @@ def test_the_compiler_api_gives_a_neff_of_an_exported_graph():
     lowered = compiler.fx_to_stablehlo(exported, [], compiler.CompileOptions(target="trn3"))
     assert len(lowered.io_spec.inputs) == 3 and lowered.cache_key is None
     assert compiler.stablehlo_to_neff(lowered).neff and lowered.cache_key != first.cache_key
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_padded_labels_add_nothing_to_a_multilabel_loss(reduction):
+    x, labels = torch.randn(3, 4), torch.tensor([[3, 0, -1, 1], [2, -1, -1, -1], [0, 1, 2, 3]])
+
+    def loss(x, labels):
+        return F.multilabel_margin_loss(x, labels, reduction=reduction)
+
+    with pytest.warns(DeviceWarning, match="padded labels"):
+        same(compiled(loss)(*on_device(x, labels)), loss(x, labels))

@@ -15,6 +15,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 
 from localneuron import differences, errors
 from localneuron.frontends.torch import patches
+from localneuron.frontends.torch.lowerings import margin_losses
 from localneuron.frontends.torch.native import backend, runtime
 from localneuron.frontends.torch.native.compile import aot, forced_breaks, nki_tracing, observing
 
@@ -23,6 +24,12 @@ _DYNAMIC = differences.PossibleRefusal(
     "ignored. Here each shape is compiled by itself.",
     "manual",
     fix="Pass dynamic=False.",
+)
+_PADDED_LABELS = differences.DeviceFault(
+    "Under `torch.compile`, PyTorch's decomposition of `multilabel_margin_loss` counts the -1 that pads a "
+    "row's labels as class 0.",
+    "real library",
+    fix="Compute this loss outside the compiled region.",
 )
 differences.Matched(
     "`torch.compile` takes the `neuron` backend in place of Inductor for a graph with device tensors.",
@@ -147,7 +154,23 @@ def _noting_recompiles(explain: Callable[..., list[str]]) -> Callable[..., list[
     return noted
 
 
+def _mend_multilabel_loss() -> None:
+    """AOTAutograd decomposes this operator before any backend sees it."""
+    op, key = torch.ops.aten.multilabel_margin_loss_forward.default, torch.DispatchKey.Autograd
+    pytorchs = op.py_kernels.pop(key)
+
+    @op.py_impl(key)
+    def loss(x: torch.Tensor, *rest: Any) -> Any:
+        if not backend.is_on_device(x):
+            return pytorchs(x, *rest)
+        _PADDED_LABELS.report(
+            "This loss may be wrong on the device", cause="once compiled, it counts padded labels as class 0"
+        )
+        return margin_losses.multilabel_margin_loss(x, *rest)
+
+
 def _install() -> None:
+    _mend_multilabel_loss()
     trace_rules.add("localneuron.frontends.torch")
     variables = "torch._dynamo.variables"
     patches.wrap(_compiling_frames, "torch._dynamo.convert_frame.CatchErrorsWrapper.__call__")
