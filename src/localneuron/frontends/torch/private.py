@@ -284,8 +284,8 @@ def spare_meta_kernels_dynamo() -> None:
 
         vars(function).setdefault("__dynamo_disable", call)  # Where the wrapper keeps what it calls.
 
-    disabling = torch._disable_dynamo(print).__code__  # type: ignore[attr-defined]
-    tables = torch._decomp.global_decomposition_table.values()
+    disabling = torch._disable_dynamo(print).__code__
+    tables: Any = torch._decomp.global_decomposition_table.values()
     modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("torch._refs")]
     pending, seen = [value for table in (*tables, *modules) for value in table.values()], set()
     while pending:

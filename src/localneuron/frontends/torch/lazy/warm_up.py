@@ -17,6 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from localneuron import settings
 from localneuron.frontends.torch.aten_library import ATEN
+from localneuron.frontends.torch.lazy.data import DeviceData
+from localneuron.frontends.torch.lazy.tensor import cell, is_lazy
 from localneuron.host.interpreter import Library
 from localneuron.observe.numerics.study import Study
 
@@ -50,9 +52,12 @@ def note_optimizer(optimizer: Optimizer) -> bool:
 
 def _steps_taken(optimizer: Optimizer) -> float:
     state = next(iter(optimizer.state.values()), None)
-    count = state.get("step") if isinstance(state, dict) else None
+    count: Any = state.get("step") if isinstance(state, dict) else None
     if isinstance(count, int | float) or (isinstance(count, Tensor) and count.is_cpu and not count.dim()):
         return float(count)
+    # A count on the device is read only when it has just been loaded, which takes no execution.
+    if optimizer not in _counts and is_lazy(count) and isinstance(data := cell(count).value, DeviceData):
+        return float(data.data.max())
     # A state that was loaded without a count is taken for that of a long run.
     return _counts.get(optimizer, math.inf if state else 0)
 
@@ -77,6 +82,6 @@ def library() -> Library | None:
     """Return the library that is to interpret the next graph, or None if its code is to be built."""
     number = run.update
     if number is None and run.has_backward and run.accumulations < _MOST_ACCUMULATIONS:
-        optimizer = run.optimizer and run.optimizer()
+        optimizer = run.optimizer() if run.optimizer else None
         number = None if optimizer is None else _steps_taken(optimizer)
     return ATEN if number is not None and number < settings.INTERPRETED_STEPS.get() else None
