@@ -27,6 +27,7 @@ def first_step() -> list[float]:
 
     import torch_xla  # noqa: F401
 
+    os.environ["LOCALNEURON_INTERPRETED_STEPS"] = "0"  # The host's cache holds what is built.
     return [seconds(trainee("bert", "xla"))]
 
 

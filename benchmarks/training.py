@@ -84,11 +84,11 @@ def deep_steps(layers: int) -> tuple[float, float]:
         optimizer.zero_grad()
         torch_xla.sync(wait=True)
 
-    first, *later = (seconds(step) for _ in range(15))
-    return first, statistics.median(later[-9:])
+    return seconds(step), statistics.median(seconds(step) for _ in range(9))
 
 
 def scaling(targets: Targets, folder: Path) -> None:
+    os.environ["LOCALNEURON_INTERPRETED_STEPS"] = "0"
     deep_steps(1)  # Takes the imports.
     for name, small, large in zip(("first", "steady"), deep_steps(8), deep_steps(80), strict=True):
         print(f"  {name} step, ms: 8 layers {small * 1e3:.0f}, 80 layers {large * 1e3:.0f}")

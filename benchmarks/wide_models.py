@@ -203,6 +203,8 @@ def trainer(name: str, device: str, compiler: str | None = None) -> Callable[[],
     """A function that takes one step of AdamW, as a training loop writes it, and gives the loss."""
     model, inputs = build(name)
     model.to(device).train()
+    if isinstance(model, Call) and hasattr(model.model, "tie_weights"):
+        model.model.tie_weights()  # A move to the device parts them.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     forward = torch.compile(model, backend=compiler) if compiler else model
     end_step = importlib.import_module("torch_xla").sync if device == "xla" else lambda: None
