@@ -10,6 +10,7 @@ from localneuron.simulations import release_cores
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run what CI has no time for")
+    parser.addoption("--without-cpu-kernels", action="store_true", help="leave all code to XLA, as on Arm")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -25,6 +26,8 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith(("NEURON", "LOCALNEURON_", "XLA_")):
             del os.environ[name]
+    if config.getoption("--without-cpu-kernels"):
+        os.environ["LOCALNEURON_HOST_ROUTINES"] = "off"
     os.environ["JAX_PLATFORMS"] = "cpu"  # As an oracle, JAX must not run on the device that it judges.
     home = tempfile.mkdtemp(prefix="localneuron-test-")
     os.environ["LOCALNEURON_HOME"] = home

@@ -59,6 +59,8 @@ PROGRAMS = {
     "sort": lambda x: (jnp.sort(x), jnp.argsort(x, axis=0, descending=True), x.argmax(1), x.cumsum(1)),
     "indexing": lambda x: (x.at[np.array([1, 1])].add(1.0), x[x.argmin(0)], x[:0]),
     "special": lambda x: (jnp.arcsin(x / 9), jax.scipy.special.gammaln(x), jax.nn.gelu(x, approximate=False)),
+    # Later versions of JAX have operators of their own for these.
+    "newest": lambda x: (jnp.exp2(x), jnp.log2(x * x + 1), getattr(lax, "fma", lax.clamp)(x, x, x + 1)),
     "closure": lambda x: x @ np.linspace(0, 1, 2**18, dtype=np.float32).reshape(16, -1),
     "rbg": lambda x: jax.random.normal(jax.random.key(0, impl="rbg"), x.shape),
 }

@@ -45,7 +45,9 @@ def example_in(page):
 
 
 def test_the_readmes_example_runs(tmp_path):
-    assert 1e-5 < float(python(example_in(ROOT / "README.md"), cwd=tmp_path).split()[-1]) < 1e-1
+    done = command("python", "-c", example_in(ROOT / "README.md"), cwd=tmp_path)
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    assert 1e-5 < float(done.stdout.split()[-1]) < 1e-1
 
 
 def test_the_training_guides_examples_run_in_order():

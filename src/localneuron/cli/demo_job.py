@@ -2,7 +2,6 @@
 
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -61,7 +60,6 @@ def _through_a_file(model: nn.Module, flags: str, path: Path) -> torch.jit.Scrip
 
 @torch.no_grad()
 def show(folder: Path) -> None:
-    warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch.jit")
     install()
     torch.manual_seed(0)
     model = Encoder().eval()

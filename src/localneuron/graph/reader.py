@@ -123,7 +123,12 @@ def _attribute(name: str, attribute: Any) -> Any:
     if name == "padding":
         values, type = _dense(text)
         return tuple(map(tuple, np.resize(values, type.shape).tolist()))
-    if name in RANK_TABLES and text.startswith("dense<"):
+    if name in RANK_TABLES:
+        if not text.startswith("dense<"):
+            raise NotBuiltError(
+                "A collective whose groups are a mesh's axes is not built",
+                fix='Lower it after jax.config.update("jax_use_rgv3", False).',
+            )
         values, type = _dense(text)
         return tuple(tuple(r for r in row if r >= 0) for row in np.resize(values, type.shape).tolist())
     if text.startswith("array<i64"):

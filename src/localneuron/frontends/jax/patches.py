@@ -95,7 +95,7 @@ def compile_with(client: Any, compile: Callable[[Request], Loaded | None]) -> No
         theirs = their_call(self)
         return _caller(self, theirs) if isinstance(self.xla_executable, Loaded) else theirs
 
-    compiler.compile_or_get_cached = compile_or_get_cached  # type: ignore[assignment]
+    compiler.compile_or_get_cached = compile_or_get_cached
     pxla.UnloadedMeshExecutable.build_unsafe_call = build_unsafe_call  # type: ignore[method-assign]
 
 

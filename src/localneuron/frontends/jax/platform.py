@@ -26,6 +26,7 @@ _PROCESSES = differences.NotBuilt(
 
 def start() -> Any:
     patches.check()
+    private.list_groups_of_devices()
     if private.process_count() > 1:
         _refuse_processes(private.process_count())
     simulation = current_simulation()

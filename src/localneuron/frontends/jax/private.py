@@ -35,6 +35,12 @@ def read_xla_flags() -> None:
         _jax.CompileOptions()
 
 
+def list_groups_of_devices() -> None:
+    """Have a collective list its devices, as the device's compiler needs, and not name a mesh's axes."""
+    if "jax_use_rgv3" in config.config.values:
+        config.config.update("jax_use_rgv3", False)
+
+
 def process_count() -> int:
     return distributed.global_state.num_processes
 

@@ -34,6 +34,9 @@ def lower(request: private.Request) -> Lowered:
     }
     partitioned = private.partition(request) if len(request.devices) > 1 else None
     graph = hlo.read_trusted(partitioned.hlo) if partitioned else reader.read(request.module)
+    for node in graph.nodes:  # JAX may give a constant the line that called the whole function.
+        if node.op == "constant" and (users := graph.users.get(node)) and (used_at := users[0].source):
+            node.source = (node.source or used_at)._replace(file=used_at.file, line=used_at.line)
     graph = _unrolled(foreign.normalise(graph))
     graph, takes_rank = _for_any_core(graph, len(request.devices))
     donated = _donated(functions["main"])

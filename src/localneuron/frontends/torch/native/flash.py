@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
+from localneuron.frontends.torch.private import aten
 from localneuron.settings import torch_compile
-
-aten = torch.ops.aten
 
 differences.Matched(
     "On the `neuron` device, attention over a multiple of 2,048 queries is lowered in up to 16 blocks of "

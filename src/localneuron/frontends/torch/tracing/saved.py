@@ -5,6 +5,7 @@ PyTorch does not check its archives' CRCs, so a flipped bit in a weight would ot
 
 import io
 import pkgutil
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -101,5 +102,7 @@ def _passing_modules(wrap: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def install() -> None:
+    # Neuron saves models only as TorchScript, so the advice of a PyTorch newer than the device's is wrong.
+    warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
     patches.wrap(_guarded, *patches.JIT_LOADERS)
     patches.wrap(_passing_modules, "torch.jit._serialization.wrap_cpp_module")
