@@ -82,9 +82,11 @@ def test_a_trial_run_of_its_own_leaves_the_files_alone(tmp_path):
         import os, shutil
         from localneuron import overlay
         overlay.start()
-        shutil.rmtree("old")
+        for command in ("/bin/rm train.py", "echo > train.py", "find . -delete", "true; /bin/rm train.py"):
+            assert os.system(command)
+        assert os.system("uname -m") == os.system("rm -r old") == 0
         shutil.copy2("train.py", "model.pt")
-        assert os.system("/bin/rm train.py") and sorted(os.listdir()) == ["model.pt", "train.py"]
+        assert sorted(os.listdir()) == ["model.pt", "train.py"]
     """
     python(code, cwd=tmp_path, NEURON_EXTRACT_GRAPHS_ONLY="1", **LAPTOP)
     assert files_in(tmp_path) == before

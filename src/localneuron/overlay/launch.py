@@ -1,6 +1,8 @@
 """Start a command on an overlay, and remove an overlay that outlives its command. Each runs as a process."""
 
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -14,6 +16,13 @@ from localneuron.overlay import commands, guard, namespace
 from localneuron.overlay.store import Store
 
 _POLL_SECONDS = 1
+_SHELLS = ("bash", "sh")
+_PLAIN_WORDS = re.compile(r"[\w\-./:,=+@%*?~'\" ]+")  # One command, with no redirection or substitution.
+_READERS = frozenset(
+    "cat date df du echo grep head hostname id ls lscpu nproc ps pwd sleep sw_vers sysctl tail true uname wc "
+    "which whoami".split()
+)
+_GIT_READERS = ("describe", "rev-parse")
 
 
 def _python(function: str) -> list[str]:
@@ -35,6 +44,20 @@ def _is_python(program: str) -> bool:
     return folder == os.path.dirname(sys.executable) and name.startswith("python")
 
 
+def _is_harmless(folder: str, program: str, arguments: Sequence[str]) -> bool:
+    """Whether a program can run with no guard: it only reads, or its writes go through the Python overlay."""
+    name, first = os.path.basename(program), "".join(arguments[:1])
+    if name in _SHELLS and first == "-c" and len(arguments) == 2 and _PLAIN_WORDS.fullmatch(arguments[1]):
+        with suppress(ValueError):  # A quote is left open.
+            program, *arguments = shlex.split(arguments[1])
+            return _is_harmless(folder, program, arguments)
+    is_stand_in = os.path.dirname(shutil.which(program) or "") == f"{folder}/bin"
+    only_reads = (
+        name in _READERS or (name == "git" and first in _GIT_READERS) or [*arguments] == ["--version"]
+    )
+    return is_stand_in or only_reads or _is_python(program)
+
+
 def main(folder: str, program: str, *command: str) -> None:
     """Become the command, under the best protection that this host allows."""
     store, is_outermost = Store(folder), not os.path.isdir(f"{folder}/bin")  # See `commands`.
@@ -47,7 +70,7 @@ def main(folder: str, program: str, *command: str) -> None:
             os.environ["PATH"] = commands.create(folder)
         if guard.enter(store):
             os.environ[settings.OVERLAY_GUARD.name] = "1"
-        elif (is_outermost or store.has_diverged()) and not _is_python(program):
+        elif not _is_harmless(folder, program, command[1:]):
             print(
                 f"localneuron: cannot run {program!r} in a run that computes no values: this host allows "
                 "neither user namespaces nor seccomp notifications, so it could destroy your files. "
