@@ -76,6 +76,8 @@ def test_check_finds_the_line_of_each_fault(tmp_path):
         product = half @ half
         torch.where(half > 0, half, (half - half) / 0).cpu()
         product.cpu()
+        for width in (3, 4, 5):  # Weights of several shapes are no recompiles.
+            torch.nn.init.trunc_normal_(torch.empty(width, device="neuron"))
     """
     report, findings = checked(tmp_path, code, "--release", "2.33")
     assert set(findings) - {("launch-bound", 5)} == {

@@ -20,6 +20,8 @@ from localneuron.targets import releases
 from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import INSTANCE_TYPES
 
+# It reads the device for each weight, to draw again, and that ends no pass of the program.
+_INITIALIZER = "/torch/nn/init.py", "_no_grad_trunc_normal_"
 _FIX_SHAPES = "Pad the inputs to one shape, or to a few, and drop or pad the last batch."
 _GENERATE_FIXES = {
     "generate": 'Pass cache_implementation="static", and pad the prompts to one length, or to a few.',
@@ -85,7 +87,7 @@ class Eager:
             self._note_fallback(work, event.source)
         elif work.kind == "execution":
             self._look_for_recompile(event)
-        elif work.kind == "download" and event.call is None:
+        elif work.kind == "download" and event.call is None and not stack.outermost_call([_INITIALIZER]):
             self._end_pass(None)
 
     def paused(self, event: Paused) -> None:
