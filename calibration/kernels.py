@@ -43,7 +43,8 @@ from localneuron.targets.kernel_rates import KernelRates, rates_of
 _STEPS = {"descriptor_seconds": 1.1, "run_seconds": 1.1, "start_cycles": 1.2, "launch_seconds": 1.1}
 _STEPS["channel_share"] = 2
 _PRIOR_WEIGHT = 0.002  # Of one step away from a prior, against a family's mean error.
-_FITTED_INSTRUCTIONS = 1500  # The search times only the start of a kernel, and scales that.
+_BOUND_WEIGHT = 10  # Of the share by which a time exceeds what AWS's own test allows.
+_FITTED_INSTRUCTIONS = 900  # The search times only the start of a kernel, and scales that.
 _TIE = 1.02  # Published times that are closer than this have no order.
 _CODE_BLOCK = re.compile(r"^\.\. code-block:: python\n((?:\n| +.*\n)+)", re.MULTILINE)
 
@@ -144,7 +145,7 @@ def predicted(row: Row, rates: KernelRates, is_rough: bool = False) -> float:
 
 def _loss(row: Row, rates: KernelRates) -> float:
     time = predicted(row, rates, is_rough=True)
-    return abs(math.log(time / row.published)) + (time > row.bound)  # A time over its bound fails AWS's test.
+    return abs(math.log(time / row.published)) + _BOUND_WEIGHT * max(0, math.log(time / row.bound))
 
 
 def fit(rows: list[Row]) -> KernelRates:

@@ -11,7 +11,7 @@ class Calibration:
 
     tensor_efficiency: float = 0.8  # The share of the published rate that a stream of instructions reaches.
     vector_efficiency: float = 0.8  # Likewise, for the vector and scalar engines.
-    dma_efficiency: float = 0.875  # Of an NKI kernel's transfers. It is not fitted, nor is the next.
+    dma_efficiency: float = 0.875  # Of an eager operator's transfers. It is not fitted, nor is the next.
     transfer_seconds: float = 8e-9  # For a short transfer: about that of 4 KiB, from which DMA is efficient.
     packed_efficiency: float = 0.8  # Of loading a NEFF's own constants, which are stored tile by tile.
     strided_efficiency: float = 0.65  # Of tiles that are cut from a tensor in its ordinary layout.
