@@ -371,7 +371,8 @@ def schedule_at(kernel: ir.Kernel, chip: Chip, lnc_size: int, rates: KernelRates
         core = cores[instances[instance].core % lnc_size]
         core.run(instruction, reads)
         for buffer in dying.get(position, ()):
-            core.release(buffer)
+            for each in cores:  # The instances of a grid read each other's tiles in a reduction.
+                each.release(buffer)
     scale = kernel.sampling
     timeline.seconds *= scale
     timeline.busy = {lane: max(core.lanes[lane].busy for core in cores) * scale for lane in LANES}
