@@ -15,6 +15,7 @@ from localneuron.analysis.sizing.quantization import precision_named
 from localneuron.compiler.cost import Machine
 from localneuron.targets.chips import GiB
 from localneuron.targets.instances import INSTANCE_TYPES
+from localneuron.targets.model_support import SERVERS
 
 CONFIGS = json.loads(Path(__file__).with_name("decoders.json").read_text())
 
@@ -76,11 +77,9 @@ def _figures(
 def served(row: Row) -> Figures:
     degree, batch, length = (int(row[name]) for name in ("tp", "batch", "seq_len"))
     prompt, output = int(row["prompt_len"] or length), int(row["output_len"] or 0)
-    buckets = tuple(int(word) for word in row["buckets"].split() if word.isdigit())
-    if row["stack"].startswith("NxD") and not buckets:
-        prompt = min(prompt + 1, length)  # It takes the first bucket that is longer than the prompt.
+    padding = SERVERS[row["stack"].partition(",")[0]]
     precision, together = precision_named(row["weights"]), int(row["prefill_batch"])
-    plan = Serving(degree, precision, batch, length, prompt, output, together, buckets)
+    plan = Serving(degree, precision, batch, length, prompt, output, together, padding=padding)
     # A profile times the device alone.
     ttft, tpot = (
         (_device_ttft, _device_tpot)

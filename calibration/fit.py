@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 from scipy.optimize import least_squares
 
 from calibration import decoders, saved, traced
@@ -27,7 +28,8 @@ _SPREADS = {
     Kind.TRAINING: "training_spread",
 }
 _MEMORY = Kind.SERVING_MEMORY, Kind.TRAINING_MEMORY
-_SET = "dma_efficiency", "transfer_seconds", "measurements", "served_measurements", *_SPREADS.values()
+_COUNTS = "measurements", "served_measurements"
+_SET = "dma_efficiency", "transfer_seconds", "barrier_seconds", *_COUNTS, *_SPREADS.values()
 _ALL = tuple(field.name for field in fields(Calibration) if field.name not in _SET)
 _FIRST = 2  # The generation with most measurements. Its constants are the priors of the others.
 _FREE = {
@@ -42,7 +44,6 @@ _HIGHEST = {name: 1.0 for name in _ALL if name.endswith(("_efficiency", "_wait")
 }
 # How far the logarithms of like measurements scatter. A figure that is much further off counts less and less.
 _NOISE = {
-    Kind.TRAINING_MEMORY: 0.08,
     Kind.CALL: 0.05,
     Kind.TPOT: 0.08,
     Kind.TTFT: 0.15,
@@ -52,7 +53,7 @@ _NOISE = {
 _PRIOR_WIDTH = 0.7  # Of the logarithm of a constant.
 _FIGURES_IN_A_FAMILY = 12  # A family with more figures of one kind weighs no more than this many.
 _COVERAGE = 0.91  # A little over nine in ten, since the figures of a family err together.
-_FEW_FAMILIES, _COVERAGE_OF_FEW = 4, 0.96  # So few say less about the next family.
+_FEW_FAMILIES = 4  # So few say little about the next family.
 _FEWEST_FOR_A_RANGE = 9
 _UNTESTED = 1.5  # Widens the first generation's range, for one with too few figures to have its own.
 _STEP = 1e-4
@@ -141,8 +142,11 @@ def _spread(scores: Sequence[Score], name: str, version: int, without: str = "")
         if len(alike) < _FEWEST_FOR_A_RANGE and version != _FIRST:
             own = sorted(score.factor for score in alike)[-2:-1]  # All but the worst.
             return max([_spread(scores, name, _FIRST, without) * _UNTESTED, *own])
-    coverage = _COVERAGE if len({x.case.family for x in alike}) > _FEW_FAMILIES else _COVERAGE_OF_FEW
-    return float(np.quantile([score.factor for score in alike], coverage, method="weibull"))
+    logs, families = np.log([score.factor for score in alike]), len({x.case.family for x in alike})
+    if families > _FEW_FAMILIES:
+        return math.exp(np.quantile(logs, _COVERAGE, method="weibull"))
+    # Student's prediction interval, with a degree of freedom for each family.
+    return math.exp(np.sqrt(np.mean(logs**2)) * stats.t.ppf((1 + _COVERAGE) / 2, families))
 
 
 def calibrate(every: Sequence[Case]) -> tuple[dict[int, Calibration], list[Score]]:

@@ -3,6 +3,7 @@
 import copyreg
 import hashlib
 import pickle
+import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -10,9 +11,11 @@ from types import MappingProxyType
 from typing import TypeVar
 
 from localneuron.analysis import sizing
+from localneuron.compiler import memory
 from localneuron.compiler.cost import stages, timing
 
 T = TypeVar("T")
+_LONGEST_CHAIN = 50_000  # Pickle follows a graph from each node to its operands.
 
 folder: Path | None = None
 
@@ -32,13 +35,14 @@ def recorded(key: tuple, make: Callable[[], T]) -> T:
     if path.exists():
         return pickle.loads(path.read_bytes())
     made = make()
+    sys.setrecursionlimit(_LONGEST_CHAIN)
     path.write_bytes(pickle.dumps(made))
     return made
 
 
 @cache
 def _version() -> tuple:
-    sources = Path(stages.__file__), *sorted(Path(sizing.__file__).parent.glob("*.py"))
+    sources = Path(stages.__file__), Path(memory.__file__), *sorted(Path(sizing.__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(), timing.Workload._fields
 
 

@@ -63,6 +63,7 @@ class Call(NamedTuple):
     workload: Workload
     host_bytes: int
     trained_bytes: int
+    projections: int
 
 
 def _ids(*shape: int) -> Tensor:
@@ -292,7 +293,8 @@ def call(
         found = saved.recorded(key, program)
         nodes = *(found.graph.inputs[i] for i in found.indices(Role.INPUT)), *found.graph.outputs
         weights = sum(found.parameters[i].type.nbytes for i in found.indices(Role.SEPARATED))
-        return Call(Workload.of(cost.stages_of(found, machine)), sum(x.type.nbytes for x in nodes), weights)
+        workload = Workload.of(cost.stages_of(found, machine))
+        return Call(workload, sum(x.type.nbytes for x in nodes), weights, cost.projections_of(found))
 
     key = family, variant, batch, length, options.auto_cast, trained_in
     return saved.fused((*key, machine.instance.chip.core_version), fused)

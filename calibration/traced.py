@@ -12,6 +12,7 @@ from localneuron.compiler.cost.timing import (
     collective_seconds,
     host_seconds,
     queued_seconds,
+    retraced_seconds,
     streamed_seconds,
     time_stages,
 )
@@ -75,6 +76,7 @@ def _training(row: Row) -> Case:
 
     def seconds(machine: Machine) -> float:
         micro_batch = step(machine) + streamed_seconds(call.trained_bytes, machine)  # To add up gradients.
+        micro_batch = retraced_seconds(micro_batch, call.projections, machine)
         update = streamed_seconds(_ADAM_PASSES * call.trained_bytes, machine)
         return sequences // (batch * cores) * micro_batch + collective_seconds(exchange, machine) + update
 

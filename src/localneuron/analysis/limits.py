@@ -43,6 +43,18 @@ def caveat(machine: Machine, is_language_model: bool = False) -> str:
     )
 
 
+def memory_concern(total: int, estimated: int, machine: Machine) -> Concern | None:
+    """Warn of a job that may fit or not. Only the `estimated` bytes can be wrong: tensors are counted."""
+    capacity, most = machine.instance.chip.bank_bytes, total * machine.calibration.memory_spread
+    if min(most, total + estimated) <= capacity:
+        return None
+    return Concern(
+        f"It needs about {in_bytes(total)} of a core's {in_bytes(capacity)}, which is within the "
+        "prediction's error of the limit.",
+        "To be sure, use a smaller batch or sequence, or more cores.",
+    )
+
+
 def size_concern(instructions: int) -> Concern | None:
     if instructions < MOST_INSTRUCTIONS * _NEAR:
         return None

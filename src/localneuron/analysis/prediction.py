@@ -165,7 +165,8 @@ def prediction_of(
     if large := next(large_tensors(program), None):
         fits = False
         notes.append(str(limits.large_tensor_concern(large)))
-    concerns = limits.size_concern(found.schedule.instructions), limits.caveat(machine)
+    near = limits.memory_concern(found.hbm_bytes, found.plan.scratchpad + found.plan.overhead, machine)
+    concerns = fits and near, limits.size_concern(found.schedule.instructions), limits.caveat(machine)
     notes += map(
         str, [*filter(None, concerns), *limits.concerns_of_trace(found.plan.constants, device, machine)]
     )

@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict, fields
 
 from localneuron.analysis.prices import read_prices
-from localneuron.analysis.sizing.job import RECOMPUTE, Job
+from localneuron.analysis.sizing.job import RECOMPUTE, STACKS, Job
 from localneuron.cli.run import add_release_option, under_release
 from localneuron.files import atomic_write
 from localneuron.runtime_log import printable
@@ -78,11 +78,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="its output tokens (default: the rest, or an eighth of --seq-len)",
     )
     add("--prefill-batch", type=int, metavar="N", help="prompts encoded at once (default: 1)")
+    add("--stack", metavar="NAME", help=f"{', '.join(STACKS)} (default: one that has the model)")
     add(
         "--buckets",
         type=_sizes,
         metavar="N[,N]",
-        help="the compiled lengths (default: the powers of two from 128)",
+        help="the compiled lengths (default: the stack's)",
     )
     add(
         "--max-ttft",

@@ -18,7 +18,7 @@ TENSOR_LIMIT_BYTES = 4 * GiB
 MOST_INSTRUCTIONS = 5_000_000  # By public logs of neuronx-cc.
 
 OUT_OF_MEMORY = differences.Refusal(
-    "A graph whose predicted working memory does not fit a core fails with `XCG815`, and from 2.27 with "
+    "A graph whose predicted working memory is well over a core's fails with `XCG815`, and from 2.27 with "
     "`NCC_EOOM001`. From 2.27, inputs and outputs that alone do not fit fail with `NCC_EVRF009`.",
     "public log",
     fix="Use a smaller batch or a narrower type, or split the model over several cores.",
@@ -74,7 +74,7 @@ def check(program: Program, plan: memory.MemoryPlan, capacity: int, options: Opt
     Running out of memory is reported first, because splitting one tensor would not fix that.
     """
     has_codes = options.release.has_error_codes and not options.uses_neuron_cc
-    if plan.total > capacity:
+    if plan.least > capacity:
         _report_overflow(plan, capacity, options.chip.name if has_codes else None)
     elif large := list(large_tensors(program, options.release)):
         is_output = any(x.type.nbytes > TENSOR_LIMIT_BYTES for x in program.graph.outputs)
@@ -110,7 +110,7 @@ def _report_overflow(plan: memory.MemoryPlan, capacity: int, chip: str | None) -
             cause=f"{cause}\n         It may also be reported as NCC_EOOM001, NCC_EOOM002 or NCC_EXSP001",
         )
     # If only weights and state overflow, it is the runtime that fails, when it allocates them.
-    if plan.total - plan.constants - plan.resident > capacity:
+    if plan.least - plan.constants - plan.resident > capacity:
         raise OUT_OF_MEMORY.error(
             f"[NCC_EOOM001] Maximum peak HBM usage of {plan.total / GiB:.2f}GB exceeds HBM limit of "
             f"{capacity / GiB:.2f}GB for {chip}."

@@ -1,6 +1,7 @@
 """Plan a graph's device memory from the liveness of its values. Every figure is predicted."""
 
 import itertools
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,10 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType, is_narrow_float, itemsize
 
 _LARGEST_LISTED = 10
+_NEAR_MATMULS = 3  # Work is fused into a reader that is at most this many matmuls later.
+_WIDE_ROW = 16384  # SBUF cannot hold 128 such rows of two operands and a result.
+# The share by which a scratchpad may be smaller than we predict. No job is refused for that share alone.
+SCRATCHPAD_DOUBT = 0.2
 # Computed again wherever they are used, so they hold no memory of their own.
 _VIEWS = frozenset(
     "broadcast_in_dim constant iota optimization_barrier reshape result slice transpose".split()
@@ -42,6 +47,11 @@ class MemoryPlan:
         return self.code + self.dma_rings + self.collectives
 
     @property
+    def least(self) -> int:
+        """The total if the compiler packs the scratchpad better than we predict."""
+        return self.total - round(self.scratchpad * SCRATCHPAD_DOUBT)
+
+    @property
     def total(self) -> int:
         return self.overhead + self.constants + self.io + self.resident + self.scratchpad
 
@@ -65,6 +75,13 @@ def _is_generated(node: Node, constant: set[Node]) -> bool:
     )
 
 
+def is_projection(node: Node) -> bool:
+    """Whether a node is a convolution, or a matmul that is no loop over heads or experts."""
+    if node.op == "dot_general":
+        return not node.attrs["dot_dimension_numbers"].batch(0)
+    return node.op in ops.MATRIX
+
+
 def stored_type(weight: Node, graph: Graph) -> TensorType:
     """The type in which a weight is stored: if it is only read through one cast, the cast's type."""
     dtypes, pending = set(), [weight]
@@ -83,8 +100,13 @@ def stored_type(weight: Node, graph: Graph) -> TensorType:
 def buffers(graph: Graph, constants: set[Node]) -> list[Buffer]:
     """The intermediate values that need storage, each with the steps between which it is live.
 
-    A value with one elementwise user is fused into that user, tile by tile, and needs none.
+    A value with one elementwise user is fused into that user, tile by tile, and needs none. But one that
+    is read much later, as by the backward pass, is saved: the compiler does not compute it again.
     """
+    matmuls = [step for step, node in enumerate(graph.nodes) if node.op in ops.MATRIX]
+    stages = dict(
+        zip(graph.nodes, itertools.accumulate(x.op in ops.MATRIX for x in graph.nodes), strict=True)
+    )
     outputs = set(graph.outputs)
     constant = set(constants)
     reads: dict[Node, set[Node]] = {}  # For a value without storage, the stored ones behind it.
@@ -95,6 +117,8 @@ def buffers(graph: Graph, constants: set[Node]) -> list[Buffer]:
         users = graph.users[node]
         fused = len(set(users)) == 1 and users[0].op in ops.ELEMENTWISE and node not in outputs
         fused = fused and not ops.is_runtime_op(node)  # Those read and write HBM.
+        is_saved = bool(users) and stages[users[-1]] - stages[node] > _NEAR_MATMULS
+        fused = fused and not is_saved and node.op != "scatter"  # DMA scatters, in HBM.
         if not behind and (node.op in ops.ELEMENTWISE or node.op in _VIEWS):
             constant.add(node)
         elif _is_view(node) or _is_generated(node, constant) or (fused and len(behind) <= 4):
@@ -107,7 +131,15 @@ def buffers(graph: Graph, constants: set[Node]) -> list[Buffer]:
         *(reads.get(x, (x,)) for x in outputs if x.op in ("reshape", "result") or x in first)
     )
     sizes = {node: sum(type.nbytes for type in node.result_types) for node in first if node not in written}
-    return [Buffer(node, nbytes, first[node], last[node]) for node, nbytes in sizes.items()]
+
+    def freed(node: Node) -> int:
+        """Wide rows, such as logits, pass through HBM at each operator, and are kept to the next matmul."""
+        at = bisect_left(matmuls, last[node])
+        is_wide = node.result_types[0].shape[-1:] >= (_WIDE_ROW,) and len(node.result_types[0].shape) > 1
+        is_kept = is_wide and at < len(matmuls) and is_projection(graph.nodes[matmuls[at]])
+        return matmuls[at] if is_kept else last[node]
+
+    return [Buffer(node, nbytes, first[node], freed(node)) for node, nbytes in sizes.items()]
 
 
 def weight_nodes(program: Program) -> set[Node]:

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 from localneuron import differences, events, settings
+from localneuron.compiler.memory import SCRATCHPAD_DOUBT
 from localneuron.device import core_table
 from localneuron.device.cores import Core
 from localneuron.device.memory_report import AllocationLog, Category, Row, Shortage, out_of_memory
@@ -17,6 +18,10 @@ from localneuron.status import NrtError, Status
 from localneuron.targets.chips import FIXED_CODE_BYTES
 
 differences.Matched("Each physical core sets 96 MiB aside for code, on every chip.", "inferred")
+_OVERDRAWN = differences.PossibleRefusal(
+    "A job that exceeds a core's memory by less than a fifth of its predicted scratchpad.",
+    fix="Use a smaller batch or a narrower type, or split the model over several cores.",
+)
 
 __all__ = [
     "FIXED_CODE_BYTES",
@@ -66,6 +71,7 @@ class _Account:
         self.totals = dict.fromkeys(_CATEGORIES, 0)
         self.scratchpads: list[int] = []  # In ascending order.
         self.peak = 0
+        self.is_overdrawn = False  # It has held more than fits, by our estimate of its scratchpad.
 
     def charge(self, booking: Booking, sign: int) -> None:
         for category, size in booking.sizes.items():
@@ -130,9 +136,9 @@ class _Ledger:
         return self.accounts[physical].totals if physical in self.accounts else {}
 
     def free_bytes(self, core: Core) -> int:
-        """The size of the largest allocation that this core could still take."""
+        """The bytes that this core's bank has left. They are negative if it is overdrawn."""
         booked = sum(sum(self.booked(physical).values()) for physical in self.bank_cores(core))
-        return max(0, self.chip.usable_bytes - booked)
+        return self.chip.usable_bytes - booked
 
     def add(self, booking: Booking) -> Shortage | None:
         core, account = booking.core, self.account(booking.core)
@@ -144,7 +150,9 @@ class _Ledger:
         alone = self.table.mine.issuperset(self.bank_cores(core))
         with nullcontext() if alone else self.table.bank_turn(self.bank(core)):
             free = self.free_bytes(core)
-            if fits := sum(growth.values()) <= free:
+            doubt = SCRATCHPAD_DOUBT * max(scratchpad or 0, account.totals[Category.SCRATCHPAD])
+            if fits := sum(growth.values()) <= max(free + doubt, 0):
+                account.is_overdrawn |= sum(growth.values()) > max(free, 0)
                 account.bookings[booking] = None
                 account.count_scratchpad(booking, +1)
                 if not already_charged:
@@ -154,7 +162,7 @@ class _Ledger:
                 account.publish()
         if not fits:
             core.events.record(events.Demand(self.chip.bank_bytes - free + sum(growth.values())))
-            return self._shortage(booking, growth, free)
+            return self._shortage(booking, growth, max(free, 0))
         self._record("alloc", booking, growth)
         if core.events.journal:
             fixed = FIXED_CODE_BYTES * len(core.physical)
@@ -249,7 +257,15 @@ def book(
         raise ValueError(f"Cannot book a negative number of bytes: {exact}")
     with _opened(core) as ledger:
         booking = Booking(ledger, core, owner, exact, model_id, shared_key)
+        was_overdrawn = (account := ledger.account(core)).is_overdrawn
         shortage = ledger.add(booking)
+    if (
+        account.is_overdrawn and not was_overdrawn and not differences.is_checking()
+    ):  # It has its own finding.
+        _OVERDRAWN.warn(
+            f"NeuronCore {core.id} may run out of memory",
+            cause=f"with {owner}, its predicted memory is a little more than it has",
+        )
     if shortage is not None:
         core.meter.failed(Status.RESOURCE)
         raise out_of_memory(shortage)
@@ -271,7 +287,7 @@ def peak_bytes(core: Core) -> int:
 def free_bytes(core: Core) -> int:
     """The most that one more booking on this core could add."""
     with _opened(core) as ledger:
-        return ledger.free_bytes(core)
+        return max(ledger.free_bytes(core), 0)
 
 
 def published_usage(

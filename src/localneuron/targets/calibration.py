@@ -20,6 +20,7 @@ class Calibration:
     engine_wait: float = 0.6  # The share of the less busy engines' work that the busiest waits for.
     dma_wait: float = 0.3  # The share of the shorter of loading and computing that the longer cannot hide.
     stage_seconds: float = 1e-6  # To fill and drain the engines' pipeline, once for each stage.
+    barrier_seconds: float = 5e-6  # For the two halves of a logical core to exchange a stage's results.
     launch_seconds: float = 150e-6  # The framework, the runtime and the driver, once for each execution.
     execution_seconds: float = 40e-6  # The runtime's and the driver's part of that.
     host_bytes_per_second: float = 8e9  # Over PCIe, with the runtime's copies.
@@ -33,7 +34,8 @@ class Calibration:
     sequence_seconds: float = 20e-6  # Likewise, for each sequence in the step.
     prompt_seconds: float = 5e-3  # To receive and tokenise a request, and prepare its inputs.
     rank_seconds: float = 20e-6  # To launch an execution on one more core.
-    activation_copies: float = 1.25  # In training, with those in other layouts and the gaps between them.
+    tracing_seconds: float = 200e-6  # For PyTorch/XLA to trace a projection, with the operators around it.
+    tracing_wait: float = 0.2  # The share of the shorter of tracing and running that the longer cannot hide.
     # A range reaches from the prediction divided by its spread, to the prediction multiplied by it.
     spread: float = 2.0  # Of one call of a traced model.
     ttft_spread: float = 2.0

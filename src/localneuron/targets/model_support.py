@@ -1,5 +1,7 @@
-"""Which libraries have a port of which models, from their documentation. No figure depends on this table."""
+"""Which libraries have a port of which models, from their documentation, and how each pads a prompt."""
 
+from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from localneuron.targets import stacks
@@ -7,6 +9,22 @@ from localneuron.targets.chips import TARGETS
 from localneuron.targets.releases import RELEASES, Release
 
 NEEDS_A_PORT = "needs a port"
+
+
+class Padding(Enum):
+    """The length to which a server pads a prompt."""
+
+    TO_BUCKET = auto()  # The smallest that holds it.
+    TO_LONGER_BUCKET = auto()  # Likewise, but a prompt that fills a bucket exactly takes the next.
+    TO_SEQ_LEN = auto()  # There is one bucket.
+
+
+SERVERS = {
+    "NxD Inference": Padding.TO_LONGER_BUCKET,
+    "vLLM Neuron": Padding.TO_BUCKET,
+    "optimum-neuron": Padding.TO_SEQ_LEN,
+    "transformers-neuronx": Padding.TO_BUCKET,
+}
 
 
 class Ports(NamedTuple):
@@ -40,8 +58,8 @@ SERVING = (
     Ports(*_NXDI, "llama4 llama4_text", "2.26"),
     Ports(*_NXDI, "qwen3_moe llava/mistral", "2.27"),
     Ports(*_NXDI, "qwen2_vl qwen3_vl", "2.28"),
-    Ports("optimum-neuron", "nxd-inference", "granite phi3 qwen3", reads=("",)),
-    Ports("optimum-neuron", "nxd-inference", "qwen3_moe smollm3", "2.26", reads=("",)),
+    Ports("optimum-neuron", "nxd-inference", "granite llama mixtral phi3 qwen2 qwen3", reads=("",)),
+    Ports("optimum-neuron", "nxd-inference", "llama4 llama4_text qwen3_moe smollm3", "2.26", reads=("",)),
     Ports(
         "transformers-neuronx",
         "transformers-neuronx",
@@ -61,10 +79,15 @@ TRACING = (
 )
 
 
+class Library(NamedTuple):
+    name: str  # Empty if none has the model.
+    advice: str
+
+
 def library_for(
-    table: tuple[Ports, ...], model_types: set[str], quantization: str, release: Release, target: str | None
-) -> str:
-    """Name the library that runs a model on a chip. If none does, name the nearest release with one."""
+    table: Sequence[Ports], model_types: set[str], quantization: str, release: Release, target: str | None
+) -> Library:
+    """Find the library that runs a model on a chip. If none does, name the nearest release with one."""
     ports = [
         x
         for x in table
@@ -74,5 +97,6 @@ def library_for(
     for name in sorted(names, key=lambda name: abs(names.index(name) - names.index(release.name))):
         for each in ports:
             if title := each.title(RELEASES[name], target):
-                return title if name == release.name else f"{NEEDS_A_PORT}, or {each.library} in {name}"
-    return NEEDS_A_PORT
+                elsewhere = f"{NEEDS_A_PORT}, or {each.library} in {name}"
+                return Library(each.library, title if name == release.name else elsewhere)
+    return Library("", NEEDS_A_PORT)

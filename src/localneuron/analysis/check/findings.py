@@ -188,6 +188,13 @@ def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
             yield Finding(
                 "memory", ERROR, title, cause, _FIX_MEMORY, located(graph["source"] if graph else None)
             )
+        elif concern := limits.memory_concern(
+            row["hbm_bytes"],
+            performance.scratchpad_bytes(run, row["instance"]),
+            performance.machine_of(run, row["instance"]),
+        ):
+            title, source = f"The job may not fit in a core of {row['instance']}", graph and graph["source"]
+            yield Finding("may-refuse", WARNING, title, concern.text, concern.fix, located(source))
         if (speed := row["speed"]) and speed["cores"] > row["cores"]:
             cause = f"it has {speed['cores']} workers, and the instance {row['cores']} NeuronCores"
             fix = "Start fewer workers, or choose a larger instance."

@@ -9,7 +9,8 @@ from localneuron.analysis.check import failures
 from localneuron.analysis.check.run import Run
 from localneuron.analysis.prices import Prices, per_million
 from localneuron.compiler.cost import Machine
-from localneuron.compiler.cost.timing import host_seconds, queued_seconds, served_seconds
+from localneuron.compiler.cost.timing import host_seconds, queued_seconds, retraced_seconds, served_seconds
+from localneuron.compiler.memory import SCRATCHPAD_DOUBT
 from localneuron.observe.journal.entries import Entry
 from localneuron.targets.chips import FIXED_CODE_BYTES, PARTITIONS
 from localneuron.targets.instances import INSTANCE_TYPES
@@ -160,6 +161,8 @@ def _step_timing(run: Run, machine: Machine) -> _Timing | None:
                 (run.graphs[name], count) for name, count in step["graphs"].items() if name in run.graphs
             ]
             device = sum(_device_seconds(graph, machine) * count for graph, count in launches)
+            traced = sum(graph.get("traced_projections", 0) * count for graph, count in launches)
+            device = retraced_seconds(device, traced, machine)
             total += step["count"] * (
                 device + host_seconds(step["host_bytes"], machine, sum(step["graphs"].values()))
             )
@@ -311,13 +314,21 @@ def peak_bytes(run: Run, name: str, ran_on: str) -> int:
     return max([*needs, *(peak + fixed for peak in run.peaks().values())], default=0)
 
 
+def scratchpad_bytes(run: Run, name: str) -> int:
+    ran = (
+        graph for graph in run.graphs.values() if graph["count"] or not failures.has_recovered_from_oom(run)
+    )
+    return max((graph["instances"][name].get("scratchpad_bytes", 0) for graph in ran), default=0)
+
+
 def on_instance(run: Run, name: str, ran_on: str, prices: Prices) -> dict[str, Any]:
     machine, hbm_bytes = machine_of(run, name), peak_bytes(run, name, ran_on)
     chip, graph = machine.instance.chip, main_graph(run, machine)
     is_short = name == ran_on and failures.out_of_memory(run) is not None
+    least = hbm_bytes - SCRATCHPAD_DOUBT * scratchpad_bytes(run, name)
     return {
         "instance": name,
-        "fits": hbm_bytes - FIXED_CODE_BYTES * machine.lnc_size <= chip.usable_bytes and not is_short,
+        "fits": least - FIXED_CODE_BYTES * machine.lnc_size <= chip.usable_bytes and not is_short,
         "hbm_bytes": hbm_bytes,
         "hbm_capacity_bytes": chip.bank_bytes,
         "cores": machine.cores,

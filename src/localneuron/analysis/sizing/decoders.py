@@ -15,10 +15,25 @@ from localneuron.compiler.cost.timing import host_seconds
 from localneuron.compiler.limits import LargeTensor
 from localneuron.libraries.decoder.heads import heads_per_core, share
 from localneuron.targets import model_support
+from localneuron.targets.model_support import Library, Padding
 from localneuron.targets.releases import Release
 
 _MOST_NODES = 64
 _FULLEST = 0.95  # A training layout leaves some memory spare, if more stages or instances allow it.
+_ESTIMATED = "activations", "code", "io", "dma_rings", "collectives"
+_OF_A_PORT = "NxD Inference"  # In which a model that no library has would be written.
+
+
+def _padding_note(server: Serving, library: str) -> str:
+    """Explain a prompt that is padded to more than a buyer would think."""
+    if server.prompt_bucket <= server._replace(padding=Padding.TO_BUCKET).prompt_bucket:
+        return ""
+    if server.padding is Padding.TO_SEQ_LEN:
+        return f"{library} pads every prompt to seq_len, so a shorter seq_len has a shorter TTFT."
+    return (
+        f"{library} pads a prompt of exactly {server.prompt_len:,} tokens to {server.prompt_bucket:,}, so "
+        "one token fewer has a shorter TTFT."
+    )
 
 
 def _powers_of_two(most: int) -> list[int]:
@@ -50,14 +65,27 @@ class Decoders:
                 if self.job.is_sweep and not row.fits:
                     break
 
+    def _library(self, machine: Machine) -> Library:
+        model, table = self.model, model_support.TRAINING if self.job.training else model_support.SERVING
+        ports = [x for x in table if self.job.stack in (None, x.library)]
+        kinds = {model.model_type, f"{model.model_type}/{model.text_model_type}"}
+        stored = model.quantization if self.precision.is_quantized else ""
+        return model_support.library_for(ports, kinds, stored, self.release, machine.instance.target)
+
     def _common(
-        self, machine: Machine, degree: int, memory: dict[str, int], large: LargeTensor | None, nodes: int = 1
+        self,
+        machine: Machine,
+        degree: int,
+        memory: dict[str, int],
+        large: LargeTensor | None,
+        nodes: int = 1,
+        note: str = "",
     ) -> dict[str, Any]:
         model, instance, total = self.model, machine.instance, sum(memory.values())
         capacity, precision = instance.chip.bank_bytes, self.precision.on(instance.chip)
         notes = [large and limits.large_tensor_concern(large), limits.caveat(machine, is_language_model=True)]
-        if capacity / machine.calibration.memory_spread < total <= capacity:
-            notes.append("Its memory is within the prediction's error of the core's.")
+        if total <= capacity:
+            notes.append(limits.memory_concern(total, sum(memory[name] for name in _ESTIMATED), machine))
         notes.append(hosts.memory_concern(round(model.parameters * precision.bits / 8 / nodes), instance))
         if precision != self.precision:
             notes.append(f"{instance.chip.name} has no MX formats, so the weights are expanded to bf16.")
@@ -69,24 +97,24 @@ class Decoders:
                 notes.append(
                     f"Its {kv_heads} KV heads are repeated to {own_kv * degree}, which takes more memory."
                 )
-        table = model_support.TRAINING if self.job.training else model_support.SERVING
-        kinds = {model.model_type, f"{model.model_type}/{model.text_model_type}"}
-        stored = model.quantization if self.precision.is_quantized else ""
         return {
             "instance": instance.name,
             "tp_degree": degree,
             "fits": total <= capacity and not large,
             "hbm_bytes": total,
+            "hbm_range_bytes": tuple(map(round, spread(total, machine.calibration.memory_spread))),
             "hbm_categories": memory,
             "hbm_capacity_bytes": capacity,
-            "stack": model_support.library_for(table, kinds, stored, self.release, instance.target),
-            "warnings": [str(note) for note in notes if note],
+            "stack": self._library(machine).advice,
+            "warnings": [str(each) for each in (*notes, note) if each],
         }
 
     def _serving(self, machine: Machine, degree: int, batch: int) -> Sizing:
         job, fit, asked = self.job, machine.calibration, (self.graphs, machine)
         together, output = min(job.prefill_batch or 1, batch), self.lengths[2]
-        server = Serving(degree, self.precision, batch, *self.lengths, together, job.buckets or ())
+        library = job.stack or self._library(machine).name or _OF_A_PORT
+        padding = model_support.SERVERS[library]
+        server = Serving(degree, self.precision, batch, *self.lengths, together, job.buckets or (), padding)
         ttft, tpot, copies = server.ttft_seconds(*asked), server.tpot_seconds(*asked), machine.cores // degree
 
         memory = server.memory(*asked)
@@ -109,7 +137,7 @@ class Decoders:
             for tokens in (*_powers_of_two(server.seq_len), *server.buckets, server.seq_len)
         }
         longest, prefill, decode = (
-            server.bucket(server.prompt_len),
+            server.prompt_bucket,
             server.prefill(*asked),
             server.decode(*asked),
         )
@@ -117,7 +145,9 @@ class Decoders:
             decode.instructions
         ] * len(buckets)
         return Sizing(
-            **self._common(machine, degree, memory, server.large_tensor(*asked)),
+            **self._common(
+                machine, degree, memory, server.large_tensor(*asked), note=_padding_note(server, library)
+            ),
             batch_size=batch,
             copies=copies,
             tokens_per_second=rate * output,

@@ -9,9 +9,15 @@ from localneuron.analysis.sizing.graphs import Graph, Graphs, Step
 from localneuron.analysis.sizing.quantization import Precision
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.stages import Collective
-from localneuron.compiler.cost.timing import collective_seconds, served_seconds, streamed_seconds
+from localneuron.compiler.cost.timing import (
+    collective_seconds,
+    retraced_seconds,
+    served_seconds,
+    streamed_seconds,
+)
 from localneuron.compiler.limits import LargeTensor
 from localneuron.compiler.memory import MemoryPlan
+from localneuron.targets.model_support import Padding
 
 SMALLEST_BUCKET = 128
 _GRADIENT_BYTES, _OPTIMIZER_BYTES = (
@@ -43,17 +49,24 @@ class Serving(NamedTuple):
     prompt_len: int
     output_len: int
     prefill_batch: int = 1
-    buckets: tuple[int, ...] = ()  # The lengths that are compiled. The default is the powers of two from 128.
+    buckets: tuple[int, ...] = ()  # The lengths that are compiled. The default follows from `padding`.
+    padding: Padding = Padding.TO_BUCKET
 
     def bucket(self, tokens: int) -> int:
+        if self.padding is Padding.TO_SEQ_LEN and not self.buckets:
+            return self.seq_len
         lengths = self.buckets or (max(1 << (tokens - 1).bit_length(), SMALLEST_BUCKET),)
         return min(length for length in (*lengths, self.seq_len) if length >= min(tokens, self.seq_len))
+
+    @property
+    def prompt_bucket(self) -> int:
+        return self.bucket(self.prompt_len + (self.padding is Padding.TO_LONGER_BUCKET))
 
     def _step(self, machine: Machine, batch: int, tokens: int, length: int) -> Step:
         return Step(self.degree, self.precision.on(machine.instance.chip), batch, tokens, length)
 
     def prefill(self, graphs: Graphs, machine: Machine) -> Graph:
-        tokens = max(self.bucket(self.prompt_len), 2)
+        tokens = max(self.prompt_bucket, 2)
         return graphs.of(self._step(machine, min(self.prefill_batch, self.batch), tokens, tokens), machine)
 
     def decode(self, graphs: Graphs, machine: Machine, position: int | None = None) -> Graph:
@@ -62,7 +75,8 @@ class Serving(NamedTuple):
     def memory(self, graphs: Graphs, machine: Machine) -> dict[str, int]:
         """The bytes on each core, by use."""
         # A server loads every bucket, whatever the prompts are.
-        longest = self._replace(prompt_len=max(self.prompt_len, max(self.buckets, default=self.seq_len)))
+        tokens = max(self.prompt_bucket, max(self.buckets, default=self.seq_len))
+        longest = self._replace(prompt_len=tokens, padding=Padding.TO_BUCKET)
         prefill, decode = longest.prefill(graphs, machine), self.decode(graphs, machine)
         held = {"weights": decode.weight_bytes, "kv_cache": decode.cache_bytes}
         return _memory([prefill.plan(machine), decode.plan(machine)], held, machine)
@@ -76,7 +90,7 @@ class Serving(NamedTuple):
             min(self.prefill_batch, self.batch),
             self.prefill(graphs, machine).device_seconds(machine),
         )
-        sent = 8 * prompts * self.bucket(self.prompt_len)
+        sent = 8 * prompts * self.prompt_bucket
         return served_seconds(device, sent, machine, ranks=self.degree, prompts=prompts)
 
     def tpot_seconds(self, graphs: Graphs, machine: Machine) -> float:
@@ -112,17 +126,14 @@ class Training(NamedTuple):
         }
         # The first stage has a micro-batch in flight for each stage, so it keeps as much as the whole model.
         plan = graph.plan(machine, self.graph(graphs, machine, stages=1).peak_bytes)
-        # Only the micro-batch that is running has copies of its activations.
-        copies = (machine.calibration.activation_copies - 1) * min(graph.peak_bytes, plan.scratchpad)
         # Gradients are added up in place, but the update writes its fp32 shard beside the old one.
-        io = held["gradients"] // self.copies
-        plan = dataclasses.replace(plan, io=io, scratchpad=plan.scratchpad + round(copies))
-        return _memory([plan], held, machine)
+        return _memory([dataclasses.replace(plan, io=held["gradients"] // self.copies)], held, machine)
 
     def micro_batch_seconds(self, graphs: Graphs, machine: Machine) -> float:
         """One micro-batch forward and backward through one stage, with adding up its gradients."""
         graph = self.graph(graphs, machine)
-        return graph.device_seconds(machine) + streamed_seconds(graph.trained * 2 * _GRADIENT_BYTES, machine)
+        adding = streamed_seconds(graph.trained * 2 * _GRADIENT_BYTES, machine)
+        return retraced_seconds(graph.device_seconds(machine) + adding, graph.projections, machine)
 
     def update_seconds(self, graphs: Graphs, machine: Machine) -> float:
         """Reducing the gradients, Adam's step on this rank's shard, and gathering the new weights."""

@@ -61,6 +61,10 @@ class _Shallow:
         return [flash.as_kept(buffer, graph, self.flash_tokens) for buffer in live]
 
     @cached_property
+    def projections(self) -> int:
+        return cost.projections_of(self.program)
+
+    @cached_property
     def peak_bytes(self) -> int:
         return max(memory.live_bytes(self.program.graph, self.live))
 
@@ -118,6 +122,10 @@ class Graph:
 
     def _total(self, name: str) -> int:
         return round(sum(getattr(shallow, name) * times for shallow, times in self._terms.items()))
+
+    @cached_property
+    def projections(self) -> int:
+        return self._total("projections")
 
     @cached_property
     def large_tensor(self) -> LargeTensor | None:

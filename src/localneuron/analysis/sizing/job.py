@@ -6,10 +6,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from localneuron.errors import InputError
+from localneuron.targets.model_support import SERVERS
 
 MAX_BATCH, MAX_LENGTH = 2**16, 2**24
 SWEEP = tuple(2**power for power in range(9))
 RECOMPUTE = "none", "selective", "full"
+STACKS = {name.lower().replace(" ", "-"): name for name in SERVERS}
 
 _DEFAULT_LENGTH, _MOST_LISTED = 2048, 32
 _WHOLE = {
@@ -28,6 +30,7 @@ _FOR_SERVING = (
     "output_len",
     "prefill_batch",
     "buckets",
+    "stack",
     "max_ttft",
     "max_tpot",
     "requests_per_second",
@@ -69,6 +72,7 @@ class Job:
     image_size: int | None = None
     steps: int | None = None
     images: int | None = None
+    stack: str | None = None
 
     def __post_init__(self) -> None:
         for name in self.given(*_WHOLE):
@@ -83,6 +87,10 @@ class Job:
             raise InputError(
                 "Invalid recompute", cause=f"{self.recompute!r:.80} is none of none, selective and full"
             )
+        if self.stack is not None:
+            if (key := str(self.stack).lower().replace(" ", "-")) not in STACKS:
+                raise InputError("Invalid stack", cause=f"{self.stack!r:.80} is none of {', '.join(STACKS)}")
+            self.stack = STACKS[key]
         self.training = bool(self.training or self.given(*_FOR_TRAINING))
         if self.training:
             self.refuse(_FOR_SERVING, "it is for serving, and this job is training")

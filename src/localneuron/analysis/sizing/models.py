@@ -32,7 +32,8 @@ def model_for(
             "Cannot size this model's training", cause="`size` trains only language models", fix=fix
         )
     job.refuse(
-        ["images", "max_tpot", "prefill_batch", "buckets"], "this model does not generate text token by token"
+        ["images", "max_tpot", "prefill_batch", "buckets", "stack"],
+        "this model does not generate text token by token",
     )
     if is_diffusion:
         return diffusion.pipeline(table, subject, partial(sources.read_part, source), job, dtype)

@@ -10,7 +10,6 @@ import torch
 from localneuron.analysis.prices import PriceSource, instance_named, read_prices
 from localneuron.analysis.sizing import models, sources
 from localneuron.analysis.sizing.decoders import Decoders
-from localneuron.analysis.sizing.estimates import SMALLEST_BUCKET
 from localneuron.analysis.sizing.job import Job
 from localneuron.analysis.sizing.quantization import precision_named, stored_precision
 from localneuron.analysis.sizing.rows import Sizing, priced
@@ -80,10 +79,6 @@ def _ranked(rows: Iterable[Sizing], job: Job) -> list[Sizing]:
     return [replace(row, recommended=True) if row is best else row for row in ranked]
 
 
-def _is_bucket(tokens: int, buckets: Sequence[int] | None) -> bool:
-    return tokens in buckets if buckets else tokens >= SMALLEST_BUCKET and tokens.bit_count() == 1
-
-
 def _decoder_work(job: Job) -> str:
     if not job.training:
         return f"{job.prompt_len:,} tokens in and {job.output_len:,} out, of at most {job.seq_len:,}"
@@ -127,15 +122,6 @@ def plan(
         work = _decoder_work(job)
         if model.positions and (job.seq_len or 0) > model.positions:
             notes.append(f"The model's config allows only {model.positions:,} positions.")
-        if (
-            not job.training
-            and (prompt := job.prompt_len or 0) < (job.seq_len or 0)
-            and _is_bucket(prompt, job.buckets)
-        ):
-            notes.append(
-                f"NxD Inference pads a prompt of exactly {prompt:,} tokens to the next bucket. TTFT is for a "
-                "shorter one."
-            )
         if model.vision and not (maker.images or job.training):
             notes.append(
                 "TTFT is for a prompt without images. Give --images to add the vision encoder's time."
@@ -178,6 +164,7 @@ def size(
     prompt_len: int | None = None,
     output_len: int | None = None,
     prefill_batch: int | None = None,
+    stack: str | None = None,
     buckets: Sequence[int] | None = None,
     max_ttft: float | None = None,
     max_tpot: float | None = None,
@@ -208,7 +195,9 @@ def size(
         prompt_len: A request's input tokens. The default is what the output leaves of `seq_len`.
         output_len: Its output tokens. The default is what the prompt leaves, or an eighth of `seq_len`.
         prefill_batch: The prompts that are encoded at once. The default is 1.
-        buckets: The lengths that the server compiles. The default is the powers of two from 128.
+        stack: The server, which decides how prompts are padded: "nxd-inference", "vllm-neuron",
+            "optimum-neuron" or "transformers-neuronx". The default is one that has the model.
+        buckets: The lengths that the server compiles. The default is the stack's.
         max_ttft: The longest TTFT, in ms. For a model that generates no text, the longest latency.
         max_tpot: The longest TPOT with a full batch, in ms.
         requests_per_second: The load to serve. Rows are then ranked by the hourly cost of serving it.
@@ -238,5 +227,6 @@ def size(
         image_size,
         steps,
         images,
+        stack,
     )
     return plan(config, job, dtype, instances, prices).rows

@@ -53,6 +53,7 @@ class Sizing:
     compile_seconds: float | None = None  # To an order of magnitude.
     missed_targets: list[str] = field(default_factory=list)
     recommended: bool = False
+    hbm_range_bytes: Range | None = None
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

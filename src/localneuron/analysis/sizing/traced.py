@@ -101,13 +101,16 @@ class Traces:
             1,
             fits=copies > 0 and all(each.fits for _, each in found),
             hbm_bytes=memory.total(),
+            hbm_range_bytes=spread(memory.total(), fit.memory_spread),
             hbm_categories=dict(memory),
             hbm_capacity_bytes=instance.chip.bank_bytes,
             copies=copies,
             tokens_per_second=rate * model.tokens,
             warnings=list(dict.fromkeys(notes)),
             batch_size=batch,
-            stack=model_support.library_for(model_support.TRACING, set(), "", self.release, instance.target),
+            stack=model_support.library_for(
+                model_support.TRACING, set(), "", self.release, instance.target
+            ).advice,
             unit=model.unit,
             throughput=rate,
             throughput_range=spread(rate, fit.spread),

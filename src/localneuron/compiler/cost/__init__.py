@@ -9,7 +9,7 @@ from localneuron.compiler.cost.timing import Machine, Workload, time_stages
 from localneuron.compiler.program import Program
 from localneuron.targets.chips import MiB
 
-__all__ = ["INSTRUCTION_BYTES", "Machine", "Schedule", "estimate", "stages_of"]
+__all__ = ["INSTRUCTION_BYTES", "Machine", "Schedule", "estimate", "projections_of", "stages_of"]
 
 INSTRUCTION_BYTES = 64
 _DESCRIPTOR_BYTES = 32  # Of one transfer: 16 that say where to read, and 16 that say where to write.
@@ -40,6 +40,10 @@ class Schedule:
 
 def stages_of(program: Program, machine: Machine) -> list[Stage]:
     return fuse(program, machine.instance.chip, machine.lnc_size)
+
+
+def projections_of(program: Program) -> int:
+    return sum(map(memory.is_projection, program.graph.nodes))
 
 
 def _instructions(stages: Sequence[Stage]) -> int:

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from localneuron.compiler import memory
-from localneuron.compiler.program import Program
+from localneuron.compiler.program import Program, Role
 from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
@@ -161,6 +161,7 @@ class _Storage:
     is_in_hbm: bool = True
     is_intermediate: bool = False
     is_packed: bool = False
+    is_separated: bool = False  # A separated weight, or rows of one.
 
 
 class _Value(NamedTuple):
@@ -259,12 +260,25 @@ class _Fuser:
             value.storage.is_in_hbm = True
             self._move(value.storage.nbytes, source, is_spill)
 
-    def _new_value(self, node: Node, layout: Layout = Layout(), operators: int = 0) -> _Value:  # noqa: B008
+    def _new_value(
+        self,
+        node: Node,
+        layout: Layout = Layout(),  # noqa: B008
+        operators: int = 0,
+        is_separated: bool = False,
+    ) -> _Value:
         nbytes = sum(type.nbytes for type in node.result_types)
         users = self.graph.users[node]
         if users and all(user.op == "convert" and is_narrow_float(user.dtype) for user in users):
             nbytes = min(nbytes, users[0].type.nbytes)
-        storage = _Storage(nbytes, len(self.stages), self.clock, is_in_hbm=False, is_intermediate=True)
+        storage = _Storage(
+            nbytes,
+            len(self.stages),
+            self.clock,
+            is_in_hbm=False,
+            is_intermediate=True,
+            is_separated=is_separated,
+        )
         return _Value(storage, nbytes, layout, is_immediate=nbytes <= 8, operators=operators)
 
     def _free_op(self, node: Node, value: _Value) -> _Value:
@@ -279,7 +293,7 @@ class _Fuser:
 
     def _transposed(self, node: Node) -> _Value:
         value = self.finish(node.operands[0])._replace(layout=Layout())
-        is_on_chip = value.storage is not None and value.storage.is_intermediate
+        is_on_chip = value.storage is not None and value.storage.is_intermediate and not _is_separated(value)
         if not is_on_chip or node.attrs["permutation"][-1] == node.rank - 1:
             return value
         # It takes a product with the identity, and a copy out of PSUM.
@@ -288,11 +302,11 @@ class _Fuser:
         return self._new_value(node, operators=1)
 
     def _gathered(self, node: Node) -> _Value:
-        self.store(self.finish(node.operands[0]), node.source, is_spill=True)
+        self.store(table := self.finish(node.operands[0]), node.source, is_spill=True)
         self._inputs(node, node.operands[1:])
         row = max(math.prod(node.attrs["slice_sizes"]), 1)
         self._move_rows(node.size // row, row * itemsize(node.dtype), node.source)
-        return self._new_value(node)
+        return self._new_value(node, is_separated=_is_separated(table))
 
     def _updated(self, node: Node) -> _Value:
         """A scatter or slice update happens in place, so only the new elements move."""
@@ -423,7 +437,8 @@ class _Fuser:
             if _is_callers(value):
                 self.stages[-1].rows += x.size / _row_length(x.shape, self.cores)
         dims = node.attrs.get("dot_dimension_numbers")
-        if dims and dims.batch(0) and _is_callers(values[1]) and _contracts_rows(node):
+        is_cache = _is_callers(values[1]) and not _is_separated(values[1])
+        if dims and dims.batch(0) and is_cache and _contracts_rows(node):
             # A cache of keys lies token by token, so each of its tiles is transposed on the way in.
             size = node.operands[1].size
             self._charge("tensor", size / PARTITIONS, parts(size, PARTITIONS**2), node.source)
@@ -521,6 +536,11 @@ def _is_callers(value: _Value) -> bool:
     return value.storage is not None and not (value.storage.is_packed or value.storage.is_intermediate)
 
 
+def _is_separated(value: _Value) -> bool:
+    """Whether a value is a weight, which its library lays out for the matmul that reads it."""
+    return value.storage is not None and value.storage.is_separated
+
+
 def _contracts_rows(dot: Node) -> bool:
     """Whether a matmul contracts the axis along which its second operand lies in memory."""
     y, axes = dot.operands[1], dot.attrs["dot_dimension_numbers"].contracting(1)
@@ -573,9 +593,10 @@ def _prefetch(stages: list[Stage], engines: Engines, room: int) -> None:
 def fuse(program: Program, chip: Chip, lnc_size: int) -> list[Stage]:
     graph, weights = program.graph, memory.weight_nodes(program)
     fuser = _Fuser(graph, chip, chip.engines.sbuf_bytes * lnc_size)
+    separated = {graph.inputs[i] for i in program.indices(Role.SEPARATED)}
     for node in graph.inputs:
         nbytes = (memory.stored_type(node, graph) if node in weights else node.type).nbytes
-        storage = _Storage(nbytes, is_packed=node in weights)
+        storage = _Storage(nbytes, is_packed=node in weights, is_separated=node in separated)
         fuser.values[node] = _Value(storage, nbytes, is_constant=node in weights, is_immediate=node.size <= 1)
     fuser.run()
     for node in graph.outputs:

@@ -105,10 +105,8 @@ def time_stages(workload: Workload, machine: Machine) -> Timing:
         collectives[rows] = collective_seconds(collective, machine)
     hidden, beside = workload.overlaps
     collectives[hidden] -= np.minimum(collectives[hidden], elapsed[beside]) * (1 - fit.dma_wait)
-    runs = workload.runs
-    return Timing(
-        engines * runs[:, None], collectives * runs, (elapsed + fit.stage_seconds + collectives) * runs
-    )
+    runs, fixed = workload.runs, fit.stage_seconds + (machine.lnc_size - 1) * fit.barrier_seconds
+    return Timing(engines * runs[:, None], collectives * runs, (elapsed + fixed + collectives) * runs)
 
 
 def streamed_seconds(nbytes: float, machine: Machine) -> float:
@@ -135,6 +133,13 @@ def served_seconds(
 def queued_seconds(device: float, host: float) -> float:
     """The time between one core's results when calls queue, so that host and device work overlap."""
     return max(device, host)
+
+
+def retraced_seconds(device: float, projections: float, machine: Machine) -> float:
+    """The time of a pass that PyTorch/XLA traces again each time, while the device runs the pass before."""
+    fit = machine.calibration
+    tracing = projections * fit.tracing_seconds
+    return max(device, tracing) + fit.tracing_wait * min(device, tracing)
 
 
 def _links_in_use(instance: InstanceType, devices: int) -> int:

@@ -12,7 +12,7 @@ from localneuron.device.artifact import Artifact
 from localneuron.errors import BACKWARD, Source
 from localneuron.graph import ops
 from localneuron.observe.journal.entries import Entry
-from localneuron.targets import releases
+from localneuron.targets import releases, stacks
 from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import INSTANCE_TYPES
 
@@ -70,6 +70,8 @@ def kernel_times(program: Program, machine: cost.Machine) -> list[Entry]:
 def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_detail: bool) -> Entry:
     compiled = artifact.compiled
     sources = map(about.locate, {node.source for node in compiled.program.graph.nodes})
+    has_backward = any(source and source.module == BACKWARD for source in sources)
+    is_retraced = about.is_lazy and has_backward and not stacks.uses_native_torch()
     entry: Entry = {
         "kind": "graph",
         "id": id_of(artifact),
@@ -78,7 +80,8 @@ def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_
         "is_lazy": about.is_lazy,
         "batch": None if about.is_lazy else _batch(compiled.program),
         "ranks": artifact.ranks,
-        "has_backward": any(source and source.module == BACKWARD for source in sources),
+        "has_backward": has_backward,
+        "traced_projections": cost.projections_of(compiled.program) if is_retraced else 0,
         "is_release_named": bool(releases.named()),
         "release": releases.selected().full_name,
         "compiled_by": compiled.release.name,
@@ -105,6 +108,7 @@ def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_
         entry["instances"][name] = {
             "device_ms": schedule.seconds * 1e3,
             "hbm_bytes": plan.total + FIXED_CODE_BYTES * machine.lnc_size,
+            "scratchpad_bytes": plan.scratchpad,
             "lnc_size": machine.lnc_size,
         }
         if name == instances[0]:
