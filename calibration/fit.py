@@ -52,7 +52,7 @@ _NOISE = {
 }
 _PRIOR_WIDTH = 0.7  # Of the logarithm of a constant.
 _FIGURES_IN_A_FAMILY = 12  # A family with more figures of one kind weighs no more than this many.
-_COVERAGE = 0.91  # A little over nine in ten, since the figures of a family err together.
+_COVERAGE = 0.92  # A little over nine in ten, since the figures of a family err together.
 _FEW_FAMILIES = 4  # So few say little about the next family.
 _FEWEST_FOR_A_RANGE = 9
 _UNTESTED = 1.5  # Widens the first generation's range, for one with too few figures to have its own.
@@ -140,13 +140,16 @@ def _spread(scores: Sequence[Score], name: str, version: int, without: str = "")
     if name != "memory_spread":  # Memory has few figures, so the generations share its range.
         alike = [x for x in alike if x.case.version == version]
         if len(alike) < _FEWEST_FOR_A_RANGE and version != _FIRST:
-            own = sorted(score.factor for score in alike)[-2:-1]  # All but the worst.
-            return max([_spread(scores, name, _FIRST, without) * _UNTESTED, *own])
+            worse = sorted(score.factor for score in alike)[-2:-1]  # All but the worst.
+            return max([_spread(scores, name, _FIRST, without) * _UNTESTED, *worse])
     logs, families = np.log([score.factor for score in alike]), len({x.case.family for x in alike})
     if families > _FEW_FAMILIES:
         return math.exp(np.quantile(logs, _COVERAGE, method="weibull"))
     # Student's prediction interval, with a degree of freedom for each family.
-    return math.exp(np.sqrt(np.mean(logs**2)) * stats.t.ppf((1 + _COVERAGE) / 2, families))
+    own = math.exp(np.sqrt(np.mean(logs**2)) * stats.t.ppf((1 + _COVERAGE) / 2, families))
+    # So few cannot show that it is narrower than the first generation's range, or than the prior.
+    is_first = name == "memory_spread" or version == _FIRST
+    return max(own, getattr(Calibration(), name) if is_first else _spread(scores, name, _FIRST, without))
 
 
 def calibrate(every: Sequence[Case]) -> tuple[dict[int, Calibration], list[Score]]:

@@ -145,7 +145,7 @@ def run(args: argparse.Namespace) -> int:
 
     given = {field.name: getattr(args, field.name) for field in fields(Job)}
     given["batch_size"] = "sweep" if args.batch_size is None else args.batch_size
-    job = Job(**given)
+    job = Job(**given).checked()
     rivals, prices = [report.Rival.parse(text) for text in args.compare], read_prices(args.prices)
     sources.read(args.model)
     from localneuron.analysis.sizing import planning

@@ -21,18 +21,21 @@ from localneuron.targets.releases import Release
 _MOST_NODES = 64
 _FULLEST = 0.95  # A training layout leaves some memory spare, if more stages or instances allow it.
 _ESTIMATED = "activations", "code", "io", "dma_rings", "collectives"
+_NOTED_PADDING = 1.25
 _OF_A_PORT = "NxD Inference"  # In which a model that no library has would be written.
 
 
 def _padding_note(server: Serving, library: str) -> str:
     """Explain a prompt that is padded to more than a buyer would think."""
-    if server.prompt_bucket <= server._replace(padding=Padding.TO_BUCKET).prompt_bucket:
+    padding = model_support.SERVERS[library]
+    own, least = (server._replace(padding=each).prompt_bucket for each in (padding, Padding.TO_BUCKET))
+    if own <= _NOTED_PADDING * least:
         return ""
-    if server.padding is Padding.TO_SEQ_LEN:
+    if padding is Padding.TO_SEQ_LEN:
         return f"{library} pads every prompt to seq_len, so a shorter seq_len has a shorter TTFT."
     return (
-        f"{library} pads a prompt of exactly {server.prompt_len:,} tokens to {server.prompt_bucket:,}, so "
-        "one token fewer has a shorter TTFT."
+        f"{library} pads a prompt of exactly {server.prompt_len:,} tokens to {own:,}. "
+        f"{'One token fewer has a shorter TTFT' if server.padding is padding else 'TTFT is for a shorter one'}."
     )
 
 
@@ -114,6 +117,8 @@ class Decoders:
         together, output = min(job.prefill_batch or 1, batch), self.lengths[2]
         library = job.stack or self._library(machine).name or _OF_A_PORT
         padding = model_support.SERVERS[library]
+        if padding is Padding.TO_LONGER_BUCKET and not job.stack:
+            padding = Padding.TO_BUCKET  # A round length describes prompts of up to that many tokens.
         server = Serving(degree, self.precision, batch, *self.lengths, together, job.buckets or (), padding)
         ttft, tpot, copies = server.ttft_seconds(*asked), server.tpot_seconds(*asked), machine.cores // degree
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from localneuron.errors import InputError
 from localneuron.targets.model_support import SERVERS
@@ -74,7 +74,8 @@ class Job:
     images: int | None = None
     stack: str | None = None
 
-    def __post_init__(self) -> None:
+    def checked(self) -> Self:
+        """Refuse bad arguments, and add the batch sizes that they imply."""
         for name in self.given(*_WHOLE):
             _whole(name, getattr(self, name), _WHOLE[name])
         for name in self.given(*_AMOUNTS):
@@ -112,6 +113,7 @@ class Job:
                 "Invalid global_batch",
                 cause=f"{self.global_batch} is no multiple of the micro-batch, {odd[0]}",
             )
+        return self
 
     def given(self, *names: str) -> list[str]:
         return [name for name in names if getattr(self, name) is not None]
@@ -131,6 +133,9 @@ class Job:
                 f"the prompt and the output are {least:,} tokens, and seq_len is {min(length, MAX_LENGTH):,}"
             )
             raise InputError(f"Invalid {'output_len' if output else 'prompt_len'}", cause=cause)
+        if self.buckets and self.buckets[-1] > length:
+            cause = f"one is {self.buckets[-1]:,} tokens, and seq_len is {length:,}"
+            raise InputError("Invalid buckets", cause=cause, fix="Give a seq_len as long as the last bucket.")
         self.seq_len = length
         if self.training:
             return length, length, 0

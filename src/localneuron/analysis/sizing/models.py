@@ -44,7 +44,7 @@ def model_for(
 def read_model(source: Any) -> Structure:
     """Read a language model from a folder, a file, a name on the hub, a dict or a config object."""
     table, subject = sources.read(source)
-    model = model_for(source, table, subject, Job(), torch.bfloat16)
+    model = model_for(source, table, subject, Job().checked(), torch.bfloat16)
     if not isinstance(model, Structure):
         raise InputError(subject, cause="it is no language model")
     return model

@@ -228,5 +228,5 @@ def size(
         steps,
         images,
         stack,
-    )
+    ).checked()
     return plan(config, job, dtype, instances, prices).rows

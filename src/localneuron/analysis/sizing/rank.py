@@ -17,7 +17,7 @@ from localneuron.libraries.decoder.config import DecoderConfig, Family
 from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.decoder.kv_cache import LayerKVCache, Step
 from localneuron.libraries.decoder.layout import SEQUENCE, Layout
-from localneuron.libraries.decoder.mlp import Mlp, MoeMlp
+from localneuron.libraries.decoder.mlp import EXPERT_BLOCK, Mlp, MoeMlp
 from localneuron.libraries.decoder.model import Decoder, select_token
 from localneuron.libraries.decoder.projection import columns, quantize
 from localneuron.libraries.nxd import grid, mappings
@@ -26,7 +26,6 @@ from localneuron.libraries.nxd.recomputation import checkpoint
 
 _SCAN_CHUNK = 64  # Tokens that a recurrence handles as one matrix, as its published kernels do.
 _SCAN_HEAD = 128
-_EXPERT_BLOCK = 512  # Tokens.
 
 
 def _config(model: Structure, family: Family, **sizes: Any) -> DecoderConfig:
@@ -231,7 +230,7 @@ class _Experts(_Branch):
 
     def forward(self, x: Tensor, run: _Pass) -> Tensor:
         # Shapes are static, so the libraries' kernel has room for one partly filled block for each expert.
-        padding = self.mlp.count * _EXPERT_BLOCK / (run.positions.numel() * self.mlp.active)
+        padding = self.mlp.count * EXPERT_BLOCK / (run.positions.numel() * self.mlp.active)
         self.mlp.layout = replace(self.mlp.layout, capacity_factor=1 + padding, is_blockwise=True)
         return self.mlp(x)
 

@@ -124,6 +124,8 @@ def recommendation(plan: "Plan", rivals: Sequence[Rival]) -> Iterator[str]:
     if best.ttft_ms:
         ttft, tpot, loaded = map(rounded, (best.ttft_ms, best.tpot_ms, best.loaded_tpot_ms))
         yield f"TTFT is {ttft} ms. TPOT is {tpot} ms, and {loaded} ms at full load."
+    if best.latency_ms:
+        yield f"One call takes {rounded(best.latency_ms)} ms."
     if best.hours:
         cost = f" and costs ${_ranged(best.usd, best.usd_range)}" if best.usd else ""
         hours = _ranged(best.hours, best.hours_range)
@@ -131,13 +133,8 @@ def recommendation(plan: "Plan", rivals: Sequence[Rival]) -> Iterator[str]:
     yield f"The first compile takes {hosts.roughly(best.compile_seconds or 0)}, to an order of magnitude."
     for rival in rivals if best.cost_range else ():
         least, most = best.cost_range or (0, 0)
-        verdict = (
-            "less"
-            if rival.cost_per_million < least
-            else "more"
-            if rival.cost_per_million > most
-            else "the same, within the range"
-        )
+        verdict = "less" if rival.cost_per_million < (best.cost_per_million or 0) else "more"
+        verdict += ", though within the prediction's range" * (least <= rival.cost_per_million <= most)
         cost, rate = rounded(rival.cost_per_million), hourly(rival.usd_per_hour)
         yield f"By your figures {rival.name} costs {verdict}: ${cost} per million, at ${rate} an hour."
 
@@ -242,7 +239,9 @@ def notes(plan: "Plan", rows: Sequence[Sizing]) -> Iterator[str]:
                 named.append((row.instance, note))
             elif row.recommended:  # The notes on other single rows are in the JSON.
                 named.append((name_of(row), note))
-    yield from (f"{names}: {note}" for note, names in _grouped(named).items())
+    everywhere = ", ".join(dict.fromkeys(row.instance for row in rows))
+    for note, names in _grouped(named).items():
+        yield note if names == everywhere and "," in names else f"{names}: {note}"
     repeated, fitting = twins(plan), {(row.instance, row.tp_degree) for row in plan.rows if row.fits}
     is_few = len({row.instance for row in plan.rows}) <= _MOST_DETAILED
     served = {instance for instance, _ in fitting}

@@ -16,7 +16,7 @@ from localneuron.libraries.nxd.moe import ACTIVATIONS, run_with_capacity
 from localneuron.libraries.nxd.random import ParallelDropout
 from localneuron.libraries.nxd.splits import Split
 
-_MOST_TOKENS_FOR_ALL_EXPERTS = 512
+EXPERT_BLOCK = 512  # Tokens. With fewer choices of an expert than this, every expert computes every token.
 
 differences.Harmless(
     "Without a `capacity_factor`, every expert of a served model computes every token of a prompt, so its "
@@ -70,7 +70,7 @@ class MoeMlp(nn.Module):
     def _partial_sum(self, x: Tensor) -> Tensor:
         """Compute this rank's partial sum. A decode step never drops a token."""
         tokens, factor = x.flatten(0, 1), self.layout.capacity_factor
-        if len(tokens) <= _MOST_TOKENS_FOR_ALL_EXPERTS if self.layout.is_blockwise else x.shape[1] == 1:
+        if x.shape[1] == 1 or (self.layout.is_blockwise and len(tokens) * self.active < EXPERT_BLOCK):
             factor = None
         scores, chosen = self.router(tokens).topk(self.active)
         shares = scores.softmax(-1)
