@@ -27,6 +27,7 @@ def test_a_traced_model_takes_its_published_time(family):
         ("SmolLM3-3B", "trn1.32xlarge"),  # Its MLP has 43 tiles on a core, and loads at half the speed.
         ("Qwen3-30B-A3B", "trn1.32xlarge"),  # Gathering the experts' tokens takes most of its prefill.
         ("Qwen3-32B", "trn2.48xlarge"),
+        ("Mixtral-8x7B", "trn2.48xlarge"),  # A short prompt fills a whole block for each expert.
     ],
 )
 def test_a_served_model_takes_its_published_time_and_memory(model, instance):
@@ -34,6 +35,12 @@ def test_a_served_model_takes_its_published_time_and_memory(model, instance):
     assert {Kind.TTFT, Kind.TPOT} <= {case.kind for case in cases}
     for case in cases:
         assert case.predicted() == pytest.approx(case.measured, rel=0.25), case.kind
+
+
+def test_tracing_on_the_host_bounds_a_small_models_training_step():
+    row = first_row("training.csv", model="TinyLlama-1.1B", instance="trn2.3xlarge")
+    for case in decoders.trained(row).cases:
+        assert case.predicted() == pytest.approx(case.measured, rel=0.15), case.kind
 
 
 def test_an_unmeasured_chip_has_its_predecessors_constants_and_wider_ranges():

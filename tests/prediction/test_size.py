@@ -133,6 +133,20 @@ def test_one_prompt_is_encoded_at_a_time_in_its_bucket():
     assert ttft(8, 1024, prefill_batch=4) > 3 * ttft(8, 1024)
 
 
+def test_a_prompt_is_padded_as_its_stack_pads_it():
+    def row(prompt, config=LLAMA_8B, **options):
+        return row_at(2, config, 1, 2048, prompt_len=prompt, **options)
+
+    # On this instance, vLLM on NxD Inference took 399 ms over 1,024 tokens and 422 ms over 1,792.
+    exact = row(1024, stack="nxd-inference")
+    assert exact.ttft_ms == row(1792).ttft_ms == pytest.approx(399, rel=0.1)
+    assert "exactly 1,024 tokens to 2,048" in " ".join(row(1024).warnings)
+    padded = row(100, stack="optimum-neuron")
+    assert (padded.stack, padded.ttft_ms) == ("optimum-neuron", exact.ttft_ms)
+    only_there = TINY | {"model_type": "granite"}
+    assert row(100, only_there).ttft_ms == row(2000, only_there).ttft_ms
+
+
 def test_throughput_and_cost_count_prefill():
     row = row_at(2, LLAMA_8B, 8, prompt_len=4000, output_len=50, prices={"inf2.xlarge": 3.6})
     seconds = (8 * row.ttft_ms + 49 * row.tpot_ms) / 1e3
@@ -312,6 +326,11 @@ def test_lora_fits_one_chip_only_with_recomputation_as_was_measured():
     assert full.usd == pytest.approx(full.hours * 1.34375)
 
 
+def test_wide_logits_take_the_scratchpad_that_the_compiler_reported():
+    row = row_at(2, LLAMA_8B, 1, 8192, lora_rank=16, recompute="full", instances="trn1.2xlarge")
+    assert not row.fits and 8.88 * 0.75 < row.hbm_categories["activations"] / GiB < 8.88  # In NCC_EOOM002.
+
+
 def test_more_nodes_train_sooner_and_cost_no_less():
     options = {"global_batch": 256, "tokens": 1e9, "instances": "trn1.32xlarge"}
     one, four = (row_at(8, LLAMA_7B, 1, 1024, nodes=nodes, **options) for nodes in (1, 4))
@@ -329,6 +348,8 @@ def test_more_nodes_train_sooner_and_cost_no_less():
         {"max_ttft": math.nan},
         {"requests_per_second": -1},
         {"recompute": "some"},
+        {"stack": "other"},
+        {"buckets": [4096], "seq_len": 2048},
         {"max_tpot": 10, "lora_rank": 8},
         {"global_batch": 6, "batch_size": 4},
         {"instances": "inf1.xlarge"},

@@ -133,11 +133,10 @@ def buffers(graph: Graph, constants: set[Node]) -> list[Buffer]:
     sizes = {node: sum(type.nbytes for type in node.result_types) for node in first if node not in written}
 
     def freed(node: Node) -> int:
-        """Wide rows, such as logits, pass through HBM at each operator, and are kept to the next matmul."""
-        at = bisect_left(matmuls, last[node])
-        is_wide = node.result_types[0].shape[-1:] >= (_WIDE_ROW,) and len(node.result_types[0].shape) > 1
-        is_kept = is_wide and at < len(matmuls) and is_projection(graph.nodes[matmuls[at]])
-        return matmuls[at] if is_kept else last[node]
+        """A projection's wide result, such as logits, keeps its place until the next matmul."""
+        made, at = node.operands[0] if node.op == "convert" else node, bisect_left(matmuls, last[node])
+        is_wide = made.op == "dot_general" and made.rank > 1 and made.shape[-1] >= _WIDE_ROW
+        return matmuls[at] if is_wide and is_projection(made) and at < len(matmuls) else last[node]
 
     return [Buffer(node, nbytes, first[node], freed(node)) for node, nbytes in sizes.items()]
 

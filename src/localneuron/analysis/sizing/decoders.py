@@ -33,10 +33,8 @@ def _padding_note(server: Serving, library: str) -> str:
         return ""
     if padding is Padding.TO_SEQ_LEN:
         return f"{library} pads every prompt to seq_len, so a shorter seq_len has a shorter TTFT."
-    return (
-        f"{library} pads a prompt of exactly {server.prompt_len:,} tokens to {own:,}. "
-        f"{'One token fewer has a shorter TTFT' if server.padding is padding else 'TTFT is for a shorter one'}."
-    )
+    advice = "One token fewer is quicker" if server.padding is padding else "TTFT is for one token fewer"
+    return f"{library} pads a prompt of exactly {server.prompt_len:,} tokens to {own:,}. {advice}."
 
 
 def _powers_of_two(most: int) -> list[int]:

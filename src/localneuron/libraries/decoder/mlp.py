@@ -79,6 +79,10 @@ class MoeMlp(nn.Module):
             return (results.view(*shares.shape, -1) * shares[..., None]).sum(1)
         gates = shares.new_zeros(len(tokens), self.count).scatter(1, chosen, shares).T
         capacity = math.ceil(chosen.numel() * (factor or self.count) / self.count)
+        if factor and self.layout.is_blockwise and (missing := capacity - len(tokens)) >= 0:
+            # The kernel computes whole blocks, however few the tokens are.
+            padded, gates = functional.pad(tokens, (0, 0, 0, missing)), functional.pad(gates, (0, missing))
+            return run_with_capacity(self._experts, padded, gates, gates > 0, capacity)[: len(tokens)]
         if len(tokens) <= capacity:
             return (self._experts(tokens.expand(self.count, -1, -1)) * gates[..., None]).sum(0)
         return run_with_capacity(self._experts, tokens, gates, gates > 0, capacity)
