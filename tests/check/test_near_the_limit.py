@@ -7,7 +7,7 @@ import pytest
 
 from support import command
 
-# Each 8,192 tokens have 2 GiB of fp32 logits, which the loss and its gradient pass through HBM.
+# The loss and its gradient keep four tensors of the size of the logits: 1 GiB for each 1,024 tokens.
 SCRIPT = """
 import sys
 import torch
@@ -22,7 +22,7 @@ torch_xla.sync()
 
 
 @pytest.mark.parametrize(
-    ("tokens", "expected"), [(4096, []), (NEAR, ["warning"]), (OVER, ["warning"]), (65536, ["error"])]
+    ("tokens", "expected"), [(4096, []), (14336, ["warning"]), (17408, ["warning"]), (65536, ["error"])]
 )
 def test_the_verdict_follows_the_estimate(tmp_path, tokens, expected):
     (tmp_path / "job.py").write_text(SCRIPT)
