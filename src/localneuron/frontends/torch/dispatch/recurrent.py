@@ -55,7 +55,7 @@ class _Layers(NamedTuple):
 
     op: Op
     has_biases: bool
-    count: int
+    depth: int
     train: bool
     bidirectional: bool
     batch_first: bool
@@ -63,7 +63,7 @@ class _Layers(NamedTuple):
     def unrolled(self, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         """Return the output, by step, and the last states."""
         start, weights = (rest[:2], rest[2:]) if self.op is aten.lstm.input else (rest[0], rest[1:])
-        options = self.has_biases, self.count, 0.0, self.train, self.bidirectional, False
+        options = self.has_biases, self.depth, 0.0, self.train, self.bidirectional, False
         return private.decompose(
             self.op, x.transpose(0, 1) if self.batch_first else x, start, weights, *options
         )
@@ -81,7 +81,7 @@ class _Passes:
         self._saved = [each for each in saved if isinstance(each, Cell)]
         # A step between the passes computes the saved views too.
         views = [x for x in saved if isinstance(x, ViewCell) and not x.is_stale and not x.is_reshape]
-        outputs = [*map(read, self._outputs), *(each.value for each in (*self._saved, *views))]
+        outputs = [*map(read, self._outputs), *(x.value for x in self._saved), *(x.value for x in views)]
         self.forward = Replay([cell(x).base.value for x in self._inputs], outputs, rehearsal.counts)
         for each in self._saved:
             each.value = ops.parameter(each.value.type)
