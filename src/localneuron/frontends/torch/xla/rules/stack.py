@@ -31,7 +31,7 @@ class _TorchXla(Rules):
         """The device is the program's to use."""
 
     def watches(self, op: Op) -> bool:
-        return op in refusals.OVERFLOW_CHECKED or fallback.may_apply(op)
+        return op in refusals.OVERFLOW_CHECKED or op is _ELU_BACKWARD or fallback.may_apply(op)
 
     def check_call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
         if op in refusals.OVERFLOW_CHECKED:
