@@ -1,6 +1,7 @@
 from localneuron.libraries.nxdi.wrapper import (
     CONTEXT_ENCODING_MODEL_TAG,
     FUSED_SPECULATION_MODEL_TAG,
+    MEDUSA_MODEL_TAG,
     SPECULATION_MODEL_TAG,
     TOKEN_GENERATION_MODEL_TAG,
     DecoderModelInstance,
@@ -11,6 +12,7 @@ from localneuron.libraries.nxdi.wrapper import DecoderModelInstance as EncoderMo
 __all__ = [
     "CONTEXT_ENCODING_MODEL_TAG",
     "FUSED_SPECULATION_MODEL_TAG",
+    "MEDUSA_MODEL_TAG",
     "SPECULATION_MODEL_TAG",
     "TOKEN_GENERATION_MODEL_TAG",
     "DecoderModelInstance",

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import copy
+import json
 import sys
 import time
 from collections.abc import Sequence
@@ -79,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     add("check_accuracy_mode", choices=modes, default=modes[0])
     add("tol_map", type=_tolerances)
     add("modules_to_not_convert_file")
+    add("medusa_tree_json")
     add("compiler_args")
     add("capacity_factor", type=float)
     add("lora_ckpt_path", action="append")
@@ -117,6 +119,13 @@ def _exemptions(path: str | None) -> dict[str, Any]:
     return found
 
 
+def _medusa_tree(path: str) -> Any:
+    try:
+        return json.loads(files.read_text(path, "Medusa tree"))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"Invalid Medusa tree: {path}", cause=f"it is not JSON ({error})") from None
+
+
 def _models(args: argparse.Namespace) -> tuple[Any, Any]:
     """Build the model, and any draft model that is compiled separately."""
     from localneuron.libraries.nxdi import inference_config, models, neuron_config
@@ -130,6 +139,14 @@ def _models(args: argparse.Namespace) -> tuple[Any, Any]:
     keywords = {name: value for name in names if (value := getattr(args, name)) is not None}
     if args.on_device_sampling:
         keywords["on_device_sampling_config"] = neuron_config.OnDeviceSamplingConfig(**vars(args))
+    if args.medusa_tree_json:
+        keywords["medusa_tree"] = _medusa_tree(args.medusa_tree_json)
+    if args.is_medusa and args.check_accuracy_mode != "skip-accuracy-check":
+        raise neuron_config.ConfigError(
+            "Accuracy checking not supported for Medusa",
+            cause="the real inference_demo refuses it",
+            fix="Leave out --check-accuracy-mode.",
+        )
     if args.enable_lora:
         keywords["lora_config"] = neuron_config.LoraServingConfig(
             args.max_loras, args.lora_ckpt_path, args.max_lora_rank, args.target_modules
@@ -207,7 +224,7 @@ def _run(args: argparse.Namespace) -> int:
     model, draft = _models(args)
     if not _prepare(args, model, draft):
         return 0
-    hf = extras.transformers()
+    hf, draft = extras.transformers(), model if args.is_medusa else draft
     try:
         tokenizer = hf.AutoTokenizer.from_pretrained(args.model_path, padding_side=model.padding_side)
     except (OSError, ValueError) as error:

@@ -82,6 +82,8 @@ class HuggingFaceGenerationAdapter(nn.Module):
             keywords["sampling_params"] = prepare_sampling_params(len(ids), *wanted)
         if self.neuron_config.enable_fused_speculation:
             return decoding.fused_speculative(model, ids, mask, keywords)
+        if assistant is not None and self.neuron_config.is_medusa:
+            return decoding.medusa(model, ids, mask, keywords)
         if assistant is not None:
             draft = getattr(assistant, "neuron_model", assistant)
             return decoding.speculative(model, ids, mask, keywords, decoding.ModelDrafter(draft))

@@ -16,7 +16,7 @@ from localneuron.compiler.flags import FP8_FLAG
 from localneuron.errors import InputError
 from localneuron.files.writing import FilePath
 from localneuron.libraries import dry_run, extras
-from localneuron.libraries.nxdi import lora, quantization
+from localneuron.libraries.nxdi import lora, medusa, quantization
 from localneuron.libraries.nxdi.eager import EagerModel
 from localneuron.libraries.nxdi.inference_config import FILE as CONFIG_FILE
 from localneuron.libraries.nxdi.inference_config import InferenceConfig
@@ -279,6 +279,9 @@ class NeuronApplicationBase(nn.Module):
         state = self.get_state_dict(self.checkpoint_path(self.model_path, self.config), self.config)
         if self.neuron_config.lora_config:
             lora.add_weights(state, self.neuron_config.lora_config)
+        if self.neuron_config.is_medusa:
+            heads = Path(self.checkpoint_source(self.model_path, self.config), medusa.HEADS_FILE)
+            return {f"target_model.{name}": x for name, x in state.items()} | checkpoints.read_file(heads)
         if not self.neuron_config.enable_fused_speculation:
             return state
         fused: Any = self.fused_spec_config

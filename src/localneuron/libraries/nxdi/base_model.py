@@ -127,6 +127,10 @@ class NeuronBaseModel(Stack):
             logits, caches = self.advance(
                 input_ids, attention_mask, position_ids, seq_ids, block_table, self.caches
             )
+        return [*self.results(logits, sampling_params), *caches]
+
+    def results(self, logits: Tensor, sampling_params: Tensor) -> list[Tensor]:
+        """Return the sampled tokens, the logits or both."""
         if self.sampler is None:
-            return [logits, *caches]
-        return [self.sampler(logits, sampling_params), *[logits][: self.neuron_config.output_logits], *caches]
+            return [logits]
+        return [self.sampler(logits, sampling_params), *[logits][: self.neuron_config.output_logits]]

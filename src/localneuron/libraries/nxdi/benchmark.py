@@ -43,6 +43,8 @@ def benchmark_sampling(
     """Generate from a random prompt to the full length. Once is enough, as predictions do not vary."""
     if draft_model is not None and not hasattr(draft_model, "neuron_config"):  # The manual's order.
         draft_model, generation_config = None, draft_model
+    assistant = model if model.neuron_config.is_medusa else draft_model
+    draft_model = None if assistant is model else draft_model
     config, seconds = model.neuron_config, defaultdict[str, list[float]](list)
     if config.on_cpu or image is not None:
         raise NotBuiltError(
@@ -72,7 +74,7 @@ def benchmark_sampling(
             ids,
             generation_config,
             attention_mask=torch.ones_like(ids),
-            assistant_model=draft_model,
+            assistant_model=assistant,
             max_new_tokens=config.max_length - length,
             eos_token_id=None,
         )
@@ -87,9 +89,8 @@ def benchmark_sampling(
     report[END_TO_END_MODEL]["host_latency_ms"] = (time.perf_counter() - began) * 1e3
     for key, times in seconds.items():
         tokens = length * config.ctx_batch_size if "context" in key else config.tkg_batch_size
-        report[key] = _latency_report(
-            times, tokens * (config.speculation_length if "speculation" in key else 1)
-        )
+        drafted = config.num_medusa_heads + 1 if config.is_medusa else config.speculation_length
+        report[key] = _latency_report(times, tokens * (drafted if "speculation" in key else 1))
     text = json.dumps(report, indent=4)
     print("[localneuron] The device's figures are predicted.")
     print(f"Benchmark completed and its result is as following\n{text}")

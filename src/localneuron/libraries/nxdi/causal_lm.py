@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.nxdi import chunked_prefill, lora, sampling, wrapper
 from localneuron.libraries.nxdi.application import NeuronApplicationBase
 from localneuron.libraries.nxdi.fused_speculation import NeuronEagleModel, NeuronFusedSpecModel
+from localneuron.libraries.nxdi.medusa import NeuronMedusaModel
 from localneuron.libraries.nxdi.neuron_config import invalid, log
 from localneuron.libraries.nxdi.wrapper import ModelWrapper, Requests, generate_buckets, invalid_inputs
 
@@ -44,6 +46,8 @@ differences.Harmless("`slot_mapping` of `forward` follows from the positions and
 class NeuronBaseForCausalLM(NeuronApplicationBase):
     """A causal language model. A subclass names its `NeuronBaseModel` as `_model_cls`."""
 
+    extra_keywords: tuple[str, ...] = ("medusa_args",)  # The arguments of `forward` for `_extras`.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         settings = self.neuron_config
@@ -67,6 +71,9 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             self.enable_token_generation()
         if settings.speculation_length:
             self.enable_speculation()
+        if settings.is_medusa:
+            nodes = settings.medusa_speculation_length
+            self.medusa_speculation_model = self._add_model(wrapper.MEDUSA_MODEL_TAG, 1, nodes)
 
     def get_model_wrapper_cls(self) -> type[ModelWrapper]:
         return ModelWrapper
@@ -117,7 +124,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         model_cls = fused if settings.enable_fused_speculation else self._model_cls
         added = self.get_model_wrapper_cls()(
             config=config,
-            model_cls=model_cls,
+            model_cls=partial(NeuronMedusaModel, model_cls) if settings.is_medusa else model_cls,
             tag=tag,
             compiler_args=self.get_compiler_args(),
             model_init_kwargs=keywords,
@@ -140,6 +147,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         **others: Any,
     ) -> Any:
         """Run prefill if the lowest position is 0, and else decode. `seq_ids` are rows of the KV cache."""
+        given = {name: others.pop(name, None) for name in self.extra_keywords}
         options.refuse_set(
             _UNBUILT, "forward", **{name: x for name, x in others.items() if name not in _IMPLIED}
         )
@@ -181,11 +189,26 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             self._check_prompt_rows(rows.tolist())
         adapters = lora.indices_of(adapter_ids, count, self.neuron_config.lora_config)
         params, blocks = self._sampling(sampling_params, count), self._blocks(block_table, rows, ends)
-        batch = Requests(input_ids, starts, ends, rows, params, adapters, blocks)
+        more = self._extras(model, rows, attention_mask, given)
+        batch = Requests(input_ids, starts, ends, rows, params, adapters, blocks, more)
         log.debug("%s: input_ids=%s, starts=%s, seq_ids=%s", model.tag, input_ids, starts, rows)
         outputs = wrapper.run(model, batch)
         self.kv_cache_populated = True
         return self._output(outputs, ends - 1 if lowest == 0 else starts)
+
+    def _extras(
+        self, model: ModelWrapper, rows: Tensor, mask: Tensor | None, given: dict[str, Any]
+    ) -> tuple[Tensor, ...]:
+        """Return the inputs that only `model` has, from the values of `extra_keywords`."""
+        if model.tag != wrapper.MEDUSA_MODEL_TAG:
+            return ()
+        tree, shapes = tuple(given["medusa_args"] or ())[:3], [list(x.shape) for x in model.blank_extras()]
+        if [list(getattr(x, "shape", ())) for x in tree] != shapes:
+            raise invalid_inputs(
+                f"medusa_args must begin with accepted_indices, current_length and medusa_mask, of {shapes}",
+                "Call generate(..., assistant_model=model), which makes them.",
+            )
+        return tree
 
     def _forward_chunks(
         self,
@@ -322,12 +345,15 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         """Build the output object. `positions` are those of the tokens that the first results follow."""
         settings = self.neuron_config
         is_sampled = self.on_device_sampling or settings.enable_fused_speculation
+        candidates = outputs.pop() if settings.is_medusa else None
         logits = outputs[-1] if settings.output_logits or not is_sampled else None
         result = outputs[0][:, 0] if is_sampled and outputs[0].shape[1] == 1 else outputs[0]
         output = extras.transformers().modeling_outputs.CausalLMOutputWithPast(
             logits=logits, hidden_states=result
         )
         output.tokens = result if is_sampled else None
+        if settings.is_medusa:
+            output.medusa_candidates = candidates  # [batch, tokens, heads, ranks]
         if settings.enable_fused_speculation:
             tokens, counts = outputs[:2]
             kept = tokens.masked_fill(torch.arange(tokens.shape[1]) >= counts, self.config.pad_token_id or 0)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.errors import DeviceValueError
+from localneuron.libraries.nxdi.medusa_tree import Tree
 
 differences.Harmless(
     "Speculative decoding accepts a draft token only if the target model samples it too. The tokens have the "
@@ -87,6 +88,32 @@ def speculative(
         positions = torch.arange(length)[None] + len(known) - 1
         output = model(
             input_ids=torch.tensor([[known[-1], *draft_tokens]]), position_ids=positions, **keywords
+        )
+
+
+def medusa(model: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any]) -> TokenOutputs:
+    """Decode with Medusa's heads. Each step follows the tree while it holds the chosen token."""
+    settings = model.medusa_speculation_model.neuron_config
+    tree, room = Tree(settings.medusa_tree), max(settings.buckets)
+    output, position = _prefill(model, ids, mask, keywords)
+    start, tokens = int(position) - 1, list[int]()  # The root's position, and each node's token.
+    while True:
+        path = [0]
+        while True:
+            chosen = int((yield _token_output(output, path[-1])))
+            # A node that fell beyond the KV cache was not computed.
+            computed = (node for node in tree.children(path[-1]) if node < min(len(tokens), room - start))
+            if (accepted := next((node for node in computed if tokens[node] == chosen), None)) is None:
+                break
+            path.append(accepted)
+        padding = [0] * (settings.num_medusa_heads + 1 - len(path))  # It moves the root onto itself.
+        moves = [start + torch.tensor([[*nodes, *padding]]) for nodes in (path, range(len(path)))]
+        start, tokens = start + len(path), tree.tokens(chosen, output.medusa_candidates[0, path[-1]])
+        output = model(
+            input_ids=torch.tensor([tokens]),
+            position_ids=start + torch.arange(len(tokens))[None],
+            medusa_args=(*moves, tree.ancestors[None]),
+            **keywords,
         )
 
 

@@ -31,7 +31,6 @@ ACTIVATION_QUANTIZATION: dict[str, Any] = {
     "activation_quantization_type": None,
 }
 UNBUILT: dict[str, tuple[Any, str]] = {
-    "is_medusa": (False, "Medusa decoding"),
     "token_tree_config": (None, "Speculation with a tree of tokens"),
     "qk_layernorm": (False, "Layer normalisation of queries and keys"),
     "attn_cls": ("NeuronLlamaAttention", "Another attention class"),
@@ -49,9 +48,9 @@ TUNED = differences.IgnoredOption(
     "They tune the device's kernels and layouts. Results and predictions are those of the plain graph.",
 )
 NOT_BUILT = differences.NotBuilt(
-    "NxD Inference: Medusa, token trees, `qk_layernorm`, `attn_cls`, LoRA with fused speculation, chunked "
-    "prefill with speculation, a router's or an expert's options, and context, pipeline, expert or "
-    "multi-instance parallelism"
+    "NxD Inference: EAGLE's token trees, `qk_layernorm`, `attn_cls`, LoRA with fused speculation, chunked "
+    "prefill with speculation, Medusa with a draft model or a paged KV cache, a router's or an expert's "
+    "options, and context, pipeline, expert or multi-instance parallelism"
 )
 _ACTIVATIONS = differences.NotBuilt(
     "Quantised activations: `quantized_mlp_kernel_enabled`, `rmsnorm_quantize_kernel_enabled` and "
@@ -70,6 +69,9 @@ def check_features(config: Any) -> None:
     if config.is_chunked_prefill and config.speculation_length:
         cause = "NeuronConfig sets chunked_prefill_config and speculation_length"
         raise NOT_BUILT.error("Chunked prefill with speculation is not built", cause=cause)
+    for name in ("speculation_length", "is_block_kv_layout"):
+        if config.is_medusa and values[name]:
+            raise NOT_BUILT.error(f"Medusa with {name} is not built", cause="NeuronConfig sets both")
     quantizing = options.changed(values, ACTIVATION_QUANTIZATION)
     if quantizing and not dry_run.is_active():
         raise _ACTIVATIONS.error(

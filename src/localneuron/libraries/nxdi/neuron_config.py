@@ -11,7 +11,7 @@ from localneuron import differences
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.frontends import names
 from localneuron.libraries import options
-from localneuron.libraries.nxdi import features
+from localneuron.libraries.nxdi import features, medusa_tree
 from localneuron.settings import serving
 from localneuron.simulations import current_simulation
 
@@ -32,7 +32,7 @@ _SWITCHES = """
     allow_input_truncation enable_bucketing enable_fused_speculation is_block_kv_layout is_continuous_batching
     is_prefix_caching kv_cache_quant on_cpu output_logits quantized save_sharded_checkpoint skip_sharding
     enable_eagle_draft_input_norm enable_eagle_speculation is_eagle_draft apply_seq_ids_mask
-    bucket_n_active_tokens skip_warmup
+    bucket_n_active_tokens skip_warmup is_medusa
 """.split()
 _DEFAULTS: dict[str, Any] = {
     **features.DEFAULTS,
@@ -272,6 +272,12 @@ class NeuronConfig:
                 _check_whole(f"a size in {name}", size, int(name != "prefix_buckets"), LONGEST_SEQUENCE)
                 if size > getattr(self, limit):
                     raise invalid(f"{name} holds {size}, which is above {limit}={getattr(self, limit)}")
+        if self.is_medusa:
+            _check_whole("num_medusa_heads", self.num_medusa_heads, 1, 4096)
+            _check_whole("medusa_speculation_length", self.medusa_speculation_length, 2, self.max_length)
+            sizes = self.num_medusa_heads, self.medusa_speculation_length
+            if fault := medusa_tree.fault_of(self.medusa_tree, *sizes):
+                raise invalid(fault)
         for is_broken, cause in self._rules():
             if is_broken:
                 _RULES.refuse("Invalid NeuronConfig", cause=cause)
@@ -319,6 +325,8 @@ class NeuronConfig:
                 self.quantized_mlp_kernel_enabled and not self.mlp_kernel_enabled,
                 "quantized_mlp_kernel_enabled needs mlp_kernel_enabled",
             ),
+            (self.is_medusa and self.async_mode, "is_medusa takes no async_mode"),
+            (self.is_medusa and self.kv_cache_batch_size != 1, "is_medusa needs batch_size=1"),
             (self.async_mode and not is_sampling, "async_mode needs on_device_sampling_config"),
             (
                 self.async_mode and is_speculating and not self.enable_fused_speculation,

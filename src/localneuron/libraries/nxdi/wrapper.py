@@ -19,6 +19,7 @@ from localneuron.libraries.sharded.builder import BaseModelInstance
 CONTEXT_ENCODING_MODEL_TAG = "context_encoding_model"
 TOKEN_GENERATION_MODEL_TAG = "token_generation_model"
 SPECULATION_MODEL_TAG = "speculation_model"
+MEDUSA_MODEL_TAG = "medusa_speculation_model"
 FUSED_SPECULATION_MODEL_TAG = "fused_speculation_model"
 
 _EXECUTION = differences.IgnoredOption(
@@ -102,13 +103,21 @@ class ModelWrapper(nn.Module):
         """Make example ids, mask, positions, cache rows, sampling parameters, adapters and block table."""
         settings = self.neuron_config
         batch, draws = settings.batch_size, max(settings.speculation_length, 1)
+        draws = tokens if self.tag == MEDUSA_MODEL_TAG else draws
         shapes = [(batch, tokens), (batch, length), (batch, tokens), (batch,), (batch,)]
         shapes += [(batch, share(length, settings.pa_block_size))] if settings.is_block_kv_layout else []
         inputs = [torch.zeros(shape, dtype=torch.int32) for shape in shapes]
         inputs.insert(4, torch.ones(batch, PARAMETERS + draws, dtype=torch.float32))
         if is_embedded:
             inputs[0] = torch.zeros(batch, tokens, self.config.hidden_size, dtype=settings.torch_dtype)
-        return inputs
+        return [*inputs, *self.blank_extras()]
+
+    def blank_extras(self) -> list[Tensor]:
+        """Make examples of the inputs that only this kind of model has, with a row for each sequence."""
+        if self.tag != MEDUSA_MODEL_TAG:
+            return []
+        path, nodes = self.neuron_config.num_medusa_heads + 1, self.neuron_config.n_active_tokens
+        return [torch.zeros(1, *shape, dtype=torch.int32) for shape in ((path,), (path,), (nodes, nodes))]
 
     def input_generator(self) -> list[tuple[Tensor, ...]]:
         kinds = (False, True) if self.takes_embeddings else (False,)
@@ -144,10 +153,12 @@ class Requests:
     sampling: Tensor
     adapters: Tensor
     blocks: Tensor | None = None
+    extras: tuple[Tensor, ...] = ()  # See `ModelWrapper.blank_extras`.
 
     def part(self, rows: slice | Tensor) -> "Requests":
-        tensors = (getattr(self, each.name) for each in fields(self))
-        return Requests(*(None if x is None else x[rows] for x in tensors))  # type: ignore[arg-type]
+        tensors = (getattr(self, each.name) for each in fields(self)[:-1])
+        parts: list[Any] = [None if x is None else x[rows] for x in tensors]
+        return Requests(*parts, tuple(x[rows] for x in self.extras))  # type: ignore[call-arg]
 
 
 def _bucket(wrapper: ModelWrapper, needed: int, sizes: list[int]) -> int:
@@ -183,8 +194,8 @@ def _run_batch(wrapper: ModelWrapper, requests: Requests) -> list[Tensor]:
     settings: Any = wrapper.neuron_config
     requests, tokens, length = (_fit_prefill if settings.is_prefill_stage else _fit_decode)(wrapper, requests)
     inputs, count = wrapper.blank_inputs(tokens, length, requests.ids.is_floating_point()), len(requests.ids)
-    ids, mask, positions, rows, sampling, adapters, *blocks = inputs
-    if settings.batch_size == settings.kv_cache_batch_size and not blocks:
+    ids, mask, positions, rows, sampling, adapters, *more = inputs
+    if settings.batch_size == settings.kv_cache_batch_size and requests.blocks is None:
         # Each sequence goes in its own row of the cache, which the graph then reads without a gather.
         places, rows[:] = requests.rows, torch.arange(len(rows))
     else:
@@ -199,8 +210,10 @@ def _run_batch(wrapper: ModelWrapper, requests: Requests) -> list[Tensor]:
     if is_random(drawing := settings.on_device_sampling_config):
         sampling[:, PARAMETERS:] = 0.5 if drawing.deterministic else torch.rand_like(sampling[:, PARAMETERS:])
     if requests.blocks is not None:
-        given = requests.blocks[:, : blocks[0].shape[1]].clamp(min=0)
-        blocks[0][places, : given.shape[1]] = given.int()
+        given = requests.blocks[:, : more[0].shape[1]].clamp(min=0)
+        more.pop(0)[places, : given.shape[1]] = given.int()
+    for blank, extra in zip(more, requests.extras, strict=False):
+        blank[places] = extra.to(blank.dtype)
     outputs = wrapper(*inputs)
     return [x[places] for x in ([outputs] if isinstance(outputs, Tensor) else outputs)]
 
