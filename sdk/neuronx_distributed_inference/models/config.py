@@ -1,4 +1,5 @@
 from localneuron.libraries.nxdi.inference_config import FusedSpecNeuronConfig, InferenceConfig
+from localneuron.libraries.nxdi.mllama.config import MultimodalVisionNeuronConfig
 from localneuron.libraries.nxdi.neuron_config import (
     ChunkedPrefillConfig,
     MoENeuronConfig,
@@ -6,7 +7,6 @@ from localneuron.libraries.nxdi.neuron_config import (
     OnDeviceSamplingConfig,
     to_torch_dtype,
 )
-from localneuron.libraries.nxdi.unbuilt import MultimodalVisionNeuronConfig
 
 __all__ = [
     "ChunkedPrefillConfig",

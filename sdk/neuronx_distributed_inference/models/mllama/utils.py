@@ -1,3 +1,9 @@
-from localneuron.libraries.nxdi.unbuilt import add_instruct
+from localneuron.libraries.nxdi.mllama.inputs import (
+    NUM_IMAGE_PER_PROMPT,
+    add_instruct,
+    create_vision_mask,
+    get_image,
+    get_image_tensors,
+)
 
-__all__ = ["add_instruct"]
+__all__ = ["NUM_IMAGE_PER_PROMPT", "add_instruct", "create_vision_mask", "get_image", "get_image_tensors"]

@@ -3,7 +3,7 @@
 `checkpoints` lists the families whose values it has. For the others it has the right sizes and structure.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -101,7 +101,12 @@ class Stack(nn.Module):
         return self.embed_norm(x) if hasattr(self, "embed_norm") else x
 
     def run_layers(
-        self, x: Tensor, step: Step, caches: Sequence[Tensor], is_prefill: bool
+        self,
+        x: Tensor,
+        step: Step,
+        caches: Sequence[Tensor],
+        is_prefill: bool,
+        before_layer: Callable[[int, Tensor], Tensor] | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the hidden states and the new KV caches. Prefill starts at position 0, and reads none."""
         causal = causal_mask(x)
@@ -110,7 +115,7 @@ class Stack(nn.Module):
         for number, layer in enumerate(self.layers):
             past = LayerKVCache(step, caches[2 * number : 2 * number + 2], x.dtype)
             outputs = layer(
-                x,
+                before_layer(number, x) if before_layer else x,
                 attention_mask=mask,
                 position_ids=step.positions,
                 past_key_value=None if is_prefill else past,

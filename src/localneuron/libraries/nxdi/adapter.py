@@ -64,9 +64,8 @@ class HuggingFaceGenerationAdapter(nn.Module):
             config.top_k = generation.DEFAULT_TOP_K
         for name in [name for name in keywords if hasattr(config, name)]:
             setattr(config, name, keywords.pop(name))
-        if unused := [
-            name for name, value in keywords.items() if name not in _FOR_THE_MODEL and value is not None
-        ]:
+        taken = *_FOR_THE_MODEL, *getattr(self.neuron_model, "extra_keywords", ())
+        if unused := [name for name, value in keywords.items() if name not in taken and value is not None]:
             raise ValueError(f"The following `model_kwargs` are not used by the model: {unused}")
         generation.check_mode(config)
         return config

@@ -20,11 +20,14 @@ from localneuron.libraries.nxdi.sampling import Sampler
 class KVCacheManager(nn.Module):
     """Holds the KV cache: the keys and then the values of each layer."""
 
-    def __init__(self, config: InferenceConfig, shapes: Sequence[tuple[int, int]]) -> None:
-        """`shapes` has each layer's number of key-value heads on this core, and their size."""
+    def __init__(self, config: InferenceConfig, shapes: Sequence[tuple[int, int]], length: int = 0) -> None:
+        """`shapes` has each layer's number of key-value heads on this core, and their size.
+
+        `length` is the number of positions, if it is not that of a sequence.
+        """
         super().__init__()
         settings = config.neuron_config
-        rows, length = settings.kv_cache_batch_size, settings.max_length
+        rows, length = settings.kv_cache_batch_size, length or settings.max_length
         if settings.is_block_kv_layout:
             rows, length = settings.pa_num_blocks + 1, settings.pa_block_size
         dtype = torch.float8_e4m3fn if settings.kv_cache_quant else settings.torch_dtype

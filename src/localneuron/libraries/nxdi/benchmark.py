@@ -46,9 +46,9 @@ def benchmark_sampling(
     assistant = model if model.neuron_config.is_medusa else draft_model
     draft_model = None if assistant is model else draft_model
     config, seconds = model.neuron_config, defaultdict[str, list[float]](list)
-    if config.on_cpu or image is not None:
+    if config.on_cpu or (image and not model.example_extras()):
         raise NotBuiltError(
-            "This benchmark is not built", cause="it predicts a text model's time on the device"
+            "This benchmark is not built", cause="it needs a model on the device, and for an image, Mllama"
         )
 
     def note(bucket: Bucket) -> None:
@@ -77,6 +77,7 @@ def benchmark_sampling(
             assistant_model=assistant,
             max_new_tokens=config.max_length - length,
             eos_token_id=None,
+            **model.example_extras(),
         )
     finally:
         for each in running:

@@ -196,6 +196,10 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         self.kv_cache_populated = True
         return self._output(outputs, ends - 1 if lowest == 0 else starts)
 
+    def example_extras(self) -> dict[str, Any]:
+        """Return the `extra_keywords` that a full batch of prompts needs, with blank values."""
+        return {}
+
     def _extras(
         self, model: ModelWrapper, rows: Tensor, mask: Tensor | None, given: dict[str, Any]
     ) -> tuple[Tensor, ...]:

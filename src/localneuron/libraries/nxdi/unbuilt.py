@@ -3,15 +3,15 @@
 from localneuron import differences
 from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
 
-differences.NotBuilt("NxD Inference's Mllama")
+differences.NotBuilt(
+    "`convert_mllama_weights_to_neuron`, and the checkpoints that it makes from Meta's. Hugging Face has "
+    "the same weights."
+)
 
-_MODELS = "DBRX, Llama, Mistral, Mixtral, Qwen2 and Qwen3 are the built-in models"
-
-MllamaInferenceConfig = unbuilt_class("MllamaInferenceConfig", _MODELS)
-NeuronMllamaForCausalLM = unbuilt_class("NeuronMllamaForCausalLM", _MODELS)
-MultimodalVisionNeuronConfig = unbuilt_class("MultimodalVisionNeuronConfig", _MODELS)
-add_instruct = unbuilt("add_instruct", _MODELS)
-convert_mllama_weights = unbuilt("convert_mllama_weights_to_neuron", _MODELS)
+convert_mllama_weights = unbuilt(
+    "convert_mllama_weights_to_neuron",
+    "Mllama reads only Hugging Face's checkpoints, which need no conversion",
+)
 
 
 differences.NotBuilt("The HLO `compiler` of transformers-neuronx")
