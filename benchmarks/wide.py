@@ -130,6 +130,8 @@ def _report(interface: str, rows: dict[str, Row], targets: Targets) -> None:
     print(f"  {'':<18}", *(f"{title:>{len(title) + 2}}" for title in columns))
     for name, row in {**rows, "geometric mean": means}.items():
         print(f"  {name:<18}", *(f"{row.get(title, float('nan')):{len(title) + 2}.2f}" for title in columns))
+    if interface == "check" and list(rows) != DEFAULT["check"]:
+        return  # Its targets are for that model. A small one's process is mostly imports.
     for title, values in columns.items():
         mean_limit, each_limit = TARGETS.get((interface, title), (None, None))
         if mean_limit:
