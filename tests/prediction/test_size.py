@@ -238,6 +238,12 @@ def test_images_add_the_vision_encoders_time_to_ttft():
     )
 
 
+def test_deepseek_v3_fits_one_trn2_instance_in_bf16_as_was_reported():
+    model, machine = read_model({"model_type": "deepseek_v3"}), Machine.of(INSTANCE_TYPES["trn2.48xlarge"])
+    memory = Serving(64, precision_named("bf16"), 1, 512, 256, 256).memory(Graphs(model), machine)
+    assert sum(memory.values()) < 24 * GiB and memory["activations"] < 1.2 * GiB
+
+
 def test_a_mixture_reads_only_the_experts_that_it_needs():
     dense = llama(32, 4096, 32, 8, 14336, 32000)
     mixture = dense | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}

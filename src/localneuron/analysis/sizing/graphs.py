@@ -28,7 +28,10 @@ from localneuron.compiler.program import Program
 from localneuron.frontends.torch.trace import record
 from localneuron.libraries.decoder.graphs import Gradients
 from localneuron.libraries.decoder.layout import Layout
+from localneuron.libraries.decoder.mlp import EXPERT_BLOCK, MoeMlp
 from localneuron.libraries.nxd.grid import recording_as
+
+_MOST_EXPERT_BYTES = 512 * 2**20
 
 
 class Step(NamedTuple):
@@ -52,13 +55,20 @@ class _Shallow:
     cache_bytes: int
     trained: int  # Parameters.
     flash_tokens: int  # The sequence's length if attention is a kernel's, else 0.
+    experts: tuple[tuple[int, int], ...]  # For each mixture that a kernel runs: its experts, and each's rows.
     _stages: dict[Any, list[Stage]] = field(default_factory=dict)
 
     @cached_property
     def live(self) -> list[memory.Buffer]:
         graph = self.program.graph
         live = memory.buffers(graph, memory.weight_nodes(self.program))
-        return [flash.as_kept(buffer, graph, self.flash_tokens) for buffer in live]
+        return [self._blockwise(flash.as_kept(buffer, graph, self.flash_tokens)) for buffer in live]
+
+    def _blockwise(self, buffer: memory.Buffer) -> memory.Buffer:
+        """The experts' kernel works block by block, and never holds every expert's padded rows."""
+        leading = buffer.node.result_types[0].shape[:-1]
+        is_padded = any(leading in ((count, rows), (count, rows + 1)) for count, rows in self.experts)
+        return buffer._replace(nbytes=min(buffer.nbytes, _MOST_EXPERT_BYTES)) if is_padded else buffer
 
     @cached_property
     def projections(self) -> int:
@@ -100,7 +110,11 @@ def _record(model: Structure, layers: Sequence[Layer], step: Step, machine: Mach
             )
     trained = sum(x.numel() for x in rank.parameters() if x.requires_grad)
     is_flash = step.recompute != "none" and flash.is_used(step.tokens, is_training=not step.cache_length)
-    return _Shallow(program, rank.weight_bytes(), cache_bytes, trained, step.tokens * is_flash)
+    mixtures = (x for x in rank.modules() if isinstance(x, MoeMlp) and step.cache_length)
+    experts = tuple(
+        (x.count, EXPERT_BLOCK + step.batch * step.tokens * x.active // x.count) for x in mixtures
+    )
+    return _Shallow(program, rank.weight_bytes(), cache_bytes, trained, step.tokens * is_flash, experts)
 
 
 class Graph:
