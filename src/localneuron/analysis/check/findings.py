@@ -193,7 +193,10 @@ def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
             performance.scratchpad_bytes(run, row["instance"]),
             performance.machine_of(run, row["instance"]),
         ):
-            title, source = f"The job may not fit in a core of {row['instance']}", graph and graph["source"]
+            title, source = (
+                f"The job may not fit in a core of {row['instance']}",
+                graph["source"] if graph else None,
+            )
             yield Finding("may-refuse", WARNING, title, concern.text, concern.fix, located(source))
         if (speed := row["speed"]) and speed["cores"] > row["cores"]:
             cause = f"it has {speed['cores']} workers, and the instance {row['cores']} NeuronCores"
