@@ -222,6 +222,7 @@ def counted(x):
     ("body", "accepts", "refuses"),
     [
         (counted, "2.32", "2.33"),
+        (lambda x: into(nisa.tensor_copy, x.shape, F32, x, dtype=F32), "2.28", "2.29"),
         (lambda x: nl.rsqrt(ones(4, 4, buffer=nl.psum)), "2.30", "2.31"),
         (lambda x: from_a_loop(x, False), "2.32", "2.31"),
         (lambda x: into(nisa.dma_transpose, (8, 4), F32, x[:4, :8].reshape((4, 1, 8))), "2.29", "2.30"),

@@ -20,6 +20,7 @@ class Version:
     name: str = "0.1"
     added: str = ""  # The names and parameters that are new in it.
     dma_reaches_psum: bool = True
+    copy_takes_dtype: bool = True  # `tensor_copy` ignores it, and the tutorials of the time pass it.
     checks_memset_type: bool = False
     returns_only_shared_hbm: bool = False
     checks_reduced_axes: bool = False
@@ -41,7 +42,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
     dict(
         name="0.3", added="simulate exponential all_to_all_v",
         dma_reaches_psum=False, checks_memset_type=True, returns_only_shared_hbm=True,
-        checks_reduced_axes=True, needs_enum_members=True,
+        checks_reduced_axes=True, needs_enum_members=True, copy_takes_dtype=False,
     ),
     dict(name="0.4", added="abs_max abs_min activate2", checks_transposed_shape=True),
     dict(

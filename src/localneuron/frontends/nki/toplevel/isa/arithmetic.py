@@ -32,9 +32,13 @@ def _check_bits(call: Call, **tiles: Any) -> None:
             call.fail("a bitwise operator needs integers", "Reinterpret with .view(nl.uint32).", **{name: x})
 
 
-def tensor_copy(dst: Any, src: Any, engine: Any = enums.engine.unknown, name: str | None = None) -> Any:
+def tensor_copy(
+    dst: Any, src: Any, engine: Any = enums.engine.unknown, name: str | None = None, *, dtype: Any = None
+) -> Any:
     """Copy on chip: exactly between equal types, and otherwise through float32."""
     call = Call("tensor_copy")
+    if dtype is not None and not call.trace.version.copy_takes_dtype:
+        call.fail("it no longer takes dtype", "Leave it out: dst decides the type.", dtype=dtype)
     x = call.like("src", src, to := call.tile("dst", dst))
     if (chosen := call.engine(engine, EITHER, _ENGINES, to, x)) == SCALAR:
         call.trace.require_gen3("tensor_copy on the scalar engine")
