@@ -80,3 +80,20 @@ def test_only_long_work_shows_progress(monkeypatch, capsys):
         while not (shown := capsys.readouterr().err):
             threading.Event().wait(0.05)
     assert shown.startswith("[localneuron] Long work: 0.01 s so far.")
+
+
+def test_a_long_unrolled_scan_is_never_built_and_keeps_what_it_read(monkeypatch):
+    built, build = [], xla._load_or_build
+    monkeypatch.setattr(xla, "_load_or_build", lambda *args: built.extend(args[1].nodes) or build(*args))
+
+    def scan(device):
+        steps, out = torch.arange(450.0).view(3, 150).to(device), torch.ones(3, 150).to(device)
+        for i in range(1, 150):
+            old = out[:, i].clone()
+            out[:, i] = out[:, i - 1] + steps[:, i]
+            out[:, i - 1] -= old
+        torch_xla.sync()
+        return out.cpu()
+
+    assert torch.equal(scan("xla"), scan("cpu"))
+    assert not built

@@ -24,7 +24,7 @@ from localneuron.frontends import cached
 from localneuron.graph import printer
 from localneuron.host import xla
 from localneuron.host.checks import Check
-from localneuron.host.interpreter import Library
+from localneuron.host.interpreter import Library, is_unrolled_scan
 from localneuron.host.program import IndexPrecheck
 from localneuron.host.segments import Exchange
 from localneuron.observe import dumps, journal, snapshots
@@ -49,6 +49,7 @@ class _ReadyGraph:
     # By whether rounding is stochastic, and the library that interprets it.
     weights: dict[tuple[bool, Library | None], Weights] = field(default_factory=dict)
     signatures: list[Hashable] = field(default_factory=list)
+    is_scan: bool = False
     executions: int = 0
     host_seconds: float = 0.0  # Of the last one.
     index_precheck: IndexPrecheck | None = None
@@ -116,12 +117,14 @@ class GraphCache:
         may_overlap: bool = False,
         tags: Callable[[], Tags] = lambda: Tags({}, {}),
         library: Library | None = None,
+        library_for_scans: Library | None = None,
     ) -> list[DeviceBuffer]:
         """Execute the program that `build` makes. Its aliased inputs are overwritten.
 
         Equal signatures must mean equal programs, so `build` is called only for a new one. With
         `may_overlap`, the execution may go on after the return, until a result is read. `tags` says what
-        the tensors are, if an observer asks. With a `library`, the graph is interpreted.
+        the tensors are, if an observer asks. With a `library`, the graph is interpreted, and with
+        the second only if it is a long unrolled scan.
         """
         self.simulation.background.wait()
         context = settings.compile_context()
@@ -137,6 +140,7 @@ class GraphCache:
             for stale in self._ready.popitem(last=False)[1].signatures:
                 del self._by_signature[stale]
         ready = self._ready[graph]
+        library = library or (library_for_scans if ready.is_scan else None)
         # A snapshot is replayed on built code, and must give the same bits there.
         library = None if library and snapshots.are_enabled() else library
         execute = partial(self._execute, graph, ready, build, inputs, exchange, may_overlap, library)
@@ -174,7 +178,13 @@ class GraphCache:
     ) -> _ReadyGraph:
         roles = tags().roles if self._events.journal else None
         neff = cached.neff_for(graph.name, program, graph.fingerprint, reason, roles)
-        return _ReadyGraph(program, Model(neff.artifact) if neff else None, neff, roles=roles)
+        return _ReadyGraph(
+            program,
+            Model(neff.artifact) if neff else None,
+            neff,
+            roles=roles,
+            is_scan=is_unrolled_scan(program.graph),
+        )
 
     def _load(self, graph: JitGraph, model: Model) -> None:
         if not model.cores:

@@ -22,6 +22,7 @@ Kernel = Callable[..., Value]  # From an operator's operands to its result, or t
 Run = Callable[[Sequence[xla.Buffer]], list[xla.Buffer]]
 _T = TypeVar("_T")
 
+_FEWEST_WRITES_OF_A_SCAN = 128
 _UPDATES = frozenset({"dynamic_update_slice", "scatter"})
 
 
@@ -80,6 +81,12 @@ def _region_kernel(region: Region, run: Run, library: Library) -> Kernel:
     return kernel
 
 
+def is_unrolled_scan(graph: Graph) -> bool:
+    """Whether a graph writes so many slices that a kernel for each would take longer than any use of it."""
+    writes = sum(node.op == "dynamic_update_slice" for node in graph.nodes)
+    return writes >= _FEWEST_WRITES_OF_A_SCAN and not any(map(ops.is_runtime_op, graph.nodes))
+
+
 class _Plan:
     """A graph as a list of kernel calls, which free each value after its last use."""
 
@@ -95,7 +102,7 @@ class _Plan:
             if node not in needed:
                 continue
             if node not in chosen:
-                if kernel := self._kernel(node):
+                if kernel := self._kernel(node, needed):
                     kernels[node] = kernel
                 else:
                     chosen[node] = regions.alone(node)
@@ -115,16 +122,23 @@ class _Plan:
         ]
         self._results, self._temporaries = [slots[x] for x in graph.outputs], len(graph.nodes)
 
-    def _kernel(self, node: Node) -> Kernel | None:
+    def _kernel(self, node: Node, needed_later: Collection[Node]) -> Kernel | None:
         if node.op == "result":
             return itemgetter(node.attrs["index"])
         if node.op == "while":
             return self._loop(node)
         kernel = self._library.kernel(node)
-        if kernel is None or node.op not in _UPDATES:
+        if kernel is None or node.op not in (*_UPDATES, "slice"):
             return kernel
         target, copy = node.operands[0], self._library.copy
-        if (target.op in _UPDATES or target in self._owned) and _is_used_once(self._graph, target):
+        is_own = target.op in _UPDATES or target in self._owned
+        if node.op == "slice":  # A scan reads a part of the buffer that it goes on to overwrite.
+            return (lambda x: copy(kernel(x))) if is_own else kernel
+        if (
+            is_own
+            and target not in needed_later
+            and sum(x.op != "slice" for x in self._graph.users[target]) == 1
+        ):
             return kernel
         return lambda x, *rest: kernel(copy(x), *rest)
 

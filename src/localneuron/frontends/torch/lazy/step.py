@@ -161,10 +161,11 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
     stats.lap("DeviceLockWait", started)
     tags = partial(roles.tags_of, graph.leaves, outputs, pending)
     graphs, library = current_simulation().cache(jit.GraphCache), warm_up.library()
+    for_scans = warm_up.library_for_scans()
     # The interpreter resets those while it runs, which the script must not see.
-    may_overlap = may_overlap and not (library and lowered_precisions())
+    may_overlap = may_overlap and not ((library or for_scans) and lowered_precisions())
     with without_collections():  # A compile makes many nodes, and no cycles.
-        results = graphs.run(signature, build, inputs, exchange, may_overlap, tags, library)
+        results = graphs.run(signature, build, inputs, exchange, may_overlap, tags, library, for_scans)
     started = stats.now()
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)

@@ -2,7 +2,7 @@
 
 The two round their sums differently, so the choice follows the optimizer's count of steps, and nothing else
 that a run has done. Ranks, repeated runs, and runs resumed from a checkpoint with that count then agree.
-A graph with no backward pass or update behind it is never interpreted.
+A graph with no backward pass or update behind it is interpreted in every execution, or in none.
 """
 
 import math
@@ -76,6 +76,11 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 def end_step() -> None:
     run.accumulations += run.has_backward and run.update is None
     run.update, run.has_backward = None, False
+
+
+def library_for_scans() -> Library | None:
+    """Return the library for a long unrolled scan outside training, where no count of steps could end it."""
+    return ATEN if run.update is None and not run.has_backward and settings.INTERPRETED_STEPS.get() else None
 
 
 def library() -> Library | None:
