@@ -59,7 +59,9 @@ def _builder(tx: Any, variable: Any, tensors: list[Any]) -> Build:
     if is_record and isinstance(variable, variables.UserDefinedObjectVariable):
         stored = tx.output.side_effects.store_attr_mutations.get(variable, {})
         names = dict.fromkeys([*vars(variable.value), *stored])
-        fields = _named(tx, {name: variable.var_getattr(tx, name) for name in names}, tensors)
+        read, constant = variables.VariableTracker.build(tx, getattr), variables.ConstantVariable.create
+        values = {name: read.call_function(tx, [variable, constant(name)], {}) for name in names}
+        fields = _named(tx, values, tensors)
 
         def record(given: Sequence[Tensor]) -> Any:
             vars(made := copy.copy(variable.value)).update(fields(given))
