@@ -222,7 +222,6 @@ def counted(x):
     ("body", "accepts", "refuses"),
     [
         (counted, "2.32", "2.33"),
-        (lambda x: into(nisa.tensor_copy, x.shape, F32, x, dtype=F32), "2.28", "2.29"),
         (lambda x: nl.rsqrt(ones(4, 4, buffer=nl.psum)), "2.30", "2.31"),
         (lambda x: from_a_loop(x, False), "2.32", "2.31"),
         (lambda x: into(nisa.dma_transpose, (8, 4), F32, x[:4, :8].reshape((4, 1, 8))), "2.29", "2.30"),
@@ -235,6 +234,20 @@ def test_the_release_decides_what_is_accepted(body, accepts, refuses, monkeypatc
     monkeypatch.setenv("LOCALNEURON_RELEASE", refuses)
     with pytest.raises(nisa.NkiValidationError):
         run(body, X)
+
+
+def test_only_the_first_versions_take_a_dtype_in_a_copy(monkeypatch):
+    @nki.jit
+    def kernel(x):
+        nisa.tensor_copy(copy := nl.ndarray(x.shape, F32), nl.load(x), dtype=F32)
+        return stored(copy)
+
+    monkeypatch.setenv("LOCALNEURON_INSTANCE", "trn2.48xlarge")
+    monkeypatch.setenv("LOCALNEURON_RELEASE", "2.28")
+    assert (kernel(X) == X).all()
+    monkeypatch.setenv("LOCALNEURON_RELEASE", "2.29")
+    with pytest.raises(nisa.NkiValidationError, match="no longer takes dtype"):
+        kernel(X)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
