@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +63,7 @@ PROGRAMS = {
     "special": lambda x: (jnp.arcsin(x / 9), jax.scipy.special.gammaln(x), jax.nn.gelu(x, approximate=False)),
     # Later versions of JAX have operators of their own for these.
     "newest": lambda x: (jnp.exp2(x), jnp.log2(x * x + 1), getattr(lax, "fma", lax.clamp)(x, x, x + 1)),
+    "lu": lambda x: (jax.scipy.linalg.lu(x[:, :8]), jnp.linalg.slogdet(x[:, 8:])),
     "closure": lambda x: x @ np.linspace(0, 1, 2**18, dtype=np.float32).reshape(16, -1),
     "rbg": lambda x: jax.random.normal(jax.random.key(0, impl="rbg"), x.shape),
 }
@@ -99,6 +102,11 @@ REFUSED = {
         (x, x), (0.0, 1.0), lambda a, b: (a[0] + b[0], a[1] * b[1]), [0]
     ),
     "several keys": lambda x: lax.sort((x, -x), num_keys=2),
+    "Cholesky": lambda x: jnp.linalg.cholesky(x @ x.T),
+    "triangular-solve": lambda x: jnp.linalg.solve(x @ x.T, x),
+    "QR": lambda x: jnp.linalg.qr(x),
+    "eigh is not": lambda x: jnp.linalg.eigh(x @ x.T),
+    "svd is not": lambda x: jnp.linalg.pinv(x),
     "FP8": lambda x: x.astype(jnp.float8_e4m3fn),
     "out-of-bound": lambda x: x[(x[0] * 99).astype(int)],
 }
@@ -130,8 +138,6 @@ def test_known_issues_warn_and_what_is_not_built_says_so():
             jnp.asarray(X).astype(dtype)
     with pytest.raises(DeviceError, match="DLPack"):
         np.from_dlpack(jnp.asarray(X))
-    with pytest.raises(NotBuiltError, match="cholesky"):
-        jnp.linalg.cholesky(X @ X.T)
 
 
 def test_a_write_out_of_range_warns_on_several_cores_unless_xla_made_it():
@@ -284,6 +290,7 @@ def test_check_finds_every_refusal_and_the_layer_that_a_cast_hurts(tmp_path):
         "jax.config.update('jax_default_prng_impl', 'rbg')\n"
         "jax.random.normal(jax.random.split(jax.random.key(0))[0], (2,))\n"
         "jax.random.randint(jax.random.key(0), (2,), 0, 4)\n"
+        "jax.jit(lambda x: (jax.numpy.linalg.qr(x), jax.numpy.linalg.eigh(x)))(x)\n"
     )
     arguments = "check", "--json", "report.json", "--", sys.executable, "job.py"
     assert command("localneuron", *arguments, cwd=tmp_path, NEURON_CC_FLAGS="").returncode == 1
@@ -294,6 +301,7 @@ def test_check_finds_every_refusal_and_the_layer_that_a_cast_hurts(tmp_path):
         ("drift", 5),
         ("refused", 6),
         ("device-fault", 9),
+        ("unsupported", 10),
     }
 
 
@@ -315,6 +323,70 @@ def test_the_variables_choose_the_platform(variables, expected):
 @pytest.mark.parametrize(("value", "words"), [("2,x", "a positive count"), ("2,2", "several processes")])
 def test_a_bad_count_of_devices_is_an_error(value, words):
     assert words in command("python", "-c", PLATFORM, NEURON_PJRT_PROCESSES_NUM_DEVICES=value).stderr
+
+
+JOB = """
+import sys, jax, numpy as np
+from jax.experimental import multihost_utils
+from localneuron.errors import NotBuiltError
+
+address, own = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_cpu_collectives_implementation", None)  # JAX's own would listen beyond loopback.
+jax.distributed.initialize(
+    address, 2, own, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+assert [(d.platform, d.process_index) for d in jax.devices()] == [("neuron", i) for i in (0, 0, 1, 1)]
+assert (jax.process_index(), jax.local_device_count(), len(jax.devices("cpu"))) == (own, 2, 2)
+x, w = (np.random.default_rng(0).normal(size=size).astype("float32") for size in [(8, 4), (4, 4)])
+mesh = jax.sharding.Mesh(np.array(jax.devices())[[2, 0, 3, 1]], "a")
+rows = jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, jax.P("a")), x.__getitem__)
+
+def check(array, expected):
+    assert len(array.addressable_shards) == 2
+    for shard in array.addressable_shards:
+        np.testing.assert_allclose(shard.data, expected[shard.index], rtol=1e-4, atol=1e-5)
+
+step = jax.jit(lambda w, x: w - 0.1 * jax.grad(lambda w: jax.numpy.tanh(x @ w).mean())(w))
+ours = theirs = w
+for _ in range(3):
+    ours = step(ours, rows)
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        theirs = step(theirs, x)
+check(ours, np.asarray(theirs))
+assert jax.local_devices()[1].memory_stats()["bytes_in_use"] > 0
+
+def by_rows(function):
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a")))(rows)
+
+check(by_rows(lambda v: jax.lax.ppermute(v, "a", [(i, (i + 1) % 4) for i in range(4)])), np.roll(x, 2, 0))
+if own:  # Without a collective, no process waits for another.
+    check(by_rows(lambda v: v + jax.lax.axis_index("a")), x + np.arange(8)[:, None] // 2)
+assert multihost_utils.process_allgather(np.int32(own + 5)).tolist() == [5, 6]
+assert jax.pmap(lambda v: jax.lax.psum(v, "i"), "i")(np.float32([1, 2]) + own).tolist() == [8, 8]
+try:
+    by_rows(lambda v: jax.lax.psum(v * (own + 2), "a"))
+except NotBuiltError as error:
+    print(error)
+"""
+
+
+def test_two_processes_train_as_one_does_on_the_cpu(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def member(index):
+        return python(
+            JOB,
+            address,
+            index,
+            LOCALNEURON_HOME=str(tmp_path),
+            NEURON_RT_VISIBLE_CORES=f"{2 * index}-{2 * index + 1}",
+            NEURON_PJRT_PROCESSES_NUM_DEVICES="2,2",
+            NEURON_PJRT_PROCESS_INDEX=str(index),
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all("different graphs" in output for output in pool.map(member, range(2)))
 
 
 def test_a_pytorch_users_jax_stays_on_the_cpu():

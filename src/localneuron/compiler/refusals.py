@@ -106,7 +106,32 @@ REFUSALS = (
 )
 REFUSED_OPERATORS = frozenset(name for refusal in REFUSALS for name in refusal.operators)
 
+_ON_THE_CPU = 'Compute it outside jit, under jax.default_device(jax.devices("cpu")[0]).'
+# JAX has these only from a platform's own library, or in loops whose length depends on data.
+JAX_DECOMPOSITIONS = Refusal(
+    "eigenvalue, singular value, Schur, Hessenberg or tridiagonal decomposition",
+    _ON_THE_CPU,
+    "inferred",
+    operators=("eig", "eigh", "hessenberg", "schur", "svd", "tridiagonal"),
+)
+# The manual's lists of operators and of custom calls have none of these.
+JAX_FACTORISATIONS = (
+    JAX_DECOMPOSITIONS,
+    Refusal(
+        "Cholesky factorisation or triangular solve",
+        _ON_THE_CPU,
+        operators=("cholesky", "triangular_solve"),
+        code=codes.OPERATOR,
+    ),
+    Refusal(
+        "QR factorisation, which an orthogonal initialiser also needs",
+        _ON_THE_CPU,
+        operators=("Qr", "ProductOfElementaryHouseholderReflectors"),
+        code=rules.UNKNOWN_CALL,
+    ),
+)
 JAX_REFUSALS = (
+    *JAX_FACTORISATIONS,
     Refusal(
         "matrix products of integers",
         "Convert the operands to float32 first.",

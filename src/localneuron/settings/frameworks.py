@@ -12,7 +12,7 @@ TRIVIAL_ON_CPU = switch(
 PROCESSES_NUM_DEVICES = free_text(
     "NEURON_PJRT_PROCESSES_NUM_DEVICES",
     "a count of cores for each process, with commas between",
-    "How many of its cores a JAX process lists. More than one process is not built.",
+    "How many of its cores each process of a JAX job lists.",
 )
 PROCESS_INDEX = optional(
     "NEURON_PJRT_PROCESS_INDEX", 0, 2**20, "This JAX process's place in `NEURON_PJRT_PROCESSES_NUM_DEVICES`."

@@ -124,8 +124,6 @@ XLA_CALLS = (
     "Eigh",
     "Lu",
     "PartialReduce",
-    "ProductOfElementary",
-    "Qr",
     "SPMD",
     "Sharding",
     "TopK",

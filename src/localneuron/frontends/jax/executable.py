@@ -23,7 +23,7 @@ from localneuron.device.model import Model, rounding_seeds
 from localneuron.device.simulation import Simulation
 from localneuron.errors import Source
 from localneuron.frontends import cached
-from localneuron.frontends.jax import private, programs, rules
+from localneuron.frontends.jax import private, processes, programs, rules
 from localneuron.frontends.jax.programs import RANK
 from localneuron.graph import hlo, ops, printer
 from localneuron.graph.ir import Graph, Node
@@ -111,13 +111,18 @@ differences.Harmless("A snapshot of a function on several cores holds the first 
 
 
 class Computation:
-    """The host program for one NEFF on `ranks` cores. All the cores' copies are merged into one graph."""
+    """The host program for one NEFF on the cores of `ranks`. Their copies are merged into one graph."""
 
     def __init__(
-        self, executor: Executor, artifact: Artifact, ranks: int, shared: Sequence[bool], takes_rank: bool
+        self,
+        executor: Executor,
+        artifact: Artifact,
+        ranks: Sequence[int],
+        shared: Sequence[bool],
+        takes_rank: bool,
     ) -> None:
         """A `shared` input is the same on every core, so what depends only on those is computed once."""
-        self.takes_rank = takes_rank
+        self.takes_rank, count = takes_rank, len(ranks)
         graph = artifact.compiled.program.graph
         weights = artifact.weights({})  # Large constants, which the compiler has made into last parameters.
         self.shared = shared or [False] * (len(graph.inputs) - takes_rank - len(weights))
@@ -127,21 +132,21 @@ class Computation:
         scatters = (node for node in graph.nodes if node.op == "scatter")
         self.may_miss = {x.source for x in scatters if x.operands[len(x.result_types)] in varying}
         copies = [
-            [ops.parameter(x.type) for _ in range(1 if is_shared else ranks)]
+            [ops.parameter(x.type) for _ in range(1 if is_shared else count)]
             for x, is_shared in zip(graph.inputs, self.shared, strict=False)
         ]
         arguments = [
-            [own[rank % len(own)] for own in copies]
+            [own[position % len(own)] for own in copies]
             + [ops.full((), rank, RANK.dtype)] * takes_rank
             + constants
-            for rank in range(ranks)
+            for position, rank in enumerate(ranks)
         ]
-        outputs = [x for shards in zip(*merge([graph] * ranks, arguments), strict=True) for x in shards]
+        outputs = [x for shards in zip(*merge([graph] * count, arguments), strict=True) for x in shards]
         inputs = [own[0] for own in copies] + [x for own in copies for x in own[1:]]
         merged = simplify(Graph(inputs + constants, outputs))
         distinct: dict[Node, int] = {}
         places = [distinct.setdefault(x, len(distinct)) for x in merged.outputs]
-        self.places = [places[start : start + ranks] for start in range(0, len(places), ranks)]
+        self.places = [places[start : start + count] for start in range(0, len(places), count)]
         merged = self.graph = Graph(merged.inputs, distinct)
         self.constants = list(weights.values())
         fixed = dict(enumerate(weights.values(), len(inputs)))
@@ -240,11 +245,18 @@ def compile_request(
     request: private.Request, cores: Sequence[Core], arrays: ArrayLedger
 ) -> "Executable | None":
     """Compile what JAX asks for, or return None if it is to run on the CPU."""
+    used = [cores[i] for i in map(private.local_position, request.devices) if i is not None]
+    if not used:  # Only other processes run it.
+        return None
     with _compiling:
         started = time.perf_counter()
         rules.check_types(request)
         lowered = programs.lower(request)
-        if lowered.is_trivial and frameworks.TRIVIAL_ON_CPU.get():
+        if (
+            lowered.is_trivial
+            and frameworks.TRIVIAL_ON_CPU.get()
+            and not rules.has_decomposition(lowered.program.graph)
+        ):
             return None
         rules.note_ignored_options()
         rules.warn_of_random_numbers([request.name, *lowered.functions])
@@ -257,7 +269,6 @@ def compile_request(
         if dumped and neff:
             dumps.dump_neff(dumped, neff.artifact)
         current_events().emit(events.Compile(name, time.perf_counter() - started, reason))
-    used = [cores[device.id] for device in request.devices]
     rules.check_mesh(current_simulation().instance.type, used, program.graph)
     return Executable(request, lowered._replace(program=program), fingerprint, neff, used, arrays)
 
@@ -280,6 +291,14 @@ class Executable(private.Loaded):
         self._computations: dict[tuple[bool, tuple[bool, ...]], Computation] = {}
         self._has_run, self._is_step = False, _is_model(lowered.program)
         self._fingerprint, self._number, self._snapshotted = fingerprint, next(_numbers), itertools.count()
+        owners = [device.process_index for device in request.devices]
+        self._ranks = [rank for rank, owner in enumerate(owners) if owner == private.process_index()]
+        self._peers, self._computed = None, self._ranks
+        if len(cores) < len(owners) and any(x.op in ops.COLLECTIVES for x in lowered.program.graph.nodes):
+            self._peers, self._computed = (
+                processes.Peers(owners, request.name, fingerprint),
+                [*range(len(owners))],
+            )
 
     def run(self, arrays: Sequence[Any], assemble: Sequence[Callable[[list[np.ndarray]], Any]]) -> list[Any]:
         program, ledger = self._lowered.program, self._arrays
@@ -316,6 +335,10 @@ class Executable(private.Loaded):
         if self._neff is None:
             zeros = (np.zeros(x.shape, NUMPY_TYPES[x.dtype]) for x in self._lowered.program.graph.outputs)
             return [[array] * len(self._cores) for array in zeros]
+        seeds, agreed = current_simulation().cache(_RoundingSeeds), None
+        if self._peers and (partitioned := self._lowered.partitioned):
+            replicated = [private.is_replicated(x) for x in partitioned.inputs or ()]
+            inputs, agreed = self._peers.gather(inputs, replicated, seeds.next())
         with _compiling:
             for model, core in zip(self._models, self._cores, strict=True):
                 if not model.cores:
@@ -324,7 +347,7 @@ class Executable(private.Loaded):
         first, *others = self._models
         for model in others:
             model.execute([], None)
-        seed = current_simulation().cache(_RoundingSeeds).next() if computation.stochastic else None
+        seed = (seeds.next() if agreed is None else agreed) if computation.stochastic else None
         relocate = partial(self._neff.current_source, lambda: self._lowered.program.graph)
         execution = Execution(computation, inputs)
         execute = partial(first.execute, execution.inputs, execution, iter([seed or 0]), relocate)
@@ -338,7 +361,8 @@ class Executable(private.Loaded):
             execute()
         for source in execution.stray_writes:
             rules.warn_of_stray_write(relocate(source))
-        return execution.shards()
+        shards = execution.shards()
+        return [[each[rank] for rank in self._ranks] for each in shards] if self._peers else shards
 
     def _computation(self, neff: cached.CachedNeff, inputs: list[list[np.ndarray]]) -> Computation:
         partitioned = self._lowered.partitioned
@@ -347,9 +371,7 @@ class Executable(private.Loaded):
         if key not in self._computations:
             with xla.using_cache(neff.executables):
                 executor = current_simulation().executor
-                made = Computation(
-                    executor, neff.artifact, len(self._cores), shared, self._lowered.takes_rank
-                )
+                made = Computation(executor, neff.artifact, self._computed, shared, self._lowered.takes_rank)
             self._computations[key] = made
         return self._computations[key]
 

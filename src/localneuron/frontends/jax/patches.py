@@ -23,11 +23,11 @@ from typing import Any
 import numpy as np
 from jax._src import compiler, config, dispatch, dlpack, profiler
 from jax._src.interpreters import pxla
-from jaxlib import _jax, xla_client
+from jaxlib import _jax
 
 from localneuron import events, interfaces
 from localneuron.frontends.jax import PLATFORM
-from localneuron.frontends.jax.private import Loaded, Request
+from localneuron.frontends.jax.private import Loaded, Request, cpu_client, local_position
 from localneuron.interfaces import Use
 from localneuron.simulations import current_events
 
@@ -56,7 +56,7 @@ def check() -> None:
 
 def make_client(count: int, kind: str, memory_stats: Callable[[int], Mapping[str, int]]) -> Any:
     """Make a client of XLA's CPU back end, which holds the arrays but reports the device's names."""
-    client = xla_client.make_cpu_client(asynchronous=False, num_devices=count)
+    client = cpu_client(count)
 
     def rename(owner: type, name: str, ours: Callable[[Any], Any]) -> None:
         original = owner.__dict__[name]
@@ -71,9 +71,9 @@ def make_client(count: int, kind: str, memory_stats: Callable[[int], Mapping[str
     rename(_jax.Client, "_raw_platform", lambda _: PLATFORM)
     rename(_jax.Device, "platform", lambda _: PLATFORM)
     rename(_jax.Device, "device_kind", lambda _: kind)
-    rename(_jax.Device, "memory_stats", lambda device: memory_stats(device.id))
+    rename(_jax.Device, "memory_stats", lambda device: memory_stats(device.local_hardware_id))
     rename(_jax.Device, "__str__", lambda device: f"NC_{device.id}")
-    rename(_jax.Device, "__repr__", lambda device: f"NeuronCore(id={device.id}, process_index=0)")
+    rename(_jax.Device, "__repr__", lambda x: f"NeuronCore(id={x.id}, process_index={x.process_index})")
     return client
 
 
@@ -154,7 +154,7 @@ def watch_transfers(client: Any, note: Callable[[Any, int, list[int]], None]) ->
             source = getattr(value, "sharding", None)
             if not (source and source.is_equivalent_to(sharding, array.ndim)):  # Else it shares the memory.
                 nbytes = math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize
-                note(array, nbytes, [device.id for device in devices])
+                note(array, nbytes, [i for i in map(local_position, devices) if i is not None])
         return arrays
 
     dispatch._batched_device_put_impl = put

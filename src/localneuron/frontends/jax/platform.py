@@ -2,35 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters.mlir import register_lowering
 
-from localneuron import differences, settings
-from localneuron.errors import SettingError
-from localneuron.frontends.jax import PLATFORM, executable, patches, private, rules
+from localneuron.compiler import refusals
+from localneuron.frontends.jax import PLATFORM, executable, patches, private, processes, rules
 from localneuron.frontends.jax.executable import ArrayLedger
 from localneuron.frontends.nki.frameworks import register as register_kernel_framework
 from localneuron.graph import ops
 from localneuron.graph.types import NUMPY_TYPES
 from localneuron.observe.profiles.profiler import Profiler
-from localneuron.settings import frameworks, observing
+from localneuron.settings import observing
 from localneuron.simulations import current_events, current_simulation
-
-_PROCESSES = differences.NotBuilt(
-    "A JAX job of several processes", "JAX's `RuntimeError`, when the platform starts."
-)
 
 
 def start() -> Any:
     patches.check()
     private.list_groups_of_devices()
-    if private.process_count() > 1:
-        _refuse_processes(private.process_count())
     simulation = current_simulation()
-    count = _device_count(simulation.cores.visible_count)
+    count = processes.device_count(simulation.cores.visible_count)
     held = simulation.acquire_cores()[:count]
     arrays = ArrayLedger()
     kind = f"NC_v{simulation.instance.chip.core_version}" + "d" * (simulation.instance.lnc_size > 1)
@@ -38,11 +31,18 @@ def start() -> Any:
     patches.compile_with(client, lambda request: executable.compile_request(request, held, arrays))
     for primitive in private.HOST_CALLBACKS:
         register_lowering(primitive, rules.refuse_callback, platform=PLATFORM)
+    for name in refusals.JAX_DECOMPOSITIONS.operators:
+        register_lowering(getattr(jax.lax.linalg, f"{name}_p"), partial(_as_call, name), platform=PLATFORM)
     patches.watch_transfers(client, lambda x, nbytes, on: arrays.note(x, nbytes, [held[i] for i in on]))
     patches.refuse_export(rules.refuse_dlpack)
     register_kernel_framework(_KernelFramework())
     patches.follow_profiler(_profile)
     return client
+
+
+def _as_call(name: str, context: Any, *operands: Any, **options: Any) -> Any:
+    """Lower a primitive to a custom call of its name, which is refused once its line is known."""
+    return jax.ffi.ffi_lowering(name)(context, *operands)
 
 
 def _profile(folder: str) -> Callable[[], None]:
@@ -53,41 +53,6 @@ def _profile(folder: str) -> Callable[[], None]:
     joins = observing.RT_INSPECT_DEVICE.get() == "session"
     session = profiler.start(current_simulation().instance, folder, joins_executions=joins)
     return partial(profiler.stop, session)
-
-
-def _device_count(cores: int) -> int:
-    """How many of this process's `cores` JAX lists as devices."""
-    counts, index = frameworks.PROCESSES_NUM_DEVICES, frameworks.PROCESS_INDEX
-    if not (text := counts.get()):
-        return cores
-    words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() and len(word) < 6 and int(word) for word in words):
-        raise SettingError(
-            f"Invalid value for {counts.name}: {text!r}",
-            cause="it holds a positive count of cores for each process, with commas between",
-        )
-    if (position := index.get() or 0) >= len(words):
-        raise SettingError(
-            f"Invalid value for {index.name}: {position}",
-            cause=f"{counts.name} names {len(words)} processes, numbered from 0",
-        )
-    if len(words) > 1:
-        _refuse_processes(len(words))
-    if int(words[0]) > cores:
-        raise SettingError(
-            f"Invalid value for {counts.name}: {text!r}",
-            cause=f"this process has {cores} NeuronCores",
-            fix=f"Lower it, or change {settings.RT_VISIBLE_CORES.name} or {settings.INSTANCE.name}.",
-        )
-    return int(words[0])
-
-
-def _refuse_processes(count: int) -> NoReturn:
-    raise _PROCESSES.error(
-        "A JAX job of several processes is not built",
-        cause=f"this one has {count}",
-        fix=f"Run one process on all the cores of a larger instance, chosen with {settings.INSTANCE.name}.",
-    )
 
 
 _STATUS_RETURNING = 2  # The version of XLA's custom calls whose configuration is a plain string.

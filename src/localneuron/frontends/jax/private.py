@@ -25,6 +25,7 @@ HOST_CALLBACKS = (
 )
 _PARTITIONING = "localneuron_partitioning"
 _BEFORE_SCHEDULING = 0
+_JOIN_MILLISECONDS = 300_000  # As long as `jax.distributed.initialize` waits.
 _partitioning = threading.Lock()
 
 
@@ -43,6 +44,48 @@ def list_groups_of_devices() -> None:
 
 def process_count() -> int:
     return distributed.global_state.num_processes
+
+
+def process_index() -> int:
+    return distributed.global_state.process_id
+
+
+def coordinator() -> Any:
+    """The client of the job's key-value store, or None before `jax.distributed.initialize`."""
+    return distributed.global_state.client
+
+
+def cpu_client(count: int) -> Any:
+    """A client of XLA's CPU back end with `count` devices, which also lists those of the other processes."""
+    if process_count() == 1:
+        return xla_client.make_cpu_client(asynchronous=False, num_devices=count)
+    _forget_topology("before")
+    client = xla_client.make_cpu_client(
+        asynchronous=False,
+        num_devices=count,
+        distributed_client=coordinator(),
+        node_id=process_index(),
+        num_nodes=process_count(),
+        # They carry nothing, but without them XLA does not partition a graph among processes.
+        collectives=_jax.make_gloo_tcp_collectives(coordinator(), hostname="127.0.0.1"),
+    )
+    _forget_topology("after")
+    return client
+
+
+def _forget_topology(when: str) -> None:
+    """Delete the keys under which CPU clients announce their devices, since JAX's own uses the same."""
+    store = coordinator()
+    store.wait_at_barrier(f"localneuron_read_{when}", _JOIN_MILLISECONDS)
+    if process_index() == 0:
+        for key in ("cpu:local_topology", "cpu:global_topology"):
+            store.key_value_delete(key)
+    store.wait_at_barrier(f"localneuron_deleted_{when}", _JOIN_MILLISECONDS)
+
+
+def local_position(device: Any) -> int | None:
+    """A device's place among those of this process, or None if it is another's."""
+    return device.local_hardware_id if device.process_index == process_index() else None
 
 
 def zero_results(context: Any) -> list[Any]:
@@ -135,7 +178,8 @@ class Loaded:
     """The interface that JAX expects of a loaded executable."""
 
     def __init__(self, request: Request, partitioned: Partitioned | None) -> None:
-        self._devices, self._partitioned = list(request.devices), partitioned
+        self._devices = [x for x in request.devices if local_position(x) is not None]
+        self._partitioned = partitioned
 
     def local_devices(self) -> list[Any]:
         return self._devices

@@ -67,12 +67,19 @@ _UNCONNECTED = differences.PossibleRefusal(
     fix="Choose cores of neighbouring devices, which `neuron-ls --topology` shows.",
 )
 _CUSTOM_CALLS = differences.NotBuilt(
-    "JAX's matrix factorisations, such as an orthogonal initialiser's QR; `approx_max_k`"
+    "JAX's `approx_max_k` and `approx_min_k`",
+    "`NotImplementedError`. No evidence says which elements the device would pick. Use `top_k`.",
 )
 _HOST_ONLY = differences.IgnoredOption(
     "`jax_compilation_cache_dir`; `--xla_dump_hlo_pass_re` in `XLA_FLAGS`",
     "NEFFs are kept in Neuron's own cache, and each graph is dumped once, before it is compiled.",
 )
+differences.Matched(
+    "Cholesky, QR and triangular solves are refused, since the compiler's lists of operators and of custom "
+    "calls lack them.",
+    "manual",
+)
+differences.Matched("Eigenvalues, singular values and the like are refused. `lu` of up to 128 rows compiles.")
 differences.Matched("`argmax`, `argmin`, a sort by one key, and `jax.checkpoint` compile.")
 differences.Matched('A read that is out of range fails the execution, even under `mode="fill"`.', "manual")
 differences.Matched(
@@ -91,6 +98,11 @@ def refuse_callback(context: Any, *args: Any, **kwargs: Any) -> Any:
         raise _UNSUPPORTED.error(text, cause=cause, fix=fix, source=source)
     _UNSUPPORTED.refuse(text, cause=cause, fix=fix, source=source)
     return private.zero_results(context)
+
+
+def has_decomposition(graph: Graph) -> bool:
+    """Whether `graph` holds a call that stands for a decomposition, which not even the CPU can run."""
+    return any(refusals.refusal_of(node, [refusals.JAX_DECOMPOSITIONS]) for node in graph.walk())
 
 
 def refuse_dlpack() -> None:
@@ -200,20 +212,26 @@ def apply(graph: Graph) -> Graph:
             _WIDE_BITS.report(
                 "The bits of a 64-bit number are reinterpreted", cause=cause, source=node.source
             )
-        if node.op == "custom_call" and not ops.is_kernel(node) and not _is_for_compiler(node):
+        refusal = refusals.refusal_of(node, refusals.JAX_REFUSALS)
+        if node.op == "custom_call" and not (refusal or ops.is_kernel(node) or _is_for_compiler(node)):
             raise _CUSTOM_CALLS.error(
                 f"The operator {node.attrs['call_target_name']} is not built",
                 cause="JAX lowers it to a custom call, and localneuron has no way to compute that",
                 fix='Compute it under jax.default_device(jax.devices("cpu")[0]).',
                 source=node.source,
             )
-        if refusal := refusals.refusal_of(node, refusals.JAX_REFUSALS):
+        if refusal:
+            # The compiler's message spells it with a hyphen.
+            name = node.attrs.get("call_target_name", node.op).replace("triangular_", "triangular-")
             if not journal.carries_on():
-                raise refusals.refuse(node.op, refusal, node.source)
+                raise refusals.refuse(name, refusal, node.source)
             if node.op != "sort":  # The compiler's own check notes that one, and stands in for it.
                 current_events().record(
-                    events.Refused(node.op, refusals.lack_of(refusal), refusal.fix, node.source)
+                    events.Refused(name, refusals.lack_of(refusal), refusal.fix, node.source)
                 )
+            if refusal in refusals.JAX_FACTORISATIONS:
+                zeros = [ops.full(x.shape, 0, x.dtype) for x in node.result_types]
+                return zeros if node.is_tuple else zeros[0]
         return None
 
     return rewrite(graph, rule)

@@ -1,3 +1,0 @@
-from localneuron.libraries.byteps.unbuilt import refuse as _refuse
-
-_refuse(__name__)
