@@ -33,7 +33,7 @@ _READ_ERRORS = DecodeError, ValueError, TypeError, LookupError, OverflowError, O
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -74,7 +74,7 @@ def _check_constants(graph_def: GraphDef, stored: int) -> None:
 
 
 def read_saved_model(folder: Path) -> SavedModel:
-    with _reading(folder):
+    with reading(folder):
         saved = _parsed(SavedModel, folder / _SAVED_MODEL)
         if not saved.meta_graphs:
             raise ValueError("it holds no graph")
@@ -110,16 +110,37 @@ def inference_nodes(saved: SavedModel) -> list[NodeDef]:
 def replicate(folder: Path, count: int, destination: Path) -> None:
     saved = read_saved_model(folder)
     neuron_op.replicate([n for meta in saved.meta_graphs for n in all_nodes(meta.graph_def)], count)
+    check_destination(folder, destination)
+    with new_folder(destination) as new:
+        shutil.copytree(folder, new, ignore=shutil.ignore_patterns(_SAVED_MODEL, "fingerprint.pb"))
+        (new / _SAVED_MODEL).write_bytes(saved.SerializeToString())
+
+
+def check_destination(folder: Path, destination: Path) -> None:
+    """Raise unless a model that is made from `folder` can be saved as `destination`."""
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(
             f"{destination} already exists", cause="it would be overwritten", fix="Name another."
         )
     if destination.resolve().is_relative_to(folder.resolve()):
-        raise InputError(f"{destination} is inside {folder}", cause="that is copied", fix="Name another.")
+        raise InputError(
+            f"{destination} is inside {folder}", cause="that is the original", fix="Name another."
+        )
+
+
+@contextmanager
+def new_folder(destination: Path) -> Iterator[Path]:
+    """Yield a path for a folder, which becomes `destination` if the block succeeds."""
     with atomic_update(destination.parent) as new:
-        stale = shutil.ignore_patterns(_SAVED_MODEL, "fingerprint.pb")
-        copy = shutil.copytree(folder, new / destination.name, ignore=stale)
-        (copy / _SAVED_MODEL).write_bytes(saved.SerializeToString())
+        yield new / destination.name
+
+
+def key_of(name: str, tensors: Mapping[str, Any]) -> str:
+    """The key in a signature's `tensors` of the one that has this key or name."""
+    for key, tensor in tensors.items():
+        if name in (key, f"{key}:0", tensor.name, node_of(tensor.name)):
+            return key
+    raise ValueError(f"its signature has no {name!r}, but {', '.join(sorted(tensors))}")
 
 
 def _from_saved_model(folder: Path, specs: Mapping[str, Any], outputs: Sequence[str]) -> FrozenGraph:
@@ -128,26 +149,27 @@ def _from_saved_model(folder: Path, specs: Mapping[str, Any], outputs: Sequence[
     if (signature := definitions.get(tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY)) is None:
         raise ValueError("it has no serving_default signature")
 
-    def key_of(name: str, tensors: Mapping[str, Any]) -> str:
-        for key, tensor in tensors.items():
-            if name in (key, f"{key}:0", tensor.name, node_of(tensor.name)):
-                return key
-        raise ValueError(f"its signature has no {name!r}, but {', '.join(sorted(tensors))}")
-
     fed = [key_of(x, signature.inputs) for x in specs]
     wanted = [key_of(x, signature.outputs) for x in outputs]
-    loaded = tf.saved_model.load(str(folder))
+    key = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+    return freeze_signature(folder, None, key, dict(zip(fed, specs.values(), strict=True)), wanted)
+
+
+def freeze_signature(
+    folder: Path, tags: list[str] | None, key: str, specs: Mapping[str, Any], outputs: Sequence[str]
+) -> FrozenGraph:
+    """Freeze a signature as a function of the inputs in `specs`. Tensors are named by their keys."""
+    loaded = tf.saved_model.load(str(folder), tags)
 
     def call(*tensors: Any) -> list[Any]:
-        serve = loaded.signatures[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY]
-        results = serve(**dict(zip(fed, tensors, strict=True)))
-        return [results[key] for key in wanted]
+        results = loaded.signatures[key](**dict(zip(specs, tensors, strict=True)))
+        return [results[name] for name in outputs]
 
     return from_function(tf.function(call, autograph=False).get_concrete_function(*specs.values()))
 
 
 def _read(path: Path, specs: Mapping[str, Any], outputs: Sequence[str]) -> FrozenGraph:
-    with _reading(path):
+    with reading(path):
         if path.is_dir():
             return _from_saved_model(path, specs, outputs)
         graph_def = _parsed(GraphDef, path)

@@ -129,6 +129,17 @@ class Placement(NamedTuple):
     unsupported: dict[str, str]  # For each node that cannot run on a core, why.
 
 
+class Wishes(NamedTuple):
+    """What the caller of `saved_model.compile` asks of the partition."""
+
+    on_cpu: frozenset[str] = frozenset()  # Names of nodes.
+    on_device: frozenset[str] = frozenset()
+    least_operations: int | None = None  # Of a subgraph.
+
+
+NO_WISHES = Wishes()
+
+
 def is_operation(node: NodeDef) -> bool:
     return node.op not in ("Const", "NoOp", "Placeholder")
 
@@ -190,21 +201,33 @@ def find_unlowerable(frozen: FrozenGraph, names: list[str], options: Options) ->
 
 
 def place(
-    frozen: FrozenGraph, options: Options, chooser: Chooser | None = None, keep_all: bool = False
+    frozen: FrozenGraph,
+    options: Options,
+    chooser: Chooser | None = None,
+    keep_all: bool = False,
+    wishes: Wishes = NO_WISHES,
 ) -> Placement:
     """Partition the graph. Without `chooser` or `keep_all`, subgraphs with little work stay on the CPU."""
     operations = [node for node in frozen.nodes.values() if is_operation(node)]
-    declined = {node.name for node in operations if chooser and not chooser(node)}
+    declined = {node.name for node in operations if chooser and not chooser(node)} | wishes.on_cpu
     unsupported = unsupported_nodes(
         frozen, INF1_OPERATORS if options.uses_neuron_cc and not chooser else None
     )
+    if wishes.on_device:
+        unable = unsupported_nodes(frozen, None)
+        unsupported = {n: why for n, why in unsupported.items() if n in unable or n not in wishes.on_device}
     while True:
         on_cpu = declined.union(unsupported)
         constants = constants_of(frozen, on_cpu)
         groups = _groups(frozen, {node.name for node in operations} - on_cpu - constants)
         heavy = [g for g in groups if any(part in frozen.nodes[name].op for name in g for part in _HEAVY)]
+        worthwhile = heavy or groups
+        if wishes.least_operations is not None:
+            worthwhile = [g for g in groups if len(g) >= wishes.least_operations]
         subgraphs = []
-        for group in groups if chooser or keep_all else heavy or groups:
+        for group in groups:
+            if not (chooser or keep_all or group in worthwhile or wishes.on_device.intersection(group)):
+                continue
             subgraph = subgraph_of(frozen, set(group), constants)
             try:
                 subgraphs.append((subgraph, lower(frozen, subgraph, options)))

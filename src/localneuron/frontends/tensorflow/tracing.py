@@ -19,7 +19,7 @@ from localneuron.frontends.common import compile_neff, options_from
 from localneuron.frontends.tensorflow import neuron_op, placement
 from localneuron.frontends.tensorflow.frozen import FrozenGraph, from_function
 from localneuron.frontends.tensorflow.model import AwsNeuronModel, Forward, concrete_function, tensors_in
-from localneuron.frontends.tensorflow.placement import Chooser, Subgraph, is_operation
+from localneuron.frontends.tensorflow.placement import Chooser, Subgraph, Wishes, is_operation
 from localneuron.frontends.tensorflow.private import tf
 from localneuron.simulations import current_events
 from localneuron.targets.chips import GiB
@@ -106,18 +106,44 @@ def _trace(func: Function, example_inputs: Any, chooser: Chooser | None, for_inf
     function = concrete_function(func, _specs(examples))
     _check_size(chosen, sum(x.shape.num_elements() * x.dtype.size for x in function.variables))
     frozen = from_function(function)
+    name = getattr(func, "name", None) or getattr(func, "__name__", type(func).__name__)
+    values = dict(zip(frozen.inputs, tf.nest.flatten(examples), strict=True))
+    compiled = compile_graph(frozen, str(name), chosen, values, chooser)
+    forward = Forward(
+        frozen, _specs(examples), function.structured_outputs, compiled.batch, compiled.artifacts
+    )
+    return AwsNeuronModel(forward, compiled.on_neuron_ratio)
+
+
+class CompiledGraph(NamedTuple):
+    artifacts: list[Artifact]
+    batch: int | None  # The compiled batch size, if the model takes any.
+    operations: int
+    on_device: int
+
+    @property
+    def on_neuron_ratio(self) -> float:
+        return self.on_device / max(self.operations, 1)
+
+
+def compile_graph(
+    frozen: FrozenGraph,
+    name: str,
+    chosen: TraceOptions,
+    values: Mapping[str, Any],
+    chooser: Chooser | None = None,
+    wishes: Wishes = placement.NO_WISHES,
+) -> CompiledGraph:
+    """Replace what can run on a core with NeuronOps, in place. `values` are examples of the inputs."""
     batch = _batch_size(frozen) if chosen.dynamic_batch_size else None
-    subgraphs, unsupported = placement.place(frozen, chosen.compiler, chooser)
+    subgraphs, unsupported = placement.place(frozen, chosen.compiler, chooser, wishes=wishes)
     _check_size(chosen, 0, len(subgraphs))
     _report_cpu_nodes(frozen, unsupported)
     operations = {name for name, node in frozen.nodes.items() if is_operation(node)}
     on_device = operations.intersection(name for subgraph, _ in subgraphs for name in subgraph.names)
-    name = getattr(func, "name", None) or getattr(func, "__name__", type(func).__name__)
-    values = dict(zip(frozen.inputs, tf.nest.flatten(examples), strict=True))
     artifacts = [_compile(name, index, *each, chosen, values) for index, each in enumerate(subgraphs)]
     _replace(frozen, [subgraph for subgraph, _ in subgraphs], artifacts)
-    forward = Forward(frozen, _specs(examples), function.structured_outputs, batch, kept=artifacts)
-    return AwsNeuronModel(forward, len(on_device) / max(len(operations), 1))
+    return CompiledGraph(artifacts, batch, len(operations), len(on_device))
 
 
 def _batch_size(frozen: FrozenGraph) -> int:
