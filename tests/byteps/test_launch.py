@@ -144,7 +144,6 @@ def test_suspend_and_resume_with_other_counts(cluster):
     assert old[3].output.count("Tensor 'a': key 65536") == 2
 
 
-@pytest.mark.parametrize("framework", ["tensorflow", "keras", "mxnet"])
-def test_other_frameworks_are_not_built(framework):
-    with pytest.raises(NotImplementedError, match=f"byteps.{framework} is not built"):
-        __import__(f"byteps.{framework}")
+def test_mxnet_is_not_built():
+    with pytest.raises(NotImplementedError, match=r"byteps\.mxnet is not built"):
+        __import__("byteps.mxnet")

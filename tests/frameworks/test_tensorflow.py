@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from frameworks.apart import Lazy
-from localneuron.errors import DeviceError, DeviceWarning, NotBuiltError
+from localneuron.errors import DeviceError, DeviceWarning, InputError
 from localneuron.simulations import current_simulation
 from support import EXACT, ROOT, command, execute, python
 
@@ -205,8 +205,6 @@ def test_bad_calls_name_their_cause():
     for words, call in calls.items():
         with pytest.raises((TypeError, ValueError), match=words):
             call()
-    with pytest.raises(NotBuiltError, match="TensorFlow 1"):
-        tfn.saved_model.compile("in", "out")
     os.environ["NEURON_CC_FLAGS"] = "--extract-weights trn1.2xlarge --dynamic-batch-size"
     with pytest.raises(DeviceError, match="does not work with"):
         tfnx.trace(mlp(), X)
@@ -343,3 +341,80 @@ def test_resnet_50_is_traced_saved_and_reloaded_in_a_new_process(tmp_path):
     expected = model(image).numpy()
     assert traced.on_neuron_ratio == 1
     assert np.linalg.norm(np.load(tmp_path / "out.npy") - expected) < 1e-5 * np.linalg.norm(expected)
+
+
+def in_session(folder, fetches, feeds):
+    with tf.compat.v1.Session(graph=tf.Graph()) as session:
+        tf.compat.v1.saved_model.load(session, ["serve"], str(folder))
+        return session.run(fetches, feeds)
+
+
+def compile_a_sessions_model(tmp_path):
+    v1, compile, plain = tf.compat.v1, tfn.saved_model.compile, tmp_path / "plain"
+    with v1.Session(graph=tf.Graph()) as session:
+        x = v1.placeholder(tf.float32, [None, 8], "x")
+        hidden = tf.nn.relu(x @ v1.Variable(W, use_resource=False), "hidden")
+        left, right = tf.split(hidden @ v1.Variable(W.T), 2, 1, name="halves")
+        session.run(v1.global_variables_initializer())
+        ends = {"batch": x}, {"left": left, "right": right}
+        v1.saved_model.simple_save(session, str(plain), *ends)
+        assert (
+            tfn.saved_model.simple_save(session, tmp_path / "whole", *ends, batch_size=4)["OnNeuronRatio"]
+            == 1
+        )
+    fetches, feeds = ["halves:0", "halves:1"], {"x:0": X}
+    expected = in_session(plain, fetches, feeds)
+    actual = in_session(tmp_path / "whole", fetches, feeds)
+    assert_close(actual, expected, 0.1)
+    assert not np.array_equal(actual, expected)  # Inf1 casts.
+    with pytest.raises(ValueError, match="shape"):
+        in_session(tmp_path / "whole", fetches, {"x:0": X[:3]})
+    split = tmp_path / "split" / "1"
+    result = compile(
+        plain, split, model_feed_dict={"x:0": X[:3]}, no_fuse_ops=["hidden"], dynamic_batch_size=True
+    )
+    assert result == {"OnNeuronRatio": 0.75}
+    assert_close(in_session(split, fetches, feeds), expected, 0.1)
+    loaded = tf.saved_model.load(str(split))
+    assert_close(loaded.signatures["serving_default"](tf.constant(X))["right"], expected[1], 0.1)
+    assert compile(plain, tmp_path / "none", 4, minimum_segment_size=5) == {"OnNeuronRatio": 0}
+    assert_close(in_session(tmp_path / "none", fetches, feeds), expected)
+    mistakes = {
+        "no input 'y'": {"model_shape_feed_dict": {"y": [1, 8]}},
+        "fit the model's shape": {"model_shape_feed_dict": {"batch": [1, 9]}},
+        "no signature": {"signature_def_key": "other"},
+        "no graph with the tags": {"tags": ["train"]},
+    }
+    for words, options in mistakes.items():
+        with pytest.raises(ValueError, match=words):
+            compile(plain, tmp_path / "never", **options)
+    with pytest.raises(InputError, match="already exists"):
+        compile(plain, split)
+
+
+def compile_a_keras_model(tmp_path):
+    model = mlp()
+    model.save(tmp_path / "plain")
+    assert tfn.saved_model.compile(tmp_path / "plain", tmp_path / "new", 4) == {"OnNeuronRatio": 1}
+    loaded = tf.saved_model.load(str(tmp_path / "new"))
+    assert_close(loaded.signatures["serving_default"](tf.constant(X))[model.output_names[0]], model(X), 0.02)
+
+
+def test_version_1_compiles_saved_models_and_keeps_their_names(tmp_path):
+    code = """
+        import pathlib, sys
+        from frameworks.test_tensorflow import compile_a_keras_model, compile_a_sessions_model
+
+        compile_a_sessions_model(pathlib.Path(sys.argv[1], "session"))
+        compile_a_keras_model(pathlib.Path(sys.argv[1], "keras"))
+    """
+    python(code, tmp_path, cwd=ROOT / "tests", LOCALNEURON_INSTANCE="inf1.6xlarge")
+
+
+def test_byteps_ranks_train_as_one_process_does(tmp_path):
+    script = ROOT / "tests" / "byteps" / "tensorflow_job.py"
+    result = command(
+        "localneuron", "ps", "--workers", 2, "--servers", 1, "--", sys.executable, script, cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("all alike") == 2

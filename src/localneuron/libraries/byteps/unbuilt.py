@@ -1,4 +1,4 @@
-"""BytePS's bindings for other frameworks."""
+"""The modules of BytePS that are not built."""
 
 from typing import NoReturn
 
@@ -6,11 +6,15 @@ from localneuron import differences
 from localneuron.libraries.extras import UnbuiltImportError
 
 differences.NotBuilt(
-    "`byteps.tensorflow`, `byteps.keras`, `byteps.mxnet`", "The import raises `NotImplementedError`."
+    "`byteps.mxnet`, `byteps.tensorflow.distribute`",
+    "The import raises `NotImplementedError`. MXNet is retired, and the strategy rests on "
+    "TensorFlow's internals.",
 )
 
 
 def refuse(module: str) -> NoReturn:
     raise UnbuiltImportError(
-        f"{module} is not built", cause="BytePS has a PyTorch binding only", fix="Use byteps.torch."
+        f"{module} is not built",
+        cause="it is not among localneuron's bindings of BytePS",
+        fix="Use the DistributedOptimizer of byteps.torch, byteps.tensorflow or byteps.keras.",
     )

@@ -1,0 +1,3 @@
+from localneuron.libraries.byteps.unbuilt import refuse as _refuse
+
+_refuse(__name__)
