@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from localneuron.cli import inference_demo
+from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaForCausalLM
 from neuronx_distributed_inference.models.qwen2.modeling_qwen2 import NeuronQwen2ForCausalLM
 from serving.llm import PROMPT, config_of, generate, greedy, served
 
@@ -46,6 +47,15 @@ def test_tokens_and_logits_are_the_base_models_in_the_steps_that_the_heads_allow
     torch.testing.assert_close(torch.stack(found.logits, 1), expected, atol=2e-4, rtol=1e-4)
     # No draft is accepted, then both, then one. At 20, the right second draft is beyond the KV cache.
     assert roots == [5, 6, 9, 11, 13, 16, 18, 20, 22]
+
+
+def test_the_device_may_choose_the_tokens(with_heads):
+    reference, folder = with_heads
+    settings = {"on_device_sampling_config": {"dynamic": True}, **MEDUSA}
+    model = NeuronLlamaForCausalLM(folder, config_of(folder, **settings))
+    model.to_cpu()
+    assert torch.equal(generate(model, assistant_model=model), greedy(reference))
+    assert torch.equal(generate(model), greedy(reference))
 
 
 def test_inference_demo_reads_the_tree(with_heads, tmp_path, capsys):

@@ -137,6 +137,7 @@ def test_add_instruct_gives_the_tutorials_prompt():
     )
 
 
+@pytest.mark.exhaustive
 def test_a_dry_check_needs_only_the_config(mllama, tmp_path):
     shutil.copy(mllama[1] / "config.json", tmp_path)
     check = "localneuron", "check", "--dry", "--instance", "inf2.xlarge", "--"

@@ -136,13 +136,6 @@ def test_a_separate_draft_model_changes_no_sample(checkpoint):
         SpeculativeGenerator(draft, target).sample(PROMPT, 24)
 
 
-@pytest.mark.parametrize("name", ["NEURON_LOCAL_TP", "NEURON_PP_STAGES", "NEURON_RANK_ID"])
-def test_several_instances_are_not_built(checkpoint, monkeypatch, name):
-    monkeypatch.setenv(name, "32")
-    with pytest.raises(NotImplementedError, match=f"{name} is 32"):
-        on_neuron(checkpoint()[1], tp_degree=64)
-
-
 def test_a_misspelt_argument_is_named(checkpoint):
     with pytest.warns(DeviceWarning, match="no effect: tp_degre"):
         tnx.LlamaForSampling.from_pretrained(checkpoint()[1], tp_degre=8)

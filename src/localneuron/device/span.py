@@ -154,7 +154,8 @@ class Span:
         self._state = state
         first, *others = self._models
         for model in others:
-            model.execute([], None)
+            if model.cores:  # Else the rank is on another node.
+                model.execute([], None)
         return first.execute([*inputs, *(x for own in state for x in own)], self)
 
     def run(self, arguments: list[xla.Buffer], exchange: Any) -> tuple[list[xla.Buffer], Sequence[Any]]:

@@ -11,8 +11,14 @@ HANDLE_SPECIAL_SCALAR = switch("XLA_HANDLE_SPECIAL_SCALAR", "NxD Inference needs
 ignored("XLA_DENSE_GATHER_FACTOR", "a gather is always recorded as a gather")
 ignored("NEURON_COMPILED_ARTIFACTS", "only vLLM reads it. Pass that folder to `load`")
 
-_ONE_INSTANCE = "since transformers-neuronx on several instances is not built."
-RANK_ID = optional("NEURON_RANK_ID", 0, 4095, f"Above 0 it raises, {_ONE_INSTANCE}")
-LOCAL_TP = optional("NEURON_LOCAL_TP", 1, 4096, f"Below `tp_degree` it raises, {_ONE_INSTANCE}")
-PP_STAGES = optional("NEURON_PP_STAGES", 1, 4096, f"Above 1 it raises, {_ONE_INSTANCE}")
+RANK_ID = optional("NEURON_RANK_ID", 0, 4095, "This node's number, for transformers-neuronx on several.")
+LOCAL_TP = optional(
+    "NEURON_LOCAL_TP", 1, 4096, "How many of a transformers-neuronx model's ranks each node has."
+)
+PP_STAGES = optional(
+    "NEURON_PP_STAGES",
+    1,
+    4096,
+    "Above 1 it raises, since transformers-neuronx's pipeline stages are not built.",
+)
 ignored("CPU_COMM_ID", "only the pipeline stages of transformers-neuronx use it")

@@ -115,6 +115,8 @@ class NeuronApplicationBase(nn.Module):
             compiler_workdir=serving.COMPILE_WORK_DIR.get(),
             logical_nc_config=self.neuron_config.logical_nc_config,
         )
+        if self.neuron_config.nodes():
+            builder.local_degree = self.neuron_config.local_ranks_size
         # The real library asks for this, and the releases with error codes refuse the type without it.
         has_codes = current_simulation().release.has_error_codes
         fp8 = (
@@ -240,7 +242,12 @@ class NeuronApplicationBase(nn.Module):
     ) -> None:
         if self.traced_model is None:
             raise invalid("the model is not loaded", "Call load(compiled_model_path) first.")
-        self.neuron_config.check_ranks(start_rank_id, local_ranks_size)
+        given = {"start_rank_id": start_rank_id, "local_ranks_size": local_ranks_size}
+        vars(self.neuron_config).update({name: x for name, x in given.items() if x is not None})
+        if (nodes := self.neuron_config.nodes()) != self.traced_model.nodes:
+            self.traced_model.unload()
+        for each in (self.traced_model, *self.models):
+            each.nodes = nodes
         saved = partial(read_shards, Path(compiled_model_path, WEIGHTS), self.neuron_config.tp_degree)
         is_presharded = self.neuron_config.save_sharded_checkpoint or self.neuron_config.skip_sharding
         self.traced_model.load_weights(

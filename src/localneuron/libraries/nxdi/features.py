@@ -50,7 +50,7 @@ TUNED = differences.IgnoredOption(
 NOT_BUILT = differences.NotBuilt(
     "NxD Inference: EAGLE's token trees, `qk_layernorm`, `attn_cls`, LoRA with fused speculation, chunked "
     "prefill with speculation, Medusa with a draft model or a paged KV cache, a router's or an expert's "
-    "options, and context, pipeline, expert or multi-instance parallelism"
+    "options, and context, pipeline or expert parallelism"
 )
 _ACTIVATIONS = differences.NotBuilt(
     "Quantised activations: `quantized_mlp_kernel_enabled`, `rmsnorm_quantize_kernel_enabled` and "

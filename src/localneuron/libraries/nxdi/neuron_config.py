@@ -12,6 +12,7 @@ from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.frontends import names
 from localneuron.libraries import options
 from localneuron.libraries.nxdi import features, medusa_tree
+from localneuron.libraries.sharded.nodes import Nodes
 from localneuron.settings import serving
 from localneuron.simulations import current_simulation
 
@@ -344,16 +345,25 @@ class NeuronConfig:
             (chunked and any(decoding_kernels), "chunked_prefill_config takes no attn_*tkg_* kernel"),
         ]
 
-    def check_ranks(self, start_rank_id: int | None, local_ranks_size: int | None) -> None:
-        if start_rank_id or (local_ranks_size or self.tp_degree) < min(self.tp_degree, self.world_size):
-            cause = "start_rank_id and local_ranks_size leave some ranks to other instances"
-            raise features.NOT_BUILT.error("Inference on several instances is not built", cause=cause)
+    def nodes(self) -> Nodes | None:
+        """Return this process's place among the nodes, unless it holds all of the ranks."""
+        start, local = self.start_rank_id, self.local_ranks_size
+        _check_whole("start_rank_id", start, 0, self.tp_degree - 1)
+        _check_whole("local_ranks_size", local, 1, 4096)
+        if not start and local >= min(self.tp_degree, self.world_size):
+            return None
+        if self.tp_degree % local or start % local:
+            raise invalid(
+                f"tp_degree={self.tp_degree} and start_rank_id={start} must be multiples of each node's "
+                f"{local} ranks"
+            )
+        return Nodes(start // local, self.tp_degree // local)
 
     def check_built(self) -> None:
         """Refuse what the device or localneuron would not compile."""
         self.validate()
         features.check_features(self)
-        self.check_ranks(self.start_rank_id, self.local_ranks_size)
+        self.nodes()
         self.check_special_scalars()
         for name in ("qkv_kernel_enabled", "mlp_kernel_enabled"):
             if getattr(self, name) and self.torch_dtype != torch.bfloat16:

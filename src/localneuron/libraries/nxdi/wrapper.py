@@ -15,6 +15,7 @@ from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.nxdi.inference_config import InferenceConfig
 from localneuron.libraries.nxdi.sampling import PARAMETERS, is_random
 from localneuron.libraries.sharded.builder import BaseModelInstance
+from localneuron.libraries.sharded.nodes import Nodes
 
 CONTEXT_ENCODING_MODEL_TAG = "context_encoding_model"
 TOKEN_GENERATION_MODEL_TAG = "token_generation_model"
@@ -88,6 +89,7 @@ class ModelWrapper(nn.Module):
         self.tag, self.compiler_args, self.priority_model_idx = tag, compiler_args, priority_model_idx
         self.model_init_kwargs = dict(model_init_kwargs or {})
         self.model: Any = None
+        self.nodes: Nodes | None = None
         self.takes_embeddings = False  # If so, each bucket has a second graph that takes them for the ids.
 
     def extents(self) -> list[tuple[int, int]]:
@@ -209,6 +211,8 @@ def _run_batch(wrapper: ModelWrapper, requests: Requests) -> list[Tensor]:
     adapters[places], sampling[places, :PARAMETERS] = requests.adapters.int(), requests.sampling.float()
     if is_random(drawing := settings.on_device_sampling_config):
         sampling[:, PARAMETERS:] = 0.5 if drawing.deterministic else torch.rand_like(sampling[:, PARAMETERS:])
+        if wrapper.nodes:  # The device's cores agree on a token, whatever their hosts' seeds.
+            sampling[:, PARAMETERS:] = wrapper.nodes.from_first(sampling[:, PARAMETERS:])
     if requests.blocks is not None:
         given = requests.blocks[:, : more[0].shape[1]].clamp(min=0)
         more.pop(0)[places, : given.shape[1]] = given.int()

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from localneuron import differences, events, files, overlay
 from localneuron.compiler import flags
-from localneuron.device import span
 from localneuron.errors import InputError, warn
 from localneuron.files.writing import FilePath
 from localneuron.frontends import names
@@ -26,7 +25,7 @@ from localneuron.libraries.nxd.groups import sharing_one_graph
 from localneuron.libraries.nxd.layers import SPMDRank
 from localneuron.libraries.nxd.placement import init_on_device
 from localneuron.libraries.nxd.sharding import run_preshard_hooks, splits_of
-from localneuron.libraries.sharded import checkpoints, shapes
+from localneuron.libraries.sharded import checkpoints, nodes, shapes
 from localneuron.libraries.sharded.file import SavableModel
 from localneuron.libraries.sharded.model import Bucket
 from localneuron.libraries.sharded.zeros import UntouchedZeros, untouched_like
@@ -172,6 +171,7 @@ class ModelBuilder:
         install()
         self.tp_degree, self.checkpoint_loader = tp_degree, checkpoint_loader
         self.compiler_workdir, self.logical_nc_config = compiler_workdir, logical_nc_config
+        self.local_degree = tp_degree  # The ranks on each node.
         self._entries: list[_Entry] = []
 
     def add(
@@ -207,7 +207,7 @@ class ModelBuilder:
         """Compile every graph, and return the model. With `dry_run`, return None."""
         for entry in self._entries:
             chosen = default_options(entry.words)
-            span.check_degree(self.tp_degree, chosen.target, chosen.lnc_size)
+            nodes.check_degree(self.tp_degree, self.local_degree, chosen.target, chosen.lnc_size)
         with recording_as(0, self.tp_degree), sharing_one_graph():
             buckets = [self._bucket(each, n) for each in self._entries for n in range(len(each.examples))]
         model = SavableModel(self.tp_degree, buckets)

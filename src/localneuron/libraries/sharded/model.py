@@ -27,6 +27,7 @@ from localneuron.host import xla
 from localneuron.host.executables import ExecutableCache
 from localneuron.host.program import Spill, Weight
 from localneuron.libraries import dry_run
+from localneuron.libraries.sharded.nodes import Nodes
 from localneuron.simulations import current_simulation
 from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import largest_of
@@ -78,6 +79,7 @@ class ShardedModel(nn.Module):
         self.degree, self.buckets = degree, list(buckets)
         self.weight_types, self.state_types = (self._types(role) for role in (Role.SEPARATED, Role.STATE))
         self.listeners: list[Callable[[Bucket], None]] = []  # They are called after every execution.
+        self.nodes: Nodes | None = None  # Set it before loading, if other processes hold some of the ranks.
         self._by_shapes = {(key, b.shapes): b for b in reversed(buckets) for key in (b.key, None)}
         self._inputs = {bucket: bucket.parameters(Role.INPUT) for bucket in buckets}
         self._labels = {b: [p.label for p in b.parameters(Role.STATE).values()] for b in buckets}
@@ -121,10 +123,13 @@ class ShardedModel(nn.Module):
             sizes = self.predicted_bytes()
             tensors = {Category.TENSORS: sizes["weights"] + sizes["state"] + sizes["io"]}
             try:
-                for rank, core in enumerate(span.cores_for(current_simulation(), self.degree)):
+                local_degree = self.degree // (self.nodes.count if self.nodes else 1)
+                for rank, core in enumerate(span.cores_for(current_simulation(), local_degree)):
                     self._bookings.append(ledger.book(core, "Weights and state", tensors))
                     for ranks in models.values():
                         ranks[rank].load(current_simulation(), among=[core])
+                if self.nodes:
+                    self.nodes.join(first.cores[0])
             except BaseException:
                 for model in (model for ranks in models.values() for model in ranks):
                     model.unload()
@@ -210,6 +215,8 @@ class ShardedModel(nn.Module):
             check_argument(parameter, position, inputs[position])
         with self._lock:
             running = self._spans.get(bucket) or self._build(bucket)
+            if self.nodes:
+                self.nodes.check_call(bucket.key, inputs)
             labels = self._labels[bucket] if self._state[0] else []
             state = [[own[label] for label in labels] for own in self._state]
             try:

@@ -39,7 +39,7 @@ TUNED = differences.IgnoredOption(
     "They tune that library's own graphs, and this one runs NxD Inference's.",
 )
 NOT_BUILT = differences.NotBuilt(
-    "transformers-neuronx: EAGLE, several instances, beams, sparse attention, a fixed prefix, OPT-350m, "
+    "transformers-neuronx: EAGLE, pipeline stages, beams, sparse attention, a fixed prefix, OPT-350m, "
     "`bf16_rms_norm`, `log_softmax_scores`, `output_all_logits`, `top_p_min_tokens`, another "
     "`quantize_method`, and keywords that override the model's config"
 )
