@@ -91,7 +91,9 @@ def test_signals_are_forwarded(cluster):
     assert "saved" in launcher.succeeds()
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+@pytest.mark.skipif(
+    len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="needs two CPUs to pin"
+)
 def test_ranks_are_pinned(cluster):
     cpus = sorted(os.sched_getaffinity(0))
     code = r"""import os
