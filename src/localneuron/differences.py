@@ -141,7 +141,7 @@ class NotBuilt:
     """A feature, or an option that would change values, that we do not have."""
 
     summary: str  # The part's names.
-    reason: str = "`NotImplementedError`."  # What happens instead.
+    reason: str = "`NotImplementedError`."  # Why, and what happens if that is not the error below.
 
     def error(self, text: str, *, cause: str, fix: str = "", source: Source | None = None) -> NotBuiltError:
         return NotBuiltError(text, cause=cause, fix=fix, source=source)

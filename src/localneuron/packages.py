@@ -23,21 +23,23 @@ differences.Matched(
 
 differences.NotBuilt(
     "A release's own versions of Python, PyTorch and JAX, and its choice of several PyTorch versions",
-    "The installed ones run. `torch_xla` has the names of the release's newest.",
+    "A process has one of each, so the installed ones run. `torch_xla` has the names of the release's "
+    "newest.",
 )
 differences.NotBuilt(
     "PyTorch/XLA on Trn2 and Trn3 in release 2.33, where AWS keeps the packages of 2.31 in a second "
     "environment",
-    "`torch_xla` is not found. Name 2.32.",
+    "A release has one set of packages for each chip here, so `torch_xla` is not found. Name 2.32.",
 )
 differences.NotBuilt(
     "The packages `torchao` of release 2.34, `torch_xla.backends` and `torch_xla.experimental.assume_pure`",
-    "`ModuleNotFoundError`.",
+    "They are not shipped, so the import raises `ModuleNotFoundError`.",
 )
 differences.NotBuilt(
     "A release's choice of vLLM: the V1 plugin from 2.27, the end of V0 in 2.28, and vLLM Neuron on native "
     "PyTorch",
-    "The installed vLLM and plugin run, if the release has the packages that they import.",
+    "vLLM is not simulated. The installed vLLM and plugin run, if the release has the packages that they "
+    "import.",
 )
 
 _NATIVE_ENTRY_POINTS = (

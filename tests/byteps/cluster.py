@@ -1,4 +1,4 @@
-"""Start the roles of a job by hand, each a real process, as the specification describes."""
+"""Start the roles of a job by hand, each a real process, as BytePS documents it."""
 
 import os
 import signal

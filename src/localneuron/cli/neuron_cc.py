@@ -14,7 +14,8 @@ from localneuron.compiler.inf1 import flags
 from localneuron.targets import releases
 
 REMOTE_FILE = differences.NotBuilt(
-    "`neuron-cc` on a URI other than `file://`", "An error. Download the file first."
+    "`neuron-cc` on a URI other than `file://`",
+    "It exits with an error, since only local files are read. Download the file first.",
 )
 
 if TYPE_CHECKING:

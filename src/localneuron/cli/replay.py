@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
     from localneuron.observe.snapshots import Snapshot
 
-differences.NotBuilt("Replaying a snapshot that has collectives")
+differences.NotBuilt(
+    "Replaying a snapshot that has collectives",
+    "A snapshot holds one rank's tensors, and a collective needs the other ranks' too.",
+)
 
 _INPUTS, _OUTPUTS = ".inputs.decomposed_hlo_snapshot", ".outputs.decomposed_hlo_snapshot"
 

@@ -170,7 +170,8 @@ EMPTY_INPUT = differences.PossibleRefusal(
 )
 UNBUILT_OPERATOR = differences.NotBuilt(
     "Unknown custom calls in HLO, and a collective or a kernel in a loop",
-    "`NotImplementedError`, at the user's line.",
+    "An unknown call has no definition to compute. A loop is built as one piece, which cannot stop for a "
+    "collective or a kernel.",
 )
 TWO_LIBRARIES = differences.Refusal(
     "A graph can call C++ operators of one library only.", "manual", raises=GraphError

@@ -12,8 +12,9 @@ from localneuron.kernels.errors import KernelHazard, NkiValidationError
 from localneuron.kernels.functions import fp32
 
 OTHER_RANKS = differences.NotBuilt(
-    "`nki.collectives` between ranks in a graph of PyTorch or JAX. `nki.multi_rank_simulate`, "
-    "`nki.multi_rank_execute`, and `nki.simulate` under `torch.distributed` run them"
+    "`nki.collectives` between ranks in a graph of PyTorch or JAX",
+    "A graph replays its kernel on one rank. `nki.multi_rank_simulate`, `nki.multi_rank_execute`, and "
+    "`nki.simulate` under `torch.distributed` run all the ranks.",
 )
 differences.Matched("A kernel's ring of ranks runs in the order of its replica group, on every channel.")
 

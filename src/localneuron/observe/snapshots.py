@@ -27,7 +27,8 @@ from localneuron.host import xla
 from localneuron.status import NrtError
 
 differences.NotBuilt(
-    "Replaying a snapshot of the real SDK", "An error. A snapshot's content is localneuron's own."
+    "Replaying a snapshot of the real SDK",
+    "An error. A snapshot here has a format of localneuron's own.",
 )
 
 # Raise this with any change to what a member holds, and keep reading the older ones.

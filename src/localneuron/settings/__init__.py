@@ -87,7 +87,7 @@ RELEASE = Setting[str | None](
     str,
     "a release of the Neuron SDK, or latest",
     None,
-    "The simulated release; unset, 2.24.",
+    "The simulated release. Unset, 2.24, or the newest in a program that imports `nki`.",
 )
 IMPLIED_RELEASE = Setting[str | None](
     "LOCALNEURON_IMPLIED_RELEASE",
@@ -299,8 +299,8 @@ ignored("XLA_TRANSFER_SEED_ASYNC", "a seed is an input like any other")
 ignored("NEURON_MAX_NUM_INFERS", "Inf1's executions are not queued")
 ignored("NEURON_RTD_USE_SHM", "the runtime has no daemon")
 for _name in "CONTEXT_LENGTH_BUCKETS TOKEN_GEN_BUCKETS QUANT_DTYPE SEND_IP RECV_IP".split():
-    ignored(f"NEURON_{_name}", "only vLLM reads it, which is not built")
-ignored("XLA_USE_32BIT_LONG", "inside a graph, int64 is always int32")
+    ignored(f"NEURON_{_name}", "only an older Neuron backend of vLLM reads it")
+ignored("XLA_USE_32BIT_LONG", "the compiler decides how wide int64 is")
 ignored("XLA_USE_DUMMY_STORE", "the init method `xla://` opens no store of its own")
 
 

@@ -9,7 +9,7 @@ COMPILE_WORK_DIR = free_text(
 )
 HANDLE_SPECIAL_SCALAR = switch("XLA_HANDLE_SPECIAL_SCALAR", "NxD Inference needs it for `f8e4m3`.")
 ignored("XLA_DENSE_GATHER_FACTOR", "a gather is always recorded as a gather")
-ignored("NEURON_COMPILED_ARTIFACTS", "only vLLM reads it. Pass that folder to `load`")
+ignored("NEURON_COMPILED_ARTIFACTS", "vLLM's plugin reads it, and passes that folder to `load`")
 
 RANK_ID = optional("NEURON_RANK_ID", 0, 4095, "This node's number, for transformers-neuronx on several.")
 LOCAL_TP = optional(

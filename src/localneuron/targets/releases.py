@@ -39,7 +39,7 @@ _FIRST_SUPPORT = (
 
 @dataclass(frozen=True, kw_only=True)
 class Release:
-    """One release. The defaults are those of the first, which the specification describes."""
+    """One release. The defaults are those of the first."""
 
     name: str = "2.24"
     date: str = "2025-06-24"
@@ -49,7 +49,7 @@ class Release:
     )
     default_instance: str = "trn1.32xlarge"
     targets: tuple[str, ...] = ("inf1", "inf2", "trn1", "trn1n", "trn2")
-    unconfirmed: frozenset[str] = frozenset()  # Fields that AWS announced a change of, and we could not read.
+    unconfirmed: frozenset[str] = frozenset()  # Fields whose announced change no page confirms.
 
     # The versions that its packages and tools report.
     neuronx_cc: str = "2.19.8089.0" + MARK

@@ -18,7 +18,10 @@ from localneuron.settings import byteps
 
 # Through `env`, so that the command may be a script.
 _GDB = shlex.split("gdb -q -batch -return-child-result -ex run -ex 'thread apply all bt' --args env")
-differences.NotBuilt("BytePS's `dist_launcher.py`", "It is not shipped. Run `bpslaunch` on each host.")
+differences.NotBuilt(
+    "BytePS's `dist_launcher.py`",
+    "It starts the roles over SSH, and is not shipped. Run `bpslaunch` on each host.",
+)
 
 _USAGE = """\
 usage: bpslaunch [COMMAND ...]

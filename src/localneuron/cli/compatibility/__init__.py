@@ -82,7 +82,11 @@ def page() -> str:
     return _INTRODUCTION + "".join(
         [
             *(_section(*table) for table in release_tables.tables()),
-            _section("Not built", ["Part", "What happens"], pairs(differences.NotBuilt)),
+            _section(
+                "Not built",
+                ["Part", "Why (it raises `NotImplementedError`, unless this says otherwise)"],
+                pairs(differences.NotBuilt),
+            ),
             _section(
                 "The manual's names",
                 ["Part", "Named", "Built", "No effect", "Say that they are not"],

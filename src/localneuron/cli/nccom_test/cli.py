@@ -51,7 +51,7 @@ differences.Matched(
 )
 differences.NotBuilt(
     "`nccom-test`: fp8, Slurm, SBUF, streams, coalescing and custom replica groups",
-    "A usage error.",
+    "A usage error. The ranks are threads of one process, and only plain collectives in HBM are timed.",
 )
 differences.Harmless("`nccom-test` has no animation for `--non-interactive` to turn off.", "manual")
 

@@ -15,7 +15,11 @@ from localneuron.settings import observing
 from localneuron.targets import releases
 
 _NO_SUCH_COMMAND = 127  # A shell's status.
-_ANALYZE = differences.NotBuilt("`neuron-profile analyze`, which ended in 2.28")
+_ANALYZE = differences.NotBuilt(
+    "`neuron-profile analyze`, which ended in 2.28",
+    "It serves Neuron's TensorBoard plugin, which is not built either. Use `view --output-format "
+    "summary-text`.",
+)
 differences.Matched(
     "`neuron-explorer` exists from 2.27, and `neuron-profile` up to 2.29. With no release named, both do.",
     "manual",

@@ -23,7 +23,8 @@ from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.targets.chips import TARGETS
 
 REAL_NEFF = differences.NotBuilt(
-    "Running a NEFF or a saved model from the real SDK", "`NotImplementedError`, which names it as AWS's."
+    "Running a NEFF or a saved model from the real SDK",
+    "It holds machine code for the chip, and no graph. The error names it as AWS's.",
 )
 differences.Harmless("A NEFF's hash is always checked. The device checks it only on request.", "manual")
 

@@ -17,7 +17,10 @@ differences.Matched(
     "no `element_dtype` reads what `QuantizeMX` wrote, and else `float8_e4m3fn`.",
     "inferred",
 )
-_ODD_LAYOUT = differences.NotBuilt("A scaled matmul with factorized scales, MXFP4, or unequal batch shapes")
+_ODD_LAYOUT = differences.NotBuilt(
+    "A scaled matmul with factorized scales, MXFP4, or unequal batch shapes",
+    "Only the layout that `QuantizeMX` returns is read.",
+)
 
 _MANTISSA_BITS, _BIAS = 23, 127
 

@@ -24,7 +24,7 @@ _NO_COORDINATOR = differences.NotBuilt(
 )
 _DIFFERENT_GRAPHS = differences.NotBuilt(
     "JAX processes that meet in collectives of different graphs",
-    "`NotImplementedError`. JAX asks every process to run the same computations, in the same order.",
+    "JAX asks every process to run the same computations, in the same order.",
 )
 differences.Harmless(
     "In a JAX job of several processes, the devices' `id`s are unique and in order, but not consecutive."

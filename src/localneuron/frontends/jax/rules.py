@@ -68,7 +68,7 @@ _UNCONNECTED = differences.PossibleRefusal(
 )
 _CUSTOM_CALLS = differences.NotBuilt(
     "JAX's `approx_max_k` and `approx_min_k`",
-    "`NotImplementedError`. No evidence says which elements the device would pick. Use `top_k`.",
+    "No evidence says which elements the device would pick. Use `top_k`.",
 )
 _HOST_ONLY = differences.IgnoredOption(
     "`jax_compilation_cache_dir`; `--xla_dump_hlo_pass_re` in `XLA_FLAGS`",

@@ -43,12 +43,13 @@ from localneuron.simulations import current_events
 
 differences.NotBuilt(
     "MXNet itself: `import mxnet`, `mxnet.contrib.neuron`, and `mx_neuron.compile` of a Gluon block",
-    "The import fails, and a block is a `TypeError`. Export it, and compile its files.",
+    "MXNet does not import with current NumPy. The import fails, and a block is a `TypeError`. Export it, "
+    "and compile its files.",
 )
 differences.NotBuilt(
     "MXNet's sparse arrays, channels-last layouts, `same` pooling, projected, clipped or variable-length "
     "`RNN`, and rarer operators that Inf1 leaves to the CPU, such as those of detection",
-    "`NotImplementedError`, which names the nodes.",
+    "MXNet is not there to compute them, so each needs a lowering of our own. The error names the nodes.",
 )
 
 

@@ -11,7 +11,8 @@ from localneuron.kernels.errors import KernelError
 from localneuron.kernels.ir import HBM
 
 UNBUILT = differences.NotBuilt(
-    "`nki.nccl`, but for an `all_reduce` into a whole result that ends a kernel which PyTorch calls"
+    "`nki.nccl`, but for an `all_reduce` into a whole result that ends a kernel which PyTorch calls",
+    "A kernel is replayed on one rank, so only a last `all_reduce` can be handed to the graph around it.",
 )
 _COMBINERS = "add", "multiply", "maximum", "minimum"
 _KEY = "nccl"

@@ -57,7 +57,7 @@ differences.Matched(
 differences.NotBuilt(
     "`neuronxcc.nki`'s `compiler.backends`, and the private kernels "
     "that optimum-neuron does not call; its `docs`, but for LayerNorm; `FrameworkKernel`",
-    "The import fails.",
+    "The import fails. They are the compiler's internals and samples, outside its API reference.",
 )
 
 

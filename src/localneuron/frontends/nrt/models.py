@@ -29,7 +29,7 @@ from localneuron.status import NrtError, Status
 
 differences.NotBuilt(
     "The explicit asynchronous calls (`nrta_*`), and variable-size collectives outside `nccom-test`",
-    "Absent.",
+    "Absent. An execution has finished when its call returns, and a graph's collectives have fixed sizes.",
 )
 
 

@@ -12,7 +12,10 @@ from localneuron.errors import DeviceValueError, Source, is_internal, user_sourc
 from localneuron.frontends.tensorflow import private
 from localneuron.frontends.tensorflow.private import GraphDef, NodeDef, tf
 
-LOOKUP_TABLE = differences.NotBuilt("Tracing a TensorFlow model that holds a lookup table")
+LOOKUP_TABLE = differences.NotBuilt(
+    "Tracing a TensorFlow model that holds a lookup table",
+    "Tracing turns variables into constants, and a table is no variable. Apply it before the traced model.",
+)
 
 _LARGEST_LITERAL = 8  # Elements. Sizes and ranges are computed from such floats, so XLA must see them.
 _SHAPE_QUERIES: dict[str, Callable[[list[int]], Any]] = {"Shape": list, "Rank": len, "Size": np.prod}

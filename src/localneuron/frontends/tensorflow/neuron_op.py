@@ -29,7 +29,8 @@ differences.NotBuilt(
     "TensorFlow Serving", "It is not shipped, and cannot run a saved model, which calls back into Python."
 )
 differences.NotBuilt(
-    "A SavedModel that the real SDK compiled", "TensorFlow's error for the unknown operator `NeuronOp`."
+    "A SavedModel that the real SDK compiled",
+    "It holds machine code for the chip. TensorFlow reports the unknown operator `NeuronOp`.",
 )
 differences.Harmless(
     "A saved model holds its NEFFs as variables, and its `NeuronOp`s as `EagerPyFunc` nodes.", "manual"

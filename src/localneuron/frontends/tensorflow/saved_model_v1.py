@@ -25,10 +25,11 @@ from localneuron.frontends.tensorflow.private import tf
 
 _OLD_CONTROL_FLOW = differences.NotBuilt(
     "Compiling a SavedModel with TensorFlow 1's own loops and branches, of `Switch` and `Merge` nodes",
-    "`NotImplementedError`. They depend on control edges, which partitioning drops.",
+    "They depend on control edges, which partitioning drops.",
 )
 _PROFILE = differences.NotBuilt(
-    "`tensorflow.neuron.saved_model.profile`", "`NotImplementedError`. Use `neuron-profile`."
+    "`tensorflow.neuron.saved_model.profile`",
+    "It reads the timeline of TensorFlow 1's `NeuronOp`. Use `neuron-profile`.",
 )
 
 v1 = tf.compat.v1

@@ -45,7 +45,10 @@ _NO_SUCH_TENSOR = differences.Refusal(
     "real library",
     raises=DeviceNotImplementedError,
 )
-_NO_SUCH_TYPE = differences.NotBuilt("Tensors of packed types, such as `float4_e2m1fn_x2`")
+_NO_SUCH_TYPE = differences.NotBuilt(
+    "Tensors of packed types, such as `float4_e2m1fn_x2`",
+    "The graph has no element type that packs several values into a byte.",
+)
 _QUANTIZED = torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4
 
 

@@ -30,10 +30,13 @@ from localneuron.runtime_log import log
 from localneuron.settings import kernels as settings
 from localneuron.targets.scratchpads import GPSIMD_CORES
 
-_FOREIGN = differences.NotBuilt("Kernels and custom operators that the real SDK built")
+_FOREIGN = differences.NotBuilt(
+    "Kernels and custom operators that the real SDK built",
+    "They hold machine code for the chip. Build them again from their sources.",
+)
 _NOT_LOADED = differences.NotBuilt(
     "A saved model with a custom operator, on a machine that has not loaded its library",
-    "`NotImplementedError`, which asks for `custom_op.load_library`.",
+    "A NEFF holds no machine code. The error asks for `custom_op.load_library`.",
 )
 _MULTICORE_MISUSE = differences.DeviceFault(
     "A multicore custom operator gives wrong results unless it uses only TCM accessors and `get_dst_tensor`. "

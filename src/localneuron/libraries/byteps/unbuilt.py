@@ -7,8 +7,7 @@ from localneuron.libraries.extras import UnbuiltImportError
 
 differences.NotBuilt(
     "`byteps.mxnet`, `byteps.tensorflow.distribute`",
-    "The import raises `NotImplementedError`. MXNet is retired, and the strategy rests on "
-    "TensorFlow's internals.",
+    "MXNet is retired, and the strategy rests on TensorFlow's internals. The import raises.",
 )
 
 

@@ -15,7 +15,8 @@ from localneuron.libraries.nxd.moe import ACTIVATIONS
 State = dict[str, Tensor]
 
 _UNKNOWN = differences.NotBuilt(
-    "Serving a `model_type`, an activation or a rope scaling that the decoder lacks"
+    "Serving a `model_type`, an activation or a rope scaling that the decoder lacks",
+    "The built-in models share one decoder, which has a fixed list of each. The error gives the list.",
 )
 
 _PREFIX = re.compile(r"^((model|transformer|gpt_neox|decoder)\.)+")

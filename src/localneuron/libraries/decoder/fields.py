@@ -17,7 +17,7 @@ from localneuron.libraries import extras
 _UNFOLLOWED = differences.NotBuilt(
     "A field of a model's config that transformers reads and the decoder does not, such as `is_causal`, "
     "OPT's `enable_bias` or DBRX's `moe_normalize_expert_weights`",
-    "`NotImplementedError`, unless it has its default value.",
+    "The logits would differ from transformers', so only its default value is accepted.",
 )
 
 _ROPE = "rope_parameters rope_scaling rope_theta original_max_position_embeddings"

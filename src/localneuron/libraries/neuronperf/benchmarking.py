@@ -16,7 +16,10 @@ from localneuron.libraries.neuronperf import copies, metrics, model_index, repor
 from localneuron.libraries.neuronperf.runner import Hook, Job
 from localneuron.simulations import current_simulation
 
-_GPU = differences.NotBuilt("NeuronPerf on a GPU")
+_GPU = differences.NotBuilt(
+    "NeuronPerf on a GPU",
+    "localneuron runs on a CPU. Use the device type `neuron` or `cpu`.",
+)
 differences.Harmless(
     "NeuronPerf runs at most as many copies as the host has CPUs, or two, and predicts all.", "inferred"
 )

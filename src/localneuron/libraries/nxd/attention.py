@@ -28,7 +28,8 @@ _FEWER_HEADS = differences.PossibleRefusal(
     fix="Repeat the key-value heads to match the queries'.",
 )
 _UNEQUAL = differences.NotBuilt(
-    "Flash and ring attention whose keys differ from the queries in length or size"
+    "Flash and ring attention whose keys differ from the queries in length or size",
+    "Only self-attention is built, whose queries and keys have one shape.",
 )
 
 
@@ -52,7 +53,8 @@ def with_all_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 _BLOCK = 2048  # The number of queries whose scores are in memory at once.
 
 _UNBUILT_RING = differences.NotBuilt(
-    "`nki_ring_attn_func` without `mixed_precision`, or with another rank's `rank_id`"
+    "`nki_ring_attn_func` without `mixed_precision`, or with another rank's `rank_id`",
+    "It always accumulates in fp32, and takes each rank's place from the parallel state.",
 )
 differences.Harmless(
     "Ring attention gathers all keys and values, and predictions follow that. Its dropout draws from the "

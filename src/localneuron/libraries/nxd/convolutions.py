@@ -13,7 +13,10 @@ from localneuron.libraries.nxd.splits import Split
 
 Pair = int | tuple[int, int]
 
-_UNBUILT = differences.NotBuilt("Groups and padding modes in parallel convolutions")
+_UNBUILT = differences.NotBuilt(
+    "Groups and padding modes in parallel convolutions",
+    "The real NxD raises `NotImplementedError` for them too.",
+)
 differences.Matched("The parallel convolutions take the arguments of `nn.Conv2d`.", "real library")
 
 

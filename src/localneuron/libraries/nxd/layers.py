@@ -52,7 +52,10 @@ differences.Matched(
     "`ParallelEmbedding` takes `padding_idx=0` for none, and trains that row.", "real library"
 )
 _TILED = differences.IgnoredOption("`tile_cc` of NxD's layers", "A collective is predicted as one transfer.")
-_UNBUILT = differences.NotBuilt("`max_norm`, `scale_grad_by_freq` and `sparse` of `ParallelEmbedding`")
+_UNBUILT = differences.NotBuilt(
+    "`max_norm`, `scale_grad_by_freq` and `sparse` of `ParallelEmbedding`",
+    "Each rank does a plain lookup in its shard, with a dense gradient.",
+)
 differences.Matched("A layer's size must divide by the degree, unless it is padded.", "manual")
 differences.Matched(
     "A layer that is made on the device draws its own shard there, from the stream that "

@@ -24,7 +24,10 @@ CONFIG_KEY = "lora_config"
 _DEFAULT_TARGETS = ("q_proj", "v_proj", "qkv_proj", "query_key_value", "query", "value")
 _OF_ADAPTER = "lora_rank lora_alpha lora_dropout bias target_modules use_rslora init_lora_weights".split()
 
-_UNBUILT = differences.NotBuilt("NxD's LoRA on convolutions")
+_UNBUILT = differences.NotBuilt(
+    "NxD's LoRA on convolutions",
+    "Adapters are written only for linear layers and embeddings.",
+)
 
 
 @dataclass

@@ -150,7 +150,9 @@ _BLOCKWISE = differences.IgnoredOption(
 _UNBUILT = differences.NotBuilt(
     "Token shuffling in `MoE`; in `ExpertMLPs`, biases, and `early_expert_affinity_modulation` with a "
     "`top_k` "
-    "above 1 or a `capacity_factor`"
+    "above 1 or a `capacity_factor`",
+    "Tokens stay on their rank, and an expert is written only as an MLP without biases, whose input is "
+    "scaled for one choice at most.",
 )
 differences.Matched("An expert at its capacity keeps the first tokens.", "real library")
 differences.Matched("The weights of `ExpertMLPs` are stacked as [experts, inputs, outputs].", "real library")

@@ -22,7 +22,8 @@ _UNSUMMED_GRADIENTS = differences.WrongResult(
     fix="Pass sequence_parallel=True to neuronx_distributed_config.",
 )
 _OTHER_GROUPS = differences.NotBuilt(
-    "`sharding_groups` of `NeuronZero1Optimizer` other than the model's replicas"
+    "`sharding_groups` of `NeuronZero1Optimizer` other than the model's replicas",
+    "The optimizer's state is always sharded over the model's replicas.",
 )
 differences.Harmless(
     "`NeuronZero1Optimizer` always clips by the whole model's norm, whatever its `grad_norm_groups`.",

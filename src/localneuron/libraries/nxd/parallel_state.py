@@ -13,7 +13,10 @@ from localneuron.libraries.nxd.grid import recording_as as recording_as
 from localneuron.libraries.nxd.groups import CpuGroup, Group, job
 from localneuron.settings.large_training import CPU_MODE
 
-_EXPERTS = differences.NotBuilt("NxD's expert parallelism")
+_EXPERTS = differences.NotBuilt(
+    "NxD's expert parallelism",
+    "The parallel state has no groups for experts. Every tensor-parallel rank holds a shard of each expert.",
+)
 differences.Matched("Tensor-parallel ranks are neighbours, and pipeline stages lie furthest apart.")
 
 

@@ -136,9 +136,18 @@ def fused(shard: Mapping[str, Tensor], has_qkv_linear: bool, fuses_qkv: bool) ->
     return state
 
 
-_MEGATRON = differences.NotBuilt("`--model_style megatron` of NxD's checkpoint converter")
-_OTHER_FAMILIES = differences.NotBuilt("Models unlike Llama in NxD's checkpoint converter")
-_URLS = differences.NotBuilt("`s3://` folders in NxD's checkpoint converter")
+_MEGATRON = differences.NotBuilt(
+    "`--model_style megatron` of NxD's checkpoint converter",
+    "NxD Training saves a Megatron-style model under Hugging Face's names here. Use `--model_style hf`.",
+)
+_OTHER_FAMILIES = differences.NotBuilt(
+    "Models unlike Llama in NxD's checkpoint converter",
+    "The converter knows how to shard only Llama's layers.",
+)
+_URLS = differences.NotBuilt(
+    "`s3://` folders in NxD's checkpoint converter",
+    "The converter reads and writes local folders. Copy them with `aws s3 sync`.",
+)
 _WRONG_SERIALIZATION = differences.PossibleRefusal(
     "The checkpoint converter reads shards in either serialization. NxD's reads them as `--load_xser` says, "
     "and does not recognise the other.",

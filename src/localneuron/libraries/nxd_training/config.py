@@ -37,7 +37,9 @@ _TUNED = differences.IgnoredOption(
 NOT_BUILT = differences.NotBuilt(
     "In NxD Training: mixtures of experts, DPO or ORPO with context parallelism, `novograd`, blended data "
     "sets, `eod_mask_loss`, `reset_attention_mask`, `reset_position_ids`, `fp32_residual_connection`, and "
-    "position interpolation"
+    "position interpolation",
+    "Each changes the training, and the launcher has only a dense decoder and one data set with plain "
+    "causal masks.",
 )
 
 

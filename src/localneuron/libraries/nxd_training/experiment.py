@@ -19,9 +19,13 @@ _COUNTERS = ("step", "global_step", "consumed_samples")
 _FIGURES = ("reduced_train_loss", "val_loss", "gradient_norm", "parameter_norm", "lr")
 
 _UNKNOWN_MONITOR = differences.NotBuilt(
-    "In NxD Training, a `monitor` other than the step, the samples, a loss, a norm or the learning rate"
+    "In NxD Training, a `monitor` other than the step, the samples, a loss, a norm or the learning rate",
+    "No other figure is logged.",
 )
-_REMOTE_LOGS = differences.NotBuilt("TensorBoard logs of NxD Training in an `s3://` folder")
+_REMOTE_LOGS = differences.NotBuilt(
+    "TensorBoard logs of NxD Training in an `s3://` folder",
+    "Only checkpoints go to S3. Set `exp_manager.create_tensorboard_logger` to false.",
+)
 differences.Matched(
     "`save_top_k` keeps the best checkpoints by `monitor` and `mode`, and the newest ones if none is named.",
     "inferred",

@@ -19,8 +19,14 @@ _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _FOR_THE_MODEL = "sampling_params", "adapter_ids", "seq_ids", "block_table", "computed_context_lens"
 _DEFAULT_NEW_TOKENS = 20
 
-_OFFSETS = differences.NotBuilt("`input_start_offsets` of `HuggingFaceGenerationAdapter`")
-_DRAFTS = differences.NotBuilt("Speculation from `inputs_embeds` in `HuggingFaceGenerationAdapter`")
+_OFFSETS = differences.NotBuilt(
+    "`input_start_offsets` of `HuggingFaceGenerationAdapter`",
+    "The adapter does not shift a prompt within its row.",
+)
+_DRAFTS = differences.NotBuilt(
+    "Speculation from `inputs_embeds` in `HuggingFaceGenerationAdapter`",
+    "A draft model and prompt lookup both need the prompt's tokens.",
+)
 differences.Harmless("`generate` runs in one process, and so needs no `synced_gpus`.")
 
 

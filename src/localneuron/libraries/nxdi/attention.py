@@ -17,7 +17,8 @@ from localneuron.libraries.nxd import grid
 
 _UNBUILT = differences.NotBuilt(
     "`use_qk_norm`, `attention_chunk_size`, `use_polar_compatible_rope` and any other argument of "
-    "`NeuronAttentionBase` that would change its results"
+    "`NeuronAttentionBase` that would change its results",
+    "They would change the results, and the shared attention layer lacks them.",
 )
 
 

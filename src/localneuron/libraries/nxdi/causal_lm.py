@@ -25,7 +25,8 @@ _IMPLIED = "past_key_values return_dict slot_mapping use_cache".split()
 
 _UNBUILT = differences.NotBuilt(
     "`labels`, `output_attentions` and the other arguments of NxD Inference's `forward` that need more than "
-    "the tokens, and `inputs_embeds` with fused speculation"
+    "the tokens, and `inputs_embeds` with fused speculation",
+    "The compiled graphs return only logits or tokens, and a draft model has embeddings of its own.",
 )
 _EMBEDDINGS_IGNORED = differences.DeviceFault(
     "NxD Inference's `forward` accepts `inputs_embeds`, and passes only `input_ids` to its graphs. We "

@@ -50,12 +50,14 @@ TUNED = differences.IgnoredOption(
 NOT_BUILT = differences.NotBuilt(
     "NxD Inference: EAGLE's token trees, `qk_layernorm`, `attn_cls`, LoRA with fused speculation, chunked "
     "prefill with speculation, Medusa with a draft model or a paged KV cache, a router's or an expert's "
-    "options, and context, pipeline or expert parallelism"
+    "options, and context, pipeline or expert parallelism",
+    "Each needs graphs that the shared decoder does not build. It has only tensor parallelism.",
 )
 _ACTIVATIONS = differences.NotBuilt(
     "Quantised activations: `quantized_mlp_kernel_enabled`, `rmsnorm_quantize_kernel_enabled` and "
     "`activation_quantization_type`",
-    "`NotImplementedError`, except under `check --dry`, which computes no values.",
+    "The kernels round the MLP's activations to 8 bits, which is not emulated. They run under `check "
+    "--dry`, which computes no values.",
 )
 
 

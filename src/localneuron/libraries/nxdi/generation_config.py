@@ -29,7 +29,8 @@ _INERT = """
 """.split()
 _UNBUILT = differences.NotBuilt(
     "`guidance_scale`, `penalty_alpha`, `watermarking_config` and any other field of a `GenerationConfig` "
-    "that would change the tokens and that `generate` does not follow"
+    "that would change the tokens and that `generate` does not follow",
+    "`generate` has a decoding loop of its own, and ignoring the field would give other tokens.",
 )
 DEFAULT_TOP_K = 50
 

@@ -25,7 +25,8 @@ _UNBUILT = """
 _DEFAULT_TARGETS = ["q_proj", "k_proj", "v_proj"]
 
 _OTHER_KINDS = differences.NotBuilt(
-    "Serving a LoRA adapter that has DoRA, biases, embeddings, `modules_to_save`, or a rank for each layer"
+    "Serving a LoRA adapter that has DoRA, biases, embeddings, `modules_to_save`, or a rank for each layer",
+    "An adapter is served as two matrices of one rank for each projection.",
 )
 
 

@@ -4,8 +4,8 @@ from localneuron import differences
 from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
 
 differences.NotBuilt(
-    "`convert_mllama_weights_to_neuron`, and the checkpoints that it makes from Meta's. Hugging Face has "
-    "the same weights."
+    "`convert_mllama_weights_to_neuron`, and the checkpoints that it makes from Meta's",
+    "Only Hugging Face's checkpoints are read, which have the same weights.",
 )
 
 convert_mllama_weights = unbuilt(
@@ -14,7 +14,10 @@ convert_mllama_weights = unbuilt(
 )
 
 
-differences.NotBuilt("The HLO `compiler` of transformers-neuronx")
+differences.NotBuilt(
+    "The HLO `compiler` of transformers-neuronx",
+    "It is internal, and the models here are recorded from PyTorch. Write HLO with `xla_hlo_call`.",
+)
 
 _CAUSE = "the models here are recorded from PyTorch. For a graph of your own, use torch_neuronx.trace"
 

@@ -36,7 +36,10 @@ _NAMED = 5
 
 State = dict[str, Tensor]
 
-_UNBUILT = differences.NotBuilt("Pipeline, expert and multi-instance parallelism in `ModelBuilder`")
+_UNBUILT = differences.NotBuilt(
+    "Pipeline, expert and multi-instance parallelism in `ModelBuilder`",
+    "It traces one tensor-parallel group, on one instance. NxD Inference's own models may span instances.",
+)
 LAYOUTS = differences.IgnoredOption(
     "`priority_model_idx`, `num_cores_per_group` and `weights_to_skip_layout_optimization` of `ModelBuilder`",
     "Weights and the KV cache have one layout for all graphs.",

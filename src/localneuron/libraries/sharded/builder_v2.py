@@ -33,7 +33,9 @@ _ARGUMENTS = "arguments.json"  # In a saved model: each bucket's parameter names
 
 _UNBUILT = differences.NotBuilt(
     "ModelBuilder V2: the separate `trace`, `compile` and `NxDModel.add`, the ranked and async modes, "
-    "`get_hlo`, `get_metaneff`, and any parallelism but tensor parallelism"
+    "`get_hlo`, `get_metaneff`, and any parallelism but tensor parallelism",
+    "Only the builder is there, for one tensor-parallel group. Use "
+    "`ModelBuilder(model).trace(...).compile()`.",
 )
 
 

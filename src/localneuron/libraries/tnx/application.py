@@ -33,7 +33,8 @@ _REFUSED = differences.PossibleRefusal(
 )
 _OWN_FIELDS = differences.NotBuilt(
     "`rotary_percentage` and `position_interpolation_factor`, which only transformers-neuronx reads "
-    "from a config"
+    "from a config",
+    "The shared decoder follows transformers, which ignores them, so the logits would not be the device's.",
 )
 
 

@@ -41,7 +41,8 @@ TUNED = differences.IgnoredOption(
 NOT_BUILT = differences.NotBuilt(
     "transformers-neuronx: EAGLE, pipeline stages, beams, sparse attention, a fixed prefix, OPT-350m, "
     "`bf16_rms_norm`, `log_softmax_scores`, `output_all_logits`, `top_p_min_tokens`, another "
-    "`quantize_method`, and keywords that override the model's config"
+    "`quantize_method`, and keywords that override the model's config",
+    "Its models run on the shared decoder, which lacks these. AWS ended the library in 2.26.",
 )
 UNKNOWN_KEYWORD = differences.PossibleRefusal(
     "transformers-neuronx may refuse a keyword that it does not know. Its last public source does.",

@@ -11,7 +11,10 @@ from localneuron.libraries.nxdi.inference_config import FusedSpecNeuronConfig
 from localneuron.libraries.nxdi.models import NeuronDecoderModel
 from localneuron.libraries.tnx.models import NeuronModelBase, unpadded
 
-_UNBUILT = differences.NotBuilt("A proposer or an acceptor of your own in transformers-neuronx")
+_UNBUILT = differences.NotBuilt(
+    "A proposer or an acceptor of your own in transformers-neuronx",
+    "Speculation has one loop, with a draft model and the default acceptor.",
+)
 
 
 class FusedSpeculativeDecoder:

@@ -20,10 +20,13 @@ from localneuron.targets import releases
 from localneuron.targets.chips import GiB
 from localneuron.targets.instances import InstanceType, Topology
 
-differences.NotBuilt("sysfs: power, host memory, `reset` and `poll()`", "The files exist, and never change.")
+differences.NotBuilt(
+    "sysfs: power, host memory, `reset` and `poll()`",
+    "No hardware is behind them. The files exist, and never change.",
+)
 differences.NotBuilt(
     "sysfs: firmware versions, the heartbeat, engine counters, throttling, EFA, sleds and the links of racks",
-    "Absent.",
+    "Absent, since no hardware is behind them.",
 )
 differences.Harmless(
     "sysfs is in the state folder once `localneuron sysfs` has run, and lags a little.", "manual"

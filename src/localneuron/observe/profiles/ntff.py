@@ -19,7 +19,10 @@ from localneuron.files import atomic_write
 from localneuron.stored import amount, count
 from localneuron.targets.chips import TARGETS
 
-differences.NotBuilt("Reading an NTFF or a system profile of the real SDK", "An error that says so.")
+differences.NotBuilt(
+    "Reading an NTFF or a system profile of the real SDK",
+    "Their formats are not published. The error says whose file it is.",
+)
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**30  # Unpacked, which is some ten million instructions.

@@ -20,7 +20,7 @@ from localneuron.targets.chips import PARTITIONS, TARGETS
 differences.NotBuilt(
     "Neuron Explorer's tables of semaphores, throttling, dependencies, SBUF and PSUM use, and the compiler's "
     "own levels; its upload page, HTTP API and CSV export",
-    "Absent. `--show-profile-schema` lists the tables and fields that are written.",
+    "Absent. Only what a prediction can fill is written, to local files. `--show-profile-schema` lists it.",
 )
 
 SCHEMA_VERSION = "7.4.0"  # That of which these tables are a part.

@@ -18,7 +18,7 @@ from localneuron.targets import releases
 
 differences.NotBuilt(
     "Neuron's TensorBoard plugin, TensorBoard's capture button, and `nrt_sys_trace_*`",
-    "Absent. TensorBoard's own profile plugin reads the profiler's files.",
+    "Absent. AWS has ended the plugin, and TensorBoard's own profile plugin reads the profiler's files.",
 )
 
 _MOST_OPERATOR_SPANS = 100_000

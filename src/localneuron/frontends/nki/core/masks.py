@@ -11,7 +11,9 @@ from localneuron.kernels.errors import KernelTypeError
 from localneuron.kernels.ir import Affine, Condition
 
 _NOT_RECTANGULAR = differences.NotBuilt(
-    "A mask that is no rectangle, on a matmul, a transpose, a scan, a gather or a search"
+    "A mask that is no rectangle, on a matmul, a transpose, a scan, a gather or a search",
+    "A mask on these is applied by shrinking the operands. Select the elements first, with "
+    "`nisa.affine_select`.",
 )
 
 Box = tuple[tuple[int, int], ...]  # For each axis, the first position and the one after the last.

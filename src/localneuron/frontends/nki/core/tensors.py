@@ -20,7 +20,8 @@ from localneuron.kernels.ir import HBM
 from localneuron.targets.chips import PARTITIONS
 
 _VIEWS = differences.NotBuilt(
-    "A tile as the subscript of a block dimension on chip; a reshape of a strided view in HBM"
+    "A tile as the subscript of a block dimension on chip; a reshape of a strided view in HBM",
+    "A block's address is fixed while tracing, and no strides describe such a reshape.",
 )
 differences.Matched("A one-element tile among slices drops its dimension, as an integer does.")
 

@@ -19,7 +19,10 @@ from localneuron.kernels.ir import PSUM, TENSOR, VECTOR
 from localneuron.targets.chips import PARTITIONS
 from localneuron.targets.scratchpads import MOVING_COLUMNS, QUADRANT, STATIONARY_COLUMNS
 
-_MASKED_ROWS = differences.NotBuilt("A mask on a stationary tile with several free dimensions")
+_MASKED_ROWS = differences.NotBuilt(
+    "A mask on a stationary tile with several free dimensions",
+    "The result's rows would have gaps. Reshape the tile to two dimensions.",
+)
 
 
 def _columns(tile: Tensor) -> int:

@@ -21,7 +21,10 @@ from localneuron.kernels.errors import KernelValueError
 from localneuron.kernels.functions import IDENTITIES
 from localneuron.kernels.ir import EITHER, FREE, SBUF
 
-_DYNAMIC_SLICE = differences.NotBuilt("`nl.ds` whose start is a tile")
+_DYNAMIC_SLICE = differences.NotBuilt(
+    "`nl.ds` whose start is a tile",
+    "A slice's start must be known while tracing. Subscript with the tile plus an index tile.",
+)
 
 
 class DeviceLoop(Sequence):

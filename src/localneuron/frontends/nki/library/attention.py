@@ -23,7 +23,8 @@ _TILE_SIZE = differences.IgnoredOption(
     "`attn_core_tile_size` of `FlashConfig`", "The built-in kernels choose their own tiles."
 )
 _OTHER_KERNELS = differences.NotBuilt(
-    "`attention_isa_kernel`, but for `[Causal]AttentionMMSoftmaxMMWithoutSwap`"
+    "`attention_isa_kernel`, but for `[Causal]AttentionMMSoftmaxMMWithoutSwap`",
+    "The kernel is private, so only the variants that optimum-neuron calls are written.",
 )
 differences.Matched(
     "The built-in kernels take the SDK's arguments, and have instructions and times of their own."

@@ -15,7 +15,10 @@ from localneuron.kernels.errors import KernelTypeError
 from localneuron.kernels.ir import DMA, EITHER, HBM, Access, Buffer, Gather, dense_strides
 
 Shape = tuple[int, ...]
-_BATCHED = differences.NotBuilt("A `vector_offset` of several columns, outside `nisa.dma_transpose`")
+_BATCHED = differences.NotBuilt(
+    "A `vector_offset` of several columns, outside `nisa.dma_transpose`",
+    "Its layout in the destination is not published. Copy by column.",
+)
 _SCALAR, _VECTOR, _COLUMNS = "scalar", "vector", "columns"
 
 

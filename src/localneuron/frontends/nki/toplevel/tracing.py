@@ -31,7 +31,10 @@ _TIGHTENED = differences.PossibleRefusal(
     "library does: `nl.dynamic_range`, `while register:`, and a `reshape` or `dma_transpose` of loose shape.",
     "manual",
 )
-_OLDER_NKI = differences.NotBuilt("`neuronxcc.nki` inside a kernel of `nki`, in the releases that allow it")
+_OLDER_NKI = differences.NotBuilt(
+    "`neuronxcc.nki` inside a kernel of `nki`, in the releases that allow it",
+    "Each language has a tracer of its own. From 2.30 the device refuses this too.",
+)
 _SCHEDULING = differences.IgnoredOption(
     "In `nki`: `depends_on`, `with_schedule`, `no_reorder`, `priority`, `dma_engines` and profiler regions",
     "They steer or label the compiler's schedule, and the predicted one is the same without them.",

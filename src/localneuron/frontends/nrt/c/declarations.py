@@ -18,7 +18,7 @@ differences.Harmless(
 )
 differences.NotBuilt(
     "The functions of the SDK's C headers that are not in `localneuron.nrt`, such as `nrt_inspect_*`",
-    "Not declared, so the compiler or the linker names them.",
+    "The library is generated from `localneuron.nrt`, so the compiler or the linker names them as missing.",
 )
 
 

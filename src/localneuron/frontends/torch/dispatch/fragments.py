@@ -41,7 +41,7 @@ from localneuron.observe import journal
 
 UNLOWERED = differences.NotBuilt(
     "Operators with no lowering, such as `hash_tensor`, and LDL factors in a trace",
-    "`NotImplementedError`, at the user's line.",
+    "Neither we nor PyTorch's decompositions express them in StableHLO. The error is at the user's line.",
 )
 
 

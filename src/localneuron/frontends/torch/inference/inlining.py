@@ -18,7 +18,10 @@ from localneuron.errors import NotBuiltError
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.tracing.operators import bindings_in
 
-COMPILED_PART = differences.NotBuilt("`analyze` or the partitioner on a model with a part that is compiled")
+COMPILED_PART = differences.NotBuilt(
+    "`analyze` or the partitioner on a model with a part that is compiled",
+    "That part's operators are inside its NEFF. Pass the original model.",
+)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from localneuron.simulations import current_events
 differences.NotBuilt(
     "The metrics of the native `torch_neuronx`, other than the compilation cache's counters and "
     "`CompilationTime`",
-    "They are not listed, and their values are None.",
+    "Nothing here measures them. They are not listed, and their values are None.",
 )
 
 _COMPILES, _MEMORY_HITS, _DISK_HITS = _COUNTERS = tuple(

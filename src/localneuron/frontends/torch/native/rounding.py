@@ -18,7 +18,9 @@ from localneuron.frontends.torch.native.host import Run
 from localneuron.frontends.torch.private import Op
 
 _OTHER_CASTS = differences.NotBuilt(
-    "`--auto-cast-type` of `tf32` or fp8, for the `neuron` device's eager operators"
+    "`--auto-cast-type` of `tf32` or fp8, for the `neuron` device's eager operators",
+    "PyTorch's CPU kernels compute eager operators, which are cast only to bf16 or fp16. Use "
+    "`torch.compile`.",
 )
 
 NARROW = torch.bfloat16, torch.float16

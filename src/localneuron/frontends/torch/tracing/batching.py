@@ -10,7 +10,11 @@ from localneuron.compiler.program import Program, Role
 from localneuron.errors import DeviceValueError, LocalNeuronError
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES
 
-WITH_STATE = differences.NotBuilt("`dynamic_batch`, `DataParallel` or CPU partitions in a model with state")
+WITH_STATE = differences.NotBuilt(
+    "`dynamic_batch`, `DataParallel` or CPU partitions in a model with state",
+    "Each chunk of a batch would overwrite the state that the next one reads, and a partition holds no "
+    "state.",
+)
 differences.Matched(
     "Dynamic batching needs one size in dimension 0 of every output, and every input that is read.",
     "manual",

@@ -21,7 +21,10 @@ DEVICE_TYPE = "NEURON"
 
 Device = torch.device | str | int | None
 
-_OTHER_DEVICES = differences.NotBuilt("`xr.set_device_type` with another type than `NEURON`")
+_OTHER_DEVICES = differences.NotBuilt(
+    "`xr.set_device_type` with another type than `NEURON`",
+    "The `xla` device is always a NeuronCore. To stay on the CPU, set `NEURON_NUM_DEVICES=0`.",
+)
 _NO_INDEX = differences.Refusal(
     '`xm.xla_device_hw`, `xm.xla_real_devices` and `amp.autocast` refuse `"xla"` without an index.',
     "real library",

@@ -21,7 +21,10 @@ _GRAPH_LIMIT = differences.Refusal(
     "real library",
     fix="Leave it out. localneuron check reports each recompile.",
 )
-_GRAPH_COUNT = differences.NotBuilt("`max_different_graphs` of `torch_xla.compile`, from release 2.26")
+_GRAPH_COUNT = differences.NotBuilt(
+    "`max_different_graphs` of `torch_xla.compile`, from release 2.26",
+    "A function's graphs are not counted. Use `localneuron check --max-graphs`.",
+)
 _OPEN_SCOPE = differences.Refusal(
     "`xm.mark_step` inside an `xp.Trace` block, unless `reset_scope=False`.",
     "real library",

@@ -6,10 +6,16 @@ from typing import Any, NoReturn
 from localneuron import differences
 from localneuron.errors import NotBuiltError
 
-differences.NotBuilt("SPMD and `torch.compile`, which Neuron 2.24 does not support; FSDP's MiCS")
+differences.NotBuilt(
+    "SPMD and `torch.compile` on the `xla` device; FSDP's MiCS",
+    "AWS's pages call SPMD unsupported up to PyTorch 2.8, and `torch.compile` up to 2.9. Only the plain "
+    "FSDP wrapper is built.",
+)
 differences.NotBuilt(
     "In `torch_xla`: `experimental.scan`, `scan_layers`, `fori_loop` and `gradient_accumulation`; "
-    "`stablehlo`; `utils.dlpack`; `xla_builder.call_jax`; `xm.send` and `xm.recv`; the kernels for TPUs"
+    "`stablehlo`; `utils.dlpack`; `xla_builder.call_jax`; `xm.send` and `xm.recv`; the kernels for TPUs",
+    "The `xla` device records no loop and no JAX function, its memory has no address, and only "
+    "collectives move data between ranks. Only `xm.get_stablehlo` exports a graph.",
 )
 
 
@@ -88,7 +94,10 @@ _NO_CHANNELS = "only collectives move data between ranks: use xm.collective_perm
 send = unbuilt("torch_xla.core.xla_model.send", _NO_CHANNELS)
 recv = unbuilt("torch_xla.core.xla_model.recv", _NO_CHANNELS)
 
-differences.NotBuilt("The steps of `torch_neuronx.trace` as separate functions, such as `generate_neff`")
+differences.NotBuilt(
+    "The steps of `torch_neuronx.trace` as separate functions, such as `generate_neff`",
+    "They are internal, and `trace` records and compiles in one step.",
+)
 
 _TRACE, _ONE_STEP = "torch_neuronx.xla_impl.trace", "torch_neuronx.trace records and compiles in one step"
 

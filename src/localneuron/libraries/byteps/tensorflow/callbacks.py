@@ -13,7 +13,7 @@ from localneuron.libraries.byteps.worker import basics
 
 _SESSIONS = differences.NotBuilt(
     "BytePS's Keras callbacks with eager execution disabled",
-    "`NotImplementedError`. Keras 3 has no sessions either.",
+    "They need eager execution, as Keras 3 does.",
 )
 
 Logs = dict[str, Any] | None

@@ -13,7 +13,7 @@ from localneuron.settings import byteps
 
 _ASYNC = differences.NotBuilt(
     "Asynchronous training in `byteps.tensorflow`",
-    "`NotImplementedError`. BytePS has it for TensorFlow 1's optimizers only, through calls that are gone.",
+    "BytePS has it for TensorFlow 1's optimizers only, through calls that are gone.",
 )
 
 Reducer = Callable[[Sequence[Any]], list[Any]]

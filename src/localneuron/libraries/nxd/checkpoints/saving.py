@@ -25,7 +25,10 @@ PACING = differences.IgnoredOption(
     "NxD's `async_save`, `num_workers` and `num_workers_per_step`",
     "All ranks save and load at once, and a save has ended when its call returns.",
 )
-_DISTRIBUTED_FORMAT = differences.NotBuilt("`use_zero1_dcp` of NxD's `save_checkpoint` and `load_checkpoint`")
+_DISTRIBUTED_FORMAT = differences.NotBuilt(
+    "`use_zero1_dcp` of NxD's `save_checkpoint` and `load_checkpoint`",
+    "ZeRO-1 state is saved as a file for each rank. `nxd_convert_zero_checkpoints` reshards those.",
+)
 _REDUNDANT_WEIGHTS = differences.IgnoredOption(
     "`avoid_saving_lower_precision_weights` of NxD's `save_checkpoint`",
     "The model's weights are saved beside the master weights.",

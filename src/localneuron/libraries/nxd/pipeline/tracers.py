@@ -9,7 +9,8 @@ from torch import fx, nn
 from localneuron import differences
 
 _OTHER_METHODS = differences.NotBuilt(
-    "A `tracer_cls` of your own that overrides more than `__init__` and `is_leaf_module`"
+    "A `tracer_cls` of your own that overrides more than `__init__` and `is_leaf_module`",
+    "`NxDPPModel` traces by itself, and asks your class only for its leaves.",
 )
 
 

@@ -26,7 +26,8 @@ from localneuron.libraries.sharded.builder import State
 _UNBUILT_SETTINGS = "attention_dtype is_block_kv_layout kv_cache_quant lora_config quantized".split()
 
 _UNBUILT = differences.NotBuilt(
-    "Mllama with quantisation, LoRA, a paged KV cache, `attention_dtype` or dynamic rope scaling"
+    "Mllama with quantisation, LoRA, a paged KV cache, `attention_dtype` or dynamic rope scaling",
+    "Mllama has layers and a cache of its own, which lack these.",
 )
 _OTHER_LOGITS = differences.DeviceFault(
     "With an image, NxD Inference's Mllama does not give transformers 5's logits. It follows Meta's code, in "

@@ -19,7 +19,8 @@ differences.Matched(
     "grid keeps its rows of tiles side by side."
 )
 _UNBUILT = differences.NotBuilt(
-    "Several run-time indices into a grid, and `.data` or a new tiling of several tiles of a strided slice"
+    "Several run-time indices into a grid, and `.data` or a new tiling of several tiles of a strided slice",
+    "An access has one run-time offset, and the layout of such tiles in one operand is not published.",
 )
 
 

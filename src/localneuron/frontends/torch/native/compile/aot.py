@@ -23,8 +23,8 @@ from localneuron.settings import torch_compile
 _SAVED_FUNCTIONS = differences.NotBuilt(
     "`TORCH_CACHING_PRECOMPILE`, `aot_compile` and `torch.compiler.save_cache_artifacts` with the `neuron` "
     "backend",
-    "Each process traces its graphs again, and finds their NEFFs in `TORCH_NEURONX_NEFF_CACHE_DIR`. "
-    "`aot_compile` raises.",
+    "The backend's compiled functions cannot be saved, so `aot_compile` raises. Each process traces its "
+    "graphs again, and finds their NEFFs in `TORCH_NEURONX_NEFF_CACHE_DIR`.",
 )
 
 log = logging.getLogger("torch_neuronx.neuron_dynamo_backend")

@@ -16,7 +16,8 @@ _COMBINERS = {"sum": "add", "avg": "add", "product": "multiply", "min": "minimum
 _COMBINERS |= {"band": "and", "bor": "or"}
 
 _UNBUILT = differences.NotBuilt(
-    "Inside `torch.compile`: `all_to_all_single` with uneven splits, and reductions by XOR"
+    "Inside `torch.compile`: `all_to_all_single` with uneven splits, and reductions by XOR",
+    "A graph's collectives have equal parts, and no XOR. Call these outside the compiled region.",
 )
 
 

@@ -38,7 +38,10 @@ _OFF_DEVICE = differences.Refusal(
     "Under native PyTorch, a call of an NKI kernel on a CPU tensor. The wording is ours.",
     fix='Move it with .to("neuron"), or call nki.simulate(kernel).',
 )
-_WITH_RANKS = differences.NotBuilt("`nccl` in a kernel of `neuronxcc.nki`, under native PyTorch")
+_WITH_RANKS = differences.NotBuilt(
+    "`nccl` in a kernel of `neuronxcc.nki`, under native PyTorch",
+    "Only the `xla` device hands a kernel's `all_reduce` to the graph around it.",
+)
 
 _recordings: dict[int, Any] = {}  # Those that a traced graph names, by `id`.
 

@@ -37,7 +37,7 @@ _ROUNDED = differences.WrongResult(
 )
 ABSENT_PEER = differences.NotBuilt(
     "In a dry run that leaves ranks out: sends to them, and receives and objects from them",
-    "`NotImplementedError`, which names the variable that starts every worker.",
+    "Those ranks have no process. The error names the variable that starts every worker.",
 )
 START_ALL = f"Start every worker, with {native_torch.DRY_WORKERS.name} set to their number."
 

@@ -6,7 +6,10 @@ from typing import Any
 from localneuron import differences
 from localneuron.graph.types import TensorType
 
-DYNAMIC_SHAPES = differences.NotBuilt("Dynamic dimensions in `xla_builder`")
+DYNAMIC_SHAPES = differences.NotBuilt(
+    "Dynamic dimensions in `xla_builder`",
+    "Every graph has fixed shapes.",
+)
 
 
 class Type:

@@ -105,7 +105,10 @@ _SCHEDULING = differences.IgnoredOption(
     "`coalesce_all_gather_ops` and `no_sync`",
     "Each shard has collectives of its own in every pass, which are never merged or moved.",
 )
-_DEBUGGING = differences.NotBuilt("FSDP's `_debug_*` options, and its `set_gradient_divide_factors`")
+_DEBUGGING = differences.NotBuilt(
+    "FSDP's `_debug_*` options, and its `set_gradient_divide_factors`",
+    "The options serve torch-xla's own developers, and gradients are always averaged.",
+)
 
 
 def _own_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

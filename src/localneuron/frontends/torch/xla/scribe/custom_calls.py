@@ -13,7 +13,8 @@ from localneuron.graph.types import TensorType
 
 _UNBUILT = differences.NotBuilt(
     "In `xla_hlo_call`, the custom calls for kernels, C++ operators, gradients, dropout, printing, resizing, "
-    "and integer and collective matmuls"
+    "and integer and collective matmuls",
+    "The compiler has no expansion of these calls into plain operators.",
 )
 
 

@@ -25,7 +25,8 @@ Fields = Mapping[str, Any]  # A protobuf message, written as a dict.
 
 _UNBUILT = differences.NotBuilt(
     "In `xla_hlo_call`: tokens and transfers, complex numbers, dynamic sizes, `Cholesky`, `Fft`, `Fusion`, "
-    "`RngBitGenerator`, `ReplicaId`, `PartitionId`, `BatchNormGrad` and asynchronous instructions"
+    "`RngBitGenerator`, `ReplicaId`, `PartitionId`, `BatchNormGrad` and asynchronous instructions",
+    "Hand-written HLO has no mapping of these to the graph's operators.",
 )
 _UNBUILT_NAMES = """
 AddDependency AfterAll AllGatherDone AllGatherStart AllReduceDone AllReduceStart AsyncDone AsyncStart
