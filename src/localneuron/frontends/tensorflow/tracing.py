@@ -218,7 +218,7 @@ def _replace(frozen: FrozenGraph, subgraphs: list[Subgraph], artifacts: list[Art
 def trace(
     func: Function, example_inputs: Any, subgraph_builder_function: Chooser | None = None
 ) -> AwsNeuronModel:
-    """Compile a Keras model or a function for Inf2, Trn1 or Trn2. Flags come from `NEURON_CC_FLAGS`.
+    """Compile a Keras model or a function for Inf2 or Trn1. Flags come from `NEURON_CC_FLAGS`.
 
     Args:
         func: What is traced. Its variables become constants.

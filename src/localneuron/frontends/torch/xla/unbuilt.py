@@ -42,7 +42,8 @@ def unbuilt_class(name: str, cause: str) -> Any:
 flash_attention = unbuilt("torch_xla.experimental.custom_kernel.flash_attention", "it is a kernel for TPUs")
 
 extract_compiled_graph = unbuilt(
-    'torch.compile(backend="openxla")', "Neuron 2.24 does not support torch.compile: call the model as it is"
+    'torch.compile(backend="openxla")',
+    "Neuron does not support torch.compile on the xla device: call the model as it is",
 )
 
 XlaFullyShardedDataParallelMiCS = unbuilt_class(
