@@ -113,6 +113,17 @@ def test_a_step_between_the_passes_and_a_second_derivative():
     assert_close(penalty(layer.to("xla"), x.detach().to("xla").requires_grad_(), torch_xla.sync), expected)
 
 
+def test_the_input_of_a_frozen_layer_may_be_overwritten():
+    def gradient(layer, start):
+        x = start * 2
+        x += layer(x)[0]
+        return torch.autograd.grad(x.square().sum(), start)
+
+    layer, x = nn.GRU(3, 3).requires_grad_(False), torch.randn(2, 2, 3, requires_grad=True)
+    expected = gradient(layer, x)
+    assert_close(gradient(layer.to("xla"), x.detach().to("xla").requires_grad_()), expected)
+
+
 def test_a_wrong_size_is_refused_and_leaves_nothing_behind():
     layer, state = nn.GRU(3, 4).to("xla"), torch.zeros(1, 2, 4).to("xla")
     with pytest.raises(RuntimeError, match=r"reduction dim|cannot be multiplied"):
