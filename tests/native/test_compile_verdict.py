@@ -29,6 +29,16 @@ for rows in range(2, 7):
 torch.compile(lambda x: x.long().topk(2), backend="neuron")(x)
 """
 
+COMPILED_UPDATE = """\
+import torch
+model = torch.nn.Linear(4, 4).to("neuron")
+optimizer = torch.optim.AdamW(model.parameters())
+update = torch.compile(lambda: optimizer.step(), backend="neuron")
+for _ in range(3):
+    model(torch.rand(2, 4).to("neuron")).sum().backward()
+    update()
+"""
+
 TOO_LARGE = """\
 import torch
 layers = [torch.nn.Linear(2**14, 2**14, bias=False, device="neuron") for _ in range(16)]
@@ -65,6 +75,11 @@ def test_breaks_recompiles_drift_refusals_and_the_gain_have_their_lines(tmp_path
     assert ("drift", 7) in found
     eager, compiled = map(float, re.findall(r"([\d.]+) ms", found["launch-bound", 18]["cause"]))
     assert 0 < 2 * compiled < eager
+
+
+def test_watching_a_compiled_optimizer_is_no_graph_break_of_the_program(tmp_path):
+    status, found = findings(tmp_path, COMPILED_UPDATE)
+    assert status == 0 and not {"graph-break", "recompile"} & {kind for kind, _ in found}, found
 
 
 @pytest.mark.exhaustive

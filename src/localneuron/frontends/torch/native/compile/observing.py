@@ -19,6 +19,9 @@ from localneuron.simulations import current_events, current_simulation
 
 _COMPILED_CALL = "/torch/_dynamo/eval_frame.py", "compile_wrapper"
 _LONGEST_REASON = 300
+_OUR_HOOK = (
+    "`_watch_optimizers."  # Only a check has it, and PyTorch breaks around an optimizer's step anyway.
+)
 
 _FIX_READ = "Read the value outside the compiled region, and choose between tensors with torch.where."
 _FIX_SHAPES = "Pad the inputs to one shape, or to a few, and drop or pad the last batch."
@@ -40,8 +43,10 @@ _FIXES = (
 
 
 def _break_at(message: str, frames: Sequence[traceback.FrameSummary]) -> events.GraphBreak | None:
-    """Describe a break, unless it is PyTorch's own, or one that the program asks for."""
+    """Describe a break, unless it is PyTorch's own, ours, or one that the program asks for."""
     frame = next((x for x in reversed(frames) if not is_internal(x.filename)), None)
+    if _OUR_HOOK in message:
+        return None
     if frame is None or re.search(
         r"_dynamo\.graph_break\(\)|compiler\.disable\(\)", message.partition("\n")[0]
     ):
