@@ -1,5 +1,6 @@
 """Metrics and counters. The counts are those that the manual's debugging guide describes."""
 
+import gc
 import re
 
 import pytest
@@ -186,3 +187,15 @@ def test_the_debug_level_says_why_graphs_run(level, titles, monkeypatch, capsys)
     causes = re.findall(r"Analysis: (\w+) Cause\n.*?:   (.*)", printed)
     assert [title for title, _ in causes] == titles and causes[0][1] == "user mark_step" and kept.is_xla
     assert ("access tensor value" in causes[-1][1]) == (level == 2) and f"({__file__}:" in printed
+
+
+def test_a_compile_keeps_no_tensor_alive():
+    two_layers(38)[1].cpu()
+    gc.collect()
+    gc.disable()
+    try:
+        before = xm.get_memory_info()["bytes_used"]
+        two_layers(3900)[1].cpu()
+        assert xm.get_memory_info()["bytes_used"] - before < 4 * 10 * 3900  # The smaller weight.
+    finally:
+        gc.enable()

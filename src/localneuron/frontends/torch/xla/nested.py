@@ -101,7 +101,10 @@ def replace(
         _attributes(new).update({name: rebuilt(item) for name, item in _attributes(value).items()})
         return new
 
-    return rebuilt(root)
+    try:
+        return rebuilt(root)
+    finally:
+        done.clear()  # The closure is a reference cycle, which would keep a batch on the device.
 
 
 class ToXlaTensorArena:
