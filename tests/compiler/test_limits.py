@@ -14,6 +14,7 @@ from localneuron.compiler import flags
 from localneuron.compiler.inf1 import flags as inf1_flags
 from localneuron.device.tuning import note_tuning
 from localneuron.errors import DeviceError, DeviceWarning
+from localneuron.simulations import current_simulation
 
 FP8 = "--internal-hlo2tensorizer-options=--experimental-unsafe-fp8e4m3fn-as-fp8e4m3"
 
@@ -143,7 +144,7 @@ def test_only_tuning_flags_with_unusual_values_get_a_note(monkeypatch):
     )
     monkeypatch.setenv("NEURON_FUSE_SOFTMAX", "1")
     monkeypatch.setenv("NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS", "0")
-    assert noted(note_tuning) == ["NEURON_FUSE_SOFTMAX"]
+    assert noted(note_tuning, current_simulation()) == ["NEURON_FUSE_SOFTMAX"]
 
 
 def test_logical_cores_of_two_warn_on_another_chip_than_trn2():

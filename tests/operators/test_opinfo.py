@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from localneuron.errors import DeviceError, NotBuiltError
+from localneuron.frontends.torch.lazy import live
 from operators import opinfo
 from operators.opinfo import FrozenValueError, OtherRandomNumbersError, RefusedError, WrongValuesError
 from operators.opinfo_gradients import compare_gradients, differentiable
@@ -103,7 +104,10 @@ def test_bf16(name):
 
 @pytest.mark.parametrize("name", list(cases("gradients")))
 def test_gradients(name):
-    compare_gradients(name)
+    try:
+        compare_gradients(name)
+    finally:
+        live.take()  # A refused sample's tensors live on in its error, and a later step would compile them.
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,9 +10,7 @@ import pytest
 from support import ROOT, command
 
 EXAMPLES = ROOT / "examples"
-VERDICTS = dict(
-    re.findall(r"(?s)-- python examples/(\w+\.py)\n(.*?)%\n```", (EXAMPLES / "README.md").read_text())
-)
+VERDICTS = dict(re.findall(r"(?s)-- python examples/(\w+\.py)\n(.*?)%", (EXAMPLES / "README.md").read_text()))
 
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda script: script.name)
@@ -26,5 +24,5 @@ def test_an_example_gets_its_documented_verdict(script, tmp_path):
 
     verdict, error = VERDICTS[script.name].rsplit(" ", 1)
     assert verdict in result.stdout
-    measured = re.match(r" ([\d.]+)%\n", result.stdout.partition(verdict)[2])
+    measured = re.match(r" ([\d.]+)%", result.stdout.partition(verdict)[2])
     assert float(measured[1]) == pytest.approx(float(error), rel=0.5)

@@ -10,12 +10,11 @@ from localneuron.errors import Source
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType, is_narrow_float, itemsize
+from localneuron.targets.calibration import SCRATCHPAD_DOUBT
 
 _LARGEST_LISTED = 10
 _NEAR_MATMULS = 3  # Work is fused into a reader that is at most this many matmuls later.
 _WIDE_ROW = 16384  # SBUF cannot hold 128 such rows of two operands and a result.
-# The share by which a scratchpad may be smaller than we predict. No job is refused for that share alone.
-SCRATCHPAD_DOUBT = 0.2
 # Computed again wherever they are used, so they hold no memory of their own.
 _VIEWS = frozenset(
     "broadcast_in_dim constant iota optimization_barrier reshape result slice transpose".split()

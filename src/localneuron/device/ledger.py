@@ -9,12 +9,12 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 from localneuron import differences, events, settings
-from localneuron.compiler.memory import SCRATCHPAD_DOUBT
 from localneuron.device import core_table
 from localneuron.device.cores import Core
 from localneuron.device.memory_report import AllocationLog, Category, Row, Shortage, out_of_memory
 from localneuron.locks import fork_safe
 from localneuron.status import NrtError, Status
+from localneuron.targets.calibration import SCRATCHPAD_DOUBT
 from localneuron.targets.chips import FIXED_CODE_BYTES
 
 differences.Matched("Each physical core sets 96 MiB aside for code, on every chip.", "inferred")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 
 TIME_SPREADS = "spread", "ttft_spread", "tpot_spread", "training_spread"
+# The share by which a scratchpad may be smaller than we predict. No job is refused for that share alone.
+SCRATCHPAD_DOUBT = 0.2
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from localneuron.analysis.check.run import Run
 from localneuron.analysis.prices import Prices, per_million
 from localneuron.compiler.cost import Machine
 from localneuron.compiler.cost.timing import host_seconds, queued_seconds, retraced_seconds, served_seconds
-from localneuron.compiler.memory import SCRATCHPAD_DOUBT
 from localneuron.observe.journal.entries import Entry
+from localneuron.targets.calibration import SCRATCHPAD_DOUBT
 from localneuron.targets.chips import FIXED_CODE_BYTES, PARTITIONS
 from localneuron.targets.instances import INSTANCE_TYPES
 
