@@ -15,6 +15,7 @@ from pathlib import Path
 from harness import THREADS, Targets, in_new_process, main, ratio
 
 ROUNDS, STEPS = 3, 7
+WARM_UP_STEPS = 6  # The xla device interprets five steps, and builds the sixth.
 
 
 def steady_seconds(name: str, device: str) -> float:
@@ -28,7 +29,7 @@ def steady_seconds(name: str, device: str) -> float:
 
     torch.set_num_threads(THREADS)
     step, times = trainee(name, device, is_compiled=device == "neuron"), []
-    for _ in range(3 + STEPS):
+    for _ in range(WARM_UP_STEPS + STEPS):
         started = time.process_time()
         step()
         times.append(time.process_time() - started)

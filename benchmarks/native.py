@@ -36,6 +36,7 @@ def _resnet() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
 
 # With the most that a step may take. The tiny model's is all the cost of dispatch, and has no target.
 SUBJECTS = {
+    "Llama, 4 layers of 768, 8 x 128 tokens": (partial(_llama, 768, 128), 1.25),
     "Llama, 4 layers of 256, 8 x 128 tokens": (partial(_llama, 256, 128), 1.25),
     "ResNet-18, 16 images of 64 x 64": (_resnet, 1.25),
     "Llama, 4 layers of 32, 8 x 16 tokens": (partial(_llama, 32, 16), float("inf")),
