@@ -122,12 +122,12 @@ def simplify(graph: Graph) -> Graph:
     return rewrite(graph, rule, deep=False)
 
 
-def _transposed_product(node: Node, graph: Graph, new: dict[Node, Node]) -> Node | None:
+def _transposed_product(node: Node, graph: Graph, outputs: set[Node], new: dict[Node, Node]) -> Node | None:
     # A recursive closure would be a reference cycle, which keeps the graph's tensors on the device.
-    if node.op not in ("convert", "dot_general") or len(graph.users[node]) != 1 or node in graph.outputs:
+    if node.op not in ("convert", "dot_general") or len(graph.users[node]) != 1 or node in outputs:
         return None
     if node.op == "convert":
-        inner = _transposed_product(node.operands[0], graph, new)
+        inner = _transposed_product(node.operands[0], graph, outputs, new)
         return None if inner is None else ops.convert(inner, node.dtype)
     if node.attrs["dot_dimension_numbers"] != _MATMUL or node.rank != 2:
         return None
@@ -138,10 +138,10 @@ def _transposed_product(node: Node, graph: Graph, new: dict[Node, Node]) -> Node
 
 def fold_transposed_products(graph: Graph) -> Graph:
     """Turn the transpose of a matmul into a matmul of transposes, as for a linear layer's weight gradient."""
-    new = {x: x for x in graph.inputs}
+    outputs, new = set(graph.outputs), {x: x for x in graph.inputs}
     for node in graph.nodes:
         is_transpose = node.op == "transpose" and node.rank == 2
-        folded = _transposed_product(node.operands[0], graph, new) if is_transpose else None
+        folded = _transposed_product(node.operands[0], graph, outputs, new) if is_transpose else None
         new[node] = node.clone([new[x] for x in node.operands]) if folded is None else folded
         attribute_to(node.source, [new[node]])
     return Graph(graph.inputs, [new[x] for x in graph.outputs])
