@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from localneuron import events, settings
@@ -49,11 +49,14 @@ class _ReadyGraph:
     # By whether rounding is stochastic, and the library that interprets it.
     weights: dict[tuple[bool, Library | None], Weights] = field(default_factory=dict)
     signatures: list[Hashable] = field(default_factory=list)
-    is_scan: bool = False
     executions: int = 0
     host_seconds: float = 0.0  # Of the last one.
     index_precheck: IndexPrecheck | None = None
     roles: Mapping[int, str] | None = None  # Of its inputs, once an observer has wanted them.
+
+    @cached_property
+    def is_scan(self) -> bool:
+        return is_unrolled_scan(self.program.graph)
 
 
 @dataclass(eq=False)
@@ -140,7 +143,8 @@ class GraphCache:
             for stale in self._ready.popitem(last=False)[1].signatures:
                 del self._by_signature[stale]
         ready = self._ready[graph]
-        library = library or (library_for_scans if ready.is_scan else None)
+        if not library and library_for_scans and ready.is_scan:
+            library = library_for_scans
         # A snapshot is replayed on built code, and must give the same bits there.
         library = None if library and snapshots.are_enabled() else library
         execute = partial(self._execute, graph, ready, build, inputs, exchange, may_overlap, library)
@@ -178,13 +182,7 @@ class GraphCache:
     ) -> _ReadyGraph:
         roles = tags().roles if self._events.journal else None
         neff = cached.neff_for(graph.name, program, graph.fingerprint, reason, roles)
-        return _ReadyGraph(
-            program,
-            Model(neff.artifact) if neff else None,
-            neff,
-            roles=roles,
-            is_scan=is_unrolled_scan(program.graph),
-        )
+        return _ReadyGraph(program, Model(neff.artifact) if neff else None, neff, roles=roles)
 
     def _load(self, graph: JitGraph, model: Model) -> None:
         if not model.cores:
