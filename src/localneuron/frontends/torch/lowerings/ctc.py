@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from localneuron.frontends.torch.lazy.tensor import read, wrap
-from localneuron.frontends.torch.lowerings.registry import aten, decomposes
+from localneuron.frontends.torch.lowerings.registry import MEAN, SUM, aten, decomposes
 from localneuron.graph import ops
 from localneuron.graph.ir import Node
-
-_MEAN, _SUM = 1, 2
 
 
 def _log_of_sum(terms: Sequence[Node]) -> Node:
@@ -48,7 +46,7 @@ def ctc_loss(
     input_lengths: Tensor | Sequence[int],
     target_lengths: Tensor | Sequence[int],
     blank: int = 0,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
     zero_infinity: bool = False,
 ) -> Tensor:
     is_batched = log_probs.dim() == 3
@@ -76,8 +74,8 @@ def ctc_loss(
     ends = torch.nn.functional.pad(paths, (1, 0), value=-math.inf)
     losses = -ends.gather(1, 2 * lengths[:, None] + torch.arange(2, device=ends.device)).logsumexp(1)
     losses = torch.where(losses == math.inf, 0, losses) if zero_infinity else losses
-    if reduction == _MEAN:
+    if reduction == MEAN:
         losses = (losses / lengths.clamp(min=1)).mean()
-    elif reduction == _SUM or not is_batched:
+    elif reduction == SUM or not is_batched:
         losses = losses.sum()
     return losses.to(log_probs.dtype)

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from localneuron.frontends.torch.lowerings.registry import aten, decomposes
-
-_MEAN, _SUM = 1, 2
+from localneuron.frontends.torch.lowerings.registry import MEAN, SUM, aten, decomposes
 
 
 @decomposes(aten.multilabel_margin_loss_forward.default)
@@ -18,8 +16,8 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[T
     chosen = scores.gather(1, torch.where(is_label, labels, 0))
     margins = (1 - chosen[:, :, None] + scores[:, None]).clamp(min=0)
     losses = torch.where(is_label[:, :, None] & ~is_target[:, None], margins, 0).sum((1, 2)) / len(classes)
-    if reduction == _MEAN:
+    if reduction == MEAN:
         losses = losses.mean()
-    elif reduction == _SUM or x.dim() < 2:
+    elif reduction == SUM or x.dim() < 2:
         losses = losses.sum()
     return losses, is_target.to(x.dtype).reshape(target.shape)

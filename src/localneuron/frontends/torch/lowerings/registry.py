@@ -22,6 +22,8 @@ from localneuron.graph.types import is_narrow_float
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+MEAN, SUM = 1, 2  # The values of a loss's `reduction` in ATen.
+
 LOWERINGS: dict[Op, Callable[..., Any]] = {}
 DECOMPOSITIONS: dict[Op, Callable[..., Any]] = {}
 
