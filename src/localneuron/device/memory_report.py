@@ -9,11 +9,10 @@ from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
-from localneuron import differences
+from localneuron import differences, settings
 from localneuron.errors import HostError
 from localneuron.files import atomic_write
 from localneuron.runtime_log import log
-from localneuron.settings import runtime
 from localneuron.status import NrtError, Status
 from localneuron.targets import releases
 
@@ -71,7 +70,7 @@ def out_of_memory(shortage: Shortage) -> NrtError:
         f"(alignment: none, usage: {shortage.category.value.lower()}) on {place}"
     )
     log("ERROR", "TDRV", "dmem_alloc_internal", text)
-    if not releases.selected().has_oom_log_switch or runtime.OOM_LOG.get():
+    if not releases.selected().has_oom_log_switch or settings.OOM_LOG.get():
         log_usage(detail, shortage.rows)
         if shortage.csv_path:
             log("ERROR", "TDRV", "dml_dump", f"Wrote nrt memory alloc debug info to {shortage.csv_path}")

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from localneuron import differences
+from localneuron import differences, settings
 from localneuron.device import faults
 from localneuron.device.cores import Core
 from localneuron.graph.types import ELEMENT_TYPES, is_float
 from localneuron.host import xla
-from localneuron.settings import runtime
 from localneuron.status import NrtError
 from localneuron.targets.releases import Release
 
@@ -37,7 +36,7 @@ differences.Matched(
 def are_asked_for(release: Release) -> bool:
     """Whether the user has turned numerical errors on, in a release where they are off."""
     return not release.nan_fails_execution and (
-        runtime.FAIL_ON_NAN.get() or runtime.NUMERICAL_ERRORS_VERBOSITY.get() == "critical"
+        settings.FAIL_ON_NAN.get() or settings.NUMERICAL_ERRORS_VERBOSITY.get() == "critical"
     )
 
 

@@ -2,11 +2,10 @@
 
 import os
 
-from localneuron import differences
+from localneuron import differences, settings
 from localneuron.device.simulation import Simulation
 from localneuron.errors import warn
 from localneuron.runtime_log import log
-from localneuron.settings import runtime
 
 TUNING_VARIABLE = differences.IgnoredOption(
     "The variables that tune the compiler or the runtime, such as `NEURON_FUSE_SOFTMAX`, "
@@ -56,7 +55,7 @@ def _chooses_page_size(simulation: Simulation) -> bool:
     instance = simulation.instance
     is_alone = instance.cores_per_device == instance.chip.memory_banks
     return (
-        simulation.release.chooses_scratchpad_page_size and is_alone and runtime.CONTIGUOUS_SCRATCHPAD.get()
+        simulation.release.chooses_scratchpad_page_size and is_alone and settings.CONTIGUOUS_SCRATCHPAD.get()
     )
 
 

@@ -22,3 +22,5 @@ PP_STAGES = optional(
     "Above 1 it raises, since transformers-neuronx's pipeline stages are not built.",
 )
 ignored("CPU_COMM_ID", "only the pipeline stages of transformers-neuronx use it")
+for _name in "CONTEXT_LENGTH_BUCKETS TOKEN_GEN_BUCKETS QUANT_DTYPE SEND_IP RECV_IP".split():
+    ignored(f"NEURON_{_name}", "only an older Neuron backend of vLLM reads it")

@@ -13,12 +13,12 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from localneuron import settings
 from localneuron.device.collectives import hangs
 from localneuron.device.collectives.calls import Call, line_of, named
 from localneuron.device.collectives.hangs import Phase, Standing, Verdict
 from localneuron.device.collectives.mesh import Mesh, Message
 from localneuron.errors import HostError, user_source, warn
-from localneuron.settings import runtime
 from localneuron.targets import releases
 
 _QUIET_SECONDS = 0.5  # A rank that waits longer tells the others, who may be waiting for it.
@@ -28,7 +28,7 @@ _SHORTEST_SOCKET_TIMEOUT = 10
 
 def notice_seconds() -> int:
     """How long a rank waits for the others between its warnings: the device's socket timeout."""
-    chosen = runtime.SOCKET_TIMEOUT.get()
+    chosen = settings.SOCKET_TIMEOUT.get()
     usual = releases.selected().socket_timeout_seconds
     return usual if chosen is None else max(chosen, _SHORTEST_SOCKET_TIMEOUT)
 
