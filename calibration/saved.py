@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from localneuron.analysis import sizing
 from localneuron.compiler import memory
-from localneuron.compiler.cost import stages, timing
+from localneuron.compiler.cost import fusion, stages, tiling, timing
 
 T = TypeVar("T")
 _LONGEST_CHAIN = 50_000  # Pickle follows a graph from each node to its operands.
@@ -42,7 +42,8 @@ def recorded(key: tuple, make: Callable[[], T]) -> T:
 
 @cache
 def _version() -> tuple:
-    sources = Path(stages.__file__), Path(memory.__file__), *sorted(Path(sizing.__file__).parent.glob("*.py"))
+    sources = [Path(module.__file__) for module in (fusion, stages, tiling, memory)]
+    sources += sorted(Path(sizing.__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(), timing.Workload._fields
 
 

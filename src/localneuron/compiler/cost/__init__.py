@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from localneuron.compiler import memory
-from localneuron.compiler.cost.stages import EFFICIENT_TRANSFER_BYTES, Stage, fuse
+from localneuron.compiler.cost.fusion import fuse
+from localneuron.compiler.cost.stages import Stage
+from localneuron.compiler.cost.tiling import EFFICIENT_TRANSFER_BYTES
 from localneuron.compiler.cost.timing import Machine, Workload, time_stages
 from localneuron.compiler.program import Program
 from localneuron.targets.chips import MiB
