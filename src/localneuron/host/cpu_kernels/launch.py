@@ -2,6 +2,9 @@
 
 Each thread starts on a range of tasks of its own, and then helps with the others'. The caller works too, and
 waits only for tasks that have begun, so it never depends on a thread that is busy elsewhere.
+
+Waking a thread takes longer than most kernels run. So a helper waits a moment for the next job in its mailbox,
+before it goes back to XLA's pool.
 """
 
 import mmap
@@ -13,6 +16,10 @@ from localneuron.host.cpu_kernels.llvm import Function, Index, Value, Variable
 LAUNCH = "localneuron_launch"
 # Two words: the bytes of the running graph's temporaries, and the middle of what has huge pages already.
 ARENA = "localneuron_arena"
+_MAILBOXES = "localneuron_mailboxes"  # A cache line for each helper. It holds a job, or one of these:
+_ABSENT, _EMPTY = 0, 1
+_WAITING_CYCLES = 2**19
+_SPINNING_CYCLES = 2**16  # After these, a thread that waits lets others have its core.
 
 # Offsets and values in XLA's xla/ffi/api/c_api.h, version 0.3.
 _EXTENSION, _API, _CONTEXT = 8, 16, 24  # In a call frame.
@@ -23,7 +30,7 @@ _EXTENSION_KIND, _METADATA_KIND, _METADATA = 8, 1, 24
 _VERSION = {8: 24, 16: 0, 24: 3 << 32}  # In the metadata: the size of the version, no extension, and 0.3.
 
 # A job is on the heap, since a thread may first look at it after the caller has left. The last one frees it.
-_USERS, _FINISHED, _JOINED, _TASK, _TASKS, _BUFFERS, _RANGES = 0, 8, 16, 24, 32, 40, 64
+_USERS, _FINISHED, _TASK, _TASKS, _BUFFERS, _RANGES = 0, 8, 16, 24, 32, 64
 _CACHE_LINE = 64
 _FEWEST_BYTES_TO_ADVISE = 2**16
 _MOST_BUFFERS = 96
@@ -47,9 +54,9 @@ def scratch(code: Function, size: int) -> Iterator[Value]:
 
 
 def _work(threads: int) -> Function:
-    code = Function("work", "void", ["ptr"])
-    (job,) = code.parameters
-    own, tasks = (job + _JOINED).fetch_add(1), (job + _TASKS).load("i64")
+    code = Function("work", "void", ["ptr", "i64"])
+    job, own = code.parameters
+    tasks = (job + _TASKS).load("i64")
     for turn in code.range(threads):
         owner = (own + turn) % threads
         first, end = tasks * owner // threads, tasks * (owner + 1) // threads
@@ -70,10 +77,44 @@ def _leave(job: Value) -> None:
         job.code.call("void", "free", job)
 
 
-def _help() -> Function:
-    code = Function("help", "void", ["ptr"])
-    code.line(f"call void @work({code.parameters[0]})")
-    _leave(code.parameters[0])
+def _mailbox(helper: Value, threads: int) -> Value:
+    return helper.code.shared_words(_MAILBOXES, threads * _CACHE_LINE // 8) + helper * _CACHE_LINE
+
+
+def _replace_mail(mailbox: Value, mail: Index) -> Value:
+    """Return the earlier mail. If that is a job, which the helper never took, leave it in its name."""
+    earlier = mailbox.exchange(mail)
+    with mailbox.code.when(earlier.compare("icmp ugt", _EMPTY)):
+        _leave(earlier.cast("inttoptr", "ptr"))
+    return earlier
+
+
+def _cycles(code: Function) -> Value:
+    return code.call("i64", "llvm.readcyclecounter")
+
+
+def _pause(since: Value) -> Value:
+    """Wait an instant. Return the cycles that have passed since a count of `_cycles`."""
+    code, waited = since.code, _cycles(since.code) - since
+    code.call("void", "llvm.x86.sse2.pause")
+    with code.when(waited.compare("icmp ugt", _SPINNING_CYCLES)):
+        code.call("i32", "sched_yield")
+    return waited
+
+
+def _help(threads: int) -> Function:
+    code = Function("help", "void", ["i64"])
+    (helper,) = code.parameters
+    mailbox, since = _mailbox(helper, threads), Variable(_cycles(code))
+    with code.repeat() as goes_on:
+        goes_on.set(code.constant(1, "i1"))
+        with code.when(mailbox.load_atomic().compare("icmp ne", _EMPTY)):
+            job = mailbox.exchange(_EMPTY).cast("inttoptr", "ptr")
+            code.line(f"call void @work({job}, {helper})")
+            _leave(job)
+            since.set(_cycles(code))
+        with code.when(_pause(since.get()).compare("icmp ugt", _WAITING_CYCLES)):
+            goes_on.set(mailbox.exchange_if(_EMPTY, _ABSENT).equals(0))
     code.line("ret void")
     return code
 
@@ -146,16 +187,18 @@ def _launch(threads: int) -> Function:
         (job + offset).store(value)
     with code.when(code.constant(0) < helpers):
         context, task_of_helper = (frame + _CONTEXT).load("ptr"), Value(code, "ptr", "@help")
-        for _ in code.range(helpers):
-            error = _ask_xla(frame, _SCHEDULE, _SCHEDULE_REQUEST_BYTES, context, task_of_helper, job)
-            with code.when(error.compare("icmp ne", 0)):  # There is no pool, so the caller does it all.
-                (job + _USERS).fetch_add(-1)
-    code.line(f"call void @work({job})")
+        for index in code.range(helpers):
+            mailbox = _mailbox(helper := index + 1, threads)
+            with code.when(_replace_mail(mailbox, job.cast("ptrtoint", "i64")).equals(_ABSENT)):
+                error = _ask_xla(frame, _SCHEDULE, _SCHEDULE_REQUEST_BYTES, context, task_of_helper, helper)
+                with code.when(error.compare("icmp ne", 0)):  # There is no pool, so the caller does it all.
+                    _replace_mail(mailbox, _ABSENT)
+    code.line(f"call void @work({job}, i64 0)")
+    since = _cycles(code)
     with code.repeat() as goes_on:
-        is_unfinished = code.emit("i64", f"load atomic i64, {job + _FINISHED} acquire, align 8") < tasks
+        goes_on.set(is_unfinished := (job + _FINISHED).load_atomic() < tasks)
         with code.when(is_unfinished):
-            code.call("i32", "sched_yield")
-        goes_on.set(is_unfinished)
+            _pause(since)
     _leave(job)
     _fail_if(frame, (buffers + _HAS_FAILED).load("i64").equals(1))
     code.line("ret ptr null")
@@ -164,7 +207,7 @@ def _launch(threads: int) -> Function:
 
 def launcher(threads: int) -> list[Function]:
     """Return the functions that all kernels share."""
-    return [_work(threads), _help(), _launch(threads)]
+    return [_work(threads), _help(threads), _launch(threads)]
 
 
 def entry(name: str, task: str, tasks: int, result_bytes: int) -> Function:

@@ -122,6 +122,17 @@ class Value:
     def fetch_add(self, amount: Index) -> Value:
         return self.code.emit("i64", f"atomicrmw add {self}, {self.code.index(amount)} acq_rel")
 
+    def load_atomic(self) -> Value:
+        return self.code.emit("i64", f"load atomic i64, {self} acquire, align 8")
+
+    def exchange(self, word: Index) -> Value:
+        return self.code.emit("i64", f"atomicrmw xchg {self}, {self.code.index(word)} acq_rel")
+
+    def exchange_if(self, expected: int, word: int) -> Value:
+        """Store `word` if the memory holds `expected`, and return whether it did."""
+        pair = self.code.emit("{i64, i1}", f"cmpxchg {self}, i64 {expected}, i64 {word} acq_rel acquire")
+        return self.code.emit("i1", f"extractvalue {pair}, 1")
+
 
 Index = Value | int
 
