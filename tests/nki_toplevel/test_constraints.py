@@ -32,6 +32,11 @@ def gathered(rows=32, dtype=U32, of=BF16):
     return hbm(32, of).vector_select(0, t(1, dtype, rows))
 
 
+def batched(rows=128, columns=32):
+    """Return two rows of a table for each of `rows` partitions."""
+    return hbm().ap([[32, 2 * rows], [1, columns]], vector_offset=t(2, U32, rows))
+
+
 def matmul(x, y, dtype=F32, **options):
     nisa.nc_matmul(nl.ndarray((x.shape[-1], y.shape[-1]), dtype, nl.psum), x, y, **options)
 
@@ -97,6 +102,14 @@ TWINS = {
     ),
     "dma_copy: from 0 to 3": lambda bad: nisa.dma_copy(t(), hbm(), priority=3 + bad),
     "dma_copy: 16 DMA engines": lambda bad: nisa.dma_copy(t(), hbm(), dma_engines=16 + bad),
+    "dma_copy: needs 128 partitions": lambda bad: nisa.dma_copy(t(64, rows=128 >> bad), batched(128 >> bad)),
+    "dma_copy: must be contiguous": lambda bad: nisa.dma_copy(
+        t(64 >> bad, rows=128), batched(128, 32 >> bad)
+    ),
+    "dma_copy: have the same dtype": lambda bad: nisa.dma_copy(t(64, BF16 if bad else F32, 128), batched()),
+    "dma_copy: only the source": lambda bad: nisa.dma_copy(
+        *(t(64, rows=128), batched())[:: -1 if bad else 1]
+    ),
     "dma_transpose: axes must be": lambda bad: nisa.dma_transpose(t(), hbm(), (0, 1) if bad else (1, 0)),
     "dma_transpose: transposed shape": lambda bad: nisa.dma_transpose(
         t(16 << bad, rows=32 >> bad), hbm(rows=16)
@@ -265,6 +278,7 @@ LATER = [
     (4, lambda: nl.abs_max(t(), t())),
     (4, lambda: nl.copy(t().indirect(t(1, U16), 16))),
     (3, ranged),
+    (3, lambda: nisa.dma_copy(t(64, rows=128), batched())),
     (3, lambda: matmul(*[t((2, 8), E4)] * 2, perf_mode=PAIRED)),
     (3, lambda: nisa.dma_copy(t(), hbm(), dge_mode=HARDWARE)),
     (3, lambda: nisa.activation(t(), nl.exp, t(), 1.0)),

@@ -279,6 +279,18 @@ def test_rows_are_gathered_scattered_and_skipped():
         nki.simulate(lambda x, i: stored(nl.load(x.vector_select(0, nl.load(i)))))(X, np.int32([[32], [0]]))
 
 
+def test_several_columns_of_indices_are_read_by_column_and_fill_the_tile_in_order():
+    def kernel(table, rows):
+        tile = nl.zeros((128, 3, 16), F32)
+        source = table.ap([[16, 384], [1, 16]], vector_offset=nl.load(rows))
+        nisa.dma_copy(tile, source, oob_mode=nisa.oob_mode.skip)
+        return stored(tile)
+
+    rows = np.random.default_rng(0).integers(0, len(X) + 2, (128, 3), np.uint32)
+    expected = np.pad(X, ((0, 2), (0, 0)))[rows.T.flatten()].reshape(128, 3, 16)
+    np.testing.assert_array_equal(nki.simulate(kernel)(X, rows), expected)
+
+
 def test_indexing_keeps_the_partition_dimension():
     def kernel():
         t = nl.ndarray((64, 8, 8), F32)

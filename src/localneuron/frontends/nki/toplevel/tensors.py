@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from operator import index as as_int
 from typing import Any, NamedTuple, NoReturn
 
-from localneuron import differences
 from localneuron.frontends.nki.toplevel import dtypes
 from localneuron.frontends.nki.toplevel.dtypes import FORMATS, SIZES, MemoryRegion
 from localneuron.frontends.nki.toplevel.scalars import Scalar
@@ -15,10 +14,6 @@ from localneuron.kernels.errors import KernelTypeError
 from localneuron.kernels.ir import DMA, EITHER, HBM, Access, Buffer, Gather, dense_strides
 
 Shape = tuple[int, ...]
-_BATCHED = differences.NotBuilt(
-    "A `vector_offset` of several columns, outside `nisa.dma_transpose`",
-    "Its layout in the destination is not published. Copy by column.",
-)
 _SCALAR, _VECTOR, _COLUMNS = "scalar", "vector", "columns"
 
 
@@ -444,6 +439,11 @@ class NkiTensor:
     def is_indirect(self) -> bool:
         return self._indirection is not None
 
+    def batched_indices(self) -> "NkiTensor | None":
+        """Return the view's `vector_offset`, if the view needs more than one column of it."""
+        found = self._indirection
+        return found.by if found and found.kind == _VECTOR and self.shape[0] > found.by.shape[0] else None
+
     def get_pattern(self) -> list[list[int]]:
         return [[stride, size] for stride, size in zip(self.strides, self.shape, strict=True)]
 
@@ -482,10 +482,8 @@ class NkiTensor:
                 )
             if rows > places.shape[0]:
                 if not by_columns:
-                    cause = "its layout in the destination is not published"
-                    raise _BATCHED.error(
-                        "A 2-D vector_offset is not built", cause=cause, fix="Copy by column."
-                    )
+                    cause = "only the source of nisa.dma_copy or nisa.dma_transpose may have several columns"
+                    self._fail("vector_offset", cause, "Copy by column.")
                 places = current().derive("transpose", places.dtype, (places.size, 1), (places,))
         places = places._replace(shape=(rows, *ones), strides=(places.strides[0], *ones))
         _, after, partitions = self._room()

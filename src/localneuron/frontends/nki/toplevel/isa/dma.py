@@ -40,6 +40,17 @@ def _descriptors(call: Call, dge_mode: Any, to: Access, of: Access) -> str:
     return mode
 
 
+def _check_batched_gather(call: Call, dst: Any, src: Any, indices: Any) -> None:
+    """The indices are read column by column, and their rows fill `dst` in its own order."""
+    what = "a vector_offset of several columns"
+    call.trace.require_gen3(what.capitalize())
+    if indices.shape[0] != PARTITIONS:
+        call.fail(f"{what} needs {PARTITIONS} partitions", "Pad it, or copy by column.", indices=indices)
+    if not (dst.is_contiguous() and src.is_contiguous() and dst.dtype == src.dtype):
+        rule = f"with {what}, src and dst must be contiguous and have the same dtype"
+        call.fail(rule, "Gather whole rows, or copy by column.", src=src, dst=dst)
+
+
 def dma_copy(
     dst: Any,
     src: Any,
@@ -53,7 +64,9 @@ def dma_copy(
 ) -> NkiInstruction:
     """Copy between HBM and SBUF, or within either. Another type is reached through float32."""
     call = Call("dma_copy")
-    to, of, skips = _ends(call, dst, src, oob_mode)
+    to, of, skips = _ends(call, dst, src, oob_mode, by_columns=True)
+    if of.gathers and (indices := src.batched_indices()) is not None:
+        _check_batched_gather(call, dst, src, indices)
     call.priority(priority)
     if dma_engines is not None:
         call.trace.note_scheduling("dma_engines")
