@@ -60,6 +60,11 @@ PROGRAMS = {
     "checkpoint": lambda x: jax.grad(jax.checkpoint(lambda v: jnp.sin(jnp.sin(v)).sum()))(x),
     "sort": lambda x: (jnp.sort(x), jnp.argsort(x, axis=0, descending=True), x.argmax(1), x.cumsum(1)),
     "indexing": lambda x: (x.at[np.array([1, 1])].add(1.0), x[x.argmin(0)], x[:0]),
+    "approximate top-k": lambda x: (
+        lax.approx_max_k(x, 3),
+        lax.approx_min_k(x, 1, reduction_dimension=0),
+        jax.grad(lambda x: lax.approx_max_k(x, 2, aggregate_to_topk=False)[0][:, 0].sum())(x),
+    ),
     "special": lambda x: (jnp.arcsin(x / 9), jax.scipy.special.gammaln(x), jax.nn.gelu(x, approximate=False)),
     # Later versions of JAX have operators of their own for these.
     "newest": lambda x: (jnp.exp2(x), jnp.log2(x * x + 1), getattr(lax, "fma", lax.clamp)(x, x, x + 1)),
@@ -131,8 +136,8 @@ def test_known_issues_warn_and_what_is_not_built_says_so():
     assert_close(jax.random.key_data(keys), on_cpu(lambda: jax.random.split(jax.random.PRNGKey(1))))
     with pytest.warns(DeviceWarning, match="writes out of range"):
         assert jax.jit(lambda i: jnp.zeros(2).at[i].add(1.0))(np.array([1, 2])).tolist() == [0, 1]
-    with pytest.raises(NotBuiltError, match="ApproxTopK"):
-        lax.approx_max_k(X, 2)
+    with pytest.raises(NotBuiltError, match="my_target"):
+        jax.ffi.ffi_call("my_target", jax.ShapeDtypeStruct(X.shape, X.dtype))(X)
     for dtype in (jnp.float8_e4m3fnuz, jnp.float4_e2m1fn, jnp.int4):
         with pytest.raises(DeviceError, match=r"data type .* is not supported"):
             jnp.asarray(X).astype(dtype)

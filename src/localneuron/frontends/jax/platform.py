@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters.mlir import register_lowering
+from jax.interpreters.mlir import lower_fun, register_lowering
 
 from localneuron.compiler import refusals
 from localneuron.frontends.jax import PLATFORM, executable, patches, private, processes, rules
@@ -33,6 +33,7 @@ def start() -> Any:
         register_lowering(primitive, rules.refuse_callback, platform=PLATFORM)
     for name in refusals.JAX_DECOMPOSITIONS.operators:
         register_lowering(getattr(jax.lax.linalg, f"{name}_p"), partial(_as_call, name), platform=PLATFORM)
+    register_lowering(jax.lax.approx_top_k_p, _lower_approx_top_k, platform=PLATFORM)
     patches.watch_transfers(client, lambda x, nbytes, on: arrays.note(x, nbytes, [held[i] for i in on]))
     patches.refuse_export(rules.refuse_dlpack)
     register_kernel_framework(_KernelFramework())
@@ -43,6 +44,19 @@ def start() -> Any:
 def _as_call(name: str, context: Any, *operands: Any, **options: Any) -> Any:
     """Lower a primitive to a custom call of its name, which is refused once its line is known."""
     return jax.ffi.ffi_lowering(name)(context, *operands)
+
+
+def _lower_approx_top_k(context: Any, x: Any, *, reduction_dimension: int, is_max_k: bool, **_: Any) -> Any:
+    """Sort and slice, as XLA does for every device but a TPU before its compiler sees the graph."""
+    axis = reduction_dimension % context.avals_in[0].ndim
+    count = context.avals_out[0].shape[axis]
+
+    def first(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        order = jnp.argsort(-x if is_max_k else x, axis).astype(jnp.int32)
+        order = jax.lax.slice_in_dim(order, 0, count, axis=axis)
+        return jnp.take_along_axis(x, order, axis), order
+
+    return lower_fun(first)(context, x)
 
 
 def _profile(folder: str) -> Callable[[], None]:

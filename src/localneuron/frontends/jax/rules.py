@@ -66,10 +66,6 @@ _UNCONNECTED = differences.PossibleRefusal(
     "manual",
     fix="Choose cores of neighbouring devices, which `neuron-ls --topology` shows.",
 )
-_CUSTOM_CALLS = differences.NotBuilt(
-    "JAX's `approx_max_k` and `approx_min_k`",
-    "No evidence says which elements the device would pick. Use `top_k`.",
-)
 _HOST_ONLY = differences.IgnoredOption(
     "`jax_compilation_cache_dir`; `--xla_dump_hlo_pass_re` in `XLA_FLAGS`",
     "NEFFs are kept in Neuron's own cache, and each graph is dumped once, before it is compiled.",
@@ -80,6 +76,7 @@ differences.Matched(
     "manual",
 )
 differences.Matched("Eigenvalues, singular values and the like are refused. `lu` of up to 128 rows compiles.")
+differences.Matched("`approx_max_k` and `approx_min_k` are exact, and compile as a sort does.")
 differences.Matched("`argmax`, `argmin`, a sort by one key, and `jax.checkpoint` compile.")
 differences.Matched('A read that is out of range fails the execution, even under `mode="fill"`.', "manual")
 differences.Matched(
@@ -214,7 +211,7 @@ def apply(graph: Graph) -> Graph:
             )
         refusal = refusals.refusal_of(node, refusals.JAX_REFUSALS)
         if node.op == "custom_call" and not (refusal or ops.is_kernel(node) or _is_for_compiler(node)):
-            raise _CUSTOM_CALLS.error(
+            raise refusals.UNBUILT_OPERATOR.error(
                 f"The operator {node.attrs['call_target_name']} is not built",
                 cause="JAX lowers it to a custom call, and localneuron has no way to compute that",
                 fix='Compute it under jax.default_device(jax.devices("cpu")[0]).',
