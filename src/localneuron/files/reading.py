@@ -1,6 +1,5 @@
 """Read the small text and JSON files that users write, with clear errors."""
 
-import codecs
 import json
 import os
 from typing import Any
@@ -11,7 +10,7 @@ MAX_TEXT_BYTES = 16 * 2**20
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """Read a text file in any common encoding, with newlines normalised. `what` names it in errors."""
+    """Read UTF-8, UTF-16 or UTF-32, with newlines normalised. `what` names the file in errors."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -19,10 +18,7 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
         raise InputError(f"Cannot read the {what} {os.fspath(path)}", cause=str(error.strerror)) from None
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"Invalid {what}: {os.fspath(path)}", cause=f"it has over {MAX_TEXT_BYTES:,} bytes")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
