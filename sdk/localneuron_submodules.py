@@ -17,17 +17,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
 _FOLDER = os.path.dirname(__file__)
-# How the names in `targets.stacks.PACKAGES` start.
-_PREFIXES = (
-    "jax_neuron",
-    "mx_neuron",
-    "neuronx_",
-    "nki",
-    "nrtpy",
-    "tensorflow_neuron",
-    "torch_",
-    "transformers_",
-)
 _REAL_NAMES = {"tensorflow.neuron": "tensorflow_neuron", "torch.neuron": "torch_neuron.in_torch"}
 
 
@@ -47,10 +36,15 @@ class _Aliases:
             sys.modules[name] = import_module(_REAL_NAMES[name])
 
 
+def may_be_hidden(name: str) -> bool:
+    """Tell the SDK's packages from their neighbours in site-packages, which must import nothing of ours."""
+    return name in ("nki", "nrtpy", "torch_xla") or ("neuron" in name and "localneuron" not in name)
+
+
 def _hiding(find_spec: "Callable[..., ModuleSpec | None]") -> "Callable[..., ModuleSpec | None]":
     def find_shown_spec(name: str, target: object = None) -> ModuleSpec | None:
         spec = find_spec(name, target)
-        if spec and name.startswith(_PREFIXES) and (_is_set("RELEASE") or _is_set("INSTANCE")):
+        if spec and may_be_hidden(name) and (_is_set("RELEASE") or _is_set("INSTANCE")):
             return None if import_module("localneuron.packages").is_hidden(name) else spec
         return spec
 

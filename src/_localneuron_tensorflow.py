@@ -26,14 +26,18 @@ _kept: list[object] = []  # TensorFlow's registry holds weak references.
 
 
 def register_operator(script_ops: object) -> None:
-    class NeuronOp(script_ops.EagerFunc):  # type: ignore[name-defined]
-        def __call__(self, device: object, token: str, arguments: list) -> list:
-            from localneuron.frontends.tensorflow import neuron_op
+    from contextlib import suppress
 
-            return neuron_op.execute(*arguments)
+    def execute(self: object, device: object, token: str, arguments: list) -> list:
+        from localneuron.frontends.tensorflow import neuron_op
 
-    _kept.append(NeuronOp(None, [], False))
-    script_ops._py_funcs._funcs[TOKEN] = _kept[-1]  # type: ignore[attr-defined]
+        return neuron_op.execute(*arguments)
+
+    # A TensorFlow that has changed must still import. `frontends.tensorflow.private` names the change.
+    with suppress(AttributeError, TypeError):
+        kind = type("NeuronOp", (script_ops.EagerFunc,), {"__call__": execute})  # type: ignore[attr-defined]
+        _kept.append(kind(None, [], False))
+        script_ops._py_funcs._funcs[TOKEN] = _kept[-1]  # type: ignore[attr-defined]
 
 
 def _load_traced_models(saving_api: object) -> None:

@@ -1,10 +1,11 @@
 from localneuron.frontends import names as _names
 from localneuron.frontends.garbage import without_collections as _without_collections
+from localneuron.interfaces import importing_from as _importing_from
 from localneuron.targets import releases as _releases
 from localneuron.targets import stacks as _stacks
 
 if _stacks.uses_native_torch():
-    with _without_collections():
+    with _without_collections(), _importing_from("torch"):
         from localneuron.frontends.torch.native.install import install as _install_native
         from localneuron.frontends.torch.native.package import *  # noqa: F403
         from torch_neuronx import compiler as compiler
@@ -17,7 +18,7 @@ if _stacks.uses_native_torch():
     __version__ = _releases.selected().native_torch_neuronx
     __getattr__ = _names.missing_from_native_build
 else:
-    with _without_collections():
+    with _without_collections(), _importing_from("torch"):
         from localneuron.frontends.torch.inference.buckets import BucketModelConfig, bucket_model_trace
         from localneuron.frontends.torch.inference.data_parallel import DataParallel
         from localneuron.frontends.torch.inference.partitioner import PartitionerConfig

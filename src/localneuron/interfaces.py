@@ -4,20 +4,23 @@ The silent danger is a patch of a function that the library still has, but no lo
 """
 
 import inspect
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from localneuron.errors import HostError
 
 
 class Use(NamedTuple):
-    """What we rely on in a function that we replace."""
+    """What we rely on in a function that we call or replace."""
 
-    parameters: str = ""  # The names of its first parameters, which the replacement takes by position.
+    parameters: str = ""  # The names of its first parameters, which we pass or take by position.
     caller: str = ""  # A function that must reach it by name, directly or through others of its module.
+    keywords: str = ""  # Parameters that we pass or take by name.
 
 
 def unsupported(name: str, cause: str) -> HostError:
@@ -49,13 +52,42 @@ def require(names: Iterable[str]) -> None:
 
 def check(name: str, use: Use) -> None:
     """Raise unless the named function exists, and suits `use`."""
-    if (function := _own_function(name)) and use.parameters:
-        code, expected = function.__code__, use.parameters.split()
-        found = list(code.co_varnames[: code.co_argcount])
+    if (found := _parameters(name)) is not None:
+        expected = use.parameters.split()
         if found[: len(expected)] != expected:
             raise unsupported(name, f"takes ({', '.join(found)}), and no longer ({', '.join(expected)})")
+        if lost := set(use.keywords.split()).difference(found):
+            raise unsupported(name, f"no longer takes {min(lost)}")
     if use.caller and (caller := _own_function(use.caller)) and name.rpartition(".")[2] not in _reach(caller):
         raise unsupported(name, f"is no longer called by {use.caller}")
+
+
+def check_all(package: str, uses: Mapping[str, Use]) -> None:
+    for name, use in uses.items():
+        check(f"{package}.{name}", use)
+
+
+@contextmanager
+def importing_from(library: str) -> Iterator[None]:
+    """Name the library if the block's imports ask it for an attribute, such as an overload, that is gone."""
+    try:
+        yield
+    except AttributeError as error:
+        owner = error.obj
+        home = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__
+        if home.partition(".")[0] != library:
+            raise
+        raise unsupported(library, f"has changed: {error}") from error
+
+
+def _parameters(name: str) -> list[str] | None:
+    """List the parameters of the library's own function. A C++ method's leave out `self`."""
+    if type(native := find(name)).__module__ == "nanobind":  # Its docstring starts with its signature.
+        return re.findall(r"(\w+): ", native.__doc__.partition("\n")[0])
+    if (function := _own_function(name)) is None:
+        return None
+    code = function.__code__
+    return list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
 
 def _own_function(name: str) -> FunctionType | None:

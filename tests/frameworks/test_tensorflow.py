@@ -418,3 +418,19 @@ def test_byteps_ranks_train_as_one_process_does(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("all alike") == 2
+
+
+def test_a_tensorflow_that_has_changed_still_imports_and_the_plugin_names_the_change():
+    code = """
+        from tensorflow.python.ops import script_ops
+
+        import _localneuron_tensorflow
+
+        exec("class EagerFunc:\\n  def __init__(self, func): ...", vars(script_ops))
+        _localneuron_tensorflow.register_operator(script_ops)
+        try:
+            import tensorflow_neuronx
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "EagerFunc.__init__ takes (self, func), and no longer" in python(code)

@@ -7,6 +7,8 @@ import pytest
 from localneuron import interfaces
 from localneuron.errors import HostError
 from localneuron.interfaces import Use
+from localneuron.targets.stacks import PACKAGES
+from localneuron_submodules import may_be_hidden
 from support import ROOT, python
 
 SOURCE = ROOT / "src" / "localneuron"
@@ -22,6 +24,9 @@ def train(): return _helper()
     ("name", "use", "cause"),
     [
         ("some_library.step", Use("model batch", "some_library.train"), None),
+        ("some_library.step", Use(keywords="batch scale"), "no longer takes scale"),
+        ("jaxlib._jax.batched_device_put", Use("aval sharding", keywords="force_copy"), None),
+        ("jaxlib._jax.batched_device_put", Use("sharding aval"), r"takes \(aval, sharding, xs"),
         ("some_library.gone", Use(), "some_library.gone is gone"),
         ("some_library.step", Use("batch"), r"takes \(model, batch\), and no longer \(batch\)"),
         (
@@ -47,6 +52,25 @@ def test_every_private_name_of_pytorch_that_the_source_uses_exists():
     names = {f"torch.{x}" if x.startswith("_C") else x for x in names if not x.startswith("torch.neuron")}
     interfaces.require(names)
     assert len(names) > 50
+
+
+def test_a_removed_overload_stops_the_import_and_is_named():
+    code = """
+        import torch, torch._decomp, torch._refs
+        from localneuron.frontends.torch import private
+
+        private.aten.view = torch.ops.aten.relu  # It has none of the overloads of a view but the default.
+        try:
+            import torch_neuronx
+        except RuntimeError as error:
+            print(error)
+    """
+    assert re.search(r"does not work with torch 2.*has no overload name 'dtype'", python(code), re.DOTALL)
+
+
+def test_every_package_of_the_sdk_can_be_hidden():
+    assert all(map(may_be_hidden, PACKAGES))
+    assert not any(map(may_be_hidden, ["localneuron", "_localneuron_torch", "numpy", "torch"]))
 
 
 def test_a_patch_that_pytorch_passes_by_stops_the_import_and_removed_operators_do_not():

@@ -22,7 +22,7 @@ from localneuron.graph import mlir, ops, printer  # noqa: F401  (mlir quietens j
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rewrite
 from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
-from localneuron.host import cpu, precision
+from localneuron.host import cpu, precision, signatures
 from localneuron.host.cpu_kernels.base import CpuKernel, cpu_kernel_of
 from localneuron.host.executables import ExecutableCache
 from localneuron.locks import fork_safe
@@ -51,6 +51,7 @@ _SKIP_CHECKS = (True,) * ("_skip_checks" in str(_jax.array_result_handler.__doc_
 
 class _Client:
     def __init__(self) -> None:
+        signatures.check()
         self.threads = thread_count()
         with settings.temporarily("PJRT_NPROC", str(self.threads)):
             self.client = xla_client.make_cpu_client(asynchronous=False, num_devices=1)

@@ -35,7 +35,9 @@ _COMPILE_PARAMETERS = "computation", "executable_devices", "compile_options", "h
 # Set while a trace runs: to its folder, or in later versions of JAX to a session that has the folder.
 _TRACE_STATE = "log_dir" if hasattr(profiler._profile_state, "log_dir") else "session"
 _USES = {
-    "compiler.compile_or_get_cached": Use("backend", "jax._src.interpreters.pxla._cached_compilation"),
+    "compiler.compile_or_get_cached": Use(
+        "backend", "jax._src.interpreters.pxla._cached_compilation", " ".join(_COMPILE_PARAMETERS)
+    ),
     "compiler.backend_compile_and_load": Use("backend module executable_devices options host_callbacks"),
     "interpreters.pxla.UnloadedMeshExecutable.build_unsafe_call": Use(
         "self", "jax._src.interpreters.pxla.UnloadedMeshExecutable.load"
@@ -44,14 +46,19 @@ _USES = {
     "dlpack.to_dlpack": Use("x", "jax._src.array.ArrayImpl.__dlpack__"),
     f"profiler._profile_state.{_TRACE_STATE}": Use(caller="jax._src.profiler.stop_trace"),
 }
+_JAXLIB_USES = {
+    "_jax.batched_device_put": Use("aval sharding xs devices committed"),
+    "_jax.make_gloo_tcp_collectives": Use("distributed_client", keywords="hostname"),
+    "_xla.clear_xla_transform": Use("name stage"),
+    "_xla.register_xla_transform": Use("name stage callback"),
+    "xla_client.make_cpu_client": Use(keywords="distributed_client node_id num_nodes collectives"),
+}
 
 
 def check() -> None:
-    """Raise unless this JAX is still what the patches take it for."""
-    for name, use in _USES.items():
-        interfaces.check(f"jax._src.{name}", use)
-    if lost := set(_COMPILE_PARAMETERS) - inspect.signature(compiler.compile_or_get_cached).parameters.keys():
-        raise interfaces.unsupported("jax._src.compiler.compile_or_get_cached", f"does not take {min(lost)}")
+    """Raise unless this JAX is still what the patches and `private` take it for."""
+    interfaces.check_all("jax._src", _USES)
+    interfaces.check_all("jaxlib", _JAXLIB_USES)
 
 
 def make_client(count: int, kind: str, memory_stats: Callable[[int], Mapping[str, int]]) -> Any:

@@ -1,6 +1,6 @@
 """Imports TensorFlow, and wraps the private API that this front end calls.
 
-Nothing here patches TensorFlow. The patches are listed in `_localneuron_tensorflow`.
+It also checks what the patches in `_localneuron_tensorflow` rely on.
 """
 
 import gc
@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from _localneuron_tensorflow import TOKEN
+from localneuron import interfaces
 from localneuron.errors import InputError
+from localneuron.interfaces import Use
 
 
 class MissingExtraError(InputError, ModuleNotFoundError):
@@ -24,15 +26,38 @@ try:
     from tensorflow.core.framework.graph_pb2 import GraphDef
     from tensorflow.core.framework.node_def_pb2 import NodeDef
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-    from tensorflow.python.eager.context import context, eager_mode
-    from tensorflow.python.framework import convert_to_constants, op_def_registry
-    from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 except ModuleNotFoundError as error:
     raise MissingExtraError(
         str(error), cause="TensorFlow models need an extra", fix="pip install 'localneuron[tensorflow]'"
     ) from None
 
 __all__ = ["TOKEN", "DecodeError", "GraphDef", "NodeDef", "SavedModel", "eager_mode", "keras", "tf"]
+
+_USES = {
+    "eager.context.Context.add_function_def": Use("self fdef"),
+    "eager.context.Context.remove_function": Use("self name"),
+    "framework.convert_to_constants._FunctionConverterDataInEager.__init__": Use(
+        "self func lower_control_flow aggressive_inlining"
+    ),
+    "framework.convert_to_constants._replace_variables_by_constants": Use("converter_data"),
+    "framework.op_def_registry.get": Use("name"),
+    "framework.ops._EagerTensorBase._numpy": Use("self"),
+    "ops.script_ops.EagerFunc.__init__": Use("self func Tout is_grad_func"),
+    "ops.script_ops.EagerFunc.__call__": Use("self device token args"),
+    "ops.script_ops._py_funcs._funcs": Use(caller="tensorflow.python.ops.script_ops.FuncRegistry.get"),
+}
+interfaces.check_all("tensorflow.python", _USES)
+interfaces.check("tf_keras.Model._set_save_spec", Use("self inputs args kwargs"))
+
+context = interfaces.find("tensorflow.python.eager.context.context")
+eager_mode = interfaces.find("tensorflow.python.eager.context.eager_mode")
+convert_to_constants = interfaces.find("tensorflow.python.framework.convert_to_constants")
+op_def_registry = interfaces.find("tensorflow.python.framework.op_def_registry")
+# A trace's variables, and a loaded model's.
+_VARIABLE_TYPES = [
+    interfaces.find(f"tensorflow.python.ops.resource_variable_ops.{name}")
+    for name in ("ResourceVariable", "UninitializedVariable")
+]
 
 
 def without_jit(func: Any) -> Any:
@@ -76,8 +101,7 @@ def variable_holding(data: np.ndarray) -> Any:
     This searches the heap, because TensorFlow gives an operator only a variable's value, never its object.
     """
     # Not gc.get_objects: a hold on a tuple that another thread is building makes that thread fail.
-    kinds = ResourceVariable, UninitializedVariable  # A trace's, and a loaded model's.
-    variables = [x for x in gc.get_referrers(*kinds) if type(x) in kinds]
+    variables = [x for x in gc.get_referrers(*_VARIABLE_TYPES) if type(x) in _VARIABLE_TYPES]
     for variable in variables:
         is_alike = getattr(variable, "_dtype", None) is tf.uint8 and variable.shape == data.shape
         is_alike = is_alike and isinstance(variable.handle, tf.__internal__.EagerTensor)

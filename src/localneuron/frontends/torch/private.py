@@ -157,7 +157,10 @@ class MissingOp:
 
 
 class _Aten:
-    """`torch.ops.aten`, but an operator that PyTorch has removed does not break the import that names it."""
+    """`torch.ops.aten`, but an operator that PyTorch has removed does not break the import that names it.
+
+    A removed overload does, with the error of `interfaces.importing_from`.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and not hasattr(torch.ops.aten, name):
