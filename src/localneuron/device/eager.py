@@ -41,6 +41,13 @@ class Operated(NamedTuple):
     machine: "Machine"
     source: Source | None
     call: ModelCall | None
+    shape: tuple[int, ...]  # Of its first tensor.
+
+
+class WeightMade(NamedTuple):
+    """A module has been given a parameter, on any device."""
+
+    shape: tuple[int, ...]
 
 
 class Paused(NamedTuple):

@@ -14,7 +14,7 @@ KINDS = (
     *REFUSALS,
     *NUMERICS,
     *"wrong-result device-fault may-refuse ignored-option recompile fallback sync graph-size".split(),
-    *"graph-break launch-bound ended deprecated warning unmeasured crash stopped incomplete".split(),
+    *"replicas graph-break launch-bound ended deprecated warning unmeasured crash stopped incomplete".split(),
 )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from localneuron.analysis import limits
-from localneuron.analysis.check import eager, failures, graph_breaks, numerics, performance
+from localneuron.analysis.check import eager, failures, graph_breaks, numerics, performance, replicas
 from localneuron.analysis.check.finding import ERROR, NOTE, SEVERITIES, WARNING, Finding, located
 from localneuron.analysis.check.run import Run, graph_names, largest_tensors, place_of
 from localneuron.analysis.units import counted, in_bytes
@@ -212,7 +212,7 @@ def findings_of(run: Run, rows: Sequence[dict[str, Any]]) -> list[Finding]:
     """List all of a run's findings, the most severe first."""
     found = [*_refused(run), *_capacity(run, rows), *failures.findings_of(run), *_differences(run)]
     found += _ended_training(run, rows[0]["instance"])
-    found += numerics.findings_of(run)
+    found += [*numerics.findings_of(run), *replicas.findings_of(run)]
     found += [
         *_recompiles(run),
         *_fallbacks(run),

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from localneuron.analysis import hosts, limits
 from localneuron.analysis.check import failures
 from localneuron.analysis.check.run import Run
+from localneuron.analysis.check.steps import device_seconds, mean_step
 from localneuron.analysis.prices import Prices, per_million
 from localneuron.compiler.cost import Machine
-from localneuron.compiler.cost.timing import host_seconds, queued_seconds, retraced_seconds, served_seconds
+from localneuron.compiler.cost.timing import host_seconds, queued_seconds, served_seconds
 from localneuron.observe.journal.entries import Entry
 from localneuron.targets.calibration import SCRATCHPAD_DOUBT
 from localneuron.targets.chips import FIXED_CODE_BYTES, PARTITIONS
@@ -136,49 +137,21 @@ class _Timing(NamedTuple):
     tokens: float = 0  # Generated for each sequence in one unit.
 
 
-def _device_seconds(graph: Entry, machine: Machine) -> float:
-    return graph["instances"][machine.instance.name]["device_ms"] / 1e3
-
-
-def _steps_of(run: Run, process: list[Entry]) -> list[Entry]:
-    """List a process's steps. If any of them trains, evaluation and logging steps are left out."""
-    steps = [entry for entry in process if entry["kind"] == "step"]
-    training = {name for name, graph in run.graphs.items() if graph["has_backward"]}
-    return [step for step in steps if not training.isdisjoint(step["graphs"])] or steps
-
-
 def _step_timing(run: Run, machine: Machine) -> _Timing | None:
-    """Time the mean step, without a first one that differs. Each worker is assumed to have its own batch."""
-    workers = [steps for process in run.processes if (steps := _steps_of(run, process))]
-    if not workers:
+    if not (step := mean_step(run, machine)):
         return None
-    means = []
-    for steps in workers:
-        steady = [step for step in steps if step["count"] > 1] or steps[1:] or steps
-        total = 0.0
-        for step in steady:
-            launches = [
-                (run.graphs[name], count) for name, count in step["graphs"].items() if name in run.graphs
-            ]
-            device = sum(_device_seconds(graph, machine) * count for graph, count in launches)
-            traced = sum(graph.get("traced_projections", 0) * count for graph, count in launches)
-            device = retraced_seconds(device, traced, machine)
-            total += step["count"] * (
-                device + host_seconds(step["host_bytes"], machine, sum(step["graphs"].values()))
-            )
-        means.append(total / sum(step["count"] for step in steady))
-    batch, seconds = max(workers[0], key=lambda step: step["count"])["batch"], max(means)
-    cores = min(len(workers), max(len(run.peaks()), 1))  # Jobs that ran in turn took the same cores.
+    cores = min(step.workers, max(len(run.peaks()), 1))  # Jobs that ran in turn took the same cores.
     cores = max([cores, *(entry["workers"] for entry in run.entries("workers"))])  # A dry run starts fewer.
     # A lone process, as JAX's is, spreads its one batch over the cores that its graphs span.
-    spanned = max(graph["ranks"] for graph in run.graphs.values()) if len(workers) == 1 else cores
-    return _Timing("step", seconds, (cores if batch else 1) / seconds, batch, spanned)
+    spanned = max(graph["ranks"] for graph in run.graphs.values()) if step.workers == 1 else cores
+    batches = cores / step.ranks_per_batch if step.batch else 1
+    return _Timing("step", step.seconds, batches / step.seconds, step.batch, spanned)
 
 
 def main_graph(run: Run, machine: Machine) -> Entry | None:
     """Return the graph that takes most of the device's time."""
     return max(
-        run.graphs.values(), key=lambda g: _device_seconds(g, machine) * (g["count"] or 1e-6), default=None
+        run.graphs.values(), key=lambda g: device_seconds(g, machine) * (g["count"] or 1e-6), default=None
     )
 
 
@@ -189,7 +162,7 @@ def _seconds(
     latency = busy = 0.0
     for name, count in launches.items():
         graph = run.graphs[name]
-        device, host = _device_seconds(graph, machine), host_seconds(graph["host_bytes"], machine)
+        device, host = device_seconds(graph, machine), host_seconds(graph["host_bytes"], machine)
         if by_server:  # Its work on the host counts too, as in `size`.
             work = {"prompts" if graph["name"].startswith(PREFILL) else "sequences": graph["batch"] or 1}
             host = served_seconds(0, graph["host_bytes"], machine, ranks=graph["ranks"], **work)

@@ -113,7 +113,7 @@ class Run:
 
         def of(process: list[Entry]) -> list[Entry]:
             runs = {entry["name"]: entry["count"] for entry in process if entry["kind"] == "graph"}
-            found = (entry for entry in process if entry["kind"] == "recompile")
+            found = (entry for entry in process if entry["kind"] == "recompile" and entry["count"])
             return [
                 entry for entry in found if not entry["may_be_warm_up"] or runs.get(entry["earlier"], 0) > 1
             ]

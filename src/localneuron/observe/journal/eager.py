@@ -5,10 +5,11 @@ between two calls. So steps, requests, prices and budgets mean the same for eage
 """
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from localneuron import events
 from localneuron.compiler.cost import Machine
@@ -20,8 +21,6 @@ from localneuron.targets import releases
 from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import INSTANCE_TYPES
 
-# It reads the device for each weight, to draw again, and that ends no pass of the program.
-_INITIALIZER = "/torch/nn/init.py", "_no_grad_trunc_normal_"
 _FIX_SHAPES = "Pad the inputs to one shape, or to a few, and drop or pad the last batch."
 _GENERATE_FIXES = {
     "generate": 'Pass cache_implementation="static", and pad the prompts to one length, or to a few.',
@@ -46,6 +45,7 @@ class _Recompile:
     source: Source | None
     cause: str
     driver: str
+    shape: tuple[int, ...]  # The first new one.
     operators: int = 0
 
 
@@ -65,8 +65,12 @@ class Eager:
         self._passes: Counter[Hashable] = Counter()  # By model, and under None for the code between calls.
         self._places: dict[Hashable, tuple[int, Work]] = {}  # The pass that first ran an operator at a line.
         self._known: set[Work] = set()
+        self._times: dict[str, dict[Work, float]] = {}  # By instance.
         self._recompile: _Recompile | None = None
         self._recompiles = 0
+        self._has_computed = False  # A matmul has run since the last read.
+        self._weight_shapes: set[tuple[int, ...]] = set()
+        self._doubtful: dict[tuple[int, ...], list[Hashable]] = {}  # Recompiles outside any model, by shape.
         self._findings: list[Entry] = []  # About the stretch that is running, whose name is not yet known.
 
     def operated(self, event: Operated) -> None:
@@ -87,8 +91,17 @@ class Eager:
             self._note_fallback(work, event.source)
         elif work.kind == "execution":
             self._look_for_recompile(event)
-        elif work.kind == "download" and event.call is None and not stack.outermost_call([_INITIALIZER]):
+        elif work.kind == "download" and event.call is None and (work.nbytes > 1 or self._has_computed):
+            # A result ends a pass. A mere flag, such as whether an initialiser must draw again, is none.
             self._end_pass(None)
+        self._has_computed = work.kind != "download" and (self._has_computed or bool(work.cost.flops))
+
+    def weight_made(self, shape: tuple[int, ...]) -> None:
+        """Take back what seemed recompiles, if they only prepared this weight."""
+        for each in (shape, (*shape[:1], math.prod(shape[1:]))):  # Initialisers treat a weight as a matrix.
+            self._weight_shapes.add(each)
+            for key in self._doubtful.pop(each, ()):
+                self._journal().add(key, dict, -1)
 
     def paused(self, event: Paused) -> None:
         self.end_stretch()
@@ -111,7 +124,10 @@ class Eager:
     def _end_pass(self, model: Hashable) -> None:
         self._passes[model] += 1
         if (found := self._recompile) and found.model in (model, None):
-            self._recompile, self._recompiles = None, self._recompiles + 1
+            self._recompile = None
+            if found.model is None and found.shape in self._weight_shapes:
+                return  # A loop over the weights, to initialise or to log them, meets each shape once.
+            self._recompiles += 1
             name, earlier = f"eager operators {self._recompiles + 1}", f"eager operators {self._recompiles}"
             cause = f"{found.cause}, so the device compiles {found.operators:,} more of its operators"
             # The fixes that `check` knows for `generate` are torch-xla's.
@@ -120,6 +136,8 @@ class Eager:
             event = events.Recompile(name, earlier, "shape", cause, fix, found.source, False)
             entry = {"kind": "recompile", "driver": driver, **event._asdict()}
             self._journal().add(("recompile", name), lambda: entry)
+            if found.model is None:
+                self._doubtful.setdefault(found.shape, []).append(("recompile", name))
 
     def _look_for_recompile(self, event: Operated) -> None:
         """A new shape is a recompile if the same line ran the same operator in an earlier pass."""
@@ -133,7 +151,7 @@ class Eager:
                 self._callers.recorded(source)
             change = f"takes {work.operands} where it took {before.operands}"
             change = "has other arguments than before" if work.operands == before.operands else change
-            self._recompile = _Recompile(model, source, f"{work.name} {change}", stack.driver())
+            self._recompile = _Recompile(model, source, f"{work.name} {change}", stack.driver(), event.shape)
         if self._recompile:
             self._recompile.operators += 1
 
@@ -155,21 +173,38 @@ class Eager:
             self._journal().add(object(), lambda: entry | {"graph": name})  # noqa: B023
         self._ended(Stretch(name, any(work.cost.flops for work in calls), self._generates))
 
+    def _machines(self, own: Machine) -> dict[str, Machine]:
+        instances = map(INSTANCE_TYPES.__getitem__, self._plan.instances)
+        return {
+            x.name: Machine(x, own.lnc_size) if x.chip is own.instance.chip else Machine.of(x)
+            for x in instances
+        }
+
+    def _seconds(self, first: Operated, calls: Counter[Work]) -> dict[str, float]:
+        totals = {}
+        for name, machine in self._machines(first.machine).items():
+            other = None if machine.instance.chip is first.machine.instance.chip else machine
+            times = self._times.setdefault(name, {})
+            times |= {work: work.seconds_on(other) for work in calls.keys() - times.keys()}
+            totals[name] = sum(count * times[work] for work, count in calls.items())
+        return totals
+
+    def seconds_so_far(self) -> dict[str, float]:
+        """Predict the time of the stretch that is running, on each instance."""
+        return self._seconds(self._first, self._calls) if self._first else {}
+
     def _describe(self, name: str, first: Operated, calls: Counter[Work]) -> Entry:
         rest = "backward pass and update" if self._has_backward else "operators"
         launched = [(work.cost, count) for work, count in calls.items() if work.kind == "execution"]
-        instances: dict[str, Any] = {}
-        for instance in map(INSTANCE_TYPES.__getitem__, self._plan.instances):
-            is_own = instance.chip is first.machine.instance.chip
-            machine = Machine(instance, first.machine.lnc_size) if is_own else Machine.of(instance)
-            seconds = sum(
-                count * work.seconds_on(None if is_own else machine) for work, count in calls.items()
-            )
-            instances[instance.name] = {
-                "device_ms": seconds * 1e3,
+        seconds = self._seconds(first, calls)
+        instances = {
+            name: {
+                "device_ms": seconds[name] * 1e3,
                 "hbm_bytes": FIXED_CODE_BYTES * machine.lnc_size,  # The ledger's peak has the tensors.
                 "lnc_size": machine.lnc_size,
             }
+            for name, machine in self._machines(first.machine).items()
+        }
         return {
             "kind": "graph",
             "id": name,

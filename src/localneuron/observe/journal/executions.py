@@ -1,21 +1,22 @@
 """Journal the graphs that a process compiles and runs, and a lazy framework's steps and graph breaks."""
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
 
 from localneuron import events, settings
 from localneuron.device.artifact import Artifact
-from localneuron.device.eager import Measured, Operated, Paused
-from localneuron.errors import Source, user_source
+from localneuron.device.collectives.observed import Awaited, Joined, Posted, SharedBatch, Trained
+from localneuron.device.eager import Measured, Operated, Paused, WeightMade
+from localneuron.errors import BACKWARD, user_source
 from localneuron.events import EventBus
-from localneuron.observe import stack, step_parts
+from localneuron.observe import stack
 from localneuron.observe.journal import breaks, graphs
 from localneuron.observe.journal.eager import Eager, Stretch
 from localneuron.observe.journal.entries import Entry, JournalWriter, Plan
 from localneuron.observe.journal.graphs import GraphInfo
+from localneuron.observe.journal.ranks import Ranks
 from localneuron.observe.journal.requests import Requests
+from localneuron.observe.journal.steps import Steps
 from localneuron.observe.journal.studies import Studies
 from localneuron.observe.recompiles import Recompiles
 from localneuron.observe.stack import Callers
@@ -23,69 +24,6 @@ from localneuron.targets import releases
 
 _MOST_PROFILED = 32  # Graphs.
 _SHARDED_CALL = "/localneuron/libraries/sharded/model.py", "forward"
-
-
-class Steps:
-    def __init__(self, journal: Callable[[], JournalWriter], known_callers: stack.Callers) -> None:
-        self._journal, self._callers = journal, known_callers
-        self._is_marking = False  # The next execution ends a step.
-        self._break: Source | None = None  # The line that asks for the next execution, if it is no step.
-        self._begin_step()
-
-    def _begin_step(self) -> None:
-        self._launches: Counter[str] = Counter()
-        self._syncs: Counter[Hashable] = Counter()
-        self._moved, self._batch = 0, 0
-        self._has_parts = False  # What it uploads is then no whole batch.
-
-    def _note(self, kind: str, key: Hashable, amount: int = 1, **fields: Any) -> None:
-        self._journal().add((kind, key), lambda: {"kind": kind, "driver": stack.driver(), **fields}, amount)
-
-    def on_event(self, event: object) -> None:
-        match event:
-            case events.Step():
-                self._is_marking, self._break = True, None
-            case events.Transfer():
-                self._moved += event.nbytes
-                self._is_marking &= not event.to_device
-                self._batch = (event.to_device and len(event.shape) > 1 and event.shape[0]) or self._batch
-            case events.Sync(source):
-                self._is_marking, self._break = False, source
-                # The entry is written now, while the caller is on the stack, and counted when the step ends.
-                sync = source, self._callers.of(source)
-                self._note("sync", sync, 0, source=source)
-                self._syncs[sync] += 1
-            case events.Fallback(operator, source) if operator != events.SCALAR_READ:
-                self._is_marking, self._break = False, source
-                key = event, self._callers.of(source)
-                self._note("fallback", key, operator=operator, source=source)
-            # Graphs that breaks split off from one step differ in their lines, without any branch.
-            case events.Recompile() if self._is_marking or event.change != "branch":
-                self._note("recompile", event.graph, **event._asdict())
-
-    def launched(self, graph: str) -> None:
-        self._launches[graph] += 1
-        source, self._break = self._break, None
-        if step_parts.current.get() is not None:
-            self._has_parts, self._is_marking = True, False
-            self._note("trigger", (graph, "part"), graph=graph, by="part", source=None)
-        elif self._is_marking:
-            self._note("trigger", (graph, "step"), graph=graph, by="step", source=None)
-            self.end_step()
-        elif source:
-            self._note("trigger", (graph, source), graph=graph, by="break", source=source)
-
-    def end_step(self) -> None:
-        if not self._launches:  # An optimizer that wraps another ends each step twice.
-            return
-        launches = tuple(self._launches.items())
-        batch = 0 if self._has_parts else self._batch
-        key = launches, self._moved, batch
-        self._note("step", key, graphs=dict(launches), host_bytes=self._moved, batch=batch or None)
-        for sync, count in self._syncs.items():
-            self._note("sync", sync, count)
-        self._is_marking = False
-        self._begin_step()
 
 
 def _name_of_loaded() -> str:
@@ -106,6 +44,8 @@ class Executions:
             Steps(journal, callers),
             Requests(journal),
         )
+        self._ranks = Ranks(journal)
+        self._differentiating: set[str] = set()  # The graphs that have a backward pass.
         self._reused = ""  # The graph that the next launch runs, if a lazy framework has said so.
         self._eager = Eager(plan, journal, callers, self._stretch_ended)
 
@@ -123,12 +63,34 @@ class Executions:
                 self._launched(event)
             case Operated():
                 self._eager.operated(event)
+                self._ranks.operated(event)
+                if event.source and event.source.module == BACKWARD:
+                    self._differentiated()
+            case Joined():
+                self._steps.is_in_job = True
+                self._ranks.joined(event)
+            case Posted():
+                self._ranks.posted(event)
+                self._steps.posted(event, self._eager.seconds_so_far())
+            case Awaited(call):
+                self._steps.awaited(call, self._eager.seconds_so_far())
+            case SharedBatch():
+                self._ranks.shared(event)
+                self._steps.declared_samples += event.samples
+            case Trained():
+                self._ranks.trained(event)
+            case events.Transfer(to_device=True):
+                self._ranks.uploaded(event.shape)
+                self._steps.on_event(event)
+            case WeightMade(shape):
+                self._eager.weight_made(shape)
             case Measured(entry):
                 self._eager.add_finding(entry)
             case Paused(is_step):
                 self._eager.paused(event)
                 if is_step:
                     self._steps.end_step()
+                    self._ranks.step_ended()
             case events.GraphBreak():
                 breaks.note(self._journal(), self._callers, event)
             case events.Built():
@@ -139,6 +101,10 @@ class Executions:
             case _:
                 self._steps.on_event(event)
                 self._studies.on_event(event)
+
+    def _differentiated(self) -> None:
+        self._ranks.has_differentiated = True
+        self._steps.differentiated()
 
     def is_lazy(self, event: events.Built | events.Launch) -> bool:
         if isinstance(event, events.Built):
@@ -161,7 +127,9 @@ class Executions:
             instances = self._plan.instances
             if settings.IMPLIED_RELEASE.get() and settings.LAUNCHED.get() == "default":
                 instances = list(dict.fromkeys([releases.instance_name(), *instances]))  # An import chose it.
-            return graphs.describe(artifact, about, instances, in_detail)
+            entry = graphs.describe(artifact, about, instances, in_detail)
+            self._differentiating.update([name] * entry["has_backward"])
+            return entry
 
         name = graphs.id_of(artifact)
         self._journal().add(name, describe, executions)
@@ -178,5 +146,7 @@ class Executions:
             )
         name = self._count(event, about, executions=1)
         self._requests.launched(name, about.is_lazy, artifact.compiled.schedule.flops > 0)
+        if name in self._differentiating:
+            self._differentiated()
         if about.is_lazy:
             self._steps.launched(name)

@@ -12,6 +12,7 @@ from localneuron.device.artifact import Artifact
 from localneuron.errors import BACKWARD, Source
 from localneuron.graph import ops
 from localneuron.observe.journal.entries import Entry
+from localneuron.observe.journal.ranks import collectives_of
 from localneuron.targets import releases, stacks
 from localneuron.targets.chips import FIXED_CODE_BYTES
 from localneuron.targets.instances import INSTANCE_TYPES
@@ -94,6 +95,7 @@ def describe(artifact: Artifact, about: GraphInfo, instances: Sequence[str], in_
         "instances": {},
         "profile": None,
     }
+    entry |= collectives_of(compiled.program.graph) if about.is_lazy else {}
     for name in instances:
         instance = INSTANCE_TYPES[name]
         is_native = instance.chip.runs_neffs_of(compiled.chip)

@@ -17,15 +17,17 @@ from localneuron.device.collectives.calls import line_of
 from localneuron.device.collectives.divergence import Divergence
 from localneuron.device.collectives.hangs import Phase
 from localneuron.device.collectives.job import Job
+from localneuron.device.collectives.observed import Joined
 from localneuron.device.cores import Core
 from localneuron.errors import HostError, user_source
 from localneuron.frontends.jit import GraphCache
-from localneuron.frontends.torch.distributed import joining
+from localneuron.frontends.torch.distributed import joining, replicas
 from localneuron.frontends.torch.distributed.gloo import GlooChannel
 from localneuron.frontends.torch.lazy import collectives as recorded
 from localneuron.graph.ir import Node
 from localneuron.locks import fork_safe
 from localneuron.simulations import current_events, current_simulation
+from localneuron.targets import stacks
 
 _LONGEST_REASON = 200
 
@@ -43,6 +45,7 @@ class Member:
         self.job = Job(joined.rank, joined.infos[joined.rank].world_size, joined.mesh)
         self._channels: dict[tuple[int, ...], GlooChannel] = {}
         self._is_legal, self._divergence = False, Divergence(current_events(), _fingerprint_of)
+        current_events().record(Joined(self.job.rank, self.job.size))
 
     @classmethod
     def of_runtime(cls, rank: int, size: int, core: Core) -> "Member":
@@ -153,5 +156,7 @@ member, leave, forget = _process.member, _process.leave, _process.forget
 @cache
 def install() -> None:
     joining.open_beacon()
+    if not stacks.uses_native_torch():
+        replicas.watch_lazy_optimizers()
     atexit.register(leave)
     current_events().subscribe(_process.after_fork, events.Forked)

@@ -16,6 +16,7 @@ from localneuron.device.executions import LossScaled
 from localneuron.errors import BACKWARD, Source, user_source
 from localneuron.frontends.common import default_options
 from localneuron.frontends.torch import private
+from localneuron.frontends.torch.distributed.replicas import Replicas
 from localneuron.frontends.torch.lazy import sources
 from localneuron.frontends.torch.native import backend, host, operators, rounding, runtime, shadows
 from localneuron.frontends.torch.native.compile_gain import Gains
@@ -27,6 +28,10 @@ from localneuron.simulations import current_events
 
 _MOST_MODELS = 8  # Whose first call is compared with float32.
 _MOST_SHADOWED = 2**27  # Elements of the weights in one step. Their shadows take host memory.
+_FIX_REPLICAS = (
+    "Wrap the model in DistributedDataParallel and call the wrapper, or all_reduce each gradient before "
+    "optimizer.step()."
+)
 
 
 def _model_call() -> ModelCall | None:
@@ -56,6 +61,12 @@ def _weights_of(optimizer: Optimizer) -> list[tuple[str, Tensor]]:
     ]
 
 
+def _values_of(weight: Tensor) -> Tensor | None:
+    """Return a weight's values. A dry run has none, and neither has a weight that FSDP has freed."""
+    has_values = backend.is_on_device(weight) and weight.untyped_storage().nbytes() and not settings.DRY.get()
+    return backend.host_view(weight) if has_values else None
+
+
 class _Observer:
     """What one journal has seen."""
 
@@ -70,15 +81,16 @@ class _Observer:
         self._old: list[tuple[str, Tensor, Tensor]] = []
         self._rates: dict[int, list[float]] = {}  # By optimizer: its rate at each step that was measured.
         self._steps: dict[int, int] = {}
+        self._replicas = Replicas(_values_of, _FIX_REPLICAS)
 
     def launched(self, plan: Plan, source: Source | None) -> None:
         bus, work, call = plan.core.events, plan.work, _model_call()
         if source and private.is_in_backward():
             source = source._replace(module=BACKWARD)
         self._source = source and sources.forward_line(source)
-        bus.record(Operated(work, operators.machine_of(plan.core.instance), self._source, call))
+        bus.record(Operated(work, operators.machine_of(plan.core.instance), self._source, call, plan.shape))
         self.gains.launched(plan, call)
-        if work.kind == "upload" and len(plan.shape) > 1:  # It tells the size of the batch.
+        if work.kind == "upload":  # It tells the size of the batch.
             bus.record(events.Transfer(True, 0, 0.0, plan.shape))
         if call is not self._call:
             # Gradients can underflow only in float16, so only then does the backward pass have shadows.
@@ -118,6 +130,7 @@ class _Observer:
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Shadow steps 1, 2, 4 and so on. Another library's optimizer may make up for rounding by itself."""
+        self._replicas.before_step(optimizer)
         if self._shadows and self._shadows.has_float16:
             gradients = [x.grad for _, x in _weights_of(optimizer) if x.grad is not None]
             entry = shadows.underflow(gradients, self._shadows)

@@ -95,6 +95,8 @@ class Group:
         operands, started = operators.describe(list(tensors)), time.perf_counter()
         if self.size > 1 and not any(x.is_cpu for x in tensors):
             timing.launch(name, operands, *traffic, self.ranks)
+            operator = "collective_broadcast" if name == "broadcast" else traffic[0]
+            timing.wait_for(timing.post(operator, self.name, self.ranks, tensors))
         if self.member is None or len(self.present) == 1:
             yield [Arrival("", 0, **brought)]
             return

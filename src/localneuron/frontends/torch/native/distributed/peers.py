@@ -18,6 +18,7 @@ from localneuron import differences
 from localneuron.device.collectives import hangs
 from localneuron.device.collectives.calls import Call, line_of
 from localneuron.device.collectives.job import Arrival
+from localneuron.device.collectives.observed import RECEIVE, SEND, Posted
 from localneuron.errors import user_source
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.native import operators, runtime
@@ -43,10 +44,6 @@ _TAGS = differences.PossibleRefusal(
     "The `neuron` backend pairs sends with receives in order, as NCCL does. Tags that differ only warn.",
     fix="Receive in the order of sending.",
 )
-_WAITS = differences.IgnoredOption(
-    "Waiting for a peer's send, as in a pipeline's bubbles",
-    "Each rank's time counts only its own work and transfers.",
-)
 differences.Matched(
     "Two ranks that each post a send before their receive, outside `batch_isend_irecv`, cannot go on.",
     "manual",
@@ -68,9 +65,11 @@ class Transfer(dist.Work):
         self.tensor: Tensor | None = tensor  # Until the transfer ends.
         self.link, self.operands = _link(group, peer), operators.describe([tensor])
         self.line = line_of(user_source())
+        self.journaled: Posted | None = None
 
     def wait(self, timeout: Any = None) -> bool:
         self.link.advance(self, waits=True)
+        timing.wait_for(self.journaled)
         _unwaited.discard(self)
         return True
 
@@ -79,7 +78,7 @@ class Transfer(dist.Work):
         return self.tensor is None
 
 
-class _Posted(NamedTuple):
+class _Pending(NamedTuple):
     transfer: Transfer
     call: Call
     arrival: Arrival
@@ -97,7 +96,7 @@ class _Link:
     def __init__(self, group: Group, peer: int) -> None:
         self._group, self._pair = group, (group.ranks[group.place], group.ranks[peer])
         self._counts = {True: 0, False: 0}  # Sends and receives so far.
-        self._pending: dict[bool, deque[_Posted]] = {True: deque(), False: deque()}
+        self._pending: dict[bool, deque[_Pending]] = {True: deque(), False: deque()}
 
     def post(self, batch: list[Transfer]) -> None:
         if self._pair[0] == self._pair[1]:
@@ -113,11 +112,13 @@ class _Link:
     def _post(self, transfer: Transfer, order: _Order) -> None:
         tensor, member, peer = transfer.tensor, self._group.member, self._pair[1]
         assert tensor is not None and member
-        name, (source, target) = ("send", self._pair) if transfer.is_send else ("recv", self._pair[::-1])
+        name, (source, target) = (SEND, self._pair) if transfer.is_send else (RECEIVE, self._pair[::-1])
+        channel = f"{source} to {target} in {self._group.name}"
         if not tensor.is_cpu:
             timing.launch(name, transfer.operands, "collective_permute", tensor.nbytes, self._pair)
+            transfer.journaled = timing.post(name, channel, tuple(sorted(self._pair)), [tensor])
         call = Call(
-            f"{source} to {target} in {self._group.name}",
+            channel,
             f"{name} of {transfer.operands} {'to' if transfer.is_send else 'from'} rank {peer}",
             f"{tensor.dtype} {tensor.numel()}",
             transfer.line,
@@ -126,7 +127,9 @@ class _Link:
         data = collectives.flat(tensor).view(torch.uint8).numpy().tobytes() if has_data else b""
         arrival = Arrival(call.digest, 0, counts=order, payload=data)
         number = member.job.arrive(call, self._pair, arrival)
-        self._pending[transfer.is_send].append(_Posted(transfer, call, arrival._replace(payload=b""), number))
+        self._pending[transfer.is_send].append(
+            _Pending(transfer, call, arrival._replace(payload=b""), number)
+        )
 
     def advance(self, last: Transfer | None, waits: bool) -> None:
         """End the transfers up to `last`, or all. Without `waits`, only those that the peer has posted."""
@@ -140,7 +143,7 @@ class _Link:
         if not any(self._pending.values()):
             _unfinished.discard(self)
 
-    def _end(self, posted: _Posted) -> None:
+    def _end(self, posted: _Pending) -> None:
         transfer, call, own, number = posted
         assert self._group.member and transfer.tensor is not None
         job = self._group.member.job
@@ -206,7 +209,6 @@ def post(group: Group, peer: int, tensor: Tensor, is_send: bool, tag: int) -> Tr
     if not (instance := runtime.current().simulation.instance.type).joins_other_instances:
         cause = f"they need EFA even on one node, and {instance.name} may have none"
         _NEEDS_EFA.warn("Point-to-point operations may fail during transport setup", cause=cause)
-    _WAITS.note("the time that a rank waits for its peer")
     with batch():
         transfers = _batch.get()
         assert transfers is not None

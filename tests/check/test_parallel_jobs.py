@@ -1,0 +1,100 @@
+"""The verdict on jobs of several ranks: whose samples count, how long ranks wait, and replicas that part."""
+
+from pathlib import Path
+
+import pytest
+
+from distributed.launch import forked, succeeded
+from localneuron.analysis.check import summary
+from localneuron.observe.journal.entries import Plan
+
+JOBS = Path(__file__).with_name("parallel_jobs.py")
+STACKS = {
+    "xla": ("trn1.32xlarge", {}),
+    "native": ("trn2.48xlarge", {"LOCALNEURON_RELEASE": "2.33", "NEURON_CC_FLAGS": ""}),
+}
+BATCH = 12
+NEVER, SOME, UNEQUAL = "never summed", "Some weights drift", "begin with different weights"
+# The severity and the title of the finding, and the samples of one step.
+EXPECTED = {
+    "summed": (None, 2 * BATCH),
+    "unsummed_with_a_sampler": (("error", NEVER), 2 * BATCH),
+    "only_the_loss_is_summed": (("error", NEVER), 2 * BATCH),
+    "folds": (("warning", NEVER), 2 * BATCH),
+    "sweep": (None, 2 * BATCH),
+    "ensemble": (None, 2 * BATCH),
+    "local_sgd": (None, 2 * BATCH),
+    "summed_on_the_host": (None, 2 * BATCH),
+    "last_layer_unsummed": (("warning", SOME), 2 * BATCH),
+    "unseeded": (("warning", UNEQUAL), 2 * BATCH),
+    "tensor_parallel_by_hand": (None, BATCH),
+    "update_in_its_own_graph": (None, 2 * BATCH),
+    "accumulated": (None, 2 * 3 * BATCH),
+    "fully_sharded": (None, 2 * BATCH),
+    "dtensors": (None, BATCH),
+}
+ONLY_NATIVE = "accumulated fully_sharded dtensors".split()
+
+
+def reports_on(root, stack, names, is_dry=False):
+    instance, variables = STACKS[stack]
+    for name in names:
+        (root / name).mkdir()
+        Plan([instance], carries_on=True).write(root / name)
+    variables = variables | {"GLOO_SOCKET_IFNAME": "lo", "LOCALNEURON_DRY": str(int(is_dry))}
+    succeeded(forked(2, JOBS, *(root / name for name in names), **variables))
+    return {name: summary.summarise(root / name, [name], 0, {}, {}, is_dry) for name in names}
+
+
+def speed_of(report):
+    return report["instances"][0]["speed"]
+
+
+def samples_in_a_step(report):
+    return round(speed_of(report)["throughput"] * speed_of(report)["ms"] / 1e3, 6)
+
+
+def assert_as_expected(name, report):
+    wanted, samples = EXPECTED[name]
+    found = [finding for finding in report["findings"] if finding["kind"] == "replicas"]
+    assert [(x["severity"], wanted and wanted[1] in x["title"]) for x in found] == (
+        [(wanted[0], True)] if wanted else []
+    ), name
+    assert all(x["source"]["code"].endswith("# the update") for x in found)
+    assert (report["outcome"] == "FAIL") == (wanted == ("error", NEVER)), name
+    assert samples_in_a_step(report) == samples, name
+
+
+def test_replicas_and_samples_on_xla(tmp_path):
+    reports = reports_on(tmp_path, "xla", [name for name in EXPECTED if name not in ONLY_NATIVE])
+    for name, report in reports.items():
+        assert_as_expected(name, report)
+    assert "2.weight, 2.bias" in reports["last_layer_unsummed"]["findings"][0]["cause"]
+    # A second graph in each step can only add a launch.
+    assert speed_of(reports["update_in_its_own_graph"])["ms"] > speed_of(reports["summed"])["ms"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["accumulated", "dtensors", "only_the_loss_is_summed"],
+        pytest.param(EXPECTED, marks=pytest.mark.exhaustive),
+    ],
+    ids=["some", "all"],
+)
+def test_replicas_and_samples_under_native_pytorch(tmp_path, names):
+    for name, report in reports_on(tmp_path, "native", names).items():
+        assert_as_expected(name, report)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_dry_run_times_a_pipelines_bubble_and_finds_unsummed_gradients(tmp_path, stack):
+    names = "unsummed_with_a_sampler", "local_sgd"
+    reports = reports_on(tmp_path, stack, [*names, "one_microbatch", "two_microbatches"], is_dry=True)
+    for name in names:
+        assert_as_expected(name, reports[name])
+    one, two = reports["one_microbatch"], reports["two_microbatches"]
+    assert stack == "xla" or (samples_in_a_step(one), samples_in_a_step(two)) == (1, 2)
+    # GPipe's formula: m microbatches on p stages take m + p - 1 times one stage's two passes.
+    assert speed_of(two)["ms"] / speed_of(one)["ms"] == pytest.approx(3 / 2, rel=0.08)
+    assert not [x for x in two["findings"] if x["kind"] in ("replicas", "ignored-option")]
