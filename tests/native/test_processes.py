@@ -78,6 +78,11 @@ def test_check_finds_the_line_of_each_fault(tmp_path):
         product.cpu()
         for width in (3, 4, 5):  # Weights of several shapes are no recompiles.
             torch.nn.init.trunc_normal_(torch.empty(width, device="neuron"))
+        weights = torch.nn.ParameterList()
+        for width in (33, 34, 35):
+            weight = torch.randn(width, 3, device="neuron")
+            weights.append(weight / weight.std().item())
+        norms = [weight.norm().item() for weight in weights]
     """
     report, findings = checked(tmp_path, code, "--release", "2.33")
     assert set(findings) - {("launch-bound", 5)} == {

@@ -6,7 +6,8 @@ from functools import cache
 import torch
 
 from localneuron import differences, overlay, settings
-from localneuron.frontends.torch import startup
+from localneuron.device.eager import WeightMade
+from localneuron.frontends.torch import private, startup
 from localneuron.frontends.torch.native import (
     autocast,
     backend,
@@ -18,6 +19,7 @@ from localneuron.frontends.torch.native import (
 )
 from localneuron.frontends.torch.native.distributed import registration
 from localneuron.settings import native_torch
+from localneuron.simulations import current_events
 
 _HOST_CC_NEEDS_STREAMS = differences.Refusal(
     "`TORCH_NEURONX_ENABLE_HOST_CC=1` with `TORCH_NEURONX_ENABLE_STREAMS=0`.", "real library"
@@ -33,6 +35,13 @@ def _check_settings() -> None:
             cause="host collectives run on streams of their own",
             fix=f"Unset {streams.name}.",
         )
+
+
+def _note_weight(module: torch.nn.Module, name: str, weight: torch.Tensor | None) -> None:
+    if torch.compiler.is_compiling() or not current_events().journal:
+        return
+    if weight is not None and not torch.nn.parameter.is_lazy(weight):
+        current_events().record(WeightMade(tuple(private.local_part(weight).shape)))
 
 
 @cache
@@ -52,6 +61,7 @@ def install() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     registration.install()
     runtime.follow_forks()
+    torch.nn.modules.module.register_module_parameter_registration_hook(_note_weight)
     os.environ.setdefault(settings.HUB_KERNELS.name, "0")
     os.environ.setdefault(settings.LOGICAL_NC_CONFIG.name, str(lnc_size))
     overlay.start()
