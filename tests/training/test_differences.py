@@ -163,3 +163,25 @@ def test_threads_can_read_and_train_while_a_step_donates_buffers():
         for thread in threads:
             thread.join()
     assert parities == [0] * 80 and [weight.mean().item() for weight in weights] == [80, 80]
+
+
+def test_an_output_may_be_on_the_cpu_but_not_alone_on_the_device():
+    """As torch-xla 2.7 does it."""
+    on_cpu, on_device = torch.ones(2), torch.ones(2, device="xla")
+    torch.testing.assert_close(torch.exp(on_device, out=torch.empty(2)), on_cpu.exp())
+    assert torch.add(on_cpu, on_device, out=torch.empty(2, device="xla")).tolist() == [2, 2]
+    for operator in (torch.add, torch.mul):
+        with pytest.raises(RuntimeError, match="not an XLA tensor"):
+            operator(on_cpu, 2, out=on_device)
+
+
+def test_a_packed_sequences_lengths_may_be_on_the_device():
+    x, lengths = torch.arange(6.0).view(3, 2, 1).requires_grad_(), torch.tensor([3, 2])
+    moved = x.detach().to("xla").requires_grad_()
+    ours, theirs = (
+        nn.utils.rnn.pack_padded_sequence(*pair) for pair in ((moved, lengths.to("xla")), (x, lengths))
+    )
+    for packed in (ours, theirs):
+        packed.data.square().sum().backward()
+    assert ours.data.tolist() == theirs.data.tolist() and moved.grad.tolist() == x.grad.tolist()
+    assert ours.batch_sizes.is_cpu and ours.batch_sizes.tolist() == [2, 2, 1]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from localneuron import system
+from localneuron.frontends.torch import private
 from localneuron.frontends.torch.native import allocator, runtime
 
 NAME = "neuron"
@@ -17,7 +18,7 @@ LARGEST_PICKLE = 2**26  # A dry run keeps this many bytes of a tensor in which r
 _C: Any = torch._C
 _CPU = -1  # In place of a device's index.
 _CPU_KEYS = torch.DispatchKeySet(torch.DispatchKey.CPU)
-_SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+_SET = private.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _storage_at = _C._construct_storage_from_data_pointer
 _SMALLEST_MAPPING = 2**16
 
@@ -114,12 +115,6 @@ def lay_out(tensor: Tensor, storage: UntypedStorage, model: Tensor) -> Tensor:
     return tensor
 
 
-def _flagged_like(model: Tensor, tensor: Tensor) -> Tensor:
-    _C._set_conj(tensor, model.is_conj())
-    _C._set_neg(tensor, model.is_neg())
-    return tensor
-
-
 def is_on_device(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu and value.device.type == NAME
 
@@ -140,7 +135,7 @@ def host_view_as(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int], strid
             "been resized to 0"
         )
     _SET(_CPU_KEYS, view, host, tensor.storage_offset(), shape, strides)
-    return _flagged_like(tensor, view) if tensor.is_conj() or tensor.is_neg() else view
+    return private.with_flags_of(tensor, view) if tensor.is_conj() or tensor.is_neg() else view
 
 
 def adopt(tensor: Tensor, device: int = -1) -> Tensor:
@@ -149,7 +144,7 @@ def adopt(tensor: Tensor, device: int = -1) -> Tensor:
     made = lay_out(
         _blanks[device, tensor.dtype].data, storage_of(Memory(device, host.nbytes(), host)), tensor
     )
-    return _flagged_like(tensor, made) if tensor.is_conj() or tensor.is_neg() else made
+    return private.with_flags_of(tensor, made) if tensor.is_conj() or tensor.is_neg() else made
 
 
 def allocate_like(model: Tensor, device: int) -> Tensor:

@@ -14,16 +14,19 @@ from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buf
 from localneuron.frontends.torch.lazy.cells import Leaf
 from localneuron.frontends.torch.lazy.materialize import graph_of
 from localneuron.frontends.torch.lazy.recording import Recording
+from localneuron.frontends.torch.tracing.read_values import feeds_result
 from localneuron.graph.ir import Graph, Node
 
 _STALE_READ = differences.WrongResult(
     "Reading a value while tracing (`item`, `bool`, `cpu`) freezes it, with a warning. `check` fails if a "
-    "bool or an integer that was read outside an `assert` would differ in one of the traced model's first 32 "
-    "calls.",
+    "bool or an integer that was read outside an `assert`, or a float that the result is computed from, "
+    "would "
+    "differ in one of the traced model's first 32 calls.",
     "manual",
     fix="Stay with tensors: use torch.where for a branch, and a 1-d tensor for an index.",
 )
 _CALLS_CHECKED = 32  # Each costs as much as the part of the model that leads to the value.
+_FLOAT_TOLERANCE = 0.01  # About what the default cast to bf16 changes anyway.
 
 
 @dataclass
@@ -44,7 +47,7 @@ class FrozenRead:
         if not all(map(_fits, tensors, self.graph.inputs)):
             return
         [result] = evaluate(self.graph, [to_buffer(x.detach()) for x in tensors], self.options)
-        if not torch.equal(from_buffer(result), self.example):
+        if not _is_same(from_buffer(result), self.example):
             self.calls_left = 0
             _STALE_READ.report(
                 "The traced model keeps the example's value here, and this call's is different",
@@ -53,18 +56,24 @@ class FrozenRead:
             )
 
 
+def _is_same(value: Tensor, example: Tensor) -> bool:
+    if not example.is_floating_point():
+        return torch.equal(value, example)
+    return not (value.double() - example).norm() > _FLOAT_TOLERANCE * example.double().norm()
+
+
 def _fits(tensor: Tensor | None, node: Node) -> bool:
     wanted = node.shape, TORCH_DTYPES[node.dtype]
     return tensor is not None and tensor.is_cpu and (tensor.shape, tensor.dtype) == wanted
 
 
 def frozen_reads(active: Recording, inputs: Sequence[Leaf]) -> list[FrozenRead]:
-    """Floats are left out: they are often read only to be logged, and nearly always differ."""
+    """Floats nearly always differ, and are often only logged. So one counts only if the result needs it."""
     reads, positions = [], {leaf: position for position, leaf in enumerate(inputs)}
     for value, source in active.frozen.items():
         graph, leaves = graph_of([value])
         example, variables = active.evaluated[value], active.variables.intersection(leaves)
-        if not example.is_floating_point() and variables <= positions.keys():
+        if variables <= positions.keys() and (not example.is_floating_point() or feeds_result(source)):
             arguments: list[int | Tensor] = [positions.get(leaf, leaf.data) for leaf in leaves]
             reads.append(FrozenRead(graph, arguments, example.clone(), source, active.options))
     return reads

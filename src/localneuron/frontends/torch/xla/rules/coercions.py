@@ -25,6 +25,9 @@ differences.Matched(
     "is ignored, like `ignore_index`.",
     "real library",
 )
+differences.Matched(
+    "`pack_padded_sequence` takes its lengths on the device too, and reads them.", "real library"
+)
 
 # Takes the positional arguments, and gives the converted ones by position.
 Coercion = Callable[[tuple], dict[int, Any]]
@@ -92,3 +95,14 @@ def coerced(op: Op, args: tuple, run: Callable[[tuple], Any]) -> Any:
     result = run(tuple(converted.get(position, x) for position, x in enumerate(args)))
     like = _LIKE.get(op.overloadpacket)
     return result.to(args[like].dtype) if like is not None and like in converted else result
+
+
+@functools.cache
+def allow_device_lengths() -> torch.library.Library:
+    """Have `pack_padded_sequence` fetch its lengths. The cached result keeps the registration alive."""
+    op, library = aten._pack_padded_sequence.default, torch.library.Library("aten", "IMPL")
+    pack = private.kernel_for(op, private.DISPATCH_KEY)
+    library.impl(
+        op, lambda x, lengths, batch_first: pack(x, lengths.cpu(), batch_first), private.DISPATCH_KEY
+    )
+    return library

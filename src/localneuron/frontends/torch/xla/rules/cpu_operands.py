@@ -7,13 +7,15 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.lazy import recording, sources
+from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.private import Op
 from localneuron.simulations import current_simulation
 
 _CPU_OPERAND = differences.Refusal(
     "A CPU tensor in a device operator, in a trace too. Arithmetic, bitwise operators and indices take one, "
-    "and most pointwise operators take one with no dimensions.",
+    "and most pointwise operators take one with no dimensions. An `out=` may be on the CPU, but "
+    "cannot be the only tensor on the device.",
     "real library",
     fix="Move the model, the inputs and the labels with .to(device), and give new tensors a device=.",
 )
@@ -64,12 +66,22 @@ _INDEXED_ON_CPU = (
 def check(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
     """Refuse a call's first stray CPU tensor. Under `localneuron check`, the tensor is then uploaded."""
     name = private.base_name(op)
-    if name in _ANY_CPU_OPERAND or op.namespace != "aten":
+    if op.namespace != "aten":
+        return
+    # torch-xla computes the result first, and then copies it to an `out=` on any device.
+    outputs = (
+        {argument.name for argument in private.schema(op).arguments if argument.is_out} if kwargs else ()
+    )
+    if outputs and not any(map(is_lazy, leaves(args))):
+        if stray := [x for x in leaves(args) if isinstance(x, Tensor) and not recording.would_move(x)]:
+            _refuse(stray[0], name, private.schema(op).arguments[0].name)
+        return
+    if name in _ANY_CPU_OPERAND:
         return
     if name == "masked_select" and current_simulation().release.masked_select_takes_cpu_input:
         return
     for argument, value in private.by_name(op, args, kwargs).items():
-        for x in leaves(value) if argument not in _CPU_ARGUMENTS.get(name, ()) else ():
+        for x in leaves(value) if argument not in (*outputs, *_CPU_ARGUMENTS.get(name, ())) else ():
             is_stray = isinstance(x, Tensor) and x.is_cpu and (x.dim() or name in _NO_CPU_SCALARS)
             if is_stray and not recording.would_move(x):
                 return _refuse(x, name, argument)

@@ -3,16 +3,14 @@
 from functools import cache
 from typing import Any
 
-import torch
-
 from localneuron import settings
 from localneuron.frontends.torch import patches
 from localneuron.frontends.torch.dispatch.rules import Rules, Stack
 from localneuron.frontends.torch.lazy import live, recording, step
-from localneuron.frontends.torch.private import Op
+from localneuron.frontends.torch.private import Op, aten
 from localneuron.frontends.torch.xla.rules import coercions, cpu_operands, fallback, refusals, views
 
-_ELU_BACKWARD = torch.ops.aten.elu_backward.default
+_ELU_BACKWARD = aten.elu_backward.default
 
 
 class _TorchXla(Rules):
@@ -46,4 +44,5 @@ class _TorchXla(Rules):
 def install() -> None:
     Stack.rules = _TorchXla()
     patches.wrap(views.watching_contiguous, "torch.Tensor.contiguous")
+    coercions.allow_device_lengths()
     step.mode.is_eager = settings.EAGER_DEBUG_MODE.get()
