@@ -291,6 +291,17 @@ def test_several_columns_of_indices_are_read_by_column_and_fill_the_tile_in_orde
     np.testing.assert_array_equal(nki.simulate(kernel)(X, rows), expected)
 
 
+def test_a_simulation_follows_a_change_to_what_a_helper_reads():
+    config = {}
+
+    def filled():
+        return nl.full((2, 2), config["value"], F32)
+
+    kernel = nki.simulate(lambda: stored(filled()))
+    for config["value"] in (1.0, 2.0):
+        assert (kernel() == config["value"]).all()
+
+
 def test_indexing_keeps_the_partition_dimension():
     def kernel():
         t = nl.ndarray((64, 8, 8), F32)

@@ -212,3 +212,22 @@ def dense_strides(shape: Shape) -> tuple[int, ...]:
     if len(shape) == 2:
         return shape[1], 1
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def reshaped_strides(shape: Shape, strides: Shape, wanted: Shape) -> Shape | None:
+    """Return the strides that give these elements the shape `wanted`, if there are any."""
+    runs: list[list[int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size > 1 and runs and runs[-1][1] == size * stride:
+            runs[-1] = [runs[-1][0] * size, stride]
+        elif size > 1:
+            runs.append([size, stride])
+    found, left, stride = [], 1, 1
+    for size in reversed(wanted):
+        if left == 1 and size > 1:
+            left, stride = runs.pop()
+        if left % size:
+            return None
+        found.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(found))

@@ -18,7 +18,7 @@ from localneuron.frontends.nki.recording import Call, Recording, record
 
 _PYTHON_VALUES = type(None), int, float, str, bytes, range, enum.Enum, BuiltinFunctionType
 _IMMUTABLE = *_PYTHON_VALUES, np.dtype, np.generic, np.ufunc
-_LIBRARIES = frozenset({"builtins", "localneuron", "math", "ml_dtypes", "neuronxcc", "nki", "numpy"})
+_LIBRARIES = frozenset("builtins localneuron math ml_dtypes neuronxcc nki nkilib numpy".split())
 _MOST_VALUES = 5000
 _LARGEST_ARRAY_BYTES = 2**20
 _MOST_INSTRUCTIONS = 400_000

@@ -16,7 +16,7 @@ from localneuron.graph.types import Shape
 from localneuron.kernels.checker import STRIDED
 from localneuron.kernels.errors import KernelError, KernelTypeError, KernelValueError, listed
 from localneuron.kernels.formats import FLOATS, ITEMSIZES
-from localneuron.kernels.ir import HBM
+from localneuron.kernels.ir import HBM, reshaped_strides
 from localneuron.targets.chips import PARTITIONS
 
 _VIEWS = differences.NotBuilt(
@@ -80,24 +80,6 @@ def sizes_of(shape: Any) -> Shape:
         ) from None
 
 
-def restrided(shape: Shape, strides: Strides, new: Shape) -> Strides | None:
-    """Return the strides that give the same elements in the shape `new`, or None if there are none."""
-    runs: list[tuple[int, int]] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if runs and runs[-1][1] == size * stride:
-            runs[-1] = runs[-1][0] * size, stride
-        elif size > 1:
-            runs.append((size, stride))
-    steps = []
-    for size in reversed(new):
-        length, stride = runs.pop() if runs else (1, 1)
-        if length % size:
-            return None
-        steps.append(stride)
-        runs += [(length // size, stride * size)] * (length > size)
-    return tuple(reversed(steps))
-
-
 class Tensor:
     """A tensor in HBM or on chip. On chip, `blocks` leading axes choose a tile, then partitions follow."""
 
@@ -154,7 +136,7 @@ class Tensor:
 
     def reshaped(self, shape: Shape) -> "Tensor | None":
         def remap(offset: int, strides: Strides) -> tuple[int, Strides] | None:
-            steps = (0,) * len(shape) if 0 in shape else restrided(self.sizes, strides, shape)
+            steps = (0,) * len(shape) if 0 in shape else reshaped_strides(self.sizes, strides, shape)
             return None if steps is None else (offset, steps)
 
         return self if shape == self.sizes else self.mapped(shape, remap)

@@ -138,7 +138,7 @@ class _Invocation:
         if is_simulated and is_open:
             # The SDK's simulator takes the newest chip, so a kernel that needs that one gets it.
             self.launch = self.launch._replace(may_need_newest=True)
-        found = recorded(cache, self.launch)
+        found = recorded(cache, self.launch, is_simulated)
         self.launch = self.launch._replace(target=found.kernel.memo[TARGET])
         if TARGETS[self.launch.target] is current_simulation().instance.chip:
             support.note_use("nki")
@@ -256,8 +256,7 @@ class Kernel:
         if not isinstance(degree, int | np.integer) or degree not in (1, 2):
             raise DeviceValueError(
                 f"Invalid LNC degree {lnc!r}",
-                cause="the brackets give the physical cores of a logical one, 1 or 2. There are no launch "
-                "grids",
+                cause="the brackets give the physical cores of a logical one, 1 or 2, and no launch grid",
                 fix="Loop inside the kernel.",
             )
         return Kernel(self.func, self.options, int(degree))

@@ -27,8 +27,7 @@ from localneuron.targets.chips import CHIPS, TARGETS
 USES_RANKS, TARGET = "uses ranks", "target"  # Keys of a kernel's memo.
 _PRIVATE_OUTPUT = differences.PossibleRefusal(
     "A kernel of one core that returns a tensor in `nl.hbm` or `nl.private_hbm`. The reference forbids it "
-    "from "
-    "NKI 0.3, and the guides to optimization and scheduling do it.",
+    "from NKI 0.3, and the guides to optimization and scheduling do it.",
     "manual",
 )
 
@@ -164,9 +163,12 @@ def _constants(function: Any) -> Hashable:
     return tuple(repr(value) for value in values if isinstance(value, int | float | str))
 
 
-def recorded(cache: RecordingCache, launch: Launch) -> Recording:
-    """Return the recording of `launch`. A kernel is traced once for each set of arguments."""
-    key = snapshot([launch.args, launch.kwargs])
+def recorded(cache: RecordingCache, launch: Launch, is_simulated: bool) -> Recording:
+    """Return the recording of `launch`. A kernel is traced once for each set of arguments.
+
+    The SDK's simulator keeps no trace, so a simulation also follows all else that the kernel can read.
+    """
+    key = snapshot([launch.args, launch.kwargs, launch.function if is_simulated else None])
     if key is not None:
         switches = kernel_settings.NKI_STRICT, kernel_settings.NKI_FRONTEND, kernel_settings.NKI_PE_TRANSPOSE
         key = key, launch.function, _constants(launch.function), *launch[4:], *(x.get() for x in switches)

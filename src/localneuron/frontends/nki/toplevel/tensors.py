@@ -11,7 +11,7 @@ from localneuron.frontends.nki.toplevel.dtypes import FORMATS, SIZES, MemoryRegi
 from localneuron.frontends.nki.toplevel.scalars import Scalar
 from localneuron.frontends.nki.toplevel.tracing import Scope, current, fail
 from localneuron.kernels.errors import KernelTypeError
-from localneuron.kernels.ir import DMA, EITHER, HBM, Access, Buffer, Gather, dense_strides
+from localneuron.kernels.ir import DMA, EITHER, HBM, Access, Buffer, Gather, dense_strides, reshaped_strides
 
 Shape = tuple[int, ...]
 _SCALAR, _VECTOR, _COLUMNS = "scalar", "vector", "columns"
@@ -42,25 +42,6 @@ class _Indirection(NamedTuple):
     by: Any  # A tensor or a scalar.
     step: int  # In elements.
     extent: int  # Of the dimension that it indexes.
-
-
-def _merged(shape: Shape, strides: Shape, wanted: Shape) -> Shape | None:
-    """Return the strides that give these elements the shape `wanted`, if there are any."""
-    runs: list[list[int]] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if size > 1 and runs and runs[-1][1] == size * stride:
-            runs[-1] = [runs[-1][0] * size, stride]
-        elif size > 1:
-            runs.append([size, stride])
-    found, left, stride = [], 1, 1
-    for size in reversed(wanted):
-        if left == 1 and size > 1:
-            left, stride = runs.pop()
-        if left % size:
-            return None
-        found.append(stride)
-        left, stride = left // size, stride * size
-    return tuple(reversed(found))
 
 
 def _inferred(shape: Sequence[int], total: int) -> Shape:
@@ -298,7 +279,7 @@ class NkiTensor:
                 cause = f"the partition dimension cannot change from {sizes[0]} to {wanted[0]}"
                 self._fail(method, cause, "Reshape the tensor in HBM, before it is loaded.")
             start, sizes, wanted = 1, sizes[1:], wanted[1:]
-        if (strides := _merged(sizes, self.strides[start:stop], wanted)) is None:
+        if (strides := reshaped_strides(sizes, self.strides[start:stop], wanted)) is None:
             self._fail(
                 method, f"the strides {self.strides} cannot give {wanted}", "Copy it to a new tile first."
             )
