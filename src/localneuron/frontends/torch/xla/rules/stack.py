@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import torch
+
 from localneuron import differences, settings
 from localneuron.frontends.torch import patches
 from localneuron.frontends.torch.dispatch.rules import Rules, Stack
