@@ -58,6 +58,25 @@ def test_the_second_builder_runs_sharded_buckets_and_saves_them(release, tmp_pat
     assert not hasattr(nxd, "ModelBuilder")
 
 
+def test_the_separate_steps_build_the_same_model(tmp_path):
+    from neuronx_distributed.trace.model_builder import compile, trace
+
+    plain, scale, model = Mlp(is_parallel=False), torch.rand(8), nxd.NxDModel(world_size=2)
+    with nxd.NxDParallelState(world_size=2, tensor_model_parallel_size=2):
+        traces = {f"rows{n}": trace(Mlp(), (torch.rand(n, 8), scale)) for n in (2, 4)}
+        shards = nxd.shard_checkpoint(plain.state_dict(), Mlp())
+    for (key, each), folder in zip(traces.items(), (tmp_path, None), strict=True):
+        compiled = compile(each.hlo, each.metaneff, folder, key=key)
+        assert model.add(key, each, compiled).get_neff(key) == Path(compiled.neff_filepath).read_bytes()
+    with pytest.raises(ValueError, match="another trace"):
+        model.add("other", traces["rows2"], compiled)
+    model.set_weights(shards)
+    model.to_neuron()
+    for x in torch.randn(4, 8), torch.randn(2, 8):
+        torch.testing.assert_close(model(x, scale=scale), plain(x, scale))
+    assert [*tmp_path.glob("rows2/*/model/graph.hlo")]
+
+
 def test_an_assigned_buffer_is_state():
     model, plain, x = nxd.ModelBuilder(Total()).trace(torch.zeros(2)).compile(), Total(), torch.rand(2)
     model.to_neuron()

@@ -1,6 +1,6 @@
 from localneuron.frontends import names as _names
 from localneuron.libraries.sharded.builder import BaseModelInstance, ModelBuilder
-from localneuron.libraries.sharded.builder_v2 import compile, trace
+from localneuron.libraries.sharded.steps import compile, trace
 
 __all__ = ["BaseModelInstance", "ModelBuilder", "compile", "trace"]
 

@@ -1,41 +1,32 @@
 """The second `ModelBuilder`, of release 2.25: trace a module's buckets, and run them as an `NxDModel`."""
 
-import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from localneuron import differences, events
-from localneuron.compiler import flags, workdir
-from localneuron.device import span
 from localneuron.errors import DeviceError, DeviceValueError, InputError
 from localneuron.files.writing import FilePath
-from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES
-from localneuron.frontends.torch.install import install
-from localneuron.frontends.torch.tracing import pipeline, structure
-from localneuron.frontends.torch.tracing.capture import Capture, capture
 from localneuron.libraries import dry_run, options
 from localneuron.libraries.nxd import grid
-from localneuron.libraries.nxd.groups import sharing_one_graph
-from localneuron.libraries.sharded import builder, file
+from localneuron.libraries.sharded import builder, file, steps
 from localneuron.libraries.sharded.builder import State
 from localneuron.libraries.sharded.model import Bucket
 from localneuron.simulations import current_events
 
-_DEFAULT_FLAGS = "--enable-saturate-infinity --auto-cast=none --model-type=transformer -O1"
 _ARGUMENTS = "arguments.json"  # In a saved model: each bucket's parameter names.
 
 _UNBUILT = differences.NotBuilt(
-    "ModelBuilder V2: the separate `trace`, `compile` and `NxDModel.add`, the ranked and async modes, "
-    "`get_hlo`, `get_metaneff`, and any parallelism but tensor parallelism",
-    "Only the builder is there, for one tensor-parallel group. Use "
-    "`ModelBuilder(model).trace(...).compile()`.",
+    "ModelBuilder V2: the ranked and async modes, any parallelism but one instance's tensor parallelism, "
+    "`compile_wlo`, `get_hlo` and `get_metaneff`",
+    "All ranks take one set of inputs, and return rank 0's results: gather a result in the graph. Weights "
+    "have one layout, so use `compile`, whose `compiler_workdir` has the HLO.",
 )
 
 
@@ -82,78 +73,9 @@ def shard_checkpoint(
     return sharder.shard_checkpoint(serialize_path)[first : last + 1]
 
 
-def _bound(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
-    """Name the example inputs, in the order of the model's parameters."""
-    signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
-    if any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in signature.parameters.values()):
-        raise DeviceValueError(
-            "The model takes *args or **kwargs", cause="ModelBuilder routes a call by its parameters' names"
-        )
-    try:
-        given = signature.bind(
-            *((args,) if isinstance(args, Tensor) else args or ()), **kwargs or {}
-        ).arguments
-    except TypeError as error:
-        raise DeviceValueError("The example inputs do not fit the model", cause=str(error)) from None
-    if not given or not all(isinstance(x, Tensor) for x in given.values()):
-        raise DeviceValueError("Invalid example inputs", cause="there must be at least one, and all tensors")
-    return dict(given)
-
-
-class _Trace(NamedTuple):
-    captured: Capture
-    names: list[str]
-    degree: int
-
-
-@contextmanager
-def _running(model: Callable[..., Any], forward: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """Yield what runs `forward`. For a module that is the module, so that its weights keep their names."""
-    if not isinstance(model, nn.Module):
-        yield forward
-        return
-    own = {name: value for name, value in vars(model).items() if name == "forward"}
-    vars(model)["forward"] = forward
-    try:
-        yield model
-    finally:
-        del vars(model)["forward"]
-        vars(model).update(own)
-
-
-def _capture(model: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Capture:
-    """Capture `(outputs, *buffers)`. A buffer to which the model assigns becomes state on the device."""
-    is_module = isinstance(model, nn.Module)
-    function = model.forward if isinstance(model, nn.Module) else model
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    slots = [(module._buffers, name) for module in modules for name in module._buffers]
-    assigned: list[int] = []
-
-    def forward(*tensors: Tensor) -> tuple[Any, ...]:
-        before = [held[name] for held, name in slots]
-        try:
-            outputs = function(**dict(zip(inputs, tensors, strict=True)))
-            after = [held[name] for held, name in slots]
-        finally:
-            for (held, name), buffer in zip(slots, before, strict=True):
-                held[name] = buffer
-        assigned[:] = [i for i, buffer in enumerate(before) if after[i] is not buffer]
-        return outputs, *(after[i] for i in assigned)
-
-    with _running(model, forward) as captured_callable:
-        arguments = captured_callable, tuple(inputs.values()), default_options()
-        captured = capture(*arguments, separate_weights=is_module)
-        if not assigned:
-            return captured
-        first = len(list(structure.tensors_of(captured.outputs[0])))
-        aliases: dict[Any, int] = {slots[i][0][slots[i][1]]: first + n for n, i in enumerate(assigned)}
-        return capture(*arguments, aliases, separate_weights=True)
-
-
 class ModelBuilder:
     def __init__(self, model: Callable[..., Any]) -> None:
-        install()
-        self.model, self._traces = model, dict[str, _Trace]()
+        self.model, self._traces = model, dict[str, steps.TraceArtifacts]()
 
     def trace(
         self,
@@ -163,13 +85,7 @@ class ModelBuilder:
         spmd: bool = True,
     ) -> "ModelBuilder":
         """Add a bucket for inputs of these shapes."""
-        if not spmd:
-            raise DeviceValueError("spmd=False is not supported", cause="all ranks run one graph")
-        inputs, found = _bound(self.model, args, kwargs), grid.find()
-        degree = found.tensor.size() if found else 1
-        with grid.recording_as(0, degree), sharing_one_graph():
-            trace = _Trace(_capture(self.model, inputs), list(inputs), degree)
-        self._traces[tag or f"bucket{len(self._traces)}"] = trace
+        self._traces[tag or f"bucket{len(self._traces)}"] = steps.trace(self.model, args, kwargs, spmd)
         return self
 
     def compile(
@@ -185,55 +101,69 @@ class ModelBuilder:
             raise DeviceValueError(
                 f"No trace has the tag {unknown.pop()!r}", cause=f"they have {[*self._traces]}"
             )
-        if len(degrees := {trace.degree for trace in self._traces.values()}) != 1:
+        if len(degrees := {trace.hlo.degree for trace in self._traces.values()}) != 1:
             raise DeviceValueError(
                 "There is no set of traces to compile", cause="call trace first, in one parallel state"
             )
         options.note_set(builder.LAYOUTS, priority_model_key=priority_model_key is not None)
-        buckets = []
+        model = NxDModel(degrees.pop())
         for tag, trace in self._traces.items():
             given = compiler_args if isinstance(compiler_args, str) else by_tag.get(tag)
-            chosen = default_options(words := flags.split(_DEFAULT_FLAGS if given is None else given))
-            span.check_degree(trace.degree, chosen.target, chosen.lnc_size)
-            folder = workdir.create(Path(compiler_workdir, tag)) if compiler_workdir else None
-            artifact = pipeline.compile_captured(trace.captured, chosen, words, folder, tag)
-            buckets.append(Bucket(tag, artifact, builder.output_structure(trace.captured.outputs[0], set())))
-        graphs = file.SavableModel(degrees.pop(), buckets)
-        current_events().record(events.Demand(sum(graphs.predicted_bytes().values())))
-        return NxDModel._of(graphs, {tag: trace.names for tag, trace in self._traces.items()})
-
-
-def _unbuilt(name: str) -> Callable[..., Any]:
-    def refuse(*args: Any, **kwargs: Any) -> Any:
-        raise _UNBUILT.error(
-            f"{name} is not built",
-            cause="localneuron has ModelBuilder V2's builder, and not its separate steps",
-            fix="Use ModelBuilder(model).trace(...).compile().",
-        )
-
-    return refuse
-
-
-trace, compile = _unbuilt("model_builder.trace"), _unbuilt("model_builder.compile")
+            folder = Path(compiler_workdir, tag) if compiler_workdir else None
+            model.add(tag, trace, steps.compiled(trace.hlo, given, tag, folder))
+        return model
 
 
 class NxDModel(nn.Module):
     """Compiled buckets. A call runs the one whose parameter names and shapes it has."""
 
-    _graphs: file.SavableModel
-    _names: dict[str, list[str]]
-
-    add, get_hlo, get_metaneff = (_unbuilt(f"NxDModel.{name}") for name in ("add", "get_hlo", "get_metaneff"))
-
-    def __init__(self, world_size: int, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        world_size: int,
+        start_rank: int | None = None,
+        local_ranks_size: int | None = None,
+        state_initializer: Any = None,
+        layout_transformer: Any = None,
+    ) -> None:
+        """State always starts as zeros, as a `state_initializer` makes it."""
         super().__init__()
+        is_part = bool(start_rank) or local_ranks_size not in (None, world_size)
+        options.refuse_set(
+            _UNBUILT, "NxDModel", local_ranks_size=is_part, layout_transformer=layout_transformer
+        )
         self.world_size, self.loaded_on_neuron = world_size, False
+        self._graphs, self._names = file.SavableModel(world_size, []), dict[str, list[str]]()
 
-    @classmethod
-    def _of(cls, graphs: file.SavableModel, names: dict[str, list[str]]) -> "NxDModel":
-        model = cls(graphs.degree)
-        model._graphs, model._names = graphs, names
-        return model
+    def add(
+        self,
+        key: str,
+        trace_artifacts: steps.TraceArtifacts,
+        compilation_artifacts: steps.CompilationArtifacts,
+    ) -> "NxDModel":
+        """Add a bucket, before the weights are set."""
+        graph, subject = trace_artifacts.hlo, f"Cannot add the bucket {key!r}"
+        if compilation_artifacts.source is not graph:
+            raise DeviceValueError(subject, cause="it was compiled from another trace")
+        if graph.degree not in (1, self.world_size):
+            raise DeviceValueError(subject, cause=f"it has {graph.degree} ranks, not {self.world_size}")
+        if self.loaded_on_neuron or self._graphs.saved_shards:
+            raise DeviceValueError(subject, cause="the model has its weights", fix="Add every bucket first.")
+        results = builder.output_structure(graph.captured.outputs[0], set())
+        others = [bucket for bucket in self._graphs.buckets if bucket.key != key]
+        added = Bucket(key, compilation_artifacts.artifact, results)
+        self._graphs = file.SavableModel(self.world_size, [*others, added])
+        self._names[key] = [each.param_name for each in trace_artifacts.provided_args]
+        current_events().record(events.Demand(sum(self._graphs.predicted_bytes().values())))
+        return self
+
+    def get_available_keys(self) -> list[str]:
+        return list(self._names)
+
+    def get_hlo(self, key: str) -> Any:
+        raise _UNBUILT.error("NxDModel.get_hlo is not built", cause="a model keeps only each bucket's NEFF")
+
+    def get_metaneff(self, key: str) -> Any:
+        raise _UNBUILT.error("NxDModel.get_metaneff is not built", cause="a NEFF here describes itself")
 
     def set_weights(self, sharded_checkpoint: Sequence[State]) -> None:
         if self.loaded_on_neuron:
@@ -251,6 +181,8 @@ class NxDModel(nn.Module):
         graphs = self._graphs
         if self.loaded_on_neuron:
             return
+        if not graphs.buckets:
+            raise DeviceError("This model has no buckets", cause="add must come before to_neuron")
         if graphs.weight_types and not graphs.saved_shards and not dry_run.is_active():
             raise DeviceError("This model has no weights", cause="set_weights must come before to_neuron")
         graphs.initialize(graphs.saved_shards or [{} for _ in range(graphs.degree)])
@@ -318,6 +250,6 @@ class NxDModel(nn.Module):
         graphs = file.read(path_to_model, str(path_to_model), extra)
         if not extra[_ARGUMENTS] or not isinstance(graphs, file.SavableModel):
             raise InputError(f"Cannot load {path_to_model}", cause="NxDModel.save did not write it")
-        is_part = bool(start_rank) or local_ranks_size not in (None, graphs.degree)
-        options.refuse_set(_UNBUILT, "NxDModel.load", local_ranks_size=is_part)
-        return cls._of(graphs, json.loads(extra[_ARGUMENTS]))
+        model = cls(graphs.degree, start_rank, local_ranks_size)
+        model._graphs, model._names = graphs, json.loads(extra[_ARGUMENTS])
+        return model
